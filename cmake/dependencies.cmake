@@ -1,0 +1,26 @@
+find_package(Threads REQUIRED)
+find_package(PkgConfig QUIET)
+find_package(OpenSSL QUIET COMPONENTS Crypto)
+find_package(fmt QUIET)
+find_package(CLI11 QUIET)
+find_package(nlohmann_json QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy>=1.0)
+  pkg_check_modules(xxhash QUIET libxxhash>=0.8)
+endif()
+
+# Report all that is missing at once, with the command that installs it.
+set(missing "")
+foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli11-dev
+             nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev)
+  string(REPLACE ":" ";" pair ${pair})
+  list(GET pair 0 name)
+  list(GET pair 1 package)
+  if(NOT ${name}_FOUND)
+    string(APPEND missing " ${package}")
+  endif()
+endforeach()
+if(missing)
+  message(FATAL_ERROR "Libraries are missing. On Debian or Ubuntu, run:\n"
+                      "  sudo apt-get install${missing}")
+endif()

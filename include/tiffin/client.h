@@ -1,0 +1,222 @@
+// The way into a store. Read this header first.
+//
+// Threads: a Client may be used by any number at once, and copied freely. After fork the child's
+//   first call makes a connection of its own.
+// Deadlines: every call ends by its timeout. Time spent copying payload is not charged to it, as
+//   long as the copy runs at kSlowestCopyBytesPerSecond or better.
+// Buffers: keys and buffers are borrowed until the call returns, and never written afterwards.
+// Errors: a miss is no error. Any call can fail as kTimeout, kUnavailable or kCancelled.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stop_token>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "tiffin/job.h"
+#include "tiffin/result.h"
+#include "tiffin/types.h"
+
+namespace tiffin {
+
+namespace client {
+class Call;
+class Connection;
+class Dialer;
+}  // namespace client
+
+inline constexpr std::uint64_t kSlowestCopyBytesPerSecond = std::uint64_t{64} << 20;
+
+using Keys = std::span<const std::string_view>;
+
+struct ClientOptions {
+  std::chrono::nanoseconds timeout = std::chrono::seconds(5);
+  // For large batches, the caller's among them; at most 64. 0 is one for each core, up to 8.
+  unsigned copy_threads = 0;
+};
+
+struct CallOptions {
+  std::optional<std::chrono::nanoseconds> timeout;  // The client's, if not given.
+  std::stop_token stop;
+  // Asked on the calling thread every 100 ms while the node is awaited. True cancels the call.
+  bool (*interrupted)() = nullptr;
+};
+
+struct PutOptions {
+  Pin pin = Pin::kNone;
+  std::chrono::milliseconds soft_pin_ttl = kDefaultSoftPinTtl;
+  bool overwrite = false;
+  // Up to kMaxAtomicKeys become visible together. If one key fails, the call does, and stores none.
+  bool atomic = false;
+  // When all is held: wait until the deadline, or fail as kStoreFull at once.
+  bool wait_for_room = true;
+};
+
+struct PutItem {
+  std::string_view key;
+  std::span<const Source> value;  // Stored joined.
+  std::string_view parent = {};   // For a block: the one that it extends.
+};
+
+struct GetItem {
+  std::string_view key;
+  std::span<const Target> buffer;  // Filled in order.
+  // Without it the buffer must hold the whole value. With it, the read starts there and ends with
+  // the buffer or the value.
+  std::optional<std::uint64_t> offset = std::nullopt;
+};
+
+// A value, in place. Its bytes stay valid and unchanged while the view lives, whatever happens to
+// the key, the client or the node. A forked child can rely on them only while its parent does.
+class View {
+ public:
+  View(std::shared_ptr<client::Connection> connection, std::uint32_t slot,
+       std::span<const std::byte> bytes)
+      : connection_(std::move(connection)), slot_(slot), bytes_(bytes) {}
+  View(View&& other) noexcept = default;
+  View& operator=(View&& other) noexcept;
+  ~View();
+
+  std::span<const std::byte> bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<client::Connection> connection_;
+  std::uint32_t slot_;
+  std::span<const std::byte> bytes_;
+};
+
+// Memory to build a value in. Dropping it without a commit stores nothing. For one thread.
+class Reservation {
+ public:
+  Reservation(std::shared_ptr<client::Connection> connection, std::uint64_t id,
+              std::span<std::byte> bytes)
+      : connection_(std::move(connection)), id_(id), bytes_(bytes) {}
+  Reservation(Reservation&& other) noexcept = default;
+  Reservation& operator=(Reservation&& other) noexcept;
+  ~Reservation() { abort(); }
+
+  // Holds whatever was there before. Not to be touched after commit() or abort().
+  std::span<std::byte> bytes() const { return bytes_; }
+  // False if another writer came first. kInvalidArgument if the reservation has ended.
+  Result<bool> commit(const CallOptions& call = {});
+  void abort();
+
+ private:
+  std::shared_ptr<client::Connection> connection_;
+  std::uint64_t id_;
+  std::span<std::byte> bytes_;
+};
+
+// Keeps keys from eviction and unforced removal. It ends for each key that is read under id(), and
+// for all when it is released or dropped, its time runs out, or its connection closes.
+class Lease {
+ public:
+  Lease() = default;
+  Lease(std::weak_ptr<client::Connection> connection, std::uint64_t origin, LeaseId id,
+        std::vector<bool> held)
+      : connection_(std::move(connection)), origin_(origin), id_(id), held_(std::move(held)) {}
+  Lease(Lease&& other) noexcept = default;
+  Lease& operator=(Lease&& other) noexcept;
+  ~Lease();
+
+  LeaseId id() const { return id_; }
+  // For each key, whether it was there to be leased.
+  const std::vector<bool>& held() const { return held_; }
+  // Returns once the node has ended it. May be repeated.
+  Status release(const CallOptions& call = {}) const;
+
+ private:
+  std::weak_ptr<client::Connection> connection_;
+  std::uint64_t origin_ = 0;
+  LeaseId id_ = LeaseId::kNone;
+  std::vector<bool> held_;
+};
+
+class Client {
+ public:
+  // `address` is a socket's path, or Node::address(). Fails at once if no node is there. If the
+  // node goes away later, each call tries to connect again.
+  static Result<Client> connect(std::string address, const ClientOptions& options = {});
+
+  // The same connection, with other keys. The default namespace has the empty name.
+  Result<Client> in_namespace(std::string_view name) const;
+  Client with_kind(KeyKind kind) const;
+
+  // Cancels the calls of all copies of this client, and refuses later ones. Views stay valid.
+  void close() const;
+
+  // True: stored. False: the key had a value, which stays. kStoreFull: no room by the deadline.
+  Result<bool> put(std::string_view key, Source value, const PutOptions& options = {},
+                   const CallOptions& call = {}) const;
+  Batch<bool> put_many(std::span<const PutItem> items, const PutOptions& options = {},
+                       const CallOptions& call = {}) const;
+  // Empty if the key has a value and `overwrite` is not set.
+  Result<std::optional<Reservation>> reserve(std::string_view key, std::uint64_t size,
+                                             const PutOptions& options = {},
+                                             const CallOptions& call = {}) const;
+
+  // Reads make no round trip. Each gives the number of bytes written, or nothing on a miss. A batch
+  // never sees only part of an atomic put.
+  Result<std::optional<std::uint64_t>> get_into(std::string_view key, Target buffer,
+                                                const CallOptions& call = {}) const;
+  Batch<std::optional<std::uint64_t>> get_many_into(std::span<const GetItem> items,
+                                                    LeaseId lease = LeaseId::kNone,
+                                                    const CallOptions& call = {}) const;
+  Result<std::optional<View>> view(std::string_view key, const CallOptions& call = {}) const;
+  Batch<std::optional<View>> view_many(Keys keys, const CallOptions& call = {}) const;
+
+  // These count neither as hits nor as uses. A size of 0 means absent.
+  Result<bool> exists(std::string_view key, const CallOptions& call = {}) const;
+  Batch<std::uint64_t> size_many(Keys keys, const CallOptions& call = {}) const;
+  // Returns once all exist at the same time.
+  Status wait(Keys keys, const CallOptions& call = {}) const;
+
+  Result<Lease> lease(Keys keys, std::chrono::milliseconds ttl, const CallOptions& call = {}) const;
+  // Replaces the pins of stored keys. False: absent.
+  Batch<bool> pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_ttl = kDefaultSoftPinTtl,
+                       const CallOptions& call = {}) const;
+  // True: removed. False: absent. kLeased unless `force`. Open views keep their bytes either way.
+  Result<bool> remove(std::string_view key, bool force = false, const CallOptions& call = {}) const;
+  Batch<bool> remove_many(Keys keys, bool force = false, const CallOptions& call = {}) const;
+  // Removes every key of this namespace at once, pinned and leased ones too, and voids the puts
+  // that are under way in it. Returns how many there were.
+  Result<std::uint64_t> invalidate(const CallOptions& call = {}) const;
+
+  // Up to `limit` objects, in no order. Keys that change meanwhile may be missed or repeated.
+  Result<std::vector<ObjectInfo>> list(std::string_view prefix, std::size_t limit,
+                                       const CallOptions& call = {}) const;
+  Result<Stats> stats(const CallOptions& call = {}) const;
+
+  // Runs any call in the background. Pass the options on to it, and keep what it borrows alive
+  // until the job is done:
+  //   client.submit([&](const CallOptions& call) { return client.put_many(items, {}, call); })
+  template <class F, class R = std::invoke_result_t<F, const CallOptions&>>
+  Result<Job<R>> submit(F call, std::optional<std::chrono::nanoseconds> timeout = {}) const {
+    auto result = std::make_shared<R>(Error{Code::kCancelled, {}});
+    Result<JobHandle> handle = start_job(
+        [result, call = std::move(call)](const CallOptions& options) { *result = call(options); },
+        timeout);
+    if (!handle.ok()) return handle.error();
+    return Job<R>(std::move(*handle), std::move(result));
+  }
+
+ private:
+  friend class client::Call;
+  explicit Client(std::shared_ptr<client::Dialer> dialer) : dialer_(std::move(dialer)) {}
+
+  Result<JobHandle> start_job(std::function<void(const CallOptions&)> body,
+                              std::optional<std::chrono::nanoseconds> timeout) const;
+
+  std::shared_ptr<client::Dialer> dialer_;
+  std::string space_;
+  KeyKind kind_ = KeyKind::kNamed;
+};
+
+}  // namespace tiffin

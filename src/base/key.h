@@ -1,0 +1,34 @@
+// The rules for keys and namespaces, which clients and nodes both enforce.
+#pragma once
+
+#include <string_view>
+
+#include "base/errors.h"
+#include "tiffin/types.h"
+
+namespace tiffin {
+
+// Where a key is looked up.
+struct Scope {
+  std::string_view space;  // The namespace's name; empty is the default one.
+  KeyKind kind = KeyKind::kNamed;
+};
+
+inline Status check_key(std::string_view key) {
+  if (key.empty()) return invalid("the key is empty; use 1 to {} bytes", kMaxKeyBytes);
+  if (key.size() > kMaxKeyBytes) {
+    return invalid("the key has {} bytes and the limit is {}; shorten or hash it", key.size(),
+                   kMaxKeyBytes);
+  }
+  return {};
+}
+
+inline Status check_namespace(std::string_view name) {
+  if (name.size() > kMaxNamespaceBytes) {
+    return invalid("the namespace has {} bytes and the limit is {}; shorten it", name.size(),
+                   kMaxNamespaceBytes);
+  }
+  return {};
+}
+
+}  // namespace tiffin

@@ -1,0 +1,36 @@
+// Byte counts as people write them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "tiffin/result.h"
+
+namespace tiffin {
+
+inline constexpr std::uint64_t kKiB = 1024;
+inline constexpr std::uint64_t kMiB = 1024 * kKiB;
+inline constexpr std::uint64_t kGiB = 1024 * kMiB;
+
+constexpr std::uint64_t divide_up(std::uint64_t value, std::uint64_t unit) {
+  return (value + unit - 1) / unit;
+}
+
+constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
+  return divide_up(value, unit) * unit;
+}
+
+// Values take whole cache lines of the arena, so that no two share one.
+inline constexpr std::uint64_t kGranuleBytes = 64;
+
+constexpr std::uint64_t footprint(std::uint64_t value_bytes) {
+  return round_up(value_bytes, kGranuleBytes);
+}
+
+// "4GiB", "1.5 g" and "4096". KiB and K are powers of 1024; KB is a power of 1000.
+Result<std::uint64_t> parse_size(std::string_view text);
+
+std::string format_size(std::uint64_t bytes);
+
+}  // namespace tiffin

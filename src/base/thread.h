@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+#include <thread>
+
+#include "tiffin/result.h"
+
+namespace tiffin {
+
+// Starts a thread that takes none of its host's signals. `name` has at most 15 characters.
+Result<std::thread> start_thread(const char* name, std::function<void()> body);
+
+// The cores that this process may run on.
+unsigned usable_cores();
+
+}  // namespace tiffin

@@ -1,0 +1,188 @@
+// The subcommands that talk to a running node.
+#include <algorithm>
+#include <cstdio>
+#include <functional>
+#include <memory>
+#include <nlohmann/json.hpp>
+
+#include "base/errors.h"
+#include "base/sizes.h"
+#include "cli/commands.h"
+#include "tiffin/client.h"
+
+namespace tiffin::cli {
+namespace {
+
+struct Flags {
+  std::string socket;
+  std::string space;
+  double timeout_seconds = 5;
+  std::string key;
+  std::vector<std::string> keys;
+  std::string file = "-";
+  std::string pin = "none";
+  std::size_t limit = 1000;
+  bool json = false;
+  bool blocks = false;
+  bool overwrite = false;
+  bool force = false;
+  bool all = false;
+};
+
+constexpr std::array<const char*, 3> kPinNames{"none", "soft", "hard"};
+
+using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
+
+Result<File> open_file(const std::string& path, const char* mode, std::FILE* standard) {
+  if (path == "-") return File(standard, [](std::FILE*) { return 0; });
+  File file(std::fopen(path.c_str(), mode), [](std::FILE* opened) { return std::fclose(opened); });
+  if (!file) return errno_error(fmt::format("open '{}'", printable(path)));
+  return file;
+}
+
+Status show_stats(const Client& client, const Flags& flags) {
+  TIFFIN_LET(stats, client.stats());
+  nlohmann::json all;
+  for (const auto& [name, value] : stats) {
+    std::visit([&entry = all[name]](const auto& held) { entry = held; }, value);
+    if (flags.json) continue;
+    const auto* number = std::get_if<std::uint64_t>(&value);
+    std::string shown = number != nullptr ? std::to_string(*number) : std::get<std::string>(value);
+    if (number != nullptr && name.ends_with("_bytes")) shown = format_size(*number);
+    fmt::print("{:<26}{}\n", name, shown);
+  }
+  if (flags.json) fmt::print("{}\n", all.dump(2));
+  return {};
+}
+
+Status list(const Client& named, const Flags& flags) {
+  const Client client = named.with_kind(flags.blocks ? KeyKind::kBlock : KeyKind::kNamed);
+  TIFFIN_LET(objects, client.list(flags.key, flags.limit + 1));
+  const bool cut = objects.size() > flags.limit;
+  if (cut) objects.pop_back();
+  std::ranges::sort(objects, {}, &ObjectInfo::key);
+  for (const ObjectInfo& object : objects) {
+    std::string key = flags.blocks ? "" : printable(object.key);
+    for (const char byte : flags.blocks ? object.key : "") {
+      key += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+    }
+    fmt::print("{:>12}  {}  {}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)], key);
+  }
+  if (cut) fmt::print(stderr, "tiffin: there are more; raise --limit, or give a prefix\n");
+  return {};
+}
+
+Status get(const Client& client, const Flags& flags) {
+  TIFFIN_LET(view, client.view(flags.key));
+  if (!view) return fail(Code::kUnavailable, "'{}' is not in the store", printable(flags.key));
+  TIFFIN_LET(file, open_file(flags.file, "wb", stdout));
+  const std::span<const std::byte> bytes = view->bytes();
+  if (std::fwrite(bytes.data(), 1, bytes.size(), file.get()) != bytes.size() ||
+      std::fflush(file.get()) != 0) {
+    return errno_error(fmt::format("write '{}'", printable(flags.file)));
+  }
+  return {};
+}
+
+Status put(const Client& client, const Flags& flags) {
+  TIFFIN_LET(file, open_file(flags.file, "rb", stdin));
+  TIFFIN_LET(stats, client.stats());
+  const auto capacity = std::get<std::uint64_t>(stats["memory_capacity_bytes"]);
+  std::vector<std::string> chunks;
+  std::vector<Source> value;
+  // One chunk past the capacity is enough to be refused, however long the input is.
+  for (std::uint64_t total = 0; std::feof(file.get()) == 0 && total <= capacity;) {
+    std::string& chunk = chunks.emplace_back(kMiB, '\0');
+    chunk.resize(std::fread(chunk.data(), 1, chunk.size(), file.get()));
+    if (std::ferror(file.get()) != 0) {
+      return errno_error(fmt::format("read '{}'", printable(flags.file)));
+    }
+    total += chunk.size();
+    value.push_back(source_of(chunk));
+  }
+  const auto pin = static_cast<Pin>(std::ranges::find(kPinNames, flags.pin) - kPinNames.begin());
+  const PutItem item{flags.key, value};
+  TIFFIN_LET(results, client.put_many({&item, 1}, {.pin = pin, .overwrite = flags.overwrite}));
+  TIFFIN_LET(stored, results[0]);
+  if (stored) return {};
+  return fail(Code::kUnavailable, "'{}' has a value already; pass --overwrite to replace it",
+              printable(flags.key));
+}
+
+Status remove(const Client& client, const Flags& flags) {
+  if (flags.all != flags.keys.empty()) return invalid("give either keys or --all");
+  if (flags.all) {
+    TIFFIN_LET(count, client.invalidate());
+    fmt::print("removed {} objects\n", count);
+    return {};
+  }
+  const std::vector<std::string_view> keys(flags.keys.begin(), flags.keys.end());
+  TIFFIN_LET(results, client.remove_many(keys, flags.force));
+  std::size_t failures = 0;
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    if (results[at].ok() && *results[at]) continue;
+    ++failures;
+    fmt::print(stderr, "tiffin: {}\n",
+               results[at].ok() ? fmt::format("'{}' is not in the store", printable(keys[at]))
+                                : results[at].error().message);
+  }
+  if (failures == 0) return {};
+  return fail(Code::kUnavailable, "{} of {} keys were not removed", failures, keys.size());
+}
+
+using Action = Status (*)(const Client&, const Flags&);
+
+Status connect_and_run(const Flags& flags, Action action) {
+  if (!(flags.timeout_seconds > 0 && flags.timeout_seconds <= 86400)) {
+    return invalid("--timeout is {}; give above 0 and up to 86400 seconds", flags.timeout_seconds);
+  }
+  const auto timeout = std::chrono::ceil<std::chrono::nanoseconds>(
+      std::chrono::duration<double>(flags.timeout_seconds));
+  TIFFIN_LET(connected, Client::connect(flags.socket, {.timeout = timeout}));
+  TIFFIN_LET(client, connected.in_namespace(flags.space));
+  return action(client, flags);
+}
+
+}  // namespace
+
+void add_object_commands(CLI::App& app, Status& status) {
+  auto flags = std::make_shared<Flags>();
+  const auto add = [&](const char* name, const char* purpose, Action action) -> CLI::App& {
+    CLI::App& command = *app.add_subcommand(name, purpose);
+    command.add_option("--socket", flags->socket, "The node's socket")
+        ->type_name("PATH")
+        ->envname("TIFFIN_SOCKET")
+        ->required();
+    command.add_option("--timeout", flags->timeout_seconds, "In seconds")->capture_default_str();
+    if (action != show_stats) command.add_option("--namespace", flags->space, "Default: the unnamed one");
+    command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
+    return command;
+  };
+
+  add("stats", "Show the node's counters", show_stats).add_flag("--json", flags->json, "As JSON");
+
+  CLI::App& ls = add("ls", "List objects: bytes, pin and key", list);
+  ls.add_option("prefix", flags->key, "Only keys that start with it");
+  ls.add_flag("--blocks", flags->blocks, "KV blocks instead of named objects");
+  ls.add_option("--limit", flags->limit, "At most this many")
+      ->check(CLI::Range(std::size_t{1}, std::size_t{1} << 30U))
+      ->capture_default_str();
+
+  CLI::App& get_command = add("get", "Write a value to a file or to standard output", get);
+  get_command.add_option("key", flags->key)->required();
+  get_command.add_option("file", flags->file, "Default: standard output");
+
+  CLI::App& put_command = add("put", "Store a file, or standard input", put);
+  put_command.add_option("key", flags->key)->required();
+  put_command.add_option("file", flags->file, "Default: standard input");
+  put_command.add_option("--pin", flags->pin)
+      ->check(CLI::IsMember(std::vector<std::string>(kPinNames.begin(), kPinNames.end())));
+  put_command.add_flag("--overwrite", flags->overwrite, "Replace the key's value");
+
+  CLI::App& rm = add("rm", "Remove objects", remove);
+  rm.add_option("keys", flags->keys);
+  rm.add_flag("--force", flags->force, "Leased ones too");
+  rm.add_flag("--all", flags->all, "Everything in the namespace, KV blocks and pinned objects too");
+}
+
+}  // namespace tiffin::cli

@@ -1,0 +1,66 @@
+// One call from start to end: its connection, scope and deadline.
+#pragma once
+
+#include <memory>
+
+#include "base/key.h"
+#include "client/connection.h"
+#include "kernels/copy.h"
+
+namespace tiffin::client {
+
+class Call {
+ public:
+  // Connects if need be. `client` must outlive the call.
+  static Result<Call> begin(const Client& client, const CallOptions& options, std::size_t keys = 0);
+
+  const Scope& scope() const { return scope_; }
+  const Deadline& deadline() const { return deadline_; }
+  Connection& connection() const { return *connection_; }
+  const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
+
+  template <class Request>
+  Result<typename Request::Reply> ask(const Request& request) const {
+    return connection_->channel().ask(connection_->channel().new_id(), request, deadline_);
+  }
+
+  // Runs the plan, and gives the time that it took back to the deadline.
+  Status copy(const kernels::CopyPlan& plan);
+
+ private:
+  Call(std::shared_ptr<Connection> connection, const Scope& scope, Deadline deadline)
+      : connection_(std::move(connection)), scope_(scope), deadline_(std::move(deadline)) {}
+
+  std::shared_ptr<Connection> connection_;
+  Scope scope_;
+  Deadline deadline_;
+};
+
+// An id for a request that leaves something behind on the node. Unless it is kept, its end tells
+// the node to drop that, also if the node has yet to read the request.
+class Claim {
+ public:
+  explicit Claim(Connection& connection) : channel_(connection.channel()), id_(channel_.new_id()) {}
+  Claim(const Claim&) = delete;
+  Claim& operator=(const Claim&) = delete;
+  ~Claim() {
+    if (!kept_) channel_.tell(wire::Cancel{id_});
+  }
+
+  std::uint64_t id() const { return id_; }
+  void keep() { kept_ = true; }
+
+ private:
+  Channel& channel_;
+  std::uint64_t id_;
+  bool kept_ = false;
+};
+
+// The result of a batch of one.
+template <class T>
+Result<T> only(Batch<T> batch) {
+  if (!batch.ok()) return batch.error();
+  return std::move(batch->front());
+}
+
+}  // namespace tiffin::client

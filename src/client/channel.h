@@ -1,0 +1,98 @@
+// One socket that many threads ask questions over.
+//
+// There is no reader thread, which would add a wake-up to every round trip. One of the threads that
+// wait reads for all of them, and hands the task on when its own answer has come.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <unordered_map>
+
+#include "client/deadline.h"
+#include "wire/messages.h"
+#include "wire/stream.h"
+
+namespace tiffin::client {
+
+class Channel {
+ public:
+  Channel(wire::Stream stream, Bell wake) : stream_(std::move(stream)), wake_(std::move(wake)) {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel();
+
+  std::uint64_t new_id() { return ++last_id_; }
+
+  // If this fails, the node may still carry the request out; tell it Cancel. A request that was
+  // parked until the deadline fails as kStoreFull.
+  template <class Request>
+  Result<typename Request::Reply> ask(std::uint64_t id, const Request& request,
+                                      const Deadline& deadline,
+                                      std::string_view awaited = kAwaitingNode) {
+    std::string frame;
+    wire::append_frame(frame, id, request);
+    TIFFIN_LET(body, exchange(id, frame, Request::Reply::kType, deadline, awaited));
+    auto reply = wire::decode<typename Request::Reply>(body);
+    if (!reply) return malformed_answer();
+    return std::move(*reply);
+  }
+
+  // Never blocks, and ignores any answer.
+  template <class Message>
+  void tell(const Message& message) {
+    std::string frame;
+    wire::append_frame(frame, new_id(), message);
+    send_unanswered(frame);
+  }
+
+  // Ends all waiting and later questions with `reason`. tell() still works.
+  void refuse(const Error& reason);
+  bool refusing() const { return refusing_.load(std::memory_order_relaxed); }
+  bool peer_hung_up() const;
+
+  static Error malformed_answer();
+
+ private:
+  struct Pending {
+    std::condition_variable changed;
+    std::optional<wire::Type> answer;
+    std::string body;
+    bool parked = false;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  Result<std::string> exchange(std::uint64_t id, std::string_view frame, wire::Type expected,
+                               const Deadline& deadline, std::string_view awaited);
+  void send_unanswered(std::string_view frame);
+  void flush_in_background();
+
+  // These need the lock.
+  void send(std::string_view frame);
+  void await(Lock& lock, Pending& pending, Time until, const std::function<bool()>& over);
+  void pump(Lock& lock, Time until);
+  void route(const wire::Frame& frame);
+  void lose_node(const Error& reason);
+  void set_refusal(const Error& reason);
+
+  std::atomic<std::uint64_t> last_id_ = 0;
+  std::atomic<bool> refusing_ = false;
+
+  std::mutex mutex_;  // Guards all below.
+  wire::Stream stream_;
+  Bell wake_;  // Interrupts the thread that reads.
+  std::unordered_map<std::uint64_t, Pending*> pending_;
+  std::list<Pending*> sleepers_;
+  bool has_reader_ = false;
+  std::optional<Error> refusal_;
+  bool lost_ = false;
+  // Runs only while a stalled node has left bytes unsent that no caller waits for.
+  std::thread flusher_;
+  bool flushing_ = false;
+};
+
+}  // namespace tiffin::client

@@ -1,0 +1,144 @@
+// Connecting, and the calls that are one question to the node.
+#include "tiffin/client.h"
+
+#include <filesystem>
+
+#include "client/dialer.h"
+#include "client/parts.h"
+#include "client/writes.h"
+#include "wire/socket.h"
+
+namespace tiffin {
+
+using client::Call;
+
+namespace {
+
+// Asks `request` about all valid keys, a frame at a time.
+template <class Request>
+Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
+  std::vector<Result<bool>> results(keys.size());
+  std::vector<std::size_t> valid;
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    if (const Status checked = check_key(keys[at]); checked.ok()) {
+      valid.push_back(at);
+    } else {
+      results[at] = checked.error();
+    }
+  }
+  for (const std::span<std::size_t> part : client::parts_of(std::span(valid))) {
+    request.keys = {call.scope(), {}};
+    for (const std::size_t at : part) request.keys.keys.push_back(keys[at]);
+    TIFFIN_LET(reply, call.ask(request));
+    if (reply.outcomes.size() != part.size()) return client::Channel::malformed_answer();
+    for (std::size_t row = 0; row < part.size(); ++row) {
+      if (reply.outcomes[row] == wire::Outcome::kLeased) {
+        results[part[row]] = fail(Code::kLeased, "'{}' is leased; remove it later, or with force",
+                                  printable(keys[part[row]]));
+      } else {
+        results[part[row]] = reply.outcomes[row] == wire::Outcome::kYes;
+      }
+    }
+  }
+  return results;
+}
+
+// A later change of directory must not lead a reconnection elsewhere.
+std::string anchored(std::string address) {
+  const Result<wire::SocketAddress> parsed = wire::SocketAddress::parse(address);
+  if (!parsed.ok() || parsed->is_abstract()) return address;
+  std::error_code failed;
+  std::string absolute = std::filesystem::absolute(address, failed);
+  return !failed && wire::SocketAddress::parse(absolute).ok() ? absolute : address;
+}
+
+}  // namespace
+
+Result<Client> Client::connect(std::string address, const ClientOptions& options) {
+  if (options.timeout.count() <= 0 || options.timeout > kMaxTimeout) {
+    return invalid("the timeout must be above 0 and at most {} hours", kMaxTimeout.count());
+  }
+  if (options.copy_threads > kernels::kMaxCopyThreads) {
+    return invalid("{} copy threads are too many; give at most {}, or 0 to choose by the machine",
+                   options.copy_threads, kernels::kMaxCopyThreads);
+  }
+  Client client(std::make_shared<client::Dialer>(anchored(std::move(address)), options));
+  TIFFIN_TRY(Call::begin(client, {}));
+  return client;
+}
+
+Result<Client> Client::in_namespace(std::string_view name) const {
+  TIFFIN_TRY(check_namespace(name));
+  Client scoped = *this;
+  scoped.space_ = name;
+  return scoped;
+}
+
+Client Client::with_kind(KeyKind kind) const {
+  Client scoped = *this;
+  scoped.kind_ = kind;
+  return scoped;
+}
+
+void Client::close() const { dialer_->close(); }
+
+Batch<bool> Client::pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_ttl,
+                             const CallOptions& call) const {
+  TIFFIN_LET(setting, client::pin_setting(pin, soft_ttl));
+  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
+  return ask_for_each(begun, keys, wire::SetPin{{}, setting});
+}
+
+Result<bool> Client::remove(std::string_view key, bool force, const CallOptions& call) const {
+  return client::only(remove_many({&key, 1}, force, call));
+}
+
+Batch<bool> Client::remove_many(Keys keys, bool force, const CallOptions& call) const {
+  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
+  return ask_for_each(begun, keys, wire::Remove{{}, force});
+}
+
+Result<std::uint64_t> Client::invalidate(const CallOptions& call) const {
+  TIFFIN_LET(begun, Call::begin(*this, call));
+  TIFFIN_LET(reply, begun.ask(wire::Invalidate{space_}));
+  return reply.value;
+}
+
+Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_t limit,
+                                             const CallOptions& call) const {
+  if (!prefix.empty()) TIFFIN_TRY(check_key(prefix));
+  TIFFIN_LET(begun, Call::begin(*this, call));
+  std::vector<ObjectInfo> objects;
+  wire::List request{begun.scope(), prefix};
+  for (bool more = true; more && objects.size() < limit; more = request.cursor != 0) {
+    TIFFIN_LET(reply, begun.ask(request));
+    for (ObjectInfo& object : reply.items) {
+      if (objects.size() < limit) objects.push_back(std::move(object));
+    }
+    request.cursor = reply.cursor;
+  }
+  return objects;
+}
+
+Result<Stats> Client::stats(const CallOptions& call) const {
+  TIFFIN_LET(begun, Call::begin(*this, call));
+  TIFFIN_LET(reply, begun.ask(wire::GetStats{}));
+  Stats stats;
+  for (const wire::StatsReply::Item& item : reply.items) {
+    stats[item.name] = item.is_text ? Stats::mapped_type(item.text) : item.number;
+  }
+  return stats;
+}
+
+Result<JobHandle> Client::start_job(std::function<void(const CallOptions&)> body,
+                                    std::optional<std::chrono::nanoseconds> timeout) const {
+  const Time deadline = client::Deadline({timeout, {}}, dialer_->options().timeout).at();
+  return JobHandle::start(
+      [body = std::move(body), deadline](std::stop_token stop) {
+        // Rounded up, so that a job that starts at once reports the timeout that it was given.
+        body({std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), std::move(stop)});
+      },
+      deadline - Clock::now());
+}
+
+}  // namespace tiffin

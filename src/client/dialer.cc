@@ -1,0 +1,39 @@
+#include "client/dialer.h"
+
+namespace tiffin::client {
+namespace {
+
+Error closed() { return {Code::kUnavailable, "the store is closed; open or connect again"}; }
+
+}  // namespace
+
+// Connections are opened and destroyed outside the lock, so no call waits on another's deadline.
+Result<std::shared_ptr<Connection>> Dialer::connection(const Deadline& deadline) {
+  Current& current = current_.get();
+  std::shared_ptr<Connection> stale;
+  {
+    const std::scoped_lock lock(current.mutex);
+    if (current.connection && current.connection->usable()) [[likely]]
+      return current.connection;
+    stale = std::move(current.connection);
+  }
+  stale.reset();
+  if (closed_) return closed();
+
+  TIFFIN_LET(fresh, Connection::open(address_, options_, deadline));
+  const std::scoped_lock lock(current.mutex);
+  if (closed_) return closed();
+  if (!current.connection) current.connection = fresh;
+  return current.connection;
+}
+
+void Dialer::close() {
+  closed_ = true;
+  Current& current = current_.get();
+  std::unique_lock lock(current.mutex);
+  const std::shared_ptr<Connection> last = std::move(current.connection);
+  lock.unlock();
+  if (last) last->channel().refuse({Code::kCancelled, "the store was closed during the call"});
+}
+
+}  // namespace tiffin::client

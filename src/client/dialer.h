@@ -1,0 +1,34 @@
+// Keeps a client connected: to a node that was restarted, and from a forked child.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "client/connection.h"
+
+namespace tiffin::client {
+
+class Dialer {
+ public:
+  Dialer(std::string address, const ClientOptions& options)
+      : address_(std::move(address)), options_(options) {}
+
+  const ClientOptions& options() const { return options_; }
+  Result<std::shared_ptr<Connection>> connection(const Deadline& deadline);
+  void close();
+
+ private:
+  struct Current {
+    std::mutex mutex;
+    std::shared_ptr<Connection> connection;
+  };
+
+  std::string address_;
+  ClientOptions options_;
+  std::atomic<bool> closed_ = false;
+  PerProcess<Current> current_;
+};
+
+}  // namespace tiffin::client

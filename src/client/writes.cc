@@ -1,0 +1,254 @@
+// A put is reserve, fill, commit: two round trips, and the client copies in between.
+#include "client/writes.h"
+
+#include "base/sizes.h"
+#include "client/parts.h"
+
+namespace tiffin {
+namespace client {
+namespace {
+
+static_assert(kMaxAtomicKeys <= wire::kMaxListItems);
+
+using wire::Outcome;
+
+std::uint64_t size_of(const PutItem& item) {
+  std::uint64_t size = 0;
+  for (const Source& piece : item.value) size += piece.size();
+  return size;
+}
+
+Status check_item(const Call& call, const wire::Reserve::Item& item) {
+  TIFFIN_TRY(check_key(item.key));
+  if (!item.parent.empty()) {
+    if (call.scope().kind != KeyKind::kBlock) return invalid("only a block can have a parent");
+    if (item.parent == item.key) return invalid("a block cannot be its own parent");
+    TIFFIN_TRY(check_key(item.parent));
+  }
+  if (item.size == 0) {
+    return invalid("the value of '{}' is empty; store at least 1 byte", printable(item.key));
+  }
+  if (item.size > call.connection().capacity()) {
+    return invalid("the value of '{}' has {} bytes and the whole store {}; split it, or give the "
+                   "node more memory", printable(item.key), item.size, call.connection().capacity());
+  }
+  return {};
+}
+
+Error no_room(std::string_view key, std::uint64_t size) {
+  return fail(Code::kStoreFull,
+              "no room for '{}' ({}): the store is full of pinned, leased or open objects; release "
+              "or remove some, or give the node more memory",
+              printable(key), format_size(size));
+}
+
+Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options) {
+  if (options.overwrite && call.scope().kind == KeyKind::kBlock) {
+    return invalid("a block is immutable and cannot be overwritten; remove it, or use a named key");
+  }
+  TIFFIN_LET(pin, pin_setting(options.pin, options.soft_pin_ttl));
+  return wire::Reserve{.scope = call.scope(),
+                       .pin = pin,
+                       .overwrite = options.overwrite,
+                       .atomic = options.atomic,
+                       .wait = options.wait_for_room,
+                       .items = {}};
+}
+
+// A request that stayed parked is answered here, with no room for any item.
+Result<wire::Grants> ask_for_room(const Call& call, const Claim& claim,
+                                  const wire::Reserve& request) {
+  Result<wire::Grants> grants =
+      call.connection().channel().ask(claim.id(), request, call.deadline());
+  if (!grants.ok()) {
+    if (grants.error().code != Code::kStoreFull) return grants;
+    return wire::Grants{std::vector<wire::Grants::Item>(request.items.size())};
+  }
+  if (grants->items.size() != request.items.size()) return Channel::malformed_answer();
+  return grants;
+}
+
+class BatchWriter {
+ public:
+  BatchWriter(Call& call, std::span<const PutItem> items, wire::Reserve request)
+      : call_(call), items_(items), request_(std::move(request)), results_(items.size()) {}
+
+  Batch<bool> run() {
+    std::vector<std::size_t> valid;
+    for (std::size_t at = 0; at < items_.size(); ++at) {
+      const Status checked = check_item(call_, wire_item(at));
+      if (checked.ok()) {
+        valid.push_back(at);
+      } else if (request_.atomic) {
+        return checked.error();
+      } else {
+        results_[at] = checked.error();
+      }
+    }
+    for (const std::span<std::size_t> part : parts_of(std::span(valid))) {
+      for (std::vector<std::size_t> left(part.begin(), part.end()); !left.empty();) {
+        TIFFIN_TRY(round(left));
+      }
+    }
+    if (request_.atomic && !items_.empty() && !results_[0].ok()) return results_[0].error();
+    return std::move(results_);
+  }
+
+ private:
+  wire::Reserve::Item wire_item(std::size_t at) const {
+    return {items_[at].key, items_[at].parent, size_of(items_[at])};
+  }
+
+  // Stores what fits of `left`, and leaves the rest in it.
+  Status round(std::vector<std::size_t>& left) {
+    if (out_of_time_) {
+      give_up(std::exchange(left, {}));
+      return {};
+    }
+    request_.items.clear();
+    for (const std::size_t at : left) request_.items.push_back(wire_item(at));
+    Claim claim(call_.connection());
+    TIFFIN_LET(grants, ask_for_room(call_, claim, request_));
+
+    kernels::CopyPlan plan;
+    std::vector<std::size_t> granted;
+    std::vector<std::size_t> put_off;
+    for (std::size_t row = 0; row < left.size(); ++row) {
+      const wire::Grants::Item& grant = grants.items[row];
+      if (grant.outcome == Outcome::kYes) {
+        plan.gather(call_.connection().for_writing(grant.offset, request_.items[row].size).data(),
+                    items_[left[row]].value);
+        granted.push_back(left[row]);
+      } else if (grant.outcome != Outcome::kNo) {
+        put_off.push_back(left[row]);
+      }
+    }
+    if (put_off.size() == left.size()) {
+      give_up(std::exchange(left, {}));
+      return {};
+    }
+    left = std::move(put_off);
+    if (!granted.empty()) TIFFIN_TRY(fill_and_commit(plan, claim, granted));
+    claim.keep();
+    return {};
+  }
+
+  Status fill_and_commit(const kernels::CopyPlan& plan, const Claim& claim,
+                         const std::vector<std::size_t>& granted) {
+    TIFFIN_TRY(call_.copy(plan));
+    TIFFIN_LET(reply, call_.ask(wire::Commit{claim.id()}));
+    if (reply.outcomes.size() != granted.size()) return Channel::malformed_answer();
+    for (std::size_t row = 0; row < granted.size(); ++row) {
+      results_[granted[row]] = reply.outcomes[row] == Outcome::kYes;
+    }
+    return {};
+  }
+
+  void give_up(const std::vector<std::size_t>& positions) {
+    for (const std::size_t at : positions) results_[at] = no_room(items_[at].key, size_of(items_[at]));
+    out_of_time_ = request_.wait;
+    request_.starved = true;
+  }
+
+  Call& call_;
+  std::span<const PutItem> items_;
+  wire::Reserve request_;
+  std::vector<Result<bool>> results_;
+  bool out_of_time_ = false;  // The deadline passed in a wait for room.
+};
+
+Status check_group(const Call& call, std::span<const PutItem> items) {
+  if (items.size() > kMaxAtomicKeys) {
+    return invalid("an atomic put has {} keys and the limit is {}; split it", items.size(),
+                   kMaxAtomicKeys);
+  }
+  std::uint64_t total = 0;
+  for (const PutItem& item : items) total += footprint(size_of(item));
+  if (total > call.connection().capacity()) {
+    return invalid("an atomic put needs {} bytes and the whole store has {}; split it, or give the "
+                   "node more memory", total, call.connection().capacity());
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<wire::PinSetting> pin_setting(Pin pin, std::chrono::milliseconds soft_ttl) {
+  if (pin != Pin::kSoft) return wire::PinSetting{pin, 0};
+  if (soft_ttl.count() <= 0 || soft_ttl > kMaxSoftPinTtl) {
+    return invalid("a soft pin of {} ms is out of range; give 1 ms to {} hours, or use a hard pin",
+                   soft_ttl.count(), kMaxSoftPinTtl.count());
+  }
+  return wire::PinSetting{pin, static_cast<std::uint64_t>(soft_ttl.count())};
+}
+
+Batch<bool> put_many(Call& call, std::span<const PutItem> items, const PutOptions& options) {
+  if (options.atomic) TIFFIN_TRY(check_group(call, items));
+  TIFFIN_LET(request, empty_request(call, options));
+  return BatchWriter(call, items, std::move(request)).run();
+}
+
+}  // namespace client
+
+Result<bool> Client::put(std::string_view key, Source value, const PutOptions& options,
+                         const CallOptions& call) const {
+  const PutItem item{key, {&value, 1}};
+  return client::only(put_many({&item, 1}, options, call));
+}
+
+Batch<bool> Client::put_many(std::span<const PutItem> items, const PutOptions& options,
+                             const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call, items.size()));
+  return client::put_many(begun, items, options);
+}
+
+Result<std::optional<Reservation>> Client::reserve(std::string_view key, std::uint64_t size,
+                                                   const PutOptions& options,
+                                                   const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call));
+  TIFFIN_LET(request, client::empty_request(begun, options));
+  request.items.push_back({key, {}, size});
+  TIFFIN_TRY(client::check_item(begun, request.items[0]));
+  client::Claim claim(begun.connection());
+  TIFFIN_LET(grants, client::ask_for_room(begun, claim, request));
+  const wire::Grants::Item& grant = grants.items[0];
+  if (grant.outcome == wire::Outcome::kNoRoom) return client::no_room(key, size);
+  claim.keep();
+  if (grant.outcome != wire::Outcome::kYes) return std::nullopt;
+  return Reservation(begun.shared_connection(), claim.id(),
+                     begun.connection().for_writing(grant.offset, size));
+}
+
+Reservation& Reservation::operator=(Reservation&& other) noexcept {
+  std::swap(connection_, other.connection_);
+  std::swap(id_, other.id_);
+  std::swap(bytes_, other.bytes_);
+  return *this;
+}
+
+Result<bool> Reservation::commit(const CallOptions& call) {
+  if (!connection_) return invalid("the reservation was committed or aborted; reserve again");
+  if (connection_->stamp().inherited()) {
+    return invalid("the reservation belongs to the parent process; reserve again in this one");
+  }
+  client::Channel& channel = connection_->channel();
+  const auto reply = channel.ask(channel.new_id(), wire::Commit{id_},
+                                 client::Deadline(call, connection_->options().timeout));
+  if (!reply.ok()) {
+    abort();
+    return reply.error();
+  }
+  connection_.reset();
+  bytes_ = {};
+  return reply->outcomes == std::vector{wire::Outcome::kYes};
+}
+
+void Reservation::abort() {
+  if (connection_ && !connection_->stamp().inherited()) {
+    connection_->channel().tell(wire::Cancel{id_});
+  }
+  connection_.reset();
+  bytes_ = {};
+}
+
+}  // namespace tiffin

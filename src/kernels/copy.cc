@@ -1,0 +1,131 @@
+#include "kernels/copy.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "base/sizes.h"
+#include "base/thread.h"
+#include "kernels/helpers.h"
+#include "kernels/stream.h"
+
+namespace tiffin::kernels {
+namespace {
+
+constexpr std::size_t kSliceBytes = 256 * kKiB;
+// A smaller plan fits in a core's own cache, where its reader will want it.
+constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
+// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
+constexpr std::size_t kStreamFromRunBytes = 256;
+// Waking a thread takes about as long as copying this much.
+constexpr std::uint64_t kBytesPerThread = kMiB;
+// About this many cores fill a socket's memory channels.
+constexpr unsigned kDefaultThreads = 8;
+
+std::ptrdiff_t distance(std::size_t runs, std::ptrdiff_t stride) {
+  return static_cast<std::ptrdiff_t>(runs) * stride;
+}
+
+// A constant size lets the compiler turn each element of a transposed tensor into one move.
+template <std::size_t kRunBytes = 0>
+void copy_runs(const Copy& copy) {
+  for (std::size_t run = 0; run < copy.runs; ++run) {
+    std::memcpy(copy.target + distance(run, copy.target_stride),
+                copy.source + distance(run, copy.source_stride),
+                kRunBytes != 0 ? kRunBytes : copy.run_bytes);
+  }
+}
+
+void copy_through_cache(const Copy& copy) {
+  switch (copy.run_bytes) {
+    case 1: copy_runs<1>(copy); break;
+    case 2: copy_runs<2>(copy); break;
+    case 4: copy_runs<4>(copy); break;
+    case 8: copy_runs<8>(copy); break;
+    default: copy_runs(copy);
+  }
+}
+
+void run_slice(std::span<const Copy> slice, bool streaming) {
+  for (const Copy& copy : slice) {
+    if (streaming && copy.run_bytes >= kStreamFromRunBytes) {
+      stream(copy);
+    } else {
+      copy_through_cache(copy);
+    }
+  }
+}
+
+}  // namespace
+
+void CopyPlan::gather(std::byte* target, std::span<const Source> pieces) {
+  for (const Source& piece : pieces) {
+    add({target, piece.data, piece.run_bytes, piece.runs,
+         static_cast<std::ptrdiff_t>(piece.run_bytes), piece.stride});
+    target += piece.size();
+  }
+}
+
+void CopyPlan::scatter(std::span<const std::byte> source, std::span<const Target> pieces) {
+  for (const Target& piece : pieces) {
+    if (piece.size() == 0) continue;
+    const bool whole = piece.size() <= source.size();
+    const std::size_t runs = whole ? piece.runs : source.size() / piece.run_bytes;
+    add({piece.data, source.data(), piece.run_bytes, runs, piece.stride,
+         static_cast<std::ptrdiff_t>(piece.run_bytes)});
+    source = source.subspan(runs * piece.run_bytes);
+    if (!whole) {
+      add({piece.data + distance(runs, piece.stride), source.data(), source.size(), 1, 0, 0});
+      return;
+    }
+  }
+}
+
+// Cuts the copy so that no part exceeds a slice.
+void CopyPlan::add(const Copy& copy) {
+  if (copy.run_bytes == 0) return;
+  const std::size_t runs_per_part =
+      copy.runs == 1 ? 1 : std::max<std::size_t>(1, kSliceBytes / copy.run_bytes);
+  for (std::size_t run = 0; run < copy.runs; run += runs_per_part) {
+    for (std::size_t done = 0; done < copy.run_bytes; done += kSliceBytes) {
+      Copy& part = copies_.emplace_back(copy);
+      part.target += distance(run, copy.target_stride) + static_cast<std::ptrdiff_t>(done);
+      part.source += distance(run, copy.source_stride) + static_cast<std::ptrdiff_t>(done);
+      part.run_bytes = std::min(kSliceBytes, copy.run_bytes - done);
+      part.runs = std::min(runs_per_part, copy.runs - run);
+      bytes_ += part.run_bytes * part.runs;
+      if (bytes_ - bytes_at_last_slice_ >= kSliceBytes) {
+        slice_ends_.push_back(copies_.size());
+        bytes_at_last_slice_ = bytes_;
+      }
+    }
+  }
+}
+
+bool CopyPlan::is_brief() const { return bytes_ < kStreamFromBytes; }
+
+void CopyPlan::run_here() const { run_slice(copies_, false); }
+
+bool CopyPlan::run(unsigned threads, const std::function<bool()>& keep_going) const {
+  std::atomic<std::size_t> next_slice = 0;
+  std::atomic<bool> stopped = false;
+  const std::function<void()> work = [&] {
+    // The slice after the last recorded end takes the remainder.
+    for (std::size_t slice = next_slice++; slice <= slice_ends_.size(); slice = next_slice++) {
+      if (stopped || !keep_going()) {
+        stopped = true;
+        break;
+      }
+      const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
+      const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
+      run_slice(copies().subspan(begin, end - begin), true);
+    }
+    finish_streams();
+  };
+  if (threads == 0) threads = std::min(usable_cores(), kDefaultThreads);
+  const auto useful = std::clamp<std::uint64_t>(bytes_ / kBytesPerThread, 1, kMaxCopyThreads);
+  run_with_helpers(std::min(threads, static_cast<unsigned>(useful)) - 1, work);
+  return !stopped;
+}
+
+}  // namespace tiffin::kernels

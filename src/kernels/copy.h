@@ -1,0 +1,54 @@
+// Copy, gather and scatter. One plan describes all three.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "tiffin/types.h"
+
+namespace tiffin::kernels {
+
+// Copies `runs` stretches of `run_bytes`. Source and target do not overlap.
+struct Copy {
+  std::byte* target;
+  const std::byte* source;
+  std::size_t run_bytes;
+  std::size_t runs;
+  std::ptrdiff_t target_stride;
+  std::ptrdiff_t source_stride;
+};
+
+inline constexpr unsigned kMaxCopyThreads = 64;
+
+class CopyPlan {
+ public:
+  // Joins `pieces` at `target`.
+  void gather(std::byte* target, std::span<const Source> pieces);
+  // Fills `pieces` in order, as far as `source` goes.
+  void scatter(std::span<const std::byte> source, std::span<const Target> pieces);
+
+  std::uint64_t bytes() const { return bytes_; }
+  std::span<const Copy> copies() const { return copies_; }
+
+  // Too small for streaming stores or threads to pay.
+  bool is_brief() const;
+  void run_here() const;
+
+  // Runs on up to `threads` threads, the caller's among them; 0 chooses by the machine. Each asks
+  // `keep_going` between slices, and a refusal makes the result false. Either way nothing is
+  // written after the return, and all that was written is visible to other cores.
+  bool run(unsigned threads, const std::function<bool()>& keep_going) const;
+
+ private:
+  void add(const Copy& copy);
+
+  std::vector<Copy> copies_;
+  std::vector<std::size_t> slice_ends_;  // A slice is the work that a thread takes at once.
+  std::uint64_t bytes_ = 0;
+  std::uint64_t bytes_at_last_slice_ = 0;
+};
+
+}  // namespace tiffin::kernels

@@ -1,0 +1,25 @@
+// Copies that bypass the cache, in the widest vectors that this CPU has.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/copy.h"
+
+namespace tiffin::kernels {
+
+void stream(const Copy& copy);
+
+// Orders this thread's streamed stores before its later ones.
+void finish_streams();
+
+// "avx512", "avx2", "neon" or "scalar", among others.
+std::string_view instruction_set();
+
+// Those that are compiled in and that this CPU runs, best first.
+std::vector<std::string_view> instruction_sets();
+
+// Makes the whole process use one of instruction_sets(). False if `name` is none of them.
+bool use_instruction_set(std::string_view name);
+
+}  // namespace tiffin::kernels

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "tiffin/types.h"
+
+namespace tiffin::kernels {
+
+// The bytes of a strided tensor in row-major order, as the fewest regions.
+class StridedShape {
+ public:
+  StridedShape(std::span<const Axis> axes, std::size_t element_bytes);
+
+  std::size_t bytes() const { return bytes_; }
+
+  // Appends the regions of the tensor whose first element is at `data`.
+  template <class Byte>
+  void append_regions(Byte* data, std::vector<BasicRegion<Byte>>& regions) const {
+    for (const std::ptrdiff_t start : starts_) {
+      regions.push_back({data + start, run_bytes_, rows_.length, rows_.stride});
+    }
+  }
+
+ private:
+  std::size_t bytes_;
+  std::size_t run_bytes_;
+  Axis rows_{1, 0};
+  std::vector<std::ptrdiff_t> starts_;
+};
+
+// True if two elements may share memory, as in a broadcast tensor. Such a tensor cannot be filled.
+bool may_overlap(std::span<const Axis> axes, std::size_t element_bytes);
+
+}  // namespace tiffin::kernels

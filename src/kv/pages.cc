@@ -1,0 +1,61 @@
+#include "kv/pages.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "base/errors.h"
+
+namespace tiffin::kv {
+namespace {
+
+Status check_tensor(const Group& group, std::uint64_t element_bytes, const PagedTensor& tensor) {
+  std::vector<std::uint64_t> shape;
+  for (const Axis& axis : tensor.axes) shape.push_back(axis.length);
+  if (shape.empty() || !std::ranges::equal(std::span(shape).subspan(1), group.page_shape)) {
+    return invalid("a tensor of group '{}' has the shape [{}]; it must be [pages, {}]",
+                   printable(group.name), fmt::join(shape, ", "), fmt::join(group.page_shape, ", "));
+  }
+  if (tensor.element_bytes != element_bytes) {
+    return invalid("a tensor of group '{}' has elements of {} bytes, but the layout says {}",
+                   printable(group.name), tensor.element_bytes, group.dtype);
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>& groups) {
+  if (groups.size() != layout.groups().size()) {
+    return invalid("tensors were given for {} groups and the layout has {}; give a list for each",
+                   groups.size(), layout.groups().size());
+  }
+  auto state = std::make_shared<State>();
+  state->layout = layout.digest();
+  for (std::size_t number = 0; number < groups.size(); ++number) {
+    const Group& group = layout.groups()[number];
+    const GroupPages& given = groups[number];
+    if (given.tensors.size() != group.layers.size()) {
+      return invalid("group '{}' has {} layers and {} tensors were given; give one for each",
+                     printable(group.name), group.layers.size(), given.tensors.size());
+    }
+    if (given.shard >= group.shards) {
+      return invalid("group '{}' has shards 0 to {}, and no shard {}", printable(group.name),
+                     group.shards - 1, given.shard);
+    }
+    State::Part part{{}, std::numeric_limits<std::size_t>::max(), given.shard};
+    for (const PagedTensor& tensor : given.tensors) {
+      TIFFIN_TRY(check_tensor(group, layout.element_bytes(number), tensor));
+      part.page_count = std::min(part.page_count, tensor.axes[0].length);
+      part.layers.push_back({tensor.data, tensor.axes[0].stride,
+                             {std::span(tensor.axes).subspan(1), tensor.element_bytes}});
+      state->writable = state->writable && tensor.writable &&
+                        !kernels::may_overlap(tensor.axes, tensor.element_bytes);
+    }
+    state->groups.push_back(std::move(part));
+  }
+  return Pages(std::move(state));
+}
+
+}  // namespace tiffin::kv

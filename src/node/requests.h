@@ -1,0 +1,52 @@
+// Carries out the requests of sessions that have been welcomed.
+#pragma once
+
+#include <functional>
+
+#include "node/mailbox.h"
+#include "node/waits.h"
+#include "node/writes.h"
+#include "store/store.h"
+#include "wire/messages.h"
+
+namespace tiffin::node {
+
+class Requests {
+ public:
+  // `node_stats` gives the figures that the store does not know.
+  Requests(store::Store& store, Mailbox::Deliver deliver, std::function<Stats()> node_stats);
+
+  // False if the frame is malformed.
+  bool handle(SessionId session, const wire::Frame& frame);
+
+  // Ends the session's waits and leases. Its reservations stay, as it may still be filling them.
+  void dismiss(SessionId session);
+  // The client has gone, so its reservations end too.
+  void end_session(SessionId session);
+
+  // Call after each round of events. Returns when to call again in any case.
+  Time maintain();
+
+ private:
+  template <class Message>
+  bool dispatch(RequestId request, std::string_view body);
+
+  Status serve(RequestId request, const wire::Commit& commit);
+  Status serve(RequestId request, const wire::Cancel& cancel);
+  Status serve(RequestId request, const wire::Remove& remove);
+  Status serve(RequestId request, const wire::SetPin& set_pin);
+  Status serve(RequestId request, const wire::Lease& lease);
+  Status serve(RequestId request, const wire::EndLease& end);
+  Status serve(RequestId request, const wire::Wait& wait);
+  Status serve(RequestId request, const wire::Invalidate& invalidate);
+  Status serve(RequestId request, const wire::List& list);
+  Status serve(RequestId request, const wire::GetStats& get_stats);
+
+  store::Store& store_;
+  Mailbox mailbox_;
+  std::function<Stats()> node_stats_;
+  Waits waits_;
+  Writes writes_;
+};
+
+}  // namespace tiffin::node

@@ -1,0 +1,64 @@
+// The node's one thread: it accepts clients, moves their frames and notices when they go.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "index/reader_table.h"
+#include "memory/arena.h"
+#include "node/listener.h"
+#include "node/poller.h"
+#include "node/requests.h"
+#include "wire/stream.h"
+
+namespace tiffin::node {
+
+class Server {
+ public:
+  static constexpr std::size_t kMaxSessions = 1024;
+  using Log = std::function<void(std::string_view)>;
+
+  Server(store::Store& store, const memory::Arena& arena, const Listener& listener, Poller poller,
+         Log log);
+
+  Status watch(const Bell& stop);
+  // Returns when `stop` rings.
+  void run();
+
+ private:
+  struct Session {
+    wire::Stream stream;
+    std::unique_ptr<index::ReaderTable> reader = nullptr;  // From the welcome on.
+    std::uint32_t events = EPOLLIN;
+    bool unflushed = false;
+    // It gets no more service, but may still be copying: its memory stays until it hangs up.
+    bool dismissed = false;
+  };
+
+  void accept_clients();
+  void on_socket(SessionId id, std::uint32_t events);
+  void serve_frames(SessionId id, Session& session);
+  Status welcome(SessionId id, Session& session, const wire::Frame& hello);
+  void dismiss(SessionId id, Session& session, const Error& reason);
+  void close(SessionId id, Session& session);
+  void deliver(SessionId id, std::string_view frame);
+  void flush_sessions();
+  Stats stats() const;
+
+  store::Store& store_;
+  const memory::Arena& arena_;
+  const Listener& listener_;
+  Poller poller_;
+  Log log_;
+  Requests requests_;
+  std::map<SessionId, Session> sessions_;
+  SessionId last_session_ = 0;
+  std::vector<SessionId> unflushed_;
+  Time resume_accepting_ = Time::max();
+  Time started_ = Clock::now();
+};
+
+}  // namespace tiffin::node

@@ -1,0 +1,54 @@
+#include "node/sizing.h"
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/sizes.h"
+#include "store/store.h"
+
+namespace tiffin::node {
+namespace {
+
+constexpr std::uint64_t kMinMemoryBytes = 4 * kKiB;
+constexpr std::uint64_t kMinObjects = 64;
+constexpr std::uint64_t kMaxObjects = std::uint64_t{1} << 30U;
+constexpr std::uint64_t kProcessBytes = 16 * kMiB;  // Code, stacks and socket buffers.
+constexpr std::uint64_t kArenaBytesPerPageTableByte = 512;
+
+// Enough for values of 4 KiB, and for smaller ones up to 16 million.
+std::uint64_t ample_objects(std::uint64_t memory_bytes) {
+  const std::uint64_t smallest_values = (memory_bytes / kGranuleBytes) + kMinObjects;
+  return std::min({smallest_values, std::max(16 * kMiB, memory_bytes / (4 * kKiB)), kMaxObjects});
+}
+
+}  // namespace
+
+Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
+                                         const memory::Headroom& headroom) {
+  const std::uint64_t arena = options.memory_bytes;
+  if (arena < kMinMemoryBytes || arena > index::kMaxValueBytes) {
+    return invalid("memory is {}; give {} to {}, with a unit such as 4GiB", format_size(arena),
+                   format_size(kMinMemoryBytes), format_size(index::kMaxValueBytes));
+  }
+  const bool chosen_by_user = options.max_objects != 0;
+  if (chosen_by_user && (options.max_objects < kMinObjects || options.max_objects > kMaxObjects)) {
+    return invalid("max-objects is {}; give {} to {}", options.max_objects, kMinObjects,
+                   kMaxObjects);
+  }
+
+  const std::uint64_t fixed = arena + (arena / kArenaBytesPerPageTableByte) + kProcessBytes;
+  const std::uint64_t fewest =
+      chosen_by_user ? options.max_objects : std::max(kMinObjects, arena / (64 * kKiB));
+  const std::uint64_t needed = fixed + (fewest * store::kMaxMetadataBytesPerObject);
+  if (needed > headroom.bytes) {
+    return invalid("a store of {} needs {} with its index, but {}; ask for less memory{}, or {}",
+                   format_size(arena), format_size(needed), headroom.limit,
+                   chosen_by_user ? " or fewer objects" : "", headroom.remedy);
+  }
+  // The index may take half of what is left; the rest is for the engine beside it.
+  const std::uint64_t affordable = (headroom.bytes - fixed) / 2 / store::kMaxMetadataBytesPerObject;
+  const std::uint64_t most = chosen_by_user ? fewest : std::min(ample_objects(arena), affordable);
+  return static_cast<std::uint32_t>(std::min(std::max(fewest, most), kMaxObjects));
+}
+
+}  // namespace tiffin::node

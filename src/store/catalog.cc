@@ -1,0 +1,268 @@
+#include "store/catalog.h"
+
+#include <utility>
+
+namespace tiffin::store {
+
+Catalog::Catalog(index::Writer& index, memory::Allocator& allocator, const Readers& readers,
+                 std::unique_ptr<EvictionPolicy> policy)
+    : index_(index),
+      allocator_(allocator),
+      readers_(readers),
+      policy_(std::move(policy)),
+      spaces_(index) {}
+
+Slot Catalog::find(const Scope& scope, std::string_view key) const {
+  const SpaceId space = spaces_.find(scope.space);
+  if (space == kNoSpace) return kNoSlot;
+  const Slot slot = index_.find(spaces_.domain(space, scope.kind), key);
+  return is_stored(slot) ? slot : kNoSlot;
+}
+
+bool Catalog::has_entries_for(const Scope& scope, std::string_view key,
+                              std::string_view parent) const {
+  // The object, its parent's placeholder and the namespace's name.
+  return index_.has_room(3, index::cells_for(key.size()) + index::cells_for(parent.size()) +
+                                index::cells_for(scope.space.size()));
+}
+
+Slot Catalog::reserve(const Scope& scope, std::string_view key, std::string_view parent,
+                      std::uint64_t size, memory::ExtentId extent) {
+  const SpaceId space = spaces_.find_or_create(scope.space);
+  const Slot slot = create(
+      {.state = State::kReserved, .kind = scope.kind, .space = space, .extent = extent}, key, size);
+  allocator_.set_owner(extent, slot);
+  occupancy_.reserved_bytes += footprint_of(slot);
+  if (!parent.empty()) {
+    const Slot known = index_.find(spaces_.domain(space, KeyKind::kBlock), parent);
+    objects_[slot].parent = add_child(known != kNoSlot ? known : create_placeholder(space, parent));
+  }
+  return slot;
+}
+
+bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
+  Object& object = objects_[slot];
+  if (!spaces_.is_valid(object.space)) {
+    // The put began before the invalidation, so it counts as stored and then invalidated.
+    discard(slot);
+    return true;
+  }
+  const Slot twin = index_.find_twin(slot);
+  if (is_stored(twin) && !overwrite) {
+    policy_->touch(twin);
+    discard(slot);
+    return false;
+  }
+
+  const index::Writer::Change change(index_);
+  if (twin != kNoSlot) {
+    move_anchor(twin, slot);
+    withdraw(twin);
+  }
+  // Blocks in a cycle would keep each other for ever.
+  if (descends_from(object.parent, object.anchor)) drop_parent(slot);
+  if (object.parent != kNoAnchor) anchors_[object.parent].had_stored_child = true;
+  index_.link(slot);
+  object.state = State::kStored;
+  occupancy_.reserved_bytes -= footprint_of(slot);
+  spaces_.add_member(object.space, slot);
+  policy_->admit(slot);
+  set_pin(slot, pin);
+  return true;
+}
+
+void Catalog::discard(Slot slot) {
+  occupancy_.reserved_bytes -= footprint_of(slot);
+  drop_parent(slot);
+  free(slot);
+}
+
+void Catalog::unlink(Slot slot) {
+  const Object& object = objects_[slot];
+  const index::Writer::Change change(index_);
+  if (object.anchor != kNoAnchor) {
+    const std::string key = index_.table().key_of(slot);
+    const bool awaited = anchors_[object.anchor].children > 0 && spaces_.is_valid(object.space) &&
+                         index_.has_room(1, index::cells_for(key.size()));
+    move_anchor(slot, awaited ? create_placeholder(object.space, key) : kNoSlot);
+  }
+  withdraw(slot);
+}
+
+void Catalog::collect_retired() {
+  std::erase_if(retired_, [&](Slot slot) {
+    if (readers_.hold(slot)) return false;
+    occupancy_.retired_bytes -= footprint_of(slot);
+    free(slot);
+    return true;
+  });
+}
+
+void Catalog::rehome(Slot slot, memory::ExtentId extent) {
+  objects_[slot].extent = extent;
+  allocator_.set_owner(extent, slot);
+  index_.table().entry(slot).offset.set(allocator_[extent].offset);
+}
+
+void Catalog::set_pin(Slot slot, const PinRequest& pin) {
+  Object& object = objects_[slot];
+  if (object.pin == Pin::kHard) --occupancy_.hard_pinned_objects;
+  if (pin.pin == Pin::kHard) ++occupancy_.hard_pinned_objects;
+  object.pin = pin.pin;
+  if (pin.pin == Pin::kSoft) {
+    soft_pins_.set_priority(slot,
+                            static_cast<std::uint64_t>(pin.soft_until.time_since_epoch().count()));
+    soft_pins_.insert(slot);
+  } else {
+    soft_pins_.erase(slot);
+  }
+  rank(slot);
+}
+
+bool Catalog::expire_soft_pin(Time now) {
+  if (next_soft_expiry() > now) return false;
+  set_pin(soft_pins_.top(), {});
+  return true;
+}
+
+Time Catalog::next_soft_expiry() const {
+  const Slot first = soft_pins_.top();
+  return first == kNoSlot ? Time::max() : Time(Clock::duration(soft_pins_.priority(first)));
+}
+
+AnchorId Catalog::add_child(Slot parent) {
+  const AnchorId id = anchor_of(parent);
+  ++anchors_[id].children;
+  settle_anchor(id);
+  return id;
+}
+
+void Catalog::remove_child(AnchorId id) {
+  --anchors_[id].children;
+  settle_anchor(id);
+}
+
+AnchorId Catalog::add_lease(Slot slot) {
+  const AnchorId id = anchor_of(slot);
+  ++anchors_[id].leases;
+  settle_anchor(id);
+  return id;
+}
+
+void Catalog::remove_lease(AnchorId id) {
+  --anchors_[id].leases;
+  settle_anchor(id);
+}
+
+bool Catalog::is_leased(Slot slot) const {
+  return objects_[slot].anchor != kNoAnchor && anchors_[objects_[slot].anchor].leases > 0;
+}
+
+void Catalog::rank(Slot slot) {
+  const Object& object = objects_[slot];
+  set_kept(slot, object.pin == Pin::kHard || is_leased(slot));
+  if (object.pin == Pin::kHard || object.anchor != kNoAnchor) {
+    policy_->set_rank(slot, Rank::kKept);
+  } else {
+    policy_->set_rank(slot, object.pin == Pin::kSoft ? Rank::kLast : Rank::kNormal);
+  }
+}
+
+Slot Catalog::create(const Object& object, std::string_view key, std::uint64_t size) {
+  const std::uint64_t offset = size > 0 ? allocator_[object.extent].offset : 0;
+  const Slot slot = index_.prepare(spaces_.domain(object.space, object.kind), key, offset, size);
+  objects_.extend_to(slot) = object;
+  spaces_.retain(object.space);
+  return slot;
+}
+
+Slot Catalog::create_placeholder(SpaceId space, std::string_view key) {
+  const Slot slot =
+      create({.state = State::kPlaceholder, .kind = KeyKind::kBlock, .space = space}, key, 0);
+  index_.link(slot);
+  return slot;
+}
+
+void Catalog::free(Slot slot) {
+  const Object object = std::exchange(objects_[slot], {});
+  if (object.extent != memory::kNoExtent) allocator_.release(object.extent);
+  index_.recycle(slot);
+  spaces_.release(object.space);
+}
+
+// Takes a stored object or a placeholder, which has no anchor any more, out of the index.
+void Catalog::withdraw(Slot slot) {
+  Object& object = objects_[slot];
+  index_.unlink(slot);
+  if (object.state == State::kPlaceholder) {
+    free(slot);
+    return;
+  }
+  if (object.pin != Pin::kNone) set_pin(slot, {});
+  set_kept(slot, false);
+  policy_->forget(slot);
+  spaces_.remove_member(object.space, slot);
+  object.state = State::kRetired;
+  drop_parent(slot);
+  if (readers_.hold(slot)) {
+    occupancy_.retired_bytes += footprint_of(slot);
+    retired_.push_back(slot);
+  } else {
+    free(slot);
+  }
+}
+
+void Catalog::set_kept(Slot slot, bool kept) {
+  if (std::exchange(objects_[slot].counted_as_kept, kept) == kept) return;
+  if (kept) {
+    occupancy_.kept_bytes += footprint_of(slot);
+  } else {
+    occupancy_.kept_bytes -= footprint_of(slot);
+  }
+}
+
+void Catalog::drop_parent(Slot slot) {
+  const AnchorId parent = std::exchange(objects_[slot].parent, kNoAnchor);
+  if (parent != kNoAnchor) remove_child(parent);
+}
+
+// The chain is walked only for a block that arrives after one of its children.
+bool Catalog::descends_from(AnchorId descendant, AnchorId ancestor) const {
+  if (ancestor == kNoAnchor || !anchors_[ancestor].had_stored_child) {
+    return descendant != kNoAnchor && descendant == ancestor;
+  }
+  while (descendant != kNoAnchor && descendant != ancestor) {
+    const Slot slot = anchors_[descendant].slot;
+    descendant = slot != kNoSlot ? objects_[slot].parent : kNoAnchor;
+  }
+  return descendant == ancestor;
+}
+
+AnchorId Catalog::anchor_of(Slot slot) {
+  if (objects_[slot].anchor == kNoAnchor) objects_[slot].anchor = anchors_.add({.slot = slot});
+  return objects_[slot].anchor;
+}
+
+void Catalog::move_anchor(Slot from, Slot to) {
+  const AnchorId id = std::exchange(objects_[from].anchor, kNoAnchor);
+  if (id == kNoAnchor) return;
+  anchors_[id].slot = to;
+  if (to != kNoSlot) objects_[to].anchor = id;
+}
+
+void Catalog::settle_anchor(AnchorId id) {
+  const Anchor anchor = anchors_[id];
+  const bool unused = anchor.children == 0 && anchor.leases == 0;
+  if (anchor.slot != kNoSlot) {
+    if (objects_[anchor.slot].state == State::kPlaceholder && anchor.children == 0) {
+      move_anchor(anchor.slot, kNoSlot);
+      withdraw(anchor.slot);
+    } else if (unused) {
+      move_anchor(anchor.slot, kNoSlot);
+    }
+    if (is_stored(anchor.slot)) rank(anchor.slot);
+  }
+  if (unused) anchors_.erase(id);
+}
+
+}  // namespace tiffin::store

@@ -1,0 +1,138 @@
+// Every object's state, and the transitions between states.
+//
+//   reserved --publish--> stored --unlink--> retired --last reader leaves--> free
+//
+// - Only a stored object can be found, and only a retired or free one is never read again.
+// - A slot names one value. What belongs to the key and outlasts an overwrite (its children and its
+//   leases) hangs on an anchor.
+// - A block that is absent but has children keeps a placeholder in the index. So a chain is whole
+//   again when the block comes back, in whatever order its blocks were stored.
+// - The policy never sees a parent as a candidate, and a reserved child counts already.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/key.h"
+#include "index/writer.h"
+#include "memory/allocator.h"
+#include "store/policy.h"
+#include "store/readers.h"
+#include "store/slot_heap.h"
+#include "store/spaces.h"
+
+namespace tiffin::store {
+
+using AnchorId = std::uint32_t;
+inline constexpr AnchorId kNoAnchor = 0;
+
+enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlaceholder };
+
+struct Object {
+  State state = State::kFree;
+  KeyKind kind = KeyKind::kNamed;
+  Pin pin = Pin::kNone;
+  bool counted_as_kept = false;
+  SpaceId space = kNoSpace;
+  memory::ExtentId extent = memory::kNoExtent;
+  AnchorId anchor = kNoAnchor;
+  AnchorId parent = kNoAnchor;
+};
+
+struct PinRequest {
+  Pin pin = Pin::kNone;
+  Time soft_until{};
+};
+
+struct Occupancy {
+  std::uint64_t reserved_bytes = 0;
+  std::uint64_t retired_bytes = 0;
+  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased.
+  std::uint64_t hard_pinned_objects = 0;
+};
+
+class Catalog {
+ public:
+  Catalog(index::Writer& index, memory::Allocator& allocator, const Readers& readers,
+          std::unique_ptr<EvictionPolicy> policy);
+
+  const Object& operator[](Slot slot) const { return objects_[slot]; }
+  bool is_stored(Slot slot) const {
+    return objects_.covers(slot) && objects_[slot].state == State::kStored;
+  }
+  std::uint64_t size_of(Slot slot) const { return index_.table().entry(slot).size(); }
+  // A stored object, or kNoSlot.
+  Slot find(const Scope& scope, std::string_view key) const;
+
+  // Whether the index has the entries that reserve() may need.
+  bool has_entries_for(const Scope& scope, std::string_view key, std::string_view parent) const;
+  // Takes `extent`. An empty `parent` is none.
+  Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
+               std::uint64_t size, memory::ExtentId extent);
+  // Ends the reservation either way. False if the key has a value and `overwrite` is not set.
+  bool publish(Slot slot, bool overwrite, const PinRequest& pin);
+  void discard(Slot slot);
+  void unlink(Slot slot);
+  // Frees the retired objects whose readers have left.
+  void collect_retired();
+  // The value's bytes are now in `extent`. Its entry must be locked.
+  void rehome(Slot slot, memory::ExtentId extent);
+
+  void set_pin(Slot slot, const PinRequest& pin);
+  // Unpins the object whose soft pin ends first, if it has ended.
+  bool expire_soft_pin(Time now);
+  Time next_soft_expiry() const;
+
+  // Anchors are made on demand, and live while they have children or leases.
+  AnchorId add_child(Slot parent);
+  void remove_child(AnchorId id);
+  AnchorId add_lease(Slot slot);
+  void remove_lease(AnchorId id);
+  bool is_leased(Slot slot) const;
+
+  // Tells the policy whether, and how readily, the object may be evicted.
+  void rank(Slot slot);
+
+  EvictionPolicy& policy() { return *policy_; }
+  Spaces& spaces() { return spaces_; }
+  const Spaces& spaces() const { return spaces_; }
+  const Occupancy& occupancy() const { return occupancy_; }
+  std::uint64_t soft_pinned_objects() const { return soft_pins_.size(); }
+
+ private:
+  struct Anchor {
+    Slot slot = kNoSlot;  // The stored object or the placeholder; none once the key is forgotten.
+    std::uint32_t children = 0;
+    std::uint32_t leases : 31 = 0;
+    bool had_stored_child : 1 = false;
+  };
+
+  std::uint64_t footprint_of(Slot slot) const { return footprint(size_of(slot)); }
+  Slot create(const Object& object, std::string_view key, std::uint64_t size);
+  Slot create_placeholder(SpaceId space, std::string_view key);
+  void free(Slot slot);
+  void withdraw(Slot slot);
+  void set_kept(Slot slot, bool kept);
+  void drop_parent(Slot slot);
+  bool descends_from(AnchorId descendant, AnchorId ancestor) const;
+
+  AnchorId anchor_of(Slot slot);
+  void move_anchor(Slot from, Slot to);
+  void settle_anchor(AnchorId id);
+
+  index::Writer& index_;
+  memory::Allocator& allocator_;
+  const Readers& readers_;
+  std::unique_ptr<EvictionPolicy> policy_;
+  Spaces spaces_;
+  ChunkedArray<Object> objects_;
+  Slab<Anchor> anchors_;
+  SlotHeap soft_pins_;  // By the time that they end.
+  std::vector<Slot> retired_;
+  Occupancy occupancy_;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,67 @@
+// Namespaces. One exists for as long as any slot belongs to it.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "base/chunked_array.h"
+#include "index/writer.h"
+
+namespace tiffin::store {
+
+using SpaceId = std::uint32_t;
+inline constexpr SpaceId kNoSpace = 0;
+
+class Spaces {
+ public:
+  explicit Spaces(index::Writer& index) : index_(index) {}
+
+  SpaceId find(std::string_view name) const;
+  // Creating one takes an entry of the index. The caller retains it at once.
+  SpaceId find_or_create(std::string_view name);
+  index::Domain domain(SpaceId id, KeyKind kind) const {
+    return index::domain_of(spaces_[id].generation, kind);
+  }
+
+  // Every slot of a namespace retains it.
+  void retain(SpaceId id) { ++spaces_[id].slots; }
+  void release(SpaceId id);
+
+  // Lists and counts the objects that are stored.
+  void add_member(SpaceId id, index::Slot slot);
+  void remove_member(SpaceId id, index::Slot slot);
+  std::uint64_t visible_objects() const { return visible_objects_; }
+  std::uint32_t visible_count() const { return visible_count_; }
+
+  // Makes every key in it unreachable, in constant time. Returns how many objects it had.
+  std::uint64_t invalidate(SpaceId id);
+  bool is_valid(SpaceId id) const { return spaces_[id].entry != index::kNoSlot; }
+  // An object that an invalidation left behind, or kNoSlot.
+  index::Slot any_invalid_member() const;
+
+ private:
+  struct Space {
+    std::uint64_t generation = 0;
+    index::Slot entry = index::kNoSlot;  // Its name's entry, until it is invalidated.
+    index::Slot first_member = index::kNoSlot;
+    std::uint32_t members = 0;
+    std::uint32_t slots = 0;
+  };
+  struct Links {
+    index::Slot previous;
+    index::Slot next;
+  };
+
+  void unpublish(Space& space);
+
+  index::Writer& index_;
+  Slab<Space> spaces_;
+  ChunkedArray<Links> links_;
+  std::vector<SpaceId> invalid_with_members_;
+  std::uint64_t last_generation_ = 0;
+  std::uint64_t visible_objects_ = 0;
+  std::uint32_t visible_count_ = 0;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,176 @@
+#include "store/store.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace tiffin::store {
+namespace {
+
+// These keep each turn of the node's loop to about a millisecond.
+constexpr unsigned kMaintenanceSteps = 2048;
+constexpr std::uint32_t kSlotsPerListing = 4096;
+
+}  // namespace
+
+Store::Store(std::span<std::byte> arena, index::Writer index,
+             std::unique_ptr<EvictionPolicy> policy, std::uint64_t first_lease_id)
+    : index_(std::move(index)),
+      allocator_(arena.size()),
+      catalog_(index_, allocator_, readers_, std::move(policy)),
+      compactor_(catalog_, index_, allocator_, readers_, arena.data()),
+      evictor_(catalog_, allocator_, readers_, compactor_),
+      leases_(catalog_, first_lease_id) {}
+
+void Store::detach(index::ReaderTable& reader) {
+  hear_readers();
+  readers_.detach(reader);
+  catalog_.collect_retired();
+}
+
+void Store::hear_readers() {
+  for (index::ReaderTable* reader : readers_.tables()) {
+    reader->drain_hits([&](Slot slot, std::uint32_t hash) {
+      // The hash tells a slot from its later uses.
+      if (catalog_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash) {
+        catalog_.policy().touch(slot);
+      }
+    });
+  }
+  catalog_.collect_retired();
+}
+
+bool Store::touch(const Scope& scope, std::string_view key) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot != kNoSlot) catalog_.policy().touch(slot);
+  return slot != kNoSlot;
+}
+
+Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
+                    std::uint64_t size) {
+  // The parent must not be evicted to make room for its own child.
+  const Slot parent_slot = parent.empty() ? kNoSlot : catalog_.find(scope, parent);
+  const AnchorId guard = parent_slot != kNoSlot ? catalog_.add_child(parent_slot) : kNoAnchor;
+
+  const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
+  const memory::ExtentId hole = evictor_.make_room(footprint(size), std::ref(has_entries));
+  Slot slot = kNoSlot;
+  if (hole != memory::kNoExtent) {
+    allocator_.take(hole, footprint(size));
+    slot = catalog_.reserve(scope, key, parent, size, hole);
+  }
+  if (guard != kNoAnchor) catalog_.remove_child(guard);
+  return slot;
+}
+
+std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {
+  std::optional<index::Writer::Change> as_one;
+  if (options.atomic) as_one.emplace(index_);
+  std::vector<bool> stored;
+  std::vector<Slot> group;
+  for (const Slot slot : slots) {
+    const std::uint64_t size = catalog_.size_of(slot);
+    stored.push_back(catalog_.publish(slot, options.overwrite, options.pin));
+    if (!stored.back()) continue;
+    ++puts_;
+    put_bytes_ += size;
+    if (options.atomic) group.push_back(slot);
+  }
+  std::erase_if(group, [&](Slot slot) { return !catalog_.is_stored(slot); });
+  if (!group.empty()) index_.mark_as_group(group);
+  return stored;
+}
+
+Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot == kNoSlot) return Removal::kAbsent;
+  if (!force && catalog_.is_leased(slot)) return Removal::kLeased;
+  catalog_.unlink(slot);
+  ++removes_;
+  return Removal::kRemoved;
+}
+
+bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& pin) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot != kNoSlot) catalog_.set_pin(slot, pin);
+  return slot != kNoSlot;
+}
+
+std::uint64_t Store::invalidate(std::string_view space) {
+  const SpaceId id = catalog_.spaces().find(space);
+  return id != kNoSpace ? catalog_.spaces().invalidate(id) : 0;
+}
+
+bool Store::lease(LeaseId id, const Scope& scope, std::string_view key) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot == kNoSlot) {
+    ++lease_counts_.misses;
+    return false;
+  }
+  lease_counts_ += {.hits = 1, .hit_bytes = catalog_.size_of(slot)};
+  catalog_.policy().touch(slot);
+  leases_.add(id, slot);
+  return true;
+}
+
+void Store::end_lease(LeaseId id, const Scope& scope, std::string_view key) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot != kNoSlot) leases_.end_key(id, slot);
+}
+
+std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
+                          std::vector<ObjectInfo>& objects) const {
+  const SpaceId space = catalog_.spaces().find(scope.space);
+  if (space == kNoSpace || cursor > index_.highest_slot()) return 0;
+  const Slot end = cursor + kSlotsPerListing;
+  for (Slot slot = cursor; slot < end; ++slot) {
+    if (!catalog_.is_stored(slot)) continue;
+    const Object& object = catalog_[slot];
+    if (object.space != space || object.kind != scope.kind) continue;
+    std::string key = index_.table().key_of(slot);
+    if (key.starts_with(prefix)) {
+      objects.push_back({std::move(key), catalog_.size_of(slot), object.pin});
+    }
+  }
+  return end > index_.highest_slot() ? 0 : end;
+}
+
+Time Store::maintain(Time now) {
+  leases_.expire(now);
+  for (unsigned step = 0; step < kMaintenanceSteps; ++step) {
+    if (!evictor_.reclaim_invalid() && !catalog_.expire_soft_pin(now)) {
+      return std::min(leases_.next_expiry(), catalog_.next_soft_expiry());
+    }
+  }
+  return now;
+}
+
+Stats Store::stats() const {
+  index::ReadCounts reads = readers_.counts();
+  reads += lease_counts_;
+  const Occupancy& occupancy = catalog_.occupancy();
+  return {
+      {"objects", catalog_.spaces().visible_objects()},
+      {"max_objects", std::uint64_t{index_.table().header().max_slots}},
+      {"namespaces", std::uint64_t{catalog_.spaces().visible_count()}},
+      {"memory_capacity_bytes", allocator_.capacity()},
+      {"memory_used_bytes", allocator_.capacity() - allocator_.free_bytes()},
+      {"reserved_bytes", occupancy.reserved_bytes},
+      {"retired_bytes", occupancy.retired_bytes},
+      {"compacted_bytes", compactor_.moved_bytes()},
+      {"disk_used_bytes", std::uint64_t{0}},
+      {"hard_pinned_objects", occupancy.hard_pinned_objects},
+      {"soft_pinned_objects", catalog_.soft_pinned_objects()},
+      {"leases", leases_.count()},
+      {"leased_keys", leases_.leased_keys()},
+      {"hits", reads.hits},
+      {"hit_bytes", reads.hit_bytes},
+      {"misses", reads.misses},
+      {"puts", puts_},
+      {"put_bytes", put_bytes_},
+      {"removes", removes_},
+      {"evictions", evictor_.evictions()},
+      {"evicted_bytes", evictor_.evicted_bytes()},
+  };
+}
+
+}  // namespace tiffin::store

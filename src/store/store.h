@@ -1,0 +1,93 @@
+// Keys, bytes and their lifecycle. It knows nothing of models or sockets. For one thread.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "store/catalog.h"
+#include "store/compactor.h"
+#include "store/evictor.h"
+#include "store/leases.h"
+
+namespace tiffin::store {
+
+// The most memory that one object's records take: its entry, key cells and all private tables.
+inline constexpr std::uint64_t kMaxMetadataBytesPerObject = 384;
+
+struct CommitOptions {
+  bool overwrite = false;
+  bool atomic = false;  // Readers see all of the objects or none.
+  PinRequest pin;
+};
+
+enum class Removal : std::uint8_t { kRemoved, kAbsent, kLeased };
+
+class Store {
+ public:
+  Store(std::span<std::byte> arena, index::Writer index, std::unique_ptr<EvictionPolicy> policy,
+        std::uint64_t first_lease_id);
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+
+  const index::Writer& index() const { return index_; }
+  std::uint64_t capacity() const { return allocator_.capacity(); }
+
+  void attach(index::ReaderTable& reader) { readers_.attach(reader); }
+  void detach(index::ReaderTable& reader);
+  // Takes in the hits that readers have reported, and frees what they have let go of.
+  void hear_readers();
+
+  bool contains(const Scope& scope, std::string_view key) const {
+    return catalog_.find(scope, key) != kNoSlot;
+  }
+  bool is_stored(Slot slot) const { return catalog_.is_stored(slot); }
+  // Like contains(), and counts as a use.
+  bool touch(const Scope& scope, std::string_view key);
+
+  // False if values of this total footprint cannot all be reserved now.
+  bool may_fit(std::uint64_t bytes) { return evictor_.worth_evicting_for(bytes); }
+  // Evicts as needed. kNoSlot while too much is held. `size` is 1 to capacity().
+  Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
+               std::uint64_t size);
+  std::uint64_t offset_of(Slot slot) const { return index_.table().entry(slot).offset.get(); }
+  // For each slot, false if another writer came first.
+  std::vector<bool> commit(std::span<const Slot> slots, const CommitOptions& options);
+  void abort(Slot slot) { catalog_.discard(slot); }
+
+  Removal remove(const Scope& scope, std::string_view key, bool force);
+  bool set_pin(const Scope& scope, std::string_view key, const PinRequest& pin);
+  // Returns the number of objects that it had. Their memory comes back through maintain().
+  std::uint64_t invalidate(std::string_view space);
+
+  Leases& leases() { return leases_; }
+  // Counts a hit or a miss.
+  bool lease(LeaseId id, const Scope& scope, std::string_view key);
+  void end_lease(LeaseId id, const Scope& scope, std::string_view key);
+
+  // Appends a bounded part of the listing. Start with cursor 0, which is also returned at the end.
+  std::uint32_t list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
+                     std::vector<ObjectInfo>& objects) const;
+
+  // Does a bounded share of the work that is due, and returns when there is more.
+  Time maintain(Time now);
+
+  Stats stats() const;
+
+ private:
+  index::Writer index_;
+  memory::Allocator allocator_;
+  Readers readers_;
+  Catalog catalog_;
+  Compactor compactor_;
+  Evictor evictor_;
+  Leases leases_;
+  index::ReadCounts lease_counts_;
+  std::uint64_t puts_ = 0;
+  std::uint64_t put_bytes_ = 0;
+  std::uint64_t removes_ = 0;
+};
+
+}  // namespace tiffin::store
