@@ -145,6 +145,8 @@ class Client {
   // node goes away later, each call tries to connect again.
   static Result<Client> connect(std::string address, const ClientOptions& options = {});
 
+  const ClientOptions& options() const;
+
   // The same connection, with other keys. The default namespace has the empty name.
   Result<Client> in_namespace(std::string_view name) const;
   Client with_kind(KeyKind kind) const;

@@ -67,6 +67,8 @@ Result<Client> Client::connect(std::string address, const ClientOptions& options
   return client;
 }
 
+const ClientOptions& Client::options() const { return dialer_->options(); }
+
 Result<Client> Client::in_namespace(std::string_view name) const {
   TIFFIN_TRY(check_namespace(name));
   Client scoped = *this;

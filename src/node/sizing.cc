@@ -17,7 +17,8 @@ constexpr std::uint64_t kArenaBytesPerPageTableByte = 512;
 
 // Enough for values of 4 KiB, and for smaller ones up to 16 million.
 std::uint64_t ample_objects(std::uint64_t memory_bytes) {
-  const std::uint64_t smallest_values = (memory_bytes / kGranuleBytes) + kMinObjects;
+  // Twice, because a block may need a placeholder for its parent.
+  const std::uint64_t smallest_values = (2 * memory_bytes / kGranuleBytes) + kMinObjects;
   return std::min({smallest_values, std::max(16 * kMiB, memory_bytes / (4 * kKiB)), kMaxObjects});
 }
 

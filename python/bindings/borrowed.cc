@@ -1,0 +1,255 @@
+#include "borrowed.h"
+
+#include <nanobind/ndarray.h>
+
+#include <cstring>
+#include <limits>
+
+#include "base/errors.h"
+#include "calls.h"
+#include "kernels/strided.h"
+
+namespace tiffin::python {
+namespace {
+
+const char* class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+bool has_flag(nb::handle object, const char* name) {
+  return nb::getattr(object, name, nb::none()).is(Py_True);
+}
+
+Error cannot_export(nb::handle object, const nb::python_error& cause) {
+  return invalid("this {} does not lend its memory: {}", class_name(object),
+                 nb::str(cause.value()).c_str());
+}
+
+// Field names stand between colons.
+bool holds_python_objects(const char* format) {
+  bool in_name = false;
+  for (const char code : std::string_view(format != nullptr ? format : "")) {
+    if (code == ':') in_name = !in_name;
+    if (code == 'O' && !in_name) return true;
+  }
+  return false;
+}
+
+char kind_of(const char* format) {
+  std::string_view code = format != nullptr ? format : "B";
+  if (code.size() == 2 && std::strchr("@=<", code[0]) != nullptr) code.remove_prefix(1);
+  if (code.size() != 1) return 0;
+  if (std::strchr("bhilqn", code[0]) != nullptr) return 'i';
+  return std::strchr("BHILQN", code[0]) != nullptr ? 'u' : 0;
+}
+
+Borrowed::Tensor describe(const Py_buffer& buffer) {
+  Borrowed::Tensor tensor{{static_cast<std::byte*>(buffer.buf),
+                           static_cast<std::size_t>(buffer.itemsize),
+                           std::vector<Axis>(static_cast<std::size_t>(buffer.ndim)),
+                           buffer.readonly == 0},
+                          kind_of(buffer.format)};
+  std::ptrdiff_t dense = buffer.itemsize;
+  for (std::size_t axis = tensor.axes.size(); axis-- > 0; dense *= buffer.shape[axis]) {
+    tensor.axes[axis] = {static_cast<std::size_t>(buffer.shape[axis]),
+                         buffer.strides != nullptr ? buffer.strides[axis] : dense};
+  }
+  return tensor;
+}
+
+nb::object dlpack_capsule(nb::handle object) {
+  // DLPack carries the bytes alone, and torch exports no tensor that records gradients.
+  nb::object plain = nb::borrow(object);
+  if (has_flag(object, "requires_grad")) plain = object.attr("detach")();
+  try {
+    return plain.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    return plain.attr("__dlpack__")();
+  }
+}
+
+template <class Array>
+Borrowed::Tensor describe_array(const Array& array, bool writable) {
+  const auto code = static_cast<nb::dlpack::dtype_code>(array.dtype().code);
+  Borrowed::Tensor tensor;
+  tensor.data = static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(array.data())));
+  tensor.element_bytes = array.dtype().bits * std::size_t{array.dtype().lanes} / 8;
+  tensor.writable = writable;
+  if (code == nb::dlpack::dtype_code::Int) tensor.kind = 'i';
+  if (code == nb::dlpack::dtype_code::UInt) tensor.kind = 'u';
+  for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
+    tensor.axes.push_back(
+        {array.shape(axis), array.stride(axis) * static_cast<std::ptrdiff_t>(tensor.element_bytes)});
+  }
+  return tensor;
+}
+
+std::uint32_t checked_number(std::int64_t number, const char* name) {
+  if (number < 0 || number > std::numeric_limits<std::uint32_t>::max()) {
+    raise(invalid("{} has {}; each must be 0 to 4294967295", name, number));
+  }
+  return static_cast<std::uint32_t>(number);
+}
+
+template <class Element>
+std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const char* name) {
+  std::vector<std::uint32_t> numbers(tensor.axes[0].length);
+  const std::byte* next = tensor.data;
+  for (std::uint32_t& number : numbers) {
+    Element element;
+    std::memcpy(&element, std::exchange(next, next + tensor.axes[0].stride), sizeof element);
+    number = checked_number(static_cast<std::int64_t>(element), name);
+  }
+  return numbers;
+}
+
+}  // namespace
+
+Result<std::string_view> key_of(nb::handle key) {
+  Py_ssize_t size = 0;
+  if (PyUnicode_Check(key.ptr())) {
+    const char* text = PyUnicode_AsUTF8AndSize(key.ptr(), &size);
+    if (text != nullptr) return std::string_view(text, static_cast<std::size_t>(size));
+    PyErr_Clear();
+    return invalid("the key has a lone surrogate, which UTF-8 cannot encode; pass it as bytes");
+  }
+  if (!PyBytes_Check(key.ptr())) return invalid("a key is str or bytes, not {}", class_name(key));
+  return std::string_view(PyBytes_AS_STRING(key.ptr()),
+                          static_cast<std::size_t>(PyBytes_GET_SIZE(key.ptr())));
+}
+
+nb::tuple items_of(nb::handle sequence, const char* name) {
+  const bool single = PyUnicode_Check(sequence.ptr()) || PyBytes_Check(sequence.ptr());
+  if (single || !nb::isinstance<nb::iterable>(sequence)) {
+    raise(invalid("{} must be a list, not {}", name, class_name(sequence)));
+  }
+  return nb::tuple(sequence);
+}
+
+Borrowed::~Borrowed() {
+  for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
+}
+
+Result<Borrowed::Tensor> Borrowed::tensor(nb::handle object) {
+  if (PyObject_CheckBuffer(object.ptr()) == 0) return export_dlpack(object);
+  TIFFIN_LET(buffer, export_buffer(object));
+  return describe(*buffer);
+}
+
+Status Borrowed::append(nb::handle value, std::vector<Source>& regions) {
+  return append_pieces(value, regions);
+}
+
+Status Borrowed::append(nb::handle value, std::vector<Target>& regions) {
+  return append_pieces(value, regions);
+}
+
+template <class Byte>
+Status Borrowed::append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions) {
+  if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) return append_piece(value, regions);
+  for (const nb::handle piece : nb::tuple(value)) TIFFIN_TRY(append_piece(piece, regions));
+  return {};
+}
+
+template <class Byte>
+Status Borrowed::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& regions) {
+  constexpr bool kFilling = !std::is_const_v<Byte>;
+  Result<Tensor> described;
+  if (PyObject_CheckBuffer(piece.ptr()) != 0) {
+    TIFFIN_LET(buffer, export_buffer(piece));
+    if (PyBuffer_IsContiguous(buffer, 'C') != 0 && !(kFilling && buffer->readonly != 0)) {
+      regions.push_back({static_cast<Byte*>(buffer->buf), static_cast<std::size_t>(buffer->len)});
+      return {};
+    }
+    described = describe(*buffer);
+  } else {
+    described = export_dlpack(piece);
+  }
+  TIFFIN_LET(tensor, std::move(described));
+  if (kFilling && !tensor.writable) {
+    return invalid("this {} is read-only; read into a bytearray or a writable tensor",
+                   class_name(piece));
+  }
+  if (kFilling && kernels::may_overlap(tensor.axes, tensor.element_bytes)) {
+    return invalid("this {}'s elements share memory; read into a dense one", class_name(piece));
+  }
+  kernels::StridedShape(tensor.axes, tensor.element_bytes).append_regions<Byte>(tensor.data, regions);
+  return {};
+}
+
+Result<const Py_buffer*> Borrowed::export_buffer(nb::handle object) {
+  Py_buffer& buffer = buffers_.emplace_front();
+  // NumPy has no format for some dtypes, such as bfloat16, but lends their bytes.
+  for (const int request : {PyBUF_RECORDS_RO, PyBUF_STRIDED_RO}) {
+    PyErr_Clear();
+    if (PyObject_GetBuffer(object.ptr(), &buffer, request) != 0) continue;
+    const bool has_pointers =
+        request == PyBUF_RECORDS_RO
+            ? holds_python_objects(buffer.format)
+            : has_flag(nb::getattr(object, "dtype", nb::none()), "hasobject");
+    if (!has_pointers) return &buffer;
+    return invalid("this {} holds Python objects, not bytes; serialise it first", class_name(object));
+  }
+  buffers_.pop_front();
+  return cannot_export(object, nb::python_error());
+}
+
+Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
+  if (!nb::hasattr(object, "__dlpack__")) {
+    return invalid("expected bytes, a buffer or a DLPack tensor, not {}{}", class_name(object),
+                   PyUnicode_Check(object.ptr()) ? "; encode it first" : "");
+  }
+  nb::object capsule;
+  try {
+    if (nb::hasattr(object, "is_neg") && nb::bool_(object.attr("is_neg")())) {
+      return invalid("the tensor is negated lazily; call resolve_neg() on it first");
+    }
+    capsule = dlpack_capsule(object);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return cannot_export(object, error);
+  }
+
+  const auto keep = [&](auto array, bool writable) -> Result<Tensor> {
+    if (array.device_type() != nb::device::cpu::value &&
+        array.device_type() != nb::device::cuda_host::value) {
+      return invalid("the tensor is in a device's memory; move it to the CPU first");
+    }
+    if (array.dtype().bits * array.dtype().lanes % 8 != 0) {
+      return invalid("the tensor's elements are not whole bytes; view it as uint8");
+    }
+    tensors_.push_back(std::make_shared<decltype(array)>(array));
+    return describe_array(array, writable);
+  };
+  if (nb::ndarray<> array; nb::try_cast(capsule, array, false)) return keep(array, true);
+  if (nb::ndarray<nb::ro> array; nb::try_cast(capsule, array, false)) return keep(array, false);
+  return invalid("this {} did not give a DLPack tensor", class_name(object));
+}
+
+std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name) {
+  if (PyObject_CheckBuffer(numbers.ptr()) == 0 && !nb::hasattr(numbers, "__dlpack__")) {
+    const nb::tuple items = items_of(numbers, name);
+    std::vector<std::uint32_t> read;
+    read.reserve(items.size());
+    for (const nb::handle item : items) {
+      const long long number = PyLong_AsLongLong(item.ptr());
+      if (number == -1 && PyErr_Occurred() != nullptr) {
+        PyErr_Clear();
+        raise(invalid("{} has {}; each must be an int", name, nb::repr(item).c_str()));
+      }
+      read.push_back(checked_number(number, name));
+    }
+    return read;
+  }
+  Borrowed borrowed;
+  const Borrowed::Tensor tensor = value_of(borrowed.tensor(numbers));
+  if (tensor.axes.size() == 1 && tensor.kind != 0) {
+    if (tensor.element_bytes == 8) return read_numbers<std::int64_t>(tensor, name);
+    if (tensor.element_bytes == 4) {
+      return tensor.kind == 'i' ? read_numbers<std::int32_t>(tensor, name)
+                                : read_numbers<std::uint32_t>(tensor, name);
+    }
+  }
+  raise(invalid("{} must be a list of ints, or a 1-D tensor of 32- or 64-bit integers", name));
+}
+
+}  // namespace tiffin::python

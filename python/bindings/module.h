@@ -1,0 +1,14 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace tiffin::python {
+
+namespace nb = nanobind;
+
+void bind_tasks(nb::module_& module);
+void bind_holds(nb::module_& module);
+void bind_client(nb::module_& module);
+void bind_kv(nb::module_& module);
+
+}  // namespace tiffin::python

@@ -1,0 +1,49 @@
+"""Tiffin: a KV-cache store for LLM inference."""
+
+import importlib
+from types import ModuleType
+
+from tiffin import kv
+from tiffin._holds import Lease, Reservation
+from tiffin._jobs import Job
+from tiffin._native import VERSION, instruction_set
+from tiffin._open import connect, open
+from tiffin._options import Pin
+from tiffin._store import Store
+from tiffin.errors import (
+    Cancelled,
+    Error,
+    InvalidArgument,
+    Leased,
+    StoreFull,
+    Timeout,
+    Unavailable,
+)
+
+__version__ = VERSION
+
+__all__ = [
+    "Cancelled",
+    "Error",
+    "InvalidArgument",
+    "Job",
+    "Lease",
+    "Leased",
+    "Pin",
+    "Reservation",
+    "Store",
+    "StoreFull",
+    "Timeout",
+    "Unavailable",
+    "connect",
+    "instruction_set",
+    "kv",
+    "open",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # `tiffin.hf` imports torch, so it is loaded on first use.
+    if name == "hf":
+        return importlib.import_module("tiffin.hf")
+    raise AttributeError(f"module 'tiffin' has no attribute {name!r}")

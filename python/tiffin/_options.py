@@ -1,0 +1,51 @@
+"""Argument types, and their translation for the native module."""
+
+import enum
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from tiffin import _native
+from tiffin.errors import InvalidArgument
+
+Key: TypeAlias = str | bytes
+Keys: TypeAlias = Iterable[Key]
+# Anything with the buffer protocol or DLPack in host memory, or a list of such.
+Memory: TypeAlias = Any
+
+
+class Pin(enum.IntEnum):
+    """How an object resists eviction."""
+
+    NONE = 0
+    SOFT = 1  # Evicted last, until `pin_ttl` has passed.
+    HARD = 2  # Never evicted.
+
+
+def put_options(
+    pin: Pin,
+    pin_ttl: float | None,
+    *,
+    replicas: int = 1,
+    overwrite: bool = False,
+    atomic: bool = False,
+    wait_for_room: bool = True,
+) -> _native.PutOptions:
+    if not isinstance(pin, Pin):
+        raise InvalidArgument(f"pin is {pin!r}; give tiffin.Pin.NONE, SOFT or HARD")
+    if pin_ttl is not None and pin is not Pin.SOFT:
+        raise InvalidArgument("only a soft pin has a time to live; give pin=tiffin.Pin.SOFT")
+    if replicas != 1:
+        raise InvalidArgument(f"replicas is {replicas!r}, but one node keeps one copy; give 1")
+    return _native.PutOptions(pin, pin_ttl, bool(overwrite), bool(atomic), bool(wait_for_room))
+
+
+def size_in_bytes(size: int | str, name: str) -> int:
+    if isinstance(size, bool) or not isinstance(size, int | str):
+        raise InvalidArgument(f"{name} is {size!r}; give bytes as an int, or text such as '4GiB'")
+    return _native.parse_size(str(size))
+
+
+def count(value: int, name: str) -> int:
+    if not isinstance(value, int) or not 0 <= value < 2**32:
+        raise InvalidArgument(f"{name} is {value!r}; give an int from 0 to {2**32 - 1}")
+    return value

@@ -1,0 +1,1 @@
+"""`tiffin bench`: the store beside the machine's own limits, in one run."""

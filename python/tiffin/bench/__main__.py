@@ -1,0 +1,65 @@
+"""The command line of `tiffin bench`."""
+
+import argparse
+import json
+import shutil
+import sys
+from dataclasses import asdict
+
+import tiffin
+from tiffin._options import size_in_bytes
+from tiffin.bench import bandwidth, latency, metadata
+from tiffin.bench.figures import Figure, describe_machine, table
+
+_PARTS = ("bandwidth", "latency", "metadata")
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="tiffin bench",
+        description="Starts nodes of its own, and measures them from this process.",
+    )
+    parser.add_argument("--only", choices=_PARTS, action="append", help="run only this part")
+    parser.add_argument("--working-set", default="1GiB", help="bytes moved in a round (1GiB)")
+    parser.add_argument("--rounds", type=int, default=7, help="the median of this many (7)")
+    parser.add_argument("--objects", type=int, default=1_000_000, help="for metadata (1000000)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--program", default=shutil.which("tiffin"), help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if not 1 <= arguments.rounds <= 1000 or not 1000 <= arguments.objects <= 10**8:
+        parser.error("give --rounds from 1 to 1000, and --objects from 1000 to 100000000")
+    if arguments.program is None:
+        parser.error("the tiffin command is not on the PATH; run this as `tiffin bench`")
+    return arguments
+
+
+def _measure(arguments: argparse.Namespace) -> list[Figure]:
+    parts = arguments.only or _PARTS
+    working_set = size_in_bytes(arguments.working_set, "--working-set")
+    figures = []
+    if "bandwidth" in parts:
+        figures += bandwidth.measure(arguments.program, working_set, arguments.rounds)
+    if "latency" in parts:
+        figures += latency.measure(arguments.program, arguments.rounds)
+    if "metadata" in parts:
+        figures += metadata.measure(arguments.program, arguments.objects)
+    return figures
+
+
+def main() -> int:
+    arguments = _parse_arguments()
+    try:
+        figures = _measure(arguments)
+    except tiffin.Error as error:
+        print(f"tiffin: {error}", file=sys.stderr)
+        return 1
+    if arguments.json:
+        report = {"machine": describe_machine(), "figures": [asdict(row) for row in figures]}
+        print(json.dumps(report, indent=2))
+    else:
+        print(f"{describe_machine()}\n\n{table(figures)}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

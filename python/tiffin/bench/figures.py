@@ -1,0 +1,53 @@
+"""Measurements, and how they are shown."""
+
+import os
+import platform
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import tiffin
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    unit: str
+    median: float
+    lowest: float
+    highest: float
+    ratio: float | None = None  # The median of each round's ratio to the baseline.
+
+
+def summarise(
+    name: str, unit: str, samples: list[float], baseline: list[float] | None = None
+) -> Figure:
+    ratio = None
+    if baseline is not None:
+        ratio = statistics.median(ours / base for ours, base in zip(samples, baseline, strict=True))
+    return Figure(name, unit, statistics.median(samples), min(samples), max(samples), ratio)
+
+
+def require(condition: bool, what: str) -> None:
+    if not condition:
+        raise tiffin.Error(f"the benchmark's check failed: {what}")
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    cores = len(os.sched_getaffinity(0))
+    return (
+        f"Tiffin {tiffin.__version__} on {next(names, platform.machine())}, {cores} cores, "
+        f"{tiffin.instruction_set()} kernels"
+    )
+
+
+def table(figures: list[Figure]) -> str:
+    lines = [f"{'':44}{'median':>14}{'range':>18}{'x memcpy':>10}"]
+    for row in figures:
+        median = f"{row.median:.3g} {row.unit}"
+        spread = "" if row.lowest == row.highest else f"{row.lowest:.3g} to {row.highest:.3g}"
+        ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
+        lines.append(f"{row.name:44}{median:>14}{spread:>18}{ratio:>10}".rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,45 @@
+"""The node's memory for each object, beyond its key and its value."""
+
+import re
+from pathlib import Path
+
+import tiffin
+from tiffin.bench.figures import Figure, require, summarise
+from tiffin.bench.node import running_node
+
+KEY_BYTES = 16
+VALUE = bytes(64)
+CHAIN_BLOCKS = 100
+BATCH = 50_000
+
+
+def resident_bytes_outside_arena(pid: int) -> int:
+    """All that the process has in memory, with the index and the clients' tables."""
+    mappings = re.split(r"\n(?=[0-9a-f]+-[0-9a-f]+ )", Path(f"/proc/{pid}/smaps").read_text())
+    return 1024 * sum(
+        int(kib)
+        for mapping in mappings
+        if "tiffin-arena" not in mapping
+        for kib in re.findall(r"^Rss:\s+(\d+)", mapping, re.MULTILINE)
+    )
+
+
+def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
+    with running_node(program, objects * len(VALUE)) as address, tiffin.connect(address) as named:
+        store = named.blocks() if chained else named
+        pid = store.stats()["pid"]
+        before = resident_bytes_outside_arena(pid)
+        for start in range(0, objects, BATCH):
+            keys = [n.to_bytes(KEY_BYTES, "big") for n in range(start, min(objects, start + BATCH))]
+            parents = [keys[n - 1] if chained and n % CHAIN_BLOCKS else None for n in range(len(keys))]
+            store.put_many(keys, [VALUE] * len(keys), parents=parents)
+            store.get_many(keys)
+        require(store.stats()["objects"] == objects, "the node did not keep all objects")
+        return (resident_bytes_outside_arena(pid) - before) / objects - KEY_BYTES
+
+
+def measure(program: str, objects: int) -> list[Figure]:
+    return [
+        summarise(f"metadata, {objects:,} {kind}", "B", [_bytes_per_object(program, objects, chained)])
+        for kind, chained in (("named objects", False), ("chained blocks", True))
+    ]

@@ -1,0 +1,13 @@
+"""Transformers models that load their prompts' KV from a store."""
+
+try:
+    from tiffin.hf._model import CachedModel, Reuse
+    from tiffin.hf._probe import UnsupportedModel
+except ModuleNotFoundError as error:
+    if error.name not in ("torch", "transformers"):
+        raise
+    raise ModuleNotFoundError(
+        f"tiffin.hf needs {error.name}; run `pip install torch transformers`", name=error.name
+    ) from error
+
+__all__ = ["CachedModel", "Reuse", "UnsupportedModel"]
