@@ -25,8 +25,8 @@ class KeyBatch {
   nb::tuple alongside(nb::handle sequence, const char* name) const {
     nb::tuple items = items_of(sequence, name);
     if (items.size() != keys_.size()) {
-      raise(invalid("there are {} keys and {} {}; give one for each key", keys_.size(), items.size(),
-                    name));
+      raise(invalid("there are {} keys and {} {}; give one for each key", keys_.size(),
+                    items.size(), name));
     }
     return items;
   }

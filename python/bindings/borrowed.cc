@@ -42,11 +42,10 @@ char kind_of(const char* format) {
 }
 
 Borrowed::Tensor describe(const Py_buffer& buffer) {
-  Borrowed::Tensor tensor{{static_cast<std::byte*>(buffer.buf),
-                           static_cast<std::size_t>(buffer.itemsize),
-                           std::vector<Axis>(static_cast<std::size_t>(buffer.ndim)),
-                           buffer.readonly == 0},
-                          kind_of(buffer.format)};
+  Borrowed::Tensor tensor{
+      {static_cast<std::byte*>(buffer.buf), static_cast<std::size_t>(buffer.itemsize),
+       std::vector<Axis>(static_cast<std::size_t>(buffer.ndim)), buffer.readonly == 0},
+      kind_of(buffer.format)};
   std::ptrdiff_t dense = buffer.itemsize;
   for (std::size_t axis = tensor.axes.size(); axis-- > 0; dense *= buffer.shape[axis]) {
     tensor.axes[axis] = {static_cast<std::size_t>(buffer.shape[axis]),
@@ -77,8 +76,8 @@ Borrowed::Tensor describe_array(const Array& array, bool writable) {
   if (code == nb::dlpack::dtype_code::Int) tensor.kind = 'i';
   if (code == nb::dlpack::dtype_code::UInt) tensor.kind = 'u';
   for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
-    tensor.axes.push_back(
-        {array.shape(axis), array.stride(axis) * static_cast<std::ptrdiff_t>(tensor.element_bytes)});
+    tensor.axes.push_back({array.shape(axis),
+                           array.stride(axis) * static_cast<std::ptrdiff_t>(tensor.element_bytes)});
   }
   return tensor;
 }
@@ -145,7 +144,8 @@ Status Borrowed::append(nb::handle value, std::vector<Target>& regions) {
 
 template <class Byte>
 Status Borrowed::append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions) {
-  if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr())) return append_piece(value, regions);
+  if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr()))
+    return append_piece(value, regions);
   for (const nb::handle piece : nb::tuple(value)) TIFFIN_TRY(append_piece(piece, regions));
   return {};
 }
@@ -172,7 +172,8 @@ Status Borrowed::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& 
   if (kFilling && kernels::may_overlap(tensor.axes, tensor.element_bytes)) {
     return invalid("this {}'s elements share memory; read into a dense one", class_name(piece));
   }
-  kernels::StridedShape(tensor.axes, tensor.element_bytes).append_regions<Byte>(tensor.data, regions);
+  kernels::StridedShape(tensor.axes, tensor.element_bytes)
+      .append_regions<Byte>(tensor.data, regions);
   return {};
 }
 
@@ -182,12 +183,12 @@ Result<const Py_buffer*> Borrowed::export_buffer(nb::handle object) {
   for (const int request : {PyBUF_RECORDS_RO, PyBUF_STRIDED_RO}) {
     PyErr_Clear();
     if (PyObject_GetBuffer(object.ptr(), &buffer, request) != 0) continue;
-    const bool has_pointers =
-        request == PyBUF_RECORDS_RO
-            ? holds_python_objects(buffer.format)
-            : has_flag(nb::getattr(object, "dtype", nb::none()), "hasobject");
+    const bool has_pointers = request == PyBUF_RECORDS_RO
+                                  ? holds_python_objects(buffer.format)
+                                  : has_flag(nb::getattr(object, "dtype", nb::none()), "hasobject");
     if (!has_pointers) return &buffer;
-    return invalid("this {} holds Python objects, not bytes; serialise it first", class_name(object));
+    return invalid("this {} holds Python objects, not bytes; serialise it first",
+                   class_name(object));
   }
   buffers_.pop_front();
   return cannot_export(object, nb::python_error());

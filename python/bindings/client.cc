@@ -51,14 +51,16 @@ std::optional<View> view(const Client& client, nb::handle key, Seconds timeout) 
   return value_of(without_gil([&] { return client.view(name, options); }));
 }
 
-nb::object get(const Client& client, nb::handle key, Offset offset, Offset length, Seconds timeout) {
+nb::object get(const Client& client, nb::handle key, Offset offset, Offset length,
+               Seconds timeout) {
   const std::uint64_t start = value_of(checked_offset(offset, "offset")).value_or(0);
   const std::uint64_t most = value_of(checked_offset(length, "length")).value_or(UINT64_MAX);
   const std::optional<View> found = view(client, key, timeout);
   if (!found) return nb::none();
   const std::span<const std::byte> value = found->bytes();
   if (start > value.size()) {
-    raise(invalid("offset {} is past the end of the value, which has {} bytes", start, value.size()));
+    raise(
+        invalid("offset {} is past the end of the value, which has {} bytes", start, value.size()));
   }
   kernels::CopyPlan plan;
   nb::object bytes = plan_bytes(value.subspan(start, std::min(most, value.size() - start)), plan);
@@ -73,8 +75,8 @@ std::optional<std::uint64_t> get_into(const Client& client, nb::handle key, nb::
   value_of(borrowed.append(buffer, regions));
   const GetItem item{value_of(key_of(key)), regions, value_of(checked_offset(offset, "offset"))};
   const CallOptions options = blocking_call(timeout);
-  auto results =
-      value_of(without_gil([&] { return client.get_many_into({&item, 1}, LeaseId{lease}, options); }));
+  auto results = value_of(
+      without_gil([&] { return client.get_many_into({&item, 1}, LeaseId{lease}, options); }));
   return value_of(std::move(results[0]));
 }
 
@@ -95,7 +97,8 @@ nb::object reserve(const Client& client, nb::handle key, std::int64_t size, cons
 
 // A task over a batch, whose results `convert` turns into a list one by one.
 template <class Arguments, class Call, class Convert>
-Task batch_task(const Client& client, std::shared_ptr<Arguments> batch, Call call, Convert convert) {
+Task batch_task(const Client& client, std::shared_ptr<Arguments> batch, Call call,
+                Convert convert) {
   return make_task(
       client,
       [batch, call](const Client& self, const CallOptions& options) {
@@ -233,7 +236,8 @@ Task plain_task(const Client& client) {
 
 void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads) {
   const ClientOptions options{
-      std::min<std::chrono::nanoseconds>(duration_of(timeout, "timeout"), kMaxTimeout), copy_threads};
+      std::min<std::chrono::nanoseconds>(duration_of(timeout, "timeout"), kMaxTimeout),
+      copy_threads};
   std::string path(address.c_str(), address.size());
   new (self) Client(value_of(without_gil([&] { return Client::connect(path, options); })));
 }
@@ -242,29 +246,36 @@ void connect(Client* self, const nb::bytes& address, double timeout, unsigned co
 
 void bind_client(nb::module_& module) {
   nb::class_<PutOptions>(module, "PutOptions")
-      .def("__init__", [](PutOptions* self, unsigned pin, Seconds pin_ttl, bool overwrite,
-                          bool atomic, bool wait_for_room) {
-        new (self) PutOptions{pin_of(pin),
-                              pin_ttl ? milliseconds_of(*pin_ttl, "pin_ttl") : kDefaultSoftPinTtl,
-                              overwrite, atomic, wait_for_room};
-      }, nb::arg(), kAny, nb::arg(), nb::arg(), nb::arg());
+      .def(
+          "__init__",
+          [](PutOptions* self, unsigned pin, Seconds pin_ttl, bool overwrite, bool atomic,
+             bool wait_for_room) {
+            new (self) PutOptions{
+                pin_of(pin), pin_ttl ? milliseconds_of(*pin_ttl, "pin_ttl") : kDefaultSoftPinTtl,
+                overwrite, atomic, wait_for_room};
+          },
+          nb::arg(), kAny, nb::arg(), nb::arg(), nb::arg());
 
   nb::class_<Client>(module, "Client")
       .def("__init__", &connect)
-      .def("in_namespace",
-           [](const Client& self, nb::handle name) {
-             return value_of(self.in_namespace(value_of(key_of(name))));
-           }, kAny)
+      .def(
+          "in_namespace",
+          [](const Client& self, nb::handle name) {
+            return value_of(self.in_namespace(value_of(key_of(name))));
+          },
+          kAny)
       .def("for_blocks", [](const Client& self) { return self.with_kind(KeyKind::kBlock); })
       .def("close", [](const Client& self) { without_gil([&] { self.close(); }); })
       .def("exists", &exists, kAny, kAny)
       .def("get", &get, kAny, kAny, kAny, kAny)
       .def("get_into", &get_into, kAny, kAny, kAny, nb::arg(), kAny)
-      .def("view",
-           [](const Client& self, nb::handle key, Seconds timeout) {
-             std::optional<View> found = view(self, key, timeout);
-             return found ? nb::cast(PythonView{std::move(*found)}) : nb::none();
-           }, kAny, kAny)
+      .def(
+          "view",
+          [](const Client& self, nb::handle key, Seconds timeout) {
+            std::optional<View> found = view(self, key, timeout);
+            return found ? nb::cast(PythonView{std::move(*found)}) : nb::none();
+          },
+          kAny, kAny)
       .def("reserve", &reserve, kAny, nb::arg(), nb::arg(), kAny)
       .def("put_many", &put_many, kAny, kAny, kAny, nb::arg())
       .def("get_many", &get_many, kAny)

@@ -21,8 +21,8 @@ int export_reservation(PyObject* self, Py_buffer* buffer, int flags) {
     return -1;
   }
   const std::span<std::byte> bytes = held.reservation->bytes();
-  const int outcome =
-      PyBuffer_FillInfo(buffer, self, bytes.data(), static_cast<Py_ssize_t>(bytes.size()), 0, flags);
+  const int outcome = PyBuffer_FillInfo(buffer, self, bytes.data(),
+                                        static_cast<Py_ssize_t>(bytes.size()), 0, flags);
   if (outcome == 0) ++held.exports;
   return outcome;
 }
@@ -38,8 +38,9 @@ bool commit(PythonReservation& self, Seconds timeout) {
     raise(invalid("the reservation was committed or aborted; reserve again"));
   }
   if (self.exports > 0) {
-    raise(invalid("an array or a slice of the reservation's data is still alive, and could change "
-                  "the stored value; delete it, then commit"));
+    raise(
+        invalid("an array or a slice of the reservation's data is still alive, and could change "
+                "the stored value; delete it, then commit"));
   }
   Reservation reservation = std::move(*self.reservation);
   self.reservation.reset();

@@ -52,7 +52,8 @@ void make_prompt(kv::Prompt* self, const kv::Layout& layout, nb::handle tokens, 
     context.media.push_back({text_of(item.attr("id"), "a media id"), number_of(item, "offset"),
                              number_of(item, "length")});
   }
-  new (self) kv::Prompt(value_of(without_gil([&] { return kv::Prompt::create(layout, ids, context); })));
+  new (self)
+      kv::Prompt(value_of(without_gil([&] { return kv::Prompt::create(layout, ids, context); })));
 }
 
 nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shard) {
@@ -68,7 +69,8 @@ nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shar
   return keys;
 }
 
-void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors, nb::handle shards) {
+void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
+                nb::handle shards) {
   auto memory = std::make_shared<Borrowed>();
   const std::vector<std::uint32_t> shard_of_group = numbers_of(shards, "shard");
   if (shard_of_group.size() != layout.groups().size()) {
@@ -86,7 +88,8 @@ void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
   new (self) PythonPages{memory, value_of(kv::Pages::create(layout, groups))};
 }
 
-kv::Transfer make_transfer(nb::handle tables, std::int64_t start, std::optional<std::int64_t> stop) {
+kv::Transfer make_transfer(nb::handle tables, std::int64_t start,
+                           std::optional<std::int64_t> stop) {
   if (start < 0 || stop.value_or(0) < 0) raise(invalid("start and stop must be 0 or more"));
   kv::Transfer transfer{{}, static_cast<std::uint64_t>(start), stop};
   for (const nb::handle table : items_of(tables, "page_tables")) {

@@ -23,8 +23,8 @@ template <class Call, class Convert>
 Task make_task(const Client& client, Call call, Convert convert) {
   auto both = std::make_shared<std::pair<Call, Convert>>(std::move(call), std::move(convert));
   return {client, [both](const Client& self, const CallOptions& options) -> Task::Finish {
-            auto result = std::make_shared<decltype(both->first(self, options))>(
-                both->first(self, options));
+            auto result =
+                std::make_shared<decltype(both->first(self, options))>(both->first(self, options));
             return [result, &converter = both->second]() -> nb::object {
               return converter(value_of(std::move(*result)));
             };

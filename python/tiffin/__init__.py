@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from tiffin import kv
 from tiffin._holds import Lease, Reservation
@@ -19,6 +20,9 @@ from tiffin.errors import (
     Timeout,
     Unavailable,
 )
+
+if TYPE_CHECKING:
+    from tiffin import hf as hf
 
 __version__ = VERSION
 

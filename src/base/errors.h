@@ -30,14 +30,15 @@ std::string printable(std::string_view text);
 
 }  // namespace tiffin
 
-#define TIFFIN_TRY(expression)                                   \
-  do {                                                           \
+#define TIFFIN_TRY(expression)                                     \
+  do {                                                             \
     if (const auto tried = (expression); !tried.ok()) [[unlikely]] \
-      return tried.error();                                      \
+      return tried.error();                                        \
   } while (false)
 
 // Declares `name` as the value of `expression`, or returns its error.
-#define TIFFIN_LET(name, expression)                                \
-  auto name##_result = (expression);                                \
-  if (!name##_result.ok()) [[unlikely]] return name##_result.error(); \
+#define TIFFIN_LET(name, expression)    \
+  auto name##_result = (expression);    \
+  if (!name##_result.ok()) [[unlikely]] \
+    return name##_result.error();       \
   auto& name = *name##_result

@@ -13,8 +13,8 @@ Fd::~Fd() {
 }
 
 Result<Bell> Bell::create() {
-  TIFFIN_LET(fd,
-             Fd::open("create an eventfd", [] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }));
+  TIFFIN_LET(
+      fd, Fd::open("create an eventfd", [] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); }));
   return Bell(std::move(fd));
 }
 

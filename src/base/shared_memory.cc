@@ -12,7 +12,7 @@ Mapping::~Mapping() {
 }
 
 Result<Mapping> Mapping::map(const Fd& file, Access access) {
-  struct stat status {};
+  struct stat status{};
   if (::fstat(file.get(), &status) != 0) return errno_error("measure shared memory");
   const auto size = static_cast<std::size_t>(status.st_size);
   const std::size_t paged_size = round_up(size, static_cast<std::size_t>(::getpagesize()));
@@ -41,9 +41,8 @@ Result<Mapping> Mapping::map(const Fd& file, Access access) {
 }
 
 Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Access others) {
-  TIFFIN_LET(file, Fd::open("create shared memory", [&] {
-               return ::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-             }));
+  TIFFIN_LET(file, Fd::open("create shared memory",
+                            [&] { return ::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); }));
   if (::ftruncate(file.get(), static_cast<off_t>(size)) != 0) {
     return errno_error(fmt::format("size shared memory to {}", format_size(size)));
   }

@@ -66,7 +66,8 @@ Status list(const Client& named, const Flags& flags) {
     for (const char byte : flags.blocks ? object.key : "") {
       key += fmt::format("{:02x}", static_cast<unsigned char>(byte));
     }
-    fmt::print("{:>12}  {}  {}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)], key);
+    fmt::print("{:>12}  {}  {}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)],
+               key);
   }
   if (cut) fmt::print(stderr, "tiffin: there are more; raise --limit, or give a prefix\n");
   return {};
@@ -154,7 +155,8 @@ void add_object_commands(CLI::App& app, Status& status) {
         ->envname("TIFFIN_SOCKET")
         ->required();
     command.add_option("--timeout", flags->timeout_seconds, "In seconds")->capture_default_str();
-    if (action != show_stats) command.add_option("--namespace", flags->space, "Default: the unnamed one");
+    if (action != show_stats)
+      command.add_option("--namespace", flags->space, "Default: the unnamed one");
     command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
     return command;
   };

@@ -81,7 +81,8 @@ void add_serve(CLI::App& app, Status& status) {
   command.add_option("--memory", flags->memory, "Memory for values, such as 4GiB")
       ->type_name("SIZE")
       ->capture_default_str();
-  command.add_option("--socket-mode", flags->socket_mode, "Who may connect, and so read and spoil all")
+  command
+      .add_option("--socket-mode", flags->socket_mode, "Who may connect, and so read and spoil all")
       ->type_name("OCTAL")
       ->capture_default_str();
   command.add_option("--max-objects", flags->max_objects,

@@ -128,7 +128,8 @@ void Channel::await(Lock& lock, Pending& pending, Time until, const std::functio
 
 void Channel::pump(Lock& lock, Time until) {
   const auto events = static_cast<short>(POLLIN | (stream_.queued_bytes() > 0 ? POLLOUT : 0));
-  std::array<pollfd, 2> watched{{{stream_.socket().get(), events, 0}, {wake_.fd().get(), POLLIN, 0}}};
+  std::array<pollfd, 2> watched{
+      {{stream_.socket().get(), events, 0}, {wake_.fd().get(), POLLIN, 0}}};
   lock.unlock();
   const Time spin_until = Clock::now() + kSpin;
   while (::poll(watched.data(), watched.size(), 0) == 0) {

@@ -138,7 +138,8 @@ Result<JobHandle> Client::start_job(std::function<void(const CallOptions&)> body
   return JobHandle::start(
       [body = std::move(body), deadline](std::stop_token stop) {
         // Rounded up, so that a job that starts at once reports the timeout that it was given.
-        body({std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()), std::move(stop)});
+        body({std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()),
+              std::move(stop)});
       },
       deadline - Clock::now());
 }

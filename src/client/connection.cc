@@ -102,7 +102,8 @@ std::span<std::byte> Connection::for_writing(std::uint64_t offset, std::uint64_t
   constexpr std::uint64_t kLargest = 64 * kMiB;
   std::byte* const arena = memory_.arena.data();
   if (size < kSmallest || size > kLargest) return {arena + offset, size};
-  for (std::uint64_t page = offset / kHugePageBytes; page * kHugePageBytes < offset + size; ++page) {
+  for (std::uint64_t page = offset / kHugePageBytes; page * kHugePageBytes < offset + size;
+       ++page) {
     if (mapped_[page].load(std::memory_order_relaxed)) continue;
     mapped_[page].store(true, std::memory_order_relaxed);
     // A read fault maps shared memory for writing too, and maps its neighbours with it.

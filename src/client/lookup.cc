@@ -57,8 +57,9 @@ Status Lookup::probe(index::Domain domain, std::string_view key, std::uint32_t h
     if (outcome == index::Probe::kDone) [[likely]]
       return {};
     if (outcome == index::Probe::kTooManyHolds) {
-      return invalid("this client holds '{}' {} times, the limit; close some views, or read it once",
-                     printable(key), index::ReaderTable::kMaxHolds);
+      return invalid(
+          "this client holds '{}' {} times, the limit; close some views, or read it once",
+          printable(key), index::ReaderTable::kMaxHolds);
     }
     TIFFIN_TRY(pause(retries));
   }

@@ -19,8 +19,10 @@ Result<std::span<const std::byte>> wanted_part(const GetItem& item,
   for (const Target& piece : item.buffer) room += piece.size();
   if (!item.offset) {
     if (room >= value.size()) return value;
-    return invalid("the buffer has {} bytes and the value of '{}' has {}; pass a larger buffer, "
-                   "or an offset to read a part", room, printable(item.key), value.size());
+    return invalid(
+        "the buffer has {} bytes and the value of '{}' has {}; pass a larger buffer, "
+        "or an offset to read a part",
+        room, printable(item.key), value.size());
   }
   if (*item.offset > value.size()) {
     return invalid("offset {} is past the end of '{}', which has {} bytes", *item.offset,

@@ -29,8 +29,10 @@ Status check_item(const Call& call, const wire::Reserve::Item& item) {
     return invalid("the value of '{}' is empty; store at least 1 byte", printable(item.key));
   }
   if (item.size > call.connection().capacity()) {
-    return invalid("the value of '{}' has {} bytes and the whole store {}; split it, or give the "
-                   "node more memory", printable(item.key), item.size, call.connection().capacity());
+    return invalid(
+        "the value of '{}' has {} bytes and the whole store {}; split it, or give the "
+        "node more memory",
+        printable(item.key), item.size, call.connection().capacity());
   }
   return {};
 }
@@ -145,7 +147,8 @@ class BatchWriter {
   }
 
   void give_up(const std::vector<std::size_t>& positions) {
-    for (const std::size_t at : positions) results_[at] = no_room(items_[at].key, size_of(items_[at]));
+    for (const std::size_t at : positions)
+      results_[at] = no_room(items_[at].key, size_of(items_[at]));
     out_of_time_ = request_.wait;
     request_.starved = true;
   }
@@ -165,8 +168,10 @@ Status check_group(const Call& call, std::span<const PutItem> items) {
   std::uint64_t total = 0;
   for (const PutItem& item : items) total += footprint(size_of(item));
   if (total > call.connection().capacity()) {
-    return invalid("an atomic put needs {} bytes and the whole store has {}; split it, or give the "
-                   "node more memory", total, call.connection().capacity());
+    return invalid(
+        "an atomic put needs {} bytes and the whole store has {}; split it, or give the "
+        "node more memory",
+        total, call.connection().capacity());
   }
   return {};
 }

@@ -38,11 +38,20 @@ void copy_runs(const Copy& copy) {
 
 void copy_through_cache(const Copy& copy) {
   switch (copy.run_bytes) {
-    case 1: copy_runs<1>(copy); break;
-    case 2: copy_runs<2>(copy); break;
-    case 4: copy_runs<4>(copy); break;
-    case 8: copy_runs<8>(copy); break;
-    default: copy_runs(copy);
+    case 1:
+      copy_runs<1>(copy);
+      break;
+    case 2:
+      copy_runs<2>(copy);
+      break;
+    case 4:
+      copy_runs<4>(copy);
+      break;
+    case 8:
+      copy_runs<8>(copy);
+      break;
+    default:
+      copy_runs(copy);
   }
 }
 

@@ -14,9 +14,8 @@ StridedShape::StridedShape(std::span<const Axis> axes, std::size_t element_bytes
     if (axis.length == 1) continue;
     if (merged.empty() && axis.stride == static_cast<std::ptrdiff_t>(run_bytes_)) {
       run_bytes_ *= axis.length;
-    } else if (!merged.empty() &&
-               axis.stride ==
-                   merged.back().stride * static_cast<std::ptrdiff_t>(merged.back().length)) {
+    } else if (!merged.empty() && axis.stride == merged.back().stride * static_cast<std::ptrdiff_t>(
+                                                                            merged.back().length)) {
       merged.back().length *= axis.length;
     } else {
       merged.push_back(axis);

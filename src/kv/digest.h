@@ -24,8 +24,8 @@ class Digester {
     requires requires(const Range& range) { std::span(range); }
   Digester& add(char tag, const Range& contiguous) {
     const auto bytes = std::as_bytes(std::span(contiguous));
-    const std::uint64_t header =
-        static_cast<unsigned char>(tag) | std::uint64_t{bytes.size()} << 8U;
+    const std::uint64_t header = static_cast<unsigned char>(tag) | std::uint64_t{bytes.size()}
+                                                                       << 8U;
     SHA256_Update(&state_, &header, sizeof header);
     SHA256_Update(&state_, bytes.data(), bytes.size());
     return *this;

@@ -42,8 +42,10 @@ std::uint64_t bytes_of_block(const Group& group) {
 Status check_group(const Group& group) {
   const std::string name = printable(group.name);
   if (dtype_bytes(group.dtype) == 0) {
-    return invalid("group '{}' has the unknown dtype '{}'; use torch's name for it, such as "
-                   "bfloat16, or uint8 for opaque bytes", name, printable(group.dtype));
+    return invalid(
+        "group '{}' has the unknown dtype '{}'; use torch's name for it, such as "
+        "bfloat16, or uint8 for opaque bytes",
+        name, printable(group.dtype));
   }
   if (group.layers.empty()) return invalid("group '{}' has no layers; list at least one", name);
   if (group.page_shape.empty() || bytes_of_block(group) == 0) {
@@ -74,8 +76,10 @@ Result<Layout> Layout::create(std::string_view model, std::string_view revision,
     TIFFIN_TRY(check_group(group));
     alignment = std::lcm(alignment, std::uint64_t{group.block_tokens});
     if (alignment > kMaxBlockTokens) {
-      return invalid("the groups' blocks never end together within {} tokens; choose block sizes "
-                     "that divide one another", kMaxBlockTokens);
+      return invalid(
+          "the groups' blocks never end together within {} tokens; choose block sizes "
+          "that divide one another",
+          kMaxBlockTokens);
     }
     digester.add('G', group.name)
         .add('A', static_cast<std::uint64_t>(group.attention))

@@ -18,8 +18,10 @@ Result<std::vector<Strand>> all_strands(const Prompt& prompt) {
     blocks += prompt.tokens() / group.block_tokens * group.shards;
   }
   if (blocks > kMaxBatchKeys) {
-    return invalid("the prompt has {} blocks over all groups and shards, and the limit is {}; use "
-                   "larger blocks", blocks, kMaxBatchKeys);
+    return invalid(
+        "the prompt has {} blocks over all groups and shards, and the limit is {}; use "
+        "larger blocks",
+        blocks, kMaxBatchKeys);
   }
   return strands;
 }

@@ -15,7 +15,8 @@ Status check_tensor(const Group& group, std::uint64_t element_bytes, const Paged
   for (const Axis& axis : tensor.axes) shape.push_back(axis.length);
   if (shape.empty() || !std::ranges::equal(std::span(shape).subspan(1), group.page_shape)) {
     return invalid("a tensor of group '{}' has the shape [{}]; it must be [pages, {}]",
-                   printable(group.name), fmt::join(shape, ", "), fmt::join(group.page_shape, ", "));
+                   printable(group.name), fmt::join(shape, ", "),
+                   fmt::join(group.page_shape, ", "));
   }
   if (tensor.element_bytes != element_bytes) {
     return invalid("a tensor of group '{}' has elements of {} bytes, but the layout says {}",
@@ -48,7 +49,8 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
     for (const PagedTensor& tensor : given.tensors) {
       TIFFIN_TRY(check_tensor(group, layout.element_bytes(number), tensor));
       part.page_count = std::min(part.page_count, tensor.axes[0].length);
-      part.layers.push_back({tensor.data, tensor.axes[0].stride,
+      part.layers.push_back({tensor.data,
+                             tensor.axes[0].stride,
                              {std::span(tensor.axes).subspan(1), tensor.element_bytes}});
       state->writable = state->writable && tensor.writable &&
                         !kernels::may_overlap(tensor.axes, tensor.element_bytes);

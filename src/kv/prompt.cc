@@ -13,9 +13,10 @@ Result<std::vector<Media>> sorted_media(std::vector<Media> media, std::uint64_t 
   for (const Media& item : media) {
     if (item.id.empty()) return invalid("a media item has no id; give a digest of its content");
     if (item.length == 0 || item.offset >= tokens) {
-      return invalid("media '{}' covers {} tokens from {}, and none of the prompt's {}; give the "
-                     "range of its placeholders", printable(item.id), item.length, item.offset,
-                     tokens);
+      return invalid(
+          "media '{}' covers {} tokens from {}, and none of the prompt's {}; give the "
+          "range of its placeholders",
+          printable(item.id), item.length, item.offset, tokens);
     }
   }
   std::ranges::sort(media, {},
@@ -47,8 +48,11 @@ Result<Prompt> Prompt::create(const Layout& layout, std::span<const Token> token
     return invalid("the prompt has {} tokens and the limit is {}", tokens.size(), kMaxPromptTokens);
   }
   TIFFIN_LET(media, sorted_media(context.media, tokens.size()));
-  const Digest root =
-      Digester().add('Y', layout.digest()).add('a', context.adapter).add('s', context.salt).finish();
+  const Digest root = Digester()
+                          .add('Y', layout.digest())
+                          .add('a', context.adapter)
+                          .add('s', context.salt)
+                          .finish();
 
   State state{layout, tokens.size(), {}, {}};
   std::map<std::uint32_t, std::size_t> chain_of_size;
@@ -63,7 +67,8 @@ Result<Prompt> Prompt::create(const Layout& layout, std::span<const Token> token
 // Mixing by XOR is as strong as another digest, since both sides are digests, and it makes further
 // groups and shards free.
 std::vector<Digest> Prompt::keys(std::size_t group, std::uint32_t shard) const {
-  const Digest part = Digester().add('Y', layout().digest()).add('g', group).add('h', shard).finish();
+  const Digest part =
+      Digester().add('Y', layout().digest()).add('g', group).add('h', shard).finish();
   std::vector<Digest> keys = state_->chains[state_->chain_of_group[group]];
   for (Digest& key : keys) std::ranges::transform(key, part, key.begin(), std::bit_xor<char>());
   return keys;

@@ -45,8 +45,10 @@ Result<std::uint64_t> check(const Prompt& prompt, const Pages::State& pages,
   }
   std::uint64_t stop = transfer.stop.value_or(prompt.tokens());
   if (transfer.start % layout.alignment() != 0 || transfer.start > stop || stop > prompt.tokens()) {
-    return invalid("tokens {} to {} cannot be moved: start at a multiple of {}, and stop within the "
-                   "prompt's {}", transfer.start, stop, layout.alignment(), prompt.tokens());
+    return invalid(
+        "tokens {} to {} cannot be moved: start at a multiple of {}, and stop within the "
+        "prompt's {}",
+        transfer.start, stop, layout.alignment(), prompt.tokens());
   }
   if (direction == Direction::kLoad) stop -= stop % layout.alignment();
   if (transfer.page_tables.size() != layout.groups().size()) {
@@ -60,8 +62,10 @@ Result<std::uint64_t> check(const Prompt& prompt, const Pages::State& pages,
     const std::size_t first = transfer.start / group.block_tokens;
     const std::size_t end = stop / group.block_tokens;
     if (table.size() < end) {
-      return invalid("the page table of group '{}' has {} entries, and {} tokens need {}; extend "
-                     "it, or stop earlier", printable(group.name), table.size(), stop, end);
+      return invalid(
+          "the page table of group '{}' has {} entries, and {} tokens need {}; extend "
+          "it, or stop earlier",
+          printable(group.name), table.size(), stop, end);
     }
     TIFFIN_TRY(check_table(group, table.subspan(first, end - first),
                            pages.groups[number].page_count, direction));
@@ -75,7 +79,8 @@ Result<std::uint64_t> check(const Prompt& prompt, const Pages::State& pages,
 
 std::vector<Strand> own_strands(const Pages::State& pages) {
   std::vector<Strand> strands;
-  for (const Pages::State::Part& part : pages.groups) strands.push_back({strands.size(), part.shard});
+  for (const Pages::State::Part& part : pages.groups)
+    strands.push_back({strands.size(), part.shard});
   return strands;
 }
 
@@ -83,7 +88,8 @@ template <class Byte>
 void append_block(const BlockList& blocks, std::size_t at, const Pages& pages,
                   const Transfer& transfer, std::vector<BasicRegion<Byte>>& regions) {
   const std::size_t group = blocks.group(at);
-  pages.state().groups[group].append_regions(transfer.page_tables[group][blocks.number(at)], regions);
+  pages.state().groups[group].append_regions(transfer.page_tables[group][blocks.number(at)],
+                                             regions);
 }
 
 }  // namespace
@@ -142,18 +148,19 @@ Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pag
   }
   std::vector<PutItem> items;
   for (std::size_t row = 0; row < missing.size(); ++row) {
-    items.push_back(
-        {blocks.keys()[missing[row]],
-         std::span(regions).subspan(region_starts[row], region_starts[row + 1] - region_starts[row]),
-         blocks.parent(missing[row])});
+    items.push_back({blocks.keys()[missing[row]],
+                     std::span(regions).subspan(region_starts[row],
+                                                region_starts[row + 1] - region_starts[row]),
+                     blocks.parent(missing[row])});
   }
   TIFFIN_LET(results, client::put_many(begun, items, options));
 
-  const auto failed = std::ranges::find_if(results, [](const auto& result) { return !result.ok(); });
+  const auto failed =
+      std::ranges::find_if(results, [](const auto& result) { return !result.ok(); });
   if (failed != results.end() && failed->error().code != Code::kStoreFull) return failed->error();
-  const std::size_t first_gap =
-      failed != results.end() ? missing[static_cast<std::size_t>(failed - results.begin())]
-                              : blocks.size();
+  const std::size_t first_gap = failed != results.end()
+                                    ? missing[static_cast<std::size_t>(failed - results.begin())]
+                                    : blocks.size();
   return blocks.longest_prefix([&](std::size_t at) { return at < first_gap; }).end_token;
 }
 

@@ -17,8 +17,8 @@ namespace {
 
 // A node that stops removes its lock file, perhaps between our opening and locking it.
 bool is_still_at(const Fd& file, const std::string& path) {
-  struct stat opened {};
-  struct stat named {};
+  struct stat opened{};
+  struct stat named{};
   return ::fstat(file.get(), &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
          opened.st_ino == named.st_ino;
 }

@@ -32,9 +32,9 @@ class Node::Running {
     arena_ = std::move(arena);
     // Lease ids stay far from 0 and from the sign bit.
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
-    store_ = std::make_unique<store::Store>(std::span(arena_->data(), arena_->size()),
-                                            std::move(index), store::make_lru_policy(),
-                                            first_lease_id);
+    store_ =
+        std::make_unique<store::Store>(std::span(arena_->data(), arena_->size()), std::move(index),
+                                       store::make_lru_policy(), first_lease_id);
     server_ = std::make_unique<node::Server>(*store_, *arena_, *listener_, std::move(poller),
                                              std::move(options.log));
     TIFFIN_TRY(server_->watch(stop_));

@@ -34,17 +34,28 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
   using enum wire::Type;
   switch (frame.type) {
-    case kReserve: return dispatch<wire::Reserve>(request, frame.body);
-    case kCommit: return dispatch<wire::Commit>(request, frame.body);
-    case kCancel: return dispatch<wire::Cancel>(request, frame.body);
-    case kRemove: return dispatch<wire::Remove>(request, frame.body);
-    case kSetPin: return dispatch<wire::SetPin>(request, frame.body);
-    case kLease: return dispatch<wire::Lease>(request, frame.body);
-    case kEndLease: return dispatch<wire::EndLease>(request, frame.body);
-    case kWait: return dispatch<wire::Wait>(request, frame.body);
-    case kInvalidate: return dispatch<wire::Invalidate>(request, frame.body);
-    case kList: return dispatch<wire::List>(request, frame.body);
-    case kGetStats: return dispatch<wire::GetStats>(request, frame.body);
+    case kReserve:
+      return dispatch<wire::Reserve>(request, frame.body);
+    case kCommit:
+      return dispatch<wire::Commit>(request, frame.body);
+    case kCancel:
+      return dispatch<wire::Cancel>(request, frame.body);
+    case kRemove:
+      return dispatch<wire::Remove>(request, frame.body);
+    case kSetPin:
+      return dispatch<wire::SetPin>(request, frame.body);
+    case kLease:
+      return dispatch<wire::Lease>(request, frame.body);
+    case kEndLease:
+      return dispatch<wire::EndLease>(request, frame.body);
+    case kWait:
+      return dispatch<wire::Wait>(request, frame.body);
+    case kInvalidate:
+      return dispatch<wire::Invalidate>(request, frame.body);
+    case kList:
+      return dispatch<wire::List>(request, frame.body);
+    case kGetStats:
+      return dispatch<wire::GetStats>(request, frame.body);
     default:
       mailbox_.answer(request, wire::Refusal{Code::kInvalidArgument,
                                              "the node does not know this request; upgrade it"});
@@ -117,8 +128,10 @@ Status Requests::serve(RequestId request, const wire::Lease& lease) {
   const LeaseId id =
       store_.leases().open({request.first, lease.origin}, until, lease.keys.keys.size());
   if (id == LeaseId::kNone) {
-    return fail(Code::kUnavailable, "the node is at its bound of {} leases or {} leased keys; "
-                "release some", store::Leases::kMaxLeases, store::Leases::kMaxLeasedKeys);
+    return fail(Code::kUnavailable,
+                "the node is at its bound of {} leases or {} leased keys; "
+                "release some",
+                store::Leases::kMaxLeases, store::Leases::kMaxLeasedKeys);
   }
   wire::Outcomes reply = for_each_key(
       lease.keys, [&](std::string_view key) { return store_.lease(id, lease.keys.scope, key); });

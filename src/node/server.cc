@@ -71,9 +71,11 @@ void Server::accept_clients() {
   const SessionId id = ++last_session_;
   Status admitted;
   if (!listener_.admits(*client)) {
-    admitted = fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
+    admitted =
+        fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
   } else if (sessions_.size() >= kMaxSessions) {
-    admitted = fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
+    admitted =
+        fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
   } else {
     admitted = poller_.add(*client, id * 2, EPOLLIN);
   }

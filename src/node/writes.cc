@@ -8,7 +8,8 @@ namespace tiffin::node {
 using wire::Outcome;
 
 store::PinRequest pin_request(const wire::PinSetting& setting) {
-  const auto longest = static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxSoftPinTtl).count());
+  const auto longest =
+      static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxSoftPinTtl).count());
   return {setting.pin, Clock::now() + std::chrono::milliseconds(std::min(setting.ttl_ms, longest))};
 }
 
@@ -62,7 +63,8 @@ Time Writes::retry_parked(Time now) {
   if (parked_.empty()) return Time::max();
   if (now < next_retry_) return next_retry_;
   store_.hear_readers();
-  unpark_if([&](const Parked& parked) { return try_answer(parked.request, parked.reserve, false); });
+  unpark_if(
+      [&](const Parked& parked) { return try_answer(parked.request, parked.reserve, false); });
   // Attempts that fail get at most a fifth of the node's time.
   next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
   return Time::max();
@@ -105,6 +107,11 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve,
 
 void Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
                    std::vector<store::Slot>& slots) {
+  // All at once: a prompt has a chain for each group, and none may grow at another's cost.
+  store::Store::Spared parents(store_);
+  for (const wire::Reserve::Item& item : reserve.items) {
+    if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
+  }
   std::uint64_t too_large = store_.capacity() + 1;
   // A later write of the same key, or a later block of a chain, may not overtake one that waits.
   std::unordered_set<std::string_view> put_off;

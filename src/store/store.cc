@@ -45,21 +45,22 @@ bool Store::touch(const Scope& scope, std::string_view key) {
   return slot != kNoSlot;
 }
 
+void Store::Spared::add(const Scope& scope, std::string_view key) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot != kNoSlot) anchors_.push_back(catalog_.add_child(slot));
+}
+
+Store::Spared::~Spared() {
+  for (const AnchorId anchor : anchors_) catalog_.remove_child(anchor);
+}
+
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                     std::uint64_t size) {
-  // The parent must not be evicted to make room for its own child.
-  const Slot parent_slot = parent.empty() ? kNoSlot : catalog_.find(scope, parent);
-  const AnchorId guard = parent_slot != kNoSlot ? catalog_.add_child(parent_slot) : kNoAnchor;
-
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
   const memory::ExtentId hole = evictor_.make_room(footprint(size), std::ref(has_entries));
-  Slot slot = kNoSlot;
-  if (hole != memory::kNoExtent) {
-    allocator_.take(hole, footprint(size));
-    slot = catalog_.reserve(scope, key, parent, size, hole);
-  }
-  if (guard != kNoAnchor) catalog_.remove_child(guard);
-  return slot;
+  if (hole == memory::kNoExtent) return kNoSlot;
+  allocator_.take(hole, footprint(size));
+  return catalog_.reserve(scope, key, parent, size, hole);
 }
 
 std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {

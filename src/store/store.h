@@ -27,6 +27,20 @@ enum class Removal : std::uint8_t { kRemoved, kAbsent, kLeased };
 
 class Store {
  public:
+  // Keeps objects from eviction for as long as it lives.
+  class Spared {
+   public:
+    explicit Spared(Store& store) : catalog_(store.catalog_) {}
+    Spared(const Spared&) = delete;
+    Spared& operator=(const Spared&) = delete;
+    ~Spared();
+    void add(const Scope& scope, std::string_view key);
+
+   private:
+    Catalog& catalog_;
+    std::vector<AnchorId> anchors_;
+  };
+
   Store(std::span<std::byte> arena, index::Writer index, std::unique_ptr<EvictionPolicy> policy,
         std::uint64_t first_lease_id);
   Store(const Store&) = delete;
@@ -49,7 +63,8 @@ class Store {
 
   // False if values of this total footprint cannot all be reserved now.
   bool may_fit(std::uint64_t bytes) { return evictor_.worth_evicting_for(bytes); }
-  // Evicts as needed. kNoSlot while too much is held. `size` is 1 to capacity().
+  // Evicts as needed, so spare the parent first. kNoSlot while too much is held. `size` is 1 to
+  // capacity().
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size);
   std::uint64_t offset_of(Slot slot) const { return index_.table().entry(slot).offset.get(); }

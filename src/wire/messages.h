@@ -11,10 +11,10 @@
 #include "tiffin/types.h"
 #include "wire/codec.h"
 
-#define TIFFIN_FIELDS(...)                       \
-  template <class Self, class Visitor>           \
+#define TIFFIN_FIELDS(...)                                          \
+  template <class Self, class Visitor>                              \
   static void fields([[maybe_unused]] Self& self, Visitor& visit) { \
-    visit(__VA_ARGS__);                          \
+    visit(__VA_ARGS__);                                             \
   }
 
 namespace tiffin::wire {

@@ -16,7 +16,7 @@ class Figure:
     median: float
     lowest: float
     highest: float
-    ratio: float | None = None  # The median of each round's ratio to the baseline.
+    ratio: float | None = None  # The median of each round's ratio to its part's first row.
 
 
 def summarise(
@@ -44,7 +44,7 @@ def describe_machine() -> str:
 
 
 def table(figures: list[Figure]) -> str:
-    lines = [f"{'':44}{'median':>14}{'range':>18}{'x memcpy':>10}"]
+    lines = [f"{'':44}{'median':>14}{'range':>18}{'ratio':>10}"]
     for row in figures:
         median = f"{row.median:.3g} {row.unit}"
         spread = "" if row.lowest == row.highest else f"{row.lowest:.3g} to {row.highest:.3g}"

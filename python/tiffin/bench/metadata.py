@@ -31,7 +31,9 @@ def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
         before = resident_bytes_outside_arena(pid)
         for start in range(0, objects, BATCH):
             keys = [n.to_bytes(KEY_BYTES, "big") for n in range(start, min(objects, start + BATCH))]
-            parents = [keys[n - 1] if chained and n % CHAIN_BLOCKS else None for n in range(len(keys))]
+            parents = [
+                keys[n - 1] if chained and n % CHAIN_BLOCKS else None for n in range(len(keys))
+            ]
             store.put_many(keys, [VALUE] * len(keys), parents=parents)
             store.get_many(keys)
         require(store.stats()["objects"] == objects, "the node did not keep all objects")
@@ -40,6 +42,8 @@ def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
 
 def measure(program: str, objects: int) -> list[Figure]:
     return [
-        summarise(f"metadata, {objects:,} {kind}", "B", [_bytes_per_object(program, objects, chained)])
+        summarise(
+            f"metadata, {objects:,} {kind}", "B", [_bytes_per_object(program, objects, chained)]
+        )
         for kind, chained in (("named objects", False), ("chained blocks", True))
     ]

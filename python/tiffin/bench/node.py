@@ -32,5 +32,7 @@ def _await_prefault(address: str) -> None:
     with tiffin.connect(address) as store:
         while (stats := store.stats())["memory_prefaulted_bytes"] < stats["memory_capacity_bytes"]:
             if time.monotonic() > deadline:
-                raise tiffin.Timeout("the node's memory was not ready in time; is the host swapping?")
+                raise tiffin.Timeout(
+                    "the node's memory was not ready in time; is the host swapping?"
+                )
             time.sleep(0.05)

@@ -92,5 +92,6 @@ def _as_pages(tensor: torch.Tensor, count: int) -> torch.Tensor:
     heads, _, width = tensor.shape
     head_step, token_step, step = tensor.stride()
     return tensor.as_strided(
-        (count, heads, BLOCK_TOKENS, width), (BLOCK_TOKENS * token_step, head_step, token_step, step)
+        (count, heads, BLOCK_TOKENS, width),
+        (BLOCK_TOKENS * token_step, head_step, token_step, step),
     )

@@ -10,8 +10,15 @@ import transformers
 
 from tiffin.hf._probe import base_of, refuse
 
-# They differ between copies of one model, and change no number in it.
-_INCIDENTAL_CONFIG = {"_name_or_path", "transformers_version", "architectures", "use_cache"}
+# They differ between copies of one model, and change no number in it. Each weight has its dtype.
+_INCIDENTAL_CONFIG = {
+    "_commit_hash",
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "transformers_version",
+    "use_cache",
+}
 # What PEFT's layers switch without touching a weight.
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 _SAMPLES_PER_TENSOR = 16
@@ -83,7 +90,9 @@ def _sample_views(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     by_kind: dict[object, list[torch.Tensor]] = {}
     for tensor in tensors:
         # The whole storage, since flattening a strided tensor would copy it.
-        span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         if tensor.numel() > 0:
             # An odd step, so that the samples do not all fall into one column.
             step = span // _SAMPLES_PER_TENSOR | 1
@@ -134,7 +143,7 @@ def _plain(value: Any) -> object:
     """A config as sorted lists. Its own `to_dict` takes milliseconds."""
     if isinstance(value, transformers.PreTrainedConfig):
         fields = {k: v for k, v in vars(value).items() if k not in _INCIDENTAL_CONFIG}
-        return _plain({**fields, "_commit_hash": None, "dtype": None})
+        return _plain({**fields, "model_type": value.model_type})
     if isinstance(value, dict):
         return sorted(([str(key), _plain(item)] for key, item in value.items()), key=lambda e: e[0])
     if isinstance(value, list | tuple):

@@ -1,0 +1,220 @@
+// Seeded random operations against a plain map.
+#include <deque>
+#include <map>
+
+#include "support.h"
+
+namespace tiffin::test {
+namespace {
+
+// With room for everything the store must equal the map. With too little, an object that nothing
+// protects may also be missing, but never stale.
+class Simulation {
+ public:
+  Simulation(std::uint64_t seed, bool tight)
+      : random_(seed), tight_(tight), rig_(tight ? 256 * kKiB : 32 * kMiB) {
+    for (const Client& client : {rig_.client, rig_.connect()}) {
+      for (const char* space : {"", "other"}) clients_.push_back(must(client.in_namespace(space)));
+    }
+  }
+
+  void step() {
+    const std::size_t chosen = random_.below(clients_.size());
+    client_ = &clients_[chosen];
+    model_ = &spaces_[chosen % 2];
+    const std::size_t number = random_.below(40);
+    const std::string key = std::to_string(number) + std::string(number % 5 * 20, 'k');
+    forget_if_evicted(key);
+    switch (random_.below(12)) {
+      case 0:
+      case 1:
+      case 2:
+      case 3:
+        write(key);
+        break;
+      case 4:
+      case 5:
+        read(key);
+        break;
+      case 6:
+        remove(key);
+        break;
+      case 7:
+        open_view(key);
+        break;
+      case 8:
+        take_lease(key);
+        break;
+      case 9:
+        repin(key);
+        break;
+      case 10:
+        let_go();
+        break;
+      default:
+        if (random_.one_in(30)) invalidate();
+    }
+  }
+
+  void finish() {
+    while (!views_.empty() || !leases_.empty()) let_go();
+    if (tight_) {
+      EXPECT_GT(rig_.stat("evictions"), 0);
+      EXPECT_GT(rig_.stat("compacted_bytes"), 0);
+    } else {
+      EXPECT_EQ(rig_.stat("objects"), spaces_[0].size() + spaces_[1].size());
+    }
+    for (const Client& client : clients_) must(client.invalidate());
+    for (const char* name : {"memory_used_bytes", "reserved_bytes", "retired_bytes", "leased_keys",
+                             "hard_pinned_objects", "soft_pinned_objects", "namespaces"}) {
+      EXPECT_EQ(rig_.stat(name), 0) << name;
+    }
+  }
+
+ private:
+  struct Expected {
+    std::string value;
+    Pin pin = Pin::kNone;
+    std::shared_ptr<int> leases = std::make_shared<int>(0);
+  };
+
+  Expected* expected(const std::string& key) {
+    const auto found = model_->find(key);
+    return found != model_->end() ? &found->second : nullptr;
+  }
+
+  Pin any_pin() { return random_.one_in(4) ? static_cast<Pin>(random_.below(3)) : Pin::kNone; }
+
+  void forget_if_evicted(const std::string& key) {
+    const Expected* known = expected(key);
+    const bool evictable =
+        tight_ && known != nullptr && known->pin != Pin::kHard && *known->leases == 0;
+    if (evictable && !must(client_->exists(key))) model_->erase(key);
+    ASSERT_EQ(must(client_->exists(key)), model_->contains(key)) << key;
+  }
+
+  void write(const std::string& key) {
+    const std::string value = pattern(1 + random_.below(64UL << random_.below(11)), ++writes_);
+    const PutOptions options{
+        .pin = any_pin(), .overwrite = random_.one_in(2), .wait_for_room = false};
+    const Result<bool> stored = client_->put(key, source_of(value), options);
+    if (tight_ && code_of(stored) == Code::kStoreFull) return;
+    ASSERT_EQ(must(stored), options.overwrite || !model_->contains(key));
+    if (!*stored) return;
+    (*model_)[key].value = value;
+    (*model_)[key].pin = options.pin;
+  }
+
+  void read(const std::string& key) {
+    const Expected* known = expected(key);
+    std::string buffer(64 * kKiB, '-');
+    const auto length = must(client_->get_into(key, target_of(buffer)));
+    ASSERT_EQ(length.has_value(), known != nullptr);
+    ASSERT_TRUE(known == nullptr || buffer.substr(0, length.value_or(0)) == known->value);
+  }
+
+  void remove(const std::string& key) {
+    const bool force = random_.one_in(2);
+    const Expected* known = expected(key);
+    const Result<bool> removed = client_->remove(key, force);
+    if (known != nullptr && *known->leases > 0 && !force) {
+      ASSERT_EQ(code_of(removed), Code::kLeased);
+    } else {
+      ASSERT_EQ(must(removed), model_->erase(key) == 1);
+    }
+  }
+
+  void open_view(const std::string& key) {
+    std::optional<View> view = must(client_->view(key));
+    ASSERT_EQ(view.has_value(), model_->contains(key));
+    if (view) views_.emplace_back(std::move(*view), expected(key)->value);
+  }
+
+  void take_lease(const std::string& key) {
+    Lease lease = must(client_->lease(Names{key}, 1h));
+    ASSERT_EQ(lease.held()[0], model_->contains(key));
+    if (!lease.held()[0]) return;
+    ++*expected(key)->leases;
+    leases_.emplace_back(std::move(lease), expected(key)->leases);
+  }
+
+  void repin(const std::string& key) {
+    const Pin pin = any_pin();
+    ASSERT_EQ(must(must(client_->pin_many(Names{key}, pin))[0]), model_->contains(key));
+    if (Expected* known = expected(key)) known->pin = pin;
+  }
+
+  void let_go() {
+    if (!views_.empty()) {
+      EXPECT_TRUE(text_of(views_.front().first.bytes()) == views_.front().second);
+      views_.pop_front();
+    }
+    if (!leases_.empty()) {
+      must(leases_.front().first.release());
+      --*leases_.front().second;
+      leases_.pop_front();
+    }
+  }
+
+  void invalidate() {
+    must(client_->invalidate());
+    model_->clear();
+  }
+
+  Random random_;
+  bool tight_;
+  Rig rig_;
+  std::vector<Client> clients_;
+  std::array<std::map<std::string, Expected>, 2> spaces_;
+  const Client* client_ = nullptr;
+  std::map<std::string, Expected>* model_ = nullptr;
+  std::deque<std::pair<View, std::string>> views_;
+  std::deque<std::pair<Lease, std::shared_ptr<int>>> leases_;
+  std::uint64_t writes_ = 0;
+};
+
+TEST(Model, RandomOperationsAgreeWithAMap) {
+  for (std::uint64_t seed = 0; seed < 12; ++seed) {
+    Simulation simulation(seed, seed % 3 != 0);
+    for (int step = 0; step < 4000; ++step) {
+      simulation.step();
+      ASSERT_FALSE(HasFailure()) << "seed " << seed << ", step " << step;
+    }
+    simulation.finish();
+    ASSERT_FALSE(HasFailure()) << "seed " << seed;
+  }
+}
+
+// Blocks form a ternary tree, and are stored as paths from its root.
+TEST(Model, NoBlockOutlivesItsParent) {
+  for (std::uint64_t seed = 0; seed < 6; ++seed) {
+    Random random(seed);
+    const Rig rig(128 * kKiB, seed % 2 == 0 ? 0 : 64);
+    const Client blocks = rig.client.with_kind(KeyKind::kBlock);
+    for (int step = 0; step < 400; ++step) {
+      Puts path;
+      for (std::string key; key.empty() || !random.one_in(8);) {
+        const std::string parent = key;
+        key += static_cast<char>('a' + random.below(3));
+        const std::size_t digest = std::hash<std::string>()(key);
+        path.add(key, pattern(1 + (digest % (8 * kKiB)), digest), parent);
+      }
+      must(blocks.put_many(path.items(),
+                           {.pin = static_cast<Pin>(random.below(2)), .wait_for_room = false}));
+      for (const ObjectInfo& block : must(blocks.list("", 1000))) {
+        const std::string parent = block.key.substr(0, block.key.size() - 1);
+        ASSERT_TRUE(parent.empty() || must(blocks.exists(parent)))
+            << "seed " << seed << ", " << block.key;
+        if (random.one_in(20)) {
+          ASSERT_EQ(get(blocks, block.key),
+                    pattern(block.size, std::hash<std::string>()(block.key)));
+        }
+      }
+    }
+    EXPECT_GT(rig.stat("evictions"), 100);
+    EXPECT_TRUE(put(rig.client, "everything", pattern(128 * kKiB, 0), {.wait_for_room = false}));
+  }
+}
+
+}  // namespace
+}  // namespace tiffin::test

@@ -1,0 +1,83 @@
+"""Real nodes and clients in other processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+PROGRAM = str(Path(sys.executable).with_name("tiffin"))
+ROOT = Path(__file__).parents[2]
+
+
+class Node:
+    def __init__(self, address, *flags):
+        self.address = str(address)
+        self.flags = flags
+        self.start()
+
+    def start(self):
+        command = [PROGRAM, "serve", "--socket", self.address, *map(str, self.flags)]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        with self.process.stdout as output:
+            assert "ready" in output.readline()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def _python(script, arguments):
+    prelude = "import os, sys, time, tiffin\n"
+    return [sys.executable, "-c", prelude + textwrap.dedent(script), *map(str, arguments)]
+
+
+def run_python(script, *arguments, **environment):
+    """Returns what the script printed."""
+    done = subprocess.run(
+        _python(script, arguments),
+        env={**os.environ, **environment},
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def python_process(script, *arguments):
+    """Yields the process once it has printed a line, which is in `first_line`."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(_python(script, arguments), **pipes) as process:
+        try:
+            process.first_line = process.stdout.readline().strip()
+            assert process.first_line
+            yield process
+        finally:
+            process.kill()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True

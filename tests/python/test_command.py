@@ -1,0 +1,70 @@
+"""The `tiffin` command."""
+
+import json
+import subprocess
+from importlib.metadata import version
+
+import pytest
+
+import tiffin
+from processes import PROGRAM
+
+
+def tiffin_command(*words, data=b"", expect=0):
+    done = subprocess.run([PROGRAM, *map(str, words)], input=data, capture_output=True)
+    assert done.returncode == expect, done.stderr
+    return done.stdout if expect == 0 else done.stderr.decode()
+
+
+def test_objects_go_in_and_out(node, folder):
+    at = ("--socket", node.address)
+    value = bytes(range(256)) * 10_000 + b"\r\n"
+    tiffin_command("put", *at, "line\nbreak", "--pin", "hard", data=value)
+    assert "--overwrite" in tiffin_command("put", *at, "line\nbreak", data=b"other", expect=1)
+    assert tiffin_command("get", *at, "line\nbreak") == value
+    assert tiffin_command("ls", *at).split() == [b"2560002", b"hard", rb"line\x0abreak"]
+
+    tiffin_command("get", *at, "line\nbreak", folder / "file")
+    assert "not in the store" in tiffin_command("get", *at, "absent", folder / "file", expect=1)
+    tiffin_command("put", *at, "--namespace", "other", "copy", folder / "file")
+    assert tiffin.connect(node.address).namespace("other").get("copy") == value
+
+    assert json.loads(tiffin_command("stats", *at, "--json"))["objects"] == 2
+    assert b"64 MiB" in tiffin_command("stats", *at)
+    assert "1 of 2 keys" in tiffin_command("rm", *at, "line\nbreak", "absent", expect=1)
+    assert tiffin_command("rm", *at, "--namespace", "other", "--all") == b"removed 1 objects\n"
+    assert "whole store" in tiffin_command("put", *at, "endless", "/dev/zero", expect=2)
+
+
+def test_sigterm_exits_cleanly_and_leaves_no_file(node, folder):
+    node.process.terminate()
+    assert node.process.wait() == 0
+    assert list(folder.iterdir()) == []
+    assert "tiffin serve" in tiffin_command("stats", "--socket", node.address, expect=1)
+
+
+def test_a_second_node_is_refused_and_names_the_first(node):
+    refusal = tiffin_command("serve", "--socket", node.address, "--memory", "1MiB", expect=1)
+    assert f"pid {node.process.pid}" in refusal
+    assert tiffin.connect(node.address).put("key", b"v")
+
+
+def test_more_memory_than_there_is_fails_at_the_start(folder):
+    refusal = tiffin_command("serve", "--socket", folder / "socket", "--memory", "100TiB", expect=2)
+    assert "the host has" in refusal or "the cgroup limit" in refusal
+    assert "ask for less memory" in refusal
+    assert list(folder.iterdir()) == []
+    with pytest.raises(tiffin.InvalidArgument, match="ask for less memory"):
+        tiffin.open(memory="100TiB")
+
+
+def test_the_version_is_that_of_the_package():
+    assert tiffin_command("--version").decode().split() == ["tiffin", version("tiffin")]
+
+
+def test_the_benchmark_runs_and_a_million_objects_cost_under_200_bytes_each():
+    report = json.loads(tiffin_command("bench", "--working-set", "64MiB", "--rounds", 1, "--json"))
+    figures = {figure["name"]: figure["median"] for figure in report["figures"]}
+    assert {"get 1 MiB values, 1 thread", "one exists"} < figures.keys()
+    assert 50 < figures["metadata, 1,000,000 named objects"] < 200
+    assert 50 < figures["metadata, 1,000,000 chained blocks"] < 200

@@ -1,0 +1,232 @@
+"""CachedModel on tiny models: every path gives what the model alone gives."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import tiffin
+from tiffin.hf import CachedModel, UnsupportedModel
+from tiny_models import tiny, tokens
+
+
+def check(cached, input_ids, **settings):
+    """Compares tokens and logits with the bare model's. Returns the tokens reused."""
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+    settings.setdefault("max_new_tokens", 6)
+    torch.manual_seed(0)
+    expected = cached.model.generate(input_ids, **settings)
+    torch.manual_seed(0)
+    actual = cached.generate(input_ids, **settings)
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    return cached.last.reused_tokens
+
+
+MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+ARCHITECTURES = {
+    "llama": {},
+    "gpt2": {},
+    "qwen3": {"head_dim": 16},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "bloom": {},
+    "falcon": {},
+    "mixtral": {"num_local_experts": 4},
+    "mistral": {"sliding_window": 24},
+    "gemma2": {"sliding_window": 24, "head_dim": 8},
+    "deepseek_v3": {**MLA, "v_head_dim": 6, "num_key_value_heads": 4, "first_k_dense_replace": 2},
+}
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_a_stored_prefix_changes_no_output(store, model_type):
+    cached = CachedModel(tiny(model_type, **ARCHITECTURES[model_type]), store)
+    prompt = tokens(70)
+    assert check(cached, prompt) == 0
+    assert check(cached, prompt) == 64
+    assert check(cached, torch.cat([prompt[:, :40], tokens(9, seed=1)], dim=1)) == 32
+    assert check(cached, prompt[:, :48]) == 47  # The last token is always computed.
+    assert check(cached, prompt[:, :5]) == 0
+
+
+def test_the_next_turn_reuses_the_answer(store):
+    cached = CachedModel(tiny(), store)
+    first_turn = cached.generate(input_ids=tokens(20), max_new_tokens=45)
+    assert cached.last.stored_tokens == 64
+    assert check(cached, torch.cat([first_turn, tokens(7, seed=1)], dim=1)) == 64
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_loaded_kv_is_bit_identical(store, dtype):
+    cached = CachedModel(tiny().to(dtype), store)
+    settings = {"max_new_tokens": 1, "return_dict_in_generate": True}
+    saved = cached.generate(tokens(70), **settings).cache
+    loaded = cached.generate(tokens(70), **settings).cache
+    assert cached.last.reused_tokens == 64
+    for before, after in zip(saved.layers, loaded.layers, strict=True):
+        assert torch.equal(before.keys[:, :, :64], after.keys[:, :, :64])
+        assert torch.equal(before.values[:, :, :64], after.values[:, :, :64])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "num_return_sequences": 3, "max_new_tokens": 30},
+        {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 30},
+        {"generation_config": transformers.GenerationConfig(num_beams=2), "max_new_tokens": 30},
+        {"repetition_penalty": 1.5},
+        {"prefill_chunk_size": 7},
+    ],
+)
+def test_decoding_strategies(store, settings):
+    cached = CachedModel(tiny(), store)
+    prompts = tokens(40, rows=2)
+    assert check(cached, prompts, **settings) == 0
+    assert check(cached, prompts, **settings) == 2 * 32
+    # Whatever was stored of the answers must be right too.
+    torch.manual_seed(0)
+    for sequence in cached.model.generate(prompts, **{"max_new_tokens": 6, **settings}):
+        assert check(cached, sequence[None], attention_mask=torch.ones_like(sequence)[None]) >= 32
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.parametrize("explicit_mask", [True, False])
+def test_left_padded_rows_share_kv_with_unpadded_prompts(store, model_type, explicit_mask):
+    cached = CachedModel(tiny(model_type), store)
+    batch = tokens(70, rows=2)
+    batch[1, :21] = 0
+    settings = {"attention_mask": (batch != 0).long()} if explicit_mask else {}
+    assert check(cached, batch, **settings) == 0
+    assert check(cached, batch[1:, 21:]) == 48
+    assert check(cached, batch, **settings) == 64 + (64 - 21)
+
+
+def test_models_share_kv_exactly_when_their_weights_and_config_are_equal(store, tmp_path):
+    model, prompt = tiny(), tokens(40)
+    check(CachedModel(model, store), prompt)
+    model.save_pretrained(tmp_path / "copy")
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "copy")
+    assert check(CachedModel(reloaded, store), prompt) == 32
+
+    fine_tune = copy.deepcopy(model)
+    fine_tune.model.layers[0].mlp.up_proj.weight.data[17, 3] += 1e-3
+    assert check(CachedModel(fine_tune, store), prompt) == 0
+    assert check(CachedModel(tiny(rms_norm_eps=0.1), store), prompt) == 0
+    assert check(CachedModel(model, store, salt="tenant"), prompt) == 0
+
+
+def change_one_weight(model):
+    with torch.no_grad():
+        model.model.layers[0].self_attn.k_proj.weight[3, 5] += 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        change_one_weight,
+        lambda model: model.load_state_dict(tiny(seed=1).state_dict()),
+        lambda model: model.model.layers[0].self_attn.v_proj.weight.data.mul_(2),
+        lambda model: model.model.rotary_emb.inv_freq.mul_(0.5),
+        lambda model: model.double(),
+        lambda model: model.set_attn_implementation("eager"),
+    ],
+)
+def test_a_model_that_changes_after_it_was_wrapped_misses(store, change):
+    cached = CachedModel(tiny(), store)
+    check(cached, tokens(40))
+    change(cached.model)
+    assert [check(cached, tokens(40)) for _ in range(2)] == [0, 32]
+
+
+def test_each_state_of_a_lora_adapter_has_its_own_kv(store):
+    lora = peft.LoraConfig(
+        target_modules=["k_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+    model = peft.get_peft_model(tiny(), lora, "first")
+    model.add_adapter("second", lora)
+    cached = CachedModel(model.eval(), store)
+    for expected in (0, 32):
+        for adapter in ("first", "second"):
+            model.set_adapter(adapter)
+            assert check(cached, tokens(40)) == expected
+        with model.disable_adapter():
+            assert check(cached, tokens(40)) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"use_cache": False}, "use_cache"),
+        ({"position_ids": torch.arange(40)[None] * 2}, "position_ids"),
+        ({"attention_mask": (torch.arange(40) != 5)[None].long()}, "gaps"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"prompt_lookup_num_tokens": 3}, "prompt_lookup"),
+    ],
+)
+def test_calls_whose_kv_the_tokens_do_not_decide_bypass_the_store(store, settings, reason):
+    cached = CachedModel(tiny(), store)
+    check(cached, tokens(40))
+    before = store.stats()
+    assert check(cached, tokens(40), **settings) == 0
+    assert reason in cached.last.bypassed
+    assert [store.stats()[name] for name in ("puts", "hits")] == [before["puts"], before["hits"]]
+
+
+def test_a_length_dependent_rotary_is_cached_only_below_its_limit(store):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    cached = CachedModel(tiny(rope_parameters=rope, max_position_embeddings=64), store)
+    prompt = tokens(100)
+    assert check(cached, prompt[:, :40]) == 0
+    cached.generate(prompt, max_new_tokens=2)
+    assert "rotary scaling" in cached.last.bypassed
+    assert check(cached, prompt[:, :40]) == 32
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=50, d_model=8, d_ff=8, d_kv=4, num_layers=1)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def prompt_tuned():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    return peft.get_peft_model(tiny(), config)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (t5, "T5ForConditionalGeneration"),
+        (lambda: tiny("mamba"), "MambaForCausalLM"),
+        (lambda: tiny("bert", is_decoder=False), "BertLMHeadModel"),
+        (lambda: tiny(is_causal=False), "LlamaForCausalLM"),
+        (lambda: tiny().model, "LlamaModel"),
+        (lambda: tiny().to("meta"), "LlamaForCausalLM"),
+        (prompt_tuned, "LlamaForCausalLM"),
+        (lambda: torch.nn.Linear(1, 1), "Linear"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_by_name(store, make, name):
+    with pytest.raises(UnsupportedModel, match=f"cannot serve {name}: "):
+        CachedModel(make(), store)
+
+
+def test_a_failing_store_costs_only_the_reuse(node):
+    store = tiffin.connect(node.address, timeout=0.5)
+    cached = CachedModel(tiny(), store)
+    node.pause()
+    check(cached, tokens(40))
+    assert isinstance(cached.last.error, tiffin.Timeout)
+    node.kill()
+    check(cached, tokens(40))
+    assert isinstance(cached.last.error, tiffin.Unavailable)
+    node.start()
+    assert [check(cached, tokens(40)) for _ in range(2)] == [0, 32]
+
+
+def test_a_store_smaller_than_the_prompt_keeps_its_start():
+    with tiffin.open(memory="20KiB") as store:
+        cached = CachedModel(tiny(), store)
+        assert [check(cached, tokens(200)) for _ in range(3)] == [0, 80, 80]
