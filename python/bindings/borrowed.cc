@@ -210,7 +210,7 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
     return cannot_export(object, error);
   }
 
-  const auto keep = [&](auto array, bool writable) -> Result<Tensor> {
+  const auto keep = [&]<class Array>(const Array& array, bool writable) -> Result<Tensor> {
     if (array.device_type() != nb::device::cpu::value &&
         array.device_type() != nb::device::cuda_host::value) {
       return invalid("the tensor is in a device's memory; move it to the CPU first");
@@ -218,7 +218,7 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
     if (array.dtype().bits * array.dtype().lanes % 8 != 0) {
       return invalid("the tensor's elements are not whole bytes; view it as uint8");
     }
-    tensors_.push_back(std::make_shared<decltype(array)>(array));
+    tensors_.push_back(std::make_shared<Array>(array));
     return describe_array(array, writable);
   };
   if (nb::ndarray<> array; nb::try_cast(capsule, array, false)) return keep(array, true);

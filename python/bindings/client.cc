@@ -16,7 +16,7 @@ namespace {
 using Offset = std::optional<std::int64_t>;
 
 // Any object, None included, so that a wrong one gets our error and not nanobind's.
-const auto kAny = nb::arg().none();
+constexpr auto kAny = nb::arg().none();
 
 Result<std::optional<std::uint64_t>> checked_offset(Offset offset, const char* name) {
   if (offset.value_or(0) < 0) return invalid("{} is {}; give 0 or more", name, offset.value_or(0));
@@ -97,7 +97,7 @@ nb::object reserve(const Client& client, nb::handle key, std::int64_t size, cons
 
 // A task over a batch, whose results `convert` turns into a list one by one.
 template <class Arguments, class Call, class Convert>
-Task batch_task(const Client& client, std::shared_ptr<Arguments> batch, Call call,
+Task batch_task(const Client& client, const std::shared_ptr<Arguments>& batch, Call call,
                 Convert convert) {
   return make_task(
       client,
@@ -169,12 +169,13 @@ Task get_many(const Client& client, nb::handle keys) {
       });
 }
 
-Task size_many(const Client& client, nb::handle keys, bool as_bool) {
+template <bool kAsBool>
+Task size_many(const Client& client, nb::handle keys) {
   const auto call = [](const Client& self, const KeyBatch& batch, const CallOptions& options) {
     return self.size_many(batch.keys(), options);
   };
-  return batch_task(client, std::make_shared<KeyBatch>(keys), call, [as_bool](std::uint64_t size) {
-    if (as_bool) return nb::cast(size > 0);
+  return batch_task(client, std::make_shared<KeyBatch>(keys), call, [](std::uint64_t size) {
+    if (kAsBool) return nb::cast(size > 0);
     return size > 0 ? nb::cast(size) : nb::none();
   });
 }
@@ -280,12 +281,13 @@ void bind_client(nb::module_& module) {
       .def("put_many", &put_many, kAny, kAny, kAny, nb::arg())
       .def("get_many", &get_many, kAny)
       .def("get_many_into", &get_many_into, kAny, kAny, kAny, nb::arg())
-      .def("size_many", &size_many, kAny, nb::arg())
+      .def("exists_many", &size_many<true>, kAny)
+      .def("size_many", &size_many<false>, kAny)
       .def("remove_many", &remove_many, kAny, nb::arg())
       .def("pin_many", &pin_many, kAny, nb::arg())
       .def("wait", &wait, kAny)
       .def("lease", &lease, kAny, nb::arg())
-      .def("list", &list, kAny, nb::arg())
+      .def("keys", &list, kAny, nb::arg())
       .def("invalidate", &plain_task<&Client::invalidate>)
       .def("stats", &plain_task<&Client::stats>);
 }

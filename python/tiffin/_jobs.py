@@ -65,12 +65,18 @@ class Job(Generic[T]):
 class Running:
     """The jobs of one connection. Dropping a `Job` must not cancel it, so they are kept here."""
 
+    _jobs: list[_native.Job]
+    _prune_at: int
+
     def __init__(self) -> None:
         self._start_afresh()
         _ALL_RUNNING.add(self)
 
     def submit(
-        self, task: _native.Task, timeout: float | None, wrap: Callable[[Any], T] | None = None
+        self,
+        task: "_native.Task[Any]",
+        timeout: float | None,
+        wrap: Callable[[Any], T] | None = None,
     ) -> Job[T]:
         native = task.submit(timeout)
         with self._lock:
@@ -89,7 +95,7 @@ class Running:
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._jobs: list[_native.Job] = []
+        self._jobs = []
         self._prune_at = 1
 
 

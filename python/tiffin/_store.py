@@ -62,8 +62,7 @@ class Store:
     ) -> bool:
         """Store a value, or a list of pieces joined. False if the key had one, which stays."""
         options = put_options(pin, pin_ttl, replicas=replicas, overwrite=overwrite)
-        stored: bool = _only(self._client.put_many((key,), (value,), None, options).run(timeout))
-        return stored
+        return _only(self._client.put_many((key,), (value,), None, options).run(timeout))
 
     def put_many(
         self,
@@ -180,21 +179,21 @@ class Store:
         return self._client.exists(key, timeout)
 
     def exists_many(self, keys: Keys, *, timeout: float | None = None) -> list[bool | Error]:
-        return self._client.size_many(keys, True).run(timeout)
+        return self._client.exists_many(keys).run(timeout)
 
     def submit_exists_many(
         self, keys: Keys, *, timeout: float | None = None
     ) -> Job[list[bool | Error]]:
-        return self._running.submit(self._client.size_many(keys, True), timeout)
+        return self._running.submit(self._client.exists_many(keys), timeout)
 
     def size_many(self, keys: Keys, *, timeout: float | None = None) -> list[int | Error | None]:
         """The values' lengths; None for a miss."""
-        return self._client.size_many(keys, False).run(timeout)
+        return self._client.size_many(keys).run(timeout)
 
     def submit_size_many(
         self, keys: Keys, *, timeout: float | None = None
     ) -> Job[list[int | Error | None]]:
-        return self._running.submit(self._client.size_many(keys, False), timeout)
+        return self._running.submit(self._client.size_many(keys), timeout)
 
     def wait(self, keys: Keys, timeout: float | None = None) -> None:
         """Block until all keys exist, or raise `Timeout`."""
@@ -245,10 +244,10 @@ class Store:
         self, prefix: Key = "", limit: int = 10_000, *, timeout: float | None = None
     ) -> list[bytes]:
         """Up to `limit` keys, in no order."""
-        return self._client.list(prefix, count(limit, "limit")).run(timeout)
+        return self._client.keys(prefix, count(limit, "limit")).run(timeout)
 
     def flush(self, timeout: float | None = None) -> None:
-        """With no disk tier there is nothing to write, so this only checks that the node answers."""
+        """With no disk tier there is nothing to write; this checks that the node answers."""
         self._client.stats().run(timeout)
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:

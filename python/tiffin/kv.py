@@ -218,7 +218,7 @@ class Cache:
         start: int,
         stop: int | None,
         lease: Lease | int | None,
-    ) -> _native.Task:
+    ) -> "_native.Task[int]":
         transfer = _native.Transfer(page_tables, start, stop)
         return _native.kv_load(
             self._client, prompt._native, pages._native, transfer, lease_id(lease)
@@ -233,7 +233,7 @@ class Cache:
         stop: int | None,
         pin: Pin,
         pin_ttl: float | None,
-    ) -> _native.Task:
+    ) -> "_native.Task[int]":
         transfer = _native.Transfer(page_tables, start, stop)
         options = put_options(pin, pin_ttl, wait_for_room=False)
         return _native.kv_save(self._client, prompt._native, pages._native, transfer, options)

@@ -37,8 +37,10 @@ std::string printable(std::string_view text);
   } while (false)
 
 // Declares `name` as the value of `expression`, or returns its error.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared, not evaluated.
 #define TIFFIN_LET(name, expression)    \
   auto name##_result = (expression);    \
   if (!name##_result.ok()) [[unlikely]] \
     return name##_result.error();       \
   auto& name = *name##_result
+// NOLINTEND(bugprone-macro-parentheses)

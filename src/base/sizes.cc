@@ -1,5 +1,6 @@
 #include "base/sizes.h"
 
+#include <bit>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -44,10 +45,9 @@ Result<std::uint64_t> parse_size(std::string_view text) {
 std::string format_size(std::uint64_t bytes) {
   if (bytes < kKiB) return fmt::format("{} B", bytes);
   constexpr std::string_view kPrefixes = "KMGTPE";
-  double value = static_cast<double>(bytes) / 1024;
-  std::size_t prefix = 0;
-  for (; value >= 1024; value /= 1024) ++prefix;
-  return fmt::format("{:.4g} {}iB", value, kPrefixes[prefix]);
+  const int power = (static_cast<int>(std::bit_width(bytes)) - 1) / 10;
+  return fmt::format("{:.4g} {}iB", std::ldexp(static_cast<double>(bytes), -10 * power),
+                     kPrefixes[static_cast<std::size_t>(power - 1)]);
 }
 
 }  // namespace tiffin

@@ -98,7 +98,7 @@ class Decoder {
   template <std::integral T>
   void get(T& value) {
     const std::string_view bytes = take(sizeof value);
-    if (ok_) std::memcpy(&value, bytes.data(), sizeof value);
+    if (ok_) std::memcpy(&value, bytes.data(), bytes.size());
   }
 
   void get(bool& value) {

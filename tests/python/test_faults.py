@@ -57,7 +57,7 @@ def test_calls_that_timed_out_leave_nothing_when_the_node_resumes(node):
         store.put("small", b"v", timeout=0.05)
     with pytest.raises(tiffin.Timeout):
         store.lease(["key"], ttl=3600, timeout=0.05)
-    # More than the socket takes, so the cancellation has to be sent later, with no call to carry it.
+    # More than the socket takes, so the cancellation is sent later, with no call to carry it.
     keys = [f"{number:01000}" for number in range(2000)]
     with pytest.raises(tiffin.Timeout):
         store.put_many(keys, [b"v"] * len(keys), timeout=0.05)
@@ -204,11 +204,12 @@ def test_the_hosts_signals_are_left_alone(node):
         before = own_state()
         embedded, remote = tiffin.open("16MiB", copy_threads=2), tiffin.connect(sys.argv[1])
         embedded.submit_put_many(["key"], [bytes(8 << 20)]).result()
-        while embedded.stats()["memory_prefaulted_bytes"] < 16 << 20 or len(os.listdir("/proc/self/task")) > 4:
+        while len(os.listdir("/proc/self/task")) > 4:  # Until the pre-faulting has ended.
             time.sleep(0.01)
         assert own_state() == before
-        ours = [task for task in glob.glob("/proc/self/task/*") if not task.endswith(f"/{os.getpid()}")]
-        assert len(ours) == 3 and all(status("SigBlk", task) >> signal.SIGTERM - 1 & 1 for task in ours)
+        ours = set(glob.glob("/proc/self/task/*")) - {f"/proc/self/task/{os.getpid()}"}
+        assert len(ours) == 3
+        assert all(status("SigBlk", task) >> signal.SIGTERM - 1 & 1 for task in ours)
 
         reservation = remote.reserve("key", 1)
         print("ready", flush=True)

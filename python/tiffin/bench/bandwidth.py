@@ -87,7 +87,7 @@ class Values:
 
 
 class PagedKv:
-    """Requests of 2,048 tokens in 32 layers, on shuffled 16 KiB pages. Keys are part of the time."""
+    """Requests of 2,048 tokens in 32 layers, on shuffled 16 KiB pages. Making keys is timed."""
 
     write_name, read_name = "paged save, 16 KiB pages", "paged load, 16 KiB pages"
 

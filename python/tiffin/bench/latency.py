@@ -33,7 +33,7 @@ def measure(program: str, rounds: int) -> list[Figure]:
     ours, theirs = socket.socketpair()
     with (
         theirs,
-        subprocess.Popen([sys.executable, "-c", _ECHO], stdin=theirs),
+        subprocess.Popen([sys.executable, "-c", _ECHO], stdin=theirs.fileno()),
         ours,
         running_node(program, 2 * KEYS * VALUE_BYTES) as address,
         tiffin.connect(address) as store,

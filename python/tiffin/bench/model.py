@@ -54,7 +54,7 @@ def measure(program: str, rounds: int) -> list[Figure]:
         return torch.randint(100, model.config.vocab_size, (1, count), generator=generator)
 
     prefix, held = tokens(CACHED_TOKENS), empty_cache(model)
-    greedy = {"max_new_tokens": 1, "do_sample": False}
+    greedy: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False}
     model.generate(prefix, **greedy, **{cache_argument(model): held})
     times: dict[str, list[float]] = defaultdict(list)
     with running_node(program, 512 << 20) as address, tiffin.connect(address) as store:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers.cache_utils import DynamicLayer
 
 from tiffin import kv
 from tiffin.hf._probe import CacheShape, TensorKind
@@ -78,14 +79,35 @@ class Blocks:
     ) -> None:
         parts: dict[int, dict[str, torch.Tensor]] = {}
         for kind, layers in self._shape.layers.items():
-            for layer, tensor in zip(layers, tensors[kind][:, :, :, :end], strict=True):
+            for layer, tensor in zip(layers, tensors[kind], strict=True):
                 placed = tensor.to(self._shape.devices[layer])
                 repeated = placed.repeat_interleave(copies, dim=0) if copies > 1 else placed
                 parts.setdefault(layer, {})[kind.part] = repeated
         for number, part in parts.items():
-            layer = cache.layers[number]
-            layer.lazy_initialization(part["keys"], part["values"])
-            layer.keys, layer.values = part["keys"], part["values"]
+            cache.layers[number] = _ResumedLayer(part["keys"], part["values"], end)
+
+
+class _ResumedLayer(DynamicLayer):
+    """Has room for the whole prompt, so that the prefill need not copy what was loaded."""
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, loaded: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.lazy_initialization(keys, values)
+        self.keys, self.values = keys[:, :, :loaded], values[:, :, :loaded]
+        self._room: tuple[torch.Tensor, ...] | None = (self.keys, keys, values)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        room, self._room = self._room, None
+        if room is not None and room[0] is self.keys:
+            loaded, keys, values = room
+            start = loaded.shape[2]
+            if key_states.shape == keys[:, :, start:].shape and key_states.dtype == keys.dtype:
+                keys[:, :, start:], values[:, :, start:] = key_states, value_states
+                self.keys, self.values = keys, values
+                return keys, values
+        return super().update(key_states, value_states, *args, **kwargs)
 
 
 def _as_pages(tensor: torch.Tensor, count: int) -> torch.Tensor:

@@ -145,7 +145,7 @@ def _plain(value: Any) -> object:
         fields = {k: v for k, v in vars(value).items() if k not in _INCIDENTAL_CONFIG}
         return _plain({**fields, "model_type": value.model_type})
     if isinstance(value, dict):
-        return sorted(([str(key), _plain(item)] for key, item in value.items()), key=lambda e: e[0])
+        return [[str(key), _plain(value[key])] for key in sorted(value, key=str)]
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, set):
