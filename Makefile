@@ -22,7 +22,8 @@ test-%: | system
 	ctest --preset $* --parallel $$(nproc)
 
 bench: .venv/tiffin.installed
-	$(BIN)/tiffin bench --all
+	scripts/install-system-packages fio
+	$(BIN)/tiffin bench --all --disk build
 
 lint: .venv/dev.installed
 	scripts/lint

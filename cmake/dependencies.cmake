@@ -6,13 +6,15 @@ find_package(CLI11 QUIET)
 find_package(nlohmann_json QUIET)
 if(PkgConfig_FOUND)
   pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy>=1.0)
+  pkg_check_modules(uring QUIET IMPORTED_TARGET liburing>=2.0)
   pkg_check_modules(xxhash QUIET libxxhash>=0.8)
 endif()
 
 # Report all that is missing at once, with the command that installs it.
 set(missing "")
 foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli11-dev
-             nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev)
+             nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
+             uring:liburing-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

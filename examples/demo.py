@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +64,26 @@ def main() -> int:
     print(f"Loading {MODEL}", flush=True)
     demo = Demo()
     program = str(Path(sys.executable).with_name("tiffin"))
-    with running_node(program, 256 << 20) as address, tiffin.connect(address) as store:
+    with (
+        tempfile.TemporaryDirectory(prefix="tiffin-demo-") as disk,
+        running_node(program, 256 << 20, "--disk", disk, "--disk-size", "512MiB") as node,
+        tiffin.connect(node.address) as store,
+    ):
         print(f"A node runs in another process. Copies use {tiffin.instruction_set()}.")
         print("The first question fills the cache; the others load the text's KV from it.")
         cached = tiffin.hf.CachedModel(demo.model, store)
-        for question in QUESTIONS:
+        for question in QUESTIONS[:-1]:
             demo.ask(cached, question)
+
+        store.flush()
+        node.kill()
+        node.start()
+        stats = store.stats()
+        print(
+            f"\nThe node was killed with SIGKILL. A new one found {stats['objects']} blocks on disk"
+        )
+        print(f"({stats['disk_io']}), and has none in memory yet.")
+        demo.ask(cached, QUESTIONS[-1])
     if not demo.all_agree or len(demo.speedups) != len(QUESTIONS) - 1:
         print("\nFailed: an answer differed, or a prefix was not reused.")
         return 1

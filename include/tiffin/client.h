@@ -2,8 +2,8 @@
 //
 // Threads: a Client may be used by any number at once, and copied freely. After fork the child's
 //   first call makes a connection of its own.
-// Deadlines: every call ends by its timeout. Time spent copying payload is not charged to it, as
-//   long as the copy runs at kSlowestCopyBytesPerSecond or better.
+// Deadlines: every call ends by its timeout. Time spent copying payload, or moving it to or from
+//   disk, is not charged to it, as long as that runs at kSlowestCopyBytesPerSecond or better.
 // Buffers: keys and buffers are borrowed until the call returns, and never written afterwards.
 // Errors: a miss is no error. Any call can fail as kTimeout, kUnavailable or kCancelled.
 #pragma once
@@ -80,6 +80,8 @@ class View {
   View(std::shared_ptr<client::Connection> connection, std::uint32_t slot,
        std::span<const std::byte> bytes)
       : connection_(std::move(connection)), slot_(slot), bytes_(bytes) {}
+  explicit View(std::span<const std::byte> to_copy)
+      : copy_(to_copy.begin(), to_copy.end()), bytes_(copy_) {}
   View(View&& other) noexcept = default;
   View& operator=(View&& other) noexcept;
   ~View();
@@ -88,7 +90,8 @@ class View {
 
  private:
   std::shared_ptr<client::Connection> connection_;
-  std::uint32_t slot_;
+  std::uint32_t slot_ = 0;
+  std::vector<std::byte> copy_;
   std::span<const std::byte> bytes_;
 };
 
@@ -164,14 +167,15 @@ class Client {
                                              const PutOptions& options = {},
                                              const CallOptions& call = {}) const;
 
-  // Reads make no round trip. Each gives the number of bytes written, or nothing on a miss. A batch
-  // never sees only part of an atomic put.
+  // Reads from memory make no round trip. Each gives the number of bytes written, or nothing on a
+  // miss. A batch never sees only part of an atomic put.
   Result<std::optional<std::uint64_t>> get_into(std::string_view key, Target buffer,
                                                 const CallOptions& call = {}) const;
   Batch<std::optional<std::uint64_t>> get_many_into(std::span<const GetItem> items,
                                                     LeaseId lease = LeaseId::kNone,
                                                     const CallOptions& call = {}) const;
   Result<std::optional<View>> view(std::string_view key, const CallOptions& call = {}) const;
+  // If some are on disk and all would take over half of the node's memory, they come as copies.
   Batch<std::optional<View>> view_many(Keys keys, const CallOptions& call = {}) const;
 
   // These count neither as hits nor as uses. A size of 0 means absent.
@@ -190,6 +194,15 @@ class Client {
   // Removes every key of this namespace at once, pinned and leased ones too, and voids the puts
   // that are under way in it. Returns how many there were.
   Result<std::uint64_t> invalidate(const CallOptions& call = {}) const;
+
+  // Starts reading those that are on disk, up to half of the memory, and does not wait. False:
+  // absent.
+  Batch<bool> prefetch(Keys keys, const CallOptions& call = {}) const;
+  // Writes the objects if need be, and frees their memory. False: absent, being read, or
+  // unwritable.
+  Batch<bool> demote(Keys keys, const CallOptions& call = {}) const;
+  // Makes all that was put before durable, or says why it cannot. With no disk it does nothing.
+  Status flush(const CallOptions& call = {}) const;
 
   // Up to `limit` objects, in no order. Keys that change meanwhile may be missed or repeated.
   Result<std::vector<ObjectInfo>> list(std::string_view prefix, std::size_t limit,

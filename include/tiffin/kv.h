@@ -144,7 +144,8 @@ struct LeasedPrefix {
   Lease lease;
 };
 
-// The length of the longest prefix that every group has on every shard. No round trip.
+// The length of the longest prefix that every group has on every shard. It makes no round trip,
+// and starts the read-ahead of what is on disk.
 Result<std::uint64_t> match(const Client& client, const Prompt& prompt,
                             const CallOptions& call = {});
 
@@ -153,7 +154,8 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
                            std::chrono::milliseconds ttl, const CallOptions& call = {});
 
 // Loads this rank's blocks from `start` up to the first that is missing. Returns the token at which
-// the loaded part ends; pages after it are untouched. After an error, no page can be trusted.
+// the loaded part ends; pages after it are untouched, unless a block proved damaged on disk. After
+// an error, no page can be trusted.
 Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, LeaseId lease = LeaseId::kNone,
                            const CallOptions& call = {});

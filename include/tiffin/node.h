@@ -6,13 +6,37 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "tiffin/result.h"
 
 namespace tiffin {
 
+namespace disk {
+class FileSystem;
+}
+
+enum class DiskIo : std::uint8_t {
+  kAuto,      // io_uring and O_DIRECT, or whatever must stand in for either.
+  kThreads,   // A pool of threads in place of io_uring.
+  kBuffered,  // The pool, through the page cache.
+};
+
+// "auto", "threads" or "buffered".
+Result<DiskIo> parse_disk_io(std::string_view name);
+
+struct DiskOptions {
+  std::string folder;  // Made if need be. One for each drive.
+  std::uint64_t size_bytes = 0;
+  std::uint64_t write_budget_bytes = 0;  // For each day, in UTC. 0 is no limit.
+  DiskIo io = DiskIo::kAuto;
+};
+
+inline constexpr std::size_t kMaxDisks = 64;
+
 struct NodeOptions {
   std::uint64_t memory_bytes = std::uint64_t{1} << 30;
+  std::vector<DiskOptions> disks;
   // Empty: a private address that leaves no file, open to processes of the same user.
   std::string socket_path;
   // Whoever may open the socket can read and spoil everything in the store.
@@ -20,17 +44,23 @@ struct NodeOptions {
   // Beyond this many objects the node evicts, however much memory is free. 0 chooses it from
   // `memory_bytes` and the memory that the host has left.
   std::uint64_t max_objects = 0;
-  // Told of misbehaving clients and refused connections, on the node's thread.
+  // Told what the disks held, and of misbehaving clients, on any thread.
   std::function<void(std::string_view)> log;
+  // Stands in for the real files, in tests. It must outlive the node.
+  disk::FileSystem* file_system = nullptr;
 };
 
-// Serves on a thread of its own until it is destroyed. In a forked child it is inert, and the
-// parent's node serves on.
+// Serves on a thread of its own until it is destroyed, which flushes the disks. In a forked child
+// it is inert, and the parent's node serves on.
 class Node {
  public:
   // Returns once clients can connect. Fails if the host or the cgroup lacks the memory, or if
-  // another node has the socket.
+  // another node has the socket or a folder.
   static Result<Node> start(NodeOptions options);
+
+  // Stops serving and flushes, as the destructor does, and says whether the flush worked. For one
+  // thread.
+  Status stop() const;
 
   // For Client::connect.
   const std::string& address() const;

@@ -194,6 +194,15 @@ Task pin_many(const Client& client, nb::handle keys, const PutOptions& put) {
   return batch_task(client, std::make_shared<KeyBatch>(keys), call, kCast);
 }
 
+// For the calls that take only keys.
+template <auto kCall>
+Task keys_task(const Client& client, nb::handle keys) {
+  const auto call = [](const Client& self, const KeyBatch& batch, const CallOptions& options) {
+    return (self.*kCall)(batch.keys(), options);
+  };
+  return batch_task(client, std::make_shared<KeyBatch>(keys), call, kCast);
+}
+
 Task wait(const Client& client, nb::handle keys) {
   auto batch = std::make_shared<KeyBatch>(keys);
   batch->raise_any_rejection();
@@ -288,6 +297,9 @@ void bind_client(nb::module_& module) {
       .def("wait", &wait, kAny)
       .def("lease", &lease, kAny, nb::arg())
       .def("keys", &list, kAny, nb::arg())
+      .def("prefetch", &keys_task<&Client::prefetch>, kAny)
+      .def("demote", &keys_task<&Client::demote>, kAny)
+      .def("flush", &plain_task<&Client::flush>)
       .def("invalidate", &plain_task<&Client::invalidate>)
       .def("stats", &plain_task<&Client::stats>);
 }

@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "base/sizes.h"
@@ -18,22 +19,33 @@ struct EmbeddedNode {
   std::string address;
 };
 
+// Each disk is its folder, its size and its write budget.
+using Disks = std::vector<std::tuple<nb::bytes, std::uint64_t, std::uint64_t>>;
+
+void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& disks,
+                std::string_view disk_io, std::string socket_path, std::uint64_t max_objects) {
+  NodeOptions options{.memory_bytes = memory_bytes,
+                      .socket_path = std::move(socket_path),
+                      .max_objects = max_objects};
+  const DiskIo io = value_of(parse_disk_io(disk_io));
+  for (const auto& [folder, size, budget] : disks) {
+    options.disks.push_back({{folder.c_str(), folder.size()}, size, budget, io});
+  }
+  const Node node = value_of(without_gil([&] { return Node::start(options); }));
+  new (self) EmbeddedNode{node, node.address()};
+}
+
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
-      .def("__init__",
-           [](EmbeddedNode* self, std::uint64_t memory_bytes, std::string socket_path,
-              std::uint64_t max_objects) {
-             Node node = value_of(without_gil([&] {
-               return Node::start({.memory_bytes = memory_bytes,
-                                   .socket_path = socket_path,
-                                   .max_objects = max_objects});
-             }));
-             new (self) EmbeddedNode{node, node.address()};
-           })
+      .def("__init__", &start_node)
       .def_ro("address", &EmbeddedNode::address)
       .def("stop", [](EmbeddedNode& self) {
         std::optional<Node> stopping = std::exchange(self.node, std::nullopt);
-        without_gil([&] { stopping.reset(); });
+        const Status flushed = without_gil([&] {
+          const std::optional<Node> last = std::move(stopping);
+          return last ? last->stop() : Status();
+        });
+        return flushed.ok() ? nb::none() : error_as_result(flushed.error());
       });
 }
 

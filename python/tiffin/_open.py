@@ -1,18 +1,25 @@
 """The two ways to get a store."""
 
 import os
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 from tiffin import _native
 from tiffin._options import count, size_in_bytes
 from tiffin._store import Store
 from tiffin.errors import InvalidArgument
 
+Folder: TypeAlias = str | os.PathLike[str]
+Size: TypeAlias = int | str
+
 
 def open(
-    memory: int | str = "1GiB",
-    disk: str | os.PathLike[str] | None = None,
-    disk_size: int | str | None = None,
+    memory: Size = "1GiB",
+    disk: Folder | Sequence[Folder] | None = None,
+    disk_size: Size | Sequence[Size] | None = None,
     *,
+    disk_write_budget: Size | Sequence[Size] = 0,
+    disk_io: Literal["auto", "threads", "buffered"] = "auto",
     socket: str | os.PathLike[str] | None = None,
     max_objects: int = 0,
     timeout: float = 5.0,
@@ -20,13 +27,16 @@ def open(
 ) -> Store:
     """Start a node inside this process, and connect to it. It stops when the store is closed.
 
+    `disk` is a folder that keeps the cache across restarts, or one for each drive. Its size, and
+    the bytes that it may be written in a day, are given once or for each.
+
     Other processes of the same user can `connect(store.address)`; `socket` makes that a path.
     `max_objects=0` chooses the index's bound from the memory.
     """
-    if disk is not None or disk_size is not None:
-        raise InvalidArgument("this version has no disk tier; leave out disk and disk_size")
     node = _native.Node(
         size_in_bytes(memory, "memory"),
+        _disks(disk, disk_size, disk_write_budget),
+        disk_io,
         "" if socket is None else os.fspath(socket),
         count(max_objects, "max_objects"),
     )
@@ -54,6 +64,28 @@ def connect(
     if not isinstance(address, str | os.PathLike):
         raise InvalidArgument(f"address is {address!r}; give the path of a node's socket")
     return Store(_client(address, timeout, copy_threads), os.fspath(address))
+
+
+def _disks(
+    disk: Folder | Sequence[Folder] | None,
+    size: Size | Sequence[Size] | None,
+    budget: Size | Sequence[Size],
+) -> list[tuple[bytes, int, int]]:
+    if disk is None and size is None:
+        return []
+    if not disk or size is None:
+        raise InvalidArgument("give disk and disk_size together, such as '/cache' and '100GiB'")
+    folders = [disk] if isinstance(disk, str | os.PathLike) else list(disk)
+
+    def for_each(given: Size | Sequence[Size], name: str) -> list[int]:
+        if isinstance(given, str) or not isinstance(given, Sequence):
+            return [size_in_bytes(given, name)] * len(folders)
+        if len(given) != len(folders):
+            raise InvalidArgument(f"give {name} once for all disks, or once for each")
+        return [size_in_bytes(one, name) for one in given]
+
+    sizes, budgets = for_each(size, "disk_size"), for_each(budget, "disk_write_budget")
+    return list(zip(map(os.fsencode, folders), sizes, budgets, strict=True))
 
 
 def _client(address: str | os.PathLike[str], timeout: float, copy_threads: int) -> _native.Client:

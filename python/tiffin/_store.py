@@ -1,6 +1,7 @@
 """The store's API. Each method reads its arguments and makes one native call."""
 
 import copy
+import logging
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -246,20 +247,34 @@ class Store:
         """Up to `limit` keys, in no order."""
         return self._client.keys(prefix, count(limit, "limit")).run(timeout)
 
+    def prefetch(self, keys: Keys, *, timeout: float | None = None) -> list[bool | Error]:
+        """Start reading from disk, and return at once. False for a key that is absent."""
+        return self._client.prefetch(keys).run(timeout)
+
+    def demote(self, keys: Keys, *, timeout: float | None = None) -> list[bool | Error]:
+        """Move objects to disk only. False for one that is absent, being read, or unwritable."""
+        return self._client.demote(keys).run(timeout)
+
+    def submit_demote(self, keys: Keys, *, timeout: float | None = None) -> Job[list[bool | Error]]:
+        return self._running.submit(self._client.demote(keys), timeout)
+
     def flush(self, timeout: float | None = None) -> None:
-        """With no disk tier there is nothing to write; this checks that the node answers."""
-        self._client.stats().run(timeout)
+        """Make all that was put before durable, or raise. With no disk it does nothing."""
+        self._client.flush().run(timeout)
+
+    def submit_flush(self, timeout: float | None = None) -> Job[None]:
+        return self._running.submit(self._client.flush(), timeout)
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The node's counters."""
         return self._client.stats().run(timeout)
 
     def close(self) -> None:
-        """Cancel jobs, disconnect, and stop an embedded node. This ends all its namespaces too."""
+        """Cancel jobs, disconnect all namespaces, and flush and stop an embedded node."""
         self._running.cancel_all()
         self._client.close()
-        if self._node is not None:
-            self._node.stop()
+        if self._node is not None and (failure := self._node.stop()) is not None:
+            logging.getLogger("tiffin").warning("tiffin: the last flush failed: %s", failure)
 
     def __enter__(self) -> "Store":
         return self

@@ -191,7 +191,7 @@ class Cache:
     ) -> int:
         """Store the whole blocks that the store lacks. Returns the token up to which it has them.
 
-        A full store shortens that; a save never waits for room.
+        A full store shortens that; a save waits only for room that the disk is about to make.
         """
         return self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl).run(timeout)
 

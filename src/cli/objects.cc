@@ -131,6 +131,8 @@ Status remove(const Client& client, const Flags& flags) {
   return fail(Code::kUnavailable, "{} of {} keys were not removed", failures, keys.size());
 }
 
+Status flush(const Client& client, const Flags& /*flags*/) { return client.flush(); }
+
 using Action = Status (*)(const Client&, const Flags&);
 
 Status connect_and_run(const Flags& flags, Action action) {
@@ -155,13 +157,15 @@ void add_object_commands(CLI::App& app, Status& status) {
         ->envname("TIFFIN_SOCKET")
         ->required();
     command.add_option("--timeout", flags->timeout_seconds, "In seconds")->capture_default_str();
-    if (action != show_stats)
+    if (action != show_stats && action != flush)
       command.add_option("--namespace", flags->space, "Default: the unnamed one");
     command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
     return command;
   };
 
   add("stats", "Show the node's counters", show_stats).add_flag("--json", flags->json, "As JSON");
+
+  add("flush", "Make all that was put durable on the node's disks", flush);
 
   CLI::App& ls = add("ls", "List objects: bytes, pin and key", list);
   ls.add_option("prefix", flags->key, "Only keys that start with it");

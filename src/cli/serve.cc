@@ -18,7 +18,40 @@ struct Flags {
   std::string memory = "1GiB";
   std::string socket_mode = "600";
   std::uint64_t max_objects = 0;
+  std::vector<std::string> disks;
+  std::vector<std::string> disk_sizes;
+  std::vector<std::string> disk_write_budgets;
+  std::string disk_io = "auto";
 };
+
+// A flag that is given once for all disks, or once for each.
+Result<std::uint64_t> size_for_disk(const std::vector<std::string>& given, std::string_view flag,
+                                    std::size_t disk, std::size_t disks) {
+  if (given.size() != 1 && given.size() != disks) {
+    return invalid("give {} once for all disks, or once for each --disk", flag);
+  }
+  return parse_size(given[given.size() == 1 ? 0 : disk]);
+}
+
+Result<std::vector<DiskOptions>> parse_disks(const Flags& flags) {
+  const std::size_t count = flags.disks.size();
+  if (count == 0 && !(flags.disk_sizes.empty() && flags.disk_write_budgets.empty())) {
+    return invalid("a disk's size or budget is given, but no --disk; give its folder");
+  }
+  TIFFIN_LET(io, parse_disk_io(flags.disk_io));
+  std::vector<DiskOptions> disks;
+  for (const std::string& folder : flags.disks) {
+    TIFFIN_LET(size, size_for_disk(flags.disk_sizes, "--disk-size", disks.size(), count));
+    DiskOptions disk{.folder = folder, .size_bytes = size, .io = io};
+    if (!flags.disk_write_budgets.empty()) {
+      TIFFIN_LET(budget, size_for_disk(flags.disk_write_budgets, "--disk-write-budget",
+                                       disks.size(), count));
+      disk.write_budget_bytes = budget;
+    }
+    disks.push_back(std::move(disk));
+  }
+  return disks;
+}
 
 Result<unsigned> parse_mode(const std::string& text) {
   unsigned mode = 0;
@@ -49,8 +82,10 @@ Status serve(const Flags& flags) {
   if (flags.socket.empty()) return invalid("--socket is empty; give a path");
   TIFFIN_LET(memory, parse_size(flags.memory));
   TIFFIN_LET(mode, parse_mode(flags.socket_mode));
+  TIFFIN_LET(disks, parse_disks(flags));
   raise_descriptor_limit();
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   sigset_t stop_signals;
   ::sigemptyset(&stop_signals);
   ::sigaddset(&stop_signals, SIGTERM);
@@ -58,6 +93,7 @@ Status serve(const Flags& flags) {
   ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
   TIFFIN_LET(node, Node::start({.memory_bytes = memory,
+                                .disks = disks,
                                 .socket_path = flags.socket,
                                 .socket_mode = mode,
                                 .max_objects = flags.max_objects,
@@ -66,6 +102,9 @@ Status serve(const Flags& flags) {
                                  format_size(memory)));
   int received = 0;
   ::sigwait(&stop_signals, &received);
+  // It is a cache: what could not be written is worth a line, not a failed exit.
+  if (const Status flushed = node.stop(); !flushed.ok())
+    print_line(stderr, flushed.error().message);
   return {};
 }
 
@@ -87,6 +126,17 @@ void add_serve(CLI::App& app, Status& status) {
       ->capture_default_str();
   command.add_option("--max-objects", flags->max_objects,
                      "Evict beyond this many objects (default: by the memory)");
+  command
+      .add_option("--disk", flags->disks, "A folder to keep the cache in; repeat it for each drive")
+      ->type_name("DIR");
+  command.add_option("--disk-size", flags->disk_sizes, "Such as 100GiB; once, or for each --disk")
+      ->type_name("SIZE");
+  command
+      .add_option("--disk-write-budget", flags->disk_write_budgets,
+                  "The most to write to a drive in a day (default: no limit)")
+      ->type_name("SIZE");
+  command.add_option("--disk-io", flags->disk_io, "auto, threads or buffered")
+      ->capture_default_str();
   command.callback([flags, &status] { status = serve(*flags); });
 }
 

@@ -14,14 +14,18 @@ Result<Call> Call::begin(const Client& client, const CallOptions& options, std::
   return Call(std::move(connection), {client.space_, client.kind_}, std::move(deadline));
 }
 
+Clock::duration Call::allowance(std::uint64_t bytes) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
+      static_cast<double>(bytes) / static_cast<double>(kSlowestCopyBytesPerSecond)));
+}
+
 Status Call::copy(const kernels::CopyPlan& plan) {
   if (plan.is_brief()) {
     plan.run_here();
     return {};
   }
   const Time start = Clock::now();
-  const auto allowance = std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
-      static_cast<double>(plan.bytes()) / static_cast<double>(kSlowestCopyBytesPerSecond)));
+  const Clock::duration allowance = Call::allowance(plan.bytes());
   const Time limit = deadline_.at() + allowance;
   const bool finished = plan.run(connection_->options().copy_threads, [&] {
     return !deadline_.stop().stop_requested() && Clock::now() < limit;

@@ -24,6 +24,10 @@ class Call {
     return connection_->channel().ask(connection_->channel().new_id(), request, deadline_);
   }
 
+  // The most time that moving so much payload is not charged for.
+  static Clock::duration allowance(std::uint64_t bytes);
+  void extend(Clock::duration time) { deadline_.extend(time); }
+
   // Runs the plan, and gives the time that it took back to the deadline.
   Status copy(const kernels::CopyPlan& plan);
 

@@ -43,6 +43,15 @@ Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
   return results;
 }
 
+// For the calls that wait for all writes before them.
+Status allow_for_backlog(Call& call) {
+  TIFFIN_LET(reply, call.ask(wire::GetStats{}));
+  for (const wire::StatsReply::Item& item : reply.items) {
+    if (item.name == "disk_backlog_bytes") call.extend(Call::allowance(item.number));
+  }
+  return {};
+}
+
 // A later change of directory must not lead a reconnection elsewhere.
 std::string anchored(std::string address) {
   const Result<wire::SocketAddress> parsed = wire::SocketAddress::parse(address);
@@ -104,6 +113,19 @@ Result<std::uint64_t> Client::invalidate(const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call));
   TIFFIN_LET(reply, begun.ask(wire::Invalidate{space_}));
   return reply.value;
+}
+
+Batch<bool> Client::demote(Keys keys, const CallOptions& call) const {
+  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
+  TIFFIN_TRY(allow_for_backlog(begun));
+  return ask_for_each(begun, keys, wire::Demote{});
+}
+
+Status Client::flush(const CallOptions& call) const {
+  TIFFIN_LET(begun, Call::begin(*this, call));
+  TIFFIN_TRY(allow_for_backlog(begun));
+  TIFFIN_TRY(begun.ask(wire::Flush{}));
+  return {};
 }
 
 Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_t limit,

@@ -13,7 +13,7 @@ class Lookup {
  public:
   enum class Mode : std::uint8_t {
     kPeek,
-    kHold,  // What is found can be read until this is destroyed.
+    kHold,  // What is found stays, and can be read once it is in memory, until this is destroyed.
   };
 
   Lookup(const Call& call, Mode mode) : call_(call), mode_(mode) {}
@@ -27,6 +27,17 @@ class Lookup {
   const index::Found& operator[](std::size_t position) const { return found_[position]; }
   // The caller now owns the hold.
   index::Found take(std::size_t position) { return std::exchange(found_[position], {}); }
+  // Ends the hold, and makes the key absent.
+  void release(std::size_t position) { call_.connection().reader().release(take(position).slot); }
+  // Looks again at a held value that was on disk.
+  bool has_arrived(std::size_t position) {
+    index::Found& found = found_[position];
+    found.offset = call_.connection().table().entry(found.slot).offset.get();
+    return !found.is_on_disk();
+  }
+  std::span<const std::byte> bytes(std::size_t position) const {
+    return call_.connection().for_copying(found_[position].offset, found_[position].size);
+  }
   // Tells the eviction policy.
   void report_use(std::size_t position) const {
     call_.connection().reader().report_hit(found_[position].slot, found_[position].hash);

@@ -1,6 +1,7 @@
 // The calls that the shared index answers.
 #include <algorithm>
 
+#include "client/fetch.h"
 #include "client/leasing.h"
 #include "client/lookup.h"
 #include "tiffin/client.h"
@@ -12,23 +13,22 @@ using client::Lookup;
 
 namespace {
 
-// The part of the value that `item` asks for.
-Result<std::span<const std::byte>> wanted_part(const GetItem& item,
-                                               std::span<const std::byte> value) {
+// The length of the part of the value that `item` asks for.
+Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
   std::uint64_t room = 0;
   for (const Target& piece : item.buffer) room += piece.size();
   if (!item.offset) {
-    if (room >= value.size()) return value;
+    if (room >= size) return size;
     return invalid(
         "the buffer has {} bytes and the value of '{}' has {}; pass a larger buffer, "
         "or an offset to read a part",
-        room, printable(item.key), value.size());
+        room, printable(item.key), size);
   }
-  if (*item.offset > value.size()) {
+  if (*item.offset > size) {
     return invalid("offset {} is past the end of '{}', which has {} bytes", *item.offset,
-                   printable(item.key), value.size());
+                   printable(item.key), size);
   }
-  return value.subspan(*item.offset, std::min(room, value.size() - *item.offset));
+  return std::min(room, size - *item.offset);
 }
 
 }  // namespace
@@ -36,6 +36,7 @@ Result<std::span<const std::byte>> wanted_part(const GetItem& item,
 View& View::operator=(View&& other) noexcept {
   std::swap(connection_, other.connection_);
   std::swap(slot_, other.slot_);
+  std::swap(copy_, other.copy_);
   std::swap(bytes_, other.bytes_);
   return *this;
 }
@@ -60,31 +61,42 @@ Batch<std::optional<std::uint64_t>> Client::get_many_into(std::span<const GetIte
   TIFFIN_TRY(lookup.run(keys));
 
   std::vector<Result<std::optional<std::uint64_t>>> results(items.size());
-  kernels::CopyPlan plan;
   index::ReadCounts counts;
-  keys.clear();  // From here on, those that are read.
+  std::vector<std::size_t> wanted;
   for (std::size_t at = 0; at < items.size(); ++at) {
-    if (const Status valid = check_key(items[at].key); !valid.ok()) {
-      results[at] = valid.error();
-      continue;
+    Status valid = check_key(items[at].key);
+    if (valid.ok() && lookup[at]) {
+      const Result<std::uint64_t> length = wanted_length(items[at], lookup[at].size);
+      if (length.ok()) {
+        wanted.push_back(at);
+      } else {
+        valid = length.error();
+        lookup.release(at);
+      }
     }
-    if (!lookup[at]) {
-      ++counts.misses;
-      continue;
-    }
-    const auto part =
-        wanted_part(items[at], begun.connection().for_copying(lookup[at].offset, lookup[at].size));
-    if (!part.ok()) {
-      results[at] = part.error();
-      continue;
-    }
-    plan.scatter(*part, items[at].buffer);
-    results[at] = part->size();
-    counts += {.hits = 1, .hit_bytes = part->size()};
-    lookup.report_use(at);
-    keys.push_back(items[at].key);
+    if (!valid.ok()) results[at] = valid.error();
+    counts.misses += valid.ok() ? 1U : 0U;  // Until it has been read.
   }
-  TIFFIN_TRY(begun.copy(plan));
+
+  keys.clear();  // From here on, those that are read.
+  bool from_disk = false;
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    kernels::CopyPlan plan;
+    for (const std::size_t at : ready) {
+      const std::uint64_t length = *wanted_length(items[at], lookup[at].size);
+      plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), length),
+                   items[at].buffer);
+      results[at] = length;
+      lookup.report_use(at);
+      if (lease != LeaseId::kNone) keys.push_back(items[at].key);
+    }
+    TIFFIN_TRY(begun.copy(plan));
+    for (const std::size_t at : ready) lookup.release(at);
+    counts += {ready.size(), 0, plan.bytes(), std::exchange(from_disk, true) ? ready.size() : 0};
+    return {};
+  };
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), std::ref(copy)));
+  counts.misses -= counts.hits;
   client::finish_read(begun, lease, keys, counts);
   return results;
 }
@@ -100,20 +112,61 @@ Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call)
 
   std::vector<Result<std::optional<View>>> results(keys.size());
   index::ReadCounts counts;
+  std::vector<std::size_t> wanted;
+  std::uint64_t wanted_bytes = 0;
+  bool any_on_disk = false;
   for (std::size_t at = 0; at < keys.size(); ++at) {
-    if (const Status valid = check_key(keys[at]); !valid.ok()) {
-      results[at] = valid.error();
-    } else if (!lookup[at]) {
-      ++counts.misses;
-    } else {
-      lookup.report_use(at);
-      const index::Found found = lookup.take(at);
-      counts += {.hits = 1, .hit_bytes = found.size};
-      results[at]->emplace(begun.shared_connection(), found.slot,
-                           begun.connection().for_viewing(found.offset, found.size));
-    }
+    const Status valid = check_key(keys[at]);
+    if (!valid.ok()) results[at] = valid.error();
+    counts.misses += valid.ok() ? 1U : 0U;  // Until it has been read.
+    if (lookup[at]) wanted.push_back(at);
+    wanted_bytes += lookup[at].size;
+    any_on_disk = any_on_disk || lookup[at].is_on_disk();
   }
+
+  // Views of them all would leave no room to read the rest into.
+  const bool as_copies =
+      any_on_disk && wanted.size() > 1 && wanted_bytes > begun.connection().capacity() / 2;
+  bool from_disk = false;
+  const auto open = [&](std::span<const std::size_t> ready) -> Status {
+    for (const std::size_t at : ready) {
+      lookup.report_use(at);
+      counts += {1, 0, lookup[at].size, from_disk ? 1U : 0U};
+      if (as_copies) {
+        results[at]->emplace(lookup.bytes(at));
+        lookup.release(at);
+      } else {
+        const index::Found found = lookup.take(at);
+        results[at]->emplace(begun.shared_connection(), found.slot,
+                             begun.connection().for_viewing(found.offset, found.size));
+      }
+    }
+    from_disk = true;
+    return {};
+  };
+  const auto open_unhurried = [&](std::span<const std::size_t> ready) {
+    if (!as_copies) return open(ready);
+    const Time start = Clock::now();
+    Status opened = open(ready);
+    begun.extend(Clock::now() - start);
+    return opened;
+  };
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), std::ref(open_unhurried)));
+  counts.misses -= counts.hits;
   begun.connection().reader().count(counts);
+  return results;
+}
+
+Batch<bool> Client::prefetch(Keys keys, const CallOptions& call) const {
+  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
+  Lookup lookup(begun, Lookup::Mode::kPeek);
+  TIFFIN_TRY(lookup.run(keys));
+  client::read_ahead(begun, lookup, keys.size());
+  std::vector<Result<bool>> results(keys.size());
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    const Status valid = check_key(keys[at]);
+    results[at] = valid.ok() ? Result<bool>(static_cast<bool>(lookup[at])) : valid.error();
+  }
   return results;
 }
 

@@ -39,7 +39,8 @@ Status check_item(const Call& call, const wire::Reserve::Item& item) {
 
 Error no_room(std::string_view key, std::uint64_t size) {
   return fail(Code::kStoreFull,
-              "no room for '{}' ({}): the store is full of pinned, leased or open objects; release "
+              "no room for '{}' ({}): the store is full of pinned, leased or open objects, "
+              "or its disk is behind; release "
               "or remove some, or give the node more memory",
               printable(key), format_size(size));
 }
@@ -110,7 +111,9 @@ class BatchWriter {
     request_.items.clear();
     for (const std::size_t at : left) request_.items.push_back(wire_item(at));
     Claim claim(call_.connection());
+    const Time asked = Clock::now();
     TIFFIN_LET(grants, ask_for_room(call_, claim, request_));
+    const Clock::duration waited = Clock::now() - asked;
 
     kernels::CopyPlan plan;
     std::vector<std::size_t> granted;
@@ -130,6 +133,8 @@ class BatchWriter {
       return {};
     }
     left = std::move(put_off);
+    // A batch that the disk takes in bit by bit is making progress, not waiting.
+    call_.extend(std::min(waited, Call::allowance(plan.bytes())));
     if (!granted.empty()) TIFFIN_TRY(fill_and_commit(plan, claim, granted));
     claim.keep();
     return {};

@@ -67,6 +67,10 @@ inline constexpr std::size_t kCellKeyBytes = 56;
 inline constexpr std::uint32_t kCellsPerSlot = 2;
 inline constexpr std::uint64_t kMaxValueBytes = (std::uint64_t{1} << 48U) - 1;
 
+// The offset of a value that is on disk only. A reader may hold such an entry: the offset then
+// changes once, when the value has arrived, and never again until the reader lets go.
+inline constexpr std::uint64_t kOnDisk = ~std::uint64_t{0};
+
 struct alignas(64) Entry {
   std::uint64_t size() const { return sizes.get() & kMaxValueBytes; }
   std::size_t key_size() const { return sizes.get() >> 48U; }

@@ -16,6 +16,7 @@ struct Found {
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 
+  bool is_on_disk() const { return offset == kOnDisk; }
   explicit operator bool() const { return slot != kNoSlot; }
 };
 

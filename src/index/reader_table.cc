@@ -42,6 +42,8 @@ void ReaderTable::count(const ReadCounts& counts) {
     shared_->hits.fetch_add(counts.hits, std::memory_order_relaxed);
     shared_->hit_bytes.fetch_add(counts.hit_bytes, std::memory_order_relaxed);
   }
+  if (counts.disk_hits > 0)
+    shared_->disk_hits.fetch_add(counts.disk_hits, std::memory_order_relaxed);
   if (counts.misses > 0) shared_->misses.fetch_add(counts.misses, std::memory_order_relaxed);
 }
 
@@ -61,7 +63,8 @@ void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t)>& on_
 }
 
 ReadCounts ReaderTable::counts() const {
-  return {shared_->hits.load(), shared_->misses.load(), shared_->hit_bytes.load()};
+  return {shared_->hits.load(), shared_->misses.load(), shared_->hit_bytes.load(),
+          shared_->disk_hits.load()};
 }
 
 }  // namespace tiffin::index

@@ -17,11 +17,13 @@ struct ReadCounts {
   std::uint64_t hits = 0;
   std::uint64_t misses = 0;
   std::uint64_t hit_bytes = 0;
+  std::uint64_t disk_hits = 0;  // Those of the hits that were not in memory.
 
   ReadCounts& operator+=(const ReadCounts& other) {
     hits += other.hits;
     misses += other.misses;
     hit_bytes += other.hit_bytes;
+    disk_hits += other.disk_hits;
     return *this;
   }
 };
@@ -58,6 +60,7 @@ class ReaderTable {
     alignas(64) std::atomic<std::uint64_t> hits;
     std::atomic<std::uint64_t> misses;
     std::atomic<std::uint64_t> hit_bytes;
+    std::atomic<std::uint64_t> disk_hits;
     std::atomic<std::uint64_t> ring_end;
     alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
   };

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "client/fetch.h"
 #include "client/leasing.h"
-#include "client/lookup.h"
 #include "kv/block_list.h"
 
 namespace tiffin::kv {
@@ -30,10 +30,14 @@ std::uint64_t aligned_length(const Prompt& prompt) {
   return prompt.tokens() - (prompt.tokens() % prompt.layout().alignment());
 }
 
-Result<BlockList::Prefix> stored_prefix(const Call& call, const BlockList& blocks) {
+Result<BlockList::Prefix> stored_prefix(const Call& call, const BlockList& blocks,
+                                        bool read_ahead) {
   client::Lookup lookup(call, client::Lookup::Mode::kPeek);
   TIFFIN_TRY(lookup.run(blocks.keys()));
-  return blocks.longest_prefix([&](std::size_t at) { return static_cast<bool>(lookup[at]); });
+  const BlockList::Prefix prefix =
+      blocks.longest_prefix([&](std::size_t at) { return static_cast<bool>(lookup[at]); });
+  if (read_ahead) client::read_ahead(call, lookup, prefix.blocks);
+  return prefix;
 }
 
 }  // namespace
@@ -43,7 +47,7 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ca
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, Call::begin(scoped, call));
   const BlockList blocks(prompt, std::move(strands), 0, aligned_length(prompt));
-  TIFFIN_LET(prefix, stored_prefix(begun, blocks));
+  TIFFIN_LET(prefix, stored_prefix(begun, blocks, true));
   return prefix.end_token;
 }
 
@@ -53,7 +57,8 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, Call::begin(scoped, call));
   const BlockList blocks(prompt, std::move(strands), 0, aligned_length(prompt));
-  TIFFIN_LET(seen, stored_prefix(begun, blocks));
+  // The node reads ahead for a lease by itself.
+  TIFFIN_LET(seen, stored_prefix(begun, blocks, false));
   TIFFIN_LET(lease, client::take_lease(begun, blocks.keys().first(seen.blocks), ttl));
   begun.connection().reader().count({.misses = blocks.size() - seen.blocks});
 

@@ -1,8 +1,9 @@
 // Moves blocks between the store and an engine's pages.
 #include <algorithm>
+#include <numeric>
 
+#include "client/fetch.h"
 #include "client/leasing.h"
-#include "client/lookup.h"
 #include "client/writes.h"
 #include "kv/block_list.h"
 #include "kv/pages.h"
@@ -110,18 +111,34 @@ Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pag
   const BlockList::Prefix prefix = blocks.longest_prefix(
       [&](std::size_t at) { return lookup[at].size == block_bytes[blocks.group(at)]; });
 
-  kernels::CopyPlan plan;
-  std::vector<Target> regions;
-  for (std::size_t at = 0; at < prefix.blocks; ++at) {
-    regions.clear();
-    append_block(blocks, at, pages, transfer, regions);
-    plan.scatter(begun.connection().for_copying(lookup[at].offset, lookup[at].size), regions);
-    lookup.report_use(at);
+  std::vector<std::size_t> wanted(prefix.blocks);
+  std::iota(wanted.begin(), wanted.end(), 0);
+  for (std::size_t at = prefix.blocks; at < blocks.size(); ++at) {
+    if (lookup[at]) lookup.release(at);
   }
-  TIFFIN_TRY(begun.copy(plan));
-  client::finish_read(begun, lease, blocks.keys().first(prefix.blocks),
-                      {prefix.blocks, blocks.size() - prefix.blocks, plan.bytes()});
-  return prefix.end_token;
+
+  std::vector<bool> loaded(blocks.size());
+  index::ReadCounts counts;
+  bool from_disk = false;
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    kernels::CopyPlan plan;
+    std::vector<Target> regions;
+    for (const std::size_t at : ready) {
+      regions.clear();
+      append_block(blocks, at, pages, transfer, regions);
+      plan.scatter(lookup.bytes(at), regions);
+      lookup.report_use(at);
+      loaded[at] = true;
+    }
+    TIFFIN_TRY(begun.copy(plan));
+    for (const std::size_t at : ready) lookup.release(at);
+    counts += {ready.size(), 0, plan.bytes(), std::exchange(from_disk, true) ? ready.size() : 0};
+    return {};
+  };
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), copy));
+  counts.misses = blocks.size() - counts.hits;
+  client::finish_read(begun, lease, blocks.keys().first(prefix.blocks), counts);
+  return blocks.longest_prefix([&](std::size_t at) { return loaded[at]; }).end_token;
 }
 
 Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pages& pages,

@@ -68,6 +68,19 @@ void Allocator::take(ExtentId hole, std::uint64_t size) {
   list_hole(rest);
 }
 
+ExtentId Allocator::take_at(ExtentId hole, std::uint64_t offset, std::uint64_t size) {
+  const std::uint64_t lead = offset - extents_[hole].offset;
+  if (lead == 0) {
+    take(hole, size);
+    return hole;
+  }
+  take(hole, lead);
+  const ExtentId taken = extents_[hole].above;
+  take(taken, size);
+  release(hole);
+  return taken;
+}
+
 ExtentId Allocator::release(ExtentId id) {
   const ExtentId above = extents_[id].above;
   if (above != kNoExtent && extents_[above].is_hole) {

@@ -43,6 +43,8 @@ class Allocator {
 
   // Takes the start of the hole, which keeps its id and is now in use.
   void take(ExtentId hole, std::uint64_t size);
+  // Takes a part of the hole, and returns its id.
+  ExtentId take_at(ExtentId hole, std::uint64_t offset, std::uint64_t size);
   void set_owner(ExtentId id, std::uint32_t owner) { extents_[id].owner = owner; }
   // Returns the hole that the extent has become part of.
   ExtentId release(ExtentId id);

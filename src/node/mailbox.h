@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "wire/codec.h"
+#include "wire/messages.h"
 
 namespace tiffin::node {
 
@@ -25,6 +25,15 @@ class Mailbox {
     frame_.clear();
     wire::append_frame(frame_, request.second, message);
     deliver_(request.first, frame_);
+  }
+
+  // For an answer that waits for the disk: gives `message`, or the error that it is called with.
+  template <class Message>
+  std::function<void(Status)> later(RequestId request, Message message) {
+    return [this, request, message = std::move(message)](const Status& status) {
+      if (status.ok()) return answer(request, message);
+      answer(request, wire::Refusal{status.error().code, status.error().message});
+    };
   }
 
  private:

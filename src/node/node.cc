@@ -14,10 +14,14 @@ class Node::Running {
   Running(const Running&) = delete;
   Running& operator=(const Running&) = delete;
 
-  ~Running() {
-    if (!thread_.joinable()) return;
+  ~Running() { static_cast<void>(stop()); }
+
+  Status stop() {
+    if (!thread_.joinable()) return {};
     stop_.ring();
     thread_.join();
+    server_->hang_up();
+    return store_->disk().close();
   }
 
   Status start(NodeOptions options) {
@@ -34,7 +38,8 @@ class Node::Running {
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
     store_ =
         std::make_unique<store::Store>(std::span(arena_->data(), arena_->size()), std::move(index),
-                                       store::make_lru_policy(), first_lease_id);
+                                       store::make_lru_policy, first_lease_id);
+    TIFFIN_TRY(store_->disk().open(options));
     server_ = std::make_unique<node::Server>(*store_, *arena_, *listener_, std::move(poller),
                                              std::move(options.log));
     TIFFIN_TRY(server_->watch(stop_));
@@ -59,11 +64,20 @@ class Node::Running {
   std::thread thread_;
 };
 
+Result<DiskIo> parse_disk_io(std::string_view name) {
+  if (name == "auto") return DiskIo::kAuto;
+  if (name == "threads") return DiskIo::kThreads;
+  if (name == "buffered") return DiskIo::kBuffered;
+  return invalid("'{}' is no way to do disk I/O; give auto, threads or buffered", printable(name));
+}
+
 Result<Node> Node::start(NodeOptions options) {
   std::shared_ptr<Running> running = share_within_process(std::make_unique<Running>());
   TIFFIN_TRY(running->start(std::move(options)));
   return Node(std::move(running));
 }
+
+Status Node::stop() const { return running_->stamp().inherited() ? Status() : running_->stop(); }
 
 const std::string& Node::address() const { return running_->address(); }
 

@@ -28,7 +28,8 @@ Requests::Requests(store::Store& store, Mailbox::Deliver deliver, std::function<
       mailbox_(std::move(deliver)),
       node_stats_(std::move(node_stats)),
       waits_(store, mailbox_),
-      writes_(store, waits_, mailbox_) {}
+      writes_(store, waits_, mailbox_),
+      fetches_(store, mailbox_) {}
 
 bool Requests::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
@@ -56,6 +57,14 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
       return dispatch<wire::List>(request, frame.body);
     case kGetStats:
       return dispatch<wire::GetStats>(request, frame.body);
+    case kFetch:
+      return dispatch<wire::Fetch>(request, frame.body);
+    case kReadAhead:
+      return dispatch<wire::ReadAhead>(request, frame.body);
+    case kDemote:
+      return dispatch<wire::Demote>(request, frame.body);
+    case kFlush:
+      return dispatch<wire::Flush>(request, frame.body);
     default:
       mailbox_.answer(request, wire::Refusal{Code::kInvalidArgument,
                                              "the node does not know this request; upgrade it"});
@@ -65,6 +74,7 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
 
 void Requests::dismiss(SessionId session) {
   waits_.end_session(session);
+  fetches_.end_session(session);
   writes_.cancel_parked(session);
   store_.leases().end_all_of(session);
 }
@@ -74,9 +84,18 @@ void Requests::end_session(SessionId session) {
   writes_.end_session(session);
 }
 
+// Reads get room before puts do.
 Time Requests::maintain() {
+  store::DiskTier& disk = store_.disk();
+  disk.collect();
   const Time store_due = store_.maintain(Clock::now());
-  return std::min(store_due, writes_.retry_parked(Clock::now()));
+  fetches_.advance();
+  const Time writes_due = writes_.retry_parked(Clock::now());
+  const auto room = [&] { return std::pair(store_.free_bytes(), disk.writes().backlog_bytes()); };
+  const auto room_before = room();
+  const Time disk_due = disk.advance(Clock::now());
+  // A demotion or a skipped write may have made room for those who wait.
+  return room() != room_before ? Clock::now() : std::min({store_due, writes_due, disk_due});
 }
 
 template <class Message>
@@ -96,6 +115,7 @@ bool Requests::dispatch(RequestId request, std::string_view body) {
 }
 
 Status Requests::serve(RequestId request, const wire::Commit& commit) {
+  TIFFIN_TRY(check_disk_keeps_up());
   return writes_.commit(request, commit);
 }
 
@@ -103,14 +123,24 @@ Status Requests::serve(RequestId request, const wire::Cancel& cancel) {
   const RequestId earlier{request.first, cancel.request};
   writes_.cancel(earlier);
   waits_.cancel(earlier);
+  fetches_.cancel(earlier);
   store_.leases().end(earlier);
   return {};
 }
 
 Status Requests::serve(RequestId request, const wire::Remove& remove) {
-  mailbox_.answer(request, for_each_key(remove.keys, [&](std::string_view key) {
-                    return store_.remove(remove.keys.scope, key, remove.force);
-                  }));
+  TIFFIN_TRY(check_disk_keeps_up());
+  wire::Outcomes reply = for_each_key(remove.keys, [&](std::string_view key) {
+    return store_.remove(remove.keys.scope, key, remove.force);
+  });
+  // Also for a key that is absent: the record of its eviction may not be durable yet.
+  const store::Durability& durability = store_.disk().durability();
+  const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
+  if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {
+    store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
+  } else {
+    mailbox_.answer(request, reply);
+  }
   return {};
 }
 
@@ -157,8 +187,44 @@ Status Requests::serve(RequestId request, const wire::Wait& wait) {
 }
 
 Status Requests::serve(RequestId request, const wire::Invalidate& invalidate) {
-  mailbox_.answer(request, wire::Number{store_.invalidate(invalidate.space)});
+  TIFFIN_TRY(check_disk_keeps_up());
+  store_.disk().after_erasures(
+      mailbox_.later(request, wire::Number{store_.invalidate(invalidate.space)}));
   return {};
+}
+
+Status Requests::serve(RequestId request, const wire::Fetch& fetch) {
+  return fetches_.add(request, fetch);
+}
+
+Status Requests::serve(RequestId /*request*/, const wire::ReadAhead& read_ahead) {
+  for (const store::Slot slot : read_ahead.slots) store_.disk().loader().read_ahead(slot);
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::Demote& demote) {
+  if (!store_.disk().exists())
+    return invalid("the node has no disk to demote to; start it with one");
+  TIFFIN_TRY(check_disk_keeps_up());
+  store_.demote(demote.keys.scope, demote.keys.keys,
+                [this, request](const std::vector<bool>& demoted) {
+                  wire::Outcomes reply;
+                  for (const bool one : demoted) reply.outcomes.push_back(outcome_of(one));
+                  mailbox_.answer(request, reply);
+                });
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::Flush& /*flush*/) {
+  TIFFIN_TRY(check_disk_keeps_up());
+  store_.disk().flush(mailbox_.later(request, wire::Number{}));
+  return {};
+}
+
+Status Requests::check_disk_keeps_up() const {
+  if (store_.disk().can_take_waiter()) return {};
+  return fail(Code::kUnavailable, "{} calls wait for the disk already; check the drive",
+              store::DiskTier::kMaxWaiters);
 }
 
 Status Requests::serve(RequestId request, const wire::List& list) {
@@ -174,7 +240,7 @@ Status Requests::serve(RequestId request, const wire::GetStats& /*get_stats*/) {
   store_.hear_readers();
   Stats stats = store_.stats();
   stats.merge(node_stats_());
-  stats["waiting_calls"] = waits_.count() + writes_.parked_count();
+  stats["waiting_calls"] = waits_.count() + writes_.parked_count() + fetches_.count();
   wire::StatsReply reply;
   for (const auto& [name, value] : stats) {
     if (const auto* text = std::get_if<std::string>(&value)) {

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "node/fetches.h"
 #include "node/mailbox.h"
 #include "node/waits.h"
 #include "node/writes.h"
@@ -41,12 +42,18 @@ class Requests {
   Status serve(RequestId request, const wire::Invalidate& invalidate);
   Status serve(RequestId request, const wire::List& list);
   Status serve(RequestId request, const wire::GetStats& get_stats);
+  Status serve(RequestId request, const wire::Fetch& fetch);
+  Status serve(RequestId request, const wire::ReadAhead& read_ahead);
+  Status serve(RequestId request, const wire::Demote& demote);
+  Status serve(RequestId request, const wire::Flush& flush);
+  Status check_disk_keeps_up() const;
 
   store::Store& store_;
   Mailbox mailbox_;
   std::function<Stats()> node_stats_;
   Waits waits_;
   Writes writes_;
+  Fetches fetches_;
 };
 
 }  // namespace tiffin::node

@@ -12,6 +12,7 @@ namespace {
 // A session's socket has the token 2 * id, and its bell the next one. Ids start at 1.
 constexpr std::uint64_t kListenerToken = 0;
 constexpr std::uint64_t kStopToken = 1;
+constexpr std::uint64_t kDiskToken = UINT64_MAX;
 
 // The node stops reading from a client that leaves this much unread.
 constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
@@ -32,17 +33,20 @@ Server::Server(store::Store& store, const memory::Arena& arena, const Listener& 
 
 Status Server::watch(const Bell& stop) {
   TIFFIN_TRY(poller_.add(listener_.socket(), kListenerToken, EPOLLIN));
+  TIFFIN_TRY(poller_.add(store_.disk().bell().fd(), kDiskToken, EPOLLIN));
   return poller_.add(stop.fd(), kStopToken, EPOLLIN);
 }
 
 void Server::run() {
-  Time due = Time::max();
+  Time due = Clock::now();
   while (true) {
     for (const epoll_event& event : poller_.wait(std::min(due, resume_accepting_))) {
       const std::uint64_t token = event.data.u64;
       if (token == kStopToken) return;
       if (token == kListenerToken) {
         accept_clients();
+      } else if (token == kDiskToken) {
+        store_.disk().bell().clear();
       } else if (token % 2 == 0) {
         on_socket(token / 2, event.events);
       } else {
@@ -56,6 +60,11 @@ void Server::run() {
     due = requests_.maintain();
     flush_sessions();
   }
+}
+
+void Server::hang_up() {
+  ::shutdown(listener_.socket().get(), SHUT_RDWR);
+  for (const auto& [id, session] : sessions_) ::shutdown(session.stream.socket().get(), SHUT_RDWR);
 }
 
 void Server::accept_clients() {
@@ -171,7 +180,9 @@ void Server::close(SessionId id, Session& session) {
 }
 
 void Server::deliver(SessionId id, std::string_view frame) {
-  Session& session = sessions_.at(id);
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return;  // It left while the disk worked.
+  Session& session = found->second;
   session.stream.queue_encoded(frame);
   if (!std::exchange(session.unflushed, true)) unflushed_.push_back(id);
 }

@@ -27,6 +27,8 @@ class Server {
   Status watch(const Bell& stop);
   // Returns when `stop` rings.
   void run();
+  // Tells all clients, and those who come later, that no more answers will.
+  void hang_up();
 
  private:
   struct Session {

@@ -16,10 +16,10 @@ constexpr std::uint64_t kProcessBytes = 16 * kMiB;  // Code, stacks and socket b
 constexpr std::uint64_t kArenaBytesPerPageTableByte = 512;
 
 // Enough for values of 4 KiB, and for smaller ones up to 16 million.
-std::uint64_t ample_objects(std::uint64_t memory_bytes) {
+std::uint64_t ample_objects(std::uint64_t bytes) {
   // Twice, because a block may need a placeholder for its parent.
-  const std::uint64_t smallest_values = (2 * memory_bytes / kGranuleBytes) + kMinObjects;
-  return std::min({smallest_values, std::max(16 * kMiB, memory_bytes / (4 * kKiB)), kMaxObjects});
+  const std::uint64_t smallest_values = (2 * bytes / kGranuleBytes) + kMinObjects;
+  return std::min({smallest_values, std::max(16 * kMiB, bytes / (4 * kKiB)), kMaxObjects});
 }
 
 }  // namespace
@@ -37,18 +37,25 @@ Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
                    kMaxObjects);
   }
 
+  std::uint64_t all_tiers = arena;
+  for (const DiskOptions& disk : options.disks)
+    all_tiers += std::min(disk.size_bytes, index::kMaxValueBytes);
+  const std::uint64_t per_object =
+      store::kMaxMetadataBytesPerObject +
+      (options.disks.empty() ? 0 : store::kMaxDiskMetadataBytesPerObject);
   const std::uint64_t fixed = arena + (arena / kArenaBytesPerPageTableByte) + kProcessBytes;
   const std::uint64_t fewest =
       chosen_by_user ? options.max_objects : std::max(kMinObjects, arena / (64 * kKiB));
-  const std::uint64_t needed = fixed + (fewest * store::kMaxMetadataBytesPerObject);
+  const std::uint64_t needed = fixed + (fewest * per_object);
   if (needed > headroom.bytes) {
     return invalid("a store of {} needs {} with its index, but {}; ask for less memory{}, or {}",
                    format_size(arena), format_size(needed), headroom.limit,
                    chosen_by_user ? " or fewer objects" : "", headroom.remedy);
   }
   // The index may take half of what is left; the rest is for the engine beside it.
-  const std::uint64_t affordable = (headroom.bytes - fixed) / 2 / store::kMaxMetadataBytesPerObject;
-  const std::uint64_t most = chosen_by_user ? fewest : std::min(ample_objects(arena), affordable);
+  const std::uint64_t affordable = (headroom.bytes - fixed) / 2 / per_object;
+  const std::uint64_t most =
+      chosen_by_user ? fewest : std::min(ample_objects(all_tiers), affordable);
   return static_cast<std::uint32_t>(std::min(std::max(fewest, most), kMaxObjects));
 }
 

@@ -16,7 +16,7 @@ store::PinRequest pin_request(const wire::PinSetting& setting) {
 Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::string_view body) {
   TIFFIN_TRY(check(reserve));
   store_.hear_readers();
-  if (try_answer(request, reserve, !reserve.wait)) return {};
+  if (try_answer(request, reserve)) return {};
   if (parked_.size() >= kMaxParked || parked_bytes_ + body.size() > kMaxParkedBytes) {
     return fail(Code::kStoreFull, "the store is full and too many puts wait for room; put later");
   }
@@ -37,7 +37,17 @@ Status Writes::commit(RequestId request, const wire::Commit& commit) {
                      {reservation.overwrite, reservation.atomic, pin_request(reservation.pin)})) {
     reply.outcomes.push_back(stored ? Outcome::kYes : Outcome::kNo);
   }
-  mailbox_.answer(request, reply);
+  // A key's earlier value must be gone for good before its new one counts as stored.
+  const store::Durability& durability = store_.disk().durability();
+  const auto replaces = [&](store::Slot slot) {
+    return store_.is_stored(slot) && durability.at_risk(store_.index().table().key_of(slot));
+  };
+  if (reservation.named && durability.any_at_risk() &&
+      std::ranges::any_of(reservation.slots, replaces)) {
+    store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
+  } else {
+    mailbox_.answer(request, reply);
+  }
   waits_.on_commit(reservation.slots);
   return {};
 }
@@ -63,8 +73,7 @@ Time Writes::retry_parked(Time now) {
   if (parked_.empty()) return Time::max();
   if (now < next_retry_) return next_retry_;
   store_.hear_readers();
-  unpark_if(
-      [&](const Parked& parked) { return try_answer(parked.request, parked.reserve, false); });
+  unpark_if([&](const Parked& parked) { return try_answer(parked.request, parked.reserve); });
   // Attempts that fail get at most a fifth of the node's time.
   next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
   return Time::max();
@@ -83,8 +92,7 @@ Status Writes::check(const wire::Reserve& reserve) const {
   return {};
 }
 
-bool Writes::try_answer(RequestId request, const wire::Reserve& reserve,
-                        bool even_if_nothing_fits) {
+bool Writes::try_answer(RequestId request, const wire::Reserve& reserve) {
   const auto has_no_room = [](const auto& item) { return item.outcome == Outcome::kNoRoom; };
   wire::Grants grants{std::vector<wire::Grants::Item>(reserve.items.size())};
   std::vector<store::Slot> slots;
@@ -94,12 +102,16 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve,
     abort(std::exchange(slots, {}));
     std::ranges::fill(grants.items, wire::Grants::Item{});
   }
-  if (!even_if_nothing_fits && std::ranges::all_of(grants.items, has_no_room)) return false;
+  // Room that the disk is about to make is worth waiting for in any case.
+  const bool may_wait = reserve.wait || store_.disk().writes().backlog_bytes() > 0;
+  if (may_wait && !grants.items.empty() && std::ranges::all_of(grants.items, has_no_room))
+    return false;
 
   if (!slots.empty()) {
     Reservation& reservation = reservations_[request];
     abort(reservation.slots);  // Only a faulty client uses an id twice.
-    reservation = {std::move(slots), reserve.pin, reserve.overwrite, reserve.atomic};
+    reservation = {std::move(slots), reserve.pin, reserve.overwrite, reserve.atomic,
+                   reserve.scope.kind == KeyKind::kNamed};
   }
   mailbox_.answer(request, grants);
   return true;
@@ -112,7 +124,7 @@ void Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
   for (const wire::Reserve::Item& item : reserve.items) {
     if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
   }
-  std::uint64_t too_large = store_.capacity() + 1;
+  std::uint64_t too_large = store_.disk().writes().is_backlog_full() ? 0 : store_.capacity() + 1;
   // A later write of the same key, or a later block of a chain, may not overtake one that waits.
   std::unordered_set<std::string_view> put_off;
   for (std::size_t position = 0; position < reserve.items.size(); ++position) {

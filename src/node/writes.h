@@ -44,6 +44,7 @@ class Writes {
     wire::PinSetting pin;
     bool overwrite;
     bool atomic;
+    bool named;
   };
   struct Parked {
     RequestId request;
@@ -52,7 +53,7 @@ class Writes {
   };
 
   Status check(const wire::Reserve& reserve) const;
-  bool try_answer(RequestId request, const wire::Reserve& reserve, bool even_if_nothing_fits);
+  bool try_answer(RequestId request, const wire::Reserve& reserve);
   void grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots);
   bool group_may_fit(const wire::Reserve& reserve);
   void abort(const std::vector<store::Slot>& slots);

@@ -4,13 +4,28 @@
 
 namespace tiffin::store {
 
-Catalog::Catalog(index::Writer& index, memory::Allocator& allocator, const Readers& readers,
-                 std::unique_ptr<EvictionPolicy> policy)
+Catalog::Catalog(index::Writer& index, memory::Allocator& allocator, std::byte* arena,
+                 const Readers& readers, const MakePolicy& make_policy, Observer& observer)
     : index_(index),
       allocator_(allocator),
+      arena_(arena),
       readers_(readers),
-      policy_(std::move(policy)),
-      spaces_(index) {}
+      memory_policy_(make_policy()),
+      disk_policy_(make_policy()),
+      observer_(observer),
+      spaces_(index, [&observer](SpaceId space) { observer.on_space_end(space); }) {}
+
+Slot Catalog::parent_of(Slot slot) const {
+  return objects_[slot].parent != kNoAnchor ? anchors_[objects_[slot].parent].slot : kNoSlot;
+}
+
+std::string Catalog::parent_key_of(Slot slot) const {
+  return parent_of(slot) != kNoSlot ? key_of(parent_of(slot)) : std::string();
+}
+
+bool Catalog::is_held(Slot slot) const {
+  return objects_[slot].copy == DiskCopy::kWriting || objects_[slot].loading || readers_.hold(slot);
+}
 
 Slot Catalog::find(const Scope& scope, std::string_view key) const {
   const SpaceId space = spaces_.find(scope.space);
@@ -31,7 +46,7 @@ Slot Catalog::reserve(const Scope& scope, std::string_view key, std::string_view
   const SpaceId space = spaces_.find_or_create(scope.space);
   const Slot slot = create(
       {.state = State::kReserved, .kind = scope.kind, .space = space, .extent = extent}, key, size);
-  allocator_.set_owner(extent, slot);
+  if (extent != memory::kNoExtent) allocator_.set_owner(extent, slot);
   occupancy_.reserved_bytes += footprint_of(slot);
   if (!parent.empty()) {
     const Slot known = index_.find(spaces_.domain(space, KeyKind::kBlock), parent);
@@ -49,7 +64,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   }
   const Slot twin = index_.find_twin(slot);
   if (is_stored(twin) && !overwrite) {
-    policy_->touch(twin);
+    touch(twin);
     discard(slot);
     return false;
   }
@@ -66,7 +81,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   object.state = State::kStored;
   occupancy_.reserved_bytes -= footprint_of(slot);
   spaces_.add_member(object.space, slot);
-  policy_->admit(slot);
+  (object.in_memory() ? memory_policy_ : disk_policy_)->admit(slot);
   set_pin(slot, pin);
   return true;
 }
@@ -91,7 +106,7 @@ void Catalog::unlink(Slot slot) {
 
 void Catalog::collect_retired() {
   std::erase_if(retired_, [&](Slot slot) {
-    if (readers_.hold(slot)) return false;
+    if (is_held(slot)) return false;
     occupancy_.retired_bytes -= footprint_of(slot);
     free(slot);
     return true;
@@ -127,7 +142,7 @@ bool Catalog::expire_soft_pin(Time now) {
 
 Time Catalog::next_soft_expiry() const {
   const Slot first = soft_pins_.top();
-  return first == kNoSlot ? Time::max() : Time(Clock::duration(soft_pins_.priority(first)));
+  return first == kNoSlot ? Time::max() : soft_until(first);
 }
 
 AnchorId Catalog::add_child(Slot parent) {
@@ -160,16 +175,26 @@ bool Catalog::is_leased(Slot slot) const {
 
 void Catalog::rank(Slot slot) {
   const Object& object = objects_[slot];
-  set_kept(slot, object.pin == Pin::kHard || is_leased(slot));
-  if (object.pin == Pin::kHard || object.anchor != kNoAnchor) {
-    policy_->set_rank(slot, Rank::kKept);
+  const Rank spare_copy = object.pin == Pin::kSoft ? Rank::kLast : Rank::kNormal;
+  const bool needed = object.pin == Pin::kHard || object.anchor != kNoAnchor;
+  const Rank last_copy = needed ? Rank::kKept : spare_copy;
+  set_kept(slot, object.copy == DiskCopy::kNone && (object.pin == Pin::kHard || is_leased(slot)));
+  if (object.copy == DiskCopy::kWritten) {
+    disk_policy_->set_rank(slot, last_copy);
+    if (object.in_memory()) memory_policy_->set_rank(slot, spare_copy);
   } else {
-    policy_->set_rank(slot, object.pin == Pin::kSoft ? Rank::kLast : Rank::kNormal);
+    memory_policy_->set_rank(slot, object.copy == DiskCopy::kNone ? last_copy : Rank::kKept);
   }
 }
 
+void Catalog::touch(Slot slot) {
+  if (objects_[slot].in_memory()) memory_policy_->touch(slot);
+  if (objects_[slot].copy == DiskCopy::kWritten) disk_policy_->touch(slot);
+}
+
 Slot Catalog::create(const Object& object, std::string_view key, std::uint64_t size) {
-  const std::uint64_t offset = size > 0 ? allocator_[object.extent].offset : 0;
+  const std::uint64_t offset =
+      object.extent != memory::kNoExtent ? allocator_[object.extent].offset : index::kOnDisk;
   const Slot slot = index_.prepare(spaces_.domain(object.space, object.kind), key, offset, size);
   objects_.extend_to(slot) = object;
   spaces_.retain(object.space);
@@ -184,6 +209,7 @@ Slot Catalog::create_placeholder(SpaceId space, std::string_view key) {
 }
 
 void Catalog::free(Slot slot) {
+  observer_.on_copy_unused(slot);
   const Object object = std::exchange(objects_[slot], {});
   if (object.extent != memory::kNoExtent) allocator_.release(object.extent);
   index_.recycle(slot);
@@ -198,14 +224,16 @@ void Catalog::withdraw(Slot slot) {
     free(slot);
     return;
   }
+  observer_.on_copy_unwanted(slot);
   if (object.pin != Pin::kNone) set_pin(slot, {});
   set_kept(slot, false);
-  policy_->forget(slot);
+  if (object.in_memory()) memory_policy_->forget(slot);
+  if (object.copy == DiskCopy::kWritten) disk_policy_->forget(slot);
   spaces_.remove_member(object.space, slot);
   object.state = State::kRetired;
   drop_parent(slot);
-  if (readers_.hold(slot)) {
-    occupancy_.retired_bytes += footprint_of(slot);
+  if (is_held(slot)) {
+    if (object.in_memory()) occupancy_.retired_bytes += footprint_of(slot);
     retired_.push_back(slot);
   } else {
     free(slot);
@@ -213,7 +241,8 @@ void Catalog::withdraw(Slot slot) {
 }
 
 void Catalog::set_kept(Slot slot, bool kept) {
-  if (std::exchange(objects_[slot].counted_as_kept, kept) == kept) return;
+  if (objects_[slot].counted_as_kept == kept) return;
+  objects_[slot].counted_as_kept = kept;
   if (kept) {
     occupancy_.kept_bytes += footprint_of(slot);
   } else {

@@ -7,7 +7,8 @@
 //   leases) hangs on an anchor.
 // - A block that is absent but has children keeps a placeholder in the index. So a chain is whole
 //   again when the block comes back, in whatever order its blocks were stored.
-// - The policy never sees a parent as a candidate, and a reserved child counts already.
+// - A stored object is in memory, on disk or both, and each tier has a policy of its own. Neither
+//   is offered the last copy of a parent, and a reserved child counts already.
 #pragma once
 
 #include <cstdint>
@@ -31,10 +32,16 @@ inline constexpr AnchorId kNoAnchor = 0;
 
 enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlaceholder };
 
+enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
+
 struct Object {
+  bool in_memory() const { return extent != memory::kNoExtent && !loading; }
+
   State state = State::kFree;
   KeyKind kind = KeyKind::kNamed;
   Pin pin = Pin::kNone;
+  DiskCopy copy = DiskCopy::kNone;
+  bool loading = false;  // From the disk, into `extent`.
   bool counted_as_kept = false;
   SpaceId space = kNoSpace;
   memory::ExtentId extent = memory::kNoExtent;
@@ -48,22 +55,44 @@ struct PinRequest {
 };
 
 struct Occupancy {
-  std::uint64_t reserved_bytes = 0;
+  std::uint64_t reserved_bytes = 0;  // Being filled, by a client or from the disk.
   std::uint64_t retired_bytes = 0;
-  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased.
+  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased, and not bound for the disk.
   std::uint64_t hard_pinned_objects = 0;
 };
 
 class Catalog {
  public:
-  Catalog(index::Writer& index, memory::Allocator& allocator, const Readers& readers,
-          std::unique_ptr<EvictionPolicy> policy);
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    // No later start may find the object's disk copy, though a reader may still need it.
+    virtual void on_copy_unwanted(Slot slot) = 0;
+    virtual void on_copy_unused(Slot slot) = 0;
+    virtual void on_space_end(SpaceId space) = 0;
+  };
+
+  Catalog(index::Writer& index, memory::Allocator& allocator, std::byte* arena,
+          const Readers& readers, const MakePolicy& make_policy, Observer& observer);
 
   const Object& operator[](Slot slot) const { return objects_[slot]; }
   bool is_stored(Slot slot) const {
     return objects_.covers(slot) && objects_[slot].state == State::kStored;
   }
   std::uint64_t size_of(Slot slot) const { return index_.table().entry(slot).size(); }
+  bool has_value(Slot slot) const {
+    return is_stored(slot) || (objects_.covers(slot) && objects_[slot].state == State::kRetired);
+  }
+  std::span<std::byte> bytes_of(Slot slot) const {
+    return {arena_ + allocator_[objects_[slot].extent].offset, size_of(slot)};
+  }
+  std::string key_of(Slot slot) const { return index_.table().key_of(slot); }
+  std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
+  // An object, a placeholder or kNoSlot.
+  Slot parent_of(Slot slot) const;
+  std::string parent_key_of(Slot slot) const;
+  // By a reader or by the disk's I/O. A "no" stays true only if the entry was locked first.
+  bool is_held(Slot slot) const;
   // A stored object, or kNoSlot.
   Slot find(const Scope& scope, std::string_view key) const;
 
@@ -81,10 +110,22 @@ class Catalog {
   // The value's bytes are now in `extent`. Its entry must be locked.
   void rehome(Slot slot, memory::ExtentId extent);
 
+  // An object that is on disk only. It replaces any other under its key.
+  Slot restore(const Scope& scope, std::string_view key, std::string_view parent,
+               std::uint64_t size, const PinRequest& pin);
+  void set_copy(Slot slot, DiskCopy copy);
+  // Each needs the other tier to have the object. The first fails if it is held.
+  bool drop_memory_copy(Slot slot);
+  void drop_disk_copy(Slot slot);
+  void begin_load(Slot slot, memory::ExtentId extent);
+  // A load that failed ends the object.
+  void end_load(Slot slot, bool ok);
+
   void set_pin(Slot slot, const PinRequest& pin);
   // Unpins the object whose soft pin ends first, if it has ended.
   bool expire_soft_pin(Time now);
   Time next_soft_expiry() const;
+  Time soft_until(Slot slot) const { return Time(Clock::duration(soft_pins_.priority(slot))); }
 
   // Anchors are made on demand, and live while they have children or leases.
   AnchorId add_child(Slot parent);
@@ -93,10 +134,12 @@ class Catalog {
   void remove_lease(AnchorId id);
   bool is_leased(Slot slot) const;
 
-  // Tells the policy whether, and how readily, the object may be evicted.
+  // Tells the policies whether, and how readily, the object may be evicted; and of a use.
   void rank(Slot slot);
+  void touch(Slot slot);
 
-  EvictionPolicy& policy() { return *policy_; }
+  EvictionPolicy& memory_policy() { return *memory_policy_; }
+  EvictionPolicy& disk_policy() { return *disk_policy_; }
   Spaces& spaces() { return spaces_; }
   const Spaces& spaces() const { return spaces_; }
   const Occupancy& occupancy() const { return occupancy_; }
@@ -110,7 +153,9 @@ class Catalog {
     bool had_stored_child : 1 = false;
   };
 
-  std::uint64_t footprint_of(Slot slot) const { return footprint(size_of(slot)); }
+  std::uint64_t footprint_of(Slot slot) const {
+    return objects_[slot].extent != memory::kNoExtent ? footprint(size_of(slot)) : 0;
+  }
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
   Slot create_placeholder(SpaceId space, std::string_view key);
   void free(Slot slot);
@@ -125,8 +170,11 @@ class Catalog {
 
   index::Writer& index_;
   memory::Allocator& allocator_;
+  std::byte* arena_;
   const Readers& readers_;
-  std::unique_ptr<EvictionPolicy> policy_;
+  std::unique_ptr<EvictionPolicy> memory_policy_;
+  std::unique_ptr<EvictionPolicy> disk_policy_;
+  Observer& observer_;
   Spaces spaces_;
   ChunkedArray<Object> objects_;
   Slab<Anchor> anchors_;

@@ -18,9 +18,8 @@ class Compactor {
     bool eviction_could_help = false;
   };
 
-  Compactor(Catalog& catalog, index::Writer& index, memory::Allocator& allocator,
-            const Readers& readers, std::byte* arena)
-      : catalog_(catalog), index_(index), allocator_(allocator), readers_(readers), arena_(arena) {}
+  Compactor(Catalog& catalog, index::Writer& index, memory::Allocator& allocator, std::byte* arena)
+      : catalog_(catalog), index_(index), allocator_(allocator), arena_(arena) {}
 
   // Moves a large hole's neighbours into other holes until it has `size`. The work is in
   // proportion to `size`.
@@ -41,7 +40,6 @@ class Compactor {
   Catalog& catalog_;
   index::Writer& index_;
   memory::Allocator& allocator_;
-  const Readers& readers_;
   std::byte* arena_;
   std::uint64_t moved_bytes_ = 0;
 };

@@ -12,15 +12,42 @@ ExtentId Evictor::make_room(std::uint64_t size, const std::function<bool()>& has
   if (hole != kNoExtent && has_entries()) return hole;
   if (!worth_evicting_for(size)) return kNoExtent;
 
-  while (!has_entries() && evict_one()) {
+  // A demotion frees no entry, so the disk goes first.
+  while (!has_entries() && (evict_from_disk() || evict_one())) {
   }
   hole = has_entries() ? clear_hole(size) : kNoExtent;
-  for (const Slot slot : passed_over_) {
-    catalog_.policy().touch(slot);
-    catalog_.rank(slot);
-  }
-  passed_over_.clear();
+  reinstate(passed_over_);
   return hole;
+}
+
+ExtentId Evictor::take(ExtentId hole, std::uint64_t size) {
+  constexpr std::uint64_t kPageBytes = 4 * kKiB;
+  constexpr std::uint64_t kAlignFromBytes = 4 * kPageBytes;
+  const memory::Extent& extent = allocator_[hole];
+  const std::uint64_t aligned = round_up(extent.offset, kPageBytes);
+  const bool align =
+      aligning_ && size >= kAlignFromBytes && aligned + size <= extent.offset + extent.size;
+  return allocator_.take_at(hole, align ? aligned : extent.offset, size);
+}
+
+bool Evictor::evict_from_disk() {
+  if (reclaim_invalid()) return true;
+  EvictionPolicy& policy = catalog_.disk_policy();
+  std::vector<Slot> passed_over;
+  Slot victim = policy.victim();
+  for (; victim != kNoSlot && !catalog_[victim].in_memory() && catalog_.is_held(victim);
+       victim = policy.victim()) {
+    policy.set_rank(victim, Rank::kKept);
+    passed_over.push_back(victim);
+  }
+  reinstate(passed_over);
+  if (victim == kNoSlot) return false;
+  if (catalog_[victim].in_memory()) {
+    catalog_.drop_disk_copy(victim);
+  } else {
+    evict(victim);
+  }
+  return true;
 }
 
 bool Evictor::worth_evicting_for(std::uint64_t size) {
@@ -65,19 +92,37 @@ ExtentId Evictor::clear_hole(std::uint64_t size) {
 
 bool Evictor::evict_one() {
   if (reclaim_invalid()) return true;
-  for (Slot victim = catalog_.policy().victim(); victim != kNoSlot;
-       victim = catalog_.policy().victim()) {
-    if (readers_.hold(victim)) {
-      catalog_.policy().set_rank(victim, Rank::kKept);
-      passed_over_.push_back(victim);
-      continue;
+  EvictionPolicy& policy = catalog_.memory_policy();
+  for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
+    if (!catalog_.is_held(victim)) {
+      if (catalog_[victim].copy != DiskCopy::kWritten) {
+        evict(victim);
+        return true;
+      }
+      if (catalog_.drop_memory_copy(victim)) {
+        ++demotions_;
+        return true;
+      }
     }
-    ++evictions_;
-    evicted_bytes_ += catalog_.size_of(victim);
-    catalog_.unlink(victim);
-    return true;
+    policy.set_rank(victim, Rank::kKept);
+    passed_over_.push_back(victim);
   }
   return false;
+}
+
+void Evictor::evict(Slot victim) {
+  ++evictions_;
+  evicted_bytes_ += catalog_.size_of(victim);
+  catalog_.unlink(victim);
+}
+
+void Evictor::reinstate(std::vector<Slot>& passed_over) {
+  for (const Slot slot : passed_over) {
+    if (!catalog_.is_stored(slot)) continue;
+    catalog_.touch(slot);
+    catalog_.rank(slot);
+  }
+  passed_over.clear();
 }
 
 }  // namespace tiffin::store

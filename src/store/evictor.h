@@ -12,12 +12,20 @@ namespace tiffin::store {
 
 class Evictor {
  public:
-  Evictor(Catalog& catalog, memory::Allocator& allocator, const Readers& readers,
-          Compactor& compactor)
-      : catalog_(catalog), allocator_(allocator), readers_(readers), compactor_(compactor) {}
+  Evictor(Catalog& catalog, memory::Allocator& allocator, Compactor& compactor)
+      : catalog_(catalog), allocator_(allocator), compactor_(compactor) {}
 
   // A hole of `size`, with `has_entries` true as well; or kNoExtent while too much is held.
   memory::ExtentId make_room(std::uint64_t size, const std::function<bool()>& has_entries);
+
+  // Takes `size` of a hole that make_room() gave.
+  memory::ExtentId take(memory::ExtentId hole, std::uint64_t size);
+  // From now on, large values start on a page where their hole allows, so that the disk tier need
+  // not copy them.
+  void align_for_direct_io() { aligning_ = true; }
+
+  // Frees some room on a drive.
+  bool evict_from_disk();
 
   // False if `size` would not be free even with all evicted that is neither pinned nor leased.
   bool worth_evicting_for(std::uint64_t size);
@@ -25,18 +33,22 @@ class Evictor {
   // Frees one object of an invalidated namespace, if there is one.
   bool reclaim_invalid();
 
+  std::uint64_t demotions() const { return demotions_; }
   std::uint64_t evictions() const { return evictions_; }
   std::uint64_t evicted_bytes() const { return evicted_bytes_; }
 
  private:
   memory::ExtentId clear_hole(std::uint64_t size);
   bool evict_one();
+  void evict(Slot victim);
+  void reinstate(std::vector<Slot>& passed_over);
 
   Catalog& catalog_;
   memory::Allocator& allocator_;
-  const Readers& readers_;
   Compactor& compactor_;
   std::vector<Slot> passed_over_;  // Victims that were being read, during one make_room().
+  bool aligning_ = false;
+  std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;
   std::uint64_t evicted_bytes_ = 0;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "index/layout.h"
@@ -26,6 +27,8 @@ class EvictionPolicy {
   // kNoSlot if all are kept. The victim stays until it is forgotten or kept.
   virtual index::Slot victim() = 0;
 };
+
+using MakePolicy = std::function<std::unique_ptr<EvictionPolicy>()>;
 
 // Evicts the object whose last use is oldest.
 std::unique_ptr<EvictionPolicy> make_lru_policy();

@@ -24,7 +24,7 @@ SpaceId Spaces::find_or_create(std::string_view name) {
 
 void Spaces::release(SpaceId id) {
   if (--spaces_[id].slots > 0) return;
-  if (is_valid(id)) unpublish(spaces_[id]);
+  if (is_valid(id)) unpublish(id);
   spaces_.erase(id);
 }
 
@@ -54,7 +54,7 @@ void Spaces::remove_member(SpaceId id, Slot slot) {
 
 std::uint64_t Spaces::invalidate(SpaceId id) {
   Space& space = spaces_[id];
-  unpublish(space);
+  unpublish(id);
   visible_objects_ -= space.members;
   if (space.members > 0) invalid_with_members_.push_back(id);
   return space.members;
@@ -65,7 +65,9 @@ Slot Spaces::any_invalid_member() const {
                                        : spaces_[invalid_with_members_.back()].first_member;
 }
 
-void Spaces::unpublish(Space& space) {
+void Spaces::unpublish(SpaceId id) {
+  Space& space = spaces_[id];
+  on_end_(id);
   index_.unlink(space.entry);
   index_.recycle(space.entry);
   space.entry = kNoSlot;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -15,9 +16,12 @@ inline constexpr SpaceId kNoSpace = 0;
 
 class Spaces {
  public:
-  explicit Spaces(index::Writer& index) : index_(index) {}
+  // `on_end` is told when a namespace is invalidated, or has lost its last slot.
+  Spaces(index::Writer& index, std::function<void(SpaceId)> on_end)
+      : index_(index), on_end_(std::move(on_end)) {}
 
   SpaceId find(std::string_view name) const;
+  std::string name_of(SpaceId id) const { return index_.table().key_of(spaces_[id].entry); }
   // Creating one takes an entry of the index. The caller retains it at once.
   SpaceId find_or_create(std::string_view name);
   index::Domain domain(SpaceId id, KeyKind kind) const {
@@ -53,9 +57,10 @@ class Spaces {
     index::Slot next;
   };
 
-  void unpublish(Space& space);
+  void unpublish(SpaceId id);
 
   index::Writer& index_;
+  std::function<void(SpaceId)> on_end_;
   Slab<Space> spaces_;
   ChunkedArray<Links> links_;
   std::vector<SpaceId> invalid_with_members_;

@@ -12,13 +12,14 @@ constexpr std::uint32_t kSlotsPerListing = 4096;
 
 }  // namespace
 
-Store::Store(std::span<std::byte> arena, index::Writer index,
-             std::unique_ptr<EvictionPolicy> policy, std::uint64_t first_lease_id)
+Store::Store(std::span<std::byte> arena, index::Writer index, const MakePolicy& make_policy,
+             std::uint64_t first_lease_id)
     : index_(std::move(index)),
       allocator_(arena.size()),
-      catalog_(index_, allocator_, readers_, std::move(policy)),
-      compactor_(catalog_, index_, allocator_, readers_, arena.data()),
-      evictor_(catalog_, allocator_, readers_, compactor_),
+      catalog_(index_, allocator_, arena.data(), readers_, make_policy, disk_),
+      compactor_(catalog_, index_, allocator_, arena.data()),
+      evictor_(catalog_, allocator_, compactor_),
+      disk_(catalog_, evictor_, allocator_.capacity()),
       leases_(catalog_, first_lease_id) {}
 
 void Store::detach(index::ReaderTable& reader) {
@@ -32,7 +33,7 @@ void Store::hear_readers() {
     reader->drain_hits([&](Slot slot, std::uint32_t hash) {
       // The hash tells a slot from its later uses.
       if (catalog_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash) {
-        catalog_.policy().touch(slot);
+        catalog_.touch(slot);
       }
     });
   }
@@ -41,7 +42,7 @@ void Store::hear_readers() {
 
 bool Store::touch(const Scope& scope, std::string_view key) {
   const Slot slot = catalog_.find(scope, key);
-  if (slot != kNoSlot) catalog_.policy().touch(slot);
+  if (slot != kNoSlot) catalog_.touch(slot);
   return slot != kNoSlot;
 }
 
@@ -59,8 +60,7 @@ Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view p
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
   const memory::ExtentId hole = evictor_.make_room(footprint(size), std::ref(has_entries));
   if (hole == memory::kNoExtent) return kNoSlot;
-  allocator_.take(hole, footprint(size));
-  return catalog_.reserve(scope, key, parent, size, hole);
+  return catalog_.reserve(scope, key, parent, size, evictor_.take(hole, footprint(size)));
 }
 
 std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {
@@ -74,10 +74,12 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
     if (!stored.back()) continue;
     ++puts_;
     put_bytes_ += size;
-    if (options.atomic) group.push_back(slot);
+    group.push_back(slot);
   }
   std::erase_if(group, [&](Slot slot) { return !catalog_.is_stored(slot); });
-  if (!group.empty()) index_.mark_as_group(group);
+  if (options.atomic && !group.empty()) index_.mark_as_group(group);
+  as_one.reset();
+  disk_.on_commit(group, options.atomic);
   return stored;
 }
 
@@ -92,13 +94,35 @@ Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
 
 bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& pin) {
   const Slot slot = catalog_.find(scope, key);
-  if (slot != kNoSlot) catalog_.set_pin(slot, pin);
-  return slot != kNoSlot;
+  if (slot == kNoSlot) return false;
+  catalog_.set_pin(slot, pin);
+  disk_.on_pin(slot);
+  return true;
 }
 
 std::uint64_t Store::invalidate(std::string_view space) {
   const SpaceId id = catalog_.spaces().find(space);
+  disk_.on_invalidate();
   return id != kNoSpace ? catalog_.spaces().invalidate(id) : 0;
+}
+
+void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
+                   std::function<void(const std::vector<bool>&)> then) {
+  std::vector<Slot> slots;
+  for (const std::string_view key : keys) slots.push_back(catalog_.find(scope, key));
+  // The slots may name other objects by the time that the writes have ended.
+  disk_.write(slots, [this, space = std::string(scope.space), kind = scope.kind,
+                      names = std::vector<std::string>(keys.begin(), keys.end()),
+                      then = std::move(then)](const Status&) {
+    std::vector<bool> demoted;
+    for (const std::string& name : names) {
+      const Slot slot = catalog_.find({space, kind}, name);
+      demoted.push_back(slot != kNoSlot && catalog_[slot].copy == DiskCopy::kWritten &&
+                        !catalog_[slot].loading &&
+                        (!catalog_[slot].in_memory() || catalog_.drop_memory_copy(slot)));
+    }
+    then(demoted);
+  });
 }
 
 bool Store::lease(LeaseId id, const Scope& scope, std::string_view key) {
@@ -107,8 +131,11 @@ bool Store::lease(LeaseId id, const Scope& scope, std::string_view key) {
     ++lease_counts_.misses;
     return false;
   }
-  lease_counts_ += {.hits = 1, .hit_bytes = catalog_.size_of(slot)};
-  catalog_.policy().touch(slot);
+  lease_counts_ += {.hits = 1,
+                    .hit_bytes = catalog_.size_of(slot),
+                    .disk_hits = catalog_[slot].in_memory() ? 0U : 1U};
+  disk_.loader().read_ahead(slot);
+  catalog_.touch(slot);
   leases_.add(id, slot);
   return true;
 }
@@ -149,7 +176,7 @@ Stats Store::stats() const {
   index::ReadCounts reads = readers_.counts();
   reads += lease_counts_;
   const Occupancy& occupancy = catalog_.occupancy();
-  return {
+  Stats stats{
       {"objects", catalog_.spaces().visible_objects()},
       {"max_objects", std::uint64_t{index_.table().header().max_slots}},
       {"namespaces", std::uint64_t{catalog_.spaces().visible_count()}},
@@ -158,20 +185,23 @@ Stats Store::stats() const {
       {"reserved_bytes", occupancy.reserved_bytes},
       {"retired_bytes", occupancy.retired_bytes},
       {"compacted_bytes", compactor_.moved_bytes()},
-      {"disk_used_bytes", std::uint64_t{0}},
       {"hard_pinned_objects", occupancy.hard_pinned_objects},
       {"soft_pinned_objects", catalog_.soft_pinned_objects()},
       {"leases", leases_.count()},
       {"leased_keys", leases_.leased_keys()},
       {"hits", reads.hits},
       {"hit_bytes", reads.hit_bytes},
+      {"disk_hits", reads.disk_hits},
       {"misses", reads.misses},
       {"puts", puts_},
       {"put_bytes", put_bytes_},
       {"removes", removes_},
+      {"demotions", evictor_.demotions()},
       {"evictions", evictor_.evictions()},
       {"evicted_bytes", evictor_.evicted_bytes()},
   };
+  stats.merge(disk_.stats());
+  return stats;
 }
 
 }  // namespace tiffin::store

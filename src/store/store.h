@@ -9,6 +9,7 @@
 
 #include "store/catalog.h"
 #include "store/compactor.h"
+#include "store/disk_tier.h"
 #include "store/evictor.h"
 #include "store/leases.h"
 
@@ -16,6 +17,8 @@ namespace tiffin::store {
 
 // The most memory that one object's records take: its entry, key cells and all private tables.
 inline constexpr std::uint64_t kMaxMetadataBytesPerObject = 384;
+// What a disk tier adds to that, at its peak during a start.
+inline constexpr std::uint64_t kMaxDiskMetadataBytesPerObject = 384;
 
 struct CommitOptions {
   bool overwrite = false;
@@ -41,13 +44,14 @@ class Store {
     std::vector<AnchorId> anchors_;
   };
 
-  Store(std::span<std::byte> arena, index::Writer index, std::unique_ptr<EvictionPolicy> policy,
+  Store(std::span<std::byte> arena, index::Writer index, const MakePolicy& make_policy,
         std::uint64_t first_lease_id);
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
 
   const index::Writer& index() const { return index_; }
   std::uint64_t capacity() const { return allocator_.capacity(); }
+  std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
 
   void attach(index::ReaderTable& reader) { readers_.attach(reader); }
   void detach(index::ReaderTable& reader);
@@ -77,8 +81,14 @@ class Store {
   // Returns the number of objects that it had. Their memory comes back through maintain().
   std::uint64_t invalidate(std::string_view space);
 
+  DiskTier& disk() { return disk_; }
+  // Writes the objects if need be, and frees their memory. For each key, `then` is told whether it
+  // is now on disk only.
+  void demote(const Scope& scope, std::span<const std::string_view> keys,
+              std::function<void(const std::vector<bool>&)> then);
+
   Leases& leases() { return leases_; }
-  // Counts a hit or a miss.
+  // Counts a hit or a miss, and starts the read-ahead.
   bool lease(LeaseId id, const Scope& scope, std::string_view key);
   void end_lease(LeaseId id, const Scope& scope, std::string_view key);
 
@@ -98,6 +108,7 @@ class Store {
   Catalog catalog_;
   Compactor compactor_;
   Evictor evictor_;
+  DiskTier disk_;
   Leases leases_;
   index::ReadCounts lease_counts_;
   std::uint64_t puts_ = 0;

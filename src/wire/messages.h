@@ -40,6 +40,10 @@ enum class Type : std::uint32_t {
   kInvalidate,
   kList,
   kGetStats,
+  kFetch,
+  kReadAhead,
+  kDemote,
+  kFlush,
 
   kParked = 64,
   kGrants,
@@ -210,6 +214,35 @@ struct Invalidate {
   using Reply = Number;
   std::string_view space;
   TIFFIN_FIELDS(self.space)
+};
+
+// Names entries of the index that the client holds. Answered when at least one has arrived from the
+// disk (kYes) or is lost (kNo).
+struct Fetch {
+  static constexpr Type kType = Type::kFetch;
+  using Reply = Outcomes;
+  std::vector<std::uint32_t> slots;
+  TIFFIN_FIELDS(self.slots)
+};
+
+// Has no answer.
+struct ReadAhead {
+  static constexpr Type kType = Type::kReadAhead;
+  std::vector<std::uint32_t> slots;
+  TIFFIN_FIELDS(self.slots)
+};
+
+struct Demote {
+  static constexpr Type kType = Type::kDemote;
+  using Reply = Outcomes;
+  Keys keys;
+  TIFFIN_FIELDS(self.keys)
+};
+
+struct Flush {
+  static constexpr Type kType = Type::kFlush;
+  using Reply = Number;
+  TIFFIN_FIELDS()
 };
 
 struct Listing {

@@ -8,4 +8,4 @@ target_link_libraries(tiffin_tests PRIVATE
 target_compile_definitions(tiffin_tests PRIVATE TIFFIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Optimising the tests themselves takes longer than running them.
 target_compile_options(tiffin_tests PRIVATE -O0)
-gtest_discover_tests(tiffin_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+gtest_discover_tests(tiffin_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

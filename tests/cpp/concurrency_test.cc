@@ -36,8 +36,7 @@ void race(const std::function<void()>& write, const std::function<void(Random&)>
   write();
 }
 
-TEST(Races, AReadIsExactOrAMissUnderOverwritesEvictionAndCompaction) {
-  const Rig rig(256 * kKiB);
+void race_reads_with_overwrites(const Rig& rig) {
   const Client reader = rig.connect();
   constexpr std::uint64_t kKeys = 32;
   std::atomic<std::uint64_t> hits = 0;
@@ -59,8 +58,21 @@ TEST(Races, AReadIsExactOrAMissUnderOverwritesEvictionAndCompaction) {
         EXPECT_EQ(stamp % kKeys, key);
         EXPECT_TRUE(text_of(view->bytes()) == sealed(stamp));
       });
+  EXPECT_TRUE(eventually([&] { return rig.stat("retired_bytes") == 0; }));
+}
+
+TEST(Races, AReadIsExactOrAMissUnderOverwritesEvictionAndCompaction) {
+  const Rig rig(256 * kKiB);
+  race_reads_with_overwrites(rig);
   EXPECT_GT(rig.stat("compacted_bytes"), 0);
-  EXPECT_EQ(rig.stat("retired_bytes"), 0);
+}
+
+TEST(Races, AReadIsExactOrAMissWhileValuesMoveBetweenTiers) {
+  const TemporaryFolder folder;
+  const Rig rig({.memory_bytes = 128 * kKiB, .disks = {{folder.path(), kMiB}}});
+  race_reads_with_overwrites(rig);
+  EXPECT_GT(rig.stat("promotions"), 100);
+  EXPECT_EQ(rig.stat("disk_errors"), 0);
 }
 
 TEST(Races, ABatchNeverSeesPartOfAnAtomicPut) {

@@ -11,8 +11,12 @@ namespace {
 // protects may also be missing, but never stale.
 class Simulation {
  public:
-  Simulation(std::uint64_t seed, bool tight)
-      : random_(seed), tight_(tight), rig_(tight ? 256 * kKiB : 32 * kMiB) {
+  Simulation(std::uint64_t seed, bool tight, const std::vector<DiskOptions>& disks = {})
+      : random_(seed),
+        tight_(tight),
+        has_disk_(!disks.empty()),
+        rig_({.memory_bytes = tight ? 256 * kKiB : (disks.empty() ? 32 * kMiB : kMiB),
+              .disks = disks}) {
     for (const Client& client : {rig_.client, rig_.connect()}) {
       for (const char* space : {"", "other"}) clients_.push_back(must(client.in_namespace(space)));
     }
@@ -53,11 +57,15 @@ class Simulation {
         break;
       default:
         if (random_.one_in(30)) invalidate();
+        if (has_disk_) must(client_->demote(Names{key}));
     }
   }
 
   void finish() {
     while (!views_.empty() || !leases_.empty()) let_go();
+    if (has_disk_) {
+      EXPECT_GT(rig_.stat("promotions"), 0);
+    }
     if (tight_) {
       EXPECT_GT(rig_.stat("evictions"), 0);
       EXPECT_GT(rig_.stat("compacted_bytes"), 0);
@@ -66,8 +74,9 @@ class Simulation {
     }
     for (const Client& client : clients_) must(client.invalidate());
     for (const char* name : {"memory_used_bytes", "reserved_bytes", "retired_bytes", "leased_keys",
+                             "disk_used_bytes", "disk_objects", "disk_backlog_bytes", "disk_errors",
                              "hard_pinned_objects", "soft_pinned_objects", "namespaces"}) {
-      EXPECT_EQ(rig_.stat(name), 0) << name;
+      EXPECT_TRUE(eventually([&] { return rig_.stat(name) == 0; })) << name;
     }
   }
 
@@ -163,6 +172,7 @@ class Simulation {
 
   Random random_;
   bool tight_;
+  bool has_disk_;
   Rig rig_;
   std::vector<Client> clients_;
   std::array<std::map<std::string, Expected>, 2> spaces_;
@@ -185,11 +195,26 @@ TEST(Model, RandomOperationsAgreeWithAMap) {
   }
 }
 
+TEST(Model, RandomOperationsOverTwoTiersAgreeWithAMap) {
+  for (std::uint64_t seed = 0; seed < 3; ++seed) {
+    const TemporaryFolder folder;
+    Simulation simulation(seed, false, {{folder.path(), 16 * kMiB, 0, static_cast<DiskIo>(seed)}});
+    for (int step = 0; step < 3000; ++step) {
+      simulation.step();
+      ASSERT_FALSE(HasFailure()) << "seed " << seed << ", step " << step;
+    }
+    simulation.finish();
+  }
+}
+
 // Blocks form a ternary tree, and are stored as paths from its root.
 TEST(Model, NoBlockOutlivesItsParent) {
   for (std::uint64_t seed = 0; seed < 6; ++seed) {
     Random random(seed);
-    const Rig rig(128 * kKiB, seed % 2 == 0 ? 0 : 64);
+    const TemporaryFolder folder;
+    NodeOptions options{.memory_bytes = 128 * kKiB, .max_objects = seed % 2 * 64};
+    if (seed >= 4) options.disks = {{folder.path(), kMiB}};
+    const Rig rig(options);
     const Client blocks = rig.client.with_kind(KeyKind::kBlock);
     for (int step = 0; step < 400; ++step) {
       Puts path;
@@ -201,15 +226,16 @@ TEST(Model, NoBlockOutlivesItsParent) {
       }
       must(blocks.put_many(path.items(),
                            {.pin = static_cast<Pin>(random.below(2)), .wait_for_room = false}));
-      for (const ObjectInfo& block : must(blocks.list("", 1000))) {
+      static_cast<void>(rig.client.flush());  // Eviction from the disk must not race the listing.
+      const std::vector<ObjectInfo> stored = must(blocks.list("", 1000));
+      for (const ObjectInfo& block : stored) {
         const std::string parent = block.key.substr(0, block.key.size() - 1);
         ASSERT_TRUE(parent.empty() || must(blocks.exists(parent)))
             << "seed " << seed << ", " << block.key;
-        if (random.one_in(20)) {
-          ASSERT_EQ(get(blocks, block.key),
-                    pattern(block.size, std::hash<std::string>()(block.key)));
-        }
       }
+      const ObjectInfo& block = stored[random.below(stored.size())];
+      ASSERT_TRUE(get(blocks, block.key) ==
+                  pattern(block.size, std::hash<std::string>()(block.key)));
     }
     EXPECT_GT(rig.stat("evictions"), 100);
     EXPECT_TRUE(put(rig.client, "everything", pattern(128 * kKiB, 0), {.wait_for_room = false}));

@@ -14,14 +14,17 @@ ROOT = Path(__file__).parents[2]
 
 
 class Node:
-    def __init__(self, address, *flags):
+    def __init__(self, address, *flags, **popen_options):
         self.address = str(address)
         self.flags = flags
+        self.popen_options = popen_options
         self.start()
 
     def start(self):
         command = [PROGRAM, "serve", "--socket", self.address, *map(str, self.flags)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, **self.popen_options
+        )
         with self.process.stdout as output:
             assert "ready" in output.readline()
 
@@ -64,8 +67,9 @@ def run_python(script, *arguments, **environment):
 @contextlib.contextmanager
 def python_process(script, *arguments):
     """Yields the process once it has printed a line, which is in `first_line`."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(_python(script, arguments), **pipes) as process:
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    options["cwd"] = Path(__file__).parent
+    with subprocess.Popen(_python(script, arguments), **options) as process:
         try:
             process.first_line = process.stdout.readline().strip()
             assert process.first_line

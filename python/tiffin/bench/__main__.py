@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 import tiffin
 from tiffin._options import size_in_bytes
-from tiffin.bench import bandwidth, latency, metadata
+from tiffin.bench import bandwidth, disk, latency, metadata
 from tiffin.bench.figures import Figure, describe_machine, table
 
-_PARTS = ("bandwidth", "latency", "metadata", "model")
+_PARTS = ("bandwidth", "latency", "metadata", "disk", "model")
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -20,8 +20,9 @@ def _parse_arguments() -> argparse.Namespace:
         description="Starts nodes of its own, and measures them from this process.",
     )
     parser.add_argument("--only", choices=_PARTS, action="append", help="run only this part")
-    parser.add_argument("--all", action="store_true", help="also the model, which needs torch")
-    parser.add_argument("--working-set", default="1GiB", help="bytes moved in a round (1GiB)")
+    parser.add_argument("--all", action="store_true", help="also the disk (needs fio) and a model")
+    parser.add_argument("--disk", default=".", help="a folder on the drive to measure (.)")
+    parser.add_argument("--working-set", default="1GiB", help="the node's memory (1GiB)")
     parser.add_argument("--rounds", type=int, default=7, help="the median of this many (7)")
     parser.add_argument("--objects", type=int, default=1_000_000, help="for metadata (1000000)")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -35,7 +36,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _measure(arguments: argparse.Namespace) -> list[Figure]:
-    parts = arguments.only or [part for part in _PARTS if arguments.all or part != "model"]
+    parts = arguments.only or (_PARTS if arguments.all else _PARTS[:3])
     working_set = size_in_bytes(arguments.working_set, "--working-set")
     figures = []
     if "bandwidth" in parts:
@@ -44,6 +45,9 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += latency.measure(arguments.program, arguments.rounds)
     if "metadata" in parts:
         figures += metadata.measure(arguments.program, arguments.objects)
+    if "disk" in parts:
+        figures += disk.measure(arguments.program, arguments.disk, working_set, arguments.rounds)
+        figures += disk.measure_start(arguments.program, arguments.disk, arguments.objects)
     if "model" in parts:
         from tiffin.bench import model
 
@@ -55,7 +59,7 @@ def main() -> int:
     arguments = _parse_arguments()
     try:
         figures = _measure(arguments)
-    except (tiffin.Error, ModuleNotFoundError) as error:
+    except (tiffin.Error, OSError, ModuleNotFoundError) as error:
         print(f"tiffin: {error}", file=sys.stderr)
         return 1
     if arguments.json:

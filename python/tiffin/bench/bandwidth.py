@@ -129,9 +129,9 @@ def measure(program: str, working_set: int, rounds: int) -> list[Figure]:
     if size == 0:
         raise tiffin.InvalidArgument("the working set is too small; give at least 64MiB")
     with (
-        running_node(program, size) as address,
-        tiffin.connect(address, copy_threads=1) as one_thread,
-        tiffin.connect(address) as all_threads,
+        running_node(program, size) as node,
+        tiffin.connect(node.address, copy_threads=1) as one_thread,
+        tiffin.connect(node.address) as all_threads,
     ):
         stores = {"1 thread": one_thread, "all threads": all_threads}
         speeds = _run_rounds(Memory(size), stores, rounds)

@@ -16,7 +16,7 @@ class Figure:
     median: float
     lowest: float
     highest: float
-    ratio: float | None = None  # The median of each round's ratio to its part's first row.
+    ratio: float | None = None  # The median of each round's ratio to its baseline.
 
 
 def summarise(

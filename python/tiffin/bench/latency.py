@@ -35,8 +35,8 @@ def measure(program: str, rounds: int) -> list[Figure]:
         theirs,
         subprocess.Popen([sys.executable, "-c", _ECHO], stdin=theirs.fileno()),
         ours,
-        running_node(program, 2 * KEYS * VALUE_BYTES) as address,
-        tiffin.connect(address) as store,
+        running_node(program, 2 * KEYS * VALUE_BYTES) as node,
+        tiffin.connect(node.address) as store,
     ):
         store.put_many(keys, [value] * KEYS)
         calls: dict[str, tuple[Callable[[str], object], int]] = {

@@ -25,7 +25,7 @@ def resident_bytes_outside_arena(pid: int) -> int:
 
 
 def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
-    with running_node(program, objects * len(VALUE)) as address, tiffin.connect(address) as named:
+    with running_node(program, objects * len(VALUE)) as node, tiffin.connect(node.address) as named:
         store = named.blocks() if chained else named
         pid = store.stats()["pid"]
         before = resident_bytes_outside_arena(pid)

@@ -57,7 +57,7 @@ def measure(program: str, rounds: int) -> list[Figure]:
     greedy: dict[str, Any] = {"max_new_tokens": 1, "do_sample": False}
     model.generate(prefix, **greedy, **{cache_argument(model): held})
     times: dict[str, list[float]] = defaultdict(list)
-    with running_node(program, 512 << 20) as address, tiffin.connect(address) as store:
+    with running_node(program, 512 << 20) as node, tiffin.connect(node.address) as store:
         cached = tiffin.hf.CachedModel(model, store)
         cached.generate(prefix, **greedy)
         for _ in range(3 * rounds):

@@ -11,20 +11,51 @@ import tiffin
 _PREFAULT_SECONDS = 600
 
 
+class NodeProcess:
+    """`tiffin serve`, with any further flags."""
+
+    def __init__(self, program: str, address: str, memory_bytes: int, *flags: str) -> None:
+        self.address = address
+        self._command = [
+            program,
+            "serve",
+            "--socket",
+            address,
+            "--memory",
+            str(memory_bytes),
+            *flags,
+        ]
+        self.start()
+
+    def start(self) -> None:
+        """Return once the node is ready."""
+        self._process = subprocess.Popen(
+            self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        said = []
+        with self._process.stdout or contextlib.nullcontext(()) as lines:
+            for line in lines:
+                if line.startswith("tiffin: ready"):
+                    return
+                said.append(line.strip().removeprefix("tiffin: "))
+        self._process.wait()
+        raise tiffin.Unavailable(f"the node did not start: {' '.join(said)}")
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
 @contextlib.contextmanager
-def running_node(program: str, memory_bytes: int) -> Iterator[str]:
-    """Yield the node's address, once its background pre-faulting is over."""
+def running_node(program: str, memory_bytes: int, *flags: str) -> Iterator[NodeProcess]:
+    """Yield a node whose background pre-faulting is over."""
     with tempfile.TemporaryDirectory(prefix="tiffin-bench-") as folder:
-        address = f"{folder}/socket"
-        command = [program, "serve", "--socket", address, "--memory", str(memory_bytes)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
-            try:
-                if node.stdout is None or "ready" not in node.stdout.readline():
-                    raise tiffin.Unavailable("the benchmark's node did not start")
-                _await_prefault(address)
-                yield address
-            finally:
-                node.terminate()
+        node = NodeProcess(program, f"{folder}/socket", memory_bytes, *flags)
+        try:
+            _await_prefault(node.address)
+            yield node
+        finally:
+            node.kill()
 
 
 def _await_prefault(address: str) -> None:

@@ -1,0 +1,78 @@
+#include "client/fetch.h"
+
+#include <algorithm>
+
+#include "client/parts.h"
+
+namespace tiffin::client {
+namespace {
+
+// What a call asks for at once: enough to keep several drives busy.
+constexpr std::uint64_t kWindowBytes = 64 * kMiB;
+constexpr std::size_t kWindowValues = 1024;
+
+// Waits until some of `window` has been settled, and moves what has arrived to `arrived`.
+Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& window,
+                  std::vector<std::size_t>& arrived) {
+  wire::Fetch request;
+  for (const std::size_t at : window) request.slots.push_back(lookup[at].slot);
+  Claim claim(call.connection());
+  TIFFIN_LET(reply,
+             call.connection().channel().ask(
+                 claim.id(), request, call.deadline(),
+                 "the disk, or for memory to read into; check the drive, or close some views"));
+  claim.keep();
+  if (reply.outcomes.size() != window.size()) return Channel::malformed_answer();
+  std::vector<std::size_t> pending;
+  for (std::size_t row = 0; row < window.size(); ++row) {
+    if (reply.outcomes[row] == wire::Outcome::kNo) {
+      lookup.release(window[row]);
+    } else {
+      (lookup.has_arrived(window[row]) ? arrived : pending).push_back(window[row]);
+    }
+  }
+  window = std::move(pending);
+  return {};
+}
+
+}  // namespace
+
+Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
+             const std::function<Status(std::span<const std::size_t>)>& use) {
+  std::vector<std::size_t> on_disk;
+  std::erase_if(positions, [&](std::size_t at) {
+    if (lookup[at].is_on_disk()) on_disk.push_back(at);
+    return lookup[at].is_on_disk();
+  });
+  TIFFIN_TRY(use(positions));
+
+  std::vector<std::size_t> window;
+  for (auto next = on_disk.begin(); next != on_disk.end() || !window.empty();) {
+    std::uint64_t bytes = 0;
+    for (const std::size_t at : window) bytes += lookup[at].size;
+    for (; next != on_disk.end() && bytes < kWindowBytes && window.size() < kWindowValues; ++next) {
+      window.push_back(*next);
+      bytes += lookup[*next].size;
+    }
+    // The drive may take its time over the whole window, but only what arrives earns credit.
+    const Time start = Clock::now();
+    call.extend(Call::allowance(bytes));
+    positions.clear();
+    TIFFIN_TRY(await_some(call, lookup, window, positions));
+    call.extend(std::min(Clock::now() - start, Call::allowance(bytes)) - Call::allowance(bytes));
+    TIFFIN_TRY(use(positions));
+  }
+  return {};
+}
+
+void read_ahead(const Call& call, const Lookup& lookup, std::size_t count) {
+  std::vector<index::Slot> slots;
+  for (std::size_t at = 0; at < count; ++at) {
+    if (lookup[at].is_on_disk()) slots.push_back(lookup[at].slot);
+  }
+  for (const std::span<index::Slot> part : parts_of(std::span(slots))) {
+    call.connection().channel().tell(wire::ReadAhead{{part.begin(), part.end()}});
+  }
+}
+
+}  // namespace tiffin::client

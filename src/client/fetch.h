@@ -1,0 +1,21 @@
+// Reading what a lookup found, wherever it lies.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "client/lookup.h"
+
+namespace tiffin::client {
+
+// Calls `use` with groups of `positions` whose values are in memory: first all that are there
+// already, then the others as they arrive from the disk. A value that the disk has lost becomes
+// absent in the lookup instead. `use` should release what it has copied, to make room for the rest.
+Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
+             const std::function<Status(std::span<const std::size_t>)>& use);
+
+// Asks the node to start reading those of the first `count` that are on disk. Does not wait.
+void read_ahead(const Call& call, const Lookup& lookup, std::size_t count);
+
+}  // namespace tiffin::client

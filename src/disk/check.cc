@@ -1,0 +1,62 @@
+#include "disk/check.h"
+
+#include <algorithm>
+#include <set>
+
+#include "disk/folder_lock.h"
+#include "disk/survey.h"
+
+namespace tiffin::disk {
+namespace {
+
+bool value_is_exact(File& payloads, const Record& record, PageBuffer& buffer) {
+  if (buffer.bytes().size() < record.head().size) buffer = PageBuffer(record.head().size);
+  std::size_t filled = 0;
+  for (const Piece& piece : record.pieces()) {
+    if (!payloads.read(buffer.bytes().subspan(filled, piece.bytes), piece.offset)) return false;
+    filled += piece.bytes;
+  }
+  return checksum(buffer.bytes().first(filled)) == record.head().payload_sum;
+}
+
+}  // namespace
+
+Result<CheckReport> check(const std::string& folder, const CheckListener& listener) {
+  const Result<Fd> lock = lock_folder(folder);
+  if (!lock.ok()) return lock.error();
+  FileSystem& files = real_file_system();
+  TIFFIN_LET(records, files.open(fmt::format("{}/{}", folder, kRecordsName), OpenMode::kExisting));
+  TIFFIN_LET(payloads,
+             files.open(fmt::format("{}/{}", folder, kPayloadsName), OpenMode::kExisting));
+  if (!records && !payloads) {
+    return invalid("'{}' holds no store; give a folder that was passed to --disk",
+                   printable(folder));
+  }
+  TIFFIN_LET(survey, Survey::take(folder, records.get(), payloads.get()));
+
+  std::set<std::uint64_t> epochs;
+  for (const Record& record : survey.records) {
+    if (record.head().type == RecordType::kNamespace) epochs.insert(record.head().version);
+  }
+  std::erase_if(survey.records, [&](const Record& record) {
+    return record.head().type != RecordType::kObject || !epochs.contains(record.head().epoch);
+  });
+  std::ranges::sort(survey.records, {},
+                    [](const Record& record) { return record.pieces()[0].offset; });
+
+  CheckReport report{.objects = survey.records.size(), .damaged_records = survey.damaged};
+  for (const Record& record : survey.records) report.bytes += record.head().size;
+  PageBuffer buffer;
+  std::uint64_t done = 0;
+  for (const Record& record : survey.records) {
+    if (!value_is_exact(*payloads, record, buffer)) {
+      ++report.damaged_values;
+      listener.on_damaged_value(record.key());
+    }
+    done += record.head().size;
+    listener.on_progress(done, report.bytes);
+  }
+  return report;
+}
+
+}  // namespace tiffin::disk

@@ -1,0 +1,120 @@
+// The bytes on a drive. docs/formats.md has the specification.
+//
+// A record is erased in place, so there are no tombstones: damage to a file can lose an object, but
+// can never bring one back.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tiffin/types.h"
+
+namespace tiffin::disk {
+
+inline constexpr std::uint32_t kFormatVersion = 1;
+inline constexpr std::string_view kRecordsName = "tiffin.records";
+inline constexpr std::string_view kPayloadsName = "tiffin.payloads";
+
+// The unit of payload I/O and allocation. Each file's first page is its header.
+inline constexpr std::uint64_t kPageBytes = 4096;
+// Values up to this size share pages.
+inline constexpr std::uint64_t kMaxPackedBytes = kPageBytes / 2;
+inline constexpr std::size_t kCellBytes = 128;
+inline constexpr std::size_t kMaxPieces = 64;
+
+std::uint64_t checksum(std::span<const std::byte> bytes);
+
+// Within one sector, so it is never torn. Its first three fields and its checksum keep their
+// places in every format.
+struct Header {
+  std::array<char, 8> magic{'T', 'I', 'F', 'F', 'I', 'N', 'K', 'V'};
+  std::uint32_t format = kFormatVersion;
+  std::uint32_t unused = 0;
+  // A node stamps all its drives when it starts, so that one which was away is known by its stamp.
+  std::uint64_t run_count = 0;
+  std::uint64_t run = 0;
+  std::uint64_t next_run = 0;  // Announced on all drives before any of them has it as `run`.
+  std::uint64_t budget_day = 0;
+  std::uint64_t budget_spent = 0;
+  std::uint64_t sum = 0;
+};
+static_assert(sizeof(Header) == 64);
+
+std::string encode(Header header);
+std::optional<Header> decode_header(std::span<const std::byte> bytes);
+
+struct Piece {
+  std::uint64_t offset;
+  std::uint64_t bytes;
+};
+
+enum class RecordType : std::uint8_t { kObject = 1, kNamespace = 2 };
+
+// The part of a record that is rewritten in place. It has a checksum of its own.
+struct RecordState {
+  std::uint64_t soft_until_ms = 0;  // Since 1970.
+  Pin pin = Pin::kNone;
+  std::uint8_t sealed = 0;  // Its whole commit group had been durable.
+  std::uint16_t unused = 0;
+  std::uint32_t sum = 0;
+};
+
+// The start of a record. Its pieces, its key and its parent's key follow.
+struct RecordHead {
+  std::uint8_t marker = 'R';
+  RecordType type = RecordType::kObject;
+  KeyKind kind = KeyKind::kNamed;
+  std::uint8_t piece_count = 0;
+  std::uint16_t key_bytes = 0;
+  std::uint16_t parent_bytes = 0;
+  std::uint64_t sum = 0;
+  RecordState state;
+  std::uint64_t version = 0;  // Orders all writes of a node. Never 0.
+  std::uint64_t epoch = 0;    // The version of its namespace's record.
+  std::uint64_t group = 0;    // Its commit group, or 0.
+  std::uint64_t size = 0;
+  std::uint64_t payload_sum = 0;
+};
+static_assert(sizeof(RecordHead) == 72);
+inline constexpr std::size_t kStateOffset = offsetof(RecordHead, state);
+
+// In whole cells.
+std::size_t record_bytes(std::size_t pieces, std::size_t key_bytes, std::size_t parent_bytes);
+
+// Fills in the head's lengths and checksums.
+std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_view key,
+                   std::string_view parent);
+std::string encode(RecordState state, std::uint64_t version);
+
+// A valid record, inside the buffer that was scanned.
+class Record {
+ public:
+  // Checks the record that starts `cells`, and joins its cells in place.
+  static std::optional<Record> parse(std::span<std::byte> cells);
+
+  const RecordHead& head() const { return *head_; }
+  std::span<const Piece> pieces() const {
+    return {reinterpret_cast<const Piece*>(head_ + 1), head_->piece_count};
+  }
+  std::string_view key() const { return {text(), head_->key_bytes}; }
+  std::string_view parent() const { return {text() + head_->key_bytes, head_->parent_bytes}; }
+  std::size_t stored_bytes() const {
+    return record_bytes(head_->piece_count, head_->key_bytes, head_->parent_bytes);
+  }
+
+ private:
+  explicit Record(const RecordHead* head) : head_(head) {}
+  const char* text() const {
+    return reinterpret_cast<const char*>(head_ + 1) + pieces().size_bytes();
+  }
+
+  const RecordHead* head_;
+};
+
+}  // namespace tiffin::disk

@@ -1,0 +1,210 @@
+#include "disk/space.h"
+
+#include <algorithm>
+
+namespace tiffin::disk {
+
+using memory::ExtentId;
+using memory::kNoExtent;
+
+std::uint64_t Space::own_record_bytes(std::uint64_t size) {
+  return round_up(size / 64, kPageBytes);
+}
+
+std::uint64_t Space::payloads_end(std::uint64_t size) {
+  return (size - own_record_bytes(size) - kPageBytes) / kPageBytes * kPageBytes;
+}
+
+std::uint64_t Space::records_end(std::uint64_t size) { return size / 2 / kPageBytes * kPageBytes; }
+
+Space::Space(std::uint64_t size, File& payloads)
+    : payload_file_(payloads),
+      payloads_(payloads_end(size) - kPageBytes),
+      records_(records_end(size) - kPageBytes),
+      own_record_bytes_(own_record_bytes(size)) {}
+
+std::vector<Place> Space::adopt(std::span<const Record> records,
+                                std::span<const std::uint64_t> offsets) {
+  std::vector<Place> places(records.size());
+  adopt_payloads(records, places);
+  ExtentId rest = records_.lowest();
+  std::uint64_t end = 0;
+  for (std::size_t at = 0; at < records.size(); ++at) {
+    const std::uint64_t start = offsets[at] - kPageBytes;
+    if (start >= records_.capacity()) break;
+    end = std::min(start + records[at].stored_bytes(), records_.capacity());
+    places[at].record = records_.take_at(rest, start, end - start);
+    rest = records_[places[at].record].above;
+  }
+  cover_records_to(end);
+  return places;
+}
+
+void Space::adopt_payloads(std::span<const Record> records, std::span<Place> places) {
+  struct Claim {
+    std::uint64_t start;
+    std::uint64_t end;
+    std::size_t number;  // Counts through the pieces of all records.
+  };
+  std::vector<Claim> claims;
+  claims.reserve(records.size());
+  for (const Record& record : records) {
+    for (const Piece& piece : record.pieces()) {
+      const std::uint64_t start = ((piece.offset / kPageBytes) - 1) * kPageBytes;
+      claims.push_back({start, start + round_up(piece.bytes, kPageBytes), claims.size()});
+    }
+  }
+  std::ranges::sort(claims, {}, &Claim::start);
+  std::vector<ExtentId> extents(claims.size());
+  ExtentId last = kNoExtent;
+  for (const Claim& claim : claims) {
+    if (claim.start >= payloads_.capacity()) break;
+    if (last == kNoExtent || payloads_[last].offset != claim.start) {
+      last =
+          payloads_.take_at(last == kNoExtent ? payloads_.lowest() : payloads_[last].above,
+                            claim.start, std::min(claim.end, payloads_.capacity()) - claim.start);
+    }
+    extents[claim.number] = last;
+  }
+
+  auto next = extents.begin();
+  for (std::size_t at = 0; at < records.size(); ++at) {
+    ExtentId previous = kNoExtent;
+    for (const Piece& piece : records[at].pieces()) {
+      const ExtentId extent = *next++;
+      if (extent == kNoExtent) continue;
+      if (previous == kNoExtent) {
+        places[at] = {.payload = extent,
+                      .within_page = static_cast<std::uint16_t>(piece.offset % kPageBytes)};
+      } else {
+        payloads_.set_owner(previous, extent);
+      }
+      if (records[at].head().size <= kMaxPackedBytes)
+        payloads_.set_owner(extent, payloads_[extent].owner + 1);
+      previous = extent;
+    }
+  }
+}
+
+std::uint64_t Space::used_bytes() const {
+  return (payload_capacity() - payloads_.free_bytes()) +
+         (records_.capacity() - records_.free_bytes());
+}
+
+std::optional<Place> Space::allocate(std::uint64_t size, std::size_t key_bytes,
+                                     std::size_t parent_bytes) {
+  Place place;
+  std::size_t pieces = 0;
+  if (size > kMaxPackedBytes) {
+    pieces = allocate_pieces(size, place);
+  } else if (size > 0) {
+    pieces = allocate_packed(size, place) ? 1 : 0;
+  }
+  if (size > 0 && pieces == 0) return std::nullopt;
+  place.record = allocate_record(record_bytes(pieces, key_bytes, parent_bytes));
+  if (place.record != kNoExtent) return place;
+  if (size > 0) release_payload(place, size);
+  if (size <= kMaxPackedBytes) open_page_fill_ -= size;
+  return std::nullopt;
+}
+
+// The open page counts as one of its own values, so that it is not freed while it is filled.
+bool Space::allocate_packed(std::uint64_t size, Place& place) {
+  if (open_page_ == kNoExtent || open_page_fill_ + size > kPageBytes) {
+    close_page();
+    open_page_ = payloads_.find_hole(kPageBytes);
+    if (open_page_ == kNoExtent) return false;
+    payloads_.take(open_page_, kPageBytes);
+    payloads_.set_owner(open_page_, 1);
+    open_page_fill_ = 0;
+  }
+  payloads_.set_owner(open_page_, payloads_[open_page_].owner + 1);
+  place.payload = open_page_;
+  place.within_page =
+      static_cast<std::uint16_t>(std::exchange(open_page_fill_, open_page_fill_ + size));
+  return true;
+}
+
+// Returns their number, or 0.
+std::size_t Space::allocate_pieces(std::uint64_t size, Place& place) {
+  std::uint64_t left = round_up(size, kPageBytes);
+  if (left > payloads_.free_bytes()) return 0;
+  std::size_t count = 0;
+  for (ExtentId previous = kNoExtent; left > 0; ++count) {
+    ExtentId hole = payloads_.find_hole(left);
+    if (hole == kNoExtent) hole = payloads_.large_hole();
+    // The holes only get smaller, so this one tells whether the rest can fit.
+    if (payloads_[hole].size * (kMaxPieces - count) < left) {
+      release_payload(place, size);
+      return 0;
+    }
+    const std::uint64_t taken = std::min<std::uint64_t>(left, payloads_[hole].size);
+    payloads_.take(hole, taken);
+    left -= taken;
+    if (previous == kNoExtent) {
+      place.payload = hole;
+    } else {
+      payloads_.set_owner(previous, hole);
+    }
+    previous = hole;
+  }
+  return count;
+}
+
+ExtentId Space::allocate_record(std::size_t bytes) {
+  const ExtentId hole = records_.find_hole(bytes);
+  if (hole == kNoExtent || !cover_records_to(records_[hole].offset + bytes)) return kNoExtent;
+  records_.take(hole, bytes);
+  return hole;
+}
+
+// What the records borrow is taken out of the payloads' file for the rest of the run.
+bool Space::cover_records_to(std::uint64_t end) {
+  while (own_record_bytes_ + borrowed_ < end) {
+    const ExtentId hole = payloads_.large_hole();
+    if (hole == kNoExtent) return false;
+    const std::uint64_t step =
+        std::min<std::uint64_t>(payloads_[hole].size, round_up(own_record_bytes_ / 8, kPageBytes));
+    const std::uint64_t start = payloads_[hole].offset + payloads_[hole].size - step;
+    payloads_.take_at(hole, start, step);
+    payload_file_.punch_hole(kPageBytes + start, step);
+    loans_.push_back({kPageBytes + start, step});
+    borrowed_ += step;
+  }
+  return true;
+}
+
+void Space::return_borrowed_to_file_system() const {
+  for (const Piece& loan : loans_) payload_file_.punch_hole(loan.offset, loan.bytes);
+}
+
+void Space::close_page() {
+  if (open_page_ != kNoExtent) release_page(std::exchange(open_page_, kNoExtent));
+}
+
+void Space::release_payload(const Place& place, std::uint64_t size) {
+  if (size <= kMaxPackedBytes) {
+    release_page(place.payload);
+    return;
+  }
+  for (ExtentId piece = place.payload; piece != kNoExtent;) {
+    payloads_.release(std::exchange(piece, payloads_[piece].owner));
+  }
+}
+
+void Space::release_page(ExtentId page) {
+  payloads_.set_owner(page, payloads_[page].owner - 1);
+  if (payloads_[page].owner == 0) payloads_.release(page);
+}
+
+std::vector<Piece> Space::pieces(const Place& place, std::uint64_t size) const {
+  std::vector<Piece> pieces;
+  for (ExtentId piece = place.payload; size > 0; piece = payloads_[piece].owner) {
+    pieces.push_back({kPageBytes + payloads_[piece].offset + place.within_page,
+                      std::min<std::uint64_t>(size, payloads_[piece].size)});
+    size -= pieces.back().bytes;
+  }
+  return pieces;
+}
+
+}  // namespace tiffin::disk
