@@ -78,7 +78,6 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
   }
   std::erase_if(group, [&](Slot slot) { return !catalog_.is_stored(slot); });
   if (options.atomic && !group.empty()) index_.mark_as_group(group);
-  as_one.reset();
   disk_.on_commit(group, options.atomic);
   return stored;
 }

@@ -13,7 +13,7 @@ def examples_in(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(examples_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(examples_in, PAGES)], ids=lambda page: page.name)
 def test_examples(page):
     assert run_python("\n".join([*examples_in(page), "print('finished')"])).endswith("finished")
 
