@@ -38,13 +38,19 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
 }  // namespace
 
 Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
+             index::ReadCounts& counts,
              const std::function<Status(std::span<const std::size_t>)>& use) {
+  const auto hand_over = [&] {
+    for (const std::size_t at : positions) lookup.report_use(at);
+    counts.hits += positions.size();
+    return use(positions);
+  };
   std::vector<std::size_t> on_disk;
   std::erase_if(positions, [&](std::size_t at) {
     if (lookup[at].is_on_disk()) on_disk.push_back(at);
     return lookup[at].is_on_disk();
   });
-  TIFFIN_TRY(use(positions));
+  TIFFIN_TRY(hand_over());
 
   std::vector<std::size_t> window;
   for (auto next = on_disk.begin(); next != on_disk.end() || !window.empty();) {
@@ -54,13 +60,14 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
       window.push_back(*next);
       bytes += lookup[*next].size;
     }
-    // The drive may take its time over the whole window, but only what arrives earns credit.
+    // The drive may take its time over the whole window, and the wait is credited up to that.
     const Time start = Clock::now();
     call.extend(Call::allowance(bytes));
     positions.clear();
     TIFFIN_TRY(await_some(call, lookup, window, positions));
     call.extend(std::min(Clock::now() - start, Call::allowance(bytes)) - Call::allowance(bytes));
-    TIFFIN_TRY(use(positions));
+    counts.disk_hits += positions.size();
+    TIFFIN_TRY(hand_over());
   }
   return {};
 }

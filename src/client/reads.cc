@@ -79,7 +79,6 @@ Batch<std::optional<std::uint64_t>> Client::get_many_into(std::span<const GetIte
   }
 
   keys.clear();  // From here on, those that are read.
-  bool from_disk = false;
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     kernels::CopyPlan plan;
     for (const std::size_t at : ready) {
@@ -87,15 +86,14 @@ Batch<std::optional<std::uint64_t>> Client::get_many_into(std::span<const GetIte
       plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), length),
                    items[at].buffer);
       results[at] = length;
-      lookup.report_use(at);
       if (lease != LeaseId::kNone) keys.push_back(items[at].key);
     }
     TIFFIN_TRY(begun.copy(plan));
     for (const std::size_t at : ready) lookup.release(at);
-    counts += {ready.size(), 0, plan.bytes(), std::exchange(from_disk, true) ? ready.size() : 0};
+    counts.hit_bytes += plan.bytes();
     return {};
   };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), std::ref(copy)));
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, std::ref(copy)));
   counts.misses -= counts.hits;
   client::finish_read(begun, lease, keys, counts);
   return results;
@@ -127,11 +125,9 @@ Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call)
   // Views of them all would leave no room to read the rest into.
   const bool as_copies =
       any_on_disk && wanted.size() > 1 && wanted_bytes > begun.connection().capacity() / 2;
-  bool from_disk = false;
   const auto open = [&](std::span<const std::size_t> ready) -> Status {
     for (const std::size_t at : ready) {
-      lookup.report_use(at);
-      counts += {1, 0, lookup[at].size, from_disk ? 1U : 0U};
+      counts.hit_bytes += lookup[at].size;
       if (as_copies) {
         results[at]->emplace(lookup.bytes(at));
         lookup.release(at);
@@ -141,7 +137,6 @@ Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call)
                              begun.connection().for_viewing(found.offset, found.size));
       }
     }
-    from_disk = true;
     return {};
   };
   const auto open_unhurried = [&](std::span<const std::size_t> ready) {
@@ -151,7 +146,7 @@ Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call)
     begun.extend(Clock::now() - start);
     return opened;
   };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), std::ref(open_unhurried)));
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, std::ref(open_unhurried)));
   counts.misses -= counts.hits;
   begun.connection().reader().count(counts);
   return results;

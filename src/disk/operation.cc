@@ -8,7 +8,7 @@
 namespace tiffin::disk {
 namespace {
 
-// Larger ones are no faster, and keep a read waiting longer behind a write.
+// Larger ones would keep a read waiting longer behind a write.
 constexpr std::uint64_t kMaxOperationBytes = kMiB;
 
 std::uint64_t page_start(std::uint64_t offset) { return offset - (offset % kPageBytes); }

@@ -119,7 +119,6 @@ Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pag
 
   std::vector<bool> loaded(blocks.size());
   index::ReadCounts counts;
-  bool from_disk = false;
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     kernels::CopyPlan plan;
     std::vector<Target> regions;
@@ -127,15 +126,14 @@ Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pag
       regions.clear();
       append_block(blocks, at, pages, transfer, regions);
       plan.scatter(lookup.bytes(at), regions);
-      lookup.report_use(at);
       loaded[at] = true;
     }
     TIFFIN_TRY(begun.copy(plan));
     for (const std::size_t at : ready) lookup.release(at);
-    counts += {ready.size(), 0, plan.bytes(), std::exchange(from_disk, true) ? ready.size() : 0};
+    counts.hit_bytes += plan.bytes();
     return {};
   };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), copy));
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, copy));
   counts.misses = blocks.size() - counts.hits;
   client::finish_read(begun, lease, blocks.keys().first(prefix.blocks), counts);
   return blocks.longest_prefix([&](std::size_t at) { return loaded[at]; }).end_token;

@@ -72,8 +72,8 @@ void DiskTier::collect() {
 
 Time DiskTier::advance(Time now) {
   loader_.advance();
-  const Time writes_due = durability_.stalled(now) ? Time::max() : writes_.advance(now);
   const bool was_stalled = durability_.stalled(now);
+  const Time writes_due = was_stalled ? Time::max() : writes_.advance(now);
   const Time sync_due = durability_.advance(now);
   for (const auto& drive : drives_) drive->send();
   return was_stalled && !durability_.stalled(now) ? now : std::min(writes_due, sync_due);

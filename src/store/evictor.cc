@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "disk/format.h"
+
 namespace tiffin::store {
 
 using memory::ExtentId;
@@ -21,7 +23,7 @@ ExtentId Evictor::make_room(std::uint64_t size, const std::function<bool()>& has
 }
 
 ExtentId Evictor::take(ExtentId hole, std::uint64_t size) {
-  constexpr std::uint64_t kPageBytes = 4 * kKiB;
+  using disk::kPageBytes;
   constexpr std::uint64_t kAlignFromBytes = 4 * kPageBytes;
   const memory::Extent& extent = allocator_[hole];
   const std::uint64_t aligned = round_up(extent.offset, kPageBytes);
