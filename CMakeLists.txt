@@ -54,6 +54,8 @@ tiffin_folder(store tiffin_disk tiffin_index)
 tiffin_folder(node tiffin_store tiffin_wire)
 tiffin_folder(client tiffin_index tiffin_kernels tiffin_wire)
 tiffin_folder(kv tiffin_client OpenSSL::Crypto)
+tiffin_folder(paging tiffin_kv)
+tiffin_folder(model tiffin_kv nlohmann_json::nlohmann_json)
 target_include_directories(tiffin_index SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS})
 target_include_directories(tiffin_kernels SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
@@ -63,7 +65,7 @@ target_compile_definitions(tiffin_node PRIVATE TIFFIN_VERSION="${PROJECT_VERSION
 
 add_library(tiffin INTERFACE)
 add_library(tiffin::tiffin ALIAS tiffin)
-target_link_libraries(tiffin INTERFACE tiffin_kv tiffin_node)
+target_link_libraries(tiffin INTERFACE tiffin_model tiffin_paging tiffin_node)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cc)
 add_executable(tiffin_cli ${cli_sources})

@@ -20,14 +20,20 @@ namespace tiffin::kv {
 
 using Token = std::uint32_t;
 using Digest = std::array<char, 16>;
+using PageId = std::uint32_t;
 
-inline constexpr std::size_t kMaxGroups = 256;
+inline constexpr PageId kNoPage = UINT32_MAX;
+inline constexpr std::size_t kMaxGroups = 1024;
 inline constexpr std::uint32_t kMaxShards = 1024;
 inline constexpr std::uint64_t kMaxBlockTokens = std::uint64_t{1} << 20;
 inline constexpr std::uint64_t kMaxPromptTokens = std::uint64_t{1} << 26;
 
+// Says which blocks a sequence needs in order to go on.
 enum class Attention : std::uint8_t {
-  kFull,  // A prefix needs every one of its blocks.
+  kFull,       // All. MLA and a sparse indexer are full attention with pages of another shape.
+  kSliding,    // Those of the last `window - 1` tokens: the window includes the next token.
+  kRecurrent,  // The last. A block is the state after its last token.
+  kChunked,    // Those since the last multiple of `window`.
 };
 
 // Layers whose pages have one shape. A stored block holds one page of each.
@@ -41,7 +47,18 @@ struct Group {
   std::string page_format = {};
   std::uint32_t shards = 1;  // 1 if all ranks hold the same.
   Attention attention = Attention::kFull;
+  std::uint64_t window = 0;  // For kSliding and kChunked.
+  // The factor of `shards` that splits tokens rather than heads: decode context parallelism.
+  // `block_tokens` counts a block's tokens on all of them together.
+  std::uint32_t context_shards = 1;
+  std::uint32_t stage = 0;  // Of a pipeline. Each stage has groups of its own.
 };
+
+// The first block of a group that a sequence needs in order to go on after `tokens`.
+std::uint64_t first_needed_block(const Group& group, std::uint64_t tokens);
+
+// 0 for a name that is not known.
+std::uint64_t dtype_bytes(std::string_view dtype);
 
 class Layout {
  public:
@@ -54,6 +71,7 @@ class Layout {
   // Matches, and the starts of transfers, are multiples of this: where all groups' blocks end.
   std::uint64_t alignment() const { return state_->alignment; }
   std::uint64_t element_bytes(std::size_t group) const;
+  // On one shard.
   std::uint64_t block_bytes(std::size_t group) const;
 
  private:
@@ -81,26 +99,25 @@ struct Context {
   std::vector<Media> media;
 };
 
+class Chains;
+
 class Prompt {
  public:
   static Result<Prompt> create(const Layout& layout, std::span<const Token> tokens,
                                const Context& context = {});
+  // The same, followed by `tokens`. Only the new blocks are hashed.
+  Result<Prompt> extended(std::span<const Token> tokens) const;
 
-  const Layout& layout() const { return state_->layout; }
-  std::uint64_t tokens() const { return state_->tokens; }
+  const Layout& layout() const;
+  std::uint64_t tokens() const;
   // The keys of its whole blocks, in order.
   std::vector<Digest> keys(std::size_t group, std::uint32_t shard) const;
+  const Chains& chains() const { return *chains_; }
 
  private:
-  struct State {
-    Layout layout;
-    std::uint64_t tokens;
-    std::vector<std::vector<Digest>> chains;  // One for each distinct block size.
-    std::vector<std::size_t> chain_of_group;
-  };
-  explicit Prompt(State state) : state_(std::make_shared<const State>(std::move(state))) {}
+  explicit Prompt(std::shared_ptr<const Chains> chains) : chains_(std::move(chains)) {}
 
-  std::shared_ptr<const State> state_;
+  std::shared_ptr<const Chains> chains_;
 };
 
 // One layer's pages. The first axis counts them; the others are the group's page_shape, with any
@@ -114,7 +131,7 @@ struct PagedTensor {
 };
 
 struct GroupPages {
-  std::vector<PagedTensor> tensors;  // One for each layer.
+  std::vector<PagedTensor> tensors;  // One for each layer; none if another stage has the group.
   std::uint32_t shard = 0;
 };
 
@@ -123,6 +140,8 @@ class Pages {
  public:
   struct State;
   static Result<Pages> create(const Layout& layout, const std::vector<GroupPages>& groups);
+  // Copies one page of each of a group's layers onto another.
+  Status copy(std::size_t group, PageId from, PageId to) const;
   const State& state() const { return *state_; }
 
  private:
@@ -131,12 +150,19 @@ class Pages {
   std::shared_ptr<const State> state_;
 };
 
-// Which tokens to move, and where the engine keeps them.
-struct Transfer {
-  // For each group, the page of each block, counted from the prompt's first token.
-  std::vector<std::vector<std::uint32_t>> page_tables;
+// Some of a prompt's tokens. `start` is aligned, and the caller has what it needs to go on there.
+struct Range {
   std::uint64_t start = 0;
   std::optional<std::uint64_t> stop = std::nullopt;  // The prompt's end, if not given.
+};
+
+// Which tokens to move, and where the engine keeps them.
+struct Transfer {
+  // For each group, the page of each block, counted from the prompt's first token. Outside full
+  // attention a block may have kNoPage. Groups may use the same numbers.
+  std::vector<std::vector<PageId>> page_tables;
+  std::uint64_t start = 0;
+  std::optional<std::uint64_t> stop = std::nullopt;
 };
 
 struct LeasedPrefix {
@@ -144,27 +170,55 @@ struct LeasedPrefix {
   Lease lease;
 };
 
-// The length of the longest prefix that every group has on every shard. It makes no round trip,
-// and starts the read-ahead of what is on disk.
-Result<std::uint64_t> match(const Client& client, const Prompt& prompt,
+// The length of the longest prefix for which every group, on every shard, has what it needs. It
+// makes no round trip, and starts the read-ahead of what is on disk.
+Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Range& range = {},
                             const CallOptions& call = {});
 
-// The same, and keeps that prefix until it is loaded under the lease.
+// The same, and keeps what that prefix needs until it is loaded under the lease.
 Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
-                           std::chrono::milliseconds ttl, const CallOptions& call = {});
+                           std::chrono::milliseconds ttl, const Range& range = {},
+                           const CallOptions& call = {});
 
-// Loads this rank's blocks from `start` up to the first that is missing. Returns the token at which
-// the loaded part ends; pages after it are untouched, unless a block proved damaged on disk. After
-// an error, no page can be trusted.
+// Finds the longest prefix that this rank's stored blocks and its tables allow, loads what that
+// needs, and returns its length. Other pages are untouched, unless a block is lost during the call.
+// After an error, no page can be trusted.
 Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, LeaseId lease = LeaseId::kNone,
                            const CallOptions& call = {});
 
-// Stores the whole blocks that the store lacks. Returns the token up to which this rank's blocks
-// are stored, which is short of `stop` if the store had no room.
+// Stores the whole blocks that have a page and that the store lacks. Returns the longest prefix
+// that they complete for this rank, which is short of `stop` if the store had no room.
 Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer,
                            const PutOptions& options = {.wait_for_room = false},
                            const CallOptions& call = {});
+
+// One block and its page, on whichever shard. Plain data, so that a scheduler can plan a transfer
+// and send it to its ranks.
+struct Move {
+  Digest link;    // Of the prompt up to the block's end.
+  Digest parent;  // The link before it; unused for a first block.
+  std::uint32_t group;
+  std::uint32_t number;
+  PageId page;
+};
+
+// The blocks that a sequence needs in order to go on at `stop`, in the order of their tokens.
+Result<std::vector<Move>> plan_load(const Prompt& prompt, const Transfer& transfer);
+// All whole blocks that have a page, in that order.
+Result<std::vector<Move>> plan_save(const Prompt& prompt, const Transfer& transfer);
+
+// For each move, whether its page is now filled; true for the groups of other stages. With
+// `leased`, the hits were counted already. The lease goes on, for the other ranks.
+Result<std::vector<bool>> load_blocks(const Client& client, const Pages& pages,
+                                      std::span<const Move> moves, bool leased = false,
+                                      const CallOptions& call = {});
+
+// For each move, whether the store now has it; true for the groups of other stages.
+Result<std::vector<bool>> save_blocks(const Client& client, const Pages& pages,
+                                      std::span<const Move> moves,
+                                      const PutOptions& options = {.wait_for_room = false},
+                                      const CallOptions& call = {});
 
 }  // namespace tiffin::kv

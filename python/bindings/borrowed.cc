@@ -82,21 +82,22 @@ Borrowed::Tensor describe_array(const Array& array, bool writable) {
   return tensor;
 }
 
-std::uint32_t checked_number(std::int64_t number, const char* name) {
-  if (number < 0 || number > std::numeric_limits<std::uint32_t>::max()) {
+std::uint32_t checked_number(std::int64_t number, const char* name, bool gaps) {
+  if (number < (gaps ? -1 : 0) || number > std::numeric_limits<std::uint32_t>::max()) [[unlikely]] {
     raise(invalid("{} has {}; each must be 0 to 4294967295", name, number));
   }
   return static_cast<std::uint32_t>(number);
 }
 
 template <class Element>
-std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const char* name) {
+std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const char* name,
+                                        bool gaps) {
   std::vector<std::uint32_t> numbers(tensor.axes[0].length);
   const std::byte* next = tensor.data;
   for (std::uint32_t& number : numbers) {
     Element element;
     std::memcpy(&element, std::exchange(next, next + tensor.axes[0].stride), sizeof element);
-    number = checked_number(static_cast<std::int64_t>(element), name);
+    number = checked_number(static_cast<std::int64_t>(element), name, gaps);
   }
   return numbers;
 }
@@ -226,28 +227,28 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
   return invalid("this {} did not give a DLPack tensor", class_name(object));
 }
 
-std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name) {
+std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name, bool gaps) {
   if (PyObject_CheckBuffer(numbers.ptr()) == 0 && !nb::hasattr(numbers, "__dlpack__")) {
     const nb::tuple items = items_of(numbers, name);
     std::vector<std::uint32_t> read;
     read.reserve(items.size());
     for (const nb::handle item : items) {
-      const long long number = PyLong_AsLongLong(item.ptr());
+      const long long number = gaps && item.is_none() ? -1 : PyLong_AsLongLong(item.ptr());
       if (number == -1 && PyErr_Occurred() != nullptr) {
         PyErr_Clear();
         raise(invalid("{} has {}; each must be an int", name, nb::repr(item).c_str()));
       }
-      read.push_back(checked_number(number, name));
+      read.push_back(checked_number(number, name, gaps));
     }
     return read;
   }
   Borrowed borrowed;
   const Borrowed::Tensor tensor = value_of(borrowed.tensor(numbers));
   if (tensor.axes.size() == 1 && tensor.kind != 0) {
-    if (tensor.element_bytes == 8) return read_numbers<std::int64_t>(tensor, name);
+    if (tensor.element_bytes == 8) return read_numbers<std::int64_t>(tensor, name, gaps);
     if (tensor.element_bytes == 4) {
-      return tensor.kind == 'i' ? read_numbers<std::int32_t>(tensor, name)
-                                : read_numbers<std::uint32_t>(tensor, name);
+      return tensor.kind == 'i' ? read_numbers<std::int32_t>(tensor, name, gaps)
+                                : read_numbers<std::uint32_t>(tensor, name, gaps);
     }
   }
   raise(invalid("{} must be a list of ints, or a 1-D tensor of 32- or 64-bit integers", name));

@@ -47,6 +47,7 @@ class Borrowed {
 };
 
 // Token ids or page numbers, from a sequence of ints or a 1-D integer tensor. Raises otherwise.
-std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name);
+// With `gaps`, -1 and None stand for kv::kNoPage.
+std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name, bool gaps = false);
 
 }  // namespace tiffin::python

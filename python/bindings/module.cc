@@ -9,6 +9,7 @@
 #include "base/sizes.h"
 #include "calls.h"
 #include "kernels/stream.h"
+#include "kv/digest.h"
 #include "tiffin/node.h"
 
 namespace tiffin::python {
@@ -33,6 +34,19 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
   }
   const Node node = value_of(without_gil([&] { return Node::start(options); }));
   new (self) EmbeddedNode{node, node.address()};
+}
+
+// The benchmark's baseline: the least that keys for blocks of `block_bytes` can cost.
+nb::bytes plain_sha256_chain(const nb::bytes& data, std::size_t block_bytes) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> link{};
+  for (std::size_t at = 0; block_bytes > 0 && at + block_bytes <= data.size(); at += block_bytes) {
+    SHA256_CTX state;
+    SHA256_Init(&state);
+    SHA256_Update(&state, link.data(), link.size());
+    SHA256_Update(&state, data.c_str() + at, block_bytes);
+    SHA256_Final(link.data(), &state);
+  }
+  return nb::bytes(link.data(), link.size());
 }
 
 void bind_node(nb::module_& module) {
@@ -60,9 +74,12 @@ NB_MODULE(_native, module) {
   module.attr("VERSION") = TIFFIN_VERSION;
   module.def("parse_size", [](std::string_view text) { return value_of(parse_size(text)); });
   module.def("instruction_set", &kernels::instruction_set);
+  module.def("plain_sha256_chain", &plain_sha256_chain);
   bind_node(module);
   bind_tasks(module);
   bind_holds(module);
   bind_client(module);
+  bind_layouts(module);
   bind_kv(module);
+  bind_paging(module);
 }

@@ -9,6 +9,8 @@ namespace nb = nanobind;
 void bind_tasks(nb::module_& module);
 void bind_holds(nb::module_& module);
 void bind_client(nb::module_& module);
+void bind_layouts(nb::module_& module);
 void bind_kv(nb::module_& module);
+void bind_paging(nb::module_& module);
 
 }  // namespace tiffin::python

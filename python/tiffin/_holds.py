@@ -7,7 +7,7 @@ from typing import Any
 from tiffin import _native
 
 
-class _Scoped:
+class Scoped:
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -27,7 +27,7 @@ def _release(data: memoryview | None) -> None:
             data.release()
 
 
-class ViewContext(_Scoped):
+class ViewContext(Scoped):
     """Gives a read-only memoryview of a value, or None on a miss."""
 
     def __init__(self, view: _native.View | None) -> None:
@@ -40,7 +40,7 @@ class ViewContext(_Scoped):
         _release(self._data)
 
 
-class Reservation(_Scoped):
+class Reservation(Scoped):
     """Memory in the store to build a value in. Without a commit, nothing is stored."""
 
     def __init__(self, native: _native.Reservation) -> None:
@@ -78,7 +78,7 @@ class Reservation(_Scoped):
         self._data = None
 
 
-class Lease(_Scoped):
+class Lease(Scoped):
     """Keeps keys from eviction and from unforced removal.
 
     It ends for each key that is read with `lease=`, and for all when it is released or collected,

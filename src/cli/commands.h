@@ -10,6 +10,7 @@ namespace tiffin::cli {
 void add_serve(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
 void add_check(CLI::App& app, Status& status);
+void add_plan(CLI::App& app, Status& status);
 void add_bench(CLI::App& app, Status& status);
 
 }  // namespace tiffin::cli

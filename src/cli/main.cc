@@ -18,6 +18,7 @@ int run(int argc, char** argv) {
   tiffin::cli::add_serve(app, status);
   tiffin::cli::add_object_commands(app, status);
   tiffin::cli::add_check(app, status);
+  tiffin::cli::add_plan(app, status);
   tiffin::cli::add_bench(app, status);
   try {
     app.parse(argc, argv);

@@ -72,12 +72,8 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
   return {};
 }
 
-void read_ahead(const Call& call, const Lookup& lookup, std::size_t count) {
-  std::vector<index::Slot> slots;
-  for (std::size_t at = 0; at < count; ++at) {
-    if (lookup[at].is_on_disk()) slots.push_back(lookup[at].slot);
-  }
-  for (const std::span<index::Slot> part : parts_of(std::span(slots))) {
+void read_ahead(const Call& call, std::span<const index::Slot> slots) {
+  for (const std::span<const index::Slot> part : parts_of(slots)) {
     call.connection().channel().tell(wire::ReadAhead{{part.begin(), part.end()}});
   }
 }

@@ -17,7 +17,7 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
              index::ReadCounts& counts,
              const std::function<Status(std::span<const std::size_t>)>& use);
 
-// Asks the node to start reading those of the first `count` that are on disk. Does not wait.
-void read_ahead(const Call& call, const Lookup& lookup, std::size_t count);
+// Asks the node to start reading these from disk. Does not wait.
+void read_ahead(const Call& call, std::span<const index::Slot> slots);
 
 }  // namespace tiffin::client

@@ -156,12 +156,14 @@ Batch<bool> Client::prefetch(Keys keys, const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
   Lookup lookup(begun, Lookup::Mode::kPeek);
   TIFFIN_TRY(lookup.run(keys));
-  client::read_ahead(begun, lookup, keys.size());
+  std::vector<index::Slot> on_disk;
   std::vector<Result<bool>> results(keys.size());
   for (std::size_t at = 0; at < keys.size(); ++at) {
     const Status valid = check_key(keys[at]);
     results[at] = valid.ok() ? Result<bool>(static_cast<bool>(lookup[at])) : valid.error();
+    if (lookup[at].is_on_disk()) on_disk.push_back(lookup[at].slot);
   }
+  client::read_ahead(begun, on_disk);
   return results;
 }
 

@@ -29,6 +29,10 @@ class CopyPlan {
   void gather(std::byte* target, std::span<const Source> pieces);
   // Fills `pieces` in order, as far as `source` goes.
   void scatter(std::span<const std::byte> source, std::span<const Target> pieces);
+  // The two have runs of the same length and number.
+  void copy(const Target& target, const Source& source) {
+    add({target.data, source.data, source.run_bytes, source.runs, target.stride, source.stride});
+  }
 
   std::uint64_t bytes() const { return bytes_; }
   std::span<const Copy> copies() const { return copies_; }

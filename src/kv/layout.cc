@@ -25,11 +25,6 @@ constexpr Dtype kDtypes[] = {
     {"uint8", 1},
 };
 
-std::uint64_t dtype_bytes(std::string_view name) {
-  const auto* found = std::ranges::find(kDtypes, name, &Dtype::name);
-  return found != std::end(kDtypes) ? found->bytes : 0;
-}
-
 // 0 if it is empty or too large.
 std::uint64_t bytes_of_block(const Group& group) {
   std::uint64_t bytes = dtype_bytes(group.dtype) * group.layers.size();
@@ -58,10 +53,44 @@ Status check_group(const Group& group) {
   if (group.shards == 0 || group.shards > kMaxShards) {
     return invalid("group '{}' has {} shards; give 1 to {}", name, group.shards, kMaxShards);
   }
+  if (group.context_shards == 0 || group.shards % group.context_shards != 0 ||
+      group.block_tokens % group.context_shards != 0) {
+    return invalid(
+        "group '{}' has {} context shards; they must divide its {} shards and its blocks of {} "
+        "tokens",
+        name, group.context_shards, group.shards, group.block_tokens);
+  }
+  const bool has_window =
+      group.attention == Attention::kSliding || group.attention == Attention::kChunked;
+  if (has_window != (group.window != 0) || group.window > kMaxPromptTokens) {
+    return invalid(
+        "group '{}' has a window of {} tokens; give sliding and chunked groups one of 1 to {}, and "
+        "others none",
+        name, group.window, kMaxPromptTokens);
+  }
   return {};
 }
 
 }  // namespace
+
+std::uint64_t dtype_bytes(std::string_view name) {
+  const auto* found = std::ranges::find(kDtypes, name, &Dtype::name);
+  return found != std::end(kDtypes) ? found->bytes : 0;
+}
+
+std::uint64_t first_needed_block(const Group& group, std::uint64_t tokens) {
+  switch (group.attention) {
+    case Attention::kSliding:
+      return (tokens - std::min(tokens, group.window - 1)) / group.block_tokens;
+    case Attention::kRecurrent:
+      return (tokens - std::min<std::uint64_t>(tokens, 1)) / group.block_tokens;
+    case Attention::kChunked:
+      return (tokens - (tokens % group.window)) / group.block_tokens;
+    case Attention::kFull:
+      break;
+  }
+  return 0;
+}
 
 Result<Layout> Layout::create(std::string_view model, std::string_view revision,
                               std::vector<Group> groups) {
@@ -89,6 +118,9 @@ Result<Layout> Layout::create(std::string_view model, std::string_view revision,
         .add('S', group.page_shape)
         .add('F', group.page_format)
         .add('N', group.shards);
+    if (group.window != 0) digester.add('W', group.window);
+    if (group.context_shards != 1) digester.add('C', group.context_shards);
+    if (group.stage != 0) digester.add('P', group.stage);
   }
   return Layout({std::move(groups), digester.finish(), alignment});
 }

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/errors.h"
+#include "kernels/copy.h"
 
 namespace tiffin::kv {
 namespace {
@@ -32,12 +33,11 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
     return invalid("tensors were given for {} groups and the layout has {}; give a list for each",
                    groups.size(), layout.groups().size());
   }
-  auto state = std::make_shared<State>();
-  state->layout = layout.digest();
+  auto state = std::make_shared<State>(State{layout, {}});
   for (std::size_t number = 0; number < groups.size(); ++number) {
     const Group& group = layout.groups()[number];
     const GroupPages& given = groups[number];
-    if (given.tensors.size() != group.layers.size()) {
+    if (!given.tensors.empty() && given.tensors.size() != group.layers.size()) {
       return invalid("group '{}' has {} layers and {} tensors were given; give one for each",
                      printable(group.name), group.layers.size(), given.tensors.size());
     }
@@ -57,7 +57,26 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
     }
     state->groups.push_back(std::move(part));
   }
+  if (std::ranges::none_of(state->groups, &State::Part::is_held)) {
+    return invalid("no group has tensors; give those of this rank's pipeline stage");
+  }
   return Pages(std::move(state));
+}
+
+Status Pages::copy(std::size_t group, PageId from, PageId to) const {
+  if (group >= state_->groups.size() || !state_->writable || from == to ||
+      std::max(from, to) >= state_->groups[group].page_count) {
+    return invalid("page {} of group {} cannot be copied to page {}; name two writable pages", from,
+                   group, to);
+  }
+  std::vector<Source> sources;
+  std::vector<Target> targets;
+  state_->groups[group].append_regions(from, sources);
+  state_->groups[group].append_regions(to, targets);
+  kernels::CopyPlan plan;
+  for (std::size_t at = 0; at < sources.size(); ++at) plan.copy(targets[at], sources[at]);
+  plan.run_here();
+  return {};
 }
 
 }  // namespace tiffin::kv

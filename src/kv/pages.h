@@ -18,18 +18,20 @@ struct Pages::State {
   struct Part {
     // Appends the memory of one block: that page of every layer.
     template <class Byte>
-    void append_regions(std::uint32_t page, std::vector<BasicRegion<Byte>>& regions) const {
+    void append_regions(PageId page, std::vector<BasicRegion<Byte>>& regions) const {
       for (const Layer& layer : layers) {
         layer.page.append_regions<Byte>(layer.data + (page * layer.page_stride), regions);
       }
     }
+
+    bool is_held() const { return !layers.empty(); }
 
     std::vector<Layer> layers;
     std::size_t page_count = 0;
     std::uint32_t shard = 0;
   };
 
-  Digest layout{};
+  Layout layout;
   std::vector<Part> groups;
   bool writable = true;
 };

@@ -1,182 +1,164 @@
-// Moves blocks between the store and an engine's pages.
+// Turns a range of a prompt, and its page tables, into the blocks to move.
 #include <algorithm>
-#include <numeric>
 
-#include "client/fetch.h"
 #include "client/leasing.h"
-#include "client/writes.h"
-#include "kv/block_list.h"
-#include "kv/pages.h"
+#include "kv/census.h"
+#include "kv/moves.h"
 
 namespace tiffin::kv {
 namespace {
 
 using client::Call;
-using client::Lookup;
 
-enum class Direction : std::uint8_t { kLoad, kSave };
-
-Status check_table(const Group& group, std::span<const std::uint32_t> pages, std::size_t page_count,
-                   Direction direction) {
-  std::vector<bool> taken(direction == Direction::kLoad ? page_count : 0);
-  for (const std::uint32_t page : pages) {
-    if (page >= page_count) {
-      return invalid("group '{}' has {} pages, and its table names page {}", printable(group.name),
-                     page_count, page);
+// A transfer that has been checked against its prompt and, if it has them, its rank's pages.
+class Tables {
+ public:
+  static Result<Tables> check(const Prompt& prompt, const Transfer& transfer, Direction direction,
+                              const Pages::State* rank) {
+    const Layout& layout = prompt.layout();
+    if (rank != nullptr && rank->layout.digest() != layout.digest()) {
+      return invalid("the prompt and the pages are of different layouts; make both from one");
     }
-    if (direction == Direction::kSave) continue;
-    if (taken[page]) {
-      return invalid("group '{}' would load two blocks into page {}; give each its own",
-                     printable(group.name), page);
+    TIFFIN_LET(bounds, bounds_of(prompt, {transfer.start, transfer.stop}));
+    if (direction == Direction::kLoad) bounds.stop = align_down(layout, bounds.stop);
+    if (transfer.page_tables.size() != layout.groups().size()) {
+      return invalid("{} page tables were given and the layout has {} groups; give one for each",
+                     transfer.page_tables.size(), layout.groups().size());
     }
-    taken[page] = true;
+    const Tables tables(prompt.chains(), transfer, bounds, rank);
+    for (std::size_t group = 0; group < layout.groups().size(); ++group) {
+      if (tables.is_held(group)) TIFFIN_TRY(tables.check_table(group));
+    }
+    return tables;
   }
-  return {};
-}
 
-// Returns the token at which the transfer stops.
-Result<std::uint64_t> check(const Prompt& prompt, const Pages::State& pages,
-                            const Transfer& transfer, Direction direction) {
-  const Layout& layout = prompt.layout();
-  if (pages.layout != layout.digest()) {
-    return invalid("the prompt and the pages are of different layouts; make both from one");
+  Bounds bounds() const { return bounds_; }
+  bool is_held(std::size_t group) const {
+    return rank_ == nullptr || rank_->groups[group].is_held();
   }
-  if (direction == Direction::kLoad && !pages.writable) {
-    return invalid("a tensor is read-only or overlaps itself; load into writable tensors");
+  bool has_page(std::size_t group, std::uint64_t block) const {
+    return !is_held(group) || transfer_.page_tables[group][block] != kNoPage;
   }
-  std::uint64_t stop = transfer.stop.value_or(prompt.tokens());
-  if (transfer.start % layout.alignment() != 0 || transfer.start > stop || stop > prompt.tokens()) {
-    return invalid(
-        "tokens {} to {} cannot be moved: start at a multiple of {}, and stop within the "
-        "prompt's {}",
-        transfer.start, stop, layout.alignment(), prompt.tokens());
+
+  // The blocks with a page among `blocks_of(group)`.
+  template <class BlocksOf>
+  std::vector<Move> moves(BlocksOf blocks_of) const {
+    const Layout& layout = chains_.layout();
+    std::vector<Move> moves;
+    for (std::size_t group = 0; group < layout.groups().size(); ++group) {
+      if (!is_held(group)) continue;
+      const Blocks blocks = blocks_of(layout.groups()[group]);
+      for (std::uint64_t block = blocks.first; block < blocks.end; ++block) {
+        const PageId page = transfer_.page_tables[group][block];
+        if (page != kNoPage) moves.push_back(chains_.move(group, block, page));
+      }
+    }
+    sort_by_tokens(layout, moves);
+    return moves;
   }
-  if (direction == Direction::kLoad) stop -= stop % layout.alignment();
-  if (transfer.page_tables.size() != layout.groups().size()) {
-    return invalid("{} page tables were given and the layout has {} groups; give one for each",
-                   transfer.page_tables.size(), layout.groups().size());
+
+  std::vector<Move> all_moves() const {
+    return moves([&](const Group& group) { return whole_blocks(group); });
   }
-  std::uint64_t blocks = 0;
-  for (std::size_t number = 0; number < layout.groups().size(); ++number) {
-    const Group& group = layout.groups()[number];
-    const std::span table(transfer.page_tables[number]);
-    const std::size_t first = transfer.start / group.block_tokens;
-    const std::size_t end = stop / group.block_tokens;
-    if (table.size() < end) {
+
+  std::vector<Move> moves_to_go_on_at(std::uint64_t end) const {
+    return moves([&](const Group& group) { return needed_blocks(group, {bounds_.start, end}); });
+  }
+
+  // The longest prefix that the moves which are `done` make up.
+  std::uint64_t completed(std::span<const Move> moves, const std::vector<bool>& done) const {
+    const std::vector<Group>& groups = chains_.layout().groups();
+    std::vector<std::vector<bool>> present;
+    for (std::size_t group = 0; group < groups.size(); ++group) {
+      present.emplace_back(whole_blocks(groups[group]).end, !is_held(group));
+    }
+    for (std::size_t at = 0; at < moves.size(); ++at) {
+      present[moves[at].group][moves[at].number] = done[at];
+    }
+    return longest_hit(chains_.layout(), bounds_, [&](std::size_t group, std::uint64_t block) {
+      return static_cast<bool>(present[group][block]);
+    });
+  }
+
+ private:
+  Tables(const Chains& chains, const Transfer& transfer, Bounds bounds, const Pages::State* rank)
+      : chains_(chains), transfer_(transfer), bounds_(bounds), rank_(rank) {}
+
+  Blocks whole_blocks(const Group& group) const {
+    return {bounds_.start / group.block_tokens, bounds_.stop / group.block_tokens};
+  }
+
+  Status check_table(std::size_t number) const {
+    const Group& group = chains_.layout().groups()[number];
+    const std::span table(transfer_.page_tables[number]);
+    const Blocks blocks = whole_blocks(group);
+    if (table.size() < blocks.end) {
       return invalid(
           "the page table of group '{}' has {} entries, and {} tokens need {}; extend "
           "it, or stop earlier",
-          printable(group.name), table.size(), stop, end);
+          printable(group.name), table.size(), bounds_.stop, blocks.end);
     }
-    TIFFIN_TRY(check_table(group, table.subspan(first, end - first),
-                           pages.groups[number].page_count, direction));
-    blocks += end - first;
+    if (group.attention == Attention::kFull &&
+        std::ranges::count(table.subspan(blocks.first, blocks.end - blocks.first), kNoPage) > 0) {
+      return invalid("group '{}' is full attention, so each of its blocks needs a page",
+                     printable(group.name));
+    }
+    return {};
   }
-  if (blocks > kMaxBatchKeys) {
-    return invalid("{} blocks exceed the limit of {}; move them in parts", blocks, kMaxBatchKeys);
-  }
-  return stop;
-}
 
-std::vector<Strand> own_strands(const Pages::State& pages) {
-  std::vector<Strand> strands;
-  for (const Pages::State::Part& part : pages.groups)
-    strands.push_back({strands.size(), part.shard});
-  return strands;
-}
-
-template <class Byte>
-void append_block(const BlockList& blocks, std::size_t at, const Pages& pages,
-                  const Transfer& transfer, std::vector<BasicRegion<Byte>>& regions) {
-  const std::size_t group = blocks.group(at);
-  pages.state().groups[group].append_regions(transfer.page_tables[group][blocks.number(at)],
-                                             regions);
-}
+  const Chains& chains_;
+  const Transfer& transfer_;
+  Bounds bounds_;
+  const Pages::State* rank_;
+};
 
 }  // namespace
 
+Result<std::vector<Move>> plan_load(const Prompt& prompt, const Transfer& transfer) {
+  TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kLoad, nullptr));
+  std::vector<Move> moves = tables.moves_to_go_on_at(tables.bounds().stop);
+  if (tables.completed(moves, std::vector<bool>(moves.size(), true)) != tables.bounds().stop) {
+    return invalid("a block that is needed to go on at token {} has no page; give it one",
+                   tables.bounds().stop);
+  }
+  return moves;
+}
+
+Result<std::vector<Move>> plan_save(const Prompt& prompt, const Transfer& transfer) {
+  TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kSave, nullptr));
+  return tables.all_moves();
+}
+
 Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, LeaseId lease, const CallOptions& call) {
-  TIFFIN_LET(stop, check(prompt, pages.state(), transfer, Direction::kLoad));
+  TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kLoad, &pages.state()));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, Call::begin(scoped, call));
-  const BlockList blocks(prompt, own_strands(pages.state()), transfer.start, stop);
-  Lookup lookup(begun, Lookup::Mode::kHold);
-  TIFFIN_TRY(lookup.run(blocks.keys()));
+  Census census(begun, prompt.chains(), pages.state());
+  const std::uint64_t end =
+      longest_hit(prompt.layout(), tables.bounds(), [&](std::size_t group, std::uint64_t block) {
+        return tables.has_page(group, block) && census.has(group, block);
+      });
+  TIFFIN_TRY(census.status());
+  // A bad table is refused whether or not the store has the blocks.
+  TIFFIN_TRY(check_moves(pages.state(), tables.all_moves(), Direction::kLoad));
 
-  std::vector<std::uint64_t> block_bytes;
-  for (std::size_t group = 0; group < prompt.layout().groups().size(); ++group) {
-    block_bytes.push_back(prompt.layout().block_bytes(group));
-  }
-  const BlockList::Prefix prefix = blocks.longest_prefix(
-      [&](std::size_t at) { return lookup[at].size == block_bytes[blocks.group(at)]; });
-
-  std::vector<std::size_t> wanted(prefix.blocks);
-  std::iota(wanted.begin(), wanted.end(), 0);
-  for (std::size_t at = prefix.blocks; at < blocks.size(); ++at) {
-    if (lookup[at]) lookup.release(at);
-  }
-
-  std::vector<bool> loaded(blocks.size());
+  const std::vector<Move> moves = tables.moves_to_go_on_at(end);
   index::ReadCounts counts;
-  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
-    kernels::CopyPlan plan;
-    std::vector<Target> regions;
-    for (const std::size_t at : ready) {
-      regions.clear();
-      append_block(blocks, at, pages, transfer, regions);
-      plan.scatter(lookup.bytes(at), regions);
-      loaded[at] = true;
-    }
-    TIFFIN_TRY(begun.copy(plan));
-    for (const std::size_t at : ready) lookup.release(at);
-    counts.hit_bytes += plan.bytes();
-    return {};
-  };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, copy));
-  counts.misses = blocks.size() - counts.hits;
-  client::finish_read(begun, lease, blocks.keys().first(prefix.blocks), counts);
-  return blocks.longest_prefix([&](std::size_t at) { return loaded[at]; }).end_token;
+  TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts));
+  const std::uint64_t wanted = census.count_needed(tables.bounds());
+  counts.misses = wanted - std::min(wanted, counts.hits);
+  client::finish_read(begun, lease, as_keys(census.keys(moves)), counts);
+  return tables.completed(moves, loaded);
 }
 
 Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, const PutOptions& options,
                            const CallOptions& call) {
-  TIFFIN_LET(stop, check(prompt, pages.state(), transfer, Direction::kSave));
-  const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, Call::begin(scoped, call));
-  const BlockList blocks(prompt, own_strands(pages.state()), transfer.start, stop);
-  Lookup lookup(begun, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run(blocks.keys()));
-
-  std::vector<std::size_t> missing;
-  std::vector<Source> regions;
-  std::vector<std::size_t> region_starts{0};
-  for (std::size_t at = 0; at < blocks.size(); ++at) {
-    if (lookup[at]) {
-      lookup.report_use(at);
-      continue;
-    }
-    missing.push_back(at);
-    append_block(blocks, at, pages, transfer, regions);
-    region_starts.push_back(regions.size());
-  }
-  std::vector<PutItem> items;
-  for (std::size_t row = 0; row < missing.size(); ++row) {
-    items.push_back({blocks.keys()[missing[row]],
-                     std::span(regions).subspan(region_starts[row],
-                                                region_starts[row + 1] - region_starts[row]),
-                     blocks.parent(missing[row])});
-  }
-  TIFFIN_LET(results, client::put_many(begun, items, options));
-
-  const auto failed =
-      std::ranges::find_if(results, [](const auto& result) { return !result.ok(); });
-  if (failed != results.end() && failed->error().code != Code::kStoreFull) return failed->error();
-  const std::size_t first_gap = failed != results.end()
-                                    ? missing[static_cast<std::size_t>(failed - results.begin())]
-                                    : blocks.size();
-  return blocks.longest_prefix([&](std::size_t at) { return at < first_gap; }).end_token;
+  TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kSave, &pages.state()));
+  const std::vector<Move> moves = tables.all_moves();
+  TIFFIN_LET(stored, save_blocks(client, pages, moves, options, call));
+  return tables.completed(moves, stored);
 }
 
 }  // namespace tiffin::kv

@@ -111,12 +111,16 @@ TEST_F(Kv, AMatchNeedsEveryGroupAndEveryShard) {
 
 TEST_F(Kv, AnyChangeToTheLayoutMisses) {
   save_both_shards();
-  const std::vector<std::function<void(kv::Group&)>> changes{[](auto& group) { group.dtype = "bfloat16"; },
-                                                             [](auto& group) { group.layers = {3, 4, 5}; },
-                                                             [](auto& group) { group.page_shape = {4, 2, 8}; },
-                                                             [](auto& group) { group.block_tokens = 2; },
-                                                             [](auto& group) { group.page_format = "other"; },
-                                                             [](auto& group) { group.shards = 1; }};
+  const std::vector<std::function<void(kv::Group&)>> changes{
+      [](auto& group) { group.dtype = "bfloat16"; },
+      [](auto& group) { group.layers = {3, 4, 5}; },
+      [](auto& group) { group.page_shape = {4, 2, 8}; },
+      [](auto& group) { group.block_tokens = 2; },
+      [](auto& group) { group.page_format = "other"; },
+      [](auto& group) { group.shards = 1; },
+      [](auto& group) { group.context_shards = 2; },
+      [](auto& group) { group.stage = 1; },
+      [](auto& group) { group.attention = kv::Attention::kRecurrent; }};
   for (const auto& change : changes) {
     std::vector<kv::Group> groups = two_groups();
     change(groups[0]);
@@ -193,7 +197,10 @@ TEST(KeyVectors, AreThoseThatAreDocumented) {
     std::vector<kv::Group> groups;
     for (const auto& group : vector["groups"]) {
       groups.push_back({group["name"], group["layers"], group["dtype"], group["block_tokens"],
-                        group["page_shape"], group["page_format"], group["shards"]});
+                        group["page_shape"], group["page_format"], group["shards"],
+                        kv::Attention{group.value<std::uint8_t>("attention", 0)},
+                        group.value("window", 0U), group.value("context_shards", 1U),
+                        group.value("stage", 0U)});
     }
     kv::Context context{vector["adapter"], vector["salt"], {}};
     for (const auto& item : vector["media"]) {

@@ -24,7 +24,7 @@ def block_keys(case):
     for group in case["groups"]:
         fields += [
             ("G", group["name"]),
-            ("A", 0),
+            ("A", group.get("attention", 0)),
             ("L", packed("I", group["layers"])),
             ("D", group["dtype"]),
             ("B", group["block_tokens"]),
@@ -32,6 +32,13 @@ def block_keys(case):
             ("F", group["page_format"]),
             ("N", group["shards"]),
         ]
+        for tag, name, default in (
+            ("W", "window", 0),
+            ("C", "context_shards", 1),
+            ("P", "stage", 0),
+        ):
+            if group.get(name, default) != default:
+                fields.append((tag, group[name]))
     layout = digest(*fields)
     part = digest(("Y", layout), ("g", case["group"]), ("h", case["shard"]))
     link = digest(("Y", layout), ("a", case["adapter"]), ("s", case["salt"]))

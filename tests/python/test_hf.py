@@ -9,7 +9,7 @@ import transformers
 
 import tiffin
 from tiffin.hf import CachedModel, UnsupportedModel
-from tiny_models import tiny, tokens
+from tiny_models import ARCHITECTURES, RECURRENT, WINDOWED, tiny, tokens
 
 
 def check(cached, input_ids, **settings):
@@ -25,25 +25,11 @@ def check(cached, input_ids, **settings):
     return cached.last.reused_tokens
 
 
-MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
-ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},
-    "qwen3": {"head_dim": 16},
-    "gpt_neox": {},
-    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2},
-    "bloom": {},
-    "falcon": {},
-    "mixtral": {"num_local_experts": 4},
-    "mistral": {"sliding_window": 24},
-    "gemma2": {"sliding_window": 24, "head_dim": 8},
-    "deepseek_v3": {**MLA, "v_head_dim": 6, "num_key_value_heads": 4, "first_k_dense_replace": 2},
-}
-
-
-@pytest.mark.parametrize("model_type", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "model_type", sorted(ARCHITECTURES.keys() - RECURRENT.keys() - {"deepseek_v32"})
+)
 def test_a_stored_prefix_changes_no_output(store, model_type):
-    cached = CachedModel(tiny(model_type, **ARCHITECTURES[model_type]), store)
+    cached = CachedModel(tiny(model_type), store)
     prompt = tokens(70)
     assert check(cached, prompt) == 0
     assert check(cached, prompt) == 64
@@ -52,9 +38,44 @@ def test_a_stored_prefix_changes_no_output(store, model_type):
     assert check(cached, prompt[:, :5]) == 0
 
 
-def test_the_next_turn_reuses_the_answer(store):
-    cached = CachedModel(tiny(), store)
-    first_turn = cached.generate(input_ids=tokens(20), max_new_tokens=45)
+@pytest.mark.parametrize("model_type", RECURRENT)
+def test_recurrent_state_is_reused_where_it_was_stored(store, model_type):
+    cached = CachedModel(tiny(model_type), store, snapshot_tokens=48)
+    prompt = tokens(90)
+    assert check(cached, prompt) == 0
+    assert check(cached, prompt) == 80
+    # These two go on from a state only token by token, so their prefill is not interrupted.
+    at_interval = 0 if model_type in ("jamba", "mamba") else 48
+    assert check(cached, torch.cat([prompt[:, :70], tokens(9, seed=1)], dim=1)) == at_interval
+    assert check(cached, torch.cat([prompt, tokens(20, seed=1)], dim=1)) == 80
+    assert check(cached, prompt[:, :80]) == 64  # The last token is always computed.
+    assert check(cached, prompt[:, :40]) == 0
+    assert check(cached, prompt[:, :5]) == 0
+
+
+def test_a_padded_batch_bypasses_a_recurrent_model(store):
+    cached = CachedModel(tiny("jamba"), store)
+    batch = tokens(40, rows=2)
+    batch[1, :16] = 0
+    check(cached, batch)
+    assert "recurrent state" in cached.last.bypassed
+
+
+@pytest.mark.parametrize("model_type", WINDOWED)
+def test_only_the_last_window_is_loaded(store, model_type):
+    cached = CachedModel(tiny(model_type), store)
+    check(cached, tokens(325))
+    assert check(cached, tokens(325)) == 320
+    windows = cached.generate(tokens(325), max_new_tokens=2, return_dict_in_generate=True).cache
+    assert {layer.keys.shape[2] for layer in windows.layers} <= {23, 326}
+    # Keys and values, twice: 3 blocks of the windows, and 20 of any full layers.
+    assert store.stats()["hits"] == 4 * (3 if model_type == "mistral" else 3 + 20)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_next"])
+def test_the_next_turn_reuses_the_answer(store, model_type):
+    cached = CachedModel(tiny(model_type), store)
+    first_turn = cached.generate(input_ids=tokens(20), max_new_tokens=45, suppress_tokens=[0])
     assert cached.last.stored_tokens == 64
     assert check(cached, torch.cat([first_turn, tokens(7, seed=1)], dim=1)) == 64
 
@@ -81,8 +102,9 @@ def test_loaded_kv_is_bit_identical(store, dtype):
         {"prefill_chunk_size": 7},
     ],
 )
-def test_decoding_strategies(store, settings):
-    cached = CachedModel(tiny(), store)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "bamba"])
+def test_decoding_strategies(store, model_type, settings):
+    cached = CachedModel(tiny(model_type), store)
     prompts = tokens(40, rows=2)
     assert check(cached, prompts, **settings) == 0
     assert check(cached, prompts, **settings) == 2 * 32
@@ -92,7 +114,7 @@ def test_decoding_strategies(store, settings):
         assert check(cached, sequence[None], attention_mask=torch.ones_like(sequence)[None]) >= 32
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2", "mistral"])
 @pytest.mark.parametrize("explicit_mask", [True, False])
 def test_left_padded_rows_share_kv_with_unpadded_prompts(store, model_type, explicit_mask):
     cached = CachedModel(tiny(model_type), store)
@@ -199,7 +221,8 @@ def prompt_tuned():
     ("make", "name"),
     [
         (t5, "T5ForConditionalGeneration"),
-        (lambda: tiny("mamba"), "MambaForCausalLM"),
+        (lambda: tiny("deepseek_v32"), "DeepseekV32ForCausalLM"),
+        (lambda: tiny("recurrent_gemma", num_hidden_layers=3), "RecurrentGemmaForCausalLM"),
         (lambda: tiny("bert", is_decoder=False), "BertLMHeadModel"),
         (lambda: tiny(is_causal=False), "LlamaForCausalLM"),
         (lambda: tiny().model, "LlamaModel"),

@@ -18,7 +18,7 @@ LAYOUT = kv.Layout("model", [GROUP])
 
 def test_the_published_vectors_follow_from_the_specification():
     cases = json.loads(VECTORS.read_text())
-    assert len(cases) == 6
+    assert len(cases) == 7
     for case in cases:
         assert block_keys(case) == case["keys"]
 
@@ -49,7 +49,7 @@ def test_processes_with_different_environments_share_the_published_keys(node):
     """
     first = run_python(script, node.address, VECTORS, "save", PYTHONHASHSEED="1", LC_ALL="C")
     second = run_python(script, node.address, VECTORS, "match", PYTHONHASHSEED="2", TZ="UTC-9")
-    assert (first, second) == ("0 0 0 4 0 8", "8 8 8 8 8 8")
+    assert (first, second) == ("0 0 0 4 0 8 0", "8 8 8 8 8 8 8")
 
 
 def engine_cache(order, fill):

@@ -17,10 +17,97 @@ _COMMON = {
     "eos_token_id": None,
 }
 
+_ALL_HEADS = {"num_key_value_heads": 4}
+_MLA = {
+    **_ALL_HEADS,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+    "first_k_dense_replace": 2,
+}
+_MAMBA2 = {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "mamba_d_state": 8,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 8,
+}
+_DELTA_NET = {
+    "head_dim": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_hidden_layers": 4,
+}
+WINDOWED = {
+    "mistral": {"sliding_window": 24},
+    "gemma2": {"sliding_window": 24, "head_dim": 8},
+    "gemma3_text": {"sliding_window": 24, "head_dim": 8, "num_hidden_layers": 7},
+    "gpt_oss": {"sliding_window": 24, "head_dim": 8, "num_local_experts": 4},
+    "qwen2": {"sliding_window": 24, "use_sliding_window": True, "max_window_layers": 1},
+    "llama4_text": {
+        "attention_chunk_size": 24,
+        "head_dim": 8,
+        "num_hidden_layers": 4,
+        "num_local_experts": 2,
+        "intermediate_size_mlp": 64,
+    },
+}
+RECURRENT = {
+    "qwen3_next": {
+        **_DELTA_NET,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
+    "qwen3_5_text": _DELTA_NET,
+    "jamba": {
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 2,
+        "use_mamba_kernels": False,
+    },
+    "bamba": {**_MAMBA2, "attn_layer_indices": [1]},
+    "falcon_h1": {**_MAMBA2, "mamba_d_ssm": 64},
+    "granitemoehybrid": {**_MAMBA2, "layer_types": ["linear_attention", "full_attention"]},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+        "num_hidden_layers": 3,
+        "head_dim": 8,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "use_mamba_kernels": False,
+    },
+    "lfm2": {"full_attn_idxs": [1]},
+    "mamba": {},
+    "mamba2": {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8},
+}
+ARCHITECTURES = {
+    "llama": {},
+    "gpt2": _ALL_HEADS,
+    "qwen3": {"head_dim": 16},
+    "gpt_neox": _ALL_HEADS,
+    "opt": {**_ALL_HEADS, "ffn_dim": 64, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "bloom": _ALL_HEADS,
+    "falcon": {},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": _MLA,
+    "deepseek_v32": {**_MLA, "index_head_dim": 8, "index_n_heads": 2, "index_topk": 32},
+    **WINDOWED,
+    **RECURRENT,
+}
+
 
 def tiny(model_type="llama", seed=0, **settings):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **{**_COMMON, **settings})
+    settings = {**_COMMON, **ARCHITECTURES.get(model_type, {}), **settings}
+    config = transformers.AutoConfig.for_model(model_type, **settings)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

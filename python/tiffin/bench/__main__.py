@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 import tiffin
 from tiffin._options import size_in_bytes
-from tiffin.bench import bandwidth, disk, latency, metadata
+from tiffin.bench import admission, bandwidth, disk, latency, metadata
 from tiffin.bench.figures import Figure, describe_machine, table
 
-_PARTS = ("bandwidth", "latency", "metadata", "disk", "model")
+_PARTS = ("bandwidth", "latency", "metadata", "admission", "disk", "model")
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _measure(arguments: argparse.Namespace) -> list[Figure]:
-    parts = arguments.only or (_PARTS if arguments.all else _PARTS[:3])
+    parts = arguments.only or (_PARTS if arguments.all else _PARTS[:4])
     working_set = size_in_bytes(arguments.working_set, "--working-set")
     figures = []
     if "bandwidth" in parts:
@@ -45,6 +45,8 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += latency.measure(arguments.program, arguments.rounds)
     if "metadata" in parts:
         figures += metadata.measure(arguments.program, arguments.objects)
+    if "admission" in parts:
+        figures += admission.measure(arguments.program, arguments.rounds)
     if "disk" in parts:
         figures += disk.measure(arguments.program, arguments.disk, working_set, arguments.rounds)
         figures += disk.measure_start(arguments.program, arguments.disk, arguments.objects)

@@ -6,13 +6,18 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from transformers import LogitsProcessorList
+
 from tiffin import kv
 from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument
-from tiffin.hf._blocks import Blocks
+from tiffin.hf._blocks import BLOCK_TOKENS, Blocks, Snapshot
 from tiffin.hf._identity import Identity
-from tiffin.hf._probe import cache_argument, check_architecture, empty_cache, probe
+from tiffin.hf._layers import keep_all_tokens, shrink_windows
+from tiffin.hf._probe import cache_argument, check_architecture, empty_cache, prefill, probe
 from tiffin.hf._request import Bypass, Request, read_request
+from tiffin.hf._snapshots import SnapshotTaker, prefill_stops
 
 _log = logging.getLogger("tiffin")
 
@@ -35,19 +40,36 @@ class CachedModel:
 
     The model is known by a digest of its weights and config, which is taken here and again after
     the weights change. `salt` keeps apart what that cannot see, such as tenants or forward hooks.
+    Recurrent state is stored every `snapshot_tokens`, and near the ends of prompt and answer.
     Raises `UnsupportedModel` for a model that cannot be served exactly.
     """
 
-    def __init__(self, model: Any, store: Store, *, salt: str | bytes | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        store: Store,
+        *,
+        salt: str | bytes | None = None,
+        snapshot_tokens: int = 512,
+    ) -> None:
         if not isinstance(store, Store):
             raise InvalidArgument(f"store is {store!r}; give tiffin.open() or tiffin.connect()")
         if not isinstance(salt, str | bytes | None):
             raise InvalidArgument(f"salt is {salt!r}; give str or bytes")
+        if (
+            not isinstance(snapshot_tokens, int)
+            or snapshot_tokens < 1
+            or snapshot_tokens % BLOCK_TOKENS
+        ):
+            raise InvalidArgument(
+                f"snapshot_tokens is {snapshot_tokens!r}; give a multiple of {BLOCK_TOKENS}"
+            )
         check_architecture(model)
         self.model = model
         self.last = Reuse()
         self._store = kv.Cache(store)
         self._salt = salt
+        self._snapshot_tokens = snapshot_tokens
         self._identity = Identity(model)
         self._lock = threading.Lock()
         self._warned: set[str] = set()
@@ -65,7 +87,7 @@ class CachedModel:
             input_ids = kwargs.pop("inputs", None)
         reuse = Reuse()
         try:
-            request = read_request(self.model, input_ids, kwargs)
+            request = read_request(self.model, input_ids, kwargs, self._blocks.has_state)
         except Bypass as bypass:
             reuse.bypassed = str(bypass)
             self._warn_once(reuse.bypassed, f"generating without the store: {bypass}")
@@ -73,11 +95,27 @@ class CachedModel:
             return self.model.generate(input_ids, **kwargs)
 
         blocks = self._current_blocks()
-        cache = self._load(blocks, request, reuse)
+        cache, start = self._load(blocks, request, reuse)
+        snapshots = SnapshotTaker(cache)
+        if blocks.has_state:
+            start = self._prefill_with_snapshots(blocks, cache, request, start, reuse)
+            if not request.has_beams:
+                others = kwargs.get("logits_processor") or ()
+                kwargs["logits_processor"] = LogitsProcessorList([*others, snapshots])
+        if start > 0 and request.copies > 1:
+            rows = torch.arange(len(request.tokens))
+            cache.reorder_cache(rows.repeat_interleave(request.copies))
         output = self.model.generate(input_ids, **{**kwargs, cache_argument(self.model): cache})
-        # A node that has just timed out would only delay the answer again.
-        if reuse.error is None:
-            self._save(blocks, cache, request, getattr(output, "sequences", output), reuse)
+
+        if request.has_beams:
+            # The cache's beams are not those returned, but all of them start with the prompt.
+            known = {n * request.copies: tokens for n, tokens in enumerate(request.tokens)}
+        else:
+            sequences = getattr(output, "sequences", output)
+            known = dict(enumerate(sequences[:, : int(cache.get_seq_length())].cpu()))
+        padding = [request.padding[row // request.copies] for row in known]
+        self._save(blocks, cache, known, padding, snapshots.latest, reuse)
+        shrink_windows(cache)
         self.last = reuse
         return output
 
@@ -88,9 +126,11 @@ class CachedModel:
                 self._blocks = Blocks(self._store, identity, probe(self.model))
             return self._blocks
 
-    def _load(self, blocks: Blocks, request: Request, reuse: Reuse) -> Any:
+    def _load(self, blocks: Blocks, request: Request, reuse: Reuse) -> tuple[Any, int]:
+        """A cache, and the column up to which it is filled."""
         started = time.perf_counter()
-        cache = empty_cache(self.model)
+        cache, end = empty_cache(self.model), 0
+        keep_all_tokens(cache)
         reuse.prompt_tokens = request.tokens.numel() - sum(request.padding)
         try:
             end = blocks.load(cache, request, self._salt)
@@ -98,27 +138,42 @@ class CachedModel:
         except Error as error:
             self._note_failure(error, reuse)
         reuse.load_seconds = time.perf_counter() - started
-        return cache
+        return cache, end
+
+    def _prefill_with_snapshots(
+        self, blocks: Blocks, cache: Any, request: Request, start: int, reuse: Reuse
+    ) -> int:
+        """Compute and store most of the prompt. Returns the column at which that ends."""
+        rows = dict(enumerate(request.tokens))
+        columns, by_token = request.tokens.shape[1], blocks.resumes_by_token
+        for stop, storing in prefill_stops(start, columns, self._snapshot_tokens, by_token):
+            prefill(self.model, cache, request.tokens[:, :stop], start)
+            if storing:
+                self._save(blocks, cache, rows, request.padding, Snapshot.of(cache, stop), reuse)
+            start = stop
+        return start
 
     def _save(
-        self, blocks: Blocks, cache: Any, request: Request, sequences: Any, reuse: Reuse
+        self,
+        blocks: Blocks,
+        cache: Any,
+        rows: dict[int, torch.Tensor],
+        padding: list[int],
+        snapshot: Snapshot | None,
+        reuse: Reuse,
     ) -> None:
         started = time.perf_counter()
-        # Weights that changed during the call leave KV that belongs to neither version.
-        if self._current_blocks() is not blocks:
+        # A node that has just timed out would only delay the answer again. Weights that changed
+        # during the call leave KV that belongs to neither version.
+        if reuse.error is not None or self._current_blocks() is not blocks:
             return
+        reuse.stored_tokens = 0
         try:
-            if request.has_beams:
-                # The cache's beams are not those returned, but all of them start with the prompt.
-                rows = {n * request.copies: tokens for n, tokens in enumerate(request.tokens)}
-            else:
-                rows = dict(enumerate(sequences[:, : cache.get_seq_length()].cpu()))
-            for row, tokens in rows.items():
-                padding = request.padding[row // request.copies]
-                reuse.stored_tokens += blocks.save(cache, row, tokens, padding, self._salt)
+            for (row, tokens), masked in zip(rows.items(), padding, strict=True):
+                reuse.stored_tokens += blocks.save(cache, row, tokens, masked, snapshot, self._salt)
         except Error as error:
             self._note_failure(error, reuse)
-        reuse.save_seconds = time.perf_counter() - started
+        reuse.save_seconds += time.perf_counter() - started
 
     def _note_failure(self, error: Error, reuse: Reuse) -> None:
         # Its traceback would keep the cache's tensors alive.

@@ -1,19 +1,17 @@
 """Finds out what a model's cache looks like by running it, and refuses those we cannot serve."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer
 
 from tiffin.errors import InvalidArgument
+from tiffin.hf import _layers
 
 _PROBE_TOKENS = 6
-# A window's layer keeps all its tokens here, and the model's mask hides those outside the window.
-_ATTENTION_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
-_STATELESS_LAYERS = ("DummyLayer",)
 
 
 class UnsupportedModel(InvalidArgument):
@@ -22,18 +20,21 @@ class UnsupportedModel(InvalidArgument):
 
 @dataclass(frozen=True)
 class TensorKind:
-    """The keys or the values of some layers, each `[batch, heads, tokens, width]`."""
+    """One part of the cache of some layers: their keys, their values, or a state."""
 
     part: str
-    heads: int
-    width: int
+    shape: tuple[int, ...]  # Without the batch, and without the tokens.
     dtype: torch.dtype
+    is_state: bool = False
+    window: int = 0
 
 
 @dataclass(frozen=True)
 class CacheShape:
     layers: dict[TensorKind, list[int]]
     devices: dict[int, torch.device]
+    # The first Mamba's mixer starts afresh whenever it is given more than one token.
+    resumes_by_token: bool = False
 
 
 def base_of(model: Any) -> Any:
@@ -55,12 +56,23 @@ def cache_argument(model: Any) -> str:
 
 
 def empty_cache(model: Any) -> Any:
-    cache = DynamicCache(config=base_of(model).config)
-    cache.layers = [
-        DynamicLayer() if type(layer).__name__ in _ATTENTION_LAYERS else layer
-        for layer in cache.layers
-    ]
-    return cache
+    return DynamicCache(config=base_of(model).config)
+
+
+def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int) -> None:
+    """Run the model on unpadded rows from `start` on, for its cache alone."""
+    tokens = tokens.to(base_of(model).device)
+    arguments = {cache_argument(model): cache}
+    # Models disagree on whether a mask covers the past, and none needs one of all ones there.
+    if start == 0:
+        arguments["attention_mask"] = torch.ones_like(tokens)
+    elif forward_takes(model, "position_ids"):
+        positions = torch.arange(start, tokens.shape[1], device=tokens.device)
+        arguments["position_ids"] = positions.expand(len(tokens), -1)
+    if forward_takes(model, "logits_to_keep"):
+        arguments["logits_to_keep"] = 1
+    with torch.no_grad():
+        model(input_ids=tokens[:, start:], use_cache=True, **arguments)
 
 
 def exact_length_limit(model: Any) -> float:
@@ -83,8 +95,8 @@ def check_architecture(model: Any) -> None:
     if base.config.is_encoder_decoder:
         refuse(model, "it has an encoder, and only decoder-only models are served")
     kinds = {type(layer).__name__ for layer in empty_cache(model).layers}
-    if others := kinds.difference(_ATTENTION_LAYERS, _STATELESS_LAYERS):
-        refuse(model, f"its cache has {', '.join(sorted(others))}, not only keys and values")
+    if others := kinds.difference(_layers.KNOWN_LAYERS):
+        refuse(model, f"its cache has {', '.join(sorted(others))}, which cannot be stored")
     if getattr(base, "_is_stateful", False) or not forward_takes(model, cache_argument(model)):
         refuse(model, "it does not keep its state in a standard cache")
     if not forward_takes(model, "attention_mask"):
@@ -97,34 +109,58 @@ def probe(model: Any) -> CacheShape:
     """Run two short prompts that differ in their last token."""
     tokens = torch.arange(1, _PROBE_TOKENS + 1).repeat(2, 1)
     tokens[1, -1] += 1
-    cache = _run(model, tokens.to(base_of(model).device))
+    cache = _run(model, tokens)
     shape = CacheShape({}, {})
     for number, layer in enumerate(cache.layers):
-        if getattr(layer, "keys", None) is None:
-            continue  # It shares another layer's KV, or has none.
-        for part in ("keys", "values"):
-            tensor = getattr(layer, part)
+        kinds = {}
+        for part, tensor in _layers.token_parts(layer).items():
             if tensor.ndim != 4 or (tensor.shape[0], tensor.shape[2]) != tokens.shape:
                 refuse(model, f"layer {number} caches {list(tensor.shape)}, not one row a token")
-            if _differ(tensor[0, :, :-1], tensor[1, :, :-1]):
+            # Rows of one batch may be rounded differently.
+            if _differ(tensor[0, :, :-1], tensor[1, :, :-1], 32 * torch.finfo(tensor.dtype).eps):
                 refuse(model, "a token's KV depends on later tokens, so no prefix can be reused")
-            kind = TensorKind(part, tensor.shape[1], tensor.shape[3], tensor.dtype)
+            sizes = (tensor.shape[1], tensor.shape[3])
+            kinds[TensorKind(part, sizes, tensor.dtype, window=_layers.window_of(layer))] = tensor
+        for part, tensor in _layers.state_parts(layer).items():
+            if len(tensor) != len(tokens) or tensor.ndim < 2:
+                refuse(model, f"layer {number} has a state of {list(tensor.shape)}, not one a row")
+            kinds[TensorKind(part, tuple(tensor.shape[1:]), tensor.dtype, is_state=True)] = tensor
+        for kind, tensor in kinds.items():
             shape.layers.setdefault(kind, []).append(number)
             shape.devices[number] = tensor.device
     if not shape.layers:
         refuse(model, "it leaves a standard cache empty")
-    return shape
+    paused = _run(model, tokens, pause=True)
+    if _caches_differ(paused, _run(model, tokens, pause=True, interrupt=True), _layers.token_parts):
+        refuse(model, "it keeps state outside its cache")
+    return replace(shape, resumes_by_token=_caches_differ(cache, paused, _layers.state_parts))
 
 
-def _run(model: Any, tokens: torch.Tensor) -> Any:
-    cache = empty_cache(model)
+def _caches_differ(
+    first: Any, second: Any, parts: Callable[[Any], dict[str, torch.Tensor]]
+) -> bool:
+    pairs = [
+        (tensor, parts(other)[part])
+        for layer, other in zip(first.layers, second.layers, strict=True)
+        for part, tensor in parts(layer).items()
+    ]
+    rounding = max((torch.finfo(tensor.dtype).eps for tensor, _ in pairs), default=0)
+    return any(_differ(*pair, max(1e-3, 8 * rounding)) for pair in pairs)
+
+
+def _run(model: Any, tokens: torch.Tensor, pause: bool = False, interrupt: bool = False) -> Any:
+    """With `pause`, in two parts; with `interrupt`, another prompt runs between them."""
+    cache, start = empty_cache(model), _PROBE_TOKENS - 2 if pause else 0
+    _layers.keep_all_tokens(cache)
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        with torch.no_grad():
-            arguments = {cache_argument(model): cache, "attention_mask": torch.ones_like(tokens)}
-            model(input_ids=tokens, use_cache=True, **arguments)
+        if pause:
+            prefill(model, cache, tokens[:, :start], 0)
+        if interrupt:
+            prefill(model, empty_cache(model), tokens.flip(1), 0)
+        prefill(model, cache, tokens, start)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
         refuse(model, f"it does not run with a standard cache ({type(error).__name__}: {error})")
     finally:
@@ -133,7 +169,5 @@ def _run(model: Any, tokens: torch.Tensor) -> Any:
     return cache
 
 
-def _differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    # Rows of one batch may be rounded differently.
-    tolerance = 32 * torch.finfo(first.dtype).eps
+def _differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
     return bool((first.float() - second.float()).norm() > tolerance * first.float().norm())

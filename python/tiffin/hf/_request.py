@@ -70,7 +70,7 @@ class _Settings:
         return next((value for value in values if value is not None), None)
 
 
-def read_request(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Request:
+def read_request(model: Any, input_ids: Any, arguments: dict[str, Any], has_state: bool) -> Request:
     known = _HARMLESS_ARGUMENTS | _setting_names()
     for name, value in arguments.items():
         if value is not None and name not in known:
@@ -95,6 +95,8 @@ def read_request(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Reque
     padding = _left_padding(_mask(tokens, settings))
     if any(padding) and not forward_takes(model, "position_ids"):
         raise Bypass("padding may shift this model's positions")
+    if any(padding) and has_state:
+        raise Bypass("padding passes through this model's recurrent state")
     beams = settings["num_beams"] or 1
     return Request(tokens, padding, max(beams, settings["num_return_sequences"] or 1), beams > 1)
 

@@ -1,0 +1,24 @@
+// Python's descriptions of a model's cache, as the library takes them.
+#pragma once
+
+#include <memory>
+
+#include "borrowed.h"
+
+namespace tiffin::python {
+
+struct PythonPages {
+  std::shared_ptr<Borrowed> memory;
+  kv::Pages pages;
+};
+
+// These raise for a wrong type or range.
+std::string text_of(nb::handle text, const char* name);
+std::uint64_t count_of(nb::handle count, const char* name);
+kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media);
+
+inline nb::bytes bytes_of(const kv::Digest& digest) {
+  return nb::bytes(digest.data(), digest.size());
+}
+
+}  // namespace tiffin::python

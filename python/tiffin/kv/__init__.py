@@ -1,0 +1,29 @@
+"""For those who write engines: paged KV caches, their management, and their way to a store."""
+
+from tiffin.kv._cache import Cache, LeasedPrefix
+from tiffin.kv._layout import Attention, Group, Layout, Media, Pages, Prompt
+from tiffin.kv._manager import BlockEvent, BlockManager, ManagerStats, Retention, Sequence
+from tiffin.kv._model import model_groups
+from tiffin.kv._pools import Pool, Pools
+from tiffin.kv._tracker import EndedJob, JobTracker
+
+__all__ = [
+    "Attention",
+    "BlockEvent",
+    "BlockManager",
+    "Cache",
+    "EndedJob",
+    "Group",
+    "JobTracker",
+    "Layout",
+    "LeasedPrefix",
+    "ManagerStats",
+    "Media",
+    "Pages",
+    "Pool",
+    "Pools",
+    "Prompt",
+    "Retention",
+    "Sequence",
+    "model_groups",
+]

@@ -1,0 +1,72 @@
+"""The groups of a model, from its Hugging Face config."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from tiffin import _native
+from tiffin.errors import InvalidArgument
+from tiffin.kv._layout import Group
+
+
+def model_groups(
+    config: Any = None,
+    *,
+    block_tokens: int = 16,
+    snapshot_tokens: int = 256,
+    dtype: Any = None,
+    indexer_dtype: Any = None,
+    tensor_parallel: int = 1,
+    pipeline_parallel: int = 1,
+    context_parallel: int = 1,
+    windows: Sequence[int] = (),
+    layers: int = 0,
+    kv_heads: int = 0,
+    head_dim: int = 0,
+) -> list[Group]:
+    """The groups that hold a model's cache.
+
+    `config` is a Transformers config, a dict, or the path of a config.json or its folder. Without
+    one, give `layers`, `kv_heads` and `head_dim`. `dtype` is that of the KV; by default the
+    model's, or else bfloat16. An indexer's keys are in fp8 with scales unless `indexer_dtype` is
+    given. `snapshot_tokens` is the block size of recurrent state. `windows` limits the attention
+    layers' windows and repeats over them; different ones need a config with per-layer types.
+
+    Pages are `[2, heads, tokens, head_dim]` for keys and values, `[tokens, width]` for a latent or
+    an indexer, `[channels, kernel]` for a convolution and `[heads, values]` for a state.
+    """
+    if config is not None and (layers or kv_heads or head_dim):
+        raise InvalidArgument("give a config, or layers, kv_heads and head_dim, but not both")
+    given = SimpleNamespace(
+        block_tokens=block_tokens,
+        snapshot_tokens=snapshot_tokens,
+        dtype=str(dtype or "").removeprefix("torch."),
+        indexer_dtype=str(indexer_dtype or "").removeprefix("torch."),
+        tensor_parallel=tensor_parallel,
+        pipeline_parallel=pipeline_parallel,
+        context_parallel=context_parallel,
+        windows=windows,
+        layers=layers,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+    )
+    text = None if config is None else _as_json(config)
+    return [Group(*fields) for fields in _native.model_groups(text, given)]
+
+
+def _as_json(config: Any) -> str | bytes:
+    if isinstance(config, Mapping):
+        return json.dumps(dict(config), default=str)
+    if hasattr(config, "to_json_string"):
+        return str(config.to_json_string(use_diff=False))
+    if not isinstance(config, str | os.PathLike):
+        raise InvalidArgument(f"config is {config!r}; give a Transformers config, a dict or a path")
+    path = Path(config)
+    try:
+        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
+            return file.read(_native.MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgument(f"{error}; give the path of a model's config.json") from error

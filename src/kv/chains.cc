@@ -1,0 +1,110 @@
+#include "kv/chains.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "base/errors.h"
+#include "kv/digest.h"
+
+namespace tiffin::kv {
+namespace {
+
+Result<std::vector<Media>> sorted_media(std::vector<Media> media, std::uint64_t tokens) {
+  for (const Media& item : media) {
+    if (item.id.empty()) return invalid("a media item has no id; give a digest of its content");
+    if (item.length == 0 || item.offset >= tokens) {
+      return invalid(
+          "media '{}' covers {} tokens from {}, and none of the prompt's {}; give the "
+          "range of its placeholders",
+          printable(item.id), item.length, item.offset, tokens);
+    }
+  }
+  std::ranges::sort(media, {},
+                    [](const Media& item) { return std::tie(item.offset, item.length, item.id); });
+  return media;
+}
+
+}  // namespace
+
+Result<Chains> Chains::create(const Layout& layout, std::span<const Token> tokens,
+                              const Context& context) {
+  TIFFIN_LET(media, sorted_media(context.media, tokens.size()));
+  Chains made(layout);
+  made.media_ = std::move(media);
+  made.root_ = Digester()
+                   .add('Y', layout.digest())
+                   .add('a', context.adapter)
+                   .add('s', context.salt)
+                   .finish();
+  for (const Group& group : layout.groups()) {
+    const auto same = std::ranges::find(made.chains_, group.block_tokens, &Chain::block_tokens);
+    made.chain_of_group_.push_back(static_cast<std::size_t>(same - made.chains_.begin()));
+    if (same == made.chains_.end()) made.chains_.push_back({group.block_tokens, {}, {}});
+  }
+  TIFFIN_TRY(made.extend(tokens));
+  return made;
+}
+
+Status Chains::extend(std::span<const Token> tokens) {
+  if (tokens_ + tokens.size() > kMaxPromptTokens) {
+    return invalid("the prompt has {} tokens and the limit is {}", tokens_ + tokens.size(),
+                   kMaxPromptTokens);
+  }
+  tokens_ += tokens.size();
+  for (Chain& chain : chains_) {
+    if (chain.links.empty()) chain.links.reserve(tokens_ / chain.block_tokens);
+    std::span<const Token> rest = tokens;
+    while (chain.tail.size() + rest.size() >= chain.block_tokens) {
+      const std::span<const Token> part = rest.first(chain.block_tokens - chain.tail.size());
+      if (!chain.tail.empty()) chain.tail.insert(chain.tail.end(), part.begin(), part.end());
+      add_link(chain, chain.tail.empty() ? part : chain.tail);
+      chain.tail.clear();
+      rest = rest.subspan(part.size());
+    }
+    chain.tail.insert(chain.tail.end(), rest.begin(), rest.end());
+  }
+  return {};
+}
+
+void Chains::truncate(std::span<const Token> kept) {
+  tokens_ = kept.size();
+  media_.resize(media_.size() - media_from(tokens_).size());
+  for (Chain& chain : chains_) {
+    chain.links.resize(tokens_ / chain.block_tokens);
+    const std::span<const Token> tail = kept.last(tokens_ % chain.block_tokens);
+    chain.tail.assign(tail.begin(), tail.end());
+  }
+}
+
+std::span<const Media> Chains::media_from(std::uint64_t token) const {
+  return {std::ranges::lower_bound(media_, token, {}, &Media::offset), media_.end()};
+}
+
+std::uint64_t Chains::next_media(std::uint64_t token) const {
+  const std::span<const Media> later = media_from(token);
+  return later.empty() ? UINT64_MAX : later[0].offset;
+}
+
+// Media enter the chain in the block where they start, which carries them into all later ones.
+void Chains::add_link(Chain& chain, std::span<const Token> block) const {
+  const std::uint64_t start = chain.links.size() * chain.block_tokens;
+  Digester digester;
+  digester.add('p', chain.links.empty() ? root_ : chain.links.back()).add('t', block);
+  for (const Media& item : media_from(start)) {
+    if (item.offset >= start + chain.block_tokens) break;
+    digester.add('m', item.id).add('o', item.offset).add('l', item.length);
+  }
+  chain.links.push_back(digester.finish());
+}
+
+KeyMaker::KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard)
+    : part_(Digester().add('Y', layout.digest()).add('g', group).add('h', shard).finish()) {}
+
+std::vector<std::string_view> as_keys(std::span<const Digest> digests) {
+  std::vector<std::string_view> keys;
+  keys.reserve(digests.size());
+  for (const Digest& digest : digests) keys.emplace_back(digest.data(), digest.size());
+  return keys;
+}
+
+}  // namespace tiffin::kv

@@ -1,0 +1,24 @@
+// Which kind each layer is. Each family of models has its own way to say so.
+#pragma once
+
+#include <vector>
+
+#include "model/config.h"
+#include "tiffin/kv.h"
+
+namespace tiffin::model {
+
+struct LayerType {
+  std::optional<kv::Attention> attention;
+  bool recurrent = false;
+};
+
+struct LayerTypes {
+  std::vector<LayerType> layers;
+  bool per_layer = true;  // False if the config treats all layers alike.
+};
+
+// A failure is left in the config's status.
+LayerTypes layer_types(const Config& config);
+
+}  // namespace tiffin::model
