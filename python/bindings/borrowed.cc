@@ -93,11 +93,30 @@ template <class Element>
 std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const char* name,
                                         bool gaps) {
   std::vector<std::uint32_t> numbers(tensor.axes[0].length);
+  if (std::is_same_v<Element, std::uint32_t> && tensor.axes[0].stride == sizeof(Element) &&
+      !numbers.empty()) {
+    std::memcpy(numbers.data(), tensor.data, numbers.size() * sizeof(Element));
+    return numbers;
+  }
   const std::byte* next = tensor.data;
   for (std::uint32_t& number : numbers) {
     Element element;
     std::memcpy(&element, std::exchange(next, next + tensor.axes[0].stride), sizeof element);
     number = checked_number(static_cast<std::int64_t>(element), name, gaps);
+  }
+  return numbers;
+}
+
+// Nothing unless all are plain ints. Reading those runs no Python code that could change the list.
+std::optional<std::vector<std::uint32_t>> read_plain_ints(nb::handle list) {
+  std::vector<std::uint32_t> numbers(static_cast<std::size_t>(PyList_GET_SIZE(list.ptr())));
+  PyObject** next = PySequence_Fast_ITEMS(list.ptr());
+  for (std::uint32_t& number : numbers) {
+    PyObject* const item = *next++;
+    int overflow = 0;
+    const long value = PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : -1;
+    if (!std::in_range<std::uint32_t>(value)) return std::nullopt;
+    number = static_cast<std::uint32_t>(value);
   }
   return numbers;
 }
@@ -228,6 +247,9 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
 }
 
 std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name, bool gaps) {
+  if (PyList_Check(numbers.ptr())) {
+    if (auto plain = read_plain_ints(numbers)) return std::move(*plain);
+  }
   if (PyObject_CheckBuffer(numbers.ptr()) == 0 && !nb::hasattr(numbers, "__dlpack__")) {
     const nb::tuple items = items_of(numbers, name);
     std::vector<std::uint32_t> read;

@@ -27,7 +27,7 @@ Result<std::vector<Media>> sorted_media(std::vector<Media> media, std::uint64_t 
 }  // namespace
 
 Result<Chains> Chains::create(const Layout& layout, std::span<const Token> tokens,
-                              const Context& context) {
+                              const Context& context, KnownLinks* known) {
   TIFFIN_LET(media, sorted_media(context.media, tokens.size()));
   Chains made(layout);
   made.media_ = std::move(media);
@@ -41,11 +41,11 @@ Result<Chains> Chains::create(const Layout& layout, std::span<const Token> token
     made.chain_of_group_.push_back(static_cast<std::size_t>(same - made.chains_.begin()));
     if (same == made.chains_.end()) made.chains_.push_back({group.block_tokens, {}, {}});
   }
-  TIFFIN_TRY(made.extend(tokens));
+  TIFFIN_TRY(made.extend(tokens, known));
   return made;
 }
 
-Status Chains::extend(std::span<const Token> tokens) {
+Status Chains::extend(std::span<const Token> tokens, KnownLinks* known) {
   if (tokens_ + tokens.size() > kMaxPromptTokens) {
     return invalid("the prompt has {} tokens and the limit is {}", tokens_ + tokens.size(),
                    kMaxPromptTokens);
@@ -57,7 +57,7 @@ Status Chains::extend(std::span<const Token> tokens) {
     while (chain.tail.size() + rest.size() >= chain.block_tokens) {
       const std::span<const Token> part = rest.first(chain.block_tokens - chain.tail.size());
       if (!chain.tail.empty()) chain.tail.insert(chain.tail.end(), part.begin(), part.end());
-      add_link(chain, chain.tail.empty() ? part : chain.tail);
+      add_link(chain, chain.tail.empty() ? part : chain.tail, known);
       chain.tail.clear();
       rest = rest.subspan(part.size());
     }
@@ -86,10 +86,17 @@ std::uint64_t Chains::next_media(std::uint64_t token) const {
 }
 
 // Media enter the chain in the block where they start, which carries them into all later ones.
-void Chains::add_link(Chain& chain, std::span<const Token> block) const {
+void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* known) const {
   const std::uint64_t start = chain.links.size() * chain.block_tokens;
+  const Digest& parent = chain.links.empty() ? root_ : chain.links.back();
+  if (known != nullptr && next_media(start) >= start + chain.block_tokens) {
+    if (const Digest* link = known->find(chain.links.size(), parent, block)) {
+      chain.links.push_back(*link);
+      return;
+    }
+  }
   Digester digester;
-  digester.add('p', chain.links.empty() ? root_ : chain.links.back()).add('t', block);
+  digester.add('p', parent).add('t', block);
   for (const Media& item : media_from(start)) {
     if (item.offset >= start + chain.block_tokens) break;
     digester.add('m', item.id).add('o', item.offset).add('l', item.length);

@@ -11,13 +11,23 @@
 
 namespace tiffin::kv {
 
+// Something that may know a block's link already, from having seen the same tokens after the same
+// parent. Comparing tokens costs much less than hashing them.
+class KnownLinks {
+ public:
+  virtual ~KnownLinks() = default;
+  // Asked in order, for the blocks in which no media item starts. Null if it is not known.
+  virtual const Digest* find(std::uint64_t block, const Digest& parent,
+                             std::span<const Token> tokens) = 0;
+};
+
 // One chain for each distinct block size of a layout.
 class Chains {
  public:
   static Result<Chains> create(const Layout& layout, std::span<const Token> tokens,
-                               const Context& context);
+                               const Context& context, KnownLinks* known = nullptr);
 
-  Status extend(std::span<const Token> tokens);
+  Status extend(std::span<const Token> tokens, KnownLinks* known = nullptr);
   // `kept` is the tokens that stay, all of them.
   void truncate(std::span<const Token> kept);
 
@@ -46,7 +56,7 @@ class Chains {
 
   explicit Chains(Layout layout) : layout_(std::move(layout)) {}
   std::span<const Media> media_from(std::uint64_t token) const;
-  void add_link(Chain& chain, std::span<const Token> block) const;
+  void add_link(Chain& chain, std::span<const Token> block, KnownLinks* known) const;
 
   Layout layout_;
   Digest root_{};

@@ -11,7 +11,7 @@ namespace {
 
 using kv::Request;
 
-Result<kv::Chains> check(const Pager& pager, const Request& request) {
+Result<kv::Chains> check(const Pager& pager, const Request& request, Trail& trail) {
   if (request.prompt.empty()) return invalid("the prompt is empty; give at least one token");
   if (request.max_step_tokens == 0) return invalid("max_step_tokens is 0; give 1 or more");
   constexpr std::size_t kMaxRanges = 1024;
@@ -26,7 +26,7 @@ Result<kv::Chains> check(const Pager& pager, const Request& request) {
                      range.priority, duration.count(), kv::kMaxPriority);
     }
   }
-  return kv::Chains::create(pager.shape().layout(), request.prompt, request.context);
+  return kv::Chains::create(pager.shape().layout(), request.prompt, request.context, &trail);
 }
 
 std::uint64_t last_tokens(const Request& request) {
@@ -133,13 +133,15 @@ void count_reuse(Pager& pager, Sequence& sequence) {
 }  // namespace
 
 Result<std::vector<std::uint64_t>> demand(const Pager& pager, const Request& request) {
-  TIFFIN_LET(chains, check(pager, request));
-  ReuseFinder finder(pager.shape(), pager.pools(), chains);
+  Trail trail(pager.shape(), pager.pools());
+  TIFFIN_LET(chains, check(pager, request, trail));
+  ReuseFinder finder(pager.shape(), pager.pools(), chains, &trail);
   return demand_after(pager, from_pools(pager, finder, reusable(pager, request)), request);
 }
 
 Result<Sequence> admit(Pager& pager, const Request& request) {
-  TIFFIN_LET(chains, check(pager, request));
+  Trail trail(pager.shape(), pager.pools());
+  TIFFIN_LET(chains, check(pager, request, trail));
   if (last_tokens(request) > pager.shape().max_tokens()) {
     return invalid(
         "the request has {} tokens with its new ones, and the pools hold sequences of {}; shorten "
@@ -147,7 +149,7 @@ Result<Sequence> admit(Pager& pager, const Request& request) {
         last_tokens(request), pager.shape().max_tokens());
   }
   Sequence sequence{std::move(chains), {}, request.retention, {}};
-  ReuseFinder finder(pager.shape(), pager.pools(), sequence.chains);
+  ReuseFinder finder(pager.shape(), pager.pools(), sequence.chains, &trail);
   // The store changes at any time, so it has no say in whether a request fits.
   Reuse local = from_pools(pager, finder, reusable(pager, request));
   TIFFIN_TRY(check_room(pager, local, request));

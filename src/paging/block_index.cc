@@ -33,6 +33,17 @@ BlockIndex::Partial BlockIndex::find_partial(const Digest& parent,
   return best;
 }
 
+PageId BlockIndex::successor(PageId page, const Digest& parent,
+                             std::span<const Token> tokens) const {
+  const PageId next = successors_[page];
+  if (next == kNoPage) return kNoPage;
+  const std::optional<Block>& block = blocks_[next];
+  const bool same = block && block->link && block->parent == parent &&
+                    block->tokens.size() == tokens.size() &&
+                    std::memcmp(block->tokens.data(), tokens.data(), tokens.size_bytes()) == 0;
+  return same ? next : kNoPage;
+}
+
 bool BlockIndex::is_extended(PageId page) const {
   const std::optional<Digest>& link = blocks_[page].value().link;
   return chained_ && link && nodes_.at(*link).children > 0;
@@ -47,7 +58,11 @@ bool BlockIndex::insert(PageId page, Block block) {
              find_partial(block.parent, block.tokens).tokens == block.tokens.size()) {
     return false;
   }
-  if (chained_) ++nodes_[block.parent].children;
+  if (chained_) {
+    Node& parent = nodes_[block.parent];
+    ++parent.children;
+    if (block.link && parent.page != kNoPage) successors_[parent.page] = page;
+  }
   blocks_[page] = std::move(block);
   if (by_tokens_) siblings_.insert(page);
   return true;

@@ -39,7 +39,10 @@ class BlockIndex {
   BlockIndex(const BlockIndex&) = delete;
   BlockIndex& operator=(const BlockIndex&) = delete;
 
-  void add_page() { blocks_.emplace_back(); }
+  void add_page() {
+    blocks_.emplace_back();
+    successors_.push_back(kNoPage);
+  }
   const std::optional<Block>& operator[](PageId page) const { return blocks_[page]; }
 
   PageId find(const Digest& link) const {
@@ -48,6 +51,8 @@ class BlockIndex {
   }
   // Among the blocks after `parent`, one that shares the most leading tokens.
   Partial find_partial(const Digest& parent, std::span<const Token> tokens) const;
+  // The whole block that was last put after this page's, if it still is `tokens` after `parent`.
+  PageId successor(PageId page, const Digest& parent, std::span<const Token> tokens) const;
   bool is_extended(PageId page) const;
 
   // False if another page serves as well.
@@ -85,6 +90,7 @@ class BlockIndex {
   bool chained_;
   bool by_tokens_;
   std::vector<std::optional<Block>> blocks_;
+  std::vector<PageId> successors_;  // Only hints.
   std::unordered_map<Digest, Node, kv::DigestHash> nodes_;
   std::set<PageId, Order> siblings_;
 };

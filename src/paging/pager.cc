@@ -127,7 +127,7 @@ void Pager::publish(const Sequence& sequence, std::size_t pool, std::uint64_t bl
                 static_cast<std::uint32_t>(block),
                 {}};
   if (whole) content.link = sequence.chains.links(kind.groups[0])[block];
-  if (options_.partial_reuse && !recurrent) {
+  if (!recurrent) {
     const auto plain = plain_tokens(sequence.chains, computed, block, kind.block_tokens);
     content.tokens.assign(plain.begin(), plain.end());
   }

@@ -52,12 +52,37 @@ class Demand {
 
 }  // namespace
 
+Trail::Trail(const kv::Pools& shape, const std::deque<PagePool>& pools) {
+  const auto full = std::ranges::find(shape.pools(), Attention::kFull, &kv::Pool::attention);
+  if (full == shape.pools().end()) return;
+  pool_ = static_cast<std::size_t>(full - shape.pools().begin());
+  index_ = &pools[pool_].index();
+  block_tokens_ = full->block_tokens;
+}
+
+const Digest* Trail::find(std::uint64_t block, const Digest& parent,
+                          std::span<const Token> tokens) {
+  if (index_ == nullptr || block == 0 || tokens.size() != block_tokens_) return nullptr;
+  pages_.resize(block, kNoPage);
+  // Where prompts branch, the block before had to be hashed.
+  if (pages_.back() == kNoPage) pages_.back() = index_->find(parent);
+  if (pages_.back() == kNoPage) {
+    index_ = nullptr;
+    return nullptr;
+  }
+  const PageId page = pages_.emplace_back(index_->successor(pages_.back(), parent, tokens));
+  return page != kNoPage ? &(*index_)[page].value().link.value() : nullptr;
+}
+
 ReuseFinder::ReuseFinder(const kv::Pools& shape, const std::deque<PagePool>& pools,
-                         const kv::Chains& chains)
+                         const kv::Chains& chains, const Trail* trail)
     : shape_(shape), pools_(pools), chains_(chains) {
   for (const kv::Pool& pool : shape.pools()) {
     links_.push_back(chains.links(pool.groups[0]));
     pages_.emplace_back(links_.back().size(), kUnknown);
+  }
+  if (trail != nullptr) {
+    std::ranges::replace_copy(trail->pages(), pages_[trail->pool()].begin(), kNoPage, kUnknown);
   }
 }
 

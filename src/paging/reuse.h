@@ -16,10 +16,30 @@ struct Reuse {
   std::vector<Lane> lanes;
 };
 
+// Follows a prompt through the first pool of full attention, for as long as that has its blocks.
+class Trail final : public kv::KnownLinks {
+ public:
+  Trail(const kv::Pools& shape, const std::deque<PagePool>& pools);
+
+  const Digest* find(std::uint64_t block, const Digest& parent,
+                     std::span<const Token> tokens) override;
+
+  std::size_t pool() const { return pool_; }
+  // For each of the first blocks, its page, or kNoPage if it was not on the trail.
+  std::span<const PageId> pages() const { return pages_; }
+
+ private:
+  std::size_t pool_ = 0;
+  const BlockIndex* index_ = nullptr;  // Null once the trail has ended.
+  std::uint64_t block_tokens_ = 0;
+  std::vector<PageId> pages_;
+};
+
 // Looks each block up at most once.
 class ReuseFinder {
  public:
-  ReuseFinder(const kv::Pools& shape, const std::deque<PagePool>& pools, const kv::Chains& chains);
+  ReuseFinder(const kv::Pools& shape, const std::deque<PagePool>& pools, const kv::Chains& chains,
+              const Trail* trail = nullptr);
 
   bool has(std::size_t group, std::uint64_t block) {
     return page_of(shape_.pool_of(group), block) != kNoPage;

@@ -115,3 +115,25 @@ def test_a_request_in_the_background_under_a_lease(store):
 def test_bad_arguments_name_their_cause(call, cause):
     with pytest.raises(tiffin.InvalidArgument, match=cause):
         call()
+
+
+def test_keys_follow_the_specification_at_every_length_of_input():
+    group = {
+        "name": "kv",
+        "layers": [0],
+        "dtype": "uint8",
+        "page_shape": [1],
+        "page_format": "",
+        "shards": 1,
+    }
+    for length in range(1, 400):
+        case = {"model": "m", "revision": "", "adapter": "", "salt": "s" * length, "media": []}
+        case |= {
+            "groups": [{**group, "block_tokens": length}],
+            "tokens": range(length),
+            "group": 0,
+            "shard": 0,
+        }
+        layout = kv.Layout("m", [kv.Group(**case["groups"][0])])
+        (key,) = kv.Prompt(layout, range(length), salt=case["salt"]).keys()
+        assert [key.hex()] == block_keys(case)
