@@ -20,6 +20,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "tiffin/gpu.h"
 #include "tiffin/job.h"
 #include "tiffin/result.h"
 #include "tiffin/types.h"
@@ -40,6 +41,9 @@ struct ClientOptions {
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
   // For large batches, the caller's among them; at most 64. 0 is one for each core, up to 8.
   unsigned copy_threads = 0;
+  // KV blocks on disk reach a GPU by GPUDirect Storage where that works, and nothing is read ahead
+  // for matches and leases. Such a read cannot be interrupted, so a drive that hangs holds it.
+  bool gpu_direct = false;
 };
 
 struct CallOptions {
@@ -47,6 +51,8 @@ struct CallOptions {
   std::stop_token stop;
   // Asked on the calling thread every 100 ms while the node is awaited. True cancels the call.
   bool (*interrupted)() = nullptr;
+  // Where all the values and buffers of a put or a get are, if not in the host's memory.
+  std::optional<Gpu> gpu = std::nullopt;
 };
 
 struct PutOptions {
@@ -207,6 +213,8 @@ class Client {
   // Up to `limit` objects, in no order. Keys that change meanwhile may be missed or repeated.
   Result<std::vector<ObjectInfo>> list(std::string_view prefix, std::size_t limit,
                                        const CallOptions& call = {}) const;
+  // Why this connection has given up on `gpu_direct`, if it has.
+  Status gpu_direct_status(const CallOptions& call = {}) const;
   Result<Stats> stats(const CallOptions& call = {}) const;
 
   // Runs any call in the background. Pass the options on to it, and keep what it borrows alive

@@ -110,8 +110,8 @@ class Prompt {
 
   const Layout& layout() const;
   std::uint64_t tokens() const;
-  // The keys of its whole blocks, in order.
-  std::vector<Digest> keys(std::size_t group, std::uint32_t shard) const;
+  // The keys of its whole blocks from `first` on, in order.
+  std::vector<Digest> keys(std::size_t group, std::uint32_t shard, std::uint64_t first = 0) const;
   const Chains& chains() const { return *chains_; }
 
  private:
@@ -128,6 +128,7 @@ struct PagedTensor {
   std::size_t element_bytes = 0;
   std::vector<Axis> axes;
   bool writable = true;
+  int gpu = kHost;  // The same for all of a rank's tensors.
 };
 
 struct GroupPages {
@@ -135,7 +136,8 @@ struct GroupPages {
   std::uint32_t shard = 0;
 };
 
-// One rank's cache. The memory is borrowed.
+// One rank's cache. The memory is borrowed. On a GPU, a transfer starts at once unless its
+// CallOptions::gpu says what to wait for.
 class Pages {
  public:
   struct State;
@@ -206,19 +208,44 @@ struct Move {
 
 // The blocks that a sequence needs in order to go on at `stop`, in the order of their tokens.
 Result<std::vector<Move>> plan_load(const Prompt& prompt, const Transfer& transfer);
-// All whole blocks that have a page, in that order.
+// All whole blocks that have a page, in that order. A group with an empty table is left out.
 Result<std::vector<Move>> plan_save(const Prompt& prompt, const Transfer& transfer);
 
-// For each move, whether its page is now filled; true for the groups of other stages. With
-// `leased`, the hits were counted already. The lease goes on, for the other ranks.
-Result<std::vector<bool>> load_blocks(const Client& client, const Pages& pages,
-                                      std::span<const Move> moves, bool leased = false,
-                                      const CallOptions& call = {});
+struct Moved {
+  std::vector<bool> done;   // For each move; true for the groups of other stages.
+  std::uint64_t bytes = 0;  // Copied.
+};
 
-// For each move, whether the store now has it; true for the groups of other stages.
-Result<std::vector<bool>> save_blocks(const Client& client, const Pages& pages,
-                                      std::span<const Move> moves,
-                                      const PutOptions& options = {.wait_for_room = false},
-                                      const CallOptions& call = {});
+// Lets other threads use the first layers of one load while the rest are being copied.
+class LayerProgress {
+ public:
+  struct State;
+  LayerProgress();
+
+  // True once all the blocks are held in memory. The load then goes on to its end, whatever its
+  // deadline, and only a failing GPU can stop it. It stays false for a load that lacks a block, or
+  // that is too large to hold at once.
+  bool is_assured() const;
+  // For an assured load: returns when the layers up to this number are in their pages.
+  Status wait_for(std::uint32_t layer) const;
+  State& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+struct LoadOptions {
+  bool leased = false;  // The hits were counted already. The lease goes on, for the other ranks.
+  std::optional<LayerProgress> by_layer = std::nullopt;
+};
+
+// A move is done if its page is now filled.
+Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
+                          const LoadOptions& options = {}, const CallOptions& call = {});
+
+// A move is done if the store now has its block. A block that is named twice is copied once.
+Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
+                          const PutOptions& options = {.wait_for_room = false},
+                          const CallOptions& call = {});
 
 }  // namespace tiffin::kv

@@ -72,7 +72,10 @@ class MemoryBatch : public KeyBatch {
       accept(starts_.size() - 1, borrowed_.append(item, regions_));
       starts_.push_back(regions_.size());
     }
+    gpu_ = borrowed_.gpu();
   }
+
+  CallOptions reaching(const CallOptions& options) const { return on_gpu(options, gpu_); }
 
   std::span<const BasicRegion<Byte>> memory(std::size_t at) const {
     return std::span(regions_).subspan(starts_[at], starts_[at + 1] - starts_[at]);
@@ -80,6 +83,7 @@ class MemoryBatch : public KeyBatch {
 
  private:
   Borrowed borrowed_;
+  std::optional<Gpu> gpu_;
   std::vector<BasicRegion<Byte>> regions_;
   std::vector<std::size_t> starts_{0};
 };

@@ -54,10 +54,25 @@ Borrowed::Tensor describe(const Py_buffer& buffer) {
   return tensor;
 }
 
+// DLPack carries the bytes alone, and torch exports no tensor that records gradients.
+nb::object detached(nb::handle object) {
+  return has_flag(object, "requires_grad") ? object.attr("detach")() : nb::borrow(object);
+}
+
+// DLPack and CUDA have the same number for the legacy default stream.
+constexpr std::uintptr_t kDefaultStream = 1;
+
+// An export to a stream makes that one wait for the stream that the framework is using.
+void order_default_stream_after(nb::handle tensor) {
+  detached(tensor).attr("__dlpack__")(nb::arg("stream") = kDefaultStream);
+}
+
+Gpu after_default_stream(int ordinal) {
+  return value_of(value_of(without_gil([&] { return Gpu::open(ordinal); })).after(kDefaultStream));
+}
+
 nb::object dlpack_capsule(nb::handle object) {
-  // DLPack carries the bytes alone, and torch exports no tensor that records gradients.
-  nb::object plain = nb::borrow(object);
-  if (has_flag(object, "requires_grad")) plain = object.attr("detach")();
+  const nb::object plain = detached(object);
   try {
     return plain.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
   } catch (const nb::python_error& error) {
@@ -73,6 +88,7 @@ Borrowed::Tensor describe_array(const Array& array, bool writable) {
   tensor.data = static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(array.data())));
   tensor.element_bytes = array.dtype().bits * std::size_t{array.dtype().lanes} / 8;
   tensor.writable = writable;
+  if (array.device_type() == nb::device::cuda::value) tensor.gpu = array.device_id();
   if (code == nb::dlpack::dtype_code::Int) tensor.kind = 'i';
   if (code == nb::dlpack::dtype_code::UInt) tensor.kind = 'u';
   for (std::size_t axis = 0; axis < array.ndim(); ++axis) {
@@ -178,7 +194,7 @@ Status Borrowed::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& 
     TIFFIN_LET(buffer, export_buffer(piece));
     if (PyBuffer_IsContiguous(buffer, 'C') != 0 && !(kFilling && buffer->readonly != 0)) {
       regions.push_back({static_cast<Byte*>(buffer->buf), static_cast<std::size_t>(buffer->len)});
-      return {};
+      return keep_to(kHost);
     }
     described = describe(*buffer);
   } else {
@@ -192,9 +208,27 @@ Status Borrowed::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& 
   if (kFilling && kernels::may_overlap(tensor.axes, tensor.element_bytes)) {
     return invalid("this {}'s elements share memory; read into a dense one", class_name(piece));
   }
+  TIFFIN_TRY(keep_to(tensor.gpu));
+  if (tensor.gpu != kHost) order_default_stream_after(piece);
   kernels::StridedShape(tensor.axes, tensor.element_bytes)
       .append_regions<Byte>(tensor.data, regions);
   return {};
+}
+
+Status Borrowed::keep_to(int gpu) {
+  if (!gpu_) gpu_ = gpu;
+  if (gpu_ == gpu) return {};
+  return invalid("this memory is on another device than the call's first; make a call for each");
+}
+
+std::optional<Gpu> Borrowed::gpu() const {
+  const int ordinal = gpu_.value_or(kHost);
+  return ordinal != kHost ? std::optional(after_default_stream(ordinal)) : std::nullopt;
+}
+
+Gpu gpu_after_work_on(nb::handle tensor, int ordinal) {
+  order_default_stream_after(tensor);
+  return after_default_stream(ordinal);
 }
 
 Result<const Py_buffer*> Borrowed::export_buffer(nb::handle object) {
@@ -232,8 +266,9 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
 
   const auto keep = [&]<class Array>(const Array& array, bool writable) -> Result<Tensor> {
     if (array.device_type() != nb::device::cpu::value &&
-        array.device_type() != nb::device::cuda_host::value) {
-      return invalid("the tensor is in a device's memory; move it to the CPU first");
+        array.device_type() != nb::device::cuda_host::value &&
+        array.device_type() != nb::device::cuda::value) {
+      return invalid("the tensor is on a device other than a CUDA GPU; move it to the CPU first");
     }
     if (array.dtype().bits * array.dtype().lanes % 8 != 0) {
       return invalid("the tensor's elements are not whole bytes; view it as uint8");
@@ -266,6 +301,7 @@ std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name, bool
   }
   Borrowed borrowed;
   const Borrowed::Tensor tensor = value_of(borrowed.tensor(numbers));
+  if (tensor.gpu != kHost) raise(invalid("{} is on a GPU; move it to the CPU first", name));
   if (tensor.axes.size() == 1 && tensor.kind != 0) {
     if (tensor.element_bytes == 8) return read_numbers<std::int64_t>(tensor, name, gaps);
     if (tensor.element_bytes == 4) {

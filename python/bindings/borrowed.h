@@ -33,18 +33,31 @@ class Borrowed {
   // Appends the memory of a buffer, a tensor or a list of them, in row-major order.
   Status append(nb::handle value, std::vector<Source>& regions);
   Status append(nb::handle value, std::vector<Target>& regions);
+  // Nothing if what was appended is in the host's memory. Otherwise its GPU, after the work that
+  // the tensors' streams have been given.
+  std::optional<Gpu> gpu() const;
 
  private:
   template <class Byte>
   Status append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& regions);
   template <class Byte>
   Status append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions);
+  Status keep_to(int gpu);
   Result<const Py_buffer*> export_buffer(nb::handle object);
   Result<Tensor> export_dlpack(nb::handle object);
 
   std::forward_list<Py_buffer> buffers_;
   std::vector<std::shared_ptr<void>> tensors_;
+  std::optional<int> gpu_;  // Of all that was appended.
 };
+
+// The tensor's GPU, after the work that its framework's current stream has been given.
+Gpu gpu_after_work_on(nb::handle tensor, int ordinal);
+
+inline CallOptions on_gpu(CallOptions options, const std::optional<Gpu>& gpu) {
+  options.gpu = gpu;
+  return options;
+}
 
 // Token ids or page numbers, from a sequence of ints or a 1-D integer tensor. Raises otherwise.
 // With `gaps`, -1 and None stand for kv::kNoPage.

@@ -74,7 +74,7 @@ std::optional<std::uint64_t> get_into(const Client& client, nb::handle key, nb::
   std::vector<Target> regions;
   value_of(borrowed.append(buffer, regions));
   const GetItem item{value_of(key_of(key)), regions, value_of(checked_offset(offset, "offset"))};
-  const CallOptions options = blocking_call(timeout);
+  const CallOptions options = on_gpu(blocking_call(timeout), borrowed.gpu());
   auto results = value_of(
       without_gil([&] { return client.get_many_into({&item, 1}, LeaseId{lease}, options); }));
   return value_of(std::move(results[0]));
@@ -125,7 +125,7 @@ Task put_many(const Client& client, nb::handle keys, nb::handle values, nb::hand
   }
   if (put.atomic) batch->raise_any_rejection();
   const auto call = [put](const Client& self, const PutBatch& all, const CallOptions& options) {
-    return self.put_many(all.items, put, options);
+    return self.put_many(all.items, put, all.reaching(options));
   };
   return batch_task(client, batch, call, kCast);
 }
@@ -147,7 +147,7 @@ Task get_many_into(const Client& client, nb::handle keys, nb::handle buffers, nb
     batch->items.push_back({batch->keys()[at], batch->memory(at), start});
   }
   const auto call = [lease](const Client& self, const GetBatch& all, const CallOptions& options) {
-    return self.get_many_into(all.items, LeaseId{lease}, options);
+    return self.get_many_into(all.items, LeaseId{lease}, all.reaching(options));
   };
   return batch_task(client, batch, call, kCast);
 }
@@ -244,10 +244,11 @@ Task plain_task(const Client& client) {
       kCast);
 }
 
-void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads) {
+void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads,
+             bool gpu_direct) {
   const ClientOptions options{
       std::min<std::chrono::nanoseconds>(duration_of(timeout, "timeout"), kMaxTimeout),
-      copy_threads};
+      copy_threads, gpu_direct};
   std::string path(address.c_str(), address.size());
   new (self) Client(value_of(without_gil([&] { return Client::connect(path, options); })));
 }
@@ -276,6 +277,11 @@ void bind_client(nb::module_& module) {
           kAny)
       .def("for_blocks", [](const Client& self) { return self.with_kind(KeyKind::kBlock); })
       .def("close", [](const Client& self) { without_gil([&] { self.close(); }); })
+      .def("gpu_direct_failure",
+           [](const Client& self) {
+             const Status status = without_gil([&] { return self.gpu_direct_status(); });
+             return status.ok() ? nb::none() : error_as_result(status.error());
+           })
       .def("exists", &exists, kAny, kAny)
       .def("get", &get, kAny, kAny, kAny, kAny)
       .def("get_into", &get_into, kAny, kAny, kAny, nb::arg(), kAny)

@@ -46,16 +46,16 @@ Task lease(const Client& client, const kv::Prompt& prompt, double seconds, nb::h
 
 Task load(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
           const kv::Transfer& transfer, std::uint64_t lease) {
-  const auto call = [=](const Client& self, const CallOptions& options) {
-    return kv::load(self, prompt, pages.pages, transfer, LeaseId{lease}, options);
+  const auto call = [=, gpu = pages.mark()](const Client& self, const CallOptions& options) {
+    return kv::load(self, prompt, pages.pages, transfer, LeaseId{lease}, on_gpu(options, gpu));
   };
   return make_task(client, call, kCast);
 }
 
 Task save(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
           const kv::Transfer& transfer, const PutOptions& put) {
-  const auto call = [=](const Client& self, const CallOptions& options) {
-    return kv::save(self, prompt, pages.pages, transfer, put, options);
+  const auto call = [=, gpu = pages.mark()](const Client& self, const CallOptions& options) {
+    return kv::save(self, prompt, pages.pages, transfer, put, on_gpu(options, gpu));
   };
   return make_task(client, call, kCast);
 }

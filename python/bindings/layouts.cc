@@ -83,14 +83,16 @@ void make_prompt(kv::Prompt* self, const kv::Layout& layout, nb::handle tokens, 
       kv::Prompt(value_of(without_gil([&] { return kv::Prompt::create(layout, ids, context); })));
 }
 
-nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shard) {
+nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shard,
+                 nb::handle first) {
   const std::vector<kv::Group>& groups = prompt.layout().groups();
   const auto number = static_cast<std::size_t>(group);
   if (number >= groups.size() || shard < 0 || shard >= groups[number].shards) {
     raise(invalid("the layout has no shard {} of group {}", shard, group));
   }
   nb::list keys;
-  for (const kv::Digest& key : prompt.keys(number, static_cast<std::uint32_t>(shard))) {
+  for (const kv::Digest& key :
+       prompt.keys(number, static_cast<std::uint32_t>(shard), count_of(first, "first"))) {
     keys.append(bytes_of(key));
   }
   return keys;
@@ -104,15 +106,20 @@ void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
     raise(invalid("give one shard, or one for each of the {} groups", layout.groups().size()));
   }
   std::vector<kv::GroupPages> groups;
+  nb::object last;
+  int gpu = kHost;
   for (const nb::handle of_group : items_of(tensors, "tensors")) {
     kv::GroupPages group;
     if (groups.size() < shard_of_group.size()) group.shard = shard_of_group[groups.size()];
     for (const nb::handle tensor : items_of(of_group, "a group's tensors")) {
       group.tensors.push_back(value_of(memory->tensor(tensor)));
+      last = nb::borrow(tensor);
+      gpu = group.tensors.back().gpu;
     }
     groups.push_back(std::move(group));
   }
-  new (self) PythonPages{memory, value_of(kv::Pages::create(layout, groups))};
+  new (self) PythonPages{
+      memory, value_of(without_gil([&] { return kv::Pages::create(layout, groups); })), last, gpu};
 }
 
 }  // namespace
@@ -179,7 +186,10 @@ void bind_layouts(nb::module_& module) {
             return value_of(self.extended(numbers_of(tokens, "tokens")));
           },
           any);
-  nb::class_<PythonPages>(module, "Pages").def("__init__", &make_pages, nb::arg(), any, any);
+  nb::class_<Gpu>(module, "Mark").def_prop_ro("gpu", &Gpu::ordinal);
+  nb::class_<PythonPages>(module, "Pages")
+      .def("__init__", &make_pages, nb::arg(), any, any)
+      .def("mark", &PythonPages::mark);
   module.def("model_groups", &model_groups, any, any);
   module.attr("MAX_CONFIG_BYTES") = kv::kMaxConfigBytes;
 }

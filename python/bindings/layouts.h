@@ -8,8 +8,16 @@
 namespace tiffin::python {
 
 struct PythonPages {
+  // Nothing for pages in the host's memory. Otherwise their GPU, after the work that the current
+  // stream has been given.
+  std::optional<Gpu> mark() const {
+    return gpu != kHost ? std::optional(gpu_after_work_on(any_tensor, gpu)) : std::nullopt;
+  }
+
   std::shared_ptr<Borrowed> memory;
   kv::Pages pages;
+  nb::object any_tensor;
+  int gpu;
 };
 
 // These raise for a wrong type or range.

@@ -81,5 +81,6 @@ NB_MODULE(_native, module) {
   bind_client(module);
   bind_layouts(module);
   bind_kv(module);
+  bind_plans(module);
   bind_paging(module);
 }

@@ -23,6 +23,7 @@ from tiffin.errors import (
 
 if TYPE_CHECKING:
     from tiffin import hf as hf
+    from tiffin import vllm as vllm
 
 __version__ = VERSION
 
@@ -47,7 +48,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # `tiffin.hf` imports torch, so it is loaded on first use.
-    if name == "hf":
-        return importlib.import_module("tiffin.hf")
+    # These import torch, so they are loaded on first use.
+    if name in ("hf", "vllm"):
+        return importlib.import_module(f"tiffin.{name}")
     raise AttributeError(f"module 'tiffin' has no attribute {name!r}")

@@ -24,6 +24,7 @@ def open(
     max_objects: int = 0,
     timeout: float = 5.0,
     copy_threads: int = 0,
+    gpu_direct: bool = False,
 ) -> Store:
     """Start a node inside this process, and connect to it. It stops when the store is closed.
 
@@ -41,7 +42,7 @@ def open(
         count(max_objects, "max_objects"),
     )
     try:
-        return Store(_client(node.address, timeout, copy_threads), node.address, node)
+        return Store(_client(node.address, timeout, copy_threads, gpu_direct), node.address, node)
     except BaseException:
         node.stop()
         raise
@@ -53,17 +54,19 @@ def connect(
     token: str | None = None,
     *,
     copy_threads: int = 0,
+    gpu_direct: bool = False,
 ) -> Store:
     """Connect to the node at a socket's path. Raises `Unavailable` at once if none is there.
 
     `timeout` is each call's default deadline, in seconds. Large batches are copied on up to
     `copy_threads` threads; 0 is one for each core, up to 8. A Unix socket is guarded by its
-    permissions, and needs no `token`.
+    permissions, and needs no `token`. With `gpu_direct`, KV blocks on disk reach a GPU by
+    GPUDirect Storage where that works.
     """
     del token
     if not isinstance(address, str | os.PathLike):
         raise InvalidArgument(f"address is {address!r}; give the path of a node's socket")
-    return Store(_client(address, timeout, copy_threads), os.fspath(address))
+    return Store(_client(address, timeout, copy_threads, gpu_direct), os.fspath(address))
 
 
 def _disks(
@@ -88,7 +91,11 @@ def _disks(
     return list(zip(map(os.fsencode, folders), sizes, budgets, strict=True))
 
 
-def _client(address: str | os.PathLike[str], timeout: float, copy_threads: int) -> _native.Client:
+def _client(
+    address: str | os.PathLike[str], timeout: float, copy_threads: int, gpu_direct: bool
+) -> _native.Client:
     if not isinstance(timeout, int | float):
         raise InvalidArgument(f"timeout is {timeout!r}; every call has a deadline, so give seconds")
-    return _native.Client(os.fsencode(address), timeout, count(copy_threads, "copy_threads"))
+    return _native.Client(
+        os.fsencode(address), timeout, count(copy_threads, "copy_threads"), bool(gpu_direct)
+    )

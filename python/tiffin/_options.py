@@ -9,7 +9,7 @@ from tiffin.errors import InvalidArgument
 
 Key: TypeAlias = str | bytes
 Keys: TypeAlias = Iterable[Key]
-# Anything with the buffer protocol or DLPack in host memory, or a list of such.
+# Anything with the buffer protocol or DLPack, on the host or a CUDA GPU, or a list of such.
 Memory: TypeAlias = Any
 
 

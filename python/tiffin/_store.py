@@ -269,6 +269,10 @@ class Store:
         """The node's counters."""
         return self._client.stats().run(timeout)
 
+    def gpu_direct_failure(self) -> Error | None:
+        """Why this connection has given up on `gpu_direct` and reads through memory, if it has."""
+        return self._client.gpu_direct_failure()
+
     def close(self) -> None:
         """Cancel jobs, disconnect all namespaces, and flush and stop an embedded node."""
         self._running.cancel_all()

@@ -1,5 +1,7 @@
 #include "client/call.h"
 
+#include <thread>
+
 #include "client/dialer.h"
 
 namespace tiffin::client {
@@ -11,7 +13,25 @@ Result<Call> Call::begin(const Client& client, const CallOptions& options, std::
   if (options.stop.stop_requested()) return Deadline::cancelled();
   Deadline deadline(options, client.dialer_->options().timeout);
   TIFFIN_LET(connection, client.dialer_->connection(deadline));
-  return Call(std::move(connection), {client.space_, client.kind_}, std::move(deadline));
+  Call call(std::move(connection), {client.space_, client.kind_}, std::move(deadline));
+  if (options.gpu) [[unlikely]]
+    TIFFIN_TRY(call.reach(*options.gpu));
+  return call;
+}
+
+// The wait is here and not in a stream, so that it can be given up, and holds nothing in the store.
+Status Call::reach(const Gpu& gpu) {
+  device_ = &gpu.device();
+  const Time start = Clock::now();
+  TIFFIN_TRY(connection_->gpu_link().pin(*device_, connection_->arena()));
+  deadline_.extend(Clock::now() - start);
+  while (gpu.fence() != nullptr) {
+    TIFFIN_LET(passed, gpu.fence()->has_passed());
+    if (passed) break;
+    TIFFIN_TRY(deadline_.check("the GPU's earlier work; raise the timeout"));
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+  }
+  return {};
 }
 
 Clock::duration Call::allowance(std::uint64_t bytes) {
@@ -20,12 +40,18 @@ Clock::duration Call::allowance(std::uint64_t bytes) {
 }
 
 Status Call::copy(const kernels::CopyPlan& plan) {
-  if (plan.is_brief()) {
+  if (device_ == nullptr && plan.is_brief()) {
     plan.run_here();
     return {};
   }
   const Time start = Clock::now();
   const Clock::duration allowance = Call::allowance(plan.bytes());
+  if (device_ != nullptr) {
+    if (deadline_.stop().stop_requested()) return Deadline::cancelled();
+    TIFFIN_TRY(device_->run(plan));
+    deadline_.extend(std::min(Clock::now() - start, allowance));
+    return {};
+  }
   const Time limit = deadline_.at() + allowance;
   const bool finished = plan.run(connection_->options().copy_threads, [&] {
     return !deadline_.stop().stop_requested() && Clock::now() < limit;
@@ -34,6 +60,12 @@ Status Call::copy(const kernels::CopyPlan& plan) {
   if (finished) return {};
   if (deadline_.stop().stop_requested()) return Deadline::cancelled();
   return deadline_.expired("a copy; check that the host is not swapping, or raise the timeout");
+}
+
+Status Call::copy_regardless(const kernels::CopyPlan& plan) const {
+  if (device_ != nullptr) return device_->run(plan);
+  plan.run(connection_->options().copy_threads, [] { return true; });
+  return {};
 }
 
 }  // namespace tiffin::client

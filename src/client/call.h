@@ -11,12 +11,14 @@ namespace tiffin::client {
 
 class Call {
  public:
-  // Connects if need be. `client` must outlive the call.
+  // Connects if need be, and waits for what a GPU must do first. `client` must outlive the call.
   static Result<Call> begin(const Client& client, const CallOptions& options, std::size_t keys = 0);
 
   const Scope& scope() const { return scope_; }
   const Deadline& deadline() const { return deadline_; }
   Connection& connection() const { return *connection_; }
+  // Null if the caller's memory is the host's.
+  gpu::Device* device() const { return device_; }
   const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
 
   template <class Request>
@@ -30,12 +32,17 @@ class Call {
 
   // Runs the plan, and gives the time that it took back to the deadline.
   Status copy(const kernels::CopyPlan& plan);
+  // The same, for a plan that neither the deadline nor a cancellation may stop.
+  Status copy_regardless(const kernels::CopyPlan& plan) const;
 
  private:
   Call(std::shared_ptr<Connection> connection, const Scope& scope, Deadline deadline)
       : connection_(std::move(connection)), scope_(scope), deadline_(std::move(deadline)) {}
 
+  Status reach(const Gpu& gpu);
+
   std::shared_ptr<Connection> connection_;
+  gpu::Device* device_ = nullptr;
   Scope scope_;
   Deadline deadline_;
 };

@@ -154,6 +154,11 @@ Result<Stats> Client::stats(const CallOptions& call) const {
   return stats;
 }
 
+Status Client::gpu_direct_status(const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call));
+  return begun.connection().gpu_link().direct_status();
+}
+
 Result<JobHandle> Client::start_job(std::function<void(const CallOptions&)> body,
                                     std::optional<std::chrono::nanoseconds> timeout) const {
   const Time deadline = client::Deadline({timeout, {}}, dialer_->options().timeout).at();

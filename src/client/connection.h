@@ -10,6 +10,7 @@
 
 #include "base/shared_memory.h"
 #include "client/channel.h"
+#include "client/gpu_link.h"
 #include "index/reader_table.h"
 
 namespace tiffin::client {
@@ -38,6 +39,8 @@ class Connection {
   Channel& channel() { return channel_; }
   const index::Table& table() const { return table_; }
   index::ReaderTable& reader() { return reader_; }
+  GpuLink& gpu_link() { return gpu_link_; }
+  std::span<std::byte> arena() const { return {memory_.arena.data(), memory_.arena.size()}; }
 
   std::span<const std::byte> for_copying(std::uint64_t offset, std::uint64_t size) const {
     return {memory_.arena.data() + offset, size};
@@ -57,6 +60,7 @@ class Connection {
   index::Table table_;
   index::ReaderTable reader_;
   std::vector<std::atomic<bool>> mapped_;  // For each huge page of the arena.
+  GpuLink gpu_link_;                       // After the mappings, which it may have pinned.
 };
 
 }  // namespace tiffin::client

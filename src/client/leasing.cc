@@ -16,7 +16,8 @@ Result<Lease> take_lease(const Call& call, Keys keys, std::chrono::milliseconds 
   for (const Keys part : parts_of(keys)) {
     TIFFIN_LET(reply, call.ask(wire::Lease{{call.scope(), {part.begin(), part.end()}},
                                            claim.id(),
-                                           static_cast<std::uint64_t>(ttl.count())}));
+                                           static_cast<std::uint64_t>(ttl.count()),
+                                           !call.connection().options().gpu_direct}));
     if (reply.outcomes.size() != part.size()) return Channel::malformed_answer();
     for (const wire::Outcome outcome : reply.outcomes) {
       held.push_back(outcome == wire::Outcome::kYes);

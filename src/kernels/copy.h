@@ -7,19 +7,10 @@
 #include <span>
 #include <vector>
 
+#include "kernels/copy_runs.h"
 #include "tiffin/types.h"
 
 namespace tiffin::kernels {
-
-// Copies `runs` stretches of `run_bytes`. Source and target do not overlap.
-struct Copy {
-  std::byte* target;
-  const std::byte* source;
-  std::size_t run_bytes;
-  std::size_t runs;
-  std::ptrdiff_t target_stride;
-  std::ptrdiff_t source_stride;
-};
 
 inline constexpr unsigned kMaxCopyThreads = 64;
 

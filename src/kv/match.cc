@@ -37,7 +37,7 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ra
   TIFFIN_LET(begun, Call::begin(scoped, call));
   Census census(begun, prompt.chains());
   TIFFIN_LET(end, stored_prefix(census, prompt.layout(), bounds));
-  census.read_ahead({bounds.start, end});
+  if (!client.options().gpu_direct) census.read_ahead({bounds.start, end});
   return end;
 }
 

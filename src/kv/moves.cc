@@ -2,8 +2,11 @@
 #include "kv/moves.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
+#include <unordered_map>
 
+#include "client/direct_fetch.h"
 #include "client/fetch.h"
 #include "client/writes.h"
 #include "kv/chains.h"
@@ -55,9 +58,10 @@ class OwnMoves {
     return done;
   }
 
- private:
   const Move& move(std::size_t row) const { return moves_[positions_[row]]; }
+  const Pages::State& pages() const { return pages_; }
 
+ private:
   const Pages::State& pages_;
   std::span<const Move> moves_;
   std::vector<KeyMaker> key_of_;
@@ -66,6 +70,31 @@ class OwnMoves {
   std::vector<Digest> digests_;
   std::vector<std::string_view> keys_;
 };
+
+// All the blocks are held in memory.
+Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup,
+                     index::ReadCounts& counts, LayerProgress::State& progress) {
+  std::map<std::uint32_t, kernels::CopyPlan> plans;
+  std::vector<Target> regions;
+  for (std::size_t row = 0; row < own.size(); ++row) {
+    const Move& move = own.move(row);
+    const std::vector<std::uint32_t>& numbers = own.pages().layout.groups()[move.group].layers;
+    const std::uint64_t page_bytes = own.bytes(row) / numbers.size();
+    for (std::size_t at = 0; at < numbers.size(); ++at) {
+      regions.clear();
+      own.pages().groups[move.group].layers[at].append_regions(move.page, regions);
+      plans[numbers[at]].scatter(lookup.bytes(row).subspan(at * page_bytes, page_bytes), regions);
+    }
+    counts.hit_bytes += own.bytes(row);
+  }
+  Status copied;
+  for (auto next = plans.begin(); next != plans.end() && copied.ok(); ++next) {
+    progress.reach(next->first, copied);
+    copied = call.copy_regardless(next->second);
+  }
+  progress.reach(UINT64_MAX, copied);
+  return copied;
+}
 
 }  // namespace
 
@@ -100,39 +129,84 @@ Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direc
   return {};
 }
 
+Result<Call> begin_transfer(const Client& client, const Pages::State& pages, CallOptions options) {
+  if (!options.gpu) options.gpu = pages.gpu;
+  if (options.gpu && (!pages.gpu || options.gpu->ordinal() != pages.gpu->ordinal())) {
+    return invalid("the call is for GPU {}, and the pages are elsewhere", options.gpu->ordinal());
+  }
+  return Call::begin(client, options);
+}
+
 Result<std::vector<bool>> load_moves(Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, index::ReadCounts& counts) {
+                                     std::span<const Move> moves, index::ReadCounts& counts,
+                                     LayerProgress::State* by_layer) {
   const OwnMoves own(pages, moves);
   Lookup lookup(call, Lookup::Mode::kHold);
   TIFFIN_TRY(lookup.run(own.keys()));
   std::vector<std::size_t> wanted;
+  std::uint64_t disk_bytes = 0;
   for (std::size_t row = 0; row < own.size(); ++row) {
     if (lookup[row].size == own.bytes(row)) wanted.push_back(row);
+    disk_bytes += lookup[row].is_on_disk() ? lookup[row].size : 0;
   }
 
   std::vector<bool> loaded = own.nothing_done();
-  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+  const auto copy_staged = [&](std::span<const client::Staged> blocks) -> Status {
     kernels::CopyPlan plan;
     std::vector<Target> regions;
-    for (const std::size_t row : ready) {
+    for (const client::Staged& block : blocks) {
       regions.clear();
-      own.append_regions(row, regions);
-      plan.scatter(lookup.bytes(row), regions);
-      loaded[own.position(row)] = true;
+      own.append_regions(block.position, regions);
+      plan.scatter(block.bytes, regions);
+      loaded[own.position(block.position)] = true;
     }
-    TIFFIN_TRY(call.copy(plan));
-    for (const std::size_t row : ready) lookup.release(row);
     counts.hit_bytes += plan.bytes();
+    return call.copy(plan);
+  };
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    std::vector<client::Staged> blocks;
+    for (const std::size_t row : ready) blocks.push_back({row, lookup.bytes(row)});
+    TIFFIN_TRY(copy_staged(blocks));
+    for (const std::size_t row : ready) lookup.release(row);
     return {};
   };
-  TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), counts, copy));
-  return loaded;
+  // Holding too much that must first come from disk would leave no room to read it into.
+  if (by_layer == nullptr || wanted.size() < own.size() ||
+      disk_bytes > call.connection().capacity() / 4 ||
+      (disk_bytes > 0 && call.connection().options().gpu_direct)) {
+    TIFFIN_TRY(client::fetch_directly(call, lookup, wanted, counts, copy_staged));
+    TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), counts, copy));
+    return loaded;
+  }
+  TIFFIN_TRY(client::fetch(call, lookup, wanted, counts, [](auto /*ready*/) { return Status(); }));
+  if (std::erase_if(wanted, [&](std::size_t row) { return !lookup[row]; }) > 0) {
+    TIFFIN_TRY(copy(wanted));
+    return loaded;
+  }
+  TIFFIN_TRY(copy_by_layer(call, own, lookup, counts, *by_layer));
+  return std::vector<bool>(moves.size(), true);
 }
 
-Result<std::vector<bool>> save_moves(Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, const PutOptions& options) {
-  const OwnMoves own(pages, moves);
-  Lookup lookup(call, Lookup::Mode::kPeek);
+Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
+                          const LoadOptions& options, const CallOptions& call) {
+  TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kLoad));
+  const Client scoped = client.with_kind(KeyKind::kBlock);
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state(), call));
+  index::ReadCounts counts;
+  TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts,
+                                options.by_layer ? &options.by_layer->state() : nullptr));
+  counts.misses = static_cast<std::uint64_t>(std::ranges::count(loaded, false));
+  if (!options.leased) begun.connection().reader().count(counts);
+  return Moved{std::move(loaded), counts.hit_bytes};
+}
+
+Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
+                          const PutOptions& options, const CallOptions& call) {
+  TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kSave));
+  const Client scoped = client.with_kind(KeyKind::kBlock);
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state(), call));
+  const OwnMoves own(pages.state(), moves);
+  Lookup lookup(begun, Lookup::Mode::kPeek);
   TIFFIN_TRY(lookup.run(own.keys()));
 
   struct Missing {
@@ -141,17 +215,17 @@ Result<std::vector<bool>> save_moves(Call& call, const Pages::State& pages,
     std::size_t regions;
     std::optional<Digest> parent;
   };
-  std::vector<bool> stored(moves.size(), true);
   std::vector<Missing> missing;
+  std::unordered_map<std::string_view, std::size_t> item_of_key;
   std::vector<Source> regions;
   for (std::size_t row = 0; row < own.size(); ++row) {
     if (lookup[row]) {
       lookup.report_use(row);
-      continue;
+    } else if (item_of_key.emplace(own.keys()[row], missing.size()).second) {
+      const std::size_t first = regions.size();
+      own.append_regions(row, regions);
+      missing.push_back({row, first, regions.size() - first, own.parent(row)});
     }
-    const std::size_t first = regions.size();
-    own.append_regions(row, regions);
-    missing.push_back({row, first, regions.size() - first, own.parent(row)});
   }
   std::vector<PutItem> items;
   for (const Missing& block : missing) {
@@ -159,35 +233,18 @@ Result<std::vector<bool>> save_moves(Call& call, const Pages::State& pages,
         {own.keys()[block.row], std::span(regions).subspan(block.first_region, block.regions)});
     if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
   }
-  TIFFIN_LET(results, client::put_many(call, items, options));
-  for (std::size_t at = 0; at < missing.size(); ++at) {
-    if (results[at].ok()) continue;
-    if (results[at].error().code != Code::kStoreFull) return results[at].error();
-    stored[own.position(missing[at].row)] = false;
+  TIFFIN_LET(results, client::put_many(begun, items, options));
+
+  Moved moved{std::vector<bool>(moves.size(), true)};
+  for (std::size_t row = 0; row < own.size(); ++row) {
+    if (lookup[row]) continue;
+    const std::size_t item = item_of_key.at(own.keys()[row]);
+    const Result<bool>& result = results[item];
+    if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
+    moved.done[own.position(row)] = result.ok();
+    if (result.ok() && *result && missing[item].row == row) moved.bytes += own.bytes(row);
   }
-  return stored;
-}
-
-Result<std::vector<bool>> load_blocks(const Client& client, const Pages& pages,
-                                      std::span<const Move> moves, bool leased,
-                                      const CallOptions& call) {
-  TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kLoad));
-  const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, Call::begin(scoped, call));
-  index::ReadCounts counts;
-  TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts));
-  counts.misses = static_cast<std::uint64_t>(std::ranges::count(loaded, false));
-  if (!leased) begun.connection().reader().count(counts);
-  return std::move(loaded);
-}
-
-Result<std::vector<bool>> save_blocks(const Client& client, const Pages& pages,
-                                      std::span<const Move> moves, const PutOptions& options,
-                                      const CallOptions& call) {
-  TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kSave));
-  const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, Call::begin(scoped, call));
-  return save_moves(begun, pages.state(), moves, options);
+  return moved;
 }
 
 }  // namespace tiffin::kv

@@ -1,6 +1,8 @@
-// load_blocks and save_blocks, within a call that has begun.
+// The parts of load_blocks and save_blocks that transfers of ranges share.
 #pragma once
 
+#include <condition_variable>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -13,11 +15,24 @@ enum class Direction : std::uint8_t { kLoad, kSave };
 
 Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direction direction);
 
-// Adds its hits to `counts`.
-Result<std::vector<bool>> load_moves(client::Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, index::ReadCounts& counts);
+// `client` is for blocks. The call copies to and from wherever the pages are.
+Result<client::Call> begin_transfer(const Client& client, const Pages::State& pages,
+                                    CallOptions options);
 
-Result<std::vector<bool>> save_moves(client::Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, const PutOptions& options);
+struct LayerProgress::State {
+  // Assures the load, whose layers before `layer` are done.
+  void reach(std::uint64_t layer, const Status& status);
+
+  std::mutex mutex;  // Guards all below.
+  std::condition_variable changed;
+  bool assured = false;
+  std::uint64_t next_layer = 0;
+  Status outcome;
+};
+
+// Adds its hits and their bytes to `counts`.
+Result<std::vector<bool>> load_moves(client::Call& call, const Pages::State& pages,
+                                     std::span<const Move> moves, index::ReadCounts& counts,
+                                     LayerProgress::State* by_layer = nullptr);
 
 }  // namespace tiffin::kv

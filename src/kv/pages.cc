@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "base/errors.h"
-#include "kernels/copy.h"
+#include "gpu/device.h"
 
 namespace tiffin::kv {
 namespace {
@@ -34,6 +34,7 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
                    groups.size(), layout.groups().size());
   }
   auto state = std::make_shared<State>(State{layout, {}});
+  std::optional<int> gpu;
   for (std::size_t number = 0; number < groups.size(); ++number) {
     const Group& group = layout.groups()[number];
     const GroupPages& given = groups[number];
@@ -48,6 +49,10 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
     State::Part part{{}, std::numeric_limits<std::size_t>::max(), given.shard};
     for (const PagedTensor& tensor : given.tensors) {
       TIFFIN_TRY(check_tensor(group, layout.element_bytes(number), tensor));
+      if (gpu.value_or(tensor.gpu) != tensor.gpu) {
+        return invalid("the tensors are on several devices; make Pages for each rank");
+      }
+      gpu = tensor.gpu;
       part.page_count = std::min(part.page_count, tensor.axes[0].length);
       part.layers.push_back({tensor.data,
                              tensor.axes[0].stride,
@@ -57,8 +62,10 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
     }
     state->groups.push_back(std::move(part));
   }
-  if (std::ranges::none_of(state->groups, &State::Part::is_held)) {
-    return invalid("no group has tensors; give those of this rank's pipeline stage");
+  if (!gpu) return invalid("no group has tensors; give those of this rank's pipeline stage");
+  if (*gpu != kHost) {
+    TIFFIN_LET(opened, Gpu::open(*gpu));
+    state->gpu = opened;
   }
   return Pages(std::move(state));
 }
@@ -75,6 +82,8 @@ Status Pages::copy(std::size_t group, PageId from, PageId to) const {
   state_->groups[group].append_regions(to, targets);
   kernels::CopyPlan plan;
   for (std::size_t at = 0; at < sources.size(); ++at) plan.copy(targets[at], sources[at]);
+  if (const std::optional<Gpu>& gpu = state_->gpu)
+    return gpu->device().run(plan, gpu::Method::kKernel);
   plan.run_here();
   return {};
 }

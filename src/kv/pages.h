@@ -10,6 +10,11 @@ namespace tiffin::kv {
 
 struct Pages::State {
   struct Layer {
+    template <class Byte>
+    void append_regions(PageId number, std::vector<BasicRegion<Byte>>& regions) const {
+      page.append_regions<Byte>(data + (number * page_stride), regions);
+    }
+
     std::byte* data;
     std::ptrdiff_t page_stride;
     kernels::StridedShape page;
@@ -19,9 +24,7 @@ struct Pages::State {
     // Appends the memory of one block: that page of every layer.
     template <class Byte>
     void append_regions(PageId page, std::vector<BasicRegion<Byte>>& regions) const {
-      for (const Layer& layer : layers) {
-        layer.page.append_regions<Byte>(layer.data + (page * layer.page_stride), regions);
-      }
+      for (const Layer& layer : layers) layer.append_regions(page, regions);
     }
 
     bool is_held() const { return !layers.empty(); }
@@ -34,6 +37,7 @@ struct Pages::State {
   Layout layout;
   std::vector<Part> groups;
   bool writable = true;
+  std::optional<Gpu> gpu = std::nullopt;
 };
 
 }  // namespace tiffin::kv

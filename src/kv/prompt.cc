@@ -21,9 +21,12 @@ const Layout& Prompt::layout() const { return chains_->layout(); }
 
 std::uint64_t Prompt::tokens() const { return chains_->tokens(); }
 
-std::vector<Digest> Prompt::keys(std::size_t group, std::uint32_t shard) const {
-  std::vector<Digest> keys(chains_->links(group).size());
-  std::ranges::transform(chains_->links(group), keys.begin(), KeyMaker(layout(), group, shard));
+std::vector<Digest> Prompt::keys(std::size_t group, std::uint32_t shard,
+                                 std::uint64_t first) const {
+  const std::span<const Digest> all = chains_->links(group);
+  const std::span<const Digest> links = all.subspan(std::min(first, all.size()));
+  std::vector<Digest> keys(links.size());
+  std::ranges::transform(links, keys.begin(), KeyMaker(layout(), group, shard));
   return keys;
 }
 

@@ -25,7 +25,7 @@ class Tables {
       return invalid("{} page tables were given and the layout has {} groups; give one for each",
                      transfer.page_tables.size(), layout.groups().size());
     }
-    const Tables tables(prompt.chains(), transfer, bounds, rank);
+    const Tables tables(prompt.chains(), transfer, bounds, direction, rank);
     for (std::size_t group = 0; group < layout.groups().size(); ++group) {
       if (tables.is_held(group)) TIFFIN_TRY(tables.check_table(group));
     }
@@ -34,7 +34,8 @@ class Tables {
 
   Bounds bounds() const { return bounds_; }
   bool is_held(std::size_t group) const {
-    return rank_ == nullptr || rank_->groups[group].is_held();
+    if (rank_ != nullptr) return rank_->groups[group].is_held();
+    return direction_ == Direction::kLoad || !transfer_.page_tables[group].empty();
   }
   bool has_page(std::size_t group, std::uint64_t block) const {
     return !is_held(group) || transfer_.page_tables[group][block] != kNoPage;
@@ -81,8 +82,9 @@ class Tables {
   }
 
  private:
-  Tables(const Chains& chains, const Transfer& transfer, Bounds bounds, const Pages::State* rank)
-      : chains_(chains), transfer_(transfer), bounds_(bounds), rank_(rank) {}
+  Tables(const Chains& chains, const Transfer& transfer, Bounds bounds, Direction direction,
+         const Pages::State* rank)
+      : chains_(chains), transfer_(transfer), bounds_(bounds), direction_(direction), rank_(rank) {}
 
   Blocks whole_blocks(const Group& group) const {
     return {bounds_.start / group.block_tokens, bounds_.stop / group.block_tokens};
@@ -109,6 +111,7 @@ class Tables {
   const Chains& chains_;
   const Transfer& transfer_;
   Bounds bounds_;
+  Direction direction_;
   const Pages::State* rank_;
 };
 
@@ -133,7 +136,7 @@ Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pag
                            const Transfer& transfer, LeaseId lease, const CallOptions& call) {
   TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kLoad, &pages.state()));
   const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, Call::begin(scoped, call));
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state(), call));
   Census census(begun, prompt.chains(), pages.state());
   const std::uint64_t end =
       longest_hit(prompt.layout(), tables.bounds(), [&](std::size_t group, std::uint64_t block) {
@@ -158,7 +161,7 @@ Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pag
   TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kSave, &pages.state()));
   const std::vector<Move> moves = tables.all_moves();
   TIFFIN_LET(stored, save_blocks(client, pages, moves, options, call));
-  return tables.completed(moves, stored);
+  return tables.completed(moves, stored.done);
 }
 
 }  // namespace tiffin::kv

@@ -61,6 +61,8 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
       return dispatch<wire::Fetch>(request, frame.body);
     case kReadAhead:
       return dispatch<wire::ReadAhead>(request, frame.body);
+    case kLocate:
+      return dispatch<wire::Locate>(request, frame.body);
     case kDemote:
       return dispatch<wire::Demote>(request, frame.body);
     case kFlush:
@@ -163,8 +165,9 @@ Status Requests::serve(RequestId request, const wire::Lease& lease) {
                 "release some",
                 store::Leases::kMaxLeases, store::Leases::kMaxLeasedKeys);
   }
-  wire::Outcomes reply = for_each_key(
-      lease.keys, [&](std::string_view key) { return store_.lease(id, lease.keys.scope, key); });
+  wire::Outcomes reply = for_each_key(lease.keys, [&](std::string_view key) {
+    return store_.lease(id, lease.keys.scope, key, lease.read_ahead);
+  });
   reply.lease = id;
   store_.leases().end_if_empty(id);
   mailbox_.answer(request, reply);
@@ -199,6 +202,19 @@ Status Requests::serve(RequestId request, const wire::Fetch& fetch) {
 
 Status Requests::serve(RequestId /*request*/, const wire::ReadAhead& read_ahead) {
   for (const store::Slot slot : read_ahead.slots) store_.disk().loader().read_ahead(slot);
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::Locate& locate) {
+  wire::Places reply{store_.disk().payload_paths(), {}};
+  for (const store::Slot slot : locate.slots) {
+    const store::DiskTier::Location location = store_.disk().locate(slot);
+    reply.items.push_back({location.drive, location.sum, {}});
+    for (const disk::Piece& piece : location.pieces) {
+      reply.items.back().pieces.push_back({piece.offset, piece.bytes});
+    }
+  }
+  mailbox_.answer(request, reply);
   return {};
 }
 

@@ -44,6 +44,7 @@ class Requests {
   Status serve(RequestId request, const wire::GetStats& get_stats);
   Status serve(RequestId request, const wire::Fetch& fetch);
   Status serve(RequestId request, const wire::ReadAhead& read_ahead);
+  Status serve(RequestId request, const wire::Locate& locate);
   Status serve(RequestId request, const wire::Demote& demote);
   Status serve(RequestId request, const wire::Flush& flush);
   Status check_disk_keeps_up() const;

@@ -82,7 +82,7 @@ std::vector<bool> Backing::by_block(std::span<const Placed> blocks, const Outcom
     note(outcome.error());
     return moved;
   }
-  auto next = outcome->begin();
+  auto next = outcome->done.begin();
   for (std::size_t at = 0; at < blocks.size(); ++at) {
     for (const std::size_t group : pools_.pools()[blocks[at].pool].groups) {
       if (pages_.state().groups[group].is_held() && !*next++) moved[at] = false;
@@ -117,7 +117,7 @@ std::optional<kv::JobId> Backing::start_load(std::span<const Placed> blocks, Lea
   return start(blocks, Access::kWrite,
                [this, held = std::make_shared<Lease>(std::move(lease))](
                    std::span<const kv::Move> moves, const CallOptions& call) {
-                 return kv::load_blocks(client_, pages_, moves, true, call);
+                 return kv::load_blocks(client_, pages_, moves, {.leased = true}, call);
                });
 }
 

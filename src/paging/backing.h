@@ -42,7 +42,7 @@ class Backing {
   void offload(std::size_t pool, std::span<const Evicted> evicted);
 
  private:
-  using Outcome = Result<std::vector<bool>>;
+  using Outcome = Result<kv::Moved>;
   using Transfer = std::function<Outcome(std::span<const kv::Move>, const CallOptions&)>;
 
   struct Running : Job<Outcome> {

@@ -116,6 +116,23 @@ void DiskTier::write(std::span<const Slot> slots, Then then) {
   writes_.after_writes(std::move(then));
 }
 
+DiskTier::Location DiskTier::locate(Slot slot) {
+  if (!catalog_.has_value(slot) || catalog_[slot].copy != DiskCopy::kWritten) return {};
+  const Ledger::Copy& copy = ledger_[slot];
+  return {copy.drive, copy.sum,
+          drives_[copy.drive]->space().pieces(copy.place, catalog_.size_of(slot))};
+}
+
+std::vector<std::string> DiskTier::payload_paths() const {
+  std::vector<std::string> paths;
+  for (const auto& drive : drives_) {
+    std::error_code ignored;
+    paths.push_back(std::filesystem::absolute(drive->options().folder, ignored) /
+                    disk::kPayloadsName);
+  }
+  return paths;
+}
+
 Stats DiskTier::stats() const {
   const auto sum = [&](auto figure) {
     std::uint64_t total = 0;

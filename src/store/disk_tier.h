@@ -48,6 +48,16 @@ class DiskTier final : public Catalog::Observer {
   // Runs `then` once these objects have been written, or cannot be.
   void write(std::span<const Slot> slots, Then then);
 
+  struct Location {
+    std::uint8_t drive = 0;
+    std::uint64_t sum = 0;
+    std::vector<disk::Piece> pieces;  // None if it has not been written.
+  };
+  // `slot` may be any number.
+  Location locate(Slot slot);
+  // For each drive, absolute.
+  std::vector<std::string> payload_paths() const;
+
   Stats stats() const;
 
  private:

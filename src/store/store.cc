@@ -124,7 +124,7 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
   });
 }
 
-bool Store::lease(LeaseId id, const Scope& scope, std::string_view key) {
+bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) {
     ++lease_counts_.misses;
@@ -133,7 +133,7 @@ bool Store::lease(LeaseId id, const Scope& scope, std::string_view key) {
   lease_counts_ += {.hits = 1,
                     .hit_bytes = catalog_.size_of(slot),
                     .disk_hits = catalog_[slot].in_memory() ? 0U : 1U};
-  disk_.loader().read_ahead(slot);
+  if (read_ahead) disk_.loader().read_ahead(slot);
   catalog_.touch(slot);
   leases_.add(id, slot);
   return true;

@@ -88,8 +88,8 @@ class Store {
               std::function<void(const std::vector<bool>&)> then);
 
   Leases& leases() { return leases_; }
-  // Counts a hit or a miss, and starts the read-ahead.
-  bool lease(LeaseId id, const Scope& scope, std::string_view key);
+  // Counts a hit or a miss.
+  bool lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead = true);
   void end_lease(LeaseId id, const Scope& scope, std::string_view key);
 
   // Appends a bounded part of the listing. Start with cursor 0, which is also returned at the end.

@@ -20,7 +20,7 @@
 namespace tiffin::wire {
 
 // Covers these messages and the layout of the shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::uint32_t kProtocolVersion = 2;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 enum class Type : std::uint32_t {
@@ -44,6 +44,7 @@ enum class Type : std::uint32_t {
   kReadAhead,
   kDemote,
   kFlush,
+  kLocate,
 
   kParked = 64,
   kGrants,
@@ -51,6 +52,7 @@ enum class Type : std::uint32_t {
   kNumber,
   kListing,
   kStats,
+  kPlaces,
 };
 
 enum class Outcome : std::uint8_t { kNo, kYes, kLeased, kNoRoom };
@@ -188,7 +190,8 @@ struct Lease {
   Keys keys;
   std::uint64_t origin = 0;
   std::uint64_t ttl_ms = 0;
-  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms)
+  bool read_ahead = true;
+  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms, self.read_ahead)
 };
 
 // With no keys, ends the whole lease.
@@ -228,6 +231,32 @@ struct Fetch {
 // Has no answer.
 struct ReadAhead {
   static constexpr Type kType = Type::kReadAhead;
+  std::vector<std::uint32_t> slots;
+  TIFFIN_FIELDS(self.slots)
+};
+
+struct Places {
+  static constexpr Type kType = Type::kPlaces;
+  struct Piece {
+    std::uint64_t offset = 0;
+    std::uint64_t bytes = 0;
+    TIFFIN_FIELDS(self.offset, self.bytes)
+  };
+  struct Item {
+    std::uint8_t file = 0;
+    std::uint64_t sum = 0;
+    std::vector<Piece> pieces;  // None if the value is not on a drive.
+    TIFFIN_FIELDS(self.file, self.sum, self.pieces)
+  };
+  std::vector<std::string> files;
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.files, self.items)
+};
+
+// Asks where on the drives the values of some entries lie, for a client that reads them itself.
+struct Locate {
+  static constexpr Type kType = Type::kLocate;
+  using Reply = Places;
   std::vector<std::uint32_t> slots;
   TIFFIN_FIELDS(self.slots)
 };

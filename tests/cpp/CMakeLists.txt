@@ -9,3 +9,11 @@ target_compile_definitions(tiffin_tests PRIVATE TIFFIN_SOURCE_DIR="${PROJECT_SOU
 # Optimising the tests themselves takes longer than running them.
 target_compile_options(tiffin_tests PRIVATE -O0)
 gtest_discover_tests(tiffin_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+# The CUDA module's source, on a runtime that runs on the CPU.
+add_library(tiffin_fake_cuda MODULE fake_cuda/fake_cuda.cc)
+target_include_directories(tiffin_fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(tiffin_fake_cuda PRIVATE ${CMAKE_DL_LIBS} tiffin_warnings)
+target_compile_options(tiffin_fake_cuda PRIVATE -fno-strict-aliasing)
+add_dependencies(tiffin_tests tiffin_fake_cuda)
+target_compile_definitions(tiffin_tests PRIVATE TIFFIN_FAKE_CUDA="$<TARGET_FILE:tiffin_fake_cuda>")

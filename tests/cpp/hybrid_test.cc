@@ -145,17 +145,18 @@ TEST(Hybrid, APlanMovesLockstepPagesOnceForEachGroup) {
   Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kFull)}, 8);
   const Client& client = model.rig.client;
   EXPECT_THAT(must(kv::save_blocks(client, model.source.pages(),
-                                   must(kv::plan_save(model.prompt, {model.all})))),
+                                   must(kv::plan_save(model.prompt, {model.all}))))
+                  .done,
               ElementsAre(true, true, true, true));
   const Table shared{5, 6};
   const std::vector<kv::Move> moves = must(kv::plan_load(model.prompt, {{shared, shared}}));
-  EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)),
+  EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)).done,
               ElementsAre(true, true, true, true));
   EXPECT_TRUE(model.target.can_go_on(0, shared, model.tokens, 8));
   EXPECT_TRUE(model.target.can_go_on(1, shared, model.tokens, 8));
   EXPECT_EQ(model.rig.stat("hit_bytes"), 4 * 32);
   model.remove(1, 0);
-  EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)),
+  EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)).done,
               ElementsAre(true, false, true, true));
 }
 

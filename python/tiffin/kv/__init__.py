@@ -4,6 +4,7 @@ from tiffin.kv._cache import Cache, LeasedPrefix
 from tiffin.kv._layout import Attention, Group, Layout, Media, Pages, Prompt
 from tiffin.kv._manager import BlockEvent, BlockManager, ManagerStats, Retention, Sequence
 from tiffin.kv._model import model_groups
+from tiffin.kv._plan import LayerProgress, Moved, Plan
 from tiffin.kv._pools import Pool, Pools
 from tiffin.kv._tracker import EndedJob, JobTracker
 
@@ -15,11 +16,14 @@ __all__ = [
     "EndedJob",
     "Group",
     "JobTracker",
+    "LayerProgress",
     "Layout",
     "LeasedPrefix",
     "ManagerStats",
     "Media",
+    "Moved",
     "Pages",
+    "Plan",
     "Pool",
     "Pools",
     "Prompt",

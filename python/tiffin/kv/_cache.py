@@ -9,6 +9,7 @@ from tiffin._jobs import Job
 from tiffin._options import Pin, put_options
 from tiffin._store import Store
 from tiffin.kv._layout import Pages, Prompt
+from tiffin.kv._plan import LayerProgress, Moved, Plan
 
 
 class LeasedPrefix(Lease):
@@ -128,6 +129,60 @@ class Cache:
     ) -> Job[int]:
         task = self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl)
         return self._running.submit(task, timeout)
+
+    def load_plan(
+        self,
+        plan: Plan,
+        pages: Pages,
+        *,
+        leased: bool = False,
+        by_layer: LayerProgress | None = None,
+        after: Any = None,
+        timeout: float | None = None,
+    ) -> Moved:
+        """Fill this rank's pages of a plan, as far as the store has their blocks.
+
+        `leased` says that a lease has counted the hits; it goes on, for the other ranks. On a GPU
+        the copy waits for `after`, from `pages.mark()`, or else for the current stream.
+        """
+        return Moved(*self._load_plan(plan, pages, leased, by_layer, after).run(timeout))
+
+    def submit_load_plan(
+        self,
+        plan: Plan,
+        pages: Pages,
+        *,
+        leased: bool = False,
+        by_layer: LayerProgress | None = None,
+        after: Any = None,
+        timeout: float | None = None,
+    ) -> Job[Moved]:
+        task = self._load_plan(plan, pages, leased, by_layer, after)
+        return self._running.submit(task, timeout, Moved._make)
+
+    def save_plan(
+        self, plan: Plan, pages: Pages, *, after: Any = None, timeout: float | None = None
+    ) -> Moved:
+        """Store those of this rank's blocks in a plan that the store lacks."""
+        return Moved(*self._save_plan(plan, pages, after).run(timeout))
+
+    def submit_save_plan(
+        self, plan: Plan, pages: Pages, *, after: Any = None, timeout: float | None = None
+    ) -> Job[Moved]:
+        return self._running.submit(self._save_plan(plan, pages, after), timeout, Moved._make)
+
+    def _load_plan(
+        self, plan: Plan, pages: Pages, leased: bool, by_layer: LayerProgress | None, after: Any
+    ) -> "_native.Task[tuple[list[int], int]]":
+        progress = None if by_layer is None else by_layer._native
+        return plan._native.load(
+            self._client, pages._native, after or pages.mark(), leased, progress
+        )
+
+    def _save_plan(
+        self, plan: Plan, pages: Pages, after: Any
+    ) -> "_native.Task[tuple[list[int], int]]":
+        return plan._native.save(self._client, pages._native, after or pages.mark())
 
     def _load(
         self,

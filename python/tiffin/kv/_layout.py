@@ -123,9 +123,9 @@ class Prompt:
         longer._native = self._native.extended(tokens)
         return longer
 
-    def keys(self, group: int = 0, shard: int = 0) -> list[bytes]:
-        """The keys of its whole blocks, as `store.blocks()` has them."""
-        return self._native.keys(group, shard)
+    def keys(self, group: int = 0, shard: int = 0, first: int = 0) -> list[bytes]:
+        """The keys of its whole blocks from `first` on, as `store.blocks()` has them."""
+        return self._native.keys(group, shard, first)
 
 
 class Pages:
@@ -149,6 +149,10 @@ class Pages:
         if isinstance(shard, int):
             shard = [shard if group.shards > 1 else 0 for group in layout.groups]
         self._native = _native.Pages(layout._native, held, shard)
+
+    def mark(self) -> object:
+        """Stands for the work that the pages' GPU has been given so far, on the current stream."""
+        return self._native.mark()
 
 
 def _check_dtype(group: Group, tensor: Memory) -> None:

@@ -1,0 +1,42 @@
+// Lets a call's buffers be in a GPU's memory. The CUDA back end is a module that is loaded on first
+// use, so nothing else needs CUDA.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "tiffin/result.h"
+
+namespace tiffin {
+
+namespace gpu {
+class Device;
+class Fence;
+}  // namespace gpu
+
+// In place of a GPU's ordinal.
+inline constexpr int kHost = -1;
+
+// Immutable, cheap to copy, and safe to share between threads. Not for use across fork.
+class Gpu {
+ public:
+  // The first call for a device copies a little there and back, and fails with the reason if that
+  // goes wrong.
+  static Result<Gpu> open(int ordinal);
+
+  // The same, for calls that must not begin before all that `stream`, a cudaStream_t, has been
+  // given so far. A call has ended on the GPU too when it returns.
+  Result<Gpu> after(std::uintptr_t stream) const;
+
+  int ordinal() const;
+  gpu::Device& device() const { return *device_; }
+  const gpu::Fence* fence() const { return fence_.get(); }
+
+ private:
+  explicit Gpu(gpu::Device* device) : device_(device) {}
+
+  gpu::Device* device_;  // Lives as long as the process.
+  std::shared_ptr<const gpu::Fence> fence_;
+};
+
+}  // namespace tiffin

@@ -1,0 +1,164 @@
+"""Finds and leases requests' prefixes on other threads, so that the scheduler never waits."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import tiffin
+from tiffin import kv
+from tiffin.vllm._keys import KeyMaker, Keys
+from tiffin.vllm._link import Link
+from tiffin.vllm._metrics import Counts
+from tiffin.vllm._settings import Settings
+
+# Requests that may hold a lease without having blocks to load into.
+_MAX_LOOKUPS = 64
+# A lease ends with its load, its request or its process; this is for an engine that hangs.
+_LEASE_SECONDS = 600.0
+# An answer takes about 0.2 ms, and one that comes later costs its request a whole step.
+_GRACE_SECONDS_PER_STEP = 0.002
+
+
+@dataclass
+class Tracked:
+    """What the connector knows of a request."""
+
+    request: Any
+    keys: Future[Keys | None]
+    loads: bool
+    saves: bool
+    expected: int  # Tokens that a prefill engine has said it is saving.
+    arrived: float = field(default_factory=time.monotonic)
+    computed: int = 0  # By this engine's steps, since it was last admitted.
+    planned: int = 0  # Saves were last planned up to here.
+    saved: int = 0  # The next save starts here.
+
+    def give_up_loading(self) -> None:
+        """Trying again could fail again, without end."""
+        self.loads, self.planned, self.saved = False, 0, 0
+
+    def current_keys(self) -> Keys | None:
+        keys = self.keys.result() if self.keys.done() else None
+        return keys if keys is not None and keys.are_current else None
+
+
+@dataclass
+class Hit:
+    start: int
+    stop: int
+    lease: kv.LeasedPrefix | None = None  # Dropping it ends the lease, without waiting.
+
+
+@dataclass
+class _Lookup:
+    start: int
+    deadline: float
+    answer: Future[Hit | None] | None = None  # Its None means that the prefill is not there yet.
+    hit: Hit | None = None
+    offer: Hit | None = None
+
+
+class Lookups:
+    def __init__(
+        self, config: Any, layout: kv.Layout, settings: Settings, link: Link, counts: Counts
+    ) -> None:
+        self._maker = KeyMaker(config, layout)
+        self._alignment = layout.alignment
+        self._settings = settings
+        self._link = link
+        self._counts = counts
+        self._hashers = ThreadPoolExecutor(4, "tiffin-keys")
+        self._askers = ThreadPoolExecutor(4, "tiffin-lookup")
+        self._lookups: dict[str, _Lookup] = {}
+        self._grace = _GRACE_SECONDS_PER_STEP
+
+    def start_keys(self, request: Any) -> Future[Keys | None]:
+        return self._hashers.submit(self._maker.keys_of, request)
+
+    def ask(self, tracked: Tracked, start: int, namespace: str) -> Hit | None:
+        """The stored prefix beyond the engine's own `start` tokens. None: ask again later."""
+        name = tracked.request.request_id
+        lookup = self._lookups.get(name)
+        # A lease from an earlier start holds all that a later one needs.
+        if lookup is None or start < lookup.start:
+            if lookup is None and len(self._lookups) >= _MAX_LOOKUPS:
+                return None
+            lookup = _Lookup(start, time.monotonic() + self._settings.lookup_timeout)
+            self._lookups[name] = lookup
+        if lookup.hit is None:
+            lookup.hit = self._advance(tracked, lookup, namespace)
+            if lookup.hit is None:
+                return None
+            self._counts.add(lookups=1)
+        lookup.offer = Hit(start, max(start, lookup.hit.stop), lookup.hit.lease)
+        return lookup.offer
+
+    def take(self, request_id: str) -> Hit | None:
+        """End a request's lookup, and hand over what it was last offered."""
+        lookup = self._lookups.pop(request_id, None)
+        if lookup is not None and lookup.answer is not None:
+            lookup.answer.cancel()
+        return None if lookup is None else lookup.offer
+
+    def forget_all(self) -> None:
+        for request_id in list(self._lookups):
+            self.take(request_id)
+
+    def next_step(self) -> None:
+        self._grace = _GRACE_SECONDS_PER_STEP
+
+    def close(self) -> None:
+        self.forget_all()
+        for pool in (self._hashers, self._askers):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _advance(self, tracked: Tracked, lookup: _Lookup, namespace: str) -> Hit | None:
+        miss = Hit(lookup.start, lookup.start)
+        if lookup.answer is None and self._is_done(tracked.keys):
+            if (keys := tracked.current_keys()) is None:
+                return miss
+            prompt = keys.prompt(tracked.request)
+            stop = min(len(prompt), tracked.request.get_max_cache_hit_length())
+            stop -= stop % self._alignment
+            if stop <= lookup.start:
+                return miss
+            patient = time.monotonic() < tracked.arrived + self._settings.handoff_timeout
+            least = min(stop, tracked.expected) if patient else 0
+            lookup.answer = self._askers.submit(
+                self._lease, namespace, prompt, lookup.start, stop, least
+            )
+        if lookup.answer is not None and self._is_done(lookup.answer):
+            answer, lookup.answer = lookup.answer, None
+            if not isinstance(answer.exception(), tiffin.Error):
+                lookup.deadline = time.monotonic() + self._settings.lookup_timeout
+                return answer.result()
+        elif time.monotonic() < lookup.deadline:
+            return None
+        if lookup.answer is not None:
+            lookup.answer.cancel()
+            lookup.answer = None
+        self._counts.add(lookup_failures=1)
+        return miss
+
+    def _is_done(self, future: Future[Any]) -> bool:
+        if self._grace > 0 and not future.done():
+            started = time.monotonic()
+            wait([future], self._grace)
+            self._grace -= time.monotonic() - started
+        return future.done()
+
+    def _lease(
+        self, namespace: str, prompt: kv.Prompt, start: int, stop: int, least: int
+    ) -> Hit | None:
+        limits: dict[str, Any] = {
+            "start": start,
+            "stop": stop,
+            "timeout": self._settings.lookup_timeout,
+        }
+        with self._link.store(namespace) as store:
+            cache = kv.Cache(store)
+            if least > start and cache.match(prompt, **limits) < least:
+                return None
+            lease = cache.lease(prompt, _LEASE_SECONDS, **limits)
+            return Hit(start, lease.tokens, lease)

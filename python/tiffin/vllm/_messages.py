@@ -1,0 +1,72 @@
+"""What the scheduler and the workers tell each other."""
+
+from dataclasses import dataclass, field
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from tiffin import kv
+
+Rank = tuple[int, int]  # A pipeline stage, and a tensor-parallel rank in it.
+
+
+@dataclass(frozen=True)
+class Part:
+    """Layers of one of vLLM's cache groups whose pages are alike, as one rank has them."""
+
+    source: int  # The number of vLLM's group.
+    group: kv.Group  # As if no other rank existed.
+    share: tuple[int, int]  # Which heads and which tokens. Ranks with equal ones hold the same.
+
+
+@dataclass
+class RankCache(KVConnectorHandshakeMetadata):
+    parts: list[Part] = field(default_factory=list)
+    refusal: str = ""  # Why this rank cannot use the store.
+
+
+@dataclass(frozen=True)
+class Duty:
+    """What a rank does for one group of the layout."""
+
+    part: int  # Among those that it described.
+    shard: int
+    saves: bool  # One of the ranks that hold a shard does.
+
+
+@dataclass(frozen=True)
+class Setup:
+    layout: kv.Layout
+    sources: list[int]  # For each of its groups, vLLM's.
+    duties: dict[Rank, list[Duty | None]]
+
+
+@dataclass(frozen=True)
+class Load:
+    request_id: str
+    job: int | None  # None, with no plan, for a load that is to be reported as failed.
+    plan: kv.Plan | None
+    fails_by_block: bool
+
+
+@dataclass
+class Orders(KVConnectorMetadata):
+    """For one step."""
+
+    namespace: str = ""
+    setup: Setup | None = None
+    drain_saves: bool = False  # Their pages have been given back, so they must end first.
+    loads: list[Load] = field(default_factory=list)
+    save_jobs: list[int] = field(default_factory=list)
+    save: kv.Plan | None = None  # Of all those jobs.
+
+
+@dataclass
+class Reports(KVConnectorWorkerMetadata):
+    ends: list[tuple[int, Rank, bool]]  # A job, and whether all went well on that rank.
+
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.ends + other.ends)

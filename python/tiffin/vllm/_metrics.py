@@ -1,0 +1,65 @@
+"""The connector's counters, in vLLM's log line and among its Prometheus metrics."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
+    KVConnectorPromMetrics,
+    KVConnectorStats,
+)
+from vllm.v1.metrics.utils import create_metric_per_engine
+
+COUNTERS = {
+    "lookups": "Lookups that were answered, or given up.",
+    "lookup_failures": "Lookups that failed or were late, and counted as misses.",
+    "hit_tokens": "Tokens that were to be loaded from the store.",
+    "loaded_bytes": "Bytes copied from the store, over all ranks.",
+    "load_seconds": "Time spent loading, over all ranks.",
+    "load_failures": "Loads that a rank could not complete.",
+    "saved_bytes": "Bytes copied to the store, over all ranks.",
+    "save_seconds": "Time spent saving, over all ranks.",
+    "save_failures": "Saves that a rank could not complete.",
+}
+
+
+@dataclass
+class Counts(KVConnectorStats):
+    def add(self, **amounts: float) -> None:
+        for name, amount in amounts.items():
+            self.data[name] = self.data.get(name, 0) + amount
+
+    def take(self) -> "Counts | None":
+        taken = Counts()
+        taken.data, self.data = self.data, {}  # type: ignore[has-type]
+        return None if taken.is_empty() else taken
+
+    def reset(self) -> None:
+        self.data = {}
+
+    def aggregate(self, other: "Counts") -> "Counts":
+        self.add(**other.data)
+        return self
+
+    def reduce(self) -> dict[str, float]:
+        return {f"tiffin_{name}": round(amount, 3) for name, amount in self.data.items()}
+
+    def is_empty(self) -> bool:
+        return not self.data
+
+
+class PrometheusCounters(KVConnectorPromMetrics):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._counters = {
+            name: create_metric_per_engine(
+                self._counter_cls(
+                    name=f"vllm:tiffin_{name}", documentation=meaning, labelnames=self._labelnames
+                ),
+                self.per_engine_labelvalues,
+            )
+            for name, meaning in COUNTERS.items()
+        }
+
+    def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
+        for name, amount in transfer_stats_data.items():
+            self._counters[name][engine_idx].inc(amount)

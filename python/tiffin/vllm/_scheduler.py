@@ -1,0 +1,254 @@
+"""The scheduler's side: decides what each request loads and saves."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from vllm.v1.request import RequestStatus
+
+import tiffin
+from tiffin import kv
+from tiffin.vllm._events import Announcer
+from tiffin.vllm._generations import Generations
+from tiffin.vllm._link import Link
+from tiffin.vllm._log import warn
+from tiffin.vllm._lookups import Lookups, Tracked
+from tiffin.vllm._messages import Orders, Reports, Setup
+from tiffin.vllm._metrics import Counts
+from tiffin.vllm._settings import Settings
+from tiffin.vllm._transfers import Transfer, Transfers
+
+BlockIds = Sequence[Sequence[int]]  # For each of vLLM's groups.
+
+
+class Scheduler:
+    """For vLLM's scheduling thread. Only `reset` waits for the node."""
+
+    def __init__(
+        self, config: Any, cache_config: Any, manager: Any, settings: Settings, setup: Setup
+    ) -> None:
+        self.counts = Counts()
+        self._settings = settings
+        self._roles = config.kv_transfer_config
+        self._lookahead: int = config.num_hash_lookahead_tokens
+        self._cache_config = cache_config
+        self._setup = setup
+        self._unsent_setup: Setup | None = setup
+        self._null_block: int = manager.block_pool.null_block.block_id
+        self._link = Link(settings)
+        self._generations = Generations(setup.layout, settings, self._link)
+        self._lookups = Lookups(config, setup.layout, settings, self._link, self.counts)
+        self._transfers = Transfers(manager.block_pool, list(setup.duties))
+        self._announcer = None
+        if manager.enable_kv_cache_events:
+            self._announcer = Announcer(config, manager, cache_config, setup, self._link)
+        self._tracked: dict[str, Tracked] = {}
+        self._pool_was_reset = True
+        self._pool_is_stale = False
+        self._watch_resets(manager)
+
+    def track(self, request: Any) -> Tracked:
+        if (known := self._tracked.get(request.request_id)) is not None:
+            return known
+        wishes = _wishes_of(request)
+        expected = wishes.get("tiffin_tokens")
+        tracked = self._tracked[request.request_id] = Tracked(
+            request,
+            self._lookups.start_keys(request),
+            # Only for a consumer does vLLM keep a load's blocks clear of the steps in flight.
+            loads=self._roles.is_kv_consumer and not wishes.get("skip_load"),
+            saves=self._roles.is_kv_producer and not wishes.get("skip_save"),
+            expected=expected if isinstance(expected, int) else 0,
+        )
+        return tracked
+
+    def may_load(self, request: Any) -> bool:
+        return self.track(request).loads and not request.skip_reading_external_kv
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """The tokens that can be loaded after the engine's own. None: ask again later."""
+        if not self.may_load(request) or local_tokens % self._setup.layout.alignment:
+            return 0
+        hit = self._lookups.ask(self.track(request), local_tokens, self._generations.namespace)
+        return None if hit is None else hit.stop - hit.start
+
+    def admit(self, request: Any, blocks: Any, tokens_to_load: int) -> None:
+        tracked = self.track(request)
+        tracked.computed = 0
+        if (hit := self._lookups.take(request.request_id)) is None:
+            return
+        # What the engine has but the store lacks is saved, unless a load lies after it.
+        tracked.planned = tracked.saved = hit.start + tokens_to_load if tokens_to_load else 0
+        if tokens_to_load:
+            self._load(
+                Transfer(tracked, hit.start, tracked.saved, is_load=True, lease=hit.lease), blocks
+            )
+
+    def orders_for(self, step: Any) -> Orders:
+        state = step.kv_connector_block_state
+        for request_id, tokens in step.num_scheduled_tokens.items():
+            if (tracked := self._tracked.get(request_id)) is not None:
+                tracked.computed = tracked.request.num_computed_tokens + tokens
+                if (stop := self._savable(tracked, tracked.computed)) > tracked.planned:
+                    self._save(tracked, stop, state.get_block_ids(request_id))
+        for request_id, offers in state.boundary_state_offloads.items():
+            for source, block, tokens in offers if request_id in self._tracked else ():
+                self._save_state(self._tracked[request_id], source, block, tokens)
+        orders = Orders(self._generations.namespace, self._unsent_setup)
+        self._unsent_setup = None
+        self._transfers.fill(orders)
+        self._lookups.next_step()
+        self._generations.retry()
+        return orders
+
+    def hear(self, reports: Reports) -> None:
+        for transfer, ok in self._transfers.hear(reports):
+            tracked = transfer.tracked
+            if not ok and transfer.is_load:
+                tracked.give_up_loading()
+            elif not ok and not transfer.is_state:
+                tracked.saved = min(tracked.saved, transfer.start)
+            if self._announcer is not None and (keys := tracked.current_keys()) is not None:
+                where = (
+                    tracked.request,
+                    keys.prompt(tracked.request),
+                    transfer.start,
+                    transfer.stop,
+                )
+                self._announcer.note(self._generations.namespace, *where)
+
+    def finish(self, request: Any, block_ids: BlockIds) -> dict[str, Any] | None:
+        """Returns what a decoding engine needs to be told, if this was a prefill for one."""
+        self._lookups.take(request.request_id)
+        tracked = self._tracked.pop(request.request_id, None)
+        if tracked is None:
+            return None
+        # The last token was sampled, but never run.
+        computed = min(tracked.computed, request.num_computed_tokens, request.num_tokens - 1)
+        stop = self._savable(tracked, computed)
+        if stop > tracked.saved and request.status != RequestStatus.FINISHED_ERROR:
+            self._save(tracked, stop, block_ids)
+        self._transfers.abandon(request.request_id)
+        if _wishes_of(request).get("do_remote_decode"):
+            return {"do_remote_prefill": True, "tiffin_tokens": tracked.saved}
+        return None
+
+    def reset(self) -> None:
+        self._lookups.forget_all()
+        # What the engine could not drop was computed with the old weights.
+        self._pool_is_stale = not self._pool_was_reset
+        for tracked in self._tracked.values():
+            tracked.planned = tracked.saved = 0
+        self._generations.begin_next()
+        if self._announcer is not None:
+            self._announcer.withdraw_all()
+
+    def take_events(self) -> list[Any]:
+        return [] if self._announcer is None else self._announcer.take(self._generations.namespace)
+
+    @property
+    def has_work(self) -> bool:
+        return len(self._transfers) > 0 or (self._announcer is not None and self._announcer.is_busy)
+
+    @property
+    def will_free_blocks(self) -> bool:
+        return self._transfers.has_saves
+
+    def close(self) -> None:
+        for part in (self._lookups, self._generations, self._announcer, self._link):
+            if part is not None:
+                part.close()
+
+    def _watch_resets(self, manager: Any) -> None:
+        """vLLM resets its pool only if no block is held, and has no hook before it does.
+
+        An engine that is not stepping never hears that its last saves have ended, so it could not
+        be reset, or put to sleep.
+        """
+        reset_pool = manager.reset_prefix_cache
+
+        def give_back_and_reset() -> bool:
+            # vLLM zeroes new blocks before the workers could wait for a save that reads them.
+            self._transfers.give_back_saved_blocks(not self._cache_config.needs_kv_cache_zeroing)
+            self._pool_was_reset = bool(reset_pool())
+            self._pool_is_stale &= not self._pool_was_reset
+            return self._pool_was_reset
+
+        manager.reset_prefix_cache = give_back_and_reset
+
+    def _tables(self, block_ids: BlockIds) -> list[Any]:
+        tables = (np.asarray(block_ids[source], np.int64) for source in self._setup.sources)
+        return [np.where(table == self._null_block, -1, table) for table in tables]
+
+    def _load(self, transfer: Transfer, blocks: Any) -> None:
+        tracked, groups = transfer.tracked, self._setup.layout.groups
+        self.counts.add(hit_tokens=transfer.stop - transfer.start)
+        plan = None
+        if (
+            keys := tracked.current_keys()
+        ) is not None and transfer.stop % self._setup.layout.alignment == 0:
+            with contextlib.suppress(tiffin.InvalidArgument):
+                tables = self._tables(blocks.get_block_ids())
+                plan = kv.Plan.for_load(
+                    keys.prompt(tracked.request), tables, start=transfer.start, stop=transfer.stop
+                )
+        # vLLM can go on from the first bad block only where that needs no earlier window or state.
+        by_block = (
+            len(self._cache_config.kv_cache_groups) == 1
+            and groups[0].attention is kv.Attention.FULL
+        )
+        if not self._transfers.start_load(transfer, plan, by_block):
+            tracked.give_up_loading()
+
+    def _savable(self, tracked: Tracked, computed: int) -> int:
+        """Where the blocks end whose KV is computed, and whose tokens are sure."""
+        if not tracked.saves or self._pool_is_stale:
+            return 0
+        request = tracked.request
+        known = request.num_tokens if self._settings.save_generated else request.num_prompt_tokens
+        tokens = max(0, min(computed, known - self._lookahead))
+        return int(tokens - tokens % self._setup.layout.alignment)
+
+    def _save(self, tracked: Tracked, stop: int, block_ids: BlockIds) -> None:
+        if self._transfers.is_behind or self._link.is_resting:
+            return
+        # A recurrent group's table does not say which of its blocks are snapshots.
+        tables = [
+            None if group.attention is kv.Attention.RECURRENT else table
+            for group, table in zip(self._setup.layout.groups, self._tables(block_ids), strict=True)
+        ]
+        if self._start_save(Transfer(tracked, tracked.saved, stop), tables):
+            tracked.planned = tracked.saved = stop
+
+    def _save_state(self, tracked: Tracked, source: int, block: int, tokens: int) -> None:
+        layout = self._setup.layout
+        if (
+            tokens > 0
+            and self._savable(tracked, tokens) == tokens
+            and not self._transfers.is_behind
+        ):
+            tables = [
+                [-1] * (tokens // group.block_tokens - 1) + [block] if own == source else None
+                for own, group in zip(self._setup.sources, layout.groups, strict=True)
+            ]
+            self._start_save(
+                Transfer(tracked, tokens - layout.alignment, tokens, is_state=True), tables
+            )
+
+    def _start_save(self, transfer: Transfer, tables: list[Any]) -> bool:
+        if (keys := transfer.tracked.current_keys()) is None:
+            return False
+        prompt = keys.prompt(transfer.tracked.request)
+        try:
+            plan = kv.Plan.for_save(prompt, tables, start=transfer.start, stop=transfer.stop)
+        except tiffin.InvalidArgument as error:
+            warn("tables", "a request's blocks are not saved: %s", error)
+            return False
+        return not plan or self._transfers.start_save(transfer, plan)
+
+
+def _wishes_of(request: Any) -> dict[str, Any]:
+    """A client may have sent anything."""
+    wishes = request.kv_transfer_params
+    return wishes if isinstance(wishes, dict) else {}

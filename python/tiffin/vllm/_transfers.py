@@ -1,0 +1,114 @@
+"""The loads and saves in flight. Each holds its blocks in vLLM's pool until every rank is done."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import tiffin
+from tiffin import kv
+from tiffin.vllm._lookups import Tracked
+from tiffin.vllm._messages import Load, Orders, Rank, Reports
+
+
+@dataclass
+class Transfer:
+    tracked: Tracked
+    start: int
+    stop: int
+    is_load: bool = False
+    is_state: bool = False  # One snapshot, which is offered once.
+    lease: kv.LeasedPrefix | None = None
+    blocks: list[Any] = field(default_factory=list)  # vLLM's, each once.
+
+
+class Transfers:
+    def __init__(self, pool: Any, ranks: list[Rank]) -> None:
+        self._pool = pool
+        self._rank_numbers = {rank: number for number, rank in enumerate(ranks)}
+        self._tracker = kv.JobTracker()
+        self._running: dict[int, Transfer] = {}
+        self._saved_blocks = 0
+        self._unsent_loads: list[Load] = []
+        self._unsent_saves: dict[int, kv.Plan] = {}
+        self._must_drain = False
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    @property
+    def has_saves(self) -> bool:
+        return self._saved_blocks > 0
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether saves hold so much of the pool that further ones should wait."""
+        return bool(self._saved_blocks > self._pool.num_gpu_blocks // 2)
+
+    def start_load(self, transfer: Transfer, plan: kv.Plan | None, fails_by_block: bool) -> bool:
+        """If False, the workers will report it as failed."""
+        job = None if plan is None else self._start(transfer, plan)
+        request_id = transfer.tracked.request.request_id
+        self._unsent_loads.append(
+            Load(request_id, job, None if job is None else plan, fails_by_block)
+        )
+        return job is not None
+
+    def start_save(self, transfer: Transfer, plan: kv.Plan) -> bool:
+        """False while a layer-wise load is still filling one of its pages."""
+        job = self._start(transfer, plan)
+        if job is not None:
+            self._unsent_saves[job] = plan
+            self._saved_blocks += len(transfer.blocks)
+        return job is not None
+
+    def fill(self, orders: Orders) -> None:
+        orders.loads, self._unsent_loads = self._unsent_loads, []
+        orders.drain_saves, self._must_drain = self._must_drain, False
+        if self._unsent_saves:
+            orders.save_jobs = list(self._unsent_saves)
+            orders.save = kv.Plan.joined(self._unsent_saves.values())
+            self._unsent_saves = {}
+
+    def hear(self, reports: Reports) -> list[tuple[Transfer, bool]]:
+        """The transfers that have now ended on every rank, and whether all went well."""
+        ends = (
+            (job, self._tracker.finish(job, self._rank_numbers[rank], ok))
+            for job, rank, ok in reports.ends
+        )
+        return [(self._release(job), ended.ok) for job, ended in ends if ended is not None]
+
+    def abandon(self, request_id: str) -> None:
+        """Its transfers run to their ends, since its blocks are held, but nothing more is leased."""
+        for job in self._tracker.abandon(request_id):
+            self._running[job].lease = None
+
+    def give_back_saved_blocks(self, also_sent: bool) -> None:
+        """Drop the saves that have not been sent. The workers end the others before their next step."""
+        for job, transfer in list(self._running.items()):
+            sent = self._unsent_saves.pop(job, None) is None
+            if transfer.is_load or (sent and not also_sent):
+                continue
+            self._must_drain |= sent
+            for rank in self._rank_numbers.values():
+                self._tracker.finish(job, rank)
+            self._release(job)
+
+    def _start(self, transfer: Transfer, plan: kv.Plan) -> int | None:
+        pages, owner = plan.pages, transfer.tracked.request.request_id
+        try:
+            job = self._tracker.start(
+                owner, pages, writes=transfer.is_load, ranks=len(self._rank_numbers)
+            )
+        except tiffin.Error:
+            return None
+        transfer.blocks = list(map(self._pool.blocks.__getitem__, dict.fromkeys(pages)))
+        self._pool.touch(transfer.blocks)
+        self._running[job] = transfer
+        return job
+
+    def _release(self, job: int) -> Transfer:
+        transfer = self._running.pop(job)
+        # The last block first, so that it is evicted first.
+        self._pool.free_blocks(reversed(transfer.blocks))
+        self._saved_blocks -= 0 if transfer.is_load else len(transfer.blocks)
+        transfer.lease = None
+        return transfer

@@ -1,0 +1,61 @@
+"""These tests run in vLLM's own environment: see `make test-vllm`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+SHIM = HERE / "cpu_shim"
+sys.path.append(str(HERE.parent / "python"))
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+if os.environ.get("TIFFIN_TEST_GPU") != "1":
+    os.environ |= dict(line.split("=") for line in (SHIM / "environment").read_text().split())
+    os.environ["PYTHONPATH"] = str(SHIM)
+    sys.path.append(str(SHIM))
+
+from processes import Node  # noqa: E402
+
+
+@pytest.fixture
+def folder():
+    # pytest's own folders can be too long for a socket's path.
+    with tempfile.TemporaryDirectory(prefix="tiffin-test-") as path:
+        yield Path(path)
+
+
+@pytest.fixture
+def node(folder):
+    with Node(folder / "socket", "--memory", "64MiB") as running:
+        yield running
+
+
+def saved_model(folders, model_type, **settings):
+    from tiny_models import tiny
+
+    path = folders.mktemp(model_type)
+    model = tiny(model_type, hidden_size=64, head_dim=32, max_position_embeddings=2048, **settings)
+    model.save_pretrained(path)
+    return model, str(path)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny model, and its folder."""
+    return saved_model(tmp_path_factory, "llama")
+
+
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    """The same, with sliding and full layers."""
+    kinds = ["sliding_attention", "full_attention"] * 2
+    return saved_model(
+        tmp_path_factory,
+        "gemma3_text",
+        num_hidden_layers=4,
+        layer_types=kinds,
+        sliding_window=64,
+        tie_word_embeddings=False,
+    )

@@ -1,0 +1,120 @@
+"""Real vLLM engines in other processes. As a script, this is one."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+
+ON_GPU = os.environ.get("TIFFIN_TEST_GPU") == "1"
+DEFAULTS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 1024,
+    "block_size": 16,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 64 << 20,
+    "gpu_memory_utilization": 0.1,
+    "skip_tokenizer_init": True,
+    "enable_prefix_caching": False,
+    "disable_log_stats": False,
+    "compilation_config": {"custom_ops": ["none"]},
+}
+
+
+def transfer_config(**settings):
+    # The failure policy is left out, since the connector must set it.
+    return {
+        "kv_connector": "TiffinConnector",
+        "kv_connector_module_path": "tiffin.vllm",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": settings,
+    }
+
+
+@contextlib.contextmanager
+def process_group(command, **options):
+    """Ends the process and all its descendants."""
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+class Engine:
+    def __init__(self, process, channel):
+        self._process, self._channel = process, channel
+
+    def call(self, name, *arguments, **options):
+        self._channel.send((name, arguments, options))
+        return self._channel.recv()
+
+    def generate(self, prompts, new_tokens=8, **transfer_params):
+        """For each prompt: the new tokens, and how many of its own were cached."""
+        return self.call("generate", prompts, new_tokens, transfer_params)
+
+    def exit(self):
+        self._channel.close()
+        assert self._process.wait(120) == 0
+
+
+@contextlib.contextmanager
+def engine(model, settings, environment=None, **options):
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, __file__, str(theirs.fileno())]
+    variables = {**os.environ, "VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(environment or {})}
+    with (
+        process_group(command, pass_fds=[theirs.fileno()], env=variables) as process,
+        Connection(ours.detach()) as channel,
+    ):
+        theirs.close()
+        channel.send(
+            {
+                **DEFAULTS,
+                "model": model,
+                "kv_transfer_config": transfer_config(**settings),
+                **options,
+            }
+        )
+        yield Engine(process, channel)
+
+
+def _serve(channel):
+    import vllm
+
+    llm = vllm.LLM(**channel.recv())
+
+    def generate(prompts, new_tokens, transfer_params):
+        sampling = vllm.SamplingParams(
+            temperature=0,
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            detokenize=False,
+            extra_args={"kv_transfer_params": transfer_params},
+        )
+        outputs = llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False
+        )
+        return [(list(output.outputs[0].token_ids), output.num_cached_tokens) for output in outputs]
+
+    def counter(name):
+        return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
+
+    calls = {
+        "generate": generate,
+        "counter": counter,
+        "reset": llm.reset_prefix_cache,
+        "rpc": llm.collective_rpc,
+    }
+    with contextlib.suppress(EOFError):
+        while True:
+            name, arguments, options = channel.recv()
+            channel.send(calls[name](*arguments, **options))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
