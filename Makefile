@@ -1,19 +1,31 @@
 # `make demo` and `make test` set up everything that they need.
 PYTHON ?= python3
 BIN := .venv/bin
+VLLM_BIN := .venv-vllm/bin
 CMAKE_FLAGS ?=
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
-.PHONY: demo test test-python bench lint format clean system
+.PHONY: demo test test-python test-vllm test-gpu bench bench-vllm fake-cuda lint format clean system
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
 
-test: test-release test-python
+test: test-release test-python test-vllm
 
-test-python: .venv/tiffin.installed .venv/dev.installed
+test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda
 	$(BIN)/python -m pytest
+
+test-vllm: .venv-vllm/tiffin.installed
+	$(VLLM_BIN)/python -m pytest tests/vllm
+
+# All that needs a GPU, and fails without one.
+test-gpu: export TIFFIN_TEST_GPU = 1
+test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
+	$(BIN)/python -m pytest tests/python/test_gpu.py
+	$(BIN)/tiffin bench --only gpu
+	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py
+	$(VLLM_BIN)/tiffin bench --only vllm
 
 # test-release, test-asan and test-tsan: the C++ tests under that CMake preset.
 test-%: | system
@@ -25,6 +37,11 @@ bench: .venv/tiffin.installed
 	scripts/install-system-packages fio
 	$(BIN)/tiffin bench --all --disk build
 
+# On the CPU, through the tests' shim.
+bench-vllm: .venv-vllm/tiffin.installed
+	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim VLLM_NO_USAGE_STATS=1 \
+		$(VLLM_BIN)/tiffin bench --only vllm
+
 lint: .venv/dev.installed
 	scripts/lint
 
@@ -32,13 +49,17 @@ format: .venv/dev.installed
 	scripts/lint --fix
 
 clean:
-	rm -rf build .venv
+	rm -rf build .venv .venv-vllm
 
 system:
 	@scripts/install-system-packages
 
-$(BIN)/pip: | system
-	$(PYTHON) -m venv .venv
+fake-cuda: | system
+	cmake --preset release $(CMAKE_FLAGS)
+	cmake --build --preset release --target tiffin_fake_cuda
+
+$(BIN)/pip $(VLLM_BIN)/pip: | system
+	$(PYTHON) -m venv $(dir $(@D))
 
 .venv/%.installed: requirements/%.txt | $(BIN)/pip
 	$(BIN)/pip install --progress-bar off -r $<
@@ -48,4 +69,13 @@ $(BIN)/pip: | system
 
 .venv/tiffin.installed: .venv/demo.installed $(PACKAGE_SOURCES)
 	$(BIN)/pip install --no-build-isolation --no-deps .
+	touch $@
+
+# pip takes ten times as long as uv over vLLM's packages.
+.venv-vllm/vllm.installed: requirements/vllm.txt | .venv/dev.installed $(VLLM_BIN)/pip
+	$(BIN)/uv pip install --system-certs --python $(VLLM_BIN)/python -r $<
+	touch $@
+
+.venv-vllm/tiffin.installed: .venv-vllm/vllm.installed $(PACKAGE_SOURCES)
+	$(VLLM_BIN)/pip install --no-build-isolation --no-deps .
 	touch $@

@@ -46,7 +46,8 @@ __global__ void gather(const kernels::Copy* copies, std::size_t count) {
     const std::uintptr_t strides =
         copy.runs == 1 ? 0 : static_cast<std::uintptr_t>(copy.target_stride | copy.source_stride);
     const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(copy.target) |
-                                reinterpret_cast<std::uintptr_t>(copy.source) | copy.run_bytes | strides;
+                                reinterpret_cast<std::uintptr_t>(copy.source) | copy.run_bytes |
+                                strides;
     if (bits % sizeof(Vector) == 0) {
       copy_words<Vector>(copy);
     } else if (bits % sizeof(std::uint32_t) == 0) {
@@ -67,7 +68,8 @@ __device__ inline std::uint64_t unaligned_word(const void* bytes) {
   return word;
 }
 
-__device__ inline std::uint64_t mixed(std::uint64_t own, std::uint64_t neighbour, std::uint64_t key) {
+__device__ inline std::uint64_t mixed(std::uint64_t own, std::uint64_t neighbour,
+                                      std::uint64_t key) {
   const std::uint64_t keyed = own ^ key;
   return neighbour + ((keyed & 0xffffffff) * (keyed >> 32U));
 }
@@ -87,7 +89,8 @@ __global__ void accumulate(gpu::Sum* sums, std::size_t count, Secret secret) {
   const std::byte* const last = sum.value + bytes - kStripeBytes;
 
   std::uint64_t keys[kRoundStripes + 1];
-  for (std::size_t at = 0; at <= kRoundStripes; ++at) keys[at] = unaligned_word(&secret.bytes[8 * (at + lane)]);
+  for (std::size_t at = 0; at <= kRoundStripes; ++at)
+    keys[at] = unaligned_word(&secret.bytes[8 * (at + lane)]);
   std::uint64_t total = sum.lanes[lane];
   std::size_t stripes = (bytes - 1) / kStripeBytes;
   for (; stripes >= kRoundStripes; stripes -= kRoundStripes) {
@@ -100,8 +103,9 @@ __global__ void accumulate(gpu::Sum* sums, std::size_t count, Secret secret) {
     total += mixed(words[lane], words[lane ^ 1U], keys[at]);
   }
   constexpr std::size_t kLastKey = gpu::Sum::kSecretBytes - kStripeBytes - 7;
-  sum.lanes[lane] = total + mixed(unaligned_word(last + (8 * lane)), unaligned_word(last + (8 * (lane ^ 1U))),
-                                  unaligned_word(&secret.bytes[kLastKey + (8 * lane)]));
+  sum.lanes[lane] =
+      total + mixed(unaligned_word(last + (8 * lane)), unaligned_word(last + (8 * (lane ^ 1U))),
+                    unaligned_word(&secret.bytes[kLastKey + (8 * lane)]));
 }
 
 }  // namespace tiffin::cuda

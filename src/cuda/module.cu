@@ -7,8 +7,8 @@
 
 #include "cuda/kernels.cuh"
 
-#define TIFFIN_CUDA_TRY(call)                               \
-  do {                                                      \
+#define TIFFIN_CUDA_TRY(call)                              \
+  do {                                                     \
     if (const Failure failed = check(call)) return failed; \
   } while (false)
 
@@ -37,7 +37,8 @@ class Stream final : public gpu::Queue {
 
   Failure open() {
     TIFFIN_CUDA_TRY(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-    TIFFIN_CUDA_TRY(cudaEventCreateWithFlags(&ended_, cudaEventDisableTiming | cudaEventBlockingSync));
+    TIFFIN_CUDA_TRY(
+        cudaEventCreateWithFlags(&ended_, cudaEventDisableTiming | cudaEventBlockingSync));
     // Freeing pinned memory stalls the whole device, so this never grows.
     return check(cudaHostAlloc(&list_, kListBytes, cudaHostAllocPortable | cudaHostAllocMapped));
   }
@@ -57,7 +58,8 @@ class Stream final : public gpu::Queue {
       std::memcpy(list_, copies + done, part * sizeof(Copy));
       void* arguments[] = {&list_, &part};
       const auto blocks = static_cast<unsigned>(std::min(part, kMostBlocks));
-      TIFFIN_CUDA_TRY(cudaLaunchKernel(gather, dim3(blocks), dim3(kThreads), arguments, 0, stream_));
+      TIFFIN_CUDA_TRY(
+          cudaLaunchKernel(gather, dim3(blocks), dim3(kThreads), arguments, 0, stream_));
       if (const Failure failed = finish()) return failed;
     }
     return nullptr;
@@ -83,7 +85,8 @@ class Stream final : public gpu::Queue {
 
   Failure finish() {
     // Whatever fails, nothing may still be running on return.
-    if (check(cudaEventRecord(ended_, stream_)) != nullptr) return check(cudaStreamSynchronize(stream_));
+    if (check(cudaEventRecord(ended_, stream_)) != nullptr)
+      return check(cudaStreamSynchronize(stream_));
     return check(cudaEventSynchronize(ended_));
   }
 
@@ -141,16 +144,20 @@ class Runtime final : public gpu::Driver {
   }
 
   Failure pin(void* host, std::size_t bytes) override {
-    TIFFIN_CUDA_TRY(cudaHostRegister(host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
+    TIFFIN_CUDA_TRY(
+        cudaHostRegister(host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
     void* seen_as = nullptr;
-    if (check(cudaHostGetDevicePointer(&seen_as, host, 0)) == nullptr && seen_as == host) return nullptr;
+    if (check(cudaHostGetDevicePointer(&seen_as, host, 0)) == nullptr && seen_as == host)
+      return nullptr;
     unpin(host);
     return "the device cannot reach pinned memory at its host address";
   }
 
   void unpin(void* host) override { check(cudaHostUnregister(host)); }
 
-  Failure allocate(std::size_t bytes, void** memory) override { return check(cudaMalloc(memory, bytes)); }
+  Failure allocate(std::size_t bytes, void** memory) override {
+    return check(cudaMalloc(memory, bytes));
+  }
   void release(void* memory) override { check(cudaFree(memory)); }
 
   Failure record(std::uintptr_t stream, void** event) override {
@@ -178,7 +185,8 @@ class Runtime final : public gpu::Driver {
 }  // namespace
 }  // namespace tiffin::cuda
 
-extern "C" __attribute__((visibility("default"))) tiffin::gpu::Driver* tiffin_gpu_driver(std::uint32_t version) {
+extern "C" __attribute__((visibility("default"))) tiffin::gpu::Driver* tiffin_gpu_driver(
+    std::uint32_t version) {
   // Never destroyed: jobs may outlive main.
   static auto* const runtime = new tiffin::cuda::Runtime;
   return version == tiffin::gpu::kDriverVersion ? runtime : nullptr;

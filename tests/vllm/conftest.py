@@ -59,3 +59,27 @@ def gemma(tmp_path_factory):
         sliding_window=64,
         tie_word_embeddings=False,
     )
+
+
+@pytest.fixture
+def make_rig(llama, node):
+    from rig import Rig, full
+
+    made = []
+
+    def make(*groups, settings=None, model=llama[1], **options):
+        settings = {"address": node.address, **(settings or {})}
+        made.append(Rig(model, settings, list(groups) or [full()], **options))
+        return made[-1]
+
+    yield make
+    for rig in made:
+        rig.close()
+
+
+@pytest.fixture
+def store(node):
+    import tiffin
+
+    with tiffin.connect(node.address, timeout=60) as connected:
+        yield connected

@@ -11,7 +11,7 @@ from tiffin._options import size_in_bytes
 from tiffin.bench import admission, bandwidth, disk, latency, metadata
 from tiffin.bench.figures import Figure, describe_machine, table
 
-_PARTS = ("bandwidth", "latency", "metadata", "admission", "disk", "model")
+_PARTS = ("bandwidth", "latency", "metadata", "admission", "disk", "model", "gpu", "vllm")
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _measure(arguments: argparse.Namespace) -> list[Figure]:
-    parts = arguments.only or (_PARTS if arguments.all else _PARTS[:4])
+    parts = arguments.only or (_PARTS[:6] if arguments.all else _PARTS[:4])
     working_set = size_in_bytes(arguments.working_set, "--working-set")
     figures = []
     if "bandwidth" in parts:
@@ -54,6 +54,14 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         from tiffin.bench import model
 
         figures += model.measure(arguments.program, arguments.rounds)
+    if "gpu" in parts:
+        from tiffin.bench import gpu
+
+        figures += gpu.measure(arguments.program, arguments.rounds)
+    if "vllm" in parts:
+        from tiffin.bench import engine
+
+        figures += engine.measure(arguments.program, arguments.rounds)
     return figures
 
 

@@ -46,7 +46,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
-        # None until the workers have described their caches, and for good if those cannot be served.
+        # None until the workers have described their caches, or if those cannot be served.
         self._scheduler: Scheduler | None = None
         self._has_met_workers = False
         if role == KVConnectorRole.WORKER:

@@ -80,7 +80,7 @@ class KeyMaker:
         prompt = kv.Prompt(
             self._layout,
             tokens[self._lookahead :],
-            adapter=adapter and adapter.digest,
+            adapter=None if adapter is None else adapter.digest,
             salt=json.dumps([request.cache_salt or "", tokens[: self._lookahead]]),
             media=[
                 kv.Media(
@@ -108,7 +108,7 @@ class KeyMaker:
         return items
 
     def _adapter(self, lora: Any) -> _Adapter | None:
-        """vLLM loads an adapter once for its id, so files that change later may or may not count."""
+        """vLLM loads an adapter once for its id, so it may or may not use files that change."""
         name = (lora.lora_int_id, lora.lora_path)
         try:
             path = _weights.locate(lora.lora_path, "adapter_config.json")

@@ -29,12 +29,12 @@ class Counts(KVConnectorStats):
             self.data[name] = self.data.get(name, 0) + amount
 
     def take(self) -> "Counts | None":
-        taken = Counts()
-        taken.data, self.data = self.data, {}  # type: ignore[has-type]
+        taken = Counts().aggregate(self)
+        self.reset()
         return None if taken.is_empty() else taken
 
     def reset(self) -> None:
-        self.data = {}
+        self.data.clear()
 
     def aggregate(self, other: "Counts") -> "Counts":
         self.add(**other.data)

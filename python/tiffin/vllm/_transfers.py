@@ -77,12 +77,12 @@ class Transfers:
         return [(self._release(job), ended.ok) for job, ended in ends if ended is not None]
 
     def abandon(self, request_id: str) -> None:
-        """Its transfers run to their ends, since its blocks are held, but nothing more is leased."""
+        """End its leases. Its transfers hold their blocks, and so can run to their ends."""
         for job in self._tracker.abandon(request_id):
             self._running[job].lease = None
 
     def give_back_saved_blocks(self, also_sent: bool) -> None:
-        """Drop the saves that have not been sent. The workers end the others before their next step."""
+        """Unsent saves are dropped. The workers end the others before their next step."""
         for job, transfer in list(self._running.items()):
             sent = self._unsent_saves.pop(job, None) is None
             if transfer.is_load or (sent and not also_sent):

@@ -84,7 +84,7 @@ def _loaded_weights(model: Any, config: Any) -> str:
 def locate(
     name: str, member: str, revision: str | None = None, cache: str | None = None
 ) -> Path | None:
-    """A local path as it is, or the folder in which the hub's cache has `member` of a repository."""
+    """A local path as it is, or the folder in the hub's cache that has a repository's `member`."""
     if (path := Path(name).expanduser()).exists():
         return path.resolve()
     with contextlib.suppress(ValueError):

@@ -1,0 +1,84 @@
+"""Every kind of cache, through vLLM's real scheduler."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
+from vllm.v1.kv_cache_layout import KVCacheLayout
+
+from rig import INDEXER, KV, LATENT, chunked, full, group, recurrent, sliding
+
+PROMPT = range(1, 134)
+
+
+@pytest.mark.parametrize("layout", [layout.name for layout in KVCacheLayout])
+def test_every_page_layout(make_rig, layout):
+    assert make_rig(full(), sliding(), layout=layout).serve(PROMPT) == 0
+    assert make_rig(full(), sliding(), layout=layout).serve(PROMPT, 20) == 128
+
+
+def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_rig):
+    make_rig(layout="LBNHC").serve(PROMPT)
+    assert make_rig(layout="BLNHC", blocks=50).serve(PROMPT) == 128
+    assert make_rig(layout="LBHNC").serve(PROMPT) == 0
+    assert make_rig(tp=2).serve(PROMPT) == 0
+    halves = replace(KV, dtype=torch.float16)
+    assert make_rig(full(a=halves, b=halves)).serve(PROMPT) == 0
+
+
+def test_windows_and_chunks_load_only_their_last_blocks(make_rig, store):
+    groups = (full(), sliding(), chunked())
+    make_rig(*groups, max_num_batched_tokens=48).serve(PROMPT)
+    assert make_rig(*groups).serve(PROMPT) == 128
+    assert store.stats()["hits"] == 8 + 3 + 2
+    assert make_rig(*groups).serve([*PROMPT[:70], 0]) == 64
+
+
+def test_a_latent_and_its_indexer_are_stored_once_for_all_ranks(make_rig, store):
+    sparse = full(a=LATENT, b=LATENT, index=INDEXER)
+    make_rig(sparse, tp=4).serve(PROMPT)
+    stats = store.stats()
+    assert (stats["puts"], stats["put_bytes"]) == (16, 128 * (2 * 576 * 2 + 132))
+    assert make_rig(sparse, tp=4).serve(PROMPT) == 128
+    assert make_rig(sparse).serve(PROMPT) == 128
+
+
+def test_lockstep_groups_under_context_parallelism(make_rig, store):
+    sparse = full(a=LATENT, index=INDEXER)
+    first = make_rig(sparse, tp=4, dcp=2)
+    pool = first.scheduler.kv_cache_manager.block_pool
+    taken = pool.get_new_blocks(4)
+    first.serve(PROMPT[:70])
+    pool.free_blocks(taken)
+    (save,) = (orders.save for orders in first.orders if orders.save)
+    assert sorted(save.pages) == [5, 5, 6, 6]
+    assert {block.ref_cnt for block in pool.blocks[1:]} == {0}
+    assert (first.free_blocks, store.stats()["puts"]) == (63, 2 * 2 * 2)
+    assert make_rig(sparse, tp=4, dcp=2).serve(PROMPT) == 64
+    assert make_rig(sparse, tp=4, dcp=4).serve(PROMPT) == 0
+
+
+def test_recurrent_state_is_reused_where_vllm_took_a_snapshot(make_rig):
+    def hybrid():
+        return make_rig(full(), recurrent(), tp=2, enable_prefix_caching=True)
+
+    assert hybrid().serve(PROMPT, 20) == 0
+    assert hybrid().serve(PROMPT) == 128
+    assert hybrid().serve([*PROMPT[:100], 0]) == 0
+
+
+@pytest.mark.parametrize(
+    ("unserved", "reason"),
+    [
+        (recurrent(caching=False), "turn that on"),
+        (group(RSWAManager, {"r": KV}, rswa_window=512), "RSWAManager"),
+    ],
+)
+def test_a_cache_that_cannot_be_stored_leaves_the_engine_alone(make_rig, store, unserved, reason):
+    with mock.patch("tiffin.vllm._connector.log") as log:
+        rig = make_rig(full(), unserved)
+    assert reason in str(log.error.call_args)
+    assert [rig.serve(PROMPT[:15]) for _ in range(2)] == [0, 0]
+    assert store.stats()["puts"] == 0

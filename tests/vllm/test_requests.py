@@ -1,0 +1,100 @@
+"""What is loaded, saved and announced when all goes well."""
+
+from unittest import mock
+
+import pytest
+from vllm.config import KVEventsConfig
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+
+import tiffin
+from rig import full, sliding
+from tiffin.vllm import TiffinConnector
+from tiffin.vllm._settings import read_settings
+
+PROMPT = range(1, 134)
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_nothing_is_saved_twice(make_rig, store, caching):
+    rig = make_rig(enable_prefix_caching=caching, max_num_batched_tokens=100)
+    for _ in range(6):
+        rig.add(PROMPT, 30)
+    rig.run()
+    assert store.stats()["put_bytes"] == 10 * 2 * 16 * 64
+    assert rig.serve([*PROMPT, *[7] * 30]) == 160
+
+
+def test_the_engines_own_hit_is_extended(make_rig, store):
+    make_rig().serve(PROMPT)
+    rig = make_rig(enable_prefix_caching=True)
+    assert [rig.serve(PROMPT[:50]), rig.serve(PROMPT)] == [48, 128]
+    assert store.stats()["hits"] == 8
+
+
+def test_requests_and_settings_can_opt_out(make_rig, store):
+    rig = make_rig(settings={"save_generated": False})
+    rig.serve(PROMPT, wishes={"skip_save": True})
+    assert rig.serve(PROMPT, 40, wishes={"tiffin_tokens": "many"}) == 0
+    assert store.stats()["objects"] == 8
+    assert [rig.serve(PROMPT, wishes={"skip_load": True}), rig.serve(PROMPT)] == [0, 128]
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_many_requests_in_a_small_pool(make_rig, store, layerwise):
+    rig = make_rig(
+        full(),
+        sliding(),
+        blocks=36,
+        max_num_batched_tokens=64,
+        enable_prefix_caching=True,
+        settings={"layerwise": layerwise},
+    )
+    served = [rig.add([number % 5, *PROMPT[: 40 + 7 * (number % 7)]], 60) for number in range(16)]
+    rig.run()
+    assert sum(one.request.num_preemptions for one in served) > 0
+    assert (store.stats()["hits"] > 0, rig.free_blocks) == (True, 35)
+
+
+def test_layerwise_loading_costs_full_graphs():
+    asks = TiffinConnector.requires_piecewise_for_cudagraph
+    assert (asks({}), asks({"layerwise": True})) == (False, True)
+
+
+def test_stored_and_removed_blocks_are_announced_as_vllm_names_them(make_rig, store):
+    events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
+    rig = make_rig(enable_prefix_caching=True, kv_events_config=events)
+    publisher = rig.scheduler.kv_event_publisher = mock.Mock()
+
+    def published(kind, medium):
+        batches = (call.args[0] for call in publisher.publish.call_args_list)
+        return [
+            event
+            for batch in batches
+            for event in batch.events
+            if isinstance(event, kind) and event.medium == medium
+        ]
+
+    rig.serve(PROMPT, cache_salt="tenant")
+    (ours,), (engines,) = published(BlockStored, "CPU"), published(BlockStored, "GPU")
+    ours.medium = "GPU"
+    assert ours == engines
+    store.namespace(rig.orders[-1].namespace).invalidate()
+    rig.run(until=lambda: published(BlockRemoved, "CPU"))
+    assert published(BlockRemoved, "CPU")[0].block_hashes == engines.block_hashes
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"adress": "x"}, "did you mean 'address'"),
+        ({"timeout": -1}, "timeout is -1"),
+        ({"timeout": "soon"}, "timeout is 'soon'"),
+        ({"layerwise": "yes"}, "true or false"),
+        ({"memory": "lots"}, "lots"),
+        ({"disk": "/cache"}, "disk and disk_size together"),
+        ({"namespace": "n" * 100}, "too long"),
+    ],
+)
+def test_a_bad_setting_names_its_cause(given, cause):
+    with pytest.raises(tiffin.InvalidArgument, match=cause):
+        read_settings(given)
