@@ -1,3 +1,4 @@
+#include "disk_rig.h"
 #include "toy_engine.h"
 
 namespace tiffin::test {
@@ -192,6 +193,19 @@ TEST(BlockManager, ASequenceThatIsFreedWhileItLoadsLeavesNothingBehind) {
   }
   EXPECT_EQ(engine.serve(count_from(0, 29)), 28);
   EXPECT_TRUE(eventually([&] { return rig.stat("leases") == 0; }));
+}
+
+TEST(BlockManager, ALoadThatFailsFallsBackToWhatThePoolHas) {
+  DiskRig rig(16 * kMiB);
+  ToyEngine engine(full(), {8 * kPageBytes}, {.store_timeout = 60s}, rig.client());
+  engine.serve(count_from(0, 29));
+  engine.serve(count_from(100, 20));
+  const auto keys = must(kv::Prompt::create(engine.pools.layout(), count_from(0, 29))).keys(0, 0);
+  const Names last{{keys[6].data(), keys[6].size()}};
+  ASSERT_TRUE(must(must(rig.client().with_kind(KeyKind::kBlock).demote(last))[0]));
+  std::filesystem::resize_file(rig.file("payloads"), 0);
+  EXPECT_EQ(engine.serve(count_from(0, 29)), 24);
+  EXPECT_EQ(engine.manager.stats().loaded_tokens, 12);
 }
 
 TEST(BlockManager, AStoreThatIsGoneCostsOnlyReuse) {

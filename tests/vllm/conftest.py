@@ -10,7 +10,7 @@ import pytest
 HERE = Path(__file__).parent
 SHIM = HERE / "cpu_shim"
 sys.path.append(str(HERE.parent / "python"))
-os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
 if os.environ.get("TIFFIN_TEST_GPU") != "1":
     os.environ |= dict(line.split("=") for line in (SHIM / "environment").read_text().split())
     os.environ["PYTHONPATH"] = str(SHIM)

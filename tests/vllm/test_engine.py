@@ -184,7 +184,8 @@ def test_one_server_prefills_and_another_decodes(node, llama):
             "kv_transfer_params": {"do_remote_decode": True},
         }
         handoff = json.loads(fetch(port, "/v1/completions", wish))["kv_transfer_params"]
-        assert decoder.generate([ids], **handoff) == [(greedy(reference, ids), 288)]
+        assert decoder.generate([ids], **handoff)[0][0] == greedy(reference, ids)
+        assert decoder.call("counter", "vllm:tiffin_loaded_bytes") == 18 * 16384
 
         def saved_bytes():
             lines = fetch(port, "/metrics").splitlines()

@@ -20,6 +20,11 @@ def test_a_salt(make_rig):
     assert hits == [0, 0, 0, 128]
 
 
+def test_a_request_that_has_no_keys_is_served_without_the_store(make_rig):
+    rig = make_rig()
+    assert [rig.serve([-1, *PROMPT]) for _ in range(2)] == [0, 0]
+
+
 def test_an_image(make_rig):
     rig = make_rig()
     make_keys = rig.scheduler.connector._scheduler._lookups._maker.keys_of

@@ -65,6 +65,13 @@ class KeyMaker:
 
     def keys_of(self, request: Any) -> Keys | None:
         """None for a request that must go without the store. May read an adapter's files."""
+        try:
+            return self._keys_of(request)
+        except (ValueError, TypeError) as error:
+            warn("keys", "a request skips the store: %r", error)
+            return None
+
+    def _keys_of(self, request: Any) -> Keys | None:
         tokens = request.all_token_ids[:]
         if request.resumable or len(tokens) <= self._lookahead:
             return None
