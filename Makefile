@@ -16,7 +16,7 @@ test: test-release test-python test-vllm
 test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda
 	$(BIN)/python -m pytest
 
-test-vllm: .venv-vllm/tiffin.installed
+test-vllm: .venv-vllm/tiffin.installed .venv/demo.installed
 	$(VLLM_BIN)/python -m pytest tests/vllm
 
 # All that needs a GPU, and fails without one.
@@ -62,7 +62,7 @@ $(BIN)/pip $(VLLM_BIN)/pip: | system
 	$(PYTHON) -m venv $(dir $(@D))
 
 .venv/%.installed: requirements/%.txt | $(BIN)/pip
-	$(BIN)/pip install --progress-bar off -r $<
+	scripts/install-python-packages .venv $<
 	touch $@
 
 .venv/dev.installed: .venv/demo.installed
@@ -71,9 +71,8 @@ $(BIN)/pip $(VLLM_BIN)/pip: | system
 	$(BIN)/pip install --no-build-isolation --no-deps .
 	touch $@
 
-# pip takes ten times as long as uv over vLLM's packages.
-.venv-vllm/vllm.installed: requirements/vllm.txt | .venv/dev.installed $(VLLM_BIN)/pip
-	$(BIN)/uv pip install --system-certs --python $(VLLM_BIN)/python -r $<
+.venv-vllm/vllm.installed: requirements/vllm.txt | $(VLLM_BIN)/pip
+	scripts/install-python-packages .venv-vllm $<
 	touch $@
 
 .venv-vllm/tiffin.installed: .venv-vllm/vllm.installed $(PACKAGE_SOURCES)

@@ -62,7 +62,7 @@ std::vector<kv::PageId> pages_of(const Plan& plan) {
 // Its result is the pages that were not moved, and the bytes that were.
 template <class Call>
 Task transfer_task(const Plan& plan, const Client& client, const PythonPages& pages,
-                   const std::optional<Gpu>& after, Call call) {
+                   const std::optional<Gpu>& after, const Call& call) {
   if (plan.layout != pages.pages.state().layout.digest()) {
     raise(invalid("the plan and the pages are of different layouts; make both from one"));
   }

@@ -67,7 +67,7 @@ void Census::read_ahead(Bounds bounds) const {
     const Blocks needed = needed_blocks(groups[seen.group], bounds);
     return seen.block < needed.first || seen.block >= needed.end;
   });
-  std::ranges::stable_sort(
+  std::ranges::sort(
       wanted, {}, [&](const OnDisk& seen) { return seen.block * groups[seen.group].block_tokens; });
   std::vector<index::Slot> slots(wanted.size());
   std::ranges::transform(wanted, slots.begin(), &OnDisk::slot);

@@ -24,7 +24,7 @@ class Census {
     return groups_[group].blocks[block] == Known::kPresent;
   }
   // A failed look-up finds nothing, and is reported here.
-  const Status& status() const { return status_; }
+  Status status() const { return status_; }
 
   // The keys of these blocks on the shards in question.
   std::vector<Digest> keys(std::span<const Move> moves) const;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "base/errors.h"
 #include "tiffin/kv.h"
@@ -72,10 +73,11 @@ std::uint64_t longest_hit(const Layout& layout, Bounds bounds, Present&& present
 
 // Orders blocks as a growing prefix needs them, so that what is cut short is still a prefix.
 inline void sort_by_tokens(const Layout& layout, std::vector<Move>& moves) {
-  const auto end_token = [&](const Move& move) {
-    return (move.number + std::uint64_t{1}) * layout.groups()[move.group].block_tokens;
+  const auto place = [&](const Move& move) {
+    const std::uint64_t block_tokens = layout.groups()[move.group].block_tokens;
+    return std::pair((move.number + std::uint64_t{1}) * block_tokens, move.group);
   };
-  if (layout.groups().size() > 1) std::ranges::stable_sort(moves, {}, end_token);
+  if (layout.groups().size() > 1) std::ranges::sort(moves, {}, place);
 }
 
 }  // namespace tiffin::kv

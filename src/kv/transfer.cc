@@ -8,8 +8,6 @@
 namespace tiffin::kv {
 namespace {
 
-using client::Call;
-
 // A transfer that has been checked against its prompt and, if it has them, its rank's pages.
 class Tables {
  public:

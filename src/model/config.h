@@ -40,7 +40,7 @@ class Config {
   std::vector<std::string> texts(Names names) const;
 
   void fail(Error error) const;
-  const Status& status() const { return *status_; }
+  Status status() const { return *status_; }
 
  private:
   Config(nlohmann::json fields, std::shared_ptr<Status> status);

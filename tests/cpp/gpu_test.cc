@@ -92,7 +92,7 @@ TEST_F(GpuPath, ARequestTakesOneLaunchEachWayAndTheArenaIsPinnedOnce) {
   }
   EXPECT_EQ(fake.pinned_bytes, 0);
   must(target.pages.copy(0, 1, 7));
-  EXPECT_EQ(target.memory.substr(7 * 4096, 4096), source.memory.substr(4096, 4096));
+  EXPECT_EQ(target.memory.substr(7 * GpuCache::kRunBytes, 4096), source.memory.substr(4096, 4096));
 }
 
 TEST_F(GpuPath, TheKernelCopiesAnyShapeAsTheCpuDoes) {
@@ -212,13 +212,14 @@ TEST_F(GpuPath, ADamagedBlockNeverReachesItsPage) {
   std::fstream file(rig.file("payloads"), std::ios::in | std::ios::out | std::ios::binary);
   std::string start(kMiB, '\0');
   file.read(start.data(), kMiB);
-  file.seekp(static_cast<std::streamoff>(start.find(source.memory.substr(2 * 4096, 64))))
+  file.seekp(static_cast<std::streamoff>(
+                 start.find(source.memory.substr(2 * GpuCache::kRunBytes, 64))))
       .put('!')
       .flush();
   const kv::Moved moved =
       must(kv::load_blocks(direct, target.pages, must(kv::plan_load(prompt, all))));
   EXPECT_THAT(moved.done, ElementsAre(true, true, false, true, true, true, true, true));
-  EXPECT_EQ(target.memory.substr(2 * 4096, 4096), std::string(4096, '-'));
+  EXPECT_EQ(target.memory.substr(2 * GpuCache::kRunBytes, 4096), std::string(4096, '-'));
   EXPECT_EQ(rig->stat("disk_errors"), 1);
 }
 

@@ -43,11 +43,19 @@ def describe_machine() -> str:
     )
 
 
+def _rounded(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def table(figures: list[Figure]) -> str:
     lines = [f"{'':44}{'median':>14}{'range':>18}{'ratio':>10}"]
     for row in figures:
-        median = f"{row.median:.3g} {row.unit}"
-        spread = "" if row.lowest == row.highest else f"{row.lowest:.3g} to {row.highest:.3g}"
+        median = f"{_rounded(row.median)} {row.unit}"
+        spread = (
+            ""
+            if row.lowest == row.highest
+            else f"{_rounded(row.lowest)} to {_rounded(row.highest)}"
+        )
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         lines.append(f"{row.name:44}{median:>14}{spread:>18}{ratio:>10}".rstrip())
     return "\n".join(lines)

@@ -19,8 +19,8 @@ std::mutex pinned_mutex;
 std::map<void*, std::size_t> pinned;
 
 struct Outcome {
-  int error = 0;
-  int cuda_error = 0;
+  int error;
+  int cuda_error;
 };
 struct Description {
   int type;
@@ -111,7 +111,7 @@ TIFFIN_EXPORT Outcome cuFileBufDeregister(const void* /*buffer*/) { return {}; }
 TIFFIN_EXPORT void cuFileHandleDeregister(void* handle) { delete static_cast<int*>(handle); }
 
 TIFFIN_EXPORT Outcome cuFileHandleRegister(void** handle, Description* description) {
-  if (controls.refuses_files != 0 || description->type != 1) return {5008};
+  if (controls.refuses_files != 0 || description->type != 1) return {5008, 0};
   *handle = new int(description->descriptor);
   return {};
 }
