@@ -207,6 +207,13 @@ def test_a_length_dependent_rotary_is_cached_only_below_its_limit(store):
     assert check(cached, prompt[:, :40]) == 32
 
 
+def test_a_window_without_a_mask_is_cached_only_within_it(store):
+    cached = CachedModel(tiny("moshi", sliding_window=48, head_dim=8, ffn_dim=64), store)
+    assert [check(cached, tokens(40)) for _ in range(2)] == [0, 32]
+    assert [check(cached, tokens(90)) for _ in range(2)] == [0, 0]
+    assert "beyond a window" in cached.last.bypassed
+
+
 def t5():
     config = transformers.T5Config(vocab_size=50, d_model=8, d_ff=8, d_kv=4, num_layers=1)
     return transformers.T5ForConditionalGeneration(config)

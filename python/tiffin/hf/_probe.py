@@ -1,6 +1,7 @@
 """Finds out what a model's cache looks like by running it, and refuses those we cannot serve."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from tiffin.errors import InvalidArgument
 from tiffin.hf import _layers
 
 _PROBE_TOKENS = 6
+_WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 
 
 class UnsupportedModel(InvalidArgument):
@@ -86,6 +88,15 @@ def exact_length_limit(model: Any) -> float:
         elif "dynamic" in parameters.get("rope_type", ""):
             limits.append(config.max_position_embeddings - 1)
     return min(limits)
+
+
+def unmasked_window(model: Any) -> float:
+    """A window that the cache keeps and no mask enforces: a whole prompt sees further back."""
+    windows = set(map(_layers.window_of, empty_cache(model).layers)) - {0}
+    sources = (sys.modules.get(type(module).__module__) for module in base_of(model).modules())
+    if not windows or any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS):
+        return float("inf")
+    return min(windows)
 
 
 def check_architecture(model: Any) -> None:

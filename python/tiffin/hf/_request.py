@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from tiffin.hf._probe import base_of, exact_length_limit, forward_takes
+from tiffin.hf._probe import base_of, exact_length_limit, forward_takes, unmasked_window
 
 # Arguments of `generate` that never reach the model's cache.
 _HARMLESS_ARGUMENTS = {
@@ -90,6 +90,8 @@ def read_request(model: Any, input_ids: Any, arguments: dict[str, Any], has_stat
         raise Bypass("cache_implementation is set")
     if _longest_output(input_ids.shape[1], settings) > exact_length_limit(model):
         raise Bypass("at this length the model's rotary scaling changes the KV of every token")
+    if _longest_output(input_ids.shape[1], settings) > unmasked_window(model):
+        raise Bypass("the length is beyond a window that this model's mask does not apply")
 
     tokens = input_ids.cpu()
     padding = _left_padding(_mask(tokens, settings))
