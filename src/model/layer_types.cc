@@ -127,13 +127,19 @@ LayerType type_of_all(const Config& config) {
   return has_window(config) ? kSliding : kFull;
 }
 
+std::uint64_t layer_count(const Config& config, std::uint64_t listed) {
+  if (config.text({"model_type"}) == "longcat_flash" && config.has({"num_layers"})) {
+    return 2 * config.number({"num_layers"});  // Each attends twice.
+  }
+  const Names names{"num_hidden_layers", "n_layer", "num_layers", "n_layers"};
+  return listed == 0 ? config.number(names) : config.number(names, listed);
+}
+
 }  // namespace
 
 LayerTypes layer_types(const Config& config) {
   std::vector<std::string> names = listed_names(config);
-  const Names count_names{"num_hidden_layers", "n_layer", "num_layers", "n_layers"};
-  const std::uint64_t count =
-      names.empty() ? config.number(count_names) : config.number(count_names, names.size());
+  const std::uint64_t count = layer_count(config, names.size());
   if (count == 0 || count > kv::kMaxLayers) {
     config.fail(invalid("the config has {} layers; give 1 to {}", count, kv::kMaxLayers));
   } else if (!names.empty() && names.size() != count) {

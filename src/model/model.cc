@@ -41,6 +41,12 @@ AttentionShape attention_shape(const Config& config, Attention kind) {
       config.fail(
           invalid("the model's keys and values differ in width; describe its groups by hand"));
     }
+    // These are on some layers only, or keep one key for several tokens.
+    if (config.has({"index_head_dim", "indexer_head_dim"})) {
+      config.fail(
+          invalid("the model has an indexer without MLA, whose cache is not known; "
+                  "describe its groups by hand"));
+    }
   }
   shape.indexer_dim = config.number({"index_head_dim"}, 0);
   shape.top_tokens = config.number({"index_topk"}, 0);

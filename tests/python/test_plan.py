@@ -117,6 +117,12 @@ def test_deepseek():
     assert len(sparse["pools"]) == 1
 
 
+def test_a_longcat_layer_attends_twice():
+    config = {**DEEPSEEK_V3, "model_type": "longcat_flash", "num_layers": 28}
+    del config["num_hidden_layers"]
+    assert plan(config)["bytes_per_token"] == 56 * 576 * 2
+
+
 def test_a_nested_config_that_leaves_out_its_defaults():
     planned = plan(GEMMA_3_4B, "--length", 32768)
     groups = [(group["window"], len(group["layers"])) for group in planned["groups"]]
@@ -193,6 +199,8 @@ def test_a_file_as_it_is_really_saved(encoding):
         ({**LLAMA_3_8B, "layer_types": ["novel"] * 32}, [], "type 'novel'"),
         ({**LLAMA_3_8B, "layer_types": ["sliding_attention"] * 32}, [], "no sliding_window"),
         ({**LLAMA_3_8B, "mamba_d_state": 16}, [], "no layer_types"),
+        ({**LLAMA_3_8B, "index_head_dim": 128}, [], "indexer without MLA"),
+        ({**LLAMA_3_8B, "indexer_head_dim": 128}, [], "indexer without MLA"),
         ({**LLAMA_3_8B, "is_encoder_decoder": True}, [], "has an encoder"),
         (LLAMA_3_8B, ["--windows", "512,4096"], "no layer_types"),
         (LLAMA_3_8B, ["--tp", 3], "8 KV heads do not divide among 3"),
