@@ -2,38 +2,22 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
-SHIM = HERE / "cpu_shim"
-sys.path.append(str(HERE.parent / "python"))
+import tiffin
+
+SHIM = Path(__file__).parent / "cpu_shim"
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
 if os.environ.get("TIFFIN_TEST_GPU") != "1":
     os.environ |= dict(line.split("=") for line in (SHIM / "environment").read_text().split())
     os.environ["PYTHONPATH"] = str(SHIM)
     sys.path.append(str(SHIM))
 
-from processes import Node  # noqa: E402
-
-
-@pytest.fixture
-def folder():
-    # pytest's own folders can be too long for a socket's path.
-    with tempfile.TemporaryDirectory(prefix="tiffin-test-") as path:
-        yield Path(path)
-
-
-@pytest.fixture
-def node(folder):
-    with Node(folder / "socket", "--memory", "64MiB") as running:
-        yield running
-
 
 def saved_model(folders, model_type, **settings):
-    from tiny_models import tiny
+    from tiny_models import tiny  # PyTorch must see the environment above.
 
     path = folders.mktemp(model_type)
     model = tiny(model_type, hidden_size=64, head_dim=32, max_position_embeddings=2048, **settings)
@@ -79,7 +63,5 @@ def make_rig(llama, node):
 
 @pytest.fixture
 def store(node):
-    import tiffin
-
     with tiffin.connect(node.address, timeout=60) as connected:
         yield connected

@@ -110,11 +110,15 @@ def test_nothing_from_before_a_weight_update_hits(make_rig, store, series, share
     assert make_rig(settings={"update_series": series}).serve(PROMPT) == 0
 
 
-def test_what_an_engine_could_not_drop_in_a_reset_is_not_saved(make_rig, store):
+@pytest.mark.parametrize("pool_too", [True, False])
+def test_what_an_engine_did_not_drop_in_a_reset_is_not_saved(make_rig, store, pool_too):
     rig = make_rig(enable_prefix_caching=True)
     served = rig.add(PROMPT, 60)
     rig.run(until=lambda: served.computed > 140 and store.stats()["objects"] == 8)
-    assert not rig.scheduler.reset_prefix_cache(reset_connector=True)
+    if pool_too:
+        assert not rig.scheduler.reset_prefix_cache(reset_connector=True)
+    else:
+        assert rig.scheduler.reset_connector_cache()
     rig.run()
     assert (rig.serve(PROMPT), store.stats()["objects"]) == (128, 0)
     assert rig.scheduler.reset_prefix_cache()

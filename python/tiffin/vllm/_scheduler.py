@@ -44,8 +44,8 @@ class Scheduler:
         if manager.enable_kv_cache_events:
             self._announcer = Announcer(config, manager, cache_config, setup, self._link)
         self._tracked: dict[str, Tracked] = {}
-        self._pool_was_reset = True
-        self._pool_is_stale = False
+        self._pool_is_empty = True  # No step has run since vLLM last reset it.
+        self._pool_is_stale = False  # It has KV from before a weight update.
         self._watch_resets(manager)
 
     def track(self, request: Any) -> Tracked:
@@ -98,6 +98,7 @@ class Scheduler:
         orders = Orders(self._generations.namespace, self._unsent_setup)
         self._unsent_setup = None
         self._transfers.fill(orders)
+        self._pool_is_empty &= not (step.num_scheduled_tokens or orders.loads)
         self._lookups.next_step()
         self._generations.retry()
         return orders
@@ -110,13 +111,10 @@ class Scheduler:
             elif not ok and not transfer.is_state:
                 tracked.saved = min(tracked.saved, transfer.start)
             if self._announcer is not None and (keys := tracked.current_keys()) is not None:
-                where = (
-                    tracked.request,
-                    keys.prompt(tracked.request),
-                    transfer.start,
-                    transfer.stop,
+                namespace, prompt = self._generations.namespace, keys.prompt(tracked.request)
+                self._announcer.note(
+                    namespace, tracked.request, prompt, transfer.start, transfer.stop
                 )
-                self._announcer.note(self._generations.namespace, *where)
 
     def finish(self, request: Any, block_ids: BlockIds) -> dict[str, Any] | None:
         """Returns what a decoding engine needs to be told, if this was a prefill for one."""
@@ -136,8 +134,8 @@ class Scheduler:
 
     def reset(self) -> None:
         self._lookups.forget_all()
-        # What the engine could not drop was computed with the old weights.
-        self._pool_is_stale = not self._pool_was_reset
+        self._transfers.give_back_saved_blocks(also_sent=False)
+        self._pool_is_stale = not self._pool_is_empty
         for tracked in self._tracked.values():
             tracked.planned = tracked.saved = 0
         self._generations.begin_next()
@@ -171,9 +169,9 @@ class Scheduler:
         def give_back_and_reset() -> bool:
             # vLLM zeroes new blocks before the workers could wait for a save that reads them.
             self._transfers.give_back_saved_blocks(not self._cache_config.needs_kv_cache_zeroing)
-            self._pool_was_reset = bool(reset_pool())
-            self._pool_is_stale &= not self._pool_was_reset
-            return self._pool_was_reset
+            self._pool_is_empty = bool(reset_pool())
+            self._pool_is_stale &= not self._pool_is_empty
+            return self._pool_is_empty
 
         manager.reset_prefix_cache = give_back_and_reset
 
@@ -184,10 +182,8 @@ class Scheduler:
     def _load(self, transfer: Transfer, blocks: Any) -> None:
         tracked, groups = transfer.tracked, self._setup.layout.groups
         self.counts.add(hit_tokens=transfer.stop - transfer.start)
-        plan = None
-        if (
-            keys := tracked.current_keys()
-        ) is not None and transfer.stop % self._setup.layout.alignment == 0:
+        keys, plan = tracked.current_keys(), None
+        if keys is not None and transfer.stop % self._setup.layout.alignment == 0:
             with contextlib.suppress(tiffin.InvalidArgument):
                 tables = self._tables(blocks.get_block_ids())
                 plan = kv.Plan.for_load(
