@@ -99,7 +99,8 @@ def test_a_model_skips_its_prefill_after_the_node_was_killed(folder):
         node.start()
         assert cached.generate(prompt, max_new_tokens=8).equal(expected)
         assert cached.last.reused_tokens == 192
-        assert store.stats()["disk_hits"] == 2 * 12
+        # The match reads ahead, so the load may find the blocks in memory.
+        assert [store.stats()[name] for name in ("promotions", "hits")] == [2 * 12, 2 * 12]
 
 
 def test_a_match_starts_the_read_ahead(folder):
