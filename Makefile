@@ -19,7 +19,7 @@ test: test-release test-python test-vllm
 test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda
 	$(BIN)/python -m pytest
 
-test-vllm: .venv-vllm/tiffin.installed .venv/demo.installed
+test-vllm: .venv-vllm/tiffin.installed
 	$(VLLM_BIN)/python -m pytest tests/vllm
 
 # All that needs a GPU, and fails without one.
@@ -78,6 +78,9 @@ $(BIN)/pip $(VLLM_BIN)/pip: | system
 	scripts/install-python-packages .venv-vllm $<
 	touch $@
 
-.venv-vllm/tiffin.installed: .venv-vllm/vllm.installed $(PACKAGE_SOURCES)
-	$(VLLM_BIN)/pip install --no-build-isolation --no-deps .
+# Built in the first environment, where all is compiled already.
+.venv-vllm/tiffin.installed: .venv-vllm/vllm.installed .venv/tiffin.installed
+	rm -rf build/dist
+	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/dist .
+	$(VLLM_BIN)/pip install --force-reinstall --no-deps build/dist/*.whl
 	touch $@

@@ -32,7 +32,7 @@ def run(*command, **options):
 
 @pytest.mark.timeout(900)
 def test_the_wheel_needs_no_torch_and_replaces_none(folder):
-    pip = (sys.executable, "-m", "pip", "--quiet")
+    pip = (ROOT / ".venv/bin/python", "-m", "pip", "--quiet")
     run(*pip, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, ROOT)
     (wheel,) = folder.glob("*.whl")
     # With its dependencies, of which there must be none.
