@@ -191,7 +191,8 @@ class Rig:
         self.served[request.request_id] = Served(request, meaning + self.weights)
         self.scheduler.add_request(request)
         # A real step outlasts the hashing, but ours take no time, and only a lookup waits for it.
-        if not (side := self.scheduler.connector._scheduler).may_load(request):
+        side = self.scheduler.connector._scheduler
+        if side is not None and not side.may_load(request):
             side.track(request).keys.result(60)
         return self.served[request.request_id]
 
