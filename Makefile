@@ -9,14 +9,15 @@ export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
-.PHONY: demo test test-python test-vllm test-gpu bench bench-vllm fake-cuda lint format clean system
+.PHONY: demo test test-python test-vllm test-gpu bench bench-vllm fake-cuda lint format clean system \
+	cluster-tools
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
 
 test: test-release test-python test-vllm
 
-test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda
+test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda | cluster-tools
 	$(BIN)/python -m pytest
 
 test-vllm: .venv-vllm/tiffin.installed
@@ -31,13 +32,13 @@ test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed
 	$(VLLM_BIN)/tiffin bench --only vllm
 
 # test-release, test-asan and test-tsan: the C++ tests under that CMake preset.
-test-%: | system
+test-%: | cluster-tools
 	cmake --preset $* $(CMAKE_FLAGS)
 	cmake --build --preset $*
 	ctest --preset $* --parallel $$(nproc)
 
 bench: .venv/tiffin.installed
-	scripts/install-system-packages fio
+	scripts/install-system-packages fio etcd-server
 	$(BIN)/tiffin bench --all --disk build
 
 # On the CPU, through the tests' shim.
@@ -56,6 +57,9 @@ clean:
 
 system:
 	@scripts/install-system-packages
+
+cluster-tools:
+	@scripts/install-system-packages etcd-server iproute2 openssl
 
 fake-cuda: | system
 	cmake --preset release $(CMAKE_FLAGS)

@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 find_package(PkgConfig QUIET)
-find_package(OpenSSL QUIET COMPONENTS Crypto)
+find_package(OpenSSL QUIET COMPONENTS Crypto SSL)
 find_package(fmt QUIET)
 find_package(CLI11 QUIET)
 find_package(nlohmann_json QUIET)
@@ -8,13 +8,15 @@ if(PkgConfig_FOUND)
   pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy>=1.0)
   pkg_check_modules(uring QUIET IMPORTED_TARGET liburing>=2.0)
   pkg_check_modules(xxhash QUIET libxxhash>=0.8)
+  pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.68)
+  pkg_check_modules(ucx QUIET ucx>=1.12)  # Its headers only.
 endif()
 
 # Report all that is missing at once, with the command that installs it.
 set(missing "")
 foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli11-dev
              nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
-             uring:liburing-dev)
+             uring:liburing-dev curl:libcurl4-openssl-dev ucx:libucx-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

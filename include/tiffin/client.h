@@ -33,8 +33,6 @@ class Connection;
 class Dialer;
 }  // namespace client
 
-inline constexpr std::uint64_t kSlowestCopyBytesPerSecond = std::uint64_t{64} << 20;
-
 using Keys = std::span<const std::string_view>;
 
 struct ClientOptions {
@@ -44,6 +42,10 @@ struct ClientOptions {
   // KV blocks on disk reach a GPU by GPUDirect Storage where that works, and nothing is read ahead
   // for matches and leases. Such a read cannot be interrupted, so a drive that hangs holds it.
   bool gpu_direct = false;
+  // For a node on the network. A local node gives its clients what they need to reach the others.
+  std::string token = {};
+  // Connections that a large batch uses to each node; at most 16. 0 is one for each core, up to 4.
+  unsigned streams = 0;
 };
 
 struct CallOptions {
@@ -63,6 +65,8 @@ struct PutOptions {
   bool atomic = false;
   // When all is held: wait until the deadline, or fail as kStoreFull at once.
   bool wait_for_room = true;
+  // Copies in a cluster, up to kMaxReplicas. The put returns once all are made.
+  unsigned replicas = 1;
 };
 
 struct PutItem {
@@ -86,8 +90,8 @@ class View {
   View(std::shared_ptr<client::Connection> connection, std::uint32_t slot,
        std::span<const std::byte> bytes)
       : connection_(std::move(connection)), slot_(slot), bytes_(bytes) {}
-  explicit View(std::span<const std::byte> to_copy)
-      : copy_(to_copy.begin(), to_copy.end()), bytes_(copy_) {}
+  View(std::shared_ptr<const std::byte> copy, std::size_t size)
+      : copy_(std::move(copy)), bytes_(copy_.get(), size) {}
   View(View&& other) noexcept = default;
   View& operator=(View&& other) noexcept;
   ~View();
@@ -97,7 +101,7 @@ class View {
  private:
   std::shared_ptr<client::Connection> connection_;
   std::uint32_t slot_ = 0;
-  std::vector<std::byte> copy_;
+  std::shared_ptr<const std::byte> copy_;
   std::span<const std::byte> bytes_;
 };
 
@@ -105,8 +109,8 @@ class View {
 class Reservation {
  public:
   Reservation(std::shared_ptr<client::Connection> connection, std::uint64_t id,
-              std::span<std::byte> bytes)
-      : connection_(std::move(connection)), id_(id), bytes_(bytes) {}
+              std::span<std::byte> bytes, std::shared_ptr<std::byte> staging = nullptr)
+      : connection_(std::move(connection)), id_(id), bytes_(bytes), staging_(std::move(staging)) {}
   Reservation(Reservation&& other) noexcept = default;
   Reservation& operator=(Reservation&& other) noexcept;
   ~Reservation() { abort(); }
@@ -121,6 +125,7 @@ class Reservation {
   std::shared_ptr<client::Connection> connection_;
   std::uint64_t id_;
   std::span<std::byte> bytes_;
+  std::shared_ptr<std::byte> staging_;  // Owns the bytes, if the node is on the network.
 };
 
 // Keeps keys from eviction and unforced removal. It ends for each key that is read under id(), and
@@ -150,8 +155,7 @@ class Lease {
 
 class Client {
  public:
-  // `address` is a socket's path, or Node::address(). Fails at once if no node is there. If the
-  // node goes away later, each call tries to connect again.
+  // `address` is a socket's path, Node::address() or "tcp://HOST:PORT". Fails at once if no node is there. If the node goes away later, each call tries to connect again.
   static Result<Client> connect(std::string address, const ClientOptions& options = {});
 
   const ClientOptions& options() const;
@@ -181,7 +185,7 @@ class Client {
                                                     LeaseId lease = LeaseId::kNone,
                                                     const CallOptions& call = {}) const;
   Result<std::optional<View>> view(std::string_view key, const CallOptions& call = {}) const;
-  // If some are on disk and all would take over half of the node's memory, they come as copies.
+  // If some are on disk and all would take over half of the node's memory, they come as copies. So do those on other nodes.
   Batch<std::optional<View>> view_many(Keys keys, const CallOptions& call = {}) const;
 
   // These count neither as hits nor as uses. A size of 0 means absent.
@@ -216,6 +220,11 @@ class Client {
   // Why this connection has given up on `gpu_direct`, if it has.
   Status gpu_direct_status(const CallOptions& call = {}) const;
   Result<Stats> stats(const CallOptions& call = {}) const;
+  // The members of the node's cluster, by address.
+  Result<std::vector<NodeInfo>> nodes(const CallOptions& call = {}) const;
+  // Has the node move all that it holds to the others and take no more from them, or stop that.
+  // Does not wait: repeat it to follow the progress.
+  Result<DrainProgress> drain(bool on = true, const CallOptions& call = {}) const;
 
   // Runs any call in the background. Pass the options on to it, and keep what it borrows alive
   // until the job is done:

@@ -1,6 +1,7 @@
 // The store itself. `tiffin serve` runs one; a program can run the same one inside itself.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -34,6 +35,32 @@ struct DiskOptions {
 
 inline constexpr std::size_t kMaxDisks = 64;
 
+enum class Transport : std::uint8_t { kTcp, kUcx };
+
+struct EtcdOptions {
+  std::vector<std::string> urls;  // None: the node stands alone.
+  // For https. Without `ca_file`, the system's authorities count.
+  std::string ca_file;
+  std::string cert_file;
+  std::string key_file;
+};
+
+// docs/cluster.md explains these.
+struct NetworkOptions {
+  bool is_pooled() const { return !etcd.urls.empty(); }
+
+  std::string listen;     // HOST:PORT. Empty: a free port on loopback in a cluster, or else none.
+  std::string advertise;  // What the others dial, if not `listen`.
+  std::string token;      // Needed beyond loopback, unless `insecure`.
+  bool insecure = false;
+  bool tls = false;
+  Transport transport = Transport::kTcp;
+  EtcdOptions etcd;
+  std::string cluster = "default";  // Tells apart the clusters that share an etcd.
+  std::string host;                 // Replicas avoid sharing one. Empty: the host's name.
+  std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
+};
+
 struct NodeOptions {
   std::uint64_t memory_bytes = std::uint64_t{1} << 30;
   std::vector<DiskOptions> disks;
@@ -44,6 +71,7 @@ struct NodeOptions {
   // Beyond this many objects the node evicts, however much memory is free. 0 chooses it from
   // `memory_bytes` and the memory that the host has left.
   std::uint64_t max_objects = 0;
+  NetworkOptions network;
   // Told what the disks held, and of misbehaving clients, on any thread.
   std::function<void(std::string_view)> log;
   // Stands in for the real files, in tests. It must outlive the node.
@@ -64,6 +92,8 @@ class Node {
 
   // For Client::connect.
   const std::string& address() const;
+  // "tcp://HOST:PORT", or empty if it does not listen on the network.
+  std::string network_address() const;
 
  private:
   class Running;

@@ -16,6 +16,8 @@ inline constexpr std::size_t kMaxNamespaceBytes = 255;
 inline constexpr std::size_t kMaxBatchKeys = std::size_t{1} << 20;
 inline constexpr std::size_t kMaxAtomicKeys = 4096;
 inline constexpr std::size_t kMaxJobsInFlight = 1024;
+inline constexpr unsigned kMaxReplicas = 8;
+inline constexpr std::uint64_t kSlowestCopyBytesPerSecond = std::uint64_t{64} << 20;
 inline constexpr std::chrono::hours kMaxTimeout{24 * 365};
 inline constexpr std::chrono::hours kMaxSoftPinTtl{24 * 365};
 inline constexpr std::chrono::hours kMaxLeaseTtl{1};
@@ -71,6 +73,26 @@ struct ObjectInfo {
   std::string key;
   std::uint64_t size = 0;
   Pin pin = Pin::kNone;
+};
+
+// One node of a cluster. The figures are 0 if it did not answer.
+struct NodeInfo {
+  std::string address;
+  std::string host;
+  std::string release;
+  std::string health;  // docs/cluster.md lists the words.
+  std::uint64_t objects = 0;
+  std::uint64_t memory_used_bytes = 0;
+  std::uint64_t memory_capacity_bytes = 0;
+  std::uint64_t disk_used_bytes = 0;
+  std::uint64_t disk_capacity_bytes = 0;
+};
+
+struct DrainProgress {
+  std::uint64_t objects_left = 0;
+  std::uint64_t objects_moved = 0;
+  std::uint64_t bytes_moved = 0;
+  std::string obstacle;  // Why the last pass moved nothing, if it did.
 };
 
 // The names are listed in docs/operating.md.

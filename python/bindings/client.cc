@@ -236,6 +236,19 @@ Task list(const Client& client, nb::handle prefix, std::size_t limit) {
   });
 }
 
+Task nodes(const Client& client) {
+  const auto call = [](const Client& self, const CallOptions& options) { return self.nodes(options); };
+  return make_task(client, call, [](const std::vector<NodeInfo>& members) {
+    nb::list rows;
+    for (const NodeInfo& node : members) {
+      rows.append(nb::make_tuple(node.address, node.host, node.release, node.health, node.objects,
+                                 node.memory_used_bytes, node.memory_capacity_bytes,
+                                 node.disk_used_bytes, node.disk_capacity_bytes));
+    }
+    return rows;
+  });
+}
+
 // For the calls that take no argument.
 template <auto kCall>
 Task plain_task(const Client& client) {
@@ -245,10 +258,10 @@ Task plain_task(const Client& client) {
 }
 
 void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads,
-             bool gpu_direct) {
+             bool gpu_direct, const nb::bytes& token, unsigned streams) {
   const ClientOptions options{
       std::min<std::chrono::nanoseconds>(duration_of(timeout, "timeout"), kMaxTimeout),
-      copy_threads, gpu_direct};
+      copy_threads, gpu_direct, std::string(token.c_str(), token.size()), streams};
   std::string path(address.c_str(), address.size());
   new (self) Client(value_of(without_gil([&] { return Client::connect(path, options); })));
 }
@@ -260,12 +273,12 @@ void bind_client(nb::module_& module) {
       .def(
           "__init__",
           [](PutOptions* self, unsigned pin, Seconds pin_ttl, bool overwrite, bool atomic,
-             bool wait_for_room) {
+             bool wait_for_room, unsigned replicas) {
             new (self) PutOptions{
                 pin_of(pin), pin_ttl ? milliseconds_of(*pin_ttl, "pin_ttl") : kDefaultSoftPinTtl,
-                overwrite, atomic, wait_for_room};
+                overwrite, atomic, wait_for_room, replicas};
           },
-          nb::arg(), kAny, nb::arg(), nb::arg(), nb::arg());
+          nb::arg(), kAny, nb::arg(), nb::arg(), nb::arg(), nb::arg());
 
   nb::class_<Client>(module, "Client")
       .def("__init__", &connect)
@@ -307,6 +320,7 @@ void bind_client(nb::module_& module) {
       .def("demote", &keys_task<&Client::demote>, kAny)
       .def("flush", &plain_task<&Client::flush>)
       .def("invalidate", &plain_task<&Client::invalidate>)
+      .def("nodes", &nodes)
       .def("stats", &plain_task<&Client::stats>);
 }
 

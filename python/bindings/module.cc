@@ -8,8 +8,10 @@
 
 #include "base/sizes.h"
 #include "calls.h"
+#include "cluster/simulation.h"
 #include "kernels/stream.h"
 #include "kv/digest.h"
+#include "net/secret.h"
 #include "tiffin/node.h"
 
 namespace tiffin::python {
@@ -73,6 +75,14 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("VERSION") = TIFFIN_VERSION;
   module.def("parse_size", [](std::string_view text) { return value_of(parse_size(text)); });
+  module.def("read_token_file", [](const nb::bytes& path) {
+    const std::string token = value_of(net::read_token_file({path.c_str(), path.size()}));
+    return nb::bytes(token.data(), token.size());
+  });
+  module.def("simulate_placement", [](std::size_t nodes, std::size_t keys) {
+    const cluster::Simulated result = cluster::simulate_placement(nodes, keys);
+    return std::tuple(result.busiest_to_mean, result.moved_share, result.seconds_per_key);
+  });
   module.def("instruction_set", &kernels::instruction_set);
   module.def("plain_sha256_chain", &plain_sha256_chain);
   bind_node(module);

@@ -8,6 +8,7 @@ from tiffin import kv
 from tiffin._holds import Lease, Reservation
 from tiffin._jobs import Job
 from tiffin._native import VERSION, instruction_set
+from tiffin._nodes import NodeInfo
 from tiffin._open import connect, open
 from tiffin._options import Pin
 from tiffin._store import Store
@@ -34,6 +35,7 @@ __all__ = [
     "Job",
     "Lease",
     "Leased",
+    "NodeInfo",
     "Pin",
     "Reservation",
     "Store",

@@ -51,22 +51,27 @@ def open(
 def connect(
     address: str | os.PathLike[str],
     timeout: float = 5.0,
-    token: str | None = None,
+    token: str | bytes | None = None,
     *,
     copy_threads: int = 0,
     gpu_direct: bool = False,
+    streams: int = 0,
 ) -> Store:
-    """Connect to the node at a socket's path. Raises `Unavailable` at once if none is there.
+    """Connect to a socket's path, or to "tcp://HOST:PORT". Raises `Unavailable` if none is there.
 
     `timeout` is each call's default deadline, in seconds. Large batches are copied on up to
-    `copy_threads` threads; 0 is one for each core, up to 8. A Unix socket is guarded by its
-    permissions, and needs no `token`. With `gpu_direct`, KV blocks on disk reach a GPU by
-    GPUDirect Storage where that works.
+    `copy_threads` threads; 0 is one for each core, up to 8. They cross the network on up to
+    `streams` connections to each node; 0 is one for each core, up to 4. `token` is the text of the
+    node's `--token-file`; a Unix socket is guarded by its permissions, and needs none. With
+    `gpu_direct`, KV blocks on disk reach a GPU by GPUDirect Storage where that works.
     """
-    del token
     if not isinstance(address, str | os.PathLike):
-        raise InvalidArgument(f"address is {address!r}; give the path of a node's socket")
-    return Store(_client(address, timeout, copy_threads, gpu_direct), os.fspath(address))
+        raise InvalidArgument(f"address is {address!r}; give a socket's path, or tcp://HOST:PORT")
+    if not isinstance(token, str | bytes | None):
+        raise InvalidArgument(f"token is a {type(token).__name__}; give the token's text")
+    secret = token.encode(errors="surrogateescape") if isinstance(token, str) else token or b""
+    client = _client(address, timeout, copy_threads, gpu_direct, secret, streams)
+    return Store(client, os.fspath(address))
 
 
 def _disks(
@@ -92,10 +97,10 @@ def _disks(
 
 
 def _client(
-    address: str | os.PathLike[str], timeout: float, copy_threads: int, gpu_direct: bool
+    address: str | os.PathLike[str], timeout: float, copy_threads: int, gpu_direct: bool, token: bytes = b"", streams: int = 0
 ) -> _native.Client:
     if not isinstance(timeout, int | float):
         raise InvalidArgument(f"timeout is {timeout!r}; every call has a deadline, so give seconds")
     return _native.Client(
-        os.fsencode(address), timeout, count(copy_threads, "copy_threads"), bool(gpu_direct)
+        os.fsencode(address), timeout, count(copy_threads, "copy_threads"), bool(gpu_direct), token, count(streams, "streams")
     )

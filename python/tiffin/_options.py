@@ -34,9 +34,10 @@ def put_options(
         raise InvalidArgument(f"pin is {pin!r}; give tiffin.Pin.NONE, SOFT or HARD")
     if pin_ttl is not None and pin is not Pin.SOFT:
         raise InvalidArgument("only a soft pin has a time to live; give pin=tiffin.Pin.SOFT")
-    if replicas != 1:
-        raise InvalidArgument(f"replicas is {replicas!r}, but one node keeps one copy; give 1")
-    return _native.PutOptions(pin, pin_ttl, bool(overwrite), bool(atomic), bool(wait_for_room))
+    copies = count(replicas, "replicas")
+    return _native.PutOptions(
+        pin, pin_ttl, bool(overwrite), bool(atomic), bool(wait_for_room), copies
+    )
 
 
 def size_in_bytes(size: int | str, name: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tiffin import _native
 from tiffin._holds import Lease, Reservation, ViewContext, lease_id
 from tiffin._jobs import Job, Running
+from tiffin._nodes import NodeInfo
 from tiffin._options import Key, Keys, Memory, Pin, count, put_options
 from tiffin.errors import Error
 
@@ -268,6 +269,10 @@ class Store:
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The node's counters."""
         return self._client.stats().run(timeout)
+
+    def nodes(self, *, timeout: float | None = None) -> list[NodeInfo]:
+        """The members of the node's cluster, by address."""
+        return [NodeInfo(*row) for row in self._client.nodes().run(timeout)]
 
     def gpu_direct_failure(self) -> Error | None:
         """Why this connection has given up on `gpu_direct` and reads through memory, if it has."""

@@ -3,10 +3,18 @@
 #include <algorithm>
 #include <chrono>
 
+#include "tiffin/types.h"
+
 namespace tiffin {
 
 using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
+
+// The most time that moving so much payload is not charged for.
+inline Clock::duration allowance_for(std::uint64_t bytes) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
+      static_cast<double>(bytes) / static_cast<double>(kSlowestCopyBytesPerSecond)));
+}
 
 // A timeout for poll or epoll_wait that does not end before `until`. At most an hour.
 inline int poll_timeout(Time until) {

@@ -9,6 +9,7 @@ namespace tiffin::cli {
 
 void add_serve(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
+void add_cluster_commands(CLI::App& app, Status& status);
 void add_check(CLI::App& app, Status& status);
 void add_plan(CLI::App& app, Status& status);
 void add_bench(CLI::App& app, Status& status);

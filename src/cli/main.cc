@@ -17,6 +17,7 @@ int run(int argc, char** argv) {
   tiffin::Status status;
   tiffin::cli::add_serve(app, status);
   tiffin::cli::add_object_commands(app, status);
+  tiffin::cli::add_cluster_commands(app, status);
   tiffin::cli::add_check(app, status);
   tiffin::cli::add_plan(app, status);
   tiffin::cli::add_bench(app, status);

@@ -1,4 +1,4 @@
-// The subcommands that talk to a running node.
+// The subcommands about a running node's objects.
 #include <algorithm>
 #include <cstdio>
 #include <functional>
@@ -8,20 +8,20 @@
 #include "base/errors.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
-#include "tiffin/client.h"
+#include "cli/node_flags.h"
 
 namespace tiffin::cli {
 namespace {
 
 struct Flags {
-  std::string socket;
+  NodeFlags node;
   std::string space;
-  double timeout_seconds = 5;
   std::string key;
   std::vector<std::string> keys;
   std::string file = "-";
   std::string pin = "none";
   std::size_t limit = 1000;
+  unsigned replicas = 1;
   bool json = false;
   bool blocks = false;
   bool overwrite = false;
@@ -103,7 +103,7 @@ Status put(const Client& client, const Flags& flags) {
   }
   const auto pin = static_cast<Pin>(std::ranges::find(kPinNames, flags.pin) - kPinNames.begin());
   const PutItem item{flags.key, value};
-  TIFFIN_LET(results, client.put_many({&item, 1}, {.pin = pin, .overwrite = flags.overwrite}));
+  TIFFIN_LET(results, client.put_many({&item, 1}, {.pin = pin, .overwrite = flags.overwrite, .replicas = flags.replicas}));
   TIFFIN_LET(stored, results[0]);
   if (stored) return {};
   return fail(Code::kUnavailable, "'{}' has a value already; pass --overwrite to replace it",
@@ -136,12 +136,7 @@ Status flush(const Client& client, const Flags& /*flags*/) { return client.flush
 using Action = Status (*)(const Client&, const Flags&);
 
 Status connect_and_run(const Flags& flags, Action action) {
-  if (!(flags.timeout_seconds > 0 && flags.timeout_seconds <= 86400)) {
-    return invalid("--timeout is {}; give above 0 and up to 86400 seconds", flags.timeout_seconds);
-  }
-  const auto timeout = std::chrono::ceil<std::chrono::nanoseconds>(
-      std::chrono::duration<double>(flags.timeout_seconds));
-  TIFFIN_LET(connected, Client::connect(flags.socket, {.timeout = timeout}));
+  TIFFIN_LET(connected, flags.node.connect());
   TIFFIN_LET(client, connected.in_namespace(flags.space));
   return action(client, flags);
 }
@@ -152,11 +147,7 @@ void add_object_commands(CLI::App& app, Status& status) {
   auto flags = std::make_shared<Flags>();
   const auto add = [&](const char* name, const char* purpose, Action action) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, purpose);
-    command.add_option("--socket", flags->socket, "The node's socket")
-        ->type_name("PATH")
-        ->envname("TIFFIN_SOCKET")
-        ->required();
-    command.add_option("--timeout", flags->timeout_seconds, "In seconds")->capture_default_str();
+    flags->node.add_to(command);
     if (action != show_stats && action != flush)
       command.add_option("--namespace", flags->space, "Default: the unnamed one");
     command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
@@ -184,6 +175,7 @@ void add_object_commands(CLI::App& app, Status& status) {
   put_command.add_option("--pin", flags->pin)
       ->check(CLI::IsMember(std::vector<std::string>(kPinNames.begin(), kPinNames.end())));
   put_command.add_flag("--overwrite", flags->overwrite, "Replace the key's value");
+  put_command.add_option("--replicas", flags->replicas, "Copies in a cluster")->capture_default_str();
 
   CLI::App& rm = add("rm", "Remove objects", remove);
   rm.add_option("keys", flags->keys);

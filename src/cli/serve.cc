@@ -4,10 +4,12 @@
 #include <csignal>
 #include <cstdio>
 #include <memory>
+#include <optional>
 
 #include "base/errors.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
+#include "net/secret.h"
 #include "tiffin/node.h"
 
 namespace tiffin::cli {
@@ -22,6 +24,10 @@ struct Flags {
   std::vector<std::string> disk_sizes;
   std::vector<std::string> disk_write_budgets;
   std::string disk_io = "auto";
+  NetworkOptions network;
+  std::optional<std::string> token_file;
+  std::string transport = "tcp";
+  unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
 };
 
 // A flag that is given once for all disks, or once for each.
@@ -51,6 +57,15 @@ Result<std::vector<DiskOptions>> parse_disks(const Flags& flags) {
     disks.push_back(std::move(disk));
   }
   return disks;
+}
+
+Result<NetworkOptions> parse_network(const Flags& flags) {
+  NetworkOptions network = flags.network;
+  TIFFIN_LET(token, flags.token_file ? net::read_token_file(*flags.token_file) : std::string());
+  network.token = token;
+  network.transport = flags.transport == "ucx" ? Transport::kUcx : Transport::kTcp;
+  network.liveness = std::chrono::seconds(flags.liveness_seconds);
+  return network;
 }
 
 Result<unsigned> parse_mode(const std::string& text) {
@@ -83,6 +98,7 @@ Status serve(const Flags& flags) {
   TIFFIN_LET(memory, parse_size(flags.memory));
   TIFFIN_LET(mode, parse_mode(flags.socket_mode));
   TIFFIN_LET(disks, parse_disks(flags));
+  TIFFIN_LET(network, parse_network(flags));
   raise_descriptor_limit();
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -97,8 +113,10 @@ Status serve(const Flags& flags) {
                                 .socket_path = flags.socket,
                                 .socket_mode = mode,
                                 .max_objects = flags.max_objects,
+.network = network,
                                 .log = [](std::string_view text) { print_line(stderr, text); }}));
-  print_line(stdout, fmt::format("ready on {} with {} of memory", printable(node.address()),
+  print_line(stdout, fmt::format("ready on {}{}{} with {} of memory", printable(node.address()),
+node.network_address().empty() ? "" : " and ", node.network_address(),
                                  format_size(memory)));
   int received = 0;
   ::sigwait(&stop_signals, &received);
@@ -106,6 +124,29 @@ Status serve(const Flags& flags) {
   if (const Status flushed = node.stop(); !flushed.ok())
     print_line(stderr, flushed.error().message);
   return {};
+}
+
+void add_network_flags(CLI::App& command, Flags& flags) {
+  NetworkOptions& network = flags.network;
+  CLI::Option_group& group = *command.add_option_group("Network");
+  const auto text = [&](const char* name, auto& value, const char* type, const char* help) {
+    return group.add_option(name, value, help)->type_name(type)->check(
+        [](const std::string& given) { return given.empty() ? "it is empty; give a value, or leave it out" : ""; });
+  };
+  text("--listen", network.listen, "HOST:PORT", "Where other nodes and remote clients connect");
+  text("--advertise", network.advertise, "HOST:PORT", "What they dial (default: --listen)");
+  text("--token-file", flags.token_file, "FILE", "Has the secret that callers must know");
+  group.add_flag("--insecure", network.insecure, "Listen beyond loopback with no token");
+  group.add_flag("--tls", network.tls, "Encrypt all TCP traffic, with a key from the token");
+  group.add_option("--transport", flags.transport, "What carries the values")
+      ->check(CLI::IsMember({"tcp", "ucx"}))->capture_default_str();
+  CLI::Option* const etcd = text("--etcd", network.etcd.urls, "URL[,URL]", "Join the cluster that this etcd lists")->delimiter(',');
+  text("--etcd-ca", network.etcd.ca_file, "FILE", "Who signed etcd's certificate")->needs(etcd);
+  text("--etcd-cert", network.etcd.cert_file, "FILE", "The certificate to show to etcd")->needs(etcd);
+  text("--etcd-key", network.etcd.key_file, "FILE", "Its key")->needs(etcd);
+  text("--cluster", network.cluster, "NAME", "Tells apart the clusters of one etcd")->needs(etcd)->capture_default_str();
+  text("--host-name", network.host, "NAME", "Replicas avoid sharing one (default: the host's)");
+  text("--liveness", flags.liveness_seconds, "SECONDS", "A node that is silent for so long is expelled")->needs(etcd)->capture_default_str();
 }
 
 }  // namespace
@@ -137,6 +178,7 @@ void add_serve(CLI::App& app, Status& status) {
       ->type_name("SIZE");
   command.add_option("--disk-io", flags->disk_io, "auto, threads or buffered")
       ->capture_default_str();
+  add_network_flags(command, *flags);
   command.callback([flags, &status] { status = serve(*flags); });
 }
 

@@ -19,11 +19,16 @@ Result<Call> Call::begin(const Client& client, const CallOptions& options, std::
   return call;
 }
 
+Call Call::resume(std::shared_ptr<Connection> connection, const CallOptions& options) {
+  Deadline deadline(options, connection->options().timeout);
+  return {std::move(connection), {}, std::move(deadline)};
+}
+
 // The wait is here and not in a stream, so that it can be given up, and holds nothing in the store.
 Status Call::reach(const Gpu& gpu) {
   device_ = &gpu.device();
   const Time start = Clock::now();
-  TIFFIN_TRY(connection_->gpu_link().pin(*device_, connection_->arena()));
+  if (connection_->is_local()) TIFFIN_TRY(connection_->gpu_link().pin(*device_, connection_->arena()));
   deadline_.extend(Clock::now() - start);
   while (gpu.fence() != nullptr) {
     TIFFIN_LET(passed, gpu.fence()->has_passed());
@@ -34,18 +39,13 @@ Status Call::reach(const Gpu& gpu) {
   return {};
 }
 
-Clock::duration Call::allowance(std::uint64_t bytes) {
-  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
-      static_cast<double>(bytes) / static_cast<double>(kSlowestCopyBytesPerSecond)));
-}
-
 Status Call::copy(const kernels::CopyPlan& plan) {
   if (device_ == nullptr && plan.is_brief()) {
     plan.run_here();
     return {};
   }
   const Time start = Clock::now();
-  const Clock::duration allowance = Call::allowance(plan.bytes());
+  const Clock::duration allowance = allowance_for(plan.bytes());
   if (device_ != nullptr) {
     if (deadline_.stop().stop_requested()) return Deadline::cancelled();
     TIFFIN_TRY(device_->run(plan));

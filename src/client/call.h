@@ -14,20 +14,23 @@ class Call {
   // Connects if need be, and waits for what a GPU must do first. `client` must outlive the call.
   static Result<Call> begin(const Client& client, const CallOptions& options, std::size_t keys = 0);
 
+  // For what outlives the call that began it.
+  static Call resume(std::shared_ptr<Connection> connection, const CallOptions& options);
+
   const Scope& scope() const { return scope_; }
   const Deadline& deadline() const { return deadline_; }
+  Deadline& deadline() { return deadline_; }
   Connection& connection() const { return *connection_; }
   // Null if the caller's memory is the host's.
   gpu::Device* device() const { return device_; }
   const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
 
   template <class Request>
-  Result<typename Request::Reply> ask(const Request& request) const {
+  Result<typename Request::Reply> ask(Request request) const {
+    if constexpr (requires { request.budget_ms; }) request.budget_ms = deadline_.budget_ms();
     return connection_->channel().ask(connection_->channel().new_id(), request, deadline_);
   }
 
-  // The most time that moving so much payload is not charged for.
-  static Clock::duration allowance(std::uint64_t bytes);
   void extend(Clock::duration time) { deadline_.extend(time); }
 
   // Runs the plan, and gives the time that it took back to the deadline.

@@ -62,11 +62,12 @@ Result<std::string> Channel::exchange(std::uint64_t id, std::string_view frame, 
 
   Status going_on;
   const auto over = [&] { return pending.answer || refusal_ || deadline.stop().stop_requested(); };
-  while (going_on.ok()) {
-    await(lock, pending, deadline.next_check(), over);
+  for (Deadline credited = deadline; going_on.ok();) {
+    await(lock, pending, credited.next_check(), over);
     if (pending.answer || refusal_) break;
+    credited.extend(std::exchange(pending.credit, {}));
     lock.unlock();
-    going_on = deadline.check(awaited);
+    going_on = credited.check(awaited);
     lock.lock();
   }
   pending_.erase(id);
@@ -160,6 +161,11 @@ void Channel::route(const wire::Frame& frame) {
   Pending& pending = *found->second;
   if (frame.type == wire::Type::kParked) {
     pending.parked = true;
+    return;
+  }
+  if (frame.type == wire::Type::kProgress) {
+    const auto progress = wire::decode<wire::Progress>(frame.body).value_or(wire::Progress{});
+    pending.credit += std::chrono::milliseconds(progress.credit_ms);
     return;
   }
   pending.answer = frame.type;

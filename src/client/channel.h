@@ -63,6 +63,7 @@ class Channel {
     std::optional<wire::Type> answer;
     std::string body;
     bool parked = false;
+    Clock::duration credit{};
   };
   using Lock = std::unique_lock<std::mutex>;
 

@@ -2,6 +2,7 @@
 #include "tiffin/client.h"
 
 #include <filesystem>
+#include <unordered_set>
 
 #include "client/dialer.h"
 #include "client/parts.h"
@@ -47,7 +48,7 @@ Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
 Status allow_for_backlog(Call& call) {
   TIFFIN_LET(reply, call.ask(wire::GetStats{}));
   for (const wire::StatsReply::Item& item : reply.items) {
-    if (item.name == "disk_backlog_bytes") call.extend(Call::allowance(item.number));
+    if (item.name == "disk_backlog_bytes") call.extend(allowance_for(item.number));
   }
   return {};
 }
@@ -70,6 +71,11 @@ Result<Client> Client::connect(std::string address, const ClientOptions& options
   if (options.copy_threads > kernels::kMaxCopyThreads) {
     return invalid("{} copy threads are too many; give at most {}, or 0 to choose by the machine",
                    options.copy_threads, kernels::kMaxCopyThreads);
+  }
+  constexpr unsigned kMaxStreams = 16;
+  if (options.streams > kMaxStreams) {
+    return invalid("{} streams are too many; give at most {}, or 0 to choose by the machine",
+                   options.streams, kMaxStreams);
   }
   Client client(std::make_shared<client::Dialer>(anchored(std::move(address)), options));
   TIFFIN_TRY(Call::begin(client, {}));
@@ -134,12 +140,15 @@ Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_
   TIFFIN_LET(begun, Call::begin(*this, call));
   std::vector<ObjectInfo> objects;
   wire::List request{begun.scope(), prefix};
-  for (bool more = true; more && objects.size() < limit; more = request.cursor != 0) {
+  std::unordered_set<std::string> seen;  // In a cluster, each copy is listed.
+  for (bool more = true; more && objects.size() < limit; more = request.cursor != 0 || !request.node.empty()) {
     TIFFIN_LET(reply, begun.ask(request));
     for (ObjectInfo& object : reply.items) {
-      if (objects.size() < limit) objects.push_back(std::move(object));
+      const bool is_new = !begun.connection().reaches_further() || seen.insert(object.key).second;
+      if (is_new && objects.size() < limit) objects.push_back(std::move(object));
     }
     request.cursor = reply.cursor;
+    request.node = std::move(reply.node);
   }
   return objects;
 }

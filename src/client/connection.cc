@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 
 #include "index/liveness.h"
+#include "net/endpoint.h"
+#include "net/secret.h"
 #include "wire/socket.h"
 
 namespace tiffin::client {
@@ -13,7 +15,7 @@ constexpr std::uint64_t kHelloId = 1;
 
 Error not_a_node(std::string_view address) {
   return fail(Code::kUnavailable,
-              "what listens on '{}' did not answer as a Tiffin node; check the path",
+              "what listens on '{}' did not answer as a Tiffin node; check the address",
               printable(address));
 }
 
@@ -33,7 +35,7 @@ Result<wire::Frame> greet(wire::Stream& stream, std::vector<Fd>& descriptors,
   }
 }
 
-Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view address) {
+Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view address, bool is_local) {
   if (frame.type == wire::Type::kRefusal) {
     if (const auto refusal = wire::decode<wire::Refusal>(frame.body)) {
       return fail(Code::kUnavailable, "the node at '{}' refused: {}", printable(address),
@@ -42,7 +44,7 @@ Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view ad
   }
   const auto welcome = wire::decode<wire::Welcome>(frame.body);
   if (frame.type != wire::Type::kWelcome || !welcome) return not_a_node(address);
-  if (welcome->version != wire::kProtocolVersion) {
+  if (is_local && welcome->version != wire::kProtocolVersion) {
     return fail(Code::kUnavailable,
                 "the client speaks protocol version {} and the node speaks version {}; install the "
                 "same release on both",
@@ -51,16 +53,24 @@ Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view ad
   return *welcome;
 }
 
+Result<wire::Stream> dial(const std::string& address, const std::string& secret,
+                          const Deadline& deadline) {
+  TIFFIN_TRY(net::Endpoint::parse(address));
+  net::Links links({secret});
+  const net::Patience patience{.until = deadline.at(),
+                               .given_up = [&] { return deadline.is_cancelled(); }};
+  TIFFIN_LET(link, links.dial(address, patience, true));
+  return std::move(*link).into_stream();
+}
+
+Result<wire::Stream> connect_locally(std::string_view address) {
+  TIFFIN_LET(socket, wire::connect_to(address));
+  return wire::Stream(std::move(socket));
+}
+
 }  // namespace
 
-Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
-                                                     const ClientOptions& options,
-                                                     const Deadline& deadline) {
-  TIFFIN_LET(socket, wire::connect_to(address));
-  wire::Stream stream(std::move(socket));
-  std::vector<Fd> files;
-  TIFFIN_LET(frame, greet(stream, files, address, deadline));
-  TIFFIN_LET(welcome, read_welcome(frame, address));
+Result<std::unique_ptr<SharedStore>> SharedStore::map(std::vector<Fd> files) {
   if (files.size() != wire::Welcome::kDescriptors) {
     return fail(Code::kUnavailable,
                 "the node's shared memory did not arrive; raise the limit with `ulimit -n`");
@@ -69,30 +79,59 @@ Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
   TIFFIN_LET(read_only_arena, Mapping::map(files[0], Access::kRead));
   TIFFIN_LET(index, Mapping::map(files[1], Access::kRead));
   TIFFIN_LET(reader_table, Mapping::map(files[2], Access::kReadWrite));
-  TIFFIN_LET(wake, Bell::create());
   // A put that comes before the node's pre-faulting then gets huge pages too.
   ::madvise(arena.data(), arena.size(), MADV_HUGEPAGE);
-  Memory memory{std::move(arena), std::move(read_only_arena), std::move(index),
-                std::move(reader_table)};
-  return share_within_process(
-      std::make_unique<Connection>(std::move(stream), std::move(wake), std::move(memory),
-                                   Bell(std::move(files[3])), welcome.capacity, options));
+  const index::Table table(index);
+  std::vector<std::atomic<bool>> mapped(divide_up(arena.size(), kHugePageBytes));
+  return std::make_unique<SharedStore>(
+      SharedStore{std::move(arena), std::move(read_only_arena), std::move(index), table,
+                  index::ReaderTable(std::move(reader_table), Bell(std::move(files[3]))),
+                  std::move(mapped)});
 }
 
-Connection::Connection(wire::Stream stream, Bell wake, Memory memory, Bell node_bell,
-                       std::uint64_t capacity, const ClientOptions& options)
+Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
+                                                     const ClientOptions& options,
+                                                     const Deadline& deadline) {
+  const bool is_local = !address.starts_with(net::kScheme);
+  const std::string on_network(is_local ? "" : address.substr(net::kScheme.size()));
+  TIFFIN_LET(secret, net::secret_of(options.token));
+  TIFFIN_LET(stream, is_local ? connect_locally(address) : dial(on_network, secret, deadline));
+  std::vector<Fd> files;
+  TIFFIN_LET(frame, greet(stream, files, address, deadline));
+  TIFFIN_LET(welcome, read_welcome(frame, address, is_local));
+  TIFFIN_LET(shared, is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
+  if (!is_local) welcome.secret = secret;
+  TIFFIN_LET(wake, Bell::create());
+  return share_within_process(std::make_unique<Connection>(
+      std::move(stream), std::move(wake), std::move(shared), welcome, on_network, options));
+}
+
+Connection::Connection(wire::Stream stream, Bell wake, std::unique_ptr<SharedStore> shared,
+                       const wire::Welcome& welcome, std::string address,
+                       const ClientOptions& options)
     : options_(options),
-      capacity_(capacity),
+      capacity_(welcome.capacity),
+      pooled_(welcome.pooled),
+      session_(welcome.session),
+      address_(std::move(address)),
       channel_(std::move(stream), std::move(wake)),
-      memory_(std::move(memory)),
-      table_(memory_.index),
-      reader_(std::move(memory_.reader_table), std::move(node_bell)),
-      mapped_(divide_up(capacity, kHugePageBytes)) {}
+      shared_(std::move(shared)),
+      links_({.secret = welcome.secret, .ucx = net::open_ucx_on_demand()}) {}
 
 bool Connection::usable() const {
-  if (channel_.refusing() || reader_.dismissed()) return false;
-  const index::Life life = index::life_of(table_.header());
+  if (channel_.refusing() || (shared_ && shared_->reader.dismissed())) return false;
+  const index::Life life = shared_ ? index::life_of(table().header()) : index::Life::kUnknown;
   return life == index::Life::kAlive || (life == index::Life::kUnknown && !channel_.peer_hung_up());
+}
+
+void Connection::close() {
+  closed_ = true;
+  channel_.refuse({Code::kCancelled, "the store was closed during the call"});
+}
+
+void Connection::count(const index::ReadCounts& counts) {
+  if (shared_) return shared_->reader.count(counts);
+  channel_.tell(wire::Count{counts.hits, counts.misses, counts.hit_bytes});
 }
 
 std::span<std::byte> Connection::for_writing(std::uint64_t offset, std::uint64_t size) {
@@ -100,12 +139,12 @@ std::span<std::byte> Connection::for_writing(std::uint64_t offset, std::uint64_t
   // the pages in itself, on all its threads and within reach of a cancellation.
   constexpr std::uint64_t kSmallest = 64 * kKiB;
   constexpr std::uint64_t kLargest = 64 * kMiB;
-  std::byte* const arena = memory_.arena.data();
+  std::byte* const arena = shared_->arena.data();
   if (size < kSmallest || size > kLargest) return {arena + offset, size};
   for (std::uint64_t page = offset / kHugePageBytes; page * kHugePageBytes < offset + size;
        ++page) {
-    if (mapped_[page].load(std::memory_order_relaxed)) continue;
-    mapped_[page].store(true, std::memory_order_relaxed);
+    if (shared_->mapped[page].load(std::memory_order_relaxed)) continue;
+    shared_->mapped[page].store(true, std::memory_order_relaxed);
     // A read fault maps shared memory for writing too, and maps its neighbours with it.
     const std::uint64_t start = page * kHugePageBytes;
     ::madvise(arena + start, std::min(kHugePageBytes, capacity_ - start), MADV_POPULATE_READ);

@@ -12,41 +12,60 @@
 #include "client/channel.h"
 #include "client/gpu_link.h"
 #include "index/reader_table.h"
+#include "net/links.h"
 
 namespace tiffin::client {
 
+// What a node on the same host hands over.
+struct SharedStore {
+  static Result<std::unique_ptr<SharedStore>> map(std::vector<Fd> files);
+
+  Mapping arena;
+  Mapping read_only_arena;  // For views, so that a stray write faults instead of spoiling.
+  Mapping index;
+  index::Table table;
+  index::ReaderTable reader;
+  std::vector<std::atomic<bool>> mapped;  // For each huge page of the arena.
+};
+
 class Connection {
  public:
-  struct Memory {
-    Mapping arena;
-    Mapping read_only_arena;  // For views, so that a stray write faults instead of spoiling.
-    Mapping index;
-    Mapping reader_table;
-  };
-
   static Result<std::shared_ptr<Connection>> open(std::string_view address,
                                                   const ClientOptions& options,
                                                   const Deadline& deadline);
-  Connection(wire::Stream stream, Bell wake, Memory memory, Bell node_bell, std::uint64_t capacity,
-             const ClientOptions& options);
+  // `shared` is null, and `address` is HOST:PORT, for a node on the network.
+  Connection(wire::Stream stream, Bell wake, std::unique_ptr<SharedStore> shared,
+             const wire::Welcome& welcome, std::string address, const ClientOptions& options);
 
-  // Makes no system call where the kernel has robust futexes.
+  // Makes no system call where the node is local and the kernel has robust futexes.
   bool usable() const;
+  // Cancels the calls that are under way, and later ones.
+  void close();
+  bool is_closed() const { return closed_; }
   const ProcessStamp& stamp() const { return stamp_; }
   const ClientOptions& options() const { return options_; }
   std::uint64_t capacity() const { return capacity_; }
+  bool is_local() const { return shared_ != nullptr; }
+  // Whether there can be keys that the shared index lacks.
+  bool reaches_further() const { return pooled_ || !is_local(); }
+  const std::string& address() const { return address_; }
+  std::uint64_t session() const { return session_; }
 
   Channel& channel() { return channel_; }
-  const index::Table& table() const { return table_; }
-  index::ReaderTable& reader() { return reader_; }
+  net::Links& links() { return links_; }
   GpuLink& gpu_link() { return gpu_link_; }
-  std::span<std::byte> arena() const { return {memory_.arena.data(), memory_.arena.size()}; }
+  void count(const index::ReadCounts& counts);
+
+  // The rest is for a local node only.
+  const index::Table& table() const { return shared_->table; }
+  index::ReaderTable& reader() { return shared_->reader; }
+  std::span<std::byte> arena() const { return {shared_->arena.data(), shared_->arena.size()}; }
 
   std::span<const std::byte> for_copying(std::uint64_t offset, std::uint64_t size) const {
-    return {memory_.arena.data() + offset, size};
+    return {shared_->arena.data() + offset, size};
   }
   std::span<const std::byte> for_viewing(std::uint64_t offset, std::uint64_t size) const {
-    return {memory_.read_only_arena.data() + offset, size};
+    return {shared_->read_only_arena.data() + offset, size};
   }
   // Maps the range's pages in one go, which is much faster than a fault for each.
   std::span<std::byte> for_writing(std::uint64_t offset, std::uint64_t size);
@@ -55,12 +74,14 @@ class Connection {
   ProcessStamp stamp_;
   ClientOptions options_;
   std::uint64_t capacity_;
+  bool pooled_;
+  std::uint64_t session_;
+  std::string address_;
+  std::atomic<bool> closed_ = false;
   Channel channel_;  // Before the mappings, so that the socket closes after they are gone.
-  Memory memory_;
-  index::Table table_;
-  index::ReaderTable reader_;
-  std::vector<std::atomic<bool>> mapped_;  // For each huge page of the arena.
-  GpuLink gpu_link_;                       // After the mappings, which it may have pinned.
+  std::unique_ptr<SharedStore> shared_;
+  GpuLink gpu_link_;  // After the mappings, which it may have pinned.
+  net::Links links_;
 };
 
 }  // namespace tiffin::client

@@ -33,9 +33,20 @@ class Deadline {
   // Fails if the call must end. `awaited` completes "waiting for". Hold no lock: the interrupt
   // hook may run the host's signal handlers.
   Status check(std::string_view awaited) const {
-    if (stop_.stop_requested() || (interrupted_ != nullptr && interrupted_())) return cancelled();
+    if (is_cancelled()) return cancelled();
     if (Clock::now() >= at_) return expired(awaited);
     return {};
+  }
+
+  bool is_cancelled() const {
+    return stop_.stop_requested() || (interrupted_ != nullptr && interrupted_());
+  }
+
+  // What a node may spend on other nodes. The rest is for its answer, which can then name them.
+  std::uint32_t budget_ms() const {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(at_ - Clock::now()).count();
+    return static_cast<std::uint32_t>(
+        std::clamp<std::int64_t>(left - std::min<std::int64_t>(left / 8, 100), 1, UINT32_MAX));
   }
 
   static Error cancelled() { return {Code::kCancelled, "the call was cancelled"}; }

@@ -33,7 +33,7 @@ void Dialer::close() {
   std::unique_lock lock(current.mutex);
   const std::shared_ptr<Connection> last = std::move(current.connection);
   lock.unlock();
-  if (last) last->channel().refuse({Code::kCancelled, "the store was closed during the call"});
+  if (last) last->close();
 }
 
 }  // namespace tiffin::client

@@ -92,7 +92,7 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& posi
         bytes += value.bytes.size();
         lookup.report_use(value.position);
       }
-      call.extend(std::min(Clock::now() - start, Call::allowance(bytes)));
+      call.extend(std::min(Clock::now() - start, allowance_for(bytes)));
       TIFFIN_TRY(use(*staged));
       counts += {.hits = staged->size(), .disk_hits = staged->size()};
       for (const Staged& value : *staged) lookup.release(value.position);

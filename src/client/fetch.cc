@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/parts.h"
+#include "client/remote_reads.h"
 
 namespace tiffin::client {
 namespace {
@@ -46,9 +47,11 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
     return use(positions);
   };
   std::vector<std::size_t> on_disk;
+  std::vector<std::size_t> elsewhere;
   std::erase_if(positions, [&](std::size_t at) {
     if (lookup[at].is_on_disk()) on_disk.push_back(at);
-    return lookup[at].is_on_disk();
+    if (lookup.is_elsewhere(at)) elsewhere.push_back(at);
+    return lookup[at].is_on_disk() || lookup.is_elsewhere(at);
   });
   TIFFIN_TRY(hand_over());
 
@@ -62,11 +65,22 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
     }
     // The drive may take its time over the whole window, and the wait is credited up to that.
     const Time start = Clock::now();
-    call.extend(Call::allowance(bytes));
+    call.extend(allowance_for(bytes));
     positions.clear();
     TIFFIN_TRY(await_some(call, lookup, window, positions));
-    call.extend(std::min(Clock::now() - start, Call::allowance(bytes)) - Call::allowance(bytes));
+    call.extend(std::min(Clock::now() - start, allowance_for(bytes)) - allowance_for(bytes));
     counts.disk_hits += positions.size();
+    TIFFIN_TRY(hand_over());
+  }
+
+  for (auto next = elsewhere.begin(); next != elsewhere.end();) {
+    positions.clear();
+    for (std::uint64_t bytes = 0; next != elsewhere.end() && bytes < kWindowBytes; ++next) {
+      positions.push_back(*next);
+      bytes += lookup[*next].size;
+    }
+    TIFFIN_TRY(stage_remotely(call, lookup, positions));
+    std::erase_if(positions, [&](std::size_t at) { return !lookup[at]; });
     TIFFIN_TRY(hand_over());
   }
   return {};

@@ -37,7 +37,7 @@ void end_lease_for(const Call& call, LeaseId lease, Keys keys) {
 
 void finish_read(const Call& call, LeaseId lease, Keys keys_read, const index::ReadCounts& counts) {
   if (lease == LeaseId::kNone) {
-    call.connection().reader().count(counts);
+    call.connection().count(counts);
   } else {
     end_lease_for(call, lease, keys_read);
   }

@@ -1,6 +1,9 @@
 #include "client/lookup.h"
 
+#include <algorithm>
 #include <thread>
+
+#include "client/parts.h"
 
 namespace tiffin::client {
 namespace {
@@ -11,6 +14,69 @@ constexpr std::size_t kEntryLead = 8;
 }  // namespace
 
 Status Lookup::run(Keys keys) {
+  const Connection& connection = call_.connection();
+  if (!connection.reaches_further()) [[likely]]
+    return look_here(keys);
+  if (connection.is_local()) TIFFIN_TRY(look_here(keys));
+  // The clock is read last: the node may have been expelled by the time that we looked.
+  if (!connection.is_local() ||
+      (call_.scope().kind == KeyKind::kNamed &&
+       Clock::now().time_since_epoch().count() >= connection.table().header().names_until.get())) {
+    release_all();
+    found_.assign(keys.size(), {});
+  }
+  return look_further(keys);
+}
+
+void Lookup::release(std::size_t position) {
+  const index::Found found = take(position);
+  if (found.slot == kElsewhere) {
+    away_[position].copy.reset();
+  } else if (found) {
+    call_.connection().reader().release(found.slot);
+  }
+}
+
+Status Lookup::look_further(Keys keys) {
+  std::vector<std::size_t> missing;
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    if (!found_[at] && check_key(keys[at]).ok()) missing.push_back(at);
+  }
+  if (missing.empty()) return {};
+  away_.assign(keys.size(), {});
+  for (const std::size_t at : missing) away_[at].key = keys[at];
+  return find(missing, mode_ == Mode::kPeek);
+}
+
+Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
+  for (const std::span<const std::size_t> part : parts_of(positions)) {
+    wire::Find request{{call_.scope(), {}}, verify};
+    for (const std::size_t at : part) request.keys.keys.push_back(away_[at].key);
+    TIFFIN_LET(reply, call_.ask(std::move(request)));
+    if (reply.items.size() != part.size() || reply.nodes.empty()) return Channel::malformed_answer();
+    // The way that we came by works, whatever the node calls itself.
+    if (!call_.connection().is_local()) reply.nodes[0] = call_.connection().address();
+    std::vector<std::uint32_t> numbers;
+    for (std::string& address : reply.nodes) {
+      numbers.push_back(static_cast<std::uint32_t>(std::ranges::find(nodes_, address) - nodes_.begin()));
+      if (numbers.back() == nodes_.size()) nodes_.push_back(std::move(address));
+    }
+    for (std::size_t row = 0; row < part.size(); ++row) {
+      const wire::Whereabouts::Item& item = reply.items[row];
+      std::vector<std::uint32_t>& holders = away_[part[row]].holders;
+      holders.clear();
+      for (const std::uint16_t holder : item.holders) {
+        if (holder >= numbers.size() || item.size == 0) return Channel::malformed_answer();
+        holders.push_back(numbers[holder]);
+      }
+      found_[part[row]] =
+          holders.empty() ? index::Found{} : index::Found{.slot = kElsewhere, .size = item.size};
+    }
+  }
+  return {};
+}
+
+Status Lookup::look_here(Keys keys) {
   for (unsigned retries = 0;; ++retries) {
     TIFFIN_LET(consistent, attempt(keys));
     if (consistent) return {};
@@ -84,9 +150,7 @@ Status Lookup::pause(unsigned retries) const {
 
 void Lookup::release_all() {
   if (mode_ != Mode::kHold) return;
-  for (index::Found& found : found_) {
-    if (found) call_.connection().reader().release(std::exchange(found, {}).slot);
-  }
+  for (std::size_t at = 0; at < found_.size(); ++at) release(at);
 }
 
 }  // namespace tiffin::client

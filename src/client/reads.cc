@@ -4,6 +4,8 @@
 #include "client/fetch.h"
 #include "client/leasing.h"
 #include "client/lookup.h"
+#include "client/remote_reads.h"
+#include "client/streams.h"
 #include "tiffin/client.h"
 
 namespace tiffin {
@@ -13,10 +15,15 @@ using client::Lookup;
 
 namespace {
 
-// The length of the part of the value that `item` asks for.
-Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
+std::uint64_t room_of(const GetItem& item) {
   std::uint64_t room = 0;
   for (const Target& piece : item.buffer) room += piece.size();
+  return room;
+}
+
+// The length of the part of the value that `item` asks for.
+Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
+  const std::uint64_t room = room_of(item);
   if (!item.offset) {
     if (room >= size) return size;
     return invalid(
@@ -62,39 +69,57 @@ Batch<std::optional<std::uint64_t>> Client::get_many_into(std::span<const GetIte
 
   std::vector<Result<std::optional<std::uint64_t>>> results(items.size());
   index::ReadCounts counts;
+  keys.clear();  // From here on, those that are read.
+  // Whether the value goes into its buffer.
+  const auto accept = [&](std::size_t at, std::uint64_t size) {
+    const Result<std::uint64_t> length = wanted_length(items[at], size);
+    if (!length.ok()) return results[at] = length.error(), false;
+    results[at] = *length;
+    ++counts.hits;
+    counts.hit_bytes += *length;
+    if (lease != LeaseId::kNone) keys.push_back(items[at].key);
+    return true;
+  };
   std::vector<std::size_t> wanted;
+  std::vector<client::RemoteRead> direct;
   for (std::size_t at = 0; at < items.size(); ++at) {
-    Status valid = check_key(items[at].key);
-    if (valid.ok() && lookup[at]) {
-      const Result<std::uint64_t> length = wanted_length(items[at], lookup[at].size);
-      if (length.ok()) {
+    const GetItem& item = items[at];
+    if (const Status valid = check_key(item.key); !valid.ok()) results[at] = valid.error();
+    if (!lookup[at]) continue;
+    if (!lookup.is_elsewhere(at)) {
+      // One that does not fit is not worth reading from the disk.
+      if (wanted_length(item, lookup[at].size).ok() || accept(at, lookup[at].size)) {
         wanted.push_back(at);
       } else {
-        valid = length.error();
         lookup.release(at);
       }
+    } else if (begun.device() == nullptr && client::suits_socket(item.buffer)) {
+      direct.push_back(
+          {at, {{item.key, item.offset.value_or(0), room_of(item), !item.offset}, item.buffer}});
+    } else {
+      wanted.push_back(at);
     }
-    if (!valid.ok()) results[at] = valid.error();
-    counts.misses += valid.ok() ? 1U : 0U;  // Until it has been read.
   }
 
-  keys.clear();  // From here on, those that are read.
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     kernels::CopyPlan plan;
     for (const std::size_t at : ready) {
-      const std::uint64_t length = *wanted_length(items[at], lookup[at].size);
-      plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), length),
+      if (!accept(at, lookup[at].size)) continue;
+      plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), results[at]->value()),
                    items[at].buffer);
-      results[at] = length;
-      if (lease != LeaseId::kNone) keys.push_back(items[at].key);
     }
     TIFFIN_TRY(begun.copy(plan));
     for (const std::size_t at : ready) lookup.release(at);
-    counts.hit_bytes += plan.bytes();
     return {};
   };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, std::ref(copy)));
-  counts.misses -= counts.hits;
+  index::ReadCounts fetched;
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), fetched, std::ref(copy)));
+  if (!direct.empty()) TIFFIN_TRY(client::read_remotely(begun, lookup, direct));
+  for (const auto& [at, want] : direct) {
+    if (want.size != 0) accept(at, want.size);
+  }
+  counts.disk_hits = fetched.disk_hits;
+  for (const auto& result : results) counts.misses += result.ok() && !*result ? 1U : 0U;
   client::finish_read(begun, lease, keys, counts);
   return results;
 }
@@ -128,8 +153,12 @@ Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call)
   const auto open = [&](std::span<const std::size_t> ready) -> Status {
     for (const std::size_t at : ready) {
       counts.hit_bytes += lookup[at].size;
-      if (as_copies) {
-        results[at]->emplace(lookup.bytes(at));
+      if (lookup.is_elsewhere(at)) {
+        results[at]->emplace(lookup.copy(at), lookup[at].size);
+      } else if (as_copies) {
+        TIFFIN_LET(copy, client::make_staging(lookup[at].size, nullptr));
+        std::ranges::copy(lookup.bytes(at), copy.get());
+        results[at]->emplace(std::move(copy), lookup[at].size);
         lookup.release(at);
       } else {
         const index::Found found = lookup.take(at);
@@ -148,7 +177,7 @@ Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call)
   };
   TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, std::ref(open_unhurried)));
   counts.misses -= counts.hits;
-  begun.connection().reader().count(counts);
+  begun.connection().count(counts);
   return results;
 }
 

@@ -3,6 +3,8 @@
 
 #include "base/sizes.h"
 #include "client/parts.h"
+#include "client/remote_writes.h"
+#include "client/streams.h"
 
 namespace tiffin {
 namespace client {
@@ -49,13 +51,17 @@ Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options)
   if (options.overwrite && call.scope().kind == KeyKind::kBlock) {
     return invalid("a block is immutable and cannot be overwritten; remove it, or use a named key");
   }
+  if (options.replicas < 1 || options.replicas > kMaxReplicas) {
+    return invalid("replicas is {}; give 1 to {}", options.replicas, kMaxReplicas);
+  }
   TIFFIN_LET(pin, pin_setting(options.pin, options.soft_pin_ttl));
   return wire::Reserve{.scope = call.scope(),
                        .pin = pin,
                        .overwrite = options.overwrite,
                        .atomic = options.atomic,
                        .wait = options.wait_for_room,
-                       .items = {}};
+                       .items = {},
+.replicas = static_cast<std::uint8_t>(options.replicas)};
 }
 
 // A request that stayed parked is answered here, with no room for any item.
@@ -69,6 +75,13 @@ Result<wire::Grants> ask_for_room(const Call& call, const Claim& claim,
   }
   if (grants->items.size() != request.items.size()) return Channel::malformed_answer();
   return grants;
+}
+
+Result<wire::Outcomes> commit(Call& call, std::uint64_t reservation, std::uint64_t bytes_to_copy) {
+  const Time start = Clock::now();
+  Result<wire::Outcomes> reply = call.ask(wire::Commit{reservation});
+  if (bytes_to_copy > 0) call.extend(std::min(Clock::now() - start, allowance_for(bytes_to_copy)));
+  return reply;
 }
 
 class BatchWriter {
@@ -116,13 +129,18 @@ class BatchWriter {
     const Clock::duration waited = Clock::now() - asked;
 
     kernels::CopyPlan plan;
+    std::uint64_t bytes = 0;
     std::vector<std::size_t> granted;
     std::vector<std::size_t> put_off;
     for (std::size_t row = 0; row < left.size(); ++row) {
       const wire::Grants::Item& grant = grants.items[row];
       if (grant.outcome == Outcome::kYes) {
-        plan.gather(call_.connection().for_writing(grant.offset, request_.items[row].size).data(),
-                    items_[left[row]].value);
+        const std::uint64_t size = request_.items[row].size;
+        if (call_.connection().is_local()) {
+          plan.gather(call_.connection().for_writing(grant.offset, size).data(),
+                      items_[left[row]].value);
+        }
+        bytes += size;
         granted.push_back(left[row]);
       } else if (grant.outcome != Outcome::kNo) {
         put_off.push_back(left[row]);
@@ -134,16 +152,22 @@ class BatchWriter {
     }
     left = std::move(put_off);
     // A batch that the disk takes in bit by bit is making progress, not waiting.
-    call_.extend(std::min(waited, Call::allowance(plan.bytes())));
-    if (!granted.empty()) TIFFIN_TRY(fill_and_commit(plan, claim, granted));
+    call_.extend(std::min(waited, allowance_for(bytes)));
+    if (!granted.empty()) TIFFIN_TRY(fill_and_commit(plan, bytes, claim, granted));
     claim.keep();
     return {};
   }
 
-  Status fill_and_commit(const kernels::CopyPlan& plan, const Claim& claim,
+  Status fill_and_commit(const kernels::CopyPlan& plan, std::uint64_t bytes, const Claim& claim,
                          const std::vector<std::size_t>& granted) {
-    TIFFIN_TRY(call_.copy(plan));
-    TIFFIN_LET(reply, call_.ask(wire::Commit{claim.id()}));
+    if (call_.connection().is_local()) {
+      TIFFIN_TRY(call_.copy(plan));
+    } else {
+      std::vector<std::span<const Source>> values;
+      for (const std::size_t at : granted) values.push_back(items_[at].value);
+      TIFFIN_TRY(fill_remotely(call_, claim.id(), values));
+    }
+    TIFFIN_LET(reply, commit(call_, claim.id(), bytes * (request_.replicas - 1U)));
     if (reply.outcomes.size() != granted.size()) return Channel::malformed_answer();
     for (std::size_t row = 0; row < granted.size(); ++row) {
       results_[granted[row]] = reply.outcomes[row] == Outcome::kYes;
@@ -219,12 +243,16 @@ Result<std::optional<Reservation>> Client::reserve(std::string_view key, std::ui
   TIFFIN_LET(request, client::empty_request(begun, options));
   request.items.push_back({key, {}, size});
   TIFFIN_TRY(client::check_item(begun, request.items[0]));
+  TIFFIN_LET(staging, begun.connection().is_local() ? std::shared_ptr<std::byte>() : client::make_staging(size, nullptr));
   client::Claim claim(begun.connection());
   TIFFIN_LET(grants, client::ask_for_room(begun, claim, request));
   const wire::Grants::Item& grant = grants.items[0];
   if (grant.outcome == wire::Outcome::kNoRoom) return client::no_room(key, size);
   claim.keep();
   if (grant.outcome != wire::Outcome::kYes) return std::nullopt;
+  if (!begun.connection().is_local()) {
+    return Reservation(begun.shared_connection(), claim.id(), {staging.get(), size}, staging);
+  }
   return Reservation(begun.shared_connection(), claim.id(),
                      begun.connection().for_writing(grant.offset, size));
 }
@@ -233,6 +261,7 @@ Reservation& Reservation::operator=(Reservation&& other) noexcept {
   std::swap(connection_, other.connection_);
   std::swap(id_, other.id_);
   std::swap(bytes_, other.bytes_);
+  std::swap(staging_, other.staging_);
   return *this;
 }
 
@@ -241,14 +270,17 @@ Result<bool> Reservation::commit(const CallOptions& call) {
   if (connection_->stamp().inherited()) {
     return invalid("the reservation belongs to the parent process; reserve again in this one");
   }
-  client::Channel& channel = connection_->channel();
-  const auto reply = channel.ask(channel.new_id(), wire::Commit{id_},
-                                 client::Deadline(call, connection_->options().timeout));
+  client::Call resumed = client::Call::resume(connection_, call);
+  const Source whole = source_of(bytes_);
+  const std::span<const Source> value(&whole, 1);
+  const Status filled = staging_ ? client::fill_remotely(resumed, id_, {&value, 1}) : Status();
+  const auto reply = filled.ok() ? client::commit(resumed, id_, 0) : filled.error();
   if (!reply.ok()) {
     abort();
     return reply.error();
   }
   connection_.reset();
+  staging_.reset();
   bytes_ = {};
   return reply->outcomes == std::vector{wire::Outcome::kYes};
 }
@@ -258,6 +290,7 @@ void Reservation::abort() {
     connection_->channel().tell(wire::Cancel{id_});
   }
   connection_.reset();
+  staging_.reset();
   bytes_ = {};
 }
 

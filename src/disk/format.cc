@@ -60,9 +60,12 @@ bool is_sound(const Record& record) {
   if (head.type == RecordType::kNamespace) {
     return head.piece_count == 0 && head.key_bytes <= kMaxNamespaceBytes;
   }
+  const bool tail_fits = head.kind == KeyKind::kBlock
+                             ? head.parent_bytes <= kMaxKeyBytes
+                             : head.parent_bytes == 0 || head.parent_bytes == sizeof(std::uint64_t);
   return head.type == RecordType::kObject && head.kind <= KeyKind::kBlock &&
          head.state.pin <= Pin::kHard && head.key_bytes > 0 && head.key_bytes <= kMaxKeyBytes &&
-         head.parent_bytes <= (head.kind == KeyKind::kBlock ? kMaxKeyBytes : 0) && head.size > 0 &&
+         tail_fits && head.state.extra_copies < kMaxReplicas && head.size > 0 &&
          head.size < std::uint64_t{1} << 48U && head.epoch <= kMaxOffset &&
          pieces_are_sound(record);
 }

@@ -35,7 +35,7 @@ std::uint64_t checksum(std::span<const std::byte> bytes);
 struct Header {
   std::array<char, 8> magic{'T', 'I', 'F', 'F', 'I', 'N', 'K', 'V'};
   std::uint32_t format = kFormatVersion;
-  std::uint32_t unused = 0;
+  std::uint32_t identity = 0;  // The node's in a cluster, from when it first joined one.
   // A node stamps all its drives when it starts, so that one which was away is known by its stamp.
   std::uint64_t run_count = 0;
   std::uint64_t run = 0;
@@ -61,11 +61,13 @@ struct RecordState {
   std::uint64_t soft_until_ms = 0;  // Since 1970.
   Pin pin = Pin::kNone;
   std::uint8_t sealed = 0;  // Its whole commit group had been durable.
-  std::uint16_t unused = 0;
+  std::uint8_t extra_copies = 0;  // Those that a cluster keeps beside the first.
+  std::uint8_t unused = 0;
   std::uint32_t sum = 0;
 };
 
-// The start of a record. Its pieces, its key and its parent's key follow.
+// The start of a record. Its pieces, its key and its parent's key follow. A named object has no
+// parent; in a cluster, its 8-byte version there stands in that place.
 struct RecordHead {
   std::uint8_t marker = 'R';
   RecordType type = RecordType::kObject;

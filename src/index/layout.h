@@ -51,6 +51,8 @@ struct Header {
   std::uint64_t seed;
   std::uint32_t max_slots;
   std::atomic<std::uint32_t> life;  // See liveness.h.
+  // In a cluster, named keys may be trusted until this time of the steady clock, in nanoseconds.
+  Shared<std::int64_t> names_until;
   alignas(64) Shared<std::uint32_t> bucket_count;
   alignas(64) Shared<std::uint32_t> last_group;  // Counts commits of several keys as one.
 };

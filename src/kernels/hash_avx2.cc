@@ -13,5 +13,9 @@ std::uint64_t hash_avx2(const void* bytes, std::size_t size, std::uint64_t seed)
   return XXH3_64bits_withSeed(bytes, size, seed);
 }
 
+void add_to_hash_avx2(void* state, const void* bytes, std::size_t size) {
+  XXH3_64bits_update(static_cast<XXH3_state_t*>(state), bytes, size);
+}
+
 }  // namespace tiffin::kernels
 #endif

@@ -29,10 +29,11 @@ Census::Census(const client::Call& call, const Chains& chains, const Pages::Stat
 }
 
 void Census::look_around(std::size_t group, std::uint64_t block) {
-  constexpr std::uint64_t kStretchBlocks = 128;
+  // A look that goes to other nodes costs far more than the keys in it.
+  const std::uint64_t stretch = call_.connection().reaches_further() ? 1024 : 128;
   OfGroup& of_group = groups_[group];
-  const std::uint64_t first = block - (block % kStretchBlocks);
-  const std::uint64_t end = std::min(first + kStretchBlocks, of_group.blocks.size());
+  const std::uint64_t first = block - (block % stretch);
+  const std::uint64_t end = std::min(first + stretch, of_group.blocks.size());
   std::vector<Digest> digests;
   digests.reserve((end - first) * of_group.shards.size());
   for (const Digest& link : chains_.links(group).subspan(first, end - first)) {

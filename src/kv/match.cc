@@ -59,7 +59,7 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
     TIFFIN_LET(lease, client::take_lease(begun, as_keys(keys), ttl));
     if (std::ranges::count(lease.held(), false) > 0) continue;
     const std::uint64_t wanted = census.count_needed(asked);
-    begun.connection().reader().count({.misses = wanted - std::min(wanted, keys.size())});
+    begun.connection().count({.misses = wanted - std::min(wanted, keys.size())});
     return LeasedPrefix{end, std::move(lease)};
   }
 }

@@ -2,12 +2,15 @@
 #include "kv/moves.h"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <optional>
 #include <unordered_map>
 
 #include "client/direct_fetch.h"
 #include "client/fetch.h"
+#include "client/remote_reads.h"
+#include "client/streams.h"
 #include "client/writes.h"
 #include "kv/chains.h"
 
@@ -70,6 +73,32 @@ class OwnMoves {
   std::vector<Digest> digests_;
   std::vector<std::string_view> keys_;
 };
+
+// Reads the blocks that other nodes have straight into their pages, where a socket can reach those,
+// and takes them off `wanted`.
+Status load_remotely(Call& call, const OwnMoves& own, Lookup& lookup,
+                     std::vector<std::size_t>& wanted, std::vector<bool>& loaded,
+                     index::ReadCounts& counts) {
+  if (call.device() != nullptr || !call.connection().reaches_further()) return {};
+  std::deque<std::vector<Target>> buffers;
+  std::vector<client::RemoteRead> reads;
+  std::erase_if(wanted, [&](std::size_t row) {
+    if (!lookup.is_elsewhere(row)) return false;
+    std::vector<Target>& buffer = buffers.emplace_back();
+    own.append_regions(row, buffer);
+    if (!client::suits_socket<std::byte>(buffer)) return false;
+    reads.push_back({row, {{.key = own.keys()[row], .room = own.bytes(row)}, buffer}});
+    return true;
+  });
+  if (reads.empty()) return {};
+  TIFFIN_TRY(client::read_remotely(call, lookup, reads));
+  for (const auto& [row, want] : reads) {
+    if (want.size != own.bytes(row)) continue;
+    loaded[own.position(row)] = true;
+    counts += {.hits = 1, .hit_bytes = want.size};
+  }
+  return {};
+}
 
 // All the blocks are held in memory.
 Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup,
@@ -170,6 +199,7 @@ Result<std::vector<bool>> load_moves(Call& call, const Pages::State& pages,
     for (const std::size_t row : ready) lookup.release(row);
     return {};
   };
+  TIFFIN_TRY(load_remotely(call, own, lookup, wanted, loaded, counts));
   // Holding too much that must first come from disk would leave no room to read it into.
   if (by_layer == nullptr || wanted.size() < own.size() ||
       disk_bytes > call.connection().capacity() / 4 ||
@@ -196,7 +226,7 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
   TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts,
                                 options.by_layer ? &options.by_layer->state() : nullptr));
   counts.misses = static_cast<std::uint64_t>(std::ranges::count(loaded, false));
-  if (!options.leased) begun.connection().reader().count(counts);
+  if (!options.leased) begun.connection().count(counts);
   return Moved{std::move(loaded), counts.hit_bytes};
 }
 

@@ -11,6 +11,10 @@ namespace tiffin::node {
 
 using SessionId = std::uint64_t;
 
+// Only such ids have this bit. The rest of them is random, since a transfer names its session.
+inline constexpr SessionId kNetworkSessionBit = SessionId{1} << 61U;
+inline bool is_on_network(SessionId session) { return session >= kNetworkSessionBit; }
+
 // A session and the id of one of its requests.
 using RequestId = std::pair<SessionId, std::uint64_t>;
 
@@ -18,7 +22,10 @@ using RequestId = std::pair<SessionId, std::uint64_t>;
 class Mailbox {
  public:
   using Deliver = std::function<void(SessionId, std::string_view frame)>;
-  explicit Mailbox(Deliver deliver) : deliver_(std::move(deliver)) {}
+  Mailbox(Deliver deliver, std::function<void()> flush) : deliver_(std::move(deliver)), flush_(std::move(flush)) {}
+
+  // Sends what has been answered. The node's own thread does so before it sleeps.
+  void flush() { flush_(); }
 
   template <class Message>
   void answer(RequestId request, const Message& message) {
@@ -27,17 +34,20 @@ class Mailbox {
     deliver_(request.first, frame_);
   }
 
+  void refuse(RequestId request, const Error& error) { answer(request, wire::Refusal{error.code, error.message}); }
+
   // For an answer that waits for the disk: gives `message`, or the error that it is called with.
   template <class Message>
   std::function<void(Status)> later(RequestId request, Message message) {
     return [this, request, message = std::move(message)](const Status& status) {
       if (status.ok()) return answer(request, message);
-      answer(request, wire::Refusal{status.error().code, status.error().message});
+      refuse(request, status.error());
     };
   }
 
  private:
   Deliver deliver_;
+  std::function<void()> flush_;
   std::string frame_;
 };
 

@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "base/thread.h"
 #include "index/liveness.h"
+#include "net/endpoint.h"
 #include "node/server.h"
 #include "node/sizing.h"
 
@@ -16,8 +17,15 @@ class Node::Running {
 
   ~Running() { static_cast<void>(stop()); }
 
+  // The node's thread goes last: the others may be waiting for its disk work.
   Status stop() {
     if (!thread_.joinable()) return {};
+    {
+      const cluster::Desk::Lock lock = desk_->lock();
+      desk_->stop();
+    }
+    if (network_.acceptor) network_.acceptor->stop();
+    if (pool_) pool_->leave();
     stop_.ring();
     thread_.join();
     server_->hang_up();
@@ -25,40 +33,60 @@ class Node::Running {
   }
 
   Status start(NodeOptions options) {
-    TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
-    TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
-    TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
+    if (!options.log) options.log = [](std::string_view) {};
+    TIFFIN_TRY(open_store(options));
     TIFFIN_LET(poller, node::Poller::create());
     TIFFIN_LET(stop, Bell::create());
-    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes));
-    listener_ = std::move(listener);
+    TIFFIN_LET(desk, cluster::Desk::create(*store_, options.network.is_pooled()));
     stop_ = std::move(stop);
-    arena_ = std::move(arena);
-    // Lease ids stay far from 0 and from the sign bit.
-    const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
-    store_ =
-        std::make_unique<store::Store>(std::span(arena_->data(), arena_->size()), std::move(index),
-                                       store::make_lru_policy, first_lease_id);
-    TIFFIN_TRY(store_->disk().open(options));
-    server_ = std::make_unique<node::Server>(*store_, *arena_, *listener_, std::move(poller),
-                                             std::move(options.log));
+    desk_ = std::move(desk);
+    if (network_.roster) {
+      const roster::Member me{.address = network_.identity.address, .host = network_.identity.host, .release = TIFFIN_VERSION};
+      pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster), me, options.network.liveness, options.log);
+    }
+    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *arena_, *listener_, std::move(poller), options.log);
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
                  const index::LifeSign alive(store_->index().table().header());
                  server_->run();
                }));
     thread_ = std::move(thread);
-    return {};
+    if (network_.acceptor) {
+      TIFFIN_TRY(network_.acceptor->start({std::bind_front(&node::Server::adopt, server_.get()),
+                                           std::bind_front(&node::Server::serve, server_.get()), options.log}));
+    }
+    if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
+    return server_->open();
   }
 
   const ProcessStamp& stamp() const { return stamp_; }
   const std::string& address() const { return listener_->address(); }
+  const std::string& network_address() const { return network_.identity.address; }
 
  private:
+  Status open_store(const NodeOptions& options) {
+    TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
+    TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
+    TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
+    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes));
+    listener_ = std::move(listener);
+    arena_ = std::move(arena);
+    const std::span memory(arena_->data(), arena_->size());
+    TIFFIN_LET(network, node::Network::prepare(options.network, memory));
+    network_ = std::move(network);
+    // Lease ids stay far from 0 and from the sign bit.
+    const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
+    store_ = std::make_unique<store::Store>(memory, std::move(index), store::make_lru_policy, first_lease_id);
+    return store_->disk().open(options);
+  }
+
   ProcessStamp stamp_;
   std::unique_ptr<node::Listener> listener_;
   std::unique_ptr<memory::Arena> arena_;
+  node::Network network_;
   std::unique_ptr<store::Store> store_;
+  std::unique_ptr<cluster::Desk> desk_;
+  std::unique_ptr<cluster::Pool> pool_;
   std::unique_ptr<node::Server> server_;
   Bell stop_;
   std::thread thread_;
@@ -80,5 +108,10 @@ Result<Node> Node::start(NodeOptions options) {
 Status Node::stop() const { return running_->stamp().inherited() ? Status() : running_->stop(); }
 
 const std::string& Node::address() const { return running_->address(); }
+
+std::string Node::network_address() const {
+  const std::string& address = running_->network_address();
+  return address.empty() ? address : std::string(net::kScheme) + address;
+}
 
 }  // namespace tiffin

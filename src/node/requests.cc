@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cluster/rounds.h"
+
 namespace tiffin::node {
 namespace {
 
@@ -23,13 +25,16 @@ wire::Outcomes for_each_key(const wire::Keys& keys, Action action) {
 
 }  // namespace
 
-Requests::Requests(store::Store& store, Mailbox::Deliver deliver, std::function<Stats()> node_stats)
-    : store_(store),
-      mailbox_(std::move(deliver)),
+Requests::Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, Mailbox& mailbox, std::function<Stats()> node_stats)
+    : store_(desk.store()),
+      pool_(pool),
+      identity_(identity),
+      mailbox_(mailbox),
       node_stats_(std::move(node_stats)),
-      waits_(store, mailbox_),
-      writes_(store, waits_, mailbox_),
-      fetches_(store, mailbox_) {}
+      waits_(store_, mailbox),
+      writes_(desk, pool, waits_, mailbox),
+      fetches_(store_, mailbox),
+      pooled_(pool != nullptr ? std::make_unique<Pooled>(*pool, writes_, mailbox) : nullptr) {}
 
 bool Requests::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
@@ -67,9 +72,16 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
       return dispatch<wire::Demote>(request, frame.body);
     case kFlush:
       return dispatch<wire::Flush>(request, frame.body);
+    case kFind:
+      return dispatch<wire::Find>(request, frame.body);
+    case kCount:
+      return dispatch<wire::Count>(request, frame.body);
+    case kListNodes:
+      return dispatch<wire::ListNodes>(request, frame.body);
+    case kDrain:
+      return dispatch<wire::Drain>(request, frame.body);
     default:
-      mailbox_.answer(request, wire::Refusal{Code::kInvalidArgument,
-                                             "the node does not know this request; upgrade it"});
+      mailbox_.refuse(request, invalid("the node does not know this request; upgrade it"));
       return true;
   }
 }
@@ -78,6 +90,7 @@ void Requests::dismiss(SessionId session) {
   waits_.end_session(session);
   fetches_.end_session(session);
   writes_.cancel_parked(session);
+  if (pooled_) pooled_->end_session(session);
   store_.leases().end_all_of(session);
 }
 
@@ -107,12 +120,14 @@ bool Requests::dispatch(RequestId request, std::string_view body) {
   Status served;
   if constexpr (std::is_same_v<Message, wire::Reserve>) {
     served = writes_.reserve(request, *message, body);
+  } else if constexpr (requires { pooled_->serve(request, *message, body); }) {
+    served = pooled_ ? pooled_->serve(request, *message, body) : serve(request, *message);
+  } else if constexpr (requires { message->slots; }) {
+    served = is_on_network(request.first) ? invalid("only a local client can name index entries") : serve(request, *message);
   } else {
     served = serve(request, *message);
   }
-  if (!served.ok()) {
-    mailbox_.answer(request, wire::Refusal{served.error().code, served.error().message});
-  }
+  if (!served.ok()) mailbox_.refuse(request, served.error());
   return true;
 }
 
@@ -126,6 +141,7 @@ Status Requests::serve(RequestId request, const wire::Cancel& cancel) {
   writes_.cancel(earlier);
   waits_.cancel(earlier);
   fetches_.cancel(earlier);
+  if (pooled_) pooled_->cancel(earlier);
   store_.leases().end(earlier);
   return {};
 }
@@ -147,7 +163,7 @@ Status Requests::serve(RequestId request, const wire::Remove& remove) {
 }
 
 Status Requests::serve(RequestId request, const wire::SetPin& set_pin) {
-  const store::PinRequest pin = pin_request(set_pin.pin);
+  const store::PinRequest pin = cluster::pin_request(set_pin.pin);
   mailbox_.answer(request, for_each_key(set_pin.keys, [&](std::string_view key) {
                     return store_.set_pin(set_pin.keys.scope, key, pin);
                   }));
@@ -155,16 +171,8 @@ Status Requests::serve(RequestId request, const wire::SetPin& set_pin) {
 }
 
 Status Requests::serve(RequestId request, const wire::Lease& lease) {
-  const auto longest = static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxLeaseTtl).count());
-  const Time until = Clock::now() + std::chrono::milliseconds(std::min(lease.ttl_ms, longest));
-  const LeaseId id =
-      store_.leases().open({request.first, lease.origin}, until, lease.keys.keys.size());
-  if (id == LeaseId::kNone) {
-    return fail(Code::kUnavailable,
-                "the node is at its bound of {} leases or {} leased keys; "
-                "release some",
-                store::Leases::kMaxLeases, store::Leases::kMaxLeasedKeys);
-  }
+  const LeaseId id = store_.leases().open({request.first, lease.origin}, store::Leases::end_of(lease.ttl_ms), lease.keys.keys.size());
+  if (id == LeaseId::kNone) return store::Leases::at_bound();
   wire::Outcomes reply = for_each_key(lease.keys, [&](std::string_view key) {
     return store_.lease(id, lease.keys.scope, key, lease.read_ahead);
   });
@@ -175,12 +183,7 @@ Status Requests::serve(RequestId request, const wire::Lease& lease) {
 }
 
 Status Requests::serve(RequestId request, const wire::EndLease& end) {
-  for (const std::string_view key : end.keys.keys) store_.end_lease(end.lease, end.keys.scope, key);
-  if (end.keys.keys.empty()) {
-    store_.leases().end(end.lease);
-  } else {
-    store_.leases().end_if_empty(end.lease);
-  }
+  store_.end_lease(end.lease, end.keys.scope, end.keys.keys);
   mailbox_.answer(request, wire::Number{});
   return {};
 }
@@ -237,6 +240,36 @@ Status Requests::serve(RequestId request, const wire::Flush& /*flush*/) {
   return {};
 }
 
+Status Requests::serve(RequestId request, const wire::Find& find) {
+  wire::Whereabouts reply{{identity_.address}, {}};
+  for (const std::string_view key : find.keys.keys) {
+    const store::Slot slot = store_.catalog().find(find.keys.scope, key);
+    wire::Whereabouts::Item& item = reply.items.emplace_back();
+    if (slot != store::kNoSlot) item = {store_.catalog().size_of(slot), {0}};
+  }
+  mailbox_.answer(request, reply);
+  return {};
+}
+
+Status Requests::serve(RequestId /*request*/, const wire::Count& count) {
+  store_.count({.hits = count.hits, .misses = count.misses, .hit_bytes = count.hit_bytes});
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::ListNodes& /*list_nodes*/) {
+  NodeInfo self = cluster::fill_of(store_);
+  self.address = identity_.address;
+  self.host = identity_.host;
+  self.release = TIFFIN_VERSION;
+  self.health = "alone";
+  mailbox_.answer(request, wire::NodeList{{{self}}});
+  return {};
+}
+
+Status Requests::serve(RequestId /*request*/, const wire::Drain& /*drain*/) {
+  return invalid("the node is in no cluster, so there is nowhere to drain it to; start it with --etcd");
+}
+
 Status Requests::check_disk_keeps_up() const {
   if (store_.disk().can_take_waiter()) return {};
   return fail(Code::kUnavailable, "{} calls wait for the disk already; check the drive",
@@ -256,7 +289,8 @@ Status Requests::serve(RequestId request, const wire::GetStats& /*get_stats*/) {
   store_.hear_readers();
   Stats stats = store_.stats();
   stats.merge(node_stats_());
-  stats["waiting_calls"] = waits_.count() + writes_.parked_count() + fetches_.count();
+  if (pool_ != nullptr) stats.merge(pool_->stats());
+  stats["waiting_calls"] = (pool_ != nullptr ? pool_->vigil().count() : waits_.count()) + writes_.parked_count() + fetches_.count();
   wire::StatsReply reply;
   for (const auto& [name, value] : stats) {
     if (const auto* text = std::get_if<std::string>(&value)) {

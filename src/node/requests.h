@@ -5,6 +5,8 @@
 
 #include "node/fetches.h"
 #include "node/mailbox.h"
+#include "node/network.h"
+#include "node/pooled.h"
 #include "node/waits.h"
 #include "node/writes.h"
 #include "store/store.h"
@@ -14,8 +16,10 @@ namespace tiffin::node {
 
 class Requests {
  public:
-  // `node_stats` gives the figures that the store does not know.
-  Requests(store::Store& store, Mailbox::Deliver deliver, std::function<Stats()> node_stats);
+  // `pool` is null on a lone node. `node_stats` gives the figures that the store does not know.
+  Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, Mailbox& mailbox, std::function<Stats()> node_stats);
+
+  const Writes& writes() const { return writes_; }
 
   // False if the frame is malformed.
   bool handle(SessionId session, const wire::Frame& frame);
@@ -47,14 +51,21 @@ class Requests {
   Status serve(RequestId request, const wire::Locate& locate);
   Status serve(RequestId request, const wire::Demote& demote);
   Status serve(RequestId request, const wire::Flush& flush);
+  Status serve(RequestId request, const wire::Find& find);
+  Status serve(RequestId request, const wire::Count& count);
+  Status serve(RequestId request, const wire::ListNodes& list_nodes);
+  static Status serve(RequestId request, const wire::Drain& drain);
   Status check_disk_keeps_up() const;
 
   store::Store& store_;
-  Mailbox mailbox_;
+  cluster::Pool* pool_;
+  const Identity& identity_;
+  Mailbox& mailbox_;
   std::function<Stats()> node_stats_;
   Waits waits_;
   Writes writes_;
   Fetches fetches_;
+  std::unique_ptr<Pooled> pooled_;
 };
 
 }  // namespace tiffin::node

@@ -6,6 +6,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/random.h"
+#include "cluster/serving.h"
+#include "node/filling.h"
+
 namespace tiffin::node {
 namespace {
 
@@ -13,6 +17,7 @@ namespace {
 constexpr std::uint64_t kListenerToken = 0;
 constexpr std::uint64_t kStopToken = 1;
 constexpr std::uint64_t kDiskToken = UINT64_MAX;
+constexpr std::uint64_t kDeskToken = UINT64_MAX - 2;  // As a reader's bell.
 
 // The node stops reading from a client that leaves this much unread.
 constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
@@ -20,46 +25,84 @@ constexpr std::chrono::milliseconds kAcceptPause{250};
 
 }  // namespace
 
-Server::Server(store::Store& store, const memory::Arena& arena, const Listener& listener,
-               Poller poller, Log log)
-    : store_(store),
+Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, const memory::Arena& arena,
+               const Listener& listener, Poller poller, Log log)
+    : desk_(desk),
+      store_(desk.store()),
+      pool_(pool),
+      identity_(identity),
       arena_(arena),
       listener_(listener),
       poller_(std::move(poller)),
-      log_(log ? std::move(log) : [](std::string_view) {}),
-      requests_(
-          store, [this](SessionId id, std::string_view frame) { deliver(id, frame); },
-          [this] { return stats(); }) {}
+      log_(std::move(log)),
+      mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); }, [this] { flush_sessions(); }),
+      requests_(desk, pool, identity, mailbox_, [this] { return stats(); }) {}
 
 Status Server::watch(const Bell& stop) {
-  TIFFIN_TRY(poller_.add(listener_.socket(), kListenerToken, EPOLLIN));
   TIFFIN_TRY(poller_.add(store_.disk().bell().fd(), kDiskToken, EPOLLIN));
+  TIFFIN_TRY(poller_.add(desk_.bell().fd(), kDeskToken, EPOLLIN | EPOLLET));
   return poller_.add(stop.fd(), kStopToken, EPOLLIN);
 }
 
+Status Server::open() {
+  const cluster::Desk::Lock lock = desk_.lock();
+  is_open_ = true;
+  return poller_.add(listener_.socket(), kListenerToken, EPOLLIN);
+}
+
 void Server::run() {
-  Time due = Clock::now();
-  while (true) {
-    for (const epoll_event& event : poller_.wait(std::min(due, resume_accepting_))) {
-      const std::uint64_t token = event.data.u64;
-      if (token == kStopToken) return;
-      if (token == kListenerToken) {
-        accept_clients();
-      } else if (token == kDiskToken) {
-        store_.disk().bell().clear();
-      } else if (token % 2 == 0) {
-        on_socket(token / 2, event.events);
-      } else {
-        store_.hear_readers();
-      }
+  for (Time due = Clock::now();;) {
+    const std::span<const epoll_event> events = poller_.wait(due);
+    const cluster::Desk::Lock lock = desk_.lock();
+    for (const epoll_event& event : events) {
+      if (!on_event(event)) return;
     }
     if (resume_accepting_ != Time::max() && resume_accepting_ <= Clock::now()) {
       resume_accepting_ = Time::max();
       poller_.change(listener_.socket(), kListenerToken, EPOLLIN);
     }
-    due = requests_.maintain();
+    due = std::min(requests_.maintain(), resume_accepting_);
     flush_sessions();
+    desk_.announce_change();
   }
+}
+
+bool Server::on_event(const epoll_event& event) {
+  const std::uint64_t token = event.data.u64;
+  if (token == kStopToken) return false;
+  if (token == kListenerToken) {
+    accept_clients();
+  } else if (token == kDiskToken) {
+    store_.disk().bell().clear();
+  } else if (token % 2 == 0) {
+    on_socket(token / 2, event.events);
+  } else {
+    store_.hear_readers();
+  }
+  return true;
+}
+
+void Server::adopt(wire::Stream stream) {
+  const SessionId id = kNetworkSessionBit | (random_word() % kNetworkSessionBit);
+  const cluster::Desk::Lock lock = desk_.lock();
+  admit(id, std::move(stream), is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
+}
+
+Status Server::serve(net::Link& link, const net::Letter& letter) {
+  if (letter.type == net::Read::kType) {
+    if (const auto read = wire::decode<net::Read>(letter.body)) return cluster::serve_read(desk_, link, *read);
+  } else if (letter.type == net::Fill::kType) {
+    if (const auto fill = wire::decode<net::Fill>(letter.body)) return serve_fill(desk_, requests_.writes(), link, *fill);
+  } else {
+    return pool_ != nullptr ? pool_->serve(link, letter) : invalid("it is in no cluster, or does not know this request");
+  }
+  return link.fail_for_good(invalid("the request is malformed"));
+}
+
+void Server::end_wait(RequestId request) {
+  const cluster::Desk::Lock lock = desk_.lock();
+  mailbox_.answer(request, wire::Number{});
+  mailbox_.flush();
 }
 
 void Server::hang_up() {
@@ -77,18 +120,16 @@ void Server::accept_clients() {
   }
   if (!client->valid()) return;
 
-  const SessionId id = ++last_session_;
-  Status admitted;
-  if (!listener_.admits(*client)) {
-    admitted =
-        fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
-  } else if (sessions_.size() >= kMaxSessions) {
-    admitted =
-        fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
-  } else {
-    admitted = poller_.add(*client, id * 2, EPOLLIN);
+  const Status admitted = listener_.admits(*client) ? Status() : fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
+  admit(++last_session_, wire::Stream(std::move(*client)), admitted);
+}
+
+void Server::admit(SessionId id, wire::Stream stream, Status admitted) {
+  if (admitted.ok() && sessions_.size() >= kMaxSessions) {
+    admitted = fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
   }
-  Session session{wire::Stream(std::move(*client))};
+  if (admitted.ok()) admitted = poller_.add(stream.socket(), id * 2, EPOLLIN);
+  Session session{std::move(stream)};
   if (admitted.ok()) {
     sessions_.emplace(id, std::move(session));
   } else {
@@ -103,15 +144,17 @@ void Server::on_socket(SessionId id, std::uint32_t events) {
   // A client that only closed its sending side still has its mappings, so only a hang-up counts.
   if ((events & (EPOLLHUP | EPOLLERR)) != 0) {
     // Its last words may end another client's lease.
-    if (session.reader && session.stream.receive()) serve_frames(id, session);
+    if (session.welcomed && session.stream.receive()) serve_frames(id, session);
     close(id, session);
     return;
   }
   if ((events & EPOLLIN) != 0 && !session.stream.receive()) {
+    if (is_on_network(id)) return close(id, session);
     dismiss(id, session, fail(Code::kUnavailable, "the client stopped sending"));
   }
   session.stream.flush();
   serve_frames(id, session);
+  if (session.dismissed && is_on_network(id)) return close(id, session);
   deliver(id, {});
 }
 
@@ -122,7 +165,7 @@ void Server::serve_frames(SessionId id, Session& session) {
     if (!frame) {
       if (!session.stream.oversized()) return;
       served = invalid("a frame exceeds {}", format_size(wire::kMaxBodyBytes));
-    } else if (!session.reader) {
+    } else if (!session.welcomed) {
       served = welcome(id, session, *frame);
     } else if (!requests_.handle(id, *frame)) {
       served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
@@ -136,12 +179,23 @@ Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello)
   if (hello.type != wire::Type::kHello || !greeting || greeting->magic != wire::kMagic) {
     return invalid("this is a Tiffin node, and the first frame is not a Tiffin client's");
   }
-  if (greeting->version != wire::kProtocolVersion) {
+  if (!is_on_network(id) && greeting->version != wire::kProtocolVersion) {
     return fail(Code::kUnavailable,
                 "the client speaks protocol version {} and the node (Tiffin {}) speaks version {}; "
                 "install the same release on both",
                 greeting->version, TIFFIN_VERSION, wire::kProtocolVersion);
   }
+  session.welcomed = true;
+  wire::Welcome welcome{.capacity = store_.capacity(), .pooled = pool_ != nullptr, .session = id};
+  if (pool_ != nullptr && !is_on_network(id)) welcome.secret = identity_.secret;
+  if (is_on_network(id)) {
+    session.stream.queue(hello.id, welcome);
+    return {};
+  }
+  return share_memory(id, session, wire::frame_of(hello.id, welcome));
+}
+
+Status Server::share_memory(SessionId id, Session& session, std::string_view welcome) {
   const index::Writer& index = store_.index();
   const std::size_t table_size = index::ReaderTable::file_size(index.table().header().max_slots);
   TIFFIN_LET(table, SharedMemory::create("tiffin-reader", table_size, Access::kReadWrite));
@@ -153,7 +207,7 @@ Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello)
       arena_.file().get(), index.file().get(), table.file.get(), bell.fd().get()};
   session.reader = std::make_unique<index::ReaderTable>(std::move(table.mapping), std::move(bell));
   store_.attach(*session.reader);
-  session.stream.queue(hello.id, wire::Welcome{.capacity = store_.capacity()});
+  session.stream.queue_encoded(welcome);
   if (!session.stream.flush(descriptors) || session.stream.queued_bytes() > 0) {
     return errno_error("hand the shared memory to a client");
   }
@@ -162,7 +216,7 @@ Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello)
 
 void Server::dismiss(SessionId id, Session& session, const Error& reason) {
   if (std::exchange(session.dismissed, true)) return;
-  log_(fmt::format("client {} is dismissed: {}", id, reason.message));
+  log_(fmt::format("client {} is dismissed: {}", is_on_network(id) ? "on the network" : std::to_string(id), reason.message));
   requests_.dismiss(id);
   if (session.reader) session.reader->dismiss();
   session.stream.queue(0, wire::Refusal{reason.code, reason.message});
@@ -212,6 +266,8 @@ Stats Server::stats() const {
       {"pid", static_cast<std::uint64_t>(::getpid())},
       {"uptime_seconds", static_cast<std::uint64_t>(uptime.count())},
       {"clients", sessions_.size()},
+      {"network_address", identity_.address.empty() ? "none" : identity_.address},
+      {"sent_bytes", desk_.sent_bytes},
       {"memory_prefaulted_bytes", arena_.prefaulted_bytes()},
       {"memory_huge_page_bytes", arena_.huge_page_bytes()},
   };

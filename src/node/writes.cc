@@ -7,12 +7,6 @@ namespace tiffin::node {
 
 using wire::Outcome;
 
-store::PinRequest pin_request(const wire::PinSetting& setting) {
-  const auto longest =
-      static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxSoftPinTtl).count());
-  return {setting.pin, Clock::now() + std::chrono::milliseconds(std::min(setting.ttl_ms, longest))};
-}
-
 Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::string_view body) {
   TIFFIN_TRY(check(reserve));
   store_.hear_readers();
@@ -27,14 +21,25 @@ Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::str
   return {};
 }
 
-Status Writes::commit(RequestId request, const wire::Commit& commit) {
-  const auto taken = reservations_.extract({request.first, commit.reservation});
+Result<cluster::Put> Writes::take(RequestId reservation) {
+  const auto taken = reservations_.extract(reservation);
   if (taken.empty()) return invalid("the reservation has ended; reserve again");
-  const Reservation& reservation = taken.mapped();
+  const auto is_missing = [](Reservation::Filled filled) { return filled != Reservation::Filled::kYes; };
+  if (std::ranges::any_of(taken.mapped()->filled, is_missing)) {
+    return invalid("some values of the reservation have not arrived; reserve again");
+  }
+  return std::exchange(taken.mapped()->put, {});
+}
+
+std::shared_ptr<Reservation> Writes::find(RequestId reservation) const {
+  const auto found = reservations_.find(reservation);
+  return found != reservations_.end() ? found->second : nullptr;
+}
+
+Status Writes::commit(RequestId request, const wire::Commit& commit) {
+  TIFFIN_LET(put, take({request.first, commit.reservation}));
   wire::Outcomes reply;
-  for (const bool stored :
-       store_.commit(reservation.slots,
-                     {reservation.overwrite, reservation.atomic, pin_request(reservation.pin)})) {
+  for (const bool stored : store_.commit(put.slots, {put.overwrite, put.atomic, cluster::pin_request(put.pin)})) {
     reply.outcomes.push_back(stored ? Outcome::kYes : Outcome::kNo);
   }
   // A key's earlier value must be gone for good before its new one counts as stored.
@@ -42,18 +47,17 @@ Status Writes::commit(RequestId request, const wire::Commit& commit) {
   const auto replaces = [&](store::Slot slot) {
     return store_.is_stored(slot) && durability.at_risk(store_.index().table().key_of(slot));
   };
-  if (reservation.named && durability.any_at_risk() &&
-      std::ranges::any_of(reservation.slots, replaces)) {
+  if (put.kind == KeyKind::kNamed && durability.any_at_risk() && std::ranges::any_of(put.slots, replaces)) {
     store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
   } else {
     mailbox_.answer(request, reply);
   }
-  waits_.on_commit(reservation.slots);
+  waits_.on_commit(put.slots);
   return {};
 }
 
 void Writes::cancel(RequestId request) {
-  if (const auto taken = reservations_.extract(request)) abort(taken.mapped().slots);
+  reservations_.erase(request);
   unpark_if([&](const Parked& parked) { return parked.request == request; });
 }
 
@@ -63,10 +67,8 @@ void Writes::cancel_parked(SessionId session) {
 
 void Writes::end_session(SessionId session) {
   cancel_parked(session);
-  for (auto [next, end] = requests_of(reservations_, session); next != end;) {
-    abort(next->second.slots);
-    next = reservations_.erase(next);
-  }
+  const auto [first, end] = requests_of(reservations_, session);
+  reservations_.erase(first, end);
 }
 
 Time Writes::retry_parked(Time now) {
@@ -76,7 +78,9 @@ Time Writes::retry_parked(Time now) {
   unpark_if([&](const Parked& parked) { return try_answer(parked.request, parked.reserve); });
   // Attempts that fail get at most a fifth of the node's time.
   next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
-  return Time::max();
+  // Nothing tells of room on other nodes, or of a spill that stalls.
+  constexpr std::chrono::milliseconds kPoolInterval{25};
+  return pool_ != nullptr && !parked_.empty() ? now + kPoolInterval : Time::max();
 }
 
 // Clients check the same, key by key; this guards the node against those that do not.
@@ -84,6 +88,13 @@ Status Writes::check(const wire::Reserve& reserve) const {
   TIFFIN_TRY(check_namespace(reserve.scope.space));
   const bool named = reserve.scope.kind == KeyKind::kNamed;
   if (!named && reserve.overwrite) return invalid("a block is immutable");
+  if (reserve.replicas < 1 || reserve.replicas > kMaxReplicas) return invalid("the number of replicas is not valid");
+  if (pool_ == nullptr && reserve.replicas > 1) {
+    return invalid("replicas is {}, but one node keeps one copy; give 1, or start a cluster", reserve.replicas);
+  }
+  if (const std::size_t nodes = reserve.replicas > 1 ? pool_->site().peers.view()->size() : 1; nodes < reserve.replicas) {
+    return fail(Code::kUnavailable, "replicas is {}, but the cluster has {} node(s); give fewer, or add a node", reserve.replicas, nodes);
+  }
   for (const wire::Reserve::Item& item : reserve.items) {
     TIFFIN_TRY(check_key(item.key));
     if (item.parent.size() > (named ? 0 : kMaxKeyBytes)) return invalid("the parent is not valid");
@@ -96,65 +107,80 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve) {
   const auto has_no_room = [](const auto& item) { return item.outcome == Outcome::kNoRoom; };
   wire::Grants grants{std::vector<wire::Grants::Item>(reserve.items.size())};
   std::vector<store::Slot> slots;
-  if (!reserve.atomic || group_may_fit(reserve)) grant(reserve, grants, slots);
+  const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
+  bool room_is_coming = pool_ != nullptr && group_bytes > 0 && pool_->spiller().holds_back(group_bytes, 0);
+  if (!room_is_coming && (!reserve.atomic || store_.may_fit(group_bytes))) room_is_coming = grant(reserve, grants, slots);
   if (reserve.atomic && std::ranges::any_of(grants.items, has_no_room)) {
     // Two groups that each kept a part could wait for one another.
     abort(std::exchange(slots, {}));
     std::ranges::fill(grants.items, wire::Grants::Item{});
   }
-  // Room that the disk is about to make is worth waiting for in any case.
-  const bool may_wait = reserve.wait || store_.disk().writes().backlog_bytes() > 0;
-  if (may_wait && !grants.items.empty() && std::ranges::all_of(grants.items, has_no_room))
-    return false;
+  if (!grants.items.empty() && std::ranges::all_of(grants.items, has_no_room)) {
+    // Room that is about to be made is worth waiting for in any case.
+    if (room_is_coming || store_.disk().writes().backlog_bytes() > 0) return false;
+    const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
+    const bool is_making_way = pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first);
+    if (is_making_way || reserve.wait) return false;
+  }
 
   if (!slots.empty()) {
-    Reservation& reservation = reservations_[request];
-    abort(reservation.slots);  // Only a faulty client uses an id twice.
-    reservation = {std::move(slots), reserve.pin, reserve.overwrite, reserve.atomic,
-                   reserve.scope.kind == KeyKind::kNamed};
+    cluster::Put put{std::string(reserve.scope.space), reserve.scope.kind, std::move(slots), reserve.pin,
+                     reserve.overwrite, reserve.atomic, reserve.wait, reserve.replicas};
+    reservations_[request] = std::make_shared<Reservation>(store_, std::move(put), is_on_network(request.first));
   }
   mailbox_.answer(request, grants);
   return true;
 }
 
-void Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
+bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
                    std::vector<store::Slot>& slots) {
   // All at once: a prompt has a chain for each group, and none may grow at another's cost.
   store::Store::Spared parents(store_);
+  std::uint64_t ahead = 0;
   for (const wire::Reserve::Item& item : reserve.items) {
     if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
+    ahead += item.size;
   }
   std::uint64_t too_large = store_.disk().writes().is_backlog_full() ? 0 : store_.capacity() + 1;
+  bool held_back = false;
   // A later write of the same key, or a later block of a chain, may not overtake one that waits.
   std::unordered_set<std::string_view> put_off;
   for (std::size_t position = 0; position < reserve.items.size(); ++position) {
     const wire::Reserve::Item& item = reserve.items[position];
-    if (!reserve.overwrite && store_.touch(reserve.scope, item.key)) {
+    ahead -= item.size;
+    if (has_value(reserve, item.key) && store_.touch(reserve.scope, item.key)) {
       grants.items[position].outcome = Outcome::kNo;
       continue;
     }
     const bool starved = reserve.starved || !put_off.empty();
     if (item.size < too_large && !put_off.contains(item.key) && (item.parent.empty() || !starved)) {
-      const store::Slot slot = store_.reserve(reserve.scope, item.key, item.parent, item.size);
+      const bool spills = pool_ != nullptr && !reserve.atomic && pool_->spiller().holds_back(item.size, ahead);
+      const store::Slot slot = spills ? store::kNoSlot : store_.reserve(reserve.scope, item.key, item.parent, item.size);
       if (slot != store::kNoSlot) {
         slots.push_back(slot);
         grants.items[position] = {Outcome::kYes, store_.offset_of(slot)};
         continue;
       }
+      held_back = held_back || spills;
       too_large = item.size;
     }
     put_off.insert(item.key);
   }
+  return held_back;
 }
 
-bool Writes::group_may_fit(const wire::Reserve& reserve) {
+// A node that is cut off cannot tell, and leaves it to the commit.
+bool Writes::has_value(const wire::Reserve& reserve, std::string_view key) {
+  return !reserve.overwrite && store_.contains(reserve.scope, key) &&
+         (reserve.scope.kind == KeyKind::kBlock || desk_.names_are_valid());
+}
+
+std::uint64_t Writes::footprint_of(const wire::Reserve& reserve) {
   std::uint64_t bytes = 0;
   for (const wire::Reserve::Item& item : reserve.items) {
-    if (reserve.overwrite || !store_.contains(reserve.scope, item.key)) {
-      bytes += footprint(item.size);
-    }
+    if (!has_value(reserve, item.key)) bytes += footprint(item.size);
   }
-  return store_.may_fit(bytes);
+  return bytes;
 }
 
 void Writes::abort(const std::vector<store::Slot>& slots) {

@@ -10,26 +10,31 @@
 #include <string>
 #include <vector>
 
+#include "cluster/pool.h"
 #include "node/mailbox.h"
+#include "node/reservation.h"
 #include "node/waits.h"
 #include "store/store.h"
 #include "wire/messages.h"
 
 namespace tiffin::node {
 
-store::PinRequest pin_request(const wire::PinSetting& setting);
-
 class Writes {
  public:
   static constexpr std::size_t kMaxParkedBytes = 64 * kMiB;
   static constexpr std::size_t kMaxParked = 4096;
 
-  Writes(store::Store& store, Waits& waits, Mailbox& mailbox)
-      : store_(store), waits_(waits), mailbox_(mailbox) {}
+  // `pool` is null on a lone node.
+  Writes(cluster::Desk& desk, cluster::Pool* pool, Waits& waits, Mailbox& mailbox)
+      : desk_(desk), store_(desk.store()), pool_(pool), waits_(waits), mailbox_(mailbox) {}
 
   // `body` is the encoded request, which is kept if it has to wait.
   Status reserve(RequestId request, const wire::Reserve& reserve, std::string_view body);
   Status commit(RequestId request, const wire::Commit& commit);
+  // Ends a reservation that is filled, and hands its slots to the caller.
+  Result<cluster::Put> take(RequestId reservation);
+  // Null if there is none.
+  std::shared_ptr<Reservation> find(RequestId reservation) const;
   void cancel(RequestId request);
   void cancel_parked(SessionId session);
   void end_session(SessionId session);
@@ -39,13 +44,6 @@ class Writes {
   std::size_t parked_count() const { return parked_.size(); }
 
  private:
-  struct Reservation {
-    std::vector<store::Slot> slots;
-    wire::PinSetting pin;
-    bool overwrite;
-    bool atomic;
-    bool named;
-  };
   struct Parked {
     RequestId request;
     wire::Reserve reserve;  // Points into `body`.
@@ -54,15 +52,19 @@ class Writes {
 
   Status check(const wire::Reserve& reserve) const;
   bool try_answer(RequestId request, const wire::Reserve& reserve);
-  void grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots);
-  bool group_may_fit(const wire::Reserve& reserve);
+  // True if a spill is about to make room for what was not granted.
+  bool grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots);
+  bool has_value(const wire::Reserve& reserve, std::string_view key);
+  std::uint64_t footprint_of(const wire::Reserve& reserve);
   void abort(const std::vector<store::Slot>& slots);
   void unpark_if(const std::function<bool(const Parked&)>& condition);
 
+  cluster::Desk& desk_;
   store::Store& store_;
+  cluster::Pool* pool_;
   Waits& waits_;
   Mailbox& mailbox_;
-  std::map<RequestId, Reservation> reservations_;
+  std::map<RequestId, std::shared_ptr<Reservation>> reservations_;
   std::list<Parked> parked_;  // Oldest first.
   std::size_t parked_bytes_ = 0;
   Time next_retry_;

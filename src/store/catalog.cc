@@ -225,6 +225,7 @@ void Catalog::withdraw(Slot slot) {
     return;
   }
   observer_.on_copy_unwanted(slot);
+  if (on_departure_) on_departure_(slot);
   if (object.pin != Pin::kNone) set_pin(slot, {});
   set_kept(slot, false);
   if (object.in_memory()) memory_policy_->forget(slot);

@@ -34,6 +34,12 @@ enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlacehol
 
 enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
 
+// What a cluster knows of a value. It follows the value to other nodes and to the disk.
+struct Stamp {
+  std::uint64_t version = 0;  // Orders the values of a named key. 0 outside a cluster.
+  std::uint8_t replicas = 1;
+};
+
 struct Object {
   bool in_memory() const { return extent != memory::kNoExtent && !loading; }
 
@@ -43,10 +49,13 @@ struct Object {
   DiskCopy copy = DiskCopy::kNone;
   bool loading = false;  // From the disk, into `extent`.
   bool counted_as_kept = false;
+  bool grouped = false;  // Put atomically with others.
+  std::uint8_t replicas = 1;
   SpaceId space = kNoSpace;
   memory::ExtentId extent = memory::kNoExtent;
   AnchorId anchor = kNoAnchor;
   AnchorId parent = kNoAnchor;
+  std::uint64_t version = 0;
 };
 
 struct PinRequest {
@@ -88,6 +97,7 @@ class Catalog {
   }
   std::string key_of(Slot slot) const { return index_.table().key_of(slot); }
   std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
+  Slot highest_slot() const { return index_.highest_slot(); }
   // An object, a placeholder or kNoSlot.
   Slot parent_of(Slot slot) const;
   std::string parent_key_of(Slot slot) const;
@@ -101,10 +111,18 @@ class Catalog {
   // Takes `extent`. An empty `parent` is none.
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, memory::ExtentId extent);
+  // For a reserved object, or one that is being restored.
+  void set_stamp(Slot slot, Stamp stamp, bool grouped) {
+    objects_[slot].version = stamp.version;
+    objects_[slot].replicas = stamp.replicas;
+    objects_[slot].grouped = grouped;
+  }
   // Ends the reservation either way. False if the key has a value and `overwrite` is not set.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);
   void unlink(Slot slot);
+  // `listener` is told of each stored object that stops being so.
+  void on_departure(std::function<void(Slot)> listener) { on_departure_ = std::move(listener); }
   // Frees the retired objects whose readers have left.
   void collect_retired();
   // The value's bytes are now in `extent`. Its entry must be locked.
@@ -133,6 +151,9 @@ class Catalog {
   AnchorId add_lease(Slot slot);
   void remove_lease(AnchorId id);
   bool is_leased(Slot slot) const;
+  std::uint32_t children_of(Slot slot) const {
+    return objects_[slot].anchor != kNoAnchor ? anchors_[objects_[slot].anchor].children : 0;
+  }
 
   // Tells the policies whether, and how readily, the object may be evicted; and of a use.
   void rank(Slot slot);
@@ -175,6 +196,7 @@ class Catalog {
   std::unique_ptr<EvictionPolicy> memory_policy_;
   std::unique_ptr<EvictionPolicy> disk_policy_;
   Observer& observer_;
+  std::function<void(Slot)> on_departure_;
   Spaces spaces_;
   ChunkedArray<Object> objects_;
   Slab<Anchor> anchors_;

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "store/restore.h"
-
 namespace tiffin::store {
 
 DiskTier::DiskTier(Catalog& catalog, Evictor& evictor, std::uint64_t memory_bytes)
@@ -47,7 +45,7 @@ Status DiskTier::open(const NodeOptions& options) {
   const auto log = [&](const std::string& line) {
     if (options.log) options.log(line);
   };
-  return restore({catalog_, ledger_, evictor_, writes_, drives_, sync, log}, std::move(surveys));
+  return restore({catalog_, ledger_, evictor_, writes_, drives_, sync, log, options.network.is_pooled(), lineage_}, std::move(surveys));
 }
 
 Status DiskTier::close() {
@@ -133,6 +131,18 @@ std::vector<std::string> DiskTier::payload_paths() const {
   return paths;
 }
 
+std::uint64_t DiskTier::capacity_bytes() const {
+  std::uint64_t total = 0;
+  for (const auto& drive : drives_) total += drive->options().size_bytes;
+  return total;
+}
+
+std::uint64_t DiskTier::used_bytes() const {
+  std::uint64_t total = 0;
+  for (const auto& drive : drives_) total += drive->space().used_bytes();
+  return total;
+}
+
 Stats DiskTier::stats() const {
   const auto sum = [&](auto figure) {
     std::uint64_t total = 0;
@@ -146,9 +156,8 @@ Stats DiskTier::stats() const {
   return {
       {"disk_io", exists() ? methods : "none"},
       {"disk_objects", ledger_.recorded_objects()},
-      {"disk_capacity_bytes",
-       sum([](const disk::Drive& drive) { return drive.options().size_bytes; })},
-      {"disk_used_bytes", sum([](const disk::Drive& drive) { return drive.space().used_bytes(); })},
+      {"disk_capacity_bytes", capacity_bytes()},
+      {"disk_used_bytes", used_bytes()},
       {"disk_backlog_bytes", writes_.backlog_bytes()},
       {"disk_operations", sum(&disk::Drive::operations)},
       {"disk_read_bytes", sum(&disk::Drive::read_bytes)},

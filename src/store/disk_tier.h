@@ -6,6 +6,7 @@
 #include <span>
 
 #include "store/loader.h"
+#include "store/restore.h"
 #include "store/write_behind.h"
 #include "tiffin/node.h"
 
@@ -24,6 +25,9 @@ class DiskTier final : public Catalog::Observer {
   Status close();
 
   bool exists() const { return !drives_.empty(); }
+  const Lineage& lineage() const { return lineage_; }
+  std::uint64_t capacity_bytes() const;
+  std::uint64_t used_bytes() const;
   // Rings when advance() has something to do. Clear it first.
   const Bell& bell() const { return bell_; }
   // Takes in finished I/O; then starts more, and returns when to call again.
@@ -76,6 +80,7 @@ class DiskTier final : public Catalog::Observer {
   Ledger ledger_;
   WriteBehind writes_;
   Loader loader_;
+  Lineage lineage_;
   std::uint64_t damaged_at_start_ = 0;
   std::uint64_t errors_reported_ = 0;
 };

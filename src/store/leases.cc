@@ -2,9 +2,19 @@
 
 namespace tiffin::store {
 
+Time Leases::end_of(std::uint64_t ttl_ms) {
+  const auto longest = static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxLeaseTtl).count());
+  return Clock::now() + std::chrono::milliseconds(std::min(ttl_ms, longest));
+}
+
+Error Leases::at_bound() {
+  return fail(Code::kUnavailable, "the node is at its bound of {} leases or {} leased keys; release some",
+              kMaxLeases, kMaxLeasedKeys);
+}
+
 LeaseId Leases::open(Origin origin, Time until, std::size_t keys) {
   if (leased_keys_ + keys > kMaxLeasedKeys) return LeaseId::kNone;
-  if (const auto known = by_origin_.find(origin); known != by_origin_.end()) return known->second;
+  if (const LeaseId known = find(origin); known != LeaseId::kNone) return known;
   if (leases_.size() >= kMaxLeases) return LeaseId::kNone;
   const LeaseId id{next_id_++};
   leases_.emplace(id, Lease{origin, until, {}});
@@ -44,7 +54,7 @@ void Leases::end(LeaseId id) {
 }
 
 void Leases::end(Origin origin) {
-  if (const auto known = by_origin_.find(origin); known != by_origin_.end()) end(known->second);
+  end(find(origin));
 }
 
 void Leases::end_all_of(std::uint64_t owner) {

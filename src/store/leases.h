@@ -23,8 +23,15 @@ class Leases {
   // Ids count up from `first_id`, which keeps an id of an earlier node from naming a lease here.
   Leases(Catalog& catalog, std::uint64_t first_id) : catalog_(catalog), next_id_(first_id) {}
 
+  static Time end_of(std::uint64_t ttl_ms);
+  static Error at_bound();
+
   // Finds or begins the lease of `origin`, with room for `keys` more. kNone at a bound.
   LeaseId open(Origin origin, Time until, std::size_t keys);
+  LeaseId find(Origin origin) const {
+    const auto known = by_origin_.find(origin);
+    return known != by_origin_.end() ? known->second : LeaseId::kNone;
+  }
   void add(LeaseId id, Slot slot);
 
   // All of these ignore a lease that has ended.

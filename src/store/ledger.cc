@@ -31,7 +31,7 @@ void Ledger::begin_group(std::span<const Slot> slots) {
 bool Ledger::place(Slot slot, std::size_t drive) {
   if (!record_space(catalog_[slot].space, drive)) return false;
   const auto place = drives_[drive]->space().allocate(
-      catalog_.size_of(slot), catalog_.key_size_of(slot), catalog_.parent_key_of(slot).size());
+      catalog_.size_of(slot), catalog_.key_size_of(slot), tail_of(slot).size());
   if (!place) return false;
   (*this)[slot].place = *place;
   (*this)[slot].drive = static_cast<std::uint8_t>(drive);
@@ -56,7 +56,7 @@ void Ledger::record(Slot slot) {
   // A parent can be forgotten after place(), but never gained, so the record still fits.
   drive.scribe().write(drive.space().record_of(copy.place).offset,
                        disk::encode(head, drive.space().pieces(copy.place, head.size),
-                                    catalog_.key_of(slot), catalog_.parent_key_of(slot)));
+                                    catalog_.key_of(slot), tail_of(slot)));
   copy.recorded = true;
   ++recorded_objects_;
   count_in_group(copy.group);
@@ -150,9 +150,16 @@ Ledger::SpaceRecords& Ledger::records_of(SpaceId space) {
   return records->second;
 }
 
+std::string Ledger::tail_of(Slot slot) const {
+  const Object& object = catalog_[slot];
+  if (object.kind == KeyKind::kBlock || object.version == 0) return catalog_.parent_key_of(slot);
+  return {reinterpret_cast<const char*>(&object.version), sizeof object.version};
+}
+
 disk::RecordState Ledger::state_of(Slot slot) {
   disk::RecordState state{.pin = catalog_[slot].pin,
-                          .sealed = !unsealed_.contains(copies_[slot].group)};
+                          .sealed = !unsealed_.contains(copies_[slot].group),
+.extra_copies = static_cast<std::uint8_t>(catalog_[slot].replicas - 1)};
   if (state.pin == Pin::kSoft) {
     const auto left = std::chrono::ceil<milliseconds>(catalog_.soft_until(slot) - Clock::now());
     state.soft_until_ms = static_cast<std::uint64_t>((since_1970() + left).count());

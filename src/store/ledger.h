@@ -67,6 +67,7 @@ class Ledger {
   };
 
   SpaceRecords& records_of(SpaceId space);
+  std::string tail_of(Slot slot) const;
   disk::RecordState state_of(Slot slot);
   void count_in_group(std::uint64_t id);
   void seal(std::uint64_t id);

@@ -17,6 +17,14 @@ using disk::Survey;
 bool is_object(const Record& record) { return record.head().type == RecordType::kObject; }
 bool is_hard_pinned(const Record& record) { return record.head().state.pin == Pin::kHard; }
 
+Stamp stamp_of(const Record& record) {
+  Stamp stamp{.replicas = static_cast<std::uint8_t>(record.head().state.extra_copies + 1)};
+  if (record.head().kind == KeyKind::kNamed) {
+    record.parent().copy(reinterpret_cast<char*>(&stamp.version), sizeof stamp.version);
+  }
+  return stamp;
+}
+
 class Restorer {
  public:
   Restorer(const RestoreContext& context, std::vector<Survey> surveys)
@@ -36,9 +44,7 @@ class Restorer {
       }
     }
     TIFFIN_TRY(context_.sync());
-    const std::uint64_t run = random_word() | 1U;
-    for (const auto& drive : drives_) drive->stamp(latest.run_count, latest.run, run);
-    for (const auto& drive : drives_) drive->stamp(latest.run_count + 1, run, run);
+    stamp_drives(latest);
 
     TIFFIN_TRY(admit_objects());
     adopt_namespaces();
@@ -71,6 +77,16 @@ class Restorer {
         context_.ledger.skip_versions_to(std::max({head.version, head.epoch, head.group}));
       }
     }
+  }
+
+  void stamp_drives(const disk::Header& latest) const {
+    const std::uint64_t run = random_word() | 1U;
+    const bool is_newcomer = context_.pooled && latest.identity == 0;
+    const auto identity =
+        is_newcomer ? static_cast<std::uint32_t>(random_word() | 1U) : latest.identity;
+    for (const auto& drive : drives_) drive->stamp(identity, latest.run_count, latest.run, run);
+    for (const auto& drive : drives_) drive->stamp(identity, latest.run_count + 1, run, run);
+    context_.lineage = {identity, is_newcomer, latest.run, run};
   }
 
   // Such a drive has missed removals. Returns the stamp of those that have not.
@@ -185,7 +201,8 @@ class Restorer {
   Status admit(std::size_t drive, const Record& record, const disk::Place& place) {
     const disk::RecordHead& head = record.head();
     const Scope scope{names_.at(head.epoch), head.kind};
-    while (!context_.catalog.has_entries_for(scope, record.key(), record.parent())) {
+    const std::string_view parent = head.kind == KeyKind::kBlock ? record.parent() : "";
+    while (!context_.catalog.has_entries_for(scope, record.key(), parent)) {
       if (context_.evictor.evict_from_disk()) continue;
       if (is_hard_pinned(record)) {
         return invalid(
@@ -196,8 +213,8 @@ class Restorer {
       drives_[drive]->space().release_payload(place, head.size);
       return {};
     }
-    const Slot slot = context_.catalog.restore(scope, record.key(), record.parent(), head.size,
-                                               pin_of(head.state));
+    const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size, pin_of(head.state));
+    context_.catalog.set_stamp(slot, stamp_of(record), head.group != 0);
     const bool stray = is_stray(drive, record);
     context_.ledger.adopt(
         slot, {head.version, head.payload_sum, head.group, stray ? disk::Place{} : place,

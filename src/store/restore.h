@@ -9,6 +9,14 @@
 
 namespace tiffin::store {
 
+// How the drives tell a cluster who they are, and that nothing happened to them unseen.
+struct Lineage {
+  std::uint32_t identity = 0;  // 0 if they have never been in one.
+  bool is_newcomer = false;    // The identity is from this start.
+  std::uint64_t previous_run = 0;
+  std::uint64_t run = 0;
+};
+
 struct RestoreContext {
   Catalog& catalog;
   Ledger& ledger;
@@ -17,6 +25,8 @@ struct RestoreContext {
   const Drives& drives;
   std::function<Status()> sync;
   std::function<void(const std::string&)> log;
+  bool pooled;
+  Lineage& lineage;
 };
 
 // `surveys` has one for each drive. Fails rather than lose a hard-pinned object to a smaller size.

@@ -55,6 +55,13 @@ Store::Spared::~Spared() {
   for (const AnchorId anchor : anchors_) catalog_.remove_child(anchor);
 }
 
+bool Store::has_free(std::uint64_t bytes) {
+  while (free_bytes() < bytes) {
+    if (!evictor_.reclaim_invalid()) return false;
+  }
+  return true;
+}
+
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                     std::uint64_t size) {
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
@@ -127,21 +134,29 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
 bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) {
-    ++lease_counts_.misses;
+    ++counted_here_.misses;
     return false;
   }
-  lease_counts_ += {.hits = 1,
+  counted_here_ += {.hits = 1,
                     .hit_bytes = catalog_.size_of(slot),
                     .disk_hits = catalog_[slot].in_memory() ? 0U : 1U};
-  if (read_ahead) disk_.loader().read_ahead(slot);
-  catalog_.touch(slot);
-  leases_.add(id, slot);
+  lease(id, slot, read_ahead);
   return true;
 }
 
-void Store::end_lease(LeaseId id, const Scope& scope, std::string_view key) {
-  const Slot slot = catalog_.find(scope, key);
-  if (slot != kNoSlot) leases_.end_key(id, slot);
+void Store::lease(LeaseId id, Slot slot, bool read_ahead) {
+  if (read_ahead) disk_.loader().read_ahead(slot);
+  catalog_.touch(slot);
+  leases_.add(id, slot);
+}
+
+void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::string_view> keys) {
+  if (keys.empty()) return leases_.end(id);
+  for (const std::string_view key : keys) {
+    const Slot slot = catalog_.find(scope, key);
+    if (slot != kNoSlot) leases_.end_key(id, slot);
+  }
+  leases_.end_if_empty(id);
 }
 
 std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
@@ -173,7 +188,7 @@ Time Store::maintain(Time now) {
 
 Stats Store::stats() const {
   index::ReadCounts reads = readers_.counts();
-  reads += lease_counts_;
+  reads += counted_here_;
   const Occupancy& occupancy = catalog_.occupancy();
   Stats stats{
       {"objects", catalog_.spaces().visible_objects()},

@@ -50,6 +50,7 @@ class Store {
   Store& operator=(const Store&) = delete;
 
   const index::Writer& index() const { return index_; }
+  Catalog& catalog() { return catalog_; }
   std::uint64_t capacity() const { return allocator_.capacity(); }
   std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
 
@@ -67,6 +68,8 @@ class Store {
 
   // False if values of this total footprint cannot all be reserved now.
   bool may_fit(std::uint64_t bytes) { return evictor_.worth_evicting_for(bytes); }
+  // Whether such a reservation needs no eviction, but of what was invalidated.
+  bool has_free(std::uint64_t bytes);
   // Evicts as needed, so spare the parent first. kNoSlot while too much is held. `size` is 1 to
   // capacity().
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
@@ -88,9 +91,12 @@ class Store {
               std::function<void(const std::vector<bool>&)> then);
 
   Leases& leases() { return leases_; }
-  // Counts a hit or a miss.
+  void count(const index::ReadCounts& counts) { counted_here_ += counts; }
+  // The first counts a hit or a miss.
   bool lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead = true);
-  void end_lease(LeaseId id, const Scope& scope, std::string_view key);
+  void lease(LeaseId id, Slot slot, bool read_ahead);
+  // With no keys, ends the whole lease.
+  void end_lease(LeaseId id, const Scope& scope, std::span<const std::string_view> keys);
 
   // Appends a bounded part of the listing. Start with cursor 0, which is also returned at the end.
   std::uint32_t list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
@@ -110,7 +116,7 @@ class Store {
   Evictor evictor_;
   DiskTier disk_;
   Leases leases_;
-  index::ReadCounts lease_counts_;
+  index::ReadCounts counted_here_;
   std::uint64_t puts_ = 0;
   std::uint64_t put_bytes_ = 0;
   std::uint64_t removes_ = 0;

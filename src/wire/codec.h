@@ -36,6 +36,11 @@ struct Frame {
   std::string_view body;
 };
 
+// Stands among a message's fields, before some that an older sender lacks. They keep their defaults
+// if the message ends here.
+struct Added {};
+inline constexpr Added kAdded;
+
 template <class T>
 concept Scalar = std::is_integral_v<T> || std::is_enum_v<T>;
 
@@ -53,6 +58,8 @@ class Encoder {
   void put(const T& value) {
     out_.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
+
+  void put(Added /*mark*/) {}
 
   void put(std::string_view text) {
     put(static_cast<std::uint32_t>(text.size()));
@@ -81,7 +88,7 @@ class Decoder {
 
   template <class... Fields>
   void operator()(Fields&... fields) {
-    (get(fields), ...);
+    ((ended_ ? void() : get(fields)), ...);
   }
 
   bool ok() const { return ok_; }
@@ -100,6 +107,8 @@ class Decoder {
     const std::string_view bytes = take(sizeof value);
     if (ok_) std::memcpy(&value, bytes.data(), bytes.size());
   }
+
+  void get(Added /*mark*/) { ended_ = in_.empty(); }
 
   void get(bool& value) {
     std::uint8_t byte = 0;
@@ -146,6 +155,7 @@ class Decoder {
 
   std::string_view in_;
   bool ok_ = true;
+  bool ended_ = false;
 };
 
 template <class Message>
@@ -157,6 +167,13 @@ void append_frame(std::string& out, std::uint64_t id, const Message& message) {
   const auto body_bytes = static_cast<std::uint32_t>(out.size() - start - sizeof(FrameHeader));
   const FrameHeader header{body_bytes, Message::kType, id};
   std::memcpy(&out[start], &header, sizeof header);
+}
+
+template <class Message>
+std::string frame_of(std::uint64_t id, const Message& message) {
+  std::string frame;
+  append_frame(frame, id, message);
+  return frame;
 }
 
 // Bytes after the last known field are ignored, so that a message can grow.

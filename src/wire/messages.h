@@ -2,25 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/key.h"
-#include "tiffin/types.h"
-#include "wire/codec.h"
-
-#define TIFFIN_FIELDS(...)                                          \
-  template <class Self, class Visitor>                              \
-  static void fields([[maybe_unused]] Self& self, Visitor& visit) { \
-    visit(__VA_ARGS__);                                             \
-  }
+#include "wire/fields.h"
 
 namespace tiffin::wire {
 
-// Covers these messages and the layout of the shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 2;
+// Covers the layout of the shared memory, so a client on the network need not match it.
+inline constexpr std::uint32_t kProtocolVersion = 3;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 enum class Type : std::uint32_t {
@@ -45,6 +37,10 @@ enum class Type : std::uint32_t {
   kDemote,
   kFlush,
   kLocate,
+  kFind,
+  kCount,
+  kListNodes,
+  kDrain,
 
   kParked = 64,
   kGrants,
@@ -53,17 +49,13 @@ enum class Type : std::uint32_t {
   kListing,
   kStats,
   kPlaces,
+  kWhereabouts,
+  kNodeList,
+  kDrainState,
+  kProgress,
 };
 
-enum class Outcome : std::uint8_t { kNo, kYes, kLeased, kNoRoom };
-
-constexpr Outcome wire_limit(Outcome, const Decoder&) { return Outcome::kNoRoom; }
-constexpr Pin wire_limit(Pin, const Decoder&) { return Pin::kHard; }
-constexpr KeyKind wire_limit(KeyKind, const Decoder&) { return KeyKind::kBlock; }
-constexpr Code wire_limit(Code, const Decoder&) { return Code::kCancelled; }
-constexpr LeaseId wire_limit(LeaseId, const Decoder&) {
-  return LeaseId{std::numeric_limits<std::uint64_t>::max()};
-}
+// A request with a `budget_ms` may involve other nodes, which are waited for that long.
 
 struct Hello {
   static constexpr Type kType = Type::kHello;
@@ -72,13 +64,16 @@ struct Hello {
   TIFFIN_FIELDS(self.magic, self.version)
 };
 
-// Comes with four descriptors: the arena, the index, the reader's table and its bell.
+// On a Unix socket it comes with four descriptors: the arena, the index, the reader's table and its bell.
 struct Welcome {
   static constexpr Type kType = Type::kWelcome;
   static constexpr std::size_t kDescriptors = 4;
   std::uint32_t version = kProtocolVersion;
   std::uint64_t capacity = 0;
-  TIFFIN_FIELDS(self.version, self.capacity)
+  bool pooled = false;        // The node is one of a cluster.
+  std::uint64_t session = 0;  // Names this connection in a Fill.
+  std::string secret;         // Admits a local client to the other nodes.
+  TIFFIN_FIELDS(self.version, self.capacity, kAdded, self.pooled, self.session, self.secret)
 };
 
 // May answer any request.
@@ -131,6 +126,14 @@ struct Parked {
   TIFFIN_FIELDS()
 };
 
+// Says that the node has spent this long on moving a request's payload, which the request's
+// deadline is not charged for. Its answer follows.
+struct Progress {
+  static constexpr Type kType = Type::kProgress;
+  std::uint32_t credit_ms = 0;
+  TIFFIN_FIELDS(self.credit_ms)
+};
+
 // The frame's id names the reservation.
 struct Reserve {
   static constexpr Type kType = Type::kReserve;
@@ -148,8 +151,9 @@ struct Reserve {
   bool wait = false;     // Park if no item can be answered.
   bool starved = false;  // An earlier block found no room, so none that has a parent is taken.
   std::vector<Item> items;
+  std::uint8_t replicas = 1;
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
-                self.starved, self.items)
+                self.starved, self.items, kAdded, self.replicas)
 };
 
 // Answered with an outcome for each item that was granted.
@@ -157,7 +161,8 @@ struct Commit {
   static constexpr Type kType = Type::kCommit;
   using Reply = Outcomes;
   std::uint64_t reservation = 0;
-  TIFFIN_FIELDS(self.reservation)
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.reservation, kAdded, self.budget_ms)
 };
 
 // Ends whatever an earlier request holds or waits for. Has no answer.
@@ -172,7 +177,8 @@ struct Remove {
   using Reply = Outcomes;
   Keys keys;
   bool force = false;
-  TIFFIN_FIELDS(self.keys, self.force)
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.force, kAdded, self.budget_ms)
 };
 
 struct SetPin {
@@ -180,7 +186,8 @@ struct SetPin {
   using Reply = Outcomes;
   Keys keys;
   PinSetting pin;
-  TIFFIN_FIELDS(self.keys, self.pin)
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.pin, kAdded, self.budget_ms)
 };
 
 // Requests with the same `origin`, an id of the client's, add to one lease.
@@ -191,7 +198,8 @@ struct Lease {
   std::uint64_t origin = 0;
   std::uint64_t ttl_ms = 0;
   bool read_ahead = true;
-  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms, self.read_ahead)
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms, self.read_ahead, kAdded, self.budget_ms)
 };
 
 // With no keys, ends the whole lease.
@@ -216,7 +224,8 @@ struct Invalidate {
   static constexpr Type kType = Type::kInvalidate;
   using Reply = Number;
   std::string_view space;
-  TIFFIN_FIELDS(self.space)
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.space, kAdded, self.budget_ms)
 };
 
 // Names entries of the index that the client holds. Answered when at least one has arrived from the
@@ -271,7 +280,8 @@ struct Demote {
 struct Flush {
   static constexpr Type kType = Type::kFlush;
   using Reply = Number;
-  TIFFIN_FIELDS()
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(kAdded, self.budget_ms)
 };
 
 struct Listing {
@@ -281,7 +291,8 @@ struct Listing {
   };
   std::vector<Item> items;
   std::uint32_t cursor = 0;
-  TIFFIN_FIELDS(self.items, self.cursor)
+  std::string node;  // In a cluster, the one that the cursor belongs to. Empty at the end.
+  TIFFIN_FIELDS(self.items, self.cursor, kAdded, self.node)
 };
 
 struct List {
@@ -290,7 +301,10 @@ struct List {
   Scope scope;
   std::string_view prefix;
   std::uint32_t cursor = 0;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor)
+  std::string node;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor, kAdded, self.node,
+ self.budget_ms)
 };
 
 struct StatsReply {
@@ -312,6 +326,65 @@ struct GetStats {
   TIFFIN_FIELDS()
 };
 
-}  // namespace tiffin::wire
+struct Whereabouts {
+  static constexpr Type kType = Type::kWhereabouts;
+  struct Item {
+    std::uint64_t size = 0;
+    std::vector<std::uint16_t> holders;  // Positions in `nodes`, best first. None: absent.
+    TIFFIN_FIELDS(self.size, self.holders)
+  };
+  std::vector<std::string> nodes;  // HOST:PORT. The first is the one that answers.
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.nodes, self.items)
+};
 
-#undef TIFFIN_FIELDS
+// Asks which nodes have these keys.
+struct Find {
+  static constexpr Type kType = Type::kFind;
+  using Reply = Whereabouts;
+  Keys keys;
+  bool verify = false;  // Ask the holders too. A client that goes on to read finds out by itself.
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms)
+};
+
+// The reads of a client that shares no memory with the node. Has no answer.
+struct Count {
+  static constexpr Type kType = Type::kCount;
+  std::uint64_t hits = 0;
+  std::uint64_t misses = 0;
+  std::uint64_t hit_bytes = 0;
+  TIFFIN_FIELDS(self.hits, self.misses, self.hit_bytes)
+};
+
+struct NodeList {
+  static constexpr Type kType = Type::kNodeList;
+  struct Item : NodeInfo {
+    TIFFIN_FIELDS(self.address, self.host, self.release, self.health, self.objects,
+                  self.memory_used_bytes, self.memory_capacity_bytes, self.disk_used_bytes,
+                  self.disk_capacity_bytes)
+  };
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+struct ListNodes {
+  static constexpr Type kType = Type::kListNodes;
+  using Reply = NodeList;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.budget_ms)
+};
+
+struct DrainState : DrainProgress {
+  static constexpr Type kType = Type::kDrainState;
+  TIFFIN_FIELDS(self.objects_left, self.objects_moved, self.bytes_moved, self.obstacle)
+};
+
+struct Drain {
+  static constexpr Type kType = Type::kDrain;
+  using Reply = DrainState;
+  bool on = true;
+  TIFFIN_FIELDS(self.on)
+};
+
+}  // namespace tiffin::wire

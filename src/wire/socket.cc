@@ -10,10 +10,8 @@ namespace tiffin::wire {
 Result<SocketAddress> SocketAddress::parse(std::string_view address) {
   SocketAddress parsed;
   if (address.find("://") != std::string_view::npos) {
-    return invalid(
-        "'{}' is a URL, and this version has no network transport; give the path of "
-        "a node's socket",
-        printable(address));
+    return invalid("'{}' is no socket's path; a node on the network is tcp://HOST:PORT",
+                   printable(address));
   }
   if (address.empty() || address.find('\0') != std::string_view::npos) {
     return invalid("'{}' is not an address; give the path of a node's socket", printable(address));

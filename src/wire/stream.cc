@@ -58,7 +58,7 @@ bool Stream::flush(std::span<const int> descriptors) {
     header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
     std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
   }
-  const ssize_t count = ::sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  const ssize_t count = cipher_ ? cipher_->send(unsent.iov_base, unsent.iov_len) : ::sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
   if (count < 0) return would_block();
 
   sent_ += static_cast<std::size_t>(count);
@@ -72,9 +72,14 @@ bool Stream::flush(std::span<const int> descriptors) {
 bool Stream::receive(std::vector<Fd>* descriptors) {
   make_space();
   const iovec space{&incoming_[received_], incoming_.size() - received_};
-  const ssize_t count = descriptors != nullptr
-                            ? receive_with_descriptors(socket_.get(), space, *descriptors)
-                            : ::recv(socket_.get(), space.iov_base, space.iov_len, MSG_DONTWAIT);
+  ssize_t count = 0;
+  if (cipher_) {
+    count = cipher_->receive(space.iov_base, space.iov_len);
+  } else if (descriptors != nullptr) {
+    count = receive_with_descriptors(socket_.get(), space, *descriptors);
+  } else {
+    count = ::recv(socket_.get(), space.iov_base, space.iov_len, MSG_DONTWAIT);
+  }
   if (count <= 0) return count < 0 && would_block();
   if (!oversized_) received_ += static_cast<std::size_t>(count);
   return true;

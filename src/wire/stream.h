@@ -1,7 +1,10 @@
 // Frames over a non-blocking socket. For one thread at a time.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,9 +15,18 @@
 
 namespace tiffin::wire {
 
+// Stands between a stream and its socket. Both calls behave as send and recv do on the socket.
+class Cipher {
+ public:
+  virtual ~Cipher() = default;
+  virtual ssize_t send(const void* bytes, std::size_t size) = 0;
+  virtual ssize_t receive(void* space, std::size_t size) = 0;
+};
+
 class Stream {
  public:
-  explicit Stream(Fd socket) : socket_(std::move(socket)) {}
+  explicit Stream(Fd socket, std::unique_ptr<Cipher> cipher = nullptr)
+      : socket_(std::move(socket)), cipher_(std::move(cipher)) {}
 
   const Fd& socket() const { return socket_; }
 
@@ -40,6 +52,7 @@ class Stream {
   void make_space();
 
   Fd socket_;
+  std::unique_ptr<Cipher> cipher_;
   std::string outgoing_;
   std::size_t sent_ = 0;
   std::vector<char> incoming_;

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -14,14 +15,15 @@ ROOT = Path(__file__).parents[2]
 
 
 class Node:
-    def __init__(self, address, *flags, **popen_options):
+    def __init__(self, address, *flags, prefix=(), **popen_options):
+        self.prefix = prefix
         self.address = str(address)
         self.flags = flags
         self.popen_options = popen_options
         self.start()
 
     def start(self):
-        command = [PROGRAM, "serve", "--socket", self.address, *map(str, self.flags)]
+        command = [*self.prefix, PROGRAM, "serve", "--socket", self.address, *map(str, self.flags)]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, text=True, **self.popen_options
         )
@@ -31,6 +33,10 @@ class Node:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait() == 0
 
     def pause(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -76,6 +82,31 @@ def python_process(script, *arguments):
             yield process
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def running(*loops):
+    """Repeats each function on a thread of its own, and raises what any of them raised."""
+    stop, failures = threading.Event(), []
+
+    def repeat(loop):
+        try:
+            while not stop.is_set():
+                loop()
+        except BaseException as failure:
+            failures.append(failure)
+
+    threads = [threading.Thread(target=repeat, args=(loop,)) for loop in loops]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    if failures:
+        raise failures[0]
 
 
 def eventually(condition):

@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 import tiffin
 from tiffin._options import size_in_bytes
-from tiffin.bench import admission, bandwidth, disk, latency, metadata
+from tiffin.bench import admission, bandwidth, cluster, disk, latency, metadata
 from tiffin.bench.figures import Figure, describe_machine, table
 
-_PARTS = ("bandwidth", "latency", "metadata", "admission", "disk", "model", "gpu", "vllm")
+_PARTS = ("bandwidth", "latency", "metadata", "admission", "disk", "cluster", "model", "gpu", "vllm")
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -20,7 +20,7 @@ def _parse_arguments() -> argparse.Namespace:
         description="Starts nodes of its own, and measures them from this process.",
     )
     parser.add_argument("--only", choices=_PARTS, action="append", help="run only this part")
-    parser.add_argument("--all", action="store_true", help="also the disk (needs fio) and a model")
+    parser.add_argument("--all", action="store_true", help="also disk (fio), cluster (etcd), model")
     parser.add_argument("--disk", default=".", help="a folder on the drive to measure (.)")
     parser.add_argument("--working-set", default="1GiB", help="the node's memory (1GiB)")
     parser.add_argument("--rounds", type=int, default=7, help="the median of this many (7)")
@@ -36,7 +36,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _measure(arguments: argparse.Namespace) -> list[Figure]:
-    parts = arguments.only or (_PARTS[:6] if arguments.all else _PARTS[:4])
+    parts = arguments.only or (_PARTS[:7] if arguments.all else _PARTS[:4])
     working_set = size_in_bytes(arguments.working_set, "--working-set")
     figures = []
     if "bandwidth" in parts:
@@ -50,6 +50,10 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
     if "disk" in parts:
         figures += disk.measure(arguments.program, arguments.disk, working_set, arguments.rounds)
         figures += disk.measure_start(arguments.program, arguments.disk, arguments.objects)
+    if "cluster" in parts:
+        figures += cluster.measure(arguments.program, working_set, arguments.rounds)
+        figures += cluster.measure_loss(arguments.program, arguments.objects)
+        figures += cluster.measure_placement()
     if "model" in parts:
         from tiffin.bench import model
 

@@ -19,7 +19,7 @@ from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
 
 MIB = 1 << 20
-BATCH_VALUES = 32
+BATCH_BYTES = 32 * MIB
 PAGE_BYTES = 16 << 10
 LAYERS = 32
 BLOCK_TOKENS = 16
@@ -62,19 +62,20 @@ class Memory:
 
 
 class Values:
-    """1 MiB values, 32 to a call."""
+    """Values of 1 MiB, or another size, 32 MiB to a call."""
 
     write_name, read_name = "put 1 MiB values", "get 1 MiB values"
 
-    def __init__(self, memory: Memory) -> None:
-        starts = range(0, memory.size, MIB)
+    def __init__(self, memory: Memory, size: int = MIB) -> None:
+        starts = range(0, memory.size, size)
+        count = BATCH_BYTES // size
         self._batches = [
             (
                 [f"value-{start}" for start in batch],
-                [memory.source[start : start + MIB] for start in batch],
-                [memory.target[start : start + MIB] for start in batch],
+                [memory.source[start : start + size] for start in batch],
+                [memory.target[start : start + size] for start in batch],
             )
-            for batch in (starts[n : n + BATCH_VALUES] for n in range(0, len(starts), BATCH_VALUES))
+            for batch in (starts[n : n + count] for n in range(0, len(starts), count))
         ]
 
     def write(self, store: tiffin.Store) -> None:

@@ -107,13 +107,14 @@ class Cache:
         stop: int | None = None,
         pin: Pin = Pin.NONE,
         pin_ttl: float | None = None,
+        replicas: int = 1,
         timeout: float | None = None,
     ) -> int:
         """Store the whole blocks that the store lacks. Returns the prefix that they complete.
 
         A full store shortens that; a save waits only for room that the disk is about to make.
         """
-        return self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl).run(timeout)
+        return self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl, replicas).run(timeout)
 
     def submit_save(
         self,
@@ -125,9 +126,10 @@ class Cache:
         stop: int | None = None,
         pin: Pin = Pin.NONE,
         pin_ttl: float | None = None,
+        replicas: int = 1,
         timeout: float | None = None,
     ) -> Job[int]:
-        task = self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl)
+        task = self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl, replicas)
         return self._running.submit(task, timeout)
 
     def load_plan(
@@ -207,7 +209,8 @@ class Cache:
         stop: int | None,
         pin: Pin,
         pin_ttl: float | None,
+        replicas: int,
     ) -> "_native.Task[int]":
         transfer = _native.Transfer(page_tables, start, stop)
-        options = put_options(pin, pin_ttl, wait_for_room=False)
+        options = put_options(pin, pin_ttl, replicas=replicas, wait_for_room=False)
         return _native.kv_save(self._client, prompt._native, pages._native, transfer, options)

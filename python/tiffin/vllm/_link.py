@@ -61,6 +61,7 @@ class Link:
                 self._store = tiffin.connect(
                     settings.address or _host_node.join_or_start(settings),
                     settings.timeout,
+                    settings.token(),
                     copy_threads=settings.copy_threads,
                     gpu_direct=settings.gpu_direct,
                 )

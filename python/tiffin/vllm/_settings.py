@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tiffin import _native
 from tiffin._options import size_in_bytes
 from tiffin.errors import InvalidArgument
 
@@ -16,6 +17,7 @@ _MAX_NAME_BYTES = 64
 @dataclass(frozen=True)
 class Settings:
     address: str = ""  # If empty: $TIFFIN_SOCKET, or else this host's own node.
+    token_file: str = ""  # For a node on the network.
     # For a node that the engine starts.
     memory: str = "4GiB"
     disk: str = ""
@@ -32,6 +34,9 @@ class Settings:
     layerwise: bool = False
     gpu_direct: bool = False
 
+    def token(self) -> bytes | None:
+        return _native.read_token_file(os.fsencode(self.token_file)) if self.token_file else None
+
 
 def read_settings(given: Mapping[str, Any] | None) -> Settings:
     kinds = {field.name: type(field.default) for field in fields(Settings)}
@@ -46,6 +51,7 @@ def read_settings(given: Mapping[str, Any] | None) -> Settings:
     settings = Settings(**values)  # type: ignore[arg-type]
     if bool(settings.disk) != bool(settings.disk_size):
         raise InvalidArgument("give disk and disk_size together, such as '/cache' and '100GiB'")
+    settings.token()  # A file that cannot be read stops the start.
     return settings
 
 

@@ -1,0 +1,108 @@
+// `tiffin cluster` and `tiffin drain`.
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "base/clock.h"
+#include "base/sizes.h"
+#include "cli/commands.h"
+#include "cli/node_flags.h"
+#include "cli/progress_bar.h"
+
+namespace tiffin::cli {
+namespace {
+
+struct Flags {
+  NodeFlags node;
+  bool json = false;
+  bool cancel = false;
+  unsigned patience_seconds = 30;
+};
+
+std::string fill(std::uint64_t used, std::uint64_t capacity) {
+  return capacity == 0 ? "-" : fmt::format("{}% of {}", used * 100 / capacity, format_size(capacity));
+}
+
+void print_table(const std::vector<NodeInfo>& nodes) {
+  using Row = std::array<std::string, 7>;
+  std::vector<Row> rows{{"address", "host", "release", "health", "objects", "memory", "disk"}};
+  for (const NodeInfo& node : nodes) {
+    rows.push_back({node.address.empty() ? "-" : printable(node.address), printable(node.host), printable(node.release),
+                    printable(node.health), node.memory_capacity_bytes != 0 ? std::to_string(node.objects) : "-",
+                    fill(node.memory_used_bytes, node.memory_capacity_bytes),
+                    fill(node.disk_used_bytes, node.disk_capacity_bytes)});
+  }
+  std::array<std::size_t, 6> widths{};
+  for (const Row& row : rows) {
+    for (std::size_t at = 0; at < widths.size(); ++at) widths[at] = std::max(widths[at], row[at].size());
+  }
+  for (const Row& row : rows) {
+    for (std::size_t at = 0; at < widths.size(); ++at) fmt::print("{:<{}}  ", row[at], widths[at]);
+    fmt::print("{}\n", row.back());
+  }
+}
+
+Status show_cluster(const Flags& flags) {
+  TIFFIN_LET(client, flags.node.connect());
+  TIFFIN_LET(nodes, client.nodes());
+  if (!flags.json) return print_table(nodes), Status();
+  nlohmann::ordered_json all;
+  for (const NodeInfo& node : nodes) {
+    all.push_back({{"address", node.address},
+                   {"host", node.host},
+                   {"release", node.release},
+                   {"health", node.health},
+                   {"objects", node.objects},
+                   {"memory_used_bytes", node.memory_used_bytes},
+                   {"memory_capacity_bytes", node.memory_capacity_bytes},
+                   {"disk_used_bytes", node.disk_used_bytes},
+                   {"disk_capacity_bytes", node.disk_capacity_bytes}});
+  }
+  fmt::print("{}\n", all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+  return {};
+}
+
+Status drain(const Flags& flags) {
+  TIFFIN_LET(client, flags.node.connect());
+  if (flags.cancel) {
+    TIFFIN_TRY(client.drain(false));
+    fmt::print("the node takes data again\n");
+    return {};
+  }
+  ProgressBar bar;
+  for (Time unhindered = Clock::now();; std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
+    TIFFIN_LET(progress, client.drain());
+    const std::uint64_t total = progress.objects_moved + progress.objects_left;
+    if (total > 0) bar.show(progress.objects_moved, total, fmt::format("{} objects", total));
+    if (progress.objects_left == 0) {
+      // What was durable here must be so there.
+      TIFFIN_TRY(client.flush());
+      fmt::print("drained: {} objects ({}) are on other nodes, and this one can stop\n", progress.objects_moved,
+                 format_size(progress.bytes_moved));
+      return {};
+    }
+    if (progress.obstacle.empty()) unhindered = Clock::now();
+    if (progress.obstacle.empty() || Clock::now() - unhindered < std::chrono::seconds(flags.patience_seconds)) continue;
+    bar.clear();
+    return fail(Code::kUnavailable, "{} objects are still here: {}. The node keeps trying until `tiffin drain --cancel`",
+                progress.objects_left, progress.obstacle);
+  }
+}
+
+}  // namespace
+
+void add_cluster_commands(CLI::App& app, Status& status) {
+  auto flags = std::make_shared<Flags>();
+  CLI::App& show = *app.add_subcommand("cluster", "List the nodes of a node's cluster, their health and fill");
+  flags->node.add_to(show);
+  show.add_flag("--json", flags->json, "As JSON");
+  show.callback([flags, &status] { status = show_cluster(*flags); });
+
+  CLI::App& command = *app.add_subcommand("drain", "Move all that a node holds to the others");
+  flags->node.add_to(command);
+  command.add_flag("--cancel", flags->cancel, "Stop, and let the node take data again");
+  command.add_option("--patience", flags->patience_seconds, "Give up when nothing can move for so many seconds")->capture_default_str();
+  command.callback([flags, &status] { status = drain(*flags); });
+}
+
+}  // namespace tiffin::cli

@@ -1,0 +1,76 @@
+// The store, for threads other than the node's own. That one has the lock whenever it is awake.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+
+#include "index/reader_table.h"
+#include "store/store.h"
+#include "wire/messages.h"
+
+namespace tiffin::cluster {
+
+store::PinRequest pin_request(const wire::PinSetting& setting);
+
+class Desk {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  static Result<std::unique_ptr<Desk>> create(store::Store& store, bool pooled);
+  Desk(store::Store& store, index::ReaderTable reader) : store_(store), reader_(std::move(reader)) {}
+
+  Lock lock() { return Lock(mutex_); }
+  // The node's thread must look after each change that another makes.
+  const Bell& bell() const { return reader_.bell(); }
+  index::ReaderTable& reader() { return reader_; }
+  // Whether named keys here are sure to be current. Local clients read the same time.
+  bool names_are_valid() const;
+  void set_names_until(Time until);
+
+  // The rest needs the lock.
+  store::Store& store() { return store_; }
+  store::Catalog& catalog() { return store_.catalog(); }
+  // Stored, and not invalidated. `slot` may be any number.
+  bool is_live(store::Slot slot) {
+    return catalog().is_stored(slot) && catalog().spaces().is_valid(catalog()[slot].space);
+  }
+  // Whether so much can be reserved with no eviction.
+  bool has_room(std::uint64_t bytes);
+
+  void announce_change() { changed_.notify_all(); }
+  // Waits for one. False if the time is up or the node is stopping.
+  bool await_change(Lock& lock, Time until);
+  void stop();
+  bool is_stopping() const { return stopping_; }
+
+  // Starts something on the disk tier, and waits for it. `meanwhile` runs five times a second,
+  // without the lock, and may move `until`.
+  Status await_disk(Lock& lock, const Time& until,
+                    const std::function<void(store::DiskTier::Then)>& begin,
+                    const std::function<void()>& meanwhile = {});
+  // Waits until no crash can bring back a value that has gone: of any key, or of these.
+  Status await_erasures(Lock& lock, Time until);
+  Status await_erasures(Lock& lock, Time until, std::span<const std::string_view> keys);
+
+  // Nothing is copied out of a namespace while it is frozen.
+  void freeze(std::uint64_t id, std::string_view space, Time until);
+  void thaw(std::uint64_t id) { frozen_.erase(id); }
+  bool is_frozen(std::string_view space) const;
+
+  // Off from a node's start until it has dropped what was invalidated without it.
+  bool serves_blocks = true;
+  std::uint64_t sent_bytes = 0;
+
+ private:
+  store::Store& store_;
+  index::ReaderTable reader_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> stopping_ = false;
+  std::map<std::uint64_t, std::pair<std::string, Time>> frozen_;
+};
+
+Error stopping_error();
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,12 @@
+// Sends values to whoever reads them over the network, straight from the arena.
+#pragma once
+
+#include "cluster/desk.h"
+#include "net/link.h"
+
+namespace tiffin::cluster {
+
+// Looks all keys up at one moment, and holds each value until it has been sent.
+Status serve_read(Desk& desk, net::Link& link, const net::Read& read);
+
+}  // namespace tiffin::cluster

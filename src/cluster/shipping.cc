@@ -1,0 +1,215 @@
+#include "cluster/shipping.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/random.h"
+#include "cluster/survey.h"
+
+namespace tiffin::cluster {
+namespace {
+
+// A receiver holds room for one request at a time.
+constexpr std::uint64_t kRequestBytes = 64 * kMiB;
+// Room to spare is sought on this many nodes at a time.
+constexpr std::size_t kMaxSpareReceivers = 8;
+
+class Shipper {
+ public:
+  Shipper(const Site& site, const View& view, const Scope& scope, std::span<Shipment> shipments, const Manner& manner)
+      : site_(site), view_(view), scope_(scope), shipments_(shipments), manner_(manner),
+        cargo_(shipments.size()), next_receiver_(shipments.size()) {}
+
+  Status run(Budget& budget) {
+    load();
+    choose_receivers();
+    for (Shares shares = plan(); !shares.empty(); shares = plan()) {
+      if (Status in_time = budget.check(); !in_time.ok()) return failure_.ok() ? in_time : failure_;
+      // Leaves time for another receiver.
+      const auto silence = std::clamp<Clock::duration>((budget.until() - Clock::now()) / 2, kBrief / 4, 2 * kBrief);
+      static_cast<void>(fan_out(shares, [&](Seat receiver, const Rows& rows) {
+        const Status sent = send(receiver, rows, budget, silence);
+        const std::scoped_lock lock(mutex_);
+        if (!sent.ok()) failed_.insert(receiver), failure_ = sent;
+        return sent;
+      }));
+    }
+    load();
+    const auto undone = std::ranges::find_if_not(shipments_, &Shipment::is_done);
+    if (undone == shipments_.end()) return {};
+    TIFFIN_TRY(failure_);
+    return fail(lacked_room_ ? Code::kStoreFull : Code::kUnavailable,
+                "no other node {} a copy of '{}'; {}", lacked_room_ ? "has room for" : "can take",
+                printable(undone->key), lacked_room_ ? "remove or unpin some, or add a node" : "add a node");
+  }
+
+ private:
+  void load() {
+    const Desk::Lock lock = site_.desk.lock();
+    for (std::size_t row = 0; row < shipments_.size(); ++row) {
+      Shipment& shipment = shipments_[row];
+      std::erase_if(shipment.holders, [&](std::uint64_t holder) { return !view_.seats.contains(holder); });
+      if (shipment.is_done()) continue;
+      const Slot slot = site_.desk.catalog().find(scope_, shipment.key);
+      shipment.gone = slot == store::kNoSlot || site_.desk.catalog()[slot].version != shipment.version;
+      if (shipment.gone) continue;
+      cargo_[row] = site_.holdings.cargo_of(slot);
+      if (manner_.borrower) cargo_[row].pin = {}, cargo_[row].facts.replicas = 1;
+    }
+  }
+
+  // One order for the whole batch, so that it stays together.
+  void choose_receivers() {
+    std::set<std::string_view> hosts;
+    for (Seat seat = 0; seat < view_.size(); ++seat) {
+      if (seat != view_.self && seat == manner_.borrower.value_or(seat)) receivers_.push_back(seat);
+      if (seat != view_.self || !manner_.moving) hosts.insert(view_.members[seat].host);
+    }
+    hosts_ = hosts.size();
+    std::ranges::shuffle(receivers_, std::mt19937_64(random_word()));
+    const auto unwell = std::ranges::stable_partition(
+        receivers_, [&](Seat seat) { return site_.peers.health(view_, seat) == net::Health::kWell; });
+    if (manner_.evict) return;
+    receivers_.resize(std::min(receivers_.size() - unwell.size(), kMaxSpareReceivers));
+  }
+
+  Shares plan() {
+    Shares shares;
+    for (std::size_t row = 0; row < shipments_.size(); ++row) {
+      const Shipment& shipment = shipments_[row];
+      if (shipment.is_done()) continue;
+      std::set<std::string_view> hosts;
+      for (const std::uint64_t holder : shipment.holders) hosts.insert(view_.members[view_.seats.at(holder)].host);
+      for (std::size_t planned = shipment.holders.size();
+           planned < shipment.wanted && next_receiver_[row] < receivers_.size();) {
+        const Seat seat = receivers_[next_receiver_[row]++];
+        const roster::Member& member = view_.members[seat];
+        if (failed_.contains(seat) || std::ranges::count(shipment.holders, member.incarnation) > 0) continue;
+        if (hosts.size() < hosts_ && !hosts.insert(member.host).second) continue;
+        shares[seat].push_back(row);
+        ++planned;
+      }
+    }
+    return shares;
+  }
+
+  Status send(Seat receiver, std::span<const std::size_t> rows, Budget& budget, Clock::duration silence) {
+    while (!rows.empty()) {
+      Pull request{.scope = scope_, .evict = manner_.evict, .whole = manner_.whole};
+      for (std::uint64_t bytes = 0; request.cargo.size() < rows.size() && (manner_.whole || bytes < kRequestBytes);) {
+        bytes += request.cargo.emplace_back(cargo_[rows[request.cargo.size()]]).facts.size;
+      }
+      const std::size_t count = request.cargo.size();
+      TIFFIN_LET(outcomes, site_.peers.ask_each(view_, receiver, std::move(request), count, budget.limit(silence)));
+      const std::scoped_lock lock(mutex_);
+      for (std::size_t at = 0; at < count; ++at) {
+        if (outcomes[at] == Outcome::kYes) shipments_[rows[at]].holders.push_back(view_.members[receiver].incarnation);
+        lacked_room_ = lacked_room_ || outcomes[at] == Outcome::kNoRoom;
+      }
+      rows = rows.subspan(count);
+    }
+    return {};
+  }
+
+  const Site& site_;
+  const View& view_;
+  Scope scope_;
+  std::span<Shipment> shipments_;
+  const Manner& manner_;
+  std::vector<Cargo> cargo_;
+  std::vector<std::size_t> next_receiver_;
+  std::vector<Seat> receivers_;
+  std::size_t hosts_ = 0;
+  std::mutex mutex_;  // Guards all below, and the holders, while requests run.
+  std::set<Seat> failed_;
+  Status failure_;
+  bool lacked_room_ = false;
+};
+
+// Values are marked as leaving before the others are asked. So of two nodes that each count on the
+// other's copy, at least one finds out.
+class Mover {
+ public:
+  Mover(const Site& site, const wire::Keys& keys) : site_(site), keys_{keys.scope, {}} {
+    const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
+    const Desk::Lock lock = site.desk.lock();
+    const store::Catalog& catalog = site.desk.catalog();
+    for (std::size_t row = 0; row < digests.size(); ++row) {
+      const Slot slot = catalog.find(keys.scope, keys.keys[row]);
+      if (slot == store::kNoSlot) continue;
+      if (catalog.is_leased(slot)) {
+        leased_ = fail(Code::kLeased, "'{}' is leased; it moves when the lease ends", printable(keys.keys[row]));
+      } else if (site.holdings.leaving.insert(digests[row]).second) {
+        keys_.keys.push_back(keys.keys[row]);
+        digests_.push_back(digests[row]);
+        ours_.push_back({.facts = site.holdings.facts_of(slot), .pin = catalog[slot].pin});
+      }
+    }
+  }
+  Mover(const Mover&) = delete;
+  Mover& operator=(const Mover&) = delete;
+  ~Mover() {
+    const Desk::Lock lock = site_.desk.lock();
+    for (const Digest& digest : digests_) site_.holdings.leaving.erase(digest);
+  }
+
+  Status run(bool evict, Budget& budget, Moved& moved) {
+    const ViewPtr view = site_.peers.view();
+    TIFFIN_TRY(site_.check_fence(keys_.scope));
+    TIFFIN_LET(shipments, count_copies(*view, budget));
+    Status shipped = ship(site_, *view, keys_.scope, shipments, {.evict = false, .moving = true}, budget);
+    if (!shipped.ok() && evict) shipped = ship(site_, *view, keys_.scope, shipments, {.moving = true}, budget);
+
+    const Desk::Lock lock = site_.desk.lock();
+    if (!site_.peers.is_current(*view)) return other_view();
+    store::Catalog& catalog = site_.desk.catalog();
+    for (std::size_t row = 0; row < shipments.size(); ++row) {
+      const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
+      if (slot == store::kNoSlot || shipments[row].holders.size() < shipments[row].wanted) continue;
+      const store::Object& object = catalog[slot];
+      if (object.version != ours_[row].facts.version || object.pin > ours_[row].pin || catalog.is_leased(slot)) continue;
+      ++moved.objects;
+      moved.bytes += catalog.size_of(slot);
+      catalog.unlink(slot);
+    }
+    site_.desk.bell().ring();
+    return shipped.ok() ? leased_ : shipped;
+  }
+
+ private:
+  Result<std::vector<Shipment>> count_copies(const View& view, const Budget& budget) {
+    Survey survey(site_.peers, view, keys_, digests_, {}, budget.until());
+    TIFFIN_TRY(survey.run());
+    const std::size_t others = std::max<std::size_t>(view.size() - 1U, 1);
+    std::vector<Shipment> shipments;
+    for (std::size_t row = 0; row < digests_.size(); ++row) {
+      const Facts& facts = ours_[row].facts;
+      Shipment& shipment = shipments.emplace_back(
+          Shipment{keys_.keys[row], facts.version, std::min<std::size_t>(facts.replicas, others), {}});
+      for (const Survey::Holder& holder : survey[row].holders) {
+        if (holder.stands_in_for(ours_[row])) shipment.holders.push_back(view.members[holder.seat].incarnation);
+      }
+    }
+    return shipments;
+  }
+
+  const Site& site_;
+  wire::Keys keys_;
+  std::vector<Digest> digests_;
+  std::vector<Findings::Item> ours_;
+  Status leased_;
+};
+
+}  // namespace
+
+Status ship(const Site& site, const View& view, const Scope& scope, std::span<Shipment> shipments,
+            const Manner& manner, Budget& budget) {
+  return Shipper(site, view, scope, shipments, manner).run(budget);
+}
+
+void move_out(const Site& site, const wire::Keys& keys, bool evict, Budget& budget, Moved& moved) {
+  const Status status = Mover(site, keys).run(evict, budget, moved);
+  if (!status.ok()) moved.obstacle = status;
+}
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,114 @@
+// A TCP connection that one thread at a time blocks on, for frames and payloads.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "base/clock.h"
+#include "net/carrier.h"
+#include "net/messages.h"
+#include "wire/stream.h"
+
+namespace tiffin::net {
+
+// When a wait on a link ends in failure.
+struct Patience {
+  // The time spent moving bytes, at kSlowestCopyBytesPerSecond or better, is added to it.
+  Time until = Time::max();
+  // The longest that the other end may do nothing.
+  Clock::duration silence = kMaxTimeout;
+  // Asked every 50 ms, on the thread that waits.
+  std::function<bool()> given_up = nullptr;
+};
+
+// A frame that owns its body.
+struct Letter {
+  Type type{};
+  std::string body;
+};
+
+Error malformed(std::string_view peer);
+
+// The reply in `letter`, or the error that the other end sent instead.
+template <class Reply>
+Result<Reply> open_reply(const Letter& letter, std::string_view peer) {
+  if (letter.type == Reply::kType) {
+    if (auto reply = wire::decode<Reply>(letter.body)) return std::move(*reply);
+  } else if (letter.type == wire::Refusal::kType) {
+    if (const auto refusal = wire::decode<wire::Refusal>(letter.body)) {
+      return fail(refusal->code, "the node at {} says: {}", peer, printable(refusal->message));
+    }
+  }
+  return malformed(peer);
+}
+
+class Link {
+ public:
+  Link(Fd socket, std::string peer);
+
+  const std::string& peer() const { return peer_; }
+  const Fd& socket() const { return socket_; }
+  // After a failure to send or receive. A refusal from the other end is none.
+  bool is_broken() const { return broken_; }
+  Error fail_for_good(Error error);
+
+  // Applies from now on.
+  void be_patient(Patience patience);
+
+  Status send_frame(std::string frame);
+  Result<Letter> receive(std::size_t max_body_bytes = wire::kMaxBodyBytes);
+
+  template <class Message>
+  Status send(const Message& message) {
+    return send_frame(wire::frame_of(0, message));
+  }
+
+  template <class Reply>
+  Result<Reply> await() {
+    TIFFIN_LET(letter, receive());
+    return open_reply<Reply>(letter, peer_);
+  }
+
+  template <class Request>
+  Result<typename Request::Reply> ask(const Request& request) {
+    TIFFIN_TRY(send(request));
+    return await<typename Request::Reply>();
+  }
+
+  // With their checksum. A payload that arrives damaged is a failure.
+  Status send_payload(const Payload& payload);
+  Status receive_payload(const Payload& payload);
+
+  void use(std::unique_ptr<wire::Cipher> cipher) { cipher_ = std::move(cipher); }
+  void use(std::unique_ptr<Carrier> carrier) { carrier_ = std::move(carrier); }
+  wire::Stream into_stream() && { return wire::Stream(std::move(socket_), std::move(cipher_)); }
+
+  // For carriers and the handshake. The first two use up `stretches`.
+  Status write_all(std::span<iovec> stretches);
+  Status read_all(std::span<iovec> stretches);
+  // Sleeps until the socket has one of poll's `events`, or the carrier has work. Returns the
+  // socket's events.
+  Result<short> sleep(short events);
+  // Fails if the patience has run out.
+  Status note_progress(std::uint64_t bytes);
+
+ private:
+  template <class Move>
+  Status move_all(std::span<iovec> stretches, short events, Move move);
+  Time limit() const;
+  Status check_patience(Time now);
+
+  Fd socket_;
+  std::string peer_;
+  std::unique_ptr<wire::Cipher> cipher_;
+  std::unique_ptr<Carrier> carrier_;
+  Patience patience_;
+  Time began_ = Clock::now();
+  Time last_progress_ = began_;
+  Time last_asked_ = began_;
+  std::uint64_t moved_bytes_ = 0;
+  bool broken_ = false;
+};
+
+}  // namespace tiffin::net

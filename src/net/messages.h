@@ -1,0 +1,106 @@
+// How a connection on the network begins, and how payloads cross it.
+#pragma once
+
+#include "wire/messages.h"
+
+namespace tiffin::net {
+
+using wire::kAdded;
+using wire::Type;
+
+// Two ends speak the highest version that both know. Fields and requests are added within one.
+inline constexpr std::uint32_t kOldestVersion = 1;
+inline constexpr std::uint32_t kNewestVersion = 1;
+
+struct Challenge {
+  static constexpr Type kType{129};
+  std::uint32_t version = 0;
+  std::string nonce;
+  bool wants_token = false;
+  bool wants_tls = false;
+  bool offers_ucx = false;
+  TIFFIN_FIELDS(self.version, self.nonce, self.wants_token, self.wants_tls, self.offers_ucx)
+};
+
+struct Knock {
+  static constexpr Type kType{128};
+  using Reply = Challenge;
+  std::uint64_t magic = wire::kMagic;
+  std::uint32_t oldest = kOldestVersion;
+  std::uint32_t newest = kNewestVersion;
+  std::string nonce;
+  bool for_session = false;  // The rest is what a client says on the Unix socket.
+  TIFFIN_FIELDS(self.magic, self.oldest, self.newest, self.nonce, self.for_session)
+};
+
+// Signs the bodies of the knock and the challenge. The node answers with a proof of its own.
+struct Proof {
+  static constexpr Type kType{130};
+  using Reply = Proof;
+  std::string signature;
+  TIFFIN_FIELDS(self.signature)
+};
+
+// From the answer on, payloads go through UCX.
+struct UseUcx {
+  static constexpr Type kType{131};
+  using Reply = UseUcx;
+  std::string worker;
+  std::uint64_t tag = 0;  // Of the messages that the sender of this takes.
+  TIFFIN_FIELDS(self.worker, self.tag)
+};
+
+// Follows each payload.
+struct Checksum {
+  static constexpr Type kType{132};
+  std::uint64_t sum = 0;
+  TIFFIN_FIELDS(self.sum)
+};
+
+// Answered by parcels, each followed by the payload of its items.
+struct Read {
+  static constexpr Type kType{133};
+  struct Item {
+    std::string_view key;
+    std::uint64_t offset = 0;
+    std::uint64_t room = 0;
+    bool whole = true;
+    std::uint64_t version = 0;  // Unless 0, another version counts as absent.
+    TIFFIN_FIELDS(self.key, self.offset, self.room, self.whole, self.version)
+
+    // How much of a value of `size` is sent.
+    std::uint64_t length(std::uint64_t size) const {
+      return offset > size || (whole && size > room) ? 0 : std::min(room, size - offset);
+    }
+  };
+  Scope scope;
+  std::vector<Item> items;
+  bool for_copy = false;  // Another node will store them. That is no use of them.
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.items, self.for_copy)
+};
+
+// An empty one that is not the last says that the node is waiting for its disk.
+struct Parcel {
+  static constexpr Type kType{134};
+  struct Item {
+    std::uint32_t row = 0;
+    std::uint64_t size = 0;
+    TIFFIN_FIELDS(self.row, self.size)
+  };
+  std::vector<Item> items;
+  bool last = false;  // The rows that no parcel had are absent.
+  TIFFIN_FIELDS(self.items, self.last)
+};
+
+// Some values of a session's reservation. Their payload follows.
+struct Fill {
+  static constexpr Type kType{135};
+  using Reply = wire::Number;
+  std::uint64_t session = 0;
+  std::uint64_t reservation = 0;
+  std::uint32_t first = 0;  // Among the items that were granted.
+  std::vector<std::uint64_t> sizes;
+  TIFFIN_FIELDS(self.session, self.reservation, self.first, self.sizes)
+};
+
+}  // namespace tiffin::net

@@ -1,0 +1,27 @@
+#include "net/reading.h"
+
+namespace tiffin::net {
+
+Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants, bool for_copy) {
+  Read request{scope, {}, for_copy};
+  for (const Want* want : wants) request.items.push_back(want->item);
+  TIFFIN_TRY(link.send(request));
+  std::vector<bool> came(wants.size());
+  for (bool last = false; !last;) {
+    TIFFIN_LET(parcel, link.await<Parcel>());
+    Payload payload;
+    for (const Parcel::Item& item : parcel.items) {
+      if (item.row >= wants.size() || came[item.row]) {
+        return link.fail_for_good(malformed(link.peer()));
+      }
+      came[item.row] = true;
+      payload.add(wants[item.row]->buffer, wants[item.row]->item.length(item.size));
+    }
+    TIFFIN_TRY(link.receive_payload(payload));
+    for (const Parcel::Item& item : parcel.items) wants[item.row]->size = item.size;
+    last = parcel.last;
+  }
+  return {};
+}
+
+}  // namespace tiffin::net

@@ -1,0 +1,23 @@
+// What the members of a cluster, and its clients, know in common.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "tiffin/result.h"
+
+namespace tiffin::net {
+
+// The token in a file: its one line that is not blank, in UTF-8 or UTF-16.
+Result<std::string> read_token_file(const std::string& path);
+
+// Stands for the token from here on. Space around the token does not count; empty gives empty.
+Result<std::string> secret_of(std::string_view token);
+
+// HMAC-SHA-256.
+std::string sign(std::string_view secret, std::string_view purpose, std::string_view text);
+// In constant time.
+bool is_same_signature(std::string_view one, std::string_view other);
+Result<std::string> make_nonce();
+
+}  // namespace tiffin::net
