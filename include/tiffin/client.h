@@ -44,7 +44,7 @@ struct ClientOptions {
   bool gpu_direct = false;
   // For a node on the network. A local node gives its clients what they need to reach the others.
   std::string token = {};
-  // Connections that a large batch uses to each node; at most 16. 0 is one for each core, up to 4.
+  // Connections that a large batch uses to each node; at most 16. 0 is half the cores, up to 4.
   unsigned streams = 0;
 };
 

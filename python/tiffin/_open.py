@@ -61,7 +61,7 @@ def connect(
 
     `timeout` is each call's default deadline, in seconds. Large batches are copied on up to
     `copy_threads` threads; 0 is one for each core, up to 8. They cross the network on up to
-    `streams` connections to each node; 0 is one for each core, up to 4. `token` is the text of the
+    `streams` connections to each node; 0 is half the cores, up to 4. `token` is the text of the
     node's `--token-file`; a Unix socket is guarded by its permissions, and needs none. With
     `gpu_direct`, KV blocks on disk reach a GPU by GPUDirect Storage where that works.
     """

@@ -43,7 +43,8 @@ std::vector<std::size_t> cut_for_streams(const Connection& connection,
   constexpr unsigned kMostByDefault = 4;
   const unsigned chosen = connection.options().streams;
   const std::uint64_t total = std::reduce(sizes.begin(), sizes.end());
-  const std::uint64_t streams = chosen != 0 ? chosen : std::min(usable_cores(), kMostByDefault);
+  // The kernel's half of a stream keeps a core busy too.
+  const std::uint64_t streams = chosen != 0 ? chosen : std::clamp(usable_cores() / 2, 1U, kMostByDefault);
   const std::uint64_t share = std::max(divide_up(total, streams), kLeastBytesPerStream);
   std::vector<std::size_t> ends;
   for (std::size_t at = 0, first = 0, bytes = 0; at < sizes.size(); ++at) {

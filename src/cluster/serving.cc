@@ -4,6 +4,8 @@ namespace tiffin::cluster {
 namespace {
 
 constexpr std::uint64_t kWindowBytes = 64 * kMiB;
+// From here on the socket takes the arena's pages in place of a copy, which costs a receipt.
+constexpr std::uint64_t kLendFromBytes = 256 * kKiB;
 constexpr std::chrono::milliseconds kSignOfLife{200};
 constexpr std::chrono::seconds kMaxDiskWait{30};
 
@@ -17,7 +19,7 @@ class Sender {
     release(waiting_);
   }
 
-  Status run(net::Link& link) {
+  Status run(net::Link& link, const net::Payload::Backing& arena) {
     Desk::Lock lock = desk_.lock();
     TIFFIN_TRY(hold_all());
     for (Time give_up = Clock::now() + kMaxDiskWait; Clock::now() < give_up;) {
@@ -29,10 +31,13 @@ class Sender {
       }
       if (desk_.is_stopping()) return stopping_error();
       parcel.last = waiting_.empty();
+      parcel.wants_receipt = payload.bytes() >= kLendFromBytes;
+      if (parcel.wants_receipt) payload.backing = arena;
       desk_.sent_bytes += payload.bytes();
       lock.unlock();
       TIFFIN_TRY(link.send(parcel));
       TIFFIN_TRY(link.send_payload(payload));
+      if (parcel.wants_receipt && !link.await<wire::Number>().ok()) return link.fail_for_good(net::malformed(link.peer()));
       if (parcel.last) return {};
       if (!packed_.empty()) give_up = Clock::now() + kMaxDiskWait;
       release(packed_);
@@ -104,8 +109,8 @@ class Sender {
 
 }  // namespace
 
-Status serve_read(Desk& desk, net::Link& link, const net::Read& read) {
-  return Sender(desk, read).run(link);
+Status serve_read(Desk& desk, const net::Payload::Backing& arena, net::Link& link, const net::Read& read) {
+  return Sender(desk, read).run(link, arena);
 }
 
 }  // namespace tiffin::cluster

@@ -41,6 +41,14 @@ class Payload {
     ends_.push_back(stretches_.size());
   }
 
+  // The file that all of the memory maps, from `start` on. A carrier may then send it with no copy,
+  // so it must not change until the other end has it. Only for a thread that blocks SIGPIPE.
+  struct Backing {
+    int file = -1;
+    const std::byte* start = nullptr;
+  };
+  Backing backing;
+
   std::uint64_t bytes() const { return bytes_; }
   std::size_t count() const { return ends_.size(); }
   std::span<const iovec> stretches() const { return stretches_; }

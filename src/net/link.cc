@@ -1,6 +1,7 @@
 #include "net/link.h"
 
 #include <poll.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -105,6 +106,14 @@ Status Link::write_all(std::span<iovec> stretches) {
     if (cipher_) return cipher_->send(left[0].iov_base, left[0].iov_len);
     const msghdr message = message_of(left);
     return ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  });
+}
+
+Status Link::lend(iovec stretch, const Payload::Backing& backing) {
+  if (cipher_) return write_all({&stretch, 1});
+  return move_all({&stretch, 1}, POLLOUT, [&](std::span<iovec> left) {
+    off_t offset = bytes_of(left[0]).data() - backing.start;
+    return ::sendfile(socket_.get(), backing.file, &offset, left[0].iov_len);
   });
 }
 

@@ -87,6 +87,8 @@ class Link {
   // For carriers and the handshake. The first two use up `stretches`.
   Status write_all(std::span<iovec> stretches);
   Status read_all(std::span<iovec> stretches);
+  // Hands the pages to the socket, unless there is a cipher.
+  Status lend(iovec stretch, const Payload::Backing& backing);
   // Sleeps until the socket has one of poll's `events`, or the carrier has work. Returns the
   // socket's events.
   Result<short> sleep(short events);

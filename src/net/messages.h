@@ -47,7 +47,8 @@ struct UseUcx {
   using Reply = UseUcx;
   std::string worker;
   std::uint64_t tag = 0;  // Of the messages that the sender of this takes.
-  TIFFIN_FIELDS(self.worker, self.tag)
+  bool only_shares_memory = false;
+  TIFFIN_FIELDS(self.worker, self.tag, self.only_shares_memory)
 };
 
 // Follows each payload.
@@ -89,7 +90,8 @@ struct Parcel {
   };
   std::vector<Item> items;
   bool last = false;  // The rows that no parcel had are absent.
-  TIFFIN_FIELDS(self.items, self.last)
+  bool wants_receipt = false;  // A wire::Number, once the payload has arrived.
+  TIFFIN_FIELDS(self.items, self.last, self.wants_receipt)
 };
 
 // Some values of a session's reservation. Their payload follows.

@@ -19,6 +19,7 @@ Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants,
     }
     TIFFIN_TRY(link.receive_payload(payload));
     for (const Parcel::Item& item : parcel.items) wants[item.row]->size = item.size;
+    if (parcel.wants_receipt) TIFFIN_TRY(link.send(wire::Number{}));
     last = parcel.last;
   }
   return {};

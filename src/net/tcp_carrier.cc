@@ -9,7 +9,9 @@ namespace tiffin::net {
 namespace {
 
 // The checksum and the socket take turns at this much, so that only the first goes to memory for it.
-constexpr std::size_t kTurnBytes = 256 * kKiB;
+constexpr std::size_t kTurnBytes = 512 * kKiB;
+// Shorter stretches are cheaper to copy than to lend.
+constexpr std::size_t kShortestLoanBytes = 32 * kKiB;
 
 // Hands out a payload a turn at a time.
 class Turns {
@@ -21,7 +23,12 @@ class Turns {
     std::vector<iovec> turn;
     for (std::size_t room = kTurnBytes; room > 0 && !left_.empty() && turn.size() < IOV_MAX;) {
       const std::size_t taken = std::min(room, left_[0].iov_len - offset_);
-      turn.push_back({static_cast<std::byte*>(left_[0].iov_base) + offset_, taken});
+      std::byte* const start = static_cast<std::byte*>(left_[0].iov_base) + offset_;
+      if (!turn.empty() && std::to_address(bytes_of(turn.back()).end()) == start) {
+        turn.back().iov_len += taken;
+      } else {
+        turn.push_back({start, taken});
+      }
       room -= taken;
       offset_ += taken;
       if (offset_ == left_[0].iov_len) {
@@ -44,7 +51,11 @@ class TcpCarrier final : public Carrier {
     Turns turns(payload);
     for (std::vector<iovec> turn = turns.next(); !turn.empty(); turn = turns.next()) {
       for (const iovec& stretch : turn) sum.add(bytes_of(stretch));
-      TIFFIN_TRY(link.write_all(turn));
+      if (payload.backing.file < 0 || turn.size() > kTurnBytes / kShortestLoanBytes) {
+        TIFFIN_TRY(link.write_all(turn));
+        continue;
+      }
+      for (const iovec& stretch : turn) TIFFIN_TRY(link.lend(stretch, payload.backing));
     }
     return sum.value();
   }

@@ -2,9 +2,12 @@
 
 #include <poll.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <deque>
 #include <mutex>
+#include <sstream>
 
 #include "base/random.h"
 #include "base/sizes.h"
@@ -42,6 +45,17 @@ namespace {
 constexpr std::size_t kMessageBytes = 4 * kMiB;
 constexpr std::size_t kMaxMessagesInFlight = 16;
 
+// Whether UCX_TLS leaves UCX no way to another host.
+bool only_shares_memory() {
+  constexpr std::array<std::string_view, 9> kLocal{"self", "sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem"};
+  const char* const chosen = ::secure_getenv("UCX_TLS");
+  std::istringstream names(chosen != nullptr ? chosen : "all");
+  for (std::string name; std::getline(names, name, ',');) {
+    if (std::ranges::count(kLocal, name) == 0) return false;
+  }
+  return true;
+}
+
 std::vector<std::vector<iovec>> messages_of(const Payload& payload) {
   std::vector<std::vector<iovec>> messages;
   for (std::size_t value = 0; value < payload.count(); ++value) {
@@ -77,7 +91,7 @@ class TagCarrier final : public UcxCarrier {
     ucp_address_t* address = nullptr;
     std::size_t size = 0;
     TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_address(worker_, &address, &size), "name itself"));
-    ours_ = {std::string(reinterpret_cast<const char*>(address), size), random_word()};
+    ours_ = {std::string(reinterpret_cast<const char*>(address), size), random_word(), only_shares_memory()};
     api_.ucp_worker_release_address(worker_, address);
     return {};
   }
@@ -87,11 +101,13 @@ class TagCarrier final : public UcxCarrier {
   Status connect(const UseUcx& theirs) override {
     if (theirs.worker.empty()) return invalid("the UCX address is empty");
     their_tag_ = theirs.tag;
+    // UCX's shared memory cannot watch a peer.
+    const bool watches = !ours_.only_shares_memory && !theirs.only_shares_memory;
     const ucp_ep_params_t params{
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
         .address = reinterpret_cast<const ucp_address_t*>(theirs.worker.data()),
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_mode = watches ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
         // The socket and the requests tell of a peer that has gone.
         .err_handler = {[](void*, ucp_ep_h, ucs_status_t) {}, nullptr}};
     return ucx_->check(api_.ucp_ep_create(worker_, &params, &endpoint_), "reach the other end");
@@ -207,15 +223,21 @@ class TagCarrier final : public UcxCarrier {
 
 // The environment's UCX_ variables come first.
 void configure(const UcxLibrary& api, ucp_config_t* config, bool local_only) {
-  const auto set = [&](const char* variable, const char* name, const char* value) {
-    if (::secure_getenv(variable) == nullptr) api.ucp_config_modify(config, name, value);
+  const auto set = [&](const std::string& name, const char* value, std::size_t skip = 0) {
+    if (::secure_getenv(("UCX_" + name).c_str()) == nullptr) api.ucp_config_modify(config, &name[skip], value);
   };
   // The receiver fetches large messages itself, so that it can also stop doing so.
   api.ucp_config_modify(config, "RNDV_SCHEME", "get_zcopy");
-  set("UCX_TCP_TX_SEG_SIZE", "TX_SEG_SIZE", "1M");
-  set("UCX_TCP_RX_SEG_SIZE", "RX_SEG_SIZE", "1M");
-  set("UCX_MM_ERROR_HANDLING", "ERROR_HANDLING", "y");
-  if (local_only) set("UCX_NET_DEVICES", "NET_DEVICES", "lo");
+  if (only_shares_memory()) return;
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  api.ucp_get_version(&major, &minor, &release);
+  // Older ones take a transport's settings without its name.
+  const std::size_t skip = major == 1 && minor < 16 ? std::string_view("TCP_").size() : 0;
+  set("TCP_TX_SEG_SIZE", "1M", skip);
+  set("TCP_RX_SEG_SIZE", "1M", skip);
+  if (local_only) set("NET_DEVICES", "lo");
 }
 
 }  // namespace

@@ -13,7 +13,7 @@
   each(ucp_request_free) each(ucp_tag_recv_nbx) each(ucp_tag_send_nbx) each(ucp_worker_arm)     \
   each(ucp_worker_create) each(ucp_worker_destroy) each(ucp_worker_get_address)                 \
   each(ucp_worker_get_efd) each(ucp_worker_progress) each(ucp_worker_release_address)           \
-  each(ucs_status_string)
+  each(ucp_get_version) each(ucs_status_string)
 // clang-format on
 
 namespace tiffin::net {

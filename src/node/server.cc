@@ -90,7 +90,7 @@ void Server::adopt(wire::Stream stream) {
 
 Status Server::serve(net::Link& link, const net::Letter& letter) {
   if (letter.type == net::Read::kType) {
-    if (const auto read = wire::decode<net::Read>(letter.body)) return cluster::serve_read(desk_, link, *read);
+    if (const auto read = wire::decode<net::Read>(letter.body)) return cluster::serve_read(desk_, {arena_.file().get(), arena_.data()}, link, *read);
   } else if (letter.type == net::Fill::kType) {
     if (const auto fill = wire::decode<net::Fill>(letter.body)) return serve_fill(desk_, requests_.writes(), link, *fill);
   } else {

@@ -77,7 +77,7 @@ class Cluster:
         node = Node(self.folder / f"socket-{number}", *flags, **options)
         node.listen = listen
         self.nodes.append(node)
-        self.stores.append(tiffin.connect(node.address, timeout=30))
+        self.stores.append(tiffin.connect(node.address, timeout=30, streams=3))
         return self.stores[-1]
 
     def start(self, count, *flags, **options):

@@ -28,7 +28,10 @@ class Node:
             command, stdout=subprocess.PIPE, text=True, **self.popen_options
         )
         with self.process.stdout as output:
-            assert "ready" in output.readline()
+            line = output.readline()
+        if "ready" not in line:
+            self.kill()
+        assert "ready" in line
 
     def kill(self):
         self.process.kill()

@@ -113,7 +113,7 @@ def exercise(writer, reader):
 
 def test_a_client_needs_no_local_node(folder):
     with listening(folder, "--disk", folder / "disk", "--disk-size", "256MiB") as node:
-        remote = tiffin.connect(node.url, timeout=30)
+        remote = tiffin.connect(node.url, timeout=30, streams=3)
         exercise(remote, remote)
         keys = [f"large-{number}" for number in range(100)]
         values = [bytes([number]) * MIB for number in range(100)]

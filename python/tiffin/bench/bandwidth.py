@@ -62,13 +62,13 @@ class Memory:
 
 
 class Values:
-    """Values of 1 MiB, or another size, 32 MiB to a call."""
+    """Named values, in batches."""
 
     write_name, read_name = "put 1 MiB values", "get 1 MiB values"
 
-    def __init__(self, memory: Memory, size: int = MIB) -> None:
+    def __init__(self, memory: Memory, size: int = MIB, batch_bytes: int = BATCH_BYTES) -> None:
         starts = range(0, memory.size, size)
-        count = BATCH_BYTES // size
+        count = batch_bytes // size
         self._batches = [
             (
                 [f"value-{start}" for start in batch],
