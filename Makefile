@@ -20,7 +20,7 @@ test: test-release test-python test-vllm
 test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda | cluster-tools
 	$(BIN)/python -m pytest
 
-test-vllm: .venv-vllm/tiffin.installed
+test-vllm: .venv-vllm/tiffin.installed | cluster-tools
 	$(VLLM_BIN)/python -m pytest tests/vllm
 
 # All that needs a GPU, and fails without one.

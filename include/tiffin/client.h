@@ -155,7 +155,8 @@ class Lease {
 
 class Client {
  public:
-  // `address` is a socket's path, Node::address() or "tcp://HOST:PORT". Fails at once if no node is there. If the node goes away later, each call tries to connect again.
+  // `address` is a socket's path, Node::address() or "tcp://HOST:PORT". Fails at once if no node is
+  // there. If the node goes away later, each call tries to connect again.
   static Result<Client> connect(std::string address, const ClientOptions& options = {});
 
   const ClientOptions& options() const;
@@ -185,7 +186,8 @@ class Client {
                                                     LeaseId lease = LeaseId::kNone,
                                                     const CallOptions& call = {}) const;
   Result<std::optional<View>> view(std::string_view key, const CallOptions& call = {}) const;
-  // If some are on disk and all would take over half of the node's memory, they come as copies. So do those on other nodes.
+  // If some are on disk and all would take over half of the node's memory, they come as copies. So
+  // do those on other nodes.
   Batch<std::optional<View>> view_many(Keys keys, const CallOptions& call = {}) const;
 
   // These count neither as hits nor as uses. A size of 0 means absent.

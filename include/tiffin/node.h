@@ -56,8 +56,8 @@ struct NetworkOptions {
   bool tls = false;
   Transport transport = Transport::kTcp;
   EtcdOptions etcd;
-  std::string cluster = "default";  // Tells apart the clusters that share an etcd.
-  std::string host;                 // Replicas avoid sharing one. Empty: the host's name.
+  std::string cluster = "default";   // Tells apart the clusters that share an etcd.
+  std::string host;                  // Replicas avoid sharing one. Empty: the host's name.
   std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
 };
 

@@ -237,7 +237,9 @@ Task list(const Client& client, nb::handle prefix, std::size_t limit) {
 }
 
 Task nodes(const Client& client) {
-  const auto call = [](const Client& self, const CallOptions& options) { return self.nodes(options); };
+  const auto call = [](const Client& self, const CallOptions& options) {
+    return self.nodes(options);
+  };
   return make_task(client, call, [](const std::vector<NodeInfo>& members) {
     nb::list rows;
     for (const NodeInfo& node : members) {
@@ -275,8 +277,9 @@ void bind_client(nb::module_& module) {
           [](PutOptions* self, unsigned pin, Seconds pin_ttl, bool overwrite, bool atomic,
              bool wait_for_room, unsigned replicas) {
             new (self) PutOptions{
-                pin_of(pin), pin_ttl ? milliseconds_of(*pin_ttl, "pin_ttl") : kDefaultSoftPinTtl,
-                overwrite, atomic, wait_for_room, replicas};
+                pin_of(pin),   pin_ttl ? milliseconds_of(*pin_ttl, "pin_ttl") : kDefaultSoftPinTtl,
+                overwrite,     atomic,
+                wait_for_room, replicas};
           },
           nb::arg(), kAny, nb::arg(), nb::arg(), nb::arg(), nb::arg());
 

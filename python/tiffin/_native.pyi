@@ -55,7 +55,14 @@ class Lease:
 
 class PutOptions:
     def __init__(
-        self, pin: int, pin_ttl: float | None, overwrite: bool, atomic: bool, wait: bool, replicas: int, /
+        self,
+        pin: int,
+        pin_ttl: float | None,
+        overwrite: bool,
+        atomic: bool,
+        wait: bool,
+        replicas: int,
+        /,
     ) -> None: ...
 
 _Key = str | bytes
@@ -63,7 +70,14 @@ _Keys = Iterable[_Key]
 
 class Client:
     def __init__(
-        self, address: bytes, timeout: float, copy_threads: int, gpu_direct: bool, token: bytes, streams: int, /
+        self,
+        address: bytes,
+        timeout: float,
+        copy_threads: int,
+        gpu_direct: bool,
+        token: bytes,
+        streams: int,
+        /,
     ) -> None: ...
     def in_namespace(self, name: _Key, /) -> Client: ...
     def gpu_direct_failure(self) -> Error | None: ...

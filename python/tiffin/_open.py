@@ -97,10 +97,20 @@ def _disks(
 
 
 def _client(
-    address: str | os.PathLike[str], timeout: float, copy_threads: int, gpu_direct: bool, token: bytes = b"", streams: int = 0
+    address: str | os.PathLike[str],
+    timeout: float,
+    copy_threads: int,
+    gpu_direct: bool,
+    token: bytes = b"",
+    streams: int = 0,
 ) -> _native.Client:
     if not isinstance(timeout, int | float):
         raise InvalidArgument(f"timeout is {timeout!r}; every call has a deadline, so give seconds")
     return _native.Client(
-        os.fsencode(address), timeout, count(copy_threads, "copy_threads"), bool(gpu_direct), token, count(streams, "streams")
+        os.fsencode(address),
+        timeout,
+        count(copy_threads, "copy_threads"),
+        bool(gpu_direct),
+        token,
+        count(streams, "streams"),
     )

@@ -15,7 +15,9 @@ Status check(const std::string& folder) {
   constexpr unsigned kMaxNamed = 20;
   ProgressBar bar;
   unsigned named = 0;
-  TIFFIN_LET(report, disk::check(folder, {[&](auto done, auto total) { bar.show(done, total, format_size(total)); },
+  TIFFIN_LET(report, disk::check(folder, {[&](auto done, auto total) {
+                                            bar.show(done, total, format_size(total));
+                                          },
                                           [&](std::string_view key) {
                                             if (++named > kMaxNamed) return;
                                             bar.clear();

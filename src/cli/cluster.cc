@@ -20,21 +20,24 @@ struct Flags {
 };
 
 std::string fill(std::uint64_t used, std::uint64_t capacity) {
-  return capacity == 0 ? "-" : fmt::format("{}% of {}", used * 100 / capacity, format_size(capacity));
+  return capacity == 0 ? "-"
+                       : fmt::format("{}% of {}", used * 100 / capacity, format_size(capacity));
 }
 
 void print_table(const std::vector<NodeInfo>& nodes) {
   using Row = std::array<std::string, 7>;
   std::vector<Row> rows{{"address", "host", "release", "health", "objects", "memory", "disk"}};
   for (const NodeInfo& node : nodes) {
-    rows.push_back({node.address.empty() ? "-" : printable(node.address), printable(node.host), printable(node.release),
-                    printable(node.health), node.memory_capacity_bytes != 0 ? std::to_string(node.objects) : "-",
+    rows.push_back({node.address.empty() ? "-" : printable(node.address), printable(node.host),
+                    printable(node.release), printable(node.health),
+                    node.memory_capacity_bytes != 0 ? std::to_string(node.objects) : "-",
                     fill(node.memory_used_bytes, node.memory_capacity_bytes),
                     fill(node.disk_used_bytes, node.disk_capacity_bytes)});
   }
   std::array<std::size_t, 6> widths{};
   for (const Row& row : rows) {
-    for (std::size_t at = 0; at < widths.size(); ++at) widths[at] = std::max(widths[at], row[at].size());
+    for (std::size_t at = 0; at < widths.size(); ++at)
+      widths[at] = std::max(widths[at], row[at].size());
   }
   for (const Row& row : rows) {
     for (std::size_t at = 0; at < widths.size(); ++at) fmt::print("{:<{}}  ", row[at], widths[at]);
@@ -70,22 +73,27 @@ Status drain(const Flags& flags) {
     return {};
   }
   ProgressBar bar;
-  for (Time unhindered = Clock::now();; std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
+  for (Time unhindered = Clock::now();;
+       std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
     TIFFIN_LET(progress, client.drain());
     const std::uint64_t total = progress.objects_moved + progress.objects_left;
     if (total > 0) bar.show(progress.objects_moved, total, fmt::format("{} objects", total));
     if (progress.objects_left == 0) {
       // What was durable here must be so there.
       TIFFIN_TRY(client.flush());
-      fmt::print("drained: {} objects ({}) are on other nodes, and this one can stop\n", progress.objects_moved,
-                 format_size(progress.bytes_moved));
+      fmt::print("drained: {} objects ({}) are on other nodes, and this one can stop\n",
+                 progress.objects_moved, format_size(progress.bytes_moved));
       return {};
     }
     if (progress.obstacle.empty()) unhindered = Clock::now();
-    if (progress.obstacle.empty() || Clock::now() - unhindered < std::chrono::seconds(flags.patience_seconds)) continue;
+    if (progress.obstacle.empty() ||
+        Clock::now() - unhindered < std::chrono::seconds(flags.patience_seconds))
+      continue;
     bar.clear();
-    return fail(Code::kUnavailable, "{} objects are still here: {}. The node keeps trying until `tiffin drain --cancel`",
-                progress.objects_left, progress.obstacle);
+    return fail(
+        Code::kUnavailable,
+        "{} objects are still here: {}. The node keeps trying until `tiffin drain --cancel`",
+        progress.objects_left, progress.obstacle);
   }
 }
 
@@ -93,7 +101,8 @@ Status drain(const Flags& flags) {
 
 void add_cluster_commands(CLI::App& app, Status& status) {
   auto flags = std::make_shared<Flags>();
-  CLI::App& show = *app.add_subcommand("cluster", "List the nodes of a node's cluster, their health and fill");
+  CLI::App& show =
+      *app.add_subcommand("cluster", "List the nodes of a node's cluster, their health and fill");
   flags->node.add_to(show);
   show.add_flag("--json", flags->json, "As JSON");
   show.callback([flags, &status] { status = show_cluster(*flags); });
@@ -101,7 +110,10 @@ void add_cluster_commands(CLI::App& app, Status& status) {
   CLI::App& command = *app.add_subcommand("drain", "Move all that a node holds to the others");
   flags->node.add_to(command);
   command.add_flag("--cancel", flags->cancel, "Stop, and let the node take data again");
-  command.add_option("--patience", flags->patience_seconds, "Give up when nothing can move for so many seconds")->capture_default_str();
+  command
+      .add_option("--patience", flags->patience_seconds,
+                  "Give up when nothing can move for so many seconds")
+      ->capture_default_str();
   command.callback([flags, &status] { status = drain(*flags); });
 }
 

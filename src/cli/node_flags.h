@@ -4,9 +4,9 @@
 #include <CLI/App.hpp>
 #include <optional>
 
+#include "base/errors.h"
 #include "net/secret.h"
 #include "tiffin/client.h"
-#include "base/errors.h"
 
 namespace tiffin::cli {
 
@@ -24,7 +24,8 @@ struct NodeFlags {
     if (!(timeout_seconds > 0 && timeout_seconds <= 86400)) {
       return invalid("--timeout is {}; give above 0 and up to 86400 seconds", timeout_seconds);
     }
-    const auto timeout = std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds));
+    const auto timeout =
+        std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds));
     TIFFIN_LET(token, token_file ? net::read_token_file(*token_file) : std::string());
     return Client::connect(address, {.timeout = timeout, .token = token});
   }

@@ -103,7 +103,9 @@ Status put(const Client& client, const Flags& flags) {
   }
   const auto pin = static_cast<Pin>(std::ranges::find(kPinNames, flags.pin) - kPinNames.begin());
   const PutItem item{flags.key, value};
-  TIFFIN_LET(results, client.put_many({&item, 1}, {.pin = pin, .overwrite = flags.overwrite, .replicas = flags.replicas}));
+  TIFFIN_LET(results, client.put_many(
+                          {&item, 1},
+                          {.pin = pin, .overwrite = flags.overwrite, .replicas = flags.replicas}));
   TIFFIN_LET(stored, results[0]);
   if (stored) return {};
   return fail(Code::kUnavailable, "'{}' has a value already; pass --overwrite to replace it",
@@ -175,7 +177,8 @@ void add_object_commands(CLI::App& app, Status& status) {
   put_command.add_option("--pin", flags->pin)
       ->check(CLI::IsMember(std::vector<std::string>(kPinNames.begin(), kPinNames.end())));
   put_command.add_flag("--overwrite", flags->overwrite, "Replace the key's value");
-  put_command.add_option("--replicas", flags->replicas, "Copies in a cluster")->capture_default_str();
+  put_command.add_option("--replicas", flags->replicas, "Copies in a cluster")
+      ->capture_default_str();
 
   CLI::App& rm = add("rm", "Remove objects", remove);
   rm.add_option("keys", flags->keys);

@@ -113,11 +113,11 @@ Status serve(const Flags& flags) {
                                 .socket_path = flags.socket,
                                 .socket_mode = mode,
                                 .max_objects = flags.max_objects,
-.network = network,
+                                .network = network,
                                 .log = [](std::string_view text) { print_line(stderr, text); }}));
   print_line(stdout, fmt::format("ready on {}{}{} with {} of memory", printable(node.address()),
-node.network_address().empty() ? "" : " and ", node.network_address(),
-                                 format_size(memory)));
+                                 node.network_address().empty() ? "" : " and ",
+                                 node.network_address(), format_size(memory)));
   int received = 0;
   ::sigwait(&stop_signals, &received);
   // It is a cache: what could not be written is worth a line, not a failed exit.
@@ -130,8 +130,11 @@ void add_network_flags(CLI::App& command, Flags& flags) {
   NetworkOptions& network = flags.network;
   CLI::Option_group& group = *command.add_option_group("Network");
   const auto text = [&](const char* name, auto& value, const char* type, const char* help) {
-    return group.add_option(name, value, help)->type_name(type)->check(
-        [](const std::string& given) { return given.empty() ? "it is empty; give a value, or leave it out" : ""; });
+    return group.add_option(name, value, help)
+        ->type_name(type)
+        ->check([](const std::string& given) {
+          return given.empty() ? "it is empty; give a value, or leave it out" : "";
+        });
   };
   text("--listen", network.listen, "HOST:PORT", "Where other nodes and remote clients connect");
   text("--advertise", network.advertise, "HOST:PORT", "What they dial (default: --listen)");
@@ -139,14 +142,23 @@ void add_network_flags(CLI::App& command, Flags& flags) {
   group.add_flag("--insecure", network.insecure, "Listen beyond loopback with no token");
   group.add_flag("--tls", network.tls, "Encrypt all TCP traffic, with a key from the token");
   group.add_option("--transport", flags.transport, "What carries the values")
-      ->check(CLI::IsMember({"tcp", "ucx"}))->capture_default_str();
-  CLI::Option* const etcd = text("--etcd", network.etcd.urls, "URL[,URL]", "Join the cluster that this etcd lists")->delimiter(',');
+      ->check(CLI::IsMember({"tcp", "ucx"}))
+      ->capture_default_str();
+  CLI::Option* const etcd =
+      text("--etcd", network.etcd.urls, "URL[,URL]", "Join the cluster that this etcd lists")
+          ->delimiter(',');
   text("--etcd-ca", network.etcd.ca_file, "FILE", "Who signed etcd's certificate")->needs(etcd);
-  text("--etcd-cert", network.etcd.cert_file, "FILE", "The certificate to show to etcd")->needs(etcd);
+  text("--etcd-cert", network.etcd.cert_file, "FILE", "The certificate to show to etcd")
+      ->needs(etcd);
   text("--etcd-key", network.etcd.key_file, "FILE", "Its key")->needs(etcd);
-  text("--cluster", network.cluster, "NAME", "Tells apart the clusters of one etcd")->needs(etcd)->capture_default_str();
+  text("--cluster", network.cluster, "NAME", "Tells apart the clusters of one etcd")
+      ->needs(etcd)
+      ->capture_default_str();
   text("--host-name", network.host, "NAME", "Replicas avoid sharing one (default: the host's)");
-  text("--liveness", flags.liveness_seconds, "SECONDS", "A node that is silent for so long is expelled")->needs(etcd)->capture_default_str();
+  text("--liveness", flags.liveness_seconds, "SECONDS",
+       "A node that is silent for so long is expelled")
+      ->needs(etcd)
+      ->capture_default_str();
 }
 
 }  // namespace

@@ -28,7 +28,8 @@ Call Call::resume(std::shared_ptr<Connection> connection, const CallOptions& opt
 Status Call::reach(const Gpu& gpu) {
   device_ = &gpu.device();
   const Time start = Clock::now();
-  if (connection_->is_local()) TIFFIN_TRY(connection_->gpu_link().pin(*device_, connection_->arena()));
+  if (connection_->is_local())
+    TIFFIN_TRY(connection_->gpu_link().pin(*device_, connection_->arena()));
   deadline_.extend(Clock::now() - start);
   while (gpu.fence() != nullptr) {
     TIFFIN_LET(passed, gpu.fence()->has_passed());

@@ -141,7 +141,8 @@ Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_
   std::vector<ObjectInfo> objects;
   wire::List request{begun.scope(), prefix};
   std::unordered_set<std::string> seen;  // In a cluster, each copy is listed.
-  for (bool more = true; more && objects.size() < limit; more = request.cursor != 0 || !request.node.empty()) {
+  for (bool more = true; more && objects.size() < limit;
+       more = request.cursor != 0 || !request.node.empty()) {
     TIFFIN_LET(reply, begun.ask(request));
     for (ObjectInfo& object : reply.items) {
       const bool is_new = !begun.connection().reaches_further() || seen.insert(object.key).second;

@@ -35,7 +35,8 @@ Result<wire::Frame> greet(wire::Stream& stream, std::vector<Fd>& descriptors,
   }
 }
 
-Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view address, bool is_local) {
+Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view address,
+                                   bool is_local) {
   if (frame.type == wire::Type::kRefusal) {
     if (const auto refusal = wire::decode<wire::Refusal>(frame.body)) {
       return fail(Code::kUnavailable, "the node at '{}' refused: {}", printable(address),
@@ -83,10 +84,9 @@ Result<std::unique_ptr<SharedStore>> SharedStore::map(std::vector<Fd> files) {
   ::madvise(arena.data(), arena.size(), MADV_HUGEPAGE);
   const index::Table table(index);
   std::vector<std::atomic<bool>> mapped(divide_up(arena.size(), kHugePageBytes));
-  return std::make_unique<SharedStore>(
-      SharedStore{std::move(arena), std::move(read_only_arena), std::move(index), table,
-                  index::ReaderTable(std::move(reader_table), Bell(std::move(files[3]))),
-                  std::move(mapped)});
+  return std::make_unique<SharedStore>(SharedStore{
+      std::move(arena), std::move(read_only_arena), std::move(index), table,
+      index::ReaderTable(std::move(reader_table), Bell(std::move(files[3]))), std::move(mapped)});
 }
 
 Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
@@ -99,7 +99,8 @@ Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
   std::vector<Fd> files;
   TIFFIN_LET(frame, greet(stream, files, address, deadline));
   TIFFIN_LET(welcome, read_welcome(frame, address, is_local));
-  TIFFIN_LET(shared, is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
+  TIFFIN_LET(shared,
+             is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
   if (!is_local) welcome.secret = secret;
   TIFFIN_LET(wake, Bell::create());
   return share_within_process(std::make_unique<Connection>(

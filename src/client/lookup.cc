@@ -53,12 +53,14 @@ Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
     wire::Find request{{call_.scope(), {}}, verify};
     for (const std::size_t at : part) request.keys.keys.push_back(away_[at].key);
     TIFFIN_LET(reply, call_.ask(std::move(request)));
-    if (reply.items.size() != part.size() || reply.nodes.empty()) return Channel::malformed_answer();
+    if (reply.items.size() != part.size() || reply.nodes.empty())
+      return Channel::malformed_answer();
     // The way that we came by works, whatever the node calls itself.
     if (!call_.connection().is_local()) reply.nodes[0] = call_.connection().address();
     std::vector<std::uint32_t> numbers;
     for (std::string& address : reply.nodes) {
-      numbers.push_back(static_cast<std::uint32_t>(std::ranges::find(nodes_, address) - nodes_.begin()));
+      numbers.push_back(
+          static_cast<std::uint32_t>(std::ranges::find(nodes_, address) - nodes_.begin()));
       if (numbers.back() == nodes_.size()) nodes_.push_back(std::move(address));
     }
     for (std::size_t row = 0; row < part.size(); ++row) {

@@ -30,7 +30,8 @@ class RemoteReader {
       std::vector<std::size_t> positions;
       for (const RemoteRead* read : pending_) positions.push_back(read->position);
       const Status found = lookup_.look_again(positions);
-      if (!found.ok()) return failure_.ok() || found.error().code == Code::kCancelled ? found : failure_;
+      if (!found.ok())
+        return failure_.ok() || found.error().code == Code::kCancelled ? found : failure_;
       std::erase_if(pending_, [&](const RemoteRead* read) { return !lookup_[read->position]; });
     }
   }
@@ -78,17 +79,20 @@ class RemoteReader {
         Errand& errand = errands.emplace_back(Errand{lookup_.node(node)});
         if (share.has_fallback || !named_) errand.silence = brief;
         for (std::size_t at = first; at < end; ++at) errand.bytes += share.sizes[at];
-        errand.exchange = [this, wants = std::span(share.wants).subspan(first, end - first)](
-                              net::Link& link) { return net::read_values(link, call_.scope(), wants); };
+        errand.exchange =
+            [this, wants = std::span(share.wants).subspan(first, end - first)](net::Link& link) {
+              return net::read_values(link, call_.scope(), wants);
+            };
         first = end;
       }
     }
     TIFFIN_TRY(run_errands(call_.connection(), call_.deadline(), errands));
     for (const Errand& errand : errands) {
       // A timeout says less than what went before it.
-      if (!errand.outcome.ok() && (failure_.ok() || errand.outcome.error().code != Code::kTimeout)) {
- failure_ = errand.outcome;
-}
+      if (!errand.outcome.ok() &&
+          (failure_.ok() || errand.outcome.error().code != Code::kTimeout)) {
+        failure_ = errand.outcome;
+      }
     }
     std::erase_if(pending_, [](const RemoteRead* read) { return read->want.size != 0; });
     return {};

@@ -43,7 +43,8 @@ Status fill_remotely(Call& call, std::uint64_t reservation,
       // A node that refuses has not read the payload.
       return answer.ok() ? Status() : link.fail_for_good(answer.error());
     };
-    errands.push_back({.address = connection.address(), .bytes = payload.bytes(), .exchange = exchange});
+    errands.push_back(
+        {.address = connection.address(), .bytes = payload.bytes(), .exchange = exchange});
   }
   if (plan.bytes() > 0) TIFFIN_TRY(call.copy(plan));
   TIFFIN_TRY(run_errands(connection, call.deadline(), errands));

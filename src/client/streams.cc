@@ -16,7 +16,8 @@ Status run_errands(Connection& connection, Deadline& deadline, std::span<Errand>
   std::atomic<bool> cancelled = false;
   const auto given_up = [&] {
     const bool is_caller = std::this_thread::get_id() == caller;
-    if (connection.is_closed() || (is_caller ? deadline.is_cancelled() : deadline.stop().stop_requested())) {
+    if (connection.is_closed() ||
+        (is_caller ? deadline.is_cancelled() : deadline.stop().stop_requested())) {
       cancelled = true;
     }
     return cancelled.load();
@@ -44,7 +45,8 @@ std::vector<std::size_t> cut_for_streams(const Connection& connection,
   const unsigned chosen = connection.options().streams;
   const std::uint64_t total = std::reduce(sizes.begin(), sizes.end());
   // The kernel's half of a stream keeps a core busy too.
-  const std::uint64_t streams = chosen != 0 ? chosen : std::clamp(usable_cores() / 2, 1U, kMostByDefault);
+  const std::uint64_t streams =
+      chosen != 0 ? chosen : std::clamp(usable_cores() / 2, 1U, kMostByDefault);
   const std::uint64_t share = std::max(divide_up(total, streams), kLeastBytesPerStream);
   std::vector<std::size_t> ends;
   for (std::size_t at = 0, first = 0, bytes = 0; at < sizes.size(); ++at) {
@@ -70,7 +72,8 @@ Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes, gpu::Device
   if (device == nullptr) return staging;
   TIFFIN_LET(pinned, device->pin({memory, size}));
   // It is unpinned first, and then freed.
-  const auto both = std::make_shared<std::pair<std::shared_ptr<std::byte>, gpu::Held>>(staging, pinned);
+  const auto both =
+      std::make_shared<std::pair<std::shared_ptr<std::byte>, gpu::Held>>(staging, pinned);
   return std::shared_ptr<std::byte>(both, memory);
 }
 

@@ -61,7 +61,7 @@ Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options)
                        .atomic = options.atomic,
                        .wait = options.wait_for_room,
                        .items = {},
-.replicas = static_cast<std::uint8_t>(options.replicas)};
+                       .replicas = static_cast<std::uint8_t>(options.replicas)};
 }
 
 // A request that stayed parked is answered here, with no room for any item.
@@ -243,7 +243,8 @@ Result<std::optional<Reservation>> Client::reserve(std::string_view key, std::ui
   TIFFIN_LET(request, client::empty_request(begun, options));
   request.items.push_back({key, {}, size});
   TIFFIN_TRY(client::check_item(begun, request.items[0]));
-  TIFFIN_LET(staging, begun.connection().is_local() ? std::shared_ptr<std::byte>() : client::make_staging(size, nullptr));
+  TIFFIN_LET(staging, begun.connection().is_local() ? std::shared_ptr<std::byte>()
+                                                    : client::make_staging(size, nullptr));
   client::Claim claim(begun.connection());
   TIFFIN_LET(grants, client::ask_for_room(begun, claim, request));
   const wire::Grants::Item& grant = grants.items[0];

@@ -26,7 +26,8 @@ class Budget {
   Status check() const {
     if (cancelled_) return Error{Code::kCancelled, "the call was cancelled"};
     if (Clock::now() < until_) return {};
-    return Error{Code::kUnavailable, "the other nodes took too long; check them, or raise the timeout"};
+    return Error{Code::kUnavailable,
+                 "the other nodes took too long; check them, or raise the timeout"};
   }
 
  private:

@@ -27,7 +27,8 @@ Result<wire::Number> void_here(const Site& site, const Void& request) {
   Desk::Lock lock = site.desk.lock();
   TIFFIN_TRY(site.peers.shared_view(request.envelope));
   if (request.freeze_ms > 0) {
-    const auto time = std::min<Clock::duration>(std::chrono::milliseconds(request.freeze_ms), 2 * kLongestFreeze);
+    const auto time =
+        std::min<Clock::duration>(std::chrono::milliseconds(request.freeze_ms), 2 * kLongestFreeze);
     site.desk.freeze(request.id, request.space, Clock::now() + time);
     return wire::Number{};
   }
@@ -38,14 +39,15 @@ Result<wire::Number> void_here(const Site& site, const Void& request) {
   return count;
 }
 
-Status repin_holders(const Site& site, const View& view, const wire::SetPin& request, const Survey& survey,
-                     const Time& until) {
+Status repin_holders(const Site& site, const View& view, const wire::SetPin& request,
+                     const Survey& survey, const Time& until) {
   Shares shares;
   for (std::size_t row = 0; row < request.keys.keys.size(); ++row) {
     for (const Survey::Holder& holder : survey[row].holders) shares[holder.seat].push_back(row);
   }
   return fan_out(shares, [&](Seat holder, const Rows& rows) -> Status {
-    TIFFIN_TRY(site.peers.ask(view, holder, Repin{.keys = keys_at(request.keys, rows), .pin = request.pin}, {until}));
+    TIFFIN_TRY(site.peers.ask(
+        view, holder, Repin{.keys = keys_at(request.keys, rows), .pin = request.pin}, {until}));
     return {};
   });
 }
@@ -63,7 +65,8 @@ Result<wire::Outcomes> remove(const Site& site, const wire::Remove& request, con
   std::vector<Outcome> outcomes(digests.size(), Outcome::kNo);
   TIFFIN_TRY(site.peers.persist(until, [&](const View& view) -> Status {
     TIFFIN_TRY(site.prepare_to_write(view, keys.scope));
-    const Survey::Options options{.depth = Survey::Depth::kAll, .writing = keys.scope.kind == KeyKind::kNamed};
+    const Survey::Options options{.depth = Survey::Depth::kAll,
+                                  .writing = keys.scope.kind == KeyKind::kNamed};
     Survey survey(site.peers, view, keys, digests, options, until);
     TIFFIN_TRY(survey.run());
     Rows rows;
@@ -101,7 +104,8 @@ Result<wire::Outcomes> set_pin(const Site& site, const wire::SetPin& request, co
     for (std::size_t row = 0; row < digests.size(); ++row) {
       const Survey::Row& found = survey[row];
       if (std::ranges::any_of(found.holders, lags) || (found.pending && !found.holders.empty())) {
-        return fail(Code::kUnavailable, "'{}' keeps changing; try again", printable(keys.keys[row]));
+        return fail(Code::kUnavailable, "'{}' keeps changing; try again",
+                    printable(keys.keys[row]));
       }
       reply.outcomes.push_back(found.holders.empty() ? Outcome::kNo : Outcome::kYes);
     }
@@ -120,7 +124,9 @@ Result<wire::Number> invalidate(const Site& site, std::string_view space, const 
     const Time end = std::min(until, Clock::now() + kLongestFreeze);
     for (const std::uint32_t freeze_ms : {to_ms(end - Clock::now() + kBrief), 0U}) {
       TIFFIN_TRY(fan_out(everyone(view), [&](Seat seat, const Rows& /*rows*/) -> Status {
-        TIFFIN_LET(voided, site.peers.ask(view, seat, Void{.space = space, .id = id, .freeze_ms = freeze_ms}, {end}));
+        TIFFIN_LET(voided,
+                   site.peers.ask(view, seat,
+                                  Void{.space = space, .id = id, .freeze_ms = freeze_ms}, {end}));
         count += voided.value;
         return {};
       }));

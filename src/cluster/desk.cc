@@ -17,7 +17,8 @@ Result<std::unique_ptr<Desk>> Desk::create(store::Store& store, bool pooled) {
   const std::size_t size = index::ReaderTable::file_size(store.index().table().header().max_slots);
   TIFFIN_LET(table, SharedMemory::create("tiffin-reader", size, Access::kRead));
   TIFFIN_LET(bell, Bell::create());
-  auto desk = std::make_unique<Desk>(store, index::ReaderTable(std::move(table.mapping), std::move(bell)));
+  auto desk =
+      std::make_unique<Desk>(store, index::ReaderTable(std::move(table.mapping), std::move(bell)));
   store.attach(desk->reader_);
   desk->serves_blocks = !pooled;
   desk->set_names_until(pooled ? Time() : Time::max());
@@ -25,7 +26,8 @@ Result<std::unique_ptr<Desk>> Desk::create(store::Store& store, bool pooled) {
 }
 
 bool Desk::names_are_valid() const {
-  return Clock::now().time_since_epoch().count() < store_.index().table().header().names_until.get();
+  return Clock::now().time_since_epoch().count() <
+         store_.index().table().header().names_until.get();
 }
 
 void Desk::set_names_until(Time until) {
@@ -65,7 +67,8 @@ Status Desk::await_disk(Lock& lock, const Time& until,
       lock.lock();
     }
   }
-  return stopping_ ? stopping_error() : fail(Code::kUnavailable, "the disk is behind; check the drive");
+  return stopping_ ? stopping_error()
+                   : fail(Code::kUnavailable, "the disk is behind; check the drive");
 }
 
 Status Desk::await_erasures(Lock& lock, Time until) {
@@ -76,7 +79,9 @@ Status Desk::await_erasures(Lock& lock, Time until) {
 Status Desk::await_erasures(Lock& lock, Time until, std::span<const std::string_view> keys) {
   const store::Durability& durability = store_.disk().durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
-  return durability.any_at_risk() && std::ranges::any_of(keys, at_risk) ? await_erasures(lock, until) : Status();
+  return durability.any_at_risk() && std::ranges::any_of(keys, at_risk)
+             ? await_erasures(lock, until)
+             : Status();
 }
 
 void Desk::freeze(std::uint64_t id, std::string_view space, Time until) {

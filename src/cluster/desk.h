@@ -18,7 +18,8 @@ class Desk {
   using Lock = std::unique_lock<std::mutex>;
 
   static Result<std::unique_ptr<Desk>> create(store::Store& store, bool pooled);
-  Desk(store::Store& store, index::ReaderTable reader) : store_(store), reader_(std::move(reader)) {}
+  Desk(store::Store& store, index::ReaderTable reader)
+      : store_(store), reader_(std::move(reader)) {}
 
   Lock lock() { return Lock(mutex_); }
   // The node's thread must look after each change that another makes.

@@ -12,7 +12,7 @@ Error other_view() {
 void Directory::set_view(ViewPtr view) {
   // A node that was expelled has missed writes, so all that it knew is void.
   const bool continues = view_ && view_->me().incarnation == view->me().incarnation;
-  std::vector<Shard> forgotten(continues ? 0 : kShards);
+  RecordTable forgotten;  // Freed outside the lock.
   const std::scoped_lock lock(mutex_);
   std::vector<Standing> standings(view->size());
   for (Seat seat = 0; continues && seat < view_->size(); ++seat) {
@@ -24,9 +24,8 @@ void Directory::set_view(ViewPtr view) {
     }
   }
   if (!continues) {
-    shards_.swap(forgotten);
+    std::swap(records_, forgotten);
     away_.clear();
-    count_ = 0;
   }
   previous_fingerprint_ = continues ? view_->fingerprint : 0;
   standings_ = std::move(standings);
@@ -35,19 +34,20 @@ void Directory::set_view(ViewPtr view) {
 
 void Directory::sweep() {
   std::unique_lock lock(mutex_);
-  const bool is_crowded = count_ > max_records_ / 4 * 3;
-  std::erase_if(away_, [&](const auto& gone) { return is_crowded || gone.second.second < Clock::now(); });
-  for (std::size_t shard = 0; shard < kShards; ++shard) {
-    if (shards_[shard].empty()) continue;
-    count_ -= std::erase_if(shards_[shard], [&](const auto& pair) { return is_obsolete(pair.first, pair.second); });
+  const bool is_crowded = records_.size() > max_records_ / 4 * 3;
+  const bool is_large = records_.size() > 16 * RecordTable::kShards;
+  std::erase_if(away_,
+                [&](const auto& gone) { return is_crowded || gone.second.second < Clock::now(); });
+  for (std::size_t shard = 0; shard < RecordTable::kShards; ++shard) {
+    records_.filter_shard(shard, [&](const Record& record) { return is_obsolete(record); });
     lock.unlock();
-    if (count_ > kShards) std::this_thread::yield();
+    if (is_large) std::this_thread::yield();
     lock.lock();
   }
 }
 
-bool Directory::is_obsolete(const Digest& digest, const Record& record) const {
-  if (!view_->is_home(view_->self, digest)) return true;
+bool Directory::is_obsolete(const Record& record) const {
+  if (!view_->is_home(view_->self, record.digest)) return true;
   return !view_->seats.contains(record.holder) && !(record.named && away_.contains(record.holder));
 }
 
@@ -62,25 +62,26 @@ Result<Sightings> Directory::look(const Look& look) {
   const std::scoped_lock lock(mutex_);
   const Result<Seat> sender = sender_of(look.envelope);
   if (!sender.ok() && (look.strict || !view_ || !look.claims.empty())) return sender.error();
-  for (const Entry& claim : look.claims) apply(*sender, claim);
+  if (!look.claims.empty()) apply(*sender, look.claims);
   // Those who remove a key rely on seeing each copy that is being made.
   if (!look.claims.empty() && !look.writing && standings_[*sender].overflowed) {
-    return fail(Code::kStoreFull, "it keeps {} records, its limit; raise max-objects", max_records_);
+    return fail(Code::kStoreFull, "it keeps {} records, its limit; raise max-objects",
+                max_records_);
   }
   Sightings reply{.same_view = sender.ok()};
   for (Seat seat = 0; seat < view_->size(); ++seat) {
     if (!standings_[seat].settled) reply.unsettled.push_back(view_->members[seat].incarnation);
   }
+  for (const Digest& digest : look.digests) records_.prefetch(digest);
+  reply.records.reserve(look.digests.size());
   for (const Digest& digest : look.digests) {
-    Shard& shard = shard_of(digest);
     std::vector<Sightings::Record>& records = reply.records.emplace_back();
-    for (auto [next, end] = shard.equal_range(digest); next != end;) {
-      const bool is_here = view_->seats.contains(next->second.holder);
-      if (is_here) records.push_back(next->second);
-      const bool is_void = !is_here && look.writing;
-      next = is_void ? shard.erase(next) : std::next(next);
-      if (is_void) --count_;
-    }
+    records_.filter(digest, [&](const Record& record) {
+      if (!look.claims.empty() && record.holder == look.envelope.from) return false;
+      const bool is_here = view_->seats.contains(record.holder);
+      if (is_here) records.push_back(record);
+      return !is_here && look.writing;
+    });
     if (look.watch) watch(look.envelope.from, digest, now);
   }
   return reply;
@@ -90,7 +91,8 @@ Result<wire::Number> Directory::begin(const Begin& begin) {
   const std::scoped_lock lock(mutex_);
   TIFFIN_LET(sender, sender_of(begin.envelope));
   Standing& standing = standings_[sender];
-  const bool kept = standing.was_settled && !standing.overflowed && begin.previous == previous_fingerprint_;
+  const bool kept =
+      standing.was_settled && !standing.overflowed && begin.previous == previous_fingerprint_;
   standing = {.was_settled = kept};
   return wire::Number{kept ? 1U : 0U};
 }
@@ -98,10 +100,11 @@ Result<wire::Number> Directory::begin(const Begin& begin) {
 Result<wire::Number> Directory::publish(const Publish& publish) {
   const std::scoped_lock lock(mutex_);
   TIFFIN_LET(sender, sender_of(publish.envelope));
-  for (const Entry& entry : publish.entries) apply(sender, entry);
+  apply(sender, publish.entries);
   if (publish.settled) {
     standings_[sender].settled = !standings_[sender].overflowed;
-    std::erase_if(away_, [&](const auto& gone) { return gone.second.first == view_->members[sender].name; });
+    std::erase_if(
+        away_, [&](const auto& gone) { return gone.second.first == view_->members[sender].name; });
   }
   return wire::Number{};
 }
@@ -111,9 +114,11 @@ Result<wire::Outcomes> Directory::confirm(const Confirm& confirm) {
   TIFFIN_TRY(sender_of(confirm.envelope));
   wire::Outcomes reply;
   for (const Entry& entry : confirm.entries) {
-    const auto [first, end] = shard_of(entry.digest).equal_range(entry.digest);
-    const bool stands = std::any_of(first, end, [&](const auto& pair) {
-      return away_.contains(pair.second.holder) && pair.second.facts.version == entry.facts.version;
+    bool stands = false;
+    records_.filter(entry.digest, [&](const Record& record) {
+      stands =
+          stands || (away_.contains(record.holder) && record.facts.version == entry.facts.version);
+      return false;
     });
     reply.outcomes.push_back(stands ? Outcome::kYes : Outcome::kNo);
   }
@@ -125,25 +130,36 @@ std::size_t Directory::unsettled_count() {
   return static_cast<std::size_t>(std::ranges::count(standings_, false, &Standing::settled));
 }
 
+std::size_t Directory::record_count() {
+  const std::scoped_lock lock(mutex_);
+  return records_.size();
+}
+
+void Directory::apply(Seat holder, std::span<const Entry> entries) {
+  for (const Entry& entry : entries) {
+    records_.prefetch(entry.digest);
+    view_->placement.prefetch(entry.digest);
+  }
+  for (const Entry& entry : entries) apply(holder, entry);
+}
+
 void Directory::apply(Seat holder, const Entry& entry) {
   const std::uint64_t incarnation = view_->members[holder].incarnation;
-  Shard& shard = shard_of(entry.digest);
-  const auto [first, end] = shard.equal_range(entry.digest);
-  const auto known = std::find_if(first, end, [&](const auto& pair) { return pair.second.holder == incarnation; });
-  if (known != end && known->second.ticket > entry.ticket) return;
-  if (known != end) {
-    shard.erase(known);
-    --count_;
-  }
-  if (entry.facts.size == 0 || !view_->is_home(view_->self, entry.digest)) return;
-  if (count_ < max_records_) {
-    shard.emplace(entry.digest, Record{{incarnation, entry.ticket, entry.facts}, entry.named});
-    ++count_;
+  bool is_late = false;
+  records_.filter(entry.digest, [&](const Record& known) {
+    if (known.holder != incarnation) return false;
+    is_late = known.ticket > entry.ticket;
+    return !is_late;
+  });
+  if (is_late || entry.facts.size == 0 || !view_->is_home(view_->self, entry.digest)) return;
+  if (records_.size() < max_records_) {
+    records_.insert({{incarnation, entry.ticket, entry.facts}, entry.digest, entry.named});
   } else {
     standings_[holder] = {.overflowed = true};
   }
   if (watches_.empty()) return;
-  for (auto [next, last] = watches_.equal_range(entry.digest); next != last; next = watches_.erase(next)) {
+  for (auto [next, last] = watches_.equal_range(entry.digest); next != last;
+       next = watches_.erase(next)) {
     on_watched_(next->second.watcher, entry.digest);
   }
 }
@@ -154,7 +170,8 @@ void Directory::watch(std::uint64_t watcher, const Digest& digest, Time now) {
     watches_tidied_ = now;
   }
   const auto [first, end] = watches_.equal_range(digest);
-  const auto known = std::find_if(first, end, [&](const auto& pair) { return pair.second.watcher == watcher; });
+  const auto known =
+      std::find_if(first, end, [&](const auto& pair) { return pair.second.watcher == watcher; });
   if (known != end) {
     known->second.until = now + kWatchLife;
   } else if (watches_.size() < kMaxWatches) {

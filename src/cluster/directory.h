@@ -11,7 +11,7 @@
 #include <unordered_map>
 
 #include "base/clock.h"
-#include "cluster/messages.h"
+#include "cluster/record_table.h"
 #include "cluster/view.h"
 
 namespace tiffin::cluster {
@@ -37,17 +37,11 @@ class Directory {
   Result<wire::Number> publish(const Publish& publish);
   Result<wire::Outcomes> confirm(const Confirm& confirm);
 
-  std::size_t record_count() const { return count_; }
+  std::size_t record_count();
   std::size_t unsettled_count();
 
  private:
-  // Small ones, so that none takes long to grow or to sweep.
-  static constexpr std::size_t kShards = 4096;
-
-  struct Record : Sightings::Record {
-    bool named = false;
-  };
-  using Shard = std::unordered_multimap<Digest, Record, Digest::Hash>;
+  using Record = RecordTable::Record;
   struct Standing {
     bool settled = false;
     bool was_settled = false;  // In the previous view.
@@ -58,22 +52,21 @@ class Directory {
     Time until;
   };
 
-  Shard& shard_of(const Digest& digest) { return shards_[digest.high % kShards]; }
   Result<Seat> sender_of(const Envelope& envelope) const;
+  void apply(Seat holder, std::span<const Entry> entries);
   void apply(Seat holder, const Entry& entry);
   void watch(std::uint64_t watcher, const Digest& digest, Time now);
-  bool is_obsolete(const Digest& digest, const Record& record) const;
+  bool is_obsolete(const Record& record) const;
 
   const std::size_t max_records_;
   const OnWatched on_watched_;
-  std::atomic<std::size_t> count_ = 0;
   std::mutex mutex_;  // Guards all below.
   ViewPtr view_;
   std::uint64_t previous_fingerprint_ = 0;
   std::vector<Standing> standings_;  // By seat.
   // The incarnations that have left, with their names, for as long as their records are of use.
   std::map<std::uint64_t, std::pair<std::string, Time>> away_;
-  std::vector<Shard> shards_{kShards};
+  RecordTable records_;
   std::unordered_multimap<Digest, Watch, Digest::Hash> watches_;
   Time watches_tidied_;
 };

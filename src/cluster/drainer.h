@@ -9,7 +9,9 @@ class Drainer {
  public:
   explicit Drainer(const Site& site) : site_(site) {}
 
-  Status start() { return chore_.start("tiffin-drain", [this] { return run(); }); }
+  Status start() {
+    return chore_.start("tiffin-drain", [this] { return run(); });
+  }
   void stop() { chore_.stop(); }
 
   // Needs the desk's lock.

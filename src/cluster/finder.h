@@ -1,4 +1,5 @@
-// Tells clients which nodes have their keys, and fetches a copy of the blocks that they keep reading.
+// Tells clients which nodes have their keys, and fetches a copy of the blocks that they keep
+// reading.
 #pragma once
 
 #include "cluster/lots.h"
@@ -11,7 +12,9 @@ class Finder {
  public:
   explicit Finder(const Site& site);
 
-  Status start() { return chore_.start("tiffin-borrow", [this] { return borrow(); }); }
+  Status start() {
+    return chore_.start("tiffin-borrow", [this] { return borrow(); });
+  }
   void stop() { chore_.stop(); }
 
   // A copy here is of use only to a client that `shares_memory` with this node.
@@ -22,7 +25,8 @@ class Finder {
   static constexpr std::size_t kRememberedReads = std::size_t{1} << 18U;
   static constexpr std::size_t kMaxWanted = 16384;
 
-  void note_reads(const View& view, const wire::Keys& keys, std::span<const Digest> digests, const Survey& survey);
+  void note_reads(const View& view, const wire::Keys& keys, std::span<const Digest> digests,
+                  const Survey& survey);
   Time borrow();
   Result<wire::Number> lend(const Share& request) const;
 

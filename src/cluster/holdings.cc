@@ -36,7 +36,8 @@ Holdings::Turn::~Turn() {
   holdings_.desk_.announce_change();
 }
 
-Holdings::Holdings(Desk& desk, Peers& peers, Membership& membership, std::function<void()> on_change)
+Holdings::Holdings(Desk& desk, Peers& peers, Membership& membership,
+                   std::function<void()> on_change)
     : desk_(desk), peers_(peers), membership_(membership), on_change_(std::move(on_change)) {
   peers.on<Probe>([this](const Probe& request) { return probe(request); });
   peers.on<Drop>([this](const Drop& request) { return drop(request); });
@@ -51,7 +52,8 @@ void Holdings::take_stock() {
       catalog.set_stamp(slot, {desk_.store().disk().lineage().identity, 1}, object.grouped);
     }
     last_version_ = std::max(last_version_, object.version);
-    enter(slot, digest_of({catalog.spaces().name_of(object.space), object.kind}, catalog.key_of(slot)));
+    enter(slot,
+          digest_of({catalog.spaces().name_of(object.space), object.kind}, catalog.key_of(slot)));
   };
   for (Slot cursor = 0; scan(cursor, note);) {
   }
@@ -70,7 +72,8 @@ bool Holdings::scan(Slot& cursor, const std::function<void(Slot)>& visit) {
 }
 
 Status Holdings::await_turn(Desk::Lock& lock, std::span<const Digest> digests, Time until) {
-  while (std::ranges::any_of(digests, [&](const Digest& digest) { return pending_.contains(digest); })) {
+  while (std::ranges::any_of(digests,
+                             [&](const Digest& digest) { return pending_.contains(digest); })) {
     if (!desk_.await_change(lock, until)) {
       return fail(Code::kUnavailable, "another write of the same key is under way; try again");
     }
@@ -85,7 +88,8 @@ Entry Holdings::enter(Slot slot, const Digest& digest) {
 
 Entry Holdings::entry_of(Slot slot) {
   const Mark& mark = marks_.extend_to(slot);
-  return {{mark.digest}, mark.ticket, desk_.catalog()[slot].kind == KeyKind::kNamed, facts_of(slot)};
+  return {
+      {mark.digest}, mark.ticket, desk_.catalog()[slot].kind == KeyKind::kNamed, facts_of(slot)};
 }
 
 Facts Holdings::facts_of(Slot slot) {
@@ -95,15 +99,18 @@ Facts Holdings::facts_of(Slot slot) {
 
 Cargo Holdings::cargo_of(Slot slot) {
   const store::Catalog& catalog = desk_.catalog();
-  Cargo cargo{catalog.key_of(slot), catalog.parent_key_of(slot), facts_of(slot), {catalog[slot].pin}};
-  if (cargo.pin.pin == Pin::kSoft) cargo.pin.ttl_ms = to_ms(catalog.soft_until(slot) - Clock::now());
+  Cargo cargo{
+      catalog.key_of(slot), catalog.parent_key_of(slot), facts_of(slot), {catalog[slot].pin}};
+  if (cargo.pin.pin == Pin::kSoft)
+    cargo.pin.ttl_ms = to_ms(catalog.soft_until(slot) - Clock::now());
   return cargo;
 }
 
 // The time only saves a second attempt. No clock has to be right.
 std::uint64_t Holdings::next_version(std::uint64_t seen) {
   const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch());
-  return last_version_ = std::max({last_version_ + 1, seen + 1, static_cast<std::uint64_t>(now.count())});
+  return last_version_ =
+             std::max({last_version_ + 1, seen + 1, static_cast<std::uint64_t>(now.count())});
 }
 
 // Beyond the bound, a home keeps a hint that is wrong, or lacks one of a block.
@@ -125,9 +132,11 @@ Result<Findings> Holdings::probe(const Probe& request) {
     item.pending = pending_.contains(digests[row]);
     const Slot slot = desk_.catalog().find(keys.scope, keys.keys[row]);
     if (slot == store::kNoSlot) continue;
-    item = {facts_of(slot), item.pending, desk_.catalog().is_leased(slot), leaving.contains(digests[row]), desk_.catalog()[slot].pin};
+    item = {facts_of(slot), item.pending, desk_.catalog().is_leased(slot),
+            leaving.contains(digests[row]), desk_.catalog()[slot].pin};
   }
-  if (named && request.writing) TIFFIN_TRY(desk_.await_erasures(lock, Clock::now() + kDiskPatience, keys.keys));
+  if (named && request.writing)
+    TIFFIN_TRY(desk_.await_erasures(lock, Clock::now() + kDiskPatience, keys.keys));
   return reply;
 }
 

@@ -36,8 +36,12 @@ Status check(const Pull& request, std::span<const Digest> digests) {
 class Intake {
  public:
   Intake(const Site& site, const View& view, const Pull& request, std::span<const Digest> digests)
-      : site_(site), view_(view), request_(request), digests_(digests),
-        named_(request.scope.kind == KeyKind::kNamed), turn_(site.holdings, request.scope),
+      : site_(site),
+        view_(view),
+        request_(request),
+        digests_(digests),
+        named_(request.scope.kind == KeyKind::kNamed),
+        turn_(site.holdings, request.scope),
         outcomes_(digests.size(), Outcome::kNoRoom) {}
   Intake(const Intake&) = delete;
   Intake& operator=(const Intake&) = delete;
@@ -93,10 +97,12 @@ class Intake {
         continue;
       }
       const std::uint64_t size = cargo.facts.size;
-      if (size > store.capacity() || !(request_.evict || has_room_to_spare(site_.desk, size))) continue;
+      if (size > store.capacity() || !(request_.evict || has_room_to_spare(site_.desk, size)))
+        continue;
       const Slot slot = store.reserve(request_.scope, cargo.key, cargo.parent, size);
       if (slot == store::kNoSlot) continue;
-      store.catalog().set_stamp(slot, {cargo.facts.version, cargo.facts.replicas}, cargo.facts.grouped);
+      store.catalog().set_stamp(slot, {cargo.facts.version, cargo.facts.replicas},
+                                cargo.facts.grouped);
       claims_.push_back(turn_.add(slot, digests_[row], cargo.key));
       keys_.keys.emplace_back(cargo.key);
       arrivals_.push_back({row, slot, {store.catalog().bytes_of(slot).data(), size}, {}});
@@ -125,7 +131,8 @@ class Intake {
     std::vector<Digest> digests;
     for (const Entry& claim : claims_) digests.push_back(claim.digest);
     const Time until = Clock::now() + kClaimPatience;
-    Survey survey(site_.peers, view_, keys_, digests, {.depth = Survey::Depth::kAll, .claims = claims_}, until);
+    Survey survey(site_.peers, view_, keys_, digests,
+                  {.depth = Survey::Depth::kAll, .claims = claims_}, until);
     return survey.look(all_rows(digests.size()));
   }
 
@@ -168,10 +175,17 @@ class Intake {
       if (!stores) continue;
       slots.push_back(std::exchange(arrival.slot, store::kNoSlot));
       if (request_.whole && at + 1 < arrivals_.size()) continue;
-      site_.desk.store().commit(slots, {named_, request_.whole, pin_request(request_.cargo[arrival.row].pin)});
+      site_.desk.store().commit(
+          slots, {named_, request_.whole, pin_request(request_.cargo[arrival.row].pin)});
       for (const Slot slot : std::exchange(slots, {})) {
         if (site_.desk.is_live(slot)) stored_.push_back(site_.holdings.entry_of(slot));
       }
+    }
+    // A local put of the same block may have come first, with a weaker pin.
+    for (const Arrival& arrival : arrivals_) {
+      if (named_ || outcomes_[arrival.row] != Outcome::kYes) continue;
+      const Slot slot = site_.desk.catalog().find(request_.scope, request_.cargo[arrival.row].key);
+      if (slot != store::kNoSlot && !keep(slot, arrival.row)) outcomes_[arrival.row] = Outcome::kNo;
     }
   }
 
@@ -198,7 +212,8 @@ Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Repo
   Desk::Lock lock = site.desk.lock();
   const Time until = Clock::now() + kTurnPatience;
   while (site.desk.store().disk().writes().is_backlog_full()) {
-    if (!site.desk.await_change(lock, until)) return fail(Code::kUnavailable, "its disk is behind; check the drive");
+    if (!site.desk.await_change(lock, until))
+      return fail(Code::kUnavailable, "its disk is behind; check the drive");
   }
   TIFFIN_TRY(site.holdings.await_turn(lock, digests, until));
   TIFFIN_LET(view, site.peers.shared_view(request.envelope));
@@ -207,11 +222,13 @@ Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Repo
   return Intake(site, *view, request, digests).run(lock, report);
 }
 
-// The margins are wider than those that a spill leaves, so that no two nodes pass values back and forth.
+// The margins are wider than those that a spill leaves, so that no two nodes pass values back and
+// forth.
 bool has_room_to_spare(Desk& desk, std::uint64_t bytes) {
   const store::DiskTier& disk = desk.store().disk();
   if (!disk.exists()) return desk.has_room(bytes + (desk.store().capacity() / 16));
-  const std::uint64_t coming = disk.writes().backlog_bytes() + desk.catalog().occupancy().reserved_bytes;
+  const std::uint64_t coming =
+      disk.writes().backlog_bytes() + desk.catalog().occupancy().reserved_bytes;
   return disk.used_bytes() + coming + bytes <= disk.capacity_bytes() / 4 * 3;
 }
 

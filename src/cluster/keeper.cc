@@ -62,7 +62,8 @@ Time Keeper::run() {
 Time Keeper::probate(const Membership::Probation& probation) {
   if (!serve_probation(site_, probation, dropped_in_probation_).ok()) return Clock::now() + kSoon;
   if (const std::uint64_t dropped = std::exchange(dropped_in_probation_, 0); dropped > 0) {
-    log_(fmt::format("{} named keys are dropped: they may have changed while this node was away", dropped));
+    log_(fmt::format("{} named keys are dropped: they may have changed while this node was away",
+                     dropped));
   }
   site_.publisher.wake();
   return Clock::now();
@@ -79,7 +80,8 @@ Time Keeper::audit_some() {
       lots.add(catalog, slot);
     }
   });
-  for (const wire::Keys& keys : lots.batches()) is_unfinished_ = !audit(keys).ok() || is_unfinished_;
+  for (const wire::Keys& keys : lots.batches())
+    is_unfinished_ = !audit(keys).ok() || is_unfinished_;
   const Time now = Clock::now();
   // Rests as long as it worked, so that clients come first.
   if (more) return now + std::min<Clock::duration>(now - start, kSoon);
@@ -109,23 +111,29 @@ Status Keeper::audit(const wire::Keys& keys) {
   if (!orders.repairs.empty()) {
     repaired = ship(site_, *view_, keys.scope, orders.repairs, {.evict = false}, budget);
     if (!repaired.ok()) repaired = ship(site_, *view_, keys.scope, orders.repairs, {}, budget);
-    for (const Shipment& repair : orders.repairs) repaired_ += repair.holders.size() >= repair.wanted ? 1 : 0;
+    for (const Shipment& repair : orders.repairs)
+      repaired_ += repair.holders.size() >= repair.wanted ? 1 : 0;
   }
   if (!orders.superseding.empty()) {
     TIFFIN_TRY(site_.prepare_to_write(*view_, keys.scope));
-    Survey all(site_.peers, *view_, keys, digests, {.depth = Survey::Depth::kAll, .writing = true}, budget.until());
+    Survey all(site_.peers, *view_, keys, digests, {.depth = Survey::Depth::kAll, .writing = true},
+               budget.until());
     std::vector<Outcome> dropped(digests.size());
     TIFFIN_TRY(all.chase(orders.superseding, orders.ceilings, true, dropped));
   }
   Moved trimmed;
-  if (!orders.surplus.empty()) move_out(site_, keys_at(keys, orders.surplus), false, budget, trimmed);
+  if (!orders.surplus.empty())
+    move_out(site_, keys_at(keys, orders.surplus), false, budget, trimmed);
   return repaired.ok() ? trimmed.obstacle : repaired;
 }
 
-void Keeper::judge(const Survey::Row& found, std::size_t row, std::string_view key, Orders& orders) const {
+void Keeper::judge(const Survey::Row& found, std::size_t row, std::string_view key,
+                   Orders& orders) const {
   const auto own = std::ranges::find(found.holders, view_->self, &Survey::Holder::seat);
   // Whoever has the newest value sees to it.
-  if (own == found.holders.end() || own->leaving || own->facts.version < found.holders.front().facts.version) return;
+  if (own == found.holders.end() || own->leaving ||
+      own->facts.version < found.holders.front().facts.version)
+    return;
   if (found.holders.back().facts.version < own->facts.version) {
     orders.superseding.push_back(row);
     orders.ceilings[row] = own->facts.version;
@@ -136,7 +144,8 @@ void Keeper::judge(const Survey::Row& found, std::size_t row, std::string_view k
   }
   equals = in_order_of_keeping(*view_, std::move(equals));
   const std::size_t wanted = std::min<std::size_t>(own->facts.replicas, view_->size());
-  const auto place = static_cast<std::size_t>(std::ranges::find(equals, view_->self) - equals.begin());
+  const auto place =
+      static_cast<std::size_t>(std::ranges::find(equals, view_->self) - equals.begin());
   if (place >= wanted) orders.surplus.push_back(row);
   if (place > 0 || equals.size() >= wanted) return;
   Shipment& repair = orders.repairs.emplace_back(Shipment{key, own->facts.version, wanted, {}});

@@ -9,9 +9,12 @@ namespace tiffin::cluster {
 
 class Keeper {
  public:
-  Keeper(const Site& site, Directory& directory, Log log) : site_(site), directory_(directory), log_(std::move(log)) {}
+  Keeper(const Site& site, Directory& directory, Log log)
+      : site_(site), directory_(directory), log_(std::move(log)) {}
 
-  Status start() { return chore_.start("tiffin-keeper", [this] { return run(); }); }
+  Status start() {
+    return chore_.start("tiffin-keeper", [this] { return run(); });
+  }
   void stop() { chore_.stop(); }
   // Looks at all keys soon. A new view has the same effect, after wake().
   void ask_for_audit();

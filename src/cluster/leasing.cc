@@ -36,7 +36,8 @@ Result<wire::Outcomes> Leasing::take(LeaseId id, const wire::Lease& request, con
     return take_elsewhere(view, id, request, outcomes, until);
   }));
   const Desk::Lock lock = site_.desk.lock();
-  site_.desk.store().count({.misses = static_cast<std::uint64_t>(std::ranges::count(outcomes, Outcome::kNo))});
+  site_.desk.store().count(
+      {.misses = static_cast<std::uint64_t>(std::ranges::count(outcomes, Outcome::kNo))});
   return wire::Outcomes{outcomes, id};
 }
 
@@ -45,7 +46,8 @@ Status Leasing::take_here(LeaseId id, const wire::Lease& request, std::span<Outc
   const auto lease = leases_.find(id);
   if (lease == leases_.end()) return Error{Code::kCancelled, "the lease has ended"};
   store::Store& store = site_.desk.store();
-  const LeaseId here = store.leases().open(lease->second.origin, lease->second.until, outcomes.size());
+  const LeaseId here =
+      store.leases().open(lease->second.origin, lease->second.until, outcomes.size());
   if (here == LeaseId::kNone) return Leases::at_bound();
   for (std::size_t row = 0; row < outcomes.size(); ++row) {
     const std::string_view key = request.keys.keys[row];
@@ -74,7 +76,9 @@ Status Leasing::take_elsewhere(const View& view, LeaseId id, const wire::Lease& 
   }
   return fan_out(shares, [&](Seat holder, const Rows& rows) -> Status {
     std::vector<Outcome> held;
-    TIFFIN_TRY(ask_to_hold(view, holder, {{}, keys_at(keys, rows), id, request.ttl_ms, request.read_ahead}, held, until));
+    TIFFIN_TRY(ask_to_hold(view, holder,
+                           {{}, keys_at(keys, rows), id, request.ttl_ms, request.read_ahead}, held,
+                           until));
     const Desk::Lock lock = site_.desk.lock();
     for (std::size_t at = 0; at < rows.size(); ++at) {
       if (held[at] != Outcome::kYes) continue;
@@ -87,8 +91,10 @@ Status Leasing::take_elsewhere(const View& view, LeaseId id, const wire::Lease& 
 }
 
 // The holder is noted whatever it answers, and told at once if the lease has ended meanwhile.
-Status Leasing::ask_to_hold(const View& view, Seat seat, const Hold& request, std::vector<Outcome>& outcomes, const Time& until) {
-  auto answer = site_.peers.ask_each(view, seat, request, request.keys.keys.size(), Limit::brief(until));
+Status Leasing::ask_to_hold(const View& view, Seat seat, const Hold& request,
+                            std::vector<Outcome>& outcomes, const Time& until) {
+  auto answer =
+      site_.peers.ask_each(view, seat, request, request.keys.keys.size(), Limit::brief(until));
   const std::uint64_t holder = view.members[seat].incarnation;
   const Desk::Lock lock = site_.desk.lock();
   if (const auto lease = leases_.find(request.lease); lease != leases_.end()) {
@@ -106,11 +112,15 @@ bool Leasing::end(LeaseId id, const wire::Keys& keys) {
   const auto found = leases_.find(id);
   if (found == leases_.end()) return false;
   const Lease& lease = found->second;
-  site_.desk.store().end_lease(site_.desk.store().leases().find(lease.origin), keys.scope, keys.keys);
+  site_.desk.store().end_lease(site_.desk.store().leases().find(lease.origin), keys.scope,
+                               keys.keys);
   const bool tells_others = !lease.holders.empty();
   for (const std::uint64_t holder : lease.holders) {
     if (!keys.keys.empty() && endings_[holder].size() >= kMaxEndings) continue;
-    endings_[holder].push_back({id, lease.until, std::string(keys.scope.space), keys.scope.kind,
+    endings_[holder].push_back({id,
+                                lease.until,
+                                std::string(keys.scope.space),
+                                keys.scope.kind,
                                 {keys.keys.begin(), keys.keys.end()}});
   }
   if (tells_others) ++endings_queued_, chore_.wake();
@@ -126,14 +136,16 @@ void Leasing::end(Origin origin) {
 }
 
 void Leasing::end_all_of(std::uint64_t session) {
-  for (auto next = by_origin_.lower_bound({session, 0}); next != by_origin_.end() && next->first.first == session;) {
+  for (auto next = by_origin_.lower_bound({session, 0});
+       next != by_origin_.end() && next->first.first == session;) {
     end((next++)->second, {});
   }
 }
 
 void Leasing::await_endings(const Time& until) {
   Desk::Lock lock = site_.desk.lock();
-  for (const std::uint64_t queued = endings_queued_; endings_sent_ < queued && site_.desk.await_change(lock, until);) {
+  for (const std::uint64_t queued = endings_queued_;
+       endings_sent_ < queued && site_.desk.await_change(lock, until);) {
   }
 }
 
@@ -152,8 +164,10 @@ Time Leasing::send_endings() {
     bool is_well = site_.peers.health(*view, seat) == net::Health::kWell;
     std::erase_if(endings.at(view->members[seat].incarnation), [&](const Ending& ending) {
       if (ending.until <= Clock::now()) return true;
-      const Unhold request{{}, {{ending.space, ending.kind}, {ending.keys.begin(), ending.keys.end()}}, ending.id};
-      return is_well = is_well && site_.peers.ask(*view, seat, request, {Clock::now() + kBrief}).ok();
+      const Unhold request{
+          {}, {{ending.space, ending.kind}, {ending.keys.begin(), ending.keys.end()}}, ending.id};
+      return is_well =
+                 is_well && site_.peers.ask(*view, seat, request, {Clock::now() + kBrief}).ok();
     });
     return {};
   }));
@@ -171,8 +185,9 @@ Result<wire::Outcomes> Leasing::hold(const Hold& request) const {
   const Desk::Lock lock = site_.desk.lock();
   TIFFIN_TRY(site_.check_fence(request.keys.scope));
   store::Store& store = site_.desk.store();
-  const LeaseId id = store.leases().open({request.envelope.from, static_cast<std::uint64_t>(request.lease)},
-                                         Leases::end_of(request.ttl_ms), request.keys.keys.size());
+  const LeaseId id =
+      store.leases().open({request.envelope.from, static_cast<std::uint64_t>(request.lease)},
+                          Leases::end_of(request.ttl_ms), request.keys.keys.size());
   if (id == LeaseId::kNone) return Leases::at_bound();
   wire::Outcomes reply;
   for (const std::string_view key : request.keys.keys) {
@@ -188,8 +203,9 @@ Result<wire::Outcomes> Leasing::hold(const Hold& request) const {
 Result<wire::Number> Leasing::unhold(const Unhold& request) const {
   const Desk::Lock lock = site_.desk.lock();
   store::Store& store = site_.desk.store();
-  store.end_lease(store.leases().find({request.envelope.from, static_cast<std::uint64_t>(request.lease)}),
-                  request.keys.scope, request.keys.keys);
+  store.end_lease(
+      store.leases().find({request.envelope.from, static_cast<std::uint64_t>(request.lease)}),
+      request.keys.scope, request.keys.keys);
   site_.desk.bell().ring();
   return wire::Number{};
 }

@@ -14,7 +14,9 @@ class Leasing {
 
   explicit Leasing(const Site& site);
 
-  Status start() { return chore_.start("tiffin-unhold", [this] { return send_endings(); }); }
+  Status start() {
+    return chore_.start("tiffin-unhold", [this] { return send_endings(); });
+  }
   void stop() { chore_.stop(); }
 
   Result<wire::Outcomes> take(LeaseId id, const wire::Lease& request, const Time& until);
@@ -46,9 +48,10 @@ class Leasing {
   };
 
   Status take_here(LeaseId id, const wire::Lease& request, std::span<Outcome> outcomes);
-  Status take_elsewhere(const View& view, LeaseId id, const wire::Lease& request, std::span<Outcome> outcomes,
-                        const Time& until);
-  Status ask_to_hold(const View& view, Seat seat, const Hold& request, std::vector<Outcome>& outcomes, const Time& until);
+  Status take_elsewhere(const View& view, LeaseId id, const wire::Lease& request,
+                        std::span<Outcome> outcomes, const Time& until);
+  Status ask_to_hold(const View& view, Seat seat, const Hold& request,
+                     std::vector<Outcome>& outcomes, const Time& until);
   Time send_endings();
   Result<wire::Outcomes> hold(const Hold& request) const;
   Result<wire::Number> unhold(const Unhold& request) const;

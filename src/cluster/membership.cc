@@ -30,16 +30,23 @@ bool add_warning(Note& note, std::optional<std::string_view> void_space) {
 
 }  // namespace
 
-Membership::Membership(Desk& desk, Peers& peers, Directory& directory, std::unique_ptr<roster::Roster> roster,
-                       Member me, std::chrono::seconds liveness, Hooks hooks)
-    : desk_(desk), peers_(peers), directory_(directory), roster_(std::move(roster)), liveness_(liveness),
-      hooks_(std::move(hooks)), me_(std::move(me)) {
+Membership::Membership(Desk& desk, Peers& peers, Directory& directory,
+                       std::unique_ptr<roster::Roster> roster, Member me,
+                       std::chrono::seconds liveness, Hooks hooks)
+    : desk_(desk),
+      peers_(peers),
+      directory_(directory),
+      roster_(std::move(roster)),
+      liveness_(liveness),
+      hooks_(std::move(hooks)),
+      me_(std::move(me)) {
   peers.on<Vouch>([this](const Vouch& request) { return vouch(request); });
 }
 
 Status Membership::join() {
   const Time give_up = Clock::now() + std::chrono::seconds(10);
-  for (Status joined = consult_roster(Clock::now()); !joined.ok(); joined = consult_roster(Clock::now())) {
+  for (Status joined = consult_roster(Clock::now()); !joined.ok();
+       joined = consult_roster(Clock::now())) {
     if (Clock::now() > give_up || joined.error().code == Code::kInvalidArgument) return joined;
     std::this_thread::sleep_for(milliseconds(100));
   }
@@ -127,8 +134,10 @@ Note Membership::note_for(const Snapshot& snapshot, bool unbroken) const {
 Status Membership::enrol(const Snapshot& snapshot) {
   const Member* const rival = find_member(snapshot, me_.name);
   if (has_enrolled_ && rival != nullptr && rival->incarnation != me_.incarnation) {
-    return fail(Code::kUnavailable, "the node at {} has taken this one's place; give each its own address, "
-                "and no copy of another's disk", printable(rival->address));
+    return fail(Code::kUnavailable,
+                "the node at {} has taken this one's place; give each its own address, "
+                "and no copy of another's disk",
+                printable(rival->address));
   }
   if (rival == nullptr && snapshot.members.size() >= kMaxMembers) {
     return invalid("the cluster has {} nodes, its limit; start another", kMaxMembers);
@@ -151,7 +160,8 @@ Status Membership::enrol(const Snapshot& snapshot) {
   const auto liveness = std::chrono::ceil<std::chrono::seconds>(liveness_);
   TIFFIN_LET(enrolled, roster_->enrol(me_, note, liveness));
   if (!enrolled) return other_view();
-  if (std::exchange(has_enrolled_, true) && !carries_on) hooks_.log("this node was expelled, and has joined again");
+  if (std::exchange(has_enrolled_, true) && !carries_on)
+    hooks_.log("this node was expelled, and has joined again");
   lock.lock();
   enrolled_at_ = Clock::now();
   if (note.is_clean()) probation_.reset();
@@ -174,8 +184,10 @@ void Membership::ask_peers_to_vouch(Time start) {
   const ViewPtr view = peers_.view();
   if (!view || view->me().incarnation != me_.incarnation) return;
   const Status vouched = fan_out(everyone(*view), [&](Seat seat, const Rows& /*rows*/) -> Status {
-    const auto answer = peers_.ask(*view, seat, Vouch{.for_ms = to_ms(liveness_)}, {start + (liveness_ / 5)});
-    return answer.ok() || peers_.health(*view, seat) == net::Health::kGone ? Status() : answer.error();
+    const auto answer =
+        peers_.ask(*view, seat, Vouch{.for_ms = to_ms(liveness_)}, {start + (liveness_ / 5)});
+    return answer.ok() || peers_.health(*view, seat) == net::Health::kGone ? Status()
+                                                                           : answer.error();
   });
   if (vouched.ok()) trust_from(start);
 }
@@ -203,8 +215,11 @@ Time Membership::adopt() {
   if (before && before->fingerprint == fingerprint_of(*snapshot)) return Time::max();
   lock.unlock();
   const auto view = std::make_shared<const View>(*snapshot, incarnation, before.get());
-  const auto has_left = [&](const Member& member) { return find_member(*snapshot, member.name) == nullptr; };
-  const bool loses_any = before && before->me().incarnation == incarnation && std::ranges::any_of(before->members, has_left);
+  const auto has_left = [&](const Member& member) {
+    return find_member(*snapshot, member.name) == nullptr;
+  };
+  const bool loses_any = before && before->me().incarnation == incarnation &&
+                         std::ranges::any_of(before->members, has_left);
 
   lock.lock();
   if (loses_any && Clock::now() < keep_members_until_) return keep_members_until_;
@@ -229,21 +244,26 @@ Status Membership::end_probation(const Probation& probation) {
   const Note clean{.run = note.run, .incarnation = note.incarnation, .revision = note.revision};
   TIFFIN_LET(amended, roster_->amend(name, clean, true));
   const std::scoped_lock lock(mutex_);
-  if (!amended || !probation_ || probation_->incarnation != probation.incarnation) return other_view();
+  if (!amended || !probation_ || probation_->incarnation != probation.incarnation)
+    return other_view();
   probation_.reset();
   desk_.set_names_until(trusted_until_);
   return {};
 }
 
 Status Membership::warn_absentees(const View& view, std::optional<std::string_view> void_space) {
-  const auto is_needed = [&] { return void_space ? view.absent_trust_any : view.absent_trust_names.load(); };
+  const auto is_needed = [&] {
+    return void_space ? view.absent_trust_any : view.absent_trust_names.load();
+  };
   if (!is_needed()) return {};
-  const Error later{Code::kUnavailable, "a node is away, and etcd has yet to note what it misses; check etcd"};
+  const Error later{Code::kUnavailable,
+                    "a node is away, and etcd has yet to note what it misses; check etcd"};
   const std::unique_lock turn(warning_, kBrief / 10);
   if (!turn || cut_off_) return later;
   if (!is_needed()) return {};
   // Nodes that lost their places together get a moment to return together, and so keep all.
-  if (const std::scoped_lock lock(mutex_); Clock::now() < enrolled_at_ + (liveness_ / 5)) return later;
+  if (const std::scoped_lock lock(mutex_); Clock::now() < enrolled_at_ + (liveness_ / 5))
+    return later;
   TIFFIN_LET(snapshot, roster_->read());
   if (fingerprint_of(snapshot) != view.fingerprint) return refresh(), other_view();
   for (auto& [name, note] : absentees_of(snapshot)) {
@@ -258,7 +278,8 @@ Status Membership::warn_absentees(const View& view, std::optional<std::string_vi
 Status Membership::check_fence() const {
   if (desk_.names_are_valid()) return {};
   return fail(Code::kUnavailable,
-              "this node is cut off from the cluster, or joining it, and serves no named keys; check etcd and the network");
+              "this node is cut off from the cluster, or joining it, and serves no named keys; "
+              "check etcd and the network");
 }
 
 }  // namespace tiffin::cluster

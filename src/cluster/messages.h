@@ -60,7 +60,7 @@ struct Look {
   using Reply = Sightings;
   Envelope envelope;
   std::vector<WireDigest> digests;
-  std::vector<Entry> claims;  // Recorded first.
+  std::vector<Entry> claims;  // Recorded first. The sender's own records are then left out.
   bool strict = false;        // Fails in another view.
   bool writing = false;       // The values of those who are away are void from now on.
   bool watch = false;         // Asks for a Wake at each key's next record.
@@ -162,7 +162,8 @@ struct Pull {
   std::vector<Cargo> cargo;
   bool evict = false;
   bool whole = false;  // All or none.
-  TIFFIN_FIELDS(self.envelope, self.scope.space, self.scope.kind, self.cargo, self.evict, self.whole)
+  TIFFIN_FIELDS(self.envelope, self.scope.space, self.scope.kind, self.cargo, self.evict,
+                self.whole)
 };
 
 // Asks for unpinned copies of blocks.

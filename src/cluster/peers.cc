@@ -23,7 +23,8 @@ void Peers::set_view(ViewPtr view) {
 
 Result<ViewPtr> Peers::shared_view(const Envelope& envelope) const {
   ViewPtr current = view();
-  if (current->fingerprint != envelope.view || !current->seats.contains(envelope.from)) return other_view();
+  if (current->fingerprint != envelope.view || !current->seats.contains(envelope.from))
+    return other_view();
   return current;
 }
 
@@ -43,7 +44,8 @@ Status Peers::serve(net::Link& link, const net::Letter& letter) {
     static_cast<void>(link.send(wire::Progress{to_ms(credit)}));
   });
   if (frame.ok()) return link.send_frame(std::move(*frame));
-  return frame.error().message == malformed_request().message ? link.fail_for_good(frame.error()) : frame.error();
+  return frame.error().message == malformed_request().message ? link.fail_for_good(frame.error())
+                                                              : frame.error();
 }
 
 Result<net::Letter> Peers::exchange(const roster::Member& member, bool is_self, std::string frame,
@@ -55,16 +57,20 @@ Result<net::Letter> Peers::exchange(const roster::Member& member, bool is_self, 
     return header.type;
   };
   if (is_self) {
-    TIFFIN_LET(reply, handlers_.at(type_of(frame))(std::string_view(frame).substr(kHead), [&](Clock::duration credit) {
-      if (limit.on_progress) limit.on_progress(credit);
-    }));
+    TIFFIN_LET(reply, handlers_.at(type_of(frame))(std::string_view(frame).substr(kHead),
+                                                   [&](Clock::duration credit) {
+                                                     if (limit.on_progress)
+                                                       limit.on_progress(credit);
+                                                   }));
     return net::Letter{type_of(reply), reply.substr(kHead)};
   }
-  net::Patience patience{limit.until, limit.silence,
-                         [&] { return desk_.is_stopping() || !view()->seats.contains(member.incarnation); }};
+  net::Patience patience{
+      limit.until, limit.silence,
+      [&] { return desk_.is_stopping() || !view()->seats.contains(member.incarnation); }};
   net::Letter answer;
   const Status status = links_.with(member.address, patience, [&](net::Link& link) -> Status {
     TIFFIN_TRY(link.send_frame(std::move(frame)));
+    if (limit.meanwhile) limit.meanwhile();
     while (true) {
       TIFFIN_LET(letter, link.receive());
       answer = std::move(letter);
@@ -77,7 +83,8 @@ Result<net::Letter> Peers::exchange(const roster::Member& member, bool is_self, 
   if (status.ok() && answer.type == Type::kRefusal) on_doubt_();
   if (status.ok()) return answer;
   ++errors_;
-  if (status.error().code != Code::kCancelled) return Error{Code::kUnavailable, status.error().message};
+  if (status.error().code != Code::kCancelled)
+    return Error{Code::kUnavailable, status.error().message};
   return fail(Code::kUnavailable, "the node at {} has left the cluster; try again", member.address);
 }
 
@@ -86,7 +93,9 @@ Status Peers::persist(const Time& until, const std::function<Status(const View&)
   for (std::chrono::microseconds pause{500};; pause = std::min(2 * pause, kLongestPause)) {
     const ViewPtr current = view();
     const Status status = attempt(*current);
-    if (status.ok() || status.error().code == Code::kInvalidArgument || status.error().code == Code::kCancelled) return status;
+    if (status.ok() || status.error().code == Code::kInvalidArgument ||
+        status.error().code == Code::kCancelled)
+      return status;
     // At random, so that two writers who gave way to each other do not meet again.
     const auto sleep = pause + (pause * static_cast<int>(random_word() % 256) / 256);
     if (desk_.is_stopping() || Clock::now() + sleep >= until) return status;
@@ -98,14 +107,50 @@ Status fan_out(const Shares& shares, const std::function<Status(Seat, const Rows
   std::vector<const Shares::value_type*> visits;
   for (const auto& share : shares) visits.push_back(&share);
   std::vector<Status> outcomes(visits.size());
-  in_parallel(visits.size(), [&](std::size_t at) { outcomes[at] = visit(visits[at]->first, visits[at]->second); });
+  in_parallel(visits.size(),
+              [&](std::size_t at) { outcomes[at] = visit(visits[at]->first, visits[at]->second); });
   for (const Status& outcome : outcomes) TIFFIN_TRY(outcome);
   return {};
+}
+
+Status fan_out(const View& view, const Shares& shares, const Limit& limit,
+               const std::function<Status(Seat, const Rows&, const Limit&)>& visit) {
+  // A connection that cannot be made holds up those after it.
+  constexpr std::size_t kMostInTurn = 4;
+  if (shares.size() > kMostInTurn) {
+    return fan_out(shares, [&](Seat seat, const Rows& rows) { return visit(seat, rows, limit); });
+  }
+  std::vector<Seat> left;  // From the back, so that this node works while the others do.
+  for (const auto& [seat, rows] : shares)
+    left.insert(seat == view.self ? left.begin() : left.end(), seat);
+  Status outcome;
+  Limit nested = limit;
+  nested.meanwhile = [&] {
+    while (!left.empty()) {
+      const Seat seat = left.back();
+      left.pop_back();
+      if (Status status = visit(seat, shares.at(seat), nested); !status.ok())
+        outcome = std::move(status);
+    }
+  };
+  nested.meanwhile();
+  return outcome;
 }
 
 Shares everyone(const View& view) {
   Shares shares;
   for (Seat seat = 0; seat < view.size(); ++seat) shares[seat];
+  return shares;
+}
+
+Shares by_home(const View& view, std::span<const Entry> entries) {
+  for (const Entry& entry : entries) view.placement.prefetch(entry.digest);
+  Shares shares;
+  for (std::size_t row = 0; row < entries.size(); ++row) {
+    const auto [first, second] = view.placement.homes(entries[row].digest);
+    shares[first].push_back(row);
+    if (second != first) shares[second].push_back(row);
+  }
   return shares;
 }
 
@@ -122,7 +167,8 @@ wire::Keys keys_at(const wire::Keys& keys, const Rows& rows) {
 }
 
 std::uint32_t to_ms(Clock::duration time) {
-  return static_cast<std::uint32_t>(std::clamp<std::int64_t>(std::chrono::ceil<milliseconds>(time).count(), 1, UINT32_MAX));
+  return static_cast<std::uint32_t>(
+      std::clamp<std::int64_t>(std::chrono::ceil<milliseconds>(time).count(), 1, UINT32_MAX));
 }
 
 }  // namespace tiffin::cluster

@@ -23,6 +23,8 @@ struct Limit {
   Clock::duration silence = kMaxTimeout;
   // Told of each wire::Progress. It gives the new `until`.
   std::function<Time(Clock::duration credit)> on_progress = nullptr;
+  // Runs between the request and its answer.
+  std::function<void()> meanwhile = nullptr;
 };
 
 // For each member, the rows of a batch that concern it.
@@ -48,7 +50,8 @@ class Peers {
   // Before any request comes. `answer` takes the request, and may take a Report too.
   template <class Request, class Answer>
   void on(Answer answer) {
-    handlers_[Request::kType] = [this, answer](std::string_view body, const Report& report) -> Result<std::string> {
+    handlers_[Request::kType] = [this, answer](std::string_view body,
+                                               const Report& report) -> Result<std::string> {
       const std::optional<Request> request = wire::decode<Request>(body);
       if (!request) return malformed_request();
       TIFFIN_TRY(check(request->envelope));
@@ -66,7 +69,8 @@ class Peers {
 
   // Ends early if the member leaves the view.
   template <class Request>
-  Result<typename Request::Reply> ask(const View& view, Seat seat, Request request, const Limit& limit) {
+  Result<typename Request::Reply> ask(const View& view, Seat seat, Request request,
+                                      const Limit& limit) {
     const roster::Member& member = view.members[seat];
     request.envelope = {view.fingerprint, view.me().incarnation, member.incarnation};
     TIFFIN_LET(letter, exchange(member, seat == view.self, wire::frame_of(0, request), limit));
@@ -75,8 +79,8 @@ class Peers {
 
   // For a request that has an outcome for each of `count` items.
   template <class Request>
-  Result<std::vector<Outcome>> ask_each(const View& view, Seat seat, Request request, std::size_t count,
-                                        const Limit& limit) {
+  Result<std::vector<Outcome>> ask_each(const View& view, Seat seat, Request request,
+                                        std::size_t count, const Limit& limit) {
     TIFFIN_LET(reply, ask(view, seat, std::move(request), limit));
     if (reply.outcomes.size() != count) return net::malformed(view.members[seat].address);
     return std::move(reply.outcomes);
@@ -88,7 +92,8 @@ class Peers {
   }
   std::uint64_t errors() const { return errors_; }
 
-  // Repeats `attempt`, in the view of the moment, until it works, is invalid or cancelled, or the time is up.
+  // Repeats `attempt`, in the view of the moment, until it works, is invalid or cancelled, or the
+  // time is up.
   Status persist(const Time& until, const std::function<Status(const View&)>& attempt);
 
  private:
@@ -96,7 +101,8 @@ class Peers {
 
   static Error malformed_request();
   Status check(const Envelope& envelope) const;
-  Result<net::Letter> exchange(const roster::Member& member, bool is_self, std::string frame, const Limit& limit);
+  Result<net::Letter> exchange(const roster::Member& member, bool is_self, std::string frame,
+                               const Limit& limit);
 
   Desk& desk_;
   net::Links links_;
@@ -109,7 +115,12 @@ class Peers {
 
 // Runs `visit` for all shares at once. Gives one of their errors, if there is any.
 Status fan_out(const Shares& shares, const std::function<Status(Seat, const Rows&)>& visit);
+// The same, for visits that make one short request under the limit that they are given. A few are
+// made from this thread, which saves waking others.
+Status fan_out(const View& view, const Shares& shares, const Limit& limit,
+               const std::function<Status(Seat, const Rows&, const Limit&)>& visit);
 Shares everyone(const View& view);
+Shares by_home(const View& view, std::span<const Entry> entries);
 Rows all_rows(std::size_t count);
 wire::Keys keys_at(const wire::Keys& keys, const Rows& rows);
 std::uint32_t to_ms(Clock::duration time);

@@ -37,7 +37,8 @@ Digest digest_of(const Scope& scope, std::string_view key) {
 
 std::vector<Digest> digests_of(const Scope& scope, std::span<const std::string_view> keys) {
   std::vector<Digest> digests(keys.size());
-  std::ranges::transform(keys, digests.begin(), [&](std::string_view key) { return digest_of(scope, key); });
+  std::ranges::transform(keys, digests.begin(),
+                         [&](std::string_view key) { return digest_of(scope, key); });
   return digests;
 }
 
@@ -62,11 +63,13 @@ Placement::Placement(std::span<const std::string_view> names, const Placement* p
       kept = {seat_now[previous->table_[partition][0]], seat_now[previous->table_[partition][1]]};
     }
     const bool is_whole = kept[0] != kNoSeat && kept[1] != kNoSeat;
-    table_[partition] = is_whole ? best_two(partition, kept, newcomers) : best_two(partition, {0, 0}, all);
+    table_[partition] =
+        is_whole ? best_two(partition, kept, newcomers) : best_two(partition, {0, 0}, all);
   }
 }
 
-Placement::Homes Placement::best_two(std::uint32_t partition, Homes so_far, std::span<const Seat> others) const {
+Placement::Homes Placement::best_two(std::uint32_t partition, Homes so_far,
+                                     std::span<const Seat> others) const {
   const std::uint64_t salt = mix(partition);
   std::uint64_t first = mix(seeds_[so_far[0]] ^ salt);
   std::uint64_t second = so_far[1] != so_far[0] ? mix(seeds_[so_far[1]] ^ salt) : 0;

@@ -41,6 +41,9 @@ class Placement {
   explicit Placement(std::span<const std::string_view> names, const Placement* previous = nullptr);
 
   Homes homes(const Digest& digest) const { return table_[digest.high >> (64 - kPartitionBits)]; }
+  void prefetch(const Digest& digest) const {
+    __builtin_prefetch(&table_[digest.high >> (64 - kPartitionBits)]);
+  }
 
  private:
   Homes best_two(std::uint32_t partition, Homes so_far, std::span<const Seat> others) const;

@@ -26,18 +26,24 @@ std::size_t max_records_of(store::Store& store) {
 
 Pool::Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
            std::chrono::seconds liveness, const Log& log)
-    : desk_(desk), log_(log),
+    : desk_(desk),
+      log_(log),
       peers_(desk, std::move(terms), [this] { membership_.refresh(); }),
       directory_(max_records_of(desk.store()),
-                 [this](std::uint64_t watcher, const Digest& digest) { vigil_.send_wake(watcher, digest); }),
-      membership_(desk, peers_, directory_, std::move(roster), named(std::move(me), desk.store().disk().lineage()), liveness,
+                 [this](std::uint64_t watcher, const Digest& digest) {
+                   vigil_.send_wake(watcher, digest);
+                 }),
+      membership_(desk, peers_, directory_, std::move(roster),
+                  named(std::move(me), desk.store().disk().lineage()), liveness,
                   {[this](const roster::Note& note) { drop_voided(site_, note); },
                    [this](const View* before, const View& now) { on_view(before, now); }, log}) {
   peers_.on<Look>([this](const Look& request) { return directory_.look(request); });
   peers_.on<Begin>([this](const Begin& request) { return directory_.begin(request); });
   peers_.on<Publish>([this](const Publish& request) { return directory_.publish(request); });
   peers_.on<Confirm>([this](const Confirm& request) { return directory_.confirm(request); });
-  peers_.on<Pull>([this](const Pull& request, const Report& report) { return take_in(site_, request, report); });
+  peers_.on<Pull>([this](const Pull& request, const Report& report) {
+    return take_in(site_, request, report);
+  });
   serve_changes(site_);
   serve_rounds(site_);
   holdings_.take_stock();
@@ -95,7 +101,8 @@ Status Pool::spawn(std::function<void()> task) {
   };
   if (workers->get().run(body, {}).ok()) return {};
   end();
-  return fail(Code::kUnavailable, "{} calls wait for other nodes already; check those", Workers::kMaxTasks);
+  return fail(Code::kUnavailable, "{} calls wait for other nodes already; check those",
+              Workers::kMaxTasks);
 }
 
 Result<wire::Outcomes> Pool::commit(const Put& put, Budget& budget) {
@@ -124,7 +131,8 @@ void Pool::on_view(const View* before, const View& now) {
   vigil_.wake_all();
   if (before == nullptr) return;
   for (const roster::Member& member : now.members) {
-    if (!before->seats.contains(member.incarnation)) log_(fmt::format("{} has joined", printable(member.address)));
+    if (!before->seats.contains(member.incarnation))
+      log_(fmt::format("{} has joined", printable(member.address)));
   }
   for (const roster::Member& member : before->members) {
     if (now.seats.contains(member.incarnation)) continue;

@@ -8,17 +8,15 @@ namespace {
 constexpr std::chrono::seconds kDiskPatience{30};
 
 // One home's word is enough, since a write needs both.
-Result<std::vector<bool>> confirm(const Site& site, const View& view, const std::vector<Entry>& entries) {
-  Shares shares;
-  for (std::size_t row = 0; row < entries.size(); ++row) {
-    for (const Seat home : view.homes(entries[row].digest)) shares[home].push_back(row);
-  }
+Result<std::vector<bool>> confirm(const Site& site, const View& view,
+                                  const std::vector<Entry>& entries) {
   std::mutex mutex;
   std::vector<bool> confirmed(entries.size());
-  TIFFIN_TRY(fan_out(shares, [&](Seat home, const Rows& rows) -> Status {
+  TIFFIN_TRY(fan_out(by_home(view, entries), [&](Seat home, const Rows& rows) -> Status {
     Confirm request;
     for (const std::size_t row : rows) request.entries.push_back(entries[row]);
-    TIFFIN_LET(outcomes, site.peers.ask_each(view, home, std::move(request), rows.size(), {Clock::now() + kBrief}));
+    TIFFIN_LET(outcomes, site.peers.ask_each(view, home, std::move(request), rows.size(),
+                                             {Clock::now() + kBrief}));
     const std::scoped_lock lock(mutex);
     for (std::size_t at = 0; at < rows.size(); ++at) {
       if (outcomes[at] == Outcome::kYes) confirmed[rows[at]] = true;
@@ -35,16 +33,19 @@ void drop_voided(const Site& site, const roster::Note& note) {
   const store::Catalog& catalog = site.desk.catalog();
   store::SpaceId last = store::kNoSpace;
   const auto note_space = [&](Slot slot) {
-    if (std::exchange(last, catalog[slot].space) != catalog[slot].space) spaces.insert(catalog.spaces().name_of(last));
+    if (std::exchange(last, catalog[slot].space) != catalog[slot].space)
+      spaces.insert(catalog.spaces().name_of(last));
   };
-  for (Slot cursor = 0; note.void_all && site.holdings.scan(cursor, note_space);) last = store::kNoSpace;
+  for (Slot cursor = 0; note.void_all && site.holdings.scan(cursor, note_space);)
+    last = store::kNoSpace;
   const Desk::Lock lock = site.desk.lock();
   for (const std::string& space : spaces) site.desk.store().invalidate(space);
   site.desk.serves_blocks = true;
   site.desk.bell().ring();
 }
 
-Status serve_probation(const Site& site, const Membership::Probation& probation, std::uint64_t& dropped) {
+Status serve_probation(const Site& site, const Membership::Probation& probation,
+                       std::uint64_t& dropped) {
   const ViewPtr view = site.peers.view();
   if (view->me().incarnation != probation.incarnation) return other_view();
   Slot cursor = 0;
@@ -57,11 +58,14 @@ Status serve_probation(const Site& site, const Membership::Probation& probation,
       slots.push_back(slot);
       entries.push_back(site.holdings.entry_of(slot));
     });
-    TIFFIN_LET(confirmed, probation.note.void_names ? std::vector<bool>(slots.size()) : confirm(site, *view, entries));
+    TIFFIN_LET(confirmed, probation.note.void_names ? std::vector<bool>(slots.size())
+                                                    : confirm(site, *view, entries));
     const Desk::Lock lock = site.desk.lock();
     for (std::size_t at = 0; at < slots.size(); ++at) {
       // No named key is stored meanwhile, so a slot that has one has the same.
-      if (confirmed[at] || !site.desk.is_live(slots[at]) || site.desk.catalog()[slots[at]].kind != KeyKind::kNamed) continue;
+      if (confirmed[at] || !site.desk.is_live(slots[at]) ||
+          site.desk.catalog()[slots[at]].kind != KeyKind::kNamed)
+        continue;
       site.desk.catalog().unlink(slots[at]);
       ++dropped;
     }

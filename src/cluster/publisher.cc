@@ -16,21 +16,20 @@ constexpr milliseconds kLongestRetry{500};
 
 void Publisher::announce(const std::vector<Entry>& entries, Time until) {
   const ViewPtr view = peers_.view();
-  Shares shares;
-  for (std::size_t row = 0; row < entries.size(); ++row) {
-    for (const Seat home : view->homes(entries[row].digest)) shares[home].push_back(row);
-  }
-  static_cast<void>(fan_out(shares, [&](Seat home, const Rows& rows) -> Status {
-    Publish request;
-    for (const std::size_t row : rows) request.entries.push_back(entries[row]);
-    if (peers_.health(*view, home) != net::Health::kSilent &&
-        peers_.ask(*view, home, request, Limit::brief(until)).ok()) {
-      return {};
-    }
-    const Desk::Lock lock = desk_.lock();
-    for (const Entry& entry : request.entries) holdings_.queue(entry);
-    return {};
-  }));
+  const Shares shares = by_home(*view, entries);
+  static_cast<void>(fan_out(*view, shares, Limit::brief(until),
+                            [&](Seat home, const Rows& rows, const Limit& limit) -> Status {
+                              Publish request;
+                              for (const std::size_t row : rows)
+                                request.entries.push_back(entries[row]);
+                              if (peers_.health(*view, home) != net::Health::kSilent &&
+                                  peers_.ask(*view, home, request, limit).ok()) {
+                                return {};
+                              }
+                              const Desk::Lock lock = desk_.lock();
+                              for (const Entry& entry : request.entries) holdings_.queue(entry);
+                              return {};
+                            }));
 }
 
 Time Publisher::run() {
@@ -49,7 +48,9 @@ Time Publisher::run() {
   // After the scan, so that what it did not see because it had gone has also gone from the disk.
   if (route_changes().ok()) send(0);
 
-  const auto is_done = [](const Outbox& outbox) { return outbox.stage == Stage::kSettled && outbox.backlog.empty(); };
+  const auto is_done = [](const Outbox& outbox) {
+    return outbox.stage == Stage::kSettled && outbox.backlog.empty();
+  };
   if (std::ranges::all_of(outboxes_, is_done)) {
     settled_in_ = view_->fingerprint;
     retry_after_ = {};
@@ -64,7 +65,8 @@ void Publisher::switch_to(ViewPtr view) {
   std::vector<Outbox> outboxes(view->size());
   for (Seat seat = 0; view_ && seat < view_->size(); ++seat) {
     if (const auto stays = view->seat_of(view_->members[seat].incarnation)) {
-      outboxes[*stays] = {.backlog = std::move(outboxes_[seat].backlog), .has_gaps = outboxes_[seat].has_gaps};
+      outboxes[*stays] = {.backlog = std::move(outboxes_[seat].backlog),
+                          .has_gaps = outboxes_[seat].has_gaps};
     }
   }
   outboxes_ = std::move(outboxes);
@@ -98,7 +100,8 @@ Status Publisher::route_changes() {
 
 void Publisher::begin_with_homes() {
   Shares homes = everyone(*view_);
-  std::erase_if(homes, [&](const auto& home) { return outboxes_[home.first].stage != Stage::kNew; });
+  std::erase_if(homes,
+                [&](const auto& home) { return outboxes_[home.first].stage != Stage::kNew; });
   static_cast<void>(fan_out(homes, [&](Seat home, const Rows& /*rows*/) -> Status {
     Outbox& outbox = outboxes_[home];
     const Begin request{.previous = previous_ && !outbox.has_gaps ? previous_->fingerprint : 0};
@@ -124,12 +127,15 @@ void Publisher::scan() {
   std::vector<Entry> entries;
   Slot cursor = 0;
   for (bool more = true; more; entries.clear()) {
-    if (std::ranges::none_of(outboxes_, is_waiting) || !peers_.is_current(*view_) || desk_.is_stopping()) return;
+    if (std::ranges::none_of(outboxes_, is_waiting) || !peers_.is_current(*view_) ||
+        desk_.is_stopping())
+      return;
     more = holdings_.scan(cursor, [&](Slot slot) { entries.push_back(holdings_.entry_of(slot)); });
     for (const Entry& entry : entries) {
       const auto [first, second] = view_->placement.homes(entry.digest);
       if (needs(first, entry.digest)) outboxes_[first].backlog.push_back(entry);
-      if (second != first && needs(second, entry.digest)) outboxes_[second].backlog.push_back(entry);
+      if (second != first && needs(second, entry.digest))
+        outboxes_[second].backlog.push_back(entry);
     }
     send(kBatch);
   }
@@ -150,8 +156,10 @@ void Publisher::send(std::size_t at_least) {
   }
   static_cast<void>(fan_out(homes, [&](Seat home, const Rows& /*rows*/) -> Status {
     for (Outbox& outbox = outboxes_[home]; has_news(outbox);) {
-      const auto end = outbox.backlog.begin() + std::min<std::ptrdiff_t>(kBatch, std::ssize(outbox.backlog));
-      const bool settles = at_least == 0 && outbox.stage == Stage::kScanned && end == outbox.backlog.end();
+      const auto end =
+          outbox.backlog.begin() + std::min<std::ptrdiff_t>(kBatch, std::ssize(outbox.backlog));
+      const bool settles =
+          at_least == 0 && outbox.stage == Stage::kScanned && end == outbox.backlog.end();
       const Publish request{.entries = {outbox.backlog.begin(), end}, .settled = settles};
       outbox.failed = !peers_.ask(*view_, home, request, {Clock::now() + kBrief}).ok();
       if (outbox.failed) {

@@ -16,7 +16,9 @@ class Publisher {
   Publisher(Desk& desk, Peers& peers, Membership& membership, Holdings& holdings)
       : desk_(desk), peers_(peers), membership_(membership), holdings_(holdings) {}
 
-  Status start() { return chore_.start("tiffin-publish", [this] { return run(); }); }
+  Status start() {
+    return chore_.start("tiffin-publish", [this] { return run(); });
+  }
   void stop() { chore_.stop(); }
   void wake() { chore_.wake(); }
   // Whether every home has all that it should, in the current view.

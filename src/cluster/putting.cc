@@ -1,5 +1,5 @@
-// A named key is claimed at its homes, and all who may hold it are asked, before it is stored. So of
-// two writers at least one sees the other. Then come its copies, and last the older values go.
+// A named key is claimed at its homes, and all who may hold it are asked, before it is stored. So
+// of two writers at least one sees the other. Then come its copies, and last the older values go.
 #include "cluster/putting.h"
 
 #include <algorithm>
@@ -13,8 +13,12 @@ namespace {
 class Putting {
  public:
   Putting(const Site& site, const Put& put, Budget& budget)
-      : site_(site), put_(put), budget_(budget), keys_{{put.space, put.kind}, {}},
-        outcomes_(put.slots.size(), Outcome::kNo), replaces_(put.slots.size()) {
+      : site_(site),
+        put_(put),
+        budget_(budget),
+        keys_{{put.space, put.kind}, {}},
+        outcomes_(put.slots.size(), Outcome::kNo),
+        replaces_(put.slots.size()) {
     Desk::Lock lock = site.desk.lock();
     for (const Slot slot : put.slots) names_.push_back(site.desk.catalog().key_of(slot));
     lock.unlock();
@@ -44,18 +48,19 @@ class Putting {
     }
     store(all_rows(digests_.size()));
     std::vector<Entry> entries;
-    for (const std::size_t row : stored_) entries.push_back(site_.holdings.entry_of(put_.slots[row]));
+    for (const std::size_t row : stored_)
+      entries.push_back(site_.holdings.entry_of(put_.slots[row]));
     lock.unlock();
     site_.publisher.announce(entries, budget_.until());
     return {};
   }
 
   Status store_names() {
-    Status stored = site_.peers.persist(budget_.until(), [&](const View& view) { return claim_and_store(view); });
+    Status stored = site_.peers.persist(budget_.until(),
+                                        [&](const View& view) { return claim_and_store(view); });
     if (stored.ok()) return stored;
     const Desk::Lock lock = site_.desk.lock();
     for (const Slot slot : put_.slots) site_.desk.store().abort(slot);
-    site_.desk.bell().ring();
     return stored;
   }
 
@@ -67,7 +72,8 @@ class Putting {
     const std::vector<Entry> claims = make_claims(turn);
     lock.unlock();
     Survey survey(site_.peers, view, keys_, digests_,
-                  {.depth = Survey::Depth::kAll, .writing = true, .claims = claims}, budget_.until());
+                  {.depth = Survey::Depth::kAll, .writing = true, .claims = claims},
+                  budget_.until());
     const Status surveyed = survey.run();
     lock.lock();
     TIFFIN_TRY(surveyed);
@@ -78,7 +84,8 @@ class Putting {
       const Survey::Row& found = survey[row];
       if (!put_.overwrite && !found.holders.empty()) continue;
       free.push_back(row);
-      replaces_[row] = replaces_[row] || (put_.overwrite && (!found.holders.empty() || found.pending));
+      replaces_[row] =
+          replaces_[row] || (put_.overwrite && (!found.holders.empty() || found.pending));
       highest_seen_ = std::max(highest_seen_, found.highest_version);
       contested = contested || (!put_.overwrite && found.pending) || turn.is_doomed(digests_[row]);
     }
@@ -121,25 +128,30 @@ class Putting {
         store.abort(put_.slots[row]);
       }
     }
-    const std::vector<bool> stored = store.commit(slots, {put_.overwrite, put_.atomic, pin_request(put_.pin)});
+    const std::vector<bool> stored =
+        store.commit(slots, {put_.overwrite, put_.atomic, pin_request(put_.pin)});
     for (std::size_t at = 0; at < rows.size(); ++at) {
       if (stored[at]) outcomes_[rows[at]] = Outcome::kYes;
       if (stored[at] && site_.desk.is_live(slots[at])) stored_.push_back(rows[at]);
     }
-    site_.desk.bell().ring();
   }
 
   Status replicate() {
     if (put_.replicas == 1) return {};
+    site_.desk.bell().ring();  // The disk need not wait for the copies.
     std::vector<Shipment> shipments;
     const std::uint64_t self = site_.peers.view()->me().incarnation;
-    for (const std::size_t row : stored_) shipments.push_back({keys_.keys[row], version_, put_.replicas, {self}});
+    for (const std::size_t row : stored_)
+      shipments.push_back({keys_.keys[row], version_, put_.replicas, {self}});
     Status shipped;
     static_cast<void>(site_.peers.persist(budget_.until(), [&](const View& view) -> Status {
-      const Status attempt = ship(site_, view, keys_.scope, shipments, {.whole = put_.atomic}, budget_);
+      const Status attempt =
+          ship(site_, view, keys_.scope, shipments, {.whole = put_.atomic}, budget_);
       // The end of the budget says less than what went before it.
       if (attempt.ok() || shipped.ok() || budget_.check().ok()) shipped = attempt;
-      return !attempt.ok() && attempt.error().code == Code::kStoreFull && !put_.wait_for_room ? Status() : attempt;
+      return !attempt.ok() && attempt.error().code == Code::kStoreFull && !put_.wait_for_room
+                 ? Status()
+                 : attempt;
     }));
     return shipped;
   }
@@ -152,7 +164,8 @@ class Putting {
     std::vector<Outcome> dropped(digests_.size());
     return site_.peers.persist(budget_.until(), [&](const View& view) -> Status {
       TIFFIN_TRY(site_.prepare_to_write(view, keys_.scope));
-      Survey survey(site_.peers, view, keys_, digests_, {.depth = Survey::Depth::kAll, .writing = true}, budget_.until());
+      Survey survey(site_.peers, view, keys_, digests_,
+                    {.depth = Survey::Depth::kAll, .writing = true}, budget_.until());
       return survey.chase(rows, ceilings, true, dropped);
     });
   }
@@ -165,7 +178,6 @@ class Putting {
       const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
       if (slot != store::kNoSlot && catalog[slot].version == version_) catalog.unlink(slot);
     }
-    site_.desk.bell().ring();
   }
 
   const Site& site_;
@@ -184,7 +196,8 @@ class Putting {
 
 }  // namespace
 
-Result<wire::Outcomes> commit(const Site& site, const Put& put, const PutHooks& hooks, Budget& budget) {
+Result<wire::Outcomes> commit(const Site& site, const Put& put, const PutHooks& hooks,
+                              Budget& budget) {
   return Putting(site, put, budget).run(hooks);
 }
 

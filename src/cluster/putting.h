@@ -24,7 +24,8 @@ struct PutHooks {
   std::function<void()> on_unfinished;
 };
 
-// Ends the reservation either way.
-Result<wire::Outcomes> commit(const Site& site, const Put& put, const PutHooks& hooks, Budget& budget);
+// Ends the reservation either way. The caller rings the desk's bell, once it has answered.
+Result<wire::Outcomes> commit(const Site& site, const Put& put, const PutHooks& hooks,
+                              Budget& budget);
 
 }  // namespace tiffin::cluster

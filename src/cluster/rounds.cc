@@ -30,7 +30,8 @@ Result<wire::Number> flush_here(const Site& site, const Report& report) {
     allowance -= credit;
     report(credit);
   };
-  TIFFIN_TRY(site.desk.await_disk(lock, until, [&](auto then) { disk.flush(std::move(then)); }, give_credit));
+  TIFFIN_TRY(site.desk.await_disk(
+      lock, until, [&](auto then) { disk.flush(std::move(then)); }, give_credit));
   return wire::Number{};
 }
 
@@ -38,7 +39,8 @@ Result<wire::Number> flush_here(const Site& site, const Report& report) {
 
 void serve_rounds(const Site& site) {
   site.peers.on<ListHere>([site](const ListHere& request) { return list_here(site, request); });
-  site.peers.on<FlushHere>([site](const FlushHere&, const Report& report) { return flush_here(site, report); });
+  site.peers.on<FlushHere>(
+      [site](const FlushHere&, const Report& report) { return flush_here(site, report); });
   site.peers.on<Describe>([site](const Describe&) -> Result<wire::NodeList> {
     const Desk::Lock lock = site.desk.lock();
     wire::NodeList reply{{{fill_of(site.desk.store())}}};
@@ -50,12 +52,15 @@ void serve_rounds(const Site& site) {
 Result<wire::Listing> list(const Site& site, const wire::List& request, const Time& until) {
   wire::Listing reply;
   TIFFIN_TRY(site.peers.persist(until, [&](const View& view) -> Status {
-    const auto member = std::ranges::lower_bound(view.members, request.node, {}, &roster::Member::name);
+    const auto member =
+        std::ranges::lower_bound(view.members, request.node, {}, &roster::Member::name);
     if (member == view.members.end()) return {};
     const auto seat = static_cast<Seat>(member - view.members.begin());
-    const ListHere part{{}, request.scope, request.prefix, member->name == request.node ? request.cursor : 0};
+    const ListHere part{
+        {}, request.scope, request.prefix, member->name == request.node ? request.cursor : 0};
     Result<wire::Listing> listing = site.peers.ask(view, seat, part, {until});
-    if (!listing.ok() && site.peers.health(view, seat) != net::Health::kGone) return listing.error();
+    if (!listing.ok() && site.peers.health(view, seat) != net::Health::kGone)
+      return listing.error();
     if (listing.ok()) reply = std::move(*listing);
     const auto next = reply.cursor != 0 ? member : std::next(member);
     reply.node = next != view.members.end() ? next->name : "";

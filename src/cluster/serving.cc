@@ -37,13 +37,15 @@ class Sender {
       lock.unlock();
       TIFFIN_TRY(link.send(parcel));
       TIFFIN_TRY(link.send_payload(payload));
-      if (parcel.wants_receipt && !link.await<wire::Number>().ok()) return link.fail_for_good(net::malformed(link.peer()));
+      if (parcel.wants_receipt && !link.await<wire::Number>().ok())
+        return link.fail_for_good(net::malformed(link.peer()));
       if (parcel.last) return {};
       if (!packed_.empty()) give_up = Clock::now() + kMaxDiskWait;
       release(packed_);
       lock.lock();
     }
-    return fail(Code::kUnavailable, "nothing came from the disk for {} s; check the drive", kMaxDiskWait.count());
+    return fail(Code::kUnavailable, "nothing came from the disk for {} s; check the drive",
+                kMaxDiskWait.count());
   }
 
  private:
@@ -61,8 +63,10 @@ class Sender {
     for (std::uint32_t row = 0; row < read_.items.size() && desk_.serves_blocks; ++row) {
       const net::Read::Item& item = read_.items[row];
       const store::Slot slot = catalog.find(read_.scope, item.key);
-      if (slot == store::kNoSlot || (item.version != 0 && item.version != catalog[slot].version)) continue;
-      if (!desk_.reader().hold(slot)) return invalid("too many read one value at once; read it once");
+      if (slot == store::kNoSlot || (item.version != 0 && item.version != catalog[slot].version))
+        continue;
+      if (!desk_.reader().hold(slot))
+        return invalid("too many read one value at once; read it once");
       waiting_.push_back({row, slot});
       if (!read_.for_copy) catalog.touch(slot);
     }
@@ -80,8 +84,9 @@ class Sender {
       const std::uint64_t size = desk_.catalog().size_of(held.slot);
       const std::uint64_t length = item.length(size);
       const bool was_loading = desk_.catalog()[held.slot].loading;
-      const Presence presence = length == 0 ? Presence::kInMemory
-                                            : desk_.store().disk().loader().fetch(held.slot, may_start);
+      const Presence presence = length == 0
+                                    ? Presence::kInMemory
+                                    : desk_.store().disk().loader().fetch(held.slot, may_start);
       if (presence == Presence::kComing || presence == Presence::kNoRoom) {
         if (!was_loading && desk_.catalog()[held.slot].loading) desk_.bell().ring();
         coming_bytes += size;
@@ -109,7 +114,8 @@ class Sender {
 
 }  // namespace
 
-Status serve_read(Desk& desk, const net::Payload::Backing& arena, net::Link& link, const net::Read& read) {
+Status serve_read(Desk& desk, const net::Payload::Backing& arena, net::Link& link,
+                  const net::Read& read) {
   return Sender(desk, read).run(link, arena);
 }
 

@@ -7,6 +7,7 @@
 namespace tiffin::cluster {
 
 // Looks all keys up at one moment, and holds each value until it has been sent.
-Status serve_read(Desk& desk, const net::Payload::Backing& arena, net::Link& link, const net::Read& read);
+Status serve_read(Desk& desk, const net::Payload::Backing& arena, net::Link& link,
+                  const net::Read& read);
 
 }  // namespace tiffin::cluster

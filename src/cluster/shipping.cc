@@ -16,9 +16,15 @@ constexpr std::size_t kMaxSpareReceivers = 8;
 
 class Shipper {
  public:
-  Shipper(const Site& site, const View& view, const Scope& scope, std::span<Shipment> shipments, const Manner& manner)
-      : site_(site), view_(view), scope_(scope), shipments_(shipments), manner_(manner),
-        cargo_(shipments.size()), next_receiver_(shipments.size()) {}
+  Shipper(const Site& site, const View& view, const Scope& scope, std::span<Shipment> shipments,
+          const Manner& manner)
+      : site_(site),
+        view_(view),
+        scope_(scope),
+        shipments_(shipments),
+        manner_(manner),
+        cargo_(shipments.size()),
+        next_receiver_(shipments.size()) {}
 
   Status run(Budget& budget) {
     load();
@@ -26,7 +32,8 @@ class Shipper {
     for (Shares shares = plan(); !shares.empty(); shares = plan()) {
       if (Status in_time = budget.check(); !in_time.ok()) return failure_.ok() ? in_time : failure_;
       // Leaves time for another receiver.
-      const auto silence = std::clamp<Clock::duration>((budget.until() - Clock::now()) / 2, kBrief / 4, 2 * kBrief);
+      const auto silence =
+          std::clamp<Clock::duration>((budget.until() - Clock::now()) / 2, kBrief / 4, 2 * kBrief);
       static_cast<void>(fan_out(shares, [&](Seat receiver, const Rows& rows) {
         const Status sent = send(receiver, rows, budget, silence);
         const std::scoped_lock lock(mutex_);
@@ -40,7 +47,8 @@ class Shipper {
     TIFFIN_TRY(failure_);
     return fail(lacked_room_ ? Code::kStoreFull : Code::kUnavailable,
                 "no other node {} a copy of '{}'; {}", lacked_room_ ? "has room for" : "can take",
-                printable(undone->key), lacked_room_ ? "remove or unpin some, or add a node" : "add a node");
+                printable(undone->key),
+                lacked_room_ ? "remove or unpin some, or add a node" : "add a node");
   }
 
  private:
@@ -48,10 +56,12 @@ class Shipper {
     const Desk::Lock lock = site_.desk.lock();
     for (std::size_t row = 0; row < shipments_.size(); ++row) {
       Shipment& shipment = shipments_[row];
-      std::erase_if(shipment.holders, [&](std::uint64_t holder) { return !view_.seats.contains(holder); });
+      std::erase_if(shipment.holders,
+                    [&](std::uint64_t holder) { return !view_.seats.contains(holder); });
       if (shipment.is_done()) continue;
       const Slot slot = site_.desk.catalog().find(scope_, shipment.key);
-      shipment.gone = slot == store::kNoSlot || site_.desk.catalog()[slot].version != shipment.version;
+      shipment.gone =
+          slot == store::kNoSlot || site_.desk.catalog()[slot].version != shipment.version;
       if (shipment.gone) continue;
       cargo_[row] = site_.holdings.cargo_of(slot);
       if (manner_.borrower) cargo_[row].pin = {}, cargo_[row].facts.replicas = 1;
@@ -67,8 +77,9 @@ class Shipper {
     }
     hosts_ = hosts.size();
     std::ranges::shuffle(receivers_, std::mt19937_64(random_word()));
-    const auto unwell = std::ranges::stable_partition(
-        receivers_, [&](Seat seat) { return site_.peers.health(view_, seat) == net::Health::kWell; });
+    const auto unwell = std::ranges::stable_partition(receivers_, [&](Seat seat) {
+      return site_.peers.health(view_, seat) == net::Health::kWell;
+    });
     if (manner_.evict) return;
     receivers_.resize(std::min(receivers_.size() - unwell.size(), kMaxSpareReceivers));
   }
@@ -79,12 +90,14 @@ class Shipper {
       const Shipment& shipment = shipments_[row];
       if (shipment.is_done()) continue;
       std::set<std::string_view> hosts;
-      for (const std::uint64_t holder : shipment.holders) hosts.insert(view_.members[view_.seats.at(holder)].host);
+      for (const std::uint64_t holder : shipment.holders)
+        hosts.insert(view_.members[view_.seats.at(holder)].host);
       for (std::size_t planned = shipment.holders.size();
            planned < shipment.wanted && next_receiver_[row] < receivers_.size();) {
         const Seat seat = receivers_[next_receiver_[row]++];
         const roster::Member& member = view_.members[seat];
-        if (failed_.contains(seat) || std::ranges::count(shipment.holders, member.incarnation) > 0) continue;
+        if (failed_.contains(seat) || std::ranges::count(shipment.holders, member.incarnation) > 0)
+          continue;
         if (hosts.size() < hosts_ && !hosts.insert(member.host).second) continue;
         shares[seat].push_back(row);
         ++planned;
@@ -93,17 +106,21 @@ class Shipper {
     return shares;
   }
 
-  Status send(Seat receiver, std::span<const std::size_t> rows, Budget& budget, Clock::duration silence) {
+  Status send(Seat receiver, std::span<const std::size_t> rows, Budget& budget,
+              Clock::duration silence) {
     while (!rows.empty()) {
       Pull request{.scope = scope_, .evict = manner_.evict, .whole = manner_.whole};
-      for (std::uint64_t bytes = 0; request.cargo.size() < rows.size() && (manner_.whole || bytes < kRequestBytes);) {
+      for (std::uint64_t bytes = 0;
+           request.cargo.size() < rows.size() && (manner_.whole || bytes < kRequestBytes);) {
         bytes += request.cargo.emplace_back(cargo_[rows[request.cargo.size()]]).facts.size;
       }
       const std::size_t count = request.cargo.size();
-      TIFFIN_LET(outcomes, site_.peers.ask_each(view_, receiver, std::move(request), count, budget.limit(silence)));
+      TIFFIN_LET(outcomes, site_.peers.ask_each(view_, receiver, std::move(request), count,
+                                                budget.limit(silence)));
       const std::scoped_lock lock(mutex_);
       for (std::size_t at = 0; at < count; ++at) {
-        if (outcomes[at] == Outcome::kYes) shipments_[rows[at]].holders.push_back(view_.members[receiver].incarnation);
+        if (outcomes[at] == Outcome::kYes)
+          shipments_[rows[at]].holders.push_back(view_.members[receiver].incarnation);
         lacked_room_ = lacked_room_ || outcomes[at] == Outcome::kNoRoom;
       }
       rows = rows.subspan(count);
@@ -138,7 +155,8 @@ class Mover {
       const Slot slot = catalog.find(keys.scope, keys.keys[row]);
       if (slot == store::kNoSlot) continue;
       if (catalog.is_leased(slot)) {
-        leased_ = fail(Code::kLeased, "'{}' is leased; it moves when the lease ends", printable(keys.keys[row]));
+        leased_ = fail(Code::kLeased, "'{}' is leased; it moves when the lease ends",
+                       printable(keys.keys[row]));
       } else if (site.holdings.leaving.insert(digests[row]).second) {
         keys_.keys.push_back(keys.keys[row]);
         digests_.push_back(digests[row]);
@@ -157,8 +175,10 @@ class Mover {
     const ViewPtr view = site_.peers.view();
     TIFFIN_TRY(site_.check_fence(keys_.scope));
     TIFFIN_LET(shipments, count_copies(*view, budget));
-    Status shipped = ship(site_, *view, keys_.scope, shipments, {.evict = false, .moving = true}, budget);
-    if (!shipped.ok() && evict) shipped = ship(site_, *view, keys_.scope, shipments, {.moving = true}, budget);
+    Status shipped =
+        ship(site_, *view, keys_.scope, shipments, {.evict = false, .moving = true}, budget);
+    if (!shipped.ok() && evict)
+      shipped = ship(site_, *view, keys_.scope, shipments, {.moving = true}, budget);
 
     const Desk::Lock lock = site_.desk.lock();
     if (!site_.peers.is_current(*view)) return other_view();
@@ -167,7 +187,9 @@ class Mover {
       const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
       if (slot == store::kNoSlot || shipments[row].holders.size() < shipments[row].wanted) continue;
       const store::Object& object = catalog[slot];
-      if (object.version != ours_[row].facts.version || object.pin > ours_[row].pin || catalog.is_leased(slot)) continue;
+      if (object.version != ours_[row].facts.version || object.pin > ours_[row].pin ||
+          catalog.is_leased(slot))
+        continue;
       ++moved.objects;
       moved.bytes += catalog.size_of(slot);
       catalog.unlink(slot);
@@ -184,10 +206,11 @@ class Mover {
     std::vector<Shipment> shipments;
     for (std::size_t row = 0; row < digests_.size(); ++row) {
       const Facts& facts = ours_[row].facts;
-      Shipment& shipment = shipments.emplace_back(
-          Shipment{keys_.keys[row], facts.version, std::min<std::size_t>(facts.replicas, others), {}});
+      Shipment& shipment = shipments.emplace_back(Shipment{
+          keys_.keys[row], facts.version, std::min<std::size_t>(facts.replicas, others), {}});
       for (const Survey::Holder& holder : survey[row].holders) {
-        if (holder.stands_in_for(ours_[row])) shipment.holders.push_back(view.members[holder.seat].incarnation);
+        if (holder.stands_in_for(ours_[row]))
+          shipment.holders.push_back(view.members[holder.seat].incarnation);
       }
     }
     return shipments;

@@ -20,7 +20,8 @@ Simulated simulate_placement(std::size_t nodes, std::size_t keys) {
   // As long as a block's.
   const auto digest = [](std::size_t number) {
     const std::array<std::size_t, 2> key{number, 0};
-    return digest_of({"simulation", KeyKind::kBlock}, {reinterpret_cast<const char*>(key.data()), sizeof key});
+    return digest_of({"simulation", KeyKind::kBlock},
+                     {reinterpret_cast<const char*>(key.data()), sizeof key});
   };
   std::vector<std::size_t> records(nodes);
   const Time start = Clock::now();
@@ -32,7 +33,8 @@ Simulated simulate_placement(std::size_t nodes, std::size_t keys) {
   double moved = 0;
   for (std::size_t key = 0; key < keys; ++key) {
     const Digest one = digest(key);
-    for (const Seat home : after.homes(one)) moved += std::ranges::count(before.homes(one), home) == 0 ? 1 : 0;
+    for (const Seat home : after.homes(one))
+      moved += std::ranges::count(before.homes(one), home) == 0 ? 1 : 0;
   }
   const double total = 2 * static_cast<double>(keys);
   return {static_cast<double>(std::ranges::max(records) * nodes) / total, moved / total,

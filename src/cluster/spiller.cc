@@ -20,7 +20,8 @@ bool is_enough(const Lots& lots, std::uint64_t bytes) {
 
 // With a disk, memory is freed by demotion, and the disk is relieved in the background.
 bool Spiller::holds_back(std::uint64_t size, std::uint64_t ahead) {
-  if (!site_.desk.store().disk().exists()) return !site_.desk.has_room(size) && ask(spare_, size, ahead);
+  if (!site_.desk.store().disk().exists())
+    return !site_.desk.has_room(size) && ask(spare_, size, ahead);
   if (spare_.bytes == 0 && disk_excess() > 0) ask(spare_, size, 0);
   return false;
 }
@@ -32,7 +33,8 @@ bool Spiller::ask(Demand& demand, std::uint64_t size, std::uint64_t ahead) {
     demand.patient_until = now + kPatience;
     chore_.wake();
   }
-  demand.bytes = std::max(demand.bytes, footprint(size) + std::min(ahead, site_.desk.store().capacity() / 8));
+  demand.bytes =
+      std::max(demand.bytes, footprint(size) + std::min(ahead, site_.desk.store().capacity() / 8));
   return now < demand.patient_until;
 }
 
@@ -53,7 +55,8 @@ bool Spiller::spill_coldest() {
   if (spare_.bytes == 0) return false;
   store::Store& store = site_.desk.store();
   const std::uint64_t goal = spare_.bytes + (store.capacity() / 32);
-  const std::uint64_t excess = store.disk().exists() ? disk_excess() : goal - std::min(goal, store.free_bytes());
+  const std::uint64_t excess =
+      store.disk().exists() ? disk_excess() : goal - std::min(goal, store.free_bytes());
   if (excess == 0) {
     spare_.bytes = 0;
     site_.desk.bell().ring();
@@ -68,17 +71,21 @@ bool Spiller::spill_coldest() {
 Lots Spiller::coldest(std::uint64_t bytes) const {
   site_.desk.store().hear_readers();
   store::Catalog& catalog = site_.desk.catalog();
-  store::EvictionPolicy& policy = site_.desk.store().disk().exists() ? catalog.disk_policy() : catalog.memory_policy();
+  store::EvictionPolicy& policy =
+      site_.desk.store().disk().exists() ? catalog.disk_policy() : catalog.memory_policy();
   Lots lots;
   std::vector<Slot> victims;
-  for (Slot slot = policy.victim(); slot != store::kNoSlot && victims.size() < kStepObjects && !is_enough(lots, bytes);
+  for (Slot slot = policy.victim();
+       slot != store::kNoSlot && victims.size() < kStepObjects && !is_enough(lots, bytes);
        slot = policy.victim()) {
     policy.set_rank(slot, store::Rank::kKept);
     victims.push_back(slot);
     while (site_.desk.is_live(slot) && !catalog.is_held(slot) && !is_enough(lots, bytes)) {
       lots.add(catalog, slot);
       slot = catalog.parent_of(slot);
-      if (!catalog.is_stored(slot) || catalog.children_of(slot) > 1 || catalog[slot].pin != Pin::kNone) break;
+      if (!catalog.is_stored(slot) || catalog.children_of(slot) > 1 ||
+          catalog[slot].pin != Pin::kNone)
+        break;
     }
   }
   for (const Slot slot : victims) catalog.rank(slot);
@@ -96,8 +103,8 @@ void Spiller::spill_pinned() {
   Slot last = cursor_;
   const auto consider = [&](Slot slot) {
     const store::Object& object = catalog[slot];
-    if (object.pin != Pin::kHard || object.copy != store::DiskCopy::kNone || is_enough(lots, bytes) ||
-        catalog.is_leased(slot) || catalog.is_held(slot)) {
+    if (object.pin != Pin::kHard || object.copy != store::DiskCopy::kNone ||
+        is_enough(lots, bytes) || catalog.is_leased(slot) || catalog.is_held(slot)) {
       return;
     }
     lots.add(catalog, slot);
@@ -105,7 +112,8 @@ void Spiller::spill_pinned() {
   };
   // From where the last one ended, so that a value that fits nowhere does not block the others.
   for (int lap = 0; lap < 2 && has_any && lots.count() == 0; ++lap) {
-    for (Slot cursor = lap == 0 ? cursor_ : 0; site_.holdings.scan(cursor, consider) && !is_enough(lots, bytes);) {
+    for (Slot cursor = lap == 0 ? cursor_ : 0;
+         site_.holdings.scan(cursor, consider) && !is_enough(lots, bytes);) {
     }
   }
   cursor_ = last + 1;

@@ -13,7 +13,9 @@ class Spiller {
 
   explicit Spiller(const Site& site) : site_(site) {}
 
-  Status start() { return chore_.start("tiffin-spill", [this] { return run(); }); }
+  Status start() {
+    return chore_.start("tiffin-spill", [this] { return run(); });
+  }
   void stop() { chore_.stop(); }
 
   // Whether a value of `size` should wait for room rather than evict. `ahead` more bytes follow it.

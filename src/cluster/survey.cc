@@ -10,10 +10,16 @@ constexpr std::size_t kMaxGuessesForBlock = 16;
 
 }  // namespace
 
-Survey::Survey(Peers& peers, const View& view, const wire::Keys& keys, std::span<const Digest> digests,
-               Options options, const Time& until)
-    : peers_(peers), view_(view), keys_(keys), digests_(digests), options_(options), until_(until),
-      named_(keys.scope.kind == KeyKind::kNamed), rows_(digests.size()) {}
+Survey::Survey(Peers& peers, const View& view, const wire::Keys& keys,
+               std::span<const Digest> digests, Options options, const Time& until)
+    : peers_(peers),
+      view_(view),
+      keys_(keys),
+      digests_(digests),
+      options_(options),
+      until_(until),
+      named_(keys.scope.kind == KeyKind::kNamed),
+      rows_(digests.size()) {}
 
 // A value may move between the look and the probe. So "none" takes two rounds with the same leads.
 Status Survey::run(Rows rows) {
@@ -43,12 +49,14 @@ Status Survey::run(Rows rows) {
       return false;
     });
     if (!rows.empty() && Clock::now() >= until_) {
-      return named_ ? fail(Code::kUnavailable, "a key keeps moving between nodes; try again") : Status();
+      return named_ ? fail(Code::kUnavailable, "a key keeps moving between nodes; try again")
+                    : Status();
     }
   }
   const auto rank = [&](const Holder& holder) {
     // Readers on different nodes start with different replicas.
-    return std::pair(~holder.facts.version, (holder.seat + view_.size() - view_.self) % view_.size());
+    return std::pair(~holder.facts.version,
+                     (holder.seat + view_.size() - view_.self) % view_.size());
   };
   for (State& state : rows_) std::ranges::sort(state.holders, {}, rank);
   return {};
@@ -58,6 +66,7 @@ Status Survey::look(const Rows& rows) {
   const bool from_both = options_.depth == Depth::kAll;
   for (const std::size_t row : rows) {
     State& state = rows_[row];
+    view_.placement.prefetch(digests_[row]);
     state.leads.clear();
     state.has_record = state.answered = state.complete = state.pending = false;
   }
@@ -72,32 +81,38 @@ Status Survey::look(const Rows& rows) {
       if (turn == 0) shares[homes[0]].push_back(row);
       if ((from_both || turn == 1) && homes[1] != homes[0]) shares[homes[1]].push_back(row);
     }
-    const Status asked = fan_out(shares, [&](Seat home, const Rows& share) -> Status {
-      const Status status = ask_home(home, share);
-      return peers_.health(view_, home) == net::Health::kGone ? Status() : status;
-    });
+    const Status asked = fan_out(
+        view_, shares, limit(), [&](Seat home, const Rows& share, const Limit& within) -> Status {
+          const Status status = ask_home(home, share, within);
+          return peers_.health(view_, home) == net::Health::kGone ? Status() : status;
+        });
     if (from_both) TIFFIN_TRY(asked);
   }
   for (const std::size_t row : rows) {
-    if (rows_[row].answered || (!named_ && !from_both && view_.size() > kMaxGuessesForBlock)) continue;
+    if (rows_[row].answered || (!named_ && !from_both && view_.size() > kMaxGuessesForBlock))
+      continue;
     for (Seat seat = 0; seat < view_.size(); ++seat) add_lead(rows_[row], {seat, 0, {}});
   }
   return {};
 }
 
 Status Survey::check_worth_asking(Seat seat) {
-  if (options_.depth == Depth::kAll || peers_.health(view_, seat) != net::Health::kSilent) return {};
-  return fail(Code::kUnavailable, "the node at {} does not answer; check it and the network", view_.members[seat].address);
+  if (options_.depth == Depth::kAll || peers_.health(view_, seat) != net::Health::kSilent)
+    return {};
+  return fail(Code::kUnavailable, "the node at {} does not answer; check it and the network",
+              view_.members[seat].address);
 }
 
-Status Survey::ask_home(Seat home, const Rows& rows) {
+Status Survey::ask_home(Seat home, const Rows& rows, const Limit& within) {
   TIFFIN_TRY(check_worth_asking(home));
-  Look request{.strict = named_ || options_.depth == Depth::kAll, .writing = options_.writing, .watch = options_.watch};
+  Look request{.strict = named_ || options_.depth == Depth::kAll,
+               .writing = options_.writing,
+               .watch = options_.watch};
   for (const std::size_t row : rows) {
     request.digests.push_back({digests_[row]});
     if (!options_.claims.empty()) request.claims.push_back(options_.claims[row]);
   }
-  TIFFIN_LET(sightings, peers_.ask(view_, home, std::move(request), limit()));
+  TIFFIN_LET(sightings, peers_.ask(view_, home, std::move(request), within));
   if (sightings.records.size() != rows.size()) return net::malformed(view_.members[home].address);
   take(sightings, rows);
   return {};
@@ -107,17 +122,20 @@ void Survey::take(const Sightings& sightings, const Rows& rows) {
   std::vector<Seat> guesses;
   for (Seat seat = 0; !sightings.same_view && seat < view_.size(); ++seat) guesses.push_back(seat);
   for (const std::uint64_t member : sightings.unsettled) {
-    if (const auto seat = view_.seat_of(member); seat && sightings.same_view) guesses.push_back(*seat);
+    if (const auto seat = view_.seat_of(member); seat && sightings.same_view)
+      guesses.push_back(*seat);
   }
   const bool complete = guesses.empty();
-  if (!named_ && options_.depth != Depth::kAll && guesses.size() > kMaxGuessesForBlock) guesses.clear();
+  if (!named_ && options_.depth != Depth::kAll && guesses.size() > kMaxGuessesForBlock)
+    guesses.clear();
   const std::scoped_lock lock(mutex_);
   for (std::size_t at = 0; at < rows.size(); ++at) {
     State& state = rows_[rows[at]];
     state.answered = true;
     state.complete = complete;
     for (const Sightings::Record& record : sightings.records[at]) {
-      if (const auto seat = view_.seat_of(record.holder)) add_lead(state, {*seat, record.ticket, record.facts});
+      if (const auto seat = view_.seat_of(record.holder))
+        add_lead(state, {*seat, record.ticket, record.facts});
     }
     for (const Seat seat : guesses) add_lead(state, {seat, 0, {}});
   }
@@ -140,21 +158,25 @@ void Survey::probe(const Rows& rows) {
   for (const std::size_t row : rows) {
     for (const Lead& lead : rows_[row].leads) shares[lead.seat].push_back(row);
   }
-  static_cast<void>(fan_out(shares, [&](Seat holder, const Rows& share) -> Status {
-    const Status status = ask_holder(holder, share);
-    // A reader need not wait for a node that is not running.
-    if (status.ok() || (options_.depth != Depth::kAll && peers_.health(view_, holder) == net::Health::kGone)) {
-      return {};
-    }
-    const std::scoped_lock lock(mutex_);
-    for (const std::size_t row : share) rows_[row].doubt = status;
-    return {};
-  }));
+  static_cast<void>(fan_out(
+      view_, shares, limit(), [&](Seat holder, const Rows& share, const Limit& within) -> Status {
+        const Status status = ask_holder(holder, share, within);
+        // A reader need not wait for a node that is not running.
+        if (status.ok() ||
+            (options_.depth != Depth::kAll && peers_.health(view_, holder) == net::Health::kGone)) {
+          return {};
+        }
+        const std::scoped_lock lock(mutex_);
+        for (const std::size_t row : share) rows_[row].doubt = status;
+        return {};
+      }));
 }
 
-Status Survey::ask_holder(Seat holder, const Rows& rows) {
+Status Survey::ask_holder(Seat holder, const Rows& rows, const Limit& within) {
   TIFFIN_TRY(check_worth_asking(holder));
-  TIFFIN_LET(findings, peers_.ask(view_, holder, Probe{.keys = keys_at(keys_, rows), .writing = options_.writing}, limit()));
+  TIFFIN_LET(findings,
+             peers_.ask(view_, holder,
+                        Probe{.keys = keys_at(keys_, rows), .writing = options_.writing}, within));
   if (findings.items.size() != rows.size()) return net::malformed(view_.members[holder].address);
   const std::scoped_lock lock(mutex_);
   for (std::size_t at = 0; at < rows.size(); ++at) {
@@ -169,7 +191,8 @@ Status Survey::ask_holder(Seat holder, const Rows& rows) {
 
 // A copy is claimed before it is read. So one that was read before its source was dropped shows in
 // the next look.
-Status Survey::chase(Rows rows, std::span<const std::uint64_t> ceilings, bool force, std::span<Outcome> outcomes) {
+Status Survey::chase(Rows rows, std::span<const std::uint64_t> ceilings, bool force,
+                     std::span<Outcome> outcomes) {
   options_.claims = {};
   std::vector<std::vector<Lead>> dropped(rows_.size());
   for (bool has_looked = false; !rows.empty(); has_looked = true) {
@@ -190,9 +213,11 @@ Status Survey::chase(Rows rows, std::span<const std::uint64_t> ceilings, bool fo
     TIFFIN_TRY(fan_out(shares, [&](Seat holder, const Rows& share) -> Status {
       Drop request{.keys = keys_at(keys_, share), .force = force};
       for (const std::size_t row : share) request.ceilings.push_back(ceilings[row]);
-      TIFFIN_LET(answers, peers_.ask_each(view_, holder, std::move(request), share.size(), {until_}));
+      TIFFIN_LET(answers,
+                 peers_.ask_each(view_, holder, std::move(request), share.size(), {until_}));
       const std::scoped_lock lock(mutex_);
-      for (std::size_t at = 0; at < share.size(); ++at) outcomes[share[at]] = std::max(outcomes[share[at]], answers[at]);
+      for (std::size_t at = 0; at < share.size(); ++at)
+        outcomes[share[at]] = std::max(outcomes[share[at]], answers[at]);
       return {};
     }));
     TIFFIN_TRY(look(rows));

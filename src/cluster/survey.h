@@ -25,7 +25,7 @@ class Survey {
     Seat seat = 0;
   };
   struct Row {
-    std::vector<Holder> holders;  // Newest first.
+    std::vector<Holder> holders;        // Newest first.
     std::uint64_t highest_version = 0;  // Also of values that are not stored yet.
     bool pending = false;
     Status doubt;  // Why there may be a holder, though none was found.
@@ -44,14 +44,17 @@ class Survey {
 
   // Drops the values below each row's ceiling, wherever they are or are being copied to. Raises
   // `outcomes` to kYes for a key that had one, and to kLeased if one had to stay.
-  Status chase(Rows rows, std::span<const std::uint64_t> ceilings, bool force, std::span<Outcome> outcomes);
+  Status chase(Rows rows, std::span<const std::uint64_t> ceilings, bool force,
+               std::span<Outcome> outcomes);
 
  private:
   struct Lead {
     Seat seat;
     std::uint64_t ticket;  // 0 for a member that is unsettled.
     Facts facts;
-    bool operator==(const Lead& other) const { return seat == other.seat && ticket == other.ticket; }
+    bool operator==(const Lead& other) const {
+      return seat == other.seat && ticket == other.ticket;
+    }
   };
   struct State : Row {
     std::vector<Lead> leads;
@@ -61,12 +64,14 @@ class Survey {
     bool complete = false;  // And that home had all records.
   };
 
-  Status ask_home(Seat home, const Rows& rows);
+  Status ask_home(Seat home, const Rows& rows, const Limit& within);
   void take(const Sightings& sightings, const Rows& rows);
   void add_lead(State& state, const Lead& lead) const;
   void probe(const Rows& rows);
-  Status ask_holder(Seat holder, const Rows& rows);
-  Limit limit() const { return options_.depth == Depth::kAll ? Limit{until_} : Limit::brief(until_); }
+  Status ask_holder(Seat holder, const Rows& rows, const Limit& within);
+  Limit limit() const {
+    return options_.depth == Depth::kAll ? Limit{until_} : Limit::brief(until_);
+  }
   // A member that has just been silent is passed over, if that can be done.
   Status check_worth_asking(Seat seat);
 

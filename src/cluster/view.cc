@@ -21,13 +21,17 @@ std::map<std::string, roster::Note> absentees_of(const roster::Snapshot& snapsho
 
 std::uint64_t fingerprint_of(const roster::Snapshot& snapshot) {
   std::string all;
-  for (const roster::Member& member : snapshot.members) all += fmt::format("+{}", member.incarnation);
-  for (const auto& [name, note] : absentees_of(snapshot)) all += fmt::format("-{}", note.incarnation);
+  for (const roster::Member& member : snapshot.members)
+    all += fmt::format("+{}", member.incarnation);
+  for (const auto& [name, note] : absentees_of(snapshot))
+    all += fmt::format("-{}", note.incarnation);
   return digest_of({}, all).high | 1U;
 }
 
 View::View(const roster::Snapshot& snapshot, std::uint64_t incarnation, const View* previous)
-    : members(snapshot.members), placement(place(members, previous)), fingerprint(fingerprint_of(snapshot)) {
+    : members(snapshot.members),
+      placement(place(members, previous)),
+      fingerprint(fingerprint_of(snapshot)) {
   std::set<std::string_view> distinct;
   for (Seat seat = 0; seat < size(); ++seat) {
     seats[members[seat].incarnation] = seat;

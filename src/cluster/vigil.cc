@@ -39,8 +39,8 @@ Status Vigil::add(Id id, const wire::Wait& wait) {
   if (waiters_.size() >= kMaxWaits) {
     return fail(Code::kUnavailable, "{} calls wait for keys already; try again later", kMaxWaits);
   }
-  waiters_[id] = {std::string(wait.scope.space), wait.scope.kind, std::string(wait.key),
-                  digest_of(wait.scope, wait.key), Time(), kFirstPause};
+  waiters_[id] = {std::string(wait.scope.space),   wait.scope.kind, std::string(wait.key),
+                  digest_of(wait.scope, wait.key), Time(),          kFirstPause};
   looker_.wake();
   return {};
 }
@@ -88,7 +88,8 @@ Time Vigil::look() {
     const std::scoped_lock lock(mutex_);
     const Time now = Clock::now();
     for (auto& [id, waiter] : waiters_) {
-      if (all_woken_ || woken_.contains(waiter.digest)) waiter.due = now, waiter.pause = kFirstPause;
+      if (all_woken_ || woken_.contains(waiter.digest))
+        waiter.due = now, waiter.pause = kFirstPause;
       if (waiter.due <= now) by_scope[{waiter.space, waiter.kind}].emplace_back(id, waiter);
       next = std::min(next, waiter.due);
     }

@@ -80,7 +80,8 @@ Drive::~Drive() {
   if (queue_) queue_->close();
 }
 
-void Drive::stamp(std::uint32_t identity, std::uint64_t run_count, std::uint64_t run, std::uint64_t next_run) {
+void Drive::stamp(std::uint32_t identity, std::uint64_t run_count, std::uint64_t run,
+                  std::uint64_t next_run) {
   header_.identity = identity;
   header_.run_count = run_count;
   header_.run = run;

@@ -25,7 +25,8 @@ class Drive {
   ~Drive();
 
   // The steps of a start, which block. A failure in any of them only counts as an error.
-  void stamp(std::uint32_t identity, std::uint64_t run_count, std::uint64_t run, std::uint64_t next_run);
+  void stamp(std::uint32_t identity, std::uint64_t run_count, std::uint64_t run,
+             std::uint64_t next_run);
   bool copy_payload(std::span<const Piece> from, std::span<const Piece> to);
   // False if the file system has not set the space aside.
   bool set_file_sizes();

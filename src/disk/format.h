@@ -60,7 +60,7 @@ enum class RecordType : std::uint8_t { kObject = 1, kNamespace = 2 };
 struct RecordState {
   std::uint64_t soft_until_ms = 0;  // Since 1970.
   Pin pin = Pin::kNone;
-  std::uint8_t sealed = 0;  // Its whole commit group had been durable.
+  std::uint8_t sealed = 0;        // Its whole commit group had been durable.
   std::uint8_t extra_copies = 0;  // Those that a cluster keeps beside the first.
   std::uint8_t unused = 0;
   std::uint32_t sum = 0;

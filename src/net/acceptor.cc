@@ -19,7 +19,8 @@ constexpr std::chrono::seconds kMaxStall{30};
 
 std::string name_of(const IpAddress& address) {
   std::array<char, NI_MAXHOST> host{};
-  ::getnameinfo(address.get(), address.length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  ::getnameinfo(address.get(), address.length, host.data(), host.size(), nullptr, 0,
+                NI_NUMERICHOST);
   return host.data();
 }
 

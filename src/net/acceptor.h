@@ -18,7 +18,8 @@ class Acceptor {
 
   struct Handlers {
     std::function<void(wire::Stream)> on_session;
-    // Sends the answer itself. An error is sent in its place, and closes the link if that is broken.
+    // Sends the answer itself. An error is sent in its place, and closes the link if that is
+    // broken.
     std::function<Status(Link&, const Letter&)> on_request;
     std::function<void(std::string_view)> log;
   };

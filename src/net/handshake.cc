@@ -18,7 +18,8 @@ std::string body_of(const Message& message) {
 }
 
 Status start_tls(Link& link, const Terms& terms, std::string_view transcript, bool is_server) {
-  TIFFIN_LET(tls, Tls::create(link.socket().get(), sign(terms.secret, "tls", transcript), is_server));
+  TIFFIN_LET(tls,
+             Tls::create(link.socket().get(), sign(terms.secret, "tls", transcript), is_server));
   for (Tls::Step step = tls->shake_hands(); step != Tls::Step::kDone; step = tls->shake_hands()) {
     if (step == Tls::Step::kFailed) {
       return fail(Code::kUnavailable, "TLS with {} failed; check what lies between", link.peer());
@@ -65,8 +66,8 @@ Status greet(Link& link, const Terms& terms, bool for_session) {
     const std::string transcript = body_of(knock) + letter.body;
     TIFFIN_LET(proof, link.ask(Proof{sign(terms.secret, "caller", transcript)}));
     if (!is_same_signature(proof.signature, sign(terms.secret, "node", transcript))) {
-      return fail(Code::kUnavailable, "what listens on {} does not know the token; check the address",
-                  link.peer());
+      return fail(Code::kUnavailable,
+                  "what listens on {} does not know the token; check the address", link.peer());
     }
     if (challenge.wants_tls) return start_tls(link, terms, transcript, false);
   }

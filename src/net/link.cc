@@ -80,8 +80,9 @@ Status Link::receive_payload(const Payload& payload) {
   const Result<Checksum> sent = await<Checksum>();
   if (!sent.ok()) return fail_for_good(sent.error());
   if (sent->sum == *sum) return {};
-  return fail_for_good(fail(
-      Code::kUnavailable, "bytes from {} arrived damaged and were dropped; check the network", peer_));
+  return fail_for_good(fail(Code::kUnavailable,
+                            "bytes from {} arrived damaged and were dropped; check the network",
+                            peer_));
 }
 
 template <class Move>

@@ -11,9 +11,9 @@
 namespace tiffin::net {
 
 enum class Health : std::uint8_t {
-  kWell,    // Or not known.
-  kSilent,  // It may be running, and may have what it had.
-  kGone,    // Its host refuses connections, so it is not running.
+  kWell,     // Or not known.
+  kSilent,   // It may be running, and may have what it had.
+  kGone,     // Its host refuses connections, so it is not running.
   kForeign,  // It answers, but has another token or no version in common.
 };
 
@@ -21,7 +21,8 @@ class Links {
  public:
   explicit Links(Terms terms) : terms_(std::move(terms)) {}
 
-  // Runs `exchange` on a link to HOST:PORT. It must leave nothing half said, or else break the link.
+  // Runs `exchange` on a link to HOST:PORT. It must leave nothing half said, or else break the
+  // link.
   Status with(const std::string& address, const Patience& patience,
               const std::function<Status(Link&)>& exchange);
   Result<std::unique_ptr<Link>> dial(const std::string& address, const Patience& patience,

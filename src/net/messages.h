@@ -89,7 +89,7 @@ struct Parcel {
     TIFFIN_FIELDS(self.row, self.size)
   };
   std::vector<Item> items;
-  bool last = false;  // The rows that no parcel had are absent.
+  bool last = false;           // The rows that no parcel had are absent.
   bool wants_receipt = false;  // A wire::Number, once the payload has arrived.
   TIFFIN_FIELDS(self.items, self.last, self.wants_receipt)
 };

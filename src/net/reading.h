@@ -16,6 +16,7 @@ struct Want {
 
 // Up to wire::kMaxListItems. After a failure, those with a size still count. The buffers of the
 // others may have been written to.
-Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants, bool for_copy = false);
+Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants,
+                   bool for_copy = false);
 
 }  // namespace tiffin::net

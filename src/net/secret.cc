@@ -48,11 +48,13 @@ bool is_one_line_of_text(std::string_view token) {
 
 Result<std::string> read_token_file(const std::string& path) {
   const std::string action = fmt::format("read the token file '{}'", printable(path));
-  const Result<Fd> file = Fd::open(action, [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); });
+  const Result<Fd> file =
+      Fd::open(action, [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); });
   if (!file.ok()) return invalid("{}; {}", file.error().message, kMakeOne);
   std::string text(kMaxFileBytes + 1, '\0');
   std::size_t size = 0;
-  for (ssize_t count = 1; count > 0 && size < text.size(); size += static_cast<std::size_t>(count)) {
+  for (ssize_t count = 1; count > 0 && size < text.size();
+       size += static_cast<std::size_t>(count)) {
     count = ::read(file->get(), &text[size], text.size() - size);
     if (count < 0) return invalid("{}; {}", errno_error(action).message, kMakeOne);
   }

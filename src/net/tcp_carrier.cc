@@ -8,7 +8,8 @@
 namespace tiffin::net {
 namespace {
 
-// The checksum and the socket take turns at this much, so that only the first goes to memory for it.
+// The checksum and the socket take turns at this much, so that only the first goes to memory for
+// it.
 constexpr std::size_t kTurnBytes = 512 * kKiB;
 // Shorter stretches are cheaper to copy than to lend.
 constexpr std::size_t kShortestLoanBytes = 32 * kKiB;

@@ -26,9 +26,9 @@ int note_retry(BIO* bio, ssize_t count, int direction) {
 BIO_METHOD* make_socket_method() {
   BIO_METHOD* const method = ::BIO_meth_new(BIO_TYPE_SOURCE_SINK, "tiffin");
   ::BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
-    return note_retry(
-        bio, ::send(socket_of(bio), bytes, static_cast<std::size_t>(size), MSG_NOSIGNAL),
-        BIO_FLAGS_WRITE);
+    return note_retry(bio,
+                      ::send(socket_of(bio), bytes, static_cast<std::size_t>(size), MSG_NOSIGNAL),
+                      BIO_FLAGS_WRITE);
   });
   ::BIO_meth_set_read(method, [](BIO* bio, char* space, int size) {
     return note_retry(bio, ::recv(socket_of(bio), space, static_cast<std::size_t>(size), 0),
@@ -82,7 +82,8 @@ Result<std::unique_ptr<Tls>> Tls::create(int socket, std::string key, bool is_se
   auto tls = std::make_unique<Tls>(socket, std::move(key));
   tls->ssl_ = context != nullptr ? ::SSL_new(context) : nullptr;
   BIO* const bio = tls->ssl_ != nullptr ? ::BIO_new(method) : nullptr;
-  if (bio == nullptr) return fail(Code::kUnavailable, "OpenSSL cannot start TLS 1.3; check its setup");
+  if (bio == nullptr)
+    return fail(Code::kUnavailable, "OpenSSL cannot start TLS 1.3; check its setup");
   ::BIO_set_data(bio, tls.get());
   ::BIO_set_init(bio, 1);
   ::SSL_set_bio(tls->ssl_, bio, bio);

@@ -29,8 +29,8 @@ class Ucx {
 
   Status check(ucs_status_t status, std::string_view action) const {
     if (status == UCS_OK) return {};
-    return fail(Code::kUnavailable, "UCX cannot {}: {}; check `ucx_info -d` and `ulimit -l`", action,
-                api.ucs_status_string(status));
+    return fail(Code::kUnavailable, "UCX cannot {}: {}; check `ucx_info -d` and `ulimit -l`",
+                action, api.ucs_status_string(status));
   }
 
   const UcxLibrary& api;
@@ -47,7 +47,8 @@ constexpr std::size_t kMaxMessagesInFlight = 16;
 
 // Whether UCX_TLS leaves UCX no way to another host.
 bool only_shares_memory() {
-  constexpr std::array<std::string_view, 9> kLocal{"self", "sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem"};
+  constexpr std::array<std::string_view, 9> kLocal{"self", "sm",  "shm",  "mm",   "posix",
+                                                   "sysv", "cma", "knem", "xpmem"};
   const char* const chosen = ::secure_getenv("UCX_TLS");
   std::istringstream names(chosen != nullptr ? chosen : "all");
   for (std::string name; std::getline(names, name, ',');) {
@@ -91,7 +92,8 @@ class TagCarrier final : public UcxCarrier {
     ucp_address_t* address = nullptr;
     std::size_t size = 0;
     TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_address(worker_, &address, &size), "name itself"));
-    ours_ = {std::string(reinterpret_cast<const char*>(address), size), random_word(), only_shares_memory()};
+    ours_ = {std::string(reinterpret_cast<const char*>(address), size), random_word(),
+             only_shares_memory()};
     api_.ucp_worker_release_address(worker_, address);
     return {};
   }
@@ -224,7 +226,8 @@ class TagCarrier final : public UcxCarrier {
 // The environment's UCX_ variables come first.
 void configure(const UcxLibrary& api, ucp_config_t* config, bool local_only) {
   const auto set = [&](const std::string& name, const char* value, std::size_t skip = 0) {
-    if (::secure_getenv(("UCX_" + name).c_str()) == nullptr) api.ucp_config_modify(config, &name[skip], value);
+    if (::secure_getenv(("UCX_" + name).c_str()) == nullptr)
+      api.ucp_config_modify(config, &name[skip], value);
   };
   // The receiver fetches large messages itself, so that it can also stop doing so.
   api.ucp_config_modify(config, "RNDV_SCHEME", "get_zcopy");

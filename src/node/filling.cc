@@ -5,7 +5,8 @@ namespace {
 
 using Filled = Reservation::Filled;
 
-Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation* reservation, const net::Fill& fill) {
+Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation* reservation,
+                                const net::Fill& fill) {
   if (reservation == nullptr) return invalid("the reservation has ended; reserve again");
   const std::size_t count = reservation->filled.size();
   if (fill.first > count || fill.sizes.size() > count - fill.first) {
@@ -14,8 +15,10 @@ Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation
   net::Payload payload;
   for (std::size_t at = 0; at < fill.sizes.size(); ++at) {
     const std::span<std::byte> bytes = catalog.bytes_of(reservation->put.slots[fill.first + at]);
-    if (fill.sizes[at] != bytes.size()) return invalid("a value is not of the size that was reserved");
-    if (reservation->filled[fill.first + at] != Filled::kNo) return invalid("a value is filled twice");
+    if (fill.sizes[at] != bytes.size())
+      return invalid("a value is not of the size that was reserved");
+    if (reservation->filled[fill.first + at] != Filled::kNo)
+      return invalid("a value is filled twice");
     payload.add(bytes);
   }
   return payload;
@@ -23,12 +26,14 @@ Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation
 
 }  // namespace
 
-Status serve_fill(cluster::Desk& desk, const Writes& writes, net::Link& link, const net::Fill& fill) {
+Status serve_fill(cluster::Desk& desk, const Writes& writes, net::Link& link,
+                  const net::Fill& fill) {
   cluster::Desk::Lock lock = desk.lock();
   std::shared_ptr<Reservation> reservation = writes.find({fill.session, fill.reservation});
   const Result<net::Payload> payload = payload_of(desk.catalog(), reservation.get(), fill);
   if (!payload.ok()) return link.fail_for_good(payload.error());
-  const std::span<Filled> filled = std::span(reservation->filled).subspan(fill.first, fill.sizes.size());
+  const std::span<Filled> filled =
+      std::span(reservation->filled).subspan(fill.first, fill.sizes.size());
   std::ranges::fill(filled, Filled::kUnderWay);
   lock.unlock();
   const Status received = link.receive_payload(*payload);

@@ -22,7 +22,8 @@ using RequestId = std::pair<SessionId, std::uint64_t>;
 class Mailbox {
  public:
   using Deliver = std::function<void(SessionId, std::string_view frame)>;
-  Mailbox(Deliver deliver, std::function<void()> flush) : deliver_(std::move(deliver)), flush_(std::move(flush)) {}
+  Mailbox(Deliver deliver, std::function<void()> flush)
+      : deliver_(std::move(deliver)), flush_(std::move(flush)) {}
 
   // Sends what has been answered. The node's own thread does so before it sleeps.
   void flush() { flush_(); }
@@ -34,7 +35,9 @@ class Mailbox {
     deliver_(request.first, frame_);
   }
 
-  void refuse(RequestId request, const Error& error) { answer(request, wire::Refusal{error.code, error.message}); }
+  void refuse(RequestId request, const Error& error) {
+    answer(request, wire::Refusal{error.code, error.message});
+  }
 
   // For an answer that waits for the disk: gives `message`, or the error that it is called with.
   template <class Message>

@@ -25,16 +25,20 @@ std::string host_name() {
 
 Status check(const NetworkOptions& options) {
   if (options.liveness < kShortestLiveness || options.liveness > kLongestLiveness) {
-    return invalid("the liveness is {} s; give {} to {}", options.liveness.count(), kShortestLiveness.count(), kLongestLiveness.count());
+    return invalid("the liveness is {} s; give {} to {}", options.liveness.count(),
+                   kShortestLiveness.count(), kLongestLiveness.count());
   }
   if (options.host.size() > kMaxHostBytes || printable(options.host) != options.host) {
-    return invalid("'{}' cannot name a host; give up to {} bytes of text", printable(options.host), kMaxHostBytes);
+    return invalid("'{}' cannot name a host; give up to {} bytes of text", printable(options.host),
+                   kMaxHostBytes);
   }
-  if (options.tls && options.token.empty()) return invalid("TLS takes its key from the token; give --token-file");
+  if (options.tls && options.token.empty())
+    return invalid("TLS takes its key from the token; give --token-file");
   if (options.tls && options.transport == Transport::kUcx) {
     return invalid("UCX would carry the values past TLS; give one of the two");
   }
-  const bool has_use_for_port = options.tls || options.transport == Transport::kUcx || !options.advertise.empty();
+  const bool has_use_for_port =
+      options.tls || options.transport == Transport::kUcx || !options.advertise.empty();
   if (has_use_for_port && options.listen.empty() && !options.is_pooled()) {
     return invalid("TLS, UCX and --advertise apply to the network; give --listen");
   }
@@ -47,28 +51,33 @@ Status check_welcome(const roster::Snapshot& snapshot, const std::string& secret
   net::Links links({secret});
   for (std::size_t at = 0; at < std::min(snapshot.members.size(), kMostAsked); ++at) {
     const std::string& address = snapshot.members[at].address;
-    const auto link = links.dial(address, {.until = Clock::now() + std::chrono::milliseconds(500)}, false);
+    const auto link =
+        links.dial(address, {.until = Clock::now() + std::chrono::milliseconds(500)}, false);
     if (link.ok()) break;
-    if (links.health(address) == net::Health::kForeign) return invalid("cannot join the cluster: {}", link.error().message);
+    if (links.health(address) == net::Health::kForeign)
+      return invalid("cannot join the cluster: {}", link.error().message);
   }
   return {};
 }
 
 // etcd may be starting at the same time.
-Result<std::unique_ptr<roster::Roster>> reach_roster(const NetworkOptions& options, const std::string& secret) {
+Result<std::unique_ptr<roster::Roster>> reach_roster(const NetworkOptions& options,
+                                                     const std::string& secret) {
   TIFFIN_LET(roster, roster::make_etcd_roster(options.etcd, options.cluster));
   for (const Time give_up = Clock::now() + kRosterPatience;;) {
     const Result<roster::Snapshot> snapshot = roster->read();
     if (snapshot.ok()) {
- TIFFIN_TRY(check_welcome(*snapshot, secret));
- return std::move(roster);
-}
-    if (Clock::now() > give_up || snapshot.error().code == Code::kInvalidArgument) return snapshot.error();
+      TIFFIN_TRY(check_welcome(*snapshot, secret));
+      return std::move(roster);
+    }
+    if (Clock::now() > give_up || snapshot.error().code == Code::kInvalidArgument)
+      return snapshot.error();
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
 }
 
-Result<std::string> address_to_advertise(const NetworkOptions& options, net::Endpoint own, const net::IpAddress& bound) {
+Result<std::string> address_to_advertise(const NetworkOptions& options, net::Endpoint own,
+                                         const net::IpAddress& bound) {
   if (bound.is_wildcard()) own.host = host_name();
   own.port = bound.port();
   if (options.advertise.empty()) return own.text();
@@ -85,11 +94,15 @@ Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::b
   Network network{.identity = {.host = options.host.empty() ? host_name() : options.host}};
   if (options.listen.empty() && !options.is_pooled()) return network;
 
-  TIFFIN_LET(endpoint, net::Endpoint::parse(options.listen.empty() ? "127.0.0.1:0" : options.listen));
+  TIFFIN_LET(endpoint,
+             net::Endpoint::parse(options.listen.empty() ? "127.0.0.1:0" : options.listen));
   TIFFIN_LET(candidates, net::resolve(endpoint));
   const bool is_local = candidates[0].is_loopback();
   if (!is_local && secret.empty() && !options.insecure) {
-    return invalid("whoever reaches {} could read and change all that is stored; give --token-file, or --insecure", endpoint.text());
+    return invalid(
+        "whoever reaches {} could read and change all that is stored; give --token-file, or "
+        "--insecure",
+        endpoint.text());
   }
   TIFFIN_LET(socket, net::bind_to(candidates[0], endpoint));
   TIFFIN_LET(address, address_to_advertise(options, endpoint, net::address_of(socket)));

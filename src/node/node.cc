@@ -41,10 +41,14 @@ class Node::Running {
     stop_ = std::move(stop);
     desk_ = std::move(desk);
     if (network_.roster) {
-      const roster::Member me{.address = network_.identity.address, .host = network_.identity.host, .release = TIFFIN_VERSION};
-      pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster), me, options.network.liveness, options.log);
+      const roster::Member me{.address = network_.identity.address,
+                              .host = network_.identity.host,
+                              .release = TIFFIN_VERSION};
+      pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
+                                              me, options.network.liveness, options.log);
     }
-    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *arena_, *listener_, std::move(poller), options.log);
+    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *arena_,
+                                             *listener_, std::move(poller), options.log);
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
                  const index::LifeSign alive(store_->index().table().header());
@@ -53,7 +57,8 @@ class Node::Running {
     thread_ = std::move(thread);
     if (network_.acceptor) {
       TIFFIN_TRY(network_.acceptor->start({std::bind_front(&node::Server::adopt, server_.get()),
-                                           std::bind_front(&node::Server::serve, server_.get()), options.log}));
+                                           std::bind_front(&node::Server::serve, server_.get()),
+                                           options.log}));
     }
     if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
     return server_->open();
@@ -76,7 +81,8 @@ class Node::Running {
     network_ = std::move(network);
     // Lease ids stay far from 0 and from the sign bit.
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
-    store_ = std::make_unique<store::Store>(memory, std::move(index), store::make_lru_policy, first_lease_id);
+    store_ = std::make_unique<store::Store>(memory, std::move(index), store::make_lru_policy,
+                                            first_lease_id);
     return store_->disk().open(options);
   }
 

@@ -9,10 +9,11 @@ using cluster::Budget;
 
 std::shared_ptr<Budget> Pooled::budget_for(RequestId request, std::uint32_t budget_ms) {
   constexpr std::uint32_t kIfNotGivenMs = 5000;
-  return std::make_shared<Budget>(std::chrono::milliseconds(budget_ms != 0 ? budget_ms : kIfNotGivenMs),
-                                  [this, request](Clock::duration credit) {
-                                    answer_now<wire::Progress>(request, wire::Progress{cluster::to_ms(credit)});
-                                  });
+  return std::make_shared<Budget>(
+      std::chrono::milliseconds(budget_ms != 0 ? budget_ms : kIfNotGivenMs),
+      [this, request](Clock::duration credit) {
+        answer_now<wire::Progress>(request, wire::Progress{cluster::to_ms(credit)});
+      });
 }
 
 // Without the desk's lock.
@@ -28,10 +29,13 @@ void Pooled::answer_now(RequestId request, const Result<Reply>& reply) {
 }
 
 template <class Request, class Work>
-Status Pooled::offload(RequestId request, std::uint32_t budget_ms, std::string_view body, Work work) {
-  return pool_.spawn([this, request, work, kept = std::string(body), budget = budget_for(request, budget_ms)] {
-    answer_now<typename Request::Reply>(request, work(wire::decode<Request>(kept).value_or(Request{}), *budget));
-  });
+Status Pooled::offload(RequestId request, std::uint32_t budget_ms, std::string_view body,
+                       Work work) {
+  return pool_.spawn(
+      [this, request, work, kept = std::string(body), budget = budget_for(request, budget_ms)] {
+        answer_now<typename Request::Reply>(
+            request, work(wire::decode<Request>(kept).value_or(Request{}), *budget));
+      });
 }
 
 Status Pooled::serve(RequestId request, const wire::Commit& commit, std::string_view /*body*/) {
@@ -39,9 +43,13 @@ Status Pooled::serve(RequestId request, const wire::Commit& commit, std::string_
   TIFFIN_LET(put, writes_.take(reservation));
   const std::shared_ptr<Budget> budget = budget_for(request, commit.budget_ms);
   Status spawned = pool_.spawn([this, request, reservation, put, budget] {
-    answer_now(request, pool_.commit(put, *budget));
-    const cluster::Desk::Lock lock = site_.desk.lock();
-    commits_.erase(reservation);
+    const Result<wire::Outcomes> reply = pool_.commit(put, *budget);
+    {
+      const cluster::Desk::Lock lock = site_.desk.lock();
+      commits_.erase(reservation);
+    }
+    answer_now(request, reply);
+    site_.desk.bell().ring();
   });
   if (spawned.ok()) {
     commits_[reservation] = budget;
@@ -52,30 +60,34 @@ Status Pooled::serve(RequestId request, const wire::Commit& commit, std::string_
 }
 
 Status Pooled::serve(RequestId request, const wire::Find& find, std::string_view body) {
-  return offload<wire::Find>(request, find.budget_ms, body, [this, request](const wire::Find& kept, Budget& budget) {
-    return pool_.finder().find(kept, !is_on_network(request.first), budget.until());
-  });
+  return offload<wire::Find>(
+      request, find.budget_ms, body, [this, request](const wire::Find& kept, Budget& budget) {
+        return pool_.finder().find(kept, !is_on_network(request.first), budget.until());
+      });
 }
 
 // A read under a lease does not wait for the lease to end, and the removal may come straight after.
 Status Pooled::serve(RequestId request, const wire::Remove& remove, std::string_view body) {
-  return offload<wire::Remove>(request, remove.budget_ms, body, [this](const wire::Remove& kept, Budget& budget) {
-    if (!kept.force) pool_.leasing().await_endings(budget.until());
-    return cluster::remove(site_, kept, budget.until());
-  });
+  return offload<wire::Remove>(request, remove.budget_ms, body,
+                               [this](const wire::Remove& kept, Budget& budget) {
+                                 if (!kept.force) pool_.leasing().await_endings(budget.until());
+                                 return cluster::remove(site_, kept, budget.until());
+                               });
 }
 
 Status Pooled::serve(RequestId request, const wire::SetPin& set_pin, std::string_view body) {
-  return offload<wire::SetPin>(request, set_pin.budget_ms, body, [this](const wire::SetPin& kept, Budget& budget) {
-    return cluster::set_pin(site_, kept, budget.until());
-  });
+  return offload<wire::SetPin>(request, set_pin.budget_ms, body,
+                               [this](const wire::SetPin& kept, Budget& budget) {
+                                 return cluster::set_pin(site_, kept, budget.until());
+                               });
 }
 
 Status Pooled::serve(RequestId request, const wire::Lease& lease, std::string_view body) {
   TIFFIN_LET(id, pool_.leasing().open({request.first, lease.origin}, lease.ttl_ms));
-  return offload<wire::Lease>(request, lease.budget_ms, body, [this, id](const wire::Lease& kept, Budget& budget) {
-    return pool_.leasing().take(id, kept, budget.until());
-  });
+  return offload<wire::Lease>(request, lease.budget_ms, body,
+                              [this, id](const wire::Lease& kept, Budget& budget) {
+                                return pool_.leasing().take(id, kept, budget.until());
+                              });
 }
 
 // Only the end of a whole lease is waited for.
@@ -95,27 +107,30 @@ Status Pooled::serve(RequestId request, const wire::Wait& wait, std::string_view
 }
 
 Status Pooled::serve(RequestId request, const wire::Invalidate& invalidate, std::string_view body) {
-  return offload<wire::Invalidate>(request, invalidate.budget_ms, body, [this](const wire::Invalidate& kept, Budget& budget) {
-    return cluster::invalidate(site_, kept.space, budget.until());
-  });
+  return offload<wire::Invalidate>(request, invalidate.budget_ms, body,
+                                   [this](const wire::Invalidate& kept, Budget& budget) {
+                                     return cluster::invalidate(site_, kept.space, budget.until());
+                                   });
 }
 
 Status Pooled::serve(RequestId request, const wire::List& list, std::string_view body) {
-  return offload<wire::List>(request, list.budget_ms, body, [this](const wire::List& kept, Budget& budget) {
-    return cluster::list(site_, kept, budget.until());
-  });
+  return offload<wire::List>(request, list.budget_ms, body,
+                             [this](const wire::List& kept, Budget& budget) {
+                               return cluster::list(site_, kept, budget.until());
+                             });
 }
 
 Status Pooled::serve(RequestId request, const wire::Flush& flush, std::string_view body) {
-  return offload<wire::Flush>(request, flush.budget_ms, body, [this](const wire::Flush&, Budget& budget) {
-    return cluster::flush(site_, budget);
-  });
+  return offload<wire::Flush>(
+      request, flush.budget_ms, body,
+      [this](const wire::Flush&, Budget& budget) { return cluster::flush(site_, budget); });
 }
 
 Status Pooled::serve(RequestId request, const wire::ListNodes& list_nodes, std::string_view body) {
-  return offload<wire::ListNodes>(request, list_nodes.budget_ms, body, [this](const wire::ListNodes&, Budget& budget) {
-    return cluster::list_nodes(site_, budget.until());
-  });
+  return offload<wire::ListNodes>(request, list_nodes.budget_ms, body,
+                                  [this](const wire::ListNodes&, Budget& budget) {
+                                    return cluster::list_nodes(site_, budget.until());
+                                  });
 }
 
 Status Pooled::serve(RequestId request, const wire::Drain& drain, std::string_view /*body*/) {
@@ -124,13 +139,15 @@ Status Pooled::serve(RequestId request, const wire::Drain& drain, std::string_vi
 }
 
 void Pooled::cancel(RequestId request) {
-  if (const auto commit = commits_.find(request); commit != commits_.end()) commit->second->cancel();
+  if (const auto commit = commits_.find(request); commit != commits_.end())
+    commit->second->cancel();
   pool_.vigil().cancel(request);
   pool_.leasing().end(request);
 }
 
 void Pooled::end_session(SessionId session) {
-  for (auto [next, end] = requests_of(commits_, session); next != end; ++next) next->second->cancel();
+  for (auto [next, end] = requests_of(commits_, session); next != end; ++next)
+    next->second->cancel();
   pool_.vigil().end_session(session);
   pool_.leasing().end_all_of(session);
 }

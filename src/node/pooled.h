@@ -13,7 +13,8 @@ namespace tiffin::node {
 
 class Pooled {
  public:
-  Pooled(cluster::Pool& pool, Writes& writes, Mailbox& mailbox) : pool_(pool), site_(pool.site()), writes_(writes), mailbox_(mailbox) {}
+  Pooled(cluster::Pool& pool, Writes& writes, Mailbox& mailbox)
+      : pool_(pool), site_(pool.site()), writes_(writes), mailbox_(mailbox) {}
 
   // `body` is the encoded request, which is kept.
   Status serve(RequestId request, const wire::Commit& commit, std::string_view body);

@@ -25,7 +25,8 @@ wire::Outcomes for_each_key(const wire::Keys& keys, Action action) {
 
 }  // namespace
 
-Requests::Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, Mailbox& mailbox, std::function<Stats()> node_stats)
+Requests::Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+                   Mailbox& mailbox, std::function<Stats()> node_stats)
     : store_(desk.store()),
       pool_(pool),
       identity_(identity),
@@ -123,7 +124,8 @@ bool Requests::dispatch(RequestId request, std::string_view body) {
   } else if constexpr (requires { pooled_->serve(request, *message, body); }) {
     served = pooled_ ? pooled_->serve(request, *message, body) : serve(request, *message);
   } else if constexpr (requires { message->slots; }) {
-    served = is_on_network(request.first) ? invalid("only a local client can name index entries") : serve(request, *message);
+    served = is_on_network(request.first) ? invalid("only a local client can name index entries")
+                                          : serve(request, *message);
   } else {
     served = serve(request, *message);
   }
@@ -171,7 +173,8 @@ Status Requests::serve(RequestId request, const wire::SetPin& set_pin) {
 }
 
 Status Requests::serve(RequestId request, const wire::Lease& lease) {
-  const LeaseId id = store_.leases().open({request.first, lease.origin}, store::Leases::end_of(lease.ttl_ms), lease.keys.keys.size());
+  const LeaseId id = store_.leases().open(
+      {request.first, lease.origin}, store::Leases::end_of(lease.ttl_ms), lease.keys.keys.size());
   if (id == LeaseId::kNone) return store::Leases::at_bound();
   wire::Outcomes reply = for_each_key(lease.keys, [&](std::string_view key) {
     return store_.lease(id, lease.keys.scope, key, lease.read_ahead);
@@ -267,7 +270,8 @@ Status Requests::serve(RequestId request, const wire::ListNodes& /*list_nodes*/)
 }
 
 Status Requests::serve(RequestId /*request*/, const wire::Drain& /*drain*/) {
-  return invalid("the node is in no cluster, so there is nowhere to drain it to; start it with --etcd");
+  return invalid(
+      "the node is in no cluster, so there is nowhere to drain it to; start it with --etcd");
 }
 
 Status Requests::check_disk_keeps_up() const {
@@ -290,7 +294,8 @@ Status Requests::serve(RequestId request, const wire::GetStats& /*get_stats*/) {
   Stats stats = store_.stats();
   stats.merge(node_stats_());
   if (pool_ != nullptr) stats.merge(pool_->stats());
-  stats["waiting_calls"] = (pool_ != nullptr ? pool_->vigil().count() : waits_.count()) + writes_.parked_count() + fetches_.count();
+  stats["waiting_calls"] = (pool_ != nullptr ? pool_->vigil().count() : waits_.count()) +
+                           writes_.parked_count() + fetches_.count();
   wire::StatsReply reply;
   for (const auto& [name, value] : stats) {
     if (const auto* text = std::get_if<std::string>(&value)) {

@@ -17,7 +17,8 @@ namespace tiffin::node {
 class Requests {
  public:
   // `pool` is null on a lone node. `node_stats` gives the figures that the store does not know.
-  Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, Mailbox& mailbox, std::function<Stats()> node_stats);
+  Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, Mailbox& mailbox,
+           std::function<Stats()> node_stats);
 
   const Writes& writes() const { return writes_; }
 

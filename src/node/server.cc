@@ -25,8 +25,8 @@ constexpr std::chrono::milliseconds kAcceptPause{250};
 
 }  // namespace
 
-Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, const memory::Arena& arena,
-               const Listener& listener, Poller poller, Log log)
+Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+               const memory::Arena& arena, const Listener& listener, Poller poller, Log log)
     : desk_(desk),
       store_(desk.store()),
       pool_(pool),
@@ -35,7 +35,8 @@ Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identit
       listener_(listener),
       poller_(std::move(poller)),
       log_(std::move(log)),
-      mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); }, [this] { flush_sessions(); }),
+      mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); },
+               [this] { flush_sessions(); }),
       requests_(desk, pool, identity, mailbox_, [this] { return stats(); }) {}
 
 Status Server::watch(const Bell& stop) {
@@ -85,16 +86,20 @@ bool Server::on_event(const epoll_event& event) {
 void Server::adopt(wire::Stream stream) {
   const SessionId id = kNetworkSessionBit | (random_word() % kNetworkSessionBit);
   const cluster::Desk::Lock lock = desk_.lock();
-  admit(id, std::move(stream), is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
+  admit(id, std::move(stream),
+        is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
 }
 
 Status Server::serve(net::Link& link, const net::Letter& letter) {
   if (letter.type == net::Read::kType) {
-    if (const auto read = wire::decode<net::Read>(letter.body)) return cluster::serve_read(desk_, {arena_.file().get(), arena_.data()}, link, *read);
+    if (const auto read = wire::decode<net::Read>(letter.body))
+      return cluster::serve_read(desk_, {arena_.file().get(), arena_.data()}, link, *read);
   } else if (letter.type == net::Fill::kType) {
-    if (const auto fill = wire::decode<net::Fill>(letter.body)) return serve_fill(desk_, requests_.writes(), link, *fill);
+    if (const auto fill = wire::decode<net::Fill>(letter.body))
+      return serve_fill(desk_, requests_.writes(), link, *fill);
   } else {
-    return pool_ != nullptr ? pool_->serve(link, letter) : invalid("it is in no cluster, or does not know this request");
+    return pool_ != nullptr ? pool_->serve(link, letter)
+                            : invalid("it is in no cluster, or does not know this request");
   }
   return link.fail_for_good(invalid("the request is malformed"));
 }
@@ -120,13 +125,17 @@ void Server::accept_clients() {
   }
   if (!client->valid()) return;
 
-  const Status admitted = listener_.admits(*client) ? Status() : fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
+  const Status admitted =
+      listener_.admits(*client)
+          ? Status()
+          : fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
   admit(++last_session_, wire::Stream(std::move(*client)), admitted);
 }
 
 void Server::admit(SessionId id, wire::Stream stream, Status admitted) {
   if (admitted.ok() && sessions_.size() >= kMaxSessions) {
-    admitted = fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
+    admitted =
+        fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
   }
   if (admitted.ok()) admitted = poller_.add(stream.socket(), id * 2, EPOLLIN);
   Session session{std::move(stream)};
@@ -216,7 +225,8 @@ Status Server::share_memory(SessionId id, Session& session, std::string_view wel
 
 void Server::dismiss(SessionId id, Session& session, const Error& reason) {
   if (std::exchange(session.dismissed, true)) return;
-  log_(fmt::format("client {} is dismissed: {}", is_on_network(id) ? "on the network" : std::to_string(id), reason.message));
+  log_(fmt::format("client {} is dismissed: {}",
+                   is_on_network(id) ? "on the network" : std::to_string(id), reason.message));
   requests_.dismiss(id);
   if (session.reader) session.reader->dismiss();
   session.stream.queue(0, wire::Refusal{reason.code, reason.message});

@@ -23,8 +23,8 @@ class Server {
   using Log = std::function<void(std::string_view)>;
 
   // `pool` is null on a lone node.
-  Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, const memory::Arena& arena,
-         const Listener& listener, Poller poller, Log log);
+  Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+         const memory::Arena& arena, const Listener& listener, Poller poller, Log log);
 
   Status watch(const Bell& stop);
   // Returns when `stop` rings.

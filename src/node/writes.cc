@@ -24,7 +24,9 @@ Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::str
 Result<cluster::Put> Writes::take(RequestId reservation) {
   const auto taken = reservations_.extract(reservation);
   if (taken.empty()) return invalid("the reservation has ended; reserve again");
-  const auto is_missing = [](Reservation::Filled filled) { return filled != Reservation::Filled::kYes; };
+  const auto is_missing = [](Reservation::Filled filled) {
+    return filled != Reservation::Filled::kYes;
+  };
   if (std::ranges::any_of(taken.mapped()->filled, is_missing)) {
     return invalid("some values of the reservation have not arrived; reserve again");
   }
@@ -39,7 +41,8 @@ std::shared_ptr<Reservation> Writes::find(RequestId reservation) const {
 Status Writes::commit(RequestId request, const wire::Commit& commit) {
   TIFFIN_LET(put, take({request.first, commit.reservation}));
   wire::Outcomes reply;
-  for (const bool stored : store_.commit(put.slots, {put.overwrite, put.atomic, cluster::pin_request(put.pin)})) {
+  for (const bool stored :
+       store_.commit(put.slots, {put.overwrite, put.atomic, cluster::pin_request(put.pin)})) {
     reply.outcomes.push_back(stored ? Outcome::kYes : Outcome::kNo);
   }
   // A key's earlier value must be gone for good before its new one counts as stored.
@@ -47,7 +50,8 @@ Status Writes::commit(RequestId request, const wire::Commit& commit) {
   const auto replaces = [&](store::Slot slot) {
     return store_.is_stored(slot) && durability.at_risk(store_.index().table().key_of(slot));
   };
-  if (put.kind == KeyKind::kNamed && durability.any_at_risk() && std::ranges::any_of(put.slots, replaces)) {
+  if (put.kind == KeyKind::kNamed && durability.any_at_risk() &&
+      std::ranges::any_of(put.slots, replaces)) {
     store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
   } else {
     mailbox_.answer(request, reply);
@@ -88,12 +92,17 @@ Status Writes::check(const wire::Reserve& reserve) const {
   TIFFIN_TRY(check_namespace(reserve.scope.space));
   const bool named = reserve.scope.kind == KeyKind::kNamed;
   if (!named && reserve.overwrite) return invalid("a block is immutable");
-  if (reserve.replicas < 1 || reserve.replicas > kMaxReplicas) return invalid("the number of replicas is not valid");
+  if (reserve.replicas < 1 || reserve.replicas > kMaxReplicas)
+    return invalid("the number of replicas is not valid");
   if (pool_ == nullptr && reserve.replicas > 1) {
-    return invalid("replicas is {}, but one node keeps one copy; give 1, or start a cluster", reserve.replicas);
+    return invalid("replicas is {}, but one node keeps one copy; give 1, or start a cluster",
+                   reserve.replicas);
   }
-  if (const std::size_t nodes = reserve.replicas > 1 ? pool_->site().peers.view()->size() : 1; nodes < reserve.replicas) {
-    return fail(Code::kUnavailable, "replicas is {}, but the cluster has {} node(s); give fewer, or add a node", reserve.replicas, nodes);
+  if (const std::size_t nodes = reserve.replicas > 1 ? pool_->site().peers.view()->size() : 1;
+      nodes < reserve.replicas) {
+    return fail(Code::kUnavailable,
+                "replicas is {}, but the cluster has {} node(s); give fewer, or add a node",
+                reserve.replicas, nodes);
   }
   for (const wire::Reserve::Item& item : reserve.items) {
     TIFFIN_TRY(check_key(item.key));
@@ -108,8 +117,10 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve) {
   wire::Grants grants{std::vector<wire::Grants::Item>(reserve.items.size())};
   std::vector<store::Slot> slots;
   const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
-  bool room_is_coming = pool_ != nullptr && group_bytes > 0 && pool_->spiller().holds_back(group_bytes, 0);
-  if (!room_is_coming && (!reserve.atomic || store_.may_fit(group_bytes))) room_is_coming = grant(reserve, grants, slots);
+  bool room_is_coming =
+      pool_ != nullptr && group_bytes > 0 && pool_->spiller().holds_back(group_bytes, 0);
+  if (!room_is_coming && (!reserve.atomic || store_.may_fit(group_bytes)))
+    room_is_coming = grant(reserve, grants, slots);
   if (reserve.atomic && std::ranges::any_of(grants.items, has_no_room)) {
     // Two groups that each kept a part could wait for one another.
     abort(std::exchange(slots, {}));
@@ -119,14 +130,22 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve) {
     // Room that is about to be made is worth waiting for in any case.
     if (room_is_coming || store_.disk().writes().backlog_bytes() > 0) return false;
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
-    const bool is_making_way = pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first);
+    const bool is_making_way =
+        pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first);
     if (is_making_way || reserve.wait) return false;
   }
 
   if (!slots.empty()) {
-    cluster::Put put{std::string(reserve.scope.space), reserve.scope.kind, std::move(slots), reserve.pin,
-                     reserve.overwrite, reserve.atomic, reserve.wait, reserve.replicas};
-    reservations_[request] = std::make_shared<Reservation>(store_, std::move(put), is_on_network(request.first));
+    cluster::Put put{std::string(reserve.scope.space),
+                     reserve.scope.kind,
+                     std::move(slots),
+                     reserve.pin,
+                     reserve.overwrite,
+                     reserve.atomic,
+                     reserve.wait,
+                     reserve.replicas};
+    reservations_[request] =
+        std::make_shared<Reservation>(store_, std::move(put), is_on_network(request.first));
   }
   mailbox_.answer(request, grants);
   return true;
@@ -154,8 +173,10 @@ bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
     }
     const bool starved = reserve.starved || !put_off.empty();
     if (item.size < too_large && !put_off.contains(item.key) && (item.parent.empty() || !starved)) {
-      const bool spills = pool_ != nullptr && !reserve.atomic && pool_->spiller().holds_back(item.size, ahead);
-      const store::Slot slot = spills ? store::kNoSlot : store_.reserve(reserve.scope, item.key, item.parent, item.size);
+      const bool spills =
+          pool_ != nullptr && !reserve.atomic && pool_->spiller().holds_back(item.size, ahead);
+      const store::Slot slot =
+          spills ? store::kNoSlot : store_.reserve(reserve.scope, item.key, item.parent, item.size);
       if (slot != store::kNoSlot) {
         slots.push_back(slot);
         grants.items[position] = {Outcome::kYes, store_.offset_of(slot)};

@@ -30,7 +30,8 @@ Status complete(std::string& url) {
       ::curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) == CURLUE_OK) {
     return {};
   }
-  return invalid("an etcd URL is not valid; write each like http://10.0.0.2:2379, with no password");
+  return invalid(
+      "an etcd URL is not valid; write each like http://10.0.0.2:2379, with no password");
 }
 
 }  // namespace
@@ -105,13 +106,15 @@ Result<std::string> EtcdClient::post_to(void* handle, const std::string& url, st
   ::curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, nullptr);
   if (code != CURLE_OK) {
     return fail(Code::kUnavailable, "cannot reach etcd at {}: {}; check that it runs, and the URL",
-                printable(url), printable(reason[0] != 0 ? reason.data() : ::curl_easy_strerror(code)));
+                printable(url),
+                printable(reason[0] != 0 ? reason.data() : ::curl_easy_strerror(code)));
   }
   long status = 0;
   ::curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &status);
   if (status == 200) return answer;
-  return fail(Code::kUnavailable, "{} answers {}: {}; check that it is a healthy etcd, 3.4 or later",
-              printable(url), status, printable(answer.substr(0, 200)));
+  return fail(Code::kUnavailable,
+              "{} answers {}: {}; check that it is a healthy etcd, 3.4 or later", printable(url),
+              status, printable(answer.substr(0, 200)));
 }
 
 }  // namespace tiffin::roster

@@ -48,8 +48,12 @@ Json to_json(const Note& note) {
 }
 
 Note note_of(const Json& value, std::int64_t revision) {
-  Note note{value.at("run"),        value.at("incarnation"), value.at("stale_names"),
-            value.at("void_names"), value.at("void_all"),    {},
+  Note note{value.at("run"),
+            value.at("incarnation"),
+            value.at("stale_names"),
+            value.at("void_names"),
+            value.at("void_all"),
+            {},
             revision};
   for (const Json& space : value.at("void_spaces")) note.void_spaces.push_back(from_base64(space));
   return note;
@@ -57,8 +61,9 @@ Note note_of(const Json& value, std::int64_t revision) {
 
 Json put(const std::string& key, const Json& value, std::int64_t lease = 0) {
   const std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
-  return {{"request_put",
-           {{"key", to_base64(key)}, {"value", to_base64(text)}, {"lease", std::to_string(lease)}}}};
+  return {
+      {"request_put",
+       {{"key", to_base64(key)}, {"value", to_base64(text)}, {"lease", std::to_string(lease)}}}};
 }
 
 Json has_revision(const std::string& key, const char* relation, std::int64_t revision) {
@@ -86,33 +91,40 @@ class EtcdRoster final : public Roster {
         if (key.starts_with(members_)) {
           const Json member = value();
           snapshot.members.push_back({key.substr(members_.size()), member.at("incarnation"),
-                                      member.at("address"), member.at("host"), member.at("release")});
+                                      member.at("address"), member.at("host"),
+                                      member.at("release")});
         } else if (key.starts_with(notes_)) {
-          snapshot.notes[key.substr(notes_.size())] = note_of(value(), number_in(pair, "mod_revision"));
+          snapshot.notes[key.substr(notes_.size())] =
+              note_of(value(), number_in(pair, "mod_revision"));
         }
       }
       return snapshot;
     });
   }
 
-  Result<bool> enrol(const Member& member, const Note& note, std::chrono::seconds liveness) override {
+  Result<bool> enrol(const Member& member, const Note& note,
+                     std::chrono::seconds liveness) override {
     TIFFIN_LET(lease, call("/v3/lease/grant", {{"TTL", liveness.count()}}, kPatience,
-                           [](const Json& answer) { return std::stoll(answer.at("ID").get<std::string>()); }));
+                           [](const Json& answer) {
+                             return std::stoll(answer.at("ID").get<std::string>());
+                           }));
     // Also if the answer below is lost.
     lease_ = lease;
     const Json listing{{"incarnation", member.incarnation},
                        {"address", member.address},
                        {"host", member.host},
                        {"release", member.release}};
-    return transact({has_revision(notes_ + member.name, "EQUAL", note.revision)},
-                    {put(members_ + member.name, listing, lease), put(notes_ + member.name, to_json(note))});
+    return transact(
+        {has_revision(notes_ + member.name, "EQUAL", note.revision)},
+        {put(members_ + member.name, listing, lease), put(notes_ + member.name, to_json(note))});
   }
 
   Result<Renewal> renew(std::chrono::milliseconds patience) override {
-    return call("/v3/lease/keepalive", {{"ID", std::to_string(lease_)}}, patience, [](const Json& answer) {
-      const Json& result = answer.at("result");
-      return Renewal{number_in(result, "TTL") > 0, number_in(result.at("header"), "revision")};
-    });
+    return call(
+        "/v3/lease/keepalive", {{"ID", std::to_string(lease_)}}, patience, [](const Json& answer) {
+          const Json& result = answer.at("result");
+          return Renewal{number_in(result, "TTL") > 0, number_in(result.at("header"), "revision")};
+        });
   }
 
   Status resign() override {
@@ -142,7 +154,8 @@ class EtcdRoster final : public Roster {
 
   template <class Read>
   Result<std::invoke_result_t<Read, const Json&>> call(std::string_view path, const Json& request,
-                                                       std::chrono::milliseconds patience, Read read) {
+                                                       std::chrono::milliseconds patience,
+                                                       Read read) {
     TIFFIN_LET(answer, client_->post(path, request.dump(), patience));
     try {
       return read(Json::parse(answer));
@@ -163,12 +176,14 @@ class EtcdRoster final : public Roster {
 
 }  // namespace
 
-Result<std::unique_ptr<Roster>> make_etcd_roster(const EtcdOptions& options, const std::string& cluster) {
+Result<std::unique_ptr<Roster>> make_etcd_roster(const EtcdOptions& options,
+                                                 const std::string& cluster) {
   constexpr std::size_t kMaxNameBytes = 64;
   const auto is_allowed = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.';
   };
-  if (cluster.empty() || cluster.size() > kMaxNameBytes || !std::ranges::all_of(cluster, is_allowed)) {
+  if (cluster.empty() || cluster.size() > kMaxNameBytes ||
+      !std::ranges::all_of(cluster, is_allowed)) {
     return invalid("'{}' cannot name a cluster; use 1 to {} letters, digits, '.', '-' and '_'",
                    printable(cluster), kMaxNameBytes);
   }

@@ -45,7 +45,9 @@ Status DiskTier::open(const NodeOptions& options) {
   const auto log = [&](const std::string& line) {
     if (options.log) options.log(line);
   };
-  return restore({catalog_, ledger_, evictor_, writes_, drives_, sync, log, options.network.is_pooled(), lineage_}, std::move(surveys));
+  return restore({catalog_, ledger_, evictor_, writes_, drives_, sync, log,
+                  options.network.is_pooled(), lineage_},
+                 std::move(surveys));
 }
 
 Status DiskTier::close() {

@@ -8,8 +8,9 @@ Time Leases::end_of(std::uint64_t ttl_ms) {
 }
 
 Error Leases::at_bound() {
-  return fail(Code::kUnavailable, "the node is at its bound of {} leases or {} leased keys; release some",
-              kMaxLeases, kMaxLeasedKeys);
+  return fail(Code::kUnavailable,
+              "the node is at its bound of {} leases or {} leased keys; release some", kMaxLeases,
+              kMaxLeasedKeys);
 }
 
 LeaseId Leases::open(Origin origin, Time until, std::size_t keys) {
@@ -53,9 +54,7 @@ void Leases::end(LeaseId id) {
   by_expiry_.erase({lease.until, id});
 }
 
-void Leases::end(Origin origin) {
-  end(find(origin));
-}
+void Leases::end(Origin origin) { end(find(origin)); }
 
 void Leases::end_all_of(std::uint64_t owner) {
   for (auto next = by_origin_.lower_bound({owner, 0});

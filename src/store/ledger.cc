@@ -159,7 +159,7 @@ std::string Ledger::tail_of(Slot slot) const {
 disk::RecordState Ledger::state_of(Slot slot) {
   disk::RecordState state{.pin = catalog_[slot].pin,
                           .sealed = !unsealed_.contains(copies_[slot].group),
-.extra_copies = static_cast<std::uint8_t>(catalog_[slot].replicas - 1)};
+                          .extra_copies = static_cast<std::uint8_t>(catalog_[slot].replicas - 1)};
   if (state.pin == Pin::kSoft) {
     const auto left = std::chrono::ceil<milliseconds>(catalog_.soft_until(slot) - Clock::now());
     state.soft_until_ms = static_cast<std::uint64_t>((since_1970() + left).count());

@@ -213,7 +213,8 @@ class Restorer {
       drives_[drive]->space().release_payload(place, head.size);
       return {};
     }
-    const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size, pin_of(head.state));
+    const Slot slot =
+        context_.catalog.restore(scope, record.key(), parent, head.size, pin_of(head.state));
     context_.catalog.set_stamp(slot, stamp_of(record), head.group != 0);
     const bool stray = is_stray(drive, record);
     context_.ledger.adopt(

@@ -64,7 +64,8 @@ struct Hello {
   TIFFIN_FIELDS(self.magic, self.version)
 };
 
-// On a Unix socket it comes with four descriptors: the arena, the index, the reader's table and its bell.
+// On a Unix socket it comes with four descriptors: the arena, the index, the reader's table and its
+// bell.
 struct Welcome {
   static constexpr Type kType = Type::kWelcome;
   static constexpr std::size_t kDescriptors = 4;
@@ -304,7 +305,7 @@ struct List {
   std::string node;
   std::uint32_t budget_ms = 0;
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor, kAdded, self.node,
- self.budget_ms)
+                self.budget_ms)
 };
 
 struct StatsReply {

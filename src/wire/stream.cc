@@ -58,7 +58,8 @@ bool Stream::flush(std::span<const int> descriptors) {
     header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
     std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
   }
-  const ssize_t count = cipher_ ? cipher_->send(unsent.iov_base, unsent.iov_len) : ::sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  const ssize_t count = cipher_ ? cipher_->send(unsent.iov_base, unsent.iov_len)
+                                : ::sendmsg(socket_.get(), &message, MSG_DONTWAIT | MSG_NOSIGNAL);
   if (count < 0) return would_block();
 
   sent_ += static_cast<std::size_t>(count);

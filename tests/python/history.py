@@ -32,7 +32,8 @@ def _violations_of_one_key(calls):
     endings = [
         call
         for call in calls
-        if call.kind != "get" and (call.outcome or (call.kind == "remove" and call.outcome is False))
+        if call.kind != "get"
+        and (call.outcome or (call.kind == "remove" and call.outcome is False))
     ]
     for read in reads:
         write = writes.get(read.value)

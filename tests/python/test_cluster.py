@@ -31,7 +31,9 @@ def test_what_one_node_stores_all_can_read_replace_and_remove(cluster):
     a, b, c = cluster.start(3)
     keys = [f"key-{number}" for number in range(200)]
     values = [content(number) for number in range(200)]
-    assert a.put_many(keys[:100], values[:100]) + b.put_many(keys[100:], values[100:]) == [True] * 200
+    assert (
+        a.put_many(keys[:100], values[:100]) + b.put_many(keys[100:], values[100:]) == [True] * 200
+    )
     assert cluster.counts() == [100, 100, 0]
     assert c.get_many([*keys, "absent"]) == [*values, None]
     assert c.size_many(keys) == [len(value) for value in values]
@@ -268,7 +270,10 @@ def test_the_script_starts_three_nodes_and_stops_them(folder):
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as script:
         try:
             assert any("is ready" in line for line in script.stdout)
-            with tiffin.connect(folder / "node-1.sock") as a, tiffin.connect(folder / "node-3.sock") as c:
+            with (
+                tiffin.connect(folder / "node-1.sock") as a,
+                tiffin.connect(folder / "node-3.sock") as c,
+            ):
                 assert a.put("key", b"v", replicas=3)
                 assert c.get("key") == b"v"
             table = run("cluster", "--socket", folder / "node-2.sock").stdout.splitlines()

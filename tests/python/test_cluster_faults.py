@@ -145,7 +145,9 @@ def test_a_disk_that_ran_outside_the_cluster_brings_back_blocks_only(cluster):
     b.put("key", b"v")
     blocks.save(b, 1)
     cluster.nodes[1].stop()
-    alone = Node(cluster.folder / "alone", "--disk", cluster.folder / "disk-1", "--disk-size", "64MiB")
+    alone = Node(
+        cluster.folder / "alone", "--disk", cluster.folder / "disk-1", "--disk-size", "64MiB"
+    )
     with alone, tiffin.connect(alone.address) as store:
         assert store.put("key", b"unseen", overwrite=True)
         alone.stop()
@@ -195,5 +197,7 @@ def test_the_loss_of_a_million_keys_expels_no_healthy_node(cluster):
         cluster.nodes[2].kill()
         cluster.settle(0, 1)
     assert b.get(b"lost-5") is None
-    departures = [line for line in log.read_text().splitlines() if "left" in line or "expel" in line]
+    departures = [
+        line for line in log.read_text().splitlines() if "left" in line or "expel" in line
+    ]
     assert departures == [f"tiffin: {cluster.nodes[2].listen} has left"] * 2

@@ -52,7 +52,10 @@ class Relay:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                ends = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+                ends = (
+                    self._listener.accept()[0],
+                    socket.create_connection(("127.0.0.1", self._port)),
+                )
                 for pair in (ends, ends[::-1]):
                     threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
 
@@ -74,8 +77,12 @@ def listening_addresses(pid):
     """As /proc writes them, without their ports."""
     owned = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()}
     tables = [Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6")]
-    rows = [row.split() for table in tables if table.exists() for row in table.read_text().splitlines()]
-    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in owned}
+    rows = [
+        row.split() for table in tables if table.exists() for row in table.read_text().splitlines()
+    ]
+    return {
+        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in owned
+    }
 
 
 def refusal(folder, *flags):
@@ -192,7 +199,9 @@ def test_no_token_or_a_wrong_one_is_refused_and_changes_nothing(folder, token_fi
 def test_a_node_with_another_token_cannot_join(cluster, token_file):
     a = cluster.add("--token-file", token_file)
     token_file.write_text("another")
-    assert "token" in refusal(cluster.folder, "--etcd", cluster.etcd.url, "--token-file", token_file)
+    assert "token" in refusal(
+        cluster.folder, "--etcd", cluster.etcd.url, "--token-file", token_file
+    )
     assert a.put("key", b"v", timeout=1)
     assert len(a.nodes()) == 1
 
@@ -226,7 +235,10 @@ def test_a_malformed_or_oversized_frame_closes_that_connection_only(folder):
     with listening(folder) as node:
         remote = tiffin.connect(node.url)
         remote.put("key", b"v")
-        for opening in (b"GET / HTTP/1.1\r\nHost: x\r\n\r\n", struct.pack("<IIQ", 2, 128, 0) + b"??"):
+        for opening in (
+            b"GET / HTTP/1.1\r\nHost: x\r\n\r\n",
+            struct.pack("<IIQ", 2, 128, 0) + b"??",
+        ):
             with socket.create_connection(("127.0.0.1", node.port), timeout=30) as stranger:
                 stranger.sendall(opening)
                 with contextlib.suppress(ConnectionResetError):
@@ -242,8 +254,11 @@ def test_etcd_is_reached_over_tls_with_a_client_certificate(folder):
     subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
     served = (f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={certificate}")
     with Cluster(folder, Etcd(folder, *served, "--client-cert-auth", scheme="https")) as cluster:
-        a, b = cluster.start(2, "--etcd-ca", certificate, "--etcd-cert", certificate, "--etcd-key", key)
-        assert a.put("key", b"v") and b.get("key") == b"v"
+        a, b = cluster.start(
+            2, "--etcd-ca", certificate, "--etcd-cert", certificate, "--etcd-key", key
+        )
+        assert a.put("key", b"v")
+        assert b.get("key") == b"v"
         assert "certificate" in refusal(folder, "--etcd", cluster.etcd.url)
 
 
@@ -266,16 +281,22 @@ def test_values_cross_by_ucx(cluster, transports):
 
 
 def test_without_ucx_libraries_all_goes_over_tcp(cluster, monkeypatch):
-    linked = subprocess.run(["ldd", PROGRAM, tiffin._native.__file__], capture_output=True, text=True)
+    linked = subprocess.run(
+        ["ldd", PROGRAM, tiffin._native.__file__], capture_output=True, text=True
+    )
     assert "libc." in linked.stdout
     assert not any(name in linked.stdout for name in ("libuc", "verbs", "rdma", "cuda"))
 
     cluster.add("--transport", "ucx")
     monkeypatch.setenv("TIFFIN_UCX_LIBRARY", "/absent/libucp.so")
-    assert "cannot load UCX" in refusal(cluster.folder, "--listen", "127.0.0.1:0", "--transport", "ucx")
+    assert "cannot load UCX" in refusal(
+        cluster.folder, "--listen", "127.0.0.1:0", "--transport", "ucx"
+    )
     cluster.add()
     script = """
         assert tiffin.connect(sys.argv[1]).put("key", b"v", replicas=2)
         print(tiffin.connect(sys.argv[2]).get("key"))
     """
-    assert run_python(script, cluster.nodes[1].address, f"tcp://{cluster.nodes[0].listen}") == "b'v'"
+    assert (
+        run_python(script, cluster.nodes[1].address, f"tcp://{cluster.nodes[0].listen}") == "b'v'"
+    )

@@ -7,6 +7,8 @@ from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
 import tiffin
+from clusters import Cluster
+from processes import eventually
 from rig import full, sliding
 from tiffin.vllm import TiffinConnector
 from tiffin.vllm._settings import read_settings
@@ -29,6 +31,20 @@ def test_the_engines_own_hit_is_extended(make_rig, store):
     rig = make_rig(enable_prefix_caching=True)
     assert [rig.serve(PROMPT[:50]), rig.serve(PROMPT)] == [48, 128]
     assert store.stats()["hits"] == 8
+
+
+def test_engines_on_other_nodes_and_with_no_node_share_a_prefix(make_rig, folder):
+    (folder / "token").write_text("a token")
+    with Cluster(folder) as cluster:
+        cluster.start(2, "--token-file", folder / "token")
+        first, second = ({"address": node.address} for node in cluster.nodes)
+        remote = {
+            "address": f"tcp://{cluster.nodes[1].listen}",
+            "token_file": str(folder / "token"),
+        }
+        hits = [make_rig(settings=way).serve(PROMPT) for way in (first, second, remote)]
+        assert hits == [0, 128, 128]
+        assert eventually(lambda: cluster.counts("leases") == [0, 0])
 
 
 def test_requests_and_settings_can_opt_out(make_rig, store):

@@ -11,7 +11,17 @@ from tiffin._options import size_in_bytes
 from tiffin.bench import admission, bandwidth, cluster, disk, latency, metadata
 from tiffin.bench.figures import Figure, describe_machine, table
 
-_PARTS = ("bandwidth", "latency", "metadata", "admission", "disk", "cluster", "model", "gpu", "vllm")
+_PARTS = (
+    "bandwidth",
+    "latency",
+    "metadata",
+    "admission",
+    "disk",
+    "cluster",
+    "model",
+    "gpu",
+    "vllm",
+)
 
 
 def _parse_arguments() -> argparse.Namespace:

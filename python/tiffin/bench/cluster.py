@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 import tiffin
 from tiffin import _native
-from tiffin.bench.bandwidth import BATCH_BYTES, MIB, Memory, PagedKv, Values, REQUEST_BYTES
+from tiffin.bench.bandwidth import BATCH_BYTES, MIB, REQUEST_BYTES, Memory, PagedKv, Values
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import NodeProcess, running_node
 from tiffin.bench.plain_socket import plain_reader
@@ -72,7 +72,11 @@ def measure(program: str, working_set: int, rounds: int) -> list[Figure]:
 
 
 def _workloads(memory: Memory) -> dict[str, Values | PagedKv]:
-    return {"1 MiB": Values(memory), "64 KiB": Values(memory, 64 << 10), "paged KV": PagedKv(memory)}
+    return {
+        "1 MiB": Values(memory),
+        "64 KiB": Values(memory, 64 << 10),
+        "paged KV": PagedKv(memory),
+    }
 
 
 def _speed(size: int, work: Callable[..., None], *arguments: object) -> float:
@@ -83,7 +87,11 @@ def _speed(size: int, work: Callable[..., None], *arguments: object) -> float:
 
 
 def _measure_puts(
-    label: str, workload: Values | PagedKv, size: int, stores: tuple[tiffin.Store, tiffin.Store], rounds: int
+    label: str,
+    workload: Values | PagedKv,
+    size: int,
+    stores: tuple[tiffin.Store, tiffin.Store],
+    rounds: int,
 ) -> list[Figure]:
     speeds: tuple[list[float], list[float]] = [], []
     for _ in range(rounds + 1):
@@ -142,7 +150,8 @@ def _single_calls(lone: tiffin.Store, holder: tiffin.Store, reader: tiffin.Store
         "one remote get, 4 KiB": lambda key: reader.get(key) == value,
     }
     return [
-        summarise(name, "us", [_microseconds(call, key) for key in keys]) for name, call in calls.items()
+        summarise(name, "us", [_microseconds(call, key) for key in keys])
+        for name, call in calls.items()
     ]
 
 

@@ -114,7 +114,9 @@ class Cache:
 
         A full store shortens that; a save waits only for room that the disk is about to make.
         """
-        return self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl, replicas).run(timeout)
+        return self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl, replicas).run(
+            timeout
+        )
 
     def submit_save(
         self,
