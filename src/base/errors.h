@@ -30,10 +30,10 @@ std::string printable(std::string_view text);
 
 }  // namespace tiffin
 
-#define TIFFIN_TRY(expression)                                     \
-  do {                                                             \
-    if (const auto tried = (expression); !tried.ok()) [[unlikely]] \
-      return tried.error();                                        \
+#define TIFFIN_TRY(expression)                                      \
+  do {                                                              \
+    if (const auto& tried = (expression); !tried.ok()) [[unlikely]] \
+      return tried.error();                                         \
   } while (false)
 
 // Declares `name` as the value of `expression`, or returns its error.

@@ -26,9 +26,15 @@ class Call {
   const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
 
   template <class Request>
-  Result<typename Request::Reply> ask(Request request) const {
-    if constexpr (requires { request.budget_ms; }) request.budget_ms = deadline_.budget_ms();
-    return connection_->channel().ask(connection_->channel().new_id(), request, deadline_);
+  Result<typename Request::Reply> ask(const Request& request) const {
+    Channel& channel = connection_->channel();
+    if constexpr (requires { request.budget_ms; }) {
+      Request budgeted = request;
+      budgeted.budget_ms = deadline_.budget_ms();
+      return channel.ask(channel.new_id(), budgeted, deadline_);
+    } else {
+      return channel.ask(channel.new_id(), request, deadline_);
+    }
   }
 
   void extend(Clock::duration time) { deadline_.extend(time); }

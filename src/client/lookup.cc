@@ -52,7 +52,7 @@ Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
   for (const std::span<const std::size_t> part : parts_of(positions)) {
     wire::Find request{{call_.scope(), {}}, verify};
     for (const std::size_t at : part) request.keys.keys.push_back(away_[at].key);
-    TIFFIN_LET(reply, call_.ask(std::move(request)));
+    TIFFIN_LET(reply, call_.ask(request));
     if (reply.items.size() != part.size() || reply.nodes.empty())
       return Channel::malformed_answer();
     // The way that we came by works, whatever the node calls itself.

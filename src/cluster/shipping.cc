@@ -77,7 +77,7 @@ class Shipper {
     }
     hosts_ = hosts.size();
     std::ranges::shuffle(receivers_, std::mt19937_64(random_word()));
-    const auto unwell = std::ranges::stable_partition(receivers_, [&](Seat seat) {
+    const auto unwell = std::ranges::partition(receivers_, [&](Seat seat) {
       return site_.peers.health(view_, seat) == net::Health::kWell;
     });
     if (manner_.evict) return;

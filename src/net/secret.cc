@@ -58,7 +58,7 @@ Result<std::string> read_token_file(const std::string& path) {
     count = ::read(file->get(), &text[size], text.size() - size);
     if (count < 0) return invalid("{}; {}", errno_error(action).message, kMakeOne);
   }
-  const std::string token(trimmed(narrowed({text.data(), size})));
+  std::string token(trimmed(narrowed({text.data(), size})));
   if (token.empty() || size > kMaxFileBytes || !is_one_line_of_text(token)) {
     return invalid("the token file '{}' must hold one line of text, of up to {} bytes; {}",
                    printable(path), kMaxTokenBytes, kMakeOne);

@@ -22,6 +22,7 @@ constexpr std::uint64_t kDeskToken = UINT64_MAX - 2;  // As a reader's bell.
 // The node stops reading from a client that leaves this much unread.
 constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
 constexpr std::chrono::milliseconds kAcceptPause{250};
+constexpr std::chrono::seconds kOpeningPatience{4};
 
 }  // namespace
 
@@ -48,6 +49,7 @@ Status Server::watch(const Bell& stop) {
 Status Server::open() {
   const cluster::Desk::Lock lock = desk_.lock();
   is_open_ = true;
+  desk_.announce_change();
   return poller_.add(listener_.socket(), kListenerToken, EPOLLIN);
 }
 
@@ -85,7 +87,10 @@ bool Server::on_event(const epoll_event& event) {
 
 void Server::adopt(wire::Stream stream) {
   const SessionId id = kNetworkSessionBit | (random_word() % kNetworkSessionBit);
-  const cluster::Desk::Lock lock = desk_.lock();
+  cluster::Desk::Lock lock = desk_.lock();
+  for (const Time until = Clock::now() + kOpeningPatience;
+       !is_open_ && desk_.await_change(lock, until);) {
+  }
   admit(id, std::move(stream),
         is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
 }

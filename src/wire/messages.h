@@ -16,6 +16,8 @@ inline constexpr std::uint32_t kProtocolVersion = 3;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 enum class Type : std::uint32_t {
+  kNone = 0,
+
   // These three never change, so that any two versions can tell each other apart.
   kHello = 1,
   kWelcome = 2,

@@ -106,7 +106,8 @@ TEST(Network, ALaterReleaseIsUnderstoodAsFarAsItCanBe) {
     const net::IpAddress address =
         must(net::resolve(must(net::Endpoint::parse(address_of(rig)))))[0];
     Link link(must(net::make_socket(address)), "the node");
-    static_cast<void>(::connect(link.socket().get(), address.get(), address.length));
+    EXPECT_TRUE(::connect(link.socket().get(), address.get(), address.length) == 0 ||
+                errno == EINPROGRESS);
     return link.ask(net::Knock{.oldest = oldest, .newest = 99});
   };
   EXPECT_EQ(must(knock(1)).version, net::kNewestVersion);
