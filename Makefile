@@ -32,10 +32,12 @@ test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed
 	$(VLLM_BIN)/tiffin bench --only vllm
 
 # test-release, test-asan and test-tsan: the C++ tests under that CMake preset.
-test-%: | cluster-tools
+test-%: build-% | cluster-tools
+	ctest --preset $* --parallel $$(nproc)
+
+build-%: | system
 	cmake --preset $* $(CMAKE_FLAGS)
 	cmake --build --preset $*
-	ctest --preset $* --parallel $$(nproc)
 
 bench: .venv/tiffin.installed
 	scripts/install-system-packages fio etcd-server
