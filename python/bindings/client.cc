@@ -95,18 +95,6 @@ nb::object reserve(const Client& client, nb::handle key, std::int64_t size, cons
   return reserved ? nb::cast(PythonReservation{std::move(reserved)}) : nb::none();
 }
 
-// A task over a batch, whose results `convert` turns into a list one by one.
-template <class Arguments, class Call, class Convert>
-Task batch_task(const Client& client, const std::shared_ptr<Arguments>& batch, Call call,
-                Convert convert) {
-  return make_task(
-      client,
-      [batch, call](const Client& self, const CallOptions& options) {
-        return call(self, *batch, options);
-      },
-      [batch, convert](auto results) { return batch->to_list(results, convert); });
-}
-
 struct PutBatch : MemoryBatch<const std::byte> {
   using MemoryBatch::MemoryBatch;
   std::vector<PutItem> items;

@@ -31,6 +31,18 @@ Task make_task(const Client& client, Call call, Convert convert) {
           }};
 }
 
+// A task over a batch, whose results `convert` turns into a list one by one.
+template <class Arguments, class Call, class Convert>
+Task batch_task(const Client& client, const std::shared_ptr<Arguments>& batch, Call call,
+                Convert convert) {
+  return make_task(
+      client,
+      [batch, call](const Client& self, const CallOptions& options) {
+        return call(self, *batch, options);
+      },
+      [batch, convert](auto results) { return batch->to_list(results, convert); });
+}
+
 // A `convert` for values that nanobind knows.
 inline constexpr auto kCast = []<class T>(T&& value) { return nb::cast(std::forward<T>(value)); };
 

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from tiffin.errors import Error
@@ -124,6 +124,26 @@ class Client:
     def invalidate(self) -> Task[int]: ...
     def stats(self) -> Task[dict[str, Any]]: ...
     def nodes(self) -> Task[list[tuple[Any, ...]]]: ...
+
+# Key `i` has the next `counts[i]` pieces, each an address in the host's memory and a size.
+def put_from_addresses(
+    client: Client,
+    keys: _Keys,
+    addresses: Sequence[int],
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    options: PutOptions,
+    /,
+) -> Task[list[bool | Error]]: ...
+def get_to_addresses(
+    client: Client,
+    keys: _Keys,
+    addresses: Sequence[int],
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    lease: int,
+    /,
+) -> Task[list[int | Error | None]]: ...
 
 class Layout:
     def __init__(self, model: _Key, revision: _Key, groups: Iterable[Any], /) -> None: ...
