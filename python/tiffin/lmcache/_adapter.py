@@ -1,0 +1,180 @@
+"""LMCache's L2 interface. Its controllers only queue tasks here, and never wait for the node."""
+
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lmcache.lmcache_native import Bitmap
+from lmcache.logging import init_logger
+from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags, ObjectKey
+from lmcache.v1.distributed.internal_api import L2StoreResult
+from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
+from lmcache.v1.memory_management import MemoryObj
+
+import tiffin
+from tiffin import _plugin
+from tiffin._options import size_in_bytes
+from tiffin.lmcache._keys import check_coverage, names_of
+from tiffin.lmcache._lane import Lane
+from tiffin.lmcache._ledger import Entry, Ledger
+from tiffin.lmcache._locks import Locks
+
+_log = init_logger("tiffin.lmcache")
+
+_WATCH_SECONDS = 1.0
+_TOUCH_SECONDS = 0.001
+# One task's copy is spread over the client's threads. More tasks hide waits for disks and peers.
+_LOAD_THREADS = 4
+_STORE_THREADS = 2
+_LOOKUP_THREADS = 2
+
+
+@dataclass(frozen=True)
+class Settings(_plugin.Settings):
+    namespace: str = "lmcache"
+    capacity: str = ""  # For LMCache's own eviction.
+
+
+class TiffinL2Adapter(L2AdapterInterface):
+    """LMCache builds it from `adapter_params`. It is safe to call from any thread."""
+
+    def __init__(self, params: Mapping[str, Any], l1_memory_desc: object = None) -> None:
+        check_coverage()
+        self._settings = settings = _plugin.read_settings(Settings, params)
+        super().__init__(size_in_bytes(settings.capacity, "capacity") if settings.capacity else 0)
+        self._link = link = _plugin.Link(settings, settings.namespace, _log)
+        self._locks = Locks(settings.lease_ttl)
+        self._ledger = Ledger(self._notify_keys_stored, self._notify_keys_deleted)
+        self._stores: Lane[L2StoreResult] = Lane("store", _STORE_THREADS, settings.timeout, link)
+        self._lookups: Lane[Bitmap] = Lane("lookup", _LOOKUP_THREADS, settings.timeout, link)
+        self._loads: Lane[Bitmap] = Lane("load", _LOAD_THREADS, settings.timeout, link)
+        self._touches: Lane[None] = Lane("touch", 1, settings.timeout, link)
+        self._node_stats = link.attempt(tiffin.Store.stats)
+        self._closing = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="tiffin-watch", daemon=True)
+        self._watcher.start()
+
+    def get_store_event_fd(self) -> int:
+        return self._stores.descriptor
+
+    def get_lookup_and_lock_event_fd(self) -> int:
+        return self._lookups.descriptor
+
+    def get_load_event_fd(self) -> int:
+        return self._loads.descriptor
+
+    def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
+        work = partial(self._store, list(keys), list(objects))
+        return self._stores.submit(work, L2StoreResult(False, 0))
+
+    def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
+        return self._stores.take_all()
+
+    def submit_lookup_and_lock_task(
+        self, keys: list[ObjectKey], group_layout_descs: object = None
+    ) -> int:
+        return self._lookups.submit(partial(self._lookup, list(keys)), Bitmap(len(keys)))
+
+    def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
+        return self._lookups.take(task_id)
+
+    def submit_unlock(self, keys: list[ObjectKey]) -> None:
+        self._locks.remove(names_of(keys))
+
+    def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
+        work = partial(self._load, list(keys), list(objects))
+        return self._loads.submit(work, Bitmap(len(keys)))
+
+    def query_load_result(self, task_id: int) -> Bitmap | None:
+        return self._loads.take(task_id)
+
+    def submit_touch(self, keys: list[ObjectKey]) -> None:
+        self._notify_keys_accessed(keys)
+        self._touches.submit(partial(self._touch, list(keys)), None)
+
+    def delete(self, keys: list[ObjectKey]) -> None:
+        """Blocks up to the timeout. What is locked, here or by another server, stays."""
+        names = names_of(keys)
+        outcomes = self._link.attempt(lambda store: store.remove_many(names))
+        if outcomes is not None:
+            is_gone = [isinstance(outcome, bool) for outcome in outcomes]
+            self._ledger.remove(itertools.compress(names, is_gone))
+
+    def get_memory_tags(self) -> MemoryTags:
+        is_remote = self._shared or self._settings.address.startswith("tcp://")
+        residency = MemoryResidency.REMOTE if is_remote else MemoryResidency.LOCAL
+        return MemoryTags(MemorySegment.DRAM, residency)
+
+    def report_status(self) -> dict[str, Any]:
+        """Never blocks: the node's part is what it said when last asked."""
+        stats = self._node_stats
+        return {
+            "is_healthy": stats is not None and not self._closing.is_set(),
+            "type": type(self).__name__,
+            "address": self._settings.address,
+            "namespace": self._settings.namespace,
+            "stored_objects": len(self._ledger),
+            "locked_keys": len(self._locks),
+            "unfinished_tasks": sum(lane.unfinished for lane in self._lanes()),
+            "node": stats,
+        }
+
+    def close(self) -> None:
+        """Fails the unfinished tasks. When it returns, nothing touches their buffers any more."""
+        self._closing.set()
+        self._link.close()
+        for lane in self._lanes():
+            lane.close()
+        self._watcher.join()
+
+    def _lanes(self) -> tuple[Lane[Any], ...]:
+        return self._stores, self._lookups, self._loads, self._touches
+
+    def _store(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> L2StoreResult:
+        names, buffers = names_of(keys), _buffers_of(objects)
+        outcomes = self._link.put(names, buffers)
+        entries = zip(names, map(Entry, keys, buffers.sizes), strict=True)
+        self._ledger.add(itertools.compress(entries, [new is not None for new in outcomes]))
+        return L2StoreResult(None not in outcomes, sum(itertools.compress(buffers.sizes, outcomes)))
+
+    def _lookup(self, keys: list[ObjectKey]) -> Bitmap:
+        names = names_of(keys)
+        if (lease := self._link.lease(names)) is None:
+            return Bitmap(len(keys))
+        held = lease.held
+        self._locks.add(lease, list(itertools.compress(names, held)))
+        return _bitmap_of(held)
+
+    def _load(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> Bitmap:
+        # Not under a lease, which a read would end: the keys stay locked until they are unlocked.
+        loaded = self._link.get(names_of(keys), _buffers_of(objects))
+        if any(loaded):
+            self._notify_keys_accessed(list(itertools.compress(keys, loaded)))
+        return _bitmap_of(loaded)
+
+    def _touch(self, keys: list[ObjectKey]) -> None:
+        # A lease is the one use of an object that copies nothing.
+        self._link.attempt(lambda store: store.lease(names_of(keys), _TOUCH_SECONDS))
+
+    def _watch(self) -> None:
+        while not self._closing.wait(_WATCH_SECONDS):
+            try:
+                self._locks.expire()
+                self._node_stats = self._link.attempt(tiffin.Store.stats)
+                self._ledger.check_some(self._link)
+            except Exception as error:  # From one of LMCache's listeners.
+                self._link.warn("watch", "could not report evictions: %r", error)
+
+
+def _buffers_of(objects: Sequence[MemoryObj]) -> _plugin.Buffers:
+    return _plugin.Buffers([one.data_ptr for one in objects], [one.get_size() for one in objects])
+
+
+def _bitmap_of(bits: Sequence[bool]) -> Bitmap:
+    bitmap = Bitmap(len(bits))
+    for at in itertools.compress(itertools.count(), bits):
+        bitmap.set(at)
+    return bitmap

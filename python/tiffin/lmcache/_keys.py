@@ -1,0 +1,30 @@
+"""The names under which LMCache's objects are stored."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+
+from lmcache.v1.distributed.api import ObjectKey, ObjectKeyIdentity
+
+import tiffin
+
+_COVERED = {"cache_salt", "chunk_hash", "kv_rank", "model_name", "object_group_id"}
+
+
+def check_coverage() -> None:
+    """A field that the names left out would let different objects share one."""
+    if others := {field.name for field in dataclasses.fields(ObjectKeyIdentity)} - _COVERED:
+        raise tiffin.InvalidArgument(
+            f"this LMCache's keys have fields that Tiffin does not know, {sorted(others)}; "
+            "install LMCache 0.5.7, or a later Tiffin"
+        )
+
+
+def names_of(keys: Iterable[ObjectKey]) -> list[str]:
+    return [_name_of(key.identity) for key in keys]
+
+
+def _name_of(key: ObjectKeyIdentity) -> str:
+    model, salt = key.model_name, key.cache_salt
+    text = f"{len(model)}:{model}{len(salt)}:{salt}{key.kv_rank}:{key.object_group_id}:"
+    return hashlib.sha256(text.encode(errors="surrogatepass") + key.chunk_hash).hexdigest()[:32]

@@ -1,0 +1,74 @@
+"""What this server has stored, for LMCache's usage figures, quotas and events.
+
+The node evicts without telling its clients, so the entries are checked against it in turn.
+"""
+
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from lmcache.v1.distributed.api import ObjectKey
+
+from tiffin._plugin import Link
+
+# Beyond it, the entries that are next to be checked count as deleted.
+_MAX_ENTRIES = 1 << 20
+_CHECKED_AT_ONCE = 4096
+
+Notify = Callable[[list[ObjectKey], list[int]], None]
+
+
+class Entry(NamedTuple):
+    key: ObjectKey
+    size: int
+
+
+class Ledger:
+    """Notifies under its lock, so that listeners hear of a key's changes in their order."""
+
+    def __init__(self, stored: Notify, deleted: Notify) -> None:
+        self._stored = stored
+        self._deleted = deleted
+        self._lock = threading.RLock()
+        self._entries: OrderedDict[str, Entry] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, entries: Iterable[tuple[str, Entry]]) -> None:
+        keys, added = [], []
+        with self._lock:
+            for name, entry in entries:
+                known = self._entries.pop(name, None)
+                self._entries[name] = Entry(entry.key, known.size) if known else entry
+                keys.append(entry.key)
+                added.append(0 if known else entry.size)
+            if keys:
+                self._stored(keys, added)
+            self.remove(self._first(max(0, len(self._entries) - _MAX_ENTRIES)))
+
+    def remove(self, names: Iterable[str]) -> None:
+        with self._lock:
+            gone = [entry for name in names if (entry := self._entries.pop(name, None))]
+            if gone:
+                self._deleted([entry.key for entry in gone], [entry.size for entry in gone])
+
+    def check_some(self, link: Link) -> None:
+        with self._lock:
+            names = self._first(_CHECKED_AT_ONCE)
+            entries = [self._entries[name] for name in names]
+            for name in names:
+                self._entries.move_to_end(name)
+        found = link.batch(names, lambda store: store.exists_many(names))
+        with self._lock:
+            # An entry that was replaced meanwhile has been stored again.
+            self.remove(
+                name
+                for name, entry, exists in zip(names, entries, found, strict=True)
+                if exists is False and self._entries.get(name) is entry
+            )
+
+    def _first(self, count: int) -> list[str]:
+        return list(itertools.islice(self._entries, count))
