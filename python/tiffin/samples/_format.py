@@ -1,0 +1,139 @@
+"""A sample as one stored value. docs/samples.md specifies the bytes."""
+
+import json
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tiffin.errors import InvalidArgument
+from tiffin.samples._arguments import shown
+
+ALIGNMENT = 64
+MAX_AXES = 32
+MAX_TABLE_BYTES = 1 << 20
+
+_MAGIC = b"TIFFSMPL"
+_VERSION = 1
+# The magic, the version, the table's length and a random id. The checksum follows.
+_START = struct.Struct("<8sII16s")
+_CHECKSUM = struct.Struct("<I")
+_TABLE_OFFSET = _START.size + _CHECKSUM.size
+# So many bytes from its start tell one put's value from any other.
+IDENTITY_BYTES = _START.size
+
+ELEMENT_BYTES = {
+    name: size
+    for size, names in {
+        1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz"
+        " float8_e8m0fnu float4_e2m1fn_x2",
+        2: "int16 uint16 float16 bfloat16",
+        4: "int32 uint32 float32",
+        8: "int64 uint64 float64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+
+
+class Field(NamedTuple):
+    """One tensor of a sample. As JSON it is a row of the table."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ELEMENT_BYTES[self.dtype]
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def new_header(fields: Sequence[Field]) -> bytes:
+    table = json.dumps(fields).encode()
+    if len(table) > MAX_TABLE_BYTES:
+        raise InvalidArgument(
+            f"the sample's names and shapes take {len(table)} bytes, and the limit is "
+            f"{MAX_TABLE_BYTES}; shorten the names, or stack some tensors"
+        )
+    start = _START.pack(_MAGIC, _VERSION, len(table), os.urandom(16))
+    header = start + _CHECKSUM.pack(zlib.crc32(start + table)) + table
+    return header.ljust(aligned(len(header)), b"\0")
+
+
+def pieces_of(header: bytes, arrays: Iterable[Any]) -> list[Any]:
+    """What a put joins into the value."""
+    pieces = [header]
+    for array in arrays:
+        if array.nbytes > 0:
+            pieces.append(array)
+        if padding := -array.nbytes % ALIGNMENT:
+            pieces.append(bytes(padding))
+    return pieces
+
+
+def parse(key: bytes, value: memoryview) -> list[tuple[Field, int]]:
+    """The value's tensors, each with its offset. All of them lie inside it."""
+    if value[: len(_MAGIC)] != _MAGIC:
+        raise InvalidArgument(
+            f"the value of {shown(key)} is not a sample; read it with Store.get, or use another key"
+        )
+    if len(value) < _TABLE_OFFSET:
+        raise _damaged(key, "it ends inside its header")
+    _, version, table_bytes, _ = _START.unpack_from(value)
+    if version != _VERSION:
+        raise InvalidArgument(
+            f"sample {shown(key)} has format {version}, and this release reads {_VERSION}; "
+            "install the writer's release of Tiffin"
+        )
+    if table_bytes > min(MAX_TABLE_BYTES, len(value) - _TABLE_OFFSET):
+        raise _damaged(key, "its table is too long")
+    table = bytes(value[_TABLE_OFFSET : _TABLE_OFFSET + table_bytes])
+    (checksum,) = _CHECKSUM.unpack_from(value, _START.size)
+    if checksum != zlib.crc32(table, zlib.crc32(value[: _START.size])):
+        raise _damaged(key, "its header fails its checksum")
+
+    placed, offset = [], aligned(_TABLE_OFFSET + table_bytes)
+    for field in _fields_in(key, table):
+        placed.append((field, offset))
+        offset += aligned(field.size)
+    if offset != len(value):
+        raise _damaged(key, f"it has {len(value)} bytes, and its header describes {offset}")
+    return placed
+
+
+def _fields_in(key: bytes, table: bytes) -> list[Field]:
+    try:
+        fields = [Field(name, dtype, tuple(shape)) for name, dtype, shape in json.loads(table)]
+    except (ValueError, TypeError, RecursionError):
+        fields = []
+    well_formed = fields and all(map(_is_well_formed, fields))
+    if not well_formed or len({field.name for field in fields}) < len(fields):
+        raise _damaged(key, "its table is malformed")
+    for name, dtype, _ in fields:
+        if dtype not in ELEMENT_BYTES:
+            raise InvalidArgument(
+                f"{name!r} of sample {shown(key)} has the unknown dtype {dtype!r}; "
+                "install the writer's release of Tiffin"
+            )
+    return fields
+
+
+def _is_well_formed(field: Field) -> bool:
+    return (
+        isinstance(field.name, str)
+        and isinstance(field.dtype, str)
+        and len(field.shape) <= MAX_AXES
+        and all(type(length) is int and length >= 0 for length in field.shape)
+        # The value's length does not bound an empty tensor's other axes.
+        and math.prod(filter(None, field.shape)) < 2**59
+    )
+
+
+def _damaged(key: bytes, reason: str) -> InvalidArgument:
+    return InvalidArgument(f"sample {shown(key)} is damaged: {reason}; remove it and put it again")
