@@ -20,7 +20,7 @@ from lmcache.v1.distributed.l2_adapters.plugin_l2_adapter import PluginL2Adapter
 from lmcache.v1.distributed.storage_manager import StorageManager, l1_owners_of
 
 import tiffin
-from processes import eventually
+from processes import Node, eventually
 
 SIZE = 64 << 10
 KEYS = make_object_keys(4)
@@ -164,6 +164,23 @@ def test_another_server_loads_the_hits_and_leaves_the_misses_alone(connect):
     expected = contents([stored[0], rooms[1], stored[1], rooms[3]])
     assert reader.lock(KEYS) == reader.load(KEYS, rooms) == [1, 0, 1, 0]
     assert contents(rooms) == expected
+
+
+def test_a_node_on_the_network_serves_those_with_its_token(connect, folder):
+    token = folder / "token"
+    token.write_text("a token of some length")
+    flags = ["--memory", "64MiB", "--listen", "127.0.0.1:0", "--token-file", token]
+    with Node(folder / "remote", *flags) as node, tiffin.connect(node.address) as local:
+        address = "tcp://" + local.stats()["network_address"]
+        server, stored, rooms = (
+            connect(address=address, token_file=str(token)),
+            chunks(3),
+            chunks(4),
+        )
+        assert server.store(KEYS[:3], stored).is_successful()
+        assert server.lock(KEYS) == server.load(KEYS, rooms) == [1, 1, 1, 0]
+        assert contents(rooms[:3]) == contents(stored)
+        assert connect(address=address).lock(KEYS) == [0] * 4
 
 
 def test_a_second_store_moves_and_counts_nothing(connect):

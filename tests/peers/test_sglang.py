@@ -1,19 +1,28 @@
 """The native HiCache back end, built by SGLang's factory, on SGLang's host pools."""
 
 import contextlib
+import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang.srt import runtime_context
 from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.managers import cache_controller
+from sglang.srt.mem_cache import utils as hashing
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
+from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
+from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
+from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 
 import tiffin
 from host_pools import (
+    LAYERS,
     PAGE,
     PAGES,
     compressed,
@@ -56,8 +65,15 @@ def change_engine(**arguments):
     runtime_context.get_context().override("test", **arguments)
 
 
+@pytest.fixture(autouse=True)
+def engine_arguments(folder):
+    with runtime_context.get_context().override_server_args():
+        change_engine(model_path=weights_in(folder / "model"))
+        yield
+
+
 @pytest.fixture
-def attach(node, folder):
+def attach(node):
     """Attaches a back end to its pools in the order that HiCache's controller does."""
 
     def attach(pool, sides=None, settings=None, **config):
@@ -72,9 +88,7 @@ def attach(node, folder):
         backend.on_host_pools_registered()
         return backend
 
-    engine = runtime_context.get_context().override_server_args()
-    with engine, contextlib.ExitStack() as stack:
-        change_engine(model_path=weights_in(folder / "model"))
+    with contextlib.ExitStack() as stack:
         yield attach
 
 
@@ -131,13 +145,6 @@ def test_generic_calls(attach, make_pool):
     for page, flat in enumerate([*loaded, reader.get(KEYS[2])]):
         target.set_from_flat_data_page(page * PAGE, flat)
     assert contents(target, range(3)) == contents(source, range(3))
-
-
-@pytest.mark.usefixtures("attach")
-def test_zero_copy_is_the_default(node):
-    config = config_with({**PLUG_IN, "address": node.address})
-    StorageBackendFactory.create_backend("dynamic", config, None).close()
-    assert config.extra_config["interface_v1"]  # The controller reads it next.
 
 
 def test_flat_pages_are_not_taken_for_pages_in_place(attach):
@@ -412,3 +419,65 @@ def test_what_cannot_be_served_stops_the_attach(attach, config, engine, message)
     change_engine(**engine)
     with pytest.raises(tiffin.InvalidArgument, match=message):
         attach(mha(), **config)
+
+
+@contextlib.contextmanager
+def controller_over(pools, extra_config):
+    device_pool = MLATokenToKVPool(PAGE, PAGE, torch.bfloat16, 32, 8, LAYERS, "cpu", False)
+    entries = [PoolEntry(name, pool, device_pool, int) for name, pool in pools.items()]
+    controller = HybridCacheController(
+        SimpleNamespace(get_kvcache=lambda: device_pool),
+        HostPoolGroup(entries),
+        PAGE,
+        tp_group=None,
+        load_cache_event=threading.Event(),
+        storage_backend="dynamic",
+        model_name="tiny",
+        storage_backend_extra_config=extra_config,
+    )
+    try:
+        yield controller
+    finally:
+        controller.detach_storage_backend()
+
+
+@pytest.mark.parametrize("settings", [{}, {"interface_v1": 0}], ids=["default", "generic"])
+def test_hicaches_controller_backs_up_and_prefetches_a_hybrid_model(node, monkeypatch, settings):
+    # SGLang would compile its hash function first.
+    monkeypatch.setattr(cache_controller, "ensure_native_hash", lambda: None)
+    monkeypatch.setattr(
+        hashing, "get_native_hash", lambda tokens, *_: page_keys(len(tokens) // PAGE)
+    )
+    kinds = {PoolName.KV: mla, PoolName.INDEXER: indexer, PoolName.MAMBA: mamba}
+    source, target = ({name: scrambled(make()) for name, make in kinds.items()} for _ in range(2))
+    extra = {**PLUG_IN, "address": node.address, **settings}
+
+    def sides(state_slot):
+        state = PoolTransfer(PoolName.MAMBA, torch.tensor([state_slot]), keys=KEYS[-1:])
+        state.hit_policy = PoolHitPolicy.TRAILING_PAGES
+        return [PoolTransfer(PoolName.INDEXER, indices_from_pool=PoolName.KV), state]
+
+    one_rank = {"tp_rank": 0, "pp_rank": 0, "attn_dcp_rank": 0}
+    with (
+        runtime_context.get_parallel().override(**one_rank),
+        controller_over(source, dict(extra)) as writer,
+        controller_over(target, dict(extra)) as reader,
+    ):
+        assert (reader.page_get_func == reader._page_get_zero_copy) == (not settings)
+        indices = slots(source[PoolName.KV], [5, 0, 9])
+        writer.write_storage(indices, [0] * 3 * PAGE, KEYS, extra_pools=sides(7))
+        assert writer.ack_backup_queue.get(timeout=30).completed_tokens == 3 * PAGE
+
+        reader.prefetch(CacheRequestHandle("one", 0), [0] * 5 * PAGE, extra_pools=sides(2))
+        hit = reader.prefetch_hit_queue.get(timeout=30)
+        assert hit.storage_hit_count == 3 * PAGE
+        # Between the lookup and the read, the scheduler finds room for the hit.
+        hit.host_indices = slots(target[PoolName.KV], [1, 2, 3])
+        reader.prefetch_buffer.put(hit)
+        pages, state, end = (reader.ack_prefetch_queue.get(timeout=30) for _ in range(3))
+        assert (pages.completed_tokens, state.pool_hits["mamba"]) == (3 * PAGE, 1)
+        assert end.completed_req
+
+    for name in (PoolName.KV, PoolName.INDEXER):
+        assert contents(target[name], [1, 2, 3]) == contents(source[name], [5, 0, 9])
+    assert contents(target[PoolName.MAMBA], [2]) == contents(source[PoolName.MAMBA], [7])
