@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 import tiffin
@@ -22,11 +21,14 @@ from tiffin import samples
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANDBOOK = Path(__file__).with_name("handbook.txt")
 TOKENS = 48  # In a sample.
+DRAFT_VOCABULARY = 8192  # The head predicts only the lowest ids, which are the common tokens.
 REPORTS = 5
 PATIENCE_SECONDS = 300  # Each process loads torch before the other hears from it.
 
 
 def infer(store: tiffin.Store, steps: int) -> None:
+    import transformers  # Slow to import, and the trainer's process does not need it.
+
     transformers.logging.disable_progress_bar()
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -76,6 +78,7 @@ def train(address: str, steps: int) -> None:
         samples.Reader(store, timeout=PATIENCE_SECONDS) as reader,
     ):
         embeddings = reader.take("embeddings")["weight"].float()
+        output_layer = embeddings[:DRAFT_VOCABULARY].T
         head = DraftHead(embeddings.shape[1])
         optimizer = torch.optim.AdamW(head.parameters(), lr=1e-3)
         losses = []
@@ -83,8 +86,8 @@ def train(address: str, steps: int) -> None:
             sample = reader.take(f"step-{step}")
             following = embeddings[sample["input_ids"][1:]]
             drafted = head(torch.cat([sample["hidden_states"][:-1].float(), following], dim=-1))
-            target = (sample["last_hidden_state"][1:].float() @ embeddings.T).softmax(dim=-1)
-            loss = nn.functional.cross_entropy(drafted @ embeddings.T, target)
+            target = (sample["last_hidden_state"][1:].float() @ output_layer).softmax(dim=-1)
+            loss = nn.functional.cross_entropy(drafted @ output_layer, target)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

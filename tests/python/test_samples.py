@@ -512,9 +512,9 @@ def test_through_a_disk(folder):
 
 @pytest.mark.timeout(900)  # The first run downloads the model.
 def test_the_example_trains_a_draft_head():
-    command = [sys.executable, ROOT / "examples" / "hidden_states.py", "--steps", "15"]
+    command = [sys.executable, ROOT / "examples" / "hidden_states.py", "--steps", "10"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 5
     assert losses[-1] < 0.8 * losses[0]
-    assert "took all 15 samples, and the pool is empty" in output
+    assert "took all 10 samples, and the pool is empty" in output
