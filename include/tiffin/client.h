@@ -190,9 +190,13 @@ class Client {
   // do those on other nodes.
   Batch<std::optional<View>> view_many(Keys keys, const CallOptions& call = {}) const;
 
-  // These count neither as hits nor as uses. A size of 0 means absent.
+  // These are no hits, and uses only on a node with lookup leases. A size of 0 means absent.
   Result<bool> exists(std::string_view key, const CallOptions& call = {}) const;
   Batch<std::uint64_t> size_many(Keys keys, const CallOptions& call = {}) const;
+  // Looks only in the memory that this client shares with its node, so it makes no round trip.
+  Batch<std::uint64_t> size_many_here(Keys keys, const CallOptions& call = {}) const;
+  // Every copy of each key, newest first. It is never a use.
+  Batch<std::vector<CopyInfo>> locate_many(Keys keys, const CallOptions& call = {}) const;
   // Returns once all exist at the same time.
   Status wait(Keys keys, const CallOptions& call = {}) const;
 

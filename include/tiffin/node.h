@@ -58,6 +58,7 @@ struct NetworkOptions {
   EtcdOptions etcd;
   std::string cluster = "default";   // Tells apart the clusters that share an etcd.
   std::string host;                  // Replicas avoid sharing one. Empty: the host's name.
+  std::string label;                 // What other programs call this node, for the roster.
   std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
 };
 
@@ -71,6 +72,9 @@ struct NodeOptions {
   // Beyond this many objects the node evicts, however much memory is free. 0 chooses it from
   // `memory_bytes` and the memory that the host has left.
   std::uint64_t max_objects = 0;
+  // For so long after a read or an existence check, a key is evicted last and refuses an unforced
+  // remove. Up to kMaxLeaseTtl. It serves callers that take no leases of their own.
+  std::chrono::milliseconds lookup_lease{0};
   NetworkOptions network;
   // Told what the disks held, and of misbehaving clients, on any thread.
   std::function<void(std::string_view)> log;

@@ -75,6 +75,14 @@ struct ObjectInfo {
   Pin pin = Pin::kNone;
 };
 
+// One copy of a value.
+struct CopyInfo {
+  std::string node;  // HOST:PORT. Empty if it does not listen on the network.
+  std::uint64_t size = 0;
+  Pin pin = Pin::kNone;
+  bool in_memory = true;
+};
+
 // One node of a cluster. The figures are 0 if it did not answer.
 struct NodeInfo {
   std::string address;

@@ -20,6 +20,7 @@ struct Flags {
   std::string memory = "1GiB";
   std::string socket_mode = "600";
   std::uint64_t max_objects = 0;
+  std::uint32_t lookup_lease_ms = 0;
   std::vector<std::string> disks;
   std::vector<std::string> disk_sizes;
   std::vector<std::string> disk_write_budgets;
@@ -113,6 +114,7 @@ Status serve(const Flags& flags) {
                                 .socket_path = flags.socket,
                                 .socket_mode = mode,
                                 .max_objects = flags.max_objects,
+                                .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
                                 .network = network,
                                 .log = [](std::string_view text) { print_line(stderr, text); }}));
   print_line(stdout, fmt::format("ready on {}{}{} with {} of memory", printable(node.address()),
@@ -179,6 +181,8 @@ void add_serve(CLI::App& app, Status& status) {
       ->capture_default_str();
   command.add_option("--max-objects", flags->max_objects,
                      "Evict beyond this many objects (default: by the memory)");
+  command.add_option("--lookup-lease-ms", flags->lookup_lease_ms,
+                     "Protect each key for so long after it was looked up (default: 0)");
   command
       .add_option("--disk", flags->disks, "A folder to keep the cache in; repeat it for each drive")
       ->type_name("DIR");

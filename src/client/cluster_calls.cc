@@ -1,7 +1,39 @@
-// The calls that an operator makes of a cluster.
+// The calls that ask about a cluster's nodes, or tell one what to do.
 #include "client/call.h"
+#include "client/parts.h"
 
 namespace tiffin {
+
+Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call, keys.size()));
+  std::vector<Result<std::vector<CopyInfo>>> results(keys.size());
+  std::vector<std::size_t> rows;
+  for (std::size_t row = 0; row < keys.size(); ++row) {
+    if (const Status valid = check_key(keys[row]); valid.ok()) {
+      rows.push_back(row);
+    } else {
+      results[row] = valid.error();
+    }
+  }
+  for (const std::span<std::size_t> part : client::parts_of(std::span(rows))) {
+    wire::Find request{.keys = {begun.scope(), {}}, .verify = true, .describe = true};
+    for (const std::size_t row : part) request.keys.keys.push_back(keys[row]);
+    TIFFIN_LET(reply, begun.ask(request));
+    if (reply.items.size() != part.size() || reply.copies.size() != part.size())
+      return client::Channel::malformed_answer();
+    for (std::size_t at = 0; at < part.size(); ++at) {
+      const auto& [size, holders] = reply.items[at];
+      const auto& copies = reply.copies[at].each;
+      for (std::size_t nth = 0; nth < holders.size(); ++nth) {
+        if (holders[nth] >= reply.nodes.size() || nth >= copies.size())
+          return client::Channel::malformed_answer();
+        results[part[at]]->push_back(
+            {reply.nodes[holders[nth]], size, copies[nth].pin, copies[nth].in_memory});
+      }
+    }
+  }
+  return results;
+}
 
 Result<std::vector<NodeInfo>> Client::nodes(const CallOptions& call) const {
   TIFFIN_LET(begun, client::Call::begin(*this, call));

@@ -17,15 +17,27 @@ Status Lookup::run(Keys keys) {
   const Connection& connection = call_.connection();
   if (!connection.reaches_further()) [[likely]]
     return look_here(keys);
+  const auto alone_in = [&] {
+    return connection.is_local() ? connection.table().header().alone_in.get() : 0;
+  };
+  const std::uint64_t alone_before = alone_in();
+  TIFFIN_TRY(run_here(keys));
+  const bool is_final = alone_before != 0 && alone_in() == alone_before && is_trusted_;
+  return is_final ? Status() : look_further(keys);
+}
+
+Status Lookup::run_here(Keys keys) {
+  const Connection& connection = call_.connection();
   if (connection.is_local()) TIFFIN_TRY(look_here(keys));
   // The clock is read last: the node may have been expelled by the time that we looked.
-  if (!connection.is_local() ||
-      (call_.scope().kind == KeyKind::kNamed &&
-       Clock::now().time_since_epoch().count() >= connection.table().header().names_until.get())) {
+  is_trusted_ = connection.is_local() && (call_.scope().kind == KeyKind::kBlock ||
+                                          Clock::now().time_since_epoch().count() <
+                                              connection.table().header().names_until.get());
+  if (!is_trusted_) {
     release_all();
     found_.assign(keys.size(), {});
   }
-  return look_further(keys);
+  return {};
 }
 
 void Lookup::release(std::size_t position) {
@@ -81,10 +93,17 @@ Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
 Status Lookup::look_here(Keys keys) {
   for (unsigned retries = 0;; ++retries) {
     TIFFIN_LET(consistent, attempt(keys));
-    if (consistent) return {};
+    if (consistent) break;
     release_all();
     TIFFIN_TRY(pause(retries));
   }
+  if (call_.connection().table().header().lookup_lease_ms.get() == 0) return {};
+  const Time now = Clock::now();
+  for (const index::Found& found : found_) {
+    if (found) call_.connection().reader().report_hit(found.slot, found.hash, now);
+  }
+  has_reported_ = true;
+  return {};
 }
 
 Result<bool> Lookup::attempt(Keys keys) {

@@ -29,6 +29,8 @@ class Lookup {
   // Sees all of an atomic put or none of it. A key that breaks the rules is absent. The keys' bytes
   // must outlive this.
   Status run(Keys keys);
+  // The same, but what is not in the shared index, or cannot be trusted there, is absent.
+  Status run_here(Keys keys);
 
   const index::Found& operator[](std::size_t position) const { return found_[position]; }
   // The caller now owns the hold.
@@ -47,8 +49,8 @@ class Lookup {
   }
   // Tells the eviction policy.
   void report_use(std::size_t position) const {
-    if (is_elsewhere(position)) return;
-    call_.connection().reader().report_hit(found_[position].slot, found_[position].hash);
+    if (is_elsewhere(position) || has_reported_) return;
+    call_.connection().reader().report_hit(found_[position].slot, found_[position].hash, {});
   }
 
   bool is_elsewhere(std::size_t position) const { return found_[position].slot == kElsewhere; }
@@ -86,6 +88,8 @@ class Lookup {
 
   const Call& call_;
   Mode mode_;
+  bool is_trusted_ = false;
+  bool has_reported_ = false;  // All that was found, for a node with lookup leases.
   std::vector<index::Found> found_;
   std::vector<Away> away_;
   std::vector<std::string> nodes_;

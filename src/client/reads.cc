@@ -38,6 +38,19 @@ Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
   return std::min(room, size - *item.offset);
 }
 
+Batch<std::uint64_t> sizes_of(const Client& client, Keys keys, const CallOptions& call,
+                              Status (Lookup::*run)(Keys)) {
+  TIFFIN_LET(begun, Call::begin(client, call, keys.size()));
+  Lookup lookup(begun, Lookup::Mode::kPeek);
+  TIFFIN_TRY((lookup.*run)(keys));
+  std::vector<Result<std::uint64_t>> results(keys.size());
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    const Status valid = check_key(keys[at]);
+    results[at] = valid.ok() ? Result<std::uint64_t>(lookup[at].size) : valid.error();
+  }
+  return results;
+}
+
 }  // namespace
 
 View& View::operator=(View&& other) noexcept {
@@ -205,15 +218,11 @@ Result<bool> Client::exists(std::string_view key, const CallOptions& call) const
 }
 
 Batch<std::uint64_t> Client::size_many(Keys keys, const CallOptions& call) const {
-  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  Lookup lookup(begun, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run(keys));
-  std::vector<Result<std::uint64_t>> results(keys.size());
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    const Status valid = check_key(keys[at]);
-    results[at] = valid.ok() ? Result<std::uint64_t>(lookup[at].size) : valid.error();
-  }
-  return results;
+  return sizes_of(*this, keys, call, &Lookup::run);
+}
+
+Batch<std::uint64_t> Client::size_many_here(Keys keys, const CallOptions& call) const {
+  return sizes_of(*this, keys, call, &Lookup::run_here);
 }
 
 Status Client::wait(Keys keys, const CallOptions& call) const {

@@ -28,6 +28,10 @@ class Desk {
   // Whether named keys here are sure to be current. Local clients read the same time.
   bool names_are_valid() const;
   void set_names_until(Time until);
+  // Tells local clients whether a key that is not here is anywhere. For one thread.
+  void set_alone(bool alone) {
+    store_.index().table().header().alone_in.set(alone ? ++times_alone_ : 0);
+  }
 
   // The rest needs the lock.
   store::Store& store() { return store_; }
@@ -69,6 +73,7 @@ class Desk {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<bool> stopping_ = false;
+  std::uint64_t times_alone_ = 0;
   std::map<std::uint64_t, std::pair<std::string, Time>> frozen_;
 };
 

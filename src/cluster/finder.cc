@@ -25,14 +25,16 @@ Status complete_groups(Survey& survey, std::size_t count) {
   return {};
 }
 
-Result<wire::Whereabouts> whereabouts_of(const View& view, const Survey& survey,
-                                         std::size_t count) {
+Result<wire::Whereabouts> whereabouts_of(const View& view, const Survey& survey, std::size_t count,
+                                         bool describe) {
   wire::Whereabouts reply{{view.me().address}, {}};
   std::map<Seat, std::uint16_t> numbers{{view.self, 0}};
   for (std::size_t row = 0; row < count; ++row) {
     TIFFIN_TRY(survey[row].doubt);
     wire::Whereabouts::Item& item = reply.items.emplace_back();
+    if (describe) reply.copies.emplace_back();
     for (const Survey::Holder& holder : survey[row].holders) {
+      if (describe) reply.copies.back().each.push_back({holder.pin, holder.in_memory});
       if (item.holders.empty()) item.size = holder.facts.size;
       const auto [known, is_new] =
           numbers.try_emplace(holder.seat, static_cast<std::uint16_t>(numbers.size()));
@@ -58,14 +60,15 @@ Result<wire::Whereabouts> Finder::find(const wire::Find& request, bool shares_me
   TIFFIN_TRY(site_.peers.persist(until, [&](const View& view) -> Status {
     TIFFIN_TRY(site_.check_fence(keys.scope));
     Survey hints(site_.peers, view, keys, digests, {.depth = Survey::Depth::kRecords}, until);
-    Survey facts(site_.peers, view, keys, digests, {.depth = Survey::Depth::kAny}, until);
+    Survey facts(site_.peers, view, keys, digests,
+                 {.depth = Survey::Depth::kAny, .lookup = !request.describe}, until);
     if (!request.verify) TIFFIN_TRY(hints.run());
     const bool verifies =
         request.verify || (count > 1 && std::ranges::any_of(all_rows(count), [&](std::size_t row) {
                              return is_grouped(hints[row]);
                            }));
     if (verifies) TIFFIN_TRY(complete_groups(facts, count));
-    TIFFIN_LET(found, whereabouts_of(view, verifies ? facts : hints, count));
+    TIFFIN_LET(found, whereabouts_of(view, verifies ? facts : hints, count, request.describe));
     reply = std::move(found);
     if (shares_memory && !request.verify && keys.scope.kind == KeyKind::kBlock) {
       note_reads(view, keys, digests, verifies ? facts : hints);

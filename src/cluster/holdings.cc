@@ -126,14 +126,21 @@ Result<Findings> Holdings::probe(const Probe& request) {
   Desk::Lock lock = desk_.lock();
   if (named) TIFFIN_TRY(peers_.shared_view(request.envelope));
   if (named && membership_.probation()) return membership_.check_fence().error();
+  if (request.writing) desk_.store().hear_readers();
   Findings reply{std::vector<Findings::Item>(digests.size())};
   for (std::size_t row = 0; row < digests.size() && desk_.serves_blocks; ++row) {
     Findings::Item& item = reply.items[row];
     item.pending = pending_.contains(digests[row]);
     const Slot slot = desk_.catalog().find(keys.scope, keys.keys[row]);
     if (slot == store::kNoSlot) continue;
-    item = {facts_of(slot), item.pending, desk_.catalog().is_leased(slot),
-            leaving.contains(digests[row]), desk_.catalog()[slot].pin};
+    if (request.lookup) desk_.store().on_found(slot);
+    const store::Object& object = desk_.catalog()[slot];
+    item = {facts_of(slot),
+            item.pending,
+            desk_.store().resists_removal(slot),
+            leaving.contains(digests[row]),
+            object.pin,
+            object.in_memory()};
   }
   if (named && request.writing)
     TIFFIN_TRY(desk_.await_erasures(lock, Clock::now() + kDiskPatience, keys.keys));

@@ -223,7 +223,9 @@ Time Membership::adopt() {
 
   lock.lock();
   if (loses_any && Clock::now() < keep_members_until_) return keep_members_until_;
+  desk_.set_alone(false);
   peers_.set_view(view);
+  desk_.set_alone(view->size() == 1);
   lock.unlock();
   directory_.set_view(view);
   hooks_.on_view(before.get(), *view);

@@ -110,7 +110,8 @@ struct Findings {
     bool leased = false;
     bool leaving = false;  // For another node.
     Pin pin = Pin::kNone;
-    TIFFIN_FIELDS(self.facts, self.pending, self.leased, self.leaving, self.pin)
+    bool in_memory = true;
+    TIFFIN_FIELDS(self.facts, self.pending, self.leased, self.leaving, self.pin, self.in_memory)
 
     // Whether this copy is as good as `other`, and will stay.
     bool stands_in_for(const Item& other) const {
@@ -129,7 +130,8 @@ struct Probe {
   Envelope envelope;
   wire::Keys keys;
   bool writing = false;  // "None" must then outlast a crash.
-  TIFFIN_FIELDS(self.envelope, self.keys, self.writing)
+  bool lookup = false;   // A client will be told of what is found.
+  TIFFIN_FIELDS(self.envelope, self.keys, self.writing, self.lookup)
 };
 
 // Removes, for good, each key's value if its version is below the key's ceiling.

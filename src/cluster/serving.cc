@@ -68,7 +68,7 @@ class Sender {
       if (!desk_.reader().hold(slot))
         return invalid("too many read one value at once; read it once");
       waiting_.push_back({row, slot});
-      if (!read_.for_copy) catalog.touch(slot);
+      if (!read_.for_copy) desk_.store().on_read(slot, Time::max());
     }
     if (!named || desk_.names_are_valid()) return {};
     return fail(Code::kUnavailable, "it is cut off from the cluster; check etcd and the network");

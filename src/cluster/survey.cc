@@ -174,9 +174,9 @@ void Survey::probe(const Rows& rows) {
 
 Status Survey::ask_holder(Seat holder, const Rows& rows, const Limit& within) {
   TIFFIN_TRY(check_worth_asking(holder));
-  TIFFIN_LET(findings,
-             peers_.ask(view_, holder,
-                        Probe{.keys = keys_at(keys_, rows), .writing = options_.writing}, within));
+  Probe request{
+      .keys = keys_at(keys_, rows), .writing = options_.writing, .lookup = options_.lookup};
+  TIFFIN_LET(findings, peers_.ask(view_, holder, std::move(request), within));
   if (findings.items.size() != rows.size()) return net::malformed(view_.members[holder].address);
   const std::scoped_lock lock(mutex_);
   for (std::size_t at = 0; at < rows.size(); ++at) {

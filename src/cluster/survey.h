@@ -18,6 +18,7 @@ class Survey {
     Depth depth = Depth::kAny;
     bool writing = false;
     bool watch = false;
+    bool lookup = false;
     // One for each key, made at its homes. This node is then left out of the findings.
     std::span<const Entry> claims = {};
   };

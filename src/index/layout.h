@@ -53,6 +53,9 @@ struct Header {
   std::atomic<std::uint32_t> life;  // See liveness.h.
   // In a cluster, named keys may be trusted until this time of the steady clock, in nanoseconds.
   Shared<std::int64_t> names_until;
+  // While the node is its cluster's only member, a number that no other such time has. Otherwise 0.
+  Shared<std::uint64_t> alone_in;
+  Shared<std::int64_t> lookup_lease_ms;
   alignas(64) Shared<std::uint32_t> bucket_count;
   alignas(64) Shared<std::uint32_t> last_group;  // Counts commits of several keys as one.
 };

@@ -30,8 +30,12 @@ void ReaderTable::release(Slot slot) {
   bell_.ring();
 }
 
-void ReaderTable::report_hit(Slot slot, std::uint32_t hash) {
+void ReaderTable::report_hit(Slot slot, std::uint32_t hash, Time when) {
   const std::uint64_t position = shared_->ring_end.fetch_add(1, std::memory_order_relaxed);
+  if (when != Time()) {
+    shared_->ring_times[position % kRingSize].store(when.time_since_epoch().count(),
+                                                    std::memory_order_relaxed);
+  }
   shared_->ring[position % kRingSize].store(std::uint64_t{hash} << 32U | slot,
                                             std::memory_order_release);
   if ((position + 1) % (kRingSize / 4) == 0) bell_.ring();
@@ -52,12 +56,13 @@ bool ReaderTable::is_held(Slot slot) {
   return (holds_[slot].fetch_or(kWatched) & kMaxHolds) != 0;
 }
 
-void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t)>& on_hit) {
+void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)>& on_hit) {
   const std::uint64_t end = shared_->ring_end.load(std::memory_order_acquire);
   for (std::uint64_t left = std::min(end - drained_, kRingSize); left > 0; --left) {
-    const std::uint64_t hit =
-        shared_->ring[(end - left) % kRingSize].load(std::memory_order_acquire);
-    on_hit(static_cast<Slot>(hit), static_cast<std::uint32_t>(hit >> 32U));
+    const std::uint64_t at = (end - left) % kRingSize;
+    const std::uint64_t hit = shared_->ring[at].load(std::memory_order_acquire);
+    on_hit(static_cast<Slot>(hit), static_cast<std::uint32_t>(hit >> 32U),
+           Time(Clock::duration(shared_->ring_times[at].load(std::memory_order_relaxed))));
   }
   drained_ = end;
 }

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "base/clock.h"
 #include "index/layout.h"
 
 namespace tiffin::index {
@@ -38,20 +39,21 @@ class ReaderTable {
   // The client's side, for any thread.
   bool hold(Slot slot);
   void release(Slot slot);
-  void report_hit(Slot slot, std::uint32_t hash);
+  // `when` matters only to a node with lookup leases.
+  void report_hit(Slot slot, std::uint32_t hash, Time when);
   void count(const ReadCounts& counts);
   bool dismissed() const { return shared_->dismissed.load(std::memory_order_acquire) != 0; }
 
   // The node's side. After is_held() says yes, the bell rings when the hold ends.
   bool is_held(Slot slot);
-  void drain_hits(const std::function<void(Slot, std::uint32_t hash)>& on_hit);
+  void drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit);
   ReadCounts counts() const;
   void dismiss() { shared_->dismissed = 1; }
   const Bell& bell() const { return bell_; }
 
  private:
-  // The ring drops its oldest hits when the node falls this far behind; only eviction's order
-  // depends on them.
+  // The ring drops its oldest hits when the node falls this far behind; only eviction's order and
+  // lookup leases depend on them.
   static constexpr std::uint64_t kRingSize = 16384;
   static constexpr std::uint16_t kWatched = 0x8000;
 
@@ -63,6 +65,7 @@ class ReaderTable {
     std::atomic<std::uint64_t> disk_hits;
     std::atomic<std::uint64_t> ring_end;
     alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
+    std::array<std::atomic<Clock::rep>, kRingSize> ring_times;
   };
 
   Mapping mapping_;

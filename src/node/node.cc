@@ -41,9 +41,13 @@ class Node::Running {
     stop_ = std::move(stop);
     desk_ = std::move(desk);
     if (network_.roster) {
+      // On another host, a path may be that of another node.
       const roster::Member me{.address = network_.identity.address,
                               .host = network_.identity.host,
-                              .release = TIFFIN_VERSION};
+                              .release = TIFFIN_VERSION,
+                              .socket = options.socket_path.empty() ? address() : "",
+                              .memory_bytes = store_->capacity(),
+                              .label = options.network.label};
       pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
                                               me, options.network.liveness, options.log);
     }
@@ -70,6 +74,8 @@ class Node::Running {
 
  private:
   Status open_store(const NodeOptions& options) {
+    if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxLeaseTtl)
+      return invalid("the lookup lease is {} ms; give 0 to an hour", options.lookup_lease.count());
     TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
     TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
@@ -83,6 +89,7 @@ class Node::Running {
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
     store_ = std::make_unique<store::Store>(memory, std::move(index), store::make_lru_policy,
                                             first_lease_id);
+    store_->set_lookup_lease(options.lookup_lease);
     return store_->disk().open(options);
   }
 

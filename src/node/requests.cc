@@ -150,6 +150,7 @@ Status Requests::serve(RequestId request, const wire::Cancel& cancel) {
 
 Status Requests::serve(RequestId request, const wire::Remove& remove) {
   TIFFIN_TRY(check_disk_keeps_up());
+  if (!remove.force) store_.hear_readers();
   wire::Outcomes reply = for_each_key(remove.keys, [&](std::string_view key) {
     return store_.remove(remove.keys.scope, key, remove.force);
   });
@@ -248,7 +249,14 @@ Status Requests::serve(RequestId request, const wire::Find& find) {
   for (const std::string_view key : find.keys.keys) {
     const store::Slot slot = store_.catalog().find(find.keys.scope, key);
     wire::Whereabouts::Item& item = reply.items.emplace_back();
-    if (slot != store::kNoSlot) item = {store_.catalog().size_of(slot), {0}};
+    if (find.describe) reply.copies.emplace_back();
+    if (slot == store::kNoSlot) continue;
+    item = {store_.catalog().size_of(slot), {0}};
+    if (find.describe) {
+      reply.copies.back().each = {{store_.catalog()[slot].pin, store_.catalog()[slot].in_memory()}};
+    } else {
+      store_.on_found(slot);
+    }
   }
   mailbox_.answer(request, reply);
   return {};

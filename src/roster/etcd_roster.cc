@@ -90,9 +90,10 @@ class EtcdRoster final : public Roster {
         const auto value = [&] { return Json::parse(from_base64(pair.at("value"))); };
         if (key.starts_with(members_)) {
           const Json member = value();
-          snapshot.members.push_back({key.substr(members_.size()), member.at("incarnation"),
-                                      member.at("address"), member.at("host"),
-                                      member.at("release")});
+          snapshot.members.push_back(
+              {key.substr(members_.size()), member.at("incarnation"), member.at("address"),
+               member.at("host"), member.at("release"), member.value("socket", ""),
+               member.value("memory_bytes", std::uint64_t{0}), member.value("label", "")});
         } else if (key.starts_with(notes_)) {
           snapshot.notes[key.substr(notes_.size())] =
               note_of(value(), number_in(pair, "mod_revision"));
@@ -100,6 +101,11 @@ class EtcdRoster final : public Roster {
       }
       return snapshot;
     });
+  }
+
+  Result<std::int64_t> revision(std::chrono::milliseconds patience) override {
+    return call("/v3/kv/range", {{"key", to_base64(root_)}}, patience,
+                [](const Json& answer) { return number_in(answer.at("header"), "revision"); });
   }
 
   Result<bool> enrol(const Member& member, const Note& note,
@@ -113,7 +119,10 @@ class EtcdRoster final : public Roster {
     const Json listing{{"incarnation", member.incarnation},
                        {"address", member.address},
                        {"host", member.host},
-                       {"release", member.release}};
+                       {"release", member.release},
+                       {"socket", member.socket},
+                       {"memory_bytes", member.memory_bytes},
+                       {"label", member.label}};
     return transact(
         {has_revision(notes_ + member.name, "EQUAL", note.revision)},
         {put(members_ + member.name, listing, lease), put(notes_ + member.name, to_json(note))});

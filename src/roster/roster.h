@@ -18,6 +18,10 @@ struct Member {
   std::string address;
   std::string host;
   std::string release;
+  // For clients that choose among the nodes themselves.
+  std::string socket;  // Empty unless it has a private one, which only its own host can reach.
+  std::uint64_t memory_bytes = 0;
+  std::string label;
 };
 
 // Kept for each name, also while its node is away.
@@ -50,6 +54,8 @@ class Roster {
   virtual ~Roster() = default;
 
   virtual Result<Snapshot> read() = 0;
+  // What read() would give as its revision, at less cost.
+  virtual Result<std::int64_t> revision(std::chrono::milliseconds patience) = 0;
   // Lists `member` until it has not renewed for `liveness`, and writes its note.
   virtual Result<bool> enrol(const Member& member, const Note& note,
                              std::chrono::seconds liveness) = 0;

@@ -3,6 +3,17 @@
 #include <utility>
 
 namespace tiffin::store {
+namespace {
+
+std::uint64_t priority_of(Time end) {
+  return static_cast<std::uint64_t>(end.time_since_epoch().count());
+}
+
+Time first_end(const SlotHeap& heap) {
+  return heap.top() == kNoSlot ? Time::max() : Time(Clock::duration(heap.priority(heap.top())));
+}
+
+}  // namespace
 
 Catalog::Catalog(index::Writer& index, memory::Allocator& allocator, std::byte* arena,
                  const Readers& readers, const MakePolicy& make_policy, Observer& observer)
@@ -70,6 +81,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   }
 
   const index::Writer::Change change(index_);
+  const Time looked_up_until = lookup_lease_end(twin);
   if (twin != kNoSlot) {
     move_anchor(twin, slot);
     withdraw(twin);
@@ -83,6 +95,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   spaces_.add_member(object.space, slot);
   (object.in_memory() ? memory_policy_ : disk_policy_)->admit(slot);
   set_pin(slot, pin);
+  lease_for_lookup(slot, looked_up_until);
   return true;
 }
 
@@ -125,8 +138,7 @@ void Catalog::set_pin(Slot slot, const PinRequest& pin) {
   if (pin.pin == Pin::kHard) ++occupancy_.hard_pinned_objects;
   object.pin = pin.pin;
   if (pin.pin == Pin::kSoft) {
-    soft_pins_.set_priority(slot,
-                            static_cast<std::uint64_t>(pin.soft_until.time_since_epoch().count()));
+    soft_pins_.set_priority(slot, priority_of(pin.soft_until));
     soft_pins_.insert(slot);
   } else {
     soft_pins_.erase(slot);
@@ -135,14 +147,33 @@ void Catalog::set_pin(Slot slot, const PinRequest& pin) {
 }
 
 bool Catalog::expire_soft_pin(Time now) {
-  if (next_soft_expiry() > now) return false;
+  if (first_end(soft_pins_) > now) return false;
   set_pin(soft_pins_.top(), {});
   return true;
 }
 
-Time Catalog::next_soft_expiry() const {
-  const Slot first = soft_pins_.top();
-  return first == kNoSlot ? Time::max() : soft_until(first);
+Time Catalog::next_expiry() const {
+  return std::min(first_end(soft_pins_), first_end(lookup_leases_));
+}
+
+void Catalog::lease_for_lookup(Slot slot, Time until) {
+  if (until <= lookup_lease_end(slot)) return;
+  lookup_leases_.set_priority(slot, priority_of(until));
+  lookup_leases_.insert(slot);
+  rank(slot);
+}
+
+Time Catalog::lookup_lease_end(Slot slot) const {
+  return lookup_leases_.contains(slot) ? Time(Clock::duration(lookup_leases_.priority(slot)))
+                                       : Time();
+}
+
+bool Catalog::expire_lookup_lease(Time now) {
+  if (first_end(lookup_leases_) > now) return false;
+  const Slot slot = lookup_leases_.top();
+  lookup_leases_.erase(slot);
+  rank(slot);
+  return true;
 }
 
 AnchorId Catalog::add_child(Slot parent) {
@@ -175,7 +206,8 @@ bool Catalog::is_leased(Slot slot) const {
 
 void Catalog::rank(Slot slot) {
   const Object& object = objects_[slot];
-  const Rank spare_copy = object.pin == Pin::kSoft ? Rank::kLast : Rank::kNormal;
+  const Rank spare_copy =
+      object.pin == Pin::kSoft || lookup_leases_.contains(slot) ? Rank::kLast : Rank::kNormal;
   const bool needed = object.pin == Pin::kHard || object.anchor != kNoAnchor;
   const Rank last_copy = needed ? Rank::kKept : spare_copy;
   set_kept(slot, object.copy == DiskCopy::kNone && (object.pin == Pin::kHard || is_leased(slot)));
@@ -227,6 +259,7 @@ void Catalog::withdraw(Slot slot) {
   observer_.on_copy_unwanted(slot);
   if (on_departure_) on_departure_(slot);
   if (object.pin != Pin::kNone) set_pin(slot, {});
+  lookup_leases_.erase(slot);
   set_kept(slot, false);
   if (object.in_memory()) memory_policy_->forget(slot);
   if (object.copy == DiskCopy::kWritten) disk_policy_->forget(slot);

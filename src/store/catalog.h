@@ -142,8 +142,14 @@ class Catalog {
   void set_pin(Slot slot, const PinRequest& pin);
   // Unpins the object whose soft pin ends first, if it has ended.
   bool expire_soft_pin(Time now);
-  Time next_soft_expiry() const;
+  // Of a soft pin or a lookup lease.
+  Time next_expiry() const;
   Time soft_until(Slot slot) const { return Time(Clock::duration(soft_pins_.priority(slot))); }
+
+  // Until then the key is evicted last, whatever value it has.
+  void lease_for_lookup(Slot slot, Time until);
+  Time lookup_lease_end(Slot slot) const;
+  bool expire_lookup_lease(Time now);
 
   // Anchors are made on demand, and live while they have children or leases.
   AnchorId add_child(Slot parent);
@@ -200,7 +206,8 @@ class Catalog {
   Spaces spaces_;
   ChunkedArray<Object> objects_;
   Slab<Anchor> anchors_;
-  SlotHeap soft_pins_;  // By the time that they end.
+  SlotHeap soft_pins_;  // These two are by the time that they end.
+  SlotHeap lookup_leases_;
   std::vector<Slot> retired_;
   Occupancy occupancy_;
 };

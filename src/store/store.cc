@@ -30,11 +30,10 @@ void Store::detach(index::ReaderTable& reader) {
 
 void Store::hear_readers() {
   for (index::ReaderTable* reader : readers_.tables()) {
-    reader->drain_hits([&](Slot slot, std::uint32_t hash) {
+    reader->drain_hits([&](Slot slot, std::uint32_t hash, Time when) {
       // The hash tells a slot from its later uses.
-      if (catalog_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash) {
-        catalog_.touch(slot);
-      }
+      if (catalog_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
+        on_read(slot, when);
     });
   }
   catalog_.collect_retired();
@@ -44,6 +43,27 @@ bool Store::touch(const Scope& scope, std::string_view key) {
   const Slot slot = catalog_.find(scope, key);
   if (slot != kNoSlot) catalog_.touch(slot);
   return slot != kNoSlot;
+}
+
+void Store::set_lookup_lease(std::chrono::milliseconds time) {
+  lookup_lease_ = time;
+  index_.table().header().lookup_lease_ms.set(time.count());
+}
+
+void Store::on_read(Slot slot, Time when) {
+  catalog_.touch(slot);
+  // A client's word on the time cannot make a lease longer.
+  if (lookup_lease_.count() > 0)
+    catalog_.lease_for_lookup(slot, std::min(when, Clock::now()) + lookup_lease_);
+}
+
+void Store::on_found(Slot slot) {
+  if (lookup_lease_.count() > 0) on_read(slot, Time::max());
+}
+
+bool Store::resists_removal(Slot slot) const {
+  const Time end = catalog_.lookup_lease_end(slot);
+  return catalog_.is_leased(slot) || (end != Time() && end > Clock::now());
 }
 
 void Store::Spared::add(const Scope& scope, std::string_view key) {
@@ -92,7 +112,7 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
 Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) return Removal::kAbsent;
-  if (!force && catalog_.is_leased(slot)) return Removal::kLeased;
+  if (!force && resists_removal(slot)) return Removal::kLeased;
   catalog_.unlink(slot);
   ++removes_;
   return Removal::kRemoved;
@@ -179,8 +199,9 @@ std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint
 Time Store::maintain(Time now) {
   leases_.expire(now);
   for (unsigned step = 0; step < kMaintenanceSteps; ++step) {
-    if (!evictor_.reclaim_invalid() && !catalog_.expire_soft_pin(now)) {
-      return std::min(leases_.next_expiry(), catalog_.next_soft_expiry());
+    if (!evictor_.reclaim_invalid() && !catalog_.expire_soft_pin(now) &&
+        !catalog_.expire_lookup_lease(now)) {
+      return std::min(leases_.next_expiry(), catalog_.next_expiry());
     }
   }
   return now;

@@ -66,6 +66,14 @@ class Store {
   // Like contains(), and counts as a use.
   bool touch(const Scope& scope, std::string_view key);
 
+  // See NodeOptions::lookup_lease. Set it before any client comes.
+  void set_lookup_lease(std::chrono::milliseconds time);
+  // A client has read a stored object, or found that it exists.
+  void on_read(Slot slot, Time when);
+  void on_found(Slot slot);
+  // By a lease of either kind. Hear the readers first.
+  bool resists_removal(Slot slot) const;
+
   // False if values of this total footprint cannot all be reserved now.
   bool may_fit(std::uint64_t bytes) { return evictor_.worth_evicting_for(bytes); }
   // Whether such a reservation needs no eviction, but of what was invalidated.
@@ -116,6 +124,7 @@ class Store {
   Evictor evictor_;
   DiskTier disk_;
   Leases leases_;
+  std::chrono::milliseconds lookup_lease_{0};
   index::ReadCounts counted_here_;
   std::uint64_t puts_ = 0;
   std::uint64_t put_bytes_ = 0;

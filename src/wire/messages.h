@@ -12,7 +12,7 @@
 namespace tiffin::wire {
 
 // Covers the layout of the shared memory, so a client on the network need not match it.
-inline constexpr std::uint32_t kProtocolVersion = 3;
+inline constexpr std::uint32_t kProtocolVersion = 4;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 enum class Type : std::uint32_t {
@@ -336,9 +336,19 @@ struct Whereabouts {
     std::vector<std::uint16_t> holders;  // Positions in `nodes`, best first. None: absent.
     TIFFIN_FIELDS(self.size, self.holders)
   };
+  struct Copies {
+    struct One {
+      Pin pin = Pin::kNone;
+      bool in_memory = true;
+      TIFFIN_FIELDS(self.pin, self.in_memory)
+    };
+    std::vector<One> each;  // As the item's holders.
+    TIFFIN_FIELDS(self.each)
+  };
   std::vector<std::string> nodes;  // HOST:PORT. The first is the one that answers.
   std::vector<Item> items;
-  TIFFIN_FIELDS(self.nodes, self.items)
+  std::vector<Copies> copies;  // As the items, if they were to be described.
+  TIFFIN_FIELDS(self.nodes, self.items, kAdded, self.copies)
 };
 
 // Asks which nodes have these keys.
@@ -348,7 +358,8 @@ struct Find {
   Keys keys;
   bool verify = false;  // Ask the holders too. A client that goes on to read finds out by itself.
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms)
+  bool describe = false;  // With `verify`. It is then no lookup, and so leases nothing.
+  TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, kAdded, self.describe)
 };
 
 // The reads of a client that shares no memory with the node. Has no answer.
