@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
+PEERS_BIN := .venv-peers/bin
 CMAKE_FLAGS ?=
 # pip then compiles as the presets do, and ccache has its objects.
 export CXX
@@ -9,16 +10,20 @@ export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
-.PHONY: demo test test-python test-vllm test-gpu bench bench-vllm fake-cuda lint format clean system \
-	cluster-tools
+.PHONY: demo test test-python test-peers test-vllm test-gpu bench bench-mooncake bench-vllm \
+	fake-cuda lint format clean system cluster-tools environments
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
 
-test: test-release test-python test-vllm
+test: test-release test-python test-peers test-vllm
 
-test-python: .venv/tiffin.installed .venv/dev.installed fake-cuda | cluster-tools
+test-python: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed fake-cuda \
+	| cluster-tools
 	$(BIN)/python -m pytest
+
+test-peers: .venv-peers/tiffin.installed
+	$(PEERS_BIN)/python -m pytest tests/peers
 
 test-vllm: .venv-vllm/tiffin.installed | cluster-tools
 	$(VLLM_BIN)/python -m pytest tests/vllm
@@ -27,6 +32,7 @@ test-vllm: .venv-vllm/tiffin.installed | cluster-tools
 test-gpu: export TIFFIN_TEST_GPU = 1
 test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
 	$(BIN)/python -m pytest tests/python/test_gpu.py
+	$(BIN)/python -m pytest tests/python/test_mooncake.py -k gpu
 	$(BIN)/tiffin bench --only gpu
 	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py
 	$(VLLM_BIN)/tiffin bench --only vllm
@@ -43,6 +49,9 @@ bench: .venv/tiffin.installed
 	scripts/install-system-packages fio etcd-server
 	$(BIN)/tiffin bench --all --disk build
 
+bench-mooncake: .venv/tiffin.installed .venv-mooncake/mooncake.installed
+	$(BIN)/tiffin bench --only mooncake --mooncake .venv-mooncake
+
 # On the CPU, through the tests' shim.
 bench-vllm: .venv-vllm/tiffin.installed
 	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim VLLM_NO_USAGE_STATS=1 \
@@ -55,7 +64,7 @@ format: .venv/dev.installed
 	scripts/lint --fix
 
 clean:
-	rm -rf build .venv .venv-vllm
+	rm -rf build .venv .venv-mooncake .venv-peers .venv-vllm
 
 system:
 	@scripts/install-system-packages
@@ -67,7 +76,11 @@ fake-cuda: | system
 	cmake --preset release $(CMAKE_FLAGS)
 	cmake --build --preset release --target tiffin_fake_cuda
 
-$(BIN)/pip $(VLLM_BIN)/pip: | system
+# What the tests download.
+environments: .venv/dev.installed .venv-mooncake/mooncake.installed .venv-peers/peers.installed \
+	.venv-vllm/vllm.installed
+
+$(BIN)/pip $(PEERS_BIN)/pip $(VLLM_BIN)/pip .venv-mooncake/bin/pip: | system
 	$(PYTHON) -m venv $(dir $(@D))
 
 .venv/%.installed: requirements/%.txt | $(BIN)/pip
@@ -77,16 +90,32 @@ $(BIN)/pip $(VLLM_BIN)/pip: | system
 .venv/dev.installed: .venv/demo.installed
 
 .venv/tiffin.installed: .venv/demo.installed $(PACKAGE_SOURCES)
-	$(BIN)/pip install --no-build-isolation --no-deps .
+	rm -rf build/dist
+	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/dist . python/tiffin-mooncake
+	$(BIN)/pip install --force-reinstall --no-deps build/dist/*.whl
 	touch $@
 
 .venv-vllm/vllm.installed: requirements/vllm.txt | $(VLLM_BIN)/pip
 	scripts/install-python-packages .venv-vllm $<
 	touch $@
 
-# Built in the first environment, where all is compiled already.
 .venv-vllm/tiffin.installed: .venv-vllm/vllm.installed .venv/tiffin.installed
-	rm -rf build/dist
-	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/dist .
-	$(VLLM_BIN)/pip install --force-reinstall --no-deps build/dist/*.whl
+	$(VLLM_BIN)/pip install --force-reinstall --no-deps build/dist/tiffin-*.whl
+	touch $@
+
+.venv-peers/peers.installed: requirements/peers.txt requirements/peers-bare.txt | $(PEERS_BIN)/pip
+	scripts/install-python-packages .venv-peers requirements/peers.txt
+	scripts/install-python-packages .venv-peers requirements/peers-bare.txt --no-deps
+	touch $@
+
+.venv-peers/tiffin.installed: .venv-peers/peers.installed .venv/tiffin.installed
+	$(PEERS_BIN)/pip install --force-reinstall --no-deps build/dist/*.whl
+	touch $@
+
+# The tests also install its wheel beside ours.
+.venv-mooncake/mooncake.installed: requirements/mooncake.txt | .venv-mooncake/bin/pip
+	scripts/install-system-packages libibverbs1 librdmacm1 libnuma1
+	scripts/install-python-packages .venv-mooncake $<
+	rm -f .venv-mooncake/*.whl
+	.venv-mooncake/bin/pip download --quiet --no-deps --dest .venv-mooncake $$(grep ^mooncake $<)
 	touch $@

@@ -3,8 +3,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc mooncake/*.cc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_native PRIVATE .)
 target_compile_definitions(_native PRIVATE TIFFIN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_native PRIVATE tiffin tiffin_warnings)
+target_link_libraries(_native PRIVATE tiffin tiffin_mooncake tiffin_warnings)
 install(TARGETS _native LIBRARY DESTINATION tiffin)

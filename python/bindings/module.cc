@@ -90,6 +90,7 @@ NB_MODULE(_native, module) {
   bind_holds(module);
   bind_client(module);
   bind_addresses(module);
+  bind_mooncake(module);
   bind_layouts(module);
   bind_kv(module);
   bind_plans(module);

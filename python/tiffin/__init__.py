@@ -24,6 +24,7 @@ from tiffin.errors import (
 
 if TYPE_CHECKING:
     from tiffin import hf as hf
+    from tiffin import samples as samples
     from tiffin import vllm as vllm
 
 __version__ = VERSION
@@ -51,6 +52,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These import torch, so they are loaded on first use.
-    if name in ("hf", "vllm"):
+    if name in ("hf", "samples", "vllm"):
         return importlib.import_module(f"tiffin.{name}")
     raise AttributeError(f"module 'tiffin' has no attribute {name!r}")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 import tiffin
 from tiffin._options import size_in_bytes
-from tiffin.bench import admission, bandwidth, cluster, disk, latency, metadata
+from tiffin.bench import admission, bandwidth, cluster, disk, drop_in, latency, metadata
 from tiffin.bench.figures import Figure, describe_machine, table
 
 _PARTS = (
@@ -18,7 +18,9 @@ _PARTS = (
     "admission",
     "disk",
     "cluster",
+    "samples",
     "model",
+    "mooncake",
     "gpu",
     "vllm",
 )
@@ -30,7 +32,10 @@ def _parse_arguments() -> argparse.Namespace:
         description="Starts nodes of its own, and measures them from this process.",
     )
     parser.add_argument("--only", choices=_PARTS, action="append", help="run only this part")
-    parser.add_argument("--all", action="store_true", help="also disk (fio), cluster (etcd), model")
+    parser.add_argument(
+        "--all", action="store_true", help="also disk (fio), cluster (etcd), samples and model"
+    )
+    parser.add_argument("--mooncake", help="for that part: an environment with Mooncake's wheel")
     parser.add_argument("--disk", default=".", help="a folder on the drive to measure (.)")
     parser.add_argument("--working-set", default="1GiB", help="the node's memory (1GiB)")
     parser.add_argument("--rounds", type=int, default=7, help="the median of this many (7)")
@@ -46,7 +51,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 
 def _measure(arguments: argparse.Namespace) -> list[Figure]:
-    parts = arguments.only or (_PARTS[:7] if arguments.all else _PARTS[:4])
+    parts = arguments.only or (_PARTS[:8] if arguments.all else _PARTS[:4])
     working_set = size_in_bytes(arguments.working_set, "--working-set")
     figures = []
     if "bandwidth" in parts:
@@ -64,6 +69,14 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += cluster.measure(arguments.program, working_set, arguments.rounds)
         figures += cluster.measure_loss(arguments.program, arguments.objects)
         figures += cluster.measure_placement()
+    if "samples" in parts:
+        from tiffin.bench import samples
+
+        figures += samples.measure(arguments.program, arguments.rounds)
+    if "mooncake" in parts:
+        figures += drop_in.measure(
+            arguments.program, arguments.mooncake, working_set, arguments.rounds
+        )
     if "model" in parts:
         from tiffin.bench import model
 

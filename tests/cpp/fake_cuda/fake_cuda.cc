@@ -17,6 +17,8 @@ tiffin::test::FakeCuda controls;
 thread_local int current_device = 0;
 std::mutex pinned_mutex;
 std::map<void*, std::size_t> pinned;
+std::uintptr_t device_start = 0;
+std::size_t device_bytes = 0;
 
 struct Outcome {
   int error;
@@ -101,6 +103,21 @@ cudaError_t run_threads(dim3 blocks, dim3 threads, const std::function<void()>& 
 }
 
 TIFFIN_EXPORT tiffin::test::FakeCuda* tiffin_fake_cuda() { return &controls; }
+
+// Has the driver say that this memory is on GPU 0.
+TIFFIN_EXPORT void tiffin_fake_device_memory(std::uintptr_t start, std::size_t bytes) {
+  device_start = start;
+  device_bytes = bytes;
+}
+
+// Only for the type of memory and then the ordinal.
+TIFFIN_EXPORT int cuPointerGetAttributes(unsigned count, const int* attributes, void** answers,
+                                         std::uintptr_t address) {
+  if (count != 2 || attributes[0] != 2 || attributes[1] != 9) return 1;
+  *static_cast<unsigned*>(answers[0]) = address - device_start < device_bytes ? 2 : 0;
+  *static_cast<int*>(answers[1]) = 0;
+  return 0;
+}
 
 TIFFIN_EXPORT Outcome cuFileDriverOpen() { return {}; }
 TIFFIN_EXPORT Outcome cuFileBufRegister(const void* /*buffer*/, std::size_t /*bytes*/,

@@ -1,0 +1,138 @@
+// Arguments as Mooncake's calls take them.
+#pragma once
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "calls.h"
+#include "mooncake/ranges.h"
+
+namespace tiffin::python::drop_in {
+
+using namespace tiffin::mooncake;
+using namespace nb::literals;
+
+// From a str or bytes. It is a copy, since the caller's list may change during a call.
+struct Key {
+  std::string text;
+};
+// From a bool or any number.
+struct Flag {
+  bool on = false;
+};
+
+using KeyList = std::vector<Key>;
+using Numbers = std::vector<std::uint64_t>;
+
+inline std::vector<std::string_view> views_of(const KeyList& keys) {
+  std::vector<std::string_view> views;
+  views.reserve(keys.size());
+  for (const Key& key : keys) views.emplace_back(key.text);
+  return views;
+}
+
+template <class Byte>
+BasicRegion<Byte> region_at(std::uint64_t address, std::uint64_t size) {
+  return {std::bit_cast<Byte*>(address), size};
+}
+
+inline std::int64_t unequal_lists() {
+  return code_of(invalid("the lists differ in length; give each the same number of entries"));
+}
+
+// One MooncakeDistributedStore. The GIL guards `store`.
+struct Handle {
+  // Runs `call` on the store, without the GIL. `if_closed` is the result while there is none.
+  template <class Answer, class Call>
+  Answer run(Answer if_closed, Call call) {
+    std::shared_ptr<Store> open = store;
+    if (open) return without_gil([&]() -> Answer { return call(*std::exchange(open, nullptr)); });
+    code_of(invalid("the store is not set up; call setup first"));
+    return if_closed;
+  }
+
+  // The same, for a call with a code for each of so many keys.
+  template <class Call>
+  Codes run_batch(std::size_t count, Call call) {
+    if (count == 0) return {};
+    Codes codes = run(Codes(), call);
+    codes.resize(count, kInvalid);
+    return codes;
+  }
+
+  // The config is copied, since callers change theirs on other threads.
+  Codes put(std::span<const PutItem> items, const Config& config, Write write, Memory memory) {
+    return run_batch(items.size(), [&, copy = config](Store& open) {
+      return open.put(items, copy, write, memory);
+    });
+  }
+
+  std::shared_ptr<Store> store;
+  Sessions sessions;
+};
+
+using StoreClass = nb::class_<Handle>;
+
+// Mooncake takes `prefer_alloc_in_same_node` only in the put of several buffers for each key.
+inline bool refuses_plain_put(const Config& config) {
+  if (!config.prefer_alloc_in_same_node) return false;
+  code_of(invalid("prefer_alloc_in_same_node is only for batch_put_from_multi_buffers; unset it"));
+  return true;
+}
+
+inline std::int64_t first_failure(const Codes& codes) {
+  const auto failed = std::ranges::find_if(codes, [](std::int64_t code) { return code < 0; });
+  return failed != codes.end() ? *failed : 0;
+}
+
+void bind_types(nb::module_& module);
+void bind_keys(StoreClass& store);
+void bind_values(StoreClass& store);
+void bind_pointers(StoreClass& store);
+void bind_ranges(StoreClass& store);
+void bind_tensors(StoreClass& store);
+
+}  // namespace tiffin::python::drop_in
+
+namespace nanobind::detail {
+
+template <>
+struct type_caster<tiffin::python::drop_in::Key> {
+  NB_TYPE_CASTER(tiffin::python::drop_in::Key, const_name("str"))
+
+  bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    Py_ssize_t size = 0;
+    const char* text = nullptr;
+    if (PyUnicode_Check(source.ptr())) {
+      text = PyUnicode_AsUTF8AndSize(source.ptr(), &size);
+    } else if (PyBytes_Check(source.ptr())) {
+      text = PyBytes_AsString(source.ptr());
+      size = PyBytes_Size(source.ptr());
+    }
+    if (text == nullptr) return PyErr_Clear(), false;
+    value.text.assign(text, static_cast<std::size_t>(size));
+    return true;
+  }
+
+  static handle from_cpp(const Value& key, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    return PyUnicode_DecodeUTF8(key.text.data(), static_cast<Py_ssize_t>(key.text.size()),
+                                "surrogateescape");
+  }
+};
+
+template <>
+struct type_caster<tiffin::python::drop_in::Flag> {
+  NB_TYPE_CASTER(tiffin::python::drop_in::Flag, const_name("bool"))
+
+  bool from_python(handle source, std::uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    const int truth = PyNumber_Check(source.ptr()) != 0 ? PyObject_IsTrue(source.ptr()) : -1;
+    if (truth < 0) return PyErr_Clear(), false;
+    value.on = truth != 0;
+    return true;
+  }
+};
+
+}  // namespace nanobind::detail

@@ -1,0 +1,1 @@
+"""What stands behind `mooncake.store` and its commands. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""What a client does around the data calls, which are in C++."""

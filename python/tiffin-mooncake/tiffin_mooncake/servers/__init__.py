@@ -1,0 +1,1 @@
+"""The processes `mooncake_master` and `mooncake_client`."""

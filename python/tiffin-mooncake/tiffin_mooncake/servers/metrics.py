@@ -1,0 +1,62 @@
+"""The metrics port. The master holds no keys, so it asks the nodes."""
+
+import contextlib
+
+import tiffin
+from tiffin_mooncake.servers.roster import Roster
+from tiffin_mooncake.servers.web import Request, Response, Routes, as_json
+
+_MOST_NODES_TRIED = 3
+# Under Mooncake's names: the field of a node that each sums, and its meaning.
+_GAUGES = {
+    "master_key_count": ("objects", "Objects in the pool, each replica counted"),
+    "master_allocated_bytes": ("memory_used_bytes", "Memory in use"),
+    "master_total_capacity_bytes": ("memory_capacity_bytes", "Memory lent to the pool"),
+    "master_allocated_file_size_bytes": ("disk_used_bytes", "Disk space in use"),
+    "master_total_file_capacity_bytes": ("disk_capacity_bytes", "Disk space lent to the pool"),
+}
+
+
+class Metrics:
+    def __init__(self, roster: Roster, attach_to: str, token: bytes) -> None:
+        self._roster, self._attach_to, self._token = roster, attach_to, token
+
+    def routes(self) -> Routes:
+        return {
+            ("GET", "/get_all_segments"): self._segments,
+            ("GET", "/metrics"): self._metrics,
+            ("GET", "/health"): lambda _: as_json({"status": "ok", "service_ready": True}),
+        }
+
+    def _segments(self, _: Request) -> Response:
+        if self._attach_to:
+            names = [node.address or node.host for node in self._nodes()]
+        else:
+            names = [
+                str(each.get("label") or each.get("address")) for each in self._roster.members()
+            ]
+        lines = (name if name.isprintable() else ascii(name) for name in names)
+        return Response("".join(f"{line}\n" for line in lines).encode())
+
+    def _metrics(self, _: Request) -> Response:
+        nodes = self._nodes()
+        gauges = [("master_active_clients", "Clients that lend memory", len(nodes))]
+        for name, (field, meaning) in _GAUGES.items():
+            gauges.append((name, meaning, sum(getattr(node, field) for node in nodes)))
+        text = "".join(
+            f"# HELP {name} {meaning}\n# TYPE {name} gauge\n{name} {value}\n"
+            for name, meaning, value in gauges
+        )
+        return Response(text.encode(), content_type="text/plain; version=0.0.4")
+
+    def _nodes(self) -> list[tiffin.NodeInfo]:
+        lent = [f"tcp://{member.get('address')}" for member in self._roster.members()]
+        addresses = [self._attach_to] if self._attach_to else lent[:_MOST_NODES_TRIED]
+        for address in addresses[:-1]:
+            with contextlib.suppress(tiffin.Error):
+                return self._ask(address)
+        return self._ask(addresses[-1]) if addresses else []
+
+    def _ask(self, address: str) -> list[tiffin.NodeInfo]:
+        with tiffin.connect(address, token=self._token) as store:
+            return store.nodes()

@@ -1,0 +1,208 @@
+#include "mooncake/segments.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/errors.h"
+#include "base/random.h"
+#include "base/sizes.h"
+#include "net/endpoint.h"
+
+namespace tiffin::mooncake {
+namespace {
+
+using PoolPtr = std::shared_ptr<const Pool>;
+
+constexpr std::chrono::seconds kRosterPatience{3};
+
+// A write may have to wait for a dead node to be expelled.
+ClientOptions options_for(const Settings& settings) {
+  return {.timeout = settings.node.network.liveness + std::chrono::seconds(5),
+          .token = settings.token};
+}
+
+std::uint64_t bytes_of(const Segment* segment) { return segment->member().memory_bytes; }
+
+// Shared memory is much faster, but a host that lends little would leave the pool unused.
+bool lends_its_share(const Pool& pool) {
+  std::uint64_t near_bytes = 0;
+  std::uint64_t all_bytes = 0;
+  std::set<std::string_view> other_hosts;
+  for (const auto& segment : pool.segments) {
+    all_bytes += bytes_of(segment.get());
+    if (segment->is_near()) {
+      near_bytes += bytes_of(segment.get());
+    } else {
+      other_hosts.insert(segment->member().host);
+    }
+  }
+  return 2 * near_bytes >= all_bytes / (other_hosts.size() + 1);
+}
+
+// By their sizes, so that all fill and turn over alike.
+Segment* draw(std::span<Segment* const> segments) {
+  std::uint64_t total = 0;
+  for (const Segment* segment : segments) total += bytes_of(segment);
+  thread_local std::mt19937_64 random(random_word());
+  std::uint64_t ticket = random() % std::max<std::uint64_t>(total, 1);
+  for (Segment* segment : segments) {
+    if (ticket < bytes_of(segment)) return segment;
+    ticket -= bytes_of(segment);
+  }
+  return segments.front();
+}
+
+template <class Condition>
+void keep_if_any(std::vector<Segment*>& segments, Condition condition) {
+  if (std::ranges::any_of(segments, condition)) std::erase_if(segments, std::not_fn(condition));
+}
+
+}  // namespace
+
+Segment::Segment(roster::Member member, const Settings& settings)
+    : member_(std::move(member)), options_(options_for(settings)), space_(settings.space) {
+  if (member_.socket.empty()) return;
+  if (Result<Client> client = connect(member_.socket); client.ok()) near_ = std::move(*client);
+}
+
+Result<Client> Segment::client() {
+  if (near_) return *near_;
+  if (const std::scoped_lock lock(mutex_); far_) return *far_;
+  TIFFIN_LET(client, connect(std::string(net::kScheme) + member_.address));
+  const std::scoped_lock lock(mutex_);
+  if (!far_) far_ = client;
+  return *far_;
+}
+
+void Segment::close() {
+  const std::scoped_lock lock(mutex_);
+  if (near_) near_->close();
+  if (far_) far_->close();
+}
+
+Result<Client> Segment::connect(const std::string& address) const {
+  TIFFIN_LET(client, Client::connect(address, options_));
+  return client.in_namespace(space_);
+}
+
+std::vector<Segment*> Pool::choose(const Config& config, std::string_view holder,
+                                   std::uint64_t bytes, std::uint64_t largest) const {
+  std::vector<Segment*> fitting;
+  for (const auto& segment : segments) {
+    if (bytes_of(segment.get()) >= footprint(largest)) fitting.push_back(segment.get());
+  }
+  if (fitting.size() < 2) return fitting;
+  std::vector<Segment*> best = fitting;
+  keep_if_any(best, [&](const Segment* segment) { return segment->member().address == holder; });
+  for (const std::string& name : config.preferred())
+    keep_if_any(best, [&](const Segment* segment) { return segment->member().label == name; });
+  if (lends_its_share(*this))
+    keep_if_any(best, [](const Segment* segment) { return segment->is_near(); });
+  keep_if_any(best, [&](const Segment* segment) { return bytes_of(segment) >= bytes; });
+  std::iter_swap(fitting.begin(), std::ranges::find(fitting, draw(best)));
+  return fitting;
+}
+
+std::uint64_t Pool::largest_segment() const {
+  std::uint64_t largest = 0;
+  for (const auto& segment : segments) largest = std::max(largest, bytes_of(segment.get()));
+  return largest;
+}
+
+bool Pool::has(std::string_view name) const {
+  return std::ranges::any_of(segments,
+                             [&](const auto& segment) { return segment->member().label == name; });
+}
+
+Result<PoolPtr> Segments::current() {
+  PoolPtr pool = known();
+  if (pool && !pool->segments.empty()) [[likely]]
+    return pool;
+  return refresh();
+}
+
+Result<PoolPtr> Segments::refresh() {
+  const std::unique_lock turn(refreshing_, kRosterPatience);
+  if (!turn) return fail(Code::kUnavailable, "the master does not answer; check that it runs");
+  if (closed_) return invalid("the store is closed; call setup again");
+  Result<PoolPtr> pool = settings_.attach_to.empty() ? read_roster() : reach_attached();
+  is_cut_off_ = !pool.ok();
+  TIFFIN_TRY(pool);
+  PoolPtr before = *pool;
+  const std::scoped_lock lock(mutex_);
+  pool_.swap(before);
+  return pool;
+}
+
+void Segments::close() {
+  PoolPtr last;
+  {
+    const std::scoped_lock locks(refreshing_, mutex_);
+    closed_ = true;
+    last.swap(pool_);
+  }
+  follower_.stop();
+  if (!last) return;
+  for (const auto& segment : last->segments) segment->close();
+}
+
+Status Segments::start() {
+  TIFFIN_LET(roster, roster::make_etcd_roster(settings_.node.network.etcd, kClusterName));
+  TIFFIN_TRY(follower_.start("tiffin-segments", [this] {
+    static_cast<void>(refresh());
+    return Clock::now() + std::chrono::seconds(1);
+  }));
+  roster_ = std::move(roster);
+  return {};
+}
+
+Result<PoolPtr> Segments::read_roster() {
+  if (!roster_) TIFFIN_TRY(start());
+  const PoolPtr before = known();
+  TIFFIN_LET(revision, roster_->revision(kRosterPatience));
+  if (before && revision == revision_) return before;
+  TIFFIN_LET(snapshot, roster_->read());
+  std::map<std::uint64_t, std::shared_ptr<Segment>> kept;
+  if (before) {
+    for (const auto& segment : before->segments) kept[segment->member().incarnation] = segment;
+  }
+  auto pool = std::make_shared<Pool>();
+  for (const roster::Member& member : snapshot.members) {
+    const std::shared_ptr<Segment>& same = kept[member.incarnation];
+    pool->segments.push_back(same ? same : std::make_shared<Segment>(member, settings_));
+  }
+  // So that the clients with no node near them do not all ask the same one.
+  std::ranges::shuffle(pool->segments, std::mt19937_64(random_word()));
+  pool->node_count = pool->segments.size();
+  pool->near_count =
+      pool->node_count - std::ranges::partition(pool->segments, &Segment::is_near).size();
+  revision_ = snapshot.revision;
+  return PoolPtr(std::move(pool));
+}
+
+Result<PoolPtr> Segments::reach_attached() {
+  const PoolPtr before = known();
+  const std::string& address = settings_.attach_to;
+  const bool is_far = address.starts_with(net::kScheme);
+  TIFFIN_LET(client, before ? before->segments[0]->client()
+                            : Client::connect(address, options_for(settings_)));
+  TIFFIN_LET(stats, client.stats());
+  const auto number = [&](const char* name) {
+    const auto found = stats.find(name);
+    return found != stats.end() ? std::get<std::uint64_t>(found->second) : 1;
+  };
+  const roster::Member member{.address = is_far ? address.substr(net::kScheme.size()) : "",
+                              .socket = is_far ? "" : address,
+                              .memory_bytes = number("memory_capacity_bytes")};
+  auto segment = before ? before->segments[0] : std::make_shared<Segment>(member, settings_);
+  const std::size_t near_count = segment->is_near() ? 1 : 0;
+  return std::make_shared<const Pool>(Pool{{segment}, near_count, number("cluster_nodes")});
+}
+
+PoolPtr Segments::known() const {
+  const std::scoped_lock lock(mutex_);
+  return pool_;
+}
+
+}  // namespace tiffin::mooncake
