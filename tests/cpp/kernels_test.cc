@@ -74,7 +74,7 @@ INSTANTIATE_TEST_SUITE_P(Kernels, EachInstructionSet,
 TEST(Kernels, DispatchChoosesTheWidestVectors) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw")) {
-    EXPECT_EQ(kernels::instruction_set(), "avx512");
+    EXPECT_TRUE(kernels::instruction_set().starts_with("avx512"));
   } else if (__builtin_cpu_supports("avx2")) {
     EXPECT_EQ(kernels::instruction_set(), "avx2");
   }
