@@ -20,6 +20,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# With CMAKE_UNITY_BUILD each folder is one unit, so no two of its files may share a private name.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -35,7 +37,8 @@ include(cmake/dependencies.cmake)
 
 add_library(tiffin_warnings INTERFACE)
 target_compile_options(tiffin_warnings INTERFACE
-  -Wall -Wextra -Wconversion -Wno-missing-field-initializers $<$<BOOL:${TIFFIN_WERROR}>:-Werror>)
+  -Wall -Wextra -Wconversion -Wno-missing-field-initializers $<$<BOOL:${TIFFIN_WERROR}>:-Werror>
+  $<$<AND:$<BOOL:${CMAKE_UNITY_BUILD}>,$<CXX_COMPILER_ID:GNU>>:-Wno-subobject-linkage>)
 
 # One library for each folder of src/. Each lists the folders that it may use.
 function(tiffin_folder name)
@@ -65,6 +68,8 @@ tiffin_folder(mooncake tiffin_client tiffin_node)
 foreach(folder gpu index kernels)
   target_include_directories(tiffin_${folder} SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS})
 endforeach()
+# Highway includes its kernel's file once for each instruction set.
+set_target_properties(tiffin_kernels PROPERTIES UNITY_BUILD OFF)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   set_source_files_properties(src/kernels/hash_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)
 endif()

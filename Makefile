@@ -6,6 +6,7 @@ PEERS_BIN := .venv-peers/bin
 CMAKE_FLAGS ?=
 # pip then compiles as the presets do, and ccache has its objects.
 export CXX
+export CCACHE_BASEDIR = $(CURDIR)
 export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')

@@ -33,8 +33,8 @@ Task match(const Client& client, const kv::Prompt& prompt, nb::handle start, nb:
   return make_task(client, call, kCast);
 }
 
-Task lease(const Client& client, const kv::Prompt& prompt, double seconds, nb::handle start,
-           nb::handle stop) {
+Task lease_prompt(const Client& client, const kv::Prompt& prompt, double seconds, nb::handle start,
+                  nb::handle stop) {
   const auto call = [prompt, ttl = milliseconds_of(seconds, "ttl"), range = range_of(start, stop)](
                         const Client& self, const CallOptions& options) {
     return kv::lease(self, prompt, ttl, range, options);
@@ -44,16 +44,16 @@ Task lease(const Client& client, const kv::Prompt& prompt, double seconds, nb::h
   });
 }
 
-Task load(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
-          const kv::Transfer& transfer, std::uint64_t lease) {
+Task load_prompt(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
+                 const kv::Transfer& transfer, std::uint64_t lease) {
   const auto call = [=, gpu = pages.mark()](const Client& self, const CallOptions& options) {
     return kv::load(self, prompt, pages.pages, transfer, LeaseId{lease}, on_gpu(options, gpu));
   };
   return make_task(client, call, kCast);
 }
 
-Task save(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
-          const kv::Transfer& transfer, const PutOptions& put) {
+Task save_prompt(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
+                 const kv::Transfer& transfer, const PutOptions& put) {
   const auto call = [=, gpu = pages.mark()](const Client& self, const CallOptions& options) {
     return kv::save(self, prompt, pages.pages, transfer, put, on_gpu(options, gpu));
   };
@@ -66,9 +66,9 @@ void bind_kv(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<kv::Transfer>(module, "Transfer").def(nb::new_(&make_transfer), any, any, any);
   module.def("kv_match", &match, nb::arg(), nb::arg(), any, any);
-  module.def("kv_lease", &lease, nb::arg(), nb::arg(), nb::arg(), any, any);
-  module.def("kv_load", &load);
-  module.def("kv_save", &save);
+  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), any, any);
+  module.def("kv_load", &load_prompt);
+  module.def("kv_save", &save_prompt);
 }
 
 }  // namespace tiffin::python

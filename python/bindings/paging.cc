@@ -237,7 +237,7 @@ void bind_manager(nb::module_& module) {
       .def("stats", &stats);
 }
 
-std::vector<JobTracker::Page> pages_of(nb::handle pages) {
+std::vector<JobTracker::Page> tracked_pages_of(nb::handle pages) {
   const std::vector<std::uint32_t> numbers = numbers_of(pages, "pages");
   return {numbers.begin(), numbers.end()};
 }
@@ -256,7 +256,7 @@ void bind_tracker(nb::module_& module) {
               std::uint32_t ranks) {
              const auto access = writes ? JobTracker::Access::kWrite : JobTracker::Access::kRead;
              return static_cast<std::uint64_t>(
-                 value_of(self.start(owner, access, pages_of(pages), ranks)));
+                 value_of(self.start(owner, access, tracked_pages_of(pages), ranks)));
            })
       .def("finish",
            [](JobTracker& self, std::uint64_t job, std::uint32_t rank, bool ok) -> nb::object {
@@ -270,7 +270,7 @@ void bind_tracker(nb::module_& module) {
                          std::uint64_t owner) { return numbers_of_jobs(self.jobs_of(owner)); })
       .def("jobs_using",
            [](JobTracker& self, nb::handle pages) {
-             return numbers_of_jobs(self.jobs_using(pages_of(pages)));
+             return numbers_of_jobs(self.jobs_using(tracked_pages_of(pages)));
            })
       .def("__len__", &JobTracker::jobs)
       .def_prop_ro("held_pages", &JobTracker::held_pages);

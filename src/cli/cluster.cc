@@ -12,7 +12,7 @@
 namespace tiffin::cli {
 namespace {
 
-struct Flags {
+struct ClusterFlags {
   NodeFlags node;
   bool json = false;
   bool cancel = false;
@@ -45,7 +45,7 @@ void print_table(const std::vector<NodeInfo>& nodes) {
   }
 }
 
-Status show_cluster(const Flags& flags) {
+Status show_cluster(const ClusterFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
   TIFFIN_LET(nodes, client.nodes());
   if (!flags.json) return print_table(nodes), Status();
@@ -65,7 +65,7 @@ Status show_cluster(const Flags& flags) {
   return {};
 }
 
-Status drain(const Flags& flags) {
+Status drain(const ClusterFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
   if (flags.cancel) {
     TIFFIN_TRY(client.drain(false));
@@ -100,7 +100,7 @@ Status drain(const Flags& flags) {
 }  // namespace
 
 void add_cluster_commands(CLI::App& app, Status& status) {
-  auto flags = std::make_shared<Flags>();
+  auto flags = std::make_shared<ClusterFlags>();
   CLI::App& show =
       *app.add_subcommand("cluster", "List the nodes of a node's cluster, their health and fill");
   flags->node.add_to(show);

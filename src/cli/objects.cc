@@ -13,7 +13,7 @@
 namespace tiffin::cli {
 namespace {
 
-struct Flags {
+struct ObjectFlags {
   NodeFlags node;
   std::string space;
   std::string key;
@@ -40,7 +40,7 @@ Result<File> open_file(const std::string& path, const char* mode, std::FILE* sta
   return file;
 }
 
-Status show_stats(const Client& client, const Flags& flags) {
+Status show_stats(const Client& client, const ObjectFlags& flags) {
   TIFFIN_LET(stats, client.stats());
   nlohmann::json all;
   for (const auto& [name, value] : stats) {
@@ -55,7 +55,7 @@ Status show_stats(const Client& client, const Flags& flags) {
   return {};
 }
 
-Status list(const Client& named, const Flags& flags) {
+Status list(const Client& named, const ObjectFlags& flags) {
   const Client client = named.with_kind(flags.blocks ? KeyKind::kBlock : KeyKind::kNamed);
   TIFFIN_LET(objects, client.list(flags.key, flags.limit + 1));
   const bool cut = objects.size() > flags.limit;
@@ -73,7 +73,7 @@ Status list(const Client& named, const Flags& flags) {
   return {};
 }
 
-Status get(const Client& client, const Flags& flags) {
+Status get(const Client& client, const ObjectFlags& flags) {
   TIFFIN_LET(view, client.view(flags.key));
   if (!view) return fail(Code::kUnavailable, "'{}' is not in the store", printable(flags.key));
   TIFFIN_LET(file, open_file(flags.file, "wb", stdout));
@@ -85,7 +85,7 @@ Status get(const Client& client, const Flags& flags) {
   return {};
 }
 
-Status put(const Client& client, const Flags& flags) {
+Status put(const Client& client, const ObjectFlags& flags) {
   TIFFIN_LET(file, open_file(flags.file, "rb", stdin));
   TIFFIN_LET(stats, client.stats());
   const auto capacity = std::get<std::uint64_t>(stats["memory_capacity_bytes"]);
@@ -112,7 +112,7 @@ Status put(const Client& client, const Flags& flags) {
               printable(flags.key));
 }
 
-Status remove(const Client& client, const Flags& flags) {
+Status remove(const Client& client, const ObjectFlags& flags) {
   if (flags.all != flags.keys.empty()) return invalid("give either keys or --all");
   if (flags.all) {
     TIFFIN_LET(count, client.invalidate());
@@ -133,11 +133,11 @@ Status remove(const Client& client, const Flags& flags) {
   return fail(Code::kUnavailable, "{} of {} keys were not removed", failures, keys.size());
 }
 
-Status flush(const Client& client, const Flags& /*flags*/) { return client.flush(); }
+Status flush(const Client& client, const ObjectFlags& /*flags*/) { return client.flush(); }
 
-using Action = Status (*)(const Client&, const Flags&);
+using Action = Status (*)(const Client&, const ObjectFlags&);
 
-Status connect_and_run(const Flags& flags, Action action) {
+Status connect_and_run(const ObjectFlags& flags, Action action) {
   TIFFIN_LET(connected, flags.node.connect());
   TIFFIN_LET(client, connected.in_namespace(flags.space));
   return action(client, flags);
@@ -146,7 +146,7 @@ Status connect_and_run(const Flags& flags, Action action) {
 }  // namespace
 
 void add_object_commands(CLI::App& app, Status& status) {
-  auto flags = std::make_shared<Flags>();
+  auto flags = std::make_shared<ObjectFlags>();
   const auto add = [&](const char* name, const char* purpose, Action action) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, purpose);
     flags->node.add_to(command);

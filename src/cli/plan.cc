@@ -19,7 +19,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 using kv::Attention;
 
-struct Flags {
+struct PlanFlags {
   std::string path;
   std::string memory;
   std::uint64_t length = 0;
@@ -104,7 +104,7 @@ void describe_pools(const kv::Pools& pools, Json& plan) {
   plan["available_tokens"] = pools.available_tokens();
 }
 
-Result<kv::Budget> budget_of(const Flags& flags, const kv::Model& model) {
+Result<kv::Budget> budget_of(const PlanFlags& flags, const kv::Model& model) {
   kv::Budget budget = flags.budget;
   TIFFIN_LET(memory, parse_size(flags.memory));
   budget.memory_bytes = memory;
@@ -121,7 +121,7 @@ Result<kv::Budget> budget_of(const Flags& flags, const kv::Model& model) {
   return budget;
 }
 
-Result<Json> make_plan(const Flags& flags) {
+Result<Json> make_plan(const PlanFlags& flags) {
   TIFFIN_LET(text, read_config(flags.path));
   TIFFIN_LET(model, kv::Model::from_config(text));
   kv::Deployment deployment = flags.deployment;
@@ -152,7 +152,7 @@ Result<Json> make_plan(const Flags& flags) {
   return plan;
 }
 
-void print_plan(const Json& plan, const Flags& flags) {
+void print_plan(const Json& plan, const PlanFlags& flags) {
   const auto number = [](const Json& of, const char* name) {
     return of[name].get<std::uint64_t>();
   };
@@ -199,7 +199,7 @@ void print_plan(const Json& plan, const Flags& flags) {
                                     : fmt::format("an assumed {:g} TFLOPS", flags.teraflops));
 }
 
-Status plan(const Flags& flags) {
+Status plan(const PlanFlags& flags) {
   TIFFIN_LET(made, make_plan(flags));
   if (flags.json) {
     fmt::print("{}\n", made.dump(2));
@@ -212,7 +212,7 @@ Status plan(const Flags& flags) {
 }  // namespace
 
 void add_plan(CLI::App& app, Status& status) {
-  auto flags = std::make_shared<Flags>();
+  auto flags = std::make_shared<PlanFlags>();
   kv::Deployment& run = flags->deployment;
   CLI::App& command =
       *app.add_subcommand("plan", "Work out how much of a model's KV fits in memory");

@@ -15,7 +15,7 @@
 namespace tiffin::cli {
 namespace {
 
-struct Flags {
+struct ServeFlags {
   std::string socket;
   std::string memory = "1GiB";
   std::string socket_mode = "600";
@@ -40,7 +40,7 @@ Result<std::uint64_t> size_for_disk(const std::vector<std::string>& given, std::
   return parse_size(given[given.size() == 1 ? 0 : disk]);
 }
 
-Result<std::vector<DiskOptions>> parse_disks(const Flags& flags) {
+Result<std::vector<DiskOptions>> parse_disks(const ServeFlags& flags) {
   const std::size_t count = flags.disks.size();
   if (count == 0 && !(flags.disk_sizes.empty() && flags.disk_write_budgets.empty())) {
     return invalid("a disk's size or budget is given, but no --disk; give its folder");
@@ -60,7 +60,7 @@ Result<std::vector<DiskOptions>> parse_disks(const Flags& flags) {
   return disks;
 }
 
-Result<NetworkOptions> parse_network(const Flags& flags) {
+Result<NetworkOptions> parse_network(const ServeFlags& flags) {
   NetworkOptions network = flags.network;
   TIFFIN_LET(token, flags.token_file ? net::read_token_file(*flags.token_file) : std::string());
   network.token = token;
@@ -94,7 +94,7 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-Status serve(const Flags& flags) {
+Status serve(const ServeFlags& flags) {
   if (flags.socket.empty()) return invalid("--socket is empty; give a path");
   TIFFIN_LET(memory, parse_size(flags.memory));
   TIFFIN_LET(mode, parse_mode(flags.socket_mode));
@@ -128,7 +128,7 @@ Status serve(const Flags& flags) {
   return {};
 }
 
-void add_network_flags(CLI::App& command, Flags& flags) {
+void add_network_flags(CLI::App& command, ServeFlags& flags) {
   NetworkOptions& network = flags.network;
   CLI::Option_group& group = *command.add_option_group("Network");
   const auto text = [&](const char* name, auto& value, const char* type, const char* help) {
@@ -166,7 +166,7 @@ void add_network_flags(CLI::App& command, Flags& flags) {
 }  // namespace
 
 void add_serve(CLI::App& app, Status& status) {
-  auto flags = std::make_shared<Flags>();
+  auto flags = std::make_shared<ServeFlags>();
   CLI::App& command = *app.add_subcommand("serve", "Run a node until SIGTERM or SIGINT");
   command.add_option("--socket", flags->socket, "Where clients connect")
       ->type_name("PATH")

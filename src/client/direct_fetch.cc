@@ -10,7 +10,7 @@ using gpu::DirectReader;
 constexpr std::uint64_t kPageBytes = 4096;
 // Smaller values may share a page, and gain nothing.
 constexpr std::uint64_t kSmallestBytes = 16 * kKiB;
-constexpr std::size_t kWindowValues = 1024;
+constexpr std::size_t kDirectWindowValues = 1024;
 
 // Whether the pieces are whole pages but for the last, and make up the value.
 bool is_readable(const wire::Places::Item& place, std::uint64_t size, std::size_t files) {
@@ -52,7 +52,7 @@ Result<std::vector<Staged>> stage(DirectReader& reader, const Lookup& lookup,
 // Takes as many from the front of `left` as fit the buffer.
 std::span<const std::size_t> next_window(const Lookup& lookup, std::span<const std::size_t>& left) {
   std::size_t count = 0;
-  for (std::uint64_t bytes = 0; count < std::min(left.size(), kWindowValues); ++count) {
+  for (std::uint64_t bytes = 0; count < std::min(left.size(), kDirectWindowValues); ++count) {
     bytes += round_up(lookup[left[count]].size, kPageBytes);
     if (bytes > DirectReader::kBufferBytes) break;
   }

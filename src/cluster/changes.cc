@@ -9,7 +9,6 @@ namespace tiffin::cluster {
 namespace {
 
 constexpr std::chrono::seconds kLongestFreeze{10};
-constexpr std::chrono::seconds kDiskPatience{30};
 
 Result<wire::Outcomes> repin_here(const Site& site, const Repin& request) {
   const Desk::Lock lock = site.desk.lock();

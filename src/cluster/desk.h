@@ -11,6 +11,8 @@
 
 namespace tiffin::cluster {
 
+inline constexpr std::chrono::seconds kDiskPatience{30};
+
 store::PinRequest pin_request(const wire::PinSetting& setting);
 
 class Desk {

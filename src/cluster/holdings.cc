@@ -6,8 +6,6 @@
 namespace tiffin::cluster {
 namespace {
 
-constexpr std::chrono::seconds kDiskPatience{30};
-
 Entry withdrawal_of(Entry entry) {
   entry.facts.size = 0;
   return entry;

@@ -13,9 +13,8 @@ using std::chrono::milliseconds;
 // These waits are short, because the sender gives up on a receiver that is silent.
 constexpr milliseconds kTurnPatience{200};
 constexpr milliseconds kClaimPatience{700};
-constexpr milliseconds kSignOfLife{100};
+constexpr milliseconds kReportEvery{100};
 constexpr std::chrono::seconds kSenderSilence{3};
-constexpr std::chrono::seconds kDiskPatience{30};
 
 Status check(const Pull& request, std::span<const Digest> digests) {
   TIFFIN_TRY(check_namespace(request.scope.space));
@@ -148,7 +147,7 @@ class Intake {
     }
     Time reported = Clock::now();
     const auto given_up = [&] {
-      if (const Time now = Clock::now(); now - reported >= kSignOfLife) {
+      if (const Time now = Clock::now(); now - reported >= kReportEvery) {
         const Clock::duration credit = std::min(now - std::exchange(reported, now), allowance);
         allowance -= credit;
         report(credit);

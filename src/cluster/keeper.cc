@@ -14,7 +14,7 @@ using std::chrono::seconds;
 constexpr milliseconds kSoon{50};
 // An audit is cheaper once the homes have all records, and waits so long for that.
 constexpr seconds kSettlePatience{3};
-constexpr seconds kLongestRetry{16};
+constexpr seconds kLongestRepairPause{16};
 constexpr seconds kRoutineInterval{60};
 constexpr seconds kBatchPatience{5};
 
@@ -87,7 +87,7 @@ Time Keeper::audit_some() {
   if (more) return now + std::min<Clock::duration>(now - start, kSoon);
   cursor_ = 0;
   if (std::exchange(is_unfinished_, false) || asked_) {
-    retry_after_ = std::clamp<Clock::duration>(2 * retry_after_, kBrief, kLongestRetry);
+    retry_after_ = std::clamp<Clock::duration>(2 * retry_after_, kBrief, kLongestRepairPause);
     return now + retry_after_;
   }
   is_thorough_ = false;

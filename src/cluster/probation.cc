@@ -5,8 +5,6 @@
 namespace tiffin::cluster {
 namespace {
 
-constexpr std::chrono::seconds kDiskPatience{30};
-
 // One home's word is enough, since a write needs both.
 Result<std::vector<bool>> confirm(const Site& site, const View& view,
                                   const std::vector<Entry>& entries) {

@@ -5,7 +5,7 @@
 namespace tiffin::cluster {
 namespace {
 
-constexpr std::chrono::seconds kDiskPatience{60};
+constexpr std::chrono::seconds kFlushPatience{60};
 
 Result<wire::Listing> list_here(const Site& site, const ListHere& request) {
   const Desk::Lock lock = site.desk.lock();
@@ -22,7 +22,7 @@ Result<wire::Number> flush_here(const Site& site, const Report& report) {
   store::DiskTier& disk = site.desk.store().disk();
   if (!disk.exists()) return wire::Number{};
   Clock::duration allowance = allowance_for(disk.writes().backlog_bytes());
-  const Time until = Clock::now() + kDiskPatience + allowance;
+  const Time until = Clock::now() + kFlushPatience + allowance;
   Time reported = Clock::now();
   const auto give_credit = [&] {
     const Time now = Clock::now();

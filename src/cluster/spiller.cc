@@ -6,14 +6,14 @@ namespace tiffin::cluster {
 namespace {
 
 // Puts go on after each step.
-constexpr std::uint64_t kStepBytes = 16 * kMiB;
+constexpr std::uint64_t kSpillStepBytes = 16 * kMiB;
 constexpr std::size_t kStepObjects = 1024;
-constexpr std::chrono::seconds kStepPatience{3};
+constexpr std::chrono::seconds kSpillStepPatience{3};
 constexpr std::chrono::seconds kSpareRest{1};
 constexpr std::chrono::milliseconds kPinnedRest{100};
 
 bool is_enough(const Lots& lots, std::uint64_t bytes) {
-  return lots.bytes() >= std::min(bytes, kStepBytes) || lots.count() >= kStepObjects;
+  return lots.bytes() >= std::min(bytes, kSpillStepBytes) || lots.count() >= kStepObjects;
 }
 
 }  // namespace
@@ -121,7 +121,7 @@ void Spiller::spill_pinned() {
 }
 
 bool Spiller::spill(const Lots& lots, Demand& demand, bool evict) {
-  Budget budget(kStepPatience, [&](Clock::duration /*credit*/) {
+  Budget budget(kSpillStepPatience, [&](Clock::duration /*credit*/) {
     const Desk::Lock lock = site_.desk.lock();
     demand.patient_until = Clock::now() + kPatience;
   });

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::chrono::seconds kRemembered{3};
 // Well before the other end closes it, which could lose a request.
-constexpr std::chrono::seconds kIdleLife{30};
+constexpr std::chrono::seconds kSpareLinkLife{30};
 constexpr std::size_t kMaxIdleLinks = 16;
 
 // The outcome of connect, as an errno.
@@ -99,7 +99,8 @@ std::unique_ptr<Link> Links::take_idle(const std::string& address) {
     Idle last = std::move(idle.back());
     idle.pop_back();
     lock.unlock();
-    if (Clock::now() - last.since < kIdleLife && is_quiet(*last.link)) return std::move(last.link);
+    if (Clock::now() - last.since < kSpareLinkLife && is_quiet(*last.link))
+      return std::move(last.link);
   }
 }
 
@@ -113,15 +114,16 @@ void Links::note(const std::string& address, Health health, std::unique_ptr<Link
   // After a partition the others would each be found dead in turn.
   if (health != Health::kWell) closing.swap(peer.idle);
   if (to_keep && peer.idle.size() < kMaxIdleLinks) peer.idle.push_back({std::move(to_keep), now});
-  if (now - last_tidied_ < kIdleLife) return;
+  if (now - last_tidied_ < kSpareLinkLife) return;
   last_tidied_ = now;
   for (auto& [name, other] : peers_) {
     for (Idle& idle : other.idle) {
-      if (now - idle.since >= kIdleLife) closing.push_back(std::move(idle));
+      if (now - idle.since >= kSpareLinkLife) closing.push_back(std::move(idle));
     }
     std::erase_if(other.idle, [](const Idle& idle) { return !idle.link; });
   }
-  std::erase_if(peers_, [&](const auto& entry) { return now - entry.second.noted > kIdleLife; });
+  std::erase_if(peers_,
+                [&](const auto& entry) { return now - entry.second.noted > kSpareLinkLife; });
 }
 
 }  // namespace tiffin::net

@@ -7,7 +7,7 @@ namespace {
 using kv::kNoPage;
 using ::testing::ElementsAre;
 
-constexpr std::uint64_t kPageBytes = 32;
+constexpr std::uint64_t kToyPageBytes = 32;
 
 const std::vector<kv::Group>& full() {
   static const std::vector groups{toy_group(Attention::kFull)};
@@ -21,7 +21,7 @@ Tokens joined(Tokens first, const Tokens& second) {
 
 // TensorRT-LLM's worked example.
 TEST(BlockManager, ReusesWholeBlocksAndTakesOverAPartialOne) {
-  ToyEngine engine(full(), {8 * kPageBytes});
+  ToyEngine engine(full(), {8 * kToyPageBytes});
   SequenceId id = engine.add(count_from(0, 9));
   engine.catch_up(id);
   engine.grow(id, {9});
@@ -44,7 +44,7 @@ TEST(BlockManager, ReusesWholeBlocksAndTakesOverAPartialOne) {
 }
 
 TEST(BlockManager, CopiesTheStartOfAWholeBlockAndKeepsThatBlock) {
-  ToyEngine engine(full(), {8 * kPageBytes});
+  ToyEngine engine(full(), {8 * kToyPageBytes});
   engine.serve(count_from(0, 9));
   EXPECT_EQ(engine.serve(joined(count_from(0, 6), {50, 51})), 6);
   EXPECT_EQ(engine.manager.stats().copied_pages, 1);
@@ -52,7 +52,7 @@ TEST(BlockManager, CopiesTheStartOfAWholeBlockAndKeepsThatBlock) {
 }
 
 TEST(BlockManager, PartialReuseStopsAtMediaAndAtOtherContexts) {
-  ToyEngine engine(full(), {16 * kPageBytes});
+  ToyEngine engine(full(), {16 * kToyPageBytes});
   const auto with = [](const char* image) {
     return kv::Request{.context = {.media = {{image, 6, 2}}}};
   };
@@ -65,7 +65,7 @@ TEST(BlockManager, PartialReuseStopsAtMediaAndAtOtherContexts) {
 }
 
 TEST(BlockManager, AWindowsDemandStopsGrowingAndItsOldBlocksStayReusable) {
-  ToyEngine engine({toy_group(Attention::kSliding, 9)}, {8 * kPageBytes});
+  ToyEngine engine({toy_group(Attention::kSliding, 9)}, {8 * kToyPageBytes});
   const Tokens prompt = count_from(0, 20);
   EXPECT_THAT(must(engine.manager.demand({prompt, 1'000'000})), ElementsAre(3));
   const SequenceId id = engine.add(prompt);
@@ -90,7 +90,7 @@ TEST(BlockManager, RecurrentStateIsReusedWhereAStepEnded) {
 }
 
 TEST(BlockManager, RejectedDraftsAreNeverReusedAndGiveTheirPagesBack) {
-  ToyEngine engine(full(), {.memory_bytes = 8 * kPageBytes, .draft_tokens = 5});
+  ToyEngine engine(full(), {.memory_bytes = 8 * kToyPageBytes, .draft_tokens = 5});
   const SequenceId id = engine.add(count_from(0, 3));
   engine.catch_up(id);
   ASSERT_TRUE(engine.grow(id, count_from(3, 6), 1));
@@ -104,7 +104,7 @@ TEST(BlockManager, RejectedDraftsAreNeverReusedAndGiveTheirPagesBack) {
 }
 
 TEST(BlockManager, AForkSharesPagesUntilOneIsWritten) {
-  ToyEngine engine(full(), {8 * kPageBytes});
+  ToyEngine engine(full(), {8 * kToyPageBytes});
   const SequenceId parent = engine.add(count_from(0, 6));
   EXPECT_THAT(message_of(engine.manager.fork(parent)), HasSubstr("advance it before"));
   engine.catch_up(parent);
@@ -120,7 +120,8 @@ TEST(BlockManager, AForkSharesPagesUntilOneIsWritten) {
 
 TEST(BlockManager, EvictsLeavesOfTheLowestPriorityUntilThatLapses) {
   std::chrono::steady_clock::time_point now;
-  ToyEngine engine(full(), {6 * kPageBytes}, {.partial_reuse = false, .now = [&] { return now; }});
+  ToyEngine engine(full(), {6 * kToyPageBytes},
+                   {.partial_reuse = false, .now = [&] { return now; }});
   const auto cached = [&](kv::Token first) {
     const SequenceId id = engine.add(count_from(first, 9));
     const std::uint64_t reused = engine.info(id).reused_tokens;
@@ -143,7 +144,7 @@ TEST(BlockManager, EvictsLeavesOfTheLowestPriorityUntilThatLapses) {
 }
 
 TEST(BlockManager, EventsCarryTheStoresKeysAndShowAGap) {
-  ToyEngine engine(full(), {2 * kPageBytes}, {.max_events = 3});
+  ToyEngine engine(full(), {2 * kToyPageBytes}, {.max_events = 3});
   const auto keys = must(kv::Prompt::create(engine.pools.layout(), count_from(0, 8))).keys(0, 0);
   engine.serve(count_from(0, 8), {.retention = {{70}}});
   std::vector<kv::BlockEvent> events = engine.manager.take_events();
@@ -160,7 +161,7 @@ TEST(BlockManager, EventsCarryTheStoresKeysAndShowAGap) {
 
 TEST(BlockManager, EvictedBlocksComeBackFromTheStore) {
   const Rig rig;
-  ToyEngine engine(full(), {8 * kPageBytes}, {.store_timeout = 60s}, rig.client);
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
   engine.serve(count_from(0, 21));
   engine.serve(count_from(100, 21), {.retention = {{34}}});
   engine.serve(count_from(200, 32));
@@ -174,7 +175,7 @@ TEST(BlockManager, EvictedBlocksComeBackFromTheStore) {
 TEST(BlockManager, AHitJoinsOnePoolsBlocksWithAnothersInTheStore) {
   const Rig rig;
   ToyEngine engine({toy_group(Attention::kFull), toy_group(Attention::kSliding, 5)},
-                   {.memory_bytes = 40 * kPageBytes, .max_tokens = 64, .shares = {0.1, 0.9}},
+                   {.memory_bytes = 40 * kToyPageBytes, .max_tokens = 64, .shares = {0.1, 0.9}},
                    {.store_timeout = 60s}, rig.client);
   engine.serve(count_from(0, 41));
   engine.serve(count_from(100, 41));
@@ -184,7 +185,7 @@ TEST(BlockManager, AHitJoinsOnePoolsBlocksWithAnothersInTheStore) {
 
 TEST(BlockManager, ASequenceThatIsFreedWhileItLoadsLeavesNothingBehind) {
   const Rig rig;
-  ToyEngine engine(full(), {8 * kPageBytes}, {.store_timeout = 60s}, rig.client);
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
   engine.serve(count_from(0, 29));
   for (kv::Token round = 1; round < 50; ++round) {
     engine.serve(count_from(100 * round, 32));
@@ -197,7 +198,7 @@ TEST(BlockManager, ASequenceThatIsFreedWhileItLoadsLeavesNothingBehind) {
 
 TEST(BlockManager, ALoadThatFailsFallsBackToWhatThePoolHas) {
   DiskRig rig(16 * kMiB);
-  ToyEngine engine(full(), {8 * kPageBytes}, {.store_timeout = 60s}, rig.client());
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client());
   engine.serve(count_from(0, 29));
   engine.serve(count_from(100, 20));
   const auto keys = must(kv::Prompt::create(engine.pools.layout(), count_from(0, 29))).keys(0, 0);
@@ -210,7 +211,7 @@ TEST(BlockManager, ALoadThatFailsFallsBackToWhatThePoolHas) {
 
 TEST(BlockManager, AStoreThatIsGoneCostsOnlyReuse) {
   const Rig rig;
-  ToyEngine engine(full(), {8 * kPageBytes}, {.store_timeout = 60s}, rig.client);
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
   engine.serve(count_from(0, 29));
   engine.serve(count_from(100, 32));
   rig.client.close();
@@ -220,7 +221,7 @@ TEST(BlockManager, AStoreThatIsGoneCostsOnlyReuse) {
 }
 
 TEST(BlockManager, BadCallsNameTheirCauseAndChangeNothing) {
-  ToyEngine engine(full(), {4 * kPageBytes});
+  ToyEngine engine(full(), {4 * kToyPageBytes});
   kv::BlockManager& manager = engine.manager;
   const SequenceId id = engine.add(count_from(0, 9));
   const Tokens other = count_from(100, 5);

@@ -8,7 +8,6 @@ namespace tiffin::test {
 namespace {
 
 using disk::Direction;
-constexpr std::size_t kValue = 64 * kKiB;
 
 // Knows, for each key, the one value that it may have, and whether it must.
 class PowerCuts {

@@ -6,6 +6,8 @@
 
 namespace tiffin::test {
 
+inline constexpr std::size_t kValue = 64 * kKiB;
+
 // A node with drives, which can be stopped and started again with other options.
 class DiskRig {
  public:

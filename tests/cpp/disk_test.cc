@@ -6,8 +6,6 @@
 namespace tiffin::test {
 namespace {
 
-constexpr std::size_t kValue = 64 * kKiB;
-
 TEST_P(EachDiskIo, HoldsFarMoreThanMemoryAndKeepsItAcrossARestart) {
   DiskRig rig(32 * kMiB, GetParam(), 2);
   const std::vector<std::size_t> sizes{1, 100, 2048, 2049, 4096, 20'000, kValue, 300'001, kMiB};

@@ -66,7 +66,7 @@ Codes get_many(Handle& self, const KeyList& keys, const List& addresses, const L
 }
 
 template <Write How>
-void bind_writes(StoreClass& store, const std::string& verb) {
+void bind_pointer_writes(StoreClass& store, const std::string& verb) {
   const auto config = "config"_a = Config();
   store.def((verb + "_from").c_str(), &put_one<How>, "key"_a, "buffer_ptr"_a, "size"_a, config)
       .def(("batch_" + verb + "_from").c_str(), &put_many<How, Numbers>, "keys"_a, "buffer_ptrs"_a,
@@ -76,8 +76,8 @@ void bind_writes(StoreClass& store, const std::string& verb) {
 }  // namespace
 
 void bind_pointers(StoreClass& store) {
-  bind_writes<Write::kPut>(store, "put");
-  bind_writes<Write::kUpsert>(store, "upsert");
+  bind_pointer_writes<Write::kPut>(store, "put");
+  bind_pointer_writes<Write::kUpsert>(store, "upsert");
   store
       .def("batch_put_from_multi_buffers", &put_many<Write::kPut, Lists>, "keys"_a,
            "all_buffer_ptrs"_a, "all_sizes"_a, "config"_a = Config())

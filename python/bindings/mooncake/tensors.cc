@@ -66,7 +66,7 @@ Codes put_packed(Handle& self, const KeyList& keys, const std::vector<Result<Pac
 }
 
 template <Write How>
-Codes put_many(Handle& self, const KeyList& keys, const Objects& tensors) {
+Codes put_tensors(Handle& self, const KeyList& keys, const Objects& tensors) {
   if (keys.size() != tensors.size()) return Codes(keys.size(), unequal_lists());
   std::vector<Result<Packed>> packed;
   for (const nb::object& tensor : tensors) packed.push_back(pack(tensor));
@@ -74,8 +74,8 @@ Codes put_many(Handle& self, const KeyList& keys, const Objects& tensors) {
 }
 
 template <Write How>
-std::int64_t put_one(Handle& self, const Key& key, const nb::object& tensor) {
-  return put_many<How>(self, {key}, {tensor})[0];
+std::int64_t put_tensor(Handle& self, const Key& key, const nb::object& tensor) {
+  return put_tensors<How>(self, {key}, {tensor})[0];
 }
 
 std::int64_t publish(Handle& self, const Key& key, const nb::object& tensor, const Config& config) {
@@ -88,7 +88,7 @@ Key shard_key(const Key& key, int rank) { return {fmt::format("{}_tp_{}", key.te
 
 std::int64_t put_shards(Handle& self, const Key& key, const nb::object& tensor, int /*rank*/,
                         int ranks, int dimension) {
-  if (ranks <= 1) return put_one<Write::kPut>(self, key, tensor);
+  if (ranks <= 1) return put_tensor<Write::kPut>(self, key, tensor);
   const Result<Packed> whole = pack(tensor);
   if (!whole.ok()) return code_of(whole.error());
   const std::span<const std::int64_t> shape = whole->header.shape();
@@ -125,7 +125,7 @@ nb::object empty_like(const TensorHeader& header) {
                                "dtype"_a = dtype_of(header), "device"_a = "cpu");
 }
 
-Objects get_many(Handle& self, const KeyList& keys) {
+Objects get_tensors(Handle& self, const KeyList& keys) {
   const auto views = self.run(std::vector<std::optional<View>>(),
                               [&](Store& store) { return store.views(views_of(keys)); });
   Objects tensors(keys.size(), nb::none());
@@ -177,25 +177,25 @@ std::int64_t put_from(Handle& self, const Key& key, std::uint64_t address, std::
 }
 
 nb::object get_shard(Handle& self, const Key& key, int rank, int ranks, int /*dimension*/) {
-  return get_many(self, {ranks <= 1 ? key : shard_key(key, rank)})[0];
+  return get_tensors(self, {ranks <= 1 ? key : shard_key(key, rank)})[0];
 }
 
 }  // namespace
 
 void bind_tensors(StoreClass& store) {
   const auto tensor = "tensor"_a.none();
-  store.def("put_tensor", &put_one<Write::kPut>, "key"_a, tensor)
-      .def("upsert_tensor", &put_one<Write::kUpsert>, "key"_a, tensor)
+  store.def("put_tensor", &put_tensor<Write::kPut>, "key"_a, tensor)
+      .def("upsert_tensor", &put_tensor<Write::kUpsert>, "key"_a, tensor)
       .def("pub_tensor", &publish, "key"_a, tensor, "config"_a = Config())
-      .def("batch_put_tensor", &put_many<Write::kPut>, "keys"_a, "tensors_list"_a)
-      .def("batch_upsert_tensor", &put_many<Write::kUpsert>, "keys"_a, "tensors_list"_a)
+      .def("batch_put_tensor", &put_tensors<Write::kPut>, "keys"_a, "tensors_list"_a)
+      .def("batch_upsert_tensor", &put_tensors<Write::kUpsert>, "keys"_a, "tensors_list"_a)
       .def("put_tensor_from", &put_from, "key"_a, "buffer_ptr"_a, "size"_a)
       .def("put_tensor_with_tp", &put_shards, "key"_a, tensor, "tp_rank"_a = 0, "tp_size"_a = 1,
            "split_dim"_a = 0)
       .def(
-          "get_tensor", [](Handle& self, const Key& key) { return get_many(self, {key})[0]; },
+          "get_tensor", [](Handle& self, const Key& key) { return get_tensors(self, {key})[0]; },
           "key"_a)
-      .def("batch_get_tensor", &get_many, "keys"_a)
+      .def("batch_get_tensor", &get_tensors, "keys"_a)
       .def("get_tensor_into", &get_into, "key"_a, "buffer_ptr"_a, "size"_a)
       .def("get_tensor_with_tp", &get_shard, "key"_a, "tp_rank"_a = 0, "tp_size"_a = 1,
            "split_dim"_a = 0);

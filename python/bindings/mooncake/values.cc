@@ -109,7 +109,7 @@ std::vector<std::optional<Staged>> get_buffers(Handle& self, const KeyList& keys
 }
 
 template <Write How>
-void bind_writes(StoreClass& store, const std::string& verb) {
+void bind_value_writes(StoreClass& store, const std::string& verb) {
   const auto config = "config"_a = Config();
   store.def(verb.c_str(), &put<How>, "key"_a, "value"_a, config)
       .def((verb + "_parts").c_str(), &put_parts<How>, "key"_a, "parts"_a, config)
@@ -119,8 +119,8 @@ void bind_writes(StoreClass& store, const std::string& verb) {
 }  // namespace
 
 void bind_values(StoreClass& store) {
-  bind_writes<Write::kPut>(store, "put");
-  bind_writes<Write::kUpsert>(store, "upsert");
+  bind_value_writes<Write::kPut>(store, "put");
+  bind_value_writes<Write::kUpsert>(store, "upsert");
   store.def("get", [](Handle& self, const Key& key) { return get_batch(self, {key})[0]; })
       .def("get_batch", &get_batch)
       .def("get_buffer", [](Handle& self, const Key& key) { return get_buffers(self, {key})[0]; })
