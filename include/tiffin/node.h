@@ -43,6 +43,7 @@ struct EtcdOptions {
   std::string ca_file;
   std::string cert_file;
   std::string key_file;
+  std::string name = "etcd";  // What errors call it.
 };
 
 // docs/cluster.md explains these.

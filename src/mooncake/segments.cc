@@ -7,6 +7,7 @@
 #include "base/errors.h"
 #include "base/random.h"
 #include "base/sizes.h"
+#include "mooncake/log.h"
 #include "net/endpoint.h"
 
 namespace tiffin::mooncake {
@@ -51,6 +52,20 @@ Segment* draw(std::span<Segment* const> segments) {
     ticket -= bytes_of(segment);
   }
   return segments.front();
+}
+
+void warn_of_loopback(const Pool& pool) {
+  const auto is_out_of_reach = [&](const auto& segment) {
+    const roster::Member& member = segment->member();
+    return (member.address.starts_with("127.") || member.address.starts_with("[::1]")) &&
+           std::ranges::any_of(pool.segments, [&](const auto& other) {
+             return other->member().host != member.host;
+           });
+  };
+  if (!std::ranges::any_of(pool.segments, is_out_of_reach)) return;
+  log_once(
+      "a segment listens on a loopback address, which the pool's other hosts cannot reach; give "
+      "its client that host's address as local_hostname");
 }
 
 template <class Condition>
@@ -159,7 +174,7 @@ Status Segments::start() {
 
 Result<PoolPtr> Segments::read_roster() {
   if (!roster_) TIFFIN_TRY(start());
-  const PoolPtr before = known();
+  PoolPtr before = known();
   TIFFIN_LET(revision, roster_->revision(kRosterPatience));
   if (before && revision == revision_) return before;
   TIFFIN_LET(snapshot, roster_->read());
@@ -172,6 +187,7 @@ Result<PoolPtr> Segments::read_roster() {
     const std::shared_ptr<Segment>& same = kept[member.incarnation];
     pool->segments.push_back(same ? same : std::make_shared<Segment>(member, settings_));
   }
+  warn_of_loopback(*pool);
   // So that the clients with no node near them do not all ask the same one.
   std::ranges::shuffle(pool->segments, std::mt19937_64(random_word()));
   pool->node_count = pool->segments.size();

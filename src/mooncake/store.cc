@@ -9,6 +9,7 @@ namespace tiffin::mooncake {
 
 Result<std::shared_ptr<Store>> Store::open(Settings settings) {
   settings.node.network.cluster = kClusterName;
+  settings.node.network.etcd.name = "the master";
   auto store = std::make_shared<Store>(std::move(settings));
   TIFFIN_LET(staging, Staging::create(store->settings_.local_buffer_bytes));
   store->staging_ = std::move(staging);

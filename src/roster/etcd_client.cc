@@ -105,8 +105,8 @@ Result<std::string> EtcdClient::post_to(void* handle, const std::string& url, st
   const CURLcode code = ::curl_easy_perform(handle);
   ::curl_easy_setopt(handle, CURLOPT_ERRORBUFFER, nullptr);
   if (code != CURLE_OK) {
-    return fail(Code::kUnavailable, "cannot reach etcd at {}: {}; check that it runs, and the URL",
-                printable(url),
+    return fail(Code::kUnavailable, "cannot reach {} at {}: {}; check that it runs, and the URL",
+                options_.name, printable(url),
                 printable(reason[0] != 0 ? reason.data() : ::curl_easy_strerror(code)));
   }
   long status = 0;

@@ -115,7 +115,7 @@ def test_a_killed_lender_loses_only_what_had_one_copy(master):
         assert eventually(lambda: master.get("/get_all_segments") == f"{store.get_hostname()}\n")
 
 
-def test_the_pool_outlives_its_master(master):
+def test_the_pool_outlives_its_master(master, capfd):
     with lender(master.address), client(master.address) as first, client(master.address, 0) as last:
         assert first.put("before", b"1") == 0
         master.kill()
@@ -128,6 +128,13 @@ def test_the_pool_outlives_its_master(master):
         with client(master.address) as newcomer:
             assert last.health_check() == 0
             assert newcomer.get_batch(["before", "meanwhile"]) == [b"1", b"2"]
+    assert f"cannot reach the master at http://{master.address}" in capfd.readouterr().err
+
+
+def test_a_segment_that_other_hosts_cannot_reach_is_logged(master, folder, capfd):
+    flags = ("--memory", "1MiB", "--etcd", master.address, "--cluster", "mooncake")
+    with Node(folder / "socket", *flags, "--host-name", "another"), client(master.address):
+        assert "a segment listens on a loopback address" in capfd.readouterr().err
 
 
 def test_a_pool_with_no_segments_has_no_room_until_one_joins(master):

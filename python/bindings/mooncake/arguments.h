@@ -57,7 +57,7 @@ struct Handle {
   template <class Call>
   Codes run_batch(std::size_t count, Call call) {
     if (count == 0) return {};
-    Codes codes = run(Codes(), call);
+    Codes codes = run(Codes(), std::move(call));
     codes.resize(count, kInvalid);
     return codes;
   }
