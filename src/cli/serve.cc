@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
+#include "cli/http_flags.h"
 #include "net/secret.h"
 #include "tiffin/node.h"
 
@@ -29,6 +30,7 @@ struct ServeFlags {
   std::optional<std::string> token_file;
   std::string transport = "tcp";
   unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
+  HttpFlags http;
 };
 
 // A flag that is given once for all disks, or once for each.
@@ -109,19 +111,26 @@ Status serve(const ServeFlags& flags) {
   ::sigaddset(&stop_signals, SIGINT);
   ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
-  TIFFIN_LET(node, Node::start({.memory_bytes = memory,
-                                .disks = disks,
-                                .socket_path = flags.socket,
-                                .socket_mode = mode,
-                                .max_objects = flags.max_objects,
-                                .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
-                                .network = network,
-                                .log = [](std::string_view text) { print_line(stderr, text); }}));
-  print_line(stdout, fmt::format("ready on {}{}{} with {} of memory", printable(node.address()),
-                                 node.network_address().empty() ? "" : " and ",
-                                 node.network_address(), format_size(memory)));
+  const NodeOptions options{.memory_bytes = memory,
+                            .disks = disks,
+                            .socket_path = flags.socket,
+                            .socket_mode = mode,
+                            .max_objects = flags.max_objects,
+                            .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
+                            .network = network,
+                            .log = [](std::string_view text) { print_line(stderr, text); }};
+  TIFFIN_LET(http_server, flags.http.bind(network));
+  TIFFIN_LET(node, Node::start(options));
+  std::string addresses = printable(node.address());
+  if (!node.network_address().empty()) addresses += " and " + node.network_address();
+  if (http_server) {
+    TIFFIN_TRY(flags.http.start(*http_server, node, options));
+    addresses += " and " + http_server->url();
+  }
+  print_line(stdout, fmt::format("ready on {} with {} of memory", addresses, format_size(memory)));
   int received = 0;
   ::sigwait(&stop_signals, &received);
+  http_server.reset();
   // It is a cache: what could not be written is worth a line, not a failed exit.
   if (const Status flushed = node.stop(); !flushed.ok())
     print_line(stderr, flushed.error().message);
@@ -132,16 +141,13 @@ void add_network_flags(CLI::App& command, ServeFlags& flags) {
   NetworkOptions& network = flags.network;
   CLI::Option_group& group = *command.add_option_group("Network");
   const auto text = [&](const char* name, auto& value, const char* type, const char* help) {
-    return group.add_option(name, value, help)
-        ->type_name(type)
-        ->check([](const std::string& given) {
-          return given.empty() ? "it is empty; give a value, or leave it out" : "";
-        });
+    return group.add_option(name, value, help)->type_name(type)->check(refuse_empty);
   };
   text("--listen", network.listen, "HOST:PORT", "Where other nodes and remote clients connect");
   text("--advertise", network.advertise, "HOST:PORT", "What they dial (default: --listen)");
   text("--token-file", flags.token_file, "FILE", "Has the secret that callers must know");
-  group.add_flag("--insecure", network.insecure, "Listen beyond loopback with no token");
+  group.add_flag("--insecure", network.insecure,
+                 "Allow no token, or one in clear, beyond loopback");
   group.add_flag("--tls", network.tls, "Encrypt all TCP traffic, with a key from the token");
   group.add_option("--transport", flags.transport, "What carries the values")
       ->check(CLI::IsMember({"tcp", "ucx"}))
@@ -195,6 +201,7 @@ void add_serve(CLI::App& app, Status& status) {
   command.add_option("--disk-io", flags->disk_io, "auto, threads or buffered")
       ->capture_default_str();
   add_network_flags(command, *flags);
+  flags->http.add_to(command);
   command.callback([flags, &status] { status = serve(*flags); });
 }
 

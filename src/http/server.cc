@@ -1,0 +1,146 @@
+#include "http/server.h"
+
+#include <fcntl.h>
+#include <microhttpd.h>
+
+#include <fstream>
+
+#include "base/sizes.h"
+#include "http/transaction.h"
+#include "net/endpoint.h"
+
+namespace tiffin::http {
+namespace {
+
+constexpr int kMaxConnections = 128;
+constexpr std::intptr_t kMaxHeaderBytes = 64 * kKiB;
+constexpr std::size_t kMaxPemBytes = kMiB;
+constexpr std::chrono::seconds kStopGrace{1};
+
+Result<std::string> read_pem(const std::string& path) {
+  if (path.empty()) return std::string();
+  std::ifstream file(path);
+  std::string text(kMaxPemBytes, '\0');
+  if (file.read(text.data(), std::ssize(text)).gcount() == 0 || !file.eof()) {
+    return invalid("cannot read '{}'; give a PEM file of under {}", printable(path),
+                   format_size(kMaxPemBytes));
+  }
+  text.resize(static_cast<std::size_t>(file.gcount()));
+  return text;
+}
+
+Status check_exposure(const ServerOptions& options, const net::Endpoint& endpoint) {
+  if (options.token.empty()) {
+    return invalid(
+        "whoever reaches {} could read and delete all documents; give --token-file, or --insecure",
+        endpoint.text());
+  }
+  if (options.cert_file.empty()) {
+    return invalid(
+        "the token would reach {} in clear; give --http-cert and --http-key, or --insecure",
+        endpoint.text());
+  }
+  return {};
+}
+
+}  // namespace
+
+struct Server::Callbacks {
+  // Called once for the headers, once for each piece of the body, and once at its end.
+  static MHD_Result advance(void* self, MHD_Connection* connection, const char* path,
+                            const char* method, const char* /*version*/, const char* bytes,
+                            std::size_t* count, void** state) try {
+    Server& server = *static_cast<Server*>(self);
+    auto* transaction = static_cast<Transaction*>(*state);
+    bool goes_on = false;
+    if (transaction == nullptr) {
+      *state = transaction = new Transaction(connection, server.stopping_.get_token());
+      {
+        const std::lock_guard lock(server.mutex_);
+        ++server.open_requests_;
+      }
+      goes_on = transaction->begin(method, path, server.access_, server.routes_);
+    } else if (*count > 0) {
+      goes_on = transaction->receive({bytes, std::exchange(*count, 0)});
+    } else {
+      goes_on = transaction->answer();
+    }
+    return goes_on ? MHD_YES : MHD_NO;
+  } catch (const std::bad_alloc&) {
+    return MHD_NO;
+  }
+
+  static void end(void* self, MHD_Connection* /*connection*/, void** state,
+                  MHD_RequestTerminationCode /*reason*/) {
+    if (*state == nullptr) return;
+    delete static_cast<Transaction*>(std::exchange(*state, nullptr));
+    Server& server = *static_cast<Server*>(self);
+    const std::lock_guard lock(server.mutex_);
+    --server.open_requests_;
+    server.request_ended_.notify_all();
+  }
+};
+
+Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
+  if (options.cert_file.empty() != options.key_file.empty()) {
+    return invalid("give --http-cert and --http-key together");
+  }
+  TIFFIN_LET(endpoint, net::Endpoint::parse(options.listen));
+  TIFFIN_LET(addresses, net::resolve(endpoint));
+  const bool is_local = addresses[0].is_loopback();
+  if (!is_local && !options.insecure) TIFFIN_TRY(check_exposure(options, endpoint));
+  TIFFIN_LET(certificate, read_pem(options.cert_file));
+  TIFFIN_LET(key, read_pem(options.key_file));
+  TIFFIN_LET(socket, net::bind_to(addresses[0], endpoint));
+  endpoint.port = net::address_of(socket).port();
+
+  auto server = std::make_unique<Server>();
+  server->socket_ = std::move(socket);
+  server->url_ = fmt::format("{}://{}", key.empty() ? "http" : "https", endpoint.text());
+  server->access_ = {options.token, endpoint.host, is_local};
+  server->certificate_ = std::move(certificate);
+  server->key_ = std::move(key);
+  return server;
+}
+
+Status Server::start(std::vector<Route> routes) {
+  routes_ = std::move(routes);
+  if (::listen(socket_.get(), kMaxConnections) != 0) return errno_error("listen on " + url_);
+  // The library closes what it is given.
+  const int listener = ::fcntl(socket_.get(), F_DUPFD_CLOEXEC, 0);
+  if (listener < 0) return errno_error("listen on " + url_);
+  unsigned flags = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC;
+  std::vector<MHD_OptionItem> settings = {
+      {MHD_OPTION_LISTEN_SOCKET, listener},
+      {MHD_OPTION_CONNECTION_LIMIT, kMaxConnections},
+      {MHD_OPTION_CONNECTION_MEMORY_LIMIT, kMaxHeaderBytes},
+      {MHD_OPTION_CONNECTION_TIMEOUT, kIdleTimeout.count()},
+  };
+  if (!key_.empty()) {
+    flags |= MHD_USE_TLS;
+    static char versions[] = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
+    settings.push_back({MHD_OPTION_HTTPS_MEM_CERT, 0, certificate_.data()});
+    settings.push_back({MHD_OPTION_HTTPS_MEM_KEY, 0, key_.data()});
+    settings.push_back({MHD_OPTION_HTTPS_PRIORITIES, 0, versions});
+  }
+  settings.push_back({MHD_OPTION_END});
+  daemon_ = ::MHD_start_daemon(flags, 0, nullptr, nullptr, Callbacks::advance, this,
+                               MHD_OPTION_NOTIFY_COMPLETED, Callbacks::end, this, MHD_OPTION_ARRAY,
+                               settings.data(), MHD_OPTION_END);
+  if (daemon_ != nullptr) return {};
+  if (key_.empty()) return errno_error("serve " + url_);
+  return invalid("TLS cannot start; give a PEM certificate, and its own key with no password");
+}
+
+void Server::stop() {
+  if (daemon_ == nullptr) return;
+  stopping_.request_stop();
+  {
+    std::unique_lock lock(mutex_);
+    request_ended_.wait_for(lock, kStopGrace, [&] { return open_requests_ == 0; });
+  }
+  ::MHD_stop_daemon(std::exchange(daemon_, nullptr));
+  socket_ = {};
+}
+
+}  // namespace tiffin::http

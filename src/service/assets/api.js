@@ -1,0 +1,59 @@
+// The service's routes. Each call throws an Error with the node's message and `status`.
+
+let token = "";
+
+export function setToken(given) {
+  token = given;
+}
+
+async function send(path, { method = "GET", body, signal } = {}) {
+  const headers = token ? { Authorization: `Bearer ${token}` } : {};
+  if (body && !(body instanceof FormData)) {
+    headers["Content-Type"] = "application/json";
+    body = JSON.stringify(body);
+  }
+  const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
+    throw signal?.aborted ? error : new Error("The node does not answer. Is it running?");
+  });
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(error?.message ?? response.statusText), { status: response.status });
+}
+
+async function call(path, options) {
+  return (await send(path, options)).json();
+}
+
+export const health = () => call("health");
+export const addDocument = (body) => call("documents", { method: "POST", body });
+export const deleteDocument = (id) => call(`documents/${id}`, { method: "DELETE" });
+
+export async function listDocuments() {
+  const all = [];
+  for (;;) {
+    const { documents, total } = await call(`documents?offset=${all.length}`);
+    all.push(...documents);
+    if (all.length >= total || documents.length === 0) return all;
+  }
+}
+
+// Gives each piece of text to `onText`, and returns the whole answer.
+export async function infer(question, onText, signal) {
+  const body = { ...question, stream: true };
+  const response = await send("infer", { method: "POST", body, signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  for (;;) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("The answer broke off. Is the node running?");
+    const events = (unread + value).split("\n\n");
+    unread = events.pop();
+    for (const event of events) {
+      const [, name, text] = event.match(/^event: (\w+)\ndata: (.*)$/s);
+      const data = JSON.parse(text);
+      if (name === "error") throw new Error(data.error.message);
+      if (name === "done") return data;
+      onText(data.text);
+    }
+  }
+}

@@ -1,0 +1,112 @@
+"""An engine that fails on demand. Its tokens are bytes, and its answer counts up."""
+
+import contextlib
+import itertools
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import tiffin
+from tiffin._errands import Report, read_errand
+
+
+class FaultyEngine(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, port, address):
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.address = address  # Of the node. None: it runs no connector.
+        self.model = "one"
+        self.weights = "first"
+        self.key = None
+        self.roles = {"system", "user"}  # Those that its template takes.
+        self.failure = None  # The status and body of every completion.
+        self.breaks_off = False
+        self.cannot_store = None  # The reason.
+        self.completions = []
+        self.may_go_on = threading.Event()  # Clear it to hold completions after their first token.
+        self.may_go_on.set()
+        self.beats = False  # Whether it writes comments meanwhile, and so notices a hang-up.
+        self.hang_ups = 0
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stores(self):
+        errands = (body["kv_transfer_params"].get("tiffin", {}) for body in self.completions)
+        return sum(errand.get("store", False) for errand in errands)
+
+    def __exit__(self, *exception):
+        self.may_go_on.set()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send(200, {"data": [{"id": self.server.model, "max_model_len": 1000}]})
+
+    def do_POST(self):
+        engine = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if engine.key and self.headers["Authorization"] != f"Bearer {engine.key}":
+            self.send(401, {"error": "Unauthorized"})
+        elif self.path == "/tokenize":
+            self.tokenize(body)
+        elif engine.failure:
+            self.send(*engine.failure)
+        else:
+            engine.completions.append(body)
+            try:
+                self.complete(body)
+            except ConnectionError:
+                engine.hang_ups += 1
+
+    def tokenize(self, body):
+        turns = body.get("messages", ())
+        if any(turn["role"] not in self.server.roles for turn in turns):
+            self.send(400, {"error": {"message": "the template has no such role"}})
+            return
+        text = body.get("prompt") or "".join(f"({t['role']}){t['content']}(end)" for t in turns)
+        self.send(200, {"tokens": list(text.encode()), "max_model_len": 1000, "token_strs": None})
+
+    def complete(self, body):
+        self.send_response(200)
+        self.end_headers()
+        for number in range(body["max_tokens"]):
+            self.event({"choices": [{"text": f"{number} ", "finish_reason": None}]})
+            while not self.server.may_go_on.wait(0.05):
+                self.wfile.write(b": waiting\n\n" if self.server.beats else b"")
+        if self.server.breaks_off:
+            return
+        if self.server.address:
+            with contextlib.suppress(tiffin.Error), tiffin.connect(self.server.address) as store:
+                self.run_errand(store, body)
+        self.event({"choices": [{"text": "", "finish_reason": "length"}]})
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def run_errand(self, store, body):
+        engine = self.server
+        errand = read_errand(body["kv_transfer_params"], len(body["prompt"]))
+        space = f"{engine.model} {engine.weights}"
+        texts = [bytes(body["prompt"][start:stop]).decode() for start, stop in errand.documents]
+        kv = store.namespace(space)
+        if errand.store and engine.cannot_store:
+            report = Report("exact", engine.cannot_store)
+        elif errand.store:
+            kv.put(texts[0], b"kv")
+            report = Report("exact", namespace=space, keys=texts)
+        else:
+            reused = [len(text) for text in itertools.takewhile(kv.get, texts)]
+            reused += [0] * (len(texts) - len(reused))
+            report = Report(errand.mode, None, sum(reused), reused)
+        report.publish(store, errand)
+
+    def event(self, chunk):
+        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+    def send(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+    def log_message(self, *arguments):
+        pass

@@ -1,0 +1,404 @@
+"""The document service with bad input, unwelcome callers, and an engine that fails."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import os
+import ssl
+import subprocess
+import time
+
+import openapi_spec_validator
+import pytest
+
+import tiffin
+from clusters import free_port
+from faulty_engine import FaultyEngine
+from processes import PROGRAM, eventually
+from services import OPENAPI, RECORDS, Service, question
+
+
+@pytest.fixture
+def engine(folder):
+    with FaultyEngine(free_port(), str(folder / "socket")) as running:
+        yield running
+
+
+def service_of(engine, folder, *flags, **options):
+    return Service(folder, "--engine", f"127.0.0.1:{engine.server_port}/v1/", *flags, **options)
+
+
+def disk_in(folder, size="16MiB"):
+    return "--disk", folder / "disk", "--disk-size", size
+
+
+@pytest.fixture
+def service(engine, folder):
+    with service_of(engine, folder) as running:
+        yield running
+
+
+@pytest.fixture
+def background():
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        yield pool.submit
+
+
+def test_the_description_is_valid_and_served(service):
+    served = service.call("GET", "/openapi.json").expect(200)
+    openapi_spec_validator.validate(served)
+    assert served == OPENAPI
+    assert "/openapi.json" in service.call("GET", "/nowhere").refusal(404)
+    wrong = service.call("PUT", "/documents", b"x")
+    assert (wrong.status, wrong.headers["Allow"]) == (405, "POST, GET")
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "words"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", 415, "not text in UTF-8, from byte 0"),
+        (b"text\0more", 415, "is binary"),
+        ("no mark".encode("utf-16-le"), 415, "UTF-16 with a BOM"),
+        ("café".encode("latin-1"), 415, "from byte 3"),
+        ("odd".encode("utf-16") + b"x", 415, "not text in UTF-16"),
+        ("wide".encode("utf-32"), 415, "is binary"),
+        (b"", 400, "is empty"),
+        (b"\xef\xbb\xbf \r\n", 400, "is empty"),
+        (b"x" * 990, 413, "the model's length is 1000"),
+        (b"x" * ((4 << 20) + 1), 413, "the limit is 4 MiB"),
+        (b"x" * (20 << 20), 413, "larger than 10 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_and_leaves_nothing(service, content, status, words):
+    assert words in service.upload(content).refusal(status)
+    assert service.documents() == []
+
+
+def test_bad_requests_name_their_mistake(service):
+    def refusal(path, body, headers=None, status=400):
+        return service.call("POST", path, body, headers).refusal(status)
+
+    assert "not a JSON object" in refusal("/documents", b"plain words")
+    assert "not a JSON object" in refusal("/documents", b"[" * 500_000 + b"]" * 500_000)
+    assert "'text' is not" in refusal("/documents", b'{"text":%b}' % (b"[" * 10**5 + b"]" * 10**5))
+    assert "'text' is missing" in refusal("/documents", {"title": "t"})
+    assert "unknown member 'body'" in refusal("/documents", {"body": "t"})
+    assert "shorten it" in refusal("/documents", {"title": "t" * 1025, "text": "t"})
+    assert "is binary" in refusal("/documents", {"text": "\0"}, status=415)
+    assert "compressed" in refusal("/documents", b"x", {"Content-Encoding": "gzip"}, 415)
+    assert "10 MiB" in refusal("/documents", iter([b"x" * (1 << 20)] * 11), status=413)
+    form = {"Content-Type": "multipart/form-data; boundary=edge"}
+    cut_short = b'--edge\r\nContent-Disposition: form-data; name="file"\r\n\r\nthe first half'
+    assert "form is malformed" in refusal("/documents", cut_short, form)
+    for fields, words in [
+        ({"doc_ids": "one"}, "'doc_ids' is not valid"),
+        ({"doc_ids": ["id"] * 1025}, "up to 1,024"),
+        ({"task": " "}, "the task is empty"),
+        ({"mode": "quick"}, "'exact', 'repair' or 'fast'"),
+        ({"mode": "repair", "share": 1.5}, "from 0 to 1"),
+        ({"share": 0.5}, "'repair' alone"),
+        ({"use_kv_cache": "no"}, "true or false"),
+        ({"gen_params": {"max_tokens": 0}}, "a whole number from 1"),
+        ({"gen_params": {"prompt": "other"}}, "unknown member 'prompt'"),
+    ]:
+        assert words in refusal("/infer", {**question([]), **fields})
+    assert "limit of up to 1000" in service.call("GET", "/documents?limit=-1").refusal(400)
+    assert service.documents() == []
+
+
+def test_an_unknown_id(service):
+    known = service.add("known")
+    for method in ("GET", "DELETE"):
+        assert "'nothing\\x0a'" in service.call(method, "/documents/nothing%0A").refusal(404)
+    assert "'nothing'" in service.infer([known, {"id": "nothing"}], stream=True).refusal(404)
+    assert service.documents() == [known]
+
+
+def test_a_prompt_beyond_the_length_of_the_model(service, engine):
+    document = service.add("x" * 400)
+    assert "length is 1000" in service.infer([document] * 3).refusal(400)
+    assert "the answer 100," in service.infer([document] * 2, max_tokens=100).refusal(400)
+    answer = service.ask([document] * 2, max_tokens=None)
+    assert engine.completions[-1]["max_tokens"] == 1000 - answer["prompt_tokens"]
+
+
+def test_listing_by_pages(service):
+    added = [service.add(f"text {number}") for number in range(5)]
+    page = service.call("GET", "/documents?offset=1&limit=3").expect(200)
+    assert page == {"documents": added[1:4], "total": 5}
+
+
+@pytest.mark.parametrize(
+    ("roles", "prompt"),
+    [
+        ({"system", "user"}, "(system)Be brief.(end)(user)one\n\ntwo\n\nWhy?(end)"),
+        ({"user"}, "(user)Be brief.\n\none\n\ntwo\n\nWhy?(end)"),
+        (set(), "Be brief.\n\none\n\ntwo\n\nWhy?\n\nAnswer:"),
+    ],
+)
+def test_templates_that_lack_a_role(engine, folder, roles, prompt):
+    engine.roles = roles
+    with service_of(engine, folder, "--system-prompt", "Be brief.") as service:
+        service.ask([service.add("one\n", "title"), service.add("two")], task="Why?")
+    assert bytes(engine.completions[-1]["prompt"]).decode() == prompt
+
+
+def test_an_engine_that_is_down_loses_nothing(folder):
+    port = free_port()
+    with Service(folder, "--engine", f"http://127.0.0.1:{port}") as service:
+        with FaultyEngine(port, service.address):
+            document = service.add("kept")
+        assert "cannot reach the engine" in service.upload(b"refused").refusal(503)
+        assert "start it" in service.infer([document], stream=True).refusal(503)
+        assert service.call("GET", "/health").expect(503)["status"] == "engine_down"
+        assert service.documents() == [document]
+        with FaultyEngine(port, service.address):
+            assert service.ask([document], mode="fast")["reused_tokens"] == document["tokens"]
+            assert service.call("GET", "/health").expect(200)["model"]["name"] == "one"
+
+
+def test_no_engine_and_no_disk_are_told(folder):
+    with Service(folder) as service:
+        assert "--engine URL" in service.upload(b"text").refusal(503)
+        health = service.call("GET", "/health").expect(200)
+        assert (health["model"], health["durable"]) == (None, False)
+        assert service.call("POST", "/drain").expect(200) == {"durable": False}
+
+
+@pytest.mark.parametrize(
+    ("failure", "status", "words"),
+    [
+        ((400, {"error": {"message": "no such seed"}}), 400, "no such seed"),
+        ((500, b"<h1>\xff</h1>"), 502, "500: <h1>\\xff</h1>"),
+        ((503, {"error": {"message": "asleep"}}), 503, "asleep"),
+        ((200, b"data: {}\n\n"), 502, "not as vLLM's"),
+        ((200, b'data: {"error": {"message": "late", "code": 500}}\n\n'), 502, "late"),
+        ((200, b""), 502, "broke off"),
+    ],
+)
+def test_an_engine_that_fails(service, engine, failure, status, words):
+    engine.failure = failure
+    document = service.add("kept without KV")
+    assert not document["cached"]
+    assert words in document["fallback"]
+    assert words in service.infer([document], stream=True).refusal(status)
+    engine.failure = None
+    assert service.ask([document], mode="fast")["documents"][0]["refilled"]
+
+
+def test_an_answer_that_breaks_off_is_no_answer(service, engine):
+    engine.breaks_off = True
+    assert "broke off" in service.infer([]).refusal(502)
+    with service.stream([], max_tokens=2) as events:
+        assert [name for name, _ in events] == ["token", "token", "error"]
+
+
+def test_a_silent_engine_times_out(engine, folder):
+    with service_of(engine, folder, "--engine-timeout", 1) as service:
+        engine.may_go_on.clear()
+        assert "silent for 1 s" in service.infer([]).refusal(504)
+
+
+def test_an_engine_without_the_connector_is_named(service, engine):
+    document = service.add("text")
+    engine.address = None
+    answer = service.ask([document], mode="fast", max_tokens=2)
+    assert (answer["text"], answer["mode"], answer["reused_tokens"]) == ("0 1 ", "exact", 0)
+    assert "does not run Tiffin's connector" in answer["fallback"]
+
+
+def test_a_model_whose_kv_cannot_move_is_not_asked_again_and_again(service, engine):
+    engine.cannot_store = "it has no RoPE"
+    document = service.add("text")
+    assert (document["cached"], document["fallback"]) == (False, "it has no RoPE")
+    service.ask([document], mode="fast")
+    assert engine.stores() == 1
+
+
+@pytest.mark.parametrize("change", ["model", "weights"])
+def test_kv_follows_the_model(service, engine, change):
+    document = service.add("text")
+    setattr(engine, change, "other")
+    if change == "weights":  # Only a miss can tell of them.
+        assert service.ask([document], mode="fast")["reused_tokens"] == 0
+    assert service.ask([document], mode="fast")["documents"][0]["refilled"]
+    assert service.ask([document], mode="fast")["reused_tokens"] == document["tokens"]
+    service.call("DELETE", f"/documents/{document['id']}").expect(200)
+    with tiffin.connect(service.address) as store:
+        assert store.stats()["objects"] == 0
+
+
+def test_equal_texts_that_arrive_together_are_prefilled_once(service, engine, background):
+    engine.may_go_on.clear()
+    uploads = [background(service.add, "same") for _ in range(3)]
+    assert eventually(lambda: len(service.documents()) == 3)
+    drain = background(service.call, "POST", "/drain")
+    assert not concurrent.futures.wait([drain], timeout=0.3).done
+    engine.may_go_on.set()
+    drain.result().expect(200)
+    assert [document["cached"] for document in service.documents()] == [True] * 3
+    assert all(upload.result()["cached"] for upload in uploads)
+    assert engine.stores() == 1
+
+
+def test_a_document_that_is_deleted_during_its_prefill_leaves_nothing(service, engine, background):
+    engine.may_go_on.clear()
+    upload = background(service.add, "short-lived")
+    assert eventually(engine.stores)
+    service.call("DELETE", f"/documents/{service.documents()[0]['id']}").expect(200)
+    engine.may_go_on.set()
+    assert not upload.result()["cached"]
+    with tiffin.connect(service.address) as store:
+        assert store.stats()["objects"] == 0
+
+
+def test_a_hang_up_reaches_the_engine(service, engine):
+    engine.beats = True
+    engine.may_go_on.clear()
+    with service.stream([]) as events:
+        assert next(events) == ("token", {"text": "0 "})
+    assert eventually(lambda: engine.hang_ups == 1)
+    assert eventually(lambda: service.call("GET", "/health").json["running"] == 0)
+
+
+def test_requests_beyond_the_bound_are_turned_away(service, engine):
+    engine.may_go_on.clear()
+    with contextlib.ExitStack() as streams:
+        for _ in range(64):
+            streams.enter_context(service.stream([]))
+        assert "try again later" in service.infer([]).refusal(429)
+        assert service.call("GET", "/health").expect(200)["running"] == 64
+
+
+def test_sigterm_ends_a_stream_and_an_unfinished_request(service, engine):
+    engine.may_go_on.clear()
+    unfinished = service.sent("POST", "/documents", b"{", {"Content-Length": "100"})
+    with unfinished, service.stream([]) as events:
+        next(events)
+        began = time.monotonic()
+        service.stop()
+        assert time.monotonic() - began < 5
+        ((name, data),) = events
+    assert (name, data["error"]["code"]) == ("error", 503)
+
+
+def test_a_crash_during_a_prefill_keeps_the_document(engine, folder):
+    with service_of(engine, folder, *disk_in(folder)) as service:
+        engine.may_go_on.clear()
+        with service.sent("POST", "/documents", {"text": "half done"}):
+            assert eventually(engine.stores)
+            service.kill()
+        engine.may_go_on.set()
+        service.start()
+        (document,) = service.documents()
+        assert (document["cached"], document["tokens"]) == (False, None)
+        assert service.ask([document], mode="fast")["documents"][0]["refilled"]
+
+
+def test_a_start_finishes_deletions_and_skips_damage(engine, folder):
+    with service_of(engine, folder, *disk_in(folder), stderr=subprocess.PIPE) as service:
+        kept, deleted = service.add("kept"), service.add("deleted")
+        with tiffin.connect(service.address) as store:
+            records = store.namespace(RECORDS)
+            records.remove(f"document/{deleted['id']}")
+            records.put("document/junk\x1b", b'{"format": 1}\n')
+        service.stop()
+        service.process.stderr.close()
+        service.start()
+        assert service.documents() == [kept]
+        with tiffin.connect(service.address) as store:
+            assert store.namespace("one first").exists_many(["deleted\n\n"]) == [False]
+        service.stop()
+        assert "damaged record 'document/junk\\x1b'" in service.process.communicate()[1]
+
+
+def test_documents_outlast_pressure_on_memory_and_disk(engine, folder):
+    with service_of(engine, folder, *disk_in(folder, "2MiB"), memory="8MiB") as service:
+        first = service.add("before")
+        with tiffin.connect(service.address) as store:
+            for number in range(100):
+                store.put(f"filler {number}", os.urandom(200_000))
+            store.put("too large for the disk", os.urandom(3 << 20))
+        second = service.add("after")
+        service.kill()
+        service.start()
+        texts = [service.call("GET", f"/documents/{d['id']}").json["text"] for d in (first, second)]
+        assert texts == ["before", "after"]
+
+
+def test_a_document_that_cannot_be_made_durable_is_refused(engine, folder):
+    with service_of(engine, folder, *disk_in(folder), "--disk-write-budget", 1) as service:
+        assert "the store failed" in service.upload(b"text").refusal(507)
+        assert service.documents() == []
+
+
+def test_other_pages_cannot_call_a_local_node(service):
+    own = f"localhost:{service.port}"
+    assert "may not call" in service.call(
+        "POST", "/documents", {"text": "t"}, {"Origin": "http://other.example"}
+    ).refusal(403)
+    rebound = {"Host": "localhost.example", "Origin": "http://localhost.example"}
+    assert "does not answer" in service.call("GET", "/documents", None, rebound).refusal(403)
+    listed = service.call("GET", "/documents", None, {"Host": own, "Origin": f"http://{own}"})
+    assert listed.expect(200)["total"] == 0
+
+
+def test_tokens_and_the_key_of_the_engine(engine, folder):
+    for name in ("node", "http", "key"):
+        (folder / name).write_text(f"{name}-secret\r\n")
+    files = ("--token-file", folder / "node", "--engine-key-file", folder / "key")
+
+    def add(service, token):
+        return service.call("POST", "/documents", {"text": "t"}, {"Authorization": token})
+
+    engine.key = "key-secret"
+    with service_of(engine, folder, *files) as service:
+        for wrong in ("", "Bearer ", "Bearer node-secre", "Basic node-secret"):
+            assert add(service, wrong).headers["WWW-Authenticate"] == "Bearer"
+        assert service.call("GET", "/documents").status == 401
+        assert service.call("GET", "/").status == 200
+        assert add(service, "Bearer node-secret").expect(201)["cached"]
+    engine.key = "changed"
+    with service_of(engine, folder, *files, "--http-token-file", folder / "http") as service:
+        assert add(service, "Bearer node-secret").status == 401
+        assert "--engine-key-file" in add(service, "Bearer http-secret").refusal(502)
+
+
+def test_tls(folder):
+    certificate, key = folder / "certificate", folder / "key"
+    request = "req -x509 -newkey ed25519 -nodes -subj /CN=node -addext subjectAltName=IP:127.0.0.1"
+    made = ["openssl", *request.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(made, check=True, capture_output=True)
+    with Service(folder, "--http-cert", certificate, "--http-key", key) as service:
+        trust = ssl.create_default_context(cafile=certificate)
+        link = http.client.HTTPSConnection("127.0.0.1", service.port, context=trust)
+        link.request("GET", "/health")
+        assert json.load(link.getresponse())["status"] == "ok"
+        link.close()
+        with pytest.raises((ConnectionError, http.client.HTTPException)):
+            service.call("GET", "/health")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--http 0.0.0.0:0", "give --token-file, or --insecure"),
+        ("--http 0.0.0.0:0 --token-file secret", "in clear; give --http-cert"),
+        ("--http 8080", "is not HOST:PORT"),
+        ("--http 127.0.0.1:0 --http-cert secret", "together"),
+        ("--http 127.0.0.1:0 --http-cert absent --http-key secret", "cannot read 'absent'"),
+        ("--http 127.0.0.1:0 --http-cert secret --http-key secret", "TLS cannot start"),
+        ("--http 127.0.0.1:0 --engine ftp://127.0.0.1", "is not valid"),
+        ("--http 127.0.0.1:0 --engine engine.invalid --engine-key-file secret", "in clear"),
+        ("--http 127.0.0.1:0 --engine-timeout 0", "give 1 to 86400"),
+        ("--engine 127.0.0.1:1", "requires --http"),
+    ],
+)
+def test_flags_that_are_refused(folder, flags, words):
+    (folder / "secret").write_text("secret")
+    command = [PROGRAM, "serve", "--socket", "socket", "--memory", "1MiB", *flags.split()]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=30)
+    assert done.returncode == 2
+    assert words in done.stderr
