@@ -12,7 +12,10 @@ MHD_Result collect_part(void* collected, MHD_ValueKind /*kind*/, const char* nam
                         const char* bytes, std::uint64_t offset, std::size_t count) {
   auto& parts = *static_cast<std::vector<FormPart>*>(collected);
   const auto text = [](const char* given) { return given == nullptr ? "" : given; };
-  if (offset == 0) {
+  // A part's first piece is empty if the library's buffer ends just there.
+  const bool has_begun =
+      !parts.empty() && parts.back().name == text(name) && parts.back().content.empty();
+  if (offset == 0 && !has_begun) {
     if (parts.size() == kMaxFormParts) return MHD_NO;
     parts.push_back({text(name), text(file_name), text(content_type)});
   }

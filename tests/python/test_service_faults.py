@@ -108,6 +108,16 @@ def test_bad_requests_name_their_mistake(service):
     assert service.documents() == []
 
 
+def test_a_form_is_read_wherever_its_parts_are_cut(service):
+    part = '--edge\r\nContent-Disposition: form-data; name="{}"\r\n\r\n{}\r\n'
+    form = {"Content-Type": "multipart/form-data; boundary=edge"}
+    # The title crosses the end of the parser's buffer, byte by byte.
+    for size in range(65_400, 65_550):
+        body = part.format("file", "x" + " " * size) + part.format("title", "late") + "--edge--"
+        added = service.call("POST", "/documents", body.encode(), form).expect(201)
+        assert (added["title"], added["bytes"]) == ("late", size + 1)
+
+
 def test_an_unknown_id(service):
     known = service.add("known")
     for method in ("GET", "DELETE"):
@@ -312,6 +322,20 @@ def test_a_start_finishes_deletions_and_skips_damage(engine, folder):
             assert store.namespace("one first").exists_many(["deleted\n\n"]) == [False]
         service.stop()
         assert "damaged record 'document/junk\\x1b'" in service.process.communicate()[1]
+
+
+@pytest.mark.parametrize("is_expelled", [False, True])
+def test_a_member_of_a_cluster_keeps_its_documents(engine, folder, cluster, is_expelled):
+    (other,) = cluster.start(1)
+    flags = ("--etcd", cluster.etcd.url, "--listen", f"127.0.0.1:{free_port()}", "--liveness", 2)
+    with service_of(engine, folder, *disk_in(folder), *flags) as service:
+        documents = [service.add(f"text {number}") for number in range(4)]
+        service.kill()
+        if is_expelled:
+            assert eventually(lambda: len(other.nodes()) == 1)
+        service.start()
+        assert service.documents() == documents
+        assert service.ask(documents, mode="fast")["reused_tokens"] == 4 * documents[0]["tokens"]
 
 
 def test_documents_outlast_pressure_on_memory_and_disk(engine, folder):
