@@ -10,10 +10,6 @@
 namespace tiffin::python {
 namespace {
 
-std::uint32_t number_of(nb::handle owner, const char* field) {
-  return numbers_of(nb::make_tuple(owner.attr(field)), field)[0];
-}
-
 std::vector<std::uint64_t> wide_numbers_of(nb::handle owner, const char* field) {
   const std::vector<std::uint32_t> numbers = numbers_of(owner.attr(field), field);
   return {numbers.begin(), numbers.end()};
@@ -135,6 +131,10 @@ std::uint64_t count_of(nb::handle count, const char* name) {
   if (number >= 0) return static_cast<std::uint64_t>(number);
   PyErr_Clear();
   raise(invalid("{} is {}; give an int, 0 or more", name, nb::repr(count).c_str()));
+}
+
+std::uint32_t number_of(nb::handle owner, const char* field) {
+  return numbers_of(nb::make_tuple(owner.attr(field)), field)[0];
 }
 
 kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media) {

@@ -7,7 +7,8 @@
 
 namespace tiffin::python {
 
-struct PythonPages {
+template <class Pages>
+struct BorrowedPages {
   // Nothing for pages in the host's memory. Otherwise their GPU, after the work that the current
   // stream has been given.
   std::optional<Gpu> mark() const {
@@ -15,14 +16,16 @@ struct PythonPages {
   }
 
   std::shared_ptr<Borrowed> memory;
-  kv::Pages pages;
+  Pages pages;
   nb::object any_tensor;
   int gpu;
 };
+using PythonPages = BorrowedPages<kv::Pages>;
 
 // These raise for a wrong type or range.
 std::string text_of(nb::handle text, const char* name);
 std::uint64_t count_of(nb::handle count, const char* name);
+std::uint32_t number_of(nb::handle owner, const char* field);
 kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media);
 
 inline nb::bytes bytes_of(const kv::Digest& digest) {

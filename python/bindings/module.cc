@@ -94,5 +94,6 @@ NB_MODULE(_native, module) {
   bind_layouts(module);
   bind_kv(module);
   bind_plans(module);
+  bind_documents(module);
   bind_paging(module);
 }

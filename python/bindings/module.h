@@ -14,6 +14,7 @@ void bind_mooncake(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_kv(nb::module_& module);
 void bind_plans(nb::module_& module);
+void bind_documents(nb::module_& module);
 void bind_paging(nb::module_& module);
 
 }  // namespace tiffin::python

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -17,6 +18,7 @@ namespace {
 
 using gpu::Failure;
 using kernels::Copy;
+using kernels::Rotation;
 
 Failure check(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
@@ -31,6 +33,7 @@ class Stream final : public gpu::Queue {
   Stream& operator=(const Stream&) = delete;
   ~Stream() override {
     if (list_ != nullptr) cudaFreeHost(list_);
+    if (turns_ != nullptr) cudaFree(turns_);
     if (ended_ != nullptr) cudaEventDestroy(ended_);
     if (stream_ != nullptr) cudaStreamDestroy(stream_);
   }
@@ -50,17 +53,35 @@ class Stream final : public gpu::Queue {
       if (const Failure failed = finish(); failed != nullptr || refused == nullptr) return failed;
       has_batches_ = false;
     }
-    // Enough threads to fill the bus, and few enough to leave the engine its multiprocessors.
-    constexpr std::size_t kMostBlocks = 64;
-    constexpr unsigned kThreads = 256;
     for (std::size_t done = 0, part = 0; done < count; done += part) {
       part = std::min(count - done, kListBytes / sizeof(Copy));
-      std::memcpy(list_, copies + done, part * sizeof(Copy));
-      void* arguments[] = {&list_, &part};
-      const auto blocks = static_cast<unsigned>(std::min(part, kMostBlocks));
+      if (const Failure failed = launch(gather, copies + done, part)) return failed;
+    }
+    return nullptr;
+  }
+
+  // Every head of every layer reads the same turns, so those cross the bus once, ahead of them.
+  Failure rotate(const Rotation* rotations, std::size_t count) override {
+    if (turns_ == nullptr) TIFFIN_CUDA_TRY(cudaMalloc(&turns_, kListBytes));
+    for (std::size_t done = 0; done < count;) {
+      std::vector<Rotation> part;
+      std::map<std::pair<const float*, std::size_t>, std::size_t> offsets;
+      std::size_t used = 0;
+      for (; done < count && part.size() < kListBytes / sizeof(Rotation); ++done) {
+        Rotation rotation = rotations[done];
+        const std::size_t floats = rotation.rows.runs * 2 * rotation.size;
+        const auto [entry, is_new] = offsets.try_emplace({rotation.turns, floats}, used);
+        if (is_new && (used + floats) * sizeof(float) > kListBytes) break;
+        if (is_new) std::copy_n(rotation.turns, floats, static_cast<float*>(list_) + used);
+        used += is_new ? floats : 0;
+        rotation.turns = static_cast<const float*>(turns_) + entry->second;
+        part.push_back(rotation);
+      }
+      if (part.empty()) return "the turns of one rotation exceed 3 MiB";
       TIFFIN_CUDA_TRY(
-          cudaLaunchKernel(gather, dim3(blocks), dim3(kThreads), arguments, 0, stream_));
+          cudaMemcpyAsync(turns_, list_, used * sizeof(float), cudaMemcpyHostToDevice, stream_));
       if (const Failure failed = finish()) return failed;
+      if (const Failure failed = launch(cuda::rotate, part.data(), part.size())) return failed;
     }
     return nullptr;
   }
@@ -82,6 +103,18 @@ class Stream final : public gpu::Queue {
 
  private:
   static constexpr std::size_t kListBytes = std::size_t{3} << 20U;  // 65,536 copies.
+
+  template <class Item>
+  Failure launch(void (*kernel)(const Item*, std::size_t), const Item* items, std::size_t count) {
+    // Enough threads to fill the bus, and few enough to leave the engine its multiprocessors.
+    constexpr std::size_t kMostBlocks = 64;
+    constexpr unsigned kThreads = 256;
+    std::memcpy(list_, items, count * sizeof(Item));
+    void* arguments[] = {&list_, &count};
+    const auto blocks = static_cast<unsigned>(count < kMostBlocks ? count : kMostBlocks);
+    TIFFIN_CUDA_TRY(cudaLaunchKernel(kernel, dim3(blocks), dim3(kThreads), arguments, 0, stream_));
+    return finish();
+  }
 
   Failure finish() {
     // Whatever fails, nothing may still be running on return.
@@ -113,6 +146,7 @@ class Stream final : public gpu::Queue {
   cudaStream_t stream_ = nullptr;
   cudaEvent_t ended_ = nullptr;
   void* list_ = nullptr;  // What a kernel is to do, in pinned memory.
+  void* turns_ = nullptr;  // As large, in the device's memory.
   bool has_batches_ = true;
 };
 

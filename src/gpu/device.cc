@@ -57,6 +57,11 @@ Status Device::run(const kernels::CopyPlan& plan, std::optional<Method> method) 
   // Below this, a copy engine spends longer on each copy's set-up than on its bytes.
   constexpr std::uint64_t kEnginesFromBytes = 64 * kKiB;
   const std::span<const kernels::Copy> copies = plan.copies();
+  if (const std::span<const kernels::Rotation> rotations = plan.rotations(); !rotations.empty()) {
+    TIFFIN_TRY(on_queue("rotate keys", [&](Queue& queue) {
+      return queue.rotate(rotations.data(), rotations.size());
+    }));
+  }
   if (copies.empty()) return {};
   if (!method) method = preferred_;
   const bool strided = std::ranges::any_of(copies, [](const auto& copy) { return copy.runs != 1; });

@@ -38,7 +38,7 @@ class Device {
   Result<Held> pin(std::span<std::byte> host);
   Result<Held> allocate(std::size_t bytes);
 
-  // In one launch, which has ended on return. Chooses the method by the plan, if none is given.
+  // It has ended on return. Chooses the method by the plan, if none is given.
   Status run(const kernels::CopyPlan& plan, std::optional<Method> method = std::nullopt);
   // What kernels::hash gives with seed 0, for values in the device's memory as Sum describes them.
   Result<std::vector<std::uint64_t>> checksums(std::span<const std::span<const std::byte>> values);

@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/copy_runs.h"
+#include "kernels/rotation.h"
 
 namespace tiffin::gpu {
 
 // Changes with any change to this file.
-inline constexpr std::uint32_t kDriverVersion = 1;
+inline constexpr std::uint32_t kDriverVersion = 2;
 // An extern "C" function of the module: Driver* (std::uint32_t version). Null for another version.
 inline constexpr const char* kDriverEntry = "tiffin_gpu_driver";
 
@@ -37,6 +37,8 @@ class Queue {
   virtual ~Queue() = default;
   // Host memory among the copies is pinned.
   virtual Failure copy(const kernels::Copy* copies, std::size_t count, Method method) = 0;
+  // Their turns may be in any memory of the host.
+  virtual Failure rotate(const kernels::Rotation* rotations, std::size_t count) = 0;
   virtual Failure accumulate(Sum* sums, std::size_t count, const std::uint8_t* secret) = 0;
 };
 

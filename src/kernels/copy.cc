@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "base/thread.h"
 #include "kernels/helpers.h"
+#include "kernels/rotate.h"
 #include "kernels/stream.h"
 
 namespace tiffin::kernels {
@@ -15,8 +16,8 @@ namespace {
 constexpr std::size_t kSliceBytes = 256 * kKiB;
 // A smaller plan fits in a core's own cache, where its reader will want it.
 constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
-// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
-constexpr std::size_t kStreamFromRunBytes = 256;
+// A rotation is at most a chunk of one head, which is some tens of kilobytes.
+constexpr std::size_t kRotationsInSlice = 32;
 // Waking a thread takes about as long as copying this much.
 constexpr std::uint64_t kBytesPerThread = kMiB;
 // About this many cores fill a socket's memory channels.
@@ -111,28 +112,48 @@ void CopyPlan::add(const Copy& copy) {
   }
 }
 
-bool CopyPlan::is_brief() const { return bytes_ < kStreamFromBytes; }
+void CopyPlan::rotate(const Rotation& rotation) {
+  rotations_.push_back(rotation);
+  rotated_bytes_ += rotation.rows.run_bytes * rotation.rows.runs;
+}
 
-void CopyPlan::run_here() const { run_slice(copies_, false); }
+bool CopyPlan::is_brief() const { return bytes() < kStreamFromBytes; }
+
+void CopyPlan::run_here() const {
+  run_slice(copies_, false);
+  for (const Rotation& rotation : rotations_) kernels::rotate(rotation, false);
+}
+
+void CopyPlan::run_numbered_slice(std::size_t slice) const {
+  // The slice after the last recorded end takes the remaining copies. The rotations follow.
+  if (slice <= slice_ends_.size()) {
+    const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
+    const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
+    run_slice(copies().subspan(begin, end - begin), true);
+    return;
+  }
+  const std::size_t begin = (slice - slice_ends_.size() - 1) * kRotationsInSlice;
+  const std::size_t end = std::min(begin + kRotationsInSlice, rotations_.size());
+  for (std::size_t at = begin; at < end; ++at) kernels::rotate(rotations_[at], true);
+}
 
 bool CopyPlan::run(unsigned threads, const std::function<bool()>& keep_going) const {
+  const std::size_t slices =
+      slice_ends_.size() + 1 + ((rotations_.size() + kRotationsInSlice - 1) / kRotationsInSlice);
   std::atomic<std::size_t> next_slice = 0;
   std::atomic<bool> stopped = false;
   const std::function<void()> work = [&] {
-    // The slice after the last recorded end takes the remainder.
-    for (std::size_t slice = next_slice++; slice <= slice_ends_.size(); slice = next_slice++) {
+    for (std::size_t slice = next_slice++; slice < slices; slice = next_slice++) {
       if (stopped || !keep_going()) {
         stopped = true;
         break;
       }
-      const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
-      const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
-      run_slice(copies().subspan(begin, end - begin), true);
+      run_numbered_slice(slice);
     }
     finish_streams();
   };
   if (threads == 0) threads = std::min(usable_cores(), kDefaultThreads);
-  const auto useful = std::clamp<std::uint64_t>(bytes_ / kBytesPerThread, 1, kMaxCopyThreads);
+  const auto useful = std::clamp<std::uint64_t>(bytes() / kBytesPerThread, 1, kMaxCopyThreads);
   run_with_helpers(std::min(threads, static_cast<unsigned>(useful)) - 1, work);
   return !stopped;
 }

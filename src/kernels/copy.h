@@ -1,4 +1,4 @@
-// Copy, gather and scatter. One plan describes all three.
+// Copy, gather, scatter and rotate. One plan describes them all.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/copy_runs.h"
+#include "kernels/rotation.h"
 #include "tiffin/types.h"
 
 namespace tiffin::kernels {
@@ -24,8 +24,11 @@ class CopyPlan {
   void copy(const Target& target, const Source& source) {
     add({target.data, source.data, source.run_bytes, source.runs, target.stride, source.stride});
   }
+  // Its turns must outlive the plan's run.
+  void rotate(const Rotation& rotation);
 
-  std::uint64_t bytes() const { return bytes_; }
+  std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }
+  std::span<const Rotation> rotations() const { return rotations_; }
   std::span<const Copy> copies() const { return copies_; }
 
   // Too small for streaming stores or threads to pay.
@@ -39,11 +42,14 @@ class CopyPlan {
 
  private:
   void add(const Copy& copy);
+  void run_numbered_slice(std::size_t slice) const;
 
   std::vector<Copy> copies_;
   std::vector<std::size_t> slice_ends_;  // A slice is the work that a thread takes at once.
   std::uint64_t bytes_ = 0;
   std::uint64_t bytes_at_last_slice_ = 0;
+  std::vector<Rotation> rotations_;
+  std::uint64_t rotated_bytes_ = 0;
 };
 
 }  // namespace tiffin::kernels

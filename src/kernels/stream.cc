@@ -126,6 +126,8 @@ void finish_streams() { hwy::FlushStream(); }
 
 std::string_view instruction_set() { return kernels()[chosen].name; }
 
+std::int64_t highway_target() { return kernels()[chosen].target; }
+
 std::vector<std::string_view> instruction_sets() {
   std::vector<std::string_view> names;
   for (const Kernel& kernel : kernels()) names.push_back(kernel.name);

@@ -8,6 +8,9 @@
 
 namespace tiffin::kernels {
 
+// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
+inline constexpr std::size_t kStreamFromRunBytes = 256;
+
 void stream(const Copy& copy);
 
 // Orders this thread's streamed stores before its later ones.
@@ -15,6 +18,8 @@ void finish_streams();
 
 // "avx512", "avx2", "neon" or "scalar", among others.
 std::string_view instruction_set();
+// The same, as Highway numbers it.
+std::int64_t highway_target();
 
 // Those that are compiled in and that this CPU runs, best first.
 std::vector<std::string_view> instruction_sets();

@@ -127,10 +127,13 @@ Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup
 
 }  // namespace
 
+Status check_writable(bool writable) {
+  if (writable) return {};
+  return invalid("a tensor is read-only or overlaps itself; load into writable tensors");
+}
+
 Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direction direction) {
-  if (direction == Direction::kLoad && !pages.writable) {
-    return invalid("a tensor is read-only or overlaps itself; load into writable tensors");
-  }
+  if (direction == Direction::kLoad) TIFFIN_TRY(check_writable(pages.writable));
   if (moves.size() > kMaxBatchKeys) {
     return invalid("{} blocks exceed the limit of {}; move them in parts", moves.size(),
                    kMaxBatchKeys);
@@ -158,9 +161,9 @@ Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direc
   return {};
 }
 
-Result<Call> begin_transfer(const Client& client, const Pages::State& pages, CallOptions options) {
-  if (!options.gpu) options.gpu = pages.gpu;
-  if (options.gpu && (!pages.gpu || options.gpu->ordinal() != pages.gpu->ordinal())) {
+Result<Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu, CallOptions options) {
+  if (!options.gpu) options.gpu = gpu;
+  if (options.gpu && (!gpu || options.gpu->ordinal() != gpu->ordinal())) {
     return invalid("the call is for GPU {}, and the pages are elsewhere", options.gpu->ordinal());
   }
   return Call::begin(client, options);
@@ -221,7 +224,7 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
                           const LoadOptions& options, const CallOptions& call) {
   TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kLoad));
   const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, begin_transfer(scoped, pages.state(), call));
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
   index::ReadCounts counts;
   TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts,
                                 options.by_layer ? &options.by_layer->state() : nullptr));
@@ -234,7 +237,7 @@ Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<co
                           const PutOptions& options, const CallOptions& call) {
   TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kSave));
   const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, begin_transfer(scoped, pages.state(), call));
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
   const OwnMoves own(pages.state(), moves);
   Lookup lookup(begun, Lookup::Mode::kPeek);
   TIFFIN_TRY(lookup.run(own.keys()));

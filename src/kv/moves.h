@@ -13,10 +13,11 @@ namespace tiffin::kv {
 
 enum class Direction : std::uint8_t { kLoad, kSave };
 
+Status check_writable(bool writable);
 Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direction direction);
 
-// `client` is for blocks. The call copies to and from wherever the pages are.
-Result<client::Call> begin_transfer(const Client& client, const Pages::State& pages,
+// The call copies to and from `gpu`, where the pages are, or else the host's memory.
+Result<client::Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu,
                                     CallOptions options);
 
 struct LayerProgress::State {

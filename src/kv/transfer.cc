@@ -134,7 +134,7 @@ Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pag
                            const Transfer& transfer, LeaseId lease, const CallOptions& call) {
   TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kLoad, &pages.state()));
   const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, begin_transfer(scoped, pages.state(), call));
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
   Census census(begun, prompt.chains(), pages.state());
   const std::uint64_t end =
       longest_hit(prompt.layout(), tables.bounds(), [&](std::size_t group, std::uint64_t block) {

@@ -1,6 +1,7 @@
 """For those who write engines: paged KV caches, their management, and their way to a store."""
 
 from tiffin.kv._cache import Cache, LeasedPrefix
+from tiffin.kv._documents import Document, DocumentPages, Rotary, TokenTensor
 from tiffin.kv._layout import Attention, Group, Layout, Media, Pages, Prompt
 from tiffin.kv._manager import BlockEvent, BlockManager, ManagerStats, Retention, Sequence
 from tiffin.kv._model import model_groups
@@ -13,6 +14,8 @@ __all__ = [
     "BlockEvent",
     "BlockManager",
     "Cache",
+    "Document",
+    "DocumentPages",
     "EndedJob",
     "Group",
     "JobTracker",
@@ -28,6 +31,8 @@ __all__ = [
     "Pools",
     "Prompt",
     "Retention",
+    "Rotary",
     "Sequence",
+    "TokenTensor",
     "model_groups",
 ]

@@ -8,6 +8,7 @@ from tiffin._holds import Lease, lease_id
 from tiffin._jobs import Job
 from tiffin._options import Pin, put_options
 from tiffin._store import Store
+from tiffin.kv._documents import Document, DocumentPages
 from tiffin.kv._layout import Pages, Prompt
 from tiffin.kv._plan import LayerProgress, Moved, Plan
 
@@ -174,6 +175,40 @@ class Cache:
         self, plan: Plan, pages: Pages, *, after: Any = None, timeout: float | None = None
     ) -> Job[Moved]:
         return self._running.submit(self._save_plan(plan, pages, after), timeout, Moved._make)
+
+    def save_document(
+        self,
+        document: Document,
+        pages: DocumentPages,
+        page_tables: Sequence[Any],
+        *,
+        after: Any = None,
+        timeout: float | None = None,
+    ) -> bool:
+        """Store it from pages that have it right behind its preamble. False: no room for all."""
+        transfer = _native.Transfer(page_tables, 0, None)
+        task = pages._native.save(self._client, document, transfer, after or pages.mark())
+        return task.run(timeout)
+
+    def load_documents(
+        self,
+        placements: Sequence[tuple[Document, int] | tuple[Document, int, int]],
+        pages: DocumentPages,
+        page_tables: Sequence[Any],
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        after: Any = None,
+        timeout: float | None = None,
+    ) -> list[bool]:
+        """Load each document at its position, turning its keys on the way.
+
+        A third member turns them to that position instead. Only tokens from `start` to `stop` are
+        written, and nothing need be aligned. False for a document that the store lacks any of.
+        """
+        transfer = _native.Transfer(page_tables, start, stop)
+        task = pages._native.load(self._client, placements, transfer, after or pages.mark())
+        return task.run(timeout)
 
     def _load_plan(
         self, plan: Plan, pages: Pages, leased: bool, by_layer: LayerProgress | None, after: Any

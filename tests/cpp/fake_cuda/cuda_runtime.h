@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstring>
 #include <functional>
 #include <utility>
 
@@ -20,6 +21,7 @@ enum {
   cudaHostAllocMapped,
   cudaHostRegisterPortable,
   cudaHostRegisterMapped,
+  cudaMemcpyHostToDevice,
   cudaMemcpySrcAccessOrderStream
 };
 struct cudaMemcpyAttributes {
@@ -56,6 +58,10 @@ cudaError_t cudaHostRegister(void* host, std::size_t bytes, int flags);
 cudaError_t cudaHostUnregister(void* host);
 inline cudaError_t cudaHostGetDevicePointer(void** device, void* host, int /*flags*/) {
   return *device = host, cudaSuccess;
+}
+inline cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes, int /*kind*/,
+                                   cudaStream_t /*stream*/) {
+  return std::memcpy(target, source, bytes), cudaSuccess;
 }
 cudaError_t cudaMemcpyBatchAsync(void* const* targets, const void* const* sources,
                                  const std::size_t* sizes, std::size_t count,

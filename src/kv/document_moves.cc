@@ -1,0 +1,227 @@
+// Copies documents between the store and an engine's pages. A chunk has each tensor in turn, and
+// within it each head's tokens.
+#include <deque>
+
+#include "client/fetch.h"
+#include "client/writes.h"
+#include "kernels/rotate.h"
+#include "kv/document_pages.h"
+#include "kv/moves.h"
+
+namespace tiffin::kv {
+namespace {
+
+using PageTables = std::span<const std::vector<PageId>>;
+
+Status check_page_tables(const DocumentPages::State& pages, PageTables tables, std::uint64_t start,
+                         std::uint64_t stop) {
+  const DocumentPages::State::Tensor* checked = nullptr;
+  for (const DocumentPages::State::Tensor& tensor : pages.tensors) {
+    const std::size_t page_count = tensor.paged.axes[0].length;
+    if (checked != nullptr && checked->table == tensor.table &&
+        checked->page_tokens() == tensor.page_tokens() && checked->paged.axes[0].length == page_count)
+      continue;
+    checked = &tensor;
+    const std::uint64_t end = (stop + tensor.page_tokens() - 1) / tensor.page_tokens();
+    if (tensor.table >= tables.size() || tables[tensor.table].size() < end) {
+      return invalid("page table {} is missing, or does not reach token {}; extend it",
+                     tensor.table, stop);
+    }
+    std::vector<bool> named(page_count);
+    for (std::uint64_t at = start / tensor.page_tokens(); at < end; ++at) {
+      const PageId page = tables[tensor.table][at];
+      if (page >= page_count || named[page]) {
+        return invalid("page table {} names page {} of {}; give each block a page of its own",
+                       tensor.table, page, page_count);
+      }
+      named[page] = true;
+    }
+  }
+  return {};
+}
+
+// One stored chunk, and the part of it that is wanted.
+struct Chunk {
+  std::size_t placement;
+  std::uint64_t origin;    // Of its first token, as computed.
+  std::uint64_t position;  // Of that token in the pages.
+  std::uint64_t turned_to;
+  std::uint64_t tokens;
+  std::uint64_t start;
+  std::uint64_t stop;
+};
+
+// Owns the turns that its plan points at.
+class ChunkLoader {
+ public:
+  ChunkLoader(const DocumentPages::State& pages, PageTables tables)
+      : pages_(pages), tables_(tables) {}
+
+  const kernels::CopyPlan& plan() const { return plan_; }
+
+  void add(const Chunk& chunk, const std::byte* stored) {
+    const std::size_t first_turns = turns_.size();
+    const bool moves = chunk.origin != chunk.turned_to;
+    for (const Rotary& rotary : pages_.rotaries) {
+      if (!moves) break;
+      turns_.push_back(kernels::turns_between(rotary.frequencies, rotary.interleaved, chunk.origin,
+                                              chunk.turned_to, chunk.tokens));
+    }
+    for (const DocumentPages::State::Tensor& tensor : pages_.tensors) {
+      const std::size_t row_bytes = tensor.row_bytes();
+      const auto add_page = [&](std::uint64_t token, const Target& rows) {
+        const std::uint64_t row = token - chunk.position;
+        const std::byte* const source = stored + (row * row_bytes);
+        if (!moves || !tensor.rotary) {
+          const Target target = joined(rows);
+          plan_.scatter({source, rows.size()}, {&target, 1});
+          return;
+        }
+        const Rotary& rotary = pages_.rotaries[*tensor.rotary];
+        plan_.rotate({{rows.data, source, row_bytes, rows.runs, rows.stride,
+                       static_cast<std::ptrdiff_t>(row_bytes)},
+                      &turns_[first_turns + *tensor.rotary][row * 2 * rotary.size],
+                      rotary.start,
+                      rotary.size,
+                      tensor.real,
+                      rotary.interleaved});
+      };
+      for (std::size_t head = 0; head < tensor.heads(); ++head) {
+        tensor.for_each_page(tables_[tensor.table], head, chunk.start, chunk.stop, add_page);
+        stored += chunk.tokens * row_bytes;
+      }
+    }
+  }
+
+  // Rows that follow one another are one run.
+  static Target joined(const Target& rows) {
+    const bool is_dense = rows.stride == static_cast<std::ptrdiff_t>(rows.run_bytes);
+    return is_dense ? Target{rows.data, rows.size()} : rows;
+  }
+
+ private:
+  const DocumentPages::State& pages_;
+  PageTables tables_;
+  kernels::CopyPlan plan_;
+  std::vector<std::vector<float>> turns_;
+};
+
+struct WantedChunks {
+  std::vector<Chunk> chunks;
+  std::vector<std::string> keys;
+};
+
+Result<WantedChunks> chunks_within(std::span<const Placement> placements,
+                                   const DocumentPages& pages, const Transfer& transfer) {
+  WantedChunks wanted;
+  std::uint64_t end = 0;
+  for (std::size_t number = 0; number < placements.size(); ++number) {
+    const Document& document = placements[number].document;
+    const std::uint64_t position = placements[number].position;
+    const std::uint64_t turned_to = placements[number].turned_to.value_or(position);
+    if (position < end || std::max(position, turned_to) > kMaxPromptTokens ||
+        document.tokens > kMaxPromptTokens - position) {
+      return invalid("a document is at token {}; give them in order, without overlap, within {}",
+                     position, kMaxPromptTokens);
+    }
+    end = position + document.tokens;
+    std::uint64_t first = 0;
+    for (std::string& key : document.keys(pages.format())) {
+      const std::uint64_t tokens = std::min(kChunkTokens, document.tokens - first);
+      const std::uint64_t start = std::max(position + first, transfer.start);
+      const std::uint64_t stop = std::min(position + first + tokens, transfer.stop.value_or(end));
+      if (start < stop) {
+        wanted.chunks.push_back(
+            {number, document.origin + first, position + first, turned_to + first, tokens, start, stop});
+        wanted.keys.push_back(std::move(key));
+      }
+      first += tokens;
+    }
+  }
+  return wanted;
+}
+
+}  // namespace
+
+Result<bool> save_document(const Client& client, const Document& document,
+                           const DocumentPages& pages, PageTables page_tables,
+                           const CallOptions& call) {
+  const Placement as_computed{document, document.origin};
+  TIFFIN_LET(wanted, chunks_within({&as_computed, 1}, pages, {}));
+  TIFFIN_TRY(check_page_tables(pages.state(), page_tables, document.origin,
+                               document.origin + document.tokens));
+  const Client scoped = client.with_kind(KeyKind::kNamed);
+  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
+  std::deque<std::vector<Source>> values;
+  std::vector<PutItem> items;
+  for (const Chunk& chunk : wanted.chunks) {
+    std::vector<Source>& value = values.emplace_back();
+    const auto add_page = [&](std::uint64_t /*token*/, const Target& rows) {
+      const Target runs = ChunkLoader::joined(rows);
+      value.push_back({runs.data, runs.run_bytes, runs.runs, runs.stride});
+    };
+    for (const DocumentPages::State::Tensor& tensor : pages.state().tensors) {
+      for (std::size_t head = 0; head < tensor.heads(); ++head)
+        tensor.for_each_page(page_tables[tensor.table], head, chunk.start, chunk.stop, add_page);
+    }
+    items.push_back({wanted.keys[items.size()], value});
+  }
+  TIFFIN_LET(results, client::put_many(begun, items, {.wait_for_room = false}));
+  for (const Result<bool>& result : results) {
+    if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
+  }
+  return std::ranges::all_of(results, [](const Result<bool>& result) { return result.ok(); });
+}
+
+Result<std::vector<bool>> load_documents(const Client& client,
+                                         std::span<const Placement> placements,
+                                         const DocumentPages& pages, const Transfer& transfer,
+                                         const CallOptions& call) {
+  const DocumentPages::State& state = pages.state();
+  TIFFIN_TRY(check_writable(state.writable));
+  TIFFIN_LET(wanted, chunks_within(placements, pages, transfer));
+  const std::vector<Chunk>& chunks = wanted.chunks;
+  std::vector<bool> loaded(placements.size(), true);
+  if (chunks.empty()) return loaded;
+  TIFFIN_TRY(check_page_tables(state, transfer.page_tables, chunks[0].start, chunks.back().stop));
+  const Client scoped = client.with_kind(KeyKind::kNamed);
+  TIFFIN_LET(begun, begin_transfer(scoped, state.gpu, call));
+  const std::vector<std::string_view> keys(wanted.keys.begin(), wanted.keys.end());
+  client::Lookup lookup(begun, client::Lookup::Mode::kHold);
+  TIFFIN_TRY(lookup.run(keys));
+
+  const auto is_whole = [&](std::size_t row) {
+    return lookup[row].size == chunks[row].tokens * state.token_bytes;
+  };
+  for (std::size_t row = 0; row < chunks.size(); ++row) {
+    if (!is_whole(row)) loaded[chunks[row].placement] = false;
+  }
+  std::vector<std::size_t> rows;
+  for (std::size_t row = 0; row < chunks.size(); ++row) {
+    if (loaded[chunks[row].placement]) rows.push_back(row);
+  }
+  index::ReadCounts counts;
+  std::vector<bool> copied(chunks.size());
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    ChunkLoader loader(state, transfer.page_tables);
+    for (const std::size_t row : ready) {
+      // Another node may have had a value of another size than it said.
+      copied[row] = is_whole(row);
+      if (copied[row]) loader.add(chunks[row], lookup.bytes(row).data());
+    }
+    counts.hit_bytes += loader.plan().bytes();
+    TIFFIN_TRY(begun.copy(loader.plan()));
+    for (const std::size_t row : ready) lookup.release(row);
+    return {};
+  };
+  TIFFIN_TRY(client::fetch(begun, lookup, std::move(rows), counts, copy));
+  for (std::size_t row = 0; row < chunks.size(); ++row) {
+    if (copied[row]) continue;
+    loaded[chunks[row].placement] = false;
+    ++counts.misses;
+  }
+  begun.connection().count(counts);
+  return loaded;
+}
+
+}  // namespace tiffin::kv

@@ -1,0 +1,134 @@
+// What a document's KV is called, and what its bytes mean.
+#include "kv/document_pages.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "base/errors.h"
+#include "kernels/strided.h"
+#include "kv/digest.h"
+
+namespace tiffin::kv {
+namespace {
+
+// Changes with any change to the keys or to the order of a chunk's bytes.
+constexpr std::string_view kDocumentFormat = "tiffin-document-1";
+
+std::string in_hex(const Digest& digest) {
+  return fmt::format("{:02x}", fmt::join(std::bit_cast<std::array<unsigned char, 16>>(digest), ""));
+}
+
+Status check_axes(const TokenTensor& given) {
+  const PagedTensor& tensor = given.tensor;
+  if (tensor.axes.size() != 4 || std::ranges::count(tensor.axes, 0U, &Axis::length) > 0) {
+    return invalid("a tensor is not [pages, heads, tokens, width]; view it so, with no empty axis");
+  }
+  if (dtype_bytes(given.dtype) != tensor.element_bytes) {
+    return invalid("a tensor has elements of {} bytes, so its dtype is not '{}'; name it as torch does",
+                   tensor.element_bytes, printable(given.dtype));
+  }
+  const auto element = static_cast<std::ptrdiff_t>(tensor.element_bytes);
+  if ((tensor.axes[3].length > 1 && tensor.axes[3].stride != element) ||
+      reinterpret_cast<std::uintptr_t>(tensor.data) % tensor.element_bytes != 0 ||
+      std::ranges::any_of(tensor.axes, [&](const Axis& axis) { return axis.stride % element != 0; })) {
+    return invalid("a tensor's last axis is not contiguous and aligned; use exact prefixes for it");
+  }
+  return {};
+}
+
+Result<kernels::Real> check_rotary(const TokenTensor& given, const Rotary& rotary) {
+  const std::size_t width = given.tensor.axes[3].length;
+  if (rotary.size == 0 || rotary.size != 2 * rotary.frequencies.size()) {
+    return invalid("the rotary size is {}, with {} frequencies; give an even size and half as many",
+                   rotary.size, rotary.frequencies.size());
+  }
+  if (std::uint64_t{rotary.start} + rotary.size > width) {
+    return invalid("a rotary part of {} from element {} does not fit a head of {}; check the model",
+                   rotary.size, rotary.start, width);
+  }
+  if (!std::ranges::all_of(rotary.frequencies, [](float each) { return std::abs(each) <= 1e6; })) {
+    return invalid("a rotary frequency is not a number within 1e6; take them from the model");
+  }
+  if (width * given.tensor.element_bytes > kernels::kMaxRotatedRowBytes) {
+    return invalid("a head of {} exceeds {} bytes; give each head its own row", width,
+                   kernels::kMaxRotatedRowBytes);
+  }
+  if (given.dtype == "float32") return kernels::Real::kFloat32;
+  if (given.dtype == "float16") return kernels::Real::kFloat16;
+  if (given.dtype == "bfloat16") return kernels::Real::kBfloat16;
+  return invalid("keys in {} cannot be rotated; keep them in float32, float16 or bfloat16",
+                 printable(given.dtype));
+}
+
+std::size_t number_among(std::vector<Rotary>& rotaries, const Rotary& rotary) {
+  const auto found = std::ranges::find_if(rotaries, [&](const Rotary& other) {
+    return other.start == rotary.start && other.interleaved == rotary.interleaved &&
+           other.frequencies == rotary.frequencies;
+  });
+  if (found != rotaries.end()) return static_cast<std::size_t>(found - rotaries.begin());
+  rotaries.push_back(rotary);
+  return rotaries.size() - 1;
+}
+
+}  // namespace
+
+Result<Document> Document::create(std::span<const Token> tokens, std::span<const Token> preamble,
+                                  std::string_view adapter, std::string_view salt) {
+  if (tokens.empty() || tokens.size() + preamble.size() > kMaxPromptTokens) {
+    return invalid("the document has {} tokens; give 1 to {}, its preamble included", tokens.size(),
+                   kMaxPromptTokens);
+  }
+  Digester digester;
+  digester.add('V', kDocumentFormat).add('A', adapter).add('S', salt);
+  return Document{digester.add('P', preamble).add('T', tokens).finish(), preamble.size(),
+                  tokens.size()};
+}
+
+std::vector<std::string> Document::keys(std::string_view format) const {
+  const std::string name = in_hex(Digester().add('F', format).add('D', digest).finish());
+  std::vector<std::string> keys;
+  for (std::uint64_t chunk = 0; chunk * kChunkTokens < tokens; ++chunk)
+    keys.push_back(fmt::format("document-kv/{}/{}", name, chunk));
+  return keys;
+}
+
+Result<DocumentPages> DocumentPages::create(std::string_view model, std::string_view part,
+                                            std::vector<TokenTensor> tensors) {
+  if (model.empty()) return invalid("the model's name is empty; it keeps models' keys apart");
+  if (tensors.empty() || tensors.size() > kMaxTokenTensors) {
+    return invalid("{} tensors were given; give 1 to {}", tensors.size(), kMaxTokenTensors);
+  }
+  auto state = std::make_shared<State>();
+  const int gpu = tensors[0].tensor.gpu;
+  Digester digester;
+  digester.add('V', kDocumentFormat).add('M', model).add('P', part);
+  for (TokenTensor& given : tensors) {
+    TIFFIN_TRY(check_axes(given));
+    if (given.tensor.gpu != gpu) {
+      return invalid("the tensors are on several devices; make DocumentPages for each rank");
+    }
+    State::Tensor tensor{given.tensor, given.table};
+    digester.add('D', given.dtype).add('H', tensor.heads()).add('W', given.tensor.axes[3].length);
+    if (const std::optional<Rotary>& rotary = given.rotary) {
+      TIFFIN_LET(real, check_rotary(given, *rotary));
+      tensor.real = real;
+      tensor.rotary = number_among(state->rotaries, *rotary);
+      digester.add(rotary->interleaved ? 'I' : 'N', rotary->start).add('F', rotary->frequencies);
+    }
+    state->token_bytes += tensor.heads() * tensor.row_bytes();
+    state->writable = state->writable && given.tensor.writable &&
+                      !kernels::may_overlap(given.tensor.axes, given.tensor.element_bytes);
+    state->tensors.push_back(std::move(tensor));
+  }
+  state->format = in_hex(digester.finish());
+  if (gpu != kHost) {
+    TIFFIN_LET(opened, Gpu::open(gpu));
+    state->gpu = opened;
+  }
+  return DocumentPages(std::move(state));
+}
+
+const std::string& DocumentPages::format() const { return state_->format; }
+
+}  // namespace tiffin::kv
