@@ -1,9 +1,9 @@
 #include "http/access.h"
 
 #include <arpa/inet.h>
-#include <strings.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "net/secret.h"
 
@@ -11,8 +11,8 @@ namespace tiffin::http {
 namespace {
 
 bool equal_but_for_case(std::string_view one, std::string_view other) {
-  return one.size() == other.size() &&
-         (one.empty() || ::strncasecmp(one.data(), other.data(), one.size()) == 0);
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(one, other, {}, lower, lower);
 }
 
 std::string_view without_port(std::string_view authority) {

@@ -1,7 +1,5 @@
 #include "http/fetch.h"
 
-#include <curl/curl.h>
-
 #include <utility>
 
 #include "base/clock.h"
@@ -54,7 +52,6 @@ Fetch::Fetch(const Upstream& upstream, std::string_view path, const std::string&
       caller_(std::move(caller)),
       transfers_(::curl_multi_init()),
       transfer_(::curl_easy_init()) {
-  static_assert(sizeof reason_ >= CURL_ERROR_SIZE);
   if (!upstream.key.empty()) {
     headers_ = ::curl_slist_append(headers_, ("Authorization: Bearer " + upstream.key).c_str());
   }

@@ -1,14 +1,14 @@
 // Calls to another server, by libcurl.
 #pragma once
 
+#include <curl/curl.h>
+
 #include <array>
 #include <chrono>
 #include <memory>
 #include <string>
 
 #include "http/caller.h"
-
-struct curl_slist;
 
 namespace tiffin::http {
 
@@ -44,10 +44,10 @@ class Fetch {
   const Upstream& upstream_;
   std::chrono::seconds patience_;
   Caller caller_;
-  void* transfers_;
-  void* transfer_;
+  CURLM* transfers_;
+  CURL* transfer_;
   curl_slist* headers_ = nullptr;
-  std::array<char, 256> reason_{};
+  std::array<char, CURL_ERROR_SIZE> reason_{};
   std::string unread_;
   std::size_t received_bytes_ = 0;
   bool has_ended_ = false;

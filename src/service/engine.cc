@@ -38,7 +38,7 @@ http::Problem refusal(std::string_view path, long status, const std::string& bod
 }
 
 template <class T>
-T member_or(const Json& object, const char* name, T otherwise) {
+T member_or(const Json& object, const char* name, const T& otherwise) {
   const auto found = object.find(name);
   return found == object.end() || found->is_null() ? otherwise : found->get<T>();
 }

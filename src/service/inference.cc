@@ -54,12 +54,13 @@ http::Outcome<http::Json> Inference::conclude() {
   for (std::size_t at = 0; at < passages_.size(); ++at) {
     const Passage& passage = passages_[at];
     const std::size_t loaded = report.document_tokens[at];
-    if (passage.is_refilled) refilled_tokens += loaded;
+    const bool is_refilled = refilled_texts_.contains(passage.document.digest);
+    if (is_refilled) refilled_tokens += loaded;
     documents.push_back({{"id", passage.document.id},
                          {"title", passage.document.title},
                          {"tokens", passage.tokens.size()},
-                         {"reused_tokens", passage.is_refilled ? 0 : loaded},
-                         {"refilled", passage.is_refilled}});
+                         {"reused_tokens", is_refilled ? 0 : loaded},
+                         {"refilled", is_refilled}});
   }
   return http::Json{
       {"text", answer_},
@@ -125,13 +126,16 @@ http::Done Inference::refill() {
   };
   if (std::ranges::none_of(passages_, needs_engine)) return {};
   for (const Passage& passage : passages_) prefills.touch(prefills.find(passage.document));
-  for (Passage& passage : passages_) {
+  for (const Passage& passage : passages_) {
     TIFFIN_TRY(caller_.check());
-    TIFFIN_LET(computed, prefills.ensure(passage.document, passage.tokens, *model_, caller_));
-    // The others would fail alike, each after a prefill of its own.
-    if (computed.failed) break;
-    passage.is_refilled = computed.document;
-    is_preamble_refilled_ |= computed.preamble;
+    const auto computed = prefills.ensure(passage.document, passage.tokens, *model_, caller_);
+    // That costs only reuse. The others would fail alike, each after a prefill of its own.
+    if (computed.ok() ? computed->failed : computed.error().status == http::kInsufficientStorage) {
+      break;
+    }
+    TIFFIN_TRY(computed);
+    if (computed->document) refilled_texts_.insert(passage.document.digest);
+    is_preamble_refilled_ |= computed->preamble;
   }
   return {};
 }

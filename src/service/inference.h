@@ -23,7 +23,6 @@ class Inference {
   struct Passage {
     Document document;
     Tokens tokens;
-    bool is_refilled = false;
   };
 
   bool moves_kv() const { return question_.uses_cache && question_.mode != "exact"; }
@@ -40,6 +39,7 @@ class Inference {
   std::shared_ptr<const Model> model_;
   std::vector<Passage> passages_;
   std::size_t prompt_tokens_ = 0;
+  std::set<std::string> refilled_texts_;  // Their digests.
   bool is_preamble_refilled_ = false;
 
   std::unique_ptr<Completion> completion_;

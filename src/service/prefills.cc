@@ -104,10 +104,13 @@ http::Outcome<Refill> Prefills::ensure(const Document& document, const Tokens& t
   const bool had_preamble = has_all(before.kv.space, before.kv.preamble_keys);
   // KV whose keys nobody learnt could not be removed with its document.
   TIFFIN_LET(after, compute(tokens, model, caller.patient()));
+  const bool has_moved = after.kv != before.kv;
+  if (after.kv.keys.empty() || (before.is_doubted && !has_moved)) {
+    after.retry_at = Clock::now() + kRetryInterval;
+  }
   TIFFIN_TRY(replace(document.digest, after, tokens));
   TIFFIN_TRY(drop_if_unused(document.digest));
   if (after.kv.keys.empty()) return Refill{.failed = true};
-  const bool has_moved = after.kv != before.kv;
   return Refill{.document = has_moved || !was_stored, .preamble = has_moved || !had_preamble};
 }
 
@@ -120,7 +123,8 @@ void Prefills::touch(const Prefill& prefill) const {
 void Prefills::doubt(const Document& document) {
   const std::lock_guard lock(mutex_);
   const auto found = known_.find(document.digest);
-  if (found != known_.end() && !found->second.kv.keys.empty()) found->second.is_doubted = true;
+  if (found != known_.end() && Clock::now() >= found->second.retry_at)
+    found->second.is_doubted = true;
 }
 
 Status Prefills::make_durable(const Document& document, const http::Caller& caller) const {
@@ -176,8 +180,7 @@ http::Outcome<Prefill> Prefills::compute(const Tokens& tokens, const Model& mode
     has_more = piece.has_value();
   }
   TIFFIN_LET(report, take_report(store_, report_name, kStoreReportPatience, caller));
-  return Prefill{model.digest, tokens.size(), std::move(report.kv), std::move(report.fallback),
-                 Clock::now() + kRetryInterval};
+  return Prefill{model.digest, tokens.size(), std::move(report.kv), std::move(report.fallback)};
 }
 
 Status Prefills::replace(const std::string& digest, const Prefill& prefill, const Tokens& tokens) {

@@ -19,7 +19,7 @@ struct Prefill {
   std::size_t tokens = 0;
   Whereabouts kv;
   std::string fallback;  // Why there is no KV.
-  Time retry_at;         // When to try again, if there is none.
+  Time retry_at;  // After a prefill that was in vain, only eviction causes another until then.
   bool is_doubted = false;
 };
 

@@ -233,7 +233,9 @@ def test_kv_follows_the_model(service, engine, change):
     setattr(engine, change, "other")
     if change == "weights":  # Only a miss can tell of them.
         assert service.ask([document], mode="fast")["reused_tokens"] == 0
-    assert service.ask([document], mode="fast")["documents"][0]["refilled"]
+    twice = service.ask([document] * 2, mode="fast")
+    assert [entry["refilled"] for entry in twice["documents"]] == [True, True]
+    assert twice["reused_tokens"] == 0
     assert service.ask([document], mode="fast")["reused_tokens"] == document["tokens"]
     service.call("DELETE", f"/documents/{document['id']}").expect(200)
     with tiffin.connect(service.address) as store:
