@@ -2,11 +2,16 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import tiffin
+from tiffin import kv
+
+pytest.register_assert_rewrite("document_rig", "stitching")
 
 SHIM = Path(__file__).parent / "cpu_shim"
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
@@ -51,9 +56,9 @@ def make_rig(llama, node):
 
     made = []
 
-    def make(*groups, settings=None, model=llama[1], **options):
+    def make(*groups, settings=None, model=llama[1], kind=Rig, **options):
         settings = {"address": node.address, **(settings or {})}
-        made.append(Rig(model, settings, list(groups) or [full()], **options))
+        made.append(kind(model, settings, list(groups) or [full()], **options))
         return made[-1]
 
     yield make
@@ -65,3 +70,26 @@ def make_rig(llama, node):
 def store(node):
     with tiffin.connect(node.address, timeout=60) as connected:
         yield connected
+
+
+@pytest.fixture
+def hold():
+    """Makes calls of a `kv.Cache` method wait until the event that it returns is set."""
+    gate = threading.Event()
+
+    def held(name, only=lambda: True):
+        real = getattr(kv.Cache, name)
+
+        def waiting(*arguments, **options):
+            assert not only() or gate.wait(60)
+            return real(*arguments, **options)
+
+        patches.append(mock.patch.object(kv.Cache, name, waiting))
+        patches[-1].start()
+        return gate
+
+    patches = []
+    yield held
+    gate.set()
+    for patch in patches:
+        patch.stop()

@@ -87,12 +87,16 @@ class Rank:
                 placed = caches.KVCacheTensor(len(raw), names, layer_stride, block_stride)
                 views = caches.create_kv_cache_views(raw, spec, counts[0], layout, placed)
                 self.tensors |= zip(names, views, strict=True)
+        self._make_model(config, cache_config)
         with mock.patch("tiffin.vllm._connector._position", return_value=position):
             self.connector = TiffinConnector(config, KVConnectorRole.WORKER, cache_config)
         self.connector.register_kv_caches(self.tensors)
         self.bytes = {
             name: tensor.view(torch.uint8).numpy() for name, tensor in self.tensors.items()
         }
+
+    def _make_model(self, config, cache_config):
+        """Only documents need one."""
 
     def after_forward(self):
         self.connector.start_load_kv(None)
@@ -108,6 +112,8 @@ class Rank:
 
 
 class Rig:
+    _make_rank = Rank
+
     def __init__(
         self,
         model,
@@ -157,7 +163,9 @@ class Rig:
             config, cache_config, StructuredOutputManager(config), block_size, hash_size
         )
         self.ranks = [
-            Rank(config, cache_config, Position(0, rank, rank % dcp), KVCacheLayout[layout])
+            self._make_rank(
+                config, cache_config, Position(0, rank, rank % dcp), KVCacheLayout[layout]
+            )
             for rank in range(tp)
         ]
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(

@@ -15,21 +15,10 @@ import transformers
 import tiffin
 from engines import DEFAULTS, engine, process_group, transfer_config
 from processes import ROOT, Node, eventually
-from tiny_models import tiny, tokens
+from stitching import ask, check_documents, greedy, prompt
+from tiny_models import tiny
 
 pytestmark = pytest.mark.timeout(900)
-
-
-def prompt(count, seed=0):
-    return tokens(count, seed)[0].tolist()
-
-
-def greedy(model, ids, new_tokens=8):
-    given = torch.tensor([ids])
-    settings = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None}
-    return model.generate(given, attention_mask=torch.ones_like(given), **settings)[
-        0, len(ids) :
-    ].tolist()
 
 
 def settled(node, objects):
@@ -63,7 +52,7 @@ def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma"])
-def test_concurrent_requests_with_preemption(node, request, model):
+def test_concurrent_requests_with_preemption(node, store, request, model):
     reference, path = request.getfixturevalue(model)
     prompts = [prompt(100, seed) for seed in range(4)]
     expected = [greedy(reference, ids, 70) for ids in prompts]
@@ -78,6 +67,10 @@ def test_concurrent_requests_with_preemption(node, request, model):
         turn = prompts[0] + expected[0] + prompt(5)
         assert tested.generate([turn]) == [(greedy(reference, turn), 160)]
         assert tested.call("counter", "vllm:tiffin_load_failures") == 0
+        if model == "gemma":
+            answer, ids, report = ask(tested, store, [], prompts[:2], [], mode="fast")
+            assert (answer, report["mode"]) == (greedy(reference, ids), "exact")
+            assert "leaves a window" in report["fallback"]
 
 
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -90,6 +83,14 @@ def test_two_ranks(node, gemma, parallel):
         assert tested.generate([ids]) == [(greedy(reference, ids), 288)]
     # On each rank, all blocks of the full layers and the last four of the sliding ones.
     assert tiffin.connect(node.address).stats()["hits"] == 2 * (18 + 4)
+
+
+@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_documents_on_two_ranks_with_a_base_for_each_layer(node, store, gemma, parallel):
+    reference, path = gemma
+    options = {"enable_prefix_caching": True, "disable_hybrid_kv_cache_manager": True, parallel: 2}
+    with engine(path, {"address": node.address}, **options) as tested:
+        check_documents(tested, store, reference)
 
 
 def test_scattered_pages_by_layer_a_damaged_disk_and_a_weight_update(folder, llama):
@@ -127,6 +128,8 @@ def test_scattered_pages_by_layer_a_damaged_disk_and_a_weight_update(folder, lla
         tested.call("rpc", "reload_weights")
         assert tested.call("reset", reset_connector=True)
         assert tested.generate([ids]) == [(greedy(updated, ids), 0)]
+        with tiffin.connect(node.address, timeout=60) as store:
+            check_documents(tested, store, updated)
 
 
 def free_port():

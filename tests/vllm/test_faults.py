@@ -12,32 +12,8 @@ from vllm.v1.request import RequestStatus
 import tiffin
 from processes import eventually
 from rig import full, sliding
-from tiffin import kv
 
 PROMPT = range(1, 134)
-
-
-@pytest.fixture
-def hold():
-    """Makes calls of a `kv.Cache` method wait until the event that it returns is set."""
-    gate = threading.Event()
-
-    def held(name, only=lambda: True):
-        real = getattr(kv.Cache, name)
-
-        def waiting(*arguments, **options):
-            assert not only() or gate.wait(60)
-            return real(*arguments, **options)
-
-        patches.append(mock.patch.object(kv.Cache, name, waiting))
-        patches[-1].start()
-        return gate
-
-    patches = []
-    yield held
-    gate.set()
-    for patch in patches:
-        patch.stop()
 
 
 def is_loading(served):

@@ -15,9 +15,11 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from tiffin.errors import InvalidArgument
 from tiffin.vllm import _geometry
+from tiffin.vllm._link import Link
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import Orders, Rank, RankCache, Reports
 from tiffin.vllm._metrics import Counts, PrometheusCounters
+from tiffin.vllm._reporter import Reporter
 from tiffin.vllm._scheduler import BlockIds, Scheduler
 from tiffin.vllm._settings import read_settings
 from tiffin.vllm._weights import model_revision
@@ -49,6 +51,8 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         # None until the workers have described their caches, or if those cannot be served.
         self._scheduler: Scheduler | None = None
         self._has_met_workers = False
+        # In the second case: why, and the means to tell the requests that ask for a report.
+        self._unserved: tuple[str, Link, Reporter] | None = None
         if role == KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._settings, _position())
         elif transfer.kv_load_failure_policy != "recompute":
@@ -80,6 +84,10 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         side = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
         if side is not None:
             side.close()
+        if self._unserved is not None:
+            _, link, reporter = self._unserved
+            reporter.close()
+            link.close()
 
     # A worker's side.
 
@@ -132,6 +140,8 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             setup = _geometry.joined(metadata, model_revision(config, self._settings))
         except InvalidArgument as error:
             log.error("Tiffin: this engine runs without the store: %s", error)
+            link = Link(self._settings)
+            self._unserved = (str(error), link, Reporter(link))
             return
         self._scheduler = Scheduler(
             config, self._kv_cache_config, self._kv_cache_manager, self._settings, setup
@@ -140,6 +150,9 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     def on_new_request(self, request: Any) -> None:
         if self._scheduler is not None:
             self._scheduler.track(request)
+        elif self._unserved is not None:
+            reason, _, reporter = self._unserved
+            reporter.decline(request, reason)
 
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler is not None and self._scheduler.may_load(request)

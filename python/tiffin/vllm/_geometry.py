@@ -46,7 +46,7 @@ class OwnCache:
             alike: dict[tuple[tuple[int, ...], str, tuple[int, int]], dict[str, torch.Tensor]] = {}
             for name, spec in group.kv_cache_specs.items():
                 pages, page_format = _as_pages(tensors[name], spec, layers.get(name), config)
-                share = _share(spec, group, config, cache_config, position)
+                share = share_of(spec, group, config, cache_config, position)
                 alike.setdefault((tuple(pages.shape[1:]), page_format, share), {})[name] = pages
             for (shape, page_format, share), members in alike.items():
                 attention, window = _attention(group)
@@ -117,7 +117,11 @@ def joined(ranks: Mapping[Rank, RankCache], revision: str) -> Setup:
                 of_rank.append(
                     share and Duty(number, shares.index(share), holders[share][0] == rank)
                 )
-    return Setup(kv.Layout("vllm", groups, revision), sources, duties)
+    formats = {rank: ranks[rank].document_format for rank in duties if ranks[rank].parts}
+    refusal = next((ranks[rank].document_refusal for rank in formats if not formats[rank]), "")
+    if not refusal and not any(cache.rotates for cache in ranks.values()):
+        refusal = "the model has no rotary embedding"
+    return Setup(kv.Layout("vllm", groups, revision), sources, duties, formats, refusal)
 
 
 def _check_engine(config: Any, cache_config: Any) -> None:
@@ -170,7 +174,7 @@ def _as_pages(tensor: torch.Tensor, spec: Any, layer: Any, config: Any) -> tuple
 _PLACEMENT_FIELDS = ("block_stride_alignment", "page_size_padded")
 
 
-def _share(
+def share_of(
     spec: Any, group: Any, config: Any, cache_config: Any, position: Position
 ) -> tuple[int, int]:
     ranks = config.parallel_config.tensor_parallel_size

@@ -41,6 +41,10 @@ class Keys:
         """False once the request's adapter has been replaced under it."""
         return self._adapter is None or not self._adapter.replaced
 
+    @property
+    def adapter_digest(self) -> str | None:
+        return None if self._adapter is None else self._adapter.digest
+
     def prompt(self, request: Any) -> kv.Prompt:
         if more := request.all_token_ids[len(self._prompt) + self._lookahead :]:
             self._prompt = self._prompt.extended(more)

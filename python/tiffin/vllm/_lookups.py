@@ -1,9 +1,10 @@
 """Finds and leases requests' prefixes on other threads, so that the scheduler never waits."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import tiffin
 from tiffin import kv
@@ -19,6 +20,8 @@ _LEASE_SECONDS = 600.0
 # An answer takes about 0.2 ms, and one that comes later costs its request a whole step.
 _GRACE_SECONDS_PER_STEP = 0.002
 
+_Answer = TypeVar("_Answer")
+
 
 @dataclass
 class Tracked:
@@ -33,6 +36,7 @@ class Tracked:
     computed: int = 0  # By this engine's steps, since it was last admitted.
     planned: int = 0  # Saves were last planned up to here.
     saved: int = 0  # The next save starts here.
+    is_stitched: bool = False  # Its KV may be approximate, and is never saved.
 
     def give_up_loading(self) -> None:
         """Trying again could fail again, without end."""
@@ -101,6 +105,17 @@ class Lookups:
             lookup.answer.cancel()
         return None if lookup is None else lookup.offer
 
+    def submit(self, lookup: Callable[..., _Answer], *arguments: Any) -> Future[_Answer]:
+        return self._askers.submit(lookup, *arguments)
+
+    def is_done(self, future: Future[Any]) -> bool:
+        """Waits for what is left of this step's grace."""
+        if self._grace > 0 and not future.done():
+            started = time.monotonic()
+            wait([future], self._grace)
+            self._grace -= time.monotonic() - started
+        return future.done()
+
     def forget_all(self) -> None:
         for request_id in list(self._lookups):
             self.take(request_id)
@@ -115,7 +130,7 @@ class Lookups:
 
     def _advance(self, tracked: Tracked, lookup: _Lookup, namespace: str) -> Hit | None:
         miss = Hit(lookup.start, lookup.start)
-        if lookup.answer is None and self._is_done(tracked.keys):
+        if lookup.answer is None and self.is_done(tracked.keys):
             if (keys := tracked.current_keys()) is None:
                 return miss
             prompt = keys.prompt(tracked.request)
@@ -128,7 +143,7 @@ class Lookups:
             lookup.answer = self._askers.submit(
                 self._lease, namespace, prompt, lookup.start, stop, least
             )
-        if lookup.answer is not None and self._is_done(lookup.answer):
+        if lookup.answer is not None and self.is_done(lookup.answer):
             answer, lookup.answer = lookup.answer, None
             if not isinstance(answer.exception(), tiffin.Error):
                 lookup.deadline = time.monotonic() + self._settings.lookup_timeout
@@ -140,13 +155,6 @@ class Lookups:
             lookup.answer = None
         self._counts.add(lookup_failures=1)
         return miss
-
-    def _is_done(self, future: Future[Any]) -> bool:
-        if self._grace > 0 and not future.done():
-            started = time.monotonic()
-            wait([future], self._grace)
-            self._grace -= time.monotonic() - started
-        return future.done()
 
     def _lease(
         self, namespace: str, prompt: kv.Prompt, start: int, stop: int, least: int

@@ -26,6 +26,9 @@ class Part:
 class RankCache(KVConnectorHandshakeMetadata):
     parts: list[Part] = field(default_factory=list)
     refusal: str = ""  # Why this rank cannot use the store.
+    document_format: str = ""
+    document_refusal: str = ""  # Why it cannot move documents.
+    rotates: bool = False  # Some layer's keys turn with their position.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,18 @@ class Setup:
     layout: kv.Layout
     sources: list[int]  # For each of its groups, vLLM's.
     duties: dict[Rank, list[Duty | None]]
+    document_formats: dict[Rank, str]  # Of ranks with the same one, the first saves.
+    document_refusal: str
+
+
+@dataclass(frozen=True)
+class DocumentMove:
+    """Documents that fill the tokens from `start` to `stop`."""
+
+    placed: list[tuple[kv.Document, int]]  # Each with its position.
+    blocks: list[list[int]]  # For each of vLLM's groups, from the prompt's first token.
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,7 @@ class Load:
     job: int | None  # None, with no plan, for a load that is to be reported as failed.
     plan: kv.Plan | None
     fails_by_block: bool
+    documents: DocumentMove | None = None  # In place of a plan.
 
 
 @dataclass
@@ -62,6 +78,7 @@ class Orders(KVConnectorMetadata):
     loads: list[Load] = field(default_factory=list)
     save_jobs: list[int] = field(default_factory=list)
     save: kv.Plan | None = None  # Of all those jobs.
+    document_saves: dict[int, DocumentMove] = field(default_factory=dict)  # By job.
 
 
 @dataclass

@@ -9,6 +9,7 @@ from vllm.v1.request import RequestStatus
 
 import tiffin
 from tiffin import kv
+from tiffin.vllm._documents import Documents
 from tiffin.vllm._events import Announcer
 from tiffin.vllm._generations import Generations
 from tiffin.vllm._link import Link
@@ -40,6 +41,9 @@ class Scheduler:
         self._generations = Generations(setup.layout, settings, self._link)
         self._lookups = Lookups(config, setup.layout, settings, self._link, self.counts)
         self._transfers = Transfers(manager.block_pool, list(setup.duties))
+        self._documents = Documents(
+            config, cache_config, settings, setup, self._link, self._lookups, self._transfers
+        )
         self._announcer = None
         if manager.enable_kv_cache_events:
             self._announcer = Announcer(config, manager, cache_config, setup, self._link)
@@ -61,6 +65,7 @@ class Scheduler:
             saves=self._roles.is_kv_producer and not wishes.get("skip_save"),
             expected=expected if isinstance(expected, int) else 0,
         )
+        self._documents.receive(tracked)
         return tracked
 
     def may_load(self, request: Any) -> bool:
@@ -68,14 +73,22 @@ class Scheduler:
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """The tokens that can be loaded after the engine's own. None: ask again later."""
+        tracked, namespace = self.track(request), self._generations.namespace
+        if tracked.is_stitched:
+            return self._documents.match(request.request_id, local_tokens, namespace)
+        if not self._documents.is_ready(request.request_id):
+            return None
         if not self.may_load(request) or local_tokens % self._setup.layout.alignment:
             return 0
-        hit = self._lookups.ask(self.track(request), local_tokens, self._generations.namespace)
+        hit = self._lookups.ask(tracked, local_tokens, namespace)
         return None if hit is None else hit.stop - hit.start
 
     def admit(self, request: Any, blocks: Any, tokens_to_load: int) -> None:
         tracked = self.track(request)
         tracked.computed = 0
+        if tracked.is_stitched:
+            self._documents.admit(request.request_id, blocks, tokens_to_load)
+            self.counts.add(hit_tokens=tokens_to_load)
         if (hit := self._lookups.take(request.request_id)) is None:
             return
         # What the engine has but the store lacks is saved, unless a load lies after it.
@@ -86,16 +99,17 @@ class Scheduler:
             )
 
     def orders_for(self, step: Any) -> Orders:
-        state = step.kv_connector_block_state
+        state, namespace = step.kv_connector_block_state, self._generations.namespace
         for request_id, tokens in step.num_scheduled_tokens.items():
             if (tracked := self._tracked.get(request_id)) is not None:
                 tracked.computed = tracked.request.num_computed_tokens + tokens
                 if (stop := self._savable(tracked, tracked.computed)) > tracked.planned:
                     self._save(tracked, stop, state.get_block_ids(request_id))
+                self._documents.note_step(request_id, state, namespace, self._pool_is_stale)
         for request_id, offers in state.boundary_state_offloads.items():
             for source, block, tokens in offers if request_id in self._tracked else ():
                 self._save_state(self._tracked[request_id], source, block, tokens)
-        orders = Orders(self._generations.namespace, self._unsent_setup)
+        orders = Orders(namespace, self._unsent_setup)
         self._unsent_setup = None
         self._transfers.fill(orders)
         self._pool_is_empty &= not (step.num_scheduled_tokens or orders.loads)
@@ -119,6 +133,7 @@ class Scheduler:
     def finish(self, request: Any, block_ids: BlockIds) -> dict[str, Any] | None:
         """Returns what a decoding engine needs to be told, if this was a prefill for one."""
         self._lookups.take(request.request_id)
+        self._documents.finish(request.request_id)
         tracked = self._tracked.pop(request.request_id, None)
         if tracked is None:
             return None
@@ -154,9 +169,10 @@ class Scheduler:
         return self._transfers.has_saves
 
     def close(self) -> None:
-        for part in (self._lookups, self._generations, self._announcer, self._link):
+        for part in (self._lookups, self._generations, self._announcer, self._documents):
             if part is not None:
                 part.close()
+        self._link.close()
 
     def _watch_resets(self, manager: Any) -> None:
         """vLLM resets its pool only if no block is held, and has no hook before it does.
@@ -199,7 +215,7 @@ class Scheduler:
 
     def _savable(self, tracked: Tracked, computed: int) -> int:
         """Where the blocks end whose KV is computed, and whose tokens are sure."""
-        if not tracked.saves or self._pool_is_stale:
+        if not tracked.saves or tracked.is_stitched or self._pool_is_stale:
             return 0
         request = tracked.request
         known = request.num_tokens if self._settings.save_generated else request.num_prompt_tokens

@@ -1,12 +1,13 @@
 """The loads and saves in flight. Each holds its blocks in vLLM's pool until every rank is done."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import tiffin
 from tiffin import kv
 from tiffin.vllm._lookups import Tracked
-from tiffin.vllm._messages import Load, Orders, Rank, Reports
+from tiffin.vllm._messages import DocumentMove, Load, Orders, Rank, Reports
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Transfer:
     is_state: bool = False  # One snapshot, which is offered once.
     lease: kv.LeasedPrefix | None = None
     blocks: list[Any] = field(default_factory=list)  # vLLM's, each once.
+    on_end: Callable[[bool], None] | None = None  # For documents: told whether all went well.
 
 
 class Transfers:
@@ -29,6 +31,7 @@ class Transfers:
         self._saved_blocks = 0
         self._unsent_loads: list[Load] = []
         self._unsent_saves: dict[int, kv.Plan] = {}
+        self._unsent_documents: dict[int, DocumentMove] = {}
         self._must_drain = False
 
     def __len__(self) -> int:
@@ -60,7 +63,20 @@ class Transfers:
             self._saved_blocks += len(transfer.blocks)
         return job is not None
 
+    def start_documents(self, transfer: Transfer, move: DocumentMove) -> None:
+        owner = transfer.tracked.request.request_id
+        # No other job can be in its way: a load writes only new blocks, and a save follows a
+        # forward pass, which has waited for any layer-wise load.
+        job = self._tracker.start(owner, [], ranks=len(self._rank_numbers))
+        self._hold(job, transfer, (block for table in move.blocks for block in table))
+        if transfer.is_load:
+            self._unsent_loads.append(Load(owner, job, None, False, move))
+        else:
+            self._unsent_documents[job] = move
+            self._saved_blocks += len(transfer.blocks)
+
     def fill(self, orders: Orders) -> None:
+        orders.document_saves, self._unsent_documents = self._unsent_documents, {}
         orders.loads, self._unsent_loads = self._unsent_loads, []
         orders.drain_saves, self._must_drain = self._must_drain, False
         if self._unsent_saves:
@@ -69,12 +85,13 @@ class Transfers:
             self._unsent_saves = {}
 
     def hear(self, reports: Reports) -> list[tuple[Transfer, bool]]:
-        """The transfers that have now ended on every rank, and whether all went well."""
+        """The transfers of blocks that have now ended on every rank, and whether all went well."""
         ends = (
             (job, self._tracker.finish(job, self._rank_numbers[rank], ok))
             for job, rank, ok in reports.ends
         )
-        return [(self._release(job), ended.ok) for job, ended in ends if ended is not None]
+        ended = [(self._release(job, end.ok), end.ok) for job, end in ends if end is not None]
+        return [(transfer, ok) for transfer, ok in ended if transfer.on_end is None]
 
     def abandon(self, request_id: str) -> None:
         """End its leases. Its transfers hold their blocks, and so can run to their ends."""
@@ -90,7 +107,7 @@ class Transfers:
             self._must_drain |= sent
             for rank in self._rank_numbers.values():
                 self._tracker.finish(job, rank)
-            self._release(job)
+            self._release(job, ok=False)
 
     def _start(self, transfer: Transfer, plan: kv.Plan) -> int | None:
         pages, owner = plan.pages, transfer.tracked.request.request_id
@@ -100,15 +117,20 @@ class Transfers:
             )
         except tiffin.Error:
             return None
+        self._hold(job, transfer, pages)
+        return job
+
+    def _hold(self, job: int, transfer: Transfer, pages: Iterable[int]) -> None:
         transfer.blocks = list(map(self._pool.blocks.__getitem__, dict.fromkeys(pages)))
         self._pool.touch(transfer.blocks)
         self._running[job] = transfer
-        return job
 
-    def _release(self, job: int) -> Transfer:
+    def _release(self, job: int, ok: bool) -> Transfer:
         transfer = self._running.pop(job)
         # The last block first, so that it is evicted first.
         self._pool.free_blocks(reversed(transfer.blocks))
         self._saved_blocks -= 0 if transfer.is_load else len(transfer.blocks)
         transfer.lease = None
+        if transfer.on_end is not None:
+            transfer.on_end(ok)
         return transfer

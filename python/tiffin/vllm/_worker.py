@@ -13,10 +13,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 import tiffin
 from tiffin import kv
+from tiffin.vllm._document_pages import OwnDocuments
 from tiffin.vllm._geometry import OwnCache, Position, is_dense
 from tiffin.vllm._link import Link
 from tiffin.vllm._log import warn
-from tiffin.vllm._messages import Load, Orders, RankCache, Reports, Setup
+from tiffin.vllm._messages import DocumentMove, Load, Orders, RankCache, Reports, Setup
 from tiffin.vllm._metrics import Counts
 from tiffin.vllm._settings import Settings
 
@@ -49,6 +50,7 @@ class Worker:
         self.counts = Counts()
         self.description = RankCache(refusal="vLLM has not registered its KV cache")
         self._describe = partial(OwnCache, config, cache_config, position=position)
+        self._describe_documents = partial(OwnDocuments, config, cache_config, position=position)
         self._rank = (position.stage, position.tensor_rank)
         self._settings = settings
         self._by_layer = settings.layerwise and is_dense(cache_config)
@@ -59,6 +61,7 @@ class Worker:
         # One save at a time, so that each finds what the one before it stored.
         self._saver = ThreadPoolExecutor(1, "tiffin-save")
         self._cache: OwnCache | None = None
+        self._documents: OwnDocuments | None = None
         self._setup: Setup | None = None
         self._to_load: kv.Pages | None = None
         self._to_save: kv.Pages | None = None
@@ -81,6 +84,8 @@ class Worker:
             self.description = RankCache(refusal=str(error))
             return
         self._cache, self.description = cache, RankCache(cache.parts)
+        if cache.parts:
+            self._register_documents(tensors)
         self._make_pages()
 
     def before_step(self, orders: Orders) -> None:
@@ -92,11 +97,15 @@ class Worker:
 
     def start_loads(self, orders: Orders) -> None:
         for order in orders.loads:
-            layers = kv.LayerProgress() if self._by_layer else None
+            layers = kv.LayerProgress() if self._by_layer and order.documents is None else None
             load = partial(self._load, order.plan, layers)
+            if order.documents is not None:
+                load = partial(self._load_documents, order.documents)
             self._loads.append(_Loading(order, self._submit(self._loaders, orders, load), layers))
 
     def start_save(self, orders: Orders) -> None:
+        for job, move in orders.document_saves.items():
+            self._save_documents(orders, job, move)
         if orders.save is None:
             return
         if self._to_save is None:
@@ -136,7 +145,36 @@ class Worker:
         self._loaders.shutdown()
         self._saver.shutdown()
         self._link.close()
-        self._cache = self._to_load = self._to_save = None
+        self._cache = self._documents = self._to_load = self._to_save = None
+
+    def _register_documents(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._documents = None
+        try:
+            if not self._settings.documents:
+                raise tiffin.InvalidArgument("the connector's setting `documents` is false")
+            self._documents = self._describe_documents(tensors)
+        except tiffin.Error as error:
+            self.description.document_refusal = str(error)
+            return
+        self.description.document_format = self._documents.pages.format
+        self.description.rotates = self._documents.rotates
+
+    def _load_documents(self, move: DocumentMove, store: tiffin.Store) -> kv.Moved:
+        if self._documents is not None:
+            return self._documents.load(move, self._long_ago, store)
+        if self._to_load is not None:
+            raise tiffin.InvalidArgument(self.description.document_refusal)
+        return kv.Moved([], 0)
+
+    def _save_documents(self, orders: Orders, job: int, move: DocumentMove) -> None:
+        formats = {} if self._setup is None else self._setup.document_formats
+        alike = [rank for rank, own in formats.items() if own == formats.get(self._rank)]
+        is_saver = alike[:1] == [self._rank]
+        if not is_saver or self._documents is None:
+            self._ends.append((job, self._rank, not is_saver))
+            return
+        save = partial(self._documents.save, move, self._documents.pages.mark())
+        self._saves.append(([job], self._submit(self._saver, orders, save)))
 
     def _make_pages(self) -> None:
         if self._cache is not None and self._setup is not None:

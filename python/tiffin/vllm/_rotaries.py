@@ -1,0 +1,173 @@
+"""How each layer's keys turn with their position, found by trying the running model.
+
+A layer's rotary module does not settle that: some layers have one and never call it, and some go on
+to mix what it turned. So each attention block is given one hidden state at several positions, and
+is stopped where it hands over its keys. A rotation counts only if it gives those keys.
+"""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tiffin import kv
+from tiffin.errors import InvalidArgument
+
+_TRIED_POSITIONS = 16
+_LENGTH_DEPENDENT = ("dynamic", "longrope")
+
+
+class _ReachedAttentionError(Exception):
+    """Carries the arguments of an attention layer, in place of running it."""
+
+
+def calling_model() -> nn.Module:
+    """vLLM does not give a connector the model, but it calls from the runner that has it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        for name in ("self", "runner"):
+            if hasattr(type(caller := frame.f_locals.get(name)), "get_model"):
+                model: nn.Module = caller.get_model()  # type: ignore[union-attr]
+                return model
+        frame = frame.f_back
+    raise InvalidArgument("vLLM's model runner was not found")
+
+
+def is_latent(layer: nn.Module) -> bool:
+    """MLA keeps a latent, followed by a key that is all rotary."""
+    return hasattr(layer, "kv_lora_rank")
+
+
+@torch.inference_mode()
+def rotaries_of(
+    model: nn.Module, layers: Mapping[str, nn.Module], model_config: Any, device: torch.device
+) -> dict[str, kv.Rotary | None]:
+    """None for a layer whose keys ignore position. Raises `InvalidArgument` with the reason."""
+    scaling = str(getattr(model_config.hf_text_config, "rope_parameters", None))
+    if any(repr(kind) in scaling for kind in _LENGTH_DEPENDENT):
+        raise InvalidArgument("the model's rotary scaling depends on the sequence's length")
+    owners = {child: module for module in model.modules() for child in module.children()}
+    if missing := [name for name, layer in layers.items() if layer not in owners]:
+        raise InvalidArgument(f"the layer {missing[0]} is not the model's own")
+    steps = torch.linspace(0, 1, _TRIED_POSITIONS, dtype=torch.float64)
+    positions = (model_config.max_model_len**steps).round().long() - 1
+    state = torch.randn(model_config.get_hidden_size(), generator=torch.Generator().manual_seed(0))
+    states = state.to(device, model_config.dtype).repeat(_TRIED_POSITIONS, 1)
+    # All run before any is judged, so that no rank is left alone in a collective operation.
+    tried = {
+        name: _try_block(model, owners[layer], layer, positions.to(device), states)
+        for name, layer in layers.items()
+    }
+    # The model rounds its keys, and before that its angles, which are 32-bit floats.
+    tolerance = 2 * torch.finfo(model_config.dtype).eps + 1e-5 + positions * 2.0**-22
+    return {
+        name: _explain(name, layers[name], *seen, positions, tolerance)
+        for name, seen in tried.items()
+    }
+
+
+def _try_block(
+    model: nn.Module,
+    block: nn.Module,
+    layer: nn.Module,
+    positions: torch.Tensor,
+    states: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+    """A layer's keys and values at those positions, and the frequencies that it may have used."""
+    wanted = inspect.signature(block.forward).parameters
+    arguments: dict[str, Any] = {"hidden_states": states}
+    arguments |= {name: positions for name in ("positions", "position_ids") if name in wanted}
+    tables = (getattr(module, "cos_sin_cache", None) for module in block.modules())
+    frequencies = [_frequencies_in(table) for table in tables if table is not None]
+    if "position_embeddings" in wanted:  # Transformers' code, with one rotary for all layers.
+        shared = [module for module in model.modules() if hasattr(module, "inv_freq")]
+        if len(shared) != 1:
+            raise InvalidArgument(f"the model has {len(shared)} rotary embeddings, and not one")
+        frequencies = [shared[0].get_buffer("inv_freq").double().cpu()]
+        arguments = {
+            "hidden_states": states[None],
+            "position_embeddings": shared[0](states[None], positions[None]),
+            "attention_mask": None,
+        }
+    try:
+        with _stopped_at(layer, block):
+            block(**arguments)
+    except _ReachedAttentionError as reached:
+        keys, values = (given.double().cpu().flatten(1) for given in reached.args)
+        return (values, keys, frequencies) if is_latent(layer) else (keys, values, frequencies)
+    raise InvalidArgument(f"the model's {type(block).__name__} never calls its attention layer")
+
+
+@contextlib.contextmanager
+def _stopped_at(layer: nn.Module, block: nn.Module) -> Iterator[None]:
+    def stop(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> None:
+        raise _ReachedAttentionError(key, value)
+
+    # LoRA's kernels would index these few rows by the last batch's mapping.
+    adapted = [module for module in block.modules() if hasattr(module, "base_layer")]
+    stand_ins = {layer: stop} | {module: module.get_submodule("base_layer") for module in adapted}
+    with contextlib.ExitStack() as undo:
+        for module in block.modules():
+            # A rotary module may swap its table for one of another dtype.
+            undo.callback(module._buffers.update, dict(module._buffers))
+        for module, stand_in in stand_ins.items():
+            if "forward" in vars(module):
+                undo.callback(vars(module).update, forward=module.forward)
+            else:
+                undo.callback(vars(module).pop, "forward")
+            vars(module)["forward"] = stand_in
+        yield
+
+
+def _frequencies_in(table: torch.Tensor) -> torch.Tensor:
+    """The table may be rounded to 8 bits, so rows ever further out each refine the estimate."""
+    rows = [1 << power for power in range((len(table) - 1).bit_length())]
+    cosines, sines = table[rows].double().cpu().chunk(2, -1)
+    frequencies = torch.zeros_like(sines[0])
+    for row, angles in zip(rows, torch.atan2(sines, cosines), strict=True):
+        frequencies += ((angles - frequencies * row + math.pi) % math.tau - math.pi) / row
+    return frequencies
+
+
+def _explain(
+    name: str,
+    layer: Any,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    candidates: list[torch.Tensor],
+    positions: torch.Tensor,
+    tolerance: torch.Tensor,
+) -> kv.Rotary | None:
+    def matches(expected: torch.Tensor, seen: torch.Tensor) -> bool:
+        return bool(((expected - seen).norm(dim=1) < tolerance * seen.norm(dim=1)).all())
+
+    if not matches(values[:1], values):
+        raise InvalidArgument(f"the values of {name} depend on their position")
+    if matches(keys[:1], keys):
+        return None
+    offset = values.shape[1] if is_latent(layer) else 0
+    width = keys.shape[1] if is_latent(layer) else layer.head_size
+    for frequencies in candidates:
+        spare = width - 2 * len(frequencies)
+        angles = positions[:, None, None] * frequencies
+        for start in sorted({0, spare}) if spare >= 0 else ():
+            for interleaved in (False, True):
+                if matches(_turned(keys[0].view(-1, width), angles, start, interleaved), keys):
+                    return kv.Rotary(frequencies.tolist(), offset + start, interleaved)
+    raise InvalidArgument(f"no rotation gives the keys of {name} at other positions")
+
+
+def _turned(
+    heads: torch.Tensor, angles: torch.Tensor, start: int, interleaved: bool
+) -> torch.Tensor:
+    pairs = angles.shape[-1]
+    first = start + torch.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    turned = heads.repeat(len(angles), 1, 1)
+    turned[..., first] = heads[:, first] * angles.cos() - heads[:, second] * angles.sin()
+    turned[..., second] = heads[:, first] * angles.sin() + heads[:, second] * angles.cos()
+    return turned.flatten(1)

@@ -1,0 +1,141 @@
+"""The rig, with keys that vLLM's own rotary modules turn.
+
+A key depends on its token and position alone, so it must be right wherever it came from. A value is
+a digest of its token and the value before it, so it shows the context in which it was computed.
+"""
+
+import hashlib
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.rotary_embedding import get_rope
+from vllm.v1 import kv_cache_interface as caches
+
+from rig import BLOCK, Rank, Rig
+
+_TOKENS = 512
+
+
+def write_rows(cache, slots, rows):
+    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = rows
+
+
+class Layer(nn.Module):
+    """As much of vLLM's `Attention` or `MLAAttention` as the connector looks at."""
+
+    def __init__(self, spec, cache):
+        super().__init__()
+        self.kv_cache, self.head_size = cache, spec.head_size
+        self.impl = SimpleNamespace(do_kv_cache_update=self._write)
+        if isinstance(spec, caches.MLAAttentionSpec):
+            self.kv_lora_rank, self.kv_cache_dtype, self._k_scale = spec.head_size - 64, "auto", 1
+            self.impl.do_kv_cache_update = self._write_latent
+
+    def forward(self, query, first, second):
+        return first, second
+
+    def _write(self, layer, key, value, cache, slots):
+        write_rows(cache, slots, torch.cat([key, value], -1))
+
+    def _write_latent(self, latent, key, cache, slots, dtype, scale):
+        write_rows(cache, slots, torch.cat([latent[:, None], key], -1))
+
+
+class Block(nn.Module):
+    def __init__(self, spec, cache, hidden_size, turns):
+        super().__init__()
+        self.attn, self.turns = Layer(spec, cache), turns
+        self.is_latent = hasattr(self.attn, "kv_lora_rank")
+        width = 64 if self.is_latent else spec.head_size
+        self.key_columns = slice(-64, None) if self.is_latent else slice(width)
+        self.value_columns = slice(-64) if self.is_latent else slice(width, None)
+        self.project = nn.Linear(hidden_size, spec.num_kv_heads * width)
+        self.rotary_emb = get_rope(width, _TOKENS, is_neox_style=not self.is_latent)
+
+    def forward(self, positions, hidden_states):
+        keys = self.keys(positions, hidden_states)
+        values = torch.ones_like(self.attn.kv_cache[0, :, 0, self.value_columns])
+        values = values.expand(len(keys), -1, -1)
+        return self.attn(None, values, keys) if self.is_latent else self.attn(None, keys, values)
+
+    @torch.no_grad()
+    def keys(self, positions, hidden_states):
+        keys = self.project(hidden_states)
+        if self.turns:
+            keys, _ = self.rotary_emb.forward_native(positions, keys)
+        return keys.unflatten(1, (self.attn.kv_cache.shape[1], -1))
+
+
+class DocumentRank(Rank):
+    def __init__(self, still, *arguments):
+        self._still = still
+        super().__init__(*arguments)
+
+    def get_model(self):
+        return self.blocks
+
+    def _make_model(self, config, cache_config):
+        size = config.model_config.get_hidden_size()
+        self.blocks, self.heads = nn.ModuleDict(), {}
+        for own in cache_config.kv_cache_groups:
+            for name, spec in own.kv_cache_specs.items():
+                if not isinstance(spec, caches.AttentionSpec):
+                    continue
+                self.heads[name] = 0 if spec.max_tp_shards else self.position.tensor_rank
+                torch.manual_seed(ord(name[0]) + 1000 * self.heads[name])
+                with set_current_vllm_config(config):
+                    block = Block(spec, self.tensors[name], size, name not in self._still)
+                self.blocks[name] = block
+                config.compilation_config.static_forward_context[name] = block.attn
+        self.embeddings = torch.randn(_TOKENS, size, generator=torch.Generator().manual_seed(0))
+
+
+class DocumentRig(Rig):
+    def __init__(self, *arguments, still=(), **options):
+        """`still` names the layers whose keys do not turn."""
+        self._make_rank = partial(DocumentRank, still)
+        super().__init__(*arguments, **options)
+
+    def _forward(self, rank, served, count):
+        request = served.request
+        stop = request.num_computed_tokens
+        tokens, positions = list(request.all_token_ids[:stop]), torch.arange(stop)
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        for own, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+            slots = torch.tensor(table)[positions // BLOCK] * BLOCK + positions % BLOCK
+            for name in own.kv_cache_specs:
+                rank.connector.wait_for_layer_load(name)
+                block, cache = rank.blocks[name], rank.tensors[name]
+                rows, old = cache[slots // BLOCK, :, slots % BLOCK], stop - count
+                keys = block.keys(positions, rank.embeddings[tokens])
+                found = rows[:old, :, block.key_columns].float()
+                torch.testing.assert_close(found, keys[:old], rtol=0, atol=0.03)
+                rows[old:, :, block.key_columns] = keys[old:].to(rows)
+                values = rows[..., block.value_columns]
+                root = f"{served.meaning} {name} {rank.heads[name]}".encode()
+                _check_and_extend(values, old, tokens, root, _moved_starts(request))
+                write_rows(cache, slots[old:], rows[old:])
+
+
+def _moved_starts(request):
+    """Where a value may follow the preamble's last, and not its neighbour."""
+    wishes = (request.kv_transfer_params or {}).get("tiffin", {})
+    moves = wishes.get("mode") in ("fast", "repair")
+    return [start for start, _ in wishes.get("documents", ())] if moves else []
+
+
+def _check_and_extend(values, old, tokens, root, starts):
+    def following(before, token):
+        return hashlib.shake_128(before + str(token).encode()).digest(values[0].numel())
+
+    chain = [root, *(row.tobytes() for row in values[:old].to(torch.uint8).numpy())]
+    for at, token in enumerate(tokens[:old]):
+        contexts = (at, starts[0]) if at in starts else (at,)
+        assert chain[at + 1] in [following(chain[one], token) for one in contexts], f"token {at}"
+    for token in tokens[old:]:
+        chain.append(following(chain[-1], token))
+    new = torch.frombuffer(bytearray(b"".join(chain[old + 1 :])), dtype=torch.uint8)
+    values[old:] = new.view(values[old:].shape)
