@@ -1,4 +1,4 @@
-# `make demo` and `make test` set up everything that they need.
+# `make demo`, `make serve` and `make test` set up everything that they need.
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
@@ -11,16 +11,19 @@ export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
-.PHONY: demo test test-python test-peers test-vllm test-gpu bench bench-mooncake bench-vllm \
-	fake-cuda lint format clean system cluster-tools environments
+.PHONY: demo serve test test-python test-peers test-vllm test-gpu bench bench-mooncake bench-vllm \
+	fake-cuda lint format clean system cluster-tools browser environments
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
 
+serve: .venv/tiffin.installed
+	$(BIN)/python -m tiffin.engine --disk build/documents --disk-size 2GiB $(FLAGS)
+
 test: test-release test-python test-peers test-vllm
 
 test-python: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed fake-cuda \
-	| cluster-tools
+	| cluster-tools browser
 	$(BIN)/python -m pytest
 
 test-peers: .venv-peers/tiffin.installed
@@ -72,6 +75,9 @@ system:
 
 cluster-tools:
 	@scripts/install-system-packages etcd-server iproute2 openssl
+
+browser:
+	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core
 
 fake-cuda: | system
 	cmake --preset release $(CMAKE_FLAGS)

@@ -1,0 +1,1 @@
+"""A small OpenAI-compatible engine on `tiffin.hf`. Run it with `python -m tiffin.engine`."""

@@ -1,0 +1,83 @@
+"""Runs the document service and its page, with a node and a small model."""
+
+import argparse
+import contextlib
+import os
+import secrets
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import tiffin
+from tiffin.engine._node import service_node
+from tiffin.engine._server import EngineServer
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        "python -m tiffin.engine",
+        description=__doc__,
+        epilog="Other flags go to `tiffin serve`. To keep documents: --disk DIR --disk-size 4GiB",
+        allow_abbrev=False,
+    )
+
+    def add(flag: str, default: object, meaning: str, kind: type = str) -> None:
+        shown = meaning if default is None else f"{meaning} (default: {default})"
+        parser.add_argument(flag, default=default, type=kind, help=shown)
+
+    add("--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "a name on the hub, or a folder")
+    add("--device", "cpu", "where the model runs")
+    add("--http", "127.0.0.1:8080", "where the service listens")
+    add("--memory", "1GiB", "the node's memory")
+    add("--address", None, "run the engine alone, on the node with this socket")
+    add("--port", 0, "the engine's own, on loopback; 0 is any", int)
+    add("--key-file", None, "has the engine's API key; with --address the default is none", Path)
+    arguments, node_flags = parser.parse_known_args()
+    if arguments.address and node_flags:
+        parser.error(f"{node_flags[0]} is unknown, or is for a node, and --address starts none")
+    return arguments, ["--http", arguments.http, "--memory", arguments.memory, *node_flags]
+
+
+def start(server: EngineServer, arguments: argparse.Namespace, address: str) -> None:
+    print(f"Loading {arguments.model}", flush=True)
+    store = tiffin.connect(address)
+    # Importing PyTorch takes seconds, so mistakes in the flags come first.
+    from tiffin.engine._runner import Runner
+
+    server.runner = Runner(arguments.model, arguments.device, store)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+def run(arguments: argparse.Namespace, node_flags: list[str]) -> None:
+    key = arguments.key_file and arguments.key_file.read_text("utf-8-sig").strip()
+    if arguments.address:
+        server = EngineServer(arguments.port, key)
+        start(server, arguments, arguments.address)
+        print(f"The engine is ready on {server.url}", flush=True)
+        threading.Event().wait()
+    key = key or secrets.token_hex(32)
+    server = EngineServer(arguments.port, key)
+    with service_node(server.url, key, node_flags) as node:
+        start(server, arguments, node.address)
+        print(f"The service is ready: open {node.url}/ in a browser. Ctrl-C stops it.", flush=True)
+        if (status := node.process.wait()) != 0:
+            raise tiffin.Unavailable(f"the node has ended with status {status}")
+
+
+def main() -> int:
+    arguments, node_flags = parse_arguments()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            run(arguments, node_flags)
+    except (tiffin.Error, OSError, ImportError, OverflowError, ValueError) as error:
+        print(f"tiffin: {error}", file=sys.stderr, flush=True)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    # A plain exit would wait for the model's thread, which may be in a long prefill.
+    os._exit(main())

@@ -1,0 +1,57 @@
+"""A node with the document service, which lives as long as the engine."""
+
+import contextlib
+import ctypes
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import tiffin
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class ServiceNode:
+    process: "subprocess.Popen[str]"
+    address: str
+    url: str
+
+
+@contextlib.contextmanager
+def service_node(engine_url: str, engine_key: str, flags: list[str]) -> Iterator[ServiceNode]:
+    """For the main thread, before any other has started."""
+    places = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), *os.get_exec_path()]
+    program = shutil.which("tiffin", path=os.pathsep.join(places))
+    if program is None:
+        raise tiffin.Unavailable("the tiffin command is not on the PATH; put it there")
+    with tempfile.TemporaryDirectory(prefix="tiffin-engine-") as folder:
+        address, key_file = f"{folder}/socket", Path(folder, "key")
+        key_file.write_text(engine_key)
+        command = [program, "serve", "--socket", address, *flags]
+        command += ["--engine", engine_url, "--engine-key-file", str(key_file)]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, preexec_fn=_end_with_parent
+        ) as process:
+            try:
+                ready = re.search(r"https?://\S+", next(iter(process.stdout or ()), ""))
+                if ready is None:
+                    raise tiffin.Unavailable("the node did not start; it says why above")
+                yield ServiceNode(process, address, ready[0])
+            finally:
+                process.terminate()
+                # After Ctrl-C, leaving the Popen would not wait for the flush.
+                process.wait()
+
+
+def _end_with_parent() -> None:
+    """Even if that is killed."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,0 +1,113 @@
+"""The model, its tokenizer, and the errands of the document service."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+import tiffin
+from tiffin._errands import Report
+from tiffin.engine._answer import Answer
+from tiffin.engine._requests import Completion, read_completion
+from tiffin.hf import CachedModel, UnsupportedModel
+
+
+class Runner:
+    """`complete` is for one thread at a time; the rest is for any."""
+
+    def __init__(self, name: str, device: str, store: tiffin.Store) -> None:
+        transformers.logging.disable_progress_bar()
+        # Most processors are far slower in half precision.
+        dtype = torch.float32 if device == "cpu" else "auto"
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        self.name = name
+        self.max_length: int = model.config.get_text_config().max_position_embeddings
+        self._model = model.to(device)
+        self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        self._store = store
+        self._cached = CachedModel(self._model, store)
+
+    def tokenize(self, body: dict[str, Any]) -> dict[str, Any]:
+        is_chat = "messages" in body
+        text = self._render(body) if is_chat else body.get("prompt")
+        tokens = self._encode(text, bool(body.get("add_special_tokens", not is_chat)))
+        spelt = body.get("return_token_strs")
+        return {
+            "count": len(tokens),
+            "max_model_len": self.max_length,
+            "tokens": tokens,
+            "token_strs": self._tokenizer.convert_ids_to_tokens(tokens) if spelt else None,
+        }
+
+    def read(self, body: dict[str, Any]) -> Completion:
+        prompt = body.get("prompt")
+        tokens = self._encode(prompt, True) if isinstance(prompt, str) else prompt
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        return read_completion(body, tokens, vocabulary, self.max_length)
+
+    def complete(self, request: Completion, emit: Callable[[str], None]) -> Answer:
+        """Whatever `emit` raises ends the generation."""
+        errand = request.errand
+        answer = Answer(
+            self._tokenizer, request.stops, emit, self._model.generation_config.eos_token_id
+        )
+        prompt = torch.tensor([request.prompt], device=self._model.device)
+        settings = {
+            **request.settings,
+            "attention_mask": torch.ones_like(prompt),
+            "stopping_criteria": transformers.StoppingCriteriaList([answer]),
+        }
+        if request.seed is not None:
+            torch.manual_seed(request.seed)
+        if not request.uses_store:
+            self._model.generate(prompt, **settings)
+            report = Report("exact", "the request opts out of the cache")
+        elif errand.store:
+            # The service wants the KV alone, and an answer would cost a second prefill.
+            report = self._store_document(prompt[0], *errand.documents[0])
+        else:
+            self._cached.generate(
+                prompt, mode=errand.mode, share=errand.share, documents=errand.documents, **settings
+            )
+            last = self._cached.last
+            reused = [document.reused_tokens for document in last.documents]
+            trouble = last.fallback or last.bypassed or (last.error and str(last.error))
+            report = Report(last.mode, trouble, last.reused_tokens, reused)
+        # The answer stands without it.
+        with contextlib.suppress(tiffin.Error):
+            report.publish(self._store, errand)
+        return answer
+
+    def _store_document(self, prompt: torch.Tensor, start: int, stop: int) -> Report:
+        try:
+            stored = self._cached.add_document(
+                prompt[start:stop], preamble=prompt[:start], findable=False
+            )
+        except (UnsupportedModel, tiffin.Error) as error:
+            return Report("exact", str(error))
+        return Report(
+            "exact",
+            namespace=stored.namespace,
+            keys=stored.keys,
+            preamble_keys=stored.preamble_keys,
+        )
+
+    def _render(self, body: dict[str, Any]) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(
+                body["messages"],
+                tokenize=False,
+                add_generation_prompt=bool(body.get("add_generation_prompt", True)),
+            )
+        except Exception as error:  # A template may raise anything.
+            raise tiffin.InvalidArgument(f"the chat template fails: {error}") from error
+
+    def _encode(self, text: Any, adds_special_tokens: bool) -> list[int]:
+        try:
+            str.encode(text)
+        except (TypeError, UnicodeError) as error:
+            raise tiffin.InvalidArgument("give text as prompt, or a list of messages") from error
+        encoded = self._tokenizer(text, add_special_tokens=adds_special_tokens, verbose=False)
+        return list(encoded["input_ids"])

@@ -1,0 +1,146 @@
+"""The one command, and its page in headless Chromium."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from clusters import free_port
+from faulty_engine import FaultyEngine
+from processes import eventually
+from services import SAMPLES, Service, engine_process
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+
+class Page:
+    def __init__(self, browser):
+        self.browser = browser
+
+    def find(self, selector):
+        return self.browser.find_element(By.CSS_SELECTOR, selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.browser.execute_script(script, selector)
+
+    def shows(self, selector, words):
+        return eventually(lambda: words in self.find(selector).text)
+
+    def await_titles(self, titles):
+        assert eventually(lambda: self.texts("#documents .title") == titles), self.texts("#problem")
+
+    def ask(self):
+        self.find("#ask").click()
+        assert eventually(self.find("#ask").is_enabled)
+
+
+@pytest.fixture(scope="module")
+def page():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium") or "chromium"
+    for flag in (
+        "--headless",
+        "--no-sandbox",  # Chromium has none for root.
+        "--disable-dev-shm-usage",
+        "--window-size=1280,900",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    driver = shutil.which("chromedriver")
+    assert driver, "run `scripts/install-system-packages chromium chromium-driver`"
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield Page(browser)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.timeout(900)  # The first run downloads the model.
+def test_one_command_serves_a_page_that_answers(page, folder):
+    (scratch := folder / "scratch").mkdir()
+    flags = ("--http", "127.0.0.1:0", "--memory", "256MiB")
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    with engine_process(*flags, env=environment, start_new_session=True) as command:
+        url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/)", command.ready).groups()
+        page.browser.get(url)
+        assert page.shows("#health", "SmolLM2")
+        assert page.shows("#volatile", "--disk")
+
+        page.find("#add-samples").click()
+        ferry, lighthouse, bakery, birds = [sample["title"] for sample in SAMPLES["documents"]]
+        page.await_titles([ferry, lighthouse, bakery, birds])
+        page.find("#documents li:nth-child(1) input").click()
+        page.find("#documents li:nth-child(3) .up").click()
+        page.await_titles([lighthouse, birds, bakery, ferry])
+        page.find("#max-tokens").clear()
+        page.find("#max-tokens").send_keys("16")
+        page.find("[value=fast]").click()
+        page.ask()
+
+        assert page.texts("#cached .reuse .title") == [lighthouse, birds, bakery]
+        assert all(re.fullmatch(r"(\d+) / \1", text) for text in page.texts("#cached .reuse small"))
+        assert page.find("#cached .mode").text == "fast"
+        assert page.find("#cached .answer").text
+        assert "Biscuit" in page.find("#uncached .answer").text
+        assert page.find("#uncached .reused").text.startswith("0 / ")
+        assert all(re.fullmatch(r"[\d.]+ m?s", text) for text in page.texts(".ttft"))
+        assert "The first token came" in page.find("#verdict").text
+        loaded = "return performance.getEntriesByType('resource').map(entry => entry.name)"
+        assert all(name.startswith(url) for name in page.browser.execute_script(loaded))
+        assert page.browser.get_log("browser") == []
+
+        os.killpg(command.pid, signal.SIGINT)  # As Ctrl-C does.
+        assert command.wait(30) == 0
+    assert not is_listening(int(port))
+    assert list(scratch.glob("tiffin-*")) == []
+
+
+def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
+    (folder / "token").write_text("secret")
+    (folder / "wide.txt").write_bytes("from Windows\r\n".encode("utf-16"))
+    (folder / "picture.png").write_bytes(b"\x89PNG\0")
+    port = free_port()
+    flags = ("--engine", f"127.0.0.1:{port}", "--token-file", folder / "token")
+    with Service(folder, *flags) as service:
+        with FaultyEngine(port, service.address) as engine:
+            page.browser.get(f"http://127.0.0.1:{service.port}/")
+            assert page.shows("#sign-in", "asks for its token")
+            page.find("#token").send_keys("secret\n")
+            assert page.shows("#health", "one")
+
+            page.find("#title").send_keys(MARKUP)
+            page.find("#text").send_keys(MARKUP)
+            page.find("#add-text").click()
+            page.await_titles([MARKUP])
+            page.find("#files").send_keys(f"{folder}/picture.png\n{folder}/wide.txt")
+            page.await_titles([MARKUP, "wide.txt"])
+            assert page.shows("#problem", "picture.png: the file is not text")
+
+            page.find("#task").send_keys("Count.")
+            engine.may_go_on.clear()
+            page.find("#ask").click()
+            assert page.shows("#cached .answer", "0")  # Before the answer has ended.
+            page.find("#stop").click()
+            assert page.shows("#cached .problem", "Stopped")
+            engine.failure = (500, MARKUP.encode())
+            page.ask()
+            assert MARKUP in page.find("#cached .problem").text
+            assert page.texts("main img, main b b") == []
+
+        page.ask()
+        assert "cannot reach the engine" in page.find("#cached .problem").text
+        page.find("#documents .delete").click()
+        page.browser.switch_to.alert.accept()
+        page.await_titles(["wide.txt"])
+    page.browser.get("about:blank")
+    page.browser.get_log("browser")
