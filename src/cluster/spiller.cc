@@ -26,9 +26,10 @@ bool Spiller::holds_back(std::uint64_t size, std::uint64_t ahead) {
   return false;
 }
 
-bool Spiller::ask(Demand& demand, std::uint64_t size, std::uint64_t ahead) {
+bool Spiller::ask(Demand& demand, std::uint64_t size, std::uint64_t ahead, Time came) {
   const Time now = Clock::now();
-  if (now < demand.resting_until || site_.peers.view()->size() == 1) return false;
+  const bool is_resting = now < demand.resting_until && came <= demand.tried_at;
+  if (is_resting || site_.peers.view()->size() == 1) return false;
   if (demand.bytes == 0) {
     demand.patient_until = now + kPatience;
     chore_.wake();
@@ -125,6 +126,7 @@ bool Spiller::spill(const Lots& lots, Demand& demand, bool evict) {
     const Desk::Lock lock = site_.desk.lock();
     demand.patient_until = Clock::now() + kPatience;
   });
+  const Time began = Clock::now();
   Moved step;
   for (const wire::Keys& keys : lots.batches()) move_out(site_, keys, evict, budget, step);
   const Desk::Lock lock = site_.desk.lock();
@@ -132,7 +134,10 @@ bool Spiller::spill(const Lots& lots, Demand& demand, bool evict) {
   moved_.bytes += step.bytes;
   demand.patient_until = Clock::now() + kPatience;
   if (step.objects == 0 || evict) demand.bytes = 0;
-  if (step.objects == 0) demand.resting_until = Clock::now() + (evict ? kPinnedRest : kSpareRest);
+  if (step.objects == 0) {
+    demand.resting_until = Clock::now() + (evict ? kPinnedRest : kSpareRest);
+    demand.tried_at = began;
+  }
   site_.desk.bell().ring();
   return step.objects > 0;
 }

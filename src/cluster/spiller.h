@@ -21,7 +21,10 @@ class Spiller {
   // Whether a value of `size` should wait for room rather than evict. `ahead` more bytes follow it.
   bool holds_back(std::uint64_t size, std::uint64_t ahead);
   // Eviction found no room either, so hard-pinned values must go. True while that is worth a wait.
-  bool make_way(std::uint64_t size, std::uint64_t ahead) { return ask(pinned_, size, ahead); }
+  // Room may have been made elsewhere, so a try that began before the put came does not refuse it.
+  bool make_way(std::uint64_t size, std::uint64_t ahead, Time came) {
+    return ask(pinned_, size, ahead, came);
+  }
   const Moved& moved() const { return moved_; }
 
  private:
@@ -29,9 +32,10 @@ class Spiller {
     std::uint64_t bytes = 0;
     Time patient_until;
     Time resting_until;  // The last try moved nothing.
+    Time tried_at;       // When that began.
   };
 
-  bool ask(Demand& demand, std::uint64_t size, std::uint64_t ahead);
+  bool ask(Demand& demand, std::uint64_t size, std::uint64_t ahead, Time came = {});
   std::uint64_t disk_excess() const;
   Time run();
   bool spill_coldest();

@@ -10,11 +10,12 @@ using wire::Outcome;
 Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::string_view body) {
   TIFFIN_TRY(check(reserve));
   store_.hear_readers();
-  if (try_answer(request, reserve)) return {};
+  const Time came = Clock::now();
+  if (try_answer(request, reserve, came)) return {};
   if (parked_.size() >= kMaxParked || parked_bytes_ + body.size() > kMaxParkedBytes) {
     return fail(Code::kStoreFull, "the store is full and too many puts wait for room; put later");
   }
-  Parked& parked = parked_.emplace_back(Parked{request, {}, std::string(body)});
+  Parked& parked = parked_.emplace_back(Parked{request, {}, std::string(body), came});
   parked.reserve = wire::decode<wire::Reserve>(parked.body).value_or(wire::Reserve{});
   parked_bytes_ += body.size();
   mailbox_.answer(request, wire::Parked{});
@@ -79,7 +80,9 @@ Time Writes::retry_parked(Time now) {
   if (parked_.empty()) return Time::max();
   if (now < next_retry_) return next_retry_;
   store_.hear_readers();
-  unpark_if([&](const Parked& parked) { return try_answer(parked.request, parked.reserve); });
+  unpark_if([&](const Parked& parked) {
+    return try_answer(parked.request, parked.reserve, parked.came);
+  });
   // Attempts that fail get at most a fifth of the node's time.
   next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
   // Nothing tells of room on other nodes, or of a spill that stalls.
@@ -112,7 +115,7 @@ Status Writes::check(const wire::Reserve& reserve) const {
   return {};
 }
 
-bool Writes::try_answer(RequestId request, const wire::Reserve& reserve) {
+bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time came) {
   const auto has_no_room = [](const auto& item) { return item.outcome == Outcome::kNoRoom; };
   wire::Grants grants{std::vector<wire::Grants::Item>(reserve.items.size())};
   std::vector<store::Slot> slots;
@@ -131,7 +134,7 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve) {
     if (room_is_coming || store_.disk().writes().backlog_bytes() > 0) return false;
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
     const bool is_making_way =
-        pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first);
+        pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first, came);
     if (is_making_way || reserve.wait) return false;
   }
 

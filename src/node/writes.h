@@ -48,10 +48,11 @@ class Writes {
     RequestId request;
     wire::Reserve reserve;  // Points into `body`.
     std::string body;
+    Time came;
   };
 
   Status check(const wire::Reserve& reserve) const;
-  bool try_answer(RequestId request, const wire::Reserve& reserve);
+  bool try_answer(RequestId request, const wire::Reserve& reserve, Time came);
   // True if a spill is about to make room for what was not granted.
   bool grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots);
   bool has_value(const wire::Reserve& reserve, std::string_view key);

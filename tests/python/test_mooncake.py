@@ -54,6 +54,16 @@ def test_segments_add_up_and_hard_pins_fill_them(master):
         assert store.put("late", value_of(0), config(with_hard_pin=True)) == 0
 
 
+def test_room_in_any_segment_is_found_right_after_a_refusal(master):
+    with client(master.address) as store, lender(master.address), lender(master.address):
+        pinned = config(with_hard_pin=True)
+        fill(store, 26, with_hard_pin=True)
+        for at in range(12):
+            assert store.put(f"late-{at}", value_of(at), pinned) == -200
+            assert store.remove(f"filler-{at}", force=True) == 0
+            assert store.put(f"late-{at}", value_of(at), pinned) == 0
+
+
 def test_a_put_evicts_what_is_least_protected(master):
     enable = {"soft_pin_action": SoftPinAction.ENABLE}
     kinds = {
