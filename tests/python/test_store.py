@@ -72,7 +72,7 @@ def test_bad_items_fail_alone_and_change_nothing(store):
         (lambda store: store.namespace("n" * 256), "255"),
         (lambda _: tiffin.open(memory="lots"), "not a size"),
         (lambda _: tiffin.open(memory=4), "with a unit"),
-        (lambda _: tiffin.connect("tcp://localhost:1"), "no network transport"),
+        (lambda _: tiffin.connect("tcp://localhost"), "not HOST:PORT"),
         (lambda _: tiffin.connect("/" + "x" * 200), "shorter"),
     ],
 )
