@@ -5,6 +5,8 @@ import re
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 from selenium import webdriver
@@ -103,6 +105,22 @@ def test_one_command_serves_a_page_that_answers(page, folder):
         assert command.wait(30) == 0
     assert not is_listening(int(port))
     assert list(scratch.glob("tiffin-*")) == []
+
+
+def test_the_command_leaves_no_node_behind_and_passes_on_its_refusals(folder):
+    port = free_port()
+    command = [sys.executable, "-m", "tiffin.engine", "--memory", "8MiB"]
+    command += ["--model", folder, "--http", f"127.0.0.1:{port}"]
+    options = {"env": {**os.environ, "TMPDIR": str(folder)}, "text": True}
+    refused = subprocess.run([*command, "--disk", folder], capture_output=True, **options)
+    assert refused.returncode == 1
+    assert "--disk-size" in refused.stderr
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as killed:
+        assert "Loading" in killed.stdout.readline()
+        assert is_listening(port)
+        killed.kill()
+    assert eventually(lambda: not is_listening(port))
 
 
 def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):

@@ -73,8 +73,10 @@ class Runner:
             )
             last = self._cached.last
             reused = [document.reused_tokens for document in last.documents]
-            trouble = last.fallback or last.bypassed or (last.error and str(last.error))
-            report = Report(last.mode, trouble, last.reused_tokens, reused)
+            trouble = last.fallback or last.bypassed or last.error
+            report = Report(
+                last.mode, str(trouble) if trouble else None, last.reused_tokens, reused
+            )
         # The answer stands without it.
         with contextlib.suppress(tiffin.Error):
             report.publish(self._store, errand)
