@@ -1,7 +1,7 @@
 // Documents: KV that is computed once behind a preamble, and loaded at any position of any prompt.
 //
-// Moved KV is approximate, since it never saw the tokens that now come before it. It has keys of its
-// own, which no prefix match looks at. docs/formats.md specifies them.
+// Moved KV is approximate, since it never saw the tokens that now come before it. It has keys of
+// its own, which no prefix match looks at. docs/formats.md specifies them.
 #pragma once
 
 #include <map>
@@ -95,9 +95,9 @@ class DocumentFinder {
   // Equal tokens get the same id.
   Result<std::uint64_t> add(std::span<const Token> tokens);
   void remove(std::uint64_t id);
-  // From the left, the longest at each place, without overlap. It makes at most 64 look-ups for each
-  // token, and finds no more once those are spent. Only hundreds of documents that share over half
-  // of their tokens, in a prompt that repeats those, come near that.
+  // From the left, the longest at each place, without overlap. It makes at most 64 look-ups for
+  // each token, and finds no more once those are spent. Only hundreds of documents that share over
+  // half of their tokens, in a prompt that repeats those, come near that.
   std::vector<Found> find(std::span<const Token> prompt) const;
 
  private:
@@ -109,7 +109,7 @@ class DocumentFinder {
   };
 
   std::uint64_t base_;
-  std::unordered_map<std::uint64_t, Opening> openings_;               // By hash.
+  std::unordered_map<std::uint64_t, Opening> openings_;              // By hash.
   std::unordered_map<std::uint64_t, std::vector<Token>> documents_;  // By hash, which is the id.
 };
 

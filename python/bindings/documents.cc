@@ -13,9 +13,8 @@ namespace {
 using PythonDocumentPages = BorrowedPages<kv::DocumentPages>;
 
 kv::Document document_of(nb::handle document) {
-  kv::Document read{{},
-                    count_of(document.attr("origin"), "origin"),
-                    count_of(document.attr("length"), "length")};
+  kv::Document read{
+      {}, count_of(document.attr("origin"), "origin"), count_of(document.attr("length"), "length")};
   const std::string digest = text_of(document.attr("digest"), "digest");
   if (digest.size() != read.digest.size() || read.tokens > kv::kMaxPromptTokens)
     raise(invalid("the document is damaged; make it with kv.Document"));
@@ -26,10 +25,10 @@ kv::Document document_of(nb::handle document) {
 nb::bytes document_digest(nb::handle tokens, nb::handle preamble, nb::handle adapter,
                           nb::handle salt) {
   const kv::Context context = context_of(adapter, salt, nb::tuple());
-  return bytes_of(value_of(kv::Document::create(numbers_of(tokens, "tokens"),
-                                                numbers_of(preamble, "preamble"), context.adapter,
-                                                context.salt))
-                      .digest);
+  return bytes_of(
+      value_of(kv::Document::create(numbers_of(tokens, "tokens"), numbers_of(preamble, "preamble"),
+                                    context.adapter, context.salt))
+          .digest);
 }
 
 kv::Rotary rotary_of(nb::handle given) {
@@ -49,8 +48,8 @@ void make_document_pages(PythonDocumentPages* self, nb::handle model, nb::handle
   nb::object last;
   for (const nb::handle item : items_of(given, "tensors")) {
     last = item.attr("tensor");
-    kv::TokenTensor& tensor = tensors.emplace_back(value_of(memory->tensor(last)),
-                                                   text_of(item.attr("dtype"), "dtype"));
+    kv::TokenTensor& tensor =
+        tensors.emplace_back(value_of(memory->tensor(last)), text_of(item.attr("dtype"), "dtype"));
     if (const nb::object rotary = item.attr("rotary"); !rotary.is_none())
       tensor.rotary = rotary_of(rotary);
     tensor.table = number_of(item, "table");

@@ -36,6 +36,7 @@ class Store:
         self._client = client
         self._address = address
         self._node = node
+        self._namespace: Key = ""
         self._running = Running()
 
     @property
@@ -45,7 +46,9 @@ class Store:
 
     def namespace(self, name: Key) -> "Store":
         """The same connection, with the keys of another namespace. The default one is ``""``."""
-        return self._with_client(self._client.in_namespace(name))
+        scoped = self._with_client(self._client.in_namespace(name))
+        scoped._namespace = name
+        return scoped
 
     def blocks(self) -> "Store":
         """The same connection, with this namespace's KV blocks in place of its named keys."""

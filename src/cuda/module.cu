@@ -145,7 +145,7 @@ class Stream final : public gpu::Queue {
 
   cudaStream_t stream_ = nullptr;
   cudaEvent_t ended_ = nullptr;
-  void* list_ = nullptr;  // What a kernel is to do, in pinned memory.
+  void* list_ = nullptr;   // What a kernel is to do, in pinned memory.
   void* turns_ = nullptr;  // As large, in the device's memory.
   bool has_batches_ = true;
 };

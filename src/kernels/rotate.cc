@@ -68,7 +68,8 @@ HWY_INLINE std::size_t turn_vectors([[maybe_unused]] const Rotation& rotation,
   if (rotation.interleaved) {
     for (; at + lanes <= size; at += lanes) {
       const auto own = load_reals<kReal>(source, at);
-      const auto cross = hn::Mul(hn::Reverse2(Floats(), own), hn::LoadU(Floats(), turns + size + at));
+      const auto cross =
+          hn::Mul(hn::Reverse2(Floats(), own), hn::LoadU(Floats(), turns + size + at));
       store_reals<kReal>(target, at, hn::MulAdd(own, hn::LoadU(Floats(), turns + at), cross));
     }
     return at / 2;
@@ -159,8 +160,9 @@ void rotate(const Rotation& rotation, bool streaming) {
     const std::size_t count = std::min(step, rows.runs - row);
     const auto at = static_cast<std::ptrdiff_t>(row);
     Rotation part = rotation;
-    part.rows = {turned,    rows.source + (at * rows.source_stride), rows.run_bytes, count,
-                 row_bytes, rows.source_stride};
+    part.rows = {turned,         rows.source + (at * rows.source_stride),
+                 rows.run_bytes, count,
+                 row_bytes,      rows.source_stride};
     part.turns += row * 2 * rotation.size;
     turn_rows(part);
     stream({rows.target + (at * rows.target_stride), turned,

@@ -1,4 +1,5 @@
-// A copy that turns keys on the way, and its arithmetic. GPU kernels use both, and get the same bits.
+// A copy that turns keys on the way, and its arithmetic. GPU kernels use both, and get the same
+// bits.
 #pragma once
 
 #include <cmath>

@@ -41,7 +41,8 @@ class StretchHashes {
 
 DocumentFinder::DocumentFinder() {
   std::random_device source;
-  base_ = std::uniform_int_distribution<std::uint64_t>(std::uint64_t{1} << 33U, kModulus - 1)(source);
+  base_ =
+      std::uniform_int_distribution<std::uint64_t>(std::uint64_t{1} << 33U, kModulus - 1)(source);
 }
 
 Result<std::uint64_t> DocumentFinder::add(std::span<const Token> tokens) {

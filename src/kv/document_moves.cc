@@ -19,7 +19,8 @@ Status check_page_tables(const DocumentPages::State& pages, PageTables tables, s
   for (const DocumentPages::State::Tensor& tensor : pages.tensors) {
     const std::size_t page_count = tensor.paged.axes[0].length;
     if (checked != nullptr && checked->table == tensor.table &&
-        checked->page_tokens() == tensor.page_tokens() && checked->paged.axes[0].length == page_count)
+        checked->page_tokens() == tensor.page_tokens() &&
+        checked->paged.axes[0].length == page_count)
       continue;
     checked = &tensor;
     const std::uint64_t end = (stop + tensor.page_tokens() - 1) / tensor.page_tokens();
@@ -131,8 +132,8 @@ Result<WantedChunks> chunks_within(std::span<const Placement> placements,
       const std::uint64_t start = std::max(position + first, transfer.start);
       const std::uint64_t stop = std::min(position + first + tokens, transfer.stop.value_or(end));
       if (start < stop) {
-        wanted.chunks.push_back(
-            {number, document.origin + first, position + first, turned_to + first, tokens, start, stop});
+        wanted.chunks.push_back({number, document.origin + first, position + first,
+                                 turned_to + first, tokens, start, stop});
         wanted.keys.push_back(std::move(key));
       }
       first += tokens;

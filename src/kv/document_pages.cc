@@ -25,13 +25,15 @@ Status check_axes(const TokenTensor& given) {
     return invalid("a tensor is not [pages, heads, tokens, width]; view it so, with no empty axis");
   }
   if (dtype_bytes(given.dtype) != tensor.element_bytes) {
-    return invalid("a tensor has elements of {} bytes, so its dtype is not '{}'; name it as torch does",
-                   tensor.element_bytes, printable(given.dtype));
+    return invalid(
+        "a tensor has elements of {} bytes, so its dtype is not '{}'; name it as torch does",
+        tensor.element_bytes, printable(given.dtype));
   }
   const auto element = static_cast<std::ptrdiff_t>(tensor.element_bytes);
   if ((tensor.axes[3].length > 1 && tensor.axes[3].stride != element) ||
       reinterpret_cast<std::uintptr_t>(tensor.data) % tensor.element_bytes != 0 ||
-      std::ranges::any_of(tensor.axes, [&](const Axis& axis) { return axis.stride % element != 0; })) {
+      std::ranges::any_of(tensor.axes,
+                          [&](const Axis& axis) { return axis.stride % element != 0; })) {
     return invalid("a tensor's last axis is not contiguous and aligned; use exact prefixes for it");
   }
   return {};

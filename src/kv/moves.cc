@@ -161,7 +161,8 @@ Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direc
   return {};
 }
 
-Result<Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu, CallOptions options) {
+Result<Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu,
+                            CallOptions options) {
   if (!options.gpu) options.gpu = gpu;
   if (options.gpu && (!gpu || options.gpu->ordinal() != gpu->ordinal())) {
     return invalid("the call is for GPU {}, and the pages are elsewhere", options.gpu->ordinal());

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include "disk_rig.h"
+#include "documents_rig.h"
 #include "fake_cuda/controls.h"
 #include "gpu/device.h"
 #include "kernels/hash.h"
@@ -221,6 +222,16 @@ TEST_F(GpuPath, ADamagedBlockNeverReachesItsPage) {
   EXPECT_THAT(moved.done, ElementsAre(true, true, false, true, true, true, true, true));
   EXPECT_EQ(target.memory.substr(2 * GpuCache::kRunBytes, 4096), std::string(4096, '-'));
   EXPECT_EQ(rig->stat("disk_errors"), 1);
+}
+
+TEST_F(GpuPath, KeysAreTurnedToTheBitsThatTheCpuGives) {
+  const Rig rig(64 * kMiB);
+  for (std::uint64_t seed = 4; seed < 18; ++seed) {
+    const MovedDocument moved(rig.client, seed);
+    const std::uint64_t launches = fake.launches;
+    EXPECT_TRUE(moved.load(rig.client, kSoundGpu).memory == moved.load(rig.client).memory) << seed;
+    EXPECT_GT(fake.launches, launches);
+  }
 }
 
 }  // namespace

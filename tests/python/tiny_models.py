@@ -97,6 +97,7 @@ ARCHITECTURES = {
     "bloom": _ALL_HEADS,
     "falcon": {},
     "mixtral": {"num_local_experts": 4},
+    "deepseek_v2": _MLA,
     "deepseek_v3": _MLA,
     "deepseek_v32": {**_MLA, "index_head_dim": 8, "index_n_heads": 2, "index_topk": 32},
     **WINDOWED,
@@ -104,11 +105,11 @@ ARCHITECTURES = {
 }
 
 
-def tiny(model_type="llama", seed=0, **settings):
+def tiny(model_type="llama", seed=0, dtype=torch.float32, **settings):
     torch.manual_seed(seed)
     settings = {**_COMMON, **ARCHITECTURES.get(model_type, {}), **settings}
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def tokens(count, seed=0, rows=1):

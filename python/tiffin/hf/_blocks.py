@@ -46,7 +46,7 @@ class Blocks:
         self.has_state = any(kind.is_state for kind in shape.layers)
         self.resumes_by_token = shape.resumes_by_token
         self._store = store
-        self._shape = shape
+        self.shape = shape
         groups = [_group(kind, layers) for kind, layers in shape.layers.items()]
         self._layout = kv.Layout("transformers", groups, revision=identity)
 
@@ -60,7 +60,7 @@ class Blocks:
         end = self._common_end(rows, request.tokens.shape[1] - 1)
         if self.resumes_by_token and request.tokens.shape[1] - end > max(_FEW_TOKENS, end // 16):
             return 0  # One token at a time, the rest would take longer than all of it at once.
-        tensors = {kind: self._allocate(kind, request, end) for kind in self._shape.layers}
+        tensors = {kind: self._allocate(kind, request, end) for kind in self.shape.layers}
         for row, (prompt, padding) in enumerate(rows):
             wanted = _round_up(max(0, end - padding))
             stretches = [
@@ -91,7 +91,7 @@ class Blocks:
             return stored
         end = len(prompt) // BLOCK_TOKENS
         stretches = []
-        for kind, numbers in self._shape.layers.items():
+        for kind, numbers in self.shape.layers.items():
             if snapshot is not None and kind.is_state:
                 states = [snapshot.states[number][kind.part][row].cpu() for number in numbers]
                 stretches.append(_Stretch(states, end - 1, 1))
@@ -121,7 +121,7 @@ class Blocks:
     def _allocate(self, kind: TensorKind, request: Request, end: int) -> tuple[torch.Tensor, int]:
         """A tensor for all layers and rows of a kind, and the column at which it starts."""
         rows, columns = request.tokens.shape
-        leading = (len(self._shape.layers[kind]), rows)
+        leading = (len(self.shape.layers[kind]), rows)
         if kind.is_state:
             return torch.empty(*leading, *kind.shape, dtype=kind.dtype), 0
         # A row's whole blocks reach past its window on both sides.
@@ -151,7 +151,7 @@ class Blocks:
 
     def _as_pages(self, stretches: list[_Stretch], tokens: int) -> tuple[kv.Pages, list[Any]]:
         pages, tables = [], []
-        for kind, stretch in zip(self._shape.layers, stretches, strict=True):
+        for kind, stretch in zip(self.shape.layers, stretches, strict=True):
             if kind.is_state:
                 pages.append([state[None] for state in stretch.layers])
             else:
@@ -167,8 +167,8 @@ class Blocks:
         for kind, (tensor, offset) in tensors.items():
             if kind.window:
                 tensor = tensor[..., max(0, end - kind.window + 1) - offset : end - offset, :]
-            for number, of_layer in zip(self._shape.layers[kind], tensor, strict=True):
-                parts.setdefault(number, {})[kind.part] = of_layer.to(self._shape.devices[number])
+            for number, of_layer in zip(self.shape.layers[kind], tensor, strict=True):
+                parts.setdefault(number, {})[kind.part] = of_layer.to(self.shape.devices[number])
         for number, of_layer_parts in parts.items():
             cache.layers[number] = _layers.resumed(cache.layers[number], of_layer_parts, end)
 

@@ -38,6 +38,10 @@ def state_parts(layer: Any) -> dict[str, torch.Tensor]:
     }
 
 
+def differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
+    return bool((first.float() - second.float()).norm() > tolerance * first.float().norm())
+
+
 def keep_all_tokens(cache: Any) -> None:
     """Make windows keep what slides out of them, so that it can be stored."""
     for layer in filter(window_of, cache.layers):

@@ -3,36 +3,34 @@
 import logging
 import threading
 import time
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import LogitsProcessorList
 
 from tiffin import kv
+from tiffin._errands import Errand, checked_mode, checked_share, checked_spans
 from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument
 from tiffin.hf._blocks import BLOCK_TOKENS, Blocks, Snapshot
+from tiffin.hf._documents import StoredDocument
 from tiffin.hf._identity import Identity
 from tiffin.hf._layers import keep_all_tokens, shrink_windows
-from tiffin.hf._probe import cache_argument, check_architecture, empty_cache, prefill, probe
+from tiffin.hf._library import Library
+from tiffin.hf._probe import (
+    UnsupportedModel,
+    cache_argument,
+    check_architecture,
+    empty_cache,
+    prefill,
+    probe,
+)
 from tiffin.hf._request import Bypass, Request, read_request
+from tiffin.hf._reuse import DocumentReuse, Reuse
 from tiffin.hf._snapshots import SnapshotTaker, prefill_stops
 
 _log = logging.getLogger("tiffin")
-
-
-@dataclass
-class Reuse:
-    """What the store did for one call of `generate`. Tokens are summed over a batch's rows."""
-
-    prompt_tokens: int = 0
-    reused_tokens: int = 0
-    stored_tokens: int = 0  # Of prompt and answer: what the next turn can reuse.
-    load_seconds: float = 0.0
-    save_seconds: float = 0.0
-    bypassed: str | None = None  # Why the call ran without the store.
-    error: Error | None = None  # A failure of the store, which cost only recomputation.
 
 
 class CachedModel:
@@ -74,15 +72,43 @@ class CachedModel:
         self._lock = threading.Lock()
         self._warned: set[str] = set()
         self._blocks = Blocks(self._store, self._identity.current(), probe(model))
+        self._library = Library(model, store, salt)
 
-    def generate(self, input_ids: Any = None, mode: str = "exact", **kwargs: Any) -> Any:
+    def add_document(
+        self, ids: Any, preamble: Any = (), *, findable: bool = True
+    ) -> StoredDocument:
+        """Store the KV of 1-D token ids, as computed right behind `preamble`.
+
+        The modes `fast` and `repair` then find it anywhere in a prompt, in every process on this
+        store. One that is not `findable` is used only where `documents=` names it. Raises
+        `UnsupportedModel` if the model's KV cannot be moved, and any failure of the store.
+        """
+        return self._library.add(self._current_blocks(), ids, preamble, findable)
+
+    def remove_document(self, ids: Any, preamble: Any = ()) -> bool:
+        """Forget it, and remove its KV. False if there was neither to do."""
+        return self._library.remove(self._current_blocks(), ids, preamble)
+
+    def generate(
+        self,
+        input_ids: Any = None,
+        mode: str = "exact",
+        *,
+        share: float | None = None,
+        documents: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         """Return what `model.generate` returns, and describe the reuse in `last`.
 
         Loads the longest stored prefix, computes the rest, and stores prompt and answer. A store
         that fails, or arguments that could change the KV, cost only the reuse.
+
+        `fast` also loads documents wherever they stand, and `repair` computes `share` of their
+        tokens again in context. Both are approximate, and store no prefix. `documents` gives each
+        one's `(start, stop)` in a single row, in place of a search; all before the first is then
+        their preamble.
         """
-        if mode != "exact":
-            raise InvalidArgument(f"mode is {mode!r}; this version has only 'exact'")
+        mode, share = checked_mode(mode), checked_share(share)
         if input_ids is None:
             input_ids = kwargs.pop("inputs", None)
         reuse = Reuse()
@@ -90,12 +116,27 @@ class CachedModel:
             request = read_request(self.model, input_ids, kwargs, self._blocks.has_state)
         except Bypass as bypass:
             reuse.bypassed = str(bypass)
+            reuse.fallback = None if mode == "exact" else reuse.bypassed
             self._warn_once(reuse.bypassed, f"generating without the store: {bypass}")
             self.last = reuse
             return self.model.generate(input_ids, **kwargs)
 
+        if documents is not None and request.padding != [0]:
+            raise InvalidArgument("documents needs one row without padding; or leave it out")
+        spans = () if documents is None else checked_spans(documents, request.tokens.shape[1])
         blocks = self._current_blocks()
         cache, start = self._load(blocks, request, reuse)
+        reuse.documents = [
+            DocumentReuse(*span, tokens)
+            for span, tokens in zip(
+                spans, Errand(documents=spans).covered_by_prefix(start), strict=True
+            )
+        ]
+        if mode != "exact":
+            errand = Errand(mode, share, spans)
+            cache, start = self._stitch(
+                blocks, request, errand, documents is None, cache, start, reuse
+            )
         snapshots = SnapshotTaker(cache)
         if blocks.has_state:
             start = self._prefill_with_snapshots(blocks, cache, request, start, reuse)
@@ -140,6 +181,36 @@ class CachedModel:
         reuse.load_seconds = time.perf_counter() - started
         return cache, end
 
+    def _stitch(
+        self,
+        blocks: Blocks,
+        request: Request,
+        errand: Errand,
+        search: bool,
+        cache: Any,
+        start: int,
+        reuse: Reuse,
+    ) -> tuple[Any, int]:
+        """Goes on from the exact prefix, or leaves it as it is and says why."""
+        started = time.perf_counter()
+        reuse.fallback = "the store failed"
+        try:
+            if reuse.error is None:
+                found = self._library.find(blocks, request, None if search else errand.documents)
+                reuse.fallback = None if any(found) else "the prompt has no known document"
+                if reuse.fallback is None:
+                    fail = partial(self._note_failure, reuse=reuse)
+                    cache, start = self._library.stitch(
+                        blocks, request, errand, found, (cache, start), reuse, fail
+                    )
+        except UnsupportedModel as refusal:
+            reuse.fallback = str(refusal)
+            self._warn_once(reuse.fallback, f"only exact prefixes are reused: {refusal}")
+        except Error as error:
+            self._note_failure(error, reuse)
+        reuse.load_seconds += time.perf_counter() - started
+        return cache, start
+
     def _prefill_with_snapshots(
         self, blocks: Blocks, cache: Any, request: Request, start: int, reuse: Reuse
     ) -> int:
@@ -165,7 +236,8 @@ class CachedModel:
         started = time.perf_counter()
         # A node that has just timed out would only delay the answer again. Weights that changed
         # during the call leave KV that belongs to neither version.
-        if reuse.error is not None or self._current_blocks() is not blocks:
+        # Moved KV, and all that was computed on top of it, must not get an exact key.
+        if reuse.error is not None or reuse.mode != "exact" or self._current_blocks() is not blocks:
             return
         reuse.stored_tokens = 0
         try:

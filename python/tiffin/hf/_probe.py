@@ -1,8 +1,9 @@
 """Finds out what a model's cache looks like by running it, and refuses those we cannot serve."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -45,6 +46,10 @@ def base_of(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
+def text_config(model: Any) -> Any:
+    return base_of(model).config.get_text_config(decoder=True)
+
+
 def refuse(model: Any, reason: str) -> NoReturn:
     raise UnsupportedModel(f"Tiffin cannot serve {type(base_of(model)).__name__}: {reason}")
 
@@ -59,6 +64,18 @@ def cache_argument(model: Any) -> str:
 
 def empty_cache(model: Any) -> Any:
     return DynamicCache(config=base_of(model).config)
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: Any) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int) -> None:
@@ -79,7 +96,7 @@ def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int) -> None:
 
 def exact_length_limit(model: Any) -> float:
     """Past this length some rotary scalings change, and with them the KV of every token."""
-    config = base_of(model).config.get_text_config(decoder=True)
+    config = text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [float("inf")]
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
@@ -128,7 +145,9 @@ def probe(model: Any) -> CacheShape:
             if tensor.ndim != 4 or (tensor.shape[0], tensor.shape[2]) != tokens.shape:
                 refuse(model, f"layer {number} caches {list(tensor.shape)}, not one row a token")
             # Rows of one batch may be rounded differently.
-            if _differ(tensor[0, :, :-1], tensor[1, :, :-1], 32 * torch.finfo(tensor.dtype).eps):
+            if _layers.differ(
+                tensor[0, :, :-1], tensor[1, :, :-1], 32 * torch.finfo(tensor.dtype).eps
+            ):
                 refuse(model, "a token's KV depends on later tokens, so no prefix can be reused")
             sizes = (tensor.shape[1], tensor.shape[3])
             kinds[TensorKind(part, sizes, tensor.dtype, window=_layers.window_of(layer))] = tensor
@@ -156,29 +175,20 @@ def _caches_differ(
         for part, tensor in parts(layer).items()
     ]
     rounding = max((torch.finfo(tensor.dtype).eps for tensor, _ in pairs), default=0)
-    return any(_differ(*pair, max(1e-3, 8 * rounding)) for pair in pairs)
+    return any(_layers.differ(*pair, max(1e-3, 8 * rounding)) for pair in pairs)
 
 
 def _run(model: Any, tokens: torch.Tensor, pause: bool = False, interrupt: bool = False) -> Any:
     """With `pause`, in two parts; with `interrupt`, another prompt runs between them."""
     cache, start = empty_cache(model), _PROBE_TOKENS - 2 if pause else 0
     _layers.keep_all_tokens(cache)
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
     try:
-        if pause:
-            prefill(model, cache, tokens[:, :start], 0)
-        if interrupt:
-            prefill(model, empty_cache(model), tokens.flip(1), 0)
-        prefill(model, cache, tokens, start)
+        with in_eval_mode(model):
+            if pause:
+                prefill(model, cache, tokens[:, :start], 0)
+            if interrupt:
+                prefill(model, empty_cache(model), tokens.flip(1), 0)
+            prefill(model, cache, tokens, start)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
         refuse(model, f"it does not run with a standard cache ({type(error).__name__}: {error})")
-    finally:
-        for module in training:
-            module.training = True
     return cache
-
-
-def _differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
-    return bool((first.float() - second.float()).norm() > tolerance * first.float().norm())

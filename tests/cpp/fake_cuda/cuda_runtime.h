@@ -59,8 +59,8 @@ cudaError_t cudaHostUnregister(void* host);
 inline cudaError_t cudaHostGetDevicePointer(void** device, void* host, int /*flags*/) {
   return *device = host, cudaSuccess;
 }
-inline cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes, int /*kind*/,
-                                   cudaStream_t /*stream*/) {
+inline cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
+                                   int /*kind*/, cudaStream_t /*stream*/) {
   return std::memcpy(target, source, bytes), cudaSuccess;
 }
 cudaError_t cudaMemcpyBatchAsync(void* const* targets, const void* const* sources,

@@ -1,0 +1,148 @@
+"""Finds out how a model's cache depends on position, by running it.
+
+A lone token attends only to itself, so in every layer its KV at one position is that at another,
+turned. Each tensor is matched with the frequencies, pairing and place that explain this.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tiffin import kv
+from tiffin.hf import _layers
+from tiffin.hf._canvas import Canvas
+from tiffin.hf._probe import (
+    CacheShape,
+    UnsupportedModel,
+    base_of,
+    empty_cache,
+    exact_length_limit,
+    forward_takes,
+    in_eval_mode,
+    prefill,
+    refuse,
+    text_config,
+)
+
+Rotaries = dict[tuple[int, str], kv.Rotary | None]  # By layer and part.
+
+_FAR_POSITION = 30_011
+_PROBE_TOKENS = 8
+
+
+def find_rotaries(model: Any, shape: CacheShape) -> Rotaries:
+    """Raises `UnsupportedModel` if this model's KV cannot be moved."""
+    _check_movable(model, shape)
+    longest = getattr(text_config(model), "max_position_embeddings", _FAR_POSITION)
+    positions = torch.tensor([0, 1, 5, 29, min(longest, _FAR_POSITION) - 1]).clamp(max=longest - 1)
+    try:
+        with in_eval_mode(model):
+            lone = _lone_token(model, shape, positions)
+            rotaries = {
+                (number, part): _explain(model, number, tensor[0], positions)
+                for number, parts in sorted(lone.layers.items())
+                for part, tensor in parts.items()
+            }
+            _check_scattered_passes(model, shape)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, UnsupportedModel):
+            raise
+        refuse(model, f"it cannot compute chosen tokens ({type(error).__name__}: {error})")
+    if not any(rotaries.values()):
+        refuse(model, "it has no rotary positions, so its KV cannot be moved")
+    return rotaries
+
+
+def _check_movable(model: Any, shape: CacheShape) -> None:
+    config = text_config(model)
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if any(kind.is_state for kind in shape.layers):
+        refuse(model, "recurrent state cannot be moved")
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        refuse(model, f"KV cannot be moved in {', '.join(sorted(others))}")
+    if exact_length_limit(model) < float("inf"):
+        refuse(model, "its rotary scaling depends on the length, so its KV cannot be moved")
+    if not forward_takes(model, "position_ids") or not _frequencies_of(model):
+        refuse(model, "it has no rotary frequencies, so its KV cannot be moved")
+    if config._attn_implementation not in ("sdpa", "eager"):
+        refuse(model, "moved KV needs attn_implementation='sdpa' or 'eager'")
+    devices = set(shape.devices.values())
+    if len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"):
+        refuse(model, "moved KV needs all layers on the CPU, or on one CUDA device")
+
+
+def _frequencies_of(model: Any) -> set[tuple[float, ...]]:
+    return {
+        tuple(buffer.float().tolist())
+        for name, buffer in base_of(model).named_buffers()
+        if name.endswith("inv_freq") and "original" not in name and buffer.ndim == 1
+    }
+
+
+def _lone_token(model: Any, shape: CacheShape, positions: torch.Tensor) -> Canvas:
+    """One slot for each position."""
+    token, first = torch.tensor([3]), torch.tensor([0])
+    joined = Canvas(model, shape, token.expand(len(positions)))
+    for slot, position in enumerate(positions):
+        alone = Canvas(model, shape, token)
+        alone.compute(first, position[None])
+        for number, parts in alone.layers.items():
+            for part, tensor in parts.items():
+                joined.layers[number][part][:, :, slot] = tensor[:, :, 0]
+    return joined
+
+
+def _candidates(model: Any, width: int) -> Iterator[kv.Rotary]:
+    for frequencies in sorted(_frequencies_of(model)):
+        spare = width - 2 * len(frequencies)
+        starts = sorted({0, spare}) if spare >= 0 else []
+        for start, interleaved, sign in itertools.product(starts, (False, True), (1, -1)):
+            yield kv.Rotary([sign * each for each in frequencies], start, interleaved)
+
+
+def _explain(
+    model: Any, number: int, seen: torch.Tensor, positions: torch.Tensor
+) -> kv.Rotary | None:
+    """`seen` is [heads, positions, width]."""
+    tolerance = _tolerance(seen.dtype)
+    seen = seen.float().cpu()
+    at_zero = seen[:, :1].expand_as(seen)
+    if torch.equal(seen, at_zero):
+        return None
+    errors: dict[kv.Rotary | None, float] = {None: float((seen - at_zero).norm())}
+    for rotary in _candidates(model, seen.shape[-1]):
+        errors[rotary] = float((seen - _turned(at_zero, rotary, positions)).norm())
+    best = min(errors, key=errors.__getitem__)
+    if not errors[best] <= tolerance * seen.norm():
+        refuse(model, f"layer {number} depends on position in a way that no rotation explains")
+    return best
+
+
+def _turned(rows: torch.Tensor, rotary: kv.Rotary, positions: torch.Tensor) -> torch.Tensor:
+    pairs = torch.arange(len(rotary.frequencies))
+    first = rotary.start + (2 * pairs if rotary.interleaved else pairs)
+    second = first + (1 if rotary.interleaved else len(pairs))
+    angles = positions[:, None].float() * torch.tensor(rotary.frequencies)
+    turned = rows.clone()
+    turned[..., first] = rows[..., first] * angles.cos() - rows[..., second] * angles.sin()
+    turned[..., second] = rows[..., second] * angles.cos() + rows[..., first] * angles.sin()
+    return turned
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    return max(2e-3, 16 * torch.finfo(dtype).eps)
+
+
+def _check_scattered_passes(model: Any, shape: CacheShape) -> None:
+    tokens, cache = torch.arange(1, _PROBE_TOKENS + 1), empty_cache(model)
+    _layers.keep_all_tokens(cache)
+    prefill(model, cache, tokens[None], 0)
+    canvas = Canvas(model, shape, tokens)
+    canvas.copy_from(cache, 0, len(tokens))
+    canvas.compute(torch.arange(1, len(tokens), 3))
+    for number, parts in canvas.layers.items():
+        for part, tensor in _layers.token_parts(cache.layers[number]).items():
+            if _layers.differ(tensor, parts[part], _tolerance(tensor.dtype)):
+                refuse(model, "it does not follow the mask and the positions that it is given")

@@ -1,0 +1,129 @@
+"""Puts one prompt's KV together from an exact prefix, moved documents and computed tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tiffin._errands import Span
+from tiffin.errors import Error
+from tiffin.hf import _repair
+from tiffin.hf._canvas import HIDDEN
+from tiffin.hf._documents import Documents, preamble_of
+from tiffin.kv._shelf import Listed
+
+Found = list[tuple[int, Listed]]  # Documents in order, each with its position.
+
+_QUESTION_TOKENS = 64
+
+
+class Stitch:
+    """One row. After an error of the store it asks no more, and computes what is left."""
+
+    def __init__(
+        self,
+        documents: Documents,
+        tokens: torch.Tensor,
+        found: Found,
+        on_error: Callable[[Error], None],
+    ) -> None:
+        self.canvas = documents.canvas(tokens)
+        self.reused = torch.zeros(len(tokens), dtype=torch.bool)
+        self._refilled: list[Listed] = []
+        self._documents = documents
+        self._tokens = tokens
+        self._found = found
+        self._on_error = on_error
+        self._has_failed = False
+        self._exact_end = 0
+
+    def start_from(self, cache: Any, row: int, end: int) -> None:
+        self.canvas.copy_from(cache, row, end)
+        self._exact_end = end
+
+    def fill(self, end: int, share: float) -> None:
+        """Fill the canvas up to `end`, computing `share` of the documents' tokens in context."""
+        self._load_preamble()
+        stored = [item for item in self._found if self._is_needed(item) and self._refill(item[1])]
+        # A document right behind its own preamble has not moved.
+        moved = self._cover([item for item in stored if not self._is_at_home(item)])
+        moved[: self._exact_end] = False
+        spans = list(map(_span, stored))
+        budget = round(share * sum(stop - start for start, stop in spans))
+        chosen = _repair.choose(moved, spans, budget, lambda of: self._interest(stored, of))
+        filled = self._cover(self._load(stored)) & ~chosen
+        filled[: self._exact_end], filled[end:] = True, False
+        self.canvas.compute((~filled[:end]).nonzero()[:, 0])
+        self.reused = filled & ~self._cover([item for item in stored if item[1] in self._refilled])
+
+    def _is_needed(self, item: tuple[int, Listed]) -> bool:
+        return _span(item)[1] > self._exact_end
+
+    def _is_at_home(self, item: tuple[int, Listed]) -> bool:
+        return item[0] == len(item[1].preamble) and self._starts_with_preamble(item[1])
+
+    def _starts_with_preamble(self, document: Listed) -> bool:
+        return self._tokens[: len(document.preamble)].tolist() == document.preamble.tolist()
+
+    def _cover(self, found: Found) -> torch.Tensor:
+        covered = torch.zeros(len(self._tokens), dtype=torch.bool)
+        for start, stop in map(_span, found):
+            covered[start:stop] = True
+        return covered
+
+    def _load_preamble(self) -> None:
+        for position, document in self._found[:1]:
+            preamble = preamble_of(document)
+            if preamble is None or not self._exact_end < len(preamble.tokens) <= position:
+                return
+            if self._starts_with_preamble(document) and self._load([(0, preamble)]):
+                self._exact_end = len(preamble.tokens)
+
+    def _refill(self, document: Listed) -> bool:
+        """Whether the store has it now."""
+        try:
+            if self._has_failed or self._documents.is_stored(document):
+                return not self._has_failed
+            self._refilled.append(document)
+            return self._documents.compute_and_save(document)
+        except Error as error:
+            self._fail(error)
+            return False
+
+    def _load(self, found: Found, ending_at: int | None = None) -> Found:
+        """Those that were there. With `ending_at`, all are turned so as to end at that position."""
+        placements = [
+            (self._documents.name(document), at, at if ending_at is None else ending_at - size)
+            for at, document in found
+            for size in [len(document.tokens)]
+        ]
+        try:
+            if found and not self._has_failed:
+                loaded = self._documents.load(self.canvas, placements, self._exact_end)
+                return [item for item, there in zip(found, loaded, strict=True) if there]
+        except Error as error:
+            self._fail(error)
+        return []
+
+    def _interest(self, stored: Found, passages: list[Span]) -> list[float]:
+        """Runs the prompt's end with every document right before it, so that none is nearer."""
+        length = len(self._tokens)
+        last_stop = _span(stored[-1])[1]
+        question = max(min(last_stop, length - 1), length - _QUESTION_TOKENS, self._exact_end)
+        positions = torch.arange(length)
+        positions[self._exact_end : question] = HIDDEN
+        for start, stop in map(_span, self._load(stored, max(question, last_stop))):
+            first = max(start, self._exact_end)
+            positions[first:stop] = torch.arange(first - stop, 0) + max(question, last_stop)
+        interest = _repair.Interest(passages, length)
+        with interest:
+            self.canvas.compute(torch.arange(question, length), positions)
+        return list(interest.totals.tolist())
+
+    def _fail(self, error: Error) -> None:
+        self._has_failed = True
+        self._on_error(error)
+
+
+def _span(item: tuple[int, Listed]) -> Span:
+    return item[0], item[0] + len(item[1].tokens)
