@@ -109,7 +109,7 @@ class DocumentRig(Rig):
             for name in own.kv_cache_specs:
                 rank.connector.wait_for_layer_load(name)
                 block, cache = rank.blocks[name], rank.tensors[name]
-                rows, old = cache[slots // BLOCK, :, slots % BLOCK], stop - count
+                rows, old = cache[slots // cache.shape[2], :, slots % cache.shape[2]], stop - count
                 keys = block.keys(positions, rank.embeddings[tokens])
                 found = rows[:old, :, block.key_columns].float()
                 torch.testing.assert_close(found, keys[:old], rtol=0, atol=0.03)

@@ -34,7 +34,7 @@ def stitched_cache(model, preamble, documents, length):
     return joined
 
 
-def ask(engine, store, preamble, documents, question, **wishes):
+def ask(engine, store, preamble, documents, question, /, **wishes):
     """The answer, the prompt and the report."""
     ids, params = errand(preamble, documents, question, **wishes)
     ((answer, _),) = engine.generate([ids], 1 if "store" in wishes else 8, **params)

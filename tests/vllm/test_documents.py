@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig
+from vllm.config import KVEventsConfig, ModelConfig
 from vllm.distributed.kv_events import BlockStored
 from vllm.lora.request import LoRARequest
+from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
@@ -65,6 +66,15 @@ def test_unaligned_documents_in_another_order_and_engine(make, keep, ask, layout
     rig = make(layout=layout, still="b", blocks=50)
     assert outcome(ask(rig, [C, B, A, C])) == ("fast", None, [13, 50, 37, 13])
     assert rig.free_blocks == 49
+
+
+def test_a_block_of_several_kernel_pages(make, keep, ask):
+    halves = partial(caches.create_kv_cache_views, kernel_block_size=8)
+    with mock.patch.object(caches, "create_kv_cache_views", halves):
+        rig = make()
+    assert rig.ranks[0].tensors["a"].shape[2] == 8
+    keep(rig, A, B)
+    assert ask(rig, [B, A])["document_tokens"] == [50, 37]
 
 
 def test_documents_need_no_preamble_and_no_question(make, keep, ask):
@@ -256,7 +266,10 @@ def test_an_engine_that_cannot_move_kv_says_why(make_rig, keep, ask, groups, opt
     assert reason in report["fallback"]
 
 
-def test_a_model_with_no_rotary_is_refused(make, ask):
+def test_a_model_with_no_rotary_or_a_multimodal_one_is_refused(make, ask):
+    with mock.patch.object(ModelConfig, "uses_mrope", True):
+        rig = make()
+    assert "multimodal" in ask(rig, [B], preamble=())["fallback"]
     assert ask(make(still="ab"), [A])["fallback"] == "the model has no rotary embedding"
 
 

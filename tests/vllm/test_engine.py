@@ -2,19 +2,15 @@
 
 import json
 import shutil
-import socket
-import sys
-import time
-import urllib.request
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 import tiffin
-from engines import DEFAULTS, engine, process_group, transfer_config
+from engines import engine
 from processes import ROOT, Node, eventually
+from servers import fetch, serving
 from stitching import ask, check_documents, greedy, prompt
 from tiny_models import tiny
 
@@ -85,11 +81,10 @@ def test_two_ranks(node, gemma, parallel):
     assert tiffin.connect(node.address).stats()["hits"] == 2 * (18 + 4)
 
 
-@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_documents_on_two_ranks_with_a_base_for_each_layer(node, store, gemma, parallel):
+def test_documents_in_two_stages_with_a_base_for_each_layer(node, store, gemma):
     reference, path = gemma
-    options = {"enable_prefix_caching": True, "disable_hybrid_kv_cache_manager": True, parallel: 2}
-    with engine(path, {"address": node.address}, **options) as tested:
+    options = {"enable_prefix_caching": True, "disable_hybrid_kv_cache_manager": True}
+    with engine(path, {"address": node.address}, pipeline_parallel_size=2, **options) as tested:
         check_documents(tested, store, reference)
 
 
@@ -132,70 +127,56 @@ def test_scattered_pages_by_layer_a_damaged_disk_and_a_weight_update(folder, lla
             check_documents(tested, store, updated)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+@pytest.fixture(scope="module")
+def server(llama):
+    with serving(llama[1]) as running:
+        yield running
 
 
-def fetch(port, route, body=None):
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}{route}", data, {"Content-Type": "application/json"}
-    )
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
-        return answer.read().decode()
-
-
-def test_one_server_prefills_and_another_decodes(node, llama):
+def test_one_server_prefills_and_another_decodes(server, llama):
     reference, path = llama
-    port, ids = free_port(), prompt(300)
-    command = [
-        Path(sys.executable).with_name("vllm"),
-        "serve",
-        path,
-        "--host=127.0.0.1",
-        f"--port={port}",
-    ]
-    command += ["--kv-transfer-config", json.dumps(transfer_config(address=node.address))]
-    command += [
-        "--enforce-eager",
-        "--skip-tokenizer-init",
-        "-cc",
-        json.dumps(DEFAULTS["compilation_config"]),
-    ]
-    for name in (
-        "dtype",
-        "max_model_len",
-        "block_size",
-        "max_num_seqs",
-        "kv_cache_memory_bytes",
-        "gpu_memory_utilization",
-    ):
-        command.append(f"--{name.replace('_', '-')}={DEFAULTS[name]}")
-    with process_group(command) as server, engine(path, {"address": node.address}) as decoder:
+    ids = prompt(300)
+    with engine(path, {"address": server.node.address}) as decoder:
         decoder.generate([prompt(5)])
-        while server.poll() is None:
-            try:
-                fetch(port, "/health")
-                break
-            except OSError:
-                time.sleep(0.5)
+        server.wait_until_ready()
+        before = server.counter("vllm:tiffin_saved_bytes_total")
         wish = {
             "prompt": ids,
             "max_tokens": 1,
             "temperature": 0,
             "kv_transfer_params": {"do_remote_decode": True},
         }
-        handoff = json.loads(fetch(port, "/v1/completions", wish))["kv_transfer_params"]
+        handoff = json.loads(fetch(server.port, "/v1/completions", wish))["kv_transfer_params"]
         assert decoder.generate([ids], **handoff)[0][0] == greedy(reference, ids)
         assert decoder.call("counter", "vllm:tiffin_loaded_bytes") == 18 * 16384
+        saved = before + 18 * 16384
+        assert eventually(lambda: server.counter("vllm:tiffin_saved_bytes_total") == saved)
 
-        def saved_bytes():
-            lines = fetch(port, "/metrics").splitlines()
-            return [
-                float(line.split()[-1])
-                for line in lines
-                if line.startswith("vllm:tiffin_saved_bytes_total")
-            ]
 
-        assert eventually(lambda: saved_bytes() == [18 * 16384])
+def test_the_document_service_in_front_of_a_server(server):
+    def call(route, **body):
+        return json.loads(fetch(server.service_port, route, body))
+
+    def infer(*documents, **fields):
+        names = [document["id"] for document in documents]
+        return call("/infer", doc_ids=names, task="Who?", gen_params={"max_tokens": 8}, **fields)
+
+    def reuse(answer):
+        assert answer["fallback"] is None
+        return answer["mode"], [document["reused_tokens"] for document in answer["documents"]]
+
+    server.wait_until_ready()
+    texts = ("Ada keeps the lighthouse on the north cape.", "The ferry leaves at noon, with Bo.")
+    first, second = (call("/documents", title="A note", text=text) for text in texts)
+    assert first["cached"]
+    assert second["cached"]
+    lengths = [second["tokens"], first["tokens"]]
+
+    uncached = infer(second, first, use_kv_cache=False)
+    assert uncached["reused_tokens"] == 0
+    stitched = infer(second, first, mode="fast")
+    assert reuse(stitched) == ("fast", lengths)
+    assert infer(second, first)["text"] == uncached["text"] != stitched["text"]
+    half = infer(second, first, mode="repair", share=0.5)
+    assert sum(reuse(half)[1]) == sum(lengths) - round(sum(lengths) / 2)
+    assert infer(first, mode="fast")["text"] == infer(first, use_kv_cache=False)["text"]

@@ -125,6 +125,15 @@ def test_a_length_dependent_scaling_is_refused(examine, model_type, scaling):
         examine(model_type, rope_parameters={"rope_theta": 1e4, **scaling})
 
 
+def test_an_adapters_kernels_do_not_run(examine):
+    def adapt(model):
+        block, wrapper = model.model.layers[0].self_attn, torch.nn.Module()  # It cannot be called.
+        wrapper.base_layer, block.qkv_proj = block.qkv_proj, wrapper
+
+    reference, rotaries = examine("qwen3", change=adapt)
+    assert_turns_like(rotaries[0], reference.model.rotary_emb.inv_freq)
+
+
 def test_keys_that_are_weighted_after_they_have_turned_are_refused(examine):
     def weigh(model):
         model.model.layers[1].self_attn.attn.register_forward_pre_hook(

@@ -1,8 +1,8 @@
 """The scheduler's side of documents: which requests store one, and which are stitched from them.
 
 A request that may be stitched has a salt of its own from its arrival, so that neither vLLM nor
-another connector files its KV under the prompt's true hashes. It gets its own salt back only if no
-load was ever started for it.
+another connector files its KV under the prompt's true hashes. It gets back the salt that it came
+with only if no load was ever started for it.
 """
 
 import math
@@ -132,9 +132,11 @@ class Documents:
             return
         tracked, errand, report = attempt.tracked, attempt.errand, attempt.report
         if not attempt.has_run:
-            attempt.has_run = True
             report.reused_tokens = tracked.request.num_computed_tokens
             report.document_tokens = errand.covered_by_prefix(report.reused_tokens)
+            if tracked.is_stitched and not any(report.document_tokens):
+                self._fall_back(attempt, "the documents could not be loaded")
+            attempt.has_run = True
             if not attempt.awaits_save:
                 self._reporter.publish(errand, report)
         if not attempt.awaits_save or tracked.computed < errand.documents[0][1]:
@@ -204,6 +206,8 @@ class Documents:
                 kv.Document, adapter=keys.adapter_digest, salt=attempt.salt or None
             )
             attempt.search = self._lookups.submit(self._search, attempt, identified, namespace)
+            # A long step may have used up the time since it was first asked.
+            attempt.deadline = time.monotonic() + self._timeout
         if attempt.search is not None and self._lookups.is_done(attempt.search):
             if isinstance(error := attempt.search.exception(), tiffin.Error):
                 return self._end_search(attempt, [], f"the store failed: {error}")
@@ -259,7 +263,6 @@ class Documents:
     def _after_load(self, attempt: _Attempt, ok: bool) -> None:
         if not ok:
             attempt.tracked.give_up_loading()
-            self._fall_back(attempt, "the documents could not be loaded")
 
     def _after_save(
         self, attempt: _Attempt, pieces: list[_Piece], namespace: str, ok: bool

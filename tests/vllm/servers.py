@@ -1,0 +1,96 @@
+"""A real `vllm serve`, on a node whose document service is in front of it."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import tokenizers
+import transformers
+
+from engines import DEFAULTS, process_group, transfer_config
+from processes import Node
+from tiny_models import VOCABULARY
+
+_FLAGS = (
+    "dtype",
+    "max_model_len",
+    "block_size",
+    "max_num_seqs",
+    "kv_cache_memory_bytes",
+    "gpu_memory_utilization",
+)
+_TEMPLATE = (
+    "{% for turn in messages %}<|turn|>{{ turn.role }}\n{{ turn.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def fetch(port, route, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}{route}", data, {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+        return answer.read().decode()
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+    node: Node
+    service_port: int
+
+    def wait_until_ready(self):
+        while True:
+            assert self.process.poll() is None
+            with contextlib.suppress(OSError):
+                return fetch(self.port, "/health")
+            time.sleep(0.5)
+
+    def counter(self, name):
+        lines = fetch(self.port, "/metrics").splitlines()
+        (line,) = (line for line in lines if line.startswith(name))
+        return float(line.split()[-1])
+
+
+@contextlib.contextmanager
+def serving(model):
+    """Does not wait for vLLM, so that another engine can start meanwhile."""
+    port, service_port = _free_ports(2)
+    service = ("--http", f"127.0.0.1:{service_port}", "--engine", f"http://127.0.0.1:{port}")
+    with (
+        tempfile.TemporaryDirectory(prefix="tiffin-test-") as folder,
+        Node(f"{folder}/socket", "--memory", "64MiB", *service) as node,
+    ):
+        _save_tokenizer(f"{folder}/tokenizer")
+        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"]
+        command += ["--host=127.0.0.1", f"--port={port}", f"--tokenizer={folder}/tokenizer"]
+        command += ["--kv-transfer-config", json.dumps(transfer_config(address=node.address))]
+        command += ["-cc", json.dumps(DEFAULTS["compilation_config"])]
+        command += [f"--{name.replace('_', '-')}={DEFAULTS[name]}" for name in _FLAGS]
+        with process_group(command) as process:
+            yield Server(process, port, node, service_port)
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
+
+
+def _save_tokenizer(folder):
+    """One token for each character."""
+    names = ["<|turn|>", *map(chr, range(1, VOCABULARY))]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<|turn|>", chat_template=_TEMPLATE
+    ).save_pretrained(folder)
