@@ -14,6 +14,7 @@ namespace tiffin::kv {
 // A document's KV is stored in chunks of this many tokens.
 inline constexpr std::uint64_t kChunkTokens = 64;
 inline constexpr std::size_t kMaxTokenTensors = 4096;
+inline constexpr std::uint32_t kMaxRotarySize = 4096;
 
 // Plain data, so that a scheduler can send it to its ranks.
 struct Document {

@@ -16,8 +16,10 @@ namespace {
 constexpr std::size_t kSliceBytes = 256 * kKiB;
 // A smaller plan fits in a core's own cache, where its reader will want it.
 constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
+// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
+constexpr std::size_t kStreamFromRunBytes = 256;
 // A rotation is at most a chunk of one head, which is some tens of kilobytes.
-constexpr std::size_t kRotationsInSlice = 32;
+constexpr std::size_t kRotationsInSlice = 64;
 // Waking a thread takes about as long as copying this much.
 constexpr std::uint64_t kBytesPerThread = kMiB;
 // About this many cores fill a socket's memory channels.
@@ -125,21 +127,20 @@ void CopyPlan::run_here() const {
 }
 
 void CopyPlan::run_numbered_slice(std::size_t slice) const {
-  // The slice after the last recorded end takes the remaining copies. The rotations follow.
-  if (slice <= slice_ends_.size()) {
-    const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
-    const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
-    run_slice(copies().subspan(begin, end - begin), true);
-    return;
-  }
-  const std::size_t begin = (slice - slice_ends_.size() - 1) * kRotationsInSlice;
-  const std::size_t end = std::min(begin + kRotationsInSlice, rotations_.size());
-  for (std::size_t at = begin; at < end; ++at) kernels::rotate(rotations_[at], true);
+  // Copies wait for memory and rotations for arithmetic, so they take turns.
+  const std::size_t first = slice * kRotationsInSlice;
+  for (std::size_t at = first; at < std::min(first + kRotationsInSlice, rotations_.size()); ++at)
+    kernels::rotate(rotations_[at], true);
+  // The slice after the last recorded end takes the remaining copies.
+  if (slice > slice_ends_.size()) return;
+  const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
+  const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
+  run_slice(copies().subspan(begin, end - begin), true);
 }
 
 bool CopyPlan::run(unsigned threads, const std::function<bool()>& keep_going) const {
   const std::size_t slices =
-      slice_ends_.size() + 1 + ((rotations_.size() + kRotationsInSlice - 1) / kRotationsInSlice);
+      1 + std::max(slice_ends_.size(), rotations_.size() / kRotationsInSlice);
   std::atomic<std::size_t> next_slice = 0;
   std::atomic<bool> stopped = false;
   const std::function<void()> work = [&] {

@@ -24,6 +24,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Words = hn::Rebind<std::uint32_t, Floats>;
 using Halves = hn::Rebind<std::uint16_t, Floats>;
+using TwiceHalves = hn::Repartition<std::uint16_t, Floats>;
 using Float16s = hn::Rebind<hwy::float16_t, Floats>;
 
 template <Real kReal>
@@ -38,60 +39,92 @@ HWY_INLINE hn::Vec<Floats> load_reals(const std::byte* row, std::size_t at) {
   }
 }
 
-template <Real kReal>
-HWY_INLINE void store_reals(std::byte* row, std::size_t at, hn::Vec<Floats> values) {
-  auto* const halves = reinterpret_cast<std::uint16_t*>(row);
-  if constexpr (kReal == Real::kFloat32) {
-    hn::StoreU(values, Floats(), reinterpret_cast<float*>(row) + at);
-  } else if constexpr (kReal == Real::kFloat16) {
-    hn::StoreU(hn::BitCast(Halves(), hn::DemoteTo(Float16s(), values)), Halves(), halves + at);
+template <bool kStreaming, class Tag>
+HWY_INLINE void store_lanes(Tag tag, hn::Vec<Tag> lanes, std::byte* row, std::size_t at) {
+  auto* const target = reinterpret_cast<hn::TFromD<Tag>*>(row) + at;
+  if constexpr (kStreaming) {
+    hn::Stream(lanes, tag, target);
   } else {
-    // Highway's own conversion truncates.
-    const auto bits = hn::BitCast(Words(), values);
-    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
-    const auto nearest = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(Words(), 0x7fff)), odd));
-    hn::StoreU(hn::TruncateTo(Halves(), nearest), Halves(), halves + at);
+    hn::StoreU(lanes, tag, target);
   }
+}
+
+// The nearest bfloat16 is in each word's upper half. Highway's own conversion truncates.
+HWY_INLINE hn::Vec<TwiceHalves> rounded_words(hn::Vec<Floats> values) {
+  const auto bits = hn::BitCast(Words(), values);
+  const auto is_odd = hn::TestBit(bits, hn::Set(Words(), 0x10000));
+  const auto half = hn::IfThenElse(is_odd, hn::Set(Words(), 0x8000), hn::Set(Words(), 0x7fff));
+  return hn::BitCast(TwiceHalves(), hn::Add(bits, half));
+}
+
+// Two vectors at once, which in 16 bits make one whole store.
+template <Real kReal, bool kStreaming>
+HWY_INLINE void store_reals(std::byte* row, std::size_t at, hn::Vec<Floats> low,
+                            hn::Vec<Floats> high) {
+  const TwiceHalves both;
+  if constexpr (kReal == Real::kFloat32) {
+    store_lanes<kStreaming>(Floats(), low, row, at);
+    store_lanes<kStreaming>(Floats(), high, row, at + hn::Lanes(Floats()));
+  } else if constexpr (kReal == Real::kFloat16) {
+    const auto halves = hn::Combine(both, hn::BitCast(Halves(), hn::DemoteTo(Float16s(), high)),
+                                    hn::BitCast(Halves(), hn::DemoteTo(Float16s(), low)));
+    store_lanes<kStreaming>(both, halves, row, at);
+  } else {
+    store_lanes<kStreaming>(both, hn::ConcatOdd(both, rounded_words(high), rounded_words(low)), row,
+                            at);
+  }
+}
+
+// Returns how many pairs it has turned.
+template <Real kReal, bool kStreaming>
+HWY_INLINE std::size_t turn_vectors(std::size_t size, bool interleaved, std::byte* target,
+                                    const std::byte* source, const float* turns) {
+  const std::size_t lanes = hn::Lanes(Floats());
+  const std::size_t stretch = interleaved ? size : size / 2;
+  if (stretch < 2 * lanes) return 0;
+  for (std::size_t next = 0; next < stretch; next += 2 * lanes) {
+    // A last step may overlap the one before, and writes the same bits there.
+    const std::size_t at = std::min(next, stretch - (2 * lanes));
+    const auto x0 = load_reals<kReal>(source, at);
+    const auto x1 = load_reals<kReal>(source, at + lanes);
+    const auto y0 =
+        interleaved ? hn::Reverse2(Floats(), x0) : load_reals<kReal>(source, stretch + at);
+    const auto y1 =
+        interleaved ? hn::Reverse2(Floats(), x1) : load_reals<kReal>(source, stretch + at + lanes);
+    const auto cos0 = hn::LoadU(Floats(), turns + at);
+    const auto cos1 = hn::LoadU(Floats(), turns + at + lanes);
+    const auto sin0 = hn::LoadU(Floats(), turns + size + at);
+    const auto sin1 = hn::LoadU(Floats(), turns + size + at + lanes);
+    store_reals<kReal, kStreaming>(target, at, hn::MulAdd(x0, cos0, hn::Mul(y0, sin0)),
+                                   hn::MulAdd(x1, cos1, hn::Mul(y1, sin1)));
+    if (interleaved) continue;
+    store_reals<kReal, kStreaming>(target, stretch + at, hn::MulSub(y0, cos0, hn::Mul(x0, sin0)),
+                                   hn::MulSub(y1, cos1, hn::Mul(x1, sin1)));
+  }
+  return size / 2;
+}
+#else
+template <Real kReal, bool kStreaming>
+std::size_t turn_vectors(std::size_t /*size*/, bool /*interleaved*/, std::byte* /*target*/,
+                         const std::byte* /*source*/, const float* /*turns*/) {
+  return 0;
 }
 #endif
 
-// Returns how many pairs it has turned.
-template <Real kReal>
-HWY_INLINE std::size_t turn_vectors([[maybe_unused]] const Rotation& rotation,
-                                    [[maybe_unused]] std::byte* target,
-                                    [[maybe_unused]] const std::byte* source,
-                                    [[maybe_unused]] const float* turns) {
-#if TIFFIN_HAS_VECTORS
-  const std::size_t lanes = hn::Lanes(Floats());
-  const std::size_t size = rotation.size;
-  std::size_t at = 0;
-  if (rotation.interleaved) {
-    for (; at + lanes <= size; at += lanes) {
-      const auto own = load_reals<kReal>(source, at);
-      const auto cross =
-          hn::Mul(hn::Reverse2(Floats(), own), hn::LoadU(Floats(), turns + size + at));
-      store_reals<kReal>(target, at, hn::MulAdd(own, hn::LoadU(Floats(), turns + at), cross));
-    }
-    return at / 2;
+template <bool kStreaming>
+HWY_INLINE void copy_beside(std::byte* target, const std::byte* source, std::size_t bytes) {
+  if (bytes == 0) return;
+  if constexpr (kStreaming) {
+    stream({target, source, bytes, 1, 0, 0});
+  } else {
+    std::memcpy(target, source, bytes);
   }
-  for (const std::size_t half = size / 2; at + lanes <= half; at += lanes) {
-    const auto x = load_reals<kReal>(source, at);
-    const auto y = load_reals<kReal>(source, half + at);
-    const auto cosines = hn::LoadU(Floats(), turns + at);
-    const auto negated = hn::LoadU(Floats(), turns + size + at);
-    store_reals<kReal>(target, at, hn::MulAdd(x, cosines, hn::Mul(y, negated)));
-    store_reals<kReal>(target, half + at, hn::MulAdd(y, cosines, hn::Mul(x, hn::Neg(negated))));
-  }
-  return at;
-#else
-  return 0;
-#endif
 }
 
 // By value, so that the stores cannot be taken to change it.
-template <Real kReal>
+template <Real kReal, bool kStreaming>
 HWY_INLINE void turn_rows_of(const Rotation rotation) {
-  constexpr std::ptrdiff_t kLeadBytes = 2048;
+  constexpr std::ptrdiff_t kLeadBytes = 4096;
   const std::size_t before = rotation.start * bytes_of(kReal);
   const std::size_t after = before + (rotation.size * bytes_of(kReal));
   const Copy& rows = rotation.rows;
@@ -99,27 +132,33 @@ HWY_INLINE void turn_rows_of(const Rotation rotation) {
     std::byte* const target = rows.target + (row * rows.target_stride);
     const std::byte* const source = rows.source + (row * rows.source_stride);
     const float* const turns = rotation.turns + (row * 2 * rotation.size);
-    for (std::size_t at = 0; at < rows.run_bytes; at += 64)
+    for (std::size_t at = 0; at < rows.run_bytes; at += kLineBytes)
       __builtin_prefetch(source + kLeadBytes + at);
-    if (before > 0) std::memcpy(target, source, before);
-    std::size_t pair = turn_vectors<kReal>(rotation, target + before, source + before, turns);
+    copy_beside<kStreaming>(target, source, before);
+    std::size_t pair = turn_vectors<kReal, kStreaming>(rotation.size, rotation.interleaved,
+                                                       target + before, source + before, turns);
     for (; pair < rotation.size / 2; ++pair)
       turn_pair(rotation, target + before, source + before, turns, pair);
-    if (after < rows.run_bytes) std::memcpy(target + after, source + after, rows.run_bytes - after);
+    copy_beside<kStreaming>(target + after, source + after, rows.run_bytes - after);
   }
 }
 
-void turn_rows(const Rotation& rotation) {
+template <bool kStreaming>
+HWY_INLINE void turn_rows_in(const Rotation& rotation) {
   switch (rotation.real) {
     case Real::kFloat32:
-      turn_rows_of<Real::kFloat32>(rotation);
+      turn_rows_of<Real::kFloat32, kStreaming>(rotation);
       break;
     case Real::kFloat16:
-      turn_rows_of<Real::kFloat16>(rotation);
+      turn_rows_of<Real::kFloat16, kStreaming>(rotation);
       break;
     case Real::kBfloat16:
-      turn_rows_of<Real::kBfloat16>(rotation);
+      turn_rows_of<Real::kBfloat16, kStreaming>(rotation);
   }
+}
+
+void turn_rows(const Rotation& rotation, bool streaming) {
+  streaming ? turn_rows_in<true>(rotation) : turn_rows_in<false>(rotation);
 }
 
 }  // namespace tiffin::kernels::HWY_NAMESPACE
@@ -129,7 +168,7 @@ HWY_AFTER_NAMESPACE();
 namespace tiffin::kernels {
 namespace {
 
-using TurnRows = void (*)(const Rotation&);
+using TurnRows = void (*)(const Rotation&, bool);
 
 TurnRows chosen_kernel() {
   const std::pair<std::int64_t, TurnRows> all[] = {{HWY_AVX3, HWY_CHOOSE_AVX3(turn_rows)},
@@ -144,31 +183,13 @@ TurnRows chosen_kernel() {
 }  // namespace
 
 void rotate(const Rotation& rotation, bool streaming) {
-  const TurnRows turn_rows = chosen_kernel();
+  // Only whole, aligned cache lines are streamed, in steps of up to 32 elements.
   const Copy& rows = rotation.rows;
-  const auto row_bytes = static_cast<std::ptrdiff_t>(rows.run_bytes);
-  const bool is_dense = rows.target_stride == row_bytes;
-  if (!streaming || (!is_dense && rows.run_bytes < kStreamFromRunBytes)) {
-    turn_rows(rotation);
-    return;
-  }
-  // A few rows at a time go through the first-level cache, from which whole lines can be streamed.
-  constexpr std::size_t kStepBytes = 1024;
-  alignas(64) std::byte turned[kMaxRotatedRowBytes];
-  const std::size_t step = std::max<std::size_t>(1, kStepBytes / rows.run_bytes);
-  for (std::size_t row = 0; row < rows.runs; row += step) {
-    const std::size_t count = std::min(step, rows.runs - row);
-    const auto at = static_cast<std::ptrdiff_t>(row);
-    Rotation part = rotation;
-    part.rows = {turned,         rows.source + (at * rows.source_stride),
-                 rows.run_bytes, count,
-                 row_bytes,      rows.source_stride};
-    part.turns += row * 2 * rotation.size;
-    turn_rows(part);
-    stream({rows.target + (at * rows.target_stride), turned,
-            is_dense ? count * rows.run_bytes : rows.run_bytes, is_dense ? 1 : count,
-            rows.target_stride, row_bytes});
-  }
+  const std::size_t stretch = rotation.interleaved ? rotation.size : rotation.size / 2;
+  const std::size_t edges = reinterpret_cast<std::uintptr_t>(rows.target) | rows.run_bytes |
+                            static_cast<std::size_t>(rows.target_stride) |
+                            (rotation.start * bytes_of(rotation.real)) | (stretch * 2);
+  chosen_kernel()(rotation, streaming && edges % kLineBytes == 0);
 }
 
 }  // namespace tiffin::kernels

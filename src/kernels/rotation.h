@@ -18,8 +18,6 @@ namespace tiffin::kernels {
 
 enum class Real : std::uint8_t { kFloat32, kFloat16, kBfloat16 };
 
-inline constexpr std::size_t kMaxRotatedRowBytes = 8192;
-
 // Each run of `rows` is one token of one head. Its elements `start` to `start + size` are turned,
 // and the others are copied.
 struct Rotation {

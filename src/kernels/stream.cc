@@ -17,8 +17,6 @@ HWY_BEFORE_NAMESPACE();
 namespace tiffin::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr std::size_t kLineBytes = 64;
-
 // Streams the first half of the lines while the second goes through the cache, and returns the
 // bytes that it has copied: all but an odd line.
 template <class Tag>

@@ -8,8 +8,7 @@
 
 namespace tiffin::kernels {
 
-// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
-inline constexpr std::size_t kStreamFromRunBytes = 256;
+inline constexpr std::size_t kLineBytes = 64;
 
 void stream(const Copy& copy);
 

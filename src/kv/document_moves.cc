@@ -2,6 +2,7 @@
 // within it each head's tokens.
 #include <deque>
 
+#include "base/sizes.h"
 #include "client/fetch.h"
 #include "client/writes.h"
 #include "kernels/rotate.h"
@@ -12,6 +13,9 @@ namespace tiffin::kv {
 namespace {
 
 using PageTables = std::span<const std::vector<PageId>>;
+
+// The plan for this much stays in the cache.
+constexpr std::uint64_t kPlanBytes = 32 * kMiB;
 
 Status check_page_tables(const DocumentPages::State& pages, PageTables tables, std::uint64_t start,
                          std::uint64_t stop) {
@@ -204,14 +208,16 @@ Result<std::vector<bool>> load_documents(const Client& client,
   index::ReadCounts counts;
   std::vector<bool> copied(chunks.size());
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
-    ChunkLoader loader(state, transfer.page_tables);
-    for (const std::size_t row : ready) {
-      // Another node may have had a value of another size than it said.
-      copied[row] = is_whole(row);
-      if (copied[row]) loader.add(chunks[row], lookup.bytes(row).data());
+    for (auto next = ready.begin(); next != ready.end();) {
+      ChunkLoader loader(state, transfer.page_tables);
+      for (; next != ready.end() && loader.plan().bytes() < kPlanBytes; ++next) {
+        // Another node may have had a value of another size than it said.
+        copied[*next] = is_whole(*next);
+        if (copied[*next]) loader.add(chunks[*next], lookup.bytes(*next).data());
+      }
+      counts.hit_bytes += loader.plan().bytes();
+      TIFFIN_TRY(begun.copy(loader.plan()));
     }
-    counts.hit_bytes += loader.plan().bytes();
-    TIFFIN_TRY(begun.copy(loader.plan()));
     for (const std::size_t row : ready) lookup.release(row);
     return {};
   };

@@ -52,9 +52,9 @@ Result<kernels::Real> check_rotary(const TokenTensor& given, const Rotary& rotar
   if (!std::ranges::all_of(rotary.frequencies, [](float each) { return std::abs(each) <= 1e6; })) {
     return invalid("a rotary frequency is not a number within 1e6; take them from the model");
   }
-  if (width * given.tensor.element_bytes > kernels::kMaxRotatedRowBytes) {
-    return invalid("a head of {} exceeds {} bytes; give each head its own row", width,
-                   kernels::kMaxRotatedRowBytes);
+  if (rotary.size > kMaxRotarySize) {
+    return invalid("a rotary part of {} exceeds {}; give each head its own row", rotary.size,
+                   kMaxRotarySize);
   }
   if (given.dtype == "float32") return kernels::Real::kFloat32;
   if (given.dtype == "float16") return kernels::Real::kFloat16;

@@ -42,7 +42,7 @@ TEST(Documents, EveryInstructionSetTurnsKeysToTheSameRightBits) {
 
 struct ThreeDocuments {
   explicit ThreeDocuments(const Client& client) {
-    source.memory = pattern(source.memory.size(), 1);  // With NaNs of every kind.
+    source.memory.assign(pattern(source.memory.size(), 1));  // With NaNs of every kind.
     for (const kv::Token token : {1U, 2U, 3U}) {
       const kv::Document document = must(kv::Document::create(std::vector(100, token), {}));
       EXPECT_TRUE(must(kv::save_document(client, document, source.pages(), source.tables)));
@@ -104,7 +104,7 @@ TEST(Documents, BadPlacesAndTablesAreRefusedBeforeAnyWrite) {
     ThreeDocuments three(rig.client);
     spoil(three);
     const Result<std::vector<bool>> loaded = three.load(rig.client);
-    EXPECT_EQ(three.target.memory, std::string(three.target.memory.size(), '-'));
+    EXPECT_EQ(three.target.memory.find_first_not_of('-'), std::string::npos);
     return loaded.ok() ? "" : loaded.error().message;
   };
   EXPECT_THAT(refusal([](auto& three) { three.placements[1].position = 99; }),

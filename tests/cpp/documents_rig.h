@@ -19,6 +19,17 @@ struct TokenShape {
   bool tokens_before_heads = false;
 };
 
+template <class T>
+struct LineAllocator {
+  using value_type = T;  // NOLINT(readability-identifier-naming): the standard's.
+  static constexpr std::align_val_t kAlignment{64};
+  T* allocate(std::size_t count) {
+    return static_cast<T*>(::operator new(count * sizeof(T), kAlignment));
+  }
+  void deallocate(T* memory, std::size_t /*count*/) { ::operator delete(memory, kAlignment); }
+  bool operator==(const LineAllocator&) const = default;
+};
+
 // One tensor, whose pages are used from the last to the first.
 struct TokenCache {
   static constexpr std::size_t kHeads = 3;
@@ -58,12 +69,12 @@ struct TokenCache {
   }
 
   std::string row(std::size_t head, std::size_t token) const {
-    return memory.substr(offset(head, token), row_bytes());
+    return {&memory[offset(head, token)], row_bytes()};
   }
 
   TokenShape shape;
   std::vector<std::vector<kv::PageId>> tables;
-  std::string memory;
+  std::basic_string<char, std::char_traits<char>, LineAllocator<char>> memory;
 };
 
 // A stored document of a seeded kind, and another position for it.
@@ -121,19 +132,19 @@ class MovedDocument {
  private:
   static constexpr std::size_t kOrigin = 5;
 
-  // Every third is large enough for streaming stores.
+  // Every third is large and even enough for streaming stores.
   static TokenShape shape_for(std::uint64_t seed) {
     Random random(seed);
     const char* const dtypes[] = {"float32", "float16", "bfloat16"};
     const bool is_large = seed / 6 % 3 == 0;
+    const auto beside = [&] { return is_large ? 32 * random.below(2) : random.below(9); };
     kv::Rotary rotary{std::vector<float>(is_large ? 64 : 1 + random.below(40)),
-                      static_cast<std::uint32_t>(random.below(2) * random.below(9)), 0,
-                      seed / 3 % 2 == 1};
+                      static_cast<std::uint32_t>(random.below(2) * beside()), 0, seed / 3 % 2 == 1};
     rotary.size = static_cast<std::uint32_t>(2 * rotary.frequencies.size());
     for (std::size_t pair = 0; pair < rotary.frequencies.size(); ++pair)
       rotary.frequencies[pair] = std::pow(0.8F, static_cast<float>(pair));
     return {dtypes[seed % 3],
-            rotary.start + rotary.size + random.below(4),
+            rotary.start + rotary.size + beside(),
             rotary,
             1 + random.below(40),
             is_large ? 720U : 150U,

@@ -240,8 +240,16 @@ def test_repair_takes_each_start_and_then_the_passages_of_most_interest():
         assert passages == [(0, 20), (20, 40), (40, 140), (140, 240), (240, 340)]
         return [9, 2, 0, 3, 1]
 
-    chosen = _repair.choose(moved, spans, 120, interest).nonzero()[:, 0].tolist()
-    assert chosen == [*range(20, 32), *range(40, 48), *range(140, 240)]
+    choice = _repair.choose(moved, spans, 120, interest)
+    computed, passed_over = (mask.nonzero()[:, 0].tolist() for mask in choice)
+    assert computed == [*range(20, 32), *range(40, 48), *range(140, 240)]
+    assert passed_over == [*range(32, 40), *range(48, 140), *range(240, 340)]
+
+
+def test_softening_keeps_what_keys_have_in_common():
+    keys = torch.tensor([105.0, 7.0, 95.0]).view(1, 1, 3, 1)
+    _repair.soften(keys, torch.tensor([0, 2]))
+    assert keys.flatten().tolist() == [104, 7, 96]
 
 
 def test_interest_is_the_same_through_sdpa_and_eager_attention():

@@ -20,6 +20,8 @@ _PARTS = (
     "cluster",
     "samples",
     "model",
+    "rotation",
+    "quality",
     "mooncake",
     "gpu",
     "vllm",
@@ -33,25 +35,31 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--only", choices=_PARTS, action="append", help="run only this part")
     parser.add_argument(
-        "--all", action="store_true", help="also disk (fio), cluster (etcd), samples and model"
+        "--all",
+        action="store_true",
+        help="also disk (fio), cluster (etcd), samples, model, rotation",
     )
     parser.add_argument("--mooncake", help="for that part: an environment with Mooncake's wheel")
     parser.add_argument("--disk", default=".", help="a folder on the drive to measure (.)")
     parser.add_argument("--working-set", default="1GiB", help="the node's memory (1GiB)")
     parser.add_argument("--rounds", type=int, default=7, help="the median of this many (7)")
     parser.add_argument("--objects", type=int, default=1_000_000, help="for metadata (1000000)")
+    parser.add_argument("--questions", type=int, default=100, help="for quality, in a set (100)")
+    parser.add_argument("--plot", help="for quality: an SVG file to write, with Matplotlib")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--program", default=shutil.which("tiffin"), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not 1 <= arguments.rounds <= 1000 or not 1000 <= arguments.objects <= 10**8:
         parser.error("give --rounds from 1 to 1000, and --objects from 1000 to 100000000")
+    if not 1 <= arguments.questions <= 1000:
+        parser.error("give --questions from 1 to 1000")
     if arguments.program is None:
         parser.error("the tiffin command is not on the PATH; run this as `tiffin bench`")
     return arguments
 
 
 def _measure(arguments: argparse.Namespace) -> list[Figure]:
-    parts = arguments.only or (_PARTS[:8] if arguments.all else _PARTS[:4])
+    parts = arguments.only or (_PARTS[:9] if arguments.all else _PARTS[:4])
     working_set = size_in_bytes(arguments.working_set, "--working-set")
     figures = []
     if "bandwidth" in parts:
@@ -81,6 +89,14 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         from tiffin.bench import model
 
         figures += model.measure(arguments.program, arguments.rounds)
+    if "quality" in parts:
+        from tiffin.bench import quality
+
+        figures += quality.measure(arguments.program, arguments.questions, arguments.plot)
+    if "rotation" in parts:
+        from tiffin.bench import rotation
+
+        figures += rotation.measure(arguments.program, working_set, arguments.rounds)
     if "gpu" in parts:
         from tiffin.bench import gpu
 

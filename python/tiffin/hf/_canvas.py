@@ -1,5 +1,6 @@
 """The KV of one whole prompt, any of whose tokens can be loaded or computed."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ from tiffin.hf._probe import (
     base_of,
     cache_argument,
     empty_cache,
-    forward_takes,
     text_config,
 )
 
@@ -41,10 +41,13 @@ class Canvas:
                 parts[part][0, :, : end - kept] = 0
                 parts[part][0, :, end - kept : end] = tensor[row, :, tensor.shape[2] - kept :]
 
-    def compute(self, slots: torch.Tensor, positions: torch.Tensor | None = None) -> None:
+    def compute(
+        self, slots: torch.Tensor, positions: torch.Tensor | None = None, depth: float = 1
+    ) -> None:
         """Run the tokens at these rising slots. All before them must be filled, or be among them.
 
         `positions` has one for each slot of the canvas, if they are not the slots' numbers.
+        `depth` is the share of the layers to fill.
         """
         if positions is None:
             positions = torch.arange(len(self._tokens))
@@ -52,10 +55,13 @@ class Canvas:
             for parts in self.layers.values():
                 for tensor in parts.values():
                     tensor[:, :, hidden] = 0  # Masked, but a NaN would spread.
+        last_layer = sorted(self.layers)[
+            min(int(depth * len(self.layers)) + 1, len(self.layers) - 1)
+        ]
         for part in slots.split(_TOKENS_IN_A_PASS) if len(slots) else ():
-            self._run(part, positions[: int(part[-1]) + 1])
+            self._run(part, positions[: int(part[-1]) + 1], last_layer)
 
-    def _run(self, slots: torch.Tensor, positions: torch.Tensor) -> None:
+    def _run(self, slots: torch.Tensor, positions: torch.Tensor, last_layer: int) -> None:
         base, cache = base_of(self._model), empty_cache(self._model)
         windows = list(map(_layers.window_of, cache.layers))
         masks = {size: _mask(slots, positions, size, base.dtype) for size in set(windows)}
@@ -65,17 +71,17 @@ class Canvas:
             kinds = text_config(base).layer_types
             mask = {kind: masks[size] for kind, size in zip(kinds, windows, strict=False)}
         for number, parts in self.layers.items():
-            cache.layers[number] = _ScatteringLayer(parts, slots, len(positions))
-        arguments = {cache_argument(self._model): cache}
-        if forward_takes(self._model, "logits_to_keep"):
-            arguments["logits_to_keep"] = 1
-        with torch.no_grad():
-            self._model(
+            cache.layers[number] = _ScatteringLayer(
+                parts, slots, len(positions), number == last_layer
+            )
+        # Outside torch.compile, for which each pass would be a new graph.
+        with torch.no_grad(), contextlib.suppress(_Filled):
+            getattr(self._model, "_orig_mod", self._model)(
                 input_ids=self._tokens[None, slots].to(base.device),
                 position_ids=positions[None, slots].to(base.device),
                 attention_mask=mask,
                 use_cache=True,
-                **arguments,
+                **{cache_argument(self._model): cache},
             )
 
 
@@ -110,12 +116,19 @@ def _mask(
     return mask[None, None]
 
 
+class _Filled(Exception):
+    """Ends a pass: what follows the last wanted KV would be computed for nothing."""
+
+
 class _ScatteringLayer(DynamicLayer):
     """Puts new tokens into their slots, and shows the model all up to the last of them."""
 
-    def __init__(self, parts: dict[str, torch.Tensor], slots: torch.Tensor, end: int) -> None:
+    def __init__(
+        self, parts: dict[str, torch.Tensor], slots: torch.Tensor, end: int, is_last: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._shown = parts["keys"][:, :, :end], parts["values"][:, :, :end]
+        self._is_last = is_last
         self._slots = slots.to(parts["keys"].device)
 
     def update(
@@ -123,4 +136,6 @@ class _ScatteringLayer(DynamicLayer):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         for tensor, states in zip(self._shown, (key_states, value_states), strict=True):
             tensor.index_copy_(2, self._slots, states.to(tensor.dtype))
+        if self._is_last:
+            raise _Filled
         return self._shown

@@ -69,6 +69,10 @@ class Documents:
             self._cache.save_document(self.name(preamble), pages, _ONE_PAGE)
         return self._cache.save_document(self.name(document), pages, _ONE_PAGE)
 
+    def rotary_keys(self, canvas: Canvas) -> list[torch.Tensor]:
+        turned = (place for place, rotary in self._rotaries.items() if rotary)
+        return [canvas.layers[number][part] for number, part in turned]
+
     def _pages(self, canvas: Canvas) -> kv.DocumentPages:
         tensors = [
             kv.TokenTensor(canvas.layers[number][part], rotary)

@@ -3,12 +3,12 @@
 Two things spoil moved KV. Each document's first tokens took themselves for the start of the text.
 And documents that never saw each other are hard to tell apart, which matters for the few that the
 answer needs. So the choice is every document's start, and then whole passages in the order of the
-question's interest. docs/documents.md has the measurements.
+question's interest. The passages that are passed over get less of a say.
 """
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -20,10 +20,11 @@ _START_TOKENS = 8
 _PASSAGE_TOKENS = 128
 # Most heads spread their attention evenly. This power lets those count that settle on one passage.
 _SHARPNESS = 4
+_SOFTENING = 0.2
 
 
 def passages_of(spans: list[Span]) -> list[Span]:
-    passages = []
+    passages: list[Span] = []
     for start, stop in spans:
         count = -(-(stop - start) // _PASSAGE_TOKENS)
         ends = [start + (stop - start) * number // count for number in range(count + 1)]
@@ -31,27 +32,41 @@ def passages_of(spans: list[Span]) -> list[Span]:
     return passages
 
 
+class Choice(NamedTuple):
+    computed: torch.Tensor  # Each is a mask over the prompt's tokens.
+    passed_over: torch.Tensor
+
+
 def choose(
     moved: torch.Tensor,
     spans: list[Span],
     budget: int,
     interest: Callable[[list[Span]], list[float]],
-) -> torch.Tensor:
+) -> Choice:
     """Up to `budget` of the `moved` tokens. `interest` is asked only if there is a choice."""
+    computed, passed_over = torch.zeros_like(moved), torch.zeros_like(moved)
     if budget >= moved.sum():
-        return moved.clone()
-    chosen = torch.zeros_like(moved)
+        return Choice(moved, passed_over)
     each = min(_START_TOKENS, budget // len(spans))
     for start, stop in spans:
-        chosen[start : min(stop, start + each)] = True
-    chosen &= moved
-    left = budget - int(chosen.sum())
+        computed[start : min(stop, start + each)] = True
+    computed &= moved
+    left = budget - int(computed.sum())
     if left > 0:
         passages = passages_of(spans)
         ranked = sorted(zip(interest(passages), passages, strict=True), reverse=True)
         order = torch.cat([torch.arange(*passage) for _, passage in ranked])
-        chosen[order[(moved & ~chosen)[order]][:left]] = True
-    return chosen
+        order = order[~computed[order]]
+        # Tokens that have not moved cost nothing.
+        reached = moved[order].cumsum(0) <= left
+        computed[order[reached]], passed_over[order[~reached]] = True, True
+    return Choice(computed & moved, passed_over)
+
+
+def soften(keys: torch.Tensor, slots: torch.Tensor) -> None:
+    """Draws some keys towards their mean, so that none of them stands out to a query as much."""
+    chosen = keys[:, :, slots]
+    keys[:, :, slots] = chosen.lerp_(chosen.mean(2, keepdim=True), _SOFTENING)
 
 
 class Interest(TorchFunctionMode):
@@ -93,4 +108,4 @@ def _weights(
     """What `scaled_dot_product_attention` computes, and does not return."""
     grouped = query.unflatten(1, (key.shape[1], -1))
     scores = (grouped @ key[:, :, None].mT).flatten(1, 2).float()
-    return (scores * (scale or query.shape[-1] ** -0.5) + attn_mask).softmax(-1)
+    return torch.softmax(scores * (scale or query.shape[-1] ** -0.5) + attn_mask, -1)

@@ -15,6 +15,8 @@ from tiffin.kv._shelf import Listed
 Found = list[tuple[int, Listed]]  # Documents in order, each with its position.
 
 _QUESTION_TOKENS = 64
+# The later layers add nothing to the ranking of passages.
+_QUESTION_DEPTH = 0.6
 
 
 class Stitch:
@@ -50,9 +52,14 @@ class Stitch:
         moved[: self._exact_end] = False
         spans = list(map(_span, stored))
         budget = round(share * sum(stop - start for start, stop in spans))
-        chosen = _repair.choose(moved, spans, budget, lambda of: self._interest(stored, of))
-        filled = self._cover(self._load(stored)) & ~chosen
+        choice = _repair.choose(moved, spans, budget, lambda of: self._interest(stored, of))
+        filled = self._cover(self._load(stored)) & ~choice.computed
         filled[: self._exact_end], filled[end:] = True, False
+        passed_over = choice.passed_over & filled
+        passed_over[: self._exact_end] = False
+        if len(slots := passed_over.nonzero()[:, 0]):
+            for keys in self._documents.rotary_keys(self.canvas):
+                _repair.soften(keys, slots)
         self.canvas.compute((~filled[:end]).nonzero()[:, 0])
         self.reused = filled & ~self._cover([item for item in stored if item[1] in self._refilled])
 
@@ -117,7 +124,7 @@ class Stitch:
             positions[first:stop] = torch.arange(first - stop, 0) + max(question, last_stop)
         interest = _repair.Interest(passages, length)
         with interest:
-            self.canvas.compute(torch.arange(question, length), positions)
+            self.canvas.compute(torch.arange(question, length), positions, _QUESTION_DEPTH)
         return list(interest.totals.tolist())
 
     def _fail(self, error: Error) -> None:
