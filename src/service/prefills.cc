@@ -169,11 +169,13 @@ http::Outcome<Prefill> Prefills::compute(const Tokens& tokens, const Model& mode
                           {"documents", http::Json::array({span})},
                           {"store", true},
                           {"report", report_name}};
+  // As exact blocks the same KV would take as much room again, and outlive the document.
+  const http::Json wishes{{"tiffin", errand}, {"skip_save", true}};
   TIFFIN_LET(completion, engine_.complete({{"model", model.card.name},
                                            {"prompt", prompt},
                                            {"max_tokens", 1},
                                            {"temperature", 0},
-                                           {"kv_transfer_params", {{"tiffin", errand}}}},
+                                           {"kv_transfer_params", wishes}},
                                           caller));
   for (bool has_more = true; has_more;) {
     TIFFIN_LET(piece, completion->next());

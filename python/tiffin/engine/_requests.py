@@ -58,12 +58,13 @@ def read_completion(
     transfer = body.get("kv_transfer_params", {})
     if not isinstance(transfer, dict):
         raise InvalidArgument("kv_transfer_params must be an object")
+    errand = read_errand(transfer, len(prompt))
     # It has one cache for all, so a request that asks to be kept apart goes without.
-    opts_out = "cache_salt" in body or transfer.get("skip_load") or transfer.get("skip_save")
+    skips = transfer.get("skip_load") or (transfer.get("skip_save") and not errand.store)
     return Completion(
         prompt,
-        read_errand(transfer, len(prompt)),
-        uses_store=not opts_out,
+        errand,
+        uses_store=not (skips or "cache_salt" in body),
         settings={"max_new_tokens": answer_tokens, **_sampling(body)},
         seed=_number(body, "seed", 0, 0, 2**63 - 1) if "seed" in body else None,
         stops=stops,

@@ -4,8 +4,6 @@ A lone token attends only to itself, so in every layer its KV at one position is
 turned. Each tensor is matched with the frequencies, pairing and place that explain this.
 """
 
-import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,6 +23,7 @@ from tiffin.hf._probe import (
     refuse,
     text_config,
 )
+from tiffin.kv._trials import rotaries_with, turned
 
 Rotaries = dict[tuple[int, str], kv.Rotary | None]  # By layer and part.
 
@@ -94,41 +93,22 @@ def _lone_token(model: Any, shape: CacheShape, positions: torch.Tensor) -> Canva
     return joined
 
 
-def _candidates(model: Any, width: int) -> Iterator[kv.Rotary]:
-    for frequencies in sorted(_frequencies_of(model)):
-        spare = width - 2 * len(frequencies)
-        starts = sorted({0, spare}) if spare >= 0 else []
-        for start, interleaved, sign in itertools.product(starts, (False, True), (1, -1)):
-            yield kv.Rotary([sign * each for each in frequencies], start, interleaved)
-
-
 def _explain(
     model: Any, number: int, seen: torch.Tensor, positions: torch.Tensor
 ) -> kv.Rotary | None:
     """`seen` is [heads, positions, width]."""
     tolerance = _tolerance(seen.dtype)
-    seen = seen.float().cpu()
-    at_zero = seen[:, :1].expand_as(seen)
-    if torch.equal(seen, at_zero):
+    seen = seen.float().cpu().transpose(0, 1)
+    if bool((seen == seen[0]).all()):
         return None
-    errors: dict[kv.Rotary | None, float] = {None: float((seen - at_zero).norm())}
-    for rotary in _candidates(model, seen.shape[-1]):
-        errors[rotary] = float((seen - _turned(at_zero, rotary, positions)).norm())
+    errors: dict[kv.Rotary | None, float] = {None: float((seen - seen[0]).norm())}
+    for frequencies in sorted(_frequencies_of(model)):
+        for rotary in rotaries_with(frequencies, seen.shape[-1]):
+            errors[rotary] = float((seen - turned(seen[0], rotary, positions)).norm())
     best = min(errors, key=errors.__getitem__)
     if not errors[best] <= tolerance * seen.norm():
         refuse(model, f"layer {number} depends on position in a way that no rotation explains")
     return best
-
-
-def _turned(rows: torch.Tensor, rotary: kv.Rotary, positions: torch.Tensor) -> torch.Tensor:
-    pairs = torch.arange(len(rotary.frequencies))
-    first = rotary.start + (2 * pairs if rotary.interleaved else pairs)
-    second = first + (1 if rotary.interleaved else len(pairs))
-    angles = positions[:, None].float() * torch.tensor(rotary.frequencies)
-    turned = rows.clone()
-    turned[..., first] = rows[..., first] * angles.cos() - rows[..., second] * angles.sin()
-    turned[..., second] = rows[..., second] * angles.cos() + rows[..., first] * angles.sin()
-    return turned
 
 
 def _tolerance(dtype: torch.dtype) -> float:

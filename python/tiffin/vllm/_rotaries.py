@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
+from tiffin.kv._trials import rotaries_with, turned
 
 _TRIED_POSITIONS = 16
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
@@ -152,22 +154,7 @@ def _explain(
     offset = values.shape[1] if is_latent(layer) else 0
     width = keys.shape[1] if is_latent(layer) else layer.head_size
     for frequencies in candidates:
-        spare = width - 2 * len(frequencies)
-        angles = positions[:, None, None] * frequencies
-        for start in sorted({0, spare}) if spare >= 0 else ():
-            for interleaved in (False, True):
-                if matches(_turned(keys[0].view(-1, width), angles, start, interleaved), keys):
-                    return kv.Rotary(frequencies.tolist(), offset + start, interleaved)
+        for rotary in rotaries_with(frequencies.tolist(), width):
+            if matches(turned(keys[0].view(-1, width), rotary, positions).flatten(1), keys):
+                return replace(rotary, start=offset + rotary.start)
     raise InvalidArgument(f"no rotation gives the keys of {name} at other positions")
-
-
-def _turned(
-    heads: torch.Tensor, angles: torch.Tensor, start: int, interleaved: bool
-) -> torch.Tensor:
-    pairs = angles.shape[-1]
-    first = start + torch.arange(pairs) * (2 if interleaved else 1)
-    second = first + (1 if interleaved else pairs)
-    turned = heads.repeat(len(angles), 1, 1)
-    turned[..., first] = heads[:, first] * angles.cos() - heads[:, second] * angles.sin()
-    turned[..., second] = heads[:, first] * angles.sin() + heads[:, second] * angles.cos()
-    return turned.flatten(1)
