@@ -58,32 +58,18 @@ __global__ void gather(const kernels::Copy* copies, std::size_t count) {
   }
 }
 
-// Each block of threads takes whole rotations. A thread takes a pair, or two elements beside the
-// rotary part.
+// Each block of threads takes whole rotations, and each thread a pair.
 __global__ void rotate(const kernels::Rotation* rotations, std::size_t count) {
   for (std::size_t at = blockIdx.x; at < count; at += gridDim.x) {
     const kernels::Rotation rotation = rotations[at];
     const kernels::Copy& rows = rotation.rows;
-    const std::size_t element = kernels::bytes_of(rotation.real);
-    const std::size_t before = rotation.start * element;
-    const std::size_t turned = rotation.size * element;
-    const std::size_t per_row = (rows.run_bytes + (2 * element) - 1) / (2 * element);
-    for (std::size_t item = threadIdx.x; item < per_row * rows.runs; item += blockDim.x) {
-      const auto row = static_cast<std::ptrdiff_t>(item / per_row);
-      const std::size_t pair = item % per_row;
-      std::byte* const target = rows.target + (row * rows.target_stride);
-      const std::byte* const source = rows.source + (row * rows.source_stride);
-      if (pair < rotation.size / 2) {
-        kernels::turn_pair(rotation, target + before, source + before,
-                           rotation.turns + (row * 2 * rotation.size), pair);
-        continue;
-      }
-      for (std::size_t byte = 2 * element * pair; byte < 2 * element * (pair + 1); byte += 2) {
-        if (byte >= rows.run_bytes) break;
-        const std::size_t offset = byte - turned < before ? byte - turned : byte;
-        *reinterpret_cast<std::uint16_t*>(target + offset) =
-            *reinterpret_cast<const std::uint16_t*>(source + offset);
-      }
+    const std::size_t before = rotation.start * kernels::bytes_of(rotation.real);
+    const std::size_t pairs = rotation.size / 2;
+    for (std::size_t item = threadIdx.x; item < pairs * rows.runs; item += blockDim.x) {
+      const auto row = static_cast<std::ptrdiff_t>(item / pairs);
+      kernels::turn_pair(rotation, rows.target + before + (row * rows.target_stride),
+                         rows.source + before + (row * rows.source_stride),
+                         rotation.turns + (row * 2 * rotation.size), item % pairs);
     }
   }
 }

@@ -116,7 +116,13 @@ void CopyPlan::add(const Copy& copy) {
 
 void CopyPlan::rotate(const Rotation& rotation) {
   rotations_.push_back(rotation);
-  rotated_bytes_ += rotation.rows.run_bytes * rotation.rows.runs;
+  const Copy& rows = rotation.rows;
+  const std::size_t before = rotation.start * bytes_of(rotation.real);
+  const std::size_t after = before + (rotation.size * bytes_of(rotation.real));
+  rotated_bytes_ += (after - before) * rows.runs;
+  add({rows.target, rows.source, before, rows.runs, rows.target_stride, rows.source_stride});
+  add({rows.target + after, rows.source + after, rows.run_bytes - after, rows.runs,
+       rows.target_stride, rows.source_stride});
 }
 
 bool CopyPlan::is_brief() const { return bytes() < kStreamFromBytes; }

@@ -24,7 +24,7 @@ class CopyPlan {
   void copy(const Target& target, const Source& source) {
     add({target.data, source.data, source.run_bytes, source.runs, target.stride, source.stride});
   }
-  // Its turns must outlive the plan's run.
+  // Also copies the rest of each row. Its turns must outlive the plan's run.
   void rotate(const Rotation& rotation);
 
   std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }

@@ -75,72 +75,72 @@ HWY_INLINE void store_reals(std::byte* row, std::size_t at, hn::Vec<Floats> low,
   }
 }
 
-// Returns how many pairs it has turned.
-template <Real kReal, bool kStreaming>
-HWY_INLINE std::size_t turn_vectors(std::size_t size, bool interleaved, std::byte* target,
-                                    const std::byte* source, const float* turns) {
+// `stretch` is the elements that one sweep covers: all if they are interleaved, or else half.
+template <Real kReal, bool kStreaming, bool kInterleaved>
+HWY_INLINE void turn_row(std::size_t stretch, std::byte* target, const std::byte* source,
+                         const float* cosines, const float* sines) {
+  constexpr std::ptrdiff_t kLeadBytes = 4096;
   const std::size_t lanes = hn::Lanes(Floats());
-  const std::size_t stretch = interleaved ? size : size / 2;
-  if (stretch < 2 * lanes) return 0;
   for (std::size_t next = 0; next < stretch; next += 2 * lanes) {
     // A last step may overlap the one before, and writes the same bits there.
-    const std::size_t at = std::min(next, stretch - (2 * lanes));
-    const auto x0 = load_reals<kReal>(source, at);
-    const auto x1 = load_reals<kReal>(source, at + lanes);
-    const auto y0 =
-        interleaved ? hn::Reverse2(Floats(), x0) : load_reals<kReal>(source, stretch + at);
-    const auto y1 =
-        interleaved ? hn::Reverse2(Floats(), x1) : load_reals<kReal>(source, stretch + at + lanes);
-    const auto cos0 = hn::LoadU(Floats(), turns + at);
-    const auto cos1 = hn::LoadU(Floats(), turns + at + lanes);
-    const auto sin0 = hn::LoadU(Floats(), turns + size + at);
-    const auto sin1 = hn::LoadU(Floats(), turns + size + at + lanes);
+    const std::size_t at = kStreaming ? next : std::min(next, stretch - (2 * lanes));
+    const auto load = [&](std::size_t from) HWY_ATTR {
+      __builtin_prefetch(source + kLeadBytes + (from * bytes_of(kReal)));
+      return load_reals<kReal>(source, from);
+    };
+    const auto x0 = load(at);
+    const auto x1 = load(at + lanes);
+    const auto y0 = kInterleaved ? hn::Reverse2(Floats(), x0) : load(stretch + at);
+    const auto y1 = kInterleaved ? hn::Reverse2(Floats(), x1) : load(stretch + at + lanes);
+    const auto cos0 = hn::LoadU(Floats(), cosines + at);
+    const auto cos1 = hn::LoadU(Floats(), cosines + at + lanes);
+    const auto sin0 = hn::LoadU(Floats(), sines + at);
+    const auto sin1 = hn::LoadU(Floats(), sines + at + lanes);
     store_reals<kReal, kStreaming>(target, at, hn::MulAdd(x0, cos0, hn::Mul(y0, sin0)),
                                    hn::MulAdd(x1, cos1, hn::Mul(y1, sin1)));
-    if (interleaved) continue;
+    if constexpr (kInterleaved) continue;
     store_reals<kReal, kStreaming>(target, stretch + at, hn::MulSub(y0, cos0, hn::Mul(x0, sin0)),
                                    hn::MulSub(y1, cos1, hn::Mul(x1, sin1)));
   }
-  return size / 2;
-}
-#else
-template <Real kReal, bool kStreaming>
-std::size_t turn_vectors(std::size_t /*size*/, bool /*interleaved*/, std::byte* /*target*/,
-                         const std::byte* /*source*/, const float* /*turns*/) {
-  return 0;
 }
 #endif
 
-template <bool kStreaming>
-HWY_INLINE void copy_beside(std::byte* target, const std::byte* source, std::size_t bytes) {
-  if (bytes == 0) return;
-  if constexpr (kStreaming) {
-    stream({target, source, bytes, 1, 0, 0});
-  } else {
-    std::memcpy(target, source, bytes);
+// By value and with no call inside, so that no store to the stack comes between streamed ones.
+template <class TurnRow>
+HWY_INLINE void for_each_row(const Rotation rotation, TurnRow turn) {
+  const std::size_t before = rotation.start * bytes_of(rotation.real);
+  std::ptrdiff_t target = 0;
+  std::ptrdiff_t source = 0;
+  const float* turns = rotation.turns;
+  for (std::size_t left = rotation.rows.runs; left > 0; --left) {
+    turn(rotation.rows.target + before + target, rotation.rows.source + before + source, turns);
+    target += rotation.rows.target_stride;
+    source += rotation.rows.source_stride;
+    turns += std::size_t{2} * rotation.size;
   }
 }
 
-// By value, so that the stores cannot be taken to change it.
 template <Real kReal, bool kStreaming>
-HWY_INLINE void turn_rows_of(const Rotation rotation) {
-  constexpr std::ptrdiff_t kLeadBytes = 4096;
-  const std::size_t before = rotation.start * bytes_of(kReal);
-  const std::size_t after = before + (rotation.size * bytes_of(kReal));
-  const Copy& rows = rotation.rows;
-  for (std::ptrdiff_t row = 0; row < static_cast<std::ptrdiff_t>(rows.runs); ++row) {
-    std::byte* const target = rows.target + (row * rows.target_stride);
-    const std::byte* const source = rows.source + (row * rows.source_stride);
-    const float* const turns = rotation.turns + (row * 2 * rotation.size);
-    for (std::size_t at = 0; at < rows.run_bytes; at += kLineBytes)
-      __builtin_prefetch(source + kLeadBytes + at);
-    copy_beside<kStreaming>(target, source, before);
-    std::size_t pair = turn_vectors<kReal, kStreaming>(rotation.size, rotation.interleaved,
-                                                       target + before, source + before, turns);
-    for (; pair < rotation.size / 2; ++pair)
-      turn_pair(rotation, target + before, source + before, turns, pair);
-    copy_beside<kStreaming>(target + after, source + after, rows.run_bytes - after);
+HWY_INLINE void turn_rows_of(const Rotation& rotation) {
+#if TIFFIN_HAS_VECTORS
+  const std::size_t size = rotation.size;
+  if (rotation.interleaved && size >= 2 * hn::Lanes(Floats())) {
+    for_each_row(rotation, [=](auto* target, auto* source, auto* turns) HWY_ATTR {
+      turn_row<kReal, kStreaming, true>(size, target, source, turns, turns + size);
+    });
+    return;
   }
+  if (size >= 4 * hn::Lanes(Floats())) {
+    for_each_row(rotation, [=](auto* target, auto* source, auto* turns) HWY_ATTR {
+      turn_row<kReal, kStreaming, false>(size / 2, target, source, turns, turns + size);
+    });
+    return;
+  }
+#endif
+  for_each_row(rotation, [&](auto* target, auto* source, auto* turns) HWY_ATTR {
+    for (std::size_t pair = 0; pair < rotation.size / 2; ++pair)
+      turn_pair(rotation, target, source, turns, pair);
+  });
 }
 
 template <bool kStreaming>
@@ -186,7 +186,7 @@ void rotate(const Rotation& rotation, bool streaming) {
   // Only whole, aligned cache lines are streamed, in steps of up to 32 elements.
   const Copy& rows = rotation.rows;
   const std::size_t stretch = rotation.interleaved ? rotation.size : rotation.size / 2;
-  const std::size_t edges = reinterpret_cast<std::uintptr_t>(rows.target) | rows.run_bytes |
+  const std::size_t edges = reinterpret_cast<std::uintptr_t>(rows.target) |
                             static_cast<std::size_t>(rows.target_stride) |
                             (rotation.start * bytes_of(rotation.real)) | (stretch * 2);
   chosen_kernel()(rotation, streaming && edges % kLineBytes == 0);

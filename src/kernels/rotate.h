@@ -13,7 +13,7 @@ namespace tiffin::kernels {
 std::vector<float> turns_between(std::span<const float> frequencies, bool interleaved,
                                  std::uint64_t from, std::uint64_t to, std::size_t tokens);
 
-// With `streaming`, the caller must finish_streams().
+// Writes the rotary part alone. With `streaming`, the caller must finish_streams().
 void rotate(const Rotation& rotation, bool streaming);
 
 }  // namespace tiffin::kernels

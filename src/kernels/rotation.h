@@ -19,7 +19,7 @@ namespace tiffin::kernels {
 enum class Real : std::uint8_t { kFloat32, kFloat16, kBfloat16 };
 
 // Each run of `rows` is one token of one head. Its elements `start` to `start + size` are turned,
-// and the others are copied.
+// and the others are left alone.
 struct Rotation {
   Copy rows;
   // For each row, `size` cosines and then `size` sines, one for each element. A pair's first
