@@ -31,9 +31,9 @@ class _Set:
 
 
 _SETS = (
-    _Set("tuning", questions.TUNING, 1, (0.1, DEFAULT_SHARE, 0.25, 0.5)),
-    _Set("held out", questions.HELD_OUT, 2, (DEFAULT_SHARE, 0.25)),
-    _Set("two subjects", questions.HELD_OUT, 3, (DEFAULT_SHARE, 0.25), subjects=2),
+    _Set("tuning", questions.TUNING, 1, (0.1, 0.2, DEFAULT_SHARE, 0.5)),
+    _Set("held out", questions.HELD_OUT, 2, (0.2, DEFAULT_SHARE)),
+    _Set("two subjects", questions.HELD_OUT, 3, (0.2, DEFAULT_SHARE), subjects=2),
 )
 
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tiffin._errands import Span
 
-DEFAULT_SHARE = 0.2
+DEFAULT_SHARE = 0.25
 _START_TOKENS = 8
 _PASSAGE_TOKENS = 128
 # Most heads spread their attention evenly. This power lets those count that settle on one passage.
