@@ -45,6 +45,12 @@ Status check_page_tables(const DocumentPages::State& pages, PageTables tables, s
   return {};
 }
 
+// Rows that follow one another are one run.
+Target joined_rows(const Target& rows) {
+  const bool is_dense = rows.stride == static_cast<std::ptrdiff_t>(rows.run_bytes);
+  return is_dense ? Target{rows.data, rows.size()} : rows;
+}
+
 // One stored chunk, and the part of it that is wanted.
 struct Chunk {
   std::size_t placement;
@@ -67,10 +73,11 @@ class ChunkLoader {
   void add(const Chunk& chunk, const std::byte* stored) {
     const std::size_t first_turns = turns_.size();
     const bool moves = chunk.origin != chunk.turned_to;
-    for (const Rotary& rotary : pages_.rotaries) {
-      if (!moves) break;
-      turns_.push_back(kernels::turns_between(rotary.frequencies, rotary.interleaved, chunk.origin,
-                                              chunk.turned_to, chunk.tokens));
+    if (moves) {
+      for (const Rotary& rotary : pages_.rotaries) {
+        turns_.push_back(kernels::turns_between(rotary.frequencies, rotary.interleaved,
+                                                chunk.origin, chunk.turned_to, chunk.tokens));
+      }
     }
     for (const DocumentPages::State::Tensor& tensor : pages_.tensors) {
       const std::size_t row_bytes = tensor.row_bytes();
@@ -78,7 +85,7 @@ class ChunkLoader {
         const std::uint64_t row = token - chunk.position;
         const std::byte* const source = stored + (row * row_bytes);
         if (!moves || !tensor.rotary) {
-          const Target target = joined(rows);
+          const Target target = joined_rows(rows);
           plan_.scatter({source, rows.size()}, {&target, 1});
           return;
         }
@@ -96,12 +103,6 @@ class ChunkLoader {
         stored += chunk.tokens * row_bytes;
       }
     }
-  }
-
-  // Rows that follow one another are one run.
-  static Target joined(const Target& rows) {
-    const bool is_dense = rows.stride == static_cast<std::ptrdiff_t>(rows.run_bytes);
-    return is_dense ? Target{rows.data, rows.size()} : rows;
   }
 
  private:
@@ -162,7 +163,7 @@ Result<bool> save_document(const Client& client, const Document& document,
   for (const Chunk& chunk : wanted.chunks) {
     std::vector<Source>& value = values.emplace_back();
     const auto add_page = [&](std::uint64_t /*token*/, const Target& rows) {
-      const Target runs = ChunkLoader::joined(rows);
+      const Target runs = joined_rows(rows);
       value.push_back({runs.data, runs.run_bytes, runs.runs, runs.stride});
     };
     for (const DocumentPages::State::Tensor& tensor : pages.state().tensors) {

@@ -79,18 +79,22 @@ class Stitch:
         return covered
 
     def _load_preamble(self) -> None:
-        for position, document in self._found[:1]:
-            preamble = preamble_of(document)
-            if preamble is None or not self._exact_end < len(preamble.tokens) <= position:
-                return
-            if self._starts_with_preamble(document) and self._load([(0, preamble)]):
-                self._exact_end = len(preamble.tokens)
+        if not self._found:
+            return
+        position, document = self._found[0]
+        preamble = preamble_of(document)
+        if preamble is None or not self._exact_end < len(preamble.tokens) <= position:
+            return
+        if self._starts_with_preamble(document) and self._load([(0, preamble)]):
+            self._exact_end = len(preamble.tokens)
 
     def _refill(self, document: Listed) -> bool:
         """Whether the store has it now."""
+        if self._has_failed:
+            return False
         try:
-            if self._has_failed or self._documents.is_stored(document):
-                return not self._has_failed
+            if self._documents.is_stored(document):
+                return True
             self._refilled.append(document)
             return self._documents.compute_and_save(document)
         except Error as error:
@@ -99,29 +103,30 @@ class Stitch:
 
     def _load(self, found: Found, ending_at: int | None = None) -> Found:
         """Those that were there. With `ending_at`, all are turned so as to end at that position."""
-        placements = [
-            (self._documents.name(document), at, at if ending_at is None else ending_at - size)
-            for at, document in found
-            for size in [len(document.tokens)]
-        ]
+        if not found or self._has_failed:
+            return []
+        placements = []
+        for at, document in found:
+            turned_to = at if ending_at is None else ending_at - len(document.tokens)
+            placements.append((self._documents.name(document), at, turned_to))
         try:
-            if found and not self._has_failed:
-                loaded = self._documents.load(self.canvas, placements, self._exact_end)
-                return [item for item, there in zip(found, loaded, strict=True) if there]
+            loaded = self._documents.load(self.canvas, placements, self._exact_end)
         except Error as error:
             self._fail(error)
-        return []
+            return []
+        return [item for item, there in zip(found, loaded, strict=True) if there]
 
     def _interest(self, stored: Found, passages: list[Span]) -> list[float]:
         """Runs the prompt's end with every document right before it, so that none is nearer."""
         length = len(self._tokens)
         last_stop = _span(stored[-1])[1]
         question = max(min(last_stop, length - 1), length - _QUESTION_TOKENS, self._exact_end)
+        shared_end = max(question, last_stop)
         positions = torch.arange(length)
         positions[self._exact_end : question] = HIDDEN
-        for start, stop in map(_span, self._load(stored, max(question, last_stop))):
+        for start, stop in map(_span, self._load(stored, shared_end)):
             first = max(start, self._exact_end)
-            positions[first:stop] = torch.arange(first - stop, 0) + max(question, last_stop)
+            positions[first:stop] = torch.arange(first - stop, 0) + shared_end
         interest = _repair.Interest(passages, length)
         with interest:
             self.canvas.compute(torch.arange(question, length), positions, _QUESTION_DEPTH)
