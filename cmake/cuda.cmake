@@ -21,8 +21,3 @@ target_compile_options(tiffin_cuda PRIVATE $<$<BOOL:${TIFFIN_WERROR}>:--Werror=a
 target_link_options(tiffin_cuda PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(tiffin_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-if(SKBUILD)
-  install(TARGETS tiffin_cuda LIBRARY DESTINATION tiffin)
-else()
-  install(TARGETS tiffin_cuda LIBRARY DESTINATION lib)
-endif()

@@ -22,6 +22,7 @@
 
 #include "tiffin/gpu.h"
 #include "tiffin/job.h"
+#include "tiffin/monitor.h"
 #include "tiffin/result.h"
 #include "tiffin/types.h"
 
@@ -226,6 +227,14 @@ class Client {
   // Why this connection has given up on `gpu_direct`, if it has.
   Status gpu_direct_status(const CallOptions& call = {}) const;
   Result<Stats> stats(const CallOptions& call = {}) const;
+  // The node's counters in Prometheus's text format.
+  Result<std::string> metrics(const CallOptions& call = {}) const;
+  // On this node, the fullest first: all that have a quota, and up to 1,024 others.
+  Result<std::vector<NamespaceInfo>> namespaces(const CallOptions& call = {}) const;
+  // What has entered and left this node's tiers since `cursor`, in all namespaces. Pass the batch's
+  // `next` to the following call. A batch can be empty, also before the wait is over.
+  Result<EventBatch> events(const EventCursor& cursor, const EventOptions& options = {},
+                            const CallOptions& call = {}) const;
   // The members of the node's cluster, by address.
   Result<std::vector<NodeInfo>> nodes(const CallOptions& call = {}) const;
   // Has the node move all that it holds to the others and take no more from them, or stop that.

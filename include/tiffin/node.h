@@ -4,7 +4,9 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -63,6 +65,16 @@ struct NetworkOptions {
   std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
 };
 
+enum class Eviction : std::uint8_t {
+  kAdaptive,  // Learns which objects are used again, and when.
+  kLru,
+};
+
+// "adaptive" or "lru".
+Result<Eviction> parse_eviction(std::string_view name);
+
+inline constexpr std::size_t kMaxQuotas = 256;
+
 struct NodeOptions {
   std::uint64_t memory_bytes = std::uint64_t{1} << 30;
   std::vector<DiskOptions> disks;
@@ -76,6 +88,14 @@ struct NodeOptions {
   // For so long after a read or an existence check, a key is evicted last and refuses an unforced
   // remove. Up to kMaxLeaseTtl. It serves callers that take no leases of their own.
   std::chrono::milliseconds lookup_lease{0};
+  Eviction eviction = Eviction::kAdaptive;
+  // By namespace: the most bytes of values that it may have here, in memory and on disk together.
+  std::map<std::string, std::uint64_t> quotas;
+  // Takes all of the arena from this NUMA node.
+  std::optional<unsigned> numa_node;
+  // A file to which requests are added, as hashes, for `tiffin replay`; until it has so many bytes.
+  std::string trace_path;
+  std::uint64_t max_trace_bytes = std::uint64_t{1} << 30;
   NetworkOptions network;
   // Told what the disks held, and of misbehaving clients, on any thread.
   std::function<void(std::string_view)> log;

@@ -103,7 +103,7 @@ struct DrainProgress {
   std::string obstacle;  // Why the last pass moved nothing, if it did.
 };
 
-// The names are listed in docs/operating.md.
+// The names are listed in docs/monitoring.md.
 using Stats = std::map<std::string, std::variant<std::uint64_t, std::string>>;
 
 }  // namespace tiffin

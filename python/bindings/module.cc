@@ -1,6 +1,7 @@
 // tiffin._native. The public API, with its defaults and documentation, is the Python around it.
 #include "module.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -25,11 +26,19 @@ struct EmbeddedNode {
 // Each disk is its folder, its size and its write budget.
 using Disks = std::vector<std::tuple<nb::bytes, std::uint64_t, std::uint64_t>>;
 
+using Quotas = std::vector<std::tuple<nb::bytes, std::uint64_t>>;
+
 void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& disks,
-                std::string_view disk_io, std::string socket_path, std::uint64_t max_objects) {
+                std::string_view disk_io, std::string socket_path, std::uint64_t max_objects,
+                std::string_view eviction, const Quotas& quotas, std::optional<unsigned> numa_node,
+                const nb::bytes& trace_path) {
   NodeOptions options{.memory_bytes = memory_bytes,
                       .socket_path = std::move(socket_path),
-                      .max_objects = max_objects};
+                      .max_objects = max_objects,
+                      .eviction = value_of(parse_eviction(eviction)),
+                      .numa_node = numa_node,
+                      .trace_path = {trace_path.c_str(), trace_path.size()}};
+  for (const auto& [space, bytes] : quotas) options.quotas[{space.c_str(), space.size()}] = bytes;
   const DiskIo io = value_of(parse_disk_io(disk_io));
   for (const auto& [folder, size, budget] : disks) {
     options.disks.push_back({{folder.c_str(), folder.size()}, size, budget, io});
@@ -53,7 +62,8 @@ nb::bytes plain_sha256_chain(const nb::bytes& data, std::size_t block_bytes) {
 
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
-      .def("__init__", &start_node)
+      .def("__init__", &start_node, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def_ro("address", &EmbeddedNode::address)
       .def("stop", [](EmbeddedNode& self) {
         std::optional<Node> stopping = std::exchange(self.node, std::nullopt);
@@ -89,6 +99,7 @@ NB_MODULE(_native, module) {
   bind_tasks(module);
   bind_holds(module);
   bind_client(module);
+  bind_monitor(module);
   bind_addresses(module);
   bind_mooncake(module);
   bind_layouts(module);

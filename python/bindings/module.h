@@ -9,6 +9,7 @@ namespace nb = nanobind;
 void bind_tasks(nb::module_& module);
 void bind_holds(nb::module_& module);
 void bind_client(nb::module_& module);
+void bind_monitor(nb::module_& module);
 void bind_addresses(nb::module_& module);
 void bind_mooncake(nb::module_& module);
 void bind_layouts(nb::module_& module);

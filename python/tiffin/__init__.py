@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tiffin import kv
 from tiffin._holds import Lease, Reservation
 from tiffin._jobs import Job
+from tiffin._monitor import Event, EventBatch, NamespaceInfo
 from tiffin._native import VERSION, instruction_set
 from tiffin._nodes import NodeInfo
 from tiffin._open import connect, open
@@ -32,10 +33,13 @@ __version__ = VERSION
 __all__ = [
     "Cancelled",
     "Error",
+    "Event",
+    "EventBatch",
     "InvalidArgument",
     "Job",
     "Lease",
     "Leased",
+    "NamespaceInfo",
     "NodeInfo",
     "Pin",
     "Reservation",

@@ -1,7 +1,7 @@
 """The two ways to get a store."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from tiffin import _native
@@ -22,6 +22,10 @@ def open(
     disk_io: Literal["auto", "threads", "buffered"] = "auto",
     socket: str | os.PathLike[str] | None = None,
     max_objects: int = 0,
+    eviction: Literal["adaptive", "lru"] = "adaptive",
+    quotas: Mapping[str, Size] | None = None,
+    numa_node: int | None = None,
+    record_trace: str | os.PathLike[str] | None = None,
     timeout: float = 5.0,
     copy_threads: int = 0,
     gpu_direct: bool = False,
@@ -32,7 +36,9 @@ def open(
     the bytes that it may be written in a day, are given once or for each.
 
     Other processes of the same user can `connect(store.address)`; `socket` makes that a path.
-    `max_objects=0` chooses the index's bound from the memory.
+    `max_objects=0` chooses the index's bound from the memory. `quotas` bounds the bytes of
+    namespaces, by name. `record_trace` is a file to which up to 1 GiB of requests are added, as
+    hashes, for `tiffin replay`.
     """
     node = _native.Node(
         size_in_bytes(memory, "memory"),
@@ -40,6 +46,10 @@ def open(
         disk_io,
         "" if socket is None else os.fspath(socket),
         count(max_objects, "max_objects"),
+        str(eviction),
+        _quotas(quotas or {}),
+        None if numa_node is None else count(numa_node, "numa_node"),
+        os.fsencode(record_trace or ""),
     )
     try:
         return Store(_client(node.address, timeout, copy_threads, gpu_direct), node.address, node)
@@ -94,6 +104,15 @@ def _disks(
 
     sizes, budgets = for_each(size, "disk_size"), for_each(budget, "disk_write_budget")
     return list(zip(map(os.fsencode, folders), sizes, budgets, strict=True))
+
+
+def _quotas(quotas: Mapping[str, Size]) -> list[tuple[bytes, int]]:
+    if not isinstance(quotas, Mapping) or not all(isinstance(name, str) for name in quotas):
+        raise InvalidArgument(f"quotas is {quotas!r}; give sizes by name, as {{'team': '10GiB'}}")
+    return [
+        (name.encode(errors="surrogateescape"), size_in_bytes(size, f"the quota of {name!r}"))
+        for name, size in quotas.items()
+    ]
 
 
 def _client(

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from tiffin import _native
 from tiffin._holds import Lease, Reservation, ViewContext, lease_id
 from tiffin._jobs import Job, Running
+from tiffin._monitor import Event, EventBatch, NamespaceInfo
 from tiffin._nodes import NodeInfo
 from tiffin._options import Key, Keys, Memory, Pin, count, put_options
-from tiffin.errors import Error
+from tiffin.errors import Error, InvalidArgument
 
 T = TypeVar("T")
 
@@ -272,6 +273,32 @@ class Store:
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The node's counters."""
         return self._client.stats().run(timeout)
+
+    def metrics(self, *, timeout: float | None = None) -> str:
+        """The node's counters in Prometheus's text format."""
+        return _native.metrics(self._client).run(timeout)
+
+    def namespaces(self, *, timeout: float | None = None) -> list[NamespaceInfo]:
+        """On this node, the fullest first: all that have a quota, and up to 1,024 others."""
+        return [NamespaceInfo(*row) for row in _native.namespaces(self._client).run(timeout)]
+
+    def events(
+        self,
+        cursor: str = "",
+        *,
+        resync: bool = False,
+        wait: float = 0.0,
+        timeout: float | None = None,
+    ) -> EventBatch:
+        """What has entered and left this node's tiers since `cursor`, in all namespaces.
+
+        Start with none, and pass each batch's cursor to the next call. With `resync`, all that is
+        stored is listed at the start and after each gap. `wait` is in seconds, for a change.
+        """
+        if not isinstance(cursor, str):
+            raise InvalidArgument(f"the cursor is {type(cursor).__name__}; give a batch's `cursor`")
+        rows, following = _native.events(self._client, cursor, bool(resync), wait).run(timeout)
+        return EventBatch([Event(*row) for row in rows], following)
 
     def nodes(self, *, timeout: float | None = None) -> list[NodeInfo]:
         """The members of the node's cluster, by address."""

@@ -60,6 +60,7 @@ class Slab {
   T& operator[](std::uint32_t id) { return records_[id]; }
   const T& operator[](std::uint32_t id) const { return records_[id]; }
   std::uint32_t size() const { return ids_.in_use(); }
+  std::uint32_t highest() const { return ids_.highest(); }
 
  private:
   IdPool ids_;

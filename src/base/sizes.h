@@ -21,6 +21,9 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
   return divide_up(value, unit) * unit;
 }
 
+// An entry of the index has 48 bits for a size. Any larger one from another node is malformed.
+inline constexpr std::uint64_t kMaxValueBytes = (std::uint64_t{1} << 48U) - 1;
+
 // Values take whole cache lines of the arena, so that no two share one.
 inline constexpr std::uint64_t kGranuleBytes = 64;
 

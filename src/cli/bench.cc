@@ -17,8 +17,14 @@ Status run_bench(const std::vector<std::string>& arguments) {
   // pip puts this program beside the interpreter that has the package.
   const std::filesystem::path beside = self.parent_path() / "python3";
   std::vector<std::string> words{std::filesystem::exists(beside, ignored) ? beside : "python3",
-                                 "-m", "tiffin.bench", "--program", self};
-  words.insert(words.end(), arguments.begin(), arguments.end());
+                                 "-m"};
+  const bool is_serving = !arguments.empty() && arguments.front() == "serving";
+  if (is_serving) {
+    words.emplace_back("tiffin.bench.serving");
+  } else {
+    words.insert(words.end(), {"tiffin.bench", "--program", self});
+  }
+  words.insert(words.end(), arguments.begin() + (is_serving ? 1 : 0), arguments.end());
   std::vector<char*> pointers(words.size() + 1);
   std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
   ::execvp(pointers[0], pointers.data());
@@ -28,7 +34,8 @@ Status run_bench(const std::vector<std::string>& arguments) {
 }  // namespace
 
 void add_bench(CLI::App& app, Status& status) {
-  CLI::App& command = *app.add_subcommand("bench", "Measure this machine, beside a plain memcpy");
+  CLI::App& command =
+      *app.add_subcommand("bench", "Measure this machine, or with `bench serving` an engine");
   command.prefix_command()->set_help_flag();
   command.callback([&command, &status] { status = run_bench(command.remaining()); });
 }

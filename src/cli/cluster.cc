@@ -8,6 +8,8 @@
 #include "cli/commands.h"
 #include "cli/node_flags.h"
 #include "cli/progress_bar.h"
+#include "cli/tables.h"
+#include "service/monitoring.h"
 
 namespace tiffin::cli {
 namespace {
@@ -19,48 +21,12 @@ struct ClusterFlags {
   unsigned patience_seconds = 30;
 };
 
-std::string fill(std::uint64_t used, std::uint64_t capacity) {
-  return capacity == 0 ? "-"
-                       : fmt::format("{}% of {}", used * 100 / capacity, format_size(capacity));
-}
-
-void print_table(const std::vector<NodeInfo>& nodes) {
-  using Row = std::array<std::string, 7>;
-  std::vector<Row> rows{{"address", "host", "release", "health", "objects", "memory", "disk"}};
-  for (const NodeInfo& node : nodes) {
-    rows.push_back({node.address.empty() ? "-" : printable(node.address), printable(node.host),
-                    printable(node.release), printable(node.health),
-                    node.memory_capacity_bytes != 0 ? std::to_string(node.objects) : "-",
-                    fill(node.memory_used_bytes, node.memory_capacity_bytes),
-                    fill(node.disk_used_bytes, node.disk_capacity_bytes)});
-  }
-  std::array<std::size_t, 6> widths{};
-  for (const Row& row : rows) {
-    for (std::size_t at = 0; at < widths.size(); ++at)
-      widths[at] = std::max(widths[at], row[at].size());
-  }
-  for (const Row& row : rows) {
-    for (std::size_t at = 0; at < widths.size(); ++at) fmt::print("{:<{}}  ", row[at], widths[at]);
-    fmt::print("{}\n", row.back());
-  }
-}
-
 Status show_cluster(const ClusterFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
   TIFFIN_LET(nodes, client.nodes());
-  if (!flags.json) return print_table(nodes), Status();
-  nlohmann::ordered_json all;
-  for (const NodeInfo& node : nodes) {
-    all.push_back({{"address", node.address},
-                   {"host", node.host},
-                   {"release", node.release},
-                   {"health", node.health},
-                   {"objects", node.objects},
-                   {"memory_used_bytes", node.memory_used_bytes},
-                   {"memory_capacity_bytes", node.memory_capacity_bytes},
-                   {"disk_used_bytes", node.disk_used_bytes},
-                   {"disk_capacity_bytes", node.disk_capacity_bytes}});
-  }
+  if (!flags.json) return fmt::print("{}", table_of(nodes)), Status();
+  nlohmann::json all;
+  for (const NodeInfo& node : nodes) all.push_back(service::json_of(node));
   fmt::print("{}\n", all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
   return {};
 }

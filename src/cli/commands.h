@@ -8,10 +8,14 @@
 namespace tiffin::cli {
 
 void add_serve(CLI::App& app, Status& status);
+void add_doctor(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
 void add_cluster_commands(CLI::App& app, Status& status);
 void add_check(CLI::App& app, Status& status);
 void add_plan(CLI::App& app, Status& status);
+void add_replay(CLI::App& app, Status& status);
+void add_monitor_commands(CLI::App& app, Status& status);
+void add_top(CLI::App& app, Status& status);
 void add_bench(CLI::App& app, Status& status);
 
 }  // namespace tiffin::cli

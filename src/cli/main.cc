@@ -3,7 +3,9 @@
 #include <CLI/CLI.hpp>
 #include <exception>
 
+#include "base/errors.h"
 #include "cli/commands.h"
+#include "cli/settings.h"
 
 namespace {
 
@@ -16,17 +18,26 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   tiffin::Status status;
   tiffin::cli::add_serve(app, status);
+  tiffin::cli::add_doctor(app, status);
   tiffin::cli::add_object_commands(app, status);
   tiffin::cli::add_cluster_commands(app, status);
+  tiffin::cli::add_top(app, status);
+  tiffin::cli::add_monitor_commands(app, status);
   tiffin::cli::add_check(app, status);
   tiffin::cli::add_plan(app, status);
+  tiffin::cli::add_replay(app, status);
   tiffin::cli::add_bench(app, status);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kBadUsage;
+    if (error.get_exit_code() == 0) return app.exit(error);
+    // A misspelt flag is often why another is missing, so it comes first.
+    status = tiffin::cli::check_spelling(app);
+    if (status.ok()) status = tiffin::invalid("{}; see --help", tiffin::printable(error.what()));
+  } catch (const tiffin::cli::BadSetting& bad) {
+    status = bad.error;
   }
-  if (app.get_subcommands().empty()) {
+  if (status.ok() && app.get_subcommands().empty()) {
     fmt::print(stderr, "{}", app.help());
     return kBadUsage;
   }

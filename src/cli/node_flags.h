@@ -16,7 +16,9 @@ struct NodeFlags {
         ->type_name("ADDRESS")
         ->envname("TIFFIN_SOCKET")
         ->required();
-    command.add_option("--token-file", token_file, "For a node on the network")->type_name("FILE");
+    command.add_option("--token-file", token_file, "For a node on the network")
+        ->type_name("FILE")
+        ->envname("TIFFIN_TOKEN_FILE");
     command.add_option("--timeout", timeout_seconds, "In seconds")->capture_default_str();
   }
 

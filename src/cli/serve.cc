@@ -1,3 +1,4 @@
+// `tiffin serve`, and `tiffin doctor`, which takes the same flags.
 #include <sys/resource.h>
 
 #include <charconv>
@@ -8,8 +9,11 @@
 
 #include "base/errors.h"
 #include "base/sizes.h"
+#include "cli/cache_flags.h"
 #include "cli/commands.h"
+#include "cli/findings.h"
 #include "cli/http_flags.h"
+#include "cli/settings.h"
 #include "net/secret.h"
 #include "tiffin/node.h"
 
@@ -20,6 +24,7 @@ struct ServeFlags {
   std::string socket;
   std::string memory = "1GiB";
   std::string socket_mode = "600";
+  std::optional<unsigned> numa_node;
   std::uint64_t max_objects = 0;
   std::uint32_t lookup_lease_ms = 0;
   std::vector<std::string> disks;
@@ -30,6 +35,7 @@ struct ServeFlags {
   std::optional<std::string> token_file;
   std::string transport = "tcp";
   unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
+  CacheFlags cache;
   HttpFlags http;
 };
 
@@ -96,12 +102,29 @@ void raise_descriptor_limit() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-Status serve(const ServeFlags& flags) {
-  if (flags.socket.empty()) return invalid("--socket is empty; give a path");
+Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
   TIFFIN_LET(memory, parse_size(flags.memory));
   TIFFIN_LET(mode, parse_mode(flags.socket_mode));
   TIFFIN_LET(disks, parse_disks(flags));
   TIFFIN_LET(network, parse_network(flags));
+  NodeOptions options{.memory_bytes = memory,
+                      .disks = disks,
+                      .socket_path = flags.socket,
+                      .socket_mode = mode,
+                      .max_objects = flags.max_objects,
+                      .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
+                      .numa_node = flags.numa_node,
+                      .network = network,
+                      .log = [](std::string_view text) { print_line(stderr, text); }};
+  TIFFIN_TRY(flags.cache.apply_to(options));
+  return options;
+}
+
+Status serve(const ServeFlags& flags) {
+  if (flags.socket.empty()) {
+    return invalid("a socket is required; give --socket PATH, TIFFIN_SOCKET or the config's key");
+  }
+  TIFFIN_LET(options, parse_node_options(flags));
   raise_descriptor_limit();
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -111,15 +134,7 @@ Status serve(const ServeFlags& flags) {
   ::sigaddset(&stop_signals, SIGINT);
   ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
-  const NodeOptions options{.memory_bytes = memory,
-                            .disks = disks,
-                            .socket_path = flags.socket,
-                            .socket_mode = mode,
-                            .max_objects = flags.max_objects,
-                            .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
-                            .network = network,
-                            .log = [](std::string_view text) { print_line(stderr, text); }};
-  TIFFIN_LET(http_server, flags.http.bind(network));
+  TIFFIN_LET(http_server, flags.http.bind(options.network));
   TIFFIN_LET(node, Node::start(options));
   std::string addresses = printable(node.address());
   if (!node.network_address().empty()) addresses += " and " + node.network_address();
@@ -127,7 +142,8 @@ Status serve(const ServeFlags& flags) {
     TIFFIN_TRY(flags.http.start(*http_server, node, options));
     addresses += " and " + http_server->url();
   }
-  print_line(stdout, fmt::format("ready on {} with {} of memory", addresses, format_size(memory)));
+  print_line(stdout, fmt::format("ready on {} with {} of memory", addresses,
+                                 format_size(options.memory_bytes)));
   int received = 0;
   ::sigwait(&stop_signals, &received);
   http_server.reset();
@@ -135,6 +151,15 @@ Status serve(const ServeFlags& flags) {
   if (const Status flushed = node.stop(); !flushed.ok())
     print_line(stderr, flushed.error().message);
   return {};
+}
+
+Status run_doctor(const ServeFlags& flags, bool json) {
+  TIFFIN_LET(options, parse_node_options(flags));
+  const auto try_http = [&]() -> Result<std::string> {
+    TIFFIN_LET(server, flags.http.bind(options.network));
+    return server ? server->url() : std::string();
+  };
+  return print_findings(doctor::examine(options, try_http), json);
 }
 
 void add_network_flags(CLI::App& command, ServeFlags& flags) {
@@ -169,15 +194,11 @@ void add_network_flags(CLI::App& command, ServeFlags& flags) {
       ->capture_default_str();
 }
 
-}  // namespace
-
-void add_serve(CLI::App& app, Status& status) {
+// The type names matter: see settings.h.
+std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
   auto flags = std::make_shared<ServeFlags>();
-  CLI::App& command = *app.add_subcommand("serve", "Run a node until SIGTERM or SIGINT");
-  command.add_option("--socket", flags->socket, "Where clients connect")
-      ->type_name("PATH")
-      ->envname("TIFFIN_SOCKET")
-      ->required();
+  add_settings(command);
+  command.add_option("--socket", flags->socket, "Where clients connect")->type_name("PATH");
   command.add_option("--memory", flags->memory, "Memory for values, such as 4GiB")
       ->type_name("SIZE")
       ->capture_default_str();
@@ -185,6 +206,9 @@ void add_serve(CLI::App& app, Status& status) {
       .add_option("--socket-mode", flags->socket_mode, "Who may connect, and so read and spoil all")
       ->type_name("OCTAL")
       ->capture_default_str();
+  command.add_option("--numa-node", flags->numa_node, "Take all of --memory from this NUMA node")
+      ->type_name("N")
+      ->check(refuse_empty);
   command.add_option("--max-objects", flags->max_objects,
                      "Evict beyond this many objects (default: by the memory)");
   command.add_option("--lookup-lease-ms", flags->lookup_lease_ms,
@@ -200,9 +224,26 @@ void add_serve(CLI::App& app, Status& status) {
       ->type_name("SIZE");
   command.add_option("--disk-io", flags->disk_io, "auto, threads or buffered")
       ->capture_default_str();
+  flags->cache.add_to(command);
   add_network_flags(command, *flags);
   flags->http.add_to(command);
-  command.callback([flags, &status] { status = serve(*flags); });
+  return flags;
+}
+
+}  // namespace
+
+void add_serve(CLI::App& app, Status& status) {
+  CLI::App& command = *app.add_subcommand("serve", "Run a node until SIGTERM or SIGINT");
+  command.callback([flags = add_serve_flags(command), &status] { status = serve(*flags); });
+}
+
+void add_doctor(CLI::App& app, Status& status) {
+  CLI::App& command = *app.add_subcommand("doctor", "Check this host for what `serve` would run");
+  const CLI::Option* const json =
+      command.add_flag("--json")->description("As JSON")->configurable(false);
+  command.callback([flags = add_serve_flags(command), json, &status] {
+    status = run_doctor(*flags, json->as<bool>());
+  });
 }
 
 }  // namespace tiffin::cli

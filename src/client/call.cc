@@ -14,6 +14,8 @@ Result<Call> Call::begin(const Client& client, const CallOptions& options, std::
   Deadline deadline(options, client.dialer_->options().timeout);
   TIFFIN_LET(connection, client.dialer_->connection(deadline));
   Call call(std::move(connection), {client.space_, client.kind_}, std::move(deadline));
+  constexpr std::size_t kMaxBriefKeys = 16;
+  call.is_brief_ = keys <= kMaxBriefKeys && call.connection_->is_local() && !options.gpu;
   if (options.gpu) [[unlikely]]
     TIFFIN_TRY(call.reach(*options.gpu));
   return call;
@@ -40,11 +42,18 @@ Status Call::reach(const Gpu& gpu) {
   return {};
 }
 
+void Call::time(Operation operation, Code failure, std::uint64_t sampled_from) const {
+  const std::chrono::nanoseconds taken = Clock::now() - deadline_.began();
+  connection_->count_call(
+      {operation, failure, static_cast<std::uint64_t>(taken.count()), sampled_from});
+}
+
 Status Call::copy(const kernels::CopyPlan& plan) {
   if (device_ == nullptr && plan.is_brief()) {
     plan.run_here();
     return {};
   }
+  is_brief_ = false;
   const Time start = Clock::now();
   const Clock::duration allowance = allowance_for(plan.bytes());
   if (device_ != nullptr) {

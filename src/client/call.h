@@ -9,6 +9,9 @@
 
 namespace tiffin::client {
 
+using index::Fate;
+using index::Operation;
+
 class Call {
  public:
   // Connects if need be, and waits for what a GPU must do first. `client` must outlive the call.
@@ -27,6 +30,7 @@ class Call {
 
   template <class Request>
   Result<typename Request::Reply> ask(const Request& request) const {
+    is_brief_ = false;
     Channel& channel = connection_->channel();
     if constexpr (requires { request.budget_ms; }) {
       Request budgeted = request;
@@ -37,7 +41,33 @@ class Call {
     }
   }
 
-  void extend(Clock::duration time) { deadline_.extend(time); }
+  void extend(Clock::duration time) {
+    deadline_.extend(time);
+    is_brief_ = false;
+  }
+
+  // Counts the call, with its duration or its error.
+  template <class T>
+  void note_end(Operation operation, const Result<T>& result) const {
+    count(operation, result.ok() ? shortfall_ : result.error().code);
+  }
+  // A batch counts as failed if any of its keys did.
+  template <class T>
+  void note_end(Operation operation, const Batch<T>& batch) const {
+    Code failure = batch.ok() ? shortfall_ : batch.error().code;
+    for (std::size_t at = 0; failure == index::kNoFailure && at < batch->size(); ++at) {
+      if (!(*batch)[at].ok()) failure = (*batch)[at].error().code;
+    }
+    count(operation, failure);
+  }
+  // The same, and passes the result on. The quickest calls avoid it, for the move that it costs.
+  template <class T>
+  Result<T> finish(Operation operation, Result<T> result) const {
+    note_end(operation, result);
+    return result;
+  }
+  // Has the call count as failed, though its result may be no error.
+  void note_shortfall(Code code) { shortfall_ = code; }
 
   // Runs the plan, and gives the time that it took back to the deadline.
   Status copy(const kernels::CopyPlan& plan);
@@ -49,11 +79,21 @@ class Call {
       : connection_(std::move(connection)), scope_(scope), deadline_(std::move(deadline)) {}
 
   Status reach(const Gpu& gpu);
+  void count(Operation operation, Code failure) const {
+    const bool is_read = operation == Operation::kGet || operation == Operation::kExists;
+    if (!is_read || !is_brief_ || failure != index::kNoFailure) return time(operation, failure, 0);
+    if (const std::uint64_t calls = connection_->reader().count_brief(operation); calls != 0)
+      time(operation, failure, calls);
+  }
+  void time(Operation operation, Code failure, std::uint64_t sampled_from) const;
 
   std::shared_ptr<Connection> connection_;
   gpu::Device* device_ = nullptr;
   Scope scope_;
   Deadline deadline_;
+  Code shortfall_ = index::kNoFailure;
+  // It has few keys, and has neither waited for a node nor copied much.
+  mutable bool is_brief_ = false;
 };
 
 // An id for a request that leaves something behind on the node. Unless it is kept, its end tells

@@ -21,12 +21,12 @@ Error node_went_away() {
 }  // namespace
 
 Channel::~Channel() {
-  if (!flusher_.joinable()) return;
   {
     const Lock lock(mutex_);
+    send({});
     lose_node(node_went_away());
   }
-  flusher_.join();
+  if (flusher_.joinable()) flusher_.join();
 }
 
 Error Channel::malformed_answer() {
@@ -92,6 +92,14 @@ void Channel::send_unanswered(std::string_view frame) {
   Result<std::thread> thread = start_thread("tiffin-flush", [this] { flush_in_background(); });
   flushing_ = thread.ok();
   if (flushing_) flusher_ = std::move(*thread);
+}
+
+void Channel::queue_unanswered(std::string_view frame) {
+  constexpr std::size_t kSendFromBytes = 4 * kKiB;
+  const Lock lock(mutex_);
+  if (lost_ || stream_.queued_bytes() > kMaxUnsentBytes / 2) return;
+  stream_.queue_encoded(frame);
+  if (stream_.queued_bytes() >= kSendFromBytes) send({});
 }
 
 void Channel::flush_in_background() {

@@ -50,6 +50,13 @@ class Channel {
     send_unanswered(frame);
   }
 
+  // The same, but it saves a system call by leaving with the next frame, and is dropped if the node
+  // has stalled.
+  template <class Message>
+  void mention(const Message& message) {
+    queue_unanswered(wire::frame_of(new_id(), message));
+  }
+
   // Ends all waiting and later questions with `reason`. tell() still works.
   void refuse(const Error& reason);
   bool refusing() const { return refusing_.load(std::memory_order_relaxed); }
@@ -70,6 +77,7 @@ class Channel {
   Result<std::string> exchange(std::uint64_t id, std::string_view frame, wire::Type expected,
                                const Deadline& deadline, std::string_view awaited);
   void send_unanswered(std::string_view frame);
+  void queue_unanswered(std::string_view frame);
   void flush_in_background();
 
   // These need the lock.

@@ -12,6 +12,7 @@
 namespace tiffin {
 
 using client::Call;
+using client::Operation;
 
 namespace {
 
@@ -51,6 +52,35 @@ Status allow_for_backlog(Call& call) {
     if (item.name == "disk_backlog_bytes") call.extend(allowance_for(item.number));
   }
   return {};
+}
+
+Status flush_all(Call& call) {
+  TIFFIN_TRY(allow_for_backlog(call));
+  TIFFIN_TRY(call.ask(wire::Flush{}));
+  return {};
+}
+
+Batch<bool> demote_each(Call& call, Keys keys) {
+  TIFFIN_TRY(allow_for_backlog(call));
+  return ask_for_each(call, keys, wire::Demote{});
+}
+
+Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view prefix,
+                                             std::size_t limit) {
+  std::vector<ObjectInfo> objects;
+  wire::List request{call.scope(), prefix};
+  std::unordered_set<std::string> seen;  // In a cluster, each copy is listed.
+  for (bool more = true; more && objects.size() < limit;
+       more = request.cursor != 0 || !request.node.empty()) {
+    TIFFIN_LET(reply, call.ask(request));
+    for (ObjectInfo& object : reply.items) {
+      const bool is_new = !call.connection().reaches_further() || seen.insert(object.key).second;
+      if (is_new && objects.size() < limit) objects.push_back(std::move(object));
+    }
+    request.cursor = reply.cursor;
+    request.node = std::move(reply.node);
+  }
+  return objects;
 }
 
 // A later change of directory must not lead a reconnection elsewhere.
@@ -103,7 +133,7 @@ Batch<bool> Client::pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_
                              const CallOptions& call) const {
   TIFFIN_LET(setting, client::pin_setting(pin, soft_ttl));
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  return ask_for_each(begun, keys, wire::SetPin{{}, setting});
+  return begun.finish(Operation::kPin, ask_for_each(begun, keys, wire::SetPin{{}, setting}));
 }
 
 Result<bool> Client::remove(std::string_view key, bool force, const CallOptions& call) const {
@@ -112,46 +142,30 @@ Result<bool> Client::remove(std::string_view key, bool force, const CallOptions&
 
 Batch<bool> Client::remove_many(Keys keys, bool force, const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  return ask_for_each(begun, keys, wire::Remove{{}, force});
+  return begun.finish(Operation::kRemove, ask_for_each(begun, keys, wire::Remove{{}, force}));
 }
 
 Result<std::uint64_t> Client::invalidate(const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.ask(wire::Invalidate{space_}));
+  TIFFIN_LET(reply, begun.finish(Operation::kInvalidate, begun.ask(wire::Invalidate{space_})));
   return reply.value;
 }
 
 Batch<bool> Client::demote(Keys keys, const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  TIFFIN_TRY(allow_for_backlog(begun));
-  return ask_for_each(begun, keys, wire::Demote{});
+  return begun.finish(Operation::kDemote, demote_each(begun, keys));
 }
 
 Status Client::flush(const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call));
-  TIFFIN_TRY(allow_for_backlog(begun));
-  TIFFIN_TRY(begun.ask(wire::Flush{}));
-  return {};
+  return begun.finish(Operation::kFlush, flush_all(begun));
 }
 
 Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_t limit,
                                              const CallOptions& call) const {
   if (!prefix.empty()) TIFFIN_TRY(check_key(prefix));
   TIFFIN_LET(begun, Call::begin(*this, call));
-  std::vector<ObjectInfo> objects;
-  wire::List request{begun.scope(), prefix};
-  std::unordered_set<std::string> seen;  // In a cluster, each copy is listed.
-  for (bool more = true; more && objects.size() < limit;
-       more = request.cursor != 0 || !request.node.empty()) {
-    TIFFIN_LET(reply, begun.ask(request));
-    for (ObjectInfo& object : reply.items) {
-      const bool is_new = !begun.connection().reaches_further() || seen.insert(object.key).second;
-      if (is_new && objects.size() < limit) objects.push_back(std::move(object));
-    }
-    request.cursor = reply.cursor;
-    request.node = std::move(reply.node);
-  }
-  return objects;
+  return begun.finish(Operation::kList, list_objects(begun, prefix, limit));
 }
 
 Result<Stats> Client::stats(const CallOptions& call) const {

@@ -130,9 +130,22 @@ void Connection::close() {
   channel_.refuse({Code::kCancelled, "the store was closed during the call"});
 }
 
-void Connection::count(const index::ReadCounts& counts) {
+void Connection::count_reads(const index::Tally& counts) {
   if (shared_) return shared_->reader.count(counts);
-  channel_.tell(wire::Count{counts.hits, counts.misses, counts.hit_bytes});
+  wire::Count count{.hit_bytes = counts.hit_bytes()};
+  counts.for_each([&](index::Fate fate, const index::Amount& amount) {
+    (index::is_hit(fate) ? count.hits : count.misses) += amount.keys;
+    count.reads.push_back(
+        {static_cast<std::uint8_t>(fate), amount.keys, amount.bytes, amount.tokens});
+  });
+  channel_.tell(count);
+}
+
+void Connection::count_call(const index::FinishedCall& call) {
+  if (shared_) return shared_->reader.count(call);
+  channel_.mention(
+      wire::Count{.calls = {{static_cast<std::uint8_t>(call.operation),
+                             static_cast<std::uint8_t>(call.failure), call.nanoseconds}}});
 }
 
 std::span<std::byte> Connection::for_writing(std::uint64_t offset, std::uint64_t size) {

@@ -54,7 +54,8 @@ class Connection {
   Channel& channel() { return channel_; }
   net::Links& links() { return links_; }
   GpuLink& gpu_link() { return gpu_link_; }
-  void count(const index::ReadCounts& counts);
+  void count_reads(const index::Tally& counts);
+  void count_call(const index::FinishedCall& call);
 
   // The rest is for a local node only.
   const index::Table& table() const { return shared_->table; }

@@ -16,10 +16,12 @@ class Deadline {
   Deadline(const CallOptions& call, std::chrono::nanoseconds default_timeout)
       : timeout_(std::clamp<std::chrono::nanoseconds>(call.timeout.value_or(default_timeout), {},
                                                       kMaxTimeout)),
-        at_(Clock::now() + timeout_),
+        began_(Clock::now()),
+        at_(began_ + timeout_),
         stop_(call.stop),
         interrupted_(call.interrupted) {}
 
+  Time began() const { return began_; }
   Time at() const { return at_; }
   void extend(Clock::duration time) { at_ += time; }
   const std::stop_token& stop() const { return stop_; }
@@ -58,6 +60,7 @@ class Deadline {
 
  private:
   std::chrono::nanoseconds timeout_;
+  Time began_;
   Time at_;
   std::stop_token stop_;
   bool (*interrupted_)();

@@ -62,7 +62,6 @@ std::span<const std::size_t> next_window(const Lookup& lookup, std::span<const s
 }  // namespace
 
 Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& positions,
-                      index::ReadCounts& counts,
                       const std::function<Status(std::span<const Staged>)>& use) {
   if (call.device() == nullptr || !call.connection().options().gpu_direct) return {};
   std::vector<std::size_t> on_disk;
@@ -94,7 +93,6 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& posi
       }
       call.extend(std::min(Clock::now() - start, allowance_for(bytes)));
       TIFFIN_TRY(use(*staged));
-      counts += {.hits = staged->size(), .disk_hits = staged->size()};
       for (const Staged& value : *staged) lookup.release(value.position);
     }
     return {};

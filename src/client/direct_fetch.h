@@ -19,7 +19,6 @@ struct Staged {
 // that are on disk, and takes them off the list. What cannot be read in this way, for any reason,
 // stays on it for fetch(). Counts as that does.
 Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& positions,
-                      index::ReadCounts& counts,
                       const std::function<Status(std::span<const Staged>)>& use);
 
 }  // namespace tiffin::client

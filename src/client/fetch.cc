@@ -39,11 +39,9 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
 }  // namespace
 
 Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
-             index::ReadCounts& counts,
              const std::function<Status(std::span<const std::size_t>)>& use) {
   const auto hand_over = [&] {
     for (const std::size_t at : positions) lookup.report_use(at);
-    counts.hits += positions.size();
     return use(positions);
   };
   std::vector<std::size_t> on_disk;
@@ -69,7 +67,6 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
     positions.clear();
     TIFFIN_TRY(await_some(call, lookup, window, positions));
     call.extend(std::min(Clock::now() - start, allowance_for(bytes)) - allowance_for(bytes));
-    counts.disk_hits += positions.size();
     TIFFIN_TRY(hand_over());
   }
 

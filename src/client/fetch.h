@@ -12,9 +12,8 @@ namespace tiffin::client {
 // Calls `use` with groups of `positions` whose values are in memory: first all that are there
 // already, then the others as they arrive from the disk or from other nodes. A value that is lost
 // becomes absent in the lookup instead. `use` should release what it has copied, to make room for
-// the rest. Tells the eviction policy of each, and adds the hits to `counts`, but not their bytes.
+// the rest. Tells the eviction policy of each.
 Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
-             index::ReadCounts& counts,
              const std::function<Status(std::span<const std::size_t>)>& use);
 
 // Asks the node to start reading these from disk. Does not wait.

@@ -35,9 +35,9 @@ void end_lease_for(const Call& call, LeaseId lease, Keys keys) {
   }
 }
 
-void finish_read(const Call& call, LeaseId lease, Keys keys_read, const index::ReadCounts& counts) {
+void finish_read(const Call& call, LeaseId lease, Keys keys_read, const index::Tally& counts) {
   if (lease == LeaseId::kNone) {
-    call.connection().count(counts);
+    call.connection().count_reads(counts);
   } else {
     end_lease_for(call, lease, keys_read);
   }
@@ -77,7 +77,7 @@ Result<Lease> Client::lease(Keys keys, std::chrono::milliseconds ttl,
                             const CallOptions& call) const {
   for (const std::string_view key : keys) TIFFIN_TRY(check_key(key));
   TIFFIN_LET(begun, client::Call::begin(*this, call, keys.size()));
-  return client::take_lease(begun, keys, ttl);
+  return begun.finish(client::Operation::kLease, client::take_lease(begun, keys, ttl));
 }
 
 }  // namespace tiffin

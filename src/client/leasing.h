@@ -14,6 +14,6 @@ Result<Lease> take_lease(const Call& call, Keys keys, std::chrono::milliseconds 
 void end_lease_for(const Call& call, LeaseId lease, Keys keys);
 
 // Counts a read, unless it was under a lease: that counted already, and now ends for `keys_read`.
-void finish_read(const Call& call, LeaseId lease, Keys keys_read, const index::ReadCounts& counts);
+void finish_read(const Call& call, LeaseId lease, Keys keys_read, const index::Tally& counts);
 
 }  // namespace tiffin::client

@@ -8,8 +8,15 @@
 namespace tiffin::client {
 namespace {
 
-// In a large index every bucket and entry is a cache miss, so they are fetched this far ahead.
-constexpr std::size_t kEntryLead = 8;
+// What a node on the network says of its own tiers counts only if its list of holders agrees.
+Fate fate_in(const wire::Whereabouts& reply, std::size_t row) {
+  const bool is_found = !reply.items[row].holders.empty();
+  if (row < reply.fates.size() && reply.fates[row] < index::kFates) {
+    const auto told = static_cast<Fate>(reply.fates[row]);
+    if (index::is_hit(told) == is_found) return told;
+  }
+  return is_found ? Fate::kRemote : Fate::kAbsent;
+}
 
 }  // namespace
 
@@ -35,7 +42,7 @@ Status Lookup::run_here(Keys keys) {
                                               connection.table().header().names_until.get());
   if (!is_trusted_) {
     release_all();
-    found_.assign(keys.size(), {});
+    start_with(keys.size());
   }
   return {};
 }
@@ -47,6 +54,13 @@ void Lookup::release(std::size_t position) {
   } else if (found) {
     call_.connection().reader().release(found.slot);
   }
+}
+
+Fate Lookup::why_missed(std::size_t position) const {
+  const index::Found& found = found_[position];
+  if (index::is_hit(found.fate)) return Fate::kLost;
+  const Connection& connection = call_.connection();
+  return connection.is_local() ? connection.table().why_absent(found.hash) : found.fate;
 }
 
 Status Lookup::look_further(Keys keys) {
@@ -77,14 +91,17 @@ Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
     }
     for (std::size_t row = 0; row < part.size(); ++row) {
       const wire::Whereabouts::Item& item = reply.items[row];
+      if (item.size > kMaxValueBytes) return Channel::malformed_answer();
       std::vector<std::uint32_t>& holders = away_[part[row]].holders;
       holders.clear();
       for (const std::uint16_t holder : item.holders) {
         if (holder >= numbers.size() || item.size == 0) return Channel::malformed_answer();
         holders.push_back(numbers[holder]);
       }
-      found_[part[row]] =
-          holders.empty() ? index::Found{} : index::Found{.slot = kElsewhere, .size = item.size};
+      index::Found& found = found_[part[row]];
+      if (!holders.empty() || !index::is_hit(found.fate)) found.fate = fate_in(reply, row);
+      found.slot = holders.empty() ? index::kNoSlot : kElsewhere;
+      found.size = holders.empty() ? 0 : item.size;
     }
   }
   return {};
@@ -109,7 +126,7 @@ Status Lookup::look_here(Keys keys) {
 Result<bool> Lookup::attempt(Keys keys) {
   const index::Table& table = call_.connection().table();
   const std::uint32_t group_at_start = table.header().last_group.get();
-  found_.assign(keys.size(), {});
+  start_with(keys.size());
 
   constexpr index::Domain kNames = index::Domain::kNamespaces;
   const Scope& scope = call_.scope();
@@ -118,19 +135,17 @@ Result<bool> Lookup::attempt(Keys keys) {
   if (!space) return true;
   const index::Domain domain = index::domain_of(space.offset, scope.kind);
 
-  const auto bucket_of = [&](std::size_t at) -> const index::Bucket& {
-    return table.bucket(table.bucket_number(found_[at].hash));
-  };
   index::ReaderTable* const holder = mode_ == Mode::kHold ? &call_.connection().reader() : nullptr;
-  for (std::size_t at = 0, hashed = 0; at < keys.size(); ++at) {
-    for (; hashed < std::min(keys.size(), at + (2 * kEntryLead)); ++hashed) {
-      found_[hashed].hash = table.hash(domain, keys[hashed]);
-      __builtin_prefetch(&bucket_of(hashed));
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    if (at % index::kPreparedKeys == 0) {
+      const std::size_t count = std::min(index::kPreparedKeys, keys.size() - at);
+      index::prepare_probes(table, domain, keys.subspan(at, count), found_.subspan(at, count));
     }
-    if (at + kEntryLead < keys.size()) {
-      __builtin_prefetch(&table.entry(index::first_slot(bucket_of(at + kEntryLead))));
+    const std::uint32_t hash = found_[at].hash;
+    if (index::probe(table, domain, keys[at], hash, holder, found_[at]) != index::Probe::kDone)
+        [[unlikely]] {
+      TIFFIN_TRY(probe(domain, keys[at], hash, holder, found_[at]));
     }
-    TIFFIN_TRY(probe(domain, keys[at], found_[at].hash, holder, found_[at]));
     if (at > 0 && index::committed_since(table, found_[at], group_at_start)) return false;
   }
   return true;

@@ -34,7 +34,14 @@ class Lookup {
 
   const index::Found& operator[](std::size_t position) const { return found_[position]; }
   // The caller now owns the hold.
-  index::Found take(std::size_t position) { return std::exchange(found_[position], {}); }
+  index::Found take(std::size_t position) {
+    index::Found& found = found_[position];
+    return std::exchange(found, {.hash = found.hash, .fate = found.fate});
+  }
+  // For the counts: where a key was found, even if it has been released since.
+  Fate origin(std::size_t position) const { return found_[position].fate; }
+  // Likewise, why a key could not be read.
+  Fate why_missed(std::size_t position) const;
   // Ends the hold, and makes the key absent.
   void release(std::size_t position);
   // Looks again at a held value that was on disk.
@@ -53,6 +60,9 @@ class Lookup {
     call_.connection().reader().report_hit(found_[position].slot, found_[position].hash, {});
   }
 
+  bool is_in_memory(std::size_t position) const {
+    return found_[position] && !is_elsewhere(position) && !found_[position].is_on_disk();
+  }
   bool is_elsewhere(std::size_t position) const { return found_[position].slot == kElsewhere; }
   // The rest is for positions that are elsewhere.
   std::string_view key(std::size_t position) const { return away_[position].key; }
@@ -85,12 +95,19 @@ class Lookup {
                index::ReaderTable* holder, index::Found& found) const;
   Status pause(unsigned retries) const;
   void release_all();
+  void start_with(std::size_t keys) {
+    only_ = {};
+    if (keys != 1) several_.assign(keys, {});
+    found_ = keys == 1 ? std::span(&only_, 1) : std::span(several_);
+  }
 
   const Call& call_;
   Mode mode_;
   bool is_trusted_ = false;
-  bool has_reported_ = false;  // All that was found, for a node with lookup leases.
-  std::vector<index::Found> found_;
+  bool has_reported_ = false;      // All that was found, for a node with lookup leases.
+  std::span<index::Found> found_;  // One of the next two.
+  index::Found only_;              // Saves a call with one key an allocation.
+  std::vector<index::Found> several_;
   std::vector<Away> away_;
   std::vector<std::string> nodes_;
 };

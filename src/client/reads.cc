@@ -1,5 +1,6 @@
 // The calls that the shared index answers.
 #include <algorithm>
+#include <cstring>
 
 #include "client/fetch.h"
 #include "client/leasing.h"
@@ -12,6 +13,7 @@ namespace tiffin {
 
 using client::Call;
 using client::Lookup;
+using client::Operation;
 
 namespace {
 
@@ -38,10 +40,8 @@ Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
   return std::min(room, size - *item.offset);
 }
 
-Batch<std::uint64_t> sizes_of(const Client& client, Keys keys, const CallOptions& call,
-                              Status (Lookup::*run)(Keys)) {
-  TIFFIN_LET(begun, Call::begin(client, call, keys.size()));
-  Lookup lookup(begun, Lookup::Mode::kPeek);
+Batch<std::uint64_t> sizes_of(const Call& call, Keys keys, Status (Lookup::*run)(Keys)) {
+  Lookup lookup(call, Lookup::Mode::kPeek);
   TIFFIN_TRY((lookup.*run)(keys));
   std::vector<Result<std::uint64_t>> results(keys.size());
   for (std::size_t at = 0; at < keys.size(); ++at) {
@@ -49,6 +49,201 @@ Batch<std::uint64_t> sizes_of(const Client& client, Keys keys, const CallOptions
     results[at] = valid.ok() ? Result<std::uint64_t>(lookup[at].size) : valid.error();
   }
   return results;
+}
+
+Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
+                                               std::span<const GetItem> items, LeaseId lease) {
+  std::vector<Result<std::optional<std::uint64_t>>> results(items.size());
+  index::Tally counts;
+  std::vector<std::string_view> keys_read;
+  // Whether the value goes into its buffer.
+  const auto accept = [&](std::size_t at, std::uint64_t size) {
+    const Result<std::uint64_t> length = wanted_length(items[at], size);
+    if (!length.ok()) return results[at] = length.error(), false;
+    results[at] = *length;
+    counts.add_key(lookup.origin(at), *length);
+    if (lease != LeaseId::kNone) keys_read.push_back(items[at].key);
+    return true;
+  };
+  std::vector<std::size_t> wanted;
+  std::vector<client::RemoteRead> direct;
+  for (std::size_t at = 0; at < items.size(); ++at) {
+    const GetItem& item = items[at];
+    if (const Status valid = check_key(item.key); !valid.ok()) results[at] = valid.error();
+    if (!lookup[at]) continue;
+    if (!lookup.is_elsewhere(at)) {
+      // One that does not fit is not worth reading from the disk.
+      if (wanted_length(item, lookup[at].size).ok() || accept(at, lookup[at].size)) {
+        wanted.push_back(at);
+      } else {
+        lookup.release(at);
+      }
+    } else if (call.device() == nullptr && client::suits_socket(item.buffer)) {
+      direct.push_back(
+          {at, {{item.key, item.offset.value_or(0), room_of(item), !item.offset}, item.buffer}});
+    } else {
+      wanted.push_back(at);
+    }
+  }
+
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    kernels::CopyPlan plan;
+    for (const std::size_t at : ready) {
+      if (!accept(at, lookup[at].size)) continue;
+      plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), results[at]->value()),
+                   items[at].buffer);
+    }
+    TIFFIN_TRY(call.copy(plan));
+    for (const std::size_t at : ready) lookup.release(at);
+    return {};
+  };
+  TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), std::ref(copy)));
+  if (!direct.empty()) TIFFIN_TRY(client::read_remotely(call, lookup, direct));
+  for (const auto& [at, want] : direct) {
+    if (want.size != 0) accept(at, want.size);
+  }
+  for (std::size_t at = 0; at < items.size(); ++at) {
+    if (results[at].ok() && !*results[at])
+      counts.add_key(lookup.why_missed(at), room_of(items[at]));
+  }
+  client::finish_read(call, lease, keys_read, counts);
+  return results;
+}
+
+Batch<std::optional<std::uint64_t>> read_into(Call& call, std::span<const GetItem> items,
+                                              LeaseId lease) {
+  std::vector<std::string_view> keys(items.size());
+  std::ranges::transform(items, keys.begin(), &GetItem::key);
+  Lookup lookup(call, Lookup::Mode::kHold);
+  TIFFIN_TRY(lookup.run(keys));
+  return read_found(call, lookup, items, lease);
+}
+
+void count_only_hit(const Call& call, const Lookup& lookup) {
+  lookup.report_use(0);
+  index::Tally counts;
+  counts.add_key(lookup.origin(0), lookup[0].size);
+  call.connection().count_reads(counts);
+}
+
+// A batch's lists would cost more than the copy of one small value.
+Result<std::optional<std::uint64_t>> read_one_into(Call& call, const GetItem& item) {
+  Lookup lookup(call, Lookup::Mode::kHold);
+  TIFFIN_TRY(lookup.run({&item.key, 1}));
+  const Target& buffer = item.buffer[0];
+  const std::uint64_t size = lookup[0].size;
+  if (!lookup.is_in_memory(0) || call.device() != nullptr || buffer.runs != 1 ||
+      size > buffer.run_bytes || size >= kernels::kStreamFromBytes) {
+    return client::only(read_found(call, lookup, {&item, 1}, LeaseId::kNone));
+  }
+  std::memcpy(buffer.data, lookup.bytes(0).data(), size);
+  count_only_hit(call, lookup);
+  return std::optional(size);
+}
+
+View take_view(const Call& call, Lookup& lookup, std::size_t at) {
+  const index::Found found = lookup.take(at);
+  return {call.shared_connection(), found.slot,
+          call.connection().for_viewing(found.offset, found.size)};
+}
+
+Batch<std::optional<View>> view_found(Call& call, Lookup& lookup, Keys keys) {
+  std::vector<Result<std::optional<View>>> results(keys.size());
+  index::Tally counts;
+  std::vector<std::size_t> wanted;
+  std::uint64_t wanted_bytes = 0;
+  bool any_on_disk = false;
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    const Status valid = check_key(keys[at]);
+    if (!valid.ok()) results[at] = valid.error();
+    if (lookup[at]) wanted.push_back(at);
+    wanted_bytes += lookup[at].size;
+    any_on_disk = any_on_disk || lookup[at].is_on_disk();
+  }
+
+  // Views of them all would leave no room to read the rest into.
+  const bool as_copies =
+      any_on_disk && wanted.size() > 1 && wanted_bytes > call.connection().capacity() / 2;
+  const auto open = [&](std::span<const std::size_t> ready) -> Status {
+    for (const std::size_t at : ready) {
+      counts.add_key(lookup.origin(at), lookup[at].size);
+      if (lookup.is_elsewhere(at)) {
+        results[at]->emplace(lookup.copy(at), lookup[at].size);
+      } else if (as_copies) {
+        TIFFIN_LET(copy, client::make_staging(lookup[at].size, nullptr));
+        std::ranges::copy(lookup.bytes(at), copy.get());
+        results[at]->emplace(std::move(copy), lookup[at].size);
+        lookup.release(at);
+      } else {
+        results[at]->emplace(take_view(call, lookup, at));
+      }
+    }
+    return {};
+  };
+  const auto open_unhurried = [&](std::span<const std::size_t> ready) {
+    if (!as_copies) return open(ready);
+    const Time start = Clock::now();
+    Status opened = open(ready);
+    call.extend(Clock::now() - start);
+    return opened;
+  };
+  TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), std::ref(open_unhurried)));
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    if (results[at].ok() && !*results[at]) counts.add_key(lookup.why_missed(at));
+  }
+  call.connection().count_reads(counts);
+  return results;
+}
+
+Batch<std::optional<View>> open_views(Call& call, Keys keys) {
+  Lookup lookup(call, Lookup::Mode::kHold);
+  TIFFIN_TRY(lookup.run(keys));
+  return view_found(call, lookup, keys);
+}
+
+Result<std::optional<View>> open_view(Call& call, std::string_view key) {
+  Lookup lookup(call, Lookup::Mode::kHold);
+  TIFFIN_TRY(lookup.run({&key, 1}));
+  if (!lookup.is_in_memory(0)) return client::only(view_found(call, lookup, {&key, 1}));
+  count_only_hit(call, lookup);
+  return std::optional(take_view(call, lookup, 0));
+}
+
+Batch<bool> start_prefetch(const Call& call, Keys keys) {
+  Lookup lookup(call, Lookup::Mode::kPeek);
+  TIFFIN_TRY(lookup.run(keys));
+  std::vector<index::Slot> on_disk;
+  std::vector<Result<bool>> results(keys.size());
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    const Status valid = check_key(keys[at]);
+    results[at] = valid.ok() ? Result<bool>(static_cast<bool>(lookup[at])) : valid.error();
+    if (lookup[at].is_on_disk()) on_disk.push_back(lookup[at].slot);
+  }
+  client::read_ahead(call, on_disk);
+  return results;
+}
+
+Status await_keys(const Call& call, Keys keys) {
+  Lookup all(call, Lookup::Mode::kPeek);
+  Lookup one(call, Lookup::Mode::kPeek);
+  // A key may be removed while a later one is awaited, so only a pass without a gap ends the wait.
+  for (bool complete = false; !complete;) {
+    TIFFIN_TRY(all.run(keys));
+    complete = true;
+    for (std::size_t at = 0; at < keys.size(); ++at) {
+      if (all[at]) continue;
+      complete = false;
+      TIFFIN_TRY(one.run(keys.subspan(at, 1)));
+      if (one[0]) continue;
+      const std::string awaited = fmt::format("'{}' to be put", printable(keys[at]));
+      TIFFIN_TRY(call.deadline().check(awaited));
+      client::Claim claim(call.connection());
+      TIFFIN_TRY(call.connection().channel().ask(claim.id(), wire::Wait{call.scope(), keys[at]},
+                                                 call.deadline(), awaited));
+      claim.keep();
+    }
+  }
+  return {};
 }
 
 }  // namespace
@@ -67,187 +262,56 @@ View::~View() {
 
 Result<std::optional<std::uint64_t>> Client::get_into(std::string_view key, Target buffer,
                                                       const CallOptions& call) const {
-  const GetItem item{key, {&buffer, 1}};
-  return client::only(get_many_into({&item, 1}, LeaseId::kNone, call));
+  TIFFIN_LET(begun, Call::begin(*this, call));
+  return begun.finish(Operation::kGet, read_one_into(begun, {key, {&buffer, 1}}));
 }
 
 Batch<std::optional<std::uint64_t>> Client::get_many_into(std::span<const GetItem> items,
                                                           LeaseId lease,
                                                           const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call, items.size()));
-  std::vector<std::string_view> keys(items.size());
-  std::ranges::transform(items, keys.begin(), &GetItem::key);
-  Lookup lookup(begun, Lookup::Mode::kHold);
-  TIFFIN_TRY(lookup.run(keys));
-
-  std::vector<Result<std::optional<std::uint64_t>>> results(items.size());
-  index::ReadCounts counts;
-  keys.clear();  // From here on, those that are read.
-  // Whether the value goes into its buffer.
-  const auto accept = [&](std::size_t at, std::uint64_t size) {
-    const Result<std::uint64_t> length = wanted_length(items[at], size);
-    if (!length.ok()) return results[at] = length.error(), false;
-    results[at] = *length;
-    ++counts.hits;
-    counts.hit_bytes += *length;
-    if (lease != LeaseId::kNone) keys.push_back(items[at].key);
-    return true;
-  };
-  std::vector<std::size_t> wanted;
-  std::vector<client::RemoteRead> direct;
-  for (std::size_t at = 0; at < items.size(); ++at) {
-    const GetItem& item = items[at];
-    if (const Status valid = check_key(item.key); !valid.ok()) results[at] = valid.error();
-    if (!lookup[at]) continue;
-    if (!lookup.is_elsewhere(at)) {
-      // One that does not fit is not worth reading from the disk.
-      if (wanted_length(item, lookup[at].size).ok() || accept(at, lookup[at].size)) {
-        wanted.push_back(at);
-      } else {
-        lookup.release(at);
-      }
-    } else if (begun.device() == nullptr && client::suits_socket(item.buffer)) {
-      direct.push_back(
-          {at, {{item.key, item.offset.value_or(0), room_of(item), !item.offset}, item.buffer}});
-    } else {
-      wanted.push_back(at);
-    }
-  }
-
-  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
-    kernels::CopyPlan plan;
-    for (const std::size_t at : ready) {
-      if (!accept(at, lookup[at].size)) continue;
-      plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), results[at]->value()),
-                   items[at].buffer);
-    }
-    TIFFIN_TRY(begun.copy(plan));
-    for (const std::size_t at : ready) lookup.release(at);
-    return {};
-  };
-  index::ReadCounts fetched;
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), fetched, std::ref(copy)));
-  if (!direct.empty()) TIFFIN_TRY(client::read_remotely(begun, lookup, direct));
-  for (const auto& [at, want] : direct) {
-    if (want.size != 0) accept(at, want.size);
-  }
-  counts.disk_hits = fetched.disk_hits;
-  for (const auto& result : results) counts.misses += result.ok() && !*result ? 1U : 0U;
-  client::finish_read(begun, lease, keys, counts);
-  return results;
+  return begun.finish(Operation::kGet, read_into(begun, items, lease));
 }
 
 Result<std::optional<View>> Client::view(std::string_view key, const CallOptions& call) const {
-  return client::only(view_many({&key, 1}, call));
+  TIFFIN_LET(begun, Call::begin(*this, call));
+  return begun.finish(Operation::kGet, open_view(begun, key));
 }
 
 Batch<std::optional<View>> Client::view_many(Keys keys, const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  Lookup lookup(begun, Lookup::Mode::kHold);
-  TIFFIN_TRY(lookup.run(keys));
-
-  std::vector<Result<std::optional<View>>> results(keys.size());
-  index::ReadCounts counts;
-  std::vector<std::size_t> wanted;
-  std::uint64_t wanted_bytes = 0;
-  bool any_on_disk = false;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    const Status valid = check_key(keys[at]);
-    if (!valid.ok()) results[at] = valid.error();
-    counts.misses += valid.ok() ? 1U : 0U;  // Until it has been read.
-    if (lookup[at]) wanted.push_back(at);
-    wanted_bytes += lookup[at].size;
-    any_on_disk = any_on_disk || lookup[at].is_on_disk();
-  }
-
-  // Views of them all would leave no room to read the rest into.
-  const bool as_copies =
-      any_on_disk && wanted.size() > 1 && wanted_bytes > begun.connection().capacity() / 2;
-  const auto open = [&](std::span<const std::size_t> ready) -> Status {
-    for (const std::size_t at : ready) {
-      counts.hit_bytes += lookup[at].size;
-      if (lookup.is_elsewhere(at)) {
-        results[at]->emplace(lookup.copy(at), lookup[at].size);
-      } else if (as_copies) {
-        TIFFIN_LET(copy, client::make_staging(lookup[at].size, nullptr));
-        std::ranges::copy(lookup.bytes(at), copy.get());
-        results[at]->emplace(std::move(copy), lookup[at].size);
-        lookup.release(at);
-      } else {
-        const index::Found found = lookup.take(at);
-        results[at]->emplace(begun.shared_connection(), found.slot,
-                             begun.connection().for_viewing(found.offset, found.size));
-      }
-    }
-    return {};
-  };
-  const auto open_unhurried = [&](std::span<const std::size_t> ready) {
-    if (!as_copies) return open(ready);
-    const Time start = Clock::now();
-    Status opened = open(ready);
-    begun.extend(Clock::now() - start);
-    return opened;
-  };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(wanted), counts, std::ref(open_unhurried)));
-  counts.misses -= counts.hits;
-  begun.connection().count(counts);
-  return results;
+  return begun.finish(Operation::kGet, open_views(begun, keys));
 }
 
 Batch<bool> Client::prefetch(Keys keys, const CallOptions& call) const {
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  Lookup lookup(begun, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run(keys));
-  std::vector<index::Slot> on_disk;
-  std::vector<Result<bool>> results(keys.size());
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    const Status valid = check_key(keys[at]);
-    results[at] = valid.ok() ? Result<bool>(static_cast<bool>(lookup[at])) : valid.error();
-    if (lookup[at].is_on_disk()) on_disk.push_back(lookup[at].slot);
-  }
-  client::read_ahead(begun, on_disk);
-  return results;
+  return begun.finish(Operation::kPrefetch, start_prefetch(begun, keys));
 }
 
 Result<bool> Client::exists(std::string_view key, const CallOptions& call) const {
   TIFFIN_TRY(check_key(key));
   TIFFIN_LET(begun, Call::begin(*this, call));
   Lookup lookup(begun, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run({&key, 1}));
+  const Status looked = lookup.run({&key, 1});
+  begun.note_end(Operation::kExists, looked);
+  TIFFIN_TRY(looked);
   return static_cast<bool>(lookup[0]);
 }
 
 Batch<std::uint64_t> Client::size_many(Keys keys, const CallOptions& call) const {
-  return sizes_of(*this, keys, call, &Lookup::run);
+  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
+  return begun.finish(Operation::kExists, sizes_of(begun, keys, &Lookup::run));
 }
 
 Batch<std::uint64_t> Client::size_many_here(Keys keys, const CallOptions& call) const {
-  return sizes_of(*this, keys, call, &Lookup::run_here);
+  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
+  return begun.finish(Operation::kExists, sizes_of(begun, keys, &Lookup::run_here));
 }
 
 Status Client::wait(Keys keys, const CallOptions& call) const {
   for (const std::string_view key : keys) TIFFIN_TRY(check_key(key));
   TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  Lookup all(begun, Lookup::Mode::kPeek);
-  Lookup one(begun, Lookup::Mode::kPeek);
-  // A key may be removed while a later one is awaited, so only a pass without a gap ends the wait.
-  for (bool complete = false; !complete;) {
-    TIFFIN_TRY(all.run(keys));
-    complete = true;
-    for (std::size_t at = 0; at < keys.size(); ++at) {
-      if (all[at]) continue;
-      complete = false;
-      TIFFIN_TRY(one.run(keys.subspan(at, 1)));
-      if (one[0]) continue;
-      const std::string awaited = fmt::format("'{}' to be put", printable(keys[at]));
-      TIFFIN_TRY(begun.deadline().check(awaited));
-      client::Claim claim(begun.connection());
-      TIFFIN_TRY(begun.connection().channel().ask(claim.id(), wire::Wait{begun.scope(), keys[at]},
-                                                  begun.deadline(), awaited));
-      claim.keep();
-    }
-  }
-  return {};
+  return begun.finish(Operation::kWait, await_keys(begun, keys));
 }
 
 }  // namespace tiffin

@@ -114,7 +114,10 @@ Status read_remotely(Call& call, Lookup& lookup, std::span<RemoteRead> reads) {
 Status stage_remotely(Call& call, Lookup& lookup, std::span<const std::size_t> positions) {
   for (std::vector<std::size_t> left(positions.begin(), positions.end()); !left.empty();) {
     std::uint64_t total = 0;
-    for (const std::size_t at : left) total += footprint(lookup[at].size);
+    // No allocation of half of all addresses succeeds, and stopping there keeps the sum from
+    // wrapping.
+    for (const std::size_t at : left)
+      total = std::min(total + footprint(lookup[at].size), UINT64_MAX / 2);
     TIFFIN_LET(staging, make_staging(total, call.device()));
     std::vector<Target> buffers;
     buffers.reserve(left.size());

@@ -41,9 +41,9 @@ Status check_item(const Call& call, const wire::Reserve::Item& item) {
 
 Error no_room(std::string_view key, std::uint64_t size) {
   return fail(Code::kStoreFull,
-              "no room for '{}' ({}): the store is full of pinned, leased or open objects, "
-              "or its disk is behind; release "
-              "or remove some, or give the node more memory",
+              "no room for '{}' ({}): the store, or the namespace's quota, is full of pinned, "
+              "leased or open objects, or the disk is behind; release or remove some, or give the "
+              "node more memory",
               printable(key), format_size(size));
 }
 
@@ -178,6 +178,7 @@ class BatchWriter {
   void give_up(const std::vector<std::size_t>& positions) {
     for (const std::size_t at : positions)
       results_[at] = no_room(items_[at].key, size_of(items_[at]));
+    call_.note_shortfall(Code::kStoreFull);
     out_of_time_ = request_.wait;
     request_.starved = true;
   }
@@ -203,6 +204,26 @@ Status check_group(const Call& call, std::span<const PutItem> items) {
         total, call.connection().capacity());
   }
   return {};
+}
+
+Result<std::optional<Reservation>> reserve(const Call& call, std::string_view key,
+                                           std::uint64_t size, const PutOptions& options) {
+  TIFFIN_LET(request, empty_request(call, options));
+  request.items.push_back({key, {}, size});
+  TIFFIN_TRY(check_item(call, request.items[0]));
+  TIFFIN_LET(staging, call.connection().is_local() ? std::shared_ptr<std::byte>()
+                                                   : make_staging(size, nullptr));
+  Claim claim(call.connection());
+  TIFFIN_LET(grants, ask_for_room(call, claim, request));
+  const wire::Grants::Item& grant = grants.items[0];
+  if (grant.outcome == wire::Outcome::kNoRoom) return no_room(key, size);
+  claim.keep();
+  if (grant.outcome != wire::Outcome::kYes) return std::nullopt;
+  if (!call.connection().is_local()) {
+    return Reservation(call.shared_connection(), claim.id(), {staging.get(), size}, staging);
+  }
+  return Reservation(call.shared_connection(), claim.id(),
+                     call.connection().for_writing(grant.offset, size));
 }
 
 }  // namespace
@@ -233,29 +254,14 @@ Result<bool> Client::put(std::string_view key, Source value, const PutOptions& o
 Batch<bool> Client::put_many(std::span<const PutItem> items, const PutOptions& options,
                              const CallOptions& call) const {
   TIFFIN_LET(begun, client::Call::begin(*this, call, items.size()));
-  return client::put_many(begun, items, options);
+  return begun.finish(client::Operation::kPut, client::put_many(begun, items, options));
 }
 
 Result<std::optional<Reservation>> Client::reserve(std::string_view key, std::uint64_t size,
                                                    const PutOptions& options,
                                                    const CallOptions& call) const {
   TIFFIN_LET(begun, client::Call::begin(*this, call));
-  TIFFIN_LET(request, client::empty_request(begun, options));
-  request.items.push_back({key, {}, size});
-  TIFFIN_TRY(client::check_item(begun, request.items[0]));
-  TIFFIN_LET(staging, begun.connection().is_local() ? std::shared_ptr<std::byte>()
-                                                    : client::make_staging(size, nullptr));
-  client::Claim claim(begun.connection());
-  TIFFIN_LET(grants, client::ask_for_room(begun, claim, request));
-  const wire::Grants::Item& grant = grants.items[0];
-  if (grant.outcome == wire::Outcome::kNoRoom) return client::no_room(key, size);
-  claim.keep();
-  if (grant.outcome != wire::Outcome::kYes) return std::nullopt;
-  if (!begun.connection().is_local()) {
-    return Reservation(begun.shared_connection(), claim.id(), {staging.get(), size}, staging);
-  }
-  return Reservation(begun.shared_connection(), claim.id(),
-                     begun.connection().for_writing(grant.offset, size));
+  return begun.finish(client::Operation::kReserve, client::reserve(begun, key, size, options));
 }
 
 Reservation& Reservation::operator=(Reservation&& other) noexcept {
@@ -275,7 +281,8 @@ Result<bool> Reservation::commit(const CallOptions& call) {
   const Source whole = source_of(bytes_);
   const std::span<const Source> value(&whole, 1);
   const Status filled = staging_ ? client::fill_remotely(resumed, id_, {&value, 1}) : Status();
-  const auto reply = filled.ok() ? client::commit(resumed, id_, 0) : filled.error();
+  const auto reply = resumed.finish(client::Operation::kCommit,
+                                    filled.ok() ? client::commit(resumed, id_, 0) : filled.error());
   if (!reply.ok()) {
     abort();
     return reply.error();

@@ -36,8 +36,11 @@ Result<wire::Outcomes> Leasing::take(LeaseId id, const wire::Lease& request, con
     return take_elsewhere(view, id, request, outcomes, until);
   }));
   const Desk::Lock lock = site_.desk.lock();
-  site_.desk.store().count(
-      {.misses = static_cast<std::uint64_t>(std::ranges::count(outcomes, Outcome::kNo))});
+  for (std::size_t row = 0; row < outcomes.size(); ++row) {
+    if (outcomes[row] != Outcome::kNo) continue;
+    site_.desk.store().count(
+        site_.desk.catalog().why_absent(request.keys.scope, request.keys.keys[row]), {.keys = 1});
+  }
   return wire::Outcomes{outcomes, id};
 }
 
@@ -83,7 +86,7 @@ Status Leasing::take_elsewhere(const View& view, LeaseId id, const wire::Lease& 
     for (std::size_t at = 0; at < rows.size(); ++at) {
       if (held[at] != Outcome::kYes) continue;
       outcomes[missing[rows[at]]] = Outcome::kYes;
-      site_.desk.store().count({.hits = 1, .hit_bytes = survey[rows[at]].holders[0].facts.size});
+      site_.desk.store().count(index::Fate::kRemote, {1, survey[rows[at]].holders[0].facts.size});
     }
     if (std::ranges::count(held, Outcome::kYes) == std::ssize(held)) return {};
     return fail(Code::kUnavailable, "a key keeps moving between nodes; try again");

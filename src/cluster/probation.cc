@@ -64,7 +64,7 @@ Status serve_probation(const Site& site, const Membership::Probation& probation,
       if (confirmed[at] || !site.desk.is_live(slots[at]) ||
           site.desk.catalog()[slots[at]].kind != KeyKind::kNamed)
         continue;
-      site.desk.catalog().unlink(slots[at]);
+      site.desk.catalog().unlink(slots[at], store::Exit::kStale);
       ++dropped;
     }
   }

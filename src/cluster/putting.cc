@@ -176,7 +176,8 @@ class Putting {
     store::Catalog& catalog = site_.desk.catalog();
     for (const std::size_t row : stored_) {
       const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
-      if (slot != store::kNoSlot && catalog[slot].version == version_) catalog.unlink(slot);
+      if (slot != store::kNoSlot && catalog[slot].version == version_)
+        catalog.unlink(slot, store::Exit::kStale);
     }
   }
 

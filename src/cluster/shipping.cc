@@ -192,7 +192,7 @@ class Mover {
         continue;
       ++moved.objects;
       moved.bytes += catalog.size_of(slot);
-      catalog.unlink(slot);
+      catalog.unlink(slot, store::Exit::kMoved);
     }
     site_.desk.bell().ring();
     return shipped.ok() ? leased_ : shipped;

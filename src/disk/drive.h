@@ -33,7 +33,6 @@ class Drive {
   Status start(const Bell& done);
 
   const DiskOptions& options() const { return options_; }
-  const Header& header() const { return header_; }
   // "io_uring, O_DIRECT", or what stands in for either and why.
   const std::string& io_method() const { return io_method_; }
   Space& space() { return space_; }

@@ -112,6 +112,7 @@ Result<Survey> Survey::take(const std::string& folder, File* records, File* payl
     return cut_off;
   });
   drop_clashes(survey);
+  survey.has_lost_header = !header && !survey.records.empty();
   return survey;
 }
 

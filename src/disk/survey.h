@@ -29,10 +29,11 @@ struct Survey {
     });
   }
 
-  Header header;                // Blank if the records have none.
-  std::vector<Record> records;  // In the file's order. No two claim the same payload bytes.
-  std::vector<Piece> dropped;   // Parts of the records' file that must be erased.
-  std::uint64_t damaged = 0;    // Headers and records that are unreadable, or have no payload.
+  Header header;                 // Blank if the records have none.
+  bool has_lost_header = false;  // It has records, and nothing says where they have been.
+  std::vector<Record> records;   // In the file's order. No two claim the same payload bytes.
+  std::vector<Piece> dropped;    // Parts of the records' file that must be erased.
+  std::uint64_t damaged = 0;     // Headers and records that are unreadable, or have no payload.
   PageBuffer buffer;
 };
 

@@ -21,6 +21,14 @@ std::size_t buckets_at(std::size_t max_slots) {
   return cells_at(max_slots) + (((max_slots * kCellsPerSlot) + 1) * sizeof(KeyCell));
 }
 
+std::size_t departures_at(std::size_t max_slots) {
+  return buckets_at(max_slots) + (max_slots * sizeof(Bucket));
+}
+
+std::uint32_t departure_places(std::uint32_t max_slots) {
+  return std::bit_ceil(std::clamp(max_slots, 1U << 12U, 1U << 20U));
+}
+
 // Takes as much off `key` as `words` hold, and compares it.
 bool take_equal(std::span<const Shared<std::uint64_t>> words, std::string_view& key) {
   for (const auto& word : words) {
@@ -54,14 +62,16 @@ std::uint64_t take_word(std::string_view& key) {
 }
 
 std::size_t Table::file_size(std::uint32_t max_slots) {
-  return buckets_at(max_slots) + (std::size_t{max_slots} * sizeof(Bucket));
+  return departures_at(max_slots) + (departure_places(max_slots) * sizeof(std::uint32_t));
 }
 
 Table::Table(const Mapping& mapping)
     : header_(mapping.at<Header>(0)),
       entries_(mapping.at<Entry>(kEntriesAt)),
       cells_(mapping.at<KeyCell>(cells_at(header_->max_slots))),
-      buckets_(mapping.at<Bucket>(buckets_at(header_->max_slots))) {}
+      buckets_(mapping.at<Bucket>(buckets_at(header_->max_slots))),
+      departures_(mapping.at<Shared<std::uint32_t>>(departures_at(header_->max_slots))),
+      departure_mask_(departure_places(header_->max_slots) - 1) {}
 
 std::uint32_t Table::hash(Domain domain, std::string_view key) const {
   constexpr std::uint64_t kSpread = 0x9e3779b97f4a7c15;

@@ -18,6 +18,8 @@
 #include <string_view>
 
 #include "base/shared_memory.h"
+#include "base/sizes.h"
+#include "index/counts.h"
 #include "tiffin/types.h"
 
 namespace tiffin::index {
@@ -70,7 +72,6 @@ inline Slot first_slot(std::uint64_t bucket) { return static_cast<Slot>(bucket);
 inline constexpr std::size_t kInlineKeyBytes = 24;
 inline constexpr std::size_t kCellKeyBytes = 56;
 inline constexpr std::uint32_t kCellsPerSlot = 2;
-inline constexpr std::uint64_t kMaxValueBytes = (std::uint64_t{1} << 48U) - 1;
 
 // The offset of a value that is on disk only. A reader may hold such an entry: the offset then
 // changes once, when the value has arrived, and never again until the reader lets go.
@@ -122,17 +123,35 @@ class Table {
   std::uint32_t bucket_number(std::uint32_t hash) const {
     const std::uint32_t count = header_->bucket_count.get();
     const std::uint32_t mask = std::bit_ceil(count) - 1;
-    return (hash & mask) < count ? hash & mask : hash & (mask >> 1U);
+    // A branch here would be a coin's toss.
+    return hash & (mask >> static_cast<unsigned>((hash & mask) >= count));
   }
 
   bool matches(Slot slot, std::uint32_t hash, Domain domain, std::string_view key) const;
   std::string key_of(Slot slot) const;
 
+  // Why keys have left, for the counts of misses alone. Each hash has one place, which the next
+  // departure that falls on it takes over. `fate` is kEvicted or a later one.
+  void note_departure(std::uint32_t hash, Fate fate) const {
+    const auto reason = static_cast<unsigned>(Fate::kAbsent) - static_cast<unsigned>(fate);
+    departures_[hash & departure_mask_].set((hash & ~kReasonBits) | reason);
+  }
+  Fate why_absent(std::uint32_t hash) const {
+    const std::uint32_t word = departures_[hash & departure_mask_].get();
+    const std::uint32_t reason = (word ^ hash) <= kReasonBits ? word & kReasonBits : 0;
+    return static_cast<Fate>(static_cast<unsigned>(Fate::kAbsent) - reason);
+  }
+
  private:
+  // A place implies the low bits of its hash, so they can hold the reason.
+  static constexpr std::uint32_t kReasonBits = 3;
+
   Header* header_;
   Entry* entries_;
   KeyCell* cells_;
   Bucket* buckets_;
+  Shared<std::uint32_t>* departures_;
+  std::uint32_t departure_mask_;
 };
 
 }  // namespace tiffin::index

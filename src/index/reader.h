@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "index/layout.h"
@@ -13,6 +14,7 @@ struct Found {
   Slot slot = kNoSlot;
   std::uint32_t hash = 0;
   std::uint32_t group = 0;
+  Fate fate = Fate::kAbsent;  // When it was looked for.
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 
@@ -26,7 +28,15 @@ enum class Probe : std::uint8_t {
   kTooManyHolds,  // See ReaderTable::kMaxHolds.
 };
 
-// With `holder`, a value that is found is also held there, and its memory is safe to read.
+inline constexpr std::size_t kPreparedKeys = 64;
+
+// Sets the hash in each of `found`, for at most kPreparedKeys keys. In a large index every step of
+// a probe misses the CPU's cache, so this also takes those steps for all the keys at once.
+void prepare_probes(const Table& table, Domain domain, std::span<const std::string_view> keys,
+                    std::span<Found> found);
+
+// `found` has the hash in any case. With `holder`, a value that is found is also held there, and
+// its memory is safe to read.
 Probe probe(const Table& table, Domain domain, std::string_view key, std::uint32_t hash,
             ReaderTable* holder, Found& found);
 

@@ -1,8 +1,19 @@
 #include "index/reader_table.h"
 
 #include <algorithm>
+#include <cstddef>
 
 namespace tiffin::index {
+namespace {
+
+// Above what any client could add between two looks: 288 PB, or nine years of nanoseconds.
+constexpr std::uint64_t kMaxRise = std::uint64_t{1} << 58U;
+
+void raise_shared(std::uint64_t& counter, std::uint64_t amount) {
+  if (amount != 0) std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
+}
+
+}  // namespace
 
 std::size_t ReaderTable::file_size(std::uint32_t max_slots) {
   return sizeof(Layout) + ((std::size_t{max_slots} + 1) * sizeof(std::uint16_t));
@@ -41,15 +52,16 @@ void ReaderTable::report_hit(Slot slot, std::uint32_t hash, Time when) {
   if ((position + 1) % (kRingSize / 4) == 0) bell_.ring();
 }
 
-void ReaderTable::count(const ReadCounts& counts) {
-  if (counts.hits > 0) {
-    shared_->hits.fetch_add(counts.hits, std::memory_order_relaxed);
-    shared_->hit_bytes.fetch_add(counts.hit_bytes, std::memory_order_relaxed);
-  }
-  if (counts.disk_hits > 0)
-    shared_->disk_hits.fetch_add(counts.disk_hits, std::memory_order_relaxed);
-  if (counts.misses > 0) shared_->misses.fetch_add(counts.misses, std::memory_order_relaxed);
+void ReaderTable::count(const Tally& reads) {
+  reads.for_each([&](Fate fate, const Amount& amount) {
+    Amount& total = shared_->counts.reads[fate];
+    raise_shared(total.keys, amount.keys);
+    raise_shared(total.bytes, amount.bytes);
+    raise_shared(total.tokens, amount.tokens);
+  });
 }
+
+void ReaderTable::count(const FinishedCall& call) { shared_->counts.add(call, raise_shared); }
 
 bool ReaderTable::is_held(Slot slot) {
   if ((holds_[slot].load() & kMaxHolds) == 0) return false;
@@ -67,9 +79,17 @@ void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)
   drained_ = end;
 }
 
-ReadCounts ReaderTable::counts() const {
-  return {shared_->hits.load(), shared_->misses.load(), shared_->hit_bytes.load(),
-          shared_->disk_hits.load()};
+// A word that has fallen or leapt shows a stray write, and then none of this look is believed.
+Counts ReaderTable::collect_counts() {
+  auto* const words = mapping_.at<std::uint64_t>(offsetof(Layout, counts));
+  CountWords rises;
+  for (std::size_t at = 0; at < rises.size(); ++at) {
+    const std::uint64_t seen = std::atomic_ref(words[at]).load(std::memory_order_relaxed);
+    rises[at] = seen - std::exchange(last_seen_[at], seen);
+  }
+  if (std::ranges::max(rises) <= kMaxRise)
+    std::ranges::transform(collected_, rises, collected_.begin(), capped_sum);
+  return std::bit_cast<Counts>(collected_);
 }
 
 }  // namespace tiffin::index

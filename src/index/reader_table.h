@@ -10,24 +10,10 @@
 #include <functional>
 
 #include "base/clock.h"
+#include "index/counts.h"
 #include "index/layout.h"
 
 namespace tiffin::index {
-
-struct ReadCounts {
-  std::uint64_t hits = 0;
-  std::uint64_t misses = 0;
-  std::uint64_t hit_bytes = 0;
-  std::uint64_t disk_hits = 0;  // Those of the hits that were not in memory.
-
-  ReadCounts& operator+=(const ReadCounts& other) {
-    hits += other.hits;
-    misses += other.misses;
-    hit_bytes += other.hit_bytes;
-    disk_hits += other.disk_hits;
-    return *this;
-  }
-};
 
 class ReaderTable {
  public:
@@ -41,13 +27,22 @@ class ReaderTable {
   void release(Slot slot);
   // `when` matters only to a node with lookup leases.
   void report_hit(Slot slot, std::uint32_t hash, Time when);
-  void count(const ReadCounts& counts);
+  void count(const Tally& reads);
+  void count(const FinishedCall& call);
+  // Returns how many calls this one's duration must stand for, which is mostly none.
+  std::uint64_t count_brief(Operation operation) {
+    const std::atomic_ref brief(shared_->counts.calls[static_cast<std::size_t>(operation)].brief);
+    const std::uint64_t before = brief.fetch_add(1, std::memory_order_relaxed);
+    if (before % CallCounts::kSampleEvery != 0) return 0;
+    return before == 0 ? 1 : CallCounts::kSampleEvery;
+  }
   bool dismissed() const { return shared_->dismissed.load(std::memory_order_acquire) != 0; }
 
   // The node's side. After is_held() says yes, the bell rings when the hold ends.
   bool is_held(Slot slot);
   void drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit);
-  ReadCounts counts() const;
+  // These never fall, whatever the client writes.
+  Counts collect_counts();
   void dismiss() { shared_->dismissed = 1; }
   const Bell& bell() const { return bell_; }
 
@@ -59,11 +54,8 @@ class ReaderTable {
 
   struct Layout {
     std::atomic<std::uint32_t> dismissed;
-    alignas(64) std::atomic<std::uint64_t> hits;
-    std::atomic<std::uint64_t> misses;
-    std::atomic<std::uint64_t> hit_bytes;
-    std::atomic<std::uint64_t> disk_hits;
-    std::atomic<std::uint64_t> ring_end;
+    alignas(64) std::atomic<std::uint64_t> ring_end;
+    Counts counts;  // Each word is accessed atomically.
     alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
     std::array<std::atomic<Clock::rep>, kRingSize> ring_times;
   };
@@ -73,6 +65,8 @@ class ReaderTable {
   Layout* shared_;
   std::atomic<std::uint16_t>* holds_;  // By slot: a count, and the kWatched bit.
   std::uint64_t drained_ = 0;
+  CountWords last_seen_{};
+  CountWords collected_{};
 };
 
 }  // namespace tiffin::index

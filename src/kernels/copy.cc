@@ -14,8 +14,6 @@ namespace tiffin::kernels {
 namespace {
 
 constexpr std::size_t kSliceBytes = 256 * kKiB;
-// A smaller plan fits in a core's own cache, where its reader will want it.
-constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
 // Shorter runs are mostly partial cache lines, which streaming stores handle badly.
 constexpr std::size_t kStreamFromRunBytes = 256;
 // A rotation is at most a chunk of one head, which is some tens of kilobytes.

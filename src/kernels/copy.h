@@ -7,12 +7,15 @@
 #include <span>
 #include <vector>
 
+#include "base/sizes.h"
 #include "kernels/rotation.h"
 #include "tiffin/types.h"
 
 namespace tiffin::kernels {
 
 inline constexpr unsigned kMaxCopyThreads = 64;
+// A smaller plan fits in a core's own cache, where its reader will want it.
+inline constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
 
 class CopyPlan {
  public:

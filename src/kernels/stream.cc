@@ -122,6 +122,13 @@ void stream(const Copy& copy) { kernels()[chosen.load(std::memory_order_relaxed)
 
 void finish_streams() { hwy::FlushStream(); }
 
+void tiffin_stream_runs(std::byte* const* targets, const std::byte* const* sources,
+                        std::size_t runs, std::size_t run_bytes) {
+  for (std::size_t run = 0; run < runs; ++run)
+    stream({targets[run], sources[run], run_bytes, 1, 0, 0});
+  finish_streams();
+}
+
 std::string_view instruction_set() { return kernels()[chosen].name; }
 
 std::int64_t highway_target() { return kernels()[chosen].target; }

@@ -15,6 +15,12 @@ void stream(const Copy& copy);
 // Orders this thread's streamed stores before its later ones.
 void finish_streams();
 
+// The benchmark's limit, which it calls through ctypes: the bare loop, with no plan and no store.
+extern "C" [[gnu::visibility("default")]] void tiffin_stream_runs(std::byte* const* targets,
+                                                                  const std::byte* const* sources,
+                                                                  std::size_t runs,
+                                                                  std::size_t run_bytes);
+
 // "avx512", "avx2", "neon" or "scalar", among others.
 std::string_view instruction_set();
 // The same, as Highway numbers it.

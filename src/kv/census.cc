@@ -23,7 +23,8 @@ Census::Census(const client::Call& call, const Chains& chains, const Pages::Stat
   for (std::size_t group = 0; group < rank.groups.size(); ++group) {
     const bool held = rank.groups[group].is_held();
     OfGroup& added = groups_.emplace_back();
-    added.blocks.resize(chains.links(group).size(), held ? Known::kNothing : Known::kPresent);
+    added.blocks.resize(chains.links(group).size(),
+                        held ? std::nullopt : std::optional(Fate::kMemory));
     if (held) added.shards.emplace_back(chains.layout(), group, rank.groups[group].shard);
   }
 }
@@ -34,22 +35,23 @@ void Census::look_around(std::size_t group, std::uint64_t block) {
   OfGroup& of_group = groups_[group];
   const std::uint64_t first = block - (block % stretch);
   const std::uint64_t end = std::min(first + stretch, of_group.blocks.size());
-  std::vector<Digest> digests;
-  digests.reserve((end - first) * of_group.shards.size());
+  std::vector<Digest> digests((end - first) * of_group.shards.size());
+  auto next = digests.begin();
   for (const Digest& link : chains_.links(group).subspan(first, end - first)) {
-    for (const KeyMaker& key_of : of_group.shards) digests.push_back(key_of(link));
+    for (const KeyMaker& key_of : of_group.shards) *next++ = key_of(link);
   }
   client::Lookup lookup(call_, client::Lookup::Mode::kPeek);
   if (status_.ok()) status_ = lookup.run(as_keys(digests));
 
   const std::uint64_t block_bytes = chains_.layout().block_bytes(group);
   for (std::uint64_t number = first, at = 0; number < end; ++number) {
-    bool present = status_.ok();
+    Fate fate = status_.ok() ? Fate::kMemory : Fate::kAbsent;
     for (std::size_t shard = 0; status_.ok() && shard < of_group.shards.size(); ++shard, ++at) {
-      present = present && lookup[at].size == block_bytes;
+      fate = std::max(fate,
+                      lookup[at].size == block_bytes ? lookup.origin(at) : lookup.why_missed(at));
       if (lookup[at].is_on_disk()) on_disk_.push_back({group, number, lookup[at].slot});
     }
-    of_group.blocks[number] = present ? Known::kPresent : Known::kAbsent;
+    of_group.blocks[number] = fate;
   }
 }
 
@@ -75,15 +77,45 @@ void Census::read_ahead(Bounds bounds) const {
   client::read_ahead(call_, slots);
 }
 
-std::uint64_t Census::count_needed(Bounds bounds) const {
+void Census::count(Bounds asked, std::uint64_t found, std::uint64_t delivered,
+                   index::Tally& counts) {
   const Layout& layout = chains_.layout();
-  std::uint64_t keys = 0;
+  const std::uint64_t stop = align_down(layout, asked.stop);
+  const std::uint64_t step = layout.alignment();
+  std::vector<Fate> steps((stop - asked.start) / step, Fate::kMemory);
   for (std::size_t group = 0; group < groups_.size(); ++group) {
-    const Blocks needed =
-        needed_blocks(layout.groups()[group], {bounds.start, align_down(layout, bounds.stop)});
-    keys += (needed.end - needed.first) * groups_[group].shards.size();
+    const Group& shape = layout.groups()[group];
+    const std::vector<std::optional<Fate>>& known = groups_[group].blocks;
+    const std::uint64_t keys = groups_[group].shards.size();
+    if (keys == 0) continue;
+    const auto mark = [&](std::uint64_t block, Fate fate) {
+      Fate& marked = steps[((block * shape.block_tokens) - asked.start) / step];
+      marked = std::max(marked, fate);
+    };
+    const Blocks hit = needed_blocks(shape, {asked.start, found});
+    for (std::uint64_t block = hit.first; block < hit.end; ++block) {
+      const Fate fate = known[block].value_or(Fate::kMemory);
+      if (index::is_hit(fate)) mark(block, fate);
+    }
+    const Blocks rest = needed_blocks(shape, {found, stop});
+    Fate fate = Fate::kAbsent;
+    for (std::uint64_t block = rest.first; block < rest.end; ++block) {
+      // Nothing extends a block that was never here, and no reason is worth a round trip.
+      if (!known[block] && fate != Fate::kAbsent && !call_.connection().reaches_further())
+        look_around(group, block);
+      fate = std::max(known[block].value_or(Fate::kAbsent), Fate::kStranded);
+      counts.add(fate, {keys, keys * layout.block_bytes(group)});
+      mark(block, fate);
+    }
   }
-  return keys;
+  // Tokens before a window need no block of their own, and miss as those after them do.
+  Fate miss = Fate::kAbsent;
+  for (std::size_t at = steps.size(); at-- > 0;) {
+    const std::uint64_t token = asked.start + (at * step);
+    if (!index::is_hit(steps[at])) miss = steps[at];
+    const Fate unread = token < found ? Fate::kLost : miss;
+    counts.add(token < delivered ? steps[at] : unread, {.tokens = step});
+  }
 }
 
 }  // namespace tiffin::kv

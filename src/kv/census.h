@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "client/call.h"
@@ -20,8 +21,8 @@ class Census {
   Census(const client::Call& call, const Chains& chains, const Pages::State& rank);
 
   bool has(std::size_t group, std::uint64_t block) {
-    if (groups_[group].blocks[block] == Known::kNothing) look_around(group, block);
-    return groups_[group].blocks[block] == Known::kPresent;
+    if (!groups_[group].blocks[block]) look_around(group, block);
+    return index::is_hit(groups_[group].blocks[block].value_or(Fate::kAbsent));
   }
   // A failed look-up finds nothing, and is reported here.
   Status status() const { return status_; }
@@ -30,14 +31,15 @@ class Census {
   std::vector<Digest> keys(std::span<const Move> moves) const;
   // Starts reading those blocks that the range needs and that were seen on disk.
   void read_ahead(Bounds bounds) const;
-  // How many keys the range needs.
-  std::uint64_t count_needed(Bounds bounds) const;
+  // Counts the tokens of `asked`, and the keys and bytes that it needs beyond the hit. The hit ends
+  // at `found`, and what lies after `delivered` was lost on its way.
+  void count(Bounds asked, std::uint64_t found, std::uint64_t delivered, index::Tally& counts);
 
  private:
-  enum class Known : std::uint8_t { kNothing, kAbsent, kPresent };
+  using Fate = index::Fate;
   struct OfGroup {
     std::vector<KeyMaker> shards;
-    std::vector<Known> blocks;
+    std::vector<std::optional<Fate>> blocks;  // Nothing until it has been looked up.
   };
   struct OnDisk {
     std::size_t group;

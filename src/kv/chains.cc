@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "kv/digest.h"
+#include "kv/link_run.h"
 
 namespace tiffin::kv {
 namespace {
@@ -54,7 +55,14 @@ Status Chains::extend(std::span<const Token> tokens, KnownLinks* known) {
   for (Chain& chain : chains_) {
     if (chain.links.empty()) chain.links.reserve(tokens_ / chain.block_tokens);
     std::span<const Token> rest = tokens;
-    while (chain.tail.size() + rest.size() >= chain.block_tokens) {
+    for (bool tries_runs = known == nullptr;
+         chain.tail.size() + rest.size() >= chain.block_tokens;) {
+      if (const std::size_t blocks = tries_runs ? plain_blocks(chain, rest.size()) : 0) {
+        const std::span<const Token> run = rest.first(blocks * chain.block_tokens);
+        tries_runs = add_run(chain, run);
+        if (tries_runs) rest = rest.subspan(run.size());
+        continue;
+      }
       const std::span<const Token> part = rest.first(chain.block_tokens - chain.tail.size());
       if (!chain.tail.empty()) chain.tail.insert(chain.tail.end(), part.begin(), part.end());
       add_link(chain, chain.tail.empty() ? part : chain.tail, known);
@@ -85,6 +93,20 @@ std::uint64_t Chains::next_media(std::uint64_t token) const {
   return later.empty() ? UINT64_MAX : later[0].offset;
 }
 
+std::size_t Chains::plain_blocks(const Chain& chain, std::uint64_t tokens) const {
+  const std::uint64_t start = chain.links.size() * chain.block_tokens;
+  return chain.tail.empty() ? std::min(tokens, next_media(start) - start) / chain.block_tokens : 0;
+}
+
+bool Chains::add_run(Chain& chain, std::span<const Token> run) const {
+  const std::size_t first = chain.links.size();
+  chain.links.resize(first + (run.size() / chain.block_tokens));
+  const Digest& parent = first == 0 ? root_ : chain.links[first - 1];
+  const bool is_made = make_link_run(parent, run, std::span(chain.links).subspan(first));
+  if (!is_made) chain.links.resize(first);
+  return is_made;
+}
+
 // Media enter the chain in the block where they start, which carries them into all later ones.
 void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* known) const {
   const std::uint64_t start = chain.links.size() * chain.block_tokens;
@@ -108,9 +130,10 @@ KeyMaker::KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard)
     : part_(Digester().add('Y', layout.digest()).add('g', group).add('h', shard).finish()) {}
 
 std::vector<std::string_view> as_keys(std::span<const Digest> digests) {
-  std::vector<std::string_view> keys;
-  keys.reserve(digests.size());
-  for (const Digest& digest : digests) keys.emplace_back(digest.data(), digest.size());
+  std::vector<std::string_view> keys(digests.size());
+  std::ranges::transform(digests, keys.begin(), [](const Digest& digest) {
+    return std::string_view(digest.data(), digest.size());
+  });
   return keys;
 }
 

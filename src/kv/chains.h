@@ -1,6 +1,8 @@
 // The digests that name each prefix of some tokens. docs/formats.md specifies them.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -56,6 +58,9 @@ class Chains {
 
   explicit Chains(Layout layout) : layout_(std::move(layout)) {}
   std::span<const Media> media_from(std::uint64_t token) const;
+  // How many whole blocks of the next `tokens` come before any media item.
+  std::size_t plain_blocks(const Chain& chain, std::uint64_t tokens) const;
+  bool add_run(Chain& chain, std::span<const Token> run) const;
   void add_link(Chain& chain, std::span<const Token> block, KnownLinks* known) const;
 
   Layout layout_;
@@ -73,11 +78,10 @@ class KeyMaker {
   KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard);
 
   Digest operator()(const Digest& link) const {
-    Digest key;
-    for (std::size_t at = 0; at < key.size(); ++at) {
-      key[at] = static_cast<char>(link[at] ^ part_[at]);
-    }
-    return key;
+    using Words = std::array<std::uint64_t, 2>;
+    const auto one = std::bit_cast<Words>(link);
+    const auto other = std::bit_cast<Words>(part_);
+    return std::bit_cast<Digest>(Words{one[0] ^ other[0], one[1] ^ other[1]});
   }
 
  private:

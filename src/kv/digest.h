@@ -15,6 +15,10 @@
 
 namespace tiffin::kv {
 
+constexpr std::uint64_t field_header(char tag, std::uint64_t bytes) {
+  return static_cast<unsigned char>(tag) | bytes << 8U;
+}
+
 // The first half of the SHA-256 of a list of fields. Each field is its tag, its length and its
 // bytes, so no two lists give the same input.
 class Digester {
@@ -25,8 +29,7 @@ class Digester {
     requires requires(const Range& range) { std::span(range); }
   Digester& add(char tag, const Range& contiguous) {
     const auto bytes = std::as_bytes(std::span(contiguous));
-    const std::uint64_t header = static_cast<unsigned char>(tag) | std::uint64_t{bytes.size()}
-                                                                       << 8U;
+    const std::uint64_t header = field_header(tag, bytes.size());
     append(&header, sizeof header);
     append(bytes.data(), bytes.size());
     return *this;

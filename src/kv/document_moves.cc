@@ -147,6 +147,54 @@ Result<WantedChunks> chunks_within(std::span<const Placement> placements,
   return wanted;
 }
 
+// Clears `loaded` for each placement that lacks a chunk.
+Status load_chunks(client::Call& call, const WantedChunks& wanted,
+                   const DocumentPages::State& state, const Transfer& transfer,
+                   std::vector<bool>& loaded) {
+  const std::vector<Chunk>& chunks = wanted.chunks;
+  const std::vector<std::string_view> keys(wanted.keys.begin(), wanted.keys.end());
+  client::Lookup lookup(call, client::Lookup::Mode::kHold);
+  TIFFIN_TRY(lookup.run(keys));
+
+  const auto is_whole = [&](std::size_t row) {
+    return lookup[row].size == chunks[row].tokens * state.token_bytes;
+  };
+  for (std::size_t row = 0; row < chunks.size(); ++row) {
+    if (!is_whole(row)) loaded[chunks[row].placement] = false;
+  }
+  std::vector<std::size_t> rows;
+  std::vector<bool> stranded(chunks.size());
+  for (std::size_t row = 0; row < chunks.size(); ++row) {
+    if (loaded[chunks[row].placement]) rows.push_back(row);
+    stranded[row] = is_whole(row) && !loaded[chunks[row].placement];
+  }
+  std::vector<bool> copied(chunks.size());
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    for (auto next = ready.begin(); next != ready.end();) {
+      ChunkLoader loader(state, transfer.page_tables);
+      for (; next != ready.end() && loader.plan().bytes() < kPlanBytes; ++next) {
+        // Another node may have had a value of another size than it said.
+        copied[*next] = is_whole(*next);
+        if (copied[*next]) loader.add(chunks[*next], lookup.bytes(*next).data());
+      }
+      TIFFIN_TRY(call.copy(loader.plan()));
+    }
+    for (const std::size_t row : ready) lookup.release(row);
+    return {};
+  };
+  TIFFIN_TRY(client::fetch(call, lookup, std::move(rows), copy));
+  index::Tally counts;
+  for (std::size_t row = 0; row < chunks.size(); ++row) {
+    if (!copied[row]) loaded[chunks[row].placement] = false;
+    index::Fate fate = copied[row] ? lookup.origin(row) : lookup.why_missed(row);
+    if (stranded[row]) fate = index::Fate::kStranded;
+    const std::uint64_t tokens = chunks[row].stop - chunks[row].start;
+    counts.add(fate, {1, tokens * state.token_bytes, tokens});
+  }
+  call.connection().count_reads(counts);
+  return {};
+}
+
 }  // namespace
 
 Result<bool> save_document(const Client& client, const Document& document,
@@ -172,7 +220,8 @@ Result<bool> save_document(const Client& client, const Document& document,
     }
     items.push_back({wanted.keys[items.size()], value});
   }
-  TIFFIN_LET(results, client::put_many(begun, items, {.wait_for_room = false}));
+  TIFFIN_LET(results, begun.finish(client::Operation::kSave,
+                                   client::put_many(begun, items, {.wait_for_room = false})));
   for (const Result<bool>& result : results) {
     if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
   }
@@ -192,43 +241,8 @@ Result<std::vector<bool>> load_documents(const Client& client,
   TIFFIN_TRY(check_page_tables(state, transfer.page_tables, chunks[0].start, chunks.back().stop));
   const Client scoped = client.with_kind(KeyKind::kNamed);
   TIFFIN_LET(begun, begin_transfer(scoped, state.gpu, call));
-  const std::vector<std::string_view> keys(wanted.keys.begin(), wanted.keys.end());
-  client::Lookup lookup(begun, client::Lookup::Mode::kHold);
-  TIFFIN_TRY(lookup.run(keys));
-
-  const auto is_whole = [&](std::size_t row) {
-    return lookup[row].size == chunks[row].tokens * state.token_bytes;
-  };
-  for (std::size_t row = 0; row < chunks.size(); ++row) {
-    if (!is_whole(row)) loaded[chunks[row].placement] = false;
-  }
-  std::vector<std::size_t> rows;
-  for (std::size_t row = 0; row < chunks.size(); ++row) {
-    if (loaded[chunks[row].placement]) rows.push_back(row);
-  }
-  index::ReadCounts counts;
-  std::vector<bool> copied(chunks.size());
-  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
-    for (auto next = ready.begin(); next != ready.end();) {
-      ChunkLoader loader(state, transfer.page_tables);
-      for (; next != ready.end() && loader.plan().bytes() < kPlanBytes; ++next) {
-        // Another node may have had a value of another size than it said.
-        copied[*next] = is_whole(*next);
-        if (copied[*next]) loader.add(chunks[*next], lookup.bytes(*next).data());
-      }
-      counts.hit_bytes += loader.plan().bytes();
-      TIFFIN_TRY(begun.copy(loader.plan()));
-    }
-    for (const std::size_t row : ready) lookup.release(row);
-    return {};
-  };
-  TIFFIN_TRY(client::fetch(begun, lookup, std::move(rows), counts, copy));
-  for (std::size_t row = 0; row < chunks.size(); ++row) {
-    if (copied[row]) continue;
-    loaded[chunks[row].placement] = false;
-    ++counts.misses;
-  }
-  begun.connection().count(counts);
+  TIFFIN_TRY(
+      begun.finish(client::Operation::kLoad, load_chunks(begun, wanted, state, transfer, loaded)));
   return loaded;
 }
 

@@ -31,7 +31,7 @@ std::uint64_t bytes_of_block(const Group& group) {
   for (const std::uint64_t length : group.page_shape) {
     if (__builtin_mul_overflow(bytes, length, &bytes)) return 0;
   }
-  return bytes <= index::kMaxValueBytes ? bytes : 0;
+  return bytes <= kMaxValueBytes ? bytes : 0;
 }
 
 Status check_group(const Group& group) {

@@ -7,6 +7,7 @@ namespace tiffin::kv {
 namespace {
 
 using client::Call;
+using client::Operation;
 
 Result<std::uint64_t> stored_prefix(Census& census, const Layout& layout, Bounds bounds) {
   const std::uint64_t end =
@@ -28,6 +29,26 @@ std::vector<Move> needed_moves(const Chains& chains, Bounds bounds) {
   return moves;
 }
 
+Result<LeasedPrefix> lease_prefix(const Call& call, const Prompt& prompt, Bounds asked,
+                                  std::chrono::milliseconds ttl) {
+  // A block may be evicted between the look and the lease. The shorter prefix that is left can
+  // need other blocks, so it is looked for anew.
+  constexpr unsigned kAttempts = 4;
+  for (unsigned attempt = 1;; ++attempt) {
+    Census census(call, prompt.chains());
+    const Bounds bounds{asked.start, attempt < kAttempts ? asked.stop : asked.start};
+    TIFFIN_LET(end, stored_prefix(census, prompt.layout(), bounds));
+    const std::vector<Digest> keys = census.keys(needed_moves(prompt.chains(), {asked.start, end}));
+    // The node reads ahead for a lease by itself.
+    TIFFIN_LET(lease, client::take_lease(call, as_keys(keys), ttl));
+    if (std::ranges::count(lease.held(), false) > 0) continue;
+    index::Tally counts;
+    census.count(asked, end, end, counts);
+    call.connection().count_reads(counts);
+    return LeasedPrefix{end, std::move(lease)};
+  }
+}
+
 }  // namespace
 
 Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Range& range,
@@ -36,7 +57,7 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ra
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, Call::begin(scoped, call));
   Census census(begun, prompt.chains());
-  TIFFIN_LET(end, stored_prefix(census, prompt.layout(), bounds));
+  TIFFIN_LET(end, begun.finish(Operation::kMatch, stored_prefix(census, prompt.layout(), bounds)));
   if (!client.options().gpu_direct) census.read_ahead({bounds.start, end});
   return end;
 }
@@ -47,21 +68,7 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
   TIFFIN_LET(asked, bounds_of(prompt, range));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, Call::begin(scoped, call));
-  // A block may be evicted between the look and the lease. The shorter prefix that is left can
-  // need other blocks, so it is looked for anew.
-  constexpr unsigned kAttempts = 4;
-  for (unsigned attempt = 1;; ++attempt) {
-    Census census(begun, prompt.chains());
-    const Bounds bounds{asked.start, attempt < kAttempts ? asked.stop : asked.start};
-    TIFFIN_LET(end, stored_prefix(census, prompt.layout(), bounds));
-    const std::vector<Digest> keys = census.keys(needed_moves(prompt.chains(), {asked.start, end}));
-    // The node reads ahead for a lease by itself.
-    TIFFIN_LET(lease, client::take_lease(begun, as_keys(keys), ttl));
-    if (std::ranges::count(lease.held(), false) > 0) continue;
-    const std::uint64_t wanted = census.count_needed(asked);
-    begun.connection().count({.misses = wanted - std::min(wanted, keys.size())});
-    return LeasedPrefix{end, std::move(lease)};
-  }
+  return begun.finish(Operation::kLease, lease_prefix(begun, prompt, asked, ttl));
 }
 
 }  // namespace tiffin::kv

@@ -19,6 +19,7 @@ namespace {
 
 using client::Call;
 using client::Lookup;
+using client::Operation;
 
 // The moves of the groups that this rank holds, with their keys.
 class OwnMoves {
@@ -77,8 +78,7 @@ class OwnMoves {
 // Reads the blocks that other nodes have straight into their pages, where a socket can reach those,
 // and takes them off `wanted`.
 Status load_remotely(Call& call, const OwnMoves& own, Lookup& lookup,
-                     std::vector<std::size_t>& wanted, std::vector<bool>& loaded,
-                     index::ReadCounts& counts) {
+                     std::vector<std::size_t>& wanted, std::vector<bool>& loaded) {
   if (call.device() != nullptr || !call.connection().reaches_further()) return {};
   std::deque<std::vector<Target>> buffers;
   std::vector<client::RemoteRead> reads;
@@ -93,16 +93,14 @@ Status load_remotely(Call& call, const OwnMoves& own, Lookup& lookup,
   if (reads.empty()) return {};
   TIFFIN_TRY(client::read_remotely(call, lookup, reads));
   for (const auto& [row, want] : reads) {
-    if (want.size != own.bytes(row)) continue;
-    loaded[own.position(row)] = true;
-    counts += {.hits = 1, .hit_bytes = want.size};
+    if (want.size == own.bytes(row)) loaded[own.position(row)] = true;
   }
   return {};
 }
 
 // All the blocks are held in memory.
 Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup,
-                     index::ReadCounts& counts, LayerProgress::State& progress) {
+                     LayerProgress::State& progress) {
   std::map<std::uint32_t, kernels::CopyPlan> plans;
   std::vector<Target> regions;
   for (std::size_t row = 0; row < own.size(); ++row) {
@@ -114,7 +112,6 @@ Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup
       own.pages().groups[move.group].layers[at].append_regions(move.page, regions);
       plans[numbers[at]].scatter(lookup.bytes(row).subspan(at * page_bytes, page_bytes), regions);
     }
-    counts.hit_bytes += own.bytes(row);
   }
   Status copied;
   for (auto next = plans.begin(); next != plans.end() && copied.ok(); ++next) {
@@ -123,6 +120,96 @@ Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup
   }
   progress.reach(UINT64_MAX, copied);
   return copied;
+}
+
+Result<std::vector<bool>> fill_pages(Call& call, const OwnMoves& own, Lookup& lookup,
+                                     LayerProgress::State* by_layer) {
+  std::vector<std::size_t> wanted;
+  std::uint64_t disk_bytes = 0;
+  for (std::size_t row = 0; row < own.size(); ++row) {
+    if (lookup[row].size == own.bytes(row)) wanted.push_back(row);
+    disk_bytes += lookup[row].is_on_disk() ? lookup[row].size : 0;
+  }
+
+  std::vector<bool> loaded = own.nothing_done();
+  const auto copy_staged = [&](std::span<const client::Staged> blocks) -> Status {
+    kernels::CopyPlan plan;
+    std::vector<Target> regions;
+    for (const client::Staged& block : blocks) {
+      regions.clear();
+      own.append_regions(block.position, regions);
+      plan.scatter(block.bytes, regions);
+      loaded[own.position(block.position)] = true;
+    }
+    return call.copy(plan);
+  };
+  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    std::vector<client::Staged> blocks;
+    for (const std::size_t row : ready) blocks.push_back({row, lookup.bytes(row)});
+    TIFFIN_TRY(copy_staged(blocks));
+    for (const std::size_t row : ready) lookup.release(row);
+    return {};
+  };
+  TIFFIN_TRY(load_remotely(call, own, lookup, wanted, loaded));
+  // Holding too much that must first come from disk would leave no room to read it into.
+  if (by_layer == nullptr || wanted.size() < own.size() ||
+      disk_bytes > call.connection().capacity() / 4 ||
+      (disk_bytes > 0 && call.connection().options().gpu_direct)) {
+    TIFFIN_TRY(client::fetch_directly(call, lookup, wanted, copy_staged));
+    TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), copy));
+    return loaded;
+  }
+  TIFFIN_TRY(client::fetch(call, lookup, wanted, [](auto /*ready*/) { return Status(); }));
+  if (std::erase_if(wanted, [&](std::size_t row) { return !lookup[row]; }) > 0) {
+    TIFFIN_TRY(copy(wanted));
+    return loaded;
+  }
+  TIFFIN_TRY(copy_by_layer(call, own, lookup, *by_layer));
+  return std::vector<bool>(loaded.size(), true);
+}
+
+Result<Moved> store_missing(Call& call, const Pages::State& pages, std::span<const Move> moves,
+                            const PutOptions& options) {
+  const OwnMoves own(pages, moves);
+  Lookup lookup(call, Lookup::Mode::kPeek);
+  TIFFIN_TRY(lookup.run(own.keys()));
+
+  struct Missing {
+    std::size_t row;
+    std::size_t first_region;
+    std::size_t regions;
+    std::optional<Digest> parent;
+  };
+  std::vector<Missing> missing;
+  std::unordered_map<std::string_view, std::size_t> item_of_key;
+  std::vector<Source> regions;
+  for (std::size_t row = 0; row < own.size(); ++row) {
+    if (lookup[row]) {
+      lookup.report_use(row);
+    } else if (item_of_key.emplace(own.keys()[row], missing.size()).second) {
+      const std::size_t first = regions.size();
+      own.append_regions(row, regions);
+      missing.push_back({row, first, regions.size() - first, own.parent(row)});
+    }
+  }
+  std::vector<PutItem> items;
+  for (const Missing& block : missing) {
+    items.push_back(
+        {own.keys()[block.row], std::span(regions).subspan(block.first_region, block.regions)});
+    if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
+  }
+  TIFFIN_LET(results, client::put_many(call, items, options));
+
+  Moved moved{std::vector<bool>(moves.size(), true)};
+  for (std::size_t row = 0; row < own.size(); ++row) {
+    if (lookup[row]) continue;
+    const std::size_t item = item_of_key.at(own.keys()[row]);
+    const Result<bool>& result = results[item];
+    if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
+    moved.done[own.position(row)] = result.ok();
+    if (result.ok() && *result && missing[item].row == row) moved.bytes += own.bytes(row);
+  }
+  return moved;
 }
 
 }  // namespace
@@ -171,54 +258,17 @@ Result<Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu,
 }
 
 Result<std::vector<bool>> load_moves(Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, index::ReadCounts& counts,
+                                     std::span<const Move> moves, index::Tally& counts,
                                      LayerProgress::State* by_layer) {
   const OwnMoves own(pages, moves);
   Lookup lookup(call, Lookup::Mode::kHold);
   TIFFIN_TRY(lookup.run(own.keys()));
-  std::vector<std::size_t> wanted;
-  std::uint64_t disk_bytes = 0;
+  TIFFIN_LET(loaded, fill_pages(call, own, lookup, by_layer));
   for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row].size == own.bytes(row)) wanted.push_back(row);
-    disk_bytes += lookup[row].is_on_disk() ? lookup[row].size : 0;
+    counts.add_key(loaded[own.position(row)] ? lookup.origin(row) : lookup.why_missed(row),
+                   own.bytes(row));
   }
-
-  std::vector<bool> loaded = own.nothing_done();
-  const auto copy_staged = [&](std::span<const client::Staged> blocks) -> Status {
-    kernels::CopyPlan plan;
-    std::vector<Target> regions;
-    for (const client::Staged& block : blocks) {
-      regions.clear();
-      own.append_regions(block.position, regions);
-      plan.scatter(block.bytes, regions);
-      loaded[own.position(block.position)] = true;
-    }
-    counts.hit_bytes += plan.bytes();
-    return call.copy(plan);
-  };
-  const auto copy = [&](std::span<const std::size_t> ready) -> Status {
-    std::vector<client::Staged> blocks;
-    for (const std::size_t row : ready) blocks.push_back({row, lookup.bytes(row)});
-    TIFFIN_TRY(copy_staged(blocks));
-    for (const std::size_t row : ready) lookup.release(row);
-    return {};
-  };
-  TIFFIN_TRY(load_remotely(call, own, lookup, wanted, loaded, counts));
-  // Holding too much that must first come from disk would leave no room to read it into.
-  if (by_layer == nullptr || wanted.size() < own.size() ||
-      disk_bytes > call.connection().capacity() / 4 ||
-      (disk_bytes > 0 && call.connection().options().gpu_direct)) {
-    TIFFIN_TRY(client::fetch_directly(call, lookup, wanted, counts, copy_staged));
-    TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), counts, copy));
-    return loaded;
-  }
-  TIFFIN_TRY(client::fetch(call, lookup, wanted, counts, [](auto /*ready*/) { return Status(); }));
-  if (std::erase_if(wanted, [&](std::size_t row) { return !lookup[row]; }) > 0) {
-    TIFFIN_TRY(copy(wanted));
-    return loaded;
-  }
-  TIFFIN_TRY(copy_by_layer(call, own, lookup, counts, *by_layer));
-  return std::vector<bool>(moves.size(), true);
+  return std::move(loaded);
 }
 
 Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
@@ -226,12 +276,12 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
   TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kLoad));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
-  index::ReadCounts counts;
-  TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts,
-                                options.by_layer ? &options.by_layer->state() : nullptr));
-  counts.misses = static_cast<std::uint64_t>(std::ranges::count(loaded, false));
-  if (!options.leased) begun.connection().count(counts);
-  return Moved{std::move(loaded), counts.hit_bytes};
+  LayerProgress::State* const by_layer = options.by_layer ? &options.by_layer->state() : nullptr;
+  index::Tally counts;
+  TIFFIN_LET(loaded, begun.finish(Operation::kLoad,
+                                  load_moves(begun, pages.state(), moves, counts, by_layer)));
+  if (!options.leased) begun.connection().count_reads(counts);
+  return Moved{std::move(loaded), counts.hit_bytes()};
 }
 
 Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
@@ -239,46 +289,7 @@ Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<co
   TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kSave));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
-  const OwnMoves own(pages.state(), moves);
-  Lookup lookup(begun, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run(own.keys()));
-
-  struct Missing {
-    std::size_t row;
-    std::size_t first_region;
-    std::size_t regions;
-    std::optional<Digest> parent;
-  };
-  std::vector<Missing> missing;
-  std::unordered_map<std::string_view, std::size_t> item_of_key;
-  std::vector<Source> regions;
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row]) {
-      lookup.report_use(row);
-    } else if (item_of_key.emplace(own.keys()[row], missing.size()).second) {
-      const std::size_t first = regions.size();
-      own.append_regions(row, regions);
-      missing.push_back({row, first, regions.size() - first, own.parent(row)});
-    }
-  }
-  std::vector<PutItem> items;
-  for (const Missing& block : missing) {
-    items.push_back(
-        {own.keys()[block.row], std::span(regions).subspan(block.first_region, block.regions)});
-    if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
-  }
-  TIFFIN_LET(results, client::put_many(begun, items, options));
-
-  Moved moved{std::vector<bool>(moves.size(), true)};
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row]) continue;
-    const std::size_t item = item_of_key.at(own.keys()[row]);
-    const Result<bool>& result = results[item];
-    if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
-    moved.done[own.position(row)] = result.ok();
-    if (result.ok() && *result && missing[item].row == row) moved.bytes += own.bytes(row);
-  }
-  return moved;
+  return begun.finish(Operation::kSave, store_missing(begun, pages.state(), moves, options));
 }
 
 }  // namespace tiffin::kv

@@ -31,9 +31,9 @@ struct LayerProgress::State {
   Status outcome;
 };
 
-// Adds its hits and their bytes to `counts`.
+// Adds the keys and bytes of its hits and misses to `counts`.
 Result<std::vector<bool>> load_moves(client::Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, index::ReadCounts& counts,
+                                     std::span<const Move> moves, index::Tally& counts,
                                      LayerProgress::State* by_layer = nullptr);
 
 }  // namespace tiffin::kv

@@ -113,6 +113,26 @@ class Tables {
   const Pages::State* rank_;
 };
 
+Result<std::uint64_t> load_prefix(client::Call& call, const Prompt& prompt, const Pages& pages,
+                                  const Tables& tables, LeaseId lease) {
+  Census census(call, prompt.chains(), pages.state());
+  const std::uint64_t end =
+      longest_hit(prompt.layout(), tables.bounds(), [&](std::size_t group, std::uint64_t block) {
+        return tables.has_page(group, block) && census.has(group, block);
+      });
+  TIFFIN_TRY(census.status());
+  // A bad table is refused whether or not the store has the blocks.
+  TIFFIN_TRY(check_moves(pages.state(), tables.all_moves(), Direction::kLoad));
+
+  const std::vector<Move> moves = tables.moves_to_go_on_at(end);
+  index::Tally counts;
+  TIFFIN_LET(loaded, load_moves(call, pages.state(), moves, counts));
+  const std::uint64_t completed = tables.completed(moves, loaded);
+  if (lease == LeaseId::kNone) census.count(tables.bounds(), end, completed, counts);
+  client::finish_read(call, lease, as_keys(census.keys(moves)), counts);
+  return completed;
+}
+
 }  // namespace
 
 Result<std::vector<Move>> plan_load(const Prompt& prompt, const Transfer& transfer) {
@@ -135,22 +155,7 @@ Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pag
   TIFFIN_LET(tables, Tables::check(prompt, transfer, Direction::kLoad, &pages.state()));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
-  Census census(begun, prompt.chains(), pages.state());
-  const std::uint64_t end =
-      longest_hit(prompt.layout(), tables.bounds(), [&](std::size_t group, std::uint64_t block) {
-        return tables.has_page(group, block) && census.has(group, block);
-      });
-  TIFFIN_TRY(census.status());
-  // A bad table is refused whether or not the store has the blocks.
-  TIFFIN_TRY(check_moves(pages.state(), tables.all_moves(), Direction::kLoad));
-
-  const std::vector<Move> moves = tables.moves_to_go_on_at(end);
-  index::ReadCounts counts;
-  TIFFIN_LET(loaded, load_moves(begun, pages.state(), moves, counts));
-  const std::uint64_t wanted = census.count_needed(tables.bounds());
-  counts.misses = wanted - std::min(wanted, counts.hits);
-  client::finish_read(begun, lease, as_keys(census.keys(moves)), counts);
-  return tables.completed(moves, loaded);
+  return begun.finish(client::Operation::kLoad, load_prefix(begun, prompt, pages, tables, lease));
 }
 
 Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pages& pages,

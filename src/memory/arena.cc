@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "base/thread.h"
+#include "memory/numa.h"
 
 namespace tiffin::memory {
 namespace {
@@ -18,8 +19,10 @@ constexpr int kBackgroundNiceness = 10;
 
 }  // namespace
 
-Result<std::unique_ptr<Arena>> Arena::create(std::uint64_t size) {
+Result<std::unique_ptr<Arena>> Arena::create(std::uint64_t size,
+                                             std::optional<unsigned> numa_node) {
   TIFFIN_LET(memory, SharedMemory::create("tiffin-arena", size, Access::kReadWrite));
+  if (numa_node) TIFFIN_TRY(bind_to_numa_node(memory.mapping, *numa_node));
   ::madvise(memory.mapping.data(), size, MADV_HUGEPAGE);
   auto arena = std::make_unique<Arena>(std::move(memory));
   TIFFIN_LET(thread, start_thread("tiffin-prefault", [self = arena.get()] { self->prefault(); }));

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "base/shared_memory.h"
@@ -13,7 +14,8 @@ namespace tiffin::memory {
 class Arena {
  public:
   // Usable at once. A background thread faults it in, on huge pages where the host allows.
-  static Result<std::unique_ptr<Arena>> create(std::uint64_t size);
+  static Result<std::unique_ptr<Arena>> create(std::uint64_t size,
+                                               std::optional<unsigned> numa_node = {});
   explicit Arena(SharedMemory memory) : memory_(std::move(memory)) {}
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;

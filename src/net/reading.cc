@@ -1,5 +1,7 @@
 #include "net/reading.h"
 
+#include "base/sizes.h"
+
 namespace tiffin::net {
 
 Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants, bool for_copy) {
@@ -11,7 +13,7 @@ Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants,
     TIFFIN_LET(parcel, link.await<Parcel>());
     Payload payload;
     for (const Parcel::Item& item : parcel.items) {
-      if (item.row >= wants.size() || came[item.row]) {
+      if (item.row >= wants.size() || came[item.row] || item.size > kMaxValueBytes) {
         return link.fail_for_good(malformed(link.peer()));
       }
       came[item.row] = true;

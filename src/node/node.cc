@@ -6,8 +6,24 @@
 #include "net/endpoint.h"
 #include "node/server.h"
 #include "node/sizing.h"
+#include "trace/recorder.h"
 
 namespace tiffin {
+namespace {
+
+Status check_quotas(const std::map<std::string, std::uint64_t>& quotas) {
+  if (quotas.size() > kMaxQuotas)
+    return invalid("there are {} quotas; give up to {}", quotas.size(), kMaxQuotas);
+  for (const auto& [space, bytes] : quotas) {
+    TIFFIN_TRY(check_namespace(space));
+    if (bytes >= kGranuleBytes) continue;
+    return invalid("the quota of '{}' is {}, which holds nothing; give a size such as 10GiB",
+                   printable(space), format_size(bytes));
+  }
+  return {};
+}
+
+}  // namespace
 
 class Node::Running {
  public:
@@ -29,6 +45,8 @@ class Node::Running {
     stop_.ring();
     thread_.join();
     server_->hang_up();
+    if (recorder_) store_->catalog().unwatch(*recorder_);
+    recorder_.reset();
     return store_->disk().close();
   }
 
@@ -51,8 +69,8 @@ class Node::Running {
       pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
                                               me, options.network.liveness, options.log);
     }
-    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *arena_,
-                                             *listener_, std::move(poller), options.log);
+    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *monitor_,
+                                             *arena_, *listener_, std::move(poller), options.log);
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
                  const index::LifeSign alive(store_->index().table().header());
@@ -76,10 +94,11 @@ class Node::Running {
   Status open_store(const NodeOptions& options) {
     if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxLeaseTtl)
       return invalid("the lookup lease is {} ms; give 0 to an hour", options.lookup_lease.count());
+    TIFFIN_TRY(check_quotas(options.quotas));
     TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
     TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
-    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes));
+    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes, options.numa_node));
     listener_ = std::move(listener);
     arena_ = std::move(arena);
     const std::span memory(arena_->data(), arena_->size());
@@ -87,17 +106,34 @@ class Node::Running {
     network_ = std::move(network);
     // Lease ids stay far from 0 and from the sign bit.
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
-    store_ = std::make_unique<store::Store>(memory, std::move(index), store::make_lru_policy,
-                                            first_lease_id);
+    const auto make_policy = options.eviction == Eviction::kLru ? eviction::make_lru_policy
+                                                                : eviction::make_adaptive_policy;
+    store_ = std::make_unique<store::Store>(memory, std::move(index), make_policy, first_lease_id);
     store_->set_lookup_lease(options.lookup_lease);
-    return store_->disk().open(options);
+    for (const auto& [space, bytes] : options.quotas) store_->catalog().quotas().set(space, bytes);
+    monitor_ = std::make_unique<monitor::Monitor>(store_->catalog());
+    TIFFIN_TRY(open_recorder(options));
+    TIFFIN_TRY(store_->disk().open(options));
+    store_->trim_to_quotas();
+    return {};
+  }
+
+  Status open_recorder(const NodeOptions& options) {
+    if (options.trace_path.empty()) return {};
+    TIFFIN_LET(recorder, trace::Recorder::open(store_->catalog(), options.trace_path,
+                                               options.max_trace_bytes, options.log));
+    recorder_ = std::move(recorder);
+    store_->catalog().watch(*recorder_);
+    return {};
   }
 
   ProcessStamp stamp_;
   std::unique_ptr<node::Listener> listener_;
   std::unique_ptr<memory::Arena> arena_;
   node::Network network_;
+  std::unique_ptr<monitor::Monitor> monitor_;  // It must outlive the store.
   std::unique_ptr<store::Store> store_;
+  std::unique_ptr<trace::Recorder> recorder_;
   std::unique_ptr<cluster::Desk> desk_;
   std::unique_ptr<cluster::Pool> pool_;
   std::unique_ptr<node::Server> server_;
@@ -110,6 +146,12 @@ Result<DiskIo> parse_disk_io(std::string_view name) {
   if (name == "threads") return DiskIo::kThreads;
   if (name == "buffered") return DiskIo::kBuffered;
   return invalid("'{}' is no way to do disk I/O; give auto, threads or buffered", printable(name));
+}
+
+Result<Eviction> parse_eviction(std::string_view name) {
+  if (name == "adaptive") return Eviction::kAdaptive;
+  if (name == "lru") return Eviction::kLru;
+  return invalid("'{}' is no eviction policy; give adaptive or lru", printable(name));
 }
 
 Result<Node> Node::start(NodeOptions options) {

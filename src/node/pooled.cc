@@ -2,6 +2,7 @@
 
 #include "cluster/changes.h"
 #include "cluster/rounds.h"
+#include "node/counting.h"
 
 namespace tiffin::node {
 
@@ -62,7 +63,12 @@ Status Pooled::serve(RequestId request, const wire::Commit& commit, std::string_
 Status Pooled::serve(RequestId request, const wire::Find& find, std::string_view body) {
   return offload<wire::Find>(
       request, find.budget_ms, body, [this, request](const wire::Find& kept, Budget& budget) {
-        return pool_.finder().find(kept, !is_on_network(request.first), budget.until());
+        const bool is_local = !is_on_network(request.first);
+        Result<wire::Whereabouts> reply = pool_.finder().find(kept, is_local, budget.until());
+        if (is_local || !reply.ok()) return reply;
+        const cluster::Desk::Lock lock = site_.desk.lock();
+        reply->fates = fates_of(site_.desk.catalog(), kept.keys);
+        return reply;
       });
 }
 

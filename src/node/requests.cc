@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "cluster/rounds.h"
+#include "monitor/metrics.h"
+#include "node/counting.h"
 
 namespace tiffin::node {
 namespace {
@@ -26,15 +28,17 @@ wire::Outcomes for_each_key(const wire::Keys& keys, Action action) {
 }  // namespace
 
 Requests::Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
-                   Mailbox& mailbox, std::function<Stats()> node_stats)
+                   monitor::Monitor& monitor, Mailbox& mailbox, std::function<Stats()> node_stats)
     : store_(desk.store()),
       pool_(pool),
       identity_(identity),
+      traffic_(monitor.traffic),
       mailbox_(mailbox),
       node_stats_(std::move(node_stats)),
       waits_(store_, mailbox),
       writes_(desk, pool, waits_, mailbox),
       fetches_(store_, mailbox),
+      subscribers_(monitor.events, mailbox),
       pooled_(pool != nullptr ? std::make_unique<Pooled>(*pool, writes_, mailbox) : nullptr) {}
 
 bool Requests::handle(SessionId session, const wire::Frame& frame) {
@@ -81,6 +85,12 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
       return dispatch<wire::ListNodes>(request, frame.body);
     case kDrain:
       return dispatch<wire::Drain>(request, frame.body);
+    case kGetMetrics:
+      return dispatch<wire::GetMetrics>(request, frame.body);
+    case kListNamespaces:
+      return dispatch<wire::ListNamespaces>(request, frame.body);
+    case kReadEvents:
+      return dispatch<wire::ReadEvents>(request, frame.body);
     default:
       mailbox_.refuse(request, invalid("the node does not know this request; upgrade it"));
       return true;
@@ -90,6 +100,7 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
 void Requests::dismiss(SessionId session) {
   waits_.end_session(session);
   fetches_.end_session(session);
+  subscribers_.end_session(session);
   writes_.cancel_parked(session);
   if (pooled_) pooled_->end_session(session);
   store_.leases().end_all_of(session);
@@ -110,8 +121,10 @@ Time Requests::maintain() {
   const auto room = [&] { return std::pair(store_.free_bytes(), disk.writes().backlog_bytes()); };
   const auto room_before = room();
   const Time disk_due = disk.advance(Clock::now());
+  const Time events_due = subscribers_.advance(Clock::now());
   // A demotion or a skipped write may have made room for those who wait.
-  return room() != room_before ? Clock::now() : std::min({store_due, writes_due, disk_due});
+  return room() != room_before ? Clock::now()
+                               : std::min({store_due, writes_due, disk_due, events_due});
 }
 
 template <class Message>
@@ -143,6 +156,7 @@ Status Requests::serve(RequestId request, const wire::Cancel& cancel) {
   writes_.cancel(earlier);
   waits_.cancel(earlier);
   fetches_.cancel(earlier);
+  subscribers_.cancel(earlier);
   if (pooled_) pooled_->cancel(earlier);
   store_.leases().end(earlier);
   return {};
@@ -258,12 +272,13 @@ Status Requests::serve(RequestId request, const wire::Find& find) {
       store_.on_found(slot);
     }
   }
+  if (is_on_network(request.first)) reply.fates = fates_of(store_.catalog(), find.keys);
   mailbox_.answer(request, reply);
   return {};
 }
 
 Status Requests::serve(RequestId /*request*/, const wire::Count& count) {
-  store_.count({.hits = count.hits, .misses = count.misses, .hit_bytes = count.hit_bytes});
+  take_counts(store_, count);
   return {};
 }
 
@@ -297,15 +312,37 @@ Status Requests::serve(RequestId request, const wire::List& list) {
   return {};
 }
 
-Status Requests::serve(RequestId request, const wire::GetStats& /*get_stats*/) {
+Stats Requests::gather_stats() {
   store_.hear_readers();
   Stats stats = store_.stats();
   stats.merge(node_stats_());
   if (pool_ != nullptr) stats.merge(pool_->stats());
   stats["waiting_calls"] = (pool_ != nullptr ? pool_->vigil().count() : waits_.count()) +
                            writes_.parked_count() + fetches_.count();
+  stats["waiting_subscribers"] = subscribers_.count();
+  return stats;
+}
+
+Status Requests::serve(RequestId request, const wire::GetMetrics& /*get_metrics*/) {
+  mailbox_.answer(request, wire::Metrics{monitor::render_metrics(gather_stats(), store_.counts(),
+                                                                 traffic_, store_.namespaces())});
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::ListNamespaces& /*list_namespaces*/) {
+  wire::NamespaceList reply;
+  for (NamespaceInfo& space : store_.namespaces()) reply.items.push_back({std::move(space)});
+  mailbox_.answer(request, reply);
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::ReadEvents& read_events) {
+  return subscribers_.add(request, read_events);
+}
+
+Status Requests::serve(RequestId request, const wire::GetStats& /*get_stats*/) {
   wire::StatsReply reply;
-  for (const auto& [name, value] : stats) {
+  for (const auto& [name, value] : gather_stats()) {
     if (const auto* text = std::get_if<std::string>(&value)) {
       reply.items.push_back({name, true, 0, *text});
     } else {

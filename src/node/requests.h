@@ -3,10 +3,12 @@
 
 #include <functional>
 
+#include "monitor/monitor.h"
 #include "node/fetches.h"
 #include "node/mailbox.h"
 #include "node/network.h"
 #include "node/pooled.h"
+#include "node/subscribers.h"
 #include "node/waits.h"
 #include "node/writes.h"
 #include "store/store.h"
@@ -17,8 +19,8 @@ namespace tiffin::node {
 class Requests {
  public:
   // `pool` is null on a lone node. `node_stats` gives the figures that the store does not know.
-  Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity, Mailbox& mailbox,
-           std::function<Stats()> node_stats);
+  Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+           monitor::Monitor& monitor, Mailbox& mailbox, std::function<Stats()> node_stats);
 
   const Writes& writes() const { return writes_; }
 
@@ -56,16 +58,22 @@ class Requests {
   Status serve(RequestId request, const wire::Count& count);
   Status serve(RequestId request, const wire::ListNodes& list_nodes);
   static Status serve(RequestId request, const wire::Drain& drain);
+  Status serve(RequestId request, const wire::GetMetrics& get_metrics);
+  Status serve(RequestId request, const wire::ListNamespaces& list_namespaces);
+  Status serve(RequestId request, const wire::ReadEvents& read_events);
   Status check_disk_keeps_up() const;
+  Stats gather_stats();
 
   store::Store& store_;
   cluster::Pool* pool_;
   const Identity& identity_;
+  const monitor::Traffic& traffic_;
   Mailbox& mailbox_;
   std::function<Stats()> node_stats_;
   Waits waits_;
   Writes writes_;
   Fetches fetches_;
+  Subscribers subscribers_;
   std::unique_ptr<Pooled> pooled_;
 };
 

@@ -27,7 +27,8 @@ constexpr std::chrono::seconds kOpeningPatience{4};
 }  // namespace
 
 Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
-               const memory::Arena& arena, const Listener& listener, Poller poller, Log log)
+               monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
+               Poller poller, Log log)
     : desk_(desk),
       store_(desk.store()),
       pool_(pool),
@@ -38,7 +39,7 @@ Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identit
       log_(std::move(log)),
       mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); },
                [this] { flush_sessions(); }),
-      requests_(desk, pool, identity, mailbox_, [this] { return stats(); }) {}
+      requests_(desk, pool, identity, monitor, mailbox_, [this] { return stats(); }) {}
 
 Status Server::watch(const Bell& stop) {
   TIFFIN_TRY(poller_.add(store_.disk().bell().fd(), kDiskToken, EPOLLIN));

@@ -24,7 +24,8 @@ class Server {
 
   // `pool` is null on a lone node.
   Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
-         const memory::Arena& arena, const Listener& listener, Poller poller, Log log);
+         monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
+         Poller poller, Log log);
 
   Status watch(const Bell& stop);
   // Returns when `stop` rings.

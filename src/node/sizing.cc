@@ -27,9 +27,9 @@ std::uint64_t ample_objects(std::uint64_t bytes) {
 Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
                                          const memory::Headroom& headroom) {
   const std::uint64_t arena = options.memory_bytes;
-  if (arena < kMinMemoryBytes || arena > index::kMaxValueBytes) {
+  if (arena < kMinMemoryBytes || arena > kMaxValueBytes) {
     return invalid("memory is {}; give {} to {}, with a unit such as 4GiB", format_size(arena),
-                   format_size(kMinMemoryBytes), format_size(index::kMaxValueBytes));
+                   format_size(kMinMemoryBytes), format_size(kMaxValueBytes));
   }
   const bool chosen_by_user = options.max_objects != 0;
   if (chosen_by_user && (options.max_objects < kMinObjects || options.max_objects > kMaxObjects)) {
@@ -39,9 +39,11 @@ Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
 
   std::uint64_t all_tiers = arena;
   for (const DiskOptions& disk : options.disks)
-    all_tiers += std::min(disk.size_bytes, index::kMaxValueBytes);
+    all_tiers += std::min(disk.size_bytes, kMaxValueBytes);
+  const std::uint64_t policies =
+      1U + (options.disks.empty() ? 0U : 1U) + (options.quotas.empty() ? 0U : 1U);
   const std::uint64_t per_object =
-      store::kMaxMetadataBytesPerObject +
+      store::kMaxMetadataBytesPerObject + (policies * store::kMaxPolicyBytesPerObject) +
       (options.disks.empty() ? 0 : store::kMaxDiskMetadataBytesPerObject);
   const std::uint64_t fixed = arena + (arena / kArenaBytesPerPageTableByte) + kProcessBytes;
   const std::uint64_t fewest =

@@ -112,6 +112,22 @@ Status Writes::check(const wire::Reserve& reserve) const {
     if (item.parent.size() > (named ? 0 : kMaxKeyBytes)) return invalid("the parent is not valid");
     if (item.size == 0 || item.size > store_.capacity()) return invalid("the size is not valid");
   }
+  return check_quota(reserve);
+}
+
+// What can never fit is refused at once, and does not wait for room.
+Status Writes::check_quota(const wire::Reserve& reserve) const {
+  const std::uint64_t quota = store_.quota_of(reserve.scope.space);
+  if (quota == 0) return {};
+  std::uint64_t bytes = 0;
+  for (const wire::Reserve::Item& item : reserve.items) {
+    bytes = (reserve.atomic ? bytes : 0) + footprint(item.size);
+    if (bytes <= quota) continue;
+    return invalid(
+        "'{}'{} needs {}, but namespace '{}' has a quota of {}; split it, or raise --quota",
+        printable(item.key), reserve.atomic ? " with its group" : "", format_size(bytes),
+        printable(reserve.scope.space), format_size(quota));
+  }
   return {};
 }
 
@@ -122,7 +138,7 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
   const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
   bool room_is_coming =
       pool_ != nullptr && group_bytes > 0 && pool_->spiller().holds_back(group_bytes, 0);
-  if (!room_is_coming && (!reserve.atomic || store_.may_fit(group_bytes)))
+  if (!room_is_coming && (!reserve.atomic || store_.may_fit(reserve.scope.space, group_bytes)))
     room_is_coming = grant(reserve, grants, slots);
   if (reserve.atomic && std::ranges::any_of(grants.items, has_no_room)) {
     // Two groups that each kept a part could wait for one another.

@@ -52,6 +52,7 @@ class Writes {
   };
 
   Status check(const wire::Reserve& reserve) const;
+  Status check_quota(const wire::Reserve& reserve) const;
   bool try_answer(RequestId request, const wire::Reserve& reserve, Time came);
   // True if a spill is about to make room for what was not granted.
   bool grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots);

@@ -72,7 +72,7 @@ std::optional<Offer> from_store(Pager& pager, ReuseFinder& finder, const kv::Cha
   const std::uint64_t stop = reusable(pager, request).size();
   if (pager.backing() == nullptr || kv::align_down(chains.layout(), stop) <= local) return {};
   const std::uint64_t end = pager.backing()->longest_hit(
-      chains, stop,
+      chains, local, stop,
       [&](std::size_t group, std::uint64_t block) { return finder.has(group, block); });
   if (end <= local) return {};
   Offer offer{finder.at(end), {}, {}};

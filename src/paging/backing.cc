@@ -33,7 +33,8 @@ void Backing::note(const Error& error) {
   rest_until_ = options_.now() + (kRestInTimeouts * options_.store_timeout);
 }
 
-std::uint64_t Backing::longest_hit(const kv::Chains& chains, std::uint64_t stop,
+std::uint64_t Backing::longest_hit(const kv::Chains& chains, std::uint64_t local,
+                                   std::uint64_t stop,
                                    const std::function<bool(std::size_t, std::uint64_t)>& in_pool) {
   if (is_resting()) return 0;
   const Result<client::Call> call = client::Call::begin(client_, {options_.store_timeout, {}});
@@ -46,8 +47,16 @@ std::uint64_t Backing::longest_hit(const kv::Chains& chains, std::uint64_t stop,
       kv::longest_hit(chains.layout(), {0, stop}, [&](std::size_t group, std::uint64_t block) {
         return in_pool(group, block) || census.has(group, block);
       });
-  if (!census.status().ok()) note(census.status().error());
-  return census.status().ok() ? end : 0;
+  if (const Status looked = call->finish(client::Operation::kMatch, census.status());
+      !looked.ok()) {
+    note(looked.error());
+    return 0;
+  }
+  const std::uint64_t start = kv::align_down(chains.layout(), local);
+  index::Tally counts;
+  census.count({start, stop}, std::max(start, end), std::max(start, end), counts);
+  call->connection().count_reads(counts);
+  return end;
 }
 
 std::optional<Lease> Backing::lease(std::span<const Placed> blocks) {

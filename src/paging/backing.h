@@ -24,7 +24,8 @@ class Backing {
           kv::Pages pages, const Client& client);
 
   // The longest prefix of `stop` tokens for which each block is `in_pool` or in the store.
-  std::uint64_t longest_hit(const kv::Chains& chains, std::uint64_t stop,
+  // The tokens from `local` on count as asked of the store.
+  std::uint64_t longest_hit(const kv::Chains& chains, std::uint64_t local, std::uint64_t stop,
                             const std::function<bool(std::size_t, std::uint64_t)>& in_pool);
   // Keeps the blocks in the store, on this rank's shards. Nothing if one has gone.
   std::optional<Lease> lease(std::span<const Placed> blocks);

@@ -85,7 +85,9 @@ class EtcdRoster final : public Roster {
     const Json range{{"key", to_base64(root_ + '/')}, {"range_end", to_base64(root_ + '0')}};
     return call("/v3/kv/range", range, kPatience, [&](const Json& answer) {
       Snapshot snapshot{.revision = number_in(answer.at("header"), "revision")};
-      for (const Json& pair : answer.value("kvs", Json::array())) {
+      if (!answer.contains("kvs")) return snapshot;
+      // Not a copy, which recurses as deep as the answer nests.
+      for (const Json& pair : answer.at("kvs")) {
         const std::string key = from_base64(pair.at("key"));
         const auto value = [&] { return Json::parse(from_base64(pair.at("value"))); };
         if (key.starts_with(members_)) {

@@ -2,6 +2,7 @@
 
 #include "service/assets.h"
 #include "service/inference.h"
+#include "service/monitoring.h"
 #include "service/text.h"
 #include "service/workload.h"
 
@@ -194,6 +195,7 @@ Result<std::vector<http::Route>> open_service(const Client& store, const Service
       {"POST", "/drain", std::bind_front(&Service::drain, service)},
       {"GET", "/health", std::bind_front(&Service::health, service)},
   };
+  for (http::Route& route : monitoring_routes(store)) routes.push_back(std::move(route));
   for (const Asset& asset : assets()) {
     const auto serve = [&asset](const Request& /*request*/) -> Reply {
       return http::Response{http::kOk, std::string(asset.content_type), std::string(asset.content)};

@@ -23,8 +23,22 @@ Catalog::Catalog(index::Writer& index, memory::Allocator& allocator, std::byte* 
       readers_(readers),
       memory_policy_(make_policy()),
       disk_policy_(make_policy()),
+      quotas_(make_policy),
       observer_(observer),
-      spaces_(index, [&observer](SpaceId space) { observer.on_space_end(space); }) {}
+      spaces_(index, [&observer](SpaceId space) { observer.on_space_end(space); }) {
+  memory_policy_->expect(allocator.capacity());
+}
+
+// The entry's hash has only 32 bits, so the start of the key is mixed in.
+std::uint64_t Catalog::fingerprint_of(Slot slot) const {
+  const index::Entry& entry = index_.table().entry(slot);
+  std::uint64_t mixed = entry.hash.get();
+  for (const auto& word : entry.key) {
+    mixed = (mixed * 0x9e3779b97f4a7c15U + word.get()) * 0xbf58476d1ce4e5b9U;
+    mixed ^= mixed >> 32U;
+  }
+  return mixed;
+}
 
 Slot Catalog::parent_of(Slot slot) const {
   return objects_[slot].parent != kNoAnchor ? anchors_[objects_[slot].parent].slot : kNoSlot;
@@ -45,6 +59,12 @@ Slot Catalog::find(const Scope& scope, std::string_view key) const {
   return is_stored(slot) ? slot : kNoSlot;
 }
 
+index::Fate Catalog::why_absent(const Scope& scope, std::string_view key) const {
+  const SpaceId space = spaces_.find(scope.space);
+  if (space == kNoSpace) return index::Fate::kAbsent;
+  return index_.table().why_absent(index_.table().hash(spaces_.domain(space, scope.kind), key));
+}
+
 bool Catalog::has_entries_for(const Scope& scope, std::string_view key,
                               std::string_view parent) const {
   // The object, its parent's placeholder and the namespace's name.
@@ -59,6 +79,7 @@ Slot Catalog::reserve(const Scope& scope, std::string_view key, std::string_view
       {.state = State::kReserved, .kind = scope.kind, .space = space, .extent = extent}, key, size);
   if (extent != memory::kNoExtent) allocator_.set_owner(extent, slot);
   occupancy_.reserved_bytes += footprint_of(slot);
+  quotas_.charge(slot, scope.space, footprint(size));
   if (!parent.empty()) {
     const Slot known = index_.find(spaces_.domain(space, KeyKind::kBlock), parent);
     objects_[slot].parent = add_child(known != kNoSlot ? known : create_placeholder(space, parent));
@@ -84,7 +105,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   const Time looked_up_until = lookup_lease_end(twin);
   if (twin != kNoSlot) {
     move_anchor(twin, slot);
-    withdraw(twin);
+    withdraw(twin, Exit::kReplaced);
   }
   // Blocks in a cycle would keep each other for ever.
   if (descends_from(object.parent, object.anchor)) drop_parent(slot);
@@ -93,7 +114,12 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   object.state = State::kStored;
   occupancy_.reserved_bytes -= footprint_of(slot);
   spaces_.add_member(object.space, slot);
-  (object.in_memory() ? memory_policy_ : disk_policy_)->admit(slot);
+  if (quotas_.covers(slot)) quotas_.admit(item_of(slot));
+  if (object.in_memory()) {
+    enter(slot, Tier::kMemory, Entrance::kPut);
+  } else {
+    enter(slot, Tier::kDisk, Entrance::kRestored);
+  }
   set_pin(slot, pin);
   lease_for_lookup(slot, looked_up_until);
   return true;
@@ -105,7 +131,7 @@ void Catalog::discard(Slot slot) {
   free(slot);
 }
 
-void Catalog::unlink(Slot slot) {
+void Catalog::unlink(Slot slot, Exit exit) {
   const Object& object = objects_[slot];
   const index::Writer::Change change(index_);
   if (object.anchor != kNoAnchor) {
@@ -114,7 +140,14 @@ void Catalog::unlink(Slot slot) {
                          index_.has_room(1, index::cells_for(key.size()));
     move_anchor(slot, awaited ? create_placeholder(object.space, key) : kNoSlot);
   }
-  withdraw(slot);
+  withdraw(slot, spaces_.is_valid(object.space) ? exit : Exit::kInvalidated);
+}
+
+std::uint64_t Catalog::invalidate(std::string_view space) {
+  const SpaceId id = spaces_.find(space);
+  if (id == kNoSpace) return 0;
+  for (Watcher* watcher : watchers_) watcher->on_invalidate(space);
+  return spaces_.invalidate(id);
 }
 
 void Catalog::collect_retired() {
@@ -210,7 +243,12 @@ void Catalog::rank(Slot slot) {
       object.pin == Pin::kSoft || lookup_leases_.contains(slot) ? Rank::kLast : Rank::kNormal;
   const bool needed = object.pin == Pin::kHard || object.anchor != kNoAnchor;
   const Rank last_copy = needed ? Rank::kKept : spare_copy;
-  set_kept(slot, object.copy == DiskCopy::kNone && (object.pin == Pin::kHard || is_leased(slot)));
+  const bool firm = object.pin == Pin::kHard || is_leased(slot);
+  set_kept(slot, firm && object.copy == DiskCopy::kNone);
+  if (quotas_.covers(slot)) {
+    quotas_.set_rank(slot, last_copy);
+    quotas_.set_firm(slot, footprint(size_of(slot)), firm);
+  }
   if (object.copy == DiskCopy::kWritten) {
     disk_policy_->set_rank(slot, last_copy);
     if (object.in_memory()) memory_policy_->set_rank(slot, spare_copy);
@@ -222,6 +260,8 @@ void Catalog::rank(Slot slot) {
 void Catalog::touch(Slot slot) {
   if (objects_[slot].in_memory()) memory_policy_->touch(slot);
   if (objects_[slot].copy == DiskCopy::kWritten) disk_policy_->touch(slot);
+  if (quotas_.covers(slot)) quotas_.touch(slot);
+  for (Watcher* watcher : watchers_) watcher->on_use(slot);
 }
 
 Slot Catalog::create(const Object& object, std::string_view key, std::uint64_t size) {
@@ -242,6 +282,7 @@ Slot Catalog::create_placeholder(SpaceId space, std::string_view key) {
 
 void Catalog::free(Slot slot) {
   observer_.on_copy_unused(slot);
+  quotas_.release(slot, footprint(size_of(slot)));
   const Object object = std::exchange(objects_[slot], {});
   if (object.extent != memory::kNoExtent) allocator_.release(object.extent);
   index_.recycle(slot);
@@ -249,7 +290,7 @@ void Catalog::free(Slot slot) {
 }
 
 // Takes a stored object or a placeholder, which has no anchor any more, out of the index.
-void Catalog::withdraw(Slot slot) {
+void Catalog::withdraw(Slot slot, Exit exit) {
   Object& object = objects_[slot];
   index_.unlink(slot);
   if (object.state == State::kPlaceholder) {
@@ -261,8 +302,10 @@ void Catalog::withdraw(Slot slot) {
   if (object.pin != Pin::kNone) set_pin(slot, {});
   lookup_leases_.erase(slot);
   set_kept(slot, false);
-  if (object.in_memory()) memory_policy_->forget(slot);
-  if (object.copy == DiskCopy::kWritten) disk_policy_->forget(slot);
+  const bool on_disk = object.copy == DiskCopy::kWritten;
+  if (object.in_memory()) leave(slot, Tier::kMemory, exit, !on_disk);
+  if (on_disk) leave(slot, Tier::kDisk, exit, true);
+  if (quotas_.covers(slot)) quotas_.forget(item_of(slot), exit == Exit::kQuota);
   spaces_.remove_member(object.space, slot);
   object.state = State::kRetired;
   drop_parent(slot);
@@ -319,7 +362,7 @@ void Catalog::settle_anchor(AnchorId id) {
   if (anchor.slot != kNoSlot) {
     if (objects_[anchor.slot].state == State::kPlaceholder && anchor.children == 0) {
       move_anchor(anchor.slot, kNoSlot);
-      withdraw(anchor.slot);
+      withdraw(anchor.slot, Exit::kRemoved);
     } else if (unused) {
       move_anchor(anchor.slot, kNoSlot);
     }

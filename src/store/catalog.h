@@ -18,14 +18,23 @@
 
 #include "base/clock.h"
 #include "base/key.h"
+#include "eviction/policy.h"
+#include "eviction/slot_heap.h"
 #include "index/writer.h"
 #include "memory/allocator.h"
-#include "store/policy.h"
+#include "store/changes.h"
+#include "store/quotas.h"
 #include "store/readers.h"
-#include "store/slot_heap.h"
 #include "store/spaces.h"
 
 namespace tiffin::store {
+
+using eviction::EvictionPolicy;
+using eviction::MakePolicy;
+using eviction::Rank;
+using eviction::SlotHeap;
+using index::kNoSlot;
+using index::Slot;
 
 using AnchorId = std::uint32_t;
 inline constexpr AnchorId kNoAnchor = 0;
@@ -97,6 +106,8 @@ class Catalog {
   }
   std::string key_of(Slot slot) const { return index_.table().key_of(slot); }
   std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
+  // Of its key. The same key has it again for as long as its namespace lasts.
+  std::uint64_t fingerprint_of(Slot slot) const;
   Slot highest_slot() const { return index_.highest_slot(); }
   // An object, a placeholder or kNoSlot.
   Slot parent_of(Slot slot) const;
@@ -105,6 +116,15 @@ class Catalog {
   bool is_held(Slot slot) const;
   // A stored object, or kNoSlot.
   Slot find(const Scope& scope, std::string_view key) const;
+  // For the counts of hits and of misses.
+  index::Fate origin_of(Slot slot) const {
+    return objects_[slot].in_memory() ? index::Fate::kMemory : index::Fate::kDisk;
+  }
+  index::Fate why_absent(const Scope& scope, std::string_view key) const;
+  index::Fate fate_of(const Scope& scope, std::string_view key) const {
+    const Slot slot = find(scope, key);
+    return slot != kNoSlot ? origin_of(slot) : why_absent(scope, key);
+  }
 
   // Whether the index has the entries that reserve() may need.
   bool has_entries_for(const Scope& scope, std::string_view key, std::string_view parent) const;
@@ -120,7 +140,12 @@ class Catalog {
   // Ends the reservation either way. False if the key has a value and `overwrite` is not set.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);
-  void unlink(Slot slot);
+  void unlink(Slot slot, Exit exit);
+  // In constant time. Returns how many objects the namespace had.
+  std::uint64_t invalidate(std::string_view space);
+  void watch(Watcher& watcher) { watchers_.push_back(&watcher); }
+  void unwatch(Watcher& watcher) { std::erase(watchers_, &watcher); }
+  const std::vector<Watcher*>& watchers() const { return watchers_; }
   // `listener` is told of each stored object that stops being so.
   void on_departure(std::function<void(Slot)> listener) { on_departure_ = std::move(listener); }
   // Frees the retired objects whose readers have left.
@@ -133,8 +158,8 @@ class Catalog {
                std::uint64_t size, const PinRequest& pin);
   void set_copy(Slot slot, DiskCopy copy);
   // Each needs the other tier to have the object. The first fails if it is held.
-  bool drop_memory_copy(Slot slot);
-  void drop_disk_copy(Slot slot);
+  bool drop_memory_copy(Slot slot, Exit exit);
+  void drop_disk_copy(Slot slot, Exit exit);
   void begin_load(Slot slot, memory::ExtentId extent);
   // A load that failed ends the object.
   void end_load(Slot slot, bool ok);
@@ -167,6 +192,8 @@ class Catalog {
 
   EvictionPolicy& memory_policy() { return *memory_policy_; }
   EvictionPolicy& disk_policy() { return *disk_policy_; }
+  Quotas& quotas() { return quotas_; }
+  const Quotas& quotas() const { return quotas_; }
   Spaces& spaces() { return spaces_; }
   const Spaces& spaces() const { return spaces_; }
   const Occupancy& occupancy() const { return occupancy_; }
@@ -183,10 +210,18 @@ class Catalog {
   std::uint64_t footprint_of(Slot slot) const {
     return objects_[slot].extent != memory::kNoExtent ? footprint(size_of(slot)) : 0;
   }
+  eviction::Item item_of(Slot slot) const {
+    return {slot, parent_of(slot), fingerprint_of(slot), footprint(size_of(slot))};
+  }
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
   Slot create_placeholder(SpaceId space, std::string_view key);
   void free(Slot slot);
-  void withdraw(Slot slot);
+  void withdraw(Slot slot, Exit exit);
+  void enter(Slot slot, Tier tier, Entrance entrance);
+  void leave(Slot slot, Tier tier, Exit exit, bool gone);
+  EvictionPolicy& policy_of(Tier tier) {
+    return tier == Tier::kMemory ? *memory_policy_ : *disk_policy_;
+  }
   void set_kept(Slot slot, bool kept);
   void drop_parent(Slot slot);
   bool descends_from(AnchorId descendant, AnchorId ancestor) const;
@@ -201,8 +236,10 @@ class Catalog {
   const Readers& readers_;
   std::unique_ptr<EvictionPolicy> memory_policy_;
   std::unique_ptr<EvictionPolicy> disk_policy_;
+  Quotas quotas_;
   Observer& observer_;
   std::function<void(Slot)> on_departure_;
+  std::vector<Watcher*> watchers_;
   Spaces spaces_;
   ChunkedArray<Object> objects_;
   Slab<Anchor> anchors_;

@@ -5,6 +5,16 @@ namespace tiffin::store {
 
 using memory::kNoExtent;
 
+namespace {
+
+index::Fate fate_after(Exit exit) {
+  if (is_eviction(exit)) return index::Fate::kEvicted;
+  if (exit == Exit::kRemoved) return index::Fate::kRemoved;
+  return exit == Exit::kDamaged || exit == Exit::kStale ? index::Fate::kLost : index::Fate::kAbsent;
+}
+
+}  // namespace
+
 Slot Catalog::restore(const Scope& scope, std::string_view key, std::string_view parent,
                       std::uint64_t size, const PinRequest& pin) {
   const Slot slot = reserve(scope, key, parent, size, kNoExtent);
@@ -16,24 +26,24 @@ Slot Catalog::restore(const Scope& scope, std::string_view key, std::string_view
 void Catalog::set_copy(Slot slot, DiskCopy copy) {
   objects_[slot].copy = copy;
   if (!is_stored(slot)) return;
-  if (copy == DiskCopy::kWritten) disk_policy_->admit(slot);
+  if (copy == DiskCopy::kWritten) enter(slot, Tier::kDisk, Entrance::kWritten);
   rank(slot);
 }
 
-bool Catalog::drop_memory_copy(Slot slot) {
+bool Catalog::drop_memory_copy(Slot slot, Exit exit) {
   const index::Writer::Change change(index_);
   index_.lock(slot);
   if (is_held(slot)) return false;
   index_.table().entry(slot).offset.set(index::kOnDisk);
-  memory_policy_->forget(slot);
+  leave(slot, Tier::kMemory, exit, false);
   allocator_.release(std::exchange(objects_[slot].extent, kNoExtent));
   return true;
 }
 
-void Catalog::drop_disk_copy(Slot slot) {
+void Catalog::drop_disk_copy(Slot slot, Exit exit) {
   observer_.on_copy_unwanted(slot);
   observer_.on_copy_unused(slot);
-  disk_policy_->forget(slot);
+  leave(slot, Tier::kDisk, exit, false);
   set_copy(slot, DiskCopy::kNone);
 }
 
@@ -49,7 +59,7 @@ void Catalog::end_load(Slot slot, bool ok) {
   occupancy_.reserved_bytes -= footprint_of(slot);
   if (!ok) {
     // While it is still loading it counts as held, so the slot outlives this.
-    if (is_stored(slot)) unlink(slot);
+    if (is_stored(slot)) unlink(slot, Exit::kDamaged);
     allocator_.release(std::exchange(object.extent, kNoExtent));
     object.loading = false;
     object.copy = DiskCopy::kNone;
@@ -58,11 +68,27 @@ void Catalog::end_load(Slot slot, bool ok) {
   object.loading = false;
   index_.table().entry(slot).offset.set(allocator_[object.extent].offset);
   if (is_stored(slot)) {
-    memory_policy_->admit(slot);
+    enter(slot, Tier::kMemory, Entrance::kLoaded);
     rank(slot);
   } else {
     occupancy_.retired_bytes += footprint_of(slot);
   }
+}
+
+void Catalog::enter(Slot slot, Tier tier, Entrance entrance) {
+  policy_of(tier).admit(item_of(slot));
+  spaces_.bytes_in(objects_[slot].space, tier) += size_of(slot);
+  for (Watcher* watcher : watchers_) watcher->on_enter(slot, tier, entrance);
+}
+
+void Catalog::leave(Slot slot, Tier tier, Exit exit, bool gone) {
+  const Exit full = tier == Tier::kMemory ? Exit::kMemoryFull : Exit::kDiskFull;
+  policy_of(tier).forget(item_of(slot),
+                         exit == full || exit == Exit::kIndexFull || exit == Exit::kMoved);
+  spaces_.bytes_in(objects_[slot].space, tier) -= size_of(slot);
+  if (gone && exit != Exit::kReplaced && exit != Exit::kInvalidated)
+    index_.table().note_departure(index_.table().entry(slot).hash.get(), fate_after(exit));
+  for (Watcher* watcher : watchers_) watcher->on_exit(slot, tier, exit, gone);
 }
 
 }  // namespace tiffin::store

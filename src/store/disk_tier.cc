@@ -39,6 +39,7 @@ Status DiskTier::open(const NodeOptions& options) {
     damaged_at_start_ += surveys[drives_.size()].damaged;
     drives_.push_back(std::move(drive));
   }
+  catalog_.disk_policy().expect(capacity_bytes());
   const auto sync = [this] {
     return await([this](Then then) { after_erasures(std::move(then)); });
   };

@@ -15,7 +15,7 @@ ExtentId Evictor::make_room(std::uint64_t size, const std::function<bool()>& has
   if (!worth_evicting_for(size)) return kNoExtent;
 
   // A demotion frees no entry, so the disk goes first.
-  while (!has_entries() && (evict_from_disk() || evict_one())) {
+  while (!has_entries() && (evict_from_disk(Exit::kIndexFull) || evict_one(Exit::kIndexFull))) {
   }
   hole = has_entries() ? clear_hole(size) : kNoExtent;
   reinstate(passed_over_);
@@ -32,7 +32,43 @@ ExtentId Evictor::take(ExtentId hole, std::uint64_t size) {
   return allocator_.take_at(hole, align ? aligned : extent.offset, size);
 }
 
-bool Evictor::evict_from_disk() {
+bool Evictor::make_room_in(const Quotas::Account& account, std::uint64_t size) {
+  if (!worth_evicting_in(account, size)) return false;
+  while (account.used + size > account.limit) {
+    if (!evict_from(account)) return false;
+  }
+  return true;
+}
+
+bool Evictor::worth_evicting_in(const Quotas::Account& account, std::uint64_t size) {
+  while (account.firm + size > account.limit) {
+    if (!reclaim_invalid()) return false;
+  }
+  return true;
+}
+
+bool Evictor::evict_from(const Quotas::Account& account) {
+  if (reclaim_invalid()) return true;
+  std::vector<Slot> passed_over;
+  Slot victim = Quotas::victim(account);
+  for (; victim != kNoSlot && catalog_.is_held(victim); victim = Quotas::victim(account)) {
+    catalog_.quotas().set_rank(victim, Rank::kKept);
+    passed_over.push_back(victim);
+  }
+  reinstate(passed_over);
+  if (victim == kNoSlot) return false;
+  ++quota_evictions_;
+  evict(victim, Exit::kQuota);
+  return true;
+}
+
+void Evictor::evict_until_free(std::uint64_t bytes) {
+  while (allocator_.free_bytes() < bytes && evict_one(Exit::kMemoryFull)) {
+  }
+  reinstate(passed_over_);
+}
+
+bool Evictor::evict_from_disk(Exit exit) {
   if (reclaim_invalid()) return true;
   EvictionPolicy& policy = catalog_.disk_policy();
   std::vector<Slot> passed_over;
@@ -45,9 +81,9 @@ bool Evictor::evict_from_disk() {
   reinstate(passed_over);
   if (victim == kNoSlot) return false;
   if (catalog_[victim].in_memory()) {
-    catalog_.drop_disk_copy(victim);
+    catalog_.drop_disk_copy(victim, exit);
   } else {
-    evict(victim);
+    evict(victim, exit);
   }
   return true;
 }
@@ -65,7 +101,7 @@ bool Evictor::worth_evicting_for(std::uint64_t size) {
 bool Evictor::reclaim_invalid() {
   const Slot slot = catalog_.spaces().any_invalid_member();
   if (slot == kNoSlot) return false;
-  catalog_.unlink(slot);
+  catalog_.unlink(slot, Exit::kInvalidated);
   return true;
 }
 
@@ -78,7 +114,7 @@ ExtentId Evictor::clear_hole(std::uint64_t size) {
     bool exhausted = false;
     ExtentId hole = allocator_.find_hole(size);
     while (hole == kNoExtent && allocator_.free_bytes() < size + slack && !exhausted) {
-      exhausted = !evict_one();
+      exhausted = !evict_one(Exit::kMemoryFull);
       hole = allocator_.find_hole(size);
     }
     if (hole != kNoExtent || allocator_.free_bytes() < size) return hole;
@@ -92,16 +128,16 @@ ExtentId Evictor::clear_hole(std::uint64_t size) {
   }
 }
 
-bool Evictor::evict_one() {
+bool Evictor::evict_one(Exit exit) {
   if (reclaim_invalid()) return true;
   EvictionPolicy& policy = catalog_.memory_policy();
   for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
     if (!catalog_.is_held(victim)) {
       if (catalog_[victim].copy != DiskCopy::kWritten) {
-        evict(victim);
+        evict(victim, exit);
         return true;
       }
-      if (catalog_.drop_memory_copy(victim)) {
+      if (catalog_.drop_memory_copy(victim, exit)) {
         ++demotions_;
         return true;
       }
@@ -112,10 +148,10 @@ bool Evictor::evict_one() {
   return false;
 }
 
-void Evictor::evict(Slot victim) {
+void Evictor::evict(Slot victim, Exit exit) {
   ++evictions_;
   evicted_bytes_ += catalog_.size_of(victim);
-  catalog_.unlink(victim);
+  catalog_.unlink(victim, exit);
 }
 
 void Evictor::reinstate(std::vector<Slot>& passed_over) {

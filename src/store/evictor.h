@@ -24,8 +24,17 @@ class Evictor {
   // not copy them.
   void align_for_direct_io() { aligning_ = true; }
 
+  // Evicts from the namespace until `size` more is within its quota. False while too much is held.
+  bool make_room_in(const Quotas::Account& account, std::uint64_t size);
+  // Like worth_evicting_for(), within the quota.
+  bool worth_evicting_in(const Quotas::Account& account, std::uint64_t size);
+  // Evicts one object of the namespace, if any may go.
+  bool evict_from(const Quotas::Account& account);
+
+  // Stops short if the rest is held.
+  void evict_until_free(std::uint64_t bytes);
   // Frees some room on a drive.
-  bool evict_from_disk();
+  bool evict_from_disk(Exit exit = Exit::kDiskFull);
 
   // False if `size` would not be free even with all evicted that is neither pinned nor leased.
   bool worth_evicting_for(std::uint64_t size);
@@ -35,12 +44,13 @@ class Evictor {
 
   std::uint64_t demotions() const { return demotions_; }
   std::uint64_t evictions() const { return evictions_; }
+  std::uint64_t quota_evictions() const { return quota_evictions_; }
   std::uint64_t evicted_bytes() const { return evicted_bytes_; }
 
  private:
   memory::ExtentId clear_hole(std::uint64_t size);
-  bool evict_one();
-  void evict(Slot victim);
+  bool evict_one(Exit exit);
+  void evict(Slot victim, Exit exit);
   void reinstate(std::vector<Slot>& passed_over);
 
   Catalog& catalog_;
@@ -50,6 +60,7 @@ class Evictor {
   bool aligning_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;
+  std::uint64_t quota_evictions_ = 0;
   std::uint64_t evicted_bytes_ = 0;
 };
 

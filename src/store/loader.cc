@@ -5,7 +5,7 @@ namespace {
 
 constexpr std::size_t kMaxAheadObjects = 65536;
 // For each drive: read-ahead stops here, so that a read which a client waits for is not far back.
-constexpr std::uint64_t kMaxAheadReadingBytes = 16 * kMiB;
+constexpr std::uint64_t kMaxAheadReadingBytes = 32 * kMiB;
 
 }  // namespace
 

@@ -14,7 +14,7 @@ class Readers {
 
   // The client is gone, and its holds with it.
   void detach(index::ReaderTable& table) {
-    departed_ += table.counts();
+    departed_ += table.collect_counts();
     std::erase(tables_, &table);
   }
 
@@ -23,9 +23,9 @@ class Readers {
     return std::ranges::any_of(tables_, [&](auto* table) { return table->is_held(slot); });
   }
 
-  index::ReadCounts counts() const {
-    index::ReadCounts sum = departed_;
-    for (const auto* table : tables_) sum += table->counts();
+  index::Counts counts() const {
+    index::Counts sum = departed_;
+    for (auto* table : tables_) sum += table->collect_counts();
     return sum;
   }
 
@@ -33,7 +33,7 @@ class Readers {
 
  private:
   std::vector<index::ReaderTable*> tables_;
-  index::ReadCounts departed_;
+  index::Counts departed_;
 };
 
 }  // namespace tiffin::store

@@ -81,9 +81,13 @@ class Restorer {
 
   void stamp_drives(const disk::Header& latest) const {
     const std::uint64_t run = random_word() | 1U;
-    const bool is_newcomer = context_.pooled && latest.identity == 0;
-    const auto identity =
-        is_newcomer ? static_cast<std::uint32_t>(random_word() | 1U) : latest.identity;
+    // It may have been a member, and have missed removals. A cluster trusts a newcomer, but keeps
+    // nothing of an identity that it has no note of.
+    const bool is_stranger = surveys_.size() == 1 && surveys_[0].has_lost_header;
+    const bool is_newcomer = context_.pooled && latest.identity == 0 && !is_stranger;
+    const auto identity = is_newcomer || is_stranger
+                              ? static_cast<std::uint32_t>(random_word() | 1U)
+                              : latest.identity;
     for (const auto& drive : drives_) drive->stamp(identity, latest.run_count, latest.run, run);
     for (const auto& drive : drives_) drive->stamp(identity, latest.run_count + 1, run, run);
     context_.lineage = {identity, is_newcomer, latest.run, run};
@@ -96,10 +100,13 @@ class Restorer {
                                 })->header;
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
       Survey& survey = surveys_[drive];
-      if (survey.header.run == latest.run || survey.header.next_run == latest.run) continue;
+      const bool agrees = survey.header.run == latest.run || survey.header.next_run == latest.run;
+      if (survey.has_lost_header ? drives_.size() == 1 : agrees) continue;
       if (!survey.records.empty()) {
-        context_.log(fmt::format("'{}' is emptied: the other disks have run without it",
-                                 printable(drives_[drive]->options().folder)));
+        context_.log(fmt::format("'{}' is emptied: {}", printable(drives_[drive]->options().folder),
+                                 survey.has_lost_header
+                                     ? "its header is damaged, so it may have missed removals"
+                                     : "the other disks have run without it"));
       }
       survey.drop_if([](const Record&) { return true; });
     }

@@ -52,6 +52,11 @@ void Spaces::remove_member(SpaceId id, Slot slot) {
   }
 }
 
+NamespaceInfo Spaces::usage_of(SpaceId id) const {
+  const Space& space = spaces_[id];
+  return {name_of(id), space.members, space.bytes[0], space.bytes[1]};
+}
+
 std::uint64_t Spaces::invalidate(SpaceId id) {
   Space& space = spaces_[id];
   unpublish(id);

@@ -1,6 +1,7 @@
 // Namespaces. One exists for as long as any slot belongs to it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string_view>
@@ -8,6 +9,8 @@
 
 #include "base/chunked_array.h"
 #include "index/writer.h"
+#include "store/changes.h"
+#include "tiffin/monitor.h"
 
 namespace tiffin::store {
 
@@ -37,6 +40,12 @@ class Spaces {
   void remove_member(SpaceId id, index::Slot slot);
   std::uint64_t visible_objects() const { return visible_objects_; }
   std::uint32_t visible_count() const { return visible_count_; }
+  std::uint64_t& bytes_in(SpaceId id, Tier tier) {
+    return spaces_[id].bytes[static_cast<std::size_t>(tier)];
+  }
+  NamespaceInfo usage_of(SpaceId id) const;
+  // No namespace has a higher id. Of the lower ones, those that are in use are valid.
+  SpaceId highest_id() const { return spaces_.highest(); }
 
   // Makes every key in it unreachable, in constant time. Returns how many objects it had.
   std::uint64_t invalidate(SpaceId id);
@@ -51,6 +60,7 @@ class Spaces {
     index::Slot first_member = index::kNoSlot;
     std::uint32_t members = 0;
     std::uint32_t slots = 0;
+    std::array<std::uint64_t, 2> bytes{};  // By tier.
   };
   struct Links {
     index::Slot previous;

@@ -75,6 +75,26 @@ Store::Spared::~Spared() {
   for (const AnchorId anchor : anchors_) catalog_.remove_child(anchor);
 }
 
+bool Store::may_fit(std::string_view space, std::uint64_t bytes) {
+  const Quotas::Account* const account = catalog_.quotas().find(space);
+  if (account == nullptr || evictor_.worth_evicting_in(*account, bytes))
+    return evictor_.worth_evicting_for(bytes);
+  ++quota_refusals_;
+  return false;
+}
+
+std::uint64_t Store::quota_of(std::string_view space) const {
+  const Quotas::Account* const account = catalog_.quotas().find(space);
+  return account != nullptr ? account->limit : 0;
+}
+
+void Store::trim_to_quotas() {
+  for (const auto& [space, account] : catalog_.quotas().accounts()) {
+    while (account.used > account.limit && evictor_.evict_from(account)) {
+    }
+  }
+}
+
 bool Store::has_free(std::uint64_t bytes) {
   while (free_bytes() < bytes) {
     if (!evictor_.reclaim_invalid()) return false;
@@ -84,6 +104,11 @@ bool Store::has_free(std::uint64_t bytes) {
 
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                     std::uint64_t size) {
+  const Quotas::Account* const account = catalog_.quotas().find(scope.space);
+  if (account != nullptr && !evictor_.make_room_in(*account, footprint(size))) {
+    ++quota_refusals_;
+    return kNoSlot;
+  }
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
   const memory::ExtentId hole = evictor_.make_room(footprint(size), std::ref(has_entries));
   if (hole == memory::kNoExtent) return kNoSlot;
@@ -113,7 +138,7 @@ Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) return Removal::kAbsent;
   if (!force && resists_removal(slot)) return Removal::kLeased;
-  catalog_.unlink(slot);
+  catalog_.unlink(slot, Exit::kRemoved);
   ++removes_;
   return Removal::kRemoved;
 }
@@ -127,9 +152,8 @@ bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& 
 }
 
 std::uint64_t Store::invalidate(std::string_view space) {
-  const SpaceId id = catalog_.spaces().find(space);
   disk_.on_invalidate();
-  return id != kNoSpace ? catalog_.spaces().invalidate(id) : 0;
+  return catalog_.invalidate(space);
 }
 
 void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
@@ -143,9 +167,9 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
     std::vector<bool> demoted;
     for (const std::string& name : names) {
       const Slot slot = catalog_.find({space, kind}, name);
-      demoted.push_back(slot != kNoSlot && catalog_[slot].copy == DiskCopy::kWritten &&
-                        !catalog_[slot].loading &&
-                        (!catalog_[slot].in_memory() || catalog_.drop_memory_copy(slot)));
+      demoted.push_back(
+          slot != kNoSlot && catalog_[slot].copy == DiskCopy::kWritten && !catalog_[slot].loading &&
+          (!catalog_[slot].in_memory() || catalog_.drop_memory_copy(slot, Exit::kDemoted)));
     }
     then(demoted);
   });
@@ -154,12 +178,10 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
 bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) {
-    ++counted_here_.misses;
+    count(catalog_.why_absent(scope, key), {.keys = 1});
     return false;
   }
-  counted_here_ += {.hits = 1,
-                    .hit_bytes = catalog_.size_of(slot),
-                    .disk_hits = catalog_[slot].in_memory() ? 0U : 1U};
+  count(catalog_.origin_of(slot), {1, catalog_.size_of(slot)});
   lease(id, slot, read_ahead);
   return true;
 }
@@ -207,9 +229,41 @@ Time Store::maintain(Time now) {
   return now;
 }
 
+void Store::count(const index::FinishedCall& call) {
+  counted_here_.add(call, [](std::uint64_t& counter, std::uint64_t amount) {
+    counter = index::capped_sum(counter, amount);
+  });
+}
+
+index::Counts Store::counts() const {
+  index::Counts counts = readers_.counts();
+  counts += counted_here_;
+  return counts;
+}
+
+std::vector<NamespaceInfo> Store::namespaces() const {
+  const Spaces& spaces = catalog_.spaces();
+  std::vector<NamespaceInfo> listed;
+  for (const auto& [name, account] : catalog_.quotas().accounts()) {
+    const SpaceId id = spaces.find(name);
+    listed.push_back(id != kNoSpace ? spaces.usage_of(id) : NamespaceInfo{name});
+    listed.back().quota_bytes = account.limit;
+  }
+  for (SpaceId id = 1; id <= std::min(spaces.highest_id(), kMaxListedNamespaces); ++id) {
+    if (!spaces.is_valid(id)) continue;
+    NamespaceInfo usage = spaces.usage_of(id);
+    if (quota_of(usage.name) == 0) listed.push_back(std::move(usage));
+  }
+  std::ranges::stable_sort(listed, std::greater(), [](const NamespaceInfo& space) {
+    return space.memory_bytes + space.disk_bytes;
+  });
+  return listed;
+}
+
 Stats Store::stats() const {
-  index::ReadCounts reads = readers_.counts();
-  reads += counted_here_;
+  const index::Counts counted = counts();
+  const index::Amount hits = counted.reads.hits();
+  const index::Amount misses = counted.reads.misses();
   const Occupancy& occupancy = catalog_.occupancy();
   Stats stats{
       {"objects", catalog_.spaces().visible_objects()},
@@ -224,18 +278,29 @@ Stats Store::stats() const {
       {"soft_pinned_objects", catalog_.soft_pinned_objects()},
       {"leases", leases_.count()},
       {"leased_keys", leases_.leased_keys()},
-      {"hits", reads.hits},
-      {"hit_bytes", reads.hit_bytes},
-      {"disk_hits", reads.disk_hits},
-      {"misses", reads.misses},
+      {"hits", hits.keys},
+      {"hit_bytes", hits.bytes},
+      {"hit_tokens", hits.tokens},
+      {"memory_hits", counted.reads[index::Fate::kMemory].keys},
+      {"disk_hits", counted.reads[index::Fate::kDisk].keys},
+      {"remote_hits", counted.reads[index::Fate::kRemote].keys},
+      {"misses", misses.keys},
+      {"missed_tokens", misses.tokens},
+      {"calls", counted.ended()},
+      {"failed_calls", counted.failed()},
       {"puts", puts_},
       {"put_bytes", put_bytes_},
       {"removes", removes_},
       {"demotions", evictor_.demotions()},
       {"evictions", evictor_.evictions()},
       {"evicted_bytes", evictor_.evicted_bytes()},
+      {"quota_evictions", evictor_.quota_evictions()},
+      {"quota_refusals", quota_refusals_},
+      {"trace_requests", std::uint64_t{0}},
+      {"trace_dropped_requests", std::uint64_t{0}},
   };
   stats.merge(disk_.stats());
+  for (const Watcher* watcher : catalog_.watchers()) watcher->add_stats(stats);
   return stats;
 }
 

@@ -19,6 +19,10 @@ namespace tiffin::store {
 inline constexpr std::uint64_t kMaxMetadataBytesPerObject = 384;
 // What a disk tier adds to that, at its peak during a start.
 inline constexpr std::uint64_t kMaxDiskMetadataBytesPerObject = 384;
+// What each policy that orders it adds: memory's, the disks' and a quota's.
+inline constexpr std::uint64_t kMaxPolicyBytesPerObject = 160;
+
+inline constexpr std::uint32_t kMaxListedNamespaces = 1024;
 
 struct CommitOptions {
   bool overwrite = false;
@@ -74,10 +78,16 @@ class Store {
   // By a lease of either kind. Hear the readers first.
   bool resists_removal(Slot slot) const;
 
+  // 0 is none. They are set in the catalog, before the disk opens.
+  std::uint64_t quota_of(std::string_view space) const;
+  // For what the disks held. Only hard pins can stay beyond a quota.
+  void trim_to_quotas();
+
   // False if values of this total footprint cannot all be reserved now.
-  bool may_fit(std::uint64_t bytes) { return evictor_.worth_evicting_for(bytes); }
+  bool may_fit(std::string_view space, std::uint64_t bytes);
   // Whether such a reservation needs no eviction, but of what was invalidated.
   bool has_free(std::uint64_t bytes);
+  void evict_until_free(std::uint64_t bytes) { evictor_.evict_until_free(bytes); }
   // Evicts as needed, so spare the parent first. kNoSlot while too much is held. `size` is 1 to
   // capacity().
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
@@ -99,7 +109,9 @@ class Store {
               std::function<void(const std::vector<bool>&)> then);
 
   Leases& leases() { return leases_; }
-  void count(const index::ReadCounts& counts) { counted_here_ += counts; }
+  // For the work of clients that have no table here, and for leases.
+  void count(index::Fate fate, const index::Amount& amount) { counted_here_.reads[fate] += amount; }
+  void count(const index::FinishedCall& call);
   // The first counts a hit or a miss.
   bool lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead = true);
   void lease(LeaseId id, Slot slot, bool read_ahead);
@@ -113,6 +125,10 @@ class Store {
   // Does a bounded share of the work that is due, and returns when there is more.
   Time maintain(Time now);
 
+  const Readers& readers() const { return readers_; }
+  index::Counts counts() const;
+  // The fullest first: all that have a quota, and up to kMaxListedNamespaces others.
+  std::vector<NamespaceInfo> namespaces() const;
   Stats stats() const;
 
  private:
@@ -125,10 +141,11 @@ class Store {
   DiskTier disk_;
   Leases leases_;
   std::chrono::milliseconds lookup_lease_{0};
-  index::ReadCounts counted_here_;
+  index::Counts counted_here_;
   std::uint64_t puts_ = 0;
   std::uint64_t put_bytes_ = 0;
   std::uint64_t removes_ = 0;
+  std::uint64_t quota_refusals_ = 0;
 };
 
 }  // namespace tiffin::store

@@ -101,7 +101,7 @@ bool WriteBehind::start_next() {
   }
   const Slot slot = queued_.top();
   if (!catalog_.spaces().is_valid(catalog_[slot].space)) {
-    catalog_.unlink(slot);
+    catalog_.unlink(slot, Exit::kInvalidated);
     return true;
   }
   const Slot parent = catalog_.parent_of(slot);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 
+#include "tiffin/monitor.h"
 #include "tiffin/result.h"
 #include "tiffin/types.h"
 #include "wire/codec.h"
@@ -21,6 +22,7 @@ enum class Outcome : std::uint8_t { kNo, kYes, kLeased, kNoRoom };
 constexpr Outcome wire_limit(Outcome, const Decoder&) { return Outcome::kNoRoom; }
 constexpr Pin wire_limit(Pin, const Decoder&) { return Pin::kHard; }
 constexpr KeyKind wire_limit(KeyKind, const Decoder&) { return KeyKind::kBlock; }
+constexpr EventType wire_limit(EventType, const Decoder&) { return EventType::kSynced; }
 constexpr Code wire_limit(Code, const Decoder&) { return Code::kCancelled; }
 constexpr LeaseId wire_limit(LeaseId, const Decoder&) {
   return LeaseId{std::numeric_limits<std::uint64_t>::max()};

@@ -12,7 +12,7 @@
 namespace tiffin::wire {
 
 // Covers the layout of the shared memory, so a client on the network need not match it.
-inline constexpr std::uint32_t kProtocolVersion = 4;
+inline constexpr std::uint32_t kProtocolVersion = 5;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 enum class Type : std::uint32_t {
@@ -43,6 +43,9 @@ enum class Type : std::uint32_t {
   kCount,
   kListNodes,
   kDrain,
+  kGetMetrics,
+  kListNamespaces,
+  kReadEvents,
 
   kParked = 64,
   kGrants,
@@ -55,6 +58,9 @@ enum class Type : std::uint32_t {
   kNodeList,
   kDrainState,
   kProgress,
+  kMetrics,
+  kNamespaceList,
+  kEvents,
 };
 
 // A request with a `budget_ms` may involve other nodes, which are waited for that long.
@@ -348,7 +354,9 @@ struct Whereabouts {
   std::vector<std::string> nodes;  // HOST:PORT. The first is the one that answers.
   std::vector<Item> items;
   std::vector<Copies> copies;  // As the items, if they were to be described.
-  TIFFIN_FIELDS(self.nodes, self.items, kAdded, self.copies)
+  // As the items, for a client on the network: each key's index::Fate on the node that answers.
+  std::vector<std::uint8_t> fates;
+  TIFFIN_FIELDS(self.nodes, self.items, kAdded, self.copies, kAdded, self.fates)
 };
 
 // Asks which nodes have these keys.
@@ -362,13 +370,30 @@ struct Find {
   TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, kAdded, self.describe)
 };
 
-// The reads of a client that shares no memory with the node. Has no answer.
+// The reads and calls of a client that shares no memory with the node. Has no answer. The numbers
+// are those of index/counts.h, and the node skips any that it does not know.
 struct Count {
   static constexpr Type kType = Type::kCount;
+  struct Read {
+    std::uint8_t fate = 0;
+    std::uint64_t keys = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t tokens = 0;
+    TIFFIN_FIELDS(self.fate, self.keys, self.bytes, self.tokens)
+  };
+  struct Call {
+    std::uint8_t operation = 0;
+    std::uint8_t failure = 0;
+    std::uint64_t nanoseconds = 0;
+    TIFFIN_FIELDS(self.operation, self.failure, self.nanoseconds)
+  };
+  // The sums of `reads`, which are all that an older client sends and an older node reads.
   std::uint64_t hits = 0;
   std::uint64_t misses = 0;
   std::uint64_t hit_bytes = 0;
-  TIFFIN_FIELDS(self.hits, self.misses, self.hit_bytes)
+  std::vector<Read> reads;
+  std::vector<Call> calls;
+  TIFFIN_FIELDS(self.hits, self.misses, self.hit_bytes, kAdded, self.reads, self.calls)
 };
 
 struct NodeList {
@@ -399,6 +424,59 @@ struct Drain {
   using Reply = DrainState;
   bool on = true;
   TIFFIN_FIELDS(self.on)
+};
+
+struct Metrics {
+  static constexpr Type kType = Type::kMetrics;
+  std::string text;
+  TIFFIN_FIELDS(self.text)
+};
+
+struct GetMetrics {
+  static constexpr Type kType = Type::kGetMetrics;
+  using Reply = Metrics;
+  TIFFIN_FIELDS()
+};
+
+struct NamespaceList {
+  static constexpr Type kType = Type::kNamespaceList;
+  struct Item : NamespaceInfo {
+    TIFFIN_FIELDS(self.name, self.objects, self.memory_bytes, self.disk_bytes, self.quota_bytes)
+  };
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+struct ListNamespaces {
+  static constexpr Type kType = Type::kListNamespaces;
+  using Reply = NamespaceList;
+  TIFFIN_FIELDS()
+};
+
+struct Cursor : EventCursor {
+  TIFFIN_FIELDS(self.epoch, self.sequence, self.listing)
+};
+
+struct EventRecord : Event {
+  TIFFIN_FIELDS(self.type, self.sequence, self.reason, self.space, self.tier, self.kind, self.key,
+                self.parent, self.size, self.missed)
+};
+
+struct Events {
+  static constexpr Type kType = Type::kEvents;
+  Cursor next;
+  std::vector<std::string> items;  // Each is an EventRecord, which can thus grow by itself.
+  TIFFIN_FIELDS(self.next, self.items)
+};
+
+// Answered when there is something after the cursor, or when the wait is over.
+struct ReadEvents {
+  static constexpr Type kType = Type::kReadEvents;
+  using Reply = Events;
+  Cursor cursor;
+  bool resync = false;
+  std::uint32_t wait_ms = 0;
+  TIFFIN_FIELDS(self.cursor, self.resync, self.wait_ms)
 };
 
 }  // namespace tiffin::wire

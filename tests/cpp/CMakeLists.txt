@@ -10,6 +10,12 @@ target_compile_definitions(tiffin_tests PRIVATE TIFFIN_SOURCE_DIR="${PROJECT_SOU
 target_compile_options(tiffin_tests PRIVATE -O0)
 gtest_discover_tests(tiffin_tests NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 
+if(NOT TIFFIN_SANITIZE)
+  add_test(NAME Install.ServesAnOutsideProgram
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties(Install.ServesAnOutsideProgram PROPERTIES ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+endif()
+
 # The CUDA module's source, on a runtime that runs on the CPU.
 add_library(tiffin_fake_cuda MODULE fake_cuda/fake_cuda.cc)
 target_include_directories(tiffin_fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src)

@@ -256,6 +256,18 @@ TEST(Disk, ADriveThatWasAwayCannotBringBackWhatWasRemoved) {
   EXPECT_EQ(rig.count_values(0, 64, kValue), kept);
 }
 
+TEST(Disk, OnlyADriveThatIsAloneOutlivesItsHeader) {
+  for (const std::size_t drives : {1U, 2U}) {
+    DiskRig rig(8 * kMiB, DiskIo::kAuto, drives);
+    rig.put_values(0, 8, kValue);
+    rig.stop();
+    for (const DiskOptions& disk : rig.options.disks)
+      patch_file(disk.folder + "/tiffin.records", 0, "damage");
+    rig.restart();
+    EXPECT_EQ(rig.count_values(0, 8, kValue), drives == 1 ? 8 : 0);
+  }
+}
+
 TEST(Disk, ASecondNodeOnTheFolderIsRefusedAndNamesTheFirst) {
   DiskRig rig(kMiB);
   EXPECT_THAT(message_of(Node::start(rig.options)), HasSubstr("pid " + std::to_string(::getpid())));

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "base/shared_memory.h"
+#include "index/reader_table.h"
 #include "node/listener.h"
 #include "support.h"
 #include "wire/messages.h"
@@ -161,6 +162,53 @@ TEST(Protocol, AClientCanNeitherWriteTheIndexNorShrinkWhatItMaps) {
   EXPECT_TRUE(put(rig.client, "key", "value"));
   peer.reset();
   rig.churn();
+}
+
+TEST(Protocol, StrayWritesToAClientsTableNeitherLowerNorSwampTheCounters) {
+  const Rig rig;
+  put(rig.client, "key", "value");
+  get(rig.client, "key");
+  Peer peer(rig);
+  peer.greet();
+  const Mapping own_table = must(Mapping::map(peer.files[2], Access::kReadWrite));
+  index::ReaderTable honest(must(Mapping::map(peer.files[2], Access::kReadWrite)),
+                            must(Bell::create()));
+  index::Tally one;
+  one.add_key(index::Fate::kMemory);
+  honest.count(one);
+  EXPECT_EQ(rig.stat("hits"), 2);
+  std::memcpy(own_table.data(), pattern(own_table.size(), 0).data(), own_table.size());
+  EXPECT_EQ(rig.stat("hits"), 2);
+  std::memset(own_table.data(), 0, own_table.size());
+  EXPECT_EQ(rig.stat("hits"), 2);
+  honest.count(one);
+  EXPECT_EQ(rig.stat("hits"), 3);
+}
+
+TEST(Protocol, CountsOutOfRangeAreSkippedAndNoneWrapsAround) {
+  const Rig rig;
+  Peer peer(rig);
+  peer.greet();
+  peer.send(2, wire::Count{.reads = {{200, 1}, {0, UINT64_MAX}, {0, 5}},
+                           .calls = {{200, 0, 1}, {0, 200, 1}, {0, 0, UINT64_MAX}}});
+  peer.send(3, wire::GetStats{});
+  peer.receive<wire::StatsReply>();
+  EXPECT_EQ(rig.stat("hits"), UINT64_MAX);
+  EXPECT_EQ(rig.stat("misses"), 0);
+  EXPECT_EQ(rig.stat("calls"), 1);
+}
+
+TEST(Protocol, WaitsForEventsAreBoundedAndEndWithTheirClient) {
+  const Rig rig;
+  std::optional<Peer> peer(rig);
+  peer->greet();
+  std::string frames;
+  for (std::uint64_t id = 2; id < 2 + 257; ++id)
+    wire::append_frame(frames, id, wire::ReadEvents{.wait_ms = 60'000});
+  peer->send_bytes(frames);
+  EXPECT_THAT(peer->receive<wire::Refusal>().message, HasSubstr("256 calls wait for events"));
+  peer.reset();
+  EXPECT_TRUE(eventually([&] { return rig.stat("waiting_subscribers") == 0; }));
 }
 
 TEST(Socket, IsPrivateByDefaultAndNeverTakenFromARunningNode) {

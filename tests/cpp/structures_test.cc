@@ -2,8 +2,8 @@
 #include <map>
 #include <set>
 
+#include "eviction/slot_heap.h"
 #include "memory/allocator.h"
-#include "store/slot_heap.h"
 #include "support.h"
 
 namespace tiffin::test {
@@ -66,10 +66,10 @@ TEST(Allocator, AlwaysTilesTheArena) {
 
 TEST(SlotHeap, AgreesWithASortedSet) {
   Random random(1);
-  store::SlotHeap heap;
-  std::set<std::pair<std::uint64_t, store::Slot>> model;
+  eviction::SlotHeap heap;
+  std::set<std::pair<std::uint64_t, index::Slot>> model;
   for (std::uint64_t step = 0; step < 20'000; ++step) {
-    const auto slot = static_cast<store::Slot>(1 + random.below(300));
+    const auto slot = static_cast<index::Slot>(1 + random.below(300));
     if (heap.contains(slot)) model.erase({heap.priority(slot), slot});
     if (random.one_in(3)) {
       heap.erase(slot);
@@ -79,7 +79,7 @@ TEST(SlotHeap, AgreesWithASortedSet) {
       model.emplace(heap.priority(slot), slot);
     }
     ASSERT_EQ(heap.size(), model.size());
-    ASSERT_EQ(heap.top(), model.empty() ? store::kNoSlot : model.begin()->second);
+    ASSERT_EQ(heap.top(), model.empty() ? index::kNoSlot : model.begin()->second);
   }
 }
 

@@ -133,7 +133,8 @@ def _check_described(reply, responses):
     described = responses["default" if reply.status in (401, 403) else str(reply.status)]
     if "$ref" in described:
         described = OPENAPI["components"]["responses"][described["$ref"].rpartition("/")[2]]
-    schema = described["content"][reply.headers["Content-Type"]]["schema"]
+    kind = reply.headers.get_content_type()
+    schema = described["content"][kind]["schema"]
     jsonschema.Draft202012Validator({**schema, "components": OPENAPI["components"]}).validate(
-        reply.json
+        reply.json if kind == "application/json" else reply.content.decode()
     )

@@ -260,7 +260,7 @@ def test_clusters_of_different_names_share_an_etcd_and_nothing_else(cluster):
 
 
 def test_every_cluster_counter_is_described(cluster):
-    manual = (ROOT / "docs" / "operating.md").read_text()
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
     assert [name for name in cluster.add().stats() if f"`{name}`" not in manual] == []
 
 

@@ -140,6 +140,26 @@ def test_a_whole_cluster_restarts_with_its_cache(cluster):
     assert (b.get_many(KEYS), blocks.load(b, 1)) == (VALUES, 8)
 
 
+@pytest.mark.parametrize("runs_alone_first", [False, True])
+def test_a_disk_that_lost_its_header_is_no_newcomer(cluster, runs_alone_first):
+    a, b = cluster.start(2, disk="64MiB")
+    b.put_many(["removed", "kept"], [b"v", b"v"])
+    blocks.save(b.namespace("invalidated"), 1)
+    cluster.nodes[1].stop()
+    assert eventually(lambda: len(a.nodes()) == 1)
+    a.remove("removed")
+    a.namespace("invalidated").invalidate()
+    with (cluster.folder / "disk-1" / "tiffin.records").open("r+b") as records:
+        records.write(b"damage")
+    if runs_alone_first:
+        disk = ("--disk", cluster.folder / "disk-1", "--disk-size", "64MiB")
+        with Node(cluster.folder / "alone", *disk) as alone, tiffin.connect(alone.address) as store:
+            assert store.get("kept") == b"v"
+    cluster.nodes[1].start()
+    cluster.settle()
+    assert (a.get("removed"), blocks.load(a.namespace("invalidated"), 1)) == (None, 0)
+
+
 def test_a_disk_that_ran_outside_the_cluster_brings_back_blocks_only(cluster):
     a, b = cluster.start(2, disk="64MiB")
     b.put("key", b"v")

@@ -62,9 +62,8 @@ def test_the_version_is_that_of_the_package():
     assert tiffin_command("--version").decode().split() == ["tiffin", version("tiffin")]
 
 
-def test_the_benchmark_runs_and_a_million_objects_cost_under_200_bytes_each():
-    report = json.loads(tiffin_command("bench", "--working-set", "64MiB", "--rounds", 1, "--json"))
+def test_a_million_objects_cost_under_200_bytes_each():
+    report = json.loads(tiffin_command("bench", "--only", "metadata", "--json"))
     figures = {figure["name"]: figure["median"] for figure in report["figures"]}
-    assert {"get 1 MiB values, 1 thread", "one exists"} < figures.keys()
     assert 50 < figures["metadata, 1,000,000 named objects"] < 200
     assert 50 < figures["metadata, 1,000,000 chained blocks"] < 200

@@ -1,6 +1,7 @@
 """The KV layer, on real tensors."""
 
 import json
+import random
 
 import numpy as np
 import pytest
@@ -137,3 +138,22 @@ def test_keys_follow_the_specification_at_every_length_of_input():
         layout = kv.Layout("m", [kv.Group(**case["groups"][0])])
         (key,) = kv.Prompt(layout, range(length), salt=case["salt"]).keys()
         assert [key.hex()] == block_keys(case)
+
+
+def test_keys_follow_the_specification_for_any_block_size_media_and_growth():
+    rng = random.Random(1)
+    case = json.loads(VECTORS.read_text())[1]
+    for size in [*range(1, 70), 256, 512]:
+        case["groups"][0]["block_tokens"] = size
+        case["tokens"] = tokens = [
+            rng.getrandbits(32) for _ in range(rng.randrange(size, 12 * size))
+        ]
+        cut = rng.randint(1, len(tokens))
+        case["media"] = [
+            {"id": f"image-{number}", "offset": rng.randrange(cut), "length": 1}
+            for number in range(rng.randrange(3))
+        ]
+        layout = kv.Layout(case["model"], [kv.Group(**case["groups"][0])], case["revision"])
+        media = [kv.Media(**item) for item in case["media"]]
+        prompt = kv.Prompt(layout, tokens[:cut], adapter=case["adapter"], media=media)
+        assert list(map(bytes.hex, prompt.extended(tokens[cut:]).keys())) == block_keys(case)

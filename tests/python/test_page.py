@@ -12,9 +12,10 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+import tiffin
 from clusters import free_port
 from faulty_engine import FaultyEngine
-from processes import eventually
+from processes import eventually, running
 from services import SAMPLES, Service, engine_process
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -160,5 +161,25 @@ def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
         page.find("#documents .delete").click()
         page.browser.switch_to.alert.accept()
         page.await_titles(["wide.txt"])
+    page.browser.get("about:blank")
+    page.browser.get_log("browser")
+
+
+def test_the_live_view_follows_a_node_with_no_engine(page, folder):
+    with Service(folder) as service, tiffin.connect(service.address) as store:
+        page.browser.get(f"http://127.0.0.1:{service.port}/")
+        assert page.shows("#live .nodes", "alone")
+        assert eventually(lambda: page.texts("#live + main"))  # It has moved to the top.
+        space = store.namespace(MARKUP)
+        space.put("key", bytes(1 << 20))
+        with running(lambda: space.get_many(["key", "key", "key", "absent"])):
+            assert page.shows(".hit-ratio b", "75.")
+            assert page.shows(".read b", "iB/s")
+        assert page.shows(".hit-ratio small", "75.0% of keys")
+        assert page.shows(".tiers", "1 MiB of 64 MiB")
+        assert page.texts(".namespaces td")[:3] == [MARKUP, "1", "1 MiB"]
+        assert page.find(".read path").get_dom_attribute("d").startswith("M")
+        assert page.browser.get_log("browser") == []
+    assert page.shows("#live .state", "does not answer")
     page.browser.get("about:blank")
     page.browser.get_log("browser")

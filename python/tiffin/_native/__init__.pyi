@@ -22,6 +22,10 @@ class Node:
         disk_io: str,
         socket_path: str,
         max_objects: int,
+        eviction: str,
+        quotas: list[tuple[bytes, int]],
+        numa_node: int | None,
+        trace_path: bytes,
         /,
     ) -> None: ...
     @property
@@ -124,6 +128,12 @@ class Client:
     def invalidate(self) -> Task[int]: ...
     def stats(self) -> Task[dict[str, Any]]: ...
     def nodes(self) -> Task[list[tuple[Any, ...]]]: ...
+
+def metrics(client: Client, /) -> Task[str]: ...
+def namespaces(client: Client, /) -> Task[list[tuple[Any, ...]]]: ...
+def events(
+    client: Client, cursor: str, resync: bool, wait: float, /
+) -> Task[tuple[list[tuple[Any, ...]], str]]: ...
 
 # Key `i` has the next `counts[i]` pieces, each an address in the host's memory and a size.
 def put_from_addresses(

@@ -25,6 +25,7 @@ async function call(path, options) {
 }
 
 export const health = () => call("health");
+export const status = () => call("status");
 export const addDocument = (body) => call("documents", { method: "POST", body });
 export const deleteDocument = (id) => call(`documents/${id}`, { method: "DELETE" });
 

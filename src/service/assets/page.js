@@ -1,5 +1,6 @@
 // Users' text enters the page through textContent alone.
 import * as api from "./api.js";
+import { watchNode } from "./live.js";
 
 const HEALTH_INTERVAL_MS = 5000;
 
@@ -39,6 +40,9 @@ async function checkHealth() {
     pill.classList.toggle("ok", model !== null);
     pill.title = "";
     byId("volatile").hidden = durable;
+    // With no engine there is nothing to ask, so the node's figures come first.
+    const main = document.querySelector("main");
+    if (model === null && main.nextElementSibling === byId("live")) main.before(byId("live"));
   } catch (error) {
     pill.textContent = { 401: "Locked", 503: "The engine is down" }[error.status] ?? "No node";
     pill.classList.remove("ok");
@@ -210,6 +214,7 @@ byId("stop").onclick = () => asking.abort();
 
 document.querySelectorAll(".run").forEach(clearRun);
 action(refresh)();
+watchNode();
 for (;;) {
   await checkHealth();
   await new Promise((resolve) => setTimeout(resolve, HEALTH_INTERVAL_MS));

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "base/chunked_array.h"
 #include "index/layout.h"
 
-namespace tiffin::store {
+namespace tiffin::eviction {
 
 using index::kNoSlot;
 using index::Slot;
@@ -16,6 +17,7 @@ class SlotHeap {
   Slot top() const { return size_ > 0 ? heap_[1] : kNoSlot; }
   std::uint32_t size() const { return size_; }
   bool contains(Slot slot) const { return positions_.covers(slot) && positions_[slot] != 0; }
+  std::vector<Slot> members() const;
 
   std::uint64_t priority(Slot slot) const { return priorities_[slot]; }
   void set_priority(Slot slot, std::uint64_t priority);
@@ -33,4 +35,4 @@ class SlotHeap {
   std::uint32_t size_ = 0;
 };
 
-}  // namespace tiffin::store
+}  // namespace tiffin::eviction

@@ -1,6 +1,13 @@
-#include "store/slot_heap.h"
+#include "eviction/slot_heap.h"
 
-namespace tiffin::store {
+namespace tiffin::eviction {
+
+std::vector<Slot> SlotHeap::members() const {
+  std::vector<Slot> members(size_);
+  for (std::uint32_t position = 0; position < size_; ++position)
+    members[position] = heap_[position + 1];
+  return members;
+}
 
 void SlotHeap::set_priority(Slot slot, std::uint64_t priority) {
   priorities_.extend_to(slot) = priority;
@@ -40,4 +47,4 @@ void SlotHeap::place(Slot slot, std::uint32_t position) {
   positions_[slot] = position;
 }
 
-}  // namespace tiffin::store
+}  // namespace tiffin::eviction

@@ -1,15 +1,15 @@
-#include "store/policy.h"
-#include "store/slot_heap.h"
+#include "eviction/policy.h"
+#include "eviction/slot_heap.h"
 
-namespace tiffin::store {
+namespace tiffin::eviction {
 namespace {
 
 // A heap and not a list, because a block that loses its last child must come back at the age of
 // its own last use.
 class LruPolicy final : public EvictionPolicy {
  public:
-  void admit(Slot slot) override { candidates_.set_priority(slot, ++uses_); }
-  void forget(Slot slot) override { candidates_.erase(slot); }
+  void admit(const Item& item) override { candidates_.set_priority(item.slot, ++uses_); }
+  void forget(const Item& item, bool /*evicted*/) override { candidates_.erase(item.slot); }
 
   void touch(Slot slot) override {
     candidates_.set_priority(slot, (candidates_.priority(slot) & kLastBit) | ++uses_);
@@ -38,4 +38,4 @@ class LruPolicy final : public EvictionPolicy {
 
 std::unique_ptr<EvictionPolicy> make_lru_policy() { return std::make_unique<LruPolicy>(); }
 
-}  // namespace tiffin::store
+}  // namespace tiffin::eviction

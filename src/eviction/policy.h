@@ -7,7 +7,7 @@
 
 #include "index/layout.h"
 
-namespace tiffin::store {
+namespace tiffin::eviction {
 
 enum class Rank : std::uint8_t {
   kKept,  // Never a victim: pinned, leased, being read, or the parent of a stored block.
@@ -15,13 +15,24 @@ enum class Rank : std::uint8_t {
   kLast,  // A victim only when no object is kNormal.
 };
 
+// All that a policy may know of an object.
+struct Item {
+  index::Slot slot = index::kNoSlot;
+  index::Slot parent = index::kNoSlot;  // The policy need not have it.
+  std::uint64_t fingerprint = 0;        // Of its key, with all bits well mixed.
+  std::uint64_t bytes = 0;
+};
+
 class EvictionPolicy {
  public:
   virtual ~EvictionPolicy() = default;
 
+  // About how much it will hold when eviction begins.
+  virtual void expect(std::uint64_t /*bytes*/) {}
   // An object starts as kKept.
-  virtual void admit(index::Slot slot) = 0;
-  virtual void forget(index::Slot slot) = 0;
+  virtual void admit(const Item& item) = 0;
+  // `evicted`: it was this policy's victim, and did not go for another reason.
+  virtual void forget(const Item& item, bool evicted) = 0;
   virtual void touch(index::Slot slot) = 0;
   virtual void set_rank(index::Slot slot, Rank rank) = 0;
   // kNoSlot if all are kept. The victim stays until it is forgotten or kept.
@@ -32,5 +43,7 @@ using MakePolicy = std::function<std::unique_ptr<EvictionPolicy>()>;
 
 // Evicts the object whose last use is oldest.
 std::unique_ptr<EvictionPolicy> make_lru_policy();
+// Evicts the object with the fewest expected hits for the time that it would stay.
+std::unique_ptr<EvictionPolicy> make_adaptive_policy();
 
-}  // namespace tiffin::store
+}  // namespace tiffin::eviction

@@ -1,0 +1,16 @@
+# find_package(tiffin) gives tiffin::tiffin. It is static, so it needs the libraries that it uses.
+include(CMakeFindDependencyMacro)
+find_dependency(Threads)
+find_dependency(OpenSSL COMPONENTS Crypto SSL)
+find_dependency(fmt)
+find_dependency(PkgConfig)
+pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy)
+pkg_check_modules(uring QUIET IMPORTED_TARGET liburing)
+pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl)
+if(NOT (highway_FOUND AND uring_FOUND AND curl_FOUND))
+  set(tiffin_FOUND FALSE)
+  set(tiffin_NOT_FOUND_MESSAGE "Libraries are missing. On Debian or Ubuntu, run: \
+sudo apt-get install libhwy-dev liburing-dev libcurl4-openssl-dev")
+  return()
+endif()
+include(${CMAKE_CURRENT_LIST_DIR}/tiffin-targets.cmake)

@@ -1,0 +1,18 @@
+// Tables for the terminal.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tiffin/types.h"
+
+namespace tiffin::cli {
+
+using TableRow = std::vector<std::string>;
+
+// Lines, with the columns aligned.
+std::string table_of(std::span<const TableRow> rows);
+std::string table_of(std::span<const NodeInfo> nodes);
+
+}  // namespace tiffin::cli

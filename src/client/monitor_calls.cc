@@ -1,0 +1,77 @@
+// The calls of those who watch a node. None of them is counted.
+#include <array>
+#include <charconv>
+
+#include "client/call.h"
+
+namespace tiffin {
+namespace {
+
+// Takes a number and `separator` off the front of `text`.
+template <class Number>
+bool take_number(std::string_view& text, Number& number, int base, std::string_view separator) {
+  const auto parsed = std::from_chars(text.begin(), text.end(), number, base);
+  text = {parsed.ptr, text.end()};
+  if (parsed.ec != std::errc() || !text.starts_with(separator)) return false;
+  text.remove_prefix(separator.size());
+  return true;
+}
+
+}  // namespace
+
+std::string_view name_of(EventType type) {
+  constexpr std::array<std::string_view, 5> kNames{"stored", "removed", "cleared", "gap", "synced"};
+  return kNames.at(static_cast<std::size_t>(type));
+}
+
+Result<EventCursor> EventCursor::parse(std::string_view text) {
+  EventCursor cursor;
+  std::string_view left = text;
+  if (text.empty() ||
+      (take_number(left, cursor.epoch, 16, "-") && take_number(left, cursor.sequence, 10, "-") &&
+       take_number(left, cursor.listing, 10, "") && left.empty())) {
+    return cursor;
+  }
+  return invalid("'{}' is no cursor; give one that came with events, or none to start now",
+                 printable(text.substr(0, 80)));
+}
+
+std::string EventCursor::text() const {
+  return epoch == 0 ? "" : fmt::format("{:016x}-{}-{}", epoch, sequence, listing);
+}
+
+Result<std::string> Client::metrics(const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call));
+  TIFFIN_LET(reply, begun.ask(wire::GetMetrics{}));
+  return std::move(reply.text);
+}
+
+Result<std::vector<NamespaceInfo>> Client::namespaces(const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call));
+  TIFFIN_LET(reply, begun.ask(wire::ListNamespaces{}));
+  return std::vector<NamespaceInfo>(reply.items.begin(), reply.items.end());
+}
+
+Result<EventBatch> Client::events(const EventCursor& cursor, const EventOptions& options,
+                                  const CallOptions& call) const {
+  if (options.wait.count() < 0 || options.wait > kMaxEventWait) {
+    return invalid("a wait of {} ms for events is out of range; give 0 to {} s, and ask again",
+                   options.wait.count(), kMaxEventWait.count());
+  }
+  TIFFIN_LET(begun, client::Call::begin(*this, call));
+  begun.extend(options.wait);
+  const wire::ReadEvents request{
+      {cursor}, options.resync, static_cast<std::uint32_t>(options.wait.count())};
+  client::Claim claim(begun.connection());
+  TIFFIN_LET(reply, begun.connection().channel().ask(claim.id(), request, begun.deadline()));
+  claim.keep();
+  EventBatch batch{{}, reply.next};
+  for (const std::string& encoded : reply.items) {
+    std::optional<wire::EventRecord> event = wire::decode<wire::EventRecord>(encoded);
+    if (!event) return client::Channel::malformed_answer();
+    batch.events.push_back(std::move(*event));
+  }
+  return batch;
+}
+
+}  // namespace tiffin

@@ -1,0 +1,174 @@
+// What a client counts of its own work, since the node sees no read of its memory.
+//
+// These lie in the reader's table, and the enums' numbers travel on the network. So add to an
+// enum's end only, and with a new wire::kProtocolVersion.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "tiffin/result.h"
+
+namespace tiffin::index {
+
+// What came of asking for a key. A token that needs several blocks has the last of their fates.
+enum class Fate : std::uint8_t {
+  kMemory,
+  kDisk,
+  kRemote,    // A hit on another node.
+  kStranded,  // Stored, but of no use without a block that is not.
+  kEvicted,
+  kRemoved,
+  kLost,    // Damaged, or found and then gone before it was read.
+  kAbsent,  // The node does not remember having had it.
+};
+inline constexpr std::size_t kFates = static_cast<std::size_t>(Fate::kAbsent) + 1;
+
+constexpr bool is_hit(Fate fate) { return fate <= Fate::kRemote; }
+
+// Stays at the top, so that no report can make a counter fall.
+constexpr std::uint64_t capped_sum(std::uint64_t one, std::uint64_t other) {
+  return one + std::min(other, UINT64_MAX - one);
+}
+
+struct Amount {
+  Amount& operator+=(const Amount& other) {
+    keys = capped_sum(keys, other.keys);
+    bytes = capped_sum(bytes, other.bytes);
+    tokens = capped_sum(tokens, other.tokens);
+    return *this;
+  }
+
+  std::uint64_t keys = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t tokens = 0;
+};
+
+struct ReadCounts {
+  Amount& operator[](Fate fate) { return by_fate[static_cast<std::size_t>(fate)]; }
+  const Amount& operator[](Fate fate) const { return by_fate[static_cast<std::size_t>(fate)]; }
+  Amount hits() const;
+  Amount misses() const;
+
+  std::array<Amount, kFates> by_fate{};
+};
+
+// One call's reads. It touches only the fates that occur: clearing all would slow a small read.
+class Tally {
+ public:
+  Tally() = default;
+  Tally(const Tally&) = delete;
+  Tally& operator=(const Tally&) = delete;
+
+  void add(Fate fate, const Amount& amount) {
+    const auto at = static_cast<unsigned>(fate);
+    Sums& sums = sums_[at];
+    if ((used_ & (1U << at)) == 0) sums = {};
+    used_ |= 1U << at;
+    sums = {sums.keys + amount.keys, sums.bytes + amount.bytes, sums.tokens + amount.tokens};
+  }
+  void add_key(Fate fate, std::uint64_t bytes = 0) { add(fate, {1, bytes}); }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (unsigned left = used_; left != 0; left &= left - 1) {
+      const auto at = static_cast<unsigned>(std::countr_zero(left));
+      visit(static_cast<Fate>(at), Amount{sums_[at].keys, sums_[at].bytes, sums_[at].tokens});
+    }
+  }
+  std::uint64_t hit_bytes() const {
+    std::uint64_t bytes = 0;
+    for_each([&](Fate fate, const Amount& amount) { bytes += is_hit(fate) ? amount.bytes : 0; });
+    return bytes;
+  }
+
+ private:
+  struct Sums {
+    std::uint64_t keys, bytes, tokens;
+  };
+
+  unsigned used_ = 0;  // A bit for each of `sums_` that has been set.
+  std::array<Sums, kFates> sums_;
+};
+
+enum class Operation : std::uint8_t {
+  kGet,
+  kExists,
+  kPut,
+  kReserve,
+  kCommit,
+  kRemove,
+  kPin,
+  kLease,
+  kWait,
+  kPrefetch,
+  kDemote,
+  kFlush,
+  kInvalidate,
+  kList,
+  kMatch,
+  kLoad,
+  kSave,
+};
+inline constexpr std::size_t kOperations = static_cast<std::size_t>(Operation::kSave) + 1;
+
+// NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): codes start at 1.
+inline constexpr Code kNoFailure{};
+
+struct FinishedCall {
+  Operation operation;
+  Code failure;
+  std::uint64_t nanoseconds;
+  // If not 0, it stands for so many brief calls, which have been counted but for their durations.
+  std::uint64_t sampled_from = 0;
+};
+
+struct CallCounts {
+  // Of the brief calls, one in this many is timed. A prime stays out of step with callers' loops.
+  static constexpr std::uint64_t kSampleEvery = 31;
+  // Bucket `n` ends at 2^n µs, and the last has no end.
+  static constexpr std::size_t kBuckets = 26;
+  static constexpr std::size_t kCodes = static_cast<std::size_t>(Code::kCancelled);
+
+  static constexpr std::size_t bucket_of(std::uint64_t nanoseconds) {
+    const std::uint64_t whole_microseconds = (std::max<std::uint64_t>(nanoseconds, 1) - 1) / 1000;
+    return std::min(static_cast<std::size_t>(std::bit_width(whole_microseconds)), kBuckets - 1);
+  }
+
+  std::uint64_t succeeded() const { return capped_sum(brief, others); }
+
+  // Successes. A brief one is a local read that takes little longer than a look at the clock.
+  std::uint64_t brief = 0;
+  std::uint64_t others = 0;
+  std::uint64_t nanoseconds = 0;
+  std::array<std::uint64_t, kBuckets> durations{};
+  std::array<std::uint64_t, kCodes> failures{};  // By code, from 1.
+};
+
+// Words only, each of which only rises.
+struct Counts {
+  // `raise` adds an amount to a counter.
+  template <class Raise>
+  void add(const FinishedCall& call, Raise raise) {
+    CallCounts& counts = calls[static_cast<std::size_t>(call.operation)];
+    if (call.failure != kNoFailure)
+      return raise(counts.failures[static_cast<std::size_t>(call.failure) - 1], 1);
+    if (call.sampled_from == 0) raise(counts.others, 1);
+    const std::uint64_t weight = std::max<std::uint64_t>(call.sampled_from, 1);
+    raise(counts.durations[CallCounts::bucket_of(call.nanoseconds)], weight);
+    raise(counts.nanoseconds, call.nanoseconds * weight);
+  }
+  Counts& operator+=(const Counts& other);
+  // Calls, of all operations.
+  std::uint64_t ended() const;
+  std::uint64_t failed() const;
+
+  ReadCounts reads;
+  std::array<CallCounts, kOperations> calls{};
+};
+
+using CountWords = std::array<std::uint64_t, sizeof(Counts) / sizeof(std::uint64_t)>;
+
+}  // namespace tiffin::index

@@ -1,0 +1,35 @@
+// Prometheus's text format.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace tiffin::monitor {
+
+class Exposition {
+ public:
+  // Names and values. A value may be any bytes.
+  using Labels = std::initializer_list<std::pair<std::string_view, std::string_view>>;
+
+  // Starts a metric, whose samples follow. Its name gains "tiffin_", and a counter's "_total".
+  void counter(std::string_view name, std::string_view help);
+  void gauge(std::string_view name, std::string_view help);
+  void histogram(std::string_view name, std::string_view help);
+
+  void sample(Labels labels, std::uint64_t value) { part("", labels, std::to_string(value)); }
+  // Of a histogram.
+  void part(std::string_view suffix, Labels labels, std::string_view value);
+
+  std::string take() { return std::move(text_); }
+
+ private:
+  void begin(std::string_view name, std::string_view type, std::string_view help);
+
+  std::string name_;
+  std::string text_;
+};
+
+}  // namespace tiffin::monitor

@@ -1,0 +1,15 @@
+// What a node tells Prometheus. docs/monitoring.md lists it.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "monitor/traffic.h"
+#include "tiffin/monitor.h"
+
+namespace tiffin::monitor {
+
+std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
+                           std::span<const NamespaceInfo> namespaces);
+
+}  // namespace tiffin::monitor

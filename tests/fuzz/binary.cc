@@ -1,0 +1,233 @@
+// The decoders of frames, of the handshake, of the disk's files and of tensors' headers.
+#include <sys/socket.h>
+
+#include <cstring>
+
+#include "base/sizes.h"
+#include "disk/format.h"
+#include "kernels/hash.h"
+#include "messages.h"
+#include "mooncake/tensor_header.h"
+#include "net/handshake.h"
+#include "net/secret.h"
+
+namespace tiffin::fuzz {
+namespace {
+
+constexpr std::size_t kHeadBytes = sizeof(wire::FrameHeader);
+constexpr std::size_t kKindCount =
+    ClientRequests::kCount + PeerRequests::kCount + Answers::kCount + Greetings::kCount;
+
+template <class Visit>
+void visit_any_kind(std::size_t number, Visit visit) {
+  ClientRequests::visit(number, visit);
+  PeerRequests::visit(number -= ClientRequests::kCount, visit);
+  Answers::visit(number -= PeerRequests::kCount, visit);
+  Greetings::visit(number - Answers::kCount, visit);
+}
+
+template <class Message>
+std::string body_of(const Message& message) {
+  return wire::frame_of(0, message).substr(kHeadBytes);
+}
+
+std::span<const std::byte> as_bytes(std::string_view text) {
+  return std::as_bytes(std::span(text));
+}
+
+// Each is a kind's number, and then a body.
+Seeds message_seeds() {
+  Seeds seeds;
+  const Seeds random = noise();
+  for (std::size_t kind = 0; kind < kKindCount; ++kind) {
+    Choices choices(random[kind % random.size()]);
+    visit_any_kind(kind, [&](auto message) {
+      Filler{choices}(message);
+      seeds.push_back(static_cast<char>(kind) + body_of(message));
+    });
+  }
+  return seeds;
+}
+
+// Empty if it does not decode.
+std::optional<std::string> recode(std::size_t kind, std::string_view body) {
+  std::optional<std::string> recoded;
+  visit_any_kind(kind, [&]<class Message>(const Message&) {
+    if (const auto message = wire::decode<Message>(body)) recoded = body_of(*message);
+  });
+  return recoded;
+}
+
+void run_message(std::string_view input) {
+  Choices choices(input);
+  const unsigned kind = choices.below(kKindCount);
+  const std::optional<std::string> body = recode(kind, choices.rest());
+  if (!body) return;
+  check(recode(kind, *body) == body, "a message survives a round trip");
+  check(recode(kind, *body + "more") == body, "later fields are ignored");
+  // Only a flag may change, from any other true value to 1.
+  const auto [ours, theirs] = std::ranges::mismatch(
+      *body, choices.rest(), [](char out, char in) { return out == in || (out == 1 && in != 0); });
+  check(ours == body->end() || theirs == choices.rest().end(), "the fields are those sent");
+}
+
+std::array<Fd, 2> socket_pair() {
+  std::array<int, 2> ends{};
+  ForkLock lock;
+  check(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0, "it connects");
+  return {Fd(ends[0], lock), Fd(ends[1], lock)};
+}
+
+void send_all(const Fd& socket, std::string_view bytes) {
+  check(::send(socket.get(), bytes.data(), bytes.size(), 0) == std::ssize(bytes), "it sends");
+}
+
+Seeds stream_seeds() {
+  const std::string frames = wire::frame_of(1, wire::Hello{}) + wire::frame_of(2, wire::Parked{}) +
+                             wire::frame_of(3, wire::Wait{{}, "key"});
+  return {'\x06' + frames, '\xff' + frames + std::string(kHeadBytes, '\xff') + frames};
+}
+
+// However the bytes are cut up on their way, the frames are those that were sent.
+void run_stream(std::string_view input) {
+  Choices choices(input);
+  const std::size_t step = 1 + choices.byte() + (input.size() / 32);
+  std::string_view unread = choices.rest();
+  auto [ours, theirs] = socket_pair();
+  wire::Stream stream(std::move(theirs));
+  wire::FrameHeader header{};
+  while (!choices.rest().empty()) {
+    send_all(ours, choices.bytes(step));
+    check(stream.receive(), "the stream goes on");
+    while (const std::optional<wire::Frame> frame = stream.next_frame()) {
+      header = {static_cast<std::uint32_t>(frame->body.size()), frame->type, frame->id};
+      const std::string again =
+          std::string(reinterpret_cast<const char*>(&header), kHeadBytes).append(frame->body);
+      check(unread.starts_with(again), "the frame was sent");
+      unread.remove_prefix(again.size());
+    }
+  }
+  if (unread.size() < kHeadBytes) return;
+  std::memcpy(&header, unread.data(), kHeadBytes);
+  check(header.body_bytes > unread.size() - kHeadBytes, "no whole frame is left");
+  check(stream.oversized() == (header.body_bytes > wire::kMaxBodyBytes), "the limit holds");
+}
+
+Seeds handshake_seeds() {
+  const std::string proof = wire::frame_of(0, net::Proof{std::string(32, 's')});
+  const std::string knock = wire::frame_of(0, net::Knock{.nonce = "nonce"});
+  const auto challenge = [](bool token) {
+    return wire::frame_of(0, net::Challenge{net::kNewestVersion, "nonce", token, token});
+  };
+  return {'\0' + knock, '\1' + knock + proof, '\2' + challenge(false),
+          '\3' + challenge(true) + proof,
+          '\2' + wire::frame_of(0, wire::Refusal{Code::kUnavailable, "no"})};
+}
+
+// The input is all that the other end says, to a node or to a caller.
+void run_handshake(std::string_view input) {
+  Choices choices(input);
+  const unsigned part = choices.byte();
+  const bool has_token = (part & 1U) != 0;
+  const net::Terms terms{has_token ? *net::secret_of("a token of some length") : "", has_token};
+  auto [ours, theirs] = socket_pair();
+  send_all(ours, choices.rest());
+  ::shutdown(ours.get(), SHUT_WR);
+  net::Link link(std::move(theirs), "peer");
+  const bool is_open = (part & 2U) != 0 ? accepted(net::greet(link, terms, false))
+                                        : accepted(net::admit(link, terms));
+  check(!is_open || !has_token, "nobody gets in without the token");
+}
+
+Seeds record_seeds() {
+  using disk::kPageBytes;
+  const std::vector<disk::Piece> small{{kPageBytes + 100, 50}};
+  const std::vector<disk::Piece> large{{kPageBytes, kPageBytes}, {8 * kPageBytes, 10}};
+  const std::string key(300, 'k');
+  return {
+      '\1' + disk::encode(disk::Header{}),
+      '\1' + disk::encode({.type = disk::RecordType::kNamespace, .version = 1}, {}, "space", {}),
+      '\1' + disk::encode({.version = 2, .epoch = 1, .size = 50}, small, "key", "8 bytes!"),
+      '\1' + disk::encode({.kind = KeyKind::kBlock, .version = 3, .size = kPageBytes + 10}, large,
+                          key, key),
+  };
+}
+
+// Gives the record at the start of `cells` the checksums that docs/formats.md describes.
+void seal_record(std::string& cells) {
+  disk::RecordHead head;
+  std::memcpy(static_cast<void*>(&head), cells.data(), sizeof head);
+  cells.replace(disk::kStateOffset, sizeof head.state, disk::encode(head.state, head.version));
+  std::string joined = cells.substr(0, disk::kCellBytes);
+  for (std::size_t at = disk::kCellBytes; at < cells.size(); at += disk::kCellBytes) {
+    joined.append(cells, at + 1, disk::kCellBytes - 1);
+  }
+  const std::size_t size =
+      sizeof head + (head.piece_count * sizeof(disk::Piece)) + head.key_bytes + head.parent_bytes;
+  std::uint64_t first_word = 0;
+  std::memcpy(&first_word, cells.data(), sizeof first_word);
+  head.sum = kernels::hash(as_bytes(joined.substr(0, size).substr(32)), first_word);
+  std::memcpy(&cells[sizeof first_word], &head.sum, sizeof head.sum);
+}
+
+void run_record(std::string_view input) {
+  Choices choices(input);
+  const bool seals = choices.one_in(2);
+  if (const auto header = disk::decode_header(as_bytes(choices.rest()))) {
+    check(choices.rest().starts_with(disk::encode(*header)), "a header survives a round trip");
+  }
+  std::string given(choices.rest());
+  given.resize(round_up(std::max<std::size_t>(given.size(), 1), disk::kCellBytes));
+  if (seals) seal_record(given);
+  std::string cells = given;
+  const auto record = disk::Record::parse(std::as_writable_bytes(std::span(cells)));
+  if (!record) return;
+  const disk::RecordHead& head = record->head();
+  const std::string again = disk::encode(head, record->pieces(), record->key(), record->parent());
+  // All but the padding.
+  const std::size_t used = again.find_last_not_of('\0') + 1;
+  check(again.size() == record->stored_bytes() && given.starts_with(again.substr(0, used)),
+        "a record survives a round trip");
+  check(cells.substr(again.size()) == given.substr(again.size()), "the next cells are untouched");
+  if (head.type != disk::RecordType::kObject) return;
+  std::uint64_t total = 0;
+  for (const disk::Piece& piece : record->pieces()) {
+    check(piece.offset >= disk::kPageBytes && piece.offset + piece.bytes > piece.offset,
+          "a piece lies behind the header");
+    total += piece.bytes;
+  }
+  check(total == head.size && check_key(record->key()).ok(), "the object could have been put");
+  check(record->pieces().size() <= disk::kMaxPieces, "the pieces are within their limit");
+}
+
+Seeds tensor_seeds() {
+  const auto header = mooncake::TensorHeader::of(0, std::vector<std::int64_t>{2, 3});
+  return {std::string(reinterpret_cast<const char*>(&header), sizeof header) +
+          std::string(header.data_bytes, 'x')};
+}
+
+void run_tensor(std::string_view input) {
+  using mooncake::TensorHeader;
+  const auto header = TensorHeader::read(as_bytes(input));
+  if (!header) return;
+  auto bytes =
+      static_cast<double>(mooncake::kTensorTypes.at(static_cast<std::size_t>(header->dtype)).bytes);
+  for (const std::int64_t length : header->shape()) {
+    check(length >= 0, "no axis is negative");
+    bytes *= static_cast<double>(length);
+  }
+  check(bytes == static_cast<double>(input.size() - TensorHeader::kBytes),
+        "the tensor fills its value");
+}
+
+}  // namespace
+
+std::vector<Target> binary_targets() {
+  return {{"message", run_message, message_seeds, 20'000},
+          {"stream", run_stream, stream_seeds, 2000},
+          {"handshake", run_handshake, handshake_seeds, 5000},
+          {"record", run_record, record_seeds, 20'000},
+          {"tensor", run_tensor, tensor_seeds, 20'000}};
+}
+
+}  // namespace tiffin::fuzz

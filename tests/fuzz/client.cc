@@ -1,0 +1,164 @@
+// A real client, whose node on the network gives any answers that decode.
+#include <poll.h>
+
+#include "messages.h"
+#include "net/acceptor.h"
+#include "net/endpoint.h"
+#include "support.h"
+
+namespace tiffin::fuzz {
+namespace {
+
+constexpr std::size_t kBatch = 2;
+
+class Impostor {
+ public:
+  explicit Impostor(std::string_view input) : choices_(input) {
+    const net::Endpoint any{"127.0.0.1", 0};
+    Fd listener = test::must(net::bind_to(test::must(net::resolve(any))[0], any));
+    address_ = net::Endpoint{any.host, net::address_of(listener).port()}.text();
+    acceptor_ = std::make_unique<net::Acceptor>(std::move(listener), net::Terms{});
+    test::must(acceptor_->start(
+        {[this](wire::Stream stream) { converse(std::move(stream)); },
+         [this](net::Link& link, const net::Letter& letter) { return send_values(link, letter); },
+         [](std::string_view /*line*/) {}}));
+  }
+
+  const std::string& address() const { return address_; }
+
+  template <class Choose>
+  auto choose(Choose from) {
+    const std::lock_guard lock(mutex_);
+    return from(choices_);
+  }
+
+ private:
+  // Most answers have as many items as were asked for, since the client reads no others.
+  template <class Reply>
+  Reply make() {
+    return choose([&](Choices& choices) {
+      Reply reply{};
+      Filler fill(choices);
+      fill(reply);
+      const auto fit = [&](auto& items) {
+        if (choices.one_in(16)) return;
+        items.resize(kBatch);
+        for (auto& item : items) fill(item);
+      };
+      if constexpr (requires { reply.items; }) fit(reply.items);
+      if constexpr (requires { reply.outcomes; }) fit(reply.outcomes);
+      if constexpr (std::is_same_v<Reply, wire::Whereabouts>) {
+        fit(reply.copies);
+        // The client dials these, so the input must never choose them.
+        reply.nodes.assign(1 + reply.nodes.size(), address_);
+        for (auto& item : reply.items) {
+          if (!choices.one_in(8)) item.holders = {0};
+        }
+      }
+      return reply;
+    });
+  }
+
+  void converse(wire::Stream stream) {
+    for (pollfd socket{stream.socket().get(), POLLIN, 0};
+         stream.flush() && ::poll(&socket, 1, -1) != 0 && stream.receive();) {
+      while (const std::optional<wire::Frame> frame = stream.next_frame()) answer(stream, *frame);
+    }
+  }
+
+  void answer(wire::Stream& stream, const wire::Frame& frame) {
+    if (frame.type == wire::Hello::kType) stream.queue(frame.id, wire::Welcome{.capacity = kMiB});
+    for (std::size_t kind = 0; kind < ClientRequests::kCount; ++kind) {
+      ClientRequests::visit(kind, [&]<class Request>(const Request&) {
+        if constexpr (requires { typename Request::Reply; }) {
+          if (frame.type == Request::kType) stream.queue(frame.id, make<typename Request::Reply>());
+        }
+      });
+    }
+  }
+
+  Status send_values(net::Link& link, const net::Letter& letter) {
+    static const std::vector<std::byte> zeros(64 * kKiB);
+    const auto read = wire::decode<net::Read>(letter.body);
+    if (letter.type != net::Read::kType || !read) {
+      TIFFIN_TRY(link.send(wire::Number{}));
+      return link.fail_for_good(invalid("the payload is not read"));
+    }
+    auto parcel = make<net::Parcel>();
+    parcel.last = true;
+    parcel.wants_receipt = false;
+    net::Payload payload;
+    for (std::uint32_t row = 0; net::Parcel::Item& item : parcel.items) {
+      if (item.row < 8) item.row = row++;
+      if (item.row >= read->items.size()) continue;
+      payload.add(std::span(zeros).first(
+          std::min<std::uint64_t>(read->items[item.row].length(item.size), zeros.size())));
+    }
+    TIFFIN_TRY(link.send(parcel));
+    return link.send_payload(payload);
+  }
+
+  std::mutex mutex_;  // Guards choices_.
+  Choices choices_;
+  std::string address_;
+  std::unique_ptr<net::Acceptor> acceptor_;
+};
+
+void read_all(const Client& client, Keys keys) {
+  const Batch<std::optional<View>> views = client.view_many(keys);
+  if (!views.ok()) return;
+  for (const Result<std::optional<View>>& view : *views) {
+    if (view.ok() && *view) check(view->value().bytes().back() == std::byte{0}, "it was sent");
+  }
+}
+
+void make_call(const Client& client, unsigned number) {
+  const Keys keys = std::span(kKeys).first(kBatch);
+  std::vector<std::byte> bytes(1000);
+  const tiffin::Target buffer{bytes.data(), bytes.size()};
+  const std::array<GetItem, kBatch> reads{{{keys[0], {&buffer, 1}}, {keys[1], {&buffer, 1}}}};
+  test::Puts puts;
+  puts.add("a", "value").add("b", "value");
+  const std::vector<std::function<void()>> calls{
+      [&] { read_all(client, keys); },
+      [&] { read_all(client.with_kind(KeyKind::kBlock), keys); },
+      [&] { std::ignore = client.get_many_into(reads); },
+      [&] { std::ignore = client.put_many(puts.items()); },
+      [&] { std::ignore = client.reserve("a", 100); },
+      [&] { std::ignore = client.size_many(keys); },
+      [&] { std::ignore = client.locate_many(keys); },
+      [&] { std::ignore = client.lease(keys, std::chrono::seconds(1)); },
+      [&] { std::ignore = client.pin_many(keys, Pin::kSoft); },
+      [&] { std::ignore = client.remove_many(keys); },
+      [&] { std::ignore = client.prefetch(keys); },
+      [&] { std::ignore = client.demote(keys); },
+      [&] { std::ignore = client.list("", 10); },
+      [&] { std::ignore = client.stats(); },
+      [&] { std::ignore = client.nodes(); },
+      [&] { std::ignore = client.drain(); },
+  };
+  calls[number % calls.size()]();
+}
+
+void run_client(std::string_view input) {
+  constexpr unsigned kMaxCalls = 8;
+  Impostor node(input);
+  const Result<Client> client =
+      Client::connect("tcp://" + node.address(), {.timeout = std::chrono::milliseconds(50)});
+  const auto goes_on = [](Choices& choices) { return !choices.rest().empty(); };
+  for (unsigned calls = 0; client.ok() && calls < kMaxCalls && node.choose(goes_on); ++calls)
+    make_call(*client, node.choose([](Choices& choices) { return choices.byte(); }));
+}
+
+}  // namespace
+
+std::vector<Target> client_targets() { return {{"client", run_client, noise, 100}}; }
+
+}  // namespace tiffin::fuzz
+
+// A size in an answer may be more than there is. The client must get no memory then, as it would
+// without the sanitizer.
+// NOLINTNEXTLINE(readability-identifier-naming,bugprone-reserved-identifier)
+extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "allocator_may_return_null=1:max_allocation_size_mb=256";
+}

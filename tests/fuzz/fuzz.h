@@ -1,0 +1,99 @@
+// What the targets share. docs/testing.md says what each checks.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <source_location>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tiffin/result.h"
+
+namespace tiffin::fuzz {
+
+using Seeds = std::vector<std::string>;
+
+struct Target {
+  std::string_view name;
+  void (*run)(std::string_view input);
+  Seeds (*seeds)();
+  unsigned short_runs;  // Inputs in the short run: a second or two of them.
+  // Makes another input that is well formed, or gives an empty one. libFuzzer changes bytes too.
+  std::string (*mutate)(std::string_view input, unsigned seed) = nullptr;
+};
+
+std::vector<Target> binary_targets();
+std::vector<Target> text_targets();
+std::vector<Target> node_targets();
+std::vector<Target> client_targets();
+std::vector<Target> served_targets();
+std::vector<Target> settings_targets();
+
+// Ends the process, so that libFuzzer keeps the input.
+void check(bool holds, std::string_view claim,
+           std::source_location where = std::source_location::current());
+
+// Seeds for targets that can make something of any bytes.
+Seeds noise();
+
+// For a JSON input: gives a value an extreme in its place, drops a member, or takes one over from
+// a seed.
+std::string mutate_json(std::string_view input, unsigned seed, const Seeds& donors);
+
+template <Seeds (*SeedsOf)()>
+std::string mutate_like(std::string_view input, unsigned seed) {
+  static const Seeds donors = SeedsOf();
+  return mutate_json(input, seed, donors);
+}
+
+// Turns the first `[[[]]]` into a list so deep that code which recurses runs out of stack.
+std::string deepened(std::string_view input);
+
+bool is_utf8(std::string_view text);
+
+// An error goes to terminals and logs.
+void check_message(std::string_view message);
+
+template <class Outcome>
+bool accepted(const Outcome& outcome) {
+  if (!outcome.ok()) check_message(outcome.error().message);
+  return outcome.ok();
+}
+
+// Reads an input as a series of choices. Beyond its end they are all 0.
+class Choices {
+ public:
+  explicit Choices(std::string_view input) : rest_(input) {}
+
+  std::string_view rest() const { return rest_; }
+
+  std::string_view bytes(std::size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  unsigned byte() { return rest_.empty() ? 0 : static_cast<unsigned char>(bytes(1)[0]); }
+  unsigned below(std::size_t bound) { return static_cast<unsigned>(byte() % bound); }
+  bool one_in(unsigned count) { return below(count) == count - 1; }
+
+  // Mostly small, so that ids meet; or the size of a value; or next to a power of two.
+  std::uint64_t number() {
+    const std::uint64_t choice = byte();
+    if (choice < 128) return choice % 8;
+    if (choice < 192) return (choice - 127) * 997;
+    // 2^64 is the likeliest, since rounding up wraps there.
+    constexpr std::array<unsigned, 8> kLikely{16, 31, 32, 48, 63, 64, 64, 64};
+    const std::uint64_t bits =
+        choice < 224 ? 1 + (2 * (choice - 192)) + below(2) : kLikely[choice % 8];
+    const std::uint64_t power = bits < 64 ? std::uint64_t{1} << bits : 0;
+    return power + below(3) - 1;
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+}  // namespace tiffin::fuzz

@@ -1,0 +1,115 @@
+// All messages, and a way to make any of them from an input.
+#pragma once
+
+#include <array>
+
+#include "cluster/messages.h"
+#include "fuzz.h"
+#include "net/messages.h"
+
+namespace tiffin::fuzz {
+
+template <class... Messages>
+struct Kinds {
+  static constexpr std::size_t kCount = sizeof...(Messages);
+
+  // Gives `visit` a blank message of one kind.
+  template <class Visit>
+  static void visit(std::size_t number, Visit visit) {
+    static_cast<void>(((number-- == 0 ? (visit(Messages{}), true) : false) || ...));
+  }
+
+  // Checks that the frame is well formed. False if it is of none of these kinds.
+  static bool recognise(wire::Type type, std::string_view body) {
+    return ((Messages::kType == type && wire::decode<Messages>(body).has_value()) || ...);
+  }
+};
+
+using ClientRequests =
+    Kinds<wire::Reserve, wire::Commit, wire::Cancel, wire::Remove, wire::SetPin, wire::Lease,
+          wire::EndLease, wire::Wait, wire::Invalidate, wire::List, wire::GetStats, wire::Fetch,
+          wire::ReadAhead, wire::Demote, wire::Flush, wire::Locate, wire::Find, wire::Count,
+          wire::ListNodes, wire::Drain>;
+
+using PeerRequests =
+    Kinds<cluster::Look, cluster::Begin, cluster::Publish, cluster::Confirm, cluster::Wake,
+          cluster::Probe, cluster::Drop, cluster::Pull, cluster::Share, cluster::Hold,
+          cluster::Unhold, cluster::Repin, cluster::Void, cluster::ListHere, cluster::FlushHere,
+          cluster::Describe, cluster::Vouch, net::Read, net::Fill>;
+
+using Answers =
+    Kinds<wire::Welcome, wire::Refusal, wire::Parked, wire::Grants, wire::Outcomes, wire::Number,
+          wire::Listing, wire::StatsReply, wire::Places, wire::Whereabouts, wire::NodeList,
+          wire::DrainState, wire::Progress, cluster::Sightings, cluster::Findings, net::Parcel>;
+
+using Greetings =
+    Kinds<wire::Hello, net::Knock, net::Challenge, net::Proof, net::UseUcx, net::Checksum>;
+
+inline constexpr std::array<std::string_view, 6> kKeys{"a", "b", "c", "d", "e", "f"};
+
+// Visits a message's fields, as the decoder does. Texts may point into the input.
+class Filler {
+ public:
+  explicit Filler(Choices& choices) : choices_(choices) {}
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (fill(fields), ...);
+  }
+
+ private:
+  void fill(wire::Added /*mark*/) {}
+  void fill(bool& flag) { flag = choices_.one_in(2); }
+  void fill(Code& code) { code = Code{static_cast<std::uint8_t>(1 + choices_.below(6))}; }
+  void fill(LeaseId& lease) { lease = LeaseId{choices_.number()}; }
+
+  template <std::integral T>
+  void fill(T& number) {
+    number = static_cast<T>(choices_.number());
+  }
+
+  template <class T>
+    requires std::is_enum_v<T>
+  void fill(T& value) {
+    const auto limit = static_cast<unsigned>(wire_limit(value, wire::Decoder("")));
+    value = static_cast<T>(choices_.below(limit + 1));
+  }
+
+  void fill(std::string_view& text) {
+    constexpr std::array<std::size_t, 8> kLengths{24, 25, 81, 255, 256, 1024, 1025, 5000};
+    static const std::string long_text(kLengths.back(), 'k');
+    const unsigned choice = choices_.byte();
+    if (choice < 64) {
+      text = {};
+    } else if (choice < 224) {
+      text = kKeys[choice % kKeys.size()];
+    } else if (choice < 248) {
+      text = std::string_view(long_text).substr(0, kLengths[choice % kLengths.size()]);
+    } else {
+      text = choices_.bytes(choice - 247);
+    }
+  }
+
+  void fill(std::string& text) {
+    std::string_view chosen;
+    fill(chosen);
+    text = chosen;
+  }
+
+  template <class T>
+  void fill(std::vector<T>& items) {
+    const unsigned choice = choices_.byte();
+    items.resize(choice == 255 ? 70 : choice % 5);
+    for (T& item : items) fill(item);
+  }
+
+  template <class T>
+    requires requires(T& message, Filler& self) { T::fields(message, self); }
+  void fill(T& message) {
+    T::fields(message, *this);
+  }
+
+  Choices& choices_;
+};
+
+}  // namespace tiffin::fuzz

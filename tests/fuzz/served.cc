@@ -1,0 +1,187 @@
+// The decoders behind HTTP: of callers' requests, and of what the engine and etcd answer. Each
+// server here is this process's own, on loopback.
+#include <openssl/evp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "fuzz.h"
+#include "http/server.h"
+#include "net/endpoint.h"
+#include "roster/roster.h"
+#include "service/catalog.h"
+#include "service/engine.h"
+#include "service/reports.h"
+#include "service/requests.h"
+#include "support.h"
+
+namespace tiffin::fuzz {
+namespace {
+
+using namespace std::chrono_literals;
+using test::must;
+
+std::unique_ptr<http::Server> serve(std::vector<http::Route> routes) {
+  std::unique_ptr<http::Server> server = must(http::Server::bind({.listen = "127.0.0.1:0"}));
+  must(server->start(std::move(routes)));
+  return server;
+}
+
+Seeds http_seeds() {
+  const auto post = [](std::string_view headers, std::string_view body) {
+    return fmt::format("POST /documents HTTP/1.1\r\nHost: localhost\r\n{}\r\n\r\n{}", headers,
+                       body);
+  };
+  const std::string form =
+      "--b\r\nContent-Disposition: form-data; name=\"title\"\r\n\r\nA title\r\n"
+      "--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a.txt\"\r\n"
+      "Content-Type: text/plain; charset=\"latin1\"\r\n\r\nSome text\r\n--b--\r\n";
+  const std::string chunks = fmt::format("{:x}\r\n{}\r\n0\r\n\r\n", form.size(), form);
+  const std::string type = "Content-Type: multipart/form-data; boundary=b\r\n";
+  return {post("Expect: 100-continue\r\nContent-Length: 13", R"({"text": "a"})"),
+          post(type + "Transfer-Encoding: chunked", chunks),
+          post(fmt::format("{}Content-Length: {}", type, form.size()), form),
+          "GET /documents/a%20b?limit=5&offset=1 HTTP/1.0\r\nOrigin: http://localhost\r\n\r\n"};
+}
+
+http::Outcome<http::Response> upload_and_list(const http::Request& request) {
+  accepted(service::read_window(request));
+  TIFFIN_LET(upload, service::read_upload(request));
+  return http::json_response({{"title", upload.title}});
+}
+
+// The input is all that a caller sends.
+void run_http(std::string_view input) {
+  static const auto server =
+      serve({{"POST", "/documents", upload_and_list}, {"GET", "/documents/{id}", upload_and_list}});
+  static const net::IpAddress address =
+      must(net::resolve(must(net::Endpoint::parse(server->url().substr(sizeof "http:/")))))[0];
+  const Fd socket = must(Fd::open("connect", [] { return ::socket(AF_INET, SOCK_STREAM, 0); }));
+  check(::connect(socket.get(), address.get(), address.length) == 0, "the server still accepts");
+  ::send(socket.get(), input.data(), input.size(), MSG_NOSIGNAL);
+  ::shutdown(socket.get(), SHUT_WR);
+  std::string answers;
+  std::array<char, 4096> piece{};
+  for (ssize_t count = 0; (count = ::read(socket.get(), piece.data(), piece.size())) > 0;)
+    answers.append(piece.data(), static_cast<std::size_t>(count));
+  check(answers.find(R"({"error":{"code":500)") == std::string::npos, "no exception is thrown");
+}
+
+// Answers every request with what it was last given.
+class Parrot {
+ public:
+  Parrot() {
+    const auto answer = [this](const http::Request&) -> http::Outcome<http::Response> {
+      const std::lock_guard lock(mutex_);
+      return response_;
+    };
+    server_ = serve({{"GET", "/{id}", answer}, {"POST", "/{id}", answer}});
+  }
+
+  const std::string& url() const { return server_->url(); }
+
+  void say(std::string body, http::StatusCode status = http::kOk) {
+    const std::lock_guard lock(mutex_);
+    response_ = {status, "application/json", std::move(body)};
+  }
+
+ private:
+  std::mutex mutex_;
+  http::Response response_;
+  std::unique_ptr<http::Server> server_;
+};
+
+Seeds engine_seeds() {
+  return {R"({"data": [{"id": "model", "root": "path", "max_model_len": 99}]})",
+          R"({"tokens": [1, 2], "token_strs": ["a", "b"], "max_model_len": 99})",
+          R"({"choices":[{"text":"a","finish_reason":"stop"}],"usage":{"completion_tokens":1}})",
+          R"({"error": {"code": 400, "message": "no"}})",
+          "{}\r\n: comment\n\ndata:{\"choices\": []}\r\n"};
+}
+
+void run_engine(std::string_view input) {
+  static Parrot parrot;
+  const service::Engine engine(must(http::Upstream::at("it", parrot.url(), "", false)), "", 30s);
+  const std::string text = deepened(input);
+  parrot.say(text, input.size() % 4 == 0 ? http::kBadRequest : http::kOk);
+  accepted(engine.card({}));
+  if (const auto tokenized = engine.tokenize(http::Json::object(), {}); accepted(tokenized)) {
+    check(tokenized->spellings.empty() || tokenized->spellings.size() == tokenized->tokens.size(),
+          "each token has its spelling");
+  }
+  parrot.say(fmt::format("data: {}\n\ndata: [DONE]\n\n", text));
+  const auto completion = engine.complete(http::Json::object(), {});
+  for (bool goes_on = accepted(completion); goes_on;) {
+    const auto piece = (*completion)->next();
+    goes_on = accepted(piece) && *piece;
+  }
+}
+
+std::string in_base64(std::string_view bytes) {
+  std::vector<unsigned char> text((2 * bytes.size()) + 5);
+  const int size =
+      ::EVP_EncodeBlock(text.data(), reinterpret_cast<const unsigned char*>(bytes.data()),
+                        static_cast<int>(bytes.size()));
+  return {text.begin(), text.begin() + size};
+}
+
+Seeds etcd_seeds() {
+  return {R"({"header": {"revision": "5"}, "ID": "7", "succeeded": true, "kvs": [{"key": "YQ=="}],
+              "result": {"TTL": "3", "header": {"revision": "5"}}})",
+          R"({"header": {}, "kvs": [[[]]]})",
+          R"({"incarnation": 1, "address": "a:1", "host": "h", "release": "1", "socket": "s",
+              "memory_bytes": 5, "label": "l"})",
+          R"({"run": 1, "incarnation": 1, "stale_names": true, "void_names": false,
+              "void_all": false, "void_spaces": ["YQ=="]})"};
+}
+
+// The input is etcd's whole answer, and then the value of a member's key and of a note's.
+void run_etcd(std::string_view input) {
+  static Parrot parrot;
+  static const auto roster = must(roster::make_etcd_roster({{parrot.url()}}, "c"));
+  const std::string text = deepened(input);
+  parrot.say(text);
+  accepted(roster->read());
+  accepted(roster->renew(30s));
+  accepted(roster->enrol({}, {}, 30s));
+  for (const char* key : {"/tiffin/c/members/a", "/tiffin/c/notes/a"}) {
+    parrot.say(fmt::format(R"({{"header": {{}}, "kvs": [{{"key": "{}", "value": "{}"}}]}})",
+                           in_base64(key), in_base64(text)));
+    accepted(roster->read());
+  }
+}
+
+Seeds stored_seeds() {
+  const std::string document =
+      R"({"format": 1, "title": "A", "digest": "00", "bytes": 4, "created_us": 9})";
+  return {document, document + "\ntext",
+          R"({"mode": "exact", "fallback": null, "reused_tokens": 5, "document_tokens": [5],
+              "namespace": "n", "keys": ["k"], "preamble_keys": []})"};
+}
+
+// The service keeps its documents in the store, and the connector its reports. Any client can
+// write there.
+void run_stored(std::string_view input) {
+  static const test::Rig rig;
+  if (input.empty()) return;
+  const std::string text = deepened(input);
+  test::put(rig.client, "document/a", text, {.overwrite = true});
+  service::Catalog catalog(rig.client);
+  must(catalog.load(check_message));
+  for (const service::Document& document : catalog.oldest_first())
+    check(catalog.text_of(document).ok(), "a document that is listed can be read");
+  test::put(must(rig.client.in_namespace("tiffin-reports")), "a", text);
+  check(service::take_report(rig.client, "a", 30s, {}).ok(), "any report gives an answer");
+}
+
+}  // namespace
+
+std::vector<Target> served_targets() {
+  return {{"http", run_http, http_seeds, 500},
+          {"engine", run_engine, engine_seeds, 150, mutate_like<engine_seeds>},
+          {"etcd", run_etcd, etcd_seeds, 200, mutate_like<etcd_seeds>},
+          {"stored", run_stored, stored_seeds, 500, mutate_like<stored_seeds>}};
+}
+
+}  // namespace tiffin::fuzz

@@ -1,0 +1,96 @@
+"""Byte quotas of namespaces."""
+
+import pytest
+
+import tiffin
+from processes import Node
+
+KIB = 1 << 10
+SIZE = 64 * KIB
+
+
+def value_of(key):
+    return key.encode().ljust(SIZE, b".")
+
+
+def fill(space, count, **options):
+    keys = [f"key-{number}" for number in range(count)]
+    for key in keys:
+        space.put(key, value_of(key), **options)
+    return keys
+
+
+def present(space, keys):
+    found = {key: space.get(key) for key in keys}
+    assert all(value is None or bytes(value) == value_of(key) for key, value in found.items())
+    return [key for key, value in found.items() if value is not None]
+
+
+@pytest.mark.parametrize("eviction", ["adaptive", "lru"])
+def test_ten_times_a_quota_costs_the_others_nothing_beyond_it(eviction):
+    with tiffin.open(memory="4MiB", quotas={"loud": "1MiB"}, eviction=eviction) as store:
+        quiet, loud = store.namespace("quiet"), store.namespace("loud")
+        kept = fill(quiet, 48)
+        written = fill(loud, 160)
+        assert present(quiet, kept) == kept
+        assert present(loud, written) == written[-16:]
+        assert store.stats()["quota_evictions"] == 144
+
+
+def test_a_quota_takes_its_share_of_a_full_store_and_no_more():
+    with tiffin.open(memory="4MiB", quotas={"loud": "1MiB"}) as store:
+        kept = fill(store.namespace("quiet"), 64)
+        fill(store.namespace("loud"), 160)
+        assert len(present(store.namespace("quiet"), kept)) == 48
+
+
+def test_pins_count_and_a_full_quota_refuses_without_loss():
+    with tiffin.open(memory="4MiB", quotas={"team": "256KiB"}, timeout=0.2) as store:
+        team = store.namespace("team")
+        pinned = fill(team, 4, pin=tiffin.Pin.HARD)
+        with pytest.raises(tiffin.StoreFull, match="quota"):
+            team.put("more", b"x")
+        assert present(team, pinned) == pinned
+        assert store.put("elsewhere", b"x")
+        team.remove(pinned[0])
+        assert team.put("more", b"x")
+
+
+def test_a_value_beyond_the_quota_evicts_nothing():
+    with tiffin.open(memory="4MiB", quotas={"team": "256KiB"}) as store:
+        team = store.namespace("team")
+        keys = fill(team, 4)
+        with pytest.raises(tiffin.InvalidArgument, match="quota"):
+            team.put("large", bytes(257 * KIB))
+        assert present(team, keys) == keys
+
+
+def test_a_quota_outlives_an_invalidation():
+    with tiffin.open(memory="4MiB", quotas={"team": "256KiB"}) as store:
+        team = store.namespace("team")
+        fill(team, 4, pin=tiffin.Pin.HARD)
+        team.invalidate()
+        assert len(present(team, fill(team, 9))) == 4
+
+
+def test_a_quota_spans_both_tiers_and_a_lower_one_trims_the_disk(folder):
+    flags = ["--memory", "1MiB", "--disk", folder / "disk", "--disk-size", "64MiB", "--quota"]
+    for quota, objects in [("team=2MiB", 32), ("team=512KiB", 8)]:
+        with Node(folder / "socket", *flags, quota) as node, tiffin.connect(node.address) as store:
+            team = store.namespace("team")
+            if objects == 32:
+                keys = []
+                for key in (f"key-{number}" for number in range(100)):
+                    team.put(key, value_of(key))
+                    store.flush()
+                    keys.append(key)
+            assert len(present(team, keys)) == objects
+            node.stop()
+
+
+@pytest.mark.parametrize(
+    "quotas", [{"team": 0}, {"team": "lots"}, ["team"], {str(name): "1MiB" for name in range(257)}]
+)
+def test_a_bad_quota_is_refused(quotas):
+    with pytest.raises(tiffin.InvalidArgument, match=r"quota|not a size"):
+        tiffin.open(memory="1MiB", quotas=quotas)
