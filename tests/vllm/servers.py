@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -49,11 +50,7 @@ class Server:
     service_port: int
 
     def wait_until_ready(self):
-        while True:
-            assert self.process.poll() is None
-            with contextlib.suppress(OSError):
-                return fetch(self.port, "/health")
-            time.sleep(0.5)
+        wait_until_ready(self.process, self.port)
 
     def counter(self, name):
         lines = fetch(self.port, "/metrics").splitlines()
@@ -64,23 +61,41 @@ class Server:
 @contextlib.contextmanager
 def serving(model):
     """Does not wait for vLLM, so that another engine can start meanwhile."""
-    port, service_port = _free_ports(2)
+    port, service_port = free_ports(2)
     service = ("--http", f"127.0.0.1:{service_port}", "--engine", f"http://127.0.0.1:{port}")
     with (
         tempfile.TemporaryDirectory(prefix="tiffin-test-") as folder,
         Node(f"{folder}/socket", "--memory", "64MiB", *service) as node,
     ):
         _save_tokenizer(f"{folder}/tokenizer")
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"]
-        command += ["--host=127.0.0.1", f"--port={port}", f"--tokenizer={folder}/tokenizer"]
-        command += ["--kv-transfer-config", json.dumps(transfer_config(address=node.address))]
-        command += ["-cc", json.dumps(DEFAULTS["compilation_config"])]
-        command += [f"--{name.replace('_', '-')}={DEFAULTS[name]}" for name in _FLAGS]
-        with process_group(command) as process:
+        transfer = transfer_config(address=node.address)
+        with vllm_process(model, port, transfer, f"--tokenizer={folder}/tokenizer") as process:
             yield Server(process, port, node, service_port)
 
 
-def _free_ports(count):
+def vllm_process(model, port, transfer, *flags, **options):
+    """`transfer` is the connector's configuration, or None. `flags` override the defaults."""
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--enforce-eager"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--enable-prompt-tokens-details"]
+    command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
+    command += ["-cc", json.dumps(DEFAULTS["compilation_config"])]
+    command += [f"--{name.replace('_', '-')}={DEFAULTS[name]}" for name in _FLAGS]
+    # This mode has the route that empties the prefix cache.
+    variables = {**os.environ, "VLLM_SERVER_DEV_MODE": "1"}
+    return process_group([*command, *flags], env=variables, **options)
+
+
+def wait_until_ready(process, port, route="/health"):
+    deadline = time.monotonic() + 900
+    while True:
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        with contextlib.suppress(OSError):
+            return fetch(port, route)
+        time.sleep(0.5)
+
+
+def free_ports(count):
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 
 import tiffin
 from engines import engine
-from processes import ROOT, Node, eventually
+from processes import PROGRAM, ROOT, Node, eventually
 from servers import fetch, serving
 from stitching import ask, check_documents, greedy, prompt
 from tiny_models import tiny
@@ -180,3 +181,18 @@ def test_the_document_service_in_front_of_a_server(server):
     half = infer(second, first, mode="repair", share=0.5)
     assert sum(reuse(half)[1]) == sum(lengths) - round(sum(lengths) / 2)
     assert infer(first, mode="fast")["text"] == infer(first, use_kv_cache=False)["text"]
+
+
+@pytest.mark.parametrize("api", ["completions", "chat"])
+def test_the_serving_benchmark_finds_the_store(server, api):
+    server.wait_until_ready()
+    command = [PROGRAM, "bench", "serving", f"--url=http://127.0.0.1:{server.port}", f"--api={api}"]
+    command += ["--requests=2", "--turns=1", "--passage-tokens=40", "--output-tokens=4"]
+    report = json.loads(subprocess.check_output([*command, "--rate=inf", "--settle=0", "--json"]))
+    cold, warm, uncached = report["figures"]
+    assert (cold["hit_ratio"], uncached["hit_ratio"]) == (0, 0)
+    assert warm["hit_ratio"] == warm["store_hit_ratio"] > 0.9
+    assert (warm["agreed"], report["runs"][0]["phases"][1]["outcomes"][0]["output_tokens"]) == (
+        2,
+        4,
+    )

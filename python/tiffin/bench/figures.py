@@ -43,18 +43,16 @@ def describe_machine() -> str:
     )
 
 
-def _rounded(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def table(figures: list[Figure]) -> str:
     lines = [f"{'':44}{'median':>14}{'range':>18}{'ratio':>10}"]
     for row in figures:
-        median = f"{_rounded(row.median)} {row.unit}"
+        median = f"{rounded(row.median)} {row.unit}"
         spread = (
-            ""
-            if row.lowest == row.highest
-            else f"{_rounded(row.lowest)} to {_rounded(row.highest)}"
+            "" if row.lowest == row.highest else f"{rounded(row.lowest)} to {rounded(row.highest)}"
         )
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         lines.append(f"{row.name:44}{median:>14}{spread:>18}{ratio:>10}".rstrip())

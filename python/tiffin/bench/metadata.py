@@ -1,6 +1,8 @@
 """The node's memory for each object, beyond its key and its value."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import tiffin
@@ -24,20 +26,35 @@ def resident_bytes_outside_arena(pid: int) -> int:
     )
 
 
-def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
-    with running_node(program, objects * len(VALUE)) as node, tiffin.connect(node.address) as named:
+def key_of(number: int) -> bytes:
+    return number.to_bytes(KEY_BYTES, "big")
+
+
+@contextlib.contextmanager
+def filled_node(
+    program: str, objects: int, chained: bool = False
+) -> Iterator[tuple[tiffin.Store, float]]:
+    """Yield a store that has `objects` values, and the bytes that each costs the node."""
+    # The room to spare is for overwriting.
+    room, flags = (objects + BATCH) * len(VALUE), ("--max-objects", str(objects + BATCH))
+    with running_node(program, room, *flags) as node, tiffin.connect(node.address, 60) as named:
         store = named.blocks() if chained else named
         pid = store.stats()["pid"]
         before = resident_bytes_outside_arena(pid)
         for start in range(0, objects, BATCH):
-            keys = [n.to_bytes(KEY_BYTES, "big") for n in range(start, min(objects, start + BATCH))]
+            keys = list(map(key_of, range(start, min(objects, start + BATCH))))
             parents = [
-                keys[n - 1] if chained and n % CHAIN_BLOCKS else None for n in range(len(keys))
+                keys[n - 1] if n % CHAIN_BLOCKS else None for n in range(len(keys) * chained)
             ]
-            store.put_many(keys, [VALUE] * len(keys), parents=parents)
+            store.put_many(keys, [VALUE] * len(keys), parents=parents or None)
             store.get_many(keys)
         require(store.stats()["objects"] == objects, "the node did not keep all objects")
-        return (resident_bytes_outside_arena(pid) - before) / objects - KEY_BYTES
+        yield store, (resident_bytes_outside_arena(pid) - before) / objects - KEY_BYTES
+
+
+def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
+    with filled_node(program, objects, chained) as (_, cost):
+        return cost
 
 
 def measure(program: str, objects: int) -> list[Figure]:

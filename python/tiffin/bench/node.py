@@ -1,6 +1,8 @@
-"""A node in another process, for the length of one measurement."""
+"""Nodes in other processes, for the length of one measurement."""
 
 import contextlib
+import shutil
+import socket
 import subprocess
 import tempfile
 import time
@@ -56,6 +58,31 @@ def running_node(program: str, memory_bytes: int, *flags: str) -> Iterator[NodeP
             yield node
         finally:
             node.kill()
+
+
+@contextlib.contextmanager
+def running_cluster(program: str, *memories: int) -> Iterator[list[NodeProcess]]:
+    if shutil.which("etcd") is None:
+        raise tiffin.Unavailable("a cluster needs etcd; install Debian's etcd-server")
+    url, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    with contextlib.ExitStack() as stack:
+        command = [
+            "etcd",
+            f"--data-dir={stack.enter_context(tempfile.TemporaryDirectory())}",
+            f"--listen-client-urls={url}",
+            f"--advertise-client-urls={url}",
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
+        ]
+        etcd = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        stack.callback(etcd.kill)
+        yield [stack.enter_context(running_node(program, size, "--etcd", url)) for size in memories]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _await_prefault(address: str) -> None:

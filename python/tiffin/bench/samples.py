@@ -15,7 +15,7 @@ import numpy as np
 
 import tiffin
 from tiffin import samples
-from tiffin.bench.bandwidth import MIB, Memory
+from tiffin.bench.compare.clients.work import MIB, address_of, allocate, libc
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
 
@@ -79,7 +79,7 @@ def _run_rounds(
     address: str, scenario: Scenario, orders: Connection, rounds: int
 ) -> tuple[list[float], dict[bool, list[float]]]:
     """The speeds of memcpy, and of the samples with and without copies, in GB/s."""
-    memory, source = Memory(WORKING_SET), _source()
+    one, other, source = allocate(WORKING_SET), allocate(WORKING_SET), _source()
     baseline: list[float] = []
     speeds: dict[bool, list[float]] = defaultdict(list)
     with tiffin.connect(address) as store:
@@ -89,7 +89,8 @@ def _run_rounds(
             _read(reader, scenario, copy, source)
         for _ in range(rounds):
             started = time.perf_counter()
-            memory.memcpy()
+            for at in range(0, WORKING_SET, MIB):
+                libc.memcpy(address_of(one) + at, address_of(other) + at, MIB)
             baseline.append(WORKING_SET / (time.perf_counter() - started) / 1e9)
             for copy in (True, False):
                 started = time.perf_counter()

@@ -1,0 +1,1 @@
+"""Tiffin, its peers and the hardware's limits on the same work: the table of targets."""

@@ -1,0 +1,77 @@
+"""Tiffin's client."""
+
+import importlib
+import time
+from typing import Any
+
+from .work import BLOCK_TOKENS, LAYERS, PAGE_BYTES, Batch, Client, check
+
+_TIMEOUT = 120.0
+
+
+class Tiffin(Client):
+    """Puts at `address`, and gets there or at `reader`. With `on_disk`, all gets are the disk's."""
+
+    def __init__(
+        self, address: str, reader: str = "", on_disk: bool = False, **options: int
+    ) -> None:
+        tiffin = importlib.import_module("tiffin")
+        self._kv, self._on_disk = tiffin.kv, on_disk
+        self._writer = tiffin.connect(address, _TIMEOUT, **options)
+        self._reader = tiffin.connect(reader, _TIMEOUT, **options) if reader else self._writer
+        self.exists = self._reader.exists
+        group = self._kv.Group("kv", range(LAYERS), "uint8", [PAGE_BYTES], BLOCK_TOKENS)
+        self._layout = self._kv.Layout("bench", [group])
+
+    def begin(self, turn: int) -> None:
+        super().begin(turn)
+        if self.paged:
+            shape = [len(self.regions[0]) // PAGE_BYTES, PAGE_BYTES]
+            layers = [layer.cast("B", shape) for layer in self.regions]
+            self._pages = self._kv.Pages(self._layout, [layers])
+
+    def release(self) -> None:
+        super().release()
+        self._pages = None
+
+    def put(self) -> None:
+        self._move_pages(self._kv.Cache(self._writer).save)
+        for batch in self.batches:
+            self._writer.put_many(batch.keys, batch.views)
+        if self._on_disk:
+            self._writer.flush()
+
+    def wipe(self) -> None:
+        super().wipe()
+        for batch in self.batches if self._on_disk else ():
+            demoted = self._writer.demote(batch.keys)
+            check(demoted == [True] * len(demoted), "a value did not leave memory")
+
+    def get(self) -> None:
+        self._move_pages(self._kv.Cache(self._reader).load)
+        for at, batch in enumerate(self.batches):
+            if self._on_disk:
+                self._reader.prefetch(
+                    [key for one in self.batches[at : at + 3] for key in one.keys]
+                )
+            self._reader.get_many_into(batch.keys, batch.views)
+
+    def get_each(self, keys: list[str], slots: Batch) -> list[memoryview]:
+        check(all(map(self._reader.get_into, keys, slots.views)), "a get missed")
+        return slots.views
+
+    def clear(self) -> None:
+        self._writer.invalidate()
+
+    def churn(self, seconds: float) -> None:
+        """Put ever new values."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            self.begin(self.turn + 1)
+            for batch in self.batches:
+                stored = self._writer.put_many(batch.keys, batch.views)
+                check(stored == [True] * len(stored), "a put stored nothing")
+
+    def _move_pages(self, call: Any) -> None:
+        for tokens, blocks in self.requests:
+            call(self._kv.Prompt(self._layout, tokens), self._pages, [blocks])

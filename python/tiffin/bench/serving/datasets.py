@@ -1,0 +1,56 @@
+"""LongBench and IMDB, in the forms in which they are published."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from tiffin.bench.serving.records import Record, csv_rows, json_array, json_lines, read_text
+from tiffin.errors import InvalidArgument
+
+_READERS = {".jsonl": json_lines, ".json": json_array, ".csv": csv_rows}
+
+
+class Sample(NamedTuple):
+    context: str
+    question: str
+
+
+def longbench(path: Path) -> Iterator[Sample]:
+    wanted = "LongBench's .jsonl files, or the data.json of its second version"
+    for record in _records(path, (".jsonl", ".json"), wanted):
+        if record.has("choice_A"):
+            choices = [f"({letter}) {record.text(f'choice_{letter}')}" for letter in "ABCD"]
+            question = "\n".join([record.text("question"), *choices])
+        else:
+            # Its summary and code tasks have an empty input.
+            question = record.text("input") or "Summarise this, or if it is code, continue it."
+        yield Sample(record.text("context"), question)
+
+
+def imdb(path: Path) -> Iterator[Sample]:
+    files = sorted(file for file in path.rglob("[0-9]*.txt") if file.parent.name in ("pos", "neg"))
+    wanted = "the aclImdb folder, or .csv or .jsonl files with a field 'review' or 'text'"
+    records = (
+        (Record(str(file), {"text": read_text(file)}) for file in files)
+        if files
+        else _records(path, (".csv", ".jsonl"), wanted)
+    )
+    for record in records:
+        review = record.text("text" if record.has("text") else "review").strip()
+        if not review:
+            record.refuse("the review is empty; remove it")
+        yield Sample(review, "Is this review of a film positive or negative, and why?")
+
+
+def _records(path: Path, suffixes: tuple[str, ...], wanted: str) -> Iterator[Record]:
+    if not path.exists():
+        raise InvalidArgument(f"{path} does not exist; give {wanted}")
+    files = [
+        file
+        for file in (sorted(path.glob("[!.]*")) if path.is_dir() else [path])
+        if file.suffix.lower() in suffixes
+    ]
+    if not files:
+        raise InvalidArgument(f"{path} has nothing to read; give {wanted}")
+    for file in files:
+        yield from _READERS[file.suffix.lower()](file)
