@@ -11,8 +11,9 @@ export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
-.PHONY: demo serve test test-python test-peers test-vllm test-gpu bench bench-mooncake bench-vllm \
-	fake-cuda lint format clean system cluster-tools browser environments
+.PHONY: demo serve test test-python test-peers test-vllm test-gpu fuzz soak bench bench-vllm \
+	bench-serving fake-cuda lint format clean system cluster-tools browser prometheus fio \
+	environments
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
@@ -23,7 +24,7 @@ serve: .venv/tiffin.installed
 test: test-release test-python test-peers test-vllm
 
 test-python: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed fake-cuda \
-	| cluster-tools browser
+	| cluster-tools browser prometheus fio
 	$(BIN)/python -m pytest
 
 test-peers: .venv-peers/tiffin.installed
@@ -49,17 +50,31 @@ build-%: | system
 	cmake --preset $* $(CMAKE_FLAGS)
 	cmake --build --preset $*
 
-bench: .venv/tiffin.installed
-	scripts/install-system-packages fio etcd-server
-	$(BIN)/tiffin bench --all --disk build
+# A fixed, short run. FLAGS='60 record' instead gives each target, or those named, 60 seconds.
+fuzz:
+	@scripts/install-system-packages etcd-server libclang-rt-dev
+	cmake --preset asan $(CMAKE_FLAGS)
+	cmake --build --preset asan --target tiffin_fuzz
+	tests/fuzz/run build/asan/tests/fuzz/tiffin_fuzz $(FLAGS)
 
-bench-mooncake: .venv/tiffin.installed .venv-mooncake/mooncake.installed
-	$(BIN)/tiffin bench --only mooncake --mooncake .venv-mooncake
+soak: .venv/tiffin.installed | cluster-tools
+	PYTHONPATH=tests/python $(BIN)/python tests/soak/soak.py $(FLAGS)
+
+# FLAGS='--rows TEXT' measures and rewrites only some rows.
+bench: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
+	.venv-peers/peers.installed
+	scripts/install-system-packages fio etcd-server redis-server
+	$(BIN)/tiffin bench --mooncake .venv-mooncake --lmcache .venv-peers --redis .venv-peers \
+		--disk build --results build/bench.json --page docs/benchmarks.md $(FLAGS)
 
 # On the CPU, through the tests' shim.
 bench-vllm: .venv-vllm/tiffin.installed
 	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim VLLM_NO_USAGE_STATS=1 \
 		$(VLLM_BIN)/tiffin bench --only vllm
+
+bench-serving: .venv-vllm/tiffin.installed .venv-peers/peers.installed
+	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim:tests/python \
+		$(VLLM_BIN)/python tests/vllm/bench_serving.py --page docs/serving-benchmark.md
 
 lint: .venv/dev.installed
 	scripts/lint
@@ -78,6 +93,12 @@ cluster-tools:
 
 browser:
 	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core
+
+prometheus:
+	@scripts/install-system-packages prometheus
+
+fio:
+	@scripts/install-system-packages fio
 
 fake-cuda: | system
 	cmake --preset release $(CMAKE_FLAGS)

@@ -1,0 +1,18 @@
+# A node, with the Python package. docs/installing.md says how to run it.
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+WORKDIR /source
+COPY scripts/install-system-packages scripts/
+RUN scripts/install-system-packages
+COPY . .
+RUN CMAKE_ARGS=-DCMAKE_UNITY_BUILD=ON pip wheel --no-deps --wheel-dir /wheels .
+
+FROM ${BASE}
+RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir --no-index /wheels/*.whl
+RUN useradd --user-group --uid 7420 tiffin && install -d -o tiffin -g tiffin /run/tiffin /var/cache/tiffin
+USER 7420:7420
+ENV TIFFIN_SOCKET=/run/tiffin/tiffin.sock
+HEALTHCHECK --start-period=60s CMD ["tiffin", "stats"]
+ENTRYPOINT ["tiffin"]
+CMD ["serve"]
