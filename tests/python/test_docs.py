@@ -25,5 +25,5 @@ def test_links(page):
 
 
 def test_every_counter_is_described(store):
-    manual = (ROOT / "docs" / "operating.md").read_text()
+    manual = (ROOT / "docs" / "monitoring.md").read_text()
     assert [name for name in store.stats() if f"`{name}`" not in manual] == []
