@@ -39,7 +39,9 @@ def test_a_kill_under_load_loses_no_replicated_object_and_the_copies_return(clus
         cluster.nodes[victim].kill()
         killed = time.monotonic()
         cluster.settle(*survivors)
-    assert eventually(lambda: len(set(cluster.counts("objects", *survivors))) == 1)
+    # A put that the kill interrupted may have stored its value without an acknowledgement.
+    stored = len(stores[survivors[0]].keys())
+    assert eventually(lambda: cluster.counts("objects", *survivors) == [stored, stored])
     assert time.monotonic() - killed < 30
 
     # So either survivor has all.
