@@ -47,6 +47,16 @@ class Impostor {
       };
       if constexpr (requires { reply.items; }) fit(reply.items);
       if constexpr (requires { reply.outcomes; }) fit(reply.outcomes);
+      if constexpr (std::is_same_v<Reply, wire::Events>) {
+        // Each item is a message of its own, which other bytes seldom are.
+        for (std::string& item : reply.items) {
+          if (choices.one_in(8)) continue;
+          wire::EventRecord event;
+          fill(event);
+          item.clear();
+          wire::Encoder{item}(event);
+        }
+      }
       if constexpr (std::is_same_v<Reply, wire::Whereabouts>) {
         fit(reply.copies);
         // The client dials these, so the input must never choose them.
@@ -136,6 +146,9 @@ void make_call(const Client& client, unsigned number) {
       [&] { std::ignore = client.stats(); },
       [&] { std::ignore = client.nodes(); },
       [&] { std::ignore = client.drain(); },
+      [&] { std::ignore = client.metrics(); },
+      [&] { std::ignore = client.namespaces(); },
+      [&] { std::ignore = client.events({}); },
   };
   calls[number % calls.size()]();
 }

@@ -29,7 +29,7 @@ using ClientRequests =
     Kinds<wire::Reserve, wire::Commit, wire::Cancel, wire::Remove, wire::SetPin, wire::Lease,
           wire::EndLease, wire::Wait, wire::Invalidate, wire::List, wire::GetStats, wire::Fetch,
           wire::ReadAhead, wire::Demote, wire::Flush, wire::Locate, wire::Find, wire::Count,
-          wire::ListNodes, wire::Drain>;
+          wire::ListNodes, wire::Drain, wire::GetMetrics, wire::ListNamespaces, wire::ReadEvents>;
 
 using PeerRequests =
     Kinds<cluster::Look, cluster::Begin, cluster::Publish, cluster::Confirm, cluster::Wake,
@@ -40,7 +40,8 @@ using PeerRequests =
 using Answers =
     Kinds<wire::Welcome, wire::Refusal, wire::Parked, wire::Grants, wire::Outcomes, wire::Number,
           wire::Listing, wire::StatsReply, wire::Places, wire::Whereabouts, wire::NodeList,
-          wire::DrainState, wire::Progress, cluster::Sightings, cluster::Findings, net::Parcel>;
+          wire::DrainState, wire::Progress, wire::Metrics, wire::NamespaceList, wire::Events,
+          cluster::Sightings, cluster::Findings, net::Parcel>;
 
 using Greetings =
     Kinds<wire::Hello, net::Knock, net::Challenge, net::Proof, net::UseUcx, net::Checksum>;

@@ -147,9 +147,9 @@ void run_session(std::string_view input) {
     if (const Result<Client> client = rig.client.in_namespace(space); client.ok())
       must(client->invalidate());
   }
-  check_that_all_ends(rig,
-                      {"leases", "leased_keys", "waiting_calls", "objects", "memory_used_bytes",
-                       "hard_pinned_objects", "soft_pinned_objects", "disk_objects"});
+  check_that_all_ends(
+      rig, {"leases", "leased_keys", "waiting_calls", "waiting_subscribers", "objects",
+            "memory_used_bytes", "hard_pinned_objects", "soft_pinned_objects", "disk_objects"});
   check(test::put(rig.client, "key", std::string(options.memory_bytes, 'v')), "all memory is free");
 }
 
