@@ -31,4 +31,12 @@ inline Status check_namespace(std::string_view name) {
   return {};
 }
 
+// For people: a block's key in hexadecimal, and a name as printable() gives it.
+inline std::string shown_key(KeyKind kind, std::string_view key) {
+  if (kind == KeyKind::kNamed) return printable(key);
+  std::string digits;
+  for (const char byte : key) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return digits;
+}
+
 }  // namespace tiffin

@@ -6,9 +6,11 @@
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/key.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/node_flags.h"
+#include "service/monitoring.h"
 
 namespace tiffin::cli {
 namespace {
@@ -42,32 +44,25 @@ Result<File> open_file(const std::string& path, const char* mode, std::FILE* sta
 
 Status show_stats(const Client& client, const ObjectFlags& flags) {
   TIFFIN_LET(stats, client.stats());
-  nlohmann::json all;
+  if (flags.json) return fmt::print("{}\n", service::json_of(stats).dump(2)), Status();
   for (const auto& [name, value] : stats) {
-    std::visit([&entry = all[name]](const auto& held) { entry = held; }, value);
-    if (flags.json) continue;
     const auto* number = std::get_if<std::uint64_t>(&value);
     std::string shown = number != nullptr ? std::to_string(*number) : std::get<std::string>(value);
     if (number != nullptr && name.ends_with("_bytes")) shown = format_size(*number);
     fmt::print("{:<26}{}\n", name, shown);
   }
-  if (flags.json) fmt::print("{}\n", all.dump(2));
   return {};
 }
 
 Status list(const Client& named, const ObjectFlags& flags) {
-  const Client client = named.with_kind(flags.blocks ? KeyKind::kBlock : KeyKind::kNamed);
-  TIFFIN_LET(objects, client.list(flags.key, flags.limit + 1));
+  const KeyKind kind = flags.blocks ? KeyKind::kBlock : KeyKind::kNamed;
+  TIFFIN_LET(objects, named.with_kind(kind).list(flags.key, flags.limit + 1));
   const bool cut = objects.size() > flags.limit;
   if (cut) objects.pop_back();
   std::ranges::sort(objects, {}, &ObjectInfo::key);
   for (const ObjectInfo& object : objects) {
-    std::string key = flags.blocks ? "" : printable(object.key);
-    for (const char byte : flags.blocks ? object.key : "") {
-      key += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-    }
     fmt::print("{:>12}  {}  {}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)],
-               key);
+               shown_key(kind, object.key));
   }
   if (cut) fmt::print(stderr, "tiffin: there are more; raise --limit, or give a prefix\n");
   return {};

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/sizes.h"
+#include "base/stats.h"
 #include "cli/commands.h"
 #include "cli/node_flags.h"
 #include "cli/tables.h"
@@ -22,12 +23,8 @@ struct TopFlags {
 };
 
 struct Reading {
-  // 0 for a counter that this node lacks.
-  std::uint64_t operator[](const std::string& name) const {
-    const auto found = stats.find(name);
-    const auto* number =
-        found != stats.end() ? std::get_if<std::uint64_t>(&found->second) : nullptr;
-    return number != nullptr ? *number : 0;
+  std::uint64_t operator[](std::string_view name) const {
+    return stat_of<std::uint64_t>(stats, name);
   }
 
   Stats stats;

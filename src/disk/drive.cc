@@ -32,13 +32,15 @@ bool for_range(std::span<const Piece> pieces, std::uint64_t start, std::uint64_t
 
 }  // namespace
 
+Status Drive::check_size(std::uint64_t bytes) {
+  if (bytes >= kMinSizeBytes && bytes <= kMaxSizeBytes) return {};
+  return invalid("the disk size is {}; give {} to {}, with a unit such as 100GiB",
+                 format_size(bytes), format_size(kMinSizeBytes), format_size(kMaxSizeBytes));
+}
+
 Result<std::unique_ptr<Drive>> Drive::open(const DiskOptions& options, FileSystem& files,
                                            Survey& survey) {
-  if (options.size_bytes < kMinSizeBytes || options.size_bytes > kMaxSizeBytes) {
-    return invalid("the disk size is {}; give {} to {}, with a unit such as 100GiB",
-                   format_size(options.size_bytes), format_size(kMinSizeBytes),
-                   format_size(kMaxSizeBytes));
-  }
+  TIFFIN_TRY(check_size(options.size_bytes));
   std::error_code failure;
   DiskOptions anchored = options;
   anchored.folder = std::filesystem::absolute(options.folder, failure);

@@ -15,6 +15,7 @@ namespace tiffin::disk {
 
 class Drive {
  public:
+  static Status check_size(std::uint64_t bytes);
   // Locks the folder and reads its records. It writes to no file that exists.
   static Result<std::unique_ptr<Drive>> open(const DiskOptions& options, FileSystem& files,
                                              Survey& survey);

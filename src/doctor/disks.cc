@@ -12,6 +12,7 @@
 #include <set>
 
 #include "base/sizes.h"
+#include "disk/drive.h"
 #include "disk/io_queue.h"
 #include "disk/survey.h"
 #include "doctor/checks.h"
@@ -104,9 +105,7 @@ class DiskChecks {
   }
 
   Status check_folder(const DiskOptions& disk) {
-    if (disk.size_bytes < kMiB)
-      return invalid("the disk size is {}; give a unit, as in 100GiB",
-                     format_size(disk.size_bytes));
+    TIFFIN_TRY(disk::Drive::check_size(disk.size_bytes));
     std::error_code failure;
     const fs::path folder = fs::weakly_canonical(fs::absolute(disk.folder, failure), failure);
     if (failure) return invalid("cannot reach '{}': {}", shown_, failure.message());

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 
 #include "eviction/cohort_queue.h"
 #include "eviction/ghosts.h"

@@ -1,6 +1,7 @@
 #include "monitor/metrics.h"
 
 #include "base/errors.h"
+#include "base/stats.h"
 #include "monitor/exposition.h"
 
 namespace tiffin::monitor {
@@ -77,13 +78,6 @@ constexpr Unit kUnits[] = {
     {"keys", &Amount::keys}, {"bytes", &Amount::bytes}, {"tokens", &Amount::tokens}};
 
 // A lone node lacks the cluster's stats. They are given as 0, so that one dashboard fits all.
-template <class T>
-T stat_of(const Stats& stats, std::string_view name) {
-  const auto found = stats.find(std::string(name));
-  const T* const value = found != stats.end() ? std::get_if<T>(&found->second) : nullptr;
-  return value != nullptr ? *value : T();
-}
-
 void write_stats(Exposition& out, const Stats& stats) {
   out.gauge("info", "Always 1. The labels describe the node.");
   out.sample({{"version", stat_of<std::string>(stats, "version")},

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/clock.h"
+#include "base/key.h"
 
 namespace tiffin::service {
 namespace {
@@ -51,8 +52,7 @@ http::Outcome<http::Response> get_status(const Client& store, const http::Reques
   TIFFIN_LET(stats, store.stats(call));
   TIFFIN_LET(spaces, store.namespaces(call));
   http::Json status{{"namespaces", http::Json::array()}, {"nodes", http::Json::array()}};
-  for (const auto& [name, value] : stats)
-    std::visit([&entry = status["stats"][name]](const auto& held) { entry = held; }, value);
+  status["stats"] = json_of(stats);
   for (const NamespaceInfo& space : spaces) {
     status["namespaces"].push_back({{"name", printable(space.name)},
                                     {"objects", space.objects},
@@ -86,13 +86,6 @@ http::Outcome<http::Response> get_events(const Client& store, const http::Reques
   return http::json_response({{"events", std::move(events)}, {"cursor", batch.next.text()}});
 }
 
-std::string shown_key(KeyKind kind, std::string_view key) {
-  if (kind == KeyKind::kNamed) return printable(key);
-  std::string digits;
-  for (const char byte : key) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  return digits;
-}
-
 }  // namespace
 
 std::vector<http::Route> monitoring_routes(const Client& store) {
@@ -117,6 +110,13 @@ http::Json json_of(const Event& event) {
   described["size"] = event.size;
   if (!event.parent.empty()) described["parent"] = shown_key(event.kind, event.parent);
   return described;
+}
+
+http::Json json_of(const Stats& stats) {
+  http::Json all;
+  for (const auto& [name, value] : stats)
+    std::visit([&entry = all[name]](const auto& held) { entry = held; }, value);
+  return all;
 }
 
 http::Json json_of(const NodeInfo& node) {

@@ -10,6 +10,7 @@ std::vector<http::Route> monitoring_routes(const Client& store);
 
 // A block's key is in hexadecimal. Names and other keys are as printable() gives them.
 http::Json json_of(const Event& event);
+http::Json json_of(const Stats& stats);
 http::Json json_of(const NodeInfo& node);
 
 }  // namespace tiffin::service

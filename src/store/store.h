@@ -125,7 +125,6 @@ class Store {
   // Does a bounded share of the work that is due, and returns when there is more.
   Time maintain(Time now);
 
-  const Readers& readers() const { return readers_; }
   index::Counts counts() const;
   // The fullest first: all that have a quota, and up to kMaxListedNamespaces others.
   std::vector<NamespaceInfo> namespaces() const;

@@ -68,8 +68,7 @@ def lease_and_load(store):
 
 
 def load(store):
-    memory = memoryview(bytearray(10 * blocks.PAGE_BYTES)).cast("B", [10, blocks.PAGE_BYTES])
-    kv.Cache(store).load(blocks.prompt(1, 10), kv.Pages(blocks.LAYOUT, [[memory]]), [[*range(10)]])
+    blocks.load(store, 1, 10)
 
 
 def get_into(store):

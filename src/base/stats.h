@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "tiffin/types.h"
+
+namespace tiffin {
+
+// 0, or empty text, for a figure that this node lacks.
+template <class T>
+T stat_of(const Stats& stats, std::string_view name) {
+  const auto found = stats.find(std::string(name));
+  const T* const value = found != stats.end() ? std::get_if<T>(&found->second) : nullptr;
+  return value != nullptr ? *value : T();
+}
+
+}  // namespace tiffin
