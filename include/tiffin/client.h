@@ -64,7 +64,8 @@ struct PutOptions {
   bool overwrite = false;
   // Up to kMaxAtomicKeys become visible together. If one key fails, the call does, and stores none.
   bool atomic = false;
-  // When all is held: wait until the deadline, or fail as kStoreFull at once.
+  // When all is held: wait until the deadline, or fail as kStoreFull. A refusal first gives reads
+  // over the network 200 ms to end.
   bool wait_for_room = true;
   // Copies in a cluster, up to kMaxReplicas. The put returns once all are made.
   unsigned replicas = 1;

@@ -45,6 +45,11 @@ bool Desk::await_change(Lock& lock, Time until) {
   return true;
 }
 
+void Desk::await_sends(Lock& lock, Time came) {
+  while (sends_.hold_up(came) && await_change(lock, came + Sends::kPatience)) {
+  }
+}
+
 void Desk::stop() {
   stopping_ = true;
   announce_change();

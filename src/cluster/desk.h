@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "cluster/sends.h"
 #include "index/reader_table.h"
 #include "store/store.h"
 #include "wire/messages.h"
@@ -38,6 +39,7 @@ class Desk {
   // The rest needs the lock.
   store::Store& store() { return store_; }
   store::Catalog& catalog() { return store_.catalog(); }
+  Sends& sends() { return sends_; }
   // Stored, and not invalidated. `slot` may be any number.
   bool is_live(store::Slot slot) {
     return catalog().is_stored(slot) && catalog().spaces().is_valid(catalog()[slot].space);
@@ -48,6 +50,8 @@ class Desk {
   void announce_change() { changed_.notify_all(); }
   // Waits for one. False if the time is up or the node is stopping.
   bool await_change(Lock& lock, Time until);
+  // Waits for as long as sends() hold up a request that `came` then.
+  void await_sends(Lock& lock, Time came);
   void stop();
   bool is_stopping() const { return stopping_; }
 
@@ -72,6 +76,7 @@ class Desk {
  private:
   store::Store& store_;
   index::ReaderTable reader_;
+  Sends sends_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::atomic<bool> stopping_ = false;

@@ -202,6 +202,15 @@ class Intake {
   std::vector<Entry> stored_;
 };
 
+Status await_readiness(const Site& site, Desk::Lock& lock, std::span<const Digest> digests,
+                       Time until) {
+  while (site.desk.store().disk().writes().is_backlog_full()) {
+    if (!site.desk.await_change(lock, until))
+      return fail(Code::kUnavailable, "its disk is behind; check the drive");
+  }
+  return site.holdings.await_turn(lock, digests, until);
+}
+
 }  // namespace
 
 Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Report& report) {
@@ -209,16 +218,22 @@ Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Repo
   for (const Cargo& cargo : request.cargo) digests.push_back(digest_of(request.scope, cargo.key));
   TIFFIN_TRY(check(request, digests));
   Desk::Lock lock = site.desk.lock();
-  const Time until = Clock::now() + kTurnPatience;
-  while (site.desk.store().disk().writes().is_backlog_full()) {
-    if (!site.desk.await_change(lock, until))
-      return fail(Code::kUnavailable, "its disk is behind; check the drive");
-  }
-  TIFFIN_TRY(site.holdings.await_turn(lock, digests, until));
-  TIFFIN_LET(view, site.peers.shared_view(request.envelope));
-  TIFFIN_TRY(site.check_fence(request.scope));
-  if (site.holdings.draining) return fail(Code::kUnavailable, "it is being drained; add a node");
-  return Intake(site, *view, request, digests).run(lock, report);
+  const Time came = Clock::now();
+  const auto attempt = [&]() -> Result<wire::Outcomes> {
+    TIFFIN_TRY(await_readiness(site, lock, digests, came + kTurnPatience));
+    TIFFIN_LET(view, site.peers.shared_view(request.envelope));
+    TIFFIN_TRY(site.check_fence(request.scope));
+    if (site.holdings.draining) return fail(Code::kUnavailable, "it is being drained; add a node");
+    return Intake(site, *view, request, digests).run(lock, report);
+  };
+  const bool sends_may_take_room = request.evict && site.desk.sends().any();
+  TIFFIN_LET(first, attempt());
+  if (!sends_may_take_room || std::ranges::count(first.outcomes, Outcome::kNoRoom) == 0)
+    return first;
+  site.desk.await_sends(lock, came);
+  // What the first attempt stored is not read again.
+  if (Result<wire::Outcomes> second = attempt(); second.ok()) return second;
+  return first;
 }
 
 // The margins are wider than those that a spill leaves, so that no two nodes pass values back and

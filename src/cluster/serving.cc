@@ -11,30 +11,32 @@ constexpr std::chrono::seconds kMaxDiskWait{30};
 
 class Sender {
  public:
-  Sender(Desk& desk, const net::Read& read) : desk_(desk), read_(read) {}
+  Sender(Desk& desk, const net::Read& read)
+      : desk_(desk), read_(read), lock_(desk.lock()), ticket_(desk.sends().begin()) {}
   Sender(const Sender&) = delete;
   Sender& operator=(const Sender&) = delete;
   ~Sender() {
     release(packed_);
     release(waiting_);
+    if (!lock_) lock_.lock();
+    if (desk_.sends().end(ticket_)) desk_.bell().ring();
   }
 
   Status run(net::Link& link, const net::Payload::Backing& arena) {
-    Desk::Lock lock = desk_.lock();
     TIFFIN_TRY(hold_all());
     for (Time give_up = Clock::now() + kMaxDiskWait; Clock::now() < give_up;) {
       net::Parcel parcel;
       net::Payload payload;
       const Time send_by = Clock::now() + kSignOfLife;
       while (pack(parcel, payload), parcel.items.empty() && !waiting_.empty()) {
-        if (!desk_.await_change(lock, send_by)) break;
+        if (!desk_.await_change(lock_, send_by)) break;
       }
       if (desk_.is_stopping()) return stopping_error();
       parcel.last = waiting_.empty();
       parcel.wants_receipt = payload.bytes() >= kLendFromBytes;
       if (parcel.wants_receipt) payload.backing = arena;
       desk_.sent_bytes += payload.bytes();
-      lock.unlock();
+      lock_.unlock();
       TIFFIN_TRY(link.send(parcel));
       TIFFIN_TRY(link.send_payload(payload));
       if (parcel.wants_receipt && !link.await<wire::Number>().ok())
@@ -42,7 +44,7 @@ class Sender {
       if (parcel.last) return {};
       if (!packed_.empty()) give_up = Clock::now() + kMaxDiskWait;
       release(packed_);
-      lock.lock();
+      lock_.lock();
     }
     return fail(Code::kUnavailable, "nothing came from the disk for {} s; check the drive",
                 kMaxDiskWait.count());
@@ -108,6 +110,8 @@ class Sender {
 
   Desk& desk_;
   const net::Read& read_;
+  Desk::Lock lock_;
+  Sends::Ticket ticket_;
   std::vector<Held> waiting_;
   std::vector<Held> packed_;
 };

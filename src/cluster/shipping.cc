@@ -180,7 +180,8 @@ class Mover {
     if (!shipped.ok() && evict)
       shipped = ship(site_, *view, keys_.scope, shipments, {.moving = true}, budget);
 
-    const Desk::Lock lock = site_.desk.lock();
+    Desk::Lock lock = site_.desk.lock();
+    await_release(lock, shipments);
     if (!site_.peers.is_current(*view)) return other_view();
     store::Catalog& catalog = site_.desk.catalog();
     for (std::size_t row = 0; row < shipments.size(); ++row) {
@@ -199,6 +200,21 @@ class Mover {
   }
 
  private:
+  // The receiver may answer before the thread that sent to it lets go. The move would then seem to
+  // have freed nothing, and a put that waits for it would have another value moved, or be refused.
+  void await_release(Desk::Lock& lock, std::span<const Shipment> shipments) {
+    const auto is_being_sent = [&](std::string_view key) {
+      const Slot slot = site_.desk.catalog().find(keys_.scope, key);
+      return slot != store::kNoSlot && site_.desk.reader().is_held(slot);
+    };
+    const Time until = Clock::now() + Sends::kPatience;
+    for (const Shipment& shipment : shipments) {
+      while (shipment.is_done() && is_being_sent(shipment.key)) {
+        if (!site_.desk.await_change(lock, until)) return;
+      }
+    }
+  }
+
   Result<std::vector<Shipment>> count_copies(const View& view, const Budget& budget) {
     Survey survey(site_.peers, view, keys_, digests_, {}, budget.until());
     TIFFIN_TRY(survey.run());

@@ -96,10 +96,24 @@ Lots Spiller::coldest(std::uint64_t bytes) const {
 void Spiller::spill_pinned() {
   Desk::Lock lock = site_.desk.lock();
   const std::uint64_t bytes = pinned_.bytes;
-  const store::Catalog& catalog = site_.desk.catalog();
-  const bool has_any = catalog.occupancy().hard_pinned_objects > 0;
+  const bool has_any = site_.desk.catalog().occupancy().hard_pinned_objects > 0;
+  const bool is_sending = site_.desk.sends().any();
+  const Time came = Clock::now();
   lock.unlock();
   if (bytes == 0) return;
+  Lots lots = has_any ? next_pinned(bytes) : Lots();
+  if (has_any && is_sending && lots.count() == 0) {
+    lock.lock();
+    site_.desk.await_sends(lock, came);
+    lock.unlock();
+    lots = next_pinned(bytes);
+  }
+  spill(lots, pinned_, true);
+}
+
+// Without the lock.
+Lots Spiller::next_pinned(std::uint64_t bytes) {
+  const store::Catalog& catalog = site_.desk.catalog();
   Lots lots;
   Slot last = cursor_;
   const auto consider = [&](Slot slot) {
@@ -112,13 +126,13 @@ void Spiller::spill_pinned() {
     last = slot;
   };
   // From where the last one ended, so that a value that fits nowhere does not block the others.
-  for (int lap = 0; lap < 2 && has_any && lots.count() == 0; ++lap) {
+  for (int lap = 0; lap < 2 && lots.count() == 0; ++lap) {
     for (Slot cursor = lap == 0 ? cursor_ : 0;
          site_.holdings.scan(cursor, consider) && !is_enough(lots, bytes);) {
     }
   }
   cursor_ = last + 1;
-  spill(lots, pinned_, true);
+  return lots;
 }
 
 bool Spiller::spill(const Lots& lots, Demand& demand, bool evict) {

@@ -41,6 +41,7 @@ class Spiller {
   bool spill_coldest();
   void spill_pinned();
   Lots coldest(std::uint64_t bytes) const;
+  Lots next_pinned(std::uint64_t bytes);
   bool spill(const Lots& lots, Demand& demand, bool evict);
 
   Site site_;

@@ -85,9 +85,10 @@ Time Writes::retry_parked(Time now) {
   });
   // Attempts that fail get at most a fifth of the node's time.
   next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
-  // Nothing tells of room on other nodes, or of a spill that stalls.
-  constexpr std::chrono::milliseconds kPoolInterval{25};
-  return pool_ != nullptr && !parked_.empty() ? now + kPoolInterval : Time::max();
+  // Nothing tells of room on other nodes, or of a spill or a send that stalls.
+  constexpr std::chrono::milliseconds kPollInterval{25};
+  const bool polls = !parked_.empty() && (pool_ != nullptr || desk_.sends().any());
+  return polls ? now + kPollInterval : Time::max();
 }
 
 // Clients check the same, key by key; this guards the node against those that do not.
@@ -151,7 +152,7 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
     const bool is_making_way =
         pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first, came);
-    if (is_making_way || reserve.wait) return false;
+    if (is_making_way || reserve.wait || desk_.sends().hold_up(came)) return false;
   }
 
   if (!slots.empty()) {

@@ -1,4 +1,4 @@
-// A real etcd, and embedded nodes that have joined it.
+// A real etcd, embedded nodes that have joined it, and bare links to their ports.
 #pragma once
 
 #include <fcntl.h>
@@ -10,9 +10,20 @@
 #include <deque>
 
 #include "net/endpoint.h"
+#include "net/links.h"
 #include "support.h"
 
 namespace tiffin::test {
+
+inline std::string address_of(const Rig& rig) {
+  return rig.node.network_address().substr(net::kScheme.size());
+}
+
+inline std::unique_ptr<net::Link> dial(const Rig& rig, bool for_session = false) {
+  return must(net::Links({}).dial(address_of(rig), {.silence = 30s}, for_session));
+}
+
+inline Rig listening() { return Rig({.memory_bytes = kMiB, .network = {.listen = "127.0.0.1:0"}}); }
 
 class Etcd {
  public:

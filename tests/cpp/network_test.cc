@@ -10,16 +10,6 @@ namespace {
 
 using net::Link;
 
-std::string address_of(const Rig& rig) {
-  return rig.node.network_address().substr(net::kScheme.size());
-}
-
-std::unique_ptr<Link> dial(const Rig& rig, bool for_session = false) {
-  return must(net::Links({}).dial(address_of(rig), {.silence = 30s}, for_session));
-}
-
-Rig listening() { return Rig({.memory_bytes = kMiB, .network = {.listen = "127.0.0.1:0"}}); }
-
 // A session with a reservation of two values, of 100 bytes each.
 struct Reserved {
   static constexpr std::uint64_t kId = 7;
