@@ -28,7 +28,8 @@ inline Rig listening() { return Rig({.memory_bytes = kMiB, .network = {.listen =
 class Etcd {
  public:
   Etcd() {
-    const std::string peer = free_url();
+    std::string peer = free_url();
+    while (peer == url_) peer = free_url();
     std::vector<std::string> words{"etcd",
                                    "--data-dir=" + folder_.path(),
                                    "--listen-client-urls=" + url_,

@@ -1,7 +1,8 @@
 """Real etcd, and real nodes that have joined it."""
 
 import contextlib
-import os
+import itertools
+import random
 import shutil
 import socket
 import subprocess
@@ -10,12 +11,14 @@ import tiffin
 from processes import Node, eventually
 
 LIVENESS = 3  # Seconds.
+# Below those that the kernel hands out, so that a port stays free over a restart.
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(20000, 32000), 12000))
 
 
 def free_port():
-    """Below those that the kernel hands out, so that it stays free over a restart."""
+    """Not one that was given before, which its server may have yet to bind."""
     while True:
-        port = 20000 + int.from_bytes(os.urandom(2), "little") % 12000
+        port = next(_PORTS)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port

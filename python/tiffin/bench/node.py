@@ -6,11 +6,13 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import tiffin
 
 _PREFAULT_SECONDS = 600
+_recent_ports: deque[int] = deque(maxlen=16)
 
 
 class NodeProcess:
@@ -81,8 +83,13 @@ def running_cluster(program: str, *memories: int) -> Iterator[list[NodeProcess]]
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Not one of the last few, which their servers may have yet to bind."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = int(probe.getsockname()[1])
+        if port not in _recent_ports:
+            _recent_ports.append(port)
+            return port
 
 
 def _await_prefault(address: str) -> None:
