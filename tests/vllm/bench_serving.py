@@ -15,9 +15,9 @@ from pathlib import Path
 
 from engines import process_group, transfer_config
 from processes import PROGRAM, ROOT
-from servers import free_ports, vllm_process, wait_until_ready
+from servers import vllm_process, wait_until_ready
 from tiffin.bench.figures import describe_machine
-from tiffin.bench.node import running_node
+from tiffin.bench.node import free_port, running_node
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESULTS = ROOT / "build" / "bench-serving"
@@ -72,7 +72,7 @@ def start_lmcache(stack, port, http_port):
 def start_engines(stack):
     """All start at once, which is quicker. Returns their ports by name, when all are idle."""
     print(f"Starting three engines; their logs are in {RESULTS}", file=sys.stderr)
-    lmcache_port, lmcache_http_port, *ports = free_ports(5)
+    lmcache_port, lmcache_http_port, *ports = (free_port() for _ in range(5))
     server, lmcache = start_lmcache(stack, lmcache_port, lmcache_http_port)
     node = stack.enter_context(running_node(PROGRAM, STORE_GIB << 30))
     stores = {

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import transformers
 
 from engines import DEFAULTS, process_group, transfer_config
 from processes import Node
+from tiffin.bench.node import free_port
 from tiny_models import VOCABULARY
 
 _FLAGS = (
@@ -61,7 +61,7 @@ class Server:
 @contextlib.contextmanager
 def serving(model):
     """Does not wait for vLLM, so that another engine can start meanwhile."""
-    port, service_port = free_ports(2)
+    port, service_port = free_port(), free_port()
     service = ("--http", f"127.0.0.1:{service_port}", "--engine", f"http://127.0.0.1:{port}")
     with (
         tempfile.TemporaryDirectory(prefix="tiffin-test-") as folder,
@@ -93,12 +93,6 @@ def wait_until_ready(process, port, route="/health"):
         with contextlib.suppress(OSError):
             return fetch(port, route)
         time.sleep(0.5)
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
 
 
 def _save_tokenizer(folder):
