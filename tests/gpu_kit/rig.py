@@ -1,0 +1,106 @@
+"""What a part of the kit works with: the device, nodes, and a place for its results."""
+
+import contextlib
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpu_kit.fake import FakeCuda
+from tiffin.bench.node import NodeProcess, running_node
+
+
+class Rig:
+    """A rehearsal has no GPU. Its tensors are the host's, and its figures mean nothing."""
+
+    def __init__(self, program: str, folder: Path, results: Path, fake_module: str | None) -> None:
+        self.program = program
+        self.folder = folder  # For files. It is removed when the part ends.
+        self.fake = FakeCuda(fake_module) if fake_module else None
+        self.is_real = self.fake is None
+        self.device = "cuda" if self.is_real else "cpu"
+        self._results = results
+        self._disk_numbers = itertools.count()
+
+    def check(self, name: str, passed: bool) -> None:
+        """A failed check fails the kit, but the part goes on."""
+        self._record({"name": name, "passed": bool(passed)})
+
+    def figure(
+        self,
+        name: str,
+        value: float,
+        unit: str = "",
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+    ) -> None:
+        """A missed target is shown as such, and does not fail the kit."""
+        self._record(
+            {"name": name, "value": value, "unit": unit, "at_least": at_least, "at_most": at_most}
+        )
+
+    def note(self, name: str, text: str) -> None:
+        self._record({"name": name, "text": text})
+
+    def node(
+        self, memory_bytes: int, *flags: str, disk_bytes: int = 0
+    ) -> contextlib.AbstractContextManager[NodeProcess]:
+        """`tiffin serve` in another process, with its arena faulted in."""
+        if disk_bytes:
+            disk = self.folder / f"disk-{next(self._disk_numbers)}"
+            flags = (*flags, "--disk", str(disk), "--disk-size", str(disk_bytes))
+        return running_node(self.program, memory_bytes, *flags)
+
+    def on_gpu(self, tensor: torch.Tensor) -> Any:
+        """A tensor on `device`, in the form in which Tiffin takes it for a GPU's."""
+        return self.fake.on_gpu(tensor) if self.fake else tensor
+
+    def noise(self, *shape: int) -> torch.Tensor:
+        return torch.randint(256, shape, dtype=torch.uint8, device=self.device)
+
+    def synchronize(self) -> None:
+        if self.is_real:
+            torch.cuda.synchronize()
+
+    def delay(self) -> None:
+        """Keep the current stream busy for about 0.1 s, so that its next work starts late."""
+        if self.is_real:
+            torch.cuda._sleep(200_000_000)
+
+    @contextlib.contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """Make a new stream the current one, after all earlier work has ended."""
+        self.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()) if self.is_real else contextlib.nullcontext():
+            yield
+
+    def capture(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Capture `work` as a CUDA graph, and return the function that replays it."""
+        if not self.is_real:
+            return work
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        return graph.replay
+
+    def seconds(self, work: Callable[[], object], rounds: int = 1) -> float:
+        """The median time of `work`, including all that it leaves running on the GPU."""
+        samples = []
+        for _ in range(rounds):
+            self.synchronize()
+            started = time.perf_counter()
+            work()
+            self.synchronize()
+            samples.append(time.perf_counter() - started)
+        return statistics.median(samples)
+
+    def _record(self, row: dict[str, object]) -> None:
+        # A part may be killed at its time limit, so each row goes to the file at once.
+        with self._results.open("a") as results:
+            print(json.dumps(row), file=results)
