@@ -12,8 +12,6 @@
 namespace tiffin::python {
 namespace {
 
-const char* class_name(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
-
 bool has_flag(nb::handle object, const char* name) {
   return nb::getattr(object, name, nb::none()).is(Py_True);
 }
@@ -54,25 +52,11 @@ Borrowed::Tensor describe(const Py_buffer& buffer) {
   return tensor;
 }
 
-// DLPack carries the bytes alone, and torch exports no tensor that records gradients.
-nb::object detached(nb::handle object) {
-  return has_flag(object, "requires_grad") ? object.attr("detach")() : nb::borrow(object);
-}
-
-// DLPack and CUDA have the same number for the legacy default stream.
-constexpr std::uintptr_t kDefaultStream = 1;
-
-// An export to a stream makes that one wait for the stream that the framework is using.
-void order_default_stream_after(nb::handle tensor) {
-  detached(tensor).attr("__dlpack__")(nb::arg("stream") = kDefaultStream);
-}
-
-Gpu after_default_stream(int ordinal) {
-  return value_of(value_of(without_gil([&] { return Gpu::open(ordinal); })).after(kDefaultStream));
-}
-
 nb::object dlpack_capsule(nb::handle object) {
-  const nb::object plain = detached(object);
+  const TensorDeviceScope scope(object);
+  // DLPack carries the bytes alone, and torch exports no tensor that records gradients.
+  const nb::object plain =
+      has_flag(object, "requires_grad") ? object.attr("detach")() : nb::borrow(object);
   try {
     return plain.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
   } catch (const nb::python_error& error) {
@@ -125,10 +109,10 @@ std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const ch
 
 // Nothing unless all are plain ints. Reading those runs no Python code that could change the list.
 std::optional<std::vector<std::uint32_t>> read_plain_ints(nb::handle list) {
-  std::vector<std::uint32_t> numbers(static_cast<std::size_t>(PyList_GET_SIZE(list.ptr())));
-  PyObject** next = PySequence_Fast_ITEMS(list.ptr());
+  std::vector<std::uint32_t> numbers(static_cast<std::size_t>(PyList_Size(list.ptr())));
+  Py_ssize_t next = 0;
   for (std::uint32_t& number : numbers) {
-    PyObject* const item = *next++;
+    PyObject* const item = PyList_GetItem(list.ptr(), next++);
     int overflow = 0;
     const long value = PyLong_CheckExact(item) ? PyLong_AsLongAndOverflow(item, &overflow) : -1;
     if (!std::in_range<std::uint32_t>(value)) return std::nullopt;
@@ -139,6 +123,8 @@ std::optional<std::vector<std::uint32_t>> read_plain_ints(nb::handle list) {
 
 }  // namespace
 
+std::string class_name(nb::handle object) { return nb::inst_name(object).c_str(); }
+
 Result<std::string_view> key_of(nb::handle key) {
   Py_ssize_t size = 0;
   if (PyUnicode_Check(key.ptr())) {
@@ -148,8 +134,8 @@ Result<std::string_view> key_of(nb::handle key) {
     return invalid("the key has a lone surrogate, which UTF-8 cannot encode; pass it as bytes");
   }
   if (!PyBytes_Check(key.ptr())) return invalid("a key is str or bytes, not {}", class_name(key));
-  return std::string_view(PyBytes_AS_STRING(key.ptr()),
-                          static_cast<std::size_t>(PyBytes_GET_SIZE(key.ptr())));
+  return std::string_view(PyBytes_AsString(key.ptr()),
+                          static_cast<std::size_t>(PyBytes_Size(key.ptr())));
 }
 
 nb::tuple items_of(nb::handle sequence, const char* name) {
@@ -209,7 +195,7 @@ Status Borrowed::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& 
     return invalid("this {}'s elements share memory; read into a dense one", class_name(piece));
   }
   TIFFIN_TRY(keep_to(tensor.gpu));
-  if (tensor.gpu != kHost) order_default_stream_after(piece);
+  if (tensor.gpu != kHost) stream_.add(piece, tensor.gpu);
   kernels::StridedShape(tensor.axes, tensor.element_bytes)
       .append_regions<Byte>(tensor.data, regions);
   return {};
@@ -222,13 +208,7 @@ Status Borrowed::keep_to(int gpu) {
 }
 
 std::optional<Gpu> Borrowed::gpu() const {
-  const int ordinal = gpu_.value_or(kHost);
-  return ordinal != kHost ? std::optional(after_default_stream(ordinal)) : std::nullopt;
-}
-
-Gpu gpu_after_work_on(nb::handle tensor, int ordinal) {
-  order_default_stream_after(tensor);
-  return after_default_stream(ordinal);
+  return gpu_.value_or(kHost) != kHost ? std::optional(stream_.mark()) : std::nullopt;
 }
 
 Result<const Py_buffer*> Borrowed::export_buffer(nb::handle object) {

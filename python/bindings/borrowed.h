@@ -3,13 +3,17 @@
 
 #include <cstdint>
 #include <forward_list>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "gpu_streams.h"
 #include "module.h"
 #include "tiffin/kv.h"
 
 namespace tiffin::python {
+
+std::string class_name(nb::handle object);
 
 // Valid as long as `key` lives.
 Result<std::string_view> key_of(nb::handle key);
@@ -49,10 +53,8 @@ class Borrowed {
   std::forward_list<Py_buffer> buffers_;
   std::vector<std::shared_ptr<void>> tensors_;
   std::optional<int> gpu_;  // Of all that was appended.
+  CallStream stream_;
 };
-
-// The tensor's GPU, after the work that its framework's current stream has been given.
-Gpu gpu_after_work_on(nb::handle tensor, int ordinal);
 
 inline CallOptions on_gpu(CallOptions options, const std::optional<Gpu>& gpu) {
   options.gpu = gpu;

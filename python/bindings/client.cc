@@ -32,7 +32,7 @@ Pin pin_of(unsigned number) {
 nb::object plan_bytes(std::span<const std::byte> source, kernels::CopyPlan& plan) {
   PyObject* bytes = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(source.size()));
   if (bytes == nullptr) throw nb::python_error();
-  const Target target{reinterpret_cast<std::byte*>(PyBytes_AS_STRING(bytes)), source.size()};
+  const Target target{reinterpret_cast<std::byte*>(PyBytes_AsString(bytes)), source.size()};
   plan.scatter(source, {&target, 1});
   return nb::steal(bytes);
 }

@@ -12,7 +12,10 @@ struct BorrowedPages {
   // Nothing for pages in the host's memory. Otherwise their GPU, after the work that the current
   // stream has been given.
   std::optional<Gpu> mark() const {
-    return gpu != kHost ? std::optional(gpu_after_work_on(any_tensor, gpu)) : std::nullopt;
+    if (gpu == kHost) return std::nullopt;
+    CallStream stream;
+    stream.add(any_tensor, gpu);
+    return stream.mark();
   }
 
   std::shared_ptr<Borrowed> memory;

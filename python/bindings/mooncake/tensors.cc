@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "arguments.h"
+#include "borrowed.h"
 #include "mooncake/tensor_header.h"
 
 namespace tiffin::python::drop_in {
@@ -22,7 +23,7 @@ struct Packed {
 
 Result<Packed> pack(nb::handle tensor) {
   if (!nb::isinstance(tensor, torch().attr("Tensor")))
-    return invalid("a {} is no tensor; give a torch.Tensor", Py_TYPE(tensor.ptr())->tp_name);
+    return invalid("a {} is no tensor; give a torch.Tensor", class_name(tensor));
   const auto dtype = nb::cast<std::string>(nb::repr(tensor.attr("dtype")));
   const auto* const type = std::ranges::find(
       kTensorTypes, std::string_view(dtype).substr(dtype.find('.') + 1), &TensorType::name);

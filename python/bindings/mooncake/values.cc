@@ -66,8 +66,7 @@ std::int64_t put_parts(Handle& self, const Key& key, const nb::args& parts, cons
     values.add(part);
     const nb::object view = nb::steal(PyMemoryView_FromObject(part.ptr()));
     if (!view.is_valid()) throw nb::python_error();
-    if (const Py_buffer& lent = *PyMemoryView_GET_BUFFER(view.ptr());
-        lent.ndim != 1 || lent.itemsize != 1) {
+    if (nb::cast<int>(view.attr("ndim")) != 1 || nb::cast<int>(view.attr("itemsize")) != 1) {
       throw std::runtime_error("each part must be 1-D, of bytes; give memoryview(part).cast('B')");
     }
     joined.insert(joined.end(), values.regions().back().begin(), values.regions().back().end());
@@ -88,10 +87,12 @@ std::vector<nb::bytes> get_batch(Handle& self, const KeyList& keys) {
     if (view && !fits_local_buffer(self, view->bytes().size())) view.reset();
     values.emplace_back(nullptr, view ? view->bytes().size() : 0);
   }
+  std::vector<char*> targets;
+  for (const nb::bytes& value : values) targets.push_back(PyBytes_AsString(value.ptr()));
   without_gil([&] {
     for (std::size_t row = 0; row < views.size(); ++row) {
       if (const std::optional<View> view = std::move(views[row]))
-        std::memcpy(PyBytes_AS_STRING(values[row].ptr()), view->bytes().data(),
+        std::memcpy(targets[row], view->bytes().data(),
                     view->bytes().size());
     }
   });
