@@ -5,7 +5,40 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
+
 namespace tiffin {
+namespace {
+
+// MADV_COLLAPSE, from Linux 6.1; older C libraries lack the name.
+constexpr int kCollapse = 25;
+
+// A read also allocates a page of shared memory. The byte is not used, so a race with a writer
+// is harmless.
+[[gnu::no_sanitize_thread]] void read_each_page(std::span<std::byte> range) {
+  const auto page_bytes = static_cast<std::size_t>(::getpagesize());
+  const volatile std::byte* const bytes = range.data();
+  for (std::size_t at = 0; at < range.size(); at += page_bytes) {
+    [[maybe_unused]] const std::byte unused = bytes[at];
+  }
+}
+
+void populate(std::span<std::byte> range) {
+  // EINVAL means a kernel before 5.14. After any other error, a read could raise SIGBUS.
+  if (::madvise(range.data(), range.size(), MADV_POPULATE_WRITE) != 0 && errno == EINVAL) {
+    read_each_page(range);
+  }
+}
+
+bool collapse(std::span<std::byte> huge_page) {
+  // A range must have one page before it can be collapsed. The kernel puts the huge page on the
+  // NUMA node of that page, so the file's memory policy applies to it.
+  populate(huge_page.first(1));
+  return ::madvise(huge_page.data(), huge_page.size(), kCollapse) == 0;
+}
+
+}  // namespace
 
 Mapping::~Mapping() {
   if (data_ != nullptr) ::munmap(data_, size_);
@@ -53,6 +86,17 @@ Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Ac
     return errno_error("seal shared memory (it needs Linux 5.1 or later)");
   }
   return SharedMemory{std::move(file), std::move(mapping)};
+}
+
+bool fault_in(std::span<std::byte> range) {
+  bool all_huge = true;
+  for (std::size_t at = 0; at < range.size(); at += kHugePageBytes) {
+    const auto part = range.subspan(at, std::min<std::size_t>(kHugePageBytes, range.size() - at));
+    if (part.size() == kHugePageBytes && collapse(part)) continue;
+    populate(part);
+    all_huge = false;
+  }
+  return all_huge;
 }
 
 }  // namespace tiffin

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/fd.h"
 #include "base/sizes.h"
@@ -48,5 +49,13 @@ struct SharedMemory {
   Fd file;
   Mapping mapping;
 };
+
+// Allocates the pages of `range`, as huge pages where the host allows, and enters them into this
+// process's page tables. Returns true if all of the range is on huge pages.
+//
+// The range must lie in a writable Mapping and start at a multiple of kHugePageBytes. No byte is
+// stored, so other threads and processes may use the range, or fault it in, at the same time. The
+// time taken is proportional to the size of the range.
+bool fault_in(std::span<std::byte> range);
 
 }  // namespace tiffin

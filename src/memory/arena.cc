@@ -1,6 +1,5 @@
 #include "memory/arena.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -13,8 +12,6 @@
 namespace tiffin::memory {
 namespace {
 
-// MADV_COLLAPSE, from Linux 6.1; older C libraries lack the name.
-constexpr int kCollapse = 25;
 constexpr int kBackgroundNiceness = 10;
 
 }  // namespace
@@ -35,18 +32,11 @@ Arena::~Arena() {
   if (prefaulter_.joinable()) prefaulter_.join();
 }
 
-// Clients may be writing already, so this never stores a byte itself.
 void Arena::prefault() {
   ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), kBackgroundNiceness);
   for (std::uint64_t at = 0; at < size() && !stopping_; at += kHugePageBytes) {
     const std::uint64_t length = std::min(kHugePageBytes, size() - at);
-    // A range must have one page before it can be collapsed.
-    ::madvise(data() + at, 1, MADV_POPULATE_WRITE);
-    if (length == kHugePageBytes && ::madvise(data() + at, length, kCollapse) == 0) {
-      huge_page_bytes_ += length;
-    } else if (::madvise(data() + at, length, MADV_POPULATE_WRITE) != 0) {
-      ::fallocate(file().get(), 0, static_cast<off_t>(at), static_cast<off_t>(length));
-    }
+    if (fault_in({data() + at, length})) huge_page_bytes_ += length;
     prefaulted_bytes_ += length;
   }
 }
