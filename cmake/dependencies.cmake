@@ -7,6 +7,7 @@ find_package(nlohmann_json QUIET)
 if(PkgConfig_FOUND)
   pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy>=1.0)
   pkg_check_modules(uring QUIET IMPORTED_TARGET liburing>=2.0)
+  pkg_check_modules(numa QUIET IMPORTED_TARGET numa>=2.0.12)
   pkg_check_modules(xxhash QUIET libxxhash>=0.8)
   pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.68)
   pkg_check_modules(microhttpd QUIET IMPORTED_TARGET libmicrohttpd>=0.9.71)
@@ -19,7 +20,7 @@ set(missing "")
 foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli11-dev
              nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
              uring:liburing-dev curl:libcurl4-openssl-dev ucx:libucx-dev
-             microhttpd:libmicrohttpd-dev toml:libtomlplusplus-dev)
+             microhttpd:libmicrohttpd-dev numa:libnuma-dev toml:libtomlplusplus-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

@@ -41,8 +41,12 @@ spec:
         - name: tiffin
           image: tiffin:0.1.0
           command: [tiffin, serve]
-          # The hosts' folders are root's.
-          securityContext: { runAsUser: 0, runAsGroup: 0 }
+          securityContext:
+            # The hosts' folders are root's.
+            runAsUser: 0
+            runAsGroup: 0
+            # The runtime's seccomp profile needs this to let the node place memory on NUMA nodes.
+            capabilities: { add: [SYS_NICE] }
           env:
             - { name: TIFFIN_CONFIG, value: /etc/tiffin/tiffin.toml }
             # Here, so that the other commands find them too.

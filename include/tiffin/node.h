@@ -18,6 +18,9 @@ namespace tiffin {
 namespace disk {
 class FileSystem;
 }
+namespace memory {
+class NumaSystem;
+}
 
 enum class DiskIo : std::uint8_t {
   kAuto,      // io_uring and O_DIRECT, or whatever must stand in for either.
@@ -91,7 +94,7 @@ struct NodeOptions {
   Eviction eviction = Eviction::kAdaptive;
   // By namespace: the most bytes of values that it may have here, in memory and on disk together.
   std::map<std::string, std::uint64_t> quotas;
-  // Takes all of the arena from this NUMA node.
+  // Takes all of the arena from this NUMA node. Without it, the arena has a segment on each.
   std::optional<unsigned> numa_node;
   // A file to which requests are added, as hashes, for `tiffin replay`; until it has so many bytes.
   std::string trace_path;
@@ -101,6 +104,8 @@ struct NodeOptions {
   std::function<void(std::string_view)> log;
   // Stands in for the real files, in tests. It must outlive the node.
   disk::FileSystem* file_system = nullptr;
+  // Stands in for the host's NUMA nodes, in tests. It must outlive the node.
+  const memory::NumaSystem* numa_system = nullptr;
 };
 
 // Serves on a thread of its own until it is destroyed, which flushes the disks. In a forked child

@@ -206,7 +206,9 @@ std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
       .add_option("--socket-mode", flags->socket_mode, "Who may connect, and so read and spoil all")
       ->type_name("OCTAL")
       ->capture_default_str();
-  command.add_option("--numa-node", flags->numa_node, "Take all of --memory from this NUMA node")
+  command
+      .add_option("--numa-node", flags->numa_node,
+                  "Take all of --memory from this NUMA node, not from each")
       ->type_name("N")
       ->check(refuse_empty);
   command.add_option("--max-objects", flags->max_objects,

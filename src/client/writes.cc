@@ -2,6 +2,7 @@
 #include "client/writes.h"
 
 #include "base/sizes.h"
+#include "client/numa_preference.h"
 #include "client/parts.h"
 #include "client/remote_writes.h"
 #include "client/streams.h"
@@ -61,7 +62,8 @@ Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options)
                        .atomic = options.atomic,
                        .wait = options.wait_for_room,
                        .items = {},
-                       .replicas = static_cast<std::uint8_t>(options.replicas)};
+                       .replicas = static_cast<std::uint8_t>(options.replicas),
+                       .preferred_numa_node = preferred_numa_node(call)};
 }
 
 // A request that stayed parked is answered here, with no room for any item.

@@ -43,6 +43,17 @@ Status try_binding(std::uint64_t bytes, unsigned node) {
   return memory::bind_to_numa_node(memory.mapping, node);
 }
 
+// Returns the NUMA nodes that would get a segment. The trial also tests that mbind is allowed.
+Result<memory::AvailableMemory> try_placement(std::uint64_t bytes) {
+  TIFFIN_LET(nodes, memory::host_numa().nodes_for(bytes));
+  if (nodes.size() <= 1) return nodes;
+  TIFFIN_LET(trial, SharedMemory::create("tiffin-doctor", kHugePageBytes, Access::kRead));
+  for (const auto& [node, available] : nodes) {
+    TIFFIN_TRY(memory::host_numa().prefer({trial.mapping.data(), kHugePageBytes}, node));
+  }
+  return nodes;
+}
+
 Result<int> count_gpus() {
   void* const driver = ::dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (driver == nullptr) return fail(Code::kUnavailable, "there is no NVIDIA driver");
@@ -116,8 +127,16 @@ Finding check_numa(const Subject& subject) {
             fmt::format("memory can be bound to node {}: {}", *node, memory::describe(nodes))};
   }
   if (nodes.size() <= 1) return {"numa", Level::kOk, "there is one node, so nothing to choose"};
-  return {"numa", Level::kNote, "memory may come from any node: " + memory::describe(nodes),
-          "if the engine's GPUs share one (see `nvidia-smi topo -m`), give it as --numa-node"};
+  const auto placed = try_placement(subject.options.memory_bytes);
+  if (!placed.ok()) return finding_of("numa", Level::kWarning, placed.error());
+  if (placed->size() > 1) {
+    return {"numa", Level::kOk,
+            "the arena gets a segment on each of these nodes: " + memory::describe(*placed)};
+  }
+  return {"numa", Level::kNote, "the arena gets only one segment: " + memory::describe(nodes),
+          fmt::format("for one on each node that has CPUs, give {} of memory or more, allow the "
+                      "nodes in cpuset.mems, and set no memory policy with numactl",
+                      format_size(memory::kMinDividedArenaBytes))};
 }
 
 // The node itself needs no GPU, so nothing here is a failure.

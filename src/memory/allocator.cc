@@ -1,5 +1,6 @@
 #include "memory/allocator.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace tiffin::memory {
@@ -9,10 +10,30 @@ constexpr std::uint64_t kSizeMask = ~std::uint64_t{0} >> 1U;
 
 }  // namespace
 
-Allocator::Allocator(std::uint64_t capacity)
-    : capacity_(capacity - (capacity % kGranuleBytes)), lowest_(extents_.add({})) {
+Allocator::Allocator(std::uint64_t capacity, std::span<const std::uint64_t> boundaries)
+    : capacity_(capacity - (capacity % kGranuleBytes)),
+      lowest_(extents_.add({})),
+      segments_(boundaries.size() + 1) {
+  for (SegmentId id = 0; id < boundaries.size(); ++id) {
+    segments_[id].range.end = boundaries[id];
+    segments_[id + 1].range.begin = boundaries[id];
+  }
+  segments_.back().range.end = capacity_;
   extents_[lowest_].size = capacity_ & kSizeMask;
   list_hole(lowest_);
+}
+
+SegmentId Allocator::segment_at(std::uint64_t offset) const {
+  SegmentId id = 0;
+  while (offset >= segments_[id].range.end && id + 1 < segments_.size()) ++id;
+  return id;
+}
+
+Range Allocator::part_in(SegmentId segment, ExtentId id) const {
+  const Range whole = extents_[id].range();
+  const Range limits = segments_[segment].range;
+  return {std::clamp(whole.begin, limits.begin, limits.end),
+          std::clamp(whole.end, limits.begin, limits.end)};
 }
 
 unsigned Allocator::class_of(std::uint64_t size) {
@@ -22,21 +43,32 @@ unsigned Allocator::class_of(std::uint64_t size) {
   return (power << kStepBits) + step;
 }
 
-unsigned Allocator::first_class_from(unsigned size_class) const {
+unsigned Allocator::SegmentHoles::first_class_from(unsigned size_class) const {
   for (; size_class < kClasses; size_class = (size_class | 63U) + 1) {
-    const std::uint64_t later = classes_with_holes_[size_class / 64] >> (size_class % 64);
+    const std::uint64_t later = classes_with_holes[size_class / 64] >> (size_class % 64);
     if (later != 0) return size_class + static_cast<unsigned>(std::countr_zero(later));
   }
   return kClasses;
 }
 
-ExtentId Allocator::find_hole(std::uint64_t size, ExtentId except) const {
+ExtentId Allocator::SegmentHoles::first_of_largest_class() const {
+  for (std::size_t word = classes_with_holes.size(); word-- > 0;) {
+    const std::uint64_t classes = classes_with_holes[word];
+    if (classes != 0) {
+      return first_of_class[(word * 64) + static_cast<std::size_t>(std::bit_width(classes)) - 1];
+    }
+  }
+  return kNoExtent;
+}
+
+ExtentId Allocator::find_listed_hole(const SegmentHoles& segment, std::uint64_t size,
+                                     ExtentId except) const {
   // In the size's own class a hole may be too small. The newest few are tried all the same,
   // because that is where a value of equal size leaves its hole.
   constexpr unsigned kTriesPerClass = 8;
-  for (unsigned size_class = first_class_from(class_of(size)); size_class < kClasses;
-       size_class = first_class_from(size_class + 1)) {
-    ExtentId hole = holes_[size_class];
+  for (unsigned size_class = segment.first_class_from(class_of(size)); size_class < kClasses;
+       size_class = segment.first_class_from(size_class + 1)) {
+    ExtentId hole = segment.first_of_class[size_class];
     for (unsigned tries = 0; hole != kNoExtent && tries < kTriesPerClass; ++tries) {
       if (hole != except && extents_[hole].size >= size) return hole;
       hole = extents_[hole].next_hole;
@@ -45,14 +77,35 @@ ExtentId Allocator::find_hole(std::uint64_t size, ExtentId except) const {
   return kNoExtent;
 }
 
-ExtentId Allocator::large_hole() const {
-  for (std::size_t word = classes_with_holes_.size(); word-- > 0;) {
-    const std::uint64_t classes = classes_with_holes_[word];
-    if (classes != 0) {
-      return holes_[(word * 64) + static_cast<std::size_t>(std::bit_width(classes)) - 1];
-    }
+ExtentId Allocator::find_hole(std::uint64_t size, ExtentId except) const {
+  for (const SegmentHoles& segment : segments_) {
+    const ExtentId listed = find_listed_hole(segment, size, except);
+    if (listed != kNoExtent) return listed;
+    const ExtentId across = segment.hole_across_end;
+    if (across != kNoExtent && across != except && extents_[across].size >= size) return across;
   }
   return kNoExtent;
+}
+
+ExtentId Allocator::find_hole_in(SegmentId segment, std::uint64_t size, ExtentId except) const {
+  const ExtentId listed = find_listed_hole(segments_[segment], size, except);
+  if (listed != kNoExtent) return listed;
+  const ExtentId across_start = segment > 0 ? segments_[segment - 1].hole_across_end : kNoExtent;
+  for (const ExtentId hole : {across_start, segments_[segment].hole_across_end}) {
+    if (hole != kNoExtent && hole != except && part_in(segment, hole).size() >= size) return hole;
+  }
+  return kNoExtent;
+}
+
+ExtentId Allocator::large_hole() const {
+  ExtentId largest = kNoExtent;
+  for (const SegmentHoles& segment : segments_) {
+    for (const ExtentId hole : {segment.first_of_largest_class(), segment.hole_across_end}) {
+      if (hole == kNoExtent) continue;
+      if (largest == kNoExtent || extents_[hole].size > extents_[largest].size) largest = hole;
+    }
+  }
+  return largest;
 }
 
 void Allocator::take(ExtentId hole, std::uint64_t size) {
@@ -111,31 +164,52 @@ ExtentId Allocator::slide_down(ExtentId id) {
 
 void Allocator::list_hole(ExtentId id) {
   Extent& hole = extents_[id];
-  const unsigned size_class = class_of(hole.size);
   hole.is_hole = true;
-  hole.previous_hole = kNoExtent;
-  hole.next_hole = holes_[size_class];
-  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = id;
-  holes_[size_class] = id;
-  classes_with_holes_[size_class / 64] |= std::uint64_t{1} << (size_class % 64);
   free_bytes_ += hole.size;
+  SegmentHoles& segment = segments_[segment_at(hole.offset)];
+  if (hole.range().end > segment.range.end) return set_crossing(id, true);
+
+  const unsigned size_class = class_of(hole.size);
+  hole.previous_hole = kNoExtent;
+  hole.next_hole = segment.first_of_class[size_class];
+  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = id;
+  segment.first_of_class[size_class] = id;
+  segment.classes_with_holes[size_class / 64] |= std::uint64_t{1} << (size_class % 64);
+  segment.free_bytes += hole.size;
 }
 
 void Allocator::unlist_hole(ExtentId id) {
   Extent& hole = extents_[id];
-  const unsigned size_class = class_of(hole.size);
-  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = hole.previous_hole;
-  if (hole.previous_hole != kNoExtent) {
-    extents_[hole.previous_hole].next_hole = hole.next_hole;
-  } else {
-    holes_[size_class] = hole.next_hole;
-  }
-  if (holes_[size_class] == kNoExtent) {
-    classes_with_holes_[size_class / 64] &= ~(std::uint64_t{1} << (size_class % 64));
-  }
+  const ExtentId previous = hole.previous_hole;
   hole.is_hole = false;
   hole.owner = 0;
   free_bytes_ -= hole.size;
+  SegmentHoles& segment = segments_[segment_at(hole.offset)];
+  if (hole.range().end > segment.range.end) return set_crossing(id, false);
+
+  const unsigned size_class = class_of(hole.size);
+  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = previous;
+  if (previous != kNoExtent) {
+    extents_[previous].next_hole = hole.next_hole;
+  } else {
+    segment.first_of_class[size_class] = hole.next_hole;
+  }
+  if (segment.first_of_class[size_class] == kNoExtent) {
+    segment.classes_with_holes[size_class / 64] &= ~(std::uint64_t{1} << (size_class % 64));
+  }
+  segment.free_bytes -= hole.size;
+}
+
+// Enters a hole that crosses a boundary into each segment that it touches, or takes it out.
+void Allocator::set_crossing(ExtentId id, bool is_hole) {
+  const Range whole = extents_[id].range();
+  for (SegmentId at = segment_at(whole.begin);; ++at) {
+    SegmentHoles& segment = segments_[at];
+    const std::uint64_t bytes = part_in(at, id).size();
+    segment.free_bytes = is_hole ? segment.free_bytes + bytes : segment.free_bytes - bytes;
+    if (whole.end <= segment.range.end) return;
+    segment.hole_across_end = is_hole ? id : kNoExtent;
+  }
 }
 
 void Allocator::join(ExtentId below, ExtentId above) {

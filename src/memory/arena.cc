@@ -1,44 +1,40 @@
 #include "memory/arena.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
-#include <algorithm>
-
-#include "base/thread.h"
-#include "memory/numa.h"
 
 namespace tiffin::memory {
 namespace {
 
-constexpr int kBackgroundNiceness = 10;
+Result<Segments> choose_segments(const Mapping& mapping, const ArenaOptions& options,
+                                 const NumaSystem& numa) {
+  if (options.numa_node) {
+    TIFFIN_TRY(bind_to_numa_node(mapping, *options.numa_node));
+    return one_segment(mapping.size(), static_cast<NumaNodeId>(*options.numa_node));
+  }
+  Result<Segments> segments = place_segments({mapping.data(), mapping.size()}, numa);
+  if (segments.ok()) return segments;
+  // Nobody asked for the placement, and it affects only speed, so the node starts without it.
+  if (options.log) {
+    options.log("the arena is not divided among NUMA nodes: " + segments.error().message);
+  }
+  return one_segment(mapping.size());
+}
 
 }  // namespace
 
-Result<std::unique_ptr<Arena>> Arena::create(std::uint64_t size,
-                                             std::optional<unsigned> numa_node) {
+Result<std::unique_ptr<Arena>> Arena::create(std::uint64_t size, const ArenaOptions& options) {
+  const NumaSystem& numa = options.numa != nullptr ? *options.numa : host_numa();
   TIFFIN_LET(memory, SharedMemory::create("tiffin-arena", size, Access::kReadWrite));
-  if (numa_node) TIFFIN_TRY(bind_to_numa_node(memory.mapping, *numa_node));
+  TIFFIN_LET(segments, choose_segments(memory.mapping, options, numa));
   ::madvise(memory.mapping.data(), size, MADV_HUGEPAGE);
-  auto arena = std::make_unique<Arena>(std::move(memory));
-  TIFFIN_LET(thread, start_thread("tiffin-prefault", [self = arena.get()] { self->prefault(); }));
-  arena->prefaulter_ = std::move(thread);
+  auto arena = std::make_unique<Arena>(std::move(memory), std::move(segments), numa);
+  TIFFIN_TRY(arena->prefaulter_.start());
   return arena;
 }
 
-Arena::~Arena() {
-  stopping_ = true;
-  if (prefaulter_.joinable()) prefaulter_.join();
-}
-
-void Arena::prefault() {
-  ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), kBackgroundNiceness);
-  for (std::uint64_t at = 0; at < size() && !stopping_; at += kHugePageBytes) {
-    const std::uint64_t length = std::min(kHugePageBytes, size() - at);
-    if (fault_in({data() + at, length})) huge_page_bytes_ += length;
-    prefaulted_bytes_ += length;
-  }
-}
+Arena::Arena(SharedMemory memory, Segments segments, const NumaSystem& numa)
+    : memory_(std::move(memory)),
+      segments_(std::move(segments)),
+      prefaulter_(data(), segments_, numa) {}
 
 }  // namespace tiffin::memory

@@ -1,40 +1,45 @@
 // The memory that holds all payloads, and nothing else.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
-#include <thread>
+#include <string_view>
 
 #include "base/shared_memory.h"
+#include "memory/prefaulter.h"
+#include "memory/segments.h"
 
 namespace tiffin::memory {
 
+struct ArenaOptions {
+  // Binds all of the arena to this node. Without it, the arena has a segment on each node.
+  std::optional<unsigned> numa_node;
+  const NumaSystem* numa = nullptr;  // Null is the host's. It must outlive the arena.
+  // Told why the arena has one segment, if the host refused to place several.
+  std::function<void(std::string_view)> log;
+};
+
 class Arena {
  public:
-  // Usable at once. A background thread faults it in, on huge pages where the host allows.
+  // Usable at once. Background threads fault it in, on huge pages where the host allows.
   static Result<std::unique_ptr<Arena>> create(std::uint64_t size,
-                                               std::optional<unsigned> numa_node = {});
-  explicit Arena(SharedMemory memory) : memory_(std::move(memory)) {}
-  Arena(const Arena&) = delete;
-  Arena& operator=(const Arena&) = delete;
-  ~Arena();
+                                               const ArenaOptions& options = {});
+  Arena(SharedMemory memory, Segments segments, const NumaSystem& numa);
 
   const Fd& file() const { return memory_.file; }
   std::byte* data() const { return memory_.mapping.data(); }
   std::uint64_t size() const { return memory_.mapping.size(); }
-  std::uint64_t prefaulted_bytes() const { return prefaulted_bytes_; }
-  std::uint64_t huge_page_bytes() const { return huge_page_bytes_; }
+  const Segments& segments() const { return segments_; }
+  std::uint64_t prefaulted_bytes() const { return prefaulter_.faulted_bytes(); }
+  std::uint64_t huge_page_bytes() const { return prefaulter_.huge_page_bytes(); }
+  std::uint64_t misplaced_bytes() const { return prefaulter_.misplaced_bytes(); }
 
  private:
-  void prefault();
-
   SharedMemory memory_;
-  std::atomic<std::uint64_t> prefaulted_bytes_ = 0;
-  std::atomic<std::uint64_t> huge_page_bytes_ = 0;
-  std::atomic<bool> stopping_ = false;
-  std::thread prefaulter_;
+  Segments segments_;
+  Prefaulter prefaulter_;  // Last, so that its threads end before the memory is unmapped.
 };
 
 }  // namespace tiffin::memory

@@ -1,25 +1,117 @@
 #include "memory/numa.h"
 
-#include <linux/mempolicy.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <numa.h>
+#include <numaif.h>
 
 #include <cerrno>
-#include <climits>
 #include <filesystem>
 #include <fstream>
+#include <memory>
 #include <sstream>
-#include <vector>
 
 namespace tiffin::memory {
+namespace {
 
-std::map<unsigned, std::uint64_t> measure_numa_nodes() {
-  std::map<unsigned, std::uint64_t> nodes;
+// MPOL_PREFERRED_MANY, from Linux 5.15; libnuma before 2.0.15 lacks the name.
+constexpr int kPreferredMany = 5;
+
+constexpr const char* kAllowPlacement = "; allow mbind, which in a container takes CAP_SYS_NICE";
+
+struct FreeBitmask {
+  void operator()(bitmask* mask) const { ::numa_bitmask_free(mask); }
+};
+using Bitmask = std::unique_ptr<bitmask, FreeBitmask>;
+
+bool is_set(const Bitmask& mask, unsigned bit) {
+  return ::numa_bitmask_isbitset(mask.get(), bit) != 0;
+}
+
+// Leaves the cause of a failure in errno. numa_tonode_memory() would print it and return nothing.
+bool set_policy(std::span<std::byte> range, int policy, unsigned node) {
+  const Bitmask nodes(::numa_bitmask_alloc(node + 1));
+  ::numa_bitmask_setbit(nodes.get(), node);
+  // The kernel reads one bit fewer than it is told.
+  return ::mbind(range.data(), range.size(), policy, nodes->maskp, nodes->size + 1, 0) == 0;
+}
+
+Error placement_refused(std::string_view action) {
+  Error error = errno_error(action);
+  error.message += kAllowPlacement;
+  return error;
+}
+
+Bitmask all_cpus_of(NumaNodeId node) {
+  Bitmask cpus(::numa_allocate_cpumask());
+  if (::numa_node_to_cpus(node, cpus.get()) != 0) ::numa_bitmask_clearall(cpus.get());
+  return cpus;
+}
+
+class HostNuma final : public NumaSystem {
+ public:
+  Result<AvailableMemory> nodes_for(std::uint64_t arena_bytes) const override {
+    AvailableMemory nodes = measure_numa_nodes();
+    if (nodes.size() <= 1) return nodes;
+    if (arena_bytes < kMinDividedArenaBytes) return AvailableMemory();
+    int policy = MPOL_DEFAULT;
+    if (::get_mempolicy(&policy, nullptr, 0, nullptr, 0) != 0) {
+      return placement_refused("place memory on NUMA nodes");
+    }
+    // Someone has chosen a policy for this process, for example with numactl.
+    if (policy != MPOL_DEFAULT) return AvailableMemory();
+    // A node without CPUs is slow memory, such as CXL, or a GPU's own memory.
+    const Bitmask allowed(::numa_get_mems_allowed());
+    std::erase_if(nodes, [&](const auto& node) {
+      return !is_set(allowed, node.first) ||
+             ::numa_bitmask_weight(all_cpus_of(node.first).get()) == 0;
+    });
+    return nodes;
+  }
+
+  std::vector<unsigned> cpus_of(NumaNodeId node) const override {
+    std::vector<unsigned> cpus;
+    if (::numa_available() < 0 || ::numa_max_node() == 0) return cpus;
+    const Bitmask usable(::numa_allocate_cpumask());
+    if (::numa_sched_getaffinity(0, usable.get()) < 0) return cpus;
+    const Bitmask on_node = all_cpus_of(node);
+    for (unsigned cpu = 0; cpu < usable->size; ++cpu) {
+      if (is_set(usable, cpu) && is_set(on_node, cpu)) cpus.push_back(cpu);
+    }
+    return cpus;
+  }
+
+  int distance(NumaNodeId from, NumaNodeId to) const override { return ::numa_distance(from, to); }
+
+  // The newer policy has the kernel start to reclaim the node's page cache when it has to use
+  // another node. The older one leaves the page cache alone for as long as any node has free pages.
+  Status prefer(std::span<std::byte> range, NumaNodeId node) const override {
+    if (set_policy(range, kPreferredMany, node) || set_policy(range, MPOL_PREFERRED, node))
+      return {};
+    return placement_refused(fmt::format("place memory on NUMA node {}", node));
+  }
+
+  NumaNodeId node_of(std::byte* page) const override {
+    int node = 0;
+    const bool known = ::get_mempolicy(&node, nullptr, 0, page, MPOL_F_NODE | MPOL_F_ADDR) == 0;
+    return known ? static_cast<NumaNodeId>(node) : kAnyNumaNode;
+  }
+};
+
+}  // namespace
+
+const NumaSystem& host_numa() {
+  // Never destroyed, because a node's threads may still run while the process exits.
+  static const HostNuma* const host = new HostNuma();
+  return *host;
+}
+
+// libnuma reports only free memory, of which a host with a large page cache has little.
+AvailableMemory measure_numa_nodes() {
+  AvailableMemory nodes;
   std::error_code none;
   for (const auto& entry : std::filesystem::directory_iterator("/sys/devices/system/node", none)) {
     std::ifstream file(entry.path() / "meminfo");
     std::map<std::string, std::uint64_t> kib;
-    unsigned node = 0;
+    NumaNodeId node = 0;
     for (std::string line, name; std::getline(file, line);) {
       std::istringstream fields(line);  // "Node 0 MemFree: 1024 kB"
       if (fields >> name >> node >> name) fields >> kib[name];
@@ -31,7 +123,7 @@ std::map<unsigned, std::uint64_t> measure_numa_nodes() {
   return nodes;
 }
 
-std::string describe(const std::map<unsigned, std::uint64_t>& numa_nodes) {
+std::string describe(const AvailableMemory& numa_nodes) {
   std::string text;
   for (const auto& [node, bytes] : numa_nodes) {
     text += fmt::format("{}node {} has {} available", text.empty() ? "" : ", ", node,
@@ -41,8 +133,8 @@ std::string describe(const std::map<unsigned, std::uint64_t>& numa_nodes) {
 }
 
 Status bind_to_numa_node(const Mapping& mapping, unsigned node) {
-  const auto nodes = measure_numa_nodes();
-  const auto chosen = nodes.find(node);
+  const AvailableMemory nodes = measure_numa_nodes();
+  const auto chosen = node < kAnyNumaNode ? nodes.find(static_cast<NumaNodeId>(node)) : nodes.end();
   if (chosen == nodes.end()) {
     return invalid("there is no NUMA node {} with memory: {}; choose another, or give none", node,
                    describe(nodes));
@@ -52,18 +144,11 @@ Status bind_to_numa_node(const Mapping& mapping, unsigned node) {
     return invalid("NUMA node {} cannot hold {}: {}; ask for less memory, or choose another node",
                    node, format_size(mapping.size()), describe(nodes));
   }
-  constexpr unsigned kWordBits = sizeof(unsigned long) * CHAR_BIT;
-  std::vector<unsigned long> mask((node / kWordBits) + 1);
-  mask.back() = 1UL << (node % kWordBits);
-  // The kernel reads one bit fewer than it is told.
-  if (::syscall(SYS_mbind, mapping.data(), mapping.size(), long{MPOL_BIND}, mask.data(),
-                (mask.size() * kWordBits) + 1, 0L) == 0) {
-    return {};
-  }
+  if (set_policy({mapping.data(), mapping.size()}, MPOL_BIND, node)) return {};
   const bool outside_cpuset = errno == EINVAL;
   Error error = errno_error(fmt::format("bind memory to NUMA node {}", node));
-  error.message += outside_cpuset ? "; choose a node that the process's cpuset.mems allows"
-                                  : "; allow mbind, which in a container takes CAP_SYS_NICE";
+  error.message +=
+      outside_cpuset ? "; choose a node that the process's cpuset.mems allows" : kAllowPlacement;
   return error;
 }
 

@@ -24,6 +24,8 @@ constexpr Plain kGauges[] = {
     {"memory_used_bytes", "What is taken of the arena."},
     {"memory_prefaulted_bytes", "The part of the arena that is ready."},
     {"memory_huge_page_bytes", "The part of the arena that is on huge pages."},
+    {"memory_segments", "Parts of the arena, each on one NUMA node."},
+    {"numa_misplaced_bytes", "Memory that the kernel took from another NUMA node than was asked."},
     {"reserved_bytes", "Memory of puts and disk reads that are under way."},
     {"retired_bytes", "Memory of removed values that are still being read."},
     {"disk_capacity_bytes", "The size of the disk tier."},
@@ -50,6 +52,8 @@ constexpr Plain kCounters[] = {
     {"promotions", "Objects read from disk into memory."},
     {"demotions", "Objects pushed out of memory that stayed on disk."},
     {"compacted_bytes", "Bytes moved to join the gaps in the arena."},
+    {"numa_local_bytes", "Bytes of values placed on the NUMA node that their client preferred."},
+    {"numa_remote_bytes", "Bytes of values placed on another NUMA node than that."},
     {"quota_evictions", "Objects evicted to keep a namespace within its quota."},
     {"quota_refusals", "Times that a put found its quota taken by what cannot be evicted."},
     {"disk_operations", "Reads, writes and syncs of the drives."},
@@ -196,10 +200,25 @@ void write_namespaces(Exposition& out, std::span<const NamespaceInfo> namespaces
   }
 }
 
+void write_segments(Exposition& out, std::span<const store::SegmentUsage> segments) {
+  const auto samples = [&](std::uint64_t store::SegmentUsage::* field) {
+    for (const store::SegmentUsage& segment : segments) {
+      const bool is_placed = segment.numa_node != kAnyNumaNode;
+      out.sample({{"numa_node", is_placed ? std::to_string(segment.numa_node) : "any"}},
+                 segment.*field);
+    }
+  };
+  out.gauge("segment_capacity_bytes", "The size of the arena's segment on a NUMA node.");
+  samples(&store::SegmentUsage::capacity_bytes);
+  out.gauge("segment_used_bytes", "What is taken of that segment.");
+  samples(&store::SegmentUsage::used_bytes);
+}
+
 }  // namespace
 
 std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
-                           std::span<const NamespaceInfo> namespaces) {
+                           std::span<const NamespaceInfo> namespaces,
+                           std::span<const store::SegmentUsage> segments) {
   stats.try_emplace("cluster_health", "alone");
   stats.try_emplace("cluster_nodes", std::uint64_t{1});
   Exposition out;
@@ -208,6 +227,7 @@ std::string render_metrics(Stats stats, const index::Counts& counts, const Traff
   write_calls(out, counts);
   write_traffic(out, traffic);
   write_namespaces(out, namespaces);
+  write_segments(out, segments);
   return out.take();
 }
 

@@ -5,11 +5,13 @@
 #include <string>
 
 #include "monitor/traffic.h"
+#include "store/placement.h"
 #include "tiffin/monitor.h"
 
 namespace tiffin::monitor {
 
 std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
-                           std::span<const NamespaceInfo> namespaces);
+                           std::span<const NamespaceInfo> namespaces,
+                           std::span<const store::SegmentUsage> segments);
 
 }  // namespace tiffin::monitor

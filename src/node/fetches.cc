@@ -7,7 +7,7 @@ Status Fetches::add(RequestId request, const wire::Fetch& fetch) {
     return fail(Code::kUnavailable, "{} reads wait for the disk already; try again later",
                 kMaxFetches);
   }
-  waiting_.push_back({request, fetch.slots});
+  waiting_.push_back({request, fetch.slots, fetch.preferred_numa_node});
   return {};
 }
 
@@ -31,7 +31,8 @@ bool Fetches::try_answer(const Waiting& waiting) {
   bool has_room = true;
   bool has_news = waiting.slots.empty();
   for (const store::Slot slot : waiting.slots) {
-    const Presence presence = store_.disk().loader().fetch(slot, has_room);
+    const Presence presence =
+        store_.disk().loader().fetch(slot, has_room, waiting.preferred_numa_node);
     has_room = has_room && presence != Presence::kNoRoom;
     const bool settled = presence == Presence::kInMemory || presence == Presence::kLost;
     has_news = has_news || settled;

@@ -30,6 +30,7 @@ class Fetches {
   struct Waiting {
     RequestId request;
     std::vector<store::Slot> slots;
+    NumaNodeId preferred_numa_node;
   };
 
   bool try_answer(const Waiting& waiting);

@@ -98,7 +98,8 @@ class Node::Running {
     TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
     TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
-    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes, options.numa_node));
+    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes,
+                                            {options.numa_node, options.numa_system, options.log}));
     listener_ = std::move(listener);
     arena_ = std::move(arena);
     const std::span memory(arena_->data(), arena_->size());
@@ -108,7 +109,8 @@ class Node::Running {
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
     const auto make_policy = options.eviction == Eviction::kLru ? eviction::make_lru_policy
                                                                 : eviction::make_adaptive_policy;
-    store_ = std::make_unique<store::Store>(memory, std::move(index), make_policy, first_lease_id);
+    store_ = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
+                                            make_policy, first_lease_id);
     store_->set_lookup_lease(options.lookup_lease);
     for (const auto& [space, bytes] : options.quotas) store_->catalog().quotas().set(space, bytes);
     monitor_ = std::make_unique<monitor::Monitor>(store_->catalog());

@@ -324,8 +324,9 @@ Stats Requests::gather_stats() {
 }
 
 Status Requests::serve(RequestId request, const wire::GetMetrics& /*get_metrics*/) {
-  mailbox_.answer(request, wire::Metrics{monitor::render_metrics(gather_stats(), store_.counts(),
-                                                                 traffic_, store_.namespaces())});
+  std::string text = monitor::render_metrics(gather_stats(), store_.counts(), traffic_,
+                                             store_.namespaces(), store_.placement().usage());
+  mailbox_.answer(request, wire::Metrics{std::move(text)});
   return {};
 }
 

@@ -286,6 +286,7 @@ Stats Server::stats() const {
       {"sent_bytes", desk_.sent_bytes},
       {"memory_prefaulted_bytes", arena_.prefaulted_bytes()},
       {"memory_huge_page_bytes", arena_.huge_page_bytes()},
+      {"numa_misplaced_bytes", arena_.misplaced_bytes()},
   };
 }
 

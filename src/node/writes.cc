@@ -195,8 +195,9 @@ bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
     if (item.size < too_large && !put_off.contains(item.key) && (item.parent.empty() || !starved)) {
       const bool spills =
           pool_ != nullptr && !reserve.atomic && pool_->spiller().holds_back(item.size, ahead);
-      const store::Slot slot =
-          spills ? store::kNoSlot : store_.reserve(reserve.scope, item.key, item.parent, item.size);
+      const store::Slot slot = spills ? store::kNoSlot
+                                      : store_.reserve(reserve.scope, item.key, item.parent,
+                                                       item.size, reserve.preferred_numa_node);
       if (slot != store::kNoSlot) {
         slots.push_back(slot);
         grants.items[position] = {Outcome::kYes, store_.offset_of(slot)};

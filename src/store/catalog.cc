@@ -239,8 +239,7 @@ bool Catalog::is_leased(Slot slot) const {
 
 void Catalog::rank(Slot slot) {
   const Object& object = objects_[slot];
-  const Rank spare_copy =
-      object.pin == Pin::kSoft || lookup_leases_.contains(slot) ? Rank::kLast : Rank::kNormal;
+  const Rank spare_copy = is_evicted_last(slot) ? Rank::kLast : Rank::kNormal;
   const bool needed = object.pin == Pin::kHard || object.anchor != kNoAnchor;
   const Rank last_copy = needed ? Rank::kKept : spare_copy;
   const bool firm = object.pin == Pin::kHard || is_leased(slot);

@@ -18,6 +18,7 @@
 
 #include "base/clock.h"
 #include "base/key.h"
+#include "base/numa_node.h"
 #include "eviction/policy.h"
 #include "eviction/slot_heap.h"
 #include "index/writer.h"
@@ -56,10 +57,12 @@ struct Object {
   KeyKind kind = KeyKind::kNamed;
   Pin pin = Pin::kNone;
   DiskCopy copy = DiskCopy::kNone;
-  bool loading = false;  // From the disk, into `extent`.
-  bool counted_as_kept = false;
-  bool grouped = false;  // Put atomically with others.
+  bool loading : 1 = false;  // From the disk, into `extent`.
+  bool counted_as_kept : 1 = false;
+  bool grouped : 1 = false;  // Put atomically with others.
   std::uint8_t replicas = 1;
+  // That of the last client to put it or to fetch it from the disk. It is not kept on disk.
+  NumaNodeId preferred_numa_node = kAnyNumaNode;
   SpaceId space = kNoSpace;
   memory::ExtentId extent = memory::kNoExtent;
   AnchorId anchor = kNoAnchor;
@@ -137,6 +140,9 @@ class Catalog {
     objects_[slot].replicas = stamp.replicas;
     objects_[slot].grouped = grouped;
   }
+  void set_preferred_numa_node(Slot slot, NumaNodeId node) {
+    objects_[slot].preferred_numa_node = node;
+  }
   // Ends the reservation either way. False if the key has a value and `overwrite` is not set.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);
@@ -186,6 +192,10 @@ class Catalog {
     return objects_[slot].anchor != kNoAnchor ? anchors_[objects_[slot].anchor].children : 0;
   }
 
+  // It has a soft pin or a lookup lease.
+  bool is_evicted_last(Slot slot) const {
+    return objects_[slot].pin == Pin::kSoft || lookup_leases_.contains(slot);
+  }
   // Tells the policies whether, and how readily, the object may be evicted; and of a use.
   void rank(Slot slot);
   void touch(Slot slot);

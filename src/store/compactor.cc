@@ -39,11 +39,17 @@ Compactor::Swept Compactor::sweep(std::uint64_t size) {
 bool Compactor::evacuate(ExtentId extent, ExtentId& hole) {
   if (extent == kNoExtent) return false;
   const Slot slot = allocator_[extent].owner;
-  const ExtentId refuge = allocator_.find_hole(allocator_[extent].size, hole);
+  const std::uint64_t size = allocator_[extent].size;
+  // A hole on the same NUMA node is tried first.
+  ExtentId refuge =
+      allocator_.find_hole_in(allocator_.segment_at(allocator_[extent].offset), size, hole);
+  if (refuge == kNoExtent) refuge = allocator_.find_hole(size, hole);
   const index::Writer::Change change(index_);
   if (refuge == kNoExtent || !lock_for_move(slot)) return false;
-  allocator_.take(refuge, allocator_[extent].size);
-  move_bytes(slot, refuge);
+  // At the near end of its refuge, the object could be in the growing hole's way again and again.
+  const memory::Range room = allocator_[refuge].range();
+  const std::uint64_t far_end = room.begin > allocator_[hole].offset ? room.end - size : room.begin;
+  move_bytes(slot, allocator_.take_at(refuge, far_end, size));
   hole = allocator_.release(extent);
   return true;
 }

@@ -7,13 +7,15 @@
 
 namespace tiffin::store {
 
-DiskTier::DiskTier(Catalog& catalog, Evictor& evictor, std::uint64_t memory_bytes)
+DiskTier::DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement,
+                   std::uint64_t memory_bytes)
     : catalog_(catalog),
       evictor_(evictor),
+      placement_(placement),
       durability_(drives_),
       ledger_(catalog, drives_, durability_),
       writes_(catalog, ledger_, evictor, drives_, memory_bytes),
-      loader_(catalog, ledger_, evictor, drives_, memory_bytes) {}
+      loader_(catalog, ledger_, evictor, placement, drives_, memory_bytes) {}
 
 Status DiskTier::open(const NodeOptions& options) {
   if (options.disks.size() > kMaxDisks) {
@@ -22,7 +24,7 @@ Status DiskTier::open(const NodeOptions& options) {
   TIFFIN_LET(bell, Bell::create());
   bell_ = std::move(bell);
   if (options.disks.empty()) return {};
-  evictor_.align_for_direct_io();
+  placement_.align_for_direct_io();
 
   disk::FileSystem& files =
       options.file_system != nullptr ? *options.file_system : disk::real_file_system();

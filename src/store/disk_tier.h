@@ -17,7 +17,7 @@ class DiskTier final : public Catalog::Observer {
   using Then = std::function<void(Status)>;
   static constexpr std::size_t kMaxWaiters = 65536;
 
-  DiskTier(Catalog& catalog, Evictor& evictor, std::uint64_t memory_bytes);
+  DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
 
   // Opens the drives and restores what they hold. Blocks.
   Status open(const NodeOptions& options);
@@ -74,6 +74,7 @@ class DiskTier final : public Catalog::Observer {
 
   Catalog& catalog_;
   Evictor& evictor_;
+  Placement& placement_;
   Bell bell_;
   Drives drives_;
   Durability durability_;

@@ -2,34 +2,46 @@
 
 #include <algorithm>
 
-#include "disk/format.h"
-
 namespace tiffin::store {
 
 using memory::ExtentId;
 using memory::kNoExtent;
 
-ExtentId Evictor::make_room(std::uint64_t size, const std::function<bool()>& has_entries) {
-  ExtentId hole = allocator_.find_hole(size);
+ExtentId Evictor::make_room(std::uint64_t size, NumaNodeId preferred,
+                            const std::function<bool()>& has_entries) {
+  if (slack_for_locality() > 0) evict_for_locality(size, preferred);
+  ExtentId hole = placement_.find_hole(size, preferred);
   if (hole != kNoExtent && has_entries()) return hole;
   if (!worth_evicting_for(size)) return kNoExtent;
 
   // A demotion frees no entry, so the disk goes first.
   while (!has_entries() && (evict_from_disk(Exit::kIndexFull) || evict_one(Exit::kIndexFull))) {
   }
-  hole = has_entries() ? clear_hole(size) : kNoExtent;
+  hole = has_entries() ? clear_hole(size, preferred) : kNoExtent;
   reinstate(passed_over_);
   return hole;
 }
 
-ExtentId Evictor::take(ExtentId hole, std::uint64_t size) {
-  using disk::kPageBytes;
-  constexpr std::uint64_t kAlignFromBytes = 4 * kPageBytes;
-  const memory::Extent& extent = allocator_[hole];
-  const std::uint64_t aligned = round_up(extent.offset, kPageBytes);
-  const bool align =
-      aligning_ && size >= kAlignFromBytes && aligned + size <= extent.offset + extent.size;
-  return allocator_.take_at(hole, align ? aligned : extent.offset, size);
+std::uint64_t Evictor::slack_for_locality() const {
+  constexpr std::uint64_t kCapacityPerSlack = 64;
+  const bool applies = has_been_full_ && placement_.segment_count() > 1;
+  return applies ? allocator_.capacity() / kCapacityPerSlack : 0;
+}
+
+// In a full arena, the next victim is as likely to be in any other segment as in the preferred one.
+// So this evicts ahead of need, in the policy's own order, until the preferred segment has a hole.
+// The holes that it leaves in other segments go to the next puts that prefer those. The cache then
+// holds what one would hold that is smaller by the slack, which bounds the cost in hits.
+void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred) {
+  constexpr unsigned kMaxVictims = 64;
+  const std::optional<memory::SegmentId> local = placement_.segment_on(preferred);
+  const auto has_hole = [&] { return allocator_.find_hole_in(*local, size) != kNoExtent; };
+  if (!local || has_hole() || !worth_evicting_for(size)) return;
+  for (unsigned victims = 0; victims < kMaxVictims && !has_hole(); ++victims) {
+    if (allocator_.free_bytes() >= size + slack_for_locality()) break;
+    if (!evict_one(Exit::kMemoryFull, Rank::kNormal)) break;
+  }
+  reinstate(passed_over_);
 }
 
 bool Evictor::make_room_in(const Quotas::Account& account, std::uint64_t size) {
@@ -107,15 +119,16 @@ bool Evictor::reclaim_invalid() {
 
 // Some free bytes beyond `size` usually leave a hole that fits, or places to move its neighbours
 // to. Each round that fails evicts for twice as many.
-ExtentId Evictor::clear_hole(std::uint64_t size) {
+ExtentId Evictor::clear_hole(std::uint64_t size, NumaNodeId preferred) {
   constexpr unsigned kRoundsBeforeSweep = 3;
   std::uint64_t slack = std::min(size, footprint(allocator_.capacity() / 64));
   for (unsigned round = 1;; ++round, slack *= 2) {
     bool exhausted = false;
-    ExtentId hole = allocator_.find_hole(size);
+    ExtentId hole = placement_.find_hole(size, preferred);
     while (hole == kNoExtent && allocator_.free_bytes() < size + slack && !exhausted) {
+      has_been_full_ = true;
       exhausted = !evict_one(Exit::kMemoryFull);
-      hole = allocator_.find_hole(size);
+      hole = placement_.find_hole(size, preferred);
     }
     if (hole != kNoExtent || allocator_.free_bytes() < size) return hole;
 
@@ -128,10 +141,11 @@ ExtentId Evictor::clear_hole(std::uint64_t size) {
   }
 }
 
-bool Evictor::evict_one(Exit exit) {
+bool Evictor::evict_one(Exit exit, Rank up_to) {
   if (reclaim_invalid()) return true;
   EvictionPolicy& policy = catalog_.memory_policy();
   for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
+    if (up_to == Rank::kNormal && catalog_.is_evicted_last(victim)) return false;
     if (!catalog_.is_held(victim)) {
       if (catalog_[victim].copy != DiskCopy::kWritten) {
         evict(victim, exit);

@@ -7,22 +7,23 @@
 
 #include "store/catalog.h"
 #include "store/compactor.h"
+#include "store/placement.h"
 
 namespace tiffin::store {
 
 class Evictor {
  public:
-  Evictor(Catalog& catalog, memory::Allocator& allocator, Compactor& compactor)
-      : catalog_(catalog), allocator_(allocator), compactor_(compactor) {}
+  Evictor(Catalog& catalog, memory::Allocator& allocator, const Placement& placement,
+          Compactor& compactor)
+      : catalog_(catalog), allocator_(allocator), placement_(placement), compactor_(compactor) {}
 
-  // A hole of `size`, with `has_entries` true as well; or kNoExtent while too much is held.
-  memory::ExtentId make_room(std::uint64_t size, const std::function<bool()>& has_entries);
-
-  // Takes `size` of a hole that make_room() gave.
-  memory::ExtentId take(memory::ExtentId hole, std::uint64_t size);
-  // From now on, large values start on a page where their hole allows, so that the disk tier need
-  // not copy them.
-  void align_for_direct_io() { aligning_ = true; }
+  // A hole of `size` for Placement::take(), with `has_entries` true as well; or kNoExtent while too
+  // much is held. The preference never makes it fail.
+  memory::ExtentId make_room(std::uint64_t size, NumaNodeId preferred,
+                             const std::function<bool()>& has_entries);
+  // make_room() may evict to find a hole on the preferred node while less than this is free beyond
+  // the value. It is 0 with one segment, and until the arena has been full.
+  std::uint64_t slack_for_locality() const;
 
   // Evicts from the namespace until `size` more is within its quota. False while too much is held.
   bool make_room_in(const Quotas::Account& account, std::uint64_t size);
@@ -48,16 +49,19 @@ class Evictor {
   std::uint64_t evicted_bytes() const { return evicted_bytes_; }
 
  private:
-  memory::ExtentId clear_hole(std::uint64_t size);
-  bool evict_one(Exit exit);
+  void evict_for_locality(std::uint64_t size, NumaNodeId preferred);
+  memory::ExtentId clear_hole(std::uint64_t size, NumaNodeId preferred);
+  // With `up_to` kNormal, it leaves what is to be evicted last.
+  bool evict_one(Exit exit, Rank up_to = Rank::kLast);
   void evict(Slot victim, Exit exit);
   void reinstate(std::vector<Slot>& passed_over);
 
   Catalog& catalog_;
   memory::Allocator& allocator_;
+  const Placement& placement_;
   Compactor& compactor_;
   std::vector<Slot> passed_over_;  // Victims that were being read, during one make_room().
-  bool aligning_ = false;
+  bool has_been_full_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;
   std::uint64_t quota_evictions_ = 0;

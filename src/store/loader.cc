@@ -9,7 +9,7 @@ constexpr std::uint64_t kMaxAheadReadingBytes = 32 * kMiB;
 
 }  // namespace
 
-Presence Loader::fetch(Slot slot, bool start) {
+Presence Loader::fetch(Slot slot, bool start, NumaNodeId preferred) {
   if (!catalog_.has_value(slot)) return Presence::kLost;
   const Object& object = catalog_[slot];
   if (object.loading) return Presence::kComing;
@@ -18,12 +18,14 @@ Presence Loader::fetch(Slot slot, bool start) {
   if (object.copy != DiskCopy::kWritten || footprint(size) > memory_bytes_) return Presence::kLost;
   if (!start) return Presence::kNoRoom;
 
+  if (preferred == kAnyNumaNode) preferred = object.preferred_numa_node;
+  catalog_.set_preferred_numa_node(slot, preferred);
   const std::uint64_t version = ledger_[slot].version;
-  const memory::ExtentId hole = evictor_.make_room(footprint(size), [] { return true; });
+  const memory::ExtentId hole = evictor_.make_room(footprint(size), preferred, [] { return true; });
   // Making room frees invalidated objects, and this may be one.
   if (ledger_[slot].version != version) return Presence::kLost;
   if (hole == memory::kNoExtent) return Presence::kNoRoom;
-  catalog_.begin_load(slot, evictor_.take(hole, footprint(size)));
+  catalog_.begin_load(slot, placement_.take(hole, footprint(size), preferred));
   drives_[ledger_[slot].drive]->add(disk::Direction::kRead,
                                     ledger_.move_of(slot, catalog_.bytes_of(slot)));
   reading_bytes_ += size;

@@ -12,14 +12,15 @@ constexpr std::uint32_t kSlotsPerListing = 4096;
 
 }  // namespace
 
-Store::Store(std::span<std::byte> arena, index::Writer index, const MakePolicy& make_policy,
-             std::uint64_t first_lease_id)
+Store::Store(std::span<std::byte> arena, const memory::Segments& segments, index::Writer index,
+             const MakePolicy& make_policy, std::uint64_t first_lease_id)
     : index_(std::move(index)),
-      allocator_(arena.size()),
+      allocator_(arena.size(), memory::boundaries_of(segments)),
+      placement_(allocator_, segments),
       catalog_(index_, allocator_, arena.data(), readers_, make_policy, disk_),
       compactor_(catalog_, index_, allocator_, arena.data()),
-      evictor_(catalog_, allocator_, compactor_),
-      disk_(catalog_, evictor_, allocator_.capacity()),
+      evictor_(catalog_, allocator_, placement_, compactor_),
+      disk_(catalog_, evictor_, placement_, allocator_.capacity()),
       leases_(catalog_, first_lease_id) {}
 
 void Store::detach(index::ReaderTable& reader) {
@@ -96,23 +97,27 @@ void Store::trim_to_quotas() {
 }
 
 bool Store::has_free(std::uint64_t bytes) {
-  while (free_bytes() < bytes) {
+  while (free_bytes() < bytes + evictor_.slack_for_locality()) {
     if (!evictor_.reclaim_invalid()) return false;
   }
   return true;
 }
 
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
-                    std::uint64_t size) {
+                    std::uint64_t size, NumaNodeId preferred) {
   const Quotas::Account* const account = catalog_.quotas().find(scope.space);
   if (account != nullptr && !evictor_.make_room_in(*account, footprint(size))) {
     ++quota_refusals_;
     return kNoSlot;
   }
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
-  const memory::ExtentId hole = evictor_.make_room(footprint(size), std::ref(has_entries));
+  const memory::ExtentId hole =
+      evictor_.make_room(footprint(size), preferred, std::ref(has_entries));
   if (hole == memory::kNoExtent) return kNoSlot;
-  return catalog_.reserve(scope, key, parent, size, evictor_.take(hole, footprint(size)));
+  const memory::ExtentId extent = placement_.take(hole, footprint(size), preferred);
+  const Slot slot = catalog_.reserve(scope, key, parent, size, extent);
+  catalog_.set_preferred_numa_node(slot, preferred);
+  return slot;
 }
 
 std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {
@@ -271,6 +276,9 @@ Stats Store::stats() const {
       {"namespaces", std::uint64_t{catalog_.spaces().visible_count()}},
       {"memory_capacity_bytes", allocator_.capacity()},
       {"memory_used_bytes", allocator_.capacity() - allocator_.free_bytes()},
+      {"memory_segments", std::uint64_t{placement_.segment_count()}},
+      {"numa_local_bytes", placement_.local_bytes()},
+      {"numa_remote_bytes", placement_.remote_bytes()},
       {"reserved_bytes", occupancy.reserved_bytes},
       {"retired_bytes", occupancy.retired_bytes},
       {"compacted_bytes", compactor_.moved_bytes()},

@@ -48,8 +48,8 @@ class Store {
     std::vector<AnchorId> anchors_;
   };
 
-  Store(std::span<std::byte> arena, index::Writer index, const MakePolicy& make_policy,
-        std::uint64_t first_lease_id);
+  Store(std::span<std::byte> arena, const memory::Segments& segments, index::Writer index,
+        const MakePolicy& make_policy, std::uint64_t first_lease_id);
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
 
@@ -57,6 +57,7 @@ class Store {
   Catalog& catalog() { return catalog_; }
   std::uint64_t capacity() const { return allocator_.capacity(); }
   std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
+  const Placement& placement() const { return placement_; }
 
   void attach(index::ReaderTable& reader) { readers_.attach(reader); }
   void detach(index::ReaderTable& reader);
@@ -91,7 +92,7 @@ class Store {
   // Evicts as needed, so spare the parent first. kNoSlot while too much is held. `size` is 1 to
   // capacity().
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
-               std::uint64_t size);
+               std::uint64_t size, NumaNodeId preferred = kAnyNumaNode);
   std::uint64_t offset_of(Slot slot) const { return index_.table().entry(slot).offset.get(); }
   // For each slot, false if another writer came first.
   std::vector<bool> commit(std::span<const Slot> slots, const CommitOptions& options);
@@ -133,6 +134,7 @@ class Store {
  private:
   index::Writer index_;
   memory::Allocator allocator_;
+  Placement placement_;
   Readers readers_;
   Catalog catalog_;
   Compactor compactor_;

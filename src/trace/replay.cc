@@ -57,8 +57,8 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   constexpr std::uint64_t kSpareSlots = 64;
   const auto slots = static_cast<std::uint32_t>((2 * granules) + kSpareSlots);
   TIFFIN_LET(index, index::Writer::create(slots, 0));
-  store::Store store({arena.mapping.data(), granules * kGranuleBytes}, std::move(index),
-                     make_policy, 1);
+  const std::span bytes(arena.mapping.data(), granules * kGranuleBytes);
+  store::Store store(bytes, memory::one_segment(bytes.size()), std::move(index), make_policy, 1);
   const Scope scope{"", KeyKind::kBlock};
   // A namespace that lost its last block would start anew, and its keys with it.
   store.catalog().spaces().retain(store.catalog().spaces().find_or_create(scope.space));

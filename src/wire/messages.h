@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "base/key.h"
+#include "base/numa_node.h"
 #include "wire/fields.h"
 
 namespace tiffin::wire {
 
 // Covers the layout of the shared memory, so a client on the network need not match it.
-inline constexpr std::uint32_t kProtocolVersion = 5;
+inline constexpr std::uint32_t kProtocolVersion = 6;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 enum class Type : std::uint32_t {
@@ -161,8 +162,9 @@ struct Reserve {
   bool starved = false;  // An earlier block found no room, so none that has a parent is taken.
   std::vector<Item> items;
   std::uint8_t replicas = 1;
+  NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
-                self.starved, self.items, kAdded, self.replicas)
+                self.starved, self.items, kAdded, self.replicas, kAdded, self.preferred_numa_node)
 };
 
 // Answered with an outcome for each item that was granted.
@@ -243,7 +245,8 @@ struct Fetch {
   static constexpr Type kType = Type::kFetch;
   using Reply = Outcomes;
   std::vector<std::uint32_t> slots;
-  TIFFIN_FIELDS(self.slots)
+  NumaNodeId preferred_numa_node = kAnyNumaNode;  // As in Reserve.
+  TIFFIN_FIELDS(self.slots, self.preferred_numa_node)
 };
 
 // Has no answer.

@@ -1,0 +1,15 @@
+#include "client/numa_preference.h"
+
+#include <sched.h>
+
+namespace tiffin::client {
+
+NumaNodeId preferred_numa_node(const Call& call) {
+  // A client on the network knows nothing of the node's host.
+  if (!call.connection().is_local()) return kAnyNumaNode;
+  unsigned cpu = 0;
+  unsigned numa_node = 0;
+  return ::getcpu(&cpu, &numa_node) == 0 ? static_cast<NumaNodeId>(numa_node) : kAnyNumaNode;
+}
+
+}  // namespace tiffin::client
