@@ -1,5 +1,6 @@
 """Moves KV between a store and a Transformers cache, whose tensors it views as pages."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from tiffin import kv
 from tiffin.hf import _layers
+from tiffin.hf._devices import finish_queued_work, transfer_device
 from tiffin.hf._probe import CacheShape, TensorKind
 from tiffin.hf._request import Request
 
@@ -30,6 +32,15 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class _Group:
+    """The layers that have one kind of tensor on one device. A stored block has a page of each."""
+
+    kind: TensorKind
+    layers: list[int]
+    device: torch.device  # Where the store reads and writes their KV.
+
+
+@dataclass(frozen=True)
 class _Stretch:
     """The tensors of a group's layers for one row: a state, or `[heads, tokens, width]`."""
 
@@ -47,7 +58,10 @@ class Blocks:
         self.resumes_by_token = shape.resumes_by_token
         self._store = store
         self.shape = shape
-        groups = [_group(kind, layers) for kind, layers in shape.layers.items()]
+        self._groups = _groups_of(shape)
+        # A transfer has one device, so each device is a stage of a pipeline.
+        self._devices = list(dict.fromkeys(group.device for group in self._groups))
+        groups = [_stored_as(group, self._devices.index(group.device)) for group in self._groups]
         self._layout = kv.Layout("transformers", groups, revision=identity)
 
     def load(self, cache: Any, request: Request, salt: str | bytes | None) -> int:
@@ -60,18 +74,20 @@ class Blocks:
         end = self._common_end(rows, request.tokens.shape[1] - 1)
         if self.resumes_by_token and request.tokens.shape[1] - end > max(_FEW_TOKENS, end // 16):
             return 0  # One token at a time, the rest would take longer than all of it at once.
-        tensors = {kind: self._allocate(kind, request, end) for kind in self.shape.layers}
+        allocated = [_allocate(group, request, end) for group in self._groups]
         for row, (prompt, padding) in enumerate(rows):
             wanted = _round_up(max(0, end - padding))
             stretches = [
-                self._room(group, kind, tensor[:, row], offset - padding, wanted, len(prompt))
-                for group, (kind, (tensor, offset)) in enumerate(tensors.items())
+                self._room(number, tensors, row, offset - padding, wanted, len(prompt))
+                for number, (tensors, offset) in enumerate(allocated)
             ]
-            if self._store.load(prompt, *self._as_pages(stretches, len(prompt))) < wanted:
-                return 0
+            tables = _page_tables(stretches, len(prompt))
+            for pages in self._pages_by_device(stretches):
+                if self._store.load(prompt, pages, tables) < wanted:
+                    return 0
         if end <= min(request.padding):
             return 0
-        self._install(cache, tensors, end)
+        self._install(cache, allocated, end)
         return end
 
     def save(
@@ -91,18 +107,20 @@ class Blocks:
             return stored
         end = len(prompt) // BLOCK_TOKENS
         stretches = []
-        for kind, numbers in self.shape.layers.items():
-            if snapshot is not None and kind.is_state:
-                states = [snapshot.states[number][kind.part][row].cpu() for number in numbers]
-                stretches.append(_Stretch(states, end - 1, 1))
-                continue
-            layers = [getattr(cache.layers[number], kind.part)[row] for number in numbers]
-            # A window that was resumed lacks the tokens before it.
-            offset = cache.layers[numbers[0]].get_seq_length() - layers[0].shape[1] - padding
-            first = min(end, _round_up(max(0, offset)) // BLOCK_TOKENS)
-            layers = [layer[:, first * BLOCK_TOKENS - offset :].cpu() for layer in layers]
-            stretches.append(_Stretch(layers, first, end - first))
-        self._store.save(prompt, *self._as_pages(stretches, len(prompt)))
+        for group in self._groups:
+            part, numbers = group.kind.part, group.layers
+            if snapshot is not None and group.kind.is_state:
+                first, layers = end - 1, [snapshot.states[number][part][row] for number in numbers]
+            else:
+                layers = [getattr(cache.layers[number], part)[row] for number in numbers]
+                # A window that was resumed lacks the tokens before it.
+                offset = cache.layers[numbers[0]].get_seq_length() - layers[0].shape[1] - padding
+                first = min(end, _round_up(max(0, offset)) // BLOCK_TOKENS)
+                layers = [layer[:, first * BLOCK_TOKENS - offset :] for layer in layers]
+            stretches.append(_Stretch([of.to(group.device) for of in layers], first, end - first))
+        tables = _page_tables(stretches, len(prompt))
+        for pages in self._pages_by_device(stretches):
+            self._store.save(prompt, pages, tables)
         return self._store.match(prompt)
 
     def _common_end(self, rows: list[tuple[kv.Prompt, int]], end: int) -> int:
@@ -118,70 +136,94 @@ class Blocks:
                 return min(ends)
             end = min(ends)
 
-    def _allocate(self, kind: TensorKind, request: Request, end: int) -> tuple[torch.Tensor, int]:
-        """A tensor for all layers and rows of a kind, and the column at which it starts."""
-        rows, columns = request.tokens.shape
-        leading = (len(self.shape.layers[kind]), rows)
-        if kind.is_state:
-            return torch.empty(*leading, *kind.shape, dtype=kind.dtype), 0
-        # A row's whole blocks reach past its window on both sides.
-        offset = max(0, end - kind.window - 2 * BLOCK_TOKENS) if kind.window else 0
-        columns = end + BLOCK_TOKENS - offset if kind.window else columns
-        heads, width = kind.shape
-        tensor = torch.empty(*leading, heads, columns, width, dtype=kind.dtype)
-        for row, padding in enumerate(request.padding):
-            tensor[:, row, :, : max(0, padding - offset)] = 0  # Masked, but a NaN would spread.
-        return tensor, offset
-
     def _room(
         self,
         group: int,
-        kind: TensorKind,
-        tensor: torch.Tensor,
+        tensors: list[torch.Tensor],
+        row: int,
         offset: int,
         wanted: int,
         length: int,
     ) -> _Stretch:
-        """Where to load the first `wanted` tokens of a row. `tensor` starts at token `offset`."""
-        first = self._layout.first_needed_block(group, wanted)
+        """Where to load the first `wanted` tokens of a row. `tensors` start at token `offset`."""
+        kind, first = self._groups[group].kind, self._layout.first_needed_block(group, wanted)
         if kind.is_state:
-            return _Stretch(list(tensor), first, min(1, wanted))
+            return _Stretch([tensor[row] for tensor in tensors], first, min(1, wanted))
         blocks = (wanted if kind.window else length) // BLOCK_TOKENS - first
-        return _Stretch(list(tensor[:, :, max(0, first * BLOCK_TOKENS - offset) :]), first, blocks)
+        column = max(0, first * BLOCK_TOKENS - offset)
+        return _Stretch([tensor[row, :, column:] for tensor in tensors], first, blocks)
 
-    def _as_pages(self, stretches: list[_Stretch], tokens: int) -> tuple[kv.Pages, list[Any]]:
-        pages, tables = [], []
-        for kind, stretch in zip(self.shape.layers, stretches, strict=True):
-            if kind.is_state:
-                pages.append([state[None] for state in stretch.layers])
-            else:
-                pages.append([_in_blocks(layer, stretch.blocks) for layer in stretch.layers])
-            table = torch.arange(tokens // BLOCK_TOKENS) - stretch.first_block
-            tables.append(table.where((table >= 0) & (table < stretch.blocks), -1))
-        return kv.Pages(self._layout, pages), tables
+    def _pages_by_device(self, stretches: list[_Stretch]) -> Iterator[kv.Pages]:
+        for device in self._devices:
+            tensors = [
+                _as_pages(group.kind, stretch) if group.device == device else None
+                for group, stretch in zip(self._groups, stretches, strict=True)
+            ]
+            pages = kv.Pages(self._layout, tensors)
+            finish_queued_work(device)
+            yield pages
 
     def _install(
-        self, cache: Any, tensors: dict[TensorKind, tuple[torch.Tensor, int]], end: int
+        self, cache: Any, allocated: list[tuple[list[torch.Tensor], int]], end: int
     ) -> None:
         parts: dict[int, dict[str, torch.Tensor]] = {}
-        for kind, (tensor, offset) in tensors.items():
-            if kind.window:
-                tensor = tensor[..., max(0, end - kind.window + 1) - offset : end - offset, :]
-            for number, of_layer in zip(self.shape.layers[kind], tensor, strict=True):
-                parts.setdefault(number, {})[kind.part] = of_layer.to(self.shape.devices[number])
-        for number, of_layer_parts in parts.items():
-            cache.layers[number] = _layers.resumed(cache.layers[number], of_layer_parts, end)
+        for group, (tensors, offset) in zip(self._groups, allocated, strict=True):
+            for number, tensor in zip(group.layers, tensors, strict=True):
+                kept = tensor[:, :, : end - offset] if group.kind.window else tensor
+                parts.setdefault(number, {})[group.kind.part] = kept.to(self.shape.devices[number])
+        for number, of_layer in parts.items():
+            cache.layers[number] = _layers.resumed(cache.layers[number], of_layer, end)
 
 
 def _round_up(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS) * BLOCK_TOKENS
 
 
-def _group(kind: TensorKind, layers: list[int]) -> kv.Group:
+def _groups_of(shape: CacheShape) -> list[_Group]:
+    reached = {device: transfer_device(device) for device in set(shape.devices.values())}
+    layers: dict[tuple[TensorKind, torch.device], list[int]] = {}
+    for kind, numbers in shape.layers.items():
+        for number in numbers:
+            layers.setdefault((kind, reached[shape.devices[number]]), []).append(number)
+    return [_Group(kind, numbers, device) for (kind, device), numbers in layers.items()]
+
+
+def _allocate(group: _Group, request: Request, end: int) -> tuple[list[torch.Tensor], int]:
+    """A tensor for each layer of a group, and the column at which they start.
+
+    Decoding replaces the layers' tensors one by one. If they shared an allocation, none of it
+    would be freed before the last was replaced, and the KV would take twice its memory.
+    """
+    kind, (rows, columns) = group.kind, request.tokens.shape
+    offset, size = 0, (rows, *kind.shape)
+    if not kind.is_state:
+        if kind.window:
+            # A row's whole blocks reach past its window on both sides.
+            offset = max(0, end - kind.window - 2 * BLOCK_TOKENS)
+            columns = end + BLOCK_TOKENS - offset
+        size = (rows, kind.shape[0], columns, kind.shape[1])
+    tensors = [torch.empty(size, dtype=kind.dtype, device=group.device) for _ in group.layers]
+    if not kind.is_state:
+        _layers.zero_padding(tensors, [padding - offset for padding in request.padding])
+    return tensors, offset
+
+
+def _page_tables(stretches: list[_Stretch], tokens: int) -> list[torch.Tensor]:
+    tables = []
+    for stretch in stretches:
+        table = torch.arange(tokens // BLOCK_TOKENS, device="cpu") - stretch.first_block
+        tables.append(table.where((table >= 0) & (table < stretch.blocks), -1))
+    return tables
+
+
+def _stored_as(group: _Group, stage: int) -> kv.Group:
+    kind, layers = group.kind, group.layers
     dtype = str(kind.dtype).removeprefix("torch.")
     if kind.is_state:
         attention = kv.Attention.RECURRENT
-        return kv.Group(kind.part, layers, dtype, kind.shape, BLOCK_TOKENS, attention=attention)
+        return kv.Group(
+            kind.part, layers, dtype, kind.shape, BLOCK_TOKENS, attention=attention, stage=stage
+        )
     heads, width = kind.shape
     return kv.Group(
         name=kind.part,
@@ -193,7 +235,14 @@ def _group(kind: TensorKind, layers: list[int]) -> kv.Group:
         attention=kv.Attention.SLIDING if kind.window else kv.Attention.FULL,
         # Wide enough to go on from any token of the last block.
         window=kind.window and kind.window + BLOCK_TOKENS - 1,
+        stage=stage,
     )
+
+
+def _as_pages(kind: TensorKind, stretch: _Stretch) -> list[torch.Tensor]:
+    if kind.is_state:
+        return [state[None] for state in stretch.layers]
+    return [_in_blocks(layer, stretch.blocks) for layer in stretch.layers]
 
 
 def _in_blocks(tensor: torch.Tensor, count: int) -> torch.Tensor:

@@ -1,24 +1,19 @@
 """Reads and fills the layers of a Transformers cache."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-PLAIN, WINDOW = "DynamicLayer", "DynamicSlidingWindowLayer"
-KNOWN_LAYERS = (
-    PLAIN,
-    WINDOW,
-    "LinearAttentionLayer",
-    "LinearAttentionAndFullAttentionLayer",
-    "DummyLayer",
-)
+RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
+KNOWN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", *RECURRENT_LAYERS}
 _TOKEN_PARTS = ("keys", "values")
 
 
 def window_of(layer: Any) -> int:
     """0 for a layer that sees all tokens."""
-    return int(layer.sliding_window) if type(layer).__name__ == WINDOW else 0
+    return int(layer.sliding_window) if isinstance(layer, DynamicSlidingWindowLayer) else 0
 
 
 def token_parts(layer: Any) -> dict[str, torch.Tensor]:
@@ -43,9 +38,10 @@ def differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
 
 
 def keep_all_tokens(cache: Any) -> None:
-    """Make windows keep what slides out of them, so that it can be stored."""
-    for layer in filter(window_of, cache.layers):
-        layer.record_past = True
+    """Make an empty cache's windows keep what slides out of them, so that it can be stored."""
+    for number, layer in enumerate(cache.layers):
+        if window := window_of(layer):
+            cache.layers[number] = _RecordingWindow(window)
 
 
 def shrink_windows(cache: Any) -> None:
@@ -57,19 +53,34 @@ def shrink_windows(cache: Any) -> None:
             setattr(layer, part, tensor[:, :, tensor.shape[2] - kept :].clone())
 
 
+def zero_padding(tensors: Iterable[torch.Tensor], padding: list[int]) -> None:
+    """Attention masks the first columns of each row, but a NaN in them would still spread."""
+    padded = [(row, columns) for row, columns in enumerate(padding) if columns > 0]
+    for tensor in tensors:
+        for row, columns in padded:
+            tensor[row, :, :columns] = 0
+
+
+def room_of(layer: Any) -> dict[str, torch.Tensor]:
+    """The keys and values of a resumed layer, with their room for the rest of the prompt."""
+    return layer.room if isinstance(layer, _ResumedLayer) else {}
+
+
 def resumed(layer: Any, parts: dict[str, torch.Tensor], tokens: int) -> Any:
-    """An empty layer, or its replacement, as it would be after `tokens`.
+    """An empty layer, or its replacement, as it would be after `tokens`. It copies no KV.
 
     A window's keys and values end there. Others start at the first token, and may have room after.
     """
-    if type(layer).__name__ == PLAIN:
-        return _ResumedLayer(parts["keys"], parts["values"], tokens)
-    if window_of(layer):
-        layer.update(parts["keys"], parts["values"])
-        layer.cumulative_length = tokens
-        return layer
+    if type(layer) is DynamicLayer:
+        return _ResumedLayer(parts, tokens)
     if "keys" in parts:
-        layer.update(parts["keys"][:, :, :tokens], parts["values"][:, :, :tokens])
+        keys, values = parts["keys"], parts["values"]
+        layer.lazy_initialization(keys, values)
+        kept = slice(tokens)
+        if window := window_of(layer):
+            kept = slice(max(0, keys.shape[2] - window + 1), None)
+            layer.cumulative_length = tokens
+        layer.keys, layer.values = keys[:, :, kept], values[:, :, kept]
     for name in parts.keys() - _TOKEN_PARTS:
         kind, number = name.split()
         getattr(layer, f"update_{kind}_state")(parts[name], int(number))
@@ -81,21 +92,47 @@ def resumed(layer: Any, parts: dict[str, torch.Tensor], tokens: int) -> Any:
 class _ResumedLayer(DynamicLayer):
     """Has room for the whole prompt, so that the prefill need not copy what was loaded."""
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, loaded: int) -> None:
+    def __init__(self, room: dict[str, torch.Tensor], loaded: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.lazy_initialization(keys, values)
-        self.keys, self.values = keys[:, :, :loaded], values[:, :, :loaded]
-        self._room: tuple[torch.Tensor, ...] | None = (self.keys, keys, values)
+        self.lazy_initialization(room["keys"], room["values"])
+        self.room = room
+        self._shown: torch.Tensor | None = None
+        self._show(loaded)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        room, self._room = self._room, None
-        if room is not None and room[0] is self.keys:
-            loaded, keys, values = room
-            start = loaded.shape[2]
-            if key_states.shape == keys[:, :, start:].shape and key_states.dtype == keys.dtype:
-                keys[:, :, start:], values[:, :, start:] = key_states, value_states
-                self.keys, self.values = keys, values
-                return keys, values
+        # Reordering or cropping the cache replaces its keys, which are then not those in the room.
+        if self.room and self._shown is self.keys:
+            start = self.get_seq_length()
+            stop = start + key_states.shape[2]
+            keys, values = (self.room[part][:, :, start:stop] for part in _TOKEN_PARTS)
+            if (key_states.shape, key_states.dtype) == (keys.shape, keys.dtype):
+                keys.copy_(key_states)
+                values.copy_(value_states)
+                return self._show(stop)
+        self.room, self._shown = {}, None
         return super().update(key_states, value_states, *args, **kwargs)
+
+    def _show(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = (self.room[part][:, :, :tokens] for part in _TOKEN_PARTS)
+        self.keys, self.values, self._shown = keys, values, keys
+        return keys, values
+
+
+class _RecordingWindow(DynamicSlidingWindowLayer):
+    """Keeps all its tokens, and shows attention only those that the window's mask covers.
+
+    In Transformers 5.17 the base class shows all that it keeps.
+    """
+
+    def __init__(self, window: int) -> None:
+        super().__init__(sliding_window=window)
+        self.record_past = True
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = super().update(key_states, value_states, *args, **kwargs)
+        visible = self.sliding_window - 1 + key_states.shape[2]
+        return keys[:, :, -visible:], values[:, :, -visible:]

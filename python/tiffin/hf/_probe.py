@@ -125,7 +125,11 @@ def check_architecture(model: Any) -> None:
     kinds = {type(layer).__name__ for layer in empty_cache(model).layers}
     if others := kinds.difference(_layers.KNOWN_LAYERS):
         refuse(model, f"its cache has {', '.join(sorted(others))}, which cannot be stored")
-    if getattr(base, "_is_stateful", False) or not forward_takes(model, cache_argument(model)):
+    if not forward_takes(model, cache_argument(model)) and forward_takes(model, "cache_params"):
+        refuse(model, "this Transformers cannot resume it from a cache; upgrade to 5.25 or later")
+    # Older releases also call those models stateful whose state is in the cache's recurrent layers.
+    is_stateful = getattr(base, "_is_stateful", False) and not kinds & _layers.RECURRENT_LAYERS
+    if is_stateful or not forward_takes(model, cache_argument(model)):
         refuse(model, "it does not keep its state in a standard cache")
     if not forward_takes(model, "attention_mask"):
         refuse(model, "it takes no attention mask, so it cannot resume from a cache")
