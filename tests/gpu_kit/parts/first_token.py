@@ -1,0 +1,315 @@
+"""The first token of a long prompt: recomputed, with its KV on the GPU, and loaded from Tiffin.
+
+The three cached cases each compute the prompt's last token and nothing else. The case with the KV
+on the GPU has room for that token, so it copies nothing and no cache could be faster.
+"""
+
+import contextlib
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+
+import tiffin
+from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
+from gpu_kit.rig import Rig
+from tiffin import kv
+from tiffin.bench.model import timed_generate
+from tiffin.hf import CachedModel, Reuse
+from tiffin.hf._identity import Identity
+from tiffin.hf._layers import resumed, token_parts
+from tiffin.hf._probe import cache_argument, empty_cache
+
+_LLAMA_8B = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+_REHEARSAL_SHAPE = {
+    "vocab_size": 1000,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_TARGET_RATIO = 1.15
+# The norm of the logits' difference, over their norm. A prefill and a single token run in
+# different kernels, which round differently in bfloat16.
+_TOLERANCE = 0.1
+_ROUNDS = 9
+_SLOW_ROUNDS = 3
+_DISK_SECONDS = 20  # No further round from disk starts after this long.
+_MIB = 1 << 20
+
+Kv = list[dict[str, torch.Tensor]]  # The keys and values of each layer.
+
+
+@dataclass(frozen=True)
+class _Answer:
+    seconds: float  # Until the first token was on the host.
+    logits: torch.Tensor
+    has_same_kv: bool = True
+    reuse: Reuse | None = None
+
+
+def _random_llama(shape: dict[str, int], device: str) -> Any:
+    """Transformers' own initial weights attend so evenly that the logits barely depend on the KV.
+
+    These have attention scores with a deviation of 3, so each head picks out a few tokens. The
+    embeddings are as large as all layers' outputs together, so that rounding errors stay small.
+    """
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        **shape,
+        rope_parameters=dict(_LLAMA_3_ROPE),
+        max_position_embeddings=131_072,
+        rms_norm_eps=1e-5,
+        bos_token_id=None,
+        eos_token_id=None,
+    )
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    with torch.no_grad():
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                gain = 3 if name.endswith("q_proj") else 1
+                module.weight.normal_(std=gain * module.in_features**-0.5)
+        model.get_input_embeddings().weight.normal_(std=(config.num_hidden_layers / 2) ** 0.5)
+    return model.eval()
+
+
+class _Job:
+    """One model and one prompt, and the ways to answer it."""
+
+    def __init__(self, rig: Rig) -> None:
+        self.model = _random_llama(_LLAMA_8B if rig.is_real else _REHEARSAL_SHAPE, rig.device)
+        self.tokens = 32_768 if rig.is_real else 512
+        self.prompt = torch.randint(self.model.config.vocab_size, (1, self.tokens)).to(rig.device)
+        self.kv: Kv = []
+        self._rig = rig
+        self._settings = {**GREEDY, "attention_mask": torch.ones_like(self.prompt)}
+
+    @property
+    def kv_bytes(self) -> int:
+        config = self.model.config
+        heads = config.num_hidden_layers * config.num_key_value_heads
+        return int(2 * heads * self.tokens * config.head_dim * self.model.dtype.itemsize)
+
+    def store_prompt(self, cached: CachedModel) -> None:
+        """Keep the KV of the prefill that Tiffin stores. It has never left the GPU."""
+        output = self._generate(cached)[0]
+        self.kv = [token_parts(layer) for layer in cache_of(output).layers]
+
+    def recomputed(self) -> _Answer:
+        output, seconds = self._generate(self.model)
+        return _Answer(seconds, output.logits[0])
+
+    def from_gpu(self, held: Kv) -> _Answer:
+        cache = empty_cache(self.model)
+        for number, parts in enumerate(held):
+            cache.layers[number] = resumed(cache.layers[number], dict(parts), self.tokens - 1)
+        output, seconds = self._generate(self.model, **{cache_argument(self.model): cache})
+        return _Answer(seconds, output.logits[0])
+
+    def from_tiffin(self, cached: CachedModel) -> _Answer:
+        output, seconds = self._generate(cached)
+        has_same_kv = True
+        for layer, expected in zip(cache_of(output).layers, self.kv, strict=True):
+            for part, tensor in token_parts(layer).items():
+                has_same_kv &= torch.equal(tensor[:, :, :-1], expected[part][:, :, :-1])
+                # The next load may be given this memory, and must not find the right KV in it.
+                tensor.fill_(torch.nan)
+        return _Answer(seconds, output.logits[0], has_same_kv, cached.last)
+
+    def _generate(self, model: Any, **arguments: Any) -> tuple[Any, float]:
+        self._rig.synchronize()
+        timed = timed_generate(model, input_ids=self.prompt, **self._settings, **arguments)
+        return timed.output, timed.first_token_seconds
+
+
+def _report_time(rig: Rig, name: str, answers: list[_Answer]) -> float:
+    print(f"{name}, in ms:", *(f"{answer.seconds * 1e3:.1f}" for answer in answers))
+    median = statistics.median(answer.seconds for answer in answers)
+    rig.figure(f"first token, {name}", median * 1e3, "ms")
+    return median
+
+
+def _check_loads(rig: Rig, job: _Job, tier: str, answers: list[_Answer], on_gpu: _Answer) -> None:
+    reused = min(answer.reuse.reused_tokens if answer.reuse else 0 for answer in answers)
+    rig.figure(f"tokens reused from {tier}", reused)
+    rig.check(f"all tokens but the last come from {tier}", reused == job.tokens - 1)
+    rig.check(f"KV from {tier} is bit-identical", all(answer.has_same_kv for answer in answers))
+    are_equal = all(torch.equal(answer.logits, on_gpu.logits) for answer in answers)
+    rig.check(f"logits from {tier} equal those with the KV on the GPU", are_equal)
+
+
+def _check_logits(rig: Rig, job: _Job, loaded: _Answer, recomputed: _Answer) -> None:
+    """Also shows that both comparisons of logits would fail for wrong KV."""
+    error = relative_error(loaded.logits, recomputed.logits)
+    rig.figure("relative error of the logits against the recomputation", error)
+    rig.check(f"that error is under {_TOLERANCE}", error < _TOLERANCE)
+
+    wrong = [{"keys": of["keys"], "values": of["values"].clone()} for of in job.kv]
+    middle = job.tokens // 2
+    for parts in wrong:
+        parts["values"][:, :, middle : middle + 16] = parts["values"][:, :, :16]
+    differs = not torch.equal(job.from_gpu(wrong).logits, job.from_gpu(job.kv).logits)
+    rig.check("one wrong block would change the logits", differs)
+
+    wrong = [{"keys": of["keys"], "values": of["values"].roll(16, dims=2)} for of in job.kv]
+    error = relative_error(job.from_gpu(wrong).logits, recomputed.logits)
+    rig.figure("the same error with all values shifted by a block", error)
+    rig.check(f"that error is over {_TOLERANCE}", error > _TOLERANCE)
+
+
+def _pinned_bytes_per_second(rig: Rig, size: int) -> float:
+    source = torch.zeros(size, dtype=torch.uint8, pin_memory=rig.is_real)
+    target = torch.zeros(size, dtype=torch.uint8, device=rig.device)
+    return size / rig.seconds(lambda: target.copy_(source, non_blocking=True), _ROUNDS)
+
+
+def _measure_memory(rig: Rig, job: _Job, cached: CachedModel) -> tuple[_Answer, _Answer]:
+    """Return an answer with the KV on the GPU, and one from Tiffin's memory."""
+    # The arena is registered with CUDA in the background, and loads are slower until it is.
+    warm_at = time.monotonic() + (4 if rig.is_real else 0)
+    warm_up = [job.from_tiffin(cached)]
+    job.from_gpu(job.kv)
+    while time.monotonic() < warm_at:
+        warm_up.append(job.from_tiffin(cached))
+    print("warm-up, in ms:", *(f"{answer.seconds * 1e3:.0f}" for answer in warm_up))
+
+    on_gpu, loaded = [], []
+    for _ in range(_ROUNDS):
+        on_gpu.append(job.from_gpu(job.kv))
+        loaded.append(job.from_tiffin(cached))
+    speed = _pinned_bytes_per_second(rig, min(job.kv_bytes, 1024 * _MIB))
+    best = _report_time(rig, "KV on the GPU", on_gpu) + job.kv_bytes / speed
+    ratio = _report_time(rig, "from memory", loaded) / best
+    rig.figure("pinned copy to the GPU", speed / 1e9, "GB/s")
+    rig.figure("KV on the GPU plus its bytes at that speed", best * 1e3, "ms")
+    rig.figure("first token from memory, against that", ratio, "x", at_most=_TARGET_RATIO)
+    is_repeatable = all(torch.equal(answer.logits, on_gpu[0].logits) for answer in on_gpu)
+    rig.check("logits with the KV on the GPU are the same each time", is_repeatable)
+    _check_loads(rig, job, "memory", warm_up + loaded, on_gpu[0])
+    return on_gpu[0], loaded[0]
+
+
+@contextlib.contextmanager
+def _timing(steps: dict[str, tuple[Any, str]]) -> Iterator[dict[str, float]]:
+    """Add up the seconds that are spent in some methods, each given by its owner and name."""
+    totals: dict[str, float] = dict.fromkeys(steps, 0.0)
+
+    def timed(step: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return method(*arguments, **keywords)
+            finally:
+                totals[step] += time.perf_counter() - started
+
+        return call
+
+    with contextlib.ExitStack() as patches:
+        for step, (owner, name) in steps.items():
+            patches.enter_context(mock.patch.object(owner, name, timed(step, getattr(owner, name))))
+        yield totals
+
+
+def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
+    """Times whole calls, so it includes what follows the first token."""
+    steps = {
+        "whole call": (CachedModel, "generate"),
+        "checking the weights": (Identity, "current"),
+        "hashing the prompt": (kv.Prompt, "__init__"),
+        "match": (kv.Cache, "match"),
+        "describing the pages": (kv.Pages, "__init__"),
+        "load": (kv.Cache, "load"),
+        "forward": (job.model, "generate"),
+    }
+    samples = defaultdict(list)
+    for _ in range(5):
+        with _timing(steps) as totals:
+            job.from_tiffin(cached)
+        totals["the rest"] = 2 * totals["whole call"] - sum(totals.values())
+        for step, seconds in totals.items():
+            samples[step].append(seconds)
+    for step, seconds in samples.items():
+        rig.figure(f"from memory: {step}", statistics.median(seconds) * 1e3, "ms")
+    speed = job.kv_bytes / statistics.median(samples["load"])
+    rig.figure("from memory: speed of the load", speed / 1e9, "GB/s")
+
+
+def _measure_disk(
+    rig: Rig, job: _Job, cached: CachedModel, store: tiffin.Store, on_gpu: _Answer
+) -> None:
+    store.flush()
+    rig.note("the disk's I/O", str(store.stats()["disk_io"]))
+    blocks, answers, all_were_read = store.blocks(), [], True
+    keys, stop_at = blocks.keys(), time.monotonic() + _DISK_SECONDS
+    while len(answers) < _SLOW_ROUNDS and time.monotonic() < stop_at:
+        blocks.demote(keys)
+        before = store.stats()["promotions"]
+        answers.append(job.from_tiffin(cached))
+        all_were_read &= store.stats()["promotions"] - before >= len(keys) > 0
+    seconds = _report_time(rig, "from disk", answers)
+    rig.figure("the KV's bytes over that time", job.kv_bytes / seconds / 1e9, "GB/s")
+    rig.check("every block was read from disk each time", all_were_read)
+    _check_loads(rig, job, "disk", answers, on_gpu)
+
+
+@contextlib.contextmanager
+def _phase(name: str) -> Iterator[None]:
+    started = time.monotonic()
+    yield
+    print(f"{name} took {time.monotonic() - started:.1f} s")
+
+
+def run(rig: Rig) -> None:
+    with _phase("making the model"):
+        job = _Job(rig)
+    rig.note("prompt", f"{job.tokens} tokens, with {job.kv_bytes / _MIB:g} MiB of KV")
+    with contextlib.ExitStack() as stack:
+        warnings = stack.enter_context(logged_warnings())
+        # A match reads ahead from disk into at most half of the memory.
+        memory, disk = 2 * job.kv_bytes + 256 * _MIB, job.kv_bytes * 5 // 4 + 256 * _MIB
+        with _phase("starting the node"):
+            node = stack.enter_context(rig.node(memory, disk_bytes=disk))
+        store = stack.enter_context(tiffin.connect(node.address, timeout=60))
+        with _phase("hashing the weights"):
+            cached = CachedModel(job.model, store)
+        with _phase("the first prefill and its save"):
+            job.store_prompt(cached)
+        rig.figure("first save", cached.last.save_seconds * 1e3, "ms")
+        rig.check("the whole prompt is stored", cached.last.stored_tokens == job.tokens)
+
+        flushed = store.submit_flush()
+        recomputed = [job.recomputed() for _ in range(_SLOW_ROUNDS)]
+        _report_time(rig, "recomputed", recomputed)
+        with _phase("waiting for the disk"):
+            if not flushed.wait(_DISK_SECONDS):
+                rig.note("slow disk", "it was still writing during the loads from memory")
+
+        on_gpu, loaded = _measure_memory(rig, job, cached)
+        _report_breakdown(rig, job, cached)
+        _check_logits(rig, job, loaded, recomputed[0])
+        rig.check("no warning of a failure or a copy through the CPU", not warnings)
+        with _phase("loading from disk"):
+            _measure_disk(rig, job, cached, store, on_gpu)
