@@ -88,7 +88,7 @@ class Rank:
                 views = caches.create_kv_cache_views(raw, spec, counts[0], layout, placed)
                 self.tensors |= zip(names, views, strict=True)
         self._make_model(config, cache_config)
-        with mock.patch("tiffin.vllm._connector._position", return_value=position):
+        with mock.patch("tiffin.vllm._connector.own_position", return_value=position):
             self.connector = TiffinConnector(config, KVConnectorRole.WORKER, cache_config)
         self.connector.register_kv_caches(self.tensors)
         self.bytes = {

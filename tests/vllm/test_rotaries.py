@@ -14,7 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
 import tiffin
-from tiffin.vllm._rotaries import rotaries_of
+from tiffin.vllm._internals.rotaries import rotaries_of
 from tiny_models import tiny
 
 LONG = 131072

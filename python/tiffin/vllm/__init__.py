@@ -1,12 +1,21 @@
 """A KV connector that gives vLLM a cache which engines share, and which outlives them."""
 
-try:
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
     from tiffin.vllm._connector import TiffinConnector
-except ModuleNotFoundError as error:
-    if error.name not in ("torch", "vllm"):
-        raise
-    raise ModuleNotFoundError(
-        "tiffin.vllm needs vllm; run `pip install vllm`", name="vllm"
-    ) from error
 
 __all__ = ["TiffinConnector"]
+
+
+def __getattr__(name: str) -> object:
+    # The connector is imported on demand, so that the worker can be imported without vLLM.
+    if name != "TiffinConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tiffin.vllm._internals.version import require_supported_version
+
+    # This comes first because the imports below may fail on another version.
+    require_supported_version()
+    from tiffin.vllm._connector import TiffinConnector
+
+    return TiffinConnector

@@ -4,34 +4,43 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm.distributed import parallel_state
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from tiffin.errors import InvalidArgument
-from tiffin.vllm import _geometry
+from tiffin.errors import Error, InvalidArgument
+from tiffin.vllm import _geometry, _hosts
+from tiffin.vllm._internals.cache import describe_cache, own_position
+from tiffin.vllm._internals.callers import enclosing_transfer_config
+from tiffin.vllm._internals.config import describe_engine, settings_that_shape_kv, weight_sources
+from tiffin.vllm._internals.documents import describe_documents
+from tiffin.vllm._internals.events import EventMaker
+from tiffin.vllm._internals.pool import BlockPool
+from tiffin.vllm._internals.registry import register_by_name
 from tiffin.vllm._link import Link
 from tiffin.vllm._log import log
-from tiffin.vllm._messages import Orders, Rank, RankCache, Reports
-from tiffin.vllm._metrics import Counts, PrometheusCounters
+from tiffin.vllm._messages import Orders, Rank, RankCache, Reports, Setup
+from tiffin.vllm._metrics import PrometheusCounters, Stats
+from tiffin.vllm._params import handoff_params
 from tiffin.vllm._reporter import Reporter
 from tiffin.vllm._scheduler import BlockIds, Scheduler
 from tiffin.vllm._settings import read_settings
 from tiffin.vllm._weights import model_revision
 from tiffin.vllm._worker import Worker
 
+# The messages do not inherit from these, because the worker must be importable without vLLM.
+KVConnectorHandshakeMetadata.register(RankCache)
+KVConnectorMetadata.register(Orders)
+KVConnectorWorkerMetadata.register(Reports)
 
-def _position() -> _geometry.Position:
-    return _geometry.Position(
-        parallel_state.get_pp_group().rank_in_group,
-        parallel_state.get_tp_group().rank_in_group,
-        parallel_state.get_dcp_group().rank_in_group,
-    )
+_DOCUMENTS_ARE_OFF = 'documents are off; set "documents": true in kv_connector_extra_config'
 
 
 class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
@@ -41,6 +50,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     """
 
     _cache_hit_source = CacheHitSource.HOST
+    has_unordered_loads = False
     requires_kv_delivery = False
     supports_transfer_polling = True
 
@@ -48,27 +58,38 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
+        self._engine = describe_engine(vllm_config, kv_cache_config)
+        self._link = Link(self._settings)
+        enclosing = enclosing_transfer_config()
+        self._is_alone = enclosing is None
         # None until the workers have described their caches, or if those cannot be served.
         self._scheduler: Scheduler | None = None
         self._has_met_workers = False
         # In the second case: why, and the means to tell the requests that ask for a report.
-        self._unserved: tuple[str, Link, Reporter] | None = None
+        self._unserved: tuple[str, Reporter] | None = None
         if role == KVConnectorRole.WORKER:
-            self._worker = Worker(vllm_config, kv_cache_config, self._settings, _position())
-        elif transfer.kv_load_failure_policy != "recompute":
+            self._position = own_position()
+            rank = (self._position.stage, self._position.tensor_rank)
+            self._worker = Worker(self._settings, rank, self._link)
+            self._description = RankCache(refusal="vLLM has not registered its KV cache")
+        elif enclosing is None and transfer.kv_load_failure_policy != "recompute":
             # The scheduler reads it after it has made its connector.
             transfer.kv_load_failure_policy = "recompute"
             log.info("Tiffin: kv_load_failure_policy is set to recompute")
+        elif enclosing is not None and enclosing.kv_load_failure_policy != "recompute":
+            # It governs the other connectors too, so the choice is the operator's.
+            log.warning(
+                "Tiffin: a failed load will fail its request; to recompute instead, set the "
+                "MultiConnector's kv_load_failure_policy to recompute"
+            )
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         return read_settings(extra_config).layerwise
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Counts:
-        counts = Counts()
-        counts.add(**data or {})
-        return counts
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(dict(data or {}))
 
     @classmethod
     def build_prom_metrics(
@@ -76,29 +97,52 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> PrometheusCounters:
         return PrometheusCounters(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
-    def get_kv_connector_stats(self) -> Counts | None:
+    def get_kv_connector_stats(self) -> Stats | None:
         side = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
-        return None if side is None else side.counts.take()
+        amounts = None if side is None else side.counts.take()
+        return self.build_kv_connector_stats(amounts) if amounts else None
 
     def shutdown(self) -> None:
         side = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
         if side is not None:
             side.close()
         if self._unserved is not None:
-            _, link, reporter = self._unserved
-            reporter.close()
-            link.close()
+            self._unserved[1].close()
+        self._link.close()
 
     # A worker's side.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker.register(kv_caches)
+        given = (self._vllm_config, self._kv_cache_config, kv_caches, self._position)
+        try:
+            cache = describe_cache(*given)
+            self._worker.register(cache)
+        except Error as error:
+            self._description = RankCache(refusal=str(error))
+            return
+        self._description = RankCache(cache.parts, document_refusal=_DOCUMENTS_ARE_OFF)
+        if not self._settings.documents or not cache.parts:
+            return
+        try:
+            documents = describe_documents(*given)
+        except Error as error:
+            self._description.document_refusal = str(error)
+            return
+        self._worker.register_documents(documents)
+        self._description = RankCache(
+            cache.parts, document_format=documents.pages.format, rotates=documents.rotates
+        )
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()
 
     def get_handshake_metadata(self) -> RankCache:
-        return self._worker.description
+        # vLLM asks again after each sleep, but the scheduler reads only the first answer.
+        if not self._description.host:
+            self._description.host = _hosts.this_host()
+            if self._engine.may_span_hosts:
+                self._description.marker = _hosts.put_marker(self._link)
+        return self._description
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         self._worker.before_step(kv_connector_metadata)
@@ -118,7 +162,10 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.start_save(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return self._worker.take_results()
+        loads = self._worker.take_results()
+        return KVConnectorTransferResults(
+            finished_recving=loads.finished, failed_recving=loads.failed
+        )
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_pages()
@@ -133,25 +180,21 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if self._has_met_workers:
             return
         self._has_met_workers = True
-        config = self._vllm_config
         try:
-            if not all(isinstance(cache, RankCache) for cache in metadata.values()):
-                raise InvalidArgument("another connector's handshake came first; list Tiffin first")
-            setup = _geometry.joined(metadata, model_revision(config, self._settings))
+            setup = self._setup_for(metadata)
         except InvalidArgument as error:
             log.error("Tiffin: this engine runs without the store: %s", error)
-            link = Link(self._settings)
-            self._unserved = (str(error), link, Reporter(link))
+            self._unserved = (str(error), Reporter(self._link))
             return
-        self._scheduler = Scheduler(
-            config, self._kv_cache_config, self._kv_cache_manager, self._settings, setup
-        )
+        pool = BlockPool(self._kv_cache_manager, self._kv_cache_config)
+        events = EventMaker(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
+        self._scheduler = Scheduler(self._engine, pool, events, self._settings, setup, self._link)
 
     def on_new_request(self, request: Any) -> None:
         if self._scheduler is not None:
             self._scheduler.track(request)
         elif self._unserved is not None:
-            reason, _, reporter = self._unserved
+            reason, reporter = self._unserved
             reporter.decline(request, reason)
 
     def may_load_async(self, request: Any) -> bool:
@@ -186,10 +229,9 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Any, block_ids: BlockIds
     ) -> tuple[bool, dict[str, Any] | None]:
+        saved = None if self._scheduler is None else self._scheduler.finish(request, block_ids)
         # A save holds the blocks that it reads, so the request itself can go at once.
-        return False, None if self._scheduler is None else self._scheduler.finish(
-            request, block_ids
-        )
+        return False, None if saved is None else handoff_params(saved, self._is_alone)
 
     def take_events(self) -> list[Any]:
         return [] if self._scheduler is None else self._scheduler.take_events()
@@ -204,3 +246,20 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler is not None:
             self._scheduler.reset()
         return True
+
+    def _setup_for(self, ranks: Mapping[Rank, RankCache]) -> Setup:
+        """Raises `InvalidArgument` for an engine that cannot be served, with the reason."""
+        if not all(isinstance(cache, RankCache) for cache in ranks.values()):
+            raise InvalidArgument(
+                "the enclosing connector passed on another connector's handshake; use vLLM's own "
+                "MultiConnector"
+            )
+        _hosts.check_one_store(ranks.values(), self._link)
+        config = self._vllm_config
+        revision = model_revision(
+            settings_that_shape_kv(config), weight_sources(config), self._settings.revision
+        )
+        return _geometry.joined(ranks, self._engine.ranks, revision)
+
+
+register_by_name(TiffinConnector)

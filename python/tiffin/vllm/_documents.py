@@ -17,9 +17,12 @@ from typing import Any, NamedTuple
 import tiffin
 from tiffin import kv
 from tiffin._errands import Errand, Report, Span
+from tiffin.vllm._engine import Engine
+from tiffin.vllm._internals.requests import set_cache_salt
 from tiffin.vllm._link import Link
 from tiffin.vllm._lookups import Lookups, Tracked
 from tiffin.vllm._messages import DocumentMove, Setup
+from tiffin.vllm._params import is_handed_off, is_pulled
 from tiffin.vllm._reporter import Reporter, errand_of
 from tiffin.vllm._settings import Settings
 from tiffin.vllm._transfers import Transfer, Transfers
@@ -58,16 +61,15 @@ class Documents:
 
     def __init__(
         self,
-        config: Any,
-        cache_config: Any,
+        engine: Engine,
         settings: Settings,
         setup: Setup,
         link: Link,
         lookups: Lookups,
         transfers: Transfers,
     ) -> None:
-        self._may_store: bool = config.kv_transfer_config.is_kv_producer
-        self._block_tokens = [group.block_size for group in cache_config.kv_cache_groups]
+        self._may_store = engine.is_producer
+        self._block_tokens = engine.block_tokens
         self._timeout = settings.lookup_timeout
         self._refusal = setup.document_refusal
         self._formats = sorted(set(setup.document_formats.values()))
@@ -171,7 +173,10 @@ class Documents:
             return "the request has media, prompt embeddings or streaming input"
         if errand.store:
             return "" if self._may_store else "this engine is a kv_consumer"
-        if not tracked.loads or request.skip_reading_external_kv:
+        # The decoding engine would take the stitched KV for exact, and keep it under exact keys.
+        if is_handed_off(request):
+            return "the request's KV is handed to a decoding engine"
+        if not tracked.loads or is_pulled(request) or request.skip_reading_external_kv:
             return "this request or engine loads no KV"
         return "" if errand.documents else "the request names no documents"
 
@@ -183,11 +188,8 @@ class Documents:
             attempt.report.mode, attempt.report.fallback = "exact", reason
 
     def _salt(self, tracked: Tracked, salt: str | None) -> None:
-        request = tracked.request
-        request.cache_salt = salt
-        request.block_hashes.clear()
-        request.update_block_hashes()
-        tracked.keys = self._lookups.start_keys(request)
+        set_cache_salt(tracked.request, salt)
+        tracked.keys = self._lookups.start_keys(tracked.request)
 
     def _has_searched(self, attempt: _Attempt, namespace: str | None) -> bool:
         """Moves the search for `attempt.pieces` along. With no namespace, the node is not asked."""

@@ -12,6 +12,7 @@ import torch
 
 from tiffin import kv
 from tiffin.vllm import _weights
+from tiffin.vllm._engine import Engine
 from tiffin.vllm._log import warn
 
 _MAX_ADAPTERS = 4096
@@ -54,16 +55,10 @@ class Keys:
 class KeyMaker:
     """For any number of threads."""
 
-    def __init__(self, config: Any, layout: kv.Layout) -> None:
+    def __init__(self, engine: Engine, layout: kv.Layout) -> None:
         self._layout = layout
-        self._lookahead: int = config.num_hash_lookahead_tokens
-        media = config.model_config.multimodal_config
-        # With both caches off, vLLM names an image by its request, and such names repeat.
-        self._media_are_hashed = bool(
-            media is None
-            or media.mm_processor_cache_gb
-            or config.cache_config.enable_prefix_caching
-        )
+        self._lookahead = engine.lookahead
+        self._media_are_hashed = engine.media_are_hashed
         self._adapters: OrderedDict[tuple[int, str], _Adapter] = OrderedDict()
         self._adapters_lock = threading.Lock()
 

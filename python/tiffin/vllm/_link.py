@@ -20,7 +20,9 @@ class Link:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
+        self._address = settings.address
         self._store: tiffin.Store | None = None
+        self._needs_election = not settings.address
         self._rest_until = 0.0
 
     @property
@@ -41,8 +43,8 @@ class Link:
             elects = not self._settings.address
             if isinstance(error, tiffin.Timeout) or (elects and store is None):
                 self._rest_until = time.monotonic() + _REST_SECONDS
-            elif elects and isinstance(error, tiffin.Unavailable) and self._store is store:
-                self._store = None  # The next call holds an election.
+            # The node may have died. The error may also be a GPU's, so the connection is kept.
+            self._needs_election |= elects and isinstance(error, tiffin.Unavailable)
             raise
 
     def close(self) -> None:
@@ -52,14 +54,18 @@ class Link:
 
     def _connected(self) -> tiffin.Store:
         settings = self._settings
-        if (store := self._store) is not None:
+        if (store := self._store) is not None and not self._needs_election:
             return store
         if not self._lock.acquire(timeout=settings.timeout):
             raise tiffin.Timeout("the node is still starting")
         try:
+            if self._needs_election:
+                # This is always the same path, to which an open connection returns by itself.
+                self._address = _host_node.join_or_start(settings)
+                self._needs_election = False
             if self._store is None:
                 self._store = tiffin.connect(
-                    settings.address or _host_node.join_or_start(settings),
+                    self._address,
                     settings.timeout,
                     settings.token(),
                     copy_threads=settings.copy_threads,

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import tiffin
 from tiffin import kv
+from tiffin.vllm._counts import Counts
+from tiffin.vllm._engine import Engine
 from tiffin.vllm._keys import KeyMaker, Keys
 from tiffin.vllm._link import Link
-from tiffin.vllm._metrics import Counts
 from tiffin.vllm._settings import Settings
 
 # Requests that may hold a lease without having blocks to load into.
@@ -65,9 +66,9 @@ class _Lookup:
 
 class Lookups:
     def __init__(
-        self, config: Any, layout: kv.Layout, settings: Settings, link: Link, counts: Counts
+        self, engine: Engine, layout: kv.Layout, settings: Settings, link: Link, counts: Counts
     ) -> None:
-        self._maker = KeyMaker(config, layout)
+        self._maker = KeyMaker(engine, layout)
         self._alignment = layout.alignment
         self._settings = settings
         self._link = link

@@ -2,12 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
-    KVConnectorMetadata,
-    KVConnectorWorkerMetadata,
-)
-
 from tiffin import kv
 
 Rank = tuple[int, int]  # A pipeline stage, and a tensor-parallel rank in it.
@@ -23,12 +17,14 @@ class Part:
 
 
 @dataclass
-class RankCache(KVConnectorHandshakeMetadata):
+class RankCache:
     parts: list[Part] = field(default_factory=list)
     refusal: str = ""  # Why this rank cannot use the store.
     document_format: str = ""
     document_refusal: str = ""  # Why it cannot move documents.
     rotates: bool = False  # Some layer's keys turn with their position.
+    host: str = ""
+    marker: str = ""  # A key that it has put, if the engine may span several hosts.
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ class Load:
 
 
 @dataclass
-class Orders(KVConnectorMetadata):
+class Orders:
     """For one step."""
 
     namespace: str = ""
@@ -82,7 +78,7 @@ class Orders(KVConnectorMetadata):
 
 
 @dataclass
-class Reports(KVConnectorWorkerMetadata):
+class Reports:
     ends: list[tuple[int, Rank, bool]]  # A job, and whether all went well on that rank.
 
     def aggregate(self, other: "Reports") -> "Reports":

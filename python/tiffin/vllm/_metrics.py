@@ -7,7 +7,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
-from vllm.v1.metrics.utils import create_metric_per_engine
 
 COUNTERS = {
     "lookups": "Lookups that were answered, or given up.",
@@ -23,21 +22,13 @@ COUNTERS = {
 
 
 @dataclass
-class Counts(KVConnectorStats):
-    def add(self, **amounts: float) -> None:
-        for name, amount in amounts.items():
-            self.data[name] = self.data.get(name, 0) + amount
-
-    def take(self) -> "Counts | None":
-        taken = Counts().aggregate(self)
-        self.reset()
-        return None if taken.is_empty() else taken
-
+class Stats(KVConnectorStats):
     def reset(self) -> None:
         self.data.clear()
 
-    def aggregate(self, other: "Counts") -> "Counts":
-        self.add(**other.data)
+    def aggregate(self, other: "Stats") -> "Stats":
+        for name, amount in other.data.items():
+            self.data[name] = self.data.get(name, 0) + amount
         return self
 
     def reduce(self) -> dict[str, float]:
@@ -51,15 +42,15 @@ class PrometheusCounters(KVConnectorPromMetrics):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._counters = {
-            name: create_metric_per_engine(
-                self._counter_cls(
-                    name=f"vllm:tiffin_{name}", documentation=meaning, labelnames=self._labelnames
-                ),
-                self.per_engine_labelvalues,
+            name: self._counter_cls(
+                name=f"vllm:tiffin_{name}", documentation=meaning, labelnames=self._labelnames
             )
             for name, meaning in COUNTERS.items()
         }
+        # Each series is exported from the start, at zero.
+        for engine_idx in self.per_engine_labelvalues:
+            self.observe(dict.fromkeys(COUNTERS, 0), engine_idx)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         for name, amount in transfer_stats_data.items():
-            self._counters[name][engine_idx].inc(amount)
+            self._counters[name].labels(*self.per_engine_labelvalues[engine_idx]).inc(amount)

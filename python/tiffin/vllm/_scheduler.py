@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from vllm.v1.request import RequestStatus
 
 import tiffin
 from tiffin import kv
+from tiffin.vllm._counts import Counts
 from tiffin.vllm._documents import Documents
+from tiffin.vllm._engine import Engine
 from tiffin.vllm._events import Announcer
 from tiffin.vllm._generations import Generations
+from tiffin.vllm._internals.events import EventMaker
+from tiffin.vllm._internals.pool import BlockPool
+from tiffin.vllm._internals.requests import has_failed
 from tiffin.vllm._link import Link
 from tiffin.vllm._log import warn
 from tiffin.vllm._lookups import Lookups, Tracked
 from tiffin.vllm._messages import Orders, Reports, Setup
-from tiffin.vllm._metrics import Counts
+from tiffin.vllm._params import is_handed_off, is_pulled, params_of
 from tiffin.vllm._settings import Settings
 from tiffin.vllm._transfers import Transfer, Transfers
 
@@ -27,49 +31,51 @@ class Scheduler:
     """For vLLM's scheduling thread. Only `reset` waits for the node."""
 
     def __init__(
-        self, config: Any, cache_config: Any, manager: Any, settings: Settings, setup: Setup
+        self,
+        engine: Engine,
+        pool: BlockPool,
+        events: EventMaker,
+        settings: Settings,
+        setup: Setup,
+        link: Link,
     ) -> None:
         self.counts = Counts()
+        self._engine = engine
+        self._pool = pool
         self._settings = settings
-        self._roles = config.kv_transfer_config
-        self._lookahead: int = config.num_hash_lookahead_tokens
-        self._cache_config = cache_config
         self._setup = setup
         self._unsent_setup: Setup | None = setup
-        self._null_block: int = manager.block_pool.null_block.block_id
-        self._link = Link(settings)
-        self._generations = Generations(setup.layout, settings, self._link)
-        self._lookups = Lookups(config, setup.layout, settings, self._link, self.counts)
-        self._transfers = Transfers(manager.block_pool, list(setup.duties))
-        self._documents = Documents(
-            config, cache_config, settings, setup, self._link, self._lookups, self._transfers
-        )
-        self._announcer = None
-        if manager.enable_kv_cache_events:
-            self._announcer = Announcer(config, manager, cache_config, setup, self._link)
+        self._link = link
+        self._generations = Generations(setup.layout, settings, link)
+        self._lookups = Lookups(engine, setup.layout, settings, link, self.counts)
+        self._transfers = Transfers(pool, list(setup.duties))
+        self._documents = Documents(engine, settings, setup, link, self._lookups, self._transfers)
+        self._announcer = Announcer(events, setup, link) if events.is_enabled else None
         self._tracked: dict[str, Tracked] = {}
         self._pool_is_empty = True  # No step has run since vLLM last reset it.
         self._pool_is_stale = False  # It has KV from before a weight update.
-        self._watch_resets(manager)
+        pool.watch_resets(self._before_pool_reset, self._after_pool_reset)
 
     def track(self, request: Any) -> Tracked:
         if (known := self._tracked.get(request.request_id)) is not None:
             return known
-        wishes = _wishes_of(request)
+        wishes = params_of(request)
         expected = wishes.get("tiffin_tokens")
         tracked = self._tracked[request.request_id] = Tracked(
             request,
             self._lookups.start_keys(request),
-            # Only for a consumer does vLLM keep a load's blocks clear of the steps in flight.
-            loads=self._roles.is_kv_consumer and not wishes.get("skip_load"),
-            saves=self._roles.is_kv_producer and not wishes.get("skip_save"),
+            loads=self._engine.is_consumer and not wishes.get("skip_load"),
+            saves=self._engine.is_producer and not wishes.get("skip_save"),
             expected=expected if isinstance(expected, int) else 0,
         )
         self._documents.receive(tracked)
         return tracked
 
     def may_load(self, request: Any) -> bool:
-        return self.track(request).loads and not request.skip_reading_external_kv
+        # `MultiConnector` takes the first child's hit, however short, and waits for every lookup.
+        # So a request whose whole prompt another connector will bring is left to that one.
+        is_ours = not request.skip_reading_external_kv and not is_pulled(request)
+        return self.track(request).loads and is_ours
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """The tokens that can be loaded after the engine's own. None: ask again later."""
@@ -130,8 +136,8 @@ class Scheduler:
                     namespace, tracked.request, prompt, transfer.start, transfer.stop
                 )
 
-    def finish(self, request: Any, block_ids: BlockIds) -> dict[str, Any] | None:
-        """Returns what a decoding engine needs to be told, if this was a prefill for one."""
+    def finish(self, request: Any, block_ids: BlockIds) -> int | None:
+        """If this was a prefill for a decoding engine, returns the tokens that it will find."""
         self._lookups.take(request.request_id)
         self._documents.finish(request.request_id)
         tracked = self._tracked.pop(request.request_id, None)
@@ -140,12 +146,10 @@ class Scheduler:
         # The last token was sampled, but never run.
         computed = min(tracked.computed, request.num_computed_tokens, request.num_tokens - 1)
         stop = self._savable(tracked, computed)
-        if stop > tracked.saved and request.status != RequestStatus.FINISHED_ERROR:
+        if stop > tracked.saved and not has_failed(request):
             self._save(tracked, stop, block_ids)
         self._transfers.abandon(request.request_id)
-        if _wishes_of(request).get("do_remote_decode"):
-            return {"do_remote_prefill": True, "tiffin_tokens": tracked.saved}
-        return None
+        return tracked.saved if is_handed_off(request) else None
 
     def reset(self) -> None:
         self._lookups.forget_all()
@@ -172,28 +176,22 @@ class Scheduler:
         for part in (self._lookups, self._generations, self._announcer, self._documents):
             if part is not None:
                 part.close()
-        self._link.close()
 
-    def _watch_resets(self, manager: Any) -> None:
-        """vLLM resets its pool only if no block is held, and has no hook before it does.
+    def _before_pool_reset(self) -> None:
+        """vLLM resets its pool only if no block is held.
 
-        An engine that is not stepping never hears that its last saves have ended, so it could not
-        be reset, or put to sleep.
+        An engine that is not stepping never hears that its last saves have ended, so without this
+        it could not be reset, or put to sleep.
         """
-        reset_pool = manager.reset_prefix_cache
+        self._transfers.give_back_saved_blocks(also_sent=self._pool.can_drain_before_reuse)
 
-        def give_back_and_reset() -> bool:
-            # vLLM zeroes new blocks before the workers could wait for a save that reads them.
-            self._transfers.give_back_saved_blocks(not self._cache_config.needs_kv_cache_zeroing)
-            self._pool_is_empty = bool(reset_pool())
-            self._pool_is_stale &= not self._pool_is_empty
-            return self._pool_is_empty
-
-        manager.reset_prefix_cache = give_back_and_reset
+    def _after_pool_reset(self, succeeded: bool) -> None:
+        self._pool_is_empty = succeeded
+        self._pool_is_stale &= not succeeded
 
     def _tables(self, block_ids: BlockIds) -> list[Any]:
         tables = (np.asarray(block_ids[source], np.int64) for source in self._setup.sources)
-        return [np.where(table == self._null_block, -1, table) for table in tables]
+        return [np.where(table == self._pool.null_block, -1, table) for table in tables]
 
     def _load(self, transfer: Transfer, blocks: Any) -> None:
         tracked, groups = transfer.tracked, self._setup.layout.groups
@@ -206,10 +204,7 @@ class Scheduler:
                     keys.prompt(tracked.request), tables, start=transfer.start, stop=transfer.stop
                 )
         # vLLM can go on from the first bad block only where that needs no earlier window or state.
-        by_block = (
-            len(self._cache_config.kv_cache_groups) == 1
-            and groups[0].attention is kv.Attention.FULL
-        )
+        by_block = len(self._engine.block_tokens) == 1 and groups[0].attention is kv.Attention.FULL
         if not self._transfers.start_load(transfer, plan, by_block):
             tracked.give_up_loading()
 
@@ -219,7 +214,7 @@ class Scheduler:
             return 0
         request = tracked.request
         known = request.num_tokens if self._settings.save_generated else request.num_prompt_tokens
-        tokens = max(0, min(computed, known - self._lookahead))
+        tokens = max(0, min(computed, known - self._engine.lookahead))
         return int(tokens - tokens % self._setup.layout.alignment)
 
     def _save(self, tracked: Tracked, stop: int, block_ids: BlockIds) -> None:
@@ -258,9 +253,3 @@ class Scheduler:
             warn("tables", "a request's blocks are not saved: %s", error)
             return False
         return not plan or self._transfers.start_save(transfer, plan)
-
-
-def _wishes_of(request: Any) -> dict[str, Any]:
-    """A client may have sent anything."""
-    wishes = request.kv_transfer_params
-    return wishes if isinstance(wishes, dict) else {}

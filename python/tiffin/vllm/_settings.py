@@ -33,7 +33,7 @@ class Settings:
     save_generated: bool = True
     layerwise: bool = False
     gpu_direct: bool = False
-    documents: bool = True
+    documents: bool = False  # It runs the model's layers at the start, to find their rotations.
 
     def token(self) -> bytes | None:
         return _native.read_token_file(os.fsencode(self.token_file)) if self.token_file else None

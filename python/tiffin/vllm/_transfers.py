@@ -6,6 +6,7 @@ from typing import Any
 
 import tiffin
 from tiffin import kv
+from tiffin.vllm._internals.pool import BlockPool
 from tiffin.vllm._lookups import Tracked
 from tiffin.vllm._messages import DocumentMove, Load, Orders, Rank, Reports
 
@@ -23,7 +24,7 @@ class Transfer:
 
 
 class Transfers:
-    def __init__(self, pool: Any, ranks: list[Rank]) -> None:
+    def __init__(self, pool: BlockPool, ranks: list[Rank]) -> None:
         self._pool = pool
         self._rank_numbers = {rank: number for number, rank in enumerate(ranks)}
         self._tracker = kv.JobTracker()
@@ -44,7 +45,7 @@ class Transfers:
     @property
     def is_behind(self) -> bool:
         """Whether saves hold so much of the pool that further ones should wait."""
-        return bool(self._saved_blocks > self._pool.num_gpu_blocks // 2)
+        return self._saved_blocks > len(self._pool) // 2
 
     def start_load(self, transfer: Transfer, plan: kv.Plan | None, fails_by_block: bool) -> bool:
         """If False, the workers will report it as failed."""
@@ -121,14 +122,12 @@ class Transfers:
         return job
 
     def _hold(self, job: int, transfer: Transfer, pages: Iterable[int]) -> None:
-        transfer.blocks = list(map(self._pool.blocks.__getitem__, dict.fromkeys(pages)))
-        self._pool.touch(transfer.blocks)
+        transfer.blocks = self._pool.hold(pages)
         self._running[job] = transfer
 
     def _release(self, job: int, ok: bool) -> Transfer:
         transfer = self._running.pop(job)
-        # The last block first, so that it is evicted first.
-        self._pool.free_blocks(reversed(transfer.blocks))
+        self._pool.release(transfer.blocks)
         self._saved_blocks -= 0 if transfer.is_load else len(transfer.blocks)
         transfer.lease = None
         if transfer.on_end is not None:

@@ -8,75 +8,36 @@ import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
-import vllm
 
+from tiffin.vllm._engine import WeightSource
 from tiffin.vllm._log import log
-from tiffin.vllm._settings import Settings
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 # Beside the weights, what else in a folder decides the arithmetic.
 _SETTING_FILES = ("*.py", "adapter_config.json", "*quant*config.json", "*processor_config.json")
-_INCIDENTAL_CONFIG = {"_commit_hash", "_name_or_path", "transformers_version", "use_cache"}
 _CHUNK_BYTES = 16 << 20
 
 Signature = tuple[tuple[str, int, int, int, int], ...]
 
 
-def model_revision(config: Any, settings: Settings) -> str:
-    """A digest of all in an engine's config and weights that shapes its KV."""
-    models = [config.model_config]
-    speculation = config.speculative_config
-    if speculation is not None and speculation.draft_model_config is not None:
-        models.append(speculation.draft_model_config)
-    facts = [
-        vllm.__version__,
-        config.cache_config.cache_dtype,
-        config.num_hash_lookahead_tokens,
-        speculation and speculation.method,
-        [_arithmetic(model) for model in models],
-        settings.revision or [_loaded_weights(model, config) for model in models],
-    ]
+def model_revision(settings: list[object], sources: list[WeightSource], revision: str) -> str:
+    """A digest of an engine's settings and weights. `revision`, if given, names the weights."""
+    facts = [*settings, revision or [_loaded_weights(source) for source in sources]]
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
 
-def _arithmetic(model: Any) -> list[object]:
-    config = _plain(model.hf_config.to_dict())
-    media = model.multimodal_config
-    media_settings = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
-    return [
-        config,
-        model.dtype,
-        model.quantization,
-        _plain(getattr(model, "quantization_config", None)),
-        model.model_impl,
-        # LongRoPE picks its frequencies by the engine's longest sequence.
-        "long_factor" in str(config) and model.max_model_len,
-        media and [_plain(getattr(media, name, None)) for name in media_settings],
-    ]
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, dict):
-        names = sorted(value.keys() - _INCIDENTAL_CONFIG, key=str)
-        return [[str(name), _plain(value[name])] for name in names]
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _loaded_weights(model: Any, config: Any) -> str:
-    loading = config.load_config
-    from_files = not model.model_weights and loading.load_format != "dummy"
+def _loaded_weights(source: WeightSource) -> str:
     with contextlib.suppress(OSError):
-        if from_files and (
-            path := locate(model.model, "config.json", model.revision, loading.download_dir)
+        if source.is_files and (
+            path := locate(source.name, "config.json", source.revision, source.download_folder)
         ):
             return digest_of(path)
     log.warning(
         "Tiffin: the weights of %r are not in files that can be read, so this engine shares no KV "
         "with others; name them with the setting `revision`",
-        model.model,
+        source.name,
     )
     return secrets.token_hex(16)
 

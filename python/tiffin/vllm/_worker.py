@@ -1,27 +1,37 @@
-"""A rank's side: moves the blocks that the scheduler names, on threads of its own."""
+"""A rank's side: moves the blocks that the scheduler names, on threads of its own.
+
+Nothing here imports vLLM, so that it can be tested on a GPU host that has only PyTorch.
+"""
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
-
-import torch
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from typing import NamedTuple
 
 import tiffin
 from tiffin import kv
+from tiffin.vllm._counts import Counts
 from tiffin.vllm._document_pages import OwnDocuments
-from tiffin.vllm._geometry import OwnCache, Position, is_dense
+from tiffin.vllm._geometry import OwnCache
 from tiffin.vllm._link import Link
 from tiffin.vllm._log import warn
-from tiffin.vllm._messages import DocumentMove, Load, Orders, RankCache, Reports, Setup
-from tiffin.vllm._metrics import Counts
+from tiffin.vllm._messages import DocumentMove, Load, Orders, Rank, Reports, Setup
 from tiffin.vllm._settings import Settings
 
 _LOAD_THREADS = 8
+
+_Move = Callable[[tiffin.Store], kv.Moved]
+
+
+@dataclass
+class LoadResults:
+    """The ids of requests whose loads have ended. A failed one is in both sets."""
+
+    finished: set[str] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
 
 
 class _Outcome(NamedTuple):
@@ -42,21 +52,18 @@ class _Loading:
 
 
 class Worker:
-    """For the thread that runs the model. Only `drain` and `wait_for_layer` wait."""
+    """For the thread that runs the model, whose current stream every transfer is ordered after.
 
-    def __init__(
-        self, config: Any, cache_config: Any, settings: Settings, position: Position
-    ) -> None:
+    A step calls `before_step` before its forward pass, `start_loads` at any time after that, and
+    `start_save` once it has enqueued its last write to the cache.
+    """
+
+    def __init__(self, settings: Settings, rank: Rank, link: Link) -> None:
         self.counts = Counts()
-        self.description = RankCache(refusal="vLLM has not registered its KV cache")
-        self._describe = partial(OwnCache, config, cache_config, position=position)
-        self._describe_documents = partial(OwnDocuments, config, cache_config, position=position)
-        self._rank = (position.stage, position.tensor_rank)
+        self._rank = rank
         self._settings = settings
-        self._by_layer = settings.layerwise and is_dense(cache_config)
-        if settings.layerwise and not self._by_layer:
-            warn("layerwise", "`layerwise` is ignored: not all of this model's cache is attention")
-        self._link = Link(settings)
+        self._link = link
+        self._by_layer = False
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "tiffin-load")
         # One save at a time, so that each finds what the one before it stored.
         self._saver = ThreadPoolExecutor(1, "tiffin-save")
@@ -65,28 +72,34 @@ class Worker:
         self._setup: Setup | None = None
         self._to_load: kv.Pages | None = None
         self._to_save: kv.Pages | None = None
-        self._long_ago: object = None
+        self._unstarted: list[tuple[Load, _Move, kv.LayerProgress | None]] = []
         self._loads: list[_Loading] = []
         self._saves: list[tuple[list[int], Future[_Outcome]]] = []
-        self._ends: list[tuple[int, tuple[int, int], bool]] = []
+        self._ends: list[tuple[int, Rank, bool]] = []
         self._invalid_pages: set[int] = set()
 
-    def register(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        try:
-            cache = self._describe(tensors)
-            if cache.parts:
-                # On a GPU this checks the back end, and the empty save pins the node's memory.
-                alone = kv.Layout("vllm", [part.group for part in cache.parts])
-                pages = kv.Pages(alone, cache.tensors)
-                nothing = kv.Plan.for_save(kv.Prompt(alone, []), [None] * len(cache.parts))
-                self._saver.submit(self._move, "", self._saving(nothing, pages), time.monotonic())
-        except tiffin.Error as error:
-            self.description = RankCache(refusal=str(error))
-            return
-        self._cache, self.description = cache, RankCache(cache.parts)
+    def register(self, cache: OwnCache) -> None:
+        """Raises `tiffin.Error` if the cache's device cannot be used."""
         if cache.parts:
-            self._register_documents(tensors)
+            alone = kv.Layout("vllm", [part.group for part in cache.parts])
+            pages = kv.Pages(alone, cache.tensors)
+            nothing = kv.Plan.for_save(kv.Prompt(alone, []), [None] * len(cache.parts))
+            # On a GPU the mark checks the back end, and the empty save makes the client begin to
+            # register the node's memory with CUDA before the first request needs it.
+            save = partial(_save, nothing, pages, after=pages.mark())
+            self._saver.submit(self._move, "", save, time.monotonic())
+        self._cache, self._documents = cache, None
+        self._by_layer = self._settings.layerwise and cache.waits_for_layers
+        if self._settings.layerwise and not self._by_layer:
+            warn(
+                "layerwise",
+                "`layerwise` is ignored, because not all of this model's layers are vLLM's "
+                "standard attention layers; remove the setting to have full CUDA graphs",
+            )
         self._make_pages()
+
+    def register_documents(self, documents: OwnDocuments) -> None:
+        self._documents = documents
 
     def before_step(self, orders: Orders) -> None:
         if orders.setup is not None:
@@ -94,13 +107,14 @@ class Worker:
             self._make_pages()
         if orders.drain_saves:
             wait([outcome for _, outcome in self._saves])
+        # An earlier step, such as its draft model, may still be writing to the blocks that a load
+        # has been given. This step's forward pass does not touch them, so a load is ordered here
+        # and can run beside it.
+        self._unstarted += map(self._prepare_load, orders.loads)
 
     def start_loads(self, orders: Orders) -> None:
-        for order in orders.loads:
-            layers = kv.LayerProgress() if self._by_layer and order.documents is None else None
-            load = partial(self._load, order.plan, layers)
-            if order.documents is not None:
-                load = partial(self._load_documents, order.documents)
+        unstarted, self._unstarted = self._unstarted, []
+        for order, load, layers in unstarted:
             self._loads.append(_Loading(order, self._submit(self._loaders, orders, load), layers))
 
     def start_save(self, orders: Orders) -> None:
@@ -111,16 +125,16 @@ class Worker:
         if self._to_save is None:
             self._ends += [(job, self._rank, True) for job in orders.save_jobs]
             return
-        outcome = self._submit(self._saver, orders, self._saving(orders.save, self._to_save))
-        self._saves.append((orders.save_jobs, outcome))
+        save = _ordered(self._to_save, partial(_save, orders.save, self._to_save))
+        self._saves.append((orders.save_jobs, self._submit(self._saver, orders, save)))
 
     def wait_for_layer(self, name: str) -> None:
         for load in self._loads:
             if load.announced and load.layers is not None and self._cache is not None:
                 load.layers.wait_for(self._cache.layer_numbers[name])
 
-    def take_results(self) -> KVConnectorTransferResults:
-        results = KVConnectorTransferResults()
+    def take_results(self) -> LoadResults:
+        results = LoadResults()
         self._loads = [load for load in self._loads if not self._settle(load, results)]
         while self._saves and self._saves[0][1].done():
             jobs, future = self._saves.pop(0)
@@ -144,27 +158,20 @@ class Worker:
     def close(self) -> None:
         self._loaders.shutdown()
         self._saver.shutdown()
-        self._link.close()
         self._cache = self._documents = self._to_load = self._to_save = None
 
-    def _register_documents(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._documents = None
-        try:
-            if not self._settings.documents:
-                raise tiffin.InvalidArgument("the connector's setting `documents` is false")
-            self._documents = self._describe_documents(tensors)
-        except tiffin.Error as error:
-            self.description.document_refusal = str(error)
-            return
-        self.description.document_format = self._documents.pages.format
-        self.description.rotates = self._documents.rotates
-
-    def _load_documents(self, move: DocumentMove, store: tiffin.Store) -> kv.Moved:
-        if self._documents is not None:
-            return self._documents.load(move, self._long_ago, store)
-        if self._to_load is not None:
-            raise tiffin.InvalidArgument(self.description.document_refusal)
-        return kv.Moved([], 0)
+    def _prepare_load(self, order: Load) -> tuple[Load, _Move, kv.LayerProgress | None]:
+        pages, documents = self._to_load, self._documents
+        if order.plan is None and order.documents is None:
+            return order, _failing("vLLM did not give a load the blocks that it needs"), None
+        if pages is None:
+            return order, lambda store: kv.Moved([], 0), None
+        if order.plan is not None:
+            layers = kv.LayerProgress() if self._by_layer else None
+            return order, _ordered(pages, partial(self._load, order.plan, pages, layers)), layers
+        if documents is None or order.documents is None:
+            return order, _failing("this rank cannot load documents"), None
+        return order, _ordered(pages, partial(documents.load, order.documents)), None
 
     def _save_documents(self, orders: Orders, job: int, move: DocumentMove) -> None:
         formats = {} if self._setup is None else self._setup.document_formats
@@ -173,31 +180,23 @@ class Worker:
         if not is_saver or self._documents is None:
             self._ends.append((job, self._rank, not is_saver))
             return
-        save = partial(self._documents.save, move, self._documents.pages.mark())
+        save = _ordered(self._documents.pages, partial(self._documents.save, move))
         self._saves.append(([job], self._submit(self._saver, orders, save)))
 
     def _make_pages(self) -> None:
         if self._cache is not None and self._setup is not None:
             self._to_load = self._cache.pages(self._setup, self._rank, to_save=False)
             self._to_save = self._cache.pages(self._setup, self._rank, to_save=True)
-            # vLLM gives a load only pages that no step in flight uses, so it need not wait.
-            self._long_ago = self._to_load and self._to_load.mark()
-
-    def _saving(self, plan: kv.Plan, pages: kv.Pages) -> Callable[[tiffin.Store], kv.Moved]:
-        """Reads the pages only after the work that the GPU has been given up to now."""
-        after = pages.mark()
-        return lambda store: kv.Cache(store).save_plan(plan, pages, after=after)
 
     def _load(
-        self, plan: kv.Plan | None, layers: kv.LayerProgress | None, store: tiffin.Store
+        self,
+        plan: kv.Plan,
+        pages: kv.Pages,
+        layers: kv.LayerProgress | None,
+        store: tiffin.Store,
+        after: object,
     ) -> kv.Moved:
-        if plan is None:
-            raise tiffin.InvalidArgument("vLLM did not give a load the blocks that it needs")
-        if self._to_load is None:
-            return kv.Moved([], 0)
-        moved = kv.Cache(store).load_plan(
-            plan, self._to_load, leased=True, by_layer=layers, after=self._long_ago
-        )
+        moved = kv.Cache(store).load_plan(plan, pages, leased=True, by_layer=layers, after=after)
         if self._settings.gpu_direct and (failure := store.gpu_direct_failure()) is not None:
             warn(
                 "gpu_direct",
@@ -206,27 +205,23 @@ class Worker:
             )
         return moved
 
-    def _submit(
-        self, pool: ThreadPoolExecutor, orders: Orders, move: Callable[[tiffin.Store], kv.Moved]
-    ) -> Future[_Outcome]:
+    def _submit(self, pool: ThreadPoolExecutor, orders: Orders, move: _Move) -> Future[_Outcome]:
         return pool.submit(self._move, orders.namespace, move, time.monotonic())
 
-    def _move(
-        self, namespace: str, move: Callable[[tiffin.Store], kv.Moved], queued: float
-    ) -> _Outcome:
+    def _move(self, namespace: str, move: _Move, queued: float) -> _Outcome:
         started, moved = time.monotonic(), None
         if started - queued < self._settings.timeout:
             with contextlib.suppress(tiffin.Error), self._link.store(namespace) as store:
                 moved = move(store)
         return _Outcome(moved, time.monotonic() - started)
 
-    def _settle(self, load: _Loading, results: KVConnectorTransferResults) -> bool:
+    def _settle(self, load: _Loading, results: LoadResults) -> bool:
         """Report what is new about a load. True once it has ended."""
         order, ended = load.order, load.outcome.done()
         assured = load.layers is not None and load.layers.is_assured
         if not load.announced and (ended or assured):
             load.announced = True
-            results.finished_recving.add(order.request_id)
+            results.finished.add(order.request_id)
         if not ended:
             return False
         outcome = load.outcome.result()
@@ -237,7 +232,7 @@ class Worker:
                 outcome.moved.failed_pages if outcome.moved else order.plan.pages
             )
         elif not outcome.ok:
-            results.failed_recving.add(order.request_id)
+            results.failed.add(order.request_id)
         if order.job is not None:
             self._ends.append((order.job, self._rank, outcome.ok))
         self._count(outcome, "loaded_bytes", "load_seconds", "load_failures")
@@ -246,3 +241,25 @@ class Worker:
     def _count(self, outcome: _Outcome, size: str, seconds: str, failures: str) -> None:
         copied = 0 if outcome.moved is None else outcome.moved.copied_bytes
         self.counts.add(**{size: copied, seconds: outcome.seconds, failures: int(not outcome.ok)})
+
+
+def _save(plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object) -> kv.Moved:
+    return kv.Cache(store).save_plan(plan, pages, after=after)
+
+
+def _ordered(
+    pages: kv.Pages | kv.DocumentPages, move: Callable[[tiffin.Store, object], kv.Moved]
+) -> _Move:
+    """Make a transfer wait for the work that the current stream has been given up to now."""
+    try:
+        after = pages.mark()
+    except tiffin.Error as error:
+        return _failing(str(error))
+    return lambda store: move(store, after)
+
+
+def _failing(reason: str) -> _Move:
+    def fail(store: tiffin.Store) -> kv.Moved:
+        raise tiffin.InvalidArgument(reason)
+
+    return fail

@@ -27,18 +27,6 @@ class _ReachedAttentionError(Exception):
     """Carries the arguments of an attention layer, in place of running it."""
 
 
-def calling_model() -> nn.Module:
-    """vLLM does not give a connector the model, but it calls from the runner that has it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        for name in ("self", "runner"):
-            if hasattr(type(caller := frame.f_locals.get(name)), "get_model"):
-                model: nn.Module = caller.get_model()  # type: ignore[union-attr]
-                return model
-        frame = frame.f_back
-    raise InvalidArgument("vLLM's model runner was not found")
-
-
 def is_latent(layer: nn.Module) -> bool:
     """MLA keeps a latent, followed by a key that is all rotary."""
     return hasattr(layer, "kv_lora_rank")

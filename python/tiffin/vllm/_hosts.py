@@ -1,0 +1,54 @@
+"""Checks that an engine whose ranks are on several hosts has one store for all of them.
+
+Otherwise the scheduler would find only its own host's part of each block, and would never hit. The
+addresses do not settle the question, so each rank puts a marker and the scheduler looks for it.
+"""
+
+import contextlib
+import secrets
+import socket
+from collections.abc import Iterable
+
+import tiffin
+from tiffin.vllm._link import Link
+from tiffin.vllm._log import log
+from tiffin.vllm._messages import RankCache
+
+_NAMESPACE = "tiffin-ranks"
+
+
+def this_host() -> str:
+    return socket.gethostname()
+
+
+def put_marker(link: Link) -> str:
+    """Returns the marker's key, or an empty string if the node cannot be reached."""
+    key = secrets.token_hex(16)
+    with contextlib.suppress(tiffin.Error), link.store(_NAMESPACE) as store:
+        store.put(key, b"1", pin=tiffin.Pin.SOFT)
+        return key
+    return ""
+
+
+def check_one_store(ranks: Iterable[RankCache], link: Link) -> None:
+    """Raises `InvalidArgument` if some rank is known to use a store that this process does not."""
+    ranks = list(ranks)
+    keys = [rank.marker for rank in ranks if rank.marker]
+    found: dict[str, object] = {}
+    if keys:
+        with contextlib.suppress(tiffin.Error), link.store(_NAMESPACE) as store:
+            found = dict(zip(keys, store.exists_many(keys), strict=True))
+            store.remove_many(keys)
+    if apart := {rank.host for rank in ranks if found.get(rank.marker) is False}:
+        raise tiffin.InvalidArgument(
+            f"the ranks on {', '.join(sorted(apart))} use another store than the scheduler on "
+            f"{this_host()}; join the hosts' nodes in one cluster and set `address` to their "
+            "socket, or set it to the tcp:// address of one node"
+        )
+    unchecked = {rank.host for rank in ranks if found.get(rank.marker) is not True} - {this_host()}
+    if unchecked:
+        log.warning(
+            "Tiffin: a node did not answer, so it is not known whether the ranks on %s use the "
+            "scheduler's store; there will be hits only if they do",
+            ", ".join(sorted(unchecked)),
+        )

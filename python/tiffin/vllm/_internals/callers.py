@@ -1,0 +1,33 @@
+"""Finds objects that vLLM does not hand to a connector, among the connector's callers."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+
+from tiffin.errors import InvalidArgument
+
+
+def calling_model() -> nn.Module:
+    """Call this while the model runner registers its KV cache."""
+    for caller in _callers():
+        if hasattr(type(caller), "get_model"):
+            model: nn.Module = caller.get_model()
+            return model
+    raise InvalidArgument("vLLM's model runner was not found")
+
+
+def enclosing_transfer_config() -> Any | None:
+    """The configuration of the `MultiConnector` that is making this connector, if one is."""
+    enclosing = [caller for caller in _callers() if isinstance(caller, MultiConnector)]
+    return enclosing[-1]._kv_transfer_config if enclosing else None
+
+
+def _callers() -> Iterator[Any]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        # The extensible KV cache is registered by a plain function that is given the runner.
+        yield from (frame.f_locals[name] for name in ("self", "runner") if name in frame.f_locals)
+        frame = frame.f_back

@@ -1,0 +1,105 @@
+"""Examines a worker's model and cache, to find out how documents can be moved in it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tiffin import kv
+from tiffin.errors import InvalidArgument
+from tiffin.vllm._document_pages import OwnDocuments
+from tiffin.vllm._geometry import Position
+from tiffin.vllm._internals.cache import FLOAT_DTYPES, is_dense, share_of
+from tiffin.vllm._internals.callers import calling_model
+from tiffin.vllm._internals.rotaries import is_latent, rotaries_of
+
+
+def describe_documents(
+    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], position: Position
+) -> OwnDocuments:
+    """Runs the model's layers. Raises `InvalidArgument` if its KV cannot be moved."""
+    _check_engine(config, cache_config)
+    members = [
+        (source, group, name, spec)
+        for source, group in enumerate(cache_config.kv_cache_groups)
+        for name, spec in group.kv_cache_specs.items()
+    ]
+    own = {name: tensors[name] for _, _, name, _ in members}
+    for _, _, name, spec in members:
+        _check_spec(spec, own[name])
+    rotaries = _examine_model(config, own)
+    tables: list[tuple[int, int]] = []
+    described, shares = [], []
+    for source, group, name, spec in members:
+        table = (source, group.block_size // own[name].shape[2])
+        if table not in tables:
+            tables.append(table)
+        described.append(kv.TokenTensor(own[name], rotaries[name], tables.index(table)))
+        shares.append(share_of(spec, group, config, cache_config, position)[0])
+    return OwnDocuments(described, tables, f"stage {position.stage} heads {shares}")
+
+
+def _check_engine(config: Any, cache_config: Any) -> None:
+    groups = cache_config.kv_cache_groups
+    if config.model_config.uses_mrope:
+        raise InvalidArgument("the model's rotary embedding is multimodal")
+    if config.parallel_config.decode_context_parallel_size > 1:
+        raise InvalidArgument("context parallelism is on")
+    if config.num_hash_lookahead_tokens:
+        raise InvalidArgument("a draft model's KV looks ahead, past a document's end")
+    managers = {group.manager_cls.__name__ for group in groups} - {"FullAttentionManager"}
+    if managers and managers <= {"SlidingWindowManager", "ChunkedLocalAttentionManager"}:
+        raise InvalidArgument(
+            "vLLM frees the KV that leaves a window; give it --disable-hybrid-kv-cache-manager"
+        )
+    if managers or len(cache_config.prefix_cacheable_group_ids) != len(groups):
+        raise InvalidArgument("the model has recurrent state, or another cache that is not KV")
+
+
+def _check_spec(spec: Any, tensor: torch.Tensor) -> None:
+    if not is_dense(spec):
+        raise InvalidArgument("the model's attention is sparse or compressed")
+    if spec.kv_quant_mode or spec.dtype not in FLOAT_DTYPES or tensor.dtype != spec.dtype:
+        raise InvalidArgument("the KV cache is quantised")
+    if (tensor.shape[1], tensor.shape[3]) != (spec.num_kv_heads, spec.head_size + spec.head_size_v):
+        raise InvalidArgument("the attention back end packs its pages in a way of its own")
+
+
+def _examine_model(config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, kv.Rotary | None]:
+    try:
+        layers = {name: config.compilation_config.static_forward_context[name] for name in tensors}
+        device = next(iter(tensors.values())).device
+        rotaries = rotaries_of(calling_model(), layers, config.model_config, device)
+        for name, layer in layers.items():
+            _check_page(layer, tensors[name])
+    except InvalidArgument:
+        raise
+    except Exception as error:  # It is the model's own code, which must not stop the engine here.
+        raise InvalidArgument(
+            f"the model's attention could not be tried: {error!r:.200}"
+        ) from error
+    return rotaries
+
+
+@torch.inference_mode()
+def _check_page(layer: Any, tensor: torch.Tensor) -> None:
+    """Some back ends fill a page in another order than its shape says, so have one filled.
+
+    The first page is vLLM's null block, which holds no request's KV.
+    """
+    _, heads, tokens, width = tensor.shape
+    rows = torch.randn(tokens, heads, width, generator=torch.Generator().manual_seed(0)).to(tensor)
+    split = layer.kv_lora_rank if is_latent(layer) else layer.head_size
+    first, second = rows[..., :split].contiguous(), rows[..., split:].contiguous()
+    slots, before = torch.arange(tokens, device=tensor.device), tensor[0].clone()
+    try:
+        if is_latent(layer):
+            layer.impl.do_kv_cache_update(
+                first[:, 0], second, layer.kv_cache, slots, layer.kv_cache_dtype, layer._k_scale
+            )
+        else:
+            layer.impl.do_kv_cache_update(layer, first, second, layer.kv_cache, slots)
+        if not torch.equal(tensor[0], rows.transpose(0, 1)):
+            raise InvalidArgument("the attention back end orders its pages in a way of its own")
+    finally:
+        tensor[0].copy_(before)

@@ -1,0 +1,165 @@
+"""The vLLM connector's worker, driven as vLLM's model runner drives it, but without vLLM."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from gpu_kit.rig import Rig
+from tiffin import kv
+from tiffin.vllm._geometry import CacheGroup, CacheLayer, OwnCache, joined
+from tiffin.vllm._link import Link
+from tiffin.vllm._messages import Load, Orders, RankCache
+from tiffin.vllm._settings import Settings
+from tiffin.vllm._worker import Worker
+
+_RANK = (0, 0)
+_NAMESPACE = "kit"
+_SIZES = {"L": 4, "B": 24, "H": 8, "N": 16, "C": 256}
+_SAVED, _LOADED = [5, 2, 9, 3, 17, 11], [20, 0, 7, 8, 1, 14]
+_UNTOUCHED = sorted(set(range(_SIZES["B"])) - set(_LOADED))
+
+
+class _Engine:
+    """One rank's cache and worker. `layout` orders the cache's axes in memory, as vLLM's does."""
+
+    def __init__(self, rig: Rig, worker: Worker, layout: str) -> None:
+        self._worker = worker
+        self._numbers = itertools.count()
+        sizes = [_SIZES[axis] for axis in layout[:-1]]
+        # Bytes, as [layers, blocks, heads, tokens, content].
+        self.memory = rig.noise(*sizes, 2 * _SIZES["C"]).permute(*map(layout.index, "LBHNC"))
+        layers = [
+            CacheLayer(f"layer {number}", tensor, _SIZES["N"], "bfloat16")
+            for number, tensor in enumerate(self.memory.view(torch.bfloat16))
+        ]
+        cache = OwnCache(
+            [CacheGroup(0, layers, _SIZES["N"])],
+            [layer.name for layer in layers],
+            waits_for_layers=True,
+        )
+        cache.tensors = [list(map(rig.on_gpu, part)) for part in cache.tensors]
+        worker.register(cache)
+        setup = joined({_RANK: RankCache(cache.parts)}, {_RANK}, layout)
+        self._layout = setup.layout
+        self.step(Orders(_NAMESPACE, setup))
+
+    def new_prompt(self) -> kv.Prompt:
+        return kv.Prompt(self._layout, [next(self._numbers)] * (len(_SAVED) * _SIZES["N"]))
+
+    def step(self, orders: Orders, forward: Callable[[], object] = lambda: None) -> None:
+        self._worker.before_step(orders)
+        forward()
+        self._worker.start_loads(orders)
+        self._worker.start_save(orders)
+
+    def save(self, prompt: kv.Prompt, forward: Callable[[], object] = lambda: None) -> bool:
+        plan = kv.Plan.for_save(prompt, [_SAVED])
+        self.step(Orders(_NAMESPACE, save_jobs=[0], save=plan), forward)
+        return self.job_succeeds()
+
+    def start_load(self, prompt: kv.Prompt, forward: Callable[[], object] = lambda: None) -> None:
+        plan = kv.Plan.for_load(prompt, [_LOADED])
+        self.step(Orders(_NAMESPACE, loads=[Load("request", 0, plan, True)]), forward)
+
+    def job_succeeds(self) -> bool:
+        """Poll, as the runner does between steps. Every transfer ends by its deadline."""
+        while True:
+            self._worker.take_results()
+            if (reports := self._worker.take_reports()) is not None:
+                return reports.ends == [(0, _RANK, True)]
+            time.sleep(0.0004)
+
+
+@contextlib.contextmanager
+def _engine(rig: Rig, address: str, layout: str) -> Iterator[_Engine]:
+    settings = Settings(address=address, timeout=20)
+    with (
+        contextlib.closing(Link(settings)) as link,
+        contextlib.closing(Worker(settings, _RANK, link)) as worker,
+    ):
+        yield _Engine(rig, worker, layout)
+
+
+def _loads_back(rig: Rig, engine: _Engine, prompt: kv.Prompt, values: torch.Tensor) -> bool:
+    """Whether a load gives the saved blocks of `values`, and leaves all other blocks alone."""
+    rig.synchronize()
+    expected = engine.memory.clone()
+    expected[:, _LOADED] = values[:, _SAVED]
+    engine.start_load(prompt)
+    return engine.job_succeeds() and torch.equal(engine.memory, expected)
+
+
+def _save_follows_side_stream(rig: Rig, engine: _Engine) -> bool:
+    prompt, values = engine.new_prompt(), rig.noise(*engine.memory.shape)
+
+    def forward() -> None:
+        rig.delay()
+        engine.memory.copy_(values)
+
+    with rig.side_stream():
+        is_saved = engine.save(prompt, forward)
+    return is_saved and _loads_back(rig, engine, prompt, values)
+
+
+def _save_follows_graph(rig: Rig, engine: _Engine) -> bool:
+    values = rig.noise(*engine.memory.shape)
+
+    def forward() -> None:
+        rig.delay()
+        engine.memory.copy_(values)
+
+    replay, results = rig.capture(forward), []
+    for _ in range(2):
+        prompt = engine.new_prompt()
+        values.copy_(rig.noise(*values.shape))
+        results.append(engine.save(prompt, replay) and _loads_back(rig, engine, prompt, values))
+    return all(results)
+
+
+def _load_follows_late_write(rig: Rig, engine: _Engine) -> bool:
+    """The previous step's draft model still writes to the blocks that the load has been given."""
+    prompt, values, stale = engine.new_prompt(), *rig.noise(2, *engine.memory.shape)
+    is_saved = engine.save(prompt, lambda: engine.memory.copy_(values))
+    with rig.side_stream():
+        rig.delay()
+        engine.memory.copy_(stale)
+        engine.start_load(prompt)
+    is_loaded = engine.job_succeeds()
+    rig.synchronize()
+    return (
+        is_saved
+        and is_loaded
+        and torch.equal(engine.memory[:, _LOADED], values[:, _SAVED])
+        and torch.equal(engine.memory[:, _UNTOUCHED], stale[:, _UNTOUCHED])
+    )
+
+
+def _load_time_beside_forward(rig: Rig, engine: _Engine) -> float:
+    """A load's time as a share of its own step's, which it should not have to wait for."""
+    prompt = engine.new_prompt()
+    engine.save(prompt)
+    with rig.side_stream():
+        started = time.perf_counter()
+        engine.start_load(prompt, rig.delay)
+    engine.job_succeeds()
+    loaded = time.perf_counter()
+    rig.synchronize()
+    return (loaded - started) / (time.perf_counter() - started)
+
+
+def run(rig: Rig) -> None:
+    checks = {
+        "a save follows a side stream's write": _save_follows_side_stream,
+        "a save follows a graph's replay": _save_follows_graph,
+        "a load follows a late write on the compute stream": _load_follows_late_write,
+    }
+    with rig.node(256 << 20) as node:
+        for layout in ("LBNHC", "LBHNC", "BLHNC", "LHBNC"):
+            with _engine(rig, node.address, layout) as engine:
+                for name, check in checks.items():
+                    rig.check(f"{layout}: {name}", check(rig, engine))
+                share = _load_time_beside_forward(rig, engine)
+                rig.figure(f"{layout}: a load's time over its own step's", share, at_most=0.5)
