@@ -18,6 +18,7 @@ from clusters import free_port
 from processes import ROOT, Node, eventually, python_process, run_python
 from tiffin import samples
 from tiffin.samples._format import ELEMENT_BYTES
+from tiffin.samples._gpu_read import read_to_gpu
 
 MIB = 1 << 20
 
@@ -160,6 +161,36 @@ def test_tensors_are_made_on_the_chosen_device(store):
     got = samples.Reader(store, device="meta").take("key")["states"]
     assert (got.device.type, got.dtype, got.shape) == ("meta", torch.bfloat16, (2, 3))
     assert is_empty(store)
+
+
+@pytest.mark.parametrize("dtype", ELEMENT_BYTES)
+def test_the_read_for_gpus_keeps_every_byte(store, dtype):
+    width = ELEMENT_BYTES[dtype]
+    data = torch.randint(2 if dtype == "bool" else 256, (70 * width,), dtype=torch.uint8)
+    values = data.view(getattr(torch, dtype))
+    tensors = {"rows": values.view(7, 10), "none": values[:0], "scalar": values[3]}
+    put(store, "key", tensors)
+    sample, identity = read_to_gpu(store, b"key", "cpu")
+    assert store.get("key").startswith(identity)
+    for name, tensor in tensors.items():
+        assert (sample[name].dtype, sample[name].shape) == (tensor.dtype, tensor.shape)
+    assert sample["rows"].view(torch.uint8).flatten().tolist() == data.tolist()
+    assert sample["scalar"].view(1).view(torch.uint8).tolist() == data.view(70, -1)[3].tolist()
+
+
+def test_the_read_for_gpus_gives_up_on_a_sample_that_is_replaced_under_it(store, monkeypatch):
+    put(store, "key", {"data": torch.zeros(4, dtype=torch.int32)})
+    put(store, "other", {"data": torch.ones(4, dtype=torch.float32)})
+    get_into = tiffin.Store.get_into
+
+    def read_and_replace(*arguments, **keywords):
+        length = get_into(*arguments, **keywords)
+        store.put("key", store.get("other"), overwrite=True)
+        return length
+
+    monkeypatch.setattr(tiffin.Store, "get_into", read_and_replace)
+    assert read_to_gpu(store, b"key", "cpu") is None
+    assert read_to_gpu(store, b"key", "cpu")[0]["data"].tolist() == [1.0] * 4
 
 
 def test_tensors_may_be_changed_as_soon_as_put_returns(full_store, reader):

@@ -77,8 +77,11 @@ def pieces_of(header: bytes, arrays: Iterable[Any]) -> list[Any]:
     return pieces
 
 
-def parse(key: bytes, value: memoryview) -> list[tuple[Field, int]]:
-    """The value's tensors, each with its offset. All of them lie inside it."""
+def parse(key: bytes, value: memoryview, size: int) -> list[tuple[Field, int]]:
+    """The tensors of a value of `size` bytes, each with its offset. All of them lie inside it.
+
+    `value` may be only its start, if that includes the header.
+    """
     if value[: len(_MAGIC)] != _MAGIC:
         raise InvalidArgument(
             f"the value of {shown(key)} is not a sample; read it with Store.get, or use another key"
@@ -102,8 +105,8 @@ def parse(key: bytes, value: memoryview) -> list[tuple[Field, int]]:
     for field in _fields_in(key, table):
         placed.append((field, offset))
         offset += aligned(field.size)
-    if offset != len(value):
-        raise _damaged(key, f"it has {len(value)} bytes, and its header describes {offset}")
+    if offset != size:
+        raise _damaged(key, f"it has {size} bytes, and its header describes {offset}")
     return placed
 
 

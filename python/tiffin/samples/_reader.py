@@ -13,6 +13,7 @@ from tiffin.errors import InvalidArgument, Timeout
 from tiffin.samples._arguments import checked_store, from_one_to, key_bytes, seconds, shown
 from tiffin.samples._fork import PerProcess
 from tiffin.samples._format import IDENTITY_BYTES, parse
+from tiffin.samples._gpu_read import read_to_gpu
 from tiffin.samples._removals import DEFAULT_ATTEMPTS, MAX_ATTEMPTS, Removal, Remover
 from tiffin.samples._tensors import Array, NumpyTensors, TorchTensors, carrier_at, new_memory
 
@@ -150,6 +151,9 @@ class Reader(PerProcess):
         return self._unpack(key, memory[:size])
 
     def _view(self, key: bytes) -> tuple[Sample, bytes] | None:
+        device = self._tensors.cuda_device
+        if device is not None and (found := read_to_gpu(self._store, key, device)) is not None:
+            return found
         with self._store.view(key) as data:
             # The array keeps the view, and each tensor the array.
             return None if data is None else self._unpack(key, np.frombuffer(data, np.uint8))
@@ -157,6 +161,6 @@ class Reader(PerProcess):
     def _unpack(self, key: bytes, value: Array) -> tuple[Sample, bytes]:
         sample = {
             field.name: self._tensors.make(field, carrier_at(value, offset, field))
-            for field, offset in parse(key, value.data)
+            for field, offset in parse(key, value.data, len(value))
         }
         return sample, value[:IDENTITY_BYTES].tobytes()

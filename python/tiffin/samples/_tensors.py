@@ -38,7 +38,7 @@ def new_memory(size: int) -> Array:
 def new_pinned_memory(size: int) -> Array:
     import torch
 
-    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 class Source(NamedTuple):
@@ -120,6 +120,7 @@ class NumpyTensors:
     """Makes a reader's tensors."""
 
     is_on_host = True
+    cuda_device = None
 
     def __init__(self, device: Any) -> None:
         if str(device) != "cpu":
@@ -137,6 +138,15 @@ class NumpyTensors:
                 f"{field.name!r} has dtype {field.dtype}, which NumPy lacks; "
                 "read it with framework='torch', or install ml_dtypes"
             ) from None
+
+
+def torch_dtype(field: Field) -> Any:
+    dtype = getattr(sys.modules["torch"], field.dtype, None)
+    if dtype is None:
+        raise InvalidArgument(
+            f"{field.name!r} has dtype {field.dtype}, which this torch lacks; upgrade it"
+        )
+    return dtype
 
 
 class TorchTensors:
@@ -157,13 +167,10 @@ class TorchTensors:
                 f"torch cannot use the device {device!r} ({error}); give one such as 'cpu'"
             ) from error
         self.is_on_host: bool = self._device.type == "cpu"
+        self.cuda_device: Any = self._device if self._device.type == "cuda" else None
 
     def make(self, field: Field, carrier: Array) -> Any:
-        dtype = getattr(self._torch, field.dtype, None)
-        if dtype is None:
-            raise InvalidArgument(
-                f"{field.name!r} has dtype {field.dtype}, which this torch lacks; upgrade it"
-            )
+        dtype = torch_dtype(field)
         if not carrier.flags.writeable:
             carrier = np.asarray(_ClaimedWritable(carrier))
         tensor = self._torch.from_numpy(carrier)
