@@ -8,8 +8,11 @@ import torch
 import transformers
 
 import tiffin
-from tiffin.hf import CachedModel, UnsupportedModel
-from tiny_models import ARCHITECTURES, RECURRENT, WINDOWED, tiny, tokens
+from gpu_kit.models import cache_of
+from tiffin.hf import CachedModel, UnsupportedModel, _blocks
+from tiny_models import ARCHITECTURES, RECURRENT, WINDOWED, spread_over_devices, tiny, tokens
+
+IS_OLD_TRANSFORMERS = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25)
 
 
 def check(cached, input_ids, **settings):
@@ -40,6 +43,10 @@ def test_a_stored_prefix_changes_no_output(store, model_type):
 
 @pytest.mark.parametrize("model_type", RECURRENT)
 def test_recurrent_state_is_reused_where_it_was_stored(store, model_type):
+    if IS_OLD_TRANSFORMERS and model_type in ("mamba", "mamba2"):
+        with pytest.raises(UnsupportedModel, match="upgrade"):
+            CachedModel(tiny(model_type), store)
+        return
     cached = CachedModel(tiny(model_type), store, snapshot_tokens=48)
     prompt = tokens(90)
     assert check(cached, prompt) == 0
@@ -66,7 +73,7 @@ def test_only_the_last_window_is_loaded(store, model_type):
     cached = CachedModel(tiny(model_type), store)
     check(cached, tokens(325))
     assert check(cached, tokens(325)) == 320
-    windows = cached.generate(tokens(325), max_new_tokens=2, return_dict_in_generate=True).cache
+    windows = cache_of(cached.generate(tokens(325), max_new_tokens=2, return_dict_in_generate=True))
     assert {layer.keys.shape[2] for layer in windows.layers} <= {23, 326}
     # Keys and values, twice: 3 blocks of the windows, and 20 of any full layers.
     assert store.stats()["hits"] == 4 * (3 if model_type == "mistral" else 3 + 20)
@@ -84,12 +91,60 @@ def test_the_next_turn_reuses_the_answer(store, model_type):
 def test_loaded_kv_is_bit_identical(store, dtype):
     cached = CachedModel(tiny().to(dtype), store)
     settings = {"max_new_tokens": 1, "return_dict_in_generate": True}
-    saved = cached.generate(tokens(70), **settings).cache
-    loaded = cached.generate(tokens(70), **settings).cache
+    saved = cache_of(cached.generate(tokens(70), **settings))
+    loaded = cache_of(cached.generate(tokens(70), **settings))
     assert cached.last.reused_tokens == 64
     for before, after in zip(saved.layers, loaded.layers, strict=True):
         assert torch.equal(before.keys[:, :, :64], after.keys[:, :, :64])
         assert torch.equal(before.values[:, :, :64], after.values[:, :, :64])
+
+
+def test_the_cache_keeps_the_memory_that_was_loaded_into(store, monkeypatch):
+    cached, loaded_into, allocate = CachedModel(tiny(), store), [], _blocks._allocate
+
+    def record(*arguments):
+        tensors, offset = allocate(*arguments)
+        loaded_into.extend(tensors)
+        return tensors, offset
+
+    cached.generate(tokens(40), max_new_tokens=1)
+    cached.add_document(tokens(20, seed=1)[0])
+    monkeypatch.setattr(_blocks, "_allocate", record)
+    for mode in ("fast", "exact"):
+        loaded_into.clear()
+        prompt = torch.cat([tokens(40), tokens(20, seed=1), tokens(5)], dim=1)
+        output = cached.generate(prompt, mode, max_new_tokens=1, return_dict_in_generate=True)
+        assert cached.last.reused_tokens == (52 if mode == "fast" else 32)
+        used = [part for layer in cache_of(output).layers for part in (layer.keys, layer.values)]
+        assert {of.data_ptr() for of in used} == {of.data_ptr() for of in loaded_into}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "bamba"])
+def test_layers_on_several_devices(store, monkeypatch, model_type):
+    spread_over_devices(monkeypatch)
+    cached, batch = CachedModel(tiny(model_type), store), tokens(70, rows=2)
+    assert [check(cached, batch) for _ in range(2)] == [0, 128]
+    assert {group.stage for group in cached._blocks._layout.groups} == {0, 1}
+
+
+def test_a_gpu_that_the_store_cannot_reach_is_named_and_served_through_the_cpu(caplog, monkeypatch):
+    def no_back_end(*_):
+        raise tiffin.Unavailable("the CUDA module is missing")
+
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(tiffin.kv, "Pages", no_back_end)
+    assert _blocks.transfer_device(torch.device("cuda:1")) == torch.device("cpu")
+    assert "cuda:1 is copied through the CPU: the CUDA module is missing" in caplog.text
+
+
+def test_matmul_precision_that_is_set_for_one_back_end_has_its_own_kv(store):
+    cached, matmul = CachedModel(tiny(), store), torch.backends.cuda.matmul
+    check(cached, tokens(40))
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert [check(cached, tokens(40)) for _ in range(2)] == [0, 32]
+    finally:
+        matmul.fp32_precision = before
 
 
 @pytest.mark.parametrize(
@@ -107,6 +162,9 @@ def test_decoding_strategies(store, model_type, settings):
     cached = CachedModel(tiny(model_type), store)
     prompts = tokens(40, rows=2)
     assert check(cached, prompts, **settings) == 0
+    if IS_OLD_TRANSFORMERS and "prefill_chunk_size" in settings:
+        assert "prefill_chunk_size" in cached.last.bypassed
+        return
     assert check(cached, prompts, **settings) == 2 * 32
     # Whatever was stored of the answers must be right too.
     torch.manual_seed(0)
@@ -161,6 +219,14 @@ def test_a_model_that_changes_after_it_was_wrapped_misses(store, change):
     check(cached, tokens(40))
     change(cached.model)
     assert [check(cached, tokens(40)) for _ in range(2)] == [0, 32]
+
+
+def test_a_model_that_can_no_longer_be_served_raises_during_a_hit(store):
+    cached = CachedModel(tiny(), store)
+    check(cached, tokens(40))
+    cached.model.lm_head.to("meta")
+    with pytest.raises(UnsupportedModel, match="offloaded"):
+        cached.generate(tokens(40), max_new_tokens=1)
 
 
 def test_each_state_of_a_lora_adapter_has_its_own_kv(store):

@@ -7,7 +7,7 @@ import tiffin
 from processes import ROOT, run_python
 from tiffin.hf import CachedModel, UnsupportedModel, _repair
 from tiffin.hf._probe import cache_argument, empty_cache
-from tiny_models import VOCABULARY, tiny, tokens
+from tiny_models import VOCABULARY, spread_over_devices, tiny, tokens
 
 MOVABLE = [
     "llama",
@@ -91,6 +91,20 @@ def test_fast_equals_documents_that_the_model_ran_apart_at_their_new_positions(s
         (81, 102),
         (102, 139),
     ]
+
+
+@pytest.mark.parametrize("mode", ["fast", "repair"])
+def test_layers_on_several_devices_give_what_they_give_on_one(store, monkeypatch, mode):
+    on_one, ids = stocked(store), prompt(SYSTEM, C, B, A, QUESTION)
+    expected = logits(on_one, ids, mode=mode)
+    spread_over_devices(monkeypatch)
+    on_two = stocked(store)
+    assert_close(logits(on_two, ids, mode=mode), expected)
+    assert reused(on_two) == reused(on_one)
+
+    assert store.remove(on_two.add_document(B, SYSTEM).keys[-1])  # One of the second device's.
+    assert_close(logits(on_two, ids, mode=mode), expected)
+    assert reused(on_two)[1] == 0
 
 
 def test_moved_kv_never_serves_an_exact_request(store):

@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+from tiffin.hf import _model
+
 VOCABULARY = 200
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -110,6 +112,18 @@ def tiny(model_type="llama", seed=0, dtype=torch.float32, **settings):
     settings = {**_COMMON, **ARCHITECTURES.get(model_type, {}), **settings}
     config = transformers.AutoConfig.for_model(model_type, **settings)
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def spread_over_devices(monkeypatch):
+    """Tiffin takes the odd layers for those of another device. Both devices are the CPU."""
+    probe = _model.probe
+
+    def probe_and_spread(model):
+        shape = probe(model)
+        shape.devices.update({n: torch.device("cpu", 1) for n in shape.devices if n % 2})
+        return shape
+
+    monkeypatch.setattr(_model, "probe", probe_and_spread)
 
 
 def tokens(count, seed=0, rows=1):

@@ -1,6 +1,6 @@
 """Moves KV between a store and a Transformers cache, whose tensors it views as pages."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,17 @@ class Blocks:
         groups = [_stored_as(group, self._devices.index(group.device)) for group in self._groups]
         self._layout = kv.Layout("transformers", groups, revision=identity)
 
-    def load(self, cache: Any, request: Request, salt: str | bytes | None) -> int:
-        """Fill an empty cache as far as all rows are stored. Returns that column."""
+    def load(
+        self,
+        cache: Any,
+        request: Request,
+        salt: str | bytes | None,
+        meanwhile: Callable[[], object],
+    ) -> int:
+        """Fill an empty cache as far as all rows are stored. Returns that column.
+
+        `meanwhile` is called while each row is being copied.
+        """
         rows = [
             (kv.Prompt(self._layout, tokens[padding:], salt=salt), padding)
             for tokens, padding in zip(request.tokens, request.padding, strict=True)
@@ -81,10 +90,8 @@ class Blocks:
                 self._room(number, tensors, row, offset - padding, wanted, len(prompt))
                 for number, (tensors, offset) in enumerate(allocated)
             ]
-            tables = _page_tables(stretches, len(prompt))
-            for pages in self._pages_by_device(stretches):
-                if self._store.load(prompt, pages, tables) < wanted:
-                    return 0
+            if self._load_row(prompt, stretches, meanwhile) < wanted:
+                return 0
         if end <= min(request.padding):
             return 0
         self._install(cache, allocated, end)
@@ -122,6 +129,20 @@ class Blocks:
         for pages in self._pages_by_device(stretches):
             self._store.save(prompt, pages, tables)
         return self._store.match(prompt)
+
+    def _load_row(
+        self, prompt: kv.Prompt, stretches: list[_Stretch], meanwhile: Callable[[], object]
+    ) -> int:
+        tables, jobs = _page_tables(stretches, len(prompt)), []
+        try:
+            for pages in self._pages_by_device(stretches):
+                jobs.append(self._store.submit_load(prompt, pages, tables))
+            meanwhile()
+            return min(job.result() for job in jobs)
+        finally:
+            # Until a job has ended, it keeps the tensors alive and may write to them.
+            for job in jobs:
+                job.cancel()
 
     def _common_end(self, rows: list[tuple[kv.Prompt, int]], end: int) -> int:
         """The last column up to `end` at which every row can go on."""

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import transformers
 
+from tiffin.hf._devices import finish_queued_work
+from tiffin.hf._layers import matmul_precision
 from tiffin.hf._probe import base_of, refuse
 
 # They differ between copies of one model, and change no number in it. Each weight has its dtype.
@@ -22,7 +24,7 @@ _INCIDENTAL_CONFIG = {
 # What PEFT's layers switch without touching a weight.
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 _SAMPLES_PER_TENSOR = 16
-_HASH_CHUNK_BYTES = 64 << 20
+_HASH_CHUNK_BYTES = 8 << 20
 
 
 class Identity:
@@ -34,6 +36,8 @@ class Identity:
         self._samples: list[list[torch.Tensor]] = []
         self._sampled: list[torch.Tensor] = []
         self._weights = ""
+        # Where each weight was at the last check. Its device's number is no part of the digest.
+        self.devices: list[torch.device] = []
 
     def current(self) -> str:
         tensors, adapters = _survey(self._model)
@@ -43,6 +47,7 @@ class Identity:
             self._samples = _sample_views(list(tensors.values()))
             self._sampled = self._read_samples()
             self._placement = placement
+            self.devices = [tensor.device for tensor in tensors.values()]
         facts = [self._weights, adapters, _settings(base_of(self._model))]
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
@@ -110,6 +115,9 @@ def _hash_weights(model: Any, tensors: dict[str, torch.Tensor]) -> str:
     for path, module in model.named_modules():
         if hasattr(module, "_packed_params"):
             refuse(model, f"{path} packs its weights where they cannot be read")
+    # The pool's threads do not follow this thread's streams, which may still be writing weights.
+    for device in {tensor.device for tensor in tensors.values()}:
+        finish_queued_work(device)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         digests = pool.map(_hash_tensor, tensors.values())
     whole = hashlib.sha256()
@@ -120,10 +128,16 @@ def _hash_weights(model: Any, tensors: dict[str, torch.Tensor]) -> str:
 
 
 def _hash_tensor(tensor: torch.Tensor) -> str:
-    digest = hashlib.sha256()
     flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if flat.is_cpu:
+        return hashlib.sha256(flat.numpy().data).hexdigest()
+    # PyTorch reuses pinned buffers, so that gigabytes of weights fault in no new pages.
+    buffer = torch.empty(
+        _HASH_CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=flat.is_cuda
+    )
+    digest = hashlib.sha256()
     for chunk in flat.split(_HASH_CHUNK_BYTES):
-        digest.update(chunk.cpu().numpy().data)
+        digest.update(buffer[: len(chunk)].copy_(chunk).numpy().data)
     return digest.hexdigest()
 
 
@@ -135,7 +149,7 @@ def _settings(base: Any) -> list[object]:
         transformers.__version__,
         _plain(base.config),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        torch.get_float32_matmul_precision(),
+        matmul_precision(),
     ]
 
 

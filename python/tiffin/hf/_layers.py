@@ -33,6 +33,21 @@ def state_parts(layer: Any) -> dict[str, torch.Tensor]:
     }
 
 
+def rounding_error(dtype: torch.dtype) -> float:
+    """The relative error of one operation. A GPU may multiply float32 with the bits of float16."""
+    is_reduced = dtype == torch.float32 and matmul_precision() != "highest"
+    return torch.finfo(torch.float16 if is_reduced else dtype).eps
+
+
+def matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:
+        # PyTorch refuses to answer once the precision has been set for one back end.
+        backends: Any = torch.backends
+        return f"{backends.cuda.matmul.fp32_precision} {backends.mkldnn.matmul.fp32_precision}"
+
+
 def differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
     return bool((first.float() - second.float()).norm() > tolerance * first.float().norm())
 
@@ -94,7 +109,7 @@ class _ResumedLayer(DynamicLayer):
 
     def __init__(self, room: dict[str, torch.Tensor], loaded: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.lazy_initialization(room["keys"], room["values"])
+        self.dtype, self.device, self.is_initialized = room["keys"].dtype, room["keys"].device, True
         self.room = room
         self._shown: torch.Tensor | None = None
         self._show(loaded)

@@ -12,7 +12,7 @@ from tiffin._errands import MAX_SPANS, Errand, Span
 from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument, StoreFull
 from tiffin.hf._blocks import Blocks
-from tiffin.hf._canvas import as_cache
+from tiffin.hf._canvas import Canvas, as_cache, continued, row_of
 from tiffin.hf._documents import Documents, StoredDocument, preamble_of
 from tiffin.hf._probe import UnsupportedModel, base_of, text_config
 from tiffin.hf._repair import DEFAULT_SHARE
@@ -84,22 +84,22 @@ class Library:
         end = max(start, min(max(stops), request.tokens.shape[1] - 1))
         share = DEFAULT_SHARE if errand.share is None else errand.share
         reuse.mode, reuse.reused_tokens, reuse.documents = errand.mode, 0, []
-        canvases = []
+        rows, columns = request.tokens.shape
+        layers = continued(cache, blocks.shape, rows, columns, start)
         for number, (tokens, padding) in enumerate(
             zip(_unpadded(request), request.padding, strict=True)
         ):
-            row = Stitch(self._documents(blocks), tokens, found[number], on_error)
-            if start > padding:
-                row.start_from(cache, number, start - padding)
+            canvas = Canvas(self._model, row_of(layers, number, padding), tokens)
+            exact_end = max(0, start - padding)
+            row = Stitch(self._documents(blocks), canvas, exact_end, found[number], on_error)
             row.fill(max(0, end - padding), share if errand.mode == "repair" else 0)
-            canvases.append(row.canvas)
             reuse.reused_tokens += int(row.reused.sum())
             for at, document in found[number]:
                 stop = at + len(document.tokens)
                 reuse.documents.append(
                     DocumentReuse(at, stop, int(row.reused[at:stop].sum()), number)
                 )
-        return (as_cache(self._model, canvases, request.padding, end), end) if end else exact
+        return (as_cache(self._model, layers, end), end) if end else exact
 
     def _documents(self, blocks: Blocks) -> Documents:
         """Probes once for each set of weights, and remembers a refusal too."""

@@ -1,9 +1,10 @@
 """`generate`, with the prompt's KV loaded from a store."""
 
+import functools
 import logging
 import threading
 import time
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tiffin.hf._layers import keep_all_tokens, shrink_windows
 from tiffin.hf._library import Library
 from tiffin.hf._probe import (
     UnsupportedModel,
+    base_of,
     cache_argument,
     check_architecture,
     empty_cache,
@@ -72,6 +74,7 @@ class CachedModel:
         self._lock = threading.Lock()
         self._warned: set[str] = set()
         self._blocks = Blocks(self._store, self._identity.current(), probe(model))
+        self._devices = self._identity.devices
         self._library = Library(model, store, salt)
 
     def add_document(
@@ -124,8 +127,7 @@ class CachedModel:
         if documents is not None and request.padding != [0]:
             raise InvalidArgument("documents needs one row without padding; or leave it out")
         spans = () if documents is None else checked_spans(documents, request.tokens.shape[1])
-        blocks = self._current_blocks()
-        cache, start = self._load(blocks, request, reuse)
+        blocks, cache, start = self._load_current(request, reuse)
         reuse.documents = [
             DocumentReuse(*span, tokens)
             for span, tokens in zip(
@@ -144,7 +146,7 @@ class CachedModel:
                 others = kwargs.get("logits_processor") or ()
                 kwargs["logits_processor"] = LogitsProcessorList([*others, snapshots])
         if start > 0 and request.copies > 1:
-            rows = torch.arange(len(request.tokens))
+            rows = torch.arange(len(request.tokens), device="cpu")
             cache.reorder_cache(rows.repeat_interleave(request.copies))
         output = self.model.generate(input_ids, **{**kwargs, cache_argument(self.model): cache})
 
@@ -163,23 +165,43 @@ class CachedModel:
     def _current_blocks(self) -> Blocks:
         with self._lock:
             identity = self._identity.current()
-            if identity != self._blocks.identity:
+            if identity != self._blocks.identity or self._identity.devices != self._devices:
                 self._blocks = Blocks(self._store, identity, probe(self.model))
+                self._devices = self._identity.devices
             return self._blocks
 
-    def _load(self, blocks: Blocks, request: Request, reuse: Reuse) -> tuple[Any, int]:
-        """A cache, and the column up to which it is filled."""
+    def _load_current(self, request: Request, reuse: Reuse) -> tuple[Blocks, Any, int]:
+        """The blocks of the current weights, a cache, and the column up to which it is filled.
+
+        Checking a large model's weights takes milliseconds, so it is done during the load. If they
+        have changed, what was loaded for the old ones is dropped.
+        """
         started = time.perf_counter()
-        cache, end = empty_cache(self.model), 0
-        keep_all_tokens(cache)
+        current, blocks = functools.cache(self._current_blocks), self._blocks
+        if base_of(self.model).device not in blocks.shape.devices.values():
+            blocks = current()  # The device that the model has left may have no memory to spare.
+        cache, end = self._load(blocks, request, reuse, current)
+        if current() is not blocks:
+            del cache
+            cache, end = self._load(current(), request, reuse, current)
         reuse.prompt_tokens = request.tokens.numel() - sum(request.padding)
+        reuse.reused_tokens = sum(max(0, end - padding) for padding in request.padding)
+        reuse.load_seconds = time.perf_counter() - started
+        return current(), cache, end
+
+    def _load(
+        self, blocks: Blocks, request: Request, reuse: Reuse, meanwhile: Callable[[], object]
+    ) -> tuple[Any, int]:
+        cache = empty_cache(self.model)
+        keep_all_tokens(cache)
         try:
-            end = blocks.load(cache, request, self._salt)
-            reuse.reused_tokens = sum(max(0, end - padding) for padding in request.padding)
+            if reuse.error is None:
+                return cache, blocks.load(cache, request, self._salt, meanwhile)
+        except UnsupportedModel:
+            raise  # It comes from `meanwhile`, and is no failure of the store.
         except Error as error:
             self._note_failure(error, reuse)
-        reuse.load_seconds = time.perf_counter() - started
-        return cache, end
+        return cache, 0
 
     def _stitch(
         self,
@@ -199,7 +221,7 @@ class CachedModel:
                 found = self._library.find(blocks, request, None if search else errand.documents)
                 reuse.fallback = None if any(found) else "the prompt has no known document"
                 if reuse.fallback is None:
-                    fail = partial(self._note_failure, reuse=reuse)
+                    fail = functools.partial(self._note_failure, reuse=reuse)
                     cache, start = self._library.stitch(
                         blocks, request, errand, found, (cache, start), reuse, fail
                     )

@@ -139,7 +139,7 @@ def check_architecture(model: Any) -> None:
 
 def probe(model: Any) -> CacheShape:
     """Run two short prompts that differ in their last token."""
-    tokens = torch.arange(1, _PROBE_TOKENS + 1).repeat(2, 1)
+    tokens = torch.arange(1, _PROBE_TOKENS + 1, device="cpu").repeat(2, 1)
     tokens[1, -1] += 1
     cache = _run(model, tokens)
     shape = CacheShape({}, {})
@@ -148,10 +148,9 @@ def probe(model: Any) -> CacheShape:
         for part, tensor in _layers.token_parts(layer).items():
             if tensor.ndim != 4 or (tensor.shape[0], tensor.shape[2]) != tokens.shape:
                 refuse(model, f"layer {number} caches {list(tensor.shape)}, not one row a token")
-            # Rows of one batch may be rounded differently.
-            if _layers.differ(
-                tensor[0, :, :-1], tensor[1, :, :-1], 32 * torch.finfo(tensor.dtype).eps
-            ):
+            # Rows of one batch may be rounded differently, and the errors grow over the layers.
+            tolerance = max(1e-4, 32 * _layers.rounding_error(tensor.dtype))
+            if _layers.differ(tensor[0, :, :-1], tensor[1, :, :-1], tolerance):
                 refuse(model, "a token's KV depends on later tokens, so no prefix can be reused")
             sizes = (tensor.shape[1], tensor.shape[3])
             kinds[TensorKind(part, sizes, tensor.dtype, window=_layers.window_of(layer))] = tensor
@@ -178,7 +177,7 @@ def _caches_differ(
         for layer, other in zip(first.layers, second.layers, strict=True)
         for part, tensor in parts(layer).items()
     ]
-    rounding = max((torch.finfo(tensor.dtype).eps for tensor, _ in pairs), default=0)
+    rounding = max((_layers.rounding_error(tensor.dtype) for tensor, _ in pairs), default=0)
     return any(_layers.differ(*pair, max(1e-3, 8 * rounding)) for pair in pairs)
 
 

@@ -55,7 +55,7 @@ def choose(
     if left > 0:
         passages = passages_of(spans)
         ranked = sorted(zip(interest(passages), passages, strict=True), reverse=True)
-        order = torch.cat([torch.arange(*passage) for _, passage in ranked])
+        order = torch.cat([torch.arange(*passage, device="cpu") for _, passage in ranked])
         order = order[~computed[order]]
         # Tokens that have not moved cost nothing.
         reached = moved[order].cumsum(0) <= left
@@ -74,9 +74,10 @@ class Interest(TorchFunctionMode):
 
     def __init__(self, passages: list[Span], tokens: int) -> None:
         super().__init__()
-        self._starts, self._stops = torch.tensor(passages).T
+        self._ends = torch.tensor(passages, device="cpu").T
         self._tokens = tokens
-        self.totals = torch.zeros(len(passages))
+        # It moves to the device of each layer in turn, so that no layer waits for the host.
+        self.totals = torch.zeros(len(passages), device="cpu")
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -92,8 +93,9 @@ class Interest(TorchFunctionMode):
         # Attention sinks add a column.
         if weights.shape[-1] - self._tokens in (0, 1):
             sums = torch.nn.functional.pad(weights.flatten(0, -2).cumsum(-1), (1, 0))
-            masses = sums[:, self._stops] - sums[:, self._starts]
-            self.totals += masses.pow(_SHARPNESS).sum(0).cpu()
+            self._ends = self._ends.to(sums.device)
+            masses = sums[:, self._ends[1]] - sums[:, self._ends[0]]
+            self.totals = self.totals.to(sums.device) + masses.pow(_SHARPNESS).sum(0)
 
 
 def _weights(

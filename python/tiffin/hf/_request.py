@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from transformers import GenerationConfig
 
 from tiffin.hf._probe import base_of, exact_length_limit, forward_takes, unmasked_window
@@ -24,7 +25,7 @@ _HARMLESS_ARGUMENTS = {
     "tokenizer",
 }
 # Settings that bring their own cache, change the prompt, or return something for each token of it.
-_BYPASSING_SETTINGS = (
+_BYPASSING_SETTINGS: tuple[str, ...] = (
     "assistant_early_exit",
     "constraints",
     "dola_layers",
@@ -37,6 +38,9 @@ _BYPASSING_SETTINGS = (
     "token_healing",
     "use_mtp",
 )
+# In Transformers 5.17 a chunked prefill starts at the first token, whatever the cache holds.
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
+    _BYPASSING_SETTINGS += ("prefill_chunk_size",)
 
 
 class Bypass(Exception):
@@ -118,14 +122,19 @@ def _mask(tokens: torch.Tensor, settings: _Settings) -> torch.Tensor:
             raise Bypass("attention_mask does not have the shape of input_ids")
         return given.cpu().long()
     pad, end = settings["pad_token_id"], settings["eos_token_id"]
-    if pad is None or (end is not None and int(pad) in torch.as_tensor(end).view(-1).tolist()):
+    if pad is None or (
+        end is not None and int(pad) in torch.as_tensor(end, device="cpu").view(-1).tolist()
+    ):
         return torch.ones_like(tokens)
     return (tokens != int(pad)).long()
 
 
 def _left_padding(mask: torch.Tensor) -> list[int]:
-    columns = mask.shape[1]
+    rows, columns = mask.shape
+    if (mask.numpy() == 1).all():
+        return [0] * rows
     padding = (mask == 0).sum(dim=1)
-    if not torch.equal(mask, (torch.arange(columns) >= padding[:, None]).to(mask.dtype)):
+    unpadded = torch.arange(columns, device="cpu") >= padding[:, None]
+    if not torch.equal(mask, unpadded.to(mask.dtype)):
         raise Bypass("the attention mask has gaps other than padding at the left")
     return padding.tolist()

@@ -10,7 +10,7 @@ import torch
 
 from tiffin import kv
 from tiffin.hf import _layers
-from tiffin.hf._canvas import Canvas
+from tiffin.hf._canvas import Canvas, continued
 from tiffin.hf._probe import (
     CacheShape,
     UnsupportedModel,
@@ -35,15 +35,17 @@ def find_rotaries(model: Any, shape: CacheShape) -> Rotaries:
     """Raises `UnsupportedModel` if this model's KV cannot be moved."""
     _check_movable(model, shape)
     longest = getattr(text_config(model), "max_position_embeddings", _FAR_POSITION)
-    positions = torch.tensor([0, 1, 5, 29, min(longest, _FAR_POSITION) - 1]).clamp(max=longest - 1)
+    far = min(longest, _FAR_POSITION) - 1
+    positions = torch.tensor([0, 1, 5, 29, far], device="cpu").clamp(max=far)
     try:
         with in_eval_mode(model):
             lone = _lone_token(model, shape, positions)
-            rotaries = {
-                (number, part): _explain(model, number, tensor[0], positions)
-                for number, parts in sorted(lone.layers.items())
-                for part, tensor in parts.items()
-            }
+            with torch.device("cpu"):
+                rotaries = {
+                    (number, part): _explain(model, number, tensor[0], positions)
+                    for number, parts in sorted(lone.layers.items())
+                    for part, tensor in parts.items()
+                }
             _check_scattered_passes(model, shape)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, UnsupportedModel):
@@ -67,9 +69,8 @@ def _check_movable(model: Any, shape: CacheShape) -> None:
         refuse(model, "it has no rotary frequencies, so its KV cannot be moved")
     if config._attn_implementation not in ("sdpa", "eager"):
         refuse(model, "moved KV needs attn_implementation='sdpa' or 'eager'")
-    devices = set(shape.devices.values())
-    if len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"):
-        refuse(model, "moved KV needs all layers on the CPU, or on one CUDA device")
+    if any(device.type not in ("cpu", "cuda") for device in shape.devices.values()):
+        refuse(model, "moved KV needs every layer on the CPU or on a CUDA device")
 
 
 def _frequencies_of(model: Any) -> set[tuple[float, ...]]:
@@ -82,10 +83,10 @@ def _frequencies_of(model: Any) -> set[tuple[float, ...]]:
 
 def _lone_token(model: Any, shape: CacheShape, positions: torch.Tensor) -> Canvas:
     """One slot for each position."""
-    token, first = torch.tensor([3]), torch.tensor([0])
-    joined = Canvas(model, shape, token.expand(len(positions)))
+    token, first = torch.tensor([[3], [0]], device="cpu")
+    joined = Canvas.empty(model, shape, token.expand(len(positions)))
     for slot, position in enumerate(positions):
-        alone = Canvas(model, shape, token)
+        alone = Canvas.empty(model, shape, token)
         alone.compute(first, position[None])
         for number, parts in alone.layers.items():
             for part, tensor in parts.items():
@@ -112,16 +113,15 @@ def _explain(
 
 
 def _tolerance(dtype: torch.dtype) -> float:
-    return max(2e-3, 16 * torch.finfo(dtype).eps)
+    return max(2e-3, 16 * _layers.rounding_error(dtype))
 
 
 def _check_scattered_passes(model: Any, shape: CacheShape) -> None:
-    tokens, cache = torch.arange(1, _PROBE_TOKENS + 1), empty_cache(model)
+    tokens, cache = torch.arange(1, _PROBE_TOKENS + 1, device="cpu"), empty_cache(model)
     _layers.keep_all_tokens(cache)
     prefill(model, cache, tokens[None], 0)
-    canvas = Canvas(model, shape, tokens)
-    canvas.copy_from(cache, 0, len(tokens))
-    canvas.compute(torch.arange(1, len(tokens), 3))
+    canvas = Canvas(model, continued(cache, shape, 1, len(tokens), len(tokens)), tokens)
+    canvas.compute(torch.arange(1, len(tokens), 3, device="cpu"))
     for number, parts in canvas.layers.items():
         for part, tensor in _layers.token_parts(cache.layers[number]).items():
             if _layers.differ(tensor, parts[part], _tolerance(tensor.dtype)):

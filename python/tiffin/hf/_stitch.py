@@ -1,14 +1,13 @@
 """Puts one prompt's KV together from an exact prefix, moved documents and computed tokens."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from tiffin._errands import Span
 from tiffin.errors import Error
 from tiffin.hf import _repair
-from tiffin.hf._canvas import HIDDEN
+from tiffin.hf._canvas import HIDDEN, Canvas
 from tiffin.hf._documents import Documents, preamble_of
 from tiffin.kv._shelf import Listed
 
@@ -25,23 +24,21 @@ class Stitch:
     def __init__(
         self,
         documents: Documents,
-        tokens: torch.Tensor,
+        canvas: Canvas,
+        exact_end: int,
         found: Found,
         on_error: Callable[[Error], None],
     ) -> None:
-        self.canvas = documents.canvas(tokens)
-        self.reused = torch.zeros(len(tokens), dtype=torch.bool)
+        """The canvas is already filled up to `exact_end`."""
+        self.canvas = canvas
+        self.reused = torch.zeros_like(canvas.tokens, dtype=torch.bool)
         self._refilled: list[Listed] = []
         self._documents = documents
-        self._tokens = tokens
+        self._tokens = canvas.tokens
         self._found = found
         self._on_error = on_error
         self._has_failed = False
-        self._exact_end = 0
-
-    def start_from(self, cache: Any, row: int, end: int) -> None:
-        self.canvas.copy_from(cache, row, end)
-        self._exact_end = end
+        self._exact_end = exact_end
 
     def fill(self, end: int, share: float) -> None:
         """Fill the canvas up to `end`, computing `share` of the documents' tokens in context."""
@@ -58,8 +55,9 @@ class Stitch:
         passed_over = choice.passed_over & filled
         passed_over[: self._exact_end] = False
         if len(slots := passed_over.nonzero()[:, 0]):
+            slots_on = self.canvas.on_devices(slots)
             for keys in self._documents.rotary_keys(self.canvas):
-                _repair.soften(keys, slots)
+                _repair.soften(keys, slots_on[keys.device])
         self.canvas.compute((~filled[:end]).nonzero()[:, 0])
         self.reused = filled & ~self._cover([item for item in stored if item[1] in self._refilled])
 
@@ -73,7 +71,7 @@ class Stitch:
         return self._tokens[: len(document.preamble)].tolist() == document.preamble.tolist()
 
     def _cover(self, found: Found) -> torch.Tensor:
-        covered = torch.zeros(len(self._tokens), dtype=torch.bool)
+        covered = torch.zeros_like(self._tokens, dtype=torch.bool)
         for start, stop in map(_span, found):
             covered[start:stop] = True
         return covered
@@ -122,14 +120,15 @@ class Stitch:
         last_stop = _span(stored[-1])[1]
         question = max(min(last_stop, length - 1), length - _QUESTION_TOKENS, self._exact_end)
         shared_end = max(question, last_stop)
-        positions = torch.arange(length)
+        positions = torch.arange(length, device="cpu")
         positions[self._exact_end : question] = HIDDEN
         for start, stop in map(_span, self._load(stored, shared_end)):
             first = max(start, self._exact_end)
-            positions[first:stop] = torch.arange(first - stop, 0) + shared_end
+            positions[first:stop] = torch.arange(first - stop, 0, device="cpu") + shared_end
         interest = _repair.Interest(passages, length)
+        slots = torch.arange(question, length, device="cpu")
         with interest:
-            self.canvas.compute(torch.arange(question, length), positions, _QUESTION_DEPTH)
+            self.canvas.compute(slots, positions, _QUESTION_DEPTH)
         return list(interest.totals.tolist())
 
     def _fail(self, error: Error) -> None:

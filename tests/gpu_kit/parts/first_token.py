@@ -213,44 +213,50 @@ def _measure_memory(rig: Rig, job: _Job, cached: CachedModel) -> tuple[_Answer, 
 
 
 @contextlib.contextmanager
-def _timing(steps: dict[str, tuple[Any, str]]) -> Iterator[dict[str, float]]:
-    """Add up the seconds that are spent in some methods, each given by its owner and name."""
-    totals: dict[str, float] = dict.fromkeys(steps, 0.0)
+def _recording(methods: dict[str, tuple[Any, str]]) -> Iterator[dict[str, tuple[float, float]]]:
+    """Record when the first call of each method starts and ends. Each is an owner and a name."""
+    times: dict[str, tuple[float, float]] = {}
 
-    def timed(step: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def recorded(label: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:
             started = time.perf_counter()
-            try:
-                return method(*arguments, **keywords)
-            finally:
-                totals[step] += time.perf_counter() - started
+            result = method(*arguments, **keywords)
+            times.setdefault(label, (started, time.perf_counter()))
+            return result
 
         return call
 
     with contextlib.ExitStack() as patches:
-        for step, (owner, name) in steps.items():
-            patches.enter_context(mock.patch.object(owner, name, timed(step, getattr(owner, name))))
-        yield totals
+        for label, (owner, name) in methods.items():
+            replacement = recorded(label, getattr(owner, name))
+            patches.enter_context(mock.patch.object(owner, name, replacement))
+        yield times
 
 
 def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
-    """Times whole calls, so it includes what follows the first token."""
-    steps = {
-        "whole call": (CachedModel, "generate"),
-        "checking the weights": (Identity, "current"),
-        "hashing the prompt": (kv.Prompt, "__init__"),
+    methods = {
+        "call": (CachedModel, "generate"),
         "match": (kv.Cache, "match"),
-        "describing the pages": (kv.Pages, "__init__"),
-        "load": (kv.Cache, "load"),
+        "submit": (kv.Cache, "submit_load"),
+        "weights": (Identity, "current"),
+        "wait": (tiffin.Job, "result"),
         "forward": (job.model, "generate"),
     }
     samples = defaultdict(list)
     for _ in range(5):
-        with _timing(steps) as totals:
+        with _recording(methods) as times:
             job.from_tiffin(cached)
-        totals["the rest"] = 2 * totals["whole call"] - sum(totals.values())
-        for step, seconds in totals.items():
-            samples[step].append(seconds)
+        steps = {
+            "arguments, keys and match": (times["call"][0], times["match"][1]),
+            "allocating and describing pages": (times["match"][1], times["submit"][0]),
+            "load": (times["submit"][0], times["wait"][1]),
+            "checking the weights, during the load": times["weights"],
+            "filling in the cache object": (times["wait"][1], times["forward"][0]),
+            "forward": times["forward"],
+            "after the first token": (times["forward"][1], times["call"][1]),
+        }
+        for step, (started, ended) in steps.items():
+            samples[step].append(ended - started)
     for step, seconds in samples.items():
         rig.figure(f"from memory: {step}", statistics.median(seconds) * 1e3, "ms")
     speed = job.kv_bytes / statistics.median(samples["load"])
