@@ -11,6 +11,7 @@ import torch
 from tiffin import kv
 from tiffin.hf import _layers
 from tiffin.hf._canvas import Canvas, continued
+from tiffin.hf._devices import transfer_device
 from tiffin.hf._probe import (
     CacheShape,
     UnsupportedModel,
@@ -69,8 +70,8 @@ def _check_movable(model: Any, shape: CacheShape) -> None:
         refuse(model, "it has no rotary frequencies, so its KV cannot be moved")
     if config._attn_implementation not in ("sdpa", "eager"):
         refuse(model, "moved KV needs attn_implementation='sdpa' or 'eager'")
-    if any(device.type not in ("cpu", "cuda") for device in shape.devices.values()):
-        refuse(model, "moved KV needs every layer on the CPU or on a CUDA device")
+    if any(transfer_device(device) != device for device in set(shape.devices.values())):
+        refuse(model, "moved KV needs every layer on the CPU, or on CUDA with Tiffin's back end")
 
 
 def _frequencies_of(model: Any) -> set[tuple[float, ...]]:
