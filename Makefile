@@ -4,6 +4,9 @@ BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 PEERS_BIN := .venv-peers/bin
 CMAKE_FLAGS ?=
+# Builds the GPU kit's wheel, which then serves that version and all later ones.
+KIT_PYTHON ?= python3.12
+KIT_BIN := .venv-kit/bin
 # pip then compiles as the presets do, and ccache has its objects.
 export CXX
 export CCACHE_BASEDIR = $(CURDIR)
@@ -12,7 +15,7 @@ PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 
 .PHONY: demo serve test test-python test-peers test-vllm test-gpu fuzz soak bench bench-vllm \
-	bench-serving fake-cuda lint format clean system cluster-tools browser prometheus fio \
+	bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system cluster-tools browser prometheus fio \
 	environments
 
 demo: .venv/tiffin.installed
@@ -41,6 +44,24 @@ test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed
 	$(BIN)/tiffin bench --only gpu
 	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py
 	$(VLLM_BIN)/tiffin bench --only vllm
+
+# A folder that runs on a GPU host with no network: docs/gpu-kit.md.
+gpu-kit: .venv-kit/build.installed
+	rm -rf build/gpu-kit build/kit-dist
+	CMAKE_ARGS="$(CMAKE_FLAGS) -DTIFFIN_CUDA=ON" \
+		$(KIT_BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/kit-dist .
+	$(KIT_BIN)/pip install --quiet --no-index --no-compile --target build/gpu-kit \
+		build/kit-dist/tiffin-*-abi3-*.whl
+	tar -C tests --exclude __pycache__ -c gpu_kit | tar -C build/gpu-kit -x
+	mv build/gpu-kit/gpu_kit/run build/gpu-kit
+	@du -sh build/gpu-kit
+
+# A copy of the kit, outside the checkout, on the fake runtime and a GPU host's packages.
+gpu-kit-rehearsal: gpu-kit fake-cuda .venv-kit/host.installed
+	copy=$$(mktemp -d) && trap 'rm -rf $$copy' EXIT && \
+		cp -r build/gpu-kit build/release/tests/cpp/libtiffin_fake_cuda.so $$copy && cd $$copy && \
+		PYTHON=$(CURDIR)/$(KIT_BIN)/python gpu-kit/run --fake-cuda libtiffin_fake_cuda.so \
+			--json $(CURDIR)/build/gpu-kit-rehearsal.json $(FLAGS)
 
 # test-release, test-asan and test-tsan: the C++ tests under that CMake preset.
 test-%: build-% | cluster-tools
@@ -83,7 +104,7 @@ format: .venv/dev.installed
 	scripts/lint --fix
 
 clean:
-	rm -rf build .venv .venv-mooncake .venv-peers .venv-vllm
+	rm -rf build .venv .venv-kit .venv-mooncake .venv-peers .venv-vllm
 
 system:
 	@scripts/install-system-packages
@@ -110,6 +131,15 @@ environments: .venv/dev.installed .venv-mooncake/mooncake.installed .venv-peers/
 
 $(BIN)/pip $(PEERS_BIN)/pip $(VLLM_BIN)/pip .venv-mooncake/bin/pip: | system
 	$(PYTHON) -m venv $(dir $(@D))
+
+$(KIT_BIN)/pip: | system
+	@$(KIT_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo 'The kit needs Python 3.12 or later; give KIT_PYTHON=/path/to/python.'; exit 1; }
+	$(KIT_PYTHON) -m venv .venv-kit
+
+.venv-kit/%.installed: requirements/kit-%.txt | $(KIT_BIN)/pip
+	scripts/install-python-packages .venv-kit $<
+	touch $@
 
 .venv/%.installed: requirements/%.txt | $(BIN)/pip
 	scripts/install-python-packages .venv $<

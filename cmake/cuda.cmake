@@ -9,11 +9,16 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-# The driver compiles the PTX for GPUs that are not listed.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+  enable_language(CUDA)
+else()
+  # The driver compiles the PTX for GPUs that are not listed.
   set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)  # The first that knows Blackwell.
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+  endif()
 endif()
-enable_language(CUDA)
 add_library(tiffin_cuda MODULE src/cuda/module.cu)
 target_include_directories(tiffin_cuda PRIVATE src)
 target_link_libraries(tiffin_cuda PRIVATE ${CMAKE_DL_LIBS})

@@ -40,8 +40,9 @@ struct ClientOptions {
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
   // For large batches, the caller's among them; at most 64. 0 is one for each core, up to 8.
   unsigned copy_threads = 0;
-  // KV blocks on disk reach a GPU by GPUDirect Storage where that works, and nothing is read ahead
-  // for matches and leases. Such a read cannot be interrupted, so a drive that hangs holds it.
+  // KV blocks on disk reach a GPU by GPUDirect Storage where that works, and then nothing is read
+  // ahead for matches and leases. Such a read cannot be interrupted, so a drive that hangs holds
+  // it.
   bool gpu_direct = false;
   // For a node on the network. A local node gives its clients what they need to reach the others.
   std::string token = {};
@@ -227,6 +228,7 @@ class Client {
                                        const CallOptions& call = {}) const;
   // Why this connection has given up on `gpu_direct`, if it has.
   Status gpu_direct_status(const CallOptions& call = {}) const;
+  Result<GpuStats> gpu_stats(const CallOptions& call = {}) const;
   Result<Stats> stats(const CallOptions& call = {}) const;
   // The node's counters in Prometheus's text format.
   Result<std::string> metrics(const CallOptions& call = {}) const;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "tiffin/result.h"
 
@@ -17,6 +18,14 @@ class Fence;
 // In place of a GPU's ordinal.
 inline constexpr int kHost = -1;
 
+// How a client's GPUs reach its node's arena. All is zero before the first call with a GPU, and for
+// a node on the network.
+struct GpuStats {
+  std::uint64_t registered_bytes = 0;  // Of the arena. GPUs copy to and from these directly.
+  std::uint64_t staged_bytes = 0;      // Copied through the staging ring instead, so far.
+  std::string registration_failure;    // Why the rest is not being registered, if it is not.
+};
+
 // Immutable, cheap to copy, and safe to share between threads. Not for use across fork.
 class Gpu {
  public:
@@ -25,7 +34,8 @@ class Gpu {
   static Result<Gpu> open(int ordinal);
 
   // The same, for calls that must not begin before all that `stream`, a cudaStream_t, has been
-  // given so far. A call has ended on the GPU too when it returns.
+  // given so far. A call has ended on the GPU too when it returns. Fails while the stream is being
+  // captured.
   Result<Gpu> after(std::uintptr_t stream) const;
 
   int ordinal() const;

@@ -288,6 +288,12 @@ void bind_client(nb::module_& module) {
              const Status status = without_gil([&] { return self.gpu_direct_status(); });
              return status.ok() ? nb::none() : error_as_result(status.error());
            })
+      .def("gpu_stats",
+           [](const Client& self) {
+             const GpuStats stats = value_of(without_gil([&] { return self.gpu_stats(); }));
+             return nb::make_tuple(stats.registered_bytes, stats.staged_bytes,
+                                   stats.registration_failure.c_str());
+           })
       .def("exists", &exists, kAny, kAny)
       .def("get", &get, kAny, kAny, kAny, kAny)
       .def("get_into", &get_into, kAny, kAny, kAny, nb::arg(), kAny)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tiffin import kv
 from tiffin._holds import Lease, Reservation
 from tiffin._jobs import Job
-from tiffin._monitor import Event, EventBatch, NamespaceInfo
+from tiffin._monitor import Event, EventBatch, GpuStats, NamespaceInfo
 from tiffin._native import VERSION, instruction_set
 from tiffin._nodes import NodeInfo
 from tiffin._open import connect, open
@@ -35,6 +35,7 @@ __all__ = [
     "Error",
     "Event",
     "EventBatch",
+    "GpuStats",
     "InvalidArgument",
     "Job",
     "Lease",

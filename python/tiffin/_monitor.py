@@ -13,6 +13,14 @@ class NamespaceInfo(NamedTuple):
     quota_bytes: int  # 0 is none.
 
 
+class GpuStats(NamedTuple):
+    """How a connection's GPUs reach the node's arena. All is zero before its first GPU call."""
+
+    registered_bytes: int  # GPUs copy to and from these directly.
+    staged_bytes: int  # Copied through the staging ring instead, so far.
+    registration_failure: str | None  # Why the rest is not being registered, if it is not.
+
+
 class Event(NamedTuple):
     """A change to a tier, or a mark in the stream. The fields that do not apply are empty."""
 

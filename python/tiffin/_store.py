@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tiffin import _native
 from tiffin._holds import Lease, Reservation, ViewContext, lease_id
 from tiffin._jobs import Job, Running
-from tiffin._monitor import Event, EventBatch, NamespaceInfo
+from tiffin._monitor import Event, EventBatch, GpuStats, NamespaceInfo
 from tiffin._nodes import NodeInfo
 from tiffin._options import Key, Keys, Memory, Pin, count, put_options
 from tiffin.errors import Error, InvalidArgument
@@ -303,6 +303,11 @@ class Store:
     def nodes(self, *, timeout: float | None = None) -> list[NodeInfo]:
         """The members of the node's cluster, by address."""
         return [NodeInfo(*row) for row in self._client.nodes().run(timeout)]
+
+    def gpu_stats(self) -> GpuStats:
+        """How far this connection has registered the node's memory with CUDA."""
+        registered, staged, failure = self._client.gpu_stats()
+        return GpuStats(registered, staged, failure or None)
 
     def gpu_direct_failure(self) -> Error | None:
         """Why this connection has given up on `gpu_direct` and reads through memory, if it has."""

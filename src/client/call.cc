@@ -30,14 +30,18 @@ Call Call::resume(std::shared_ptr<Connection> connection, const CallOptions& opt
 Status Call::reach(const Gpu& gpu) {
   device_ = &gpu.device();
   const Time start = Clock::now();
-  if (connection_->is_local())
-    TIFFIN_TRY(connection_->gpu_link().pin(*device_, connection_->arena()));
+  TIFFIN_LET(host_access, connection_->prepare_for(*device_));
+  host_access_ = host_access;
   deadline_.extend(Clock::now() - start);
   while (gpu.fence() != nullptr) {
     TIFFIN_LET(passed, gpu.fence()->has_passed());
     if (passed) break;
     TIFFIN_TRY(deadline_.check("the GPU's earlier work; raise the timeout"));
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    // Each look takes the driver's lock from the engine, so a longer wait looks less often.
+    constexpr std::chrono::microseconds kShortestPause{50};
+    constexpr std::chrono::milliseconds kLongestPause{1};
+    std::this_thread::sleep_for(
+        std::clamp<Clock::duration>((Clock::now() - start) / 8, kShortestPause, kLongestPause));
   }
   return {};
 }
@@ -46,36 +50,6 @@ void Call::time(Operation operation, Code failure, std::uint64_t sampled_from) c
   const std::chrono::nanoseconds taken = Clock::now() - deadline_.began();
   connection_->count_call(
       {operation, failure, static_cast<std::uint64_t>(taken.count()), sampled_from});
-}
-
-Status Call::copy(const kernels::CopyPlan& plan) {
-  if (device_ == nullptr && plan.is_brief()) {
-    plan.run_here();
-    return {};
-  }
-  is_brief_ = false;
-  const Time start = Clock::now();
-  const Clock::duration allowance = allowance_for(plan.bytes());
-  if (device_ != nullptr) {
-    if (deadline_.stop().stop_requested()) return Deadline::cancelled();
-    TIFFIN_TRY(device_->run(plan));
-    deadline_.extend(std::min(Clock::now() - start, allowance));
-    return {};
-  }
-  const Time limit = deadline_.at() + allowance;
-  const bool finished = plan.run(connection_->options().copy_threads, [&] {
-    return !deadline_.stop().stop_requested() && Clock::now() < limit;
-  });
-  deadline_.extend(std::min(Clock::now() - start, allowance));
-  if (finished) return {};
-  if (deadline_.stop().stop_requested()) return Deadline::cancelled();
-  return deadline_.expired("a copy; check that the host is not swapping, or raise the timeout");
-}
-
-Status Call::copy_regardless(const kernels::CopyPlan& plan) const {
-  if (device_ != nullptr) return device_->run(plan);
-  plan.run(connection_->options().copy_threads, [] { return true; });
-  return {};
 }
 
 }  // namespace tiffin::client

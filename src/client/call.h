@@ -9,6 +9,7 @@
 
 namespace tiffin::client {
 
+using gpu::Direction;
 using index::Fate;
 using index::Operation;
 
@@ -26,6 +27,8 @@ class Call {
   Connection& connection() const { return *connection_; }
   // Null if the caller's memory is the host's.
   gpu::Device* device() const { return device_; }
+  // Only with a device.
+  gpu::HostAccess& host_access() const { return *host_access_; }
   const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
 
   template <class Request>
@@ -69,11 +72,6 @@ class Call {
   // Has the call count as failed, though its result may be no error.
   void note_shortfall(Code code) { shortfall_ = code; }
 
-  // Runs the plan, and gives the time that it took back to the deadline.
-  Status copy(const kernels::CopyPlan& plan);
-  // The same, for a plan that neither the deadline nor a cancellation may stop.
-  Status copy_regardless(const kernels::CopyPlan& plan) const;
-
  private:
   Call(std::shared_ptr<Connection> connection, const Scope& scope, Deadline deadline)
       : connection_(std::move(connection)), scope_(scope), deadline_(std::move(deadline)) {}
@@ -89,6 +87,7 @@ class Call {
 
   std::shared_ptr<Connection> connection_;
   gpu::Device* device_ = nullptr;
+  gpu::HostAccess* host_access_ = nullptr;
   Scope scope_;
   Deadline deadline_;
   Code shortfall_ = index::kNoFailure;

@@ -61,6 +61,7 @@ class Channel {
   void refuse(const Error& reason);
   bool refusing() const { return refusing_.load(std::memory_order_relaxed); }
   bool peer_hung_up() const;
+  const Fd& socket() const { return stream_.socket(); }
 
   static Error malformed_answer();
 

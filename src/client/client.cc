@@ -6,7 +6,7 @@
 
 #include "client/dialer.h"
 #include "client/parts.h"
-#include "client/writes.h"
+#include "client/reserving.h"
 #include "wire/socket.h"
 
 namespace tiffin {
@@ -181,6 +181,11 @@ Result<Stats> Client::stats(const CallOptions& call) const {
 Status Client::gpu_direct_status(const CallOptions& call) const {
   TIFFIN_LET(begun, client::Call::begin(*this, call));
   return begun.connection().gpu_link().direct_status();
+}
+
+Result<GpuStats> Client::gpu_stats(const CallOptions& call) const {
+  TIFFIN_LET(begun, client::Call::begin(*this, call));
+  return begun.connection().gpu_link().stats();
 }
 
 Result<JobHandle> Client::start_job(std::function<void(const CallOptions&)> body,

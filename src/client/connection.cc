@@ -85,7 +85,8 @@ Result<std::unique_ptr<SharedStore>> SharedStore::map(std::vector<Fd> files) {
   const index::Table table(index);
   std::vector<std::atomic<bool>> mapped(divide_up(arena.size(), kHugePageBytes));
   return std::make_unique<SharedStore>(SharedStore{
-      std::move(arena), std::move(read_only_arena), std::move(index), table,
+      std::make_shared<const Mapping>(std::move(arena)), std::move(read_only_arena),
+      std::move(index), table,
       index::ReaderTable(std::move(reader_table), Bell(std::move(files[3]))), std::move(mapped)});
 }
 
@@ -125,6 +126,12 @@ bool Connection::usable() const {
   return life == index::Life::kAlive || (life == index::Life::kUnknown && !channel_.peer_hung_up());
 }
 
+Status Connection::watch(std::function<void()> on_hang_up) {
+  TIFFIN_LET(watch, HangUpWatch::start(channel_.socket(), std::move(on_hang_up)));
+  watch_ = std::move(watch);
+  return {};
+}
+
 void Connection::close() {
   closed_ = true;
   channel_.refuse({Code::kCancelled, "the store was closed during the call"});
@@ -153,7 +160,7 @@ std::span<std::byte> Connection::for_writing(std::uint64_t offset, std::uint64_t
   // the pages in itself, on all its threads and within reach of a cancellation.
   constexpr std::uint64_t kSmallest = 64 * kKiB;
   constexpr std::uint64_t kLargest = 64 * kMiB;
-  std::byte* const arena = shared_->arena.data();
+  std::byte* const arena = shared_->arena->data();
   if (size < kSmallest || size > kLargest) return {arena + offset, size};
   for (std::uint64_t page = offset / kHugePageBytes; page * kHugePageBytes < offset + size;
        ++page) {

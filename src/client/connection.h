@@ -11,6 +11,7 @@
 #include "base/shared_memory.h"
 #include "client/channel.h"
 #include "client/gpu_link.h"
+#include "client/hang_up_watch.h"
 #include "index/reader_table.h"
 #include "net/links.h"
 
@@ -20,7 +21,7 @@ namespace tiffin::client {
 struct SharedStore {
   static Result<std::unique_ptr<SharedStore>> map(std::vector<Fd> files);
 
-  Mapping arena;
+  std::shared_ptr<const Mapping> arena;  // Its registration with CUDA may end later.
   Mapping read_only_arena;  // For views, so that a stray write faults instead of spoiling.
   Mapping index;
   index::Table table;
@@ -39,6 +40,8 @@ class Connection {
 
   // Makes no system call where the node is local and the kernel has robust futexes.
   bool usable() const;
+  // Has another thread call `on_hang_up` once the node has closed the socket. Call it only once.
+  Status watch(std::function<void()> on_hang_up);
   // Cancels the calls that are under way, and later ones.
   void close();
   bool is_closed() const { return closed_; }
@@ -54,16 +57,22 @@ class Connection {
   Channel& channel() { return channel_; }
   net::Links& links() { return links_; }
   GpuLink& gpu_link() { return gpu_link_; }
+  Result<gpu::HostAccess*> prepare_for(const gpu::Device& device) {
+    return gpu_link_.prepare(device, shared_ ? shared_->arena : nullptr);
+  }
+  // Whether blocks on disk go to a GPU by GPUDirect Storage, so that reading ahead would be wasted.
+  bool reads_disk_directly() const {
+    return options_.gpu_direct && !gpu_link_.has_given_up_direct_reads();
+  }
   void count_reads(const index::Tally& counts);
   void count_call(const index::FinishedCall& call);
 
   // The rest is for a local node only.
   const index::Table& table() const { return shared_->table; }
   index::ReaderTable& reader() { return shared_->reader; }
-  std::span<std::byte> arena() const { return {shared_->arena.data(), shared_->arena.size()}; }
 
   std::span<const std::byte> for_copying(std::uint64_t offset, std::uint64_t size) const {
-    return {shared_->arena.data() + offset, size};
+    return {shared_->arena->data() + offset, size};
   }
   std::span<const std::byte> for_viewing(std::uint64_t offset, std::uint64_t size) const {
     return {shared_->read_only_arena.data() + offset, size};
@@ -81,8 +90,9 @@ class Connection {
   std::atomic<bool> closed_ = false;
   Channel channel_;  // Before the mappings, so that the socket closes after they are gone.
   std::unique_ptr<SharedStore> shared_;
-  GpuLink gpu_link_;  // After the mappings, which it may have pinned.
+  GpuLink gpu_link_;
   net::Links links_;
+  std::unique_ptr<HangUpWatch> watch_;
 };
 
 }  // namespace tiffin::client

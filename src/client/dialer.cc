@@ -23,8 +23,21 @@ Result<std::shared_ptr<Connection>> Dialer::connection(const Deadline& deadline)
   TIFFIN_LET(fresh, Connection::open(address_, options_, deadline));
   const std::scoped_lock lock(current.mutex);
   if (closed_) return closed();
-  if (!current.connection) current.connection = fresh;
-  return current.connection;
+  if (current.connection) return current.connection;
+  // An idle client would otherwise keep a dead node's arena in memory, beside the next node's.
+  if (fresh->is_local()) {
+    TIFFIN_TRY(fresh->watch([dialer = weak_from_this(), ended = std::weak_ptr(fresh)] {
+      if (const std::shared_ptr<Dialer> self = dialer.lock()) self->drop(ended);
+    }));
+  }
+  return current.connection = fresh;
+}
+
+void Dialer::drop(const std::weak_ptr<Connection>& ended) {
+  const std::shared_ptr<Connection> stale = ended.lock();
+  Current& current = current_.get();
+  const std::scoped_lock lock(current.mutex);
+  if (current.connection == stale) current.connection.reset();
 }
 
 void Dialer::close() {

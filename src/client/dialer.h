@@ -10,7 +10,7 @@
 
 namespace tiffin::client {
 
-class Dialer {
+class Dialer : public std::enable_shared_from_this<Dialer> {
  public:
   Dialer(std::string address, const ClientOptions& options)
       : address_(std::move(address)), options_(options) {}
@@ -24,6 +24,8 @@ class Dialer {
     std::mutex mutex;
     std::shared_ptr<Connection> connection;
   };
+
+  void drop(const std::weak_ptr<Connection>& ended);
 
   std::string address_;
   ClientOptions options_;

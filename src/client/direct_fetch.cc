@@ -63,7 +63,7 @@ std::span<const std::size_t> next_window(const Lookup& lookup, std::span<const s
 
 Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& positions,
                       const std::function<Status(std::span<const Staged>)>& use) {
-  if (call.device() == nullptr || !call.connection().options().gpu_direct) return {};
+  if (call.device() == nullptr || !call.connection().reads_disk_directly()) return {};
   std::vector<std::size_t> on_disk;
   std::ranges::copy_if(positions, std::back_inserter(on_disk), [&](std::size_t at) {
     return lookup[at].is_on_disk() && lookup[at].size >= kSmallestBytes &&

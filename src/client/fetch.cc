@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/numa_preference.h"
 #include "client/parts.h"
 #include "client/remote_reads.h"
 
@@ -15,7 +16,7 @@ constexpr std::size_t kWindowValues = 1024;
 // Waits until some of `window` has been settled, and moves what has arrived to `arrived`.
 Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& window,
                   std::vector<std::size_t>& arrived) {
-  wire::Fetch request;
+  wire::Fetch request{.slots = {}, .preferred_numa_node = preferred_numa_node(call)};
   for (const std::size_t at : window) request.slots.push_back(lookup[at].slot);
   Claim claim(call.connection());
   TIFFIN_LET(reply,

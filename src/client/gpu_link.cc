@@ -4,6 +4,31 @@
 
 namespace tiffin::client {
 
+Result<gpu::HostAccess*> GpuLink::prepare(const gpu::Device& device,
+                                          const std::shared_ptr<const Mapping>& arena) {
+  const std::scoped_lock lock(host_mutex_);
+  if (host_) return host_.get();
+  auto host = std::make_unique<gpu::HostAccess>();
+  TIFFIN_LET(settings, gpu::Settings::from_environment());
+  TIFFIN_LET(ring, gpu::StagingRing::create(device.context()));
+  host->settings = settings;
+  host->ring = std::move(ring);
+  if (arena) {
+    TIFFIN_LET(registration, gpu::ArenaRegistration::start(device.context(), arena, settings));
+    host->arena = std::move(registration);
+  }
+  host_ = std::move(host);
+  return host_.get();
+}
+
+GpuStats GpuLink::stats() {
+  const std::scoped_lock lock(host_mutex_);
+  if (!host_ || !host_->arena) return {};
+  const Status status = host_->arena->status();
+  return {host_->arena->registered_bytes(), host_->staged_arena_bytes,
+          status.ok() ? "" : status.error().message};
+}
+
 std::unique_ptr<gpu::DirectReader> GpuLink::take_reader(gpu::Device& device) {
   const std::scoped_lock lock(mutex_);
   if (!direct_status_.ok() || busy_readers_ >= kMaxReaders) return nullptr;
@@ -17,6 +42,7 @@ std::unique_ptr<gpu::DirectReader> GpuLink::take_reader(gpu::Device& device) {
     reader = std::move(*opened);
   } else {
     direct_status_ = opened.error();
+    has_given_up_ = true;
     return nullptr;
   }
   ++busy_readers_;
@@ -30,6 +56,7 @@ void GpuLink::put_back(std::unique_ptr<gpu::DirectReader> reader, const Status& 
     idle_readers_.push_back(std::move(reader));
   } else {
     direct_status_ = outcome;
+    has_given_up_ = true;
   }
 }
 

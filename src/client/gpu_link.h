@@ -7,19 +7,17 @@
 #include <vector>
 
 #include "gpu/direct_reader.h"
+#include "gpu/transfer.h"
+#include "tiffin/gpu.h"
 
 namespace tiffin::client {
 
 class GpuLink {
  public:
-  // Lets every GPU reach the arena. The first call takes time in proportion to its size.
-  Status pin(gpu::Device& device, std::span<std::byte> arena) {
-    const std::scoped_lock lock(mutex_);
-    if (arena_) return {};
-    TIFFIN_LET(pinned, device.pin(arena));
-    arena_ = std::move(pinned);
-    return {};
-  }
+  // The first call pins the staging ring, and starts to register `arena`, unless that is null.
+  Result<gpu::HostAccess*> prepare(const gpu::Device& device,
+                                   const std::shared_ptr<const Mapping>& arena);
+  GpuStats stats();
 
   // Null while kMaxReaders are in use, and for good once direct reads have failed.
   std::unique_ptr<gpu::DirectReader> take_reader(gpu::Device& device);
@@ -27,15 +25,20 @@ class GpuLink {
   void put_back(std::unique_ptr<gpu::DirectReader> reader, const Status& outcome);
   // Why direct reads were given up, if they were.
   Status direct_status();
+  bool has_given_up_direct_reads() const { return has_given_up_; }
 
  private:
   static constexpr std::size_t kMaxReaders = 2;
 
-  std::mutex mutex_;
-  gpu::Held arena_;
+  // Apart from the other, so that no transfer waits while cuFile starts.
+  std::mutex host_mutex_;
+  std::unique_ptr<gpu::HostAccess> host_;
+
+  std::mutex mutex_;  // Guards all below.
   std::vector<std::unique_ptr<gpu::DirectReader>> idle_readers_;
   std::size_t busy_readers_ = 0;
   Status direct_status_;
+  std::atomic<bool> has_given_up_ = false;
 };
 
 }  // namespace tiffin::client

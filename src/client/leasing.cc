@@ -17,7 +17,7 @@ Result<Lease> take_lease(const Call& call, Keys keys, std::chrono::milliseconds 
     TIFFIN_LET(reply, call.ask(wire::Lease{{call.scope(), {part.begin(), part.end()}},
                                            claim.id(),
                                            static_cast<std::uint64_t>(ttl.count()),
-                                           !call.connection().options().gpu_direct}));
+                                           !call.connection().reads_disk_directly()}));
     if (reply.outcomes.size() != part.size()) return Channel::malformed_answer();
     for (const wire::Outcome outcome : reply.outcomes) {
       held.push_back(outcome == wire::Outcome::kYes);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "client/copier.h"
 #include "client/fetch.h"
 #include "client/leasing.h"
 #include "client/lookup.h"
@@ -78,7 +79,7 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
       } else {
         lookup.release(at);
       }
-    } else if (call.device() == nullptr && client::suits_socket(item.buffer)) {
+    } else if (client::can_receive_into(call, item.buffer)) {
       direct.push_back(
           {at, {{item.key, item.offset.value_or(0), room_of(item), !item.offset}, item.buffer}});
     } else {
@@ -93,7 +94,7 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
       plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), results[at]->value()),
                    items[at].buffer);
     }
-    TIFFIN_TRY(call.copy(plan));
+    TIFFIN_TRY(client::copy(call, plan, client::Direction::kToDevice));
     for (const std::size_t at : ready) lookup.release(at);
     return {};
   };
@@ -170,7 +171,7 @@ Batch<std::optional<View>> view_found(Call& call, Lookup& lookup, Keys keys) {
       if (lookup.is_elsewhere(at)) {
         results[at]->emplace(lookup.copy(at), lookup[at].size);
       } else if (as_copies) {
-        TIFFIN_LET(copy, client::make_staging(lookup[at].size, nullptr));
+        TIFFIN_LET(copy, client::make_staging(lookup[at].size));
         std::ranges::copy(lookup.bytes(at), copy.get());
         results[at]->emplace(std::move(copy), lookup[at].size);
         lookup.release(at);

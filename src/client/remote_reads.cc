@@ -3,6 +3,7 @@
 #include <map>
 #include <thread>
 
+#include "client/gpu_streaming.h"
 #include "client/streams.h"
 
 namespace tiffin::client {
@@ -72,6 +73,9 @@ class RemoteReader {
   Status read(const ByHolder& turn) {
     const Clock::duration brief =
         std::min<Clock::duration>(kFailOverAfter, (call_.deadline().at() - Clock::now()) / 2);
+    GpuStreamer streamer(call_);
+    net::Receiver receiver;
+    if (call_.device() != nullptr) receiver = std::bind_front(&GpuStreamer::receive, &streamer);
     std::vector<Errand> errands;
     for (const auto& [node, share] : turn) {
       std::size_t first = 0;
@@ -80,13 +84,15 @@ class RemoteReader {
         if (share.has_fallback || !named_) errand.silence = brief;
         for (std::size_t at = first; at < end; ++at) errand.bytes += share.sizes[at];
         errand.exchange =
-            [this, wants = std::span(share.wants).subspan(first, end - first)](net::Link& link) {
-              return net::read_values(link, call_.scope(), wants);
+            [this, &receiver,
+             wants = std::span(share.wants).subspan(first, end - first)](net::Link& link) {
+              return net::read_values(link, call_.scope(), wants, false, receiver);
             };
         first = end;
       }
     }
     TIFFIN_TRY(run_errands(call_.connection(), call_.deadline(), errands));
+    TIFFIN_TRY(streamer.gpu_status());
     for (const Errand& errand : errands) {
       // A timeout says less than what went before it.
       if (!errand.outcome.ok() &&
@@ -118,7 +124,7 @@ Status stage_remotely(Call& call, Lookup& lookup, std::span<const std::size_t> p
     // wrapping.
     for (const std::size_t at : left)
       total = std::min(total + footprint(lookup[at].size), UINT64_MAX / 2);
-    TIFFIN_LET(staging, make_staging(total, call.device()));
+    TIFFIN_LET(staging, make_staging(total));
     std::vector<Target> buffers;
     buffers.reserve(left.size());
     std::vector<RemoteRead> reads;

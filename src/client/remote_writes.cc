@@ -1,55 +1,91 @@
 #include "client/remote_writes.h"
 
+#include "client/copier.h"
+#include "client/gpu_streaming.h"
 #include "client/streams.h"
 
 namespace tiffin::client {
+namespace {
 
-Status fill_remotely(Call& call, std::uint64_t reservation,
-                     std::span<const std::span<const Source>> values) {
-  const auto needs_staging = [&](std::span<const Source> value) {
-    return call.device() != nullptr || !suits_socket(value);
-  };
-  std::vector<std::uint64_t> sizes;
-  std::uint64_t staged_bytes = 0;
-  for (const std::span<const Source> value : values) {
-    std::uint64_t& size = sizes.emplace_back(0);
-    for (const Source& piece : value) size += piece.size();
-    if (needs_staging(value)) staged_bytes += footprint(size);
-  }
-  TIFFIN_LET(staging, make_staging(staged_bytes + 1, call.device()));
+using Values = std::span<const std::span<const Source>>;
+// Sends the payload of the values from `first` to `end`.
+using SendValues = std::function<Status(net::Link&, std::size_t first, std::size_t end)>;
 
+Status fill(Call& call, std::uint64_t reservation, std::span<const std::uint64_t> sizes,
+            const SendValues& send_values) {
   Connection& connection = call.connection();
-  const std::vector<std::size_t> ends = cut_for_streams(connection, sizes);
-  std::vector<net::Payload> payloads(ends.size());
   std::vector<Errand> errands;
-  kernels::CopyPlan plan;
-  std::byte* next = staging.get();
-  for (std::size_t at = 0; const std::size_t end : ends) {
-    net::Fill request{connection.session(), reservation, static_cast<std::uint32_t>(at), {}};
-    net::Payload& payload = payloads[errands.size()];
-    for (; at < end; ++at) {
-      request.sizes.push_back(sizes[at]);
-      if (needs_staging(values[at])) {
-        plan.gather(next, values[at]);
-        payload.add(std::span(std::exchange(next, next + footprint(sizes[at])), sizes[at]));
-      } else {
-        payload.add(values[at], sizes[at]);
-      }
-    }
-    const auto exchange = [request, &payload](net::Link& link) -> Status {
+  for (std::size_t first = 0; const std::size_t end : cut_for_streams(connection, sizes)) {
+    net::Fill request{connection.session(), reservation, static_cast<std::uint32_t>(first), {}};
+    Errand& errand = errands.emplace_back(Errand{connection.address()});
+    for (std::size_t at = first; at < end; ++at)
+      errand.bytes += request.sizes.emplace_back(sizes[at]);
+    errand.exchange = [request, first, end, &send_values](net::Link& link) -> Status {
       TIFFIN_TRY(link.send(request));
-      TIFFIN_TRY(link.send_payload(payload));
+      TIFFIN_TRY(send_values(link, first, end));
       const Result<wire::Number> answer = link.await<wire::Number>();
       // A node that refuses has not read the payload.
       return answer.ok() ? Status() : link.fail_for_good(answer.error());
     };
-    errands.push_back(
-        {.address = connection.address(), .bytes = payload.bytes(), .exchange = exchange});
+    first = end;
   }
-  if (plan.bytes() > 0) TIFFIN_TRY(call.copy(plan));
   TIFFIN_TRY(run_errands(connection, call.deadline(), errands));
   for (const Errand& errand : errands) TIFFIN_TRY(errand.outcome);
   return {};
+}
+
+Status fill_from_gpu(Call& call, std::uint64_t reservation, Values values,
+                     std::span<const std::uint64_t> sizes) {
+  std::vector<net::ValueBuffer<const std::byte>> on_gpu;
+  for (std::size_t at = 0; at < values.size(); ++at) on_gpu.push_back({values[at], sizes[at]});
+  GpuStreamer streamer(call);
+  Status filled =
+      fill(call, reservation, sizes, [&](net::Link& link, std::size_t first, std::size_t end) {
+        return streamer.send(link, std::span(on_gpu).subspan(first, end - first));
+      });
+  TIFFIN_TRY(streamer.gpu_status());
+  return filled;
+}
+
+// Values in runs too short for a socket are joined first.
+Status fill_from_host(Call& call, std::uint64_t reservation, Values values,
+                      std::span<const std::uint64_t> sizes) {
+  std::uint64_t staged_bytes = 0;
+  for (std::size_t at = 0; at < values.size(); ++at)
+    staged_bytes += suits_socket(values[at]) ? 0 : footprint(sizes[at]);
+  TIFFIN_LET(staging, make_staging(staged_bytes + 1));
+  std::vector<std::byte*> joined(values.size());
+  kernels::CopyPlan plan;
+  std::byte* next = staging.get();
+  for (std::size_t at = 0; at < values.size(); ++at) {
+    if (suits_socket(values[at])) continue;
+    joined[at] = std::exchange(next, next + footprint(sizes[at]));
+    plan.gather(joined[at], values[at]);
+  }
+  TIFFIN_TRY(copy(call, plan, Direction::kToHost));
+  return fill(call, reservation, sizes, [&](net::Link& link, std::size_t first, std::size_t end) {
+    net::Payload payload;
+    for (std::size_t at = first; at < end; ++at) {
+      if (joined[at] != nullptr) {
+        payload.add(std::span(joined[at], sizes[at]));
+      } else {
+        payload.add(values[at], sizes[at]);
+      }
+    }
+    return link.send_payload(payload);
+  });
+}
+
+}  // namespace
+
+Status fill_remotely(Call& call, std::uint64_t reservation, Values values) {
+  std::vector<std::uint64_t> sizes;
+  for (const std::span<const Source> value : values) {
+    std::uint64_t& size = sizes.emplace_back(0);
+    for (const Source& piece : value) size += piece.size();
+  }
+  return call.device() != nullptr ? fill_from_gpu(call, reservation, values, sizes)
+                                  : fill_from_host(call, reservation, values, sizes);
 }
 
 }  // namespace tiffin::client

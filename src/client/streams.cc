@@ -58,7 +58,7 @@ std::vector<std::size_t> cut_for_streams(const Connection& connection,
   return ends;
 }
 
-Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes, gpu::Device* device) {
+Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes) {
   // Huge pages spare a large one most of its faults.
   const std::uint64_t unit = bytes >= 2 * kHugePageBytes ? kHugePageBytes : kGranuleBytes;
   const std::uint64_t size = round_up(bytes, unit);
@@ -68,13 +68,7 @@ Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes, gpu::Device
                 format_size(bytes));
   }
   if (unit == kHugePageBytes) ::madvise(memory, size, MADV_HUGEPAGE);
-  std::shared_ptr<std::byte> staging(memory, [](std::byte* unused) { std::free(unused); });
-  if (device == nullptr) return staging;
-  TIFFIN_LET(pinned, device->pin({memory, size}));
-  // It is unpinned first, and then freed.
-  const auto both =
-      std::make_shared<std::pair<std::shared_ptr<std::byte>, gpu::Held>>(staging, pinned);
-  return std::shared_ptr<std::byte>(both, memory);
+  return std::shared_ptr<std::byte>(memory, [](std::byte* unused) { std::free(unused); });
 }
 
 }  // namespace tiffin::client

@@ -34,7 +34,7 @@ bool suits_socket(std::span<const BasicRegion<Byte>> regions) {
   });
 }
 
-// Memory of the host's that both a socket and `device`, if given, can reach.
-Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes, gpu::Device* device);
+// Private memory for a copy of some values.
+Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes);
 
 }  // namespace tiffin::client

@@ -13,53 +13,65 @@ struct alignas(16) Vector {
   std::uint64_t halves[2];
 };
 
-// Loads come in fours before their stores, to keep enough bytes in flight across the bus.
-template <class Word>
-__device__ void copy_words(const kernels::Copy& copy) {
-  constexpr unsigned kDepth = 4;
+inline constexpr unsigned kWarpThreads = 32;
+// One such block fills a multiprocessor, so the number of blocks bounds how many a kernel takes.
+inline constexpr unsigned kBlockThreads = 1024;
+// Few multiprocessors fill the bus only if each thread has several loads in flight.
+inline constexpr unsigned kLoadsInFlight = 8;
+inline constexpr std::size_t kBytesInFlight = kLoadsInFlight * sizeof(Vector);
+
+// This thread is number `lane` of the `width` that share the copy.
+template <class Word, bool kIsStrided>
+__device__ void copy_words(const kernels::Copy& copy, unsigned lane, unsigned width) {
+  // Strided addresses need registers of their own.
+  constexpr unsigned kDepth = kIsStrided ? kLoadsInFlight / 2 : kLoadsInFlight;
   // A plan has no copy of more than 256 KiB.
   const auto per_run = static_cast<unsigned>(copy.run_bytes / sizeof(Word));
   const unsigned words = per_run * static_cast<unsigned>(copy.runs);
   const auto offset = [&](unsigned word, std::ptrdiff_t stride) {
-    const unsigned run = copy.runs == 1 ? 0 : word / per_run;
+    const unsigned run = kIsStrided ? word / per_run : 0;
     return (run * stride) + static_cast<std::ptrdiff_t>((word - (run * per_run)) * sizeof(Word));
   };
-  for (unsigned first = threadIdx.x; first < words; first += kDepth * blockDim.x) {
+  for (unsigned first = lane; first < words; first += kDepth * width) {
     Word held[kDepth] = {};
     for (unsigned step = 0; step < kDepth; ++step) {
-      const unsigned word = first + (step * blockDim.x);
-      if (word >= words) break;
-      held[step] = *reinterpret_cast<const Word*>(copy.source + offset(word, copy.source_stride));
+      if (const unsigned word = first + (step * width); word < words)
+        held[step] = *reinterpret_cast<const Word*>(copy.source + offset(word, copy.source_stride));
     }
     for (unsigned step = 0; step < kDepth; ++step) {
-      const unsigned word = first + (step * blockDim.x);
-      if (word >= words) break;
-      *reinterpret_cast<Word*>(copy.target + offset(word, copy.target_stride)) = held[step];
+      if (const unsigned word = first + (step * width); word < words)
+        *reinterpret_cast<Word*>(copy.target + offset(word, copy.target_stride)) = held[step];
     }
   }
 }
 
-// Each block of threads takes whole copies.
-__global__ void gather(const kernels::Copy* copies, std::size_t count) {
-  for (std::size_t at = blockIdx.x; at < count; at += gridDim.x) {
+// Each group of `width` threads takes whole copies.
+__global__ void __launch_bounds__(kBlockThreads)
+    gather(const kernels::Copy* copies, std::size_t count, unsigned width) {
+  const unsigned thread = (blockIdx.x * blockDim.x) + threadIdx.x;
+  const unsigned lane = thread % width;
+  for (std::size_t at = thread / width; at < count; at += gridDim.x * blockDim.x / width) {
     const kernels::Copy copy = copies[at];
     const std::uintptr_t strides =
         copy.runs == 1 ? 0 : static_cast<std::uintptr_t>(copy.target_stride | copy.source_stride);
     const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(copy.target) |
                                 reinterpret_cast<std::uintptr_t>(copy.source) | copy.run_bytes |
                                 strides;
-    if (bits % sizeof(Vector) == 0) {
-      copy_words<Vector>(copy);
+    if (bits % sizeof(Vector) == 0 && copy.runs == 1) {
+      copy_words<Vector, false>(copy, lane, width);
+    } else if (bits % sizeof(Vector) == 0) {
+      copy_words<Vector, true>(copy, lane, width);
     } else if (bits % sizeof(std::uint32_t) == 0) {
-      copy_words<std::uint32_t>(copy);
+      copy_words<std::uint32_t, true>(copy, lane, width);
     } else {
-      copy_words<std::uint8_t>(copy);
+      copy_words<std::uint8_t, true>(copy, lane, width);
     }
   }
 }
 
 // Each block of threads takes whole rotations, and each thread a pair.
-__global__ void rotate(const kernels::Rotation* rotations, std::size_t count) {
+__global__ void __launch_bounds__(kBlockThreads)
+    rotate(const kernels::Rotation* rotations, std::size_t count) {
   for (std::size_t at = blockIdx.x; at < count; at += gridDim.x) {
     const kernels::Rotation rotation = rotations[at];
     const kernels::Copy& rows = rotation.rows;

@@ -24,9 +24,10 @@ class DirectReader {
  public:
   static constexpr std::uint64_t kBufferBytes = 64 * kMiB;
 
+  // Fails if cuFile could only read through the host's memory, since the arena does that better.
   static Result<std::unique_ptr<DirectReader>> open(Device& device);
   struct Library;
-  DirectReader(Device& device, const Library& library, Held buffer)
+  DirectReader(Device& device, const Library& library, Memory buffer)
       : device_(device), library_(library), buffer_(std::move(buffer)) {}
   DirectReader(const DirectReader&) = delete;
   DirectReader& operator=(const DirectReader&) = delete;
@@ -35,7 +36,8 @@ class DirectReader {
   Device& device() const { return device_; }
   // In the device's memory.
   std::byte* buffer() const { return buffer_.get(); }
-  // Runs them side by side. One that fails leaves its part of the buffer as it was, or half filled.
+  // Runs them side by side. Fails if cuFile reports an error for any. A short read is no failure,
+  // and leaves the rest of its part of the buffer as it was.
   Status read(std::span<const FileRead> reads);
 
  private:
@@ -48,7 +50,7 @@ class DirectReader {
 
   Device& device_;
   const Library& library_;
-  Held buffer_;
+  Memory buffer_;
   std::map<std::string, File> files_;
 };
 

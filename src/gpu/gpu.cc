@@ -57,17 +57,26 @@ Result<Gpu> Gpu::open(int ordinal) {
     return Gpu(known->second.get());
   }
   TIFFIN_LET(driver, load_driver());
-  auto device = std::make_unique<gpu::Device>(*driver, ordinal);
-  TIFFIN_TRY(gpu::check_round_trip(*device));
+  TIFFIN_LET(device, gpu::Device::create({*driver, ordinal}));
+  TIFFIN_TRY(gpu::run_self_check(*device));
   return Gpu(devices.checked.emplace(ordinal, std::move(device)).first->second.get());
 }
 
 Result<Gpu> Gpu::after(std::uintptr_t stream) const {
-  void* event = nullptr;
-  TIFFIN_TRY(device_->act("mark a stream",
-                          [&](gpu::Driver& driver) { return driver.record(stream, &event); }));
+  TIFFIN_LET(event, device_->take_event());
+  auto* const marked = reinterpret_cast<gpu::Stream>(stream);  // NOLINT(performance-no-int-to-ptr)
+  bool is_capturing = false;
+  TIFFIN_TRY(device_->context().run("mark a stream", [&](gpu::Driver& driver) {
+    TIFFIN_GPU_TRY(driver.is_capturing(marked, &is_capturing));
+    return is_capturing ? nullptr : driver.record(event.get(), marked);
+  }));
   Gpu ordered(device_);
-  ordered.fence_ = std::make_shared<const gpu::Fence>(*device_, event);
+  ordered.fence_ = std::make_shared<const gpu::Fence>(*device_, std::move(event));
+  if (is_capturing) {
+    return invalid(
+        "the stream is being captured, and a transfer cannot be part of a CUDA graph; make the "
+        "call after the graph's replay");
+  }
   return ordered;
 }
 

@@ -123,6 +123,13 @@ void CopyPlan::rotate(const Rotation& rotation) {
        rows.target_stride, rows.source_stride});
 }
 
+void CopyPlan::clear() {
+  copies_.clear();
+  slice_ends_.clear();
+  rotations_.clear();
+  bytes_ = bytes_at_last_slice_ = rotated_bytes_ = 0;
+}
+
 bool CopyPlan::is_brief() const { return bytes() < kStreamFromBytes; }
 
 void CopyPlan::run_here() const {

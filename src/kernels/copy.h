@@ -30,6 +30,9 @@ class CopyPlan {
   // Also copies the rest of each row. Its turns must outlive the plan's run.
   void rotate(const Rotation& rotation);
 
+  // Empties the plan, and keeps its memory.
+  void clear();
+
   std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }
   std::span<const Rotation> rotations() const { return rotations_; }
   std::span<const Copy> copies() const { return copies_; }

@@ -1,18 +1,16 @@
-// Copies documents between the store and an engine's pages. A chunk has each tensor in turn, and
-// within it each head's tokens.
+// Copies documents between the store and an engine's pages.
 #include <deque>
 
 #include "base/sizes.h"
+#include "client/copier.h"
 #include "client/fetch.h"
+#include "client/remote_reads.h"
 #include "client/writes.h"
-#include "kernels/rotate.h"
-#include "kv/document_pages.h"
+#include "kv/document_chunks.h"
 #include "kv/moves.h"
 
 namespace tiffin::kv {
 namespace {
-
-using PageTables = std::span<const std::vector<PageId>>;
 
 // The plan for this much stays in the cache.
 constexpr std::uint64_t kPlanBytes = 32 * kMiB;
@@ -44,73 +42,6 @@ Status check_page_tables(const DocumentPages::State& pages, PageTables tables, s
   }
   return {};
 }
-
-// Rows that follow one another are one run.
-Target joined_rows(const Target& rows) {
-  const bool is_dense = rows.stride == static_cast<std::ptrdiff_t>(rows.run_bytes);
-  return is_dense ? Target{rows.data, rows.size()} : rows;
-}
-
-// One stored chunk, and the part of it that is wanted.
-struct Chunk {
-  std::size_t placement;
-  std::uint64_t origin;    // Of its first token, as computed.
-  std::uint64_t position;  // Of that token in the pages.
-  std::uint64_t turned_to;
-  std::uint64_t tokens;
-  std::uint64_t start;
-  std::uint64_t stop;
-};
-
-// Owns the turns that its plan points at.
-class ChunkLoader {
- public:
-  ChunkLoader(const DocumentPages::State& pages, PageTables tables)
-      : pages_(pages), tables_(tables) {}
-
-  const kernels::CopyPlan& plan() const { return plan_; }
-
-  void add(const Chunk& chunk, const std::byte* stored) {
-    const std::size_t first_turns = turns_.size();
-    const bool moves = chunk.origin != chunk.turned_to;
-    if (moves) {
-      for (const Rotary& rotary : pages_.rotaries) {
-        turns_.push_back(kernels::turns_between(rotary.frequencies, rotary.interleaved,
-                                                chunk.origin, chunk.turned_to, chunk.tokens));
-      }
-    }
-    for (const DocumentPages::State::Tensor& tensor : pages_.tensors) {
-      const std::size_t row_bytes = tensor.row_bytes();
-      const auto add_page = [&](std::uint64_t token, const Target& rows) {
-        const std::uint64_t row = token - chunk.position;
-        const std::byte* const source = stored + (row * row_bytes);
-        if (!moves || !tensor.rotary) {
-          const Target target = joined_rows(rows);
-          plan_.scatter({source, rows.size()}, {&target, 1});
-          return;
-        }
-        const Rotary& rotary = pages_.rotaries[*tensor.rotary];
-        plan_.rotate({{rows.data, source, row_bytes, rows.runs, rows.stride,
-                       static_cast<std::ptrdiff_t>(row_bytes)},
-                      &turns_[first_turns + *tensor.rotary][row * 2 * rotary.size],
-                      rotary.start,
-                      rotary.size,
-                      tensor.real,
-                      rotary.interleaved});
-      };
-      for (std::size_t head = 0; head < tensor.heads(); ++head) {
-        tensor.for_each_page(tables_[tensor.table], head, chunk.start, chunk.stop, add_page);
-        stored += chunk.tokens * row_bytes;
-      }
-    }
-  }
-
- private:
-  const DocumentPages::State& pages_;
-  PageTables tables_;
-  kernels::CopyPlan plan_;
-  std::vector<std::vector<float>> turns_;
-};
 
 struct WantedChunks {
   std::vector<Chunk> chunks;
@@ -147,6 +78,31 @@ Result<WantedChunks> chunks_within(std::span<const Placement> placements,
   return wanted;
 }
 
+// Reads the chunks that other nodes have into a GPU's pages, and takes them off `rows`.
+Status stream_to_gpu(client::Call& call, client::Lookup& lookup, std::span<const Chunk> chunks,
+                     const DocumentPages::State& pages, PageTables tables,
+                     std::vector<std::size_t>& rows, std::vector<bool>& copied) {
+  std::deque<std::vector<Target>> buffers;
+  std::vector<client::RemoteRead> reads;
+  std::erase_if(rows, [&](std::size_t row) {
+    if (!lookup.is_elsewhere(row)) return false;
+    buffers.push_back(ChunkLoader(pages, tables).regions_of(chunks[row]));
+    reads.push_back({row, {{.key = lookup.key(row), .room = lookup[row].size}, buffers.back()}});
+    return true;
+  });
+  if (reads.empty()) return {};
+  TIFFIN_TRY(client::read_remotely(call, lookup, reads));
+  client::Copier copier(call, client::Direction::kToDevice);
+  for (const auto& [row, want] : reads) {
+    if (want.size != want.item.room) continue;
+    copied[row] = true;
+    ChunkLoader loader(pages, tables);
+    loader.add_rotations(chunks[row]);
+    TIFFIN_TRY(copier.start(loader.gpu_rotations()));
+  }
+  return copier.finish();
+}
+
 // Clears `loaded` for each placement that lacks a chunk.
 Status load_chunks(client::Call& call, const WantedChunks& wanted,
                    const DocumentPages::State& state, const Transfer& transfer,
@@ -170,6 +126,7 @@ Status load_chunks(client::Call& call, const WantedChunks& wanted,
   }
   std::vector<bool> copied(chunks.size());
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
+    client::Copier copier(call, client::Direction::kToDevice);
     for (auto next = ready.begin(); next != ready.end();) {
       ChunkLoader loader(state, transfer.page_tables);
       for (; next != ready.end() && loader.plan().bytes() < kPlanBytes; ++next) {
@@ -177,11 +134,15 @@ Status load_chunks(client::Call& call, const WantedChunks& wanted,
         copied[*next] = is_whole(*next);
         if (copied[*next]) loader.add(chunks[*next], lookup.bytes(*next).data());
       }
-      TIFFIN_TRY(call.copy(loader.plan()));
+      TIFFIN_TRY(copier.start(loader.plan()));
+      TIFFIN_TRY(copier.start(loader.gpu_rotations()));
     }
+    TIFFIN_TRY(copier.finish());
     for (const std::size_t row : ready) lookup.release(row);
     return {};
   };
+  if (state.gpu)
+    TIFFIN_TRY(stream_to_gpu(call, lookup, chunks, state, transfer.page_tables, rows, copied));
   TIFFIN_TRY(client::fetch(call, lookup, std::move(rows), copy));
   index::Tally counts;
   for (std::size_t row = 0; row < chunks.size(); ++row) {

@@ -58,7 +58,7 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ra
   TIFFIN_LET(begun, Call::begin(scoped, call));
   Census census(begun, prompt.chains());
   TIFFIN_LET(end, begun.finish(Operation::kMatch, stored_prefix(census, prompt.layout(), bounds)));
-  if (!client.options().gpu_direct) census.read_ahead({bounds.start, end});
+  if (!begun.connection().reads_disk_directly()) census.read_ahead({bounds.start, end});
   return end;
 }
 

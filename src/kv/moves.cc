@@ -7,17 +7,18 @@
 #include <optional>
 #include <unordered_map>
 
+#include "client/batch_writer.h"
 #include "client/direct_fetch.h"
 #include "client/fetch.h"
 #include "client/remote_reads.h"
-#include "client/streams.h"
-#include "client/writes.h"
+#include "client/reserving.h"
 #include "kv/chains.h"
 
 namespace tiffin::kv {
 namespace {
 
 using client::Call;
+using client::Copier;
 using client::Lookup;
 using client::Operation;
 
@@ -75,18 +76,18 @@ class OwnMoves {
   std::vector<std::string_view> keys_;
 };
 
-// Reads the blocks that other nodes have straight into their pages, where a socket can reach those,
+// Reads the blocks that other nodes have straight into their pages, where that is possible,
 // and takes them off `wanted`.
 Status load_remotely(Call& call, const OwnMoves& own, Lookup& lookup,
                      std::vector<std::size_t>& wanted, std::vector<bool>& loaded) {
-  if (call.device() != nullptr || !call.connection().reaches_further()) return {};
+  if (!call.connection().reaches_further()) return {};
   std::deque<std::vector<Target>> buffers;
   std::vector<client::RemoteRead> reads;
   std::erase_if(wanted, [&](std::size_t row) {
     if (!lookup.is_elsewhere(row)) return false;
     std::vector<Target>& buffer = buffers.emplace_back();
     own.append_regions(row, buffer);
-    if (!client::suits_socket<std::byte>(buffer)) return false;
+    if (!client::can_receive_into(call, buffer)) return false;
     reads.push_back({row, {{.key = own.keys()[row], .room = own.bytes(row)}, buffer}});
     return true;
   });
@@ -98,8 +99,32 @@ Status load_remotely(Call& call, const OwnMoves& own, Lookup& lookup,
   return {};
 }
 
+// A GPU is given one batch at a time, so that it copies while the next one is planned.
+Status copy_blocks(Call& call, const OwnMoves& own, std::span<const client::Staged> blocks,
+                   client::Direction direction) {
+  constexpr std::uint64_t kFirstPlanBytes = 2 * kMiB;
+  const std::uint64_t largest_plan =
+      call.device() != nullptr ? call.host_access().settings.batch_bytes : UINT64_MAX;
+  std::uint64_t plan_bytes = call.device() != nullptr ? kFirstPlanBytes : largest_plan;
+  Copier copier(call, direction);
+  kernels::CopyPlan plan;
+  std::vector<Target> regions;
+  for (const client::Staged& block : blocks) {
+    if (plan.bytes() > 0 && plan.bytes() + block.bytes.size() > plan_bytes) {
+      TIFFIN_TRY(copier.start(plan));
+      plan.clear();
+      plan_bytes = std::min(2 * plan_bytes, largest_plan);
+    }
+    regions.clear();
+    own.append_regions(block.position, regions);
+    plan.scatter(block.bytes, regions);
+  }
+  TIFFIN_TRY(copier.start(plan));
+  return copier.finish();
+}
+
 // All the blocks are held in memory.
-Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup,
+Status copy_by_layer(Call& call, const OwnMoves& own, const Lookup& lookup,
                      LayerProgress::State& progress) {
   std::map<std::uint32_t, kernels::CopyPlan> plans;
   std::vector<Target> regions;
@@ -113,10 +138,14 @@ Status copy_by_layer(const Call& call, const OwnMoves& own, const Lookup& lookup
       plans[numbers[at]].scatter(lookup.bytes(row).subspan(at * page_bytes, page_bytes), regions);
     }
   }
+  Copier copier(call, client::Direction::kToDevice);
+  copier.ignore_deadline();
   Status copied;
   for (auto next = plans.begin(); next != plans.end() && copied.ok(); ++next) {
     progress.reach(next->first, copied);
-    copied = call.copy_regardless(next->second);
+    copied = copier.start(next->second);
+    const Status finished = copier.finish();
+    if (copied.ok()) copied = finished;
   }
   progress.reach(UINT64_MAX, copied);
   return copied;
@@ -132,21 +161,14 @@ Result<std::vector<bool>> fill_pages(Call& call, const OwnMoves& own, Lookup& lo
   }
 
   std::vector<bool> loaded = own.nothing_done();
-  const auto copy_staged = [&](std::span<const client::Staged> blocks) -> Status {
-    kernels::CopyPlan plan;
-    std::vector<Target> regions;
-    for (const client::Staged& block : blocks) {
-      regions.clear();
-      own.append_regions(block.position, regions);
-      plan.scatter(block.bytes, regions);
-      loaded[own.position(block.position)] = true;
-    }
-    return call.copy(plan);
+  const auto copy_from = [&](client::Direction direction, std::span<const client::Staged> blocks) {
+    for (const client::Staged& block : blocks) loaded[own.position(block.position)] = true;
+    return copy_blocks(call, own, blocks, direction);
   };
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     std::vector<client::Staged> blocks;
     for (const std::size_t row : ready) blocks.push_back({row, lookup.bytes(row)});
-    TIFFIN_TRY(copy_staged(blocks));
+    TIFFIN_TRY(copy_from(client::Direction::kToDevice, blocks));
     for (const std::size_t row : ready) lookup.release(row);
     return {};
   };
@@ -154,8 +176,9 @@ Result<std::vector<bool>> fill_pages(Call& call, const OwnMoves& own, Lookup& lo
   // Holding too much that must first come from disk would leave no room to read it into.
   if (by_layer == nullptr || wanted.size() < own.size() ||
       disk_bytes > call.connection().capacity() / 4 ||
-      (disk_bytes > 0 && call.connection().options().gpu_direct)) {
-    TIFFIN_TRY(client::fetch_directly(call, lookup, wanted, copy_staged));
+      (disk_bytes > 0 && call.connection().reads_disk_directly())) {
+    TIFFIN_TRY(client::fetch_directly(
+        call, lookup, wanted, std::bind_front(copy_from, client::Direction::kWithinDevice)));
     TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), copy));
     return loaded;
   }
@@ -168,46 +191,83 @@ Result<std::vector<bool>> fill_pages(Call& call, const OwnMoves& own, Lookup& lo
   return std::vector<bool>(loaded.size(), true);
 }
 
-Result<Moved> store_missing(Call& call, const Pages::State& pages, std::span<const Move> moves,
-                            const PutOptions& options) {
-  const OwnMoves own(pages, moves);
-  Lookup lookup(call, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run(own.keys()));
+// Describes blocks to a BatchWriter, a window at a time.
+class BlockWindow {
+ public:
+  explicit BlockWindow(const OwnMoves& own) : own_(own) {}
 
-  struct Missing {
+  std::uint64_t bytes() const { return bytes_; }
+
+  void add(std::size_t row) {
+    const std::size_t first = regions_.size();
+    own_.append_regions(row, regions_);
+    blocks_.push_back({row, first, regions_.size() - first, own_.parent(row)});
+    bytes_ += own_.bytes(row);
+  }
+
+  Status write_to(client::BatchWriter& writer) {
+    std::vector<PutItem> items;
+    for (const Block& block : blocks_) {
+      items.push_back(
+          {own_.keys()[block.row], std::span(regions_).subspan(block.first_region, block.regions)});
+      if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
+    }
+    Status added = writer.add(items);
+    blocks_.clear();
+    regions_.clear();
+    bytes_ = 0;
+    return added;
+  }
+
+ private:
+  struct Block {
     std::size_t row;
     std::size_t first_region;
     std::size_t regions;
     std::optional<Digest> parent;
   };
-  std::vector<Missing> missing;
-  std::unordered_map<std::string_view, std::size_t> item_of_key;
-  std::vector<Source> regions;
+
+  const OwnMoves& own_;
+  std::vector<Block> blocks_;
+  std::vector<Source> regions_;
+  std::uint64_t bytes_ = 0;
+};
+
+Result<Moved> store_missing(Call& call, const Pages::State& pages, std::span<const Move> moves,
+                            const PutOptions& options) {
+  const OwnMoves own(pages, moves);
+  Lookup lookup(call, Lookup::Mode::kPeek);
+  TIFFIN_TRY(lookup.run(own.keys()));
   for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row]) {
-      lookup.report_use(row);
-    } else if (item_of_key.emplace(own.keys()[row], missing.size()).second) {
-      const std::size_t first = regions.size();
-      own.append_regions(row, regions);
-      missing.push_back({row, first, regions.size() - first, own.parent(row)});
-    }
+    if (lookup[row]) lookup.report_use(row);
   }
-  std::vector<PutItem> items;
-  for (const Missing& block : missing) {
-    items.push_back(
-        {own.keys()[block.row], std::span(regions).subspan(block.first_region, block.regions)});
-    if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
+
+  TIFFIN_LET(request, client::empty_request(call, options));
+  client::BatchWriter writer(call, std::move(request));
+  BlockWindow window(own);
+  std::unordered_map<std::string_view, std::size_t> item_of_key;
+  std::vector<std::size_t> item_of_row(own.size());
+  std::vector<std::size_t> row_of_item;
+  for (std::size_t row = 0; row < own.size(); ++row) {
+    if (lookup[row]) continue;
+    const auto [entry, is_new] = item_of_key.emplace(own.keys()[row], row_of_item.size());
+    item_of_row[row] = entry->second;
+    if (!is_new) continue;
+    row_of_item.push_back(row);
+    window.add(row);
+    if (window.bytes() >= writer.window_bytes()) TIFFIN_TRY(window.write_to(writer));
   }
-  TIFFIN_LET(results, client::put_many(call, items, options));
+  TIFFIN_TRY(window.write_to(writer));
+  TIFFIN_LET(results, writer.finish());
 
   Moved moved{std::vector<bool>(moves.size(), true)};
   for (std::size_t row = 0; row < own.size(); ++row) {
     if (lookup[row]) continue;
-    const std::size_t item = item_of_key.at(own.keys()[row]);
+    const std::size_t item = item_of_row[row];
     const Result<bool>& result = results[item];
     if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
     moved.done[own.position(row)] = result.ok();
-    if (result.ok() && *result && missing[item].row == row) moved.bytes += own.bytes(row);
+    if (result.ok() && *result && row_of_item[item] == row) moved.bytes += own.bytes(row);
   }
   return moved;
 }

@@ -6,7 +6,8 @@
 #include <limits>
 
 #include "base/errors.h"
-#include "gpu/device.h"
+#include "gpu/transfer.h"
+#include "kernels/copy.h"
 
 namespace tiffin::kv {
 namespace {
@@ -82,8 +83,11 @@ Status Pages::copy(std::size_t group, PageId from, PageId to) const {
   state_->groups[group].append_regions(to, targets);
   kernels::CopyPlan plan;
   for (std::size_t at = 0; at < sources.size(); ++at) plan.copy(targets[at], sources[at]);
-  if (const std::optional<Gpu>& gpu = state_->gpu)
-    return gpu->device().run(plan, gpu::Method::kKernel);
+  if (const std::optional<Gpu>& gpu = state_->gpu) {
+    gpu::Transfer transfer(gpu->device(), gpu::Direction::kWithinDevice, {});
+    TIFFIN_TRY(transfer.start(plan.copies()));
+    return transfer.finish();
+  }
   plan.run_here();
   return {};
 }

@@ -8,12 +8,24 @@
 #include <span>
 #include <vector>
 
+#include "base/sizes.h"
+#include "kernels/hash.h"
 #include "tiffin/result.h"
 #include "tiffin/types.h"
 
 namespace tiffin::net {
 
 class Link;
+
+// A carrier may cut each value into messages of this size, and both ends must agree on the cuts.
+inline constexpr std::uint64_t kMaxMessageBytes = 4 * kMiB;
+
+// The first `length` bytes of some regions.
+template <class Byte>
+struct ValueBuffer {
+  std::span<const BasicRegion<Byte>> regions;
+  std::uint64_t length;
+};
 
 // Some values, each in one or more stretches of memory. The two ends of a transfer have values of
 // the same sizes, in whatever stretches.
@@ -72,9 +84,9 @@ class Carrier {
  public:
   virtual ~Carrier() = default;
 
-  // Both give the checksum of the bytes as they are at this end.
-  virtual Result<std::uint64_t> send(Link& link, const Payload& payload) = 0;
-  virtual Result<std::uint64_t> receive(Link& link, const Payload& payload) = 0;
+  // Both add the bytes to `sum`, as they are at this end.
+  virtual Status send(Link& link, const Payload& payload, kernels::RunningHash& sum) = 0;
+  virtual Status receive(Link& link, const Payload& payload, kernels::RunningHash& sum) = 0;
 
   // Does what is due before the link sleeps. Returns a descriptor that should wake it, or -1.
   virtual int prepare_to_sleep() { return -1; }

@@ -69,17 +69,32 @@ Result<Letter> Link::receive(std::size_t max_body_bytes) {
 
 Status Link::send_payload(const Payload& payload) {
   if (payload.bytes() == 0) return {};
-  const Result<std::uint64_t> sum = carrier_->send(*this, payload);
-  return sum.ok() ? send(Checksum{*sum}) : fail_for_good(sum.error());
+  kernels::RunningHash sum;
+  TIFFIN_TRY(send_part(payload, sum));
+  return send_checksum(sum);
 }
 
 Status Link::receive_payload(const Payload& payload) {
   if (payload.bytes() == 0) return {};
-  const Result<std::uint64_t> sum = carrier_->receive(*this, payload);
-  if (!sum.ok()) return fail_for_good(sum.error());
+  kernels::RunningHash sum;
+  TIFFIN_TRY(receive_part(payload, sum));
+  return verify_checksum(sum);
+}
+
+Status Link::send_part(const Payload& part, kernels::RunningHash& sum) {
+  const Status sent = carrier_->send(*this, part, sum);
+  return sent.ok() ? sent : fail_for_good(sent.error());
+}
+
+Status Link::receive_part(const Payload& part, kernels::RunningHash& sum) {
+  const Status received = carrier_->receive(*this, part, sum);
+  return received.ok() ? received : fail_for_good(received.error());
+}
+
+Status Link::verify_checksum(const kernels::RunningHash& sum) {
   const Result<Checksum> sent = await<Checksum>();
   if (!sent.ok()) return fail_for_good(sent.error());
-  if (sent->sum == *sum) return {};
+  if (sent->sum == sum.value()) return {};
   return fail_for_good(fail(Code::kUnavailable,
                             "bytes from {} arrived damaged and were dropped; check the network",
                             peer_));

@@ -55,6 +55,8 @@ class Link {
 
   // Applies from now on.
   void be_patient(Patience patience);
+  // Fails the link if its patience has run out. For a thread that waits on something else.
+  Status check_patience() { return check_patience(Clock::now()); }
 
   Status send_frame(std::string frame);
   Result<Letter> receive(std::size_t max_body_bytes = wire::kMaxBodyBytes);
@@ -79,6 +81,12 @@ class Link {
   // With their checksum. A payload that arrives damaged is a failure.
   Status send_payload(const Payload& payload);
   Status receive_payload(const Payload& payload);
+  // The same in steps, for a payload that is not empty. A part ends with a value, or at a multiple
+  // of kMaxMessageBytes within one, and has the rest of a value that was cut as a value of its own.
+  Status send_part(const Payload& part, kernels::RunningHash& sum);
+  Status send_checksum(const kernels::RunningHash& sum) { return send(Checksum{sum.value()}); }
+  Status receive_part(const Payload& part, kernels::RunningHash& sum);
+  Status verify_checksum(const kernels::RunningHash& sum);
 
   void use(std::unique_ptr<wire::Cipher> cipher) { cipher_ = std::move(cipher); }
   void use(std::unique_ptr<Carrier> carrier) { carrier_ = std::move(carrier); }

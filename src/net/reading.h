@@ -14,9 +14,12 @@ struct Want {
   std::uint64_t size = 0;
 };
 
+// Receives one payload, in place of Link::receive_payload.
+using Receiver = std::function<Status(Link&, std::span<const ValueBuffer<std::byte>>)>;
+
 // Up to wire::kMaxListItems. After a failure, those with a size still count. The buffers of the
 // others may have been written to.
 Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants,
-                   bool for_copy = false);
+                   bool for_copy = false, const Receiver& receiver = nullptr);
 
 }  // namespace tiffin::net

@@ -47,8 +47,7 @@ class Turns {
 
 class TcpCarrier final : public Carrier {
  public:
-  Result<std::uint64_t> send(Link& link, const Payload& payload) override {
-    kernels::RunningHash sum;
+  Status send(Link& link, const Payload& payload, kernels::RunningHash& sum) override {
     Turns turns(payload);
     for (std::vector<iovec> turn = turns.next(); !turn.empty(); turn = turns.next()) {
       for (const iovec& stretch : turn) sum.add(bytes_of(stretch));
@@ -58,18 +57,17 @@ class TcpCarrier final : public Carrier {
       }
       for (const iovec& stretch : turn) TIFFIN_TRY(link.lend(stretch, payload.backing));
     }
-    return sum.value();
+    return {};
   }
 
-  Result<std::uint64_t> receive(Link& link, const Payload& payload) override {
-    kernels::RunningHash sum;
+  Status receive(Link& link, const Payload& payload, kernels::RunningHash& sum) override {
     Turns turns(payload);
     for (std::vector<iovec> turn = turns.next(); !turn.empty(); turn = turns.next()) {
       std::vector<iovec> unread = turn;
       TIFFIN_TRY(link.read_all(unread));
       for (const iovec& stretch : turn) sum.add(bytes_of(stretch));
     }
-    return sum.value();
+    return {};
   }
 };
 

@@ -41,8 +41,6 @@ class Ucx {
 
 namespace {
 
-// Values are cut into messages of this size, so that a large one shows progress.
-constexpr std::size_t kMessageBytes = 4 * kMiB;
 constexpr std::size_t kMaxMessagesInFlight = 16;
 
 // Whether UCX_TLS leaves UCX no way to another host.
@@ -57,13 +55,14 @@ bool only_shares_memory() {
   return true;
 }
 
+// A large value is cut, so that it shows progress.
 std::vector<std::vector<iovec>> messages_of(const Payload& payload) {
   std::vector<std::vector<iovec>> messages;
   for (std::size_t value = 0; value < payload.count(); ++value) {
     std::size_t room = 0;
     for (iovec left : payload.value(value)) {
       while (left.iov_len > 0) {
-        if (room == 0) messages.emplace_back(), room = kMessageBytes;
+        if (room == 0) messages.emplace_back(), room = kMaxMessageBytes;
         const std::size_t taken = std::min(room, left.iov_len);
         messages.back().push_back({left.iov_base, taken});
         left = {static_cast<std::byte*>(left.iov_base) + taken, left.iov_len - taken};
@@ -115,16 +114,18 @@ class TagCarrier final : public UcxCarrier {
     return ucx_->check(api_.ucp_ep_create(worker_, &params, &endpoint_), "reach the other end");
   }
 
-  Result<std::uint64_t> send(Link& link, const Payload& payload) override {
-    return move(link, payload, [&](void* buffer, std::size_t count, ucp_request_param_t& params) {
-      return api_.ucp_tag_send_nbx(endpoint_, buffer, count, their_tag_, &params);
-    });
+  Status send(Link& link, const Payload& payload, kernels::RunningHash& sum) override {
+    return move(link, payload, sum,
+                [&](void* buffer, std::size_t count, ucp_request_param_t& params) {
+                  return api_.ucp_tag_send_nbx(endpoint_, buffer, count, their_tag_, &params);
+                });
   }
 
-  Result<std::uint64_t> receive(Link& link, const Payload& payload) override {
-    return move(link, payload, [&](void* buffer, std::size_t count, ucp_request_param_t& params) {
-      return api_.ucp_tag_recv_nbx(worker_, buffer, count, ours_.tag, ~ucp_tag_t{0}, &params);
-    });
+  Status receive(Link& link, const Payload& payload, kernels::RunningHash& sum) override {
+    return move(
+        link, payload, sum, [&](void* buffer, std::size_t count, ucp_request_param_t& params) {
+          return api_.ucp_tag_recv_nbx(worker_, buffer, count, ours_.tag, ~ucp_tag_t{0}, &params);
+        });
   }
 
   int prepare_to_sleep() override {
@@ -139,10 +140,9 @@ class TagCarrier final : public UcxCarrier {
 
  private:
   template <class Post>
-  Result<std::uint64_t> move(Link& link, const Payload& payload, Post post) {
+  Status move(Link& link, const Payload& payload, kernels::RunningHash& sum, Post post) {
     static_assert(sizeof(iovec) == sizeof(ucp_dt_iov_t));
     std::vector<std::vector<iovec>> messages = messages_of(payload);
-    kernels::RunningHash sum;
     Status moved;
     for (std::size_t done = 0; done < messages.size() && moved.ok(); ++done) {
       while (requests_.size() < std::min(kMaxMessagesInFlight, messages.size() - done)) {
@@ -157,7 +157,7 @@ class TagCarrier final : public UcxCarrier {
         moved = link.note_progress(messages[done][at].iov_len);
       }
     }
-    if (moved.ok()) return sum.value();
+    if (moved.ok()) return {};
     close();
     return moved.error();
   }

@@ -17,7 +17,7 @@ if(NOT TIFFIN_SANITIZE)
 endif()
 
 # The CUDA module's source, on a runtime that runs on the CPU.
-add_library(tiffin_fake_cuda MODULE fake_cuda/fake_cuda.cc)
+add_library(tiffin_fake_cuda MODULE fake_cuda/fake_cuda.cc fake_cuda/fake_cufile.cc)
 target_include_directories(tiffin_fake_cuda PRIVATE fake_cuda ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tiffin_fake_cuda PRIVATE ${CMAKE_DL_LIBS} tiffin_warnings)
 target_compile_options(tiffin_fake_cuda PRIVATE -fno-strict-aliasing)

@@ -96,13 +96,22 @@ class MovedDocument {
         must(kv::save_document(client, placement_.document, source_.pages(), source_.tables)));
   }
 
-  TokenCache load(const Client& client, int gpu = kHost) const {
+  // Pages of another shape than the document was saved from.
+  TokenCache empty_cache() const {
     TokenShape shape = source_.shape;
     shape.page_tokens += 3;
     shape.tokens_before_heads = !shape.tokens_before_heads;
-    TokenCache target(shape);
-    EXPECT_TRUE(
-        must(kv::load_documents(client, {&placement_, 1}, target.pages(gpu), {target.tables}))[0]);
+    return TokenCache(shape);
+  }
+
+  void load_into(TokenCache& target, const Client& client, int gpu, kv::Range range = {}) const {
+    EXPECT_TRUE(must(kv::load_documents(client, {&placement_, 1}, target.pages(gpu),
+                                        {target.tables, range.start, range.stop}))[0]);
+  }
+
+  TokenCache load(const Client& client, kv::Range range = {}) const {
+    TokenCache target = empty_cache();
+    load_into(target, client, kHost, range);
     return target;
   }
 

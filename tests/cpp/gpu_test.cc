@@ -1,12 +1,9 @@
-// The GPU paths, with the CUDA module's own source running on a fake runtime.
-#include <dlfcn.h>
-
+// KV on a GPU, with the CUDA module's own source running on a fake runtime.
 #include "disk_rig.h"
-#include "documents_rig.h"
-#include "fake_cuda/controls.h"
-#include "gpu/device.h"
+#include "gpu/transfer.h"
+#include "gpu_rig.h"
+#include "kernels/copy.h"
 #include "kernels/hash.h"
-#include "toy_engine.h"
 
 namespace tiffin::test {
 namespace {
@@ -14,52 +11,8 @@ namespace {
 using ::testing::Each;
 using ::testing::ElementsAre;
 
-FakeCuda& load_fake() {
-  // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs yet.
-  ::setenv("TIFFIN_CUDA_MODULE", TIFFIN_FAKE_CUDA, 1);
-  ::setenv("TIFFIN_CUFILE_LIBRARY", TIFFIN_FAKE_CUDA, 1);
-  // NOLINTEND(concurrency-mt-unsafe)
-  void* const module = ::dlopen(TIFFIN_FAKE_CUDA, RTLD_NOW);
-  return *reinterpret_cast<decltype(&tiffin_fake_cuda)>(::dlsym(module, "tiffin_fake_cuda"))();
-}
-
-// Three layers of pages of 8 KiB, each in two runs.
-struct GpuCache {
-  static constexpr std::size_t kPages = 8;
-  static constexpr std::size_t kRunBytes = 4 * kKiB;
-  static constexpr std::size_t kLayerBytes = 2 * kPages * kRunBytes;
-
-  static kv::Layout layout() {
-    return must(kv::Layout::create("toy", "", {{"kv", {0, 1, 2}, "uint8", 4, {2, kRunBytes}}}));
-  }
-
-  explicit GpuCache(std::string bytes = std::string(3 * kLayerBytes, '-'))
-      : memory(std::move(bytes)), pages(must(kv::Pages::create(layout(), {describe()}))) {}
-
-  kv::GroupPages describe() {
-    kv::GroupPages group;
-    for (std::size_t layer = 0; layer < 3; ++layer) {
-      group.tensors.push_back({reinterpret_cast<std::byte*>(&memory[layer * kLayerBytes]),
-                               1,
-                               {{kPages, kRunBytes}, {2, kPages * kRunBytes}, {kRunBytes, 1}},
-                               true,
-                               kSoundGpu});
-    }
-    return group;
-  }
-
-  std::string memory;
-  kv::Pages pages;
-};
-
-class GpuPath : public ::testing::Test {
+class GpuPath : public FakeGpuTest {
  protected:
-  GpuPath() { fake.launches = fake.batches = fake.file_bytes = 0; }
-  ~GpuPath() override {
-    fake.busy_stream = fake.refuses_files = 0;
-    fake.launches_allowed = UINT64_MAX;
-  }
-
   // All its blocks are then on disk only.
   Client save_to_disk(DiskRig& rig) const {
     must(kv::save(rig.client(), prompt, source.pages, all));
@@ -67,59 +20,86 @@ class GpuPath : public ::testing::Test {
     return must(Client::connect(rig->node.address(), {.timeout = 60s, .gpu_direct = true}));
   }
 
-  FakeCuda& fake = load_fake();
-  Gpu gpu = must(Gpu::open(kSoundGpu));
-  kv::Prompt prompt = must(kv::Prompt::create(GpuCache::layout(), count_from(0, 32)));
-  kv::Transfer all{{count_from(0, 8)}};
-  GpuCache source{pattern(3 * GpuCache::kLayerBytes, 1)};
-  GpuCache target;
+  void expect_fall_back_to_the_arena(std::string_view reason) {
+    DiskRig rig(16 * kMiB);
+    const Client direct = save_to_disk(rig);
+    EXPECT_EQ(must(kv::load(direct, prompt, target.pages, all)), 32);
+    EXPECT_EQ(target.memory, source.memory);
+    EXPECT_EQ(rig->stat("promotions"), 8);
+    EXPECT_THAT(message_of(direct.gpu_direct_status()), HasSubstr(reason));
+
+    // A match reads ahead again.
+    const std::vector<kv::Digest> keys = prompt.keys(0, 0);
+    must(direct.with_kind(KeyKind::kBlock).demote(Names{{keys[0].data(), keys[0].size()}}));
+    must(kv::match(direct, prompt));
+    EXPECT_TRUE(eventually([&] { return rig->stat("promotions") == 9; }));
+  }
 };
 
 TEST_F(GpuPath, ADeviceThatFailsItsCheckIsRefusedWithTheReason) {
   EXPECT_THAT(message_of(Gpu::open(kLossyGpu)), HasSubstr("changed bytes in a test"));
   EXPECT_THAT(message_of(Gpu::open(kAbsentGpu)), HasSubstr("invalid device ordinal"));
-  EXPECT_EQ(fake.pinned_bytes, 0);
 }
 
-TEST_F(GpuPath, ARequestTakesOneLaunchEachWayAndTheArenaIsPinnedOnce) {
-  {
-    const Rig rig;
-    EXPECT_EQ(must(kv::save(rig.client, prompt, source.pages, all)), 32);
-    EXPECT_EQ(must(kv::load(rig.client, prompt, target.pages, all)), 32);
-    EXPECT_EQ(target.memory, source.memory);
-    EXPECT_EQ(fake.launches, 2);
-    EXPECT_GE(fake.pinned_bytes, kMiB);
-    EXPECT_LE(fake.pinned_bytes, 2 * kMiB);
-  }
-  EXPECT_EQ(fake.pinned_bytes, 0);
+TEST_F(GpuPath, ARequestTakesOneLaunchAndOneCopyOfItsBytesEachWay) {
+  const Rig rig;
+  register_arena(rig.client);
+  EXPECT_EQ(must(kv::save(rig.client, prompt, source.pages, all)), 32);
+  EXPECT_EQ(must(kv::load(rig.client, prompt, target.pages, all)), 32);
+  EXPECT_EQ(target.memory, source.memory);
+  EXPECT_EQ(fake.launches, 2);
+  EXPECT_EQ(fake.engine_copies, 4);  // The others are the kernels' lists.
+  EXPECT_LE(fake.most_blocks, gpu::Settings().kernel_blocks);
   must(target.pages.copy(0, 1, 7));
   EXPECT_EQ(target.memory.substr(7 * GpuCache::kRunBytes, 4096), source.memory.substr(4096, 4096));
 }
 
-TEST_F(GpuPath, TheKernelCopiesAnyShapeAsTheCpuDoes) {
+TEST_F(GpuPath, EachMethodCopiesAnyShapesAsTheCpuDoes) {
+  using gpu::Direction;
+  constexpr std::size_t kSide = 6 * kMiB;
+  const gpu::Memory pinned = must(gpu.device().context().allocate_pinned(2 * kSide));
+  const std::span sent(pinned.get(), kSide);
+  std::ranges::copy(std::as_bytes(std::span<const char>(pattern(kSide, 2))), sent.begin());
   Random random(1);
-  const std::string from = pattern(kMiB, 2);
-  for (unsigned round = 0; round < 300; ++round) {
-    const std::size_t unit = std::size_t{1} << random.below(5);
-    const std::size_t run = unit * (1 + random.below(random.one_in(10) ? 3000 : 40));
-    const std::size_t runs = 1 + random.below(8);
-    const auto stride =
-        static_cast<std::ptrdiff_t>(run + (unit * random.below(3))) * (random.one_in(4) ? -1 : 1);
-    const std::size_t start = (kMiB / 2) + (unit * random.below(9));
-    std::array<std::string, 2> results{std::string(kMiB, '-'), std::string(kMiB, '-')};
-    std::array<kernels::CopyPlan, 2> plans;
-    for (std::size_t at = 0; at < 2; ++at) {
-      const Target piece{reinterpret_cast<std::byte*>(&results[at][start]), run, runs, stride};
-      plans[at].scatter(std::as_bytes(std::span(from)), {&piece, 1});
+  for (unsigned round = 0; round < 45; ++round) {
+    const gpu::Settings settings{.method = static_cast<gpu::Method>(round % 3),
+                                 .batch_bytes = kMiB};
+    std::string expected(kSide, '-');
+    GpuBytes on_gpu(expected);
+    std::array<kernels::CopyPlan, 3> plans;  // On the CPU, to the GPU, and back.
+    std::vector<std::pair<std::size_t, std::size_t>> ranges;
+    for (std::size_t at = 0, read = 0; at + kMiB <= kSide; at += kMiB) {
+      const std::size_t unit = std::size_t{1} << random.below(5);
+      const std::size_t run = unit * (1 + random.below(random.one_in(2) ? 3000 : 40));
+      const std::size_t runs = round % 2 == 0 ? 1 : 1 + random.below(8);
+      const auto stride =
+          static_cast<std::ptrdiff_t>(run + (unit * random.below(3))) * (random.one_in(4) ? -1 : 1);
+      const std::size_t start = at + (kMiB / 2) + (unit * random.below(9));
+      read += random.one_in(2) ? random.below(100) : 0;
+      const Target on_cpu{target_of(expected).data + start, run, runs, stride};
+      const Target there{target_of(on_gpu.text).data + start, run, runs, stride};
+      const Source back{there.data, run, runs, stride};
+      plans[0].scatter(sent.subspan(read), {&on_cpu, 1});
+      plans[1].scatter(sent.subspan(read), {&there, 1});
+      plans[2].gather(pinned.get() + kSide + read, {&back, 1});
+      ranges.emplace_back(std::exchange(read, read + back.size()), back.size());
     }
     plans[0].run_here();
-    must(gpu.device().run(plans[1], gpu::Method::kKernel));
-    ASSERT_TRUE(results[0] == results[1]) << round;
+    std::memset(pinned.get() + kSide, 0, kSide);
+    for (const Direction direction : {Direction::kToDevice, Direction::kToHost}) {
+      gpu::Transfer transfer(gpu.device(), direction, settings);
+      must(transfer.start(plans[direction == Direction::kToHost ? 2 : 1].copies(), {pinned.get()}));
+      must(transfer.finish());
+    }
+    ASSERT_TRUE(on_gpu.text == expected) << round;
+    for (const auto& [start, bytes] : ranges)
+      ASSERT_EQ(std::memcmp(&sent[start], pinned.get() + kSide + start, bytes), 0) << round;
   }
 }
 
 TEST_F(GpuPath, ItsChecksumIsTheDisksAtEveryLength) {
-  const std::string bytes = pattern(5000, 3);
+  const GpuBytes on_gpu(pattern(5000, 3));
+  const std::string& bytes = on_gpu.text;
   std::vector<std::span<const std::byte>> values;
   for (std::size_t size = 241; size <= bytes.size(); ++size)
     values.push_back(std::as_bytes(std::span(bytes)).first(size));
@@ -128,18 +108,34 @@ TEST_F(GpuPath, ItsChecksumIsTheDisksAtEveryLength) {
     ASSERT_EQ(sums[at], kernels::hash(values[at], 0)) << values[at].size();
 }
 
-TEST_F(GpuPath, LargeValuesTakeTheCopyEnginesOrElseTheKernel) {
+TEST_F(GpuPath, ALargeValueIsOneCopyOnTheEngines) {
   const Rig rig;
-  const std::string value = pattern(600 * kKiB, 4);
-  const CallOptions call{.timeout = {}, .stop = {}, .gpu = gpu};
-  std::string back(value.size(), '-');
-  must(rig.client.put("key", source_of(value), {}, call));
-  EXPECT_EQ(std::pair(fake.batches.load(), fake.launches.load()), std::pair(1UL, 0UL));
+  register_arena(rig.client);
+  const GpuBytes value(pattern(600 * kKiB, 4));
+  GpuBytes back(std::string(value.text.size(), '-'));
+  must(rig.client.put("key", source_of(value.text), {}, on_gpu));
+  must(rig.client.get_into("key", target_of(back.text), on_gpu));
+  EXPECT_EQ(fake.engine_copies, 2);
+  EXPECT_EQ(fake.launches, 0);
+  EXPECT_TRUE(back.text == value.text);
+}
+
+TEST_F(GpuPath, ADriverWithoutBatchesGetsSingleCopies) {
+  const Rig rig;
   fake.refuses_batches = 1;
-  must(rig.client.get_into("key", target_of(back), call));
-  fake.refuses_batches = 0;
-  EXPECT_EQ(std::pair(fake.batches.load(), fake.launches.load()), std::pair(1UL, 1UL));
-  EXPECT_TRUE(back == value);
+  must(kv::save(rig.client, prompt, source.pages, all));
+  must(kv::load(rig.client, prompt, target.pages, all));
+  EXPECT_EQ(target.memory, source.memory);
+}
+
+TEST_F(GpuPath, ASaveThatFailsStoresNothing) {
+  const Rig rig;
+  register_arena(rig.client);
+  fake.refuses_launches = 1;
+  EXPECT_EQ(code_of(kv::save(rig.client, prompt, source.pages, all)), Code::kUnavailable);
+  EXPECT_EQ(rig.stat("memory_used_bytes"), 0);
+  fake.refuses_launches = 0;
+  EXPECT_EQ(must(kv::save(rig.client, prompt, source.pages, all)), 32);
 }
 
 TEST_F(GpuPath, ASaveWaitsForTheStepThatWritesItsBlocks) {
@@ -163,6 +159,7 @@ TEST_F(GpuPath, ASaveWaitsForTheStepThatWritesItsBlocks) {
 
 TEST_F(GpuPath, TheFirstLayerCanBeUsedWhileAnAssuredLoadGoesOn) {
   const Rig rig;
+  register_arena(rig.client);
   must(kv::save(rig.client, prompt, source.pages, all));
   const std::vector<kv::Move> moves = must(kv::plan_load(prompt, all));
   const kv::LayerProgress progress;
@@ -197,14 +194,20 @@ TEST_F(GpuPath, ADirectLoadPassesTheArenaBy) {
   must(direct.gpu_direct_status());
 }
 
-TEST_F(GpuPath, ADirectLoadFallsBackToTheArena) {
-  DiskRig rig(16 * kMiB);
-  const Client direct = save_to_disk(rig);
+TEST_F(GpuPath, DirectLoadsGiveWayIfCuFileRefusesTheFiles) {
   fake.refuses_files = 1;
-  EXPECT_EQ(must(kv::load(direct, prompt, target.pages, all)), 32);
-  EXPECT_EQ(target.memory, source.memory);
-  EXPECT_EQ(rig->stat("promotions"), 8);
-  EXPECT_THAT(message_of(direct.gpu_direct_status()), HasSubstr("refuses their file system"));
+  expect_fall_back_to_the_arena("refuses their file system");
+}
+
+TEST_F(GpuPath, DirectLoadsGiveWayInCompatibilityMode) {
+  fake.is_in_compatibility_mode = 1;
+  expect_fall_back_to_the_arena("compatibility mode");
+  EXPECT_EQ(fake.file_bytes, 0);
+}
+
+TEST_F(GpuPath, DirectLoadsGiveWayIfAReadFails) {
+  fake.fails_file_reads = 1;
+  expect_fall_back_to_the_arena("read failed with error 5");
 }
 
 TEST_F(GpuPath, ADamagedBlockNeverReachesItsPage) {
@@ -226,12 +229,19 @@ TEST_F(GpuPath, ADamagedBlockNeverReachesItsPage) {
 
 TEST_F(GpuPath, KeysAreTurnedToTheBitsThatTheCpuGives) {
   const Rig rig(64 * kMiB);
-  for (std::uint64_t seed = 4; seed < 18; ++seed) {
-    const MovedDocument moved(rig.client, seed);
-    const std::uint64_t launches = fake.launches;
-    EXPECT_TRUE(moved.load(rig.client, kSoundGpu).memory == moved.load(rig.client).memory) << seed;
-    EXPECT_GT(fake.launches, launches);
+  for (std::uint64_t seed = 4; seed < 18; ++seed) expect_turned_as_on_the_cpu(rig.client, seed);
+  EXPECT_GT(fake.launches, 0);
+}
+
+TEST(GpuTopology, TheNumaNodeComesFromThePciAddress) {
+  const TemporaryFolder devices;
+  for (const auto& [address, node] : {std::pair("0000:3b:00.0", 1), {"0000:3c:00.0", -1}}) {
+    std::filesystem::create_directory(devices.path() + "/" + address);
+    std::ofstream(devices.path() + "/" + address + "/numa_node") << node << "\n";
   }
+  EXPECT_EQ(gpu::numa_node_of("0000:3B:00.0", devices.path()), 1);
+  EXPECT_EQ(gpu::numa_node_of("0000:3C:00.0", devices.path()), std::nullopt);
+  EXPECT_EQ(gpu::numa_node_of("0000:3D:00.0", devices.path()), std::nullopt);
 }
 
 }  // namespace

@@ -16,18 +16,21 @@ from gpu_kit.report import PartResult, table
 
 # The parts in their order, with their time limits in seconds.
 TIME_LIMITS = {
-    "host": 15,
-    "tensors": 25,
-    "first_token": 100,
-    "transfers": 60,
-    "network": 30,
-    "registration": 75,
+    "host": 30,
+    "tensors": 20,
+    "first_token": 95,
+    "transfers": 55,
+    "network": 25,
+    "registration": 35,
     "capture": 20,
-    "disk": 25,
-    "vllm_worker": 25,
-    "small_models": 45,
-    "sanitizer": 45,
+    "restart": 25,
+    "disk": 20,
+    "vllm_worker": 20,
+    "small_models": 35,
+    "sanitizer": 25,
+    "large_arena": 55,
 }
+_PYTHON_PATH = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
 _GRACE_SECONDS = 1
 _MAX_LOG_CHARACTERS = 20_000
 
@@ -55,6 +58,8 @@ def _run_part(name: str, given: argparse.Namespace) -> PartResult:
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [*command, folder, results, given.fake_cuda],
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": _PYTHON_PATH},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -76,6 +81,10 @@ def _parse_arguments() -> argparse.Namespace:
     add("--fake-cuda", default="", metavar="MODULE", help="rehearse on this fake runtime")
     add("--program", default=str(Path(sys.executable).with_name("tiffin")), help="the command")
     given = parser.parse_args()
+    # The parts run in folders of their own.
+    given.program = str(Path(given.program).absolute())
+    given.fake_cuda = given.fake_cuda and str(Path(given.fake_cuda).absolute())
+    given.scratch = given.scratch and given.scratch.absolute()
     if unknown := [name for name in given.parts if name not in TIME_LIMITS]:
         parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(TIME_LIMITS)}")
     if given.scratch is not None and not given.scratch.is_dir():

@@ -13,6 +13,12 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+class _Controls(ctypes.Structure):
+    """The first fields of FakeCuda, in tests/cpp/fake_cuda/controls.h."""
+
+    _fields_ = (("capturing_stream", ctypes.c_uint64), ("violations", ctypes.c_uint64))
+
+
 class _FakeGpuTensor:
     """Host memory that DLPack says is a GPU's."""
 
@@ -34,6 +40,8 @@ class FakeCuda:
         self._library = ctypes.CDLL(module)
         self._declare = self._library.tiffin_fake_device_memory
         self._declare.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
+        self._library.tiffin_fake_cuda.restype = ctypes.POINTER(_Controls)
+        self.controls = self._library.tiffin_fake_cuda().contents
 
     def on_gpu(self, tensor: torch.Tensor, ordinal: int = 0) -> Any:
         """The fake counts the tensor's storage as the GPU's memory until it is freed."""

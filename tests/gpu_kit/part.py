@@ -15,3 +15,5 @@ if __name__ == "__main__":
     faulthandler.register(signal.SIGTERM, chain=True)
     rig = Rig(program, Path(folder), Path(results), fake_module or None)
     importlib.import_module(f"gpu_kit.parts.{name}").run(rig)
+    if rig.fake:
+        rig.check("no call that a driver would refuse", rig.fake.controls.violations == 0)

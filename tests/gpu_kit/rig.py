@@ -3,15 +3,19 @@
 import contextlib
 import itertools
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
+import tiffin
 from gpu_kit.fake import FakeCuda
+from tiffin.bench.gpu import await_registration
 from tiffin.bench.node import NodeProcess, running_node
 
 
@@ -61,6 +65,19 @@ class Rig:
         """A tensor on `device`, in the form in which Tiffin takes it for a GPU's."""
         return self.fake.on_gpu(tensor) if self.fake else tensor
 
+    @contextlib.contextmanager
+    def connect(self, address: str, **settings: object) -> Iterator[tiffin.Store]:
+        """A client that has registered the arena. `batch_size=N` sets TIFFIN_GPU_BATCH_SIZE."""
+        variables = {f"TIFFIN_GPU_{name.upper()}": str(value) for name, value in settings.items()}
+        with tiffin.connect(address, timeout=60) as store:
+            with mock.patch.dict(os.environ, variables):
+                self.start_registration(store)
+            await_registration(store)
+            yield store
+
+    def start_registration(self, store: tiffin.Store) -> None:
+        store.get_into("no such key", self.on_gpu(self.noise(1)))
+
     def noise(self, *shape: int) -> torch.Tensor:
         return torch.randint(256, shape, dtype=torch.uint8, device=self.device)
 
@@ -74,15 +91,16 @@ class Rig:
             torch.cuda._sleep(200_000_000)
 
     @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        """Make a new stream the current one, after all earlier work has ended."""
-        self.synchronize()
+    def side_stream(self, after_earlier_work: bool = True) -> Iterator[None]:
+        """Make a new stream the current one."""
+        if after_earlier_work:
+            self.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()) if self.is_real else contextlib.nullcontext():
             yield
 
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
         """Capture `work` as a CUDA graph, and return the function that replays it."""
-        if not self.is_real:
+        if self.fake:
             return work
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

@@ -64,7 +64,7 @@ def run_python(script, *arguments, **environment):
     """Returns what the script printed."""
     done = subprocess.run(
         _python(script, arguments),
-        env={**os.environ, **environment},
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment},
         cwd=Path(__file__).parent,
         capture_output=True,
         text=True,

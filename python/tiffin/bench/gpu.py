@@ -15,6 +15,7 @@ from tiffin.bench.node import running_node
 _LAYERS = 32
 _BLOCK_TOKENS = 16
 _REQUEST_BYTES = 512 << 20
+_REGISTRATION_SECONDS = 120
 
 
 def _rate(work: Callable[[], object]) -> float:
@@ -23,6 +24,18 @@ def _rate(work: Callable[[], object]) -> float:
     work()
     torch.cuda.synchronize()
     return _REQUEST_BYTES / (time.perf_counter() - started) / 1e9
+
+
+def await_registration(store: tiffin.Store) -> None:
+    """Return when GPUs reach all of the arena directly. The client must have made a GPU call."""
+    capacity = store.stats()["memory_capacity_bytes"]
+    deadline = time.monotonic() + _REGISTRATION_SECONDS
+    while (stats := store.gpu_stats()).registered_bytes != capacity:
+        if stats.registration_failure is not None:
+            raise tiffin.Unavailable(stats.registration_failure)
+        if time.monotonic() > deadline:
+            raise tiffin.Timeout("the arena was not registered in time; is the host swapping?")
+        time.sleep(0.01)
 
 
 def _measure_pages(store: tiffin.Store, page_bytes: int, rounds: int) -> list[Figure]:
@@ -47,7 +60,8 @@ def _measure_pages(store: tiffin.Store, page_bytes: int, rounds: int) -> list[Fi
         rates["save"].append(_rate(partial(cache.save, prompt, from_pages, tables)))
         rates["load"].append(_rate(partial(cache.load, prompt, to_pages, tables)))
         require(torch.equal(source, target), "the loaded pages differ")
-    # The first round pinned the arena.
+        await_registration(store)
+    # The first round started the arena's registration.
     down, up, save, load = (rates[name][1:] for name in ("down", "up", "save", "load"))
     return [
         summarise("pinned copy from the GPU", "GB/s", down),
@@ -61,4 +75,4 @@ def measure(program: str, rounds: int) -> list[Figure]:
     if not torch.cuda.is_available():
         raise tiffin.Unavailable("PyTorch sees no CUDA GPU; run this part on a machine with one")
     with running_node(program, 3 * _REQUEST_BYTES) as node, tiffin.connect(node.address) as store:
-        return [row for size in (16 << 10, 64 << 10) for row in _measure_pages(store, size, rounds)]
+        return [row for size in (8 << 10, 64 << 10) for row in _measure_pages(store, size, rounds)]

@@ -1,43 +1,153 @@
-// The CUDA module on a fake runtime, with a fake cuFile beside it.
-#include <unistd.h>
-
+// The CUDA module on a fake runtime.
+#include <cstdio>
 #include <cstdlib>
+#include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <thread>
 
+#pragma GCC visibility push(default)
 #include "controls.h"
+#pragma GCC visibility pop
 #include "cuda/module.cu"  // NOLINT(bugprone-suspicious-include)
 
-#define TIFFIN_EXPORT extern "C" __attribute__((visibility("default")))
+struct FakeStream {
+  std::deque<std::function<cudaError_t()>> queued;
+  std::uint64_t ran = 0;
+
+  cudaError_t run_until(std::uint64_t position) {
+    cudaError_t outcome = cudaSuccess;
+    for (; ran < position; ++ran, queued.pop_front()) {
+      if (const cudaError_t error = queued.front()(); error != cudaSuccess) outcome = error;
+    }
+    return outcome;
+  }
+  std::uint64_t end() const { return ran + queued.size(); }
+};
+
+struct FakeEvent {
+  std::shared_ptr<FakeStream> stream;  // Null for a stream of the caller's, which is only a number.
+  std::uint64_t position = 0;          // In the stream, or that number.
+
+  cudaError_t reach() const { return stream ? stream->run_until(position) : cudaSuccess; }
+};
 
 namespace {
 
-tiffin::test::FakeCuda controls;
-thread_local int current_device = 0;
-std::mutex pinned_mutex;
-std::map<void*, std::size_t> pinned;
-std::uintptr_t device_start = 0;
-std::size_t device_bytes = 0;
+using Ranges = std::map<std::uintptr_t, std::size_t>;
 
-struct Outcome {
-  int error;
-  int cuda_error;
+struct Machine {
+  tiffin::test::FakeCuda controls;
+  std::mutex mutex;  // Guards all below, and all streams and events.
+  Ranges pinned;
+  Ranges device;
+  std::map<cudaStream_t, std::shared_ptr<FakeStream>> streams;
 };
-struct Description {
-  int type;
-  alignas(8) int descriptor;
-};
+
+// Never destroyed: background threads outlive main.
+Machine& machine() {
+  static auto* const only = new Machine;
+  return *only;
+}
+tiffin::test::FakeCuda& controls() { return machine().controls; }
+
+thread_local int current_device = 0;
+thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
+std::uintptr_t number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+cudaError_t violation(cudaError_t error) { return ++controls().violations, error; }
+
+// For the calls that CUDA forbids during a capture.
+template <class F>
+cudaError_t unsafe_in_capture(F call) {
+  if (controls().capturing_stream != 0 && capture_mode != cudaStreamCaptureModeRelaxed)
+    return violation(cudaErrorStreamCaptureUnsupported);
+  const std::scoped_lock lock(machine().mutex);
+  return call();
+}
+
+// The bytes from `address` to the end of the range that has it.
+std::size_t room_in(const Ranges& ranges, std::uintptr_t address) {
+  auto range = ranges.upper_bound(address);
+  if (range == ranges.begin()) return 0;
+  --range;
+  return range->first + range->second > address ? range->first + range->second - address : 0;
+}
+
+std::size_t room_at(std::uintptr_t address) {
+  return std::max(room_in(machine().pinned, address), room_in(machine().device, address));
+}
+
+// A kernel, unlike a copy engine, may pass from one registration into the next.
+bool is_mapped(const void* start, std::size_t bytes) {
+  for (std::uintptr_t at = number_of(start); at < number_of(start) + bytes; at += room_at(at)) {
+    if (room_at(at) == 0) return false;
+  }
+  return true;
+}
+
+bool is_mapped(const tiffin::kernels::Copy& copy) {
+  for (const std::size_t run : {std::size_t{0}, copy.runs - 1}) {
+    const auto steps = static_cast<std::ptrdiff_t>(run);
+    if (!is_mapped(copy.target + (steps * copy.target_stride), copy.run_bytes) ||
+        !is_mapped(copy.source + (steps * copy.source_stride), copy.run_bytes)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+template <class Item, class IsMapped>
+bool all_mapped(const Item* list, std::size_t count, IsMapped is_item_mapped) {
+  return is_mapped(list, count * sizeof(Item)) && std::all_of(list, list + count, is_item_mapped);
+}
 
 }  // namespace
 
-struct FakeEvent {
-  std::uintptr_t stream = 0;
-};
+bool can_reach(const tiffin::kernels::Copy* list, std::size_t count) {
+  return all_mapped(list, count, [](const auto& copy) { return is_mapped(copy); });
+}
 
-// NOLINTBEGIN(readability-identifier-naming): they are CUDA's and cuFile's.
+bool can_reach(const tiffin::kernels::Rotation* list, std::size_t count) {
+  return all_mapped(list, count, [](const auto& rotation) {
+    return is_mapped(rotation.rows) &&
+           is_mapped(rotation.turns, rotation.rows.runs * 2 * rotation.size * sizeof(float));
+  });
+}
+
+bool can_reach(const tiffin::gpu::Sum* list, std::size_t count) {
+  return all_mapped(list, count, [](const auto& sum) { return is_mapped(sum.value, sum.bytes); });
+}
+
+cudaError_t queue_kernel(cudaStream_t stream, dim3 blocks, dim3 threads,
+                         std::function<bool()> is_valid, std::function<void()> body) {
+  if (controls().refuses_launches != 0) return cudaErrorInvalidValue;
+  if (blocks.x == 0) return violation(cudaErrorInvalidValue);
+  while (controls().launches >= controls().launches_allowed) std::this_thread::yield();
+  const std::scoped_lock lock(machine().mutex);
+  ++controls().launches;
+  controls().most_blocks = std::max<std::uint64_t>(controls().most_blocks, blocks.x);
+  const unsigned first_thread = current_device == tiffin::test::kLossyGpu ? 1 : 0;
+  stream->queued.emplace_back([=, is_valid = std::move(is_valid), body = std::move(body)] {
+    if (!is_valid()) return violation(cudaErrorIllegalAddress);
+    gridDim = blocks;
+    blockDim = threads;
+    for (blockIdx.x = 0; blockIdx.x < blocks.x; ++blockIdx.x) {
+      for (threadIdx.x = first_thread; threadIdx.x < threads.x; ++threadIdx.x) body();
+    }
+    return cudaSuccess;
+  });
+  return cudaSuccess;
+}
+
+// NOLINTBEGIN(readability-identifier-naming): they are CUDA's.
 const char* cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid argument";
+  if (error == cudaErrorInvalidDevice) return "invalid device ordinal";
+  if (error == cudaErrorIllegalAddress) return "an illegal memory access was encountered";
+  if (error == cudaErrorStreamCaptureUnsupported) return "not permitted when stream is capturing";
+  return "invalid argument";
 }
 
 cudaError_t cudaSetDevice(int ordinal) {
@@ -45,98 +155,159 @@ cudaError_t cudaSetDevice(int ordinal) {
   return ordinal >= 0 && ordinal < tiffin::test::kAbsentGpu ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) {
-  return *event = new FakeEvent, cudaSuccess;
+cudaError_t cudaDeviceGetPCIBusId(char* text, int capacity, int ordinal) {
+  const int length =
+      std::snprintf(text, static_cast<std::size_t>(capacity), "FFFF:%02X:00.0", ordinal);
+  return length < capacity ? cudaSuccess : cudaErrorInvalidValue;
 }
-cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  return unsafe_in_capture([&] { return *free = *total = controls().free_bytes, cudaSuccess; });
+}
+
+cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
+  return unsafe_in_capture([&] {
+    if (::posix_memalign(memory, 4096, bytes) != 0) return cudaErrorInvalidValue;
+    machine().device[number_of(*memory)] = bytes;
+    return ++controls().allocations, cudaSuccess;
+  });
+}
+
+cudaError_t cudaFree(void* memory) {
+  return unsafe_in_capture([&] {
+    machine().device.erase(number_of(memory));
+    std::free(memory);
+    return ++controls().allocations, cudaSuccess;
+  });
+}
+
+cudaError_t cudaHostRegister(void* host, std::size_t bytes, int /*flags*/) {
+  while (bytes > controls().quick_registration_bytes) std::this_thread::yield();
+  return unsafe_in_capture([&] {
+    Ranges& pinned = machine().pinned;
+    const auto next = pinned.lower_bound(number_of(host));
+    if (bytes > controls().max_registration_bytes || room_in(pinned, number_of(host)) != 0 ||
+        (next != pinned.end() && next->first < number_of(host) + bytes)) {
+      return violation(cudaErrorInvalidValue);
+    }
+    pinned.emplace(number_of(host), bytes);
+    controls().pinned_bytes += bytes;
+    return ++controls().allocations, cudaSuccess;
+  });
+}
+
+cudaError_t cudaHostUnregister(void* host) {
+  return unsafe_in_capture([&] {
+    const auto registration = machine().pinned.extract(number_of(host));
+    if (!registration) return violation(cudaErrorInvalidValue);
+    ++controls().allocations;
+    return controls().pinned_bytes -= registration.mapped(), cudaSuccess;
+  });
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, int /*flags*/, int /*priority*/) {
+  const std::scoped_lock lock(machine().mutex);
+  const auto made = std::make_shared<FakeStream>();
+  machine().streams.emplace(*stream = made.get(), made);
+  return ++controls().allocations, cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const std::scoped_lock lock(machine().mutex);
+  return machine().streams.erase(stream), cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return unsafe_in_capture([&] { return stream->run_until(stream->end()); });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  const bool is_captured = stream != nullptr && number_of(stream) == controls().capturing_stream;
+  *status = is_captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int /*flags*/) {
+  const std::scoped_lock lock(machine().mutex);
+  stream->queued.emplace_back([as_recorded = *event] { return as_recorded.reach(); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int /*flags*/) {
+  return *event = new FakeEvent, ++controls().allocations, cudaSuccess;
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return unsafe_in_capture([&] { return delete event, cudaSuccess; });
+}
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  event->stream = reinterpret_cast<std::uintptr_t>(stream);
+  const std::scoped_lock lock(machine().mutex);
+  const auto own = machine().streams.find(stream);
+  *event = own != machine().streams.end() ? FakeEvent{own->second, stream->end()}
+                                          : FakeEvent{nullptr, number_of(stream)};
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return event->stream != 0 && event->stream == controls.busy_stream ? cudaErrorNotReady
-                                                                     : cudaSuccess;
+  return unsafe_in_capture([&] {
+    const bool is_busy =
+        !event->stream && event->position != 0 && event->position == controls().busy_stream;
+    return is_busy ? cudaErrorNotReady : event->reach();
+  });
 }
 
-cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
-  return ::posix_memalign(memory, 4096, bytes) == 0 ? cudaSuccess : cudaErrorInvalidValue;
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return unsafe_in_capture([&] { return event->reach(); });
 }
 
-cudaError_t cudaFree(void* memory) { return std::free(memory), cudaSuccess; }
-
-cudaError_t cudaHostRegister(void* host, std::size_t bytes, int /*flags*/) {
-  const std::scoped_lock lock(pinned_mutex);
-  if (!pinned.emplace(host, bytes).second) return cudaErrorInvalidValue;
-  controls.pinned_bytes += bytes;
-  return cudaSuccess;
-}
-
-cudaError_t cudaHostUnregister(void* host) {
-  const std::scoped_lock lock(pinned_mutex);
-  controls.pinned_bytes -= pinned.extract(host).mapped();
+cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes, int /*kind*/,
+                            cudaStream_t stream) {
+  const auto is_valid = [=] {
+    return bytes > 0 && room_at(number_of(target)) >= bytes && room_at(number_of(source)) >= bytes;
+  };
+  const std::scoped_lock lock(machine().mutex);
+  if (!is_valid()) return violation(cudaErrorInvalidValue);
+  ++controls().engine_copies;
+  stream->queued.emplace_back([=] {
+    if (!is_valid()) return violation(cudaErrorIllegalAddress);
+    return std::memcpy(target, source, bytes), cudaSuccess;
+  });
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyBatchAsync(void* const* targets, const void* const* sources,
                                  const std::size_t* sizes, std::size_t count,
                                  cudaMemcpyAttributes* /*attributes*/, std::size_t* /*firsts*/,
-                                 std::size_t /*attribute_count*/, cudaStream_t /*stream*/) {
-  if (controls.refuses_batches != 0) return cudaErrorInvalidValue;
-  ++controls.batches;
-  for (std::size_t at = 0; at < count; ++at) std::memcpy(targets[at], sources[at], sizes[at]);
-  return cudaSuccess;
+                                 std::size_t /*attribute_count*/, cudaStream_t stream) {
+  cudaError_t outcome = controls().refuses_batches != 0 ? cudaErrorInvalidValue : cudaSuccess;
+  // A batch promises no order.
+  for (std::size_t at = count; at-- > 0 && outcome == cudaSuccess;)
+    outcome = cudaMemcpyAsync(targets[at], sources[at], sizes[at], cudaMemcpyDefault, stream);
+  return outcome;
 }
 
-cudaError_t run_threads(dim3 blocks, dim3 threads, const std::function<void()>& body) {
-  while (controls.launches >= controls.launches_allowed) std::this_thread::yield();
-  ++controls.launches;
-  gridDim = blocks;
-  blockDim = threads;
-  for (blockIdx.x = 0; blockIdx.x < blocks.x; ++blockIdx.x) {
-    for (threadIdx.x = current_device == tiffin::test::kLossyGpu ? 1 : 0; threadIdx.x < threads.x;
-         ++threadIdx.x)
-      body();
-  }
-  return cudaSuccess;
-}
-
-TIFFIN_EXPORT tiffin::test::FakeCuda* tiffin_fake_cuda() { return &controls; }
-
-// Has the driver say that this memory is on GPU 0.
-TIFFIN_EXPORT void tiffin_fake_device_memory(std::uintptr_t start, std::size_t bytes) {
-  device_start = start;
-  device_bytes = bytes;
-}
-
-// Only for the type of memory and then the ordinal.
-TIFFIN_EXPORT int cuPointerGetAttributes(unsigned count, const int* attributes, void** answers,
-                                         std::uintptr_t address) {
+// The driver's call, only for the type of memory and then the ordinal.
+extern "C" __attribute__((visibility("default"))) int cuPointerGetAttributes(
+    unsigned count, const int* attributes, void** answers, std::uintptr_t address) {
   if (count != 2 || attributes[0] != 2 || attributes[1] != 9) return 1;
-  *static_cast<unsigned*>(answers[0]) = address - device_start < device_bytes ? 2 : 0;
+  const std::scoped_lock lock(machine().mutex);
+  *static_cast<unsigned*>(answers[0]) = room_in(machine().device, address) != 0 ? 2 : 0;
   *static_cast<int*>(answers[1]) = 0;
   return 0;
 }
-
-TIFFIN_EXPORT Outcome cuFileDriverOpen() { return {}; }
-TIFFIN_EXPORT Outcome cuFileBufRegister(const void* /*buffer*/, std::size_t /*bytes*/,
-                                        int /*flags*/) {
-  return {};
-}
-TIFFIN_EXPORT Outcome cuFileBufDeregister(const void* /*buffer*/) { return {}; }
-TIFFIN_EXPORT void cuFileHandleDeregister(void* handle) { delete static_cast<int*>(handle); }
-
-TIFFIN_EXPORT Outcome cuFileHandleRegister(void** handle, Description* description) {
-  if (controls.refuses_files != 0 || description->type != 1) return {5008, 0};
-  *handle = new int(description->descriptor);
-  return {};
-}
-
-TIFFIN_EXPORT ssize_t cuFileRead(void* handle, void* buffer, std::size_t bytes, off_t offset,
-                                 off_t buffer_offset) {
-  controls.file_bytes += bytes;
-  return ::pread(*static_cast<int*>(handle), static_cast<char*>(buffer) + buffer_offset, bytes,
-                 offset);
-}
 // NOLINTEND(readability-identifier-naming)
+
+tiffin::test::FakeCuda* tiffin_fake_cuda() { return &controls(); }
+
+void tiffin_fake_device_memory(std::uintptr_t start, std::size_t bytes) {
+  const std::scoped_lock lock(machine().mutex);
+  if (bytes == 0) {
+    machine().device.erase(start);
+  } else {
+    machine().device[start] = bytes;
+  }
+}

@@ -188,12 +188,8 @@ def _pinned_bytes_per_second(rig: Rig, size: int) -> float:
 
 def _measure_memory(rig: Rig, job: _Job, cached: CachedModel) -> tuple[_Answer, _Answer]:
     """Return an answer with the KV on the GPU, and one from Tiffin's memory."""
-    # The arena is registered with CUDA in the background, and loads are slower until it is.
-    warm_at = time.monotonic() + (4 if rig.is_real else 0)
-    warm_up = [job.from_tiffin(cached)]
+    warm_up = [job.from_tiffin(cached) for _ in range(3)]
     job.from_gpu(job.kv)
-    while time.monotonic() < warm_at:
-        warm_up.append(job.from_tiffin(cached))
     print("warm-up, in ms:", *(f"{answer.seconds * 1e3:.0f}" for answer in warm_up))
 
     on_gpu, loaded = [], []
@@ -298,7 +294,7 @@ def run(rig: Rig) -> None:
         memory, disk = 2 * job.kv_bytes + 256 * _MIB, job.kv_bytes * 5 // 4 + 256 * _MIB
         with _phase("starting the node"):
             node = stack.enter_context(rig.node(memory, disk_bytes=disk))
-        store = stack.enter_context(tiffin.connect(node.address, timeout=60))
+        store = stack.enter_context(rig.connect(node.address))
         with _phase("hashing the weights"):
             cached = CachedModel(job.model, store)
         with _phase("the first prefill and its save"):

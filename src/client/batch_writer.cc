@@ -1,0 +1,155 @@
+#include "client/batch_writer.h"
+
+#include "client/parts.h"
+#include "client/remote_writes.h"
+#include "client/reserving.h"
+
+namespace tiffin::client {
+namespace {
+
+using wire::Outcome;
+
+// The first window is small, so that the GPU starts soon. The largest is what a GPU's queue holds,
+// which gives the node that long to answer.
+constexpr std::uint64_t kFirstWindowBytes = 8 * kMiB;
+constexpr std::uint64_t kLargestWindowBytes =
+    gpu::CopyQueue::kMaxBatchesInFlight * gpu::Settings::kMaxBatchBytes;
+
+static_assert(kMaxAtomicKeys <= wire::kMaxListItems);
+
+Status check_group(const Call& call, std::span<const PutItem> items) {
+  if (items.size() > kMaxAtomicKeys) {
+    return invalid("an atomic put has {} keys and the limit is {}; split it", items.size(),
+                   kMaxAtomicKeys);
+  }
+  std::uint64_t total = 0;
+  for (const PutItem& item : items) total += footprint(size_of(item));
+  if (total > call.connection().capacity()) {
+    return invalid(
+        "an atomic put needs {} bytes and the whole store has {}; split it, or give the "
+        "node more memory",
+        total, call.connection().capacity());
+  }
+  return {};
+}
+
+}  // namespace
+
+BatchWriter::BatchWriter(Call& call, wire::Reserve request)
+    : call_(call),
+      request_(std::move(request)),
+      may_wait_(request_.wait),
+      overlaps_(call.device() != nullptr && call.connection().is_local() && !request_.atomic),
+      window_bytes_(overlaps_ ? kFirstWindowBytes : UINT64_MAX) {}
+
+wire::Reserve::Item BatchWriter::wire_item(std::size_t at) const {
+  return {item(at).key, item(at).parent, size_of(item(at))};
+}
+
+Status BatchWriter::add(std::span<const PutItem> items) {
+  if (request_.atomic) TIFFIN_TRY(check_group(call_, items));
+  items_ = items;
+  first_item_ = results_.size();
+  results_.resize(first_item_ + items.size());
+  std::vector<std::size_t> valid;
+  for (std::size_t at = first_item_; at < results_.size(); ++at) {
+    const Status checked = check_item(call_, wire_item(at));
+    if (checked.ok()) {
+      valid.push_back(at);
+    } else if (request_.atomic) {
+      return checked.error();
+    } else {
+      results_[at] = checked.error();
+    }
+  }
+  for (const std::span<std::size_t> part : parts_of(std::span(valid))) {
+    for (std::vector<std::size_t> left(part.begin(), part.end()); !left.empty();) {
+      TIFFIN_TRY(round(left));
+    }
+  }
+  if (overlaps_) window_bytes_ = std::min(2 * window_bytes_, kLargestWindowBytes);
+  return {};
+}
+
+Batch<bool> BatchWriter::finish() {
+  TIFFIN_TRY(commit_open_window());
+  if (request_.atomic && !results_.empty() && !results_[0].ok()) return results_[0].error();
+  return std::move(results_);
+}
+
+// Stores what fits of `left`, and leaves the rest in it.
+Status BatchWriter::round(std::vector<std::size_t>& left) {
+  if (out_of_time_) {
+    give_up(std::exchange(left, {}));
+    return {};
+  }
+  request_.items.clear();
+  for (const std::size_t at : left) request_.items.push_back(wire_item(at));
+  // The open window may hold the very room that a wait would be for.
+  request_.wait = may_wait_ && !open_;
+  auto window = std::make_unique<Window>(call_);
+  const Time asked = Clock::now();
+  TIFFIN_LET(grants, ask_for_room(call_, window->claim, request_));
+  const Clock::duration waited = Clock::now() - asked;
+
+  plan_.clear();
+  std::vector<std::size_t> put_off;
+  Connection& connection = call_.connection();
+  for (std::size_t row = 0; row < left.size(); ++row) {
+    const wire::Grants::Item& grant = grants.items[row];
+    if (grant.outcome == Outcome::kYes) {
+      const std::uint64_t size = request_.items[row].size;
+      if (connection.is_local())
+        plan_.gather(connection.for_writing(grant.offset, size).data(), item(left[row]).value);
+      window->bytes += size;
+      window->granted.push_back(left[row]);
+    } else if (grant.outcome != Outcome::kNo) {
+      put_off.push_back(left[row]);
+    }
+  }
+  if (put_off.size() == left.size()) {
+    if (open_) return commit_open_window();
+    give_up(std::exchange(left, {}));
+    return {};
+  }
+  left = std::move(put_off);
+  // A batch that the disk takes in bit by bit is making progress, not waiting.
+  call_.extend(std::min(waited, allowance_for(window->bytes)));
+  if (window->granted.empty()) {
+    window->claim.keep();
+    return {};
+  }
+  TIFFIN_TRY(fill(*window));
+  TIFFIN_TRY(commit_open_window());
+  open_ = std::move(window);
+  return overlaps_ && left.empty() ? Status() : commit_open_window();
+}
+
+Status BatchWriter::fill(Window& window) {
+  if (call_.connection().is_local()) return window.copier.start(plan_);
+  std::vector<std::span<const Source>> values;
+  for (const std::size_t at : window.granted) values.push_back(item(at).value);
+  return fill_remotely(call_, window.claim.id(), values);
+}
+
+Status BatchWriter::commit_open_window() {
+  const std::unique_ptr<Window> window = std::move(open_);
+  if (!window) return {};
+  TIFFIN_TRY(window->copier.finish());
+  TIFFIN_LET(reply, commit(call_, window->claim.id(), window->bytes * (request_.replicas - 1U)));
+  if (reply.outcomes.size() != window->granted.size()) return Channel::malformed_answer();
+  window->claim.keep();
+  for (std::size_t row = 0; row < window->granted.size(); ++row) {
+    results_[window->granted[row]] = reply.outcomes[row] == Outcome::kYes;
+  }
+  return {};
+}
+
+void BatchWriter::give_up(const std::vector<std::size_t>& positions) {
+  for (const std::size_t at : positions) results_[at] = no_room(item(at).key, size_of(item(at)));
+  call_.note_shortfall(Code::kStoreFull);
+  out_of_time_ = may_wait_;
+  request_.starved = true;
+}
+
+}  // namespace tiffin::client

@@ -1,0 +1,59 @@
+#include "client/copier.h"
+
+namespace tiffin::client {
+
+Copier::Copier(Call& call, Direction direction) : call_(call), direction_(direction) {
+  if (call.device() != nullptr)
+    transfer_.emplace(*call.device(), direction, call.host_access().settings);
+}
+
+template <class F>
+Status Copier::with_credit(std::uint64_t bytes, F step) {
+  const Time start = Clock::now();
+  credit_ += allowance_for(bytes);
+  Status status = step();
+  const Clock::duration used = std::min(Clock::now() - start, credit_);
+  credit_ -= used;
+  call_.extend(used);
+  return status;
+}
+
+Status Copier::keep_going() const {
+  const Deadline& deadline = call_.deadline();
+  if (!obeys_deadline_) return {};
+  if (deadline.stop().stop_requested()) return Deadline::cancelled();
+  if (Clock::now() < deadline.at() + credit_) return {};
+  return deadline.expired("a copy; check that the host is not swapping, or raise the timeout");
+}
+
+Status Copier::start(const kernels::CopyPlan& plan) {
+  if (!transfer_ && plan.is_brief()) {
+    plan.run_here();
+    return {};
+  }
+  const unsigned threads = call_.connection().options().copy_threads;
+  return with_credit(plan.bytes(), [&]() -> Status {
+    if (!transfer_)
+      return plan.run(threads, [&] { return keep_going().ok(); }) ? Status() : keep_going();
+    if (plan.copies().empty()) return {};
+    if (direction_ == Direction::kWithinDevice) return transfer_->start(plan.copies());
+    return transfer_->start_with_arena(plan.copies(), call_.host_access(), threads,
+                                       [&] { return keep_going(); });
+  });
+}
+
+Status Copier::start(std::span<const kernels::Rotation> rotations) {
+  return transfer_ ? with_credit(0, [&] { return transfer_->start(rotations); }) : Status();
+}
+
+Status Copier::finish() {
+  return transfer_ ? with_credit(0, [&] { return transfer_->finish(); }) : Status();
+}
+
+Status copy(Call& call, const kernels::CopyPlan& plan, Direction direction) {
+  Copier copier(call, direction);
+  TIFFIN_TRY(copier.start(plan));
+  return copier.finish();
+}
+
+}  // namespace tiffin::client

@@ -1,0 +1,132 @@
+#include "client/gpu_streaming.h"
+
+#include "kernels/region_cursor.h"
+
+namespace tiffin::client {
+namespace {
+
+using gpu::StagingRing;
+
+static_assert(net::kMaxMessageBytes <= StagingRing::kBufferBytes);
+
+// What one buffer holds: as the link sees it, and as the GPU does.
+struct PayloadPart {
+  StagingRing::Buffer buffer;
+  net::Payload payload;
+  kernels::CopyPlan plan;
+};
+
+// Cuts values into parts, only where a carrier would begin a new message anyway.
+template <class Byte>
+class PayloadCutter {
+ public:
+  explicit PayloadCutter(std::span<const net::ValueBuffer<Byte>> values) : values_(values) {
+    skip_ended();
+  }
+
+  bool has_more() const { return left_ > 0; }
+
+  PayloadPart next(StagingRing::Buffer buffer) {
+    PayloadPart part{std::move(buffer), {}, {}};
+    for (std::uint64_t filled = 0; has_more(); skip_ended()) {
+      const std::uint64_t bytes = std::min(left_, net::kMaxMessageBytes);
+      if (filled + bytes > StagingRing::kBufferBytes) break;
+      const std::span message(part.buffer.data() + filled, bytes);
+      part.payload.add(message);
+      add_copies(message, part.plan);
+      filled += bytes;
+      left_ -= bytes;
+    }
+    return part;
+  }
+
+ private:
+  void skip_ended() {
+    for (; left_ == 0 && !values_.empty(); values_ = values_.subspan(1)) {
+      cursor_ = kernels::RegionCursor<Byte>(values_[0].regions);
+      left_ = values_[0].length;
+    }
+  }
+
+  void add_copies(std::span<std::byte> message, kernels::CopyPlan& plan) {
+    while (!message.empty()) {
+      const BasicRegion<Byte> region = cursor_.next(message.size());
+      if constexpr (std::is_const_v<Byte>) {
+        plan.gather(message.data(), {&region, 1});
+      } else if (region.data != nullptr) {
+        plan.scatter(message, {&region, 1});
+      }
+      message = message.subspan(region.size());
+    }
+  }
+
+  std::span<const net::ValueBuffer<Byte>> values_;  // Those after the current one.
+  kernels::RegionCursor<Byte> cursor_;
+  std::uint64_t left_ = 0;  // Of the current value.
+};
+
+}  // namespace
+
+Status GpuStreamer::receive(net::Link& link, std::span<const net::ValueBuffer<std::byte>> values) {
+  gpu::HostAccess& host = call_.host_access();
+  PayloadCutter cutter(values);
+  if (!cutter.has_more()) return {};
+  gpu::Transfer transfer(*call_.device(), Direction::kToDevice, host.settings);
+  kernels::RunningHash sum;
+  while (cutter.has_more()) {
+    Result<StagingRing::Buffer> buffer = host.ring->take([&] { return link.check_patience(); });
+    if (!buffer.ok()) return break_off(link, buffer.error());
+    PayloadPart part = cutter.next(std::move(*buffer));
+    TIFFIN_TRY(link.receive_part(part.payload, sum));
+    if (const Status started = transfer.start(part.plan.copies(), part.buffer); !started.ok())
+      return break_off(link, started.error());
+  }
+  TIFFIN_TRY(link.verify_checksum(sum));
+  const Status finished = transfer.finish();
+  return finished.ok() ? finished : break_off(link, finished.error());
+}
+
+Status GpuStreamer::send(net::Link& link,
+                         std::span<const net::ValueBuffer<const std::byte>> values) {
+  gpu::HostAccess& host = call_.host_access();
+  PayloadCutter cutter(values);
+  if (!cutter.has_more()) return {};
+  gpu::Transfer transfer(*call_.device(), Direction::kToHost, host.settings);
+  kernels::RunningHash sum;
+  std::optional<PayloadPart> unsent;
+  const auto send_unsent = [&]() -> Status {
+    if (!unsent) return {};
+    TIFFIN_TRY(unsent->buffer.wait());
+    TIFFIN_TRY(link.send_part(unsent->payload, sum));
+    unsent.reset();
+    return {};
+  };
+  const auto send_all = [&]() -> Status {
+    while (cutter.has_more()) {
+      TIFFIN_LET(buffer, host.ring->take_next(send_unsent, [&] { return link.check_patience(); }));
+      PayloadPart part = cutter.next(std::move(buffer));
+      TIFFIN_TRY(transfer.start(part.plan.copies(), part.buffer));
+      TIFFIN_TRY(send_unsent());
+      unsent.emplace(std::move(part));
+    }
+    return send_unsent();
+  };
+  const Status sent = send_all();
+  return sent.ok() ? link.send_checksum(sum) : break_off(link, sent.error());
+}
+
+// A link that is still whole was not the cause. It is in the middle of a payload, so it must end,
+// as a cancelled one does: without making the node look silent.
+Status GpuStreamer::break_off(net::Link& link, const Error& error) {
+  if (link.is_broken()) return error;
+  const std::scoped_lock lock(mutex_);
+  if (gpu_status_.ok()) gpu_status_ = error;
+  return link.fail_for_good(Deadline::cancelled());
+}
+
+Status GpuStreamer::gpu_status() {
+  const std::scoped_lock lock(mutex_);
+  return gpu_status_;
+}
+
+}  // namespace tiffin::client

@@ -1,0 +1,66 @@
+"""An engine's paged KV cache, for the parts that time saves and loads."""
+
+import itertools
+
+import torch
+
+import tiffin
+from gpu_kit.rig import Rig
+from tiffin import kv
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_LAYERS = 32
+_BLOCK_TOKENS = 16
+_salts = itertools.count()
+
+
+class PagedCache:
+    """Each layer is an allocation of its own, and a prompt's pages lie in random order."""
+
+    def __init__(self, rig: Rig, total_bytes: int, page_bytes: int, on_host: bool = False) -> None:
+        self.bytes = total_bytes
+        self._blocks = total_bytes // _LAYERS // page_bytes
+        self._rig = rig
+        self.layout = kv.Layout(
+            "kit", [kv.Group("kv", range(_LAYERS), "uint8", [page_bytes], _BLOCK_TOKENS)]
+        )
+        layers = [rig.noise(self._blocks, page_bytes) for _ in range(_LAYERS)]
+        self.layers = [layer.cpu() for layer in layers] if on_host else layers
+        self.pages = kv.Pages(self.layout, [self.layers if on_host else [*map(rig.on_gpu, layers)]])
+        self.tables = [torch.randperm(self._blocks)]
+
+    def new_prompt(self) -> kv.Prompt:
+        """One that no store has."""
+        tokens = torch.arange(self._blocks * _BLOCK_TOKENS)
+        return kv.Prompt(self.layout, tokens, salt=str(next(_salts)))
+
+    def save(self, store: tiffin.Store, prompt: kv.Prompt) -> None:
+        self._require_all(kv.Cache(store).save(prompt, self.pages, self.tables))
+
+    def load(self, store: tiffin.Store, prompt: kv.Prompt) -> None:
+        self._require_all(kv.Cache(store).load(prompt, self.pages, self.tables))
+
+    def clear(self) -> None:
+        for layer in self.layers:
+            layer.zero_()
+
+    def equals(self, other: "PagedCache") -> bool:
+        """Whether the prompt's blocks are the same in both, wherever their pages are."""
+        device = self._rig.device
+        ours, theirs = self.tables[0].to(device), other.tables[0].to(device)
+        return all(
+            torch.equal(one.to(device)[ours], another.to(device)[theirs])
+            for one, another in zip(self.layers, other.layers, strict=True)
+        )
+
+    def _require_all(self, tokens: int) -> None:
+        if tokens != self._blocks * _BLOCK_TOKENS:
+            raise AssertionError(f"only {tokens} of {self._blocks * _BLOCK_TOKENS} tokens moved")
+
+
+def round_trips(rig: Rig, store: tiffin.Store, total_bytes: int, page_bytes: int = 8 * KIB) -> bool:
+    source, target = (PagedCache(rig, total_bytes, page_bytes) for _ in range(2))
+    prompt = source.new_prompt()
+    source.save(store, prompt)
+    target.load(store, prompt)
+    return target.equals(source)
