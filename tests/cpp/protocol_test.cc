@@ -9,6 +9,7 @@
 #include "base/shared_memory.h"
 #include "index/reader_table.h"
 #include "node/listener.h"
+#include "pretend_numa.h"
 #include "support.h"
 #include "wire/messages.h"
 #include "wire/socket.h"
@@ -102,6 +103,26 @@ TEST(Protocol, ALateCommitCannotPublishAnotherWrite) {
   thief.send(2, wire::Commit{4});
   thief.receive<wire::Refusal>();
   EXPECT_EQ(get(rig.client, "key"), std::nullopt);
+}
+
+TEST(Protocol, AReservationAndAFetchEachNameANumaNode) {
+  const PretendNuma numa({{600, kGiB}, {601, kGiB}});
+  const TemporaryFolder folder;
+  const Rig rig({.memory_bytes = 8 * kMiB, .disks = {{folder.path(), kMiB}}, .numa_system = &numa});
+  Peer peer(rig);
+  peer.greet();
+  wire::Reserve request = reserve(1024);
+  request.preferred_numa_node = 600;
+  peer.send(2, request);
+  EXPECT_EQ(peer.receive<wire::Grants>().items[0].offset, 0);
+  peer.send(3, wire::Commit{2});
+  peer.receive<wire::Outcomes>();
+  ASSERT_TRUE(must(must(rig.client.demote(Names{"key"}))[0]));
+
+  // The key has one of the first entries of the index.
+  peer.send(4, wire::Fetch{.slots = {1, 2, 3}, .preferred_numa_node = 601});
+  ASSERT_TRUE(eventually([&] { return rig.stat("promotions") == 1; }));
+  EXPECT_THAT(must(rig.client.metrics()), HasSubstr("used_bytes{numa_node=\"601\"} 1024\n"));
 }
 
 TEST(Protocol, AnOversizedFrameDismissesOneClientWhoseMemoryStaysUntilItLeaves) {

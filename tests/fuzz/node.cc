@@ -10,6 +10,7 @@
 #include "disk/format.h"
 #include "messages.h"
 #include "net/links.h"
+#include "pretend_numa.h"
 #include "wire/socket.h"
 
 namespace tiffin::fuzz {
@@ -32,6 +33,7 @@ template <class Request>
 void make_plausible(Request& request) {
   if constexpr (requires { request.scope; }) request.scope.space = {};
   if constexpr (requires { request.keys.scope; }) request.keys.scope.space = {};
+  if constexpr (requires { request.preferred_numa_node; }) request.preferred_numa_node %= 3;
   const auto mend = [&](const auto& items, auto& key, auto& parent, std::uint64_t& size) {
     if (!check_key(key).ok()) key = kKeys[items.size() % kKeys.size()];
     if (items.empty() || !check_key(parent).ok()) parent = {};
@@ -131,6 +133,12 @@ void run_session(std::string_view input) {
   NodeOptions options = small_node();
   if (choices.one_in(2)) options.disks = {small_disk(folder)};
   if (choices.one_in(4)) options.lookup_lease = 1s;
+  const test::PretendNuma two_nodes({{0, kGiB}, {1, kGiB}});
+  if (choices.one_in(4)) {
+    // A segment starts at a huge page, so the second is the small one.
+    options.memory_bytes += kHugePageBytes;
+    options.numa_system = &two_nodes;
+  }
   const Rig rig(options);
   put_some(rig, !options.disks.empty());
   std::set<std::string> spaces;
