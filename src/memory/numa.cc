@@ -53,13 +53,16 @@ class HostNuma final : public NumaSystem {
     if (nodes.size() <= 1) return nodes;
     if (arena_bytes < kMinDividedArenaBytes) return AvailableMemory();
     int policy = MPOL_DEFAULT;
-    if (::get_mempolicy(&policy, nullptr, 0, nullptr, 0) != 0) {
+    Bitmask allowed(::numa_allocate_nodemask());
+    if (::get_mempolicy(&policy, allowed->maskp, allowed->size + 1, nullptr, 0) != 0) {
       return placement_refused("place memory on NUMA nodes");
     }
-    // Someone has chosen a policy for this process, for example with numactl.
-    if (policy != MPOL_DEFAULT) return AvailableMemory();
+    // A policy that someone has chosen for this process is left to work. Interleaving would not
+    // work, because it gives the first page of every huge page to the same node. So its nodes get
+    // segments instead.
+    if (policy != MPOL_DEFAULT && policy != MPOL_INTERLEAVE) return AvailableMemory();
+    if (policy == MPOL_DEFAULT) allowed.reset(::numa_get_mems_allowed());
     // A node without CPUs is slow memory, such as CXL, or a GPU's own memory.
-    const Bitmask allowed(::numa_get_mems_allowed());
     std::erase_if(nodes, [&](const auto& node) {
       return !is_set(allowed, node.first) ||
              ::numa_bitmask_weight(all_cpus_of(node.first).get()) == 0;
