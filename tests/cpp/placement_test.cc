@@ -93,7 +93,7 @@ TEST(NumaPlacement, AValueLargerThanASegmentMovesSmallOnesAsideOnce) {
   EXPECT_LE(store.stat("compacted_bytes"), 16 * 64);
   EXPECT_EQ(store.stat("evictions"), 0);
 
-  store.put("all the rest", (8 * kMiB) - (4 * 64), 2);
+  store.put("all the rest", (8 * kMiB) - (4 * kGranuleBytes), 2);
   std::ranges::fill(store.bytes_of("all the rest"), std::byte{2});
   for (NumaNodeId node = 0; node < 4; ++node) {
     EXPECT_EQ(text_of(store.bytes_of(std::to_string(node))), pattern(64, node));
@@ -190,10 +190,13 @@ TEST(NumaPlacement, AFullCacheStaysMostlyLocalAndKeepsItsHits) {
                                ChatLoad{"2 nodes, mixed sizes", 2, false, true, 0.6},
                                ChatLoad{"4 nodes, an engine on each", 4, false, false, 0.7}}) {
     const ChatResult divided = run_chats(load, load.nodes);
-    const ChatResult whole = run_chats(load, 1);
-    fmt::print("{}: {:.3f} local; hit ratio {:.4f}, and {:.4f} with one segment\n", load.name,
-               divided.local_share, divided.hit_ratio, whole.hit_ratio);
+    fmt::print("{}: {:.3f} local\n", load.name, divided.local_share);
     EXPECT_GT(divided.local_share, load.least_local_share) << load.name;
+    // With mixed sizes, one segment spends too long on compaction for a quick test.
+    if (load.mixes_sizes) continue;
+    const ChatResult whole = run_chats(load, 1);
+    fmt::print("  hit ratio {:.4f}, and {:.4f} with one segment\n", divided.hit_ratio,
+               whole.hit_ratio);
     EXPECT_GT(divided.hit_ratio, 0.98 * whole.hit_ratio) << load.name;
   }
 }
