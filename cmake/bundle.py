@@ -23,6 +23,7 @@ HEADERS = (
     "nlohmann-json3-dev",
 )
 FOLDER = "libs"
+LATER_PYTHONS = 10
 
 
 def output_of(*command: str | Path) -> str:
@@ -52,11 +53,13 @@ def relink(patchelf: str, binary: Path, bundled: dict[str, Path], places: list[s
 
 def places_seen_from_command() -> list[str]:
     """In a virtual environment or ~/.local, in Debian's /usr/local, and after `pip --target`."""
-    python = f"python{sys.version_info.major}.{sys.version_info.minor}"
-    if "t" in sys.abiflags:
-        python += "t"
-    sites = [f"{lib}/{python}/site-packages" for lib in ("lib", "lib64")]
-    sites += [f"lib/{python}/dist-packages", "."]
+    minor, suffix = sys.version_info.minor, "t" if "t" in sys.abiflags else ""
+    # A wheel with the stable ABI is also installed for later versions.
+    count = LATER_PYTHONS + 1 if minor >= 12 and not suffix else 1
+    sites = ["."]
+    for python in (f"python3.{each}{suffix}" for each in range(minor, minor + count)):
+        sites += [f"{lib}/{python}/site-packages" for lib in ("lib", "lib64")]
+        sites.append(f"lib/{python}/dist-packages")
     return [f"../{site}/tiffin/{FOLDER}" for site in sites]
 
 

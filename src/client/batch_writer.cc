@@ -39,7 +39,8 @@ BatchWriter::BatchWriter(Call& call, wire::Reserve request)
     : call_(call),
       request_(std::move(request)),
       may_wait_(request_.wait),
-      overlaps_(call.device() != nullptr && call.connection().is_local() && !request_.atomic),
+      // Replicas must keep the caller's choice of whether to wait for room.
+      overlaps_(request_.is_filled_by_gpu && !request_.atomic && request_.replicas == 1),
       window_bytes_(overlaps_ ? kFirstWindowBytes : UINT64_MAX) {}
 
 wire::Reserve::Item BatchWriter::wire_item(std::size_t at) const {

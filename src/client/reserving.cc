@@ -55,14 +55,16 @@ Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options)
     return invalid("replicas is {}; give 1 to {}", options.replicas, kMaxReplicas);
   }
   TIFFIN_LET(pin, pin_setting(options.pin, options.soft_pin_ttl));
-  return wire::Reserve{.scope = call.scope(),
-                       .pin = pin,
-                       .overwrite = options.overwrite,
-                       .atomic = options.atomic,
-                       .wait = options.wait_for_room,
-                       .items = {},
-                       .replicas = static_cast<std::uint8_t>(options.replicas),
-                       .preferred_numa_node = preferred_numa_node(call)};
+  return wire::Reserve{
+      .scope = call.scope(),
+      .pin = pin,
+      .overwrite = options.overwrite,
+      .atomic = options.atomic,
+      .wait = options.wait_for_room,
+      .items = {},
+      .replicas = static_cast<std::uint8_t>(options.replicas),
+      .preferred_numa_node = preferred_numa_node(call),
+      .is_filled_by_gpu = call.device() != nullptr && call.connection().is_local()};
 }
 
 Result<wire::Grants> ask_for_room(const Call& call, const Claim& claim,

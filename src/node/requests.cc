@@ -106,9 +106,9 @@ void Requests::dismiss(SessionId session) {
   store_.leases().end_all_of(session);
 }
 
-void Requests::end_session(SessionId session) {
+void Requests::end_session(SessionId session, const Fd& socket) {
   dismiss(session);
-  writes_.end_session(session);
+  writes_.end_session(session, socket);
 }
 
 // Reads get room before puts do.
@@ -116,8 +116,9 @@ Time Requests::maintain() {
   store::DiskTier& disk = store_.disk();
   disk.collect();
   const Time store_due = store_.maintain(Clock::now());
+  const Time exits_due = writes_.release_after_exits(Clock::now());
   fetches_.advance();
-  const Time writes_due = writes_.retry_parked(Clock::now());
+  const Time writes_due = std::min(exits_due, writes_.retry_parked(Clock::now()));
   const auto room = [&] { return std::pair(store_.free_bytes(), disk.writes().backlog_bytes()); };
   const auto room_before = room();
   const Time disk_due = disk.advance(Clock::now());

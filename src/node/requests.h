@@ -30,7 +30,7 @@ class Requests {
   // Ends the session's waits and leases. Its reservations stay, as it may still be filling them.
   void dismiss(SessionId session);
   // The client has gone, so its reservations end too.
-  void end_session(SessionId session);
+  void end_session(SessionId session, const Fd& socket);
 
   // Call after each round of events. Returns when to call again in any case.
   Time maintain();

@@ -22,6 +22,7 @@ class Reservation {
 
   cluster::Put put;
   std::vector<Filled> filled;  // For each slot, unless the client shares the memory.
+  bool is_filled_by_gpu = false;
 
  private:
   store::Store& store_;

@@ -240,7 +240,7 @@ void Server::dismiss(SessionId id, Session& session, const Error& reason) {
 }
 
 void Server::close(SessionId id, Session& session) {
-  requests_.end_session(id);
+  requests_.end_session(id, session.stream.socket());
   poller_.remove(session.stream.socket());
   if (session.reader) {
     poller_.remove(session.reader->bell().fd());

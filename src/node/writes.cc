@@ -70,10 +70,21 @@ void Writes::cancel_parked(SessionId session) {
   unpark_if([&](const Parked& parked) { return parked.request.first == session; });
 }
 
-void Writes::end_session(SessionId session) {
+void Writes::end_session(SessionId session, const Fd& socket) {
   cancel_parked(session);
   const auto [first, end] = requests_of(reservations_, session);
+  std::vector<std::shared_ptr<Reservation>> at_risk;
+  for (auto open = first; open != end; ++open) {
+    if (open->second->is_filled_by_gpu) at_risk.push_back(open->second);
+  }
+  if (!at_risk.empty()) exiting_.push_back({PeerExit(socket), std::move(at_risk)});
   reservations_.erase(first, end);
+}
+
+Time Writes::release_after_exits(Time now) {
+  constexpr std::chrono::milliseconds kExitPollInterval{10};
+  exiting_.remove_if([&](const ExitingClient& client) { return client.exit.has_happened(now); });
+  return exiting_.empty() ? Time::max() : now + kExitPollInterval;
 }
 
 Time Writes::retry_parked(Time now) {
@@ -164,8 +175,10 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
                      reserve.atomic,
                      reserve.wait,
                      reserve.replicas};
-    reservations_[request] =
-        std::make_shared<Reservation>(store_, std::move(put), is_on_network(request.first));
+    const bool is_remote = is_on_network(request.first);
+    auto reservation = std::make_shared<Reservation>(store_, std::move(put), is_remote);
+    reservation->is_filled_by_gpu = reserve.is_filled_by_gpu && !is_remote;
+    reservations_[request] = std::move(reservation);
   }
   mailbox_.answer(request, grants);
   return true;

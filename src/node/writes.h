@@ -12,6 +12,7 @@
 
 #include "cluster/pool.h"
 #include "node/mailbox.h"
+#include "node/peer_exit.h"
 #include "node/reservation.h"
 #include "node/waits.h"
 #include "store/store.h"
@@ -37,7 +38,10 @@ class Writes {
   std::shared_ptr<Reservation> find(RequestId reservation) const;
   void cancel(RequestId request);
   void cancel_parked(SessionId session);
-  void end_session(SessionId session);
+  // What a GPU was filling stays reserved until the process at `socket` has exited.
+  void end_session(SessionId session, const Fd& socket);
+  // Frees that memory. Returns when to call again.
+  Time release_after_exits(Time now);
 
   // Call after anything that may have made room. Returns when to call again in any case.
   Time retry_parked(Time now);
@@ -49,6 +53,11 @@ class Writes {
     wire::Reserve reserve;  // Points into `body`.
     std::string body;
     Time came;
+  };
+
+  struct ExitingClient {
+    PeerExit exit;
+    std::vector<std::shared_ptr<Reservation>> reservations;
   };
 
   Status check(const wire::Reserve& reserve) const;
@@ -67,6 +76,7 @@ class Writes {
   Waits& waits_;
   Mailbox& mailbox_;
   std::map<RequestId, std::shared_ptr<Reservation>> reservations_;
+  std::list<ExitingClient> exiting_;
   std::list<Parked> parked_;  // Oldest first.
   std::size_t parked_bytes_ = 0;
   Time next_retry_;

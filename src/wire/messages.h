@@ -163,8 +163,10 @@ struct Reserve {
   std::vector<Item> items;
   std::uint8_t replicas = 1;
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
+  bool is_filled_by_gpu = false;                  // Its writes can outlast the client's socket.
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
-                self.starved, self.items, kAdded, self.replicas, kAdded, self.preferred_numa_node)
+                self.starved, self.items, kAdded, self.replicas, kAdded, self.preferred_numa_node,
+                self.is_filled_by_gpu)
 };
 
 // Answered with an outcome for each item that was granted.

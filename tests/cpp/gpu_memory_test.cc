@@ -87,15 +87,15 @@ TEST_F(GpuHostMemory, TheArenaIsRegisteredInPartsThatNoCopyCrosses) {
 
 TEST_F(GpuHostMemory, NoCallWaitsForARegistration) {
   fake.quick_registration_bytes = gpu::StagingRing::kBufferBytes;
-  {
-    const Rig rig(64 * kMiB);
-    expect_round_trip(rig.client, "key", 700);
-    reset_counts();
-    EXPECT_EQ(save_and_load_many(rig.client, 1), 4 * kManyBlocks);
-    EXPECT_EQ(fake.allocations, 0);
-    EXPECT_EQ(must(rig.client.gpu_stats()).registered_bytes, 0);
-    EXPECT_GT(must(rig.client.gpu_stats()).staged_bytes, 60 * kMiB);
-  }
+  const Rig rig(64 * kMiB);
+  expect_round_trip(rig.client, "key", 700);
+  reset_counts();
+  EXPECT_EQ(save_and_load_many(rig.client, 1), 4 * kManyBlocks);
+  EXPECT_EQ(fake.allocations, 0);
+  EXPECT_EQ(must(rig.client.gpu_stats()).registered_bytes, 0);
+  EXPECT_GT(must(rig.client.gpu_stats()).staged_bytes, 60 * kMiB);
+  fake.quick_registration_bytes = UINT64_MAX;
+  register_arena(rig.client);
 }
 
 TEST_F(GpuHostMemory, ARefusedPartLeavesTheRestToTheRing) {
@@ -143,8 +143,8 @@ TEST_F(GpuHostMemory, ADeadNodesArenaIsUnregisteredWithNoFurtherCall) {
 }
 
 TEST_F(GpuHostMemory, AStoreThatIsTooSmallKeepsAsLongAPrefixAsFromTheHost) {
-  const Rig for_host(18 * kMiB);
-  const Rig for_gpu(18 * kMiB);
+  const Rig for_host(25 * kMiB);
+  const Rig for_gpu(25 * kMiB);
   const std::uint64_t from_host = save_and_load_many(for_host.client, 1, kHost);
   EXPECT_LT(from_host, 4 * kManyBlocks);
   EXPECT_EQ(save_and_load_many(for_gpu.client, 1), from_host);

@@ -3,6 +3,8 @@
 
 #include <dlfcn.h>
 
+#include <fstream>
+
 #include "documents_rig.h"
 #include "fake_cuda/controls.h"
 #include "toy_engine.h"
@@ -102,7 +104,16 @@ class FakeGpuTest : public ::testing::Test {
       fake.*setting = (defaults.*setting).load();
     }
     // Arenas are unregistered in the background, which the next test must not see.
-    EXPECT_TRUE(eventually([&] { return fake.pinned_bytes == pinned_at_start; }));
+    EXPECT_TRUE(
+        eventually([&] { return !is_registering() && fake.pinned_bytes == pinned_at_start; }));
+  }
+
+  static bool is_registering() {
+    for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string name;
+      if (std::ifstream(thread.path() / "comm") >> name && name == "tiffin-register") return true;
+    }
+    return false;
   }
 
   void reset_counts() {

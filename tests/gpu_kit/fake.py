@@ -16,7 +16,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 class _Controls(ctypes.Structure):
     """The first fields of FakeCuda, in tests/cpp/fake_cuda/controls.h."""
 
-    _fields_ = (("capturing_stream", ctypes.c_uint64), ("violations", ctypes.c_uint64))
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in ("capturing_stream", "violations", "busy_stream", "launches_allowed")
+    )
 
 
 class _FakeGpuTensor:

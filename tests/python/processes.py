@@ -77,7 +77,10 @@ def run_python(script, *arguments, **environment):
 def python_process(script, *arguments):
     """Yields the process once it has printed a line, which is in `first_line`."""
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    options["cwd"] = Path(__file__).parent
+    options |= {
+        "cwd": Path(__file__).parent,
+        "env": {**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+    }
     with subprocess.Popen(_python(script, arguments), **options) as process:
         try:
             process.first_line = process.stdout.readline().strip()

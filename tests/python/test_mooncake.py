@@ -312,8 +312,8 @@ def test_pointers_into_a_gpu_go_through_it(master):
         memory = gpus.noise(4, 4096)
         expected = memory[:2].clone()
         if not gpus.IS_REAL:
-            fake = ctypes.CDLL(gpus.FAKE_MODULE, ctypes.RTLD_GLOBAL)
-            fake.tiffin_fake_device_memory(ctypes.c_void_p(memory.data_ptr()), memory.nbytes)
+            ctypes.CDLL(gpus.FAKE_MODULE, ctypes.RTLD_GLOBAL)
+            gpus.seen(memory)
         rows, host = [row.data_ptr() for row in memory], bytearray(4096)
         with pools.client(sys.argv[1]) as store:
             assert store.batch_put_from(["a"], rows[:1], [4096]) == [0]

@@ -13,7 +13,7 @@ inline constexpr int kLossyGpu = 1;  // Its kernels skip a thread.
 inline constexpr int kOtherGpu = 2;
 inline constexpr int kAbsentGpu = 3;
 
-// Each field is 8 bytes. tests/gpu_kit/fake.py knows the first two.
+// Each field is 8 bytes. tests/gpu_kit/fake.py knows the first four.
 struct FakeCuda {
   // While a graph is captured in the global mode, only a thread in the relaxed mode may allocate,
   // register, query or wait.

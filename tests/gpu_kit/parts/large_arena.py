@@ -14,7 +14,7 @@ def run(rig: Rig) -> None:
     node = NodeProcess(rig.program, str(rig.folder / "socket"), size)
     try:
         with tiffin.connect(node.address, timeout=20) as store:
-            report_registration(rig, "96 GiB", store, max_seconds=35)
+            report_registration(rig, f"{size / GIB:.3g} GiB", store, max_seconds=35)
             rig.check("pages come back unchanged", round_trips(rig, store, 16 * MIB))
     finally:
         node.kill()

@@ -14,7 +14,8 @@ from gpu_kit.stalls import free_gpu_bytes, longest_call_ms, report_registration
 _PR_SET_THP_DISABLE = 41
 
 
-def _measure(rig: Rig, name: str, size: int) -> None:
+def _measure(rig: Rig, size: int, kind: str = "") -> None:
+    name = f"{size / GIB:.3g} GiB{kind}"
     with rig.node(size) as node, tiffin.connect(node.address, timeout=20) as store:
         huge_bytes = int(store.stats()["memory_huge_page_bytes"])
         rig.figure(f"{name}: on huge pages", 100 * huge_bytes / size, "%")
@@ -45,7 +46,7 @@ def _measure_staging(rig: Rig) -> None:
 
 
 def run(rig: Rig) -> None:
-    unit = GIB if rig.is_real else 2 * MIB
+    unit = GIB if rig.is_real else 8 * MIB
     rig.noise(1)
     until = time.monotonic() + (1 if rig.is_real else 0.05)
     idle = longest_call_ms(rig, lambda: time.monotonic() > until)
@@ -59,8 +60,8 @@ def run(rig: Rig) -> None:
     _measure_staging(rig)
     with rig.node(64 * MIB) as node, rig.connect(node.address, registration_size="2MiB") as store:
         rig.check("copies across many small parts", round_trips(rig, store, 48 * MIB, 96 * KIB))
-    _measure(rig, "4 GiB", 4 * unit)
-    _measure(rig, "32 GiB", 32 * unit)
+    _measure(rig, 4 * unit)
+    _measure(rig, 32 * unit)
     # The node inherits this.
     ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    _measure(rig, "4 GiB of small pages", 4 * unit)
+    _measure(rig, 4 * unit, " of small pages")

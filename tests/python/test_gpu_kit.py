@@ -1,0 +1,42 @@
+"""The GPU kit, rehearsed on the fake runtime so that it still runs when a GPU is at hand."""
+
+import json
+import os
+import subprocess
+import sys
+
+from gpu_kit.__main__ import TIME_LIMITS
+from gpu_kit.report import PartResult, table
+from gpus import FAKE_MODULE
+from processes import ROOT
+
+
+def run_kit(folder, *arguments):
+    command = [sys.executable, "-m", "gpu_kit", "--json", folder / "kit.json", *arguments]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    return done, {
+        part["name"]: part for part in json.loads((folder / "kit.json").read_text())["parts"]
+    }
+
+
+def test_every_part_passes(folder):
+    done, parts = run_kit(folder, "--fake-cuda", FAKE_MODULE, "--time-scale", "8")
+    assert done.returncode == 0, done.stdout
+    assert list(parts) == list(TIME_LIMITS)
+    assert set(parts) == {path.stem for path in (ROOT / "tests/gpu_kit/parts").glob("[a-z]*.py")}
+    assert sum(TIME_LIMITS.values()) + len(TIME_LIMITS) < 8 * 60
+
+
+def test_a_part_that_is_stopped_does_not_stop_the_rest(folder):
+    done, parts = run_kit(folder, "--time-scale", "0.0001", "host", "tensors")
+    assert done.returncode == 1
+    assert ["time limit" in part["error"] for part in parts.values()] == [True, True]
+
+
+def test_a_failed_check_fails_its_part_and_a_missed_target_is_only_shown():
+    missed = {"name": "load", "value": 0.8, "unit": "x", "at_least": 0.9, "at_most": None}
+    slow = PartResult("part", 1, [missed], None, "")
+    assert slow.passed
+    assert "MISSED" in table(slow, judge_targets=True)
+    assert not PartResult("part", 1, [{"name": "bytes", "passed": False}], None, "").passed
