@@ -11,14 +11,24 @@ import pytest
 import tiffin
 from tiffin import kv
 
-pytest.register_assert_rewrite("document_rig", "stitching")
+pytest.register_assert_rewrite("document_rig", "preemption", "rig", "stitching")
 
 SHIM = Path(__file__).parent / "cpu_shim"
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
+_paths = []
+# A folder with another version of vLLM, which runs on this environment's other packages.
+if other := os.environ.get("TIFFIN_TEST_VLLM"):
+    assert Path(other, "vllm").is_dir(), f"there is no vLLM in {other}"
+    _paths.append(Path(other).resolve())
 if os.environ.get("TIFFIN_TEST_GPU") != "1":
     os.environ |= dict(line.split("=") for line in (SHIM / "environment").read_text().split())
-    os.environ["PYTHONPATH"] = str(SHIM)
-    sys.path.append(str(SHIM))
+    _paths.append(SHIM)
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, _paths))
+sys.path[:0] = map(str, _paths)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_version: also runs on the previous version of vLLM")
 
 
 def saved_model(folders, model_type, **settings):

@@ -14,7 +14,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.v1 import kv_cache_interface as caches
 
-from rig import BLOCK, Rank, Rig
+from rig import BLOCK, Rank, Rig, tokens_run
 
 _TOKENS = 512
 
@@ -77,7 +77,7 @@ class DocumentRank(Rank):
     def get_model(self):
         return self.blocks
 
-    def _make_model(self, config, cache_config):
+    def _make_model(self, config, cache_config, layer_class):
         size = config.model_config.get_hidden_size()
         self.blocks, self.heads = nn.ModuleDict(), {}
         for own in cache_config.kv_cache_groups:
@@ -94,15 +94,15 @@ class DocumentRank(Rank):
 
 
 class DocumentRig(Rig):
-    def __init__(self, *arguments, still=(), **options):
+    def __init__(self, model, settings, groups, still=(), **options):
         """`still` names the layers whose keys do not turn."""
         self._make_rank = partial(DocumentRank, still)
-        super().__init__(*arguments, **options)
+        super().__init__(model, {"documents": True, **settings}, groups, **options)
 
     def _forward(self, rank, served, count):
         request = served.request
         stop = request.num_computed_tokens
-        tokens, positions = list(request.all_token_ids[:stop]), torch.arange(stop)
+        tokens, positions = tokens_run(request), torch.arange(stop)
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for own, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
             slots = torch.tensor(table)[positions // BLOCK] * BLOCK + positions % BLOCK

@@ -88,7 +88,9 @@ def _serve(channel):
 
     llm = vllm.LLM(**channel.recv())
 
-    def generate(prompts, new_tokens, transfer_params):
+    drafts = []
+
+    def run(prompts, new_tokens, transfer_params):
         sampling = vllm.SamplingParams(
             temperature=0,
             max_tokens=new_tokens,
@@ -96,17 +98,42 @@ def _serve(channel):
             detokenize=False,
             extra_args={"kv_transfer_params": transfer_params},
         )
-        outputs = llm.generate(
+        return llm.generate(
             [{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False
         )
+
+    def generate(*arguments):
+        outputs = run(*arguments)
         return [(list(output.outputs[0].token_ids), output.num_cached_tokens) for output in outputs]
+
+    def record_drafts(worker):
+        speculator = worker.model_runner.speculator
+        propose = speculator.propose
+
+        def recorded(*arguments, **options):
+            tokens = propose(*arguments, **options)
+            drafts.append(tokens.tolist())
+            return tokens
+
+        speculator.propose = recorded
+
+    def take_drafts():
+        taken, drafts[:] = drafts[:], []
+        return taken
+
+    if llm.llm_engine.vllm_config.speculative_config is not None:
+        llm.collective_rpc(record_drafts)
 
     def counter(name):
         return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
     calls = {
         "generate": generate,
+        "prefill": lambda ids: run([ids], 1, {"do_remote_decode": True})[0].kv_transfer_params,
+        "take_drafts": take_drafts,
         "counter": counter,
+        "sleep": llm.sleep,
+        "wake_up": llm.wake_up,
         "reset": llm.reset_prefix_cache,
         "rpc": llm.collective_rpc,
     }

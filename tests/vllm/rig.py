@@ -1,36 +1,47 @@
-"""vLLM's real scheduler and the connector's workers, over CPU tensors and without a model.
+"""vLLM's real scheduler and its GPU runner's connector class, over CPU tensors and with no model.
+
+Scheduling is asynchronous, as on a GPU: a step is planned before the last one's output is known.
 
 It runs what the engine cannot on a CPU. A token's KV is a digest of all that should decide it, and
 each step checks all the KV that it would read.
 """
 
+import copy
 import hashlib
 import itertools
 import time
+from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from unittest import mock
 
 import torch
-from vllm import SamplingParams
 from vllm.config import KVTransferConfig
+from vllm.distributed.kv_transfer import kv_transfer_state
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.attention import Attention
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.core import kv_cache_utils as hashing
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.kv_cache_layout import KVCacheLayout
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
+import vllm
 from engines import transfer_config
-from tiffin.vllm import TiffinConnector
 from tiffin.vllm._geometry import Position
+from vllm import SamplingParams
 
+IS_0_35 = vllm.__version__.startswith("0.35.")
 BLOCK = 16
+SAMPLED = 7  # Every new token.
 KV = caches.AttentionSpec(BLOCK, num_kv_heads=2, head_size=8, dtype=torch.bfloat16)
 _ONE_COPY = {"num_kv_heads": 1, "max_tp_shards": 1}
 LATENT = caches.MLAAttentionSpec(BLOCK, head_size=576, dtype=torch.bfloat16, **_ONE_COPY)
@@ -73,11 +84,11 @@ class Served:
 
 
 class Rank:
-    def __init__(self, config, cache_config, position, layout):
+    def __init__(self, config, cache_config, position, layout, layer_class):
         self.position = position
         self.tensors = {}
         for own in cache_config.kv_cache_groups:
-            for spec in own.distinct_specs:
+            for spec in dict.fromkeys(own.kv_cache_specs.values()):
                 names = [name for name, other in own.kv_cache_specs.items() if other == spec]
                 counts = (cache_config.num_blocks, len(names))
                 layer_stride, block_stride, *_ = caches.compute_layout_strides(
@@ -87,28 +98,52 @@ class Rank:
                 placed = caches.KVCacheTensor(len(raw), names, layer_stride, block_stride)
                 views = caches.create_kv_cache_views(raw, spec, counts[0], layout, placed)
                 self.tensors |= zip(names, views, strict=True)
-        self._make_model(config, cache_config)
+        self._make_model(config, cache_config, layer_class)
         with mock.patch("tiffin.vllm._connector.own_position", return_value=position):
-            self.connector = TiffinConnector(config, KVConnectorRole.WORKER, cache_config)
-        self.connector.register_kv_caches(self.tensors)
+            self.connector = KVConnectorFactory.create_connector(
+                config, KVConnectorRole.WORKER, cache_config
+            )
+        given = (self.tensors,) if IS_0_35 else (cache_config, self.tensors, None)
+        with mock.patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", self.connector):
+            self._runner = ActiveKVConnector(config, *given)
         self.bytes = {
             name: tensor.view(torch.uint8).numpy() for name, tensor in self.tensors.items()
         }
 
-    def _make_model(self, config, cache_config):
-        """Only documents need one."""
+    def _make_model(self, config, cache_config, layer_class):
+        """The connector looks only at the layers' classes, unless documents are on."""
+        for name in self.tensors:
+            layer = layer_class.__new__(layer_class)
+            torch.nn.Module.__init__(layer)
+            layer.attn_backend = mock.Mock(get_name=lambda: "RIG")
+            config.compilation_config.static_forward_context[name] = layer
 
-    def after_forward(self):
-        self.connector.start_load_kv(None)
-        self.connector.wait_for_save()
-        results = self.connector.get_transfer_results(set())
-        return KVConnectorOutput(
-            finished_recving=results.finished_recving,
-            failed_recving=results.failed_recving,
-            invalid_block_ids=self.connector.get_block_ids_with_load_errors(),
-            kv_connector_worker_meta=self.connector.build_connector_worker_meta(),
-            kv_connector_stats=self.connector.get_kv_connector_stats(),
-        )
+    def execute(self, step, forward, sampled, has_drafter):
+        """Calls the connector as the runner does. Returns a function that gives the output."""
+        runner = self._runner
+        if runner.next_poll_time() is not None:
+            runner.poll()
+        if not IS_0_35:
+            runner.handle_preemptions(step)
+        if not sampled:
+            # It may be vLLM's shared empty output, and the aggregator writes to what it is given.
+            output = copy.copy(runner.no_forward(step))
+            return lambda: output
+        runner.pre_forward(step)
+        forward()
+        runner.finish_forward()
+        take_results = runner.transfer_results_taker()
+        output = ModelRunnerOutput(req_ids=list(sampled), sampled_token_ids=list(sampled.values()))
+        output.kv_connector_output = runner.post_forward(step.finished_req_ids, has_drafter)
+        if has_drafter:
+            runner.finalize_step()
+
+        def finished_output():
+            if take_results is not None:
+                take_results(output)
+            return output
+
+        return finished_output
 
 
 class Rig:
@@ -126,8 +161,12 @@ class Rig:
         layout="LBNHC",
         lookahead=0,
         role="kv_both",
+        layer_class=Attention,
+        enclose=lambda transfer: transfer,
         **options,
     ):
+        """`enclose` may put the connector's configuration inside another connector's."""
+        transfer = transfer_config(**{"timeout": 60, "lookup_timeout": 60, **settings})
         self.config = config = EngineArgs(
             model=model,
             skip_tokenizer_init=True,
@@ -135,13 +174,8 @@ class Rig:
             enforce_eager=True,
             max_model_len=512,
             block_size=BLOCK,
-            async_scheduling=False,
-            kv_transfer_config=KVTransferConfig(
-                **{
-                    **transfer_config(**{"timeout": 60, "lookup_timeout": 60, **settings}),
-                    "kv_role": role,
-                }
-            ),
+            async_scheduling=True,
+            kv_transfer_config=KVTransferConfig(**enclose({**transfer, "kv_role": role})),
             **{
                 "enable_prefix_caching": False,
                 "max_num_batched_tokens": 512,
@@ -153,18 +187,25 @@ class Rig:
         config.parallel_config.decode_context_parallel_size = dcp
         config.cache_config.num_gpu_blocks = blocks
         config.num_hash_lookahead_tokens = lookahead
+        self._configure(config)
         self.cache_config = cache_config = caches.KVCacheConfig(blocks, [], groups)
+        if not IS_0_35:
+            cache_config.needs_kv_cache_zeroing = cache_config.has_mamba_layers
         block_size, hash_size = hashing.resolve_kv_cache_block_sizes(cache_config, config)
         cache_config.hash_block_size = hash_size
         cache_config.cache_hit_alignment_tokens = block_size
         hashing.init_none_hash(sha256)
         self._hasher = hashing.get_request_block_hasher(hash_size, sha256, lookahead)
-        self.scheduler = Scheduler(
+        self.scheduler = AsyncScheduler(
             config, cache_config, StructuredOutputManager(config), block_size, hash_size
         )
         self.ranks = [
             self._make_rank(
-                config, cache_config, Position(0, rank, rank % dcp), KVCacheLayout[layout]
+                config,
+                cache_config,
+                Position(0, rank, rank % dcp),
+                KVCacheLayout[layout],
+                layer_class,
             )
             for rank in range(tp)
         ]
@@ -175,11 +216,22 @@ class Rig:
             }
         )
         self._aggregator = KVOutputAggregator(tp)
+        self._in_flight = deque()
         self._names = map(str, itertools.count())
         self.weights = "original"
         self.served = {}
         self.orders = []
         self.invalid_blocks = set()
+
+    def _configure(self, config):
+        """A subclass may change the configuration here, before anything reads it."""
+
+    @property
+    def side(self):
+        """The scheduler's side of the connector, or None if the engine runs without the store."""
+        connector = self.scheduler.connector
+        children = getattr(connector, "sub_connectors", [connector])
+        return next(child._scheduler for child in children if hasattr(child, "_scheduler"))
 
     def request(self, ids, new_tokens=1, wishes=None, **fields):
         sampling = SamplingParams(
@@ -199,7 +251,7 @@ class Rig:
         self.served[request.request_id] = Served(request, meaning + self.weights)
         self.scheduler.add_request(request)
         # A real step outlasts the hashing, but ours take no time, and only a lookup waits for it.
-        side = self.scheduler.connector._scheduler
+        side = self.side
         if side is not None and not side.may_load(request):
             side.track(request).keys.result(60)
         return self.served[request.request_id]
@@ -212,37 +264,48 @@ class Rig:
 
     def run(self, until=None):
         deadline = time.monotonic() + 60
-        while not until() if until else self.scheduler.has_requests():
+        while not until() if until else self.scheduler.has_requests() or self._in_flight:
             assert time.monotonic() < deadline
             self.step()
 
     def step(self):
+        """Like vLLM's engine, this leaves one step in flight as long as there is more to do."""
+        if self.scheduler.has_requests() or not self._in_flight:
+            self._start_step()
+        if len(self._in_flight) == 2 or not self.scheduler.has_requests():
+            self._finish_step()
+
+    def _start_step(self):
         step = self.scheduler.schedule()
         self.orders.append(step.kv_connector_metadata)
-        names = list(step.num_scheduled_tokens)
-        outputs = []
-        for rank in self.ranks:
-            rank.connector.handle_preemptions(step.kv_connector_metadata)
-            rank.connector.bind_connector_metadata(step.kv_connector_metadata)
-            for name, count in step.num_scheduled_tokens.items():
-                self._forward(rank, self.served[name], count)
-            sampled = [[] if self.served[name].request.is_prefill_chunk else [7] for name in names]
-            outputs.append(
-                ModelRunnerOutput(
-                    req_ids=names,
-                    sampled_token_ids=sampled,
-                    kv_connector_output=rank.after_forward(),
-                )
-            )
-        for name, count in step.num_scheduled_tokens.items():
-            self.served[name].computed += count
-        output = self._aggregator.aggregate(outputs)
-        self.invalid_blocks |= output.kv_connector_output.invalid_block_ids
+        work = [(self.served[name], count) for name, count in step.num_scheduled_tokens.items()]
+        sampled = {
+            served.request.request_id: [] if served.request.is_prefill_chunk else [SAMPLED]
+            for served, _ in work
+        }
+
+        def forward(rank):
+            for served, count in work:
+                self._forward(rank, served, count)
+
+        has_drafter = self.config.num_hash_lookahead_tokens > 0
+        outputs = [
+            rank.execute(step, partial(forward, rank), sampled, has_drafter) for rank in self.ranks
+        ]
+        self._in_flight.append((step, outputs))
+        for served, count in work:
+            served.computed += count
+        if not work:
+            time.sleep(0.001)
+
+    def _finish_step(self):
+        step, outputs = self._in_flight.popleft()
+        output = self._aggregator.aggregate([finished() for finished in outputs])
+        if output.kv_connector_output is not None:
+            self.invalid_blocks |= output.kv_connector_output.invalid_block_ids
         for batch in self.scheduler.update_from_output(step, output).values():
             for news in batch.outputs:
                 self.served[news.request_id].handoff = news.kv_transfer_params
-        if not names:
-            time.sleep(0.001)
 
     @property
     def free_blocks(self):
@@ -256,7 +319,7 @@ class Rig:
     def _forward(self, rank, served, count):
         request = served.request
         stop = request.num_computed_tokens
-        for token in request.all_token_ids[len(served.links) :]:
+        for token in tokens_run(request)[len(served.links) :]:
             before = served.links[-1] if served.links else served.meaning.encode()
             served.links.append(hashlib.sha256(before + str(token).encode()).digest())
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
@@ -279,6 +342,12 @@ class Rig:
                     if at >= stop - count:
                         cell.flat = memoryview(value)
                     assert cell.tobytes() == value, f"wrong KV in layer {name} at token {at}"
+
+
+def tokens_run(request):
+    """The request's tokens up to the step's end. The scheduler has not yet heard of the last."""
+    stop = request.num_computed_tokens
+    return [*request.all_token_ids[:stop], *[SAMPLED] * (stop - request.num_tokens)]
 
 
 def _positions(own, start, stop):

@@ -68,7 +68,7 @@ def serving(model):
         Node(f"{folder}/socket", "--memory", "64MiB", *service) as node,
     ):
         _save_tokenizer(f"{folder}/tokenizer")
-        transfer = transfer_config(address=node.address)
+        transfer = transfer_config(address=node.address, documents=True)
         with vllm_process(model, port, transfer, f"--tokenizer={folder}/tokenizer") as process:
             yield Server(process, port, node, service_port)
 

@@ -13,7 +13,7 @@ from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
-from document_rig import DocumentRig, Layer, write_rows
+from document_rig import Block, DocumentRig, Layer, write_rows
 from errands import errand, has_report, report_of
 from rig import INDEXER, KV, LATENT, full, recurrent, sliding
 from tiffin.vllm import _log
@@ -96,7 +96,8 @@ def test_each_distinct_rank_has_a_copy(make, keep, ask, store, group, copies):
 
 
 def test_several_groups_and_layerwise_loads(make, keep, ask):
-    rig = make(full(), full(c=KV), settings={"layerwise": True})
+    with mock.patch("tiffin.vllm._internals.cache._LAYERS_THAT_WAIT", [Layer]):
+        rig = make(full(), full(c=KV), settings={"layerwise": True})
     assert [report["reused_tokens"] for report in keep(rig, A, B)] == [0, 16]
     assert ask(rig, [B, A])["document_tokens"] == [50, 37]
 
@@ -146,6 +147,7 @@ def test_salts_adapters_and_preambles_keep_documents_apart(make, keep, ask, tmp_
     assert ask(rig, [B, A], preamble=PREAMBLE[1:])["mode"] == "exact"
 
 
+@pytest.mark.every_version
 def test_stitched_kv_is_never_taken_for_exact(make, keep, ask, store):
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     rig = make(enable_prefix_caching=True, kv_events_config=events, blocks=26)
@@ -204,6 +206,7 @@ def test_an_aborted_load_holds_its_blocks_and_is_reported(make, keep, store, hol
     assert rig.free_blocks == 63
 
 
+@pytest.mark.every_version
 @pytest.mark.parametrize("resets", [False, True])
 def test_a_save_holds_its_blocks_and_its_report(make, store, hold, resets):
     rig = make(tp=2)
@@ -253,17 +256,26 @@ QUANTISED = replace(KV, dtype=torch.uint8)
         ([full(a=LATENT, index=INDEXER)], {}, "quantised"),
         ([full()], {"tp": 2, "dcp": 2}, "context parallelism"),
         ([full()], {"lookahead": 1}, "looks ahead"),
-        ([full()], {"settings": {"documents": False}}, "`documents` is false"),
-        ([full()], {}, "could not be tried"),
+        ([full()], {"settings": {}}, 'set "documents": true'),
+        ([full()], {}, "model runner was not found"),
     ],
 )
 def test_an_engine_that_cannot_move_kv_says_why(make_rig, keep, ask, groups, options, reason):
-    rig = make_rig(*groups, **options)
+    rig = make_rig(*groups, **{"settings": {"documents": True}, **options})
     (stored,) = keep(rig, C, preamble=[1])
     report = ask(rig, [C], preamble=[1], question=[2])
     assert (stored["keys"], report["mode"]) == ([], "exact")
     assert reason in stored["fallback"]
     assert reason in report["fallback"]
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("is_on", [False, True])
+def test_the_models_layers_are_run_only_if_documents_are_on(make, ask, is_on):
+    with mock.patch.object(Block, "forward", side_effect=RuntimeError("a fault")) as forward:
+        rig = make(settings={"documents": True if is_on else None})
+    assert forward.called == is_on
+    assert ("could not be tried" if is_on else "documents are off") in ask(rig, [A])["fallback"]
 
 
 def test_a_model_with_no_rotary_or_a_multimodal_one_is_refused(make, ask):
@@ -291,3 +303,6 @@ def test_requests_that_cannot_use_documents_say_why(make, keep, ask, store):
     ids, params = errand(PREAMBLE, [A], QUESTION, mode="fast")
     assert rig.serve(ids, wishes={"skip_load": True, **params}) == 0
     assert "loads no KV" in report_of(store, params)["fallback"]
+    ids, params = errand(PREAMBLE, [A], QUESTION, mode="fast")
+    assert rig.serve(ids, wishes={"do_remote_decode": True, **params}) == 64
+    assert "handed to a decoding engine" in report_of(store, params)["fallback"]

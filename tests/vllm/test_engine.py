@@ -10,6 +10,7 @@ import transformers
 
 import tiffin
 from engines import engine
+from preemption import PREEMPTING, check_preemption
 from processes import PROGRAM, ROOT, Node, eventually
 from servers import fetch, serving
 from stitching import ask, check_documents, greedy, prompt
@@ -48,26 +49,14 @@ def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
             assert second.call("counter", "vllm:tiffin_loaded_bytes") == 2 * stats["hit_bytes"]
 
 
-@pytest.mark.parametrize("model", ["llama", "gemma"])
-def test_concurrent_requests_with_preemption(node, store, request, model):
-    reference, path = request.getfixturevalue(model)
-    prompts = [prompt(100, seed) for seed in range(4)]
-    expected = [greedy(reference, ids, 70) for ids in prompts]
-    # Room for all the prompts, but not for their answers.
-    small = {"num_gpu_blocks_override": {"llama": 33, "gemma": 52}[model], "max_model_len": 256}
-    with engine(path, {"address": node.address}, max_num_batched_tokens=128, **small) as tested:
-        assert [answer for answer, _ in tested.generate(prompts, 70)] == expected
-        assert tested.call("counter", "vllm:num_preemptions") > 0
-        assert tested.call("counter", "vllm:tiffin_hit_tokens") > 0
-        assert tested.generate(prompts, 70) == [(answer, 96) for answer in expected]
-        # The next turn finds the answer too.
-        turn = prompts[0] + expected[0] + prompt(5)
-        assert tested.generate([turn]) == [(greedy(reference, turn), 160)]
-        assert tested.call("counter", "vllm:tiffin_load_failures") == 0
-        if model == "gemma":
-            answer, ids, report = ask(tested, store, [], prompts[:2], [], mode="fast")
-            assert (answer, report["mode"]) == (greedy(reference, ids), "exact")
-            assert "leaves a window" in report["fallback"]
+def test_concurrent_requests_with_preemption_and_windows(node, store, gemma):
+    reference, path = gemma
+    settings = {"address": node.address, "documents": True}
+    with engine(path, settings, num_gpu_blocks_override=52, **PREEMPTING) as tested:
+        check_preemption(tested, reference, 70)
+        answer, ids, report = ask(tested, store, [], [prompt(100), prompt(100, 1)], [], mode="fast")
+        assert (answer, report["mode"]) == (greedy(reference, ids), "exact")
+        assert "leaves a window" in report["fallback"]
 
 
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -85,7 +74,8 @@ def test_two_ranks(node, gemma, parallel):
 def test_documents_in_two_stages_with_a_base_for_each_layer(node, store, gemma):
     reference, path = gemma
     options = {"enable_prefix_caching": True, "disable_hybrid_kv_cache_manager": True}
-    with engine(path, {"address": node.address}, pipeline_parallel_size=2, **options) as tested:
+    settings = {"address": node.address, "documents": True}
+    with engine(path, settings, pipeline_parallel_size=2, **options) as tested:
         check_documents(tested, store, reference)
 
 
@@ -98,7 +88,7 @@ def test_scattered_pages_by_layer_a_damaged_disk_and_a_weight_update(folder, lla
         Node(folder / "socket", "--memory", "64MiB", *disk) as node,
         engine(
             str(path),
-            {"address": node.address, "layerwise": True},
+            {"address": node.address, "layerwise": True, "documents": True},
             {"VLLM_KV_CACHE_LAYOUT": "LHBNC"},
             enable_prefix_caching=True,
         ) as tested,

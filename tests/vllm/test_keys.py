@@ -27,7 +27,7 @@ def test_a_request_that_has_no_keys_is_served_without_the_store(make_rig):
 
 def test_an_image(make_rig):
     rig = make_rig()
-    make_keys = rig.scheduler.connector._scheduler._lookups._maker.keys_of
+    make_keys = rig.side._lookups._maker.keys_of
 
     def keys(image, offset=40):
         feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset, 20))
@@ -88,6 +88,7 @@ def test_a_model_is_known_by_its_files_and_settings(make_rig, llama, folder):
     assert [make_rig(**named).serve(PROMPT) for _ in range(2)] == [0, 128]
 
 
+@pytest.mark.every_version
 def test_a_draft_models_lookahead(make_rig):
     rig = make_rig(lookahead=1)
     assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, 128]

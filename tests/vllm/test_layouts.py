@@ -5,10 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
+from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from rig import INDEXER, KV, LATENT, chunked, full, group, recurrent, sliding
+from tiffin.vllm._internals import cache
 
 PROMPT = range(1, 134)
 
@@ -28,6 +31,29 @@ def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_rig):
     assert make_rig(full(a=halves, b=halves)).serve(PROMPT) == 0
 
 
+@pytest.mark.every_version
+@pytest.mark.parametrize(
+    ("groups", "is_shared"),
+    [
+        ([full()], True),
+        ([full(a=LATENT)], True),
+        ([full(a=replace(KV, dtype=torch.uint8, kv_quant_mode=KVQuantMode.NVFP4))], False),
+        ([full(a=replace(KV, state_content_bytes=48))], False),
+        ([full(), recurrent()], False),
+    ],
+    ids=["plain", "latent", "quantised", "packed", "recurrent"],
+)
+def test_only_plain_kv_is_shared_between_gpu_architectures(make_rig, groups, is_shared):
+    def hit_on(*capability):
+        with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
+            architecture = cache._architecture(torch.device("cuda"))
+        with mock.patch.object(cache, "_architecture", return_value=architecture):
+            return make_rig(*groups, enable_prefix_caching=True).serve(PROMPT)
+
+    assert [hit_on(9, 0), hit_on(10, 0), hit_on(9, 0)] == [0, 128 * is_shared, 128]
+
+
+@pytest.mark.every_version
 def test_windows_and_chunks_load_only_their_last_blocks(make_rig, store):
     groups = (full(), sliding(), chunked())
     make_rig(*groups, max_num_batched_tokens=48).serve(PROMPT)
@@ -45,6 +71,7 @@ def test_a_latent_and_its_indexer_are_stored_once_for_all_ranks(make_rig, store)
     assert make_rig(sparse).serve(PROMPT) == 128
 
 
+@pytest.mark.every_version
 def test_lockstep_groups_under_context_parallelism(make_rig, store):
     sparse = full(a=LATENT, index=INDEXER)
     first = make_rig(sparse, tp=4, dcp=2)
@@ -60,6 +87,7 @@ def test_lockstep_groups_under_context_parallelism(make_rig, store):
     assert make_rig(sparse, tp=4, dcp=4).serve(PROMPT) == 0
 
 
+@pytest.mark.every_version
 def test_recurrent_state_is_reused_where_vllm_took_a_snapshot(make_rig):
     def hybrid():
         return make_rig(full(), recurrent(), tp=2, enable_prefix_caching=True)
@@ -82,3 +110,20 @@ def test_a_cache_that_cannot_be_stored_leaves_the_engine_alone(make_rig, store, 
     assert reason in str(log.error.call_args)
     assert [rig.serve(PROMPT[:15]) for _ in range(2)] == [0, 0]
     assert store.stats()["puts"] == 0
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"layer_class": PrefillPrefixLMAttention},
+        {"attention_config": {"use_non_causal": True}},
+        {"hf_overrides": {"is_causal": False}},
+    ],
+    ids=["prefix LM", "by flag", "by the model's config"],
+)
+def test_a_model_that_is_not_causal_leaves_the_store_alone(make_rig, store, options):
+    with mock.patch("tiffin.vllm._connector.log") as log:
+        rig = make_rig(**options)
+    assert "not causal" in str(log.error.call_args)
+    assert [rig.serve(PROMPT), rig.serve(PROMPT), store.stats()["puts"]] == [0, 0, 0]

@@ -1,15 +1,20 @@
 """What is loaded, saved and announced when all goes well."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.kv_cache_interface import SparseCacheRole
 
 import tiffin
 from clusters import Cluster
 from processes import eventually
-from rig import full, sliding
+from rig import KV, full, sliding
+from tiffin import kv
 from tiffin.vllm import TiffinConnector
 from tiffin.vllm._settings import read_settings
 
@@ -55,6 +60,7 @@ def test_requests_and_settings_can_opt_out(make_rig, store):
     assert [rig.serve(PROMPT, wishes={"skip_load": True}), rig.serve(PROMPT)] == [0, 128]
 
 
+@pytest.mark.every_version
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_many_requests_in_a_small_pool(make_rig, store, layerwise):
     rig = make_rig(
@@ -71,11 +77,38 @@ def test_many_requests_in_a_small_pool(make_rig, store, layerwise):
     assert (store.stats()["hits"] > 0, rig.free_blocks) == (True, 35)
 
 
+class OwnAttention(Attention):
+    """A model's own layer, which may call its kernel without telling the connector."""
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(
+    ("layer_class", "spec", "by_layer"),
+    [
+        (Attention, KV, True),
+        (OwnAttention, KV, False),
+        (torch.nn.Module, KV, False),
+        (Attention, replace(KV, cache_role=SparseCacheRole.INDEXER), False),
+    ],
+)
+def test_only_layers_that_wait_for_their_pages_are_loaded_by_layer(
+    make_rig, layer_class, spec, by_layer
+):
+    rig = make_rig(full(a=spec), settings={"layerwise": True}, layer_class=layer_class)
+    rig.serve(PROMPT)
+    with mock.patch.object(
+        kv.Cache, "load_plan", autospec=True, side_effect=kv.Cache.load_plan
+    ) as load:
+        assert rig.serve(PROMPT) == 128
+    assert (load.call_args.kwargs["by_layer"] is not None) == by_layer
+
+
 def test_layerwise_loading_costs_full_graphs():
     asks = TiffinConnector.requires_piecewise_for_cudagraph
     assert (asks({}), asks({"layerwise": True})) == (False, True)
 
 
+@pytest.mark.every_version
 def test_stored_and_removed_blocks_are_announced_as_vllm_names_them(make_rig, store):
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     rig = make_rig(enable_prefix_caching=True, kv_events_config=events)

@@ -3,11 +3,8 @@
 For Llama and GPT-NeoX, vLLM runs Transformers' code. The others are its own.
 """
 
-import importlib
-
 import pytest
 import torch
-from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs
@@ -31,7 +28,6 @@ def examine(tmp_path):
         sizes = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": LONG}
         reference = tiny(model_type, **{**sizes, **settings})
         reference.save_pretrained(tmp_path)
-        import_here(type(reference).__name__)
         config = EngineArgs(
             model=str(tmp_path),
             skip_tokenizer_init=True,
@@ -54,14 +50,6 @@ def examine(tmp_path):
     yield examined
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
-
-
-def import_here(architecture):
-    """Or vLLM takes many seconds to inspect the class in another process."""
-    entry = ModelRegistry.models[architecture]
-    if hasattr(entry, "module_name"):
-        module = importlib.import_module(entry.module_name)
-        ModelRegistry.register_model(architecture, getattr(module, entry.class_name))
 
 
 def assert_turns_like(rotary, frequencies, start=0, interleaved=False):
@@ -90,6 +78,7 @@ def test_scaled_frequencies(examine, dtype, scaling):
         assert_turns_like(rotary, reference.model.rotary_emb.inv_freq)
 
 
+@pytest.mark.every_version
 def test_each_layer_has_its_own_base(examine):
     reference, (local, distant) = examine("gemma3_text", num_hidden_layers=2, **ALTERNATING)
     assert_turns_like(local, reference.model.rotary_emb.sliding_attention_inv_freq)

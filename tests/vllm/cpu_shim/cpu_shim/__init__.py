@@ -1,9 +1,16 @@
 """Lets the CUDA wheel of vLLM run on a CPU. Put the folder above on PYTHONPATH.
 
-Only the attention kernel is replaced. The scheduler, the cache manager and the model runner are
-vLLM's own.
+Only the attention kernel and the release of memory in a sleep are replaced. The scheduler and the
+cache manager are vLLM's own, and so is the model runner, which is a thin subclass of the GPU's.
 """
 
 
 def platform():
     return "cpu_shim.torch_platform.TorchCpuPlatform"
+
+
+def inspect_models_here():
+    """vLLM would start a slow process for each new model class, to keep CUDA out of this one."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()

@@ -1,0 +1,36 @@
+"""vLLM's CPU worker ignores a sleep. This one runs the GPU worker's code for it."""
+
+from unittest import mock
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class DiscardedCache:
+    """Stands in for the allocator: the KV cache keeps its addresses, and loses its contents."""
+
+    def __init__(self, runner):
+        self._runner = runner
+
+    def suspend(self, discardable):
+        for tensor in self._runner.kv_caches:
+            tensor.normal_()
+
+    def resume(self, tags):
+        pass
+
+
+class SleepingCpuWorker(CPUWorker):
+    @property
+    def sleep_mode_backend(self):
+        return DiscardedCache(self.model_runner)
+
+    @torch.inference_mode()
+    def sleep(self, level=1):
+        # It asserts that free memory has not shrunk, which other processes decide here.
+        with mock.patch.object(torch.accelerator, "get_memory_info", return_value=(0, 0)):
+            Worker.sleep(self, level)
+
+    def wake_up(self, tags=None):
+        Worker.wake_up(self, tags)
