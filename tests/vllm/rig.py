@@ -16,6 +16,8 @@ from functools import partial
 from unittest import mock
 
 import torch
+import vllm
+from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -34,10 +36,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
-import vllm
 from engines import transfer_config
 from tiffin.vllm._geometry import Position
-from vllm import SamplingParams
 
 IS_0_35 = vllm.__version__.startswith("0.35.")
 BLOCK = 16

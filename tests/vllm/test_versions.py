@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import vllm
 from vllm.model_executor.models import config as model_configs
 
 import tiffin.vllm
-import vllm
 
 
 @pytest.mark.parametrize("version", ["0.34.0", "0.37.0rc1", "0.360.0", "1.35.0", "dev"])
