@@ -33,8 +33,9 @@ test-python: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.
 test-peers: .venv-peers/tiffin.installed
 	$(PEERS_BIN)/python -m pytest tests/peers
 
-test-vllm: .venv-vllm/tiffin.installed | cluster-tools
+test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed | cluster-tools
 	$(VLLM_BIN)/python -m pytest tests/vllm
+	TIFFIN_TEST_VLLM=.venv-vllm/previous $(VLLM_BIN)/python -m pytest tests/vllm -m every_version
 
 # All that needs a GPU, and fails without one.
 test-gpu: export TIFFIN_TEST_GPU = 1
@@ -42,7 +43,7 @@ test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed
 	$(BIN)/python -m pytest tests/python/test_gpu.py
 	$(BIN)/python -m pytest tests/python/test_mooncake.py -k gpu
 	$(BIN)/tiffin bench --only gpu
-	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py
+	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py tests/vllm/test_deployment.py
 	$(VLLM_BIN)/tiffin bench --only vllm
 
 # A folder that runs on a GPU host with no network: docs/gpu-kit.md.
@@ -93,8 +94,10 @@ bench-vllm: .venv-vllm/tiffin.installed
 	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim VLLM_NO_USAGE_STATS=1 \
 		$(VLLM_BIN)/tiffin bench --only vllm
 
-bench-serving: .venv-vllm/tiffin.installed .venv-peers/peers.installed
-	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim:tests/python \
+# On vLLM 0.35, which the bridge to LMCache is written for.
+bench-serving: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .venv-peers/peers.installed
+	env $$(cat tests/vllm/cpu_shim/environment) \
+		PYTHONPATH=.venv-vllm/previous:tests/vllm/cpu_shim:tests/python \
 		$(VLLM_BIN)/python tests/vllm/bench_serving.py --page docs/serving-benchmark.md
 
 lint: .venv/dev.installed
@@ -127,7 +130,7 @@ fake-cuda: | system
 
 # What the tests download.
 environments: .venv/dev.installed .venv-mooncake/mooncake.installed .venv-peers/peers.installed \
-	.venv-vllm/vllm.installed
+	.venv-vllm/vllm.installed .venv-vllm/previous.installed
 
 $(BIN)/pip $(PEERS_BIN)/pip $(VLLM_BIN)/pip .venv-mooncake/bin/pip: | system
 	$(PYTHON) -m venv $(dir $(@D))
@@ -155,6 +158,11 @@ $(KIT_BIN)/pip: | system
 
 .venv-vllm/vllm.installed: requirements/vllm.txt | $(VLLM_BIN)/pip
 	scripts/install-python-packages .venv-vllm $<
+	touch $@
+
+.venv-vllm/previous.installed: requirements/vllm-previous.txt | .venv-vllm/vllm.installed
+	rm -rf .venv-vllm/previous
+	scripts/install-python-packages .venv-vllm $< --no-deps --target .venv-vllm/previous
 	touch $@
 
 .venv-vllm/tiffin.installed: .venv-vllm/vllm.installed .venv/tiffin.installed

@@ -23,6 +23,7 @@ inline constexpr int kHost = -1;
 struct GpuStats {
   std::uint64_t registered_bytes = 0;  // Of the arena. GPUs copy to and from these directly.
   std::uint64_t staged_bytes = 0;      // Copied through the staging ring instead, so far.
+  std::uint64_t page_table_bytes = 0;  // The GPU memory that the registrations took.
   std::string registration_failure;    // Why the rest is not being registered, if it is not.
 };
 

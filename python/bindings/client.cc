@@ -292,7 +292,7 @@ void bind_client(nb::module_& module) {
            [](const Client& self) {
              const GpuStats stats = value_of(without_gil([&] { return self.gpu_stats(); }));
              return nb::make_tuple(stats.registered_bytes, stats.staged_bytes,
-                                   stats.registration_failure.c_str());
+                                   stats.page_table_bytes, stats.registration_failure.c_str());
            })
       .def("exists", &exists, kAny, kAny)
       .def("get", &get, kAny, kAny, kAny, kAny)

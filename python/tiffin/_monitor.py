@@ -18,6 +18,7 @@ class GpuStats(NamedTuple):
 
     registered_bytes: int  # GPUs copy to and from these directly.
     staged_bytes: int  # Copied through the staging ring instead, so far.
+    page_table_bytes: int  # The GPU memory that the registrations took.
     registration_failure: str | None  # Why the rest is not being registered, if it is not.
 
 

@@ -306,8 +306,8 @@ class Store:
 
     def gpu_stats(self) -> GpuStats:
         """How far this connection has registered the node's memory with CUDA."""
-        registered, staged, failure = self._client.gpu_stats()
-        return GpuStats(registered, staged, failure or None)
+        registered, staged, page_tables, failure = self._client.gpu_stats()
+        return GpuStats(registered, staged, page_tables, failure or None)
 
     def gpu_direct_failure(self) -> Error | None:
         """Why this connection has given up on `gpu_direct` and reads through memory, if it has."""

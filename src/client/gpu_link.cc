@@ -26,7 +26,7 @@ GpuStats GpuLink::stats() {
   if (!host_ || !host_->arena) return {};
   const Status status = host_->arena->status();
   return {host_->arena->registered_bytes(), host_->staged_arena_bytes,
-          status.ok() ? "" : status.error().message};
+          host_->arena->page_table_bytes(), status.ok() ? "" : status.error().message};
 }
 
 std::unique_ptr<gpu::DirectReader> GpuLink::take_reader(gpu::Device& device) {

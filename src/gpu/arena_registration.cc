@@ -18,7 +18,7 @@ class ArenaRegistration::State {
         part_bytes(settings.registration_bytes),
         is_registered(divide_up(arena->size(), part_bytes)),
         context_(context),
-        min_free_bytes_(settings.min_free_bytes) {}
+        max_page_table_bytes_(settings.page_table_bytes) {}
 
   std::size_t number_of(const std::byte* address) const {
     return static_cast<std::size_t>(address - arena->data()) / part_bytes;
@@ -57,11 +57,12 @@ class ArenaRegistration::State {
   const std::uint64_t part_bytes;
   std::vector<std::atomic<bool>> is_registered;
   std::atomic<std::uint64_t> registered_bytes = 0;
+  std::atomic<std::uint64_t> page_table_bytes = 0;
   std::atomic<std::size_t> preferred = 0;
 
  private:
-  // After each call the thread rests for as long as the call took, so that the engine's threads get
-  // the driver's lock at least half of the time. A refusal by the driver is final.
+  // After each part the thread rests for as long as its calls took, so that the engine's threads
+  // get the driver's lock at least half of the time. Only a lack of free memory is tried again.
   void register_all(std::vector<Memory>& registrations) {
     constexpr std::chrono::seconds kMemoryCheckInterval{1};
     Clock::duration rest{};
@@ -71,19 +72,38 @@ class ArenaRegistration::State {
       // Page faults are most of the work, and here they happen without the driver's lock.
       fault_in(part(number));
       const Time start = Clock::now();
-      status = check_free_memory();
-      rest = kMemoryCheckInterval;
-      if (!status.ok()) continue;
-      Result<Memory> registration = context_.register_host(part(number));
-      if (!registration.ok()) {
-        report_and_rest(registration.error(), {});
-        return;
+      const Result<std::uint64_t> free_bytes = enough_free_memory();
+      if (!free_bytes.ok()) {
+        status = free_bytes.error();
+        rest = kMemoryCheckInterval;
+        continue;
       }
+      status = register_part(number, *free_bytes, registrations);
+      if (!status.ok()) break;
       rest = Clock::now() - start;
-      registrations.push_back(std::move(*registration));
-      is_registered[number] = true;
-      registered_bytes += part(number).size();
     }
+    report_and_rest(status, {});
+  }
+
+  Status register_part(std::size_t number, std::uint64_t free_before,
+                       std::vector<Memory>& registrations) {
+    // Small pages take 8 bytes for each 4 KiB, and the driver allocates tables 2 MiB at a time.
+    const std::uint64_t most_bytes = round_up(part_bytes / 512, 2 * kMiB);
+    if (page_table_bytes + most_bytes > max_page_table_bytes_) {
+      return fail(
+          Code::kUnavailable,
+          "the arena's page tables have reached their limit of {} on GPU {}; leave that GPU "
+          "more memory, and raise TIFFIN_GPU_PAGE_TABLE_SIZE by 2MiB for each further GiB",
+          format_size(max_page_table_bytes_), context_.ordinal());
+    }
+    TIFFIN_LET(registration, context_.register_host(part(number)));
+    registrations.push_back(std::move(registration));
+    TIFFIN_LET(free_after, context_.free_memory());
+    // Any change beyond these bounds is the engine's.
+    page_table_bytes += std::min(free_before - std::min(free_before, free_after), most_bytes);
+    is_registered[number] = true;
+    registered_bytes += part(number).size();
+    return {};
   }
 
   // Values are mostly written upward, so the parts after a wanted one are wanted next.
@@ -95,16 +115,14 @@ class ArenaRegistration::State {
     return number;
   }
 
-  Status check_free_memory() const {
-    // A GPU's page tables take 8 bytes for each page of 4 KiB.
-    const std::uint64_t page_table_bytes = part_bytes / 512;
+  Result<std::uint64_t> enough_free_memory() const {
+    constexpr std::uint64_t kMinFreeBytes = 128 * kMiB;
     TIFFIN_LET(free_bytes, context_.free_memory());
-    if (free_bytes >= page_table_bytes && free_bytes - page_table_bytes >= min_free_bytes_)
-      return {};
+    if (free_bytes >= kMinFreeBytes) return free_bytes;
     return fail(Code::kUnavailable,
-                "GPU {} has {} free, and the arena's page tables must leave {}; free some of its "
-                "memory, or lower TIFFIN_GPU_MIN_FREE",
-                context_.ordinal(), format_size(free_bytes), format_size(min_free_bytes_));
+                "GPU {} has only {} free, so it gets no more page tables for the arena; free some "
+                "of its memory",
+                context_.ordinal(), format_size(free_bytes));
   }
 
   // False once the thread is to stop.
@@ -115,7 +133,7 @@ class ArenaRegistration::State {
   }
 
   Context context_;
-  std::uint64_t min_free_bytes_;
+  std::uint64_t max_page_table_bytes_;
   std::mutex mutex_;  // Guards all below.
   std::condition_variable stopped_;
   bool is_stopping_ = false;
@@ -144,6 +162,8 @@ void ArenaRegistration::prefer(const std::byte* address) {
 }
 
 std::uint64_t ArenaRegistration::registered_bytes() const { return state_->registered_bytes; }
+
+std::uint64_t ArenaRegistration::page_table_bytes() const { return state_->page_table_bytes; }
 
 Status ArenaRegistration::status() const { return state_->status(); }
 

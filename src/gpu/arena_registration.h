@@ -30,6 +30,8 @@ class ArenaRegistration {
   void prefer(const std::byte* address);
 
   std::uint64_t registered_bytes() const;
+  // What the GPU's free memory fell by during the registrations.
+  std::uint64_t page_table_bytes() const;
   // Why the rest is not being registered, if it is not.
   Status status() const;
 

@@ -58,20 +58,22 @@ std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const
   const bool to_host = direction == Direction::kToHost;
   std::uint64_t buffered = 0;
   for (std::size_t at = 0; at < copies.size(); ++at) {
-    Copy next = copies[at];
-    const std::span<std::byte> on_host = host_side(next, direction);
+    const Copy& copy = copies[at];
+    const std::span<std::byte> on_host = host_side(copy, direction);
+    std::byte* next_target = copy.target;
+    const std::byte* next_source = copy.source;
     if (method == Method::kBuffered) {
       buffered += padding_before(on_host.data(), buffered);
       std::byte* const in_buffer = space.device_buffer + buffered;
       buffered += on_host.size();
-      space.kernel_list[at] = with_host_side(next, direction, in_buffer);
-      next.target = to_host ? on_host.data() : in_buffer;
-      next.source = to_host ? in_buffer : on_host.data();
+      set_host_side(space.kernel_list[at] = copy, direction, in_buffer);
+      next_target = to_host ? on_host.data() : in_buffer;
+      next_source = to_host ? in_buffer : on_host.data();
     }
-    if (next.target != target + bytes || next.source != source + bytes) {
+    if (next_target != target + bytes || next_source != source + bytes) {
       add_for_engines(target, source, std::exchange(bytes, 0));
-      target = next.target;
-      source = next.source;
+      target = next_target;
+      source = next_source;
     }
     bytes += on_host.size();
   }

@@ -17,13 +17,12 @@ inline std::span<std::byte> host_side(const kernels::Copy& copy, Direction direc
           copy.run_bytes * copy.runs};
 }
 
-inline kernels::Copy with_host_side(kernels::Copy copy, Direction direction, std::byte* host) {
+inline void set_host_side(kernels::Copy& copy, Direction direction, std::byte* host) {
   if (direction == Direction::kToHost) {
     copy.target = host;
   } else {
     copy.source = host;
   }
-  return copy;
 }
 
 // Pinned memory that is registered in parts of equal size.

@@ -54,9 +54,9 @@ Result<Settings> Settings::from_environment() {
   TIFFIN_LET(registration, number_in("TIFFIN_GPU_REGISTRATION_SIZE", defaults.registration_bytes,
                                      {kHugePageBytes, 64 * kGiB, kHugePageBytes,
                                       "a multiple of 2MiB, up to 64GiB"}));
-  TIFFIN_LET(min_free, number_in("TIFFIN_GPU_MIN_FREE", defaults.min_free_bytes,
-                                 {0, UINT64_MAX, 1, "a size, such as 1GiB"}));
-  return Settings{method, static_cast<unsigned>(blocks), batch, registration, min_free};
+  TIFFIN_LET(page_tables, number_in("TIFFIN_GPU_PAGE_TABLE_SIZE", defaults.page_table_bytes,
+                                    {0, UINT64_MAX, 1, "a size, such as 1GiB"}));
+  return Settings{method, static_cast<unsigned>(blocks), batch, registration, page_tables};
 }
 
 }  // namespace tiffin::gpu

@@ -27,8 +27,9 @@ struct Settings {
   std::uint64_t batch_bytes = kMaxBatchBytes;
   // What one call to the driver registers of the arena. Other threads' calls wait for that long.
   std::uint64_t registration_bytes = 32 * kMiB;
-  // The arena's page tables never take the GPU's free memory below this.
-  std::uint64_t min_free_bytes = 256 * kMiB;
+  // The GPU memory that the arena's page tables may take. vLLM leaves 512 MiB to all that is not
+  // PyTorch's, and this and the copy queues must fit in that.
+  std::uint64_t page_table_bytes = 256 * kMiB;
 };
 
 }  // namespace tiffin::gpu

@@ -41,7 +41,7 @@ struct StagedPart {
       if (filled + in_arena.size() > StagingRing::kBufferBytes) break;
       std::byte* const in_buffer = buffer.data() + filled;
       filled += in_arena.size();
-      on_gpu.push_back(with_host_side(copies[0], direction, in_buffer));
+      set_host_side(on_gpu.emplace_back(copies[0]), direction, in_buffer);
       const bool to_host = direction == Direction::kToHost;
       on_cpu.copy({to_host ? in_arena.data() : in_buffer, in_arena.size()},
                   {to_host ? in_buffer : in_arena.data(), in_arena.size()});

@@ -13,7 +13,6 @@
 namespace tiffin::kernels {
 namespace {
 
-constexpr std::size_t kSliceBytes = 256 * kKiB;
 // Shorter runs are mostly partial cache lines, which streaming stores handle badly.
 constexpr std::size_t kStreamFromRunBytes = 256;
 // A rotation is at most a chunk of one head, which is some tens of kilobytes.
@@ -92,22 +91,17 @@ void CopyPlan::scatter(std::span<const std::byte> source, std::span<const Target
 }
 
 // Cuts the copy so that no part exceeds a slice.
-void CopyPlan::add(const Copy& copy) {
-  if (copy.run_bytes == 0) return;
+void CopyPlan::add_in_parts(Copy copy) {
   const std::size_t runs_per_part =
       copy.runs == 1 ? 1 : std::max<std::size_t>(1, kSliceBytes / copy.run_bytes);
   for (std::size_t run = 0; run < copy.runs; run += runs_per_part) {
     for (std::size_t done = 0; done < copy.run_bytes; done += kSliceBytes) {
-      Copy& part = copies_.emplace_back(copy);
+      Copy part = copy;
       part.target += distance(run, copy.target_stride) + static_cast<std::ptrdiff_t>(done);
       part.source += distance(run, copy.source_stride) + static_cast<std::ptrdiff_t>(done);
       part.run_bytes = std::min(kSliceBytes, copy.run_bytes - done);
       part.runs = std::min(runs_per_part, copy.runs - run);
-      bytes_ += part.run_bytes * part.runs;
-      if (bytes_ - bytes_at_last_slice_ >= kSliceBytes) {
-        slice_ends_.push_back(copies_.size());
-        bytes_at_last_slice_ = bytes_;
-      }
+      append(part);
     }
   }
 }

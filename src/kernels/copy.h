@@ -47,7 +47,34 @@ class CopyPlan {
   bool run(unsigned threads, const std::function<bool()>& keep_going) const;
 
  private:
-  void add(const Copy& copy);
+  static constexpr std::size_t kSliceBytes = 256 * kKiB;
+
+  // Inline, since most copies are single pages and a GPU takes one every 150 ns.
+  void add(const Copy& copy) {
+    const std::size_t bytes = copy.runs * copy.run_bytes;
+    if (bytes > kSliceBytes) {
+      add_in_parts(copy);
+    } else if (bytes > 0) {
+      append(copy);
+    }
+  }
+
+  void append(const Copy& copy) {
+    // Field by field: wider loads from a Copy that was just built would stall on its stores.
+    Copy& added = copies_.emplace_back();
+    added.target = copy.target;
+    added.source = copy.source;
+    added.run_bytes = copy.run_bytes;
+    added.runs = copy.runs;
+    added.target_stride = copy.target_stride;
+    added.source_stride = copy.source_stride;
+    bytes_ += copy.run_bytes * copy.runs;
+    if (bytes_ - bytes_at_last_slice_ < kSliceBytes) return;
+    slice_ends_.push_back(copies_.size());
+    bytes_at_last_slice_ = bytes_;
+  }
+
+  void add_in_parts(Copy copy);
   void run_numbered_slice(std::size_t slice) const;
 
   std::vector<Copy> copies_;

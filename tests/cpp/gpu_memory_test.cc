@@ -121,6 +121,21 @@ TEST_F(GpuHostMemory, ARefusedPartLeavesTheRestToTheRing) {
   EXPECT_EQ(fake.violations.exchange(0), 1);
 }
 
+TEST_F(GpuHostMemory, PageTablesAreMeasuredAndStayWithinTheirLimit) {
+  // The fake's tables take 4 KiB for each part, and the next part is reckoned at 2 MiB.
+  const ScopedVariable parts("TIFFIN_GPU_REGISTRATION_SIZE", "2MiB");
+  const ScopedVariable limit("TIFFIN_GPU_PAGE_TABLE_SIZE", "2056KiB");
+  const Rig rig(16 * kMiB);
+  must(rig.client.exists("any", on_gpu));
+  ASSERT_TRUE(
+      eventually([&] { return !must(rig.client.gpu_stats()).registration_failure.empty(); }));
+  const GpuStats stats = must(rig.client.gpu_stats());
+  EXPECT_THAT(stats.registration_failure, HasSubstr("raise TIFFIN_GPU_PAGE_TABLE_SIZE"));
+  EXPECT_EQ(stats.registered_bytes, 6 * kMiB);
+  EXPECT_EQ(stats.page_table_bytes, 12 * kKiB);
+  expect_round_trip(rig.client, "across", 1000);
+}
+
 TEST_F(GpuHostMemory, AllOfAClientsLifeIsSafeDuringACapture) {
   fake.capturing_stream = 7;
   {
@@ -209,7 +224,7 @@ TEST_F(GpuHostMemory, ABadSettingIsRefusedByName) {
   for (const auto& [name, value] : {std::pair("TIFFIN_GPU_COPY", "fast"),
                                     {"TIFFIN_GPU_KERNEL_BLOCKS", "0"},
                                     {"TIFFIN_GPU_REGISTRATION_SIZE", "3MiB"},
-                                    {"TIFFIN_GPU_MIN_FREE", "plenty"}}) {
+                                    {"TIFFIN_GPU_PAGE_TABLE_SIZE", "plenty"}}) {
     const ScopedVariable setting(name, value);
     EXPECT_THAT(message_of(rig.client.exists("key", on_gpu)), HasSubstr(name));
   }

@@ -40,12 +40,14 @@ def report_registration(rig: Rig, name: str, store: tiffin.Store, max_seconds: f
 
     def has_ended() -> bool:
         is_late = time.perf_counter() - started > max_seconds
-        return is_late or store.gpu_stats().registered_bytes == capacity
+        stats = store.gpu_stats()
+        return is_late or stats.registered_bytes == capacity or bool(stats.registration_failure)
 
     stall = longest_call_ms(rig, has_ended)
     seconds, stats = time.perf_counter() - started, store.gpu_stats()
     tables = (free_before - free_gpu_bytes(rig)) / MIB
     rig.note(f"{name}: registered", f"{stats.registered_bytes / GIB:.3g} GiB in {seconds:.2f} s")
     rig.figure(f"{name}: GPU memory taken", tables, "MiB")
+    rig.figure(f"{name}: as the client measured it", stats.page_table_bytes / MIB, "MiB")
     rig.figure(f"{name}: longest call of another thread", stall, "ms", at_most=_TARGET_MS)
     rig.check(f"{name}: no part is refused", stats.registration_failure is None)

@@ -213,6 +213,8 @@ class Worker:
         if started - queued < self._settings.timeout:
             with contextlib.suppress(tiffin.Error), self._link.store(namespace) as store:
                 moved = move(store)
+                if (failure := store.gpu_stats().registration_failure) is not None:
+                    warn("registration", "part of the store is copied more slowly: %s", failure)
         return _Outcome(moved, time.monotonic() - started)
 
     def _settle(self, load: _Loading, results: LoadResults) -> bool:

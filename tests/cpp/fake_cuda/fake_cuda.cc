@@ -166,7 +166,11 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 }
 
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
-  return unsafe_in_capture([&] { return *free = *total = controls().free_bytes, cudaSuccess; });
+  return unsafe_in_capture([&] {
+    *total = controls().free_bytes;
+    *free = *total - std::min(*total, controls().pinned_bytes / 512);  // Less the page tables.
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {

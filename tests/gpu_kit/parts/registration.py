@@ -33,7 +33,7 @@ def _measure_staging(rig: Rig) -> None:
     with (
         rig.node(2 * size) as node,
         tiffin.connect(node.address, timeout=20) as store,
-        mock.patch.dict(os.environ, TIFFIN_GPU_MIN_FREE="1000TiB"),
+        mock.patch.dict(os.environ, TIFFIN_GPU_PAGE_TABLE_SIZE="0"),
     ):
         prompts = [source.new_prompt() for _ in range(5)]
         saves = sorted(rig.seconds(partial(source.save, store, prompt)) for prompt in prompts)
@@ -41,7 +41,7 @@ def _measure_staging(rig: Rig) -> None:
         rig.figure("save with nothing registered", size / saves[2] / 1e9, "GB/s")
         rig.figure("load with nothing registered", size / load / 1e9, "GB/s")
         stats = store.gpu_stats()
-        rig.check("a GPU that is short of memory registers nothing", stats.registered_bytes == 0)
+        rig.check("with no room for page tables, nothing is registered", stats.registered_bytes == 0)
         rig.check("staged pages come back unchanged", target.equals(source))
 
 
