@@ -87,8 +87,8 @@ bool has_another_use(const std::string& name) {
   const auto has = [words = '-' + name + '-'](std::string_view part) {
     return words.find(part) != std::string::npos;
   };
-  return std::ranges::any_of(std::array{"-cuda-module-", "-cufile-library-", "-gpu-copy-",
-                                        "-ucx-library-", "-mooncake-", "-port-", "-service-host-"},
+  return std::ranges::any_of(std::array{"-cuda-module-", "-cufile-", "-gpu-", "-ucx-library-",
+                                        "-mooncake-", "-port-", "-service-host-"},
                              has);
 }
 

@@ -158,9 +158,9 @@ def test_a_misspelt_variable_is_an_error_and_a_stranger_is_not():
     assert "ignored: TIFFIN_DISK_FOLDER is no setting; did you mean TIFFIN_DISK" in said
 
     sources = [*ROOT.glob("src/*/*.cc"), *ROOT.glob("python/**/*.py")]
-    read = r'(?:getenv|environ\.get)\("(TIFFIN_\w+)"'
+    read = r'(?:getenv|environ\.get|variable|number_in)\(\s*"(TIFFIN_\w+)"'
     ours = {name for file in sources for name in re.findall(read, file.read_text())}
-    assert "TIFFIN_GPU_COPY" in ours
+    assert {"TIFFIN_GPU_COPY", "TIFFIN_GPU_BATCH_SIZE"} < ours
     kubernetes = {"TIFFIN_PORT", "TIFFIN_PORT_7420_TCP_ADDR", "TIFFIN_ETCD_SERVICE_HOST"}
     env = dict.fromkeys(ours - {"TIFFIN_SOCKET"} | kubernetes, "/absent")
     assert "no setting" not in run(*doctor, env=env, expect=0)
