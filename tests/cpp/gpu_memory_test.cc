@@ -9,7 +9,8 @@ namespace {
 class GpuHostMemory : public FakeGpuTest {
  protected:
   // Blocks of 24 KiB, which makes several windows, batches and ring buffers of them.
-  static constexpr std::uint32_t kManyBlocks = 1100;
+  static constexpr std::size_t kManyBlocks = 1100;
+  static constexpr std::size_t kManyTokens = 4 * kManyBlocks;
 
   // Returns how many tokens were saved, having checked that those load.
   static std::uint64_t save_and_load_many(const Client& client, std::uint32_t seed,
@@ -17,8 +18,7 @@ class GpuHostMemory : public FakeGpuTest {
     const std::size_t bytes = kManyBlocks * GpuCache::kRunBytes * 6;
     const GpuCache from(pattern(bytes, seed), ordinal);
     const GpuCache to(std::string(bytes, '-'), ordinal);
-    const auto tokens =
-        must(kv::Prompt::create(GpuCache::layout(), count_from(seed, 4 * kManyBlocks)));
+    const auto tokens = must(kv::Prompt::create(GpuCache::layout(), count_from(seed, kManyTokens)));
     const kv::Transfer tables{{count_from(0, kManyBlocks)}};
     const std::uint64_t saved = must(kv::save(client, tokens, from.pages, tables));
     const std::uint64_t loaded = must(kv::load(client, tokens, to.pages, tables));
@@ -80,7 +80,7 @@ TEST_F(GpuHostMemory, TheArenaIsRegisteredInPartsThatNoCopyCrosses) {
   const Rig rig(63 * kMiB);
   register_arena(rig.client);
   expect_round_trip(rig.client, "key", 700);
-  EXPECT_EQ(save_and_load_many(rig.client, 1), 4 * kManyBlocks);
+  EXPECT_EQ(save_and_load_many(rig.client, 1), kManyTokens);
   EXPECT_EQ(must(rig.client.gpu_stats()).staged_bytes, 0);
   EXPECT_EQ(fake.allocations, 0);
 }
@@ -90,7 +90,7 @@ TEST_F(GpuHostMemory, NoCallWaitsForARegistration) {
   const Rig rig(64 * kMiB);
   expect_round_trip(rig.client, "key", 700);
   reset_counts();
-  EXPECT_EQ(save_and_load_many(rig.client, 1), 4 * kManyBlocks);
+  EXPECT_EQ(save_and_load_many(rig.client, 1), kManyTokens);
   EXPECT_EQ(fake.allocations, 0);
   EXPECT_EQ(must(rig.client.gpu_stats()).registered_bytes, 0);
   EXPECT_GT(must(rig.client.gpu_stats()).staged_bytes, 60 * kMiB);
@@ -161,7 +161,7 @@ TEST_F(GpuHostMemory, AStoreThatIsTooSmallKeepsAsLongAPrefixAsFromTheHost) {
   const Rig for_host(25 * kMiB);
   const Rig for_gpu(25 * kMiB);
   const std::uint64_t from_host = save_and_load_many(for_host.client, 1, kHost);
-  EXPECT_LT(from_host, 4 * kManyBlocks);
+  EXPECT_LT(from_host, kManyTokens);
   EXPECT_EQ(save_and_load_many(for_gpu.client, 1), from_host);
 }
 
@@ -190,7 +190,7 @@ TEST_F(GpuHostMemory, ANodeOnTheNetworkIsReachedThroughTheRingAlone) {
   expect_round_trip(remote, "small", 1);
   reset_counts();
   expect_round_trip(remote, "larger than a buffer", 1000);
-  EXPECT_EQ(save_and_load_many(remote, 1), 4 * kManyBlocks);
+  EXPECT_EQ(save_and_load_many(remote, 1), kManyTokens);
   for (std::uint64_t seed = 4; seed < 10; ++seed) expect_turned_as_on_the_cpu(remote, seed);
   EXPECT_EQ(fake.allocations, 0);
 }

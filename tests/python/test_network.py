@@ -15,6 +15,7 @@ import torch
 import blocks
 import tiffin
 from clusters import Cluster, Etcd
+from gpus import noise, seen
 from processes import PROGRAM, Node, eventually, python_process, run_python
 from stamped import content
 
@@ -106,6 +107,14 @@ def exercise(writer, reader):
         writer.put("tensor", view(tensor), overwrite=True)
         reader.get_into("tensor", target)
         assert torch.equal(target, view(tensor))
+
+    # Through the staging ring: a value that takes three of its buffers, between small ones.
+    sent = [noise(size) for size in (5, 9 * MIB + 1, 70_000)]
+    names, arrived = ["g0", "g1", "g2"], [torch.zeros_like(each) for each in sent]
+    assert all(writer.put_many(names, map(seen, sent)))
+    assert reader.get_many_into(names, map(seen, arrived)) == [*map(len, sent)]
+    assert all(map(torch.equal, sent, arrived))
+    assert all(reader.remove_many(names))
 
     with writer.reserve("built", 4) as reservation:
         reservation.data[:] = b"here"
@@ -226,6 +235,12 @@ def test_a_byte_that_is_damaged_on_the_way_is_never_stored_or_returned(folder):
             remote.get("stored")
         with pytest.raises(tiffin.Unavailable, match="damaged"):
             remote.put("sent", b"a fragile value")
+        on_gpu = noise(15)
+        with pytest.raises(tiffin.Unavailable, match="damaged"):
+            remote.get_into("stored", seen(on_gpu))
+        node.local.get_into("stored", seen(on_gpu))
+        with pytest.raises(tiffin.Unavailable, match="damaged"):
+            remote.put("sent", seen(on_gpu))
         assert node.local.get("sent") is None
         relay.spoil = None
         assert remote.get("stored") == b"a fragile value"

@@ -92,8 +92,7 @@ std::vector<nb::bytes> get_batch(Handle& self, const KeyList& keys) {
   without_gil([&] {
     for (std::size_t row = 0; row < views.size(); ++row) {
       if (const std::optional<View> view = std::move(views[row]))
-        std::memcpy(targets[row], view->bytes().data(),
-                    view->bytes().size());
+        std::memcpy(targets[row], view->bytes().data(), view->bytes().size());
     }
   });
   return values;

@@ -41,7 +41,9 @@ def _measure_staging(rig: Rig) -> None:
         rig.figure("save with nothing registered", size / saves[2] / 1e9, "GB/s")
         rig.figure("load with nothing registered", size / load / 1e9, "GB/s")
         stats = store.gpu_stats()
-        rig.check("with no room for page tables, nothing is registered", stats.registered_bytes == 0)
+        rig.check(
+            "with no room for page tables, nothing is registered", stats.registered_bytes == 0
+        )
         rig.check("staged pages come back unchanged", target.equals(source))
 
 
