@@ -214,8 +214,10 @@ double Config::rough(Names names, double otherwise) const {
   auto [name, value] = find(names);
   if (value == nullptr) return otherwise;
   if (value->is_array() && !value->empty()) value = &value->front();
-  if (value->is_number() && value->get<double>() >= 0) return value->get<double>();
-  fail_type(name, *value, "a number, 0 or more");
+  // The bound keeps products of these numbers finite.
+  const double number = value->is_number() ? value->get<double>() : -1;
+  if (number >= 0 && number <= 0x1p32) return number;
+  fail_type(name, *value, "a number from 0 to 4294967296");
   return otherwise;
 }
 

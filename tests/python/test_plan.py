@@ -192,6 +192,7 @@ def test_a_file_as_it_is_really_saved(encoding):
         ({}, [], "has no num_hidden_layers"),
         ({**DEEPSEEK_V3, "hidden_size": float("nan")}, [], "hidden_size is 0"),
         ({**DEEPSEEK_V3, "intermediate_size": "n/a"}, [], "intermediate_size is"),
+        ({**DEEPSEEK_V3, "q_lora_rank": 1e308}, [], "q_lora_rank is"),
         ({**LLAMA_3_8B, "num_hidden_layers": 10**9}, [], "1000000000 layers"),
         ({**LLAMA_3_8B, "num_attention_heads": -1}, [], "num_attention_heads is -1"),
         ({**LLAMA_3_8B, "hidden_size": "\x1b[2J"}, [], "hidden_size is"),
