@@ -116,7 +116,7 @@ class Reservation {
       : connection_(std::move(connection)), id_(id), bytes_(bytes), staging_(std::move(staging)) {}
   Reservation(Reservation&& other) noexcept = default;
   Reservation& operator=(Reservation&& other) noexcept;
-  ~Reservation() { abort(); }
+  ~Reservation() { abort(); }  // NOLINT(bugprone-exception-escape): its Results are checked.
 
   // Holds whatever was there before. Not to be touched after commit() or abort().
   std::span<std::byte> bytes() const { return bytes_; }

@@ -102,7 +102,7 @@ class Claim {
   explicit Claim(Connection& connection) : channel_(connection.channel()), id_(channel_.new_id()) {}
   Claim(const Claim&) = delete;
   Claim& operator=(const Claim&) = delete;
-  ~Claim() {
+  ~Claim() {  // NOLINT(bugprone-exception-escape): its Results are checked.
     if (!kept_) channel_.tell(wire::Cancel{id_});
   }
 

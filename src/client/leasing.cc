@@ -53,7 +53,7 @@ Lease& Lease::operator=(Lease&& other) noexcept {
   return *this;
 }
 
-Lease::~Lease() {
+Lease::~Lease() {  // NOLINT(bugprone-exception-escape): its Results are checked.
   const std::shared_ptr<client::Connection> connection = connection_.lock();
   if (connection && !connection->stamp().inherited()) {
     connection->channel().tell(wire::Cancel{origin_});
