@@ -8,13 +8,10 @@
 #include "base/errors.h"
 #include "calls.h"
 #include "kernels/strided.h"
+#include "tensor_flags.h"
 
 namespace tiffin::python {
 namespace {
-
-bool has_flag(nb::handle object, const char* name) {
-  return nb::getattr(object, name, nb::none()).is(Py_True);
-}
 
 Error cannot_export(nb::handle object, const nb::python_error& cause) {
   return invalid("this {} does not lend its memory: {}", class_name(object),
@@ -54,9 +51,7 @@ Borrowed::Tensor describe(const Py_buffer& buffer) {
 
 nb::object dlpack_capsule(nb::handle object) {
   const TensorDeviceScope scope(object);
-  // DLPack carries the bytes alone, and torch exports no tensor that records gradients.
-  const nb::object plain =
-      has_flag(object, "requires_grad") ? object.attr("detach")() : nb::borrow(object);
+  const nb::object plain = detached(object);
   try {
     return plain.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
   } catch (const nb::python_error& error) {

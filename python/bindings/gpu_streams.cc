@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "calls.h"
+#include "tensor_flags.h"
 
 namespace tiffin::python {
 namespace {
@@ -12,7 +13,7 @@ constexpr std::uintptr_t kDefaultStream = 1;
 
 // `torch.cuda` if the object is a PyTorch tensor on a GPU, and otherwise None.
 nb::object torch_cuda_of(nb::handle object) {
-  if (!nb::getattr(object, "is_cuda", nb::none()).is(Py_True)) return nb::none();
+  if (!has_flag(object, "is_cuda")) return nb::none();
   const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
   if (!torch.is_valid() || !nb::isinstance(object, torch.attr("Tensor"))) return nb::none();
   return torch.attr("cuda");
@@ -51,9 +52,7 @@ void CallStream::add(nb::handle tensor, int ordinal) {
   if (is_torch_stream_ && !cuda.is_none()) return;
   // An export to a stream makes that stream wait for the framework's current one.
   const TensorDeviceScope scope(tensor);
-  const bool has_gradient = nb::getattr(tensor, "requires_grad", nb::none()).is(Py_True);
-  const nb::object plain = has_gradient ? tensor.attr("detach")() : nb::borrow(tensor);
-  plain.attr("__dlpack__")(nb::arg("stream") = stream_);
+  detached(tensor).attr("__dlpack__")(nb::arg("stream") = stream_);
 }
 
 Gpu CallStream::mark() const {

@@ -15,15 +15,14 @@ class RegisteredParts {
  public:
   explicit RegisteredParts(const ArenaRegistration& arena) : arena_(arena) {}
 
-  // The first address of the range that is not registered, or null.
-  const std::byte* find_gap(std::span<const std::byte> range) {
+  bool cover(std::span<const std::byte> range) {
     const std::byte* const end = range.data() + range.size();
     for (const std::byte* at = range.data(); at < end; at = known_.data() + known_.size()) {
       if (known_.empty() || at < known_.data() || at >= known_.data() + known_.size())
         known_ = arena_.registered_part(at);
-      if (known_.empty()) return at;
+      if (known_.empty()) return false;
     }
-    return nullptr;
+    return true;
   }
 
  private:
@@ -81,7 +80,7 @@ Status Transfer::start_with_arena(std::span<const Copy> copies, HostAccess& host
   ArenaRegistration& arena = *host.arena;
   RegisteredParts parts(arena);
   const auto is_registered = [&](const Copy& copy) {
-    return parts.find_gap(host_side(copy, direction_)) == nullptr;
+    return parts.cover(host_side(copy, direction_));
   };
   std::vector<Copy> registered;
   std::vector<Copy> staged;
