@@ -34,7 +34,6 @@ class CopyPlan {
   void clear();
 
   std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }
-  std::span<const Rotation> rotations() const { return rotations_; }
   std::span<const Copy> copies() const { return copies_; }
 
   // Too small for streaming stores or threads to pay.
