@@ -1,0 +1,19 @@
+// Paths as users type them, and the folders where Tiffin keeps a user's files.
+#pragma once
+
+#include <string>
+
+#include "tiffin/result.h"
+
+namespace tiffin {
+
+// Replaces a leading `~` or `~user` as a shell does. A shell leaves it in `--flag=~/x`, and nothing
+// expands it in a config file, a variable or a program's string. Fails if there is no such home.
+Result<std::string> expand_home(std::string path);
+
+// $XDG_STATE_HOME/tiffin, or ~/.local/state/tiffin. Neither function makes the folder.
+Result<std::string> state_folder();
+// $XDG_DATA_HOME/tiffin, or ~/.local/share/tiffin.
+Result<std::string> data_folder();
+
+}  // namespace tiffin
