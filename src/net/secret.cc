@@ -4,11 +4,16 @@
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
 
 #include "base/fd.h"
+#include "base/paths.h"
 
 namespace tiffin::net {
 namespace {
@@ -44,19 +49,24 @@ bool is_one_line_of_text(std::string_view token) {
          });
 }
 
-}  // namespace
+std::string reading(const std::string& path) {
+  return fmt::format("read the token file '{}'", printable(path));
+}
 
-Result<std::string> read_token_file(const std::string& path) {
-  const std::string action = fmt::format("read the token file '{}'", printable(path));
-  const Result<Fd> file =
-      Fd::open(action, [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC); });
+Result<Fd> open_token_file(const std::string& path, int flags) {
+  Result<Fd> file =
+      Fd::open(reading(path), [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags); });
   if (!file.ok()) return invalid("{}; {}", file.error().message, kMakeOne);
+  return file;
+}
+
+Result<std::string> read_token(const Fd& file, const std::string& path) {
   std::string text(kMaxFileBytes + 1, '\0');
   std::size_t size = 0;
   for (ssize_t count = 1; count > 0 && size < text.size();
        size += static_cast<std::size_t>(count)) {
-    count = ::read(file->get(), &text[size], text.size() - size);
-    if (count < 0) return invalid("{}; {}", errno_error(action).message, kMakeOne);
+    count = ::read(file.get(), &text[size], text.size() - size);
+    if (count < 0) return invalid("{}; {}", errno_error(reading(path)).message, kMakeOne);
   }
   std::string token(trimmed(narrowed({text.data(), size})));
   if (token.empty() || size > kMaxFileBytes || !is_one_line_of_text(token)) {
@@ -64,6 +74,68 @@ Result<std::string> read_token_file(const std::string& path) {
                    printable(path), kMaxTokenBytes, kMakeOne);
   }
   return token;
+}
+
+// The token is written under another name and then linked, so a reader never sees a part of it, and
+// the first link wins.
+Status create_token_file(const std::string& path) {
+  TIFFIN_LET(random, make_nonce());
+  std::string text;
+  for (const char byte : random) text += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  text += '\n';
+  std::filesystem::path folder;
+  for (const std::filesystem::path& part : std::filesystem::path(path).parent_path()) {
+    folder /= part;
+    ::mkdir(folder.c_str(), 0700);  // If this fails for a missing folder, so does the next step.
+  }
+  const std::string action = fmt::format("create the token file '{}'", printable(path));
+  std::string draft = path + ".XXXXXX";
+  TIFFIN_LET(file, Fd::open(action, [&] { return ::mkostemp(draft.data(), O_CLOEXEC); }));
+  const bool exists = ::write(file.get(), text.data(), text.size()) == std::ssize(text) &&
+                      ::fsync(file.get()) == 0 &&
+                      (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+  Status created = exists ? Status() : errno_error(action);
+  ::unlink(draft.c_str());
+  return created;
+}
+
+}  // namespace
+
+Result<std::string> read_token_file(const std::string& path) {
+  TIFFIN_LET(file, open_token_file(path, 0));
+  return read_token(file, path);
+}
+
+Result<std::string> read_private_token(const std::string& path) {
+  TIFFIN_LET(file, open_token_file(path, O_NONBLOCK));
+  struct stat status {};
+  if (::fstat(file.get(), &status) != 0) return errno_error(reading(path));
+  if (status.st_uid != ::geteuid()) {
+    return invalid("the token file '{}' belongs to another user (uid {}); remove it",
+                   printable(path), status.st_uid);
+  }
+  if ((status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    return invalid(
+        "other users can read or write the token file '{}'; remove it to get a new token, or run "
+        "`chmod 600` on it",
+        printable(path));
+  }
+  return read_token(file, path);
+}
+
+Result<std::string> read_or_create_token(const std::string& path) {
+  if (::access(path.c_str(), F_OK) != 0) {
+    if (const Status created = create_token_file(path); !created.ok()) {
+      return invalid("{}; set XDG_STATE_HOME to a folder that you can write to, or give a token",
+                     created.error().message);
+    }
+  }
+  return read_private_token(path);
+}
+
+Result<std::string> default_token_path(std::string_view name) {
+  TIFFIN_LET(folder, state_folder());
+  return fmt::format("{}/{}.token", folder, name);
 }
 
 Result<std::string> secret_of(std::string_view token) {

@@ -11,6 +11,16 @@ namespace tiffin::net {
 // The token in a file: its one line that is not blank, in UTF-8 or UTF-16.
 Result<std::string> read_token_file(const std::string& path);
 
+// The same, but refuses a file that another user owns, or can read or write.
+Result<std::string> read_private_token(const std::string& path);
+
+// As read_private_token, but a missing file is first made with a random token and mode 600, and
+// missing folders with mode 700. Processes that race all get the same token.
+Result<std::string> read_or_create_token(const std::string& path);
+
+// The file NAME.token in the user's state folder.
+Result<std::string> default_token_path(std::string_view name);
+
 // Stands for the token from here on. Space around the token does not count; empty gives empty.
 Result<std::string> secret_of(std::string_view token);
 
