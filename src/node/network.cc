@@ -88,10 +88,12 @@ Result<std::string> address_to_advertise(const NetworkOptions& options, net::End
 
 }  // namespace
 
-Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::byte> arena) {
+Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::byte> arena,
+                                 net::UcxMonitor::Log log) {
   TIFFIN_TRY(check(options));
   TIFFIN_LET(secret, net::secret_of(options.token));
-  Network network{.identity = {.host = options.host.empty() ? host_name() : options.host}};
+  Network network{.identity = {.host = options.host.empty() ? host_name() : options.host,
+                               .ucx = std::make_shared<net::UcxMonitor>(std::move(log))}};
   if (options.listen.empty() && !options.is_pooled()) return network;
 
   TIFFIN_LET(endpoint,

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "net/acceptor.h"
+#include "net/ucx_monitor.h"
 #include "roster/roster.h"
 
 namespace tiffin::node {
@@ -13,12 +14,17 @@ struct Identity {
   std::string address;  // HOST:PORT. Empty if it does not listen on the network.
   std::string host;
   std::string secret;
+  // Its local clients follow these when they dial other nodes. See net::Terms.
+  bool tls = false;
+  bool plaintext = false;
+  std::shared_ptr<net::UcxMonitor> ucx;  // Never null.
 };
 
 struct Network {
   // Checks all that can be checked, and takes the port. A start that fails later has opened the
   // disks, which a cluster cannot tell from a run without it.
-  static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena);
+  static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena,
+                                 net::UcxMonitor::Log log = nullptr);
 
   Identity identity;
   net::Terms terms;
