@@ -3,8 +3,10 @@
 docs/formats.md specifies both.
 """
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -14,8 +16,37 @@ from tiffin.errors import InvalidArgument
 MODES = ("exact", "repair", "fast")
 MAX_SPANS = 1024
 REPORTS_NAMESPACE = "tiffin-reports"
+EPOCH_KEY = "epoch"
+_RANDOM_NAME = "[0-9a-f]{32}"
+# Any client of an engine can send an errand, so it must not be able to name other namespaces.
+_PREFIX_NAMESPACE = "tiffin-prompts/[0-9a-f/]{1,64}"
 
 Span = tuple[int, int]  # A document's first token in a prompt, and the one after its last.
+
+
+@dataclass(frozen=True)
+class PrefixScope:
+    """The namespace for the exact blocks of a prompt with documents.
+
+    The service deletes them by invalidating it. That also removes the key `EPOCH_KEY`, by which
+    an engine can tell that a document of its request has been deleted since the request was sent.
+    """
+
+    namespace: str
+    epoch: str
+
+    def is_current(self, store: Store) -> bool:
+        return store.namespace(self.namespace).get(EPOCH_KEY) == self.epoch.encode()
+
+    @contextlib.contextmanager
+    def saving(self, store: Store) -> Iterator[bool]:
+        """Yields whether blocks may be saved. Removes those that a deletion has overtaken."""
+        was_current = self.is_current(store)
+        try:
+            yield was_current
+        finally:
+            if was_current and not self.is_current(store):
+                store.namespace(self.namespace).invalidate()
 
 
 @dataclass(frozen=True)
@@ -27,6 +58,8 @@ class Errand:
     documents: tuple[Span, ...] = ()  # All before the first is their preamble.
     store: bool = False  # Store the only document.
     report: str | None = None  # The key under which to put a `Report`.
+    # Exact blocks are loaded from it and saved in it, also under `skip_save`, and nowhere else.
+    prefixes: PrefixScope | None = None
 
     def covered_by_prefix(self, tokens: int) -> list[int]:
         """How many tokens of each document lie within the prompt's first `tokens`."""
@@ -39,7 +72,7 @@ class Report:
     fallback: str | None = None  # Why that is not the one asked for, or why nothing was stored.
     reused_tokens: int = 0
     document_tokens: list[int] = field(default_factory=list)  # Reused, for each span.
-    # After `store`: where the KV is.
+    # After `store`: where the KV is. With a `fallback`: where a part of it may be.
     namespace: str = ""
     keys: list[str] = field(default_factory=list)
     preamble_keys: list[str] = field(default_factory=list)  # Other documents need them too.
@@ -64,16 +97,35 @@ def read_errand(transfer_params: Any, prompt_tokens: int) -> Errand:
         checked_spans(given.get("documents", ()), prompt_tokens),
         given.get("store", False),
         given.get("report"),
+        _checked_scope(given.get("prefixes")),
     )
     if not isinstance(errand.store, bool):
         raise InvalidArgument("store must be true or false")
     if errand.store and (errand.mode != "exact" or len(errand.documents) != 1):
         raise InvalidArgument("store needs the mode 'exact' and one document")
-    if errand.report is not None and not (
-        isinstance(errand.report, str) and re.fullmatch("[0-9a-f]{32}", errand.report)
-    ):
+    if errand.report is not None and not _matches(_RANDOM_NAME, errand.report):
         raise InvalidArgument("report must be 32 hexadecimal digits in lower case")
     return errand
+
+
+def _matches(pattern: str, given: Any) -> bool:
+    return isinstance(given, str) and re.fullmatch(pattern, given) is not None
+
+
+def _checked_scope(given: Any) -> PrefixScope | None:
+    if given is None:
+        return None
+    if not (
+        isinstance(given, dict)
+        and given.keys() == {"namespace", "epoch"}
+        and _matches(_PREFIX_NAMESPACE, given["namespace"])
+        and _matches(_RANDOM_NAME, given["epoch"])
+    ):
+        raise InvalidArgument(
+            f"prefixes must have a namespace like {_PREFIX_NAMESPACE}, and an epoch of 32 "
+            "hexadecimal digits in lower case"
+        )
+    return PrefixScope(**given)
 
 
 def checked_mode(mode: Any) -> str:
