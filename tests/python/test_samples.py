@@ -252,7 +252,7 @@ def test_threads_share_a_writer_and_a_reader(store):
     [
         (None, "", "", True),
         (None, "0", "", False),
-        (None, "", "False", False),
+        (None, "", "0", True),
         (None, "on", "0", True),
         (None, "no", "1", False),
         (True, "0", "0", True),

@@ -8,8 +8,8 @@ from tiffin.errors import InvalidArgument
 
 _MAX_KEY_BYTES = 1024
 _MAX_SECONDS = 365 * 24 * 3600
-# The second is TorchSpec's. The first that is set decides.
-_PIN_VARIABLES = ("TIFFIN_HARD_PIN", "MOONCAKE_ENABLE_HARD_PIN")
+# TorchSpec's MOONCAKE_ENABLE_HARD_PIN does not count: TorchSpec sets it to 0 unasked.
+_PIN_VARIABLE = "TIFFIN_HARD_PIN"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -56,10 +56,8 @@ def chosen_pin(hard_pin: bool | None) -> Pin:
 
 
 def _environment_wants_pins() -> bool:
-    for name in _PIN_VARIABLES:
-        word = os.environ.get(name, "").strip().lower()
-        if word in _YES + _NO:
-            return word in _YES
-        if word:
-            raise InvalidArgument(f"{name} is {os.environ[name]!r}; set it to 1 or 0, or unset it")
-    return True
+    given = os.environ.get(_PIN_VARIABLE, "")
+    word = given.strip().lower() or "1"
+    if word not in _YES + _NO:
+        raise InvalidArgument(f"{_PIN_VARIABLE} is {given!r}; set it to 1 or 0, or unset it")
+    return word in _YES

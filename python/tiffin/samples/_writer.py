@@ -33,8 +33,8 @@ class Writer(PerProcess):
     """Stores samples in the background, in the order in which they were put.
 
     Up to `max_pending` samples wait in `buffer_size` bytes. Once it is its turn, each waits up to
-    `timeout` seconds for room in the store. `hard_pin=None` follows TIFFIN_HARD_PIN, then
-    MOONCAKE_ENABLE_HARD_PIN, and is on if neither is set.
+    `timeout` seconds for room in the store. `hard_pin=None` follows TIFFIN_HARD_PIN, and is on if
+    that is not set.
 
     It is safe to share between threads. A forked child's copy starts with nothing pending.
     """
