@@ -41,8 +41,7 @@ void ReaderTable::release(Slot slot) {
   bell_.ring();
 }
 
-void ReaderTable::report_hit(Slot slot, std::uint32_t hash, Time when) {
-  const std::uint64_t position = shared_->ring_end.fetch_add(1, std::memory_order_relaxed);
+void ReaderTable::write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when) {
   if (when != Time()) {
     shared_->ring_times[position % kRingSize].store(when.time_since_epoch().count(),
                                                     std::memory_order_relaxed);
@@ -70,11 +69,21 @@ bool ReaderTable::is_held(Slot slot) {
 
 void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)>& on_hit) {
   const std::uint64_t end = shared_->ring_end.load(std::memory_order_acquire);
-  for (std::uint64_t left = std::min(end - drained_, kRingSize); left > 0; --left) {
-    const std::uint64_t at = (end - left) % kRingSize;
+  const auto take = [&](std::uint64_t position) {
+    const std::uint64_t at = position % kRingSize;
     const std::uint64_t hit = shared_->ring[at].load(std::memory_order_acquire);
+    if (hit == 0) return false;
+    shared_->ring[at].store(0, std::memory_order_relaxed);
     on_hit(static_cast<Slot>(hit), static_cast<std::uint32_t>(hit >> 32U),
            Time(Clock::duration(shared_->ring_times[at].load(std::memory_order_relaxed))));
+    return true;
+  };
+  // A position that was reserved and not yet written is tried again until the ring reuses it.
+  std::erase_if(unwritten_, [&](std::uint64_t position) {
+    return end - position > kRingSize || take(position);
+  });
+  for (std::uint64_t left = std::min(end - drained_, kRingSize); left > 0; --left) {
+    if (!take(end - left) && unwritten_.size() < kRingSize) unwritten_.push_back(end - left);
   }
   drained_ = end;
 }

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "base/clock.h"
 #include "index/counts.h"
@@ -26,7 +27,12 @@ class ReaderTable {
   bool hold(Slot slot);
   void release(Slot slot);
   // `when` matters only to a node with lookup leases.
-  void report_hit(Slot slot, std::uint32_t hash, Time when);
+  void report_hit(Slot slot, std::uint32_t hash, Time when) {
+    write_hit(reserve_hit(), slot, hash, when);
+  }
+  // The two steps of report_hit(). The node may drain the ring between them.
+  std::uint64_t reserve_hit() { return shared_->ring_end.fetch_add(1, std::memory_order_relaxed); }
+  void write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when);
   void count(const Tally& reads);
   void count(const FinishedCall& call);
   // Returns how many calls this one's duration must stand for, which is mostly none.
@@ -56,6 +62,7 @@ class ReaderTable {
     std::atomic<std::uint32_t> dismissed;
     alignas(64) std::atomic<std::uint64_t> ring_end;
     Counts counts;  // Each word is accessed atomically.
+    // The node zeroes what it has drained. No hit is 0, since no object has kNoSlot.
     alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
     std::array<std::atomic<Clock::rep>, kRingSize> ring_times;
   };
@@ -65,6 +72,7 @@ class ReaderTable {
   Layout* shared_;
   std::atomic<std::uint16_t>* holds_;  // By slot: a count, and the kWatched bit.
   std::uint64_t drained_ = 0;
+  std::vector<std::uint64_t> unwritten_;  // Positions below `drained_`; up to kRingSize.
   CountWords last_seen_{};
   CountWords collected_{};
 };
