@@ -27,6 +27,7 @@ int run(int argc, char** argv) {
   tiffin::cli::add_plan(app, status);
   tiffin::cli::add_replay(app, status);
   tiffin::cli::add_bench(app, status);
+  tiffin::cli::expand_home_in_paths(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

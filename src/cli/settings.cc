@@ -8,6 +8,7 @@
 #include <map>
 
 #include "base/errors.h"
+#include "base/paths.h"
 #include "base/sizes.h"
 #include "cli/suggest.h"
 #include "cli/toml.h"
@@ -62,6 +63,11 @@ std::string type_of(const CLI::Option& flag) {
 bool is_repeated(const CLI::Option& flag) { return flag.get_items_expected_max() > 1; }
 bool is_switch(const CLI::Option& flag) { return flag.get_items_expected_max() == 0; }
 bool takes_pairs(const CLI::Option& flag) { return type_of(flag).find('=') != std::string::npos; }
+
+bool takes_path(const CLI::Option& flag) {
+  const std::string type = type_of(flag);
+  return type == "PATH" || type == "FILE" || type == "DIR";
+}
 
 // Unless a source that ranks higher has given it.
 Status give(CLI::Option& flag, const std::vector<std::string>& values) {
@@ -128,7 +134,7 @@ Result<std::string> read_environment(Flags flags) {
       config = value;
     }
   }
-  return config;
+  return expand_home(config);
 }
 
 class ConfigFile {
@@ -211,7 +217,7 @@ class ConfigFile {
   Result<std::string> text_of(const CLI::Option& flag, const toml::node& value) const {
     const std::string type = type_of(flag);
     if (const auto* const text = value.as_string()) {
-      return type == "PATH" || type == "FILE" || type == "DIR" ? anchor(**text) : **text;
+      return takes_path(flag) ? anchor(**text) : **text;
     }
     if (is_switch(flag)) {
       if (const auto* const truth = value.as_boolean()) return fmt::format("{}", **truth);
@@ -228,7 +234,7 @@ class ConfigFile {
   }
 
   Result<std::string> anchor(const std::string& given) const {
-    if (given.starts_with('~')) return invalid("~ is not expanded; write the full path");
+    if (given.starts_with('~')) return expand_home(given);
     // @ begins an abstract socket, and a pipe has no folder.
     std::error_code ignored;
     if (given.empty() || given.starts_with('@') || path_ == "/dev/stdin" ||
@@ -273,6 +279,20 @@ void add_settings(CLI::App& command) {
   command.footer(
       "Each --some-flag may also be given as TIFFIN_SOME_FLAG, or as some-flag in the config.\n"
       "A flag beats the variable, which beats the file.");
+}
+
+void expand_home_in_paths(CLI::App& app) {
+  const auto expand = [](std::string& path) {
+    const Result<std::string> expanded = expand_home(path);
+    if (!expanded.ok()) throw BadSetting(expanded.error());
+    path = *expanded;
+    return std::string();
+  };
+  for (CLI::Option* const flag : app.get_options()) {
+    if (takes_path(*flag)) flag->transform(CLI::Validator(expand, ""));
+  }
+  for (CLI::App* const part : app.get_subcommands([](CLI::App*) { return true; }))
+    expand_home_in_paths(*part);
 }
 
 Status check_spelling(CLI::App& app) {

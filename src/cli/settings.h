@@ -25,6 +25,9 @@ struct BadSetting : std::exception {
 //   NAME=...          may be a table
 void add_settings(CLI::App& command);
 
+// Call it after adding all commands. A flag of type PATH, FILE or DIR may then begin with ~.
+void expand_home_in_paths(CLI::App& app);
+
 // After a parse that failed: an error, with a suggestion, if a command or a flag is unknown.
 Status check_spelling(CLI::App& app);
 

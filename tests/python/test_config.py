@@ -120,7 +120,7 @@ BAD_FILES = {
     "tls = 1": "give true or false",
     'transport = "udp"': "udp not in {tcp,ucx}",
     'token-file = ""': "it is empty",
-    'disk = "~/cache"': "~ is not expanded",
+    'disk = "~nobody-here/cache"': "names no home folder",
     'disk = "a\\u0000b"': "NUL",
     'memory = "1GiB"'.encode("utf-16"): "is not UTF-8",
     "#" * (MIB + 1): "has over 1 MiB",
