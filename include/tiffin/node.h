@@ -48,7 +48,14 @@ struct EtcdOptions {
   std::string ca_file;
   std::string cert_file;
   std::string key_file;
-  std::string name = "etcd";  // What errors call it.
+  // In place of those three: a certificate and its key, in PEM, that both ends present. No other
+  // certificate is trusted, and the host's name is not checked.
+  std::string shared_certificate;
+  // For an etcd with users and roles.
+  std::string user;
+  std::string password;
+  bool allow_plaintext = false;  // Otherwise an http URL must lead to loopback.
+  std::string name = "etcd";     // What errors call it.
 };
 
 // docs/cluster.md explains these.
@@ -57,15 +64,18 @@ struct NetworkOptions {
 
   std::string listen;     // HOST:PORT. Empty: a free port on loopback in a cluster, or else none.
   std::string advertise;  // What the others dial, if not `listen`.
-  std::string token;      // Needed beyond loopback, unless `insecure`.
-  bool insecure = false;
-  bool tls = false;
+  // Needed beyond loopback, unless `insecure`. Empty on loopback: the user's default token.
+  std::string token;
+  bool insecure = false;  // Beyond loopback and with no token, anyone may connect, in clear.
+  bool tls = false;       // Encrypts on loopback too.
   Transport transport = Transport::kTcp;
   EtcdOptions etcd;
   std::string cluster = "default";   // Tells apart the clusters that share an etcd.
   std::string host;                  // Replicas avoid sharing one. Empty: the host's name.
   std::string label;                 // What other programs call this node, for the roster.
   std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
+  // Links beyond loopback are not encrypted, where the other end allows that too. UCX needs it.
+  bool plaintext = false;
 };
 
 enum class Eviction : std::uint8_t {
@@ -88,10 +98,12 @@ struct NodeOptions {
   // Beyond this many objects the node evicts, however much memory is free. 0 chooses it from
   // `memory_bytes` and the memory that the host has left.
   std::uint64_t max_objects = 0;
-  // For so long after a read or an existence check, a key is evicted last and refuses an unforced
-  // remove. Up to kMaxLeaseTtl. It serves callers that take no leases of their own.
+  // For so long after a read or an existence check, a key is not evicted and refuses an unforced
+  // remove. Up to kMaxSoftPinTtl. It serves callers that take no leases of their own.
   std::chrono::milliseconds lookup_lease{0};
   Eviction eviction = Eviction::kAdaptive;
+  bool evict_soft_pins = true;  // If false, a soft pin protects like a hard one until it ends.
+  bool evict_from_disk = true;  // If false, a full disk keeps what it has and takes no more.
   // By namespace: the most bytes of values that it may have here, in memory and on disk together.
   std::map<std::string, std::uint64_t> quotas;
   // Takes all of the arena from this NUMA node. Without it, the arena has a segment on each.

@@ -33,6 +33,7 @@ struct ServeFlags {
   std::string disk_io = "auto";
   NetworkOptions network;
   std::optional<std::string> token_file;
+  std::optional<std::string> etcd_password_file;
   std::string transport = "tcp";
   unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
   CacheFlags cache;
@@ -72,6 +73,15 @@ Result<NetworkOptions> parse_network(const ServeFlags& flags) {
   NetworkOptions network = flags.network;
   TIFFIN_LET(token, flags.token_file ? net::read_token_file(*flags.token_file) : std::string());
   network.token = token;
+  if (flags.etcd_password_file) {
+    const Result<std::string> password = net::read_token_file(*flags.etcd_password_file);
+    if (!password.ok()) {
+      return invalid("cannot read a password from '{}'; give a file that has it as its only line",
+                     printable(*flags.etcd_password_file));
+    }
+    network.etcd.password = *password;
+  }
+  network.etcd.allow_plaintext |= network.insecure;
   network.transport = flags.transport == "ucx" ? Transport::kUcx : Transport::kTcp;
   network.liveness = std::chrono::seconds(flags.liveness_seconds);
   return network;
@@ -170,10 +180,13 @@ void add_network_flags(CLI::App& command, ServeFlags& flags) {
   };
   text("--listen", network.listen, "HOST:PORT", "Where other nodes and remote clients connect");
   text("--advertise", network.advertise, "HOST:PORT", "What they dial (default: --listen)");
-  text("--token-file", flags.token_file, "FILE", "Has the secret that callers must know");
+  text("--token-file", flags.token_file, "FILE",
+       "Has the secret that callers must know (default on loopback: the user's own)");
   group.add_flag("--insecure", network.insecure,
                  "Allow no token, or one in clear, beyond loopback");
-  group.add_flag("--tls", network.tls, "Encrypt all TCP traffic, with a key from the token");
+  group.add_flag("--tls", network.tls, "Encrypt on loopback too, not only beyond it");
+  group.add_flag("--plaintext", network.plaintext,
+                 "Check the token but do not encrypt; for UCX, on a trusted network");
   group.add_option("--transport", flags.transport, "What carries the values")
       ->check(CLI::IsMember({"tcp", "ucx"}))
       ->capture_default_str();
@@ -184,6 +197,11 @@ void add_network_flags(CLI::App& command, ServeFlags& flags) {
   text("--etcd-cert", network.etcd.cert_file, "FILE", "The certificate to show to etcd")
       ->needs(etcd);
   text("--etcd-key", network.etcd.key_file, "FILE", "Its key")->needs(etcd);
+  text("--etcd-user", network.etcd.user, "NAME", "Logs in to etcd as this user")->needs(etcd);
+  text("--etcd-password-file", flags.etcd_password_file, "FILE", "Has that user's password")
+      ->needs(etcd);
+  group.add_flag("--etcd-plaintext", network.etcd.allow_plaintext,
+                 "Allow an http:// etcd beyond loopback");
   text("--cluster", network.cluster, "NAME", "Tells apart the clusters of one etcd")
       ->needs(etcd)
       ->capture_default_str();

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <limits>
 
 #include "base/shared_memory.h"
 #include "doctor/checks.h"
@@ -45,7 +46,7 @@ Finding check_socket(Subject& subject) {
                         node->pid, shown)};
   }
   if (!address->is_abstract()) {
-    struct stat found{};
+    struct stat found {};
     if (::lstat(path.c_str(), &found) == 0 && !S_ISSOCK(found.st_mode))
       return failure(invalid("'{}' is not a socket", shown), "remove it, or choose another path");
     const std::string folder = std::filesystem::path(path).parent_path() / ".";
@@ -83,6 +84,10 @@ Result<std::size_t> count_members(NetworkOptions network, const std::string& url
   network.etcd.urls = {url};
   TIFFIN_LET(roster, roster::make_etcd_roster(network.etcd, network.cluster));
   TIFFIN_LET(snapshot, roster->read());
+  // An etcd that is full, or a role that may only read, refuses writes alone. It refuses this one
+  // too, although no note has that revision and so nothing is ever written.
+  const roster::Note impossible{.revision = std::numeric_limits<std::int64_t>::max()};
+  TIFFIN_TRY(roster->amend("doctor", impossible, false));
   return snapshot.members.size();
 }
 

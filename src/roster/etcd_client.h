@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "tiffin/node.h"
 
 namespace tiffin::roster {
@@ -20,18 +21,36 @@ class EtcdClient {
   EtcdClient& operator=(const EtcdClient&) = delete;
   ~EtcdClient();
 
-  // Tries the URLs in turn, for `patience` in all, from the one after the last that failed.
+  // Tries the URLs in turn, for `patience` in all, from the one after the last that failed. Each
+  // but the last gets half of the time that is left, so that a silent one does not fail the call.
+  // With a user, it logs in first, and again when etcd no longer accepts the auth token.
   Result<std::string> post(std::string_view path, const std::string& body,
                            std::chrono::milliseconds patience);
 
  private:
-  Result<std::string> post_to(void* handle, const std::string& url, std::string_view path,
-                              const std::string& body, std::chrono::milliseconds patience) const;
+  struct Attempt {
+    void* handle;  // libcurl's.
+    const std::string& url;
+    Time deadline;
+  };
+  struct Response {
+    long status = 0;
+    std::string body;
+  };
+
+  Result<std::string> post_as_user(const Attempt& attempt, std::string_view path,
+                                   const std::string& body);
+  // Gives an empty token if etcd has authentication turned off.
+  Result<std::string> log_in(const Attempt& attempt);
+  Result<Response> send(const Attempt& attempt, std::string_view path, const std::string& body,
+                        const std::string& auth_token) const;
+  Error refusal(const std::string& url, const Response& response) const;
 
   EtcdOptions options_;
   std::atomic<std::size_t> failures_ = 0;
-  std::mutex mutex_;
+  std::mutex mutex_;  // Guards the rest.
   std::vector<void*> idle_handles_;
+  std::optional<std::string> auth_token_;  // Absent before the first login.
 };
 
 }  // namespace tiffin::roster

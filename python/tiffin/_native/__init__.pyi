@@ -81,6 +81,8 @@ class Client:
         gpu_direct: bool,
         token: bytes,
         streams: int,
+        plaintext: bool,
+        insecure: bool,
         /,
     ) -> None: ...
     def in_namespace(self, name: _Key, /) -> Client: ...

@@ -1,0 +1,24 @@
+// Keeps the tokens and records that nodes make out of the real home.
+#include <cstdlib>
+
+#include "support.h"
+
+namespace tiffin::test {
+namespace {
+
+class UserFolders : public ::testing::Environment {
+ public:
+  void SetUp() override {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): no test has started a thread yet.
+    ::setenv("XDG_STATE_HOME", folder_.emplace().path().c_str(), 1);
+  }
+  void TearDown() override { folder_.reset(); }
+
+ private:
+  std::optional<TemporaryFolder> folder_;
+};
+
+const auto* const kUserFolders = ::testing::AddGlobalTestEnvironment(new UserFolders);
+
+}  // namespace
+}  // namespace tiffin::test

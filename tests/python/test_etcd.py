@@ -1,0 +1,170 @@
+"""A node against a real etcd that has users and roles, is full, or is set up wrongly."""
+
+import contextlib
+import json
+import socket
+import subprocess
+
+import pytest
+
+import tiffin
+from clusters import Etcd, free_port
+from processes import PROGRAM, Node, eventually
+
+
+@pytest.fixture
+def start_etcd(folder):
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **options):
+            etcd = Etcd(folder, "--bcrypt-cost=4", *flags, **options)
+            stack.callback(etcd.kill)
+            return etcd
+
+        yield start
+
+
+def etcdctl(etcd, *arguments, check=True, **options):
+    command = ["etcdctl", f"--endpoints={etcd.url}", *map(str, arguments)]
+    return subprocess.run(command, check=check, capture_output=True, **options)
+
+
+def add_users(etcd, *flags):
+    for command in (
+        "user add root:root-password",
+        "user grant-role root root",
+        "user add writer:password",
+        "role add writer",
+        "role grant-permission writer --prefix readwrite /tiffin/default/",
+        "user grant-role writer writer",
+        "user add reader:password",
+        "role add reader",
+        "role grant-permission reader --prefix read /tiffin/default/",
+        "user grant-role reader reader",
+        "auth enable",
+    ):
+        etcdctl(etcd, *flags, *command.split())
+
+
+def login(folder, user="writer", password="password"):
+    (folder / password).write_text(password + "\n")
+    return "--etcd-user", user, "--etcd-password-file", folder / password
+
+
+def run(command, folder, *flags):
+    arguments = [PROGRAM, command, "--socket", folder / "socket", "--memory", "8MiB", *flags]
+    return subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=60)
+
+
+def refusal(folder, *flags):
+    done = run("serve", folder, *flags)
+    assert done.returncode != 0
+    return done.stderr
+
+
+def doctors_finding(folder, *flags):
+    report = run("doctor", folder, "--json", *flags).stdout
+    return next(
+        json.dumps(each) for each in json.loads(report)["findings"] if each["check"] == "etcd"
+    )
+
+
+@contextlib.contextmanager
+def member(folder, name, *flags):
+    with (
+        Node(folder / name, "--memory", "8MiB", *flags) as node,
+        tiffin.connect(node.address, 30) as store,
+    ):
+        yield store
+
+
+def test_a_cluster_runs_on_an_etcd_with_users_and_roles(folder, start_etcd):
+    etcd = start_etcd()
+    flags = ("--etcd", etcd.url, *login(folder))
+    # The first node starts before authentication is on, as when an operator turns it on later.
+    with member(folder, "first", *flags) as first:
+        add_users(etcd)
+        with member(folder, "second", *flags) as second:
+            assert eventually(lambda: len(first.nodes()) == 2)
+            first.put("key", b"value")
+            assert second.get("key") == b"value"
+            # A change of password revokes every auth token of the user.
+            change = ("--user=root:root-password", "user", "passwd", "--interactive=false")
+            etcdctl(etcd, *change, "writer", input=b"password\n")
+            with member(folder, "third", *flags):
+                assert eventually(lambda: len(first.nodes()) == len(second.nodes()) == 3)
+
+
+def test_a_refused_login_names_its_remedy(folder, start_etcd):
+    etcd = start_etcd()
+    add_users(etcd)
+    url = ("--etcd", etcd.url)
+    assert "so give --etcd-user and --etcd-password-file" in refusal(folder, *url)
+    wrong = refusal(folder, *url, *login(folder, password="mistyped"))
+    assert "check --etcd-user" in wrong
+    assert "mistyped" not in wrong
+    assert "readwrite on the prefix" in refusal(folder, *url, *login(folder), "--cluster", "other")
+    assert "readwrite on the prefix" in doctors_finding(folder, *url, *login(folder, "reader"))
+    assert "members of the cluster" in doctors_finding(folder, *url, *login(folder))
+    assert "together" in refusal(folder, *url, "--etcd-user", "writer")
+
+
+def test_a_client_certificate_works_beside_a_login_unless_it_has_a_name(folder, start_etcd):
+    def certificate(name, subject):
+        pair = folder / f"{name}.crt", folder / f"{name}.key"
+        make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext"
+        where = ["-subj", subject, "-out", pair[0], "-keyout", pair[1]]
+        subprocess.run(
+            [*make.split(), "subjectAltName=IP:127.0.0.1", *where], check=True, capture_output=True
+        )
+        return pair
+
+    plain, named = certificate("plain", "/O=tiffin"), certificate("named", "/CN=writer")
+    (folder / "trusted").write_text(plain[0].read_text() + named[0].read_text())
+    etcd = start_etcd(
+        *(f"--cert-file={plain[0]}", f"--key-file={plain[1]}"),
+        *("--client-cert-auth", f"--trusted-ca-file={folder / 'trusted'}"),
+        scheme="https",
+    )
+    add_users(etcd, f"--cacert={plain[0]}", f"--cert={plain[0]}", f"--key={plain[1]}")
+
+    def flags(pair):
+        files = ("--etcd-ca", plain[0], "--etcd-cert", pair[0], "--etcd-key", pair[1])
+        return "--etcd", etcd.url, *files, *login(folder)
+
+    assert "a certificate without a common name" in refusal(folder, *flags(named))
+    with member(folder, "node", *flags(plain)) as store:
+        assert store.put("key", b"value")
+
+
+def test_the_doctor_finds_that_etcd_is_full(folder, start_etcd):
+    etcd = start_etcd("--quota-backend-bytes=500000")
+    assert "members of the cluster" in doctors_finding(folder, "--etcd", etcd.url)
+    assert etcdctl(etcd, "get", "--prefix", "").stdout == b""
+    assert etcdctl(etcd, "put", "filler", input=b"x" * 600_000, check=False).returncode != 0
+    assert "etcdctl alarm disarm" in doctors_finding(folder, "--etcd", etcd.url)
+
+
+def test_an_etcd_without_its_gateway_names_the_setting(folder, start_etcd):
+    etcd = start_etcd("--enable-grpc-gateway=false")
+    assert "enable-grpc-gateway: true" in refusal(folder, "--etcd", etcd.url)
+
+
+def test_a_silent_endpoint_does_not_fail_the_start(folder, start_etcd):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        urls = f"http://127.0.0.1:{silent.getsockname()[1]},{start_etcd().url}"
+        with member(folder, "node", "--etcd", urls) as store:
+            assert store.put("key", b"value")
+
+
+def test_plaintext_beyond_loopback_needs_the_flag(folder):
+    # A network namespace of its own, in which nothing listens at the address.
+    script = 'ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$@"'
+    command = ["unshare", "--net", "sh", "-c", script, "-", PROGRAM, "serve", "--memory", "8MiB"]
+    command += ["--socket", folder / "socket", "--etcd", f"192.0.2.1:{free_port()}"]
+
+    def error(*flags):
+        return subprocess.run([*command, *flags], capture_output=True, text=True).stderr
+
+    assert "use https://, or give --etcd-plaintext" in error()
+    assert "cannot reach etcd" in error("--etcd-plaintext")
