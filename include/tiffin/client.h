@@ -44,10 +44,17 @@ struct ClientOptions {
   // ahead for matches and leases. Such a read cannot be interrupted, so a drive that hangs holds
   // it.
   bool gpu_direct = false;
-  // For a node on the network. A local node gives its clients what they need to reach the others.
+  // For a node on the network; on loopback, empty is the user's default token. A local node gives
+  // its clients what they need to reach the others.
   std::string token = {};
   // Connections that a large batch uses to each node; at most 16. 0 is half the cores, up to 4.
   unsigned streams = 0;
+  // Allows unencrypted links, and so UCX, with nodes that have --plaintext. TIFFIN_PLAINTEXT=1 in
+  // the environment does the same.
+  bool plaintext = false;
+  // Allows a node that cannot prove who it is: one with no token, or another user's socket in a
+  // folder that others can write to. TIFFIN_INSECURE=1 in the environment does the same.
+  bool insecure = false;
 };
 
 struct CallOptions {
@@ -156,6 +163,17 @@ class Lease {
   std::vector<bool> held_;
 };
 
+// A hard-pinned value that a node keeps but does not serve, because its cluster could not confirm
+// that the key was left alone while the node was away.
+struct HiddenObject {
+  std::string space;
+  KeyKind kind = KeyKind::kNamed;
+  std::string key;
+  std::uint64_t size = 0;
+  std::uint64_t version = 0;  // Orders the values of one key.
+  std::uint32_t slot = 0;     // Where the node has it, until the node stops.
+};
+
 class Client {
  public:
   // `address` is a socket's path, Node::address() or "tcp://HOST:PORT". Fails at once if no node is
@@ -243,6 +261,16 @@ class Client {
   // Has the node move all that it holds to the others and take no more from them, or stop that.
   // Does not wait: repeat it to follow the progress.
   Result<DrainProgress> drain(bool on = true, const CallOptions& call = {}) const;
+
+  // All that this node hides, in all namespaces.
+  Result<std::vector<HiddenObject>> hidden(const CallOptions& call = {}) const;
+  // Serves them again. False: it is no longer there, or it stays hidden because its key has another
+  // value.
+  Result<std::vector<bool>> restore_hidden(std::span<const HiddenObject> objects,
+                                           const CallOptions& call = {}) const;
+  // Deletes them. False: it is no longer there.
+  Result<std::vector<bool>> discard_hidden(std::span<const HiddenObject> objects,
+                                           const CallOptions& call = {}) const;
 
   // Runs any call in the background. Pass the options on to it, and keep what it borrows alive
   // until the job is done:

@@ -1,5 +1,6 @@
 #include "tiffin/node.h"
 
+#include "base/paths.h"
 #include "base/random.h"
 #include "base/thread.h"
 #include "index/liveness.h"
@@ -19,6 +20,18 @@ Status check_quotas(const std::map<std::string, std::uint64_t>& quotas) {
     if (bytes >= kGranuleBytes) continue;
     return invalid("the quota of '{}' is {}, which holds nothing; give a size such as 10GiB",
                    printable(space), format_size(bytes));
+  }
+  return {};
+}
+
+Status expand_paths(NodeOptions& options) {
+  EtcdOptions& etcd = options.network.etcd;
+  std::vector<std::string*> paths{&options.socket_path, &options.trace_path, &etcd.ca_file,
+                                  &etcd.cert_file, &etcd.key_file};
+  for (DiskOptions& disk : options.disks) paths.push_back(&disk.folder);
+  for (std::string* const path : paths) {
+    TIFFIN_LET(expanded, expand_home(*path));
+    *path = std::move(expanded);
   }
   return {};
 }
@@ -52,6 +65,7 @@ class Node::Running {
 
   Status start(NodeOptions options) {
     if (!options.log) options.log = [](std::string_view) {};
+    TIFFIN_TRY(expand_paths(options));
     TIFFIN_TRY(open_store(options));
     TIFFIN_LET(poller, node::Poller::create());
     TIFFIN_LET(stop, Bell::create());
@@ -92,8 +106,9 @@ class Node::Running {
 
  private:
   Status open_store(const NodeOptions& options) {
-    if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxLeaseTtl)
-      return invalid("the lookup lease is {} ms; give 0 to an hour", options.lookup_lease.count());
+    if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxSoftPinTtl)
+      return invalid("the lookup lease is {} ms; give 0 to {} hours", options.lookup_lease.count(),
+                     kMaxSoftPinTtl.count());
     TIFFIN_TRY(check_quotas(options.quotas));
     TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
@@ -103,7 +118,7 @@ class Node::Running {
     listener_ = std::move(listener);
     arena_ = std::move(arena);
     const std::span memory(arena_->data(), arena_->size());
-    TIFFIN_LET(network, node::Network::prepare(options.network, memory));
+    TIFFIN_LET(network, node::Network::prepare(options.network, memory, options.log));
     network_ = std::move(network);
     // Lease ids stay far from 0 and from the sign bit.
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;

@@ -202,7 +202,11 @@ Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello)
   }
   session.welcomed = true;
   wire::Welcome welcome{.capacity = store_.capacity(), .pooled = pool_ != nullptr, .session = id};
-  if (pool_ != nullptr && !is_on_network(id)) welcome.secret = identity_.secret;
+  if (pool_ != nullptr && !is_on_network(id)) {
+    welcome.secret = identity_.secret;
+    welcome.tls = identity_.tls;
+    welcome.plaintext = identity_.plaintext;
+  }
   if (is_on_network(id)) {
     session.stream.queue(hello.id, welcome);
     return {};
@@ -284,6 +288,8 @@ Stats Server::stats() const {
       {"clients", sessions_.size()},
       {"network_address", identity_.address.empty() ? "none" : identity_.address},
       {"sent_bytes", desk_.sent_bytes},
+      {"ucx_links", identity_.ucx->links()},
+      {"ucx_fallbacks", identity_.ucx->fallbacks()},
       {"memory_prefaulted_bytes", arena_.prefaulted_bytes()},
       {"memory_huge_page_bytes", arena_.huge_page_bytes()},
       {"numa_misplaced_bytes", arena_.misplaced_bytes()},

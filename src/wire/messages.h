@@ -83,7 +83,11 @@ struct Welcome {
   bool pooled = false;        // The node is one of a cluster.
   std::uint64_t session = 0;  // Names this connection in a Fill.
   std::string secret;         // Admits a local client to the other nodes.
-  TIFFIN_FIELDS(self.version, self.capacity, kAdded, self.pooled, self.session, self.secret)
+  // The node's own settings, which a local client follows when it dials the other nodes.
+  bool tls = false;
+  bool plaintext = false;
+  TIFFIN_FIELDS(self.version, self.capacity, kAdded, self.pooled, self.session, self.secret, kAdded,
+                self.tls, self.plaintext)
 };
 
 // May answer any request.
