@@ -58,6 +58,13 @@ struct EtcdOptions {
   std::string name = "etcd";     // What errors call it.
 };
 
+// What a node does if its disks were last in another cluster, or the roster has no note of them.
+enum class ForceJoin : std::uint8_t {
+  kNever,  // The start fails, and changes nothing.
+  kHide,   // It hides the hard pins and drops the rest.
+  kKeep,   // It serves all, as a disk does that joins for the first time.
+};
+
 // docs/cluster.md explains these.
 struct NetworkOptions {
   bool is_pooled() const { return !etcd.urls.empty(); }
@@ -74,6 +81,7 @@ struct NetworkOptions {
   std::string host;                  // Replicas avoid sharing one. Empty: the host's name.
   std::string label;                 // What other programs call this node, for the roster.
   std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
+  ForceJoin force_join = ForceJoin::kNever;
   // Links beyond loopback are not encrypted, where the other end allows that too. UCX needs it.
   bool plaintext = false;
 };
@@ -128,8 +136,9 @@ class Node {
   // another node has the socket or a folder.
   static Result<Node> start(NodeOptions options);
 
-  // Stops serving and flushes, as the destructor does, and says whether the flush worked. For one
-  // thread.
+  // Stops serving and flushes, as the destructor does. In a cluster, the hard pins that no disk
+  // here has go to other nodes first. Fails if a hard pin is lost, unless the node is private:
+  // alone, with no disk and no `socket_path`. For one thread.
   Status stop() const;
 
   // For Client::connect.

@@ -35,6 +35,7 @@ struct ServeFlags {
   std::optional<std::string> token_file;
   std::optional<std::string> etcd_password_file;
   std::string transport = "tcp";
+  std::string force_join;
   unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
   CacheFlags cache;
   HttpFlags http;
@@ -83,6 +84,8 @@ Result<NetworkOptions> parse_network(const ServeFlags& flags) {
   }
   network.etcd.allow_plaintext |= network.insecure;
   network.transport = flags.transport == "ucx" ? Transport::kUcx : Transport::kTcp;
+  if (!flags.force_join.empty())
+    network.force_join = flags.force_join == "keep" ? ForceJoin::kKeep : ForceJoin::kHide;
   network.liveness = std::chrono::seconds(flags.liveness_seconds);
   return network;
 }
@@ -157,10 +160,7 @@ Status serve(const ServeFlags& flags) {
   int received = 0;
   ::sigwait(&stop_signals, &received);
   http_server.reset();
-  // It is a cache: what could not be written is worth a line, not a failed exit.
-  if (const Status flushed = node.stop(); !flushed.ok())
-    print_line(stderr, flushed.error().message);
-  return {};
+  return node.stop();
 }
 
 Status run_doctor(const ServeFlags& flags, bool json) {
@@ -205,6 +205,11 @@ void add_network_flags(CLI::App& command, ServeFlags& flags) {
   text("--cluster", network.cluster, "NAME", "Tells apart the clusters of one etcd")
       ->needs(etcd)
       ->capture_default_str();
+  group
+      .add_option("--force-join", flags.force_join,
+                  "Join with disks that the cluster does not know, and hide or keep their data")
+      ->check(CLI::IsMember({"hide", "keep"}))
+      ->needs(etcd);
   text("--host-name", network.host, "NAME", "Replicas avoid sharing one (default: the host's)");
   text("--liveness", flags.liveness_seconds, "SECONDS",
        "A node that is silent for so long is expelled")

@@ -64,7 +64,7 @@ TEST(LookupLease, RunsFromTheLookup) {
 }
 
 TEST(LookupLease, HasABound) {
-  EXPECT_THAT(message_of(Node::start(leasing_for(2h))), HasSubstr("give 0 to an hour"));
+  EXPECT_THAT(message_of(Node::start(leasing_for(9000h))), HasSubstr("give 0 to 8760 hours"));
 }
 
 TEST(Locate, NamesEveryCopyWithItsPin) {
