@@ -11,6 +11,7 @@ if(PkgConfig_FOUND)
   pkg_check_modules(xxhash QUIET libxxhash>=0.8)
   pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.68)
   pkg_check_modules(microhttpd QUIET IMPORTED_TARGET libmicrohttpd>=0.9.71)
+  pkg_check_modules(gnutls QUIET IMPORTED_TARGET gnutls>=3.6)  # libmicrohttpd's TLS.
   pkg_check_modules(ucx QUIET ucx>=1.12)  # Its headers only.
   pkg_check_modules(toml QUIET tomlplusplus>=3.1)  # The same.
 endif()
@@ -20,7 +21,8 @@ set(missing "")
 foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli11-dev
              nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
              uring:liburing-dev curl:libcurl4-openssl-dev ucx:libucx-dev
-             microhttpd:libmicrohttpd-dev numa:libnuma-dev toml:libtomlplusplus-dev)
+             microhttpd:libmicrohttpd-dev numa:libnuma-dev toml:libtomlplusplus-dev
+             gnutls:libgnutls28-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

@@ -89,6 +89,9 @@ void write_stats(Exposition& out, const Stats& stats) {
               {"health", stat_of<std::string>(stats, "cluster_health")},
               {"disk_io", stat_of<std::string>(stats, "disk_io")}},
              1);
+  const auto health = stat_of<std::string>(stats, "cluster_health");
+  out.gauge("healthy", "1 if the node is alone, ok or settling. If not, tiffin_info says why.");
+  out.sample({}, health == "alone" || health == "ok" || health == "settling" ? 1 : 0);
   for (const auto& [stat, help] : kGauges) {
     out.gauge(stat, help);
     out.sample({}, stat_of<std::uint64_t>(stats, stat));
