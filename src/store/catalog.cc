@@ -240,16 +240,16 @@ bool Catalog::is_leased(Slot slot) const {
 void Catalog::rank(Slot slot) {
   const Object& object = objects_[slot];
   const Rank spare_copy = is_evicted_last(slot) ? Rank::kLast : Rank::kNormal;
-  const bool needed = object.pin == Pin::kHard || object.anchor != kNoAnchor;
-  const Rank last_copy = needed ? Rank::kKept : spare_copy;
-  const bool firm = object.pin == Pin::kHard || is_leased(slot);
+  const bool firm = object.pin == Pin::kHard || is_leased(slot) || lookup_leases_.contains(slot) ||
+                    (object.pin == Pin::kSoft && !eviction_rules_.evict_soft_pins);
+  const Rank last_copy = firm || object.anchor != kNoAnchor ? Rank::kKept : spare_copy;
   set_kept(slot, firm && object.copy == DiskCopy::kNone);
   if (quotas_.covers(slot)) {
     quotas_.set_rank(slot, last_copy);
     quotas_.set_firm(slot, footprint(size_of(slot)), firm);
   }
   if (object.copy == DiskCopy::kWritten) {
-    disk_policy_->set_rank(slot, last_copy);
+    disk_policy_->set_rank(slot, eviction_rules_.evict_from_disk ? last_copy : Rank::kKept);
     if (object.in_memory()) memory_policy_->set_rank(slot, spare_copy);
   } else {
     memory_policy_->set_rank(slot, object.copy == DiskCopy::kNone ? last_copy : Rank::kKept);

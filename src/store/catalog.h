@@ -82,6 +82,12 @@ struct Occupancy {
   std::uint64_t hard_pinned_objects = 0;
 };
 
+// See the fields of these names in NodeOptions.
+struct EvictionRules {
+  bool evict_soft_pins = true;
+  bool evict_from_disk = true;
+};
+
 class Catalog {
  public:
   class Observer {
@@ -192,6 +198,8 @@ class Catalog {
     return objects_[slot].anchor != kNoAnchor ? anchors_[objects_[slot].anchor].children : 0;
   }
 
+  // Set them before any object is stored.
+  void set_eviction_rules(const EvictionRules& rules) { eviction_rules_ = rules; }
   // It has a soft pin or a lookup lease.
   bool is_evicted_last(Slot slot) const {
     return objects_[slot].pin == Pin::kSoft || lookup_leases_.contains(slot);
@@ -255,6 +263,7 @@ class Catalog {
   Slab<Anchor> anchors_;
   SlotHeap soft_pins_;  // These two are by the time that they end.
   SlotHeap lookup_leases_;
+  EvictionRules eviction_rules_;
   std::vector<Slot> retired_;
   Occupancy occupancy_;
 };
