@@ -28,6 +28,19 @@ def check(cached, input_ids, **settings):
     return cached.last.reused_tokens
 
 
+def test_prefixes_in_a_namespace_go_with_it(store):
+    cached, prompt = CachedModel(tiny("llama"), store), tokens(40)
+
+    def reused(**where):
+        cached.generate(prompt, max_new_tokens=1, **where)
+        return cached.last.reused_tokens
+
+    assert [reused(prefix_namespace="a"), reused(prefix_namespace="a")] == [0, 32]
+    assert store.namespace("a").invalidate() > 0
+    assert store.stats()["objects"] == 0
+    assert [reused(), reused(prefix_namespace="a")] == [0, 0]
+
+
 @pytest.mark.parametrize(
     "model_type", sorted(ARCHITECTURES.keys() - RECURRENT.keys() - {"deepseek_v32"})
 )

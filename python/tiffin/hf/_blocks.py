@@ -1,5 +1,6 @@
 """Moves KV between a store and a Transformers cache, whose tensors it views as pages."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,12 @@ class Blocks:
         self._devices = list(dict.fromkeys(group.device for group in self._groups))
         groups = [_stored_as(group, self._devices.index(group.device)) for group in self._groups]
         self._layout = kv.Layout("transformers", groups, revision=identity)
+
+    def in_store(self, store: kv.Cache) -> "Blocks":
+        """The same keys, in another namespace."""
+        moved = copy.copy(self)
+        moved._store = store
+        return moved
 
     def load(
         self,

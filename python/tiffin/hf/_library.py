@@ -91,7 +91,11 @@ class Library:
         ):
             canvas = Canvas(self._model, row_of(layers, number, padding), tokens)
             exact_end = max(0, start - padding)
-            row = Stitch(self._documents(blocks), canvas, exact_end, found[number], on_error)
+            # A caller that names a namespace counts on finding there all that the call stored.
+            stores_missing = reuse.prefix_namespace is None
+            row = Stitch(
+                self._documents(blocks), canvas, exact_end, found[number], on_error, stores_missing
+            )
             row.fill(max(0, end - padding), share if errand.mode == "repair" else 0)
             reuse.reused_tokens += int(row.reused.sum())
             for at, document in found[number]:

@@ -68,6 +68,7 @@ class CachedModel:
         self.model = model
         self.last = Reuse()
         self._store = kv.Cache(store)
+        self._namespace = store.namespace
         self._salt = salt
         self._snapshot_tokens = snapshot_tokens
         self._identity = Identity(model)
@@ -99,6 +100,7 @@ class CachedModel:
         *,
         share: float | None = None,
         documents: Any = None,
+        prefix_namespace: str | None = None,
         **kwargs: Any,
     ) -> Any:
         """Return what `model.generate` returns, and describe the reuse in `last`.
@@ -110,11 +112,14 @@ class CachedModel:
         tokens again in context. Both are approximate, and store no prefix. `documents` gives each
         one's `(start, stop)` in a single row, in place of a search; all before the first is then
         their preamble.
+
+        With `prefix_namespace`, prefixes are loaded from that namespace and stored in it, so that
+        its `invalidate()` removes them. Documents stay where they are.
         """
         mode, share = checked_mode(mode), checked_share(share)
         if input_ids is None:
             input_ids = kwargs.pop("inputs", None)
-        reuse = Reuse()
+        reuse = Reuse(prefix_namespace=prefix_namespace)
         try:
             request = read_request(self.model, input_ids, kwargs, self._blocks.has_state)
         except Bypass as bypass:
@@ -196,7 +201,8 @@ class CachedModel:
         keep_all_tokens(cache)
         try:
             if reuse.error is None:
-                return cache, blocks.load(cache, request, self._salt, meanwhile)
+                prefixes = self._prefixes(blocks, reuse)
+                return cache, prefixes.load(cache, request, self._salt, meanwhile)
         except UnsupportedModel:
             raise  # It comes from `meanwhile`, and is no failure of the store.
         except Error as error:
@@ -263,11 +269,19 @@ class CachedModel:
             return
         reuse.stored_tokens = 0
         try:
+            prefixes = self._prefixes(blocks, reuse)
             for (row, tokens), masked in zip(rows.items(), padding, strict=True):
-                reuse.stored_tokens += blocks.save(cache, row, tokens, masked, snapshot, self._salt)
+                reuse.stored_tokens += prefixes.save(
+                    cache, row, tokens, masked, snapshot, self._salt
+                )
         except Error as error:
             self._note_failure(error, reuse)
         reuse.save_seconds += time.perf_counter() - started
+
+    def _prefixes(self, blocks: Blocks, reuse: Reuse) -> Blocks:
+        if reuse.prefix_namespace is None:
+            return blocks
+        return blocks.in_store(kv.Cache(self._namespace(reuse.prefix_namespace)))
 
     def _note_failure(self, error: Error, reuse: Reuse) -> None:
         # Its traceback would keep the cache's tensors alive.

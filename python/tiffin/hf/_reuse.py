@@ -27,3 +27,4 @@ class Reuse:
     mode: str = "exact"  # The one that was used.
     fallback: str | None = None  # Why that is not the one asked for.
     documents: list[DocumentReuse] = field(default_factory=list)
+    prefix_namespace: str | None = None  # Where the prefixes are, if not in the store's own.

@@ -28,8 +28,10 @@ class Stitch:
         exact_end: int,
         found: Found,
         on_error: Callable[[Error], None],
+        stores_missing: bool,
     ) -> None:
         """The canvas is already filled up to `exact_end`."""
+        self._stores_missing = stores_missing
         self.canvas = canvas
         self.reused = torch.zeros_like(canvas.tokens, dtype=torch.bool)
         self._refilled: list[Listed] = []
@@ -93,6 +95,8 @@ class Stitch:
         try:
             if self._documents.is_stored(document):
                 return True
+            if not self._stores_missing:
+                return False
             self._refilled.append(document)
             return self._documents.compute_and_save(document)
         except Error as error:
