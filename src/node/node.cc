@@ -127,6 +127,7 @@ class Node::Running {
     store_ = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
                                             make_policy, first_lease_id);
     store_->set_lookup_lease(options.lookup_lease);
+    store_->catalog().set_eviction_rules({options.evict_soft_pins, options.evict_from_disk});
     for (const auto& [space, bytes] : options.quotas) store_->catalog().quotas().set(space, bytes);
     monitor_ = std::make_unique<monitor::Monitor>(store_->catalog());
     TIFFIN_TRY(open_recorder(options));
