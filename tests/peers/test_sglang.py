@@ -4,8 +4,10 @@ import contextlib
 import threading
 import time
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from sglang.srt import runtime_context
@@ -19,6 +21,7 @@ from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
 from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 
 import tiffin
 from host_pools import (
@@ -37,6 +40,7 @@ from host_pools import (
     slots,
 )
 from processes import Node, eventually
+from tiffin.sglang import _model, _updates
 
 PLUG_IN = {"backend_name": "tiffin", "module_path": "tiffin.sglang", "class_name": "TiffinStorage"}
 KEYS = page_keys(3)
@@ -66,7 +70,9 @@ def change_engine(**arguments):
 
 
 @pytest.fixture(autouse=True)
-def engine_arguments(folder):
+def engine_arguments(folder, monkeypatch):
+    monkeypatch.setattr(_updates, "_count", 0)
+    monkeypatch.setattr(_model, "_named_at", {})
     with runtime_context.get_context().override_server_args():
         change_engine(model_path=weights_in(folder / "model"))
         yield
@@ -233,6 +239,11 @@ def test_a_logical_pool_has_a_hit_only_where_another_pool_does(attach):
         ({}, {}, {"quantization": "awq"}),
         ({}, {}, {"attention_backend": "triton"}),
         ({}, {}, {"weight_version": "2"}),
+        ({}, {}, {"lora_target_modules": {"q_proj"}}),
+        ({}, {}, {"max_lora_rank": 8}),
+        ({}, {}, {"mamba_ssm_dtype": "float16"}),
+        ({}, {}, {"mm_process_config": {"image": {"max_pixels": 1}}}),
+        ({}, {}, {"forward_hooks": [{"hook_factory": "steer"}]}),
     ],
     ids=lambda changes: "+".join(changes),
 )
@@ -296,6 +307,54 @@ def test_an_update_of_the_weights_ends_all_use_of_the_store(attach, caplog):
         assert save(backend, ["new"]) == [False]
     assert "the weights have changed" in caplog.text
     assert attach(mha()).batch_exists(["new"]) == 0
+
+
+def update_weights(method):
+    """SGLang's own updater. With no model behind it the update fails, which counts as well."""
+    with pytest.raises(TypeError):
+        getattr(WeightUpdater, method)()
+
+
+@pytest.mark.parametrize("settings", [{}, {"revision": "mine"}], ids=["files", "revision"])
+@pytest.mark.parametrize(
+    "method", ["update_weights_from_disk", "update_weights_from_ipc", "begin_weight_update"]
+)
+def test_an_update_with_no_new_version_is_seen(attach, method, settings):
+    backend = attach(mha(), settings=settings)
+    save(backend)
+    update_weights(method)
+    assert (backend.batch_exists(KEYS), save(backend, ["new"])) == (0, [False])
+    assert attach(mha(), settings=settings).batch_exists(KEYS) == 0
+
+
+def test_harmless_settings_keep_sharing_and_variables_count(attach, monkeypatch):
+    save(attach(mha()))
+    change_engine(port=1, nccl_port=2, node_rank=1, mem_fraction_static=0.5, hicache_ratio=3)
+    monkeypatch.setenv("SGLANG_RUN_ID", "another")
+    assert attach(mha()).batch_exists(KEYS) == 3
+    monkeypatch.setenv("SGLANG_DSV4_FP4_DEQUANT", "1")
+    assert attach(mha()).batch_exists(KEYS) == 0
+
+
+@pytest.mark.parametrize(("started", "hits"), [(+60, 3), (-60, 0)])
+def test_files_newer_than_the_engine_are_not_shared(attach, monkeypatch, started, hits):
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: time.time() + started)
+    save(attach(mha()))
+    monkeypatch.setattr(_model, "_PROCESS_ID", "another engine's")
+    assert attach(mha()).batch_exists(KEYS) == hits
+
+
+def test_a_first_attach_to_a_running_engine_shares_nothing(attach, monkeypatch):
+    save(attach(mha()))
+    monkeypatch.setattr(_updates, "_is_watching", False)
+
+    def attach_hicache_storage_wrapped():
+        return attach(mha())
+
+    # The scheduler cannot be imported without a GPU's packages.
+    scheduler = Path(cache_controller.__file__).with_name("scheduler.py").read_text()
+    assert f"def {attach_hicache_storage_wrapped.__name__}(" in scheduler
+    assert attach_hicache_storage_wrapped().batch_exists(KEYS) == 0
 
 
 def flood(node):

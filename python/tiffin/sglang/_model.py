@@ -3,31 +3,22 @@
 import contextlib
 import hashlib
 import json
+import logging
 import re
+import secrets
 from pathlib import Path
 
 import huggingface_hub
+import psutil
 import sglang
 from sglang.srt import runtime_context
 
 import tiffin
+from tiffin.sglang import _updates
+from tiffin.sglang._engine_settings import engine_settings
 
-_MODEL_SETTINGS = (
-    "context_length",  # Some rotary schemes pick their frequencies by it.
-    "dtype",
-    "indexer_kv_cache_dtype",
-    "json_model_override_args",
-    "kv_cache_dtype",
-    "model_impl",
-    "modelopt_quant",
-    "qsa_indexer_dtype",
-    "quantization",
-    "quantization_param_path",
-    "training_free_loop",
-)
-# Some kernels keep a page's bytes in an order of their own.
-_KERNEL_SETTINGS = ("attention_backend", "decode_attention_backend", "prefill_attention_backend")
-_DRAFT_SETTINGS = ("speculative_algorithm", "speculative_draft_model_quantization")
+_log = logging.getLogger("tiffin.sglang")
+
 _MODEL_SUFFIXES = {".bin", ".gguf", ".json", ".pt", ".pth", ".py", ".safetensors"}
 # These load what is in the model's folder.
 _FILE_FORMATS = {
@@ -43,29 +34,44 @@ _FILE_FORMATS = {
 }
 
 
+_PROCESS_ID = secrets.token_hex(16)
+# By `revision`: the count of updates at which it first named the weights.
+_named_at: dict[str, int] = {}
+
+
 def digest_of(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
 
 
-def weights_label() -> tuple[object, object]:
-    """Cheap. It changes with those updates of the weights that SGLang records."""
-    return runtime_context.get_model().model_path, runtime_context.get_serving().weight_version
+def weights_label() -> tuple[object, ...]:
+    """Cheap. It changes with every update of the weights."""
+    model, serving = runtime_context.get_model(), runtime_context.get_serving()
+    return _updates.count(), model.model_path, serving.weight_version
 
 
 def model_digest(served_name: str | None, revision: str) -> str:
-    """The same on all ranks of an engine."""
-    model, draft = runtime_context.get_model(), runtime_context.get_spec()
-    return digest_of(
-        [
-            sglang.__version__,
-            served_name,
-            revision or _all_weights(),
-            runtime_context.get_serving().weight_version,
-            [getattr(model, name) for name in _MODEL_SETTINGS],
-            [getattr(runtime_context.get_exec().kernel, name) for name in _KERNEL_SETTINGS],
-            [getattr(draft, name) for name in _DRAFT_SETTINGS],
-        ]
+    """The same on all ranks of an engine, unless its weights cannot be identified."""
+    updates = _updates.count()
+    if not revision:
+        weights = _all_weights()
+        if updates:
+            weights = [_unshared("the weights may have been updated since they were loaded")]
+        elif runtime_context.get_observability().forward_hooks:
+            weights.append(_unshared("the model has forward hooks"))
+    elif _named_at.setdefault(revision, updates) == updates:
+        weights = [revision]
+    else:
+        weights = [_unshared("the weights were updated, and `revision` is the same as before")]
+    version = runtime_context.get_serving().weight_version
+    return digest_of([sglang.__version__, served_name, weights, version, engine_settings()])
+
+
+def _unshared(reason: str) -> str:
+    _log.warning(
+        "Tiffin: %s, so this process shares no pages; name the weights with a new `revision`",
+        reason,
     )
+    return f"process {_PROCESS_ID} after {_updates.count()} updates"
 
 
 def _all_weights() -> list[str]:
@@ -85,11 +91,21 @@ def _weights(name: str, revision: str | None, cache: str | None) -> str:
     with contextlib.suppress(OSError, ValueError):
         if path := _locate(name, revision, cache):
             if path.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", path.name):
-                return f"commit {path.name}"
+                branch = path.parents[1] / "refs" / (revision or "main")
+                is_named_by_branch = not Path(name).expanduser().exists() and branch.exists()
+                return _if_unchanged(f"commit {path.name}", [branch] if is_named_by_branch else [])
             files = sorted(path.iterdir()) if path.is_dir() else [path]
-            if marks := [_mark_of(file) for file in files if file.suffix in _MODEL_SUFFIXES]:
-                return f"files {digest_of(marks)}"
+            if files := [file for file in files if file.suffix in _MODEL_SUFFIXES]:
+                return _if_unchanged(f"files {digest_of([*map(_mark_of, files)])}", files)
     raise _not_from_files(name)
+
+
+def _if_unchanged(identity: str, files: list[Path]) -> str:
+    """The weights are loaded already, so a newer file may not be the one that was read."""
+    started = psutil.Process().create_time()
+    if newer := [file for file in files if file.stat().st_ctime >= started]:
+        return f"{identity} in {_unshared(f'{str(newer[0])!r} changed after the engine started')}"
+    return identity
 
 
 def _not_from_files(name: str) -> tiffin.InvalidArgument:

@@ -19,7 +19,7 @@ from sglang.srt.observability.metrics_collector import StorageMetrics
 
 import tiffin
 from tiffin import _plugin
-from tiffin.sglang import _hits
+from tiffin.sglang import _hits, _updates
 from tiffin.sglang._leases import Leases
 from tiffin.sglang._model import model_digest, weights_label
 from tiffin.sglang._pools import Pool
@@ -67,6 +67,7 @@ class TiffinStorage(HiCacheStorage):
         # Keys differ by context-parallel rank, so no rank can save for another.
         self.requires_rank_local_backup = config.attn_cp_size > 1
         self._config = config
+        _updates.watch()
         self._weights = weights_label()
         namespace = f"{settings.namespace}/{model_digest(config.model_name, settings.revision)}"
         self._link = _plugin.Link(settings, namespace, _log)
@@ -276,7 +277,7 @@ class TiffinStorage(HiCacheStorage):
         try:
             if weights_label() == self._weights:
                 return call() if not self._owes_clear or self.clear() else None
-            self._weights = (None, None)  # A later label may be the first again, for other weights.
+            self._weights = ()  # A later label may be the first again, for other weights.
             self._link.warn(
                 "weights",
                 "the weights have changed, so the store is no longer used; attach the back end "
