@@ -31,7 +31,7 @@ def spec_for(node, **settings):
         "type": "plugin",
         "module_path": "tiffin.lmcache",
         "class_name": "TiffinL2Adapter",
-        "adapter_params": {"address": node.address, **settings},
+        "adapter_params": {"address": node.address, "namespace": "lmcache", **settings},
     }
 
 
@@ -320,6 +320,7 @@ def test_a_malformed_task_fails_alone(connect):
     ("settings", "message"),
     [
         ({"name_space": "x"}, "did you mean 'namespace'"),
+        ({"namespace": None}, "set `namespace` in adapter_params"),
         ({"lease_ttl": 0}, "lease_ttl is 0; give 0.001 to 3600"),
         ({"capacity": "much"}, "much"),
     ],

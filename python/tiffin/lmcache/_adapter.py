@@ -34,7 +34,6 @@ _LOOKUP_THREADS = 2
 
 @dataclass(frozen=True)
 class Settings(_plugin.Settings):
-    namespace: str = "lmcache"
     capacity: str = ""  # For LMCache's own eviction.
 
 
@@ -44,6 +43,11 @@ class TiffinL2Adapter(L2AdapterInterface):
     def __init__(self, params: Mapping[str, Any], l1_memory_desc: object = None) -> None:
         check_coverage()
         self._settings = settings = _plugin.read_settings(Settings, params)
+        if not settings.namespace:
+            raise tiffin.InvalidArgument(
+                "LMCache's keys do not cover the weights, and the store outlives them; set "
+                '`namespace` in adapter_params to a name of these weights, such as "llama-v3-bf16"'
+            )
         super().__init__(size_in_bytes(settings.capacity, "capacity") if settings.capacity else 0)
         self._link = link = _plugin.Link(settings, settings.namespace, _log)
         self._locks = Locks(settings.lease_ttl)
