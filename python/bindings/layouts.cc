@@ -5,10 +5,22 @@
 
 #include "base/errors.h"
 #include "calls.h"
+#include "kernels/hash.h"
 #include "tiffin/model.h"
 
 namespace tiffin::python {
 namespace {
+
+// XXH3 of a contiguous buffer. Several threads can compute one each at the same time.
+std::uint64_t checksum_of(nb::handle bytes) {
+  Py_buffer view{};
+  if (PyObject_GetBuffer(bytes.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  const std::span<const std::byte> memory(static_cast<const std::byte*>(view.buf),
+                                          static_cast<std::size_t>(view.len));
+  const std::uint64_t checksum = without_gil([&] { return kernels::hash(memory, 0); });
+  PyBuffer_Release(&view);
+  return checksum;
+}
 
 std::vector<std::uint64_t> wide_numbers_of(nb::handle owner, const char* field) {
   const std::vector<std::uint32_t> numbers = numbers_of(owner.attr(field), field);
@@ -149,6 +161,7 @@ kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media) {
 }
 
 void bind_layouts(nb::module_& module) {
+  module.def("checksum", &checksum_of);
   const auto any = nb::arg().none();
   nb::class_<kv::Layout>(module, "Layout")
       .def("__init__", &make_layout, any, any, any)

@@ -201,6 +201,12 @@ class Store:
     ) -> Job[list[int | Error | None]]:
         return self._running.submit(self._client.size_many(keys), timeout)
 
+    def locate_many(
+        self, keys: Keys, *, timeout: float | None = None
+    ) -> list[list[tuple[str, bool]] | Error]:
+        """For each copy of each key: its node's `network_address`, and whether it is in memory."""
+        return self._client.locate_many(keys).run(timeout)
+
     def wait(self, keys: Keys, timeout: float | None = None) -> None:
         """Block until all keys exist, or raise `Timeout`."""
         self._client.wait(keys).run(timeout)
