@@ -10,9 +10,10 @@ RUN CMAKE_ARGS=-DCMAKE_UNITY_BUILD=ON pip wheel --no-deps --wheel-dir /wheels .
 
 FROM ${BASE}
 RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir --no-index /wheels/*.whl
-RUN useradd --user-group --uid 7420 tiffin && install -d -o tiffin -g tiffin /run/tiffin /var/cache/tiffin
+RUN useradd --user-group --uid 7420 tiffin && \
+  install -d -o tiffin -g tiffin /run/tiffin /var/cache/tiffin /var/lib/tiffin
 USER 7420:7420
-ENV TIFFIN_SOCKET=/run/tiffin/tiffin.sock
+ENV TIFFIN_SOCKET=/run/tiffin/tiffin.sock XDG_STATE_HOME=/var/lib
 HEALTHCHECK --start-period=60s CMD ["tiffin", "stats"]
 ENTRYPOINT ["tiffin"]
 CMD ["serve"]

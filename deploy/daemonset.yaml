@@ -1,11 +1,17 @@
-# A node on every host. Set the image, which the Dockerfile builds, and etcd's URL. Then:
+# A node on every host. Set the image, which the Dockerfile builds, and etcd's URL. Give etcd a user
+# named tiffin (docs/etcd.md), and make a certificate for the metrics port. Then:
 #
-#   kubectl create secret generic tiffin --from-literal=token="$(openssl rand -hex 32)"
+#   kubectl create secret generic tiffin --from-literal=token="$(openssl rand -hex 32)" \
+#     --from-literal=http-token="$(openssl rand -hex 32)" --from-file=http.crt --from-file=http.key \
+#     --from-file=etcd-ca.pem --from-file=etcd-password
 #   kubectl apply -f daemonset.yaml
 #
 # An engine's pod mounts the host's /run/tiffin, runs as root or in group 0, and is given the
 # address /run/tiffin/tiffin.sock. After a change of the settings, run
 # `kubectl rollout restart daemonset/tiffin`. `kubectl exec POD -- tiffin doctor` checks a host.
+#
+# Pod Security's "baseline" level forbids hostPath and hostNetwork. So this namespace and those of the
+# engines need the label pod-security.kubernetes.io/enforce=privileged.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -14,9 +20,15 @@ data:
   tiffin.toml: |
     socket-mode = 660
     memory = "16GiB"
-    disk = "/var/cache/tiffin"
+    disk = "/var/lib/tiffin/disk"
     disk-size = "100GiB"
-    etcd = "http://etcd:2379"
+    etcd = "https://etcd:2379"
+    etcd-ca = "etcd-ca.pem"
+    etcd-user = "tiffin"
+    etcd-password-file = "etcd-password"
+    http-token-file = "http-token"
+    http-cert = "http.crt"
+    http-key = "http.key"
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -33,7 +45,12 @@ spec:
     metadata:
       labels: { app: tiffin }
     spec:
-      # So that a node keeps its address, and its host refuses connections while it is down.
+      # The last pod to be evicted from a host, since it may hold hard pins.
+      priorityClassName: system-node-critical
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+        - { key: amd.com/gpu, operator: Exists, effect: NoSchedule }
+      # So that a node keeps its address.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       terminationGracePeriodSeconds: 120
@@ -46,7 +63,8 @@ spec:
             runAsUser: 0
             runAsGroup: 0
             # The runtime's seccomp profile needs this to let the node place memory on NUMA nodes.
-            capabilities: { add: [SYS_NICE] }
+            capabilities: { drop: [ALL], add: [SYS_NICE] }
+            allowPrivilegeEscalation: false
           env:
             - { name: TIFFIN_CONFIG, value: /etc/tiffin/tiffin.toml }
             # Here, so that the other commands find them too.
@@ -54,25 +72,37 @@ spec:
             - { name: TIFFIN_TOKEN_FILE, value: /etc/tiffin/token }
             - name: HOST_IP
               valueFrom: { fieldRef: { fieldPath: status.hostIP } }
-            - { name: TIFFIN_LISTEN, value: "$(HOST_IP):7420" }
+            # The brackets suit IPv4 and IPv6.
+            - { name: TIFFIN_LISTEN, value: "[$(HOST_IP)]:7420" }
+            - { name: TIFFIN_HTTP, value: "[$(HOST_IP)]:7421" }
             - name: TIFFIN_HOST_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
           resources:
             # The index and the cluster's records come on top of `memory`.
             requests: { cpu: "2", memory: 20Gi }
             limits: { memory: 20Gi }
-          readinessProbe:
+          # A start reads the disks' records, which may take up to half an hour here.
+          startupProbe:
             exec: { command: [tiffin, stats] }
+            timeoutSeconds: 6
+            failureThreshold: 180
+          livenessProbe:
+            exec: { command: [tiffin, stats] }
+            timeoutSeconds: 6
+            failureThreshold: 12
+          # A rollout stops at a node that has not joined its cluster.
+          readinessProbe:
+            exec: { command: [sh, -c, "tiffin metrics | grep -qx 'tiffin_healthy 1'"] }
             timeoutSeconds: 6
           volumeMounts:
             - { name: socket, mountPath: /run/tiffin }
-            - { name: disk, mountPath: /var/cache/tiffin }
+            - { name: disk, mountPath: /var/lib/tiffin }
             - { name: settings, mountPath: /etc/tiffin, readOnly: true }
       volumes:
         - name: socket
           hostPath: { path: /run/tiffin, type: DirectoryOrCreate }
         - name: disk
-          hostPath: { path: /var/cache/tiffin, type: DirectoryOrCreate }
+          hostPath: { path: /var/lib/tiffin, type: DirectoryOrCreate }
         - name: settings
           projected:
             sources: [{ configMap: { name: tiffin } }, { secret: { name: tiffin } }]

@@ -107,14 +107,20 @@ def settings_of_the_daemon_set():
 @pytest.mark.parametrize("read", [settings_of_the_unit, settings_of_the_daemon_set])
 def test_the_deployed_settings_satisfy_the_doctor(folder, read):
     text, variables = read()
-    etcd = Etcd(folder)
+    certificate, key = folder / "http.crt", folder / "http.key"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=tiffin"
+    where = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([*make.split(), *where], check=True, capture_output=True)
+    (folder / "etcd-ca.pem").symlink_to(certificate)
+    etcd = Etcd(folder, f"--cert-file={certificate}", f"--key-file={key}", scheme="https")
     here = {
-        "http://etcd:2379": etcd.url,
+        "https://etcd:2379": etcd.url,
         "GiB": "MiB",
         "/etc/tiffin": folder,
         "/run/tiffin": folder,
     }
-    here |= {"/var/cache": folder, "0.0.0.0:7420": "127.0.0.1:0", "$(HOST_IP):7420": "127.0.0.1:0"}
+    here |= {"/var/lib": folder, "0.0.0.0": "127.0.0.1", "$(HOST_IP)": "127.0.0.1"}
+    here |= {":7420": ":0", ":7421": ":0"}
 
     def localised(value):
         for theirs, ours in here.items():
@@ -123,8 +129,9 @@ def test_the_deployed_settings_satisfy_the_doctor(folder, read):
 
     try:
         (folder / "tiffin.toml").write_text(localised(text))
-        (folder / "token").write_text("0123456789abcdef" * 4)
-        env = {"TIFFIN_CONFIG": "/etc/tiffin/tiffin.toml"} | variables
+        for secret in ("token", "http-token", "etcd-password"):
+            (folder / secret).write_text(secret * 8)
+        env = {"TIFFIN_CONFIG": "/etc/tiffin/tiffin.toml", "XDG_STATE_HOME": "/var/lib"} | variables
         command, env = [PROGRAM, "doctor"], {name: localised(value) for name, value in env.items()}
         done = subprocess.run(command, env=env, capture_output=True, text=True)
     finally:
