@@ -220,7 +220,7 @@ def test_a_save_holds_its_blocks_and_its_report(make, store, hold, resets):
     gate.set()
     rig.run()
     report = report_of(store, params)
-    assert (bool(report["fallback"]), bool(report["keys"])) == (resets, not resets)
+    assert (bool(report["fallback"]), bool(report["keys"])) == (resets, True)
     assert rig.free_blocks == 63
 
 
@@ -306,3 +306,20 @@ def test_requests_that_cannot_use_documents_say_why(make, keep, ask, store):
     ids, params = errand(PREAMBLE, [A], QUESTION, mode="fast")
     assert rig.serve(ids, wishes={"do_remote_decode": True, **params}) == 64
     assert "handed to a decoding engine" in report_of(store, params)["fallback"]
+
+
+def test_the_blocks_of_a_scoped_prompt_go_with_their_namespace(make, ask, store):
+    def scope(epoch):
+        space.put("epoch", epoch.encode())
+        return {"prefixes": {"namespace": "tiffin-prompts/0", "epoch": epoch}}
+
+    space, first, second = store.namespace("tiffin-prompts/0"), make(), make()
+    before = scope("a" * 32)
+    assert ask(first, [A, B], "exact", **before)["reused_tokens"] == 0
+    assert ask(second, [A, B], "exact", **before)["document_tokens"] == [len(A), len(B)]
+    assert ask(make(), [A, B], "exact")["reused_tokens"] == 0
+
+    space.invalidate()
+    ask(first, [A, B], "exact", **before)  # It was sent before the deletion.
+    assert space.invalidate() == 0
+    assert ask(first, [A, B], "exact", **scope("b" * 32))["reused_tokens"] == 0

@@ -46,6 +46,7 @@ class _Attempt:
     errand: Errand
     report: Report
     salt: str | None  # The one that the request came with.
+    exact_salt: str | None  # The one that it has while it is not stitched.
     reach: int = 0  # Documents are loaded up to here at most.
     local_tokens: int = 0  # And from here on, which is past 0 only after a preemption.
     search: Future[list[_Piece]] | None = None
@@ -80,13 +81,19 @@ class Documents:
         self._attempts: dict[str, _Attempt] = {}
         self._searching: set[str] = set()
 
-    def receive(self, tracked: Tracked) -> None:
+    def receive(self, tracked: Tracked, namespace: str) -> None:
         request = tracked.request
         if (errand := errand_of(request)) is None:
             return
         report = Report(errand.mode, document_tokens=errand.covered_by_prefix(0))
-        attempt = _Attempt(tracked, errand, report, request.cache_salt)
+        attempt = _Attempt(tracked, errand, report, request.cache_salt, request.cache_salt)
         self._attempts[request.request_id] = attempt
+        if errand.prefixes is not None:
+            tracked.prefixes, tracked.saves = errand.prefixes, self._may_store
+            # The engine's namespace tells its weights apart, and these blocks lie outside it. The
+            # epoch keeps later requests from a deleted document's blocks in vLLM's own cache.
+            attempt.exact_salt = f"{attempt.salt or ''}:{namespace}:{errand.prefixes.epoch}"
+            self._salt(tracked, attempt.exact_salt)
         if errand.mode == "exact" and not errand.store:
             return
         if obstacle := self._obstacle(tracked, errand):
@@ -115,7 +122,7 @@ class Documents:
             return max(0, stop - local_tokens)
         self._fall_back(attempt, "the first document or its preamble is not stored")
         attempt.tracked.is_stitched = False
-        self._salt(attempt.tracked, attempt.salt)
+        self._salt(attempt.tracked, attempt.exact_salt)
         return None  # So that vLLM looks in its own cache again.
 
     def admit(self, request_id: str, blocks: Any, tokens_to_load: int) -> None:
@@ -270,8 +277,9 @@ class Documents:
         self, attempt: _Attempt, pieces: list[_Piece], namespace: str, ok: bool
     ) -> None:
         report = attempt.report
+        # A save that failed may have stored a part, which must go when the document is deleted.
+        report.namespace, report.keys = namespace, pieces[-1].keys
         if ok:
-            report.namespace, report.keys = namespace, pieces[-1].keys
             report.preamble_keys = pieces[0].keys if len(pieces) > 1 else []
         else:
             self._fall_back(attempt, "the store had no room, failed or was reset")

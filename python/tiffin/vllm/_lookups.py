@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import tiffin
 from tiffin import kv
+from tiffin._errands import PrefixScope
 from tiffin.vllm._counts import Counts
 from tiffin.vllm._engine import Engine
 from tiffin.vllm._keys import KeyMaker, Keys
@@ -38,10 +39,14 @@ class Tracked:
     planned: int = 0  # Saves were last planned up to here.
     saved: int = 0  # The next save starts here.
     is_stitched: bool = False  # Its KV may be approximate, and is never saved.
+    prefixes: PrefixScope | None = None  # Where its blocks are, in place of the engine's namespace.
 
     def give_up_loading(self) -> None:
         """Trying again could fail again, without end."""
         self.loads, self.planned, self.saved = False, 0, 0
+
+    def namespace_or(self, shared: str) -> str:
+        return shared if self.prefixes is None else self.prefixes.namespace
 
     def current_keys(self) -> Keys | None:
         keys = self.keys.result() if self.keys.done() else None
@@ -142,7 +147,7 @@ class Lookups:
             patient = time.monotonic() < tracked.arrived + self._settings.handoff_timeout
             least = min(stop, tracked.expected) if patient else 0
             lookup.answer = self._askers.submit(
-                self._lease, namespace, prompt, lookup.start, stop, least
+                self._lease, tracked.namespace_or(namespace), prompt, lookup.start, stop, least
             )
         if lookup.answer is not None and self.is_done(lookup.answer):
             answer, lookup.answer = lookup.answer, None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tiffin import kv
+from tiffin._errands import PrefixScope
 
 Rank = tuple[int, int]  # A pipeline stage, and a tensor-parallel rank in it.
 
@@ -62,6 +63,7 @@ class Load:
     plan: kv.Plan | None
     fails_by_block: bool
     documents: DocumentMove | None = None  # In place of a plan.
+    prefixes: PrefixScope | None = None  # Where the plan's blocks are, if not with all others.
 
 
 @dataclass
@@ -75,6 +77,7 @@ class Orders:
     save_jobs: list[int] = field(default_factory=list)
     save: kv.Plan | None = None  # Of all those jobs.
     document_saves: dict[int, DocumentMove] = field(default_factory=dict)  # By job.
+    scoped_saves: dict[int, tuple[kv.Plan, PrefixScope]] = field(default_factory=dict)  # By job.
 
 
 @dataclass

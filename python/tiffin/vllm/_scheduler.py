@@ -68,7 +68,7 @@ class Scheduler:
             saves=self._engine.is_producer and not wishes.get("skip_save"),
             expected=expected if isinstance(expected, int) else 0,
         )
-        self._documents.receive(tracked)
+        self._documents.receive(tracked, self._generations.namespace)
         return tracked
 
     def may_load(self, request: Any) -> bool:
@@ -130,6 +130,8 @@ class Scheduler:
                 tracked.give_up_loading()
             elif not ok and not transfer.is_state:
                 tracked.saved = min(tracked.saved, transfer.start)
+            if tracked.prefixes is not None:
+                continue  # No router can know the salt of these blocks.
             if self._announcer is not None and (keys := tracked.current_keys()) is not None:
                 namespace, prompt = self._generations.namespace, keys.prompt(tracked.request)
                 self._announcer.note(
@@ -157,6 +159,8 @@ class Scheduler:
         self._pool_is_stale = not self._pool_is_empty
         for tracked in self._tracked.values():
             tracked.planned = tracked.saved = 0
+            if tracked.prefixes is not None:  # Its salt names the weights before the reset.
+                tracked.loads = tracked.saves = False
         self._generations.begin_next()
         if self._announcer is not None:
             self._announcer.withdraw_all()

@@ -51,9 +51,8 @@ class Transfers:
         """If False, the workers will report it as failed."""
         job = None if plan is None else self._start(transfer, plan)
         request_id = transfer.tracked.request.request_id
-        self._unsent_loads.append(
-            Load(request_id, job, None if job is None else plan, fails_by_block)
-        )
+        plan, prefixes = None if job is None else plan, transfer.tracked.prefixes
+        self._unsent_loads.append(Load(request_id, job, plan, fails_by_block, prefixes=prefixes))
         return job is not None
 
     def start_save(self, transfer: Transfer, plan: kv.Plan) -> bool:
@@ -80,6 +79,9 @@ class Transfers:
         orders.document_saves, self._unsent_documents = self._unsent_documents, {}
         orders.loads, self._unsent_loads = self._unsent_loads, []
         orders.drain_saves, self._must_drain = self._must_drain, False
+        for job in list(self._unsent_saves):
+            if (prefixes := self._running[job].tracked.prefixes) is not None:
+                orders.scoped_saves[job] = self._unsent_saves.pop(job), prefixes
         if self._unsent_saves:
             orders.save_jobs = list(self._unsent_saves)
             orders.save = kv.Plan.joined(self._unsent_saves.values())

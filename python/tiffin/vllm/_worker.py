@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import tiffin
 from tiffin import kv
+from tiffin._errands import PrefixScope
 from tiffin.vllm._counts import Counts
 from tiffin.vllm._document_pages import OwnDocuments
 from tiffin.vllm._geometry import OwnCache
@@ -120,13 +121,16 @@ class Worker:
     def start_save(self, orders: Orders) -> None:
         for job, move in orders.document_saves.items():
             self._save_documents(orders, job, move)
-        if orders.save is None:
+        if (pages := self._to_save) is None:
+            jobs = (*orders.save_jobs, *orders.scoped_saves)
+            self._ends += [(job, self._rank, True) for job in jobs]
             return
-        if self._to_save is None:
-            self._ends += [(job, self._rank, True) for job in orders.save_jobs]
-            return
-        save = _ordered(self._to_save, partial(_save, orders.save, self._to_save))
-        self._saves.append((orders.save_jobs, self._submit(self._saver, orders, save)))
+        if orders.save is not None:
+            save = _ordered(pages, partial(_save, orders.save, pages))
+            self._saves.append((orders.save_jobs, self._submit(self._saver, orders, save)))
+        for job, (plan, prefixes) in orders.scoped_saves.items():
+            save = _ordered(pages, partial(_save_in_scope, prefixes, plan, pages))
+            self._saves.append(([job], self._submit(self._saver, orders, save)))
 
     def wait_for_layer(self, name: str) -> None:
         for load in self._loads:
@@ -168,7 +172,10 @@ class Worker:
             return order, lambda store: kv.Moved([], 0), None
         if order.plan is not None:
             layers = kv.LayerProgress() if self._by_layer else None
-            return order, _ordered(pages, partial(self._load, order.plan, pages, layers)), layers
+            load = _ordered(pages, partial(self._load, order.plan, pages, layers))
+            if (prefixes := order.prefixes) is None:
+                return order, load, layers
+            return order, lambda store: load(store.namespace(prefixes.namespace)), layers
         if documents is None or order.documents is None:
             return order, _failing("this rank cannot load documents"), None
         return order, _ordered(pages, partial(documents.load, order.documents)), None
@@ -247,6 +254,15 @@ class Worker:
 
 def _save(plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object) -> kv.Moved:
     return kv.Cache(store).save_plan(plan, pages, after=after)
+
+
+def _save_in_scope(
+    prefixes: PrefixScope, plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object
+) -> kv.Moved:
+    with prefixes.saving(store) as may_save:
+        if not may_save:
+            return kv.Moved([], 0)
+        return _save(plan, pages, store.namespace(prefixes.namespace), after)
 
 
 def _ordered(
