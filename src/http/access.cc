@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "http/peer.h"
 #include "net/secret.h"
 
 namespace tiffin::http {
@@ -37,20 +38,24 @@ bool names_loopback(std::string_view host) {
   return equal_but_for_case(host, "localhost") || host == "[::1]";
 }
 
-Done Access::admit(const Headers& headers, bool needs_token) const {
-  // No other page can know the token, so it alone decides, also behind a proxy.
+Done Access::admit(const Headers& headers, int socket, bool needs_token) const {
   if (!token.empty()) {
+    // No other page can know the token, so it alone decides, also behind a proxy.
     if (!needs_token || bears(headers.authorization, token)) return {};
-    return problem(kUnauthorized,
-                   "the token is missing or wrong; send 'Authorization: Bearer TOKEN'");
+    if (!admits_own_user || !is_local || !headers.authorization.empty() || headers.is_forwarded ||
+        !is_from_own_user(socket)) {
+      return problem(kUnauthorized,
+                     "the token is missing or wrong; send 'Authorization: Bearer TOKEN'");
+    }
   }
-  // A page can have its own name resolve to loopback, and is then its own origin.
+  // The user's browser also calls for other sites. A page can have its own name resolve to
+  // loopback, and is then its own origin.
   const std::string_view host = without_port(headers.host);
   if (is_local && !names_loopback(host) && !equal_but_for_case(host, own_host)) {
-    return problem(kForbidden,
-                   "this node does not answer to the name '{}'; call it localhost, or give it "
-                   "--token-file",
-                   printable(host));
+    return problem(
+        kForbidden,
+        "this node does not answer to the name '{}'; call it localhost, or send its token",
+        printable(host));
   }
   const auto is_own_origin = [&](std::string_view scheme) {
     return equal_but_for_case(headers.origin, fmt::format("{}://{}", scheme, headers.host));

@@ -16,13 +16,15 @@ struct Access {
     std::string_view authorization;
     std::string_view host;
     std::string_view origin;
+    bool is_forwarded = false;  // A proxy says that it speaks for someone else.
   };
 
-  Done admit(const Headers& headers, bool needs_token) const;
+  Done admit(const Headers& headers, int socket, bool needs_token) const;
 
   std::string token;     // Empty: none is asked for.
   std::string own_host;  // As the operator wrote it.
   bool is_local = true;
+  bool admits_own_user = false;  // On loopback, without the token.
 };
 
 }  // namespace tiffin::http

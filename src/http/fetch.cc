@@ -25,7 +25,8 @@ std::string host_in(const std::string& url) {
 
 }  // namespace
 
-Result<Upstream> Upstream::at(std::string name, std::string url, std::string key, bool insecure) {
+Result<Upstream> Upstream::at(std::string name, std::string url, std::string key,
+                              bool allows_plaintext) {
   static const CURLcode started = ::curl_global_init(CURL_GLOBAL_DEFAULT);
   if (started != CURLE_OK) return fail(Code::kUnavailable, "libcurl cannot start; reinstall it");
   if (url.find("://") == std::string::npos) url.insert(0, "http://");
@@ -39,8 +40,9 @@ Result<Upstream> Upstream::at(std::string name, std::string url, std::string key
         "password",
         name);
   }
-  if (is_clear && !key.empty() && !names_loopback(host) && !insecure) {
-    return invalid("the key would reach {} in clear; use https://, or --insecure", printable(url));
+  if (is_clear && !names_loopback(host) && !allows_plaintext) {
+    return invalid("the documents would reach {} in clear; use https://, or --engine-plaintext",
+                   printable(url));
   }
   return Upstream{std::move(name), std::move(url), std::move(key)};
 }
@@ -59,6 +61,10 @@ Fetch::Fetch(const Upstream& upstream, std::string_view path, const std::string&
     headers_ = ::curl_slist_append(headers_, "Content-Type: application/json");
     headers_ = ::curl_slist_append(headers_, "Expect:");
     ::curl_easy_setopt(transfer_, CURLOPT_COPYPOSTFIELDS, json.c_str());
+  }
+  if (!upstream.ca_file.empty()) {
+    ::curl_easy_setopt(transfer_, CURLOPT_CAINFO, upstream.ca_file.c_str());
+    ::curl_easy_setopt(transfer_, CURLOPT_CAPATH, nullptr);
   }
   ::curl_easy_setopt(transfer_, CURLOPT_URL, fmt::format("{}{}", upstream.url, path).c_str());
   ::curl_easy_setopt(transfer_, CURLOPT_HTTPHEADER, headers_);
@@ -128,6 +134,11 @@ Done Fetch::advance() {
   }
   const std::string reason =
       printable(reason_[0] != 0 ? reason_.data() : ::curl_easy_strerror(end->data.result));
+  if (end->data.result == CURLE_PEER_FAILED_VERIFICATION ||
+      end->data.result == CURLE_SSL_CACERT_BADFILE) {
+    return problem(kBadGateway, "cannot trust {} at {}: {}; give its signer with --engine-ca",
+                   upstream_.name, upstream_.url, reason);
+  }
   if (status() != 0) {
     return problem(kBadGateway, "{} at {} broke off its answer: {}; see its log, and try again",
                    upstream_.name, upstream_.url, reason);

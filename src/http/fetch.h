@@ -13,12 +13,14 @@
 namespace tiffin::http {
 
 struct Upstream {
-  // Completes `url`, and refuses to send a key in clear beyond loopback unless `insecure`.
-  static Result<Upstream> at(std::string name, std::string url, std::string key, bool insecure);
+  // Completes `url`, and refuses http:// beyond loopback unless that is allowed.
+  static Result<Upstream> at(std::string name, std::string url, std::string key,
+                             bool allows_plaintext);
 
   std::string name;  // What errors call it.
   std::string url;
-  std::string key;  // Sent as a bearer token, if not empty.
+  std::string key;           // Sent as a bearer token, if not empty.
+  std::string ca_file = {};  // PEM. If not empty, it alone says who may sign the certificate.
 };
 
 // One request, whose answer is read as it comes. Dropping it closes the connection. For one thread.

@@ -3,8 +3,6 @@
 #include <fcntl.h>
 #include <microhttpd.h>
 
-#include <fstream>
-
 #include "base/sizes.h"
 #include "http/transaction.h"
 #include "net/endpoint.h"
@@ -14,34 +12,7 @@ namespace {
 
 constexpr int kMaxConnections = 128;
 constexpr std::intptr_t kMaxHeaderBytes = 64 * kKiB;
-constexpr std::size_t kMaxPemBytes = kMiB;
 constexpr std::chrono::seconds kStopGrace{1};
-
-Result<std::string> read_pem(const std::string& path) {
-  if (path.empty()) return std::string();
-  std::ifstream file(path);
-  std::string text(kMaxPemBytes, '\0');
-  if (file.read(text.data(), std::ssize(text)).gcount() == 0 || !file.eof()) {
-    return invalid("cannot read '{}'; give a PEM file of under {}", printable(path),
-                   format_size(kMaxPemBytes));
-  }
-  text.resize(static_cast<std::size_t>(file.gcount()));
-  return text;
-}
-
-Status check_exposure(const ServerOptions& options, const net::Endpoint& endpoint) {
-  if (options.token.empty()) {
-    return invalid(
-        "whoever reaches {} could read and delete all documents; give --token-file, or --insecure",
-        endpoint.text());
-  }
-  if (options.cert_file.empty()) {
-    return invalid(
-        "the token would reach {} in clear; give --http-cert and --http-key, or --insecure",
-        endpoint.text());
-  }
-  return {};
-}
 
 }  // namespace
 
@@ -79,6 +50,25 @@ struct Server::Callbacks {
     --server.open_requests_;
     server.request_ended_.notify_all();
   }
+
+  // The library reads its certificate once. So each session gets the current one before its
+  // handshake, and holds it until it is closed.
+  static void on_connection(void* self, MHD_Connection* connection, void** state,
+                            MHD_ConnectionNotificationCode event) try {
+    Server& server = *static_cast<Server*>(self);
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+      delete static_cast<Certificate::Credentials*>(std::exchange(*state, nullptr));
+    } else if (server.certificate_) {
+      auto* const held = new Certificate::Credentials(server.certificate_->current(server.log_));
+      *state = held;
+      const auto* const info =
+          ::MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION);
+      ::gnutls_credentials_set(static_cast<gnutls_session_t>(info->tls_session),
+                               GNUTLS_CRD_CERTIFICATE, held->get());
+    }
+  } catch (const std::bad_alloc&) {
+    return;  // The session keeps the certificate that the server started with.
+  }
 };
 
 Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
@@ -88,22 +78,28 @@ Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
   TIFFIN_LET(endpoint, net::Endpoint::parse(options.listen));
   TIFFIN_LET(addresses, net::resolve(endpoint));
   const bool is_local = addresses[0].is_loopback();
-  if (!is_local && !options.insecure) TIFFIN_TRY(check_exposure(options, endpoint));
-  TIFFIN_LET(certificate, read_pem(options.cert_file));
-  TIFFIN_LET(key, read_pem(options.key_file));
+  const bool has_tls = !options.cert_file.empty();
+  if (!is_local && !has_tls && !options.allows_plaintext) {
+    return invalid(
+        "the token and the documents would reach {} in clear; give --http-cert and --http-key, "
+        "or --http-plaintext",
+        endpoint.text());
+  }
+  auto server = std::make_unique<Server>();
+  if (has_tls) {
+    TIFFIN_LET(certificate, Certificate::load(options.cert_file, options.key_file));
+    server->certificate_ = std::move(certificate);
+  }
   TIFFIN_LET(socket, net::bind_to(addresses[0], endpoint));
   endpoint.port = net::address_of(socket).port();
-
-  auto server = std::make_unique<Server>();
   server->socket_ = std::move(socket);
-  server->url_ = fmt::format("{}://{}", key.empty() ? "http" : "https", endpoint.text());
-  server->access_ = {options.token, endpoint.host, is_local};
-  server->certificate_ = std::move(certificate);
-  server->key_ = std::move(key);
+  server->url_ = fmt::format("{}://{}", has_tls ? "https" : "http", endpoint.text());
+  server->access_ = {options.token, endpoint.host, is_local, options.admits_own_user};
   return server;
 }
 
-Status Server::start(std::vector<Route> routes) {
+Status Server::start(std::vector<Route> routes, Log log) {
+  log_ = std::move(log);
   routes_ = std::move(routes);
   if (::listen(socket_.get(), kMaxConnections) != 0) return errno_error("listen on " + url_);
   // The library closes what it is given.
@@ -116,20 +112,22 @@ Status Server::start(std::vector<Route> routes) {
       {MHD_OPTION_CONNECTION_MEMORY_LIMIT, kMaxHeaderBytes},
       {MHD_OPTION_CONNECTION_TIMEOUT, kIdleTimeout.count()},
   };
-  if (!key_.empty()) {
+  if (certificate_) {
     flags |= MHD_USE_TLS;
     static char versions[] = "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1";
-    settings.push_back({MHD_OPTION_HTTPS_MEM_CERT, 0, certificate_.data()});
-    settings.push_back({MHD_OPTION_HTTPS_MEM_KEY, 0, key_.data()});
+    settings.push_back(
+        {MHD_OPTION_HTTPS_MEM_CERT, 0, const_cast<char*>(certificate_->chain().c_str())});
+    settings.push_back(
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, const_cast<char*>(certificate_->key().c_str())});
     settings.push_back({MHD_OPTION_HTTPS_PRIORITIES, 0, versions});
   }
   settings.push_back({MHD_OPTION_END});
   daemon_ = ::MHD_start_daemon(flags, 0, nullptr, nullptr, Callbacks::advance, this,
-                               MHD_OPTION_NOTIFY_COMPLETED, Callbacks::end, this, MHD_OPTION_ARRAY,
-                               settings.data(), MHD_OPTION_END);
+                               MHD_OPTION_NOTIFY_COMPLETED, Callbacks::end, this,
+                               MHD_OPTION_NOTIFY_CONNECTION, Callbacks::on_connection, this,
+                               MHD_OPTION_ARRAY, settings.data(), MHD_OPTION_END);
   if (daemon_ != nullptr) return {};
-  if (key_.empty()) return errno_error("serve " + url_);
-  return invalid("TLS cannot start; give a PEM certificate, and its own key with no password");
+  return errno_error("serve " + url_);
 }
 
 void Server::stop() {

@@ -7,6 +7,7 @@
 
 #include "base/fd.h"
 #include "http/access.h"
+#include "http/certificate.h"
 #include "http/route.h"
 
 struct MHD_Daemon;
@@ -14,10 +15,11 @@ struct MHD_Daemon;
 namespace tiffin::http {
 
 struct ServerOptions {
-  std::string listen;  // HOST:PORT. Port 0 is any that is free.
-  std::string token;   // Beyond loopback it is needed, and so is TLS, unless `insecure`.
-  bool insecure = false;
-  std::string cert_file;  // PEM. With the key, it turns TLS on.
+  std::string listen;             // HOST:PORT. Port 0 is any that is free.
+  std::string token;              // Empty: none is asked for.
+  bool admits_own_user = false;   // On loopback, this process's user needs no token.
+  bool allows_plaintext = false;  // Beyond loopback, TLS is needed without it.
+  std::string cert_file;  // PEM. With the key, it turns TLS on. Both are read for each connection.
   std::string key_file;
 };
 
@@ -31,11 +33,12 @@ class Server {
   ~Server() { stop(); }
 
   // What the handlers use must live until stop().
-  Status start(std::vector<Route> routes);
+  Status start(std::vector<Route> routes, Log log = {});
   // Tells the handlers to end, gives their answers a second to leave, and closes all connections.
   void stop();
 
   const std::string& url() const { return url_; }
+  const std::string& token() const { return access_.token; }
 
  private:
   struct Callbacks;
@@ -43,8 +46,8 @@ class Server {
   Fd socket_;
   std::string url_;
   Access access_;
-  std::string certificate_;
-  std::string key_;
+  std::unique_ptr<Certificate> certificate_;  // Null without TLS. For the thread that accepts.
+  Log log_;
   std::vector<Route> routes_;
   std::stop_source stopping_;
   MHD_Daemon* daemon_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <microhttpd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
 
@@ -17,6 +18,7 @@ constexpr std::uint64_t kMaxDroppedBytes = 256 * kMiB;
 constexpr std::chrono::seconds kBodyTimeout{60};
 constexpr std::size_t kStreamBufferBytes = 16 * kKiB;
 constexpr std::string_view kIdMark = "{id}";
+constexpr const char* kProxyHeaders[] = {"Forwarded", "Via", "X-Forwarded-For", "X-Real-IP"};
 
 constexpr std::pair<const char*, const char*> kCommonHeaders[] = {
     {"Cache-Control", "no-store"},
@@ -56,8 +58,11 @@ Transaction::Transaction(MHD_Connection* connection, std::stop_token stopping)
 bool Transaction::begin(std::string_view method, std::string_view path, const Access& access,
                         std::span<const Route> routes) {
   const Done routed = choose_route(method == "HEAD" ? "GET" : method, path, routes);
-  admission_ = access.admit({header("Authorization"), header("Host"), header("Origin")},
-                            route_ == nullptr || route_->needs_token);
+  const bool is_forwarded = std::ranges::any_of(
+      kProxyHeaders, [this](const char* name) { return !header(name).empty(); });
+  admission_ =
+      access.admit({header("Authorization"), header("Host"), header("Origin"), is_forwarded},
+                   request_.caller.socket, route_ == nullptr || route_->needs_token);
   if (admission_.ok()) admission_ = routed;
   const std::string_view length = header("Content-Length");
   std::uint64_t announced = 0;

@@ -16,22 +16,25 @@ std::uint64_t microseconds_now() {
 }  // namespace
 
 Status Catalog::load(const Log& log) {
-  const auto take = [&](const std::string& id, const http::Json& header) {
-    enter(
-        {id, header.at("title"), header.at("digest"), header.at("bytes"), header.at("created_us")});
+  const auto read = [&](const std::string& id, const http::Json& header,
+                        std::string_view /*text*/) {
+    enter({id, header.at("title"), header.at("digest"), header.at("bytes"), header.at("created_us"),
+           header.at("format") == 1 || header.at("untracked_kv").get<bool>()});
   };
-  return records_.load(take, log);
+  return records_.load(read, log);
 }
 
 http::Outcome<Document> Catalog::add(std::string title, std::string_view text,
                                      const http::Caller& caller) {
-  const Document document{random_name(), std::move(title), digest_of(without_trailing_space(text)),
-                          text.size(), microseconds_now()};
+  Document document{random_name(), std::move(title), digest_of(without_trailing_space(text)),
+                    text.size(), microseconds_now()};
   std::unique_lock lock(mutex_);
   if (documents_.size() + arriving_ >= kMaxDocuments) {
     return problem(http::kInsufficientStorage, "there are {} documents, the limit; delete some",
                    kMaxDocuments);
   }
+  const auto equal = texts_.find(document.digest);
+  document.has_untracked_kv = equal != texts_.end() && equal->second.has_untracked_kv;
   ++arriving_;
   lock.unlock();
 
@@ -39,7 +42,8 @@ http::Outcome<Document> Catalog::add(std::string title, std::string_view text,
                                {{"title", document.title},
                                 {"digest", document.digest},
                                 {"bytes", document.bytes},
-                                {"created_us", document.created_us}},
+                                {"created_us", document.created_us},
+                                {"untracked_kv", document.has_untracked_kv}},
                                text);
   if (kept.ok()) kept = records_.make_durable(document.id, {.stop = caller.stopping});
   // Should this fail too, the document is whole, and appears after the next start.
@@ -52,14 +56,18 @@ http::Outcome<Document> Catalog::add(std::string title, std::string_view text,
   return document;
 }
 
-http::Outcome<Document> Catalog::remove(const std::string& id) {
+http::Outcome<Document> Catalog::take(const std::string& id) {
   TIFFIN_LET(document, find(id));
-  TIFFIN_TRY(records_.remove(id));
   const std::lock_guard lock(mutex_);
-  if (documents_.erase(id) > 0 && --copies_of_text_[document.digest] == 0) {
-    copies_of_text_.erase(document.digest);
+  if (documents_.erase(id) > 0 && --texts_[document.digest].copies == 0) {
+    texts_.erase(document.digest);
   }
   return document;
+}
+
+void Catalog::put_back(const Document& document) {
+  const std::lock_guard lock(mutex_);
+  enter(document);
 }
 
 http::Outcome<Document> Catalog::find(const std::string& id) const {
@@ -92,12 +100,14 @@ std::size_t Catalog::size() const {
 
 bool Catalog::has_text(const std::string& digest) const {
   const std::lock_guard lock(mutex_);
-  return copies_of_text_.contains(digest);
+  return texts_.contains(digest);
 }
 
 void Catalog::enter(const Document& document) {
   documents_[document.id] = document;
-  ++copies_of_text_[document.digest];
+  Text& text = texts_[document.digest];
+  ++text.copies;
+  text.has_untracked_kv |= document.has_untracked_kv;
 }
 
 }  // namespace tiffin::service

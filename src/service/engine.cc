@@ -94,7 +94,7 @@ http::Outcome<ModelCard> Engine::card(const http::Caller& caller) const try {
   TIFFIN_LET(models, ask("/v1/models", {}, caller));
   for (const Json& model : models.at("data")) {
     const ModelCard card{model.at("id"), member_or(model, "root", std::string()),
-                         member_or(model, "max_model_len", std::size_t{0})};
+                         member_or(model, "owned_by", std::string())};
     if (model_.empty() || card.name == model_) return card;
   }
   return problem(http::kBadGateway, "the engine does not serve '{}'; check --engine-model",

@@ -13,11 +13,9 @@ namespace tiffin::service {
 using Tokens = std::vector<std::uint32_t>;
 
 struct ModelCard {
-  bool operator==(const ModelCard&) const = default;
-
   std::string name;
-  std::string root;            // Where its weights came from.
-  std::size_t max_tokens = 0;  // 0 if the engine does not tell it here.
+  std::string root;  // Where its weights came from.
+  std::string owner;
 };
 
 struct Tokenized {

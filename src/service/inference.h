@@ -26,6 +26,7 @@ class Inference {
   };
 
   bool moves_kv() const { return question_.uses_cache && question_.mode != "exact"; }
+  http::Done find_documents();
   http::Outcome<http::Json> compose();
   http::Problem too_long(std::size_t prompt_tokens, std::size_t answer_tokens) const;
   http::Done refill();
@@ -36,7 +37,9 @@ class Inference {
   http::Caller caller_;
   Time began_ = Clock::now();
   std::string report_name_;
-  std::shared_ptr<const Model> model_;
+  Model model_;
+  Prefixes::Use use_;
+  std::optional<PrefixScope> scope_;
   std::vector<Passage> passages_;
   std::size_t prompt_tokens_ = 0;
   std::set<std::string> refilled_texts_;  // Their digests.

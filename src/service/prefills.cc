@@ -1,7 +1,6 @@
 #include "service/prefills.h"
 
 #include <algorithm>
-#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "service/text.h"
@@ -11,6 +10,16 @@ namespace {
 
 constexpr std::chrono::seconds kStoreReportPatience{10};
 constexpr std::chrono::seconds kRetryInterval{60};
+// In place of one prefill's name. No report clears it.
+constexpr std::string_view kSeveralUnreported = "several";
+
+std::string digest_of_tokens(const Tokens& tokens) {
+  return digest_of({reinterpret_cast<const char*>(tokens.data()), std::span(tokens).size_bytes()});
+}
+
+bool is_made_from(const Prefill& prefill, const Tokens& tokens, const Model& model) {
+  return prefill.model == model.digest && prefill.tokens_digest == digest_of_tokens(tokens);
+}
 
 std::vector<std::string_view> views_of(const std::vector<std::string>& keys) {
   return {keys.begin(), keys.end()};
@@ -48,15 +57,20 @@ class Prefills::Turn {
 
 Status Prefills::load(const Log& log) {
   std::vector<std::string> digests;
-  const auto take = [&](const std::string& digest, const http::Json& header) {
-    known_[digest] = {header.at("model"),
-                      header.at("tokens"),
-                      {header.at("namespace"), header.at("keys"), header.at("preamble_keys")},
-                      header.at("fallback")};
+  const auto take = [&](const std::string& digest, const http::Json& header,
+                        std::string_view payload) {
+    const bool has_tokens = header.at("format") == 1;
+    known_[digest] = {
+        header.at("model"),
+        header.at("tokens"),
+        has_tokens ? digest_of(payload) : header.at("tokens_digest").get<std::string>(),
+        {header.at("namespace"), header.at("keys"), header.at("preamble_keys")},
+        header.at("fallback"),
+        header.value("unreported", "")};
     digests.push_back(digest);
   };
   TIFFIN_TRY(records_.load(take, log));
-  // A crash may have cut a deletion short.
+  // A crash may have come before the prefill of a deleted document had ended.
   for (const std::string& digest : digests) TIFFIN_TRY(drop_if_unused(digest));
   return {};
 }
@@ -68,49 +82,57 @@ Prefill Prefills::find(const Document& document) const {
 }
 
 bool Prefills::is_stored(const Prefill& prefill) const {
-  return !prefill.kv.keys.empty() && has_all(prefill.kv.space, prefill.kv.keys);
+  return !prefill.has_failed() && has_all(prefill.kv.space, prefill.kv.keys);
 }
 
-http::Outcome<Tokens> Prefills::tokens_of(const Document& document, const Model& model,
-                                          const http::Caller& caller) const {
-  std::unique_lock lock(mutex_);
-  const auto found = known_.find(document.digest);
-  if (found != known_.end() && found->second.model == model.digest) {
-    TIFFIN_LET(bytes, records_.payload(document.digest));
-    Tokens tokens(found->second.tokens);
-    if (bytes && bytes->size() == std::span(tokens).size_bytes()) {
-      std::memcpy(tokens.data(), bytes->data(), bytes->size());
-      return tokens;
-    }
-  }
-  lock.unlock();
-  TIFFIN_LET(text, catalog_.text_of(document));
-  return prompter_.tokenize_document(model, text, caller);
+bool Prefills::is_under_way(const Document& document) const {
+  const std::lock_guard lock(mutex_);
+  return under_way_.contains(document.digest);
 }
 
-bool Prefills::needs_engine(const Prefill& prefill, const Model& model) const {
-  if (prefill.model != model.digest || prefill.is_doubted) return true;
-  if (prefill.kv.keys.empty()) return Clock::now() >= prefill.retry_at;
+bool Prefills::needs_engine(const Prefill& prefill, const Tokens& tokens,
+                            const Model& model) const {
+  if (!is_made_from(prefill, tokens, model) || prefill.is_doubted) return true;
+  if (prefill.has_failed()) return Clock::now() >= prefill.retry_at;
   return !is_stored(prefill) || !has_all(prefill.kv.space, prefill.kv.preamble_keys);
 }
 
 http::Outcome<Refill> Prefills::ensure(const Document& document, const Tokens& tokens,
                                        const Model& model, const http::Caller& caller) {
+  http::Outcome<Refill> refilled = refill(document, tokens, model, caller);
+  TIFFIN_TRY(drop_if_unused(document.digest));
+  return refilled;
+}
+
+http::Outcome<Refill> Prefills::refill(const Document& document, const Tokens& tokens,
+                                       const Model& model, const http::Caller& caller) {
   Turn turn(*this, document.digest);
   TIFFIN_TRY(turn.take(caller));
+  // A deletion that comes after this check sees the turn.
+  if (!catalog_.has_text(document.digest)) return Refill{.failed = true};
   const Prefill before = find(document);
-  if (!needs_engine(before, model)) return Refill{.failed = before.kv.keys.empty()};
+  if (!needs_engine(before, tokens, model)) return Refill{.failed = before.has_failed()};
   const bool was_stored = is_stored(before);
   const bool had_preamble = has_all(before.kv.space, before.kv.preamble_keys);
-  // KV whose keys nobody learnt could not be removed with its document.
-  TIFFIN_LET(after, compute(tokens, model, caller.patient()));
+  // KV whose keys nobody learnt cannot be removed with its document. So the prefill outlasts a
+  // hang-up, and one that may give new keys is on record before it begins.
+  const std::string attempt = model.digest + digest_of_tokens(tokens);
+  if (before.kv.keys.empty() || before.is_doubted || !is_made_from(before, tokens, model)) {
+    TIFFIN_TRY(note_unreported(document.digest, attempt));
+    TIFFIN_TRY(make_durable(document, caller));
+  }
+  TIFFIN_LET(report, compute(tokens, model, caller.patient()));
+  Prefill after{model.digest,         tokens.size(),   digest_of_tokens(tokens),
+                std::move(report.kv), report.fallback, find(document).unreported};
+  if (report.has_arrived && after.unreported == attempt) after.unreported.clear();
+  // The engine may have stored it under the same keys, too late for its report.
+  if (!report.has_arrived) after.kv = before.kv;
   const bool has_moved = after.kv != before.kv;
-  if (after.kv.keys.empty() || (before.is_doubted && !has_moved)) {
+  if (after.has_failed() || (before.is_doubted && !has_moved)) {
     after.retry_at = Clock::now() + kRetryInterval;
   }
-  TIFFIN_TRY(replace(document.digest, after, tokens));
-  TIFFIN_TRY(drop_if_unused(document.digest));
-  if (after.kv.keys.empty()) return Refill{.failed = true};
+  TIFFIN_TRY(replace(document.digest, after));
+  if (after.has_failed()) return Refill{.failed = true};
   return Refill{.document = has_moved || !was_stored, .preamble = has_moved || !had_preamble};
 }
 
@@ -158,8 +180,16 @@ Status Prefills::remove_keys(const std::string& space, const std::vector<std::st
   return {};
 }
 
-http::Outcome<Prefill> Prefills::compute(const Tokens& tokens, const Model& model,
-                                         const http::Caller& caller) const {
+Status Prefills::note_unreported(const std::string& digest, const std::string& attempt) {
+  const std::lock_guard lock(mutex_);
+  Prefill& prefill = known_[digest];
+  const bool is_only_one = prefill.unreported.empty() || prefill.unreported == attempt;
+  prefill.unreported = is_only_one ? std::string_view(attempt) : kSeveralUnreported;
+  return write(digest, prefill);
+}
+
+http::Outcome<Report> Prefills::compute(const Tokens& tokens, const Model& model,
+                                        const http::Caller& caller) const {
   Tokens prompt = model.preamble;
   append(prompt, tokens);
   const std::array span{model.preamble.size(), prompt.size()};
@@ -181,33 +211,37 @@ http::Outcome<Prefill> Prefills::compute(const Tokens& tokens, const Model& mode
     TIFFIN_LET(piece, completion->next());
     has_more = piece.has_value();
   }
-  TIFFIN_LET(report, take_report(store_, report_name, kStoreReportPatience, caller));
-  return Prefill{model.digest, tokens.size(), std::move(report.kv), std::move(report.fallback)};
+  return take_report(store_, report_name, kStoreReportPatience, caller);
 }
 
-Status Prefills::replace(const std::string& digest, const Prefill& prefill, const Tokens& tokens) {
+Status Prefills::replace(const std::string& digest, const Prefill& prefill) {
   const std::lock_guard lock(mutex_);
-  const Prefill old = std::exchange(known_[digest], prefill);
-  if (old.model == prefill.model && old.kv == prefill.kv) return {};
-  // Nothing else knows the keys that another model or preamble left.
-  std::vector<std::string> outdated = old.kv.keys;
-  if (old.kv.space == prefill.kv.space) {
+  Prefill& known = known_[digest];
+  // Nothing else knows the keys that another model or preamble left, so they go before the record.
+  std::vector<std::string> outdated = known.kv.keys;
+  if (known.kv.space == prefill.kv.space) {
     const std::set<std::string> current(prefill.kv.keys.begin(), prefill.kv.keys.end());
     std::erase_if(outdated, [&](const std::string& key) { return current.contains(key); });
   }
-  const Status written = records_.write(
-      digest,
-      {{"model", prefill.model},
-       {"tokens", prefill.tokens},
-       {"namespace", prefill.kv.space},
-       {"keys", prefill.kv.keys},
-       {"preamble_keys", prefill.kv.preamble_keys},
-       {"fallback", prefill.fallback}},
-      {reinterpret_cast<const char*>(tokens.data()), std::span(tokens).size_bytes()});
-  // The old record's tokens must not pass for the new model's.
-  if (!written.ok()) known_[digest].model.clear();
-  TIFFIN_TRY(written);
-  return remove_keys(old.kv.space, outdated);
+  TIFFIN_TRY(remove_keys(known.kv.space, outdated));
+  const Prefill old = std::exchange(known, prefill);
+  const auto recorded = [](const Prefill& of) {
+    return std::tie(of.model, of.tokens_digest, of.kv, of.fallback, of.unreported);
+  };
+  return recorded(old) == recorded(prefill) ? Status() : write(digest, prefill);
+}
+
+Status Prefills::write(const std::string& digest, const Prefill& prefill) const {
+  return records_.write(digest,
+                        {{"model", prefill.model},
+                         {"tokens", prefill.tokens},
+                         {"tokens_digest", prefill.tokens_digest},
+                         {"namespace", prefill.kv.space},
+                         {"keys", prefill.kv.keys},
+                         {"preamble_keys", prefill.kv.preamble_keys},
+                         {"fallback", prefill.fallback},
+                         {"unreported", prefill.unreported}},
+                        {});
 }
 
 }  // namespace tiffin::service

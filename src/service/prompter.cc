@@ -38,18 +38,10 @@ bool looks_like_control(std::string_view spelling) {
 
 }  // namespace
 
-http::Outcome<std::shared_ptr<const Model>> Prompter::model(const http::Caller& caller) {
-  const http::Outcome<ModelCard> card = engine_.card(caller);
-  std::unique_lock lock(mutex_);
-  // An engine that comes back may have another template.
-  if (!card.ok()) known_.reset();
-  TIFFIN_TRY(card);
-  if (known_ && known_->card == *card) return known_;
-  lock.unlock();
-  TIFFIN_LET(learnt, learn_template(*card, caller));
-  lock.lock();
-  known_ = std::make_shared<const Model>(std::move(learnt));
-  return known_;
+http::Outcome<Model> Prompter::model(const http::Caller& caller) {
+  TIFFIN_LET(card, engine_.card(caller));
+  may_engine_keep_kv_ = card.owner != "tiffin";
+  return learn_template(card, caller);
 }
 
 http::Outcome<Tokens> Prompter::tokenize(const Model& model, std::string_view text,

@@ -1,7 +1,7 @@
 // Makes the parts of a prompt with the engine's own tokenizer and chat template.
 #pragma once
 
-#include <mutex>
+#include <atomic>
 
 #include "service/engine.h"
 
@@ -13,7 +13,7 @@ struct Model {
   std::size_t max_tokens = 0;
   Tokens preamble;
   Tokens tail;
-  std::string digest;  // Of the card and the preamble: tokens and KV hold only for an equal one.
+  std::string digest;  // Of the card and the preamble: KV holds only for an equal one.
 };
 
 // Safe for any number of threads.
@@ -22,8 +22,11 @@ class Prompter {
   Prompter(const Engine& engine, std::string system_prompt)
       : engine_(engine), system_prompt_(std::move(system_prompt)) {}
 
-  // The one that the engine serves now.
-  http::Outcome<std::shared_ptr<const Model>> model(const http::Caller& caller);
+  // The one that the engine serves now. No route tells that a tokenizer or a template has been
+  // swapped behind the same name, so no tokens are kept from one request to the next.
+  http::Outcome<Model> model(const http::Caller& caller);
+  // False if the engine was last seen to be the small one, which has no cache of its own.
+  bool may_engine_keep_kv() const { return may_engine_keep_kv_; }
 
   // Text that spells a control token, such as the end of a turn, stays plain text.
   http::Outcome<Tokens> tokenize(const Model& model, std::string_view text,
@@ -37,8 +40,7 @@ class Prompter {
 
   const Engine& engine_;
   std::string system_prompt_;
-  std::mutex mutex_;
-  std::shared_ptr<const Model> known_;  // Under mutex_.
+  std::atomic<bool> may_engine_keep_kv_ = true;
 };
 
 inline void append(Tokens& tokens, const Tokens& more) {

@@ -6,21 +6,23 @@
 namespace tiffin::service {
 namespace {
 
-constexpr int kRecordFormat = 1;
-constexpr std::chrono::seconds kSlowCallTimeout{60};
+constexpr int kRecordFormat = 2;
+
+std::string_view payload_of(std::string_view record) {
+  return record.substr(record.find('\n') + 1);
+}
 
 }  // namespace
 
-Status Records::load(const std::function<void(const std::string&, const http::Json&)>& take,
-                     const Log& log) const {
+Status Records::load(const Take& take, const Log& log) const {
   TIFFIN_LET(objects, store_.list(prefix_, 2 * kMaxDocuments, {.timeout = kSlowCallTimeout}));
   for (const ObjectInfo& object : objects) {
     TIFFIN_LET(view, store_.view(object.key));
     const std::string_view record = view ? chars_of(*view) : "";
     try {
       const auto header = http::Json::parse(record.substr(0, record.find('\n')));
-      if (header.at("format") == kRecordFormat) {
-        take(object.key.substr(prefix_.size()), header);
+      if (header.at("format") == 1 || header.at("format") == kRecordFormat) {
+        take(object.key.substr(prefix_.size()), header, payload_of(record));
       } else {
         log(fmt::format("skipped the record '{}' of another release", printable(object.key)));
       }
@@ -50,8 +52,7 @@ Status Records::make_durable(std::string_view name, const CallOptions& call) con
 Result<std::optional<std::string>> Records::payload(std::string_view name) const {
   TIFFIN_LET(view, store_.view(key_of(name)));
   if (!view) return std::nullopt;
-  const std::string_view record = chars_of(*view);
-  return std::string(record.substr(record.find('\n') + 1));
+  return std::string(payload_of(chars_of(*view)));
 }
 
 Status Records::remove(std::string_view name) const {

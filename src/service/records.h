@@ -11,6 +11,7 @@ namespace tiffin::service {
 using Log = std::function<void(std::string_view)>;
 
 inline constexpr std::size_t kMaxDocuments = 10'000;
+inline constexpr std::chrono::seconds kSlowCallTimeout{60};
 
 // Those of one kind. Safe for any number of threads.
 class Records {
@@ -19,10 +20,12 @@ class Records {
     prefix_ += '/';
   }
 
+  using Take = std::function<void(const std::string& name, const http::Json& header,
+                                  std::string_view payload)>;
+
   // Searches the whole store, so it is for the start alone. Logs and skips a record that is
   // damaged, or whose header makes `take` throw.
-  Status load(const std::function<void(const std::string& name, const http::Json& header)>& take,
-              const Log& log) const;
+  Status load(const Take& take, const Log& log) const;
 
   Status write(std::string_view name, http::Json header, std::string_view payload) const;
   // Returns once the record is on disk, if the node has one.

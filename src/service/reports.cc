@@ -17,7 +17,8 @@ Report parse_report(std::string_view text) try {
           fallback.is_null() ? "" : fallback.get<std::string>(),
           report.at("reused_tokens"),
           report.at("document_tokens"),
-          {report.at("namespace"), report.at("keys"), report.at("preamble_keys")}};
+          {report.at("namespace"), report.at("keys"), report.at("preamble_keys")},
+          /*has_arrived=*/true};
 } catch (const http::Json::exception&) {
   return {"exact", "the engine's report is garbled; give it the same release of Tiffin"};
 }

@@ -21,6 +21,7 @@ struct Report {
   std::size_t reused_tokens = 0;
   std::vector<std::size_t> document_tokens;  // Reused, of each.
   Whereabouts kv;
+  bool has_arrived = false;
 };
 
 // Waits for the report and removes it. With none in time, or a garbled one, `fallback` says so.

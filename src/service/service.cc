@@ -1,6 +1,9 @@
 #include "service/service.h"
 
+#include <fstream>
+
 #include "service/assets.h"
+#include "service/deletion.h"
 #include "service/inference.h"
 #include "service/monitoring.h"
 #include "service/text.h"
@@ -28,12 +31,13 @@ std::pair<std::string, bool> next_event(Inference& inference) {
 class Service {
  public:
   Service(const Client& records, Engine engine, const ServiceOptions& options)
-      : library_(records, std::move(engine), options.system_prompt),
+      : library_(records, options.records_namespace, std::move(engine), options.system_prompt),
         patience_(options.engine.timeout),
         has_disk_(options.has_disk) {}
 
   Status load(const Log& log) {
     TIFFIN_TRY(library_.catalog.load(log));
+    library_.prefixes.load(library_.catalog.oldest_first());
     return library_.prefills.load(log);
   }
 
@@ -43,10 +47,10 @@ class Service {
     const http::Outcome<Workload::Ticket> ticket = workload_.admit();
     TIFFIN_TRY(ticket);
     TIFFIN_LET(model, library_.prompter.model(caller));
-    TIFFIN_LET(tokens, tokens_that_fit(*model, upload.text, caller));
+    TIFFIN_LET(tokens, tokens_that_fit(model, upload.text, caller));
     TIFFIN_LET(document, library_.catalog.add(std::move(upload.title), upload.text, caller));
     // From here on a failure costs only the KV, which the first question will make.
-    const auto refill = library_.prefills.ensure(document, tokens, *model, caller.patient());
+    const auto refill = library_.prefills.ensure(document, tokens, model, caller.patient());
     if (refill.ok()) std::ignore = library_.prefills.make_durable(document, caller);
     Json described = describe(document);
     described["tokens"] = tokens.size();
@@ -75,10 +79,11 @@ class Service {
   }
 
   Reply delete_document(const Request& request) {
-    TIFFIN_LET(document, library_.catalog.remove(request.id));
-    TIFFIN_TRY(library_.prefills.drop_if_unused(document.digest));
-    return http::json_response(
-        {{"id", document.id}, {"kv_removed", !library_.catalog.has_text(document.digest)}});
+    TIFFIN_LET(deletion, service::delete_document(library_, request.id, request.caller));
+    return http::json_response({{"id", request.id},
+                                {"text_removed", deletion.is_text_removed},
+                                {"kv_removed", deletion.is_kv_removed},
+                                {"remains", deletion.remains}});
   }
 
   Reply infer(const Request& request) {
@@ -126,7 +131,7 @@ class Service {
       state["status"] = "engine_down";
       return http::json_response(state, http::kServiceUnavailable);
     }
-    state["model"] = {{"name", (*model)->card.name}, {"max_tokens", (*model)->max_tokens}};
+    state["model"] = {{"name", model->card.name}, {"max_tokens", model->max_tokens}};
     return http::json_response(state);
   }
 
@@ -172,7 +177,11 @@ Result<Engine> make_engine(const EngineOptions& options) {
   }
   if (options.url.empty()) return Engine(std::nullopt, {}, options.timeout);
   TIFFIN_LET(upstream,
-             http::Upstream::at("the engine", options.url, options.key, options.insecure));
+             http::Upstream::at("the engine", options.url, options.key, options.allows_plaintext));
+  if (!options.ca_file.empty() && !std::ifstream(options.ca_file)) {
+    return invalid("cannot read '{}'; give --engine-ca a PEM file", printable(options.ca_file));
+  }
+  upstream.ca_file = options.ca_file;
   // OpenAI's clients are given the URL with it, but /tokenize lies outside.
   constexpr std::string_view kVersion = "/v1";
   if (upstream.url.ends_with(kVersion)) upstream.url.resize(upstream.url.size() - kVersion.size());

@@ -12,7 +12,8 @@ struct EngineOptions {
   std::string key;
   std::string model;                  // Empty: the first that the engine lists.
   std::chrono::seconds timeout{300};  // How long it may be silent.
-  bool insecure = false;              // Lets the key travel in clear.
+  std::string ca_file;                // Empty: the system's authorities.
+  bool allows_plaintext = false;      // Beyond loopback.
 };
 
 struct ServiceOptions {

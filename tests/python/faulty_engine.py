@@ -1,6 +1,7 @@
 """An engine that fails on demand. Its tokens are bytes, and its answer counts up."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 import threading
@@ -13,12 +14,16 @@ from tiffin._errands import Report, read_errand
 class FaultyEngine(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self, port, address):
+    def __init__(self, port, address, tls=None):
         super().__init__(("127.0.0.1", port), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.address = address  # Of the node. None: it runs no connector.
         self.model = "one"
         self.weights = "first"
         self.key = None
+        self.spelling = {}  # Bytes that its tokenizer gives other tokens for.
+        self.turn_end = "(end)"
         self.roles = {"system", "user"}  # Those that its template takes.
         self.failure = None  # The status and body of every completion.
         self.breaks_off = False
@@ -28,6 +33,7 @@ class FaultyEngine(ThreadingHTTPServer):
         self.may_go_on.set()
         self.beats = False  # Whether it writes comments meanwhile, and so notices a hang-up.
         self.hang_ups = 0
+        self.before_save = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stores(self):
@@ -65,8 +71,10 @@ class _Handler(BaseHTTPRequestHandler):
         if any(turn["role"] not in self.server.roles for turn in turns):
             self.send(400, {"error": {"message": "the template has no such role"}})
             return
-        text = body.get("prompt") or "".join(f"({t['role']}){t['content']}(end)" for t in turns)
-        self.send(200, {"tokens": list(text.encode()), "max_model_len": 1000, "token_strs": None})
+        end = self.server.turn_end
+        text = body.get("prompt") or "".join(f"({t['role']}){t['content']}{end}" for t in turns)
+        tokens = [self.server.spelling.get(byte, byte) for byte in text.encode()]
+        self.send(200, {"tokens": tokens, "max_model_len": 1000, "token_strs": None})
 
     def complete(self, body):
         self.send_response(200)
@@ -98,7 +106,20 @@ class _Handler(BaseHTTPRequestHandler):
             reused = [len(text) for text in itertools.takewhile(kv.get, texts)]
             reused += [0] * (len(texts) - len(reused))
             report = Report(errand.mode, None, sum(reused), reused)
+            if errand.mode == "exact" and errand.prefixes:
+                report = self.save_prefix(store, errand, bytes(body["prompt"]))
         report.publish(store, errand)
+
+    def save_prefix(self, store, errand, prompt):
+        """The whole prompt is one block, which holds its text."""
+        blocks = store.namespace(errand.prefixes.namespace).blocks()
+        key = hashlib.sha256(prompt).digest()
+        reused = len(prompt) if blocks.get(key) else 0
+        with errand.prefixes.saving(store) as may_save:
+            if may_save:
+                self.server.before_save()
+                blocks.put(key, prompt)
+        return Report("exact", None, reused, errand.covered_by_prefix(reused))
 
     def event(self, chunk):
         self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from clusters import free_port
 from processes import PROGRAM, ROOT, Node
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STRANGER = 4321  # A user id.
 RECORDS = "tiffin-documents"
 ASSETS = ROOT / "src/service/assets"
 OPENAPI = json.loads((ASSETS / "openapi.json").read_text())
@@ -44,6 +46,8 @@ class Service(Node):
     def __init__(self, folder, *flags, port=None, memory="64MiB", **options):
         self.port = port or free_port()
         listen = ("--http", f"127.0.0.1:{self.port}")
+        if "--engine" in flags and "--disk" not in flags:
+            flags = (*flags, *disk_in(folder))
         super().__init__(folder / "socket", "--memory", memory, *listen, *flags, **options)
 
     @contextlib.contextmanager
@@ -77,6 +81,9 @@ class Service(Node):
             "POST", "/documents", body, {"Content-Type": "multipart/form-data; boundary=edge"}
         )
 
+    def delete(self, document):
+        return self.call("DELETE", f"/documents/{document['id']}").expect(200)
+
     def documents(self):
         return self.call("GET", "/documents").expect(200)["documents"]
 
@@ -101,6 +108,39 @@ class Service(Node):
         with tiffin.connect(self.address) as store:
             parts = [store.namespace(RECORDS).get(key).split(b"\n", 1) for key in keys]
         return [(json.loads(header), payload) for header, payload in parts]
+
+
+def disk_in(folder, size="16MiB"):
+    return "--disk", folder / "disk", "--disk-size", size
+
+
+def service_of(engine, folder, *flags, **options):
+    return Service(folder, "--engine", f"127.0.0.1:{engine.server_port}/v1/", *flags, **options)
+
+
+def make_certificate(folder, name):
+    """Returns the files of a certificate for 127.0.0.1 that signs itself, and of its key."""
+    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
+    request = "req -x509 -newkey ed25519 -nodes -addext subjectAltName=IP:127.0.0.1"
+    made = [
+        "openssl",
+        *request.split(),
+        "-subj",
+        f"/CN={name}",
+        "-keyout",
+        key,
+        "-out",
+        certificate,
+    ]
+    subprocess.run(made, check=True, capture_output=True)
+    return certificate, key
+
+
+def call_as_stranger(port, path, *headers):
+    """The status that another user of this host gets."""
+    command = ["curl", "-qs", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}"]
+    command += [*(f"-H{header}" for header in headers), f"http://127.0.0.1:{port}{path}"]
+    return int(subprocess.check_output(command, user=STRANGER, cwd="/"))
 
 
 def question(documents, task=SAMPLES["task"], max_tokens=6, **fields):

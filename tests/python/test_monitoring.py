@@ -18,7 +18,7 @@ import blocks
 import tiffin
 from clusters import free_port
 from processes import PROGRAM, ROOT, eventually, python_process, running
-from services import Service
+from services import Service, make_certificate
 from tiffin import kv
 
 ODD_NAME = b'a"b\\c\nd\x1b[31m\xff'
@@ -242,7 +242,20 @@ def test_prometheus_has_an_answer_to_every_query_of_the_dashboard(service, local
     assert len(queried) > 20
     assert queried - {name.partition("{")[0] for name in metrics_of(local)} == set()
 
-    job = {"job_name": "tiffin", "static_configs": [{"targets": [f"127.0.0.1:{service.port}"]}]}
+    certificate, key = make_certificate(folder, "node")
+    (folder / "token").write_text("secret\n")
+    service.stop()
+    service.flags += ("--http-token-file", folder / "token")
+    service.flags += ("--http-cert", certificate, "--http-key", key)
+    service.start()
+    job = {
+        "job_name": "tiffin",
+        "scheme": "https",
+        "tls_config": {"ca_file": str(certificate)},
+        "authorization": {"credentials_file": str(folder / "token")},
+        "static_configs": [{"targets": [f"127.0.0.1:{service.port}"]}],
+    }
+    queries.append("tiffin_healthy == 1")
     config = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [job]}
     (folder / "prometheus.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{free_port()}"

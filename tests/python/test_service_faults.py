@@ -1,11 +1,10 @@
-"""The document service with bad input, unwelcome callers, and an engine that fails."""
+"""The document service with bad input, and an engine that fails."""
 
+import base64
 import concurrent.futures
 import contextlib
-import http.client
 import json
 import os
-import ssl
 import subprocess
 import time
 
@@ -15,22 +14,14 @@ import pytest
 import tiffin
 from clusters import free_port
 from faulty_engine import FaultyEngine
-from processes import PROGRAM, eventually
-from services import OPENAPI, RECORDS, Service, question
+from processes import PROGRAM, ROOT, eventually
+from services import OPENAPI, RECORDS, Service, disk_in, question, service_of
 
 
 @pytest.fixture
 def engine(folder):
     with FaultyEngine(free_port(), str(folder / "socket")) as running:
         yield running
-
-
-def service_of(engine, folder, *flags, **options):
-    return Service(folder, "--engine", f"127.0.0.1:{engine.server_port}/v1/", *flags, **options)
-
-
-def disk_in(folder, size="16MiB"):
-    return "--disk", folder / "disk", "--disk-size", size
 
 
 @pytest.fixture
@@ -242,6 +233,53 @@ def test_kv_follows_the_model(service, engine, change):
         assert store.stats()["objects"] == 0
 
 
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_a_tokenizer_and_a_template_may_change_behind_the_same_name(service, engine, mode):
+    def prompt():
+        answer = service.ask([document], task="Why?", mode=mode)
+        return bytes(engine.completions[-1]["prompt"]).decode(), answer["documents"][0]["refilled"]
+
+    document = service.add("quiz")
+    assert prompt()[0].endswith("(user)quiz\n\nWhy?(end)")
+    engine.spelling = {ord("q"): ord("Q")}  # Only the document has this letter.
+    text, is_refilled = prompt()
+    assert (text.endswith("(user)Quiz\n\nWhy?(end)"), is_refilled) == (True, mode == "fast")
+    engine.turn_end = "(stop)"
+    assert prompt()[0].endswith("(stop)(user)Quiz\n\nWhy?(stop)")
+    assert service.delete(document)["kv_removed"]
+    with tiffin.connect(service.address) as store:
+        assert store.stats()["objects"] == 0
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_records_of_every_format_open_whole(service, engine, version):
+    records = json.loads((ROOT / f"tests/fixtures/service-records-{version}.json").read_text())
+    with tiffin.connect(service.address) as store:
+        for key, record in records.items():
+            value = record["header"].encode() + b"\n" + base64.b64decode(record["payload"])
+            store.namespace(RECORDS).put(key, value, pin=tiffin.Pin.HARD)
+        store.namespace("one first").put_many(["Naïve tiffins\n\n", "second\n\n"], [b"kv"] * 2)
+    service.stop()
+    service.start()
+    first, second = documents = service.documents()
+    assert [(d["title"], d["cached"]) for d in documents] == [("Café", True), ("Second", True)]
+    assert service.call("GET", f"/documents/{first['id']}").json["text"] == "Naïve tiffins\n"
+    assert service.ask(documents, mode="fast")["reused_tokens"] == len(
+        "Naïve tiffins\n\nsecond\n\n"
+    )
+    assert engine.stores() == 0
+
+    # Questions of format 1 left blocks that nobody can find, also once the text has a new id.
+    again = service.add("second")
+    service.delete(second)
+    service.kill()
+    service.start()
+    for deleted in map(service.delete, (first, again)):
+        assert (deleted["text_removed"], deleted["kv_removed"]) == (True, version == 2)
+        assert ("earlier release" in deleted["remains"][0]) == (version == 1)
+    assert service.records() == []
+
+
 def test_equal_texts_that_arrive_together_are_prefilled_once(service, engine, background):
     engine.may_go_on.clear()
     uploads = [background(service.add, "same") for _ in range(3)]
@@ -259,7 +297,8 @@ def test_a_document_that_is_deleted_during_its_prefill_leaves_nothing(service, e
     engine.may_go_on.clear()
     upload = background(service.add, "short-lived")
     assert eventually(engine.stores)
-    service.call("DELETE", f"/documents/{service.documents()[0]['id']}").expect(200)
+    deleted = service.delete(service.documents()[0])
+    assert (deleted["kv_removed"], "still uses" in deleted["remains"][0]) == (False, True)
     engine.may_go_on.set()
     assert not upload.result()["cached"]
     with tiffin.connect(service.address) as store:
@@ -360,64 +399,21 @@ def test_a_document_that_cannot_be_made_durable_is_refused(engine, folder):
         assert service.documents() == []
 
 
-def test_other_pages_cannot_call_a_local_node(service):
-    own = f"localhost:{service.port}"
-    assert "may not call" in service.call(
-        "POST", "/documents", {"text": "t"}, {"Origin": "http://other.example"}
-    ).refusal(403)
-    rebound = {"Host": "localhost.example", "Origin": "http://localhost.example"}
-    assert "does not answer" in service.call("GET", "/documents", None, rebound).refusal(403)
-    listed = service.call("GET", "/documents", None, {"Host": own, "Origin": f"http://{own}"})
-    assert listed.expect(200)["total"] == 0
-
-
-def test_tokens_and_the_key_of_the_engine(engine, folder):
-    for name in ("node", "http", "key"):
-        (folder / name).write_text(f"{name}-secret\r\n")
-    files = ("--token-file", folder / "node", "--engine-key-file", folder / "key")
-
-    def add(service, token):
-        return service.call("POST", "/documents", {"text": "t"}, {"Authorization": token})
-
-    engine.key = "key-secret"
-    with service_of(engine, folder, *files) as service:
-        for wrong in ("", "Bearer ", "Bearer node-secre", "Basic node-secret"):
-            assert add(service, wrong).headers["WWW-Authenticate"] == "Bearer"
-        assert service.call("GET", "/documents").status == 401
-        assert service.call("GET", "/").status == 200
-        assert add(service, "Bearer node-secret").expect(201)["cached"]
-    engine.key = "changed"
-    with service_of(engine, folder, *files, "--http-token-file", folder / "http") as service:
-        assert add(service, "Bearer node-secret").status == 401
-        assert "--engine-key-file" in add(service, "Bearer http-secret").refusal(502)
-
-
-def test_tls(folder):
-    certificate, key = folder / "certificate", folder / "key"
-    request = "req -x509 -newkey ed25519 -nodes -subj /CN=node -addext subjectAltName=IP:127.0.0.1"
-    made = ["openssl", *request.split(), "-keyout", key, "-out", certificate]
-    subprocess.run(made, check=True, capture_output=True)
-    with Service(folder, "--http-cert", certificate, "--http-key", key) as service:
-        trust = ssl.create_default_context(cafile=certificate)
-        link = http.client.HTTPSConnection("127.0.0.1", service.port, context=trust)
-        link.request("GET", "/health")
-        assert json.load(link.getresponse())["status"] == "ok"
-        link.close()
-        with pytest.raises((ConnectionError, http.client.HTTPException)):
-            service.call("GET", "/health")
-
-
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--http 0.0.0.0:0", "give --token-file, or --insecure"),
-        ("--http 0.0.0.0:0 --token-file secret", "in clear; give --http-cert"),
+        ("--http 0.0.0.0:0", "in clear; give --http-cert"),
+        ("--http 0.0.0.0:0 --http-no-token", "in clear; give --http-cert"),
+        ("--http 127.0.0.1:0 --http-no-token --http-token-file secret", "not both"),
+        ("--http 127.0.0.1:0 --token-file secret --http-token-file secret", "also the cluster's"),
+        ("--http 127.0.0.1:0 --http-plaintext --http-no-token --listen 0.0.0.0:0", "--token-file"),
+        ("--http 127.0.0.1:0 --engine https://127.0.0.1 --engine-ca absent", "cannot read"),
         ("--http 8080", "is not HOST:PORT"),
         ("--http 127.0.0.1:0 --http-cert secret", "together"),
         ("--http 127.0.0.1:0 --http-cert absent --http-key secret", "cannot read 'absent'"),
         ("--http 127.0.0.1:0 --http-cert secret --http-key secret", "TLS cannot start"),
         ("--http 127.0.0.1:0 --engine ftp://127.0.0.1", "is not valid"),
-        ("--http 127.0.0.1:0 --engine engine.invalid --engine-key-file secret", "in clear"),
+        ("--http 127.0.0.1:0 --engine engine.invalid", "in clear"),
         ("--http 127.0.0.1:0 --engine-timeout 0", "give 1 to 86400"),
         ("--engine 127.0.0.1:1", "requires --http"),
     ],
@@ -425,6 +421,7 @@ def test_tls(folder):
 def test_flags_that_are_refused(folder, flags, words):
     (folder / "secret").write_text("secret")
     command = [PROGRAM, "serve", "--socket", "socket", "--memory", "1MiB", *flags.split()]
+    command += disk_in(folder)
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=30)
     assert done.returncode == 2
     assert words in done.stderr

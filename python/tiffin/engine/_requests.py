@@ -60,7 +60,8 @@ def read_completion(
         raise InvalidArgument("kv_transfer_params must be an object")
     errand = read_errand(transfer, len(prompt))
     # It has one cache for all, so a request that asks to be kept apart goes without.
-    skips = transfer.get("skip_load") or (transfer.get("skip_save") and not errand.store)
+    saves_apart = errand.store or errand.prefixes is not None
+    skips = transfer.get("skip_load") or (transfer.get("skip_save") and not saves_apart)
     return Completion(
         prompt,
         errand,

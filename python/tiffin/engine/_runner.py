@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import tiffin
-from tiffin._errands import Report
+from tiffin._errands import Errand, Report
 from tiffin.engine._answer import Answer
 from tiffin.engine._requests import Completion, read_completion
 from tiffin.hf import CachedModel, UnsupportedModel
@@ -68,19 +68,38 @@ class Runner:
             # The service wants the KV alone, and an answer would cost a second prefill.
             report = self._store_document(prompt[0], *errand.documents[0])
         else:
-            self._cached.generate(
-                prompt, mode=errand.mode, share=errand.share, documents=errand.documents, **settings
-            )
-            last = self._cached.last
-            reused = [document.reused_tokens for document in last.documents]
-            trouble = last.fallback or last.bypassed or last.error
-            report = Report(
-                last.mode, str(trouble) if trouble else None, last.reused_tokens, reused
-            )
+            report = self._generate(prompt, errand, settings)
         # The answer stands without it.
         with contextlib.suppress(tiffin.Error):
             report.publish(self._store, errand)
         return answer
+
+    def _generate(self, prompt: torch.Tensor, errand: Errand, settings: dict[str, Any]) -> Report:
+        report, scope = None, errand.prefixes
+        saving = contextlib.nullcontext(True) if scope is None else scope.saving(self._store)
+        with contextlib.suppress(tiffin.Unavailable, tiffin.Timeout), saving as may_save:
+            if may_save:
+                report = self._generate_with_store(prompt, errand, settings)
+        if report is not None:
+            return report
+        self._model.generate(prompt, **settings)
+        return Report("exact", "a document has been deleted meanwhile, or the store failed")
+
+    def _generate_with_store(
+        self, prompt: torch.Tensor, errand: Errand, settings: dict[str, Any]
+    ) -> Report:
+        self._cached.generate(
+            prompt,
+            mode=errand.mode,
+            share=errand.share,
+            documents=errand.documents,
+            prefix_namespace=None if errand.prefixes is None else errand.prefixes.namespace,
+            **settings,
+        )
+        last = self._cached.last
+        reused = [document.reused_tokens for document in last.documents]
+        trouble = last.fallback or last.bypassed or last.error
+        return Report(last.mode, str(trouble) if trouble else None, last.reused_tokens, reused)
 
     def _store_document(self, prompt: torch.Tensor, start: int, stop: int) -> Report:
         try:
@@ -88,6 +107,9 @@ class Runner:
                 prompt[start:stop], preamble=prompt[:start], findable=False
             )
         except (UnsupportedModel, tiffin.Error) as error:
+            # A part may have been stored, and the service will not know its keys.
+            with contextlib.suppress(tiffin.Error):
+                self._cached.remove_document(prompt[start:stop], preamble=prompt[:start])
             return Report("exact", str(error))
         return Report(
             "exact",

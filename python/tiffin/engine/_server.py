@@ -13,6 +13,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
 
+from tiffin.engine._peer import is_from_own_user
 from tiffin.engine._requests import Completion
 from tiffin.errors import InvalidArgument
 
@@ -27,7 +28,10 @@ _log = logging.getLogger("tiffin")
 
 
 class EngineServer(ThreadingHTTPServer):
-    """Takes its port at once. Set `runner` before it serves."""
+    """Takes its port at once. Set `runner` before it serves.
+
+    Without a key, only processes of this user get in.
+    """
 
     request_queue_size = _MAX_CONNECTIONS
     runner: "Runner"
@@ -91,7 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send({})
             case "GET", "/v1/models":
                 card = {"id": runner.name, "object": "model", "max_model_len": runner.max_length}
-                self._send({"object": "list", "data": [card]})
+                # By the owner, the service knows that this engine keeps no KV of its own.
+                self._send({"object": "list", "data": [{**card, "owned_by": "tiffin"}]})
             case "POST", "/tokenize":
                 self._send(runner.tokenize(self._parse(content)))
             case "POST", "/v1/completions":
@@ -106,6 +111,9 @@ class _Handler(BaseHTTPRequestHandler):
         if "Origin" in self.headers or host not in ("127.0.0.1", "localhost"):
             raise _Refusal(HTTPStatus.FORBIDDEN, "web pages may not call this engine")
         key = self.server.key
+        if key is None and not is_from_own_user(self.connection):
+            message = "only this engine's own user gets in; start it with --key-file for others"
+            raise _Refusal(HTTPStatus.UNAUTHORIZED, message)
         given = self.headers.get("Authorization", "").encode("latin-1")
         if key is not None and not hmac.compare_digest(given, f"Bearer {key}".encode()):
             raise _Refusal(HTTPStatus.UNAUTHORIZED, "send 'Authorization: Bearer KEY'")

@@ -1,12 +1,24 @@
 // The service's routes. Each call throws an Error with the node's message and `status`.
 
-let token = "";
-
+// The token lasts as long as the tab, and only this origin can read it.
 export function setToken(given) {
-  token = given;
+  sessionStorage.setItem("token", given);
 }
 
+// The node prints the page's address with its token. It must not stay in the address bar.
+function takeTokenFromAddress() {
+  const given = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (given === null) return false;
+  setToken(given);
+  history.replaceState(null, "", location.pathname);
+  return true;
+}
+
+takeTokenFromAddress();
+addEventListener("hashchange", () => takeTokenFromAddress() && location.reload());
+
 async function send(path, { method = "GET", body, signal } = {}) {
+  const token = sessionStorage.getItem("token");
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   if (body && !(body instanceof FormData)) {
     headers["Content-Type"] = "application/json";

@@ -89,7 +89,8 @@ function documentRow({ id, title, tokens, bytes, cached, fallback }) {
   repick(".down", place + 1);
   part(".delete").onclick = action(async () => {
     if (!confirm(`Delete “${title}”?`)) return;
-    await api.deleteDocument(id).finally(refresh);
+    const { remains } = await api.deleteDocument(id).finally(refresh);
+    show(byId("remains"), remains.length ? `“${title}” is deleted. ${remains.join(" ")}` : null);
   });
   return row;
 }
