@@ -113,7 +113,7 @@ system:
 	@scripts/install-system-packages
 
 cluster-tools:
-	@scripts/install-system-packages etcd-server etcd-client iproute2 openssl
+	@scripts/install-system-packages etcd-server etcd-client iproute2 openssl curl
 
 browser:
 	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core

@@ -138,6 +138,7 @@ Status serve(const ServeFlags& flags) {
     return invalid("a socket is required; give --socket PATH, TIFFIN_SOCKET or the config's key");
   }
   TIFFIN_LET(options, parse_node_options(flags));
+  TIFFIN_TRY(flags.http.add_default_disk(options));
   raise_descriptor_limit();
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
@@ -157,6 +158,7 @@ Status serve(const ServeFlags& flags) {
   }
   print_line(stdout, fmt::format("ready on {} with {} of memory", addresses,
                                  format_size(options.memory_bytes)));
+  if (http_server) print_line(stdout, "the page is at " + flags.http.page_address(*http_server));
   int received = 0;
   ::sigwait(&stop_signals, &received);
   http_server.reset();
@@ -165,6 +167,7 @@ Status serve(const ServeFlags& flags) {
 
 Status run_doctor(const ServeFlags& flags, bool json) {
   TIFFIN_LET(options, parse_node_options(flags));
+  TIFFIN_TRY(flags.http.add_default_disk(options));
   const auto try_http = [&]() -> Result<std::string> {
     TIFFIN_LET(server, flags.http.bind(options.network));
     return server ? server->url() : std::string();
