@@ -1,5 +1,6 @@
 #include "disk/check.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <memory>
 
@@ -10,6 +11,16 @@
 
 namespace tiffin::cli {
 namespace {
+
+std::string describe_drive(const disk::Header& header) {
+  std::string text = fmt::format("format {}", header.format);
+  const auto drives = std::ranges::count_if(header.members, [](auto id) { return id != 0; });
+  if (drives > 0) text += fmt::format("; one of {} in the set {:016x}", drives, header.set);
+  if (header.identity != 0) text += fmt::format("; member disk-{:08x}", header.identity);
+  if (!header.cluster_name().empty())
+    text += fmt::format(" of the cluster '{}'", printable(header.cluster_name()));
+  return header.detached != 0 ? text + ", detached" : text;
+}
 
 Status check(const std::string& folder) {
   constexpr unsigned kMaxNamed = 20;
@@ -25,6 +36,14 @@ Status check(const std::string& folder) {
                                           }}));
   fmt::print("{} objects, {}: {} damaged values, {} damaged records\n", report.objects,
              format_size(report.bytes), report.damaged_values, report.damaged_records);
+  if (report.hidden_objects > 0) fmt::print("{} of them are hidden\n", report.hidden_objects);
+  if (report.header) fmt::print("{}\n", describe_drive(*report.header));
+  if (!report.doubt.empty()) {
+    return fail(Code::kUnavailable,
+                "'{0}' is damaged: {1}; a node will refuse it until that is mended, or given up "
+                "with `tiffin disk repair {0}`",
+                printable(folder), report.doubt);
+  }
   if (report.damaged_values + report.damaged_records == 0) return {};
   return fail(Code::kUnavailable,
               "'{}' is damaged; a node will serve the rest, and miss what is lost",

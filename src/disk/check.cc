@@ -7,19 +7,6 @@
 #include "disk/survey.h"
 
 namespace tiffin::disk {
-namespace {
-
-bool value_is_exact(File& payloads, const Record& record, PageBuffer& buffer) {
-  if (buffer.bytes().size() < record.head().size) buffer = PageBuffer(record.head().size);
-  std::size_t filled = 0;
-  for (const Piece& piece : record.pieces()) {
-    if (!payloads.read(buffer.bytes().subspan(filled, piece.bytes), piece.offset)) return false;
-    filled += piece.bytes;
-  }
-  return checksum(buffer.bytes().first(filled)) == record.head().payload_sum;
-}
-
-}  // namespace
 
 Result<CheckReport> check(const std::string& folder, const CheckListener& listener) {
   const Result<Fd> lock = lock_folder(folder);
@@ -44,12 +31,18 @@ Result<CheckReport> check(const std::string& folder, const CheckListener& listen
   std::ranges::sort(survey.records, {},
                     [](const Record& record) { return record.pieces()[0].offset; });
 
-  CheckReport report{.objects = survey.records.size(), .damaged_records = survey.damaged};
-  for (const Record& record : survey.records) report.bytes += record.head().size;
+  CheckReport report{.objects = survey.records.size(),
+                     .damaged_records = survey.damaged,
+                     .header = survey.header,
+                     .doubt = survey.doubt};
+  for (const Record& record : survey.records) {
+    report.bytes += record.head().size;
+    if (record.head().state.hidden != 0) ++report.hidden_objects;
+  }
   PageBuffer buffer;
   std::uint64_t done = 0;
   for (const Record& record : survey.records) {
-    if (!value_is_exact(*payloads, record, buffer)) {
+    if (verify_value(*payloads, record, buffer) != ValueState::kExact) {
       ++report.damaged_values;
       listener.on_damaged_value(record.key());
     }

@@ -6,15 +6,19 @@
 #include <string>
 #include <string_view>
 
+#include "disk/format.h"
 #include "tiffin/result.h"
 
 namespace tiffin::disk {
 
 struct CheckReport {
   std::uint64_t objects = 0;
+  std::uint64_t hidden_objects = 0;
   std::uint64_t bytes = 0;
   std::uint64_t damaged_records = 0;
-  std::uint64_t damaged_values = 0;
+  std::uint64_t damaged_values = 0;  // With those that cannot be read.
+  std::optional<Header> header;
+  std::string doubt;  // Why a node would refuse the folder, if it would.
 };
 
 struct CheckListener {

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <filesystem>
-
-#include "disk/folder_lock.h"
 
 namespace tiffin::disk {
 namespace {
@@ -38,57 +35,25 @@ Status Drive::check_size(std::uint64_t bytes) {
                  format_size(bytes), format_size(kMinSizeBytes), format_size(kMaxSizeBytes));
 }
 
-Result<std::unique_ptr<Drive>> Drive::open(const DiskOptions& options, FileSystem& files,
-                                           Survey& survey) {
-  TIFFIN_TRY(check_size(options.size_bytes));
-  std::error_code failure;
-  DiskOptions anchored = options;
-  anchored.folder = std::filesystem::absolute(options.folder, failure);
-  if (!failure) std::filesystem::create_directories(anchored.folder, failure);
-  if (failure) {
-    return invalid("cannot make the folder '{}': {}; choose one that you can write to",
-                   printable(options.folder), failure.message());
-  }
-  const std::string& folder = anchored.folder;
-  const std::string records_path = fmt::format("{}/{}", folder, kRecordsName);
-  const std::string payloads_path = fmt::format("{}/{}", folder, kPayloadsName);
-  TIFFIN_LET(lock, lock_folder(folder));
-  {
-    // A newer format may have other files, and must not gain ours.
-    TIFFIN_LET(records, files.open(records_path, OpenMode::kExisting));
-    TIFFIN_LET(payloads, files.open(payloads_path, OpenMode::kExisting));
-    TIFFIN_LET(found, Survey::take(folder, records.get(), payloads.get()));
-    survey = std::move(found);
-  }
-  sign_folder(folder);
-  TIFFIN_LET(records, files.open(records_path, OpenMode::kBuffered));
-  TIFFIN_LET(payloads,
-             files.open(payloads_path,
-                        options.io == DiskIo::kBuffered ? OpenMode::kBuffered : OpenMode::kDirect));
-  return std::make_unique<Drive>(std::move(anchored), std::move(lock), std::move(records),
-                                 std::move(payloads), survey.header);
+Result<std::unique_ptr<Drive>> Drive::open(DiskOptions options, FileSystem& files, Folder& folder) {
+  options.folder = folder.path;
+  TIFFIN_LET(opened, folder.open_files(files, options.io != DiskIo::kBuffered));
+  return std::make_unique<Drive>(std::move(options), std::move(folder.lock), std::move(opened));
 }
 
-Drive::Drive(DiskOptions options, Fd lock, std::unique_ptr<File> records,
-             std::unique_ptr<File> payloads, const Header& header)
+Drive::Drive(DiskOptions options, Fd lock, DriveFiles files)
     : options_(std::move(options)),
       lock_(std::move(lock)),
-      records_(std::move(records)),
-      payloads_(std::move(payloads)),
-      header_(header),
-      space_(options_.size_bytes, *payloads_) {}
+      files_(std::move(files)),
+      space_(options_.size_bytes, *files_.payloads) {}
 
 Drive::~Drive() {
   if (queue_) queue_->close();
 }
 
-void Drive::stamp(std::uint32_t identity, std::uint64_t run_count, std::uint64_t run,
-                  std::uint64_t next_run) {
-  header_.identity = identity;
-  header_.run_count = run_count;
-  header_.run = run;
-  header_.next_run = next_run;
-  if (!records_->write(encode(header_), 0) || !records_->sync()) ++start_errors_;
+ValueState Drive::verify(const Record& record) {
+  PageBuffer buffer;
+  return verify_value(*files_.payloads, record, buffer);
 }
 
 bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to) {
@@ -96,7 +61,7 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
   const auto mover = [&](Direction direction) {
     return [&, direction](std::uint64_t offset, std::uint64_t at, std::uint64_t bytes) {
       iovec memory{&buffer.bytes()[at], round_up(bytes, kPageBytes)};
-      return payloads_->transfer_all(direction, {&memory, 1}, offset - (offset % kPageBytes));
+      return files_.payloads->transfer_all(direction, {&memory, 1}, offset - (offset % kPageBytes));
     };
   };
   std::uint64_t size = 0;
@@ -108,9 +73,9 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
       const std::span<std::byte> value = buffer.bytes().subspan(from[0].offset % kPageBytes, size);
       const std::span<std::byte> page = buffer.bytes().subspan(kPageBytes, kPageBytes);
       const std::uint64_t page_offset = to[0].offset - (to[0].offset % kPageBytes);
-      if (!payloads_->read(page, page_offset)) return false;
+      if (!files_.payloads->read(page, page_offset)) return false;
       std::ranges::copy(value, page.subspan(to[0].offset % kPageBytes).begin());
-      return payloads_->write(page, page_offset);
+      return files_.payloads->write(page, page_offset);
     }
     if (!for_range(to, start, buffer.bytes().size(), mover(Direction::kWrite))) return false;
   }
@@ -119,35 +84,30 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
 
 bool Drive::set_file_sizes() {
   const std::uint64_t size = options_.size_bytes;
-  const PageBuffer page(kPageBytes);
-  std::ranges::fill(page.bytes(), std::byte{0});
-  const std::string header = encode(Header{});
-  std::ranges::copy(std::as_bytes(std::span(header)), page.bytes().begin());
-  if (records_->size() > Space::records_end(size)) records_->resize(Space::records_end(size));
-  if (!payloads_->resize(Space::payloads_end(size)) || !payloads_->write(page.bytes(), 0)) {
-    ++start_errors_;
-  }
-  records_->reserve(kPageBytes + Space::own_record_bytes(size));
-  const bool reserved = payloads_->reserve(Space::payloads_end(size));
-  scribe_->accept_size();
+  if (files_.records->size() > Space::records_end(size))
+    files_.records->resize(Space::records_end(size));
+  if (!files_.payloads->resize(Space::payloads_end(size))) ++start_errors_;
+  files_.records->reserve(kPageBytes + Space::own_record_bytes(size));
+  const bool reserved = files_.payloads->reserve(Space::payloads_end(size));
+  scribe_->accept_sizes();
   space_.return_borrowed_to_file_system();
   return reserved;
 }
 
 Status Drive::start(const Bell& done) {
-  scribe_ = std::make_unique<Scribe>(*records_, *payloads_, done);
+  scribe_ = std::make_unique<Scribe>(*files_.records, *files_.payloads, done);
   TIFFIN_TRY(scribe_->start());
   TIFFIN_LET(arrived, Bell::create());
   queue_ = std::make_unique<IoQueue>(done, std::move(arrived));
   io_method_ = "threads";
   if (options_.io == DiskIo::kAuto) {
-    Result<std::unique_ptr<Engine>> uring = start_uring_engine(*queue_, *payloads_);
+    Result<std::unique_ptr<Engine>> uring = start_uring_engine(*queue_, *files_.payloads);
     io_method_ = uring.ok() ? "io_uring" : fmt::format("threads ({})", uring.error().message);
     if (uring.ok()) engine_ = std::move(*uring);
   }
-  io_method_ += payloads_->is_direct() ? ", O_DIRECT" : ", buffered";
+  io_method_ += files_.payloads->is_direct() ? ", O_DIRECT" : ", buffered";
   if (engine_) return {};
-  TIFFIN_LET(threads, start_thread_engine(*queue_, *payloads_));
+  TIFFIN_LET(threads, start_thread_engine(*queue_, *files_.payloads));
   engine_ = std::move(threads);
   return {};
 }
@@ -174,18 +134,25 @@ void Drive::send() {
 void Drive::sync(std::uint64_t ticket) {
   if (options_.write_budget_bytes > 0 && scribe_->has_unsynced_changes()) {
     budget_allows(0);
-    scribe_->write(0, encode(header_));
+    scribe_->write(0, encode(files_.header));
   }
   scribe_->send(ticket);
+}
+
+bool Drive::is_cut_off(std::span<const Piece> pieces) {
+  const std::uint64_t size = files_.payloads->size();
+  return std::ranges::any_of(pieces, [&](const Piece& piece) {
+    return round_up(piece.offset + piece.bytes, kPageBytes) > size;
+  });
 }
 
 bool Drive::budget_allows(std::uint64_t bytes) {
   if (options_.write_budget_bytes == 0) return true;
   const std::uint64_t day = today();
-  if (std::exchange(header_.budget_day, day) != day) header_.budget_spent = 0;
+  if (std::exchange(files_.header.budget_day, day) != day) files_.header.budget_spent = 0;
   const std::uint64_t written = written_bytes();
-  header_.budget_spent += written - std::exchange(charged_bytes_, written);
-  return header_.budget_spent + unsent_bytes_ + bytes <= options_.write_budget_bytes;
+  files_.header.budget_spent += written - std::exchange(charged_bytes_, written);
+  return files_.header.budget_spent + unsent_bytes_ + bytes <= options_.write_budget_bytes;
 }
 
 }  // namespace tiffin::disk

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "disk/folder.h"
 #include "disk/io_queue.h"
 #include "disk/scribe.h"
 #include "disk/space.h"
-#include "disk/survey.h"
 #include "tiffin/node.h"
 
 namespace tiffin::disk {
@@ -16,18 +16,17 @@ namespace tiffin::disk {
 class Drive {
  public:
   static Status check_size(std::uint64_t bytes);
-  // Locks the folder and reads its records. It writes to no file that exists.
-  static Result<std::unique_ptr<Drive>> open(const DiskOptions& options, FileSystem& files,
-                                             Survey& survey);
-  Drive(DiskOptions options, Fd lock, std::unique_ptr<File> records, std::unique_ptr<File> payloads,
-        const Header& header);
+  // Takes the folder's lock, and makes its files if need be. It writes to none.
+  static Result<std::unique_ptr<Drive>> open(DiskOptions options, FileSystem& files,
+                                             Folder& folder);
+  Drive(DiskOptions options, Fd lock, DriveFiles files);
   Drive(const Drive&) = delete;
   Drive& operator=(const Drive&) = delete;
   ~Drive();
 
-  // The steps of a start, which block. A failure in any of them only counts as an error.
-  void stamp(std::uint32_t identity, std::uint64_t run_count, std::uint64_t run,
-             std::uint64_t next_run);
+  // The steps of a start, which block.
+  DriveFiles& files() { return files_; }
+  ValueState verify(const Record& record);
   bool copy_payload(std::span<const Piece> from, std::span<const Piece> to);
   // False if the file system has not set the space aside.
   bool set_file_sizes();
@@ -40,7 +39,12 @@ class Drive {
   const Space& space() const { return space_; }
   Scribe& scribe() { return *scribe_; }
   const Scribe& scribe() const { return *scribe_; }
-  bool is_sound() const { return scribe_->health() == Health::kSound; }
+  // Whether new values should go to it.
+  bool is_sound() const { return !scribe_->has_lost_files() && !scribe_->records_failed(); }
+  // Whether what was written to it before its last sync may not be durable.
+  bool sync_failed() const { return !is_sound() || scribe_->payloads_failed(); }
+  // Whether the payloads' file ends before these pieces do.
+  bool is_cut_off(std::span<const Piece> pieces);
 
   // Moves collect until send(), so that neighbours can be merged.
   void add(Direction direction, Move move);
@@ -57,9 +61,7 @@ class Drive {
  private:
   DiskOptions options_;
   Fd lock_;
-  std::unique_ptr<File> records_;
-  std::unique_ptr<File> payloads_;
-  Header header_;
+  DriveFiles files_;
   Space space_;
   std::string io_method_;
   std::vector<Move> reads_;

@@ -7,6 +7,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <filesystem>
 #include <new>
@@ -19,15 +20,9 @@
 namespace tiffin::disk {
 namespace {
 
-bool sync_folder_of(const std::string& path) {
-  const std::string folder = std::filesystem::path(path).parent_path();
-  const auto opened = Fd::open("", [&] { return ::open(folder.c_str(), O_RDONLY | O_CLOEXEC); });
-  return opened.ok() && ::fsync(opened->get()) == 0;
-}
-
 class RealFile final : public File {
  public:
-  RealFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
+  explicit RealFile(Fd fd) : fd_(std::move(fd)) {}
 
   std::int64_t transfer(Direction direction, std::span<const iovec> memory,
                         std::uint64_t offset) override {
@@ -37,7 +32,8 @@ class RealFile final : public File {
     return moved >= 0 ? moved : -errno;
   }
 
-  bool sync() override { return ::fdatasync(fd_.get()) == 0 && status().st_nlink > 0; }
+  bool sync() override { return ::fdatasync(fd_.get()) == 0; }
+  bool is_deleted() override { return status().st_nlink == 0; }
   std::uint64_t size() override { return static_cast<std::uint64_t>(status().st_size); }
 
   bool resize(std::uint64_t size) override {
@@ -46,21 +42,20 @@ class RealFile final : public File {
 
   bool reserve(std::uint64_t bytes) override {
     // A reservation that fails keeps what it got, and would leave the file system full.
-    struct statvfs system{};
+    struct statvfs system {};
     const auto own = static_cast<std::uint64_t>(status().st_blocks) * 512;
     if (::fstatvfs(fd_.get(), &system) == 0 && bytes > own + (system.f_bavail * system.f_frsize))
       return false;
-    return ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(bytes)) == 0;
+    reserved_ = allocate(0, bytes);
+    return reserved_;
   }
 
-  void punch_hole(std::uint64_t offset, std::uint64_t bytes) override {
-    ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE, static_cast<off_t>(offset),
-                static_cast<off_t>(bytes));
-  }
+  void punch_hole(std::uint64_t offset, std::uint64_t bytes) override { punch(offset, bytes); }
 
-  bool destroy() override {
-    if (status().st_nlink == 0) return true;
-    return (resize(0) && sync()) || (::unlink(path_.c_str()) == 0 && sync_folder_of(path_));
+  bool zero(std::uint64_t offset, std::uint64_t bytes) override {
+    if (!punch(offset, bytes)) return false;
+    if (reserved_) allocate(offset, bytes);
+    return true;
   }
 
   bool is_direct() const override { return direct_; }
@@ -86,15 +81,25 @@ class RealFile final : public File {
   }
 
  private:
+  bool punch(std::uint64_t offset, std::uint64_t bytes) {
+    return ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE,
+                       static_cast<off_t>(offset), static_cast<off_t>(bytes)) == 0;
+  }
+
+  bool allocate(std::uint64_t offset, std::uint64_t bytes) {
+    return ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                       static_cast<off_t>(bytes)) == 0;
+  }
+
   struct stat status() const {
-    struct stat found{};
+    struct stat found {};
     ::fstat(fd_.get(), &found);
     return found;
   }
 
   Fd fd_;
-  std::string path_;
   bool direct_ = false;
+  std::atomic<bool> reserved_ = false;
 };
 
 class RealFileSystem final : public FileSystem {
@@ -106,7 +111,7 @@ class RealFileSystem final : public FileSystem {
                  return ::open(path.c_str(), O_CLOEXEC | (writing ? O_RDWR | O_CREAT : O_RDONLY),
                                0600);
                }));
-    auto file = std::make_unique<RealFile>(std::move(fd), path);
+    auto file = std::make_unique<RealFile>(std::move(fd));
     if (writing && !file->await_last_writer()) {
       return fail(Code::kUnavailable, "'{}' is locked by another program; stop it",
                   printable(path));
@@ -118,6 +123,37 @@ class RealFileSystem final : public FileSystem {
 };
 
 }  // namespace
+
+bool with_retries(const std::function<bool()>& attempt) {
+  for (unsigned made = 1; !attempt(); ++made) {
+    if (made == kIoAttempts) return false;
+    std::this_thread::sleep_for(kIoRetryPause);
+  }
+  return true;
+}
+
+Status make_folder(const std::string& folder) {
+  std::error_code failure;
+  std::vector<std::filesystem::path> absent;
+  for (std::filesystem::path path = folder;
+       path.has_relative_path() && !std::filesystem::exists(path, failure);
+       path = path.parent_path()) {
+    absent.push_back(path);
+  }
+  std::filesystem::create_directories(folder, failure);
+  if (failure) {
+    return invalid("cannot make the folder '{}': {}; choose one that you can write to",
+                   printable(folder), failure.message());
+  }
+  for (const std::filesystem::path& path : absent) sync_folder_of(path);
+  return {};
+}
+
+bool sync_folder_of(const std::string& path) {
+  const std::string folder = std::filesystem::path(path).parent_path();
+  const auto opened = Fd::open("", [&] { return ::open(folder.c_str(), O_RDONLY | O_CLOEXEC); });
+  return opened.ok() && ::fsync(opened->get()) == 0;
+}
 
 std::span<iovec> skip_bytes(std::span<iovec> memory, std::size_t bytes) {
   for (; !memory.empty() && memory[0].iov_len <= bytes; memory = memory.subspan(1)) {

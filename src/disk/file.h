@@ -3,8 +3,10 @@
 
 #include <sys/uio.h>
 
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -24,15 +26,18 @@ class File {
   // The bytes moved, which may be fewer than asked, or -errno.
   virtual std::int64_t transfer(Direction direction, std::span<const iovec> memory,
                                 std::uint64_t offset) = 0;
-  // False also if the file has been deleted.
+  // After a failure, what was written since the last success may never reach the drive, whatever
+  // later calls say.
   virtual bool sync() = 0;
+  virtual bool is_deleted() = 0;
   virtual std::uint64_t size() = 0;
   virtual bool resize(std::uint64_t size) = 0;
   // Takes the first `bytes` of space from the file system, without changing the size.
   virtual bool reserve(std::uint64_t bytes) = 0;
   virtual void punch_hole(std::uint64_t offset, std::uint64_t bytes) = 0;
-  // Makes sure that no later start finds what the file holds.
-  virtual bool destroy() = 0;
+  // Makes whole pages read as zeros without writing them, and keeps their space reserved. False if
+  // the file system cannot.
+  virtual bool zero(std::uint64_t offset, std::uint64_t bytes) = 0;
   virtual bool is_direct() const = 0;
   // For io_uring; -1 if there is none.
   virtual int descriptor() const = 0;
@@ -44,6 +49,17 @@ class File {
     return write(std::as_bytes(std::span(bytes)), offset);
   }
 };
+
+// I/O that fails is tried this often in all, with this pause between.
+inline constexpr unsigned kIoAttempts = 3;
+inline constexpr std::chrono::milliseconds kIoRetryPause{20};
+
+// For threads that may block. True as soon as `attempt` is.
+bool with_retries(const std::function<bool()>& attempt);
+
+// Makes the folder and those above it, so that they outlast a loss of power.
+Status make_folder(const std::string& folder);
+bool sync_folder_of(const std::string& path);
 
 // What is left of `memory` after its first `bytes`.
 std::span<iovec> skip_bytes(std::span<iovec> memory, std::size_t bytes);

@@ -19,8 +19,10 @@ std::string_view bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-std::uint64_t header_sum(const Header& header) {
-  return checksum(std::as_bytes(std::span(&header, 1)).first(offsetof(Header, sum)));
+constexpr std::size_t kCommonHeaderBytes = offsetof(Header, set);
+
+std::uint64_t sum_before(const Header& header, std::size_t offset) {
+  return checksum(std::as_bytes(std::span(&header, 1)).first(offset));
 }
 
 std::uint32_t state_sum(const RecordState& state, std::uint64_t version) {
@@ -74,16 +76,31 @@ bool is_sound(const Record& record) {
 
 std::uint64_t checksum(std::span<const std::byte> bytes) { return kernels::hash(bytes, 0); }
 
+std::string_view Header::cluster_name() const {
+  return {cluster.begin(), std::ranges::find(cluster, '\0')};
+}
+
+bool Header::has_member(std::uint32_t id) const {
+  return id != 0 && std::ranges::find(members, id) != members.end();
+}
+
 std::string encode(Header header) {
-  header.sum = header_sum(header);
-  return std::string(bytes_of(header));
+  header.sum = sum_before(header, offsetof(Header, sum));
+  header.whole_sum = sum_before(header, offsetof(Header, whole_sum));
+  const std::size_t size = header.format == kFormatVersion ? sizeof header : kCommonHeaderBytes;
+  return std::string(bytes_of(header).substr(0, size));
 }
 
 std::optional<Header> decode_header(std::span<const std::byte> bytes) {
   Header header;
+  if (bytes.size() < kCommonHeaderBytes) return std::nullopt;
+  std::memcpy(static_cast<void*>(&header), bytes.data(), kCommonHeaderBytes);
+  if (header.magic != Header().magic || header.sum != sum_before(header, offsetof(Header, sum)))
+    return std::nullopt;
+  if (header.format != kFormatVersion) return header;
   if (bytes.size() < sizeof header) return std::nullopt;
-  std::memcpy(&header, bytes.data(), sizeof header);
-  if (header.magic != Header().magic || header.sum != header_sum(header)) return std::nullopt;
+  std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof header);
+  if (header.whole_sum != sum_before(header, offsetof(Header, whole_sum))) return std::nullopt;
   return header;
 }
 
@@ -116,6 +133,15 @@ std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_v
 std::string encode(RecordState state, std::uint64_t version) {
   state.sum = state_sum(state, version);
   return std::string(bytes_of(state));
+}
+
+bool may_be_damaged_namespace(std::span<const std::byte> cells, std::uint64_t offset) {
+  const auto& head = *reinterpret_cast<const RecordHead*>(cells.data());
+  if (head.type == RecordType::kObject && head.piece_count > 0) return false;
+  if (head.marker != 'R' || head.key_bytes > kMaxNamespaceBytes) return true;
+  const std::size_t in_first_sector = kSectorBytes - (offset % kSectorBytes);
+  if (record_bytes(0, head.key_bytes, 0) <= in_first_sector) return true;
+  return in_first_sector < cells.size() && cells[in_first_sector] == std::byte{kContinuation};
 }
 
 std::optional<Record> Record::parse(std::span<std::byte> cells) {

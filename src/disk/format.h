@@ -13,11 +13,12 @@
 #include <string_view>
 #include <vector>
 
+#include "tiffin/node.h"
 #include "tiffin/types.h"
 
 namespace tiffin::disk {
 
-inline constexpr std::uint32_t kFormatVersion = 1;
+inline constexpr std::uint32_t kFormatVersion = 2;
 inline constexpr std::string_view kRecordsName = "tiffin.records";
 inline constexpr std::string_view kPayloadsName = "tiffin.payloads";
 
@@ -25,27 +26,45 @@ inline constexpr std::string_view kPayloadsName = "tiffin.payloads";
 inline constexpr std::uint64_t kPageBytes = 4096;
 // Values up to this size share pages.
 inline constexpr std::uint64_t kMaxPackedBytes = kPageBytes / 2;
+// The most that a drive writes whole or not at all.
+inline constexpr std::uint64_t kSectorBytes = 512;
 inline constexpr std::size_t kCellBytes = 128;
 inline constexpr std::size_t kMaxPieces = 64;
 
 std::uint64_t checksum(std::span<const std::byte> bytes);
 
-// Within one sector, so it is never torn. Its first three fields and its checksum keep their
-// places in every format.
+// Both files of a drive start with it. It lies within one sector, so it is never torn. `magic`,
+// `format` and `sum` keep their places in every format.
 struct Header {
+  std::string_view cluster_name() const;
+  bool has_member(std::uint32_t id) const;
+
   std::array<char, 8> magic{'T', 'I', 'F', 'F', 'I', 'N', 'K', 'V'};
   std::uint32_t format = kFormatVersion;
   std::uint32_t identity = 0;  // The node's in a cluster, from when it first joined one.
-  // A node stamps all its drives when it starts, so that one which was away is known by its stamp.
+  // A node stamps all its drives when it starts, so that an older copy of one is known by its
+  // stamp.
   std::uint64_t run_count = 0;
   std::uint64_t run = 0;
   std::uint64_t next_run = 0;  // Announced on all drives before any of them has it as `run`.
   std::uint64_t budget_day = 0;
   std::uint64_t budget_spent = 0;
   std::uint64_t sum = 0;
-};
-static_assert(sizeof(Header) == 64);
 
+  // Format 1 ends here.
+  std::uint64_t set = 0;       // Random, and the same on all drives of a node.
+  std::uint32_t drive = 0;     // Random, and never 0.
+  std::uint8_t joining = 0;    // It was empty, and the start that adds it has not finished.
+  std::uint8_t detached = 0;   // An operator has released the set from its cluster.
+  std::uint8_t ran_alone = 0;  // A lone node has served from it since it was last a member.
+  std::uint8_t unused = 0;
+  std::array<char, 128> cluster{};                 // Its name, and then zeros.
+  std::array<std::uint32_t, kMaxDisks> members{};  // The set's drives, and then zeros.
+  std::uint64_t whole_sum = 0;
+};
+static_assert(sizeof(Header) == 472 && sizeof(Header) <= kSectorBytes);
+
+// Of a header of any other format, these two handle only the fields of format 1.
 std::string encode(Header header);
 std::optional<Header> decode_header(std::span<const std::byte> bytes);
 
@@ -62,7 +81,7 @@ struct RecordState {
   Pin pin = Pin::kNone;
   std::uint8_t sealed = 0;        // Its whole commit group had been durable.
   std::uint8_t extra_copies = 0;  // Those that a cluster keeps beside the first.
-  std::uint8_t unused = 0;
+  std::uint8_t hidden = 0;        // It is kept, but not served.
   std::uint32_t sum = 0;
 };
 
@@ -93,6 +112,10 @@ std::size_t record_bytes(std::size_t pieces, std::size_t key_bytes, std::size_t 
 std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_view key,
                    std::string_view parent);
 std::string encode(RecordState state, std::uint64_t version);
+
+// For cells that start no valid record. False if they are what is left of an object's record, or of
+// a write that a loss of power cut between two sectors. `offset` is their place in the file.
+bool may_be_damaged_namespace(std::span<const std::byte> cells, std::uint64_t offset);
 
 // A valid record, inside the buffer that was scanned.
 class Record {

@@ -53,6 +53,9 @@ class Engine {
   virtual ~Engine() = default;
 };
 
+// Does the I/O on the calling thread, until the queue is closed.
+void serve_by_blocking(IoQueue& queue, File& file);
+
 Result<std::unique_ptr<Engine>> start_uring_engine(IoQueue& queue, File& file);
 Result<std::unique_ptr<Engine>> start_thread_engine(IoQueue& queue, File& file);
 

@@ -46,6 +46,8 @@ std::vector<std::unique_ptr<Operation>> Operation::plan(Direction direction,
 
 // A page gives at most one segment, so the bound on bytes also keeps within IOV_MAX.
 bool Operation::takes(const Part& part) const {
+  const Part& last = parts_.back();
+  if (last.value != part.value && (last.value->move.alone || part.value->move.alone)) return false;
   return page_start(part.offset) <= end_ &&
          round_up(part.offset + part.memory.size(), kPageBytes) - start_ <= kMaxOperationBytes;
 }
@@ -101,8 +103,7 @@ void Operation::finish(bool ok, std::vector<Moved>& moved) {
     }
     if (--value.parts_left > 0) continue;
     const std::uint64_t sum = value.failed ? 0 : checksum(value.move.memory);
-    const bool exact = direction_ == Direction::kWrite || sum == value.move.sum;
-    moved.push_back({value.move.tag, direction_, !value.failed && exact, sum});
+    moved.push_back({value.move.tag, direction_, !value.failed, sum});
   }
 }
 

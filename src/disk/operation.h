@@ -17,13 +17,13 @@ struct Move {
   std::uint32_t tag = 0;  // The caller's name for it.
   std::span<std::byte> memory;
   std::vector<Piece> pieces;
-  std::uint64_t sum = 0;  // Expected of a read; found by a write.
+  bool alone = false;  // It is not merged, so a bad sector of a neighbour cannot fail it.
 };
 
 struct Moved {
   std::uint32_t tag;
   Direction direction;
-  bool ok;
+  bool ok;  // The I/O worked. A read's bytes may still be wrong.
   std::uint64_t sum;
 };
 

@@ -1,9 +1,10 @@
 #include "disk/scribe.h"
 
 #include <algorithm>
+#include <map>
 
 #include "base/thread.h"
-#include "disk/format.h"
+#include "disk/zeroing.h"
 
 namespace tiffin::disk {
 
@@ -23,21 +24,27 @@ Status Scribe::start() {
   return {};
 }
 
-void Scribe::accept_size() { written_end_ = records_.size(); }
-
-void Scribe::write(std::uint64_t offset, std::string_view bytes) { add(offset, bytes, false); }
-
-void Scribe::erase(std::uint64_t offset, std::size_t bytes) {
-  add(offset, std::string(bytes, '\0'), true);
+void Scribe::accept_sizes() {
+  records_end_ = records_.size();
+  payloads_end_ = payloads_.size();
 }
 
-void Scribe::add(std::uint64_t offset, std::string_view bytes, bool erases) {
-  unsynced_ = true;
-  if (!collected_.empty() && collected_.back().erases == erases &&
-      collected_.back().offset + collected_.back().bytes.size() == offset) {
-    collected_.back().bytes += bytes;
+void Scribe::write(std::uint64_t offset, std::string_view bytes) {
+  has_unsynced_ = true;
+  append(collected_, {offset, std::string(bytes), false});
+}
+
+void Scribe::erase(std::uint64_t offset, std::size_t bytes) {
+  has_unsynced_ = true;
+  append(collected_, {offset, std::string(bytes, '\0'), true});
+}
+
+void Scribe::append(std::vector<Change>& changes, Change change) {
+  if (!changes.empty() && changes.back().erases == change.erases &&
+      changes.back().offset + changes.back().bytes.size() == change.offset) {
+    changes.back().bytes += change.bytes;
   } else {
-    collected_.push_back({offset, std::string(bytes), erases});
+    changes.push_back(std::move(change));
   }
 }
 
@@ -46,10 +53,11 @@ void Scribe::send(std::uint64_t ticket) {
   {
     const std::scoped_lock lock(mutex_);
     std::ranges::move(collected_, std::back_inserter(sent_));
+    if (ticket > 0) sent_zeroing_ = std::exchange(collected_zeroing_, {});
     wanted_ticket_ = std::max(wanted_ticket_, ticket);
   }
   collected_.clear();
-  if (ticket > 0) unsynced_ = false;
+  if (ticket > 0) has_unsynced_ = false;
   changed_.notify_one();
 }
 
@@ -58,51 +66,91 @@ void Scribe::run() {
   while (true) {
     changed_.wait(lock, [&] { return stopping_ || !sent_.empty() || wanted_ticket_ > synced_; });
     if (stopping_) return;
-    const std::vector<Change> changes = std::exchange(sent_, {});
+    std::vector<Change> changes = std::exchange(sent_, {});
+    const std::vector<Piece> to_zero = std::exchange(sent_zeroing_, {});
     const std::uint64_t ticket = wanted_ticket_;
     lock.unlock();
-    if (health_ == Health::kSound) apply(changes, ticket > synced_);
-    if (synced_.exchange(ticket) < ticket) done_.ring();
+    check_files();
+    must_rewrite_ = must_rewrite_ || !apply(changes);
+    std::ranges::move(changes, std::back_inserter(unsynced_));
+    if (ticket > synced_) {
+      // Payloads first: a record that is durable before its payload would only be a wasted read.
+      sync_payloads(to_zero);
+      sync_records();
+      synced_ = ticket;
+      done_.ring();
+    }
     lock.lock();
   }
 }
 
-void Scribe::apply(const std::vector<Change>& changes, bool sync) {
-  // Someone else has cut the file, so what the node believes to be durable is not.
-  if (records_.size() < written_end_) {
-    ++errors_;
-    abandon();
-    return;
-  }
+void Scribe::check_files() {
+  if (has_lost_files_) return;
+  has_lost_files_ = records_.size() < records_end_ || payloads_.size() < payloads_end_ ||
+                    records_.is_deleted() || payloads_.is_deleted();
+  errors_ += has_lost_files_ ? 1 : 0;
+}
+
+bool Scribe::apply(std::span<const Change> changes) {
+  bool ok = true;
   for (const Change& change : changes) {
-    for (std::uint64_t page = change.offset / kPageBytes;
-         page * kPageBytes < change.offset + change.bytes.size(); ++page) {
+    const std::uint64_t end = change.offset + change.bytes.size();
+    for (std::uint64_t page = change.offset / kPageBytes; page * kPageBytes < end; ++page) {
       if (dirty_pages_.empty() || dirty_pages_.back() != page) dirty_pages_.push_back(page);
     }
     if (records_.write(change.bytes, change.offset)) {
-      written_end_ = std::max(written_end_.load(), change.offset + change.bytes.size());
-      continue;
-    }
-    ++errors_;
-    // A record that never reached the file needs no erasing.
-    if (change.erases && change.offset < records_.size()) {
-      abandon();
-      return;
+      records_end_ = std::max(records_end_.load(), end);
+    } else {
+      ok = false;
     }
   }
-  if (!sync) return;
-  // Payloads first: a record that is durable before its payload would only be a wasted read.
-  if (!payloads_.sync()) ++errors_;
-  if (!records_.sync()) {
-    ++errors_;
-    abandon();
-  }
+  errors_ += ok ? 0 : 1;
+  return ok;
+}
+
+void Scribe::sync_payloads(std::span<const Piece> to_zero) {
+  const Zeroed zeroed = zero_ranges(payloads_, to_zero);
+  written_bytes_ += zeroed.written_bytes;
+  if (zeroed.used_holes) zeroes_by_holes_ = true;
+  payloads_failed_ = !payloads_.sync();
+  zeroing_failed_ = !to_zero.empty() && (!zeroed.ok || payloads_failed_);
+  errors_ += zeroed.ok && !payloads_failed_ ? 0 : 1;
+}
+
+void Scribe::sync_records() {
+  records_failed_ = !with_retries([&] {
+    if (must_rewrite_) {
+      compact_unsynced();
+      if (!apply(unsynced_)) return false;
+    }
+    must_rewrite_ = !records_.sync();
+    errors_ += must_rewrite_ ? 1 : 0;
+    return !must_rewrite_;
+  });
+  if (!records_failed_) unsynced_.clear();
   std::ranges::sort(dirty_pages_);
   const auto distinct = std::ranges::unique(dirty_pages_).begin() - dirty_pages_.begin();
   written_bytes_ += static_cast<std::uint64_t>(distinct) * kPageBytes;
   dirty_pages_.clear();
 }
 
-void Scribe::abandon() { health_ = records_.destroy() ? Health::kAbandoned : Health::kUnsafe; }
+// Keeps only the last change of each cell. That bounds the list while a drive fails, and forgets a
+// record that found no room in the file once it has been taken back.
+void Scribe::compact_unsynced() {
+  std::map<std::uint64_t, Change> latest;
+  for (const Change& change : unsynced_) {
+    for (std::size_t at = 0; at < change.bytes.size(); at += kCellBytes) {
+      Change part{change.offset + at, change.bytes.substr(at, kCellBytes), change.erases};
+      latest.erase(latest.lower_bound(part.offset),
+                   latest.lower_bound(part.offset + part.bytes.size()));
+      latest.emplace(change.offset + at, std::move(part));
+    }
+  }
+  unsynced_.clear();
+  const std::uint64_t file_end = records_.size();
+  for (auto& [offset, change] : latest) {
+    if (!change.erases || offset < file_end) append(unsynced_, std::move(change));
+  }
+}
 
 }  // namespace tiffin::disk

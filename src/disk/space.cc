@@ -44,6 +44,7 @@ void Space::adopt_payloads(std::span<const Record> records, std::span<Place> pla
   struct Claim {
     std::uint64_t start;
     std::uint64_t end;
+    Piece value;         // The value's own bytes in the file, with a large one's padding.
     std::size_t number;  // Counts through the pieces of all records.
   };
   std::vector<Claim> claims;
@@ -51,10 +52,22 @@ void Space::adopt_payloads(std::span<const Record> records, std::span<Place> pla
   for (const Record& record : records) {
     for (const Piece& piece : record.pieces()) {
       const std::uint64_t start = ((piece.offset / kPageBytes) - 1) * kPageBytes;
-      claims.push_back({start, start + round_up(piece.bytes, kPageBytes), claims.size()});
+      const std::uint64_t pages = round_up(piece.bytes, kPageBytes);
+      const Piece value{piece.offset, record.head().size <= kMaxPackedBytes ? piece.bytes : pages};
+      claims.push_back({start, start + pages, value, claims.size()});
     }
   }
-  std::ranges::sort(claims, {}, &Claim::start);
+  std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.value.offset; });
+  // Nothing says what an earlier run left between the values.
+  const std::uint64_t file_end =
+      std::min(round_up(payload_file_.size(), kPageBytes), kPageBytes + payloads_.capacity());
+  std::uint64_t covered = kPageBytes;
+  for (const Claim& claim : claims) {
+    remnants_.add(covered, std::min(claim.value.offset, file_end));
+    covered = claim.value.offset + claim.value.bytes;
+  }
+  remnants_.add(covered, file_end);
+
   std::vector<ExtentId> extents(claims.size());
   ExtentId last = kNoExtent;
   for (const Claim& claim : claims) {
@@ -94,18 +107,36 @@ std::uint64_t Space::used_bytes() const {
 std::optional<Place> Space::allocate(std::uint64_t size, std::size_t key_bytes,
                                      std::size_t parent_bytes) {
   Place place;
-  std::size_t pieces = 0;
-  if (size > kMaxPackedBytes) {
-    pieces = allocate_pieces(size, place);
-  } else if (size > 0) {
-    pieces = allocate_packed(size, place) ? 1 : 0;
-  }
-  if (size > 0 && pieces == 0) return std::nullopt;
+  const bool packed = size <= kMaxPackedBytes;
+  const std::size_t pieces =
+      packed ? std::size_t{allocate_packed(size, place)} : allocate_pieces(size, place);
+  if (pieces == 0) return std::nullopt;
   place.record = allocate_record(record_bytes(pieces, key_bytes, parent_bytes));
   if (place.record != kNoExtent) return place;
-  if (size > 0) release_payload(place, size);
-  if (size <= kMaxPackedBytes) open_page_fill_ -= size;
+  if (packed) {
+    release_page(place.payload);
+    open_page_fill_ -= size;
+  } else {
+    release_payload(place, size);
+  }
   return std::nullopt;
+}
+
+ExtentId Space::allocate_record_apart(std::size_t name_bytes, ExtentId other) {
+  const auto shares_a_page = [&](ExtentId record) {
+    const memory::Range one = records_[record].range();
+    const memory::Range two = records_[other].range();
+    return one.begin < round_up(two.end, kPageBytes) && two.begin < round_up(one.end, kPageBytes);
+  };
+  const std::size_t bytes = record_bytes(0, name_bytes, 0);
+  std::vector<ExtentId> too_near;
+  ExtentId record = allocate_record(bytes);
+  for (; record != kNoExtent && other != kNoExtent && shares_a_page(record);
+       record = allocate_record(bytes)) {
+    too_near.push_back(record);
+  }
+  for (const ExtentId passed : too_near) records_.release(passed);
+  return record;
 }
 
 // The open page counts as one of its own values, so that it is not freed while it is filled.
@@ -114,7 +145,7 @@ bool Space::allocate_packed(std::uint64_t size, Place& place) {
     close_page();
     open_page_ = payloads_.find_hole(kPageBytes);
     if (open_page_ == kNoExtent) return false;
-    payloads_.take(open_page_, kPageBytes);
+    take_pages(open_page_, kPageBytes);
     payloads_.set_owner(open_page_, 1);
     open_page_fill_ = 0;
   }
@@ -139,7 +170,7 @@ std::size_t Space::allocate_pieces(std::uint64_t size, Place& place) {
       return 0;
     }
     const std::uint64_t taken = std::min<std::uint64_t>(left, payloads_[hole].size);
-    payloads_.take(hole, taken);
+    take_pages(hole, taken);
     left -= taken;
     if (previous == kNoExtent) {
       place.payload = hole;
@@ -167,14 +198,16 @@ bool Space::cover_records_to(std::uint64_t end) {
         std::min<std::uint64_t>(payloads_[hole].size, round_up(own_record_bytes_ / 8, kPageBytes));
     const std::uint64_t start = payloads_[hole].offset + payloads_[hole].size - step;
     payloads_.take_at(hole, start, step);
-    payload_file_.punch_hole(kPageBytes + start, step);
+    if (punches_loans_) payload_file_.punch_hole(kPageBytes + start, step);
+    remnants_.remove(kPageBytes + start, kPageBytes + start + step);
     loans_.push_back({kPageBytes + start, step});
     borrowed_ += step;
   }
   return true;
 }
 
-void Space::return_borrowed_to_file_system() const {
+void Space::return_borrowed_to_file_system() {
+  punches_loans_ = true;
   for (const Piece& loan : loans_) payload_file_.punch_hole(loan.offset, loan.bytes);
 }
 
@@ -184,17 +217,32 @@ void Space::close_page() {
 
 void Space::release_payload(const Place& place, std::uint64_t size) {
   if (size <= kMaxPackedBytes) {
+    const std::uint64_t start = kPageBytes + payloads_[place.payload].offset + place.within_page;
+    remnants_.add(start, start + size);
     release_page(place.payload);
     return;
   }
   for (ExtentId piece = place.payload; piece != kNoExtent;) {
-    payloads_.release(std::exchange(piece, payloads_[piece].owner));
+    release_pages(std::exchange(piece, payloads_[piece].owner));
   }
 }
 
 void Space::release_page(ExtentId page) {
   payloads_.set_owner(page, payloads_[page].owner - 1);
-  if (payloads_[page].owner == 0) payloads_.release(page);
+  if (payloads_[page].owner == 0) release_pages(page);
+}
+
+// A write fills its pages to their ends, so nothing is left of what they held.
+void Space::take_pages(ExtentId hole, std::uint64_t bytes) {
+  const std::uint64_t start = kPageBytes + payloads_[hole].offset;
+  remnants_.remove(start, start + bytes);
+  payloads_.take(hole, bytes);
+}
+
+void Space::release_pages(ExtentId extent) {
+  const memory::Range range = payloads_[extent].range();
+  remnants_.add(kPageBytes + range.begin, kPageBytes + range.end);
+  payloads_.release(extent);
 }
 
 std::vector<Piece> Space::pieces(const Place& place, std::uint64_t size) const {

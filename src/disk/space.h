@@ -11,6 +11,7 @@
 
 #include "disk/file.h"
 #include "disk/format.h"
+#include "disk/range_set.h"
 #include "memory/allocator.h"
 
 namespace tiffin::disk {
@@ -35,19 +36,23 @@ class Space {
   // left out of a place.
   std::vector<Place> adopt(std::span<const Record> records, std::span<const std::uint64_t> offsets);
 
-  // After the payloads' file has been reserved as a whole.
-  void return_borrowed_to_file_system() const;
+  // After the payloads' file has been reserved as a whole. Until then this class changes no file.
+  void return_borrowed_to_file_system();
 
   std::uint64_t payload_capacity() const { return payloads_.capacity() - borrowed_; }
   std::uint64_t used_bytes() const;
 
-  // A namespace's record has a `size` of 0.
   std::optional<Place> allocate(std::uint64_t size, std::size_t key_bytes,
                                 std::size_t parent_bytes);
+  // Cells for a namespace's record, on no page that `other` touches, or kNoExtent.
+  memory::ExtentId allocate_record_apart(std::size_t name_bytes, memory::ExtentId other);
   // The shared page that is being filled is about to be written, and takes no more.
   void close_page();
   void release_payload(const Place& place, std::uint64_t size);
   void release_record(const Place& place) { records_.release(place.record); }
+
+  // The bytes of the payloads' file that belong to no value and may not be zero.
+  RangeSet& remnants() { return remnants_; }
 
   std::vector<Piece> pieces(const Place& place, std::uint64_t size) const;
   Piece record_of(const Place& place) const {
@@ -61,6 +66,8 @@ class Space {
   memory::ExtentId allocate_record(std::size_t bytes);
   bool cover_records_to(std::uint64_t end);
   void release_page(memory::ExtentId page);
+  void take_pages(memory::ExtentId hole, std::uint64_t bytes);
+  void release_pages(memory::ExtentId extent);
 
   File& payload_file_;
   memory::Allocator payloads_;
@@ -68,6 +75,8 @@ class Space {
   std::uint64_t own_record_bytes_;
   std::uint64_t borrowed_ = 0;
   std::vector<Piece> loans_;
+  bool punches_loans_ = false;
+  RangeSet remnants_;
   memory::ExtentId open_page_ = memory::kNoExtent;
   std::uint64_t open_page_fill_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "disk/survey.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/errors.h"
 #include "base/sizes.h"
@@ -8,41 +9,87 @@
 namespace tiffin::disk {
 namespace {
 
-Result<std::optional<Header>> read_header(const std::string& folder, File* file) {
+struct HeaderPage {
+  bool is_readable = true;
+  std::optional<Header> header;
+};
+
+Result<HeaderPage> read_header(const std::string& folder, File* file) {
+  if (file == nullptr) return HeaderPage{};
   const PageBuffer page(kPageBytes);
-  iovec memory{page.bytes().data(), kPageBytes};
-  const std::int64_t read = file != nullptr ? file->transfer(Direction::kRead, {&memory, 1}, 0) : 0;
-  const auto header =
-      decode_header(page.bytes().first(static_cast<std::size_t>(std::max<std::int64_t>(read, 0))));
-  if (header && header->format != kFormatVersion) {
+  const std::span<std::byte> bytes = page.bytes().first(std::min(file->size(), kPageBytes));
+  if (!with_retries([&] { return file->read(bytes, 0); })) return HeaderPage{false, {}};
+  const std::optional<Header> header = decode_header(bytes);
+  if (header && (header->format == 0 || header->format > kFormatVersion)) {
     return invalid(
-        "'{}' has disk format {}, and this release reads format {}; upgrade Tiffin or "
+        "'{}' has disk format {}, and this release reads formats 1 to {}; upgrade Tiffin or "
         "choose another folder. Nothing in it was changed",
         printable(folder), header->format, kFormatVersion);
   }
-  return header;
+  return HeaderPage{true, header};
 }
 
-// A part that cannot be read counts as empty, and must be erased lest it be readable next time.
+Status choose_header(const std::string& folder, File* records, File* payloads, Survey& survey) {
+  TIFFIN_LET(first, read_header(folder, records));
+  TIFFIN_LET(second, read_header(folder, payloads));
+  // In format 1 the payloads' header says nothing but the format.
+  const std::optional<Header> copy =
+      second.header && second.header->format > 1 ? second.header : std::nullopt;
+  survey.header = first.header ? first.header : copy;
+  if (!survey.header && !(first.is_readable && second.is_readable)) {
+    return fail(Code::kUnavailable,
+                "cannot read the header in '{0}'; check the drive, or give up what it holds with "
+                "`tiffin disk reset {0}`. Nothing was changed",
+                printable(folder));
+  }
+  if (first.header && copy && first.header->format > 1 && first.header->joining == 0 &&
+      copy->joining == 0 && first.header->drive != copy->drive) {
+    return fail(Code::kUnavailable,
+                "the two files in '{0}' are from different drives; put the right ones back, or "
+                "give them up with `tiffin disk reset {0}`. Nothing was changed",
+                printable(folder));
+  }
+  const auto has_bytes = [](File* file) { return file != nullptr && file->size() > 0; };
+  const bool is_in_use = survey.header ? survey.header->joining == 0 : has_bytes(payloads);
+  if (!first.header && (is_in_use || has_bytes(records))) ++survey.damaged;
+  if (!second.header && is_in_use && has_bytes(payloads)) ++survey.damaged;
+  return {};
+}
+
 void read_records(File& file, Survey& survey) {
   constexpr std::size_t kChunkBytes = 4 * kMiB;
   const std::span<std::byte> all = survey.buffer.bytes();
-  for (std::size_t chunk = 0; chunk < all.size(); chunk += kChunkBytes) {
+  for (std::size_t chunk = kPageBytes; chunk < all.size(); chunk += kChunkBytes) {
     const std::size_t end = std::min(chunk + kChunkBytes, all.size());
-    if (file.read(all.subspan(chunk, end - chunk), chunk)) continue;
-    for (std::size_t at = std::max<std::size_t>(chunk, kPageBytes); at < end; at += kPageBytes) {
+    if (with_retries([&] { return file.read(all.subspan(chunk, end - chunk), chunk); })) continue;
+    for (std::size_t at = chunk; at < end; at += kPageBytes) {
       const std::span<std::byte> page =
           all.subspan(at, std::min<std::size_t>(kPageBytes, end - at));
       if (file.read(page, at)) continue;
       std::ranges::fill(page, std::byte{0});
       survey.dropped.push_back({at, page.size()});
+      survey.doubt = "a part of its records cannot be read";
       ++survey.damaged;
     }
   }
 }
 
+bool is_hard_pin(const Record& record) { return record.head().state.pin == Pin::kHard; }
+
+// A namespace without a record was invalidated, unless that record was damaged.
+bool has_hard_pin_without_namespace(const Survey& survey) {
+  std::unordered_set<std::uint64_t> epochs;
+  for (const Record& record : survey.records) {
+    if (record.head().type == RecordType::kNamespace) epochs.insert(record.head().version);
+  }
+  return std::ranges::any_of(survey.records, [&](const Record& record) {
+    return is_hard_pin(record) && !epochs.contains(record.head().epoch);
+  });
+}
+
 void parse_records(Survey& survey) {
   const std::span<std::byte> all = survey.buffer.bytes();
+  bool may_lack_namespace = false;
   for (std::size_t at = kPageBytes; at < all.size();) {
     const auto marker = static_cast<char>(all[at]);
     if (const auto record = marker == 'R' ? Record::parse(all.subspan(at)) : std::nullopt) {
@@ -50,12 +97,16 @@ void parse_records(Survey& survey) {
       at += record->stored_bytes();
       continue;
     }
-    if (marker != '\0' && marker != '+') {
+    const auto is_set = [](std::byte byte) { return byte != std::byte{0}; };
+    if (marker != '+' && std::ranges::any_of(all.subspan(at, kStateOffset), is_set)) {
+      may_lack_namespace = may_lack_namespace || may_be_damaged_namespace(all.subspan(at), at);
       survey.dropped.push_back({at, kCellBytes});
       ++survey.damaged;
     }
     at += kCellBytes;
   }
+  if (survey.doubt.empty() && may_lack_namespace && has_hard_pin_without_namespace(survey))
+    survey.doubt = "the record of a namespace that has hard pins is damaged";
 }
 
 // After a loss of power, an evicted object's record may stand beside that of the unflushed object
@@ -92,13 +143,10 @@ void drop_clashes(Survey& survey) {
 }  // namespace
 
 Result<Survey> Survey::take(const std::string& folder, File* records, File* payloads) {
-  TIFFIN_LET(header, read_header(folder, records));
-  TIFFIN_TRY(read_header(folder, payloads));
   Survey survey;
-  survey.header = header.value_or(Header{});
+  TIFFIN_TRY(choose_header(folder, records, payloads, survey));
   const std::uint64_t payload_bytes = payloads != nullptr ? payloads->size() : 0;
   const std::uint64_t record_bytes = records != nullptr ? records->size() : 0;
-  if (!header && (record_bytes > 0 || payload_bytes > 0)) ++survey.damaged;
   if (record_bytes <= kPageBytes) return survey;
 
   survey.buffer = PageBuffer(record_bytes / kCellBytes * kCellBytes);
@@ -109,11 +157,29 @@ Result<Survey> Survey::take(const std::string& folder, File* records, File* payl
       return round_up(piece.offset + piece.bytes, kPageBytes) > payload_bytes;
     });
     survey.damaged += cut_off ? 1 : 0;
+    if (cut_off && is_hard_pin(record))
+      survey.doubt = fmt::format("{} is missing or too short for its hard pins", kPayloadsName);
     return cut_off;
   });
   drop_clashes(survey);
-  survey.has_lost_header = !header && !survey.records.empty();
   return survey;
+}
+
+// It reads whole pages, as O_DIRECT needs.
+ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer) {
+  const std::uint64_t size = record.head().size;
+  if (buffer.bytes().size() < size) buffer = PageBuffer(round_up(size, kPageBytes));
+  const std::uint64_t within_page = record.pieces()[0].offset % kPageBytes;
+  std::size_t filled = 0;
+  for (const Piece& piece : record.pieces()) {
+    const auto pages = buffer.bytes().subspan(filled, round_up(piece.bytes, kPageBytes));
+    if (!with_retries([&] { return payloads.read(pages, piece.offset - within_page); }))
+      return ValueState::kUnreadable;
+    filled += pages.size();
+  }
+  const bool is_exact =
+      checksum(buffer.bytes().subspan(within_page, size)) == record.head().payload_sum;
+  return is_exact ? ValueState::kExact : ValueState::kDamaged;
 }
 
 }  // namespace tiffin::disk

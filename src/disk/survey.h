@@ -11,7 +11,8 @@
 namespace tiffin::disk {
 
 struct Survey {
-  // Changes nothing. Fails if the drive has a newer format. Either file may be null.
+  // Changes nothing. Fails if the drive has a newer format, or no header can be read. Either file
+  // may be null.
   static Result<Survey> take(const std::string& folder, File* records, File* payloads);
 
   std::uint64_t offset_of(const Record& record) const {
@@ -29,12 +30,18 @@ struct Survey {
     });
   }
 
-  Header header;                 // Blank if the records have none.
-  bool has_lost_header = false;  // It has records, and nothing says where they have been.
-  std::vector<Record> records;   // In the file's order. No two claim the same payload bytes.
-  std::vector<Piece> dropped;    // Parts of the records' file that must be erased.
-  std::uint64_t damaged = 0;     // Headers and records that are unreadable, or have no payload.
+  std::optional<Header> header;  // From whichever file has it whole.
+  // Why a start could lose a hard pin that may yet be saved. `dropped` must then stay as it is.
+  std::string doubt;
+  std::vector<Record> records;  // In the file's order. No two claim the same payload bytes.
+  std::vector<Piece> dropped;   // Parts of the records' file that must be erased.
+  std::uint64_t damaged = 0;    // Headers and records that are unreadable, or have no payload.
   PageBuffer buffer;
 };
+
+enum class ValueState : std::uint8_t { kExact, kDamaged, kUnreadable };
+
+// Reads a record's value, and compares its checksum. `buffer` grows as needed.
+ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer);
 
 }  // namespace tiffin::disk

@@ -13,7 +13,9 @@ struct ThreadEngine final : Engine {
   std::vector<std::thread> threads;
 };
 
-void work(IoQueue& queue, File& file) {
+}  // namespace
+
+void serve_by_blocking(IoQueue& queue, File& file) {
   while (std::unique_ptr<Operation> operation = queue.await_start()) {
     const bool ok = file.transfer_all(operation->direction(), operation->memory_left(),
                                       operation->offset_left());
@@ -21,12 +23,10 @@ void work(IoQueue& queue, File& file) {
   }
 }
 
-}  // namespace
-
 Result<std::unique_ptr<Engine>> start_thread_engine(IoQueue& queue, File& file) {
   auto engine = std::make_unique<ThreadEngine>();
   while (engine->threads.size() < IoQueue::kDepth / 2) {
-    Result<std::thread> thread = start_thread("tiffin-io", [&] { work(queue, file); });
+    Result<std::thread> thread = start_thread("tiffin-io", [&] { serve_by_blocking(queue, file); });
     if (!thread.ok() && engine->threads.empty()) return thread.error();
     if (!thread.ok()) break;
     engine->threads.push_back(std::move(*thread));

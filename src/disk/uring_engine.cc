@@ -10,6 +10,10 @@
 namespace tiffin::disk {
 namespace {
 
+// After so many refusals in a row, the thread does the I/O itself.
+constexpr unsigned kMaxRefusals = 100;
+constexpr std::chrono::milliseconds kRefusalPause{2};
+
 class UringEngine final : public Engine {
  public:
   UringEngine(IoQueue& queue, File& file) : queue_(queue), file_(file) {}
@@ -53,31 +57,54 @@ class UringEngine final : public Engine {
 
   void run() {
     watch_queue();
-    while (in_flight_ > 0 || !queue_.closed()) {
+    for (unsigned refusals = 0; in_flight_ > 0 || !queue_.closed();) {
       while (std::unique_ptr<Operation> operation = queue_.try_start())
         submit(std::move(operation));
       // One completion a turn: checking it takes long enough for the drive to want more work.
-      io_uring_cqe* completion = nullptr;
-      if (::io_uring_submit_and_wait(&ring_, ::io_uring_cq_ready(&ring_) > 0 ? 0 : 1) < 0) {
-        std::this_thread::yield();
-      }
-      if (::io_uring_peek_cqe(&ring_, &completion) != 0) continue;
-      auto* const operation = static_cast<Operation*>(::io_uring_cqe_get_data(completion));
-      const int result = completion->res;
-      ::io_uring_cqe_seen(&ring_, completion);
-      if (operation != nullptr) {
-        complete(std::unique_ptr<Operation>(operation), result);
+      const int entered =
+          ::io_uring_submit_and_wait(&ring_, ::io_uring_cq_ready(&ring_) > 0 ? 0 : 1);
+      while (unsubmitted_.size() > ::io_uring_sq_ready(&ring_)) unsubmitted_.pop_front();
+      if (take_completion() || entered >= 0 || entered == -EINTR) {
+        refusals = 0;
+      } else if (++refusals == kMaxRefusals) {
+        return run_without_ring();
       } else {
-        queue_.arrived().clear();
-        watch_queue();
+        std::this_thread::sleep_for(kRefusalPause);
       }
     }
+  }
+
+  // The ring is never entered again, so the kernel will not see the requests that are left in it.
+  void run_without_ring() {
+    for (Operation* const operation : std::exchange(unsubmitted_, {})) {
+      if (operation != nullptr) complete(std::unique_ptr<Operation>(operation), -EAGAIN);
+    }
+    while (in_flight_ > 0) {
+      if (!take_completion()) std::this_thread::sleep_for(kRefusalPause);
+    }
+    serve_by_blocking(queue_, file_);
+  }
+
+  bool take_completion() {
+    io_uring_cqe* completion = nullptr;
+    if (::io_uring_peek_cqe(&ring_, &completion) != 0) return false;
+    auto* const operation = static_cast<Operation*>(::io_uring_cqe_get_data(completion));
+    const int result = completion->res;
+    ::io_uring_cqe_seen(&ring_, completion);
+    if (operation != nullptr) {
+      complete(std::unique_ptr<Operation>(operation), result);
+    } else {
+      queue_.arrived().clear();
+      watch_queue();
+    }
+    return true;
   }
 
   void watch_queue() {
     io_uring_sqe* const request = ::io_uring_get_sqe(&ring_);
     ::io_uring_prep_poll_add(request, queue_.arrived().fd().get(), POLLIN);
     ::io_uring_sqe_set_data(request, nullptr);
+    unsubmitted_.push_back(nullptr);
   }
 
   void submit(std::unique_ptr<Operation> operation) {
@@ -87,6 +114,7 @@ class UringEngine final : public Engine {
         operation->direction() == Direction::kRead ? ::io_uring_prep_readv : ::io_uring_prep_writev;
     prepare(request, file_.descriptor(), memory.data(), static_cast<unsigned>(memory.size()),
             operation->offset_left());
+    unsubmitted_.push_back(operation.get());
     ::io_uring_sqe_set_data(request, operation.release());
     ++in_flight_;
   }
@@ -107,6 +135,7 @@ class UringEngine final : public Engine {
   io_uring ring_{};
   bool has_ring_ = false;
   unsigned in_flight_ = 0;
+  std::deque<Operation*> unsubmitted_;  // As in the ring. The poll of the queue is null.
   std::thread thread_;
 };
 

@@ -7,7 +7,7 @@ Status Fetches::add(RequestId request, const wire::Fetch& fetch) {
     return fail(Code::kUnavailable, "{} reads wait for the disk already; try again later",
                 kMaxFetches);
   }
-  waiting_.push_back({request, fetch.slots, fetch.preferred_numa_node});
+  waiting_.push_back({request, fetch.slots, fetch.preferred_numa_node, Clock::now()});
   return {};
 }
 
@@ -31,6 +31,10 @@ bool Fetches::try_answer(const Waiting& waiting) {
   bool has_room = true;
   bool has_news = waiting.slots.empty();
   for (const store::Slot slot : waiting.slots) {
+    if (store_.disk().loader().has_failed_since(slot, waiting.came)) {
+      mailbox_.refuse(waiting.request, store::read_failure());
+      return true;
+    }
     const Presence presence =
         store_.disk().loader().fetch(slot, has_room, waiting.preferred_numa_node);
     has_room = has_room && presence != Presence::kNoRoom;

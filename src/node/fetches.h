@@ -31,6 +31,7 @@ class Fetches {
     RequestId request;
     std::vector<store::Slot> slots;
     NumaNodeId preferred_numa_node;
+    Time came;
   };
 
   bool try_answer(const Waiting& waiting);

@@ -48,12 +48,17 @@ Status Writes::commit(RequestId request, const wire::Commit& commit) {
   }
   // A key's earlier value must be gone for good before its new one counts as stored.
   const store::Durability& durability = store_.disk().durability();
-  const auto replaces = [&](store::Slot slot) {
-    return store_.is_stored(slot) && durability.at_risk(store_.index().table().key_of(slot));
-  };
-  if (put.kind == KeyKind::kNamed && durability.any_at_risk() &&
-      std::ranges::any_of(put.slots, replaces)) {
-    store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
+  std::vector<std::string> at_risk;
+  if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
+    for (const store::Slot slot : put.slots) {
+      if (!store_.is_stored(slot)) continue;
+      std::string key = store_.catalog().key_of(slot);
+      if (durability.at_risk(key)) at_risk.push_back(std::move(key));
+    }
+  }
+  if (!at_risk.empty()) {
+    store_.disk().after_erasures(std::vector<std::string_view>(at_risk.begin(), at_risk.end()),
+                                 mailbox_.later(request, std::move(reply)));
   } else {
     mailbox_.answer(request, reply);
   }

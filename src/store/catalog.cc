@@ -94,7 +94,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
     discard(slot);
     return true;
   }
-  const Slot twin = index_.find_twin(slot);
+  const Slot twin = object.hidden ? kNoSlot : index_.find_twin(slot);
   if (is_stored(twin) && !overwrite) {
     touch(twin);
     discard(slot);
@@ -103,17 +103,11 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
 
   const index::Writer::Change change(index_);
   const Time looked_up_until = lookup_lease_end(twin);
-  if (twin != kNoSlot) {
-    move_anchor(twin, slot);
-    withdraw(twin, Exit::kReplaced);
-  }
-  // Blocks in a cycle would keep each other for ever.
-  if (descends_from(object.parent, object.anchor)) drop_parent(slot);
-  if (object.parent != kNoAnchor) anchors_[object.parent].had_stored_child = true;
-  index_.link(slot);
+  if (!object.hidden) link_in_place_of(slot, twin);
   object.state = State::kStored;
   occupancy_.reserved_bytes -= footprint_of(slot);
   spaces_.add_member(object.space, slot);
+  if (object.hidden) list_as_hidden(slot, true);
   if (quotas_.covers(slot)) quotas_.admit(item_of(slot));
   if (object.in_memory()) {
     enter(slot, Tier::kMemory, Entrance::kPut);
@@ -132,15 +126,88 @@ void Catalog::discard(Slot slot) {
 }
 
 void Catalog::unlink(Slot slot, Exit exit) {
-  const Object& object = objects_[slot];
   const index::Writer::Change change(index_);
-  if (object.anchor != kNoAnchor) {
-    const std::string key = index_.table().key_of(slot);
-    const bool awaited = anchors_[object.anchor].children > 0 && spaces_.is_valid(object.space) &&
-                         index_.has_room(1, index::cells_for(key.size()));
-    move_anchor(slot, awaited ? create_placeholder(object.space, key) : kNoSlot);
+  leave_placeholder(slot);
+  withdraw(slot, spaces_.is_valid(objects_[slot].space) ? exit : Exit::kInvalidated);
+}
+
+void Catalog::hide(Slot slot) {
+  Object& object = objects_[slot];
+  const index::Writer::Change change(index_);
+  leave_placeholder(slot);
+  index_.unlink(slot);
+  if (on_departure_) on_departure_(slot);
+  const bool on_disk = object.copy == DiskCopy::kWritten;
+  for (Watcher* watcher : watchers_) {
+    if (object.in_memory()) watcher->on_exit(slot, Tier::kMemory, Exit::kStale, !on_disk);
+    if (on_disk) watcher->on_exit(slot, Tier::kDisk, Exit::kStale, true);
   }
-  withdraw(slot, spaces_.is_valid(object.space) ? exit : Exit::kInvalidated);
+  object.hidden = true;
+  list_as_hidden(slot, true);
+  lookup_leases_.erase(slot);
+  rank(slot);
+}
+
+bool Catalog::reveal(Slot slot) {
+  Object& object = objects_[slot];
+  const Slot twin = index_.find_twin(slot);
+  if (is_stored(twin) || !spaces_.is_valid(object.space)) return false;
+  const index::Writer::Change change(index_);
+  link_in_place_of(slot, twin);
+  object.hidden = false;
+  list_as_hidden(slot, false);
+  for (Watcher* watcher : watchers_) {
+    if (object.copy == DiskCopy::kWritten)
+      watcher->on_enter(slot, Tier::kDisk, Entrance::kRestored);
+    if (object.in_memory()) watcher->on_enter(slot, Tier::kMemory, Entrance::kRestored);
+  }
+  return true;
+}
+
+std::vector<Slot> Catalog::find_hidden(const Scope& scope, std::string_view key) const {
+  std::vector<Slot> found;
+  if (hidden_.empty()) return found;
+  const SpaceId space = spaces_.find(scope.space);
+  for (auto next = hidden_by_key_.lower_bound({std::string(key), kNoSlot});
+       next != hidden_by_key_.end() && next->first == key; ++next) {
+    const Object& object = objects_[next->second];
+    if (object.space == space && object.kind == scope.kind) found.push_back(next->second);
+  }
+  return found;
+}
+
+void Catalog::list_as_hidden(Slot slot, bool hidden) {
+  spaces_.count_as_hidden(objects_[slot].space, hidden);
+  if (hidden) {
+    hidden_.insert(slot);
+    hidden_by_key_.emplace(key_of(slot), slot);
+  } else {
+    hidden_.erase(slot);
+    hidden_by_key_.erase({key_of(slot), slot});
+  }
+}
+
+void Catalog::link_in_place_of(Slot slot, Slot twin) {
+  const Object& object = objects_[slot];
+  if (twin != kNoSlot) {
+    if (is_stored(twin)) observer_.on_replaced(twin, slot);
+    move_anchor(twin, slot);
+    withdraw(twin, Exit::kReplaced);
+  }
+  // Blocks in a cycle would keep each other for ever.
+  if (descends_from(object.parent, object.anchor)) drop_parent(slot);
+  if (object.parent != kNoAnchor) anchors_[object.parent].had_stored_child = true;
+  index_.link(slot);
+}
+
+// Takes the object's anchor away. If it has children, a placeholder gets it.
+void Catalog::leave_placeholder(Slot slot) {
+  const Object& object = objects_[slot];
+  if (object.anchor == kNoAnchor) return;
+  const std::string key = index_.table().key_of(slot);
+  const bool awaited = anchors_[object.anchor].children > 0 && spaces_.is_valid(object.space) &&
+                       index_.has_room(1, index::cells_for(key.size()));
+  move_anchor(slot, awaited ? create_placeholder(object.space, key) : kNoSlot);
 }
 
 std::uint64_t Catalog::invalidate(std::string_view space) {
@@ -291,13 +358,17 @@ void Catalog::free(Slot slot) {
 // Takes a stored object or a placeholder, which has no anchor any more, out of the index.
 void Catalog::withdraw(Slot slot, Exit exit) {
   Object& object = objects_[slot];
-  index_.unlink(slot);
+  if (object.hidden) {
+    list_as_hidden(slot, false);
+  } else {
+    index_.unlink(slot);
+  }
   if (object.state == State::kPlaceholder) {
     free(slot);
     return;
   }
   observer_.on_copy_unwanted(slot);
-  if (on_departure_) on_departure_(slot);
+  if (on_departure_ && !object.hidden) on_departure_(slot);
   if (object.pin != Pin::kNone) set_pin(slot, {});
   lookup_leases_.erase(slot);
   set_kept(slot, false);

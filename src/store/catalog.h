@@ -3,6 +3,8 @@
 //   reserved --publish--> stored --unlink--> retired --last reader leaves--> free
 //
 // - Only a stored object can be found, and only a retired or free one is never read again.
+// - A hidden object is stored and hard-pinned, but the index does not lead to it. Its key is free
+//   for other values, and watchers take it for gone.
 // - A slot names one value. What belongs to the key and outlasts an overwrite (its children and its
 //   leases) hangs on an anchor.
 // - A block that is absent but has children keeps a placeholder in the index. So a chain is whole
@@ -13,6 +15,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string_view>
 #include <vector>
 
@@ -44,6 +47,12 @@ enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlacehol
 
 enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
 
+enum class LoadOutcome : std::uint8_t {
+  kLoaded,
+  kFailed,   // The object stays on disk.
+  kDamaged,  // That ends the object.
+};
+
 // What a cluster knows of a value. It follows the value to other nodes and to the disk.
 struct Stamp {
   std::uint64_t version = 0;  // Orders the values of a named key. 0 outside a cluster.
@@ -60,6 +69,7 @@ struct Object {
   bool loading : 1 = false;  // From the disk, into `extent`.
   bool counted_as_kept : 1 = false;
   bool grouped : 1 = false;  // Put atomically with others.
+  bool hidden : 1 = false;
   std::uint8_t replicas = 1;
   // That of the last client to put it or to fetch it from the disk. It is not kept on disk.
   NumaNodeId preferred_numa_node = kAnyNumaNode;
@@ -93,6 +103,8 @@ class Catalog {
   class Observer {
    public:
     virtual ~Observer() = default;
+    // `successor` is about to take the key of `slot`. on_copy_unwanted(slot) follows.
+    virtual void on_replaced(Slot slot, Slot successor) = 0;
     // No later start may find the object's disk copy, though a reader may still need it.
     virtual void on_copy_unwanted(Slot slot) = 0;
     virtual void on_copy_unused(Slot slot) = 0;
@@ -153,6 +165,13 @@ class Catalog {
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);
   void unlink(Slot slot, Exit exit);
+  // For a hard-pinned object. The store's functions of these names also tell the disk.
+  void hide(Slot slot);
+  // False if the key has another value, or the namespace has been invalidated.
+  bool reveal(Slot slot);
+  // Those of an invalidated namespace are among them until they have been freed.
+  const std::set<Slot>& hidden() const { return hidden_; }
+  std::vector<Slot> find_hidden(const Scope& scope, std::string_view key) const;
   // In constant time. Returns how many objects the namespace had.
   std::uint64_t invalidate(std::string_view space);
   void watch(Watcher& watcher) { watchers_.push_back(&watcher); }
@@ -162,19 +181,21 @@ class Catalog {
   void on_departure(std::function<void(Slot)> listener) { on_departure_ = std::move(listener); }
   // Frees the retired objects whose readers have left.
   void collect_retired();
+  bool has_retired() const { return !retired_.empty(); }
   // The value's bytes are now in `extent`. Its entry must be locked.
   void rehome(Slot slot, memory::ExtentId extent);
 
-  // An object that is on disk only. It replaces any other under its key.
+  // An object that is on disk only. Unless hidden, it replaces any other under its key.
   Slot restore(const Scope& scope, std::string_view key, std::string_view parent,
-               std::uint64_t size, const PinRequest& pin);
+               std::uint64_t size, const PinRequest& pin, bool hidden);
   void set_copy(Slot slot, DiskCopy copy);
   // Each needs the other tier to have the object. The first fails if it is held.
   bool drop_memory_copy(Slot slot, Exit exit);
   void drop_disk_copy(Slot slot, Exit exit);
+  // The disk copy of an object that is in memory is in doubt, and will be written again.
+  void revoke_disk_copy(Slot slot);
   void begin_load(Slot slot, memory::ExtentId extent);
-  // A load that failed ends the object.
-  void end_load(Slot slot, bool ok);
+  void end_load(Slot slot, LoadOutcome outcome);
 
   void set_pin(Slot slot, const PinRequest& pin);
   // Unpins the object whose soft pin ends first, if it has ended.
@@ -234,6 +255,9 @@ class Catalog {
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
   Slot create_placeholder(SpaceId space, std::string_view key);
   void free(Slot slot);
+  void link_in_place_of(Slot slot, Slot twin);
+  void leave_placeholder(Slot slot);
+  void list_as_hidden(Slot slot, bool hidden);
   void withdraw(Slot slot, Exit exit);
   void enter(Slot slot, Tier tier, Entrance entrance);
   void leave(Slot slot, Tier tier, Exit exit, bool gone);
@@ -265,6 +289,8 @@ class Catalog {
   SlotHeap lookup_leases_;
   EvictionRules eviction_rules_;
   std::vector<Slot> retired_;
+  std::set<Slot> hidden_;
+  std::set<std::pair<std::string, Slot>> hidden_by_key_;
   Occupancy occupancy_;
 };
 

@@ -16,9 +16,10 @@ index::Fate fate_after(Exit exit) {
 }  // namespace
 
 Slot Catalog::restore(const Scope& scope, std::string_view key, std::string_view parent,
-                      std::uint64_t size, const PinRequest& pin) {
+                      std::uint64_t size, const PinRequest& pin, bool hidden) {
   const Slot slot = reserve(scope, key, parent, size, kNoExtent);
   objects_[slot].copy = DiskCopy::kWritten;
+  objects_[slot].hidden = hidden;
   publish(slot, true, pin);
   return slot;
 }
@@ -47,6 +48,11 @@ void Catalog::drop_disk_copy(Slot slot, Exit exit) {
   set_copy(slot, DiskCopy::kNone);
 }
 
+void Catalog::revoke_disk_copy(Slot slot) {
+  if (objects_[slot].copy == DiskCopy::kWritten) leave(slot, Tier::kDisk, Exit::kDamaged, false);
+  set_copy(slot, DiskCopy::kNone);
+}
+
 void Catalog::begin_load(Slot slot, memory::ExtentId extent) {
   objects_[slot].extent = extent;
   objects_[slot].loading = true;
@@ -54,15 +60,15 @@ void Catalog::begin_load(Slot slot, memory::ExtentId extent) {
   occupancy_.reserved_bytes += footprint_of(slot);
 }
 
-void Catalog::end_load(Slot slot, bool ok) {
+void Catalog::end_load(Slot slot, LoadOutcome outcome) {
   Object& object = objects_[slot];
   occupancy_.reserved_bytes -= footprint_of(slot);
-  if (!ok) {
+  if (outcome != LoadOutcome::kLoaded) {
     // While it is still loading it counts as held, so the slot outlives this.
-    if (is_stored(slot)) unlink(slot, Exit::kDamaged);
+    if (outcome == LoadOutcome::kDamaged && is_stored(slot)) unlink(slot, Exit::kDamaged);
+    if (outcome == LoadOutcome::kDamaged) object.copy = DiskCopy::kNone;
     allocator_.release(std::exchange(object.extent, kNoExtent));
     object.loading = false;
-    object.copy = DiskCopy::kNone;
     return;
   }
   object.loading = false;
@@ -78,6 +84,7 @@ void Catalog::end_load(Slot slot, bool ok) {
 void Catalog::enter(Slot slot, Tier tier, Entrance entrance) {
   policy_of(tier).admit(item_of(slot));
   spaces_.bytes_in(objects_[slot].space, tier) += size_of(slot);
+  if (objects_[slot].hidden) return;
   for (Watcher* watcher : watchers_) watcher->on_enter(slot, tier, entrance);
 }
 
@@ -86,6 +93,7 @@ void Catalog::leave(Slot slot, Tier tier, Exit exit, bool gone) {
   policy_of(tier).forget(item_of(slot),
                          exit == full || exit == Exit::kIndexFull || exit == Exit::kMoved);
   spaces_.bytes_in(objects_[slot].space, tier) -= size_of(slot);
+  if (objects_[slot].hidden) return;
   if (gone && exit != Exit::kReplaced && exit != Exit::kInvalidated)
     index_.table().note_departure(index_.table().entry(slot).hash.get(), fate_after(exit));
   for (Watcher* watcher : watchers_) watcher->on_exit(slot, tier, exit, gone);

@@ -5,8 +5,9 @@
 #include <functional>
 #include <span>
 
-#include "store/loader.h"
+#include "store/lineage.h"
 #include "store/restore.h"
+#include "store/scrubber.h"
 #include "store/write_behind.h"
 #include "tiffin/node.h"
 
@@ -19,9 +20,14 @@ class DiskTier final : public Catalog::Observer {
 
   DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
 
-  // Opens the drives and restores what they hold. Blocks.
+  // A start has two steps, which both block. The first checks the drives and restores what they
+  // hold. It changes no data, and the drives do no work until the second has succeeded.
+  Status prepare(const NodeOptions& options);
+  // Call it once nothing else can make the start fail. A lone node gives no `cluster`.
+  Status record_start(std::string_view cluster = {});
   Status open(const NodeOptions& options);
-  // Flushes, for as long as the drives make progress. Blocks.
+  // Flushes, for as long as the drives make progress. Fails only if a hard pin is not durable, and
+  // logs any other trouble. Blocks.
   Status close();
 
   bool exists() const { return !drives_.empty(); }
@@ -36,19 +42,25 @@ class DiskTier final : public Catalog::Observer {
 
   void on_commit(std::span<const Slot> slots, bool atomic);
   void on_pin(Slot slot) { ledger_.record_pin(slot); }
-  void on_invalidate() {
-    if (exists()) durability_.note_invalidation();
-  }
+  void on_hidden(Slot slot);
+  void on_remove() { scrubber_.note_removal(); }
+  void on_invalidate();
 
   Loader& loader() { return loader_; }
   const WriteBehind& writes() const { return writes_; }
   const Durability& durability() const { return durability_; }
-  bool can_take_waiter() const { return writes_.waiters() + durability_.waiters() < kMaxWaiters; }
+  bool can_take_waiter() const;
 
   // Runs `then` once no erased record can return.
   void after_erasures(Then then);
-  // Runs `then` once all committed objects are durable, or cannot be.
+  // Runs `then` once no removed or replaced value of these keys can return.
+  void after_erasures(std::span<const std::string_view> keys, Then then);
+  // Runs `then` once all committed objects are durable and the bytes of removed ones are zeroed, or
+  // that cannot be done.
   void flush(Then then);
+  // Runs `then` once those of these objects that are still stored are durable, or cannot be.
+  void make_durable(std::span<const Slot> slots, Then then);
+  bool is_durable(Slot slot);
   // Runs `then` once these objects have been written, or cannot be.
   void write(std::span<const Slot> slots, Then then);
 
@@ -65,12 +77,22 @@ class DiskTier final : public Catalog::Observer {
   Stats stats() const;
 
  private:
+  enum class Phase : std::uint8_t { kPrepared, kRecording, kRunning };
+  // Judges a pass of persist(). It is given the outcome of the writes.
+  using Verdict = std::function<Status(const Status&)>;
+
+  void on_replaced(Slot slot, Slot successor) override { overwrites_.keep_old(slot, successor); }
   void on_copy_unwanted(Slot slot) override;
   void on_copy_unused(Slot slot) override { ledger_.release_payload(slot); }
   void on_space_end(SpaceId space) override { ledger_.end_space(space); }
 
+  RestoreContext restore_context() { return {catalog_, ledger_, evictor_, writes_, drives_}; }
+  void finish_start();
   Status await(const std::function<void(Then)>& begin);
-  Status health_since_last_flush();
+  void after_recovery(const std::function<void()>& then);
+  void persist(const Verdict& verdict, const Then& then, unsigned passes);
+  Status check_drives() const;
+  Status check_erasures(std::uint64_t drives) const;
 
   Catalog& catalog_;
   Evictor& evictor_;
@@ -79,11 +101,17 @@ class DiskTier final : public Catalog::Observer {
   Drives drives_;
   Durability durability_;
   Ledger ledger_;
-  WriteBehind writes_;
+  Overwrites overwrites_;
   Loader loader_;
+  WriteBehind writes_;
+  Scrubber scrubber_;
+  std::function<void(std::string_view)> log_ = [](std::string_view) {};
+  Phase phase_ = Phase::kRunning;
+  disk::Header latest_;  // As the drives had it at the start.
   Lineage lineage_;
-  std::uint64_t damaged_at_start_ = 0;
-  std::uint64_t errors_reported_ = 0;
+  std::vector<Stray> strays_;
+  std::vector<std::uint64_t> damaged_at_start_;  // For each drive.
+  std::uint64_t reported_losses_ = 0;
 };
 
 }  // namespace tiffin::store

@@ -40,7 +40,7 @@ bool Ledger::place(Slot slot, std::size_t drive) {
 
 disk::Move Ledger::move_of(Slot slot, std::span<std::byte> memory) {
   const Copy& copy = (*this)[slot];
-  return {slot, memory, drives_[copy.drive]->space().pieces(copy.place, memory.size()), copy.sum};
+  return {slot, memory, drives_[copy.drive]->space().pieces(copy.place, memory.size())};
 }
 
 void Ledger::record(Slot slot) {
@@ -59,15 +59,16 @@ void Ledger::record(Slot slot) {
                                     catalog_.key_of(slot), tail_of(slot)));
   copy.recorded = true;
   ++recorded_objects_;
-  count_in_group(copy.group);
 }
 
 void Ledger::record_pin(Slot slot) {
-  if (!copies_.covers(slot) || !copies_[slot].recorded) return;
-  const Copy& copy = copies_[slot];
+  if (copies_.covers(slot) && copies_[slot].recorded) write_state(copies_[slot], state_of(slot));
+}
+
+void Ledger::write_state(const Copy& copy, const disk::RecordState& state) {
   disk::Drive& drive = *drives_[copy.drive];
   drive.scribe().write(drive.space().record_of(copy.place).offset + disk::kStateOffset,
-                       disk::encode(state_of(slot), copy.version));
+                       disk::encode(state, copy.version));
 }
 
 void Ledger::erase_record(Slot slot) {
@@ -75,37 +76,94 @@ void Ledger::erase_record(Slot slot) {
   Copy& copy = copies_[slot];
   if (copy.recorded) {
     erase(copy.drive, copy.place.record);
-    durability_.note_erasure(catalog_.key_of(slot));
+    durability_.note_erasure(hash_key(catalog_.key_of(slot)), copy.drive);
     --recorded_objects_;
-  } else {
-    if (copy.place.record != kNoExtent) drives_[copy.drive]->space().release_record(copy.place);
-    count_in_group(copy.group);
+  } else if (copy.place.record != kNoExtent) {
+    drives_[copy.drive]->space().release_record(copy.place);
   }
   copy.place.record = kNoExtent;
   copy.recorded = false;
-  copy.group = 0;
+  const std::uint64_t group = std::exchange(copy.group, 0);
+  if (!copy.synced) count_in_group(group);
 }
 
 void Ledger::release_payload(Slot slot) {
-  if (!copies_.covers(slot)) return;
-  const Copy copy = std::exchange(copies_[slot], {});
-  if (copy.place.payload != kNoExtent) {
-    drives_[copy.drive]->space().release_payload(copy.place, catalog_.size_of(slot));
-  }
+  if (copies_.covers(slot))
+    release_payload(std::exchange(copies_[slot], {}), catalog_.size_of(slot));
+}
+
+void Ledger::release_payload(const Copy& copy, std::uint64_t size) {
+  if (copy.place.payload == kNoExtent || shared_payloads_.erase(copy.version) > 0) return;
+  drives_[copy.drive]->space().release_payload(copy.place, size);
 }
 
 void Ledger::unplace(Slot slot) {
   Copy& copy = copies_[slot];
-  disk::Space& space = drives_[copy.drive]->space();
-  if (copy.place.record != kNoExtent) space.release_record(copy.place);
-  space.release_payload(std::exchange(copy.place, {}), catalog_.size_of(slot));
+  // It stays in its group, which must wait for the next attempt.
+  const std::uint64_t group = std::exchange(copy.group, 0);
+  erase_record(slot);
+  copy.group = group;
+  release_payload(copy, catalog_.size_of(slot));
+  copy.place = {};
+}
+
+void Ledger::mark_synced(Slot slot) {
+  copies_[slot].synced = true;
+  count_in_group(copies_[slot].group);
+}
+
+void Ledger::on_sync_end(std::uint64_t ticket) {
+  std::erase_if(sealing_, [&](const auto& entry) {
+    const auto is_pending = [&](Slot slot) {
+      return copies_[slot].group == entry.first && !drives_[copies_[slot].drive]->is_sound();
+    };
+    return entry.second.seal_ticket <= ticket &&
+           std::ranges::none_of(entry.second.members, is_pending);
+  });
+}
+
+bool Ledger::is_durable(Slot slot) const {
+  if (!copies_.covers(slot)) return false;
+  const Copy& copy = copies_[slot];
+  return copy.recorded && copy.synced && !unsealed_.contains(copy.group) &&
+         !sealing_.contains(copy.group) && !drives_[copy.drive]->scribe().has_lost_files();
+}
+
+bool Ledger::has_skipped_member(std::uint64_t group) const {
+  const auto found = unsealed_.find(group);
+  return found != unsealed_.end() && std::ranges::any_of(found->second.members, [&](Slot slot) {
+           return copies_[slot].group == group && catalog_[slot].copy == DiskCopy::kNone;
+         });
+}
+
+Ledger::Detached Ledger::detach(Slot slot) {
+  Copy& copy = copies_[slot];
+  const Detached detached{copy, catalog_.size_of(slot), state_of(slot)};
+  shared_payloads_.insert(copy.version);
+  copy.place.record = kNoExtent;
+  copy.recorded = false;
+  --recorded_objects_;
+  return detached;
+}
+
+void Ledger::hide(const Detached& detached) {
+  disk::RecordState state = detached.state;
+  state.hidden = 1;
+  write_state(detached.copy, state);
+}
+
+void Ledger::discard(const Detached& detached, KeyHash key) {
+  erase(detached.copy.drive, detached.copy.place.record);
+  durability_.note_erasure(key, detached.copy.drive);
+  release_payload(detached.copy, detached.size);
 }
 
 void Ledger::end_space(SpaceId space) {
   const auto ended = spaces_.extract(space);
   for (std::size_t drive = 0; ended && drive < drives_.size(); ++drive) {
-    const memory::ExtentId record = ended.mapped().by_drive[drive];
-    if (record != kNoExtent) erase(drive, record);
+    for (const memory::ExtentId record : ended.mapped().by_drive[drive]) {
+      if (record != kNoExtent) erase(drive, record);
+    }
   }
 }
 
@@ -119,21 +177,26 @@ void Ledger::adopt_space(SpaceId space, std::uint64_t epoch, std::size_t drive,
   SpaceRecords& records = records_of(space);
   records.epoch = epoch;
   if (record == kNoExtent) return;
-  const memory::ExtentId duplicate = std::exchange(records.by_drive[drive], record);
-  if (duplicate != kNoExtent) erase(drive, duplicate);
+  auto& [first, second] = records.by_drive[drive];
+  const memory::ExtentId surplus = std::exchange(first == kNoExtent ? first : second, record);
+  if (surplus != kNoExtent) erase(drive, surplus);
 }
 
 bool Ledger::record_space(SpaceId space, std::size_t drive) {
   SpaceRecords& records = records_of(space);
-  if (records.by_drive[drive] != kNoExtent) return true;
+  std::array<memory::ExtentId, 2>& pair = records.by_drive[drive];
+  if (pair[1] != kNoExtent) return true;
   const std::string name = catalog_.spaces().name_of(space);
-  const auto place = drives_[drive]->space().allocate(0, name.size(), 0);
-  if (!place) return false;
-  records.by_drive[drive] = place->record;
-  drives_[drive]->scribe().write(
-      drives_[drive]->space().record_of(*place).offset,
-      disk::encode({.type = disk::RecordType::kNamespace, .state = {}, .version = records.epoch},
-                   {}, name, {}));
+  disk::Space& room = drives_[drive]->space();
+  for (memory::ExtentId& record : pair) {
+    if (record != kNoExtent) continue;
+    record = room.allocate_record_apart(name.size(), pair[0]);
+    if (record == kNoExtent) return false;
+    drives_[drive]->scribe().write(
+        room.record_of({.record = record}).offset,
+        disk::encode({.type = disk::RecordType::kNamespace, .state = {}, .version = records.epoch},
+                     {}, name, {}));
+  }
   return true;
 }
 
@@ -146,7 +209,10 @@ void Ledger::erase(std::size_t drive, memory::ExtentId record) {
 
 Ledger::SpaceRecords& Ledger::records_of(SpaceId space) {
   const auto [records, is_new] = spaces_.try_emplace(space);
-  if (is_new) records->second = {next_version(), std::vector<memory::ExtentId>(drives_.size())};
+  if (is_new) {
+    records->second.epoch = next_version();
+    records->second.by_drive.resize(drives_.size());
+  }
   return records->second;
 }
 
@@ -159,7 +225,8 @@ std::string Ledger::tail_of(Slot slot) const {
 disk::RecordState Ledger::state_of(Slot slot) {
   disk::RecordState state{.pin = catalog_[slot].pin,
                           .sealed = !unsealed_.contains(copies_[slot].group),
-                          .extra_copies = static_cast<std::uint8_t>(catalog_[slot].replicas - 1)};
+                          .extra_copies = static_cast<std::uint8_t>(catalog_[slot].replicas - 1),
+                          .hidden = catalog_[slot].hidden};
   if (state.pin == Pin::kSoft) {
     const auto left = std::chrono::ceil<milliseconds>(catalog_.soft_until(slot) - Clock::now());
     state.soft_until_ms = static_cast<std::uint64_t>((since_1970() + left).count());
@@ -167,23 +234,18 @@ disk::RecordState Ledger::state_of(Slot slot) {
   return state;
 }
 
-// A member has been written, or never will be.
+// A member has been synced, or never will be.
 void Ledger::count_in_group(std::uint64_t id) {
-  const auto group = unsealed_.find(id);
-  if (group == unsealed_.end() || --group->second.unwritten > 0) return;
-  if (std::ranges::any_of(group->second.members,
-                          [&](Slot slot) { return copies_[slot].recorded; })) {
-    durability_.after_sync([this, id] { seal(id); });
-  } else {
-    unsealed_.erase(group);
-  }
-}
-
-void Ledger::seal(std::uint64_t id) {
-  const auto group = unsealed_.extract(id);
-  for (const Slot slot : group.mapped().members) {
-    if (copies_[slot].group == id) record_pin(slot);
-  }
+  const auto found = unsealed_.find(id);
+  if (found == unsealed_.end() || --found->second.unsynced > 0) return;
+  auto group = unsealed_.extract(found);
+  std::vector<Slot>& members = group.mapped().members;
+  std::erase_if(members, [&](Slot slot) { return copies_[slot].group != id; });
+  if (members.empty()) return;
+  for (const Slot slot : members) record_pin(slot);
+  group.mapped().seal_ticket = durability_.next_ticket();
+  sealing_.insert(std::move(group));
+  durability_.sync_by(Clock::now());
 }
 
 }  // namespace tiffin::store

@@ -6,8 +6,15 @@ namespace {
 constexpr std::size_t kMaxAheadObjects = 65536;
 // For each drive: read-ahead stops here, so that a read which a client waits for is not far back.
 constexpr std::uint64_t kMaxAheadReadingBytes = 32 * kMiB;
+// Long enough for all who wait to have looked.
+constexpr std::chrono::seconds kFailureMemory{5};
 
 }  // namespace
+
+Error read_failure() {
+  return {Code::kUnavailable,
+          "a value cannot be read from the disk, and is kept; check the drive, and try again"};
+}
 
 Presence Loader::fetch(Slot slot, bool start, NumaNodeId preferred) {
   if (!catalog_.has_value(slot)) return Presence::kLost;
@@ -26,10 +33,15 @@ Presence Loader::fetch(Slot slot, bool start, NumaNodeId preferred) {
   if (ledger_[slot].version != version) return Presence::kLost;
   if (hole == memory::kNoExtent) return Presence::kNoRoom;
   catalog_.begin_load(slot, placement_.take(hole, footprint(size), preferred));
-  drives_[ledger_[slot].drive]->add(disk::Direction::kRead,
-                                    ledger_.move_of(slot, catalog_.bytes_of(slot)));
+  start_read(slot, false);
   reading_bytes_ += size;
   return Presence::kComing;
+}
+
+void Loader::start_read(Slot slot, bool alone) {
+  disk::Move move = ledger_.move_of(slot, catalog_.bytes_of(slot));
+  move.alone = alone;
+  drives_[ledger_[slot].drive]->add(disk::Direction::kRead, std::move(move));
 }
 
 void Loader::read_ahead(Slot slot) {
@@ -41,12 +53,47 @@ void Loader::read_ahead(Slot slot) {
 }
 
 void Loader::on_read(const disk::Moved& moved) {
-  reading_bytes_ -= catalog_.size_of(moved.tag);
-  ++(moved.ok ? promotions_ : errors_);
-  catalog_.end_load(moved.tag, moved.ok);
+  const Slot slot = moved.tag;
+  const std::optional<LoadOutcome> outcome = judge(moved);
+  if (!outcome) return retries_.push_back({slot, Clock::now() + disk::kIoRetryPause});
+  const bool had_trouble = troubles_.erase(slot) > 0;
+  if (had_trouble) ++errors_;
+  if (outcome == LoadOutcome::kLoaded) ++promotions_;
+  if (outcome == LoadOutcome::kDamaged && catalog_.is_stored(slot) && !ledger_[slot].synced)
+    ++unsynced_losses_;
+  if (outcome == LoadOutcome::kFailed) failures_.push_back({slot, failed_at_[slot] = Clock::now()});
+  reading_bytes_ -= catalog_.size_of(slot);
+  catalog_.end_load(slot, *outcome);
 }
 
-void Loader::advance() {
+std::optional<LoadOutcome> Loader::judge(const disk::Moved& moved) {
+  const Ledger::Copy& copy = ledger_[moved.tag];
+  if (moved.ok && moved.sum == copy.sum) return LoadOutcome::kLoaded;
+  Trouble& trouble = troubles_[moved.tag];
+  disk::Drive& drive = *drives_[copy.drive];
+  if (moved.ok || drive.is_cut_off(drive.space().pieces(copy.place, catalog_.size_of(moved.tag)))) {
+    if (++trouble.wrong_sums == 2) return LoadOutcome::kDamaged;
+  } else if (++trouble.failed_reads == disk::kIoAttempts) {
+    return LoadOutcome::kFailed;
+  }
+  return std::nullopt;
+}
+
+bool Loader::has_failed_since(Slot slot, Time since) const {
+  const auto failed = failed_at_.find(slot);
+  return failed != failed_at_.end() && failed->second >= since && catalog_.has_value(slot) &&
+         !catalog_[slot].in_memory();
+}
+
+Time Loader::advance(Time now) {
+  for (; !retries_.empty() && retries_.front().time <= now; retries_.pop_front())
+    start_read(retries_.front().slot, true);
+  for (; !failures_.empty() && failures_.front().time + kFailureMemory < now;
+       failures_.pop_front()) {
+    const auto failed = failed_at_.find(failures_.front().slot);
+    if (failed != failed_at_.end() && failed->second == failures_.front().time)
+      failed_at_.erase(failed);
+  }
   while (!ahead_.empty() && reading_bytes_ < kMaxAheadReadingBytes * drives_.size()) {
     const Ahead next = ahead_.front();
     ahead_.pop_front();
@@ -56,6 +103,7 @@ void Loader::advance() {
       ahead_bytes_ = 0;
     }
   }
+  return retries_.empty() ? Time::max() : retries_.front().time;
 }
 
 }  // namespace tiffin::store

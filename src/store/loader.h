@@ -1,8 +1,11 @@
 // Brings objects from the drives back into memory. All who want one share its one read.
+//
+// A read that fails is tried again. Only a checksum that is wrong twice ends an object.
 #pragma once
 
 #include <deque>
 #include <span>
+#include <unordered_map>
 
 #include "store/evictor.h"
 #include "store/ledger.h"
@@ -10,6 +13,9 @@
 namespace tiffin::store {
 
 enum class Presence : std::uint8_t { kInMemory, kComing, kNoRoom, kLost };
+
+// For those who waited for a read that has failed.
+Error read_failure();
 
 class Loader {
  public:
@@ -30,10 +36,15 @@ class Loader {
   // Queues the object, unless half of the memory is queued already.
   void read_ahead(Slot slot);
   void on_read(const disk::Moved& moved);
-  void advance();
+  // Whether a read of it has been given up since then. The next fetch() tries again.
+  bool has_failed_since(Slot slot, Time since) const;
+  // Returns when to call again.
+  Time advance(Time now);
 
   std::uint64_t errors() const { return errors_; }
   std::uint64_t promotions() const { return promotions_; }
+  // Objects that were found damaged before any sync had covered them.
+  std::uint64_t unsynced_losses() const { return unsynced_losses_; }
 
  private:
   struct Ahead {
@@ -42,6 +53,19 @@ class Loader {
     std::uint64_t size;
   };
 
+  struct Trouble {
+    unsigned failed_reads = 0;
+    unsigned wrong_sums = 0;
+  };
+  struct Timed {
+    Slot slot;
+    Time time;
+  };
+
+  void start_read(Slot slot, bool alone);
+  // Nothing if it is worth another read.
+  std::optional<LoadOutcome> judge(const disk::Moved& moved);
+
   Catalog& catalog_;
   Ledger& ledger_;
   Evictor& evictor_;
@@ -49,10 +73,15 @@ class Loader {
   const Drives& drives_;
   std::uint64_t memory_bytes_;
   std::deque<Ahead> ahead_;
+  std::unordered_map<Slot, Trouble> troubles_;  // Of loads that are under way.
+  std::deque<Timed> retries_;                   // By when they are due.
+  std::unordered_map<Slot, Time> failed_at_;
+  std::deque<Timed> failures_;  // The same, oldest first.
   std::uint64_t ahead_bytes_ = 0;
   std::uint64_t reading_bytes_ = 0;
   std::uint64_t errors_ = 0;
   std::uint64_t promotions_ = 0;
+  std::uint64_t unsynced_losses_ = 0;
 };
 
 }  // namespace tiffin::store

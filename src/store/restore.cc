@@ -5,8 +5,6 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "base/random.h"
-
 namespace tiffin::store {
 namespace {
 
@@ -25,51 +23,39 @@ Stamp stamp_of(const Record& record) {
   return stamp;
 }
 
+// A start that crashed while it moved the object may have left it in both places.
+bool is_to_be_moved(const RestoreContext& context, const Stray& stray) {
+  return context.catalog.is_stored(stray.slot) &&
+         context.ledger[stray.slot].version == stray.version &&
+         !context.ledger[stray.slot].recorded;
+}
+
 class Restorer {
  public:
   Restorer(const RestoreContext& context, std::vector<Survey> surveys)
       : context_(context), drives_(context.drives), surveys_(std::move(surveys)) {}
 
-  Status run() {
+  Result<std::vector<Stray>> run() {
     note_versions();
-    const disk::Header latest = drop_drives_that_were_away();
     drop_invalidated();
     drop_unsealed_groups();
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) TIFFIN_TRY(fit_to_size(drive));
-
-    // What is dropped must be gone for good before the drives count as current.
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
       for (const disk::Piece& cells : surveys_[drive].dropped) {
         drives_[drive]->scribe().erase(cells.offset, cells.bytes);
       }
     }
-    TIFFIN_TRY(context_.sync());
-    stamp_drives(latest);
-
     TIFFIN_TRY(admit_objects());
-    adopt_namespaces();
-    TIFFIN_TRY(move_strays());
-    TIFFIN_TRY(context_.sync());
-    for (const auto& drive : drives_) {
-      if (drive->set_file_sizes()) continue;
-      context_.log(fmt::format(
-          "the file system of '{}' has not set {} aside, so writes will fail when it is full; free "
-          "some space, or lower the size",
-          printable(drive->options().folder), format_size(drive->options().size_bytes)));
+    TIFFIN_TRY(adopt_namespaces());
+    for (const Stray& stray : strays_) {
+      if (is_to_be_moved(context_, stray) &&
+          !context_.writes.find_place(stray.slot, stray.drive).ok())
+        return too_small(stray.drive);
     }
-    report();
-    return {};
+    return std::move(strays_);
   }
 
  private:
-  // A record that is kept, but lies partly beyond its drive's new size.
-  struct Stray {
-    std::size_t drive;
-    Record record;
-    disk::Place place;  // As far as it is within the size.
-    Slot slot = kNoSlot;
-  };
-
   void note_versions() const {
     for (const Survey& survey : surveys_) {
       for (const Record& record : survey.records) {
@@ -77,40 +63,6 @@ class Restorer {
         context_.ledger.skip_versions_to(std::max({head.version, head.epoch, head.group}));
       }
     }
-  }
-
-  void stamp_drives(const disk::Header& latest) const {
-    const std::uint64_t run = random_word() | 1U;
-    // It may have been a member, and have missed removals. A cluster trusts a newcomer, but keeps
-    // nothing of an identity that it has no note of.
-    const bool is_stranger = surveys_.size() == 1 && surveys_[0].has_lost_header;
-    const bool is_newcomer = context_.pooled && latest.identity == 0 && !is_stranger;
-    const auto identity = is_newcomer || is_stranger
-                              ? static_cast<std::uint32_t>(random_word() | 1U)
-                              : latest.identity;
-    for (const auto& drive : drives_) drive->stamp(identity, latest.run_count, latest.run, run);
-    for (const auto& drive : drives_) drive->stamp(identity, latest.run_count + 1, run, run);
-    context_.lineage = {identity, is_newcomer, latest.run, run};
-  }
-
-  // Such a drive has missed removals. Returns the stamp of those that have not.
-  disk::Header drop_drives_that_were_away() {
-    const disk::Header latest = std::ranges::max_element(surveys_, {}, [](const Survey& survey) {
-                                  return survey.header.run_count;
-                                })->header;
-    for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
-      Survey& survey = surveys_[drive];
-      const bool agrees = survey.header.run == latest.run || survey.header.next_run == latest.run;
-      if (survey.has_lost_header ? drives_.size() == 1 : agrees) continue;
-      if (!survey.records.empty()) {
-        context_.log(fmt::format("'{}' is emptied: {}", printable(drives_[drive]->options().folder),
-                                 survey.has_lost_header
-                                     ? "its header is damaged, so it may have missed removals"
-                                     : "the other disks have run without it"));
-      }
-      survey.drop_if([](const Record&) { return true; });
-    }
-    return latest;
   }
 
   void drop_invalidated() {
@@ -121,15 +73,14 @@ class Restorer {
         newest[record.key()] = std::max(newest[record.key()], record.head().version);
       }
     }
-    for (const auto& [name, epoch] : newest) names_[epoch] = name;
     for (Survey& survey : surveys_) {
-      std::unordered_set<std::uint64_t> epochs;
+      auto& names = names_.emplace_back();
       for (const Record& record : survey.records) {
-        const std::uint64_t version = record.head().version;
-        if (!is_object(record) && names_.contains(version)) epochs.insert(version);
+        if (!is_object(record) && newest[record.key()] == record.head().version)
+          names[record.head().version] = record.key();
       }
       survey.drop_if([&](const Record& record) {
-        return !epochs.contains(is_object(record) ? record.head().epoch : record.head().version);
+        return !names.contains(is_object(record) ? record.head().epoch : record.head().version);
       });
     }
   }
@@ -207,8 +158,19 @@ class Restorer {
 
   Status admit(std::size_t drive, const Record& record, const disk::Place& place) {
     const disk::RecordHead& head = record.head();
-    const Scope scope{names_.at(head.epoch), head.kind};
+    const Scope scope{names_[drive].at(head.epoch), head.kind};
     const std::string_view parent = head.kind == KeyKind::kBlock ? record.parent() : "";
+    const auto leave_out = [&] {
+      if (is_stray(drive, record)) return add_stray(drive, record, place, kNoSlot);
+      context_.ledger.erase(drive, place.record);
+      drives_[drive]->space().release_payload(place, head.size);
+    };
+    const bool hidden = head.state.hidden != 0 && is_hard_pinned(record);
+    TIFFIN_LET(is_torn, is_torn_overwrite(drive, record, scope));
+    if (is_torn) {
+      leave_out();
+      return {};
+    }
     while (!context_.catalog.has_entries_for(scope, record.key(), parent)) {
       if (context_.evictor.evict_from_disk()) continue;
       if (is_hard_pinned(record)) {
@@ -216,32 +178,60 @@ class Restorer {
             "the index is too small for the hard-pinned objects on the disk; raise "
             "max-objects, or free memory on the host. None was lost");
       }
-      context_.ledger.erase(drive, place.record);
-      drives_[drive]->space().release_payload(place, head.size);
+      leave_out();
       return {};
     }
-    const Slot slot =
-        context_.catalog.restore(scope, record.key(), parent, head.size, pin_of(head.state));
+    const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size,
+                                               pin_of(head.state), hidden);
     context_.catalog.set_stamp(slot, stamp_of(record), head.group != 0);
     const bool stray = is_stray(drive, record);
-    context_.ledger.adopt(
-        slot, {head.version, head.payload_sum, head.group, stray ? disk::Place{} : place,
-               static_cast<std::uint8_t>(drive), !stray});
-    if (stray) strays_.push_back({drive, record, place, slot});
+    context_.ledger.adopt(slot, {.version = head.version,
+                                 .sum = head.payload_sum,
+                                 .group = head.group,
+                                 .place = stray ? disk::Place{} : place,
+                                 .drive = static_cast<std::uint8_t>(drive),
+                                 .recorded = !stray,
+                                 .synced = true});
+    if (stray) add_stray(drive, record, place, slot);
     // The member that carries the seal may be removed later.
     if (head.state.sealed == 0) context_.ledger.record_pin(slot);
     return {};
   }
 
-  void adopt_namespaces() {
+  // A crash during an overwrite can leave both records, and the later one without its payload.
+  Result<bool> is_torn_overwrite(std::size_t drive, const Record& record, const Scope& scope) {
+    if (scope.kind != KeyKind::kNamed || context_.catalog.find(scope, record.key()) == kNoSlot)
+      return false;
+    const disk::ValueState state = drives_[drive]->verify(record);
+    if (state != disk::ValueState::kUnreadable) return state == disk::ValueState::kDamaged;
+    return fail(Code::kUnavailable, "cannot read a value in '{}'; check the drive. None was lost",
+                printable(drives_[drive]->options().folder));
+  }
+
+  void add_stray(std::size_t drive, const Record& record, const disk::Place& place, Slot slot) {
+    strays_.push_back({.drive = drive,
+                       .cells = {surveys_[drive].offset_of(record), record.stored_bytes()},
+                       .pieces = {record.pieces().begin(), record.pieces().end()},
+                       .size = record.head().size,
+                       .version = record.head().version,
+                       .place = place,
+                       .slot = slot});
+  }
+
+  Status adopt_namespaces() {
+    const Spaces& spaces = context_.catalog.spaces();
+    std::vector<std::pair<std::size_t, std::string_view>> moved;
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
       for (std::size_t at = 0; at < surveys_[drive].records.size(); ++at) {
         const Record& record = surveys_[drive].records[at];
         if (is_object(record)) continue;
         const disk::Place& place = places_[drive][at];
-        const SpaceId space = context_.catalog.spaces().find(record.key());
+        const SpaceId space = spaces.find(record.key());
         const bool stray = is_stray(drive, record);
-        if (stray) strays_.push_back({drive, record, place});
+        if (stray) {
+          add_stray(drive, record, place, kNoSlot);
+          moved.emplace_back(drive, record.key());
+        }
         if (space != kNoSpace) {
           context_.ledger.adopt_space(space, record.head().version, drive,
                                       stray ? memory::kNoExtent : place.record);
@@ -250,75 +240,67 @@ class Restorer {
         }
       }
     }
-  }
-
-  // The old records and payloads stay as they are until the new ones are durable.
-  Status move_strays() {
-    for (const Stray& stray : strays_) TIFFIN_TRY(move_in(stray));
-    if (!strays_.empty()) TIFFIN_TRY(context_.sync());
-    for (const Stray& stray : strays_) {
-      disk::Drive& drive = *drives_[stray.drive];
-      drive.scribe().erase(surveys_[stray.drive].offset_of(stray.record),
-                           stray.record.stored_bytes());
-      if (stray.place.record != memory::kNoExtent) drive.space().release_record(stray.place);
-      if (stray.place.payload != memory::kNoExtent) {
-        drive.space().release_payload(stray.place, stray.record.head().size);
+    const auto record_twice = [&](std::size_t drive, std::string_view name) {
+      const SpaceId space = spaces.find(name);
+      return space == kNoSpace || context_.ledger.record_space(space, drive);
+    };
+    for (const auto& [drive, name] : moved) {
+      while (!record_twice(drive, name)) {
+        if (!context_.evictor.evict_from_disk()) return too_small(drive);
       }
+    }
+    // Format 1 had one record for a namespace, and damage may have left one. A full drive gets the
+    // second with its next write.
+    for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
+      for (const auto& [epoch, name] : names_[drive]) record_twice(drive, name);
     }
     return {};
-  }
-
-  Status move_in(const Stray& stray) {
-    Catalog& catalog = context_.catalog;
-    if (!is_object(stray.record)) {
-      const auto recorded = [&] {
-        const SpaceId space = catalog.spaces().find(stray.record.key());
-        return space == kNoSpace || context_.ledger.record_space(space, stray.drive);
-      };
-      while (!recorded()) {
-        if (!context_.evictor.evict_from_disk()) return too_small(stray.drive);
-      }
-      return {};
-    }
-    const disk::RecordHead& head = stray.record.head();
-    const Ledger::Copy& copy = context_.ledger[stray.slot];
-    // A start that crashed here may have left the object in both places.
-    if (!catalog.is_stored(stray.slot) || copy.version != head.version || copy.recorded) return {};
-    if (!context_.writes.find_place(stray.slot, stray.drive).ok()) return too_small(stray.drive);
-    disk::Drive& drive = *drives_[stray.drive];
-    if (drive.copy_payload(stray.record.pieces(), drive.space().pieces(copy.place, head.size))) {
-      context_.ledger.record(stray.slot);
-      return {};
-    }
-    return fail(Code::kUnavailable,
-                "cannot move a hard-pinned object within '{}'; check the drive, "
-                "or start with its earlier size",
-                printable(drive.options().folder));
-  }
-
-  void report() const {
-    for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
-      const std::uint64_t damaged = surveys_[drive].damaged;
-      context_.log(fmt::format(
-          "disk '{}': {} of {} used; {}{}", printable(drives_[drive]->options().folder),
-          format_size(drives_[drive]->space().used_bytes()),
-          format_size(drives_[drive]->options().size_bytes), drives_[drive]->io_method(),
-          damaged > 0 ? fmt::format("; {} damaged records dropped", damaged) : ""));
-    }
   }
 
   const RestoreContext& context_;
   const Drives& drives_;
   std::vector<Survey> surveys_;
   std::vector<std::vector<disk::Place>> places_;  // For each drive, for each of its records.
-  std::unordered_map<std::uint64_t, std::string_view> names_;  // By epoch.
+  // For each drive, by epoch.
+  std::vector<std::unordered_map<std::uint64_t, std::string_view>> names_;
   std::vector<Stray> strays_;
 };
 
 }  // namespace
 
-Status restore(const RestoreContext& context, std::vector<disk::Survey> surveys) {
+Result<std::vector<Stray>> restore(const RestoreContext& context,
+                                   std::vector<disk::Survey> surveys) {
   return Restorer(context, std::move(surveys)).run();
+}
+
+// The old records and payloads stay as they are until the new ones are durable.
+Status move_strays(const RestoreContext& context, std::span<const Stray> strays,
+                   const std::function<Status()>& sync) {
+  if (strays.empty()) return {};
+  std::vector<Slot> copied;
+  for (const Stray& stray : strays) {
+    if (!is_to_be_moved(context, stray)) continue;
+    disk::Drive& drive = *context.drives[stray.drive];
+    const auto target = drive.space().pieces(context.ledger[stray.slot].place, stray.size);
+    if (!disk::with_retries([&] { return drive.copy_payload(stray.pieces, target); })) {
+      return fail(Code::kUnavailable,
+                  "cannot move a hard-pinned object within '{}'; check the drive, "
+                  "or start with its earlier size",
+                  printable(drive.options().folder));
+    }
+    copied.push_back(stray.slot);
+  }
+  TIFFIN_TRY(sync());
+  for (const Slot slot : copied) context.ledger.record(slot);
+  TIFFIN_TRY(sync());
+  for (const Stray& stray : strays) {
+    disk::Drive& drive = *context.drives[stray.drive];
+    drive.scribe().erase(stray.cells.offset, stray.cells.bytes);
+    if (stray.place.record != memory::kNoExtent) drive.space().release_record(stray.place);
+    if (stray.place.payload != memory::kNoExtent)
+      drive.space().release_payload(stray.place, stray.size);
+  }
+  return sync();
 }
 
 }  // namespace tiffin::store

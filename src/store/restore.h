@@ -9,28 +9,33 @@
 
 namespace tiffin::store {
 
-// How the drives tell a cluster who they are, and that nothing happened to them unseen.
-struct Lineage {
-  std::uint32_t identity = 0;  // 0 if they have never been in one.
-  bool is_newcomer = false;    // The identity is from this start.
-  std::uint64_t previous_run = 0;
-  std::uint64_t run = 0;
-};
-
 struct RestoreContext {
   Catalog& catalog;
   Ledger& ledger;
   Evictor& evictor;
   WriteBehind& writes;
   const Drives& drives;
-  std::function<Status()> sync;
-  std::function<void(const std::string&)> log;
-  bool pooled;
-  Lineage& lineage;
 };
 
-// `surveys` has one for each drive. Fails rather than lose a hard-pinned object to a smaller size.
-// A crash at any point leaves drives that the next start can restore.
-Status restore(const RestoreContext& context, std::vector<disk::Survey> surveys);
+// A record that lies partly beyond its drive's new size.
+struct Stray {
+  std::size_t drive;
+  disk::Piece cells;
+  std::vector<disk::Piece> pieces;
+  std::uint64_t size;
+  std::uint64_t version;
+  disk::Place place;  // As far as it is within the size.
+  Slot slot;          // Of its object, which has a new place; or kNoSlot.
+};
+
+// `surveys` has one for each drive. It writes nothing: the changes to records that it decides on
+// collect in the drives' scribes. Fails rather than lose a hard-pinned object to a smaller size.
+Result<std::vector<Stray>> restore(const RestoreContext& context,
+                                   std::vector<disk::Survey> surveys);
+
+// Call it once those changes are durable. A crash at any point leaves drives that the next start
+// can restore.
+Status move_strays(const RestoreContext& context, std::span<const Stray> strays,
+                   const std::function<Status()>& sync);
 
 }  // namespace tiffin::store

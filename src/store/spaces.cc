@@ -52,15 +52,24 @@ void Spaces::remove_member(SpaceId id, Slot slot) {
   }
 }
 
+void Spaces::count_as_hidden(SpaceId id, bool hidden) {
+  Space& space = spaces_[id];
+  space.hidden = hidden ? space.hidden + 1 : space.hidden - 1;
+  if (!is_valid(id)) return;
+  ++(hidden ? hidden_objects_ : visible_objects_);
+  --(hidden ? visible_objects_ : hidden_objects_);
+}
+
 NamespaceInfo Spaces::usage_of(SpaceId id) const {
   const Space& space = spaces_[id];
-  return {name_of(id), space.members, space.bytes[0], space.bytes[1]};
+  return {name_of(id), space.members - space.hidden, space.bytes[0], space.bytes[1]};
 }
 
 std::uint64_t Spaces::invalidate(SpaceId id) {
   Space& space = spaces_[id];
   unpublish(id);
-  visible_objects_ -= space.members;
+  visible_objects_ -= space.members - space.hidden;
+  hidden_objects_ -= space.hidden;
   if (space.members > 0) invalid_with_members_.push_back(id);
   return space.members;
 }

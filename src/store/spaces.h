@@ -38,6 +38,9 @@ class Spaces {
   // Lists and counts the objects that are stored.
   void add_member(SpaceId id, index::Slot slot);
   void remove_member(SpaceId id, index::Slot slot);
+  // For a member that is hidden, or stops being so. It must stop before it is removed.
+  void count_as_hidden(SpaceId id, bool hidden);
+  std::uint64_t hidden_objects() const { return hidden_objects_; }
   std::uint64_t visible_objects() const { return visible_objects_; }
   std::uint32_t visible_count() const { return visible_count_; }
   std::uint64_t& bytes_in(SpaceId id, Tier tier) {
@@ -59,6 +62,7 @@ class Spaces {
     index::Slot entry = index::kNoSlot;  // Its name's entry, until it is invalidated.
     index::Slot first_member = index::kNoSlot;
     std::uint32_t members = 0;
+    std::uint32_t hidden = 0;  // Of the members.
     std::uint32_t slots = 0;
     std::array<std::uint64_t, 2> bytes{};  // By tier.
   };
@@ -76,6 +80,7 @@ class Spaces {
   std::vector<SpaceId> invalid_with_members_;
   std::uint64_t last_generation_ = 0;
   std::uint64_t visible_objects_ = 0;
+  std::uint64_t hidden_objects_ = 0;
   std::uint32_t visible_count_ = 0;
 };
 

@@ -140,6 +140,7 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
 }
 
 Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
+  disk_.on_remove();
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) return Removal::kAbsent;
   if (!force && resists_removal(slot)) return Removal::kLeased;
@@ -152,6 +153,17 @@ bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& 
   const Slot slot = catalog_.find(scope, key);
   if (slot == kNoSlot) return false;
   catalog_.set_pin(slot, pin);
+  disk_.on_pin(slot);
+  return true;
+}
+
+void Store::hide(Slot slot) {
+  catalog_.hide(slot);
+  disk_.on_hidden(slot);
+}
+
+bool Store::reveal(Slot slot) {
+  if (!catalog_.reveal(slot)) return false;
   disk_.on_pin(slot);
   return true;
 }
@@ -214,7 +226,7 @@ std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint
   for (Slot slot = cursor; slot < end; ++slot) {
     if (!catalog_.is_stored(slot)) continue;
     const Object& object = catalog_[slot];
-    if (object.space != space || object.kind != scope.kind) continue;
+    if (object.space != space || object.kind != scope.kind || object.hidden) continue;
     std::string key = index_.table().key_of(slot);
     if (key.starts_with(prefix)) {
       objects.push_back({std::move(key), catalog_.size_of(slot), object.pin});
@@ -283,6 +295,7 @@ Stats Store::stats() const {
       {"retired_bytes", occupancy.retired_bytes},
       {"compacted_bytes", compactor_.moved_bytes()},
       {"hard_pinned_objects", occupancy.hard_pinned_objects},
+      {"hidden_objects", catalog_.spaces().hidden_objects()},
       {"soft_pinned_objects", catalog_.soft_pinned_objects()},
       {"leases", leases_.count()},
       {"leased_keys", leases_.leased_keys()},

@@ -100,6 +100,9 @@ class Store {
 
   Removal remove(const Scope& scope, std::string_view key, bool force);
   bool set_pin(const Scope& scope, std::string_view key, const PinRequest& pin);
+  // For a hard-pinned object; see Catalog. Both outlast a restart once the disk has synced.
+  void hide(Slot slot);
+  bool reveal(Slot slot);
   // Returns the number of objects that it had. Their memory comes back through maintain().
   std::uint64_t invalidate(std::string_view space);
 

@@ -1,6 +1,7 @@
 // The disk tier on a simulated drive: loss of power, failing I/O and stalls.
 #include <set>
 
+#include "disk/format.h"
 #include "disk_rig.h"
 #include "simulated_disk.h"
 
@@ -127,6 +128,19 @@ class SimulatedDrive : public ::testing::Test {
  protected:
   SimulatedDisk disk;
   DiskRig rig{8 * kMiB, DiskIo::kAuto, 1, &disk};
+
+  // The node runs on meanwhile, so this reads a copy of its drive in another folder.
+  std::uint64_t count_after_power_loss(std::uint64_t first, std::uint64_t end) {
+    Random random(end);
+    const std::unique_ptr<SimulatedDisk> after = disk.lose_power(random);
+    SimulatedDisk copy;
+    DiskRig other(8 * kMiB, DiskIo::kAuto, 1, &copy);
+    other.stop();
+    for (const char* name : {"records", "payloads"})
+      copy.overwrite(other.file(name), 0, after->bytes_of(rig.file(name)));
+    other.restart();
+    return other.count_values(first, end, kValue);
+  }
 };
 
 TEST_F(SimulatedDrive, AStartReadsNoPayload) {
@@ -136,14 +150,125 @@ TEST_F(SimulatedDrive, AStartReadsNoPayload) {
   EXPECT_LE(disk.payload_bytes_read(), 4 * kKiB);
 }
 
-TEST_F(SimulatedDrive, FailingReadsAreCountedMisses) {
-  rig.put_values(0, 64, kValue);
+TEST_F(SimulatedDrive, AFailedReadIsRetriedAndNeverDropsAValue) {
+  rig.put_values(0, 8, kValue, Pin::kHard);
   rig.restart();
+  disk.fail(Direction::kRead, "payloads", EIO, 2);
+  EXPECT_EQ(rig.count_values(0, 4, kValue), 4);
   disk.fail(Direction::kRead, "payloads", EIO);
-  EXPECT_EQ(rig.count_values(0, 32, kValue), 0);
-  EXPECT_EQ(rig->stat("disk_errors"), 32);
+  EXPECT_EQ(code_of(rig.client().view("4")), Code::kUnavailable);
+  EXPECT_GT(rig->stat("disk_errors"), 1);
   disk.fail(Direction::kRead, "payloads", 0);
-  EXPECT_EQ(rig.count_values(0, 64, kValue), 32);
+  EXPECT_EQ(rig.count_values(0, 8, kValue), 8);
+  rig.restart();
+  EXPECT_EQ(rig.count_values(0, 8, kValue), 8);
+}
+
+TEST_F(SimulatedDrive, OnlyAChecksumThatIsWrongTwiceDropsAValue) {
+  rig.put_values(0, 1, kValue, Pin::kHard);
+  rig.restart();
+  const std::string value = pattern(kValue, 0);
+  const std::size_t at = disk.bytes_of(rig.file("payloads")).find(value);
+  disk.misread_once();
+  EXPECT_EQ(get(rig.client(), "0"), value);
+  EXPECT_EQ(rig->stat("disk_errors"), 1);
+  rig.restart();
+  disk.overwrite(rig.file("payloads"), at, "damage");
+  EXPECT_EQ(get(rig.client(), "0"), std::nullopt);
+}
+
+TEST_F(SimulatedDrive, WhatAStartCannotReadItLeavesAlone) {
+  rig.put_values(0, 8, kValue, Pin::kHard);
+  rig.stop();
+  const std::string records = disk.bytes_of(rig.file("records"));
+  disk.fail(Direction::kRead, "records", EIO, SimulatedDisk::kAlways, disk::kPageBytes);
+  EXPECT_THAT(rig.refusal(), HasSubstr("tiffin disk repair"));
+  disk.fail(Direction::kRead, "records", EIO, SimulatedDisk::kAlways, 0);
+  disk.fail(Direction::kRead, "payloads", EIO, SimulatedDisk::kAlways, 0);
+  EXPECT_THAT(rig.refusal(), HasSubstr("cannot read the header"));
+  EXPECT_EQ(disk.bytes_of(rig.file("records")), records);
+  disk.fail(Direction::kRead, "payloads", 0);
+  rig.restart();
+  EXPECT_EQ(rig.count_values(0, 8, kValue), 8);
+}
+
+TEST_F(SimulatedDrive, AFlushAfterAFailedSyncWritesAllAgain) {
+  std::uint64_t first = 0;
+  for (const char* file : {"payloads", "records"}) {
+    for (const unsigned failures : {1U, SimulatedDisk::kAlways}) {
+      SCOPED_TRACE(std::string(file) + " " + std::to_string(failures));
+      // The unpinned ones have left memory by the time of the sync.
+      disk.fail_syncs(file, failures);
+      rig.put_values(first, first + 2, kValue);
+      must(rig.client().demote(Names{std::to_string(first), std::to_string(first + 1)}));
+      rig.put_values(first + 2, first + 6, kValue, Pin::kHard);
+      for (int again = 0; failures > 1 && again < 2; ++again)
+        EXPECT_EQ(code_of(rig.client().flush()), Code::kUnavailable);
+      if (failures > 1) disk.fail_syncs(file, 0);
+      must(rig.client().flush());
+      first += 6;
+      EXPECT_EQ(count_after_power_loss(0, first), first);
+    }
+  }
+}
+
+TEST_F(SimulatedDrive, AStopFailsOnlyForAHardPin) {
+  for (const Pin pin : {Pin::kSoft, Pin::kHard}) {
+    disk.fail(Direction::kWrite, "payloads", 0);
+    rig.restart();
+    disk.fail(Direction::kWrite, "payloads", EIO);
+    rig.put_values(0, 2, kValue, pin);
+    EXPECT_THAT(message_of(rig->node.stop()),
+                HasSubstr(pin == Pin::kHard ? "2 hard pins are not safely on disk" : "no error"));
+  }
+}
+
+TEST_F(SimulatedDrive, ACrashAtAnyPointOfAnOverwriteLeavesTheOldValuesOrTheNew) {
+  rig.options.disks[0].size_bytes = kMiB;
+  rig.restart();
+  const auto write = [&](std::uint64_t seed, const PutOptions& options) {
+    const std::string value = pattern(20'000, seed);
+    must(rig.client().put_many(Puts().add("a", value).add("b", value).items(), options));
+  };
+  std::uint64_t seed = 0;
+  for (const bool atomic : {false, true}) {
+    const PutOptions options{
+        .pin = atomic ? Pin::kNone : Pin::kHard, .overwrite = true, .atomic = atomic};
+    write(++seed, options);
+    must(rig.client().flush());
+    disk.record_crashes(seed);
+    write(++seed, options);
+    const auto crashes = disk.take_crashes();
+    for (std::size_t point = 0; point < crashes.size(); ++point) {
+      rig.restart_on(*crashes[point]);
+      const bool has_returned = point + 2 >= crashes.size();
+      for (const char* key : {"a", "b"}) {
+        const std::optional<std::string> found = get(rig.client(), key);
+        EXPECT_TRUE(found == pattern(20'000, seed) ||
+                    (found == pattern(20'000, seed - 1) && !has_returned))
+            << "seed " << seed << ", point " << point;
+      }
+      EXPECT_TRUE(!atomic || get(rig.client(), "a") == get(rig.client(), "b"));
+    }
+    rig.restart_on(disk);
+  }
+}
+
+TEST_F(SimulatedDrive, AnOverwriteThatCannotBeWrittenKeepsAHardPinAndSaysSo) {
+  rig.put_values(0, 1, kValue, Pin::kHard);
+  rig.put_values(1, 2, kValue);
+  must(rig.client().flush());
+  disk.fail(Direction::kWrite, "payloads", EIO);
+  const std::string value = "new";
+  const PutOptions options{.pin = Pin::kHard, .overwrite = true};
+  EXPECT_THAT(message_of(rig.client().put("0", source_of(value), options)),
+              HasSubstr("a restart would bring back"));
+  EXPECT_TRUE(put(rig.client(), "1", value, options));
+  EXPECT_EQ(count_after_power_loss(0, 1), 1);
+  EXPECT_EQ(count_after_power_loss(1, 2), 0);
+  disk.fail(Direction::kWrite, "payloads", 0);
+  rig.restart();
+  EXPECT_EQ(get(rig.client(), "0"), value);
 }
 
 TEST_F(SimulatedDrive, AFullFileSystemLeavesAMemoryCacheUntilItHasRoomAgain) {
@@ -157,27 +282,33 @@ TEST_F(SimulatedDrive, AFullFileSystemLeavesAMemoryCacheUntilItHasRoomAgain) {
   EXPECT_EQ(rig.count_values(0, 300, kValue), 16);
 }
 
-TEST_F(SimulatedDrive, ARemovalThatCannotBeWrittenTakesTheRecordsWithIt) {
-  rig.put_values(0, 4, kValue);
+TEST_F(SimulatedDrive, ARemovalThatCannotBeWrittenSaysSoAndCostsNoOtherValue) {
+  rig.put_values(0, 4, kValue, Pin::kHard);
   must(rig.client().flush());
-  disk.fail(Direction::kWrite, "records", EIO);
+  disk.fail(Direction::kWrite, "records", EIO, 1);
   EXPECT_TRUE(must(rig.client().remove("0")));
-  EXPECT_EQ(rig.count_values(0, 4, kValue), 3);
-  EXPECT_THAT(message_of(rig.client().flush()), HasSubstr("nothing there will outlive"));
-  rig.stop();
+  disk.fail(Direction::kWrite, "records", ENOSPC);
+  for (int again = 0; again < 2; ++again) {
+    EXPECT_THAT(message_of(rig.client().remove("1")), HasSubstr("a restart could undo it"));
+    EXPECT_EQ(code_of(rig.client().flush()), Code::kUnavailable);
+  }
+  EXPECT_EQ(count_after_power_loss(2, 4), 2);
   disk.fail(Direction::kWrite, "records", 0);
-  rig.restart();
-  EXPECT_EQ(get(rig.client(), "0"), std::nullopt);
+  EXPECT_FALSE(must(rig.client().remove("1")));
+  EXPECT_EQ(count_after_power_loss(0, 4), 2);
+  must(rig.client().flush());
 }
 
-TEST_F(SimulatedDrive, ARemovalThatCouldBeUndoneSaysSo) {
-  rig.put_values(0, 2, kValue);
+TEST_F(SimulatedDrive, RemovedBytesAreZeroedByWritesWhereThereAreNoHoles) {
+  rig.put_values(0, 3, kValue);
   must(rig.client().flush());
-  disk.fail(Direction::kWrite, "records", EROFS);
-  disk.make_indestructible();
-  for (int again = 0; again < 2; ++again) {
-    EXPECT_THAT(message_of(rig.client().remove("0")), HasSubstr("a restart could undo it"));
-  }
+  must(rig.client().remove("1"));
+  disk.fail(Direction::kWrite, "payloads", EIO);
+  EXPECT_THAT(message_of(rig.client().flush()), HasSubstr("cannot be zeroed"));
+  disk.fail(Direction::kWrite, "payloads", 0);
+  must(rig.client().flush());
+  EXPECT_EQ(disk.bytes_of(rig.file("payloads")).find(pattern(64, 1)), std::string::npos);
+  EXPECT_EQ(count_after_power_loss(0, 3), 2);
 }
 
 TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsTheMemoryUnderItsWrites) {

@@ -26,10 +26,23 @@ class DiskRig {
     rig_ = std::make_unique<Rig>(options);
   }
 
+  // The node that runs meanwhile finds only what is on `files`.
+  void restart_on(disk::FileSystem& files) {
+    stop();
+    options.file_system = &files;
+    restart();
+  }
+  // The message of a start that must fail.
+  std::string refusal() {
+    stop();
+    return message_of(Node::start(options));
+  }
+
   Rig* operator->() { return rig_.get(); }
   const Client& client() const { return rig_->client; }
-  std::string file(const std::string& name) const {
-    return options.disks[0].folder + "/tiffin." + name;
+  const std::string& folder() const { return folder_.path(); }
+  std::string file(const std::string& name, std::size_t drive = 0) const {
+    return options.disks[drive].folder + "/tiffin." + name;
   }
 
   // Values are named by their number, which also seeds their bytes.

@@ -223,6 +223,30 @@ TEST_P(EachDiskIo, FilesThatAreCutOrDeletedUnderLoadCostOnlyHits) {
   }
 }
 
+TEST_P(EachDiskIo, AFlushAfterARemovalLeavesNoByteOfAnyCopy) {
+  DiskRig rig(4 * kMiB, GetParam());
+  const auto doomed = [&] { return must(rig.client().in_namespace("doomed")); };
+  const auto is_on_disk = [&](std::uint64_t seed) {
+    return read_file(rig.file("payloads")).find(pattern(24, seed)) != std::string::npos;
+  };
+  rig.put_values(0, 10, 100, Pin::kHard);
+  rig.put_values(10, 14, 10'000, Pin::kHard);
+  put(doomed(), "key", pattern(10'000, 20));
+  must(rig.client().flush());
+  put(rig.client(), "3", pattern(100, 21), {.overwrite = true});
+  put(rig.client(), "11", pattern(5000, 22), {.overwrite = true});
+  rig.restart();
+  for (const std::uint64_t seed : {3U, 11U, 20U, 21U, 22U}) ASSERT_TRUE(is_on_disk(seed)) << seed;
+
+  for (const char* key : {"3", "11", "5"}) must(rig.client().remove(key));
+  must(doomed().invalidate());
+  must(rig.client().flush());
+  for (const std::uint64_t seed : {3U, 5U, 11U, 20U, 21U, 22U})
+    EXPECT_FALSE(is_on_disk(seed)) << seed;
+  rig.restart();
+  EXPECT_EQ(rig.count_values(0, 10, 100) + rig.count_values(10, 14, 10'000), 8 + 3);
+}
+
 std::string name_of(const ::testing::TestParamInfo<DiskIo>& each) {
   return std::array{"auto", "threads", "buffered"}[each.index];
 }
@@ -243,31 +267,6 @@ TEST(Disk, TheWriteBudgetHoldsAcrossARestart) {
   }
 }
 
-TEST(Disk, ADriveThatWasAwayCannotBringBackWhatWasRemoved) {
-  DiskRig rig(8 * kMiB, DiskIo::kAuto, 2);
-  rig.put_values(0, 64, kValue);
-  const std::vector<DiskOptions> both = rig.options.disks;
-  rig.options.disks = {both[1]};
-  rig.restart();
-  const std::uint64_t kept = rig.count_values(0, 64, kValue);
-  EXPECT_EQ(kept, 32);
-  rig.options.disks = both;
-  rig.restart();
-  EXPECT_EQ(rig.count_values(0, 64, kValue), kept);
-}
-
-TEST(Disk, OnlyADriveThatIsAloneOutlivesItsHeader) {
-  for (const std::size_t drives : {1U, 2U}) {
-    DiskRig rig(8 * kMiB, DiskIo::kAuto, drives);
-    rig.put_values(0, 8, kValue);
-    rig.stop();
-    for (const DiskOptions& disk : rig.options.disks)
-      patch_file(disk.folder + "/tiffin.records", 0, "damage");
-    rig.restart();
-    EXPECT_EQ(rig.count_values(0, 8, kValue), drives == 1 ? 8 : 0);
-  }
-}
-
 TEST(Disk, ASecondNodeOnTheFolderIsRefusedAndNamesTheFirst) {
   DiskRig rig(kMiB);
   EXPECT_THAT(message_of(Node::start(rig.options)), HasSubstr("pid " + std::to_string(::getpid())));
@@ -278,11 +277,11 @@ TEST(Disk, ANewerFormatIsRefusedByNameAndLeftUntouched) {
   DiskRig rig(kMiB);
   put(rig.client(), "key", "value");
   rig.stop();
-  patch_file(rig.file("records"), 0, disk::encode(disk::Header{.format = 2}));
+  patch_file(rig.file("records"), 0, disk::encode(disk::Header{.format = 3}));
   std::filesystem::remove(rig.file("payloads"));
   const std::string before = read_file(rig.file("records"));
   EXPECT_THAT(message_of(Node::start(rig.options)),
-              HasSubstr("disk format 2, and this release reads format 1"));
+              HasSubstr("disk format 3, and this release reads formats 1 to 2"));
   EXPECT_EQ(read_file(rig.file("records")), before);
   EXPECT_FALSE(std::filesystem::exists(rig.file("payloads")));
 }

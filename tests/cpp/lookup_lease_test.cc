@@ -42,14 +42,17 @@ TEST(LookupLease, FollowsEachKindOfLookupByEachKindOfClient) {
   expect_lookups_to_lease(cluster.nodes[0].client, cluster.nodes[1].client);
 }
 
-TEST(LookupLease, IsEvictedLastButNeverFailsAPut) {
+TEST(LookupLease, OutlastsAFullStore) {
   Rig rig(leasing_for(1h));
   for (const char* key : {"found", "untouched"}) put(rig.client, key, "value");
   EXPECT_TRUE(must(rig.client.exists("found")));
   rig.churn();
   EXPECT_EQ(copies_of(rig.client, "found").size(), 1);
   EXPECT_EQ(copies_of(rig.client, "untouched").size(), 0);
-  EXPECT_TRUE(put(rig.client, "all", pattern(kMiB, 0), {.wait_for_room = false}));
+  const std::string all = pattern(kMiB, 0);
+  EXPECT_EQ(code_of(rig.client.put("all", source_of(all), {.wait_for_room = false})),
+            Code::kStoreFull);
+  EXPECT_EQ(get(rig.client, "found"), "value");
 }
 
 // The node hears of a local hit only later.
