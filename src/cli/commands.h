@@ -12,6 +12,7 @@ void add_doctor(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
 void add_cluster_commands(CLI::App& app, Status& status);
 void add_check(CLI::App& app, Status& status);
+void add_disk_commands(CLI::App& app, Status& status);
 void add_plan(CLI::App& app, Status& status);
 void add_replay(CLI::App& app, Status& status);
 void add_monitor_commands(CLI::App& app, Status& status);

@@ -24,6 +24,7 @@ int run(int argc, char** argv) {
   tiffin::cli::add_top(app, status);
   tiffin::cli::add_monitor_commands(app, status);
   tiffin::cli::add_check(app, status);
+  tiffin::cli::add_disk_commands(app, status);
   tiffin::cli::add_plan(app, status);
   tiffin::cli::add_replay(app, status);
   tiffin::cli::add_bench(app, status);
