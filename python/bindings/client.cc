@@ -170,6 +170,18 @@ Task size_many(const Client& client, nb::handle keys) {
   });
 }
 
+Task locate_many(const Client& client, nb::handle keys) {
+  const auto call = [](const Client& self, const KeyBatch& batch, const CallOptions& options) {
+    return self.locate_many(batch.keys(), options);
+  };
+  const auto rows_of = [](const std::vector<CopyInfo>& copies) -> nb::object {
+    nb::list rows;
+    for (const CopyInfo& copy : copies) rows.append(nb::make_tuple(copy.node, copy.in_memory));
+    return rows;
+  };
+  return batch_task(client, std::make_shared<KeyBatch>(keys), call, rows_of);
+}
+
 Task remove_many(const Client& client, nb::handle keys, bool force) {
   const auto call = [force](const Client& self, const KeyBatch& batch, const CallOptions& options) {
     return self.remove_many(batch.keys(), force, options);
@@ -310,6 +322,7 @@ void bind_client(nb::module_& module) {
       .def("get_many_into", &get_many_into, kAny, kAny, kAny, nb::arg())
       .def("exists_many", &size_many<true>, kAny)
       .def("size_many", &size_many<false>, kAny)
+      .def("locate_many", &locate_many, kAny)
       .def("remove_many", &remove_many, kAny, nb::arg())
       .def("pin_many", &pin_many, kAny, nb::arg())
       .def("wait", &wait, kAny)
