@@ -21,6 +21,7 @@ namespace {
 struct EmbeddedNode {
   std::optional<Node> node;
   std::string address;
+  bool has_disk;  // Without one, the hard pins were only to last as long as the store.
 };
 
 // Each disk is its folder, its size and its write budget.
@@ -44,7 +45,7 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
     options.disks.push_back({{folder.c_str(), folder.size()}, size, budget, io});
   }
   const Node node = value_of(without_gil([&] { return Node::start(options); }));
-  new (self) EmbeddedNode{node, node.address()};
+  new (self) EmbeddedNode{node, node.address(), !disks.empty()};
 }
 
 // The benchmark's baseline: the least that keys for blocks of `block_bytes` can cost.
@@ -71,7 +72,7 @@ void bind_node(nb::module_& module) {
           const std::optional<Node> last = std::move(stopping);
           return last ? last->stop() : Status();
         });
-        return flushed.ok() ? nb::none() : error_as_result(flushed.error());
+        return flushed.ok() || !self.has_disk ? nb::none() : error_as_result(flushed.error());
       });
 }
 
