@@ -17,10 +17,17 @@ namespace {
 
 // A node that stops removes its lock file, perhaps between our opening and locking it.
 bool is_still_at(const Fd& file, const std::string& path) {
-  struct stat opened{};
-  struct stat named{};
+  struct stat opened {};
+  struct stat named {};
   return ::fstat(file.get(), &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
          opened.st_ino == named.st_ino;
+}
+
+// Another user may have put it there, to hold the lock or to have us write into some other file.
+bool is_own_plain_file(const Fd& file) {
+  struct stat status {};
+  return ::fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink <= 1 &&
+         (status.st_uid == ::geteuid() || ::geteuid() == 0);
 }
 
 }  // namespace
@@ -35,8 +42,11 @@ Result<std::unique_ptr<Listener>> Listener::open(const std::string& path, unsign
   TIFFIN_LET(socket, wire::make_socket());
   if (::bind(socket.get(), address.get(), address.length) != 0) return errno_error(action);
   listener->made_socket_file_ = !address.is_abstract();
-  // Nobody can connect before listen(), so the mode is never too wide.
-  if (listener->made_socket_file_ && ::chmod(path.c_str(), mode) != 0) return errno_error(action);
+  // Nobody can connect before listen(), so the mode is never too wide. In a folder that others can
+  // write to, a link may have taken the socket's place.
+  if (listener->made_socket_file_ &&
+      ::fchmodat(AT_FDCWD, path.c_str(), mode, AT_SYMLINK_NOFOLLOW) != 0)
+    return errno_error(action);
   if (::listen(socket.get(), SOMAXCONN) != 0) return errno_error(action);
   listener->socket_ = std::move(socket);
   return listener;
@@ -64,6 +74,10 @@ Status Listener::claim_path() {
     return invalid("{}; put the socket in a folder that exists and that you can write to",
                    lock.error().message);
   }
+  if (!is_own_plain_file(*lock)) {
+    return invalid("'{}.lock' is not a plain file of this user; remove it or choose another path",
+                   shown);
+  }
   if (::flock(lock->get(), LOCK_EX | LOCK_NB) != 0 || !is_still_at(*lock, lock_path)) {
     pid_t holder = 0;
     std::ifstream(lock_path) >> holder;
@@ -75,11 +89,12 @@ Status Listener::claim_path() {
   const std::string pid = fmt::format("{:<10}\n", ::getpid());
   if (::write(lock_.get(), pid.data(), pid.size()) < 0) return errno_error("write the lock file");
 
-  if (wire::connect_to(address_).ok()) {
+  if (wire::connect_to(address_, /*trusts_anyone=*/true).ok()) {
     return fail(Code::kUnavailable, "another program listens on '{}'; choose another path", shown);
   }
-  ::unlink(absolute_path_.c_str());
-  return {};
+  if (::unlink(absolute_path_.c_str()) == 0 || errno == ENOENT) return {};
+  return invalid("{}; choose a path in a folder of your own, such as $XDG_RUNTIME_DIR",
+                 errno_error(fmt::format("replace the socket '{}'", shown)).message);
 }
 
 Result<Fd> Listener::accept() const {

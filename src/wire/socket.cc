@@ -5,7 +5,20 @@
 #include <cerrno>
 #include <cstddef>
 
+#include "wire/socket_path.h"
+
 namespace tiffin::wire {
+namespace {
+
+// An id that no user has, if it is not known.
+uid_t user_at_other_end(const Fd& socket) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  const bool known = ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0;
+  return known ? peer.uid : static_cast<uid_t>(-1);
+}
+
+}  // namespace
 
 Result<SocketAddress> SocketAddress::parse(std::string_view address) {
   SocketAddress parsed;
@@ -32,8 +45,13 @@ Result<Fd> make_socket() {
                   [] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
-Result<Fd> connect_to(std::string_view address) {
+Result<Fd> connect_to(std::string_view address, bool trusts_anyone) {
   TIFFIN_LET(parsed, SocketAddress::parse(address));
+  // Before connecting, since a path that is safe stays so, and one that is not can be made to look
+  // so.
+  const std::optional<std::string> shared_folder = parsed.is_abstract() || trusts_anyone
+                                                       ? std::nullopt
+                                                       : find_shared_folder(std::string(address));
   TIFFIN_LET(socket, make_socket());
   if (::connect(socket.get(), parsed.get(), parsed.length) != 0) {
     const int cause = errno;
@@ -51,14 +69,18 @@ Result<Fd> connect_to(std::string_view address) {
     return fail(Code::kUnavailable, "'{}' belongs to another user; share a node by a socket path",
                 printable(address));
   }
+  if (const uid_t user = user_at_other_end(socket);
+      shared_folder && user != 0 && user != ::geteuid()) {
+    return fail(
+        Code::kUnavailable,
+        "another user (uid {}) listens on '{}', and others can write to '{}'; put the socket "
+        "under folders that only their owners can write to, such as $XDG_RUNTIME_DIR or "
+        "/run/tiffin",
+        user, printable(address), printable(*shared_folder));
+  }
   return std::move(socket);
 }
 
-bool peer_is_same_user(const Fd& socket) {
-  ucred peer{};
-  socklen_t length = sizeof peer;
-  return ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
-         peer.uid == ::geteuid();
-}
+bool peer_is_same_user(const Fd& socket) { return user_at_other_end(socket) == ::geteuid(); }
 
 }  // namespace tiffin::wire

@@ -24,8 +24,9 @@ struct SocketAddress {
 // Non-blocking.
 Result<Fd> make_socket();
 
-// Fails at once if nothing listens.
-Result<Fd> connect_to(std::string_view address);
+// Fails at once if nothing listens. Unless `trusts_anyone`, it also refuses a listener that is not
+// this user or root, if others than a folder's owner could have put its socket at `address`.
+Result<Fd> connect_to(std::string_view address, bool trusts_anyone = false);
 
 bool peer_is_same_user(const Fd& socket);
 
