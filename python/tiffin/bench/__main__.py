@@ -10,7 +10,7 @@ from pathlib import Path
 
 import tiffin
 from tiffin._options import size_in_bytes
-from tiffin.bench import admission, cluster, disk, metadata
+from tiffin.bench import admission, cluster, disk, metadata, tls
 from tiffin.bench.compare import comparison
 from tiffin.bench.compare.systems import Bench
 from tiffin.bench.figures import Figure, describe_machine, table
@@ -20,6 +20,7 @@ _PARTS = (
     "admission",
     "disk",
     "cluster",
+    "tls",
     "samples",
     "model",
     "rotation",
@@ -109,6 +110,8 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += cluster.measure(arguments.program, working_set, arguments.rounds)
         figures += cluster.measure_loss(arguments.program, arguments.objects)
         figures += cluster.measure_placement()
+    if "tls" in parts:
+        figures += tls.measure(arguments.program, working_set, arguments.rounds)
     if "samples" in parts:
         from tiffin.bench import samples
 
