@@ -77,8 +77,9 @@ std::optional<std::uint64_t> get_into(const Client& client, nb::handle key, nb::
   const CallOptions options = on_gpu(blocking_call(timeout), borrowed.gpu());
   if (regions.size() == 1 && !offset && lease == 0)
     return value_of(without_gil([&] { return client.get_into(item.key, regions[0], options); }));
-  auto results = value_of(
-      without_gil([&] { return client.get_many_into({&item, 1}, LeaseId{lease}, options); }));
+  auto results = value_of(without_gil([&] {
+    return client.get_many_into({&item, 1}, LeaseId{lease}, options);
+  }));
   return value_of(std::move(results[0]));
 }
 
@@ -262,10 +263,16 @@ Task plain_task(const Client& client) {
 }
 
 void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads,
-             bool gpu_direct, const nb::bytes& token, unsigned streams) {
+             bool gpu_direct, const nb::bytes& token, unsigned streams, bool plaintext,
+             bool insecure) {
   const ClientOptions options{
       std::min<std::chrono::nanoseconds>(duration_of(timeout, "timeout"), kMaxTimeout),
-      copy_threads, gpu_direct, std::string(token.c_str(), token.size()), streams};
+      copy_threads,
+      gpu_direct,
+      std::string(token.c_str(), token.size()),
+      streams,
+      plaintext,
+      insecure};
   std::string path(address.c_str(), address.size());
   new (self) Client(value_of(without_gil([&] { return Client::connect(path, options); })));
 }

@@ -66,21 +66,32 @@ def connect(
     copy_threads: int = 0,
     gpu_direct: bool = False,
     streams: int = 0,
+    plaintext: bool = False,
+    insecure: bool = False,
 ) -> Store:
     """Connect to a socket's path, or to "tcp://HOST:PORT". Raises `Unavailable` if none is there.
 
     `timeout` is each call's default deadline, in seconds. Large batches are copied on up to
     `copy_threads` threads; 0 is one for each core, up to 8. They cross the network on up to
     `streams` connections to each node; 0 is half the cores, up to 4. `token` is the text of the
-    node's `--token-file`; a Unix socket is guarded by its permissions, and needs none. With
-    `gpu_direct`, KV blocks on disk reach a GPU by GPUDirect Storage where that works.
+    node's `--token-file`; on loopback it defaults to the user's own. A Unix socket is guarded by
+    its permissions, and needs none. With `gpu_direct`, KV blocks on disk reach a GPU by GPUDirect
+    Storage where that works.
+
+    `plaintext` allows unencrypted links, and so UCX, with nodes that have `--plaintext`. `insecure`
+    allows a node that cannot prove who it is. `TIFFIN_PLAINTEXT=1` and `TIFFIN_INSECURE=1` in the
+    environment do the same.
     """
     if not isinstance(address, str | os.PathLike):
         raise InvalidArgument(f"address is {address!r}; give a socket's path, or tcp://HOST:PORT")
     if not isinstance(token, str | bytes | None):
         raise InvalidArgument(f"token is a {type(token).__name__}; give the token's text")
     secret = token.encode(errors="surrogateescape") if isinstance(token, str) else token or b""
-    client = _client(address, timeout, copy_threads, gpu_direct, secret, streams)
+    if not isinstance(plaintext, bool) or not isinstance(insecure, bool):
+        raise InvalidArgument(f"plaintext is {plaintext!r} and insecure {insecure!r}; give bools")
+    client = _client(
+        address, timeout, copy_threads, gpu_direct, secret, streams, plaintext, insecure
+    )
     return Store(client, os.fspath(address))
 
 
@@ -122,6 +133,8 @@ def _client(
     gpu_direct: bool,
     token: bytes = b"",
     streams: int = 0,
+    plaintext: bool = False,
+    insecure: bool = False,
 ) -> _native.Client:
     if not isinstance(timeout, int | float):
         raise InvalidArgument(f"timeout is {timeout!r}; every call has a deadline, so give seconds")
@@ -132,4 +145,6 @@ def _client(
         bool(gpu_direct),
         token,
         count(streams, "streams"),
+        plaintext,
+        insecure,
     )

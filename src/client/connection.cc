@@ -1,7 +1,12 @@
 #include "client/connection.h"
 
 #include <poll.h>
+#include <strings.h>
 #include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
 
 #include "index/liveness.h"
 #include "net/endpoint.h"
@@ -54,18 +59,41 @@ Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view ad
   return *welcome;
 }
 
-Result<wire::Stream> dial(const std::string& address, const std::string& secret,
+// The same variable sets the flag of `tiffin serve`, so it takes the same words.
+bool is_turned_on(const char* variable) {
+  const char* const value = ::secure_getenv(variable);
+  return value != nullptr &&
+         std::ranges::any_of(std::array{"1", "true", "on", "yes"},
+                             [&](const char* word) { return ::strcasecmp(value, word) == 0; });
+}
+
+Result<net::Terms> terms_of(const ClientOptions& options) {
+  TIFFIN_LET(secret, net::secret_of(options.token));
+  return net::Terms{.secret = secret,
+                    .plaintext = options.plaintext || is_turned_on("TIFFIN_PLAINTEXT"),
+                    .insecure = options.insecure || is_turned_on("TIFFIN_INSECURE")};
+}
+
+// A local client trusts its node with everything, so it reaches the others as that node does.
+net::Terms terms_of(const wire::Welcome& welcome) {
+  return {.secret = welcome.secret,
+          .tls = welcome.tls,
+          .plaintext = welcome.plaintext,
+          .insecure = welcome.secret.empty()};
+}
+
+Result<wire::Stream> dial(const std::string& address, const net::Terms& terms,
                           const Deadline& deadline) {
   TIFFIN_TRY(net::Endpoint::parse(address));
-  net::Links links({secret});
+  net::Links links(terms);
   const net::Patience patience{.until = deadline.at(),
                                .given_up = [&] { return deadline.is_cancelled(); }};
   TIFFIN_LET(link, links.dial(address, patience, true));
   return std::move(*link).into_stream();
 }
 
-Result<wire::Stream> connect_locally(std::string_view address) {
-  TIFFIN_LET(socket, wire::connect_to(address));
+Result<wire::Stream> connect_locally(std::string_view address, const net::Terms& terms) {
+  TIFFIN_LET(socket, wire::connect_to(address, terms.insecure));
   return wire::Stream(std::move(socket));
 }
 
@@ -95,22 +123,27 @@ Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
                                                      const Deadline& deadline) {
   const bool is_local = !address.starts_with(net::kScheme);
   const std::string on_network(is_local ? "" : address.substr(net::kScheme.size()));
-  TIFFIN_LET(secret, net::secret_of(options.token));
-  TIFFIN_LET(stream, is_local ? connect_locally(address) : dial(on_network, secret, deadline));
+  TIFFIN_LET(terms, terms_of(options));
+  TIFFIN_LET(stream,
+             is_local ? connect_locally(address, terms) : dial(on_network, terms, deadline));
   std::vector<Fd> files;
   TIFFIN_LET(frame, greet(stream, files, address, deadline));
   TIFFIN_LET(welcome, read_welcome(frame, address, is_local));
   TIFFIN_LET(shared,
              is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
-  if (!is_local) welcome.secret = secret;
+  if (is_local) terms = terms_of(welcome);
+  // UCX opens a port that takes no token, so a node's offer alone must not start it.
+  if (terms.plaintext || (terms.insecure && terms.secret.empty()))
+    terms.ucx = net::open_ucx_on_demand();
   TIFFIN_LET(wake, Bell::create());
-  return share_within_process(std::make_unique<Connection>(
-      std::move(stream), std::move(wake), std::move(shared), welcome, on_network, options));
+  return share_within_process(std::make_unique<Connection>(std::move(stream), std::move(wake),
+                                                           std::move(shared), welcome, on_network,
+                                                           options, std::move(terms)));
 }
 
 Connection::Connection(wire::Stream stream, Bell wake, std::unique_ptr<SharedStore> shared,
                        const wire::Welcome& welcome, std::string address,
-                       const ClientOptions& options)
+                       const ClientOptions& options, net::Terms terms)
     : options_(options),
       capacity_(welcome.capacity),
       pooled_(welcome.pooled),
@@ -118,7 +151,7 @@ Connection::Connection(wire::Stream stream, Bell wake, std::unique_ptr<SharedSto
       address_(std::move(address)),
       channel_(std::move(stream), std::move(wake)),
       shared_(std::move(shared)),
-      links_({.secret = welcome.secret, .ucx = net::open_ucx_on_demand()}) {}
+      links_(std::move(terms)) {}
 
 bool Connection::usable() const {
   if (channel_.refusing() || (shared_ && shared_->reader.dismissed())) return false;

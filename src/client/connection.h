@@ -36,7 +36,8 @@ class Connection {
                                                   const Deadline& deadline);
   // `shared` is null, and `address` is HOST:PORT, for a node on the network.
   Connection(wire::Stream stream, Bell wake, std::unique_ptr<SharedStore> shared,
-             const wire::Welcome& welcome, std::string address, const ClientOptions& options);
+             const wire::Welcome& welcome, std::string address, const ClientOptions& options,
+             net::Terms terms);
 
   // Makes no system call where the node is local and the kernel has robust futexes.
   bool usable() const;

@@ -1,6 +1,5 @@
 #include "net/acceptor.h"
 
-#include <netdb.h>
 #include <poll.h>
 
 #include <array>
@@ -8,6 +7,7 @@
 
 #include "base/thread.h"
 #include "net/endpoint.h"
+#include "net/ucx_handshake.h"
 
 namespace tiffin::net {
 namespace {
@@ -17,11 +17,11 @@ constexpr std::chrono::seconds kIdleLife{60};
 // A caller that stops in the middle of a transfer loses its link, and with it what was held for it.
 constexpr std::chrono::seconds kMaxStall{30};
 
-std::string name_of(const IpAddress& address) {
-  std::array<char, NI_MAXHOST> host{};
-  ::getnameinfo(address.get(), address.length, host.data(), host.size(), nullptr, 0,
-                NI_NUMERICHOST);
-  return host.data();
+Result<Letter> next_request(Link& link) {
+  link.be_patient({.silence = kIdleLife});
+  Result<Letter> letter = link.receive();
+  link.be_patient({.silence = kMaxStall});
+  return letter;
 }
 
 }  // namespace
@@ -68,7 +68,7 @@ void Acceptor::accept_all() {
                        SOCK_NONBLOCK | SOCK_CLOEXEC);
     });
     if (socket.ok()) {
-      take(std::move(*socket), name_of(peer));
+      take(std::move(*socket), peer.host());
     } else {
       ::poll(watched.data(), 1, kPauseMs);  // Descriptors may have run out.
     }
@@ -108,23 +108,32 @@ void Acceptor::host(Guest& guest, Link& link) {
 }
 
 void Acceptor::serve(Link& link) const {
-  while (!link.is_broken()) {
-    link.be_patient({.silence = kIdleLife});
-    const Result<Letter> letter = link.receive();
-    if (!letter.ok()) return;
-    link.be_patient({.silence = kMaxStall});
-    Status served;
-    if (letter->type != UseUcx::kType) {
-      served = handlers_.on_request(link, *letter);
-    } else if (const auto theirs = wire::decode<UseUcx>(letter->body)) {
-      served = switch_to_ucx(link, terms_, *theirs);
-    } else {
-      return;
+  Result<Letter> letter = choose_carrier(link);
+  for (; letter.ok(); letter = next_request(link)) {
+    const Status served = handlers_.on_request(link, *letter);
+    if (!served.ok()) {
+      link.be_patient({.silence = link.is_broken() ? Clock::duration() : kMaxStall});
+      static_cast<void>(link.send(wire::Refusal{served.error().code, served.error().message}));
     }
-    if (served.ok()) continue;
-    link.be_patient({.silence = link.is_broken() ? Clock::duration() : kMaxStall});
-    static_cast<void>(link.send(wire::Refusal{served.error().code, served.error().message}));
+    if (link.is_broken()) return;
   }
+}
+
+Result<Letter> Acceptor::choose_carrier(Link& link) const {
+  TIFFIN_LET(first, next_request(link));
+  if (first.type != UseUcx::kType && first.type != UcxOutcome::kType) {
+    count_carrier(link, invalid("the caller did not ask for UCX; a node needs --transport ucx, and "
+                                "a client plaintext=True or TIFFIN_PLAINTEXT=1"));
+    return std::move(first);
+  }
+  const Status uses_ucx = answer_about_ucx(link, terms_.ucx, first);
+  if (link.is_broken()) return uses_ucx.error();
+  count_carrier(link, uses_ucx);
+  return next_request(link);
+}
+
+void Acceptor::count_carrier(const Link& link, const Status& uses_ucx) const {
+  if (terms_.ucx_monitor) terms_.ucx_monitor->count(link.peer(), uses_ucx);
 }
 
 // A caller that only looked, or gave up, is not worth a line; and the others get one a second.

@@ -44,6 +44,9 @@ class Acceptor {
   void take(Fd socket, std::string peer);
   void host(Guest& guest, Link& link);
   void serve(Link& link) const;
+  // Deals with what the caller has to say about UCX, and returns its first request.
+  Result<Letter> choose_carrier(Link& link) const;
+  void count_carrier(const Link& link, const Status& uses_ucx) const;
   void complain(const Link& link, const Error& error);
 
   Fd listener_;

@@ -17,7 +17,7 @@ namespace tiffin::net {
 
 class Link;
 
-// A carrier may cut each value into messages of this size, and both ends must agree on the cuts.
+// No message of a carrier crosses a multiple of this within a value, so a payload may be cut there.
 inline constexpr std::uint64_t kMaxMessageBytes = 4 * kMiB;
 
 // The first `length` bytes of some regions.

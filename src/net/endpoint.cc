@@ -1,10 +1,13 @@
 #include "net/endpoint.h"
 
+#include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstring>
 
@@ -52,8 +55,22 @@ std::string Endpoint::text() const {
 }
 
 bool IpAddress::is_loopback() const {
-  if (storage.ss_family == AF_INET) return ntohl(as_v4(*this).sin_addr.s_addr) >> 24U == 127;
-  return IN6_IS_ADDR_LOOPBACK(&as_v6(*this).sin6_addr);
+  const std::string digits = host();
+  return digits.starts_with("127.") || digits == "::1";
+}
+
+std::string IpAddress::host() const {
+  constexpr std::size_t kMappedV4At = 12;
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  const in6_addr& v6 = as_v6(*this).sin6_addr;
+  if (storage.ss_family == AF_INET) {
+    ::inet_ntop(AF_INET, &as_v4(*this).sin_addr, text.data(), text.size());
+  } else if (storage.ss_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&v6)) {
+    ::inet_ntop(AF_INET, &v6.s6_addr[kMappedV4At], text.data(), text.size());
+  } else if (storage.ss_family == AF_INET6) {
+    ::inet_ntop(AF_INET6, &v6, text.data(), text.size());
+  }
+  return text.data();
 }
 
 bool IpAddress::is_wildcard() const {
@@ -105,6 +122,32 @@ IpAddress address_of(const Fd& socket) {
   IpAddress bound;
   ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&bound.storage), &bound.length);
   return bound;
+}
+
+IpAddress peer_of(const Fd& socket) {
+  IpAddress peer;
+  ::getpeername(socket.get(), reinterpret_cast<sockaddr*>(&peer.storage), &peer.length);
+  return peer;
+}
+
+Result<std::string> interface_of(const IpAddress& address) {
+  if (address.is_loopback()) return "lo";
+  ifaddrs* all = nullptr;
+  if (::getifaddrs(&all) != 0) return errno_error("list the network interfaces");
+  std::string name;
+  for (const ifaddrs* next = all; next != nullptr; next = next->ifa_next) {
+    const int family = next->ifa_addr != nullptr ? next->ifa_addr->sa_family : AF_UNSPEC;
+    if (family != AF_INET && family != AF_INET6) continue;
+    IpAddress own;
+    std::memcpy(&own.storage, next->ifa_addr,
+                family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+    if (own.host() == address.host()) name = next->ifa_name;
+  }
+  ::freeifaddrs(all);
+  if (name.empty()) {
+    return invalid("no network interface has the address {}; see `ip address`", address.host());
+  }
+  return name.substr(0, name.find(':'));  // An alias reads like eth0:1.
 }
 
 void tune(const Fd& socket) {

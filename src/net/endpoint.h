@@ -27,6 +27,8 @@ struct IpAddress {
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   bool is_loopback() const;
   bool is_wildcard() const;
+  // In digits. An IPv4 address reads the same on an IPv6 socket.
+  std::string host() const;
   std::uint16_t port() const;
 
   sockaddr_storage storage{};
@@ -39,6 +41,9 @@ Result<std::vector<IpAddress>> resolve(const Endpoint& endpoint);
 // Connections are refused until the socket listens.
 Result<Fd> bind_to(const IpAddress& address, const Endpoint& shown);
 IpAddress address_of(const Fd& socket);
+IpAddress peer_of(const Fd& socket);
+// The name of the network interface that has this address of the host.
+Result<std::string> interface_of(const IpAddress& address);
 
 Result<Fd> make_socket(const IpAddress& address);
 // No delay, and an end to the connection half a minute after the other host has gone.

@@ -1,5 +1,5 @@
 // Opens a link: both ends prove that they know the secret without showing it, and agree on a
-// version, on TLS and on a carrier.
+// version and on TLS. docs/security.md has the rules.
 #pragma once
 
 #include <memory>
@@ -7,23 +7,27 @@
 
 #include "net/link.h"
 #include "net/ucx.h"
+#include "net/ucx_monitor.h"
 
 namespace tiffin::net {
 
+// What one end asks of its links. A link with a secret is encrypted, unless it runs straight over
+// loopback or both ends have `plaintext`.
 struct Terms {
-  std::string secret;  // Empty: none.
-  bool tls = false;    // A node's choice; whoever dials follows it.
-  // A node offers UCX if this is given; whoever dials takes the offer if this gives a context.
+  // Empty: a node lets everyone in, and a caller uses the user's default token on loopback.
+  std::string secret;
+  bool tls = false;  // Encrypts on loopback too.
+  bool plaintext = false;
+  bool insecure = false;  // A caller with no secret accepts a node that has none.
+  // A node offers UCX on its unencrypted links if this is given, and a caller takes the offer.
   UcxSource ucx = nullptr;
+  std::shared_ptr<UcxMonitor> ucx_monitor = nullptr;  // Only a node with `ucx` has one.
 };
 
-// The link must be connected.
-Status greet(Link& link, const Terms& terms, bool for_session);
+// The link must be connected. Returns whether the node offers UCX on it.
+Result<bool> greet(Link& link, const Terms& terms, bool for_session);
 
 // Returns whether the other end wants a session. It is told why, if it is refused.
 Result<bool> admit(Link& link, const Terms& terms);
-
-// A node's answer to UseUcx.
-Status switch_to_ucx(Link& link, const Terms& terms, const UseUcx& theirs);
 
 }  // namespace tiffin::net

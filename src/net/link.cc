@@ -119,14 +119,13 @@ Status Link::move_all(std::span<iovec> stretches, short events, Move move) {
 
 Status Link::write_all(std::span<iovec> stretches) {
   return move_all(stretches, POLLOUT, [&](std::span<iovec> left) {
-    if (cipher_) return cipher_->send(left[0].iov_base, left[0].iov_len);
+    if (cipher_) return cipher_->send_all(left);
     const msghdr message = message_of(left);
     return ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
   });
 }
 
 Status Link::lend(iovec stretch, const Payload::Backing& backing) {
-  if (cipher_) return write_all({&stretch, 1});
   return move_all({&stretch, 1}, POLLOUT, [&](std::span<iovec> left) {
     off_t offset = bytes_of(left[0]).data() - backing.start;
     return ::sendfile(socket_.get(), backing.file, &offset, left[0].iov_len);
@@ -141,13 +140,13 @@ Status Link::read_all(std::span<iovec> stretches) {
   });
 }
 
-Result<short> Link::sleep(short events) {
+Result<short> Link::sleep(short events, Time wake_by) {
   const Time now = Clock::now();
   TIFFIN_TRY(check_patience(now));
   std::array<pollfd, 2> watched{
       {{socket_.get(), events, 0}, {carrier_->prepare_to_sleep(), POLLIN, 0}}};
   const Time wake = patience_.given_up ? std::min(limit(), now + kAskInterval) : limit();
-  ::poll(watched.data(), watched.size(), poll_timeout(wake));
+  ::poll(watched.data(), watched.size(), poll_timeout(std::min(wake, wake_by)));
   return watched[0].revents;
 }
 

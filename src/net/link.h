@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "net/carrier.h"
 #include "net/messages.h"
+#include "net/tls.h"
 #include "wire/stream.h"
 
 namespace tiffin::net {
@@ -51,12 +52,14 @@ class Link {
   const Fd& socket() const { return socket_; }
   // After a failure to send or receive. A refusal from the other end is none.
   bool is_broken() const { return broken_; }
+  bool is_encrypted() const { return cipher_ != nullptr; }
   Error fail_for_good(Error error);
 
   // Applies from now on.
   void be_patient(Patience patience);
   // Fails the link if its patience has run out. For a thread that waits on something else.
   Status check_patience() { return check_patience(Clock::now()); }
+  Clock::duration time_left() const { return limit() - Clock::now(); }
 
   Status send_frame(std::string frame);
   Result<Letter> receive(std::size_t max_body_bytes = wire::kMaxBodyBytes);
@@ -88,18 +91,18 @@ class Link {
   Status receive_part(const Payload& part, kernels::RunningHash& sum);
   Status verify_checksum(const kernels::RunningHash& sum);
 
-  void use(std::unique_ptr<wire::Cipher> cipher) { cipher_ = std::move(cipher); }
+  void use(std::unique_ptr<Tls> cipher) { cipher_ = std::move(cipher); }
   void use(std::unique_ptr<Carrier> carrier) { carrier_ = std::move(carrier); }
   wire::Stream into_stream() && { return wire::Stream(std::move(socket_), std::move(cipher_)); }
 
   // For carriers and the handshake. The first two use up `stretches`.
   Status write_all(std::span<iovec> stretches);
   Status read_all(std::span<iovec> stretches);
-  // Hands the pages to the socket, unless there is a cipher.
+  // Hands the pages to the socket. Not for a link that is encrypted.
   Status lend(iovec stretch, const Payload::Backing& backing);
-  // Sleeps until the socket has one of poll's `events`, or the carrier has work. Returns the
-  // socket's events.
-  Result<short> sleep(short events);
+  // Sleeps until the socket has one of poll's `events`, the carrier has work, or it is `wake_by`.
+  // Returns the socket's events.
+  Result<short> sleep(short events, Time wake_by = Time::max());
   // Fails if the patience has run out.
   Status note_progress(std::uint64_t bytes);
 
@@ -111,7 +114,7 @@ class Link {
 
   Fd socket_;
   std::string peer_;
-  std::unique_ptr<wire::Cipher> cipher_;
+  std::unique_ptr<Tls> cipher_;
   std::unique_ptr<Carrier> carrier_;
   Patience patience_;
   Time began_ = Clock::now();

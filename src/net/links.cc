@@ -5,6 +5,7 @@
 #include <cerrno>
 
 #include "net/endpoint.h"
+#include "net/ucx_handshake.h"
 
 namespace tiffin::net {
 namespace {
@@ -13,6 +14,7 @@ constexpr std::chrono::seconds kRemembered{3};
 // Well before the other end closes it, which could lose a request.
 constexpr std::chrono::seconds kSpareLinkLife{30};
 constexpr std::size_t kMaxIdleLinks = 16;
+constexpr std::chrono::seconds kUcxRetryInterval{60};
 
 // The outcome of connect, as an errno.
 Result<int> connect(Link& link, const IpAddress& address) {
@@ -68,7 +70,7 @@ Result<std::unique_ptr<Link>> Links::dial(const std::string& address, const Pati
       TIFFIN_LET(connected, connect(*link, candidate));
       cause = connected;
       if (cause != 0) continue;
-      const Status greeted = greet(*link, terms_, for_session);
+      const Status greeted = open(*link, for_session);
       if (greeted.ok()) return link;
       if (!link->is_broken()) health = Health::kForeign;
       return greeted.error();
@@ -82,6 +84,34 @@ Result<std::unique_ptr<Link>> Links::dial(const std::string& address, const Pati
   Result<std::unique_ptr<Link>> link = attempt();
   if (!link.ok() && link.error().code != Code::kCancelled) note(address, health);
   return link;
+}
+
+Status Links::open(Link& link, bool for_session) {
+  TIFFIN_LET(offers_ucx, greet(link, terms_, for_session));
+  if (for_session || !terms_.ucx) return {};
+  Status uses_ucx =
+      offers_ucx ? try_ucx(link) : invalid("that node does not offer UCX; give it --transport ucx");
+  if (link.is_broken()) return uses_ucx;
+  if (terms_.ucx_monitor) terms_.ucx_monitor->count(link.peer(), uses_ucx);
+  return {};
+}
+
+Status Links::try_ucx(Link& link) {
+  std::unique_lock lock(mutex_);
+  const Peer& known = peers_[link.peer()];
+  const std::string failure = Clock::now() < known.retry_ucx_at ? known.ucx_failure : "";
+  lock.unlock();
+  if (!failure.empty()) {
+    TIFFIN_TRY(link.send(UcxOutcome{failure}));
+    return Error{Code::kUnavailable, failure};
+  }
+  Status requested = request_ucx(link, terms_.ucx);
+  if (requested.ok() || link.is_broken()) return requested;
+  lock.lock();
+  Peer& peer = peers_[link.peer()];
+  peer.ucx_failure = requested.error().message;
+  peer.retry_ucx_at = Clock::now() + kUcxRetryInterval;
+  return requested;
 }
 
 Health Links::health(const std::string& address) {
@@ -122,8 +152,9 @@ void Links::note(const std::string& address, Health health, std::unique_ptr<Link
     }
     std::erase_if(other.idle, [](const Idle& idle) { return !idle.link; });
   }
-  std::erase_if(peers_,
-                [&](const auto& entry) { return now - entry.second.noted > kSpareLinkLife; });
+  std::erase_if(peers_, [&](const auto& entry) {
+    return now - entry.second.noted > kSpareLinkLife && now >= entry.second.retry_ucx_at;
+  });
 }
 
 }  // namespace tiffin::net

@@ -13,7 +13,7 @@ namespace tiffin::net {
 enum class Health : std::uint8_t {
   kWell,     // Or not known.
   kSilent,   // It may be running, and may have what it had.
-  kGone,     // Its host refuses connections, so it is not running.
+  kGone,     // Its host refuses connections: it is not running, or a firewall rejects them.
   kForeign,  // It answers, but has another token or no version in common.
 };
 
@@ -40,8 +40,13 @@ class Links {
     std::vector<Idle> idle;  // Oldest first.
     Health health = Health::kWell;
     Time noted;
+    // Why UCX failed. Until `retry_ucx_at`, new links do not wait for it to fail again.
+    std::string ucx_failure;
+    Time retry_ucx_at;
   };
 
+  Status open(Link& link, bool for_session);
+  Status try_ucx(Link& link);
   std::unique_ptr<Link> take_idle(const std::string& address);
   void note(const std::string& address, Health health, std::unique_ptr<Link> to_keep = nullptr);
 

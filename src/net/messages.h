@@ -30,7 +30,12 @@ struct Knock {
   std::uint32_t newest = kNewestVersion;
   std::string nonce;
   bool for_session = false;  // The rest is what a client says on the Unix socket.
-  TIFFIN_FIELDS(self.magic, self.oldest, self.newest, self.nonce, self.for_session)
+  bool allows_plaintext = false;
+  // Both addresses of a connection over loopback, as the caller sees them. If the node sees the
+  // same, it need not encrypt.
+  std::string route = {};
+  TIFFIN_FIELDS(self.magic, self.oldest, self.newest, self.nonce, self.for_session, kAdded,
+                self.allows_plaintext, self.route)
 };
 
 // Signs the bodies of the knock and the challenge. The node answers with a proof of its own.
@@ -41,14 +46,24 @@ struct Proof {
   TIFFIN_FIELDS(self.signature)
 };
 
-// From the answer on, payloads go through UCX.
+// After the answer both ends test UCX, and each sends a UcxOutcome. Type 131 is never used again.
 struct UseUcx {
-  static constexpr Type kType{131};
+  static constexpr Type kType{136};
   using Reply = UseUcx;
   std::string worker;
   std::uint64_t tag = 0;  // Of the messages that the sender of this takes.
   bool only_shares_memory = false;
-  TIFFIN_FIELDS(self.worker, self.tag, self.only_shares_memory)
+  std::uint32_t test_ms = 0;  // The caller's limit for the test.
+  TIFFIN_FIELDS(self.worker, self.tag, self.only_shares_memory, self.test_ms)
+};
+
+// Payloads go through UCX if neither end has failed. A caller that cannot even try sends this in
+// place of UseUcx, and gets no answer.
+struct UcxOutcome {
+  static constexpr Type kType{137};
+  using Reply = UcxOutcome;
+  std::string failure;
+  TIFFIN_FIELDS(self.failure)
 };
 
 // Follows each payload.

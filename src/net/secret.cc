@@ -102,8 +102,9 @@ Status create_token_file(const std::string& path) {
 }  // namespace
 
 Result<std::string> read_token_file(const std::string& path) {
-  TIFFIN_LET(file, open_token_file(path, 0));
-  return read_token(file, path);
+  TIFFIN_LET(expanded, expand_home(path));
+  TIFFIN_LET(file, open_token_file(expanded, 0));
+  return read_token(file, expanded);
 }
 
 Result<std::string> read_private_token(const std::string& path) {

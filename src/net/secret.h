@@ -18,6 +18,9 @@ Result<std::string> read_private_token(const std::string& path);
 // missing folders with mode 700. Processes that race all get the same token.
 Result<std::string> read_or_create_token(const std::string& path);
 
+// The name of the token that a node on loopback and its callers use, if they are given none.
+inline constexpr std::string_view kNodeTokenName = "node";
+
 // The file NAME.token in the user's state folder.
 Result<std::string> default_token_path(std::string_view name);
 

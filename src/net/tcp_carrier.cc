@@ -51,7 +51,8 @@ class TcpCarrier final : public Carrier {
     Turns turns(payload);
     for (std::vector<iovec> turn = turns.next(); !turn.empty(); turn = turns.next()) {
       for (const iovec& stretch : turn) sum.add(bytes_of(stretch));
-      if (payload.backing.file < 0 || turn.size() > kTurnBytes / kShortestLoanBytes) {
+      if (payload.backing.file < 0 || link.is_encrypted() ||
+          turn.size() > kTurnBytes / kShortestLoanBytes) {
         TIFFIN_TRY(link.write_all(turn));
         continue;
       }

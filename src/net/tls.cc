@@ -4,6 +4,7 @@
 #include <openssl/ssl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -12,7 +13,11 @@ namespace {
 
 constexpr std::array<unsigned char, 6> kIdentity{'t', 'i', 'f', 'f', 'i', 'n'};
 
-int socket_of(BIO* bio) { return static_cast<const Tls*>(::BIO_get_data(bio))->socket(); }
+// The most that TLS puts in one record.
+constexpr std::size_t kRecordBytes = SSL3_RT_MAX_PLAIN_LENGTH;
+constexpr std::size_t kReadAheadBytes = 8 * kRecordBytes;
+
+const Tls& tls_of(BIO* bio) { return *static_cast<const Tls*>(::BIO_get_data(bio)); }
 
 int note_retry(BIO* bio, ssize_t count, int direction) {
   BIO_clear_retry_flags(bio);
@@ -26,12 +31,14 @@ int note_retry(BIO* bio, ssize_t count, int direction) {
 BIO_METHOD* make_socket_method() {
   BIO_METHOD* const method = ::BIO_meth_new(BIO_TYPE_SOURCE_SINK, "tiffin");
   ::BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
+    // Without MSG_MORE each record would go through the network stack as a segment of its own.
+    const int flags = MSG_NOSIGNAL | (tls_of(bio).has_more_to_send() ? MSG_MORE : 0);
     return note_retry(bio,
-                      ::send(socket_of(bio), bytes, static_cast<std::size_t>(size), MSG_NOSIGNAL),
+                      ::send(tls_of(bio).socket(), bytes, static_cast<std::size_t>(size), flags),
                       BIO_FLAGS_WRITE);
   });
   ::BIO_meth_set_read(method, [](BIO* bio, char* space, int size) {
-    return note_retry(bio, ::recv(socket_of(bio), space, static_cast<std::size_t>(size), 0),
+    return note_retry(bio, ::recv(tls_of(bio).socket(), space, static_cast<std::size_t>(size), 0),
                       BIO_FLAGS_READ);
   });
   ::BIO_meth_set_ctrl(
@@ -96,6 +103,11 @@ Result<std::unique_ptr<Tls>> Tls::create(int socket, std::string key, bool is_se
 
 Tls::~Tls() { ::SSL_free(ssl_); }
 
+void Tls::read_ahead() {
+  ::SSL_set_read_ahead(ssl_, 1);
+  ::SSL_set_default_read_buffer_len(ssl_, kReadAheadBytes);
+}
+
 Tls::Step Tls::shake_hands() {
   ::ERR_clear_error();
   switch (::SSL_get_error(ssl_, ::SSL_do_handshake(ssl_))) {
@@ -111,15 +123,25 @@ Tls::Step Tls::shake_hands() {
   }
 }
 
-ssize_t Tls::send(const void* bytes, std::size_t size) {
+ssize_t Tls::send_all(std::span<const iovec> stretches) {
   ::ERR_clear_error();
   std::size_t sent = 0;
-  for (std::size_t count = 0; sent < size; sent += count) {
-    const int result =
-        ::SSL_write_ex(ssl_, static_cast<const char*>(bytes) + sent, size - sent, &count);
-    if (result != 1) return sent > 0 ? static_cast<ssize_t>(sent) : failure(result);
+  for (const iovec& stretch : stretches) {
+    for (std::size_t at = 0, count = 0; at < stretch.iov_len; at += count, sent += count) {
+      const std::size_t size = std::min(stretch.iov_len - at, kRecordBytes);
+      has_more_to_send_ = at + size < stretch.iov_len || &stretch != &stretches.back();
+      const int result =
+          ::SSL_write_ex(ssl_, static_cast<const char*>(stretch.iov_base) + at, size, &count);
+      has_more_to_send_ = false;
+      if (result != 1) return sent > 0 ? static_cast<ssize_t>(sent) : failure(result);
+    }
   }
   return static_cast<ssize_t>(sent);
+}
+
+ssize_t Tls::send(const void* bytes, std::size_t size) {
+  const iovec all{const_cast<void*>(bytes), size};
+  return send_all({&all, 1});
 }
 
 ssize_t Tls::receive(void* space, std::size_t size) {

@@ -1,33 +1,44 @@
 // Payloads through UCX, and so over RDMA where the hosts have it. The library is loaded on first
 // use; nothing links to it.
+//
+// UCX neither encrypts nor authenticates. A sender gives the receiver the address of each large
+// message and a key to read it with, and a node's key is that of its whole arena.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <span>
 
+#include "base/clock.h"
 #include "net/carrier.h"
+#include "net/endpoint.h"
 #include "net/messages.h"
 
 namespace tiffin::net {
 
-// A context, which all links of a node or of a client share.
+// A context, which the links of a node or of a client share.
 class Ucx;
 
-// Registers `arena`, if it is not empty. With `local_only`, UCX is kept to the loopback device.
-Result<std::shared_ptr<Ucx>> open_ucx(std::span<std::byte> arena, bool local_only);
+// Each link has a worker, with queues and pinned buffers of its own. Further links use TCP.
+inline constexpr std::size_t kMaxUcxWorkers = 256;
 
-// Gives the context for a link, which is told whether the link is over loopback.
-using UcxSource = std::function<Result<std::shared_ptr<Ucx>>(bool local_only)>;
+// Registers `arena`, if it is not empty. UCX's TCP transport is kept to the interface that has the
+// address `local`, unless that is the wildcard.
+Result<std::shared_ptr<Ucx>> open_ucx(std::span<std::byte> arena, const IpAddress& local,
+                                      std::size_t max_workers = kMaxUcxWorkers);
+
+// Gives the context for a link with this address at our end.
+using UcxSource = std::function<Result<std::shared_ptr<Ucx>>(const IpAddress& local)>;
 
 // For a client, which loads UCX only if a node offers it.
 UcxSource open_ucx_on_demand();
 
-// Both ends send and receive by tags, so neither learns an address in the other's memory.
 class UcxCarrier : public Carrier {
  public:
   virtual UseUcx introduction() const = 0;
   virtual Status connect(const UseUcx& theirs) = 0;
+  // Sends one message and receives one, as the other end does. `link` must be using this carrier.
+  virtual Status test(Link& link, Time until) = 0;
 };
 
 Result<std::unique_ptr<UcxCarrier>> make_ucx_carrier(std::shared_ptr<Ucx> ucx);

@@ -4,15 +4,19 @@
 
 namespace tiffin::net {
 
-void UcxMonitor::count_fallback(std::string_view peer, std::string_view reason) {
+void UcxMonitor::count(std::string_view peer, const Status& uses_ucx) {
   constexpr std::chrono::seconds kLogInterval{10};
-  const std::uint64_t count = ++fallbacks_;
+  if (uses_ucx.ok()) {
+    ++links_;
+    return;
+  }
+  const std::uint64_t total = ++fallbacks_;
   const Time now = Clock::now();
   const std::scoped_lock lock(mutex_);
   if (!log_ || now < next_line_) return;
   next_line_ = now + kLogInterval;
-  log_(
-      fmt::format("the link with {} uses TCP instead of UCX ({} so far): {}", peer, count, reason));
+  log_(fmt::format("the link with {} uses TCP instead of UCX ({} so far): {}", peer, total,
+                   uses_ucx.error().message));
 }
 
 }  // namespace tiffin::net

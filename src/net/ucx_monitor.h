@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/clock.h"
+#include "tiffin/result.h"
 
 namespace tiffin::net {
 
@@ -17,9 +18,8 @@ class UcxMonitor {
 
   explicit UcxMonitor(Log log = nullptr) : log_(std::move(log)) {}
 
-  void count_link() { ++links_; }
-  // Also logs it, unless another was logged in the last 10 seconds.
-  void count_fallback(std::string_view peer, std::string_view reason);
+  // An error is a fallback to TCP. It is logged, unless another was in the last 10 seconds.
+  void count(std::string_view peer, const Status& uses_ucx);
 
   std::uint64_t links() const { return links_; }
   std::uint64_t fallbacks() const { return fallbacks_; }

@@ -32,8 +32,8 @@ Status check(const NetworkOptions& options) {
     return invalid("'{}' cannot name a host; give up to {} bytes of text", printable(options.host),
                    kMaxHostBytes);
   }
-  if (options.tls && options.token.empty())
-    return invalid("TLS takes its key from the token; give --token-file");
+  if (options.tls && options.plaintext)
+    return invalid("--tls turns encryption on and --plaintext off; give one of the two");
   if (options.tls && options.transport == Transport::kUcx) {
     return invalid("UCX would carry the values past TLS; give one of the two");
   }
@@ -45,10 +45,42 @@ Status check(const NetworkOptions& options) {
   return {};
 }
 
+// Empty only if the operator has opened the port to all.
+Result<std::string> choose_token(const NetworkOptions& options, const net::Endpoint& endpoint,
+                                 bool is_loopback) {
+  if (!options.token.empty()) return options.token;
+  if (is_loopback) {
+    TIFFIN_LET(path, net::default_token_path(net::kNodeTokenName));
+    return net::read_or_create_token(path);
+  }
+  if (options.tls) return invalid("TLS takes its key from the token; give --token-file");
+  if (options.insecure) return "";
+  return invalid(
+      "whoever reaches {} could read and change all that is stored; give --token-file, or "
+      "--insecure",
+      endpoint.text());
+}
+
+Result<net::Terms> choose_terms(const NetworkOptions& options, const net::Endpoint& endpoint,
+                                bool is_loopback) {
+  TIFFIN_LET(token, choose_token(options, endpoint, is_loopback));
+  TIFFIN_LET(secret, net::secret_of(token));
+  const net::Terms terms{.secret = secret,
+                         .tls = options.tls,
+                         .plaintext = options.plaintext || secret.empty(),
+                         .insecure = secret.empty()};
+  if (options.transport == Transport::kUcx && !terms.plaintext) {
+    return invalid(
+        "UCX neither encrypts nor authenticates, so whoever reaches it could read and change the "
+        "node's memory; on a network that you trust, add --plaintext");
+  }
+  return terms;
+}
+
 // A member that the others cannot talk to would hold up their writes.
-Status check_welcome(const roster::Snapshot& snapshot, const std::string& secret) {
+Status check_welcome(const roster::Snapshot& snapshot, const net::Terms& terms) {
   constexpr std::size_t kMostAsked = 3;
-  net::Links links({secret});
+  net::Links links(terms);
   for (std::size_t at = 0; at < std::min(snapshot.members.size(), kMostAsked); ++at) {
     const std::string& address = snapshot.members[at].address;
     const auto link =
@@ -62,12 +94,12 @@ Status check_welcome(const roster::Snapshot& snapshot, const std::string& secret
 
 // etcd may be starting at the same time.
 Result<std::unique_ptr<roster::Roster>> reach_roster(const NetworkOptions& options,
-                                                     const std::string& secret) {
+                                                     const net::Terms& terms) {
   TIFFIN_LET(roster, roster::make_etcd_roster(options.etcd, options.cluster));
   for (const Time give_up = Clock::now() + kRosterPatience;;) {
     const Result<roster::Snapshot> snapshot = roster->read();
     if (snapshot.ok()) {
-      TIFFIN_TRY(check_welcome(*snapshot, secret));
+      TIFFIN_TRY(check_welcome(*snapshot, terms));
       return std::move(roster);
     }
     if (Clock::now() > give_up || snapshot.error().code == Code::kInvalidArgument)
@@ -91,7 +123,7 @@ Result<std::string> address_to_advertise(const NetworkOptions& options, net::End
 Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::byte> arena,
                                  net::UcxMonitor::Log log) {
   TIFFIN_TRY(check(options));
-  TIFFIN_LET(secret, net::secret_of(options.token));
+  TIFFIN_TRY(net::secret_of(options.token));
   Network network{.identity = {.host = options.host.empty() ? host_name() : options.host,
                                .ucx = std::make_shared<net::UcxMonitor>(std::move(log))}};
   if (options.listen.empty() && !options.is_pooled()) return network;
@@ -99,25 +131,22 @@ Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::b
   TIFFIN_LET(endpoint,
              net::Endpoint::parse(options.listen.empty() ? "127.0.0.1:0" : options.listen));
   TIFFIN_LET(candidates, net::resolve(endpoint));
-  const bool is_local = candidates[0].is_loopback();
-  if (!is_local && secret.empty() && !options.insecure) {
-    return invalid(
-        "whoever reaches {} could read and change all that is stored; give --token-file, or "
-        "--insecure",
-        endpoint.text());
-  }
+  TIFFIN_LET(terms, choose_terms(options, endpoint, candidates[0].is_loopback()));
   TIFFIN_LET(socket, net::bind_to(candidates[0], endpoint));
   TIFFIN_LET(address, address_to_advertise(options, endpoint, net::address_of(socket)));
   network.identity.address = address;
-  network.identity.secret = secret;
-  network.terms = {secret, options.tls};
+  network.identity.secret = terms.secret;
+  network.identity.tls = terms.tls;
+  network.identity.plaintext = terms.plaintext;
+  network.terms = terms;
   if (options.transport == Transport::kUcx) {
-    TIFFIN_LET(ucx, net::open_ucx(arena, is_local));
-    network.terms.ucx = [ucx](bool /*local_only*/) { return ucx; };
+    TIFFIN_LET(ucx, net::open_ucx(arena, candidates[0]));
+    network.terms.ucx = [ucx](const net::IpAddress& /*local*/) { return ucx; };
+    network.terms.ucx_monitor = network.identity.ucx;
   }
   network.acceptor = std::make_unique<net::Acceptor>(std::move(socket), network.terms);
   if (options.is_pooled()) {
-    TIFFIN_LET(roster, reach_roster(options, secret));
+    TIFFIN_LET(roster, reach_roster(options, terms));
     network.roster = std::move(roster);
   }
   return network;

@@ -52,8 +52,8 @@ TEST(ClaimedSizes, OneThatWouldWrapIsAnErrorAndSizesNoBuffer) {
   constexpr std::uint64_t kWraps = UINT64_MAX - 1;
   for (const std::uint64_t found : {kWraps, std::uint64_t{100}}) {
     const BoastingNode node(found, kWraps);
-    const Client client =
-        must(Client::connect("tcp://" + node.address(), {.timeout = std::chrono::seconds(1)}));
+    const Client client = must(Client::connect(
+        "tcp://" + node.address(), {.timeout = std::chrono::seconds(1), .insecure = true}));
     const std::array<std::string_view, 1> keys{"key"};
     const Batch<std::optional<View>> views = client.view_many(keys);
     ASSERT_FALSE(views.ok());

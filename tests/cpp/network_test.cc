@@ -3,6 +3,8 @@
 #include "cluster_rig.h"
 #include "net/links.h"
 #include "net/reading.h"
+#include "net/secret.h"
+#include "net/ucx_messages.h"
 #include "roster/roster.h"
 
 namespace tiffin::test {
@@ -110,6 +112,59 @@ TEST(Network, ALaterReleaseIsUnderstoodAsFarAsItCanBe) {
   grown[0] = static_cast<char>(grown[0] + 4);
   must(link->send_frame(grown));
   EXPECT_EQ(must(link->await<net::Parcel>()).items.at(0).size, 5);
+}
+
+TEST(Network, ThoseWhoRaceToMakeATokenGetTheSameOne) {
+  const std::string path = must(net::default_token_path("race/of/eight"));
+  std::array<std::string, 8> tokens;
+  std::vector<std::jthread> racers;
+  for (std::string& token : tokens)
+    racers.emplace_back([&] { token = must(net::read_or_create_token(path)); });
+  racers.clear();
+  EXPECT_EQ(tokens[0].size(), 64);
+  EXPECT_THAT(tokens, testing::Each(must(net::read_token_file(path))));
+  EXPECT_NE(must(net::read_or_create_token(path + "2")), tokens[0]);
+}
+
+TEST(Network, OnlyALinkStraightOverLoopbackIsClearByDefault) {
+  const Rig rig = listening();
+  EXPECT_FALSE(dial(rig)->is_encrypted());
+  EXPECT_TRUE(must(net::Links({.tls = true}).dial(address_of(rig), {}, false))->is_encrypted());
+  const Rig strict({.memory_bytes = kMiB, .network = {.listen = "127.0.0.1:0", .tls = true}});
+  EXPECT_TRUE(dial(strict)->is_encrypted());
+}
+
+TEST(Network, UcxMessagesFitTheReceiversMemory) {
+  constexpr std::uint32_t kPage = net::kMinDirectBytes;
+  constexpr std::uint32_t kMost = net::kMaxUcxMessageBytes;
+  std::vector<std::byte> memory(4 * kMiB);
+  const std::vector<Target> regions{
+      {memory.data(), kPage, 2, 2 * std::ptrdiff_t{kPage}},  // A message each.
+      {memory.data() + kMiB, 100, 3, 200},                   // They share one.
+      {memory.data() + (2 * kMiB), 1024, 1024, 1024}};       // They touch, and are cut by size.
+  net::Payload payload;
+  payload.add(std::span<const Target>(regions), (2 * kPage) + 300 + kMiB);
+  payload.add(std::span(memory).last(7));
+  const std::vector<std::uint32_t> sizes = net::choose_message_sizes(payload);
+  EXPECT_THAT(sizes, testing::ElementsAre(kPage, kPage, 300, kMost - (2 * kPage) - 300, kMost,
+                                          (2 * kPage) + 300, 7));
+  net::MessageCursor cursor(payload);
+  for (const std::uint32_t size : sizes)
+    EXPECT_EQ(must(cursor.take(size)).size(), size == 300 ? 3 : 1);
+  EXPECT_TRUE(cursor.at_end());
+  EXPECT_FALSE(cursor.take(1).ok());
+  for (const std::uint32_t size : {0U, kMost + 1})
+    EXPECT_FALSE(net::MessageCursor(payload).take(size).ok());
+}
+
+TEST(Network, UcxWorkersAreBounded) {
+  const net::IpAddress loopback = must(net::resolve({"127.0.0.1", 0}))[0];
+  const std::shared_ptr<net::Ucx> ucx = must(net::open_ucx({}, loopback, 2));
+  std::vector<std::unique_ptr<net::UcxCarrier>> carriers;
+  while (carriers.size() < 2) carriers.push_back(must(net::make_ucx_carrier(ucx)));
+  EXPECT_THAT(message_of(net::make_ucx_carrier(ucx)), HasSubstr("2 links use UCX already"));
+  carriers.pop_back();
+  EXPECT_TRUE(net::make_ucx_carrier(ucx).ok());
 }
 
 // Requests that the node takes for its own, since they name it as their sender.

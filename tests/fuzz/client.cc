@@ -98,7 +98,7 @@ class Impostor {
     parcel.last = true;
     parcel.wants_receipt = false;
     net::Payload payload;
-    for (std::uint32_t row = 0; net::Parcel::Item& item : parcel.items) {
+    for (std::uint32_t row = 0; net::Parcel::Item & item : parcel.items) {
       if (item.row < 8) item.row = row++;
       if (item.row >= read->items.size()) continue;
       payload.add(std::span(zeros).first(
@@ -156,8 +156,8 @@ void make_call(const Client& client, unsigned number) {
 void run_client(std::string_view input) {
   constexpr unsigned kMaxCalls = 8;
   Impostor node(input);
-  const Result<Client> client =
-      Client::connect("tcp://" + node.address(), {.timeout = std::chrono::milliseconds(50)});
+  const Result<Client> client = Client::connect(
+      "tcp://" + node.address(), {.timeout = std::chrono::milliseconds(50), .insecure = true});
   const auto goes_on = [](Choices& choices) { return !choices.rest().empty(); };
   for (unsigned calls = 0; client.ok() && calls < kMaxCalls && node.choose(goes_on); ++calls)
     make_call(*client, node.choose([](Choices& choices) { return choices.byte(); }));

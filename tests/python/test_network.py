@@ -6,8 +6,6 @@ import random
 import socket
 import struct
 import subprocess
-import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,81 +14,16 @@ import blocks
 import tiffin
 from clusters import Cluster, Etcd
 from gpus import noise, seen
+from networks import TOKEN, Relay, listening, listening_addresses, refusal, write_token
 from processes import PROGRAM, Node, eventually, python_process, run_python
 from stamped import content
 
-TOKEN = "7f3a-a token of some length-91c4"
 MIB = 1 << 20
 
 
 @pytest.fixture
 def token_file(folder):
-    (folder / "token").write_text(TOKEN + "\n")
-    return folder / "token"
-
-
-@contextlib.contextmanager
-def listening(folder, *flags, **options):
-    """Yields a lone node, with its `url` and a `local` client."""
-    flags += ("--memory", "64MiB", "--listen", "127.0.0.1:0")
-    with Node(folder / "socket", *flags, **options) as node, tiffin.connect(node.address) as local:
-        node.local = local
-        node.port = int(local.stats()["network_address"].rpartition(":")[2])
-        node.url = f"tcp://127.0.0.1:{node.port}"
-        yield node
-
-
-class Relay:
-    """Stands between a client and a node. Keeps what passes, and can damage one byte of `spoil`."""
-
-    def __init__(self, port):
-        self.seen, self.spoil = bytearray(), None
-        self._port = port
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                ends = (
-                    self._listener.accept()[0],
-                    socket.create_connection(("127.0.0.1", self._port)),
-                )
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
-
-    def _pass_on(self, source, target):
-        with contextlib.suppress(OSError), source:
-            while data := source.recv(1 << 16):
-                self.seen += data
-                if self.spoil and self.spoil in data:
-                    data = data.replace(self.spoil, b"!" + self.spoil[1:], 1)
-                target.sendall(data)
-            target.shutdown(socket.SHUT_RDWR)
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-
-def listening_addresses(pid):
-    """As /proc writes them, without their ports."""
-    owned = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()}
-    tables = [Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6")]
-    rows = [
-        row.split() for table in tables if table.exists() for row in table.read_text().splitlines()
-    ]
-    return {
-        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in owned
-    }
-
-
-def refusal(folder, *flags):
-    command = [PROGRAM, "serve", "--socket", folder / "refused", "--memory", "1MiB", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode in (1, 2)
-    return done.stderr
+    return write_token(folder)
 
 
 def exercise(writer, reader):
@@ -180,7 +113,8 @@ def test_listeners_are_local_unless_asked_for_and_guarded(node, cluster, token_f
     [
         (["--listen", "7420"], "is not HOST:PORT"),
         (["--listen", "127.0.0.1:70000"], "is not HOST:PORT"),
-        (["--listen", "127.0.0.1:0", "--tls"], "give --token-file"),
+        (["--listen", "127.0.0.1:0", "--tls", "--plaintext"], "give one of the two"),
+        (["--listen", "127.0.0.1:0", "--transport", "ucx"], "add --plaintext"),
         (["--listen", "127.0.0.1:0", "--token-file", "/absent"], "cannot read the token file"),
         (["--listen", "127.0.0.1:0", "--token-file", "/dev/null"], "must hold one line"),
         (["--etcd", "ftp://127.0.0.1"], "an etcd URL is not valid"),
@@ -215,20 +149,9 @@ def test_a_node_with_another_token_cannot_join(cluster, token_file):
     assert len(a.nodes()) == 1
 
 
-@pytest.mark.parametrize("tls", [(), ("--tls",)], ids=["plain", "tls"])
-def test_the_token_never_crosses_the_wire_and_with_tls_nothing_does(folder, token_file, tls):
-    with listening(folder, "--token-file", token_file, *tls) as node:
-        with contextlib.closing(Relay(node.port)) as relay:
-            remote = tiffin.connect(relay.url, token=TOKEN)
-            remote.put("a telling key", b"a telling value")
-            assert remote.get("a telling key") == b"a telling value"
-        assert TOKEN.encode() not in relay.seen
-        assert (b"a telling" in relay.seen) is not bool(tls)
-
-
 def test_a_byte_that_is_damaged_on_the_way_is_never_stored_or_returned(folder):
-    with listening(folder) as node, contextlib.closing(Relay(node.port)) as relay:
-        remote = tiffin.connect(relay.url, timeout=0.5)
+    with listening(folder, "--plaintext") as node, contextlib.closing(Relay(node.port)) as relay:
+        remote = tiffin.connect(relay.url, timeout=0.5, plaintext=True)
         node.local.put("stored", b"a fragile value")
         relay.spoil = b"fragile"
         with pytest.raises(tiffin.Unavailable, match="damaged"):
@@ -280,11 +203,12 @@ def test_etcd_is_reached_over_tls_with_a_client_certificate(folder):
 @pytest.mark.parametrize("transports", ["tcp", "posix,sysv,cma"])
 def test_values_cross_by_ucx(cluster, transports):
     environment = {**os.environ, "UCX_TLS": transports}
-    cluster.start(2, "--transport", "ucx", env=environment)
+    cluster.start(2, "--transport", "ucx", "--plaintext", env=environment)
     relay = Relay(int(cluster.nodes[1].listen.rpartition(":")[2]))
     script = """
         from test_network import exercise
-        local, remote = tiffin.connect(sys.argv[1], 30), tiffin.connect(sys.argv[2], 30)
+        local = tiffin.connect(sys.argv[1], 30)
+        remote = tiffin.connect(sys.argv[2], 30, plaintext=True)
         exercise(remote, local)
         exercise(remote.namespace("again"), remote.namespace("again"))
         assert local.put("copied", bytes(range(256)) * 30000, replicas=2)
@@ -293,6 +217,7 @@ def test_values_cross_by_ucx(cluster, transports):
     with contextlib.closing(relay):
         run_python(script, cluster.nodes[0].address, relay.url, UCX_TLS=transports)
     assert 0 < len(relay.seen) < MIB  # Of some 60 MB.
+    assert all(cluster.counts("ucx_links"))
 
 
 def test_without_ucx_libraries_all_goes_over_tcp(cluster, monkeypatch):
@@ -302,16 +227,18 @@ def test_without_ucx_libraries_all_goes_over_tcp(cluster, monkeypatch):
     assert "libc." in linked.stdout
     assert not any(name in linked.stdout for name in ("libuc", "verbs", "rdma", "cuda"))
 
-    cluster.add("--transport", "ucx")
+    cluster.add("--transport", "ucx", "--plaintext")
     monkeypatch.setenv("TIFFIN_UCX_LIBRARY", "/absent/libucp.so")
     assert "cannot load UCX" in refusal(
-        cluster.folder, "--listen", "127.0.0.1:0", "--transport", "ucx"
+        cluster.folder, "--listen", "127.0.0.1:0", "--transport", "ucx", "--plaintext"
     )
     cluster.add()
     script = """
         assert tiffin.connect(sys.argv[1]).put("key", b"v", replicas=2)
-        print(tiffin.connect(sys.argv[2]).get("key"))
+        print(tiffin.connect(sys.argv[2], plaintext=True).get("key"))
     """
     assert (
         run_python(script, cluster.nodes[1].address, f"tcp://{cluster.nodes[0].listen}") == "b'v'"
     )
+    assert cluster.counts("ucx_links") == [0, 0]
+    assert cluster.counts("ucx_fallbacks", 0)[0] >= 2
