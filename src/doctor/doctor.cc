@@ -37,7 +37,7 @@ Finding check_socket(Subject& subject) {
   if (!address.ok()) return failure(address.error(), "choose another path");
   if (path.starts_with(net::kScheme))
     return failure(invalid("'{}' is a client's address", shown), "give a path");
-  if (wire::connect_to(path).ok()) {
+  if (wire::connect_to(path, /*trusts_anyone=*/true).ok()) {
     const Result<Incumbent> node = ask_incumbent(path);
     if (!node.ok()) return failure(node.error(), "stop what listens there, or choose another path");
     subject.incumbent = *node;

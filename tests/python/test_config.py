@@ -77,7 +77,7 @@ def test_a_file_from_windows_can_say_everything(folder, mode):
 
 def test_switches_and_flags_that_need_each_other_work_across_sources(folder):
     doctor = ("doctor", "--config", config(folder, 'tls = true\nmemory = "1MiB"'))
-    assert "TLS takes its key from the token" in run(*doctor, expect=1)
+    assert "TLS, UCX and --advertise apply to the network" in run(*doctor, expect=1)
     assert "TLS" not in run(*doctor, env={"TIFFIN_TLS": "false"}, expect=0)
     assert "TLS" not in run(*doctor, "--tls=false", env={"TIFFIN_TLS": "1"}, expect=0)
     doctor = ("doctor", "--config", config(folder, 'documents = "d"\nmemory = "1MiB"'))

@@ -125,7 +125,7 @@ def test_folders_that_are_small_read_only_or_slow(folder):
         ("--disk {0}/d --disk-size 100", "disk"),
         ("--max-objects 3", "memory"),
         ("--numa-node 4000000000", "numa"),
-        ("--tls --listen 127.0.0.1:0", "network"),
+        ("--tls --plaintext --listen 127.0.0.1:0", "network"),
         ("--http nowhere", "http"),
         ("--etcd ftp://127.0.0.1", "etcd"),
     ],
