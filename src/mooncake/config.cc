@@ -20,8 +20,11 @@ Result<PutOptions> Config::to_options(std::size_t keys, const SoftPinLimits& lim
   }
   if (group_ids && !std::ranges::all_of(*group_ids, &std::string::empty))
     log_once("group_ids is not honoured: each key is leased and evicted by itself");
-  if (nof_replica_num > 0 || dfs_replica_num > 0)
-    log_once("nof_replica_num and dfs_replica_num are not honoured: no such copies are made");
+  if (nof_replica_num > 0 || dfs_replica_num > 0) {
+    return invalid(
+        "no copies are made on NVMe-oF or a shared file system; set nof_replica_num and "
+        "dfs_replica_num to 0, and use replica_num and enable_ssd_offload");
+  }
 
   PutOptions options{
       .soft_pin_ttl = soft_pin_ttl_ms ? std::chrono::milliseconds(*soft_pin_ttl_ms) : limits.usual,

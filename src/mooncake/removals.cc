@@ -31,12 +31,25 @@ Codes Store::remove(Keys keys, bool force) {
     }
     return {};
   });
-  return ran.ok() ? codes : Codes(keys.size(), code_of(ran.error()));
+  if (!ran.ok()) return Codes(keys.size(), code_of(ran.error()));
+  if (*ran) return codes;
+  // With no node to note the removal, a disk would bring the keys back.
+  const auto pool = segments().current();
+  if (pool.ok() && !(*pool)->has_absent_disk) return codes;
+  const Error error{Code::kUnavailable,
+                    "a disk that may have the key is away, and no client lends memory; start one"};
+  return Codes(keys.size(), code_of(error));
 }
 
 std::int64_t Store::remove_matching(const std::string& pattern, bool force) {
   const Result<std::regex> regex = compile(pattern);
   if (!regex.ok()) return code_of(regex.error());
+  // Twice, since a disk may return or leave while the keys are listed and removed.
+  const auto warn = [&] {
+    const Status warned = segments().warn_absent_disks(pattern.empty());
+    return warned.ok() ? 0 : code_of(warned.error());
+  };
+  if (const std::int64_t code = warn(); code < 0) return code;
   std::vector<ObjectInfo> objects;
   const Result<bool> listed = through_any([&](const Client& client) -> Status {
     TIFFIN_LET(all, client.list("", SIZE_MAX, {.timeout = std::chrono::minutes(5)}));
@@ -57,7 +70,8 @@ std::int64_t Store::remove_matching(const std::string& pattern, bool force) {
       count += code == 0 ? 1 : 0;
     }
   }
-  return count;
+  const std::int64_t code = warn();
+  return code < 0 ? code : count;
 }
 
 std::vector<bool> Store::clear(Keys keys, std::string_view segment) {

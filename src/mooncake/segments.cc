@@ -15,12 +15,12 @@ namespace {
 
 using PoolPtr = std::shared_ptr<const Pool>;
 
-constexpr std::chrono::seconds kRosterPatience{3};
-
 // A write may have to wait for a dead node to be expelled.
 ClientOptions options_for(const Settings& settings) {
-  return {.timeout = settings.node.network.liveness + std::chrono::seconds(5),
-          .token = settings.token};
+  const NetworkOptions& network = settings.node.network;
+  return {.timeout = network.liveness + std::chrono::seconds(5),
+          .token = network.token,
+          .plaintext = network.plaintext};
 }
 
 std::uint64_t bytes_of(const Segment* segment) { return segment->member().memory_bytes; }
@@ -66,6 +66,27 @@ void warn_of_loopback(const Pool& pool) {
   log_once(
       "a segment listens on a loopback address, which the pool's other hosts cannot reach; give "
       "its client that host's address as local_hostname");
+}
+
+bool is_absent_disk(const roster::Snapshot& snapshot, const std::string& name) {
+  const roster::Note& note = snapshot.notes.at(name);
+  return note.run != 0 && !note.void_all &&
+         std::ranges::count(snapshot.members, name, &roster::Member::name) == 0;
+}
+
+// False if a note changed meanwhile.
+Result<bool> try_to_warn(roster::Roster& roster, const std::string& space, bool removes_all) {
+  constexpr std::size_t kMaxVoidSpaces = 64;
+  TIFFIN_LET(snapshot, roster.read());
+  for (auto [name, note] : snapshot.notes) {
+    if (!is_absent_disk(snapshot, name) || std::ranges::count(note.void_spaces, space) > 0)
+      continue;
+    note.void_all = !removes_all || note.void_spaces.size() >= kMaxVoidSpaces;
+    if (!note.void_all) note.void_spaces.push_back(space);
+    TIFFIN_LET(amended, roster.amend(name, note, false));
+    if (!amended) return false;
+  }
+  return true;
 }
 
 template <class Condition>
@@ -150,6 +171,19 @@ Result<PoolPtr> Segments::refresh() {
   return pool;
 }
 
+Status Segments::warn_absent_disks(bool removes_all) {
+  constexpr int kTries = 8;
+  Result<PoolPtr> pool = fresh();
+  TIFFIN_LET(last_known, pool.ok() ? pool : current());
+  // Once there is a pool, `roster_` does not change.
+  for (int tried = 0; last_known->has_absent_disk; ++tried) {
+    if (tried == kTries) return fail(Code::kUnavailable, "the pool keeps changing; try again");
+    TIFFIN_LET(warned, try_to_warn(*roster_, settings_.space, removes_all));
+    if (warned) break;
+  }
+  return {};
+}
+
 void Segments::close() {
   PoolPtr last;
   {
@@ -163,7 +197,8 @@ void Segments::close() {
 }
 
 Status Segments::start() {
-  TIFFIN_LET(roster, roster::make_etcd_roster(settings_.node.network.etcd, kClusterName));
+  const NetworkOptions& network = settings_.node.network;
+  TIFFIN_LET(roster, roster::make_etcd_roster(network.etcd, network.cluster));
   TIFFIN_TRY(follower_.start("tiffin-segments", [this] {
     static_cast<void>(refresh());
     return Clock::now() + std::chrono::seconds(1);
@@ -187,6 +222,8 @@ Result<PoolPtr> Segments::read_roster() {
     const std::shared_ptr<Segment>& same = kept[member.incarnation];
     pool->segments.push_back(same ? same : std::make_shared<Segment>(member, settings_));
   }
+  pool->has_absent_disk = std::ranges::any_of(
+      snapshot.notes, [&](const auto& entry) { return is_absent_disk(snapshot, entry.first); });
   warn_of_loopback(*pool);
   // So that the clients with no node near them do not all ask the same one.
   std::ranges::shuffle(pool->segments, std::mt19937_64(random_word()));

@@ -47,6 +47,7 @@ struct Pool {
   std::vector<std::shared_ptr<Segment>> segments;  // The near ones first.
   std::size_t near_count = 0;
   std::size_t node_count = 0;
+  bool has_absent_disk = false;  // One whose client has stopped, and whose keys may come back.
 };
 
 // Follows the roster, for one process. For any thread.
@@ -60,6 +61,10 @@ class Segments {
   Result<std::shared_ptr<const Pool>> refresh();
   // As refresh(), but it does not wait for a master that has just failed to answer.
   Result<std::shared_ptr<const Pool>> fresh() { return is_cut_off_ ? current() : refresh(); }
+  // Before a removal of keys that are found by listing, which misses the disks that are away. When
+  // those return, they empty the namespace if `removes_all`, and otherwise serve none of their
+  // keys.
+  Status warn_absent_disks(bool removes_all);
   void close();
 
  private:

@@ -7,15 +7,13 @@
 
 namespace tiffin::mooncake {
 
-// The roster's name for the pool, which `mooncake_master` knows too.
-inline constexpr const char* kClusterName = "mooncake";
+inline constexpr std::chrono::seconds kRosterPatience{3};
 
 struct Settings {
-  // The node that this client lends; with no memory, only its roster counts.
+  // The node that this client lends; with no memory, only its roster and its token count.
   NodeOptions node;
-  // Or else a running node to use, and its token.
+  // Or else a running node to use.
   std::string attach_to;
-  std::string token;
 
   std::string space;
   std::uint64_t local_buffer_bytes = 0;

@@ -8,8 +8,6 @@
 namespace tiffin::mooncake {
 
 Result<std::shared_ptr<Store>> Store::open(Settings settings) {
-  settings.node.network.cluster = kClusterName;
-  settings.node.network.etcd.name = "the master";
   auto store = std::make_shared<Store>(std::move(settings));
   TIFFIN_LET(staging, Staging::create(store->settings_.local_buffer_bytes));
   store->staging_ = std::move(staging);
@@ -18,17 +16,24 @@ Result<std::shared_ptr<Store>> Store::open(Settings settings) {
     TIFFIN_LET(node, Node::start(std::move(options)));
     store->node_ = std::move(node);
   }
-  TIFFIN_TRY(store->check_health());
+  TIFFIN_LET(pool, store->segments().refresh());
+  for (const auto& segment : pool->segments) {
+    if (store->node_ && segment->member().socket == store->node_->address())
+      store->member_name_ = segment->member().name;
+  }
   return store;
 }
 
-void Store::close() {
+bool Store::close() {
+  Status stopped;
   std::call_once(closed_, [&] {
     segments().close();
     if (!node_) return;
-    if (const Status flushed = node_->stop(); !flushed.ok()) log(flushed.error().message);
+    stopped = node_->stop();
     node_.reset();
   });
+  if (!stopped.ok()) log(stopped.error().message);
+  return stopped.ok();
 }
 
 Status Store::check_health() {
@@ -38,7 +43,6 @@ Status Store::check_health() {
 
 // A node that has gone fails at once, so there is time for others.
 Result<bool> Store::through_any(const Call& call, const Order& order) {
-  constexpr std::size_t kMostTried = 8;
   std::vector<std::uint64_t> tried;
   Status last;
   for (const Time start = Clock::now(); tried.size() < kMostTried;) {

@@ -23,8 +23,11 @@ class Store {
   Store& operator=(const Store&) = delete;
   ~Store() { close(); }
 
-  // Ends the calls that are under way, and takes the lent node out of the pool.
-  void close();
+  // Ends the calls that are under way, and takes the lent node out of the pool. False if that
+  // lost a hard pin or a flush failed, which it logs.
+  bool close();
+  // The lent node's in the roster, or empty.
+  const std::string& member_name() const { return member_name_; }
   Status check_health();
   const Settings& settings() const { return settings_; }
   Buffers& buffers() { return buffers_; }
@@ -45,6 +48,8 @@ class Store {
   std::vector<std::vector<CopyInfo>> copies(Keys keys);
 
  private:
+  static constexpr std::size_t kMostTried = 8;  // Nodes, for one call.
+
   using Call = std::function<Status(const Client&)>;
   using Order = std::function<std::vector<Segment*>(const Pool&)>;
 
@@ -74,6 +79,7 @@ class Store {
 
   const Settings settings_;
   std::optional<Node> node_;
+  std::string member_name_;
   std::once_flag closed_;
   PerProcess<Following> segments_;
   std::shared_ptr<Staging> staging_;

@@ -107,10 +107,25 @@ void Store::put_rows(std::span<const PutItem> items, const Rows& rows, const Con
     }
     return {};
   };
-  if (!fitting.empty()) {
-    const Result<bool> ran = through_any(
-        put, [&](const Pool& now) { return now.choose(config, holder, bytes, largest); });
-    if (!ran.ok() || !*ran) fail_rows(fitting, ran.ok() ? kNoRoom : code_of(ran.error()), codes);
+  // A node moves hard pins away to make room, but not leased keys. So others may have room.
+  std::vector<std::uint64_t> asked;
+  std::uint64_t first = 0;
+  const auto order = [&](const Pool& now) {
+    std::vector<Segment*> chosen = now.choose(config, holder, bytes, largest);
+    std::erase_if(chosen, [&](const Segment* segment) {
+      return std::ranges::count(asked, segment->member().incarnation) > 0;
+    });
+    if (!chosen.empty()) first = chosen.front()->member().incarnation;
+    return chosen;
+  };
+  for (std::size_t tried = 0; tried < kMostTried && !fitting.empty(); ++tried) {
+    const Result<bool> ran = through_any(put, order);
+    if (!ran.ok() || !*ran) {
+      fail_rows(fitting, ran.ok() ? kNoRoom : code_of(ran.error()), codes);
+      break;
+    }
+    asked.push_back(first);
+    std::erase_if(fitting, [&](std::size_t row) { return codes[row] != kNoRoom; });
   }
   if (!options.overwrite) excuse_duplicates(items, rows, codes);
 }

@@ -18,14 +18,22 @@ def listens(port, host="127.0.0.1"):
         return probe.connect_ex((host, port)) == 0
 
 
-def fetch(url, method="GET", body=None):
+def fetch(url, method="GET", body=None, tls=None):
     """Returns the status and the body."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+    opener = urllib.request.build_opener(*handlers)
     try:
         with opener.open(urllib.request.Request(url, body, method=method)) as response:
             return response.status, response.read()
     except urllib.error.HTTPError as error:
         return error.code, error.read()
+
+
+def curl(url, *options, prefix=(), **process):
+    """The status, or 0 if there was no answer, and the body."""
+    command = [*prefix, "curl", "-qsk", "--noproxy", "*", "-w", "%{http_code}", *options, url]
+    said = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=30, **process).stdout
+    return int(said[-3:]), said[:-3]
 
 
 class Master:

@@ -1,16 +1,21 @@
-"""A pool whose hosts are network namespaces. This runs in the one that routes between them."""
+"""A pool whose hosts are network namespaces. This runs in the one that routes between them.
+
+They share their files, and so the token.
+"""
 
 import contextlib
 import random
+import socket
 import subprocess
 import sys
 
-from masters import OURS, Master
+from masters import OURS, Master, curl
 from partitions import address, hosts
 from pools import MIB, client, config, holders
 from processes import eventually
 
 ROUTER = "10.77.0.1"
+ALL_PROTOCOLS = 3
 WRITER = """
 import random, sys
 from pools import client
@@ -34,6 +39,36 @@ def started(command):
             process.kill()
 
 
+def check_strangers(master, elsewhere):
+    metrics = f"http://{ROUTER}:{master.metrics_port}"
+    assert curl(f"{master.metadata_url}?key=a")[0] == 404
+    assert curl(f"{master.metadata_url}?key=a", prefix=elsewhere)[0] == 403
+    assert curl(f"{metrics}/metrics", prefix=elsewhere)[0] == 403
+    assert curl(f"{metrics}/health", prefix=elsewhere)[0] == 200
+    assert curl(f"{metrics}/get_all_segments", prefix=elsewhere) == (200, "hidden\n")
+
+
+def captured(interface, call):
+    """All the bytes of the packets that cross it meanwhile."""
+    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ALL_PROTOCOLS)) as tap:
+        tap.bind((interface, 0))
+        call()
+        tap.setblocking(False)
+        packets = []
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                packets.append(tap.recv(1 << 16))
+        return b"".join(packets)
+
+
+def check_encryption(store):
+    value = b"a value to recognise" * 100
+    assert store.put("secret", value, config(replica_num=2)) == 0
+    seen = captured("to0", lambda: (store.health_check(), store.upsert("secret", value)))
+    assert len(seen) > len(value)
+    assert [text for text in (b"recognise", b"secret", b"/v3/") if text in seen] == []
+
+
 def main():
     with contextlib.ExitStack() as running:
         first, second = running.enter_context(hosts(2))
@@ -49,6 +84,8 @@ def main():
         assert master.gauge("master_total_capacity_bytes") == 16 * MIB
         assert store.get("from afar") == random.Random(0).randbytes(MIB)
         assert holders(store, "from afar")[0].startswith(f"{address(0)}:")
+        check_strangers(master, first)
+        check_encryption(store)
         values = {f"key-{at}": random.Random(at).randbytes(MIB) for at in range(12)}
         for key, value in values.items():
             assert store.put(key, value, config(with_hard_pin=True)) == 0

@@ -6,6 +6,7 @@ import ctypes
 import tiffin
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig
 from processes import python_process
+from tiffin_mooncake.security import Security
 
 MIB = 1 << 20
 
@@ -53,5 +54,5 @@ def holders(store, key):
 
 
 def stats_of_holder(store, key):
-    with tiffin.connect(f"tcp://{holders(store, key)[0]}") as node:
+    with tiffin.connect(f"tcp://{holders(store, key)[0]}", token=Security.of_pool().token) as node:
         return node.stats()

@@ -10,12 +10,13 @@ import pytest
 
 import gpus
 import tiffin
-from clusters import Etcd
+from clusters import Etcd, free_port
 from masters import Master
 from mooncake.store import MooncakeDistributedStore, SoftPinAction
 from pools import MIB, address_of, client, config, holders, lender, stats_of_holder
 from processes import Node, eventually, run_python, running
 from tiffin_mooncake.client import settings
+from tiffin_mooncake.security import Security
 
 
 @pytest.fixture
@@ -88,6 +89,37 @@ def test_a_put_evicts_what_is_least_protected(master):
 
 
 @pytest.mark.parametrize("segments", [1, 2])
+@pytest.mark.parametrize("kind", ["lease", "soft pin"])
+def test_protected_keys_outlast_a_full_pool(kind, segments):
+    flags = ["--default_kv_lease_ttl=24h"]
+    if kind == "soft pin":
+        flags = ["--default_kv_lease_ttl=0", "--noallow_evict_soft_pinned_objects"]
+    with (
+        Master(*flags) as master,
+        client(master.address, (segments - 1) * 8 * MIB),
+        client(master.address) as store,
+    ):
+        codes = []
+        for at in range(20):
+            codes.append(store.put(f"{at}", value_of(at), config(with_soft_pin=kind == "soft pin")))
+            store.is_exist(f"{at}")
+        stored = [at for at, code in enumerate(codes) if code == 0]
+        assert (set(codes), len(stored) >= 7 * segments) == ({0, -200}, True)
+        assert all(store.get(f"{at}") == value_of(at) for at in stored)
+
+
+def test_a_full_pool_has_room_again_when_the_protection_ends():
+    flags = ["--default_kv_lease_ttl=300ms", "--default_kv_soft_pin_ttl=300ms"]
+    with (
+        Master(*flags, "--allow_evict_soft_pinned_objects=false") as master,
+        client(master.address) as store,
+    ):
+        fill(store, 8, with_soft_pin=True)
+        store.batch_is_exist([f"filler-{at}" for at in range(8)])
+        assert eventually(lambda: store.put("large", value_of(0, 7 * MIB)) == 0)
+
+
+@pytest.mark.parametrize("segments", [1, 2])
 def test_forced_removes_and_upserts_never_corrupt_a_reader(master, segments):
     values = [bytes([at]) * (MIB // at) for at in range(1, 4)]
     buffer, hits = bytearray(MIB), []
@@ -138,13 +170,15 @@ def test_the_pool_outlives_its_master(master, capfd):
         with client(master.address) as newcomer:
             assert last.health_check() == 0
             assert newcomer.get_batch(["before", "meanwhile"]) == [b"1", b"2"]
-    assert f"cannot reach the master at http://{master.address}" in capfd.readouterr().err
+    assert f"cannot reach the master at https://{master.address}" in capfd.readouterr().err
 
 
-def test_a_segment_that_other_hosts_cannot_reach_is_logged(master, folder, capfd):
-    flags = ("--memory", "1MiB", "--etcd", master.address, "--cluster", "mooncake")
-    with Node(folder / "socket", *flags, "--host-name", "another"), client(master.address):
-        assert "a segment listens on a loopback address" in capfd.readouterr().err
+def test_a_segment_that_other_hosts_cannot_reach_is_logged(folder, capfd, monkeypatch):
+    monkeypatch.setenv("TIFFIN_INSECURE", "1")
+    with Master() as master:
+        flags = ("--memory", "1MiB", "--etcd", master.address, "--cluster", "mooncake")
+        with Node(folder / "socket", *flags, "--host-name", "another"), client(master.address):
+            assert "a segment listens on a loopback address" in capfd.readouterr().err
 
 
 def test_a_pool_with_no_segments_has_no_room_until_one_joins(master):
@@ -215,21 +249,43 @@ def test_each_option_that_is_not_honoured_is_logged_once(master):
         for _ in range(2):
             options = {"engine": object(), "enable_client_http_server": True}
             with client(sys.argv[1], protocol="efa", enable_ssd_offload=True, **options) as store:
-                assert store.put("key", b"1", config(group_ids=["a"], nof_replica_num=1)) == 0
+                assert store.put("key", b"1", config(group_ids=["a"])) == 0
     """
     log = run_python(f"\n        os.dup2(1, 2){script}", master.address)
     options = ["engine", "enable_client_http_server", "efa", "enable_ssd_offload", "group_ids"]
     assert [log.count(f"{option} is not honoured") for option in options] == [1] * 5
-    assert log.count("nof_replica_num") == log.count("there is no token") == 1
 
 
-def test_rdma_asks_for_ucx_where_there_is_a_device(master, folder, monkeypatch):
+def test_what_protects_data_and_cannot_be_honoured_is_refused(master, monkeypatch):
+    with client(master.address) as store:
+        assert store.put("key", b"1", config(nof_replica_num=1)) == -600
+        monkeypatch.setenv("MOONCAKE_STORE_CHECKSUM", "1")
+        assert store.setup("localhost", "", 0, 0, "tcp", "", master.address) == -600
+
+
+def test_mooncakes_variables_choose_a_clients_ports(master, monkeypatch):
+    name, data = free_port(), free_port()
+    for end in ("MIN", "MAX"):
+        monkeypatch.setenv(f"MC_STORE_CLIENT_{end}_PORT", str(name))
+        monkeypatch.setenv(f"MC_{end}_RPC_PORT", str(data))
+    monkeypatch.setenv("MC_TCP_BIND_ADDRESS", "127.0.0.2")
+    with client(master.address) as store:
+        assert store.put("key", b"1") == 0
+        assert store.get_hostname() == f"127.0.0.1:{name}"
+        assert holders(store, "key") == [f"127.0.0.2:{data}"]
+
+
+def test_rdma_asks_for_ucx_where_there_is_a_device(master, folder, monkeypatch, capfd):
     monkeypatch.setattr(settings, "_RDMA_DEVICES", folder)
     (folder / "mlx5_0").touch()
+    with client(master.address, protocol="rdma"):
+        assert "set TIFFIN_PLAINTEXT=1" in capfd.readouterr().err
+    monkeypatch.setenv("TIFFIN_PLAINTEXT", "1")
     with client(master.address, protocol="rdma") as store:
         assert "libucp" in Path("/proc/self/maps").read_text()
         assert store.put("key", value_of(1)) == 0
-        with tiffin.connect(f"tcp://{holders(store, 'key')[0]}") as far:
+        address, token = f"tcp://{holders(store, 'key')[0]}", Security.of_pool().token
+        with tiffin.connect(address, token=token) as far:
             assert far.namespace("mooncake").get("key") == value_of(1)
 
 
@@ -242,26 +298,6 @@ def test_tenants_are_apart_only_if_the_master_says_so(flags):
     ):
         assert first.put("key", b"1") == 0
         assert second.remove_all() == (0 if flags else 1)
-
-
-def test_a_disk_holds_what_the_segment_cannot(folder):
-    with Master("--enable_offload") as master:
-        options = {"enable_ssd_offload": True, "ssd_offload_path": str(folder)}
-        with client(master.address, **options) as store, client(master.address, **options):
-            assert fill(store, 40, with_hard_pin=True) == [0] * 40
-            assert store.get_replica_desc("filler-0")[0].is_local_disk_replica()
-            assert all(store.get(f"filler-{at}") == value_of(at) for at in range(40))
-        assert [path for path in folder.iterdir() if path.suffix != ".lock"] == []
-
-
-def test_a_token_guards_the_segments(master, folder, monkeypatch):
-    (folder / "token").write_bytes(b"\xef\xbb\xbfsixteen letters or more\r\n")
-    monkeypatch.setenv("TIFFIN_MOONCAKE_TOKEN_FILE", str(folder / "token"))
-    with client(master.address) as first, client(master.address) as second:
-        assert first.put("key", b"1", config(replica_num=2)) == 0
-        assert len(holders(second, "key")) == 2
-        with pytest.raises(tiffin.Error, match="token"):
-            stats_of_holder(first, "key")
 
 
 def test_it_attaches_to_a_running_node(folder, monkeypatch):
@@ -302,6 +338,22 @@ def test_etcd_stands_in_for_the_master(folder):
     try:
         with client(address) as first, client(f"{address};{address[7:]}", 0) as second:
             assert (second.put("key", b"1"), first.get("key")) == (0, b"1")
+    finally:
+        etcd.kill()
+
+
+def test_a_master_with_high_availability_gives_its_settings_to_etcds_clients(folder, monkeypatch):
+    etcd = Etcd(folder)
+    address = etcd.url.replace("http", "etcd")
+    flags = ["--enable_ha", f"--etcd_endpoints={etcd.url}", "--cluster_id=blue"]
+    try:
+        with Master(*flags, "--default_kv_lease_ttl=0") as master, client(address) as other:
+            monkeypatch.setenv("MC_STORE_CLUSTER_ID", "blue")
+            with client(address) as first, client(master.address, 0) as second:
+                assert master.get("/get_all_segments") == f"{first.get_hostname()}\n"
+                master.kill()
+                assert (second.put("key", b"1"), other.get("key")) == (0, b"")
+                assert (first.get("key"), first.remove("key")) == (b"1", 0)
     finally:
         etcd.kill()
 

@@ -2,12 +2,14 @@
 
 import http.client
 import shutil
+import ssl
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+import yaml
 
 import tiffin
 from clusters import free_port
@@ -17,30 +19,26 @@ from pools import MIB, client
 from processes import ROOT
 from tiffin_mooncake.client.arguments import parse_size
 from tiffin_mooncake.policy import Policy
+from tiffin_mooncake.roster_client import RosterClient
+from tiffin_mooncake.security import Security
 
 
-def test_the_master_takes_flags_as_gflags_does(capfd):
-    port = free_port()
-    flags = ["-v=1", "-logtostderr", "-default_kv_lease_ttl", "1.5s", "--client_ttl", "7"]
-    flags += ["--default_kv_soft_pin_ttl=2m", "--max_kv_soft_pin_ttl=1h", "--enable_offload"]
-    flags += ["--enable_multi_tenants", "--noenable_multi_tenants", "--eviction_ratio", "0.1"]
-    flags += ["--eviction_ratio=0.2", "--offload_on_evict", "--client_tll=3", f"--rpc_port={port}"]
-    with Master(*flags, "--port=1", port=port) as master:
-        assert Policy.of_master(master.address) == Policy(1500, 120_000, 3_600_000, 7, offload=True)
-    log = capfd.readouterr().err
-    assert log.count("is not honoured") == 3
-    assert "'client_tll' is not honoured; the nearest that is, is --client_ttl" in log
-    assert "there is no token" in log
+def test_the_masters_settings_reach_its_clients(tmp_path, capfd):
+    port, path = free_port(), tmp_path / "master.yaml"
+    path.write_text(f"rpc_port: {port}\ndefault_kv_lease_ttl: 9\nclient_live_ttl_sec: 7\n")
+    flags = [f"--config_path={path}", "-v=1", "-default_kv_lease_ttl", "1.5s", "--port=1"]
+    flags += ["--rpc_address=no such host", "--rpc_interface=lo", "--eviction_ratio=0.2"]
+    with Master(*flags, port=port) as master:
+        policy = Policy.read(RosterClient.of_master(master.address, Security.of_pool()))
+    assert policy == Policy(lease_ms=1500, liveness_seconds=7)
+    assert "no effect here, and protect no data: eviction_ratio\n" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("flag", "said"),
     [
         ("--port=70000", "--port is '70000'; give a whole number from 0 to 65535"),
-        ("--port", "--port has no value"),
-        ("--default_kv_lease_ttl=soon", "give milliseconds, or a time such as 30s"),
-        ("--enable_offload=perhaps", "give true or false"),
-        ("stray", "'stray' is no flag"),
+        ("--rpc_interface=nothing", "has no IPv4 address"),
         ("--metrics_port={taken}", "change --metrics_port"),
     ],
 )
@@ -62,12 +60,17 @@ def test_the_metrics_port_follows_the_pool():
         assert '"ok"' in master.get("/health")
 
 
-def test_the_masters_ports_refuse_bad_requests_and_serve_on():
+def test_the_masters_ports_refuse_bad_requests_and_serve_on(tmp_path):
+    (tmp_path / "certificate").write_bytes(Security.of_pool().certificate)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname = False
+    tls.load_cert_chain(tmp_path / "certificate")
+    tls.load_verify_locations(tmp_path / "certificate")
     with Master() as master, client(master.address) as store:
         for body in (b"", b"[]", b"\xff", b'{"key": 5}', b'{"TTL": 1e999}', b"[" * 100_000):
             for path in ("kv/range", "kv/txn", "lease/grant", "lease/keepalive"):
-                assert fetch(f"http://{master.address}/v3/{path}", "POST", body)[0] == 400
-        assert fetch(f"http://{master.address}/<b>")[0] == 404
+                assert fetch(f"https://{master.address}/v3/{path}", "POST", body, tls)[0] == 400
+        assert fetch(f"https://{master.address}/<b>", tls=tls)[0] == 404
         for length in ("2000000", "-1", "²"):
             connection = http.client.HTTPConnection(master.host, master.metadata_port)
             connection.request("PUT", "/metadata?key=a", headers={"Content-Length": length})
@@ -76,9 +79,10 @@ def test_the_masters_ports_refuse_bad_requests_and_serve_on():
 
 
 def test_mooncake_client_lends_memory_to_dummy_clients():
-    port = free_port()
-    with Master() as master:
+    port, probes = free_port(), free_port()
+    with Master("--enable_multi_tenants") as master:
         command = [OURS / "mooncake_client", "--host=127.0.0.1", f"--port={port}", "--threads=4"]
+        command += ["--tenant_id=a", "--enable_http_server", f"--http_port={probes}"]
         command += ["--global_segment_size", "8 MB", f"--master_server_address={master.address}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as lending:
             try:
@@ -90,6 +94,9 @@ def test_mooncake_client_lends_memory_to_dummy_clients():
                 assert store.register_buffer(memory, MIB) == 0
                 assert store.batch_put_from(["key"], [memory + 1], [100]) == [0]
                 assert store.get("key") == bytes(100)
+                with client(master.address, 0, tenant_id="a") as same:
+                    assert same.is_exist("key") == 1
+                assert fetch(f"http://127.0.0.1:{probes}/health")[0] == 200
                 assert master.gauge("master_total_capacity_bytes") == 8 * MIB
                 store.close()
             finally:
@@ -123,6 +130,7 @@ def test_it_is_used_beside_mooncakes_wheel(tmp_path, order):
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     packages = next(tmp_path.glob("lib/*/site-packages"))
     (packages / "tiffin").symlink_to(Path(tiffin.__file__).parent)
+    (packages / "yaml").symlink_to(Path(yaml.__file__).parent)
     script = """if True:
         import sys, mooncake.engine, mooncake.store
         store = mooncake.store.MooncakeDistributedStore()

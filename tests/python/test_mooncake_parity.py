@@ -54,10 +54,10 @@ def test_the_listed_differences_are_so(tmp_path):
         "roomy pieces": ([-800], [5]),
         "no keys": (["0 bytes 00000000"], []),
         "long key": (0, -600),
-        "shared file system": (-1601, 0),
+        "shared file system": (-1601, -600),
         "scalar": ([1], []),
         "wide items": (4, 16),
-        "all leased": (-200, 0),
+        "all leased": (-200, -200),
     }
 
 

@@ -2,6 +2,10 @@
 #include <nanobind/stl/string_view.h>
 
 #include "arguments.h"
+#include "base/paths.h"
+#include "mooncake/certificate.h"
+#include "net/secret.h"
+#include "roster/etcd_client.h"
 
 namespace tiffin::python {
 namespace drop_in {
@@ -17,41 +21,77 @@ std::uint64_t number_in(const nb::dict& given, const char* name) {
   return nb::cast<std::uint64_t>(given[name]);
 }
 
-// The names are those of tiffin_mooncake's Settings.
+bool flag_in(const nb::dict& given, const char* name) { return nb::cast<Flag>(given[name]).on; }
+
+nb::bytes as_bytes(Result<std::string>&& result) {
+  const std::string text = value_of(std::move(result));
+  return nb::bytes(text.data(), text.size());
+}
+
+// The names are those of tiffin_mooncake's RosterClient.
+EtcdOptions etcd_options_of(const nb::dict& given) {
+  const auto text = std::bind_front(text_in, given);
+  return {.urls = nb::cast<std::vector<std::string>>(given["urls"]),
+          .ca_file = text("ca_file"),
+          .cert_file = text("cert_file"),
+          .key_file = text("key_file"),
+          .shared_certificate = text("shared_certificate"),
+          .user = text("user"),
+          .password = text("password"),
+          .allow_plaintext = flag_in(given, "allow_plaintext"),
+          .name = text("name")};
+}
+
+// The names are those of tiffin_mooncake's Settings and Policy.
 Settings settings_of(const nb::dict& given) {
+  const auto policy = nb::cast<nb::dict>(given["policy"]);
   const auto text = std::bind_front(text_in, given);
   const auto number = std::bind_front(number_in, given);
-  Settings settings{
-      .node = {.memory_bytes = number("memory_bytes"),
-               .lookup_lease = milliseconds(number("lease_ms"))},
-      .attach_to = text("attach_to"),
-      .token = text("token"),
-      .space = text("namespace"),
-      .local_buffer_bytes = number("local_buffer_bytes"),
-      .soft_pins = {milliseconds(number("soft_pin_ms")), milliseconds(number("max_soft_pin_ms"))}};
+  const auto time = [&](const char* name) { return milliseconds(number_in(policy, name)); };
+  Settings settings{.node = {.memory_bytes = number("memory_bytes"),
+                             .lookup_lease = time("lease_ms"),
+                             .evict_soft_pins = flag_in(policy, "evict_soft_pins"),
+                             .evict_from_disk = flag_in(given, "evict_from_disk")},
+                    .attach_to = text_in(policy, "attach_to"),
+                    .space = text("namespace"),
+                    .local_buffer_bytes = number("local_buffer_bytes"),
+                    .soft_pins = {time("soft_pin_ms"), time("max_soft_pin_ms")}};
   if (const std::string folder = text("disk"); !folder.empty())
     settings.node.disks.push_back({folder, number("disk_bytes")});
-  settings.node.network = {
-      .listen = text("listen"),
-      .token = settings.token,
-      .insecure = true,
-      .transport = nb::cast<bool>(given["ucx"]) ? Transport::kUcx : Transport::kTcp,
-      .etcd = {nb::cast<std::vector<std::string>>(given["roster"])},
-      .label = text("label"),
-      .liveness = std::chrono::seconds(number("liveness_seconds"))};
+  NetworkOptions& network = settings.node.network;
+  network.listen = text("listen");
+  network.token = text("token");
+  // A pool has no token only if its operator has turned that off.
+  network.insecure = network.token.empty();
+  network.plaintext = flag_in(given, "plaintext");
+  network.transport = flag_in(given, "ucx") ? Transport::kUcx : Transport::kTcp;
+  network.force_join = flag_in(given, "force_join") ? ForceJoin::kKeep : ForceJoin::kNever;
+  network.label = text("label");
+  network.liveness = std::chrono::seconds(number_in(policy, "liveness_seconds"));
+  if (const nb::object roster = given["roster"]; !roster.is_none()) {
+    network.etcd = etcd_options_of(nb::cast<nb::dict>(roster));
+    network.cluster = text_in(nb::cast<nb::dict>(roster), "cluster");
+  }
   return settings;
 }
 
-void close(Handle& self) {
-  std::shared_ptr<Store> store = std::exchange(self.store, nullptr);
-  if (store) without_gil([&] { std::exchange(store, nullptr)->close(); });
+nb::bytes post(const nb::dict& roster, const std::string& path, const std::string& body) {
+  const auto client = value_of(roster::EtcdClient::create(etcd_options_of(roster)));
+  return as_bytes(without_gil([&] { return client->post(path, body, kRosterPatience); }));
 }
 
-void open(Handle& self, const nb::dict& given) {
+bool close(Handle& self) {
+  std::shared_ptr<Store> store = std::exchange(self.store, nullptr);
+  return !store || without_gil([&] { return std::exchange(store, nullptr)->close(); });
+}
+
+// Gives the lent node's name in the roster.
+std::string open(Handle& self, const nb::dict& given) {
   const Settings settings = settings_of(given);
   std::shared_ptr<Store> opened = value_of(without_gil([&] { return Store::open(settings); }));
   close(self);
   self.store = std::move(opened);
+  return self.store->member_name();
 }
 
 int check_health(Handle& self) {
@@ -81,6 +121,13 @@ void bind_mooncake(nb::module_& module) {
   nb::module_ inner = module.def_submodule("mooncake");
   inner.def("log", [](std::string_view text) { mooncake::log(text); });
   inner.def("log_once", &log_once);
+  inner.def("state_folder", [] { return as_bytes(state_folder()); });
+  inner.def("default_token_path", [] { return as_bytes(net::default_token_path("mooncake")); });
+  inner.def("read_or_create_token",
+            [](const Key& path) { return as_bytes(net::read_or_create_token(path.text)); });
+  inner.def("certificate_of",
+            [](const Key& token) { return as_bytes(certificate_of(token.text)); });
+  inner.def("post", &post);
   bind_types(inner);
 
   StoreClass store(inner, "Store");

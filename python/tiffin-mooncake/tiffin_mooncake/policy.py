@@ -1,19 +1,14 @@
-"""What a master's flags decide for all of its clients, and how they learn it."""
+"""What a master's flags decide for all of its clients. It is an entry of the roster."""
 
-import http.client
-import json
-import os
+import re
 from dataclasses import dataclass, fields
-from typing import Any
 
-import tiffin
-from tiffin import _native
+from tiffin import InvalidArgument
+from tiffin_mooncake.roster_client import DEFAULT_CLUSTER, RosterClient
 
-POLICY_PATH = "/tiffin/policy"
-MASTER_PATH = "/tiffin/master"  # A `mooncake_client` names its master there.
-
-_PATIENCE_SECONDS = 3
-_MAX_ANSWER_BYTES = 65536
+POLICY_ENTRY = "policy"
+POOL_PATH = "/tiffin/pool"  # A `mooncake_client` names its master and its tenant there.
+DEFAULT_CLUSTER_ID = "mooncake_cluster"
 
 
 @dataclass(frozen=True)
@@ -24,35 +19,24 @@ class Policy:
     liveness_seconds: int = 10
     offload: bool = False
     tenants: bool = False
+    evict_soft_pins: bool = True
+    evict_from_disk: bool = True
     attach_to: str = ""  # A running Tiffin node, to use in place of the clients' memory.
+    etcd: str = ""  # Has the roster, if the master does not.
+    cluster_id: str = DEFAULT_CLUSTER_ID
 
     @classmethod
-    def of_master(cls, address: str) -> "Policy":
-        answer = ask(address, POLICY_PATH, "mooncake_master")
-        return cls(**{each.name: answer.get(each.name, each.default) for each in fields(cls)})
+    def read(cls, roster: RosterClient) -> "Policy":
+        """An etcd that no master has written to gives the defaults."""
+        entry = next(iter(roster.read(POLICY_ENTRY)), {})
+        return cls(**{each.name: entry.get(each.name, each.default) for each in fields(cls)})
 
 
-def ask(address: str, path: str, command: str) -> dict[str, Any]:
-    """Gets a JSON object from HOST:PORT, where `command` should run. It uses no proxy."""
-    try:
-        connection = http.client.HTTPConnection(address, timeout=_PATIENCE_SECONDS)
-        try:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            answer = json.loads(response.read(_MAX_ANSWER_BYTES))
-        finally:
-            connection.close()
-        if response.status != http.HTTPStatus.OK or not isinstance(answer, dict):
-            raise ValueError(f"status {response.status}")
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise tiffin.Unavailable(
-            f"no {command} answers at {address!r} ({error!r}); check the address, and that the "
-            f"{command} of tiffin-mooncake runs there, not Mooncake's"
-        ) from None
-    return answer
-
-
-def token() -> bytes:
-    """What the pool's nodes ask of callers. Empty if nothing."""
-    path = os.environ.get("TIFFIN_MOONCAKE_TOKEN_FILE")
-    return _native.read_token_file(os.fsencode(path)) if path else b""
+def cluster_in_etcd(cluster_id: str) -> str:
+    if cluster_id in ("", DEFAULT_CLUSTER_ID):
+        return DEFAULT_CLUSTER
+    if not re.fullmatch(r"[\w.-]{1,55}", name := cluster_id.rstrip("/"), re.A):
+        raise InvalidArgument(
+            f"the cluster's id is {cluster_id!r}; use 1 to 55 letters, digits, '.', '-' and '_'"
+        )
+    return f"{DEFAULT_CLUSTER}-{name}"

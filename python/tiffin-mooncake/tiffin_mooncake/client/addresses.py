@@ -2,13 +2,14 @@
 
 import contextlib
 import ipaddress
+import os
 import random
 import re
 import socket
 
 from tiffin import InvalidArgument, Unavailable
+from tiffin_mooncake import values
 
-_NAME_PORTS = range(12300, 14301)
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<plain>[^:]*)):(?P<port>\d{1,5})")
 
 
@@ -30,23 +31,48 @@ def segment_name(hostname: str, resources: contextlib.ExitStack) -> str:
     if given_port is not None:
         return hostname
     keeper = resources.enter_context(socket.socket())
-    # The caller's own random numbers must not depend on this.
-    for port in random.Random().sample(_NAME_PORTS, len(_NAME_PORTS)):
-        with contextlib.suppress(OSError):
-            keeper.bind(("127.0.0.1", port))
-            return join(host, port)
-    raise Unavailable("no port from 12300 to 14300 is free; give local_hostname a port")
+    ports = _port_range("MC_STORE_CLIENT_{}_PORT", 12300, 14300)
+    return join(host, _bind_within(keeper, "127.0.0.1", ports, "give local_hostname a port"))
 
 
 def listening_address(hostname: str, master: str) -> str:
-    """HOST:0. It is that of `hostname` if the others can use that, and else the way to `master`."""
+    """HOST:PORT, where port 0 is any. A firewall may admit only MC_MIN_RPC_PORT to the MAX."""
+    host = _listening_host(hostname, master)
+    if not any(os.environ.get(f"MC_{end}_RPC_PORT") for end in ("MIN", "MAX")):
+        return join(host, 0)
+    ports = _port_range("MC_{}_RPC_PORT", 15000, 17000)
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
+        return join(host, _bind_within(trial, host, ports, "raise MC_MAX_RPC_PORT"))
+
+
+def _port_range(pattern: str, first: int, last: int) -> range:
+    first = values.variable(pattern.format("MIN"), values.port, first)
+    return range(first, values.variable(pattern.format("MAX"), values.port, last) + 1)
+
+
+def _bind_within(unbound: socket.socket, host: str, ports: range, remedy: str) -> int:
+    # The caller's own random numbers must not depend on this.
+    for port in random.Random().sample(ports, len(ports)):
+        with contextlib.suppress(OSError):
+            unbound.bind((host, port))
+            return port
+    raise Unavailable(f"no port from {ports.start} to {ports.stop - 1} is free; {remedy}")
+
+
+# It is that of `hostname` if the others can use that, and else the way to `master`.
+def _listening_host(hostname: str, master: str) -> str:
+    if bound := os.environ.get("MC_TCP_BIND_ADDRESS"):
+        if own := _own_address(bound):
+            return own
+        if bound not in ("0.0.0.0", "::"):
+            raise InvalidArgument(f"MC_TCP_BIND_ADDRESS is {bound!r}; give this host's address")
     named = _own_address(split(hostname)[0])
     if named is not None and not ipaddress.ip_address(named).is_loopback:
-        return join(named, 0)
+        return named
     towards_master = _address_towards(split(master)[0])
     if towards_master is None and named is None:
         raise InvalidArgument(f"{hostname!r} is not this host; give local_hostname its address")
-    return join(towards_master or named or "", 0)
+    return towards_master or named or ""
 
 
 def _own_address(host: str) -> str | None:

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from tiffin import InvalidArgument
+from tiffin_mooncake.values import boolean, checked
 
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})\s*([KMGT]?)B?\s*", re.I | re.A)
 _LEAST_SIZE = 1024
@@ -51,7 +52,7 @@ class Arguments:
 
     @classmethod
     def from_dict(cls, config: Mapping[Any, object]) -> "Arguments":
-        given = {str(key): str(value) for key, value in config.items()}
+        given = {str(key): str(value) for key, value in config.items() if value is not None}
         aliased = {name: given[alias] for alias, name in _ALIASES.items() if alias in given}
         given = {**_DICT_DEFAULTS, **aliased, **given}
         for name in ("local_hostname", "metadata_server"):
@@ -62,7 +63,7 @@ class Arguments:
             if each.name.endswith("_size"):
                 values[each.name] = parse_size(given[each.name], each.name)
             elif each.name in given and each.type is bool:
-                values[each.name] = given[each.name].strip().lower() in ("1", "true", "yes", "on")
+                values[each.name] = checked(boolean, given[each.name].strip() or "0", each.name)
             elif each.name in given and each.type is str:
                 values[each.name] = given[each.name]
         return cls(**values)

@@ -3,15 +3,18 @@
 import contextlib
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from tiffin import InvalidArgument, Unavailable
 from tiffin._native import mooncake as native
+from tiffin_mooncake import values
 from tiffin_mooncake.client import addresses
 from tiffin_mooncake.client.arguments import Arguments
-from tiffin_mooncake.client.offload import claim_disk
-from tiffin_mooncake.policy import Policy, token
+from tiffin_mooncake.client.offload import Disk, claim_disk, evicts_from_disk
+from tiffin_mooncake.policy import Policy, cluster_in_etcd
+from tiffin_mooncake.roster_client import RosterClient
+from tiffin_mooncake.security import Security
 
 _OTHER_PROTOCOLS = (
     "ascend", "barex", "cxi", "cxl", "efa", "hip", "maca", "nvlink", "nvlink_intra", "nvmeof",
@@ -28,85 +31,120 @@ class Settings:
     label: str
     namespace: str
     token: bytes
+    plaintext: bool
     local_buffer_bytes: int
-    lease_ms: int
-    soft_pin_ms: int
-    max_soft_pin_ms: int
-    liveness_seconds: int
-    attach_to: str
-    roster: list[str] = field(default_factory=list)
+    policy: Policy
+    roster: RosterClient | None  # None for a client of a running node that needs no master.
     # The node that this client lends.
     memory_bytes: int = 0
     listen: str = ""
     ucx: bool = False
     disk: bytes = b""
     disk_bytes: int = 0
+    evict_from_disk: bool = True
+    force_join: bool = False  # A disk that the roster does not know serves all that it has.
 
 
-def settings_for(given: Arguments, resources: contextlib.ExitStack) -> Settings:
+def settings_for(given: Arguments, resources: contextlib.ExitStack) -> tuple[Settings, Disk | None]:
     """What they refer to is kept for as long as `resources`."""
     label = addresses.segment_name(given.local_hostname, resources)
     if given.protocol not in ("tcp", "rdma", *_OTHER_PROTOCOLS):
         raise Unavailable(f"protocol is {given.protocol!r}; give 'tcp' or 'rdma'")
-    roster, policy = _find_pool(given)
+    if values.variable("MOONCAKE_STORE_CHECKSUM", values.boolean, False):
+        raise InvalidArgument(
+            "MOONCAKE_STORE_CHECKSUM cannot be honoured: values are verified on disk and by TLS, "
+            "but not in memory; unset it"
+        )
+    if address := values.variable("TIFFIN_MOONCAKE_ADDRESS", values.path, ""):
+        roster, policy, security = None, Policy(attach_to=address), Security.of_running_node()
+    else:
+        security = Security.of_pool()
+        roster, policy = _find_pool(given, security)
     settings = Settings(
         label=label,
         namespace=f"mooncake/{given.tenant_id or 'default'}" if policy.tenants else "mooncake",
-        token=token(),
+        token=(Security.of_running_node() if policy.attach_to else security).token,
+        plaintext=security.plaintext,
         local_buffer_bytes=given.local_buffer_size,
-        lease_ms=policy.lease_ms,
-        soft_pin_ms=policy.soft_pin_ms,
-        max_soft_pin_ms=policy.max_soft_pin_ms,
-        liveness_seconds=policy.liveness_seconds,
-        attach_to=policy.attach_to,
+        policy=policy,
         roster=roster,
     )
     _log_what_is_not_honoured(given, policy)
-    if given.global_segment_size > 0 and not policy.attach_to:
-        _lend(settings, given, policy, resources)
-    return settings
+    if roster is None or policy.attach_to or given.global_segment_size == 0:
+        return settings, None
+    _lend(settings, given, roster)
+    if not (given.enable_ssd_offload and policy.offload):
+        return settings, None
+    settings.force_join = values.variable("TIFFIN_MOONCAKE_FORCE_JOIN", values.boolean, False)
+    disk = claim_disk(
+        given.ssd_offload_path,
+        settings.memory_bytes,
+        lambda member: settings.force_join or bool(roster.read(f"notes/{member}")),
+        resources,
+    )
+    settings.disk, settings.disk_bytes = os.fsencode(disk.folder), disk.size
+    settings.evict_from_disk = policy.evict_from_disk and evicts_from_disk()
+    return settings, disk
 
 
-def _find_pool(given: Arguments) -> tuple[list[str], Policy]:
-    if address := os.environ.get("TIFFIN_MOONCAKE_ADDRESS"):
-        return [], Policy(attach_to=address)
-    master = given.master_server_addr
-    if master.startswith("etcd://"):
-        servers = master.removeprefix("etcd://").replace(",", ";").split(";")
-        return [server.strip() for server in servers], Policy()
-    if "://" in master:
-        raise InvalidArgument(f"the master is {master!r}; give HOST:PORT, or etcd://HOST:PORT")
+def _find_pool(given: Arguments, security: Security) -> tuple[RosterClient, Policy]:
+    address = given.master_server_addr
+    if address.startswith("etcd://"):
+        cluster = cluster_in_etcd(os.environ.get("MC_STORE_CLUSTER_ID", ""))
+        etcd = RosterClient.of_etcd(address, cluster, security)
+        return etcd, _await_policy(etcd, _MASTER_TRIES)
+    if "://" in address:
+        raise InvalidArgument(f"the master is {address!r}; give HOST:PORT, or etcd://HOST:PORT")
+    master = RosterClient.of_master(address, security)
     # As in Mooncake, a client that names its own port does not wait for the master.
-    if addresses.split(given.local_hostname)[1] is not None:
-        try:
-            return [master], Policy.of_master(master)
-        except Unavailable as error:
-            raise InvalidArgument(*error.args) from None
-    for _ in range(_MASTER_TRIES - 1):
+    waits = addresses.split(given.local_hostname)[1] is None
+    tries = values.variable("MC_STORE_CLIENT_SETUP_RETRIES", values.integer(1), _MASTER_TRIES)
+    try:
+        policy = _await_policy(master, tries if waits else 1)
+    except (InvalidArgument, Unavailable) as error:
+        failure = Unavailable if waits else InvalidArgument
+        raise failure(no_answer("mooncake_master", address, security, error)) from None
+    if policy.etcd:
+        cluster = cluster_in_etcd(policy.cluster_id)
+        return RosterClient.of_etcd(policy.etcd, cluster, security), policy
+    return master, policy
+
+
+def no_answer(command: str, address: str, security: Security, error: Exception) -> str:
+    return (
+        f"no {command} answers at {address!r} ({error}). It must be that of tiffin-mooncake, not "
+        f"Mooncake's; {security.remedy()}"
+    )
+
+
+def _await_policy(roster: RosterClient, tries: int) -> Policy:
+    for _ in range(tries - 1):
         with contextlib.suppress(Unavailable):
-            return [master], Policy.of_master(master)
+            return Policy.read(roster)
         time.sleep(_SECONDS_BETWEEN_TRIES)
-    return [master], Policy.of_master(master)
+    return Policy.read(roster)
 
 
-def _lend(
-    settings: Settings, given: Arguments, policy: Policy, resources: contextlib.ExitStack
-) -> None:
+def _lend(settings: Settings, given: Arguments, roster: RosterClient) -> None:
     settings.memory_bytes = max(given.global_segment_size, _SMALLEST_NODE_BYTES)
-    settings.listen = addresses.listening_address(given.local_hostname, settings.roster[0])
-    settings.ucx = given.protocol == "rdma" and any(_RDMA_DEVICES.glob("*"))
-    if given.protocol != "tcp" and not settings.ucx:
+    keeper = roster.urls[0].partition("://")[2].rstrip("/")
+    settings.listen = addresses.listening_address(given.local_hostname, keeper)
+    has_rdma = given.protocol == "rdma" and any(_RDMA_DEVICES.glob("*"))
+    settings.ucx = has_rdma and settings.plaintext
+    if has_rdma and not settings.plaintext:
+        native.log_once(
+            "RDMA is not encrypted, so values go between hosts by TCP with TLS; to use RDMA on a "
+            "network that you trust, set TIFFIN_PLAINTEXT=1 for all clients"
+        )
+    elif given.protocol != "tcp" and not has_rdma:
         native.log_once(
             f"protocol {given.protocol} is not honoured on this host: values cross the network "
             "by TCP"
         )
-    if given.enable_ssd_offload and policy.offload:
-        folder, size = claim_disk(given.ssd_offload_path, settings.memory_bytes, resources)
-        settings.disk, settings.disk_bytes = os.fsencode(folder), size
     if not settings.token:
         native.log_once(
-            "there is no token: whoever reaches this client's port can read and change the pool; "
-            "set TIFFIN_MOONCAKE_TOKEN_FILE for all clients to need one"
+            "TIFFIN_INSECURE is set: whoever reaches this client's port can read and change "
+            "the pool"
         )
 
 

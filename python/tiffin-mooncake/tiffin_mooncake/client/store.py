@@ -11,8 +11,10 @@ import tiffin
 from tiffin._native import mooncake as native
 from tiffin_mooncake.client import allocator
 from tiffin_mooncake.client.arguments import Arguments, size_argument
-from tiffin_mooncake.client.settings import settings_for
-from tiffin_mooncake.policy import MASTER_PATH, ask
+from tiffin_mooncake.client.settings import no_answer, settings_for
+from tiffin_mooncake.policy import POOL_PATH
+from tiffin_mooncake.roster_client import RosterClient
+from tiffin_mooncake.security import Security
 
 _INTERNAL_ERROR = -1
 _INVALID_PARAMS = -600
@@ -46,8 +48,16 @@ class MooncakeDistributedStore(native.Store):
         size_argument(mem_pool_size, "mem_pool_size")
 
         def arguments() -> Arguments:
-            master = ask(server_address, MASTER_PATH, "mooncake_client").get("master", "")
-            return Arguments(server_address, "", 0, local_buffer_size, "tcp", "", master)
+            security = Security.of_pool()
+            try:
+                pool = RosterClient.of_master(server_address, security).post(POOL_PATH, {})
+            except tiffin.Error as error:
+                reason = no_answer("mooncake_client", server_address, security, error)
+                raise tiffin.Unavailable(reason) from None
+            master, tenant = pool.get("master", ""), pool.get("tenant", "")
+            return Arguments(
+                server_address, "", 0, local_buffer_size, "tcp", "", master, tenant_id=tenant
+            )
 
         code = self._start(arguments)
         self._is_dummy = code == 0
@@ -64,17 +74,22 @@ class MooncakeDistributedStore(native.Store):
         return super().register_buffer(buffer_ptr, size)
 
     def close(self) -> int:
-        """Leaves the pool. What only this client's segment holds is lost."""
-        self._close()
+        """Leaves the pool. Hard pins go to this client's disk or to other segments; -1 if not all.
+
+        Anything else that only this client's memory holds is lost.
+        """
+        is_kept = self._close()
         self._resources.close()
         self._is_dummy = False
-        return 0
+        return 0 if is_kept else _INTERNAL_ERROR
 
     def _start(self, arguments: Callable[[], Arguments]) -> int:
         self.close()
         try:
-            settings = settings_for(arguments(), self._resources)
-            self._open(asdict(settings))
+            settings, disk = settings_for(arguments(), self._resources)
+            member = self._open(asdict(settings))
+            if disk:
+                disk.record(member)
         except tiffin.Error as error:
             native.log(f"setup failed: {error}")
             self.close()

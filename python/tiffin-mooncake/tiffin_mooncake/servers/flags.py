@@ -1,113 +1,141 @@
-"""Command lines in the syntax of gflags, and the frame of a command that takes one."""
+"""Command lines and flag files in the syntax of gflags."""
 
 import difflib
-import re
-import signal
+import fnmatch
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from types import SimpleNamespace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import tiffin
 from tiffin import InvalidArgument
-from tiffin._native.mooncake import log
+from tiffin_mooncake import values
+from tiffin_mooncake.servers.config_file import read_text
 
-_TRUTHS = {
-    **dict.fromkeys(("1", "t", "true", "y", "yes"), True),
-    **dict.fromkeys(("0", "f", "false", "n", "no"), False),
-}
-_DURATION = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) ?(ms|s|m|h|)", re.A | re.I)
-_MILLISECONDS = {"": 1, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
-# All of the log goes to standard error, whatever these say.
-_LOGGING_FLAGS = ("v", "logtostderr", "alsologtostderr")
+_MAX_INCLUSIONS = 256
 
 
 class Flag(NamedTuple):
     parse: Callable[[str], Any]  # Its ValueError says what to give.
-    default: Any
-    help: str
+    default: Any = None
+    help: str = ""  # Empty if the flag is not honoured.
+    refusal: str = ""  # The remedy for a value that is true or not empty, which cannot be ignored.
 
 
-def boolean(text: str) -> bool:
-    if text.lower() not in _TRUTHS:
-        raise ValueError("true or false")
-    return _TRUTHS[text.lower()]
+def ignored(parse: Callable[[str], Any], names: str) -> dict[str, Flag]:
+    return dict.fromkeys(names.split(), Flag(parse))
 
 
-def number(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,15}", text) or not least <= int(text) <= most:
-            raise ValueError(f"a whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-port = number(0, 65535)
-
-
-def duration(most_hours: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        found = _DURATION.fullmatch(text.strip())
-        milliseconds = round(float(found[1]) * _MILLISECONDS[found[2].lower()]) if found else -1
-        if not 0 <= milliseconds <= most_hours * _MILLISECONDS["h"]:
-            raise ValueError(f"milliseconds, or a time such as 30s or 5m, up to {most_hours}h")
-        return milliseconds
-
-    return parse
+# Those of glog and of the allocator, which both of Mooncake's commands have.
+COMMON = {
+    **ignored(
+        values.boolean,
+        """alsologtostderr colorlogtostderr drop_log_memory log_prefix logtostderr
+        stop_logging_if_full_disk symbolize_stacktrace use_mmap_arena_allocator""",
+    ),
+    **ignored(
+        values.integer(),
+        """logbuflevel logbufsecs logemaillevel logfile_mode max_log_size minloglevel
+        mmap_arena_pool_size stderrthreshold tab_completion_columns v""",
+    ),
+    **ignored(
+        str,
+        "alsologtoemail log_backtrace_at log_dir log_link logmailer tab_completion_word vmodule",
+    ),
+}
+_OWN = ignored(str, "flagfile fromenv tryfromenv undefok")
 
 
-def parse(words: Sequence[str], known: Mapping[str, Flag]) -> SimpleNamespace:
-    """Mooncake's commands have many more flags. Those are logged and passed over."""
-    values = {name: flag.default for name, flag in known.items()}
-    others: list[str] = []
-    left = list(words)
+def parse(words: Sequence[str], known: Mapping[str, Flag]) -> dict[str, Any]:
+    """The flags that are given. The last value of each counts."""
+    known = {**known, **_OWN}
+    given: dict[str, Any] = {}
+    unknown: list[str] = []
+    excused: set[str] = set()
+    left = deque(_settings(words, known))
+    inclusions = 0
     while left:
-        word = left.pop(0)
+        name, text = left.popleft()
+        if name not in known:
+            unknown.append(name)
+        elif name == "undefok":
+            excused.update(map(_normal, text.split(",")))
+        elif name in _OWN:
+            if (inclusions := inclusions + 1) > _MAX_INCLUSIONS:
+                raise InvalidArgument(f"--{name} includes itself; remove it from {text!r}")
+            left.extendleft(reversed(list(_included(name, text, known))))
+        else:
+            given[name] = values.checked(known[name].parse, text, f"--{name}")
+    for name in unknown:
+        if not {name, name.removeprefix("no")} & excused:
+            raise InvalidArgument(
+                f"there is no flag {name!r}; {suggestion(name, known, '--') or 'see --help'}, "
+                f"or ignore it with --undefok"
+            )
+    return given
+
+
+def suggestion(name: str, known: Iterable[str], dashes: str = "") -> str:
+    close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.85)
+    return f"write {dashes}{close[0]}" if close else ""
+
+
+def _normal(name: str) -> str:
+    return name.strip().replace("-", "_")
+
+
+def _settings(words: Iterable[str], known: Mapping[str, Flag]) -> Iterator[tuple[str, str]]:
+    left = deque(words)
+    while left:
+        word = left.popleft()
+        if word in ("", "--"):
+            continue
         name, has_value, text = word.lstrip("-").partition("=")
-        name = name.replace("-", "_")
+        name = _normal(name)
         if not word.startswith("-") or not name:
             raise InvalidArgument(f"{word!r} is no flag; write --name=value, or see --help")
-        negated = known.get(name.removeprefix("no")) if name.startswith("no") else None
-        if negated and negated.parse is boolean and not has_value:
-            name, has_value, text = name.removeprefix("no"), "=", "false"
-        flag = known.get(name)
-        if not has_value and left and not left[0].startswith("-"):
-            has_value, text = "=", left.pop(0)
-        if flag is None:
-            others.append(name)
-            continue
-        if not has_value and flag.parse is not boolean:
+        positive = name.removeprefix("no").removeprefix("_")
+        if name not in known and positive in known and known[positive].parse is values.boolean:
+            if has_value:
+                raise InvalidArgument(f"--{name} takes no value; write --{positive}=false")
+            yield positive, "false"
+        elif has_value:
+            yield name, text
+        elif name not in known:
+            yield name, left.popleft() if left and not left[0].startswith("-") else ""
+        elif known[name].parse is values.boolean:
+            yield name, left.popleft() if left and values.is_boolean(left[0]) else "true"
+        elif left and not left[0].startswith("--"):
+            yield name, left.popleft()
+        else:
             raise InvalidArgument(f"--{name} has no value; give one")
-        try:
-            values[name] = flag.parse(text) if has_value else True
-        except ValueError as wanted:
-            raise InvalidArgument(f"--{name} is {text!r}; give {wanted}") from None
-    for name in dict.fromkeys(name for name in others if name not in _LOGGING_FLAGS):
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-        hint = f"; the nearest that is, is --{close[0]}" if close else ""
-        log(f"the flag {name!r} is not honoured{hint}")
-    return SimpleNamespace(**values)
 
 
-def run(
-    command: str, known: Mapping[str, Flag], start: Callable[[SimpleNamespace, ExitStack], str]
-) -> int:
-    """Serves until SIGTERM or SIGINT. `start` says where, and leaves its clean-up on the stack."""
-    asked = {word.lstrip("-") for word in sys.argv[1:] if word.startswith("-")}
-    if asked & {"h", "help", "version"}:
-        print(f"{command} of tiffin-mooncake {tiffin.__version__}")
-        for name, flag in known.items() if "version" not in asked else ():
-            print(f"  --{name}={flag.default}\n      {flag.help}")
-        return 0
-    stops = {signal.SIGTERM, signal.SIGINT}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    try:
-        with ExitStack() as running:
-            print(f"{command}: ready on {start(parse(sys.argv[1:], known), running)}", flush=True)
-            signal.sigwait(stops)
-    except tiffin.Error as error:
-        log(str(error))
-        return 1
-    return 0
+def _included(flag: str, text: str, known: Mapping[str, Flag]) -> Iterator[tuple[str, str]]:
+    for item in filter(None, text.split(",")):
+        if flag == "flagfile":
+            yield from _settings(_words_in(values.checked(values.path, item, "--flagfile")), known)
+        elif (value := os.environ.get(f"FLAGS_{_normal(item)}")) is not None:
+            yield _normal(item), value
+        elif flag == "fromenv":
+            raise InvalidArgument(f"--fromenv names {item!r}; set FLAGS_{_normal(item)}")
+
+
+# A line with no dash has patterns of programs' names. The flags below it are only for those.
+def _words_in(path: str) -> Iterator[str]:
+    programs = (sys.argv[0], Path(sys.argv[0]).name)
+    applies, follows_patterns = True, False
+    for line in map(str.strip, read_text(path).splitlines()):
+        if not line or line.startswith("#"):
+            continue
+        if line.startswith("-"):
+            follows_patterns = False
+            first, *rest = line.split(maxsplit=1)
+            if applies:
+                yield line if "=" in first else "=".join([first, *rest])
+        elif "=" in line or ":" in line:
+            raise InvalidArgument(f"{path!r} has the line {line!r}; write --name=value")
+        else:
+            matches = any(fnmatch.filter(programs, pattern) for pattern in line.split())
+            applies, follows_patterns = matches or (follows_patterns and applies), True

@@ -1,6 +1,10 @@
-"""The metadata port. Tiffin needs none, but Mooncake's transfer engine finds its peers there."""
+"""The metadata port. Tiffin needs none, but Mooncake's transfer engine finds its peers there.
+
+That engine cannot present a token, so by default the port serves only the master's own user.
+"""
 
 import threading
+from collections.abc import Callable
 from http import HTTPStatus
 
 from tiffin import InvalidArgument, StoreFull
@@ -10,21 +14,33 @@ MAX_BYTES = 256 << 20
 _BYTES_PER_ENTRY = 256
 
 _NOT_FOUND = Response(b"metadata not found", HTTPStatus.NOT_FOUND)
+_FORBIDDEN = Response(
+    b"only the master's own user on its own host may use this port; use P2PHANDSHAKE, or start the "
+    b"master with --tiffin_open_metadata",
+    HTTPStatus.FORBIDDEN,
+)
 
 
 class Metadata:
-    def __init__(self) -> None:
+    def __init__(self, is_open: bool) -> None:
+        self._is_open = is_open
         self._lock = threading.Lock()
         self._values: dict[str, bytes] = {}
         self._bytes = 0
 
     def routes(self) -> Routes:
         return {
-            ("GET", "/metadata"): self._get,
-            ("PUT", "/metadata"): self._put,
-            ("DELETE", "/metadata"): self._delete,
+            ("GET", "/metadata"): self._guarded(self._get),
+            ("PUT", "/metadata"): self._guarded(self._put),
+            ("DELETE", "/metadata"): self._guarded(self._delete),
             ("GET", "/health"): lambda _: Response(b"OK"),
         }
+
+    def _guarded(self, route: Callable[[Request], Response]) -> Callable[[Request], Response]:
+        def serve(request: Request) -> Response:
+            return route(request) if self._is_open or request.is_from_this_user() else _FORBIDDEN
+
+        return serve
 
     def _get(self, request: Request) -> Response:
         value = self._values.get(_key_of(request))

@@ -1,12 +1,18 @@
 """The metrics port. The master holds no keys, so it asks the nodes."""
 
 import contextlib
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
 
 import tiffin
-from tiffin_mooncake.servers.roster import Roster
 from tiffin_mooncake.servers.web import Request, Response, Routes, as_json
 
 _MOST_NODES_TRIED = 3
+_FORBIDDEN = Response(
+    b"only the master's own host may read its metrics; start it with --tiffin_open_metrics",
+    HTTPStatus.FORBIDDEN,
+)
 # Under Mooncake's names: the field of a node that each sums, and its meaning.
 _GAUGES = {
     "master_key_count": ("objects", "Objects in the pool, each replica counted"),
@@ -18,8 +24,15 @@ _GAUGES = {
 
 
 class Metrics:
-    def __init__(self, roster: Roster, attach_to: str, token: bytes) -> None:
-        self._roster, self._attach_to, self._token = roster, attach_to, token
+    def __init__(
+        self,
+        members: Callable[[], list[dict[str, Any]]],
+        attach_to: str,
+        token: bytes,
+        is_open: bool,
+    ) -> None:
+        self._members, self._attach_to, self._token = members, attach_to, token
+        self._is_open = is_open
 
     def routes(self) -> Routes:
         return {
@@ -28,17 +41,20 @@ class Metrics:
             ("GET", "/health"): lambda _: as_json({"status": "ok", "service_ready": True}),
         }
 
-    def _segments(self, _: Request) -> Response:
+    def _segments(self, request: Request) -> Response:
         if self._attach_to:
             names = [node.address or node.host for node in self._nodes()]
         else:
-            names = [
-                str(each.get("label") or each.get("address")) for each in self._roster.members()
-            ]
+            names = [str(each.get("label") or each.get("address")) for each in self._members()]
+        # SGLang waits, on any host and with no token, until the list is not empty.
+        if names and not self._is_open and not request.is_from_this_user():
+            names = ["hidden"]
         lines = (name if name.isprintable() else ascii(name) for name in names)
         return Response("".join(f"{line}\n" for line in lines).encode())
 
-    def _metrics(self, _: Request) -> Response:
+    def _metrics(self, request: Request) -> Response:
+        if not self._is_open and not request.is_from_this_host():
+            return _FORBIDDEN
         nodes = self._nodes()
         gauges = [("master_active_clients", "Clients that lend memory", len(nodes))]
         for name, (field, meaning) in _GAUGES.items():
@@ -50,7 +66,7 @@ class Metrics:
         return Response(text.encode(), content_type="text/plain; version=0.0.4")
 
     def _nodes(self) -> list[tiffin.NodeInfo]:
-        lent = [f"tcp://{member.get('address')}" for member in self._roster.members()]
+        lent = [f"tcp://{member.get('address')}" for member in self._members()]
         addresses = [self._attach_to] if self._attach_to else lent[:_MOST_NODES_TRIED]
         for address in addresses[:-1]:
             with contextlib.suppress(tiffin.Error):

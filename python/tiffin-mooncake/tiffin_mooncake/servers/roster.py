@@ -1,6 +1,6 @@
-"""The pool's roster, in memory: as much of etcd's JSON gateway as Tiffin's nodes use.
+"""The pool's roster: as much of etcd's JSON gateway as Tiffin's nodes use.
 
-Nothing is lost with it. Nodes enrol again when a new master answers.
+Running nodes enrol again when a new master answers. Only the notes of disks have to outlast it.
 """
 
 import json
@@ -9,16 +9,21 @@ import threading
 import time
 from base64 import b64decode, b64encode
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tiffin import InvalidArgument, Unavailable
+from tiffin_mooncake.policy import POLICY_ENTRY, Policy
+from tiffin_mooncake.roster_client import DEFAULT_CLUSTER, key_of
 from tiffin_mooncake.servers import web
+from tiffin_mooncake.servers.state import State
 
 MAX_ENTRIES = 8192  # Keys, and likewise leases.
-MAX_ENTRY_BYTES = 16384
+MAX_ENTRY_BYTES = 65536
 MAX_LEASE_SECONDS = 600
 
-_MEMBERS = b"/tiffin/mooncake/members/"
+_MEMBERS = key_of(DEFAULT_CLUSTER, "members/").encode()
+_DISKS_NOTES = key_of(DEFAULT_CLUSTER, "notes/disk-").encode()
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _Json = dict[str, Any]
 
@@ -35,13 +40,20 @@ class _Lease(NamedTuple):
 
 
 class Roster:
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy, state: State | None) -> None:
         self._lock = threading.Lock()
-        self._entries: dict[bytes, _Entry] = {}
+        self._state = state
         self._leases: dict[int, _Lease] = {}
         self._next_check = 0.0
         # No revision of an earlier master comes again.
         self._revision = time.time_ns()
+        first = {
+            **(state.entries if state else {}),
+            key_of(DEFAULT_CLUSTER, POLICY_ENTRY): json.dumps(asdict(policy)),
+        }
+        self._entries = {
+            key.encode(): _Entry(value.encode(), self._revision, 0) for key, value in first.items()
+        }
 
     def routes(self) -> web.Routes:
         calls = {
@@ -87,9 +99,9 @@ class Roster:
                 "value": b64encode(self._entries[key].value).decode(),
                 "mod_revision": str(self._entries[key].revision),
             }
-            for key in keys
+            for key in keys[: int(request.get("limit", 0)) or None]
         ]
-        return {**self._header(), "kvs": pairs}
+        return {**self._header(), "kvs": pairs, "count": str(len(keys))}
 
     def _transact(self, request: _Json) -> _Json:
         if not all(map(self._holds, request["compare"])):
@@ -98,6 +110,7 @@ class Roster:
         added = {key for key, entry in changes if entry and key not in self._entries}
         if len(self._entries) + len(added) > MAX_ENTRIES:
             raise Unavailable(f"the roster has {MAX_ENTRIES} keys, its limit; restart the master")
+        self._save(changes)
         self._revision += 1
         for key, entry in changes:
             if entry:
@@ -105,6 +118,19 @@ class Roster:
             else:
                 self._entries.pop(key, None)
         return {**self._header(), "succeeded": True}
+
+    # No change is answered, or seen by others, before it is durable.
+    def _save(self, changes: list[tuple[bytes, _Entry | None]]) -> None:
+        if self._state is None:
+            return
+        kept = dict(self._state.entries)
+        for key, entry in changes:
+            if entry is None:
+                kept.pop(key.decode(), None)
+            elif key.startswith(_DISKS_NOTES):
+                kept[key.decode()] = entry.value.decode()
+        if kept != self._state.entries:
+            self._state.save(kept)
 
     def _holds(self, condition: _Json) -> bool:
         entry = self._entries.get(b64decode(condition["key"]))

@@ -1,28 +1,40 @@
 """A small HTTP server with a bound on everything."""
 
-import contextlib
 import json
+import os
 import resource
 import socket
 import socketserver
+import ssl
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import tiffin
+from tiffin_mooncake.servers.callers import local_user
 
 MAX_CONNECTIONS = 4096
 MAX_BODY_BYTES = 1 << 20
 MAX_SILENCE_SECONDS = 120
+MAX_HANDSHAKE_SECONDS = 5
 
 
 class Request(NamedTuple):
     query: dict[str, str]
     body: bytes
+    caller: tuple[str, int]
+    server: tuple[str, int]
+
+    def is_from_this_host(self) -> bool:
+        return local_user(self.caller, self.server) is not None
+
+    def is_from_this_user(self) -> bool:
+        """Root counts too, since it can read the token."""
+        return local_user(self.caller, self.server) in (os.geteuid(), 0)
 
 
 class Response(NamedTuple):
@@ -39,42 +51,47 @@ def as_json(value: object) -> Response:
     return Response(json.dumps(value).encode(), content_type="application/json")
 
 
-@contextlib.contextmanager
-def serving(host: str, port: int, flag: str, routes: Routes) -> Iterator[int]:
-    """Yields the port. `flag` is the one that chooses it."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    try:
-        server = _Server(host, port, routes)
-    except (OSError, ValueError) as error:
-        raise tiffin.Unavailable(
-            f"cannot listen on port {port} of {host!r}: {error}; check the host, or change --{flag}"
-        ) from None
-    with server:
-        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
-        try:
-            yield server.server_address[1]
-        finally:
-            server.shutdown()
+class Server(socketserver.ThreadingTCPServer):
+    """Takes its port at once, and answers from `start` until it is closed."""
 
-
-class _Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, host: str, port: int, routes: Routes) -> None:
+    def __init__(self, host: str, port: int, flag: str, certificate: bytes = b"") -> None:
+        """`flag` chooses the port. With a `certificate`, only callers that have it too get in."""
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self.routes = routes
+        self.routes: Routes = {}
         self._places = threading.Semaphore(MAX_CONNECTIONS)
-        super().__init__((host.strip("[]"), port), _Handler)
+        self._tls = _mutual_tls(certificate) if certificate else None
+        try:
+            super().__init__((host.strip("[]"), port), _Handler)
+        except (OSError, TypeError, ValueError) as error:
+            raise tiffin.Unavailable(
+                f"cannot listen on port {port} of {host!r}: {error}; check the host, or change "
+                f"--{flag}"
+            ) from None
+        self.host, self.port = host.strip("[]"), self.server_address[1]
+
+    def start(self, routes: Routes) -> None:
+        self.routes = routes
+        threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
+
+    def server_close(self) -> None:
+        if self.routes:
+            self.shutdown()
+        super().server_close()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._places.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
-            super().finish_request(request, client_address)
+            request.settimeout(MAX_HANDSHAKE_SECONDS)
+            with self._tls.wrap_socket(request, server_side=True) if self._tls else request as link:
+                super().finish_request(link, client_address)
         finally:
             self._places.release()
 
@@ -84,8 +101,21 @@ class _Server(socketserver.ThreadingTCPServer):
             super().handle_error(request, client_address)
 
 
+def _mutual_tls(certificate: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_mode = ssl.CERT_REQUIRED
+    # The ssl module reads a key only from a file. This one is in memory.
+    with os.fdopen(os.memfd_create("certificate"), "wb", buffering=0) as file:
+        file.write(certificate)
+        path = f"/proc/self/fd/{file.fileno()}"
+        context.load_cert_chain(path)
+        context.load_verify_locations(path)
+    return context
+
+
 class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+    server: Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     timeout = MAX_SILENCE_SECONDS
@@ -116,8 +146,10 @@ class _Handler(BaseHTTPRequestHandler):
         if route is None:
             offered = ", ".join(" ".join(each) for each in self.server.routes)
             return Response(f"this port serves {offered}".encode(), HTTPStatus.NOT_FOUND)
+        fields = dict(parse_qsl(query, errors="surrogateescape"))
+        ends = self.client_address[:2], self.connection.getsockname()[:2]
         try:
-            return route(Request(dict(parse_qsl(query, errors="surrogateescape")), body))
+            return route(Request(fields, body, *ends))
         except tiffin.InvalidArgument as error:
             return Response(str(error).encode(), HTTPStatus.BAD_REQUEST)
         except tiffin.Error as error:
