@@ -72,12 +72,12 @@ def is_listening(port):
 def test_one_command_serves_a_page_that_answers(page, folder):
     (scratch := folder / "scratch").mkdir()
     flags = ("--http", "127.0.0.1:0", "--memory", "256MiB")
-    environment = {**os.environ, "TMPDIR": str(scratch)}
+    environment = {**os.environ, "TMPDIR": str(scratch), "XDG_DATA_HOME": str(folder)}
     with engine_process(*flags, env=environment, start_new_session=True) as command:
         url, port = re.search(r"(http://127\.0\.0\.1:(\d+)/)", command.ready).groups()
-        page.browser.get(url)
+        page.browser.get(re.search(r"\S+#token=\S+", command.ready)[0])
         assert page.shows("#health", "SmolLM2")
-        assert page.shows("#volatile", "--disk")
+        assert page.browser.current_url == url
 
         page.find("#add-samples").click()
         ferry, lighthouse, bakery, birds = [sample["title"] for sample in SAMPLES["documents"]]
@@ -106,13 +106,16 @@ def test_one_command_serves_a_page_that_answers(page, folder):
         assert command.wait(30) == 0
     assert not is_listening(int(port))
     assert list(scratch.glob("tiffin-*")) == []
+    with Service(folder, "--disk", folder / "tiffin/documents", "--disk-size", "2GiB") as service:
+        assert len(service.documents()) == 4
 
 
 def test_the_command_leaves_no_node_behind_and_passes_on_its_refusals(folder):
     port = free_port()
     command = [sys.executable, "-m", "tiffin.engine", "--memory", "8MiB"]
     command += ["--model", folder, "--http", f"127.0.0.1:{port}"]
-    options = {"env": {**os.environ, "TMPDIR": str(folder)}, "text": True}
+    options = {"env": {**os.environ, "TMPDIR": str(folder), "XDG_DATA_HOME": str(folder)}}
+    options["text"] = True
     refused = subprocess.run([*command, "--disk", folder], capture_output=True, **options)
     assert refused.returncode == 1
     assert "--disk-size" in refused.stderr
@@ -129,13 +132,18 @@ def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
     (folder / "wide.txt").write_bytes("from Windows\r\n".encode("utf-16"))
     (folder / "picture.png").write_bytes(b"\x89PNG\0")
     port = free_port()
-    flags = ("--engine", f"127.0.0.1:{port}", "--token-file", folder / "token")
+    flags = ("--engine", f"127.0.0.1:{port}", "--http-token-file", folder / "token")
     with Service(folder, *flags) as service:
         with FaultyEngine(port, service.address) as engine:
             page.browser.get(f"http://127.0.0.1:{service.port}/")
             assert page.shows("#sign-in", "asks for its token")
             page.find("#token").send_keys("secret\n")
             assert page.shows("#health", "one")
+            page.browser.execute_script("sessionStorage.clear()")
+            page.browser.get("about:blank")
+            page.browser.get(f"http://127.0.0.1:{service.port}/#token=secret")
+            assert page.shows("#health", "one")
+            assert "secret" not in page.browser.current_url
 
             page.find("#title").send_keys(MARKUP)
             page.find("#text").send_keys(MARKUP)
@@ -161,6 +169,7 @@ def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
         page.find("#documents .delete").click()
         page.browser.switch_to.alert.accept()
         page.await_titles(["wide.txt"])
+        assert page.shows("#remains", f"“{MARKUP}” is deleted. The engine's own cache")
     page.browser.get("about:blank")
     page.browser.get_log("browser")
 
@@ -169,6 +178,7 @@ def test_the_live_view_follows_a_node_with_no_engine(page, folder):
     with Service(folder) as service, tiffin.connect(service.address) as store:
         page.browser.get(f"http://127.0.0.1:{service.port}/")
         assert page.shows("#live .nodes", "alone")
+        assert eventually(lambda: page.find("#volatile").get_dom_attribute("hidden") is None)
         assert eventually(lambda: page.texts("#live + main"))  # It has moved to the top.
         space = store.namespace(MARKUP)
         space.put("key", bytes(1 << 20))

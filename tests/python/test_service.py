@@ -158,6 +158,21 @@ def test_equal_texts_share_kv_until_the_last_is_deleted(service):
     assert service.records() == []
 
 
+def test_a_deleted_document_leaves_no_kv_and_no_text(service):
+    secret = "The vault's code is quince-7431."
+    with tiffin.connect(service.address) as store:
+        others = service.add(TEXTS[1])
+        before = store.stats()["objects"]
+        document = service.add(secret + " Tell nobody." * 10)
+        for documents in [document], [others, document]:
+            assert reused(service.ask(documents, max_tokens=1))[-1] == 0
+            assert reused(service.ask(documents, max_tokens=1))[-1] == document["tokens"]
+        gone = {"id": document["id"], "text_removed": True, "kv_removed": True, "remains": []}
+        assert service.delete(document) == gone
+        assert store.stats()["objects"] == before
+    assert secret.encode() not in service.payloads.read_bytes()
+
+
 def test_an_evicted_document_is_refilled_and_voids_no_other(service):
     evicted = service.add(TEXTS[0])
     ((kv, _),) = service.records("prefill/")

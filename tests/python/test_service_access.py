@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import os
+import re
 import shutil
 import socket
 import ssl
@@ -12,9 +14,48 @@ import pytest
 
 from clusters import free_port
 from faulty_engine import FaultyEngine
-from processes import PROGRAM
+from processes import PROGRAM, eventually
 from services import STRANGER, Service, call_as_stranger, make_certificate, service_of
 from tiffin.engine._peer import is_from_own_user
+
+
+@contextlib.contextmanager
+def printing(folder, *flags, stdout=subprocess.PIPE):
+    command = [PROGRAM, "serve", "--socket", folder / "socket", "--memory", "8MiB", *flags]
+    options = {"env": {**os.environ, "XDG_STATE_HOME": str(folder)}, "text": True}
+    with subprocess.Popen(command, stdout=stdout, stderr=subprocess.PIPE, **options) as node:
+        try:
+            yield node
+        finally:
+            node.kill()
+
+
+def test_the_first_start_makes_a_token_and_prints_it_in_the_address(folder):
+    (folder / "cluster").write_text("cluster-secret")
+    tokens = []
+    for _ in range(2):
+        with printing(folder, "--http", "127.0.0.1:0", "--token-file", folder / "cluster") as node:
+            port = re.search(r"ready .* http://127\.0\.0\.1:(\d+) with", node.stdout.readline())[1]
+            token = re.search(rf"http://127\.0\.0\.1:{port}/#token=(\w+)$", node.stdout.readline())[
+                1
+            ]
+            tokens.append(token)
+            for path in "/documents", "/metrics":
+                assert call_as_stranger(port, path) == 401
+                assert call_as_stranger(port, path, "Authorization: Bearer cluster-secret") == 401
+                assert call_as_stranger(port, path, f"Authorization: Bearer {token}") == 200
+            assert call_as_stranger(port, "/") == 200
+            node.terminate()
+            assert token not in node.stderr.read()
+    file = folder / "tiffin/http.token"
+    assert (tokens, file.stat().st_mode & 0o777) == ([file.read_text().strip()] * 2, 0o600)
+
+
+def test_a_log_gets_no_token(folder):
+    log = folder / "log"
+    with log.open("w") as output, printing(folder, "--http", "127.0.0.1:0", stdout=output):
+        assert eventually(lambda: "the page is at" in log.read_text())
+    assert (folder / "tiffin/http.token").read_text().strip() not in log.read_text()
 
 
 def test_the_own_user_needs_no_token_unless_it_calls_for_someone_else(folder):

@@ -3,6 +3,7 @@
 import base64
 import concurrent.futures
 import contextlib
+import http.client
 import json
 import os
 import subprocess
@@ -14,7 +15,7 @@ import pytest
 import tiffin
 from clusters import free_port
 from faulty_engine import FaultyEngine
-from processes import PROGRAM, ROOT, eventually
+from processes import PROGRAM, ROOT, Node, eventually
 from services import OPENAPI, RECORDS, Service, disk_in, question, service_of
 
 
@@ -249,6 +250,20 @@ def test_a_tokenizer_and_a_template_may_change_behind_the_same_name(service, eng
     assert service.delete(document)["kv_removed"]
     with tiffin.connect(service.address) as store:
         assert store.stats()["objects"] == 0
+
+
+def test_documents_are_kept_without_a_disk_flag(engine, folder):
+    port = free_port()
+    flags = ("--memory", "16MiB", "--http", f"127.0.0.1:{port}")
+    flags += ("--engine", f"127.0.0.1:{engine.server_port}")
+    with Node(folder / "socket", *flags, env={**os.environ, "XDG_DATA_HOME": str(folder)}):
+        link = http.client.HTTPConnection("127.0.0.1", port)
+        with contextlib.closing(link):
+            link.request("POST", "/documents", b'{"text": "kept"}')
+            document = json.load(link.getresponse())
+    disk = ("--disk", folder / "tiffin/documents", "--disk-size", "2GiB")
+    with service_of(engine, folder, *disk) as service:
+        assert (document["durable"], service.documents()) == (True, [document])
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -5,12 +5,13 @@ import contextlib
 import os
 import secrets
 import signal
+import stat
 import sys
 import threading
 from pathlib import Path
 
 import tiffin
-from tiffin.engine._node import service_node
+from tiffin.engine._node import ServiceNode, service_node
 from tiffin.engine._server import EngineServer
 
 
@@ -18,7 +19,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         "python -m tiffin.engine",
         description=__doc__,
-        epilog="Other flags go to `tiffin serve`. To keep documents: --disk DIR --disk-size 4GiB",
+        epilog="Other flags go to `tiffin serve`. Documents are kept in "
+        "~/.local/share/tiffin/documents, or in the folder of --disk DIR --disk-size SIZE.",
         allow_abbrev=False,
     )
 
@@ -32,7 +34,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--memory", "1GiB", "the node's memory")
     add("--address", None, "run the engine alone, on the node with this socket")
     add("--port", 0, "the engine's own, on loopback; 0 is any", int)
-    add("--key-file", None, "has the engine's API key; with --address the default is none", Path)
+    add("--key-file", None, "has the engine's API key; without it, only this user gets in", Path)
     arguments, node_flags = parser.parse_known_args()
     if arguments.address and node_flags:
         parser.error(f"{node_flags[0]} is unknown, or is for a node, and --address starts none")
@@ -45,12 +47,25 @@ def start(server: EngineServer, arguments: argparse.Namespace, address: str) -> 
     # Importing PyTorch takes seconds, so mistakes in the flags come first.
     from tiffin.engine._runner import Runner
 
-    server.runner = Runner(arguments.model, arguments.device, store)
+    name = arguments.model
+    server.runner = Runner(
+        str(Path(name).expanduser()) if name.startswith("~") else name, arguments.device, store
+    )
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
+def announce(node: ServiceNode) -> None:
+    # A file or systemd's socket is a log, which others may read, so it gets no token.
+    output = os.fstat(sys.stdout.fileno()).st_mode
+    shows_token = "#" in node.page and (stat.S_ISCHR(output) or stat.S_ISFIFO(output))
+    line = f"The service is ready: open {node.url}/ in a browser. Ctrl-C stops it."
+    print(f"{line} With its token: {node.page}" if shows_token else line, flush=True)
+
+
 def run(arguments: argparse.Namespace, node_flags: list[str]) -> None:
-    key = arguments.key_file and arguments.key_file.read_text("utf-8-sig").strip()
+    key = arguments.key_file and arguments.key_file.expanduser().read_text("utf-8-sig").strip()
+    if key == "":
+        raise tiffin.InvalidArgument(f"{arguments.key_file} is empty; put a key in it")
     if arguments.address:
         server = EngineServer(arguments.port, key)
         start(server, arguments, arguments.address)
@@ -60,7 +75,7 @@ def run(arguments: argparse.Namespace, node_flags: list[str]) -> None:
     server = EngineServer(arguments.port, key)
     with service_node(server.url, key, node_flags) as node:
         start(server, arguments, node.address)
-        print(f"The service is ready: open {node.url}/ in a browser. Ctrl-C stops it.", flush=True)
+        announce(node)
         if (status := node.process.wait()) != 0:
             raise tiffin.Unavailable(f"the node has ended with status {status}")
 

@@ -24,6 +24,7 @@ class ServiceNode:
     process: "subprocess.Popen[str]"
     address: str
     url: str
+    page: str  # The address to open, with the token if the node made that.
 
 
 @contextlib.contextmanager
@@ -42,10 +43,11 @@ def service_node(engine_url: str, engine_key: str, flags: list[str]) -> Iterator
             command, stdout=subprocess.PIPE, text=True, preexec_fn=_end_with_parent
         ) as process:
             try:
-                ready = re.search(r"https?://\S+", next(iter(process.stdout or ()), ""))
-                if ready is None:
+                lines = iter(process.stdout or ())
+                ready, page = (re.search(r"https?://\S+", next(lines, "")) for _ in range(2))
+                if ready is None or page is None:
                     raise tiffin.Unavailable("the node did not start; it says why above")
-                yield ServiceNode(process, address, ready[0])
+                yield ServiceNode(process, address, ready[0], page[0])
             finally:
                 process.terminate()
                 # After Ctrl-C, leaving the Popen would not wait for the flush.
