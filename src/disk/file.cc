@@ -33,8 +33,22 @@ class RealFile final : public File {
   }
 
   bool sync() override { return ::fdatasync(fd_.get()) == 0; }
-  bool is_deleted() override { return status().st_nlink == 0; }
-  std::uint64_t size() override { return static_cast<std::uint64_t>(status().st_size); }
+
+  // A file system that fails must not make a file seem deleted or empty.
+  bool is_deleted() override {
+    struct stat found {};
+    return ::fstat(fd_.get(), &found) == 0 && found.st_nlink == 0;
+  }
+  std::uint64_t size() override {
+    refresh_size();
+    return size_;
+  }
+  bool refresh_size() {
+    struct stat found {};
+    if (::fstat(fd_.get(), &found) != 0) return false;
+    size_ = static_cast<std::uint64_t>(found.st_size);
+    return true;
+  }
 
   bool resize(std::uint64_t size) override {
     return ::ftruncate(fd_.get(), static_cast<off_t>(size)) == 0;
@@ -43,7 +57,9 @@ class RealFile final : public File {
   bool reserve(std::uint64_t bytes) override {
     // A reservation that fails keeps what it got, and would leave the file system full.
     struct statvfs system {};
-    const auto own = static_cast<std::uint64_t>(status().st_blocks) * 512;
+    struct stat found {};
+    ::fstat(fd_.get(), &found);
+    const auto own = static_cast<std::uint64_t>(found.st_blocks) * 512;
     if (::fstatvfs(fd_.get(), &system) == 0 && bytes > own + (system.f_bavail * system.f_frsize))
       return false;
     reserved_ = allocate(0, bytes);
@@ -91,13 +107,8 @@ class RealFile final : public File {
                        static_cast<off_t>(bytes)) == 0;
   }
 
-  struct stat status() const {
-    struct stat found {};
-    ::fstat(fd_.get(), &found);
-    return found;
-  }
-
   Fd fd_;
+  std::atomic<std::uint64_t> size_ = 0;
   bool direct_ = false;
   std::atomic<bool> reserved_ = false;
 };
@@ -116,6 +127,7 @@ class RealFileSystem final : public FileSystem {
       return fail(Code::kUnavailable, "'{}' is locked by another program; stop it",
                   printable(path));
     }
+    if (!file->refresh_size()) return errno_error(fmt::format("examine '{}'", printable(path)));
     if (writing) sync_folder_of(path);
     if (mode == OpenMode::kDirect) file->try_direct();
     return file;

@@ -65,7 +65,6 @@ Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
       return fail(Code::kUnavailable, "a drive has just appeared in '{}'; try again",
                   printable(path));
   }
-  sign_folder(path);
   TIFFIN_LET(records, files.open(fmt::format("{}/{}", path, kRecordsName), OpenMode::kBuffered));
   TIFFIN_LET(payloads, files.open(fmt::format("{}/{}", path, kPayloadsName),
                                   direct ? OpenMode::kDirect : OpenMode::kBuffered));

@@ -147,6 +147,8 @@ Result<Survey> Survey::take(const std::string& folder, File* records, File* payl
   TIFFIN_TRY(choose_header(folder, records, payloads, survey));
   const std::uint64_t payload_bytes = payloads != nullptr ? payloads->size() : 0;
   const std::uint64_t record_bytes = records != nullptr ? records->size() : 0;
+  if (records == nullptr && survey.header && survey.header->joining == 0)
+    survey.doubt = fmt::format("{} is missing", kRecordsName);
   if (record_bytes <= kPageBytes) return survey;
 
   survey.buffer = PageBuffer(record_bytes / kCellBytes * kCellBytes);

@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "disk/drive_set.h"
+#include "disk/folder_lock.h"
 #include "disk/known_folders.h"
 #include "store/disk_tier.h"
 
@@ -121,6 +122,7 @@ void DiskTier::finish_start() {
     disk::Drive& drive = *drives_[number];
     const std::string folder = printable(drive.options().folder);
     const std::string size = format_size(drive.options().size_bytes);
+    disk::sign_folder(drive.options().folder);
     // The shared page that took moved values has been written.
     drive.space().close_page();
     if (!drive.set_file_sizes()) {

@@ -166,7 +166,7 @@ class Restorer {
       drives_[drive]->space().release_payload(place, head.size);
     };
     const bool hidden = head.state.hidden != 0 && is_hard_pinned(record);
-    TIFFIN_LET(is_torn, is_torn_overwrite(drive, record, scope));
+    TIFFIN_LET(is_torn, hidden ? Result<bool>(false) : is_torn_overwrite(drive, record, scope));
     if (is_torn) {
       leave_out();
       return {};

@@ -198,6 +198,7 @@ TEST(DiskStart, AKillAtAnyPointOfAMigrationOrOfAddingADriveLosesNothing) {
     SimulatedDisk disk;
     DiskRig rig(kMiB, DiskIo::kAuto, 2, &disk);
     rig.put_values(0, 20, kValue, Pin::kHard);
+    ASSERT_GT(disk.bytes_of(rig.file("records", 1)).size(), disk::kPageBytes);
     must(rig.client().remove("7"));
     rig.stop();
     for (std::size_t drive = 0; migrates && drive < 2; ++drive)

@@ -1,6 +1,7 @@
 // The disk tier on real files, through each kind of I/O.
 #include "disk/check.h"
 #include "disk/format.h"
+#include "disk/maintenance.h"
 #include "disk_rig.h"
 
 namespace tiffin::test {
@@ -216,6 +217,10 @@ TEST_P(EachDiskIo, FilesThatAreCutOrDeletedUnderLoadCostOnlyHits) {
       const bool flushed = rig.client().flush().ok();
       EXPECT_GT(rig->stat("disk_errors"), 0);
       EXPECT_GT(rig.count_values(100, 260, kValue), 0);
+      if (deleted && std::string_view(name) == "records") {
+        EXPECT_THAT(rig.refusal(), HasSubstr("tiffin.records is missing"));
+        must(disk::repair_drive(rig.options.disks[0].folder));
+      }
       rig.restart();
       EXPECT_EQ(get(rig.client(), "49"), std::nullopt);
       EXPECT_TRUE(rig.count_values(259, 260, kValue) == 1 || !flushed);

@@ -1,5 +1,6 @@
 """The disk tier under real processes."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -113,12 +114,12 @@ def test_a_match_starts_the_read_ahead(folder):
         assert eventually(lambda: store.stats()["promotions"] == 4)
 
 
-def refusing(system_call, error, second_argument=None):
+def refusing(system_call, error, argument=None, position=1):
     """A preexec_fn after which the kernel fails that call, as a container's filter does."""
     load, skip_unless, answer = 0x20, 0x15, 0x06
-    steps = [(load, 0, 0, 0), (skip_unless, 0, 1 if second_argument is None else 3, system_call)]
-    if second_argument is not None:
-        steps += [(load, 0, 0, 24), (skip_unless, 0, 1, second_argument)]
+    steps = [(load, 0, 0, 0), (skip_unless, 0, 1 if argument is None else 3, system_call)]
+    if argument is not None:
+        steps += [(load, 0, 0, 16 + 8 * position), (skip_unless, 0, 1, argument)]
     steps += [(answer, 0, 0, 0x50000 | error), (answer, 0, 0, 0x7FFF0000)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     prctl = ctypes.CDLL(None).prctl
@@ -131,7 +132,7 @@ def refusing(system_call, error, second_argument=None):
     return install
 
 
-URING_SETUP, URING_ENTER, F_SETFL = 425, 426, 4
+URING_SETUP, URING_ENTER, URING_WAIT, F_SETFL = 425, 426, 1, 4
 FCNTL = {"x86_64": 72, "aarch64": 25}[platform.machine()]
 
 
@@ -142,6 +143,8 @@ FCNTL = {"x86_64": 72, "aarch64": 25}[platform.machine()]
         ((URING_SETUP, errno.ENOSYS), "threads (cannot set up io_uring: Function not implemented)"),
         ((URING_SETUP, errno.ENOMEM), "threads (cannot set up io_uring: Cannot allocate memory)"),
         ((URING_ENTER, errno.EPERM), "threads (cannot "),
+        # The ring passes its trial, and then can never be waited on.
+        ((URING_ENTER, errno.EPERM, URING_WAIT, 3), "io_uring"),
         ((FCNTL, errno.EINVAL, F_SETFL), ", buffered"),
     ],
 )
@@ -209,7 +212,8 @@ def replay(log, allowed, certain):
             continue
         whole_space = [name for name in allowed if name[0] == space]
         for name in whole_space if action == "invalidate" else [(space, key)]:
-            certain.discard(name)
+            if action != "put":
+                certain.discard(name)
             earlier = set() if done else allowed.get(name, set())
             allowed[name] = earlier | ({int(stamp)} if action == "put" else set())
 
@@ -242,10 +246,77 @@ def test_kills_under_load_lose_nothing_flushed_and_bring_nothing_back(folder, io
     assert verified > rounds
 
 
-def test_a_store_of_format_1_opens_whole(folder):
-    with tarfile.open(Path(__file__).parents[1] / "fixtures" / "format-1.tar.xz") as archive:
+def unpack(fixture, folder):
+    with tarfile.open(Path(__file__).parents[1] / "fixtures" / f"{fixture}.tar.xz") as archive:
         for member in archive:
+            (folder / member.name).parent.mkdir(exist_ok=True)
             (folder / member.name).write_bytes(archive.extractfile(member).read())
+
+
+def disk_command(*arguments):
+    subprocess.run([PROGRAM, "disk", *arguments], check=True, capture_output=True)
+
+
+def assert_opens_whole(drives):
+    expected = {str(number): bytes([number]) * 100_000 for number in range(30)}
+    expected |= {"7": None, "8": b"new"}
+    with tiffin.open("8MiB", drives, "4MiB") as store:
+        assert store.get_many(expected) == list(expected.values())
+        assert store.namespace("tenant").get("small") == b"value"
+        assert [store.stats()[name] for name in ("hard_pinned_objects", "disk_errors")] == [29, 0]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pair_of_drives_and_a_members_drive_of_each_format_open_whole(folder, version):
+    unpack(f"format-{version}-sets", folder)
+    pair, member = [folder / "a", folder / "b"], folder / "m"
+    assert f"format {version}" in check(member).stdout
+    for _ in range(2):
+        assert_opens_whole(pair)
+    assert "format 2; one of 2 in the set" in check(pair[0]).stdout
+    with pytest.raises(tiffin.Unavailable, match="1 of this node's 2 drives is missing"):
+        tiffin.open("8MiB", pair[0], "4MiB")
+
+    with pytest.raises(tiffin.InvalidArgument, match="tiffin disk detach"):
+        tiffin.open("8MiB", member, "4MiB")
+    disk_command("detach", member)
+    assert_opens_whole(member)
+
+
+def test_a_drive_that_is_not_mounted_is_refused_until_it_is_given_up(folder):
+    drive, mount = folder / "elsewhere" / "drive", folder / "mount"
+    drive.mkdir(parents=True)
+    mount.mkdir()
+
+    @contextlib.contextmanager
+    def mounted():
+        subprocess.run(["mount", "--bind", drive, mount], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["umount", "--lazy", mount], check=True)
+
+    with mounted(), tiffin.open("1MiB", mount / "tiffin", "1MiB") as store:
+        store.put("key", b"value")
+    with pytest.raises(tiffin.Unavailable, match="is not mounted at"):
+        tiffin.open("1MiB", mount / "tiffin", "1MiB")
+    assert list(mount.iterdir()) == []
+    with mounted(), tiffin.open("1MiB", mount / "tiffin", "1MiB") as store:
+        assert store.get("key") == b"value"
+    disk_command("accept", mount / "tiffin")
+    with tiffin.open("1MiB", mount / "tiffin", "1MiB") as store:
+        assert store.keys() == []
+
+
+def test_a_host_without_a_state_folder_keeps_its_disk(folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/dev/null/state")
+    for stored in (True, False):
+        with tiffin.open("1MiB", folder, "1MiB") as store:
+            assert store.put("key", b"value") == stored
+
+
+def test_a_store_of_format_1_opens_whole(folder):
+    unpack("format-1", folder)
     assert check(folder).returncode == 0
     with tiffin.open("1MiB", folder, "1MiB") as store:
         assert sorted(store.keys()) == [b"group-a", b"group-b", b"k" * 1024, b"pinned", b"replaced"]

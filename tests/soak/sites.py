@@ -4,11 +4,12 @@ import contextlib
 import multiprocessing
 import os
 import resource
+import subprocess
 
 import tiffin
 from client import SHARED, Desk, work
 from clusters import Cluster
-from processes import Node
+from processes import PROGRAM, Node
 from values import KEYS, Floors, new_stamp
 
 MEMORY_BYTES = 32 << 20
@@ -95,7 +96,7 @@ class Site(contextlib.ExitStack):
         node = self.nodes[self._mortal() if number is None else number]
         node.kill()
         yield
-        node.start()
+        self._start(self.nodes.index(node))
 
     @contextlib.contextmanager
     def damage_values(self):
@@ -117,18 +118,23 @@ class Site(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def fill_disk(self):
-        pid = self.nodes[number := self._mortal()].process.pid
+        pid = self.nodes[self._mortal()].process.pid
         limit = int(DISK_BYTES ** self.random.uniform(0.5, 1))
         before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (limit, before[1]))
         yield
         resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
-        if "failed" in self.stores[number].stats()["disk_io"]:
-            self._restart(number)
 
     def _restart(self, number):
         self.check_that_all_run()
         self.nodes[number].kill()
+        self._start(number)
+
+    def _start(self, number):
+        """A node refuses damage that could cost a hard pin, until an operator gives that up."""
+        for command in ("repair", "accept"):
+            folder = self._path(number, "")
+            subprocess.run([PROGRAM, "disk", command, folder], capture_output=True, check=False)
         self.nodes[number].start()
 
     def _mortal(self):
