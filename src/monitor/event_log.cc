@@ -115,9 +115,9 @@ void EventLog::add_stats(Stats& stats) const {
   stats["event_ring_bytes"] = ring_bytes_;
 }
 
-// What an invalidation leaves behind has been announced as gone already.
+// What is hidden, or left behind by an invalidation, has been announced as gone already.
 bool EventLog::is_visible(Slot slot) const {
-  return catalog_.spaces().is_valid(catalog_[slot].space);
+  return !catalog_[slot].hidden && catalog_.spaces().is_valid(catalog_[slot].space);
 }
 
 Event EventLog::describe(EventType type, Slot slot, Tier tier, std::string_view reason) const {

@@ -33,6 +33,7 @@ constexpr Plain kGauges[] = {
     {"disk_objects", "Objects on disk."},
     {"disk_backlog_bytes", "What waits to be written."},
     {"hard_pinned_objects", "Objects that are never evicted."},
+    {"hidden_objects", "Hard pins that the cluster could not confirm; see `tiffin hidden`."},
     {"soft_pinned_objects", "Objects that are evicted last."},
     {"leases", "Leases that are open."},
     {"leased_keys", "Keys under those leases."},
