@@ -10,22 +10,18 @@ import transformers
 import tiffin
 from gpu_kit.models import cache_of
 from tiffin.hf import CachedModel, UnsupportedModel, _blocks
-from tiny_models import ARCHITECTURES, RECURRENT, WINDOWED, spread_over_devices, tiny, tokens
+from tiny_models import (
+    ARCHITECTURES,
+    RECURRENT,
+    WINDOWED,
+    check,
+    check_bypass,
+    spread_over_devices,
+    tiny,
+    tokens,
+)
 
 IS_OLD_TRANSFORMERS = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25)
-
-
-def check(cached, input_ids, **settings):
-    """Compares tokens and logits with the bare model's. Returns the tokens reused."""
-    settings |= {"return_dict_in_generate": True, "output_logits": True}
-    settings.setdefault("max_new_tokens", 6)
-    torch.manual_seed(0)
-    expected = cached.model.generate(input_ids, **settings)
-    torch.manual_seed(0)
-    actual = cached.generate(input_ids, **settings)
-    assert torch.equal(actual.sequences, expected.sequences)
-    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)
-    return cached.last.reused_tokens
 
 
 def test_prefixes_in_a_namespace_go_with_it(store):
@@ -137,7 +133,7 @@ def test_layers_on_several_devices(store, monkeypatch, model_type):
     spread_over_devices(monkeypatch)
     cached, batch = CachedModel(tiny(model_type), store), tokens(70, rows=2)
     assert [check(cached, batch) for _ in range(2)] == [0, 128]
-    assert {group.stage for group in cached._blocks._layout.groups} == {0, 1}
+    assert {group.stage for group in cached._versions.current()._layout.groups} == {0, 1}
 
 
 def test_a_gpu_that_the_store_cannot_reach_is_named_and_served_through_the_cpu(caplog, monkeypatch):
@@ -234,14 +230,6 @@ def test_a_model_that_changes_after_it_was_wrapped_misses(store, change):
     assert [check(cached, tokens(40)) for _ in range(2)] == [0, 32]
 
 
-def test_a_model_that_can_no_longer_be_served_raises_during_a_hit(store):
-    cached = CachedModel(tiny(), store)
-    check(cached, tokens(40))
-    cached.model.lm_head.to("meta")
-    with pytest.raises(UnsupportedModel, match="offloaded"):
-        cached.generate(tokens(40), max_new_tokens=1)
-
-
 def test_each_state_of_a_lora_adapter_has_its_own_kv(store):
     lora = peft.LoraConfig(
         target_modules=["k_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
@@ -270,10 +258,7 @@ def test_each_state_of_a_lora_adapter_has_its_own_kv(store):
 def test_calls_whose_kv_the_tokens_do_not_decide_bypass_the_store(store, settings, reason):
     cached = CachedModel(tiny(), store)
     check(cached, tokens(40))
-    before = store.stats()
-    assert check(cached, tokens(40), **settings) == 0
-    assert reason in cached.last.bypassed
-    assert [store.stats()[name] for name in ("puts", "hits")] == [before["puts"], before["hits"]]
+    check_bypass(cached, store, tokens(40), reason, **settings)
 
 
 def test_a_length_dependent_rotary_is_cached_only_below_its_limit(store):

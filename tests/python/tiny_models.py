@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from tiffin.hf import _model
+from tiffin.hf import _versions
 
 VOCABULARY = 200
 _COMMON = {
@@ -114,16 +114,68 @@ def tiny(model_type="llama", seed=0, dtype=torch.float32, **settings):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
+def multimodal(model_type):
+    torch.manual_seed(0)
+    text = {**_COMMON, "head_dim": 8}
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    if model_type.startswith("qwen"):
+        text["rope_parameters"] = {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "mrope_section": [2, 1, 1],
+            "partial_rotary_factor": 1.0,
+        }
+        text |= _DELTA_NET if model_type == "qwen3_5" else {}
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    else:
+        text |= {"sliding_window": 24} if model_type == "gemma3" else {}
+        text["use_bidirectional_attention"] = False
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval()
+
+
+def lora(model, **settings):
+    import peft  # The environment of vLLM's tests lacks it.
+
+    layers = ["q_proj", "k_proj", "v_proj", "up_proj"]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=layers, init_lora_weights=False, **settings
+    )
+    return peft.get_peft_model(model, config).eval()
+
+
+def check(cached, input_ids, **settings):
+    """Compares tokens and logits with the bare model's. Returns the tokens reused."""
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+    settings.setdefault("max_new_tokens", 6)
+    torch.manual_seed(0)
+    expected = cached.model.generate(input_ids, **settings)
+    torch.manual_seed(0)
+    actual = cached.generate(input_ids, **settings)
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=1e-3, rtol=1e-3)
+    return cached.last.reused_tokens
+
+
+def check_bypass(cached, store, input_ids, reason, **settings):
+    """The call gives the bare model's output, and neither loads nor stores."""
+    before = store.stats()
+    assert check(cached, input_ids, **settings) == 0
+    assert reason in cached.last.bypassed
+    assert [store.stats()[name] for name in ("puts", "hits")] == [before["puts"], before["hits"]]
+
+
 def spread_over_devices(monkeypatch):
     """Tiffin takes the odd layers for those of another device. Both devices are the CPU."""
-    probe = _model.probe
+    probe = _versions.probe
 
     def probe_and_spread(model):
         shape = probe(model)
         shape.devices.update({n: torch.device("cpu", 1) for n in shape.devices if n % 2})
         return shape
 
-    monkeypatch.setattr(_model, "probe", probe_and_spread)
+    monkeypatch.setattr(_versions, "probe", probe_and_spread)
 
 
 def tokens(count, seed=0, rows=1):

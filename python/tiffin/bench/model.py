@@ -3,6 +3,7 @@
 import copy
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ import transformers
 import tiffin
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
+from tiffin.hf._checksum import pieces
+from tiffin.hf._identity import Identity
 from tiffin.hf._probe import cache_argument, empty_cache
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,23 +61,61 @@ def measure(program: str, rounds: int) -> list[Figure]:
     model.generate(prefix, **greedy, **{cache_argument(model): held})
     times: dict[str, list[float]] = defaultdict(list)
     with running_node(program, 512 << 20) as node, tiffin.connect(node.address) as store:
-        cached = tiffin.hf.CachedModel(model, store)
-        cached.generate(prefix, **greedy)
+        checked = tiffin.hf.CachedModel(model, store)
+        frozen = tiffin.hf.CachedModel(model, store, frozen_weights=True)
+        checked.generate(prefix, **greedy)
         for _ in range(3 * rounds):
-            settings = {"input_ids": torch.cat([prefix, tokens(NEW_TOKENS)], dim=1), **greedy}
-            # New layer objects over the same tensors: no KV is copied.
-            own = copy.copy(held)
-            own.layers = [copy.copy(layer) for layer in held.layers]
-            ideal = timed_generate(model, **settings, **{cache_argument(model): own})
-            del own
-            ours = timed_generate(cached, **settings)
-            require(cached.last.reused_tokens == CACHED_TOKENS, "the prefix was not reused")
-            require(torch.equal(ideal.output, ours.output), "the outputs differ")
-            times["held"].append(ideal.first_token_seconds * 1e3)
-            times["ours"].append(ours.first_token_seconds * 1e3)
+            for name, cached in (("checked", checked), ("frozen", frozen)):
+                settings = {"input_ids": torch.cat([prefix, tokens(NEW_TOKENS)], dim=1), **greedy}
+                # New layer objects over the same tensors: no KV is copied.
+                own = copy.copy(held)
+                own.layers = [copy.copy(layer) for layer in held.layers]
+                ideal = timed_generate(model, **settings, **{cache_argument(model): own})
+                del own
+                ours = timed_generate(cached, **settings)
+                require(cached.last.reused_tokens == CACHED_TOKENS, "the prefix was not reused")
+                require(torch.equal(ideal.output, ours.output), "the outputs differ")
+                times[f"held, {name}"].append(ideal.first_token_seconds * 1e3)
+                times[name].append(ours.first_token_seconds * 1e3)
     recomputed = [timed_generate(model, **settings).first_token_seconds for _ in range(3)]
+    held_times = times["held, checked"] + times["held, frozen"]
     return [
-        summarise("first token, prefix held in the process", "ms", times["held"]),
-        summarise("first token, prefix loaded from Tiffin", "ms", times["ours"], times["held"]),
+        summarise("first token, prefix held in the process", "ms", held_times),
+        *(
+            summarise(f"first token, {label}", "ms", times[name], times[f"held, {name}"])
+            for name, label in (
+                ("checked", "prefix loaded from Tiffin"),
+                ("frozen", "the same with frozen weights"),
+            )
+        ),
         summarise("first token, prefix recomputed", "s", recomputed),
+        *measure_check(model, 3 * rounds),
     ]
+
+
+def measure_check(model: Any, rounds: int) -> list[Figure]:
+    """The check of the model that each call makes, beside a plain read of its weights."""
+    words = [
+        piece[: len(piece) // 8 * 8].view(torch.int64)
+        for weight in model.parameters()
+        for piece in pieces(weight)
+    ]
+
+    def check(frozen_weights: bool) -> Callable[[], object]:
+        identity = Identity(model, frozen_weights, is_vouched_for=False)
+        return lambda: identity.digest(identity.describe())
+
+    baseline = f"plain read of {sum(of.nbytes for of in words) / 1e6:.0f} MB of weights"
+    work: dict[str, Callable[[], object]] = {
+        baseline: lambda: torch.stack([of.sum().to(model.device) for of in words]).tolist(),
+        "check of the model": check(frozen_weights=False),
+        "check of the model, frozen weights": check(frozen_weights=True),
+    }
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(1 + rounds):
+        for name, run in work.items():
+            started = time.perf_counter()
+            run()
+            times[name].append((time.perf_counter() - started) * 1e3)
+    # The first round takes the SHA-256 of the weights.
+    return [summarise(name, "ms", of[1:], times[baseline][1:]) for name, of in times.items()]

@@ -83,11 +83,11 @@ class Blocks:
         `meanwhile` is called while each row is being copied.
         """
         rows = [
-            (kv.Prompt(self._layout, tokens[padding:], salt=salt), padding)
-            for tokens, padding in zip(request.tokens, request.padding, strict=True)
+            (self._prompt(request, row, tokens, salt), request.padding[row])
+            for row, tokens in enumerate(request.tokens)
         ]
         # The last token is always computed, for its logits.
-        end = self._common_end(rows, request.tokens.shape[1] - 1)
+        end = self._common_end(rows, min(request.tokens.shape[1] - 1, request.limit))
         if self.resumes_by_token and request.tokens.shape[1] - end > max(_FEW_TOKENS, end // 16):
             return 0  # One token at a time, the rest would take longer than all of it at once.
         allocated = [_allocate(group, request, end) for group in self._groups]
@@ -107,18 +107,38 @@ class Blocks:
     def save(
         self,
         cache: Any,
-        row: int,
-        tokens: torch.Tensor,
-        padding: int,
+        request: Request,
+        rows: dict[int, torch.Tensor],
         snapshot: Snapshot | None,
-        salt: Any,
+        salt: str | bytes | None,
+        may_store: Callable[[], bool],
     ) -> int:
-        """Store the start of one row of the cache. Returns how many of its tokens can be reused."""
-        stop = None if snapshot is None else snapshot.tokens
-        prompt = kv.Prompt(self._layout, tokens[padding:stop], salt=salt)
-        stored = self._store.match(prompt)
-        if len(prompt) - stored < BLOCK_TOKENS or (self.has_state and snapshot is None):
-            return stored
+        """Store the start of some rows of the cache. Returns how many tokens can be reused.
+
+        `rows` has the tokens of each, by its number in the cache. `may_store` is called only if
+        the store lacks some.
+        """
+        stop = min(request.limit, snapshot.tokens if snapshot else int(cache.get_seq_length()))
+        reusable = 0
+        for row, tokens in rows.items():
+            prompt = self._prompt(request, row // request.copies, tokens[:stop], salt)
+            stored = self._store.match(prompt)
+            is_new = len(prompt) - stored >= BLOCK_TOKENS
+            if is_new and (snapshot or not self.has_state) and may_store():
+                self._save_row(cache, row, prompt, request.padding[row // request.copies], snapshot)
+                stored = self._store.match(prompt)
+            reusable += stored
+        return reusable
+
+    def _prompt(
+        self, request: Request, row: int, tokens: torch.Tensor, salt: str | bytes | None
+    ) -> kv.Prompt:
+        unpadded, variant = tokens[request.padding[row] :], request.variants[row] or None
+        return kv.Prompt(self._layout, unpadded, adapter=variant, salt=salt)
+
+    def _save_row(
+        self, cache: Any, row: int, prompt: kv.Prompt, padding: int, snapshot: Snapshot | None
+    ) -> None:
         end = len(prompt) // BLOCK_TOKENS
         stretches = []
         for group in self._groups:
@@ -135,7 +155,6 @@ class Blocks:
         tables = _page_tables(stretches, len(prompt))
         for pages in self._pages_by_device(stretches):
             self._store.save(prompt, pages, tables)
-        return self._store.match(prompt)
 
     def _load_row(
         self, prompt: kv.Prompt, stretches: list[_Stretch], meanwhile: Callable[[], object]

@@ -12,6 +12,7 @@ from tiffin.hf._probe import (
     base_of,
     cache_argument,
     empty_cache,
+    input_device,
     text_config,
 )
 
@@ -123,9 +124,9 @@ class Canvas:
 
     def _run(self, slots: torch.Tensor, positions: torch.Tensor, last_layer: int) -> None:
         base, cache = base_of(self._model), empty_cache(self._model)
-        windows = list(map(_layers.window_of, cache.layers))
+        device, windows = input_device(base), list(map(_layers.window_of, cache.layers))
         # A mask has millions of elements, so it is made on the device that uses it.
-        places = slots.to(base.device), positions.to(base.device)
+        places = slots.to(device), positions.to(device)
         masks = {size: _mask(*places, size, base.dtype) for size in set(windows)}
         mask: Any = masks[windows[0]]
         if len(masks) > 1:
@@ -139,8 +140,8 @@ class Canvas:
         # Outside torch.compile, for which each pass would be a new graph.
         with torch.no_grad(), contextlib.suppress(_Filled):
             getattr(self._model, "_orig_mod", self._model)(
-                input_ids=self.tokens[None, slots].to(base.device),
-                position_ids=positions[None, slots].to(base.device),
+                input_ids=self.tokens[None, slots].to(device),
+                position_ids=positions[None, slots].to(device),
                 attention_mask=mask,
                 use_cache=True,
                 **{cache_argument(self._model): cache},

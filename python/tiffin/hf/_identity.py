@@ -1,167 +1,114 @@
-"""A digest of all in a model that shapes its KV. Names and paths are no part of it."""
+"""A digest of all that shapes a model's KV. Names and paths are no part of it."""
 
-import hashlib
-import json
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
+from torch.nn.modules import module as torch_module
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tiffin.hf._devices import finish_queued_work
+from tiffin.hf._code import installed_code
 from tiffin.hf._layers import matmul_precision
-from tiffin.hf._probe import base_of, refuse
+from tiffin.hf._reuse import Bypass
+from tiffin.hf._survey import Survey
+from tiffin.hf._values import digest
+from tiffin.hf._weights import Weight, Weights
 
-# They differ between copies of one model, and change no number in it. Each weight has its dtype.
-_INCIDENTAL_CONFIG = {
-    "_commit_hash",
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "transformers_version",
-    "use_cache",
-}
-# What PEFT's layers switch without touching a weight.
-_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-_SAMPLES_PER_TENSOR = 16
-_HASH_CHUNK_BYTES = 8 << 20
-
-
-class Identity:
-    """Reads every weight once, and again whenever a cheap check finds that one has changed."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._placement: list[tuple[object, ...]] = []
-        self._samples: list[list[torch.Tensor]] = []
-        self._sampled: list[torch.Tensor] = []
-        self._weights = ""
-        # Where each weight was at the last check. Its device's number is no part of the digest.
-        self.devices: list[torch.device] = []
-
-    def current(self) -> str:
-        tensors, adapters = _survey(self._model)
-        placement = [_placement(tensor) for tensor in tensors.values()]
-        if placement != self._placement or not self._samples_unchanged():
-            self._weights = _hash_weights(self._model, tensors)
-            self._samples = _sample_views(list(tensors.values()))
-            self._sampled = self._read_samples()
-            self._placement = placement
-            self.devices = [tensor.device for tensor in tensors.values()]
-        facts = [self._weights, adapters, _settings(base_of(self._model))]
-        return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
-
-    def _read_samples(self) -> list[torch.Tensor]:
-        return [torch.cat(views).view(torch.uint8) for views in self._samples]
-
-    def _samples_unchanged(self) -> bool:
-        # Writes through `.data` leave a tensor's version as it was.
-        return all(map(torch.equal, self._read_samples(), self._sampled))
-
-
-def _survey(model: Any) -> tuple[dict[str, torch.Tensor], list[object]]:
-    tensors = {}
-    adapters: list[object] = []
-    for path, module in model.named_modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            # Buffers that are not saved are either derived from the config, or scratch space
-            # that changes with each call; of those, only the rotary frequencies count.
-            scratch = name in module._non_persistent_buffers_set and not _is_rotary(module, name)
-            if tensor is not None and not scratch:
-                tensors[f"{path}.{name}"] = tensor
-        if hasattr(type(module), "merged_adapters"):
-            adapters.append([path, *(getattr(module, name, None) for name in _ADAPTER_STATE)])
-    return tensors, adapters
-
-
-def _is_rotary(module: torch.nn.Module, name: str) -> bool:
-    # A length-dependent rotary swaps `inv_freq` as it runs, and keeps the original beside it.
-    original = name.replace("inv_freq", "original_inv_freq")
-    swapped = original in module._buffers and module._buffers[original] is not None
-    return name.endswith("inv_freq") and not (swapped and _depends_on_length(module))
-
-
-def _depends_on_length(module: torch.nn.Module) -> bool:
-    kind = str(getattr(module, "rope_type", ""))
-    return "dynamic" in kind or "longrope" in kind
-
-
-def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
-    version = None if tensor.is_inference() else tensor._version
-    return tensor.data_ptr(), version, tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _sample_views(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
-    by_kind: dict[object, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        # The whole storage, since flattening a strided tensor would copy it.
-        span = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        if tensor.numel() > 0:
-            # An odd step, so that the samples do not all fall into one column.
-            step = span // _SAMPLES_PER_TENSOR | 1
-            view = tensor.detach().as_strided(((span + step - 1) // step,), (step,))
-            by_kind.setdefault((tensor.device, tensor.dtype), []).append(view)
-    return list(by_kind.values())
-
-
-def _hash_weights(model: Any, tensors: dict[str, torch.Tensor]) -> str:
-    for name, tensor in tensors.items():
-        if tensor.is_meta:
-            refuse(model, f"{name} is offloaded, so its weights cannot be read; load them all")
-        if type(tensor.detach()) is not torch.Tensor or tensor.is_quantized:
-            refuse(model, f"{name} is a {type(tensor).__name__}, whose bytes cannot be read")
-    for path, module in model.named_modules():
-        if hasattr(module, "_packed_params"):
-            refuse(model, f"{path} packs its weights where they cannot be read")
-    # The pool's threads do not follow this thread's streams, which may still be writing weights.
-    for device in {tensor.device for tensor in tensors.values()}:
-        finish_queued_work(device)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        digests = pool.map(_hash_tensor, tensors.values())
-    whole = hashlib.sha256()
-    for (name, tensor), digest in zip(tensors.items(), digests, strict=True):
-        facts = [name, str(tensor.dtype), list(tensor.shape), tensor.device.type, digest]
-        whole.update(json.dumps(facts).encode())
-    return whole.hexdigest()
-
-
-def _hash_tensor(tensor: torch.Tensor) -> str:
-    flat = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    if flat.is_cpu:
-        return hashlib.sha256(flat.numpy().data).hexdigest()
-    # PyTorch reuses pinned buffers, so that gigabytes of weights fault in no new pages.
-    buffer = torch.empty(
-        _HASH_CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=flat.is_cuda
+# The switches that choose PyTorch's kernels and their precision. Older releases lack some.
+_SWITCHES = [
+    getter
+    for name in (
+        "blas_preferred_backend",
+        "cublas_allow_bf16_reduced_precision_reduction",
+        "cublas_allow_fp16_accumulation",
+        "cublas_allow_fp16_reduced_precision_reduction",
+        "cudnn_allow_tf32",
+        "cudnn_enabled",
+        "cudnn_sdp_enabled",
+        "deterministic_algorithms",
+        "fa3_sdp_enabled",
+        "fa4_sdp_enabled",
+        "flash_sdp_enabled",
+        "math_sdp_allow_fp16_bf16_reduction",
+        "math_sdp_enabled",
+        "mem_efficient_sdp_enabled",
+        "mkldnn_enabled",
+        "onednn_allow_tf32",
     )
-    digest = hashlib.sha256()
-    for chunk in flat.split(_HASH_CHUNK_BYTES):
-        digest.update(buffer[: len(chunk)].copy_(chunk).numpy().data)
-    return digest.hexdigest()
-
-
-def _settings(base: Any) -> list[object]:
-    device = base.device.type
-    return [
-        type(base).__qualname__,
-        # A release may fix a model's arithmetic.
-        transformers.__version__,
-        _plain(base.config),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        matmul_precision(),
+    if (getter := getattr(torch._C, f"_get_{name}", None))
+]
+if _precision := getattr(torch._C, "_get_fp32_precision_getter", None):
+    _SWITCHES += [
+        functools.partial(_precision, backend, operation)
+        for backend in ("cuda", "mkldnn")
+        for operation in ("conv", "matmul")
     ]
 
 
-def _plain(value: Any) -> object:
-    """A config as sorted lists. Its own `to_dict` takes milliseconds."""
-    if isinstance(value, transformers.PreTrainedConfig):
-        fields = {k: v for k, v in vars(value).items() if k not in _INCIDENTAL_CONFIG}
-        return _plain({**fields, "model_type": value.model_type})
-    if isinstance(value, dict):
-        return [[str(key), _plain(value[key])] for key in sorted(value, key=str)]
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, set):
-        return sorted(map(str, value))
-    return _plain(value.to_dict()) if hasattr(value, "to_dict") else value
+@dataclass(frozen=True)
+class Description:
+    """All of a model's identity but the values in its tensors."""
+
+    text: str
+    weights: list[Weight]
+    # Where each weight is. A device's number is no part of the digest.
+    devices: tuple[torch.device, ...]
+    has_own_code: bool  # Remote code, a user's layers, or hooks.
+
+
+class Identity:
+    """It is not safe for two threads at once."""
+
+    def __init__(self, model: Any, frozen_weights: bool, is_vouched_for: bool) -> None:
+        self._model = model
+        self._is_vouched_for = is_vouched_for
+        self._weights = Weights(frozen_weights)
+
+    def describe(self) -> Description:
+        """Raises `Bypass` or `UnsupportedModel` if the model cannot be identified."""
+        survey = Survey(self._model, self._is_vouched_for)
+        try:
+            facts = [survey.describe(self._model), *_global_hooks(survey)]
+            installed = installed_code(survey.classes, survey.functions.values(), survey.names)
+            for place, patch in sorted(installed.patches, key=lambda pair: pair[0]):
+                facts.append(place + survey.describe_hook(patch, f"{place} is patched"))
+        except RecursionError:
+            raise Bypass("the model refers to Python objects that are nested too deeply") from None
+        devices = tuple(of.device for of in survey.weights if isinstance(of, torch.Tensor))
+        facts += [installed.digest, repr(_settings(set(devices)))]
+        return Description("\n".join(facts), survey.weights, devices, survey.has_own_code)
+
+    def digest(self, description: Description) -> str:
+        """Unless they are frozen, this reads all weights."""
+        return digest(" ".join([description.text, *self._weights.digests(description.weights)]))
+
+
+def _global_hooks(survey: Survey) -> list[str]:
+    modes = [
+        *torch.overrides._get_current_function_mode_stack(),
+        *_get_current_dispatch_mode_stack(),
+    ]
+    return [
+        survey.describe_hooks(torch_module._global_forward_pre_hooks, "every module"),
+        survey.describe_hooks(torch_module._global_forward_hooks, "every module"),
+        *(
+            survey.describe_hook(mode, f"{type(mode).__name__} intercepts PyTorch's operations")
+            for mode in modes
+            if not isinstance(mode, DeviceContext)
+        ),
+    ]
+
+
+def _settings(devices: set[torch.device]) -> list[object]:
+    facts: list[object] = [torch.__version__, torch.get_default_dtype(), matmul_precision()]
+    for switch in _SWITCHES:
+        # PyTorch refuses to read an older switch once its successor has been set.
+        with contextlib.suppress(RuntimeError):
+            facts.append(switch())
+    for kind in sorted({"cpu", "cuda", *(device.type for device in devices)}):
+        facts.append(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind))
+    gpus = {torch.cuda.get_device_capability(of) for of in devices if of.type == "cuda"}
+    return [*facts, sorted(gpus)]

@@ -38,8 +38,6 @@ class Library:
 
     def add(self, blocks: Blocks, ids: Any, preamble: Any, findable: bool) -> StoredDocument:
         document, documents = self._checked(ids, preamble), self._documents(blocks)
-        if self._model.training or base_of(self._model).training:
-            raise InvalidArgument("the model is in training mode; call model.eval()")
         parts = filter(None, (document, preamble_of(document)))
         if not all(map(documents.is_stored, parts)) and not documents.compute_and_save(document):
             raise StoreFull("the store has no room for the document's KV; give it more memory")
@@ -56,6 +54,8 @@ class Library:
     def find(self, blocks: Blocks, request: Request, spans: Sequence[Span] | None) -> list[Found]:
         """Each row's documents. Raises `UnsupportedModel` if none could be used."""
         self._documents(blocks)
+        if any(request.variants):
+            raise UnsupportedModel("documents are not stored for adapter_names or token_type_ids")
         rows = [row.tolist() for row in _unpadded(request)]
         if spans is not None:
             tokens = rows[0]

@@ -1,8 +1,9 @@
 """`generate`, with the prompt's KV loaded from a store."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -25,12 +26,13 @@ from tiffin.hf._probe import (
     cache_argument,
     check_architecture,
     empty_cache,
+    input_device,
     prefill,
-    probe,
 )
-from tiffin.hf._request import Bypass, Request, read_request
-from tiffin.hf._reuse import DocumentReuse, Reuse
+from tiffin.hf._request import Request, read_request
+from tiffin.hf._reuse import Bypass, DocumentReuse, Reuse
 from tiffin.hf._snapshots import SnapshotTaker, prefill_stops
+from tiffin.hf._versions import Versions
 
 _log = logging.getLogger("tiffin")
 
@@ -38,8 +40,11 @@ _log = logging.getLogger("tiffin")
 class CachedModel:
     """Wraps a decoder-only Transformers model, so that it skips the prefill of stored prefixes.
 
-    The model is known by a digest of its weights and config, which is taken here and again after
-    the weights change. `salt` keeps apart what that cannot see, such as tenants or forward hooks.
+    The model is known by a digest of its weights, attributes, code and settings, which each call
+    checks. That reads all weights, unless `frozen_weights` promises that nothing writes to them.
+    A model with hooks or patched methods runs without the store, unless `salt` names what they
+    do. A salt also keeps tenants apart.
+
     Recurrent state is stored every `snapshot_tokens`, and near the ends of prompt and answer.
     Raises `UnsupportedModel` for a model that cannot be served exactly.
     """
@@ -51,6 +56,7 @@ class CachedModel:
         *,
         salt: str | bytes | None = None,
         snapshot_tokens: int = 512,
+        frozen_weights: bool = False,
     ) -> None:
         if not isinstance(store, Store):
             raise InvalidArgument(f"store is {store!r}; give tiffin.open() or tiffin.connect()")
@@ -64,19 +70,22 @@ class CachedModel:
             raise InvalidArgument(
                 f"snapshot_tokens is {snapshot_tokens!r}; give a multiple of {BLOCK_TOKENS}"
             )
+        if not isinstance(frozen_weights, bool):
+            raise InvalidArgument(f"frozen_weights is {frozen_weights!r}; give True or False")
         check_architecture(model)
         self.model = model
         self.last = Reuse()
-        self._store = kv.Cache(store)
         self._namespace = store.namespace
         self._salt = salt
         self._snapshot_tokens = snapshot_tokens
-        self._identity = Identity(model)
-        self._lock = threading.Lock()
+        self._frozen_weights = frozen_weights
         self._warned: set[str] = set()
-        self._blocks = Blocks(self._store, self._identity.current(), probe(model))
-        self._devices = self._identity.devices
         self._library = Library(model, store, salt)
+        identity = Identity(model, frozen_weights, is_vouched_for=bool(salt))
+        self._versions = Versions(model, kv.Cache(store), identity)
+        # The reason for a bypass may be gone by the first call, which otherwise reports it.
+        with contextlib.suppress(Bypass):
+            self._versions.current()
 
     def add_document(
         self, ids: Any, preamble: Any = (), *, findable: bool = True
@@ -87,11 +96,11 @@ class CachedModel:
         store. One that is not `findable` is used only where `documents=` names it. Raises
         `UnsupportedModel` if the model's KV cannot be moved, and any failure of the store.
         """
-        return self._library.add(self._current_blocks(), ids, preamble, findable)
+        return self._library.add(self._blocks_for_documents(), ids, preamble, findable)
 
     def remove_document(self, ids: Any, preamble: Any = ()) -> bool:
         """Forget it, and remove its KV. False if there was neither to do."""
-        return self._library.remove(self._current_blocks(), ids, preamble)
+        return self._library.remove(self._blocks_for_documents(), ids, preamble)
 
     def generate(
         self,
@@ -121,18 +130,19 @@ class CachedModel:
             input_ids = kwargs.pop("inputs", None)
         reuse = Reuse(prefix_namespace=prefix_namespace)
         try:
-            request = read_request(self.model, input_ids, kwargs, self._blocks.has_state)
-        except Bypass as bypass:
+            request = read_request(self.model, input_ids, kwargs)
+            if documents is not None and request.padding != [0]:
+                raise InvalidArgument("documents needs one row without padding; or leave it out")
+            spans = () if documents is None else checked_spans(documents, request.tokens.shape[1])
+            blocks, cache, start = self._load_current(request, reuse)
+        except (Bypass, UnsupportedModel) as bypass:
             reuse.bypassed = str(bypass)
+        if reuse.bypassed is not None:
             reuse.fallback = None if mode == "exact" else reuse.bypassed
-            self._warn_once(reuse.bypassed, f"generating without the store: {bypass}")
+            self._warn_once(reuse.bypassed, f"generating without the store: {reuse.bypassed}")
             self.last = reuse
-            return self.model.generate(input_ids, **kwargs)
+            return self._run_model(input_ids, kwargs)
 
-        if documents is not None and request.padding != [0]:
-            raise InvalidArgument("documents needs one row without padding; or leave it out")
-        spans = () if documents is None else checked_spans(documents, request.tokens.shape[1])
-        blocks, cache, start = self._load_current(request, reuse)
         reuse.documents = [
             DocumentReuse(*span, tokens)
             for span, tokens in zip(
@@ -144,47 +154,55 @@ class CachedModel:
             cache, start = self._stitch(
                 blocks, request, errand, documents is None, cache, start, reuse
             )
-        snapshots = SnapshotTaker(cache)
+        snapshots = SnapshotTaker(cache, request.limit)
+        arguments = {**request.arguments, cache_argument(self.model): cache}
         if blocks.has_state:
             start = self._prefill_with_snapshots(blocks, cache, request, start, reuse)
             if not request.has_beams:
-                others = kwargs.get("logits_processor") or ()
-                kwargs["logits_processor"] = LogitsProcessorList([*others, snapshots])
+                others = arguments.get("logits_processor") or ()
+                arguments["logits_processor"] = LogitsProcessorList([*others, snapshots])
+        elif request.needs_own_prefill and start < request.tokens.shape[1] - 1:
+            prefill(self.model, cache, request.tokens[:, :-1], start, **request.forward_arguments)
+            start = request.tokens.shape[1] - 1
         if start > 0 and request.copies > 1:
             rows = torch.arange(len(request.tokens), device="cpu")
             cache.reorder_cache(rows.repeat_interleave(request.copies))
-        output = self.model.generate(input_ids, **{**kwargs, cache_argument(self.model): cache})
+        output = self._run_model(input_ids, arguments)
 
         if request.has_beams:
             # The cache's beams are not those returned, but all of them start with the prompt.
             known = {n * request.copies: tokens for n, tokens in enumerate(request.tokens)}
         else:
-            sequences = getattr(output, "sequences", output)
-            known = dict(enumerate(sequences[:, : int(cache.get_seq_length())].cpu()))
-        padding = [request.padding[row // request.copies] for row in known]
-        self._save(blocks, cache, known, padding, snapshots.latest, reuse)
+            known = dict(enumerate(getattr(output, "sequences", output).cpu()))
+        self._save(blocks, cache, request, known, snapshots.latest, reuse)
         shrink_windows(cache)
         self.last = reuse
         return output
 
-    def _current_blocks(self) -> Blocks:
-        with self._lock:
-            identity = self._identity.current()
-            if identity != self._blocks.identity or self._identity.devices != self._devices:
-                self._blocks = Blocks(self._store, identity, probe(self.model))
-                self._devices = self._identity.devices
-            return self._blocks
+    def _run_model(self, input_ids: Any, arguments: dict[str, Any]) -> Any:
+        return self.model.generate(input_ids, **arguments)
+
+    def _blocks_for_documents(self) -> Blocks:
+        try:
+            return self._versions.current()
+        except Bypass as bypass:
+            name = type(base_of(self.model)).__name__
+            raise UnsupportedModel(f"Tiffin cannot serve {name} as it is now: {bypass}") from None
 
     def _load_current(self, request: Request, reuse: Reuse) -> tuple[Blocks, Any, int]:
-        """The blocks of the current weights, a cache, and the column up to which it is filled.
+        """The blocks of the current model, a cache, and the column up to which it is filled.
 
-        Checking a large model's weights takes milliseconds, so it is done during the load. If they
-        have changed, what was loaded for the old ones is dropped.
+        Reading a large model's weights takes milliseconds, so it is done during the load. If they
+        have changed, what was loaded for the old ones is dropped. With frozen weights the load
+        hides the rest of the check instead.
         """
         started = time.perf_counter()
-        current, blocks = functools.cache(self._current_blocks), self._blocks
-        if base_of(self.model).device not in blocks.shape.devices.values():
-            blocks = current()  # The device that the model has left may have no memory to spare.
+        description = None if self._frozen_weights else self._versions.describe()
+        current = functools.cache(lambda: self._versions.current(description))
+        blocks = self._versions.expected(description)
+        # The device that the model has left may have no memory to spare.
+        if blocks is None or input_device(self.model) not in blocks.shape.devices.values():
+            blocks = current()
         cache, end = self._load(blocks, request, reuse, current)
         if current() is not blocks:
             del cache
@@ -243,12 +261,14 @@ class CachedModel:
         self, blocks: Blocks, cache: Any, request: Request, start: int, reuse: Reuse
     ) -> int:
         """Compute and store most of the prompt. Returns the column at which that ends."""
-        rows = dict(enumerate(request.tokens))
-        columns, by_token = request.tokens.shape[1], blocks.resumes_by_token
+        rows, by_token = dict(enumerate(request.tokens)), blocks.resumes_by_token
+        # The cache's rows are not repeated yet.
+        single = dataclasses.replace(request, copies=1)
+        columns = min(request.tokens.shape[1], request.limit + 1)
         for stop, storing in prefill_stops(start, columns, self._snapshot_tokens, by_token):
-            prefill(self.model, cache, request.tokens[:, :stop], start)
+            prefill(self.model, cache, request.tokens[:, :stop], start, **request.forward_arguments)
             if storing:
-                self._save(blocks, cache, rows, request.padding, Snapshot.of(cache, stop), reuse)
+                self._save(blocks, cache, single, rows, Snapshot.of(cache, stop), reuse)
             start = stop
         return start
 
@@ -256,27 +276,33 @@ class CachedModel:
         self,
         blocks: Blocks,
         cache: Any,
+        request: Request,
         rows: dict[int, torch.Tensor],
-        padding: list[int],
         snapshot: Snapshot | None,
         reuse: Reuse,
     ) -> None:
         started = time.perf_counter()
-        # A node that has just timed out would only delay the answer again. Weights that changed
-        # during the call leave KV that belongs to neither version.
+        # A node that has just timed out would only delay the answer again.
         # Moved KV, and all that was computed on top of it, must not get an exact key.
-        if reuse.error is not None or reuse.mode != "exact" or self._current_blocks() is not blocks:
+        if reuse.error is not None or reuse.mode != "exact":
             return
-        reuse.stored_tokens = 0
+        may_store = functools.cache(lambda: self._is_unchanged(blocks))
         try:
-            prefixes = self._prefixes(blocks, reuse)
-            for (row, tokens), masked in zip(rows.items(), padding, strict=True):
-                reuse.stored_tokens += prefixes.save(
-                    cache, row, tokens, masked, snapshot, self._salt
-                )
+            reuse.stored_tokens = self._prefixes(blocks, reuse).save(
+                cache, request, rows, snapshot, self._salt, may_store
+            )
         except Error as error:
+            reuse.stored_tokens = 0
             self._note_failure(error, reuse)
         reuse.save_seconds += time.perf_counter() - started
+
+    def _is_unchanged(self, blocks: Blocks) -> bool:
+        """A model that changed during the call leaves KV that belongs to neither version."""
+        with contextlib.suppress(Bypass, UnsupportedModel):
+            if self._versions.is_current(blocks):
+                return True
+        self._warn_once("changed", "the model changed during a call, whose KV is not stored")
+        return False
 
     def _prefixes(self, blocks: Blocks, reuse: Reuse) -> Blocks:
         if reuse.prefix_namespace is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from tiffin.errors import InvalidArgument
 from tiffin.hf import _layers
@@ -50,6 +50,33 @@ def text_config(model: Any) -> Any:
     return base_of(model).config.get_text_config(decoder=True)
 
 
+def adapter_configs(model: Any) -> dict[str, Any]:
+    """The configs of its PEFT adapters, by name."""
+    return dict(getattr(model, "peft_config", None) or {})
+
+
+def has_activated_lora(model: Any) -> bool:
+    configs = adapter_configs(model).values()
+    return any(getattr(config, "alora_invocation_tokens", None) for config in configs)
+
+
+def has_rope_deltas(model: Any) -> bool:
+    """Models with M-RoPE remember by how much the last prompt's images shifted its positions."""
+    base = base_of(model)
+    return any("rope_deltas" in vars(module) for module in (base, *base.children()))
+
+
+def has_state(model: Any) -> bool:
+    kinds = {type(layer).__name__ for layer in empty_cache(model).layers}
+    return bool(kinds & _layers.RECURRENT_LAYERS)
+
+
+def input_device(model: Any) -> torch.device:
+    base = base_of(model)
+    # accelerate moves the inputs of a model whose first weights it has offloaded.
+    return torch.device("cpu" if base.device.type == "meta" else base.device)
+
+
 def refuse(model: Any, reason: str) -> NoReturn:
     raise UnsupportedModel(f"Tiffin cannot serve {type(base_of(model)).__name__}: {reason}")
 
@@ -78,10 +105,13 @@ def in_eval_mode(model: Any) -> Iterator[None]:
             module.training = True
 
 
-def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int) -> None:
+def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int, **arguments: Any) -> None:
     """Run the model on unpadded rows from `start` on, for its cache alone."""
-    tokens = tokens.to(base_of(model).device)
-    arguments = {cache_argument(model): cache}
+    tokens = tokens.to(input_device(model))
+    arguments[cache_argument(model)] = cache
+    # PEFT would look for an invocation in these tokens alone. They all come before the last one.
+    if has_activated_lora(model) and hasattr(model, "special_peft_forward_args"):
+        arguments["alora_offsets"] = [None] * len(tokens)
     # Models disagree on whether a mask covers the past, and none needs one of all ones there.
     if start == 0:
         arguments["attention_mask"] = torch.ones_like(tokens)
@@ -90,21 +120,26 @@ def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int) -> None:
         arguments["position_ids"] = positions.expand(len(tokens), -1)
     if forward_takes(model, "logits_to_keep"):
         arguments["logits_to_keep"] = 1
+    # Outside torch.compile, as `generate` is, since each pass would be a new graph.
     with torch.no_grad():
-        model(input_ids=tokens[:, start:], use_cache=True, **arguments)
+        getattr(model, "_orig_mod", model)(input_ids=tokens[:, start:], use_cache=True, **arguments)
 
 
-def exact_length_limit(model: Any) -> float:
-    """Past this length some rotary scalings change, and with them the KV of every token."""
+def rotary_limits(model: Any) -> tuple[float, float]:
+    """The lengths up to which, and beyond which, the rotary scaling does not depend on the length.
+
+    Between them, it changes the KV of every token.
+    """
     config = text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
-    limits = [float("inf")]
+    short, long = float("inf"), 0.0
     for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if parameters.get("rope_type") == "longrope":
-            limits.append(parameters["original_max_position_embeddings"])
-        elif "dynamic" in parameters.get("rope_type", ""):
-            limits.append(config.max_position_embeddings - 1)
-    return min(limits)
+        if "dynamic" in parameters.get("rope_type", ""):
+            short, long = min(short, config.max_position_embeddings - 1), float("inf")
+        elif parameters.get("rope_type") == "longrope" or "long_mscale" in parameters:
+            original = parameters["original_max_position_embeddings"]
+            short, long = min(short, original), max(long, original)
+    return short, long
 
 
 def unmasked_window(model: Any) -> float:
@@ -133,7 +168,14 @@ def check_architecture(model: Any) -> None:
         refuse(model, "it does not keep its state in a standard cache")
     if not forward_takes(model, "attention_mask"):
         refuse(model, "it takes no attention mask, so it cannot resume from a cache")
-    if any(hasattr(module, "rope_deltas") for module in base.modules()):
+    if any(config.is_prompt_learning for config in adapter_configs(model).values()):
+        refuse(model, "its adapter puts virtual tokens before the prompt")
+    # Tiffin has those with M-RoPE work out the positions anew, which needs this method.
+    gives_positions = has_rope_deltas(model) and (
+        type(base)._prepare_position_ids_for_generation
+        is not GenerationMixin._prepare_position_ids_for_generation
+    )
+    if any(hasattr(module, "rope_deltas") for module in base.modules()) and not gives_positions:
         refuse(model, "it keeps its positions outside its cache")
 
 
@@ -141,7 +183,10 @@ def probe(model: Any) -> CacheShape:
     """Run two short prompts that differ in their last token."""
     tokens = torch.arange(1, _PROBE_TOKENS + 1, device="cpu").repeat(2, 1)
     tokens[1, -1] += 1
-    cache = _run(model, tokens)
+    with in_eval_mode(model):
+        cache = run_probe(model, tokens)
+        paused = run_probe(model, tokens, pause=_PROBE_TOKENS - 2)
+        interrupted = run_probe(model, tokens, pause=_PROBE_TOKENS - 2, interrupt=True)
     shape = CacheShape({}, {})
     for number, layer in enumerate(cache.layers):
         kinds = {}
@@ -163,8 +208,7 @@ def probe(model: Any) -> CacheShape:
             shape.devices[number] = tensor.device
     if not shape.layers:
         refuse(model, "it leaves a standard cache empty")
-    paused = _run(model, tokens, pause=True)
-    if _caches_differ(paused, _run(model, tokens, pause=True, interrupt=True), _layers.token_parts):
+    if _caches_differ(paused, interrupted, _layers.token_parts):
         refuse(model, "it keeps state outside its cache")
     return replace(shape, resumes_by_token=_caches_differ(cache, paused, _layers.state_parts))
 
@@ -181,17 +225,16 @@ def _caches_differ(
     return any(_layers.differ(*pair, max(1e-3, 8 * rounding)) for pair in pairs)
 
 
-def _run(model: Any, tokens: torch.Tensor, pause: bool = False, interrupt: bool = False) -> Any:
-    """With `pause`, in two parts; with `interrupt`, another prompt runs between them."""
-    cache, start = empty_cache(model), _PROBE_TOKENS - 2 if pause else 0
+def run_probe(model: Any, tokens: torch.Tensor, pause: int = 0, interrupt: bool = False) -> Any:
+    """With `pause`, in two parts split there; with `interrupt`, another prompt runs between."""
+    cache = empty_cache(model)
     _layers.keep_all_tokens(cache)
     try:
-        with in_eval_mode(model):
-            if pause:
-                prefill(model, cache, tokens[:, :start], 0)
-            if interrupt:
-                prefill(model, empty_cache(model), tokens.flip(1), 0)
-            prefill(model, cache, tokens, start)
+        if pause:
+            prefill(model, cache, tokens[:, :pause], 0)
+        if interrupt:
+            prefill(model, empty_cache(model), tokens.flip(1), 0)
+        prefill(model, cache, tokens, pause)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
         refuse(model, f"it does not run with a standard cache ({type(error).__name__}: {error})")
     return cache

@@ -1,27 +1,44 @@
-"""Reads the arguments of `generate`, to find out whether tokens alone decide the KV."""
+"""Reads the arguments of `generate`, to find out what decides the KV beside the tokens."""
 
+import dataclasses
 import functools
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 
-from tiffin.hf._probe import base_of, exact_length_limit, forward_takes, unmasked_window
+from tiffin.hf._probe import (
+    adapter_configs,
+    base_of,
+    forward_takes,
+    has_rope_deltas,
+    has_state,
+    rotary_limits,
+    unmasked_window,
+)
+from tiffin.hf._reuse import Bypass
 
-# Arguments of `generate` that never reach the model's cache.
-_HARMLESS_ARGUMENTS = {
+_NO_LIMIT = sys.maxsize
+# Arguments of `generate` that never reach the model's cache, or that are looked at below.
+_KNOWN_ARGUMENTS = {
+    "adapter_names",
     "attention_mask",
     "generation_config",
     "logits_processor",
     "logits_to_keep",
+    "mm_token_type_ids",
+    "moe_mm_token_type_ids",
     "negative_prompt_attention_mask",
     "negative_prompt_ids",
+    "position_ids",
     "prefix_allowed_tokens_fn",
     "stopping_criteria",
     "streamer",
     "synced_gpus",
+    "token_type_ids",
     "tokenizer",
 }
 # Settings that bring their own cache, change the prompt, or return something for each token of it.
@@ -32,7 +49,6 @@ _BYPASSING_SETTINGS: tuple[str, ...] = (
     "force_words_ids",
     "output_attentions",
     "output_hidden_states",
-    "penalty_alpha",
     "prompt_lookup_num_tokens",
     "speculation_type",
     "token_healing",
@@ -41,10 +57,15 @@ _BYPASSING_SETTINGS: tuple[str, ...] = (
 # In Transformers 5.17 a chunked prefill starts at the first token, whatever the cache holds.
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
     _BYPASSING_SETTINGS += ("prefill_chunk_size",)
-
-
-class Bypass(Exception):
-    """The call must run without the store. The message says why."""
+# Transformers itself makes a dynamic cache for these.
+_DYNAMIC_CACHES = (None, "dynamic", "hybrid")
+# These hold the same KV as a dynamic cache, in memory that is set aside before.
+_STATIC_CACHES = ("hybrid_chunked", "sliding_window", "static")
+# In these models `token_type_ids` marks the tokens of images.
+_TYPES_MARK_IMAGES = {"gemma3", "gemma3n"}
+# These add an embedding of each token's type. In others, such as PaliGemma, the types say which
+# tokens attend to later ones.
+_TYPES_ARE_EMBEDDED = {"codegen", "ctrl", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +74,19 @@ class Request:
     padding: list[int]  # The masked columns at the left of each row.
     copies: int  # Beams or samples: `generate` repeats each row this often.
     has_beams: bool
+    arguments: dict[str, Any]  # For `generate`, beside the cache.
+    # For each row, what else shapes its KV. It is part of the keys.
+    variants: list[str]
+    # From this column on, the KV is not that of the same tokens in another prompt.
+    limit: int = _NO_LIMIT
+    # For the passes that Tiffin runs itself.
+    forward_arguments: dict[str, Any] = field(default_factory=dict)
+    # Phi-3's `generate` discards a short cache when the prompt is long.
+    needs_own_prefill: bool = False
+
+    def with_variant(self, variants: list[str], **changes: Any) -> "Request":
+        joined = [f"{old}{new!r}" for old, new in zip(self.variants, variants, strict=True)]
+        return dataclasses.replace(self, variants=joined, **changes)
 
 
 @functools.cache
@@ -65,46 +99,148 @@ class _Settings:
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
-        self._configs = (arguments.get("generation_config"), base_of(model).generation_config)
+        self.configs = (arguments.get("generation_config"), model.generation_config)
 
     def __getitem__(self, name: str) -> Any:
         if name in self._arguments:
             return self._arguments[name]
-        values = (getattr(config, name, None) for config in self._configs)
+        values = (getattr(config, name, None) for config in self.configs)
         return next((value for value in values if value is not None), None)
 
+    def is_asked_for(self, name: str) -> bool:
+        """Whether this call sets it to something else than the model came with."""
+        return bool(self[name] != getattr(self.configs[1], name, None))
 
-def read_request(model: Any, input_ids: Any, arguments: dict[str, Any], has_state: bool) -> Request:
-    known = _HARMLESS_ARGUMENTS | _setting_names()
-    for name, value in arguments.items():
-        if value is not None and name not in known:
-            raise Bypass(f"{name} is given")
+
+def read_request(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Request:
+    settings = _Settings(model, arguments)
+    _check_settings(model, arguments, settings)
     if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or input_ids.numel() == 0:
         raise Bypass("input_ids is not a tensor of [rows, tokens]")
+    tokens = input_ids.cpu()
+    mask = _mask(tokens, settings)
+    padding = _left_padding(mask)
+    if any(padding) and not forward_takes(model, "position_ids"):
+        raise Bypass("padding may shift this model's positions")
+    if any(padding) and has_state(model):
+        raise Bypass("padding passes through this model's recurrent state")
+    beams = settings["num_beams"] or 1
+    copies = max(beams, settings["num_return_sequences"] or 1)
+    request = Request(tokens, padding, copies, beams > 1, dict(arguments), [""] * len(tokens))
+    request = _with_token_types(model, request)
+    request = _with_adapters(model, request, settings)
+    request = _with_length(model, request, settings)
+    _choose_cache(request, settings)
+    _choose_positions(model, request, input_ids, mask)
+    return request
+
+
+def _check_settings(model: Any, arguments: dict[str, Any], settings: _Settings) -> None:
+    known = _KNOWN_ARGUMENTS | _setting_names()
+    for name, value in arguments.items():
+        # A model's own generation config may have further fields, which the model never sees.
+        is_known = name in known or any(hasattr(config, name) for config in settings.configs)
+        if value is not None and not is_known:
+            raise Bypass(f"{name} is given")
     if model.training or base_of(model).training:
         raise Bypass("the model is in training mode; call model.eval()")
-
-    settings = _Settings(model, arguments)
     for name in _BYPASSING_SETTINGS:
         if settings[name]:
             raise Bypass(f"{name} is set")
-    if settings["use_cache"] is False:
-        raise Bypass("use_cache is False")
-    if settings["cache_implementation"] is not None:
-        raise Bypass("cache_implementation is set")
-    if _longest_output(input_ids.shape[1], settings) > exact_length_limit(model):
-        raise Bypass("at this length the model's rotary scaling changes the KV of every token")
-    if _longest_output(input_ids.shape[1], settings) > unmasked_window(model):
-        raise Bypass("the length is beyond a window that this model's mask does not apply")
+    if settings["penalty_alpha"] and not settings["do_sample"] and settings["top_k"] not in (0, 1):
+        raise Bypass("penalty_alpha is set")
 
-    tokens = input_ids.cpu()
-    padding = _left_padding(_mask(tokens, settings))
-    if any(padding) and not forward_takes(model, "position_ids"):
-        raise Bypass("padding may shift this model's positions")
-    if any(padding) and has_state:
-        raise Bypass("padding passes through this model's recurrent state")
-    beams = settings["num_beams"] or 1
-    return Request(tokens, padding, max(beams, settings["num_return_sequences"] or 1), beams > 1)
+
+def _with_token_types(model: Any, request: Request) -> Request:
+    """Processors return token types for plain text too. They are then all 0."""
+    kind = base_of(model).config.model_type
+    for name in ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids"):
+        types = request.arguments.get(name)
+        if types is None:
+            continue
+        is_text = isinstance(types, torch.Tensor) and types.shape == request.tokens.shape
+        if not (is_text and not types.any() and forward_takes(model, name)):
+            raise Bypass(f"{name} is given, and is not that of plain text")
+        if name != "token_type_ids" or kind in _TYPES_MARK_IMAGES:
+            del request.arguments[name]
+        elif kind in _TYPES_ARE_EMBEDDED:
+            request = request.with_variant(["token type 0"] * len(types))
+        else:
+            raise Bypass("token_type_ids may let this model's tokens attend to later ones")
+    return request
+
+
+def _with_adapters(model: Any, request: Request, settings: _Settings) -> Request:
+    configs, names = adapter_configs(model), request.arguments.get("adapter_names")
+    if names is not None:
+        is_list = isinstance(names, list | tuple) and len(names) == len(request.tokens)
+        if not (configs and is_list and all(name in ("__base__", *configs) for name in names)):
+            raise Bypass("adapter_names does not name an adapter for each row")
+        request = request.with_variant(
+            [f"adapter {name}" for name in names], forward_arguments={"adapter_names": names}
+        )
+    # An activated LoRA adapts the tokens from its last invocation on, and none before.
+    limit = request.limit
+    for config in configs.values():
+        invocation = getattr(config, "alora_invocation_tokens", None)
+        if invocation and len(invocation) <= request.tokens.shape[1]:
+            windows = request.tokens.unfold(1, len(invocation), 1)
+            for row in (windows == torch.tensor(invocation, device="cpu")).all(2):
+                limit = min([limit, *row.nonzero()[-1:, 0].tolist()])
+    if limit < _NO_LIMIT and settings["prefill_chunk_size"]:
+        raise Bypass("an activated LoRA is invoked, and prefill_chunk_size is set")
+    return dataclasses.replace(request, limit=limit)
+
+
+def _with_length(model: Any, request: Request, settings: _Settings) -> Request:
+    columns, (short, long) = request.tokens.shape[1], rotary_limits(model)
+    window = unmasked_window(model)
+    if columns > window:
+        raise Bypass("the length is beyond a window that this model's mask does not apply")
+    request = dataclasses.replace(request, limit=int(min(request.limit, window)))
+    if columns <= short:
+        # The answer may grow past the limit, but that does not change the KV before it.
+        return dataclasses.replace(request, limit=int(min(request.limit, short)))
+    # LongRoPE has one other set of frequencies, for all passes that reach beyond its limit.
+    is_one_pass = not (settings["prefill_chunk_size"] or any(request.padding) or has_state(model))
+    if columns - 1 > long and is_one_pass and request.limit == _NO_LIMIT:
+        return request.with_variant(["long rotary"] * len(request.tokens), needs_own_prefill=True)
+    raise Bypass("at this length the model's rotary scaling changes the KV of every token")
+
+
+def _choose_cache(request: Request, settings: _Settings) -> None:
+    """Tiffin's cache takes the place of one that the model came with, if the answer is the same."""
+    kind = settings["cache_implementation"]
+    is_replaceable = kind in _STATIC_CACHES and not settings.is_asked_for("cache_implementation")
+    if kind not in _DYNAMIC_CACHES and not is_replaceable:
+        raise Bypass(f"cache_implementation is {kind!r}")
+    if kind is not None:
+        request.arguments["cache_implementation"] = None
+    if settings["use_cache"] is False:
+        # Without a cache each step computes all tokens anew, which differs beyond the limit.
+        longest = _longest_output(request.tokens.shape[1], settings)
+        if settings.is_asked_for("use_cache") or longest > request.limit:
+            raise Bypass("use_cache is False")
+        request.arguments["use_cache"] = True
+
+
+def _choose_positions(
+    model: Any, request: Request, input_ids: torch.Tensor, mask: torch.Tensor
+) -> None:
+    base, given = base_of(model), request.arguments.get("position_ids")
+    if given is not None:
+        has_usual = forward_takes(model, "position_ids") and (
+            type(base)._prepare_position_ids_for_generation
+            is GenerationMixin._prepare_position_ids_for_generation
+        )
+        is_tensor = isinstance(given, torch.Tensor) and given.shape == mask.shape
+        if not (has_usual and is_tensor and (given.cpu() == mask.cumsum(1) - 1)[mask == 1].all()):
+            raise Bypass("position_ids is given, and does not count the tokens from 0")
+    elif has_rope_deltas(model):
+        # Given a filled cache, M-RoPE would add the offset that the last image prompt has left.
+        request.arguments["position_ids"] = base._prepare_position_ids_for_generation(
+            input_ids, {"attention_mask": mask.to(input_ids.device)}
+        )
 
 
 def _longest_output(columns: int, settings: _Settings) -> int:

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from tiffin.errors import Error
 
 
+class Bypass(Exception):
+    """The call must run without the store. The message says why."""
+
+
 @dataclass(frozen=True)
 class DocumentReuse:
     start: int  # Among its row's tokens, without the padding.

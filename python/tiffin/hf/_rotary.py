@@ -17,11 +17,12 @@ from tiffin.hf._probe import (
     UnsupportedModel,
     base_of,
     empty_cache,
-    exact_length_limit,
     forward_takes,
+    has_activated_lora,
     in_eval_mode,
     prefill,
     refuse,
+    rotary_limits,
     text_config,
 )
 from tiffin.kv._trials import rotaries_with, turned
@@ -64,7 +65,9 @@ def _check_movable(model: Any, shape: CacheShape) -> None:
         refuse(model, "recurrent state cannot be moved")
     if others := kinds - {"full_attention", "sliding_attention"}:
         refuse(model, f"KV cannot be moved in {', '.join(sorted(others))}")
-    if exact_length_limit(model) < float("inf"):
+    if has_activated_lora(model):
+        refuse(model, "an activated LoRA changes a document's KV with the text around it")
+    if rotary_limits(model)[0] < float("inf"):
         refuse(model, "its rotary scaling depends on the length, so its KV cannot be moved")
     if not forward_takes(model, "position_ids") or not _frequencies_of(model):
         refuse(model, "it has no rotary frequencies, so its KV cannot be moved")

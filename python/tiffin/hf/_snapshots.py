@@ -28,11 +28,12 @@ def prefill_stops(
 class SnapshotTaker(LogitsProcessor):
     """Keeps the state at the last block's end that decoding has passed. It changes no score."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: Any, limit: int) -> None:
         self._cache = cache
+        self._limit = limit
         self.latest: Snapshot | None = None
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.FloatTensor) -> torch.FloatTensor:
-        if input_ids.shape[1] % BLOCK_TOKENS == 0:
+        if input_ids.shape[1] % BLOCK_TOKENS == 0 and input_ids.shape[1] <= self._limit:
             self.latest = Snapshot.of(self._cache, input_ids.shape[1])
         return scores

@@ -1,0 +1,121 @@
+"""Fast checksums of tensors, computed on the tensors' own devices.
+
+They only tell one process whether a tensor has changed. They differ between kinds of device, and
+are never part of a key.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tiffin import _native
+
+# The most that is copied at once, from a tensor that has gaps or is not aligned.
+_PIECE_BYTES = 64 << 20
+# Below this, starting threads takes longer than the work.
+_THREADED_BYTES = 8 << 20
+_MULTIPLIERS = 1 << 20
+# CUDA's int8 product needs more than 16 rows, and sizes and addresses that are multiples of 8
+# and 16. A sum of this many products of two bytes cannot overflow its int32.
+_ROW_BYTES = 4096
+_ROWS_AT_LEAST = 32
+_SUMS_PER_ROW = 8
+_ALIGNMENT = 16
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes in the order in which `pieces` goes through them."""
+    axes = list(range(tensor.ndim))
+    return axes if tensor.is_contiguous() else sorted(axes, key=tensor.stride, reverse=True)
+
+
+def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield a tensor's bytes as flat views. Only a tensor with gaps is copied, piece by piece."""
+    tensor = tensor.detach()
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(memory_order(tensor))
+    if tensor.is_contiguous() or tensor.nbytes <= _PIECE_BYTES:
+        dense = tensor.resolve_conj().resolve_neg().contiguous()
+        flat = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+        yield from flat.split(_PIECE_BYTES) if len(flat) > _PIECE_BYTES else (flat,)
+    else:
+        for half in tensor.chunk(2) if len(tensor) > 1 else tensor:
+            yield from pieces(half)
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
+    """Return one number for each piece of each tensor. It waits once for each GPU."""
+    queued: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
+    for number, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            multiplies = _has_int8_product(tensor.device)
+            queued[tensor.device] += [(number, device_sum(of, multiplies)) for of in pieces(tensor)]
+    results: list[tuple[int, ...]] = [()] * len(tensors)
+    on_cpu = {number: tensor for number, tensor in enumerate(tensors) if tensor.is_cpu}
+    for number, checksum in zip(on_cpu, _host_checksums(list(on_cpu.values())), strict=True):
+        results[number] = checksum
+    for sums in queued.values():
+        values = torch.stack([value for _, value in sums]).tolist()
+        for (number, _), value in zip(sums, values, strict=True):
+            results[number] += (value,)
+    return results
+
+
+def _host_checksums(tensors: list[torch.Tensor]) -> list[tuple[int, ...]]:
+    def checksum(tensor: torch.Tensor) -> tuple[int, ...]:
+        return tuple(_native.checksum(piece.numpy()) for piece in pieces(tensor))
+
+    if sum(tensor.nbytes for tensor in tensors) < _THREADED_BYTES:
+        return list(map(checksum, tensors))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(checksum, tensors))
+
+
+def device_sum(piece: torch.Tensor, multiplies: bool) -> torch.Tensor:
+    """Return a sum of the bytes in which each position has a random multiplier, as an int64.
+
+    All of it is integer arithmetic, so no change is lost to rounding. If the device `multiplies`
+    int8 matrices, one product first shrinks the bytes 128 times, at the speed of reading them.
+    """
+    if piece.data_ptr() % _ALIGNMENT:
+        piece = piece.clone()
+    multipliers, matrix = _random_factors(piece.device)
+    body = len(piece) - len(piece) % (_ROW_BYTES * _ROWS_AT_LEAST) if multiplies else 0
+    # Words of 64 bits would not do: two changes to their top bits would always cancel.
+    rest = piece[body:] if len(piece) % 4 else piece[body:].view(torch.int32)
+    parts = list(rest.split(_MULTIPLIERS)) if len(rest) or not body else []
+    if body:
+        rows = piece[:body].view(torch.int8).view(-1, _ROW_BYTES)
+        parts.append(torch._int_mm(rows, matrix).view(-1))
+    sums = [(part * multipliers[: len(part)]).sum() for part in parts]
+    if len(sums) == 1:
+        return sums[0]
+    return (torch.stack(sums) * multipliers[-len(sums) :]).sum()
+
+
+@functools.cache
+def _random_factors(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Odd factors, so that a change of one value always changes the sum."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.device("cpu"):
+        multipliers = torch.randint(-(2**63), 2**63 - 1, (_MULTIPLIERS,), generator=generator)
+        shape = (_SUMS_PER_ROW, _ROW_BYTES)
+        matrix = torch.randint(-128, 128, shape, generator=generator, dtype=torch.int8)
+    return (multipliers | 1).to(device), (matrix | 1).to(device).T
+
+
+@functools.cache
+def _has_int8_product(device: torch.device) -> bool:
+    """Whether the product exists on this device, and gives the exact result."""
+    if device.type != "cuda":
+        return False
+    matrix = _random_factors(device)[1]
+    rows = matrix.T.repeat(_ROWS_AT_LEAST // _SUMS_PER_ROW, 1)
+    try:
+        product = torch._int_mm(rows, matrix).cpu()
+    except RuntimeError:
+        return False
+    return torch.equal(product.long(), rows.cpu().long() @ matrix.cpu().long())
