@@ -27,7 +27,7 @@ class Runner:
         self._model = model.to(device)
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
         self._store = store
-        self._cached = CachedModel(self._model, store)
+        self._cached = CachedModel(self._model, store, frozen_weights=True)
 
     def tokenize(self, body: dict[str, Any]) -> dict[str, Any]:
         is_chat = "messages" in body
