@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
+#include "cli/hidden.h"
 #include "cli/node_flags.h"
 #include "cli/progress_bar.h"
 #include "cli/tables.h"
@@ -45,7 +46,7 @@ Status drain(const ClusterFlags& flags) {
     const std::uint64_t total = progress.objects_moved + progress.objects_left;
     if (total > 0) bar.show(progress.objects_moved, total, fmt::format("{} objects", total));
     if (progress.objects_left == 0) {
-      // What was durable here must be so there.
+      // What was only in memory here may be so there.
       TIFFIN_TRY(client.flush());
       fmt::print("drained: {} objects ({}) are on other nodes, and this one can stop\n",
                  progress.objects_moved, format_size(progress.bytes_moved));
@@ -81,6 +82,7 @@ void add_cluster_commands(CLI::App& app, Status& status) {
                   "Give up when nothing can move for so many seconds")
       ->capture_default_str();
   command.callback([flags, &status] { status = drain(*flags); });
+  add_hidden_commands(app, status);
 }
 
 }  // namespace tiffin::cli

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <unordered_set>
 
+#include "base/paths.h"
 #include "client/dialer.h"
 #include "client/parts.h"
 #include "client/reserving.h"
@@ -107,7 +108,8 @@ Result<Client> Client::connect(std::string address, const ClientOptions& options
     return invalid("{} streams are too many; give at most {}, or 0 to choose by the machine",
                    options.streams, kMaxStreams);
   }
-  Client client(std::make_shared<client::Dialer>(anchored(std::move(address)), options));
+  TIFFIN_LET(expanded, expand_home(std::move(address)));
+  Client client(std::make_shared<client::Dialer>(anchored(std::move(expanded)), options));
   TIFFIN_TRY(Call::begin(client, {}));
   return client;
 }

@@ -71,15 +71,19 @@ Result<wire::Outcomes> remove(const Site& site, const wire::Remove& request, con
     Rows rows;
     std::vector<std::uint64_t> ceilings;
     std::unordered_set<Digest, Digest::Hash> seen;
+    std::vector<LoggedWrite> removals;
     for (std::size_t row = 0; row < digests.size(); ++row) {
       const Survey::Row& found = survey[row];
       ceilings.push_back(found.highest_version + 1);
       if (!request.force && std::ranges::any_of(found.holders, &Findings::Item::leased)) {
         outcomes[row] = Outcome::kLeased;
-      } else if ((!found.holders.empty() || found.pending) && seen.insert(digests[row]).second) {
-        rows.push_back(row);
+        continue;
       }
+      removals.push_back({.digest = digests[row].low, .replaces = true});
+      if ((!found.holders.empty() || found.pending) && seen.insert(digests[row]).second)
+        rows.push_back(row);
     }
+    if (options.writing) TIFFIN_TRY(site.absentees.log(view, removals));
     return survey.chase(rows, ceilings, request.force, outcomes);
   }));
   return wire::Outcomes{outcomes};
@@ -119,7 +123,7 @@ Result<wire::Number> invalidate(const Site& site, std::string_view space, const 
   const std::uint64_t id = random_word();
   TIFFIN_TRY(site.peers.persist(until, [&](const View& view) -> Status {
     TIFFIN_TRY(site.membership.check_fence());
-    TIFFIN_TRY(site.membership.warn_absentees(view, space));
+    TIFFIN_TRY(site.absentees.warn_of_invalidation(view, space));
     const Time end = std::min(until, Clock::now() + kLongestFreeze);
     for (const std::uint32_t freeze_ms : {to_ms(end - Clock::now() + kBrief), 0U}) {
       TIFFIN_TRY(fan_out(everyone(view), [&](Seat seat, const Rows& /*rows*/) -> Status {

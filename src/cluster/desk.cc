@@ -76,6 +76,14 @@ Status Desk::await_disk(Lock& lock, const Time& until,
                    : fail(Code::kUnavailable, "the disk is behind; check the drive");
 }
 
+Status Desk::await_durable(Lock& lock, std::span<const store::Slot> slots, const Time& until,
+                           const std::function<void()>& meanwhile) {
+  if (slots.empty()) return {};
+  return await_disk(
+      lock, until, [&](auto then) { store_.disk().make_durable(slots, std::move(then)); },
+      meanwhile);
+}
+
 Status Desk::await_erasures(Lock& lock, Time until) {
   if (!store_.disk().durability().any_at_risk()) return {};
   return await_disk(lock, until, [&](auto then) { store_.disk().after_erasures(std::move(then)); });
@@ -84,9 +92,9 @@ Status Desk::await_erasures(Lock& lock, Time until) {
 Status Desk::await_erasures(Lock& lock, Time until, std::span<const std::string_view> keys) {
   const store::Durability& durability = store_.disk().durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
-  return durability.any_at_risk() && std::ranges::any_of(keys, at_risk)
-             ? await_erasures(lock, until)
-             : Status();
+  if (!durability.any_at_risk() || std::ranges::none_of(keys, at_risk)) return {};
+  return await_disk(lock, until,
+                    [&](auto then) { store_.disk().after_erasures(keys, std::move(then)); });
 }
 
 void Desk::freeze(std::uint64_t id, std::string_view space, Time until) {

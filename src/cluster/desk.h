@@ -40,9 +40,10 @@ class Desk {
   store::Store& store() { return store_; }
   store::Catalog& catalog() { return store_.catalog(); }
   Sends& sends() { return sends_; }
-  // Stored, and not invalidated. `slot` may be any number.
+  // Stored, and neither hidden nor invalidated. `slot` may be any number.
   bool is_live(store::Slot slot) {
-    return catalog().is_stored(slot) && catalog().spaces().is_valid(catalog()[slot].space);
+    return catalog().is_stored(slot) && !catalog()[slot].hidden &&
+           catalog().spaces().is_valid(catalog()[slot].space);
   }
   // Whether so much can be reserved with no eviction.
   bool has_room(std::uint64_t bytes);
@@ -60,6 +61,9 @@ class Desk {
   Status await_disk(Lock& lock, const Time& until,
                     const std::function<void(store::DiskTier::Then)>& begin,
                     const std::function<void()>& meanwhile = {});
+  // Waits until no crash can lose these objects.
+  Status await_durable(Lock& lock, std::span<const store::Slot> slots, const Time& until,
+                       const std::function<void()>& meanwhile = {});
   // Waits until no crash can bring back a value that has gone: of any key, or of these.
   Status await_erasures(Lock& lock, Time until);
   Status await_erasures(Lock& lock, Time until, std::span<const std::string_view> keys);

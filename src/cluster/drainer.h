@@ -1,4 +1,4 @@
-// Moves all that this node holds to the others. Its state is under the desk's lock.
+// Moves what this node holds to the others. Its state is under the desk's lock.
 #pragma once
 
 #include "cluster/shipping.h"
@@ -7,6 +7,8 @@ namespace tiffin::cluster {
 
 class Drainer {
  public:
+  static constexpr std::chrono::seconds kLongestHandOver{60};
+
   explicit Drainer(const Site& site) : site_(site) {}
 
   Status start() {
@@ -16,8 +18,15 @@ class Drainer {
 
   // Needs the desk's lock.
   wire::DrainState turn(bool on);
+  // Before the node stops, in place of stop(): moves the hard pins that no disk here can keep.
+  // Gives why some stayed. It ends when nothing has moved for `patience`, and after
+  // kLongestHandOver.
+  Status hand_over(Clock::duration patience);
 
  private:
+  // Moves the next of the values that `is_wanted` picks. False at the end of a pass.
+  bool move_some(const std::function<bool(const store::Object&)>& is_wanted, Urgency urgency,
+                 Moved& moved);
   Time run();
 
   Site site_;

@@ -56,6 +56,9 @@ void Holdings::take_stock() {
   for (Slot cursor = 0; scan(cursor, note);) {
   }
   const Desk::Lock lock = desk_.lock();
+  for (const Slot slot : catalog.hidden()) {
+    if (catalog.spaces().is_valid(catalog[slot].space)) note(slot);
+  }
   catalog.on_departure([this](Slot slot) { queue(withdrawal_of(entry_of(slot))); });
 }
 

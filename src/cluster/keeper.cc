@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cluster/lots.h"
-#include "cluster/probation.h"
 
 namespace tiffin::cluster {
 namespace {
@@ -18,9 +17,10 @@ constexpr seconds kLongestRepairPause{16};
 constexpr seconds kRoutineInterval{60};
 constexpr seconds kBatchPatience{5};
 
-// The same on every holder: first one for each host, in the order of their seats.
+// The same on every holder: first one for each host, and those with disks before the others.
 std::vector<Seat> in_order_of_keeping(const View& view, std::vector<Seat> holders) {
-  std::ranges::sort(holders);
+  std::ranges::sort(holders, {},
+                    [&](Seat seat) { return std::pair(!view.members[seat].has_disk(), seat); });
   std::set<std::string_view> hosts;
   std::vector<Seat> firsts;
   std::erase_if(holders, [&](Seat seat) {
@@ -60,11 +60,8 @@ Time Keeper::run() {
 }
 
 Time Keeper::probate(const Membership::Probation& probation) {
-  if (!serve_probation(site_, probation, dropped_in_probation_).ok()) return Clock::now() + kSoon;
-  if (const std::uint64_t dropped = std::exchange(dropped_in_probation_, 0); dropped > 0) {
-    log_(fmt::format("{} named keys are dropped: they may have changed while this node was away",
-                     dropped));
-  }
+  if (!serve_probation(site_, probation, withdrawn_).ok()) return Clock::now() + kSoon;
+  std::exchange(withdrawn_, {}).report(log_);
   site_.publisher.wake();
   return Clock::now();
 }
@@ -114,17 +111,35 @@ Status Keeper::audit(const wire::Keys& keys) {
     for (const Shipment& repair : orders.repairs)
       repaired_ += repair.holders.size() >= repair.wanted ? 1 : 0;
   }
-  if (!orders.superseding.empty()) {
-    TIFFIN_TRY(site_.prepare_to_write(*view_, keys.scope));
-    Survey all(site_.peers, *view_, keys, digests, {.depth = Survey::Depth::kAll, .writing = true},
-               budget.until());
-    std::vector<Outcome> dropped(digests.size());
-    TIFFIN_TRY(all.chase(orders.superseding, orders.ceilings, true, dropped));
-  }
+  if (!orders.superseding.empty())
+    TIFFIN_TRY(drop_superseded(keys, digests, orders, budget.until()));
   Moved trimmed;
   if (!orders.surplus.empty())
-    move_out(site_, keys_at(keys, orders.surplus), false, budget, trimmed);
+    move_out(site_, keys_at(keys, orders.surplus), Urgency::kIfRoom, budget, trimmed);
   return repaired.ok() ? trimmed.obstacle : repaired;
+}
+
+// An older value may be on a disk, so the newer one goes there first.
+Status Keeper::drop_superseded(const wire::Keys& keys, std::span<const Digest> digests,
+                               const Orders& orders, const Time& until) {
+  std::vector<LoggedWrite> writes;
+  {
+    Desk::Lock lock = site_.desk.lock();
+    std::vector<Slot> slots;
+    for (const std::size_t row : orders.superseding) {
+      writes.push_back({digests[row].low, orders.ceilings[row]});
+      const Slot slot = site_.desk.catalog().find(keys.scope, keys.keys[row]);
+      if (slot != store::kNoSlot && site_.desk.catalog()[slot].copy != store::DiskCopy::kNone)
+        slots.push_back(slot);
+    }
+    TIFFIN_TRY(site_.desk.await_durable(lock, slots, until));
+  }
+  TIFFIN_TRY(site_.prepare_to_write(*view_, keys.scope));
+  TIFFIN_TRY(site_.absentees.log(*view_, writes));
+  Survey all(site_.peers, *view_, keys, digests, {.depth = Survey::Depth::kAll, .writing = true},
+             until);
+  std::vector<Outcome> dropped(digests.size());
+  return all.chase(orders.superseding, orders.ceilings, true, dropped);
 }
 
 void Keeper::judge(const Survey::Row& found, std::size_t row, std::string_view key,

@@ -2,6 +2,7 @@
 // the old values of a write that did not finish.
 #pragma once
 
+#include "cluster/probation.h"
 #include "cluster/shipping.h"
 #include "cluster/survey.h"
 
@@ -34,6 +35,8 @@ class Keeper {
   Time probate(const Membership::Probation& probation);
   Time audit_some();
   Status audit(const wire::Keys& keys);
+  Status drop_superseded(const wire::Keys& keys, std::span<const Digest> digests,
+                         const Orders& orders, const Time& until);
   void judge(const Survey::Row& found, std::size_t row, std::string_view key, Orders& orders) const;
 
   Site site_;
@@ -41,7 +44,7 @@ class Keeper {
   Log log_;
   std::atomic<bool> asked_ = false;
   std::atomic<std::uint64_t> repaired_ = 0;
-  std::uint64_t dropped_in_probation_ = 0;
+  Withdrawn withdrawn_;
   ViewPtr view_;
   Time view_since_;
   Time due_;

@@ -13,50 +13,61 @@ using roster::Note;
 using roster::Snapshot;
 using std::chrono::milliseconds;
 
-const Member* find_member(const Snapshot& snapshot, const std::string& name) {
-  const auto found = std::ranges::find(snapshot.members, name, &Member::name);
-  return found != snapshot.members.end() ? &*found : nullptr;
+bool lists(const Snapshot& snapshot, const Member& member) {
+  const Member* const listed = find_member(snapshot, member.name);
+  return listed != nullptr && listed->incarnation == member.incarnation &&
+         snapshot.notes.contains(member.name);
 }
 
-// False if the note says so already.
-bool add_warning(Note& note, std::optional<std::string_view> void_space) {
-  if (note.void_all) return false;
-  if (!void_space) return !std::exchange(note.stale_names, true);
-  if (std::ranges::count(note.void_spaces, *void_space) > 0) return false;
-  note.void_all = note.void_spaces.size() >= Membership::kMaxVoidSpaces;
-  if (!note.void_all) note.void_spaces.emplace_back(*void_space);
-  return true;
+bool is_conflict(const Status& status) {
+  return !status.ok() && status.error().message == other_view().message;
 }
 
 }  // namespace
 
 Membership::Membership(Desk& desk, Peers& peers, Directory& directory,
-                       std::unique_ptr<roster::Roster> roster, Member me,
-                       std::chrono::seconds liveness, Hooks hooks)
+                       std::unique_ptr<roster::Roster> roster, Member me, NetworkOptions options,
+                       Hooks hooks)
     : desk_(desk),
       peers_(peers),
       directory_(directory),
       roster_(std::move(roster)),
-      liveness_(liveness),
+      options_(std::move(options)),
+      liveness_(options_.liveness),
       hooks_(std::move(hooks)),
       me_(std::move(me)) {
   peers.on<Vouch>([this](const Vouch& request) { return vouch(request); });
+  peers.on<Stopping>([this](const Stopping& request) -> Result<wire::Number> {
+    peers_.note_stop(request.envelope.from);
+    return wire::Number{};
+  });
 }
 
 Status Membership::join() {
+  TIFFIN_TRY(heart_.start("tiffin-heart", [this] { return beat(); }));
   const Time give_up = Clock::now() + std::chrono::seconds(10);
-  for (Status joined = consult_roster(Clock::now()); !joined.ok();
-       joined = consult_roster(Clock::now())) {
+  for (Status joined = consult_roster(); !joined.ok(); joined = consult_roster()) {
     if (Clock::now() > give_up || joined.error().code == Code::kInvalidArgument) return joined;
     std::this_thread::sleep_for(milliseconds(100));
   }
-  TIFFIN_TRY(heart_.start("tiffin-heart", [this] { return beat(); }));
   adopt();
   if (!peers_.view()) return other_view();
-  return adopter_.start("tiffin-view", [this] { return adopt(); });
+  TIFFIN_TRY(adopter_.start("tiffin-view", [this] { return adopt(); }));
+  return reader_.start("tiffin-roster", [this] { return follow(); });
+}
+
+void Membership::announce_stop() {
+  adopter_.stop();
+  const ViewPtr view = peers_.view();
+  const Time until = Clock::now() + milliseconds(500);
+  static_cast<void>(fan_out(everyone(*view), [&](Seat seat, const Rows& /*rows*/) -> Status {
+    if (seat != view->self) TIFFIN_TRY(peers_.ask(*view, seat, Stopping{}, {until}));
+    return {};
+  }));
 }
 
 void Membership::leave() {
+  reader_.stop();
   heart_.stop();
   adopter_.stop();
   {
@@ -64,108 +75,215 @@ void Membership::leave() {
     trusted_until_ = {};
     desk_.set_names_until({});
   }
-  if (!std::exchange(has_enrolled_, false) || cut_off_) return;
+  if (std::exchange(enrolments_, 0) == 0 || cut_off_) return;
   // Without a disk it brings nothing back, so nobody need warn it.
-  const auto note = latest_ ? latest_->notes.find(me_.name) : decltype(latest_->notes.cend())();
-  if (latest_ && note != latest_->notes.end() && !desk_.store().disk().exists()) {
-    Note last = note->second;
+  if (latest_ && !desk_.store().disk().exists()) {
+    Note last = latest_->notes.at(me_.name);
     last.void_all = true;
     static_cast<void>(roster_->amend(me_.name, last, true));
   }
   static_cast<void>(roster_->resign());
 }
 
+void Membership::refresh() {
+  peers_disagree_ = true;
+  reader_.wake();
+}
+
 Time Membership::beat() {
-  constexpr milliseconds kLeastGap{20};
   const Time start = Clock::now();
-  if (start < last_beat_ + kLeastGap) return last_beat_ + kLeastGap;
-  last_beat_ = start;
-  const Status consulted = consult_roster(start);
-  if (cut_off_.exchange(!consulted.ok()) == consulted.ok()) {
-    hooks_.log(consulted.ok() ? "the roster is in reach again" : consulted.error().message);
+  std::unique_lock lock(mutex_);
+  std::uint64_t listing = listing_;
+  const std::uint64_t incarnation = me_.incarnation;
+  const bool has_enrolled = enrolled_at_ != Time();
+  lock.unlock();
+  if (!has_enrolled) return start + (liveness_ / 10);
+
+  const Result<roster::Renewal> renewal = roster_->renew(liveness_ / 5);
+  const bool was_cut_off = cut_off_.exchange(!renewal.ok());
+  if (was_cut_off == renewal.ok()) {
+    hooks_.log(renewal.ok() ? "the roster is in reach again" : renewal.error().message);
+    must_read_ = true;
   }
-  if (!consulted.ok()) ask_peers_to_vouch(Clock::now());
+  if (renewal.ok() && !renewal->in_time) listing_.compare_exchange_strong(listing, 0);
+  if (renewal.ok() && (must_read_ || listing_ == 0 || renewal->revision != revision_seen_))
+    reader_.wake();
+  if (renewal.ok() && renewal->in_time && listing != 0 && listing == listing_) {
+    trust_from(start, incarnation);
+  } else {
+    ask_peers_to_vouch(Clock::now());
+  }
   return start + (liveness_ / 10);
 }
 
-Status Membership::consult_roster(Time start) {
-  TIFFIN_LET(renewal, has_enrolled_ ? roster_->renew(liveness_ / 5) : roster::Renewal{});
-  if (!renewal.in_time || renewal.revision != revision_seen_) {
-    TIFFIN_LET(snapshot, roster_->read());
-    const auto lists_me = [&] {
-      const Member* const listed = find_member(snapshot, me_.name);
-      return listed != nullptr && listed->incarnation == me_.incarnation;
-    };
-    if (!renewal.in_time || !lists_me()) {
-      revision_seen_ = 0;
-      start = Clock::now();
-      TIFFIN_TRY(enrol(snapshot));
-      TIFFIN_LET(after, roster_->read());
-      snapshot = std::move(after);
-      if (!lists_me()) return other_view();
+void Membership::ask_peers_to_vouch(Time start) {
+  const ViewPtr view = peers_.view();
+  if (!view) return;
+  const Status vouched = fan_out(everyone(*view), [&](Seat seat, const Rows& /*rows*/) -> Status {
+    if (peers_.has_stopped(*view, seat)) return {};
+    TIFFIN_TRY(
+        peers_.ask(*view, seat, Vouch{.for_ms = to_ms(liveness_)}, {start + (liveness_ / 5)}));
+    return {};
+  });
+  if (vouched.ok()) trust_from(start, view->me().incarnation);
+}
+
+Result<wire::Number> Membership::vouch(const Vouch& request) {
+  constexpr std::chrono::minutes kLongest{10};
+  const std::scoped_lock lock(mutex_);
+  if ((!cut_off_ && listing_ != 0) || !peers_.view()->seats.contains(request.envelope.from))
+    return other_view();
+  const Time until = Clock::now() + std::min<milliseconds>(milliseconds(request.for_ms), kLongest);
+  keep_members_until_ = std::max(keep_members_until_, until);
+  return wire::Number{};
+}
+
+void Membership::trust_from(Time start, std::uint64_t incarnation) {
+  const std::scoped_lock lock(mutex_);
+  if (incarnation != me_.incarnation) return;
+  trusted_until_ = std::max(trusted_until_, start + (liveness_ * 4 / 5));
+  if (!probation_) desk_.set_names_until(trusted_until_);
+}
+
+Time Membership::follow() {
+  constexpr milliseconds kLeastGap{20};
+  if (Clock::now() < last_consulted_at_ + kLeastGap) return last_consulted_at_ + kLeastGap;
+  // The heartbeat says when the roster is back.
+  if (cut_off_) return Time::max();
+  last_consulted_at_ = Clock::now();
+  const Status consulted = consult_roster();
+  if (!consulted.ok()) must_read_ = true;
+  if (is_conflict(consulted)) return Clock::now();
+  if (!consulted.ok() && last_consulted_.ok()) hooks_.log(consulted.error().message);
+  last_consulted_ = consulted;
+  return Time::max();
+}
+
+Status Membership::consult_roster() {
+  TIFFIN_LET(changed, has_changed());
+  if (!changed) return {};
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const Snapshot> before = latest_;
+  const Revisions amended = amended_;
+  lock.unlock();
+
+  TIFFIN_LET(snapshot, roster_->read());
+  if (!is_in_good_standing(snapshot) ||
+      (before && has_lost_data(snapshot, {*before, amended, me_.name}))) {
+    if (before) {
+      TIFFIN_TRY(enrol_again(snapshot, {*before, amended, me_.name}));
+    } else {
+      TIFFIN_LET(note, note_at_start(snapshot, me_.name, desk_.store().disk().lineage(), options_));
+      TIFFIN_TRY(enrol(snapshot, std::move(note), false));
     }
-    forget_oldest_absentee(snapshot);
-    revision_seen_ = snapshot.revision;
-    const std::scoped_lock lock(mutex_);
-    latest_ = std::make_shared<Snapshot>(std::move(snapshot));
-    incarnation_ = me_.incarnation;
-    adopter_.wake();
+    TIFFIN_LET(after, roster_->read());
+    snapshot = std::move(after);
+    if (!lists(snapshot, me_)) return other_view();
   }
-  trust_from(start);
+  forget_oldest_absentee(snapshot);
+  revision_seen_ = snapshot.revision;
+  is_enrolling_ = false;
+  lock.lock();
+  latest_ = std::make_shared<Snapshot>(std::move(snapshot));
+  incarnation_ = me_.incarnation;
+  for (const auto& [name, revision] : amended) {
+    if (amended_[name] == revision) amended_.erase(name);
+  }
+  adopter_.wake();
   return {};
 }
 
-// What this node must assume that it has missed.
-Note Membership::note_for(const Snapshot& snapshot, bool unbroken) const {
-  const store::Lineage& lineage = desk_.store().disk().lineage();
-  const auto kept = snapshot.notes.find(me_.name);
-  Note note = kept != snapshot.notes.end() ? kept->second : Note{};
-  if (!has_enrolled_ && (lineage.identity == 0 || lineage.is_newcomer)) {
-    note = {.revision = note.revision};
-  } else if (note.revision == 0) {
-    note.void_all = !unbroken;
-  } else if (note.run != lineage.run && note.run != lineage.previous_run) {
-    note.void_names = true;
-  }
-  note.run = lineage.run;
-  return note;
+// etcd's revision also counts what other programs write, so it only says when to look closer.
+Result<bool> Membership::has_changed() {
+  const bool peers_disagree = peers_disagree_.exchange(false);
+  if (must_read_.exchange(false) || listing_ == 0 || is_enrolling_) return true;
+  TIFFIN_LET(summary, roster_->summarize());
+  if (summary.version != latest_->version || summary.revision < latest_->revision) return true;
+  // A member of an earlier release can change the roster and leave its version as it was.
+  if (peers_disagree && summary.revision != latest_->revision) return true;
+  revision_seen_ = summary.revision;
+  return false;
 }
 
-Status Membership::enrol(const Snapshot& snapshot) {
+// A member that finds a loss in the roster may void the note of a node that has just returned.
+bool Membership::is_in_good_standing(const Snapshot& snapshot) const {
+  if (listing_ == 0 || !lists(snapshot, me_)) return false;
+  const Note& note = snapshot.notes.at(me_.name);
+  const std::scoped_lock lock(mutex_);
+  return !note.void_all || note.revision <= cleaned_revision_ ||
+         (probation_ && probation_->note.void_all);
+}
+
+Status Membership::enrol_again(const Snapshot& snapshot, const Memory& memory) {
+  listing_ = 0;
+  const bool has_lost = has_lost_data(snapshot, memory);
   const Member* const rival = find_member(snapshot, me_.name);
-  if (has_enrolled_ && rival != nullptr && rival->incarnation != me_.incarnation) {
+  if (!has_lost && rival != nullptr && rival->incarnation != me_.incarnation &&
+      rival->incarnation != incarnation_) {
     return fail(Code::kUnavailable,
                 "the node at {} has taken this one's place; give each its own address, "
                 "and no copy of another's disk",
                 printable(rival->address));
   }
-  if (rival == nullptr && snapshot.members.size() >= kMaxMembers) {
-    return invalid("the cluster has {} nodes, its limit; start another", kMaxMembers);
+  for (const auto& [name, note] : notes_to_repair(snapshot, memory)) {
+    TIFFIN_LET(repaired, roster_->amend(name, note, find_member(snapshot, name) != nullptr));
+    if (!repaired) return other_view();
   }
+
   std::unique_lock lock(mutex_);
   const bool unbroken = Clock::now() < trusted_until_;
-  Note note = note_for(snapshot, unbroken);
+  Note note = note_on_return(snapshot, memory, unbroken, me_.incarnation);
+  if (probation_ && has_lost) {
+    note.stale_names = note.stale_names || probation_->note.has_missed_names();
+    note.void_names = note.void_names || probation_->note.void_names;
+  }
   // The roster has lost this node, but no member has. The others need time to find the same.
   const bool carries_on = unbroken && note.is_clean() && !probation_;
   if (carries_on) keep_members_until_ = std::max(keep_members_until_, Clock::now() + liveness_);
+  lock.unlock();
+  TIFFIN_TRY(enrol(snapshot, std::move(note), carries_on));
+  if (has_lost) {
+    hooks_.log("the roster was emptied or rolled back, and this node has enrolled again");
+  } else if (!carries_on) {
+    hooks_.log("this node was expelled, and has joined again");
+  }
+  return {};
+}
+
+Status Membership::enrol(const Snapshot& snapshot, Note note, bool carries_on) {
+  if (find_member(snapshot, me_.name) == nullptr && snapshot.members.size() >= kMaxMembers) {
+    return invalid("the cluster has {} nodes, its limit; start another", kMaxMembers);
+  }
+  const store::Lineage& lineage = desk_.store().disk().lineage();
+  const bool has_past = latest_ || (lineage.identity != 0 && !lineage.is_newcomer);
+  std::unique_lock lock(mutex_);
   if (!carries_on) {
     trusted_until_ = {};
     desk_.set_names_until({});
-    me_.incarnation = random_word() | std::uint64_t{1} << 63U;
-    probation_ = {me_.incarnation, note};
+    if (!std::exchange(is_enrolling_, true))
+      me_.incarnation = random_word() | std::uint64_t{1} << 63U;
   }
   lock.unlock();
-  if (!carries_on) hooks_.on_enrolment(note);
+  note.run = lineage.run;
   note.incarnation = me_.incarnation;
-  const auto liveness = std::chrono::ceil<std::chrono::seconds>(liveness_);
-  TIFFIN_LET(enrolled, roster_->enrol(me_, note, liveness));
+  note.etcd_id = snapshot.etcd_id;
+  note.recreated = false;
+  if (!note.missed) note.missed.emplace();
+  const Time start = Clock::now();
+  TIFFIN_LET(enrolled, roster_->enrol(me_, note, options_.liveness));
   if (!enrolled) return other_view();
-  if (std::exchange(has_enrolled_, true) && !carries_on)
-    hooks_.log("this node was expelled, and has joined again");
+
   lock.lock();
+  if (!carries_on && has_past) probation_ = {me_.incarnation, note, Clock::now()};
+  cleaned_revision_ = 0;
   enrolled_at_ = Clock::now();
-  if (note.is_clean()) probation_.reset();
-  return {};
+  listing_ = ++enrolments_;
+  lock.unlock();
+  trust_from(start, me_.incarnation);
+  if (carries_on) return {};
+  const Status recorded = hooks_.on_enrolment(note);
+  // A disk that has failed is not tried again.
+  return recorded.ok() ? recorded : Error{Code::kInvalidArgument, recorded.error().message};
 }
 
 void Membership::forget_oldest_absentee(const Snapshot& snapshot) {
@@ -174,37 +292,11 @@ void Membership::forget_oldest_absentee(const Snapshot& snapshot) {
     return;
   }
   const auto absent = absentees_of(snapshot);
+  // A node with disks cannot start without its note.
   const auto oldest = std::ranges::min_element(absent, {}, [](const auto& entry) {
-    return std::pair(!entry.second.void_all, entry.second.revision);
+    return std::tuple(entry.second.run != 0, !entry.second.void_all, entry.second.revision);
   });
   static_cast<void>(roster_->forget(oldest->first, oldest->second));
-}
-
-void Membership::ask_peers_to_vouch(Time start) {
-  const ViewPtr view = peers_.view();
-  if (!view || view->me().incarnation != me_.incarnation) return;
-  const Status vouched = fan_out(everyone(*view), [&](Seat seat, const Rows& /*rows*/) -> Status {
-    const auto answer =
-        peers_.ask(*view, seat, Vouch{.for_ms = to_ms(liveness_)}, {start + (liveness_ / 5)});
-    return answer.ok() || peers_.health(*view, seat) == net::Health::kGone ? Status()
-                                                                           : answer.error();
-  });
-  if (vouched.ok()) trust_from(start);
-}
-
-Result<wire::Number> Membership::vouch(const Vouch& request) {
-  constexpr std::chrono::minutes kLongest{10};
-  const std::scoped_lock lock(mutex_);
-  if (!cut_off_ || !peers_.view()->seats.contains(request.envelope.from)) return other_view();
-  const Time until = Clock::now() + std::min<milliseconds>(milliseconds(request.for_ms), kLongest);
-  keep_members_until_ = std::max(keep_members_until_, until);
-  return wire::Number{};
-}
-
-void Membership::trust_from(Time start) {
-  const std::scoped_lock lock(mutex_);
-  trusted_until_ = std::max(trusted_until_, start + (liveness_ * 4 / 5));
-  if (!probation_) desk_.set_names_until(trusted_until_);
 }
 
 Time Membership::adopt() {
@@ -242,39 +334,36 @@ Status Membership::end_probation(const Probation& probation) {
   TIFFIN_LET(snapshot, roster_->read());
   const std::string name = peers_.view()->me().name;
   const Note& note = snapshot.notes[name];
-  if (note.incarnation != probation.incarnation) return other_view();
-  const Note clean{.run = note.run, .incarnation = note.incarnation, .revision = note.revision};
-  TIFFIN_LET(amended, roster_->amend(name, clean, true));
-  const std::scoped_lock lock(mutex_);
-  if (!amended || !probation_ || probation_->incarnation != probation.incarnation)
+  if (note.incarnation != probation.incarnation || (note.void_all && !probation.note.void_all))
     return other_view();
+  if (!note.is_clean()) {
+    TIFFIN_TRY(amend(name,
+                     {.run = note.run,
+                      .incarnation = note.incarnation,
+                      .revision = note.revision,
+                      .missed = roster::MissedWrites(),
+                      .etcd_id = note.etcd_id},
+                     true));
+  }
+  const std::scoped_lock lock(mutex_);
+  if (!probation_ || probation_->incarnation != probation.incarnation) return other_view();
   probation_.reset();
+  cleaned_revision_ = note.revision;
   desk_.set_names_until(trusted_until_);
   return {};
 }
 
-Status Membership::warn_absentees(const View& view, std::optional<std::string_view> void_space) {
-  const auto is_needed = [&] {
-    return void_space ? view.absent_trust_any : view.absent_trust_names.load();
-  };
-  if (!is_needed()) return {};
-  const Error later{Code::kUnavailable,
-                    "a node is away, and etcd has yet to note what it misses; check etcd"};
-  const std::unique_lock turn(warning_, kBrief / 10);
-  if (!turn || cut_off_) return later;
-  if (!is_needed()) return {};
-  // Nodes that lost their places together get a moment to return together, and so keep all.
-  if (const std::scoped_lock lock(mutex_); Clock::now() < enrolled_at_ + (liveness_ / 5))
-    return later;
-  TIFFIN_LET(snapshot, roster_->read());
-  if (fingerprint_of(snapshot) != view.fingerprint) return refresh(), other_view();
-  for (auto& [name, note] : absentees_of(snapshot)) {
-    if (!add_warning(note, void_space)) continue;
-    TIFFIN_LET(amended, roster_->amend(name, note, false));
-    if (!amended) return other_view();
-  }
-  if (!void_space) view.absent_trust_names = false;
+Status Membership::amend(const std::string& name, const Note& note, bool listed) {
+  TIFFIN_LET(amended, roster_->amend(name, note, listed));
+  if (!amended) return other_view();
+  const std::scoped_lock lock(mutex_);
+  amended_[name] = note.revision + 1;
   return {};
+}
+
+bool Membership::has_just_enrolled() const {
+  const std::scoped_lock lock(mutex_);
+  return Clock::now() < enrolled_at_ + (liveness_ / 5);
 }
 
 Status Membership::check_fence() const {

@@ -253,4 +253,47 @@ struct Vouch {
   TIFFIN_FIELDS(self.envelope, self.for_ms)
 };
 
+// From a node that is about to stop, and so will drop nobody from its view any more.
+struct Stopping {
+  static constexpr Type kType{179};
+  using Reply = wire::Number;
+  Envelope envelope;
+  TIFFIN_FIELDS(self.envelope)
+};
+
+// A named key that a member wrote, or a namespace that it invalidated.
+struct LoggedWrite {
+  std::uint64_t digest = 0;   // The low half. A namespace has that of its empty named key.
+  std::uint64_t version = 0;  // Of the value that the key was left with, if any.
+  bool replaces = false;      // The caller asked for the earlier value to go.
+  TIFFIN_FIELDS(self.digest, self.version, self.replaces)
+};
+
+struct LogPage {
+  static constexpr Type kType{180};
+  bool is_kept = true;  // Or else the log no longer goes back so far.
+  std::vector<LoggedWrite> writes;
+  TIFFIN_FIELDS(self.is_kept, self.writes)
+};
+
+// To a writer, from a node that was away.
+struct ReadLog {
+  static constexpr Type kType{181};
+  using Reply = LogPage;
+  Envelope envelope;
+  std::uint64_t position = 0;
+  TIFFIN_FIELDS(self.envelope, self.position)
+};
+
+// kYes: the holder has synced this version of the key, or a later one, to its disk. wire::Progress
+// may precede the answer.
+struct Persist {
+  static constexpr Type kType{182};
+  using Reply = wire::Outcomes;
+  Envelope envelope;
+  wire::Keys keys;
+  std::vector<std::uint64_t> versions;
+  TIFFIN_FIELDS(self.envelope, self.keys, self.versions)
+};
+
 }  // namespace tiffin::cluster

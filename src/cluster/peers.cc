@@ -19,6 +19,17 @@ ViewPtr Peers::view() const {
 void Peers::set_view(ViewPtr view) {
   const std::scoped_lock lock(mutex_);
   view_.swap(view);
+  std::erase_if(stopped_, [&](std::uint64_t member) { return !view_->seats.contains(member); });
+}
+
+void Peers::note_stop(std::uint64_t incarnation) {
+  const std::scoped_lock lock(mutex_);
+  if (view_->seats.contains(incarnation)) stopped_.insert(incarnation);
+}
+
+bool Peers::has_stopped(const View& view, Seat seat) const {
+  const std::scoped_lock lock(mutex_);
+  return stopped_.contains(view.members[seat].incarnation);
 }
 
 Result<ViewPtr> Peers::shared_view(const Envelope& envelope) const {

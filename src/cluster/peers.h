@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "cluster/desk.h"
 #include "cluster/messages.h"
@@ -90,6 +91,9 @@ class Peers {
   net::Health health(const View& view, Seat seat) {
     return seat == view.self ? net::Health::kWell : links_.health(view.members[seat].address);
   }
+  // Only a member's own word shows that it is not running: a firewall can refuse connections too.
+  void note_stop(std::uint64_t incarnation);
+  bool has_stopped(const View& view, Seat seat) const;
   std::uint64_t errors() const { return errors_; }
 
   // Repeats `attempt`, in the view of the moment, until it works, is invalid or cancelled, or the
@@ -109,8 +113,9 @@ class Peers {
   std::function<void()> on_doubt_;
   std::map<Type, Handler> handlers_;
   std::atomic<std::uint64_t> errors_ = 0;
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  // Guards the next two.
   ViewPtr view_;
+  std::set<std::uint64_t> stopped_;
 };
 
 // Runs `visit` for all shares at once. Gives one of their errors, if there is any.

@@ -13,7 +13,9 @@ namespace {
 
 // A node goes by its disks, so that what it missed is known at any address.
 roster::Member named(roster::Member me, const store::Lineage& lineage) {
-  me.name = lineage.identity != 0 ? fmt::format("disk-{:08x}", lineage.identity) : me.address;
+  me.name = lineage.identity != 0
+                ? fmt::format("{}{:08x}", roster::kDiskNamePrefix, lineage.identity)
+                : me.address;
   return me;
 }
 
@@ -25,17 +27,20 @@ std::size_t max_records_of(store::Store& store) {
 }  // namespace
 
 Pool::Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
-           std::chrono::seconds liveness, const Log& log)
+           const NetworkOptions& options, const Log& log)
     : desk_(desk),
       log_(log),
+      liveness_(options.liveness),
       peers_(desk, std::move(terms), [this] { membership_.refresh(); }),
       directory_(max_records_of(desk.store()),
                  [this](std::uint64_t watcher, const Digest& digest) {
                    vigil_.send_wake(watcher, digest);
                  }),
       membership_(desk, peers_, directory_, std::move(roster),
-                  named(std::move(me), desk.store().disk().lineage()), liveness,
-                  {[this](const roster::Note& note) { drop_voided(site_, note); },
+                  named(std::move(me), desk.store().disk().lineage()), options,
+                  {[this, cluster = options.cluster](const roster::Note& note) {
+                     return on_enrolment(note, cluster);
+                   },
                    [this](const View* before, const View& now) { on_view(before, now); }, log}) {
   peers_.on<Look>([this](const Look& request) { return directory_.look(request); });
   peers_.on<Begin>([this](const Begin& request) { return directory_.begin(request); });
@@ -66,6 +71,14 @@ Status Pool::join(std::function<void(Vigil::Id)> on_found) {
   return {};
 }
 
+// A copy needs both homes of its key, so a move may have to wait for a dead one to be expelled.
+Status Pool::hand_over() {
+  constexpr std::chrono::seconds kLongestPatience{15};
+  const Status moved = drainer_.hand_over(std::min(liveness_ + (2 * kBrief), kLongestPatience));
+  membership_.announce_stop();
+  return moved;
+}
+
 void Pool::leave() {
   drainer_.stop();
   spiller_.stop();
@@ -78,6 +91,7 @@ void Pool::leave() {
     std::unique_lock lock(mutex_);
     task_ended_.wait(lock, [&] { return tasks_ == 0; });
   }
+  absentees_.save_log();
   membership_.leave();
   const Desk::Lock lock = desk_.lock();
   desk_.catalog().on_departure(nullptr);
@@ -116,6 +130,7 @@ Stats Pool::stats() {
   return {
       {"cluster_health", health_of(site_)},
       {"cluster_nodes", std::uint64_t{peers_.view()->size()}},
+      {"cluster_away_nodes", std::uint64_t{peers_.view()->absent_with_disks}},
       {"cluster_records", directory_.record_count()},
       {"peer_errors", peers_.errors()},
       {"spilled_objects", spiller_.moved().objects},
@@ -123,6 +138,16 @@ Stats Pool::stats() {
       {"repaired_objects", keeper_.repaired()},
       {"borrowed_blocks", finder_.borrowed()},
   };
+}
+
+// The disks change only once the roster has the note that goes with them.
+Status Pool::on_enrolment(const roster::Note& note, const std::string& cluster) {
+  if (!std::exchange(has_recorded_start_, true)) {
+    const Desk::Lock lock = desk_.lock();
+    TIFFIN_TRY(desk_.store().disk().record_start(cluster));
+  }
+  withdraw_voided(site_, note).report(log_);
+  return {};
 }
 
 void Pool::on_view(const View* before, const View& now) {

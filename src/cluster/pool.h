@@ -15,10 +15,12 @@ class Pool {
  public:
   // `me` lacks its name and incarnation.
   Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
-       std::chrono::seconds liveness, const Log& log);
+       const NetworkOptions& options, const Log& log);
 
   // The node's thread and its listener must be running. `on_found` ends a wait for a key.
   Status join(std::function<void(Vigil::Id)> on_found);
+  // Before the desk stops: moves the hard pins that no disk here can keep. Gives why some stayed.
+  Status hand_over();
   // After the desk has stopped. Returns when no work of the pool's own is running.
   void leave();
 
@@ -32,25 +34,30 @@ class Pool {
   Finder& finder() { return finder_; }
   Vigil& vigil() { return vigil_; }
   Leasing& leasing() { return leasing_; }
+  Keeper& keeper() { return keeper_; }
   Spiller& spiller() { return spiller_; }
   Drainer& drainer() { return drainer_; }
   // Needs the desk's lock.
   Stats stats();
 
  private:
+  Status on_enrolment(const roster::Note& note, const std::string& cluster);
   void on_view(const View* before, const View& now);
 
   Desk& desk_;
   Log log_;
+  std::chrono::seconds liveness_;
   std::mutex mutex_;  // Guards the next two.
   std::condition_variable task_ended_;
   std::size_t tasks_ = 0;
+  bool has_recorded_start_ = false;
 
   // The parts refer to each other, and none calls another before join().
-  Site site_{desk_, peers_, membership_, holdings_, publisher_};
+  Site site_{desk_, peers_, membership_, absentees_, holdings_, publisher_};
   Peers peers_;
   Directory directory_;
   Membership membership_;
+  Absentees absentees_{peers_, membership_};
   Holdings holdings_{desk_, peers_, membership_, [this] { publisher_.wake(); }};
   Publisher publisher_{desk_, peers_, membership_, holdings_};
   Finder finder_{site_};

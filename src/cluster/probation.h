@@ -1,16 +1,27 @@
-// What a node does about the writes and invalidations that it missed while it was away.
+// What a node does about the writes and invalidations that it missed while it was away. A value
+// that is known to be removed or replaced is dropped. One that only may be is dropped too, unless
+// it has a hard pin: then it is hidden.
 #pragma once
 
 #include "cluster/site.h"
 
 namespace tiffin::cluster {
 
-// Invalidates what the note says was invalidated. It comes before the node is listed again.
-void drop_voided(const Site& site, const roster::Note& note);
+// How many objects are served no more.
+struct Withdrawn {
+  void report(const Log& log) const;
 
-// Drops the named keys that their homes do not confirm, and lets the node serve the rest. Returns
-// how many it dropped in `dropped`, also when it has to be repeated.
+  std::uint64_t replaced = 0;
+  std::uint64_t dropped = 0;
+  std::uint64_t hidden = 0;
+};
+
+// Deals with what the note says of whole namespaces. It comes before the node serves anything.
+Withdrawn withdraw_voided(const Site& site, const roster::Note& note);
+
+// Withdraws the named keys that may have changed, and lets the node serve the rest. Adds to
+// `withdrawn`, also when it fails and has to be repeated.
 Status serve_probation(const Site& site, const Membership::Probation& probation,
-                       std::uint64_t& dropped);
+                       Withdrawn& withdrawn);
 
 }  // namespace tiffin::cluster

@@ -18,7 +18,8 @@ class Putting {
         budget_(budget),
         keys_{{put.space, put.kind}, {}},
         outcomes_(put.slots.size(), Outcome::kNo),
-        replaces_(put.slots.size()) {
+        replaces_(put.slots.size()),
+        replaces_kept_(put.slots.size()) {
     Desk::Lock lock = site.desk.lock();
     for (const Slot slot : put.slots) names_.push_back(site.desk.catalog().key_of(slot));
     lock.unlock();
@@ -86,6 +87,9 @@ class Putting {
       free.push_back(row);
       replaces_[row] =
           replaces_[row] || (put_.overwrite && (!found.holders.empty() || found.pending));
+      replaces_kept_[row] = std::ranges::any_of(found.holders, [&](const Survey::Holder& holder) {
+        return holder.pin == Pin::kHard && view.members[holder.seat].has_disk();
+      });
       highest_seen_ = std::max(highest_seen_, found.highest_version);
       contested = contested || (!put_.overwrite && found.pending) || turn.is_doomed(digests_[row]);
     }
@@ -94,10 +98,17 @@ class Putting {
     }
     TIFFIN_TRY(budget_.check());
     TIFFIN_TRY(site_.membership.check_fence());
-    if (!site_.peers.is_current(view)) return other_view();
+    TIFFIN_TRY(site_.absentees.log(view, writes_of(free, put_.overwrite)));
     store(free);
     erased_ = site_.desk.await_erasures(lock, budget_.until(), keys_.keys);
     return {};
+  }
+
+  std::vector<LoggedWrite> writes_of(const Rows& rows, bool replaces) const {
+    std::vector<LoggedWrite> writes;
+    writes.reserve(rows.size());
+    for (const std::size_t row : rows) writes.push_back({digests_[row].low, version_, replaces});
+    return writes;
   }
 
   std::vector<Entry> make_claims(Holdings::Turn& turn) {
@@ -162,12 +173,28 @@ class Putting {
     if (rows.empty()) return {};
     const std::vector<std::uint64_t> ceilings(digests_.size(), version_);
     std::vector<Outcome> dropped(digests_.size());
+    TIFFIN_TRY(persist_replacements());
     return site_.peers.persist(budget_.until(), [&](const View& view) -> Status {
       TIFFIN_TRY(site_.prepare_to_write(view, keys_.scope));
+      // For a holder that has left since the value was stored.
+      TIFFIN_TRY(site_.absentees.log(view, writes_of(rows, false)));
       Survey survey(site_.peers, view, keys_, digests_,
                     {.depth = Survey::Depth::kAll, .writing = true}, budget_.until());
       return survey.chase(rows, ceilings, true, dropped);
     });
+  }
+
+  // A hard pin on another node's disk goes only once this node's disk has the value that replaces
+  // it.
+  Status persist_replacements() {
+    Desk::Lock lock = site_.desk.lock();
+    if (!site_.desk.store().disk().exists()) return {};
+    std::vector<Slot> slots;
+    for (const std::size_t row : stored_) {
+      const Slot slot = site_.desk.catalog().find(keys_.scope, keys_.keys[row]);
+      if (replaces_kept_[row] && slot != store::kNoSlot) slots.push_back(slot);
+    }
+    return site_.desk.await_durable(lock, slots, budget_.until());
   }
 
   // Otherwise a second try would find the key taken, by a value that lacks its copies.
@@ -189,6 +216,7 @@ class Putting {
   std::vector<Digest> digests_;
   std::vector<Outcome> outcomes_;
   std::vector<bool> replaces_;
+  std::vector<bool> replaces_kept_;  // A hard pin on another node's disk.
   Rows stored_;
   std::uint64_t highest_seen_ = 0;
   std::uint64_t version_ = 0;

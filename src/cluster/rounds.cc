@@ -17,21 +17,55 @@ Result<wire::Listing> list_here(const Site& site, const ListHere& request) {
   return reply;
 }
 
-Result<wire::Number> flush_here(const Site& site, const Report& report) {
-  Desk::Lock lock = site.desk.lock();
-  store::DiskTier& disk = site.desk.store().disk();
-  if (!disk.exists()) return wire::Number{};
-  Clock::duration allowance = allowance_for(disk.writes().backlog_bytes());
-  const Time until = Clock::now() + kFlushPatience + allowance;
-  Time reported = Clock::now();
-  const auto give_credit = [&] {
+// Tells the asker of the time that goes into writing the disk's backlog, up to what that may take.
+std::function<void()> credit_for_backlog(Clock::duration allowance, const Report& report) {
+  return [allowance, &report, reported = Clock::now()]() mutable {
     const Time now = Clock::now();
     const Clock::duration credit = std::min(now - std::exchange(reported, now), allowance);
     allowance -= credit;
     report(credit);
   };
+}
+
+Result<wire::Outcomes> persist_here(const Site& site, const Persist& request,
+                                    const Report& report) {
+  const wire::Keys& keys = request.keys;
+  if (request.versions.size() != keys.keys.size()) return invalid("each key needs a version");
+  const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
+  wire::Outcomes reply{std::vector(digests.size(), Outcome::kNo)};
+  Desk::Lock lock = site.desk.lock();
+  store::DiskTier& disk = site.desk.store().disk();
+  if (!disk.exists()) return reply;
+  const auto slot_at = [&](std::size_t row) {
+    const Slot slot = site.desk.catalog().find(keys.scope, keys.keys[row]);
+    const bool stays = slot != store::kNoSlot && !site.holdings.leaving.contains(digests[row]) &&
+                       site.desk.catalog()[slot].version >= request.versions[row];
+    return stays ? slot : store::kNoSlot;
+  };
+  std::vector<Slot> slots;
+  for (std::size_t row = 0; row < digests.size(); ++row) slots.push_back(slot_at(row));
+  std::erase(slots, store::kNoSlot);
+  const Clock::duration allowance = allowance_for(disk.writes().backlog_bytes());
+  const Status written = site.desk.await_durable(
+      lock, slots, Clock::now() + kDiskPatience + allowance, credit_for_backlog(allowance, report));
+  if (!written.ok() && written.error().code != Code::kStoreFull) return written.error();
+  for (std::size_t row = 0; row < digests.size(); ++row) {
+    if (const Slot slot = slot_at(row); slot != store::kNoSlot)
+      reply.outcomes[row] = disk.is_durable(slot) ? Outcome::kYes : Outcome::kNoRoom;
+  }
+  return reply;
+}
+
+Result<wire::Number> flush_here(const Site& site, const Report& report) {
+  site.absentees.save_log();
+  Desk::Lock lock = site.desk.lock();
+  store::DiskTier& disk = site.desk.store().disk();
+  if (!disk.exists()) return wire::Number{};
+  const Clock::duration allowance = allowance_for(disk.writes().backlog_bytes());
+  const Time until = Clock::now() + kFlushPatience + allowance;
   TIFFIN_TRY(site.desk.await_disk(
-      lock, until, [&](auto then) { disk.flush(std::move(then)); }, give_credit));
+      lock, until, [&](auto then) { disk.flush(std::move(then)); },
+      credit_for_backlog(allowance, report)));
   return wire::Number{};
 }
 
@@ -41,6 +75,9 @@ void serve_rounds(const Site& site) {
   site.peers.on<ListHere>([site](const ListHere& request) { return list_here(site, request); });
   site.peers.on<FlushHere>(
       [site](const FlushHere&, const Report& report) { return flush_here(site, report); });
+  site.peers.on<Persist>([site](const Persist& request, const Report& report) {
+    return persist_here(site, request, report);
+  });
   site.peers.on<Describe>([site](const Describe&) -> Result<wire::NodeList> {
     const Desk::Lock lock = site.desk.lock();
     wire::NodeList reply{{{fill_of(site.desk.store())}}};

@@ -28,10 +28,11 @@ class Sender {
       net::Parcel parcel;
       net::Payload payload;
       const Time send_by = Clock::now() + kSignOfLife;
-      while (pack(parcel, payload), parcel.items.empty() && !waiting_.empty()) {
+      while (pack(parcel, payload), parcel.items.empty() && !waiting_.empty() && !has_failed_) {
         if (!desk_.await_change(lock_, send_by)) break;
       }
       if (desk_.is_stopping()) return stopping_error();
+      if (has_failed_) return store::read_failure();
       parcel.last = waiting_.empty();
       parcel.wants_receipt = payload.bytes() >= kLendFromBytes;
       if (parcel.wants_receipt) payload.backing = arena;
@@ -85,6 +86,10 @@ class Sender {
       const net::Read::Item& item = read_.items[held.row];
       const std::uint64_t size = desk_.catalog().size_of(held.slot);
       const std::uint64_t length = item.length(size);
+      if (length > 0 && desk_.store().disk().loader().has_failed_since(held.slot, began_)) {
+        has_failed_ = true;
+        return false;
+      }
       const bool was_loading = desk_.catalog()[held.slot].loading;
       const Presence presence = length == 0
                                     ? Presence::kInMemory
@@ -114,6 +119,8 @@ class Sender {
   Sends::Ticket ticket_;
   std::vector<Held> waiting_;
   std::vector<Held> packed_;
+  Time began_ = Clock::now();
+  bool has_failed_ = false;  // The disk could not read a value.
 };
 
 }  // namespace

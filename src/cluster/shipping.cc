@@ -14,6 +14,27 @@ constexpr std::uint64_t kRequestBytes = 64 * kMiB;
 // Room to spare is sought on this many nodes at a time.
 constexpr std::size_t kMaxSpareReceivers = 8;
 
+// Has `holder` sync its copies of those `rows` that need a disk, and takes out of `rows` the ones
+// that it did not sync. Gives whether its disk lacked room.
+Result<bool> keep_persisted(const Site& site, const View& view, const Scope& scope, Seat holder,
+                            std::span<const Shipment> shipments, Rows& rows, const Limit& limit) {
+  Persist request{.keys = {scope, {}}};
+  Rows asked;
+  std::erase_if(rows, [&](std::size_t row) {
+    if (!shipments[row].needs_disk) return false;
+    asked.push_back(row);
+    request.keys.keys.push_back(shipments[row].key);
+    request.versions.push_back(shipments[row].version);
+    return true;
+  });
+  if (asked.empty()) return false;
+  TIFFIN_LET(outcomes, site.peers.ask_each(view, holder, std::move(request), asked.size(), limit));
+  for (std::size_t at = 0; at < asked.size(); ++at) {
+    if (outcomes[at] == Outcome::kYes) rows.push_back(asked[at]);
+  }
+  return std::ranges::count(outcomes, Outcome::kNoRoom) > 0;
+}
+
 class Shipper {
  public:
   Shipper(const Site& site, const View& view, const Scope& scope, std::span<Shipment> shipments,
@@ -46,9 +67,10 @@ class Shipper {
     if (undone == shipments_.end()) return {};
     TIFFIN_TRY(failure_);
     return fail(lacked_room_ ? Code::kStoreFull : Code::kUnavailable,
-                "no other node {} a copy of '{}'; {}", lacked_room_ ? "has room for" : "can take",
-                printable(undone->key),
-                lacked_room_ ? "remove or unpin some, or add a node" : "add a node");
+                "no other node {}{} a copy of '{}'; {}add a node",
+                undone->needs_disk ? "with a disk " : "",
+                lacked_room_ ? "has room for" : "can take", printable(undone->key),
+                lacked_room_ ? "remove or unpin some, or " : "");
   }
 
  private:
@@ -71,11 +93,17 @@ class Shipper {
   // One order for the whole batch, so that it stays together.
   void choose_receivers() {
     std::set<std::string_view> hosts;
+    std::set<std::string_view> disk_hosts;
     for (Seat seat = 0; seat < view_.size(); ++seat) {
       if (seat != view_.self && seat == manner_.borrower.value_or(seat)) receivers_.push_back(seat);
-      if (seat != view_.self || !manner_.moving) hosts.insert(view_.members[seat].host);
+      if (seat == view_.self && manner_.moving) continue;
+      hosts.insert(view_.members[seat].host);
+      if (view_.members[seat].has_disk()) disk_hosts.insert(view_.members[seat].host);
     }
     hosts_ = hosts.size();
+    disk_hosts_ = disk_hosts.size();
+    if (std::ranges::all_of(shipments_, &Shipment::needs_disk))
+      std::erase_if(receivers_, [&](Seat seat) { return !view_.members[seat].has_disk(); });
     std::ranges::shuffle(receivers_, std::mt19937_64(random_word()));
     const auto unwell = std::ranges::partition(receivers_, [&](Seat seat) {
       return site_.peers.health(view_, seat) == net::Health::kWell;
@@ -98,7 +126,10 @@ class Shipper {
         const roster::Member& member = view_.members[seat];
         if (failed_.contains(seat) || std::ranges::count(shipment.holders, member.incarnation) > 0)
           continue;
-        if (hosts.size() < hosts_ && !hosts.insert(member.host).second) continue;
+        if (shipment.needs_disk && !member.has_disk()) continue;
+        if (hosts.size() < (shipment.needs_disk ? disk_hosts_ : hosts_) &&
+            !hosts.insert(member.host).second)
+          continue;
         shares[seat].push_back(row);
         ++planned;
       }
@@ -117,12 +148,17 @@ class Shipper {
       const std::size_t count = request.cargo.size();
       TIFFIN_LET(outcomes, site_.peers.ask_each(view_, receiver, std::move(request), count,
                                                 budget.limit(silence)));
-      const std::scoped_lock lock(mutex_);
+      Rows taken;
       for (std::size_t at = 0; at < count; ++at) {
-        if (outcomes[at] == Outcome::kYes)
-          shipments_[rows[at]].holders.push_back(view_.members[receiver].incarnation);
-        lacked_room_ = lacked_room_ || outcomes[at] == Outcome::kNoRoom;
+        if (outcomes[at] == Outcome::kYes) taken.push_back(rows[at]);
       }
+      TIFFIN_LET(disk_is_full, keep_persisted(site_, view_, scope_, receiver, shipments_, taken,
+                                              budget.limit(silence)));
+      const std::scoped_lock lock(mutex_);
+      for (const std::size_t row : taken)
+        shipments_[row].holders.push_back(view_.members[receiver].incarnation);
+      lacked_room_ =
+          lacked_room_ || disk_is_full || std::ranges::count(outcomes, Outcome::kNoRoom) > 0;
       rows = rows.subspan(count);
     }
     return {};
@@ -137,6 +173,7 @@ class Shipper {
   std::vector<std::size_t> next_receiver_;
   std::vector<Seat> receivers_;
   std::size_t hosts_ = 0;
+  std::size_t disk_hosts_ = 0;
   std::mutex mutex_;  // Guards all below, and the holders, while requests run.
   std::set<Seat> failed_;
   Status failure_;
@@ -147,20 +184,22 @@ class Shipper {
 // other's copy, at least one finds out.
 class Mover {
  public:
-  Mover(const Site& site, const wire::Keys& keys) : site_(site), keys_{keys.scope, {}} {
+  Mover(const Site& site, const wire::Keys& keys, Urgency urgency)
+      : site_(site), urgency_(urgency), keys_{keys.scope, {}} {
     const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
     const Desk::Lock lock = site.desk.lock();
     const store::Catalog& catalog = site.desk.catalog();
     for (std::size_t row = 0; row < digests.size(); ++row) {
       const Slot slot = catalog.find(keys.scope, keys.keys[row]);
       if (slot == store::kNoSlot) continue;
-      if (catalog.is_leased(slot)) {
+      if (is_kept_by_lease(slot)) {
         leased_ = fail(Code::kLeased, "'{}' is leased; it moves when the lease ends",
                        printable(keys.keys[row]));
       } else if (site.holdings.leaving.insert(digests[row]).second) {
         keys_.keys.push_back(keys.keys[row]);
         digests_.push_back(digests[row]);
         ours_.push_back({.facts = site.holdings.facts_of(slot), .pin = catalog[slot].pin});
+        on_disk_.push_back(catalog[slot].copy != store::DiskCopy::kNone);
       }
     }
   }
@@ -171,13 +210,13 @@ class Mover {
     for (const Digest& digest : digests_) site_.holdings.leaving.erase(digest);
   }
 
-  Status run(bool evict, Budget& budget, Moved& moved) {
+  Status run(Budget& budget, Moved& moved) {
     const ViewPtr view = site_.peers.view();
     TIFFIN_TRY(site_.check_fence(keys_.scope));
     TIFFIN_LET(shipments, count_copies(*view, budget));
     Status shipped =
         ship(site_, *view, keys_.scope, shipments, {.evict = false, .moving = true}, budget);
-    if (!shipped.ok() && evict)
+    if (!shipped.ok() && urgency_ != Urgency::kIfRoom)
       shipped = ship(site_, *view, keys_.scope, shipments, {.moving = true}, budget);
 
     Desk::Lock lock = site_.desk.lock();
@@ -186,10 +225,11 @@ class Mover {
     store::Catalog& catalog = site_.desk.catalog();
     for (std::size_t row = 0; row < shipments.size(); ++row) {
       const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
-      if (slot == store::kNoSlot || shipments[row].holders.size() < shipments[row].wanted) continue;
+      const std::size_t enough = urgency_ == Urgency::kStopping ? 1 : shipments[row].wanted;
+      if (slot == store::kNoSlot || shipments[row].holders.size() < enough) continue;
       const store::Object& object = catalog[slot];
       if (object.version != ours_[row].facts.version || object.pin > ours_[row].pin ||
-          catalog.is_leased(slot))
+          is_kept_by_lease(slot) || (object.copy != store::DiskCopy::kNone && !on_disk_[row]))
         continue;
       ++moved.objects;
       moved.bytes += catalog.size_of(slot);
@@ -200,6 +240,10 @@ class Mover {
   }
 
  private:
+  bool is_kept_by_lease(Slot slot) const {
+    return urgency_ != Urgency::kStopping && site_.desk.catalog().is_leased(slot);
+  }
+
   // The receiver may answer before the thread that sent to it lets go. The move would then seem to
   // have freed nothing, and a put that waits for it would have another value moved, or be refused.
   void await_release(Desk::Lock& lock, std::span<const Shipment> shipments) {
@@ -215,27 +259,44 @@ class Mover {
     }
   }
 
-  Result<std::vector<Shipment>> count_copies(const View& view, const Budget& budget) {
+  Result<std::vector<Shipment>> count_copies(const View& view, Budget& budget) {
     Survey survey(site_.peers, view, keys_, digests_, {}, budget.until());
     TIFFIN_TRY(survey.run());
-    const std::size_t others = std::max<std::size_t>(view.size() - 1U, 1);
+    const auto disks =
+        static_cast<std::size_t>(std::ranges::count_if(view.members, &roster::Member::has_disk));
     std::vector<Shipment> shipments;
+    Shares holders;
     for (std::size_t row = 0; row < digests_.size(); ++row) {
       const Facts& facts = ours_[row].facts;
-      Shipment& shipment = shipments.emplace_back(Shipment{
-          keys_.keys[row], facts.version, std::min<std::size_t>(facts.replicas, others), {}});
+      const std::size_t others = std::max<std::size_t>(on_disk_[row] ? disks : view.size(), 2) - 1;
+      shipments.push_back({keys_.keys[row],
+                           facts.version,
+                           std::min<std::size_t>(facts.replicas, others),
+                           {},
+                           on_disk_[row]});
       for (const Survey::Holder& holder : survey[row].holders) {
-        if (holder.stands_in_for(ours_[row]))
-          shipment.holders.push_back(view.members[holder.seat].incarnation);
+        if (holder.stands_in_for(ours_[row])) holders[holder.seat].push_back(row);
       }
+    }
+    // A holder that fails is left with the rows that need no disk.
+    static_cast<void>(fan_out(holders, [&](Seat holder, const Rows& /*rows*/) -> Status {
+      TIFFIN_TRY(keep_persisted(site_, view, keys_.scope, holder, shipments, holders.at(holder),
+                                budget.limit(2 * kBrief)));
+      return {};
+    }));
+    for (const auto& [holder, rows] : holders) {
+      for (const std::size_t row : rows)
+        shipments[row].holders.push_back(view.members[holder].incarnation);
     }
     return shipments;
   }
 
   const Site& site_;
+  Urgency urgency_;
   wire::Keys keys_;
   std::vector<Digest> digests_;
   std::vector<Findings::Item> ours_;
+  std::vector<bool> on_disk_;
   Status leased_;
 };
 
@@ -246,8 +307,9 @@ Status ship(const Site& site, const View& view, const Scope& scope, std::span<Sh
   return Shipper(site, view, scope, shipments, manner).run(budget);
 }
 
-void move_out(const Site& site, const wire::Keys& keys, bool evict, Budget& budget, Moved& moved) {
-  const Status status = Mover(site, keys).run(evict, budget, moved);
+void move_out(const Site& site, const wire::Keys& keys, Urgency urgency, Budget& budget,
+              Moved& moved) {
+  const Status status = Mover(site, keys, urgency).run(budget, moved);
   if (!status.ok()) moved.obstacle = status;
 }
 

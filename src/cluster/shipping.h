@@ -13,6 +13,7 @@ struct Shipment {
   std::uint64_t version = 0;
   std::size_t wanted = 1;
   std::vector<std::uint64_t> holders;  // The incarnations that count towards it.
+  bool needs_disk = false;             // A holder counts only once it has synced its copy.
   bool gone = false;                   // This node has the value no more.
 };
 
@@ -35,7 +36,15 @@ struct Moved {
   Status obstacle;  // Why some stayed.
 };
 
-// Makes sure that other nodes have enough copies, and then drops the one here. Adds to `moved`.
-void move_out(const Site& site, const wire::Keys& keys, bool evict, Budget& budget, Moved& moved);
+enum class Urgency : std::uint8_t {
+  kIfRoom,  // Only to nodes that have room to spare.
+  kEvict,
+  kStopping,  // The copy here is about to be lost, so one elsewhere will do, whatever its leases.
+};
+
+// Makes sure that other nodes have enough copies, and then drops the one here. A value that is on
+// this node's disk, or on its way there, must be on theirs first. Adds to `moved`.
+void move_out(const Site& site, const wire::Keys& keys, Urgency urgency, Budget& budget,
+              Moved& moved);
 
 }  // namespace tiffin::cluster

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cluster/absentees.h"
 #include "cluster/publisher.h"
 
 namespace tiffin::cluster {
@@ -13,12 +14,13 @@ struct Site {
   // Comes first in each attempt to put or remove.
   Status prepare_to_write(const View& view, const Scope& scope) const {
     TIFFIN_TRY(check_fence(scope));
-    return scope.kind == KeyKind::kNamed ? membership.warn_absentees(view) : Status();
+    return scope.kind == KeyKind::kNamed ? absentees.warn(view) : Status();
   }
 
   Desk& desk;
   Peers& peers;
   Membership& membership;
+  Absentees& absentees;
   Holdings& holdings;
   Publisher& publisher;
 };

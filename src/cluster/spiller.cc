@@ -142,7 +142,8 @@ bool Spiller::spill(const Lots& lots, Demand& demand, bool evict) {
   });
   const Time began = Clock::now();
   Moved step;
-  for (const wire::Keys& keys : lots.batches()) move_out(site_, keys, evict, budget, step);
+  for (const wire::Keys& keys : lots.batches())
+    move_out(site_, keys, evict ? Urgency::kEvict : Urgency::kIfRoom, budget, step);
   const Desk::Lock lock = site_.desk.lock();
   moved_.objects += step.objects;
   moved_.bytes += step.bytes;

@@ -81,11 +81,11 @@ Status Survey::look(const Rows& rows) {
       if (turn == 0) shares[homes[0]].push_back(row);
       if ((from_both || turn == 1) && homes[1] != homes[0]) shares[homes[1]].push_back(row);
     }
-    const Status asked = fan_out(
-        view_, shares, limit(), [&](Seat home, const Rows& share, const Limit& within) -> Status {
-          const Status status = ask_home(home, share, within);
-          return peers_.health(view_, home) == net::Health::kGone ? Status() : status;
-        });
+    const Status asked = fan_out(view_, shares, limit(),
+                                 [&](Seat home, const Rows& share, const Limit& within) -> Status {
+                                   const Status status = ask_home(home, share, within);
+                                   return peers_.has_stopped(view_, home) ? Status() : status;
+                                 });
     if (from_both) TIFFIN_TRY(asked);
   }
   for (const std::size_t row : rows) {
@@ -161,7 +161,7 @@ void Survey::probe(const Rows& rows) {
   static_cast<void>(fan_out(
       view_, shares, limit(), [&](Seat holder, const Rows& share, const Limit& within) -> Status {
         const Status status = ask_holder(holder, share, within);
-        // A reader need not wait for a node that is not running.
+        // A reader takes a refused connection for a miss. A writer must be sure.
         if (status.ok() ||
             (options_.depth != Depth::kAll && peers_.health(view_, holder) == net::Health::kGone)) {
           return {};

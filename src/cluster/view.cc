@@ -40,6 +40,7 @@ View::View(const roster::Snapshot& snapshot, std::uint64_t incarnation, const Vi
   self = seats.at(incarnation);
   hosts = distinct.size();
   for (const auto& [name, note] : absentees_of(snapshot)) {
+    if (note.run != 0) ++absent_with_disks;
     if (note.void_all) continue;
     absent_trust_any = true;
     if (!note.stale_names) absent_trust_names = true;

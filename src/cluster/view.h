@@ -43,7 +43,9 @@ struct View {
   std::uint64_t fingerprint;
   Seat self = 0;
   std::size_t hosts = 0;
-  // Whether someone who is away has yet to be told that named keys change; or that anything does.
+  std::size_t absent_with_disks = 0;
+  // Whether the note of someone who is away may have yet to say that this node writes named keys;
+  // or that anything changes.
   mutable std::atomic<bool> absent_trust_names = false;
   bool absent_trust_any = false;
 };

@@ -49,6 +49,7 @@ class Node::Running {
   // The node's thread goes last: the others may be waiting for its disk work.
   Status stop() {
     if (!thread_.joinable()) return {};
+    const Status handed_over = pool_ && is_open_ ? pool_->hand_over() : Status();
     {
       const cluster::Desk::Lock lock = desk_->lock();
       desk_->stop();
@@ -60,7 +61,9 @@ class Node::Running {
     server_->hang_up();
     if (recorder_) store_->catalog().unwatch(*recorder_);
     recorder_.reset();
-    return store_->disk().close();
+    TIFFIN_TRY(store_->disk().close());
+    return is_open_ && !is_private_ && !store_->disk().exists() ? check_pins_have_left(handed_over)
+                                                                : Status();
   }
 
   Status start(NodeOptions options) {
@@ -81,7 +84,7 @@ class Node::Running {
                               .memory_bytes = store_->capacity(),
                               .label = options.network.label};
       pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
-                                              me, options.network.liveness, options.log);
+                                              me, options.network, options.log);
     }
     server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *monitor_,
                                              *arena_, *listener_, std::move(poller), options.log);
@@ -97,7 +100,16 @@ class Node::Running {
                                            options.log}));
     }
     if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
-    return server_->open();
+    if (!pool_) {
+      const cluster::Desk::Lock lock = desk_->lock();
+      TIFFIN_TRY(store_->disk().record_start());
+      desk_->bell().ring();
+    }
+    report_hidden(options);
+    TIFFIN_TRY(server_->open());
+    is_open_ = true;
+    is_private_ = !pool_ && options.socket_path.empty();
+    return {};
   }
 
   const ProcessStamp& stamp() const { return stamp_; }
@@ -131,9 +143,39 @@ class Node::Running {
     for (const auto& [space, bytes] : options.quotas) store_->catalog().quotas().set(space, bytes);
     monitor_ = std::make_unique<monitor::Monitor>(store_->catalog());
     TIFFIN_TRY(open_recorder(options));
-    TIFFIN_TRY(store_->disk().open(options));
+    TIFFIN_TRY(store_->disk().prepare(options));
     store_->trim_to_quotas();
     return {};
+  }
+
+  void report_hidden(const NodeOptions& options) {
+    const cluster::Desk::Lock lock = desk_->lock();
+    if (const std::size_t count = store_->catalog().hidden().size(); count > 0)
+      options.log(
+          fmt::format("this node keeps {} hidden hard pins; see `tiffin hidden list`", count));
+  }
+
+  // For a node with no disk, once it has stopped.
+  Status check_pins_have_left(const Status& handed_over) {
+    const store::Catalog& catalog = store_->catalog();
+    if (catalog.occupancy().hard_pinned_objects == 0) return {};
+    std::uint64_t lost = 0;
+    for (store::Slot slot = 0; slot <= catalog.highest_slot(); ++slot) {
+      if (catalog.is_stored(slot) && catalog[slot].pin == Pin::kHard &&
+          catalog.spaces().is_valid(catalog[slot].space))
+        ++lost;
+    }
+    if (lost == 0) return {};
+    if (!handed_over.ok()) {
+      return fail(Code::kUnavailable,
+                  "{} hard-pinned objects are lost, as this node has no disk and could not hand "
+                  "them over: {}",
+                  lost, handed_over.error().message);
+    }
+    return fail(Code::kUnavailable,
+                "{} hard-pinned objects are lost, as this node has no disk and no other node took "
+                "them; give it --disk, or remove them before it stops",
+                lost);
   }
 
   Status open_recorder(const NodeOptions& options) {
@@ -155,6 +197,8 @@ class Node::Running {
   std::unique_ptr<cluster::Desk> desk_;
   std::unique_ptr<cluster::Pool> pool_;
   std::unique_ptr<node::Server> server_;
+  bool is_open_ = false;
+  bool is_private_ = false;  // Alone, and only for the program that started it.
   Bell stop_;
   std::thread thread_;
 };

@@ -1,6 +1,7 @@
 #include "node/pooled.h"
 
 #include "cluster/changes.h"
+#include "cluster/hidden.h"
 #include "cluster/rounds.h"
 #include "node/counting.h"
 
@@ -142,6 +143,16 @@ Status Pooled::serve(RequestId request, const wire::ListNodes& list_nodes, std::
 Status Pooled::serve(RequestId request, const wire::Drain& drain, std::string_view /*body*/) {
   mailbox_.answer(request, pool_.drainer().turn(drain.on));
   return {};
+}
+
+Status Pooled::serve(RequestId request, const wire::RestoreHidden& restore, std::string_view body) {
+  return offload<wire::RestoreHidden>(
+      request, restore.budget_ms, body, [this](const wire::RestoreHidden& kept, Budget& budget) {
+        Result<wire::Outcomes> reply = cluster::restore_hidden(site_, kept.items, budget.until());
+        pool_.vigil().wake_all();
+        pool_.keeper().ask_for_audit();
+        return reply;
+      });
 }
 
 void Pooled::cancel(RequestId request) {

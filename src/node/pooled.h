@@ -29,6 +29,7 @@ class Pooled {
   Status serve(RequestId request, const wire::Flush& flush, std::string_view body);
   Status serve(RequestId request, const wire::ListNodes& list_nodes, std::string_view body);
   Status serve(RequestId request, const wire::Drain& drain, std::string_view body);
+  Status serve(RequestId request, const wire::RestoreHidden& restore, std::string_view body);
 
   void cancel(RequestId request);
   void end_session(SessionId session);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cluster/hidden.h"
 #include "cluster/rounds.h"
 #include "monitor/metrics.h"
 #include "node/counting.h"
@@ -91,6 +92,12 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
       return dispatch<wire::ListNamespaces>(request, frame.body);
     case kReadEvents:
       return dispatch<wire::ReadEvents>(request, frame.body);
+    case kListHidden:
+      return dispatch<wire::ListHidden>(request, frame.body);
+    case kRestoreHidden:
+      return dispatch<wire::RestoreHidden>(request, frame.body);
+    case kDiscardHidden:
+      return dispatch<wire::DiscardHidden>(request, frame.body);
     default:
       mailbox_.refuse(request, invalid("the node does not know this request; upgrade it"));
       return true;
@@ -173,7 +180,7 @@ Status Requests::serve(RequestId request, const wire::Remove& remove) {
   const store::Durability& durability = store_.disk().durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
   if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {
-    store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
+    store_.disk().after_erasures(remove.keys.keys, mailbox_.later(request, std::move(reply)));
   } else {
     mailbox_.answer(request, reply);
   }
@@ -296,6 +303,31 @@ Status Requests::serve(RequestId request, const wire::ListNodes& /*list_nodes*/)
 Status Requests::serve(RequestId /*request*/, const wire::Drain& /*drain*/) {
   return invalid(
       "the node is in no cluster, so there is nowhere to drain it to; start it with --etcd");
+}
+
+Status Requests::serve(RequestId request, const wire::ListHidden& list) {
+  mailbox_.answer(request, cluster::list_hidden(store_.catalog(), list.first_slot));
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::RestoreHidden& restore) {
+  wire::Outcomes reply;
+  for (const wire::Hidden& item : restore.items)
+    reply.outcomes.push_back(outcome_of(cluster::reveal(store_, item)));
+  mailbox_.answer(request, reply);
+  return {};
+}
+
+Status Requests::serve(RequestId request, const wire::DiscardHidden& discard) {
+  TIFFIN_TRY(check_disk_keeps_up());
+  wire::Outcomes reply;
+  for (const wire::Hidden& item : discard.items) {
+    const bool is_there = cluster::is_hidden(store_.catalog(), item);
+    if (is_there) store_.catalog().unlink(item.slot, store::Exit::kRemoved);
+    reply.outcomes.push_back(outcome_of(is_there));
+  }
+  store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
+  return {};
 }
 
 Status Requests::check_disk_keeps_up() const {

@@ -61,6 +61,9 @@ class Requests {
   Status serve(RequestId request, const wire::GetMetrics& get_metrics);
   Status serve(RequestId request, const wire::ListNamespaces& list_namespaces);
   Status serve(RequestId request, const wire::ReadEvents& read_events);
+  Status serve(RequestId request, const wire::ListHidden& list);
+  Status serve(RequestId request, const wire::RestoreHidden& restore);
+  Status serve(RequestId request, const wire::DiscardHidden& discard);
   Status check_disk_keeps_up() const;
   Stats gather_stats();
 

@@ -36,15 +36,35 @@ std::int64_t number_in(const Json& object, const char* name) {
   return std::stoll(object.value(name, "0"));
 }
 
+std::string digests_to_text(const std::set<std::uint64_t>& digests) {
+  const std::vector<std::uint64_t> words(digests.begin(), digests.end());
+  return to_base64({reinterpret_cast<const char*>(words.data()), words.size() * sizeof words[0]});
+}
+
+std::set<std::uint64_t> digests_in(const std::string& text) {
+  const std::string bytes = from_base64(text);
+  std::vector<std::uint64_t> words(bytes.size() / sizeof(std::uint64_t));
+  bytes.copy(reinterpret_cast<char*>(words.data()), words.size() * sizeof words[0]);
+  return {words.begin(), words.end()};
+}
+
 Json to_json(const Note& note) {
   Json spaces = Json::array();
   for (const std::string& space : note.void_spaces) spaces.push_back(to_base64(space));
-  return {{"run", note.run},
-          {"incarnation", note.incarnation},
-          {"stale_names", note.stale_names},
-          {"void_names", note.void_names},
-          {"void_all", note.void_all},
-          {"void_spaces", spaces}};
+  Json value{{"run", note.run},
+             {"incarnation", note.incarnation},
+             {"stale_names", note.stale_names},
+             {"void_names", note.void_names},
+             {"void_all", note.void_all},
+             {"void_spaces", spaces},
+             {"etcd_id", note.etcd_id},
+             {"recreated", note.recreated}};
+  if (note.missed) {
+    value["writers"] = note.missed->writers;
+    value["written"] = digests_to_text(note.missed->written);
+    value["replaced"] = digests_to_text(note.missed->replaced);
+  }
+  return value;
 }
 
 Note note_of(const Json& value, std::int64_t revision) {
@@ -56,6 +76,12 @@ Note note_of(const Json& value, std::int64_t revision) {
             {},
             revision};
   for (const Json& space : value.at("void_spaces")) note.void_spaces.push_back(from_base64(space));
+  if (value.contains("writers")) {
+    note.missed = {value.at("writers").get<decltype(MissedWrites::writers)>(),
+                   digests_in(value.at("written")), digests_in(value.at("replaced"))};
+  }
+  note.etcd_id = value.value("etcd_id", std::uint64_t{0});
+  note.recreated = value.value("recreated", false);
   return note;
 }
 
@@ -78,13 +104,16 @@ class EtcdRoster final : public Roster {
   EtcdRoster(std::unique_ptr<EtcdClient> client, const std::string& cluster)
       : client_(std::move(client)),
         root_("/tiffin/" + cluster),
+        changed_(root_ + "/changed"),
         members_(root_ + "/members/"),
         notes_(root_ + "/notes/") {}
 
   Result<Snapshot> read() override {
-    const Json range{{"key", to_base64(root_ + '/')}, {"range_end", to_base64(root_ + '0')}};
-    return call("/v3/kv/range", range, kPatience, [&](const Json& answer) {
-      Snapshot snapshot{.revision = number_in(answer.at("header"), "revision")};
+    return call("/v3/kv/range", all_keys(), kPatience, [&](const Json& answer) {
+      const Summary summary = summary_of(answer);
+      Snapshot snapshot{.revision = summary.revision,
+                        .version = summary.version,
+                        .etcd_id = std::stoull(answer.at("header").value("cluster_id", "0"))};
       if (!answer.contains("kvs")) return snapshot;
       // Not a copy, which recurses as deep as the answer nests.
       for (const Json& pair : answer.at("kvs")) {
@@ -106,8 +135,14 @@ class EtcdRoster final : public Roster {
   }
 
   Result<std::int64_t> revision(std::chrono::milliseconds patience) override {
-    return call("/v3/kv/range", {{"key", to_base64(root_)}}, patience,
+    return call("/v3/kv/range", {{"key", to_base64(changed_)}}, patience,
                 [](const Json& answer) { return number_in(answer.at("header"), "revision"); });
+  }
+
+  Result<Summary> summarize() override {
+    Json first_key = all_keys();
+    first_key["limit"] = 1;
+    return call("/v3/kv/range", first_key, kPatience, summary_of);
   }
 
   Result<bool> enrol(const Member& member, const Note& note,
@@ -153,12 +188,25 @@ class EtcdRoster final : public Roster {
   }
 
  private:
+  Json all_keys() const {
+    return {{"key", to_base64(root_ + '/')}, {"range_end", to_base64(root_ + '0')}};
+  }
+
+  // Every transaction puts `changed_`, which is the first of the keys.
+  static Summary summary_of(const Json& range) {
+    Summary summary{{.keys = number_in(range, "count")}, number_in(range.at("header"), "revision")};
+    if (range.contains("kvs") && !range.at("kvs").empty())
+      summary.version.last_write = number_in(range.at("kvs").at(0), "mod_revision");
+    return summary;
+  }
+
   std::vector<Json> guards(const std::string& name, const Note& note, bool listed) const {
     return {has_revision(notes_ + name, "EQUAL", note.revision),
             has_revision(members_ + name, listed ? "GREATER" : "EQUAL", 0)};
   }
 
-  Result<bool> transact(const std::vector<Json>& conditions, const std::vector<Json>& changes) {
+  Result<bool> transact(const std::vector<Json>& conditions, std::vector<Json> changes) {
+    changes.push_back(put(changed_, Json::object()));
     return call("/v3/kv/txn", {{"compare", conditions}, {"success", changes}}, kPatience,
                 [](const Json& answer) { return answer.value("succeeded", false); });
   }
@@ -180,6 +228,7 @@ class EtcdRoster final : public Roster {
 
   std::unique_ptr<EtcdClient> client_;
   std::string root_;
+  std::string changed_;
   std::string members_;
   std::string notes_;
   std::atomic<std::int64_t> lease_ = 0;

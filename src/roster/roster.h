@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,7 +14,12 @@
 
 namespace tiffin::roster {
 
+// A member with disks goes by this and their identity, and one without by its address.
+inline constexpr std::string_view kDiskNamePrefix = "disk-";
+
 struct Member {
+  bool has_disk() const { return name.starts_with(kDiskNamePrefix) && name != address; }
+
   std::string name;               // Outlasts a restart.
   std::uint64_t incarnation = 0;  // New at each start, and after each expulsion.
   std::string address;
@@ -24,23 +31,56 @@ struct Member {
   std::string label;
 };
 
+// The named keys that were written while a node was away. A key goes by its digest's low half.
+struct MissedWrites {
+  // By incarnation: members whose own logs have such writes, from this position on.
+  std::map<std::uint64_t, std::uint64_t> writers;
+  // What members have copied here from their logs.
+  std::set<std::uint64_t> written;
+  std::set<std::uint64_t> replaced;  // Removed or overwritten.
+};
+
 // Kept for each name, also while its node is away.
 struct Note {
-  bool is_clean() const { return !stale_names && !void_names && !void_all && void_spaces.empty(); }
+  bool has_missed_names() const {
+    return stale_names || void_names ||
+           (missed &&
+            !(missed->writers.empty() && missed->written.empty() && missed->replaced.empty()));
+  }
+  bool is_clean() const { return !has_missed_names() && !void_all && void_spaces.empty(); }
 
   std::uint64_t run = 0;  // Of the node's disks.
   std::uint64_t incarnation = 0;
-  bool stale_names = false;  // Named keys were written or removed without it.
+  bool stale_names = false;  // Named keys were written without it, and `missed` lacks some.
   bool void_names = false;   // It has run outside the cluster.
-  bool void_all = false;
+  bool void_all = false;     // It may have missed anything.
   std::vector<std::string> void_spaces;
   std::int64_t revision = 0;  // The roster's, as it was read. 0: there is no note.
+  // None if a release that keeps no such list wrote the note last.
+  std::optional<MissedWrites> missed = std::nullopt;
+  std::uint64_t etcd_id = 0;  // The snapshot's, when the node enrolled.
+  bool recreated = false;     // The roster had lost it, and another member remembered it.
+};
+
+// Differs after each change to one cluster's roster, whatever else etcd holds.
+struct Version {
+  bool operator==(const Version&) const = default;
+
+  std::int64_t last_write = 0;
+  std::int64_t keys = 0;  // A lease ends with no write, but takes a key.
+};
+
+struct Summary {
+  Version version;
+  std::int64_t revision = 0;
 };
 
 struct Snapshot {
   std::vector<Member> members;  // By name.
   std::map<std::string, Note> notes;
-  std::int64_t revision = 0;
+  std::int64_t revision = 0;  // Of all that etcd holds.
+  Version version = {};
+  std::uint64_t etcd_id = 0;  // New when etcd is restored from a backup under a new token.
 };
 
 struct Renewal {
@@ -56,6 +96,8 @@ class Roster {
   virtual Result<Snapshot> read() = 0;
   // What read() would give as its revision, at less cost.
   virtual Result<std::int64_t> revision(std::chrono::milliseconds patience) = 0;
+  // What read() would give as its version and revision. The answer has one key.
+  virtual Result<Summary> summarize() = 0;
   // Lists `member` until it has not renewed for `liveness`, and writes its note.
   virtual Result<bool> enrol(const Member& member, const Note& note,
                              std::chrono::seconds liveness) = 0;

@@ -47,6 +47,9 @@ enum class Type : std::uint32_t {
   kGetMetrics,
   kListNamespaces,
   kReadEvents,
+  kListHidden,
+  kRestoreHidden,
+  kDiscardHidden,
 
   kParked = 64,
   kGrants,
@@ -62,6 +65,7 @@ enum class Type : std::uint32_t {
   kMetrics,
   kNamespaceList,
   kEvents,
+  kHiddenList,
 };
 
 // A request with a `budget_ms` may involve other nodes, which are waited for that long.
@@ -433,6 +437,45 @@ struct Drain {
   using Reply = DrainState;
   bool on = true;
   TIFFIN_FIELDS(self.on)
+};
+
+// The slot alone could name another object by the time that it is used.
+struct Hidden {
+  std::uint32_t slot = 0;
+  std::string space;
+  KeyKind kind = KeyKind::kNamed;
+  std::string key;
+  std::uint64_t size = 0;
+  std::uint64_t version = 0;
+  TIFFIN_FIELDS(self.slot, self.space, self.kind, self.key, self.size, self.version)
+};
+
+struct HiddenList {
+  static constexpr Type kType = Type::kHiddenList;
+  std::vector<Hidden> items;  // By slot. None at the end.
+  TIFFIN_FIELDS(self.items)
+};
+
+struct ListHidden {
+  static constexpr Type kType = Type::kListHidden;
+  using Reply = HiddenList;
+  std::uint32_t first_slot = 0;
+  TIFFIN_FIELDS(self.first_slot)
+};
+
+struct RestoreHidden {
+  static constexpr Type kType = Type::kRestoreHidden;
+  using Reply = Outcomes;
+  std::vector<Hidden> items;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.items, self.budget_ms)
+};
+
+struct DiscardHidden {
+  static constexpr Type kType = Type::kDiscardHidden;
+  using Reply = Outcomes;
+  std::vector<Hidden> items;
+  TIFFIN_FIELDS(self.items)
 };
 
 struct Metrics {

@@ -29,22 +29,24 @@ using ClientRequests =
     Kinds<wire::Reserve, wire::Commit, wire::Cancel, wire::Remove, wire::SetPin, wire::Lease,
           wire::EndLease, wire::Wait, wire::Invalidate, wire::List, wire::GetStats, wire::Fetch,
           wire::ReadAhead, wire::Demote, wire::Flush, wire::Locate, wire::Find, wire::Count,
-          wire::ListNodes, wire::Drain, wire::GetMetrics, wire::ListNamespaces, wire::ReadEvents>;
+          wire::ListNodes, wire::Drain, wire::GetMetrics, wire::ListNamespaces, wire::ReadEvents,
+          wire::ListHidden, wire::RestoreHidden, wire::DiscardHidden>;
 
 using PeerRequests =
     Kinds<cluster::Look, cluster::Begin, cluster::Publish, cluster::Confirm, cluster::Wake,
           cluster::Probe, cluster::Drop, cluster::Pull, cluster::Share, cluster::Hold,
           cluster::Unhold, cluster::Repin, cluster::Void, cluster::ListHere, cluster::FlushHere,
-          cluster::Describe, cluster::Vouch, net::Read, net::Fill>;
+          cluster::Describe, cluster::Vouch, cluster::Stopping, cluster::ReadLog, cluster::Persist,
+          net::Read, net::Fill>;
 
 using Answers =
     Kinds<wire::Welcome, wire::Refusal, wire::Parked, wire::Grants, wire::Outcomes, wire::Number,
           wire::Listing, wire::StatsReply, wire::Places, wire::Whereabouts, wire::NodeList,
           wire::DrainState, wire::Progress, wire::Metrics, wire::NamespaceList, wire::Events,
-          cluster::Sightings, cluster::Findings, net::Parcel>;
+          cluster::Sightings, cluster::Findings, cluster::LogPage, wire::HiddenList, net::Parcel>;
 
-using Greetings =
-    Kinds<wire::Hello, net::Knock, net::Challenge, net::Proof, net::UseUcx, net::Checksum>;
+using Greetings = Kinds<wire::Hello, net::Knock, net::Challenge, net::Proof, net::UseUcx,
+                        net::UcxOutcome, net::Checksum>;
 
 inline constexpr std::array<std::string_view, 6> kKeys{"a", "b", "c", "d", "e", "f"};
 
@@ -70,7 +72,7 @@ class Filler {
   }
 
   template <class T>
-    requires std::is_enum_v<T>
+  requires std::is_enum_v<T>
   void fill(T& value) {
     const auto limit = static_cast<unsigned>(wire_limit(value, wire::Decoder("")));
     value = static_cast<T>(choices_.below(limit + 1));
@@ -105,10 +107,8 @@ class Filler {
   }
 
   template <class T>
-    requires requires(T& message, Filler& self) { T::fields(message, self); }
-  void fill(T& message) {
-    T::fields(message, *this);
-  }
+  requires requires(T& message, Filler& self) { T::fields(message, self); }
+  void fill(T& message) { T::fields(message, *this); }
 
   Choices& choices_;
 };

@@ -56,6 +56,22 @@ class Etcd:
     def wipe(self):
         shutil.rmtree(self.data)
 
+    def back_up(self):
+        self.control("snapshot", "save", self.data.with_name("backup"))
+
+    def restore(self, token="etcd-cluster"):
+        """Goes back to the backup. With the default token, etcd keeps its cluster's id."""
+        self.kill()
+        self.wipe()
+        same = [word for word in self.command if word.startswith(("--data-dir", "--initial-"))]
+        backup = self.data.with_name("backup")
+        self.control("snapshot", "restore", backup, *same, f"--initial-cluster-token={token}")
+        self.start()
+
+    def control(self, *words):
+        command = ["etcdctl", f"--endpoints={self.url}", *map(str, words)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
     def _listens(self):
         with socket.socket() as probe:
             return probe.connect_ex(self.endpoint) == 0

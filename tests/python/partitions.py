@@ -119,7 +119,7 @@ def chaos(cluster, seed):
         calls.append(Call(key, kind, value, start, time.monotonic(), outcome))
         time.sleep(0.004)
 
-    remote = [tiffin.connect(f"tcp://{node.listen}") for node in cluster.nodes]
+    remote = [tiffin.connect(f"tcp://{node.listen}", insecure=True) for node in cluster.nodes]
     generator = random.Random(seed)
     loops = [
         lambda store=store, own=random.Random(generator.random()): act(store, own)  # noqa: B008

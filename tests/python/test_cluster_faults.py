@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import subprocess
 import time
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import blocks
 import tiffin
 from clusters import LIVENESS
-from processes import Node, eventually, running
+from processes import PROGRAM, Node, eventually, running
 from stamped import content
 from tiffin import Pin
 
@@ -142,23 +143,24 @@ def test_a_whole_cluster_restarts_with_its_cache(cluster):
     assert (b.get_many(KEYS), blocks.load(b, 1)) == (VALUES, 8)
 
 
-@pytest.mark.parametrize("runs_alone_first", [False, True])
-def test_a_disk_that_lost_its_header_is_no_newcomer(cluster, runs_alone_first):
+def test_a_disk_that_lost_its_headers_is_no_newcomer(cluster):
     a, b = cluster.start(2, disk="64MiB")
-    b.put_many(["removed", "kept"], [b"v", b"v"])
+    b.put("removed", b"v")
     blocks.save(b.namespace("invalidated"), 1)
-    cluster.nodes[1].stop()
+    node = cluster.nodes[1]
+    node.stop()
     assert eventually(lambda: len(a.nodes()) == 1)
     a.remove("removed")
     a.namespace("invalidated").invalidate()
-    with (cluster.folder / "disk-1" / "tiffin.records").open("r+b") as records:
-        records.write(b"damage")
-    if runs_alone_first:
-        disk = ("--disk", cluster.folder / "disk-1", "--disk-size", "64MiB")
-        with Node(cluster.folder / "alone", *disk) as alone, tiffin.connect(alone.address) as store:
-            assert store.get("kept") == b"v"
-    cluster.nodes[1].start()
-    cluster.settle()
+    for name in ("tiffin.records", "tiffin.payloads"):
+        with (cluster.folder / "disk-1" / name).open("r+b") as file:
+            file.seek(16)
+            file.write(b"damage" * 680)
+    command = [PROGRAM, "serve", "--socket", node.address, *map(str, node.flags)]
+    refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert "has lost its header" in refused.stderr
+    subprocess.run([PROGRAM, "disk", "accept", cluster.folder / "disk-1"], check=True)
+    node.start()
     assert (a.get("removed"), blocks.load(a.namespace("invalidated"), 1)) == (None, 0)
 
 
@@ -167,6 +169,7 @@ def test_a_disk_that_ran_outside_the_cluster_brings_back_blocks_only(cluster):
     b.put("key", b"v")
     blocks.save(b, 1)
     cluster.nodes[1].stop()
+    subprocess.run([PROGRAM, "disk", "detach", cluster.folder / "disk-1"], check=True)
     alone = Node(
         cluster.folder / "alone", "--disk", cluster.folder / "disk-1", "--disk-size", "64MiB"
     )
