@@ -164,26 +164,12 @@ bool Catalog::reveal(Slot slot) {
   return true;
 }
 
-std::vector<Slot> Catalog::find_hidden(const Scope& scope, std::string_view key) const {
-  std::vector<Slot> found;
-  if (hidden_.empty()) return found;
-  const SpaceId space = spaces_.find(scope.space);
-  for (auto next = hidden_by_key_.lower_bound({std::string(key), kNoSlot});
-       next != hidden_by_key_.end() && next->first == key; ++next) {
-    const Object& object = objects_[next->second];
-    if (object.space == space && object.kind == scope.kind) found.push_back(next->second);
-  }
-  return found;
-}
-
 void Catalog::list_as_hidden(Slot slot, bool hidden) {
   spaces_.count_as_hidden(objects_[slot].space, hidden);
   if (hidden) {
     hidden_.insert(slot);
-    hidden_by_key_.emplace(key_of(slot), slot);
   } else {
     hidden_.erase(slot);
-    hidden_by_key_.erase({key_of(slot), slot});
   }
 }
 

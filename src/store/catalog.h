@@ -171,7 +171,6 @@ class Catalog {
   bool reveal(Slot slot);
   // Those of an invalidated namespace are among them until they have been freed.
   const std::set<Slot>& hidden() const { return hidden_; }
-  std::vector<Slot> find_hidden(const Scope& scope, std::string_view key) const;
   // In constant time. Returns how many objects the namespace had.
   std::uint64_t invalidate(std::string_view space);
   void watch(Watcher& watcher) { watchers_.push_back(&watcher); }
@@ -290,7 +289,6 @@ class Catalog {
   EvictionRules eviction_rules_;
   std::vector<Slot> retired_;
   std::set<Slot> hidden_;
-  std::set<std::pair<std::string, Slot>> hidden_by_key_;
   Occupancy occupancy_;
 };
 

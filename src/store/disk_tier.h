@@ -25,7 +25,6 @@ class DiskTier final : public Catalog::Observer {
   Status prepare(const NodeOptions& options);
   // Call it once nothing else can make the start fail. A lone node gives no `cluster`.
   Status record_start(std::string_view cluster = {});
-  Status open(const NodeOptions& options);
   // Flushes, for as long as the drives make progress. Fails only if a hard pin is not durable, and
   // logs any other trouble. Blocks.
   Status close();

@@ -39,11 +39,6 @@ Status check_may_run_alone(std::span<const disk::Folder> folders, const disk::He
 
 }  // namespace
 
-Status DiskTier::open(const NodeOptions& options) {
-  TIFFIN_TRY(prepare(options));
-  return record_start(options.network.is_pooled() ? options.network.cluster : "");
-}
-
 Status DiskTier::prepare(const NodeOptions& options) {
   if (options.disks.size() > kMaxDisks) {
     return invalid("there are {} disks and the limit is {}", options.disks.size(), kMaxDisks);
