@@ -70,6 +70,8 @@ spec:
             # Here, so that the other commands find them too.
             - { name: TIFFIN_SOCKET, value: /run/tiffin/tiffin.sock }
             - { name: TIFFIN_TOKEN_FILE, value: /etc/tiffin/token }
+            # The node notes its drives in /var/lib/tiffin, to notice one that is not mounted.
+            - { name: XDG_STATE_HOME, value: /var/lib }
             - name: HOST_IP
               valueFrom: { fieldRef: { fieldPath: status.hostIP } }
             # The brackets suit IPv4 and IPv6.
