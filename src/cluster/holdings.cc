@@ -11,6 +11,11 @@ Entry withdrawal_of(Entry entry) {
   return entry;
 }
 
+// Its version is the identity of the disks that it came on; see take_stock().
+bool is_pin_from_outside(const store::Object& object) {
+  return object.pin == Pin::kHard && object.version <= UINT32_MAX;
+}
+
 }  // namespace
 
 Entry Holdings::Turn::add(Slot slot, const Digest& digest, std::string_view key) {
@@ -162,6 +167,10 @@ Result<wire::Outcomes> Holdings::drop(const Drop& request) {
     }
     const Slot slot = desk_.catalog().find(keys.scope, keys.keys[row]);
     if (slot == store::kNoSlot || desk_.catalog()[slot].version >= request.ceilings[row]) continue;
+    if (request.unasked && is_pin_from_outside(desk_.catalog()[slot])) {
+      desk_.store().hide(slot);
+      continue;
+    }
     const store::Removal removal = desk_.store().remove(keys.scope, keys.keys[row], request.force);
     reply.outcomes[row] = removal == store::Removal::kLeased ? Outcome::kLeased : Outcome::kYes;
   }

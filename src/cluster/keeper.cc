@@ -104,6 +104,10 @@ Status Keeper::audit(const wire::Keys& keys) {
     judge(survey[row], row, keys.keys[row], orders);
   }
 
+  // First, or a new copy could take the place of a hard pin that is to be hidden.
+  const Status superseded = orders.superseding.empty()
+                                ? Status()
+                                : drop_superseded(keys, digests, orders, budget.until());
   Status repaired;
   if (!orders.repairs.empty()) {
     repaired = ship(site_, *view_, keys.scope, orders.repairs, {.evict = false}, budget);
@@ -111,8 +115,7 @@ Status Keeper::audit(const wire::Keys& keys) {
     for (const Shipment& repair : orders.repairs)
       repaired_ += repair.holders.size() >= repair.wanted ? 1 : 0;
   }
-  if (!orders.superseding.empty())
-    TIFFIN_TRY(drop_superseded(keys, digests, orders, budget.until()));
+  TIFFIN_TRY(superseded);
   Moved trimmed;
   if (!orders.surplus.empty())
     move_out(site_, keys_at(keys, orders.surplus), Urgency::kIfRoom, budget, trimmed);
@@ -136,8 +139,8 @@ Status Keeper::drop_superseded(const wire::Keys& keys, std::span<const Digest> d
   }
   TIFFIN_TRY(site_.prepare_to_write(*view_, keys.scope));
   TIFFIN_TRY(site_.absentees.log(*view_, writes));
-  Survey all(site_.peers, *view_, keys, digests, {.depth = Survey::Depth::kAll, .writing = true},
-             until);
+  Survey all(site_.peers, *view_, keys, digests,
+             {.depth = Survey::Depth::kAll, .writing = true, .unasked = true}, until);
   std::vector<Outcome> dropped(digests.size());
   return all.chase(orders.superseding, orders.ceilings, true, dropped);
 }

@@ -142,7 +142,9 @@ struct Drop {
   wire::Keys keys;
   std::vector<std::uint64_t> ceilings;
   bool force = false;
-  TIFFIN_FIELDS(self.envelope, self.keys, self.ceilings, self.force)
+  // No caller asked for it, so a hard pin that a disk brought into the cluster is hidden instead.
+  bool unasked = false;
+  TIFFIN_FIELDS(self.envelope, self.keys, self.ceilings, self.force, wire::kAdded, self.unasked)
 };
 
 // All that a copy needs, but its bytes.

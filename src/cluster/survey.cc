@@ -211,7 +211,7 @@ Status Survey::chase(Rows rows, std::span<const std::uint64_t> ceilings, bool fo
       return has_looked && dropped[row].size() == before;
     });
     TIFFIN_TRY(fan_out(shares, [&](Seat holder, const Rows& share) -> Status {
-      Drop request{.keys = keys_at(keys_, share), .force = force};
+      Drop request{.keys = keys_at(keys_, share), .force = force, .unasked = options_.unasked};
       for (const std::size_t row : share) request.ceilings.push_back(ceilings[row]);
       TIFFIN_LET(answers,
                  peers_.ask_each(view_, holder, std::move(request), share.size(), {until_}));

@@ -19,6 +19,7 @@ class Survey {
     bool writing = false;
     bool watch = false;
     bool lookup = false;
+    bool unasked = false;  // See Drop.
     // One for each key, made at its homes. This node is then left out of the findings.
     std::span<const Entry> claims = {};
   };

@@ -149,6 +149,16 @@ def test_a_staggered_restart_serves_what_nobody_wrote_meanwhile(cluster, writer)
     assert a.get_many(KEYS[3:]) == VALUES[3:]
 
 
+def test_a_disk_that_joins_hides_the_hard_pins_whose_keys_the_cluster_has(cluster):
+    with tiffin.open("8MiB", cluster.folder / "disk-1", "8MiB") as alone:
+        alone.put_many(["both", "own"], [b"from the disk"] * 2, Pin.HARD)
+    a = cluster.add()
+    a.put("both", b"from the cluster")
+    b = cluster.add(disk="8MiB")
+    assert eventually(lambda: b.stats()["hidden_objects"] == 1)
+    assert b.get_many(["both", "own"]) == [b"from the cluster", b"from the disk"]
+
+
 def test_a_note_of_the_first_release_still_counts(cluster):
     a, b = cluster.start(2, disk="8MiB")
     b.put_many(KEYS, VALUES, Pin.HARD)
