@@ -61,7 +61,7 @@ Result<int> device_of(std::span<const Region> pieces, Memory memory, Buffers::Fi
 // their codes.
 template <class Item, class Pieces>
 std::vector<std::pair<CallOptions, Rows>> by_device(std::span<const Item> items,
-                                                    Pieces Item::*pieces, Memory memory,
+                                                    Pieces Item::* pieces, Memory memory,
                                                     const Buffers& buffers, Codes& codes) {
   Buffers::Finder finder(buffers);
   std::map<int, Rows> rows_by_device;

@@ -51,7 +51,7 @@ std::string describe(const Config& self) {
 
 void bind_config(nb::module_& module) {
   nb::class_<Config> config(module, "ReplicateConfig");
-  const auto flag = [&](const char* name, bool Config::*field) {
+  const auto flag = [&](const char* name, bool Config::* field) {
     config.def_prop_rw(
         name, [field](const Config& self) { return self.*field; },
         [field](Config& self, Flag given) { self.*field = given.on; });

@@ -20,8 +20,15 @@ def try_lock(path: Path, resources: contextlib.ExitStack) -> bool:
             if path.exists():
                 return False
             raise
+        attempt.callback(_unlock, lock.fileno(), os.getpid())
         resources.push(attempt.pop_all())
         return True
+
+
+# A forked child shares the lock. It must neither release it nor keep it after its parent.
+def _unlock(descriptor: int, owner: int) -> None:
+    if os.getpid() == owner:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def read_json(path: Path) -> dict[str, Any]:
