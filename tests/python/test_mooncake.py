@@ -119,6 +119,17 @@ def test_a_full_pool_has_room_again_when_the_protection_ends():
         assert eventually(lambda: store.put("large", value_of(0, 7 * MIB)) == 0)
 
 
+def test_close_hands_hard_pins_over_or_reports_their_loss(master, capfd):
+    with client(master.address) as last:
+        with client(master.address) as first:
+            there = config(with_hard_pin=True, preferred_segment=first.get_hostname())
+            assert first.put("key", value_of(1), there) == 0
+            assert first.close() == 0
+        assert last.get("key") == value_of(1)
+        assert (last.close(), last.close()) == (-1, 0)
+    assert "hard" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("segments", [1, 2])
 def test_forced_removes_and_upserts_never_corrupt_a_reader(master, segments):
     values = [bytes([at]) * (MIB // at) for at in range(1, 4)]

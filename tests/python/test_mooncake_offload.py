@@ -1,12 +1,13 @@
 """What the drop-in keeps on SSD, over restarts of its clients and of its master."""
 
 import random
+import shutil
 
 import pytest
 
 from masters import Master
 from pools import MIB, client, config
-from processes import eventually, python_process
+from processes import eventually, python_process, run_python
 
 FLAGS = ("--enable_offload", "--client_ttl=2", "--default_kv_lease_ttl=0")
 VALUES = {f"key-{at}": random.Random(at).randbytes(MIB // 2) for at in range(24)}
@@ -45,6 +46,32 @@ def test_a_disk_holds_what_the_segment_cannot_and_keeps_it_for_the_next_client(f
     assert (folder / "ssd/tiffin-mooncake-0").stat().st_mode & 0o077 == 0
 
 
+def test_all_ranks_keep_their_disks_when_everything_restarts_on_another_port():
+    with Master(*FLAGS) as master, offloading(master) as first, offloading(master) as second:
+        for at, (key, value) in enumerate(VALUES.items()):
+            there = config(preferred_segment=(first, second)[at % 2].get_hostname())
+            assert first.put(key, value, there) == 0
+    with Master(*FLAGS) as master, offloading(master) as first:
+        assert first.put("warm-up", b"1") == 0
+        with offloading(master):
+            assert eventually(lambda: missing(first) == [])
+
+
+def test_a_key_that_was_removed_while_its_disk_was_away_stays_removed():
+    with Master(*FLAGS) as master:
+        with offloading(master) as store:
+            assert {store.put(key, value) for key, value in VALUES.items()} == {0}
+        with client(master.address) as other:
+            assert other.remove("key-3") == -704
+            master.kill()
+            master.start()
+            assert eventually(lambda: master.get("/get_all_segments"))
+        master.kill()
+        master.start()
+        with offloading(master) as store:
+            assert eventually(lambda: missing(store) == ["key-3"])
+
+
 @pytest.mark.parametrize("pattern", [None, "^key"])
 def test_a_removal_of_many_keys_reaches_a_disk_that_is_away(pattern):
     fill_one_disk()
@@ -71,6 +98,23 @@ def test_a_killed_client_and_master_keep_what_was_on_disk():
         assert eventually(lambda: missing(store) == ["key-0"])
 
 
+def test_a_forked_worker_does_not_keep_its_parents_disk_from_the_next_client():
+    script = """
+        from pools import client
+        options = {"enable_ssd_offload": True, "ssd_offload_path": "~/ssd"}
+        ended, running = os.pipe()
+        with client(sys.argv[1], **options) as store:
+            store.put("key", b"1")
+            if os.fork() == 0:
+                os.close(running)
+                os._exit(len(os.read(ended, 1)))
+        with client(sys.argv[1], **options) as store:
+            print(store.get("key"))
+    """
+    with Master(*FLAGS) as master:
+        assert run_python(script, master.address) == "b'1'"
+
+
 def test_another_pool_leaves_a_disk_as_it_is(capfd):
     fill_one_disk()
     with Master(*FLAGS) as own, Master(*FLAGS) as other:
@@ -79,6 +123,27 @@ def test_another_pool_leaves_a_disk_as_it_is(capfd):
             assert "tiffin-mooncake-0' is left as it is" in capfd.readouterr().err
         with offloading(own) as store:
             assert missing(store) == []
+
+
+def test_a_master_that_lost_its_state_takes_running_disks_and_others_on_request(
+    folder, monkeypatch
+):
+    def restart_with_no_state():
+        master.kill()
+        shutil.rmtree(folder / "state/tiffin/mooncake-masters")
+        master.start()
+
+    fill_one_disk()
+    with Master(*FLAGS) as master:
+        with offloading(master) as store:
+            restart_with_no_state()
+            assert eventually(lambda: master.get("/get_all_segments"))
+        with offloading(master) as store:
+            assert eventually(lambda: missing(store) == [])
+        restart_with_no_state()
+        monkeypatch.setenv("TIFFIN_MOONCAKE_FORCE_JOIN", "1")
+        with offloading(master) as store:
+            assert eventually(lambda: missing(store) == [])
 
 
 def test_a_full_disk_keeps_what_it_has_if_it_may_not_evict(monkeypatch):
