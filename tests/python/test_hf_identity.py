@@ -1,12 +1,9 @@
 """A key follows every change to a model. What cannot be identified runs without the store."""
 
 import contextlib
-import copy
 import functools
-import importlib.util
-import sys
+import inspect
 import threading
-from pathlib import Path
 from unittest import mock
 
 import accelerate
@@ -15,12 +12,14 @@ import pytest
 import torch
 import transformers
 from torch.testing._internal.two_tensor import TwoTensor
-from transformers.models.llama import modeling_llama
+from transformers import dynamic_module_utils
+from transformers.models.llama import configuration_llama, modeling_llama
 
 import tiffin
-from processes import ROOT, run_python
+from processes import run_python
+from tiffin import _checksums
 from tiffin.errors import InvalidArgument
-from tiffin.hf import CachedModel, UnsupportedModel, _checksum, _weights
+from tiffin.hf import CachedModel, UnsupportedModel, _weights
 from tiny_models import check, check_bypass, lora, tiny, tokens
 
 PROMPT = tokens(40)
@@ -135,19 +134,19 @@ def test_the_checksum_for_gpus_sees_any_bit_and_any_order(size, multiplies):
         variants.append(data.clone())
         variants[-1][places] ^= 0x80
     distinct = {variant.numpy().tobytes() for variant in variants}
-    sums = [int(_checksum.device_sum(variant, multiplies)) for variant in variants]
+    sums = [int(_checksums.device_sum(variant, multiplies)) for variant in variants]
     assert len(set(sums)) == len(distinct)
-    assert int(_checksum.device_sum(data.clone(), multiplies)) == sums[0]
+    assert int(_checksums.device_sum(data.clone(), multiplies)) == sums[0]
 
 
 def test_a_tensor_with_gaps_is_read_whole_in_bounded_pieces(monkeypatch):
-    monkeypatch.setattr(_checksum, "_PIECE_BYTES", 16)
+    monkeypatch.setattr(_checksums, "_PIECE_BYTES", 16)
     whole = torch.arange(600, dtype=torch.int16).view(1, 20, 30)
     for tensor in (whole, whole[:, ::3, 1:], whole[0, 0, 5], whole[:, :0]):
-        pieces = list(_checksum.pieces(tensor))
+        pieces = list(_checksums.pieces(tensor))
         assert max(map(len, pieces)) <= 16
         assert torch.equal(torch.cat(pieces).view(torch.int16), tensor.flatten())
-    assert next(_checksum.pieces(whole.mT)).data_ptr() == whole.data_ptr()
+    assert next(_checksums.pieces(whole.mT)).data_ptr() == whole.data_ptr()
 
 
 def add_three(*call):
@@ -306,29 +305,39 @@ def test_weights_that_can_no_longer_be_read_bypass_the_store(store):
     check_bypass(cached, store, PROMPT, "spare.bias has no values")
 
 
-def remote_llama(path, source):
-    """Transformers' Llama as code from elsewhere, which is how remote code is loaded."""
-    path.write_text(source.replace("from ...", "from transformers.").replace("from .c", _OWN))
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    original = tiny()
-    model = module.LlamaForCausalLM(copy.deepcopy(original.config))
-    model.load_state_dict(original.state_dict())
-    return model.eval()
+def remote_llama(folder, source):
+    """Transformers' Llama, loaded as the code that comes with a checkpoint."""
+    model = tiny()
+    model.config.auto_map = {
+        "AutoConfig": "settings.LlamaConfig",
+        "AutoModelForCausalLM": "layers.LlamaForCausalLM",
+    }
+    model.save_pretrained(folder)
+    for name, text in (("layers", source), ("settings", inspect.getsource(configuration_llama))):
+        text = text.replace("from ...", "from transformers.")
+        (folder / f"{name}.py").write_text(text.replace(".configuration_llama", ".settings"))
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
 
 
-_OWN = "from transformers.models.llama.c"
-
-
-def test_remote_code_is_known_by_what_it_does_and_not_by_its_name(store, tmp_path):
-    source = Path(modeling_llama.__file__).read_text()
+def test_remote_code_is_known_by_what_it_does_and_not_by_its_name(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    source = inspect.getsource(modeling_llama)
     other = source.replace("torch.cat((-x2, x1)", "torch.cat((x2, -x1)")
     assert other != source
-    served(remote_llama(tmp_path / "remote_one.py", source), store)
-    served(remote_llama(tmp_path / "remote_two.py", other), store)
-    same = remote_llama(tmp_path / "remote_three.py", f"\n\n{source}")
+    served(remote_llama(tmp_path / "one", source), store)
+    served(remote_llama(tmp_path / "two", other), store)
+    same = remote_llama(tmp_path / "three", f"\n\n{source}")
     assert check(CachedModel(same, store), PROMPT) == 32
+
+
+def test_kv_is_not_stored_under_tokens_that_a_subclass_returns_in_place_of_the_prompt(store):
+    class AnswerOnly(transformers.LlamaForCausalLM):
+        def generate(self, input_ids, **settings):
+            return super().generate(input_ids, **settings)[:, input_ids.shape[1] :]
+
+    cached = CachedModel(AnswerOnly(tiny().config).eval(), store)
+    assert cached.generate(PROMPT, max_new_tokens=20).shape == (1, 20)
+    assert (cached.last.bypassed, store.stats()["objects"]) == (None, 0)
 
 
 def test_a_layer_in_training_mode_is_served_only_without_dropout(store):
@@ -370,13 +379,12 @@ def test_scaling_and_merging_an_adapter_give_new_keys(store):
 
 def test_a_key_is_the_same_in_another_process(node):
     script = """
-        sys.path.insert(0, sys.argv[2])
         from tiny_models import lora, tiny, tokens
         for model in (tiny("gemma3_text"), lora(tiny())):
             cached = tiffin.hf.CachedModel(model, tiffin.connect(sys.argv[1]))
             cached.generate(tokens(40), max_new_tokens=1)
     """
-    run_python(script, node.address, str(ROOT / "tests" / "python"), PYTHONHASHSEED="7")
+    run_python(script, node.address, PYTHONHASHSEED="7")
     with tiffin.connect(node.address) as store:
         for model in (tiny("gemma3_text"), lora(tiny())):
             assert check(CachedModel(model, store), PROMPT) == 32

@@ -147,6 +147,14 @@ def test_the_settings_that_a_model_comes_with_are_served(store, model_type, ship
     assert check(cached, tokens(40), generation_config=model.generation_config) == 32
 
 
+def test_hidden_states_that_are_not_returned_do_not_make_a_call_bypass(store):
+    cached = CachedModel(tiny(), store)
+    cached.model.generation_config.output_hidden_states = True
+    outputs = [cached.generate(tokens(40), max_new_tokens=3) for _ in range(2)]
+    assert torch.equal(*outputs)
+    assert cached.last.reused_tokens == 32
+
+
 def test_a_large_max_length_does_not_make_a_short_call_bypass(store):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     model = tiny(rope_parameters=rope, max_position_embeddings=64)

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import tiffin
+from tiffin._checksums import pieces
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
-from tiffin.hf._checksum import pieces
 from tiffin.hf._identity import Identity
 from tiffin.hf._probe import cache_argument, empty_cache
 

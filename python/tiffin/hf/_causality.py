@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tiffin.hf import _layers
-from tiffin.hf._probe import CacheShape, adapter_configs, base_of, run_probe
+from tiffin.hf._probe import CacheShape, adapter_configs, base_of, run_probe, text_config
 from tiffin.hf._reuse import Bypass
 
 _TOKENS = 24
@@ -28,14 +28,15 @@ def check_causality(model: Any, shape: CacheShape, has_own_code: bool) -> None:
     """Raises `Bypass` if a prefix's KV could differ between two prompts."""
     for reason in _known_reasons(model):
         raise Bypass(reason)
-    vocabulary = base_of(model).get_input_embeddings().weight.shape[0]
+    vocabulary = getattr(text_config(model), "vocab_size", _TOKENS)
     varied = torch.arange(1, _TOKENS + 1, device="cpu")[None] % vocabulary
     uniform = torch.where(
         torch.arange(_TOKENS, device="cpu") < _SHARED_TOKENS, varied, varied[0, 0]
     )
     is_training = any(module.training for module in model.modules())
     # Dropout must not use up the random numbers that the caller has seeded for sampling.
-    with torch.random.fork_rng(enabled=is_training):
+    gpus = {device for device in shape.devices.values() if device.type == "cuda"}
+    with torch.random.fork_rng(gpus, enabled=is_training):
         first, again, other = (_kv(run_probe(model, of)) for of in (varied, varied, uniform))
     if is_training and not all(map(torch.equal, first.values(), again.values())):
         raise Bypass("a layer is in training mode; call model.eval()")

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tiffin.hf._code import installed_code
 from tiffin.hf._layers import matmul_precision
+from tiffin.hf._probe import UnsupportedModel
 from tiffin.hf._reuse import Bypass
 from tiffin.hf._survey import Survey
 from tiffin.hf._values import digest
@@ -71,12 +72,16 @@ class Identity:
         """Raises `Bypass` or `UnsupportedModel` if the model cannot be identified."""
         survey = Survey(self._model, self._is_vouched_for)
         try:
-            facts = [survey.describe(self._model), *_global_hooks(survey)]
+            # `generate` does not go through torch.compile's wrapper of a whole model.
+            model = getattr(self._model, "_orig_mod", self._model)
+            facts = [survey.describe(model), *_global_hooks(survey)]
             installed = installed_code(survey.classes, survey.functions.values(), survey.names)
             for place, patch in sorted(installed.patches, key=lambda pair: pair[0]):
                 facts.append(place + survey.describe_hook(patch, f"{place} is patched"))
-        except RecursionError:
-            raise Bypass("the model refers to Python objects that are nested too deeply") from None
+        except (Bypass, UnsupportedModel):
+            raise
+        except Exception as error:  # A model can refer to any object, and that may raise anything.
+            raise Bypass(f"{survey.place} cannot be described ({type(error).__name__})") from error
         devices = tuple(of.device for of in survey.weights if isinstance(of, torch.Tensor))
         facts += [installed.digest, repr(_settings(set(devices)))]
         return Description("\n".join(facts), survey.weights, devices, survey.has_own_code)

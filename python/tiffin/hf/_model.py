@@ -169,12 +169,7 @@ class CachedModel:
             cache.reorder_cache(rows.repeat_interleave(request.copies))
         output = self._run_model(input_ids, arguments)
 
-        if request.has_beams:
-            # The cache's beams are not those returned, but all of them start with the prompt.
-            known = {n * request.copies: tokens for n, tokens in enumerate(request.tokens)}
-        else:
-            known = dict(enumerate(getattr(output, "sequences", output).cpu()))
-        self._save(blocks, cache, request, known, snapshots.latest, reuse)
+        self._save(blocks, cache, request, _computed_rows(request, output), snapshots.latest, reuse)
         shrink_windows(cache)
         self.last = reuse
         return output
@@ -318,3 +313,18 @@ class CachedModel:
         if kind not in self._warned:
             self._warned.add(kind)
             _log.warning("tiffin: %s", message)
+
+
+def _computed_rows(request: Request, output: Any) -> dict[int, torch.Tensor]:
+    """The tokens that rows of the cache start with, by row."""
+    if request.has_beams:
+        # The cache's beams are not those returned, but all of them start with the prompt.
+        return {n * request.copies: tokens for n, tokens in enumerate(request.tokens)}
+    sequences = getattr(output, "sequences", output)
+    prompts = request.tokens.repeat_interleave(request.copies, 0).long()
+    # A subclass's `generate` may return something else, such as only the answer.
+    if not isinstance(sequences, torch.Tensor) or sequences.ndim != 2:
+        return {}
+    sequences = sequences.cpu()
+    has_prompts = torch.equal(sequences[:, : prompts.shape[1]].long(), prompts)
+    return dict(enumerate(sequences)) if has_prompts else {}

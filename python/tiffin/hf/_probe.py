@@ -66,6 +66,12 @@ def has_rope_deltas(model: Any) -> bool:
     return any("rope_deltas" in vars(module) for module in (base, *base.children()))
 
 
+def has_own_positions(model: Any) -> bool:
+    """Whether its `generate` does anything else than count the unmasked tokens."""
+    usual = GenerationMixin._prepare_position_ids_for_generation
+    return type(base_of(model))._prepare_position_ids_for_generation is not usual
+
+
 def has_state(model: Any) -> bool:
     kinds = {type(layer).__name__ for layer in empty_cache(model).layers}
     return bool(kinds & _layers.RECURRENT_LAYERS)
@@ -171,10 +177,7 @@ def check_architecture(model: Any) -> None:
     if any(config.is_prompt_learning for config in adapter_configs(model).values()):
         refuse(model, "its adapter puts virtual tokens before the prompt")
     # Tiffin has those with M-RoPE work out the positions anew, which needs this method.
-    gives_positions = has_rope_deltas(model) and (
-        type(base)._prepare_position_ids_for_generation
-        is not GenerationMixin._prepare_position_ids_for_generation
-    )
+    gives_positions = has_rope_deltas(model) and has_own_positions(model)
     if any(hasattr(module, "rope_deltas") for module in base.modules()) and not gives_positions:
         refuse(model, "it keeps its positions outside its cache")
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig
 
 from tiffin.hf._probe import (
     adapter_configs,
     base_of,
     forward_takes,
+    has_own_positions,
     has_rope_deltas,
     has_state,
     rotary_limits,
@@ -41,14 +42,12 @@ _KNOWN_ARGUMENTS = {
     "token_type_ids",
     "tokenizer",
 }
-# Settings that bring their own cache, change the prompt, or return something for each token of it.
+# Settings that bring their own cache, or change the prompt.
 _BYPASSING_SETTINGS: tuple[str, ...] = (
     "assistant_early_exit",
     "constraints",
     "dola_layers",
     "force_words_ids",
-    "output_attentions",
-    "output_hidden_states",
     "prompt_lookup_num_tokens",
     "speculation_type",
     "token_healing",
@@ -147,6 +146,9 @@ def _check_settings(model: Any, arguments: dict[str, Any], settings: _Settings) 
     for name in _BYPASSING_SETTINGS:
         if settings[name]:
             raise Bypass(f"{name} is set")
+    for name in ("output_attentions", "output_hidden_states"):
+        if settings[name] and settings["return_dict_in_generate"]:
+            raise Bypass(f"{name} is set, which needs every token to be computed")
     if settings["penalty_alpha"] and not settings["do_sample"] and settings["top_k"] not in (0, 1):
         raise Bypass("penalty_alpha is set")
 
@@ -229,10 +231,7 @@ def _choose_positions(
 ) -> None:
     base, given = base_of(model), request.arguments.get("position_ids")
     if given is not None:
-        has_usual = forward_takes(model, "position_ids") and (
-            type(base)._prepare_position_ids_for_generation
-            is GenerationMixin._prepare_position_ids_for_generation
-        )
+        has_usual = forward_takes(model, "position_ids") and not has_own_positions(model)
         is_tensor = isinstance(given, torch.Tensor) and given.shape == mask.shape
         if not (has_usual and is_tensor and (given.cpu() == mask.cumsum(1) - 1)[mask == 1].all()):
             raise Bypass("position_ids is given, and does not count the tokens from 0")

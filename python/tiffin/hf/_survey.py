@@ -103,7 +103,7 @@ class Survey(Values):
             return ""
         if hasattr(type(value), "is_prompt_learning") and hasattr(value, "peft_type"):
             return self.describe_fields(_without(vars(value), _HARMLESS_ADAPTER_CONFIG))
-        if isinstance(value, torch.ScriptObject):
+        if type(value).__name__ == "ScriptObject":
             refuse(self._model, f"{self.place} packs its weights where they cannot be read")
         return super()._describe_object(value)
 
@@ -119,14 +119,14 @@ class Survey(Values):
         return self.describe((type(config), functions)) + self.describe_fields(fields.items())
 
     def _describe_layer(self, layer: Any) -> str:
-        if "_orig_mod" in layer._modules:
-            return self.describe(layer._orig_mod)  # `generate` is not what torch.compile compiles.
         place = self.place = ".".join(self._path) or "the model"
         attributes, offloader = vars(layer), self._offloader
         tensors = {**layer._parameters, **layer._buffers}
         fields = {name: attributes[name] for name in attributes.keys() - _HARMLESS_ATTRIBUTES}
         if "rope_type" in fields:
             _drop_rotary_state(fields, tensors)
+        if "dynamo_ctx" in fields and _is_from(fields.get("forward"), "torch"):
+            fields = {}  # torch.compile's wrapper has only its own state, and the layer as a child.
         # PEFT sets this during every call, and leaves it behind.
         if _is_framework_function(_code.inner_function(fields.get(_PREPARE_INPUTS))):
             del fields[_PREPARE_INPUTS]

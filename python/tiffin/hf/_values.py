@@ -29,6 +29,8 @@ from tiffin.hf._reuse import Bypass
 _MAX_VALUES = 1 << 22
 _SCALARS = frozenset(_code.SCALARS)
 _DESCRIPTORS = (GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType)
+# What `abc` and `torch.autograd.Function` add to a class.
+_GENERATED_MEMBERS = {"_abc_impl", "_backward_cls"}
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -130,6 +132,8 @@ class Values:
             return f"{value.__module__}.{value.__qualname__}{bound}"
         if isinstance(value, ModuleType):
             return f"module {value.__name__}" if _code.package_of(value) else self._all_of(value)
+        if kind.__name__ == "ScriptFunction":
+            return str(value.inlined_graph.str(print_source_ranges=False))
         if isinstance(value, (*_DESCRIPTORS, *_OPERATORS)):
             return str(value)
         if isinstance(value, logging.Logger) or kind.__module__ == "typing":
@@ -158,7 +162,9 @@ class Values:
             return f"{kind.__module__}.{kind.__qualname__} {package.version}"
         self.has_own_code = True
         # A layer's constructor has left its work in attributes, which are described.
-        skipped = ("__init__", "_abc_impl") if issubclass(kind, torch.nn.Module) else ("_abc_impl",)
+        skipped = _GENERATED_MEMBERS | (
+            {"__init__"} if issubclass(kind, torch.nn.Module) else set()
+        )
         members = [
             (name, value)
             for name, value in vars(kind).items()

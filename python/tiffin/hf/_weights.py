@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tiffin.hf._checksum import checksums, memory_order, pieces
+from tiffin._checksums import checksums, memory_order, pieces
 from tiffin.hf._devices import finish_queued_work
 from tiffin.hf._reuse import Bypass
 

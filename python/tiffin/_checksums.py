@@ -1,7 +1,6 @@
 """Fast checksums of tensors, computed on the tensors' own devices.
 
-They only tell one process whether a tensor has changed. They differ between kinds of device, and
-are never part of a key.
+They find changes, not forgery. The same bytes have another checksum on another kind of device.
 """
 
 import functools
@@ -90,7 +89,7 @@ def device_sum(piece: torch.Tensor, multiplies: bool) -> torch.Tensor:
     if body:
         rows = piece[:body].view(torch.int8).view(-1, _ROW_BYTES)
         parts.append(torch._int_mm(rows, matrix).view(-1))
-    sums = [(part * multipliers[: len(part)]).sum() for part in parts]
+    sums: list[torch.Tensor] = [(part * multipliers[: len(part)]).sum() for part in parts]
     if len(sums) == 1:
         return sums[0]
     return (torch.stack(sums) * multipliers[-len(sums) :]).sum()
