@@ -20,11 +20,11 @@ import tiffin
 from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
 from gpu_kit.rig import Rig
 from tiffin import kv
-from tiffin.bench.model import timed_generate
+from tiffin.bench.model import measure_check, timed_generate
 from tiffin.hf import CachedModel, Reuse
-from tiffin.hf._identity import Identity
 from tiffin.hf._layers import resumed, token_parts
 from tiffin.hf._probe import cache_argument, empty_cache
+from tiffin.hf._versions import Versions
 
 _LLAMA_8B = {
     "vocab_size": 128_256,
@@ -234,9 +234,9 @@ def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
         "call": (CachedModel, "generate"),
         "match": (kv.Cache, "match"),
         "submit": (kv.Cache, "submit_load"),
-        "weights": (Identity, "current"),
+        "weights": (Versions, "current"),
         "wait": (tiffin.Job, "result"),
-        "forward": (job.model, "generate"),
+        "forward": (CachedModel, "_run_model"),
     }
     samples = defaultdict(list)
     for _ in range(5):
@@ -257,6 +257,21 @@ def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
         rig.figure(f"from memory: {step}", statistics.median(seconds) * 1e3, "ms")
     speed = job.kv_bytes / statistics.median(samples["load"])
     rig.figure("from memory: speed of the load", speed / 1e9, "GB/s")
+
+
+def _measure_checked(rig: Rig, job: _Job, checked: CachedModel) -> None:
+    """What it costs to leave the weights unfrozen, so that each call reads them."""
+    answers = [job.from_tiffin(checked) for _ in range(_ROUNDS)]
+    _report_time(rig, "from memory, weights not frozen", answers)
+    rig.check("frozen weights share their KV", checked.last.reused_tokens == job.tokens - 1)
+    for figure in measure_check(job.model, _ROUNDS):
+        rig.figure(figure.name, figure.median, figure.unit)
+    weight = job.model.get_input_embeddings().weight.data
+    original = weight[-1, -1].clone()
+    weight[-1, -1] += 1
+    checked.generate(job.prompt[:, :32], max_new_tokens=1)
+    rig.check("a write to one element gives a new key", checked.last.reused_tokens == 0)
+    weight[-1, -1] = original
 
 
 def _measure_disk(
@@ -296,7 +311,7 @@ def run(rig: Rig) -> None:
             node = stack.enter_context(rig.node(memory, disk_bytes=disk))
         store = stack.enter_context(rig.connect(node.address))
         with _phase("hashing the weights"):
-            cached = CachedModel(job.model, store)
+            cached = CachedModel(job.model, store, frozen_weights=True)
         with _phase("the first prefill and its save"):
             job.store_prompt(cached)
         rig.figure("first save", cached.last.save_seconds * 1e3, "ms")
@@ -311,6 +326,7 @@ def run(rig: Rig) -> None:
 
         on_gpu, loaded = _measure_memory(rig, job, cached)
         _report_breakdown(rig, job, cached)
+        _measure_checked(rig, job, CachedModel(job.model, store))
         _check_logits(rig, job, loaded, recomputed[0])
         rig.check("no warning of a failure or a copy through the CPU", not warnings)
         with _phase("loading from disk"):
