@@ -14,6 +14,8 @@ Result<std::shared_ptr<Store>> Store::open(Settings settings) {
   if (NodeOptions options = store->settings_.node; options.memory_bytes > 0) {
     options.log = log;
     TIFFIN_LET(node, Node::start(std::move(options)));
+    // `tiffin hidden` needs the address.
+    if (!store->settings_.node.disks.empty()) log("this segment is at " + node.network_address());
     store->node_ = std::move(node);
   }
   TIFFIN_LET(pool, store->segments().refresh());

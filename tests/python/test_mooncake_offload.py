@@ -1,11 +1,13 @@
 """What the drop-in keeps on SSD, over restarts of its clients and of its master."""
 
 import random
+import re
 import shutil
+import subprocess
 
 import pytest
 
-from masters import Master
+from masters import OURS, Master
 from pools import MIB, client, config
 from processes import eventually, python_process, run_python
 
@@ -73,15 +75,22 @@ def test_a_key_that_was_removed_while_its_disk_was_away_stays_removed():
 
 
 @pytest.mark.parametrize("pattern", [None, "^key"])
-def test_a_removal_of_many_keys_reaches_a_disk_that_is_away(pattern):
-    fill_one_disk()
+def test_a_removal_of_many_keys_reaches_a_disk_that_is_away(pattern, folder, capfd):
     with Master(*FLAGS) as master:
+        with offloading(master) as store:
+            assert store.put("key-0", VALUES["key-0"]) == 0
+            assert store.put("pinned", b"1", config(with_hard_pin=True)) == 0
         with client(master.address, 0) as other:
             assert other.remove("key-0") == -900
             assert (other.remove_by_regex(pattern) if pattern else other.remove_all()) == 0
         with offloading(master) as store:
             assert store.put("later", b"1") == 0
-            assert missing(store) == list(VALUES)
+            assert store.get_batch(["key-0", "pinned"]) == [b"", b""]
+            address = re.findall(r"this segment is at (\S+)", capfd.readouterr().err)[-1]
+            command = [OURS / "tiffin", "hidden", "restore", "--all", f"--address={address}"]
+            command += [f"--token-file={folder}/state/tiffin/mooncake.token"]
+            subprocess.run(command, check=True)
+            assert store.get("pinned") == (b"1" if pattern else b"")
 
 
 def test_a_killed_client_and_master_keep_what_was_on_disk():
