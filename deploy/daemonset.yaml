@@ -53,7 +53,7 @@ spec:
       # So that a node keeps its address.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
-      terminationGracePeriodSeconds: 120
+      terminationGracePeriodSeconds: 150
       containers:
         - name: tiffin
           image: tiffin:0.1.0
