@@ -1,8 +1,7 @@
 // `tiffin plan`: what a model's KV costs, and how much of it fits.
 #include <fmt/format.h>
 
-#include <filesystem>
-#include <fstream>
+#include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <ranges>
@@ -31,21 +30,6 @@ struct PlanFlags {
   bool json = false;
 };
 
-Result<std::string> read_config(std::filesystem::path path) {
-  std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored)) path /= "config.json";
-  std::ifstream file(path == "-" ? "/dev/stdin" : path, std::ios::binary);
-  // One byte too many, so that an oversized file is known as such.
-  std::string text(kv::kMaxConfigBytes + 1, '\0');
-  file.read(text.data(), static_cast<std::streamsize>(text.size()));
-  if (!file.is_open() || file.bad()) {
-    return invalid("{}; give the path of a model's config.json",
-                   errno_error(fmt::format("read '{}'", printable(path.native()))).message);
-  }
-  text.resize(static_cast<std::size_t>(file.gcount()));
-  return text;
-}
-
 std::string_view name_of(Attention attention) {
   constexpr std::string_view kNames[] = {"full", "sliding", "recurrent", "chunked"};
   return kNames[static_cast<std::size_t>(attention)];
@@ -63,7 +47,7 @@ double describe_groups(const kv::Pools& pools, std::uint64_t length, Json& plan)
     const kv::Group& group = layout.groups()[number];
     const std::uint64_t block = layout.block_bytes(number);
     const bool recurrent = group.attention == Attention::kRecurrent;
-    const std::uint64_t token = recurrent ? 0 : block * group.shards / group.block_tokens;
+    const std::uint64_t token = recurrent ? 0 : divide_up(block * group.shards, group.block_tokens);
     per_token += token;
     per_state += recurrent ? block * group.shards : 0;
     per_token_of_stage[group.stage] += token / group.shards;
@@ -122,10 +106,8 @@ Result<kv::Budget> budget_of(const PlanFlags& flags, const kv::Model& model) {
 }
 
 Result<Json> make_plan(const PlanFlags& flags) {
-  TIFFIN_LET(text, read_config(flags.path));
-  TIFFIN_LET(model, kv::Model::from_config(text));
-  kv::Deployment deployment = flags.deployment;
-  if (deployment.dtype == "fp8") deployment.dtype = "float8_e4m3fn";
+  TIFFIN_LET(model, kv::Model::from_file(flags.path == "-" ? "/dev/stdin" : flags.path));
+  const kv::Deployment& deployment = flags.deployment;
   TIFFIN_LET(groups, kv::groups_of(model, deployment));
   TIFFIN_LET(layout, kv::Layout::create("planned", "", groups));
   TIFFIN_LET(budget, budget_of(flags, model));
@@ -223,6 +205,7 @@ void add_plan(CLI::App& app, Status& status) {
   };
   const CLI::Validator rate = CLI::Range(1e-3, 1e9).description("");
   command.add_option("config", flags->path, "A config.json, its folder, or - for standard input")
+      ->type_name("PATH")
       ->required();
   command.add_option("--memory", flags->memory, "For KV on each rank, such as 40GiB")
       ->type_name("SIZE")
@@ -241,8 +224,8 @@ void add_plan(CLI::App& app, Status& status) {
   count("--windows", run.windows, "Limits on the layers' windows, repeated, such as 512,4096")
       ->delimiter(',')
       ->allow_extra_args(false);
-  command.add_option("--dtype", run.dtype, "Of the KV, such as fp8 (default: the model's)");
-  command.add_option("--indexer-dtype", run.indexer_dtype, "(default: fp8 with scales)");
+  command.add_option("--dtype", run.dtype, "Of the KV, such as fp8 (default: as the config says)");
+  command.add_option("--indexer-dtype", run.indexer_dtype, "(default: as vLLM keeps it)");
   command.add_option("--split", flags->split, "How the pools share the memory")
       ->check(CLI::IsMember({"demand", "window", "equal"}))
       ->capture_default_str();

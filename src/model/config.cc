@@ -1,13 +1,17 @@
 #include "model/config.h"
 
 #include <fmt/format.h>
-#include <iconv.h>
 
+#include <charconv>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/errors.h"
-#include "base/sizes.h"
+#include "model/families.h"
+#include "model/unknown_fields.h"
+#include "model/words.h"
 #include "tiffin/model.h"
 
 namespace tiffin::model {
@@ -15,235 +19,235 @@ namespace {
 
 using nlohmann::json;
 
-// What Transformers assumes for a field that a file leaves out. A nested config is saved as its
-// difference from all defaults, so there the sizes can be missing too.
-constexpr std::string_view kDefaults = R"({
-  "llama": {"nested": {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
-                       "num_attention_heads": 32, "max_position_embeddings": 2048}},
-  "mistral": {"always": {"num_key_value_heads": 8, "sliding_window": 4096},
-              "nested": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
-                         "num_attention_heads": 32, "max_position_embeddings": 131072}},
-  "gemma2": {"always": {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
-                        "sliding_window_pattern": 2},
-             "nested": {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
-                        "num_attention_heads": 8, "max_position_embeddings": 8192}},
-  "gemma3_text": {"always": {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096,
-                             "sliding_window_pattern": 6},
-                  "nested": {"hidden_size": 2304, "intermediate_size": 9216,
-                             "num_hidden_layers": 26, "num_attention_heads": 8,
-                             "max_position_embeddings": 131072}},
-  "cohere2": {"always": {"sliding_window": 4096, "sliding_window_pattern": 4}},
-  "gpt_oss": {"always": {"head_dim": 64, "sliding_window": 128, "sliding_window_pattern": 2}},
-  "qwen2": {"always": {"use_sliding_window": false, "max_window_layers": 28}},
-  "qwen3": {"always": {"use_sliding_window": false, "max_window_layers": 28, "head_dim": 128}},
-  "qwen3_moe": {"always": {"use_sliding_window": false}},
-  "qwen3_next": {"always": {"full_attention_interval": 4, "head_dim": 256}},
-  "qwen3_5_text": {"always": {"full_attention_interval": 4, "head_dim": 256}},
-  "qwen3_5_moe_text": {"always": {"full_attention_interval": 4, "head_dim": 256}},
-  "llama4_text": {"always": {"no_rope_layer_interval": 4, "attention_chunk_size": 8192}}
-})";
+constexpr std::uint64_t kMaxNumber = std::uint64_t{1} << 20U;
+constexpr std::uint64_t kMaxLength = std::uint64_t{1} << 32U;
+constexpr std::size_t kMaxShownBytes = 60;
 
-Result<std::string> in_utf8(std::string_view text) {
-  if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return std::string(text);
-  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) return errno_error("convert from UTF-16");
-  std::string source(text);
-  std::string converted(2 * text.size(), '\0');
-  char* from = source.data();
-  char* to = converted.data();
-  std::size_t left = source.size();
-  std::size_t room = converted.size();
-  ::iconv(converter, &from, &left, &to, &room);
-  ::iconv_close(converter);
-  if (left > 0) return invalid("the config is not valid UTF-16; save it as UTF-8");
-  converted.resize(converted.size() - room);
-  return converted;
-}
-
-// Python writes these, as in Mamba's time_step_limit, though JSON has no such numbers.
-void replace_infinities(std::string& text) {
-  bool in_string = false;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '"') in_string = !in_string;
-    if (in_string) {
-      at += text[at] == '\\' ? 1U : 0U;
-      continue;
-    }
-    for (const std::string_view word : {"Infinity", "NaN"}) {
-      if (text.compare(at, word.size(), word) != 0) continue;
-      text.replace(at, word.size(), fmt::format("{:<{}}", 0, word.size()));
-    }
-  }
-}
-
-Result<json> parse_object(std::string_view given) {
-  if (given.size() > kv::kMaxConfigBytes) {
-    return invalid("the config is larger than {}; give the model's config.json",
-                   format_size(kv::kMaxConfigBytes));
-  }
-  TIFFIN_LET(text, in_utf8(given));
-  replace_infinities(text);
-  // Copying a value recurses, and nothing that is read here lies deep.
-  constexpr int kMaxDepth = 16;
-  const auto shallow = [](int depth, json::parse_event_t, json&) { return depth <= kMaxDepth; };
-  try {
-    json parsed = json::parse(text, shallow, true, true);
-    if (parsed.is_object()) return Result<json>(std::move(parsed));
-    return invalid("the config is not a JSON object; give the model's config.json");
-  } catch (const json::exception& error) {
-    constexpr std::size_t kMaxShown = 200;
-    const std::string_view what = error.what();
-    return invalid("the config is not valid JSON ({}); give the model's config.json",
-                   printable(what.substr(what.find(' ') + 1, kMaxShown)));
-  }
-}
-
-std::optional<std::uint64_t> whole_number(const json& value) {
+std::optional<std::uint64_t> whole_number(const json& value, std::uint64_t most) {
   if (!value.is_number()) return std::nullopt;
   const auto number = value.get<double>();
-  if (number < 0 || number > 0x1p32 || number != std::floor(number)) return std::nullopt;
+  if (number < 0 || number > static_cast<double>(most) || number != std::floor(number))
+    return std::nullopt;
   return static_cast<std::uint64_t>(number);
 }
 
-void add_missing(json& fields, const json& others) {
-  for (const auto& [name, value] : others.items()) fields.emplace(name, value);
-}
-
-}  // namespace
-
-Config::Config(json fields, std::shared_ptr<Status> status)
-    : fields_(std::make_shared<const json>(std::move(fields))), status_(std::move(status)) {}
-
-Result<Config> Config::parse(std::string_view text) {
-  TIFFIN_LET(fields, parse_object(text));
+// Returns whether the language model's fields were nested.
+bool descend_to_language_model(json& fields) {
   bool nested = false;
   for (const char* name : {"thinker_config", "text_config", "llm_config", "language_config"}) {
     if (!fields.contains(name) || !fields[name].is_object()) continue;
     json inner = std::move(fields[name]);
-    for (const char* inherited : {"dtype", "torch_dtype", "model_type"}) {
-      if (inner[inherited].is_null()) inner[inherited] = fields[inherited];
+    if (inner["dtype"].is_null() && inner["torch_dtype"].is_null()) {
+      for (const char* dtype : {"dtype", "torch_dtype"}) inner[dtype] = fields[dtype];
+    }
+    if (inner["model_type"].is_null() && inner["architectures"].is_null())
+      inner["architectures"] = fields["architectures"];
+    for (const char* inherited : {"model_type", "quantization_config", "compression_config"}) {
+      if (inner[inherited].is_null()) inner[inherited] = std::move(fields[inherited]);
     }
     fields = std::move(inner);
     nested = true;
   }
-  std::string type =
-      fields["model_type"].is_string() ? fields["model_type"].get<std::string>() : "";
-  const json defaults = json::parse(kDefaults);
-  if (!defaults.contains(type)) type += "_text";
-  const json family = defaults.value(type, json::object());
-  add_missing(fields, family.value("always", json::object()));
-  if (nested) add_missing(fields, family.value("nested", json::object()));
-  return Config(std::move(fields), std::make_shared<Status>());
+  return nested;
+}
+
+void flatten(json& fields) {
+  for (const char* name : {"attn_config", "ffn_config", "linear_attn_config",
+                           "sparse_attention_config", "compress_rates", "attention", "ffn"}) {
+    if (!fields.contains(name) || !fields[name].is_object()) continue;
+    const json nested = std::move(fields[name]);
+    fields.erase(name);
+    for (const auto& [inner, value] : nested.items())
+      fields[fmt::format("{}.{}", name, inner)] = value;
+  }
+}
+
+// Removes the layers' own settings from `fields`. They are a list, or an object keyed by layer.
+Result<std::map<std::uint64_t, json>> take_layer_fields(json& fields) {
+  std::map<std::uint64_t, json> of_layers;
+  for (const char* name : {"block_configs", "per_layer_config"}) {
+    if (!fields.contains(name) || fields[name].is_null()) continue;
+    const json all = std::exchange(fields[name], true);
+    for (const auto& [key, own] : all.items()) {
+      std::uint64_t layer = 0;
+      const char* const end = key.data() + key.size();
+      if (!own.is_object() || key.empty() || std::from_chars(key.data(), end, layer).ptr != end ||
+          layer >= kv::kMaxLayers) {
+        return invalid("the config's {} is not as expected; give an object for each layer's number",
+                       name);
+      }
+      json& merged = of_layers.try_emplace(layer, json::object()).first->second;
+      merged.update(own);
+      flatten(merged);
+    }
+  }
+  return of_layers;
+}
+
+}  // namespace
+
+struct Config::Shared {
+  std::string family;
+  json fields;
+  std::map<std::uint64_t, json> layer_fields;
+  std::set<std::string, std::less<>> asked = {"block_configs", "per_layer_config"};
+  Status status = {};
+};
+
+Result<Config> Config::create(json fields) {
+  const bool nested = descend_to_language_model(fields);
+  TIFFIN_LET(family, family_of(fields));
+  TIFFIN_LET(layer_fields, take_layer_fields(fields));
+  flatten(fields);
+  add_defaults(family, nested, fields);
+  return Config(std::make_shared<Shared>(
+      Shared{std::move(family), std::move(fields), std::move(layer_fields)}));
 }
 
 Config Config::for_layer(std::uint64_t layer) const {
-  const json* all = find({"per_layer_config"}).second;
-  for (int digits = 1; all != nullptr && digits <= 4; ++digits) {
-    const auto own = all->find(fmt::format("{:0{}}", layer, digits));
-    if (own == all->end() || !own->is_object()) continue;
-    json merged = *own;
-    for (const auto& [name, value] : fields_->items()) {
-      if (!value.is_structured()) merged.emplace(name, value);
-    }
-    return {std::move(merged), status_};
-  }
-  return *this;
+  Config own(shared_);
+  const auto found = shared_->layer_fields.find(layer);
+  if (found != shared_->layer_fields.end()) own.layer_fields_ = &found->second;
+  return own;
 }
 
-Config Config::with_nested(std::string_view name, std::string_view prefix) const {
-  const json* nested = find({name}).second;
-  if (nested == nullptr || !nested->is_object()) return *this;
-  json merged = *fields_;
-  for (const auto& [inner, value] : nested->items())
-    merged.emplace(std::string(prefix) + inner, value);
-  return {std::move(merged), status_};
+bool Config::is(std::string_view families) const { return has_word(families, shared_->family); }
+
+bool Config::is_generic() const { return shared_->family.empty(); }
+
+const json* Config::lookup(std::string_view name) const {
+  for (const json* fields : {layer_fields_, &std::as_const(shared_->fields)}) {
+    if (fields == nullptr) continue;
+    if (const auto found = fields->find(name); found != fields->end()) return &*found;
+  }
+  return nullptr;
+}
+
+bool Config::mentions(Names names) const {
+  return std::ranges::any_of(names, [&](std::string_view one) { return lookup(one) != nullptr; });
 }
 
 std::pair<std::string_view, const json*> Config::find(Names names) const {
-  for (const std::string_view name : names) {
-    const auto found = fields_->find(name);
-    if (found != fields_->end() && !found->is_null()) return {name, &*found};
+  ignore(names);
+  std::optional<std::string_view> mentioned;
+  for (const std::string_view one : names) {
+    const json* found = lookup(one);
+    if (found != nullptr && !found->is_null()) return {one, found};
+    if (found != nullptr && !mentioned) mentioned = one;
   }
-  return {*names.begin(), nullptr};
+  return {mentioned.value_or(*names.begin()), nullptr};
+}
+
+void Config::ignore(Names names) const {
+  for (const std::string_view one : names) {
+    if (!shared_->asked.contains(one)) shared_->asked.emplace(one);
+  }
 }
 
 void Config::fail(Error error) const {
-  if (status_->ok()) *status_ = std::move(error);
+  if (ok()) shared_->status = std::move(error);
 }
 
-void Config::fail_type(std::string_view name, const json& value, const char* wanted) const {
-  constexpr std::size_t kMaxShown = 60;
-  fail(invalid("the config's {} is {}; make it {}", name,
-               printable(value.dump().substr(0, kMaxShown)), wanted));
+void Config::fail_value(Names names, std::string_view wanted) const {
+  if (!ok()) return;
+  const auto [field, found] = find(names);
+  if (found == nullptr) {
+    fail(invalid("the config has no {}; add it, or give a language model's config.json", field));
+  } else {
+    fail(invalid("the config's {} is {}; make it {}", field,
+                 printable(found->dump().substr(0, kMaxShownBytes)), wanted));
+  }
+}
+
+bool Config::ok() const { return shared_->status.ok(); }
+
+Status Config::finish(std::uint64_t layers) const {
+  TIFFIN_TRY(shared_->status);
+  std::vector<const json*> all{&shared_->fields};
+  for (const auto& [layer, own] : shared_->layer_fields) all.push_back(&own);
+  for (const json* fields : all) {
+    for (const auto& [field, found] : fields->items()) {
+      if (shared_->asked.contains(field) || !may_shape_cache(field, found, layers)) continue;
+      return invalid(
+          "the config's {} may shape the cache, and its meaning for this model is not known; "
+          "remove it if it does not, or describe the model's groups by hand",
+          printable(field.substr(0, kMaxShownBytes)));
+    }
+  }
+  return {};
 }
 
 std::optional<bool> Config::flag(std::string_view name) const {
-  const json* value = find({name}).second;
-  if (value != nullptr && value->is_boolean()) return value->get<bool>();
-  if (value != nullptr) fail_type(name, *value, "true or false");
+  const json* found = value({name});
+  if (found != nullptr && found->is_boolean()) return found->get<bool>();
+  if (found != nullptr) fail_value({name}, "true or false");
   return std::nullopt;
 }
 
 std::string Config::text(Names names) const {
-  const auto [name, value] = find(names);
-  if (value != nullptr && value->is_string()) return value->get<std::string>();
-  if (value != nullptr) fail_type(name, *value, "text");
+  const json* found = value(names);
+  if (found != nullptr && found->is_string()) return found->get<std::string>();
+  if (found != nullptr) fail_value(names, "text");
   return {};
 }
 
-std::uint64_t Config::number(Names names) const {
-  const auto [name, value] = find(names);
-  if (value == nullptr) {
-    fail(invalid("the config has no {}; add it, or give a language model's config.json", name));
-    return 0;
-  }
-  const std::uint64_t number = whole_number(*value).value_or(0);
-  if (number == 0) fail_type(name, *value, "a whole number from 1 to 4294967296");
-  return number;
+std::uint64_t Config::whole(Names names, std::optional<std::uint64_t> otherwise,
+                            std::uint64_t most) const {
+  const json* found = value(names);
+  const std::uint64_t least = otherwise ? 0 : 1;
+  const auto read = found == nullptr ? otherwise : whole_number(*found, most);
+  if (read && *read >= least) return *read;
+  fail_value(names, fmt::format("a whole number from {} to {}", least, most));
+  return otherwise.value_or(0);
 }
 
+std::uint64_t Config::number(Names names) const { return whole(names, std::nullopt, kMaxNumber); }
+
 std::uint64_t Config::number(Names names, std::uint64_t otherwise) const {
-  const auto [name, value] = find(names);
-  if (value == nullptr) return otherwise;
-  const std::optional<std::uint64_t> number = whole_number(*value);
-  if (!number) fail_type(name, *value, "a whole number from 0 to 4294967296");
-  return number.value_or(otherwise);
+  return whole(names, otherwise, kMaxNumber);
+}
+
+std::uint64_t Config::length(Names names) const { return whole(names, std::nullopt, kMaxLength); }
+
+std::uint64_t Config::length(Names names, std::uint64_t otherwise) const {
+  return whole(names, otherwise, kMaxLength);
 }
 
 double Config::rough(Names names, double otherwise) const {
-  auto [name, value] = find(names);
-  if (value == nullptr) return otherwise;
-  if (value->is_array() && !value->empty()) value = &value->front();
+  const json* found = value(names);
+  if (found == nullptr) return otherwise;
+  if (found->is_array() && !found->empty()) found = &found->front();
   // The bound keeps products of these numbers finite.
-  const double number = value->is_number() ? value->get<double>() : -1;
-  if (number >= 0 && number <= 0x1p32) return number;
-  fail_type(name, *value, "a number from 0 to 4294967296");
+  const double read = found->is_number() ? found->get<double>() : -1;
+  if (read >= 0 && read <= static_cast<double>(kMaxLength)) return read;
+  fail_value(names, fmt::format("a number from 0 to {}", kMaxLength));
   return otherwise;
 }
 
 std::vector<std::uint64_t> Config::numbers(Names names) const {
-  const auto [name, value] = find(names);
-  std::vector<std::uint64_t> numbers;
-  if (value == nullptr) return numbers;
-  for (const json& item : *value) {
-    const std::optional<std::uint64_t> number = whole_number(item);
-    if (!number || !value->is_array()) fail_type(name, *value, "a list of whole numbers");
-    if (!status_->ok()) return {};
-    numbers.push_back(number.value_or(0));
+  const json* found = value(names);
+  std::vector<std::uint64_t> read;
+  if (found == nullptr) return read;
+  for (const json& item : *found) {
+    const std::optional<std::uint64_t> one = whole_number(item, kMaxLength);
+    if (!one || !found->is_array() || found->size() > 2 * kv::kMaxLayers)
+      fail_value(names, "a list of whole numbers, no longer than the model");
+    if (!ok()) return {};
+    read.push_back(one.value_or(0));
   }
-  return numbers;
+  return read;
 }
 
 std::vector<std::string> Config::texts(Names names) const {
-  const auto [name, value] = find(names);
-  std::vector<std::string> texts;
-  if (value == nullptr) return texts;
-  for (const json& item : *value) {
-    if (!item.is_string() || !value->is_array()) fail_type(name, *value, "a list of names");
-    if (!status_->ok()) return {};
-    texts.push_back(item.get<std::string>());
+  const json* found = value(names);
+  std::vector<std::string> read;
+  if (found == nullptr) return read;
+  for (const json& item : *found) {
+    if (!item.is_string() || !found->is_array()) fail_value(names, "a list of names");
+    if (!ok()) return {};
+    read.push_back(item.get<std::string>());
   }
-  return texts;
+  return read;
 }
 
 }  // namespace tiffin::model

@@ -11,6 +11,8 @@ namespace tiffin::model {
 struct LayerType {
   std::optional<kv::Attention> attention;
   bool recurrent = false;
+  bool indexed = false;     // The config names this layer as one with a sparse-attention indexer.
+  std::uint64_t ratio = 0;  // If not 0, it also keeps a compressed latent for so many tokens.
 };
 
 struct LayerTypes {
@@ -18,7 +20,7 @@ struct LayerTypes {
   bool per_layer = true;  // False if the config treats all layers alike.
 };
 
-// A failure is left in the config's status.
+// A failure is left in the config.
 LayerTypes layer_types(const Config& config);
 
 }  // namespace tiffin::model

@@ -1,96 +1,20 @@
-// Reads the shape of each layer's cache.
+// Reads a model's layers from its config.
 #include "tiffin/model.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "model/config_file.h"
 #include "model/layer_types.h"
+#include "model/quantization.h"
+#include "model/shapes.h"
 #include "model/weights.h"
 
 namespace tiffin::kv {
 namespace {
 
 using model::Config;
-
-std::uint64_t hidden_size(const Config& config) {
-  return config.number({"hidden_size", "n_embd", "d_model"});
-}
-
-std::uint64_t quotient(std::uint64_t total, std::uint64_t parts) {
-  return total / std::max<std::uint64_t>(parts, 1);
-}
-
-AttentionShape attention_shape(const Config& config, Attention kind) {
-  AttentionShape shape{.kind = kind,
-                       .query_heads = config.number({"num_attention_heads", "n_head", "n_heads"})};
-  if (kind == Attention::kSliding) shape.window = config.number({"sliding_window"});
-  if (kind == Attention::kChunked) shape.window = config.number({"attention_chunk_size"});
-  if (config.has({"kv_lora_rank"})) {
-    const std::uint64_t rotary = config.number({"qk_rope_head_dim"}, 0);
-    shape.latent_dim = config.number({"kv_lora_rank"}) + rotary;
-    shape.head_dim =
-        (config.number({"qk_nope_head_dim"}) + rotary + config.number({"v_head_dim"})) / 2;
-  } else {
-    const bool one_head = config.flag("multi_query").value_or(false) &&
-                          !config.flag("new_decoder_architecture").value_or(false);
-    shape.kv_heads =
-        one_head ? 1 : config.number({"num_key_value_heads", "num_kv_heads"}, shape.query_heads);
-    shape.head_dim = config.has({"head_dim"}) ? config.number({"head_dim"})
-                                              : quotient(hidden_size(config), shape.query_heads);
-    if (config.number({"v_head_dim"}, shape.head_dim) != shape.head_dim) {
-      config.fail(
-          invalid("the model's keys and values differ in width; describe its groups by hand"));
-    }
-    // These are on some layers only, or keep one key for several tokens.
-    if (config.has({"index_head_dim", "indexer_head_dim"})) {
-      config.fail(
-          invalid("the model has an indexer without MLA, whose cache is not known; "
-                  "describe its groups by hand"));
-    }
-  }
-  shape.indexer_dim = config.number({"index_head_dim"}, 0);
-  shape.top_tokens = config.number({"index_topk"}, 0);
-  return shape;
-}
-
-StateShape delta_net_shape(const Config& config) {
-  const std::uint64_t key = config.number({"linear_key_head_dim", "linear_head_dim"});
-  const std::uint64_t value = config.number({"linear_value_head_dim", "linear_head_dim"});
-  return {.conv_kernel = config.number({"linear_conv_kernel_dim", "linear_short_conv_kernel_size"}),
-          .heads = config.number({"linear_num_value_heads", "linear_num_heads"}),
-          .head_channels = value,
-          .groups = config.number({"linear_num_key_heads", "linear_num_heads"}),
-          .group_channels = 2 * key,
-          .head_state = key * value};
-}
-
-StateShape mamba_shape(const Config& config) {
-  const std::uint64_t state = config.number({"mamba_d_state", "ssm_state_size", "state_size"});
-  StateShape shape{.conv_kernel = config.number({"mamba_d_conv", "conv_kernel"}),
-                   .heads = config.number({"mamba_n_heads", "mamba_num_heads", "num_heads"}, 0)};
-  std::uint64_t channels = config.number({"mamba_d_ssm"}, 0);
-  if (config.has({"mamba_head_dim"})) channels = shape.heads * config.number({"mamba_head_dim"});
-  if (channels == 0) channels = config.number({"mamba_expand", "expand"}) * hidden_size(config);
-  if (shape.heads == 0) {
-    shape.heads = channels;  // The first Mamba has a state for each channel.
-  } else {
-    shape.groups = config.number({"mamba_n_groups", "n_groups"});
-    shape.group_channels = 2 * state;
-  }
-  shape.head_channels = quotient(channels, shape.heads);
-  shape.head_state = shape.head_channels * state;
-  return shape;
-}
-
-StateShape state_shape(const Config& config) {
-  if (config.has({"conv_L_cache"}))
-    return {config.number({"conv_L_cache"}), hidden_size(config), 1};
-  const bool delta_net = config.has({"linear_key_head_dim", "linear_head_dim"});
-  StateShape shape = delta_net ? delta_net_shape(config) : mamba_shape(config);
-  const std::string dtype = config.text({"mamba_ssm_cache_dtype", "mamba_ssm_dtype"});
-  if (dtype_bytes(dtype) != 0) shape.state_dtype = dtype;
-  return shape;
-}
 
 // Some layers use an earlier one's KV, or its indexer's choice of tokens.
 void mark_borrowers(const Config& config, std::vector<ModelLayer>& layers) {
@@ -105,6 +29,8 @@ void mark_borrowers(const Config& config, std::vector<ModelLayer>& layers) {
     if (at < pattern.size()) return pattern[at] != 'S';
     return at < leading || (at + 1 - leading) % period == 0;
   };
+  if (last_borrow >= layers.size())
+    config.fail_value({"num_kv_shared_layers"}, "less than the number of layers");
   for (std::size_t at = 0; at < layers.size(); ++at) {
     layers[at].borrows_cache =
         at + last_borrow >= layers.size() || (at < modes.size() && modes[at] == "reuse");
@@ -113,32 +39,73 @@ void mark_borrowers(const Config& config, std::vector<ModelLayer>& layers) {
   }
 }
 
-}  // namespace
-
-Result<Model> Model::from_config(std::string_view json) {
-  TIFFIN_LET(parsed, Config::parse(json));
-  const Config config = parsed.with_nested("linear_attn_config", "linear_");
+Status check_is_decoder(const Config& config) {
   if (config.flag("is_encoder_decoder").value_or(false)) {
     return invalid("the model has an encoder; give the config of a decoder-only model");
   }
+  const nlohmann::json* both_ways = config.value({"use_bidirectional_attention"});
+  const bool is_bidirectional = both_ways != nullptr && (*both_ways == true || *both_ways == "all");
+  if (!is_bidirectional && config.flag("is_causal").value_or(true)) return {};
+  return invalid(
+      "the config's {} lets tokens see later ones, so there is no cache to reuse; give the config "
+      "of a causal model",
+      is_bidirectional ? "use_bidirectional_attention" : "is_causal");
+}
+
+Result<Model> model_of(nlohmann::json fields) {
+  TIFFIN_LET(config, Config::create(std::move(fields)));
+  TIFFIN_TRY(check_is_decoder(config));
   const model::LayerTypes types = model::layer_types(config);
-  Model read{.source = types.per_layer ? Source::kConfigWithLayerTypes : Source::kConfig,
-             .type = config.text({"model_type"}),
-             .dtype = config.text({"dtype", "torch_dtype"}),
-             .max_tokens =
-                 config.number({"max_position_embeddings", "n_positions", "model_max_length"}, 0),
-             .layers = {}};
+  Model read{
+      .source = types.per_layer ? Model::Source::kConfigWithLayerTypes : Model::Source::kConfig,
+      .type = config.text({"model_type"}),
+      .dtype = config.text({"dtype", "torch_dtype"}),
+      .max_tokens = config.length({"max_position_embeddings", "n_positions", "model_max_length",
+                                   "max_seq_len", "seq_length"},
+                                  0),
+      .layers = {},
+      .kv_dtype = model::quantized_kv_dtype(config),
+      .layers_per_block = config.is("longcat_flash") ? 2U : 1U};
   for (const model::LayerType& type : types.layers) {
-    const Config own = config.for_layer(read.layers.size());
-    ModelLayer layer;
-    if (type.attention) layer.attention = attention_shape(own, *type.attention);
-    if (type.recurrent) layer.state = state_shape(own);
-    read.active_weights += model::active_weights(own, layer, read.layers.size());
+    const std::uint64_t number = read.layers.size();
+    const Config own = config.for_layer(number);
+    ModelLayer layer{.attention = model::attention_shape(own, type, number),
+                     .state = model::state_shape(own, type),
+                     .compressed = model::compressed_shape(own, type, number)};
+    read.active_weights += model::active_weights(own, layer, number);
     read.layers.push_back(std::move(layer));
   }
   mark_borrowers(config, read.layers);
-  TIFFIN_TRY(config.status());
+  TIFFIN_TRY(config.finish(read.layers.size()));
   return read;
+}
+
+Result<nlohmann::json> object_in_file(const std::filesystem::path& path) {
+  TIFFIN_LET(text, model::read_text(path));
+  return model::parse_object(text);
+}
+
+}  // namespace
+
+Result<Model> Model::from_config(std::string_view json) {
+  TIFFIN_LET(fields, model::parse_object(json));
+  return model_of(std::move(fields));
+}
+
+Result<Model> Model::from_file(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const auto file = std::filesystem::is_directory(path, ignored) ? path / "config.json" : path;
+  TIFFIN_LET(fields, object_in_file(file));
+  // Older checkpoints of ModelOpt keep their quantization in a file of its own.
+  const auto beside = file.parent_path() / "hf_quant_config.json";
+  if (file.filename() == "config.json" && fields["quantization_config"].is_null() &&
+      std::filesystem::exists(beside, ignored)) {
+    const Result<nlohmann::json> quantization = object_in_file(beside);
+    if (!quantization.ok())
+      return invalid("'{}': {}", printable(beside.native()), quantization.error().message);
+    fields["quantization_config"] = *quantization;
+  }
+  return model_of(std::move(fields));
 }
 
 Result<Model> Model::uniform(std::uint64_t layers, std::uint64_t kv_heads, std::uint64_t head_dim) {

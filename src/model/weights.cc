@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "model/shapes.h"
+
 namespace tiffin {
 namespace model {
 namespace {
@@ -11,8 +13,17 @@ double real(std::uint64_t number) { return static_cast<double>(number); }
 
 double attention_weights(const Config& config, const kv::AttentionShape& shape, double hidden) {
   const double heads = real(shape.query_heads);
-  if (shape.latent_dim == 0)
-    return 2 * hidden * real(shape.head_dim) * (heads + real(shape.kv_heads));
+  if (shape.latent_dim == 0) {
+    const double both =
+        real(shape.head_dim + (shape.value_dim != 0 ? shape.value_dim : shape.head_dim));
+    return hidden * both * (heads + real(shape.kv_heads));
+  }
+  if (config.has({"o_lora_rank"})) {
+    const double all_heads = heads * real(shape.head_dim);
+    return (config.rough({"q_lora_rank"}) * (hidden + all_heads)) +
+           (hidden * real(shape.latent_dim)) +
+           (config.rough({"o_lora_rank"}) * (all_heads + (config.rough({"o_groups"}) * hidden)));
+  }
   const double plain = config.rough({"qk_nope_head_dim"});
   const double value = config.rough({"v_head_dim"});
   const double queries = heads * (plain + config.rough({"qk_rope_head_dim"}));
@@ -29,11 +40,17 @@ double mixer_weights(const kv::StateShape& shape, double hidden) {
 }
 
 double mlp_width(const Config& config, std::uint64_t number, double hidden) {
-  const double dense = config.rough({"intermediate_size", "ffn_dim", "n_inner"}, 8 * hidden / 3);
-  const double chosen = config.rough({"num_experts_per_tok", "num_experts_per_token"});
+  if (config.flag("ffn.no_op").value_or(false)) return 0;
+  const double dense = config.rough(
+      {"intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size", "ffn_config.ffn_hidden_size"},
+      2 * config.rough({"ffn.ffn_mult"}, 4) * hidden / 3);
+  const double chosen =
+      config.rough({"num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk",
+                    "moe_top_k", "moe_k", "ffn_config.moe_top_k"});
   if (chosen == 0 || real(number) < config.rough({"first_k_dense_replace"})) return dense;
   const double expert = config.rough({"moe_intermediate_size"}, dense);
-  return (chosen * expert) +
+  const double beside = config.flag("enable_moe_block").value_or(false) ? dense : 0;
+  return (chosen * expert) + beside +
          config.rough({"shared_expert_intermediate_size", "shared_intermediate_size",
                        "moe_shared_expert_intermediate_size"},
                       expert * config.rough({"n_shared_experts", "num_shared_experts"}));
@@ -42,15 +59,13 @@ double mlp_width(const Config& config, std::uint64_t number, double hidden) {
 }  // namespace
 
 double active_weights(const Config& config, const kv::ModelLayer& layer, std::uint64_t number) {
-  const Names names{"hidden_size", "n_embd", "d_model"};
-  const double hidden = layer.attention && !config.has(names)
+  const double hidden = layer.attention && !config.has(kHiddenSize)
                             ? real(layer.attention->query_heads) * real(layer.attention->head_dim)
-                            : real(config.number(names));
+                            : real(config.number(kHiddenSize));
   double weights = 0;
   if (layer.attention) weights += attention_weights(config, *layer.attention, hidden);
   if (layer.state) weights += mixer_weights(*layer.state, hidden);
-  const std::string type = config.text({"model_type"});
-  const bool mixer_alone = type == "nemotron_h" || type.find("mamba") != std::string::npos;
+  const bool mixer_alone = config.is("nemotron_h nemotron_h_puzzle mamba mamba2 falcon_mamba");
   if (!mixer_alone || weights == 0) weights += 3 * hidden * mlp_width(config, number, hidden);
   return weights;
 }

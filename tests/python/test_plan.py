@@ -1,13 +1,15 @@
 """`tiffin plan`, against what Transformers really allocates and against published models."""
 
 import json
+import math
 import subprocess
 
 import pytest
 import torch
+import transformers
 
 from processes import PROGRAM
-from tiffin import kv
+from tiffin import InvalidArgument, kv
 from tiffin.hf._layers import state_parts, token_parts
 from tiny_models import ARCHITECTURES, tiny, tokens
 
@@ -164,6 +166,214 @@ def test_each_familys_way_to_name_its_layers(fields, kinds):
     assert "".join(found.get(layer, "-") for layer in range(4)) == kinds
 
 
+def shapes(config, **options):
+    groups = kv.model_groups(config, **options)
+    return [(group.name, list(group.layers), list(group.page_shape)) for group in groups]
+
+
+def small(model_type, **fields):
+    return {
+        "model_type": model_type,
+        "hidden_size": 64,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        **fields,
+    }
+
+
+GEMMA_4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "hidden_size_per_layer_input": 0,
+}
+FEW_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+
+
+@pytest.mark.parametrize(
+    "published",
+    [
+        small("gemma4_text", **GEMMA_4, attention_k_eq_v=True),
+        small("gemma4_text", **GEMMA_4, attention_k_eq_v=False, num_kv_shared_layers=2),
+        small("jetmoe", kv_channels=12, **{**FEW_EXPERTS, "num_attention_heads": 2}),
+        small("gpt_bigcode", num_key_value_heads=None),
+        small("olmo3", sliding_window=24),
+        small("falcon_mamba", state_size=4, conv_kernel=4, expand=2),
+        small("minimax", layer_types=["linear_attention", "full_attention"] * 2, **FEW_EXPERTS),
+    ],
+    ids=lambda published: published["model_type"],
+)
+def test_a_family_plans_alike_as_published_as_saved_again_and_as_run(published):
+    sizes = {"vocab_size": 200, "intermediate_size": 128, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(**published, **sizes)
+    groups = kv.model_groups({**published, **sizes})
+    assert groups == kv.model_groups(config)
+    with torch.no_grad():
+        output = transformers.AutoModelForCausalLM.from_config(config)(tokens(16), use_cache=True)
+    cache = output.get("past_key_values") or output["cache_params"]
+
+    def values_in(held):
+        if isinstance(held, torch.Tensor):
+            return held.numel() if held.dim() > 1 else 0
+        if isinstance(held, dict):
+            held = list(held.values())
+        return sum(map(values_in, held)) if isinstance(held, list) else 0
+
+    planned = sum(math.prod(group.page_shape) * len(group.layers) for group in groups)
+    assert planned == values_in([vars(cache), *map(vars, cache.layers)])
+
+
+@pytest.mark.parametrize(
+    ("fields", "page"),
+    [
+        (
+            {"model_type": "chatglm", "multi_query_attention": True, "multi_query_group_num": 2},
+            [2, 2, 16, 8],
+        ),
+        (
+            {"model_type": "chatglm", "multi_query_attention": False, "multi_query_group_num": 2},
+            [2, 8, 16, 8],
+        ),
+        ({"model_type": "dbrx", "attn_config": {"kv_n_heads": 4, "clip_qkv": 8}}, [2, 4, 16, 8]),
+        ({"model_type": "step3_text", "num_attention_groups": 1, "head_dim": 32}, [2, 1, 16, 32]),
+        ({"model_type": "mine", "architectures": ["GemmaForCausalLM"]}, [2, 16, 16, 256]),
+    ],
+)
+def test_each_familys_way_to_give_its_heads(fields, page):
+    config = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 8, **fields}
+    assert shapes(config) == [("kv", [0], page)]
+
+
+def test_block_configs_give_each_layer_its_heads_or_no_attention():
+    attention = [
+        {"n_heads_in_group": 4, "no_op": False, "window_length": None},
+        {"n_heads_in_group": None, "no_op": True},
+        {"n_heads_in_group": 8},
+        {"n_heads_in_group": None, "replace_with_linear": True},
+    ]
+    blocks = [{"attention": one, "ffn": {"ffn_mult": 2.5}} for one in attention]
+    config = small("nemotron-nas", num_key_value_heads=None, block_configs=blocks)
+    assert shapes(config) == [("kv", [0], [2, 2, 16, 8]), ("kv", [2], [2, 1, 16, 8])]
+    attention[0]["window_length"] = 32
+    with pytest.raises(InvalidArgument, match="window_length may shape the cache"):
+        shapes(config)
+
+
+def test_keys_and_values_of_different_widths():
+    config = small(
+        "mimo_v2_flash",
+        head_dim=192,
+        v_head_dim=128,
+        swa_num_key_value_heads=8,
+        sliding_window_size=128,
+        attention_chunk_size=128,
+        hybrid_layer_pattern=[0, 1, 1, 0],
+    )
+    assert shapes(config) == [("kv", [0, 3], [2, 16, 320]), ("kv-128", [1, 2], [8, 16, 320])]
+    assert plan(config)["bytes_per_token"] == (2 * 2 + 2 * 8) * 320 * 2
+
+
+def test_minimax_m3_keeps_one_index_key_in_its_sparse_layers():
+    sparse = {"sparse_attention_freq": [0, 1, 1, 1], "sparse_index_dim": 64}
+    config = small("minimax_m3", sparse_attention_config={**sparse, "sparse_num_index_heads": 4})
+    assert plan(config)["bytes_per_token"] == 4 * 2 * 2 * 128 * 2 + 3 * 64 * 2
+    on_a_rank = plan(config, "--tp", 2, "--dtype", "fp8")["bytes_per_token_per_rank"]
+    assert on_a_rank == 4 * 2 * 128 + 3 * 64 * 2
+
+
+COMPRESSED = {
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "index_head_dim": 128,
+    "sliding_window": 128,
+}
+
+
+def test_deepseek_v4_keeps_a_window_and_compressed_latents():
+    config = small("deepseek_v4", **COMPRESSED, compress_ratios=[0, 4, 128, 4, 0])
+    assert shapes(config) == [
+        ("latent-128", [0, 1, 2, 3], [16, 584]),
+        ("latent/4", [1, 3], [64, 584]),
+        ("indexer/4", [1, 3], [64, 132]),
+        ("compressor/4", [1, 3], [8, 2048 + 512]),
+        ("latent/128", [2], [2, 584]),
+        ("compressor/128", [2], [128, 1024]),
+    ]
+    assert shapes(transformers.AutoConfig.for_model(**config)) == shapes(config)
+    assert plan(config, "--dtype", "fp8") == plan(config)
+    plain = plan(config, "--dtype", "bfloat16", "--tp", 8)
+    assert plain["bytes_per_token_per_rank"] == 4 * 1024 + 2 * (1024 + 132) // 4 + 1024 // 128
+
+
+def test_deepseek_v41_keeps_compressed_latents_in_its_source_layers():
+    sources = {"kv_source_layer_ids": [1], "index_source_layer_ids": [1, 3]}
+    config = small("deepseek_v41_text", **COMPRESSED, compress_ratios=[0, 2, 2, 2], **sources)
+    assert shapes(config)[1:] == [("latent/2", [1], [128, 584]), ("indexer/2", [1], [128, 132])]
+
+
+def test_a_pooled_indexer_keeps_one_key_for_several_tokens():
+    config = {**DEEPSEEK_V3, "model_type": "glm5_next_text", "index_kpool": 4}
+    config["layer_types"] = ["indexed_attention"] * 61
+    assert plan(config)["bytes_per_token"] == 61 * (576 * 2 + 132 // 4)
+
+
+FP8_SCHEME = {"dynamic": False, "num_bits": 8, "type": "float"}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "row_bytes"),
+    [
+        ({"quant_method": "fp8"}, 256),
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": None}, 256),
+        ({"quant_method": "compressed-tensors", "kv_cache_scheme": FP8_SCHEME}, 128),
+        ({"quant_method": "modelopt", "quantization": {"kv_cache_quant_algo": "FP8"}}, 128),
+        ({"quant_method": "modelopt", "kv_cache_quant_algo": "NVFP4"}, 64 + 8),
+    ],
+)
+def test_a_checkpoint_may_quantize_its_kv(quantization, row_bytes):
+    config = {"text_config": LLAMA_3_8B, "quantization_config": quantization}
+    assert plan(config)["bytes_per_token"] == 32 * 2 * 8 * row_bytes
+    assert plan(config, "--dtype", "bfloat16")["bytes_per_token"] == 32 * 2 * 8 * 256
+
+
+def test_the_quantization_may_be_in_a_file_beside_the_config(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_8B))
+    (tmp_path / "hf_quant_config.json").write_text(
+        json.dumps({"quantization": {"kv_cache_quant_algo": "FP8"}})
+    )
+    printed = subprocess.check_output([PROGRAM, "plan", tmp_path, "--memory", "1GiB", "--json"])
+    assert json.loads(printed)["bytes_per_token"] == 64 * 1024
+
+
+@pytest.mark.parametrize(
+    ("config", "sizes"),
+    [
+        (DEEPSEEK_V3, [15, 15, 16, 15]),
+        (LLAMA_3_8B, [11, 11, 10]),
+        (LLAMA_3_8B, [6, 6, 7, 7, 6]),
+        ({**DEEPSEEK_V3, "model_type": "longcat_flash", "num_layers": 3}, [4, 2]),
+    ],
+)
+def test_stages_get_the_layers_that_vllm_gives_them(config, sizes):
+    groups = kv.model_groups(config, pipeline_parallel=len(sizes))
+    assert [(group.stage, len(group.layers)) for group in groups] == list(enumerate(sizes))
+
+
+def test_fields_that_cannot_shape_the_cache_are_passed_over():
+    harmless = {
+        "attention_dropout": 0.1,
+        "layer_norm_epsilon": 1e-5,
+        "moe_layer_freq": [0] + [1] * 31,
+        "kv_reuse_distance": None,
+        "use_cla": False,
+        "trained_by": "me",
+    }
+    assert plan({**LLAMA_3_8B, **harmless}) == plan(LLAMA_3_8B)
+
+
 def test_the_table_says_when_memory_limits_the_length():
     text = run(LLAMA_3_8B, memory="1GiB").stdout.decode()
     assert "longest sequence  8192 tokens; 131072 would need more memory" in text
@@ -203,6 +413,23 @@ def test_a_file_as_it_is_really_saved(encoding):
         ({**LLAMA_3_8B, "index_head_dim": 128}, [], "indexer without MLA"),
         ({**LLAMA_3_8B, "indexer_head_dim": 128}, [], "indexer without MLA"),
         ({**LLAMA_3_8B, "is_encoder_decoder": True}, [], "has an encoder"),
+        ({**LLAMA_3_8B, "model_type": "novel"}, [], "model_type is 'novel'"),
+        ({**LLAMA_3_8B, "kv_reuse_distance": 2}, [], "kv_reuse_distance may shape"),
+        ({**LLAMA_3_8B, "attention_chunk_size": 64}, [], "attention_chunk_size may shape"),
+        ({**LLAMA_3_8B, "novel": [0, 1] * 16}, [], "novel may shape"),
+        ({**LLAMA_3_8B, "per_layer_config": {"3": {"skip": ["attention"]}}}, [], "skip may"),
+        ({**LLAMA_3_8B, "v_head_dim": 64}, [], "v_head_dim is 64"),
+        ({**LLAMA_3_8B, "is_causal": False}, [], "is_causal"),
+        ({**LLAMA_3_8B, "layer_types": ["mamba"] * 32}, [], "size of their state"),
+        ({**LLAMA_3_8B, "quantization_config": {"kv_cache_scheme": "INT3"}}, [], "kv_cache_scheme"),
+        ({**DEEPSEEK_V3, "kv_lora_rank": None}, [], "no kv_lora_rank"),
+        (small("qwen3", num_hidden_layers=None), [], "no num_hidden_layers"),
+        (small("cwm", sliding_window=8), [], "no layer_types"),
+        (small("mamba2"), [], "no state_size"),
+        ({"model_type": "gpt2"}, [], "no n_layer"),
+        (small("deepseek_v4", **COMPRESSED, compress_ratios=[4] * 3), [], "entry for each layer"),
+        (small("deepseek_v4", **COMPRESSED, compress_ratios=[8] * 4), [], "give 0, 4 or 128"),
+        (LLAMA_3_8B, ["--dtype", "fp8_ds_mla"], "no known form"),
         (LLAMA_3_8B, ["--windows", "512,4096"], "no layer_types"),
         (LLAMA_3_8B, ["--tp", 3], "8 KV heads do not divide among 3"),
         (LLAMA_3_8B, ["--tp", 8, "--dcp", 2], "cannot split its tokens"),

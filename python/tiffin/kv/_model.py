@@ -30,13 +30,15 @@ def model_groups(
     """The groups that hold a model's cache.
 
     `config` is a Transformers config, a dict, or the path of a config.json or its folder. Without
-    one, give `layers`, `kv_heads` and `head_dim`. `dtype` is that of the KV; by default the
-    model's, or else bfloat16. An indexer's keys are in fp8 with scales unless `indexer_dtype` is
-    given. `snapshot_tokens` is the block size of recurrent state. `windows` limits the attention
+    one, give `layers`, `kv_heads` and `head_dim`. A config whose cache is not understood raises
+    `InvalidArgument`. `dtype` and `indexer_dtype` are those of the KV and of an indexer's keys; by
+    default, what vLLM would use.
+    `snapshot_tokens` is the block size of recurrent state. `windows` limits the attention
     layers' windows and repeats over them; different ones need a config with per-layer types.
 
-    Pages are `[2, heads, tokens, head_dim]` for keys and values, `[tokens, width]` for a latent or
-    an indexer, `[channels, kernel]` for a convolution and `[heads, values]` for a state.
+    Pages are `[2, heads, tokens, head_dim]` for keys and values, or `[heads, tokens, both widths]`
+    if those differ; `[rows, width]` for a latent, an indexer or a compressor; `[channels, kernel]`
+    for a convolution; and `[heads, values]` for a state.
     """
     if config is not None and (layers or kv_heads or head_dim):
         raise InvalidArgument("give a config, or layers, kv_heads and head_dim, but not both")
