@@ -29,7 +29,9 @@ struct ReplayFlags {
   std::vector<std::string> bytes;
   bool sweep = false;
   bool by_bytes = false;
-  std::uint64_t block_tokens = trace::Measure().block_tokens;
+  std::uint64_t block_tokens = 0;
+  std::string id_scope;
+  bool whole_prompts = false;
   std::string policy = "adaptive";
   std::string svg;
   bool json = false;
@@ -82,13 +84,17 @@ Result<trace::Trace> read_trace(const ReplayFlags& flags) {
     return invalid("{}; give the path of a trace",
                    errno_error(fmt::format("read '{}'", printable(flags.path))).message);
   }
-  Result<trace::Trace> read = trace::Trace::read(file, {flags.in_bytes(), flags.block_tokens});
+  trace::ReadOptions options{.in_bytes = flags.in_bytes(),
+                             .has_whole_prompts = flags.whole_prompts};
+  if (flags.block_tokens != 0) options.block_tokens = flags.block_tokens;
+  if (!flags.id_scope.empty()) options.has_local_ids = flags.id_scope == "session";
+  Result<trace::Trace> read = trace::Trace::read(file, options);
   if (!read.ok()) return invalid("'{}': {}", printable(flags.path), read.error().message);
   if (read->misfits() > 0) {
     fmt::print(stderr,
                "warning: in {} of {} requests, the ids are not one for each {} tokens; if the "
                "blocks have another size, give --block-tokens\n",
-               read->misfits(), read->requests(), flags.block_tokens);
+               read->misfits(), read->requests(), read->block_tokens());
   }
   return read;
 }
@@ -110,8 +116,9 @@ Status write_picture(const std::string& path, const trace::Plot& plot) {
 }
 
 void print_curves(const trace::Trace& trace, const trace::Plot& plot) {
-  fmt::print("{} requests for {} {}, of which {} are distinct whole blocks\n{:>12}",
-             trace.requests(), trace.requested(), plot.unit, trace.working_set(), "capacity");
+  fmt::print("{} requests for {} {}, of which {} are distinct whole blocks{}\n{:>12}",
+             trace.requests(), trace.requested(), plot.unit, trace.working_set(),
+             plot.unit == "tokens" ? fmt::format(" of {}", trace.block_tokens()) : "", "capacity");
   for (const trace::Plot::Curve& curve : plot.curves) fmt::print("{:>10}", curve.name);
   for (std::size_t point = 0; point < plot.capacities.size(); ++point) {
     fmt::print("\n{:>12}", plot.capacities[point].label);
@@ -162,6 +169,7 @@ Status replay(const ReplayFlags& flags) {
     nlohmann::ordered_json report{{"policy", chosen},
                                   {"requests", trace.requests()},
                                   {fmt::format("input_{}", plot.unit), trace.requested()}};
+    if (!flags.in_bytes()) report["block_tokens"] = trace.block_tokens();
     report.update(points.back());
     report["points"] = std::move(points);
     fmt::print("{}\n", report.dump(2));
@@ -178,6 +186,7 @@ void add_replay(CLI::App& app, Status& status) {
   CLI::App& command =
       *app.add_subcommand("replay", "Find the hit ratio that a trace has at each capacity");
   command.add_option("trace", flags->path, "A request on each line, as JSON; - is standard input")
+      ->type_name("FILE")
       ->required();
   CLI::Option* const tokens =
       command.add_option("--capacity-tokens", flags->tokens, "Such as 3M, or 1M,3M,10M")
@@ -191,14 +200,17 @@ void add_replay(CLI::App& app, Status& status) {
       ->excludes(tokens);
   command.add_flag("--sweep", flags->sweep, "Up to the whole trace; the default with no capacity");
   command.add_flag("--bytes", flags->by_bytes, "Sweep in bytes")->excludes(tokens);
-  command.add_option("--block-tokens", flags->block_tokens, "What one id stands for")
-      ->check([](const std::string& text) {
-        const Result<std::uint64_t> count = parse_tokens(text);
-        return count.ok() && *count <= trace::kMaxBlockTokens
-                   ? std::string()
-                   : fmt::format("give 1 to {}", trace::kMaxBlockTokens);
-      })
-      ->capture_default_str();
+  command
+      .add_option("--block-tokens", flags->block_tokens,
+                  "What one id stands for (default: as the trace shows, or 512)")
+      ->check(CLI::Range(std::uint64_t{1}, trace::kMaxBlockTokens).description(""))
+      ->type_name("N");
+  command
+      .add_option("--id-scope", flags->id_scope,
+                  "Where equal ids mean equal blocks (default: as the trace shows)")
+      ->check(CLI::IsMember({"trace", "session"}));
+  command.add_flag("--whole-prompts", flags->whole_prompts,
+                   "Each line has its whole prompt, though a session's prompts begin differently");
   command
       .add_option("--policy", flags->policy,
                   "Whose \"hit_ratio\" the JSON gives: adaptive, lru or optimal")

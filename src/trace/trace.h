@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <istream>
+#include <optional>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "trace/format.h"
@@ -13,23 +13,22 @@ namespace tiffin::trace {
 
 inline constexpr std::uint64_t kMaxDistinctBlocks = std::uint64_t{1} << 24U;
 inline constexpr std::uint64_t kMaxBlockUses = std::uint64_t{1} << 28U;
-inline constexpr std::uint64_t kMaxBlockTokens = std::uint64_t{1} << 20U;
 
-// What capacities and hits are counted in.
-struct Measure {
-  bool in_bytes = false;
-  std::uint64_t block_tokens = 512;
+// What the user says of a trace. The trace itself must show whatever is left open.
+struct ReadOptions {
+  bool in_bytes = false;  // Capacities and hits are counted in bytes, not tokens.
+  std::optional<std::uint64_t> block_tokens = std::nullopt;
+  std::optional<bool> has_local_ids = std::nullopt;  // They mean nothing outside their session.
+  bool has_whole_prompts = false;  // A session's later requests repeat what they keep of it.
 };
 
-// Numbered from 1, in the order of first use.
+// A block with all the blocks before it. Numbered from 1, in the order of first use.
 using Block = std::uint32_t;
 
 class Trace {
  public:
-  explicit Trace(Measure measure) : measure_(measure) {}
-  // An error names the line.
-  static Result<Trace> read(std::istream& text, Measure measure);
-  Status add(const Request& request);
+  // The requests come out in the order of their times. An error names the line, if one is at fault.
+  static Result<Trace> read(std::istream& text, const ReadOptions& options);
 
   std::size_t requests() const { return ends_.size(); }
   // Its whole blocks.
@@ -45,10 +44,10 @@ class Trace {
   std::uint64_t working_set() const { return working_set_; }
   // Requests whose length does not go with their number of ids.
   std::uint64_t misfits() const { return misfits_; }
+  std::uint64_t block_tokens() const { return block_tokens_; }
 
  private:
-  Measure measure_;
-  std::unordered_map<std::uint64_t, Block> numbers_;
+  std::uint64_t block_tokens_ = 0;
   std::vector<std::uint64_t> weights_;
   std::vector<Block> uses_;
   std::vector<std::uint32_t> ends_;

@@ -191,3 +191,97 @@ def test_a_live_node_follows_its_policy_through_a_loop(eviction, least, most):
                 else:
                     hits += 1
         assert least <= hits <= most
+
+
+def write_records(folder, *records):
+    (folder / "trace").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return folder / "trace"
+
+
+def hit_tokens(path, *words):
+    return report(path, "--capacity-tokens", "1M", *words)["hit_tokens"]
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "lru", "optimal"])
+def test_an_id_under_another_prefix_is_another_block(folder, policy):
+    requests = [[0, 1, 2], [0, 2, 1], [1, 2], [0, 2, 1, 1, 1], [0, 1, 1]]
+    path = traces.write(folder / "trace", requests)
+    assert hit_tokens(path, "--policy", policy) == (0 + 1 + 0 + 3 + 2) * traces.BLOCK_TOKENS
+
+
+@pytest.mark.parametrize("length", ["input_length", "input_tokens", "prompt_tokens", "in"])
+@pytest.mark.parametrize("ids", [[7, 8, 9, 10, 11], [7, 8, 9, 10], ["a1", "b2", "c3", "d4", "e5"]])
+def test_the_lengths_show_the_block_size(folder, length, ids):
+    path = write_records(folder, *[{length: 70, "hash_ids": ids}] * 2)
+    result = report(path, "--capacity-tokens", "1M")
+    assert (result["block_tokens"], result["hit_tokens"], result["input_tokens"]) == (16, 64, 140)
+
+
+def test_a_block_size_that_is_no_power_of_two_must_be_stated(folder):
+    record = {"input_length": 1000, "hash_ids": list(range(10))}
+    assert "--block-tokens" in replay(write_records(folder, record, record), expect=2)
+    assert hit_tokens(folder / "trace", "--block-tokens", 100) == 1000
+    assert hit_tokens(write_records(folder, *[{**record, "block_size": 100}] * 2)) == 1000
+    assert "100 tokens, not 64" in replay(folder / "trace", "--block-tokens", 64, expect=2)
+
+
+def test_ids_that_start_again_in_each_session_need_a_scope(folder):
+    turns = [("a", [1, 2]), ("b", [1, 2, 3]), ("a", [1, 2, 3])]
+    records = [{"session_id": session, "hash_ids": ids} for session, ids in turns]
+    path = write_records(folder, *records)
+    assert "--id-scope session" in replay(path, expect=2)
+    assert hit_tokens(path, "--id-scope", "session") == 2 * 512
+    assert hit_tokens(path, "--id-scope", "trace") == 5 * 512
+    stated = [{**record, "hash_id_scope": "local"} for record in records]
+    assert hit_tokens(write_records(folder, *stated)) == 2 * 512
+
+
+def test_sessions_share_the_blocks_that_the_whole_trace_numbers(folder):
+    turns = [("a", [0, 1]), ("b", [0, 2]), ("a", [0, 1, 3])]
+    records = [{"session": session, "hash_ids": ids} for session, ids in turns]
+    assert hit_tokens(write_records(folder, *records)) == 3 * 512
+
+
+def test_turns_that_list_only_what_they_add_are_refused(folder):
+    path = write_records(folder, *({"session_id": 1, "hash_ids": [n, n + 1]} for n in (10, 20, 10)))
+    assert "whole prompt" in replay(path, expect=2)
+    assert hit_tokens(path, "--whole-prompts") == 2 * 512
+
+
+def test_models_share_no_blocks(folder):
+    path = write_records(folder, *({"model": model, "hash_ids": [1]} for model in "aba"))
+    assert hit_tokens(path) == 512
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        (9, 100, 10.5),
+        ("9", "100", "10"),
+        ("2025-03-01T12:00:00+01:00", "2025-03-01 11:00:00.5", "2025-03-01T11:00:00.25Z"),
+    ],
+)
+def test_requests_are_replayed_in_the_order_of_their_times(folder, times):
+    records = (
+        {"timestamp": time, "hash_ids": [one]} for time, one in zip(times, (1, 2, 1), strict=True)
+    )
+    result = report(write_records(folder, *records), *tokens(1), "--policy", "lru")
+    assert result["hit_tokens"] == 512
+
+
+@pytest.mark.parametrize(
+    ("records", "said"),
+    [
+        ([{"hash_ids": {"passages": [1]}}], "blocks of one size"),
+        ([{"block_size": 64, "requests": [{"in": 64, "hash_ids": [1]}]}], "a line of its own"),
+        ([{"Prompt Len": 600, "hash_ids": [1, 2]}], '"Prompt Len" and no "input_length"'),
+        ([{"delay": 500, "hash_ids": [1]}], "give each request a timestamp"),
+        ([{"timestamp": "01/02/2025", "hash_ids": [1]}], "not a time"),
+        ([{"timestamp": time, "hash_ids": [1]} for time in (2, None, 1)], "out of order"),
+        ([{"hash_id_scope": "local", "hash_ids": [1]}], "names none"),
+        ([{"block_size": size, "hash_ids": [1]} for size in (16, 64)], "line 2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_trace_that_could_be_misread_gets_a_remedy(folder, records, said):
+    assert said in replay(write_records(folder, *records), expect=2)
