@@ -140,8 +140,9 @@ void print_plan(const Json& plan, const PlanFlags& flags) {
   };
   const auto size = [&](const Json& of, const char* name) { return format_size(number(of, name)); };
   const auto text = [](const Json& of, const char* name) { return of[name].get<std::string>(); };
+  const std::string type = text(plan, "model_type");
   fmt::print("{}, {} layers, with {} for KV on each of {} rank(s)\n\n",
-             printable(text(plan, "model_type")), number(plan, "layers"),
+             printable(type.empty() ? "no model_type" : type), number(plan, "layers"),
              size(plan, "memory_bytes"), number(plan, "ranks"));
   constexpr std::string_view kGroupRow = "{:<16}{:<11}{:>6}  {:<15}{:<22}{:>6}{:>13}{:>6}\n";
   fmt::print(kGroupRow, "group", "attention", "layers", "dtype", "page", "shards", "bytes/token",

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -46,7 +47,7 @@ Result<std::optional<std::uint64_t>> count_in(const json& record, Fields names, 
   const auto [field, found] = field_in(record, names);
   if (found == nullptr) return std::optional<std::uint64_t>();
   // Data frames write whole numbers as 512.0.
-  const double number = found->is_number() ? found->get<double>() : -1;
+  const double number = number_of(*found).value_or(-1);
   if (number < static_cast<double>(least) || number > static_cast<double>(most) ||
       number != std::floor(number)) {
     return invalid("\"{}\" is not a whole number from {} to {}; {}", field, least, most, kExample);
@@ -83,6 +84,29 @@ Result<std::optional<double>> time_in(const json& record) {
   return invalid("\"{}\" is not a time; give a number, or a date as 2025-03-01T12:00:00Z", field);
 }
 
+// From 2^53 on, different ids may have been rounded to one number.
+bool is_exact_integer(double number) {
+  return std::abs(number) < 0x1p53 && number == std::floor(number);
+}
+
+Result<json> object_in(std::string_view line) {
+  // The parser would take it for the end of the line.
+  if (line.find('\0') != std::string_view::npos)
+    return invalid("it holds a zero byte; decompress the file if need be, and {}", kExample);
+  try {
+    json parsed = json::parse(line);
+    if (parsed.is_object()) return Result<json>(std::move(parsed));
+    return invalid("it is not one JSON object; {}", kExample);
+  } catch (const json::parse_error& error) {
+    constexpr std::size_t kShownBytes = 20;
+    const std::size_t at = std::min(error.byte > 0 ? error.byte - 1 : 0, line.size());
+    return invalid("it is not valid JSON from byte {} ('{}'); {}", at + 1,
+                   printable(line.substr(at, kShownBytes)), kExample);
+  } catch (const json::out_of_range&) {
+    return invalid("it holds a number that is too large; {}", kExample);
+  }
+}
+
 Result<std::vector<std::uint64_t>> ids_in(const json& record) {
   const json* ids = field_in(record, {"hash_ids"}).second;
   if (ids == nullptr && record.contains("requests")) {
@@ -105,6 +129,8 @@ Result<std::vector<std::uint64_t>> ids_in(const json& record) {
       read.push_back(std::hash<std::string>()(id.get_ref<const std::string&>()));
     } else if (id.is_number_integer()) {
       read.push_back(id.get<std::uint64_t>());
+    } else if (id.is_number() && is_exact_integer(id.get<double>())) {
+      read.push_back(static_cast<std::uint64_t>(id.get<std::int64_t>()));
     } else {
       return invalid("id {} of \"hash_ids\" is neither text nor a 64-bit integer; {}",
                      read.size() + 1, kExample);
@@ -144,11 +170,7 @@ std::string name_in(const json& record, Fields names) {
 Result<Record> parse_record(std::string_view line) {
   if (line.size() > kMaxLineBytes)
     return invalid("it is longer than {} bytes; {}", kMaxLineBytes, kExample);
-  // The parser would take a zero byte for the end of the line.
-  const json fields =
-      line.find('\0') == std::string_view::npos ? json::parse(line, nullptr, false) : json();
-  if (!fields.is_object())
-    return invalid("it is not one JSON object; decompress the file if need be, and {}", kExample);
+  TIFFIN_LET(fields, object_in(line));
   TIFFIN_LET(ids, ids_in(fields));
   TIFFIN_LET(tokens, input_tokens_in(fields));
   TIFFIN_LET(bytes, count_in(fields, {"block_bytes"}, 1, kMaxBlockBytes));

@@ -217,6 +217,12 @@ def test_the_lengths_show_the_block_size(folder, length, ids):
     assert (result["block_tokens"], result["hit_tokens"], result["input_tokens"]) == (16, 64, 140)
 
 
+def test_numbers_as_data_frames_write_them(folder):
+    plain = {"input_length": 1200, "hash_ids": [1, 2, 3]}
+    converted = {"input_length": "1200", "hash_ids": [1.0, 2.0, 3.0]}
+    assert hit_tokens(write_records(folder, plain, converted)) == 1024
+
+
 def test_a_block_size_that_is_no_power_of_two_must_be_stated(folder):
     record = {"input_length": 1000, "hash_ids": list(range(10))}
     assert "--block-tokens" in replay(write_records(folder, record, record), expect=2)
@@ -275,6 +281,8 @@ def test_requests_are_replayed_in_the_order_of_their_times(folder, times):
         ([{"hash_ids": {"passages": [1]}}], "blocks of one size"),
         ([{"block_size": 64, "requests": [{"in": 64, "hash_ids": [1]}]}], "a line of its own"),
         ([{"Prompt Len": 600, "hash_ids": [1, 2]}], '"Prompt Len" and no "input_length"'),
+        ([{"hash_ids": [1], "ttft": float("nan")}], "'NaN}'"),
+        ([{"hash_ids": [2.0**60]}], "64-bit integer"),
         ([{"delay": 500, "hash_ids": [1]}], "give each request a timestamp"),
         ([{"timestamp": "01/02/2025", "hash_ids": [1]}], "not a time"),
         ([{"timestamp": time, "hash_ids": [1]} for time in (2, None, 1)], "out of order"),
