@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/errors.h"
+#include "base/paths.h"
 #include "calls.h"
 #include "kernels/hash.h"
 #include "tiffin/model.h"
@@ -48,12 +49,20 @@ nb::tuple fields_of(const kv::Group& group) {
                         group.window, group.context_shards, group.stage);
 }
 
+// `config` is the text of a config as str, its path as bytes, or None.
+Result<kv::Model> model_of(nb::handle config, nb::handle given) {
+  if (config.is_none()) {
+    return kv::Model::uniform(number_of(given, "layers"), number_of(given, "kv_heads"),
+                              number_of(given, "head_dim"));
+  }
+  const std::string text = text_of(config, "config");
+  if (!nb::isinstance<nb::bytes>(config)) return kv::Model::from_config(text);
+  TIFFIN_LET(path, expand_home(text));
+  return kv::Model::from_file(path);
+}
+
 nb::list model_groups(nb::handle config, nb::handle given) {
-  const kv::Model model =
-      value_of(config.is_none()
-                   ? kv::Model::uniform(number_of(given, "layers"), number_of(given, "kv_heads"),
-                                        number_of(given, "head_dim"))
-                   : kv::Model::from_config(text_of(config, "config")));
+  const kv::Model model = value_of(model_of(config, given));
   const kv::Deployment deployment{
       .block_tokens = number_of(given, "block_tokens"),
       .snapshot_tokens = number_of(given, "snapshot_tokens"),
@@ -204,7 +213,6 @@ void bind_layouts(nb::module_& module) {
       .def("__init__", &make_pages, nb::arg(), any, any)
       .def("mark", &PythonPages::mark);
   module.def("model_groups", &model_groups, any, any);
-  module.attr("MAX_CONFIG_BYTES") = kv::kMaxConfigBytes;
 }
 
 }  // namespace tiffin::python

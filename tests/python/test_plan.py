@@ -346,6 +346,7 @@ def test_the_quantization_may_be_in_a_file_beside_the_config(tmp_path):
     )
     printed = subprocess.check_output([PROGRAM, "plan", tmp_path, "--memory", "1GiB", "--json"])
     assert json.loads(printed)["bytes_per_token"] == 64 * 1024
+    assert kv.model_groups(tmp_path)[0].dtype == "float8_e4m3fn"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from tiffin.errors import Error
 _T = TypeVar("_T")
 
 VERSION: str
-MAX_CONFIG_BYTES: int
 
 def parse_size(text: str, /) -> int: ...
 def read_token_file(path: bytes, /) -> bytes: ...

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -55,20 +54,15 @@ def model_groups(
         kv_heads=kv_heads,
         head_dim=head_dim,
     )
-    text = None if config is None else _as_json(config)
-    return [Group(*fields) for fields in _native.model_groups(text, given)]
+    source = None if config is None else _text_or_path(config)
+    return [Group(*fields) for fields in _native.model_groups(source, given)]
 
 
-def _as_json(config: Any) -> str | bytes:
+def _text_or_path(config: Any) -> str | bytes:
     if isinstance(config, Mapping):
         return json.dumps(dict(config), default=str)
     if hasattr(config, "to_json_string"):
         return str(config.to_json_string(use_diff=False))
     if not isinstance(config, str | os.PathLike):
         raise InvalidArgument(f"config is {config!r}; give a Transformers config, a dict or a path")
-    path = Path(config)
-    try:
-        with (path / "config.json" if path.is_dir() else path).open("rb") as file:
-            return file.read(_native.MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise InvalidArgument(f"{error}; give the path of a model's config.json") from error
+    return os.fsencode(config)
