@@ -173,6 +173,13 @@ def patch_to_double(owner, name):
     return mock.patch.object(owner, name, doubled(getattr(owner, name)))
 
 
+def patch_cache(_):
+    update = transformers.DynamicLayer.update
+    return mock.patch.object(
+        transformers.DynamicLayer, "update", lambda *call, **more: update(*call, **more)
+    )
+
+
 class DoubledSilu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
@@ -191,6 +198,7 @@ class DoubledSilu(torch.overrides.TorchFunctionMode):
         (lambda _: patch_to_double(modeling_llama, "rotate_half"), "rotate_half is patched"),
         (lambda _: patch_to_double(torch.nn.functional, "silu"), "silu is patched"),
         (lambda _: patch_to_double(torch.nn.functional, "scaled_dot_product_attention"), "patched"),
+        (patch_cache, "DynamicLayer.update is patched"),
         (lambda _: DoubledSilu(), "DoubledSilu intercepts"),
     ],
 )
@@ -209,15 +217,19 @@ def test_hooks_and_patches_bypass_the_store_unless_a_salt_names_them(store, capl
 
 def test_under_a_salt_a_hook_may_collect_and_its_numbers_still_count(store):
     model, seen, direction = tiny(), [], torch.ones(32)
+    state = {"strength": 1.0}
 
     def steer(_, __, output):
         seen.append(output)
-        return output + direction
+        state["last"] = output
+        return output + state["strength"] * direction
 
     mlp(model).register_forward_hook(steer)
     check_bypass(CachedModel(model, store), store, PROMPT, "forward hook")
     cached = served(model, store, salt="steered")
     direction[3] = 5
+    check_new_key(cached)
+    state["strength"] = 2.0
     check_new_key(cached)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from transformers.cache_utils import DynamicCache, DynamicSlidingWindowLayer
 
 from tiffin.hf._code import installed_code
 from tiffin.hf._layers import matmul_precision
@@ -18,6 +19,8 @@ from tiffin.hf._survey import Survey
 from tiffin.hf._values import digest
 from tiffin.hf._weights import Weight, Weights
 
+# The KV passes through these, though no layer refers to them.
+_CACHE_CLASSES = (DynamicCache, DynamicSlidingWindowLayer)
 # The switches that choose PyTorch's kernels and their precision. Older releases lack some.
 _SWITCHES = [
     getter
@@ -75,7 +78,8 @@ class Identity:
             # `generate` does not go through torch.compile's wrapper of a whole model.
             model = getattr(self._model, "_orig_mod", self._model)
             facts = [survey.describe(model), *_global_hooks(survey)]
-            installed = installed_code(survey.classes, survey.functions.values(), survey.names)
+            classes = (*survey.classes, *_CACHE_CLASSES)
+            installed = installed_code(classes, survey.functions.values(), survey.names)
             for place, patch in sorted(installed.patches, key=lambda pair: pair[0]):
                 facts.append(place + survey.describe_hook(patch, f"{place} is patched"))
         except (Bypass, UnsupportedModel):

@@ -80,7 +80,7 @@ class Values:
         """A hook or a patch can do anything, so only the caller can say that a key covers it.
 
         The key then still has its code, and the numbers and tensors that it refers to. It lacks
-        lists and dictionaries, since that is where hooks collect what they see.
+        lists, and the tensors in dictionaries, since that is where hooks collect what they see.
         """
         self._doubt(reason)
         self.has_own_code = True
@@ -100,7 +100,9 @@ class Values:
     def _describe_object(self, value: Any) -> str:
         if isinstance(value, type):
             return self._describe_class(value)
-        if isinstance(value, list | dict | set | frozenset) and self._is_in_hook:
+        if isinstance(value, dict) and self._is_in_hook:
+            return self._describe_dict({k: v for k, v in value.items() if type(v) in _SCALARS})
+        if isinstance(value, list | set) and self._is_in_hook:
             return "collection"
         if type(value) is list:
             return f"[{','.join(map(self.describe, value))}]"
