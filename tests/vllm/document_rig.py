@@ -74,12 +74,9 @@ class DocumentRank(Rank):
         self._still = still
         super().__init__(*arguments)
 
-    def get_model(self):
-        return self.blocks
-
     def _make_model(self, config, cache_config, layer_class):
         size = config.model_config.get_hidden_size()
-        self.blocks, self.heads = nn.ModuleDict(), {}
+        self.blocks, self.heads = self.model, {}
         for own in cache_config.kv_cache_groups:
             for name, spec in own.kv_cache_specs.items():
                 if not isinstance(spec, caches.AttentionSpec):

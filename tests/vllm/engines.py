@@ -53,9 +53,9 @@ class Engine:
         self._channel.send((name, arguments, options))
         return self._channel.recv()
 
-    def generate(self, prompts, new_tokens=8, **transfer_params):
+    def generate(self, prompts, new_tokens=8, adapter=None, **transfer_params):
         """For each prompt: the new tokens, and how many of its own were cached."""
-        return self.call("generate", prompts, new_tokens, transfer_params)
+        return self.call("generate", prompts, new_tokens, transfer_params, adapter)
 
     def exit(self):
         self._channel.close()
@@ -83,6 +83,21 @@ def engine(model, settings, environment=None, **options):
         yield Engine(process, channel)
 
 
+def scale_embedding(model, token, factor):
+    """In place, as a trainer does. `model` may be a worker, and may lack the token's row."""
+    model = model.get_model() if hasattr(model, "get_model") else model
+    embedding = model.model.embed_tokens
+    if hasattr(embedding, "weight") and getattr(embedding, "tp_rank", 0) == 0:
+        embedding.weight.data[token] *= factor
+
+
+def set_hook(worker, is_on):
+    if is_on:
+        worker.hook = worker.get_model().model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    else:
+        worker.hook.remove()
+
+
 def _serve(channel):
     import vllm
 
@@ -90,7 +105,7 @@ def _serve(channel):
 
     drafts = []
 
-    def run(prompts, new_tokens, transfer_params):
+    def run(prompts, new_tokens, transfer_params, adapter=None):
         sampling = vllm.SamplingParams(
             temperature=0,
             max_tokens=new_tokens,
@@ -99,7 +114,10 @@ def _serve(channel):
             extra_args={"kv_transfer_params": transfer_params},
         )
         return llm.generate(
-            [{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False
+            [{"prompt_token_ids": ids} for ids in prompts],
+            sampling,
+            use_tqdm=False,
+            lora_request=adapter,
         )
 
     def generate(*arguments):
@@ -127,6 +145,10 @@ def _serve(channel):
     def counter(name):
         return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
+    def directly(function, *arguments):
+        """As a trainer does that has the engine in its own process."""
+        return function(llm.llm_engine.model_executor.driver_worker, *arguments)
+
     calls = {
         "generate": generate,
         "prefill": lambda ids: run([ids], 1, {"do_remote_decode": True})[0].kv_transfer_params,
@@ -135,6 +157,8 @@ def _serve(channel):
         "sleep": llm.sleep,
         "wake_up": llm.wake_up,
         "reset": llm.reset_prefix_cache,
+        "directly": directly,
+        "add_lora": llm.llm_engine.add_lora,
         "rpc": llm.collective_rpc,
     }
     with contextlib.suppress(EOFError):

@@ -37,6 +37,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from engines import transfer_config
+from rig_workers import Executor, adapter_manager
 from tiffin.vllm._geometry import Position
 
 IS_0_35 = vllm.__version__.startswith("0.35.")
@@ -73,7 +74,7 @@ def recurrent(caching=True):
 @dataclass
 class Served:
     request: Request
-    meaning: str  # All but its tokens that decides its KV.
+    meaning: str  # All that decides its KV, but for its tokens and the weights.
     computed: int = 0  # Tokens that steps ran.
     handoff: dict | None = None
     links: list = field(default_factory=list)
@@ -84,8 +85,14 @@ class Served:
 
 
 class Rank:
+    """It stands for a worker and for its model runner."""
+
     def __init__(self, config, cache_config, position, layout, layer_class):
-        self.position = position
+        self.position, self.vllm_config, self.model_runner = position, config, self
+        self.model = torch.nn.ModuleDict()
+        self.model.weight = torch.nn.Parameter(torch.zeros(1000))
+        self.lora_manager = adapter_manager(config)
+        self.adapters = self.lora_manager._adapter_manager
         self.tensors = {}
         for own in cache_config.kv_cache_groups:
             for spec in dict.fromkeys(own.kv_cache_specs.values()):
@@ -116,7 +123,28 @@ class Rank:
             layer = layer_class.__new__(layer_class)
             torch.nn.Module.__init__(layer)
             layer.attn_backend = mock.Mock(get_name=lambda: "RIG")
-            config.compilation_config.static_forward_context[name] = layer
+            config.compilation_config.static_forward_context[name] = self.model[name] = layer
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
+
+    def has_incomplete_weight_update(self):
+        return False
+
+    def sleep(self, level):
+        self.model.weight.data.fill_(-1)
+
+    def reload_weights(self, value):
+        self.model.weight.data.fill_(value)
+
+    def add_lora(self, request):
+        self.lora_manager.add_adapter(request)
+
+    def reset_encoder_cache(self):
+        pass
 
     def execute(self, step, forward, sampled, has_drafter):
         """Calls the connector as the runner does. Returns a function that gives the output."""
@@ -209,6 +237,7 @@ class Rig:
             )
             for rank in range(tp)
         ]
+        self.model_executor = self._make_executor()
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
             {
                 (0, number): rank.connector.get_handshake_metadata()
@@ -218,13 +247,23 @@ class Rig:
         self._aggregator = KVOutputAggregator(tp)
         self._in_flight = deque()
         self._names = map(str, itertools.count())
-        self.weights = "original"
+        self.unseen_change = ""  # To the arithmetic, in a place where the connector cannot look.
         self.served = {}
         self.orders = []
         self.invalid_blocks = set()
 
     def _configure(self, config):
         """A subclass may change the configuration here, before anything reads it."""
+
+    def _make_executor(self):
+        return Executor(self.ranks)
+
+    def _weights_of(self, request):
+        """All that the ranks hold now, and that decides a request's KV."""
+        lora = request.lora_request
+        models = sum(rank.model.weight.sum().item() for rank in self.ranks)
+        adapter = lora and self.ranks[0].adapters.value_of(lora.lora_int_id)
+        return f"{models} {adapter} {self.unseen_change}"
 
     @property
     def side(self):
@@ -248,7 +287,7 @@ class Rig:
 
     def add(self, ids, new_tokens=1, meaning="", **fields):
         request = self.request(ids, new_tokens, **fields)
-        self.served[request.request_id] = Served(request, meaning + self.weights)
+        self.served[request.request_id] = Served(request, meaning)
         self.scheduler.add_request(request)
         # A real step outlasts the hashing, but ours take no time, and only a lookup waits for it.
         side = self.side
@@ -285,6 +324,9 @@ class Rig:
         }
 
         def forward(rank):
+            for served, _ in work:
+                if served.request.lora_request is not None:
+                    rank.add_lora(served.request.lora_request)
             for served, count in work:
                 self._forward(rank, served, count)
 
@@ -319,9 +361,10 @@ class Rig:
     def _forward(self, rank, served, count):
         request = served.request
         stop = request.num_computed_tokens
+        weights = self._weights_of(request)
         for token in tokens_run(request)[len(served.links) :]:
             before = served.links[-1] if served.links else served.meaning.encode()
-            served.links.append(hashlib.sha256(before + str(token).encode()).digest())
+            served.links.append(hashlib.sha256(before + f"{token} {weights}".encode()).digest())
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
         for own, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
             read, written = _positions(own, stop - count, stop)

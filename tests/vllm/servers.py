@@ -62,10 +62,11 @@ class Server:
 def serving(model):
     """Does not wait for vLLM, so that another engine can start meanwhile."""
     port, service_port = free_port(), free_port()
-    service = ("--http", f"127.0.0.1:{service_port}", "--engine", f"http://127.0.0.1:{port}")
+    flags = ("--http", f"127.0.0.1:{service_port}", "--engine", f"http://127.0.0.1:{port}")
+    flags += ("--disk-size", "256MiB")
     with (
         tempfile.TemporaryDirectory(prefix="tiffin-test-") as folder,
-        Node(f"{folder}/socket", "--memory", "64MiB", *service) as node,
+        Node(f"{folder}/socket", "--memory", "64MiB", "--disk", f"{folder}/disk", *flags) as node,
     ):
         _save_tokenizer(f"{folder}/tokenizer")
         transfer = transfer_config(address=node.address, documents=True)

@@ -80,12 +80,14 @@ def test_a_draft_model_proposes_the_same_tokens_after_a_sleep(tested, llama):
 
 
 @pytest.mark.every_version
-def test_a_sleep_drops_the_models_blocks_by_default(tested, llama):
+def test_a_sleep_keeps_the_models_blocks_and_a_reset_of_the_connector_drops_them(tested, llama):
     ids = prompt(100, 12)
     expected = greedy(llama[0], ids, 1)
     # The engine stops stepping with the answer, before it has heard of the end of its save.
     assert tested.generate([ids], 1) == [(expected, 0)]
     sleep_and_wake(tested)
+    assert tested.generate([ids], 1) == [(expected, 96)]
+    assert tested.call("reset", reset_connector=True)
     assert tested.generate([ids], 1) == [(expected, 0)]
     sleep_and_wake(tested, reset_connector=False)
     assert tested.generate([ids], 1) == [(expected, 96)]

@@ -8,7 +8,6 @@ import pytest
 import torch
 from vllm.config import KVEventsConfig, ModelConfig
 from vllm.distributed.kv_events import BlockStored
-from vllm.lora.request import LoRARequest
 from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
@@ -16,6 +15,7 @@ from vllm.v1.request import RequestStatus
 from document_rig import Block, DocumentRig, Layer, write_rows
 from errands import errand, has_report, report_of
 from rig import INDEXER, KV, LATENT, full, recurrent, sliding
+from rig_workers import adapter
 from tiffin.vllm import _log
 
 PREAMBLE, QUESTION = range(1, 22), range(30, 39)
@@ -136,9 +136,8 @@ def test_loading_ends_at_an_evicted_document_or_a_gap(make, keep, ask, store, wa
 
 
 def test_salts_adapters_and_preambles_keep_documents_apart(make, keep, ask, tmp_path):
-    (tmp_path / "adapter_model.safetensors").write_text("weights")
     rig = make()
-    kinds = [{}, {"cache_salt": "tenant"}, {"lora_request": LoRARequest("a", 1, str(tmp_path))}]
+    kinds = [{}, {"cache_salt": "tenant"}, {"lora_request": adapter(1, tmp_path, 1)}]
     for number, fields in enumerate(kinds):
         fields["meaning"] = str(number)
         assert ask(rig, [B, A], fields=fields)["mode"] == "exact"
@@ -257,7 +256,7 @@ QUANTISED = replace(KV, dtype=torch.uint8)
         ([full()], {"tp": 2, "dcp": 2}, "context parallelism"),
         ([full()], {"lookahead": 1}, "looks ahead"),
         ([full()], {"settings": {}}, 'set "documents": true'),
-        ([full()], {}, "model runner was not found"),
+        ([full()], {}, "attention could not be tried"),
     ],
 )
 def test_an_engine_that_cannot_move_kv_says_why(make_rig, keep, ask, groups, options, reason):

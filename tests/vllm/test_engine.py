@@ -1,15 +1,19 @@
 """Real engines, whose tokens must be those of Transformers alone."""
 
+import copy
 import json
 import shutil
 import subprocess
+import urllib.request
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
+from vllm.lora.request import LoRARequest
 
 import tiffin
-from engines import engine
+from engines import engine, scale_embedding, set_hook
 from preemption import PREEMPTING, check_preemption
 from processes import PROGRAM, ROOT, Node, eventually
 from servers import fetch, serving
@@ -22,6 +26,46 @@ pytestmark = pytest.mark.timeout(900)
 def settled(node, objects):
     with tiffin.connect(node.address) as store:
         return eventually(lambda: store.stats()["objects"] >= objects)
+
+
+def with_adapter(model, folder, seed):
+    """Writes a LoRA adapter of the first layer's values. Returns the model with it merged in."""
+    merged, name = copy.deepcopy(model), "model.layers.0.self_attn.v_proj"
+    weight, generator = merged.get_submodule(name).weight, torch.Generator().manual_seed(seed)
+    down = torch.randn(8, weight.shape[1], generator=generator) / 4
+    up = torch.randn(weight.shape[0], 8, generator=generator) / 4
+    weight.data += up @ down
+    folder.mkdir(exist_ok=True)
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    tensors = {
+        f"base_model.model.{name}.lora_{half}.weight": own for half, own in (("A", down), ("B", up))
+    }
+    safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors")
+    return merged
+
+
+def check_adapters(tested, reference, folder):
+    """The engine has room for one adapter, and nothing in its own cache."""
+    ids, first, second = prompt(40, 21), folder / "first", folder / "second"
+
+    def check(number, path, model, cached):
+        assert tested.call("reset")
+        request = LoRARequest("adapter", number, str(path))
+        assert tested.generate([ids], 3, request) == [(greedy(model, ids, 3), cached)]
+
+    old = with_adapter(reference, first, 1)
+    tested.call("add_lora", LoRARequest("adapter", 1, str(first)))
+    new = with_adapter(reference, first, 2)
+    assert greedy(old, ids, 3) != greedy(new, ids, 3)
+    check(1, first, old, 0)
+    tested.call("add_lora", LoRARequest("adapter", 1, str(first), load_inplace=True))
+    check(1, first, new, 0)
+    check(1, first, new, 32)
+    check(2, second, with_adapter(reference, second, 1), 32)
+    third = with_adapter(reference, first, 3)
+    check(1, first, third, 0)
+    check(1, first, third, 32)
 
 
 def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
@@ -49,14 +93,16 @@ def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
             assert second.call("counter", "vllm:tiffin_loaded_bytes") == 2 * stats["hit_bytes"]
 
 
-def test_concurrent_requests_with_preemption_and_windows(node, store, gemma):
+def test_preemption_with_windows_and_then_adapters(node, store, gemma, folder):
     reference, path = gemma
     settings = {"address": node.address, "documents": True}
-    with engine(path, settings, num_gpu_blocks_override=52, **PREEMPTING) as tested:
+    options = {"num_gpu_blocks_override": 52, "enable_lora": True, **PREEMPTING}
+    with engine(path, settings, **options) as tested:
         check_preemption(tested, reference, 70)
         answer, ids, report = ask(tested, store, [], [prompt(100), prompt(100, 1)], [], mode="fast")
         assert (answer, report["mode"]) == (greedy(reference, ids), "exact")
         assert "leaves a window" in report["fallback"]
+        check_adapters(tested, reference, folder)
 
 
 @pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
@@ -67,8 +113,14 @@ def test_two_ranks(node, gemma, parallel):
         assert tested.generate([ids]) == [(greedy(reference, ids), 0)]
         assert settled(node, 2 * 2 * 18)
         assert tested.generate([ids]) == [(greedy(reference, ids), 288)]
-    # On each rank, all blocks of the full layers and the last four of the sliding ones.
-    assert tiffin.connect(node.address).stats()["hits"] == 2 * (18 + 4)
+        # On each rank, all blocks of the full layers and the last four of the sliding ones.
+        assert tiffin.connect(node.address).stats()["hits"] == 2 * (18 + 4)
+
+        # Only the first rank has this row.
+        token, updated = min(ids[:40]), copy.deepcopy(reference)
+        scale_embedding(updated, token, -2)
+        tested.call("rpc", scale_embedding, args=(token, -2))
+        assert tested.generate([ids[:40]], 1) == [(greedy(updated, ids[:40], 1), 0)]
 
 
 def test_documents_in_two_stages_with_a_base_for_each_layer(node, store, gemma):
@@ -79,7 +131,29 @@ def test_documents_in_two_stages_with_a_base_for_each_layer(node, store, gemma):
         check_documents(tested, store, reference)
 
 
-def test_scattered_pages_by_layer_a_damaged_disk_and_a_weight_update(folder, llama):
+def check_changes(tested, model, ids):
+    """The store has the prompt's blocks for `model`, which the engine has again at the end."""
+
+    def check(reference, cached):
+        assert tested.call("reset")
+        assert tested.generate([ids], 2) == [(greedy(reference, ids, 2), cached)]
+
+    edited = copy.deepcopy(model)
+    scale_embedding(edited, ids[-3], -2)
+    tested.call("directly", scale_embedding, ids[-3], -2)
+    check(edited, 0)
+    check(edited, 128)
+    tested.call("rpc", set_hook, args=(True,))
+    check(edited, 0)
+    tested.call("rpc", set_hook, args=(False,))
+    tested.call("sleep", level=2)
+    tested.call("wake_up")
+    tested.call("rpc", "reload_weights")
+    check(model, 128)
+
+
+@pytest.mark.every_version
+def test_scattered_pages_by_layer_a_damaged_disk_and_weight_updates(folder, llama):
     reference, path = llama
     path = shutil.copytree(path, folder / "model")
     ids = prompt(130)
@@ -112,8 +186,9 @@ def test_scattered_pages_by_layer_a_damaged_disk_and_a_weight_update(folder, lla
         updated = tiny("llama", seed=1, hidden_size=64, head_dim=32)
         updated.save_pretrained(path)
         tested.call("rpc", "reload_weights")
-        assert tested.call("reset", reset_connector=True)
+        assert tested.call("reset")
         assert tested.generate([ids]) == [(greedy(updated, ids), 0)]
+        check_changes(tested, updated, ids)
         with tiffin.connect(node.address, timeout=60) as store:
             check_documents(tested, store, updated)
 
@@ -171,6 +246,22 @@ def test_the_document_service_in_front_of_a_server(server):
     half = infer(second, first, mode="repair", share=0.5)
     assert sum(reuse(half)[1]) == sum(lengths) - round(sum(lengths) / 2)
     assert infer(first, mode="fast")["text"] == infer(first, use_kv_cache=False)["text"]
+
+    def prompt_blocks():
+        with tiffin.connect(server.node.address) as store:
+            spaces = store.namespaces()
+        # Each of these namespaces also holds its epoch.
+        return sum(one.objects - 1 for one in spaces if one.name.startswith(b"tiffin-prompts/"))
+
+    assert eventually(prompt_blocks)
+    assert reuse(infer(second, first))[1][0] == lengths[0]
+    url = f"http://127.0.0.1:{server.service_port}/documents/{first['id']}"
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, method="DELETE")) as reply:
+        deleted = json.load(reply)
+    assert (deleted["kv_removed"], "engine's own cache" in deleted["remains"][0]) == (True, True)
+    assert eventually(lambda: prompt_blocks() == 0)  # A late save is undone.
+    assert infer(second, call("/documents", text=texts[0]))["reused_tokens"] == 0
 
 
 @pytest.mark.parametrize("api", ["completions", "chat"])

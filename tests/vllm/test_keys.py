@@ -1,13 +1,17 @@
 """What keeps requests and engines apart, and what does not."""
 
+import dataclasses
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm import config as configs
+from vllm import envs
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
-from tiny_models import tiny
+from rig import Rig
+from tiffin.vllm._internals import settings
 
 PROMPT = range(1, 134)
 
@@ -25,20 +29,57 @@ def test_a_request_that_has_no_keys_is_served_without_the_store(make_rig):
     assert [rig.serve([-1, *PROMPT]) for _ in range(2)] == [0, 0]
 
 
+def image(identifier, pixels=0.0, offset=40):
+    data = MultiModalKwargsItem({"pixel_values": SimpleNamespace(data=[torch.tensor([pixels])])})
+    return MultiModalFeatureSpec(
+        data, "image", identifier, PlaceholderRange(offset, 20), identifier
+    )
+
+
+class WithEncoder(Rig):
+    """vLLM schedules no encoder for a text model, so the media are hidden from its scheduler."""
+
+    def request(self, *arguments, **fields):
+        request = super().request(*arguments, **fields)
+        request.__class__ = type("Request", (type(request),), {"has_encoder_inputs": False})
+        return request
+
+
 def test_an_image(make_rig):
+    def hit(item, rig=None):
+        return (rig or make_rig(kind=WithEncoder)).serve(PROMPT, mm_features=[item])
+
+    rig = make_rig(kind=WithEncoder)
+    assert [hit(image("content:cat"), rig) for _ in range(2)] == [0, 128]
+    assert [hit(image("content:dog"), rig), hit(image("content:cat", offset=41), rig)] == [32, 32]
+    # With processor arguments, vLLM makes such a name from a client's uuid.
+    assert [hit(image("content:cat", 1.0), rig) for _ in range(2)] == [32, 32]
+    assert [hit(image("content:cat", 1.0)) for _ in range(2)] == [32, 128]
+
+
+@pytest.mark.parametrize(("lookahead", "hit"), [(0, 48), (1, 32)])
+def test_nothing_is_kept_from_a_clients_uuid_on(make_rig, store, lookahead, hit):
+    rig = make_rig(kind=WithEncoder, lookahead=lookahead)
+    media = [image("content:cat", offset=3), image("uuid:img-0", offset=48), image("c", offset=90)]
+    assert [rig.serve(PROMPT, 40, mm_features=media) for _ in range(2)] == [0, hit]
+    assert store.stats()["objects"] == hit // 16
+
+
+def test_what_builds_on_the_old_weights_encoder_output_is_not_saved(make_rig):
+    rig, media = make_rig(kind=WithEncoder), [image("content:cat")]
+    rig.serve(PROMPT, mm_features=media)
+    rig.model_executor.collective_rpc("reload_weights", args=(1,))
+    assert [rig.serve(PROMPT, mm_features=media) for _ in range(2)] == [0, 0]
+    rig.model_executor.collective_rpc("reset_encoder_cache")
+    assert [rig.serve(PROMPT, mm_features=media) for _ in range(2)] == [0, 128]
+
+
+def test_a_prefix_that_attends_to_all_of_itself_has_no_keys(make_rig):
     rig = make_rig()
-    make_keys = rig.side._lookups._maker.keys_of
-
-    def keys(image, offset=40):
-        feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset, 20))
-        request = rig.request(PROMPT, mm_features=[feature])
-        return make_keys(request).prompt(request).keys()
-
-    for other in (keys("dog"), keys("cat", 41)):
-        assert [ours == theirs for ours, theirs in zip(keys("cat"), other, strict=True)] == [
-            True
-        ] * 2 + [False] * 6
-    assert keys("cat") == keys("cat")
+    request = rig.request(PROMPT)
+    assert rig.side._lookups._maker.keys_of(request, {}, "") is not None
+    request.sampling_params.extra_args["prefix_lm_len"] = 50
+    assert rig.side._lookups._maker.keys_of(request, {}, "") is None
 
 
 def test_prompt_embeddings(make_rig):
@@ -53,39 +94,72 @@ def test_prompt_embeddings(make_rig):
     assert rig.serve([0] * 100) == 0
 
 
-def test_an_adapter_is_known_by_its_files(make_rig, folder):
-    def adapter(number, name, weights=None, **options):
-        if weights is not None:
-            (folder / name).mkdir(exist_ok=True)
-            (folder / name / "adapter_model.safetensors").write_text(weights)
-        return LoRARequest("same name", number, str(folder / name), **options)
-
-    rig = make_rig()
-    assert rig.serve(PROMPT) == 0
-    assert rig.serve(PROMPT, meaning="x", lora_request=adapter(1, "first", "x")) == 0
-    assert rig.serve(PROMPT, meaning="x", lora_request=adapter(2, "copy", "x")) == 128
-    assert rig.serve(PROMPT, meaning="y", lora_request=adapter(3, "other", "y")) == 0
-    # vLLM may still have the old weights of this id, until it is told to load them again.
-    assert rig.serve(PROMPT, meaning="x or y", lora_request=adapter(1, "first", "y")) == 0
-    assert (
-        rig.serve(PROMPT, meaning="y", lora_request=adapter(1, "first", load_inplace=True)) == 128
+@pytest.mark.every_version
+def test_engines_that_differ_in_harmless_settings_share(make_rig, llama, folder, monkeypatch):
+    make_rig(enable_lora=True).serve(PROMPT)
+    for name in ("VLLM_PORT", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_API_KEY", "VLLM_SERVICE_PORT"):
+        monkeypatch.setenv(name, "4321")
+    other = make_rig(
+        model=str(shutil.copytree(llama[1], folder / "copy")),
+        blocks=99,
+        role="kv_consumer",
+        served_model_name="other",
+        seed=5,
+        gpu_memory_utilization=0.3,
+        max_num_seqs=3,
+        max_num_batched_tokens=640,
+        enable_prefix_caching=True,
+        scheduling_policy="priority",
+        master_port=4321,
+        data_parallel_rpc_port=4322,
+        enable_logging_iteration_details=True,
+        kv_events_config=configs.KVEventsConfig(publisher="null"),
+        enable_lora=True,
+        max_loras=3,
+        max_lora_rank=32,
     )
-    assert [
-        rig.serve(PROMPT, meaning="?", lora_request=adapter(4, "absent")) for _ in range(2)
-    ] == [0, 0]
+    assert other.serve(PROMPT) == 128
 
 
-def test_a_model_is_known_by_its_files_and_settings(make_rig, llama, folder):
-    make_rig().serve(PROMPT)
-    copy = str(shutil.copytree(llama[1], folder / "copy"))
-    assert make_rig(model=copy).serve(PROMPT) == 128
-    assert make_rig(model=copy, hf_overrides={"rms_norm_eps": 0.1}).serve(PROMPT) == 0
-    assert make_rig(settings={"namespace": "other"}).serve(PROMPT) == 0
-    tiny("llama", seed=1, hidden_size=64, head_dim=32).save_pretrained(copy)
-    assert make_rig(model=copy).serve(PROMPT) == 0
-    assert [make_rig(load_format="dummy").serve(PROMPT) for _ in range(2)] == [0, 0]
-    named = {"load_format": "dummy", "settings": {"revision": "seed 1"}}
-    assert [make_rig(**named).serve(PROMPT) for _ in range(2)] == [0, 128]
+def test_any_other_setting_or_variable_keeps_engines_apart(make_rig, monkeypatch):
+    different = [
+        {},
+        {"settings": {"namespace": "other"}},
+        {"hf_overrides": {"rms_norm_eps": 0.1}},
+        {"code_revision": "other"},
+        {"enable_lora": True},
+        {"enable_lora": True, "lora_target_modules": ["o_proj"]},
+        {"enable_lora": True, "lora_dtype": "float16"},
+    ]
+    assert [make_rig(**options).serve(PROMPT) for options in different] == [0] * len(different)
+    monkeypatch.setitem(envs.environment_variables, "VLLM_OF_A_LATER_VERSION", lambda: None)
+    for name in ("VLLM_USE_DEEP_GEMM_E8M0", "VLLM_OF_A_LATER_VERSION", "NVIDIA_TF32_OVERRIDE"):
+        monkeypatch.setenv(name, "1")
+        assert make_rig().serve(PROMPT) == 0
+
+
+def test_media_settings_and_new_ones_count(make_rig):
+    config = make_rig().config
+    digests = {settings.settings_digest(config)}
+    config.model_config.multimodal_config = media = configs.MultiModalConfig()
+    later = dataclasses.make_dataclass("CacheConfig", ["of_a_later_version"])
+    changes = [
+        (media, "video_pruning_rate", 0.5),
+        (media, "video_pruning_method", "other"),
+        (media, "mm_encoder_attn_dtype", "fp8"),
+        (config.model_config, "model_class_overrides", {"LlamaForCausalLM": "other:Model"}),
+        (config, "cache_config", later(1)),
+        (config, "cache_config", later(2)),
+    ]
+    for owner, name, value in changes:
+        setattr(owner, name, value)
+        digests.add(settings.settings_digest(config))
+    assert len(digests) == len(changes) + 1
+
+
+def test_every_harmless_setting_exists():
+    for kind, names in settings._HARMLESS.items():
+        assert names <= {field.name for field in dataclasses.fields(getattr(configs, kind))}
 
 
 @pytest.mark.every_version
@@ -94,33 +168,3 @@ def test_a_draft_models_lookahead(make_rig):
     assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, 128]
     assert rig.serve([*PROMPT[:64], 0, 0]) == 48
     assert rig.serve([0, *PROMPT[1:]]) == 0
-
-
-@pytest.mark.parametrize(("series", "shared"), [("", 0), ("run 1", 128)])
-def test_nothing_from_before_a_weight_update_hits(make_rig, store, series, shared):
-    rigs = [
-        make_rig(settings={"update_series": series}, enable_prefix_caching=True) for _ in range(2)
-    ]
-    rigs[0].serve(PROMPT)
-    for rig in rigs:
-        assert rig.scheduler.reset_prefix_cache(reset_connector=True)
-        rig.weights = "updated"
-    assert store.stats()["objects"] == 0
-    assert [rig.serve(PROMPT) for rig in rigs] == [0, shared]
-    # An engine that starts from the files still has the old weights.
-    assert make_rig(settings={"update_series": series}).serve(PROMPT) == 0
-
-
-@pytest.mark.parametrize("pool_too", [True, False])
-def test_what_an_engine_did_not_drop_in_a_reset_is_not_saved(make_rig, store, pool_too):
-    rig = make_rig(enable_prefix_caching=True)
-    served = rig.add(PROMPT, 60)
-    rig.run(until=lambda: served.computed > 140 and store.stats()["objects"] == 8)
-    if pool_too:
-        assert not rig.scheduler.reset_prefix_cache(reset_connector=True)
-    else:
-        assert rig.scheduler.reset_connector_cache()
-    rig.run()
-    assert (rig.serve(PROMPT), store.stats()["objects"]) == (128, 0)
-    assert rig.scheduler.reset_prefix_cache()
-    assert (rig.serve(PROMPT), store.stats()["objects"]) == (0, 8)

@@ -127,3 +127,12 @@ def test_a_model_that_is_not_causal_leaves_the_store_alone(make_rig, store, opti
         rig = make_rig(**options)
     assert "not causal" in str(log.error.call_args)
     assert [rig.serve(PROMPT), rig.serve(PROMPT), store.stats()["puts"]] == [0, 0, 0]
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(("trained_length", "hit"), [(512, 128), (256, 0)])
+def test_dynamic_rope_is_served_only_where_it_never_rescales(make_rig, trained_length, hit):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
+    overrides = {"rope_parameters": rope, "max_position_embeddings": trained_length}
+    rig = make_rig(hf_overrides=overrides, model_impl="transformers")
+    assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, hit]

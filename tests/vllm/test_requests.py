@@ -5,8 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from vllm.config import KVEventsConfig
-from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.kv_cache_interface import SparseCacheRole
 
@@ -108,30 +106,6 @@ def test_layerwise_loading_costs_full_graphs():
     assert (asks({}), asks({"layerwise": True})) == (False, True)
 
 
-@pytest.mark.every_version
-def test_stored_and_removed_blocks_are_announced_as_vllm_names_them(make_rig, store):
-    events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    rig = make_rig(enable_prefix_caching=True, kv_events_config=events)
-    publisher = rig.scheduler.kv_event_publisher = mock.Mock()
-
-    def published(kind, medium):
-        batches = (call.args[0] for call in publisher.publish.call_args_list)
-        return [
-            event
-            for batch in batches
-            for event in batch.events
-            if isinstance(event, kind) and event.medium == medium
-        ]
-
-    rig.serve(PROMPT, cache_salt="tenant")
-    (ours,), (engines,) = published(BlockStored, "CPU"), published(BlockStored, "GPU")
-    ours.medium = "GPU"
-    assert ours == engines
-    store.namespace(rig.orders[-1].namespace).invalidate()
-    rig.run(until=lambda: published(BlockRemoved, "CPU"))
-    assert published(BlockRemoved, "CPU")[0].block_hashes == engines.block_hashes
-
-
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
@@ -147,3 +121,9 @@ def test_stored_and_removed_blocks_are_announced_as_vllm_names_them(make_rig, st
 def test_a_bad_setting_names_its_cause(given, cause):
     with pytest.raises(tiffin.InvalidArgument, match=cause):
         read_settings(given)
+
+
+def test_paths_may_start_with_a_tilde(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    settings = read_settings({"address": "~/socket", "disk": "~/cache", "disk_size": "1GiB"})
+    assert (settings.address, settings.disk) == ("/home/ada/socket", "/home/ada/cache")

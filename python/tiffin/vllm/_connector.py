@@ -18,12 +18,18 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from tiffin.errors import Error, InvalidArgument
 from tiffin.vllm import _geometry, _hosts
 from tiffin.vllm._internals.cache import describe_cache, own_position
-from tiffin.vllm._internals.callers import enclosing_transfer_config
-from tiffin.vllm._internals.config import describe_engine, settings_that_shape_kv, weight_sources
+from tiffin.vllm._internals.callers import (
+    calling_core,
+    enclosing_transfer_config,
+    is_called_by_a_pause,
+)
+from tiffin.vllm._internals.config import describe_engine
 from tiffin.vllm._internals.documents import describe_documents
 from tiffin.vllm._internals.events import EventMaker
 from tiffin.vllm._internals.pool import BlockPool
 from tiffin.vllm._internals.registry import register_by_name
+from tiffin.vllm._internals.settings import settings_digest
+from tiffin.vllm._internals.workers import Workers
 from tiffin.vllm._link import Link
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import Orders, Rank, RankCache, Reports, Setup
@@ -32,7 +38,6 @@ from tiffin.vllm._params import handoff_params
 from tiffin.vllm._reporter import Reporter
 from tiffin.vllm._scheduler import BlockIds, Scheduler
 from tiffin.vllm._settings import read_settings
-from tiffin.vllm._weights import model_revision
 from tiffin.vllm._worker import Worker
 
 # The messages do not inherit from these, because the worker must be importable without vLLM.
@@ -182,13 +187,16 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         self._has_met_workers = True
         try:
             setup = self._setup_for(metadata)
+            workers = Workers(calling_core(), self._settings)
         except InvalidArgument as error:
             log.error("Tiffin: this engine runs without the store: %s", error)
             self._unserved = (str(error), Reporter(self._link))
             return
         pool = BlockPool(self._kv_cache_manager, self._kv_cache_config)
         events = EventMaker(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
-        self._scheduler = Scheduler(self._engine, pool, events, self._settings, setup, self._link)
+        self._scheduler = Scheduler(
+            self._engine, pool, events, workers, self._settings, setup, self._link, self._is_alone
+        )
 
     def on_new_request(self, request: Any) -> None:
         if self._scheduler is not None:
@@ -244,7 +252,8 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         if self._scheduler is not None:
-            self._scheduler.reset()
+            # A pause says nothing of the weights, and other engines go on using the blocks.
+            self._scheduler.reset(invalidates=not is_called_by_a_pause())
         return True
 
     def _setup_for(self, ranks: Mapping[Rank, RankCache]) -> Setup:
@@ -255,11 +264,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
                 "MultiConnector"
             )
         _hosts.check_one_store(ranks.values(), self._link)
-        config = self._vllm_config
-        revision = model_revision(
-            settings_that_shape_kv(config), weight_sources(config), self._settings.revision
-        )
-        return _geometry.joined(ranks, self._engine.ranks, revision)
+        return _geometry.joined(ranks, self._engine.ranks, settings_digest(self._vllm_config))
 
 
 register_by_name(TiffinConnector)

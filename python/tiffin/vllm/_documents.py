@@ -81,7 +81,7 @@ class Documents:
         self._attempts: dict[str, _Attempt] = {}
         self._searching: set[str] = set()
 
-    def receive(self, tracked: Tracked, namespace: str) -> None:
+    def receive(self, tracked: Tracked) -> None:
         request = tracked.request
         if (errand := errand_of(request)) is None:
             return
@@ -90,9 +90,8 @@ class Documents:
         self._attempts[request.request_id] = attempt
         if errand.prefixes is not None:
             tracked.prefixes, tracked.saves = errand.prefixes, self._may_store
-            # The engine's namespace tells its weights apart, and these blocks lie outside it. The
-            # epoch keeps later requests from a deleted document's blocks in vLLM's own cache.
-            attempt.exact_salt = f"{attempt.salt or ''}:{namespace}:{errand.prefixes.epoch}"
+            # The epoch keeps later requests from a deleted document's blocks in vLLM's own cache.
+            attempt.exact_salt = f"{attempt.salt or ''}:{errand.prefixes.epoch}"
             self._salt(tracked, attempt.exact_salt)
         if errand.mode == "exact" and not errand.store:
             return
@@ -116,7 +115,8 @@ class Documents:
             return 0
         if not self._has_searched(attempt, namespace):
             return None
-        stop = min(attempt.reach, attempt.pieces[-1].span[1]) if attempt.pieces else 0
+        pieces = attempt.tracked.loadable_keys() and attempt.pieces
+        stop = min(attempt.reach, pieces[-1].span[1]) if pieces else 0
         if attempt.has_loaded or stop > attempt.errand.documents[0][0]:
             attempt.local_tokens = local_tokens
             return max(0, stop - local_tokens)
@@ -135,8 +135,8 @@ class Documents:
             transfer.on_end = partial(self._after_load, attempt)
             self._start(transfer, pieces, blocks.get_block_ids())
 
-    def note_step(self, request_id: str, state: Any, namespace: str, pool_is_stale: bool) -> None:
-        """The step being planned runs this request."""
+    def note_step(self, request_id: str, state: Any, namespace: str, may_save: bool) -> None:
+        """The step being planned runs this request. `may_save`: its keys name its KV."""
         if (attempt := self._attempts.get(request_id)) is None:
             return
         tracked, errand, report = attempt.tracked, attempt.errand, attempt.report
@@ -151,14 +151,24 @@ class Documents:
         if not attempt.awaits_save or tracked.computed < errand.documents[0][1]:
             return
         attempt.awaits_save = False
-        if pool_is_stale or tracked.current_keys() is None:
-            self._fall_back(attempt, "the weights have changed under vLLM's cache")
+        if not may_save:
+            self._fall_back(attempt, "the weights are unknown, or have changed under vLLM's cache")
         if report.fallback is not None or not attempt.pieces:
             self._reporter.publish(errand, report)
             return
         transfer = Transfer(tracked, 0, errand.documents[0][1])
         transfer.on_end = partial(self._after_save, attempt, attempt.pieces, namespace)
         self._start(transfer, attempt.pieces, state.get_block_ids(request_id))
+
+    def forget_search(self, request_id: str) -> None:
+        """Its keys or the namespace have changed. If it has run, what it had found is given up."""
+        if (attempt := self._attempts.get(request_id)) is None:
+            return
+        self._end_search(attempt, [])
+        if not attempt.has_run:
+            attempt.pieces = None
+        elif attempt.awaits_save:
+            self._fall_back(attempt, "the weights changed while its prompt ran")
 
     def finish(self, request_id: str) -> None:
         if (attempt := self._attempts.pop(request_id, None)) is None:
@@ -196,7 +206,7 @@ class Documents:
 
     def _salt(self, tracked: Tracked, salt: str | None) -> None:
         set_cache_salt(tracked.request, salt)
-        tracked.keys = self._lookups.start_keys(tracked.request)
+        self._lookups.start_keys(tracked)
 
     def _has_searched(self, attempt: _Attempt, namespace: str | None) -> bool:
         """Moves the search for `attempt.pieces` along. With no namespace, the node is not asked."""

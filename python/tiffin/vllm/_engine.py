@@ -10,9 +10,10 @@ class WeightSource:
     """Where a model's weights were loaded from."""
 
     name: str  # A path, or a repository of the hub.
-    revision: str | None
+    commit: str | None  # Of that repository, as vLLM resolved it before it loaded.
     download_folder: str | None
     is_files: bool  # False for random weights, and for those that are streamed from elsewhere.
+    chosen_at: int  # A time before the load, in nanoseconds since 1970.
 
 
 @dataclass(frozen=True)
@@ -23,4 +24,6 @@ class Engine:
     is_producer: bool
     block_tokens: tuple[int, ...]  # For each of vLLM's cache groups.
     lookahead: int  # A draft model's KV for a token depends on this many tokens after it.
-    media_are_hashed: bool
+    is_kv_unsplit: bool  # Any number of tensor ranks would each hold all the KV, as with MLA.
+    media_refusal: str  # Why the content of media is not known, if it is not.
+    sources: tuple[WeightSource, ...]  # The model's, and then a draft model's.

@@ -1,23 +1,24 @@
-"""Tells routers, through vLLM's KV events, which of this engine's blocks the store has."""
+"""Tells routers, through vLLM's KV events, where the store has this engine's blocks."""
 
 import contextlib
 import itertools
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import tiffin
 from tiffin import kv
-from tiffin.vllm._internals.events import EventMaker
+from tiffin.vllm._internals.events import Block, EventMaker, Place
 from tiffin.vllm._link import Link
 from tiffin.vllm._messages import Setup
 
 # Beyond this many, the oldest are announced as removed.
-_MAX_ANNOUNCED = 1 << 20
+_MAX_ANNOUNCED = 1 << 19
 _MAX_QUEUED = 4096
-# The node tells nobody what it evicts, so the announced blocks are looked up in turns.
-_SWEEP_BLOCKS = 8192
+# A node's own events say nothing of other nodes, so the announced blocks are looked up in turns.
+_SWEEP_BLOCKS = 4096
 _SWEEP_SECONDS = 0.25
 
 
@@ -32,8 +33,9 @@ class Announcer:
         self._groups = {source: setup.sources.index(source) for source in setup.sources}
         self._thread = ThreadPoolExecutor(1, "tiffin-events")
         self._work: deque[Future[list[Any]]] = deque()
-        self._announced: OrderedDict[bytes, tuple[int, Any]] = OrderedDict()
+        self._announced: OrderedDict[bytes, tuple[Block, Place]] = OrderedDict()
         self._next_sweep = 0.0
+        self._sweeping: Future[list[Any]] | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -43,63 +45,91 @@ class Announcer:
         """Those blocks of a range that the store has are to be announced."""
         if len(self._work) < _MAX_QUEUED:
             self._work.append(
-                self._thread.submit(self._stored, namespace, request, prompt, start, stop)
+                self._thread.submit(self._add, namespace, request, prompt, start, stop)
             )
 
     def withdraw_all(self) -> None:
-        self._work.append(self._thread.submit(lambda: self._removed(list(self._announced))))
+        self._work.append(self._thread.submit(lambda: self._remove(list(self._announced))))
+
+    def repeat_all(self) -> None:
+        """When vLLM announces that its cache is cleared, routers forget the store's blocks too."""
+        self._work.append(self._thread.submit(lambda: self._stored(self._announced.values())))
 
     def take(self, namespace: str) -> list[Any]:
         events = []
         while self._work and self._work[0].done():
             events += self._work.popleft().result()
-        if time.monotonic() >= self._next_sweep and len(self._work) < _MAX_QUEUED:
+        is_sweeping = self._sweeping is not None and not self._sweeping.done()
+        if time.monotonic() >= self._next_sweep and not is_sweeping:
             self._next_sweep = time.monotonic() + _SWEEP_SECONDS
-            self._work.append(self._thread.submit(self._sweep, namespace))
+            self._sweeping = self._thread.submit(self._sweep, namespace)
+            self._work.append(self._sweeping)
         return events
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _exist(self, namespace: str, keys: list[bytes]) -> list[Any]:
-        """A node that cannot be reached has none."""
+    def _places(self, namespace: str, keys: list[bytes]) -> list[Place | None]:
+        """Of each block's best copy. A node that cannot be reached has none."""
+        if not keys:
+            return []
         with contextlib.suppress(tiffin.Error), self._link.store(namespace) as store:
-            return store.blocks().exists_many(keys)
-        return [False] * len(keys)
+            # A node that is not on the network gives its copies no address.
+            own = ("", store.stats()["network_address"]) if self._link.is_local else ()
+            return [
+                max((Place(in_memory, node in own) for node, in_memory in copies), default=None)
+                if isinstance(copies, list)
+                else None
+                for copies in store.blocks().locate_many(keys)
+            ]
+        return [None] * len(keys)
 
-    def _stored(
+    def _add(
         self, namespace: str, request: Any, prompt: kv.Prompt, start: int, stop: int
     ) -> list[Any]:
-        events = []
+        blocks: dict[bytes, Block] = {}
         for source, group in self._groups.items():
             size = self._layout.groups[group].block_tokens
-            hashes = self._maker.block_hashes(request, size)
-            first, end = start // size, min(stop // size, len(hashes))
-            keys = prompt.keys(group, 0, first)[: max(0, end - first)]
-            new = {
-                number: key
-                for number, (key, exists) in enumerate(
-                    zip(keys, self._exist(namespace, keys), strict=True), first
-                )
-                if exists and key not in self._announced
-            }
-            for _, run in itertools.groupby(enumerate(new), lambda pair: pair[1] - pair[0]):
-                numbers = [number for _, number in run]
-                events.append(self._maker.stored(request, source, size, hashes, numbers))
-                for number, name in zip(numbers, events[-1].block_hashes, strict=True):
-                    self._announced[new[number]] = (source, name)
+            hashed = self._maker.blocks(request, source, size, start // size, stop // size)
+            blocks.update(zip(prompt.keys(group, 0, start // size), hashed, strict=False))
+        events = self._update(namespace, blocks)
         surplus = max(0, len(self._announced) - _MAX_ANNOUNCED)
-        return events + self._removed(list(itertools.islice(self._announced, surplus)))
+        return events + self._remove(list(itertools.islice(self._announced, surplus)))
 
     def _sweep(self, namespace: str) -> list[Any]:
         keys = list(itertools.islice(self._announced, _SWEEP_BLOCKS))
         for key in keys:
             self._announced.move_to_end(key)
-        found = self._exist(namespace, keys) if keys else []
-        return self._removed([key for key, exists in zip(keys, found, strict=True) if not exists])
+        return self._update(namespace, {key: self._announced[key][0] for key in keys})
 
-    def _removed(self, keys: list[bytes]) -> list[Any]:
-        names: dict[int, list[Any]] = {}
-        for source, name in map(self._announced.pop, keys):
-            names.setdefault(source, []).append(name)
-        return [self._maker.removed(source, of_group) for source, of_group in names.items()]
+    def _update(self, namespace: str, blocks: dict[bytes, Block]) -> list[Any]:
+        """The events for those of the blocks that are not where they were announced."""
+        moved = {
+            key: place
+            for key, place in zip(blocks, self._places(namespace, list(blocks)), strict=True)
+            if place != self._announced.get(key, (None, None))[1]
+        }
+        events = self._remove([key for key in moved if key in self._announced])
+        new = {key: (blocks[key], place) for key, place in moved.items() if place is not None}
+        self._announced.update(new)
+        return events + self._stored(new.values())
+
+    def _stored(self, placed: Iterable[tuple[Block, Place]]) -> list[Any]:
+        """Routers drop a block whose parent they do not know, so parents come first."""
+        ordered = sorted(placed, key=lambda pair: pair[0].number)
+        chains: list[tuple[list[Block], Place]] = []
+        ends: dict[tuple[int, Any, Place], list[Block]] = {}
+        for block, place in ordered:
+            chain = ends.pop((id(block.run), block.parent, place), None)
+            if chain is None:
+                chain = []
+                chains.append((chain, place))
+            chain.append(block)
+            ends[id(block.run), block.name, place] = chain
+        return [self._maker.stored(chain, place) for chain, place in chains]
+
+    def _remove(self, keys: list[bytes]) -> list[Any]:
+        names: dict[tuple[int, Place], list[Any]] = {}
+        for block, place in map(self._announced.pop, keys):
+            names.setdefault((block.run.source, place), []).append(block.name)
+        return [self._maker.removed(source, own, place) for (source, place), own in names.items()]

@@ -3,51 +3,59 @@
 import hashlib
 import json
 import math
-import threading
-from collections import OrderedDict
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tiffin import kv
-from tiffin.vllm import _weights
 from tiffin.vllm._engine import Engine
+from tiffin.vllm._files import AdapterFiles, adapter_files
+from tiffin.vllm._internals.media import MediaNamer
+from tiffin.vllm._internals.requests import depends_on_later_input
 from tiffin.vllm._log import warn
 
-_MAX_ADAPTERS = 4096
 
+@dataclass(frozen=True)
+class Adapter:
+    """The adapter that a request is expected to run with."""
 
-@dataclass
-class _Adapter:
-    signature: _weights.Signature
     digest: str
-    replaced: bool = False
+    files: AdapterFiles | None  # What was in its folder when the keys were made.
+
+    @property
+    def is_in_files(self) -> bool:
+        return self.files is not None and self.files.digest == self.digest
+
+    def is_sure(self) -> bool:
+        """vLLM may evict it at any step, and then loads whatever its folder has."""
+        return self.files is None or (self.is_in_files and self.files.are_unchanged())
 
 
 class Keys:
-    """A request's block keys, which grow with it. For one thread at a time.
+    """A request's block keys, which grow with it up to `limit` tokens. For one thread at a time.
 
     A draft model's KV for a token depends on the `lookahead` tokens after it. So the chain runs
     that many tokens ahead, and the tokens that it skips at the start are in its salt.
     """
 
-    def __init__(self, prompt: kv.Prompt, lookahead: int, adapter: _Adapter | None) -> None:
+    def __init__(
+        self, prompt: kv.Prompt, limit: int, lookahead: int, adapter: Adapter | None
+    ) -> None:
+        self.limit = limit
+        self.adapter = adapter
         self._prompt = prompt
         self._lookahead = lookahead
-        self._adapter = adapter
-
-    @property
-    def are_current(self) -> bool:
-        """False once the request's adapter has been replaced under it."""
-        return self._adapter is None or not self._adapter.replaced
 
     @property
     def adapter_digest(self) -> str | None:
-        return None if self._adapter is None else self._adapter.digest
+        return None if self.adapter is None else self.adapter.digest
 
     def prompt(self, request: Any) -> kv.Prompt:
-        if more := request.all_token_ids[len(self._prompt) + self._lookahead :]:
+        stop = min(request.num_tokens, self.limit + self._lookahead)
+        if more := request.all_token_ids[len(self._prompt) + self._lookahead : stop]:
             self._prompt = self._prompt.extended(more)
         return self._prompt
 
@@ -58,44 +66,46 @@ class KeyMaker:
     def __init__(self, engine: Engine, layout: kv.Layout) -> None:
         self._layout = layout
         self._lookahead = engine.lookahead
-        self._media_are_hashed = engine.media_are_hashed
-        self._adapters: OrderedDict[tuple[int, str], _Adapter] = OrderedDict()
-        self._adapters_lock = threading.Lock()
+        self._media = MediaNamer(engine.media_refusal)
 
-    def keys_of(self, request: Any) -> Keys | None:
-        """None for a request that must go without the store. May read an adapter's files."""
+    def keys_of(self, request: Any, loaded: Mapping[int, str | None], salt: str) -> Keys | None:
+        """None for a request that must go without the store. May read an adapter's files.
+
+        `loaded` has the digests of the adapters that the workers hold.
+        """
         try:
-            return self._keys_of(request)
+            return self._keys_of(request, loaded, salt)
         except (ValueError, TypeError) as error:
             warn("keys", "a request skips the store: %r", error)
             return None
 
-    def _keys_of(self, request: Any) -> Keys | None:
-        tokens = request.all_token_ids[:]
-        if request.resumable or len(tokens) <= self._lookahead:
+    def _keys_of(self, request: Any, loaded: Mapping[int, str | None], salt: str) -> Keys | None:
+        tokens, ahead = request.all_token_ids[:], self._lookahead
+        if depends_on_later_input(request) or len(tokens) <= ahead:
             return None
-        if request.mm_features and not self._media_are_hashed:
-            warn("media", "requests with media skip the store; set --mm-processor-cache-gb above 0")
+        lora, adapter = request.lora_request, None
+        if lora is not None and (adapter := _expected_adapter(lora, loaded)) is None:
             return None
-        adapter = None
-        if (
-            request.lora_request is not None
-            and (adapter := self._adapter(request.lora_request)) is None
-        ):
+        items, end = self._embeddings(request), sys.maxsize
+        for item in sorted(request.mm_features, key=lambda item: item.mm_position.offset):
+            if (name := self._media.name_of(item)) is None:
+                end = item.mm_position.offset
+                break
+            items.append((name, item.mm_position.offset, item.mm_position.length))
+        if end <= ahead:
             return None
         prompt = kv.Prompt(
             self._layout,
-            tokens[self._lookahead :],
+            tokens[ahead:end],
             adapter=None if adapter is None else adapter.digest,
-            salt=json.dumps([request.cache_salt or "", tokens[: self._lookahead]]),
+            salt=json.dumps([request.cache_salt or "", salt, tokens[:ahead]]),
             media=[
-                kv.Media(
-                    json.dumps([name, offset]), max(0, offset - self._lookahead), max(1, length)
-                )
-                for name, offset, length in (*_media(request), *self._embeddings(request))
+                kv.Media(json.dumps([name, offset]), max(0, offset - ahead), max(1, length))
+                for name, offset, length in items
+                if offset < end
             ],
         )
-        return Keys(prompt, self._lookahead, adapter)
+        return Keys(prompt, end - ahead, ahead, adapter)
 
     def _embeddings(self, request: Any) -> list[tuple[str, int, int]]:
         """In stretches that no block's end divides, so that a shared start is a hit."""
@@ -113,36 +123,20 @@ class KeyMaker:
             )
         return items
 
-    def _adapter(self, lora: Any) -> _Adapter | None:
-        """vLLM loads an adapter once for its id, so it may or may not use files that change."""
-        name = (lora.lora_int_id, lora.lora_path)
-        try:
-            path = _weights.locate(lora.lora_path, "adapter_config.json")
-            if path is None:
-                raise FileNotFoundError(f"{lora.lora_path!r} is not on this host")
-            signature = _weights.signature_of(path)
-            with self._adapters_lock:
-                known = self._adapters.get(name)
-                if known is not None and known.signature != signature:
-                    known.replaced = True
-                if known is not None and not (known.replaced and lora.load_inplace):
-                    if known.replaced:
-                        raise OSError(
-                            f"{lora.lora_path!r} changed; give it a new id, or load_inplace"
-                        )
-                    self._adapters.move_to_end(name)
-                    return known
-                adapter = self._adapters[name] = _Adapter(signature, _weights.digest_of(path))
-                if len(self._adapters) > _MAX_ADAPTERS:
-                    self._adapters.popitem(last=False)
-                return adapter
-        except OSError as error:
-            warn("adapter", "requests for an adapter skip the store: %s", error)
-            return None
 
-
-def _media(request: Any) -> list[tuple[str, int, int]]:
-    return [
-        (f"{item.modality} {item.identifier}", item.mm_position.offset, item.mm_position.length)
-        for item in request.mm_features
-    ]
+def _expected_adapter(lora: Any, loaded: Mapping[int, str | None]) -> Adapter | None:
+    """vLLM reads an adapter's files only if it lacks the id, or if the request tells it to."""
+    files = adapter_files(lora.lora_path, lora.is_3d_lora_weight)
+    if lora.load_inplace or lora.lora_int_id not in loaded:
+        return None if files is None else Adapter(files.digest, files)
+    if (digest := loaded[lora.lora_int_id]) is None:
+        warn("unknown", "the adapter %r cannot be identified, and skips the store", lora.lora_name)
+        return None
+    adapter = Adapter(digest, files)
+    if files is not None and not adapter.is_in_files:
+        warn(
+            "replaced",
+            "the adapter %r differs from its files, so no KV is loaded for it; load it again",
+            lora.lora_name,
+        )
+    return adapter

@@ -15,7 +15,7 @@ _REST_SECONDS = 5.0
 
 
 class Link:
-    """For any number of threads. Only `is_resting` is sure not to block."""
+    """For any number of threads. Only its properties are sure not to block."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -28,6 +28,11 @@ class Link:
     @property
     def is_resting(self) -> bool:
         return time.monotonic() < self._rest_until
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it reaches the node through shared memory, and not over the network."""
+        return "://" not in self._settings.address
 
     @contextlib.contextmanager
     def store(self, namespace: str) -> Iterator[tiffin.Store]:

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tiffin
 from tiffin import kv
 from tiffin._errands import PrefixScope
 from tiffin.vllm._counts import Counts
 from tiffin.vllm._engine import Engine
+from tiffin.vllm._identity import Identity
 from tiffin.vllm._keys import KeyMaker, Keys
 from tiffin.vllm._link import Link
 from tiffin.vllm._settings import Settings
@@ -25,19 +26,29 @@ _GRACE_SECONDS_PER_STEP = 0.002
 _Answer = TypeVar("_Answer")
 
 
+class Weights(NamedTuple):
+    """What KV is computed with."""
+
+    namespace: str
+    adapter: str | None  # Its digest, if there is one.
+
+
 @dataclass
 class Tracked:
     """What the connector knows of a request."""
 
     request: Any
-    keys: Future[Keys | None]
     loads: bool
     saves: bool
     expected: int  # Tokens that a prefill engine has said it is saving.
+    keys: Future[Keys | None] = field(init=False)
     arrived: float = field(default_factory=time.monotonic)
     computed: int = 0  # By this engine's steps, since it was last admitted.
     planned: int = 0  # Saves were last planned up to here.
     saved: int = 0  # The next save starts here.
+    weights: Weights | None = None  # What computed all its KV. None if that is mixed or unknown.
+    preemptions: int = -1  # How many it had had when that KV began.
+    is_unconfirmed: bool = False  # The workers have yet to say which adapter its last step used.
     is_stitched: bool = False  # Its KV may be approximate, and is never saved.
     prefixes: PrefixScope | None = None  # Where its blocks are, in place of the engine's namespace.
 
@@ -49,8 +60,11 @@ class Tracked:
         return shared if self.prefixes is None else self.prefixes.namespace
 
     def current_keys(self) -> Keys | None:
-        keys = self.keys.result() if self.keys.done() else None
-        return keys if keys is not None and keys.are_current else None
+        return self.keys.result() if self.keys.done() else None
+
+    def loadable_keys(self) -> Keys | None:
+        keys = self.current_keys()
+        return keys if keys is None or keys.adapter is None or keys.adapter.is_sure() else None
 
 
 @dataclass
@@ -71,9 +85,16 @@ class _Lookup:
 
 class Lookups:
     def __init__(
-        self, engine: Engine, layout: kv.Layout, settings: Settings, link: Link, counts: Counts
+        self,
+        engine: Engine,
+        layout: kv.Layout,
+        identity: Identity,
+        settings: Settings,
+        link: Link,
+        counts: Counts,
     ) -> None:
         self._maker = KeyMaker(engine, layout)
+        self._identity = identity
         self._alignment = layout.alignment
         self._settings = settings
         self._link = link
@@ -83,8 +104,14 @@ class Lookups:
         self._lookups: dict[str, _Lookup] = {}
         self._grace = _GRACE_SECONDS_PER_STEP
 
-    def start_keys(self, request: Any) -> Future[Keys | None]:
-        return self._hashers.submit(self._maker.keys_of, request)
+    def start_keys(self, tracked: Tracked) -> None:
+        """Makes its keys, or makes them again."""
+        self.take(tracked.request.request_id)
+        # The namespace tells weights apart, and the blocks of a scope lie outside it.
+        salt = "" if tracked.prefixes is None else self._identity.namespace
+        tracked.keys = self._hashers.submit(
+            self._maker.keys_of, tracked.request, self._identity.adapters, salt
+        )
 
     def ask(self, tracked: Tracked, start: int, namespace: str) -> Hit | None:
         """The stored prefix beyond the engine's own `start` tokens. None: ask again later."""
@@ -101,6 +128,9 @@ class Lookups:
             if lookup.hit is None:
                 return None
             self._counts.add(lookups=1)
+        # An adapter's files may change while its request waits for blocks.
+        if lookup.hit.stop > start and tracked.loadable_keys() is None:
+            lookup.hit = Hit(start, start)
         lookup.offer = Hit(start, max(start, lookup.hit.stop), lookup.hit.lease)
         return lookup.offer
 

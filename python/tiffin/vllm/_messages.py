@@ -29,6 +29,15 @@ class RankCache:
 
 
 @dataclass(frozen=True)
+class ModelState:
+    """The model that one rank holds."""
+
+    code: str  # A digest of what it runs, and of the variables that steer that.
+    weights: str  # A digest of its share of the weights.
+    gap: str  # Why that does not cover all of them, if it does not.
+
+
+@dataclass(frozen=True)
 class Duty:
     """What a rank does for one group of the layout."""
 

@@ -24,7 +24,8 @@ class Settings:
     disk_size: str = ""
 
     namespace: str = "vllm"
-    revision: str = ""  # Stands for the weights, in place of a digest of their files.
+    revision: str = ""  # Names what of the model cannot be identified by its tensors.
+    frozen_weights: bool = False  # Nothing but vLLM's own update calls changes the model.
     update_series: str = ""  # Engines that name the same one apply the same weight updates.
     timeout: float = 5.0
     lookup_timeout: float = 1.0
@@ -75,4 +76,6 @@ def _checked(name: str, value: Any, kind: type) -> Any:
         raise InvalidArgument(f"the setting {name} is {value!r}; give {wanted}")
     if name in ("namespace", "update_series") and len(value.encode()) > _MAX_NAME_BYTES:
         raise InvalidArgument(f"the setting {name} is too long; give up to {_MAX_NAME_BYTES} bytes")
+    if name in ("address", "token_file", "disk"):
+        return os.path.expanduser(value)  # noqa: PTH111 (`Path` would spoil a tcp:// address.)
     return value

@@ -75,10 +75,12 @@ class Transfers:
             self._unsent_documents[job] = move
             self._saved_blocks += len(transfer.blocks)
 
-    def fill(self, orders: Orders) -> None:
-        orders.document_saves, self._unsent_documents = self._unsent_documents, {}
+    def send_loads(self, orders: Orders) -> None:
         orders.loads, self._unsent_loads = self._unsent_loads, []
         orders.drain_saves, self._must_drain = self._must_drain, False
+
+    def send_saves(self, orders: Orders) -> None:
+        orders.document_saves, self._unsent_documents = self._unsent_documents, {}
         for job in list(self._unsent_saves):
             if (prefixes := self._running[job].tracked.prefixes) is not None:
                 orders.scoped_saves[job] = self._unsent_saves.pop(job), prefixes
@@ -101,16 +103,28 @@ class Transfers:
         for job in self._tracker.abandon(request_id):
             self._running[job].lease = None
 
+    def drop_unsent_saves(self, owner: Tracked | None = None) -> None:
+        """Those of one request, or else all."""
+        for unsent in (self._unsent_saves, self._unsent_documents):
+            for job in list(unsent):
+                tracked = self._running[job].tracked
+                if owner is None or tracked is owner:
+                    del unsent[job]
+                    tracked.planned = tracked.saved = 0
+                    self._give_up(job)
+
     def give_back_saved_blocks(self, also_sent: bool) -> None:
         """Unsent saves are dropped. The workers end the others before their next step."""
+        self.drop_unsent_saves()
         for job, transfer in list(self._running.items()):
-            sent = self._unsent_saves.pop(job, None) is None
-            if transfer.is_load or (sent and not also_sent):
-                continue
-            self._must_drain |= sent
-            for rank in self._rank_numbers.values():
-                self._tracker.finish(job, rank)
-            self._release(job, ok=False)
+            if also_sent and not transfer.is_load:
+                self._must_drain = True
+                self._give_up(job)
+
+    def _give_up(self, job: int) -> None:
+        for rank in self._rank_numbers.values():
+            self._tracker.finish(job, rank)
+        self._release(job, ok=False)
 
     def _start(self, transfer: Transfer, plan: kv.Plan) -> int | None:
         pages, owner = plan.pages, transfer.tracked.request.request_id

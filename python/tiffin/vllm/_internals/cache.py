@@ -74,13 +74,17 @@ def is_dense(spec: Any) -> bool:
     )
 
 
+def most_shards(spec: Any) -> int | None:
+    """Into how many parts tensor ranks can split a layer's KV. None if there is no limit."""
+    return 1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None)
+
+
 def share_of(
     spec: Any, group: Any, config: Any, cache_config: Any, position: Position
 ) -> tuple[int, int]:
     """Which heads and which tokens a rank holds. Ranks with equal shares hold the same bytes."""
     ranks = config.parallel_config.tensor_parallel_size
-    distinct = 1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None)
-    replicas = max(cache_config.kv_tp_replicas, ranks // min(ranks, distinct or ranks))
+    replicas = max(cache_config.kv_tp_replicas, ranks // min(ranks, most_shards(spec) or ranks))
     return position.tensor_rank // replicas, position.context_rank if group.dcp_sharded else 0
 
 
@@ -92,6 +96,11 @@ def _check_engine(config: Any, cache_config: Any) -> None:
     if not _is_causal(config):
         raise InvalidArgument(
             "this model's attention is not causal, so its KV cannot be reused by prefix"
+        )
+    if _rescales_by_batch(config):
+        raise InvalidArgument(
+            "dynamic RoPE makes each key depend on the longest request of its step; keep "
+            "--max-model-len within the model's max_position_embeddings"
         )
     if config.parallel_config.prefill_context_parallel_size > 1:
         raise InvalidArgument("prefill context parallelism is not supported; turn it off")
@@ -108,6 +117,16 @@ def _is_causal(config: Any) -> bool:
         and getattr(model.hf_text_config, "is_causal", True) is not False
         and not any(isinstance(module, PrefillPrefixLMAttention) for module in modules.values())
     )
+
+
+def _rescales_by_batch(config: Any) -> bool:
+    """Transformers' rotary embedding does, and vLLM's own has fixed frequencies."""
+    if not config.model_config.using_transformers_backend():
+        return False
+    # It imports much of Transformers, which other models do not need.
+    from vllm.model_executor.models.transformers.utils import can_enable_torch_compile
+
+    return not can_enable_torch_compile(config)
 
 
 def _attention(group: Any) -> tuple[kv.Attention, int]:

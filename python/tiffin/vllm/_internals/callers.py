@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,19 @@ def calling_model() -> nn.Module:
     raise InvalidArgument("vLLM's model runner was not found")
 
 
+def calling_core() -> Any:
+    """Call this while the engine hands the workers' descriptions to the scheduler's connector."""
+    for caller in _callers():
+        if hasattr(caller, "model_executor"):
+            return caller
+    raise InvalidArgument("vLLM's executor was not found")
+
+
+def is_called_by_a_pause() -> bool:
+    """A pause or a sleep resets the connector by default, through this method of the engine."""
+    return any(frame.f_code.co_name == "_reset_caches" for frame in _frames())
+
+
 def enclosing_transfer_config() -> Any | None:
     """The configuration of the `MultiConnector` that is making this connector, if one is."""
     enclosing = [caller for caller in _callers() if isinstance(caller, MultiConnector)]
@@ -26,8 +40,13 @@ def enclosing_transfer_config() -> Any | None:
 
 
 def _callers() -> Iterator[Any]:
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in _frames():
         # The extensible KV cache is registered by a plain function that is given the runner.
         yield from (frame.f_locals[name] for name in ("self", "runner") if name in frame.f_locals)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
         frame = frame.f_back

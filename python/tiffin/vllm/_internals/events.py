@@ -1,9 +1,43 @@
 """Makes KV events that name blocks exactly as vLLM's own events do."""
 
-from typing import Any
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from vllm.distributed.kv_events import MEDIUM_CPU, BlockRemoved, BlockStored
+from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.v1.core import kv_cache_utils as hashing
+
+
+class Place(NamedTuple):
+    in_memory: bool
+    is_local: bool
+
+    def fields(self) -> dict[str, str]:
+        return {
+            "medium": MEDIUM_CPU if self.in_memory else MEDIUM_STORAGE,
+            "locality": "LOCAL" if self.is_local else "REMOTE",
+        }
+
+
+class Run(NamedTuple):
+    """What some blocks of one request and one of vLLM's groups have in common."""
+
+    source: int
+    size: int
+    lora_id: int | None
+    lora_name: str | None
+    session_id: str | None
+
+
+class Block(NamedTuple):
+    """All that is needed to announce a block, also after its request has gone."""
+
+    run: Run
+    number: int
+    name: Any
+    parent: Any
+    tokens: bytes  # Its own, and then those that a draft model looks ahead to.
+    extra_keys: Any
 
 
 class EventMaker:
@@ -13,36 +47,41 @@ class EventMaker:
         self._hash_tokens: int = cache_config.hash_block_size
         self._manager = manager
 
-    def block_hashes(self, request: Any, block_tokens: int) -> Any:
-        return hashing.resolve_block_hashes(request.block_hashes, self._hash_tokens, block_tokens)
-
-    def stored(self, request: Any, source: int, size: int, hashes: Any, numbers: list[int]) -> Any:
-        """The event for consecutive blocks of `size` tokens, in vLLM's group `source`."""
-        extra_keys, lookahead, media = [], [], 0
-        for number in numbers:
-            start, end = number * size, (number + 1) * size
-            extra, media = hashing.generate_lookahead_block_hash_extra_keys(
-                request, start, end, end + self._lookahead, media
-            )
-            extra_keys.append(extra)
-            lookahead.append(request.all_token_ids[end : end + self._lookahead])
+    def blocks(self, request: Any, source: int, size: int, first: int, end: int) -> list[Block]:
+        """Those from `first` to `end` that vLLM has hashed, of `size` tokens in group `source`."""
+        hashes = hashing.resolve_block_hashes(request.block_hashes, self._hash_tokens, size)
         name, lora = hashing.maybe_convert_block_hash, request.lora_request
-        kind = self._manager.kv_cache_event_metadata[source]
+        run = Run(source, size, lora and lora.adapter_id, lora and lora.name, request.session_id)
+        blocks, media = [], 0
+        for number in range(first, min(end, len(hashes))):
+            start, stop = number * size, (number + 1) * size
+            extra, media = hashing.generate_lookahead_block_hash_extra_keys(
+                request, start, stop, stop + self._lookahead, media
+            )
+            tokens = array("I", request.all_token_ids[start : stop + self._lookahead]).tobytes()
+            parent = name(hashes[number - 1]) if number else None
+            blocks.append(Block(run, number, name(hashes[number]), parent, tokens, extra))
+        return blocks
+
+    def stored(self, blocks: Sequence[Block], place: Place) -> Any:
+        """The event for consecutive blocks of one run."""
+        run, tokens = blocks[0].run, [array("I", block.tokens).tolist() for block in blocks]
+        kind = self._manager.kv_cache_event_metadata[run.source]
         return BlockStored(
-            block_hashes=[name(hashes[number]) for number in numbers],
-            parent_block_hash=name(hashes[numbers[0] - 1]) if numbers[0] > 0 else None,
-            token_ids=request.all_token_ids[numbers[0] * size : (numbers[-1] + 1) * size],
-            block_size=size,
-            lora_id=None if lora is None else lora.adapter_id,
-            medium=MEDIUM_CPU,
-            lora_name=None if lora is None else lora.name,
-            extra_keys=hashing.to_event_extra_keys(extra_keys),
-            group_idx=source,
+            block_hashes=[block.name for block in blocks],
+            parent_block_hash=blocks[0].parent,
+            token_ids=[token for own in tokens for token in own[: run.size]],
+            block_size=run.size,
+            lora_id=run.lora_id,
+            lora_name=run.lora_name,
+            extra_keys=hashing.to_event_extra_keys([block.extra_keys for block in blocks]),
+            group_idx=run.source,
             kv_cache_spec_kind=kind[0],
             kv_cache_spec_sliding_window=kind[1],
-            session_id=request.session_id,
-            lookahead_token_ids=lookahead if self._lookahead else None,
+            session_id=run.session_id,
+            lookahead_token_ids=[own[run.size :] for own in tokens] if self._lookahead else None,
+            **place.fields(),
         )
 
-    def removed(self, source: int, block_hashes: list[Any]) -> Any:
-        return BlockRemoved(block_hashes=block_hashes, medium=MEDIUM_CPU, group_idx=source)
+    def removed(self, source: int, block_hashes: list[Any], place: Place) -> Any:
+        return BlockRemoved(block_hashes=block_hashes, group_idx=source, **place.fields())

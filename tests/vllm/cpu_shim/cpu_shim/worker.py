@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 
 class DiscardedCache:
-    """Stands in for the allocator: the KV cache keeps its addresses, and loses its contents."""
+    """Stands in for the allocator: what is discarded keeps its address and loses its contents."""
 
     def __init__(self, runner):
         self._runner = runner
@@ -16,6 +16,9 @@ class DiscardedCache:
     def suspend(self, discardable):
         for tensor in self._runner.kv_caches:
             tensor.normal_()
+        for weight in self._runner.get_model().parameters():
+            if weight.untyped_storage().data_ptr() in discardable:
+                weight.zero_()
 
     def resume(self, tags):
         pass

@@ -1,0 +1,123 @@
+"""Identifies the model that a worker holds, by its tensors and its code."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.model_loader.weight_checksum import _tensors as inner_tensors
+
+from tiffin.errors import InvalidArgument
+from tiffin.vllm._internals.patches import CodeWatch
+from tiffin.vllm._internals.settings import environment_that_shapes_kv
+from tiffin.vllm._messages import ModelState
+from tiffin.vllm._tensors import checksum
+
+# Other buffers that are not saved with a model are work space, which every step overwrites.
+_ROTARY_BUFFER = re.compile("cos_sin|freq")
+_MATRIX = re.compile(r"(?!.*(scale|bias|zero|shape|idx)).*weight")
+
+
+class ModelWatch:
+    """Lives in the worker's process. `is_named` says that the user has given a revision."""
+
+    def __init__(self, worker: Any, is_named: bool) -> None:
+        self._worker = worker
+        self._code = CodeWatch(_parts(self._layers()), is_named)
+        self._environment = environment_that_shapes_kv()
+
+    def state(self) -> ModelState:
+        """Reads all the weights. Raises `InvalidArgument` if the model cannot be identified."""
+        if self._worker.has_incomplete_weight_update():
+            raise InvalidArgument("a weight update is not complete")
+        layers = self._layers()
+        parts = _parts(layers)
+        packages = {type(part).__module__.partition(".")[0] for part in parts.values()}
+        code = [
+            # vLLM runs many models through Transformers' code.
+            "transformers" in packages and transformers.__version__,
+            self._environment,
+            torch.get_float32_matmul_precision(),
+            self._code.describe(parts),
+        ]
+        constants = [
+            (name, type(part).__qualname__, _constants(part)) for name, part in parts.items()
+        ]
+        gap, unread = _unread_layers(self._worker.vllm_config)
+        read = {name: layer for name, layer in layers.items() if not re.search(unread, name)}
+        hidden = next((name for name, layer in read.items() if _hides_weights(layer)), None)
+        if hidden is not None:
+            gap = f"the weights of {hidden} are packed for a kernel"
+        return ModelState(_digest(code), _digest([constants, checksum(_tensors(read))]), gap)
+
+    def _layers(self) -> dict[str, nn.Module]:
+        models = {"model": self._worker.get_model(), "draft": self._worker.get_draft_model()}
+        return {
+            name: layer
+            for prefix, model in models.items()
+            if model is not None
+            for name, layer in model.named_modules(prefix=prefix, remove_duplicate=False)
+        }
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _parts(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """The layers, and the objects to which they leave their arithmetic."""
+    helpers = {
+        f"{name}.{role}": helper
+        for name, layer in layers.items()
+        for role in ("impl", "quant_method")
+        if (helper := vars(layer).get(role)) is not None
+    }
+    return {**layers, **helpers}
+
+
+def _constants(part: Any) -> list[tuple[str, float]]:
+    """Scales, epsilons and the like. Integers are mostly sizes of buffers and of batches."""
+    attributes = getattr(part, "__dict__", {})
+    return sorted((name, value) for name, value in attributes.items() if isinstance(value, float))
+
+
+def _unread_layers(config: Any) -> tuple[str, str]:
+    """Why some layers' tensors do not show what the engine computes with, and their names."""
+    parallel = config.parallel_config
+    if config.offload_config.prefetch.offload_group_size:
+        return "offloaded layers take turns in one buffer", ""
+    if config.engram_config is not None:
+        return "Engram's tables lie outside the model", r"(?i)engram|ngram|\.experts\b"
+    if parallel.enable_eplb or (config.model_config.is_moe and parallel.data_parallel_size > 1):
+        return "experts lie in other engines, or move between ranks", r"\.experts\b"
+    return "", "^$"
+
+
+def _tensors(layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, layer in layers.items():
+        buffers = (
+            (name, buffer)
+            for name, buffer in layer.named_buffers(recurse=False)
+            if name not in layer._non_persistent_buffers_set
+            or (buffer.is_floating_point() and (buffer.ndim == 0 or _ROTARY_BUFFER.search(name)))
+        )
+        for name, tensor in (*layer.named_parameters(recurse=False), *buffers):
+            if tensor.is_meta:
+                raise InvalidArgument(f"{path}.{name} is not loaded")
+            yield from inner_tensors(f"{path}.{name}", tensor)
+
+
+def _hides_weights(layer: nn.Module) -> bool:
+    """Some kernels keep their own copy of a layer's matrix, and vLLM then frees the parameter."""
+    if vars(layer).get("quant_method") is None or isinstance(layer, AttentionLayerBase):
+        return False
+    sizes = [
+        sum(tensor.numel() for _, tensor in inner_tensors(name, parameter))
+        for name, parameter in layer.named_parameters(recurse=False)
+        if _MATRIX.match(name)
+    ]
+    return not (sizes and all(sizes))
