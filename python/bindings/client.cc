@@ -77,9 +77,8 @@ std::optional<std::uint64_t> get_into(const Client& client, nb::handle key, nb::
   const CallOptions options = on_gpu(blocking_call(timeout), borrowed.gpu());
   if (regions.size() == 1 && !offset && lease == 0)
     return value_of(without_gil([&] { return client.get_into(item.key, regions[0], options); }));
-  auto results = value_of(without_gil([&] {
-    return client.get_many_into({&item, 1}, LeaseId{lease}, options);
-  }));
+  auto results = value_of(
+      without_gil([&] { return client.get_many_into({&item, 1}, LeaseId{lease}, options); }));
   return value_of(std::move(results[0]));
 }
 

@@ -99,7 +99,7 @@ class HttpFlags {
   // For standard output. A browser sends a URL's fragment to no server, not even as a Referer. A
   // file or systemd's socket is a log, which others may read, so it gets no token.
   std::string page_address(const http::Server& server) const {
-    struct stat output {};
+    struct stat output{};
     const bool is_read_at_once = ::fstat(STDOUT_FILENO, &output) == 0 &&
                                  (S_ISCHR(output.st_mode) || S_ISFIFO(output.st_mode));
     const bool shows_token = is_read_at_once && token_file_.empty() && !server.token().empty();

@@ -98,9 +98,9 @@ bool has_lost_data(const roster::Snapshot& snapshot, const Memory& memory) {
   const roster::Note* const own = find_note(snapshot, memory.name);
   return own == nullptr || own->recreated || snapshot.revision < memory.snapshot.revision ||
          snapshot.etcd_id != memory.snapshot.etcd_id ||
-         std::ranges::any_of(memory.snapshot.notes, [&](const auto& remembered) {
-           return is_lost(snapshot, memory, remembered.first);
-         });
+         std::ranges::any_of(
+             memory.snapshot.notes,
+             [&](const auto& remembered) { return is_lost(snapshot, memory, remembered.first); });
 }
 
 std::map<std::string, roster::Note> notes_to_repair(const roster::Snapshot& snapshot,

@@ -36,7 +36,7 @@ class RealFile final : public File {
 
   // A file system that fails must not make a file seem deleted or empty.
   bool is_deleted() override {
-    struct stat found {};
+    struct stat found{};
     return ::fstat(fd_.get(), &found) == 0 && found.st_nlink == 0;
   }
   std::uint64_t size() override {
@@ -44,7 +44,7 @@ class RealFile final : public File {
     return size_;
   }
   bool refresh_size() {
-    struct stat found {};
+    struct stat found{};
     if (::fstat(fd_.get(), &found) != 0) return false;
     size_ = static_cast<std::uint64_t>(found.st_size);
     return true;
@@ -56,8 +56,8 @@ class RealFile final : public File {
 
   bool reserve(std::uint64_t bytes) override {
     // A reservation that fails keeps what it got, and would leave the file system full.
-    struct statvfs system {};
-    struct stat found {};
+    struct statvfs system{};
+    struct stat found{};
     ::fstat(fd_.get(), &found);
     const auto own = static_cast<std::uint64_t>(found.st_blocks) * 512;
     if (::fstatvfs(fd_.get(), &system) == 0 && bytes > own + (system.f_bavail * system.f_frsize))

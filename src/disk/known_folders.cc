@@ -99,8 +99,8 @@ Status write_entry(const fs::path& path, const KnownFolder& known) {
 }
 
 bool is_mount_point(const fs::path& path) {
-  struct statx own {};
-  struct statx parent {};
+  struct statx own{};
+  struct statx parent{};
   ::statx(AT_FDCWD, path.c_str(), 0, 0, &own);
   ::statx(AT_FDCWD, path.parent_path().c_str(), 0, 0, &parent);
   return (own.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
@@ -112,7 +112,7 @@ Mount mount_of(fs::path path) {
   std::error_code absent;
   while (path.has_relative_path() && !fs::exists(path, absent)) path = path.parent_path();
   path = fs::canonical(path, absent);
-  struct statfs system {};
+  struct statfs system{};
   ::statfs(path.c_str(), &system);
   while (path.has_relative_path() && !is_mount_point(path)) path = path.parent_path();
   // A tmpfs is a new one after each boot, and the old one cannot return.
@@ -199,7 +199,7 @@ Status remember_folder(const std::string& path, const Header& header) {
   TIFFIN_LET(entry, entry_path(path));
   KnownFolder known{path, header.set, header.drive, false, mount_of(path), {}, {}};
   for (fs::path level = path; level.has_relative_path(); level = level.parent_path()) {
-    struct stat status {};
+    struct stat status{};
     ::lstat(level.c_str(), &status);
     known.inodes.push_back(status.st_ino);
   }

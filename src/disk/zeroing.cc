@@ -71,9 +71,8 @@ Zeroed zero_ranges(File& file, std::span<const Piece> ranges) {
     const auto end = std::find_if(first, rest.end(), [&](const Piece& part) {
       return part.offset + part.bytes > window_end;
     });
-    zeroed.ok = with_retries([&] {
-      return patch_window(file, {first, end}, buffer.bytes(), zeroed);
-    });
+    zeroed.ok =
+        with_retries([&] { return patch_window(file, {first, end}, buffer.bytes(), zeroed); });
     first = end;
   }
   return zeroed;

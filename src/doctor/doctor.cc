@@ -46,7 +46,7 @@ Finding check_socket(Subject& subject) {
                         node->pid, shown)};
   }
   if (!address->is_abstract()) {
-    struct stat found {};
+    struct stat found{};
     if (::lstat(path.c_str(), &found) == 0 && !S_ISSOCK(found.st_mode))
       return failure(invalid("'{}' is not a socket", shown), "remove it, or choose another path");
     const std::string folder = std::filesystem::path(path).parent_path() / ".";

@@ -78,7 +78,7 @@ constexpr Plain kCounters[] = {
 
 struct Unit {
   std::string_view name;
-  std::uint64_t Amount::*field;
+  std::uint64_t Amount::* field;
 };
 
 constexpr Unit kUnits[] = {
@@ -157,7 +157,7 @@ void write_calls(Exposition& out, const index::Counts& counts) {
 }
 
 void write_traffic(Exposition& out, const Traffic& traffic) {
-  const auto entrances = [&](std::uint64_t Amount::*field) {
+  const auto entrances = [&](std::uint64_t Amount::* field) {
     for (std::size_t tier = 0; tier < kTierNames.size(); ++tier) {
       for (std::size_t why = 0; why < kEntranceNames.size(); ++why) {
         const bool is_for_disk = why == place_of(store::Entrance::kWritten) ||
@@ -168,7 +168,7 @@ void write_traffic(Exposition& out, const Traffic& traffic) {
       }
     }
   };
-  const auto exits = [&](bool evictions, std::uint64_t Amount::*field) {
+  const auto exits = [&](bool evictions, std::uint64_t Amount::* field) {
     for (std::size_t tier = 0; tier < kTierNames.size(); ++tier) {
       for (std::size_t why = 0; why < kExitNames.size(); ++why) {
         if (store::is_eviction(static_cast<store::Exit>(why)) != evictions) continue;
@@ -207,7 +207,7 @@ void write_namespaces(Exposition& out, std::span<const NamespaceInfo> namespaces
 }
 
 void write_segments(Exposition& out, std::span<const store::SegmentUsage> segments) {
-  const auto samples = [&](std::uint64_t store::SegmentUsage::*field) {
+  const auto samples = [&](std::uint64_t store::SegmentUsage::* field) {
     for (const store::SegmentUsage& segment : segments) {
       const bool is_placed = segment.numa_node != kAnyNumaNode;
       out.sample({{"numa_node", is_placed ? std::to_string(segment.numa_node) : "any"}},

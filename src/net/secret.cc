@@ -109,7 +109,7 @@ Result<std::string> read_token_file(const std::string& path) {
 
 Result<std::string> read_private_token(const std::string& path) {
   TIFFIN_LET(file, open_token_file(path, O_NONBLOCK));
-  struct stat status {};
+  struct stat status{};
   if (::fstat(file.get(), &status) != 0) return errno_error(reading(path));
   if (status.st_uid != ::geteuid()) {
     return invalid("the token file '{}' belongs to another user (uid {}); remove it",

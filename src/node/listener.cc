@@ -17,15 +17,15 @@ namespace {
 
 // A node that stops removes its lock file, perhaps between our opening and locking it.
 bool is_still_at(const Fd& file, const std::string& path) {
-  struct stat opened {};
-  struct stat named {};
+  struct stat opened{};
+  struct stat named{};
   return ::fstat(file.get(), &opened) == 0 && ::stat(path.c_str(), &named) == 0 &&
          opened.st_ino == named.st_ino;
 }
 
 // Another user may have put it there, to hold the lock or to have us write into some other file.
 bool is_own_plain_file(const Fd& file) {
-  struct stat status {};
+  struct stat status{};
   return ::fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink <= 1 &&
          (status.st_uid == ::geteuid() || ::geteuid() == 0);
 }

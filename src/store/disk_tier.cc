@@ -150,7 +150,7 @@ void DiskTier::flush(Then then) {
   });
 }
 
-void DiskTier::make_durable(std::span<const Slot> slots, Then then) {
+void DiskTier::make_durable(std::span<const Slot> slots, const Then& then) {
   if (!exists()) return then(fail(Code::kUnavailable, "the node has no disk; start it with one"));
   // The slots may name other objects by the time that the writes have ended.
   std::vector<std::pair<Slot, std::uint64_t>> objects;

@@ -58,7 +58,7 @@ class DiskTier final : public Catalog::Observer {
   // that cannot be done.
   void flush(Then then);
   // Runs `then` once those of these objects that are still stored are durable, or cannot be.
-  void make_durable(std::span<const Slot> slots, Then then);
+  void make_durable(std::span<const Slot> slots, const Then& then);
   bool is_durable(Slot slot);
   // Runs `then` once these objects have been written, or cannot be.
   void write(std::span<const Slot> slots, Then then);

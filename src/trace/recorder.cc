@@ -17,7 +17,7 @@ namespace {
 // Cuts off the part of a line that a crash has left, and returns the size of the rest.
 Result<std::uint64_t> trim_to_whole_lines(const Fd& file) {
   constexpr std::string_view kLineStart = R"({"timestamp": )";
-  struct stat status {};
+  struct stat status{};
   if (::fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode))
     return invalid("it is not a regular file");
   const auto size = static_cast<std::uint64_t>(status.st_size);

@@ -11,7 +11,7 @@ namespace {
 
 // `entry` is null if the folder has no such name.
 bool protects(const std::filesystem::path& folder, const struct stat* entry) {
-  struct stat status {};
+  struct stat status{};
   if (::stat(folder.c_str(), &status) != 0) return false;
   if ((status.st_mode & (S_IWGRP | S_IWOTH)) == 0) return true;
   return (status.st_mode & S_ISVTX) != 0 && entry != nullptr &&
@@ -35,7 +35,7 @@ std::optional<std::string> find_shared_folder(const std::string& path) {
       folder = name.is_absolute() ? name : folder.parent_path();
       continue;
     }
-    struct stat entry {};
+    struct stat entry{};
     const bool exists = ::lstat((folder / name).c_str(), &entry) == 0;
     if (!protects(folder, exists ? &entry : nullptr)) return folder.string();
     if (!S_ISLNK(entry.st_mode)) {

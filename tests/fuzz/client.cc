@@ -98,7 +98,7 @@ class Impostor {
     parcel.last = true;
     parcel.wants_receipt = false;
     net::Payload payload;
-    for (std::uint32_t row = 0; net::Parcel::Item & item : parcel.items) {
+    for (std::uint32_t row = 0; net::Parcel::Item& item : parcel.items) {
       if (item.row < 8) item.row = row++;
       if (item.row >= read->items.size()) continue;
       payload.add(std::span(zeros).first(

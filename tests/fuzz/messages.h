@@ -72,7 +72,7 @@ class Filler {
   }
 
   template <class T>
-  requires std::is_enum_v<T>
+    requires std::is_enum_v<T>
   void fill(T& value) {
     const auto limit = static_cast<unsigned>(wire_limit(value, wire::Decoder("")));
     value = static_cast<T>(choices_.below(limit + 1));
@@ -107,8 +107,10 @@ class Filler {
   }
 
   template <class T>
-  requires requires(T& message, Filler& self) { T::fields(message, self); }
-  void fill(T& message) { T::fields(message, *this); }
+    requires requires(T& message, Filler& self) { T::fields(message, self); }
+  void fill(T& message) {
+    T::fields(message, *this);
+  }
 
   Choices& choices_;
 };
