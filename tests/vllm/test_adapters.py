@@ -90,7 +90,10 @@ def test_kv_of_the_old_adapter_is_not_saved_for_the_new_one(make_rig, folder):
     longer = [*PROMPT, *OTHER]
     rig.add(longer, lora_request=request).links = running.links[:128]
     assert hits(rig, request, OTHER) == [0]
-    assert hits(make_rig(), request, longer, OTHER) == [0, 128]
+    # What vLLM has cached since then is of the new adapter.
+    next_turn = [*OTHER, *PROMPT]
+    assert hits(rig, request, next_turn) == [128]
+    assert hits(make_rig(), request, longer, next_turn) == [0, 256]
 
 
 def test_an_adapter_that_a_trainer_loads_from_tensors(make_rig, folder):

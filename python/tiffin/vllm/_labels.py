@@ -13,6 +13,9 @@ class Labels:
     def __init__(self) -> None:
         self._labels: OrderedDict[Hashable, object] = OrderedDict()
 
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._labels
+
     def has_only(self, name: Hashable, label: object) -> bool:
         return label is not None and self._labels.get(name, label) == label
 

@@ -20,6 +20,8 @@ class Provenance:
         self._is_alone = is_alone
         # vLLM's prefix cache, by the name and path of the adapter, which is all that it hashes.
         self._prefixes = Labels()
+        # The same by the hash of a prompt's first block, from which all its other hashes follow.
+        self._roots = Labels()
         self._encoder_outputs = Labels()
 
     def note(self, tracked: Tracked, start: int, preemptions: int, weights: Weights | None) -> None:
@@ -37,26 +39,29 @@ class Provenance:
                     "reset_prefix_cache()" if has_own_media else "reset_encoder_cache()",
                 )
                 weights = None
-        elif weights == tracked.weights:
-            return
-        else:
+        elif weights != tracked.weights:
             self._note_media(request, weights)
             weights = None
         tracked.weights = weights
         self._prefixes.put(_adapter_name(request), weights)
+        if request.block_hashes:
+            self._roots.put(request.block_hashes[0], weights)
 
     def clear_prefixes(self) -> None:
         self._prefixes.clear()
+        self._roots.clear()
 
     def clear_encoder_outputs(self) -> None:
         self._encoder_outputs.clear()
 
     def _prefix_is_of(self, request: Any, weights: Weights | None) -> bool:
         # Another connector may go on serving the KV of the first weights.
-        is_trusted = weights is not None and (
-            self._is_alone or weights.namespace == self._first_namespace
+        if weights is None or not (self._is_alone or weights.namespace == self._first_namespace):
+            return False
+        root = request.block_hashes[0] if request.block_hashes else None
+        return self._prefixes.has_only(_adapter_name(request), weights) or (
+            root in self._roots and self._roots.has_only(root, weights)
         )
-        return is_trusted and self._prefixes.has_only(_adapter_name(request), weights)
 
     def _note_media(self, request: Any, weights: Weights | None) -> bool:
         """Whether any output of the encoder that vLLM has for the request is of these weights."""

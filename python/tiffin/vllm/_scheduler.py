@@ -317,7 +317,7 @@ class Scheduler:
         tracked, groups = transfer.tracked, self._setup.layout.groups
         self.counts.add(hit_tokens=transfer.stop - transfer.start)
         keys, plan = tracked.current_keys(), None
-        weights = keys and Weights(self._identity.namespace, keys.adapter_digest)
+        weights = None if keys is None else Weights(self._identity.namespace, keys.adapter_digest)
         self._provenance.note(tracked, transfer.start, tracked.request.num_preemptions, weights)
         if keys is not None and transfer.stop % self._setup.layout.alignment == 0:
             with contextlib.suppress(tiffin.InvalidArgument):

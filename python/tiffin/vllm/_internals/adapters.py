@@ -1,12 +1,12 @@
 """Identifies each LoRA adapter at the moment when a worker loads it."""
 
 import contextlib
+import copy
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
@@ -60,8 +60,9 @@ class AdapterWatch:
         is_vllms = getattr(load, "__globals__", {}).get("__package__") == "vllm.lora"
         files = None
         if is_vllms and type(request) is LoRARequest:
-            path = get_adapter_absolute_path(request.lora_path)
-            request = msgspec.structs.replace(request, lora_path=path)
+            # It is resolved once, since a branch of the hub may move between two downloads.
+            request = copy.copy(request)
+            path = request.lora_path = get_adapter_absolute_path(request.lora_path)
             files = adapter_files(path, request.is_3d_lora_weight)
         adapter = load(self._manager, request)
         with _leaving_it_unidentified():
