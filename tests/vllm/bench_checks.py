@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from engines import engine
+from engines import ON_GPU, engine
 
 MODEL = os.environ.get("TIFFIN_BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -18,7 +18,9 @@ MODEL = os.environ.get("TIFFIN_BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruc
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_call_of_an_engine_in_the_callers_process(node, frozen):
     settings = {"address": node.address, "frozen_weights": frozen}
-    with engine(MODEL, settings, dtype="auto", gpu_memory_utilization=0.8) as tested:
+    with engine(
+        MODEL, settings, dtype="auto", gpu_memory_utilization=0.8 if ON_GPU else 0.1
+    ) as tested:
         seconds = []
         for _ in range(21):
             started = time.perf_counter()
