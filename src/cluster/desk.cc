@@ -80,8 +80,7 @@ Status Desk::await_durable(Lock& lock, std::span<const store::Slot> slots, const
                            const std::function<void()>& meanwhile) {
   if (slots.empty()) return {};
   return await_disk(
-      lock, until, [&](auto then) { store_.disk().make_durable(slots, std::move(then)); },
-      meanwhile);
+      lock, until, [&](const auto& then) { store_.disk().make_durable(slots, then); }, meanwhile);
 }
 
 Status Desk::await_erasures(Lock& lock, Time until) {

@@ -155,7 +155,7 @@ Result<std::string> family_of(const json& fields) {
   for (const char* field : {"model_type", "architectures"}) {
     json name = fields.value(field, json());
     if (name.is_array()) name = name.empty() ? json() : json(name.front());
-    if (name.is_null() || name == "") continue;
+    if (name.is_null() || name == json("")) continue;
     const std::string text = name.is_string() ? name.get<std::string>() : name.dump();
     if (const std::string_view family = family_named(text); !family.empty())
       return std::string(family);

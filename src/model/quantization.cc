@@ -13,7 +13,7 @@ using nlohmann::json;
 std::optional<std::string> dtype_of_scheme(const json& scheme) {
   if (scheme == "FP8" || scheme == "fp8") return "fp8";
   if (scheme == "NVFP4" || scheme == "nvfp4") return "nvfp4";
-  if (scheme == "" || scheme == "none" || scheme == "NONE") return "";
+  if (scheme == json("") || scheme == "none" || scheme == "NONE") return "";
   if (!scheme.is_object() || scheme.value("type", json()) != "float") return std::nullopt;
   const json bits = scheme.value("num_bits", json());
   if (bits == 8) return "fp8";

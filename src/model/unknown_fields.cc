@@ -46,7 +46,7 @@ constexpr std::string_view kHarmlessNames = R"(
 bool is_switched_on(const nlohmann::json& value) {
   if (value.is_boolean()) return value.get<bool>();
   if (value.is_number()) return value.get<double>() > 0;
-  return !value.empty() && value != "";
+  return !value.empty() && value != json("");
 }
 
 bool tells_layers_apart(const nlohmann::json& value, std::uint64_t layers) {

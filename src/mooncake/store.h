@@ -21,6 +21,7 @@ class Store {
   explicit Store(Settings settings) : settings_(std::move(settings)) {}
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): an error is read only where there is one.
   ~Store() { close(); }
 
   // Ends the calls that are under way, and takes the lent node out of the pool. False if that

@@ -65,10 +65,10 @@ Result<net::Terms> choose_terms(const NetworkOptions& options, const net::Endpoi
                                 bool is_loopback) {
   TIFFIN_LET(token, choose_token(options, endpoint, is_loopback));
   TIFFIN_LET(secret, net::secret_of(token));
-  const net::Terms terms{.secret = secret,
-                         .tls = options.tls,
-                         .plaintext = options.plaintext || secret.empty(),
-                         .insecure = secret.empty()};
+  net::Terms terms{.secret = secret,
+                   .tls = options.tls,
+                   .plaintext = options.plaintext || secret.empty(),
+                   .insecure = secret.empty()};
   if (options.transport == Transport::kUcx && !terms.plaintext) {
     return invalid(
         "UCX neither encrypts nor authenticates, so whoever reaches it could read and change the "

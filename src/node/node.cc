@@ -44,6 +44,7 @@ class Node::Running {
   Running(const Running&) = delete;
   Running& operator=(const Running&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): an error is read only where there is one.
   ~Running() { static_cast<void>(stop()); }
 
   // The node's thread goes last: the others may be waiting for its disk work.

@@ -8,22 +8,6 @@
 namespace tiffin::test {
 namespace {
 
-// Nodes remember their folders in the user's state folder, and no test may write to the real one.
-class TemporaryStateFolder : public ::testing::Environment {
- public:
-  void SetUp() override {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): no test has started a thread yet.
-    ::setenv("XDG_STATE_HOME", folder_.emplace().path().c_str(), 1);
-  }
-  void TearDown() override { folder_.reset(); }
-
- private:
-  std::optional<TemporaryFolder> folder_;
-};
-
-[[maybe_unused]] const auto* const state_environment =
-    ::testing::AddGlobalTestEnvironment(new TemporaryStateFolder);
-
 std::map<std::string, std::string> files_under(const std::string& folder) {
   std::map<std::string, std::string> files;
   for (const auto& entry : std::filesystem::recursive_directory_iterator(folder))

@@ -18,6 +18,7 @@ class UserFolders : public ::testing::Environment {
   std::optional<TemporaryFolder> folder_;
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): GoogleTest registers tests so too.
 const auto* const kUserFolders = ::testing::AddGlobalTestEnvironment(new UserFolders);
 
 }  // namespace

@@ -61,9 +61,9 @@ void run_words(std::string_view input) {
     check(socket->name.sun_path[sizeof socket->name.sun_path - 1] == '\0', "a path has its end");
   }
   const http::Access::Headers headers{input, input, input};
-  check(!accepted(http::Access{.token = std::string(5000, 't')}.admit(headers, true)),
+  check(!accepted(http::Access{.token = std::string(5000, 't')}.admit(headers, -1, true)),
         "nobody gets in without the token");
-  accepted(http::Access{}.admit(headers, true));
+  accepted(http::Access{}.admit(headers, -1, true));
 }
 
 Seeds model_seeds() {
