@@ -94,6 +94,7 @@ struct NodeInfo {
   std::uint64_t memory_capacity_bytes = 0;
   std::uint64_t disk_used_bytes = 0;
   std::uint64_t disk_capacity_bytes = 0;
+  std::uint64_t hidden_objects = 0;
 };
 
 struct DrainProgress {

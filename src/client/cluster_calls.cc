@@ -59,7 +59,7 @@ Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& c
 Result<std::vector<NodeInfo>> Client::nodes(const CallOptions& call) const {
   TIFFIN_LET(begun, client::Call::begin(*this, call));
   TIFFIN_LET(reply, begun.ask(wire::ListNodes{}));
-  return std::vector<NodeInfo>(reply.items.begin(), reply.items.end());
+  return reply.nodes();
 }
 
 Result<DrainProgress> Client::drain(bool on, const CallOptions& call) const {

@@ -80,9 +80,9 @@ void serve_rounds(const Site& site) {
   });
   site.peers.on<Describe>([site](const Describe&) -> Result<wire::NodeList> {
     const Desk::Lock lock = site.desk.lock();
-    wire::NodeList reply{{{fill_of(site.desk.store())}}};
-    reply.items[0].health = health_of(site);
-    return reply;
+    NodeInfo self = fill_of(site.desk.store());
+    self.health = health_of(site);
+    return wire::NodeList::of({&self, 1});
   });
 }
 
@@ -118,19 +118,19 @@ Result<wire::Number> flush(const Site& site, Budget& budget) {
 
 wire::NodeList list_nodes(const Site& site, const Time& until) {
   const ViewPtr view = site.peers.view();
-  wire::NodeList reply{std::vector<wire::NodeList::Item>(view->size())};
+  std::vector<NodeInfo> nodes(view->size());
   static_cast<void>(fan_out(everyone(*view), [&](Seat seat, const Rows& /*rows*/) -> Status {
     const Result<wire::NodeList> own = site.peers.ask(*view, seat, Describe{}, Limit::brief(until));
-    wire::NodeList::Item& node = reply.items[seat];
+    NodeInfo& node = nodes[seat];
     node.health = "unreachable";
-    if (own.ok() && own->items.size() == 1) node = own->items[0];
+    if (own.ok() && own->items.size() == 1) node = own->nodes()[0];
     node.address = view->members[seat].address;
     node.host = view->members[seat].host;
     node.release = view->members[seat].release;
     return {};
   }));
-  std::ranges::sort(reply.items, {}, &NodeInfo::address);
-  return reply;
+  std::ranges::sort(nodes, {}, &NodeInfo::address);
+  return wire::NodeList::of(nodes);
 }
 
 NodeInfo fill_of(store::Store& store) {
@@ -138,7 +138,8 @@ NodeInfo fill_of(store::Store& store) {
           .memory_used_bytes = store.capacity() - store.free_bytes(),
           .memory_capacity_bytes = store.capacity(),
           .disk_used_bytes = store.disk().used_bytes(),
-          .disk_capacity_bytes = store.disk().capacity_bytes()};
+          .disk_capacity_bytes = store.disk().capacity_bytes(),
+          .hidden_objects = store.catalog().spaces().hidden_objects()};
 }
 
 std::string health_of(const Site& site) {

@@ -296,7 +296,7 @@ Status Requests::serve(RequestId request, const wire::ListNodes& /*list_nodes*/)
   self.host = identity_.host;
   self.release = TIFFIN_VERSION;
   self.health = "alone";
-  mailbox_.answer(request, wire::NodeList{{{self}}});
+  mailbox_.answer(request, wire::NodeList::of({&self, 1}));
   return {};
 }
 

@@ -56,8 +56,13 @@ void clear_disks(const Client& store, Deletion& deletion, const http::Caller& ca
                      "A node that is away from the cluster may have a copy on its disks until it "
                      "returns.");
   }
-  if (stats.ok() && stat_of<std::uint64_t>(*stats, "hidden_objects") > 0) {
-    note_text_and_kv(deletion, "A copy may be among the hard pins that `tiffin hidden` lists.");
+  const Result<std::vector<NodeInfo>> nodes = store.nodes({.stop = caller.stopping});
+  const auto may_hide = [](const NodeInfo& node) {
+    return node.hidden_objects > 0 || node.health == "unreachable";
+  };
+  if (!nodes.ok() || std::ranges::any_of(*nodes, may_hide)) {
+    note_text_and_kv(deletion,
+                     "A copy may be among the hard pins that `tiffin hidden` lists on some node.");
   }
 }
 

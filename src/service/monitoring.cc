@@ -128,7 +128,8 @@ http::Json json_of(const NodeInfo& node) {
           {"memory_used_bytes", node.memory_used_bytes},
           {"memory_capacity_bytes", node.memory_capacity_bytes},
           {"disk_used_bytes", node.disk_used_bytes},
-          {"disk_capacity_bytes", node.disk_capacity_bytes}};
+          {"disk_capacity_bytes", node.disk_capacity_bytes},
+          {"hidden_objects", node.hidden_objects}};
 }
 
 }  // namespace tiffin::service

@@ -1,7 +1,9 @@
 // What clients and nodes say to each other. Payloads never travel here.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -416,8 +418,24 @@ struct NodeList {
                   self.memory_used_bytes, self.memory_capacity_bytes, self.disk_used_bytes,
                   self.disk_capacity_bytes)
   };
+  static NodeList of(std::span<const NodeInfo> nodes) {
+    NodeList list;
+    for (const NodeInfo& node : nodes) {
+      list.items.push_back({node});
+      list.hidden_objects.push_back(node.hidden_objects);
+    }
+    return list;
+  }
+  std::vector<NodeInfo> nodes() const {
+    std::vector<NodeInfo> all(items.begin(), items.end());
+    for (std::size_t at = 0; at < std::min(all.size(), hidden_objects.size()); ++at)
+      all[at].hidden_objects = hidden_objects[at];
+    return all;
+  }
+
   std::vector<Item> items;
-  TIFFIN_FIELDS(self.items)
+  std::vector<std::uint64_t> hidden_objects;  // By item. Only a message's end can have new fields.
+  TIFFIN_FIELDS(self.items, kAdded, self.hidden_objects)
 };
 
 struct ListNodes {

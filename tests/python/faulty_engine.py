@@ -31,6 +31,7 @@ class FaultyEngine(ThreadingHTTPServer):
         self.completions = []
         self.may_go_on = threading.Event()  # Clear it to hold completions after their first token.
         self.may_go_on.set()
+        self.is_holding = threading.Event()  # Set once it has held one.
         self.beats = False  # Whether it writes comments meanwhile, and so notices a hang-up.
         self.hang_ups = 0
         self.before_save = lambda: None
@@ -82,7 +83,9 @@ class _Handler(BaseHTTPRequestHandler):
         for number in range(body["max_tokens"]):
             self.event({"choices": [{"text": f"{number} ", "finish_reason": None}]})
             while not self.server.may_go_on.wait(0.05):
-                self.wfile.write(b": waiting\n\n" if self.server.beats else b"")
+                self.server.is_holding.set()
+                if self.server.beats:
+                    self.wfile.write(b": waiting\n\n")
         if self.server.breaks_off:
             return
         if self.server.address:

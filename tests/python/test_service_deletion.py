@@ -113,7 +113,8 @@ def test_a_text_that_another_document_has_is_not_called_removed(service):
 def test_a_prefill_whose_report_a_crash_lost(service, engine, is_repeated):
     engine.may_go_on.clear()
     with service.sent("POST", "/documents", {"text": SECRET}):
-        assert eventually(engine.stores)
+        # If the node died before the first token was sent, the engine would abandon the prefill.
+        assert eventually(engine.is_holding.is_set)
         service.kill()
     service.start()
     engine.may_go_on.set()
@@ -144,3 +145,15 @@ def test_blocks_on_another_node_go_and_a_node_that_is_away_is_told_of(engine, fo
         assert eventually(lambda: len(service.call("GET", "/status").json["nodes"]) == 1)
         deleted = service.delete(later)
         assert (outcome(deleted), "is away" in deleted["remains"][0]) == ((False, False), True)
+
+
+def test_hidden_pins_on_another_node_are_told_of(engine, folder, cluster):
+    cluster.add("--cluster", "earlier", disk="8MiB").put("key", b"value", tiffin.Pin.HARD)
+    other = cluster.nodes[0]
+    other.stop()
+    other.flags = (*other.flags[2:], "--force-join", "hide")
+    other.start()
+    with service_of(engine, folder, *cluster_flags(cluster)) as service:
+        deleted = service.delete(service.add(SECRET))
+    assert outcome(deleted) == (False, False)
+    assert "`tiffin hidden`" in deleted["remains"][0]
