@@ -161,8 +161,9 @@ def test_a_misspelt_variable_is_an_error_and_a_stranger_is_not():
     read = r'(?:getenv|environ\.get|variable|number_in)\(\s*"(TIFFIN_\w+)"'
     ours = {name for file in sources for name in re.findall(read, file.read_text())}
     assert {"TIFFIN_GPU_COPY", "TIFFIN_GPU_BATCH_SIZE"} < ours
+    flags = {"TIFFIN" + flag[1:].upper().replace("-", "_") for flag in serve_flags()}
     kubernetes = {"TIFFIN_PORT", "TIFFIN_PORT_7420_TCP_ADDR", "TIFFIN_ETCD_SERVICE_HOST"}
-    env = dict.fromkeys(ours - {"TIFFIN_SOCKET"} | kubernetes, "/absent")
+    env = dict.fromkeys(ours - flags | kubernetes, "/absent")
     assert "no setting" not in run(*doctor, env=env, expect=0)
 
 

@@ -259,8 +259,10 @@ def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
     rig.figure("from memory: speed of the load", speed / 1e9, "GB/s")
 
 
-def _measure_checked(rig: Rig, job: _Job, checked: CachedModel) -> None:
+def _measure_checked(rig: Rig, job: _Job, store: tiffin.Store) -> None:
     """What it costs to leave the weights unfrozen, so that each call reads them."""
+    checked, blocks = CachedModel(job.model, store), store.blocks()
+    keys = set(blocks.keys())
     answers = [job.from_tiffin(checked) for _ in range(_ROUNDS)]
     _report_time(rig, "from memory, weights not frozen", answers)
     rig.check("frozen weights share their KV", checked.last.reused_tokens == job.tokens - 1)
@@ -272,6 +274,8 @@ def _measure_checked(rig: Rig, job: _Job, checked: CachedModel) -> None:
     checked.generate(job.prompt[:, :32], max_new_tokens=1)
     rig.check("a write to one element gives a new key", checked.last.reused_tokens == 0)
     weight[-1, -1] = original
+    # The measurement of the disk expects the store to hold the job's prompt alone.
+    blocks.remove_many(list(set(blocks.keys()) - keys))
 
 
 def _measure_disk(
@@ -326,7 +330,7 @@ def run(rig: Rig) -> None:
 
         on_gpu, loaded = _measure_memory(rig, job, cached)
         _report_breakdown(rig, job, cached)
-        _measure_checked(rig, job, CachedModel(job.model, store))
+        _measure_checked(rig, job, store)
         _check_logits(rig, job, loaded, recomputed[0])
         rig.check("no warning of a failure or a copy through the CPU", not warnings)
         with _phase("loading from disk"):
