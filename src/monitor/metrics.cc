@@ -43,6 +43,7 @@ constexpr Plain kGauges[] = {
     {"event_ring_bytes", "Memory of the events that are kept for subscribers."},
     {"uptime_seconds", "Time since the node started."},
     {"cluster_nodes", "Members of the cluster, as this node sees it."},
+    {"cluster_away_nodes", "Members with disks that are away."},
     {"cluster_records", "Records of where keys live that this node keeps."},
 };
 
