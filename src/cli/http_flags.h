@@ -1,6 +1,7 @@
 // The flags of `tiffin serve` that concern its HTTP port and the document service.
 #pragma once
 
+#include <fmt/ranges.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -125,9 +126,16 @@ class HttpFlags {
         "all data; give --http-token-file a token of its own");
   }
 
+  // A node with no writable home still serves, under a token that lasts for this run. A token file
+  // that exists and is unfit stays an error.
   static Result<std::string> read_own_token() {
-    TIFFIN_LET(path, net::default_token_path("http"));
-    return net::read_or_create_token(path);
+    const Result<std::string> path = net::default_token_path("http");
+    Result<std::string> token = path.ok() ? net::read_or_create_token(*path) : path;
+    if (token.ok() || (path.ok() && ::access(path->c_str(), F_OK) == 0)) return token;
+    fmt::print(stderr, "tiffin: the HTTP token lasts only for this run: {}\n",
+               token.error().message);
+    TIFFIN_LET(random, net::make_nonce());
+    return fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(random)), ""));
   }
 
   http::ServerOptions server_;

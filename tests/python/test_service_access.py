@@ -30,6 +30,15 @@ def printing(folder, *flags, stdout=subprocess.PIPE):
             node.kill()
 
 
+def test_a_node_with_no_writable_home_has_a_token_for_one_run(folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/proc/absent")
+    with printing(folder, "--http", "127.0.0.1:0") as node:
+        node.stdout.readline()
+        port, token = re.search(r":(\d+)/#token=([0-9a-f]{64})$", node.stdout.readline()).groups()
+        assert call_as_stranger(port, "/metrics") == 401
+        assert call_as_stranger(port, "/metrics", f"Authorization: Bearer {token}") == 200
+
+
 def test_the_first_start_makes_a_token_and_prints_it_in_the_address(folder):
     (folder / "cluster").write_text("cluster-secret")
     tokens = []
