@@ -60,7 +60,7 @@ class _Examiner:
         transformers.logging.disable_progress_bar()
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
         self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="auto")
-        self._cached = tiffin.hf.CachedModel(self._model, store)
+        self._cached = tiffin.hf.CachedModel(self._model, store, frozen_weights=True)
         turns = [
             {"role": "system", "content": questions.SYSTEM_PROMPT},
             {"role": "user", "content": _SLOT},
