@@ -6,24 +6,11 @@ import pytest
 
 import tiffin
 from clusters import free_port
-from faulty_engine import FaultyEngine
 from processes import eventually
 from services import service_of
 from tiffin._errands import read_errand
 
 SECRET = "The vault's code is quince-7431."
-
-
-@pytest.fixture
-def engine(folder):
-    with FaultyEngine(free_port(), str(folder / "socket")) as running:
-        yield running
-
-
-@pytest.fixture
-def service(engine, folder):
-    with service_of(engine, folder) as running:
-        yield running
 
 
 def is_reused(service, documents):

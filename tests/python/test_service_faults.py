@@ -20,18 +20,6 @@ from services import OPENAPI, RECORDS, Service, disk_in, question, service_of
 
 
 @pytest.fixture
-def engine(folder):
-    with FaultyEngine(free_port(), str(folder / "socket")) as running:
-        yield running
-
-
-@pytest.fixture
-def service(engine, folder):
-    with service_of(engine, folder) as running:
-        yield running
-
-
-@pytest.fixture
 def background():
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         yield pool.submit
