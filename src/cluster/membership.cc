@@ -164,7 +164,7 @@ Status Membership::consult_roster() {
   if (!changed) return {};
   std::unique_lock lock(mutex_);
   const std::shared_ptr<const Snapshot> before = latest_;
-  const Revisions amended = amended_;
+  const OwnChanges amended = amended_;
   lock.unlock();
 
   TIFFIN_LET(snapshot, roster_->read());
@@ -182,12 +182,13 @@ Status Membership::consult_roster() {
   }
   forget_oldest_absentee(snapshot);
   revision_seen_ = snapshot.revision;
+  last_read_at_ = Clock::now();
   is_enrolling_ = false;
   lock.lock();
   latest_ = std::make_shared<Snapshot>(std::move(snapshot));
   incarnation_ = me_.incarnation;
-  for (const auto& [name, revision] : amended) {
-    if (amended_[name] == revision) amended_.erase(name);
+  for (const auto& [name, change] : amended) {
+    if (amended_[name] == change) amended_.erase(name);
   }
   adopter_.wake();
   return {};
@@ -199,8 +200,11 @@ Result<bool> Membership::has_changed() {
   if (must_read_.exchange(false) || listing_ == 0 || is_enrolling_) return true;
   TIFFIN_LET(summary, roster_->summarize());
   if (summary.version != latest_->version || summary.revision < latest_->revision) return true;
-  // A member of an earlier release can change the roster and leave its version as it was.
-  if (peers_disagree && summary.revision != latest_->revision) return true;
+  // A member of an earlier release can change the roster and leave its version as it was. After a
+  // rollback, the revision too can be the same.
+  if (peers_disagree &&
+      (summary.revision != latest_->revision || Clock::now() > last_read_at_ + (kBrief / 4)))
+    return true;
   revision_seen_ = summary.revision;
   return false;
 }
@@ -268,6 +272,8 @@ Status Membership::enrol(const Snapshot& snapshot, Note note, bool carries_on) {
   note.incarnation = me_.incarnation;
   note.etcd_id = snapshot.etcd_id;
   note.recreated = false;
+  if (const auto kept = snapshot.notes.find(me_.name); kept != snapshot.notes.end())
+    note.amendment = kept->second.amendment;
   if (!note.missed) note.missed.emplace();
   const Time start = Clock::now();
   TIFFIN_LET(enrolled, roster_->enrol(me_, note, options_.liveness));
@@ -342,7 +348,8 @@ Status Membership::end_probation(const Probation& probation) {
                       .incarnation = note.incarnation,
                       .revision = note.revision,
                       .missed = roster::MissedWrites(),
-                      .etcd_id = note.etcd_id},
+                      .etcd_id = note.etcd_id,
+                      .amendment = note.amendment},
                      true));
   }
   const std::scoped_lock lock(mutex_);
@@ -353,11 +360,25 @@ Status Membership::end_probation(const Probation& probation) {
   return {};
 }
 
-Status Membership::amend(const std::string& name, const Note& note, bool listed) {
+Result<Snapshot> Membership::read_roster() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const Snapshot> before = latest_;
+  const OwnChanges amended = amended_;
+  const std::string name = me_.name;
+  lock.unlock();
+  TIFFIN_LET(snapshot, roster_->read());
+  if (!has_lost_data(snapshot, {*before, amended, name})) return snapshot;
+  must_read_ = true;
+  reader_.wake();
+  return other_view();
+}
+
+Status Membership::amend(const std::string& name, Note note, bool listed) {
+  if (!listed) note.amendment = note.amendment.next();
   TIFFIN_LET(amended, roster_->amend(name, note, listed));
   if (!amended) return other_view();
   const std::scoped_lock lock(mutex_);
-  amended_[name] = note.revision + 1;
+  amended_[name] = {note.revision + 1, note.amendment};
   return {};
 }
 

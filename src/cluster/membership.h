@@ -49,13 +49,12 @@ class Membership {
   bool has_just_enrolled() const;
   Status check_fence() const;
 
-  Result<roster::Snapshot> read_roster() { return roster_->read(); }
+  // Fails if etcd has lost data, so that no note is changed before the loss is dealt with.
+  Result<roster::Snapshot> read_roster();
   // Fails if the note has changed since it was read, or if `listed` is wrong about its node.
-  Status amend(const std::string& name, const roster::Note& note, bool listed);
+  Status amend(const std::string& name, roster::Note note, bool listed);
 
  private:
-  using Revisions = std::map<std::string, std::int64_t>;
-
   // The heartbeat's thread. It never reads the roster, which can take longer than a lease lasts.
   Time beat();
   void ask_peers_to_vouch(Time start);
@@ -93,10 +92,11 @@ class Membership {
   bool is_enrolling_ = false;  // As `me_.incarnation`, which no view has had.
   Status last_consulted_;
   Time last_consulted_at_;
+  Time last_read_at_;
 
   mutable std::mutex mutex_;  // Guards all below.
   std::shared_ptr<const roster::Snapshot> latest_;
-  Revisions amended_;                  // See Memory.
+  OwnChanges amended_;                 // See Memory.
   std::uint64_t incarnation_ = 0;      // The one that `latest_` lists.
   std::int64_t cleaned_revision_ = 0;  // Of the note that the last probation dealt with.
   std::optional<Probation> probation_;

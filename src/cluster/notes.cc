@@ -26,9 +26,14 @@ void turn_into_doubt(roster::Note& note) {
 bool is_lost(const roster::Snapshot& snapshot, const Memory& memory, const std::string& name) {
   const roster::Note* const note = find_note(snapshot, name);
   if (note == nullptr) return !may_have_forgotten(snapshot);
-  const auto amended = memory.amended.find(name);
-  return note->revision < memory.snapshot.notes.at(name).revision ||
-         (amended != memory.amended.end() && note->revision < amended->second);
+  const auto lacks = [&](std::int64_t revision, const roster::Amendment& amendment) {
+    // A member of an earlier release leaves out the amendment, together with `missed`.
+    return note->revision < revision || (note->missed && !note->amendment.may_follow(amendment));
+  };
+  const roster::Note& remembered = memory.snapshot.notes.at(name);
+  const auto own = memory.amended.find(name);
+  return lacks(remembered.revision, remembered.amendment) ||
+         (own != memory.amended.end() && lacks(own->second.least_revision, own->second.amendment));
 }
 
 // Why the roster cannot vouch for disks that have been in a cluster; empty if it can.

@@ -19,11 +19,19 @@ const roster::Member* find_member(const roster::Snapshot& snapshot, const std::s
 Result<roster::Note> note_at_start(const roster::Snapshot& snapshot, const std::string& name,
                                    const store::Lineage& lineage, const NetworkOptions& options);
 
+// A change that this node made to a note.
+struct OwnChange {
+  bool operator==(const OwnChange&) const = default;
+
+  std::int64_t least_revision = 0;
+  roster::Amendment amendment;
+};
+using OwnChanges = std::map<std::string, OwnChange>;  // By the note's name.
+
 // What a running node knows of the roster, as it was before the read that is being judged.
 struct Memory {
   const roster::Snapshot& snapshot;
-  // By name: the least revision of each note that this node has changed since.
-  const std::map<std::string, std::int64_t>& amended;
+  const OwnChanges& amended;  // Since `snapshot` was read.
   const std::string& name;
 };
 

@@ -83,6 +83,7 @@ Result<bool> try_to_warn(roster::Roster& roster, const std::string& space, bool 
       continue;
     note.void_all = !removes_all || note.void_spaces.size() >= kMaxVoidSpaces;
     if (!note.void_all) note.void_spaces.push_back(space);
+    note.amendment = note.amendment.next();
     TIFFIN_LET(amended, roster.amend(name, note, false));
     if (!amended) return false;
   }

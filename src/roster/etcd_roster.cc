@@ -58,7 +58,9 @@ Json to_json(const Note& note) {
              {"void_all", note.void_all},
              {"void_spaces", spaces},
              {"etcd_id", note.etcd_id},
-             {"recreated", note.recreated}};
+             {"recreated", note.recreated},
+             {"amendments", note.amendment.count},
+             {"amendment_id", note.amendment.id}};
   if (note.missed) {
     value["writers"] = note.missed->writers;
     value["written"] = digests_to_text(note.missed->written);
@@ -82,6 +84,8 @@ Note note_of(const Json& value, std::int64_t revision) {
   }
   note.etcd_id = value.value("etcd_id", std::uint64_t{0});
   note.recreated = value.value("recreated", false);
+  note.amendment = {value.value("amendments", std::uint64_t{0}),
+                    value.value("amendment_id", std::uint64_t{0})};
   return note;
 }
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "base/random.h"
 #include "tiffin/node.h"
 
 namespace tiffin::roster {
@@ -40,6 +41,20 @@ struct MissedWrites {
   std::set<std::uint64_t> replaced;  // Removed or overwritten.
 };
 
+// Identifies the last change that others made to a note while its node was away. etcd's revisions
+// cannot do that: after a rollback, any later write takes the revision of a lost one.
+struct Amendment {
+  Amendment next() const { return {count + 1, random_word()}; }
+  // False only if a note with this amendment cannot descend from one with `earlier`.
+  bool may_follow(const Amendment& earlier) const {
+    return count > earlier.count || *this == earlier;
+  }
+  bool operator==(const Amendment&) const = default;
+
+  std::uint64_t count = 0;
+  std::uint64_t id = 0;
+};
+
 // Kept for each name, also while its node is away.
 struct Note {
   bool has_missed_names() const {
@@ -60,6 +75,7 @@ struct Note {
   std::optional<MissedWrites> missed = std::nullopt;
   std::uint64_t etcd_id = 0;  // The snapshot's, when the node enrolled.
   bool recreated = false;     // The roster had lost it, and another member remembered it.
+  Amendment amendment = {};   // The note's own node leaves it as it is.
 };
 
 // Differs after each change to one cluster's roster, whatever else etcd holds.

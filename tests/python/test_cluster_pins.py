@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -205,6 +206,31 @@ def test_a_rollback_of_etcd_brings_no_removed_value_back(cluster):
     assert b.get(KEYS[0]) is None
     cluster.settle()
     assert (b.get("on a"), hidden_keys(cluster.nodes[1])) == (b"v", KEYS[:2])
+
+
+def test_a_rollback_is_noticed_after_later_writes_have_taken_the_lost_revisions(cluster):
+    a, b = cluster.start(2, "--liveness", 30, disk="8MiB")
+    b.put_many(KEYS[:2], VALUES[:2], Pin.HARD)
+    cluster.nodes[1].stop()
+    cluster.settle(0)
+    cluster.etcd.back_up()
+    a.remove(KEYS[0])
+    cluster.nodes[0].pause()
+    cluster.etcd.restore()
+    for number in range(10):
+        cluster.etcd.control("put", "another program's", number)
+
+    def resume_once_both_are_listed():
+        members = ("get", "--prefix", "--keys-only", "/tiffin/default/members/")
+        eventually(lambda: len(cluster.etcd.control(*members).split()) == 2)
+        cluster.nodes[0].resume()
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(resume_once_both_are_listed)
+        cluster.nodes[1].start()
+    assert b.get(KEYS[0]) is None
+    cluster.settle()
+    assert hidden_keys(cluster.nodes[1]) == KEYS[:2]
 
 
 def test_without_etcd_only_a_members_own_word_shows_that_it_has_stopped(cluster):
