@@ -120,7 +120,8 @@ struct NodeOptions {
   std::string trace_path;
   std::uint64_t max_trace_bytes = std::uint64_t{1} << 30;
   NetworkOptions network;
-  // Told what the disks held, and of misbehaving clients, on any thread.
+  // Receives the process's log messages while the node runs, on any thread. It must not call
+  // Tiffin.
   std::function<void(std::string_view)> log;
   // Stands in for the real files, in tests. It must outlive the node.
   disk::FileSystem* file_system = nullptr;

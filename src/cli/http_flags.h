@@ -7,6 +7,7 @@
 
 #include <CLI/App.hpp>
 
+#include "base/log.h"
 #include "base/paths.h"
 #include "base/sizes.h"
 #include "http/server.h"
@@ -67,8 +68,8 @@ class HttpFlags {
     if (service_.engine.url.empty() || !options.disks.empty()) return {};
     TIFFIN_LET(folder, data_folder());
     options.disks.push_back({.folder = folder + "/documents", .size_bytes = kDefaultDiskBytes});
-    options.log(fmt::format("documents are kept in '{}'; give --disk for another folder",
-                            printable(options.disks[0].folder)));
+    log_info("documents are kept in '{}'; give --disk for another folder",
+             printable(options.disks[0].folder));
     return {};
   }
 
@@ -91,10 +92,9 @@ class HttpFlags {
     options.engine.timeout = std::chrono::seconds(timeout_seconds_);
     options.engine.allows_plaintext |= node_options.network.insecure;
     options.has_disk = !node_options.disks.empty();
-    options.log = node_options.log;
     TIFFIN_LET(store, Client::connect(node.address()));
     TIFFIN_LET(routes, service::open_service(store, options));
-    return server.start(std::move(routes), options.log);
+    return server.start(std::move(routes));
   }
 
   // For standard output. A browser sends a URL's fragment to no server, not even as a Referer. A

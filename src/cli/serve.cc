@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "base/errors.h"
+#include "base/log.h"
 #include "base/sizes.h"
 #include "cli/cache_flags.h"
 #include "cli/commands.h"
@@ -127,13 +128,14 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
                       .max_objects = flags.max_objects,
                       .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
                       .numa_node = flags.numa_node,
-                      .network = network,
-                      .log = [](std::string_view text) { print_line(stderr, text); }};
+                      .network = network};
   TIFFIN_TRY(flags.cache.apply_to(options));
   return options;
 }
 
 Status serve(const ServeFlags& flags) {
+  const LogSink sink(LogLevel::kInfo,
+                     [](LogLevel /*level*/, std::string_view text) { print_line(stderr, text); });
   if (flags.socket.empty()) {
     return invalid("a socket is required; give --socket PATH, TIFFIN_SOCKET or the config's key");
   }

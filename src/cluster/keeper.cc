@@ -61,7 +61,7 @@ Time Keeper::run() {
 
 Time Keeper::probate(const Membership::Probation& probation) {
   if (!serve_probation(site_, probation, withdrawn_).ok()) return Clock::now() + kSoon;
-  std::exchange(withdrawn_, {}).report(log_);
+  std::exchange(withdrawn_, {}).report();
   site_.publisher.wake();
   return Clock::now();
 }

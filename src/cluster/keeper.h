@@ -10,8 +10,7 @@ namespace tiffin::cluster {
 
 class Keeper {
  public:
-  Keeper(const Site& site, Directory& directory, Log log)
-      : site_(site), directory_(directory), log_(std::move(log)) {}
+  Keeper(const Site& site, Directory& directory) : site_(site), directory_(directory) {}
 
   Status start() {
     return chore_.start("tiffin-keeper", [this] { return run(); });
@@ -41,7 +40,6 @@ class Keeper {
 
   Site site_;
   Directory& directory_;
-  Log log_;
   std::atomic<bool> asked_ = false;
   std::atomic<std::uint64_t> repaired_ = 0;
   Withdrawn withdrawn_;

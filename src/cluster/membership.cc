@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/log.h"
 #include "base/random.h"
 
 namespace tiffin::cluster {
@@ -102,7 +103,8 @@ Time Membership::beat() {
   const Result<roster::Renewal> renewal = roster_->renew(liveness_ / 5);
   const bool was_cut_off = cut_off_.exchange(!renewal.ok());
   if (was_cut_off == renewal.ok()) {
-    hooks_.log(renewal.ok() ? "the roster is in reach again" : renewal.error().message);
+    write_log(renewal.ok() ? LogLevel::kInfo : LogLevel::kWarning,
+              renewal.ok() ? "the roster is in reach again" : renewal.error().message);
     must_read_ = true;
   }
   if (renewal.ok() && !renewal->in_time) listing_.compare_exchange_strong(listing, 0);
@@ -154,7 +156,7 @@ Time Membership::follow() {
   const Status consulted = consult_roster();
   if (!consulted.ok()) must_read_ = true;
   if (is_conflict(consulted)) return Clock::now();
-  if (!consulted.ok() && last_consulted_.ok()) hooks_.log(consulted.error().message);
+  if (!consulted.ok() && last_consulted_.ok()) log_warning("{}", consulted.error().message);
   last_consulted_ = consulted;
   return Time::max();
 }
@@ -247,9 +249,9 @@ Status Membership::enrol_again(const Snapshot& snapshot, const Memory& memory) {
   lock.unlock();
   TIFFIN_TRY(enrol(snapshot, std::move(note), carries_on));
   if (has_lost) {
-    hooks_.log("the roster was emptied or rolled back, and this node has enrolled again");
+    log_warning("the roster was emptied or rolled back, and this node has enrolled again");
   } else if (!carries_on) {
-    hooks_.log("this node was expelled, and has joined again");
+    log_warning("this node was expelled, and has joined again");
   }
   return {};
 }

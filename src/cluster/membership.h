@@ -14,15 +14,12 @@
 
 namespace tiffin::cluster {
 
-using Log = std::function<void(std::string_view)>;
-
 class Membership {
  public:
   struct Hooks {
     // The roster has the note, and no member has the node in view yet. Only the first can fail.
     std::function<Status(const roster::Note&)> on_enrolment;
     std::function<void(const View* before, const View& now)> on_view;
-    Log log;
   };
   // What must be done about the named keys before they are served again.
   struct Probation {

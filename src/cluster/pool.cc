@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "base/log.h"
 #include "base/workers.h"
 #include "cluster/changes.h"
 #include "cluster/intake.h"
@@ -27,9 +28,9 @@ std::size_t max_records_of(store::Store& store) {
 }  // namespace
 
 Pool::Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
-           const NetworkOptions& options, const Log& log)
+           const NetworkOptions& options)
     : desk_(desk),
-      log_(log),
+
       liveness_(options.liveness),
       peers_(desk, std::move(terms), [this] { membership_.refresh(); }),
       directory_(max_records_of(desk.store()),
@@ -41,7 +42,7 @@ Pool::Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster,
                   {[this, cluster = options.cluster](const roster::Note& note) {
                      return on_enrolment(note, cluster);
                    },
-                   [this](const View* before, const View& now) { on_view(before, now); }, log}) {
+                   [this](const View* before, const View& now) { on_view(before, now); }}) {
   peers_.on<Look>([this](const Look& request) { return directory_.look(request); });
   peers_.on<Begin>([this](const Begin& request) { return directory_.begin(request); });
   peers_.on<Publish>([this](const Publish& request) { return directory_.publish(request); });
@@ -146,7 +147,7 @@ Status Pool::on_enrolment(const roster::Note& note, const std::string& cluster) 
     const Desk::Lock lock = desk_.lock();
     TIFFIN_TRY(desk_.store().disk().record_start(cluster));
   }
-  withdraw_voided(site_, note).report(log_);
+  withdraw_voided(site_, note).report();
   return {};
 }
 
@@ -157,11 +158,11 @@ void Pool::on_view(const View* before, const View& now) {
   if (before == nullptr) return;
   for (const roster::Member& member : now.members) {
     if (!before->seats.contains(member.incarnation))
-      log_(fmt::format("{} has joined", printable(member.address)));
+      log_info("{} has joined", printable(member.address));
   }
   for (const roster::Member& member : before->members) {
     if (now.seats.contains(member.incarnation)) continue;
-    log_(fmt::format("{} has left", printable(member.address)));
+    log_info("{} has left", printable(member.address));
     const Desk::Lock lock = desk_.lock();
     desk_.store().leases().end_all_of(member.incarnation);
     desk_.bell().ring();

@@ -15,7 +15,7 @@ class Pool {
  public:
   // `me` lacks its name and incarnation.
   Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
-       const NetworkOptions& options, const Log& log);
+       const NetworkOptions& options);
 
   // The node's thread and its listener must be running. `on_found` ends a wait for a key.
   Status join(std::function<void(Vigil::Id)> on_found);
@@ -45,7 +45,6 @@ class Pool {
   void on_view(const View* before, const View& now);
 
   Desk& desk_;
-  Log log_;
   std::chrono::seconds liveness_;
   std::mutex mutex_;  // Guards the next two.
   std::condition_variable task_ended_;
@@ -63,7 +62,7 @@ class Pool {
   Finder finder_{site_};
   Vigil vigil_{site_};
   Leasing leasing_{site_};
-  Keeper keeper_{site_, directory_, log_};
+  Keeper keeper_{site_, directory_};
   Spiller spiller_{site_};
   Drainer drainer_{site_};
 };

@@ -1,6 +1,7 @@
 #include "cluster/probation.h"
 
 #include <unordered_map>
+#include "base/log.h"
 
 namespace tiffin::cluster {
 namespace {
@@ -133,21 +134,19 @@ Status await_shared_view(const Site& site, const View& view) {
 
 }  // namespace
 
-void Withdrawn::report(const Log& log) const {
+void Withdrawn::report() const {
   if (replaced > 0) {
-    log(fmt::format(
-        "{} objects are dropped: they were removed or replaced while this node was away",
-        replaced));
+    log_warning("{} objects are dropped: they were removed or replaced while this node was away",
+                replaced);
   }
   if (dropped > 0) {
-    log(fmt::format("{} objects are dropped: they may have changed while this node was away",
-                    dropped));
+    log_warning("{} objects are dropped: they may have changed while this node was away", dropped);
   }
   if (hidden > 0) {
-    log(
-        fmt::format("{} hard pins are hidden: they may have changed while this node was away. "
-                    "Restore or discard them with `tiffin hidden`",
-                    hidden));
+    log_warning(
+        "{} hard pins are hidden: they may have changed while this node was away. "
+        "Restore or discard them with `tiffin hidden`",
+        hidden);
   }
 }
 

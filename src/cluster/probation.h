@@ -9,7 +9,7 @@ namespace tiffin::cluster {
 
 // How many objects are served no more.
 struct Withdrawn {
-  void report(const Log& log) const;
+  void report() const;
 
   std::uint64_t replaced = 0;
   std::uint64_t dropped = 0;

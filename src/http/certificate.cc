@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "base/errors.h"
+#include "base/log.h"
 #include "base/sizes.h"
 
 namespace tiffin::http {
@@ -52,11 +53,11 @@ Result<std::unique_ptr<Certificate>> Certificate::load(std::string chain_file,
   return certificate;
 }
 
-Certificate::Credentials Certificate::current(const Log& log) {
+Certificate::Credentials Certificate::current() {
   const Status reloaded = reload();
   const std::string failure = reloaded.ok() ? "" : reloaded.error().message;
-  if (!failure.empty() && failure != failure_ && log) {
-    log("HTTPS keeps its previous certificate: " + failure);
+  if (!failure.empty() && failure != failure_) {
+    log_warning("HTTPS keeps its previous certificate: {}", failure);
   }
   failure_ = failure;
   return credentials_;

@@ -12,8 +12,6 @@
 
 namespace tiffin::http {
 
-using Log = std::function<void(std::string_view)>;
-
 // For one thread at a time.
 class Certificate {
  public:
@@ -24,7 +22,7 @@ class Certificate {
 
   // Reads the files again. While they are not a valid pair, as in the middle of a renewal, it gives
   // the last one that was, and logs the reason once.
-  Credentials current(const Log& log);
+  Credentials current();
 
   const std::string& chain() const { return chain_; }
   const std::string& key() const { return key_; }

@@ -59,7 +59,7 @@ struct Server::Callbacks {
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
       delete static_cast<Certificate::Credentials*>(std::exchange(*state, nullptr));
     } else if (server.certificate_) {
-      auto* const held = new Certificate::Credentials(server.certificate_->current(server.log_));
+      auto* const held = new Certificate::Credentials(server.certificate_->current());
       *state = held;
       const auto* const info =
           ::MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION);
@@ -98,8 +98,7 @@ Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
   return server;
 }
 
-Status Server::start(std::vector<Route> routes, Log log) {
-  log_ = std::move(log);
+Status Server::start(std::vector<Route> routes) {
   routes_ = std::move(routes);
   if (::listen(socket_.get(), kMaxConnections) != 0) return errno_error("listen on " + url_);
   // The library closes what it is given.

@@ -33,7 +33,7 @@ class Server {
   ~Server() { stop(); }
 
   // What the handlers use must live until stop().
-  Status start(std::vector<Route> routes, Log log = {});
+  Status start(std::vector<Route> routes);
   // Tells the handlers to end, gives their answers a second to leave, and closes all connections.
   void stop();
 
@@ -47,7 +47,6 @@ class Server {
   std::string url_;
   Access access_;
   std::unique_ptr<Certificate> certificate_;  // Null without TLS. For the thread that accepts.
-  Log log_;
   std::vector<Route> routes_;
   std::stop_source stopping_;
   MHD_Daemon* daemon_ = nullptr;

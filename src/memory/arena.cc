@@ -1,6 +1,7 @@
 #include "memory/arena.h"
 
 #include <sys/mman.h>
+#include "base/log.h"
 
 namespace tiffin::memory {
 namespace {
@@ -14,9 +15,7 @@ Result<Segments> choose_segments(const Mapping& mapping, const ArenaOptions& opt
   Result<Segments> segments = place_segments({mapping.data(), mapping.size()}, numa);
   if (segments.ok()) return segments;
   // Nobody asked for the placement, and it affects only speed, so the node starts without it.
-  if (options.log) {
-    options.log("the arena is not divided among NUMA nodes: " + segments.error().message);
-  }
+  log_warning("the arena is not divided among NUMA nodes: {}", segments.error().message);
   return one_segment(mapping.size());
 }
 

@@ -17,8 +17,6 @@ struct ArenaOptions {
   // Binds all of the arena to this node. Without it, the arena has a segment on each node.
   std::optional<unsigned> numa_node;
   const NumaSystem* numa = nullptr;  // Null is the host's. It must outlive the arena.
-  // Told why the arena has one segment, if the host refused to place several.
-  std::function<void(std::string_view)> log;
 };
 
 class Arena {

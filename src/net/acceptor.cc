@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 
+#include "base/log.h"
 #include "base/thread.h"
 #include "net/endpoint.h"
 #include "net/ucx_handshake.h"
@@ -141,7 +142,7 @@ void Acceptor::complain(const Link& link, const Error& error) {
   const Time now = Clock::now();
   if (link.is_broken() || now - last_complaint_ < std::chrono::seconds(1)) return;
   last_complaint_ = now;
-  handlers_.log(fmt::format("a caller from {} is refused: {}", link.peer(), error.message));
+  log_warning("a caller from {} is refused: {}", link.peer(), error.message);
 }
 
 }  // namespace tiffin::net

@@ -21,7 +21,6 @@ class Acceptor {
     // Sends the answer itself. An error is sent in its place, and closes the link if that is
     // broken.
     std::function<Status(Link&, const Letter&)> on_request;
-    std::function<void(std::string_view)> log;
   };
 
   Acceptor(Fd listener, Terms terms) : listener_(std::move(listener)), terms_(std::move(terms)) {}

@@ -1,6 +1,7 @@
 #include "net/ucx_monitor.h"
 
 #include "base/errors.h"
+#include "base/log.h"
 
 namespace tiffin::net {
 
@@ -13,10 +14,10 @@ void UcxMonitor::count(std::string_view peer, const Status& uses_ucx) {
   const std::uint64_t total = ++fallbacks_;
   const Time now = Clock::now();
   const std::scoped_lock lock(mutex_);
-  if (!log_ || now < next_line_) return;
+  if (now < next_line_) return;
   next_line_ = now + kLogInterval;
-  log_(fmt::format("the link with {} uses TCP instead of UCX ({} so far): {}", peer, total,
-                   uses_ucx.error().message));
+  log_warning("the link with {} uses TCP instead of UCX ({} so far): {}", peer, total,
+              uses_ucx.error().message);
 }
 
 }  // namespace tiffin::net

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <mutex>
 #include <string_view>
 
@@ -14,10 +13,6 @@ namespace tiffin::net {
 
 class UcxMonitor {
  public:
-  using Log = std::function<void(std::string_view)>;
-
-  explicit UcxMonitor(Log log = nullptr) : log_(std::move(log)) {}
-
   // An error is a fallback to TCP. It is logged, unless another was in the last 10 seconds.
   void count(std::string_view peer, const Status& uses_ucx);
 
@@ -25,7 +20,6 @@ class UcxMonitor {
   std::uint64_t fallbacks() const { return fallbacks_; }
 
  private:
-  Log log_;
   std::atomic<std::uint64_t> links_ = 0;
   std::atomic<std::uint64_t> fallbacks_ = 0;
   std::mutex mutex_;  // Guards next_line_.

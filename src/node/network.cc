@@ -120,12 +120,11 @@ Result<std::string> address_to_advertise(const NetworkOptions& options, net::End
 
 }  // namespace
 
-Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::byte> arena,
-                                 net::UcxMonitor::Log log) {
+Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::byte> arena) {
   TIFFIN_TRY(check(options));
   TIFFIN_TRY(net::secret_of(options.token));
   Network network{.identity = {.host = options.host.empty() ? host_name() : options.host,
-                               .ucx = std::make_shared<net::UcxMonitor>(std::move(log))}};
+                               .ucx = std::make_shared<net::UcxMonitor>()}};
   if (options.listen.empty() && !options.is_pooled()) return network;
 
   TIFFIN_LET(endpoint,

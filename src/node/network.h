@@ -23,8 +23,7 @@ struct Identity {
 struct Network {
   // Checks all that can be checked, and takes the port. A start that fails later has opened the
   // disks, which a cluster cannot tell from a run without it.
-  static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena,
-                                 net::UcxMonitor::Log log = nullptr);
+  static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena);
 
   Identity identity;
   net::Terms terms;

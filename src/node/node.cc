@@ -1,5 +1,6 @@
 #include "tiffin/node.h"
 
+#include "base/log.h"
 #include "base/paths.h"
 #include "base/random.h"
 #include "base/thread.h"
@@ -63,12 +64,17 @@ class Node::Running {
     if (recorder_) store_->catalog().unwatch(*recorder_);
     recorder_.reset();
     TIFFIN_TRY(store_->disk().close());
+    log_sink_.reset();
     return is_open_ && !is_private_ && !store_->disk().exists() ? check_pins_have_left(handed_over)
                                                                 : Status();
   }
 
   Status start(NodeOptions options) {
-    if (!options.log) options.log = [](std::string_view) {};
+    if (options.log) {
+      log_sink_.emplace(
+          LogLevel::kInfo,
+          [log = options.log](LogLevel /*level*/, std::string_view message) { log(message); });
+    }
     TIFFIN_TRY(expand_paths(options));
     TIFFIN_TRY(open_store(options));
     TIFFIN_LET(poller, node::Poller::create());
@@ -85,10 +91,10 @@ class Node::Running {
                               .memory_bytes = store_->capacity(),
                               .label = options.network.label};
       pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
-                                              me, options.network, options.log);
+                                              me, options.network);
     }
     server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *monitor_,
-                                             *arena_, *listener_, std::move(poller), options.log);
+                                             *arena_, *listener_, std::move(poller));
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
                  const index::LifeSign alive(store_->index().table().header());
@@ -97,8 +103,7 @@ class Node::Running {
     thread_ = std::move(thread);
     if (network_.acceptor) {
       TIFFIN_TRY(network_.acceptor->start({std::bind_front(&node::Server::adopt, server_.get()),
-                                           std::bind_front(&node::Server::serve, server_.get()),
-                                           options.log}));
+                                           std::bind_front(&node::Server::serve, server_.get())}));
     }
     if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
     if (!pool_) {
@@ -106,7 +111,7 @@ class Node::Running {
       TIFFIN_TRY(store_->disk().record_start());
       desk_->bell().ring();
     }
-    report_hidden(options);
+    report_hidden();
     TIFFIN_TRY(server_->open());
     is_open_ = true;
     is_private_ = !pool_ && options.socket_path.empty();
@@ -127,11 +132,11 @@ class Node::Running {
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
     TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
     TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes,
-                                            {options.numa_node, options.numa_system, options.log}));
+                                            {options.numa_node, options.numa_system}));
     listener_ = std::move(listener);
     arena_ = std::move(arena);
     const std::span memory(arena_->data(), arena_->size());
-    TIFFIN_LET(network, node::Network::prepare(options.network, memory, options.log));
+    TIFFIN_LET(network, node::Network::prepare(options.network, memory));
     network_ = std::move(network);
     // Lease ids stay far from 0 and from the sign bit.
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
@@ -149,11 +154,10 @@ class Node::Running {
     return {};
   }
 
-  void report_hidden(const NodeOptions& options) {
+  void report_hidden() {
     const cluster::Desk::Lock lock = desk_->lock();
     if (const std::size_t count = store_->catalog().hidden().size(); count > 0)
-      options.log(
-          fmt::format("this node keeps {} hidden hard pins; see `tiffin hidden list`", count));
+      log_warning("this node keeps {} hidden hard pins; see `tiffin hidden list`", count);
   }
 
   // For a node with no disk, once it has stopped.
@@ -182,13 +186,14 @@ class Node::Running {
   Status open_recorder(const NodeOptions& options) {
     if (options.trace_path.empty()) return {};
     TIFFIN_LET(recorder, trace::Recorder::open(store_->catalog(), options.trace_path,
-                                               options.max_trace_bytes, options.log));
+                                               options.max_trace_bytes));
     recorder_ = std::move(recorder);
     store_->catalog().watch(*recorder_);
     return {};
   }
 
   ProcessStamp stamp_;
+  std::optional<LogSink> log_sink_;
   std::unique_ptr<node::Listener> listener_;
   std::unique_ptr<memory::Arena> arena_;
   node::Network network_;

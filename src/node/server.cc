@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/log.h"
 #include "base/random.h"
 #include "cluster/serving.h"
 #include "node/filling.h"
@@ -28,7 +29,7 @@ constexpr std::chrono::seconds kOpeningPatience{4};
 
 Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
                monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
-               Poller poller, Log log)
+               Poller poller)
     : desk_(desk),
       store_(desk.store()),
       pool_(pool),
@@ -36,7 +37,7 @@ Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identit
       arena_(arena),
       listener_(listener),
       poller_(std::move(poller)),
-      log_(std::move(log)),
+
       mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); },
                [this] { flush_sessions(); }),
       requests_(desk, pool, identity, monitor, mailbox_, [this] { return stats(); }) {}
@@ -124,7 +125,7 @@ void Server::hang_up() {
 void Server::accept_clients() {
   Result<Fd> client = listener_.accept();
   if (!client.ok()) {
-    log_(client.error().message);
+    log_warning("{}", client.error().message);
     poller_.change(listener_.socket(), kListenerToken, 0);
     resume_accepting_ = Clock::now() + kAcceptPause;
     return;
@@ -235,8 +236,8 @@ Status Server::share_memory(SessionId id, Session& session, std::string_view wel
 
 void Server::dismiss(SessionId id, Session& session, const Error& reason) {
   if (std::exchange(session.dismissed, true)) return;
-  log_(fmt::format("client {} is dismissed: {}",
-                   is_on_network(id) ? "on the network" : std::to_string(id), reason.message));
+  log_warning("client {} is dismissed: {}",
+              is_on_network(id) ? "on the network" : std::to_string(id), reason.message);
   requests_.dismiss(id);
   if (session.reader) session.reader->dismiss();
   session.stream.queue(0, wire::Refusal{reason.code, reason.message});

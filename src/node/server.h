@@ -20,12 +20,11 @@ namespace tiffin::node {
 class Server {
  public:
   static constexpr std::size_t kMaxSessions = 1024;
-  using Log = std::function<void(std::string_view)>;
 
   // `pool` is null on a lone node.
   Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
          monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
-         Poller poller, Log log);
+         Poller poller);
 
   Status watch(const Bell& stop);
   // Returns when `stop` rings.
@@ -70,7 +69,6 @@ class Server {
   const memory::Arena& arena_;
   const Listener& listener_;
   Poller poller_;
-  Log log_;
   Mailbox mailbox_;
   Requests requests_;
   bool is_open_ = false;

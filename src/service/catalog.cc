@@ -15,13 +15,13 @@ std::uint64_t microseconds_now() {
 
 }  // namespace
 
-Status Catalog::load(const Log& log) {
+Status Catalog::load() {
   const auto read = [&](const std::string& id, const http::Json& header,
                         std::string_view /*text*/) {
     enter({id, header.at("title"), header.at("digest"), header.at("bytes"), header.at("created_us"),
            header.at("format") == 1 || header.at("untracked_kv").get<bool>()});
   };
-  return records_.load(read, log);
+  return records_.load(read);
 }
 
 http::Outcome<Document> Catalog::add(std::string title, std::string_view text,

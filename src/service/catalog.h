@@ -23,7 +23,7 @@ struct Document {
 class Catalog {
  public:
   explicit Catalog(const Client& store) : records_(store, "document") {}
-  Status load(const Log& log);
+  Status load();
 
   // Returns once the document would survive a crash.
   http::Outcome<Document> add(std::string title, std::string_view text, const http::Caller& caller);

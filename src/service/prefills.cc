@@ -55,7 +55,7 @@ class Prefills::Turn {
   bool is_taken_ = false;
 };
 
-Status Prefills::load(const Log& log) {
+Status Prefills::load() {
   std::vector<std::string> digests;
   const auto take = [&](const std::string& digest, const http::Json& header,
                         std::string_view payload) {
@@ -69,7 +69,7 @@ Status Prefills::load(const Log& log) {
         header.value("unreported", "")};
     digests.push_back(digest);
   };
-  TIFFIN_TRY(records_.load(take, log));
+  TIFFIN_TRY(records_.load(take));
   // A crash may have come before the prefill of a deleted document had ended.
   for (const std::string& digest : digests) TIFFIN_TRY(drop_if_unused(digest));
   return {};

@@ -41,7 +41,7 @@ class Prefills {
   Prefills(const Client& store, const Catalog& catalog, const Engine& engine)
       : store_(store), records_(store, "prefill"), catalog_(catalog), engine_(engine) {}
   // After the catalog.
-  Status load(const Log& log);
+  Status load();
 
   // Empty if the text was never prefilled.
   Prefill find(const Document& document) const;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <nlohmann/json.hpp>
+#include "base/log.h"
 
 namespace tiffin::service {
 namespace {
@@ -14,7 +15,7 @@ std::string_view payload_of(std::string_view record) {
 
 }  // namespace
 
-Status Records::load(const Take& take, const Log& log) const {
+Status Records::load(const Take& take) const {
   TIFFIN_LET(objects, store_.list(prefix_, 2 * kMaxDocuments, {.timeout = kSlowCallTimeout}));
   for (const ObjectInfo& object : objects) {
     TIFFIN_LET(view, store_.view(object.key));
@@ -24,10 +25,10 @@ Status Records::load(const Take& take, const Log& log) const {
       if (header.at("format") == 1 || header.at("format") == kRecordFormat) {
         take(object.key.substr(prefix_.size()), header, payload_of(record));
       } else {
-        log(fmt::format("skipped the record '{}' of another release", printable(object.key)));
+        log_warning("skipped the record '{}' of another release", printable(object.key));
       }
     } catch (const http::Json::exception&) {
-      log(fmt::format("skipped the damaged record '{}'", printable(object.key)));
+      log_warning("skipped the damaged record '{}'", printable(object.key));
     }
   }
   return {};

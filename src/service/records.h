@@ -8,8 +8,6 @@
 
 namespace tiffin::service {
 
-using Log = std::function<void(std::string_view)>;
-
 inline constexpr std::size_t kMaxDocuments = 10'000;
 inline constexpr std::chrono::seconds kSlowCallTimeout{60};
 
@@ -25,7 +23,7 @@ class Records {
 
   // Searches the whole store, so it is for the start alone. Logs and skips a record that is
   // damaged, or whose header makes `take` throw.
-  Status load(const Take& take, const Log& log) const;
+  Status load(const Take& take) const;
 
   Status write(std::string_view name, http::Json header, std::string_view payload) const;
   // Returns once the record is on disk, if the node has one.

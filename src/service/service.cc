@@ -35,10 +35,10 @@ class Service {
         patience_(options.engine.timeout),
         has_disk_(options.has_disk) {}
 
-  Status load(const Log& log) {
-    TIFFIN_TRY(library_.catalog.load(log));
+  Status load() {
+    TIFFIN_TRY(library_.catalog.load());
     library_.prefixes.load(library_.catalog.oldest_first());
-    return library_.prefills.load(log);
+    return library_.prefills.load();
   }
 
   Reply add_document(const Request& request) {
@@ -194,7 +194,7 @@ Result<std::vector<http::Route>> open_service(const Client& store, const Service
   TIFFIN_LET(engine, make_engine(options.engine));
   TIFFIN_LET(records, store.in_namespace(options.records_namespace));
   const auto service = std::make_shared<Service>(records, std::move(engine), options);
-  TIFFIN_TRY(service->load(options.log));
+  TIFFIN_TRY(service->load());
   std::vector<http::Route> routes = {
       {"POST", "/documents", std::bind_front(&Service::add_document, service)},
       {"GET", "/documents", std::bind_front(&Service::list_documents, service)},

@@ -21,7 +21,6 @@ struct ServiceOptions {
   std::string system_prompt = "You are a helpful assistant. Answer from the documents.";
   std::string records_namespace = "tiffin-documents";
   bool has_disk = false;
-  Log log;
 };
 
 // Reads the documents that the store has. The routes own the service. The engine need not run yet.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include "base/log.h"
 
 namespace tiffin::store {
 
@@ -37,7 +38,7 @@ Status DiskTier::close() {
     return fail(flushed.error().code, "{} hard pins are not safely on disk: {}", at_risk,
                 flushed.error().message);
   }
-  log_(fmt::format("no hard pin is lost, but the last flush failed: {}", flushed.error().message));
+  log_warning("no hard pin is lost, but the last flush failed: {}", flushed.error().message);
   return {};
 }
 

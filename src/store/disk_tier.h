@@ -104,7 +104,6 @@ class DiskTier final : public Catalog::Observer {
   Loader loader_;
   WriteBehind writes_;
   Scrubber scrubber_;
-  std::function<void(std::string_view)> log_ = [](std::string_view) {};
   Phase phase_ = Phase::kRunning;
   disk::Header latest_;  // As the drives had it at the start.
   Lineage lineage_;

@@ -1,6 +1,7 @@
 // The two steps of the disk tier's start.
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/random.h"
 #include "disk/drive_set.h"
 #include "disk/folder_lock.h"
@@ -46,7 +47,6 @@ Status DiskTier::prepare(const NodeOptions& options) {
   TIFFIN_LET(bell, Bell::create());
   bell_ = std::move(bell);
   if (options.disks.empty()) return {};
-  if (options.log) log_ = options.log;
   phase_ = Phase::kPrepared;
   placement_.align_for_direct_io();
 
@@ -121,22 +121,22 @@ void DiskTier::finish_start() {
     // The shared page that took moved values has been written.
     drive.space().close_page();
     if (!drive.set_file_sizes()) {
-      log_(fmt::format(
+      log_warning(
           "the file system of '{}' has not set {} aside, so writes will fail when it is full; free "
           "some space, or lower the size",
-          folder, size));
+          folder, size);
     }
     const Status remembered = disk::remember_folder(drive.options().folder, drive.files().header);
     if (!remembered.ok()) {
-      log_(fmt::format(
+      log_warning(
           "a later start cannot tell if '{}' is unmounted; set XDG_STATE_HOME to a folder on "
           "another drive ({})",
-          folder, remembered.error().message));
+          folder, remembered.error().message);
     }
     const std::uint64_t damaged = damaged_at_start_[number];
-    log_(fmt::format("disk '{}': {} of {} used; {}{}", folder,
-                     format_size(drive.space().used_bytes()), size, drive.io_method(),
-                     damaged > 0 ? fmt::format("; {} damaged headers or records", damaged) : ""));
+    log_info("disk '{}': {} of {} used; {}{}", folder, format_size(drive.space().used_bytes()),
+             size, drive.io_method(),
+             damaged > 0 ? fmt::format("; {} damaged headers or records", damaged) : "");
   }
 }
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/log.h"
 #include "base/random.h"
 
 namespace tiffin::trace {
@@ -40,8 +41,7 @@ Result<std::uint64_t> trim_to_whole_lines(const Fd& file) {
 }  // namespace
 
 Result<std::unique_ptr<Recorder>> Recorder::open(const store::Catalog& catalog,
-                                                 const std::string& path, std::uint64_t max_bytes,
-                                                 Log log) {
+                                                 const std::string& path, std::uint64_t max_bytes) {
   const auto refuse = [&](const Error& error) {
     return invalid("cannot record a trace in '{}': {}; name another file", printable(path),
                    error.message);
@@ -54,18 +54,18 @@ Result<std::unique_ptr<Recorder>> Recorder::open(const store::Catalog& catalog,
     return refuse(invalid("another node records in it"));
   const Result<std::uint64_t> size = trim_to_whole_lines(*file);
   if (!size.ok()) return refuse(size.error());
-  auto recorder = std::make_unique<Recorder>(
-      catalog, *std::move(file), max_bytes - std::min(max_bytes, *size), std::move(log));
+  auto recorder =
+      std::make_unique<Recorder>(catalog, *std::move(file), max_bytes - std::min(max_bytes, *size));
   TIFFIN_TRY(recorder->chore_.start(
       "tiffin-trace", [self = recorder.get()] { return self->write_ended(Clock::now()); }));
   return recorder;
 }
 
-Recorder::Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room, Log log)
+Recorder::Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room)
     : catalog_(catalog),
       file_(std::move(file)),
       room_(room),
-      log_(std::move(log)),
+
       salt_{random_word(), random_word()} {}
 
 Recorder::~Recorder() {
@@ -149,7 +149,7 @@ Time Recorder::write_ended(Time now) {
   }
   const bool is_written = write(lines);
   if (is_written && fitting < ended.size())
-    log_("the trace has reached its size, so recording stops; raise it to record more");
+    log_warning("the trace has reached its size, so recording stops; raise it to record more");
 
   lock.lock();
   written_ += is_written ? fitting : 0;
@@ -163,7 +163,7 @@ bool Recorder::write(const std::string& lines) {
     const ssize_t done = ::write(file_.get(), left.data(), left.size());
     if (done < 0 && errno == EINTR) continue;
     if (done < 0) {
-      log_(errno_error("add to the trace").message + "; recording stops");
+      log_error("{}; recording stops", errno_error("add to the trace").message);
       static_cast<void>(trim_to_whole_lines(file_));
       return false;
     }

@@ -16,13 +16,10 @@ namespace tiffin::trace {
 // The store never waits for the file: what a slow one cannot take is dropped, and counted.
 class Recorder final : public store::Watcher {
  public:
-  using Log = std::function<void(std::string_view)>;
-
   // Adds to the file until it has `max_bytes`. The caller makes it watch `catalog`.
   static Result<std::unique_ptr<Recorder>> open(const store::Catalog& catalog,
-                                                const std::string& path, std::uint64_t max_bytes,
-                                                Log log);
-  Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room, Log log);
+                                                const std::string& path, std::uint64_t max_bytes);
+  Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   // Writes the requests that are still open.
@@ -46,7 +43,6 @@ class Recorder final : public store::Watcher {
   const store::Catalog& catalog_;
   Fd file_;
   std::uint64_t room_;
-  Log log_;
   std::array<std::uint64_t, 2> salt_;
 
   mutable std::mutex mutex_;

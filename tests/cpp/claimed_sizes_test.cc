@@ -20,8 +20,7 @@ class BoastingNode {
                            [this](net::Link& link, const net::Letter& /*read*/) -> Status {
                              TIFFIN_TRY(link.send(net::Parcel{{{0, sent_}}, true}));
                              return link.send_payload({});
-                           },
-                           [](std::string_view /*line*/) {}}));
+                           }}));
   }
 
   const std::string& address() const { return address_; }

@@ -18,10 +18,10 @@ class Impostor {
     Fd listener = test::must(net::bind_to(test::must(net::resolve(any))[0], any));
     address_ = net::Endpoint{any.host, net::address_of(listener).port()}.text();
     acceptor_ = std::make_unique<net::Acceptor>(std::move(listener), net::Terms{});
-    test::must(acceptor_->start(
-        {[this](wire::Stream stream) { converse(std::move(stream)); },
-         [this](net::Link& link, const net::Letter& letter) { return send_values(link, letter); },
-         [](std::string_view /*line*/) {}}));
+    test::must(acceptor_->start({[this](wire::Stream stream) { converse(std::move(stream)); },
+                                 [this](net::Link& link, const net::Letter& letter) {
+                                   return send_values(link, letter);
+                                 }}));
   }
 
   const std::string& address() const { return address_; }
