@@ -40,8 +40,8 @@ test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed | cluster-t
 # All that needs a GPU, and fails without one.
 test-gpu: export TIFFIN_TEST_GPU = 1
 test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
-	$(BIN)/python -m pytest tests/python/test_gpu.py
-	$(BIN)/python -m pytest tests/python/test_mooncake.py -k gpu
+	$(BIN)/python -m pytest tests/python/client/test_gpu.py
+	$(BIN)/python -m pytest tests/python/mooncake_store/test_mooncake.py -k gpu
 	$(BIN)/tiffin bench --only gpu
 	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py tests/vllm/test_deployment.py
 	$(VLLM_BIN)/tiffin bench --only vllm
@@ -80,7 +80,7 @@ fuzz:
 	tests/fuzz/run build/asan/tests/fuzz/tiffin_fuzz $(FLAGS)
 
 soak: .venv/tiffin.installed | cluster-tools
-	PYTHONPATH=tests/python $(BIN)/python tests/soak/soak.py $(FLAGS)
+	PYTHONPATH=tests/python/support $(BIN)/python tests/soak/soak.py $(FLAGS)
 
 # FLAGS='--rows TEXT' measures and rewrites only some rows.
 bench: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
@@ -97,7 +97,7 @@ bench-vllm: .venv-vllm/tiffin.installed
 # On vLLM 0.35, which the bridge to LMCache is written for.
 bench-serving: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .venv-peers/peers.installed
 	env $$(cat tests/vllm/cpu_shim/environment) \
-		PYTHONPATH=.venv-vllm/previous:tests/vllm/cpu_shim:tests/python \
+		PYTHONPATH=.venv-vllm/previous:tests/vllm/cpu_shim:tests/python/support \
 		$(VLLM_BIN)/python tests/vllm/bench_serving.py --page docs/serving-benchmark.md
 
 lint: .venv/dev.installed

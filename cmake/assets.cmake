@@ -5,7 +5,7 @@ set(type_of.js "text/javascript; charset=utf-8")
 set(type_of.json "application/json")
 set(type_of.svg "image/svg+xml")
 
-file(GLOB asset_files CONFIGURE_DEPENDS src/service/assets/*.*)
+file(GLOB asset_files CONFIGURE_DEPENDS src/apps/rag/assets/*.*)
 list(FILTER asset_files INCLUDE REGEX "\\.(html|css|js|json|svg)$")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${asset_files})
 set(asset_rows "")
@@ -18,14 +18,14 @@ foreach(file ${asset_files})
 endforeach()
 
 file(CONFIGURE OUTPUT assets.cc @ONLY CONTENT [[
-#include "service/assets.h"
+#include "apps/rag/assets.h"
 
 std::span<const tiffin::service::Asset> tiffin::service::assets() {
   static const Asset all[] = {@asset_rows@};
   return all;
 }
 ]])
-target_sources(tiffin_service PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/assets.cc)
+target_sources(tiffin_rag PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/assets.cc)
 # Apart, so that a change of the page does not compile the whole folder again.
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/assets.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -5,9 +5,9 @@
 #include <map>
 #include <vector>
 
-#include "base/errors.h"
 #include "borrowed.h"
 #include "calls.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 

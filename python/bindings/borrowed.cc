@@ -5,10 +5,10 @@
 #include <cstring>
 #include <limits>
 
-#include "base/errors.h"
 #include "calls.h"
-#include "kernels/strided.h"
 #include "tensor_flags.h"
+#include "util/errors.h"
+#include "util/kernels/strided.h"
 
 namespace tiffin::python {
 namespace {

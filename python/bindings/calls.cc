@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "base/errors.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <cstring>
 
-#include "base/key.h"
 #include "batch.h"
 #include "holds.h"
-#include "kernels/copy.h"
 #include "task.h"
+#include "util/kernels/copy.h"
+#include "util/key.h"
 
 namespace tiffin::python {
 namespace {

@@ -3,9 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/errors.h"
 #include "layouts.h"
 #include "task.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {

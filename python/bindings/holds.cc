@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "base/errors.h"
 #include "calls.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {

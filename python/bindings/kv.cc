@@ -3,9 +3,9 @@
 
 #include <nanobind/stl/tuple.h>
 
-#include "base/errors.h"
 #include "layouts.h"
 #include "task.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {

@@ -3,11 +3,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/errors.h"
-#include "base/paths.h"
 #include "calls.h"
-#include "kernels/hash.h"
 #include "tiffin/model.h"
+#include "util/errors.h"
+#include "util/kernels/hash.h"
+#include "util/paths.h"
 
 namespace tiffin::python {
 namespace {

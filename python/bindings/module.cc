@@ -7,13 +7,13 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/sizes.h"
 #include "calls.h"
-#include "cluster/simulation.h"
-#include "kernels/stream.h"
 #include "kv/digest.h"
-#include "net/secret.h"
+#include "protocol/transport/secret.h"
+#include "server/cluster/simulation.h"
 #include "tiffin/node.h"
+#include "util/kernels/stream.h"
+#include "util/sizes.h"
 
 namespace tiffin::python {
 namespace {

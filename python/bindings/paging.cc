@@ -6,11 +6,11 @@
 #include <mutex>
 #include <thread>
 
-#include "base/errors.h"
 #include "calls.h"
 #include "layouts.h"
 #include "tiffin/block_manager.h"
 #include "tiffin/job_tracker.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {

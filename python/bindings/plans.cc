@@ -3,10 +3,10 @@
 
 #include <cstring>
 
-#include "base/errors.h"
 #include "kv/pages.h"
 #include "layouts.h"
 #include "task.h"
+#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {

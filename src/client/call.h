@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "base/key.h"
 #include "client/connection.h"
-#include "kernels/copy.h"
+#include "util/kernels/copy.h"
+#include "util/key.h"
 
 namespace tiffin::client {
 

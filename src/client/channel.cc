@@ -4,8 +4,8 @@
 
 #include <array>
 
-#include "base/sizes.h"
-#include "base/thread.h"
+#include "util/sizes.h"
+#include "util/thread.h"
 
 namespace tiffin::client {
 namespace {

@@ -14,8 +14,8 @@
 #include <unordered_map>
 
 #include "client/deadline.h"
-#include "wire/messages.h"
-#include "wire/stream.h"
+#include "protocol/wire/messages.h"
+#include "protocol/wire/stream.h"
 
 namespace tiffin::client {
 

@@ -4,11 +4,11 @@
 #include <filesystem>
 #include <unordered_set>
 
-#include "base/paths.h"
 #include "client/dialer.h"
 #include "client/parts.h"
 #include "client/reserving.h"
-#include "wire/socket.h"
+#include "protocol/wire/socket.h"
+#include "util/paths.h"
 
 namespace tiffin {
 

@@ -8,10 +8,10 @@
 #include <array>
 #include <cstdlib>
 
-#include "index/liveness.h"
-#include "net/endpoint.h"
-#include "net/secret.h"
-#include "wire/socket.h"
+#include "protocol/shm/liveness.h"
+#include "protocol/transport/endpoint.h"
+#include "protocol/transport/secret.h"
+#include "protocol/wire/socket.h"
 
 namespace tiffin::client {
 namespace {

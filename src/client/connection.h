@@ -8,12 +8,12 @@
 #include <string_view>
 #include <vector>
 
-#include "base/shared_memory.h"
 #include "client/channel.h"
 #include "client/gpu_link.h"
 #include "client/hang_up_watch.h"
-#include "index/reader_table.h"
-#include "net/links.h"
+#include "protocol/shm/reader_table.h"
+#include "protocol/transport/links.h"
+#include "util/shared_memory.h"
 
 namespace tiffin::client {
 

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "client/call.h"
-#include "gpu/transfer.h"
+#include "client/gpu/transfer.h"
 
 namespace tiffin::client {
 

@@ -5,9 +5,9 @@
 #include <stop_token>
 #include <string_view>
 
-#include "base/clock.h"
-#include "base/errors.h"
 #include "tiffin/client.h"
+#include "util/clock.h"
+#include "util/errors.h"
 
 namespace tiffin::client {
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "gpu/direct_reader.h"
-#include "gpu/transfer.h"
+#include "client/gpu/direct_reader.h"
+#include "client/gpu/transfer.h"
 #include "tiffin/gpu.h"
 
 namespace tiffin::client {

@@ -1,6 +1,6 @@
 #include "client/gpu_streaming.h"
 
-#include "kernels/region_cursor.h"
+#include "util/kernels/region_cursor.h"
 
 namespace tiffin::client {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "client/call.h"
-#include "net/link.h"
+#include "protocol/transport/link.h"
 
 namespace tiffin::client {
 

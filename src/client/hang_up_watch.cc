@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "base/thread.h"
+#include "util/thread.h"
 
 namespace tiffin::client {
 namespace {

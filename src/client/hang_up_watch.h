@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "base/fd.h"
+#include "util/fd.h"
 
 namespace tiffin::client {
 

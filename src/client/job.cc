@@ -3,9 +3,9 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "base/fd.h"
-#include "base/workers.h"
 #include "tiffin/types.h"
+#include "util/fd.h"
+#include "util/workers.h"
 
 namespace tiffin {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "client/call.h"
-#include "index/reader.h"
+#include "protocol/shm/reader.h"
 
 namespace tiffin::client {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "base/numa_node.h"
 #include "client/call.h"
+#include "util/numa_node.h"
 
 namespace tiffin::client {
 

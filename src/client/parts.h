@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "wire/codec.h"
+#include "protocol/wire/codec.h"
 
 namespace tiffin::client {
 

@@ -5,7 +5,7 @@
 
 #include "client/lookup.h"
 #include "client/streams.h"
-#include "net/reading.h"
+#include "protocol/transport/reading.h"
 
 namespace tiffin::client {
 

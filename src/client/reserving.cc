@@ -1,7 +1,7 @@
 #include "client/reserving.h"
 
-#include "base/sizes.h"
 #include "client/numa_preference.h"
+#include "util/sizes.h"
 
 namespace tiffin::client {
 

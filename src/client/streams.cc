@@ -6,8 +6,8 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "base/thread.h"
-#include "base/workers.h"
+#include "util/thread.h"
+#include "util/workers.h"
 
 namespace tiffin::client {
 

@@ -1,11 +1,11 @@
 // A put is reserve, fill, commit: two round trips, and the client copies in between.
 #include "client/writes.h"
 
-#include "base/sizes.h"
 #include "client/batch_writer.h"
 #include "client/remote_writes.h"
 #include "client/reserving.h"
 #include "client/streams.h"
+#include "util/sizes.h"
 
 namespace tiffin {
 namespace client {

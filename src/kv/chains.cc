@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "base/errors.h"
 #include "kv/digest.h"
 #include "kv/link_run.h"
+#include "util/errors.h"
 
 namespace tiffin::kv {
 namespace {

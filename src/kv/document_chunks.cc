@@ -1,6 +1,6 @@
 #include "kv/document_chunks.h"
 
-#include "kernels/rotate.h"
+#include "util/kernels/rotate.h"
 
 namespace tiffin::kv {
 

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "kernels/copy.h"
 #include "kv/document_pages.h"
+#include "util/kernels/copy.h"
 
 namespace tiffin::kv {
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <random>
 
-#include "base/errors.h"
 #include "tiffin/documents.h"
+#include "util/errors.h"
 
 namespace tiffin::kv {
 namespace {

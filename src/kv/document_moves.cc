@@ -1,13 +1,13 @@
 // Copies documents between the store and an engine's pages.
 #include <deque>
 
-#include "base/sizes.h"
 #include "client/copier.h"
 #include "client/fetch.h"
 #include "client/remote_reads.h"
 #include "client/writes.h"
 #include "kv/document_chunks.h"
 #include "kv/moves.h"
+#include "util/sizes.h"
 
 namespace tiffin::kv {
 namespace {

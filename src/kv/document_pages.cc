@@ -5,9 +5,9 @@
 
 #include <cmath>
 
-#include "base/errors.h"
-#include "kernels/strided.h"
 #include "kv/digest.h"
+#include "util/errors.h"
+#include "util/kernels/strided.h"
 
 namespace tiffin::kv {
 namespace {

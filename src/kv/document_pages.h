@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/rotation.h"
 #include "tiffin/documents.h"
+#include "util/kernels/rotation.h"
 
 namespace tiffin::kv {
 

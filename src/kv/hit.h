@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <utility>
 
-#include "base/errors.h"
 #include "tiffin/kv.h"
+#include "util/errors.h"
 
 namespace tiffin::kv {
 

@@ -1,5 +1,5 @@
-#include "base/errors.h"
 #include "kv/moves.h"
+#include "util/errors.h"
 
 namespace tiffin::kv {
 

@@ -2,10 +2,10 @@
 #include <numeric>
 #include <string_view>
 
-#include "base/errors.h"
-#include "index/layout.h"
 #include "kv/digest.h"
+#include "protocol/shm/layout.h"
 #include "tiffin/kv.h"
+#include "util/errors.h"
 
 namespace tiffin::kv {
 namespace {

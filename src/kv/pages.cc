@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "base/errors.h"
-#include "gpu/transfer.h"
-#include "kernels/copy.h"
+#include "client/gpu/transfer.h"
+#include "util/errors.h"
+#include "util/kernels/copy.h"
 
 namespace tiffin::kv {
 namespace {

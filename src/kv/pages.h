@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/strided.h"
 #include "tiffin/kv.h"
+#include "util/kernels/strided.h"
 
 namespace tiffin::kv {
 

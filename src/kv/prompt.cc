@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "base/errors.h"
 #include "kv/chains.h"
+#include "util/errors.h"
 
 namespace tiffin::kv {
 

@@ -1,8 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cc support/*.cc)
 add_executable(tiffin_tests ${sources})
+target_include_directories(tiffin_tests PRIVATE . support)
 target_link_libraries(tiffin_tests PRIVATE
   tiffin GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json tiffin_warnings)
 target_compile_definitions(tiffin_tests PRIVATE TIFFIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

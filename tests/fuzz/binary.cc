@@ -3,13 +3,13 @@
 
 #include <cstring>
 
-#include "base/sizes.h"
-#include "disk/format.h"
-#include "kernels/hash.h"
+#include "apps/mooncake/tensor_header.h"
 #include "messages.h"
-#include "mooncake/tensor_header.h"
-#include "net/handshake.h"
-#include "net/secret.h"
+#include "protocol/transport/handshake.h"
+#include "protocol/transport/secret.h"
+#include "storage/disk/format.h"
+#include "util/kernels/hash.h"
+#include "util/sizes.h"
 
 namespace tiffin::fuzz {
 namespace {

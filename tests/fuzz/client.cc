@@ -2,8 +2,8 @@
 #include <poll.h>
 
 #include "messages.h"
-#include "net/acceptor.h"
-#include "net/endpoint.h"
+#include "protocol/transport/acceptor.h"
+#include "protocol/transport/endpoint.h"
 #include "support.h"
 
 namespace tiffin::fuzz {

@@ -2,8 +2,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "apps/http/route.h"
 #include "fuzz.h"
-#include "http/route.h"
 
 namespace tiffin::fuzz {
 namespace {

@@ -5,9 +5,9 @@
 #include <fstream>
 #include <random>
 
-#include "base/errors.h"
 #include "coverage.h"
 #include "fuzz.h"
+#include "util/errors.h"
 
 // NOLINTBEGIN(readability-identifier-naming): libFuzzer's names.
 extern "C" {

@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "cluster/messages.h"
 #include "fuzz.h"
-#include "net/messages.h"
+#include "protocol/transport/messages.h"
+#include "server/cluster/messages.h"
 
 namespace tiffin::fuzz {
 

@@ -4,14 +4,14 @@
 #include <fstream>
 #include <set>
 
-#include "cluster/view.h"
 #include "cluster_rig.h"
-#include "disk/check.h"
-#include "disk/format.h"
 #include "messages.h"
-#include "net/links.h"
 #include "pretend_numa.h"
-#include "wire/socket.h"
+#include "protocol/transport/links.h"
+#include "protocol/wire/socket.h"
+#include "server/cluster/view.h"
+#include "storage/disk/check.h"
+#include "storage/disk/format.h"
 
 namespace tiffin::fuzz {
 namespace {

@@ -6,14 +6,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include "apps/http/server.h"
+#include "apps/rag/catalog.h"
+#include "apps/rag/engine.h"
+#include "apps/rag/reports.h"
+#include "apps/rag/requests.h"
 #include "fuzz.h"
-#include "http/server.h"
-#include "net/endpoint.h"
-#include "roster/roster.h"
-#include "service/catalog.h"
-#include "service/engine.h"
-#include "service/reports.h"
-#include "service/requests.h"
+#include "protocol/transport/endpoint.h"
+#include "server/membership/roster.h"
 #include "support.h"
 
 namespace tiffin::fuzz {

@@ -1,14 +1,14 @@
 // The decoders of an operator's files: the config and the token.
-#include "cli/settings.h"
+#include "apps/cli/settings.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
 
-#include "base/fd.h"
 #include "fuzz.h"
-#include "net/secret.h"
+#include "protocol/transport/secret.h"
+#include "util/fd.h"
 
 namespace tiffin::fuzz {
 namespace {

@@ -4,15 +4,15 @@
 #include <numeric>
 #include <sstream>
 
-#include "base/sizes.h"
+#include "apps/http/access.h"
+#include "apps/rag/requests.h"
+#include "apps/rag/text.h"
 #include "fuzz.h"
-#include "http/access.h"
-#include "net/endpoint.h"
-#include "service/requests.h"
-#include "service/text.h"
+#include "protocol/transport/endpoint.h"
+#include "protocol/wire/socket.h"
+#include "server/trace/replay.h"
 #include "tiffin/model.h"
-#include "trace/replay.h"
-#include "wire/socket.h"
+#include "util/sizes.h"
 
 namespace tiffin::fuzz {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <bit>
 
+#include "apps/mooncake/ranges.h"
 #include "calls.h"
-#include "mooncake/ranges.h"
 
 namespace tiffin::python::drop_in {
 

@@ -1,11 +1,11 @@
 // tiffin._native.mooncake, which the tiffin-mooncake package presents as mooncake.store.
 #include <nanobind/stl/string_view.h>
 
+#include "apps/mooncake/certificate.h"
 #include "arguments.h"
-#include "base/paths.h"
-#include "mooncake/certificate.h"
-#include "net/secret.h"
-#include "roster/etcd_client.h"
+#include "protocol/transport/secret.h"
+#include "server/membership/etcd_client.h"
+#include "util/paths.h"
 
 namespace tiffin::python {
 namespace drop_in {

@@ -1,9 +1,9 @@
 // The calls that take and give PyTorch's tensors, which are stored behind a header.
 #include <cstring>
 
+#include "apps/mooncake/tensor_header.h"
 #include "arguments.h"
 #include "borrowed.h"
-#include "mooncake/tensor_header.h"
 
 namespace tiffin::python::drop_in {
 namespace {

@@ -2,8 +2,8 @@
 #include <cstring>
 
 #include "arguments.h"
-#include "base/sizes.h"
 #include "borrowed.h"
+#include "util/sizes.h"
 
 namespace tiffin::python::drop_in {
 namespace {

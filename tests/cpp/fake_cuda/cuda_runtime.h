@@ -12,7 +12,7 @@
 #include <tuple>
 #include <utility>
 
-#include "gpu/driver.h"
+#include "client/gpu/driver.h"
 
 // NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier): they are CUDA's.
 #define __global__ inline

@@ -10,7 +10,7 @@
 #pragma GCC visibility push(default)
 #include "controls.h"
 #pragma GCC visibility pop
-#include "cuda/module.cu"  // NOLINT(bugprone-suspicious-include)
+#include "client/cuda/module.cu"  // NOLINT(bugprone-suspicious-include)
 
 struct FakeStream {
   std::deque<std::function<cudaError_t()>> queued;

@@ -1,0 +1,43 @@
+// The benchmark measures what a Python program gets, so it is a module of the Python package.
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <vector>
+
+#include "apps/cli/commands.h"
+#include "util/errors.h"
+
+namespace tiffin::cli {
+namespace {
+
+Status run_bench(const std::vector<std::string>& arguments) {
+  std::error_code ignored;
+  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  // pip puts this program beside the interpreter that has the package.
+  const std::filesystem::path beside = self.parent_path() / "python3";
+  std::vector<std::string> words{std::filesystem::exists(beside, ignored) ? beside : "python3",
+                                 "-m"};
+  const bool is_serving = !arguments.empty() && arguments.front() == "serving";
+  if (is_serving) {
+    words.emplace_back("tiffin.bench.serving");
+  } else {
+    words.insert(words.end(), {"tiffin.bench", "--program", self});
+  }
+  words.insert(words.end(), arguments.begin() + (is_serving ? 1 : 0), arguments.end());
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  ::execvp(pointers[0], pointers.data());
+  return errno_error("run python3, which `tiffin bench` needs with the tiffin package");
+}
+
+}  // namespace
+
+void add_bench(CLI::App& app, Status& status) {
+  CLI::App& command =
+      *app.add_subcommand("bench", "Measure this machine, or with `bench serving` an engine");
+  command.prefix_command()->set_help_flag();
+  command.callback([&command, &status] { status = run_bench(command.remaining()); });
+}
+
+}  // namespace tiffin::cli

@@ -1,0 +1,60 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <exception>
+
+#include "apps/cli/commands.h"
+#include "apps/cli/settings.h"
+#include "util/errors.h"
+
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+int run(int argc, char** argv) {
+  CLI::App app("Tiffin: a KV-cache store for LLM inference.", "tiffin");
+  app.set_version_flag("--version", "tiffin " TIFFIN_VERSION);
+  app.require_subcommand(0, 1);
+  tiffin::Status status;
+  tiffin::cli::add_serve(app, status);
+  tiffin::cli::add_doctor(app, status);
+  tiffin::cli::add_object_commands(app, status);
+  tiffin::cli::add_cluster_commands(app, status);
+  tiffin::cli::add_top(app, status);
+  tiffin::cli::add_monitor_commands(app, status);
+  tiffin::cli::add_check(app, status);
+  tiffin::cli::add_disk_commands(app, status);
+  tiffin::cli::add_plan(app, status);
+  tiffin::cli::add_replay(app, status);
+  tiffin::cli::add_bench(app, status);
+  tiffin::cli::expand_home_in_paths(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    if (error.get_exit_code() == 0) return app.exit(error);
+    // A misspelt flag is often why another is missing, so it comes first.
+    status = tiffin::cli::check_spelling(app);
+    if (status.ok()) status = tiffin::invalid("{}; see --help", tiffin::printable(error.what()));
+  } catch (const tiffin::cli::BadSetting& bad) {
+    status = bad.error;
+  }
+  if (status.ok() && app.get_subcommands().empty()) {
+    fmt::print(stderr, "{}", app.help());
+    return kBadUsage;
+  }
+  if (status.ok()) return 0;
+  fmt::print(stderr, "tiffin: {}\n", status.error().message);
+  return status.error().code == tiffin::Code::kInvalidArgument ? kBadUsage : kFailed;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tiffin: %s\n", error.what());
+    return kFailed;
+  }
+}

@@ -1,0 +1,40 @@
+// The flags of every subcommand that talks to a running node.
+#pragma once
+
+#include <CLI/App.hpp>
+#include <optional>
+
+#include "protocol/transport/secret.h"
+#include "tiffin/client.h"
+#include "util/errors.h"
+
+namespace tiffin::cli {
+
+struct NodeFlags {
+  void add_to(CLI::App& command) {
+    command.add_option("--socket,--address", address, "The node's socket, or tcp://HOST:PORT")
+        ->type_name("ADDRESS")
+        ->envname("TIFFIN_SOCKET")
+        ->required();
+    command.add_option("--token-file", token_file, "For a node on the network")
+        ->type_name("FILE")
+        ->envname("TIFFIN_TOKEN_FILE");
+    command.add_option("--timeout", timeout_seconds, "In seconds")->capture_default_str();
+  }
+
+  Result<Client> connect() const {
+    if (!(timeout_seconds > 0 && timeout_seconds <= 86400)) {
+      return invalid("--timeout is {}; give above 0 and up to 86400 seconds", timeout_seconds);
+    }
+    const auto timeout =
+        std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds));
+    TIFFIN_LET(token, token_file ? net::read_token_file(*token_file) : std::string());
+    return Client::connect(address, {.timeout = timeout, .token = token});
+  }
+
+  std::string address;
+  std::optional<std::string> token_file;
+  double timeout_seconds = 5;
+};
+
+}  // namespace tiffin::cli

@@ -1,0 +1,223 @@
+// `tiffin replay`: what caches of some sizes would have hit on a trace.
+#include "server/trace/replay.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <cmath>
+#include <fstream>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "apps/cli/commands.h"
+#include "server/trace/plot.h"
+#include "util/errors.h"
+#include "util/sizes.h"
+
+namespace tiffin::cli {
+namespace {
+
+constexpr std::size_t kMaxCapacities = 256;
+constexpr std::array<std::string_view, 3> kPolicies{"adaptive", "lru", "optimal"};
+
+struct ReplayFlags {
+  bool in_bytes() const { return !bytes.empty() || by_bytes; }
+
+  std::string path;
+  std::vector<std::string> tokens;
+  std::vector<std::string> bytes;
+  bool sweep = false;
+  bool by_bytes = false;
+  std::uint64_t block_tokens = 0;
+  std::string id_scope;
+  bool whole_prompts = false;
+  std::string policy = "adaptive";
+  std::string svg;
+  bool json = false;
+};
+
+// "3000000", "3M" and "3e6". The suffixes are powers of 1000.
+Result<std::uint64_t> parse_tokens(std::string_view text) {
+  constexpr std::string_view kSuffixLetters = "kKmMgG";
+  std::string digits(text);
+  std::erase(digits, '_');
+  double scale = 1;
+  if (const std::size_t at =
+          digits.empty() ? std::string_view::npos : kSuffixLetters.find(digits.back());
+      at != std::string_view::npos) {
+    scale = std::array{1e3, 1e6, 1e9}[at / 2];
+    digits.pop_back();
+  }
+  double number = 0;
+  const char* const end = digits.data() + digits.size();
+  const bool is_number = std::from_chars(digits.data(), end, number).ptr == end;
+  const double tokens = std::round(number * scale);
+  if (is_number && tokens >= 1 && tokens <= 1e18) return static_cast<std::uint64_t>(tokens);
+  return invalid("'{}' is no number of tokens; write 3000000 or 3M, with commas only between two",
+                 printable(text));
+}
+
+std::string describe_capacity(std::uint64_t capacity, bool in_bytes) {
+  if (in_bytes) return format_size(capacity);
+  auto scaled = static_cast<double>(capacity);
+  for (const char* suffix : {"", "k", "M"}) {
+    if (scaled < 1000) return fmt::format("{:g}{}", scaled, suffix);
+    scaled /= 1000;
+  }
+  return fmt::format("{:g}G", scaled);
+}
+
+// Round steps over the three decades below the working set, and one that holds it all.
+void add_sweep(std::uint64_t working_set, bool in_bytes, std::set<std::uint64_t>& capacities) {
+  std::uint64_t capacity = 1;
+  for (unsigned step = 0;; ++step) {
+    if (capacity >= working_set / 1000) capacities.insert(capacity);
+    if (capacity >= working_set) return;
+    capacity = !in_bytes && step % 3 == 1 ? capacity / 2 * 5 : capacity * 2;
+  }
+}
+
+Result<trace::Trace> read_trace(const ReplayFlags& flags) {
+  std::ifstream file(flags.path == "-" ? "/dev/stdin" : flags.path, std::ios::binary);
+  if (!file.is_open()) {
+    return invalid("{}; give the path of a trace",
+                   errno_error(fmt::format("read '{}'", printable(flags.path))).message);
+  }
+  trace::ReadOptions options{.in_bytes = flags.in_bytes(),
+                             .has_whole_prompts = flags.whole_prompts};
+  if (flags.block_tokens != 0) options.block_tokens = flags.block_tokens;
+  if (!flags.id_scope.empty()) options.has_local_ids = flags.id_scope == "session";
+  Result<trace::Trace> read = trace::Trace::read(file, options);
+  if (!read.ok()) return invalid("'{}': {}", printable(flags.path), read.error().message);
+  if (read->misfits() > 0) {
+    fmt::print(stderr,
+               "warning: in {} of {} requests, the ids are not one for each {} tokens; if the "
+               "blocks have another size, give --block-tokens\n",
+               read->misfits(), read->requests(), read->block_tokens());
+  }
+  return read;
+}
+
+Result<std::uint64_t> hits_of(std::string_view policy, const trace::Trace& trace,
+                              std::uint64_t capacity) {
+  if (policy == "optimal") return trace::replay_with_foresight(trace, capacity);
+  return trace::replay(
+      trace, capacity,
+      policy == "lru" ? eviction::make_lru_policy : eviction::make_adaptive_policy);
+}
+
+Status write_picture(const std::string& path, const trace::Plot& plot) {
+  std::ofstream file(path);
+  file << trace::to_svg(plot) << std::flush;
+  if (file) return {};
+  return invalid("{}; give --svg a file that can be written",
+                 errno_error(fmt::format("write '{}'", printable(path))).message);
+}
+
+void print_curves(const trace::Trace& trace, const trace::Plot& plot) {
+  fmt::print("{} requests for {} {}, of which {} are distinct whole blocks{}\n{:>12}",
+             trace.requests(), trace.requested(), plot.unit, trace.working_set(),
+             plot.unit == "tokens" ? fmt::format(" of {}", trace.block_tokens()) : "", "capacity");
+  for (const trace::Plot::Curve& curve : plot.curves) fmt::print("{:>10}", curve.name);
+  for (std::size_t point = 0; point < plot.capacities.size(); ++point) {
+    fmt::print("\n{:>12}", plot.capacities[point].label);
+    for (const trace::Plot::Curve& curve : plot.curves) fmt::print("{:10.4f}", curve.ratios[point]);
+  }
+  fmt::print("\n");
+}
+
+Result<std::set<std::uint64_t>> given_capacities(const ReplayFlags& flags) {
+  std::set<std::uint64_t> capacities;
+  for (const std::string& text : flags.in_bytes() ? flags.bytes : flags.tokens) {
+    TIFFIN_LET(capacity, flags.in_bytes() ? parse_size(text) : parse_tokens(text));
+    if (capacity == 0) return invalid("a capacity is 0; give a size such as 40GiB");
+    capacities.insert(capacity);
+  }
+  if (capacities.size() <= kMaxCapacities) return capacities;
+  return invalid("there are {} capacities; give up to {}", capacities.size(), kMaxCapacities);
+}
+
+Status replay(const ReplayFlags& flags) {
+  const std::string_view chosen = flags.policy == "belady" ? "optimal" : flags.policy.c_str();
+  if (std::ranges::find(kPolicies, chosen) == kPolicies.end())
+    return invalid("'{}' is no policy; give adaptive, lru or optimal", printable(chosen));
+  TIFFIN_LET(capacities, given_capacities(flags));
+  TIFFIN_LET(trace, read_trace(flags));
+  if (flags.sweep || capacities.empty())
+    add_sweep(trace.working_set(), flags.in_bytes(), capacities);
+
+  trace::Plot plot{.unit = flags.in_bytes() ? "bytes" : "tokens"};
+  for (const std::string_view policy : kPolicies) plot.curves.push_back({policy});
+  nlohmann::ordered_json points;
+  for (const std::uint64_t capacity : capacities) {
+    plot.capacities.push_back(
+        {static_cast<double>(capacity), describe_capacity(capacity, flags.in_bytes())});
+    nlohmann::ordered_json point{{fmt::format("capacity_{}", plot.unit), capacity}};
+    for (trace::Plot::Curve& curve : plot.curves) {
+      TIFFIN_LET(hits, hits_of(curve.name, trace, capacity));
+      curve.ratios.push_back(static_cast<double>(hits) /
+                             static_cast<double>(std::max<std::uint64_t>(trace.requested(), 1)));
+      point[fmt::format("{}_hit_ratio", curve.name)] = curve.ratios.back();
+      if (curve.name != chosen) continue;
+      point["hit_ratio"] = curve.ratios.back();
+      point[fmt::format("hit_{}", plot.unit)] = hits;
+    }
+    points.push_back(std::move(point));
+  }
+  if (flags.json) {
+    nlohmann::ordered_json report{{"policy", chosen},
+                                  {"requests", trace.requests()},
+                                  {fmt::format("input_{}", plot.unit), trace.requested()}};
+    if (!flags.in_bytes()) report["block_tokens"] = trace.block_tokens();
+    report.update(points.back());
+    report["points"] = std::move(points);
+    fmt::print("{}\n", report.dump(2));
+  } else {
+    print_curves(trace, plot);
+  }
+  return flags.svg.empty() ? Status() : write_picture(flags.svg, plot);
+}
+
+}  // namespace
+
+void add_replay(CLI::App& app, Status& status) {
+  auto flags = std::make_shared<ReplayFlags>();
+  CLI::App& command =
+      *app.add_subcommand("replay", "Find the hit ratio that a trace has at each capacity");
+  command.add_option("trace", flags->path, "A request on each line, as JSON; - is standard input")
+      ->type_name("FILE")
+      ->required();
+  CLI::Option* const tokens =
+      command.add_option("--capacity-tokens", flags->tokens, "Such as 3M, or 1M,3M,10M")
+          ->type_name("N")
+          ->allow_extra_args(false)
+          ->delimiter(',');
+  command.add_option("--capacity", flags->bytes, "In bytes, for a trace that a node recorded")
+      ->type_name("SIZE")
+      ->allow_extra_args(false)
+      ->delimiter(',')
+      ->excludes(tokens);
+  command.add_flag("--sweep", flags->sweep, "Up to the whole trace; the default with no capacity");
+  command.add_flag("--bytes", flags->by_bytes, "Sweep in bytes")->excludes(tokens);
+  command
+      .add_option("--block-tokens", flags->block_tokens,
+                  "What one id stands for (default: as the trace shows, or 512)")
+      ->check(CLI::Range(std::uint64_t{1}, trace::kMaxBlockTokens).description(""))
+      ->type_name("N");
+  command
+      .add_option("--id-scope", flags->id_scope,
+                  "Where equal ids mean equal blocks (default: as the trace shows)")
+      ->check(CLI::IsMember({"trace", "session"}));
+  command.add_flag("--whole-prompts", flags->whole_prompts,
+                   "Each line has its whole prompt, though a session's prompts begin differently");
+  command
+      .add_option("--policy", flags->policy,
+                  "Whose \"hit_ratio\" the JSON gives: adaptive, lru or optimal")
+      ->capture_default_str();
+  command.add_option("--svg", flags->svg, "Draw the curves into this file")->type_name("FILE");
+  command.add_flag("--json", flags->json, "Print JSON");
+  command.callback([flags, &status] { status = replay(*flags); });
+}
+
+}  // namespace tiffin::cli

@@ -1,0 +1,318 @@
+#include "apps/cli/settings.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "apps/cli/suggest.h"
+#include "apps/cli/toml.h"
+#include "util/errors.h"
+#include "util/paths.h"
+#include "util/sizes.h"
+
+namespace tiffin::cli {
+namespace {
+
+constexpr std::size_t kMaxConfigBytes = kMiB;
+constexpr std::string_view kVariablePrefix = "TIFFIN_";
+
+// By name, without the dashes.
+using Flags = std::map<std::string, CLI::Option*>;
+
+Flags flags_of(CLI::App& command) {
+  Flags flags;
+  for (CLI::Option* const flag : command.get_options()) {
+    for (const std::string& name : flag->get_lnames()) flags[name] = flag;
+  }
+  for (CLI::App* const group :
+       command.get_subcommands([](CLI::App* part) { return part->get_name().empty(); })) {
+    flags.merge(flags_of(*group));
+  }
+  return flags;
+}
+
+std::vector<std::string> names_of(const Flags& flags) {
+  std::vector<std::string> names;
+  for (const auto& [name, flag] : flags) names.push_back(name);
+  return names;
+}
+
+std::string as_flag_name(std::string name) {
+  std::ranges::replace(name, '_', '-');
+  return CLI::detail::to_lower(name);
+}
+
+std::string as_variable(std::string name) {
+  for (char& letter : name) letter = letter == '-' ? '_' : static_cast<char>(std::toupper(letter));
+  return std::string(kVariablePrefix) + name;
+}
+
+std::string hint(std::string_view prefix, const std::string& suggestion) {
+  return suggestion.empty() ? "see --help" : fmt::format("did you mean {}{}?", prefix, suggestion);
+}
+
+// CLI11 puts what the checks accept behind a colon.
+std::string type_of(const CLI::Option& flag) {
+  const std::string name = flag.get_type_name();
+  return name.substr(0, name.find(':'));
+}
+
+bool is_repeated(const CLI::Option& flag) { return flag.get_items_expected_max() > 1; }
+bool is_switch(const CLI::Option& flag) { return flag.get_items_expected_max() == 0; }
+bool takes_pairs(const CLI::Option& flag) { return type_of(flag).find('=') != std::string::npos; }
+
+bool takes_path(const CLI::Option& flag) {
+  const std::string type = type_of(flag);
+  return type == "PATH" || type == "FILE" || type == "DIR";
+}
+
+// Unless a source that ranks higher has given it.
+Status give(CLI::Option& flag, const std::vector<std::string>& values) {
+  if (flag.count() > 0 || values.empty()) return {};
+  for (const std::string& value : values) {
+    if (value.find('\0') != std::string::npos) return invalid("it has a NUL byte; remove it");
+    if (type_of(flag).ends_with("SIZE"))
+      TIFFIN_TRY(parse_size(takes_pairs(flag) ? value.substr(value.rfind('=') + 1) : value));
+  }
+  try {
+    flag.add_result(values)->run_callback();
+    return {};
+  } catch (const CLI::ConversionError&) {
+    return invalid("'{}' does not fit; give {}", printable(values[0]),
+                   is_switch(flag) ? "true or false" : "a whole number within its bounds");
+  } catch (const CLI::ParseError& error) {
+    return invalid("{}", printable(error.what()));
+  }
+}
+
+// The rest of Tiffin reads these, or Kubernetes sets them for a service named tiffin or tiffin-*.
+bool has_another_use(const std::string& name) {
+  const auto has = [words = '-' + name + '-'](std::string_view part) {
+    return words.find(part) != std::string::npos;
+  };
+  return std::ranges::any_of(std::array{"-cuda-module-", "-cufile-", "-gpu-", "-ucx-library-",
+                                        "-mooncake-", "-port-", "-service-host-"},
+                             has);
+}
+
+// The environment is not ours alone, so only a near miss is an error.
+Status check_stray_variable(const std::string& variable, const std::string& name,
+                            const Flags& flags) {
+  if (has_another_use(name)) return {};
+  const std::string meant = suggest(name, names_of(flags));
+  const std::string text = fmt::format("{} is no setting; {}", printable(variable),
+                                       hint("", meant.empty() ? meant : as_variable(meant)));
+  if (!meant.empty() && is_slip(name, meant)) return invalid("{}", text);
+  std::fputs(fmt::format("tiffin: ignored: {}\n", text).c_str(), stderr);
+  return {};
+}
+
+// Gives what TIFFIN_CONFIG names.
+Result<std::string> read_environment(Flags flags) {
+  flags["config"] = nullptr;
+  std::string config;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string line = *entry;
+    const std::size_t split = line.find('=');
+    if (!line.starts_with(kVariablePrefix) || split >= line.size() - 1) continue;
+    const std::string variable = line.substr(0, split);
+    const std::string value = line.substr(split + 1);
+    const std::string name = as_flag_name(variable.substr(kVariablePrefix.size()));
+    if (!flags.contains(name) || variable != as_variable(name)) {
+      TIFFIN_TRY(check_stray_variable(variable, name, flags));
+    } else if (CLI::Option* const flag = flags[name]) {
+      std::vector values = is_repeated(*flag) ? CLI::detail::split(value, ',') : std::vector{value};
+      if (is_repeated(*flag)) {
+        for (std::string& each : values) CLI::detail::trim(each);
+      }
+      if (const Status given = give(*flag, values); !given.ok())
+        return invalid("{}: {}", variable, given.error().message);
+    } else {
+      config = value;
+    }
+  }
+  return expand_home(config);
+}
+
+class ConfigFile {
+ public:
+  ConfigFile(std::string path, Flags flags) : path_(std::move(path)), flags_(std::move(flags)) {}
+
+  Status read() {
+    TIFFIN_LET(table, parse());
+    std::map<std::string, std::string_view> spellings;
+    for (const auto& [key, value] : table) {
+      const std::string name = as_flag_name(std::string(key));
+      const std::string where =
+          fmt::format("{}:{}: '{}'", printable(path_), key.source().begin.line, printable(key));
+      if (!flags_.contains(name)) {
+        const std::string meant = suggest(name, names_of(flags_));
+        return invalid("{} is an unknown key; {}", where,
+                       value.is_table() && (meant.empty() || !takes_pairs(*flags_[meant]))
+                           ? "the file has no sections, so put its keys at the top"
+                           : hint("", meant));
+      }
+      if (const auto [first, is_new] = spellings.emplace(name, key); !is_new)
+        return invalid("{} is also given as '{}'; keep one", where, first->second);
+      if (const Status given = apply(*flags_[name], value); !given.ok())
+        return invalid("{}: {}", where, given.error().message);
+    }
+    return {};
+  }
+
+ private:
+  Result<toml::table> parse() const {
+    std::string text(kMaxConfigBytes + 1, '\0');
+    std::ifstream file(path_);
+    text.resize(static_cast<std::size_t>(file.read(text.data(), std::ssize(text)).gcount()));
+    const std::string shown = printable(path_);
+    if (!file.is_open() || file.bad())
+      return invalid("{}; check the path", errno_error("read the config '" + shown + "'").message);
+    if (text.size() > kMaxConfigBytes)
+      return invalid("'{}' has over {}; give a TOML config", shown, format_size(kMaxConfigBytes));
+    if (text.find('\0') != std::string::npos)
+      return invalid("'{}' is not UTF-8 text; save it as that", shown);
+    try {
+      return toml::parse(text);
+    } catch (const toml::parse_error& error) {
+      return invalid("{}:{}: {}; write TOML in UTF-8, such as: memory = \"4GiB\"", shown,
+                     error.source().begin.line, printable(error.description()));
+    }
+  }
+
+  Status apply(CLI::Option& flag, const toml::node& value) const {
+    std::vector<std::string> values;
+    if (const auto* const list = value.as_array(); list != nullptr && is_repeated(flag)) {
+      for (const toml::node& item : *list) {
+        TIFFIN_LET(text, text_of(flag, item));
+        values.push_back(text);
+      }
+    } else if (const auto* const pairs = value.as_table(); pairs != nullptr && takes_pairs(flag)) {
+      for (const auto& [name, item] : *pairs) {
+        TIFFIN_TRY(check_pair(std::string(name), item, pairs->is_inline()));
+        TIFFIN_LET(text, text_of(flag, item));
+        values.push_back(fmt::format("{}={}", name.str(), text));
+      }
+    } else {
+      TIFFIN_LET(text, text_of(flag, value));
+      values.push_back(text);
+    }
+    return give(flag, values);
+  }
+
+  Status check_pair(const std::string& name, const toml::node& item, bool is_inline) const {
+    if (item.is_table())
+      return invalid("'{}' is a table; put a name that has dots in quotes", printable(name));
+    // TOML puts every key below a header into its table.
+    if (is_inline || !flags_.contains(as_flag_name(name))) return {};
+    return invalid(
+        "'{}' on line {} falls under this header; move it above, or if it is a name, write the "
+        "table in braces",
+        name, item.source().begin.line);
+  }
+
+  Result<std::string> text_of(const CLI::Option& flag, const toml::node& value) const {
+    const std::string type = type_of(flag);
+    if (const auto* const text = value.as_string()) {
+      return takes_path(flag) ? anchor(**text) : **text;
+    }
+    if (is_switch(flag)) {
+      if (const auto* const truth = value.as_boolean()) return fmt::format("{}", **truth);
+      return invalid("give true or false");
+    }
+    if (const auto* const number = value.as_integer()) {
+      // 660 is meant as chmod means it, and 0o660 is the same.
+      const bool octal = type == "OCTAL" && number->flags() != toml::value_flags::none;
+      return octal ? fmt::format("{:o}", **number) : fmt::format("{}", **number);
+    }
+    if (const auto* const number = value.as_floating_point()) return fmt::format("{}", **number);
+    return invalid("give one number, or text in quotes{}",
+                   is_repeated(flag) ? ", or an array of those" : "");
+  }
+
+  Result<std::string> anchor(const std::string& given) const {
+    if (given.starts_with('~')) return expand_home(given);
+    // @ begins an abstract socket, and a pipe has no folder.
+    std::error_code ignored;
+    if (given.empty() || given.starts_with('@') || path_ == "/dev/stdin" ||
+        !std::filesystem::is_regular_file(path_, ignored)) {
+      return given;
+    }
+    return (std::filesystem::path(path_).parent_path() / given).string();
+  }
+
+  std::string path_;
+  Flags flags_;
+};
+
+Status read_settings(CLI::App& command) {
+  Flags flags = flags_of(command);
+  std::erase_if(flags, [](const auto& flag) { return !flag.second->get_configurable(); });
+  const bool isolated = command.get_option("--ignore-environment")->as<bool>();
+  TIFFIN_LET(config, isolated ? std::string() : read_environment(flags));
+  if (const auto given = command.get_option("--config")->as<std::string>(); !given.empty())
+    config = given;
+  return config.empty() ? Status() : ConfigFile(config, flags).read();
+}
+
+}  // namespace
+
+void add_settings(CLI::App& command) {
+  // CLI11 runs callbacks in the order of their flags: after it has split the command line, and
+  // before it checks which flag needs which.
+  const auto read = [&command](const CLI::results_t& /*path*/) {
+    if (!command.parsed() || command.get_help_ptr()->count() > 0) return true;
+    if (const Status status = read_settings(command); !status.ok())
+      throw BadSetting(status.error());
+    return true;
+  };
+  command.add_option("--config", read, "A TOML file with any of the flags below as its keys")
+      ->type_name("FILE")
+      ->force_callback()
+      ->configurable(false);
+  command.add_flag("--ignore-environment")
+      ->description("Take no flag from a TIFFIN_* variable")
+      ->configurable(false);
+  command.footer(
+      "Each --some-flag may also be given as TIFFIN_SOME_FLAG, or as some-flag in the config.\n"
+      "A flag beats the variable, which beats the file.");
+}
+
+void expand_home_in_paths(CLI::App& app) {
+  const auto expand = [](std::string& path) {
+    const Result<std::string> expanded = expand_home(path);
+    if (!expanded.ok()) throw BadSetting(expanded.error());
+    path = *expanded;
+    return std::string();
+  };
+  for (CLI::Option* const flag : app.get_options()) {
+    if (takes_path(*flag)) flag->transform(CLI::Validator(expand, ""));
+  }
+  for (CLI::App* const part : app.get_subcommands([](CLI::App*) { return true; }))
+    expand_home_in_paths(*part);
+}
+
+Status check_spelling(CLI::App& app) {
+  const bool has_command = !app.get_subcommands().empty();
+  CLI::App& command = has_command ? *app.get_subcommands()[0] : app;
+  for (const std::string& word : command.remaining()) {
+    if (word == "--") break;
+    if (word.starts_with("--")) {
+      const std::string flag = word.substr(0, word.find('='));
+      const std::string meant = suggest(as_flag_name(flag.substr(2)), names_of(flags_of(command)));
+      return invalid("{} is an unknown flag; {}", printable(flag), hint("--", meant));
+    }
+    if (has_command) continue;
+    std::vector<std::string> names;
+    for (const CLI::App* const each : app.get_subcommands([](CLI::App*) { return true; }))
+      names.push_back(each->get_name());
+    return invalid("'{}' is an unknown command; {}", printable(word),
+                   hint("", suggest(word, names)));
+  }
+  return {};
+}
+
+}  // namespace tiffin::cli

@@ -1,0 +1,205 @@
+// `tiffin top`.
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <memory>
+#include <thread>
+
+#include "apps/cli/commands.h"
+#include "apps/cli/node_flags.h"
+#include "apps/cli/tables.h"
+#include "util/clock.h"
+#include "util/sizes.h"
+#include "util/stats.h"
+
+namespace tiffin::cli {
+namespace {
+
+struct TopFlags {
+  NodeFlags node;
+  double interval_seconds = 1;
+  bool once = false;
+};
+
+struct Reading {
+  std::uint64_t operator[](std::string_view name) const {
+    return stat_of<std::uint64_t>(stats, name);
+  }
+
+  Stats stats;
+  Time when;
+};
+
+Result<Reading> take_reading(const Client& client) {
+  TIFFIN_LET(stats, client.stats());
+  return Reading{std::move(stats), Clock::now()};
+}
+
+std::string percent_of(double part, double whole) {
+  return whole > 0 ? fmt::format("{:.1f}%", 100 * part / whole) : "-";
+}
+
+// What the counters did between two readings, and since the node started.
+class Changes {
+ public:
+  Changes(const Reading& earlier, const Reading& now)
+      : earlier_(earlier),
+        now_(now),
+        has_restarted_(earlier["pid"] != now["pid"] ||
+                       earlier["uptime_seconds"] > now["uptime_seconds"]) {}
+
+  double total(const std::string& name) const { return static_cast<double>(now_[name]); }
+  double rise(const std::string& name) const {
+    const std::uint64_t before = has_restarted_ ? 0 : std::min(earlier_[name], now_[name]);
+    return static_cast<double>(now_[name] - before);
+  }
+
+  TableRow ratio(const char* label, const std::string& hits, const std::string& misses) const {
+    return {label, percent_of(rise(hits), rise(hits) + rise(misses)),
+            percent_of(total(hits), total(hits) + total(misses))};
+  }
+  TableRow rate(const char* label, const std::string& name) const {
+    const double rate =
+        rise(name) / std::chrono::duration<double>(now_.when - earlier_.when).count();
+    if (!name.ends_with("_bytes"))
+      return {label, fmt::format("{:.0f}/s", rate), std::to_string(now_[name])};
+    const double bounded = std::min(rate, 1e18);
+    return {label, format_size(static_cast<std::uint64_t>(bounded)) + "/s",
+            format_size(now_[name])};
+  }
+
+ private:
+  const Reading& earlier_;
+  const Reading& now_;
+  bool has_restarted_;
+};
+
+std::string activity_table(const Changes& changes) {
+  const std::vector<std::pair<TableRow, TableRow>> halves{
+      {{"", "now", "since start"}, {"", "now", "since start"}},
+      {changes.ratio("hit ratio, keys", "hits", "misses"), changes.rate("calls", "calls")},
+      {changes.ratio("hit ratio, tokens", "hit_tokens", "missed_tokens"),
+       changes.rate("failed", "failed_calls")},
+      {changes.rate("read", "hit_bytes"), changes.rate("evictions", "evictions")},
+      {changes.rate("written", "put_bytes"), changes.rate("disk errors", "disk_errors")},
+      {changes.rate("sent", "sent_bytes"), changes.rate("peer errors", "peer_errors")}};
+  std::vector<TableRow> rows;
+  for (const auto& [left, right] : halves) {
+    rows.push_back(left);
+    rows.back().insert(rows.back().end(), right.begin(), right.end());
+  }
+  return table_of(rows);
+}
+
+std::string tier_table(const Reading& now, const Changes& changes) {
+  constexpr std::uint64_t kBarWidth = 20;
+  std::vector<TableRow> rows{{"tier", "", "used", "hits now", "since start"}};
+  for (const std::string tier : {"memory", "disk", "remote"}) {
+    const std::uint64_t capacity = now[tier + "_capacity_bytes"];
+    const std::uint64_t used = std::min(now[tier + "_used_bytes"], capacity);
+    if (capacity == 0 && (tier != "remote" || now["cluster_nodes"] == 0)) continue;
+    TableRow row{tier, "", ""};
+    if (capacity != 0) {
+      row[1] = fmt::format("[{:<{}}]", std::string(used * kBarWidth / capacity, '#'), kBarWidth);
+      row[2] = fmt::format("{} of {}", format_size(used), format_size(capacity));
+    }
+    const std::string hits = tier + "_hits";
+    row.push_back(percent_of(changes.rise(hits), changes.rise("hits") + changes.rise("misses")));
+    row.push_back(percent_of(changes.total(hits), changes.total("hits") + changes.total("misses")));
+    rows.push_back(std::move(row));
+  }
+  return table_of(rows);
+}
+
+std::string namespace_table(std::span<const NamespaceInfo> spaces) {
+  std::vector<TableRow> rows{{"objects", "memory", "disk", "quota", "namespace"}};
+  for (const NamespaceInfo& space : spaces) {
+    rows.push_back({std::to_string(space.objects), format_size(space.memory_bytes),
+                    format_size(space.disk_bytes),
+                    space.quota_bytes != 0 ? format_size(space.quota_bytes) : "-",
+                    space.name.empty() ? "(default)" : printable(space.name)});
+  }
+  return table_of(rows);
+}
+
+// The table's head and up to `most` lines more, of which the last may say what was left out.
+std::string shortened(const std::string& table, std::size_t most) {
+  const auto rows = static_cast<std::size_t>(std::ranges::count(table, '\n')) - 1;
+  if (rows <= most) return table;
+  std::size_t end = 0;
+  for (std::size_t line = 0; line < most; ++line) end = table.find('\n', end) + 1;
+  return fmt::format("{}and {} more\n", table.substr(0, end), rows - most + 1);
+}
+
+// Takes a new reading, which replaces `last`.
+Result<std::string> next_frame(const Client& client, const TopFlags& flags, Reading& last,
+                               std::size_t height) {
+  TIFFIN_LET(now, take_reading(client));
+  TIFFIN_LET(spaces, client.namespaces());
+  const Result<std::vector<NodeInfo>> nodes = client.nodes();
+  const Changes changes(last, now);
+  const std::uint64_t up = now["uptime_seconds"];
+  std::string frame = fmt::format(
+      "{}, up {}:{:02}:{:02}\nobjects {}, pinned {}, leased {}, clients {}, waiting {}\n\n{}\n{}\n",
+      printable(flags.node.address), up / 3600, up / 60 % 60, up % 60, now["objects"],
+      now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"], now["clients"],
+      now["waiting_calls"], activity_table(changes), tier_table(now, changes));
+  // Two heads, a blank line and the cursor's line come on top of the lists' rows.
+  const std::size_t taken = static_cast<std::size_t>(std::ranges::count(frame, '\n')) + 4;
+  const std::size_t room = std::max(height, taken + 2) - taken;
+  const std::size_t for_nodes =
+      std::clamp<std::size_t>(nodes.ok() ? nodes->size() : 1, 1, room / 2);
+  frame += shortened(namespace_table(spaces), room - for_nodes) + "\n";
+  frame += nodes.ok() ? shortened(table_of(*nodes), for_nodes)
+                      : fmt::format("no list of nodes: {}\n", printable(nodes.error().message));
+  last = std::move(now);
+  return frame;
+}
+
+// Each frame leaves the terminal as it found it, so that a signal needs no handler.
+void redraw(std::string_view frame) {
+  std::string codes = "\x1b[H\x1b[?7l";  // To the top, and cut long lines off.
+  for (const char letter : frame) codes += letter == '\n' ? "\x1b[K\n" : std::string(1, letter);
+  fmt::print("{}\x1b[J\x1b[?7h", codes);
+}
+
+Status run_top(const TopFlags& flags) {
+  if (!(flags.interval_seconds >= 0.05 && flags.interval_seconds <= 3600))
+    return invalid("--interval is {}; give 0.05 to 3600 seconds", flags.interval_seconds);
+  TIFFIN_LET(client, flags.node.connect());
+  TIFFIN_LET(last, take_reading(client));
+  // The first frame comes soon, whatever the interval.
+  for (double pause = flags.once ? flags.interval_seconds : std::min(flags.interval_seconds, 0.2);;
+       pause = flags.interval_seconds) {
+    std::this_thread::sleep_for(std::chrono::duration<double>(pause));
+    winsize window{};
+    const bool is_live = !flags.once && ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0;
+    const Result<std::string> frame =
+        next_frame(client, flags, last, window.ws_row != 0 ? window.ws_row : SIZE_MAX);
+    if (flags.once && !frame.ok()) return frame.error();
+    const std::string shown = frame.ok() ? *frame : printable(frame.error().message) + "\n";
+    if (is_live) {
+      redraw(shown);
+    } else {
+      fmt::print("{}{}", shown, flags.once ? "" : "\n");
+    }
+    if (std::fflush(stdout) != 0) return errno_error("write to standard output");
+    if (flags.once) return {};
+  }
+}
+
+}  // namespace
+
+void add_top(CLI::App& app, Status& status) {
+  auto flags = std::make_shared<TopFlags>();
+  CLI::App& command =
+      *app.add_subcommand("top", "Watch a node's hit ratio, throughput, tiers and namespaces");
+  flags->node.add_to(command);
+  command.add_option("--interval", flags->interval_seconds, "Seconds between readings")
+      ->capture_default_str();
+  command.add_flag("--once", flags->once, "Print one interval, and end");
+  command.callback([flags, &status] { status = run_top(*flags); });
+}
+
+}  // namespace tiffin::cli

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+
+#include "apps/doctor/doctor.h"
+#include "util/errors.h"
+
+namespace tiffin::doctor {
+
+// The node that already serves the socket. What it holds, it would give back for a restart.
+struct Incumbent {
+  std::uint64_t pid = 0;
+  std::uint64_t memory_bytes = 0;
+};
+
+struct Subject {
+  const NodeOptions& options;
+  std::optional<Incumbent> incumbent;
+};
+
+// Most errors end with their own remedy, behind a semicolon.
+Finding finding_of(std::string check, Level level, const Error& error,
+                   std::string remedy = "check the flags and the host's limits");
+
+Finding check_memory(const Subject& subject);
+Finding check_huge_pages();
+Finding check_numa(const Subject& subject);
+Finding check_cuda();
+Finding check_io_uring(const NodeOptions& options);
+void check_disks(const Subject& subject, Findings& findings);
+
+}  // namespace tiffin::doctor

@@ -1,0 +1,195 @@
+// The checks of the disk tier.
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <set>
+
+#include "apps/doctor/checks.h"
+#include "storage/disk/drive.h"
+#include "storage/disk/io_queue.h"
+#include "storage/disk/survey.h"
+#include "util/sizes.h"
+
+namespace tiffin::doctor {
+namespace {
+
+namespace fs = std::filesystem;
+
+Status try_io_uring() {
+  TIFFIN_LET(file, disk::real_file_system().open("/proc/self/exe", disk::OpenMode::kExisting));
+  if (!file) return fail(Code::kUnavailable, "it cannot be tried; mount /proc");
+  TIFFIN_LET(done, Bell::create());
+  TIFFIN_LET(arrived, Bell::create());
+  disk::IoQueue queue(done, std::move(arrived));
+  queue.close();
+  TIFFIN_TRY(disk::start_uring_engine(queue, *file));
+  return {};
+}
+
+// On a file without a name, which vanishes with its descriptor.
+Result<bool> try_direct_io(const fs::path& folder) {
+  TIFFIN_LET(nameless, Fd::open("try O_DIRECT on a temporary file", [&] {
+               return ::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+             }));
+  TIFFIN_LET(file, disk::real_file_system().open(fmt::format("/proc/self/fd/{}", nameless.get()),
+                                                 disk::OpenMode::kDirect));
+  return file->is_direct();
+}
+
+// From the kernel's list, because trying the lock could turn away a node that is starting.
+std::optional<std::uint64_t> lock_holder(const struct stat& folder) {
+  const std::string wanted =
+      fmt::format(" {:02x}:{:02x}:{} ", major(folder.st_dev), minor(folder.st_dev), folder.st_ino);
+  std::ifstream locks("/proc/locks");
+  for (std::string line; std::getline(locks, line);) {
+    const std::size_t at = line.find(wanted);
+    if (at != std::string::npos) return std::strtoull(&line[line.rfind(' ', at - 1)], nullptr, 10);
+  }
+  return std::nullopt;
+}
+
+// The space that the folder's files have taken already. Fails if a node could not use them.
+Result<std::uint64_t> inspect_files(const fs::path& folder) {
+  std::uint64_t taken = 0;
+  for (const std::string_view name : {disk::kRecordsName, disk::kPayloadsName}) {
+    const std::string path = folder / name;
+    struct stat found{};
+    if (::stat(path.c_str(), &found) != 0) continue;
+    if (::access(path.c_str(), R_OK | W_OK) != 0)
+      return errno_error(fmt::format("write '{}'", printable(path)));
+    // Given no records, a survey reads only the header.
+    TIFFIN_LET(file, disk::real_file_system().open(path, disk::OpenMode::kExisting));
+    TIFFIN_TRY(disk::Survey::take(folder, nullptr, file.get()));
+    taken += static_cast<std::uint64_t>(found.st_blocks) * 512;
+  }
+  return taken;
+}
+
+// Why it is a poor place for a cache, or null.
+const char* drawback_of(const struct statfs& system) {
+  switch (static_cast<std::uint32_t>(system.f_type)) {
+    case TMPFS_MAGIC:
+    case RAMFS_MAGIC:
+      return "is in memory (tmpfs), which the check of memory does not count";
+    case OVERLAYFS_SUPER_MAGIC:
+      return "is in a container's own layer (overlay), which ends with the container";
+    case NFS_SUPER_MAGIC:
+      return "is on NFS, so every read crosses the network";
+    default:
+      return nullptr;
+  }
+}
+
+class DiskChecks {
+ public:
+  DiskChecks(const Subject& subject, Findings& findings) : subject_(subject), findings_(findings) {}
+
+  void check(const DiskOptions& disk) {
+    shown_ = printable(disk.folder);
+    if (const Status usable = check_folder(disk); !usable.ok()) {
+      findings_.push_back(finding_of("disk", Level::kFailure, usable.error(),
+                                     "choose a folder that the node's user can write to"));
+    }
+  }
+
+ private:
+  void add(Level level, std::string_view text, std::string remedy = {}) {
+    findings_.push_back({"disk", level, fmt::format("'{}' {}", shown_, text), std::move(remedy)});
+  }
+
+  Status check_folder(const DiskOptions& disk) {
+    TIFFIN_TRY(disk::Drive::check_size(disk.size_bytes));
+    std::error_code failure;
+    const fs::path folder = fs::weakly_canonical(fs::absolute(disk.folder, failure), failure);
+    if (failure) return invalid("cannot reach '{}': {}", shown_, failure.message());
+    if (!folders_.insert(folder / "").second)
+      return invalid("the folder '{}' is given twice; give one for each drive", shown_);
+    // The node would make what is missing.
+    fs::path nearest = folder;
+    while (nearest.has_relative_path() && !fs::exists(nearest, failure))
+      nearest = nearest.parent_path();
+    struct stat found{};
+    struct statfs system{};
+    if (::access((nearest / ".").c_str(), W_OK | X_OK) != 0 ||
+        ::stat(nearest.c_str(), &found) != 0 || ::statfs(nearest.c_str(), &system) != 0) {
+      return errno_error(fmt::format("write in '{}'", printable(nearest.string())));
+    }
+    if (const auto holder = nearest == folder ? lock_holder(found) : std::nullopt;
+        holder && !(subject_.incumbent && subject_.incumbent->pid == *holder)) {
+      return invalid("another process (pid {}) is using '{}'; stop it, or choose another folder",
+                     *holder, shown_);
+    }
+    TIFFIN_LET(taken, inspect_files(folder));
+    check_room(disk.size_bytes, taken, found.st_dev, system);
+    if (const char* const drawback = drawback_of(system))
+      add(Level::kWarning, drawback, "give a folder on a local SSD, with ext4 or XFS");
+    if (disk.io != DiskIo::kBuffered) check_direct_io(nearest);
+    return {};
+  }
+
+  void check_room(std::uint64_t size, std::uint64_t taken, dev_t device,
+                  const struct statfs& system) {
+    const std::uint64_t free = system.f_bavail * static_cast<std::uint64_t>(system.f_frsize);
+    const auto [claimed, is_first] = claimed_.try_emplace(device);
+    if (!is_first) {
+      add(Level::kWarning, "shares its file system with an earlier --disk",
+          "give one folder for each drive");
+    }
+    const std::uint64_t room = free - std::min(free, claimed->second) + taken;
+    claimed->second += size - std::min(size, taken);
+    // ramfs has no size.
+    if (size <= room || system.f_blocks == 0) {
+      add(Level::kOk, fmt::format("has room for {}", format_size(size)));
+    } else {
+      add(Level::kFailure,
+          fmt::format("has room for {} of {}, so writes would fail", format_size(room),
+                      format_size(size)),
+          "free some space, or lower --disk-size");
+    }
+  }
+
+  void check_direct_io(const fs::path& folder) {
+    const Result<bool> direct = try_direct_io(folder);
+    if (!direct.ok()) {
+      add(Level::kNote, direct.error().message, "see disk_io in `tiffin stats` once the node runs");
+    } else if (*direct) {
+      add(Level::kOk, "takes O_DIRECT");
+    } else {
+      add(Level::kWarning, "refuses O_DIRECT, so values would also fill the page cache",
+          "give a folder on ext4 or XFS");
+    }
+  }
+
+  const Subject& subject_;
+  Findings& findings_;
+  std::string shown_;
+  std::set<fs::path> folders_;
+  std::map<dev_t, std::uint64_t> claimed_;  // What earlier folders have yet to take.
+};
+
+}  // namespace
+
+Finding check_io_uring(const NodeOptions& options) {
+  const Status tried = try_io_uring();
+  if (tried.ok()) return {"io_uring", Level::kOk, "it works"};
+  const bool wanted = !options.disks.empty() && options.disks[0].io == DiskIo::kAuto;
+  return finding_of("io_uring", wanted ? Level::kWarning : Level::kNote, tried.error(),
+                    "a disk would use threads instead; to avoid that, allow the io_uring calls in "
+                    "the container's seccomp profile, and set kernel.io_uring_disabled=0");
+}
+
+void check_disks(const Subject& subject, Findings& findings) {
+  if (subject.options.disks.empty())
+    findings.push_back({"disk", Level::kOk, "none is given, so the cache ends with the node"});
+  DiskChecks checks(subject, findings);
+  for (const DiskOptions& disk : subject.options.disks) checks.check(disk);
+}
+
+}  // namespace tiffin::doctor

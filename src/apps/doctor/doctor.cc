@@ -1,0 +1,140 @@
+// The order of the checks, and those of a node's addresses.
+#include "apps/doctor/doctor.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <limits>
+
+#include "apps/doctor/checks.h"
+#include "protocol/transport/endpoint.h"
+#include "protocol/wire/socket.h"
+#include "server/node/network.h"
+#include "tiffin/client.h"
+#include "util/shared_memory.h"
+
+namespace tiffin::doctor {
+namespace {
+
+Result<Incumbent> ask_incumbent(const std::string& socket) {
+  TIFFIN_LET(client, Client::connect(socket));
+  TIFFIN_LET(stats, client.stats());
+  return Incumbent{std::get<std::uint64_t>(stats["pid"]),
+                   std::get<std::uint64_t>(stats["memory_prefaulted_bytes"])};
+}
+
+Finding check_socket(Subject& subject) {
+  const std::string& path = subject.options.socket_path;
+  if (path.empty())
+    return {"socket", Level::kNote, "none is given", "give --socket, which `serve` needs"};
+  const auto failure = [](const Error& error, const char* remedy) {
+    return finding_of("socket", Level::kFailure, error, remedy);
+  };
+  const std::string shown = printable(path);
+  const auto address = wire::SocketAddress::parse(path);
+  if (!address.ok()) return failure(address.error(), "choose another path");
+  if (path.starts_with(net::kScheme))
+    return failure(invalid("'{}' is a client's address", shown), "give a path");
+  if (wire::connect_to(path, /*trusts_anyone=*/true).ok()) {
+    const Result<Incumbent> node = ask_incumbent(path);
+    if (!node.ok()) return failure(node.error(), "stop what listens there, or choose another path");
+    subject.incumbent = *node;
+    return {"socket", Level::kOk,
+            fmt::format("a node (pid {}) serves '{}', so the rest is checked for its restart",
+                        node->pid, shown)};
+  }
+  if (!address->is_abstract()) {
+    struct stat found{};
+    if (::lstat(path.c_str(), &found) == 0 && !S_ISSOCK(found.st_mode))
+      return failure(invalid("'{}' is not a socket", shown), "remove it, or choose another path");
+    const std::string folder = std::filesystem::path(path).parent_path() / ".";
+    if (::access(folder.c_str(), W_OK | X_OK) != 0) {
+      return failure(errno_error(fmt::format("create '{}'", shown)),
+                     "put the socket in a folder that exists and that you can write to");
+    }
+  }
+  return {"socket", Level::kOk, fmt::format("'{}' is free", shown)};
+}
+
+// The node's own preparation, short of etcd. Nothing listens on the port that it binds.
+Result<std::string> try_network(const Subject& subject) {
+  NetworkOptions network = subject.options.network;
+  if (network.is_pooled() && network.listen.empty()) network.listen = "127.0.0.1:0";
+  network.etcd = {};
+  if (subject.incumbent && !network.listen.empty()) {
+    TIFFIN_LET(endpoint, net::Endpoint::parse(network.listen));
+    network.listen = net::Endpoint{endpoint.host, 0}.text();
+  }
+  TIFFIN_LET(arena, SharedMemory::create("tiffin-doctor", kHugePageBytes, Access::kRead));
+  TIFFIN_TRY(node::Network::prepare(network, {arena.mapping.data(), arena.mapping.size()}));
+  return subject.options.network.listen;
+}
+
+void add_port(const char* check, const Result<std::string>& address, Findings& findings) {
+  if (!address.ok()) {
+    findings.push_back(finding_of(check, Level::kFailure, address.error()));
+  } else if (!address->empty()) {
+    findings.push_back({check, Level::kOk, "it can listen on " + printable(*address)});
+  }
+}
+
+Result<std::size_t> count_members(NetworkOptions network, const std::string& url) {
+  network.etcd.urls = {url};
+  TIFFIN_LET(roster, roster::make_etcd_roster(network.etcd, network.cluster));
+  TIFFIN_LET(snapshot, roster->read());
+  // An etcd that is full, or a role that may only read, refuses writes alone. It refuses this one
+  // too, although no note has that revision and so nothing is ever written.
+  const roster::Note impossible{.revision = std::numeric_limits<std::int64_t>::max()};
+  TIFFIN_TRY(roster->amend("doctor", impossible, false));
+  return snapshot.members.size();
+}
+
+// Each URL alone, since a node hides one that is dead until it needs it.
+void check_etcd(const NetworkOptions& network, Findings& findings) {
+  if (!network.is_pooled())
+    return findings.push_back({"etcd", Level::kOk, "none is given, so the node stands alone"});
+  std::vector<Error> errors;
+  for (const std::string& url : network.etcd.urls) {
+    const Result<std::size_t> members = count_members(network, url);
+    if (!members.ok()) {
+      errors.push_back(members.error());
+      continue;
+    }
+    findings.push_back({"etcd", Level::kOk,
+                        fmt::format("{} answers; members of the cluster '{}': {}", printable(url),
+                                    network.cluster, *members)});
+  }
+  for (const Error& error : errors) {
+    const bool fatal =
+        errors.size() == network.etcd.urls.size() || error.code == Code::kInvalidArgument;
+    findings.push_back(finding_of("etcd", fatal ? Level::kFailure : Level::kWarning, error));
+  }
+}
+
+}  // namespace
+
+Finding finding_of(std::string check, Level level, const Error& error, std::string remedy) {
+  const std::size_t split = error.message.rfind("; ");
+  if (split != std::string::npos) remedy = error.message.substr(split + 2);
+  return {std::move(check), level, error.message.substr(0, split), std::move(remedy)};
+}
+
+Findings examine(const NodeOptions& options, const TryHttp& try_http) {
+  Subject subject{options, std::nullopt};
+  Findings findings{check_socket(subject)};
+  findings.insert(findings.end(), {check_memory(subject), check_huge_pages(), check_numa(subject),
+                                   check_io_uring(options)});
+  check_disks(subject, findings);
+  findings.push_back(check_cuda());
+  add_port("network", try_network(subject), findings);
+  // An incumbent holds the port. Its flags are checked before that shows.
+  const Result<std::string> http = try_http();
+  if (http.ok() || !subject.incumbent || http.error().code == Code::kInvalidArgument)
+    add_port("http", http, findings);
+  check_etcd(options.network, findings);
+  return findings;
+}
+
+}  // namespace tiffin::doctor

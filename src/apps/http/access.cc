@@ -1,0 +1,68 @@
+#include "apps/http/access.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "apps/http/peer.h"
+#include "protocol/transport/secret.h"
+
+namespace tiffin::http {
+namespace {
+
+bool equal_but_for_case(std::string_view one, std::string_view other) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(one, other, {}, lower, lower);
+}
+
+std::string_view without_port(std::string_view authority) {
+  return authority.ends_with(']') ? authority : authority.substr(0, authority.rfind(':'));
+}
+
+bool bears(std::string_view authorization, std::string_view token) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (!equal_but_for_case(authorization.substr(0, kScheme.size()), kScheme)) return false;
+  // Signatures have one length, so the time taken does not tell the token's.
+  return net::is_same_signature(net::sign(token, "bearer", authorization.substr(kScheme.size())),
+                                net::sign(token, "bearer", token));
+}
+
+}  // namespace
+
+bool names_loopback(std::string_view host) {
+  in_addr address{};
+  if (::inet_pton(AF_INET, std::string(host).c_str(), &address) == 1) {
+    return ntohl(address.s_addr) >> 24U == IN_LOOPBACKNET;
+  }
+  return equal_but_for_case(host, "localhost") || host == "[::1]";
+}
+
+Done Access::admit(const Headers& headers, int socket, bool needs_token) const {
+  if (!token.empty()) {
+    // No other page can know the token, so it alone decides, also behind a proxy.
+    if (!needs_token || bears(headers.authorization, token)) return {};
+    if (!admits_own_user || !is_local || !headers.authorization.empty() || headers.is_forwarded ||
+        !is_from_own_user(socket)) {
+      return problem(kUnauthorized,
+                     "the token is missing or wrong; send 'Authorization: Bearer TOKEN'");
+    }
+  }
+  // The user's browser also calls for other sites. A page can have its own name resolve to
+  // loopback, and is then its own origin.
+  const std::string_view host = without_port(headers.host);
+  if (is_local && !names_loopback(host) && !equal_but_for_case(host, own_host)) {
+    return problem(
+        kForbidden,
+        "this node does not answer to the name '{}'; call it localhost, or send its token",
+        printable(host));
+  }
+  const auto is_own_origin = [&](std::string_view scheme) {
+    return equal_but_for_case(headers.origin, fmt::format("{}://{}", scheme, headers.host));
+  };
+  if (headers.origin.empty() || is_own_origin("http") || is_own_origin("https")) return {};
+  return problem(kForbidden, "a page of '{}' may not call this node; use the node's own page",
+                 printable(headers.origin));
+}
+
+}  // namespace tiffin::http

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <poll.h>
+
+#include <chrono>
+#include <stop_token>
+
+#include "apps/http/outcome.h"
+
+namespace tiffin::http {
+
+// Whoever waits for an answer. A handler that blocks asks check() at least every kCheckInterval.
+struct Caller {
+  static constexpr std::chrono::milliseconds kCheckInterval{100};
+
+  Done check() const {
+    if (stopping.stop_requested()) {
+      return problem(kServiceUnavailable, "the node is stopping; try again once it is back");
+    }
+    pollfd watched{.fd = socket, .events = POLLRDHUP};
+    if (::poll(&watched, 1, 0) > 0) return problem(kBadRequest, "the caller has hung up");
+    return {};
+  }
+
+  // For work that is worth finishing after a hang-up.
+  Caller patient() const { return {stopping}; }
+
+  std::stop_token stopping;
+  int socket = -1;
+};
+
+}  // namespace tiffin::http

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "apps/http/route.h"
+
+struct MHD_Connection;
+
+namespace tiffin::http {
+
+inline constexpr std::size_t kMaxFormParts = 16;
+
+// The parts of a multipart/form-data body, whose boundary is in the connection's headers.
+Outcome<std::vector<FormPart>> read_form(MHD_Connection* connection, std::string_view body);
+
+}  // namespace tiffin::http

@@ -1,0 +1,72 @@
+#include "apps/http/peer.h"
+
+#include <linux/inet_diag.h>
+#include <linux/netlink.h>
+#include <linux/sock_diag.h>
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "protocol/transport/endpoint.h"
+#include "util/fd.h"
+
+namespace tiffin::http {
+namespace {
+
+// The kernel gives this for every user that a user namespace does not map.
+constexpr uid_t kUnmappedUser = 65534;
+
+void copy_endpoint(const net::IpAddress& from, __be32* address, __be16& port) {
+  port = htons(from.port());
+  if (from.storage.ss_family == AF_INET) {
+    *address = reinterpret_cast<const sockaddr_in*>(from.get())->sin_addr.s_addr;
+  } else {
+    std::memcpy(address, &reinterpret_cast<const sockaddr_in6*>(from.get())->sin6_addr,
+                sizeof(in6_addr));
+  }
+}
+
+}  // namespace
+
+// sock_diag(7) finds a socket by its two addresses.
+bool is_from_own_user(int socket) {
+  net::IpAddress own;
+  net::IpAddress peer;
+  if (::getsockname(socket, reinterpret_cast<sockaddr*>(&own.storage), &own.length) != 0 ||
+      ::getpeername(socket, reinterpret_cast<sockaddr*>(&peer.storage), &peer.length) != 0) {
+    return false;
+  }
+  struct {
+    nlmsghdr header;
+    inet_diag_req_v2 wanted;
+  } query{};
+  query.header.nlmsg_len = sizeof query;
+  query.header.nlmsg_type = SOCK_DIAG_BY_FAMILY;
+  query.header.nlmsg_flags = NLM_F_REQUEST;
+  query.wanted.sdiag_family = static_cast<__u8>(peer.storage.ss_family);
+  query.wanted.sdiag_protocol = IPPROTO_TCP;
+  inet_diag_sockid& id = query.wanted.id;
+  copy_endpoint(peer, id.idiag_src, id.idiag_sport);
+  copy_endpoint(own, id.idiag_dst, id.idiag_dport);
+  id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
+
+  struct {
+    nlmsghdr header;
+    inet_diag_msg found;
+  } reply{};
+  const Result<Fd> kernel = Fd::open("ask who owns a socket", [] {
+    return ::socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+  });
+  if (!kernel.ok() || ::send(kernel->get(), &query, sizeof query, 0) < 0 ||
+      ::recv(kernel->get(), &reply, sizeof reply, MSG_DONTWAIT) != ssize_t{sizeof reply} ||
+      reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
+    return false;
+  }
+  // A closed socket has no inode and passes for root's. Once it is gone, the kernel answers with
+  // whatever listens on its port.
+  return reply.found.idiag_inode != 0 && reply.found.id.idiag_dport == id.idiag_dport &&
+         reply.found.idiag_uid == ::geteuid() && reply.found.idiag_uid != kUnmappedUser;
+}
+
+}  // namespace tiffin::http

@@ -1,0 +1,74 @@
+// The calls of an OpenAI-compatible engine, in vLLM's shapes.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "apps/http/fetch.h"
+#include "apps/http/route.h"
+
+namespace tiffin::service {
+
+using Tokens = std::vector<std::uint32_t>;
+
+struct ModelCard {
+  std::string name;
+  std::string root;  // Where its weights came from.
+  std::string owner;
+};
+
+struct Tokenized {
+  Tokens tokens;
+  std::vector<std::string> spellings;  // One for each token, if they were asked for and given.
+  std::size_t max_tokens = 0;
+};
+
+// A streamed answer. Dropping it makes the engine stop.
+class Completion {
+ public:
+  explicit Completion(std::unique_ptr<http::Fetch> fetch) : fetch_(std::move(fetch)) {}
+
+  // The text of the next token or tokens, which may be empty; nothing at the end.
+  http::Outcome<std::optional<std::string>> next();
+
+  // These are known at the end.
+  const std::string& finish_reason() const { return finish_reason_; }
+  std::size_t tokens() const { return tokens_; }
+
+ private:
+  http::Outcome<std::string> next_data();
+
+  std::unique_ptr<http::Fetch> fetch_;
+  std::string unread_;
+  std::string finish_reason_;
+  std::size_t tokens_ = 0;
+};
+
+// Safe for any number of threads. What the engine refuses as invalid fails with status 400.
+class Engine {
+ public:
+  // An empty `model` is the first that the engine lists.
+  Engine(std::optional<http::Upstream> upstream, std::string model, std::chrono::seconds patience)
+      : upstream_(std::move(upstream)), model_(std::move(model)), patience_(patience) {}
+
+  bool is_configured() const { return upstream_.has_value(); }
+
+  http::Outcome<ModelCard> card(const http::Caller& caller) const;
+  http::Outcome<Tokenized> tokenize(const http::Json& request, const http::Caller& caller) const;
+  http::Outcome<std::unique_ptr<Completion>> complete(http::Json request,
+                                                      const http::Caller& caller) const;
+
+ private:
+  http::Outcome<std::unique_ptr<http::Fetch>> send(std::string_view path, const std::string& body,
+                                                   std::chrono::seconds patience,
+                                                   const http::Caller& caller) const;
+  http::Outcome<http::Json> ask(std::string_view path, const std::string& body,
+                                const http::Caller& caller) const;
+
+  std::optional<http::Upstream> upstream_;
+  std::string model_;
+  std::chrono::seconds patience_;
+};
+
+}  // namespace tiffin::service

@@ -1,0 +1,56 @@
+// One question, from its documents to the account of its answer.
+#pragma once
+
+#include "apps/rag/library.h"
+#include "apps/rag/requests.h"
+
+namespace tiffin::service {
+
+// For one thread.
+class Inference {
+ public:
+  Inference(Library& library, Question question, http::Caller caller)
+      : library_(library), question_(std::move(question)), caller_(std::move(caller)) {}
+
+  // Returns at the first token, so that most failures can still have a status of their own.
+  http::Done start();
+  // More of the answer; empty at its end.
+  http::Outcome<std::string> read();
+  // After the end: the whole answer, with its timing and reuse.
+  http::Outcome<http::Json> conclude();
+
+ private:
+  struct Passage {
+    Document document;
+    Tokens tokens;
+  };
+
+  bool moves_kv() const { return question_.uses_cache && question_.mode != "exact"; }
+  http::Done find_documents();
+  http::Outcome<http::Json> compose();
+  http::Problem too_long(std::size_t prompt_tokens, std::size_t answer_tokens) const;
+  http::Done refill();
+  http::Outcome<Report> await_report();
+
+  Library& library_;
+  Question question_;
+  http::Caller caller_;
+  Time began_ = Clock::now();
+  std::string report_name_;
+  Model model_;
+  Prefixes::Use use_;
+  std::optional<PrefixScope> scope_;
+  std::vector<Passage> passages_;
+  std::size_t prompt_tokens_ = 0;
+  std::set<std::string> refilled_texts_;  // Their digests.
+  bool is_preamble_refilled_ = false;
+
+  std::unique_ptr<Completion> completion_;
+  std::optional<std::string> unread_;
+  bool has_ended_ = false;
+  std::string answer_;
+  Time first_token_at_;
+  Time last_token_at_;
+};
+
+}  // namespace tiffin::service

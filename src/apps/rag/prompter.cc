@@ -1,0 +1,111 @@
+#include "apps/rag/prompter.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "apps/rag/text.h"
+
+namespace tiffin::service {
+namespace {
+
+constexpr std::size_t kMaxControlTokens = 256;
+
+// Some templates refuse a system turn, and base models have no template.
+enum class Framing : std::uint8_t { kSystemTurn, kUserTurnOnly, kPlainText };
+
+http::Json framed(Framing framing, const std::string& system_prompt, const std::string& content) {
+  const auto turn = [](const char* role, const std::string& text) {
+    return http::Json{{"role", role}, {"content", text}};
+  };
+  const std::string joined = system_prompt.empty() ? content : system_prompt + "\n\n" + content;
+  if (framing == Framing::kPlainText) return {{"prompt", joined + "\n\nAnswer:"}};
+  if (framing == Framing::kUserTurnOnly || system_prompt.empty()) {
+    return {{"messages", http::Json::array({turn("user", joined)})}};
+  }
+  return {{"messages", http::Json::array({turn("system", system_prompt), turn("user", content)})}};
+}
+
+// No route tells which tokens are special. All are in brackets, like <|im_end|>, </s> and [INST],
+// and a plain token that is taken for one is merely cut in two.
+bool looks_like_control(std::string_view spelling) {
+  const bool is_bracketed = (spelling.starts_with('<') && spelling.ends_with('>')) ||
+                            (spelling.starts_with('[') && spelling.ends_with(']'));
+  const bool stands_for_byte = spelling.starts_with("<0x");
+  return is_bracketed && !stands_for_byte &&
+         std::ranges::any_of(spelling,
+                             [](unsigned char letter) { return std::isalnum(letter) != 0; });
+}
+
+}  // namespace
+
+http::Outcome<Model> Prompter::model(const http::Caller& caller) {
+  TIFFIN_LET(card, engine_.card(caller));
+  may_engine_keep_kv_ = card.owner != "tiffin";
+  return learn_template(card, caller);
+}
+
+http::Outcome<Tokens> Prompter::tokenize(const Model& model, std::string_view text,
+                                         const http::Caller& caller) const {
+  const auto tokenize_as_is = [&](std::string_view piece) {
+    return engine_.tokenize({{"model", model.card.name},
+                             {"prompt", piece},
+                             {"add_special_tokens", false},
+                             {"return_token_strs", true}},
+                            caller);
+  };
+  TIFFIN_LET(whole, tokenize_as_is(text));
+  if (whole.spellings.empty()) return whole.tokens;
+  Tokens tokens;
+  std::map<std::string_view, Tokens> spelt_out;
+  for (std::size_t at = 0; at < whole.tokens.size(); ++at) {
+    const std::string_view spelling = whole.spellings[at];
+    if (!looks_like_control(spelling)) {
+      tokens.push_back(whole.tokens[at]);
+      continue;
+    }
+    if (!spelt_out.contains(spelling)) {
+      if (spelt_out.size() == kMaxControlTokens) {
+        return problem(http::kBadRequest, "the text spells over {} control tokens; remove them",
+                       kMaxControlTokens);
+      }
+      for (const std::string_view half : {spelling.substr(0, 1), spelling.substr(1)}) {
+        TIFFIN_LET(plain, tokenize_as_is(half));
+        append(spelt_out[spelling], plain.tokens);
+      }
+    }
+    append(tokens, spelt_out[spelling]);
+  }
+  return tokens;
+}
+
+http::Outcome<Tokens> Prompter::tokenize_document(const Model& model, std::string_view text,
+                                                  const http::Caller& caller) const {
+  return tokenize(model, fmt::format("{}\n\n", without_trailing_space(text)), caller);
+}
+
+// What two prompts with different contents have in common, at either end, is the template.
+http::Outcome<Model> Prompter::learn_template(const ModelCard& card,
+                                              const http::Caller& caller) const {
+  for (const auto framing : {Framing::kSystemTurn, Framing::kUserTurnOnly, Framing::kPlainText}) {
+    const auto render = [&](const std::string& content) {
+      http::Json request = framed(framing, system_prompt_, content);
+      request["model"] = card.name;
+      return engine_.tokenize(request, caller);
+    };
+    const http::Outcome<Tokenized> first = render("apple");
+    if (!first.ok() && first.error().status == http::kBadRequest) continue;
+    TIFFIN_TRY(first);
+    TIFFIN_LET(second, render("Zoom"));
+    const Tokens& one = first->tokens;
+    const Tokens& other = second.tokens;
+    const auto start = std::ranges::mismatch(one, other).in1;
+    const auto stop = std::mismatch(one.rbegin(), one.rend(), other.rbegin(), other.rend()).first;
+    if (start >= stop.base()) continue;
+    Model model{card, first->max_tokens, {one.begin(), start}, {stop.base(), one.end()}};
+    model.digest = digest_of(http::json_text({card.name, card.root, model.preamble}));
+    return model;
+  }
+  return problem(http::kBadGateway, "the engine's /tokenize takes no prompt; see its log");
+}
+
+}  // namespace tiffin::service

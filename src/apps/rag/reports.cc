@@ -1,0 +1,47 @@
+#include "apps/rag/reports.h"
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "apps/rag/records.h"
+
+namespace tiffin::service {
+namespace {
+
+constexpr std::string_view kReportsNamespace = "tiffin-reports";
+
+Report parse_report(std::string_view text) try {
+  const auto report = http::Json::parse(text);
+  const http::Json& fallback = report.at("fallback");
+  return {report.at("mode"),
+          fallback.is_null() ? "" : fallback.get<std::string>(),
+          report.at("reused_tokens"),
+          report.at("document_tokens"),
+          {report.at("namespace"), report.at("keys"), report.at("preamble_keys")},
+          /*has_arrived=*/true};
+} catch (const http::Json::exception&) {
+  return {"exact", "the engine's report is garbled; give it the same release of Tiffin"};
+}
+
+}  // namespace
+
+http::Outcome<Report> take_report(const Client& store, const std::string& name,
+                                  std::chrono::seconds patience, const http::Caller& caller) {
+  TIFFIN_LET(reports, store.in_namespace(kReportsNamespace));
+  const Status arrived = reports.wait(std::array<std::string_view, 1>{name},
+                                      {.timeout = patience, .stop = caller.stopping});
+  TIFFIN_TRY(caller.patient().check());
+  if (!arrived.ok() && arrived.error().code != Code::kTimeout) return arrived.error();
+  TIFFIN_LET(view, reports.view(name));
+  if (!view) {
+    return Report{"exact",
+                  "the engine sent no report, so it does not run Tiffin's connector on this node; "
+                  "give the connector this node's socket as its address"};
+  }
+  Report report = parse_report(chars_of(*view));
+  // One that stays is evicted in time.
+  std::ignore = reports.remove(name, true);
+  return report;
+}
+
+}  // namespace tiffin::service

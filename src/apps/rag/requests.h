@@ -1,0 +1,34 @@
+// Reads and checks what callers send.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "apps/http/route.h"
+
+namespace tiffin::service {
+
+struct Upload {
+  std::string title;
+  std::string text;
+};
+
+struct Question {
+  std::vector<std::string> document_ids;
+  std::string task;
+  std::string mode = "exact";
+  std::optional<double> share;
+  bool uses_cache = true;
+  bool streams = false;
+  http::Json sampling;  // The checked `gen_params`, as the engine takes them.
+};
+
+struct Window {
+  std::size_t offset = 0;
+  std::size_t limit = 0;
+};
+
+http::Outcome<Upload> read_upload(const http::Request& request);
+http::Outcome<Question> read_question(const http::Request& request);
+http::Outcome<Window> read_window(const http::Request& request);
+
+}  // namespace tiffin::service

@@ -1,0 +1,217 @@
+#include "apps/rag/service.h"
+
+#include <fstream>
+
+#include "apps/rag/assets.h"
+#include "apps/rag/deletion.h"
+#include "apps/rag/inference.h"
+#include "apps/rag/monitoring.h"
+#include "apps/rag/text.h"
+#include "apps/rag/workload.h"
+
+namespace tiffin::service {
+namespace {
+
+using http::Json;
+using http::Request;
+using Reply = http::Outcome<http::Response>;
+
+constexpr std::chrono::seconds kLongestEngineTimeout{86'400};
+
+// The next server-sent event, and whether it is the last.
+std::pair<std::string, bool> next_event(Inference& inference) {
+  const http::Outcome<std::string> piece = inference.read();
+  if (!piece.ok()) return {http::event("error", json_of(piece.error())), true};
+  if (!piece->empty()) return {http::event("token", {{"text", *piece}}), false};
+  const http::Outcome<Json> answer = inference.conclude();
+  if (!answer.ok()) return {http::event("error", json_of(answer.error())), true};
+  return {http::event("done", *answer), true};
+}
+
+class Service {
+ public:
+  Service(const Client& records, Engine engine, const ServiceOptions& options)
+      : library_(records, options.records_namespace, std::move(engine), options.system_prompt),
+        patience_(options.engine.timeout),
+        has_disk_(options.has_disk) {}
+
+  Status load() {
+    TIFFIN_TRY(library_.catalog.load());
+    library_.prefixes.load(library_.catalog.oldest_first());
+    return library_.prefills.load();
+  }
+
+  Reply add_document(const Request& request) {
+    const http::Caller& caller = request.caller;
+    TIFFIN_LET(upload, read_upload(request));
+    const http::Outcome<Workload::Ticket> ticket = workload_.admit();
+    TIFFIN_TRY(ticket);
+    TIFFIN_LET(model, library_.prompter.model(caller));
+    TIFFIN_LET(tokens, tokens_that_fit(model, upload.text, caller));
+    TIFFIN_LET(document, library_.catalog.add(std::move(upload.title), upload.text, caller));
+    // From here on a failure costs only the KV, which the first question will make.
+    const auto refill = library_.prefills.ensure(document, tokens, model, caller.patient());
+    if (refill.ok()) std::ignore = library_.prefills.make_durable(document, caller);
+    Json described = describe(document);
+    described["tokens"] = tokens.size();
+    if (!refill.ok()) described["fallback"] = refill.error().message;
+    http::Response response = http::json_response(described, http::kCreated);
+    response.headers["Location"] = "/documents/" + document.id;
+    return response;
+  }
+
+  Reply list_documents(const Request& request) {
+    TIFFIN_LET(window, read_window(request));
+    const std::vector<Document> all = library_.catalog.oldest_first();
+    Json listed = Json::array();
+    for (std::size_t at = window.offset; at < all.size() && listed.size() < window.limit; ++at) {
+      listed.push_back(describe(all[at]));
+    }
+    return http::json_response({{"documents", std::move(listed)}, {"total", all.size()}});
+  }
+
+  Reply get_document(const Request& request) {
+    TIFFIN_LET(document, library_.catalog.find(request.id));
+    TIFFIN_LET(text, library_.catalog.text_of(document));
+    Json described = describe(document);
+    described["text"] = std::move(text);
+    return http::json_response(described);
+  }
+
+  Reply delete_document(const Request& request) {
+    TIFFIN_LET(deletion, service::delete_document(library_, request.id, request.caller));
+    return http::json_response({{"id", request.id},
+                                {"text_removed", deletion.is_text_removed},
+                                {"kv_removed", deletion.is_kv_removed},
+                                {"remains", deletion.remains}});
+  }
+
+  Reply infer(const Request& request) {
+    TIFFIN_LET(question, read_question(request));
+    TIFFIN_LET(ticket, workload_.admit());
+    const bool streams = question.streams;
+    auto inference = std::make_shared<Inference>(library_, std::move(question), request.caller);
+    TIFFIN_TRY(inference->start());
+    if (streams) {
+      auto stream = [inference, ticket]() mutable {
+        if (!inference) return std::string();
+        auto [event, is_last] = next_event(*inference);
+        if (is_last) {
+          inference.reset();
+          ticket.reset();
+        }
+        return event;
+      };
+      return http::Response{.content_type = "text/event-stream", .stream = std::move(stream)};
+    }
+    for (bool has_more = true; has_more;) {
+      TIFFIN_LET(piece, inference->read());
+      has_more = !piece.empty();
+    }
+    TIFFIN_LET(answer, inference->conclude());
+    return http::json_response(answer);
+  }
+
+  Reply drain(const Request& request) {
+    TIFFIN_TRY(workload_.await_earlier(patience_, request.caller));
+    TIFFIN_TRY(library_.store.flush({.timeout = patience_, .stop = request.caller.stopping}));
+    return http::json_response({{"durable", has_disk_}});
+  }
+
+  Reply health(const Request& request) {
+    Json state{{"status", "ok"},
+               {"model", nullptr},
+               {"documents", library_.catalog.size()},
+               {"running", workload_.size()},
+               {"durable", has_disk_}};
+    if (!library_.engine.is_configured()) return http::json_response(state);
+    const auto model = library_.prompter.model(request.caller);
+    if (!model.ok()) {
+      state.update(http::json_of({http::kServiceUnavailable, model.error().message}));
+      state["status"] = "engine_down";
+      return http::json_response(state, http::kServiceUnavailable);
+    }
+    state["model"] = {{"name", model->card.name}, {"max_tokens", model->max_tokens}};
+    return http::json_response(state);
+  }
+
+ private:
+  http::Outcome<Tokens> tokens_that_fit(const Model& model, std::string_view text,
+                                        const http::Caller& caller) const {
+    http::Outcome<Tokens> tokens = library_.prompter.tokenize_document(model, text, caller);
+    // Engines refuse to tokenize what is far beyond their model's length.
+    if (!tokens.ok() && tokens.error().status == http::kBadRequest) {
+      return problem(http::kContentTooLarge, "{}; split the document", tokens.error().message);
+    }
+    // A task and an answer take a token each, at least.
+    const std::size_t others = model.preamble.size() + model.tail.size() + 2;
+    if (!tokens.ok() || tokens->size() + others <= model.max_tokens) return tokens;
+    return problem(http::kContentTooLarge,
+                   "the document has {} tokens and a prompt {} more, but the model's length is {}; "
+                   "split the document",
+                   tokens->size(), others, model.max_tokens);
+  }
+
+  Json describe(const Document& document) const {
+    const Prefill prefill = library_.prefills.find(document);
+    return {{"id", document.id},
+            {"title", document.title},
+            {"bytes", document.bytes},
+            {"created", document.created_us / 1'000'000},
+            {"tokens", prefill.tokens == 0 ? Json() : Json(prefill.tokens)},
+            {"cached", library_.prefills.is_stored(prefill)},
+            {"fallback", prefill.fallback.empty() ? Json() : Json(prefill.fallback)},
+            {"durable", has_disk_}};
+  }
+
+  Library library_;
+  Workload workload_;
+  std::chrono::seconds patience_;
+  bool has_disk_;
+};
+
+Result<Engine> make_engine(const EngineOptions& options) {
+  if (options.timeout.count() < 1 || options.timeout > kLongestEngineTimeout) {
+    return invalid("--engine-timeout is {}; give 1 to {} seconds", options.timeout.count(),
+                   kLongestEngineTimeout.count());
+  }
+  if (options.url.empty()) return Engine(std::nullopt, {}, options.timeout);
+  TIFFIN_LET(upstream,
+             http::Upstream::at("the engine", options.url, options.key, options.allows_plaintext));
+  if (!options.ca_file.empty() && !std::ifstream(options.ca_file)) {
+    return invalid("cannot read '{}'; give --engine-ca a PEM file", printable(options.ca_file));
+  }
+  upstream.ca_file = options.ca_file;
+  // OpenAI's clients are given the URL with it, but /tokenize lies outside.
+  constexpr std::string_view kVersion = "/v1";
+  if (upstream.url.ends_with(kVersion)) upstream.url.resize(upstream.url.size() - kVersion.size());
+  return Engine(std::move(upstream), options.model, options.timeout);
+}
+
+}  // namespace
+
+Result<std::vector<http::Route>> open_service(const Client& store, const ServiceOptions& options) {
+  TIFFIN_LET(engine, make_engine(options.engine));
+  TIFFIN_LET(records, store.in_namespace(options.records_namespace));
+  const auto service = std::make_shared<Service>(records, std::move(engine), options);
+  TIFFIN_TRY(service->load());
+  std::vector<http::Route> routes = {
+      {"POST", "/documents", std::bind_front(&Service::add_document, service)},
+      {"GET", "/documents", std::bind_front(&Service::list_documents, service)},
+      {"GET", "/documents/{id}", std::bind_front(&Service::get_document, service)},
+      {"DELETE", "/documents/{id}", std::bind_front(&Service::delete_document, service)},
+      {"POST", "/infer", std::bind_front(&Service::infer, service)},
+      {"POST", "/drain", std::bind_front(&Service::drain, service)},
+      {"GET", "/health", std::bind_front(&Service::health, service)},
+  };
+  for (http::Route& route : monitoring_routes(store)) routes.push_back(std::move(route));
+  for (const Asset& asset : assets()) {
+    const auto serve = [&asset](const Request& /*request*/) -> Reply {
+      return http::Response{http::kOk, std::string(asset.content_type), std::string(asset.content)};
+    };
+    routes.push_back({"GET", std::string(asset.path), serve, /*needs_token=*/false});
+  }
+  return routes;
+}
+
+}  // namespace tiffin::service

@@ -1,0 +1,170 @@
+#include "client/gpu/arena_registration.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "util/clock.h"
+#include "util/thread.h"
+
+namespace tiffin::gpu {
+
+class ArenaRegistration::State {
+ public:
+  State(const Context& context, std::shared_ptr<const Mapping> mapping, const Settings& settings)
+      : arena(std::move(mapping)),
+        part_bytes(settings.registration_bytes),
+        is_registered(divide_up(arena->size(), part_bytes)),
+        context_(context),
+        max_page_table_bytes_(settings.page_table_bytes) {}
+
+  std::size_t number_of(const std::byte* address) const {
+    return static_cast<std::size_t>(address - arena->data()) / part_bytes;
+  }
+
+  std::span<std::byte> part(std::size_t number) const {
+    const std::uint64_t start = number * part_bytes;
+    return {arena->data() + start, std::min(part_bytes, arena->size() - start)};
+  }
+
+  void run() {
+    std::vector<Memory> registrations;
+    register_all(registrations);
+    std::unique_lock lock(mutex_);
+    stopped_.wait(lock, [&] { return is_stopping_; });
+    lock.unlock();
+    for (Memory& registration : registrations) {
+      const Time start = Clock::now();
+      registration.reset();
+      std::this_thread::sleep_for(Clock::now() - start);
+    }
+  }
+
+  void stop() {
+    const std::scoped_lock lock(mutex_);
+    is_stopping_ = true;
+    stopped_.notify_one();
+  }
+
+  Status status() {
+    const std::scoped_lock lock(mutex_);
+    return status_;
+  }
+
+  const std::shared_ptr<const Mapping> arena;
+  const std::uint64_t part_bytes;
+  std::vector<std::atomic<bool>> is_registered;
+  std::atomic<std::uint64_t> registered_bytes = 0;
+  std::atomic<std::uint64_t> page_table_bytes = 0;
+  std::atomic<std::size_t> preferred = 0;
+
+ private:
+  // After each part the thread rests for as long as its calls took, so that the engine's threads
+  // get the driver's lock at least half of the time. Only a lack of free memory is tried again.
+  void register_all(std::vector<Memory>& registrations) {
+    constexpr std::chrono::seconds kMemoryCheckInterval{1};
+    Clock::duration rest{};
+    Status status;
+    while (report_and_rest(status, rest) && registrations.size() < is_registered.size()) {
+      const std::size_t number = next_part();
+      // Page faults are most of the work, and here they happen without the driver's lock.
+      fault_in(part(number));
+      const Time start = Clock::now();
+      const Result<std::uint64_t> free_bytes = enough_free_memory();
+      if (!free_bytes.ok()) {
+        status = free_bytes.error();
+        rest = kMemoryCheckInterval;
+        continue;
+      }
+      status = register_part(number, *free_bytes, registrations);
+      if (!status.ok()) break;
+      rest = Clock::now() - start;
+    }
+    report_and_rest(status, {});
+  }
+
+  Status register_part(std::size_t number, std::uint64_t free_before,
+                       std::vector<Memory>& registrations) {
+    // Small pages take 8 bytes for each 4 KiB, and the driver allocates tables 2 MiB at a time.
+    const std::uint64_t most_bytes = round_up(part_bytes / 512, 2 * kMiB);
+    if (page_table_bytes + most_bytes > max_page_table_bytes_) {
+      return fail(
+          Code::kUnavailable,
+          "the arena's page tables have reached their limit of {} on GPU {}; leave that GPU "
+          "more memory, and raise TIFFIN_GPU_PAGE_TABLE_SIZE by 2MiB for each further GiB",
+          format_size(max_page_table_bytes_), context_.ordinal());
+    }
+    TIFFIN_LET(registration, context_.register_host(part(number)));
+    registrations.push_back(std::move(registration));
+    TIFFIN_LET(free_after, context_.free_memory());
+    // Any change beyond these bounds is the engine's.
+    page_table_bytes += std::min(free_before - std::min(free_before, free_after), most_bytes);
+    is_registered[number] = true;
+    registered_bytes += part(number).size();
+    return {};
+  }
+
+  // Values are mostly written upward, so the parts after a wanted one are wanted next.
+  std::size_t next_part() {
+    std::size_t seen = preferred;
+    std::size_t number = seen;
+    while (is_registered[number]) number = (number + 1) % is_registered.size();
+    preferred.compare_exchange_strong(seen, number);
+    return number;
+  }
+
+  Result<std::uint64_t> enough_free_memory() const {
+    constexpr std::uint64_t kMinFreeBytes = 128 * kMiB;
+    TIFFIN_LET(free_bytes, context_.free_memory());
+    if (free_bytes >= kMinFreeBytes) return free_bytes;
+    return fail(Code::kUnavailable,
+                "GPU {} has only {} free, so it gets no more page tables for the arena; free some "
+                "of its memory",
+                context_.ordinal(), format_size(free_bytes));
+  }
+
+  // False once the thread is to stop.
+  bool report_and_rest(const Status& status, Clock::duration time) {
+    std::unique_lock lock(mutex_);
+    status_ = status;
+    return !stopped_.wait_for(lock, time, [&] { return is_stopping_; });
+  }
+
+  Context context_;
+  std::uint64_t max_page_table_bytes_;
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable stopped_;
+  bool is_stopping_ = false;
+  Status status_;
+};
+
+Result<std::unique_ptr<ArenaRegistration>> ArenaRegistration::start(
+    const Context& context, std::shared_ptr<const Mapping> arena, const Settings& settings) {
+  const auto state = std::make_shared<State>(context, std::move(arena), settings);
+  TIFFIN_LET(thread, start_thread("tiffin-register", [state] { state->run(); }));
+  thread.detach();
+  return std::unique_ptr<ArenaRegistration>(new ArenaRegistration(state));
+}
+
+ArenaRegistration::~ArenaRegistration() { state_->stop(); }
+
+HostMemory ArenaRegistration::memory() const { return {state_->arena->data(), state_->part_bytes}; }
+
+std::span<const std::byte> ArenaRegistration::registered_part(const std::byte* address) const {
+  const std::size_t number = state_->number_of(address);
+  return state_->is_registered[number] ? state_->part(number) : std::span<std::byte>();
+}
+
+void ArenaRegistration::prefer(const std::byte* address) {
+  state_->preferred = state_->number_of(address);
+}
+
+std::uint64_t ArenaRegistration::registered_bytes() const { return state_->registered_bytes; }
+
+std::uint64_t ArenaRegistration::page_table_bytes() const { return state_->page_table_bytes; }
+
+Status ArenaRegistration::status() const { return state_->status(); }
+
+}  // namespace tiffin::gpu

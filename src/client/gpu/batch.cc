@@ -1,0 +1,127 @@
+#include "client/gpu/batch.h"
+
+#include <algorithm>
+
+namespace tiffin::gpu {
+namespace {
+
+using kernels::Copy;
+
+// Below this average size, the engines would not fill the bus between the caller's pages.
+constexpr std::uint64_t kEnginesFromBytes = 128 * kKiB;
+// Below this average size on the host, a kernel is faster than the engines even with the buffer.
+constexpr std::uint64_t kBufferedFromBytes = 32 * kKiB;
+// A range keeps its alignment to this in the buffer, which the engines and the kernel both want.
+constexpr std::uint64_t kBufferAlignment = 256;
+
+bool is_strided(const Copy& copy) {
+  const auto run_bytes = static_cast<std::ptrdiff_t>(copy.run_bytes);
+  return copy.runs != 1 && (copy.target_stride != run_bytes || copy.source_stride != run_bytes);
+}
+
+std::uint64_t padding_before(const std::byte* host, std::uint64_t buffer_offset) {
+  return (reinterpret_cast<std::uintptr_t>(host) - buffer_offset) % kBufferAlignment;
+}
+
+}  // namespace
+
+void EngineCopies::clear() {
+  targets.clear();
+  sources.clear();
+  sizes.clear();
+}
+
+void EngineCopies::add(std::byte* target, const std::byte* source, std::size_t bytes) {
+  targets.push_back(target);
+  sources.push_back(source);
+  sizes.push_back(bytes);
+}
+
+std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const HostMemory& host,
+                        const Settings& settings, const Space& space) {
+  direction_ = direction;
+  host_ = host;
+  engines_.clear();
+  copies = copies.first(std::min(copies.size(), space.kernel_list.size()));
+  copies = copies.first(measure(copies, settings.batch_bytes));
+  const Method method = choose(settings.method);
+  kernel_copies_ = method == Method::kEngines ? 0 : copies.size();
+  if (method == Method::kKernel) {
+    std::ranges::copy(copies, space.kernel_list.begin());
+    return copies.size();
+  }
+
+  // The stretch that is being merged.
+  std::byte* target = nullptr;
+  const std::byte* source = nullptr;
+  std::size_t bytes = 0;
+  const bool to_host = direction == Direction::kToHost;
+  std::uint64_t buffered = 0;
+  for (std::size_t at = 0; at < copies.size(); ++at) {
+    const Copy& copy = copies[at];
+    const std::span<std::byte> on_host = host_side(copy, direction);
+    std::byte* next_target = copy.target;
+    const std::byte* next_source = copy.source;
+    if (method == Method::kBuffered) {
+      buffered += padding_before(on_host.data(), buffered);
+      std::byte* const in_buffer = space.device_buffer + buffered;
+      buffered += on_host.size();
+      set_host_side(space.kernel_list[at] = copy, direction, in_buffer);
+      next_target = to_host ? on_host.data() : in_buffer;
+      next_source = to_host ? in_buffer : on_host.data();
+    }
+    if (next_target != target + bytes || next_source != source + bytes) {
+      add_for_engines(target, source, std::exchange(bytes, 0));
+      target = next_target;
+      source = next_source;
+    }
+    bytes += on_host.size();
+  }
+  add_for_engines(target, source, bytes);
+  return copies.size();
+}
+
+std::size_t Batch::measure(std::span<const Copy> copies, std::uint64_t max_bytes) {
+  bytes_ = host_ranges_ = merged_copies_ = 0;
+  is_strided_ = false;
+  const std::byte* target_end = nullptr;
+  const std::byte* source_end = nullptr;
+  std::uint64_t buffered = 0;
+  std::size_t count = 0;
+  for (const Copy& copy : copies) {
+    const std::span<std::byte> on_host = host_side(copy, direction_);
+    buffered += padding_before(on_host.data(), buffered) + on_host.size();
+    if (buffered > max_bytes && count > 0) break;
+    ++count;
+    bytes_ += on_host.size();
+    is_strided_ = is_strided_ || is_strided(copy);
+    host_ranges_ += on_host.data() != (direction_ == Direction::kToHost ? target_end : source_end);
+    merged_copies_ += copy.target != target_end || copy.source != source_end;
+    target_end = copy.target + on_host.size();
+    source_end = copy.source + on_host.size();
+  }
+  return count;
+}
+
+Method Batch::choose(std::optional<Method> preferred) const {
+  if (direction_ == Direction::kWithinDevice) return Method::kKernel;
+  if (preferred && (preferred != Method::kEngines || !is_strided_)) return *preferred;
+  if (!is_strided_ && (merged_copies_ == 1 || bytes_ / merged_copies_ >= kEnginesFromBytes))
+    return Method::kEngines;
+  return bytes_ / host_ranges_ >= kBufferedFromBytes ? Method::kBuffered : Method::kKernel;
+}
+
+// The driver refuses a copy whose host side lies in two registrations.
+void Batch::add_for_engines(std::byte* target, const std::byte* source, std::size_t bytes) {
+  while (bytes > 0) {
+    const std::byte* const on_host = direction_ == Direction::kToHost ? target : source;
+    const auto offset = static_cast<std::uint64_t>(on_host - host_.base);
+    const std::size_t taken = std::min(bytes, host_.part_bytes - (offset % host_.part_bytes));
+    engines_.add(target, source, taken);
+    target += taken;
+    source += taken;
+    bytes -= taken;
+  }
+}
+
+}  // namespace tiffin::gpu

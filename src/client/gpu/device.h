@@ -1,0 +1,76 @@
+// One GPU, and what all of a process's connections share on it. For any number of threads.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "client/gpu/copy_queue.h"
+
+namespace tiffin::gpu {
+
+class Device {
+ public:
+  static Result<std::unique_ptr<Device>> create(const Context& context);
+
+  const Context& context() const { return context_; }
+  int ordinal() const { return context_.ordinal(); }
+  // The NUMA node next to the GPU, if the kernel names one.
+  std::optional<unsigned> numa_node() const { return numa_node_; }
+  // The bus carries both directions at once, so saves do not queue behind loads.
+  CopyQueue& queue(Direction direction) {
+    return direction == Direction::kToHost ? *to_host_ : *to_device_;
+  }
+
+  // What kernels::hash gives with seed 0, for values in the device's memory as Sum describes them.
+  Result<std::vector<std::uint64_t>> checksums(std::span<const std::span<const std::byte>> values);
+
+  // Events are reused, since every call that follows a stream needs one.
+  Result<Handle> take_event();
+  void give_back(Handle event);
+
+ private:
+  static constexpr std::size_t kMaxSumsAtOnce = 1024;
+  static constexpr std::size_t kMaxIdleEvents = 256;
+
+  explicit Device(const Context& context) : context_(context) {}
+
+  Context context_;
+  std::optional<unsigned> numa_node_;
+  std::unique_ptr<CopyQueue> to_device_;
+  std::unique_ptr<CopyQueue> to_host_;
+
+  std::mutex sums_mutex_;  // Guards the next two.
+  Handle sums_stream_;
+  Memory sums_;
+
+  std::mutex events_mutex_;
+  std::vector<Handle> idle_events_;
+};
+
+// A point in a stream.
+class Fence {
+ public:
+  Fence(Device& device, Handle event) : device_(device), event_(std::move(event)) {}
+  Fence(const Fence&) = delete;
+  Fence& operator=(const Fence&) = delete;
+  ~Fence() { device_.give_back(std::move(event_)); }
+
+  Result<bool> has_passed() const;
+
+ private:
+  Device& device_;
+  Handle event_;
+};
+
+// Reads sysfs. `pci_address` is in CUDA's form.
+std::optional<unsigned> numa_node_of(std::string pci_address,
+                                     const std::filesystem::path& devices = "/sys/bus/pci/devices");
+
+// Copies awkward shapes there and back in each way, rotates, and compares all with the CPU's.
+Status run_self_check(Device& device);
+
+}  // namespace tiffin::gpu

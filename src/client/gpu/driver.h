@@ -1,0 +1,83 @@
+// What the library asks of the CUDA module. The module links to nothing of ours, and plans nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "util/kernels/rotation.h"
+
+namespace tiffin::gpu {
+
+// Changes with any change to this file.
+inline constexpr std::uint32_t kDriverVersion = 3;
+// An extern "C" function of the module: Driver* (std::uint32_t version). Null for another version.
+inline constexpr const char* kDriverEntry = "tiffin_gpu_driver";
+
+// Null for success. The text is never freed.
+using Failure = const char*;
+using Stream = void*;
+using Event = void*;
+
+// XXH3's pass over a value of more than 240 bytes, whose start is aligned to 8.
+struct Sum {
+  static constexpr std::size_t kSecretBytes = 192;
+  static constexpr std::size_t kLanes = 8;
+
+  const std::byte* value;
+  std::size_t bytes;
+  std::uint64_t lanes[kLanes];  // The accumulators, before and after.
+};
+
+// What enter() changes about the calling thread.
+struct ThreadState {
+  void* context = nullptr;
+  int capture_mode = 0;
+};
+
+// Between enter() and leave(), a thread's calls act on that device, and do not disturb a CUDA graph
+// that any thread is capturing. leave() follows enter() even if that failed.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+  virtual Failure enter(int ordinal, ThreadState* previous) = 0;
+  virtual void leave(const ThreadState& previous) = 0;
+
+  // Such as "0000:3B:00.0".
+  virtual Failure pci_address(int ordinal, char* text, int capacity) = 0;
+  virtual Failure free_memory(std::size_t* bytes) = 0;
+  virtual Failure allocate(std::size_t bytes, void** memory) = 0;
+  virtual void release(void* memory) = 0;
+  // Pins the memory, and maps it for all devices at its host address.
+  virtual Failure register_host(void* host, std::size_t bytes) = 0;
+  virtual void unregister_host(void* host) = 0;
+
+  // It has the highest priority, and does not synchronize with the default stream.
+  virtual Failure create_stream(Stream* stream) = 0;
+  virtual void destroy_stream(Stream stream) = 0;
+  virtual Failure synchronize_stream(Stream stream) = 0;
+  virtual Failure is_capturing(Stream stream, bool* capturing) = 0;
+
+  virtual Failure create_event(Event* event) = 0;
+  virtual void destroy_event(Event event) = 0;
+  virtual Failure record(Event event, Stream stream) = 0;
+  virtual Failure make_stream_wait(Stream stream, Event event) = 0;
+  virtual Failure query(Event event, bool* passed) = 0;
+  // The thread sleeps meanwhile.
+  virtual Failure synchronize_event(Event event) = 0;
+
+  // The rest only queue their work.
+
+  // On the copy engines, in any order. The host side of each copy lies within one registration.
+  virtual Failure copy(Stream stream, void* const* targets, const void* const* sources,
+                       const std::size_t* sizes, std::size_t count) = 0;
+  // These run kernels of at most `blocks` thread blocks. The GPU must be able to reach their lists,
+  // and all that those point at.
+  virtual Failure gather(Stream stream, const kernels::Copy* copies, std::size_t count,
+                         std::size_t total_bytes, unsigned blocks) = 0;
+  virtual Failure rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,
+                         unsigned blocks) = 0;
+  virtual Failure accumulate(Stream stream, Sum* sums, std::size_t count,
+                             const std::uint8_t* secret) = 0;
+};
+
+}  // namespace tiffin::gpu

@@ -1,0 +1,74 @@
+#include "client/gpu/staging_ring.h"
+
+namespace tiffin::gpu {
+
+StagingRing::Buffer& StagingRing::Buffer::operator=(Buffer&& other) noexcept {
+  std::swap(ring_, other.ring_);
+  std::swap(slot_, other.slot_);
+  return *this;
+}
+
+StagingRing::Buffer::~Buffer() {
+  if (!slot_.memory) return;
+  const std::scoped_lock lock(ring_->mutex_);
+  ring_->free_.push_back(std::move(slot_));
+  ring_->changed_.notify_all();
+}
+
+void StagingRing::Buffer::set_last_use(CopyQueue& queue, CopyQueue::Ticket ticket) {
+  slot_.queue = &queue;
+  slot_.ticket = ticket;
+}
+
+Status StagingRing::Buffer::wait() const {
+  return slot_.queue != nullptr ? slot_.queue->wait(slot_.ticket) : Status();
+}
+
+Result<std::unique_ptr<StagingRing>> StagingRing::create(const Context& context) {
+  auto ring = std::make_unique<StagingRing>();
+  while (ring->free_.size() < kBuffers) {
+    TIFFIN_LET(memory, context.allocate_pinned(kBufferBytes));
+    ring->free_.push_back({memory});
+  }
+  return ring;
+}
+
+Result<StagingRing::Buffer> StagingRing::take(const KeepGoing& keep_going) {
+  constexpr std::chrono::milliseconds kCheckInterval{10};
+  std::unique_lock lock(mutex_);
+  const auto place = waiters_.emplace(waiters_.end());
+  const auto is_served = [&] { return place == waiters_.begin() && !free_.empty(); };
+  Status going_on;
+  while (going_on.ok() && !changed_.wait_for(lock, kCheckInterval, is_served)) {
+    lock.unlock();
+    going_on = keep_going();
+    lock.lock();
+  }
+  waiters_.erase(place);
+  changed_.notify_all();
+  TIFFIN_TRY(going_on);
+  return take_front(lock);
+}
+
+Result<StagingRing::Buffer> StagingRing::take_next(const std::function<Status()>& give_up_held,
+                                                   const KeepGoing& keep_going) {
+  std::unique_lock lock(mutex_);
+  if (waiters_.empty() && !free_.empty()) return take_front(lock);
+  lock.unlock();
+  TIFFIN_TRY(give_up_held());
+  return take(keep_going);
+}
+
+Result<StagingRing::Buffer> StagingRing::take_front(std::unique_lock<std::mutex>& lock) {
+  Slot slot = std::move(free_.front());
+  free_.pop_front();
+  lock.unlock();
+  Buffer buffer(*this, std::move(slot));
+  const Status ended = buffer.wait();
+  // One GPU's failure must not follow the buffer to the calls of another.
+  buffer.forget_last_use();
+  TIFFIN_TRY(ended);
+  return buffer;
+}
+
+}  // namespace tiffin::gpu

@@ -1,0 +1,66 @@
+// Pinned buffers for bytes that a GPU cannot reach where they are: on another node, or in a part of
+// the arena that is not registered. For any number of threads and GPUs.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <list>
+#include <mutex>
+
+#include "client/gpu/copy_queue.h"
+
+namespace tiffin::gpu {
+
+// Asked between the steps of a transfer, and while one waits. An error ends the transfer.
+using KeepGoing = std::function<Status()>;
+
+class StagingRing {
+  struct Slot {
+    Memory memory;
+    // The last batch that was given the memory, which may still be running.
+    CopyQueue* queue = nullptr;
+    CopyQueue::Ticket ticket = 0;
+  };
+
+ public:
+  static constexpr std::uint64_t kBufferBytes = 4 * kMiB;
+  static constexpr std::size_t kBuffers = 16;
+
+  // It returns to the ring when it is destroyed.
+  class Buffer {
+   public:
+    Buffer(StagingRing& ring, Slot slot) : ring_(&ring), slot_(std::move(slot)) {}
+    Buffer(Buffer&& other) noexcept = default;
+    Buffer& operator=(Buffer&& other) noexcept;
+    ~Buffer();
+
+    std::byte* data() const { return slot_.memory.get(); }
+    void set_last_use(CopyQueue& queue, CopyQueue::Ticket ticket);
+    void forget_last_use() { slot_.queue = nullptr; }
+    // Returns when the GPU has finished with it.
+    Status wait() const;
+
+   private:
+    StagingRing* ring_;
+    Slot slot_;
+  };
+
+  static Result<std::unique_ptr<StagingRing>> create(const Context& context);
+
+  // Callers are served in order. One that holds a buffer must use take_next() instead.
+  Result<Buffer> take(const KeepGoing& keep_going);
+  // If it has to wait for other callers, it first calls `give_up_held`, so that none deadlock.
+  Result<Buffer> take_next(const std::function<Status()>& give_up_held,
+                           const KeepGoing& keep_going);
+
+ private:
+  Result<Buffer> take_front(std::unique_lock<std::mutex>& lock);
+
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable changed_;
+  std::deque<Slot> free_;  // The longest unused is first.
+  std::list<int> waiters_;
+};
+
+}  // namespace tiffin::gpu

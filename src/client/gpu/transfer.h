@@ -1,0 +1,53 @@
+// The copies of one call, in one direction, while they run. For one thread.
+#pragma once
+
+#include "client/gpu/arena_registration.h"
+#include "client/gpu/device.h"
+#include "client/gpu/staging_ring.h"
+
+namespace tiffin::gpu {
+
+// What a connection brings to its transfers.
+struct HostAccess {
+  Settings settings;
+  std::unique_ptr<StagingRing> ring;
+  std::unique_ptr<ArenaRegistration> arena;  // Null if the node is on the network.
+  std::atomic<std::uint64_t> staged_arena_bytes = 0;
+};
+
+// Each function returns once its work is queued. The destructor waits for all of it, so declare a
+// transfer after whatever keeps its memory in place.
+class Transfer {
+ public:
+  Transfer(Device& device, Direction direction, const Settings& settings)
+      : queue_(device.queue(direction)), direction_(direction), settings_(settings) {}
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+  ~Transfer() { static_cast<void>(finish()); }
+
+  // The host side is in `memory`, unless the direction is within the device.
+  Status start(std::span<const kernels::Copy> copies, const HostMemory& memory = {});
+  // The host side is in the buffer.
+  Status start(std::span<const kernels::Copy> copies, StagingRing::Buffer& buffer);
+  // The host side is in the arena. What is not registered passes through the ring, and is copied to
+  // or from the arena on up to `threads` threads before this returns.
+  Status start_with_arena(std::span<const kernels::Copy> copies, HostAccess& host, unsigned threads,
+                          const KeepGoing& keep_going);
+  // Their rows are in the device's memory, and may turn in place. They follow all copies to the
+  // device that any thread has started. Their turns are read before this returns.
+  Status start(std::span<const kernels::Rotation> rotations);
+
+  Status finish() { return queue_.wait(last_); }
+
+ private:
+  Status start_batch(std::span<const kernels::Copy>& copies, const HostMemory& memory);
+  Status stage(std::span<const kernels::Copy> copies, StagingRing& ring, unsigned threads,
+               const KeepGoing& keep_going);
+
+  CopyQueue& queue_;
+  Direction direction_;
+  Settings settings_;
+  CopyQueue::Ticket last_ = 0;
+};
+
+}  // namespace tiffin::gpu

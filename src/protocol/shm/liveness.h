@@ -1,0 +1,39 @@
+// Lets a reader see that the node has died, without a system call.
+//
+// The node's thread keeps its id in the index's header and registers that word as a robust futex.
+// However the thread ends, SIGKILL included, the kernel then clears the id.
+#pragma once
+
+#include <linux/futex.h>
+
+#include <cstdint>
+
+#include "protocol/shm/layout.h"
+
+namespace tiffin::index {
+
+enum class Life : std::uint8_t {
+  kAlive,
+  kDead,
+  kUnknown,  // The kernel, or a sandbox, has no robust futexes: ask the socket.
+};
+
+Life life_of(const Header& header);
+
+// The node counts as alive while this exists and its thread runs. That thread may use no robust
+// pthread mutex meanwhile.
+class LifeSign {
+ public:
+  explicit LifeSign(Header& header);
+  LifeSign(const LifeSign&) = delete;
+  LifeSign& operator=(const LifeSign&) = delete;
+  ~LifeSign();
+
+ private:
+  Header& header_;
+  robust_list_head list_{};
+  robust_list item_{};
+  robust_list_head* original_list_ = nullptr;
+};
+
+}  // namespace tiffin::index

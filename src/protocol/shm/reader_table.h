@@ -1,0 +1,80 @@
+// The memory that one client shares with the node: what it holds, what it hit, and its counts.
+//
+// The client can write all of it, so the node takes nothing in it as an index or a bound.
+// Any change to its layout needs a new wire::kProtocolVersion.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "protocol/shm/counts.h"
+#include "protocol/shm/layout.h"
+#include "util/clock.h"
+
+namespace tiffin::index {
+
+class ReaderTable {
+ public:
+  static constexpr std::uint16_t kMaxHolds = 0x7fff;  // Of one value, by one client.
+
+  static std::size_t file_size(std::uint32_t max_slots);
+  ReaderTable(Mapping mapping, Bell bell);
+
+  // The client's side, for any thread.
+  bool hold(Slot slot);
+  void release(Slot slot);
+  // `when` matters only to a node with lookup leases.
+  void report_hit(Slot slot, std::uint32_t hash, Time when) {
+    write_hit(reserve_hit(), slot, hash, when);
+  }
+  // The two steps of report_hit(). The node may drain the ring between them.
+  std::uint64_t reserve_hit() { return shared_->ring_end.fetch_add(1, std::memory_order_relaxed); }
+  void write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when);
+  void count(const Tally& reads);
+  void count(const FinishedCall& call);
+  // Returns how many calls this one's duration must stand for, which is mostly none.
+  std::uint64_t count_brief(Operation operation) {
+    const std::atomic_ref brief(shared_->counts.calls[static_cast<std::size_t>(operation)].brief);
+    const std::uint64_t before = brief.fetch_add(1, std::memory_order_relaxed);
+    if (before % CallCounts::kSampleEvery != 0) return 0;
+    return before == 0 ? 1 : CallCounts::kSampleEvery;
+  }
+  bool dismissed() const { return shared_->dismissed.load(std::memory_order_acquire) != 0; }
+
+  // The node's side. After is_held() says yes, the bell rings when the hold ends.
+  bool is_held(Slot slot);
+  void drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit);
+  // These never fall, whatever the client writes.
+  Counts collect_counts();
+  void dismiss() { shared_->dismissed = 1; }
+  const Bell& bell() const { return bell_; }
+
+ private:
+  // The ring drops its oldest hits when the node falls this far behind; only eviction's order and
+  // lookup leases depend on them.
+  static constexpr std::uint64_t kRingSize = 16384;
+  static constexpr std::uint16_t kWatched = 0x8000;
+
+  struct Layout {
+    std::atomic<std::uint32_t> dismissed;
+    alignas(64) std::atomic<std::uint64_t> ring_end;
+    Counts counts;  // Each word is accessed atomically.
+    // The node zeroes what it has drained. No hit is 0, since no object has kNoSlot.
+    alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
+    std::array<std::atomic<Clock::rep>, kRingSize> ring_times;
+  };
+
+  Mapping mapping_;
+  Bell bell_;
+  Layout* shared_;
+  std::atomic<std::uint16_t>* holds_;  // By slot: a count, and the kWatched bit.
+  std::uint64_t drained_ = 0;
+  std::vector<std::uint64_t> unwritten_;  // Positions below `drained_`; up to kRingSize.
+  CountWords last_seen_{};
+  CountWords collected_{};
+};
+
+}  // namespace tiffin::index

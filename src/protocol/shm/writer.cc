@@ -1,0 +1,166 @@
+#include "protocol/shm/writer.h"
+
+#include <algorithm>
+
+namespace tiffin::index {
+namespace {
+
+constexpr std::uint32_t kFirstBucketCount = 4096;
+
+void store_words(std::span<Shared<std::uint64_t>> words, std::string_view& key) {
+  for (auto& word : words) word.set(take_word(key));
+}
+
+}  // namespace
+
+Result<Writer> Writer::create(std::uint32_t max_slots, std::uint64_t seed) {
+  TIFFIN_LET(memory,
+             SharedMemory::create("tiffin-index", Table::file_size(max_slots), Access::kRead));
+  Header& header = *memory.mapping.at<Header>(0);
+  header.seed = seed;
+  header.max_slots = max_slots;
+  header.bucket_count.set(std::min(kFirstBucketCount, max_slots));
+  return Writer(std::move(memory));
+}
+
+Writer::Writer(SharedMemory memory) : memory_(std::move(memory)), table_(memory_.mapping) {}
+
+bool Writer::has_room(std::uint32_t slots, std::uint32_t cells) const {
+  const std::uint32_t max_slots = table_.header().max_slots;
+  return slots_.in_use() + slots <= max_slots &&
+         cells_.in_use() + cells <= max_slots * kCellsPerSlot;
+}
+
+Slot Writer::find(Domain domain, std::string_view key) const {
+  const std::uint32_t hash = table_.hash(domain, key);
+  Slot slot = first_slot(table_.bucket(table_.bucket_number(hash)));
+  while (slot != kNoSlot && !table_.matches(slot, hash, domain, key)) {
+    slot = table_.entry(slot).next.get();
+  }
+  return slot;
+}
+
+Slot Writer::find_twin(Slot slot) const {
+  const Entry& entry = table_.entry(slot);
+  for (Slot other = first_slot(table_.bucket(bucket_of(slot))); other != kNoSlot;
+       other = table_.entry(other).next.get()) {
+    if (table_.entry(other).hash.get() == entry.hash.get()) {
+      return find(entry.domain.get(), table_.key_of(slot));
+    }
+  }
+  return kNoSlot;
+}
+
+Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
+                     std::uint64_t size) {
+  const Slot slot = slots_.take();
+  Entry& entry = table_.entry(slot);
+  entry.domain.set(domain);
+  entry.offset.set(offset);
+  entry.sizes.set(std::uint64_t{key.size()} << 48U | size);
+  entry.hash.set(table_.hash(domain, key));
+  entry.group.set(0);
+  store_words(entry.key, key);
+  Shared<std::uint32_t>* link = &entry.first_cell;
+  while (!key.empty()) {
+    const std::uint32_t number = cells_.take();
+    link->set(number);
+    store_words(table_.cell(number).key, key);
+    link = &table_.cell(number).next;
+  }
+  link->set(0);
+  return slot;
+}
+
+void Writer::recycle(Slot slot) {
+  for (std::uint32_t number = table_.entry(slot).first_cell.get(); number != 0;
+       number = table_.cell(number).next.get()) {
+    cells_.give_back(number);
+  }
+  slots_.give_back(slot);
+}
+
+void Writer::link(Slot slot) {
+  const Change change(*this);
+  const std::uint32_t number = bucket_of(slot);
+  lock_bucket(number);
+  table_.entry(slot).next.set(first_slot(table_.bucket(number)));
+  set_first(number, slot);
+  ++linked_;
+}
+
+void Writer::unlink(Slot slot) {
+  const Change change(*this);
+  const std::uint32_t number = bucket_of(slot);
+  lock_bucket(number);
+  const Slot after = table_.entry(slot).next.get();
+  Slot before = first_slot(table_.bucket(number));
+  if (before == slot) {
+    set_first(number, after);
+  } else {
+    while (table_.entry(before).next.get() != slot) before = table_.entry(before).next.get();
+    table_.entry(before).next.set(after);
+  }
+  --linked_;
+}
+
+void Writer::lock(Slot slot) { lock_bucket(bucket_of(slot)); }
+
+void Writer::mark_as_group(std::span<const Slot> slots) {
+  const std::uint32_t group = std::max(1U, table_.header().last_group.get() + 1);
+  for (const Slot slot : slots) table_.entry(slot).group.set(group);
+  table_.header().last_group.set(group);
+}
+
+std::uint32_t Writer::bucket_of(Slot slot) const {
+  return table_.bucket_number(table_.entry(slot).hash.get());
+}
+
+// Sequentially consistent, like a reader's announcement: either the reader sees this lock, or the
+// node's next look at the reader's table sees the hold.
+void Writer::lock_bucket(std::uint32_t number) {
+  Bucket& bucket = table_.bucket(number);
+  if (is_locked(bucket.load(std::memory_order_relaxed))) return;
+  bucket.fetch_add(kVersionStep, std::memory_order_seq_cst);
+  locked_.push_back(number);
+}
+
+void Writer::set_first(std::uint32_t number, Slot slot) {
+  Bucket& bucket = table_.bucket(number);
+  const std::uint64_t version = bucket.load(std::memory_order_relaxed) & ~(kVersionStep - 1);
+  bucket.store(version | slot, std::memory_order_release);
+}
+
+void Writer::unlock_buckets() {
+  for (const std::uint32_t number : locked_) {
+    Bucket& bucket = table_.bucket(number);
+    bucket.store(bucket.load(std::memory_order_relaxed) + kVersionStep, std::memory_order_release);
+  }
+  locked_.clear();
+}
+
+void Writer::end_change() {
+  unlock_buckets();
+  while (linked_ > table_.header().bucket_count.get()) split_next_bucket();
+}
+
+void Writer::split_next_bucket() {
+  const std::uint32_t added = table_.header().bucket_count.get();
+  const std::uint32_t divided = added - std::bit_floor(added);
+  lock_bucket(divided);
+  lock_bucket(added);
+  table_.header().bucket_count.set(added + 1);
+  Slot slot = first_slot(table_.bucket(divided));
+  set_first(divided, kNoSlot);
+  while (slot != kNoSlot) {
+    Entry& entry = table_.entry(slot);
+    const Slot following = entry.next.get();
+    const std::uint32_t number = bucket_of(slot);
+    entry.next.set(first_slot(table_.bucket(number)));
+    set_first(number, slot);
+    slot = following;
+  }
+  unlock_buckets();
+}
+
+}  // namespace tiffin::index

@@ -1,0 +1,52 @@
+// TCP addresses and sockets. All sockets are non-blocking.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "util/fd.h"
+
+namespace tiffin::net {
+
+inline constexpr std::string_view kScheme = "tcp://";
+
+struct Endpoint {
+  // "HOST:PORT" or "[IPV6]:PORT".
+  static Result<Endpoint> parse(std::string_view text);
+  std::string text() const;
+
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+struct IpAddress {
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
+  bool is_loopback() const;
+  bool is_wildcard() const;
+  // In digits. An IPv4 address reads the same on an IPv6 socket.
+  std::string host() const;
+  std::uint16_t port() const;
+
+  sockaddr_storage storage{};
+  socklen_t length = sizeof storage;
+};
+
+// At least one. A name takes as long as the system's resolver does.
+Result<std::vector<IpAddress>> resolve(const Endpoint& endpoint);
+
+// Connections are refused until the socket listens.
+Result<Fd> bind_to(const IpAddress& address, const Endpoint& shown);
+IpAddress address_of(const Fd& socket);
+IpAddress peer_of(const Fd& socket);
+// The name of the network interface that has this address of the host.
+Result<std::string> interface_of(const IpAddress& address);
+
+Result<Fd> make_socket(const IpAddress& address);
+// No delay, and an end to the connection half a minute after the other host has gone.
+void tune(const Fd& socket);
+
+}  // namespace tiffin::net

@@ -1,0 +1,293 @@
+#include <poll.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+
+#include "protocol/transport/link.h"
+#include "protocol/transport/ucx_context.h"
+#include "protocol/transport/ucx_messages.h"
+#include "util/random.h"
+
+namespace tiffin::net {
+namespace {
+
+constexpr std::size_t kMaxMessagesInFlight = 128;
+constexpr std::size_t kMaxBytesInFlight = 16 * kMiB;
+constexpr std::size_t kStagingBuffers = 8;
+constexpr std::size_t kSizesPerList = 1024;
+// Large enough that UCX has the receiver read it, as it does with values.
+constexpr std::size_t kTestMessageBytes = 256 * kKiB;
+// Marks the tag of a list of message sizes.
+constexpr ucp_tag_t kListBit = 1;
+
+class TagCarrier final : public UcxCarrier {
+ public:
+  explicit TagCarrier(std::shared_ptr<Ucx> ucx)
+      : ucx_(std::move(ucx)),
+        api_(ucx_->api),
+        is_over_limit_(++ucx_->carriers > ucx_->max_workers) {}
+  TagCarrier(const TagCarrier&) = delete;
+  TagCarrier& operator=(const TagCarrier&) = delete;
+  ~TagCarrier() override {
+    close();
+    --ucx_->carriers;
+  }
+
+  Status start() {
+    if (is_over_limit_) {
+      return fail(Code::kUnavailable, "{} links use UCX already; give clients fewer streams",
+                  ucx_->max_workers);
+    }
+    TIFFIN_LET(bell, Bell::create());
+    always_ready_ = std::move(bell);
+    always_ready_.ring();
+    const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                     .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    TIFFIN_TRY(ucx_->check(api_.ucp_worker_create(ucx_->context, &params, &worker_), "start"));
+    TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_efd(worker_, &events_), "wait for events"));
+    ucp_address_t* address = nullptr;
+    std::size_t size = 0;
+    TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_address(worker_, &address, &size), "name itself"));
+    ours_ = {std::string(reinterpret_cast<const char*>(address), size), random_word(),
+             ucx_->only_shares_memory};
+    api_.ucp_worker_release_address(worker_, address);
+    return {};
+  }
+
+  UseUcx introduction() const override { return ours_; }
+
+  Status connect(const UseUcx& theirs) override {
+    if (theirs.worker.empty()) return invalid("the UCX address is empty");
+    their_tag_ = theirs.tag;
+    // UCX's shared memory cannot watch a peer. Both ends come to the same mode.
+    watches_peer_ = !ours_.only_shares_memory && !theirs.only_shares_memory;
+    const ucp_ep_params_t params{
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = reinterpret_cast<const ucp_address_t*>(theirs.worker.data()),
+        .err_mode = watches_peer_ ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
+        // The socket and the requests tell of a peer that has gone.
+        .err_handler = {[](void*, ucp_ep_h, ucs_status_t) {}, nullptr}};
+    return ucx_->check(api_.ucp_ep_create(worker_, &params, &endpoint_), "reach the other end");
+  }
+
+  Status test(Link& link, Time until) override {
+    std::vector<std::byte> bytes(2 * kTestMessageBytes);
+    const std::span both(bytes);
+    in_flight_.push_back({post_receive(both.first(kTestMessageBytes), ours_.tag)});
+    in_flight_.push_back({post_send(both.last(kTestMessageBytes), their_tag_)});
+    for (; !in_flight_.empty(); in_flight_.pop_front())
+      TIFFIN_TRY(close_on_error(await(link, in_flight_.front().request, until)));
+    return {};
+  }
+
+  Status send(Link& link, const Payload& payload, kernels::RunningHash& sum) override {
+    const auto next_size = [&]() -> Result<std::uint32_t> {
+      if (next_asked_ == asked_.size() || asked_[next_asked_] == 0) {
+        asked_.fill(0);  // So a shorter list ends with a zero.
+        list_request_ =
+            post_receive(std::as_writable_bytes(std::span(asked_)), ours_.tag ^ kListBit);
+        TIFFIN_TRY(await(link, list_request_));
+        next_asked_ = 0;
+      }
+      return asked_[next_asked_++];
+    };
+    return close_on_error(move(link, payload, sum, true, next_size));
+  }
+
+  Status receive(Link& link, const Payload& payload, kernels::RunningHash& sum) override {
+    const std::vector<std::uint32_t> sizes = choose_message_sizes(payload);
+    std::size_t next = 0;
+    const auto next_size = [&]() -> Result<std::uint32_t> {
+      if (next % kSizesPerList == 0) {
+        const std::span list(&sizes[next], std::min(kSizesPerList, sizes.size() - next));
+        list_request_ = post_send(std::as_bytes(list), their_tag_ ^ kListBit);
+        TIFFIN_TRY(await(link, list_request_));
+      }
+      return sizes[next++];
+    };
+    return close_on_error(move(link, payload, sum, false, next_size));
+  }
+
+  int prepare_to_sleep() override {
+    if (worker_ == nullptr) return -1;
+    bool worked = false;
+    do {
+      while (api_.ucp_worker_progress(worker_) != 0) worked = true;
+    } while (api_.ucp_worker_arm(worker_) == UCS_ERR_BUSY);
+    // A request may have ended just now, and no event will say so.
+    const bool is_waiting = list_request_ != nullptr || !in_flight_.empty();
+    return worked && is_waiting ? always_ready_.fd().get() : events_;
+  }
+
+ private:
+  struct Message {
+    void* request = nullptr;  // As UCX returned it: also null for done, or an error.
+    std::vector<iovec> stretches = {};
+    std::span<std::byte> bytes = {};  // What UCX was given: the one stretch, or a staging buffer.
+
+    bool is_staged() const { return stretches.size() > 1; }
+  };
+
+  template <class NextSize>
+  Status move(Link& link, const Payload& payload, kernels::RunningHash& sum, bool sends,
+              NextSize next_size) {
+    if (worker_ == nullptr) return ucx_->check(UCS_ERR_NOT_CONNECTED, "move a payload");
+    for (MessageCursor cursor(payload); !cursor.at_end() || !in_flight_.empty();) {
+      if (cursor.at_end() || in_flight_.size() == kMaxMessagesInFlight ||
+          bytes_in_flight_ >= kMaxBytesInFlight || staged_in_flight_ == kStagingBuffers) {
+        TIFFIN_TRY(finish_oldest(link, sum, sends));
+        continue;
+      }
+      TIFFIN_LET(size, next_size());
+      TIFFIN_LET(stretches, cursor.take(size));
+      post(std::move(stretches), size, sends);
+    }
+    return {};
+  }
+
+  void post(std::vector<iovec> stretches, std::size_t size, bool sends) {
+    Message& message = in_flight_.emplace_back(Message{.stretches = std::move(stretches)});
+    message.bytes = {static_cast<std::byte*>(message.stretches[0].iov_base), size};
+    bytes_in_flight_ += size;
+    if (message.is_staged()) {
+      // Messages are finished in order, so the buffers come free in turn.
+      std::vector<std::byte>& buffer = staging_[next_staging_++ % kStagingBuffers];
+      buffer.resize(kMaxUcxMessageBytes);
+      message.bytes = {buffer.data(), size};
+      ++staged_in_flight_;
+    }
+    if (message.is_staged() && sends) {
+      std::byte* to = message.bytes.data();
+      for (const iovec& stretch : message.stretches)
+        to = std::ranges::copy(bytes_of(stretch), to).out;
+    }
+    message.request =
+        sends ? post_send(message.bytes, their_tag_) : post_receive(message.bytes, ours_.tag);
+  }
+
+  Status finish_oldest(Link& link, kernels::RunningHash& sum, bool sends) {
+    TIFFIN_TRY(await(link, in_flight_.front().request));
+    const Message message = std::move(in_flight_.front());
+    in_flight_.pop_front();
+    bytes_in_flight_ -= message.bytes.size();
+    if (message.is_staged()) --staged_in_flight_;
+    sum.add(message.bytes);
+    if (message.is_staged() && !sends) {
+      const std::byte* from = message.bytes.data();
+      for (const iovec& stretch : message.stretches) {
+        std::memcpy(stretch.iov_base, from, stretch.iov_len);
+        from += stretch.iov_len;
+      }
+    }
+    return link.note_progress(message.bytes.size());
+  }
+
+  void* post_send(std::span<const std::byte> bytes, ucp_tag_t tag) {
+    const ucp_request_param_t params = params_for(bytes.data());
+    return api_.ucp_tag_send_nbx(endpoint_, bytes.data(), bytes.size(), tag, &params);
+  }
+
+  void* post_receive(std::span<std::byte> bytes, ucp_tag_t tag) {
+    const ucp_request_param_t params = params_for(bytes.data());
+    return api_.ucp_tag_recv_nbx(worker_, bytes.data(), bytes.size(), tag, ~ucp_tag_t{0}, &params);
+  }
+
+  // UCX 1.12 takes no registration with a request, and finds it in its own cache.
+  ucp_request_param_t params_for([[maybe_unused]] const std::byte* start) const {
+    ucp_request_param_t params{};
+#if UCP_API_VERSION >= UCP_VERSION(1, 13)
+    if (start >= ucx_->arena.data() && start < ucx_->arena.data() + ucx_->arena.size()) {
+      params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMH;
+      params.memh = ucx_->registration;
+    }
+#endif
+    return params;
+  }
+
+  // Frees the request and sets it to null, if it has ended.
+  Status await(Link& link, void*& request, Time until = Time::max()) {
+    ucs_status_t status = UCS_PTR_STATUS(request);
+    if (UCS_PTR_IS_PTR(request)) {
+      while ((status = api_.ucp_request_check_status(request)) == UCS_INPROGRESS) {
+        if (api_.ucp_worker_progress(worker_) != 0) continue;
+        if (Clock::now() >= until) return ucx_->check(UCS_ERR_TIMED_OUT, "move a message");
+        TIFFIN_LET(events, link.sleep(POLLRDHUP, until));
+        if (events != 0) return ucx_->check(UCS_ERR_CONNECTION_RESET, "move a message");
+      }
+      api_.ucp_request_free(request);
+    }
+    request = nullptr;
+    return ucx_->check(status, "move a message");
+  }
+
+  Status close_on_error(Status status) {
+    if (!status.ok()) close();
+    return status;
+  }
+
+  // Cancelling stops only a receive that no message has matched. What stops the others is the end
+  // of the worker, which takes its queue pairs and sockets with it. The other end never writes into
+  // our memory by itself, since the receiver fetches each large message.
+  void close() {
+    constexpr std::chrono::milliseconds kLongestWait{20};
+    if (worker_ == nullptr) return;
+    std::vector<void*> requests{std::exchange(list_request_, nullptr)};
+    for (const Message& message : std::exchange(in_flight_, {}))
+      requests.push_back(message.request);
+    for (void* const request : requests) {
+      if (UCS_PTR_IS_PTR(request)) api_.ucp_request_cancel(worker_, request);
+    }
+    if (endpoint_ != nullptr) {
+      // UCX refuses to force a close without peer error handling. Such an endpoint is flushed.
+      const ucp_request_param_t params{
+          .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+          .flags = watches_peer_ ? std::uint32_t{UCP_EP_CLOSE_FLAG_FORCE} : 0U};
+      requests.push_back(api_.ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params));
+    }
+    const Time give_up = Clock::now() + kLongestWait;
+    for (void* const request : requests) {
+      if (!UCS_PTR_IS_PTR(request)) continue;
+      while (api_.ucp_request_check_status(request) == UCS_INPROGRESS && Clock::now() < give_up) {
+        api_.ucp_worker_progress(worker_);
+      }
+      api_.ucp_request_free(request);
+    }
+    api_.ucp_worker_destroy(std::exchange(worker_, nullptr));
+  }
+
+  std::shared_ptr<Ucx> ucx_;
+  const UcxLibrary& api_;
+  bool is_over_limit_;
+  // Each link has its own, so that destroying it ends this link's transfers and no others.
+  ucp_worker_h worker_ = nullptr;
+  ucp_ep_h endpoint_ = nullptr;
+  bool watches_peer_ = false;
+  int events_ = -1;
+  Bell always_ready_;
+  UseUcx ours_;
+  std::uint64_t their_tag_ = 0;
+
+  void* list_request_ = nullptr;
+  // The sizes that the receiver asked for. One list may serve several parts of a payload.
+  std::array<std::uint32_t, kSizesPerList> asked_{};
+  std::size_t next_asked_ = 0;
+
+  std::deque<Message> in_flight_;  // Oldest first.
+  std::size_t bytes_in_flight_ = 0;
+  std::size_t staged_in_flight_ = 0;
+  std::array<std::vector<std::byte>, kStagingBuffers> staging_;
+  std::size_t next_staging_ = 0;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<UcxCarrier>> make_ucx_carrier(std::shared_ptr<Ucx> ucx) {
+  auto carrier = std::make_unique<TagCarrier>(std::move(ucx));
+  TIFFIN_TRY(carrier->start());
+  return std::unique_ptr<UcxCarrier>(std::move(carrier));
+}
+
+}  // namespace tiffin::net

@@ -1,0 +1,552 @@
+// What clients and nodes say to each other. Payloads never travel here.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "protocol/wire/fields.h"
+#include "util/key.h"
+#include "util/numa_node.h"
+
+namespace tiffin::wire {
+
+// Covers the layout of the shared memory, so a client on the network need not match it.
+inline constexpr std::uint32_t kProtocolVersion = 6;
+inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
+
+enum class Type : std::uint32_t {
+  kNone = 0,
+
+  // These three never change, so that any two versions can tell each other apart.
+  kHello = 1,
+  kWelcome = 2,
+  kRefusal = 3,
+
+  kReserve = 16,
+  kCommit,
+  kCancel,
+  kRemove,
+  kSetPin,
+  kLease,
+  kEndLease,
+  kWait,
+  kInvalidate,
+  kList,
+  kGetStats,
+  kFetch,
+  kReadAhead,
+  kDemote,
+  kFlush,
+  kLocate,
+  kFind,
+  kCount,
+  kListNodes,
+  kDrain,
+  kGetMetrics,
+  kListNamespaces,
+  kReadEvents,
+  kListHidden,
+  kRestoreHidden,
+  kDiscardHidden,
+
+  kParked = 64,
+  kGrants,
+  kOutcomes,
+  kNumber,
+  kListing,
+  kStats,
+  kPlaces,
+  kWhereabouts,
+  kNodeList,
+  kDrainState,
+  kProgress,
+  kMetrics,
+  kNamespaceList,
+  kEvents,
+  kHiddenList,
+};
+
+// A request with a `budget_ms` may involve other nodes, which are waited for that long.
+
+struct Hello {
+  static constexpr Type kType = Type::kHello;
+  std::uint64_t magic = kMagic;
+  std::uint32_t version = kProtocolVersion;
+  TIFFIN_FIELDS(self.magic, self.version)
+};
+
+// On a Unix socket it comes with four descriptors: the arena, the index, the reader's table and its
+// bell.
+struct Welcome {
+  static constexpr Type kType = Type::kWelcome;
+  static constexpr std::size_t kDescriptors = 4;
+  std::uint32_t version = kProtocolVersion;
+  std::uint64_t capacity = 0;
+  bool pooled = false;        // The node is one of a cluster.
+  std::uint64_t session = 0;  // Names this connection in a Fill.
+  std::string secret;         // Admits a local client to the other nodes.
+  // The node's own settings, which a local client follows when it dials the other nodes.
+  bool tls = false;
+  bool plaintext = false;
+  TIFFIN_FIELDS(self.version, self.capacity, kAdded, self.pooled, self.session, self.secret, kAdded,
+                self.tls, self.plaintext)
+};
+
+// May answer any request.
+struct Refusal {
+  static constexpr Type kType = Type::kRefusal;
+  Code code = Code::kUnavailable;
+  std::string message;
+  TIFFIN_FIELDS(self.code, self.message)
+};
+
+struct PinSetting {
+  Pin pin = Pin::kNone;
+  std::uint64_t ttl_ms = 0;
+  TIFFIN_FIELDS(self.pin, self.ttl_ms)
+};
+
+struct Keys {
+  Scope scope;
+  std::vector<std::string_view> keys;
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.keys)
+};
+
+struct Outcomes {
+  static constexpr Type kType = Type::kOutcomes;
+  std::vector<Outcome> outcomes;
+  LeaseId lease = LeaseId::kNone;
+  TIFFIN_FIELDS(self.outcomes, self.lease)
+};
+
+struct Number {
+  static constexpr Type kType = Type::kNumber;
+  std::uint64_t value = 0;
+  TIFFIN_FIELDS(self.value)
+};
+
+struct Grants {
+  static constexpr Type kType = Type::kGrants;
+  struct Item {
+    Outcome outcome = Outcome::kNoRoom;  // kYes: fill it. kNo: the key has a value.
+    std::uint64_t offset = 0;
+    TIFFIN_FIELDS(self.outcome, self.offset)
+  };
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+// Says that a Reserve waits for room. Its answer follows.
+struct Parked {
+  static constexpr Type kType = Type::kParked;
+  TIFFIN_FIELDS()
+};
+
+// Says that the node has spent this long on moving a request's payload, which the request's
+// deadline is not charged for. Its answer follows.
+struct Progress {
+  static constexpr Type kType = Type::kProgress;
+  std::uint32_t credit_ms = 0;
+  TIFFIN_FIELDS(self.credit_ms)
+};
+
+// The frame's id names the reservation.
+struct Reserve {
+  static constexpr Type kType = Type::kReserve;
+  using Reply = Grants;
+  struct Item {
+    std::string_view key;
+    std::string_view parent;
+    std::uint64_t size = 0;
+    TIFFIN_FIELDS(self.key, self.parent, self.size)
+  };
+  Scope scope;
+  PinSetting pin;
+  bool overwrite = false;
+  bool atomic = false;
+  bool wait = false;     // Park if no item can be answered.
+  bool starved = false;  // An earlier block found no room, so none that has a parent is taken.
+  std::vector<Item> items;
+  std::uint8_t replicas = 1;
+  NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
+  bool is_filled_by_gpu = false;                  // Its writes can outlast the client's socket.
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
+                self.starved, self.items, kAdded, self.replicas, kAdded, self.preferred_numa_node,
+                self.is_filled_by_gpu)
+};
+
+// Answered with an outcome for each item that was granted.
+struct Commit {
+  static constexpr Type kType = Type::kCommit;
+  using Reply = Outcomes;
+  std::uint64_t reservation = 0;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.reservation, kAdded, self.budget_ms)
+};
+
+// Ends whatever an earlier request holds or waits for. Has no answer.
+struct Cancel {
+  static constexpr Type kType = Type::kCancel;
+  std::uint64_t request = 0;
+  TIFFIN_FIELDS(self.request)
+};
+
+struct Remove {
+  static constexpr Type kType = Type::kRemove;
+  using Reply = Outcomes;
+  Keys keys;
+  bool force = false;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.force, kAdded, self.budget_ms)
+};
+
+struct SetPin {
+  static constexpr Type kType = Type::kSetPin;
+  using Reply = Outcomes;
+  Keys keys;
+  PinSetting pin;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.pin, kAdded, self.budget_ms)
+};
+
+// Requests with the same `origin`, an id of the client's, add to one lease.
+struct Lease {
+  static constexpr Type kType = Type::kLease;
+  using Reply = Outcomes;
+  Keys keys;
+  std::uint64_t origin = 0;
+  std::uint64_t ttl_ms = 0;
+  bool read_ahead = true;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms, self.read_ahead, kAdded, self.budget_ms)
+};
+
+// With no keys, ends the whole lease.
+struct EndLease {
+  static constexpr Type kType = Type::kEndLease;
+  using Reply = Number;
+  Keys keys;
+  LeaseId lease = LeaseId::kNone;
+  TIFFIN_FIELDS(self.keys, self.lease)
+};
+
+// Answered once the key has a value.
+struct Wait {
+  static constexpr Type kType = Type::kWait;
+  using Reply = Number;
+  Scope scope;
+  std::string_view key;
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.key)
+};
+
+struct Invalidate {
+  static constexpr Type kType = Type::kInvalidate;
+  using Reply = Number;
+  std::string_view space;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.space, kAdded, self.budget_ms)
+};
+
+// Names entries of the index that the client holds. Answered when at least one has arrived from the
+// disk (kYes) or is lost (kNo).
+struct Fetch {
+  static constexpr Type kType = Type::kFetch;
+  using Reply = Outcomes;
+  std::vector<std::uint32_t> slots;
+  NumaNodeId preferred_numa_node = kAnyNumaNode;  // As in Reserve.
+  TIFFIN_FIELDS(self.slots, self.preferred_numa_node)
+};
+
+// Has no answer.
+struct ReadAhead {
+  static constexpr Type kType = Type::kReadAhead;
+  std::vector<std::uint32_t> slots;
+  TIFFIN_FIELDS(self.slots)
+};
+
+struct Places {
+  static constexpr Type kType = Type::kPlaces;
+  struct Piece {
+    std::uint64_t offset = 0;
+    std::uint64_t bytes = 0;
+    TIFFIN_FIELDS(self.offset, self.bytes)
+  };
+  struct Item {
+    std::uint8_t file = 0;
+    std::uint64_t sum = 0;
+    std::vector<Piece> pieces;  // None if the value is not on a drive.
+    TIFFIN_FIELDS(self.file, self.sum, self.pieces)
+  };
+  std::vector<std::string> files;
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.files, self.items)
+};
+
+// Asks where on the drives the values of some entries lie, for a client that reads them itself.
+struct Locate {
+  static constexpr Type kType = Type::kLocate;
+  using Reply = Places;
+  std::vector<std::uint32_t> slots;
+  TIFFIN_FIELDS(self.slots)
+};
+
+struct Demote {
+  static constexpr Type kType = Type::kDemote;
+  using Reply = Outcomes;
+  Keys keys;
+  TIFFIN_FIELDS(self.keys)
+};
+
+struct Flush {
+  static constexpr Type kType = Type::kFlush;
+  using Reply = Number;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(kAdded, self.budget_ms)
+};
+
+struct Listing {
+  static constexpr Type kType = Type::kListing;
+  struct Item : ObjectInfo {
+    TIFFIN_FIELDS(self.key, self.size, self.pin)
+  };
+  std::vector<Item> items;
+  std::uint32_t cursor = 0;
+  std::string node;  // In a cluster, the one that the cursor belongs to. Empty at the end.
+  TIFFIN_FIELDS(self.items, self.cursor, kAdded, self.node)
+};
+
+struct List {
+  static constexpr Type kType = Type::kList;
+  using Reply = Listing;
+  Scope scope;
+  std::string_view prefix;
+  std::uint32_t cursor = 0;
+  std::string node;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor, kAdded, self.node,
+                self.budget_ms)
+};
+
+struct StatsReply {
+  static constexpr Type kType = Type::kStats;
+  struct Item {
+    std::string name;
+    bool is_text = false;
+    std::uint64_t number = 0;
+    std::string text;
+    TIFFIN_FIELDS(self.name, self.is_text, self.number, self.text)
+  };
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+struct GetStats {
+  static constexpr Type kType = Type::kGetStats;
+  using Reply = StatsReply;
+  TIFFIN_FIELDS()
+};
+
+struct Whereabouts {
+  static constexpr Type kType = Type::kWhereabouts;
+  struct Item {
+    std::uint64_t size = 0;
+    std::vector<std::uint16_t> holders;  // Positions in `nodes`, best first. None: absent.
+    TIFFIN_FIELDS(self.size, self.holders)
+  };
+  struct Copies {
+    struct One {
+      Pin pin = Pin::kNone;
+      bool in_memory = true;
+      TIFFIN_FIELDS(self.pin, self.in_memory)
+    };
+    std::vector<One> each;  // As the item's holders.
+    TIFFIN_FIELDS(self.each)
+  };
+  std::vector<std::string> nodes;  // HOST:PORT. The first is the one that answers.
+  std::vector<Item> items;
+  std::vector<Copies> copies;  // As the items, if they were to be described.
+  // As the items, for a client on the network: each key's index::Fate on the node that answers.
+  std::vector<std::uint8_t> fates;
+  TIFFIN_FIELDS(self.nodes, self.items, kAdded, self.copies, kAdded, self.fates)
+};
+
+// Asks which nodes have these keys.
+struct Find {
+  static constexpr Type kType = Type::kFind;
+  using Reply = Whereabouts;
+  Keys keys;
+  bool verify = false;  // Ask the holders too. A client that goes on to read finds out by itself.
+  std::uint32_t budget_ms = 0;
+  bool describe = false;  // With `verify`. It is then no lookup, and so leases nothing.
+  TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, kAdded, self.describe)
+};
+
+// The reads and calls of a client that shares no memory with the node. Has no answer. The numbers
+// are those of index/counts.h, and the node skips any that it does not know.
+struct Count {
+  static constexpr Type kType = Type::kCount;
+  struct Read {
+    std::uint8_t fate = 0;
+    std::uint64_t keys = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t tokens = 0;
+    TIFFIN_FIELDS(self.fate, self.keys, self.bytes, self.tokens)
+  };
+  struct Call {
+    std::uint8_t operation = 0;
+    std::uint8_t failure = 0;
+    std::uint64_t nanoseconds = 0;
+    TIFFIN_FIELDS(self.operation, self.failure, self.nanoseconds)
+  };
+  // The sums of `reads`, which are all that an older client sends and an older node reads.
+  std::uint64_t hits = 0;
+  std::uint64_t misses = 0;
+  std::uint64_t hit_bytes = 0;
+  std::vector<Read> reads;
+  std::vector<Call> calls;
+  TIFFIN_FIELDS(self.hits, self.misses, self.hit_bytes, kAdded, self.reads, self.calls)
+};
+
+struct NodeList {
+  static constexpr Type kType = Type::kNodeList;
+  struct Item : NodeInfo {
+    TIFFIN_FIELDS(self.address, self.host, self.release, self.health, self.objects,
+                  self.memory_used_bytes, self.memory_capacity_bytes, self.disk_used_bytes,
+                  self.disk_capacity_bytes)
+  };
+  static NodeList of(std::span<const NodeInfo> nodes) {
+    NodeList list;
+    for (const NodeInfo& node : nodes) {
+      list.items.push_back({node});
+      list.hidden_objects.push_back(node.hidden_objects);
+    }
+    return list;
+  }
+  std::vector<NodeInfo> nodes() const {
+    std::vector<NodeInfo> all(items.begin(), items.end());
+    for (std::size_t at = 0; at < std::min(all.size(), hidden_objects.size()); ++at)
+      all[at].hidden_objects = hidden_objects[at];
+    return all;
+  }
+
+  std::vector<Item> items;
+  std::vector<std::uint64_t> hidden_objects;  // By item. Only a message's end can have new fields.
+  TIFFIN_FIELDS(self.items, kAdded, self.hidden_objects)
+};
+
+struct ListNodes {
+  static constexpr Type kType = Type::kListNodes;
+  using Reply = NodeList;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.budget_ms)
+};
+
+struct DrainState : DrainProgress {
+  static constexpr Type kType = Type::kDrainState;
+  TIFFIN_FIELDS(self.objects_left, self.objects_moved, self.bytes_moved, self.obstacle)
+};
+
+struct Drain {
+  static constexpr Type kType = Type::kDrain;
+  using Reply = DrainState;
+  bool on = true;
+  TIFFIN_FIELDS(self.on)
+};
+
+// The slot alone could name another object by the time that it is used.
+struct Hidden {
+  std::uint32_t slot = 0;
+  std::string space;
+  KeyKind kind = KeyKind::kNamed;
+  std::string key;
+  std::uint64_t size = 0;
+  std::uint64_t version = 0;
+  TIFFIN_FIELDS(self.slot, self.space, self.kind, self.key, self.size, self.version)
+};
+
+struct HiddenList {
+  static constexpr Type kType = Type::kHiddenList;
+  std::vector<Hidden> items;  // By slot. None at the end.
+  TIFFIN_FIELDS(self.items)
+};
+
+struct ListHidden {
+  static constexpr Type kType = Type::kListHidden;
+  using Reply = HiddenList;
+  std::uint32_t first_slot = 0;
+  TIFFIN_FIELDS(self.first_slot)
+};
+
+struct RestoreHidden {
+  static constexpr Type kType = Type::kRestoreHidden;
+  using Reply = Outcomes;
+  std::vector<Hidden> items;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.items, self.budget_ms)
+};
+
+struct DiscardHidden {
+  static constexpr Type kType = Type::kDiscardHidden;
+  using Reply = Outcomes;
+  std::vector<Hidden> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+struct Metrics {
+  static constexpr Type kType = Type::kMetrics;
+  std::string text;
+  TIFFIN_FIELDS(self.text)
+};
+
+struct GetMetrics {
+  static constexpr Type kType = Type::kGetMetrics;
+  using Reply = Metrics;
+  TIFFIN_FIELDS()
+};
+
+struct NamespaceList {
+  static constexpr Type kType = Type::kNamespaceList;
+  struct Item : NamespaceInfo {
+    TIFFIN_FIELDS(self.name, self.objects, self.memory_bytes, self.disk_bytes, self.quota_bytes)
+  };
+  std::vector<Item> items;
+  TIFFIN_FIELDS(self.items)
+};
+
+struct ListNamespaces {
+  static constexpr Type kType = Type::kListNamespaces;
+  using Reply = NamespaceList;
+  TIFFIN_FIELDS()
+};
+
+struct Cursor : EventCursor {
+  TIFFIN_FIELDS(self.epoch, self.sequence, self.listing)
+};
+
+struct EventRecord : Event {
+  TIFFIN_FIELDS(self.type, self.sequence, self.reason, self.space, self.tier, self.kind, self.key,
+                self.parent, self.size, self.missed)
+};
+
+struct Events {
+  static constexpr Type kType = Type::kEvents;
+  Cursor next;
+  std::vector<std::string> items;  // Each is an EventRecord, which can thus grow by itself.
+  TIFFIN_FIELDS(self.next, self.items)
+};
+
+// Answered when there is something after the cursor, or when the wait is over.
+struct ReadEvents {
+  static constexpr Type kType = Type::kReadEvents;
+  using Reply = Events;
+  Cursor cursor;
+  bool resync = false;
+  std::uint32_t wait_ms = 0;
+  TIFFIN_FIELDS(self.cursor, self.resync, self.wait_ms)
+};
+
+}  // namespace tiffin::wire

@@ -1,0 +1,33 @@
+// Unix sockets by address: a path, or "@name" in the abstract namespace.
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <string_view>
+
+#include "util/fd.h"
+
+namespace tiffin::wire {
+
+struct SocketAddress {
+  static Result<SocketAddress> parse(std::string_view address);
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&name); }
+  // Such a socket has no file permissions, so both ends check the other's user.
+  bool is_abstract() const { return name.sun_path[0] == '\0'; }
+
+  sockaddr_un name{};
+  socklen_t length = 0;
+};
+
+// Non-blocking.
+Result<Fd> make_socket();
+
+// Fails at once if nothing listens. Unless `trusts_anyone`, it also refuses a listener that is not
+// this user or root, if others than a folder's owner could have put its socket at `address`.
+Result<Fd> connect_to(std::string_view address, bool trusts_anyone = false);
+
+bool peer_is_same_user(const Fd& socket);
+
+}  // namespace tiffin::wire

@@ -1,0 +1,64 @@
+// Frames over a non-blocking socket. For one thread at a time.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "protocol/wire/codec.h"
+#include "util/fd.h"
+
+namespace tiffin::wire {
+
+// Stands between a stream and its socket. Both calls behave as send and recv do on the socket.
+class Cipher {
+ public:
+  virtual ~Cipher() = default;
+  virtual ssize_t send(const void* bytes, std::size_t size) = 0;
+  virtual ssize_t receive(void* space, std::size_t size) = 0;
+};
+
+class Stream {
+ public:
+  explicit Stream(Fd socket, std::unique_ptr<Cipher> cipher = nullptr)
+      : socket_(std::move(socket)), cipher_(std::move(cipher)) {}
+
+  const Fd& socket() const { return socket_; }
+
+  template <class Message>
+  void queue(std::uint64_t id, const Message& message) {
+    append_frame(outgoing_, id, message);
+  }
+  void queue_encoded(std::string_view frames) { outgoing_ += frames; }
+  std::size_t queued_bytes() const { return outgoing_.size() - sent_; }
+
+  // Sends what the socket takes, with `descriptors` if any. False if the peer is gone.
+  bool flush(std::span<const int> descriptors = {});
+
+  // Reads a bounded amount, and any descriptors into `descriptors`. False at the end of the stream.
+  bool receive(std::vector<Fd>* descriptors = nullptr);
+
+  // The next whole frame. It is valid until receive() is called.
+  std::optional<Frame> next_frame();
+  // The peer announced a frame beyond the limit; nothing after it can be read.
+  bool oversized() const { return oversized_; }
+
+ private:
+  void make_space();
+
+  Fd socket_;
+  std::unique_ptr<Cipher> cipher_;
+  std::string outgoing_;
+  std::size_t sent_ = 0;
+  std::vector<char> incoming_;
+  std::size_t parsed_ = 0;
+  std::size_t received_ = 0;
+  bool oversized_ = false;
+};
+
+}  // namespace tiffin::wire

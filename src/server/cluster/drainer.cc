@@ -1,0 +1,102 @@
+#include "server/cluster/drainer.h"
+
+#include <thread>
+
+#include "server/cluster/lots.h"
+
+namespace tiffin::cluster {
+namespace {
+
+constexpr std::uint64_t kStepBytes = 64 * kMiB;
+constexpr std::chrono::seconds kStepPatience{5};
+constexpr std::chrono::milliseconds kRest{250};
+
+}  // namespace
+
+wire::DrainState Drainer::turn(bool on) {
+  if (std::exchange(site_.holdings.draining, on) != on) {
+    if (on) state_ = {};
+    chore_.wake();
+  }
+  state_.objects_left =
+      site_.desk.catalog().spaces().visible_objects() + site_.desk.catalog().hidden().size();
+  return state_;
+}
+
+Status Drainer::hand_over(Clock::duration patience) {
+  chore_.stop();
+  const Time end = Clock::now() + kLongestHandOver;
+  {
+    Desk::Lock lock = site_.desk.lock();
+    site_.holdings.draining = true;
+    store::DiskTier& disk = site_.desk.store().disk();
+    if (site_.desk.catalog().occupancy().hard_pinned_objects == 0 ||
+        site_.peers.view()->size() == 1)
+      return {};
+    const auto flush = [&](auto then) { disk.flush(std::move(then)); };
+    if (disk.exists() && site_.desk.await_disk(lock, Clock::now() + kDiskPatience, flush).ok())
+      return {};
+  }
+  const auto would_be_lost = [](const store::Object& object) {
+    return object.pin == Pin::kHard && object.copy == store::DiskCopy::kNone;
+  };
+  cursor_ = 0;
+  for (Time progress = Clock::now();;) {
+    Moved pass;
+    for (bool more = true; more;) {
+      const std::uint64_t before = pass.objects;
+      more = move_some(would_be_lost, Urgency::kStopping, pass);
+      if (pass.objects > before) progress = Clock::now();
+      if (Clock::now() > end)
+        return fail(Code::kUnavailable, "moving them took over {} s", kLongestHandOver.count());
+      if (!pass.obstacle.ok() && Clock::now() > progress + patience) return pass.obstacle;
+    }
+    if (pass.objects > 0) continue;
+    if (pass.obstacle.ok() || pass.obstacle.error().code == Code::kStoreFull ||
+        site_.peers.view()->size() == 1)
+      return pass.obstacle;
+    std::this_thread::sleep_for(kRest);
+  }
+}
+
+bool Drainer::move_some(const std::function<bool(const store::Object&)>& is_wanted, Urgency urgency,
+                        Moved& moved) {
+  Lots lots;
+  Slot first_left = store::kNoSlot;
+  bool more = site_.holdings.scan(cursor_, [&](Slot slot) {
+    if (!is_wanted(site_.desk.catalog()[slot])) return;
+    if (lots.bytes() < kStepBytes) return lots.add(site_.desk.catalog(), slot);
+    if (first_left == store::kNoSlot) first_left = slot;
+  });
+  if (first_left != store::kNoSlot) cursor_ = first_left, more = true;
+  for (const wire::Keys& keys : lots.batches()) {
+    Budget budget(kStepPatience);
+    move_out(site_, keys, urgency, budget, moved);
+  }
+  if (!more) cursor_ = 0;
+  return more;
+}
+
+// Goes round for as long as it is on, since local clients may still put.
+Time Drainer::run() {
+  if (const Desk::Lock lock = site_.desk.lock(); !site_.holdings.draining) return Time::max();
+  Moved step;
+  const bool more =
+      move_some([](const store::Object& /*object*/) { return true; }, Urgency::kEvict, step);
+
+  const Desk::Lock lock = site_.desk.lock();
+  state_.objects_moved += step.objects;
+  state_.bytes_moved += step.bytes;
+  in_pass_.objects += step.objects;
+  if (!step.obstacle.ok()) in_pass_.obstacle = step.obstacle;
+  if (step.objects > 0) state_.obstacle.clear();
+  if (more) return Clock::now();
+  const Moved pass = std::exchange(in_pass_, {});
+  if (pass.objects > 0) return Clock::now();
+  state_.obstacle = pass.obstacle.ok() ? "" : pass.obstacle.error().message;
+  if (pass.obstacle.ok() && !site_.desk.catalog().hidden().empty())
+    state_.obstacle = "they are hidden; settle them with `tiffin hidden`";
+  return Clock::now() + kRest;
+}
+
+}  // namespace tiffin::cluster

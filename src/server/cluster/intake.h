@@ -1,0 +1,13 @@
+// Takes copies in: the receiver's half of every replica, spill, repair and drain.
+#pragma once
+
+#include "server/cluster/site.h"
+
+namespace tiffin::cluster {
+
+Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Report& report);
+
+// Whether a value would push nothing out, nor soon be spilled again. Needs the desk's lock.
+bool has_room_to_spare(Desk& desk, std::uint64_t bytes);
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,69 @@
+// Leases on keys that any node may hold. One copy of each key is leased, in this node's name, so
+// that the lease also ends when this node leaves.
+#pragma once
+
+#include <set>
+
+#include "server/cluster/site.h"
+
+namespace tiffin::cluster {
+
+class Leasing {
+ public:
+  using Origin = store::Leases::Origin;
+
+  explicit Leasing(const Site& site);
+
+  Status start() {
+    return chore_.start("tiffin-unhold", [this] { return send_endings(); });
+  }
+  void stop() { chore_.stop(); }
+
+  Result<wire::Outcomes> take(LeaseId id, const wire::Lease& request, const Time& until);
+  // Returns when the holders know of the ends so far, or have had their time.
+  void await_endings(const Time& until);
+
+  // The rest needs the desk's lock.
+  Result<LeaseId> open(Origin origin, std::uint64_t ttl_ms);
+  // With no keys, ends it all. True if other nodes have yet to be told.
+  bool end(LeaseId id, const wire::Keys& keys);
+  void end(Origin origin);
+  void end_all_of(std::uint64_t session);
+
+ private:
+  // Beyond it, keys stay leased until their whole lease ends.
+  static constexpr std::size_t kMaxEndings = 4096;
+
+  struct Lease {
+    Origin origin;
+    Time until;
+    std::set<std::uint64_t> holders;  // Other incarnations.
+  };
+  struct Ending {
+    LeaseId id;
+    Time until;
+    std::string space;
+    KeyKind kind = KeyKind::kNamed;
+    std::vector<std::string> keys;
+  };
+
+  Status take_here(LeaseId id, const wire::Lease& request, std::span<Outcome> outcomes);
+  Status take_elsewhere(const View& view, LeaseId id, const wire::Lease& request,
+                        std::span<Outcome> outcomes, const Time& until);
+  Status ask_to_hold(const View& view, Seat seat, const Hold& request,
+                     std::vector<Outcome>& outcomes, const Time& until);
+  Time send_endings();
+  Result<wire::Outcomes> hold(const Hold& request) const;
+  Result<wire::Number> unhold(const Unhold& request) const;
+
+  Site site_;
+  std::uint64_t last_id_;
+  std::map<LeaseId, Lease> leases_;
+  std::map<Origin, LeaseId> by_origin_;
+  std::map<std::uint64_t, std::vector<Ending>> endings_;  // By holder.
+  std::uint64_t endings_queued_ = 0;
+  std::uint64_t endings_sent_ = 0;
+  Chore chore_;
+};
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,47 @@
+// Keys that outlive the desk's lock, sorted by the scope that a request about them names.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "protocol/wire/messages.h"
+#include "storage/store/catalog.h"
+
+namespace tiffin::cluster {
+
+class Lots {
+ public:
+  void add(const Scope& scope, std::string key) {
+    lots_[{std::string(scope.space), scope.kind}].push_back(std::move(key));
+    ++count_;
+  }
+  // The slot is live.
+  void add(const store::Catalog& catalog, store::Slot slot) {
+    add({catalog.spaces().name_of(catalog[slot].space), catalog[slot].kind}, catalog.key_of(slot));
+    bytes_ += footprint(catalog.size_of(slot));
+  }
+
+  std::size_t count() const { return count_; }
+  // Of those that were added by slot.
+  std::uint64_t bytes() const { return bytes_; }
+
+  // Each fits one frame, and points into this.
+  std::vector<wire::Keys> batches() const {
+    std::vector<wire::Keys> all;
+    for (const auto& [scope, keys] : lots_) {
+      for (std::size_t at = 0; at < keys.size(); ++at) {
+        if (at % wire::kMaxListItems == 0) all.push_back({{scope.first, scope.second}, {}});
+        all.back().keys.emplace_back(keys[at]);
+      }
+    }
+    return all;
+  }
+
+ private:
+  std::map<std::pair<std::string, KeyKind>, std::vector<std::string>> lots_;
+  std::size_t count_ = 0;
+  std::uint64_t bytes_ = 0;
+};
+
+}  // namespace tiffin::cluster

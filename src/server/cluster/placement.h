@@ -1,0 +1,55 @@
+// Which nodes keep the record of where a key lives. All releases must agree on it.
+//
+// Keys fall into partitions, and each partition's homes are the two nodes that score highest for it
+// (rendezvous hashing). So a node that joins or leaves changes only the homes that it has.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "util/key.h"
+
+namespace tiffin::cluster {
+
+// Stands for a key with its namespace and kind.
+struct Digest {
+  bool operator==(const Digest&) const = default;
+  struct Hash {
+    std::size_t operator()(const Digest& digest) const noexcept { return digest.low; }
+  };
+
+  std::uint64_t high = 0;
+  std::uint64_t low = 0;
+};
+
+Digest digest_of(const Scope& scope, std::string_view key);
+std::vector<Digest> digests_of(const Scope& scope, std::span<const std::string_view> keys);
+
+// A member's position in a view.
+using Seat = std::uint16_t;
+inline constexpr std::size_t kMaxMembers = 4096;
+
+class Placement {
+ public:
+  static constexpr unsigned kPartitionBits = 20;
+  using Homes = std::array<Seat, 2>;  // The same twice, if there is one node.
+
+  // `previous` saves time, and changes nothing.
+  explicit Placement(std::span<const std::string_view> names, const Placement* previous = nullptr);
+
+  Homes homes(const Digest& digest) const { return table_[digest.high >> (64 - kPartitionBits)]; }
+  void prefetch(const Digest& digest) const {
+    __builtin_prefetch(&table_[digest.high >> (64 - kPartitionBits)]);
+  }
+
+ private:
+  Homes best_two(std::uint32_t partition, Homes so_far, std::span<const Seat> others) const;
+
+  std::vector<std::uint64_t> seeds_;  // By seat.
+  std::vector<Homes> table_;
+};
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,183 @@
+#include "server/cluster/probation.h"
+
+#include <unordered_map>
+#include "util/log.h"
+
+namespace tiffin::cluster {
+namespace {
+
+enum class Verdict : std::uint8_t { kCurrent, kInDoubt, kReplaced };
+
+// What was written while this node was away, from its note and from the writers' logs.
+class History {
+ public:
+  static Result<History> gather(const Site& site, const View& view, const roster::Note& note) {
+    History history;
+    history.is_complete_ = !note.stale_names && !note.void_names;
+    if (!note.missed) return history;
+    for (const std::uint64_t digest : note.missed->written) history.add({digest});
+    for (const std::uint64_t digest : note.missed->replaced) history.add({digest, 0, true});
+    for (const auto& [writer, position] : note.missed->writers)
+      TIFFIN_TRY(history.read_log(site, view, writer, position));
+    return history;
+  }
+
+  Verdict judge(const Entry& entry, const Digest& space) const {
+    if (writes_.contains(space.low)) return Verdict::kReplaced;
+    if (!entry.named) return Verdict::kCurrent;
+    const auto found = writes_.find(entry.digest.low);
+    if (found != writes_.end() && found->second.replaces) return Verdict::kReplaced;
+    const bool is_untouched =
+        found == writes_.end() || found->second.version == entry.facts.version;
+    return is_untouched && is_complete_ ? Verdict::kCurrent : Verdict::kInDoubt;
+  }
+
+ private:
+  Status read_log(const Site& site, const View& view, std::uint64_t writer,
+                  std::uint64_t position) {
+    for (const std::optional<Seat> seat = view.seat_of(writer); seat;) {
+      TIFFIN_LET(page, site.peers.ask(view, *seat, ReadLog{.position = position},
+                                      {Clock::now() + kBrief}));
+      if (!page.is_kept) break;
+      for (const LoggedWrite& write : page.writes) add(write);
+      if (page.writes.size() < wire::kMaxListItems) return {};
+      position += page.writes.size();
+    }
+    is_complete_ = false;
+    return {};
+  }
+
+  void add(const LoggedWrite& write) {
+    LoggedWrite& all = writes_.try_emplace(write.digest, write).first->second;
+    all.replaces = all.replaces || write.replaces;
+    if (all.version != write.version) all.version = 0;
+  }
+
+  std::unordered_map<std::uint64_t, LoggedWrite> writes_;
+  bool is_complete_ = true;
+};
+
+// Clears the doubts that a home can. One home's word is enough, since a write needs both.
+Status ask_homes(const Site& site, const View& view, std::span<const Entry> entries,
+                 std::span<Verdict> verdicts) {
+  Shares shares;
+  for (std::size_t row = 0; row < entries.size(); ++row) {
+    if (verdicts[row] != Verdict::kInDoubt) continue;
+    for (const Seat home : view.homes(entries[row].digest)) shares[home].push_back(row);
+  }
+  std::mutex mutex;
+  return fan_out(shares, [&](Seat home, const Rows& rows) -> Status {
+    Confirm request;
+    for (const std::size_t row : rows) request.entries.push_back(entries[row]);
+    TIFFIN_LET(outcomes, site.peers.ask_each(view, home, std::move(request), rows.size(),
+                                             {Clock::now() + kBrief}));
+    const std::scoped_lock lock(mutex);
+    for (std::size_t at = 0; at < rows.size(); ++at) {
+      if (outcomes[at] == Outcome::kYes) verdicts[rows[at]] = Verdict::kCurrent;
+    }
+    return {};
+  });
+}
+
+// Needs the desk's lock.
+void withdraw(const Site& site, Slot slot, Verdict verdict, Withdrawn& withdrawn) {
+  if (verdict == Verdict::kInDoubt && site.desk.catalog()[slot].pin == Pin::kHard) {
+    site.desk.store().hide(slot);
+    ++withdrawn.hidden;
+  } else {
+    site.desk.catalog().unlink(slot, store::Exit::kStale);
+    ++(verdict == Verdict::kReplaced ? withdrawn.replaced : withdrawn.dropped);
+  }
+}
+
+Status withdraw_changed(const Site& site, const View& view, const roster::Note& note,
+                        Withdrawn& withdrawn) {
+  TIFFIN_LET(history, History::gather(site, view, note));
+  const store::Catalog& catalog = site.desk.catalog();
+  Slot cursor = 0;
+  for (bool more = true; more;) {
+    if (site.desk.is_stopping()) return stopping_error();
+    std::vector<Slot> slots;
+    std::vector<Entry> entries;
+    std::vector<Verdict> verdicts;
+    store::SpaceId space = store::kNoSpace;
+    Digest space_digest;
+    more = site.holdings.scan(cursor, [&](Slot slot) {
+      if (std::exchange(space, catalog[slot].space) != catalog[slot].space)
+        space_digest = digest_of({catalog.spaces().name_of(space)}, {});
+      slots.push_back(slot);
+      entries.push_back(site.holdings.entry_of(slot));
+      verdicts.push_back(history.judge(entries.back(), space_digest));
+    });
+    // A home's record may be of a value that the disks have changed since, outside the cluster.
+    if (!note.void_names) TIFFIN_TRY(ask_homes(site, view, entries, verdicts));
+    const Desk::Lock lock = site.desk.lock();
+    for (std::size_t at = 0; at < slots.size(); ++at) {
+      if (verdicts[at] != Verdict::kCurrent && site.desk.is_live(slots[at]) &&
+          site.holdings.entry_of(slots[at]).ticket == entries[at].ticket) {
+        withdraw(site, slots[at], verdicts[at], withdrawn);
+      }
+    }
+  }
+  return {};
+}
+
+// A member that knows the roster to have been rolled back voids this node's note before it takes
+// the node into its view.
+Status await_shared_view(const Site& site, const View& view) {
+  return fan_out(everyone(view), [&](Seat seat, const Rows& /*rows*/) -> Status {
+    const auto answer = site.peers.ask(view, seat, Confirm{}, {Clock::now() + kBrief});
+    return answer.ok() || site.peers.health(view, seat) != net::Health::kWell ? Status()
+                                                                              : answer.error();
+  });
+}
+
+}  // namespace
+
+void Withdrawn::report() const {
+  if (replaced > 0) {
+    log_warning("{} objects are dropped: they were removed or replaced while this node was away",
+                replaced);
+  }
+  if (dropped > 0) {
+    log_warning("{} objects are dropped: they may have changed while this node was away", dropped);
+  }
+  if (hidden > 0) {
+    log_warning(
+        "{} hard pins are hidden: they may have changed while this node was away. "
+        "Restore or discard them with `tiffin hidden`",
+        hidden);
+  }
+}
+
+Withdrawn withdraw_voided(const Site& site, const roster::Note& note) {
+  Withdrawn withdrawn;
+  {
+    const Desk::Lock lock = site.desk.lock();
+    for (const std::string& space : note.void_spaces)
+      withdrawn.replaced += site.desk.store().invalidate(space);
+  }
+  const auto doubt = [&](Slot slot) { withdraw(site, slot, Verdict::kInDoubt, withdrawn); };
+  for (Slot cursor = 0; note.void_all && site.holdings.scan(cursor, doubt);) {
+  }
+  const Desk::Lock lock = site.desk.lock();
+  site.desk.serves_blocks = true;
+  site.desk.bell().ring();
+  return withdrawn;
+}
+
+Status serve_probation(const Site& site, const Membership::Probation& probation,
+                       Withdrawn& withdrawn) {
+  const ViewPtr view = site.peers.view();
+  if (view->me().incarnation != probation.incarnation) return other_view();
+  if (Clock::now() < probation.began + (2 * kBrief)) TIFFIN_TRY(await_shared_view(site, *view));
+  if (probation.note.has_missed_names() && !probation.note.void_all)
+    TIFFIN_TRY(withdraw_changed(site, *view, probation.note, withdrawn));
+  Desk::Lock lock = site.desk.lock();
+  site.desk.bell().ring();
+  TIFFIN_TRY(site.desk.await_erasures(lock, Clock::now() + kDiskPatience));
+  lock.unlock();
+  return site.membership.end_probation(probation);
+}
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,70 @@
+// A home's records, by digest and holder.
+//
+// Every put waits for two homes, so a key costs one cache line here, which can be fetched ahead.
+// The table is in shards, so that none takes long to grow or to sweep.
+#pragma once
+
+#include <vector>
+
+#include "server/cluster/messages.h"
+
+namespace tiffin::cluster {
+
+class RecordTable {
+ public:
+  static constexpr std::size_t kShards = 1024;
+
+  struct alignas(64) Record : Sightings::Record {
+    Digest digest;
+    bool named = false;
+  };
+
+  std::size_t size() const { return size_; }
+
+  void prefetch(const Digest& digest) const {
+    const std::vector<Record>& cells = shards_[digest.high % kShards].cells;
+    if (!cells.empty()) __builtin_prefetch(&cells[digest.low & (cells.size() - 1)]);
+  }
+
+  // Its holder is not 0.
+  void insert(const Record& record);
+
+  // Visits each record of one key, and erases it if `visit` says true.
+  template <class Visit>
+  void filter(const Digest& digest, Visit visit) {
+    Shard& shard = shards_[digest.high % kShards];
+    if (shard.size == 0) return;
+    const std::size_t mask = shard.cells.size() - 1;
+    for (std::size_t at = digest.low & mask; shard.cells[at].holder != 0;) {
+      if (shard.cells[at].digest == digest && visit(std::as_const(shard.cells[at]))) {
+        erase(shard, at);
+      } else {
+        at = (at + 1) & mask;
+      }
+    }
+  }
+
+  // The same for one shard's records. `visit` may see one twice.
+  template <class Visit>
+  void filter_shard(std::size_t number, Visit visit) {
+    Shard& shard = shards_[number];
+    for (std::size_t at = 0; at < shard.cells.size(); ++at) {
+      while (shard.cells[at].holder != 0 && visit(std::as_const(shard.cells[at]))) erase(shard, at);
+    }
+    if (shard.size == 0) shard = {};
+  }
+
+ private:
+  // Linear probing, over a power of two of cells. A free one has no holder.
+  struct Shard {
+    std::vector<Record> cells;
+    std::size_t size = 0;
+  };
+
+  void erase(Shard& shard, std::size_t gap);
+
+  std::vector<Shard> shards_{kShards};
+  std::size_t size_ = 0;
+};
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,147 @@
+#include "server/metrics/event_log.h"
+
+#include "server/metrics/names.h"
+#include "util/random.h"
+
+namespace tiffin::monitor {
+namespace {
+
+using store::Slot;
+using store::Tier;
+
+// These keep a read to about a millisecond of the node's loop.
+constexpr std::size_t kMaxPageEvents = 2048;
+constexpr std::size_t kMaxPageBytes = 256 * kKiB;
+constexpr std::uint32_t kSlotsPerPage = 16384;
+
+constexpr Slot kFirstSlot = 1;
+
+std::uint64_t cost_of(const std::string& encoded) {
+  constexpr std::uint64_t kAllocatorBytes = 24;
+  return sizeof(std::string) + encoded.size() + kAllocatorBytes;
+}
+
+void encode(Event event, std::string& out) {
+  out.clear();
+  wire::Encoder encoder(out);
+  encoder(wire::EventRecord{std::move(event)});
+}
+
+}  // namespace
+
+class EventLog::Page {
+ public:
+  bool is_full() const { return items.size() >= kMaxPageEvents || bytes_ >= kMaxPageBytes; }
+  void add(std::string encoded) {
+    bytes_ += encoded.size();
+    items.push_back(std::move(encoded));
+  }
+  void add(Event event) {
+    std::string encoded;
+    encode(std::move(event), encoded);
+    add(std::move(encoded));
+  }
+
+  std::vector<std::string> items;
+
+ private:
+  std::size_t bytes_ = 0;
+};
+
+EventLog::EventLog(const store::Catalog& catalog) : catalog_(catalog), epoch_(random_word() | 1U) {}
+
+wire::Events EventLog::read(const EventCursor& cursor, bool resync) {
+  has_subscribers_ = true;
+  Page page;
+  EventCursor next = resume(cursor, resync, page);
+  for (; next.sequence < last_sequence_ && !page.is_full(); ++next.sequence)
+    page.add(ring_[ring_.size() - (last_sequence_ - next.sequence)]);
+  if (next.listing != 0 && next.sequence == last_sequence_) next.listing = list(next.listing, page);
+  return {{next}, std::move(page.items)};
+}
+
+// Gives a place that the ring has, and tells the subscriber if that is not its own.
+EventCursor EventLog::resume(const EventCursor& cursor, bool resync, Page& page) {
+  const EventCursor present{epoch_, last_sequence_, resync ? kFirstSlot : 0};
+  if (cursor.epoch == 0) return present;
+  const std::uint64_t earliest = last_sequence_ - ring_.size();
+  const bool is_ours = cursor.epoch == epoch_ && cursor.sequence <= last_sequence_;
+  if (is_ours && cursor.sequence >= earliest) return cursor;
+
+  ++gaps_;
+  const EventCursor next = is_ours && !resync ? EventCursor{epoch_, earliest} : present;
+  page.add(Event{.type = EventType::kGap,
+                 .sequence = next.sequence,
+                 .reason = is_ours ? "overrun" : "restart",
+                 .missed = is_ours ? next.sequence - cursor.sequence : 0});
+  return next;
+}
+
+// Returns the slot to go on with, or 0 at the end.
+std::uint32_t EventLog::list(Slot first, Page& page) const {
+  Slot slot = first;
+  for (; slot <= catalog_.highest_slot(); ++slot) {
+    if (page.is_full() || slot - first == kSlotsPerPage) return slot;
+    if (!catalog_.is_stored(slot) || !is_visible(slot)) continue;
+    if (catalog_[slot].in_memory())
+      page.add(describe(EventType::kStored, slot, Tier::kMemory, "listed"));
+    if (catalog_[slot].copy == store::DiskCopy::kWritten)
+      page.add(describe(EventType::kStored, slot, Tier::kDisk, "listed"));
+  }
+  page.add(Event{.type = EventType::kSynced, .sequence = last_sequence_});
+  return 0;
+}
+
+void EventLog::on_enter(Slot slot, Tier tier, store::Entrance entrance) {
+  note(EventType::kStored, slot, tier, kEntranceNames[place_of(entrance)]);
+}
+
+void EventLog::on_exit(Slot slot, Tier tier, store::Exit exit, bool /*gone*/) {
+  note(EventType::kRemoved, slot, tier, kExitNames[place_of(exit)]);
+}
+
+void EventLog::on_invalidate(std::string_view space) {
+  ++last_sequence_;
+  if (!has_subscribers_) return;
+  keep({.type = EventType::kCleared,
+        .sequence = last_sequence_,
+        .reason = "invalidated",
+        .space = std::string(space)});
+}
+
+void EventLog::add_stats(Stats& stats) const {
+  stats["events"] = last_sequence_;
+  stats["event_gaps"] = gaps_;
+  stats["event_ring_bytes"] = ring_bytes_;
+}
+
+// What is hidden, or left behind by an invalidation, has been announced as gone already.
+bool EventLog::is_visible(Slot slot) const {
+  return !catalog_[slot].hidden && catalog_.spaces().is_valid(catalog_[slot].space);
+}
+
+Event EventLog::describe(EventType type, Slot slot, Tier tier, std::string_view reason) const {
+  return {.type = type,
+          .sequence = last_sequence_,
+          .reason = std::string(reason),
+          .space = catalog_.spaces().name_of(catalog_[slot].space),
+          .tier = std::string(kTierNames[place_of(tier)]),
+          .kind = catalog_[slot].kind,
+          .key = catalog_.key_of(slot),
+          .parent = catalog_.parent_key_of(slot),
+          .size = catalog_.size_of(slot)};
+}
+
+void EventLog::note(EventType type, Slot slot, Tier tier, std::string_view reason) {
+  if (!is_visible(slot)) return;
+  ++last_sequence_;
+  if (has_subscribers_) keep(describe(type, slot, tier, reason));
+}
+
+void EventLog::keep(Event event) {
+  encode(std::move(event), scratch_);
+  ring_bytes_ += cost_of(ring_.emplace_back(scratch_));
+  for (; ring_bytes_ > kMaxBytes; ring_.pop_front()) ring_bytes_ -= cost_of(ring_.front());
+}
+
+}  // namespace tiffin::monitor

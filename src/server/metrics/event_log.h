@@ -1,0 +1,52 @@
+// The latest changes to the tiers, numbered, for subscribers that each keep their own place.
+//
+// - Until the first subscriber comes, changes are only counted.
+// - A part of a listing is given only to a subscriber that has read every change. An object keeps
+//   its slot, so whatever stays is listed, and all else is among the changes. Applying the events
+//   in order thus gives the store's exact contents, with no snapshot and no pause.
+#pragma once
+
+#include <deque>
+
+#include "protocol/wire/messages.h"
+#include "storage/store/catalog.h"
+#include "util/sizes.h"
+
+namespace tiffin::monitor {
+
+class EventLog : public store::Watcher {
+ public:
+  static constexpr std::uint64_t kMaxBytes = 16 * kMiB;
+
+  explicit EventLog(const store::Catalog& catalog);
+
+  // A bounded batch of what follows `cursor`, which may be any value.
+  wire::Events read(const EventCursor& cursor, bool resync);
+  std::uint64_t last_sequence() const { return last_sequence_; }
+
+  void on_enter(store::Slot slot, store::Tier tier, store::Entrance entrance) override;
+  void on_exit(store::Slot slot, store::Tier tier, store::Exit exit, bool gone) override;
+  void on_invalidate(std::string_view space) override;
+  void add_stats(Stats& stats) const override;
+
+ private:
+  class Page;
+
+  bool is_visible(store::Slot slot) const;
+  Event describe(EventType type, store::Slot slot, store::Tier tier, std::string_view reason) const;
+  void note(EventType type, store::Slot slot, store::Tier tier, std::string_view reason);
+  void keep(Event event);
+  EventCursor resume(const EventCursor& cursor, bool resync, Page& page);
+  std::uint32_t list(store::Slot first, Page& page) const;
+
+  const store::Catalog& catalog_;
+  std::uint64_t epoch_;
+  std::uint64_t last_sequence_ = 0;
+  bool has_subscribers_ = false;
+  std::deque<std::string> ring_;  // Encoded. The last has `last_sequence_`.
+  std::uint64_t ring_bytes_ = 0;
+  std::uint64_t gaps_ = 0;
+  std::string scratch_;
+};
+
+}  // namespace tiffin::monitor

@@ -1,0 +1,37 @@
+#include "server/metrics/exposition.h"
+
+#include "util/errors.h"
+
+namespace tiffin::monitor {
+
+void Exposition::counter(std::string_view name, std::string_view help) {
+  begin(fmt::format("{}_total", name), "counter", help);
+}
+
+void Exposition::gauge(std::string_view name, std::string_view help) { begin(name, "gauge", help); }
+
+void Exposition::histogram(std::string_view name, std::string_view help) {
+  begin(name, "histogram", help);
+}
+
+void Exposition::begin(std::string_view name, std::string_view type, std::string_view help) {
+  name_ = fmt::format("tiffin_{}", name);
+  text_ += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", name_, help, type);
+}
+
+void Exposition::part(std::string_view suffix, Labels labels, std::string_view value) {
+  text_.append(name_).append(suffix);
+  char separator = '{';
+  for (const auto& [name, text] : labels) {
+    text_.append(1, std::exchange(separator, ',')).append(name).append("=\"");
+    // printable() leaves valid UTF-8 with no line break, and keeps different texts different.
+    for (const char letter : printable(text)) {
+      if (letter == '\\' || letter == '"') text_ += '\\';
+      text_ += letter;
+    }
+    text_ += '"';
+  }
+  text_.append(labels.size() > 0 ? "} " : " ").append(value).append("\n");
+}
+
+}  // namespace tiffin::monitor

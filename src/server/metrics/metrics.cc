@@ -1,0 +1,241 @@
+#include "server/metrics/metrics.h"
+
+#include "server/metrics/exposition.h"
+#include "util/errors.h"
+#include "util/stats.h"
+
+namespace tiffin::monitor {
+namespace {
+
+using index::Amount;
+using index::CallCounts;
+
+struct Plain {
+  std::string_view stat;
+  std::string_view help;
+};
+
+// Stats that are metrics under their own names. The others are sums of labelled ones.
+constexpr Plain kGauges[] = {
+    {"objects", "Objects that are stored, in either tier."},
+    {"max_objects", "Entries that the index can have."},
+    {"namespaces", "Namespaces that have objects."},
+    {"memory_capacity_bytes", "The size of the arena."},
+    {"memory_used_bytes", "What is taken of the arena."},
+    {"memory_prefaulted_bytes", "The part of the arena that is ready."},
+    {"memory_huge_page_bytes", "The part of the arena that is on huge pages."},
+    {"memory_segments", "Parts of the arena, each on one NUMA node."},
+    {"numa_misplaced_bytes", "Memory that the kernel took from another NUMA node than was asked."},
+    {"reserved_bytes", "Memory of puts and disk reads that are under way."},
+    {"retired_bytes", "Memory of removed values that are still being read."},
+    {"disk_capacity_bytes", "The size of the disk tier."},
+    {"disk_used_bytes", "What is taken of the disk tier."},
+    {"disk_objects", "Objects on disk."},
+    {"disk_backlog_bytes", "What waits to be written."},
+    {"hard_pinned_objects", "Objects that are never evicted."},
+    {"hidden_objects", "Hard pins that the cluster could not confirm; see `tiffin hidden`."},
+    {"soft_pinned_objects", "Objects that are evicted last."},
+    {"leases", "Leases that are open."},
+    {"leased_keys", "Keys under those leases."},
+    {"clients", "Connections of clients."},
+    {"waiting_calls", "Calls that wait for a key, for room or for the disk."},
+    {"waiting_subscribers", "Calls that wait for events."},
+    {"event_ring_bytes", "Memory of the events that are kept for subscribers."},
+    {"uptime_seconds", "Time since the node started."},
+    {"cluster_nodes", "Members of the cluster, as this node sees it."},
+    {"cluster_away_nodes", "Members with disks that are away."},
+    {"cluster_records", "Records of where keys live that this node keeps."},
+};
+
+constexpr Plain kCounters[] = {
+    {"puts", "Keys stored."},
+    {"put_bytes", "Bytes stored."},
+    {"removes", "Keys removed by clients."},
+    {"promotions", "Objects read from disk into memory."},
+    {"demotions", "Objects pushed out of memory that stayed on disk."},
+    {"compacted_bytes", "Bytes moved to join the gaps in the arena."},
+    {"numa_local_bytes", "Bytes of values placed on the NUMA node that their client preferred."},
+    {"numa_remote_bytes", "Bytes of values placed on another NUMA node than that."},
+    {"quota_evictions", "Objects evicted to keep a namespace within its quota."},
+    {"quota_refusals", "Times that a put found its quota taken by what cannot be evicted."},
+    {"disk_operations", "Reads, writes and syncs of the drives."},
+    {"disk_read_bytes", "Bytes read from the drives."},
+    {"disk_written_bytes", "Bytes written to the drives."},
+    {"disk_skipped_writes", "Writes that were given up."},
+    {"disk_errors", "Failed I/O, and damaged values and records."},
+    {"sent_bytes", "Bytes of values sent over the network."},
+    {"ucx_links", "Links that were opened with UCX."},
+    {"ucx_fallbacks", "Links that use TCP although this node has --transport ucx."},
+    {"spilled_objects", "Objects moved to other nodes to make room."},
+    {"spilled_bytes", "Bytes moved to other nodes to make room."},
+    {"repaired_objects", "Values whose copies this node has restored."},
+    {"borrowed_blocks", "Hot blocks copied in from other nodes."},
+    {"peer_errors", "Requests that another node did not answer."},
+    {"events", "Changes to the tiers, which is the latest sequence number."},
+    {"event_gaps", "Times that a subscriber was told of lost events."},
+    {"trace_requests", "Requests written to the trace."},
+    {"trace_dropped_requests", "Requests left out of the trace."},
+};
+
+struct Unit {
+  std::string_view name;
+  std::uint64_t Amount::* field;
+};
+
+constexpr Unit kUnits[] = {
+    {"keys", &Amount::keys}, {"bytes", &Amount::bytes}, {"tokens", &Amount::tokens}};
+
+// A lone node lacks the cluster's stats. They are given as 0, so that one dashboard fits all.
+void write_stats(Exposition& out, const Stats& stats) {
+  out.gauge("info", "Always 1. The labels describe the node.");
+  out.sample({{"version", stat_of<std::string>(stats, "version")},
+              {"address", stat_of<std::string>(stats, "network_address")},
+              {"health", stat_of<std::string>(stats, "cluster_health")},
+              {"disk_io", stat_of<std::string>(stats, "disk_io")}},
+             1);
+  const auto health = stat_of<std::string>(stats, "cluster_health");
+  out.gauge("healthy", "1 if the node is alone, ok or settling. If not, tiffin_info says why.");
+  out.sample({}, health == "alone" || health == "ok" || health == "settling" ? 1 : 0);
+  for (const auto& [stat, help] : kGauges) {
+    out.gauge(stat, help);
+    out.sample({}, stat_of<std::uint64_t>(stats, stat));
+  }
+  for (const auto& [stat, help] : kCounters) {
+    out.counter(stat, help);
+    out.sample({}, stat_of<std::uint64_t>(stats, stat));
+  }
+  out.counter("evicted_objects", "Objects whose last copy here was evicted.");
+  out.sample({}, stat_of<std::uint64_t>(stats, "evictions"));
+  out.counter("evicted_bytes", "Bytes of objects whose last copy here was evicted.");
+  out.sample({}, stat_of<std::uint64_t>(stats, "evicted_bytes"));
+}
+
+void write_reads(Exposition& out, const index::ReadCounts& reads, const Unit& unit) {
+  constexpr std::size_t kTiers = place_of(index::Fate::kRemote) + 1;
+  out.counter(fmt::format("requested_{}", unit.name),
+              "Asked of a tier: all for memory, and for each later one what had not been found.");
+  for (std::size_t tier = 0; tier < kTiers; ++tier) {
+    Amount asked;
+    for (std::size_t fate = tier; fate < index::kFates; ++fate) asked += reads.by_fate[fate];
+    out.sample({{"tier", kFateNames[tier]}}, asked.*unit.field);
+  }
+  out.counter(fmt::format("hit_{}", unit.name), "Found, by the tier that had them.");
+  for (std::size_t tier = 0; tier < kTiers; ++tier)
+    out.sample({{"tier", kFateNames[tier]}}, reads.by_fate[tier].*unit.field);
+  out.counter(fmt::format("missed_{}", unit.name), "Found in no tier, by reason.");
+  for (std::size_t fate = kTiers; fate < index::kFates; ++fate)
+    out.sample({{"reason", kFateNames[fate]}}, reads.by_fate[fate].*unit.field);
+}
+
+void write_durations(Exposition& out, std::string_view operation, const CallCounts& calls) {
+  std::uint64_t so_far = 0;
+  for (std::size_t bucket = 0; bucket < CallCounts::kBuckets; ++bucket) {
+    so_far = index::capped_sum(so_far, calls.durations[bucket]);
+    const double seconds = static_cast<double>(std::uint64_t{1} << bucket) / 1e6;
+    const std::string end = bucket + 1 < CallCounts::kBuckets ? fmt::format("{}", seconds) : "+Inf";
+    out.part("_bucket", {{"operation", operation}, {"le", end}}, std::to_string(so_far));
+  }
+  out.part("_sum", {{"operation", operation}},
+           fmt::format("{}", static_cast<double>(calls.nanoseconds) / 1e9));
+  out.part("_count", {{"operation", operation}}, std::to_string(so_far));
+}
+
+// Series that are still 0 are given too, or rate() would not see the first failure.
+void write_calls(Exposition& out, const index::Counts& counts) {
+  out.counter("calls", "Calls of clients that have ended. A miss is ok.");
+  for (std::size_t at = 0; at < index::kOperations; ++at) {
+    const CallCounts& calls = counts.calls[at];
+    out.sample({{"operation", kOperationNames[at]}, {"status", "ok"}}, calls.succeeded());
+    for (std::size_t code = 0; code < CallCounts::kCodes; ++code) {
+      out.sample({{"operation", kOperationNames[at]}, {"status", kFailureNames[code]}},
+                 calls.failures[code]);
+    }
+  }
+  out.histogram("call_duration_seconds",
+                "How long calls that were ok took in the client. Brief reads are sampled.");
+  for (std::size_t at = 0; at < index::kOperations; ++at)
+    write_durations(out, kOperationNames[at], counts.calls[at]);
+}
+
+void write_traffic(Exposition& out, const Traffic& traffic) {
+  const auto entrances = [&](std::uint64_t Amount::* field) {
+    for (std::size_t tier = 0; tier < kTierNames.size(); ++tier) {
+      for (std::size_t why = 0; why < kEntranceNames.size(); ++why) {
+        const bool is_for_disk = why == place_of(store::Entrance::kWritten) ||
+                                 why == place_of(store::Entrance::kRestored);
+        if (is_for_disk != (tier == place_of(store::Tier::kDisk))) continue;
+        out.sample({{"tier", kTierNames[tier]}, {"reason", kEntranceNames[why]}},
+                   traffic[tier].entered[why].*field);
+      }
+    }
+  };
+  const auto exits = [&](bool evictions, std::uint64_t Amount::* field) {
+    for (std::size_t tier = 0; tier < kTierNames.size(); ++tier) {
+      for (std::size_t why = 0; why < kExitNames.size(); ++why) {
+        if (store::is_eviction(static_cast<store::Exit>(why)) != evictions) continue;
+        out.sample({{"tier", kTierNames[tier]}, {"reason", kExitNames[why]}},
+                   traffic[tier].left[why].*field);
+      }
+    }
+  };
+  out.counter("arrivals", "Copies that entered a tier.");
+  entrances(&Amount::keys);
+  out.counter("arrival_bytes", "Bytes that entered a tier.");
+  entrances(&Amount::bytes);
+  out.counter("evictions", "Copies pushed out of a tier to make room. The other may have one.");
+  exits(true, &Amount::keys);
+  out.counter("eviction_bytes", "Bytes pushed out of a tier to make room.");
+  exits(true, &Amount::bytes);
+  out.counter("removals", "Copies that left a tier for another reason than room.");
+  exits(false, &Amount::keys);
+  out.counter("removal_bytes", "Bytes that left a tier for another reason than room.");
+  exits(false, &Amount::bytes);
+}
+
+// The label is not "namespace", which Kubernetes's scrapers set themselves.
+void write_namespaces(Exposition& out, std::span<const NamespaceInfo> namespaces) {
+  out.gauge("namespace_objects", "Objects of a namespace.");
+  for (const NamespaceInfo& space : namespaces) out.sample({{"name", space.name}}, space.objects);
+  out.gauge("namespace_bytes", "Bytes of a namespace's values in a tier.");
+  for (const NamespaceInfo& space : namespaces) {
+    out.sample({{"name", space.name}, {"tier", "memory"}}, space.memory_bytes);
+    out.sample({{"name", space.name}, {"tier", "disk"}}, space.disk_bytes);
+  }
+  out.gauge("namespace_quota_bytes", "The quota of a namespace that has one.");
+  for (const NamespaceInfo& space : namespaces) {
+    if (space.quota_bytes != 0) out.sample({{"name", space.name}}, space.quota_bytes);
+  }
+}
+
+void write_segments(Exposition& out, std::span<const store::SegmentUsage> segments) {
+  const auto samples = [&](std::uint64_t store::SegmentUsage::* field) {
+    for (const store::SegmentUsage& segment : segments) {
+      const bool is_placed = segment.numa_node != kAnyNumaNode;
+      out.sample({{"numa_node", is_placed ? std::to_string(segment.numa_node) : "any"}},
+                 segment.*field);
+    }
+  };
+  out.gauge("segment_capacity_bytes", "The size of the arena's segment on a NUMA node.");
+  samples(&store::SegmentUsage::capacity_bytes);
+  out.gauge("segment_used_bytes", "What is taken of that segment.");
+  samples(&store::SegmentUsage::used_bytes);
+}
+
+}  // namespace
+
+std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
+                           std::span<const NamespaceInfo> namespaces,
+                           std::span<const store::SegmentUsage> segments) {
+  stats.try_emplace("cluster_health", "alone");
+  stats.try_emplace("cluster_nodes", std::uint64_t{1});
+  Exposition out;
+  write_stats(out, stats);
+  for (const Unit& unit : kUnits) write_reads(out, counts.reads, unit);
+  write_calls(out, counts);
+  write_traffic(out, traffic);
+  write_namespaces(out, namespaces);
+  write_segments(out, segments);
+  return out.take();
+}
+
+}  // namespace tiffin::monitor

@@ -1,0 +1,17 @@
+// What a node tells Prometheus. docs/monitoring.md lists it.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "server/metrics/traffic.h"
+#include "storage/store/placement.h"
+#include "tiffin/monitor.h"
+
+namespace tiffin::monitor {
+
+std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
+                           std::span<const NamespaceInfo> namespaces,
+                           std::span<const store::SegmentUsage> segments);
+
+}  // namespace tiffin::monitor

@@ -1,0 +1,44 @@
+// Clients that wait for objects on disk.
+//
+// A client holds the entries that it asks for, so each stays in memory from its arrival until the
+// client has copied it. The answer comes as soon as any has arrived: the client then frees that
+// memory, which lets a batch of any size stream through.
+#pragma once
+
+#include <list>
+
+#include "protocol/wire/messages.h"
+#include "server/node/mailbox.h"
+#include "storage/store/store.h"
+
+namespace tiffin::node {
+
+class Fetches {
+ public:
+  static constexpr std::size_t kMaxFetches = 4096;
+
+  Fetches(store::Store& store, Mailbox& mailbox) : store_(store), mailbox_(mailbox) {}
+
+  Status add(RequestId request, const wire::Fetch& fetch);
+  void cancel(RequestId request);
+  void end_session(SessionId session);
+  // Starts reads, oldest request first, and answers those that have something.
+  void advance();
+  std::size_t count() const { return waiting_.size(); }
+
+ private:
+  struct Waiting {
+    RequestId request;
+    std::vector<store::Slot> slots;
+    NumaNodeId preferred_numa_node;
+    Time came;
+  };
+
+  bool try_answer(const Waiting& waiting);
+
+  store::Store& store_;
+  Mailbox& mailbox_;
+  std::list<Waiting> waiting_;
+};
+
+}  // namespace tiffin::node

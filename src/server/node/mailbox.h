@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "protocol/wire/messages.h"
+
+namespace tiffin::node {
+
+using SessionId = std::uint64_t;
+
+// Only such ids have this bit. The rest of them is random, since a transfer names its session.
+inline constexpr SessionId kNetworkSessionBit = SessionId{1} << 61U;
+inline bool is_on_network(SessionId session) { return session >= kNetworkSessionBit; }
+
+// A session and the id of one of its requests.
+using RequestId = std::pair<SessionId, std::uint64_t>;
+
+// Takes answers to the sessions that asked.
+class Mailbox {
+ public:
+  using Deliver = std::function<void(SessionId, std::string_view frame)>;
+  Mailbox(Deliver deliver, std::function<void()> flush)
+      : deliver_(std::move(deliver)), flush_(std::move(flush)) {}
+
+  // Sends what has been answered. The node's own thread does so before it sleeps.
+  void flush() { flush_(); }
+
+  template <class Message>
+  void answer(RequestId request, const Message& message) {
+    frame_.clear();
+    wire::append_frame(frame_, request.second, message);
+    deliver_(request.first, frame_);
+  }
+
+  void refuse(RequestId request, const Error& error) {
+    answer(request, wire::Refusal{error.code, error.message});
+  }
+
+  // For an answer that waits for the disk: gives `message`, or the error that it is called with.
+  template <class Message>
+  std::function<void(Status)> later(RequestId request, Message message) {
+    return [this, request, message = std::move(message)](const Status& status) {
+      if (status.ok()) return answer(request, message);
+      refuse(request, status.error());
+    };
+  }
+
+ private:
+  Deliver deliver_;
+  std::function<void()> flush_;
+  std::string frame_;
+};
+
+// The part of a map by RequestId that belongs to one session.
+template <class Map>
+auto requests_of(Map& map, SessionId session) {
+  return std::pair(map.lower_bound({session, 0}), map.lower_bound({session + 1, 0}));
+}
+
+}  // namespace tiffin::node

@@ -1,0 +1,240 @@
+#include "tiffin/node.h"
+
+#include "protocol/shm/liveness.h"
+#include "protocol/transport/endpoint.h"
+#include "server/node/server.h"
+#include "server/node/sizing.h"
+#include "server/trace/recorder.h"
+#include "util/log.h"
+#include "util/paths.h"
+#include "util/random.h"
+#include "util/thread.h"
+
+namespace tiffin {
+namespace {
+
+Status check_quotas(const std::map<std::string, std::uint64_t>& quotas) {
+  if (quotas.size() > kMaxQuotas)
+    return invalid("there are {} quotas; give up to {}", quotas.size(), kMaxQuotas);
+  for (const auto& [space, bytes] : quotas) {
+    TIFFIN_TRY(check_namespace(space));
+    if (bytes >= kGranuleBytes) continue;
+    return invalid("the quota of '{}' is {}, which holds nothing; give a size such as 10GiB",
+                   printable(space), format_size(bytes));
+  }
+  return {};
+}
+
+Status expand_paths(NodeOptions& options) {
+  EtcdOptions& etcd = options.network.etcd;
+  std::vector<std::string*> paths{&options.socket_path, &options.trace_path, &etcd.ca_file,
+                                  &etcd.cert_file, &etcd.key_file};
+  for (DiskOptions& disk : options.disks) paths.push_back(&disk.folder);
+  for (std::string* const path : paths) {
+    TIFFIN_LET(expanded, expand_home(*path));
+    *path = std::move(expanded);
+  }
+  return {};
+}
+
+}  // namespace
+
+class Node::Running {
+ public:
+  Running() = default;
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+
+  // NOLINTNEXTLINE(bugprone-exception-escape): an error is read only where there is one.
+  ~Running() { static_cast<void>(stop()); }
+
+  // The node's thread goes last: the others may be waiting for its disk work.
+  Status stop() {
+    if (!thread_.joinable()) return {};
+    const Status handed_over = pool_ && is_open_ ? pool_->hand_over() : Status();
+    {
+      const cluster::Desk::Lock lock = desk_->lock();
+      desk_->stop();
+    }
+    if (network_.acceptor) network_.acceptor->stop();
+    if (pool_) pool_->leave();
+    stop_.ring();
+    thread_.join();
+    server_->hang_up();
+    if (recorder_) store_->catalog().unwatch(*recorder_);
+    recorder_.reset();
+    TIFFIN_TRY(store_->disk().close());
+    log_sink_.reset();
+    return is_open_ && !is_private_ && !store_->disk().exists() ? check_pins_have_left(handed_over)
+                                                                : Status();
+  }
+
+  Status start(NodeOptions options) {
+    if (options.log) {
+      log_sink_.emplace(
+          LogLevel::kInfo,
+          [log = options.log](LogLevel /*level*/, std::string_view message) { log(message); });
+    }
+    TIFFIN_TRY(expand_paths(options));
+    TIFFIN_TRY(open_store(options));
+    TIFFIN_LET(poller, node::Poller::create());
+    TIFFIN_LET(stop, Bell::create());
+    TIFFIN_LET(desk, cluster::Desk::create(*store_, options.network.is_pooled()));
+    stop_ = std::move(stop);
+    desk_ = std::move(desk);
+    if (network_.roster) {
+      // On another host, a path may be that of another node.
+      const roster::Member me{.address = network_.identity.address,
+                              .host = network_.identity.host,
+                              .release = TIFFIN_VERSION,
+                              .socket = options.socket_path.empty() ? address() : "",
+                              .memory_bytes = store_->capacity(),
+                              .label = options.network.label};
+      pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
+                                              me, options.network);
+    }
+    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *monitor_,
+                                             *arena_, *listener_, std::move(poller));
+    TIFFIN_TRY(server_->watch(stop_));
+    TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
+                 const index::LifeSign alive(store_->index().table().header());
+                 server_->run();
+               }));
+    thread_ = std::move(thread);
+    if (network_.acceptor) {
+      TIFFIN_TRY(network_.acceptor->start({std::bind_front(&node::Server::adopt, server_.get()),
+                                           std::bind_front(&node::Server::serve, server_.get())}));
+    }
+    if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
+    if (!pool_) {
+      const cluster::Desk::Lock lock = desk_->lock();
+      TIFFIN_TRY(store_->disk().record_start());
+      desk_->bell().ring();
+    }
+    report_hidden();
+    TIFFIN_TRY(server_->open());
+    is_open_ = true;
+    is_private_ = !pool_ && options.socket_path.empty();
+    return {};
+  }
+
+  const ProcessStamp& stamp() const { return stamp_; }
+  const std::string& address() const { return listener_->address(); }
+  const std::string& network_address() const { return network_.identity.address; }
+
+ private:
+  Status open_store(const NodeOptions& options) {
+    if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxSoftPinTtl)
+      return invalid("the lookup lease is {} ms; give 0 to {} hours", options.lookup_lease.count(),
+                     kMaxSoftPinTtl.count());
+    TIFFIN_TRY(check_quotas(options.quotas));
+    TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
+    TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
+    TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
+    TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes,
+                                            {options.numa_node, options.numa_system}));
+    listener_ = std::move(listener);
+    arena_ = std::move(arena);
+    const std::span memory(arena_->data(), arena_->size());
+    TIFFIN_LET(network, node::Network::prepare(options.network, memory));
+    network_ = std::move(network);
+    // Lease ids stay far from 0 and from the sign bit.
+    const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
+    const auto make_policy = options.eviction == Eviction::kLru ? eviction::make_lru_policy
+                                                                : eviction::make_adaptive_policy;
+    store_ = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
+                                            make_policy, first_lease_id);
+    store_->set_lookup_lease(options.lookup_lease);
+    store_->catalog().set_eviction_rules({options.evict_soft_pins, options.evict_from_disk});
+    for (const auto& [space, bytes] : options.quotas) store_->catalog().quotas().set(space, bytes);
+    monitor_ = std::make_unique<monitor::Monitor>(store_->catalog());
+    TIFFIN_TRY(open_recorder(options));
+    TIFFIN_TRY(store_->disk().prepare(options));
+    store_->trim_to_quotas();
+    return {};
+  }
+
+  void report_hidden() {
+    const cluster::Desk::Lock lock = desk_->lock();
+    if (const std::size_t count = store_->catalog().hidden().size(); count > 0)
+      log_warning("this node keeps {} hidden hard pins; see `tiffin hidden list`", count);
+  }
+
+  // For a node with no disk, once it has stopped.
+  Status check_pins_have_left(const Status& handed_over) {
+    const store::Catalog& catalog = store_->catalog();
+    if (catalog.occupancy().hard_pinned_objects == 0) return {};
+    std::uint64_t lost = 0;
+    for (store::Slot slot = 0; slot <= catalog.highest_slot(); ++slot) {
+      if (catalog.is_stored(slot) && catalog[slot].pin == Pin::kHard &&
+          catalog.spaces().is_valid(catalog[slot].space))
+        ++lost;
+    }
+    if (lost == 0) return {};
+    if (!handed_over.ok()) {
+      return fail(Code::kUnavailable,
+                  "{} hard-pinned objects are lost, as this node has no disk and could not hand "
+                  "them over: {}",
+                  lost, handed_over.error().message);
+    }
+    return fail(Code::kUnavailable,
+                "{} hard-pinned objects are lost, as this node has no disk and no other node took "
+                "them; give it --disk, or remove them before it stops",
+                lost);
+  }
+
+  Status open_recorder(const NodeOptions& options) {
+    if (options.trace_path.empty()) return {};
+    TIFFIN_LET(recorder, trace::Recorder::open(store_->catalog(), options.trace_path,
+                                               options.max_trace_bytes));
+    recorder_ = std::move(recorder);
+    store_->catalog().watch(*recorder_);
+    return {};
+  }
+
+  ProcessStamp stamp_;
+  std::optional<LogSink> log_sink_;
+  std::unique_ptr<node::Listener> listener_;
+  std::unique_ptr<memory::Arena> arena_;
+  node::Network network_;
+  std::unique_ptr<monitor::Monitor> monitor_;  // It must outlive the store.
+  std::unique_ptr<store::Store> store_;
+  std::unique_ptr<trace::Recorder> recorder_;
+  std::unique_ptr<cluster::Desk> desk_;
+  std::unique_ptr<cluster::Pool> pool_;
+  std::unique_ptr<node::Server> server_;
+  bool is_open_ = false;
+  bool is_private_ = false;  // Alone, and only for the program that started it.
+  Bell stop_;
+  std::thread thread_;
+};
+
+Result<DiskIo> parse_disk_io(std::string_view name) {
+  if (name == "auto") return DiskIo::kAuto;
+  if (name == "threads") return DiskIo::kThreads;
+  if (name == "buffered") return DiskIo::kBuffered;
+  return invalid("'{}' is no way to do disk I/O; give auto, threads or buffered", printable(name));
+}
+
+Result<Eviction> parse_eviction(std::string_view name) {
+  if (name == "adaptive") return Eviction::kAdaptive;
+  if (name == "lru") return Eviction::kLru;
+  return invalid("'{}' is no eviction policy; give adaptive or lru", printable(name));
+}
+
+Result<Node> Node::start(NodeOptions options) {
+  std::shared_ptr<Running> running = share_within_process(std::make_unique<Running>());
+  TIFFIN_TRY(running->start(std::move(options)));
+  return Node(std::move(running));
+}
+
+Status Node::stop() const { return running_->stamp().inherited() ? Status() : running_->stop(); }
+
+const std::string& Node::address() const { return running_->address(); }
+
+std::string Node::network_address() const {
+  const std::string& address = running_->network_address();
+  return address.empty() ? address : std::string(net::kScheme) + address;
+}
+
+}  // namespace tiffin

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <sys/epoll.h>
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "util/clock.h"
+#include "util/fd.h"
+
+namespace tiffin::node {
+
+// epoll, with a number of the caller's for each descriptor.
+class Poller {
+ public:
+  static Result<Poller> create() {
+    TIFFIN_LET(fd, Fd::open("create an epoll", [] { return ::epoll_create1(EPOLL_CLOEXEC); }));
+    return Poller(std::move(fd));
+  }
+
+  Status add(const Fd& fd, std::uint64_t token, std::uint32_t events) {
+    if (!control(EPOLL_CTL_ADD, fd, token, events)) return errno_error("watch a descriptor");
+    return {};
+  }
+
+  void change(const Fd& fd, std::uint64_t token, std::uint32_t events) {
+    control(EPOLL_CTL_MOD, fd, token, events);
+  }
+
+  // Closing is not enough: another process may still have the same open file.
+  void remove(const Fd& fd) { control(EPOLL_CTL_DEL, fd, 0, 0); }
+
+  std::span<const epoll_event> wait(Time until) {
+    const int count = ::epoll_wait(fd_.get(), events_.data(), static_cast<int>(events_.size()),
+                                   poll_timeout(until));
+    return std::span(events_).first(static_cast<std::size_t>(std::max(count, 0)));
+  }
+
+ private:
+  explicit Poller(Fd fd) : fd_(std::move(fd)) {}
+
+  bool control(int operation, const Fd& fd, std::uint64_t token, std::uint32_t events) {
+    epoll_event event{events, {.u64 = token}};
+    return ::epoll_ctl(fd_.get(), operation, fd.get(), &event) == 0;
+  }
+
+  Fd fd_;
+  std::array<epoll_event, 64> events_{};
+};
+
+}  // namespace tiffin::node

@@ -1,0 +1,300 @@
+#include "server/node/server.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "server/cluster/serving.h"
+#include "server/node/filling.h"
+#include "util/log.h"
+#include "util/random.h"
+
+namespace tiffin::node {
+namespace {
+
+// A session's socket has the token 2 * id, and its bell the next one. Ids start at 1.
+constexpr std::uint64_t kListenerToken = 0;
+constexpr std::uint64_t kStopToken = 1;
+constexpr std::uint64_t kDiskToken = UINT64_MAX;
+constexpr std::uint64_t kDeskToken = UINT64_MAX - 2;  // As a reader's bell.
+
+// The node stops reading from a client that leaves this much unread.
+constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
+constexpr std::chrono::milliseconds kAcceptPause{250};
+constexpr std::chrono::seconds kOpeningPatience{4};
+
+}  // namespace
+
+Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+               monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
+               Poller poller)
+    : desk_(desk),
+      store_(desk.store()),
+      pool_(pool),
+      identity_(identity),
+      arena_(arena),
+      listener_(listener),
+      poller_(std::move(poller)),
+
+      mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); },
+               [this] { flush_sessions(); }),
+      requests_(desk, pool, identity, monitor, mailbox_, [this] { return stats(); }) {}
+
+Status Server::watch(const Bell& stop) {
+  TIFFIN_TRY(poller_.add(store_.disk().bell().fd(), kDiskToken, EPOLLIN));
+  TIFFIN_TRY(poller_.add(desk_.bell().fd(), kDeskToken, EPOLLIN | EPOLLET));
+  return poller_.add(stop.fd(), kStopToken, EPOLLIN);
+}
+
+Status Server::open() {
+  const cluster::Desk::Lock lock = desk_.lock();
+  is_open_ = true;
+  desk_.announce_change();
+  return poller_.add(listener_.socket(), kListenerToken, EPOLLIN);
+}
+
+void Server::run() {
+  for (Time due = Clock::now();;) {
+    const std::span<const epoll_event> events = poller_.wait(due);
+    const cluster::Desk::Lock lock = desk_.lock();
+    for (const epoll_event& event : events) {
+      if (!on_event(event)) return;
+    }
+    if (resume_accepting_ != Time::max() && resume_accepting_ <= Clock::now()) {
+      resume_accepting_ = Time::max();
+      poller_.change(listener_.socket(), kListenerToken, EPOLLIN);
+    }
+    due = std::min(requests_.maintain(), resume_accepting_);
+    flush_sessions();
+    desk_.announce_change();
+  }
+}
+
+bool Server::on_event(const epoll_event& event) {
+  const std::uint64_t token = event.data.u64;
+  if (token == kStopToken) return false;
+  if (token == kListenerToken) {
+    accept_clients();
+  } else if (token == kDiskToken) {
+    store_.disk().bell().clear();
+  } else if (token % 2 == 0) {
+    on_socket(token / 2, event.events);
+  } else {
+    store_.hear_readers();
+  }
+  return true;
+}
+
+void Server::adopt(wire::Stream stream) {
+  const SessionId id = kNetworkSessionBit | (random_word() % kNetworkSessionBit);
+  cluster::Desk::Lock lock = desk_.lock();
+  for (const Time until = Clock::now() + kOpeningPatience;
+       !is_open_ && desk_.await_change(lock, until);) {
+  }
+  admit(id, std::move(stream),
+        is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
+}
+
+Status Server::serve(net::Link& link, const net::Letter& letter) {
+  if (letter.type == net::Read::kType) {
+    if (const auto read = wire::decode<net::Read>(letter.body))
+      return cluster::serve_read(desk_, {arena_.file().get(), arena_.data()}, link, *read);
+  } else if (letter.type == net::Fill::kType) {
+    if (const auto fill = wire::decode<net::Fill>(letter.body))
+      return serve_fill(desk_, requests_.writes(), link, *fill);
+  } else {
+    return pool_ != nullptr ? pool_->serve(link, letter)
+                            : invalid("it is in no cluster, or does not know this request");
+  }
+  return link.fail_for_good(invalid("the request is malformed"));
+}
+
+void Server::end_wait(RequestId request) {
+  const cluster::Desk::Lock lock = desk_.lock();
+  mailbox_.answer(request, wire::Number{});
+  mailbox_.flush();
+}
+
+void Server::hang_up() {
+  ::shutdown(listener_.socket().get(), SHUT_RDWR);
+  for (const auto& [id, session] : sessions_) ::shutdown(session.stream.socket().get(), SHUT_RDWR);
+}
+
+void Server::accept_clients() {
+  Result<Fd> client = listener_.accept();
+  if (!client.ok()) {
+    log_warning("{}", client.error().message);
+    poller_.change(listener_.socket(), kListenerToken, 0);
+    resume_accepting_ = Clock::now() + kAcceptPause;
+    return;
+  }
+  if (!client->valid()) return;
+
+  const Status admitted =
+      listener_.admits(*client)
+          ? Status()
+          : fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
+  admit(++last_session_, wire::Stream(std::move(*client)), admitted);
+}
+
+void Server::admit(SessionId id, wire::Stream stream, Status admitted) {
+  if (admitted.ok() && sessions_.size() >= kMaxSessions) {
+    admitted =
+        fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
+  }
+  if (admitted.ok()) admitted = poller_.add(stream.socket(), id * 2, EPOLLIN);
+  Session session{std::move(stream)};
+  if (admitted.ok()) {
+    sessions_.emplace(id, std::move(session));
+  } else {
+    dismiss(id, session, admitted.error());
+  }
+}
+
+void Server::on_socket(SessionId id, std::uint32_t events) {
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return;
+  Session& session = found->second;
+  // A client that only closed its sending side still has its mappings, so only a hang-up counts.
+  if ((events & (EPOLLHUP | EPOLLERR)) != 0) {
+    // Its last words may end another client's lease.
+    if (session.welcomed && session.stream.receive()) serve_frames(id, session);
+    close(id, session);
+    return;
+  }
+  if ((events & EPOLLIN) != 0 && !session.stream.receive()) {
+    if (is_on_network(id)) return close(id, session);
+    dismiss(id, session, fail(Code::kUnavailable, "the client stopped sending"));
+  }
+  session.stream.flush();
+  serve_frames(id, session);
+  if (session.dismissed && is_on_network(id)) return close(id, session);
+  deliver(id, {});
+}
+
+void Server::serve_frames(SessionId id, Session& session) {
+  while (!session.dismissed && session.stream.queued_bytes() < kMaxUnsentBytes) {
+    const std::optional<wire::Frame> frame = session.stream.next_frame();
+    Status served;
+    if (!frame) {
+      if (!session.stream.oversized()) return;
+      served = invalid("a frame exceeds {}", format_size(wire::kMaxBodyBytes));
+    } else if (!session.welcomed) {
+      served = welcome(id, session, *frame);
+    } else if (!requests_.handle(id, *frame)) {
+      served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
+    }
+    if (!served.ok()) dismiss(id, session, served.error());
+  }
+}
+
+Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello) {
+  const auto greeting = wire::decode<wire::Hello>(hello.body);
+  if (hello.type != wire::Type::kHello || !greeting || greeting->magic != wire::kMagic) {
+    return invalid("this is a Tiffin node, and the first frame is not a Tiffin client's");
+  }
+  if (!is_on_network(id) && greeting->version != wire::kProtocolVersion) {
+    return fail(Code::kUnavailable,
+                "the client speaks protocol version {} and the node (Tiffin {}) speaks version {}; "
+                "install the same release on both",
+                greeting->version, TIFFIN_VERSION, wire::kProtocolVersion);
+  }
+  session.welcomed = true;
+  wire::Welcome welcome{.capacity = store_.capacity(), .pooled = pool_ != nullptr, .session = id};
+  if (pool_ != nullptr && !is_on_network(id)) {
+    welcome.secret = identity_.secret;
+    welcome.tls = identity_.tls;
+    welcome.plaintext = identity_.plaintext;
+  }
+  if (is_on_network(id)) {
+    session.stream.queue(hello.id, welcome);
+    return {};
+  }
+  return share_memory(id, session, wire::frame_of(hello.id, welcome));
+}
+
+Status Server::share_memory(SessionId id, Session& session, std::string_view welcome) {
+  const index::Writer& index = store_.index();
+  const std::size_t table_size = index::ReaderTable::file_size(index.table().header().max_slots);
+  TIFFIN_LET(table, SharedMemory::create("tiffin-reader", table_size, Access::kReadWrite));
+  TIFFIN_LET(bell, Bell::create());
+  // Edge-triggered and never read, since the client could make a read block.
+  TIFFIN_TRY(poller_.add(bell.fd(), (id * 2) + 1, EPOLLIN | EPOLLET));
+
+  const std::array<int, wire::Welcome::kDescriptors> descriptors{
+      arena_.file().get(), index.file().get(), table.file.get(), bell.fd().get()};
+  session.reader = std::make_unique<index::ReaderTable>(std::move(table.mapping), std::move(bell));
+  store_.attach(*session.reader);
+  session.stream.queue_encoded(welcome);
+  if (!session.stream.flush(descriptors) || session.stream.queued_bytes() > 0) {
+    return errno_error("hand the shared memory to a client");
+  }
+  return {};
+}
+
+void Server::dismiss(SessionId id, Session& session, const Error& reason) {
+  if (std::exchange(session.dismissed, true)) return;
+  log_warning("client {} is dismissed: {}",
+              is_on_network(id) ? "on the network" : std::to_string(id), reason.message);
+  requests_.dismiss(id);
+  if (session.reader) session.reader->dismiss();
+  session.stream.queue(0, wire::Refusal{reason.code, reason.message});
+  session.stream.flush();
+}
+
+void Server::close(SessionId id, Session& session) {
+  requests_.end_session(id, session.stream.socket());
+  poller_.remove(session.stream.socket());
+  if (session.reader) {
+    poller_.remove(session.reader->bell().fd());
+    store_.detach(*session.reader);
+  }
+  sessions_.erase(id);
+}
+
+void Server::deliver(SessionId id, std::string_view frame) {
+  const auto found = sessions_.find(id);
+  if (found == sessions_.end()) return;  // It left while the disk worked.
+  Session& session = found->second;
+  session.stream.queue_encoded(frame);
+  if (!std::exchange(session.unflushed, true)) unflushed_.push_back(id);
+}
+
+void Server::flush_sessions() {
+  for (const SessionId id : unflushed_) {
+    const auto found = sessions_.find(id);
+    if (found == sessions_.end()) continue;
+    Session& session = found->second;
+    session.unflushed = false;
+    // After a pause for a full queue there may be frames to serve, which EPOLLOUT comes back to.
+    const bool paused = session.stream.queued_bytes() >= kMaxUnsentBytes;
+    const bool writable = session.stream.flush();
+    std::uint32_t events = paused || session.dismissed ? 0U : EPOLLIN;
+    if (writable && (paused || session.stream.queued_bytes() > 0)) events |= EPOLLOUT;
+    if (std::exchange(session.events, events) != events) {
+      poller_.change(session.stream.socket(), id * 2, events);
+    }
+  }
+  unflushed_.clear();
+}
+
+Stats Server::stats() const {
+  const auto uptime = std::chrono::duration_cast<std::chrono::seconds>(Clock::now() - started_);
+  return {
+      {"version", TIFFIN_VERSION},
+      {"pid", static_cast<std::uint64_t>(::getpid())},
+      {"uptime_seconds", static_cast<std::uint64_t>(uptime.count())},
+      {"clients", sessions_.size()},
+      {"network_address", identity_.address.empty() ? "none" : identity_.address},
+      {"sent_bytes", desk_.sent_bytes},
+      {"ucx_links", identity_.ucx->links()},
+      {"ucx_fallbacks", identity_.ucx->fallbacks()},
+      {"memory_prefaulted_bytes", arena_.prefaulted_bytes()},
+      {"memory_huge_page_bytes", arena_.huge_page_bytes()},
+      {"numa_misplaced_bytes", arena_.misplaced_bytes()},
+  };
+}
+
+}  // namespace tiffin::node

@@ -1,0 +1,82 @@
+// The node's own thread: it accepts clients, moves their frames and notices when they go. It has
+// the desk's lock whenever it is awake, and that guards all here.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "protocol/shm/reader_table.h"
+#include "protocol/wire/stream.h"
+#include "server/node/listener.h"
+#include "server/node/poller.h"
+#include "server/node/requests.h"
+#include "storage/memory/arena.h"
+
+namespace tiffin::node {
+
+class Server {
+ public:
+  static constexpr std::size_t kMaxSessions = 1024;
+
+  // `pool` is null on a lone node.
+  Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+         monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
+         Poller poller);
+
+  Status watch(const Bell& stop);
+  // Returns when `stop` rings.
+  void run();
+  // Tells all clients, and those who come later, that no more answers will.
+  void hang_up();
+
+  // The rest is for other threads. No client is served before open().
+  Status open();
+  void adopt(wire::Stream stream);
+  Status serve(net::Link& link, const net::Letter& letter);
+  void end_wait(RequestId request);
+
+ private:
+  struct Session {
+    wire::Stream stream;
+    std::unique_ptr<index::ReaderTable> reader = nullptr;  // A local client's, from the welcome on.
+    bool welcomed = false;
+    std::uint32_t events = EPOLLIN;
+    bool unflushed = false;
+    // It gets no more service, but may still be copying: its memory stays until it hangs up.
+    bool dismissed = false;
+  };
+
+  bool on_event(const epoll_event& event);
+  void accept_clients();
+  void admit(SessionId id, wire::Stream stream, Status admitted);
+  void on_socket(SessionId id, std::uint32_t events);
+  void serve_frames(SessionId id, Session& session);
+  Status welcome(SessionId id, Session& session, const wire::Frame& hello);
+  Status share_memory(SessionId id, Session& session, std::string_view welcome);
+  void dismiss(SessionId id, Session& session, const Error& reason);
+  void close(SessionId id, Session& session);
+  void deliver(SessionId id, std::string_view frame);
+  void flush_sessions();
+  Stats stats() const;
+
+  cluster::Desk& desk_;
+  store::Store& store_;
+  cluster::Pool* pool_;
+  const Identity& identity_;
+  const memory::Arena& arena_;
+  const Listener& listener_;
+  Poller poller_;
+  Mailbox mailbox_;
+  Requests requests_;
+  bool is_open_ = false;
+  std::map<SessionId, Session> sessions_;
+  SessionId last_session_ = 0;
+  std::vector<SessionId> unflushed_;
+  Time resume_accepting_ = Time::max();
+  Time started_ = Clock::now();
+};
+
+}  // namespace tiffin::node

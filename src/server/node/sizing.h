@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+
+#include "storage/memory/headroom.h"
+#include "tiffin/node.h"
+
+namespace tiffin::node {
+
+// The number of index entries, such that the arena and a full index fit in `headroom` together.
+Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
+                                         const memory::Headroom& headroom);
+
+}  // namespace tiffin::node

@@ -1,0 +1,36 @@
+// Clients that wait for events. They ask for each batch, so one that stops reading costs nothing.
+#pragma once
+
+#include <map>
+
+#include "server/metrics/event_log.h"
+#include "server/node/mailbox.h"
+
+namespace tiffin::node {
+
+class Subscribers {
+ public:
+  static constexpr std::size_t kMaxWaiting = 256;
+
+  Subscribers(monitor::EventLog& log, Mailbox& mailbox) : log_(log), mailbox_(mailbox) {}
+
+  Status add(RequestId request, const wire::ReadEvents& read);
+  void cancel(RequestId request) { waiting_.erase(request); }
+  void end_session(SessionId session);
+  // Answers those that have news or have waited enough. Returns when to call again in any case.
+  Time advance(Time now);
+  std::size_t count() const { return waiting_.size(); }
+
+ private:
+  struct Waiting {
+    EventCursor cursor;
+    bool resync;
+    Time until;
+  };
+
+  monitor::EventLog& log_;
+  Mailbox& mailbox_;
+  std::map<RequestId, Waiting> waiting_;
+};
+
+}  // namespace tiffin::node

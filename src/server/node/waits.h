@@ -1,0 +1,40 @@
+// Clients that wait for a key. A commit wakes them; nothing polls.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "protocol/wire/messages.h"
+#include "server/node/mailbox.h"
+#include "storage/store/store.h"
+
+namespace tiffin::node {
+
+class Waits {
+ public:
+  static constexpr std::size_t kMaxWaits = 65536;
+
+  Waits(const store::Store& store, Mailbox& mailbox) : store_(store), mailbox_(mailbox) {}
+
+  Status add(RequestId request, const wire::Wait& wait);
+  void cancel(RequestId request);
+  void end_session(SessionId session);
+  void on_commit(std::span<const store::Slot> slots);
+  std::size_t count() const { return by_request_.size(); }
+
+ private:
+  struct Waiter {
+    RequestId request;
+    std::string space;
+    KeyKind kind;
+  };
+  using ByKey = std::multimap<std::string, Waiter>;
+
+  const store::Store& store_;
+  Mailbox& mailbox_;
+  ByKey by_key_;
+  std::map<RequestId, ByKey::iterator> by_request_;
+};
+
+}  // namespace tiffin::node

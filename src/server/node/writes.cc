@@ -1,0 +1,258 @@
+#include "server/node/writes.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace tiffin::node {
+
+using wire::Outcome;
+
+Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::string_view body) {
+  TIFFIN_TRY(check(reserve));
+  store_.hear_readers();
+  const Time came = Clock::now();
+  if (try_answer(request, reserve, came)) return {};
+  if (parked_.size() >= kMaxParked || parked_bytes_ + body.size() > kMaxParkedBytes) {
+    return fail(Code::kStoreFull, "the store is full and too many puts wait for room; put later");
+  }
+  Parked& parked = parked_.emplace_back(Parked{request, {}, std::string(body), came});
+  parked.reserve = wire::decode<wire::Reserve>(parked.body).value_or(wire::Reserve{});
+  parked_bytes_ += body.size();
+  mailbox_.answer(request, wire::Parked{});
+  return {};
+}
+
+Result<cluster::Put> Writes::take(RequestId reservation) {
+  const auto taken = reservations_.extract(reservation);
+  if (taken.empty()) return invalid("the reservation has ended; reserve again");
+  const auto is_missing = [](Reservation::Filled filled) {
+    return filled != Reservation::Filled::kYes;
+  };
+  if (std::ranges::any_of(taken.mapped()->filled, is_missing)) {
+    return invalid("some values of the reservation have not arrived; reserve again");
+  }
+  return std::exchange(taken.mapped()->put, {});
+}
+
+std::shared_ptr<Reservation> Writes::find(RequestId reservation) const {
+  const auto found = reservations_.find(reservation);
+  return found != reservations_.end() ? found->second : nullptr;
+}
+
+Status Writes::commit(RequestId request, const wire::Commit& commit) {
+  TIFFIN_LET(put, take({request.first, commit.reservation}));
+  wire::Outcomes reply;
+  for (const bool stored :
+       store_.commit(put.slots, {put.overwrite, put.atomic, cluster::pin_request(put.pin)})) {
+    reply.outcomes.push_back(stored ? Outcome::kYes : Outcome::kNo);
+  }
+  // A key's earlier value must be gone for good before its new one counts as stored.
+  const store::Durability& durability = store_.disk().durability();
+  std::vector<std::string> at_risk;
+  if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
+    for (const store::Slot slot : put.slots) {
+      if (!store_.is_stored(slot)) continue;
+      std::string key = store_.catalog().key_of(slot);
+      if (durability.at_risk(key)) at_risk.push_back(std::move(key));
+    }
+  }
+  if (!at_risk.empty()) {
+    store_.disk().after_erasures(std::vector<std::string_view>(at_risk.begin(), at_risk.end()),
+                                 mailbox_.later(request, std::move(reply)));
+  } else {
+    mailbox_.answer(request, reply);
+  }
+  waits_.on_commit(put.slots);
+  return {};
+}
+
+void Writes::cancel(RequestId request) {
+  reservations_.erase(request);
+  unpark_if([&](const Parked& parked) { return parked.request == request; });
+}
+
+void Writes::cancel_parked(SessionId session) {
+  unpark_if([&](const Parked& parked) { return parked.request.first == session; });
+}
+
+void Writes::end_session(SessionId session, const Fd& socket) {
+  cancel_parked(session);
+  const auto [first, end] = requests_of(reservations_, session);
+  std::vector<std::shared_ptr<Reservation>> at_risk;
+  for (auto open = first; open != end; ++open) {
+    if (open->second->is_filled_by_gpu) at_risk.push_back(open->second);
+  }
+  if (!at_risk.empty()) exiting_.push_back({PeerExit(socket), std::move(at_risk)});
+  reservations_.erase(first, end);
+}
+
+Time Writes::release_after_exits(Time now) {
+  constexpr std::chrono::milliseconds kExitPollInterval{10};
+  exiting_.remove_if([&](const ExitingClient& client) { return client.exit.has_happened(now); });
+  return exiting_.empty() ? Time::max() : now + kExitPollInterval;
+}
+
+Time Writes::retry_parked(Time now) {
+  if (parked_.empty()) return Time::max();
+  if (now < next_retry_) return next_retry_;
+  store_.hear_readers();
+  unpark_if([&](const Parked& parked) {
+    return try_answer(parked.request, parked.reserve, parked.came);
+  });
+  // Attempts that fail get at most a fifth of the node's time.
+  next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
+  // Nothing tells of room on other nodes, or of a spill or a send that stalls.
+  constexpr std::chrono::milliseconds kPollInterval{25};
+  const bool polls = !parked_.empty() && (pool_ != nullptr || desk_.sends().any());
+  return polls ? now + kPollInterval : Time::max();
+}
+
+// Clients check the same, key by key; this guards the node against those that do not.
+Status Writes::check(const wire::Reserve& reserve) const {
+  TIFFIN_TRY(check_namespace(reserve.scope.space));
+  const bool named = reserve.scope.kind == KeyKind::kNamed;
+  if (!named && reserve.overwrite) return invalid("a block is immutable");
+  if (reserve.replicas < 1 || reserve.replicas > kMaxReplicas)
+    return invalid("the number of replicas is not valid");
+  if (pool_ == nullptr && reserve.replicas > 1) {
+    return invalid("replicas is {}, but one node keeps one copy; give 1, or start a cluster",
+                   reserve.replicas);
+  }
+  if (const std::size_t nodes = reserve.replicas > 1 ? pool_->site().peers.view()->size() : 1;
+      nodes < reserve.replicas) {
+    return fail(Code::kUnavailable,
+                "replicas is {}, but the cluster has {} node(s); give fewer, or add a node",
+                reserve.replicas, nodes);
+  }
+  for (const wire::Reserve::Item& item : reserve.items) {
+    TIFFIN_TRY(check_key(item.key));
+    if (item.parent.size() > (named ? 0 : kMaxKeyBytes)) return invalid("the parent is not valid");
+    if (item.size == 0 || item.size > store_.capacity()) return invalid("the size is not valid");
+  }
+  return check_quota(reserve);
+}
+
+// What can never fit is refused at once, and does not wait for room.
+Status Writes::check_quota(const wire::Reserve& reserve) const {
+  const std::uint64_t quota = store_.quota_of(reserve.scope.space);
+  if (quota == 0) return {};
+  std::uint64_t bytes = 0;
+  for (const wire::Reserve::Item& item : reserve.items) {
+    bytes = (reserve.atomic ? bytes : 0) + footprint(item.size);
+    if (bytes <= quota) continue;
+    return invalid(
+        "'{}'{} needs {}, but namespace '{}' has a quota of {}; split it, or raise --quota",
+        printable(item.key), reserve.atomic ? " with its group" : "", format_size(bytes),
+        printable(reserve.scope.space), format_size(quota));
+  }
+  return {};
+}
+
+bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time came) {
+  const auto has_no_room = [](const auto& item) { return item.outcome == Outcome::kNoRoom; };
+  wire::Grants grants{std::vector<wire::Grants::Item>(reserve.items.size())};
+  std::vector<store::Slot> slots;
+  const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
+  bool room_is_coming =
+      pool_ != nullptr && group_bytes > 0 && pool_->spiller().holds_back(group_bytes, 0);
+  if (!room_is_coming && (!reserve.atomic || store_.may_fit(reserve.scope.space, group_bytes)))
+    room_is_coming = grant(reserve, grants, slots);
+  if (reserve.atomic && std::ranges::any_of(grants.items, has_no_room)) {
+    // Two groups that each kept a part could wait for one another.
+    abort(std::exchange(slots, {}));
+    std::ranges::fill(grants.items, wire::Grants::Item{});
+  }
+  if (!grants.items.empty() && std::ranges::all_of(grants.items, has_no_room)) {
+    // Room that is about to be made is worth waiting for in any case.
+    if (room_is_coming || store_.disk().writes().backlog_bytes() > 0) return false;
+    const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
+    const bool is_making_way =
+        pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first, came);
+    if (is_making_way || reserve.wait || desk_.sends().hold_up(came)) return false;
+  }
+
+  if (!slots.empty()) {
+    cluster::Put put{std::string(reserve.scope.space),
+                     reserve.scope.kind,
+                     std::move(slots),
+                     reserve.pin,
+                     reserve.overwrite,
+                     reserve.atomic,
+                     reserve.wait,
+                     reserve.replicas};
+    const bool is_remote = is_on_network(request.first);
+    auto reservation = std::make_shared<Reservation>(store_, std::move(put), is_remote);
+    reservation->is_filled_by_gpu = reserve.is_filled_by_gpu && !is_remote;
+    reservations_[request] = std::move(reservation);
+  }
+  mailbox_.answer(request, grants);
+  return true;
+}
+
+bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
+                   std::vector<store::Slot>& slots) {
+  // All at once: a prompt has a chain for each group, and none may grow at another's cost.
+  store::Store::Spared parents(store_);
+  std::uint64_t ahead = 0;
+  for (const wire::Reserve::Item& item : reserve.items) {
+    if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
+    ahead += item.size;
+  }
+  std::uint64_t too_large = store_.disk().writes().is_backlog_full() ? 0 : store_.capacity() + 1;
+  bool held_back = false;
+  // A later write of the same key, or a later block of a chain, may not overtake one that waits.
+  std::unordered_set<std::string_view> put_off;
+  for (std::size_t position = 0; position < reserve.items.size(); ++position) {
+    const wire::Reserve::Item& item = reserve.items[position];
+    ahead -= item.size;
+    if (has_value(reserve, item.key) && store_.touch(reserve.scope, item.key)) {
+      grants.items[position].outcome = Outcome::kNo;
+      continue;
+    }
+    const bool starved = reserve.starved || !put_off.empty();
+    if (item.size < too_large && !put_off.contains(item.key) && (item.parent.empty() || !starved)) {
+      const bool spills =
+          pool_ != nullptr && !reserve.atomic && pool_->spiller().holds_back(item.size, ahead);
+      const store::Slot slot = spills ? store::kNoSlot
+                                      : store_.reserve(reserve.scope, item.key, item.parent,
+                                                       item.size, reserve.preferred_numa_node);
+      if (slot != store::kNoSlot) {
+        slots.push_back(slot);
+        grants.items[position] = {Outcome::kYes, store_.offset_of(slot)};
+        continue;
+      }
+      held_back = held_back || spills;
+      too_large = item.size;
+    }
+    put_off.insert(item.key);
+  }
+  return held_back;
+}
+
+// A node that is cut off cannot tell, and leaves it to the commit.
+bool Writes::has_value(const wire::Reserve& reserve, std::string_view key) {
+  return !reserve.overwrite && store_.contains(reserve.scope, key) &&
+         (reserve.scope.kind == KeyKind::kBlock || desk_.names_are_valid());
+}
+
+std::uint64_t Writes::footprint_of(const wire::Reserve& reserve) {
+  std::uint64_t bytes = 0;
+  for (const wire::Reserve::Item& item : reserve.items) {
+    if (!has_value(reserve, item.key)) bytes += footprint(item.size);
+  }
+  return bytes;
+}
+
+void Writes::abort(const std::vector<store::Slot>& slots) {
+  for (const store::Slot slot : slots) store_.abort(slot);
+}
+
+void Writes::unpark_if(const std::function<bool(const Parked&)>& condition) {
+  parked_.remove_if([&](const Parked& parked) {
+    if (!condition(parked)) return false;
+    parked_bytes_ -= parked.body.size();
+    return true;
+  });
+}
+
+}  // namespace tiffin::node

@@ -1,0 +1,56 @@
+// Rebuilds requests from the uses of blocks, since a node is never told of a request as such.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <unordered_map>
+#include <vector>
+
+#include "server/trace/format.h"
+#include "util/clock.h"
+
+namespace tiffin::trace {
+
+struct Assembled {
+  Request request;
+  std::int64_t unix_ms = 0;
+};
+
+class Assembler {
+ public:
+  // A request ends when nothing has been added to it for so long.
+  static constexpr std::chrono::seconds kQuiet{5};
+  // Beyond so many blocks in open requests, the oldest ends early.
+  static constexpr std::size_t kMaxOpenBlocks = std::size_t{1} << 18U;
+
+  struct Use {
+    std::uint64_t block = 0;
+    std::optional<std::uint64_t> parent;
+    std::uint64_t bytes = 0;
+    bool is_put = false;
+  };
+  // The block's ancestors, from the first.
+  using Prefix = std::function<std::vector<std::uint64_t>()>;
+
+  void add(const Use& use, const Prefix& prefix, Time now);
+  bool is_idle() const { return open_.empty(); }
+  // Requests end in the order in which they began.
+  std::optional<Assembled> take_ended(Time now);
+
+ private:
+  struct Open {
+    Assembled assembled;
+    Time last_use;
+    bool has_put = false;
+  };
+
+  Open* request_with(std::uint64_t block) const;
+  void append(Open& open, std::uint64_t block);
+
+  std::deque<Open> open_;
+  std::unordered_map<std::uint64_t, Open*> latest_with_;
+  std::size_t open_blocks_ = 0;
+};
+
+}  // namespace tiffin::trace

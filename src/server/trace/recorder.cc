@@ -1,0 +1,176 @@
+#include "server/trace/recorder.h"
+
+#include <fcntl.h>
+#include <openssl/sha.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "util/log.h"
+#include "util/random.h"
+
+namespace tiffin::trace {
+namespace {
+
+// Cuts off the part of a line that a crash has left, and returns the size of the rest.
+Result<std::uint64_t> trim_to_whole_lines(const Fd& file) {
+  constexpr std::string_view kLineStart = R"({"timestamp": )";
+  struct stat status{};
+  if (::fstat(file.get(), &status) != 0 || !S_ISREG(status.st_mode))
+    return invalid("it is not a regular file");
+  const auto size = static_cast<std::uint64_t>(status.st_size);
+  std::string tail(std::min<std::uint64_t>(size, kMaxLineBytes), '\0');
+  const auto offset = static_cast<off_t>(size - tail.size());
+  if (::pread(file.get(), tail.data(), tail.size(), offset) != static_cast<ssize_t>(tail.size()))
+    return errno_error("read it");
+  const std::string_view first =
+      std::string_view(tail).substr(offset > 0 ? tail.find('\n') + 1 : 0);
+  const std::string_view torn = std::string_view(tail).substr(tail.rfind('\n') + 1);
+  for (const std::string_view line : {first, torn}) {
+    if (!kLineStart.starts_with(line.substr(0, kLineStart.size())))
+      return invalid("it holds something other than a recorded trace");
+  }
+  if (!torn.empty() && ::ftruncate(file.get(), static_cast<off_t>(size - torn.size())) != 0)
+    return errno_error("cut off its last, torn line");
+  return size - torn.size();
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Recorder>> Recorder::open(const store::Catalog& catalog,
+                                                 const std::string& path, std::uint64_t max_bytes) {
+  const auto refuse = [&](const Error& error) {
+    return invalid("cannot record a trace in '{}': {}; name another file", printable(path),
+                   error.message);
+  };
+  Result<Fd> file = Fd::open("open it", [&] {
+    return ::open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0600);
+  });
+  if (!file.ok()) return refuse(file.error());
+  if (::flock(file->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    return refuse(invalid("another node records in it"));
+  const Result<std::uint64_t> size = trim_to_whole_lines(*file);
+  if (!size.ok()) return refuse(size.error());
+  auto recorder =
+      std::make_unique<Recorder>(catalog, *std::move(file), max_bytes - std::min(max_bytes, *size));
+  TIFFIN_TRY(recorder->chore_.start(
+      "tiffin-trace", [self = recorder.get()] { return self->write_ended(Clock::now()); }));
+  return recorder;
+}
+
+Recorder::Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room)
+    : catalog_(catalog),
+      file_(std::move(file)),
+      room_(room),
+
+      salt_{random_word(), random_word()} {}
+
+Recorder::~Recorder() {
+  chore_.stop();
+  write_ended(Time::max());
+}
+
+void Recorder::on_enter(store::Slot slot, store::Tier /*tier*/, store::Entrance entrance) {
+  if (entrance == store::Entrance::kPut) note(slot, true);
+}
+
+void Recorder::add_stats(Stats& stats) const {
+  const std::lock_guard lock(mutex_);
+  stats["trace_requests"] = written_;
+  stats["trace_dropped_requests"] = dropped_;
+}
+
+void Recorder::note(store::Slot slot, bool is_put) {
+  const std::lock_guard lock(mutex_);
+  if (is_over_ || !catalog_.spaces().is_valid(catalog_[slot].space)) return;
+  const bool was_idle = assembler_.is_idle();
+  const store::Slot parent = catalog_.parent_of(slot);
+  const Time now = Clock::now();
+  assembler_.add(
+      {id_of(slot), parent != store::kNoSlot ? std::optional(id_of(parent)) : std::nullopt,
+       std::min(catalog_.size_of(slot), kMaxBlockBytes), is_put},
+      [&] { return prefix_of(slot); }, now);
+  const bool had_none = unwritten_.empty();
+  collect_ended(now);
+  if (was_idle || (had_none && unwritten_blocks_ > 0)) chore_.wake();
+}
+
+std::uint64_t Recorder::id_of(store::Slot slot) const {
+  const std::string space = catalog_.spaces().name_of(catalog_[slot].space);
+  const std::string text =
+      fmt::format("{:x} {:x} {} {} {}{}", salt_[0], salt_[1], static_cast<int>(catalog_[slot].kind),
+                  space.size(), space, catalog_.key_of(slot));
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+  std::uint64_t id = 0;
+  std::memcpy(&id, digest.data(), sizeof id);
+  return id >> 11U;  // Every reader of JSON keeps 53 bits.
+}
+
+std::vector<std::uint64_t> Recorder::prefix_of(store::Slot slot) const {
+  std::vector<std::uint64_t> prefix;
+  for (slot = catalog_.parent_of(slot);
+       slot != store::kNoSlot && prefix.size() < Assembler::kMaxOpenBlocks;
+       slot = catalog_.parent_of(slot)) {
+    prefix.push_back(id_of(slot));
+  }
+  std::ranges::reverse(prefix);
+  return prefix;
+}
+
+void Recorder::collect_ended(Time now) {
+  while (std::optional<Assembled> ended = assembler_.take_ended(now)) {
+    if (unwritten_blocks_ >= kMaxUnwrittenBlocks) {
+      ++dropped_;
+      continue;
+    }
+    unwritten_blocks_ += ended->request.blocks.size();
+    unwritten_.push_back(*std::move(ended));
+  }
+}
+
+Time Recorder::write_ended(Time now) {
+  std::unique_lock lock(mutex_);
+  if (is_over_) return Time::max();
+  collect_ended(now);
+  const std::vector<Assembled> ended = std::exchange(unwritten_, {});
+  unwritten_blocks_ = 0;
+  lock.unlock();
+
+  std::string lines;
+  std::size_t fitting = 0;
+  for (; fitting < ended.size(); ++fitting) {
+    const std::string line = format_request(ended[fitting].request, ended[fitting].unix_ms);
+    if (lines.size() + line.size() > room_) break;
+    lines += line;
+  }
+  const bool is_written = write(lines);
+  if (is_written && fitting < ended.size())
+    log_warning("the trace has reached its size, so recording stops; raise it to record more");
+
+  lock.lock();
+  written_ += is_written ? fitting : 0;
+  dropped_ += ended.size() - (is_written ? fitting : 0);
+  is_over_ = !is_written || fitting < ended.size();
+  return is_over_ || assembler_.is_idle() ? Time::max() : Clock::now() + std::chrono::seconds(1);
+}
+
+bool Recorder::write(const std::string& lines) {
+  for (std::string_view left = lines; !left.empty();) {
+    const ssize_t done = ::write(file_.get(), left.data(), left.size());
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) {
+      log_error("{}; recording stops", errno_error("add to the trace").message);
+      static_cast<void>(trim_to_whole_lines(file_));
+      return false;
+    }
+    left.remove_prefix(static_cast<std::size_t>(done));
+  }
+  room_ -= lines.size();
+  return true;
+}
+
+}  // namespace tiffin::trace

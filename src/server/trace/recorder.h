@@ -1,0 +1,58 @@
+// Writes a node's traffic as a trace. Keys appear only as digests, under a salt that is not kept.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "server/trace/assembler.h"
+#include "storage/store/catalog.h"
+#include "util/chore.h"
+
+namespace tiffin::trace {
+
+// The store never waits for the file: what a slow one cannot take is dropped, and counted.
+class Recorder final : public store::Watcher {
+ public:
+  // Adds to the file until it has `max_bytes`. The caller makes it watch `catalog`.
+  static Result<std::unique_ptr<Recorder>> open(const store::Catalog& catalog,
+                                                const std::string& path, std::uint64_t max_bytes);
+  Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  // Writes the requests that are still open.
+  ~Recorder() override;
+
+  void on_enter(store::Slot slot, store::Tier tier, store::Entrance entrance) override;
+  void on_use(store::Slot slot) override { note(slot, false); }
+  void add_stats(Stats& stats) const override;
+
+ private:
+  static constexpr std::size_t kMaxUnwrittenBlocks = 2 * Assembler::kMaxOpenBlocks;
+
+  void note(store::Slot slot, bool is_put);
+  std::uint64_t id_of(store::Slot slot) const;
+  std::vector<std::uint64_t> prefix_of(store::Slot slot) const;
+  void collect_ended(Time now);
+  Time write_ended(Time now);
+  // False if the recording is over.
+  bool write(const std::string& lines);
+
+  const store::Catalog& catalog_;
+  Fd file_;
+  std::uint64_t room_;
+  std::array<std::uint64_t, 2> salt_;
+
+  mutable std::mutex mutex_;
+  Assembler assembler_;
+  std::vector<Assembled> unwritten_;
+  std::size_t unwritten_blocks_ = 0;
+  bool is_over_ = false;
+  std::uint64_t written_ = 0;
+  std::uint64_t dropped_ = 0;
+  Chore chore_;
+};
+
+}  // namespace tiffin::trace

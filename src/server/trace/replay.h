@@ -1,0 +1,18 @@
+// What a cache of some capacity would have hit. Only a request's leading run of blocks counts.
+#pragma once
+
+#include <cstdint>
+
+#include "server/trace/trace.h"
+#include "storage/eviction/policy.h"
+
+namespace tiffin::trace {
+
+// Through the store's own index, allocator and eviction, with tokens in place of payloads.
+Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
+                             const eviction::MakePolicy& make_policy);
+
+// Belady's rule: evict what is needed furthest ahead. No policy beats it on blocks of one size.
+std::uint64_t replay_with_foresight(const Trace& trace, std::uint64_t capacity);
+
+}  // namespace tiffin::trace

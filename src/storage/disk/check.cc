@@ -1,0 +1,55 @@
+#include "storage/disk/check.h"
+
+#include <algorithm>
+#include <set>
+
+#include "storage/disk/folder_lock.h"
+#include "storage/disk/survey.h"
+
+namespace tiffin::disk {
+
+Result<CheckReport> check(const std::string& folder, const CheckListener& listener) {
+  const Result<Fd> lock = lock_folder(folder);
+  if (!lock.ok()) return lock.error();
+  FileSystem& files = real_file_system();
+  TIFFIN_LET(records, files.open(fmt::format("{}/{}", folder, kRecordsName), OpenMode::kExisting));
+  TIFFIN_LET(payloads,
+             files.open(fmt::format("{}/{}", folder, kPayloadsName), OpenMode::kExisting));
+  if (!records && !payloads) {
+    return invalid("'{}' holds no store; give a folder that was passed to --disk",
+                   printable(folder));
+  }
+  TIFFIN_LET(survey, Survey::take(folder, records.get(), payloads.get()));
+
+  std::set<std::uint64_t> epochs;
+  for (const Record& record : survey.records) {
+    if (record.head().type == RecordType::kNamespace) epochs.insert(record.head().version);
+  }
+  std::erase_if(survey.records, [&](const Record& record) {
+    return record.head().type != RecordType::kObject || !epochs.contains(record.head().epoch);
+  });
+  std::ranges::sort(survey.records, {},
+                    [](const Record& record) { return record.pieces()[0].offset; });
+
+  CheckReport report{.objects = survey.records.size(),
+                     .damaged_records = survey.damaged,
+                     .header = survey.header,
+                     .doubt = survey.doubt};
+  for (const Record& record : survey.records) {
+    report.bytes += record.head().size;
+    if (record.head().state.hidden != 0) ++report.hidden_objects;
+  }
+  PageBuffer buffer;
+  std::uint64_t done = 0;
+  for (const Record& record : survey.records) {
+    if (verify_value(*payloads, record, buffer) != ValueState::kExact) {
+      ++report.damaged_values;
+      listener.on_damaged_value(record.key());
+    }
+    done += record.head().size;
+    listener.on_progress(done, report.bytes);
+  }
+  return report;
+}
+
+}  // namespace tiffin::disk

@@ -1,0 +1,31 @@
+// Verifies a drive that no node is using. Changes nothing.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "storage/disk/format.h"
+#include "tiffin/result.h"
+
+namespace tiffin::disk {
+
+struct CheckReport {
+  std::uint64_t objects = 0;
+  std::uint64_t hidden_objects = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t damaged_records = 0;
+  std::uint64_t damaged_values = 0;  // With those that cannot be read.
+  std::optional<Header> header;
+  std::string doubt;  // Why a node would refuse the folder, if it would.
+};
+
+struct CheckListener {
+  std::function<void(std::uint64_t done_bytes, std::uint64_t total_bytes)> on_progress;
+  std::function<void(std::string_view key)> on_damaged_value;
+};
+
+Result<CheckReport> check(const std::string& folder, const CheckListener& listener);
+
+}  // namespace tiffin::disk

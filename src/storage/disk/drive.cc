@@ -1,0 +1,158 @@
+#include "storage/disk/drive.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace tiffin::disk {
+namespace {
+
+constexpr std::uint64_t kMinSizeBytes = kMiB;
+constexpr std::uint64_t kMaxSizeBytes = std::uint64_t{1} << 50U;
+
+std::uint64_t today() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return static_cast<std::uint64_t>(std::chrono::floor<std::chrono::days>(now).count());
+}
+
+// Calls `use` with each stretch of `pieces` that lies in [start, start + bytes) of their value.
+template <class Use>
+bool for_range(std::span<const Piece> pieces, std::uint64_t start, std::uint64_t bytes, Use use) {
+  std::uint64_t position = 0;
+  for (const Piece& piece : pieces) {
+    const std::uint64_t from = std::max(start, position);
+    const std::uint64_t to = std::min(start + bytes, position + piece.bytes);
+    if (from < to && !use(piece.offset + from - position, from - start, to - from)) return false;
+    position += piece.bytes;
+  }
+  return true;
+}
+
+}  // namespace
+
+Status Drive::check_size(std::uint64_t bytes) {
+  if (bytes >= kMinSizeBytes && bytes <= kMaxSizeBytes) return {};
+  return invalid("the disk size is {}; give {} to {}, with a unit such as 100GiB",
+                 format_size(bytes), format_size(kMinSizeBytes), format_size(kMaxSizeBytes));
+}
+
+Result<std::unique_ptr<Drive>> Drive::open(DiskOptions options, FileSystem& files, Folder& folder) {
+  options.folder = folder.path;
+  TIFFIN_LET(opened, folder.open_files(files, options.io != DiskIo::kBuffered));
+  return std::make_unique<Drive>(std::move(options), std::move(folder.lock), std::move(opened));
+}
+
+Drive::Drive(DiskOptions options, Fd lock, DriveFiles files)
+    : options_(std::move(options)),
+      lock_(std::move(lock)),
+      files_(std::move(files)),
+      space_(options_.size_bytes, *files_.payloads) {}
+
+Drive::~Drive() {
+  if (queue_) queue_->close();
+}
+
+ValueState Drive::verify(const Record& record) {
+  PageBuffer buffer;
+  return verify_value(*files_.payloads, record, buffer);
+}
+
+bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to) {
+  const PageBuffer buffer(4 * kMiB);
+  const auto mover = [&](Direction direction) {
+    return [&, direction](std::uint64_t offset, std::uint64_t at, std::uint64_t bytes) {
+      iovec memory{&buffer.bytes()[at], round_up(bytes, kPageBytes)};
+      return files_.payloads->transfer_all(direction, {&memory, 1}, offset - (offset % kPageBytes));
+    };
+  };
+  std::uint64_t size = 0;
+  for (const Piece& piece : from) size += piece.bytes;
+  for (std::uint64_t start = 0; start < size; start += buffer.bytes().size()) {
+    if (!for_range(from, start, buffer.bytes().size(), mover(Direction::kRead))) return false;
+    if (size <= kMaxPackedBytes) {
+      // The target page may hold values that were moved just before.
+      const std::span<std::byte> value = buffer.bytes().subspan(from[0].offset % kPageBytes, size);
+      const std::span<std::byte> page = buffer.bytes().subspan(kPageBytes, kPageBytes);
+      const std::uint64_t page_offset = to[0].offset - (to[0].offset % kPageBytes);
+      if (!files_.payloads->read(page, page_offset)) return false;
+      std::ranges::copy(value, page.subspan(to[0].offset % kPageBytes).begin());
+      return files_.payloads->write(page, page_offset);
+    }
+    if (!for_range(to, start, buffer.bytes().size(), mover(Direction::kWrite))) return false;
+  }
+  return true;
+}
+
+bool Drive::set_file_sizes() {
+  const std::uint64_t size = options_.size_bytes;
+  if (files_.records->size() > Space::records_end(size))
+    files_.records->resize(Space::records_end(size));
+  if (!files_.payloads->resize(Space::payloads_end(size))) ++start_errors_;
+  files_.records->reserve(kPageBytes + Space::own_record_bytes(size));
+  const bool reserved = files_.payloads->reserve(Space::payloads_end(size));
+  scribe_->accept_sizes();
+  space_.return_borrowed_to_file_system();
+  return reserved;
+}
+
+Status Drive::start(const Bell& done) {
+  scribe_ = std::make_unique<Scribe>(*files_.records, *files_.payloads, done);
+  TIFFIN_TRY(scribe_->start());
+  TIFFIN_LET(arrived, Bell::create());
+  queue_ = std::make_unique<IoQueue>(done, std::move(arrived));
+  io_method_ = "threads";
+  if (options_.io == DiskIo::kAuto) {
+    Result<std::unique_ptr<Engine>> uring = start_uring_engine(*queue_, *files_.payloads);
+    io_method_ = uring.ok() ? "io_uring" : fmt::format("threads ({})", uring.error().message);
+    if (uring.ok()) engine_ = std::move(*uring);
+  }
+  io_method_ += files_.payloads->is_direct() ? ", O_DIRECT" : ", buffered";
+  if (engine_) return {};
+  TIFFIN_LET(threads, start_thread_engine(*queue_, *files_.payloads));
+  engine_ = std::move(threads);
+  return {};
+}
+
+void Drive::add(Direction direction, Move move) {
+  if (direction == Direction::kWrite) unsent_bytes_ += move.memory.size();
+  (direction == Direction::kRead ? reads_ : writes_).push_back(std::move(move));
+}
+
+void Drive::send() {
+  space_.close_page();
+  unsent_bytes_ = 0;
+  for (const Direction direction : {Direction::kRead, Direction::kWrite}) {
+    const bool reading = direction == Direction::kRead;
+    auto operations = Operation::plan(direction, std::exchange(reading ? reads_ : writes_, {}));
+    operations_ += operations.size();
+    for (const auto& operation : operations)
+      (reading ? read_bytes_ : written_bytes_) += operation->bytes();
+    queue_->add(std::move(operations));
+  }
+  scribe_->send();
+}
+
+void Drive::sync(std::uint64_t ticket) {
+  if (options_.write_budget_bytes > 0 && scribe_->has_unsynced_changes()) {
+    budget_allows(0);
+    scribe_->write(0, encode(files_.header));
+  }
+  scribe_->send(ticket);
+}
+
+bool Drive::is_cut_off(std::span<const Piece> pieces) {
+  const std::uint64_t size = files_.payloads->size();
+  return std::ranges::any_of(pieces, [&](const Piece& piece) {
+    return round_up(piece.offset + piece.bytes, kPageBytes) > size;
+  });
+}
+
+bool Drive::budget_allows(std::uint64_t bytes) {
+  if (options_.write_budget_bytes == 0) return true;
+  const std::uint64_t day = today();
+  if (std::exchange(files_.header.budget_day, day) != day) files_.header.budget_spent = 0;
+  const std::uint64_t written = written_bytes();
+  files_.header.budget_spent += written - std::exchange(charged_bytes_, written);
+  return files_.header.budget_spent + unsent_bytes_ + bytes <= options_.write_budget_bytes;
+}
+
+}  // namespace tiffin::disk

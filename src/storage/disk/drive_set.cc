@@ -1,0 +1,151 @@
+#include "storage/disk/drive_set.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "util/errors.h"
+#include "util/random.h"
+
+namespace tiffin::disk {
+namespace {
+
+Header header_of(const Folder& folder) { return folder.survey.header.value_or(Header{}); }
+bool has_stamp(const Folder& folder) { return !folder.is_blank() && folder.survey.header; }
+
+// Drives of format 1 name no members, nor do those whose migration was interrupted.
+Status check_belongs(const Folder& folder, const Folder& newest) {
+  const Header header = header_of(folder);
+  const Header latest = header_of(newest);
+  const bool names_members = latest.members[0] != 0;
+  std::string_view fault;
+  if (header.set != 0 && latest.set != 0 && header.set != latest.set) {
+    fault = "belongs to another node than";
+  } else if (names_members && !latest.has_member(header.drive)) {
+    fault = "is not, or no longer, in the set of drives of";
+  } else if (header.run != latest.run && header.next_run != latest.run) {
+    fault = "is from another node or an earlier run than";
+  } else {
+    return {};
+  }
+  return fail(Code::kUnavailable,
+              "'{}' {} '{}'; leave out the wrong one, or delete what it holds with "
+              "`tiffin disk reset DIR`. Nothing was changed",
+              printable(folder.path), fault, printable(newest.path));
+}
+
+Error missing_drives(std::span<const Folder> folders, std::size_t missing, std::size_t members) {
+  const auto blank = std::ranges::find_if(folders, &Folder::is_blank);
+  return fail(
+      Code::kUnavailable,
+      "{} of this node's {} drives {} missing{}; mount and give all of them, or give up what "
+      "is missing with `tiffin disk accept {}`. Nothing was changed",
+      missing, members, missing == 1 ? "is" : "are",
+      blank != folders.end() ? fmt::format(", and '{}' holds none", printable(blank->path)) : "",
+      as_arguments(folders));
+}
+
+// A drive keeps the id that it has in this set.
+void assign_ids(std::span<DriveFiles* const> drives, std::uint64_t set) {
+  std::set<std::uint32_t> taken{0};
+  std::vector<Header*> without_id;
+  for (DriveFiles* const drive : drives) {
+    if (drive->header.set != set || !taken.insert(drive->header.drive).second)
+      without_id.push_back(&drive->header);
+  }
+  for (Header* const header : without_id) {
+    do {
+      header->drive = static_cast<std::uint32_t>(random_word());
+    } while (!taken.insert(header->drive).second);
+  }
+}
+
+Status store_shared(DriveFiles& drive, Header shared, bool joining) {
+  shared.format = kFormatVersion;
+  shared.drive = drive.header.drive;
+  shared.joining = joining ? 1 : 0;
+  shared.budget_day = drive.header.budget_day;
+  shared.budget_spent = drive.header.budget_spent;
+  drive.header = shared;
+  return drive.store_header();
+}
+
+}  // namespace
+
+Result<Header> latest_header(std::span<const Folder> folders) {
+  const Folder* newest = nullptr;
+  const auto age = [](const Folder& folder) {
+    return std::pair(header_of(folder).run_count, header_of(folder).format);
+  };
+  for (const Folder& folder : folders) {
+    if (has_stamp(folder) && (newest == nullptr || age(folder) > age(*newest))) newest = &folder;
+  }
+  if (newest == nullptr) return Header{};
+  std::map<std::uint32_t, const Folder*> by_id;
+  for (const Folder& folder : folders) {
+    if (!has_stamp(folder)) continue;
+    TIFFIN_TRY(check_belongs(folder, *newest));
+    const auto [first, is_new] = by_id.emplace(header_of(folder).drive, &folder);
+    if (is_new || first->first == 0) continue;
+    return fail(Code::kUnavailable, "'{}' is a copy of '{}'; leave one out. Nothing was changed",
+                printable(folder.path), printable(first->second->path));
+  }
+  return header_of(*newest);
+}
+
+Status check_set_is_whole(std::span<const Folder> folders, const Header& latest) {
+  for (const Folder& folder : folders) {
+    if (!folder.survey.doubt.empty()) {
+      return fail(Code::kUnavailable,
+                  "'{0}' is damaged: {1}; check the drive, or give up what is damaged with "
+                  "`tiffin disk repair {0}`. Nothing was changed",
+                  printable(folder.path), folder.survey.doubt);
+    }
+    if (folder.is_blank() || has_stamp(folder)) continue;
+    return fail(Code::kUnavailable,
+                "'{}' has lost its header, so it may be another node's or have missed removals; if "
+                "it is neither, run `tiffin disk accept {}`. Nothing was changed",
+                printable(folder.path), as_arguments(folders));
+  }
+  std::size_t members = 0;
+  std::size_t missing = 0;
+  for (const std::uint32_t member : latest.members) {
+    if (member == 0) break;
+    ++members;
+    const auto is_it = [&](const Folder& folder) { return header_of(folder).drive == member; };
+    if (std::ranges::none_of(folders, is_it)) ++missing;
+  }
+  return missing == 0 ? Status() : missing_drives(folders, missing, members);
+}
+
+// First every drive gets its id and hears of the next run. Only then does any header require them.
+Status stamp_set(std::span<DriveFiles* const> drives, Header latest, Header next) {
+  if (latest.set == 0) latest.set = random_word() | 1U;
+  assign_ids(drives, latest.set);
+  latest.next_run = next.run;
+  if (drives.size() > 1) {
+    for (DriveFiles* const drive : drives)
+      TIFFIN_TRY(store_shared(*drive, latest, drive->header.joining != 0));
+  }
+  next.set = latest.set;
+  next.run_count = latest.run_count + 1;
+  next.next_run = next.run;
+  next.members = {};
+  std::ranges::transform(drives, next.members.begin(),
+                         [](const DriveFiles* drive) { return drive->header.drive; });
+  // New drives go last, so that none of them is ever ahead of a drive that does not know it.
+  std::vector<DriveFiles*> in_order(drives.begin(), drives.end());
+  std::ranges::stable_sort(in_order, {},
+                           [](const DriveFiles* drive) { return drive->header.joining; });
+  for (DriveFiles* const drive : in_order) TIFFIN_TRY(store_shared(*drive, next, false));
+  return {};
+}
+
+std::string as_arguments(std::span<const Folder> folders) {
+  std::string arguments;
+  for (const Folder& folder : folders)
+    arguments += (arguments.empty() ? "" : " ") + printable(folder.path);
+  return arguments;
+}
+
+}  // namespace tiffin::disk

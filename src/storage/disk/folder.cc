@@ -1,0 +1,91 @@
+#include "storage/disk/folder.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "storage/disk/folder_lock.h"
+#include "util/errors.h"
+#include "util/paths.h"
+
+namespace tiffin::disk {
+namespace {
+
+Status lock_and_survey(Folder& folder, FileSystem& files) {
+  TIFFIN_LET(lock, lock_folder(folder.path));
+  const auto open = [&](std::string_view name) {
+    return files.open(fmt::format("{}/{}", folder.path, name), OpenMode::kExisting);
+  };
+  TIFFIN_LET(records, open(kRecordsName));
+  TIFFIN_LET(payloads, open(kPayloadsName));
+  TIFFIN_LET(survey, Survey::take(folder.path, records.get(), payloads.get()));
+  folder.lock = std::move(lock);
+  folder.survey = std::move(survey);
+  return {};
+}
+
+}  // namespace
+
+// The records' copy goes first, because it is the one that counts while both are whole.
+Status DriveFiles::store_header() {
+  const PageBuffer page(kPageBytes);
+  std::ranges::fill(page.bytes(), std::byte{0});
+  const std::string encoded = encode(header);
+  std::ranges::copy(std::as_bytes(std::span(encoded)), page.bytes().begin());
+  for (File* const file : {records.get(), payloads.get()}) {
+    if (with_retries([&] { return file->write(page.bytes(), 0) && file->sync(); })) continue;
+    return fail(Code::kUnavailable,
+                "cannot write to '{}'; check the drive and its free space. Nothing was lost",
+                printable(folder));
+  }
+  return {};
+}
+
+Result<std::vector<Folder>> Folder::inspect(std::span<const std::string> paths, FileSystem& files) {
+  std::vector<Folder> folders;
+  std::set<std::filesystem::path> seen;
+  for (const std::string& given : paths) {
+    TIFFIN_LET(path, absolute_folder(given));
+    std::error_code absent;
+    const std::filesystem::path resolved = std::filesystem::weakly_canonical(path, absent);
+    if (!absent && !seen.insert(resolved).second)
+      return invalid("the folder '{}' is given twice; give one for each drive", printable(given));
+    folders.push_back({path, {}, {}});
+    if (std::filesystem::is_directory(path, absent))
+      TIFFIN_TRY(lock_and_survey(folders.back(), files));
+  }
+  return folders;
+}
+
+Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
+  if (!lock.valid()) {
+    TIFFIN_TRY(make_folder(path));
+    TIFFIN_TRY(lock_and_survey(*this, files));
+    if (!is_blank())
+      return fail(Code::kUnavailable, "a drive has just appeared in '{}'; try again",
+                  printable(path));
+  }
+  TIFFIN_LET(records, files.open(fmt::format("{}/{}", path, kRecordsName), OpenMode::kBuffered));
+  TIFFIN_LET(payloads, files.open(fmt::format("{}/{}", path, kPayloadsName),
+                                  direct ? OpenMode::kDirect : OpenMode::kBuffered));
+  return DriveFiles{path, std::move(records), std::move(payloads),
+                    survey.header.value_or(Header{.joining = is_blank()})};
+}
+
+Result<std::string> absolute_folder(const std::string& given) {
+  TIFFIN_LET(expanded, expand_home(given));
+  std::error_code failure;
+  const std::filesystem::path absolute = std::filesystem::absolute(expanded, failure);
+  if (failure) {
+    return invalid("cannot make the folder '{}': {}; choose one that you can write to",
+                   printable(given), failure.message());
+  }
+  // A `..` stays, because it may follow a symbolic link.
+  std::filesystem::path tidy;
+  for (const std::filesystem::path& part : absolute) {
+    if (!part.empty() && part != ".") tidy /= part;
+  }
+  return tidy.string();
+}
+
+}  // namespace tiffin::disk

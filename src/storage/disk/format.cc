@@ -1,0 +1,170 @@
+#include "storage/disk/format.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "util/kernels/hash.h"
+#include "util/sizes.h"
+
+namespace tiffin::disk {
+namespace {
+
+// Each cell after a record's first starts with this, so no key can pose as a record.
+constexpr char kContinuation = '+';
+constexpr std::size_t kContinuationBytes = kCellBytes - 1;
+constexpr std::uint64_t kMaxOffset = std::uint64_t{1} << 60U;
+
+template <class T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+constexpr std::size_t kCommonHeaderBytes = offsetof(Header, set);
+
+std::uint64_t sum_before(const Header& header, std::size_t offset) {
+  return checksum(std::as_bytes(std::span(&header, 1)).first(offset));
+}
+
+std::uint32_t state_sum(const RecordState& state, std::uint64_t version) {
+  const auto covered = std::as_bytes(std::span(&state, 1)).first(offsetof(RecordState, sum));
+  return static_cast<std::uint32_t>(kernels::hash(covered, version));
+}
+
+// Covers all but the checksum and the state; the first word enters as the seed.
+std::uint64_t record_sum(std::span<const std::byte> joined) {
+  std::uint64_t first_word = 0;
+  std::memcpy(&first_word, joined.data(), sizeof first_word);
+  return kernels::hash(joined.subspan(offsetof(RecordHead, version)), first_word);
+}
+
+std::size_t joined_bytes(const RecordHead& head) {
+  return sizeof head + (head.piece_count * sizeof(Piece)) + head.key_bytes + head.parent_bytes;
+}
+
+bool pieces_are_sound(const Record& record) {
+  const std::uint64_t size = record.head().size;
+  std::uint64_t total = 0;
+  for (const Piece& piece : record.pieces()) {
+    if (piece.offset < kPageBytes || piece.offset > kMaxOffset || piece.bytes == 0 ||
+        piece.bytes > size || total % kPageBytes != 0) {
+      return false;
+    }
+    const std::uint64_t within = piece.offset % kPageBytes;
+    if (size <= kMaxPackedBytes ? within + size > kPageBytes : within != 0) return false;
+    total += piece.bytes;
+  }
+  return total == size;
+}
+
+bool is_sound(const Record& record) {
+  const RecordHead& head = record.head();
+  if (head.version == 0 || head.version > kMaxOffset || head.group > kMaxOffset) return false;
+  if (head.type == RecordType::kNamespace) {
+    return head.piece_count == 0 && head.key_bytes <= kMaxNamespaceBytes;
+  }
+  const bool tail_fits = head.kind == KeyKind::kBlock
+                             ? head.parent_bytes <= kMaxKeyBytes
+                             : head.parent_bytes == 0 || head.parent_bytes == sizeof(std::uint64_t);
+  return head.type == RecordType::kObject && head.kind <= KeyKind::kBlock &&
+         head.state.pin <= Pin::kHard && head.key_bytes > 0 && head.key_bytes <= kMaxKeyBytes &&
+         tail_fits && head.state.extra_copies < kMaxReplicas && head.size > 0 &&
+         head.size < std::uint64_t{1} << 48U && head.epoch <= kMaxOffset &&
+         pieces_are_sound(record);
+}
+
+}  // namespace
+
+std::uint64_t checksum(std::span<const std::byte> bytes) { return kernels::hash(bytes, 0); }
+
+std::string_view Header::cluster_name() const {
+  return {cluster.begin(), std::ranges::find(cluster, '\0')};
+}
+
+bool Header::has_member(std::uint32_t id) const {
+  return id != 0 && std::ranges::find(members, id) != members.end();
+}
+
+std::string encode(Header header) {
+  header.sum = sum_before(header, offsetof(Header, sum));
+  header.whole_sum = sum_before(header, offsetof(Header, whole_sum));
+  const std::size_t size = header.format == kFormatVersion ? sizeof header : kCommonHeaderBytes;
+  return std::string(bytes_of(header).substr(0, size));
+}
+
+std::optional<Header> decode_header(std::span<const std::byte> bytes) {
+  Header header;
+  if (bytes.size() < kCommonHeaderBytes) return std::nullopt;
+  std::memcpy(static_cast<void*>(&header), bytes.data(), kCommonHeaderBytes);
+  if (header.magic != Header().magic || header.sum != sum_before(header, offsetof(Header, sum)))
+    return std::nullopt;
+  if (header.format != kFormatVersion) return header;
+  if (bytes.size() < sizeof header) return std::nullopt;
+  std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof header);
+  if (header.whole_sum != sum_before(header, offsetof(Header, whole_sum))) return std::nullopt;
+  return header;
+}
+
+std::size_t record_bytes(std::size_t pieces, std::size_t key_bytes, std::size_t parent_bytes) {
+  const std::size_t joined =
+      sizeof(RecordHead) + (pieces * sizeof(Piece)) + key_bytes + parent_bytes;
+  return kCellBytes * (1 + divide_up(joined - std::min(joined, kCellBytes), kContinuationBytes));
+}
+
+std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_view key,
+                   std::string_view parent) {
+  head.piece_count = static_cast<std::uint8_t>(pieces.size());
+  head.key_bytes = static_cast<std::uint16_t>(key.size());
+  head.parent_bytes = static_cast<std::uint16_t>(parent.size());
+  head.state.sum = state_sum(head.state, head.version);
+  std::string cells;
+  cells.reserve(record_bytes(pieces.size(), key.size(), parent.size()));
+  cells += bytes_of(head);
+  for (const Piece& piece : pieces) cells += bytes_of(piece);
+  cells.append(key).append(parent);
+  head.sum = record_sum(std::as_bytes(std::span(cells)));
+  cells.replace(0, sizeof head, bytes_of(head));
+  for (std::size_t at = kCellBytes; at < cells.size(); at += kCellBytes) {
+    cells.insert(at, 1, kContinuation);
+  }
+  cells.resize(round_up(cells.size(), kCellBytes));
+  return cells;
+}
+
+std::string encode(RecordState state, std::uint64_t version) {
+  state.sum = state_sum(state, version);
+  return std::string(bytes_of(state));
+}
+
+bool may_be_damaged_namespace(std::span<const std::byte> cells, std::uint64_t offset) {
+  const auto& head = *reinterpret_cast<const RecordHead*>(cells.data());
+  if (head.type == RecordType::kObject && head.piece_count > 0) return false;
+  if (head.marker != 'R' || head.key_bytes > kMaxNamespaceBytes) return true;
+  const std::size_t in_first_sector = kSectorBytes - (offset % kSectorBytes);
+  if (record_bytes(0, head.key_bytes, 0) <= in_first_sector) return true;
+  return in_first_sector < cells.size() && cells[in_first_sector] == std::byte{kContinuation};
+}
+
+std::optional<Record> Record::parse(std::span<std::byte> cells) {
+  const Record record(reinterpret_cast<const RecordHead*>(cells.data()));
+  const RecordHead& head = record.head();
+  const std::size_t stored = record.stored_bytes();
+  if (head.marker != 'R' || stored > cells.size() ||
+      head.state.sum != state_sum(head.state, head.version)) {
+    return std::nullopt;
+  }
+  // A record that is refused must leave the cells after it as they are.
+  std::vector<std::byte> joined;
+  for (std::size_t at = 0; stored > kCellBytes && at < stored; at += kCellBytes) {
+    if (at > 0 && cells[at] != std::byte{kContinuation}) return std::nullopt;
+    const std::span<const std::byte> cell = cells.subspan(at, kCellBytes).subspan(at > 0 ? 1 : 0);
+    joined.insert(joined.end(), cell.begin(), cell.end());
+  }
+  const std::span<const std::byte> whole = joined.empty() ? cells : std::span(joined);
+  if (head.sum != record_sum(whole.first(joined_bytes(head)))) return std::nullopt;
+  std::ranges::copy(joined, cells.begin());
+  if (is_sound(record)) return record;
+  std::ranges::fill(cells.first(stored), std::byte{0});
+  return std::nullopt;
+}
+
+}  // namespace tiffin::disk

@@ -1,0 +1,100 @@
+// Makes the changes to a drive's records, in order and on a thread of its own, and syncs the drive.
+//
+// It keeps each change until a sync has made it durable. After any failure it makes all of them
+// again, because the kernel may have dropped the pages that it could not write.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "storage/disk/file.h"
+#include "storage/disk/format.h"
+#include "util/fd.h"
+
+namespace tiffin::disk {
+
+class Scribe {
+ public:
+  Scribe(File& records, File& payloads, const Bell& done)
+      : records_(records), payloads_(payloads), done_(done) {}
+  Scribe(const Scribe&) = delete;
+  Scribe& operator=(const Scribe&) = delete;
+  ~Scribe();
+  Status start();
+
+  // For the node's thread. Changes collect until send().
+  void write(std::uint64_t offset, std::string_view bytes);
+  void erase(std::uint64_t offset, std::size_t bytes);
+  // Zeroes these ranges of the payloads' file as a part of the next sync. See zero_ranges().
+  void zero_payloads(std::vector<Piece> ranges) { collected_zeroing_ = std::move(ranges); }
+  // With a ticket above 0, also syncs. synced() then reaches it, and the bell rings.
+  void send(std::uint64_t ticket = 0);
+  bool has_unsynced_changes() const { return has_unsynced_ || records_failed_; }
+
+  // While it is idle: the files have been resized on purpose.
+  void accept_sizes();
+
+  std::uint64_t synced() const { return synced_; }
+  // How the last sync went. The records are tried again with the next; the payloads are not.
+  bool records_failed() const { return records_failed_; }
+  bool payloads_failed() const { return payloads_failed_; }
+  bool zeroing_failed() const { return zeroing_failed_; }
+  // Someone else has cut or deleted a file, so what the node believes to be durable is not.
+  bool has_lost_files() const { return has_lost_files_; }
+  // Whether zeroing has been seen to need no writes.
+  bool zeroes_by_holes() const { return zeroes_by_holes_; }
+  std::uint64_t errors() const { return errors_; }
+  std::uint64_t written_bytes() const { return written_bytes_; }
+
+ private:
+  struct Change {
+    std::uint64_t offset;
+    std::string bytes;
+    bool erases;
+  };
+
+  static void append(std::vector<Change>& changes, Change change);
+  void run();
+  void check_files();
+  bool apply(std::span<const Change> changes);
+  void sync_payloads(std::span<const Piece> to_zero);
+  void sync_records();
+  void compact_unsynced();
+
+  File& records_;
+  File& payloads_;
+  const Bell& done_;
+  std::vector<Change> collected_;
+  std::vector<Piece> collected_zeroing_;
+  bool has_unsynced_ = false;
+
+  std::mutex mutex_;  // Guards the next four.
+  std::vector<Change> sent_;
+  std::vector<Piece> sent_zeroing_;
+  std::uint64_t wanted_ticket_ = 0;
+  bool stopping_ = false;
+  std::condition_variable changed_;
+
+  // These three are the thread's own.
+  std::vector<Change> unsynced_;
+  bool must_rewrite_ = false;
+  std::vector<std::uint64_t> dirty_pages_;
+
+  std::atomic<std::uint64_t> records_end_ = 0;
+  std::atomic<std::uint64_t> payloads_end_ = 0;
+  std::atomic<std::uint64_t> synced_ = 0;
+  std::atomic<bool> records_failed_ = false;
+  std::atomic<bool> payloads_failed_ = false;
+  std::atomic<bool> zeroing_failed_ = false;
+  std::atomic<bool> has_lost_files_ = false;
+  std::atomic<bool> zeroes_by_holes_ = false;
+  std::atomic<std::uint64_t> errors_ = 0;
+  std::atomic<std::uint64_t> written_bytes_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace tiffin::disk

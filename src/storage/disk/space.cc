@@ -1,0 +1,258 @@
+#include "storage/disk/space.h"
+
+#include <algorithm>
+
+namespace tiffin::disk {
+
+using memory::ExtentId;
+using memory::kNoExtent;
+
+std::uint64_t Space::own_record_bytes(std::uint64_t size) {
+  return round_up(size / 64, kPageBytes);
+}
+
+std::uint64_t Space::payloads_end(std::uint64_t size) {
+  return (size - own_record_bytes(size) - kPageBytes) / kPageBytes * kPageBytes;
+}
+
+std::uint64_t Space::records_end(std::uint64_t size) { return size / 2 / kPageBytes * kPageBytes; }
+
+Space::Space(std::uint64_t size, File& payloads)
+    : payload_file_(payloads),
+      payloads_(payloads_end(size) - kPageBytes),
+      records_(records_end(size) - kPageBytes),
+      own_record_bytes_(own_record_bytes(size)) {}
+
+std::vector<Place> Space::adopt(std::span<const Record> records,
+                                std::span<const std::uint64_t> offsets) {
+  std::vector<Place> places(records.size());
+  adopt_payloads(records, places);
+  ExtentId rest = records_.lowest();
+  std::uint64_t end = 0;
+  for (std::size_t at = 0; at < records.size(); ++at) {
+    const std::uint64_t start = offsets[at] - kPageBytes;
+    if (start >= records_.capacity()) break;
+    end = std::min(start + records[at].stored_bytes(), records_.capacity());
+    places[at].record = records_.take_at(rest, start, end - start);
+    rest = records_[places[at].record].above;
+  }
+  cover_records_to(end);
+  return places;
+}
+
+void Space::adopt_payloads(std::span<const Record> records, std::span<Place> places) {
+  struct Claim {
+    std::uint64_t start;
+    std::uint64_t end;
+    Piece value;         // The value's own bytes in the file, with a large one's padding.
+    std::size_t number;  // Counts through the pieces of all records.
+  };
+  std::vector<Claim> claims;
+  claims.reserve(records.size());
+  for (const Record& record : records) {
+    for (const Piece& piece : record.pieces()) {
+      const std::uint64_t start = ((piece.offset / kPageBytes) - 1) * kPageBytes;
+      const std::uint64_t pages = round_up(piece.bytes, kPageBytes);
+      const Piece value{piece.offset, record.head().size <= kMaxPackedBytes ? piece.bytes : pages};
+      claims.push_back({start, start + pages, value, claims.size()});
+    }
+  }
+  std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.value.offset; });
+  // Nothing says what an earlier run left between the values.
+  const std::uint64_t file_end =
+      std::min(round_up(payload_file_.size(), kPageBytes), kPageBytes + payloads_.capacity());
+  std::uint64_t covered = kPageBytes;
+  for (const Claim& claim : claims) {
+    remnants_.add(covered, std::min(claim.value.offset, file_end));
+    covered = claim.value.offset + claim.value.bytes;
+  }
+  remnants_.add(covered, file_end);
+
+  std::vector<ExtentId> extents(claims.size());
+  ExtentId last = kNoExtent;
+  for (const Claim& claim : claims) {
+    if (claim.start >= payloads_.capacity()) break;
+    if (last == kNoExtent || payloads_[last].offset != claim.start) {
+      last =
+          payloads_.take_at(last == kNoExtent ? payloads_.lowest() : payloads_[last].above,
+                            claim.start, std::min(claim.end, payloads_.capacity()) - claim.start);
+    }
+    extents[claim.number] = last;
+  }
+
+  auto next = extents.begin();
+  for (std::size_t at = 0; at < records.size(); ++at) {
+    ExtentId previous = kNoExtent;
+    for (const Piece& piece : records[at].pieces()) {
+      const ExtentId extent = *next++;
+      if (extent == kNoExtent) continue;
+      if (previous == kNoExtent) {
+        places[at] = {.payload = extent,
+                      .within_page = static_cast<std::uint16_t>(piece.offset % kPageBytes)};
+      } else {
+        payloads_.set_owner(previous, extent);
+      }
+      if (records[at].head().size <= kMaxPackedBytes)
+        payloads_.set_owner(extent, payloads_[extent].owner + 1);
+      previous = extent;
+    }
+  }
+}
+
+std::uint64_t Space::used_bytes() const {
+  return (payload_capacity() - payloads_.free_bytes()) +
+         (records_.capacity() - records_.free_bytes());
+}
+
+std::optional<Place> Space::allocate(std::uint64_t size, std::size_t key_bytes,
+                                     std::size_t parent_bytes) {
+  Place place;
+  const bool packed = size <= kMaxPackedBytes;
+  const std::size_t pieces =
+      packed ? std::size_t{allocate_packed(size, place)} : allocate_pieces(size, place);
+  if (pieces == 0) return std::nullopt;
+  place.record = allocate_record(record_bytes(pieces, key_bytes, parent_bytes));
+  if (place.record != kNoExtent) return place;
+  if (packed) {
+    release_page(place.payload);
+    open_page_fill_ -= size;
+  } else {
+    release_payload(place, size);
+  }
+  return std::nullopt;
+}
+
+ExtentId Space::allocate_record_apart(std::size_t name_bytes, ExtentId other) {
+  const auto shares_a_page = [&](ExtentId record) {
+    const memory::Range one = records_[record].range();
+    const memory::Range two = records_[other].range();
+    return one.begin < round_up(two.end, kPageBytes) && two.begin < round_up(one.end, kPageBytes);
+  };
+  const std::size_t bytes = record_bytes(0, name_bytes, 0);
+  std::vector<ExtentId> too_near;
+  ExtentId record = allocate_record(bytes);
+  for (; record != kNoExtent && other != kNoExtent && shares_a_page(record);
+       record = allocate_record(bytes)) {
+    too_near.push_back(record);
+  }
+  for (const ExtentId passed : too_near) records_.release(passed);
+  return record;
+}
+
+// The open page counts as one of its own values, so that it is not freed while it is filled.
+bool Space::allocate_packed(std::uint64_t size, Place& place) {
+  if (open_page_ == kNoExtent || open_page_fill_ + size > kPageBytes) {
+    close_page();
+    open_page_ = payloads_.find_hole(kPageBytes);
+    if (open_page_ == kNoExtent) return false;
+    take_pages(open_page_, kPageBytes);
+    payloads_.set_owner(open_page_, 1);
+    open_page_fill_ = 0;
+  }
+  payloads_.set_owner(open_page_, payloads_[open_page_].owner + 1);
+  place.payload = open_page_;
+  place.within_page =
+      static_cast<std::uint16_t>(std::exchange(open_page_fill_, open_page_fill_ + size));
+  return true;
+}
+
+// Returns their number, or 0.
+std::size_t Space::allocate_pieces(std::uint64_t size, Place& place) {
+  std::uint64_t left = round_up(size, kPageBytes);
+  if (left > payloads_.free_bytes()) return 0;
+  std::size_t count = 0;
+  for (ExtentId previous = kNoExtent; left > 0; ++count) {
+    ExtentId hole = payloads_.find_hole(left);
+    if (hole == kNoExtent) hole = payloads_.large_hole();
+    // The holes only get smaller, so this one tells whether the rest can fit.
+    if (payloads_[hole].size * (kMaxPieces - count) < left) {
+      release_payload(place, size);
+      return 0;
+    }
+    const std::uint64_t taken = std::min<std::uint64_t>(left, payloads_[hole].size);
+    take_pages(hole, taken);
+    left -= taken;
+    if (previous == kNoExtent) {
+      place.payload = hole;
+    } else {
+      payloads_.set_owner(previous, hole);
+    }
+    previous = hole;
+  }
+  return count;
+}
+
+ExtentId Space::allocate_record(std::size_t bytes) {
+  const ExtentId hole = records_.find_hole(bytes);
+  if (hole == kNoExtent || !cover_records_to(records_[hole].offset + bytes)) return kNoExtent;
+  records_.take(hole, bytes);
+  return hole;
+}
+
+// What the records borrow is taken out of the payloads' file for the rest of the run.
+bool Space::cover_records_to(std::uint64_t end) {
+  while (own_record_bytes_ + borrowed_ < end) {
+    const ExtentId hole = payloads_.large_hole();
+    if (hole == kNoExtent) return false;
+    const std::uint64_t step =
+        std::min<std::uint64_t>(payloads_[hole].size, round_up(own_record_bytes_ / 8, kPageBytes));
+    const std::uint64_t start = payloads_[hole].offset + payloads_[hole].size - step;
+    payloads_.take_at(hole, start, step);
+    if (punches_loans_) payload_file_.punch_hole(kPageBytes + start, step);
+    remnants_.remove(kPageBytes + start, kPageBytes + start + step);
+    loans_.push_back({kPageBytes + start, step});
+    borrowed_ += step;
+  }
+  return true;
+}
+
+void Space::return_borrowed_to_file_system() {
+  punches_loans_ = true;
+  for (const Piece& loan : loans_) payload_file_.punch_hole(loan.offset, loan.bytes);
+}
+
+void Space::close_page() {
+  if (open_page_ != kNoExtent) release_page(std::exchange(open_page_, kNoExtent));
+}
+
+void Space::release_payload(const Place& place, std::uint64_t size) {
+  if (size <= kMaxPackedBytes) {
+    const std::uint64_t start = kPageBytes + payloads_[place.payload].offset + place.within_page;
+    remnants_.add(start, start + size);
+    release_page(place.payload);
+    return;
+  }
+  for (ExtentId piece = place.payload; piece != kNoExtent;) {
+    release_pages(std::exchange(piece, payloads_[piece].owner));
+  }
+}
+
+void Space::release_page(ExtentId page) {
+  payloads_.set_owner(page, payloads_[page].owner - 1);
+  if (payloads_[page].owner == 0) release_pages(page);
+}
+
+// A write fills its pages to their ends, so nothing is left of what they held.
+void Space::take_pages(ExtentId hole, std::uint64_t bytes) {
+  const std::uint64_t start = kPageBytes + payloads_[hole].offset;
+  remnants_.remove(start, start + bytes);
+  payloads_.take(hole, bytes);
+}
+
+void Space::release_pages(ExtentId extent) {
+  const memory::Range range = payloads_[extent].range();
+  remnants_.add(kPageBytes + range.begin, kPageBytes + range.end);
+  payloads_.release(extent);
+}
+
+std::vector<Piece> Space::pieces(const Place& place, std::uint64_t size) const {
+  std::vector<Piece> pieces;
+  for (ExtentId piece = place.payload; size > 0; piece = payloads_[piece].owner) {
+    pieces.push_back({kPageBytes + payloads_[piece].offset + place.within_page,
+                      std::min<std::uint64_t>(size, payloads_[piece].size)});
+    size -= pieces.back().bytes;
+  }
+  return pieces;
+}
+
+}  // namespace tiffin::disk

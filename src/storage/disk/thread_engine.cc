@@ -1,0 +1,37 @@
+// Blocking I/O on a pool of threads, for where io_uring is refused.
+#include "storage/disk/io_queue.h"
+#include "util/thread.h"
+
+namespace tiffin::disk {
+namespace {
+
+struct ThreadEngine final : Engine {
+  ~ThreadEngine() override {
+    for (std::thread& thread : threads) thread.join();
+  }
+
+  std::vector<std::thread> threads;
+};
+
+}  // namespace
+
+void serve_by_blocking(IoQueue& queue, File& file) {
+  while (std::unique_ptr<Operation> operation = queue.await_start()) {
+    const bool ok = file.transfer_all(operation->direction(), operation->memory_left(),
+                                      operation->offset_left());
+    queue.finish(std::move(operation), ok);
+  }
+}
+
+Result<std::unique_ptr<Engine>> start_thread_engine(IoQueue& queue, File& file) {
+  auto engine = std::make_unique<ThreadEngine>();
+  while (engine->threads.size() < IoQueue::kDepth / 2) {
+    Result<std::thread> thread = start_thread("tiffin-io", [&] { serve_by_blocking(queue, file); });
+    if (!thread.ok() && engine->threads.empty()) return thread.error();
+    if (!thread.ok()) break;
+    engine->threads.push_back(std::move(*thread));
+  }
+  return engine;
+}
+
+}  // namespace tiffin::disk

@@ -1,0 +1,95 @@
+#include "storage/eviction/cohort_queue.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+namespace tiffin::eviction {
+namespace {
+
+constexpr unsigned kUseBits = 48;
+constexpr std::uint64_t kMaxUse = (std::uint64_t{1} << kUseBits) - 1;
+
+}  // namespace
+
+void CohortQueue::insert(Slot slot, Cohort cohort) {
+  const ListId id = list_of(cohort);
+  List& list = lists_[id];
+  const Slot before = place_for(list, links_[slot].last_use);
+  const Slot after = before != kNoSlot ? links_[before].next : list.first;
+  join(list, before, slot);
+  join(list, slot, after);
+  if (before == kNoSlot) reorder(id);
+}
+
+void CohortQueue::erase(Slot slot, Cohort cohort) {
+  const ListId id = list_of(cohort);
+  const Links links = links_[slot];
+  join(lists_[id], links.previous, links.next);
+  if (links.previous == kNoSlot) reorder(id);
+}
+
+void CohortQueue::begin_epoch(Epoch now) {
+  for (Kind kind = 0; kind <= kLastKind; ++kind) {
+    const ListId id = list_of({kind, now - kHorizon});
+    const List expired = std::exchange(lists_[id], {});
+    if (expired.first == kNoSlot) continue;
+    order_.erase(id);
+    const ListId ancient = list_of({kind, now_ - kHorizon});
+    join(lists_[ancient], lists_[ancient].last, expired.first);
+    lists_[ancient].last = expired.last;
+    reorder(ancient);
+  }
+  now_ = now;
+  oldest_told_apart_ = uses_ - std::min(uses_, kMaxUse / 2);
+  const std::vector<ListId> ids = order_.members();
+  for (const ListId id : ids) reorder(id);
+}
+
+void CohortQueue::rescore_youngest() {
+  for (Kind kind = 0; kind < kKinds; ++kind) reorder(list_of({kind, now_}));
+}
+
+CohortQueue::ListId CohortQueue::list_of(Cohort cohort) const {
+  const std::uint32_t column = now_ - cohort.epoch < kHorizon ? cohort.epoch % kHorizon : kHorizon;
+  return 1 + (cohort.kind * kListsPerKind) + column;
+}
+
+// The slot to follow. An object that was kept comes back among those of its own time; the search
+// from the nearer end is cut short, since within a cohort the order matters little.
+Slot CohortQueue::place_for(const List& list, std::uint64_t last_use) const {
+  constexpr unsigned kMaxSteps = 16;
+  if (list.first == kNoSlot || links_[list.last].last_use < last_use) return list.last;
+  if (last_use < links_[list.first].last_use) return kNoSlot;
+  if (last_use - links_[list.first].last_use < links_[list.last].last_use - last_use) {
+    Slot before = list.first;
+    for (unsigned step = 0; step < kMaxSteps && links_[links_[before].next].last_use < last_use;
+         ++step) {
+      before = links_[before].next;
+    }
+    return before;
+  }
+  Slot before = list.last;
+  for (unsigned step = 0; step < kMaxSteps && links_[before].last_use > last_use; ++step)
+    before = links_[before].previous;
+  return before;
+}
+
+void CohortQueue::join(List& list, Slot before, Slot after) {
+  (before != kNoSlot ? links_[before].next : list.first) = after;
+  (after != kNoSlot ? links_[after].previous : list.last) = before;
+}
+
+void CohortQueue::reorder(ListId id) {
+  const Slot first = lists_[id].first;
+  if (first == kNoSlot) return order_.erase(id);
+  const auto kind = static_cast<Kind>((id - 1) / kListsPerKind);
+  const std::uint32_t column = (id - 1) % kListsPerKind;
+  const std::uint64_t score =
+      score_(kind, column < kHorizon ? (now_ - column) % kHorizon : kHorizon);
+  const std::uint64_t use = std::max(links_[first].last_use, oldest_told_apart_);
+  order_.set_priority(id, (score << kUseBits) | std::min(use - oldest_told_apart_, kMaxUse));
+  order_.insert(id);
+}
+
+}  // namespace tiffin::eviction

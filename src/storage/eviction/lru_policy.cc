@@ -1,0 +1,41 @@
+#include "storage/eviction/policy.h"
+#include "storage/eviction/slot_heap.h"
+
+namespace tiffin::eviction {
+namespace {
+
+// A heap and not a list, because a block that loses its last child must come back at the age of
+// its own last use.
+class LruPolicy final : public EvictionPolicy {
+ public:
+  void admit(const Item& item) override { candidates_.set_priority(item.slot, ++uses_); }
+  void forget(const Item& item, bool /*evicted*/) override { candidates_.erase(item.slot); }
+
+  void touch(Slot slot) override {
+    candidates_.set_priority(slot, (candidates_.priority(slot) & kLastBit) | ++uses_);
+  }
+
+  void set_rank(Slot slot, Rank rank) override {
+    if (rank == Rank::kKept) {
+      candidates_.erase(slot);
+      return;
+    }
+    const std::uint64_t last_use = candidates_.priority(slot) & ~kLastBit;
+    candidates_.set_priority(slot, last_use | (rank == Rank::kLast ? kLastBit : 0));
+    candidates_.insert(slot);
+  }
+
+  Slot victim() override { return candidates_.top(); }
+
+ private:
+  static constexpr std::uint64_t kLastBit = std::uint64_t{1} << 63U;
+
+  SlotHeap candidates_;
+  std::uint64_t uses_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<EvictionPolicy> make_lru_policy() { return std::make_unique<LruPolicy>(); }
+
+}  // namespace tiffin::eviction

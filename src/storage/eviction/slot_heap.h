@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "protocol/shm/layout.h"
+#include "util/chunked_array.h"
+
+namespace tiffin::eviction {
+
+using index::kNoSlot;
+using index::Slot;
+
+// A min-heap of slots. A slot keeps its priority while it is outside the heap.
+class SlotHeap {
+ public:
+  Slot top() const { return size_ > 0 ? heap_[1] : kNoSlot; }
+  std::uint32_t size() const { return size_; }
+  bool contains(Slot slot) const { return positions_.covers(slot) && positions_[slot] != 0; }
+  std::vector<Slot> members() const;
+
+  std::uint64_t priority(Slot slot) const { return priorities_[slot]; }
+  void set_priority(Slot slot, std::uint64_t priority);
+  // Both do nothing if it is done already. insert() needs a priority.
+  void insert(Slot slot);
+  void erase(Slot slot);
+
+ private:
+  void settle(Slot slot, std::uint32_t position);
+  void place(Slot slot, std::uint32_t position);
+
+  ChunkedArray<std::uint64_t> priorities_;
+  ChunkedArray<std::uint32_t> positions_;  // From 1; 0 is outside.
+  ChunkedArray<Slot> heap_;
+  std::uint32_t size_ = 0;
+};
+
+}  // namespace tiffin::eviction

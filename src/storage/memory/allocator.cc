@@ -1,0 +1,231 @@
+#include "storage/memory/allocator.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace tiffin::memory {
+namespace {
+
+constexpr std::uint64_t kSizeMask = ~std::uint64_t{0} >> 1U;
+
+}  // namespace
+
+Allocator::Allocator(std::uint64_t capacity, std::span<const std::uint64_t> boundaries)
+    : capacity_(capacity - (capacity % kGranuleBytes)),
+      lowest_(extents_.add({})),
+      segments_(boundaries.size() + 1) {
+  for (SegmentId id = 0; id < boundaries.size(); ++id) {
+    segments_[id].range.end = boundaries[id];
+    segments_[id + 1].range.begin = boundaries[id];
+  }
+  segments_.back().range.end = capacity_;
+  extents_[lowest_].size = capacity_ & kSizeMask;
+  list_hole(lowest_);
+}
+
+SegmentId Allocator::segment_at(std::uint64_t offset) const {
+  SegmentId id = 0;
+  while (offset >= segments_[id].range.end && id + 1 < segments_.size()) ++id;
+  return id;
+}
+
+Range Allocator::part_in(SegmentId segment, ExtentId id) const {
+  const Range whole = extents_[id].range();
+  const Range limits = segments_[segment].range;
+  return {std::clamp(whole.begin, limits.begin, limits.end),
+          std::clamp(whole.end, limits.begin, limits.end)};
+}
+
+unsigned Allocator::class_of(std::uint64_t size) {
+  static_assert(kGranuleBytes >= 1U << kStepBits);
+  const auto power = static_cast<unsigned>(std::bit_width(size)) - 1;
+  const auto step = static_cast<unsigned>(size >> (power - kStepBits)) - (1U << kStepBits);
+  return (power << kStepBits) + step;
+}
+
+unsigned Allocator::SegmentHoles::first_class_from(unsigned size_class) const {
+  for (; size_class < kClasses; size_class = (size_class | 63U) + 1) {
+    const std::uint64_t later = classes_with_holes[size_class / 64] >> (size_class % 64);
+    if (later != 0) return size_class + static_cast<unsigned>(std::countr_zero(later));
+  }
+  return kClasses;
+}
+
+ExtentId Allocator::SegmentHoles::first_of_largest_class() const {
+  for (std::size_t word = classes_with_holes.size(); word-- > 0;) {
+    const std::uint64_t classes = classes_with_holes[word];
+    if (classes != 0) {
+      return first_of_class[(word * 64) + static_cast<std::size_t>(std::bit_width(classes)) - 1];
+    }
+  }
+  return kNoExtent;
+}
+
+ExtentId Allocator::find_listed_hole(const SegmentHoles& segment, std::uint64_t size,
+                                     ExtentId except) const {
+  // In the size's own class a hole may be too small. The newest few are tried all the same,
+  // because that is where a value of equal size leaves its hole.
+  constexpr unsigned kTriesPerClass = 8;
+  for (unsigned size_class = segment.first_class_from(class_of(size)); size_class < kClasses;
+       size_class = segment.first_class_from(size_class + 1)) {
+    ExtentId hole = segment.first_of_class[size_class];
+    for (unsigned tries = 0; hole != kNoExtent && tries < kTriesPerClass; ++tries) {
+      if (hole != except && extents_[hole].size >= size) return hole;
+      hole = extents_[hole].next_hole;
+    }
+  }
+  return kNoExtent;
+}
+
+ExtentId Allocator::find_hole(std::uint64_t size, ExtentId except) const {
+  for (const SegmentHoles& segment : segments_) {
+    const ExtentId listed = find_listed_hole(segment, size, except);
+    if (listed != kNoExtent) return listed;
+    const ExtentId across = segment.hole_across_end;
+    if (across != kNoExtent && across != except && extents_[across].size >= size) return across;
+  }
+  return kNoExtent;
+}
+
+ExtentId Allocator::find_hole_in(SegmentId segment, std::uint64_t size, ExtentId except) const {
+  const ExtentId listed = find_listed_hole(segments_[segment], size, except);
+  if (listed != kNoExtent) return listed;
+  const ExtentId across_start = segment > 0 ? segments_[segment - 1].hole_across_end : kNoExtent;
+  for (const ExtentId hole : {across_start, segments_[segment].hole_across_end}) {
+    if (hole != kNoExtent && hole != except && part_in(segment, hole).size() >= size) return hole;
+  }
+  return kNoExtent;
+}
+
+ExtentId Allocator::large_hole() const {
+  ExtentId largest = kNoExtent;
+  for (const SegmentHoles& segment : segments_) {
+    for (const ExtentId hole : {segment.first_of_largest_class(), segment.hole_across_end}) {
+      if (hole == kNoExtent) continue;
+      if (largest == kNoExtent || extents_[hole].size > extents_[largest].size) largest = hole;
+    }
+  }
+  return largest;
+}
+
+void Allocator::take(ExtentId hole, std::uint64_t size) {
+  unlist_hole(hole);
+  Extent& taken = extents_[hole];
+  if (taken.size == size) return;
+  const ExtentId rest = extents_.add({});
+  extents_[rest].offset = taken.offset + size;
+  extents_[rest].size = (taken.size - size) & kSizeMask;
+  taken.size = size & kSizeMask;
+  join(rest, taken.above);
+  join(hole, rest);
+  list_hole(rest);
+}
+
+ExtentId Allocator::take_at(ExtentId hole, std::uint64_t offset, std::uint64_t size) {
+  const std::uint64_t lead = offset - extents_[hole].offset;
+  if (lead == 0) {
+    take(hole, size);
+    return hole;
+  }
+  take(hole, lead);
+  const ExtentId taken = extents_[hole].above;
+  take(taken, size);
+  release(hole);
+  return taken;
+}
+
+ExtentId Allocator::release(ExtentId id) {
+  const ExtentId above = extents_[id].above;
+  if (above != kNoExtent && extents_[above].is_hole) {
+    unlist_hole(above);
+    absorb_above(id);
+  }
+  const ExtentId below = extents_[id].below;
+  if (below != kNoExtent && extents_[below].is_hole) {
+    unlist_hole(below);
+    absorb_above(below);
+    id = below;
+  }
+  list_hole(id);
+  return id;
+}
+
+ExtentId Allocator::slide_down(ExtentId id) {
+  Extent& moved = extents_[id];
+  const ExtentId hole = moved.below;
+  unlist_hole(hole);
+  moved.offset = extents_[hole].offset;
+  extents_[hole].offset += moved.size;
+  join(extents_[hole].below, id);
+  join(hole, moved.above);
+  join(id, hole);
+  return release(hole);
+}
+
+void Allocator::list_hole(ExtentId id) {
+  Extent& hole = extents_[id];
+  hole.is_hole = true;
+  free_bytes_ += hole.size;
+  SegmentHoles& segment = segments_[segment_at(hole.offset)];
+  if (hole.range().end > segment.range.end) return set_crossing(id, true);
+
+  const unsigned size_class = class_of(hole.size);
+  hole.previous_hole = kNoExtent;
+  hole.next_hole = segment.first_of_class[size_class];
+  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = id;
+  segment.first_of_class[size_class] = id;
+  segment.classes_with_holes[size_class / 64] |= std::uint64_t{1} << (size_class % 64);
+  segment.free_bytes += hole.size;
+}
+
+void Allocator::unlist_hole(ExtentId id) {
+  Extent& hole = extents_[id];
+  const ExtentId previous = hole.previous_hole;
+  hole.is_hole = false;
+  hole.owner = 0;
+  free_bytes_ -= hole.size;
+  SegmentHoles& segment = segments_[segment_at(hole.offset)];
+  if (hole.range().end > segment.range.end) return set_crossing(id, false);
+
+  const unsigned size_class = class_of(hole.size);
+  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = previous;
+  if (previous != kNoExtent) {
+    extents_[previous].next_hole = hole.next_hole;
+  } else {
+    segment.first_of_class[size_class] = hole.next_hole;
+  }
+  if (segment.first_of_class[size_class] == kNoExtent) {
+    segment.classes_with_holes[size_class / 64] &= ~(std::uint64_t{1} << (size_class % 64));
+  }
+  segment.free_bytes -= hole.size;
+}
+
+// Enters a hole that crosses a boundary into each segment that it touches, or takes it out.
+void Allocator::set_crossing(ExtentId id, bool is_hole) {
+  const Range whole = extents_[id].range();
+  for (SegmentId at = segment_at(whole.begin);; ++at) {
+    SegmentHoles& segment = segments_[at];
+    const std::uint64_t bytes = part_in(at, id).size();
+    segment.free_bytes = is_hole ? segment.free_bytes + bytes : segment.free_bytes - bytes;
+    if (whole.end <= segment.range.end) return;
+    segment.hole_across_end = is_hole ? id : kNoExtent;
+  }
+}
+
+void Allocator::join(ExtentId below, ExtentId above) {
+  if (below != kNoExtent) {
+    extents_[below].above = above;
+  } else {
+    lowest_ = above;
+  }
+  if (above != kNoExtent) extents_[above].below = below;
+}
+
+void Allocator::absorb_above(ExtentId id) {
+  const ExtentId above = extents_[id].above;
+  extents_[id].size = (extents_[id].size + extents_[above].size) & kSizeMask;
+  join(id, extents_[above].above);
+  extents_.erase(above);
+}
+
+}  // namespace tiffin::memory

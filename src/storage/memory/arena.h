@@ -1,0 +1,43 @@
+// The memory that holds all payloads, and nothing else.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "storage/memory/prefaulter.h"
+#include "storage/memory/segments.h"
+#include "util/shared_memory.h"
+
+namespace tiffin::memory {
+
+struct ArenaOptions {
+  // Binds all of the arena to this node. Without it, the arena has a segment on each node.
+  std::optional<unsigned> numa_node;
+  const NumaSystem* numa = nullptr;  // Null is the host's. It must outlive the arena.
+};
+
+class Arena {
+ public:
+  // Usable at once. Background threads fault it in, on huge pages where the host allows.
+  static Result<std::unique_ptr<Arena>> create(std::uint64_t size,
+                                               const ArenaOptions& options = {});
+  Arena(SharedMemory memory, Segments segments, const NumaSystem& numa);
+
+  const Fd& file() const { return memory_.file; }
+  std::byte* data() const { return memory_.mapping.data(); }
+  std::uint64_t size() const { return memory_.mapping.size(); }
+  const Segments& segments() const { return segments_; }
+  std::uint64_t prefaulted_bytes() const { return prefaulter_.faulted_bytes(); }
+  std::uint64_t huge_page_bytes() const { return prefaulter_.huge_page_bytes(); }
+  std::uint64_t misplaced_bytes() const { return prefaulter_.misplaced_bytes(); }
+
+ private:
+  SharedMemory memory_;
+  Segments segments_;
+  Prefaulter prefaulter_;  // Last, so that its threads end before the memory is unmapped.
+};
+
+}  // namespace tiffin::memory

@@ -1,0 +1,84 @@
+#include "storage/memory/prefaulter.h"
+
+#include <sched.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "util/thread.h"
+
+namespace tiffin::memory {
+namespace {
+
+constexpr int kBackgroundNiceness = 10;
+// One thread faults this much in within about a second, so a further thread would gain little.
+constexpr std::uint64_t kBytesPerThread = kGiB;
+
+// If there are no CPUs or the kernel refuses, the thread stays where it is. That costs only speed,
+// since the memory policy places the pages.
+void move_to(const std::vector<unsigned>& cpus) {
+  if (cpus.empty()) return;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const unsigned cpu : cpus) CPU_SET(cpu, &set);
+  ::sched_setaffinity(0, sizeof set, &set);
+}
+
+}  // namespace
+
+Prefaulter::Prefaulter(std::byte* arena, const Segments& segments, const NumaSystem& numa)
+    : numa_(numa), tasks_(segments.size()) {
+  for (SegmentId id = 0; id < segments.size(); ++id) {
+    const Segment& segment = segments[id];
+    tasks_[id].range = {arena + segment.offset, segment.size};
+    tasks_[id].numa_node = segment.numa_node;
+    if (segment.numa_node != kAnyNumaNode) tasks_[id].cpus = numa.cpus_of(segment.numa_node);
+  }
+}
+
+Prefaulter::~Prefaulter() {
+  stopping_ = true;
+  for (std::thread& thread : threads_) thread.join();
+}
+
+Status Prefaulter::start() {
+  std::uint64_t wanted = 0;
+  for (const Task& task : tasks_) {
+    wanted += std::min(divide_up(task.range.size(), kBytesPerThread), kMaxThreadsPerSegment);
+  }
+  const std::uint64_t count = std::min<std::uint64_t>(wanted, usable_cores());
+  for (std::size_t number = 0; number < count; ++number) {
+    Result<std::thread> thread = start_thread("tiffin-prefault", [this, number] { run(number); });
+    if (!thread.ok()) return threads_.empty() ? Status(thread.error()) : Status();
+    threads_.push_back(*std::move(thread));
+  }
+  return {};
+}
+
+// A thread that has finished its segment helps with the next, so any number of threads will do.
+void Prefaulter::run(std::size_t first_task) {
+  ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), kBackgroundNiceness);
+  for (std::size_t step = 0; step < tasks_.size(); ++step) {
+    work_on(tasks_[(first_task + step) % tasks_.size()]);
+  }
+}
+
+// It works upwards, as the allocator does.
+void Prefaulter::work_on(Task& task) {
+  move_to(task.cpus);
+  while (!stopping_) {
+    const std::uint64_t offset = task.claimed_bytes.fetch_add(kHugePageBytes);
+    if (offset >= task.range.size()) return;
+    const auto part =
+        task.range.subspan(offset, std::min(kHugePageBytes, task.range.size() - offset));
+    if (fault_in(part)) huge_page_bytes_ += part.size();
+    if (task.numa_node != kAnyNumaNode) {
+      const NumaNodeId actual = numa_.node_of(part.data());
+      if (actual != kAnyNumaNode && actual != task.numa_node) misplaced_bytes_ += part.size();
+    }
+    faulted_bytes_ += part.size();
+  }
+}
+
+}  // namespace tiffin::memory

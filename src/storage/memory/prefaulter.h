@@ -1,0 +1,54 @@
+// Faults the arena in on background threads, so that a put seldom waits for the kernel.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+#include "storage/memory/segments.h"
+
+namespace tiffin::memory {
+
+class Prefaulter {
+ public:
+  static constexpr std::uint64_t kMaxThreadsPerSegment = 8;
+
+  // `arena` and `numa` must outlive it.
+  Prefaulter(std::byte* arena, const Segments& segments, const NumaSystem& numa);
+  Prefaulter(const Prefaulter&) = delete;
+  Prefaulter& operator=(const Prefaulter&) = delete;
+  // Waits for each thread to finish one huge page at most.
+  ~Prefaulter();
+
+  // Starts no more threads than there are usable cores. Fails only if it can start none.
+  Status start();
+
+  // The segments are faulted in at the same time, so this is not the length of a prefix.
+  std::uint64_t faulted_bytes() const { return faulted_bytes_; }
+  std::uint64_t huge_page_bytes() const { return huge_page_bytes_; }
+  // What the kernel took from another NUMA node than the segment's. One page is checked in each
+  // 2 MiB.
+  std::uint64_t misplaced_bytes() const { return misplaced_bytes_; }
+
+ private:
+  struct Task {
+    std::span<std::byte> range;
+    NumaNodeId numa_node = kAnyNumaNode;
+    std::vector<unsigned> cpus;
+    std::atomic<std::uint64_t> claimed_bytes = 0;
+  };
+
+  void run(std::size_t first_task);
+  void work_on(Task& task);
+
+  const NumaSystem& numa_;
+  std::vector<Task> tasks_;  // One for each segment.
+  std::atomic<std::uint64_t> faulted_bytes_ = 0;
+  std::atomic<std::uint64_t> huge_page_bytes_ = 0;
+  std::atomic<std::uint64_t> misplaced_bytes_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace tiffin::memory

@@ -1,0 +1,80 @@
+#include "storage/store/compactor.h"
+
+#include <cstring>
+
+namespace tiffin::store {
+
+using memory::ExtentId;
+using memory::kNoExtent;
+
+ExtentId Compactor::widen_a_hole(std::uint64_t size) {
+  ExtentId hole = allocator_.large_hole();
+  while (hole != kNoExtent && allocator_[hole].size < size) {
+    if (!evacuate(allocator_[hole].above, hole) && !evacuate(allocator_[hole].below, hole)) {
+      return kNoExtent;
+    }
+  }
+  return hole;
+}
+
+Compactor::Swept Compactor::sweep(std::uint64_t size) {
+  Swept swept;
+  std::uint64_t usable_from = 0;  // The end of the last extent that eviction could not free.
+  for (ExtentId at = allocator_.lowest(); at != kNoExtent; at = allocator_[at].above) {
+    if (allocator_[at].is_hole) {
+      while (allocator_[at].size < size && slide(allocator_[at].above, at)) {
+      }
+      if (allocator_[at].size >= size) return {at};
+    } else if (const Slot slot = allocator_[at].owner;
+               !catalog_.is_stored(slot) || catalog_.is_held(slot)) {
+      usable_from = allocator_[at].offset + allocator_[at].size;
+    }
+    if (allocator_[at].offset + allocator_[at].size - usable_from >= size) {
+      swept.eviction_could_help = true;
+    }
+  }
+  return swept;
+}
+
+bool Compactor::evacuate(ExtentId extent, ExtentId& hole) {
+  if (extent == kNoExtent) return false;
+  const Slot slot = allocator_[extent].owner;
+  const std::uint64_t size = allocator_[extent].size;
+  // A hole on the same NUMA node is tried first.
+  ExtentId refuge =
+      allocator_.find_hole_in(allocator_.segment_at(allocator_[extent].offset), size, hole);
+  if (refuge == kNoExtent) refuge = allocator_.find_hole(size, hole);
+  const index::Writer::Change change(index_);
+  if (refuge == kNoExtent || !lock_for_move(slot)) return false;
+  // At the near end of its refuge, the object could be in the growing hole's way again and again.
+  const memory::Range room = allocator_[refuge].range();
+  const std::uint64_t far_end = room.begin > allocator_[hole].offset ? room.end - size : room.begin;
+  move_bytes(slot, allocator_.take_at(refuge, far_end, size));
+  hole = allocator_.release(extent);
+  return true;
+}
+
+bool Compactor::slide(ExtentId extent, ExtentId& hole) {
+  if (extent == kNoExtent) return false;
+  const Slot slot = allocator_[extent].owner;
+  const index::Writer::Change change(index_);
+  if (!lock_for_move(slot)) return false;
+  hole = allocator_.slide_down(extent);
+  move_bytes(slot, extent);
+  return true;
+}
+
+bool Compactor::lock_for_move(Slot slot) {
+  if (!catalog_.is_stored(slot)) return false;
+  index_.lock(slot);
+  return !catalog_.is_held(slot);
+}
+
+void Compactor::move_bytes(Slot slot, ExtentId to) {
+  const index::Entry& entry = index_.table().entry(slot);
+  std::memmove(arena_ + allocator_[to].offset, arena_ + entry.offset.get(), entry.size());
+  moved_bytes_ += entry.size();
+  catalog_.rehome(slot, to);
+}
+
+}  // namespace tiffin::store

@@ -1,0 +1,47 @@
+// Joins scattered holes by moving objects that nobody is reading or writing.
+//
+// So a large value fits wherever enough bytes are free, also between pinned objects, and without
+// evicting out of the policy's order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "storage/store/catalog.h"
+
+namespace tiffin::store {
+
+class Compactor {
+ public:
+  struct Swept {
+    memory::ExtentId hole = memory::kNoExtent;
+    bool eviction_could_help = false;
+  };
+
+  Compactor(Catalog& catalog, index::Writer& index, memory::Allocator& allocator, std::byte* arena)
+      : catalog_(catalog), index_(index), allocator_(allocator), arena_(arena) {}
+
+  // Moves a large hole's neighbours into other holes until it has `size`. The work is in
+  // proportion to `size`.
+  memory::ExtentId widen_a_hole(std::uint64_t size);
+
+  // Slides objects down from the arena's start until a hole has `size`. This may visit every
+  // object, so it is the last resort.
+  Swept sweep(std::uint64_t size);
+
+  std::uint64_t moved_bytes() const { return moved_bytes_; }
+
+ private:
+  bool evacuate(memory::ExtentId extent, memory::ExtentId& hole);
+  bool slide(memory::ExtentId extent, memory::ExtentId& hole);
+  bool lock_for_move(Slot slot);
+  void move_bytes(Slot slot, memory::ExtentId to);
+
+  Catalog& catalog_;
+  index::Writer& index_;
+  memory::Allocator& allocator_;
+  std::byte* arena_;
+  std::uint64_t moved_bytes_ = 0;
+};
+
+}  // namespace tiffin::store

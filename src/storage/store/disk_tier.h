@@ -1,0 +1,115 @@
+// The store's use of its drives. With none it queues nothing, so the rest of the store need not
+// ask.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "storage/store/lineage.h"
+#include "storage/store/restore.h"
+#include "storage/store/scrubber.h"
+#include "storage/store/write_behind.h"
+#include "tiffin/node.h"
+
+namespace tiffin::store {
+
+class DiskTier final : public Catalog::Observer {
+ public:
+  using Then = std::function<void(Status)>;
+  static constexpr std::size_t kMaxWaiters = 65536;
+
+  DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
+
+  // A start has two steps, which both block. The first checks the drives and restores what they
+  // hold. It changes no data, and the drives do no work until the second has succeeded.
+  Status prepare(const NodeOptions& options);
+  // Call it once nothing else can make the start fail. A lone node gives no `cluster`.
+  Status record_start(std::string_view cluster = {});
+  // Flushes, for as long as the drives make progress. Fails only if a hard pin is not durable, and
+  // logs any other trouble. Blocks.
+  Status close();
+
+  bool exists() const { return !drives_.empty(); }
+  const Lineage& lineage() const { return lineage_; }
+  std::uint64_t capacity_bytes() const;
+  std::uint64_t used_bytes() const;
+  // Rings when advance() has something to do. Clear it first.
+  const Bell& bell() const { return bell_; }
+  // Takes in finished I/O; then starts more, and returns when to call again.
+  void collect();
+  Time advance(Time now);
+
+  void on_commit(std::span<const Slot> slots, bool atomic);
+  void on_pin(Slot slot) { ledger_.record_pin(slot); }
+  void on_hidden(Slot slot);
+  void on_remove() { scrubber_.note_removal(); }
+  void on_invalidate();
+
+  Loader& loader() { return loader_; }
+  const WriteBehind& writes() const { return writes_; }
+  const Durability& durability() const { return durability_; }
+  bool can_take_waiter() const;
+
+  // Runs `then` once no erased record can return.
+  void after_erasures(Then then);
+  // Runs `then` once no removed or replaced value of these keys can return.
+  void after_erasures(std::span<const std::string_view> keys, Then then);
+  // Runs `then` once all committed objects are durable and the bytes of removed ones are zeroed, or
+  // that cannot be done.
+  void flush(Then then);
+  // Runs `then` once those of these objects that are still stored are durable, or cannot be.
+  void make_durable(std::span<const Slot> slots, const Then& then);
+  bool is_durable(Slot slot);
+  // Runs `then` once these objects have been written, or cannot be.
+  void write(std::span<const Slot> slots, Then then);
+
+  struct Location {
+    std::uint8_t drive = 0;
+    std::uint64_t sum = 0;
+    std::vector<disk::Piece> pieces;  // None if it has not been written.
+  };
+  // `slot` may be any number.
+  Location locate(Slot slot);
+  // For each drive, absolute.
+  std::vector<std::string> payload_paths() const;
+
+  Stats stats() const;
+
+ private:
+  enum class Phase : std::uint8_t { kPrepared, kRecording, kRunning };
+  // Judges a pass of persist(). It is given the outcome of the writes.
+  using Verdict = std::function<Status(const Status&)>;
+
+  void on_replaced(Slot slot, Slot successor) override { overwrites_.keep_old(slot, successor); }
+  void on_copy_unwanted(Slot slot) override;
+  void on_copy_unused(Slot slot) override { ledger_.release_payload(slot); }
+  void on_space_end(SpaceId space) override { ledger_.end_space(space); }
+
+  RestoreContext restore_context() { return {catalog_, ledger_, evictor_, writes_, drives_}; }
+  void finish_start();
+  Status await(const std::function<void(Then)>& begin);
+  void after_recovery(const std::function<void()>& then);
+  void persist(const Verdict& verdict, const Then& then, unsigned passes);
+  Status check_drives() const;
+  Status check_erasures(std::uint64_t drives) const;
+
+  Catalog& catalog_;
+  Evictor& evictor_;
+  Placement& placement_;
+  Bell bell_;
+  Drives drives_;
+  Durability durability_;
+  Ledger ledger_;
+  Overwrites overwrites_;
+  Loader loader_;
+  WriteBehind writes_;
+  Scrubber scrubber_;
+  Phase phase_ = Phase::kRunning;
+  disk::Header latest_;  // As the drives had it at the start.
+  Lineage lineage_;
+  std::vector<Stray> strays_;
+  std::vector<std::uint64_t> damaged_at_start_;  // For each drive.
+  std::uint64_t reported_losses_ = 0;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,77 @@
+#include "storage/store/durability.h"
+
+#include <algorithm>
+
+namespace tiffin::store {
+namespace {
+
+// Without a request, changes are synced this often, or when so many erasures are remembered.
+constexpr std::chrono::seconds kSyncInterval{5};
+constexpr std::size_t kMaxRememberedKeys = 65536;
+constexpr std::chrono::seconds kStallAfter{30};
+
+}  // namespace
+
+bool Durability::stalled(Time now) const { return syncing_ && now - last_start_ > kStallAfter; }
+
+std::uint64_t Durability::Erasures::drives_of(KeyHash key) const {
+  const auto found = keys.find(key);
+  return all_keys | (found != keys.end() ? found->second : 0);
+}
+
+bool Durability::at_risk(std::string_view key) const {
+  const KeyHash hash = hash_key(key);
+  return (next_.drives_of(hash) | running_.drives_of(hash) | unsafe_.drives_of(hash)) != 0 ||
+         has_old_value(hash);
+}
+
+void Durability::collect(const std::function<void(std::uint64_t)>& on_end) {
+  const auto is_behind = [&](const auto& drive) { return drive->scribe().synced() < ticket_; };
+  if (!syncing_ || std::ranges::any_of(drives_, is_behind)) return;
+  syncing_ = false;
+  if (std::ranges::any_of(drives_, &disk::Drive::sync_failed)) ++failures_;
+  keep_failed_erasures();
+  on_end(ticket_);
+  for (const auto& waiter : std::exchange(running_waiters_, {})) waiter();
+}
+
+void Durability::keep_failed_erasures() {
+  std::uint64_t failed = 0;
+  for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
+    if (drives_[drive]->scribe().records_failed()) failed |= std::uint64_t{1} << drive;
+  }
+  const auto keep = [&](const Erasures& erasures) {
+    unsafe_.all_keys |= erasures.all_keys & failed;
+    unsafe_drives_ |= unsafe_.all_keys;
+    for (const auto& [key, drives] : erasures.keys) {
+      if ((drives & failed) != 0) unsafe_.keys[key] |= drives & failed;
+      unsafe_drives_ |= drives & failed;
+    }
+  };
+  if ((unsafe_drives_ & ~failed) != 0) {
+    unsafe_drives_ = 0;
+    keep(std::exchange(unsafe_, {}));
+  }
+  if (failed != 0) keep(running_);
+  running_ = {};
+}
+
+Time Durability::advance(Time now) {
+  if (syncing_) return Time::max();
+  if (next_waiters_.empty() && next_.keys.size() < kMaxRememberedKeys) {
+    const auto is_dirty = [](const auto& drive) { return drive->scribe().has_unsynced_changes(); };
+    const bool has_changes = next_.any() || std::ranges::any_of(drives_, is_dirty);
+    const Time due = std::min(next_due_, has_changes ? last_start_ + kSyncInterval : Time::max());
+    if (now < due) return due;
+  }
+  running_ = std::exchange(next_, {});
+  running_waiters_ = std::exchange(next_waiters_, {});
+  next_due_ = Time::max();
+  syncing_ = true;
+  last_start_ = now;
+  ++ticket_;
+  for (const auto& drive : drives_) drive->sync(ticket_);
+  return drives_.empty() ? now : Time::max();
+}
+
+}  // namespace tiffin::store

@@ -1,0 +1,86 @@
+// Syncs the drives, and knows which keys a loss of power could still bring back.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "storage/disk/drive.h"
+#include "util/clock.h"
+
+namespace tiffin::store {
+
+using Drives = std::vector<std::unique_ptr<disk::Drive>>;
+
+// Of a key without its namespace. Keys that share one only wait for each other.
+using KeyHash = std::size_t;
+inline KeyHash hash_key(std::string_view key) { return std::hash<std::string_view>()(key); }
+
+class Durability {
+ public:
+  explicit Durability(const Drives& drives) : drives_(drives) {}
+
+  void note_erasure(KeyHash key, std::size_t drive) {
+    next_.keys[key] |= std::uint64_t{1} << drive;
+  }
+  void note_invalidation() { next_.all_keys = UINT64_MAX; }
+  // A replaced value of the key is kept on disk, or is no longer.
+  void note_old_value(KeyHash key) { old_values_.insert(key); }
+  void forget_old_value(KeyHash key) { old_values_.erase(old_values_.find(key)); }
+  bool has_old_value(KeyHash key) const { return old_values_.contains(key); }
+  // Whether any value that has gone could return; and whether one of this key could.
+  bool any_at_risk() const {
+    return next_.any() || running_.any() || unsafe_.any() || !old_values_.empty();
+  }
+  bool at_risk(std::string_view key) const;
+  // The drives, a bit for each, that have failed to sync an erasure: of any key, or of this one.
+  std::uint64_t unsafe_drives() const { return unsafe_drives_; }
+  std::uint64_t unsafe_drives_of(KeyHash key) const { return unsafe_.drives_of(key); }
+
+  // Runs `then` once a sync of all changes to records so far has ended. Requests share syncs.
+  void after_sync(std::function<void()> then) { next_waiters_.push_back(std::move(then)); }
+  // Starts the next sync by then, or as soon after as the one that runs has ended.
+  void sync_by(Time due) { next_due_ = std::min(next_due_, due); }
+  std::uint64_t next_ticket() const { return ticket_ + 1; }
+  // The syncs that failed on some drive.
+  std::uint64_t failures() const { return failures_; }
+  std::size_t waiters() const { return next_waiters_.size() + running_waiters_.size(); }
+  // A drive has not answered for so long that no more work should pile up behind it.
+  bool stalled(Time now) const;
+
+  // If the running sync has ended, gives its ticket to `on_end`, and then tells its waiters.
+  void collect(const std::function<void(std::uint64_t)>& on_end);
+  // Returns when to call again, apart from the drives' bell.
+  Time advance(Time now);
+
+ private:
+  // With the drives that they were made on, a bit for each.
+  struct Erasures {
+    bool any() const { return all_keys != 0 || !keys.empty(); }
+    std::uint64_t drives_of(KeyHash key) const;
+
+    std::unordered_map<KeyHash, std::uint64_t> keys;
+    std::uint64_t all_keys = 0;
+  };
+
+  void keep_failed_erasures();
+
+  const Drives& drives_;
+  Erasures next_;
+  Erasures running_;
+  Erasures unsafe_;  // Their drives try them again with each sync.
+  std::uint64_t unsafe_drives_ = 0;
+  std::unordered_multiset<KeyHash> old_values_;
+  std::vector<std::function<void()>> next_waiters_;
+  std::vector<std::function<void()>> running_waiters_;
+  Time next_due_ = Time::max();
+  bool syncing_ = false;
+  std::uint64_t ticket_ = 0;
+  std::uint64_t failures_ = 0;
+  Time last_start_ = Clock::now();
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,70 @@
+#include "storage/store/leases.h"
+
+namespace tiffin::store {
+
+Time Leases::end_of(std::uint64_t ttl_ms) {
+  const auto longest = static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxLeaseTtl).count());
+  return Clock::now() + std::chrono::milliseconds(std::min(ttl_ms, longest));
+}
+
+Error Leases::at_bound() {
+  return fail(Code::kUnavailable,
+              "the node is at its bound of {} leases or {} leased keys; release some", kMaxLeases,
+              kMaxLeasedKeys);
+}
+
+LeaseId Leases::open(Origin origin, Time until, std::size_t keys) {
+  if (leased_keys_ + keys > kMaxLeasedKeys) return LeaseId::kNone;
+  if (const LeaseId known = find(origin); known != LeaseId::kNone) return known;
+  if (leases_.size() >= kMaxLeases) return LeaseId::kNone;
+  const LeaseId id{next_id_++};
+  leases_.emplace(id, Lease{origin, until, {}});
+  by_origin_.emplace(origin, id);
+  by_expiry_.emplace(until, id);
+  return id;
+}
+
+void Leases::add(LeaseId id, Slot slot) {
+  std::unordered_set<AnchorId>& anchors = leases_.at(id).anchors;
+  if (anchors.contains(catalog_[slot].anchor)) return;
+  anchors.insert(catalog_.add_lease(slot));
+  ++leased_keys_;
+}
+
+void Leases::end_key(LeaseId id, Slot slot) {
+  const auto lease = leases_.find(id);
+  const AnchorId anchor = catalog_[slot].anchor;
+  if (lease == leases_.end() || lease->second.anchors.erase(anchor) == 0) return;
+  catalog_.remove_lease(anchor);
+  --leased_keys_;
+}
+
+void Leases::end_if_empty(LeaseId id) {
+  const auto lease = leases_.find(id);
+  if (lease != leases_.end() && lease->second.anchors.empty()) end(id);
+}
+
+void Leases::end(LeaseId id) {
+  const auto ended = leases_.extract(id);
+  if (ended.empty()) return;
+  const Lease& lease = ended.mapped();
+  for (const AnchorId anchor : lease.anchors) catalog_.remove_lease(anchor);
+  leased_keys_ -= lease.anchors.size();
+  by_origin_.erase(lease.origin);
+  by_expiry_.erase({lease.until, id});
+}
+
+void Leases::end(Origin origin) { end(find(origin)); }
+
+void Leases::end_all_of(std::uint64_t owner) {
+  for (auto next = by_origin_.lower_bound({owner, 0});
+       next != by_origin_.end() && next->first.first == owner;) {
+    end((next++)->second);
+  }
+}
+
+void Leases::expire(Time now) {
+  while (next_expiry() <= now) end(by_expiry_.begin()->second);
+}
+
+}  // namespace tiffin::store

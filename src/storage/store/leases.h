@@ -1,0 +1,64 @@
+// A lease keeps keys from eviction and from unforced removal. It ends key by key as they are read,
+// or all at once: on release, with its owner, or when its time runs out.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <unordered_set>
+#include <utility>
+
+#include "storage/store/catalog.h"
+
+namespace tiffin::store {
+
+class Leases {
+ public:
+  static constexpr std::size_t kMaxLeases = 65536;
+  static constexpr std::size_t kMaxLeasedKeys = 2 * kMaxBatchKeys;
+
+  // The owner's connection, and its request that began the lease.
+  using Origin = std::pair<std::uint64_t, std::uint64_t>;
+
+  // Ids count up from `first_id`, which keeps an id of an earlier node from naming a lease here.
+  Leases(Catalog& catalog, std::uint64_t first_id) : catalog_(catalog), next_id_(first_id) {}
+
+  static Time end_of(std::uint64_t ttl_ms);
+  static Error at_bound();
+
+  // Finds or begins the lease of `origin`, with room for `keys` more. kNone at a bound.
+  LeaseId open(Origin origin, Time until, std::size_t keys);
+  LeaseId find(Origin origin) const {
+    const auto known = by_origin_.find(origin);
+    return known != by_origin_.end() ? known->second : LeaseId::kNone;
+  }
+  void add(LeaseId id, Slot slot);
+
+  // All of these ignore a lease that has ended.
+  void end_key(LeaseId id, Slot slot);
+  void end_if_empty(LeaseId id);
+  void end(LeaseId id);
+  void end(Origin origin);
+  void end_all_of(std::uint64_t owner);
+  void expire(Time now);
+
+  Time next_expiry() const { return by_expiry_.empty() ? Time::max() : by_expiry_.begin()->first; }
+  std::size_t count() const { return leases_.size(); }
+  std::size_t leased_keys() const { return leased_keys_; }
+
+ private:
+  struct Lease {
+    Origin origin;
+    Time until;
+    std::unordered_set<AnchorId> anchors;
+  };
+
+  Catalog& catalog_;
+  std::uint64_t next_id_;
+  std::map<LeaseId, Lease> leases_;
+  std::map<Origin, LeaseId> by_origin_;
+  std::set<std::pair<Time, LeaseId>> by_expiry_;
+  std::size_t leased_keys_ = 0;
+};
+
+}  // namespace tiffin::store

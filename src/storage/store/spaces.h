@@ -1,0 +1,87 @@
+// Namespaces. One exists for as long as any slot belongs to it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "protocol/shm/writer.h"
+#include "storage/store/changes.h"
+#include "tiffin/monitor.h"
+#include "util/chunked_array.h"
+
+namespace tiffin::store {
+
+using SpaceId = std::uint32_t;
+inline constexpr SpaceId kNoSpace = 0;
+
+class Spaces {
+ public:
+  // `on_end` is told when a namespace is invalidated, or has lost its last slot.
+  Spaces(index::Writer& index, std::function<void(SpaceId)> on_end)
+      : index_(index), on_end_(std::move(on_end)) {}
+
+  SpaceId find(std::string_view name) const;
+  std::string name_of(SpaceId id) const { return index_.table().key_of(spaces_[id].entry); }
+  // Creating one takes an entry of the index. The caller retains it at once.
+  SpaceId find_or_create(std::string_view name);
+  index::Domain domain(SpaceId id, KeyKind kind) const {
+    return index::domain_of(spaces_[id].generation, kind);
+  }
+
+  // Every slot of a namespace retains it.
+  void retain(SpaceId id) { ++spaces_[id].slots; }
+  void release(SpaceId id);
+
+  // Lists and counts the objects that are stored.
+  void add_member(SpaceId id, index::Slot slot);
+  void remove_member(SpaceId id, index::Slot slot);
+  // For a member that is hidden, or stops being so. It must stop before it is removed.
+  void count_as_hidden(SpaceId id, bool hidden);
+  std::uint64_t hidden_objects() const { return hidden_objects_; }
+  std::uint64_t visible_objects() const { return visible_objects_; }
+  std::uint32_t visible_count() const { return visible_count_; }
+  std::uint64_t& bytes_in(SpaceId id, Tier tier) {
+    return spaces_[id].bytes[static_cast<std::size_t>(tier)];
+  }
+  NamespaceInfo usage_of(SpaceId id) const;
+  // No namespace has a higher id. Of the lower ones, those that are in use are valid.
+  SpaceId highest_id() const { return spaces_.highest(); }
+
+  // Makes every key in it unreachable, in constant time. Returns how many objects it had.
+  std::uint64_t invalidate(SpaceId id);
+  bool is_valid(SpaceId id) const { return spaces_[id].entry != index::kNoSlot; }
+  // An object that an invalidation left behind, or kNoSlot.
+  index::Slot any_invalid_member() const;
+
+ private:
+  struct Space {
+    std::uint64_t generation = 0;
+    index::Slot entry = index::kNoSlot;  // Its name's entry, until it is invalidated.
+    index::Slot first_member = index::kNoSlot;
+    std::uint32_t members = 0;
+    std::uint32_t hidden = 0;  // Of the members.
+    std::uint32_t slots = 0;
+    std::array<std::uint64_t, 2> bytes{};  // By tier.
+  };
+  struct Links {
+    index::Slot previous;
+    index::Slot next;
+  };
+
+  void unpublish(SpaceId id);
+
+  index::Writer& index_;
+  std::function<void(SpaceId)> on_end_;
+  Slab<Space> spaces_;
+  ChunkedArray<Links> links_;
+  std::vector<SpaceId> invalid_with_members_;
+  std::uint64_t last_generation_ = 0;
+  std::uint64_t visible_objects_ = 0;
+  std::uint64_t hidden_objects_ = 0;
+  std::uint32_t visible_count_ = 0;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,328 @@
+#include "storage/store/store.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace tiffin::store {
+namespace {
+
+// These keep each turn of the node's loop to about a millisecond.
+constexpr unsigned kMaintenanceSteps = 2048;
+constexpr std::uint32_t kSlotsPerListing = 4096;
+
+}  // namespace
+
+Store::Store(std::span<std::byte> arena, const memory::Segments& segments, index::Writer index,
+             const MakePolicy& make_policy, std::uint64_t first_lease_id)
+    : index_(std::move(index)),
+      allocator_(arena.size(), memory::boundaries_of(segments)),
+      placement_(allocator_, segments),
+      catalog_(index_, allocator_, arena.data(), readers_, make_policy, disk_),
+      compactor_(catalog_, index_, allocator_, arena.data()),
+      evictor_(catalog_, allocator_, placement_, compactor_),
+      disk_(catalog_, evictor_, placement_, allocator_.capacity()),
+      leases_(catalog_, first_lease_id) {}
+
+void Store::detach(index::ReaderTable& reader) {
+  hear_readers();
+  readers_.detach(reader);
+  catalog_.collect_retired();
+}
+
+void Store::hear_readers() {
+  for (index::ReaderTable* reader : readers_.tables()) {
+    reader->drain_hits([&](Slot slot, std::uint32_t hash, Time when) {
+      // The hash tells a slot from its later uses.
+      if (catalog_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
+        on_read(slot, when);
+    });
+  }
+  catalog_.collect_retired();
+}
+
+bool Store::touch(const Scope& scope, std::string_view key) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot != kNoSlot) catalog_.touch(slot);
+  return slot != kNoSlot;
+}
+
+void Store::set_lookup_lease(std::chrono::milliseconds time) {
+  lookup_lease_ = time;
+  index_.table().header().lookup_lease_ms.set(time.count());
+}
+
+void Store::on_read(Slot slot, Time when) {
+  catalog_.touch(slot);
+  // A client's word on the time cannot make a lease longer.
+  if (lookup_lease_.count() > 0)
+    catalog_.lease_for_lookup(slot, std::min(when, Clock::now()) + lookup_lease_);
+}
+
+void Store::on_found(Slot slot) {
+  if (lookup_lease_.count() > 0) on_read(slot, Time::max());
+}
+
+bool Store::resists_removal(Slot slot) const {
+  const Time end = catalog_.lookup_lease_end(slot);
+  return catalog_.is_leased(slot) || (end != Time() && end > Clock::now());
+}
+
+void Store::Spared::add(const Scope& scope, std::string_view key) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot != kNoSlot) anchors_.push_back(catalog_.add_child(slot));
+}
+
+Store::Spared::~Spared() {
+  for (const AnchorId anchor : anchors_) catalog_.remove_child(anchor);
+}
+
+bool Store::may_fit(std::string_view space, std::uint64_t bytes) {
+  const Quotas::Account* const account = catalog_.quotas().find(space);
+  if (account == nullptr || evictor_.worth_evicting_in(*account, bytes))
+    return evictor_.worth_evicting_for(bytes);
+  ++quota_refusals_;
+  return false;
+}
+
+std::uint64_t Store::quota_of(std::string_view space) const {
+  const Quotas::Account* const account = catalog_.quotas().find(space);
+  return account != nullptr ? account->limit : 0;
+}
+
+void Store::trim_to_quotas() {
+  for (const auto& [space, account] : catalog_.quotas().accounts()) {
+    while (account.used > account.limit && evictor_.evict_from(account)) {
+    }
+  }
+}
+
+bool Store::has_free(std::uint64_t bytes) {
+  while (free_bytes() < bytes + evictor_.slack_for_locality()) {
+    if (!evictor_.reclaim_invalid()) return false;
+  }
+  return true;
+}
+
+Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
+                    std::uint64_t size, NumaNodeId preferred) {
+  const Quotas::Account* const account = catalog_.quotas().find(scope.space);
+  if (account != nullptr && !evictor_.make_room_in(*account, footprint(size))) {
+    ++quota_refusals_;
+    return kNoSlot;
+  }
+  const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
+  const memory::ExtentId hole =
+      evictor_.make_room(footprint(size), preferred, std::ref(has_entries));
+  if (hole == memory::kNoExtent) return kNoSlot;
+  const memory::ExtentId extent = placement_.take(hole, footprint(size), preferred);
+  const Slot slot = catalog_.reserve(scope, key, parent, size, extent);
+  catalog_.set_preferred_numa_node(slot, preferred);
+  return slot;
+}
+
+std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {
+  std::optional<index::Writer::Change> as_one;
+  if (options.atomic) as_one.emplace(index_);
+  std::vector<bool> stored;
+  std::vector<Slot> group;
+  for (const Slot slot : slots) {
+    const std::uint64_t size = catalog_.size_of(slot);
+    stored.push_back(catalog_.publish(slot, options.overwrite, options.pin));
+    if (!stored.back()) continue;
+    ++puts_;
+    put_bytes_ += size;
+    group.push_back(slot);
+  }
+  std::erase_if(group, [&](Slot slot) { return !catalog_.is_stored(slot); });
+  if (options.atomic && !group.empty()) index_.mark_as_group(group);
+  disk_.on_commit(group, options.atomic);
+  return stored;
+}
+
+Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
+  disk_.on_remove();
+  const Slot slot = catalog_.find(scope, key);
+  if (slot == kNoSlot) return Removal::kAbsent;
+  if (!force && resists_removal(slot)) return Removal::kLeased;
+  catalog_.unlink(slot, Exit::kRemoved);
+  ++removes_;
+  return Removal::kRemoved;
+}
+
+bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& pin) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot == kNoSlot) return false;
+  catalog_.set_pin(slot, pin);
+  disk_.on_pin(slot);
+  return true;
+}
+
+void Store::hide(Slot slot) {
+  catalog_.hide(slot);
+  disk_.on_hidden(slot);
+}
+
+bool Store::reveal(Slot slot) {
+  if (!catalog_.reveal(slot)) return false;
+  disk_.on_pin(slot);
+  return true;
+}
+
+std::uint64_t Store::invalidate(std::string_view space) {
+  disk_.on_invalidate();
+  return catalog_.invalidate(space);
+}
+
+void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
+                   std::function<void(const std::vector<bool>&)> then) {
+  std::vector<Slot> slots;
+  for (const std::string_view key : keys) slots.push_back(catalog_.find(scope, key));
+  // The slots may name other objects by the time that the writes have ended.
+  disk_.write(slots, [this, space = std::string(scope.space), kind = scope.kind,
+                      names = std::vector<std::string>(keys.begin(), keys.end()),
+                      then = std::move(then)](const Status&) {
+    std::vector<bool> demoted;
+    for (const std::string& name : names) {
+      const Slot slot = catalog_.find({space, kind}, name);
+      demoted.push_back(
+          slot != kNoSlot && catalog_[slot].copy == DiskCopy::kWritten && !catalog_[slot].loading &&
+          (!catalog_[slot].in_memory() || catalog_.drop_memory_copy(slot, Exit::kDemoted)));
+    }
+    then(demoted);
+  });
+}
+
+bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
+  const Slot slot = catalog_.find(scope, key);
+  if (slot == kNoSlot) {
+    count(catalog_.why_absent(scope, key), {.keys = 1});
+    return false;
+  }
+  count(catalog_.origin_of(slot), {1, catalog_.size_of(slot)});
+  lease(id, slot, read_ahead);
+  return true;
+}
+
+void Store::lease(LeaseId id, Slot slot, bool read_ahead) {
+  if (read_ahead) disk_.loader().read_ahead(slot);
+  catalog_.touch(slot);
+  leases_.add(id, slot);
+}
+
+void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::string_view> keys) {
+  if (keys.empty()) return leases_.end(id);
+  for (const std::string_view key : keys) {
+    const Slot slot = catalog_.find(scope, key);
+    if (slot != kNoSlot) leases_.end_key(id, slot);
+  }
+  leases_.end_if_empty(id);
+}
+
+std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
+                          std::vector<ObjectInfo>& objects) const {
+  const SpaceId space = catalog_.spaces().find(scope.space);
+  if (space == kNoSpace || cursor > index_.highest_slot()) return 0;
+  const Slot end = cursor + kSlotsPerListing;
+  for (Slot slot = cursor; slot < end; ++slot) {
+    if (!catalog_.is_stored(slot)) continue;
+    const Object& object = catalog_[slot];
+    if (object.space != space || object.kind != scope.kind || object.hidden) continue;
+    std::string key = index_.table().key_of(slot);
+    if (key.starts_with(prefix)) {
+      objects.push_back({std::move(key), catalog_.size_of(slot), object.pin});
+    }
+  }
+  return end > index_.highest_slot() ? 0 : end;
+}
+
+Time Store::maintain(Time now) {
+  leases_.expire(now);
+  for (unsigned step = 0; step < kMaintenanceSteps; ++step) {
+    if (!evictor_.reclaim_invalid() && !catalog_.expire_soft_pin(now) &&
+        !catalog_.expire_lookup_lease(now)) {
+      return std::min(leases_.next_expiry(), catalog_.next_expiry());
+    }
+  }
+  return now;
+}
+
+void Store::count(const index::FinishedCall& call) {
+  counted_here_.add(call, [](std::uint64_t& counter, std::uint64_t amount) {
+    counter = index::capped_sum(counter, amount);
+  });
+}
+
+index::Counts Store::counts() const {
+  index::Counts counts = readers_.counts();
+  counts += counted_here_;
+  return counts;
+}
+
+std::vector<NamespaceInfo> Store::namespaces() const {
+  const Spaces& spaces = catalog_.spaces();
+  std::vector<NamespaceInfo> listed;
+  for (const auto& [name, account] : catalog_.quotas().accounts()) {
+    const SpaceId id = spaces.find(name);
+    listed.push_back(id != kNoSpace ? spaces.usage_of(id) : NamespaceInfo{name});
+    listed.back().quota_bytes = account.limit;
+  }
+  for (SpaceId id = 1; id <= std::min(spaces.highest_id(), kMaxListedNamespaces); ++id) {
+    if (!spaces.is_valid(id)) continue;
+    NamespaceInfo usage = spaces.usage_of(id);
+    if (quota_of(usage.name) == 0) listed.push_back(std::move(usage));
+  }
+  std::ranges::stable_sort(listed, std::greater(), [](const NamespaceInfo& space) {
+    return space.memory_bytes + space.disk_bytes;
+  });
+  return listed;
+}
+
+Stats Store::stats() const {
+  const index::Counts counted = counts();
+  const index::Amount hits = counted.reads.hits();
+  const index::Amount misses = counted.reads.misses();
+  const Occupancy& occupancy = catalog_.occupancy();
+  Stats stats{
+      {"objects", catalog_.spaces().visible_objects()},
+      {"max_objects", std::uint64_t{index_.table().header().max_slots}},
+      {"namespaces", std::uint64_t{catalog_.spaces().visible_count()}},
+      {"memory_capacity_bytes", allocator_.capacity()},
+      {"memory_used_bytes", allocator_.capacity() - allocator_.free_bytes()},
+      {"memory_segments", std::uint64_t{placement_.segment_count()}},
+      {"numa_local_bytes", placement_.local_bytes()},
+      {"numa_remote_bytes", placement_.remote_bytes()},
+      {"reserved_bytes", occupancy.reserved_bytes},
+      {"retired_bytes", occupancy.retired_bytes},
+      {"compacted_bytes", compactor_.moved_bytes()},
+      {"hard_pinned_objects", occupancy.hard_pinned_objects},
+      {"hidden_objects", catalog_.spaces().hidden_objects()},
+      {"soft_pinned_objects", catalog_.soft_pinned_objects()},
+      {"leases", leases_.count()},
+      {"leased_keys", leases_.leased_keys()},
+      {"hits", hits.keys},
+      {"hit_bytes", hits.bytes},
+      {"hit_tokens", hits.tokens},
+      {"memory_hits", counted.reads[index::Fate::kMemory].keys},
+      {"disk_hits", counted.reads[index::Fate::kDisk].keys},
+      {"remote_hits", counted.reads[index::Fate::kRemote].keys},
+      {"misses", misses.keys},
+      {"missed_tokens", misses.tokens},
+      {"calls", counted.ended()},
+      {"failed_calls", counted.failed()},
+      {"puts", puts_},
+      {"put_bytes", put_bytes_},
+      {"removes", removes_},
+      {"demotions", evictor_.demotions()},
+      {"evictions", evictor_.evictions()},
+      {"evicted_bytes", evictor_.evicted_bytes()},
+      {"quota_evictions", evictor_.quota_evictions()},
+      {"quota_refusals", quota_refusals_},
+      {"trace_requests", std::uint64_t{0}},
+      {"trace_dropped_requests", std::uint64_t{0}},
+  };
+  stats.merge(disk_.stats());
+  for (const Watcher* watcher : catalog_.watchers()) watcher->add_stats(stats);
+  return stats;
+}
+
+}  // namespace tiffin::store

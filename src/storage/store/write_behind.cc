@@ -1,0 +1,274 @@
+#include "storage/store/write_behind.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace tiffin::store {
+namespace {
+
+constexpr std::uint64_t kMaxBacklogBytes = 4 * kGiB;
+// For each drive. A shorter pipeline would run dry, and a longer one only pins more memory.
+constexpr std::uint64_t kMaxWritingBytes = 32 * kMiB;
+constexpr std::size_t kMaxWritingObjects = 4096;
+// Small objects wait a moment for others to share a page or an I/O with.
+constexpr std::uint64_t kGatherBytes = 256 * kKiB;
+constexpr std::chrono::milliseconds kGatherTime{5};
+// Objects go to one drive until this much can be merged there, and then to the next.
+constexpr std::uint64_t kStripeBytes = kMiB;
+// What is held for a sync waits this long for others to share it.
+constexpr std::chrono::milliseconds kSyncGatherTime{20};
+constexpr std::size_t kMaxUnsyncedObjects = 65536;
+constexpr std::size_t kMaxReadBackObjects = 1024;
+
+}  // namespace
+
+WriteBehind::WriteBehind(Catalog& catalog, Ledger& ledger, Evictor& evictor, Loader& loader,
+                         const Overwrites& overwrites, Durability& durability, const Drives& drives,
+                         std::uint64_t memory_bytes)
+    : catalog_(catalog),
+      ledger_(ledger),
+      evictor_(evictor),
+      loader_(loader),
+      overwrites_(overwrites),
+      durability_(durability),
+      drives_(drives),
+      max_backlog_bytes_(std::min(memory_bytes / 2, kMaxBacklogBytes)) {}
+
+// A block on disk is useless without its ancestors, so those go first.
+void WriteBehind::add(Slot slot) {
+  std::vector<Slot> chain;
+  for (; catalog_.is_stored(slot) && catalog_[slot].copy == DiskCopy::kNone;
+       slot = catalog_.parent_of(slot)) {
+    chain.push_back(slot);
+  }
+  for (const Slot link : chain | std::views::reverse) enqueue(link);
+}
+
+void WriteBehind::enqueue(Slot slot) {
+  Ledger::Copy& copy = ledger_[slot];
+  if (copy.version == 0) copy.version = ledger_.next_version();
+  skipped_.erase(slot);
+  queued_.set_priority(slot, copy.version);
+  queued_.insert(slot);
+  backlog_bytes_ += catalog_.size_of(slot);
+  catalog_.set_copy(slot, DiskCopy::kQueued);
+}
+
+void WriteBehind::remove(Slot slot) {
+  if (queued_.contains(slot)) backlog_bytes_ -= catalog_.size_of(slot);
+  queued_.erase(slot);
+  skipped_.erase(slot);
+}
+
+void WriteBehind::retry_skipped() {
+  while (skipped_.size() > 0) enqueue(skipped_.top());
+  if (std::exchange(reading_back_failed_, false)) reading_back_since_ = Clock::now();
+}
+
+void WriteBehind::on_written(const disk::Moved& moved) {
+  const Slot slot = moved.tag;
+  Ledger::Copy& copy = ledger_[slot];
+  const bool ok = !writing_.extract(copy.version).mapped().in_doubt && moved.ok;
+  const std::uint64_t size = catalog_.size_of(slot);
+  writing_bytes_ -= size;
+  errors_ += moved.ok ? 0 : 1;
+  if (!ok || !catalog_.is_stored(slot) || !catalog_.spaces().is_valid(catalog_[slot].space)) {
+    backlog_bytes_ -= size;
+    return write_again(slot);
+  }
+  copy.sum = moved.sum;
+  ledger_.record(slot);
+  unsynced_.push_back({slot, copy.version, durability_.next_ticket()});
+  const bool replaces = overwrites_.is_successor(slot);
+  if (catalog_[slot].pin == Pin::kHard || copy.group != 0 || replaces) {
+    held_until_sync_.insert(copy.version);
+    held_ticket_ = durability_.next_ticket();
+    durability_.sync_by(replaces ? Clock::now() : Clock::now() + kSyncGatherTime);
+  } else {
+    backlog_bytes_ -= size;
+    catalog_.set_copy(slot, DiskCopy::kWritten);
+  }
+  if (unsynced_.size() >= kMaxUnsyncedObjects) durability_.sync_by(Clock::now());
+}
+
+// The kernel reports a failed write-back once, and does not say whose it was.
+void WriteBehind::on_sync_end(std::uint64_t ticket) {
+  for (auto& [version, writing] : writing_) {
+    if (drives_[writing.drive]->sync_failed()) writing.in_doubt = true;
+  }
+  std::erase_if(unsynced_, [&](const Unsynced& written) { return settle(written, ticket); });
+}
+
+bool WriteBehind::settle(const Unsynced& written, std::uint64_t ticket) {
+  const Slot slot = written.slot;
+  if (ledger_[slot].version != written.version) return true;
+  const bool failed = drives_[ledger_[slot].drive]->sync_failed();
+  if (!failed && written.ticket > ticket) return false;
+  const bool was_held = held_until_sync_.erase(written.version) > 0;
+  if (was_held) backlog_bytes_ -= catalog_.size_of(slot);
+  if (!failed) {
+    ledger_.mark_synced(slot);
+    if (was_held) catalog_.set_copy(slot, DiskCopy::kWritten);
+  } else if (was_held) {
+    write_again(slot);
+  } else {
+    if (to_read_back_.empty()) reading_back_since_ = Clock::now();
+    to_read_back_.emplace(written.version, slot);
+  }
+  return true;
+}
+
+// The checksum tells whether the bytes that the drive returns are still right.
+void WriteBehind::read_back() {
+  std::uint64_t bytes = 0;
+  auto next = to_read_back_.begin();
+  for (std::size_t steps = 0; next != to_read_back_.end() && !reading_back_failed_ &&
+                              steps < kMaxReadBackObjects && bytes < kMaxWritingBytes;) {
+    const auto [version, slot] = *next;
+    const bool wanted = catalog_.is_stored(slot) && ledger_[slot].version == version;
+    reading_back_failed_ = wanted && loader_.has_failed_since(slot, reading_back_since_);
+    if (reading_back_failed_) return;
+    const Presence presence = wanted ? loader_.fetch(slot, true) : Presence::kLost;
+    if (presence == Presence::kNoRoom) return;
+    if (presence == Presence::kComing) {
+      bytes += catalog_.size_of(slot);
+      ++steps;
+      ++next;
+      continue;
+    }
+    if (presence == Presence::kInMemory) write_again(slot);
+    next = to_read_back_.erase(next);
+  }
+}
+
+// For an object that is in memory, and has a place that cannot be trusted.
+void WriteBehind::write_again(Slot slot) {
+  ledger_.unplace(slot);
+  if (!catalog_.is_stored(slot)) return catalog_.set_copy(slot, DiskCopy::kNone);
+  catalog_.revoke_disk_copy(slot);
+  if (++ledger_[slot].failed_writes < disk::kIoAttempts) return enqueue(slot);
+  skip(slot, {Code::kUnavailable, "a write failed; check the drive and its free space"});
+}
+
+Time WriteBehind::advance(Time now, bool may_start) {
+  read_back();
+  const Time due = may_start ? start_writes(now) : Time::max();
+  if (held_ticket_ == durability_.next_ticket() && (!waiters_.empty() || is_backlog_full()))
+    durability_.sync_by(now);
+  tell_waiters();
+  return due;
+}
+
+Time WriteBehind::start_writes(Time now) {
+  if (queued_.size() == 0) return gather_until_ = Time::max();
+  gather_until_ = std::min(gather_until_, now + kGatherTime);
+  const bool urgent = !waiters_.empty() || overwrites_.waiters() > 0 ||
+                      backlog_bytes_ >= kGatherBytes || is_backlog_full();
+  if (!urgent && now < gather_until_) return gather_until_;
+  std::size_t steps = 0;
+  while (steps < kMaxWritingObjects && start_next()) ++steps;
+  return steps == kMaxWritingObjects ? now : Time::max();
+}
+
+bool WriteBehind::start_next() {
+  if (queued_.size() == 0 || writing_bytes_ >= kMaxWritingBytes * drives_.size() ||
+      writing_.size() >= kMaxWritingObjects * drives_.size()) {
+    return false;
+  }
+  const Slot slot = queued_.top();
+  if (!catalog_.spaces().is_valid(catalog_[slot].space)) {
+    catalog_.unlink(slot, Exit::kInvalidated);
+    return true;
+  }
+  const Slot parent = catalog_.parent_of(slot);
+  const bool orphan = catalog_.is_stored(parent) && catalog_[parent].copy == DiskCopy::kNone;
+  const Status placed = orphan ? last_skip_ : find_place(slot);
+  if (!placed.ok()) {
+    // What is being written can be evicted once it is there.
+    if (!orphan && !(writing_.empty() && held_until_sync_.empty())) return false;
+    remove(slot);
+    catalog_.set_copy(slot, DiskCopy::kNone);
+    skip(slot, placed.error());
+    return true;
+  }
+  queued_.erase(slot);
+  writing_.emplace(ledger_[slot].version, Writing{ledger_[slot].drive});
+  writing_bytes_ += catalog_.size_of(slot);
+  catalog_.set_copy(slot, DiskCopy::kWriting);
+  drives_[ledger_[slot].drive]->add(disk::Direction::kWrite,
+                                    ledger_.move_of(slot, catalog_.bytes_of(slot)));
+  return true;
+}
+
+Status WriteBehind::find_place(Slot slot, std::optional<std::size_t> only_drive) {
+  const std::uint64_t size = catalog_.size_of(slot);
+  Error refusal{Code::kUnavailable, "no drive is working; check them"};
+  std::vector<std::size_t> usable;
+  for (std::size_t step = 0; step < drives_.size(); ++step) {
+    const std::size_t number = (step + (placed_bytes_ / kStripeBytes)) % drives_.size();
+    disk::Drive& drive = *drives_[number];
+    if (!drive.is_sound() || number != only_drive.value_or(number)) continue;
+    if (size > drive.space().payload_capacity()) {
+      refusal = {Code::kStoreFull, "a value is larger than the disk; raise its size"};
+    } else if (!only_drive && !drive.budget_allows(size)) {
+      refusal = {Code::kStoreFull,
+                 "today's write budget is spent; raise it, or wait for 00:00 UTC"};
+    } else {
+      usable.push_back(number);
+    }
+  }
+  if (usable.empty()) return refusal;
+  do {
+    if (std::ranges::any_of(usable,
+                            [&](std::size_t drive) { return ledger_.place(slot, drive); })) {
+      placed_bytes_ += std::min(size, kStripeBytes);
+      return {};
+    }
+  } while (evictor_.evict_from_disk());
+  return Error{Code::kStoreFull,
+               "the disk is full of pinned or leased objects and of blocks that others extend; "
+               "remove some, or raise its size"};
+}
+
+void WriteBehind::skip(Slot slot, const Error& reason) {
+  skipped_.set_priority(slot, ledger_[slot].version);
+  skipped_.insert(slot);
+  ledger_[slot].failed_writes = 0;
+  last_skip_ = reason;
+  ++skips_;
+}
+
+void WriteBehind::after_writes(std::function<void(Status)> then) {
+  waiters_.emplace(ledger_.last_version(), std::move(then));
+}
+
+void WriteBehind::tell_waiters() {
+  const auto oldest = [](const SlotHeap& heap) {
+    return heap.size() > 0 ? heap.priority(heap.top()) : UINT64_MAX;
+  };
+  const auto first_key = [](const auto& map) {
+    return map.empty() ? UINT64_MAX : map.begin()->first;
+  };
+  while (!waiters_.empty()) {
+    const std::uint64_t version = waiters_.begin()->first;
+    const bool is_reading_back = first_key(to_read_back_) <= version;
+    if (oldest(queued_) <= version || first_key(writing_) <= version ||
+        (!held_until_sync_.empty() && *held_until_sync_.begin() <= version) ||
+        (is_reading_back && !reading_back_failed_)) {
+      return;
+    }
+    Status outcome;
+    if (is_reading_back) {
+      outcome =
+          fail(Code::kUnavailable,
+               "a sync failed, and {} objects cannot be read to be written again; check the drive",
+               to_read_back_.size());
+    } else if (oldest(skipped_) <= version) {
+      outcome = fail(last_skip_.code, "{} objects are in memory only, because {}", skipped_.size(),
+                     last_skip_.message);
+    }
+    waiters_.extract(waiters_.begin()).mapped()(outcome);
+  }
+}
+
+}  // namespace tiffin::store

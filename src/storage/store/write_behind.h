@@ -1,0 +1,98 @@
+// Writes every committed object to a drive, oldest first.
+//
+// An object whose write or sync fails is written again. One that finds no room or budget, or keeps
+// failing, is skipped: it lives in memory as if there were no disk, until a flush or a demotion
+// tries it again.
+//
+// A hard pin, a member of an atomic put and the successor of a durable value stay in memory until
+// they are synced. Any other object may leave sooner, and is read back if its sync fails.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "storage/store/loader.h"
+#include "storage/store/overwrites.h"
+
+namespace tiffin::store {
+
+class WriteBehind {
+ public:
+  WriteBehind(Catalog& catalog, Ledger& ledger, Evictor& evictor, Loader& loader,
+              const Overwrites& overwrites, Durability& durability, const Drives& drives,
+              std::uint64_t memory_bytes);
+
+  // Does nothing if the object is written or on its way.
+  void add(Slot slot);
+  void remove(Slot slot);
+  void retry_skipped();
+  void on_written(const disk::Moved& moved);
+  // A sync has ended, with or without success.
+  void on_sync_end(std::uint64_t ticket);
+  // Starts writes, and returns when to call again.
+  Time advance(Time now, bool may_start);
+
+  // Runs `then` once all that was added so far has been written or skipped. It is told of a skip.
+  void after_writes(std::function<void(Status)> then);
+  std::size_t waiters() const { return waiters_.size(); }
+
+  // Finds the object a place on any drive, or on `only_drive`, evicting from the disk for it.
+  Status find_place(Slot slot, std::optional<std::size_t> only_drive = std::nullopt);
+
+  std::uint64_t backlog_bytes() const { return backlog_bytes_; }
+  // Puts wait then, so that they cannot crowd out all that is being read.
+  bool is_backlog_full() const { return backlog_bytes_ >= max_backlog_bytes_; }
+  const Error& last_skip() const { return last_skip_; }
+  std::uint64_t skips() const { return skips_; }
+  std::uint64_t errors() const { return errors_; }
+
+ private:
+  struct Writing {
+    std::uint8_t drive;
+    bool in_doubt = false;  // A sync of its drive has failed meanwhile, perhaps for this write.
+  };
+  struct Unsynced {
+    Slot slot;
+    std::uint64_t version;
+    std::uint64_t ticket;  // Of the first sync that covers it.
+  };
+
+  void enqueue(Slot slot);
+  Time start_writes(Time now);
+  bool start_next();
+  // False if it must wait for a later sync.
+  bool settle(const Unsynced& written, std::uint64_t ticket);
+  void read_back();
+  void write_again(Slot slot);
+  void skip(Slot slot, const Error& reason);
+  void tell_waiters();
+
+  Catalog& catalog_;
+  Ledger& ledger_;
+  Evictor& evictor_;
+  Loader& loader_;
+  const Overwrites& overwrites_;
+  Durability& durability_;
+  const Drives& drives_;
+  std::uint64_t max_backlog_bytes_;
+  SlotHeap queued_;  // By version, as are the next four.
+  SlotHeap skipped_;
+  std::map<std::uint64_t, Writing> writing_;
+  std::set<std::uint64_t> held_until_sync_;
+  std::map<std::uint64_t, Slot> to_read_back_;
+  std::vector<Unsynced> unsynced_;
+  std::uint64_t held_ticket_ = 0;  // Of the sync that the last of those held waits for.
+  Time reading_back_since_;
+  bool reading_back_failed_ = false;
+  std::multimap<std::uint64_t, std::function<void(Status)>> waiters_;
+  std::uint64_t backlog_bytes_ = 0;
+  std::uint64_t writing_bytes_ = 0;
+  Time gather_until_ = Time::max();
+  std::uint64_t placed_bytes_ = 0;
+  Error last_skip_{Code::kUnavailable, "a drive has failed; check it"};
+  std::uint64_t skips_ = 0;
+  std::uint64_t errors_ = 0;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+
+#include "util/errors.h"
+#include "util/fork.h"
+
+namespace tiffin {
+
+// Owns a descriptor, which forked children do not inherit.
+class Fd {
+ public:
+  Fd() = default;
+  // Adopts a descriptor that was opened under `lock`.
+  Fd(int descriptor, ForkLock& lock) : descriptor_(descriptor) {
+    lock.close_in_children(descriptor);
+  }
+  Fd(Fd&& other) noexcept
+      : descriptor_(std::exchange(other.descriptor_, -1)), stamp_(other.stamp_) {}
+  Fd& operator=(Fd&& other) noexcept {
+    std::swap(descriptor_, other.descriptor_);
+    std::swap(stamp_, other.stamp_);
+    return *this;
+  }
+  ~Fd();
+
+  // Runs a system call that returns a descriptor and does not block. Leaves errno as it set it.
+  template <class SystemCall>
+  static Result<Fd> open(std::string_view action, SystemCall call) {
+    ForkLock lock;
+    const int descriptor = call();
+    if (descriptor < 0) return errno_error(action);
+    return Fd(descriptor, lock);
+  }
+
+  int get() const { return descriptor_; }
+  bool valid() const { return descriptor_ >= 0; }
+
+ private:
+  int descriptor_ = -1;
+  ProcessStamp stamp_;
+};
+
+// An eventfd: readable from ring() until clear().
+class Bell {
+ public:
+  Bell() = default;
+  explicit Bell(Fd fd) : fd_(std::move(fd)) {}
+  static Result<Bell> create();
+
+  void ring() const;
+  void clear() const;
+  const Fd& fd() const { return fd_; }
+
+ private:
+  Fd fd_;
+};
+
+}  // namespace tiffin

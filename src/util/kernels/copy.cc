@@ -1,0 +1,167 @@
+#include "util/kernels/copy.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "util/kernels/helpers.h"
+#include "util/kernels/rotate.h"
+#include "util/kernels/stream.h"
+#include "util/sizes.h"
+#include "util/thread.h"
+
+namespace tiffin::kernels {
+namespace {
+
+// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
+constexpr std::size_t kStreamFromRunBytes = 256;
+// A rotation is at most a chunk of one head, which is some tens of kilobytes.
+constexpr std::size_t kRotationsInSlice = 64;
+// Waking a thread takes about as long as copying this much.
+constexpr std::uint64_t kBytesPerThread = kMiB;
+// About this many cores fill a socket's memory channels.
+constexpr unsigned kDefaultThreads = 8;
+
+std::ptrdiff_t distance(std::size_t runs, std::ptrdiff_t stride) {
+  return static_cast<std::ptrdiff_t>(runs) * stride;
+}
+
+// A constant size lets the compiler turn each element of a transposed tensor into one move.
+template <std::size_t kRunBytes = 0>
+void copy_runs(const Copy& copy) {
+  for (std::size_t run = 0; run < copy.runs; ++run) {
+    std::memcpy(copy.target + distance(run, copy.target_stride),
+                copy.source + distance(run, copy.source_stride),
+                kRunBytes != 0 ? kRunBytes : copy.run_bytes);
+  }
+}
+
+void copy_through_cache(const Copy& copy) {
+  switch (copy.run_bytes) {
+    case 1:
+      copy_runs<1>(copy);
+      break;
+    case 2:
+      copy_runs<2>(copy);
+      break;
+    case 4:
+      copy_runs<4>(copy);
+      break;
+    case 8:
+      copy_runs<8>(copy);
+      break;
+    default:
+      copy_runs(copy);
+  }
+}
+
+void run_slice(std::span<const Copy> slice, bool streaming) {
+  for (const Copy& copy : slice) {
+    if (streaming && copy.run_bytes >= kStreamFromRunBytes) {
+      stream(copy);
+    } else {
+      copy_through_cache(copy);
+    }
+  }
+}
+
+}  // namespace
+
+void CopyPlan::gather(std::byte* target, std::span<const Source> pieces) {
+  for (const Source& piece : pieces) {
+    add({target, piece.data, piece.run_bytes, piece.runs,
+         static_cast<std::ptrdiff_t>(piece.run_bytes), piece.stride});
+    target += piece.size();
+  }
+}
+
+void CopyPlan::scatter(std::span<const std::byte> source, std::span<const Target> pieces) {
+  for (const Target& piece : pieces) {
+    if (piece.size() == 0) continue;
+    const bool whole = piece.size() <= source.size();
+    const std::size_t runs = whole ? piece.runs : source.size() / piece.run_bytes;
+    add({piece.data, source.data(), piece.run_bytes, runs, piece.stride,
+         static_cast<std::ptrdiff_t>(piece.run_bytes)});
+    source = source.subspan(runs * piece.run_bytes);
+    if (!whole) {
+      add({piece.data + distance(runs, piece.stride), source.data(), source.size(), 1, 0, 0});
+      return;
+    }
+  }
+}
+
+// Cuts the copy so that no part exceeds a slice.
+void CopyPlan::add_in_parts(Copy copy) {
+  const std::size_t runs_per_part =
+      copy.runs == 1 ? 1 : std::max<std::size_t>(1, kSliceBytes / copy.run_bytes);
+  for (std::size_t run = 0; run < copy.runs; run += runs_per_part) {
+    for (std::size_t done = 0; done < copy.run_bytes; done += kSliceBytes) {
+      Copy part = copy;
+      part.target += distance(run, copy.target_stride) + static_cast<std::ptrdiff_t>(done);
+      part.source += distance(run, copy.source_stride) + static_cast<std::ptrdiff_t>(done);
+      part.run_bytes = std::min(kSliceBytes, copy.run_bytes - done);
+      part.runs = std::min(runs_per_part, copy.runs - run);
+      append(part);
+    }
+  }
+}
+
+void CopyPlan::rotate(const Rotation& rotation) {
+  rotations_.push_back(rotation);
+  const Copy& rows = rotation.rows;
+  const std::size_t before = rotation.start * bytes_of(rotation.real);
+  const std::size_t after = before + (rotation.size * bytes_of(rotation.real));
+  rotated_bytes_ += (after - before) * rows.runs;
+  add({rows.target, rows.source, before, rows.runs, rows.target_stride, rows.source_stride});
+  add({rows.target + after, rows.source + after, rows.run_bytes - after, rows.runs,
+       rows.target_stride, rows.source_stride});
+}
+
+void CopyPlan::clear() {
+  copies_.clear();
+  slice_ends_.clear();
+  rotations_.clear();
+  bytes_ = bytes_at_last_slice_ = rotated_bytes_ = 0;
+}
+
+bool CopyPlan::is_brief() const { return bytes() < kStreamFromBytes; }
+
+void CopyPlan::run_here() const {
+  run_slice(copies_, false);
+  for (const Rotation& rotation : rotations_) kernels::rotate(rotation, false);
+}
+
+void CopyPlan::run_numbered_slice(std::size_t slice) const {
+  // Copies wait for memory and rotations for arithmetic, so they take turns.
+  const std::size_t first = slice * kRotationsInSlice;
+  for (std::size_t at = first; at < std::min(first + kRotationsInSlice, rotations_.size()); ++at)
+    kernels::rotate(rotations_[at], true);
+  // The slice after the last recorded end takes the remaining copies.
+  if (slice > slice_ends_.size()) return;
+  const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
+  const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
+  run_slice(copies().subspan(begin, end - begin), true);
+}
+
+bool CopyPlan::run(unsigned threads, const std::function<bool()>& keep_going) const {
+  const std::size_t slices =
+      1 + std::max(slice_ends_.size(), rotations_.size() / kRotationsInSlice);
+  std::atomic<std::size_t> next_slice = 0;
+  std::atomic<bool> stopped = false;
+  const std::function<void()> work = [&] {
+    for (std::size_t slice = next_slice++; slice < slices; slice = next_slice++) {
+      if (stopped || !keep_going()) {
+        stopped = true;
+        break;
+      }
+      run_numbered_slice(slice);
+    }
+    finish_streams();
+  };
+  if (threads == 0) threads = std::min(usable_cores(), kDefaultThreads);
+  const auto useful = std::clamp<std::uint64_t>(bytes() / kBytesPerThread, 1, kMaxCopyThreads);
+  run_with_helpers(std::min(threads, static_cast<unsigned>(useful)) - 1, work);
+  return !stopped;
+}
+
+}  // namespace tiffin::kernels

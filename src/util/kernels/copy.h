@@ -1,0 +1,87 @@
+// Copy, gather, scatter and rotate. One plan describes them all.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "tiffin/types.h"
+#include "util/kernels/rotation.h"
+#include "util/sizes.h"
+
+namespace tiffin::kernels {
+
+inline constexpr unsigned kMaxCopyThreads = 64;
+// A smaller plan fits in a core's own cache, where its reader will want it.
+inline constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
+
+class CopyPlan {
+ public:
+  // Joins `pieces` at `target`.
+  void gather(std::byte* target, std::span<const Source> pieces);
+  // Fills `pieces` in order, as far as `source` goes.
+  void scatter(std::span<const std::byte> source, std::span<const Target> pieces);
+  // The two have runs of the same length and number.
+  void copy(const Target& target, const Source& source) {
+    add({target.data, source.data, source.run_bytes, source.runs, target.stride, source.stride});
+  }
+  // Also copies the rest of each row. Its turns must outlive the plan's run.
+  void rotate(const Rotation& rotation);
+
+  // Empties the plan, and keeps its memory.
+  void clear();
+
+  std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }
+  std::span<const Copy> copies() const { return copies_; }
+
+  // Too small for streaming stores or threads to pay.
+  bool is_brief() const;
+  void run_here() const;
+
+  // Runs on up to `threads` threads, the caller's among them; 0 chooses by the machine. Each asks
+  // `keep_going` between slices, and a refusal makes the result false. Either way nothing is
+  // written after the return, and all that was written is visible to other cores.
+  bool run(unsigned threads, const std::function<bool()>& keep_going) const;
+
+ private:
+  static constexpr std::size_t kSliceBytes = 256 * kKiB;
+
+  // Inline, since most copies are single pages and a GPU takes one every 150 ns.
+  void add(const Copy& copy) {
+    const std::size_t bytes = copy.runs * copy.run_bytes;
+    if (bytes > kSliceBytes) {
+      add_in_parts(copy);
+    } else if (bytes > 0) {
+      append(copy);
+    }
+  }
+
+  void append(const Copy& copy) {
+    // Field by field: wider loads from a Copy that was just built would stall on its stores.
+    Copy& added = copies_.emplace_back();
+    added.target = copy.target;
+    added.source = copy.source;
+    added.run_bytes = copy.run_bytes;
+    added.runs = copy.runs;
+    added.target_stride = copy.target_stride;
+    added.source_stride = copy.source_stride;
+    bytes_ += copy.run_bytes * copy.runs;
+    if (bytes_ - bytes_at_last_slice_ < kSliceBytes) return;
+    slice_ends_.push_back(copies_.size());
+    bytes_at_last_slice_ = bytes_;
+  }
+
+  void add_in_parts(Copy copy);
+  void run_numbered_slice(std::size_t slice) const;
+
+  std::vector<Copy> copies_;
+  std::vector<std::size_t> slice_ends_;  // A slice is the work that a thread takes at once.
+  std::uint64_t bytes_ = 0;
+  std::uint64_t bytes_at_last_slice_ = 0;
+  std::vector<Rotation> rotations_;
+  std::uint64_t rotated_bytes_ = 0;
+};
+
+}  // namespace tiffin::kernels

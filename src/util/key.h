@@ -1,0 +1,42 @@
+// The rules for keys and namespaces, which clients and nodes both enforce.
+#pragma once
+
+#include <string_view>
+
+#include "tiffin/types.h"
+#include "util/errors.h"
+
+namespace tiffin {
+
+// Where a key is looked up.
+struct Scope {
+  std::string_view space;  // The namespace's name; empty is the default one.
+  KeyKind kind = KeyKind::kNamed;
+};
+
+inline Status check_key(std::string_view key) {
+  if (key.empty()) return invalid("the key is empty; use 1 to {} bytes", kMaxKeyBytes);
+  if (key.size() > kMaxKeyBytes) {
+    return invalid("the key has {} bytes and the limit is {}; shorten or hash it", key.size(),
+                   kMaxKeyBytes);
+  }
+  return {};
+}
+
+inline Status check_namespace(std::string_view name) {
+  if (name.size() > kMaxNamespaceBytes) {
+    return invalid("the namespace has {} bytes and the limit is {}; shorten it", name.size(),
+                   kMaxNamespaceBytes);
+  }
+  return {};
+}
+
+// For people: a block's key in hexadecimal, and a name as printable() gives it.
+inline std::string shown_key(KeyKind kind, std::string_view key) {
+  if (kind == KeyKind::kNamed) return printable(key);
+  std::string digits;
+  for (const char byte : key) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return digits;
+}
+
+}  // namespace tiffin

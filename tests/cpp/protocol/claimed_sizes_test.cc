@@ -1,0 +1,64 @@
+// A client whose node on the network claims sizes that no value can have.
+#include <poll.h>
+
+#include "protocol/transport/acceptor.h"
+#include "protocol/transport/endpoint.h"
+#include "support.h"
+
+namespace tiffin::test {
+namespace {
+
+// Says that it has every key, at one size when asked where, and at another when asked to send.
+class BoastingNode {
+ public:
+  BoastingNode(std::uint64_t found, std::uint64_t sent) : found_(found), sent_(sent) {
+    const net::Endpoint any{"127.0.0.1", 0};
+    Fd listener = must(net::bind_to(must(net::resolve(any))[0], any));
+    address_ = net::Endpoint{any.host, net::address_of(listener).port()}.text();
+    acceptor_ = std::make_unique<net::Acceptor>(std::move(listener), net::Terms{});
+    must(acceptor_->start({[this](wire::Stream stream) { converse(std::move(stream)); },
+                           [this](net::Link& link, const net::Letter& /*read*/) -> Status {
+                             TIFFIN_TRY(link.send(net::Parcel{{{0, sent_}}, true}));
+                             return link.send_payload({});
+                           }}));
+  }
+
+  const std::string& address() const { return address_; }
+
+ private:
+  void converse(wire::Stream stream) const {
+    wire::Whereabouts answer;
+    answer.nodes = {address_};
+    answer.items.emplace_back().holders = {0};
+    answer.items[0].size = found_;
+    for (pollfd socket{stream.socket().get(), POLLIN, 0};
+         stream.flush() && ::poll(&socket, 1, -1) != 0 && stream.receive();) {
+      while (const std::optional<wire::Frame> frame = stream.next_frame()) {
+        if (frame->type == wire::Hello::kType)
+          stream.queue(frame->id, wire::Welcome{.capacity = kMiB});
+        if (frame->type == wire::Find::kType) stream.queue(frame->id, answer);
+      }
+    }
+  }
+
+  std::uint64_t found_;
+  std::uint64_t sent_;
+  std::string address_;
+  std::unique_ptr<net::Acceptor> acceptor_;
+};
+
+TEST(ClaimedSizes, OneThatWouldWrapIsAnErrorAndSizesNoBuffer) {
+  constexpr std::uint64_t kWraps = UINT64_MAX - 1;
+  for (const std::uint64_t found : {kWraps, std::uint64_t{100}}) {
+    const BoastingNode node(found, kWraps);
+    const Client client = must(Client::connect(
+        "tcp://" + node.address(), {.timeout = std::chrono::seconds(1), .insecure = true}));
+    const std::array<std::string_view, 1> keys{"key"};
+    const Batch<std::optional<View>> views = client.view_many(keys);
+    ASSERT_FALSE(views.ok());
+    EXPECT_EQ(views.error().code, Code::kUnavailable) << views.error().message;
+  }
+}
+
+}  // namespace
+}  // namespace tiffin::test

@@ -1,0 +1,125 @@
+// The cluster's parts, and all of them at once for the sanitizers. Faults are in the Python tests.
+#include <set>
+
+#include "cluster_rig.h"
+#include "server/cluster/record_table.h"
+#include "server/cluster/simulation.h"
+
+namespace tiffin::test {
+namespace {
+
+using cluster::Digest;
+using cluster::Placement;
+
+TEST(Placement, AThousandNodesShareTheRecordsEvenlyAndAJoinMovesFew) {
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+  constexpr std::size_t kNodes = 20;
+#else
+  constexpr std::size_t kNodes = 1000;
+#endif
+  const cluster::Simulated result = cluster::simulate_placement(kNodes, kNodes * 10'000);
+  EXPECT_LT(result.busiest_to_mean, 1.1);
+  EXPECT_LT(result.moved_share * kNodes, 1.2);
+  EXPECT_GT(result.moved_share * kNodes, 0.8);
+}
+
+TEST(Placement, DependsOnTheNamesAloneAndNotOnTheirHistory) {
+  const Names before{"a", "b", "c", "d"};
+  const Names now{"a", "c", "e", "f"};
+  const Placement earlier(before);
+  const Placement updated(now, &earlier);
+  const Placement fresh(now);
+  for (int key = 0; key < 2000; ++key) {
+    const Digest digest = cluster::digest_of({}, std::to_string(key));
+    ASSERT_EQ(updated.homes(digest), fresh.homes(digest));
+    ASSERT_NE(fresh.homes(digest)[0], fresh.homes(digest)[1]);
+  }
+}
+
+// Nodes of two releases must find the same homes. These follow from docs/formats.md.
+TEST(Placement, NeverChanges) {
+  const Placement placement(Names{"a", "b", "c", "d", "e"});
+  EXPECT_EQ(placement.homes(cluster::digest_of({}, "key")), (Placement::Homes{0, 4}));
+  EXPECT_EQ(placement.homes(cluster::digest_of({"space", KeyKind::kBlock}, "key")),
+            (Placement::Homes{4, 2}));
+}
+
+TEST(RecordTable, AgreesWithASetThroughCollisionsAndWrapping) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    Random random(seed);
+    cluster::RecordTable table;
+    std::set<std::pair<std::uint64_t, std::uint64_t>> expected;
+    for (int step = 0; step < 1000; ++step) {
+      const Digest digest{0, ~random.below(40) * 3};
+      const std::uint64_t holder = 1 + random.below(3);
+      std::size_t seen = 0;
+      table.filter(digest, [&](const auto& record) { return ++seen, record.holder == holder; });
+      ASSERT_EQ(seen,
+                std::ranges::count(expected, digest.low, [](auto pair) { return pair.first; }))
+          << seed;
+      if (expected.erase({digest.low, holder}) == 0) {
+        table.insert({{holder}, digest});
+        expected.emplace(digest.low, holder);
+      }
+      if (random.one_in(100)) {
+        table.filter_shard(0, [&](const auto& record) { return record.holder == holder; });
+        std::erase_if(expected, [&](auto pair) { return pair.second == holder; });
+      }
+      ASSERT_EQ(table.size(), expected.size()) << seed;
+    }
+  }
+}
+
+// Each thread alone writes its keys, through any node, so it knows what every read must give.
+void write_and_check(const std::vector<Client>& clients, std::uint64_t seed) {
+  Random random(seed);
+  std::map<std::string, std::string> expected;
+  const auto any = [&]() -> const Client& { return clients[random.below(clients.size())]; };
+  for (std::uint64_t step = 0; step < 250; ++step) {
+    const std::string key = fmt::format("{}-{}", seed, random.below(8));
+    const std::string value = pattern(1 + random.below(300 * kKiB), (seed * 1000) + step);
+    const bool had = expected.contains(key);
+    const PutOptions options{
+        .pin = Pin::kHard, .overwrite = random.one_in(2), .replicas = 1U + random.one_in(2)};
+    if (random.one_in(5)) {
+      ASSERT_EQ(must(any().remove(key, true)), expected.erase(key) > 0) << seed;
+    } else if (random.one_in(4)) {
+      ASSERT_EQ(must(any().lease(Names{key}, 10s)).held()[0], had) << seed;
+    } else if (random.one_in(4)) {
+      put(any().with_kind(KeyKind::kBlock), key + std::to_string(step), value);
+    } else {
+      ASSERT_EQ(put(any(), key, value, options), options.overwrite || !had) << seed;
+      if (options.overwrite || !had) expected[key] = value;
+      must(any().wait(Names{key}));
+    }
+    const std::optional<std::string> read = get(any(), key);
+    ASSERT_TRUE(expected.contains(key) ? read == expected[key] : !read) << seed << " " << step;
+  }
+}
+
+TEST(Cluster, StaysExactWhileNodesSpillJoinAndDrain) {
+  ClusterRig rig(2, 6 * kMiB);
+  const TemporaryFolder folder;
+  rig.add({.memory_bytes = 4 * kMiB, .disks = {{folder.path(), 32 * kMiB}}});
+  std::vector<Client> clients;
+  for (const Rig& node : rig.nodes) {
+    clients.push_back(node.client);
+    clients.push_back(must(Client::connect(node.node.network_address(), {.timeout = 60s})));
+  }
+  {
+    std::vector<std::jthread> writers;
+    for (std::uint64_t seed = 0; seed < 4; ++seed)
+      writers.emplace_back(write_and_check, clients, seed);
+    EXPECT_TRUE(eventually([&] { return rig.total("puts") > 100; }));
+    rig.add({.memory_bytes = 6 * kMiB});
+    must(clients[0].drain());
+  }
+  EXPECT_TRUE(eventually([&] { return must(clients[0].drain()).objects_left == 0; }));
+  must(clients[1].invalidate());
+  for (const char* name : {"memory_used_bytes", "leases", "waiting_calls", "cluster_records"}) {
+    EXPECT_TRUE(eventually([&] { return rig.total(name) == 0; })) << name;
+  }
+}
+
+}  // namespace
+}  // namespace tiffin::test

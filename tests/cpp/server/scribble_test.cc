@@ -1,0 +1,152 @@
+// A client that spoils all that the node hands it may cost the others their values and their room.
+// It cannot crash or hang the node, and once it has left the node is as new.
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "protocol/shm/reader_table.h"
+#include "protocol/wire/messages.h"
+#include "protocol/wire/socket.h"
+#include "protocol/wire/stream.h"
+#include "support.h"
+
+namespace tiffin::test {
+namespace {
+
+constexpr std::uint32_t kScribbledObjects = 128;
+
+class Scribbler {
+ public:
+  Scribbler(const Rig& rig, std::uint64_t seed)
+      : stream_(must(wire::connect_to(rig.node.address()))), random_(seed) {
+    stream_.queue(1, wire::Hello{});
+    stream_.flush();
+    pollfd socket{stream_.socket().get(), POLLIN, 0};
+    ::poll(&socket, 1, 30'000);
+    stream_.receive(&files_);
+    // The node shares this flag, and would hang if it read or rang the bell.
+    ::fcntl(files_.at(kBell).get(), F_SETFL, 0);
+    for (const Fd& file : files_) {
+      if (auto mapping = Mapping::map(file, Access::kReadWrite); mapping.ok())
+        writable_.push_back(*std::move(mapping));
+    }
+  }
+
+  std::size_t writable_files() const { return writable_.size(); }
+
+  // In all ways but a mapping.
+  bool can_change_the_index() const {
+    const int file = files_[kIndex].get();
+    const Mapping mapping = must(Mapping::map(files_[kIndex], Access::kRead));
+    return ::pwrite(file, "x", 1, 0) == 1 || punch(files_[kIndex]) ||
+           ::mprotect(mapping.data(), mapping.size(), PROT_WRITE) == 0 ||
+           ::madvise(mapping.data(), mapping.size(), MADV_REMOVE) == 0;
+  }
+
+  void scribble() {
+    const Mapping& mapping = writable_[random_.below(writable_.size())];
+    const std::span words(mapping.at<std::uint64_t>(0), mapping.size() / 8);
+    switch (random_.below(5)) {
+      case 0:
+        std::ranges::fill(words, some_word());
+        break;
+      case 1:
+        std::ranges::generate(words, [&] { return some_word(); });
+        break;
+      case 2:  // Counters and positions come first.
+        for (int count = 0; count < 8; ++count) words[random_.below(64)] = some_word();
+        break;
+      case 3:
+        punch(files_[random_.below(files_.size())]);
+        std::ignore = ::ftruncate(files_[random_.below(files_.size())].get(), 0);
+        break;
+      default:
+        forge_hits();
+    }
+    ::eventfd_write(files_[kBell].get(), 1);
+  }
+
+ private:
+  static constexpr std::size_t kIndex = 1;
+  static constexpr std::size_t kTable = 2;
+  static constexpr std::size_t kBell = 3;
+
+  static bool punch(const Fd& file) {
+    return ::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kMiB) == 0;
+  }
+
+  std::uint64_t some_word() {
+    if (random_.one_in(3)) return random_.below(UINT64_MAX);
+    if (random_.one_in(2)) return random_.below(2UL * kScribbledObjects);
+    constexpr std::array<std::uint64_t, 4> kEdges{0, 1UL << 31U, 1UL << 32U, 1UL << 63U};
+    return kEdges[random_.below(kEdges.size())] - random_.below(2);
+  }
+
+  // Noise never has an object's hash, so the node would look no further.
+  void forge_hits() {
+    const Mapping mapping = must(Mapping::map(files_[kIndex], Access::kRead));
+    const index::Table index(mapping);
+    index::ReaderTable table(must(Mapping::map(files_[kTable], Access::kReadWrite)), {});
+    for (index::Slot slot = 0; slot < kScribbledObjects; ++slot) {
+      const Time when(Clock::duration(static_cast<Clock::rep>(some_word())));
+      table.report_hit(slot, index.entry(slot).hash.get(), when);
+    }
+  }
+
+  wire::Stream stream_;
+  std::vector<Fd> files_;
+  std::vector<Mapping> writable_;
+  Random random_;
+};
+
+// What a scribbler seems to hold is not evicted, so any of these may fail.
+void call_at_random(const Client& client, Random& random) {
+  const CallOptions call{.timeout = 10ms};
+  const std::string key = std::to_string(random.below(200));
+  const std::string value(1 + random.below(random.one_in(8) ? 200 * kKiB : 8 * kKiB), 'v');
+  const Pin pin = random.one_in(8) ? Pin::kSoft : Pin::kNone;
+  std::ignore = client.put(key, source_of(value), {.pin = pin, .overwrite = true}, call);
+  const std::string other = std::to_string(random.below(200));
+  std::ignore = client.view(other, call);
+  if (random.one_in(4)) std::ignore = client.demote(Names{key}, call);
+  if (random.one_in(4)) std::ignore = client.lease(Names{other}, 5ms, call);
+  if (random.one_in(4)) std::ignore = client.remove(other, random.one_in(2), call);
+}
+
+class Scribbling : public ::testing::TestWithParam<std::uint64_t> {};
+
+TEST_P(Scribbling, NeitherCrashesNorHangsTheNode) {
+  const std::uint64_t seed = GetParam();
+  const TemporaryFolder folder;
+  NodeOptions options{.memory_bytes = kMiB, .max_objects = kScribbledObjects};
+  if (seed % 2 == 1) options.disks = {{.folder = folder.path(), .size_bytes = 4 * kMiB}};
+  if (seed % 4 >= 2) options.lookup_lease = 20ms;
+  Rig rig(options);
+  {
+    Scribbler scribbler(rig, seed);
+    ASSERT_EQ(scribbler.writable_files(), 2);
+    ASSERT_FALSE(scribbler.can_change_the_index());
+    const std::jthread scribbling([&](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(1ms)) scribbler.scribble();
+    });
+    Random random(seed);
+    for (int round = 0; round < 150; ++round) {
+      call_at_random(rig.client, random);
+      ASSERT_EQ(rig.stat("clients"), 2);
+    }
+  }
+  must(rig.client.invalidate());
+  for (const char* name : {"objects", "memory_used_bytes", "retired_bytes", "disk_objects"}) {
+    EXPECT_TRUE(eventually([&] { return rig.stat(name) == 0; })) << name;
+  }
+  const std::string whole = pattern(kMiB, seed);
+  EXPECT_TRUE(put(rig.client, "whole", whole));
+  EXPECT_TRUE(get(rig.client, "whole") == whole);
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, Scribbling, ::testing::Range<std::uint64_t>(0, 4));
+
+}  // namespace
+}  // namespace tiffin::test

@@ -1,0 +1,147 @@
+#include "storage/eviction/policy.h"
+
+#include <map>
+
+#include "storage/eviction/ghosts.h"
+#include "storage/eviction/kinds.h"
+#include "support.h"
+
+namespace tiffin::test::policies {
+namespace {
+
+using eviction::Rank;
+
+std::uint64_t mixed(std::uint64_t key) { return std::mt19937_64(key)(); }
+
+// A cache of objects of one size, with no chains.
+class PolicyCache {
+ public:
+  PolicyCache(const eviction::MakePolicy& make_policy, std::uint32_t capacity)
+      : policy_(make_policy()), capacity_(capacity) {
+    policy_->expect(capacity);
+  }
+
+  bool use(std::uint64_t key) {
+    if (const auto found = slots_.find(key); found != slots_.end()) {
+      policy_->touch(found->second);
+      return true;
+    }
+    auto slot = static_cast<index::Slot>(slots_.size() + 1);
+    if (slots_.size() == capacity_) {
+      slot = policy_->victim();
+      policy_->forget(item_of(slot), true);
+      slots_.erase(keys_.at(slot));
+    }
+    slots_[key] = slot;
+    keys_[slot] = key;
+    policy_->admit(item_of(slot));
+    policy_->set_rank(slot, Rank::kNormal);
+    return false;
+  }
+  const std::map<std::uint64_t, index::Slot>& slots() const { return slots_; }
+
+ private:
+  eviction::Item item_of(index::Slot slot) const {
+    return {.slot = slot, .fingerprint = mixed(keys_.at(slot)), .bytes = 1};
+  }
+
+  std::unique_ptr<eviction::EvictionPolicy> policy_;
+  std::uint32_t capacity_;
+  std::map<std::uint64_t, index::Slot> slots_;
+  std::map<index::Slot, std::uint64_t> keys_;
+};
+
+TEST(AdaptivePolicy, IsLruWhileNothingIsUsedAgain) {
+  PolicyCache adaptive(eviction::make_adaptive_policy, 100);
+  PolicyCache lru(eviction::make_lru_policy, 100);
+  // Long enough for epochs to pass the horizon.
+  for (std::uint64_t key = 0; key < 20'000; ++key) {
+    adaptive.use(key);
+    lru.use(key);
+  }
+  EXPECT_EQ(adaptive.slots(), lru.slots());
+}
+
+TEST(AdaptivePolicy, KeepsAPartOfALoopThatDoesNotFit) {
+  PolicyCache cache(eviction::make_adaptive_policy, 200);
+  int hits = 0;
+  for (int round = 0; round < 40; ++round) {
+    for (std::uint64_t key = 0; key < 300; ++key) hits += cache.use(key) && round >= 20 ? 1 : 0;
+  }
+  EXPECT_GT(hits, 20 * 150);  // LRU has none, and the optimum 20 * 200.
+}
+
+void expect_fit_victim(index::Slot victim, const std::map<index::Slot, Rank>& ranks) {
+  const auto any = [&](Rank rank) {
+    return std::ranges::any_of(ranks, [&](const auto& pair) { return pair.second == rank; });
+  };
+  if (victim == index::kNoSlot) {
+    ASSERT_FALSE(any(Rank::kNormal) || any(Rank::kLast));
+  } else {
+    ASSERT_EQ(ranks.at(victim), any(Rank::kNormal) ? Rank::kNormal : Rank::kLast);
+  }
+}
+
+// Parents are any slot at all, so they dangle and form cycles.
+TEST(AdaptivePolicy, ObeysRanksWhateverItIsTold) {
+  constexpr std::size_t kSlots = 48;
+  Random random(7);
+  const auto policy = eviction::make_adaptive_policy();
+  policy->expect(kSlots);
+  std::map<index::Slot, Rank> ranks;
+  std::map<index::Slot, eviction::Item> items;
+  for (int step = 0; step < 150'000 && !HasFailure(); ++step) {
+    const auto slot = static_cast<index::Slot>(1 + random.below(kSlots));
+    if (!ranks.contains(slot)) {
+      items[slot] = {slot, static_cast<index::Slot>(random.below(kSlots + 9)),
+                     0x9e3779b97f4a7c15 * random.below(200), 1 + random.below(3)};
+      policy->admit(items[slot]);
+      ranks[slot] = Rank::kKept;
+    } else if (random.one_in(3)) {
+      policy->touch(slot);
+    } else if (random.one_in(2)) {
+      policy->set_rank(slot, ranks[slot] = static_cast<Rank>(random.below(3)));
+    } else {
+      const index::Slot victim = policy->victim();
+      expect_fit_victim(victim, ranks);
+      const index::Slot gone = victim == index::kNoSlot || random.one_in(4) ? slot : victim;
+      policy->forget(items[gone], gone == victim);
+      ranks.erase(gone);
+    }
+  }
+}
+
+TEST(Ghosts, AreFoundOnceAndOnlyWithinTheHorizon) {
+  eviction::Ghosts ghosts;
+  const eviction::Cohort cohort{eviction::kCommon, UINT32_MAX - 3};
+  for (const std::uint64_t key : {1UL, 2UL}) EXPECT_FALSE(ghosts.add(mixed(key), cohort, 0, 10));
+  EXPECT_EQ(ghosts.take(mixed(1), 9), cohort);
+  EXPECT_FALSE(ghosts.take(mixed(1), 9));
+  EXPECT_FALSE(ghosts.take(mixed(2), eviction::kHorizon));
+}
+
+TEST(Ghosts, AreBoundedByTheResidents) {
+  constexpr std::uint32_t kResidents = 5000;
+  eviction::Ghosts ghosts;
+  Random random(1);
+  std::uint32_t kept = 0;
+  for (std::uint32_t added = 0; added < 40 * kResidents; ++added)
+    kept += ghosts.add(random.below(SIZE_MAX), {}, 0, kResidents) ? 0U : 1U;
+  EXPECT_LE(kept, 16 * kResidents);
+  EXPECT_GT(kept, 15 * kResidents);
+}
+
+TEST(Kinds, KeepTheirTurnAndPaceAsTheSuffixGrows) {
+  using eviction::Kind;
+  for (Kind kind = 0; kind < eviction::kKinds; ++kind) {
+    for (unsigned blocks = 1; blocks <= eviction::kLongestSuffix; ++blocks) {
+      const Kind grown = eviction::with_suffix(kind, eviction::suffix_for(blocks));
+      ASSERT_GE(grown, kind);
+      ASSERT_EQ(eviction::group_by_turn(grown), eviction::group_by_turn(kind));
+      ASSERT_EQ(eviction::group_by_pace(grown), eviction::group_by_pace(kind));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tiffin::test::policies

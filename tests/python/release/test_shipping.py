@@ -1,0 +1,147 @@
+"""The wheel that `make` builds, on a host that has nothing else, and the files of deploy/."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from clusters import Etcd
+from processes import PROGRAM, ROOT, SUPPORT
+
+# What docs/installing.md asks of a host, beside what its Python needs.
+PLAIN = ("libc.so.6", "libm.so.6", "libresolv.so.2", "libgcc_s.so.1", "libstdc++.so.6", "libz.so.1")
+PLAIN += ("libssl.so.3", "libcrypto.so.3")
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def wheel():
+    (built,) = (ROOT / "build" / "dist").glob("tiffin-*.whl")
+    return built
+
+
+def install(wheel, *options):
+    run(sys.executable, "-m", "pip", *options, "--no-index", "--no-compile", wheel)
+
+
+def bare_host(root, *shared):
+    """A prefix for a command that sees only Python, the plain libraries and the shared folders."""
+    python = Path(sys.executable).resolve()
+    known = dict(re.findall(r"(\S+) \(.*\) => (\S+)", run("/sbin/ldconfig", "-p"))[::-1])
+    for file in {python, *re.findall(r"(/\S+) \(0x", run("ldd", python)), *map(known.get, PLAIN)}:
+        copy = root / Path(file).relative_to("/")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+    script = """root=$1; shift
+        until [ "$1" = -- ]; do mkdir -p "$root$1"; mount --rbind "$1" "$root$1"; shift; done
+        shift; exec chroot "$root" "$@"
+    """
+    folders = (sysconfig.get_path("stdlib"), "/dev", "/proc", "/sys", *shared)
+    return ("unshare", "--mount", "sh", "-ec", script, "sh", root, *folders, "--")
+
+
+def test_the_wheel_does_the_main_job_on_a_bare_host(wheel, folder):
+    home = folder / "home"
+    venv.create(home / "venv")
+    python = home / "venv/bin/python"
+    install(wheel, "--python", python, "install")
+    script = shutil.copy(SUPPORT / "bare_host.py", home)
+    host = bare_host(folder / "root", home)
+    said = run(
+        *host,
+        python,
+        script,
+        home / "venv/bin/tiffin",
+        home,
+        env={"PATH": os.defpath + ":/usr/sbin"},
+    )
+    assert said.endswith("finished\n")
+
+
+def test_the_command_finds_its_libraries_after_pip_target_and_through_a_link(wheel, folder):
+    install(wheel, "install", "--target", folder / "site")
+    (folder / "link").symlink_to(folder / "site/bin/tiffin")
+    assert run(folder / "link", "--version") == run(PROGRAM, "--version")
+
+
+def test_each_bundled_library_has_a_private_name_and_its_licence(wheel):
+    archive = zipfile.ZipFile(wheel)
+    libraries = [path.name for path in zipfile.Path(archive, "tiffin/libs/").iterdir()]
+    assert any(name.startswith("libmicrohttpd-tiffin.so") for name in libraries)
+    assert [name for name in libraries if "-tiffin.so" not in name] == []
+    (readme,) = (name for name in archive.namelist() if name.endswith("third-party/README"))
+    licences = zipfile.Path(archive, readme).parent
+    notices = dict(re.findall(r"^(.+): (\S+\.txt);", (licences / "README").read_text(), re.M))
+    for part in (*libraries, "nanobind", "robin_map", "the headers of libxxhash-dev"):
+        assert b"copyright" in (licences / notices[part]).read_bytes().lower()
+    assert (licences / "LGPL-2.1").exists()
+
+
+def settings_of_the_unit():
+    assert (
+        "serve --config /etc/tiffin/tiffin.toml\n" in (ROOT / "deploy/tiffin.service").read_text()
+    )
+    return (ROOT / "deploy/tiffin.toml").read_text(), {}
+
+
+def settings_of_the_daemon_set():
+    settings, daemons = yaml.safe_load_all((ROOT / "deploy/daemonset.yaml").read_text())
+    (container,) = daemons["spec"]["template"]["spec"]["containers"]
+    variables = {each["name"]: each.get("value", "host") for each in container["env"]}
+    return settings["data"]["tiffin.toml"], variables
+
+
+@pytest.mark.parametrize("read", [settings_of_the_unit, settings_of_the_daemon_set])
+def test_the_deployed_settings_satisfy_the_doctor(folder, read):
+    text, variables = read()
+    certificate, key = folder / "http.crt", folder / "http.key"
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=tiffin"
+    where = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([*make.split(), *where], check=True, capture_output=True)
+    (folder / "etcd-ca.pem").symlink_to(certificate)
+    etcd = Etcd(folder, f"--cert-file={certificate}", f"--key-file={key}", scheme="https")
+    here = {
+        "https://etcd:2379": etcd.url,
+        "GiB": "MiB",
+        "/etc/tiffin": folder,
+        "/run/tiffin": folder,
+    }
+    here |= {"/var/lib": folder, "0.0.0.0": "127.0.0.1", "$(HOST_IP)": "127.0.0.1"}
+    here |= {":7420": ":0", ":7421": ":0"}
+
+    def localised(value):
+        for theirs, ours in here.items():
+            value = value.replace(theirs, str(ours))
+        return value
+
+    try:
+        (folder / "tiffin.toml").write_text(localised(text))
+        for secret in ("token", "http-token", "etcd-password"):
+            (folder / secret).write_text(secret * 8)
+        env = {"TIFFIN_CONFIG": "/etc/tiffin/tiffin.toml", "XDG_STATE_HOME": "/var/lib"} | variables
+        command, env = [PROGRAM, "doctor"], {name: localised(value) for name, value in env.items()}
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+    finally:
+        etcd.kill()
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    for found in (
+        f"{folder}/tiffin.sock' is free",
+        "16 MiB and",
+        "100 MiB",
+        "listen on",
+        "answers",
+    ):
+        assert found in done.stdout

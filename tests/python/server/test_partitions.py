@@ -1,0 +1,51 @@
+"""Partitions between network namespaces, which only root can make."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from history import Call, violations
+from partitions import TIMEOUT
+from processes import SUPPORT
+
+SEEDS = range(int(os.environ.get("TIFFIN_CHAOS_SEEDS", "1")))
+
+
+def run_scenario(folder, *words):
+    program = SUPPORT / "partitions.py"
+    command = ["unshare", "--net", sys.executable, program, folder, *map(str, words)]
+    return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+
+
+def test_a_node_that_is_cut_off_stops_serving_named_keys_and_returns_without_old_ones(folder):
+    run_scenario(folder, "isolation")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_kills_pauses_and_partitions_resurrect_no_value(folder, seed):
+    report = json.loads(run_scenario(folder, "chaos", seed))
+    print(report)
+    assert report["violations"] == []
+    assert min(report["hits"], report["writes"]) > 300
+    assert report["failures"] > 0
+    assert report["longest_seconds"] < TIMEOUT + 1.5
+
+
+@pytest.mark.parametrize(
+    ("second", "read_start", "found"),
+    [
+        (Call("k", "remove", None, 2, 3, True), 4, 1),
+        (Call("k", "remove", None, 2, 3, False), 4, 1),
+        (Call("k", "overwrite", b"2", 2, 3, True), 4, 1),
+        (Call("k", "overwrite", b"2", 2, 3, True), 2.5, 0),
+        (Call("k", "overwrite", b"2", 2, 3, None), 4, 0),
+        (Call("k", "put", b"2", 2, 3, False), 4, 0),
+        (Call("k", "get", b"never written", 2, 3, True), 4, 1),
+    ],
+)
+def test_the_checker_tells_right_from_wrong(second, read_start, found):
+    first, read = Call("k", "put", b"1", 0, 1, True), Call("k", "get", b"1", read_start, 5, True)
+    assert len(violations([first, second, read])) == found

@@ -1,0 +1,337 @@
+"""The disk tier under real processes."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import platform
+import random
+import resource
+import struct
+import subprocess
+import tarfile
+import time
+from pathlib import Path
+
+import pytest
+
+import tiffin
+from processes import PROGRAM, Node, eventually, python_process
+from stamped import content
+from tiffin.hf import CachedModel
+from tiny_models import tiny, tokens
+
+MIB = 1 << 20
+
+
+def disk_node(folder, *flags, size="64MiB", **options):
+    disk = ("--disk", folder / "disk", "--disk-size", size)
+    return Node(folder / "socket", "--memory", "4MiB", *disk, *flags, **options)
+
+
+def value(number, size=100_000):
+    return random.Random(number).randbytes(size)
+
+
+def check(folder):
+    return subprocess.run([PROGRAM, "check", folder], capture_output=True, text=True)
+
+
+def test_an_embedded_store_keeps_its_cache_on_several_drives(folder):
+    settings = {
+        "memory": "1MiB",
+        "disk": [folder / "a", folder / "b"],
+        "disk_size": ["8MiB", 1 << 23],
+    }
+    keys = [str(number) for number in range(100)]
+    with tiffin.open(**settings) as store:
+        assert all(store.put_many(keys, map(value, range(100))))
+    with tiffin.open(**settings) as store:
+        assert store.get_many(keys) == [value(number) for number in range(100)]
+        assert store.submit_demote(["99", "absent"]).result() == [True, False]
+        assert store.prefetch(["99", "absent"]) == [True, False]
+        store.submit_flush().result()
+        assert store.stats()["disk_used_bytes"] > 100 * 100_000
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"disk": "cache"}, "together"),
+        ({"disk_size": "1GiB"}, "together"),
+        ({"disk": ["a", "b"], "disk_size": ["1GiB"]}, "once for each"),
+        ({"disk": "cache", "disk_size": 100}, "with a unit"),
+        ({"disk": "/dev/null/cache", "disk_size": "1GiB"}, "cannot make the folder"),
+        ({"disk": "cache", "disk_size": "1GiB", "disk_io": "fast"}, "auto, threads or buffered"),
+        ({"disk": ["cache", "./cache/"], "disk_size": "1MiB"}, "twice"),
+    ],
+)
+def test_bad_settings_name_their_cause(folder, monkeypatch, settings, cause):
+    monkeypatch.chdir(folder)
+    with pytest.raises(tiffin.InvalidArgument, match=cause):
+        tiffin.open("1MiB", **settings)
+
+
+def test_sigterm_flushes_and_check_reports(folder):
+    with disk_node(folder) as node:
+        tiffin.connect(node.address).put_many(["first", "second"], [value(1), value(2)])
+        assert f"pid {node.process.pid}" in check(folder / "disk").stderr
+        node.process.terminate()
+        assert node.process.wait() == 0
+    sound = check(folder / "disk")
+    assert (sound.returncode, sound.stdout[:10]) == (0, "2 objects,")
+    assert "100%" in sound.stderr
+
+    payloads = folder / "disk" / "tiffin.payloads"
+    payloads.write_bytes(payloads.read_bytes().replace(value(2)[:16], bytes(16)))
+    damaged = check(folder / "disk")
+    assert (damaged.returncode, damaged.stdout.splitlines()[0]) == (1, "damaged: second")
+    assert "holds no store" in check(folder).stderr
+
+
+def test_a_model_skips_its_prefill_after_the_node_was_killed(folder):
+    model, prompt = tiny(), tokens(200)
+    with disk_node(folder) as node:
+        store = tiffin.connect(node.address)
+        cached = CachedModel(model, store)
+        expected = cached.generate(prompt, max_new_tokens=8)
+        store.flush()
+        node.kill()
+        node.start()
+        assert cached.generate(prompt, max_new_tokens=8).equal(expected)
+        assert cached.last.reused_tokens == 192
+        # The match reads ahead, so the load may find the blocks in memory.
+        assert [store.stats()[name] for name in ("promotions", "hits")] == [2 * 12, 2 * 12]
+
+
+def test_a_match_starts_the_read_ahead(folder):
+    layout = tiffin.kv.Layout("model", [tiffin.kv.Group("kv", [0], "uint8", [4096])])
+    prompt = tiffin.kv.Prompt(layout, range(64))
+    with tiffin.open("1MiB", folder, "4MiB") as store:
+        store.blocks().put_many(prompt.keys(), [bytes(4096)] * 4)
+        assert all(store.blocks().demote(prompt.keys()))
+        assert tiffin.kv.Cache(store).match(prompt) == 64
+        assert eventually(lambda: store.stats()["promotions"] == 4)
+
+
+def refusing(system_call, error, argument=None, position=1):
+    """A preexec_fn after which the kernel fails that call, as a container's filter does."""
+    load, skip_unless, answer = 0x20, 0x15, 0x06
+    steps = [(load, 0, 0, 0), (skip_unless, 0, 1 if argument is None else 3, system_call)]
+    if argument is not None:
+        steps += [(load, 0, 0, 16 + 8 * position), (skip_unless, 0, 1, argument)]
+    steps += [(answer, 0, 0, 0x50000 | error), (answer, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    prctl = ctypes.CDLL(None).prctl
+
+    def install():
+        no_new_privileges, seccomp, filter_mode = 38, 22, 2
+        program = struct.pack("HP", len(steps), ctypes.addressof(code))
+        assert prctl(no_new_privileges, 1, 0, 0, 0) == prctl(seccomp, filter_mode, program) == 0
+
+    return install
+
+
+URING_SETUP, URING_ENTER, URING_WAIT, F_SETFL = 425, 426, 1, 4
+FCNTL = {"x86_64": 72, "aarch64": 25}[platform.machine()]
+
+
+@pytest.mark.parametrize(
+    ("refusal", "named"),
+    [
+        ((URING_SETUP, errno.EPERM), "threads (cannot set up io_uring: Operation not permitted)"),
+        ((URING_SETUP, errno.ENOSYS), "threads (cannot set up io_uring: Function not implemented)"),
+        ((URING_SETUP, errno.ENOMEM), "threads (cannot set up io_uring: Cannot allocate memory)"),
+        ((URING_ENTER, errno.EPERM), "threads (cannot "),
+        # The ring passes its trial, and then can never be waited on.
+        ((URING_ENTER, errno.EPERM, URING_WAIT, 3), "io_uring"),
+        ((FCNTL, errno.EINVAL, F_SETFL), ", buffered"),
+    ],
+)
+def test_what_the_kernel_refuses_has_a_named_fallback(folder, refusal, named):
+    keys, values = [str(number) for number in range(100)], [value(number) for number in range(100)]
+    with disk_node(folder, preexec_fn=refusing(*refusal)) as node:
+        store = tiffin.connect(node.address)
+        assert named in store.stats()["disk_io"]
+        store.put_many(keys, values)
+        store.flush()
+        node.kill()
+        node.start()
+        assert store.get_many(keys) == values
+
+
+def test_writes_that_the_kernel_fails_leave_the_node_serving(folder):
+    with disk_node(folder) as node:
+        store = tiffin.connect(node.address)
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
+        assert all(store.put_many(map(str, range(200)), map(value, range(200))))
+        with pytest.raises(tiffin.Unavailable, match="a write failed"):
+            store.flush()
+        assert store.stats()["disk_errors"] > 0
+        assert (store.get("0"), store.get("199")) == (value(0), value(199))
+
+
+# Says what it is about to do, and what it has done, until the node dies.
+WRITER = """
+    import random
+    from stamped import content
+    generator, store = random.Random(int(sys.argv[2])), tiffin.connect(sys.argv[1], timeout=60)
+    log = open(sys.argv[3], "w", buffering=1)
+    print("writing", flush=True)
+    try:
+        for stamp in range(int(sys.argv[2]) << 20, 1 << 62):
+            space, key = generator.choice("ab"), generator.randrange(150)
+            choice = generator.random()
+            action = "put" if choice < 0.75 else "remove" if choice < 0.93 else "flush"
+            action = "invalidate" if choice > 0.997 else action
+            print(action, space, key, stamp, file=log)
+            scoped = store.namespace(space)
+            if action == "put":
+                pin = tiffin.Pin.HARD if key % 10 == 0 else tiffin.Pin.NONE
+                scoped.put(str(key), content(stamp), pin, overwrite=True)
+            elif action == "remove":
+                scoped.remove(str(key))
+            else:
+                getattr(scoped, action)()
+            print("done", file=log)
+            scoped.get(str(generator.randrange(150)))
+    except tiffin.Unavailable:
+        pass
+"""
+
+
+def replay(log, allowed, certain):
+    """Updates the stamps that each key may have, and the keys that must have one."""
+    lines = log.read_text().splitlines()
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        if line == "done":
+            continue
+        (action, space, key, stamp), done = line.split(), following == "done"
+        if action == "flush":
+            certain.update(key for key, stamps in allowed.items() if stamps and done)
+            continue
+        whole_space = [name for name in allowed if name[0] == space]
+        for name in whole_space if action == "invalidate" else [(space, key)]:
+            if action != "put":
+                certain.discard(name)
+            earlier = set() if done else allowed.get(name, set())
+            allowed[name] = earlier | ({int(stamp)} if action == "put" else set())
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize(
+    ("io", "size"), [("auto", 64), ("auto", 4), ("threads", 64), ("buffered", 4)]
+)
+def test_kills_under_load_lose_nothing_flushed_and_bring_nothing_back(folder, io, size):
+    """A disk of 4 MiB is always full, and owes only the hard pins. 64 MiB owes every key."""
+    rounds = int(os.environ.get("TIFFIN_KILL_ROUNDS", "12"))
+    generator, allowed, certain, verified = random.Random(size), {}, set(), 0
+    with disk_node(folder, "--disk-io", io, size=f"{size}MiB") as node:
+        store = tiffin.connect(node.address, timeout=60)
+        for seed in range(rounds):
+            with python_process(WRITER, node.address, seed, folder / "log") as writer:
+                time.sleep(generator.uniform(0.02, 0.25))
+                node.kill()
+                assert writer.wait() == 0
+            replay(folder / "log", allowed, certain)
+            node.start()
+            assert store.stats()["disk_used_bytes"] <= size * MIB
+            for (space, key), stamps in allowed.items():
+                found = store.namespace(space).get(key)
+                owed = (space, key) in certain and (size == 64 or int(key) % 10 == 0)
+                assert found or not owed, f"round {seed} lost {space}/{key}"
+                stamps &= {stamp for stamp in stamps if content(stamp) == found}
+                assert stamps or not found, f"round {seed}: {space}/{key} is wrong or came back"
+                verified += bool(found and owed)
+    assert verified > rounds
+
+
+def unpack(fixture, folder):
+    with tarfile.open(Path(__file__).parents[2] / "fixtures" / f"{fixture}.tar.xz") as archive:
+        for member in archive:
+            (folder / member.name).parent.mkdir(exist_ok=True)
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+
+
+def disk_command(*arguments):
+    subprocess.run([PROGRAM, "disk", *arguments], check=True, capture_output=True)
+
+
+def assert_opens_whole(drives):
+    expected = {str(number): bytes([number]) * 100_000 for number in range(30)}
+    expected |= {"7": None, "8": b"new"}
+    with tiffin.open("8MiB", drives, "4MiB") as store:
+        assert store.get_many(expected) == list(expected.values())
+        assert store.namespace("tenant").get("small") == b"value"
+        assert [store.stats()[name] for name in ("hard_pinned_objects", "disk_errors")] == [29, 0]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pair_of_drives_and_a_members_drive_of_each_format_open_whole(folder, version):
+    unpack(f"format-{version}-sets", folder)
+    pair, member = [folder / "a", folder / "b"], folder / "m"
+    assert f"format {version}" in check(member).stdout
+    for _ in range(2):
+        assert_opens_whole(pair)
+    assert "format 2; one of 2 in the set" in check(pair[0]).stdout
+    with pytest.raises(tiffin.Unavailable, match="1 of this node's 2 drives is missing"):
+        tiffin.open("8MiB", pair[0], "4MiB")
+
+    with pytest.raises(tiffin.InvalidArgument, match="tiffin disk detach"):
+        tiffin.open("8MiB", member, "4MiB")
+    disk_command("detach", member)
+    assert_opens_whole(member)
+
+
+def test_a_drive_that_is_not_mounted_is_refused_until_it_is_given_up(folder):
+    drive, mount = folder / "elsewhere" / "drive", folder / "mount"
+    drive.mkdir(parents=True)
+    mount.mkdir()
+
+    @contextlib.contextmanager
+    def mounted():
+        subprocess.run(["mount", "--bind", drive, mount], check=True)
+        try:
+            yield
+        finally:
+            subprocess.run(["umount", "--lazy", mount], check=True)
+
+    with mounted(), tiffin.open("1MiB", mount / "tiffin", "1MiB") as store:
+        store.put("key", b"value")
+    with pytest.raises(tiffin.Unavailable, match="is not mounted at"):
+        tiffin.open("1MiB", mount / "tiffin", "1MiB")
+    assert list(mount.iterdir()) == []
+    with mounted(), tiffin.open("1MiB", mount / "tiffin", "1MiB") as store:
+        assert store.get("key") == b"value"
+    disk_command("accept", mount / "tiffin")
+    with tiffin.open("1MiB", mount / "tiffin", "1MiB") as store:
+        assert store.keys() == []
+
+
+def test_a_host_without_a_state_folder_keeps_its_disk(folder, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/dev/null/state")
+    for stored in (True, False):
+        with tiffin.open("1MiB", folder, "1MiB") as store:
+            assert store.put("key", b"value") == stored
+
+
+def test_a_store_of_format_1_opens_whole(folder):
+    unpack("format-1", folder)
+    assert check(folder).returncode == 0
+    with tiffin.open("1MiB", folder, "1MiB") as store:
+        assert sorted(store.keys()) == [b"group-a", b"group-b", b"k" * 1024, b"pinned", b"replaced"]
+        assert store.get_many(["group-a", "group-b", "k" * 1024, "replaced"]) == [
+            b"a",
+            b"b",
+            b"long",
+            b"new",
+        ]
+        assert store.get("pinned") == bytes(range(256)) * 40 + b"!"
+        assert store.namespace("invalidated").keys() == []
+        blocks = store.namespace("tenant").blocks()
+        assert blocks.get("child") == b"c" * 3000
+        stats = store.stats()
+        assert (stats["objects"], stats["hard_pinned_objects"], stats["disk_errors"]) == (7, 2, 0)
+        # Only the link from its pinned child keeps the parent through this.
+        store.put_many(map(str, range(100)), map(value, range(100)))
+        assert (blocks.get("parent"), store.get("replaced")) == (b"p" * 3000, None)
