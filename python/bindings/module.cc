@@ -8,9 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "calls.h"
-#include "kv/digest.h"
 #include "protocol/transport/secret.h"
-#include "server/cluster/simulation.h"
 #include "tiffin/node.h"
 #include "util/kernels/stream.h"
 #include "util/sizes.h"
@@ -48,19 +46,6 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
   new (self) EmbeddedNode{node, node.address(), !disks.empty()};
 }
 
-// The benchmark's baseline: the least that keys for blocks of `block_bytes` can cost.
-nb::bytes plain_sha256_chain(const nb::bytes& data, std::size_t block_bytes) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> link{};
-  for (std::size_t at = 0; block_bytes > 0 && at + block_bytes <= data.size(); at += block_bytes) {
-    SHA256_CTX state;
-    SHA256_Init(&state);
-    SHA256_Update(&state, link.data(), link.size());
-    SHA256_Update(&state, data.c_str() + at, block_bytes);
-    SHA256_Final(link.data(), &state);
-  }
-  return nb::bytes(link.data(), link.size());
-}
-
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
       .def("__init__", &start_node, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
@@ -90,12 +75,7 @@ NB_MODULE(_native, module) {
     const std::string token = value_of(net::read_token_file({path.c_str(), path.size()}));
     return nb::bytes(token.data(), token.size());
   });
-  module.def("simulate_placement", [](std::size_t nodes, std::size_t keys) {
-    const cluster::Simulated result = cluster::simulate_placement(nodes, keys);
-    return std::tuple(result.busiest_to_mean, result.moved_share, result.seconds_per_key);
-  });
   module.def("instruction_set", &kernels::instruction_set);
-  module.def("plain_sha256_chain", &plain_sha256_chain);
   bind_node(module);
   bind_tasks(module);
   bind_holds(module);
