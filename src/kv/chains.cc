@@ -4,7 +4,6 @@
 #include <tuple>
 
 #include "kv/digest.h"
-#include "kv/link_run.h"
 #include "util/errors.h"
 
 namespace tiffin::kv {
@@ -52,20 +51,14 @@ Status Chains::extend(std::span<const Token> tokens, KnownLinks* known) {
                    kMaxPromptTokens);
   }
   tokens_ += tokens.size();
+  Digester digester;
   for (Chain& chain : chains_) {
     if (chain.links.empty()) chain.links.reserve(tokens_ / chain.block_tokens);
     std::span<const Token> rest = tokens;
-    for (bool tries_runs = known == nullptr;
-         chain.tail.size() + rest.size() >= chain.block_tokens;) {
-      if (const std::size_t blocks = tries_runs ? plain_blocks(chain, rest.size()) : 0) {
-        const std::span<const Token> run = rest.first(blocks * chain.block_tokens);
-        tries_runs = add_run(chain, run);
-        if (tries_runs) rest = rest.subspan(run.size());
-        continue;
-      }
+    while (chain.tail.size() + rest.size() >= chain.block_tokens) {
       const std::span<const Token> part = rest.first(chain.block_tokens - chain.tail.size());
       if (!chain.tail.empty()) chain.tail.insert(chain.tail.end(), part.begin(), part.end());
-      add_link(chain, chain.tail.empty() ? part : chain.tail, known);
+      add_link(chain, chain.tail.empty() ? part : chain.tail, known, digester);
       chain.tail.clear();
       rest = rest.subspan(part.size());
     }
@@ -93,22 +86,9 @@ std::uint64_t Chains::next_media(std::uint64_t token) const {
   return later.empty() ? UINT64_MAX : later[0].offset;
 }
 
-std::size_t Chains::plain_blocks(const Chain& chain, std::uint64_t tokens) const {
-  const std::uint64_t start = chain.links.size() * chain.block_tokens;
-  return chain.tail.empty() ? std::min(tokens, next_media(start) - start) / chain.block_tokens : 0;
-}
-
-bool Chains::add_run(Chain& chain, std::span<const Token> run) const {
-  const std::size_t first = chain.links.size();
-  chain.links.resize(first + (run.size() / chain.block_tokens));
-  const Digest& parent = first == 0 ? root_ : chain.links[first - 1];
-  const bool is_made = make_link_run(parent, run, std::span(chain.links).subspan(first));
-  if (!is_made) chain.links.resize(first);
-  return is_made;
-}
-
 // Media enter the chain in the block where they start, which carries them into all later ones.
-void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* known) const {
+void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* known,
+                      Digester& digester) const {
   const std::uint64_t start = chain.links.size() * chain.block_tokens;
   const Digest& parent = chain.links.empty() ? root_ : chain.links.back();
   if (known != nullptr && next_media(start) >= start + chain.block_tokens) {
@@ -117,7 +97,6 @@ void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* kn
       return;
     }
   }
-  Digester digester;
   digester.add('p', parent).add('t', block);
   for (const Media& item : media_from(start)) {
     if (item.offset >= start + chain.block_tokens) break;

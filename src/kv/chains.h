@@ -13,6 +13,8 @@
 
 namespace tiffin::kv {
 
+class Digester;
+
 // Something that may know a block's link already, from having seen the same tokens after the same
 // parent. Comparing tokens costs much less than hashing them.
 class KnownLinks {
@@ -58,10 +60,8 @@ class Chains {
 
   explicit Chains(Layout layout) : layout_(std::move(layout)) {}
   std::span<const Media> media_from(std::uint64_t token) const;
-  // How many whole blocks of the next `tokens` come before any media item.
-  std::size_t plain_blocks(const Chain& chain, std::uint64_t tokens) const;
-  bool add_run(Chain& chain, std::span<const Token> run) const;
-  void add_link(Chain& chain, std::span<const Token> block, KnownLinks* known) const;
+  void add_link(Chain& chain, std::span<const Token> block, KnownLinks* known,
+                Digester& digester) const;
 
   Layout layout_;
   Digest root_{};
