@@ -40,22 +40,20 @@ Result<wire::Frame> greet(wire::Stream& stream, std::vector<Fd>& descriptors,
   }
 }
 
-Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view address,
-                                   bool is_local) {
+Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view address) {
   if (frame.type == wire::Type::kRefusal) {
     if (const auto refusal = wire::decode<wire::Refusal>(frame.body)) {
       return fail(Code::kUnavailable, "the node at '{}' refused: {}", printable(address),
                   printable(refusal->message));
     }
   }
-  const auto welcome = wire::decode<wire::Welcome>(frame.body);
-  if (frame.type != wire::Type::kWelcome || !welcome) return not_a_node(address);
-  if (is_local && welcome->version != wire::kProtocolVersion) {
-    return fail(Code::kUnavailable,
-                "the client speaks protocol version {} and the node speaks version {}; install the "
-                "same release on both",
-                wire::kProtocolVersion, welcome->version);
+  const auto version = wire::decode<std::uint32_t>(frame.body);
+  if (frame.type != wire::Type::kWelcome || !version) return not_a_node(address);
+  if (*version != wire::kProtocolVersion) {
+    return wire::version_mismatch(wire::kProtocolVersion, *version);
   }
+  const auto welcome = wire::decode<wire::Welcome>(frame.body);
+  if (!welcome) return not_a_node(address);
   return *welcome;
 }
 
@@ -128,7 +126,7 @@ Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
              is_local ? connect_locally(address, terms) : dial(on_network, terms, deadline));
   std::vector<Fd> files;
   TIFFIN_LET(frame, greet(stream, files, address, deadline));
-  TIFFIN_LET(welcome, read_welcome(frame, address, is_local));
+  TIFFIN_LET(welcome, read_welcome(frame, address));
   TIFFIN_LET(shared,
              is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
   if (is_local) terms = terms_of(welcome);
@@ -172,9 +170,8 @@ void Connection::close() {
 
 void Connection::count_reads(const index::Tally& counts) {
   if (shared_) return shared_->reader.count(counts);
-  wire::Count count{.hit_bytes = counts.hit_bytes()};
+  wire::Count count;
   counts.for_each([&](index::Fate fate, const index::Amount& amount) {
-    (index::is_hit(fate) ? count.hits : count.misses) += amount.keys;
     count.reads.push_back(
         {static_cast<std::uint8_t>(fate), amount.keys, amount.bytes, amount.tokens});
   });

@@ -117,7 +117,7 @@ Seeds handshake_seeds() {
   const std::string proof = wire::frame_of(0, net::Proof{std::string(32, 's')});
   const std::string knock = wire::frame_of(0, net::Knock{.nonce = "nonce"});
   const auto challenge = [](bool token) {
-    return wire::frame_of(0, net::Challenge{net::kNewestVersion, "nonce", token, token});
+    return wire::frame_of(0, net::Challenge{wire::kProtocolVersion, "nonce", token, token});
   };
   return {'\0' + knock, '\1' + knock + proof, '\2' + challenge(false),
           '\3' + challenge(true) + proof,

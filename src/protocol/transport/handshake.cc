@@ -101,6 +101,10 @@ Result<bool> greet(Link& link, const Terms& terms, bool for_session) {
                     .route = terms.tls ? "" : route};
   TIFFIN_TRY(link.send(knock));
   TIFFIN_LET(letter, link.receive(kMaxGreetingBytes));
+  const auto version = wire::decode<std::uint32_t>(letter.body);
+  if (letter.type == Challenge::kType && version && *version != wire::kProtocolVersion) {
+    return wire::version_mismatch(wire::kProtocolVersion, *version);
+  }
   TIFFIN_LET(challenge, open_reply<Challenge>(letter, link.peer()));
   if (!challenge.wants_token) {
     TIFFIN_TRY(accept_node_without_token(link, terms));
@@ -115,26 +119,26 @@ Result<bool> greet(Link& link, const Terms& terms, bool for_session) {
   }
   if (knock.allows_plaintext || !knock.route.empty()) return challenge.offers_ucx;
   return fail(Code::kUnavailable,
-              "the node at {} does not encrypt; upgrade it or give it --tls, or allow this with "
+              "the node at {} does not encrypt; give it --tls, or allow this with "
               "--plaintext (plaintext=True or TIFFIN_PLAINTEXT=1 for a client)",
               link.peer());
 }
 
 Result<bool> admit(Link& link, const Terms& terms) {
   TIFFIN_LET(letter, link.receive(kMaxGreetingBytes));
-  const auto knock = wire::decode<Knock>(letter.body);
-  if (letter.type != Knock::kType || !knock || knock->magic != wire::kMagic) {
-    return refuse(link, "this is a Tiffin node, and the first frame is not a Tiffin client's");
+  const auto hello = wire::decode<wire::Hello>(letter.body);
+  const bool is_tiffin = letter.type == Knock::kType && hello && hello->magic == wire::kMagic;
+  if (is_tiffin && hello->version != wire::kProtocolVersion) {
+    return refuse(link, wire::version_mismatch(hello->version, wire::kProtocolVersion).message);
   }
-  const std::uint32_t version = std::min(knock->newest, kNewestVersion);
-  if (version < std::max(knock->oldest, kOldestVersion)) {
-    return refuse(link, fmt::format("the caller speaks versions {} to {} and this node {} to {}; "
-                                    "upgrade the older one",
-                                    knock->oldest, knock->newest, kOldestVersion, kNewestVersion));
+  const auto knock = wire::decode<Knock>(letter.body);
+  if (!is_tiffin || !knock) {
+    return refuse(link, "this is a Tiffin node, and the first frame is not a Tiffin client's");
   }
   TIFFIN_LET(nonce, make_nonce());
   const bool tls = needs_tls(link, terms, *knock);
-  const Challenge challenge{version, nonce, !terms.secret.empty(), tls, terms.ucx && !tls};
+  const Challenge challenge{wire::kProtocolVersion, nonce, !terms.secret.empty(), tls,
+                            terms.ucx && !tls};
   TIFFIN_TRY(link.send(challenge));
   if (!challenge.wants_token) return knock->for_session;
 

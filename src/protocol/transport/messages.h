@@ -1,16 +1,13 @@
 // How a connection on the network begins, and how payloads cross it.
 #pragma once
 
+#include <algorithm>
+
 #include "protocol/wire/messages.h"
 
 namespace tiffin::net {
 
-using wire::kAdded;
 using wire::Type;
-
-// Two ends speak the highest version that both know. Fields and requests are added within one.
-inline constexpr std::uint32_t kOldestVersion = 1;
-inline constexpr std::uint32_t kNewestVersion = 1;
 
 struct Challenge {
   static constexpr Type kType{129};
@@ -22,19 +19,21 @@ struct Challenge {
   TIFFIN_FIELDS(self.version, self.nonce, self.wants_token, self.wants_tls, self.offers_ucx)
 };
 
+// Starts with the fields of wire::Hello in every release, so any node can read the version.
 struct Knock {
   static constexpr Type kType{128};
   using Reply = Challenge;
   std::uint64_t magic = wire::kMagic;
-  std::uint32_t oldest = kOldestVersion;
-  std::uint32_t newest = kNewestVersion;
+  std::uint32_t version = wire::kProtocolVersion;
+  // Nodes of transport version 1 read a range here, and need its end to name it in their refusal.
+  std::uint32_t max_version = version;
   std::string nonce;
   bool for_session = false;  // The rest is what a client says on the Unix socket.
   bool allows_plaintext = false;
   // Both addresses of a connection over loopback, as the caller sees them. If the node sees the
   // same, it need not encrypt.
   std::string route = {};
-  TIFFIN_FIELDS(self.magic, self.oldest, self.newest, self.nonce, self.for_session, kAdded,
+  TIFFIN_FIELDS(self.magic, self.version, self.max_version, self.nonce, self.for_session,
                 self.allows_plaintext, self.route)
 };
 

@@ -36,11 +36,6 @@ struct Frame {
   std::string_view body;
 };
 
-// Stands among a message's fields, before some that an older sender lacks. They keep their defaults
-// if the message ends here.
-struct Added {};
-inline constexpr Added kAdded;
-
 template <class T>
 concept Scalar = std::is_integral_v<T> || std::is_enum_v<T>;
 
@@ -58,8 +53,6 @@ class Encoder {
   void put(const T& value) {
     out_.append(reinterpret_cast<const char*>(&value), sizeof value);
   }
-
-  void put(Added /*mark*/) {}
 
   void put(std::string_view text) {
     put(static_cast<std::uint32_t>(text.size()));
@@ -88,7 +81,7 @@ class Decoder {
 
   template <class... Fields>
   void operator()(Fields&... fields) {
-    ((ended_ ? void() : get(fields)), ...);
+    (get(fields), ...);
   }
 
   bool ok() const { return ok_; }
@@ -107,8 +100,6 @@ class Decoder {
     const std::string_view bytes = take(sizeof value);
     if (ok_) std::memcpy(&value, bytes.data(), bytes.size());
   }
-
-  void get(Added /*mark*/) { ended_ = in_.empty(); }
 
   void get(bool& value) {
     std::uint8_t byte = 0;
@@ -155,7 +146,6 @@ class Decoder {
 
   std::string_view in_;
   bool ok_ = true;
-  bool ended_ = false;
 };
 
 template <class Message>
@@ -176,7 +166,7 @@ std::string frame_of(std::uint64_t id, const Message& message) {
   return frame;
 }
 
-// Bytes after the last known field are ignored, so that a message can grow.
+// Ignores bytes after the last field, so the version can be read from the start of any greeting.
 template <class Message>
 std::optional<Message> decode(std::string_view body) {
   Message message{};

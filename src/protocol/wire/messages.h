@@ -1,7 +1,6 @@
 // What clients and nodes say to each other. Payloads never travel here.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -9,14 +8,23 @@
 #include <vector>
 
 #include "protocol/wire/fields.h"
+#include "util/errors.h"
 #include "util/key.h"
 #include "util/numa_node.h"
 
 namespace tiffin::wire {
 
-// Covers the layout of the shared memory, so a client on the network need not match it.
-inline constexpr std::uint32_t kProtocolVersion = 6;
+// Both ends of every connection must have the same version. Raise it with any change to a message
+// or to the layout of the shared memory.
+inline constexpr std::uint32_t kProtocolVersion = 7;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
+
+inline Error version_mismatch(std::uint32_t client_version, std::uint32_t node_version) {
+  return fail(Code::kUnavailable,
+              "the client speaks protocol version {} and the node speaks version {}; install the "
+              "same release on both",
+              client_version, node_version);
+}
 
 enum class Type : std::uint32_t {
   kNone = 0,
@@ -92,8 +100,8 @@ struct Welcome {
   // The node's own settings, which a local client follows when it dials the other nodes.
   bool tls = false;
   bool plaintext = false;
-  TIFFIN_FIELDS(self.version, self.capacity, kAdded, self.pooled, self.session, self.secret, kAdded,
-                self.tls, self.plaintext)
+  TIFFIN_FIELDS(self.version, self.capacity, self.pooled, self.session, self.secret, self.tls,
+                self.plaintext)
 };
 
 // May answer any request.
@@ -175,7 +183,7 @@ struct Reserve {
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
   bool is_filled_by_gpu = false;                  // Its writes can outlast the client's socket.
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
-                self.starved, self.items, kAdded, self.replicas, kAdded, self.preferred_numa_node,
+                self.starved, self.items, self.replicas, self.preferred_numa_node,
                 self.is_filled_by_gpu)
 };
 
@@ -185,7 +193,7 @@ struct Commit {
   using Reply = Outcomes;
   std::uint64_t reservation = 0;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.reservation, kAdded, self.budget_ms)
+  TIFFIN_FIELDS(self.reservation, self.budget_ms)
 };
 
 // Ends whatever an earlier request holds or waits for. Has no answer.
@@ -201,7 +209,7 @@ struct Remove {
   Keys keys;
   bool force = false;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.keys, self.force, kAdded, self.budget_ms)
+  TIFFIN_FIELDS(self.keys, self.force, self.budget_ms)
 };
 
 struct SetPin {
@@ -210,7 +218,7 @@ struct SetPin {
   Keys keys;
   PinSetting pin;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.keys, self.pin, kAdded, self.budget_ms)
+  TIFFIN_FIELDS(self.keys, self.pin, self.budget_ms)
 };
 
 // Requests with the same `origin`, an id of the client's, add to one lease.
@@ -222,7 +230,7 @@ struct Lease {
   std::uint64_t ttl_ms = 0;
   bool read_ahead = true;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms, self.read_ahead, kAdded, self.budget_ms)
+  TIFFIN_FIELDS(self.keys, self.origin, self.ttl_ms, self.read_ahead, self.budget_ms)
 };
 
 // With no keys, ends the whole lease.
@@ -248,7 +256,7 @@ struct Invalidate {
   using Reply = Number;
   std::string_view space;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.space, kAdded, self.budget_ms)
+  TIFFIN_FIELDS(self.space, self.budget_ms)
 };
 
 // Names entries of the index that the client holds. Answered when at least one has arrived from the
@@ -305,7 +313,7 @@ struct Flush {
   static constexpr Type kType = Type::kFlush;
   using Reply = Number;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(kAdded, self.budget_ms)
+  TIFFIN_FIELDS(self.budget_ms)
 };
 
 struct Listing {
@@ -316,7 +324,7 @@ struct Listing {
   std::vector<Item> items;
   std::uint32_t cursor = 0;
   std::string node;  // In a cluster, the one that the cursor belongs to. Empty at the end.
-  TIFFIN_FIELDS(self.items, self.cursor, kAdded, self.node)
+  TIFFIN_FIELDS(self.items, self.cursor, self.node)
 };
 
 struct List {
@@ -327,7 +335,7 @@ struct List {
   std::uint32_t cursor = 0;
   std::string node;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor, kAdded, self.node,
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor, self.node,
                 self.budget_ms)
 };
 
@@ -371,7 +379,7 @@ struct Whereabouts {
   std::vector<Copies> copies;  // As the items, if they were to be described.
   // As the items, for a client on the network: each key's index::Fate on the node that answers.
   std::vector<std::uint8_t> fates;
-  TIFFIN_FIELDS(self.nodes, self.items, kAdded, self.copies, kAdded, self.fates)
+  TIFFIN_FIELDS(self.nodes, self.items, self.copies, self.fates)
 };
 
 // Asks which nodes have these keys.
@@ -382,7 +390,7 @@ struct Find {
   bool verify = false;  // Ask the holders too. A client that goes on to read finds out by itself.
   std::uint32_t budget_ms = 0;
   bool describe = false;  // With `verify`. It is then no lookup, and so leases nothing.
-  TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, kAdded, self.describe)
+  TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, self.describe)
 };
 
 // The reads and calls of a client that shares no memory with the node. Has no answer. The numbers
@@ -402,13 +410,13 @@ struct Count {
     std::uint64_t nanoseconds = 0;
     TIFFIN_FIELDS(self.operation, self.failure, self.nanoseconds)
   };
-  // The sums of `reads`, which are all that an older client sends and an older node reads.
+  // These three are not sent.
   std::uint64_t hits = 0;
   std::uint64_t misses = 0;
   std::uint64_t hit_bytes = 0;
   std::vector<Read> reads;
   std::vector<Call> calls;
-  TIFFIN_FIELDS(self.hits, self.misses, self.hit_bytes, kAdded, self.reads, self.calls)
+  TIFFIN_FIELDS(self.reads, self.calls)
 };
 
 struct NodeList {
@@ -416,26 +424,17 @@ struct NodeList {
   struct Item : NodeInfo {
     TIFFIN_FIELDS(self.address, self.host, self.release, self.health, self.objects,
                   self.memory_used_bytes, self.memory_capacity_bytes, self.disk_used_bytes,
-                  self.disk_capacity_bytes)
+                  self.disk_capacity_bytes, self.hidden_objects)
   };
   static NodeList of(std::span<const NodeInfo> nodes) {
     NodeList list;
-    for (const NodeInfo& node : nodes) {
-      list.items.push_back({node});
-      list.hidden_objects.push_back(node.hidden_objects);
-    }
+    for (const NodeInfo& node : nodes) list.items.push_back({node});
     return list;
   }
-  std::vector<NodeInfo> nodes() const {
-    std::vector<NodeInfo> all(items.begin(), items.end());
-    for (std::size_t at = 0; at < std::min(all.size(), hidden_objects.size()); ++at)
-      all[at].hidden_objects = hidden_objects[at];
-    return all;
-  }
+  std::vector<NodeInfo> nodes() const { return {items.begin(), items.end()}; }
 
   std::vector<Item> items;
-  std::vector<std::uint64_t> hidden_objects;  // By item. Only a message's end can have new fields.
-  TIFFIN_FIELDS(self.items, kAdded, self.hidden_objects)
+  TIFFIN_FIELDS(self.items)
 };
 
 struct ListNodes {

@@ -144,7 +144,7 @@ struct Drop {
   bool force = false;
   // No caller asked for it, so a hard pin that a disk brought into the cluster is hidden instead.
   bool unasked = false;
-  TIFFIN_FIELDS(self.envelope, self.keys, self.ceilings, self.force, wire::kAdded, self.unasked)
+  TIFFIN_FIELDS(self.envelope, self.keys, self.ceilings, self.force, self.unasked)
 };
 
 // All that a copy needs, but its bytes.

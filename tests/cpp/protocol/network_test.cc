@@ -91,20 +91,27 @@ TEST(Network, AReadGetsNoByteFromOutsideItsValue) {
   EXPECT_EQ(read(UINT64_MAX, UINT64_MAX), "");
 }
 
-TEST(Network, ALaterReleaseIsUnderstoodAsFarAsItCanBe) {
+TEST(Network, ANodeRefusesOtherVersionsNamingBoth) {
   const Rig rig = listening();
-  put(rig.client, "key", "value");
-  const auto knock = [&](std::uint32_t oldest) {
-    const net::IpAddress address =
-        must(net::resolve(must(net::Endpoint::parse(address_of(rig)))))[0];
+  const net::IpAddress address = must(net::resolve(must(net::Endpoint::parse(address_of(rig)))))[0];
+  for (const std::uint32_t version : {1U, wire::kProtocolVersion + 1}) {
     Link link(must(net::make_socket(address)), "the node");
     EXPECT_TRUE(::connect(link.socket().get(), address.get(), address.length) == 0 ||
                 errno == EINPROGRESS);
-    return link.ask(net::Knock{.oldest = oldest, .newest = 99});
-  };
-  EXPECT_EQ(must(knock(1)).version, net::kNewestVersion);
-  EXPECT_THAT(message_of(knock(98)), HasSubstr("upgrade the older one"));
+    // The hello of version 1 lacks the last two fields, which take five bytes.
+    std::string hello = wire::frame_of(0, net::Knock{.version = version});
+    hello.resize(hello.size() - 5);
+    hello[0] = static_cast<char>(hello[0] - 5);
+    must(link.send_frame(hello));
+    EXPECT_THAT(message_of(link.await<net::Challenge>()),
+                HasSubstr(fmt::format("version {} and the node speaks version {}; install the same",
+                                      version, wire::kProtocolVersion)));
+  }
+}
 
+TEST(Network, AnUnknownRequestOrTrailingBytesLeaveTheConnectionUsable) {
+  const Rig rig = listening();
+  put(rig.client, "key", "value");
   const std::unique_ptr<Link> link = dial(rig);
   must(link->send_frame(std::string("\0\0\0\0\x99\x99\0\0\0\0\0\0\0\0\0\0", 16)));
   EXPECT_THAT(message_of(link->await<wire::Number>()), HasSubstr("does not know this request"));

@@ -53,7 +53,8 @@ def refusal_of_a_clear_node(host, has_token, **options):
     def answer(listener):
         with listener.accept()[0] as connection:
             transcript = read_frame(connection)
-            challenge = struct.pack("<II???", 1, 0, has_token, False, False)
+            version = transcript[8:12]  # The client's own, which follows the magic number.
+            challenge = version + struct.pack("<I???", 0, has_token, False, False)
             send_frame(connection, 129, challenge)
             if has_token:
                 read_frame(connection)
