@@ -1,7 +1,6 @@
 #include "storage/disk/check.h"
 
 #include <algorithm>
-#include <set>
 
 #include "storage/disk/folder_lock.h"
 #include "storage/disk/survey.h"
@@ -15,16 +14,10 @@ Result<CheckReport> check(const std::string& folder, const CheckListener& listen
   TIFFIN_LET(records, files.open(fmt::format("{}/{}", folder, kRecordsName), OpenMode::kExisting));
   TIFFIN_LET(payloads,
              files.open(fmt::format("{}/{}", folder, kPayloadsName), OpenMode::kExisting));
-  if (!records && !payloads) {
-    return invalid("'{}' holds no store; give a folder that was passed to --disk",
-                   printable(folder));
-  }
+  if (!records && !payloads) return no_store_error(folder);
   TIFFIN_LET(survey, Survey::take(folder, records.get(), payloads.get()));
 
-  std::set<std::uint64_t> epochs;
-  for (const Record& record : survey.records) {
-    if (record.head().type == RecordType::kNamespace) epochs.insert(record.head().version);
-  }
+  const std::unordered_set<std::uint64_t> epochs = survey.namespace_epochs();
   std::erase_if(survey.records, [&](const Record& record) {
     return record.head().type != RecordType::kObject || !epochs.contains(record.head().epoch);
   });

@@ -1,4 +1,4 @@
-// Verifies a drive that no node is using. Changes nothing.
+// Implements `tiffin check`: verifies every value on a drive that no node is using, read-only.
 #pragma once
 
 #include <cstdint>
@@ -16,9 +16,9 @@ struct CheckReport {
   std::uint64_t hidden_objects = 0;
   std::uint64_t bytes = 0;
   std::uint64_t damaged_records = 0;
-  std::uint64_t damaged_values = 0;  // With those that cannot be read.
+  std::uint64_t damaged_values = 0;  // Includes unreadable values.
   std::optional<Header> header;
-  std::string doubt;  // Why a node would refuse the folder, if it would.
+  std::string doubt;  // Why a node would refuse to start on the folder, or empty.
 };
 
 struct CheckListener {

@@ -14,7 +14,8 @@ std::uint64_t today() {
   return static_cast<std::uint64_t>(std::chrono::floor<std::chrono::days>(now).count());
 }
 
-// Calls `use` with each stretch of `pieces` that lies in [start, start + bytes) of their value.
+// Calls use(file offset, offset in the range, length) for each part of `pieces` that holds bytes
+// [start, start + bytes) of the value. Stops and returns false if a call does.
 template <class Use>
 bool for_range(std::span<const Piece> pieces, std::uint64_t start, std::uint64_t bytes, Use use) {
   std::uint64_t position = 0;
@@ -61,7 +62,7 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
   const auto mover = [&](Direction direction) {
     return [&, direction](std::uint64_t offset, std::uint64_t at, std::uint64_t bytes) {
       iovec memory{&buffer.bytes()[at], round_up(bytes, kPageBytes)};
-      return files_.payloads->transfer_all(direction, {&memory, 1}, offset - (offset % kPageBytes));
+      return files_.payloads->transfer_all(direction, {&memory, 1}, page_start(offset));
     };
   };
   std::uint64_t size = 0;
@@ -69,10 +70,10 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
   for (std::uint64_t start = 0; start < size; start += buffer.bytes().size()) {
     if (!for_range(from, start, buffer.bytes().size(), mover(Direction::kRead))) return false;
     if (size <= kMaxPackedBytes) {
-      // The target page may hold values that were moved just before.
+      // Read, modify and write the target page, which may hold values that were just moved there.
       const std::span<std::byte> value = buffer.bytes().subspan(from[0].offset % kPageBytes, size);
       const std::span<std::byte> page = buffer.bytes().subspan(kPageBytes, kPageBytes);
-      const std::uint64_t page_offset = to[0].offset - (to[0].offset % kPageBytes);
+      const std::uint64_t page_offset = page_start(to[0].offset);
       if (!files_.payloads->read(page, page_offset)) return false;
       std::ranges::copy(value, page.subspan(to[0].offset % kPageBytes).begin());
       return files_.payloads->write(page, page_offset);
@@ -137,13 +138,6 @@ void Drive::sync(std::uint64_t ticket) {
     scribe_->write(0, encode(files_.header));
   }
   scribe_->send(ticket);
-}
-
-bool Drive::is_cut_off(std::span<const Piece> pieces) {
-  const std::uint64_t size = files_.payloads->size();
-  return std::ranges::any_of(pieces, [&](const Piece& piece) {
-    return round_up(piece.offset + piece.bytes, kPageBytes) > size;
-  });
 }
 
 bool Drive::budget_allows(std::uint64_t bytes) {

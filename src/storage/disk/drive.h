@@ -1,4 +1,5 @@
-// One folder on one drive. It moves bytes and keeps records, and decides nothing. For one thread.
+// One drive of the disk tier: a folder with its files, allocator and I/O threads. It executes reads
+// and writes and contains no caching policy. It is not thread-safe.
 #pragma once
 
 #include <memory>
@@ -16,7 +17,7 @@ namespace tiffin::disk {
 class Drive {
  public:
   static Status check_size(std::uint64_t bytes);
-  // Takes the folder's lock, and makes its files if need be. It writes to none.
+  // Takes over the folder's lock and creates any missing file, but writes no data.
   static Result<std::unique_ptr<Drive>> open(DiskOptions options, FileSystem& files,
                                              Folder& folder);
   Drive(DiskOptions options, Fd lock, DriveFiles files);
@@ -24,29 +25,30 @@ class Drive {
   Drive& operator=(const Drive&) = delete;
   ~Drive();
 
-  // The steps of a start, which block.
+  // The next five functions are for start-up, and block.
   DriveFiles& files() { return files_; }
   ValueState verify(const Record& record);
   bool copy_payload(std::span<const Piece> from, std::span<const Piece> to);
-  // False if the file system has not set the space aside.
+  // Returns false if the file system could not reserve the space.
   bool set_file_sizes();
   Status start(const Bell& done);
 
   const DiskOptions& options() const { return options_; }
-  // "io_uring, O_DIRECT", or what stands in for either and why.
+  // Returns "io_uring, O_DIRECT", or the fallback in use for either with its reason.
   const std::string& io_method() const { return io_method_; }
   Space& space() { return space_; }
   const Space& space() const { return space_; }
   Scribe& scribe() { return *scribe_; }
   const Scribe& scribe() const { return *scribe_; }
-  // Whether new values should go to it.
+  // Whether the drive may receive new values.
   bool is_sound() const { return !scribe_->has_lost_files() && !scribe_->records_failed(); }
-  // Whether what was written to it before its last sync may not be durable.
+  // Whether data written before the last sync may have failed to become durable.
   bool sync_failed() const { return !is_sound() || scribe_->payloads_failed(); }
-  // Whether the payloads' file ends before these pieces do.
-  bool is_cut_off(std::span<const Piece> pieces);
+  bool is_cut_off(std::span<const Piece> pieces) {
+    return extends_beyond(pieces, files_.payloads->size());
+  }
 
-  // Moves collect until send(), so that neighbours can be merged.
+  // Requests are buffered until submit(), so that adjacent ones can be merged.
   void add(Direction direction, Move move);
   void send();
   void sync(std::uint64_t ticket);
@@ -69,7 +71,7 @@ class Drive {
   std::uint64_t operations_ = 0;
   std::uint64_t read_bytes_ = 0;
   std::uint64_t written_bytes_ = 0;
-  std::uint64_t charged_bytes_ = 0;  // The part of written_bytes() that the header has counted.
+  std::uint64_t charged_bytes_ = 0;  // The part of written_bytes() that is counted in the header.
   std::uint64_t unsent_bytes_ = 0;
   std::uint64_t start_errors_ = 0;
   std::unique_ptr<Scribe> scribe_;

@@ -13,7 +13,7 @@ namespace {
 Header header_of(const Folder& folder) { return folder.survey.header.value_or(Header{}); }
 bool has_stamp(const Folder& folder) { return !folder.is_blank() && folder.survey.header; }
 
-// Drives of format 1 name no members, nor do those whose migration was interrupted.
+// A header lists no members if it has format 1 or its migration was interrupted.
 Status check_belongs(const Folder& folder, const Folder& newest) {
   const Header header = header_of(folder);
   const Header latest = header_of(newest);
@@ -45,7 +45,7 @@ Error missing_drives(std::span<const Folder> folders, std::size_t missing, std::
       as_arguments(folders));
 }
 
-// A drive keeps the id that it has in this set.
+// Gives a random id to each drive that does not yet have a unique one in this set.
 void assign_ids(std::span<DriveFiles* const> drives, std::uint64_t set) {
   std::set<std::uint32_t> taken{0};
   std::vector<Header*> without_id;
@@ -118,7 +118,8 @@ Status check_set_is_whole(std::span<const Folder> folders, const Header& latest)
   return missing == 0 ? Status() : missing_drives(folders, missing, members);
 }
 
-// First every drive gets its id and hears of the next run. Only then does any header require them.
+// There are two phases. The first gives every drive its id and the id of the next run. Only the
+// second writes headers that require those ids on the other drives.
 Status stamp_set(std::span<DriveFiles* const> drives, Header latest, Header next) {
   if (latest.set == 0) latest.set = random_word() | 1U;
   assign_ids(drives, latest.set);
@@ -133,7 +134,7 @@ Status stamp_set(std::span<DriveFiles* const> drives, Header latest, Header next
   next.members = {};
   std::ranges::transform(drives, next.members.begin(),
                          [](const DriveFiles* drive) { return drive->header.drive; });
-  // New drives go last, so that none of them is ever ahead of a drive that does not know it.
+  // New drives go last, so that none has the new header before the existing drives list it.
   std::vector<DriveFiles*> in_order(drives.begin(), drives.end());
   std::ranges::stable_sort(in_order, {},
                            [](const DriveFiles* drive) { return drive->header.joining; });

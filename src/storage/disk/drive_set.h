@@ -1,5 +1,5 @@
-// The drives of one node. Each header names all of them, so that a start can tell when one is
-// missing, belongs to another node, or has missed a run.
+// Checks and updates a node's set of drives. Every header lists all drives of the set, so start-up
+// can detect a drive that is missing, belongs to another node, or has missed a run of the node.
 #pragma once
 
 #include <span>
@@ -8,19 +8,18 @@
 
 namespace tiffin::disk {
 
-// The header of the latest start among the folders. Its `set` is 0 if they are all blank or of
-// format 1. Fails if a folder belongs to another set, or has missed a start.
+// Returns the header of the most recent run among the folders. Its `set_id` is 0 if all are blank
+// or of format 1. Fails if a folder belongs to another set or has missed a run.
 Result<Header> latest_header(std::span<const Folder> folders);
 
-// Fails, with the remedy, unless the folders hold all of that set and nothing in them is in doubt.
+// Fails if a drive that `latest` lists is missing, or if a folder is corrupt or has no header.
 Status check_set_is_whole(std::span<const Folder> folders, const Header& latest);
 
-// Makes `drives` the whole set, and gives all of them the run and the cluster of `next`. Wherever
-// it is interrupted, latest_header() accepts the drives and gives either `latest` or the new
-// header.
+// Writes headers that make `drives` the whole set, with the run and cluster of `next`. After a
+// crash at any point, latest_header() accepts the drives and returns `latest` or the new header.
 Status stamp_set(std::span<DriveFiles* const> drives, Header latest, Header next);
 
-// The folders' paths, as the arguments of a command in a message.
+// Joins the folders' paths with spaces, for a command that an error message suggests.
 std::string as_arguments(std::span<const Folder> folders);
 
 }  // namespace tiffin::disk

@@ -34,7 +34,7 @@ class RealFile final : public File {
 
   bool sync() override { return ::fdatasync(fd_.get()) == 0; }
 
-  // A file system that fails must not make a file seem deleted or empty.
+  // If fstat() fails, these two must not report the file as deleted or empty.
   bool is_deleted() override {
     struct stat found{};
     return ::fstat(fd_.get(), &found) == 0 && found.st_nlink == 0;
@@ -55,7 +55,7 @@ class RealFile final : public File {
   }
 
   bool reserve(std::uint64_t bytes) override {
-    // A reservation that fails keeps what it got, and would leave the file system full.
+    // Check first: a failed fallocate() keeps what it allocated, leaving the file system full.
     struct statvfs system{};
     struct stat found{};
     ::fstat(fd_.get(), &found);
@@ -77,7 +77,7 @@ class RealFile final : public File {
   bool is_direct() const override { return direct_; }
   int descriptor() const override { return fd_.get(); }
 
-  // Some file systems refuse the flag, and others only the I/O.
+  // Some file systems reject O_DIRECT in fcntl(), and others only at the first I/O.
   void try_direct() {
     const int flags = ::fcntl(fd_.get(), F_GETFL);
     if (::fcntl(fd_.get(), F_SETFL, flags | O_DIRECT) != 0) return;
@@ -86,7 +86,7 @@ class RealFile final : public File {
     if (!direct_) ::fcntl(fd_.get(), F_SETFL, flags);
   }
 
-  // A killed node's writes may still be in the kernel, where they keep its lock on the file.
+  // A killed node's writes may still be in flight. They keep its file lock until they complete.
   bool await_last_writer() {
     const Time until = Clock::now() + std::chrono::seconds(30);
     while (::flock(fd_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {

@@ -1,4 +1,4 @@
-// The disk tier's one seam to the operating system, so that tests can lose power.
+// The disk tier's interface to the file system. Tests replace it to simulate faults and power loss.
 #pragma once
 
 #include <sys/uio.h>
@@ -18,28 +18,28 @@ namespace tiffin::disk {
 
 enum class Direction : std::uint8_t { kRead, kWrite };
 
-// For any number of threads.
+// Thread-safe.
 class File {
  public:
   virtual ~File() = default;
 
-  // The bytes moved, which may be fewer than asked, or -errno.
+  // Returns the bytes transferred, which may be fewer than requested, or -errno.
   virtual std::int64_t transfer(Direction direction, std::span<const iovec> memory,
                                 std::uint64_t offset) = 0;
-  // After a failure, what was written since the last success may never reach the drive, whatever
-  // later calls say.
+  // After a failure, data written since the last successful sync may never reach the drive, even if
+  // a later sync succeeds.
   virtual bool sync() = 0;
   virtual bool is_deleted() = 0;
   virtual std::uint64_t size() = 0;
   virtual bool resize(std::uint64_t size) = 0;
-  // Takes the first `bytes` of space from the file system, without changing the size.
+  // Preallocates the first `bytes` of the file without changing its size.
   virtual bool reserve(std::uint64_t bytes) = 0;
   virtual void punch_hole(std::uint64_t offset, std::uint64_t bytes) = 0;
-  // Makes whole pages read as zeros without writing them, and keeps their space reserved. False if
-  // the file system cannot.
+  // Makes whole pages read as zeros without writing them, and keeps their space reserved. Returns
+  // false if the file system does not support that.
   virtual bool zero(std::uint64_t offset, std::uint64_t bytes) = 0;
   virtual bool is_direct() const = 0;
-  // For io_uring; -1 if there is none.
+  // Returns the descriptor for io_uring, or -1 if there is none.
   virtual int descriptor() const = 0;
 
   bool transfer_all(Direction direction, std::span<iovec> memory, std::uint64_t offset);
@@ -50,24 +50,24 @@ class File {
   }
 };
 
-// I/O that fails is tried this often in all, with this pause between.
+// The total number of attempts at an I/O that fails, and the pause between them.
 inline constexpr unsigned kIoAttempts = 3;
 inline constexpr std::chrono::milliseconds kIoRetryPause{20};
 
-// For threads that may block. True as soon as `attempt` is.
+// Calls `attempt` up to kIoAttempts times until it returns true. Sleeps between calls.
 bool with_retries(const std::function<bool()>& attempt);
 
-// Makes the folder and those above it, so that they outlast a loss of power.
+// Creates the folder and its missing parents durably.
 Status make_folder(const std::string& folder);
 bool sync_folder_of(const std::string& path);
 
-// What is left of `memory` after its first `bytes`.
+// Drops the first `bytes` from `memory` in place, and returns the remainder.
 std::span<iovec> skip_bytes(std::span<iovec> memory, std::size_t bytes);
 
 enum class OpenMode : std::uint8_t {
-  kExisting,  // Read only. A file that is absent gives null.
+  kExisting,  // Read-only. open() returns null if the file does not exist.
   kBuffered,
-  kDirect,  // Buffered where the file system refuses.
+  kDirect,  // O_DIRECT, or buffered if the file system does not support it.
 };
 
 class FileSystem {
@@ -78,7 +78,7 @@ class FileSystem {
 
 FileSystem& real_file_system();
 
-// Memory that O_DIRECT accepts. It starts with whatever it held before.
+// Uninitialised memory that is aligned for O_DIRECT.
 class PageBuffer {
  public:
   PageBuffer() = default;

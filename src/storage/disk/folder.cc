@@ -26,7 +26,7 @@ Status lock_and_survey(Folder& folder, FileSystem& files) {
 
 }  // namespace
 
-// The records' copy goes first, because it is the one that counts while both are whole.
+// The records file goes first, because its header takes precedence when both are valid.
 Status DriveFiles::store_header() {
   const PageBuffer page(kPageBytes);
   std::ranges::fill(page.bytes(), std::byte{0});
@@ -80,7 +80,7 @@ Result<std::string> absolute_folder(const std::string& given) {
     return invalid("cannot make the folder '{}': {}; choose one that you can write to",
                    printable(given), failure.message());
   }
-  // A `..` stays, because it may follow a symbolic link.
+  // Unlike lexically_normal(), this keeps `..`, which may follow a symbolic link.
   std::filesystem::path tidy;
   for (const std::filesystem::path& part : absolute) {
     if (!part.empty() && part != ".") tidy /= part;

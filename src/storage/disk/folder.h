@@ -1,4 +1,4 @@
-// A drive's folder as a start or a command finds it, before anything is written.
+// Locks and scans a drive's folder, for start-up and maintenance commands, and opens its files.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@ namespace tiffin::disk {
 
 // A drive's two files, open for writing.
 struct DriveFiles {
-  // Writes `header` to both, and syncs them.
+  // Writes `header` to both files and syncs them.
   Status store_header();
 
   std::string folder;
@@ -23,22 +23,22 @@ struct DriveFiles {
 };
 
 struct Folder {
-  // Locks and surveys those that exist, and makes none. Fails if one is given twice.
+  // Locks and scans the folders that exist, and creates none. Fails if a folder is given twice.
   static Result<std::vector<Folder>> inspect(std::span<const std::string> paths, FileSystem& files);
 
-  // It is absent, or holds no drive yet.
+  // Whether the folder is absent or has not yet been initialised as a drive.
   bool is_blank() const {
     return survey.records.empty() && (!survey.header || survey.header->joining != 0);
   }
-  // Makes the folder and its files if need be.
+  // Creates the folder and its files if they are missing.
   Result<DriveFiles> open_files(FileSystem& files, bool direct);
 
   std::string path;  // Absolute.
-  Fd lock;           // None while the folder is absent.
+  Fd lock;           // Invalid while the folder does not exist.
   Survey survey;
 };
 
-// With `~` expanded, and without a slash at the end.
+// Returns the absolute path, with `~` expanded and no trailing slash.
 Result<std::string> absolute_folder(const std::string& given);
 
 }  // namespace tiffin::disk

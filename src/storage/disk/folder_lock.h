@@ -1,3 +1,4 @@
+// Ensures that only one process at a time uses a drive's folder.
 #pragma once
 
 #include <string>
@@ -6,10 +7,10 @@
 
 namespace tiffin::disk {
 
-// One process for each folder. The lock is on the folder itself, so deleting files cannot break it.
+// The lock is on the folder itself, so deleting files in it cannot break the lock.
 Result<Fd> lock_folder(const std::string& folder);
 
-// Lets those who are refused name this process.
+// Records this process's id, for the error message of another process that fails to get the lock.
 void sign_folder(const std::string& folder);
 
 }  // namespace tiffin::disk

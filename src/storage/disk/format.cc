@@ -9,7 +9,7 @@
 namespace tiffin::disk {
 namespace {
 
-// Each cell after a record's first starts with this, so no key can pose as a record.
+// Every cell of a record but the first starts with this, so a key is never mistaken for a record.
 constexpr char kContinuation = '+';
 constexpr std::size_t kContinuationBytes = kCellBytes - 1;
 constexpr std::uint64_t kMaxOffset = std::uint64_t{1} << 60U;
@@ -30,7 +30,7 @@ std::uint32_t state_sum(const RecordState& state, std::uint64_t version) {
   return static_cast<std::uint32_t>(kernels::hash(covered, version));
 }
 
-// Covers all but the checksum and the state; the first word enters as the seed.
+// Covers everything except the checksum and the state. The first 8 bytes enter as the seed.
 std::uint64_t record_sum(std::span<const std::byte> joined) {
   std::uint64_t first_word = 0;
   std::memcpy(&first_word, joined.data(), sizeof first_word);
@@ -75,6 +75,12 @@ bool is_sound(const Record& record) {
 }  // namespace
 
 std::uint64_t checksum(std::span<const std::byte> bytes) { return kernels::hash(bytes, 0); }
+
+bool extends_beyond(std::span<const Piece> pieces, std::uint64_t file_size) {
+  return std::ranges::any_of(pieces, [&](const Piece& piece) {
+    return round_up(piece.offset + piece.bytes, kPageBytes) > file_size;
+  });
+}
 
 std::string_view Header::cluster_name() const {
   return {cluster.begin(), std::ranges::find(cluster, '\0')};
@@ -152,7 +158,7 @@ std::optional<Record> Record::parse(std::span<std::byte> cells) {
       head.state.sum != state_sum(head.state, head.version)) {
     return std::nullopt;
   }
-  // A record that is refused must leave the cells after it as they are.
+  // Join the cells in a copy, because after a bad checksum the scan must find them unchanged.
   std::vector<std::byte> joined;
   for (std::size_t at = 0; stored > kCellBytes && at < stored; at += kCellBytes) {
     if (at > 0 && cells[at] != std::byte{kContinuation}) return std::nullopt;

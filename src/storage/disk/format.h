@@ -1,7 +1,7 @@
-// The bytes on a drive. docs/formats.md has the specification.
+// Encodes and decodes the disk format, which docs/formats.md specifies.
 //
-// A record is erased in place, so there are no tombstones: damage to a file can lose an object, but
-// can never bring one back.
+// A record is deleted by zeroing it in place, not by a tombstone. So corruption can lose an object
+// but can never resurrect one.
 #pragma once
 
 #include <array>
@@ -26,67 +26,72 @@ inline constexpr std::string_view kPayloadsName = "tiffin.payloads";
 inline constexpr std::uint64_t kPageBytes = 4096;
 // Values up to this size share pages.
 inline constexpr std::uint64_t kMaxPackedBytes = kPageBytes / 2;
-// The most that a drive writes whole or not at all.
+// The largest write that a drive is assumed to perform atomically.
 inline constexpr std::uint64_t kSectorBytes = 512;
-inline constexpr std::size_t kCellBytes = 128;
+inline constexpr std::size_t kCellBytes = 128;  // The unit of allocation in the records file.
 inline constexpr std::size_t kMaxPieces = 64;
 
+constexpr std::uint64_t page_start(std::uint64_t offset) { return offset - (offset % kPageBytes); }
 std::uint64_t checksum(std::span<const std::byte> bytes);
 
-// Both files of a drive start with it. It lies within one sector, so it is never torn. `magic`,
-// `format` and `sum` keep their places in every format.
+// The header at the start of both files of a drive. It fits in one sector, so it is never torn.
+// `magic`, `format` and `prefix_checksum` have the same offsets in every format.
 struct Header {
   std::string_view cluster_name() const;
   bool has_member(std::uint32_t id) const;
 
   std::array<char, 8> magic{'T', 'I', 'F', 'F', 'I', 'N', 'K', 'V'};
   std::uint32_t format = kFormatVersion;
-  std::uint32_t identity = 0;  // The node's in a cluster, from when it first joined one.
-  // A node stamps all its drives when it starts, so that an older copy of one is known by its
-  // stamp.
+  std::uint32_t identity = 0;  // The node's id in a cluster, assigned when it first joins one.
+  // Each start of the node writes a new run id to all drives, which exposes a stale copy of one.
   std::uint64_t run_count = 0;
   std::uint64_t run = 0;
-  std::uint64_t next_run = 0;  // Announced on all drives before any of them has it as `run`.
-  std::uint64_t budget_day = 0;
-  std::uint64_t budget_spent = 0;
+  std::uint64_t next_run = 0;      // Written to all drives before it becomes `run_id` on any.
+  std::uint64_t budget_day = 0;    // The day of the write budget, counted from 1970.
+  std::uint64_t budget_spent = 0;  // The bytes written on that day.
   std::uint64_t sum = 0;
 
   // Format 1 ends here.
-  std::uint64_t set = 0;       // Random, and the same on all drives of a node.
-  std::uint32_t drive = 0;     // Random, and never 0.
-  std::uint8_t joining = 0;    // It was empty, and the start that adds it has not finished.
-  std::uint8_t detached = 0;   // An operator has released the set from its cluster.
-  std::uint8_t ran_alone = 0;  // A lone node has served from it since it was last a member.
+  std::uint64_t set = 0;      // Random, and the same on all drives of a node.
+  std::uint32_t drive = 0;    // Random, and never 0.
+  std::uint8_t joining = 0;   // The drive is new, and the start-up that adds it has not finished.
+  std::uint8_t detached = 0;  // An operator has released the set from its cluster.
+  // A standalone node has served from it since it was last in a cluster.
+  std::uint8_t ran_alone = 0;
   std::uint8_t unused = 0;
-  std::array<char, 128> cluster{};                 // Its name, and then zeros.
-  std::array<std::uint32_t, kMaxDisks> members{};  // The set's drives, and then zeros.
+  std::array<char, 128> cluster{};                 // The cluster's name, padded with zeros.
+  std::array<std::uint32_t, kMaxDisks> members{};  // The set's drive ids, padded with zeros.
   std::uint64_t whole_sum = 0;
 };
 static_assert(sizeof(Header) == 472 && sizeof(Header) <= kSectorBytes);
 
-// Of a header of any other format, these two handle only the fields of format 1.
+// For any format other than kFormatVersion, these two handle only the fields of format 1.
 std::string encode(Header header);
 std::optional<Header> decode_header(std::span<const std::byte> bytes);
 
+// A byte range of a file. A large value is stored in several.
 struct Piece {
   std::uint64_t offset;
   std::uint64_t bytes;
 };
 
+// Whether the last page of any piece lies beyond the end of a file of this size.
+bool extends_beyond(std::span<const Piece> pieces, std::uint64_t file_size);
+
 enum class RecordType : std::uint8_t { kObject = 1, kNamespace = 2 };
 
 // The part of a record that is rewritten in place. It has a checksum of its own.
 struct RecordState {
-  std::uint64_t soft_until_ms = 0;  // Since 1970.
+  std::uint64_t soft_until_ms = 0;  // When a soft pin expires, in Unix time.
   Pin pin = Pin::kNone;
-  std::uint8_t sealed = 0;        // Its whole commit group had been durable.
-  std::uint8_t extra_copies = 0;  // Those that a cluster keeps beside the first.
-  std::uint8_t hidden = 0;        // It is kept, but not served.
+  std::uint8_t sealed = 0;        // Set once all of its commit group is durable.
+  std::uint8_t extra_copies = 0;  // The replicas that a cluster keeps in addition to the first.
+  std::uint8_t hidden = 0;        // The object is stored but not served.
   std::uint32_t sum = 0;
 };
 
-// The start of a record. Its pieces, its key and its parent's key follow. A named object has no
-// parent; in a cluster, its 8-byte version there stands in that place.
+// The fixed-size start of a disk record, followed by its pieces, its key and its parent's key. A
+// named object has no parent; in a cluster, that field holds its 8-byte cluster version instead.
 struct RecordHead {
   std::uint8_t marker = 'R';
   RecordType type = RecordType::kObject;
@@ -105,22 +110,22 @@ struct RecordHead {
 static_assert(sizeof(RecordHead) == 72);
 inline constexpr std::size_t kStateOffset = offsetof(RecordHead, state);
 
-// In whole cells.
+// Returns the size of a record on disk, which is a whole number of cells.
 std::size_t record_bytes(std::size_t pieces, std::size_t key_bytes, std::size_t parent_bytes);
 
-// Fills in the head's lengths and checksums.
+// Encodes a record, computing the lengths and checksums in `head`.
 std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_view key,
                    std::string_view parent);
 std::string encode(RecordState state, std::uint64_t version);
 
-// For cells that start no valid record. False if they are what is left of an object's record, or of
-// a write that a loss of power cut between two sectors. `offset` is their place in the file.
+// Given cells at file offset `offset` that do not parse, returns whether they may be a corrupt
+// namespace record, as opposed to an object's record or a write that a power loss tore.
 bool may_be_damaged_namespace(std::span<const std::byte> cells, std::uint64_t offset);
 
-// A valid record, inside the buffer that was scanned.
+// A view of a valid record in the buffer that was scanned.
 class Record {
  public:
-  // Checks the record that starts `cells`, and joins its cells in place.
+  // Validates the record at the start of `cells`, and removes its continuation markers in place.
   static std::optional<Record> parse(std::span<std::byte> cells);
 
   const RecordHead& head() const { return *head_; }

@@ -62,7 +62,7 @@ void IoQueue::finish(std::unique_ptr<Operation> operation, bool ok) {
 
 std::unique_ptr<Operation> IoQueue::pop() {
   if (closed_ || reading_ + writing_ >= kDepth) return nullptr;
-  // One write always runs, because a read may be waiting for the memory that it frees.
+  // One write may always run, because a read may be waiting for the memory that the write frees.
   const bool reads_wanted = reading_ > 0 || !reads_.empty();
   const bool write = !writes_.empty() && writing_ < (reads_wanted ? 1 : kDepth / 2);
   auto& source = write ? writes_ : reads_;

@@ -1,4 +1,5 @@
-// The operations of one drive, between the node's thread and those that do the I/O.
+// Passes one drive's I/O operations from the node's thread to an I/O engine, and their completions
+// back. It is thread-safe.
 #pragma once
 
 #include <condition_variable>
@@ -16,17 +17,17 @@ class IoQueue {
  public:
   static constexpr unsigned kDepth = 32;
 
-  // `done` rings when take_moved() has something. `arrived` rings for an engine that polls it.
+  // `completion_event` signals take_completions(). `submission_event` wakes an engine that polls.
   IoQueue(const Bell& done, Bell arrived) : done_(done), arrived_(std::move(arrived)) {}
 
   void add(std::vector<std::unique_ptr<Operation>> operations);
   std::vector<Moved> take_moved();
-  // Operations that have not started never will.
+  // Operations that have not started are never started after this.
   void close();
 
-  // For engines. Reads go first, and while there are any, only one write runs.
+  // The remaining functions are for engines. While any read is queued or running, one write runs.
   std::unique_ptr<Operation> try_start();
-  // Null once closed.
+  // Blocks until an operation can start. Returns null once the queue is closed.
   std::unique_ptr<Operation> await_start();
   void finish(std::unique_ptr<Operation> operation, bool ok);
   bool closed();
@@ -47,13 +48,13 @@ class IoQueue {
   bool closed_ = false;
 };
 
-// Does a queue's I/O until the queue is closed. Its destructor waits for what has started.
+// Executes a queue's operations until it is closed. The destructor waits for those in flight.
 class Engine {
  public:
   virtual ~Engine() = default;
 };
 
-// Does the I/O on the calling thread, until the queue is closed.
+// Executes operations on the calling thread until the queue is closed.
 void serve_by_blocking(IoQueue& queue, File& file);
 
 Result<std::unique_ptr<Engine>> start_uring_engine(IoQueue& queue, File& file);

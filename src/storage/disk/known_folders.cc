@@ -25,7 +25,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::size_t kMaxEarlierSets = 16;
-// With more entries than this, those of deleted folders are removed.
+// Above this many entries, those of deleted folders are removed.
 constexpr std::size_t kPruneAboveEntries = 512;
 
 struct Mount {
@@ -41,15 +41,15 @@ struct KnownFolder {
   std::uint32_t drive = 0;
   bool is_released = false;
   Mount mount;
-  std::vector<std::uint64_t> inodes;        // Of the folder, and of each one above it.
-  std::vector<std::uint64_t> earlier_sets;  // Those that `set` has taken the place of.
+  std::vector<std::uint64_t> inodes;        // Of the folder and each of its ancestors.
+  std::vector<std::uint64_t> earlier_sets;  // The sets that the folder held before, latest first.
 };
 
 std::string hex_digest(std::string_view text) {
   return fmt::format("{:016x}", checksum(std::as_bytes(std::span(text))));
 }
 
-// Hosts often share a home folder, and have drives at the same paths.
+// The path includes the host, as hosts often share a home folder and have the same drive paths.
 Result<fs::path> entry_path(const std::string& folder) {
   TIFFIN_LET(state, state_folder());
   utsname host{};
@@ -107,7 +107,7 @@ bool is_mount_point(const fs::path& path) {
          own.stx_dev_major != parent.stx_dev_major || own.stx_dev_minor != parent.stx_dev_minor;
 }
 
-// Where the folder lies, or would lie if it were made.
+// Returns the mount that contains the folder, or would contain it if it were created.
 Mount mount_of(fs::path path) {
   std::error_code absent;
   while (path.has_relative_path() && !fs::exists(path, absent)) path = path.parent_path();
@@ -115,7 +115,7 @@ Mount mount_of(fs::path path) {
   struct statfs system{};
   ::statfs(path.c_str(), &system);
   while (path.has_relative_path() && !is_mount_point(path)) path = path.parent_path();
-  // A tmpfs is a new one after each boot, and the old one cannot return.
+  // A tmpfs gets a new id at each boot, and the old one cannot come back, so its id is ignored.
   return {path, system.f_type == TMPFS_MAGIC ? 0 : std::bit_cast<std::uint64_t>(system.f_fsid)};
 }
 
@@ -127,10 +127,10 @@ bool holds_drive(const fs::path& folder, const KnownFolder& known) {
   return header && header->set == known.set && header->drive == known.drive;
 }
 
-// Looks in each folder above the path for the drive's folder, or one that was above it, under
-// another name. Empty if it finds none.
+// Returns the drive's new path if its folder or an ancestor was renamed, or else "". It searches
+// the ancestors of the old path for the recorded inodes.
 std::string find_moved(const KnownFolder& known) {
-  std::vector<fs::path> below{""};  // For each of the inodes, the way from it to the drive.
+  std::vector<fs::path> below{""};  // For each inode, the relative path from it to the drive.
   for (fs::path path = known.path; path.has_relative_path(); path = path.parent_path())
     below.push_back(path.filename() / below.back());
   for (fs::path above = known.path; above.has_relative_path();) {
@@ -148,7 +148,7 @@ std::string find_moved(const KnownFolder& known) {
   return {};
 }
 
-// Why the drive may still exist, or nothing if it was deleted.
+// Returns the reason to believe that the drive still exists, or "" if it was deleted.
 std::string why_not_deleted(const KnownFolder& known) {
   if (mount_of(known.path) != known.mount)
     return fmt::format("its file system is not mounted at '{}'", printable(known.mount.point));

@@ -12,17 +12,13 @@
 namespace tiffin::disk {
 namespace {
 
-Error holds_no_store(std::string_view path) {
-  return invalid("'{}' holds no store; give a folder that was passed to --disk", printable(path));
-}
-
 Result<std::vector<Folder>> inspect_real(std::span<const std::string> paths) {
   if (paths.size() > kMaxDisks)
     return invalid("there are {} folders and the limit is {}", paths.size(), kMaxDisks);
   return Folder::inspect(paths, real_file_system());
 }
 
-// Leaves the blank folders out of the set.
+// Writes the headers of a set that consists of the folders that are not blank.
 Status restamp(std::vector<Folder>& folders, const Header& latest, const Header& next) {
   std::vector<DriveFiles> opened;
   for (Folder& folder : folders) {
@@ -37,7 +33,7 @@ Status restamp(std::vector<Folder>& folders, const Header& latest, const Header&
 
 }  // namespace
 
-// The run stays the same, so a cluster still trusts what the drives hold.
+// The run id is normally kept, so a cluster still trusts the drives' contents.
 Result<std::size_t> accept_drives(std::span<const std::string> paths) {
   TIFFIN_LET(folders, inspect_real(paths));
   TIFFIN_LET(latest, latest_header(folders));
@@ -46,7 +42,7 @@ Result<std::size_t> accept_drives(std::span<const std::string> paths) {
     return !folder.is_blank() && !folder.survey.header;
   };
   if (std::ranges::any_of(folders, lost_header)) {
-    // Nothing says where that drive has been, so no cluster may take its values for current.
+    // That drive's history is unknown, so no cluster may assume that its values are current.
     next.run = random_word() | 1U;
     next.ran_alone = 1;
     if (latest.run_count == 0) {
@@ -65,7 +61,7 @@ Status detach_drives(std::span<const std::string> paths) {
   TIFFIN_LET(latest, latest_header(folders));
   TIFFIN_TRY(check_set_is_whole(folders, latest));
   const auto blank = std::ranges::find_if(folders, &Folder::is_blank);
-  if (blank != folders.end()) return holds_no_store(blank->path);
+  if (blank != folders.end()) return no_store_error(blank->path);
   if (latest.identity == 0)
     return invalid("these drives are in no cluster; start the node as it is");
   Header next = latest;
@@ -76,7 +72,7 @@ Status detach_drives(std::span<const std::string> paths) {
 Result<std::uint64_t> repair_drive(const std::string& path) {
   TIFFIN_LET(folders, inspect_real({&path, 1}));
   Folder& folder = folders[0];
-  if (folder.is_blank() && folder.survey.dropped.empty()) return holds_no_store(path);
+  if (folder.is_blank() && folder.survey.dropped.empty()) return no_store_error(path);
   TIFFIN_LET(files, folder.open_files(real_file_system(), false));
   const auto erase = [&](const Piece& cells) {
     return files.records->write(std::string(cells.bytes, '\0'), cells.offset);

@@ -1,4 +1,5 @@
-// What an operator can do to drives that no node is using. A start never does any of this itself.
+// Implements the `tiffin disk` commands, which change drives that no node is using. They can give
+// up data, so a node never runs them by itself.
 #pragma once
 
 #include <cstdint>
@@ -9,14 +10,14 @@
 
 namespace tiffin::disk {
 
-// Takes the folders as they are for a node's whole set, and gives up any drive that is not among
-// them. It deletes nothing. Returns how many drives they hold.
+// Makes the folders a node's whole set, and abandons any drive that is not among them. Deletes
+// nothing. Returns the number of drives in the folders.
 Result<std::size_t> accept_drives(std::span<const std::string> paths);
 
 // Lets a cluster member's drives run alone, or join another cluster.
 Status detach_drives(std::span<const std::string> paths);
 
-// Erases the records that are damaged or cannot be read, and returns their number.
+// Erases the records that are corrupt or unreadable, and returns their number.
 Result<std::uint64_t> repair_drive(const std::string& path);
 
 // Deletes the drive's files.

@@ -8,10 +8,8 @@
 namespace tiffin::disk {
 namespace {
 
-// Larger ones would keep a read waiting longer behind a write.
+// A larger operation would delay the reads that queue behind a write.
 constexpr std::uint64_t kMaxOperationBytes = kMiB;
-
-std::uint64_t page_start(std::uint64_t offset) { return offset - (offset % kPageBytes); }
 
 }  // namespace
 
@@ -44,7 +42,7 @@ std::vector<std::unique_ptr<Operation>> Operation::plan(Direction direction,
   return operations;
 }
 
-// A page gives at most one segment, so the bound on bytes also keeps within IOV_MAX.
+// Each page needs at most one iovec, so the limit on bytes also keeps within IOV_MAX.
 bool Operation::takes(const Part& part) const {
   const Part& last = parts_.back();
   if (last.value != part.value && (last.value->move.alone || part.value->move.alone)) return false;
@@ -61,7 +59,7 @@ void Operation::prepare() {
   std::uint64_t direct = 0;
   for (const Part& part : parts_) direct += part.direct_bytes();
   buffer_ = PageBuffer(bytes() - direct);
-  // The padding must not carry this process's memory to the drive.
+  // Zero the padding, so that no stale memory of this process reaches the drive.
   if (direction_ == Direction::kWrite) std::ranges::fill(buffer_.bytes(), std::byte{0});
 
   std::byte* next = buffer_.bytes().data();

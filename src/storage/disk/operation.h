@@ -1,4 +1,5 @@
-// Turns values into I/O: neighbours on the drive are merged, and large values are cut.
+// Turns requests to read or write values into I/O operations. Values that are adjacent on the drive
+// are merged into one operation, and large values are split.
 #pragma once
 
 #include <atomic>
@@ -12,26 +13,26 @@
 
 namespace tiffin::disk {
 
-// One value on its way to or from a drive.
+// A request to read or write one value.
 struct Move {
-  std::uint32_t tag = 0;  // The caller's name for it.
+  std::uint32_t tag = 0;  // Chosen by the caller, and returned in the completion.
   std::span<std::byte> memory;
   std::vector<Piece> pieces;
-  bool alone = false;  // It is not merged, so a bad sector of a neighbour cannot fail it.
+  bool alone = false;  // Keeps a bad sector under an adjacent value from failing this one.
 };
 
 struct Moved {
   std::uint32_t tag;
   Direction direction;
-  bool ok;  // The I/O worked. A read's bytes may still be wrong.
+  bool ok;  // The I/O succeeded. The caller must still compare a read's checksum.
   std::uint64_t sum;
 };
 
-// One vectored read or write of whole pages. Aligned pages of a value move straight from or to
-// its memory; the rest goes through a buffer.
+// One vectored read or write of whole pages. Aligned pages are transferred directly from or to the
+// value's memory; the rest goes through a bounce buffer.
 class Operation {
  public:
-  // Values that share a page must be in one call.
+  // Values that share a page must be passed in the same call.
   static std::vector<std::unique_ptr<Operation>> plan(Direction direction, std::vector<Move> moves);
 
   Operation(Direction direction, std::uint64_t offset)
@@ -40,13 +41,13 @@ class Operation {
   Direction direction() const { return direction_; }
   std::uint64_t bytes() const { return end_ - start_; }
 
-  // The rest is for the thread that does the I/O.
+  // The remaining functions are for the thread that does the I/O.
   void prepare();
   std::span<iovec> memory_left() { return std::span(memory_).subspan(first_left_); }
   std::uint64_t offset_left() const { return start_ + moved_; }
-  // True if that was all.
+  // Accounts for transferred bytes, and returns true if the operation is complete.
   bool advance(std::size_t moved);
-  // Appends the values of which this was the last part.
+  // Appends a completion for each value that has no other part outstanding.
   void finish(bool ok, std::vector<Moved>& moved);
 
  private:
@@ -59,7 +60,7 @@ class Operation {
     std::shared_ptr<Value> value;
     std::span<std::byte> memory;
     std::uint64_t offset;
-    std::byte* buffered = nullptr;  // Where what follows its direct bytes is kept.
+    std::byte* buffered = nullptr;  // Where its unaligned remainder is in the bounce buffer.
 
     std::size_t direct_bytes() const;
   };

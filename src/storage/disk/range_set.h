@@ -1,4 +1,4 @@
-// A set of byte ranges, in which neighbours are joined.
+// A set of byte ranges in which adjacent and overlapping ranges are merged.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ class RangeSet {
 
   Ends::iterator first_ending_after(std::uint64_t offset);
 
-  Ends ends_;  // By start.
+  Ends ends_;  // Maps the start of each range to its end.
 };
 
 }  // namespace tiffin::disk

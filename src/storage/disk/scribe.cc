@@ -74,7 +74,7 @@ void Scribe::run() {
     must_rewrite_ = must_rewrite_ || !apply(changes);
     std::ranges::move(changes, std::back_inserter(unsynced_));
     if (ticket > synced_) {
-      // Payloads first: a record that is durable before its payload would only be a wasted read.
+      // Sync payloads first. A record that is durable without its payload would waste a read.
       sync_payloads(to_zero);
       sync_records();
       synced_ = ticket;
@@ -134,8 +134,8 @@ void Scribe::sync_records() {
   dirty_pages_.clear();
 }
 
-// Keeps only the last change of each cell. That bounds the list while a drive fails, and forgets a
-// record that found no room in the file once it has been taken back.
+// Keeps only the last change to each cell. That bounds the list while a drive is failing, and drops
+// a record that did not fit in the file and has since been erased.
 void Scribe::compact_unsynced() {
   std::map<std::uint64_t, Change> latest;
   for (const Change& change : unsynced_) {

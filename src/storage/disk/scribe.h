@@ -1,7 +1,7 @@
-// Makes the changes to a drive's records, in order and on a thread of its own, and syncs the drive.
+// Writes changes to a drive's records file in order, on its own thread, and syncs both files.
 //
-// It keeps each change until a sync has made it durable. After any failure it makes all of them
-// again, because the kernel may have dropped the pages that it could not write.
+// Each change is kept until a sync has made it durable. After any failure all unsynced changes are
+// written again, because the kernel may have dropped the dirty pages that it could not write.
 #pragma once
 
 #include <atomic>
@@ -26,26 +26,27 @@ class Scribe {
   ~Scribe();
   Status start();
 
-  // For the node's thread. Changes collect until send().
+  // The public functions are for the node's thread. Changes are buffered until submit().
   void write(std::uint64_t offset, std::string_view bytes);
   void erase(std::uint64_t offset, std::size_t bytes);
-  // Zeroes these ranges of the payloads' file as a part of the next sync. See zero_ranges().
+  // Zeroes these ranges of the payload file as part of the next sync. See zero_ranges().
   void zero_payloads(std::vector<Piece> ranges) { collected_zeroing_ = std::move(ranges); }
-  // With a ticket above 0, also syncs. synced() then reaches it, and the bell rings.
+  // A `sequence` above 0 also requests a sync, which ends by setting synced_sequence() to that
+  // number and notifying `completion_event`.
   void send(std::uint64_t ticket = 0);
   bool has_unsynced_changes() const { return has_unsynced_ || records_failed_; }
 
-  // While it is idle: the files have been resized on purpose.
+  // Takes the files' current sizes as the expected ones. The writer must be idle.
   void accept_sizes();
 
   std::uint64_t synced() const { return synced_; }
-  // How the last sync went. The records are tried again with the next; the payloads are not.
+  // The results of the last sync. The next sync retries failed records, but not failed payloads.
   bool records_failed() const { return records_failed_; }
   bool payloads_failed() const { return payloads_failed_; }
   bool zeroing_failed() const { return zeroing_failed_; }
-  // Someone else has cut or deleted a file, so what the node believes to be durable is not.
+  // Whether another process has truncated or deleted a file, which loses data that was durable.
   bool has_lost_files() const { return has_lost_files_; }
-  // Whether zeroing has been seen to need no writes.
+  // Whether zeroing has succeeded by punching holes, without writes.
   bool zeroes_by_holes() const { return zeroes_by_holes_; }
   std::uint64_t errors() const { return errors_; }
   std::uint64_t written_bytes() const { return written_bytes_; }
@@ -79,7 +80,7 @@ class Scribe {
   bool stopping_ = false;
   std::condition_variable changed_;
 
-  // These three are the thread's own.
+  // Only the writer's thread uses these three.
   std::vector<Change> unsynced_;
   bool must_rewrite_ = false;
   std::vector<std::uint64_t> dirty_pages_;

@@ -44,8 +44,8 @@ void Space::adopt_payloads(std::span<const Record> records, std::span<Place> pla
   struct Claim {
     std::uint64_t start;
     std::uint64_t end;
-    Piece value;         // The value's own bytes in the file, with a large one's padding.
-    std::size_t number;  // Counts through the pieces of all records.
+    Piece value;         // The value's bytes in the file, including padding unless it is packed.
+    std::size_t number;  // The piece's position among the pieces of all records.
   };
   std::vector<Claim> claims;
   claims.reserve(records.size());
@@ -58,7 +58,7 @@ void Space::adopt_payloads(std::span<const Record> records, std::span<Place> pla
     }
   }
   std::ranges::sort(claims, {}, [](const Claim& claim) { return claim.value.offset; });
-  // Nothing says what an earlier run left between the values.
+  // The gaps between values may hold data from an earlier run.
   const std::uint64_t file_end =
       std::min(round_up(payload_file_.size(), kPageBytes), kPageBytes + payloads_.capacity());
   std::uint64_t covered = kPageBytes;
@@ -139,7 +139,7 @@ ExtentId Space::allocate_record_apart(std::size_t name_bytes, ExtentId other) {
   return record;
 }
 
-// The open page counts as one of its own values, so that it is not freed while it is filled.
+// The open page holds one reference to itself, so that it is not freed while it is being filled.
 bool Space::allocate_packed(std::uint64_t size, Place& place) {
   if (open_page_ == kNoExtent || open_page_fill_ + size > kPageBytes) {
     close_page();
@@ -156,7 +156,7 @@ bool Space::allocate_packed(std::uint64_t size, Place& place) {
   return true;
 }
 
-// Returns their number, or 0.
+// Returns the number of pieces, or 0 if the value does not fit.
 std::size_t Space::allocate_pieces(std::uint64_t size, Place& place) {
   std::uint64_t left = round_up(size, kPageBytes);
   if (left > payloads_.free_bytes()) return 0;
@@ -164,7 +164,7 @@ std::size_t Space::allocate_pieces(std::uint64_t size, Place& place) {
   for (ExtentId previous = kNoExtent; left > 0; ++count) {
     ExtentId hole = payloads_.find_hole(left);
     if (hole == kNoExtent) hole = payloads_.large_hole();
-    // The holes only get smaller, so this one tells whether the rest can fit.
+    // No later hole is larger than this one, so this bounds what the remaining pieces can hold.
     if (payloads_[hole].size * (kMaxPieces - count) < left) {
       release_payload(place, size);
       return 0;
@@ -189,7 +189,7 @@ ExtentId Space::allocate_record(std::size_t bytes) {
   return hole;
 }
 
-// What the records borrow is taken out of the payloads' file for the rest of the run.
+// Borrows payload space until the records may extend to `end`. It is not returned before a restart.
 bool Space::cover_records_to(std::uint64_t end) {
   while (own_record_bytes_ + borrowed_ < end) {
     const ExtentId hole = payloads_.large_hole();
@@ -232,7 +232,7 @@ void Space::release_page(ExtentId page) {
   if (payloads_[page].owner == 0) release_pages(page);
 }
 
-// A write fills its pages to their ends, so nothing is left of what they held.
+// A write covers whole pages, so allocated pages no longer need zeroing.
 void Space::take_pages(ExtentId hole, std::uint64_t bytes) {
   const std::uint64_t start = kPageBytes + payloads_[hole].offset;
   remnants_.remove(start, start + bytes);

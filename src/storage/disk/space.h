@@ -1,7 +1,7 @@
-// Which bytes of a drive's two files are taken. For one thread.
+// Allocates space in a drive's payload file and records file. It is not thread-safe.
 //
-// The files share the drive's size. The records start with a sixty-fourth of it, and borrow from
-// the payloads when values are small.
+// The two files share the drive's size. The records start with 1/64 of it, and borrow from the
+// payloads when values are small.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,8 @@
 
 namespace tiffin::disk {
 
-// In an extent's `owner`, a shared page has its number of values, and any other piece has the next.
+// Where an object is on a drive. The `owner` field of a payload extent holds a reference count if
+// the extent is a page of packed values, and otherwise the id of the value's next extent.
 struct Place {
   memory::ExtentId payload = memory::kNoExtent;
   memory::ExtentId record = memory::kNoExtent;
@@ -31,12 +32,13 @@ class Space {
 
   Space(std::uint64_t size, File& payloads);
 
-  // Marks what a drive has when it is opened, and returns each record's place. The records are in
-  // the file's order, at `offsets`, and their pieces do not clash. What lies beyond the ends is
-  // left out of a place.
+  // Marks the records found at start-up and their payloads as allocated, and returns each one's
+  // location. The records are in file order, at `offsets`, and their pieces do not overlap. A
+  // location omits any extent that lies beyond the end of a drive that has shrunk.
   std::vector<Place> adopt(std::span<const Record> records, std::span<const std::uint64_t> offsets);
 
-  // After the payloads' file has been reserved as a whole. Until then this class changes no file.
+  // Punches holes for the space lent to records, now and from now on. Call it after the payload
+  // file has been reserved; until then this class changes no file.
   void return_borrowed_to_file_system();
 
   std::uint64_t payload_capacity() const { return payloads_.capacity() - borrowed_; }
@@ -44,14 +46,14 @@ class Space {
 
   std::optional<Place> allocate(std::uint64_t size, std::size_t key_bytes,
                                 std::size_t parent_bytes);
-  // Cells for a namespace's record, on no page that `other` touches, or kNoExtent.
+  // Allocates a namespace record that shares no page with `other`. Returns kNoExtent if full.
   memory::ExtentId allocate_record_apart(std::size_t name_bytes, memory::ExtentId other);
-  // The shared page that is being filled is about to be written, and takes no more.
+  // Stops packing values into the current shared page, which is about to be written.
   void close_page();
   void release_payload(const Place& place, std::uint64_t size);
   void release_record(const Place& place) { records_.release(place.record); }
 
-  // The bytes of the payloads' file that belong to no value and may not be zero.
+  // The bytes of the payload file that belong to no value and may still hold old data.
   RangeSet& remnants() { return remnants_; }
 
   std::vector<Piece> pieces(const Place& place, std::uint64_t size) const;

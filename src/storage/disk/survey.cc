@@ -1,7 +1,6 @@
 #include "storage/disk/survey.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "util/errors.h"
 #include "util/sizes.h"
@@ -32,7 +31,7 @@ Result<HeaderPage> read_header(const std::string& folder, File* file) {
 Status choose_header(const std::string& folder, File* records, File* payloads, Survey& survey) {
   TIFFIN_LET(first, read_header(folder, records));
   TIFFIN_LET(second, read_header(folder, payloads));
-  // In format 1 the payloads' header says nothing but the format.
+  // In format 1 the payload file's header holds only the format number.
   const std::optional<Header> copy =
       second.header && second.header->format > 1 ? second.header : std::nullopt;
   survey.header = first.header ? first.header : copy;
@@ -76,12 +75,9 @@ void read_records(File& file, Survey& survey) {
 
 bool is_hard_pin(const Record& record) { return record.head().state.pin == Pin::kHard; }
 
-// A namespace without a record was invalidated, unless that record was damaged.
+// A missing namespace record normally means an invalidation, but it may also have been corrupted.
 bool has_hard_pin_without_namespace(const Survey& survey) {
-  std::unordered_set<std::uint64_t> epochs;
-  for (const Record& record : survey.records) {
-    if (record.head().type == RecordType::kNamespace) epochs.insert(record.head().version);
-  }
+  const std::unordered_set<std::uint64_t> epochs = survey.namespace_epochs();
   return std::ranges::any_of(survey.records, [&](const Record& record) {
     return is_hard_pin(record) && !epochs.contains(record.head().epoch);
   });
@@ -109,8 +105,8 @@ void parse_records(Survey& survey) {
     survey.doubt = "the record of a namespace that has hard pins is damaged";
 }
 
-// After a loss of power, an evicted object's record may stand beside that of the unflushed object
-// which took its pages. Either may go; the checksum keeps the other honest.
+// After a power loss, the record of an evicted object may survive beside that of an unflushed
+// object that reused its pages. Dropping either is safe, since reads verify the other's checksum.
 void drop_clashes(Survey& survey) {
   struct Claim {
     std::uint64_t start;
@@ -155,9 +151,7 @@ Result<Survey> Survey::take(const std::string& folder, File* records, File* payl
   read_records(*records, survey);
   parse_records(survey);
   survey.drop_if([&](const Record& record) {
-    const bool cut_off = std::ranges::any_of(record.pieces(), [&](const Piece& piece) {
-      return round_up(piece.offset + piece.bytes, kPageBytes) > payload_bytes;
-    });
+    const bool cut_off = extends_beyond(record.pieces(), payload_bytes);
     survey.damaged += cut_off ? 1 : 0;
     if (cut_off && is_hard_pin(record))
       survey.doubt = fmt::format("{} is missing or too short for its hard pins", kPayloadsName);
@@ -167,7 +161,19 @@ Result<Survey> Survey::take(const std::string& folder, File* records, File* payl
   return survey;
 }
 
-// It reads whole pages, as O_DIRECT needs.
+std::unordered_set<std::uint64_t> Survey::namespace_epochs() const {
+  std::unordered_set<std::uint64_t> epochs;
+  for (const Record& record : records) {
+    if (record.head().type == RecordType::kNamespace) epochs.insert(record.head().version);
+  }
+  return epochs;
+}
+
+Error no_store_error(std::string_view folder) {
+  return invalid("'{}' holds no store; give a folder that was passed to --disk", printable(folder));
+}
+
+// Reads whole pages, as O_DIRECT requires.
 ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer) {
   const std::uint64_t size = record.head().size;
   if (buffer.bytes().size() < size) buffer = PageBuffer(round_up(size, kPageBytes));

@@ -1,8 +1,9 @@
-// What a drive holds, from its records alone.
+// Reads a drive's headers and records, without its payloads, to find out what it holds.
 #pragma once
 
 #include <cstdint>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "storage/disk/file.h"
@@ -11,8 +12,8 @@
 namespace tiffin::disk {
 
 struct Survey {
-  // Changes nothing. Fails if the drive has a newer format, or no header can be read. Either file
-  // may be null.
+  // Changes nothing on disk. Fails if the drive has a newer format or no header can be read. Either
+  // file may be null.
   static Result<Survey> take(const std::string& folder, File* records, File* payloads);
 
   std::uint64_t offset_of(const Record& record) const {
@@ -20,7 +21,10 @@ struct Survey {
                                       buffer.bytes().data());
   }
 
-  // Moves the records that `condition` picks to `dropped`.
+  // The versions of the namespace records. Objects refer to them in `epoch`.
+  std::unordered_set<std::uint64_t> namespace_epochs() const;
+
+  // Moves the records that satisfy `condition` to `dropped`.
   template <class Condition>
   void drop_if(Condition condition) {
     std::erase_if(records, [&](const Record& record) {
@@ -30,18 +34,22 @@ struct Survey {
     });
   }
 
-  std::optional<Header> header;  // From whichever file has it whole.
-  // Why a start could lose a hard pin that may yet be saved. `dropped` must then stay as it is.
+  std::optional<Header> header;  // From whichever file has a valid one.
+  // If set, starting could lose a hard pin that is still recoverable, so `dropped` must not be
+  // erased.
   std::string doubt;
-  std::vector<Record> records;  // In the file's order. No two claim the same payload bytes.
-  std::vector<Piece> dropped;   // Parts of the records' file that must be erased.
-  std::uint64_t damaged = 0;    // Headers and records that are unreadable, or have no payload.
+  std::vector<Record> records;  // In file order. Their payloads do not overlap.
+  std::vector<Piece> dropped;   // The ranges of the records file that must be erased.
+  std::uint64_t damaged = 0;    // Counts headers and records that are invalid or have no payload.
   PageBuffer buffer;
 };
 
+// The error of a command that was given a folder without a drive.
+Error no_store_error(std::string_view folder);
+
 enum class ValueState : std::uint8_t { kExact, kDamaged, kUnreadable };
 
-// Reads a record's value, and compares its checksum. `buffer` grows as needed.
+// Reads a record's value and verifies its checksum. `buffer` grows as needed.
 ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer);
 
 }  // namespace tiffin::disk

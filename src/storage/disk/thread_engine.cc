@@ -1,4 +1,4 @@
-// Blocking I/O on a pool of threads, for where io_uring is refused.
+// The fallback I/O engine for hosts without io_uring. It does blocking I/O on a thread pool.
 #include "storage/disk/io_queue.h"
 #include "util/thread.h"
 

@@ -1,4 +1,4 @@
-// One thread that keeps a drive's queue full through io_uring.
+// The io_uring I/O engine. One thread keeps up to IoQueue::kDepth operations in flight.
 #include <liburing.h>
 #include <poll.h>
 
@@ -10,7 +10,7 @@
 namespace tiffin::disk {
 namespace {
 
-// After so many refusals in a row, the thread does the I/O itself.
+// After io_uring_enter() has failed this many times in a row, the thread switches to blocking I/O.
 constexpr unsigned kMaxRefusals = 100;
 constexpr std::chrono::milliseconds kRefusalPause{2};
 
@@ -42,7 +42,7 @@ class UringEngine final : public Engine {
   }
 
  private:
-  // A sandbox may allow a ring and still refuse its use.
+  // A sandbox may allow io_uring_setup() and still block io_uring_enter().
   Status try_a_request() {
     ::io_uring_prep_nop(::io_uring_get_sqe(&ring_));
     const int submitted = ::io_uring_submit(&ring_);
@@ -60,7 +60,7 @@ class UringEngine final : public Engine {
     for (unsigned refusals = 0; in_flight_ > 0 || !queue_.closed();) {
       while (std::unique_ptr<Operation> operation = queue_.try_start())
         submit(std::move(operation));
-      // One completion a turn: checking it takes long enough for the drive to want more work.
+      // Handle one completion per iteration: its checksum takes long enough for the drive to idle.
       const int entered =
           ::io_uring_submit_and_wait(&ring_, ::io_uring_cq_ready(&ring_) > 0 ? 0 : 1);
       while (unsubmitted_.size() > ::io_uring_sq_ready(&ring_)) unsubmitted_.pop_front();
@@ -122,7 +122,7 @@ class UringEngine final : public Engine {
   void complete(std::unique_ptr<Operation> operation, int result) {
     --in_flight_;
     bool ok = result > 0 && operation->advance(static_cast<std::size_t>(result));
-    // What was cut short or put off is rare enough to finish here, by blocking.
+    // Short and interrupted transfers are rare enough to finish here with blocking I/O.
     if (!ok && (result > 0 || result == -EAGAIN || result == -EINTR)) {
       ok = file_.transfer_all(operation->direction(), operation->memory_left(),
                               operation->offset_left());
@@ -135,7 +135,7 @@ class UringEngine final : public Engine {
   io_uring ring_{};
   bool has_ring_ = false;
   unsigned in_flight_ = 0;
-  std::deque<Operation*> unsubmitted_;  // As in the ring. The poll of the queue is null.
+  std::deque<Operation*> unsubmitted_;  // Mirrors the submission queue. Null is the poll request.
   std::thread thread_;
 };
 

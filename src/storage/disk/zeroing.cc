@@ -10,23 +10,21 @@ namespace {
 
 constexpr std::uint64_t kWindowBytes = kMiB;
 
-std::uint64_t round_down_to_page(std::uint64_t offset) { return offset / kPageBytes * kPageBytes; }
-
-// Leaves the whole pages to the file system. Returns the rest, in parts that each fit a window.
+// Punches holes for whole pages. Returns the other bytes, in parts that each fit in a window.
 std::vector<Piece> punch_whole_pages(File& file, std::span<const Piece> ranges, Zeroed& zeroed) {
   std::vector<Piece> rest;
   const auto keep = [&](std::uint64_t start, std::uint64_t end) {
     while (start < end) {
-      const std::uint64_t stop = std::min(end, round_down_to_page(start) + kWindowBytes);
+      const std::uint64_t stop = std::min(end, page_start(start) + kWindowBytes);
       rest.push_back({start, stop - start});
       start = stop;
     }
   };
-  const std::uint64_t file_end = round_down_to_page(file.size());
+  const std::uint64_t file_end = page_start(file.size());
   for (const Piece& range : ranges) {
     const std::uint64_t end = std::min(range.offset + range.bytes, file_end);
     const std::uint64_t first_page = round_up(range.offset, kPageBytes);
-    const std::uint64_t pages_end = round_down_to_page(end);
+    const std::uint64_t pages_end = page_start(end);
     if (first_page < pages_end && file.zero(first_page, pages_end - first_page)) {
       zeroed.used_holes = true;
       keep(range.offset, first_page);
@@ -38,10 +36,10 @@ std::vector<Piece> punch_whole_pages(File& file, std::span<const Piece> ranges, 
   return rest;
 }
 
-// Reads the pages from the first part to the last at once, and writes back those that change.
+// Reads all pages that `parts` span in one I/O, zeroes the parts, and writes the changed pages.
 bool patch_window(File& file, std::span<const Piece> parts, std::span<std::byte> buffer,
                   Zeroed& zeroed) {
-  const std::uint64_t start = round_down_to_page(parts.front().offset);
+  const std::uint64_t start = page_start(parts.front().offset);
   const std::uint64_t end = round_up(parts.back().offset + parts.back().bytes, kPageBytes);
   if (!file.read(buffer.first(end - start), start)) return false;
   std::vector<Piece> changed;
@@ -49,7 +47,7 @@ bool patch_window(File& file, std::span<const Piece> parts, std::span<std::byte>
     const std::span<std::byte> bytes = buffer.subspan(part.offset - start, part.bytes);
     if (std::ranges::all_of(bytes, [](std::byte byte) { return byte == std::byte{0}; })) continue;
     std::ranges::fill(bytes, std::byte{0});
-    const std::uint64_t page = round_down_to_page(part.offset);
+    const std::uint64_t page = page_start(part.offset);
     if (changed.empty() || changed.back().offset + changed.back().bytes < page)
       changed.push_back({page, 0});
     changed.back().bytes = round_up(part.offset + part.bytes, kPageBytes) - changed.back().offset;
@@ -67,7 +65,7 @@ Zeroed zero_ranges(File& file, std::span<const Piece> ranges) {
   const std::vector<Piece> rest = punch_whole_pages(file, ranges, zeroed);
   const PageBuffer buffer(rest.empty() ? 0 : kWindowBytes);
   for (auto first = rest.begin(); first != rest.end() && zeroed.ok;) {
-    const std::uint64_t window_end = round_down_to_page(first->offset) + kWindowBytes;
+    const std::uint64_t window_end = page_start(first->offset) + kWindowBytes;
     const auto end = std::find_if(first, rest.end(), [&](const Piece& part) {
       return part.offset + part.bytes > window_end;
     });

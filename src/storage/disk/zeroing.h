@@ -1,4 +1,4 @@
-// Overwrites parts of a payloads' file with zeros.
+// Overwrites ranges of a payload file with zeros, to erase removed values.
 #pragma once
 
 #include <span>
@@ -10,12 +10,12 @@ namespace tiffin::disk {
 
 struct Zeroed {
   bool ok = true;
-  bool used_holes = false;  // The file system has zeroed pages without a write.
+  bool used_holes = false;  // Some pages were zeroed by punching a hole rather than by a write.
   std::uint64_t written_bytes = 0;
 };
 
-// `ranges` are in order. Nothing else may write to their pages meanwhile. The rest of such a page
-// is written back as it was, so a torn write cannot harm the values there.
+// `ranges` must be sorted, and nothing else may write to their pages during the call. The rest of a
+// partly zeroed page is written back unchanged, so a torn write cannot corrupt the values in it.
 Zeroed zero_ranges(File& file, std::span<const Piece> ranges);
 
 }  // namespace tiffin::disk

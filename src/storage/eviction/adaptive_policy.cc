@@ -1,3 +1,12 @@
+// The default eviction policy. It learns from the traffic how soon objects of each sort are used
+// again, and evicts the object with the lowest hit density: the fewest expected hits per unit of
+// time in the cache. The idea is that of LHD (Beckmann et al., NSDI 2018).
+//
+// - This file puts each object in a reuse class (reuse_class.h) whenever it is admitted or used.
+// - ReuseModel estimates the hit density of each class at each age.
+// - GhostCache remembers evicted keys, so that the model also sees reuses that were misses.
+// - ShadowCaches simulates the learned order and LRU. While LRU does better, the policy uses LRU.
+// - CohortQueue keeps the evictable objects in the chosen order.
 #include <algorithm>
 
 #include "storage/eviction/cohort_queue.h"
@@ -9,11 +18,12 @@
 namespace tiffin::eviction {
 namespace {
 
-// Past so many uses in quick succession, or so many branches, a prefix is no one conversation's.
+// A prefix with this many uses (the last within kHotMaxAge epochs of the one before) or this many
+// branches is shared by many conversations, like a system prompt.
 constexpr std::uint8_t kCommonUses = 8;
 constexpr std::uint8_t kCommonBranches = 4;
 constexpr std::uint32_t kQuickEpochs = 4;
-// Keeps the cost of an epoch small beside its admissions, however small the cache.
+// Starting an epoch has a fixed cost, which even a tiny cache spreads over this many admissions.
 constexpr std::uint32_t kMinAdmissionsPerEpoch = 16;
 
 class AdaptivePolicy final : public EvictionPolicy {
@@ -66,7 +76,7 @@ class AdaptivePolicy final : public EvictionPolicy {
     const Rank rank = resident.rank;
     set_rank(slot, Rank::kKept);
     queue_.note_use(slot);
-    // One request looks a block up, reads it and offers it again. That is one use.
+    // A request looks a block up, reads it and puts it again, so uses in one epoch count as one.
     if (resident.epoch != now_) count_reuse(resident);
     set_rank(slot, rank);
     if (Resident* const parent = parent_of(resident)) parent->child = slot;
@@ -88,17 +98,17 @@ class AdaptivePolicy final : public EvictionPolicy {
     Cohort place() const { return {rank == Rank::kLast ? CohortQueue::kLastKind : kind, epoch}; }
 
     Slot parent = kNoSlot;
-    Slot child = kNoSlot;  // The one that was used last. Either slot may since be another object.
-    Epoch epoch = 0;
+    Slot child = kNoSlot;  // The most recently used one. Both slots may since have been reused.
+    Epoch epoch = 0;       // Of the last use.
     Kind kind = 0;
     Rank rank = Rank::kKept;
-    std::uint8_t uses = 0;        // 0 for a slot that the policy does not have.
-    std::uint8_t new_blocks = 0;  // Up to this one, in the suffix that brought it.
-    std::uint8_t branches = 0;
+    std::uint8_t uses = 0;        // Saturates. 0 means that the policy does not track this slot.
+    std::uint8_t new_blocks = 0;  // Its position from 1 in the suffix that inserted it; saturates.
+    std::uint8_t branches = 0;    // The number of children that were first stored under it.
   };
 
   bool is_remembered(const Resident& resident) const { return now_ - resident.epoch < kHorizon; }
-  // Null unless the same request may have used it.
+  // Returns the parent if it was used recently enough to belong to the same request, else null.
   Resident* parent_of(const Resident& resident) {
     if (resident.parent == kNoSlot || !objects_.covers(resident.parent)) return nullptr;
     Resident& parent = objects_[resident.parent];
@@ -108,6 +118,7 @@ class AdaptivePolicy final : public EvictionPolicy {
     return prefix.kind == kCommon || prefix.branches >= kCommonBranches;
   }
 
+  // Classifies an object that is neither resident nor a ghost.
   void begin_life(Resident& resident) {
     bool is_sequel = false;
     resident.new_blocks = 1;
@@ -125,7 +136,8 @@ class AdaptivePolicy final : public EvictionPolicy {
     tell_ancestors(resident);
   }
 
-  // Each step changes a kind, which only a use changes back.
+  // A new block has branched off at `fork`, so the chain that followed `fork` before is abandoned.
+  // The cost is amortised O(1): a block is marked at most once between two uses.
   void pass_over_branch(Slot fork) {
     for (Slot slot = objects_[fork].child;
          slot != kNoSlot && objects_[slot].uses > 0 && objects_[slot].parent == fork &&
@@ -135,8 +147,9 @@ class AdaptivePolicy final : public EvictionPolicy {
     }
   }
 
-  // A suffix is known only block by block, and those before it share its prospects. Each step
-  // raises a kind, which can happen six times for each use.
+  // A suffix arrives one block at a time, and its length is a feature of all earlier blocks of the
+  // request. So when the length enters a new bucket, this function reclassifies the ancestors. The
+  // cost is amortised O(1): a block's bucket can rise only six times between two uses.
   void tell_ancestors(const Resident& newest) {
     const unsigned suffix = suffix_for(newest.new_blocks);
     if (newest.new_blocks > 1 && suffix == suffix_for(newest.new_blocks - 1U)) return;
@@ -160,7 +173,7 @@ class AdaptivePolicy final : public EvictionPolicy {
     set_rank(slot, rank);
   }
 
-  // The object must be out of the queue.
+  // Reports a reuse to the model and reclassifies the object, which must not be in the queue.
   void count_reuse(Resident& resident) {
     const std::uint32_t age = std::min(now_ - resident.epoch, kHorizon - 1);
     if (is_remembered(resident)) {
@@ -169,7 +182,7 @@ class AdaptivePolicy final : public EvictionPolicy {
     }
     if (resident.uses < kCommonUses) ++resident.uses;
     unsigned turn = std::min(turn_of(resident.kind) + 1, kLateTurn);
-    // Blocks that a late turn added are as far into the conversation as those before them.
+    // A block that a late turn added takes the turn number of its parent.
     if (const Resident* const parent = parent_of(resident);
         parent != nullptr && !is_shared(*parent))
       turn = std::max(turn, turn_of(parent->kind));
@@ -179,7 +192,7 @@ class AdaptivePolicy final : public EvictionPolicy {
     model_.begin_wait(resident.cohort());
   }
 
-  // A prompt's blocks stay in one epoch, unless they would make a good part of the cache.
+  // A full epoch is extended to the end of the current prompt, up to half of the capacity.
   bool is_epoch_over(const Item& next) const {
     const bool continues = next.parent != kNoSlot && next.parent == last_admitted_;
     return is_epoch_full_ && (!continues || admitted_bytes_ >= capacity_ / 2);
@@ -188,7 +201,8 @@ class AdaptivePolicy final : public EvictionPolicy {
   void begin_epoch() {
     ++now_;
     model_.begin_epoch(now_);
-    // On average, half an epoch's admissions stand before a reuse.
+    // The shadow caches evict only between epochs. To compensate, their capacity is reduced by what
+    // is admitted in half an epoch, the average before a reuse. Without evictions it is unlimited.
     const auto half_epoch =
         static_cast<std::uint32_t>(std::min<std::uint64_t>(admissions_, residents_) / 2);
     trial_.begin_epoch(now_, model_, is_measured_ ? residents_ - half_epoch : UINT32_MAX);
@@ -201,9 +215,10 @@ class AdaptivePolicy final : public EvictionPolicy {
 
   std::uint16_t score(Kind kind, std::uint32_t age) const {
     if (kind == CohortQueue::kLastKind) return UINT16_MAX;
-    // Equal scores leave it to the last use, which is LRU.
+    // With equal scores the queue orders by last use, which is LRU.
     if (!trial_.favours_learning()) return 0;
-    // Reuse within an epoch is not measured, so its objects are not judged before it is full.
+    // Reuse within an epoch is not measured, so the current epoch's objects go last until it is
+    // full.
     return age == 0 && !is_epoch_full_ ? UINT16_MAX - 1 : model_.score(kind, age);
   }
 
@@ -216,12 +231,13 @@ class AdaptivePolicy final : public EvictionPolicy {
   Slot last_admitted_ = kNoSlot;
   std::uint32_t residents_ = 0;
   std::uint64_t resident_bytes_ = 0;
-  // What it held at the first eviction of an epoch, since the index may fill before the bytes do.
+  // The resident bytes at the latest epoch's first eviction. The capacity is measured because the
+  // index may fill before the memory does.
   std::uint64_t capacity_ = 0;
   bool is_measured_ = false;
   bool is_epoch_full_ = false;
-  std::uint64_t admissions_ = 0;  // These two are of this epoch.
-  std::uint64_t admitted_bytes_ = 0;
+  std::uint64_t admissions_ = 0;      // In the current epoch.
+  std::uint64_t admitted_bytes_ = 0;  // In the current epoch.
 };
 
 }  // namespace

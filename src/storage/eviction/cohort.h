@@ -1,4 +1,4 @@
-// The terms in which the adaptive policy learns. docs/eviction.md has the whole method.
+// Defines the adaptive policy's logical time, and the cohorts into which it groups objects.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +7,18 @@
 
 namespace tiffin::eviction {
 
-// Time is counted in what the cache takes in, so it needs no clock and suits any rate of traffic.
-using Epoch = std::uint32_t;  // It wraps, so only differences mean anything.
+// An epoch ends when 1/kEpochsPerCapacity of the capacity has been admitted. Such a time needs no
+// clock and suits any request rate. An object's age is the number of epochs since its last use.
+using Epoch = std::uint32_t;  // It wraps around, so only differences are meaningful.
 inline constexpr std::uint32_t kEpochsPerCapacity = 128;
-// Older uses are forgotten.
+// Statistics are kept only for ages below this.
 inline constexpr std::uint32_t kHorizon = 8 * kEpochsPerCapacity;
 
-// Evidence after one more epoch: it counts for 1/e after one horizon. Without the floor it would
-// end in subnormal numbers, which are slow.
+// Applies one epoch of exponential decay, which leaves 1/e of a sum after kHorizon epochs. Tiny
+// sums become 0, because arithmetic on subnormal numbers is slow.
 inline float faded(float sum) { return sum > 1e-6F || sum < -1e-6F ? sum - (sum / kHorizon) : 0; }
 
-// The objects of one kind that were last used in one epoch. All have the same prospects.
+// The objects of one reuse class that were last used in one epoch. The model treats them alike.
 struct Cohort {
   bool operator==(const Cohort&) const = default;
 

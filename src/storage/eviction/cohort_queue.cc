@@ -55,8 +55,8 @@ CohortQueue::ListId CohortQueue::list_of(Cohort cohort) const {
   return 1 + (cohort.kind * kListsPerKind) + column;
 }
 
-// The slot to follow. An object that was kept comes back among those of its own time; the search
-// from the nearer end is cut short, since within a cohort the order matters little.
+// Returns the slot after which to insert, so that an object that was unevictable for a while
+// regains its LRU position. The search is bounded, since the order within a cohort matters little.
 Slot CohortQueue::place_for(const List& list, std::uint64_t last_use) const {
   constexpr unsigned kMaxSteps = 16;
   if (list.first == kNoSlot || links_[list.last].last_use < last_use) return list.last;

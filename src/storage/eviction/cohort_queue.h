@@ -1,5 +1,6 @@
-// The objects that may be evicted, in order: by their cohort's score, then by their last use.
-// There are only so many cohorts, so no call takes longer with more objects.
+// A priority queue of the evictable objects, ordered by their cohort's score and then by last use.
+// Each cohort is an LRU list and a heap orders the lists. The number of cohorts is bounded, so the
+// cost of a call does not grow with the number of objects.
 #pragma once
 
 #include <array>
@@ -13,19 +14,19 @@ namespace tiffin::eviction {
 
 class CohortQueue {
  public:
-  // A kind of its own for those that are evicted last.
+  // An extra class for the objects with Evictability::kLast.
   static constexpr Kind kLastKind = kKinds;
-  // The lowest goes first. Ages stop at kHorizon.
+  // The lowest score is evicted first. `age` is at most kHorizon.
   using Score = std::function<std::uint16_t(Kind kind, std::uint32_t age)>;
 
   explicit CohortQueue(Score score) : score_(std::move(score)) {}
 
   Slot front() const { return order_.top() != kNoSlot ? lists_[order_.top()].first : kNoSlot; }
-  // Only for a slot that is not in the queue.
+  // Makes the slot the most recently used one. It must not be in the queue.
   void note_use(Slot slot) { links_.extend_to(slot).last_use = ++uses_; }
   void insert(Slot slot, Cohort cohort);
   void erase(Slot slot, Cohort cohort);
-  // Asks for every score again.
+  // Advances the time and recomputes the score of every cohort.
   void begin_epoch(Epoch now);
   void rescore_youngest();
 
@@ -40,7 +41,7 @@ class CohortQueue {
     Slot first = kNoSlot;
     Slot last = kNoSlot;
   };
-  // Each kind has a list for each epoch, and one more for all beyond the horizon.
+  // Each class has a list for each epoch, and one more for all objects older than the horizon.
   static constexpr std::uint32_t kListsPerKind = kHorizon + 1;
 
   ListId list_of(Cohort cohort) const;
@@ -51,10 +52,10 @@ class CohortQueue {
   Score score_;
   ChunkedArray<Links> links_;
   std::array<List, 1 + ((kKinds + 1) * kListsPerKind)> lists_{};
-  SlotHeap order_;  // Of the lists that are not empty.
+  SlotHeap order_;  // Holds the ids of the non-empty lists.
   Epoch now_ = 0;
   std::uint64_t uses_ = 0;
-  std::uint64_t oldest_told_apart_ = 0;
+  std::uint64_t oldest_told_apart_ = 0;  // Earlier uses tie, so that the rest fit in kUseBits.
 };
 
 }  // namespace tiffin::eviction

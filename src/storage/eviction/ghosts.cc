@@ -9,7 +9,7 @@ namespace {
 constexpr std::uint32_t kEpochMask = 2047;
 constexpr std::uint32_t kKindMask = 127;
 constexpr std::uint32_t kTagMask = 16383;
-// A small cache can afford to remember more for each object.
+// A small cache can afford more ghosts per object.
 constexpr std::uint32_t kMinLines = 4096;
 static_assert(2 * kHorizon <= kEpochMask + 1 && kKinds <= kKindMask + 1);
 
@@ -23,7 +23,7 @@ std::optional<Cohort> Ghosts::add(std::uint64_t fingerprint, Cohort ghost, Epoch
                                   std::uint32_t residents) {
   fit(residents, now);
   if (current_.size == 0) return ghost;
-  // Expired ghosts go before their epochs wrap and look young again.
+  // Each call sweeps one bucket, so that expired ghosts go before their stored epochs wrap around.
   swept_ = swept_ + 1 < current_.size ? swept_ + 1 : 0;
   for (Entry& entry : current_.lines.get()[swept_]) {
     if (age_of(entry, now) >= kHorizon) entry.tag = 0;
@@ -60,7 +60,7 @@ Cohort Ghosts::ghost_of(Entry entry, Epoch now) {
 void Ghosts::fit(std::uint32_t residents, Epoch now) {
   if (residents / 2 < current_.size) return;
   const std::uint32_t size = std::max(residents, kMinLines);
-  // The system zeroes a large table page by page as it is used, so no call pays for all of it.
+  // calloc() maps a large table lazily, so no single call pays for zeroing all of it.
   Table larger{{static_cast<Line*>(std::calloc(size, sizeof(Line))), Free()}, size};
   if (!larger.lines) return;
   outgrown_ = std::exchange(current_, std::move(larger));

@@ -1,4 +1,5 @@
-// A bounded, approximate memory of evicted keys. A mistake costs only a wrong statistic.
+// Remembers the cohorts of recently evicted keys ("ghosts"), so that a key that returns counts as a
+// reuse. The cache is bounded and approximate: a false match only distorts a statistic.
 #pragma once
 
 #include <array>
@@ -11,17 +12,17 @@
 
 namespace tiffin::eviction {
 
-// One cache line of sixteen ghosts for each resident object.
+// A set-associative table with about one bucket (a cache line of 16 ghosts) per resident object.
 class Ghosts {
  public:
-  // Returns the ghost that it has no room for, if any: this one or an older one.
+  // If the bucket is full, returns the ghost that was dropped: `ghost` itself or an older one.
   std::optional<Cohort> add(std::uint64_t fingerprint, Cohort ghost, Epoch now,
                             std::uint32_t residents);
   std::optional<Cohort> take(std::uint64_t fingerprint, Epoch now);
 
  private:
   struct Entry {
-    std::uint32_t tag : 14;  // 0 is empty.
+    std::uint32_t tag : 14;  // Some bits of the fingerprint. 0 marks an empty entry.
     std::uint32_t epoch : 11;
     std::uint32_t kind : 7;
   };
@@ -41,7 +42,7 @@ class Ghosts {
   static Cohort ghost_of(Entry entry, Epoch now);
   void fit(std::uint32_t residents, Epoch now);
 
-  // A table is never rehashed: the one that was outgrown is still read, until its ghosts expire.
+  // Growing does not rehash. Lookups also search the previous table until its ghosts have expired.
   Table current_;
   Table outgrown_;
   Epoch grown_at_ = 0;

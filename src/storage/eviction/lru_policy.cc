@@ -1,11 +1,12 @@
+// The strict LRU eviction policy.
 #include "storage/eviction/policy.h"
 #include "storage/eviction/slot_heap.h"
 
 namespace tiffin::eviction {
 namespace {
 
-// A heap and not a list, because a block that loses its last child must come back at the age of
-// its own last use.
+// The order is a heap rather than a list, because a block that becomes evictable (when it loses its
+// last child, for example) must re-enter at the position of its own last use.
 class LruPolicy final : public EvictionPolicy {
  public:
   void admit(const Item& item) override { candidates_.set_priority(item.slot, ++uses_); }

@@ -1,4 +1,5 @@
-// Chooses what to evict. The store decides what may be evicted; a policy only orders it.
+// The interface of eviction policies. The store decides which objects may be evicted; a policy only
+// puts them in order.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +11,16 @@
 namespace tiffin::eviction {
 
 enum class Rank : std::uint8_t {
-  kKept,  // Never a victim: pinned, leased, being read, or the parent of a stored block.
+  kKept,  // Pinned, leased, being read, or the parent of a stored block.
   kNormal,
-  kLast,  // A victim only when no object is kNormal.
+  kLast,  // Evicted only when no object is kNormal.
 };
 
-// All that a policy may know of an object.
+// Describes an object to a policy.
 struct Item {
   index::Slot slot = index::kNoSlot;
-  index::Slot parent = index::kNoSlot;  // The policy need not have it.
-  std::uint64_t fingerprint = 0;        // Of its key, with all bits well mixed.
+  index::Slot parent = index::kNoSlot;  // May be a slot that this policy does not track.
+  std::uint64_t fingerprint = 0;        // A well-mixed hash of the key.
   std::uint64_t bytes = 0;
 };
 
@@ -27,15 +28,15 @@ class EvictionPolicy {
  public:
   virtual ~EvictionPolicy() = default;
 
-  // About how much it will hold when eviction begins.
+  // Gives an estimate of the bytes that will be resident when eviction begins.
   virtual void expect(std::uint64_t /*bytes*/) {}
-  // An object starts as kKept.
+  // Starts to track an object, as kUnevictable.
   virtual void admit(const Item& item) = 0;
-  // `evicted`: it was this policy's victim, and did not go for another reason.
+  // Stops tracking an object. `evicted` is true only if it leaves as this policy's victim.
   virtual void forget(const Item& item, bool evicted) = 0;
   virtual void touch(index::Slot slot) = 0;
   virtual void set_rank(index::Slot slot, Rank rank) = 0;
-  // kNoSlot if all are kept. The victim stays until it is forgotten or kept.
+  // Returns the next object to evict, without removing it, or kNoSlot if none is evictable.
   virtual index::Slot victim() = 0;
 };
 
@@ -43,7 +44,7 @@ using MakePolicy = std::function<std::unique_ptr<EvictionPolicy>()>;
 
 // Evicts the object whose last use is oldest.
 std::unique_ptr<EvictionPolicy> make_lru_policy();
-// Evicts the object with the fewest expected hits for the time that it would stay.
+// Evicts the object with the fewest expected hits per unit of time in the cache.
 std::unique_ptr<EvictionPolicy> make_adaptive_policy();
 
 }  // namespace tiffin::eviction

@@ -10,12 +10,12 @@
 namespace tiffin::eviction {
 namespace {
 
-// The runs that it takes to believe that a group of kinds differs from the rest; and that one kind,
-// or one age of it, differs from its like.
+// The weights of the priors, in bursts: an estimate is halfway between its prior and its data after
+// so many. The first is for a group of classes; the second for one class or one age bin.
 constexpr float kRunsForGroup = 8;
 constexpr float kRunsForKind = 32;
 
-// Four bins for each doubling of age.
+// Age bins are logarithmic, with four bins for each doubling of age.
 constexpr std::uint32_t first_age_of(unsigned bin) {
   return bin < 4 ? bin : (4 + (bin % 4)) << ((bin / 4) - 1);
 }
@@ -43,7 +43,7 @@ void ReuseModel::begin_wait(Cohort cohort) {
 void ReuseModel::abandon_wait(Cohort cohort) {
   Record& record = kinds_[cohort.kind];
   std::uint32_t& waiting = record.waiting[cohort.epoch % kHorizon];
-  if (waiting == 0) return;  // The ghost was another key's.
+  if (waiting == 0) return;  // A false match in the ghost cache.
   --waiting;
   --record.waiting_by_age[bin_of(now_ - cohort.epoch)];
   --record.all_waiting;
@@ -66,11 +66,11 @@ void ReuseModel::begin_epoch(Epoch now) {
     if (record.all_waiting == 0 && !record.is_live) continue;
     if (!record.is_live) record.worth = pooled_worth_;
     grow_older(record);
-    // A kind whose objects all came back is no less known for it.
+    // A class with recent reuses keeps its estimate even if it has no open observation.
     record.is_live = record.all_waiting > 0 || sum_of(record.evidence.reuses) > 1;
     if (record.is_live) live_.push_back(kind);
   }
-  // It is the dearest step, and one epoch changes little.
+  // estimate() is the most expensive step, and its result changes little in one epoch.
   constexpr Epoch kEpochsPerEstimate = 4;
   if (now % kEpochsPerEstimate == 0) estimate();
 }
@@ -78,7 +78,7 @@ void ReuseModel::begin_epoch(Epoch now) {
 std::uint16_t ReuseModel::score(Kind kind, std::uint32_t age) const {
   if (age >= kHorizon) return 0;
   const ByAge& worth = kinds_[kind].is_live ? kinds_[kind].worth : pooled_worth_;
-  // The bits of a positive float sort as it does. Worths within 3% tie, and the last use decides.
+  // A positive float's bits sort like its value. Densities within about 3% tie, and LRU decides.
   constexpr unsigned kDroppedBits = 18;
   return static_cast<std::uint16_t>(
       std::bit_cast<std::uint32_t>(worth[bin_of(std::max(age, 1U))]) >> kDroppedBits);
@@ -112,7 +112,7 @@ ReuseModel::Evidence ReuseModel::pool() const {
   return pooled;
 }
 
-// An age with few reuses borrows from its neighbours.
+// Step 1. A bin is smoothed with its two neighbours, the more so the fewer reuses it has.
 ReuseModel::ByAge ReuseModel::hazard_of(const Evidence& pooled) const {
   ByAge hazard{};
   const float doubt = kRunsForKind * objects_per_run_;
@@ -127,8 +127,9 @@ ReuseModel::ByAge ReuseModel::hazard_of(const Evidence& pooled) const {
   return hazard;
 }
 
-// How much likelier each kind is to be reused than all together: a factor for each of its groups,
-// and one of its own. So a rare kind borrows from its like.
+// Step 2. A class's scale is the product of a factor for each of its features and one of its own.
+// Each factor is observed over expected reuses, shrunk towards 1. So a rare class gets most of its
+// estimate from the classes that share its features.
 ReuseModel::ByKind ReuseModel::fit_scales(const ByAge& pooled_hazard) {
   ByKind seen{};
   ByKind expected{};
@@ -159,8 +160,8 @@ ReuseModel::ByKind ReuseModel::fit_scales(const ByAge& pooled_hazard) {
   return scales;
 }
 
-// Pearson's statistic less its mean, with each run as one observation, against three times its
-// standard deviation.
+// A chi-squared test against the hypothesis that all classes have the baseline hazard, with each
+// burst as one sample. It passes if the statistic is three standard deviations above its mean.
 bool ReuseModel::differ(const ByKind& seen, const ByKind& expected) const {
   float misfit = 0;
   float terms = 0;
@@ -174,8 +175,7 @@ bool ReuseModel::differ(const ByKind& seen, const ByKind& expected) const {
   return misfit > 3 * std::sqrt(2 * terms);
 }
 
-// A kind's hazard starts as that of all kinds together. Evidence first scales it as a whole, and
-// then bends it age by age.
+// Recomputes the inter-arrival quartiles and all hit densities. The last loop is step 3.
 void ReuseModel::estimate() {
   const Evidence pooled = pool();
   const float all_reuses = sum_of(pooled.reuses);
@@ -204,7 +204,8 @@ void ReuseModel::estimate() {
   }
 }
 
-// For each age, the most hits per epoch of stay over all lengths of stay: its Gittins index.
+// Step 4. The hit density at an age is the probability of a hit divided by the expected time in the
+// cache, maximised over the age at which the object would be evicted. This is its Gittins index.
 ReuseModel::ByAge ReuseModel::worth_of(const ByAge& hazard) {
   ByAge hits{};
   ByAge stay{};

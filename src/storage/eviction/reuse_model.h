@@ -1,7 +1,18 @@
-// Learns how likely each kind of object is to be used at each age.
+// Estimates the hit density of each reuse class at each age, by survival analysis.
 //
-// An object "waits" from one use until the next, whether it is resident or a ghost. So what is
-// learned does not depend on what was evicted, and a wait that is cut short adds no bias.
+// An observation starts at a use of an object and ends at its next use. It goes on while the object
+// is a ghost, so the estimates do not depend on what was evicted. If the object is removed or its
+// ghost is dropped, the observation is censored: its time so far counts, but no reuse does.
+//
+// The hazard is the rate of reuse at an age: reuses divided by exposure (the object-epochs spent at
+// that age). Most classes have little data, so the estimate is built in steps:
+// 1. Compute the baseline hazard of all classes pooled.
+// 2. Scale it for each class by observed over expected reuses (a proportional-hazards model).
+// 3. Use that as the prior for the class's own counts at each age (a gamma-Poisson estimate).
+// 4. Convert the hazards to hit densities.
+//
+// The blocks of a prompt are reused together, so they are not independent samples. Consecutive
+// reuses from one cohort form a burst, and priors and significance tests count in bursts.
 #pragma once
 
 #include <array>
@@ -14,23 +25,24 @@ namespace tiffin::eviction {
 
 class ReuseModel {
  public:
-  // These four take only cohorts within the horizon.
+  // The cohort given to these four functions must be younger than kHorizon.
   void begin_wait(Cohort cohort);
   void abandon_wait(Cohort cohort);
   void end_wait(Cohort cohort);
+  // The number of open observations.
   std::uint32_t waiting(Cohort cohort) const {
     return kinds_[cohort.kind].waiting[cohort.epoch % kHorizon];
   }
 
-  // `now` is one after the epoch that has ended.
+  // Ages all observations by one epoch. `now` must be the previous epoch plus one.
   void begin_epoch(Epoch now);
-  // Those that had objects waiting when the epoch began. Most traffic has only a few.
+  // The classes that have open observations or recent reuses. Most workloads have only a few.
   const std::vector<Kind>& live_kinds() const { return live_; }
-  // Rises with the hits that such an object can expect for each epoch of stay. Below 2^15.
+  // The hit density as an integer below 2^15 that sorts in the same order.
   std::uint16_t score(Kind kind, std::uint32_t age) const;
-  // How soon a reuse at this age is among all reuses: 0 to kPaces - 1.
+  // The quartile (0 to 3) of a reuse at this age among the ages of all reuses.
   unsigned pace_of(std::uint32_t age) const { return paces_[bin_of(age)]; }
-  // By more than chance would give.
+  // Whether the classes' reuse rates differ with statistical significance.
   bool do_kinds_differ() const { return do_kinds_differ_; }
   float objects_per_run() const { return objects_per_run_; }
 
@@ -40,13 +52,14 @@ class ReuseModel {
   using ByKind = std::array<float, kKinds>;
   struct Evidence {
     ByAge reuses{};
-    ByAge exposure{};  // In objects times epochs.
+    ByAge exposure{};  // In object-epochs.
   };
   struct Record {
+    // By the epoch of the last use, modulo kHorizon.
     std::array<std::uint32_t, kHorizon> waiting{};
     std::array<std::uint32_t, kAgeBins> waiting_by_age{};
     std::uint64_t all_waiting = 0;
-    Evidence evidence;  // It fades, so that old habits are unlearned.
+    Evidence evidence;  // Decays, so that the model follows a changing workload.
     ByAge worth{};
     bool is_live = false;
   };
@@ -66,7 +79,6 @@ class ReuseModel {
   bool do_kinds_differ_ = false;
   Epoch now_ = 0;
   std::array<std::uint8_t, kAgeBins> paces_{};
-  // The blocks of a prompt come back together, as a run, and are one piece of evidence.
   float runs_ = 0;
   float objects_per_run_ = 1;
   Cohort last_reused_;

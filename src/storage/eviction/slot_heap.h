@@ -1,3 +1,4 @@
+// A binary min-heap of slots in which any slot can be erased or given a new priority.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@ namespace tiffin::eviction {
 using index::kNoSlot;
 using index::Slot;
 
-// A min-heap of slots. A slot keeps its priority while it is outside the heap.
+// A slot keeps its priority while it is outside the heap.
 class SlotHeap {
  public:
   Slot top() const { return size_ > 0 ? heap_[1] : kNoSlot; }
@@ -21,7 +22,7 @@ class SlotHeap {
 
   std::uint64_t priority(Slot slot) const { return priorities_[slot]; }
   void set_priority(Slot slot, std::uint64_t priority);
-  // Both do nothing if it is done already. insert() needs a priority.
+  // Both are idempotent. A slot must have a priority before insert().
   void insert(Slot slot);
   void erase(Slot slot);
 
@@ -30,7 +31,7 @@ class SlotHeap {
   void place(Slot slot, std::uint32_t position);
 
   ChunkedArray<std::uint64_t> priorities_;
-  ChunkedArray<std::uint32_t> positions_;  // From 1; 0 is outside.
+  ChunkedArray<std::uint32_t> positions_;  // 1-based. 0 means that the slot is not in the heap.
   ChunkedArray<Slot> heap_;
   std::uint32_t size_ = 0;
 };

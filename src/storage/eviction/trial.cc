@@ -7,7 +7,7 @@
 namespace tiffin::eviction {
 namespace {
 
-// Lowers `kept` to what fits, and takes that from `room`.
+// Lowers the resident fraction of a cohort to what fits in `capacity`, and subtracts its objects.
 void keep_what_fits(std::uint64_t objects, float& kept, float& room) {
   const auto count = static_cast<float>(objects);
   if (kept * count > room) kept = room / count;
@@ -28,14 +28,14 @@ void Trial::begin_epoch(Epoch now, const ReuseModel& model, std::uint32_t room) 
   constexpr float kAllowedLoss = 0.01F;
   constexpr float kCoarseLoss = -0.1F;
   constexpr float kFewRuns = 32;
-  // Misses that may be on their way, which the lead does not show yet.
+  // The variance includes this many bursts of misses that the lead may not show yet.
   constexpr float kUnseenRuns = 8;
   end_run();
   const float run = model.objects_per_run();
-  // Where all objects look alike, a small lead is more likely luck.
+  // If the classes do not differ significantly, a small lead is probably noise.
   const float deviations = model.do_kinds_differ() ? 1 : 3;
   const float bad_luck = deviations * std::sqrt(variance_ + (kUnseenRuns * run * run));
-  // Where a few prompts fill the cache, whole cohorts are too coarse a picture to trust a tie.
+  // If a few prompts fill the cache, the simulation is imprecise, so a lead of 10% is required.
   if (room != UINT32_MAX) is_coarse_ = static_cast<float>(room) < kFewRuns * run;
   favours_learning_ = lead_ + ((is_coarse_ ? kCoarseLoss : kAllowedLoss) * lru_hits_) > bad_luck;
   lru_hits_ = faded(lru_hits_);
@@ -59,7 +59,8 @@ void Trial::evict_oldest(Epoch now, const ReuseModel& model, float room) {
 }
 
 void Trial::evict_least_worth(Epoch now, const ReuseModel& model, float room) {
-  // An object can join a cohort only in its first two epochs, or by being passed over.
+  // Objects join a cohort only in its first two epochs, except in kAbandonedBranch. So only those
+  // cohorts are collected again.
   constexpr std::uint32_t kOpenAges = 3;
   std::erase_if(candidates_, [&](const Candidate& old) {
     const std::uint32_t age = now - old.cohort.epoch;

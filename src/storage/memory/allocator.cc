@@ -63,8 +63,8 @@ ExtentId Allocator::SegmentHoles::first_of_largest_class() const {
 
 ExtentId Allocator::find_listed_hole(const SegmentHoles& segment, std::uint64_t size,
                                      ExtentId except) const {
-  // In the size's own class a hole may be too small. The newest few are tried all the same,
-  // because that is where a value of equal size leaves its hole.
+  // A hole in the size's own class may be too small. The newest few are tried anyway, because a
+  // freed value of the same size leaves its hole in that class.
   constexpr unsigned kTriesPerClass = 8;
   for (unsigned size_class = segment.first_class_from(class_of(size)); size_class < kClasses;
        size_class = segment.first_class_from(size_class + 1)) {
@@ -200,7 +200,7 @@ void Allocator::unlist_hole(ExtentId id) {
   segment.free_bytes -= hole.size;
 }
 
-// Enters a hole that crosses a boundary into each segment that it touches, or takes it out.
+// Adds a hole that crosses a boundary to each segment that it touches, or removes it from them.
 void Allocator::set_crossing(ExtentId id, bool is_hole) {
   const Range whole = extents_[id].range();
   for (SegmentId at = segment_at(whole.begin);; ++at) {

@@ -1,9 +1,10 @@
-// Divides the arena into extents, in constant time: a two-level segregated fit.
+// A constant-time extent allocator (two-level segregated fit, TLSF) for the arena and the drives.
 //
-// Its records lie outside the arena, which clients can write. Two holes are never adjacent.
+// Its metadata is outside the arena, because clients can write to the arena. A free extent is
+// called a hole, and adjacent holes are always merged.
 //
-// The arena may have several segments, each with its own lists of holes. Their boundaries limit
-// neither a hole nor an extent, so the largest value that fits is the same as with one segment.
+// Each segment of the arena has its own free lists. Holes and extents may cross the boundaries
+// between segments, so the largest value that fits is the same as with one segment.
 #pragma once
 
 #include <array>
@@ -37,7 +38,7 @@ struct Extent {
   ExtentId below = kNoExtent;  // The neighbours by address.
   ExtentId above = kNoExtent;
   union {
-    std::uint32_t owner = 0;  // If in use: the caller's name for it.
+    std::uint32_t owner = 0;  // While allocated: any value that the caller sets.
     ExtentId previous_hole;
   };
   ExtentId next_hole = kNoExtent;
@@ -45,8 +46,7 @@ struct Extent {
 
 class Allocator {
  public:
-  // `boundaries` are the offsets at which one segment ends and the next starts. They rise, and are
-  // multiples of kGranuleBytes.
+  // `boundaries` are the offsets between segments: ascending multiples of kGranuleBytes.
   explicit Allocator(std::uint64_t capacity, std::span<const std::uint64_t> boundaries = {});
 
   std::uint64_t capacity() const { return capacity_; }
@@ -60,19 +60,20 @@ class Allocator {
   // The part of an extent or a hole that lies in the segment. It may be empty.
   Range part_in(SegmentId segment, ExtentId id) const;
 
-  // A hole of at least `size` other than `except`, or kNoExtent. Sizes are footprints.
+  // Returns a hole of at least `size` other than `except`, or kNoExtent. All sizes passed to the
+  // allocator are footprints, that is, already rounded up to its granule.
   ExtentId find_hole(std::uint64_t size, ExtentId except = kNoExtent) const;
   // The same, for a hole of which at least `size` lies in the segment.
   ExtentId find_hole_in(SegmentId segment, std::uint64_t size, ExtentId except = kNoExtent) const;
-  // One of the largest holes, or kNoExtent.
+  // Returns a hole of the largest size class, or kNoExtent.
   ExtentId large_hole() const;
 
-  // Takes the start of the hole, which keeps its id and is now in use.
+  // Allocates the start of the hole. The new extent has the hole's id.
   void take(ExtentId hole, std::uint64_t size);
-  // Takes a part of the hole, and returns its id.
+  // Allocates a range within the hole, and returns the new extent's id.
   ExtentId take_at(ExtentId hole, std::uint64_t offset, std::uint64_t size);
   void set_owner(ExtentId id, std::uint32_t owner) { extents_[id].owner = owner; }
-  // Returns the hole that the extent has become part of.
+  // Frees the extent, and returns the hole that now contains it.
   ExtentId release(ExtentId id);
   // Swaps an extent with the hole below it, and returns the hole that is now above it.
   ExtentId slide_down(ExtentId id);
@@ -81,7 +82,7 @@ class Allocator {
   static constexpr unsigned kStepBits = 5;  // 32 size classes for each power of two.
   static constexpr unsigned kClasses = 64 << kStepBits;
 
-  // A hole is either in the lists of the one segment that contains it, or it is the
+  // A hole is either in the free lists of the one segment that contains it, or it is the
   // `hole_across_end` of each segment whose end it crosses.
   struct SegmentHoles {
     unsigned first_class_from(unsigned size_class) const;

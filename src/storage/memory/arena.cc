@@ -14,7 +14,7 @@ Result<Segments> choose_segments(const Mapping& mapping, const ArenaOptions& opt
   }
   Result<Segments> segments = place_segments({mapping.data(), mapping.size()}, numa);
   if (segments.ok()) return segments;
-  // Nobody asked for the placement, and it affects only speed, so the node starts without it.
+  // The placement was not requested and affects only speed, so the node starts without it.
   log_warning("the arena is not divided among NUMA nodes: {}", segments.error().message);
   return one_segment(mapping.size());
 }

@@ -1,4 +1,4 @@
-// The memory that holds all payloads, and nothing else.
+// The arena is the shared memory that holds the payloads of the memory tier, and nothing else.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +14,14 @@
 namespace tiffin::memory {
 
 struct ArenaOptions {
-  // Binds all of the arena to this node. Without it, the arena has a segment on each node.
+  // If set, the whole arena is bound to this NUMA node. Otherwise each NUMA node gets a segment.
   std::optional<unsigned> numa_node;
-  const NumaSystem* numa = nullptr;  // Null is the host's. It must outlive the arena.
+  const NumaSystem* numa = nullptr;  // Null selects host_numa(). It must outlive the arena.
 };
 
 class Arena {
  public:
-  // Usable at once. Background threads fault it in, on huge pages where the host allows.
+  // The arena is usable at once. Background threads fault it in, on huge pages if possible.
   static Result<std::unique_ptr<Arena>> create(std::uint64_t size,
                                                const ArenaOptions& options = {});
   Arena(SharedMemory memory, Segments segments, const NumaSystem& numa);

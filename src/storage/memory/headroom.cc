@@ -28,7 +28,7 @@ std::optional<std::uint64_t> read_number(const std::string& path) {
   return std::nullopt;
 }
 
-// From a file of "name number" lines.
+// Reads one field from a file of "name number" lines.
 std::optional<std::uint64_t> read_field(const std::string& path, const std::string& wanted) {
   std::ifstream file(path);
   for (std::string line; std::getline(file, line);) {
@@ -43,7 +43,7 @@ void apply_cgroup(const std::string& folder, const CgroupFiles& files, Headroom&
   const std::optional<std::uint64_t> limit = read_number(folder + "/" + files.limit);
   if (!limit) return;
   std::uint64_t used = read_number(folder + "/" + files.usage).value_or(0);
-  // The kernel drops cached files before it kills.
+  // The kernel reclaims the page cache before it kills a process.
   for (const char* cache : {"active_file", "inactive_file"}) {
     const std::string field = std::string(files.stat_prefix) + cache;
     used -= std::min(used, read_field(folder + "/memory.stat", field).value_or(0));
@@ -74,7 +74,7 @@ Headroom measure_headroom(const std::string& root) {
     const bool version1 = ("," + controllers + ",").find(",memory,") != std::string::npos;
     if (!version1 && !controllers.empty()) continue;
     const CgroupFiles& files = version1 ? kVersion1 : kVersion2;
-    // In a container the lower folders may be absent, and the mount's root is its own cgroup.
+    // In a container the deeper folders may be absent, and the mount's root is its own cgroup.
     for (path += path.ends_with('/') ? "" : "/"; path.find('/') != std::string::npos;) {
       path.resize(path.rfind('/'));
       apply_cgroup(fmt::format("{}{}{}", root, files.mount, path), files, tightest);

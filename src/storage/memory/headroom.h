@@ -1,4 +1,4 @@
-// How much more memory this process can use before the kernel kills something.
+// Measures how much more memory this process can use before the kernel's OOM killer acts.
 #pragma once
 
 #include <cstdint>
@@ -9,12 +9,11 @@ namespace tiffin::memory {
 
 struct Headroom {
   std::uint64_t bytes = std::numeric_limits<std::uint64_t>::max();
-  std::string limit;   // The tightest limit, in words.
+  std::string limit;   // Describes the tightest limit, for an error message.
   std::string remedy;  // How to raise it.
 };
 
-// Reads the host's figures and those of every enclosing cgroup, v1 or v2. `root` is put before
-// each path.
+// Considers the host and every enclosing cgroup, v1 or v2. `root` is prepended to each path.
 Headroom measure_headroom(const std::string& root = "");
 
 }  // namespace tiffin::memory

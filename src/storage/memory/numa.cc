@@ -30,7 +30,7 @@ bool is_set(const Bitmask& mask, unsigned bit) {
 bool set_policy(std::span<std::byte> range, int policy, unsigned node) {
   const Bitmask nodes(::numa_bitmask_alloc(node + 1));
   ::numa_bitmask_setbit(nodes.get(), node);
-  // The kernel reads one bit fewer than it is told.
+  // mbind() reads one bit fewer than its `maxnode` argument.
   return ::mbind(range.data(), range.size(), policy, nodes->maskp, nodes->size + 1, 0) == 0;
 }
 
@@ -57,9 +57,8 @@ class HostNuma final : public NumaSystem {
     if (::get_mempolicy(&policy, allowed->maskp, allowed->size + 1, nullptr, 0) != 0) {
       return placement_refused("place memory on NUMA nodes");
     }
-    // A policy that someone has chosen for this process is left to work. Interleaving would not
-    // work, because it gives the first page of every huge page to the same node. So its nodes get
-    // segments instead.
+    // An explicit memory policy of the process is respected. The exception is interleaving, which
+    // would put the first page of every huge page on the same node; its nodes get segments instead.
     if (policy != MPOL_DEFAULT && policy != MPOL_INTERLEAVE) return AvailableMemory();
     if (policy == MPOL_DEFAULT) allowed.reset(::numa_get_mems_allowed());
     // A node without CPUs is slow memory, such as CXL, or a GPU's own memory.
@@ -84,8 +83,8 @@ class HostNuma final : public NumaSystem {
 
   int distance(NumaNodeId from, NumaNodeId to) const override { return ::numa_distance(from, to); }
 
-  // The newer policy has the kernel start to reclaim the node's page cache when it has to use
-  // another node. The older one leaves the page cache alone for as long as any node has free pages.
+  // MPOL_PREFERRED_MANY makes the kernel reclaim the node's page cache once it has to use another
+  // node. MPOL_PREFERRED leaves the page cache alone while any node has free pages.
   Status prefer(std::span<std::byte> range, NumaNodeId node) const override {
     if (set_policy(range, kPreferredMany, node) || set_policy(range, MPOL_PREFERRED, node))
       return {};

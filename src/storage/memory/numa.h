@@ -1,4 +1,4 @@
-// The host's NUMA nodes, and the calls that put memory on them.
+// Queries the host's NUMA nodes and places memory on them.
 #pragma once
 
 #include <cstdint>
@@ -18,32 +18,32 @@ using AvailableMemory = std::map<NumaNodeId, std::uint64_t>;
 // A smaller arena is not divided, because it holds too little KV for its placement to matter.
 inline constexpr std::uint64_t kMinDividedArenaBytes = 256 * kMiB;
 
-// What the arena needs from the operating system. Tests implement it to pretend to have several
-// NUMA nodes. Any thread may call it.
+// The NUMA operations that the arena needs. Tests implement it to simulate several NUMA nodes. It
+// is thread-safe.
 class NumaSystem {
  public:
   virtual ~NumaSystem() = default;
 
-  // The nodes over which an arena of this size should be divided. None means that its placement
-  // is left to the kernel. Fails if the process may not place memory.
+  // Returns the nodes over which to divide an arena of this size; an empty result leaves the
+  // placement to the kernel. Fails if the process is not permitted to place memory.
   virtual Result<AvailableMemory> nodes_for(std::uint64_t arena_bytes) const = 0;
   // The node's CPUs on which the calling thread may run.
   virtual std::vector<unsigned> cpus_of(NumaNodeId node) const = 0;
-  // Only the order of the results has a meaning.
+  // Only the relative order of distances is meaningful.
   virtual int distance(NumaNodeId from, NumaNodeId to) const = 0;
-  // Has the pages of untouched shared memory come from `node`, whichever process touches them
-  // first. When that node is full, they come from another, so no process is killed for them.
+  // Makes the untouched pages of this shared memory come from `node`, whichever process touches
+  // them first. When that node is full they come from another, so no process is killed.
   virtual Status prefer(std::span<std::byte> range, NumaNodeId node) const = 0;
-  // The node that has the page, or kAnyNumaNode if the kernel does not say.
+  // Returns the node that holds the page, or kAnyNumaNode if the kernel does not report it.
   virtual NumaNodeId node_of(std::byte* page) const = 0;
 };
 
 const NumaSystem& host_numa();
 
-// Nodes without memory are left out, and a kernel without NUMA has none.
+// Omits nodes without memory. The result is empty on a kernel without NUMA.
 AvailableMemory measure_numa_nodes();
 
-// Such as "node 0 has 12 GiB available, node 1 has 3 GiB available".
+// Returns text such as "node 0 has 12 GiB available, node 1 has 3 GiB available".
 std::string describe(const AvailableMemory& numa_nodes);
 
 // Like NumaSystem::prefer(), but no page ever comes from another node.

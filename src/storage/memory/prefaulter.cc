@@ -15,8 +15,8 @@ constexpr int kBackgroundNiceness = 10;
 // One thread faults this much in within about a second, so a further thread would gain little.
 constexpr std::uint64_t kBytesPerThread = kGiB;
 
-// If there are no CPUs or the kernel refuses, the thread stays where it is. That costs only speed,
-// since the memory policy places the pages.
+// If `cpus` is empty or the call fails, the thread keeps its affinity. That costs only speed, since
+// the memory policy places the pages.
 void move_to(const std::vector<unsigned>& cpus) {
   if (cpus.empty()) return;
   cpu_set_t set;
@@ -56,7 +56,7 @@ Status Prefaulter::start() {
   return {};
 }
 
-// A thread that has finished its segment helps with the next, so any number of threads will do.
+// A thread that has finished its segment goes on to the next, so even one thread covers all.
 void Prefaulter::run(std::size_t first_task) {
   ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), kBackgroundNiceness);
   for (std::size_t step = 0; step < tasks_.size(); ++step) {
@@ -64,7 +64,7 @@ void Prefaulter::run(std::size_t first_task) {
   }
 }
 
-// It works upwards, as the allocator does.
+// Proceeds from low to high addresses, the order in which the allocator uses them.
 void Prefaulter::work_on(Task& task) {
   move_to(task.cpus);
   while (!stopping_) {

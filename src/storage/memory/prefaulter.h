@@ -14,21 +14,20 @@ class Prefaulter {
  public:
   static constexpr std::uint64_t kMaxThreadsPerSegment = 8;
 
-  // `arena` and `numa` must outlive it.
+  // `arena` and `numa` must outlive the prefaulter.
   Prefaulter(std::byte* arena, const Segments& segments, const NumaSystem& numa);
   Prefaulter(const Prefaulter&) = delete;
   Prefaulter& operator=(const Prefaulter&) = delete;
-  // Waits for each thread to finish one huge page at most.
+  // Stops the threads, each of which first finishes at most one huge page.
   ~Prefaulter();
 
   // Starts no more threads than there are usable cores. Fails only if it can start none.
   Status start();
 
-  // The segments are faulted in at the same time, so this is not the length of a prefix.
+  // The segments are faulted in concurrently, so these bytes are not a prefix of the arena.
   std::uint64_t faulted_bytes() const { return faulted_bytes_; }
   std::uint64_t huge_page_bytes() const { return huge_page_bytes_; }
-  // What the kernel took from another NUMA node than the segment's. One page is checked in each
-  // 2 MiB.
+  // The bytes that are not on their segment's NUMA node, sampled at one page in each 2 MiB.
   std::uint64_t misplaced_bytes() const { return misplaced_bytes_; }
 
  private:

@@ -6,8 +6,8 @@
 namespace tiffin::memory {
 namespace {
 
-// The part of each node's available memory that the arena may take, unless it needs more. The rest
-// is for the engines on that node.
+// The fraction of each NUMA node's available memory that the arena takes at most, unless it would
+// not fit otherwise. The rest is left for the inference engines on that node.
 constexpr double kUsualShare = 0.875;
 
 // Returns the number of huge pages for each node. Together they cover the arena.

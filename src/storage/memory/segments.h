@@ -9,7 +9,7 @@
 
 namespace tiffin::memory {
 
-// NUMA nodes beyond so many get no segment.
+// NUMA nodes beyond this many get no segment.
 inline constexpr std::size_t kMaxSegments = 64;
 
 struct Segment {
@@ -19,13 +19,13 @@ struct Segment {
   std::vector<SegmentId> fallbacks;  // All other segments, the nearest first.
 };
 
-// In the order of their offsets, without gaps, and never empty. A SegmentId is a position in it.
+// Sorted by offset, contiguous, and never empty. A SegmentId is an index into it.
 using Segments = std::vector<Segment>;
 
 Segments one_segment(std::uint64_t arena_bytes, NumaNodeId numa_node = kAnyNumaNode);
 
 // Gives each NUMA node an equal share, as far as it has the memory, and sets the memory policy of
-// each range. Nobody may have touched `arena` yet. After a failure it is usable as one segment.
+// each range. `arena` must be untouched. After a failure it is still usable as one segment.
 Result<Segments> place_segments(std::span<std::byte> arena, const NumaSystem& numa);
 
 // The offsets at which one segment ends and the next starts.
