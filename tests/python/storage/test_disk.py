@@ -1,4 +1,4 @@
-"""The disk tier under real processes."""
+"""Tests the disk tier with real node processes: restarts, kills, kernel errors and old formats."""
 
 import contextlib
 import ctypes
@@ -37,7 +37,7 @@ def check(folder):
     return subprocess.run([PROGRAM, "check", folder], capture_output=True, text=True)
 
 
-def test_an_embedded_store_keeps_its_cache_on_several_drives(folder):
+def test_an_embedded_store_on_several_drives_survives_a_restart(folder):
     settings = {
         "memory": "1MiB",
         "disk": [folder / "a", folder / "b"],
@@ -72,20 +72,20 @@ def test_bad_settings_name_their_cause(folder, monkeypatch, settings, cause):
         tiffin.open("1MiB", **settings)
 
 
-def test_sigterm_flushes_and_check_reports(folder):
+def test_sigterm_flushes_and_check_reports_corruption(folder):
     with disk_node(folder) as node:
         tiffin.connect(node.address).put_many(["first", "second"], [value(1), value(2)])
         assert f"pid {node.process.pid}" in check(folder / "disk").stderr
         node.process.terminate()
         assert node.process.wait() == 0
-    sound = check(folder / "disk")
-    assert (sound.returncode, sound.stdout[:10]) == (0, "2 objects,")
-    assert "100%" in sound.stderr
+    intact = check(folder / "disk")
+    assert (intact.returncode, intact.stdout[:10]) == (0, "2 objects,")
+    assert "100%" in intact.stderr
 
     payloads = folder / "disk" / "tiffin.payloads"
     payloads.write_bytes(payloads.read_bytes().replace(value(2)[:16], bytes(16)))
-    damaged = check(folder / "disk")
-    assert (damaged.returncode, damaged.stdout.splitlines()[0]) == (1, "damaged: second")
+    corrupt = check(folder / "disk")
+    assert (corrupt.returncode, corrupt.stdout.splitlines()[0]) == (1, "damaged: second")
     assert "holds no store" in check(folder).stderr
 
 
@@ -114,13 +114,13 @@ def test_a_match_starts_the_read_ahead(folder):
         assert eventually(lambda: store.stats()["promotions"] == 4)
 
 
-def refusing(system_call, error, argument=None, position=1):
-    """A preexec_fn after which the kernel fails that call, as a container's filter does."""
-    load, skip_unless, answer = 0x20, 0x15, 0x06
+def blocking_system_call(system_call, error, argument=None, position=1):
+    """Returns a preexec_fn that installs a seccomp filter to fail the call, as a container may."""
+    load, skip_unless, ret = 0x20, 0x15, 0x06
     steps = [(load, 0, 0, 0), (skip_unless, 0, 1 if argument is None else 3, system_call)]
     if argument is not None:
         steps += [(load, 0, 0, 16 + 8 * position), (skip_unless, 0, 1, argument)]
-    steps += [(answer, 0, 0, 0x50000 | error), (answer, 0, 0, 0x7FFF0000)]
+    steps += [(ret, 0, 0, 0x50000 | error), (ret, 0, 0, 0x7FFF0000)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     prctl = ctypes.CDLL(None).prctl
 
@@ -137,22 +137,22 @@ FCNTL = {"x86_64": 72, "aarch64": 25}[platform.machine()]
 
 
 @pytest.mark.parametrize(
-    ("refusal", "named"),
+    ("blocked_call", "expected_io"),
     [
         ((URING_SETUP, errno.EPERM), "threads (cannot set up io_uring: Operation not permitted)"),
         ((URING_SETUP, errno.ENOSYS), "threads (cannot set up io_uring: Function not implemented)"),
         ((URING_SETUP, errno.ENOMEM), "threads (cannot set up io_uring: Cannot allocate memory)"),
         ((URING_ENTER, errno.EPERM), "threads (cannot "),
-        # The ring passes its trial, and then can never be waited on.
+        # The start-up probe of io_uring succeeds, but every later wait on it fails.
         ((URING_ENTER, errno.EPERM, URING_WAIT, 3), "io_uring"),
         ((FCNTL, errno.EINVAL, F_SETFL), ", buffered"),
     ],
 )
-def test_what_the_kernel_refuses_has_a_named_fallback(folder, refusal, named):
+def test_a_blocked_system_call_falls_back_and_stats_report_it(folder, blocked_call, expected_io):
     keys, values = [str(number) for number in range(100)], [value(number) for number in range(100)]
-    with disk_node(folder, preexec_fn=refusing(*refusal)) as node:
+    with disk_node(folder, preexec_fn=blocking_system_call(*blocked_call)) as node:
         store = tiffin.connect(node.address)
-        assert named in store.stats()["disk_io"]
+        assert expected_io in store.stats()["disk_io"]
         store.put_many(keys, values)
         store.flush()
         node.kill()
@@ -160,7 +160,7 @@ def test_what_the_kernel_refuses_has_a_named_fallback(folder, refusal, named):
         assert store.get_many(keys) == values
 
 
-def test_writes_that_the_kernel_fails_leave_the_node_serving(folder):
+def test_the_node_keeps_serving_after_write_errors(folder):
     with disk_node(folder) as node:
         store = tiffin.connect(node.address)
         resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (MIB, MIB))
@@ -171,7 +171,7 @@ def test_writes_that_the_kernel_fails_leave_the_node_serving(folder):
         assert (store.get("0"), store.get("199")) == (value(0), value(199))
 
 
-# Says what it is about to do, and what it has done, until the node dies.
+# Runs random operations until the node dies. It logs each one before the call, and "done" after.
 WRITER = """
     import random
     from stamped import content
@@ -180,12 +180,12 @@ WRITER = """
     print("writing", flush=True)
     try:
         for stamp in range(int(sys.argv[2]) << 20, 1 << 62):
-            space, key = generator.choice("ab"), generator.randrange(150)
+            namespace, key = generator.choice("ab"), generator.randrange(150)
             choice = generator.random()
             action = "put" if choice < 0.75 else "remove" if choice < 0.93 else "flush"
             action = "invalidate" if choice > 0.997 else action
-            print(action, space, key, stamp, file=log)
-            scoped = store.namespace(space)
+            print(action, namespace, key, stamp, file=log)
+            scoped = store.namespace(namespace)
             if action == "put":
                 pin = tiffin.Pin.HARD if key % 10 == 0 else tiffin.Pin.NONE
                 scoped.put(str(key), content(stamp), pin, overwrite=True)
@@ -200,20 +200,20 @@ WRITER = """
 """
 
 
-def replay(log, allowed, certain):
-    """Updates the stamps that each key may have, and the keys that must have one."""
+def apply_log(log, allowed, durable):
+    """Applies the log to `allowed` (each key's possible stamps) and `durable` (flushed keys)."""
     lines = log.read_text().splitlines()
     for line, following in zip(lines, [*lines[1:], ""], strict=True):
         if line == "done":
             continue
-        (action, space, key, stamp), done = line.split(), following == "done"
+        (action, namespace, key, stamp), done = line.split(), following == "done"
         if action == "flush":
-            certain.update(key for key, stamps in allowed.items() if stamps and done)
+            durable.update(key for key, stamps in allowed.items() if stamps and done)
             continue
-        whole_space = [name for name in allowed if name[0] == space]
-        for name in whole_space if action == "invalidate" else [(space, key)]:
+        namespace_keys = [name for name in allowed if name[0] == namespace]
+        for name in namespace_keys if action == "invalidate" else [(namespace, key)]:
             if action != "put":
-                certain.discard(name)
+                durable.discard(name)
             earlier = set() if done else allowed.get(name, set())
             allowed[name] = earlier | ({int(stamp)} if action == "put" else set())
 
@@ -222,10 +222,10 @@ def replay(log, allowed, certain):
 @pytest.mark.parametrize(
     ("io", "size"), [("auto", 64), ("auto", 4), ("threads", 64), ("buffered", 4)]
 )
-def test_kills_under_load_lose_nothing_flushed_and_bring_nothing_back(folder, io, size):
-    """A disk of 4 MiB is always full, and owes only the hard pins. 64 MiB owes every key."""
+def test_sigkill_under_load_loses_no_flushed_key_and_resurrects_none(folder, io, size):
+    """A 4 MiB disk is always full, so only hard pins must survive. On 64 MiB every key must."""
     rounds = int(os.environ.get("TIFFIN_KILL_ROUNDS", "12"))
-    generator, allowed, certain, verified = random.Random(size), {}, set(), 0
+    generator, allowed, durable, verified = random.Random(size), {}, set(), 0
     with disk_node(folder, "--disk-io", io, size=f"{size}MiB") as node:
         store = tiffin.connect(node.address, timeout=60)
         for seed in range(rounds):
@@ -233,16 +233,16 @@ def test_kills_under_load_lose_nothing_flushed_and_bring_nothing_back(folder, io
                 time.sleep(generator.uniform(0.02, 0.25))
                 node.kill()
                 assert writer.wait() == 0
-            replay(folder / "log", allowed, certain)
+            apply_log(folder / "log", allowed, durable)
             node.start()
             assert store.stats()["disk_used_bytes"] <= size * MIB
-            for (space, key), stamps in allowed.items():
-                found = store.namespace(space).get(key)
-                owed = (space, key) in certain and (size == 64 or int(key) % 10 == 0)
-                assert found or not owed, f"round {seed} lost {space}/{key}"
+            for (namespace, key), stamps in allowed.items():
+                found = store.namespace(namespace).get(key)
+                required = (namespace, key) in durable and (size == 64 or int(key) % 10 == 0)
+                assert found or not required, f"round {seed} lost {namespace}/{key}"
                 stamps &= {stamp for stamp in stamps if content(stamp) == found}
-                assert stamps or not found, f"round {seed}: {space}/{key} is wrong or came back"
-                verified += bool(found and owed)
+                assert stamps or not found, f"round {seed}: {namespace}/{key} is wrong or came back"
+                verified += bool(found and required)
     assert verified > rounds
 
 
@@ -257,7 +257,7 @@ def disk_command(*arguments):
     subprocess.run([PROGRAM, "disk", *arguments], check=True, capture_output=True)
 
 
-def assert_opens_whole(drives):
+def assert_opens_intact(drives):
     expected = {str(number): bytes([number]) * 100_000 for number in range(30)}
     expected |= {"7": None, "8": b"new"}
     with tiffin.open("8MiB", drives, "4MiB") as store:
@@ -267,12 +267,12 @@ def assert_opens_whole(drives):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_pair_of_drives_and_a_members_drive_of_each_format_open_whole(folder, version):
+def test_drive_sets_and_cluster_drives_of_each_format_open_intact(folder, version):
     unpack(f"format-{version}-sets", folder)
     pair, member = [folder / "a", folder / "b"], folder / "m"
     assert f"format {version}" in check(member).stdout
     for _ in range(2):
-        assert_opens_whole(pair)
+        assert_opens_intact(pair)
     assert "format 2; one of 2 in the set" in check(pair[0]).stdout
     with pytest.raises(tiffin.Unavailable, match="1 of this node's 2 drives is missing"):
         tiffin.open("8MiB", pair[0], "4MiB")
@@ -280,10 +280,10 @@ def test_a_pair_of_drives_and_a_members_drive_of_each_format_open_whole(folder, 
     with pytest.raises(tiffin.InvalidArgument, match="tiffin disk detach"):
         tiffin.open("8MiB", member, "4MiB")
     disk_command("detach", member)
-    assert_opens_whole(member)
+    assert_opens_intact(member)
 
 
-def test_a_drive_that_is_not_mounted_is_refused_until_it_is_given_up(folder):
+def test_start_up_fails_on_an_unmounted_drive_until_disk_accept(folder):
     drive, mount = folder / "elsewhere" / "drive", folder / "mount"
     drive.mkdir(parents=True)
     mount.mkdir()
@@ -308,14 +308,14 @@ def test_a_drive_that_is_not_mounted_is_refused_until_it_is_given_up(folder):
         assert store.keys() == []
 
 
-def test_a_host_without_a_state_folder_keeps_its_disk(folder, monkeypatch):
+def test_the_disk_tier_works_without_a_state_folder(folder, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", "/dev/null/state")
     for stored in (True, False):
         with tiffin.open("1MiB", folder, "1MiB") as store:
             assert store.put("key", b"value") == stored
 
 
-def test_a_store_of_format_1_opens_whole(folder):
+def test_a_store_of_format_1_opens_intact(folder):
     unpack("format-1", folder)
     assert check(folder).returncode == 0
     with tiffin.open("1MiB", folder, "1MiB") as store:
@@ -332,6 +332,6 @@ def test_a_store_of_format_1_opens_whole(folder):
         assert blocks.get("child") == b"c" * 3000
         stats = store.stats()
         assert (stats["objects"], stats["hard_pinned_objects"], stats["disk_errors"]) == (7, 2, 0)
-        # Only the link from its pinned child keeps the parent through this.
+        # These puts fill the disk. The parent survives only because its child is pinned.
         store.put_many(map(str, range(100)), map(value, range(100)))
         assert (blocks.get("parent"), store.get("replaced")) == (b"p" * 3000, None)

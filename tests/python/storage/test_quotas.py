@@ -1,4 +1,4 @@
-"""Byte quotas of namespaces."""
+"""Tests the byte quotas of namespaces, in memory and on disk."""
 
 import pytest
 
@@ -13,38 +13,38 @@ def value_of(key):
     return key.encode().ljust(SIZE, b".")
 
 
-def fill(space, count, **options):
+def fill(namespace, count, **options):
     keys = [f"key-{number}" for number in range(count)]
     for key in keys:
-        space.put(key, value_of(key), **options)
+        namespace.put(key, value_of(key), **options)
     return keys
 
 
-def present(space, keys):
-    found = {key: space.get(key) for key in keys}
+def present(namespace, keys):
+    found = {key: namespace.get(key) for key in keys}
     assert all(value is None or bytes(value) == value_of(key) for key, value in found.items())
     return [key for key, value in found.items() if value is not None]
 
 
 @pytest.mark.parametrize("eviction", ["adaptive", "lru"])
-def test_ten_times_a_quota_costs_the_others_nothing_beyond_it(eviction):
-    with tiffin.open(memory="4MiB", quotas={"loud": "1MiB"}, eviction=eviction) as store:
-        quiet, loud = store.namespace("quiet"), store.namespace("loud")
-        kept = fill(quiet, 48)
-        written = fill(loud, 160)
-        assert present(quiet, kept) == kept
-        assert present(loud, written) == written[-16:]
+def test_a_namespace_over_its_quota_evicts_only_its_own_objects(eviction):
+    with tiffin.open(memory="4MiB", quotas={"limited": "1MiB"}, eviction=eviction) as store:
+        unlimited, limited = store.namespace("unlimited"), store.namespace("limited")
+        kept = fill(unlimited, 48)
+        written = fill(limited, 160)
+        assert present(unlimited, kept) == kept
+        assert present(limited, written) == written[-16:]
         assert store.stats()["quota_evictions"] == 144
 
 
-def test_a_quota_takes_its_share_of_a_full_store_and_no_more():
-    with tiffin.open(memory="4MiB", quotas={"loud": "1MiB"}) as store:
-        kept = fill(store.namespace("quiet"), 64)
-        fill(store.namespace("loud"), 160)
-        assert len(present(store.namespace("quiet"), kept)) == 48
+def test_in_a_full_store_a_namespace_displaces_at_most_its_quota():
+    with tiffin.open(memory="4MiB", quotas={"limited": "1MiB"}) as store:
+        kept = fill(store.namespace("unlimited"), 64)
+        fill(store.namespace("limited"), 160)
+        assert len(present(store.namespace("unlimited"), kept)) == 48
 
 
-def test_pins_count_and_a_full_quota_refuses_without_loss():
+def test_a_quota_full_of_hard_pins_rejects_puts_and_keeps_the_pins():
     with tiffin.open(memory="4MiB", quotas={"team": "256KiB"}, timeout=0.2) as store:
         team = store.namespace("team")
         pinned = fill(team, 4, pin=tiffin.Pin.HARD)
@@ -56,7 +56,7 @@ def test_pins_count_and_a_full_quota_refuses_without_loss():
         assert team.put("more", b"x")
 
 
-def test_a_value_beyond_the_quota_evicts_nothing():
+def test_a_value_larger_than_the_quota_evicts_nothing():
     with tiffin.open(memory="4MiB", quotas={"team": "256KiB"}) as store:
         team = store.namespace("team")
         keys = fill(team, 4)
@@ -65,7 +65,7 @@ def test_a_value_beyond_the_quota_evicts_nothing():
         assert present(team, keys) == keys
 
 
-def test_a_quota_outlives_an_invalidation():
+def test_a_quota_still_applies_after_an_invalidation():
     with tiffin.open(memory="4MiB", quotas={"team": "256KiB"}) as store:
         team = store.namespace("team")
         fill(team, 4, pin=tiffin.Pin.HARD)
