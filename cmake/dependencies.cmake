@@ -8,7 +8,7 @@ if(PkgConfig_FOUND)
   pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy>=1.0)
   pkg_check_modules(uring QUIET IMPORTED_TARGET liburing>=2.0)
   pkg_check_modules(numa QUIET IMPORTED_TARGET numa>=2.0.12)
-  pkg_check_modules(xxhash QUIET libxxhash>=0.8)
+  pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash>=0.8)
   pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.68)
   pkg_check_modules(microhttpd QUIET IMPORTED_TARGET libmicrohttpd>=0.9.71)
   pkg_check_modules(gnutls QUIET IMPORTED_TARGET gnutls>=3.6)  # libmicrohttpd's TLS.

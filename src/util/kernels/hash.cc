@@ -2,21 +2,16 @@
 
 #include <new>
 
-#define XXH_INLINE_ALL
+#define XXH_STATIC_LINKING_ONLY  // Defines XXH3_state_t.
 #include <xxhash.h>
+#ifdef __x86_64__
+// Redirects the calls below to xxHash's *_dispatch functions, which choose vectors at run time.
+#include <xxh_x86dispatch.h>
+#endif
 
 namespace tiffin::kernels {
 
-#ifdef __x86_64__
-// In hash_avx2.cc, which alone is compiled for AVX2.
-std::uint64_t hash_avx2(const void* bytes, std::size_t size, std::uint64_t seed);
-void add_to_hash_avx2(void* state, const void* bytes, std::size_t size);
-#endif
-
 std::uint64_t hash(std::span<const std::byte> bytes, std::uint64_t seed) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return hash_avx2(bytes.data(), bytes.size(), seed);
-#endif
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
@@ -26,11 +21,6 @@ RunningHash::RunningHash() {
 }
 
 void RunningHash::add(std::span<const std::byte> bytes) {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) {
-    return add_to_hash_avx2(state_.data(), bytes.data(), bytes.size());
-  }
-#endif
   XXH3_64bits_update(reinterpret_cast<XXH3_state_t*>(state_.data()), bytes.data(), bytes.size());
 }
 
