@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "util/kernels/helpers.h"
+#include "util/workers.h"
 
 namespace tiffin::gpu {
 
@@ -144,8 +144,7 @@ Status DirectReader::read(std::span<const FileRead> reads) {
   };
   const auto helpers =
       static_cast<unsigned>(std::clamp<std::size_t>(reads.size(), 1, kMostAtOnce) - 1);
-  kernels::run_with_helpers(helpers,
-                            [&] { static_cast<void>(device_.context().run("read", read_some)); });
+  run_with_helpers(helpers, [&] { static_cast<void>(device_.context().run("read", read_some)); });
   if (error == 0) return {};
   return fail(Code::kUnavailable,
               "a cuFile read failed with error {}; see cufile.log, and run `gdscheck -p`",

@@ -4,11 +4,11 @@
 #include <atomic>
 #include <cstring>
 
-#include "util/kernels/helpers.h"
 #include "util/kernels/rotate.h"
 #include "util/kernels/stream.h"
 #include "util/sizes.h"
 #include "util/thread.h"
+#include "util/workers.h"
 
 namespace tiffin::kernels {
 namespace {
