@@ -14,10 +14,6 @@ constexpr std::size_t kMaxUnsentBytes = 64 * kMiB;
 // Most answers come sooner than a sleeping thread could be woken for them.
 constexpr std::chrono::microseconds kSpin{60};
 
-Error node_went_away() {
-  return {Code::kUnavailable, "the node went away during the call; the next call connects again"};
-}
-
 }  // namespace
 
 Channel::~Channel() {
@@ -29,6 +25,10 @@ Channel::~Channel() {
   if (flusher_.joinable()) flusher_.join();
 }
 
+Error Channel::node_went_away() {
+  return {Code::kUnavailable, "the node went away during the call; the next call connects again"};
+}
+
 Error Channel::malformed_answer() {
   return {Code::kUnavailable, "the node's answer is malformed; install the same release on both"};
 }
@@ -36,6 +36,14 @@ Error Channel::malformed_answer() {
 void Channel::refuse(const Error& reason) {
   const Lock lock(mutex_);
   set_refusal(reason);
+}
+
+std::optional<Error> Channel::refusal() {
+  Lock lock(mutex_);
+  // A node that ends a session sends its reason first, which an idle client has not read yet.
+  Pending nothing;
+  await(lock, nothing, Clock::now(), [&] { return refusal_.has_value(); });
+  return refusal_;
 }
 
 bool Channel::peer_hung_up() const {

@@ -60,10 +60,13 @@ class Channel {
   // Ends all waiting and later questions with `reason`. tell() still works.
   void refuse(const Error& reason);
   bool refusing() const { return refusing_.load(std::memory_order_relaxed); }
+  // The error that requests now fail with, if any.
+  std::optional<Error> refusal();
   bool peer_hung_up() const;
   const Fd& socket() const { return stream_.socket(); }
 
   static Error malformed_answer();
+  static Error node_went_away();
 
  private:
   struct Pending {

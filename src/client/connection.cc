@@ -157,6 +157,14 @@ bool Connection::usable() const {
   return life == index::Life::kAlive || (life == index::Life::kUnknown && !channel_.peer_hung_up());
 }
 
+std::string Connection::disconnect_reason() {
+  const std::optional<Error> error = channel_.refusal();
+  if (error && error->message != Channel::node_went_away().message)
+    return printable(error->message);
+  return is_local() ? "the node has stopped or ended the session; see its log"
+                    : "the node has stopped, or the network has failed";
+}
+
 Status Connection::watch(std::function<void()> on_hang_up) {
   TIFFIN_LET(watch, HangUpWatch::start(channel_.socket(), std::move(on_hang_up)));
   watch_ = std::move(watch);

@@ -41,6 +41,8 @@ class Connection {
 
   // Makes no system call where the node is local and the kernel has robust futexes.
   bool usable() const;
+  // For the log, once usable() is false.
+  std::string disconnect_reason();
   // Has another thread call `on_hang_up` once the node has closed the socket. Call it only once.
   Status watch(std::function<void()> on_hang_up);
   // Cancels the calls that are under way, and later ones.

@@ -17,10 +17,13 @@ Result<std::shared_ptr<Connection>> Dialer::connection(const Deadline& deadline)
       return current.connection;
     stale = std::move(current.connection);
   }
+  if (stale) log_disconnect(*stale);
   stale.reset();
   if (closed_) return closed();
 
   TIFFIN_LET(fresh, Connection::open(address_, options_, deadline));
+  if (has_logged_disconnect_.exchange(false))
+    log_info("reconnected to the node at '{}'", printable(address_));
   const std::scoped_lock lock(current.mutex);
   if (closed_) return closed();
   if (current.connection) return current.connection;
@@ -36,8 +39,18 @@ Result<std::shared_ptr<Connection>> Dialer::connection(const Deadline& deadline)
 void Dialer::drop(const std::weak_ptr<Connection>& ended) {
   const std::shared_ptr<Connection> stale = ended.lock();
   Current& current = current_.get();
-  const std::scoped_lock lock(current.mutex);
-  if (current.connection == stale) current.connection.reset();
+  std::unique_lock lock(current.mutex);
+  if (!stale || current.connection != stale) return;
+  current.connection.reset();
+  lock.unlock();
+  log_disconnect(*stale);
+}
+
+void Dialer::log_disconnect(Connection& connection) {
+  if (!log_throttle_.allow()) return;
+  has_logged_disconnect_ = true;
+  log_warning("lost the connection to the node at '{}', and the next call connects again: {}",
+              printable(address_), connection.disconnect_reason());
 }
 
 void Dialer::close() {

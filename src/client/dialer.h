@@ -7,6 +7,7 @@
 #include <string>
 
 #include "client/connection.h"
+#include "util/log.h"
 
 namespace tiffin::client {
 
@@ -26,10 +27,13 @@ class Dialer : public std::enable_shared_from_this<Dialer> {
   };
 
   void drop(const std::weak_ptr<Connection>& ended);
+  void log_disconnect(Connection& connection);
 
   std::string address_;
   ClientOptions options_;
   std::atomic<bool> closed_ = false;
+  LogThrottle log_throttle_;
+  std::atomic<bool> has_logged_disconnect_ = false;
   PerProcess<Current> current_;
 };
 

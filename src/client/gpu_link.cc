@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "util/log.h"
+
 namespace tiffin::client {
 
 Result<gpu::HostAccess*> GpuLink::prepare(const gpu::Device& device,
@@ -41,8 +43,7 @@ std::unique_ptr<gpu::DirectReader> GpuLink::take_reader(gpu::Device& device) {
   } else if (auto opened = gpu::DirectReader::open(device); opened.ok()) {
     reader = std::move(*opened);
   } else {
-    direct_status_ = opened.error();
-    has_given_up_ = true;
+    disable_direct_reads(opened.error());
     return nullptr;
   }
   ++busy_readers_;
@@ -55,9 +56,15 @@ void GpuLink::put_back(std::unique_ptr<gpu::DirectReader> reader, const Status& 
   if (outcome.ok()) {
     idle_readers_.push_back(std::move(reader));
   } else {
-    direct_status_ = outcome;
-    has_given_up_ = true;
+    disable_direct_reads(outcome.error());
   }
+}
+
+void GpuLink::disable_direct_reads(const Error& reason) {
+  direct_status_ = reason;
+  if (has_given_up_.exchange(true)) return;
+  log_warning("GPUDirect Storage is not used, so values on disk go through the node's memory: {}",
+              reason.message);
 }
 
 Status GpuLink::direct_status() {

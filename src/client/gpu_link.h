@@ -30,6 +30,9 @@ class GpuLink {
  private:
   static constexpr std::size_t kMaxReaders = 2;
 
+  // The caller holds `mutex_`.
+  void disable_direct_reads(const Error& reason);
+
   // Apart from the other, so that no transfer waits while cuFile starts.
   std::mutex host_mutex_;
   std::unique_ptr<gpu::HostAccess> host_;

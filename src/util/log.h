@@ -6,11 +6,13 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <string_view>
 #include <utility>
 
+#include "util/clock.h"
 #include "util/fork.h"
 
 namespace tiffin {
@@ -34,6 +36,21 @@ class LogSink {
   const LogLevel min_level_;
   const Handler handler_;
   const ProcessStamp stamp_;
+};
+
+// Limits a recurring message to one in each interval. Thread-safe.
+class LogThrottle {
+ public:
+  explicit LogThrottle(Clock::duration interval = std::chrono::seconds(10)) : interval_(interval) {}
+
+  bool allow(Time now = Clock::now()) {
+    Time next = next_;
+    return now >= next && next_.compare_exchange_strong(next, now + interval_);
+  }
+
+ private:
+  const Clock::duration interval_;
+  std::atomic<Time> next_ = Time::min();
 };
 
 // `message` is one line. Pass users' text through printable() first.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "util/clock.h"
+#include "util/log.h"
 #include "util/thread.h"
 
 namespace tiffin::gpu {
@@ -127,6 +128,11 @@ class ArenaRegistration::State {
 
   // False once the thread is to stop.
   bool report_and_rest(const Status& status, Clock::duration time) {
+    if (!status.ok() && !std::exchange(has_logged_, true)) {
+      log_warning(
+          "only {} of the arena is registered with CUDA, so copies of the rest are staged: {}",
+          format_size(registered_bytes), status.error().message);
+    }
     std::unique_lock lock(mutex_);
     status_ = status;
     return !stopped_.wait_for(lock, time, [&] { return is_stopping_; });
@@ -134,6 +140,7 @@ class ArenaRegistration::State {
 
   Context context_;
   std::uint64_t max_page_table_bytes_;
+  bool has_logged_ = false;
   std::mutex mutex_;  // Guards all below.
   std::condition_variable stopped_;
   bool is_stopping_ = false;

@@ -7,7 +7,6 @@
 
 #include "protocol/transport/endpoint.h"
 #include "protocol/transport/ucx_handshake.h"
-#include "util/log.h"
 #include "util/thread.h"
 
 namespace tiffin::net {
@@ -139,9 +138,7 @@ void Acceptor::count_carrier(const Link& link, const Status& uses_ucx) const {
 
 // A caller that only looked, or gave up, is not worth a line; and the others get one a second.
 void Acceptor::complain(const Link& link, const Error& error) {
-  const Time now = Clock::now();
-  if (link.is_broken() || now - last_complaint_ < std::chrono::seconds(1)) return;
-  last_complaint_ = now;
+  if (link.is_broken() || !refusal_log_throttle_.allow()) return;
   log_warning("a caller from {} is refused: {}", link.peer(), error.message);
 }
 

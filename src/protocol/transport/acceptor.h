@@ -1,12 +1,12 @@
 // A node's TCP listener. Each link that it admits is served on a thread of its own.
 #pragma once
 
-#include <condition_variable>
 #include <list>
 #include <mutex>
 #include <thread>
 
 #include "protocol/transport/handshake.h"
+#include "util/log.h"
 
 namespace tiffin::net {
 
@@ -56,7 +56,7 @@ class Acceptor {
   std::mutex mutex_;  // Guards all below.
   std::list<Guest> guests_;
   std::size_t strangers_ = 0;
-  Time last_complaint_;
+  LogThrottle refusal_log_throttle_{std::chrono::seconds(1)};
 };
 
 }  // namespace tiffin::net

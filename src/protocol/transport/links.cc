@@ -92,7 +92,12 @@ Status Links::open(Link& link, bool for_session) {
   Status uses_ucx =
       offers_ucx ? try_ucx(link) : invalid("that node does not offer UCX; give it --transport ucx");
   if (link.is_broken()) return uses_ucx;
-  if (terms_.ucx_monitor) terms_.ucx_monitor->count(link.peer(), uses_ucx);
+  if (terms_.ucx_monitor) {
+    terms_.ucx_monitor->count(link.peer(), uses_ucx);
+  } else if (offers_ucx && !uses_ucx.ok() && fallback_log_throttle_.allow()) {
+    log_warning("the connection to {} uses TCP instead of UCX: {}", link.peer(),
+                uses_ucx.error().message);
+  }
   return {};
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "protocol/transport/handshake.h"
+#include "util/log.h"
 
 namespace tiffin::net {
 
@@ -51,6 +52,7 @@ class Links {
   void note(const std::string& address, Health health, std::unique_ptr<Link> to_keep = nullptr);
 
   Terms terms_;
+  LogThrottle fallback_log_throttle_;
   std::mutex mutex_;
   std::map<std::string, Peer> peers_;
   Time last_tidied_ = Clock::now();

@@ -3,11 +3,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
 #include <string_view>
 
 #include "tiffin/result.h"
-#include "util/clock.h"
+#include "util/log.h"
 
 namespace tiffin::net {
 
@@ -22,8 +21,7 @@ class UcxMonitor {
  private:
   std::atomic<std::uint64_t> links_ = 0;
   std::atomic<std::uint64_t> fallbacks_ = 0;
-  std::mutex mutex_;  // Guards next_line_.
-  Time next_line_;
+  LogThrottle log_throttle_;
 };
 
 }  // namespace tiffin::net
