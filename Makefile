@@ -42,9 +42,9 @@ test-gpu: export TIFFIN_TEST_GPU = 1
 test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
 	$(BIN)/python -m pytest tests/python/client/test_gpu.py
 	$(BIN)/python -m pytest tests/python/mooncake_store/test_mooncake.py -k gpu
-	$(BIN)/tiffin bench --only gpu
+	$(BIN)/python -m benchmarks gpu
 	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py tests/vllm/test_deployment.py
-	$(VLLM_BIN)/tiffin bench --only vllm
+	$(VLLM_BIN)/python -m benchmarks vllm
 
 # A folder that runs on a GPU host with no network: docs/gpu-kit.md.
 gpu-kit: .venv-kit/build.installed
@@ -54,6 +54,7 @@ gpu-kit: .venv-kit/build.installed
 	$(KIT_BIN)/pip install --quiet --no-index --no-compile --target build/gpu-kit \
 		build/kit-dist/tiffin-*-abi3-*.whl
 	tar -C tests --exclude __pycache__ -c gpu_kit | tar -C build/gpu-kit -x
+	tar --exclude __pycache__ -c benchmarks | tar -C build/gpu-kit -x
 	mv build/gpu-kit/gpu_kit/run build/gpu-kit
 	@du -sh build/gpu-kit
 
@@ -86,13 +87,13 @@ soak: .venv/tiffin.installed | cluster-tools
 bench: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
 	.venv-peers/peers.installed
 	scripts/install-system-packages fio etcd-server redis-server
-	$(BIN)/tiffin bench --mooncake .venv-mooncake --lmcache .venv-peers --redis .venv-peers \
-		--disk build --results build/bench.json --page docs/benchmarks.md $(FLAGS)
+	$(BIN)/python -m benchmarks.peers --mooncake .venv-mooncake --lmcache .venv-peers \
+		--redis .venv-peers --disk build --results build/bench.json --page docs/benchmarks.md $(FLAGS)
 
 # On the CPU, through the tests' shim.
 bench-vllm: .venv-vllm/tiffin.installed
 	env $$(cat tests/vllm/cpu_shim/environment) PYTHONPATH=tests/vllm/cpu_shim VLLM_NO_USAGE_STATS=1 \
-		$(VLLM_BIN)/tiffin bench --only vllm
+		$(VLLM_BIN)/python -m benchmarks vllm
 
 # On vLLM 0.35, which the bridge to LMCache is written for.
 bench-serving: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .venv-peers/peers.installed

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import tiffin
-from tiffin.bench.model import MODEL, Timed, timed_generate
+from tiffin.bench.first_token import MODEL, Timed, timed_generate
 from tiffin.bench.node import running_node
 
 HANDBOOK = Path(__file__).with_name("handbook.txt")

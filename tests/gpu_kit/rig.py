@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 import tiffin
+from benchmarks.micro.gpu import await_registration
 from gpu_kit.fake import FakeCuda
-from tiffin.bench.gpu import await_registration
 from tiffin.bench.node import NodeProcess, running_node
 
 

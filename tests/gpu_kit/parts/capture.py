@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import tiffin
+from benchmarks.micro.gpu import await_registration
 from gpu_kit.paged_cache import MIB
 from gpu_kit.rig import Rig
-from tiffin.bench.gpu import await_registration
 
 _FAKE_STREAM = 7
 

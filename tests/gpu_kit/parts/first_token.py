@@ -17,10 +17,11 @@ import torch
 import transformers
 
 import tiffin
+from benchmarks.micro.model import measure_check
 from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
 from gpu_kit.rig import Rig
 from tiffin import kv
-from tiffin.bench.model import measure_check, timed_generate
+from tiffin.bench.first_token import timed_generate
 from tiffin.hf import CachedModel, Reuse
 from tiffin.hf._layers import resumed, token_parts
 from tiffin.hf._probe import cache_argument, empty_cache

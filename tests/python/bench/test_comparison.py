@@ -3,11 +3,12 @@
 import contextlib
 import json
 import subprocess
+import sys
 
 import pytest
 
 import tiffin
-from processes import PROGRAM
+from processes import PROGRAM, ROOT
 from tiffin.bench.compare import comparison, systems, table
 from tiffin.bench.compare.page import BEGIN, END
 from tiffin.bench.compare.processes import Team
@@ -74,6 +75,13 @@ def test_one_wrong_byte_fails_that_system_in_that_row_alone(monkeypatch, folder,
     assert spoiled["outcomes"] == []
     assert sound["failures"] == {}
     assert sound["samples"]["Tiffin"][0] > 0
+
+
+def test_the_peers_command_adds_a_peers_column():
+    command = [sys.executable, "-m", "benchmarks.peers", "--working-set=64MiB", "--rounds=1"]
+    command += ["--mooncake=.venv-mooncake", "--rows=drop-in get", "--json"]
+    (row,) = json.loads(subprocess.check_output(command, cwd=ROOT))
+    assert (sorted(row["samples"]), row["failures"]) == (["Mooncake", "Tiffin"], {})
 
 
 RIVALS = ("Mooncake", "Redis")

@@ -13,7 +13,7 @@ from processes import ROOT
 
 def run_kit(folder, *arguments):
     command = [sys.executable, "-m", "gpu_kit", "--json", folder / "kit.json", *arguments]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/tests", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     return done, {
         part["name"]: part for part in json.loads((folder / "kit.json").read_text())["parts"]

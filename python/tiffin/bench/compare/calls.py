@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any
 
 import tiffin
-from tiffin.bench import admission, metadata
-from tiffin.bench.compare import systems
+from tiffin.bench.compare import metadata, prefix_match, systems
 from tiffin.bench.compare.clients.work import MIB, libc
 from tiffin.bench.compare.processes import Team, scratch
 from tiffin.bench.compare.results import BASELINE, OURS, Row, Target, Trial
@@ -53,10 +52,7 @@ def _single(bench: Bench) -> Trial:
             yield lambda: [team.ask("time_single_calls", step, bench.seconds) for step in steps]
 
     teams: dict[str, Starter[Team]] = {OURS: partial(systems.tiffin_local, bench, size, 1)}
-    if bench.mooncake:
-        teams["Mooncake"] = partial(systems.mooncake, bench.mooncake, size, 1, "own")
-    if bench.redis:
-        teams["Redis"] = partial(systems.redis, bench.redis, 1, native=False)
+    teams |= bench.peers.single_calls(size)
     targets = [Target(("Mooncake", "Redis"), 30)]
     rows = [Row("one exists", "µs", targets), Row("one get, 4 KiB", "µs", targets)]
     return _trial(bench, rows, {name: partial(calling, start) for name, start in teams.items()})
@@ -65,8 +61,8 @@ def _single(bench: Bench) -> Trial:
 def _match(bench: Bench) -> Trial:
     row = Row("match of 128K tokens", "ms", [Target((BASELINE,), under=1.5)])
     starters: dict[str, Starter[Round]] = {
-        OURS: partial(admission.match_in_a_store, bench.program),
-        BASELINE: admission.plain_chain,
+        OURS: partial(prefix_match.match_in_a_store, bench.program),
+        BASELINE: prefix_match.hashing_alone,
     }
     return _trial(bench, [row], starters)
 
@@ -95,7 +91,7 @@ def _lookups(bench: Bench, busy: bool) -> Iterator[Round]:
     keys = [f"kept-{number}" for number in range(_LOOKUP_KEYS)]
     with (
         _node_with_a_disk(bench) as store,
-        systems.own_team("tiffin", address=store.address, copy_threads=1) as writer,
+        systems.own_team("ours:Tiffin", address=store.address, copy_threads=1) as writer,
     ):
         store.put_many(keys, [metadata.VALUE] * len(keys), pin=tiffin.Pin.HARD)
         KIB_64.prepare(_NODE_BYTES // 8, writer)

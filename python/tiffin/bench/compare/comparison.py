@@ -1,6 +1,5 @@
 """Runs the trials, and keeps their rows as soon as they are measured."""
 
-import contextlib
 import json
 import sys
 import time
@@ -12,7 +11,6 @@ import tiffin
 from tiffin.bench.compare import calls, table, transfers
 from tiffin.bench.compare.clients.work import MIB
 from tiffin.bench.compare.page import Page, replace_file
-from tiffin.bench.compare.processes import leave_the_network
 from tiffin.bench.compare.results import Row
 from tiffin.bench.compare.systems import Bench
 from tiffin.bench.figures import describe_machine
@@ -20,10 +18,6 @@ from tiffin.bench.figures import describe_machine
 
 def run(bench: Bench, results: Path | None, markdown: Path | None, as_json: bool) -> bool:
     """False if a system failed. A missed target is a result, and no failure."""
-    if bench.mooncake:
-        # Before any thread, and for all systems alike. Mooncake's cells report a refusal.
-        with contextlib.suppress(tiffin.Unavailable):
-            leave_the_network()
     trials = [*transfers.trials(bench), *calls.trials(bench)]
     order = [row.work for trial in trials for row in trial.rows]
     for text in bench.rows:

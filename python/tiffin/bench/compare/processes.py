@@ -1,14 +1,10 @@
 """Other programs, and teams of client processes, for the length of a measurement."""
 
 import contextlib
-import ctypes
-import fcntl
-import functools
 import multiprocessing
 import os
 import signal
 import socket
-import struct
 import subprocess
 import tempfile
 import time
@@ -17,31 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import tiffin
-from tiffin.bench.node import free_port
 
 _PATIENCE_SECONDS = 120
 _EXIT_SECONDS = 5
-
-
-@functools.cache
-def leave_the_network() -> None:
-    """Give this process and its children a network of their own, which has only a loopback.
-
-    Two of Mooncake's ports listen on every address, whatever it is told. Call before any thread.
-    """
-    new_network, new_user, set_flags, is_up = 0x40000000, 0x10000000, 0x8914, 1
-    libc, user, group = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
-    if libc.unshare(new_network) != 0:
-        if libc.unshare(new_user | new_network) != 0:
-            raise tiffin.Unavailable(
-                f"cannot make a private network ({os.strerror(ctypes.get_errno())}), and Mooncake "
-                "would listen on every address; run as root, or allow user namespaces"
-            )
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    with socket.socket() as control:
-        fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", is_up))
 
 
 @contextlib.contextmanager
@@ -166,12 +140,3 @@ class Team(contextlib.AbstractContextManager["Team"]):
         self._hang_up()
         self._program.await_exit()
         self._program.__exit__()
-
-
-@contextlib.contextmanager
-def serving(command: Sequence[object], port_flag: str, **environment: str) -> Iterator[int]:
-    """Yield the port of a server, once it listens. `port_flag` is how it is told."""
-    port = free_port()
-    with Program([*command, port_flag, port], environment) as program:
-        program.await_port(port)
-        yield port

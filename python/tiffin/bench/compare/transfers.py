@@ -1,10 +1,8 @@
-"""The rows in GB/s: in a host's memory, on its disk, from another node, and as Mooncake's API."""
+"""The table's rows of throughput: local memory, local disk, and reads from another node."""
 
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from tiffin.bench.compare import systems
 from tiffin.bench.compare.clients.work import MIB, PAGE_BYTES
@@ -16,7 +14,7 @@ from tiffin.bench.compare.systems import Bench
 
 Starters = dict[str, Starter[Team | Fio]]
 _MEMCPY = f"{BASELINE}: memcpy"
-_SERVER_COPIES = "LMCache: the server copies"
+SERVER_COPIES = "LMCache: the server copies"
 _MOST_VALUES = 1 << 16
 
 
@@ -44,7 +42,7 @@ def trials(bench: Bench) -> list[Trial]:
         _disk(bench),
         _remote(bench, 1, [KIB_64, MIB_1, PAGES]),
         _remote(bench, 2, [MIB_1]),
-        _drop_in(bench),
+        *bench.peers.further_trials(bench),
     ]
 
 
@@ -52,7 +50,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _trial(
+def transfer_trial(
     bench: Bench,
     starters: Starters,
     size: int,
@@ -100,22 +98,17 @@ def _local_rows(shape: Shape, clients: int) -> list[Row]:
 
 def _local(bench: Bench, clients: int) -> Trial:
     size = max(bench.working_set, clients * MIB_32.value_bytes)
-    copy = partial(systems.own_team, "copy", clients, threads=systems.threads_for(clients))
+    copy = partial(systems.own_team, "limits:Copy", clients, threads=systems.threads_for(clients))
     starters: Starters = {
         OURS: partial(systems.tiffin_local, bench, size, clients),
         f"{BASELINE}: streaming copy": partial(copy, streaming=True),
         _MEMCPY: partial(copy, streaming=False),
+        **bench.peers.local(size, clients),
     }
-    if bench.mooncake:
-        starters["Mooncake"] = partial(systems.mooncake, bench.mooncake, size, clients, "shared")
-    if bench.lmcache:
-        server = partial(systems.lmcache_server, bench.lmcache, size, clients)
-        starters["LMCache: the client copies"] = partial(server, "engine_driven")
-        starters[_SERVER_COPIES] = partial(server, "lmcache_driven")
-    if bench.redis:
-        starters["Redis"] = partial(systems.redis, bench.redis, clients, native=True)
     rows = {shape: _local_rows(shape, clients) for shape in (KIB_4, KIB_64, MIB_1, MIB_32, PAGES)}
-    return _trial(bench, starters, size, rows, unpaged=(_MEMCPY, "Redis"), paged=(_SERVER_COPIES,))
+    return transfer_trial(
+        bench, starters, size, rows, unpaged=(_MEMCPY, "Redis"), paged=(SERVER_COPIES,)
+    )
 
 
 def _disk(bench: Bench) -> Trial:
@@ -123,8 +116,7 @@ def _disk(bench: Bench) -> Trial:
     starters: Starters = {OURS: partial(systems.tiffin_on_disk, bench, size)}
     for jobs in (1, 4):
         starters[f"{BASELINE}: fio, {_counted(jobs, 'job')}"] = partial(fio, bench.disk, jobs)
-    if bench.lmcache:
-        starters["LMCache"] = partial(systems.lmcache_files, bench.lmcache, bench.disk)
+    starters |= bench.peers.disk(bench.disk)
     ahead = Target(("LMCache",), 1)
     rows = {
         shape: [
@@ -133,32 +125,20 @@ def _disk(bench: Bench) -> Trial:
         ]
         for shape in (KIB_64, MIB_1)
     }
-    return _trial(bench, starters, size, rows)
+    return transfer_trial(bench, starters, size, rows)
 
 
 def _remote(bench: Bench, streams: int, shapes: list[Shape]) -> Trial:
     size = bench.working_set
     starters: Starters = {
         OURS: partial(systems.tiffin_remote, bench, size, streams),
-        BASELINE: partial(systems.own_team, "socket", streams=streams, size=size),
+        BASELINE: partial(systems.own_team, "limits:Socket", streams=streams, size=size),
+        **bench.peers.remote(size),
     }
-    if bench.mooncake:
-        starters["Mooncake"] = partial(systems.mooncake, bench.mooncake, size, 1, "tcp")
     rows = {}
     for shape in shapes:
         bounds = (0.95, 1.5) if shape == MIB_1 else (None, None)
         targets = [Target((BASELINE,), bounds[0]), Target(("Mooncake",), bounds[1])]
         work = f"remote {'load' if shape.paged else 'get'}, {shape.name}"
         rows[shape] = [Row(f"{work}, {_counted(streams, 'stream')}", SPEED, targets)]
-    return _trial(bench, starters, size, rows)
-
-
-def _drop_in(bench: Bench) -> Trial:
-    """Mooncake's fastest case, in which the caller has the pool, through its own API."""
-    size = bench.working_set
-    starters: Starters = {OURS: partial(systems.mooncake, Path(sys.prefix), size, 1, "own")}
-    if bench.mooncake:
-        starters["Mooncake"] = partial(systems.mooncake, bench.mooncake, size, 1, "own")
-    targets = [Target(("Mooncake",))]
-    rows = [Row(f"drop-in {verb}, 1 MiB, own pool", SPEED, targets) for verb in ("put", "get")]
-    return _trial(bench, starters, size, {MIB_1: rows})
+    return transfer_trial(bench, starters, size, rows)

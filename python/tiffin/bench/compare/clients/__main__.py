@@ -1,4 +1,4 @@
-"""`python -m clients KIND DESCRIPTOR...`: a client on each descriptor, which takes its orders."""
+"""`python -m clients MODULE:CLASS DESCRIPTOR...` runs one client process for each descriptor."""
 
 import importlib
 import os
@@ -6,18 +6,7 @@ import sys
 import time
 from multiprocessing.connection import Connection
 
-from . import limits, ours, peers
 from .work import Client
-
-_KINDS: dict[str, type[Client]] = {
-    "copy": limits.Copy,
-    "socket": limits.Socket,
-    "tiffin": ours.Tiffin,
-    "mooncake": peers.Mooncake,
-    "redis": peers.Redis,
-    "connector": peers.LmcacheConnector,
-    "lmcache": peers.LmcacheServer,
-}
 
 
 def _serve(kind: type[Client], orders: Connection) -> None:
@@ -36,7 +25,9 @@ def _serve(kind: type[Client], orders: Connection) -> None:
 
 
 def main() -> None:
-    kind, descriptors = _KINDS[sys.argv[1]], [int(word) for word in sys.argv[2:]]
+    module, _, class_name = sys.argv[1].partition(":")
+    kind = getattr(importlib.import_module(module), class_name)
+    descriptors = [int(word) for word in sys.argv[2:]]
     for name in kind.heavy_imports:
         importlib.import_module(name)
     for own in descriptors:

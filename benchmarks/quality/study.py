@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import tiffin
-from tiffin.bench import questions
+from benchmarks.quality import questions
 from tiffin.bench.figures import Figure, require, summarise
-from tiffin.bench.model import timed_generate
+from tiffin.bench.first_token import timed_generate
 from tiffin.bench.node import running_node
 from tiffin.hf._probe import cache_argument
 from tiffin.hf._repair import DEFAULT_SHARE
@@ -130,7 +130,7 @@ def _examine(examiner: _Examiner, of: _Set, count: int) -> list[Outcome]:
 def measure(program: str, count: int, plot: str | None) -> list[Figure]:
     if plot is not None:
         # A missing library is better found now than after the run.
-        from tiffin.bench.quality_plot import draw
+        from benchmarks.quality.plot import draw
     with running_node(program, 1 << 30) as node, tiffin.connect(node.address) as store:
         examiner = _Examiner(store)
         outcomes = [outcome for each in _SETS for outcome in _examine(examiner, each, count)]

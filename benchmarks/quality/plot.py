@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 if TYPE_CHECKING:
-    from tiffin.bench.quality import Outcome
+    from benchmarks.quality.study import Outcome
 
 
 def draw(outcomes: "list[Outcome]", path: str) -> None:

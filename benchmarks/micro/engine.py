@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import vllm
 
+from benchmarks.micro.model import CACHED_TOKENS, NEW_TOKENS
 from tiffin.bench.figures import Figure, require, summarise
-from tiffin.bench.model import CACHED_TOKENS, MODEL, NEW_TOKENS
+from tiffin.bench.first_token import MODEL
 from tiffin.bench.node import running_node
 
 _WARM_PER_ROUND = 3

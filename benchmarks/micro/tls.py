@@ -33,7 +33,9 @@ def _pair(name: str, unit: str, clear: list[float], encrypted: list[float]) -> l
 def _transfers(urls: list[str], size: int, rounds: int) -> list[Figure]:
     figures = []
     with contextlib.ExitStack() as stack:
-        teams = [stack.enter_context(own_team("tiffin", address=url, streams=1)) for url in urls]
+        teams = [
+            stack.enter_context(own_team("ours:Tiffin", address=url, streams=1)) for url in urls
+        ]
         for shape in (MIB_1, KIB_64, PAGES):
             for team in teams:
                 shape.prepare(size, team)

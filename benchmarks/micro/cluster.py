@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 import tiffin
-from tiffin import _native
 from tiffin.bench.compare.clients.work import MIB
 from tiffin.bench.compare.systems import own_team
 from tiffin.bench.compare.transfers import KIB_64, MIB_1, PAGES
@@ -14,8 +13,6 @@ from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_cluster, running_node
 
 _REST_SECONDS = 0.2  # For the homes to drop the records of the pass before.
-_SIMULATED_NODES = 1000
-_SIMULATED_KEYS = 10_000_000
 _REPLICATED_OBJECTS = 1000
 _REPAIR_SECONDS = 120
 
@@ -35,7 +32,10 @@ def measure(program: str, size: int, rounds: int) -> list[Figure]:
 
 def _measure_puts(lone: str, member: str, size: int, rounds: int) -> list[Figure]:
     figures = []
-    with own_team("tiffin", address=lone) as one, own_team("tiffin", address=member) as other:
+    with (
+        own_team("ours:Tiffin", address=lone) as one,
+        own_team("ours:Tiffin", address=member) as other,
+    ):
         for shape in (MIB_1, KIB_64, PAGES):
             speeds: tuple[list[float], list[float]] = [], []
             for team in (one, other):
@@ -110,13 +110,4 @@ def measure_loss(program: str, objects: int) -> list[Figure]:
         summarise("remote get p99, 4 KiB", "us", [calm]),
         summarise("the same, from a kill to the repair", "us", [troubled], [calm]),
         summarise("from a kill to the repair", "s", [repaired]),
-    ]
-
-
-def measure_placement() -> list[Figure]:
-    busiest, moved, seconds = _native.simulate_placement(_SIMULATED_NODES, _SIMULATED_KEYS)
-    return [
-        summarise("1,000 nodes: the busiest home", "x mean", [busiest]),
-        summarise("1,000 nodes: records that a join moves", "/ N", [moved * _SIMULATED_NODES]),
-        summarise("1,000 nodes: from a key to its homes", "ns", [seconds * 1e9]),
     ]

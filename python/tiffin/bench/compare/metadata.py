@@ -1,4 +1,4 @@
-"""The node's memory for each object, beyond its key and its value."""
+"""Fills a node with small objects, and measures its memory for each beyond the key and value."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tiffin
-from tiffin.bench.figures import Figure, require, summarise
+from tiffin.bench.figures import require
 from tiffin.bench.node import running_node
 
 KEY_BYTES = 16
@@ -50,17 +50,3 @@ def filled_node(
             store.get_many(keys)
         require(store.stats()["objects"] == objects, "the node did not keep all objects")
         yield store, (resident_bytes_outside_arena(pid) - before) / objects - KEY_BYTES
-
-
-def _bytes_per_object(program: str, objects: int, chained: bool) -> float:
-    with filled_node(program, objects, chained) as (_, cost):
-        return cost
-
-
-def measure(program: str, objects: int) -> list[Figure]:
-    return [
-        summarise(
-            f"metadata, {objects:,} {kind}", "B", [_bytes_per_object(program, objects, chained)]
-        )
-        for kind, chained in (("named objects", False), ("chained blocks", True))
-    ]

@@ -1,30 +1,22 @@
-"""The peers' clients, each through its fastest calls."""
+"""Drives each peer through its fastest calls.
+
+This module runs in the peers' virtual environments, where `clients` is a top-level package.
+"""
 
 import importlib
 import os
 import select
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .work import (
-    BATCH_BYTES,
-    BLOCK_TOKENS,
-    LAYERS,
-    MIB,
-    PAGE_BYTES,
-    Batch,
-    Client,
-    Request,
-    address_of,
-    adopt,
-    allocate,
-    check,
-    split,
-)
+if TYPE_CHECKING:
+    from tiffin.bench.compare.clients import work
+else:
+    from clients import work
 
 _TIMEOUT = 120
 
 
-class Mooncake(Client):
+class Mooncake(work.Client):
     """A client of `mooncake.store`, whichever package gives it, on one registered buffer.
 
     With `service` it is what Mooncake calls a dummy client: it shares that buffer with the process
@@ -36,15 +28,15 @@ class Mooncake(Client):
         self._store = package.MooncakeDistributedStore()
         if service:
             self._allocator = package.MooncakeHostMemAllocator()
-            self._memory = adopt(self._allocator.alloc(size), size)
-            status = self._store.setup_dummy(size, 16 * MIB, service)
+            self._memory = work.adopt(self._allocator.alloc(size), size)
+            status = self._store.setup_dummy(size, 16 * work.MIB, service)
         else:
-            self._memory = allocate(size)
-            given = ("127.0.0.1", "P2PHANDSHAKE", segment, 16 * MIB, "tcp", "", master)
+            self._memory = work.allocate(size)
+            given = ("127.0.0.1", "P2PHANDSHAKE", segment, 16 * work.MIB, "tcp", "", master)
             status = self._store.setup(*given)
-        check(status == 0, f"setup gave {status}")
-        status = self._store.register_buffer(address_of(self._memory), size)
-        check(status == 0, f"register_buffer gave {status}")
+        work.check(status == 0, f"setup gave {status}")
+        status = self._store.register_buffer(work.address_of(self._memory), size)
+        work.check(status == 0, f"register_buffer gave {status}")
         self.exists = self._store.is_exist
 
     def allocate_regions(self) -> list[memoryview]:
@@ -57,7 +49,7 @@ class Mooncake(Client):
             (
                 list(map(self.key, blocks)),
                 list(map(self.pages_of, blocks)),
-                [[PAGE_BYTES] * LAYERS] * len(blocks),
+                [[work.PAGE_BYTES] * work.LAYERS] * len(blocks),
             )
             for _, blocks in self.requests
         ]
@@ -72,18 +64,18 @@ class Mooncake(Client):
         results = [whole(batch.keys, batch.addresses, batch.sizes) for batch in self.batches]
         results += [in_pieces(*request) for request in self._blocks]
         worst = min(map(min, results))
-        check(worst >= 0, f"a batch gave {worst}")
+        work.check(worst >= 0, f"a batch gave {worst}")
 
-    def get_each(self, keys: list[str], slots: Batch) -> list[memoryview]:
+    def get_each(self, keys: list[str], slots: work.Batch) -> list[memoryview]:
         sizes = list(map(self._store.get_into, keys, slots.addresses, slots.sizes))
-        check(sizes == slots.sizes, "a get missed")
+        work.check(sizes == slots.sizes, "a get missed")
         return slots.views
 
     def clear(self) -> None:
         self._store.remove_all(True)
 
 
-class Redis(Client):
+class Redis(work.Client):
     """redis-py with the hiredis parser, on one connection to a Unix socket."""
 
     heavy_imports = ("hiredis", "redis")
@@ -100,15 +92,15 @@ class Redis(Client):
 
     def get(self) -> None:
         # The server and the parser buffer a whole reply, so short ones stay in the CPU's cache.
-        count = max(1, MIB // self.value_bytes)
+        count = max(1, work.MIB // self.value_bytes)
         for batch in self.batches:
             for keys, views in zip(
-                split(batch.keys, count), split(batch.views, count), strict=True
+                work.split(batch.keys, count), work.split(batch.views, count), strict=True
             ):
                 for view, value in zip(views, self._redis.mget(keys), strict=True):
                     view[:] = value
 
-    def get_each(self, keys: list[str], slots: Batch) -> list[bytes]:
+    def get_each(self, keys: list[str], slots: work.Batch) -> list[bytes]:
         return list(map(self._redis.get, keys))
 
     def clear(self) -> None:
@@ -116,7 +108,7 @@ class Redis(Client):
             self._redis.delete(*batch.keys)
 
 
-class LmcacheConnector(Client):
+class LmcacheConnector(work.Client):
     """One of LMCache's C++ connectors, which fill the caller's memory from threads of their own.
 
     With `folder` it is `fs_native`, and else its client for Redis. All batches go at once.
@@ -158,13 +150,15 @@ class LmcacheConnector(Client):
     def _await(self, tasks: list[int]) -> None:
         pending = set(tasks)
         while pending:
-            check(select.select([self._connector.event_fd()], [], [], _TIMEOUT)[0], "no answer")
+            work.check(
+                select.select([self._connector.event_fd()], [], [], _TIMEOUT)[0], "no answer"
+            )
             for task, succeeded, error, _ in self._connector.drain_completions():
-                check(succeeded, error)
+                work.check(succeeded, error)
                 pending.remove(task)
 
 
-class LmcacheServer(Client):
+class LmcacheServer(work.Client):
     """An engine's worker at LMCache's server, as LMCache's own benchmark makes one.
 
     It stores only KV, in chunks of 256 tokens, so a value is a chunk that has one page.
@@ -179,7 +173,7 @@ class LmcacheServer(Client):
         self._client: Any = None
 
     def allocate_regions(self) -> list[memoryview]:
-        layers, tokens = (LAYERS, BLOCK_TOKENS) if self.paged else (1, self._CHUNK_TOKENS)
+        layers, tokens = (work.LAYERS, work.BLOCK_TOKENS) if self.paged else (1, self._CHUNK_TOKENS)
         pages = self.size // layers // self.value_bytes
         config = importlib.import_module(f"{self._BENCH}.config").BenchConfig(
             rpc_url=self._url,
@@ -201,7 +195,7 @@ class LmcacheServer(Client):
         self._client = kind(config, lambda _: None, self.number)
         self._client.start()
         tensors = self._client._workers[0].buffers.kv_caches.values()
-        return [adopt(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+        return [work.adopt(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
 
     def release(self) -> None:
         super().release()
@@ -211,8 +205,10 @@ class LmcacheServer(Client):
     def begin(self, turn: int) -> None:
         super().begin(turn)
         requests = self.requests or [
-            Request([self.number, turn, at] + [0] * (len(views) * self._CHUNK_TOKENS - 3), [])
-            for at, views in enumerate(split(self._views, BATCH_BYTES // self.value_bytes))
+            work.Request([self.number, turn, at] + [0] * (len(views) * self._CHUNK_TOKENS - 3), [])
+            for at, views in enumerate(
+                work.split(self._views, work.BATCH_BYTES // self.value_bytes)
+            )
         ]
         self._open = [
             self._client.create_request(at, self.key(at), "", token_ids=request.tokens)
@@ -221,17 +217,21 @@ class LmcacheServer(Client):
 
     def put(self) -> None:
         for request in self._open:
-            check(self._client.store(request, 0, request.num_full_tokens).succeeded, "no store")
+            work.check(
+                self._client.store(request, 0, request.num_full_tokens).succeeded, "no store"
+            )
 
     def wipe(self) -> None:
         super().wipe()
         # Its client sleeps between polls for a lookup's result, so lookups are not timed.
         for request in self._open:
-            check(self._client.lookup(request).is_full_hit, "a lookup missed")
+            work.check(self._client.lookup(request).is_full_hit, "a lookup missed")
 
     def get(self) -> None:
         for request in self._open:
-            check(self._client.retrieve(request, 0, request.num_full_tokens).succeeded, "no load")
+            work.check(
+                self._client.retrieve(request, 0, request.num_full_tokens).succeeded, "no load"
+            )
 
     def clear(self) -> None:
         for request in self._open:

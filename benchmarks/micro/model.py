@@ -4,7 +4,6 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,39 +12,13 @@ import transformers
 import tiffin
 from tiffin._checksums import pieces
 from tiffin.bench.figures import Figure, require, summarise
+from tiffin.bench.first_token import MODEL, timed_generate
 from tiffin.bench.node import running_node
 from tiffin.hf._identity import Identity
 from tiffin.hf._probe import cache_argument, empty_cache
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHED_TOKENS = 2000
 NEW_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Timed:
-    output: Any
-    first_token_seconds: float
-
-
-class _Clock:
-    """A streamer. `generate` hands it the prompt, and then each new token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
-def timed_generate(model: Any, **arguments: Any) -> Timed:
-    clock = _Clock()
-    started = time.perf_counter()
-    output = model.generate(streamer=clock, **arguments)
-    return Timed(output, clock.times[1] - started)
 
 
 def measure(program: str, rounds: int) -> list[Figure]:

@@ -1,0 +1,94 @@
+"""Measures single features of Tiffin. `python -m benchmarks.peers` compares it with peers."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+from functools import partial
+
+from benchmarks.micro import admission, cluster, disk, metadata, tls
+from tiffin.bench import command
+from tiffin.bench.figures import Figure, describe_machine, table
+
+_PARTS = (
+    "metadata",
+    "admission",
+    "disk",
+    "cluster",
+    "tls",
+    "samples",
+    "model",
+    "rotation",
+    "quality",
+    "gpu",
+    "vllm",
+)
+
+
+def _measure(arguments: argparse.Namespace) -> list[Figure]:
+    """The parts that need NumPy, PyTorch or vLLM are imported only when they run."""
+    parts, working_set = arguments.parts, command.working_set(arguments)
+    figures = []
+    if "metadata" in parts:
+        figures += metadata.measure(arguments.program, arguments.objects)
+    if "admission" in parts:
+        figures += admission.measure(arguments.rounds)
+    if "disk" in parts:
+        figures += disk.measure_amplification(arguments.program, arguments.disk, working_set)
+        figures += disk.measure_start(arguments.program, arguments.disk, arguments.objects)
+    if "cluster" in parts:
+        figures += cluster.measure(arguments.program, working_set, arguments.rounds)
+        figures += cluster.measure_loss(arguments.program, arguments.objects)
+    if "tls" in parts:
+        figures += tls.measure(arguments.program, working_set, arguments.rounds)
+    if "samples" in parts:
+        from benchmarks.micro import samples
+
+        figures += samples.measure(arguments.program, arguments.rounds)
+    if "model" in parts:
+        from benchmarks.micro import model
+
+        figures += model.measure(arguments.program, arguments.rounds)
+    if "quality" in parts:
+        from benchmarks.quality import study
+
+        figures += study.measure(arguments.program, arguments.questions, arguments.plot)
+    if "rotation" in parts:
+        from benchmarks.micro import rotation
+
+        figures += rotation.measure(arguments.program, working_set, arguments.rounds)
+    if "gpu" in parts:
+        from benchmarks.micro import gpu
+
+        figures += gpu.measure(arguments.program, arguments.rounds)
+    if "vllm" in parts:
+        from benchmarks.micro import engine
+
+        figures += engine.measure(arguments.program, arguments.rounds)
+    return figures
+
+
+def _print_figures(arguments: argparse.Namespace) -> bool:
+    figures = _measure(arguments)
+    if arguments.json:
+        report = {"machine": describe_machine(), "figures": [asdict(row) for row in figures]}
+        print(json.dumps(report, indent=2))
+    else:
+        print(f"{describe_machine()}\n\n{table(figures)}")
+    return True
+
+
+def main() -> int:
+    parser = command.common_parser("python -m benchmarks", __doc__)
+    option = parser.add_argument
+    option("parts", nargs="+", choices=_PARTS, metavar="PART", help=", ".join(_PARTS))
+    option("--questions", type=int, default=100, help="for quality: the questions in a set (100)")
+    option("--plot", help="for quality: an SVG file to write, with Matplotlib")
+    arguments = command.parse(parser)
+    if not 1 <= arguments.questions <= 1000:
+        parser.error("give --questions from 1 to 1000")
+    return command.run(partial(_print_figures, arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Benchmarks that each measure one feature of Tiffin."""

@@ -1,0 +1,1 @@
+"""Adds Mooncake, LMCache and Redis to the table of `tiffin bench`."""

@@ -1,0 +1,54 @@
+// Simulates the placement of location records on 1,000 nodes: how even it is, how many records
+// move when a node joins, and how long it takes to find a key's directory nodes.
+#include "server/cluster/placement.h"
+
+#include <algorithm>
+#include <string>
+
+#include "util/clock.h"
+
+namespace tiffin::cluster {
+namespace {
+
+constexpr std::size_t kNodes = 1000;
+constexpr std::size_t kKeys = 10'000'000;
+
+void simulate() {
+  std::vector<std::string> addresses;
+  for (std::size_t node = 0; node <= kNodes; ++node) {
+    addresses.push_back(fmt::format("10.0.{}.{}:7420", node / 256, node % 256));
+  }
+  const std::vector<std::string_view> names(addresses.begin(), addresses.end());
+  const Placement before({names.data(), kNodes});
+  const Placement after(names, &before);
+
+  // The keys have 16 bytes, as block keys do.
+  const auto digest = [](std::size_t number) {
+    const std::array<std::size_t, 2> key{number, 0};
+    return digest_of({"simulation", KeyKind::kBlock},
+                     {reinterpret_cast<const char*>(key.data()), sizeof key});
+  };
+  std::vector<std::size_t> records(kNodes);
+  const Time start = Clock::now();
+  for (std::size_t key = 0; key < kKeys; ++key) {
+    for (const Seat home : before.homes(digest(key))) ++records[home];
+  }
+  const std::chrono::duration<double> elapsed = Clock::now() - start;
+
+  double moved = 0;
+  for (std::size_t key = 0; key < kKeys; ++key) {
+    const Digest one = digest(key);
+    for (const Seat home : after.homes(one))
+      moved += std::ranges::count(before.homes(one), home) == 0 ? 1 : 0;
+  }
+  const double mean = 2.0 * kKeys / kNodes;
+  fmt::print("records on the busiest node: {:.2f} times the mean\n",
+             static_cast<double>(std::ranges::max(records)) / mean);
+  fmt::print("records that a join moves: {:.2f} times one node's share\n", moved / mean);
+  fmt::print("from a key to its directory nodes: {:.0f} ns\n", elapsed.count() / kKeys * 1e9);
+}
+
+}  // namespace
+}  // namespace tiffin::cluster
+
+int main() { tiffin::cluster::simulate(); }  // NOLINT(bugprone-exception-escape)
