@@ -11,7 +11,7 @@ namespace {
 constexpr std::chrono::seconds kLongestFreeze{10};
 
 Result<wire::Outcomes> repin_here(const Site& site, const Repin& request) {
-  const Desk::Lock lock = site.desk.lock();
+  const StoreLock lock(site.desk);
   wire::Outcomes reply;
   for (const std::string_view key : request.keys.keys) {
     const bool found = site.desk.store().set_pin(request.keys.scope, key, pin_request(request.pin));
@@ -23,7 +23,7 @@ Result<wire::Outcomes> repin_here(const Site& site, const Repin& request) {
 
 Result<wire::Number> void_here(const Site& site, const Void& request) {
   TIFFIN_TRY(check_namespace(request.space));
-  Desk::Lock lock = site.desk.lock();
+  StoreLock lock(site.desk);
   TIFFIN_TRY(site.peers.shared_view(request.envelope));
   if (request.freeze_ms > 0) {
     const auto time =
@@ -34,7 +34,7 @@ Result<wire::Number> void_here(const Site& site, const Void& request) {
   const wire::Number count{site.desk.store().invalidate(request.space)};
   site.desk.thaw(request.id);
   site.desk.bell().ring();
-  TIFFIN_TRY(site.desk.await_erasures(lock, Clock::now() + kDiskPatience));
+  TIFFIN_TRY(site.desk.await_erasures(Clock::now() + kDiskPatience));
   return count;
 }
 

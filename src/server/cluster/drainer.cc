@@ -19,7 +19,7 @@ wire::DrainState Drainer::turn(bool on) {
     chore_.wake();
   }
   state_.objects_left =
-      site_.desk.catalog().spaces().visible_objects() + site_.desk.catalog().hidden().size();
+      site_.desk.objects().spaces().visible_objects() + site_.desk.objects().hidden().size();
   return state_;
 }
 
@@ -27,15 +27,14 @@ Status Drainer::hand_over(Clock::duration patience) {
   chore_.stop();
   const Time end = Clock::now() + kLongestHandOver;
   {
-    Desk::Lock lock = site_.desk.lock();
+    StoreLock lock(site_.desk);
     site_.holdings.draining = true;
     store::DiskTier& disk = site_.desk.store().disk();
-    if (site_.desk.catalog().occupancy().hard_pinned_objects == 0 ||
+    if (site_.desk.objects().occupancy().hard_pinned_objects == 0 ||
         site_.peers.view()->size() == 1)
       return {};
     const auto flush = [&](auto then) { disk.flush(std::move(then)); };
-    if (disk.exists() && site_.desk.await_disk(lock, Clock::now() + kDiskPatience, flush).ok())
-      return {};
+    if (disk.exists() && site_.desk.await_disk(Clock::now() + kDiskPatience, flush).ok()) return {};
   }
   const auto would_be_lost = [](const store::Object& object) {
     return object.pin == Pin::kHard && object.copy == store::DiskCopy::kNone;
@@ -63,9 +62,9 @@ bool Drainer::move_some(const std::function<bool(const store::Object&)>& is_want
                         Moved& moved) {
   Lots lots;
   Slot first_left = store::kNoSlot;
-  bool more = site_.holdings.scan(cursor_, [&](Slot slot) {
-    if (!is_wanted(site_.desk.catalog()[slot])) return;
-    if (lots.bytes() < kStepBytes) return lots.add(site_.desk.catalog(), slot);
+  bool more = site_.holdings.scan(cursor_, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+    if (!is_wanted(site_.desk.objects()[slot])) return;
+    if (lots.bytes() < kStepBytes) return lots.add(site_.desk.objects(), slot);
     if (first_left == store::kNoSlot) first_left = slot;
   });
   if (first_left != store::kNoSlot) cursor_ = first_left, more = true;
@@ -79,12 +78,12 @@ bool Drainer::move_some(const std::function<bool(const store::Object&)>& is_want
 
 // Goes round for as long as it is on, since local clients may still put.
 Time Drainer::run() {
-  if (const Desk::Lock lock = site_.desk.lock(); !site_.holdings.draining) return Time::max();
+  if (const StoreLock lock(site_.desk); !site_.holdings.draining) return Time::max();
   Moved step;
   const bool more =
       move_some([](const store::Object& /*object*/) { return true; }, Urgency::kEvict, step);
 
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
   state_.objects_moved += step.objects;
   state_.bytes_moved += step.bytes;
   in_pass_.objects += step.objects;
@@ -94,7 +93,7 @@ Time Drainer::run() {
   const Moved pass = std::exchange(in_pass_, {});
   if (pass.objects > 0) return Clock::now();
   state_.obstacle = pass.obstacle.ok() ? "" : pass.obstacle.error().message;
-  if (pass.obstacle.ok() && !site_.desk.catalog().hidden().empty())
+  if (pass.obstacle.ok() && !site_.desk.objects().hidden().empty())
     state_.obstacle = "they are hidden; settle them with `tiffin hidden`";
   return Clock::now() + kRest;
 }

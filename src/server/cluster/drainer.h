@@ -1,4 +1,4 @@
-// Moves what this node holds to the others. Its state is under the desk's lock.
+// Moves what this node holds to the others. Its state is under the store's lock.
 #pragma once
 
 #include "server/cluster/shipping.h"
@@ -16,8 +16,7 @@ class Drainer {
   }
   void stop() { chore_.stop(); }
 
-  // Needs the desk's lock.
-  wire::DrainState turn(bool on);
+  wire::DrainState turn(bool on) TIFFIN_REQUIRES(store_mutex);
   // Before the node stops, in place of stop(): moves the hard pins that no disk here can keep.
   // Gives why some stayed. It ends when nothing has moved for `patience`, and after
   // kLongestHandOver.
@@ -30,7 +29,7 @@ class Drainer {
   Time run();
 
   Site site_;
-  wire::DrainState state_;
+  wire::DrainState state_ TIFFIN_GUARDED_BY(store_mutex);
   Slot cursor_ = 0;
   Moved in_pass_;
   Chore chore_;

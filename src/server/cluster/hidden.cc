@@ -15,7 +15,7 @@ class Restoration {
 
   // Any copy of a block is right, so it needs no claim.
   void restore_blocks() {
-    const Desk::Lock lock = site_.desk.lock();
+    const StoreLock lock(site_.desk);
     for (std::size_t row = 0; row < items_.size(); ++row) {
       if (!reveal(site_.desk.store(), items_[row])) continue;
       site_.holdings.queue(
@@ -29,9 +29,11 @@ class Restoration {
     wire::Keys keys{scope_, {}};
     for (const wire::Hidden& item : items_) keys.keys.emplace_back(item.key);
     const std::vector<Digest> digests = digests_of(scope_, keys.keys);
-    Desk::Lock lock = site_.desk.lock();
-    TIFFIN_TRY(site_.holdings.await_turn(lock, digests, until));
-    const auto is_there = [&](const auto& item) { return is_hidden(site_.desk.catalog(), item); };
+    StoreLock lock(site_.desk);
+    TIFFIN_TRY(site_.holdings.await_turn(digests, until));
+    const auto is_there = [&](const auto& item) TIFFIN_REQUIRES(store_mutex) {
+      return is_hidden(site_.desk.objects(), item);
+    };
     if (!std::ranges::all_of(items_, is_there))
       return invalid("the hidden objects have changed; list them again");
     Holdings::Turn turn(site_.holdings, scope_);
@@ -74,34 +76,34 @@ class Restoration {
 
 }  // namespace
 
-wire::HiddenList list_hidden(const store::Catalog& catalog, Slot first_slot) {
+wire::HiddenList list_hidden(const store::ObjectTable& objects, Slot first_slot) {
   constexpr std::size_t kPageItems = 1024;
   wire::HiddenList reply;
-  for (auto next = catalog.hidden().lower_bound(first_slot);
-       next != catalog.hidden().end() && reply.items.size() < kPageItems; ++next) {
-    const store::Object& object = catalog[*next];
-    if (!catalog.spaces().is_valid(object.space)) continue;
-    reply.items.push_back({*next, catalog.spaces().name_of(object.space), object.kind,
-                           catalog.key_of(*next), catalog.size_of(*next), object.version});
+  for (auto next = objects.hidden().lower_bound(first_slot);
+       next != objects.hidden().end() && reply.items.size() < kPageItems; ++next) {
+    const store::Object& object = objects[*next];
+    if (!objects.spaces().is_valid(object.space)) continue;
+    reply.items.push_back({*next, objects.spaces().name_of(object.space), object.kind,
+                           objects.key_of(*next), objects.size_of(*next), object.version});
   }
   return reply;
 }
 
-bool is_hidden(const store::Catalog& catalog, const wire::Hidden& item) {
-  if (!catalog.hidden().contains(item.slot)) return false;
-  const store::Object& object = catalog[item.slot];
-  return object.space == catalog.spaces().find(item.space) && object.kind == item.kind &&
-         object.version == item.version && catalog.key_of(item.slot) == item.key;
+bool is_hidden(const store::ObjectTable& objects, const wire::Hidden& item) {
+  if (!objects.hidden().contains(item.slot)) return false;
+  const store::Object& object = objects[item.slot];
+  return object.space == objects.spaces().find(item.space) && object.kind == item.kind &&
+         object.version == item.version && objects.key_of(item.slot) == item.key;
 }
 
 // A copy of the same value may have come from another node. The hidden one is on the disk already.
 bool reveal(store::Store& store, const wire::Hidden& item) {
-  store::Catalog& catalog = store.catalog();
-  if (!is_hidden(catalog, item)) return false;
-  const Slot visible = catalog.find({item.space, item.kind}, item.key);
+  const store::ObjectTable& objects = store.objects();
+  if (!is_hidden(objects, item)) return false;
+  const Slot visible = objects.find({item.space, item.kind}, item.key);
   if (visible != store::kNoSlot) {
-    if (catalog[visible].version != item.version) return false;
-    catalog.unlink(visible, store::Exit::kReplaced);
+    if (objects[visible].version != item.version) return false;
+    store.unlink(visible, store::Exit::kReplaced);
   }
   return store.reveal(item.slot);
 }
@@ -112,9 +114,9 @@ Result<wire::Outcomes> restore_hidden(const Site& site, std::span<const wire::Hi
   for (std::size_t first = 0, end = 0; first < items.size(); first = end) {
     std::unordered_set<std::string_view> keys;
     {
-      const Desk::Lock lock = site.desk.lock();
+      const StoreLock lock(site.desk);
       while (end < items.size() && items[end].space == items[first].space &&
-             items[end].kind == items[first].kind && is_hidden(site.desk.catalog(), items[end]) &&
+             items[end].kind == items[first].kind && is_hidden(site.desk.objects(), items[end]) &&
              keys.insert(items[end].key).second) {
         ++end;
       }

@@ -5,9 +5,9 @@
 
 namespace tiffin::cluster {
 
-// These three need the desk's lock, and are also for a lone node.
-wire::HiddenList list_hidden(const store::Catalog& catalog, Slot first_slot);
-bool is_hidden(const store::Catalog& catalog, const wire::Hidden& item);
+// These three are also for a lone node.
+wire::HiddenList list_hidden(const store::ObjectTable& objects, Slot first_slot);
+bool is_hidden(const store::ObjectTable& objects, const wire::Hidden& item);
 // False if it is not hidden, or if its key has another value on this node.
 bool reveal(store::Store& store, const wire::Hidden& item);
 

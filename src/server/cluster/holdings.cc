@@ -1,7 +1,6 @@
 #include "server/cluster/holdings.h"
 
 #include <algorithm>
-#include <thread>
 
 namespace tiffin::cluster {
 namespace {
@@ -29,7 +28,7 @@ Entry Holdings::Turn::add(Slot slot, const Digest& digest, std::string_view key)
 Holdings::Turn::~Turn() {
   for (const auto& [claim, key] : claims_) {
     holdings_.pending_.erase(claim.digest);
-    const Slot stored = holdings_.desk_.catalog().find(scope_, key);
+    const Slot stored = holdings_.desk_.objects().find(scope_, key);
     if (stored == store::kNoSlot) {
       holdings_.queue(withdrawal_of(claim));
     } else if (holdings_.marks_[stored].ticket < claim.ticket) {
@@ -39,7 +38,7 @@ Holdings::Turn::~Turn() {
   holdings_.desk_.announce_change();
 }
 
-Holdings::Holdings(Desk& desk, Peers& peers, Membership& membership,
+Holdings::Holdings(LockedStore& desk, Peers& peers, Membership& membership,
                    std::function<void()> on_change)
     : desk_(desk), peers_(peers), membership_(membership), on_change_(std::move(on_change)) {
   peers.on<Probe>([this](const Probe& request) { return probe(request); });
@@ -47,40 +46,33 @@ Holdings::Holdings(Desk& desk, Peers& peers, Membership& membership,
 }
 
 void Holdings::take_stock() {
-  store::Catalog& catalog = desk_.catalog();
-  const auto note = [&](Slot slot) {
-    const store::Object& object = catalog[slot];
+  const auto note = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+    const store::ObjectTable& objects = desk_.objects();
+    const store::Object& object = objects[slot];
     // A value from before the cluster ranks below any that is written in it.
     if (object.kind == KeyKind::kNamed && object.version == 0) {
-      catalog.set_stamp(slot, {desk_.store().disk().lineage().identity, 1}, object.grouped);
+      desk_.store().set_stamp(slot, {desk_.lineage().identity, 1}, object.grouped);
     }
     last_version_ = std::max(last_version_, object.version);
-    enter(slot,
-          digest_of({catalog.spaces().name_of(object.space), object.kind}, catalog.key_of(slot)));
+    enter(slot, digest_of({objects.namespace_of(slot), object.kind}, objects.key_of(slot)));
   };
   for (Slot cursor = 0; scan(cursor, note);) {
   }
-  const Desk::Lock lock = desk_.lock();
-  for (const Slot slot : catalog.hidden()) {
-    if (catalog.spaces().is_valid(catalog[slot].space)) note(slot);
+  const StoreLock lock(desk_);
+  for (const Slot slot : desk_.objects().hidden()) {
+    if (!desk_.objects().is_invalidated(slot)) note(slot);
   }
-  catalog.on_departure([this](Slot slot) { queue(withdrawal_of(entry_of(slot))); });
+  desk_.store().on_departure([this](Slot slot) {
+    store_mutex.assert_held();
+    queue(withdrawal_of(entry_of(slot)));
+  });
 }
 
-bool Holdings::scan(Slot& cursor, const std::function<void(Slot)>& visit) {
-  constexpr Slot kStretch = 1024;
-  if (cursor > 0) std::this_thread::yield();
-  const Desk::Lock lock = desk_.lock();
-  for (const Slot end = cursor + kStretch; cursor < end; ++cursor) {
-    if (desk_.is_live(cursor)) visit(cursor);
-  }
-  return cursor <= desk_.catalog().highest_slot();
-}
-
-Status Holdings::await_turn(Desk::Lock& lock, std::span<const Digest> digests, Time until) {
-  while (std::ranges::any_of(digests,
-                             [&](const Digest& digest) { return pending_.contains(digest); })) {
-    if (!desk_.await_change(lock, until)) {
+Status Holdings::await_turn(std::span<const Digest> digests, Time until) {
+  while (std::ranges::any_of(digests, [&](const Digest& digest) TIFFIN_REQUIRES(store_mutex) {
+    return pending_.contains(digest);
+  })) {
+    if (!desk_.await_change(until)) {
       return fail(Code::kUnavailable, "another write of the same key is under way; try again");
     }
   }
@@ -95,20 +87,20 @@ Entry Holdings::enter(Slot slot, const Digest& digest) {
 Entry Holdings::entry_of(Slot slot) {
   const Mark& mark = marks_.extend_to(slot);
   return {
-      {mark.digest}, mark.ticket, desk_.catalog()[slot].kind == KeyKind::kNamed, facts_of(slot)};
+      {mark.digest}, mark.ticket, desk_.objects()[slot].kind == KeyKind::kNamed, facts_of(slot)};
 }
 
 Facts Holdings::facts_of(Slot slot) {
-  const store::Object& object = desk_.catalog()[slot];
-  return {desk_.catalog().size_of(slot), object.version, object.replicas, object.grouped};
+  const store::Object& object = desk_.objects()[slot];
+  return {desk_.objects().size_of(slot), object.version, object.replicas, object.grouped};
 }
 
 Cargo Holdings::cargo_of(Slot slot) {
-  const store::Catalog& catalog = desk_.catalog();
+  const store::ObjectTable& objects = desk_.objects();
   Cargo cargo{
-      catalog.key_of(slot), catalog.parent_key_of(slot), facts_of(slot), {catalog[slot].pin}};
+      objects.key_of(slot), objects.parent_key_of(slot), facts_of(slot), {objects[slot].pin}};
   if (cargo.pin.pin == Pin::kSoft)
-    cargo.pin.ttl_ms = to_ms(catalog.soft_until(slot) - Clock::now());
+    cargo.pin.ttl_ms = to_ms(desk_.store().soft_until(slot) - Clock::now());
   return cargo;
 }
 
@@ -129,7 +121,7 @@ Result<Findings> Holdings::probe(const Probe& request) {
   const wire::Keys& keys = request.keys;
   const bool named = keys.scope.kind == KeyKind::kNamed;
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
-  Desk::Lock lock = desk_.lock();
+  StoreLock lock(desk_);
   if (named) TIFFIN_TRY(peers_.shared_view(request.envelope));
   if (named && membership_.probation()) return membership_.check_fence().error();
   if (request.writing) desk_.store().hear_readers();
@@ -137,10 +129,10 @@ Result<Findings> Holdings::probe(const Probe& request) {
   for (std::size_t row = 0; row < digests.size() && desk_.serves_blocks; ++row) {
     Findings::Item& item = reply.items[row];
     item.pending = pending_.contains(digests[row]);
-    const Slot slot = desk_.catalog().find(keys.scope, keys.keys[row]);
+    const Slot slot = desk_.objects().find(keys.scope, keys.keys[row]);
     if (slot == store::kNoSlot) continue;
     if (request.lookup) desk_.store().on_found(slot);
-    const store::Object& object = desk_.catalog()[slot];
+    const store::Object& object = desk_.objects()[slot];
     item = {facts_of(slot),
             item.pending,
             desk_.store().resists_removal(slot),
@@ -149,7 +141,7 @@ Result<Findings> Holdings::probe(const Probe& request) {
             object.in_memory()};
   }
   if (named && request.writing)
-    TIFFIN_TRY(desk_.await_erasures(lock, Clock::now() + kDiskPatience, keys.keys));
+    TIFFIN_TRY(desk_.await_erasures(Clock::now() + kDiskPatience, keys.keys));
   return reply;
 }
 
@@ -157,7 +149,7 @@ Result<wire::Outcomes> Holdings::drop(const Drop& request) {
   const wire::Keys& keys = request.keys;
   if (request.ceilings.size() != keys.keys.size()) return invalid("each key needs a ceiling");
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
-  Desk::Lock lock = desk_.lock();
+  StoreLock lock(desk_);
   TIFFIN_TRY(peers_.shared_view(request.envelope));
   wire::Outcomes reply{std::vector(digests.size(), Outcome::kNo)};
   for (std::size_t row = 0; row < digests.size(); ++row) {
@@ -165,9 +157,9 @@ Result<wire::Outcomes> Holdings::drop(const Drop& request) {
     if (pending != pending_.end() && pending->second.version < request.ceilings[row]) {
       pending->second.doomed = true;
     }
-    const Slot slot = desk_.catalog().find(keys.scope, keys.keys[row]);
-    if (slot == store::kNoSlot || desk_.catalog()[slot].version >= request.ceilings[row]) continue;
-    if (request.unasked && is_pin_from_outside(desk_.catalog()[slot])) {
+    const Slot slot = desk_.objects().find(keys.scope, keys.keys[row]);
+    if (slot == store::kNoSlot || desk_.objects()[slot].version >= request.ceilings[row]) continue;
+    if (request.unasked && is_pin_from_outside(desk_.objects()[slot])) {
       desk_.store().hide(slot);
       continue;
     }
@@ -175,7 +167,7 @@ Result<wire::Outcomes> Holdings::drop(const Drop& request) {
     reply.outcomes[row] = removal == store::Removal::kLeased ? Outcome::kLeased : Outcome::kYes;
   }
   desk_.bell().ring();
-  TIFFIN_TRY(desk_.await_erasures(lock, Clock::now() + kDiskPatience, keys.keys));
+  TIFFIN_TRY(desk_.await_erasures(Clock::now() + kDiskPatience, keys.keys));
   return reply;
 }
 

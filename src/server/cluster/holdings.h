@@ -2,6 +2,7 @@
 // change, and the answers that a holder gives.
 #pragma once
 
+#include <thread>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -14,18 +15,20 @@ using store::Slot;
 class Holdings {
  public:
   // The right to store some keys. No other put or copy of them runs on this node meanwhile. It is
-  // made and destroyed under the desk's lock.
+  // made and destroyed under the store's lock.
   class Turn {
    public:
     Turn(Holdings& holdings, const Scope& scope) : holdings_(holdings), scope_(scope) {}
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    ~Turn() TIFFIN_REQUIRES(store_mutex);
 
     // Gives the entry to claim the reserved slot with. The key must be free, or this turn's.
-    Entry add(Slot slot, const Digest& digest, std::string_view key);
+    Entry add(Slot slot, const Digest& digest, std::string_view key) TIFFIN_REQUIRES(store_mutex);
     // A removal has overtaken it, so it must not be stored as it is.
-    bool is_doomed(const Digest& digest) const { return holdings_.pending_.at(digest).doomed; }
+    bool is_doomed(const Digest& digest) const TIFFIN_REQUIRES(store_mutex) {
+      return holdings_.pending_.at(digest).doomed;
+    }
 
    private:
     Holdings& holdings_;
@@ -33,31 +36,42 @@ class Holdings {
     std::vector<std::pair<Entry, std::string_view>> claims_;
   };
 
-  Holdings(Desk& desk, Peers& peers, Membership& membership, std::function<void()> on_change);
+  Holdings(LockedStore& desk, Peers& peers, Membership& membership,
+           std::function<void()> on_change);
 
   // Before the node serves.
   void take_stock();
 
   // Calls `visit`, under the lock, for the next stretch of live slots. False after the last.
-  bool scan(Slot& cursor, const std::function<void(Slot)>& visit);
+  template <class Visit>
+  bool scan(Slot& cursor, const Visit& visit) {
+    constexpr Slot kStretch = 1024;
+    if (cursor > 0) std::this_thread::yield();
+    const StoreLock lock(desk_);
+    for (const Slot end = cursor + kStretch; cursor < end; ++cursor) {
+      if (desk_.objects().is_live(cursor)) visit(cursor);
+    }
+    return cursor <= desk_.objects().highest_slot();
+  }
 
-  // The rest needs the desk's lock.
-  Status await_turn(Desk::Lock& lock, std::span<const Digest> digests, Time until);
+  Status await_turn(std::span<const Digest> digests, Time until) TIFFIN_REQUIRES(store_mutex);
   // Gives a reserved slot its digest and a ticket.
-  Entry enter(Slot slot, const Digest& digest);
-  Entry entry_of(Slot slot);
-  Facts facts_of(Slot slot);
-  Cargo cargo_of(Slot slot);
+  Entry enter(Slot slot, const Digest& digest) TIFFIN_REQUIRES(store_mutex);
+  Entry entry_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
+  Facts facts_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
+  Cargo cargo_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
   // Above all versions so far, and `seen`.
-  std::uint64_t next_version(std::uint64_t seen);
+  std::uint64_t next_version(std::uint64_t seen) TIFFIN_REQUIRES(store_mutex);
 
   // Entries that the homes have yet to get.
-  void queue(const Entry& entry);
-  bool has_changes() const { return !changes_.empty(); }
-  std::vector<Entry> take_changes() { return std::exchange(changes_, {}); }
+  void queue(const Entry& entry) TIFFIN_REQUIRES(store_mutex);
+  bool has_changes() const TIFFIN_REQUIRES(store_mutex) { return !changes_.empty(); }
+  std::vector<Entry> take_changes() TIFFIN_REQUIRES(store_mutex) {
+    return std::exchange(changes_, {});
+  }
 
-  std::unordered_set<Digest, Digest::Hash> leaving;
-  bool draining = false;
+  std::unordered_set<Digest, Digest::Hash> leaving TIFFIN_GUARDED_BY(store_mutex);
+  bool draining TIFFIN_GUARDED_BY(store_mutex) = false;
 
  private:
   static constexpr std::size_t kMaxChanges = std::size_t{1} << 20U;
@@ -74,15 +88,15 @@ class Holdings {
   Result<Findings> probe(const Probe& request);
   Result<wire::Outcomes> drop(const Drop& request);
 
-  Desk& desk_;
+  LockedStore& desk_;
   Peers& peers_;
   Membership& membership_;
   std::function<void()> on_change_;
-  ChunkedArray<Mark> marks_;
-  std::unordered_map<Digest, Pending, Digest::Hash> pending_;
-  std::vector<Entry> changes_;
-  std::uint64_t last_ticket_ = 0;
-  std::uint64_t last_version_ = 0;
+  ChunkedArray<Mark> marks_ TIFFIN_GUARDED_BY(store_mutex);
+  std::unordered_map<Digest, Pending, Digest::Hash> pending_ TIFFIN_GUARDED_BY(store_mutex);
+  std::vector<Entry> changes_ TIFFIN_GUARDED_BY(store_mutex);
+  std::uint64_t last_ticket_ TIFFIN_GUARDED_BY(store_mutex) = 0;
+  std::uint64_t last_version_ TIFFIN_GUARDED_BY(store_mutex) = 0;
 };
 
 }  // namespace tiffin::cluster

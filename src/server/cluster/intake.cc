@@ -31,7 +31,7 @@ Status check(const Pull& request, std::span<const Digest> digests) {
   return distinct.size() == digests.size() ? Status() : invalid("a key is given twice");
 }
 
-// Made and destroyed under the desk's lock.
+// Made and destroyed under the store's lock.
 class Intake {
  public:
   Intake(const Site& site, const View& view, const Pull& request, std::span<const Digest> digests)
@@ -44,31 +44,30 @@ class Intake {
         outcomes_(digests.size(), Outcome::kNoRoom) {}
   Intake(const Intake&) = delete;
   Intake& operator=(const Intake&) = delete;
-  ~Intake() {
+  ~Intake() TIFFIN_REQUIRES(store_mutex) {
     for (const Arrival& arrival : arrivals_) {
       if (arrival.slot != store::kNoSlot) site_.desk.store().abort(arrival.slot);
     }
     site_.desk.bell().ring();
   }
 
-  Result<wire::Outcomes> run(Desk::Lock& lock, const Report& report) {
+  Result<wire::Outcomes> run(const Report& report) TIFFIN_REQUIRES(store_mutex) {
     reserve();
     const auto refused = std::ranges::count(outcomes_, Outcome::kNoRoom) - std::ssize(arrivals_);
     if (arrivals_.empty() || (request_.whole && refused > 0)) return wire::Outcomes{outcomes_};
-    lock.unlock();
-    Status arrived = named_ ? claim() : Status();
-    if (arrived.ok()) arrived = read(report);
-    lock.lock();
-    TIFFIN_TRY(arrived);
+    {
+      const StoreUnlock unlock(site_.desk);
+      if (named_) TIFFIN_TRY(claim());
+      TIFFIN_TRY(read(report));
+    }
     TIFFIN_TRY(site_.check_fence(request_.scope));
     if (!site_.peers.is_current(view_)) return other_view();
     commit();
     if (named_) {
-      TIFFIN_TRY(site_.desk.await_erasures(lock, Clock::now() + kDiskPatience, keys_.keys));
+      TIFFIN_TRY(site_.desk.await_erasures(Clock::now() + kDiskPatience, keys_.keys));
     } else {
-      lock.unlock();
+      const StoreUnlock unlock(site_.desk);
       site_.publisher.announce(stored_, Clock::now() + kBrief);
-      lock.lock();
     }
     return wire::Outcomes{outcomes_};
   }
@@ -81,7 +80,7 @@ class Intake {
     net::Want want;
   };
 
-  void reserve() {
+  void reserve() TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = site_.desk.store();
     store::Store::Spared parents(store);
     for (const Cargo& cargo : request_.cargo) {
@@ -90,8 +89,8 @@ class Intake {
     store.hear_readers();
     for (std::size_t row = 0; row < digests_.size(); ++row) {
       const Cargo& cargo = request_.cargo[row];
-      const Slot had = store.catalog().find(request_.scope, cargo.key);
-      if (had != store::kNoSlot && store.catalog()[had].version >= cargo.facts.version) {
+      const Slot had = store.objects().find(request_.scope, cargo.key);
+      if (had != store::kNoSlot && store.objects()[had].version >= cargo.facts.version) {
         outcomes_[row] = keep(had, row) ? Outcome::kYes : Outcome::kNo;
         continue;
       }
@@ -100,25 +99,21 @@ class Intake {
         continue;
       const Slot slot = store.reserve(request_.scope, cargo.key, cargo.parent, size);
       if (slot == store::kNoSlot) continue;
-      store.catalog().set_stamp(slot, {cargo.facts.version, cargo.facts.replicas},
-                                cargo.facts.grouped);
+      store.set_stamp(slot, {cargo.facts.version, cargo.facts.replicas}, cargo.facts.grouped);
       claims_.push_back(turn_.add(slot, digests_[row], cargo.key));
       keys_.keys.emplace_back(cargo.key);
-      arrivals_.push_back({row, slot, {store.catalog().bytes_of(slot).data(), size}, {}});
+      arrivals_.push_back({row, slot, {store.objects().bytes_of(slot).data(), size}, {}});
     }
   }
 
   // Makes a value that is here already as safe as its copy would have been.
-  bool keep(Slot slot, std::size_t row) const {
+  bool keep(Slot slot, std::size_t row) const TIFFIN_REQUIRES(store_mutex) {
     const Cargo& cargo = request_.cargo[row];
-    store::Catalog& catalog = site_.desk.catalog();
-    const store::Object& object = catalog[slot];
+    const store::Object& object = site_.desk.objects()[slot];
     if (object.version > cargo.facts.version) return true;
     if (site_.holdings.leaving.contains(digests_[row])) return false;
-    if (cargo.facts.replicas > object.replicas) {
-      catalog.set_stamp(slot, {object.version, cargo.facts.replicas}, object.grouped);
-      site_.desk.store().disk().on_pin(slot);
-    }
+    if (cargo.facts.replicas > object.replicas)
+      site_.desk.store().set_replicas(slot, cargo.facts.replicas);
     if (cargo.pin.pin > object.pin) {
       site_.desk.store().set_pin(request_.scope, cargo.key, pin_request(cargo.pin));
     }
@@ -161,8 +156,8 @@ class Intake {
     return status.ok() ? status : Error{Code::kUnavailable, status.error().message};
   }
 
-  void commit() {
-    const auto is_sound = [&](const Arrival& arrival) {
+  void commit() TIFFIN_REQUIRES(store_mutex) {
+    const auto is_sound = [&](const Arrival& arrival) TIFFIN_REQUIRES(store_mutex) {
       return arrival.want.size == arrival.buffer.size() && !turn_.is_doomed(digests_[arrival.row]);
     };
     const bool is_whole = std::ranges::all_of(arrivals_, is_sound);
@@ -177,13 +172,13 @@ class Intake {
       site_.desk.store().commit(
           slots, {named_, request_.whole, pin_request(request_.cargo[arrival.row].pin)});
       for (const Slot slot : std::exchange(slots, {})) {
-        if (site_.desk.is_live(slot)) stored_.push_back(site_.holdings.entry_of(slot));
+        if (site_.desk.objects().is_live(slot)) stored_.push_back(site_.holdings.entry_of(slot));
       }
     }
     // A local put of the same block may have come first, with a weaker pin.
     for (const Arrival& arrival : arrivals_) {
       if (named_ || outcomes_[arrival.row] != Outcome::kYes) continue;
-      const Slot slot = site_.desk.catalog().find(request_.scope, request_.cargo[arrival.row].key);
+      const Slot slot = site_.desk.objects().find(request_.scope, request_.cargo[arrival.row].key);
       if (slot != store::kNoSlot && !keep(slot, arrival.row)) outcomes_[arrival.row] = Outcome::kNo;
     }
   }
@@ -202,13 +197,13 @@ class Intake {
   std::vector<Entry> stored_;
 };
 
-Status await_readiness(const Site& site, Desk::Lock& lock, std::span<const Digest> digests,
-                       Time until) {
+Status await_readiness(const Site& site, std::span<const Digest> digests, Time until)
+    TIFFIN_REQUIRES(store_mutex) {
   while (site.desk.store().disk().writes().is_backlog_full()) {
-    if (!site.desk.await_change(lock, until))
+    if (!site.desk.await_change(until))
       return fail(Code::kUnavailable, "its disk is behind; check the drive");
   }
-  return site.holdings.await_turn(lock, digests, until);
+  return site.holdings.await_turn(digests, until);
 }
 
 }  // namespace
@@ -217,20 +212,20 @@ Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Repo
   std::vector<Digest> digests;
   for (const Cargo& cargo : request.cargo) digests.push_back(digest_of(request.scope, cargo.key));
   TIFFIN_TRY(check(request, digests));
-  Desk::Lock lock = site.desk.lock();
+  StoreLock lock(site.desk);
   const Time came = Clock::now();
-  const auto attempt = [&]() -> Result<wire::Outcomes> {
-    TIFFIN_TRY(await_readiness(site, lock, digests, came + kTurnPatience));
+  const auto attempt = [&]() TIFFIN_REQUIRES(store_mutex) -> Result<wire::Outcomes> {
+    TIFFIN_TRY(await_readiness(site, digests, came + kTurnPatience));
     TIFFIN_LET(view, site.peers.shared_view(request.envelope));
     TIFFIN_TRY(site.check_fence(request.scope));
     if (site.holdings.draining) return fail(Code::kUnavailable, "it is being drained; add a node");
-    return Intake(site, *view, request, digests).run(lock, report);
+    return Intake(site, *view, request, digests).run(report);
   };
   const bool sends_may_take_room = request.evict && site.desk.sends().any();
   TIFFIN_LET(first, attempt());
   if (!sends_may_take_room || std::ranges::count(first.outcomes, Outcome::kNoRoom) == 0)
     return first;
-  site.desk.await_sends(lock, came);
+  site.desk.await_sends(came);
   // What the first attempt stored is not read again.
   if (Result<wire::Outcomes> second = attempt(); second.ok()) return second;
   return first;
@@ -238,11 +233,11 @@ Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Repo
 
 // The margins are wider than those that a spill leaves, so that no two nodes pass values back and
 // forth.
-bool has_room_to_spare(Desk& desk, std::uint64_t bytes) {
+bool has_room_to_spare(LockedStore& desk, std::uint64_t bytes) {
   const store::DiskTier& disk = desk.store().disk();
-  if (!disk.exists()) return desk.has_room(bytes + (desk.store().capacity() / 16));
+  if (!disk.exists()) return desk.has_room(bytes + (desk.capacity() / 16));
   const std::uint64_t coming =
-      disk.writes().backlog_bytes() + desk.catalog().occupancy().reserved_bytes;
+      disk.writes().backlog_bytes() + desk.objects().occupancy().reserved_bytes;
   return disk.used_bytes() + coming + bytes <= disk.capacity_bytes() / 4 * 3;
 }
 

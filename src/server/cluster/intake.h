@@ -7,7 +7,7 @@ namespace tiffin::cluster {
 
 Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Report& report);
 
-// Whether a value would push nothing out, nor soon be spilled again. Needs the desk's lock.
-bool has_room_to_spare(Desk& desk, std::uint64_t bytes);
+// Whether a value would push nothing out, nor soon be spilled again.
+bool has_room_to_spare(LockedStore& desk, std::uint64_t bytes) TIFFIN_REQUIRES(store_mutex);
 
 }  // namespace tiffin::cluster

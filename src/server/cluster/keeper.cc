@@ -68,13 +68,13 @@ Time Keeper::probate(const Membership::Probation& probation) {
 
 Time Keeper::audit_some() {
   const Time start = Clock::now();
-  const store::Catalog& catalog = site_.desk.catalog();
   Lots lots;
-  const bool more = site_.holdings.scan(cursor_, [&](Slot slot) {
-    const store::Object& object = catalog[slot];
+  const bool more = site_.holdings.scan(cursor_, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+    const store::ObjectTable& objects = site_.desk.objects();
+    const store::Object& object = objects[slot];
     if (is_thorough_ ? object.replicas > 1 || object.kind == KeyKind::kNamed
                      : object.replicas > 1 && object.pin == Pin::kHard) {
-      lots.add(catalog, slot);
+      lots.add(objects, slot);
     }
   });
   for (const wire::Keys& keys : lots.batches())
@@ -127,15 +127,15 @@ Status Keeper::drop_superseded(const wire::Keys& keys, std::span<const Digest> d
                                const Orders& orders, const Time& until) {
   std::vector<LoggedWrite> writes;
   {
-    Desk::Lock lock = site_.desk.lock();
+    StoreLock lock(site_.desk);
     std::vector<Slot> slots;
     for (const std::size_t row : orders.superseding) {
       writes.push_back({digests[row].low, orders.ceilings[row]});
-      const Slot slot = site_.desk.catalog().find(keys.scope, keys.keys[row]);
-      if (slot != store::kNoSlot && site_.desk.catalog()[slot].copy != store::DiskCopy::kNone)
+      const Slot slot = site_.desk.objects().find(keys.scope, keys.keys[row]);
+      if (slot != store::kNoSlot && site_.desk.objects()[slot].copy != store::DiskCopy::kNone)
         slots.push_back(slot);
     }
-    TIFFIN_TRY(site_.desk.await_durable(lock, slots, until));
+    TIFFIN_TRY(site_.desk.await_durable(slots, until));
   }
   TIFFIN_TRY(site_.prepare_to_write(*view_, keys.scope));
   TIFFIN_TRY(site_.absentees.log(*view_, writes));

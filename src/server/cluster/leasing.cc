@@ -18,7 +18,7 @@ Result<LeaseId> Leasing::open(Origin origin, std::uint64_t ttl_ms) {
   if (const auto known = by_origin_.find(origin); known != by_origin_.end()) return known->second;
   if (leases_.size() >= Leases::kMaxLeases) {
     const Time now = Clock::now();
-    std::erase_if(leases_, [&](const auto& entry) {
+    std::erase_if(leases_, [&](const auto& entry) TIFFIN_REQUIRES(store_mutex) {
       return entry.second.until <= now && by_origin_.erase(entry.second.origin) > 0;
     });
     if (leases_.size() >= Leases::kMaxLeases) return Leases::at_bound();
@@ -35,17 +35,17 @@ Result<wire::Outcomes> Leasing::take(LeaseId id, const wire::Lease& request, con
     TIFFIN_TRY(take_here(id, request, outcomes));
     return take_elsewhere(view, id, request, outcomes, until);
   }));
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
   for (std::size_t row = 0; row < outcomes.size(); ++row) {
     if (outcomes[row] != Outcome::kNo) continue;
     site_.desk.store().count(
-        site_.desk.catalog().why_absent(request.keys.scope, request.keys.keys[row]), {.keys = 1});
+        site_.desk.objects().why_absent(request.keys.scope, request.keys.keys[row]), {.keys = 1});
   }
   return wire::Outcomes{outcomes, id};
 }
 
 Status Leasing::take_here(LeaseId id, const wire::Lease& request, std::span<Outcome> outcomes) {
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
   const auto lease = leases_.find(id);
   if (lease == leases_.end()) return Error{Code::kCancelled, "the lease has ended"};
   store::Store& store = site_.desk.store();
@@ -82,7 +82,7 @@ Status Leasing::take_elsewhere(const View& view, LeaseId id, const wire::Lease& 
     TIFFIN_TRY(ask_to_hold(view, holder,
                            {{}, keys_at(keys, rows), id, request.ttl_ms, request.read_ahead}, held,
                            until));
-    const Desk::Lock lock = site_.desk.lock();
+    const StoreLock lock(site_.desk);
     for (std::size_t at = 0; at < rows.size(); ++at) {
       if (held[at] != Outcome::kYes) continue;
       outcomes[missing[rows[at]]] = Outcome::kYes;
@@ -99,7 +99,7 @@ Status Leasing::ask_to_hold(const View& view, Seat seat, const Hold& request,
   auto answer =
       site_.peers.ask_each(view, seat, request, request.keys.keys.size(), Limit::brief(until));
   const std::uint64_t holder = view.members[seat].incarnation;
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
   if (const auto lease = leases_.find(request.lease); lease != leases_.end()) {
     lease->second.holders.insert(holder);
   } else {
@@ -146,15 +146,15 @@ void Leasing::end_all_of(std::uint64_t session) {
 }
 
 void Leasing::await_endings(const Time& until) {
-  Desk::Lock lock = site_.desk.lock();
+  StoreLock lock(site_.desk);
   for (const std::uint64_t queued = endings_queued_;
-       endings_sent_ < queued && site_.desk.await_change(lock, until);) {
+       endings_sent_ < queued && site_.desk.await_change(until);) {
   }
 }
 
 // What a holder did not take is sent again, for as long as the lease could last.
 Time Leasing::send_endings() {
-  Desk::Lock lock = site_.desk.lock();
+  StoreLock lock(site_.desk);
   auto endings = std::exchange(endings_, {});
   const std::uint64_t queued = endings_queued_;
   lock.unlock();
@@ -185,7 +185,7 @@ Time Leasing::send_endings() {
 }
 
 Result<wire::Outcomes> Leasing::hold(const Hold& request) const {
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
   TIFFIN_TRY(site_.check_fence(request.keys.scope));
   store::Store& store = site_.desk.store();
   const LeaseId id =
@@ -194,7 +194,7 @@ Result<wire::Outcomes> Leasing::hold(const Hold& request) const {
   if (id == LeaseId::kNone) return Leases::at_bound();
   wire::Outcomes reply;
   for (const std::string_view key : request.keys.keys) {
-    const Slot slot = store.catalog().find(request.keys.scope, key);
+    const Slot slot = store.objects().find(request.keys.scope, key);
     if (slot != store::kNoSlot) store.lease(id, slot, request.read_ahead);
     reply.outcomes.push_back(slot != store::kNoSlot ? Outcome::kYes : Outcome::kNo);
   }
@@ -204,7 +204,7 @@ Result<wire::Outcomes> Leasing::hold(const Hold& request) const {
 }
 
 Result<wire::Number> Leasing::unhold(const Unhold& request) const {
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
   store::Store& store = site_.desk.store();
   store.end_lease(
       store.leases().find({request.envelope.from, static_cast<std::uint64_t>(request.lease)}),

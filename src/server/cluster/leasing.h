@@ -23,12 +23,11 @@ class Leasing {
   // Returns when the holders know of the ends so far, or have had their time.
   void await_endings(const Time& until);
 
-  // The rest needs the desk's lock.
-  Result<LeaseId> open(Origin origin, std::uint64_t ttl_ms);
+  Result<LeaseId> open(Origin origin, std::uint64_t ttl_ms) TIFFIN_REQUIRES(store_mutex);
   // With no keys, ends it all. True if other nodes have yet to be told.
-  bool end(LeaseId id, const wire::Keys& keys);
-  void end(Origin origin);
-  void end_all_of(std::uint64_t session);
+  bool end(LeaseId id, const wire::Keys& keys) TIFFIN_REQUIRES(store_mutex);
+  void end(Origin origin) TIFFIN_REQUIRES(store_mutex);
+  void end_all_of(std::uint64_t session) TIFFIN_REQUIRES(store_mutex);
 
  private:
   // Beyond it, keys stay leased until their whole lease ends.
@@ -57,12 +56,13 @@ class Leasing {
   Result<wire::Number> unhold(const Unhold& request) const;
 
   Site site_;
-  std::uint64_t last_id_;
-  std::map<LeaseId, Lease> leases_;
-  std::map<Origin, LeaseId> by_origin_;
-  std::map<std::uint64_t, std::vector<Ending>> endings_;  // By holder.
-  std::uint64_t endings_queued_ = 0;
-  std::uint64_t endings_sent_ = 0;
+  std::uint64_t last_id_ TIFFIN_GUARDED_BY(store_mutex);
+  std::map<LeaseId, Lease> leases_ TIFFIN_GUARDED_BY(store_mutex);
+  std::map<Origin, LeaseId> by_origin_ TIFFIN_GUARDED_BY(store_mutex);
+  std::map<std::uint64_t, std::vector<Ending>> endings_
+      TIFFIN_GUARDED_BY(store_mutex);  // By holder.
+  std::uint64_t endings_queued_ TIFFIN_GUARDED_BY(store_mutex) = 0;
+  std::uint64_t endings_sent_ TIFFIN_GUARDED_BY(store_mutex) = 0;
   Chore chore_;
 };
 

@@ -1,4 +1,4 @@
-// Keys that outlive the desk's lock, sorted by the scope that a request about them names.
+// Keys that outlive the store's lock, sorted by the scope that a request about them names.
 #pragma once
 
 #include <map>
@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "protocol/wire/messages.h"
-#include "storage/store/catalog.h"
+#include "storage/store/object_table.h"
 
 namespace tiffin::cluster {
 
@@ -17,9 +17,9 @@ class Lots {
     ++count_;
   }
   // The slot is live.
-  void add(const store::Catalog& catalog, store::Slot slot) {
-    add({catalog.spaces().name_of(catalog[slot].space), catalog[slot].kind}, catalog.key_of(slot));
-    bytes_ += footprint(catalog.size_of(slot));
+  void add(const store::ObjectTable& objects, store::Slot slot) {
+    add({objects.namespace_of(slot), objects[slot].kind}, objects.key_of(slot));
+    bytes_ += footprint(objects.size_of(slot));
   }
 
   std::size_t count() const { return count_; }

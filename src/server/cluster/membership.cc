@@ -26,7 +26,7 @@ bool is_conflict(const Status& status) {
 
 }  // namespace
 
-Membership::Membership(Desk& desk, Peers& peers, Directory& directory,
+Membership::Membership(LockedStore& desk, Peers& peers, Directory& directory,
                        std::unique_ptr<roster::Roster> roster, Member me, NetworkOptions options,
                        Hooks hooks)
     : desk_(desk),
@@ -78,7 +78,7 @@ void Membership::leave() {
   }
   if (std::exchange(enrolments_, 0) == 0 || cut_off_) return;
   // Without a disk it brings nothing back, so nobody need warn it.
-  if (latest_ && !desk_.store().disk().exists()) {
+  if (latest_ && !desk_.has_disk()) {
     Note last = latest_->notes.at(me_.name);
     last.void_all = true;
     static_cast<void>(roster_->amend(me_.name, last, true));
@@ -175,7 +175,7 @@ Status Membership::consult_roster() {
     if (before) {
       TIFFIN_TRY(enrol_again(snapshot, {*before, amended, me_.name}));
     } else {
-      TIFFIN_LET(note, note_at_start(snapshot, me_.name, desk_.store().disk().lineage(), options_));
+      TIFFIN_LET(note, note_at_start(snapshot, me_.name, desk_.lineage(), options_));
       TIFFIN_TRY(enrol(snapshot, std::move(note), false));
     }
     TIFFIN_LET(after, roster_->read());
@@ -260,7 +260,7 @@ Status Membership::enrol(const Snapshot& snapshot, Note note, bool carries_on) {
   if (find_member(snapshot, me_.name) == nullptr && snapshot.members.size() >= kMaxMembers) {
     return invalid("the cluster has {} nodes, its limit; start another", kMaxMembers);
   }
-  const store::Lineage& lineage = desk_.store().disk().lineage();
+  const store::Lineage& lineage = desk_.lineage();
   const bool has_past = latest_ || (lineage.identity != 0 && !lineage.is_newcomer);
   std::unique_lock lock(mutex_);
   if (!carries_on) {

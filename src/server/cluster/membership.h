@@ -28,8 +28,9 @@ class Membership {
     Time began;
   };
 
-  Membership(Desk& desk, Peers& peers, Directory& directory, std::unique_ptr<roster::Roster> roster,
-             roster::Member me, NetworkOptions options, Hooks hooks);
+  Membership(LockedStore& desk, Peers& peers, Directory& directory,
+             std::unique_ptr<roster::Roster> roster, roster::Member me, NetworkOptions options,
+             Hooks hooks);
 
   // Returns once there is a view.
   Status join();
@@ -69,7 +70,7 @@ class Membership {
   Result<wire::Number> vouch(const Vouch& request);
   Time adopt();
 
-  Desk& desk_;
+  LockedStore& desk_;
   Peers& peers_;
   Directory& directory_;
   const std::unique_ptr<roster::Roster> roster_;

@@ -5,9 +5,9 @@
 #include <set>
 
 #include "protocol/transport/links.h"
-#include "server/cluster/desk.h"
 #include "server/cluster/messages.h"
 #include "server/cluster/view.h"
+#include "server/locked_store.h"
 
 namespace tiffin::cluster {
 
@@ -38,7 +38,7 @@ using Report = std::function<void(Clock::duration)>;
 class Peers {
  public:
   // `on_doubt` is called when another node seems to have another view.
-  Peers(Desk& desk, net::Terms terms, std::function<void()> on_doubt)
+  Peers(LockedStore& desk, net::Terms terms, std::function<void()> on_doubt)
       : desk_(desk), links_(std::move(terms)), on_doubt_(std::move(on_doubt)) {}
 
   // Null until the node has first joined.
@@ -108,7 +108,7 @@ class Peers {
   Result<net::Letter> exchange(const roster::Member& member, bool is_self, std::string frame,
                                const Limit& limit);
 
-  Desk& desk_;
+  LockedStore& desk_;
   net::Links links_;
   std::function<void()> on_doubt_;
   std::map<Type, Handler> handlers_;

@@ -21,24 +21,24 @@ roster::Member named(roster::Member me, const store::Lineage& lineage) {
 }
 
 // Each value has two records. The rest allows for members that hold more than this one can.
-std::size_t max_records_of(store::Store& store) {
-  return std::max<std::size_t>(std::size_t{4} * store.index().table().header().max_slots, 4 * kMiB);
+std::size_t max_records_of(const LockedStore& desk) {
+  return std::max<std::size_t>(std::size_t{4} * desk.index_header().max_slots, 4 * kMiB);
 }
 
 }  // namespace
 
-Pool::Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
-           const NetworkOptions& options)
+Pool::Pool(LockedStore& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster,
+           roster::Member me, const NetworkOptions& options)
     : desk_(desk),
 
       liveness_(options.liveness),
       peers_(desk, std::move(terms), [this] { membership_.refresh(); }),
-      directory_(max_records_of(desk.store()),
+      directory_(max_records_of(desk),
                  [this](std::uint64_t watcher, const Digest& digest) {
                    vigil_.send_wake(watcher, digest);
                  }),
-      membership_(desk, peers_, directory_, std::move(roster),
-                  named(std::move(me), desk.store().disk().lineage()), options,
+      membership_(desk, peers_, directory_, std::move(roster), named(std::move(me), desk.lineage()),
+                  options,
                   {[this, cluster = options.cluster](const roster::Note& note) {
                      return on_enrolment(note, cluster);
                    },
@@ -94,8 +94,8 @@ void Pool::leave() {
   }
   absentees_.save_log();
   membership_.leave();
-  const Desk::Lock lock = desk_.lock();
-  desk_.catalog().on_departure(nullptr);
+  const StoreLock lock(desk_);
+  desk_.store().on_departure(nullptr);
 }
 
 Status Pool::spawn(std::function<void()> task) {
@@ -144,7 +144,7 @@ Stats Pool::stats() {
 // The disks change only once the roster has the note that goes with them.
 Status Pool::on_enrolment(const roster::Note& note, const std::string& cluster) {
   if (!std::exchange(has_recorded_start_, true)) {
-    const Desk::Lock lock = desk_.lock();
+    const StoreLock lock(desk_);
     TIFFIN_TRY(desk_.store().disk().record_start(cluster));
   }
   withdraw_voided(site_, note).report();
@@ -163,7 +163,7 @@ void Pool::on_view(const View* before, const View& now) {
   for (const roster::Member& member : before->members) {
     if (now.seats.contains(member.incarnation)) continue;
     log_info("{} has left", printable(member.address));
-    const Desk::Lock lock = desk_.lock();
+    const StoreLock lock(desk_);
     desk_.store().leases().end_all_of(member.incarnation);
     desk_.bell().ring();
   }

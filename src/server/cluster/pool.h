@@ -14,8 +14,8 @@ namespace tiffin::cluster {
 class Pool {
  public:
   // `me` lacks its name and incarnation.
-  Pool(Desk& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster, roster::Member me,
-       const NetworkOptions& options);
+  Pool(LockedStore& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster,
+       roster::Member me, const NetworkOptions& options);
 
   // The node's thread and its listener must be running. `on_found` ends a wait for a key.
   Status join(std::function<void(Vigil::Id)> on_found);
@@ -37,14 +37,13 @@ class Pool {
   Keeper& keeper() { return keeper_; }
   Spiller& spiller() { return spiller_; }
   Drainer& drainer() { return drainer_; }
-  // Needs the desk's lock.
-  Stats stats();
+  Stats stats() TIFFIN_REQUIRES(store_mutex);
 
  private:
   Status on_enrolment(const roster::Note& note, const std::string& cluster);
   void on_view(const View* before, const View& now);
 
-  Desk& desk_;
+  LockedStore& desk_;
   std::chrono::seconds liveness_;
   std::mutex mutex_;  // Guards the next two.
   std::condition_variable task_ended_;

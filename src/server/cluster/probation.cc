@@ -79,13 +79,13 @@ Status ask_homes(const Site& site, const View& view, std::span<const Entry> entr
   });
 }
 
-// Needs the desk's lock.
-void withdraw(const Site& site, Slot slot, Verdict verdict, Withdrawn& withdrawn) {
-  if (verdict == Verdict::kInDoubt && site.desk.catalog()[slot].pin == Pin::kHard) {
+void withdraw(const Site& site, Slot slot, Verdict verdict, Withdrawn& withdrawn)
+    TIFFIN_REQUIRES(store_mutex) {
+  if (verdict == Verdict::kInDoubt && site.desk.objects()[slot].pin == Pin::kHard) {
     site.desk.store().hide(slot);
     ++withdrawn.hidden;
   } else {
-    site.desk.catalog().unlink(slot, store::Exit::kStale);
+    site.desk.store().unlink(slot, store::Exit::kStale);
     ++(verdict == Verdict::kReplaced ? withdrawn.replaced : withdrawn.dropped);
   }
 }
@@ -93,7 +93,6 @@ void withdraw(const Site& site, Slot slot, Verdict verdict, Withdrawn& withdrawn
 Status withdraw_changed(const Site& site, const View& view, const roster::Note& note,
                         Withdrawn& withdrawn) {
   TIFFIN_LET(history, History::gather(site, view, note));
-  const store::Catalog& catalog = site.desk.catalog();
   Slot cursor = 0;
   for (bool more = true; more;) {
     if (site.desk.is_stopping()) return stopping_error();
@@ -102,18 +101,19 @@ Status withdraw_changed(const Site& site, const View& view, const roster::Note& 
     std::vector<Verdict> verdicts;
     store::SpaceId space = store::kNoSpace;
     Digest space_digest;
-    more = site.holdings.scan(cursor, [&](Slot slot) {
-      if (std::exchange(space, catalog[slot].space) != catalog[slot].space)
-        space_digest = digest_of({catalog.spaces().name_of(space)}, {});
+    more = site.holdings.scan(cursor, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+      const store::ObjectTable& objects = site.desk.objects();
+      if (std::exchange(space, objects[slot].space) != objects[slot].space)
+        space_digest = digest_of({objects.namespace_of(slot)}, {});
       slots.push_back(slot);
       entries.push_back(site.holdings.entry_of(slot));
       verdicts.push_back(history.judge(entries.back(), space_digest));
     });
     // A home's record may be of a value that the disks have changed since, outside the cluster.
     if (!note.void_names) TIFFIN_TRY(ask_homes(site, view, entries, verdicts));
-    const Desk::Lock lock = site.desk.lock();
+    const StoreLock lock(site.desk);
     for (std::size_t at = 0; at < slots.size(); ++at) {
-      if (verdicts[at] != Verdict::kCurrent && site.desk.is_live(slots[at]) &&
+      if (verdicts[at] != Verdict::kCurrent && site.desk.objects().is_live(slots[at]) &&
           site.holdings.entry_of(slots[at]).ticket == entries[at].ticket) {
         withdraw(site, slots[at], verdicts[at], withdrawn);
       }
@@ -153,14 +153,16 @@ void Withdrawn::report() const {
 Withdrawn withdraw_voided(const Site& site, const roster::Note& note) {
   Withdrawn withdrawn;
   {
-    const Desk::Lock lock = site.desk.lock();
+    const StoreLock lock(site.desk);
     for (const std::string& space : note.void_spaces)
       withdrawn.replaced += site.desk.store().invalidate(space);
   }
-  const auto doubt = [&](Slot slot) { withdraw(site, slot, Verdict::kInDoubt, withdrawn); };
+  const auto doubt = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+    withdraw(site, slot, Verdict::kInDoubt, withdrawn);
+  };
   for (Slot cursor = 0; note.void_all && site.holdings.scan(cursor, doubt);) {
   }
-  const Desk::Lock lock = site.desk.lock();
+  const StoreLock lock(site.desk);
   site.desk.serves_blocks = true;
   site.desk.bell().ring();
   return withdrawn;
@@ -173,9 +175,9 @@ Status serve_probation(const Site& site, const Membership::Probation& probation,
   if (Clock::now() < probation.began + (2 * kBrief)) TIFFIN_TRY(await_shared_view(site, *view));
   if (probation.note.has_missed_names() && !probation.note.void_all)
     TIFFIN_TRY(withdraw_changed(site, *view, probation.note, withdrawn));
-  Desk::Lock lock = site.desk.lock();
+  StoreLock lock(site.desk);
   site.desk.bell().ring();
-  TIFFIN_TRY(site.desk.await_erasures(lock, Clock::now() + kDiskPatience));
+  TIFFIN_TRY(site.desk.await_erasures(Clock::now() + kDiskPatience));
   lock.unlock();
   return site.membership.end_probation(probation);
 }

@@ -26,7 +26,7 @@ void Publisher::announce(const std::vector<Entry>& entries, Time until) {
                                   peers_.ask(*view, home, request, limit).ok()) {
                                 return {};
                               }
-                              const Desk::Lock lock = desk_.lock();
+                              const StoreLock lock(desk_);
                               for (const Entry& entry : request.entries) holdings_.queue(entry);
                               return {};
                             }));
@@ -54,7 +54,7 @@ Time Publisher::run() {
   if (std::ranges::all_of(outboxes_, is_done)) {
     settled_in_ = view_->fingerprint;
     retry_after_ = {};
-    const Desk::Lock lock = desk_.lock();
+    const StoreLock lock(desk_);
     return holdings_.has_changes() ? Clock::now() + kGather : Time::max();
   }
   retry_after_ = std::clamp<Clock::duration>(2 * retry_after_, milliseconds(5), kLongestRetry);
@@ -76,12 +76,12 @@ void Publisher::switch_to(ViewPtr view) {
 
 // A named key's record stays for as long as a crash could bring its value back.
 Status Publisher::route_changes() {
-  Desk::Lock lock = desk_.lock();
+  StoreLock lock(desk_);
   const std::vector<Entry> changes = holdings_.take_changes();
   const auto ends_a_name = [](const Entry& entry) { return entry.named && entry.facts.size == 0; };
   const auto is_settling = [](const Outbox& outbox) { return outbox.stage == Stage::kScanned; };
   if (std::ranges::any_of(changes, ends_a_name) || std::ranges::any_of(outboxes_, is_settling)) {
-    const Status durable = desk_.await_erasures(lock, Clock::now() + kBrief);
+    const Status durable = desk_.await_erasures(Clock::now() + kBrief);
     if (!durable.ok()) {
       for (const Entry& entry : changes) holdings_.queue(entry);
       return durable;
@@ -130,7 +130,9 @@ void Publisher::scan() {
     if (std::ranges::none_of(outboxes_, is_waiting) || !peers_.is_current(*view_) ||
         desk_.is_stopping())
       return;
-    more = holdings_.scan(cursor, [&](Slot slot) { entries.push_back(holdings_.entry_of(slot)); });
+    more = holdings_.scan(cursor, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+      entries.push_back(holdings_.entry_of(slot));
+    });
     for (const Entry& entry : entries) {
       const auto [first, second] = view_->placement.homes(entry.digest);
       if (needs(first, entry.digest)) outboxes_[first].backlog.push_back(entry);

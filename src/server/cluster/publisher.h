@@ -13,7 +13,7 @@ class Publisher {
   // For one home. Beyond it the backlog is dropped, and all is published again.
   static constexpr std::size_t kMaxBacklog = std::size_t{1} << 19U;
 
-  Publisher(Desk& desk, Peers& peers, Membership& membership, Holdings& holdings)
+  Publisher(LockedStore& desk, Peers& peers, Membership& membership, Holdings& holdings)
       : desk_(desk), peers_(peers), membership_(membership), holdings_(holdings) {}
 
   Status start() {
@@ -43,7 +43,7 @@ class Publisher {
   void scan();
   void send(std::size_t at_least);
 
-  Desk& desk_;
+  LockedStore& desk_;
   Peers& peers_;
   Membership& membership_;
   Holdings& holdings_;

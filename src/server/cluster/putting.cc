@@ -20,8 +20,8 @@ class Putting {
         outcomes_(put.slots.size(), Outcome::kNo),
         replaces_(put.slots.size()),
         replaces_kept_(put.slots.size()) {
-    Desk::Lock lock = site.desk.lock();
-    for (const Slot slot : put.slots) names_.push_back(site.desk.catalog().key_of(slot));
+    StoreLock lock(site.desk);
+    for (const Slot slot : put.slots) names_.push_back(site.desk.objects().key_of(slot));
     lock.unlock();
     keys_.keys.assign(names_.begin(), names_.end());
     digests_ = digests_of(keys_.scope, keys_.keys);
@@ -42,9 +42,9 @@ class Putting {
 
  private:
   Status store_blocks() {
-    Desk::Lock lock = site_.desk.lock();
+    StoreLock lock(site_.desk);
     for (std::size_t row = 0; row < digests_.size(); ++row) {
-      site_.desk.catalog().set_stamp(put_.slots[row], {0, put_.replicas}, put_.atomic);
+      site_.desk.store().set_stamp(put_.slots[row], {0, put_.replicas}, put_.atomic);
       site_.holdings.enter(put_.slots[row], digests_[row]);
     }
     store(all_rows(digests_.size()));
@@ -60,15 +60,15 @@ class Putting {
     Status stored = site_.peers.persist(budget_.until(),
                                         [&](const View& view) { return claim_and_store(view); });
     if (stored.ok()) return stored;
-    const Desk::Lock lock = site_.desk.lock();
+    const StoreLock lock(site_.desk);
     for (const Slot slot : put_.slots) site_.desk.store().abort(slot);
     return stored;
   }
 
   Status claim_and_store(const View& view) {
     TIFFIN_TRY(site_.prepare_to_write(view, keys_.scope));
-    Desk::Lock lock = site_.desk.lock();
-    TIFFIN_TRY(site_.holdings.await_turn(lock, digests_, budget_.until()));
+    StoreLock lock(site_.desk);
+    TIFFIN_TRY(site_.holdings.await_turn(digests_, budget_.until()));
     Holdings::Turn turn(site_.holdings, keys_.scope);
     const std::vector<Entry> claims = make_claims(turn);
     lock.unlock();
@@ -100,7 +100,7 @@ class Putting {
     TIFFIN_TRY(site_.membership.check_fence());
     TIFFIN_TRY(site_.absentees.log(view, writes_of(free, put_.overwrite)));
     store(free);
-    erased_ = site_.desk.await_erasures(lock, budget_.until(), keys_.keys);
+    erased_ = site_.desk.await_erasures(budget_.until(), keys_.keys);
     return {};
   }
 
@@ -111,25 +111,25 @@ class Putting {
     return writes;
   }
 
-  std::vector<Entry> make_claims(Holdings::Turn& turn) {
-    store::Catalog& catalog = site_.desk.catalog();
+  std::vector<Entry> make_claims(Holdings::Turn& turn) TIFFIN_REQUIRES(store_mutex) {
+    const store::ObjectTable& objects = site_.desk.objects();
     for (std::size_t row = 0; row < digests_.size(); ++row) {
-      const Slot older = catalog.find(keys_.scope, keys_.keys[row]);
+      const Slot older = objects.find(keys_.scope, keys_.keys[row]);
       // It may be on its way to another node.
       replaces_[row] = older != store::kNoSlot && put_.overwrite;
-      if (older != store::kNoSlot) highest_seen_ = std::max(highest_seen_, catalog[older].version);
+      if (older != store::kNoSlot) highest_seen_ = std::max(highest_seen_, objects[older].version);
     }
     version_ = site_.holdings.next_version(highest_seen_);
     std::vector<Entry> claims;
     for (std::size_t row = 0; row < digests_.size(); ++row) {
-      catalog.set_stamp(put_.slots[row], {version_, put_.replicas}, put_.atomic);
+      site_.desk.store().set_stamp(put_.slots[row], {version_, put_.replicas}, put_.atomic);
       claims.push_back(turn.add(put_.slots[row], digests_[row], keys_.keys[row]));
     }
     return claims;
   }
 
   // Commits `rows`, which are in order, and aborts the others.
-  void store(const Rows& rows) {
+  void store(const Rows& rows) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = site_.desk.store();
     std::vector<Slot> slots;
     for (std::size_t row = 0; row < digests_.size(); ++row) {
@@ -143,7 +143,7 @@ class Putting {
         store.commit(slots, {put_.overwrite, put_.atomic, pin_request(put_.pin)});
     for (std::size_t at = 0; at < rows.size(); ++at) {
       if (stored[at]) outcomes_[rows[at]] = Outcome::kYes;
-      if (stored[at] && site_.desk.is_live(slots[at])) stored_.push_back(rows[at]);
+      if (stored[at] && site_.desk.objects().is_live(slots[at])) stored_.push_back(rows[at]);
     }
   }
 
@@ -187,24 +187,24 @@ class Putting {
   // A hard pin on another node's disk goes only once this node's disk has the value that replaces
   // it.
   Status persist_replacements() {
-    Desk::Lock lock = site_.desk.lock();
-    if (!site_.desk.store().disk().exists()) return {};
+    StoreLock lock(site_.desk);
+    if (!site_.desk.has_disk()) return {};
     std::vector<Slot> slots;
     for (const std::size_t row : stored_) {
-      const Slot slot = site_.desk.catalog().find(keys_.scope, keys_.keys[row]);
+      const Slot slot = site_.desk.objects().find(keys_.scope, keys_.keys[row]);
       if (replaces_kept_[row] && slot != store::kNoSlot) slots.push_back(slot);
     }
-    return site_.desk.await_durable(lock, slots, budget_.until());
+    return site_.desk.await_durable(slots, budget_.until());
   }
 
   // Otherwise a second try would find the key taken, by a value that lacks its copies.
   void take_back() {
-    const Desk::Lock lock = site_.desk.lock();
-    store::Catalog& catalog = site_.desk.catalog();
+    const StoreLock lock(site_.desk);
+    const store::ObjectTable& objects = site_.desk.objects();
     for (const std::size_t row : stored_) {
-      const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
-      if (slot != store::kNoSlot && catalog[slot].version == version_)
-        catalog.unlink(slot, store::Exit::kStale);
+      const Slot slot = objects.find(keys_.scope, keys_.keys[row]);
+      if (slot != store::kNoSlot && objects[slot].version == version_)
+        site_.desk.store().unlink(slot, store::Exit::kStale);
     }
   }
 

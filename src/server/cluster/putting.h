@@ -24,7 +24,7 @@ struct PutHooks {
   std::function<void()> on_unfinished;
 };
 
-// Ends the reservation either way. The caller rings the desk's bell, once it has answered.
+// Ends the reservation either way. The caller wakes the event loop, once it has answered.
 Result<wire::Outcomes> commit(const Site& site, const Put& put, const PutHooks& hooks,
                               Budget& budget);
 

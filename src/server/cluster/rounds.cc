@@ -8,7 +8,7 @@ namespace {
 constexpr std::chrono::seconds kFlushPatience{60};
 
 Result<wire::Listing> list_here(const Site& site, const ListHere& request) {
-  const Desk::Lock lock = site.desk.lock();
+  const StoreLock lock(site.desk);
   TIFFIN_TRY(site.check_fence(request.scope));
   std::vector<ObjectInfo> objects;
   wire::Listing reply;
@@ -33,21 +33,21 @@ Result<wire::Outcomes> persist_here(const Site& site, const Persist& request,
   if (request.versions.size() != keys.keys.size()) return invalid("each key needs a version");
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   wire::Outcomes reply{std::vector(digests.size(), Outcome::kNo)};
-  Desk::Lock lock = site.desk.lock();
+  StoreLock lock(site.desk);
   store::DiskTier& disk = site.desk.store().disk();
   if (!disk.exists()) return reply;
-  const auto slot_at = [&](std::size_t row) {
-    const Slot slot = site.desk.catalog().find(keys.scope, keys.keys[row]);
+  const auto slot_at = [&](std::size_t row) TIFFIN_REQUIRES(store_mutex) {
+    const Slot slot = site.desk.objects().find(keys.scope, keys.keys[row]);
     const bool stays = slot != store::kNoSlot && !site.holdings.leaving.contains(digests[row]) &&
-                       site.desk.catalog()[slot].version >= request.versions[row];
+                       site.desk.objects()[slot].version >= request.versions[row];
     return stays ? slot : store::kNoSlot;
   };
   std::vector<Slot> slots;
   for (std::size_t row = 0; row < digests.size(); ++row) slots.push_back(slot_at(row));
   std::erase(slots, store::kNoSlot);
   const Clock::duration allowance = allowance_for(disk.writes().backlog_bytes());
-  const Status written = site.desk.await_durable(
-      lock, slots, Clock::now() + kDiskPatience + allowance, credit_for_backlog(allowance, report));
+  const Status written = site.desk.await_durable(slots, Clock::now() + kDiskPatience + allowance,
+                                                 credit_for_backlog(allowance, report));
   if (!written.ok() && written.error().code != Code::kStoreFull) return written.error();
   for (std::size_t row = 0; row < digests.size(); ++row) {
     if (const Slot slot = slot_at(row); slot != store::kNoSlot)
@@ -58,13 +58,13 @@ Result<wire::Outcomes> persist_here(const Site& site, const Persist& request,
 
 Result<wire::Number> flush_here(const Site& site, const Report& report) {
   site.absentees.save_log();
-  Desk::Lock lock = site.desk.lock();
+  StoreLock lock(site.desk);
   store::DiskTier& disk = site.desk.store().disk();
   if (!disk.exists()) return wire::Number{};
   const Clock::duration allowance = allowance_for(disk.writes().backlog_bytes());
   const Time until = Clock::now() + kFlushPatience + allowance;
   TIFFIN_TRY(site.desk.await_disk(
-      lock, until, [&](auto then) { disk.flush(std::move(then)); },
+      until, [&](auto then) { disk.flush(std::move(then)); },
       credit_for_backlog(allowance, report)));
   return wire::Number{};
 }
@@ -79,7 +79,7 @@ void serve_rounds(const Site& site) {
     return persist_here(site, request, report);
   });
   site.peers.on<Describe>([site](const Describe&) -> Result<wire::NodeList> {
-    const Desk::Lock lock = site.desk.lock();
+    const StoreLock lock(site.desk);
     NodeInfo self = fill_of(site.desk.store());
     self.health = health_of(site);
     return wire::NodeList::of({&self, 1});
@@ -134,12 +134,12 @@ wire::NodeList list_nodes(const Site& site, const Time& until) {
 }
 
 NodeInfo fill_of(store::Store& store) {
-  return {.objects = store.catalog().spaces().visible_objects(),
+  return {.objects = store.objects().spaces().visible_objects(),
           .memory_used_bytes = store.capacity() - store.free_bytes(),
           .memory_capacity_bytes = store.capacity(),
           .disk_used_bytes = store.disk().used_bytes(),
           .disk_capacity_bytes = store.disk().capacity_bytes(),
-          .hidden_objects = store.catalog().spaces().hidden_objects()};
+          .hidden_objects = store.objects().spaces().hidden_objects()};
 }
 
 std::string health_of(const Site& site) {

@@ -14,8 +14,8 @@ Result<wire::Listing> list(const Site& site, const wire::List& request, const Ti
 Result<wire::Number> flush(const Site& site, Budget& budget);
 wire::NodeList list_nodes(const Site& site, const Time& until);
 
-// These two need the desk's lock. The first gives the figures only.
+// Gives the figures only.
 NodeInfo fill_of(store::Store& store);
-std::string health_of(const Site& site);
+std::string health_of(const Site& site) TIFFIN_REQUIRES(store_mutex);
 
 }  // namespace tiffin::cluster

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "protocol/transport/link.h"
-#include "server/cluster/desk.h"
+#include "server/locked_store.h"
 
 namespace tiffin::cluster {
 
 // Looks all keys up at one moment, and holds each value until it has been sent.
-Status serve_read(Desk& desk, const net::Payload::Backing& arena, net::Link& link,
+Status serve_read(LockedStore& desk, const net::Payload::Backing& arena, net::Link& link,
                   const net::Read& read);
 
 }  // namespace tiffin::cluster

@@ -75,15 +75,15 @@ class Shipper {
 
  private:
   void load() {
-    const Desk::Lock lock = site_.desk.lock();
+    const StoreLock lock(site_.desk);
     for (std::size_t row = 0; row < shipments_.size(); ++row) {
       Shipment& shipment = shipments_[row];
       std::erase_if(shipment.holders,
                     [&](std::uint64_t holder) { return !view_.seats.contains(holder); });
       if (shipment.is_done()) continue;
-      const Slot slot = site_.desk.catalog().find(scope_, shipment.key);
+      const Slot slot = site_.desk.objects().find(scope_, shipment.key);
       shipment.gone =
-          slot == store::kNoSlot || site_.desk.catalog()[slot].version != shipment.version;
+          slot == store::kNoSlot || site_.desk.objects()[slot].version != shipment.version;
       if (shipment.gone) continue;
       cargo_[row] = site_.holdings.cargo_of(slot);
       if (manner_.borrower) cargo_[row].pin = {}, cargo_[row].facts.replicas = 1;
@@ -187,10 +187,10 @@ class Mover {
   Mover(const Site& site, const wire::Keys& keys, Urgency urgency)
       : site_(site), urgency_(urgency), keys_{keys.scope, {}} {
     const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
-    const Desk::Lock lock = site.desk.lock();
-    const store::Catalog& catalog = site.desk.catalog();
+    const StoreLock lock(site.desk);
+    const store::ObjectTable& objects = site.desk.objects();
     for (std::size_t row = 0; row < digests.size(); ++row) {
-      const Slot slot = catalog.find(keys.scope, keys.keys[row]);
+      const Slot slot = objects.find(keys.scope, keys.keys[row]);
       if (slot == store::kNoSlot) continue;
       if (is_kept_by_lease(slot)) {
         leased_ = fail(Code::kLeased, "'{}' is leased; it moves when the lease ends",
@@ -198,15 +198,15 @@ class Mover {
       } else if (site.holdings.leaving.insert(digests[row]).second) {
         keys_.keys.push_back(keys.keys[row]);
         digests_.push_back(digests[row]);
-        ours_.push_back({.facts = site.holdings.facts_of(slot), .pin = catalog[slot].pin});
-        on_disk_.push_back(catalog[slot].copy != store::DiskCopy::kNone);
+        ours_.push_back({.facts = site.holdings.facts_of(slot), .pin = objects[slot].pin});
+        on_disk_.push_back(objects[slot].copy != store::DiskCopy::kNone);
       }
     }
   }
   Mover(const Mover&) = delete;
   Mover& operator=(const Mover&) = delete;
   ~Mover() {
-    const Desk::Lock lock = site_.desk.lock();
+    const StoreLock lock(site_.desk);
     for (const Digest& digest : digests_) site_.holdings.leaving.erase(digest);
   }
 
@@ -219,42 +219,42 @@ class Mover {
     if (!shipped.ok() && urgency_ != Urgency::kIfRoom)
       shipped = ship(site_, *view, keys_.scope, shipments, {.moving = true}, budget);
 
-    Desk::Lock lock = site_.desk.lock();
-    await_release(lock, shipments);
+    StoreLock lock(site_.desk);
+    await_release(shipments);
     if (!site_.peers.is_current(*view)) return other_view();
-    store::Catalog& catalog = site_.desk.catalog();
+    const store::ObjectTable& objects = site_.desk.objects();
     for (std::size_t row = 0; row < shipments.size(); ++row) {
-      const Slot slot = catalog.find(keys_.scope, keys_.keys[row]);
+      const Slot slot = objects.find(keys_.scope, keys_.keys[row]);
       const std::size_t enough = urgency_ == Urgency::kStopping ? 1 : shipments[row].wanted;
       if (slot == store::kNoSlot || shipments[row].holders.size() < enough) continue;
-      const store::Object& object = catalog[slot];
+      const store::Object& object = objects[slot];
       if (object.version != ours_[row].facts.version || object.pin > ours_[row].pin ||
           is_kept_by_lease(slot) || (object.copy != store::DiskCopy::kNone && !on_disk_[row]))
         continue;
       ++moved.objects;
-      moved.bytes += catalog.size_of(slot);
-      catalog.unlink(slot, store::Exit::kMoved);
+      moved.bytes += objects.size_of(slot);
+      site_.desk.store().unlink(slot, store::Exit::kMoved);
     }
     site_.desk.bell().ring();
     return shipped.ok() ? leased_ : shipped;
   }
 
  private:
-  bool is_kept_by_lease(Slot slot) const {
-    return urgency_ != Urgency::kStopping && site_.desk.catalog().is_leased(slot);
+  bool is_kept_by_lease(Slot slot) const TIFFIN_REQUIRES(store_mutex) {
+    return urgency_ != Urgency::kStopping && site_.desk.objects().is_leased(slot);
   }
 
   // The receiver may answer before the thread that sent to it lets go. The move would then seem to
   // have freed nothing, and a put that waits for it would have another value moved, or be refused.
-  void await_release(Desk::Lock& lock, std::span<const Shipment> shipments) {
-    const auto is_being_sent = [&](std::string_view key) {
-      const Slot slot = site_.desk.catalog().find(keys_.scope, key);
+  void await_release(std::span<const Shipment> shipments) TIFFIN_REQUIRES(store_mutex) {
+    const auto is_being_sent = [&](std::string_view key) TIFFIN_REQUIRES(store_mutex) {
+      const Slot slot = site_.desk.objects().find(keys_.scope, key);
       return slot != store::kNoSlot && site_.desk.reader().is_held(slot);
     };
-    const Time until = Clock::now() + Sends::kPatience;
+    const Time until = Clock::now() + InflightReads::kPatience;
     for (const Shipment& shipment : shipments) {
       while (shipment.is_done() && is_being_sent(shipment.key)) {
-        if (!site_.desk.await_change(lock, until)) return;
+        if (!site_.desk.await_change(until)) return;
       }
     }
   }

@@ -17,7 +17,7 @@ struct Site {
     return scope.kind == KeyKind::kNamed ? absentees.warn(view) : Status();
   }
 
-  Desk& desk;
+  LockedStore& desk;
   Peers& peers;
   Membership& membership;
   Absentees& absentees;

@@ -20,8 +20,7 @@ bool is_enough(const Lots& lots, std::uint64_t bytes) {
 
 // With a disk, memory is freed by demotion, and the disk is relieved in the background.
 bool Spiller::holds_back(std::uint64_t size, std::uint64_t ahead) {
-  if (!site_.desk.store().disk().exists())
-    return !site_.desk.has_room(size) && ask(spare_, size, ahead);
+  if (!site_.desk.has_disk()) return !site_.desk.has_room(size) && ask(spare_, size, ahead);
   if (spare_.bytes == 0 && disk_excess() > 0) ask(spare_, size, 0);
   return false;
 }
@@ -35,7 +34,7 @@ bool Spiller::ask(Demand& demand, std::uint64_t size, std::uint64_t ahead, Time 
     chore_.wake();
   }
   demand.bytes =
-      std::max(demand.bytes, footprint(size) + std::min(ahead, site_.desk.store().capacity() / 8));
+      std::max(demand.bytes, footprint(size) + std::min(ahead, site_.desk.capacity() / 8));
   return now < demand.patient_until;
 }
 
@@ -52,7 +51,7 @@ Time Spiller::run() {
 
 // Frees a little more than was asked for, so that the next put need not wait. True if it goes on.
 bool Spiller::spill_coldest() {
-  Desk::Lock lock = site_.desk.lock();
+  StoreLock lock(site_.desk);
   if (spare_.bytes == 0) return false;
   store::Store& store = site_.desk.store();
   const std::uint64_t goal = spare_.bytes + (store.capacity() / 32);
@@ -65,38 +64,22 @@ bool Spiller::spill_coldest() {
   }
   const Lots lots = coldest(excess);
   lock.unlock();
-  return spill(lots, spare_, false);
+  return spill(lots, false);
 }
 
-// Those that eviction would take first. A chain is followed upwards for as long as it has no fork.
 Lots Spiller::coldest(std::uint64_t bytes) const {
-  site_.desk.store().hear_readers();
-  store::Catalog& catalog = site_.desk.catalog();
-  store::EvictionPolicy& policy =
-      site_.desk.store().disk().exists() ? catalog.disk_policy() : catalog.memory_policy();
+  store::Store& store = site_.desk.store();
+  store.hear_readers();
   Lots lots;
-  std::vector<Slot> victims;
-  for (Slot slot = policy.victim();
-       slot != store::kNoSlot && victims.size() < kStepObjects && !is_enough(lots, bytes);
-       slot = policy.victim()) {
-    policy.set_rank(slot, store::Rank::kKept);
-    victims.push_back(slot);
-    while (site_.desk.is_live(slot) && !catalog.is_held(slot) && !is_enough(lots, bytes)) {
-      lots.add(catalog, slot);
-      slot = catalog.parent_of(slot);
-      if (!catalog.is_stored(slot) || catalog.children_of(slot) > 1 ||
-          catalog[slot].pin != Pin::kNone)
-        break;
-    }
-  }
-  for (const Slot slot : victims) catalog.rank(slot);
+  for (const Slot slot : store.coldest(std::min(bytes, kSpillStepBytes), kStepObjects))
+    lots.add(store.objects(), slot);
   return lots;
 }
 
 void Spiller::spill_pinned() {
-  Desk::Lock lock = site_.desk.lock();
+  StoreLock lock(site_.desk);
   const std::uint64_t bytes = pinned_.bytes;
-  const bool has_any = site_.desk.catalog().occupancy().hard_pinned_objects > 0;
+  const bool has_any = site_.desk.objects().occupancy().hard_pinned_objects > 0;
   const bool is_sending = site_.desk.sends().any();
   const Time came = Clock::now();
   lock.unlock();
@@ -104,25 +87,25 @@ void Spiller::spill_pinned() {
   Lots lots = has_any ? next_pinned(bytes) : Lots();
   if (has_any && is_sending && lots.count() == 0) {
     lock.lock();
-    site_.desk.await_sends(lock, came);
+    site_.desk.await_sends(came);
     lock.unlock();
     lots = next_pinned(bytes);
   }
-  spill(lots, pinned_, true);
+  spill(lots, true);
 }
 
 // Without the lock.
 Lots Spiller::next_pinned(std::uint64_t bytes) {
-  const store::Catalog& catalog = site_.desk.catalog();
   Lots lots;
   Slot last = cursor_;
-  const auto consider = [&](Slot slot) {
-    const store::Object& object = catalog[slot];
+  const auto consider = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+    const store::ObjectTable& objects = site_.desk.objects();
+    const store::Object& object = objects[slot];
     if (object.pin != Pin::kHard || object.copy != store::DiskCopy::kNone ||
-        is_enough(lots, bytes) || catalog.is_leased(slot) || catalog.is_held(slot)) {
+        is_enough(lots, bytes) || objects.is_leased(slot) || site_.desk.store().is_held(slot)) {
       return;
     }
-    lots.add(catalog, slot);
+    lots.add(objects, slot);
     last = slot;
   };
   // From where the last one ended, so that a value that fits nowhere does not block the others.
@@ -135,16 +118,17 @@ Lots Spiller::next_pinned(std::uint64_t bytes) {
   return lots;
 }
 
-bool Spiller::spill(const Lots& lots, Demand& demand, bool evict) {
+bool Spiller::spill(const Lots& lots, bool evict) {
   Budget budget(kSpillStepPatience, [&](Clock::duration /*credit*/) {
-    const Desk::Lock lock = site_.desk.lock();
-    demand.patient_until = Clock::now() + kPatience;
+    const StoreLock lock(site_.desk);
+    (evict ? pinned_ : spare_).patient_until = Clock::now() + kPatience;
   });
   const Time began = Clock::now();
   Moved step;
   for (const wire::Keys& keys : lots.batches())
     move_out(site_, keys, evict ? Urgency::kEvict : Urgency::kIfRoom, budget, step);
-  const Desk::Lock lock = site_.desk.lock();
+  const StoreLock lock(site_.desk);
+  Demand& demand = evict ? pinned_ : spare_;
   moved_.objects += step.objects;
   moved_.bytes += step.bytes;
   demand.patient_until = Clock::now() + kPatience;

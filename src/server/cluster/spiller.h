@@ -1,4 +1,4 @@
-// Makes room for puts by moving values to other nodes. Its state is under the desk's lock.
+// Makes room for puts by moving values to other nodes. Its state is under the store's lock.
 #pragma once
 
 #include "server/cluster/lots.h"
@@ -19,13 +19,13 @@ class Spiller {
   void stop() { chore_.stop(); }
 
   // Whether a value of `size` should wait for room rather than evict. `ahead` more bytes follow it.
-  bool holds_back(std::uint64_t size, std::uint64_t ahead);
+  bool holds_back(std::uint64_t size, std::uint64_t ahead) TIFFIN_REQUIRES(store_mutex);
   // Eviction found no room either, so hard-pinned values must go. True while that is worth a wait.
   // Room may have been made elsewhere, so a try that began before the put came does not refuse it.
-  bool make_way(std::uint64_t size, std::uint64_t ahead, Time came) {
+  bool make_way(std::uint64_t size, std::uint64_t ahead, Time came) TIFFIN_REQUIRES(store_mutex) {
     return ask(pinned_, size, ahead, came);
   }
-  const Moved& moved() const { return moved_; }
+  const Moved& moved() const TIFFIN_REQUIRES(store_mutex) { return moved_; }
 
  private:
   struct Demand {
@@ -35,20 +35,22 @@ class Spiller {
     Time tried_at;       // When that began.
   };
 
-  bool ask(Demand& demand, std::uint64_t size, std::uint64_t ahead, Time came = {});
-  std::uint64_t disk_excess() const;
+  bool ask(Demand& demand, std::uint64_t size, std::uint64_t ahead, Time came = {})
+      TIFFIN_REQUIRES(store_mutex);
+  std::uint64_t disk_excess() const TIFFIN_REQUIRES(store_mutex);
   Time run();
   bool spill_coldest();
   void spill_pinned();
-  Lots coldest(std::uint64_t bytes) const;
+  Lots coldest(std::uint64_t bytes) const TIFFIN_REQUIRES(store_mutex);
   Lots next_pinned(std::uint64_t bytes);
-  bool spill(const Lots& lots, Demand& demand, bool evict);
+  // With `evict` it serves the demand for moving hard pins, and otherwise the other one.
+  bool spill(const Lots& lots, bool evict);
 
   Site site_;
-  Demand spare_;
-  Demand pinned_;
+  Demand spare_ TIFFIN_GUARDED_BY(store_mutex);
+  Demand pinned_ TIFFIN_GUARDED_BY(store_mutex);
   Slot cursor_ = 0;
-  Moved moved_;
+  Moved moved_ TIFFIN_GUARDED_BY(store_mutex);
   Chore chore_;
 };
 

@@ -48,7 +48,8 @@ class EventLog::Page {
   std::size_t bytes_ = 0;
 };
 
-EventLog::EventLog(const store::Catalog& catalog) : catalog_(catalog), epoch_(random_word() | 1U) {}
+EventLog::EventLog(const store::ObjectTable& objects)
+    : objects_(objects), epoch_(random_word() | 1U) {}
 
 wire::Events EventLog::read(const EventCursor& cursor, bool resync) {
   has_subscribers_ = true;
@@ -80,12 +81,12 @@ EventCursor EventLog::resume(const EventCursor& cursor, bool resync, Page& page)
 // Returns the slot to go on with, or 0 at the end.
 std::uint32_t EventLog::list(Slot first, Page& page) const {
   Slot slot = first;
-  for (; slot <= catalog_.highest_slot(); ++slot) {
+  for (; slot <= objects_.highest_slot(); ++slot) {
     if (page.is_full() || slot - first == kSlotsPerPage) return slot;
-    if (!catalog_.is_stored(slot) || !is_visible(slot)) continue;
-    if (catalog_[slot].in_memory())
+    if (!objects_.is_live(slot)) continue;
+    if (objects_[slot].in_memory())
       page.add(describe(EventType::kStored, slot, Tier::kMemory, "listed"));
-    if (catalog_[slot].copy == store::DiskCopy::kWritten)
+    if (objects_[slot].copy == store::DiskCopy::kWritten)
       page.add(describe(EventType::kStored, slot, Tier::kDisk, "listed"));
   }
   page.add(Event{.type = EventType::kSynced, .sequence = last_sequence_});
@@ -115,25 +116,21 @@ void EventLog::add_stats(Stats& stats) const {
   stats["event_ring_bytes"] = ring_bytes_;
 }
 
-// What is hidden, or left behind by an invalidation, has been announced as gone already.
-bool EventLog::is_visible(Slot slot) const {
-  return !catalog_[slot].hidden && catalog_.spaces().is_valid(catalog_[slot].space);
-}
-
 Event EventLog::describe(EventType type, Slot slot, Tier tier, std::string_view reason) const {
   return {.type = type,
           .sequence = last_sequence_,
           .reason = std::string(reason),
-          .space = catalog_.spaces().name_of(catalog_[slot].space),
+          .space = objects_.namespace_of(slot),
           .tier = std::string(kTierNames[place_of(tier)]),
-          .kind = catalog_[slot].kind,
-          .key = catalog_.key_of(slot),
-          .parent = catalog_.parent_key_of(slot),
-          .size = catalog_.size_of(slot)};
+          .kind = objects_[slot].kind,
+          .key = objects_.key_of(slot),
+          .parent = objects_.parent_key_of(slot),
+          .size = objects_.size_of(slot)};
 }
 
 void EventLog::note(EventType type, Slot slot, Tier tier, std::string_view reason) {
-  if (!is_visible(slot)) return;
+  // Subscribers have already been told that hidden and invalidated objects are gone.
+  if (objects_[slot].hidden || objects_.is_invalidated(slot)) return;
   ++last_sequence_;
   if (has_subscribers_) keep(describe(type, slot, tier, reason));
 }

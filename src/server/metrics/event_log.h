@@ -9,7 +9,7 @@
 #include <deque>
 
 #include "protocol/wire/messages.h"
-#include "storage/store/catalog.h"
+#include "storage/store/object_table.h"
 #include "util/sizes.h"
 
 namespace tiffin::monitor {
@@ -18,7 +18,7 @@ class EventLog : public store::Watcher {
  public:
   static constexpr std::uint64_t kMaxBytes = 16 * kMiB;
 
-  explicit EventLog(const store::Catalog& catalog);
+  explicit EventLog(const store::ObjectTable& objects);
 
   // A bounded batch of what follows `cursor`, which may be any value.
   wire::Events read(const EventCursor& cursor, bool resync);
@@ -32,14 +32,13 @@ class EventLog : public store::Watcher {
  private:
   class Page;
 
-  bool is_visible(store::Slot slot) const;
   Event describe(EventType type, store::Slot slot, store::Tier tier, std::string_view reason) const;
   void note(EventType type, store::Slot slot, store::Tier tier, std::string_view reason);
   void keep(Event event);
   EventCursor resume(const EventCursor& cursor, bool resync, Page& page);
   std::uint32_t list(store::Slot first, Page& page) const;
 
-  const store::Catalog& catalog_;
+  const store::ObjectTable& objects_;
   std::uint64_t epoch_;
   std::uint64_t last_sequence_ = 0;
   bool has_subscribers_ = false;

@@ -3,14 +3,15 @@
 
 #include "server/metrics/event_log.h"
 #include "server/metrics/traffic.h"
+#include "storage/store/store.h"
 
 namespace tiffin::monitor {
 
-// It watches `catalog` for the rest of that one's life, so it must outlive it.
+// It watches `store` for the rest of that one's life, so it must outlive it.
 struct Monitor {
-  explicit Monitor(store::Catalog& catalog) : traffic(catalog), events(catalog) {
-    catalog.watch(traffic);
-    catalog.watch(events);
+  explicit Monitor(store::Store& store) : traffic(store.objects()), events(store.objects()) {
+    store.watch(traffic);
+    store.watch(events);
   }
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/metrics/names.h"
-#include "storage/store/catalog.h"
+#include "storage/store/object_table.h"
 
 namespace tiffin::monitor {
 
@@ -13,19 +13,19 @@ class Traffic : public store::Watcher {
     std::array<index::Amount, kExitNames.size()> left{};
   };
 
-  explicit Traffic(const store::Catalog& catalog) : catalog_(catalog) {}
+  explicit Traffic(const store::ObjectTable& objects) : objects_(objects) {}
 
   const OfTier& operator[](std::size_t tier) const { return tiers_[tier]; }
 
   void on_enter(store::Slot slot, store::Tier tier, store::Entrance entrance) override {
-    tiers_[place_of(tier)].entered[place_of(entrance)] += {1, catalog_.size_of(slot)};
+    tiers_[place_of(tier)].entered[place_of(entrance)] += {1, objects_.size_of(slot)};
   }
   void on_exit(store::Slot slot, store::Tier tier, store::Exit exit, bool /*gone*/) override {
-    tiers_[place_of(tier)].left[place_of(exit)] += {1, catalog_.size_of(slot)};
+    tiers_[place_of(tier)].left[place_of(exit)] += {1, objects_.size_of(slot)};
   }
 
  private:
-  const store::Catalog& catalog_;
+  const store::ObjectTable& objects_;
   std::array<OfTier, kTierNames.size()> tiers_;
 };
 

@@ -2,19 +2,14 @@
 
 namespace tiffin::node {
 
-std::vector<std::uint8_t> fates_of(const store::Catalog& catalog, const wire::Keys& keys) {
+std::vector<std::uint8_t> fates_of(const store::ObjectTable& objects, const wire::Keys& keys) {
   std::vector<std::uint8_t> fates;
   for (const std::string_view key : keys.keys)
-    fates.push_back(static_cast<std::uint8_t>(catalog.fate_of(keys.scope, key)));
+    fates.push_back(static_cast<std::uint8_t>(objects.fate_of(keys.scope, key)));
   return fates;
 }
 
 void take_counts(store::Store& store, const wire::Count& count) {
-  // An older client tells neither tiers nor reasons.
-  if (count.reads.empty()) {
-    store.count(index::Fate::kMemory, {count.hits, count.hit_bytes});
-    store.count(index::Fate::kAbsent, {count.misses});
-  }
   for (const wire::Count::Read& read : count.reads) {
     if (read.fate < index::kFates)
       store.count(static_cast<index::Fate>(read.fate), {read.keys, read.bytes, read.tokens});

@@ -7,7 +7,7 @@
 namespace tiffin::node {
 
 // What a local client would see of each key in the index.
-std::vector<std::uint8_t> fates_of(const store::Catalog& catalog, const wire::Keys& keys);
+std::vector<std::uint8_t> fates_of(const store::ObjectTable& objects, const wire::Keys& keys);
 
 void take_counts(store::Store& store, const wire::Count& count);
 

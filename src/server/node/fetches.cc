@@ -21,8 +21,9 @@ void Fetches::end_session(SessionId session) {
 
 void Fetches::advance() {
   if (waiting_.empty()) return;
-  store_.hear_readers();
-  waiting_.remove_if([&](const Waiting& waiting) { return try_answer(waiting); });
+  desk_.store().hear_readers();
+  waiting_.remove_if([&](const Waiting& waiting)
+                         TIFFIN_REQUIRES(store_mutex) { return try_answer(waiting); });
 }
 
 bool Fetches::try_answer(const Waiting& waiting) {
@@ -31,12 +32,12 @@ bool Fetches::try_answer(const Waiting& waiting) {
   bool has_room = true;
   bool has_news = waiting.slots.empty();
   for (const store::Slot slot : waiting.slots) {
-    if (store_.disk().loader().has_failed_since(slot, waiting.came)) {
+    if (desk_.store().disk().loader().has_failed_since(slot, waiting.came)) {
       mailbox_.refuse(waiting.request, store::read_failure());
       return true;
     }
     const Presence presence =
-        store_.disk().loader().fetch(slot, has_room, waiting.preferred_numa_node);
+        desk_.store().disk().loader().fetch(slot, has_room, waiting.preferred_numa_node);
     has_room = has_room && presence != Presence::kNoRoom;
     const bool settled = presence == Presence::kInMemory || presence == Presence::kLost;
     has_news = has_news || settled;

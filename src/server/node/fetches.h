@@ -8,8 +8,8 @@
 #include <list>
 
 #include "protocol/wire/messages.h"
+#include "server/locked_store.h"
 #include "server/node/mailbox.h"
-#include "storage/store/store.h"
 
 namespace tiffin::node {
 
@@ -17,13 +17,13 @@ class Fetches {
  public:
   static constexpr std::size_t kMaxFetches = 4096;
 
-  Fetches(store::Store& store, Mailbox& mailbox) : store_(store), mailbox_(mailbox) {}
+  Fetches(LockedStore& desk, Mailbox& mailbox) : desk_(desk), mailbox_(mailbox) {}
 
   Status add(RequestId request, const wire::Fetch& fetch);
   void cancel(RequestId request);
   void end_session(SessionId session);
   // Starts reads, oldest request first, and answers those that have something.
-  void advance();
+  void advance() TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return waiting_.size(); }
 
  private:
@@ -34,9 +34,9 @@ class Fetches {
     Time came;
   };
 
-  bool try_answer(const Waiting& waiting);
+  bool try_answer(const Waiting& waiting) TIFFIN_REQUIRES(store_mutex);
 
-  store::Store& store_;
+  LockedStore& desk_;
   Mailbox& mailbox_;
   std::list<Waiting> waiting_;
 };

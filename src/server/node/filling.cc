@@ -5,7 +5,7 @@ namespace {
 
 using Filled = Reservation::Filled;
 
-Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation* reservation,
+Result<net::Payload> payload_of(const store::ObjectTable& objects, const Reservation* reservation,
                                 const net::Fill& fill) {
   if (reservation == nullptr) return invalid("the reservation has ended; reserve again");
   const std::size_t count = reservation->filled.size();
@@ -14,7 +14,7 @@ Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation
   }
   net::Payload payload;
   for (std::size_t at = 0; at < fill.sizes.size(); ++at) {
-    const std::span<std::byte> bytes = catalog.bytes_of(reservation->put.slots[fill.first + at]);
+    const std::span<std::byte> bytes = objects.bytes_of(reservation->put.slots[fill.first + at]);
     if (fill.sizes[at] != bytes.size())
       return invalid("a value is not of the size that was reserved");
     if (reservation->filled[fill.first + at] != Filled::kNo)
@@ -26,11 +26,10 @@ Result<net::Payload> payload_of(const store::Catalog& catalog, const Reservation
 
 }  // namespace
 
-Status serve_fill(cluster::Desk& desk, const Writes& writes, net::Link& link,
-                  const net::Fill& fill) {
-  cluster::Desk::Lock lock = desk.lock();
+Status serve_fill(LockedStore& desk, const Writes& writes, net::Link& link, const net::Fill& fill) {
+  StoreLock lock(desk);
   std::shared_ptr<Reservation> reservation = writes.find({fill.session, fill.reservation});
-  const Result<net::Payload> payload = payload_of(desk.catalog(), reservation.get(), fill);
+  const Result<net::Payload> payload = payload_of(desk.objects(), reservation.get(), fill);
   if (!payload.ok()) return link.fail_for_good(payload.error());
   const std::span<Filled> filled =
       std::span(reservation->filled).subspan(fill.first, fill.sizes.size());

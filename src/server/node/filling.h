@@ -7,7 +7,6 @@
 namespace tiffin::node {
 
 // On a link's thread. A refusal breaks the link, since the payload is on its way.
-Status serve_fill(cluster::Desk& desk, const Writes& writes, net::Link& link,
-                  const net::Fill& fill);
+Status serve_fill(LockedStore& desk, const Writes& writes, net::Link& link, const net::Fill& fill);
 
 }  // namespace tiffin::node

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "protocol/wire/messages.h"
+#include "server/locked_store.h"
 
 namespace tiffin::node {
 
@@ -18,6 +19,8 @@ inline bool is_on_network(SessionId session) { return session >= kNetworkSession
 // A session and the id of one of its requests.
 using RequestId = std::pair<SessionId, std::uint64_t>;
 
+inline wire::Outcome outcome_of(bool yes) { return yes ? wire::Outcome::kYes : wire::Outcome::kNo; }
+
 // Takes answers to the sessions that asked.
 class Mailbox {
  public:
@@ -26,16 +29,16 @@ class Mailbox {
       : deliver_(std::move(deliver)), flush_(std::move(flush)) {}
 
   // Sends what has been answered. The node's own thread does so before it sleeps.
-  void flush() { flush_(); }
+  void flush() TIFFIN_REQUIRES(store_mutex) { flush_(); }
 
   template <class Message>
-  void answer(RequestId request, const Message& message) {
+  void answer(RequestId request, const Message& message) TIFFIN_REQUIRES(store_mutex) {
     frame_.clear();
     wire::append_frame(frame_, request.second, message);
     deliver_(request.first, frame_);
   }
 
-  void refuse(RequestId request, const Error& error) {
+  void refuse(RequestId request, const Error& error) TIFFIN_REQUIRES(store_mutex) {
     answer(request, wire::Refusal{error.code, error.message});
   }
 
@@ -43,6 +46,7 @@ class Mailbox {
   template <class Message>
   std::function<void(Status)> later(RequestId request, Message message) {
     return [this, request, message = std::move(message)](const Status& status) {
+      store_mutex.assert_held();
       if (status.ok()) return answer(request, message);
       refuse(request, status.error());
     };

@@ -46,27 +46,34 @@ class Node::Running {
   Running& operator=(const Running&) = delete;
 
   // NOLINTNEXTLINE(bugprone-exception-escape): an error is read only where there is one.
-  ~Running() { static_cast<void>(stop()); }
+  ~Running() {
+    static_cast<void>(stop());
+    if (!server_) return;
+    // The reservations that are still open return their memory to the store.
+    const StoreLock lock(*desk_);
+    server_.reset();
+  }
 
   // The node's thread goes last: the others may be waiting for its disk work.
   Status stop() {
     if (!thread_.joinable()) return {};
     const Status handed_over = pool_ && is_open_ ? pool_->hand_over() : Status();
     {
-      const cluster::Desk::Lock lock = desk_->lock();
+      const StoreLock lock(*desk_);
       desk_->stop();
     }
     if (network_.acceptor) network_.acceptor->stop();
     if (pool_) pool_->leave();
     stop_.ring();
     thread_.join();
+    const StoreLock lock(*desk_);
     server_->hang_up();
-    if (recorder_) store_->catalog().unwatch(*recorder_);
+    if (recorder_) desk_->store().unwatch(*recorder_);
     recorder_.reset();
-    TIFFIN_TRY(store_->disk().close());
+    TIFFIN_TRY(desk_->store().disk().close());
     log_sink_.reset();
-    return is_open_ && !is_private_ && !store_->disk().exists() ? check_pins_have_left(handed_over)
-                                                                : Status();
+    return is_open_ && !is_private_ && !desk_->has_disk() ? check_pins_have_left(handed_over)
+                                                          : Status();
   }
 
   Status start(NodeOptions options) {
@@ -76,10 +83,10 @@ class Node::Running {
           [log = options.log](LogLevel /*level*/, std::string_view message) { log(message); });
     }
     TIFFIN_TRY(expand_paths(options));
-    TIFFIN_TRY(open_store(options));
+    TIFFIN_LET(store, open_store(options));
     TIFFIN_LET(poller, node::Poller::create());
     TIFFIN_LET(stop, Bell::create());
-    TIFFIN_LET(desk, cluster::Desk::create(*store_, options.network.is_pooled()));
+    TIFFIN_LET(desk, LockedStore::create(std::move(store), options.network.is_pooled()));
     stop_ = std::move(stop);
     desk_ = std::move(desk);
     if (network_.roster) {
@@ -88,7 +95,7 @@ class Node::Running {
                               .host = network_.identity.host,
                               .release = TIFFIN_VERSION,
                               .socket = options.socket_path.empty() ? address() : "",
-                              .memory_bytes = store_->capacity(),
+                              .memory_bytes = desk_->capacity(),
                               .label = options.network.label};
       pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
                                               me, options.network);
@@ -97,7 +104,7 @@ class Node::Running {
                                              *arena_, *listener_, std::move(poller));
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
-                 const index::LifeSign alive(store_->index().table().header());
+                 const index::LifeSign alive(desk_->index_header());
                  server_->run();
                }));
     thread_ = std::move(thread);
@@ -107,8 +114,8 @@ class Node::Running {
     }
     if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
     if (!pool_) {
-      const cluster::Desk::Lock lock = desk_->lock();
-      TIFFIN_TRY(store_->disk().record_start());
+      const StoreLock lock(*desk_);
+      TIFFIN_TRY(desk_->store().disk().record_start());
       desk_->bell().ring();
     }
     report_hidden();
@@ -123,7 +130,7 @@ class Node::Running {
   const std::string& network_address() const { return network_.identity.address; }
 
  private:
-  Status open_store(const NodeOptions& options) {
+  Result<std::unique_ptr<store::Store>> open_store(const NodeOptions& options) {
     if (options.lookup_lease.count() < 0 || options.lookup_lease > kMaxSoftPinTtl)
       return invalid("the lookup lease is {} ms; give 0 to {} hours", options.lookup_lease.count(),
                      kMaxSoftPinTtl.count());
@@ -142,34 +149,27 @@ class Node::Running {
     const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
     const auto make_policy = options.eviction == Eviction::kLru ? eviction::make_lru_policy
                                                                 : eviction::make_adaptive_policy;
-    store_ = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
-                                            make_policy, first_lease_id);
-    store_->set_lookup_lease(options.lookup_lease);
-    store_->catalog().set_eviction_rules({options.evict_soft_pins, options.evict_from_disk});
-    for (const auto& [space, bytes] : options.quotas) store_->catalog().quotas().set(space, bytes);
-    monitor_ = std::make_unique<monitor::Monitor>(store_->catalog());
-    TIFFIN_TRY(open_recorder(options));
-    TIFFIN_TRY(store_->disk().prepare(options));
-    store_->trim_to_quotas();
-    return {};
+    auto store = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
+                                                make_policy, first_lease_id);
+    store->set_lookup_lease(options.lookup_lease);
+    store->set_eviction_rules({options.evict_soft_pins, options.evict_from_disk});
+    for (const auto& [space, bytes] : options.quotas) store->set_quota(space, bytes);
+    monitor_ = std::make_unique<monitor::Monitor>(*store);
+    TIFFIN_TRY(open_recorder(*store, options));
+    TIFFIN_TRY(store->disk().prepare(options));
+    store->trim_to_quotas();
+    return store;
   }
 
   void report_hidden() {
-    const cluster::Desk::Lock lock = desk_->lock();
-    if (const std::size_t count = store_->catalog().hidden().size(); count > 0)
+    const StoreLock lock(*desk_);
+    if (const std::size_t count = desk_->objects().hidden().size(); count > 0)
       log_warning("this node keeps {} hidden hard pins; see `tiffin hidden list`", count);
   }
 
   // For a node with no disk, once it has stopped.
-  Status check_pins_have_left(const Status& handed_over) {
-    const store::Catalog& catalog = store_->catalog();
-    if (catalog.occupancy().hard_pinned_objects == 0) return {};
-    std::uint64_t lost = 0;
-    for (store::Slot slot = 0; slot <= catalog.highest_slot(); ++slot) {
-      if (catalog.is_stored(slot) && catalog[slot].pin == Pin::kHard &&
-          catalog.spaces().is_valid(catalog[slot].space))
-        ++lost;
-    }
+  Status check_pins_have_left(const Status& handed_over) TIFFIN_REQUIRES(store_mutex) {
+    const std::uint64_t lost = desk_->objects().count_hard_pins([](store::Slot) { return true; });
     if (lost == 0) return {};
     if (!handed_over.ok()) {
       return fail(Code::kUnavailable,
@@ -183,12 +183,12 @@ class Node::Running {
                 lost);
   }
 
-  Status open_recorder(const NodeOptions& options) {
+  Status open_recorder(store::Store& store, const NodeOptions& options) {
     if (options.trace_path.empty()) return {};
-    TIFFIN_LET(recorder, trace::Recorder::open(store_->catalog(), options.trace_path,
-                                               options.max_trace_bytes));
+    TIFFIN_LET(recorder,
+               trace::Recorder::open(store.objects(), options.trace_path, options.max_trace_bytes));
     recorder_ = std::move(recorder);
-    store_->catalog().watch(*recorder_);
+    store.watch(*recorder_);
     return {};
   }
 
@@ -198,9 +198,8 @@ class Node::Running {
   std::unique_ptr<memory::Arena> arena_;
   node::Network network_;
   std::unique_ptr<monitor::Monitor> monitor_;  // It must outlive the store.
-  std::unique_ptr<store::Store> store_;
   std::unique_ptr<trace::Recorder> recorder_;
-  std::unique_ptr<cluster::Desk> desk_;
+  std::unique_ptr<LockedStore> desk_;
   std::unique_ptr<cluster::Pool> pool_;
   std::unique_ptr<node::Server> server_;
   bool is_open_ = false;

@@ -3,69 +3,61 @@
 #include <algorithm>
 
 #include "server/cluster/hidden.h"
-#include "server/cluster/rounds.h"
 #include "server/metrics/metrics.h"
+#include "server/node/cluster_handler.h"
 #include "server/node/counting.h"
+#include "server/node/standalone_handler.h"
 
 namespace tiffin::node {
 namespace {
 
-using wire::Outcome;
-
-Outcome outcome_of(bool found) { return found ? Outcome::kYes : Outcome::kNo; }
-
-Outcome outcome_of(store::Removal removal) {
-  return removal == store::Removal::kLeased ? Outcome::kLeased
-                                            : outcome_of(removal == store::Removal::kRemoved);
-}
-
-template <class Action>
-wire::Outcomes for_each_key(const wire::Keys& keys, Action action) {
-  wire::Outcomes reply;
-  for (const std::string_view key : keys.keys) reply.outcomes.push_back(outcome_of(action(key)));
-  return reply;
+Status check_is_local(RequestId request) {
+  return is_on_network(request.first) ? invalid("only a local client can name index entries")
+                                      : Status();
 }
 
 }  // namespace
 
-Requests::Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+Requests::Requests(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
                    monitor::Monitor& monitor, Mailbox& mailbox, std::function<Stats()> node_stats)
-    : store_(desk.store()),
-      pool_(pool),
-      identity_(identity),
-      traffic_(monitor.traffic),
+    : desk_(desk),
+      monitor_(monitor),
       mailbox_(mailbox),
       node_stats_(std::move(node_stats)),
-      waits_(store_, mailbox),
-      writes_(desk, pool, waits_, mailbox),
-      fetches_(store_, mailbox),
-      subscribers_(monitor.events, mailbox),
-      pooled_(pool != nullptr ? std::make_unique<Pooled>(*pool, writes_, mailbox) : nullptr) {}
+      writes_(desk, pool, mailbox),
+      fetches_(desk, mailbox),
+      subscribers_(monitor.events, mailbox) {
+  if (pool != nullptr) {
+    handler_ = std::make_unique<ClusterHandler>(*pool, writes_, mailbox);
+  } else {
+    handler_ = std::make_unique<StandaloneHandler>(desk, identity, writes_, mailbox);
+  }
+}
 
 bool Requests::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
   using enum wire::Type;
   switch (frame.type) {
     case kReserve:
-      return dispatch<wire::Reserve>(request, frame.body);
+      return delegate<wire::Reserve>(writes_, request, frame.body);
     case kCommit:
-      return dispatch<wire::Commit>(request, frame.body);
+      return delegate<wire::Commit>(*handler_, request, frame.body);
     case kCancel:
       return dispatch<wire::Cancel>(request, frame.body);
     case kRemove:
-      return dispatch<wire::Remove>(request, frame.body);
+      return delegate<wire::Remove>(*handler_, request, frame.body);
     case kSetPin:
-      return dispatch<wire::SetPin>(request, frame.body);
+      return delegate<wire::SetPin>(*handler_, request, frame.body);
     case kLease:
-      return dispatch<wire::Lease>(request, frame.body);
+      return delegate<wire::Lease>(*handler_, request, frame.body);
     case kEndLease:
-      return dispatch<wire::EndLease>(request, frame.body);
+      return delegate<wire::EndLease>(*handler_, request, frame.body);
     case kWait:
-      return dispatch<wire::Wait>(request, frame.body);
+      return delegate<wire::Wait>(*handler_, request, frame.body);
     case kInvalidate:
-      return dispatch<wire::Invalidate>(request, frame.body);
+      return delegate<wire::Invalidate>(*handler_, request, frame.body);
     case kList:
-      return dispatch<wire::List>(request, frame.body);
+      return delegate<wire::List>(*handler_, request, frame.body);
     case kGetStats:
       return dispatch<wire::GetStats>(request, frame.body);
     case kFetch:
@@ -77,15 +69,15 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
     case kDemote:
       return dispatch<wire::Demote>(request, frame.body);
     case kFlush:
-      return dispatch<wire::Flush>(request, frame.body);
+      return delegate<wire::Flush>(*handler_, request, frame.body);
     case kFind:
-      return dispatch<wire::Find>(request, frame.body);
+      return delegate<wire::Find>(*handler_, request, frame.body);
     case kCount:
       return dispatch<wire::Count>(request, frame.body);
     case kListNodes:
-      return dispatch<wire::ListNodes>(request, frame.body);
+      return delegate<wire::ListNodes>(*handler_, request, frame.body);
     case kDrain:
-      return dispatch<wire::Drain>(request, frame.body);
+      return delegate<wire::Drain>(*handler_, request, frame.body);
     case kGetMetrics:
       return dispatch<wire::GetMetrics>(request, frame.body);
     case kListNamespaces:
@@ -95,7 +87,7 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
     case kListHidden:
       return dispatch<wire::ListHidden>(request, frame.body);
     case kRestoreHidden:
-      return dispatch<wire::RestoreHidden>(request, frame.body);
+      return delegate<wire::RestoreHidden>(*handler_, request, frame.body);
     case kDiscardHidden:
       return dispatch<wire::DiscardHidden>(request, frame.body);
     default:
@@ -105,12 +97,11 @@ bool Requests::handle(SessionId session, const wire::Frame& frame) {
 }
 
 void Requests::dismiss(SessionId session) {
-  waits_.end_session(session);
   fetches_.end_session(session);
   subscribers_.end_session(session);
   writes_.cancel_parked(session);
-  if (pooled_) pooled_->end_session(session);
-  store_.leases().end_all_of(session);
+  handler_->end_session(session);
+  desk_.store().leases().end_all_of(session);
 }
 
 void Requests::end_session(SessionId session, const Fd& socket) {
@@ -120,13 +111,15 @@ void Requests::end_session(SessionId session, const Fd& socket) {
 
 // Reads get room before puts do.
 Time Requests::maintain() {
-  store::DiskTier& disk = store_.disk();
+  store::DiskTier& disk = desk_.store().disk();
   disk.collect();
-  const Time store_due = store_.maintain(Clock::now());
+  const Time store_due = desk_.store().maintain(Clock::now());
   const Time exits_due = writes_.release_after_exits(Clock::now());
   fetches_.advance();
   const Time writes_due = std::min(exits_due, writes_.retry_parked(Clock::now()));
-  const auto room = [&] { return std::pair(store_.free_bytes(), disk.writes().backlog_bytes()); };
+  const auto room = [&]() TIFFIN_REQUIRES(store_mutex) {
+    return std::pair(desk_.store().free_bytes(), disk.writes().backlog_bytes());
+  };
   const auto room_before = room();
   const Time disk_due = disk.advance(Clock::now());
   const Time events_due = subscribers_.advance(Clock::now());
@@ -139,105 +132,46 @@ template <class Message>
 bool Requests::dispatch(RequestId request, std::string_view body) {
   const std::optional<Message> message = wire::decode<Message>(body);
   if (!message) return false;
-  Status served;
-  if constexpr (std::is_same_v<Message, wire::Reserve>) {
-    served = writes_.reserve(request, *message, body);
-  } else if constexpr (requires { pooled_->serve(request, *message, body); }) {
-    served = pooled_ ? pooled_->serve(request, *message, body) : serve(request, *message);
-  } else if constexpr (requires { message->slots; }) {
-    served = is_on_network(request.first) ? invalid("only a local client can name index entries")
-                                          : serve(request, *message);
-  } else {
-    served = serve(request, *message);
-  }
-  if (!served.ok()) mailbox_.refuse(request, served.error());
+  if (const Status served = serve(request, *message); !served.ok())
+    mailbox_.refuse(request, served.error());
   return true;
 }
 
-Status Requests::serve(RequestId request, const wire::Commit& commit) {
-  TIFFIN_TRY(check_disk_keeps_up());
-  return writes_.commit(request, commit);
+template <class Message, class Handler>
+bool Requests::delegate(Handler& handler, RequestId request, std::string_view body) {
+  const std::optional<Message> message = wire::decode<Message>(body);
+  if (!message) return false;
+  if (const Status served = handler.serve(request, *message, body); !served.ok())
+    mailbox_.refuse(request, served.error());
+  return true;
 }
 
 Status Requests::serve(RequestId request, const wire::Cancel& cancel) {
   const RequestId earlier{request.first, cancel.request};
   writes_.cancel(earlier);
-  waits_.cancel(earlier);
   fetches_.cancel(earlier);
   subscribers_.cancel(earlier);
-  if (pooled_) pooled_->cancel(earlier);
-  store_.leases().end(earlier);
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::Remove& remove) {
-  TIFFIN_TRY(check_disk_keeps_up());
-  if (!remove.force) store_.hear_readers();
-  wire::Outcomes reply = for_each_key(remove.keys, [&](std::string_view key) {
-    return store_.remove(remove.keys.scope, key, remove.force);
-  });
-  // Also for a key that is absent: the record of its eviction may not be durable yet.
-  const store::Durability& durability = store_.disk().durability();
-  const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
-  if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {
-    store_.disk().after_erasures(remove.keys.keys, mailbox_.later(request, std::move(reply)));
-  } else {
-    mailbox_.answer(request, reply);
-  }
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::SetPin& set_pin) {
-  const store::PinRequest pin = cluster::pin_request(set_pin.pin);
-  mailbox_.answer(request, for_each_key(set_pin.keys, [&](std::string_view key) {
-                    return store_.set_pin(set_pin.keys.scope, key, pin);
-                  }));
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::Lease& lease) {
-  const LeaseId id = store_.leases().open(
-      {request.first, lease.origin}, store::Leases::end_of(lease.ttl_ms), lease.keys.keys.size());
-  if (id == LeaseId::kNone) return store::Leases::at_bound();
-  wire::Outcomes reply = for_each_key(lease.keys, [&](std::string_view key) {
-    return store_.lease(id, lease.keys.scope, key, lease.read_ahead);
-  });
-  reply.lease = id;
-  store_.leases().end_if_empty(id);
-  mailbox_.answer(request, reply);
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::EndLease& end) {
-  store_.end_lease(end.lease, end.keys.scope, end.keys.keys);
-  mailbox_.answer(request, wire::Number{});
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::Wait& wait) {
-  return waits_.add(request, wait);
-}
-
-Status Requests::serve(RequestId request, const wire::Invalidate& invalidate) {
-  TIFFIN_TRY(check_disk_keeps_up());
-  store_.disk().after_erasures(
-      mailbox_.later(request, wire::Number{store_.invalidate(invalidate.space)}));
+  handler_->cancel(earlier);
+  desk_.store().leases().end(earlier);
   return {};
 }
 
 Status Requests::serve(RequestId request, const wire::Fetch& fetch) {
+  TIFFIN_TRY(check_is_local(request));
   return fetches_.add(request, fetch);
 }
 
-Status Requests::serve(RequestId /*request*/, const wire::ReadAhead& read_ahead) {
-  for (const store::Slot slot : read_ahead.slots) store_.disk().loader().read_ahead(slot);
+Status Requests::serve(RequestId request, const wire::ReadAhead& read_ahead) {
+  TIFFIN_TRY(check_is_local(request));
+  for (const store::Slot slot : read_ahead.slots) desk_.store().disk().loader().read_ahead(slot);
   return {};
 }
 
 Status Requests::serve(RequestId request, const wire::Locate& locate) {
-  wire::Places reply{store_.disk().payload_paths(), {}};
+  TIFFIN_TRY(check_is_local(request));
+  wire::Places reply{desk_.store().disk().payload_paths(), {}};
   for (const store::Slot slot : locate.slots) {
-    const store::DiskTier::Location location = store_.disk().locate(slot);
+    const store::DiskTier::Location location = desk_.store().disk().locate(slot);
     reply.items.push_back({location.drive, location.sum, {}});
     for (const disk::Piece& piece : location.pieces) {
       reply.items.back().pieces.push_back({piece.offset, piece.bytes});
@@ -248,124 +182,61 @@ Status Requests::serve(RequestId request, const wire::Locate& locate) {
 }
 
 Status Requests::serve(RequestId request, const wire::Demote& demote) {
-  if (!store_.disk().exists())
-    return invalid("the node has no disk to demote to; start it with one");
-  TIFFIN_TRY(check_disk_keeps_up());
-  store_.demote(demote.keys.scope, demote.keys.keys,
-                [this, request](const std::vector<bool>& demoted) {
-                  wire::Outcomes reply;
-                  for (const bool one : demoted) reply.outcomes.push_back(outcome_of(one));
-                  mailbox_.answer(request, reply);
-                });
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::Flush& /*flush*/) {
-  TIFFIN_TRY(check_disk_keeps_up());
-  store_.disk().flush(mailbox_.later(request, wire::Number{}));
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::Find& find) {
-  wire::Whereabouts reply{{identity_.address}, {}};
-  for (const std::string_view key : find.keys.keys) {
-    const store::Slot slot = store_.catalog().find(find.keys.scope, key);
-    wire::Whereabouts::Item& item = reply.items.emplace_back();
-    if (find.describe) reply.copies.emplace_back();
-    if (slot == store::kNoSlot) continue;
-    item = {store_.catalog().size_of(slot), {0}};
-    if (find.describe) {
-      reply.copies.back().each = {{store_.catalog()[slot].pin, store_.catalog()[slot].in_memory()}};
-    } else {
-      store_.on_found(slot);
-    }
-  }
-  if (is_on_network(request.first)) reply.fates = fates_of(store_.catalog(), find.keys);
-  mailbox_.answer(request, reply);
+  if (!desk_.has_disk()) return invalid("the node has no disk to demote to; start it with one");
+  TIFFIN_TRY(desk_.check_disk_keeps_up());
+  desk_.store().demote(demote.keys.scope, demote.keys.keys,
+                       [this, request](const std::vector<bool>& demoted) {
+                         store_mutex.assert_held();
+                         wire::Outcomes reply;
+                         for (const bool one : demoted) reply.outcomes.push_back(outcome_of(one));
+                         mailbox_.answer(request, reply);
+                       });
   return {};
 }
 
 Status Requests::serve(RequestId /*request*/, const wire::Count& count) {
-  take_counts(store_, count);
+  take_counts(desk_.store(), count);
   return {};
-}
-
-Status Requests::serve(RequestId request, const wire::ListNodes& /*list_nodes*/) {
-  NodeInfo self = cluster::fill_of(store_);
-  self.address = identity_.address;
-  self.host = identity_.host;
-  self.release = TIFFIN_VERSION;
-  self.health = "alone";
-  mailbox_.answer(request, wire::NodeList::of({&self, 1}));
-  return {};
-}
-
-Status Requests::serve(RequestId /*request*/, const wire::Drain& /*drain*/) {
-  return invalid(
-      "the node is in no cluster, so there is nowhere to drain it to; start it with --etcd");
 }
 
 Status Requests::serve(RequestId request, const wire::ListHidden& list) {
-  mailbox_.answer(request, cluster::list_hidden(store_.catalog(), list.first_slot));
-  return {};
-}
-
-Status Requests::serve(RequestId request, const wire::RestoreHidden& restore) {
-  wire::Outcomes reply;
-  for (const wire::Hidden& item : restore.items)
-    reply.outcomes.push_back(outcome_of(cluster::reveal(store_, item)));
-  mailbox_.answer(request, reply);
+  mailbox_.answer(request, cluster::list_hidden(desk_.objects(), list.first_slot));
   return {};
 }
 
 Status Requests::serve(RequestId request, const wire::DiscardHidden& discard) {
-  TIFFIN_TRY(check_disk_keeps_up());
+  TIFFIN_TRY(desk_.check_disk_keeps_up());
   wire::Outcomes reply;
   for (const wire::Hidden& item : discard.items) {
-    const bool is_there = cluster::is_hidden(store_.catalog(), item);
-    if (is_there) store_.catalog().unlink(item.slot, store::Exit::kRemoved);
+    const bool is_there = cluster::is_hidden(desk_.objects(), item);
+    if (is_there) desk_.store().unlink(item.slot, store::Exit::kRemoved);
     reply.outcomes.push_back(outcome_of(is_there));
   }
-  store_.disk().after_erasures(mailbox_.later(request, std::move(reply)));
-  return {};
-}
-
-Status Requests::check_disk_keeps_up() const {
-  if (store_.disk().can_take_waiter()) return {};
-  return fail(Code::kUnavailable, "{} calls wait for the disk already; check the drive",
-              store::DiskTier::kMaxWaiters);
-}
-
-Status Requests::serve(RequestId request, const wire::List& list) {
-  std::vector<ObjectInfo> objects;
-  wire::Listing reply;
-  reply.cursor = store_.list(list.scope, list.prefix, list.cursor, objects);
-  for (ObjectInfo& object : objects) reply.items.push_back({std::move(object)});
-  mailbox_.answer(request, reply);
+  desk_.store().disk().after_erasures(mailbox_.later(request, std::move(reply)));
   return {};
 }
 
 Stats Requests::gather_stats() {
-  store_.hear_readers();
-  Stats stats = store_.stats();
+  desk_.store().hear_readers();
+  Stats stats = desk_.store().stats();
   stats.merge(node_stats_());
-  if (pool_ != nullptr) stats.merge(pool_->stats());
-  stats["waiting_calls"] = (pool_ != nullptr ? pool_->vigil().count() : waits_.count()) +
-                           writes_.parked_count() + fetches_.count();
+  stats.merge(handler_->stats());
+  stats["waiting_calls"] = handler_->waits_for_keys() + writes_.parked_count() + fetches_.count();
   stats["waiting_subscribers"] = subscribers_.count();
   return stats;
 }
 
 Status Requests::serve(RequestId request, const wire::GetMetrics& /*get_metrics*/) {
-  std::string text = monitor::render_metrics(gather_stats(), store_.counts(), traffic_,
-                                             store_.namespaces(), store_.placement().usage());
+  std::string text =
+      monitor::render_metrics(gather_stats(), desk_.store().counts(), monitor_.traffic,
+                              desk_.store().namespaces(), desk_.store().placement().usage());
   mailbox_.answer(request, wire::Metrics{std::move(text)});
   return {};
 }
 
 Status Requests::serve(RequestId request, const wire::ListNamespaces& /*list_namespaces*/) {
   wire::NamespaceList reply;
-  for (NamespaceInfo& space : store_.namespaces()) reply.items.push_back({std::move(space)});
+  for (NamespaceInfo& space : desk_.store().namespaces()) reply.items.push_back({std::move(space)});
   mailbox_.answer(request, reply);
   return {};
 }

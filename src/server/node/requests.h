@@ -8,76 +8,63 @@
 #include "server/node/fetches.h"
 #include "server/node/mailbox.h"
 #include "server/node/network.h"
-#include "server/node/pooled.h"
+#include "server/node/request_handler.h"
 #include "server/node/subscribers.h"
-#include "server/node/waits.h"
 #include "server/node/writes.h"
-#include "storage/store/store.h"
 
 namespace tiffin::node {
 
 class Requests {
  public:
   // `pool` is null on a lone node. `node_stats` gives the figures that the store does not know.
-  Requests(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+  Requests(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
            monitor::Monitor& monitor, Mailbox& mailbox, std::function<Stats()> node_stats);
 
   const Writes& writes() const { return writes_; }
 
   // False if the frame is malformed.
-  bool handle(SessionId session, const wire::Frame& frame);
+  bool handle(SessionId session, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
 
   // Ends the session's waits and leases. Its reservations stay, as it may still be filling them.
-  void dismiss(SessionId session);
+  void dismiss(SessionId session) TIFFIN_REQUIRES(store_mutex);
   // The client has gone, so its reservations end too.
-  void end_session(SessionId session, const Fd& socket);
+  void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
 
   // Call after each round of events. Returns when to call again in any case.
-  Time maintain();
+  Time maintain() TIFFIN_REQUIRES(store_mutex);
 
  private:
+  // These decode the request, and serve it here or in `handler`. They return false if it is
+  // malformed.
   template <class Message>
-  bool dispatch(RequestId request, std::string_view body);
+  bool dispatch(RequestId request, std::string_view body) TIFFIN_REQUIRES(store_mutex);
+  template <class Message, class Handler>
+  bool delegate(Handler& handler, RequestId request, std::string_view body)
+      TIFFIN_REQUIRES(store_mutex);
 
-  Status serve(RequestId request, const wire::Commit& commit);
-  Status serve(RequestId request, const wire::Cancel& cancel);
-  Status serve(RequestId request, const wire::Remove& remove);
-  Status serve(RequestId request, const wire::SetPin& set_pin);
-  Status serve(RequestId request, const wire::Lease& lease);
-  Status serve(RequestId request, const wire::EndLease& end);
-  Status serve(RequestId request, const wire::Wait& wait);
-  Status serve(RequestId request, const wire::Invalidate& invalidate);
-  Status serve(RequestId request, const wire::List& list);
-  Status serve(RequestId request, const wire::GetStats& get_stats);
-  Status serve(RequestId request, const wire::Fetch& fetch);
-  Status serve(RequestId request, const wire::ReadAhead& read_ahead);
-  Status serve(RequestId request, const wire::Locate& locate);
-  Status serve(RequestId request, const wire::Demote& demote);
-  Status serve(RequestId request, const wire::Flush& flush);
-  Status serve(RequestId request, const wire::Find& find);
-  Status serve(RequestId request, const wire::Count& count);
-  Status serve(RequestId request, const wire::ListNodes& list_nodes);
-  static Status serve(RequestId request, const wire::Drain& drain);
-  Status serve(RequestId request, const wire::GetMetrics& get_metrics);
-  Status serve(RequestId request, const wire::ListNamespaces& list_namespaces);
-  Status serve(RequestId request, const wire::ReadEvents& read_events);
-  Status serve(RequestId request, const wire::ListHidden& list);
-  Status serve(RequestId request, const wire::RestoreHidden& restore);
-  Status serve(RequestId request, const wire::DiscardHidden& discard);
-  Status check_disk_keeps_up() const;
-  Stats gather_stats();
+  Status serve(RequestId request, const wire::Cancel& cancel) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::GetStats& get_stats) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Fetch& fetch) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ReadAhead& read_ahead) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Locate& locate) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Demote& demote) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Count& count) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::GetMetrics& get_metrics) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ListNamespaces& list_namespaces)
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ReadEvents& read_events) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ListHidden& list) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::DiscardHidden& discard) TIFFIN_REQUIRES(store_mutex);
+  Stats gather_stats() TIFFIN_REQUIRES(store_mutex);
 
-  store::Store& store_;
-  cluster::Pool* pool_;
-  const Identity& identity_;
-  const monitor::Traffic& traffic_;
+  LockedStore& desk_;
+  const monitor::Monitor& monitor_ TIFFIN_GUARDED_BY(store_mutex);
   Mailbox& mailbox_;
   std::function<Stats()> node_stats_;
-  Waits waits_;
   Writes writes_;
   Fetches fetches_;
   Subscribers subscribers_;
-  std::unique_ptr<Pooled> pooled_;
+  std::unique_ptr<RequestHandler> handler_;
 };
 
 }  // namespace tiffin::node

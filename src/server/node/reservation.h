@@ -7,17 +7,17 @@
 namespace tiffin::node {
 
 // Memory that a client is filling. A transfer into it owns a share, so that it outlasts a session
-// that ends meanwhile. The last share must go under the desk's lock.
+// that ends meanwhile. The last share must go under the store's lock.
 class Reservation {
  public:
   enum class Filled : std::uint8_t { kNo, kUnderWay, kYes };
 
-  Reservation(store::Store& store, cluster::Put granted, bool over_network)
-      : put(std::move(granted)), filled(over_network ? put.slots.size() : 0), store_(store) {}
+  Reservation(LockedStore& desk, cluster::Put granted, bool over_network)
+      : put(std::move(granted)), filled(over_network ? put.slots.size() : 0), desk_(desk) {}
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() {
-    for (const store::Slot slot : put.slots) store_.abort(slot);
+    for (const store::Slot slot : put.slots) desk_.store().abort(slot);
   }
 
   cluster::Put put;
@@ -25,7 +25,7 @@ class Reservation {
   bool is_filled_by_gpu = false;
 
  private:
-  store::Store& store_;
+  LockedStore& desk_;
 };
 
 }  // namespace tiffin::node

@@ -27,29 +27,38 @@ constexpr std::chrono::seconds kOpeningPatience{4};
 
 }  // namespace
 
-Server::Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+Server::Server(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
                monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
                Poller poller)
     : desk_(desk),
-      store_(desk.store()),
       pool_(pool),
       identity_(identity),
       arena_(arena),
       listener_(listener),
       poller_(std::move(poller)),
-
-      mailbox_([this](SessionId id, std::string_view frame) { deliver(id, frame); },
-               [this] { flush_sessions(); }),
-      requests_(desk, pool, identity, monitor, mailbox_, [this] { return stats(); }) {}
+      mailbox_(
+          [this](SessionId id, std::string_view frame) {
+            store_mutex.assert_held();
+            deliver(id, frame);
+          },
+          [this] {
+            store_mutex.assert_held();
+            flush_sessions();
+          }),
+      requests_(desk, pool, identity, monitor, mailbox_, [this] {
+        store_mutex.assert_held();
+        return stats();
+      }) {}
 
 Status Server::watch(const Bell& stop) {
-  TIFFIN_TRY(poller_.add(store_.disk().bell().fd(), kDiskToken, EPOLLIN));
+  const StoreLock lock(desk_);
+  TIFFIN_TRY(poller_.add(desk_.store().disk().bell().fd(), kDiskToken, EPOLLIN));
   TIFFIN_TRY(poller_.add(desk_.bell().fd(), kDeskToken, EPOLLIN | EPOLLET));
   return poller_.add(stop.fd(), kStopToken, EPOLLIN);
 }
 
 Status Server::open() {
-  const cluster::Desk::Lock lock = desk_.lock();
+  const StoreLock lock(desk_);
   is_open_ = true;
   desk_.announce_change();
   return poller_.add(listener_.socket(), kListenerToken, EPOLLIN);
@@ -58,7 +67,7 @@ Status Server::open() {
 void Server::run() {
   for (Time due = Clock::now();;) {
     const std::span<const epoll_event> events = poller_.wait(due);
-    const cluster::Desk::Lock lock = desk_.lock();
+    const StoreLock lock(desk_);
     for (const epoll_event& event : events) {
       if (!on_event(event)) return;
     }
@@ -78,20 +87,20 @@ bool Server::on_event(const epoll_event& event) {
   if (token == kListenerToken) {
     accept_clients();
   } else if (token == kDiskToken) {
-    store_.disk().bell().clear();
+    desk_.store().disk().bell().clear();
   } else if (token % 2 == 0) {
     on_socket(token / 2, event.events);
   } else {
-    store_.hear_readers();
+    desk_.store().hear_readers();
   }
   return true;
 }
 
 void Server::adopt(wire::Stream stream) {
   const SessionId id = kNetworkSessionBit | (random_word() % kNetworkSessionBit);
-  cluster::Desk::Lock lock = desk_.lock();
+  StoreLock lock(desk_);
   for (const Time until = Clock::now() + kOpeningPatience;
-       !is_open_ && desk_.await_change(lock, until);) {
+       !is_open_ && desk_.await_change(until);) {
   }
   admit(id, std::move(stream),
         is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
@@ -112,7 +121,7 @@ Status Server::serve(net::Link& link, const net::Letter& letter) {
 }
 
 void Server::end_wait(RequestId request) {
-  const cluster::Desk::Lock lock = desk_.lock();
+  const StoreLock lock(desk_);
   mailbox_.answer(request, wire::Number{});
   mailbox_.flush();
 }
@@ -202,7 +211,7 @@ Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello)
                 greeting->version, TIFFIN_VERSION, wire::kProtocolVersion);
   }
   session.welcomed = true;
-  wire::Welcome welcome{.capacity = store_.capacity(), .pooled = pool_ != nullptr, .session = id};
+  wire::Welcome welcome{.capacity = desk_.capacity(), .pooled = pool_ != nullptr, .session = id};
   if (pool_ != nullptr && !is_on_network(id)) {
     welcome.secret = identity_.secret;
     welcome.tls = identity_.tls;
@@ -216,7 +225,7 @@ Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello)
 }
 
 Status Server::share_memory(SessionId id, Session& session, std::string_view welcome) {
-  const index::Writer& index = store_.index();
+  const index::Writer& index = desk_.store().index();
   const std::size_t table_size = index::ReaderTable::file_size(index.table().header().max_slots);
   TIFFIN_LET(table, SharedMemory::create("tiffin-reader", table_size, Access::kReadWrite));
   TIFFIN_LET(bell, Bell::create());
@@ -226,7 +235,7 @@ Status Server::share_memory(SessionId id, Session& session, std::string_view wel
   const std::array<int, wire::Welcome::kDescriptors> descriptors{
       arena_.file().get(), index.file().get(), table.file.get(), bell.fd().get()};
   session.reader = std::make_unique<index::ReaderTable>(std::move(table.mapping), std::move(bell));
-  store_.attach(*session.reader);
+  desk_.store().attach(*session.reader);
   session.stream.queue_encoded(welcome);
   if (!session.stream.flush(descriptors) || session.stream.queued_bytes() > 0) {
     return errno_error("hand the shared memory to a client");
@@ -249,7 +258,7 @@ void Server::close(SessionId id, Session& session) {
   poller_.remove(session.stream.socket());
   if (session.reader) {
     poller_.remove(session.reader->bell().fd());
-    store_.detach(*session.reader);
+    desk_.store().detach(*session.reader);
   }
   sessions_.erase(id);
 }

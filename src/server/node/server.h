@@ -1,5 +1,5 @@
 // The node's own thread: it accepts clients, moves their frames and notices when they go. It has
-// the desk's lock whenever it is awake, and that guards all here.
+// the store's lock whenever it is awake, and that guards all here.
 #pragma once
 
 #include <functional>
@@ -22,7 +22,7 @@ class Server {
   static constexpr std::size_t kMaxSessions = 1024;
 
   // `pool` is null on a lone node.
-  Server(cluster::Desk& desk, cluster::Pool* pool, const Identity& identity,
+  Server(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
          monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
          Poller poller);
 
@@ -30,7 +30,7 @@ class Server {
   // Returns when `stop` rings.
   void run();
   // Tells all clients, and those who come later, that no more answers will.
-  void hang_up();
+  void hang_up() TIFFIN_REQUIRES(store_mutex);
 
   // The rest is for other threads. No client is served before open().
   Status open();
@@ -49,21 +49,22 @@ class Server {
     bool dismissed = false;
   };
 
-  bool on_event(const epoll_event& event);
-  void accept_clients();
-  void admit(SessionId id, wire::Stream stream, Status admitted);
-  void on_socket(SessionId id, std::uint32_t events);
-  void serve_frames(SessionId id, Session& session);
-  Status welcome(SessionId id, Session& session, const wire::Frame& hello);
-  Status share_memory(SessionId id, Session& session, std::string_view welcome);
-  void dismiss(SessionId id, Session& session, const Error& reason);
-  void close(SessionId id, Session& session);
-  void deliver(SessionId id, std::string_view frame);
-  void flush_sessions();
-  Stats stats() const;
+  bool on_event(const epoll_event& event) TIFFIN_REQUIRES(store_mutex);
+  void accept_clients() TIFFIN_REQUIRES(store_mutex);
+  void admit(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
+  void on_socket(SessionId id, std::uint32_t events) TIFFIN_REQUIRES(store_mutex);
+  void serve_frames(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
+  Status welcome(SessionId id, Session& session, const wire::Frame& hello)
+      TIFFIN_REQUIRES(store_mutex);
+  Status share_memory(SessionId id, Session& session, std::string_view welcome)
+      TIFFIN_REQUIRES(store_mutex);
+  void dismiss(SessionId id, Session& session, const Error& reason) TIFFIN_REQUIRES(store_mutex);
+  void close(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
+  void deliver(SessionId id, std::string_view frame) TIFFIN_REQUIRES(store_mutex);
+  void flush_sessions() TIFFIN_REQUIRES(store_mutex);
+  Stats stats() const TIFFIN_REQUIRES(store_mutex);
 
-  cluster::Desk& desk_;
-  store::Store& store_;
+  LockedStore& desk_;
   cluster::Pool* pool_;
   const Identity& identity_;
   const memory::Arena& arena_;
@@ -71,10 +72,10 @@ class Server {
   Poller poller_;
   Mailbox mailbox_;
   Requests requests_;
-  bool is_open_ = false;
-  std::map<SessionId, Session> sessions_;
+  bool is_open_ TIFFIN_GUARDED_BY(store_mutex) = false;
+  std::map<SessionId, Session> sessions_ TIFFIN_GUARDED_BY(store_mutex);
   SessionId last_session_ = 0;
-  std::vector<SessionId> unflushed_;
+  std::vector<SessionId> unflushed_ TIFFIN_GUARDED_BY(store_mutex);
   Time resume_accepting_ = Time::max();
   Time started_ = Clock::now();
 };

@@ -25,7 +25,7 @@ void Subscribers::end_session(SessionId session) {
 
 Time Subscribers::advance(Time now) {
   Time due = Time::max();
-  std::erase_if(waiting_, [&](const auto& entry) {
+  std::erase_if(waiting_, [&](const auto& entry) TIFFIN_REQUIRES(store_mutex) {
     const auto& [request, waiting] = entry;
     if (waiting.cursor.sequence == log_.last_sequence() && waiting.until > now) {
       due = std::min(due, waiting.until);

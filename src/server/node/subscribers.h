@@ -14,11 +14,11 @@ class Subscribers {
 
   Subscribers(monitor::EventLog& log, Mailbox& mailbox) : log_(log), mailbox_(mailbox) {}
 
-  Status add(RequestId request, const wire::ReadEvents& read);
+  Status add(RequestId request, const wire::ReadEvents& read) TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) { waiting_.erase(request); }
   void end_session(SessionId session);
   // Answers those that have news or have waited enough. Returns when to call again in any case.
-  Time advance(Time now);
+  Time advance(Time now) TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return waiting_.size(); }
 
  private:

@@ -5,7 +5,7 @@ namespace tiffin::node {
 Status Waits::add(RequestId request, const wire::Wait& wait) {
   TIFFIN_TRY(check_namespace(wait.scope.space));
   TIFFIN_TRY(check_key(wait.key));
-  if (store_.contains(wait.scope, wait.key)) {
+  if (desk_.store().contains(wait.scope, wait.key)) {
     mailbox_.answer(request, wire::Number{});
     return {};
   }
@@ -29,11 +29,11 @@ void Waits::end_session(SessionId session) {
 void Waits::on_commit(std::span<const store::Slot> slots) {
   for (const store::Slot slot : slots) {
     if (by_key_.empty()) return;
-    if (!store_.is_stored(slot)) continue;
-    const std::string key = store_.index().table().key_of(slot);
+    if (!desk_.objects().is_stored(slot)) continue;
+    const std::string key = desk_.objects().key_of(slot);
     for (auto [next, end] = by_key_.equal_range(key); next != end;) {
       const Waiter& waiter = (next++)->second;
-      if (!store_.contains({waiter.space, waiter.kind}, key)) continue;
+      if (!desk_.store().contains({waiter.space, waiter.kind}, key)) continue;
       mailbox_.answer(waiter.request, wire::Number{});
       cancel(waiter.request);
     }

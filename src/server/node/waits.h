@@ -6,8 +6,8 @@
 #include <string>
 
 #include "protocol/wire/messages.h"
+#include "server/locked_store.h"
 #include "server/node/mailbox.h"
-#include "storage/store/store.h"
 
 namespace tiffin::node {
 
@@ -15,12 +15,12 @@ class Waits {
  public:
   static constexpr std::size_t kMaxWaits = 65536;
 
-  Waits(const store::Store& store, Mailbox& mailbox) : store_(store), mailbox_(mailbox) {}
+  Waits(LockedStore& desk, Mailbox& mailbox) : desk_(desk), mailbox_(mailbox) {}
 
-  Status add(RequestId request, const wire::Wait& wait);
+  Status add(RequestId request, const wire::Wait& wait) TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request);
   void end_session(SessionId session);
-  void on_commit(std::span<const store::Slot> slots);
+  void on_commit(std::span<const store::Slot> slots) TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return by_request_.size(); }
 
  private:
@@ -31,7 +31,7 @@ class Waits {
   };
   using ByKey = std::multimap<std::string, Waiter>;
 
-  const store::Store& store_;
+  LockedStore& desk_;
   Mailbox& mailbox_;
   ByKey by_key_;
   std::map<RequestId, ByKey::iterator> by_request_;

@@ -7,9 +7,9 @@ namespace tiffin::node {
 
 using wire::Outcome;
 
-Status Writes::reserve(RequestId request, const wire::Reserve& reserve, std::string_view body) {
+Status Writes::serve(RequestId request, const wire::Reserve& reserve, std::string_view body) {
   TIFFIN_TRY(check(reserve));
-  store_.hear_readers();
+  desk_.store().hear_readers();
   const Time came = Clock::now();
   if (try_answer(request, reserve, came)) return {};
   if (parked_.size() >= kMaxParked || parked_bytes_ + body.size() > kMaxParkedBytes) {
@@ -37,33 +37,6 @@ Result<cluster::Put> Writes::take(RequestId reservation) {
 std::shared_ptr<Reservation> Writes::find(RequestId reservation) const {
   const auto found = reservations_.find(reservation);
   return found != reservations_.end() ? found->second : nullptr;
-}
-
-Status Writes::commit(RequestId request, const wire::Commit& commit) {
-  TIFFIN_LET(put, take({request.first, commit.reservation}));
-  wire::Outcomes reply;
-  for (const bool stored :
-       store_.commit(put.slots, {put.overwrite, put.atomic, cluster::pin_request(put.pin)})) {
-    reply.outcomes.push_back(stored ? Outcome::kYes : Outcome::kNo);
-  }
-  // A key's earlier value must be gone for good before its new one counts as stored.
-  const store::Durability& durability = store_.disk().durability();
-  std::vector<std::string> at_risk;
-  if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
-    for (const store::Slot slot : put.slots) {
-      if (!store_.is_stored(slot)) continue;
-      std::string key = store_.catalog().key_of(slot);
-      if (durability.at_risk(key)) at_risk.push_back(std::move(key));
-    }
-  }
-  if (!at_risk.empty()) {
-    store_.disk().after_erasures(std::vector<std::string_view>(at_risk.begin(), at_risk.end()),
-                                 mailbox_.later(request, std::move(reply)));
-  } else {
-    mailbox_.answer(request, reply);
-  }
-  waits_.on_commit(put.slots);
-  return {};
 }
 
 void Writes::cancel(RequestId request) {
@@ -95,8 +68,9 @@ Time Writes::release_after_exits(Time now) {
 Time Writes::retry_parked(Time now) {
   if (parked_.empty()) return Time::max();
   if (now < next_retry_) return next_retry_;
-  store_.hear_readers();
+  desk_.store().hear_readers();
   unpark_if([&](const Parked& parked) {
+    store_mutex.assert_held();
     return try_answer(parked.request, parked.reserve, parked.came);
   });
   // Attempts that fail get at most a fifth of the node's time.
@@ -127,14 +101,14 @@ Status Writes::check(const wire::Reserve& reserve) const {
   for (const wire::Reserve::Item& item : reserve.items) {
     TIFFIN_TRY(check_key(item.key));
     if (item.parent.size() > (named ? 0 : kMaxKeyBytes)) return invalid("the parent is not valid");
-    if (item.size == 0 || item.size > store_.capacity()) return invalid("the size is not valid");
+    if (item.size == 0 || item.size > desk_.capacity()) return invalid("the size is not valid");
   }
   return check_quota(reserve);
 }
 
 // What can never fit is refused at once, and does not wait for room.
 Status Writes::check_quota(const wire::Reserve& reserve) const {
-  const std::uint64_t quota = store_.quota_of(reserve.scope.space);
+  const std::uint64_t quota = desk_.store().quota_of(reserve.scope.space);
   if (quota == 0) return {};
   std::uint64_t bytes = 0;
   for (const wire::Reserve::Item& item : reserve.items) {
@@ -155,7 +129,8 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
   const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
   bool room_is_coming =
       pool_ != nullptr && group_bytes > 0 && pool_->spiller().holds_back(group_bytes, 0);
-  if (!room_is_coming && (!reserve.atomic || store_.may_fit(reserve.scope.space, group_bytes)))
+  if (!room_is_coming &&
+      (!reserve.atomic || desk_.store().may_fit(reserve.scope.space, group_bytes)))
     room_is_coming = grant(reserve, grants, slots);
   if (reserve.atomic && std::ranges::any_of(grants.items, has_no_room)) {
     // Two groups that each kept a part could wait for one another.
@@ -164,7 +139,7 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
   }
   if (!grants.items.empty() && std::ranges::all_of(grants.items, has_no_room)) {
     // Room that is about to be made is worth waiting for in any case.
-    if (room_is_coming || store_.disk().writes().backlog_bytes() > 0) return false;
+    if (room_is_coming || desk_.store().disk().writes().backlog_bytes() > 0) return false;
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
     const bool is_making_way =
         pool_ != nullptr && pool_->spiller().make_way(first, footprint_of(reserve) - first, came);
@@ -181,7 +156,7 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
                      reserve.wait,
                      reserve.replicas};
     const bool is_remote = is_on_network(request.first);
-    auto reservation = std::make_shared<Reservation>(store_, std::move(put), is_remote);
+    auto reservation = std::make_shared<Reservation>(desk_, std::move(put), is_remote);
     reservation->is_filled_by_gpu = reserve.is_filled_by_gpu && !is_remote;
     reservations_[request] = std::move(reservation);
   }
@@ -192,20 +167,21 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
 bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
                    std::vector<store::Slot>& slots) {
   // All at once: a prompt has a chain for each group, and none may grow at another's cost.
-  store::Store::Spared parents(store_);
+  store::Store::Spared parents(desk_.store());
   std::uint64_t ahead = 0;
   for (const wire::Reserve::Item& item : reserve.items) {
     if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
     ahead += item.size;
   }
-  std::uint64_t too_large = store_.disk().writes().is_backlog_full() ? 0 : store_.capacity() + 1;
+  std::uint64_t too_large =
+      desk_.store().disk().writes().is_backlog_full() ? 0 : desk_.capacity() + 1;
   bool held_back = false;
   // A later write of the same key, or a later block of a chain, may not overtake one that waits.
   std::unordered_set<std::string_view> put_off;
   for (std::size_t position = 0; position < reserve.items.size(); ++position) {
     const wire::Reserve::Item& item = reserve.items[position];
     ahead -= item.size;
-    if (has_value(reserve, item.key) && store_.touch(reserve.scope, item.key)) {
+    if (has_value(reserve, item.key) && desk_.store().touch(reserve.scope, item.key)) {
       grants.items[position].outcome = Outcome::kNo;
       continue;
     }
@@ -213,12 +189,13 @@ bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
     if (item.size < too_large && !put_off.contains(item.key) && (item.parent.empty() || !starved)) {
       const bool spills =
           pool_ != nullptr && !reserve.atomic && pool_->spiller().holds_back(item.size, ahead);
-      const store::Slot slot = spills ? store::kNoSlot
-                                      : store_.reserve(reserve.scope, item.key, item.parent,
-                                                       item.size, reserve.preferred_numa_node);
+      const store::Slot slot = spills
+                                   ? store::kNoSlot
+                                   : desk_.store().reserve(reserve.scope, item.key, item.parent,
+                                                           item.size, reserve.preferred_numa_node);
       if (slot != store::kNoSlot) {
         slots.push_back(slot);
-        grants.items[position] = {Outcome::kYes, store_.offset_of(slot)};
+        grants.items[position] = {Outcome::kYes, desk_.store().offset_of(slot)};
         continue;
       }
       held_back = held_back || spills;
@@ -231,7 +208,7 @@ bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
 
 // A node that is cut off cannot tell, and leaves it to the commit.
 bool Writes::has_value(const wire::Reserve& reserve, std::string_view key) {
-  return !reserve.overwrite && store_.contains(reserve.scope, key) &&
+  return !reserve.overwrite && desk_.store().contains(reserve.scope, key) &&
          (reserve.scope.kind == KeyKind::kBlock || desk_.names_are_valid());
 }
 
@@ -244,7 +221,7 @@ std::uint64_t Writes::footprint_of(const wire::Reserve& reserve) {
 }
 
 void Writes::abort(const std::vector<store::Slot>& slots) {
-  for (const store::Slot slot : slots) store_.abort(slot);
+  for (const store::Slot slot : slots) desk_.store().abort(slot);
 }
 
 void Writes::unpark_if(const std::function<bool(const Parked&)>& condition) {

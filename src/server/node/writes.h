@@ -15,8 +15,6 @@
 #include "server/node/mailbox.h"
 #include "server/node/peer_exit.h"
 #include "server/node/reservation.h"
-#include "server/node/waits.h"
-#include "storage/store/store.h"
 
 namespace tiffin::node {
 
@@ -26,25 +24,25 @@ class Writes {
   static constexpr std::size_t kMaxParked = 4096;
 
   // `pool` is null on a lone node.
-  Writes(cluster::Desk& desk, cluster::Pool* pool, Waits& waits, Mailbox& mailbox)
-      : desk_(desk), store_(desk.store()), pool_(pool), waits_(waits), mailbox_(mailbox) {}
+  Writes(LockedStore& desk, cluster::Pool* pool, Mailbox& mailbox)
+      : desk_(desk), pool_(pool), mailbox_(mailbox) {}
 
   // `body` is the encoded request, which is kept if it has to wait.
-  Status reserve(RequestId request, const wire::Reserve& reserve, std::string_view body);
-  Status commit(RequestId request, const wire::Commit& commit);
+  Status serve(RequestId request, const wire::Reserve& reserve, std::string_view body)
+      TIFFIN_REQUIRES(store_mutex);
   // Ends a reservation that is filled, and hands its slots to the caller.
-  Result<cluster::Put> take(RequestId reservation);
+  Result<cluster::Put> take(RequestId reservation) TIFFIN_REQUIRES(store_mutex);
   // Null if there is none.
-  std::shared_ptr<Reservation> find(RequestId reservation) const;
-  void cancel(RequestId request);
+  std::shared_ptr<Reservation> find(RequestId reservation) const TIFFIN_REQUIRES(store_mutex);
+  void cancel(RequestId request) TIFFIN_REQUIRES(store_mutex);
   void cancel_parked(SessionId session);
   // What a GPU was filling stays reserved until the process at `socket` has exited.
-  void end_session(SessionId session, const Fd& socket);
+  void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
   // Frees that memory. Returns when to call again.
-  Time release_after_exits(Time now);
+  Time release_after_exits(Time now) TIFFIN_REQUIRES(store_mutex);
 
   // Call after anything that may have made room. Returns when to call again in any case.
-  Time retry_parked(Time now);
+  Time retry_parked(Time now) TIFFIN_REQUIRES(store_mutex);
   std::size_t parked_count() const { return parked_.size(); }
 
  private:
@@ -60,20 +58,20 @@ class Writes {
     std::vector<std::shared_ptr<Reservation>> reservations;
   };
 
-  Status check(const wire::Reserve& reserve) const;
-  Status check_quota(const wire::Reserve& reserve) const;
-  bool try_answer(RequestId request, const wire::Reserve& reserve, Time came);
+  Status check(const wire::Reserve& reserve) const TIFFIN_REQUIRES(store_mutex);
+  Status check_quota(const wire::Reserve& reserve) const TIFFIN_REQUIRES(store_mutex);
+  bool try_answer(RequestId request, const wire::Reserve& reserve, Time came)
+      TIFFIN_REQUIRES(store_mutex);
   // True if a spill is about to make room for what was not granted.
-  bool grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots);
-  bool has_value(const wire::Reserve& reserve, std::string_view key);
-  std::uint64_t footprint_of(const wire::Reserve& reserve);
-  void abort(const std::vector<store::Slot>& slots);
+  bool grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots)
+      TIFFIN_REQUIRES(store_mutex);
+  bool has_value(const wire::Reserve& reserve, std::string_view key) TIFFIN_REQUIRES(store_mutex);
+  std::uint64_t footprint_of(const wire::Reserve& reserve) TIFFIN_REQUIRES(store_mutex);
+  void abort(const std::vector<store::Slot>& slots) TIFFIN_REQUIRES(store_mutex);
   void unpark_if(const std::function<bool(const Parked&)>& condition);
 
-  cluster::Desk& desk_;
-  store::Store& store_;
+  LockedStore& desk_;
   cluster::Pool* pool_;
-  Waits& waits_;
   Mailbox& mailbox_;
   std::map<RequestId, std::shared_ptr<Reservation>> reservations_;
   std::list<ExitingClient> exiting_;

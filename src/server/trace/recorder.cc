@@ -40,7 +40,7 @@ Result<std::uint64_t> trim_to_whole_lines(const Fd& file) {
 
 }  // namespace
 
-Result<std::unique_ptr<Recorder>> Recorder::open(const store::Catalog& catalog,
+Result<std::unique_ptr<Recorder>> Recorder::open(const store::ObjectTable& objects,
                                                  const std::string& path, std::uint64_t max_bytes) {
   const auto refuse = [&](const Error& error) {
     return invalid("cannot record a trace in '{}': {}; name another file", printable(path),
@@ -55,14 +55,14 @@ Result<std::unique_ptr<Recorder>> Recorder::open(const store::Catalog& catalog,
   const Result<std::uint64_t> size = trim_to_whole_lines(*file);
   if (!size.ok()) return refuse(size.error());
   auto recorder =
-      std::make_unique<Recorder>(catalog, *std::move(file), max_bytes - std::min(max_bytes, *size));
+      std::make_unique<Recorder>(objects, *std::move(file), max_bytes - std::min(max_bytes, *size));
   TIFFIN_TRY(recorder->chore_.start(
       "tiffin-trace", [self = recorder.get()] { return self->write_ended(Clock::now()); }));
   return recorder;
 }
 
-Recorder::Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room)
-    : catalog_(catalog),
+Recorder::Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t room)
+    : objects_(objects),
       file_(std::move(file)),
       room_(room),
 
@@ -85,13 +85,13 @@ void Recorder::add_stats(Stats& stats) const {
 
 void Recorder::note(store::Slot slot, bool is_put) {
   const std::lock_guard lock(mutex_);
-  if (is_over_ || !catalog_.spaces().is_valid(catalog_[slot].space)) return;
+  if (is_over_ || objects_.is_invalidated(slot)) return;
   const bool was_idle = assembler_.is_idle();
-  const store::Slot parent = catalog_.parent_of(slot);
+  const store::Slot parent = objects_.parent_of(slot);
   const Time now = Clock::now();
   assembler_.add(
       {id_of(slot), parent != store::kNoSlot ? std::optional(id_of(parent)) : std::nullopt,
-       std::min(catalog_.size_of(slot), kMaxBlockBytes), is_put},
+       std::min(objects_.size_of(slot), kMaxBlockBytes), is_put},
       [&] { return prefix_of(slot); }, now);
   const bool had_none = unwritten_.empty();
   collect_ended(now);
@@ -99,10 +99,10 @@ void Recorder::note(store::Slot slot, bool is_put) {
 }
 
 std::uint64_t Recorder::id_of(store::Slot slot) const {
-  const std::string space = catalog_.spaces().name_of(catalog_[slot].space);
+  const std::string space = objects_.namespace_of(slot);
   const std::string text =
-      fmt::format("{:x} {:x} {} {} {}{}", salt_[0], salt_[1], static_cast<int>(catalog_[slot].kind),
-                  space.size(), space, catalog_.key_of(slot));
+      fmt::format("{:x} {:x} {} {} {}{}", salt_[0], salt_[1], static_cast<int>(objects_[slot].kind),
+                  space.size(), space, objects_.key_of(slot));
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
   std::uint64_t id = 0;
@@ -112,9 +112,9 @@ std::uint64_t Recorder::id_of(store::Slot slot) const {
 
 std::vector<std::uint64_t> Recorder::prefix_of(store::Slot slot) const {
   std::vector<std::uint64_t> prefix;
-  for (slot = catalog_.parent_of(slot);
+  for (slot = objects_.parent_of(slot);
        slot != store::kNoSlot && prefix.size() < Assembler::kMaxOpenBlocks;
-       slot = catalog_.parent_of(slot)) {
+       slot = objects_.parent_of(slot)) {
     prefix.push_back(id_of(slot));
   }
   std::ranges::reverse(prefix);

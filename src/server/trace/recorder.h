@@ -8,7 +8,7 @@
 #include <string>
 
 #include "server/trace/assembler.h"
-#include "storage/store/catalog.h"
+#include "storage/store/object_table.h"
 #include "util/chore.h"
 
 namespace tiffin::trace {
@@ -16,10 +16,10 @@ namespace tiffin::trace {
 // The store never waits for the file: what a slow one cannot take is dropped, and counted.
 class Recorder final : public store::Watcher {
  public:
-  // Adds to the file until it has `max_bytes`. The caller makes it watch `catalog`.
-  static Result<std::unique_ptr<Recorder>> open(const store::Catalog& catalog,
+  // Adds to the file until it has `max_bytes`. The caller makes it watch `objects`.
+  static Result<std::unique_ptr<Recorder>> open(const store::ObjectTable& objects,
                                                 const std::string& path, std::uint64_t max_bytes);
-  Recorder(const store::Catalog& catalog, Fd file, std::uint64_t room);
+  Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t room);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   // Writes the requests that are still open.
@@ -40,7 +40,7 @@ class Recorder final : public store::Watcher {
   // False if the recording is over.
   bool write(const std::string& lines);
 
-  const store::Catalog& catalog_;
+  const store::ObjectTable& objects_;
   Fd file_;
   std::uint64_t room_;
   std::array<std::uint64_t, 2> salt_;

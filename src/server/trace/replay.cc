@@ -61,7 +61,7 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   store::Store store(bytes, memory::one_segment(bytes.size()), std::move(index), make_policy, 1);
   const Scope scope{"", KeyKind::kBlock};
   // A namespace that lost its last block would start anew, and its keys with it.
-  store.catalog().spaces().retain(store.catalog().spaces().find_or_create(scope.space));
+  store.retain_namespace(scope.space);
 
   std::uint64_t hits = 0;
   for (std::size_t number = 0; number < trace.requests(); ++number) {

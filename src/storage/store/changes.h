@@ -35,7 +35,7 @@ enum class Exit : std::uint8_t {
 constexpr bool is_eviction(Exit exit) { return exit <= Exit::kQuota; }
 
 // Called under the store's lock, while the slot still has its key, size, namespace and parent. A
-// watcher may only read the catalog.
+// watcher may only read the ObjectTable.
 class Watcher {
  public:
   virtual ~Watcher() = default;

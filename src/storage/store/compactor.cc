@@ -26,7 +26,7 @@ Compactor::Swept Compactor::sweep(std::uint64_t size) {
       }
       if (allocator_[at].size >= size) return {at};
     } else if (const Slot slot = allocator_[at].owner;
-               !catalog_.is_stored(slot) || catalog_.is_held(slot)) {
+               !objects_.is_stored(slot) || catalog_.is_held(slot)) {
       usable_from = allocator_[at].offset + allocator_[at].size;
     }
     if (allocator_[at].offset + allocator_[at].size - usable_from >= size) {
@@ -65,7 +65,7 @@ bool Compactor::slide(ExtentId extent, ExtentId& hole) {
 }
 
 bool Compactor::lock_for_move(Slot slot) {
-  if (!catalog_.is_stored(slot)) return false;
+  if (!objects_.is_stored(slot)) return false;
   index_.lock(slot);
   return !catalog_.is_held(slot);
 }

@@ -38,6 +38,7 @@ class Compactor {
   void move_bytes(Slot slot, memory::ExtentId to);
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   index::Writer& index_;
   memory::Allocator& allocator_;
   std::byte* arena_;

@@ -16,7 +16,7 @@ DiskTier::DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement,
       placement_(placement),
       durability_(drives_),
       ledger_(catalog, drives_, durability_),
-      overwrites_(catalog, ledger_, durability_),
+      overwrites_(objects_, ledger_, durability_),
       loader_(catalog, ledger_, evictor, placement, drives_, memory_bytes),
       writes_(catalog, ledger_, evictor, loader_, overwrites_, durability_, drives_, memory_bytes),
       scrubber_(catalog, evictor, durability_, drives_) {}
@@ -27,13 +27,8 @@ Status DiskTier::close() {
   if (flushed.ok()) return {};
   // After a timeout, a pin that was set since the last sync may be missing from its record.
   const bool is_synced = flushed.error().code != Code::kTimeout;
-  std::uint64_t at_risk = 0;
-  for (Slot slot = 0; slot <= catalog_.highest_slot(); ++slot) {
-    if (catalog_.is_stored(slot) && catalog_[slot].pin == Pin::kHard &&
-        catalog_.spaces().is_valid(catalog_[slot].space) && !(is_synced && is_durable(slot))) {
-      ++at_risk;
-    }
-  }
+  const std::uint64_t at_risk =
+      objects_.count_hard_pins([&](Slot slot) { return !is_synced || !is_durable(slot); });
   if (at_risk > 0) {
     return fail(flushed.error().code, "{} hard pins are not safely on disk: {}", at_risk,
                 flushed.error().message);
@@ -86,7 +81,7 @@ void DiskTier::on_hidden(Slot slot) {
   if (!exists()) return;
   ledger_.record_pin(slot);
   overwrites_.hide_old(slot);
-  durability_.note_erasure(hash_key(catalog_.key_of(slot)), ledger_[slot].drive);
+  durability_.note_erasure(hash_key(objects_.key_of(slot)), ledger_[slot].drive);
 }
 
 void DiskTier::on_invalidate() {
@@ -157,12 +152,12 @@ void DiskTier::make_durable(std::span<const Slot> slots, const Then& then) {
   std::vector<std::pair<Slot, std::uint64_t>> objects;
   for (const Slot slot : slots) {
     writes_.add(slot);
-    if (catalog_.is_stored(slot)) objects.emplace_back(slot, catalog_.fingerprint_of(slot));
+    if (objects_.is_stored(slot)) objects.emplace_back(slot, objects_.fingerprint_of(slot));
   }
   const Verdict verdict = [this, objects = std::move(objects)](const Status& written) -> Status {
     const auto is_at_risk = [&](const std::pair<Slot, std::uint64_t>& object) {
-      return catalog_.is_stored(object.first) &&
-             catalog_.fingerprint_of(object.first) == object.second && !is_durable(object.first);
+      return objects_.is_stored(object.first) &&
+             objects_.fingerprint_of(object.first) == object.second && !is_durable(object.first);
     };
     if (std::ranges::none_of(objects, is_at_risk)) return {};
     TIFFIN_TRY(written);
@@ -223,10 +218,10 @@ void DiskTier::write(std::span<const Slot> slots, Then then) {
 }
 
 DiskTier::Location DiskTier::locate(Slot slot) {
-  if (!catalog_.has_value(slot) || catalog_[slot].copy != DiskCopy::kWritten) return {};
+  if (!objects_.has_value(slot) || objects_[slot].copy != DiskCopy::kWritten) return {};
   const Ledger::Copy& copy = ledger_[slot];
   return {copy.drive, copy.sum,
-          drives_[copy.drive]->space().pieces(copy.place, catalog_.size_of(slot))};
+          drives_[copy.drive]->space().pieces(copy.place, objects_.size_of(slot))};
 }
 
 std::vector<std::string> DiskTier::payload_paths() const {
@@ -278,7 +273,7 @@ void DiskTier::on_copy_unwanted(Slot slot) {
   writes_.remove(slot);
   ledger_.erase_record(slot);
   overwrites_.drop_old(slot);
-  if (catalog_[slot].hidden) scrubber_.note_removal();
+  if (objects_[slot].hidden) scrubber_.note_removal();
 }
 
 Status DiskTier::await(const std::function<void(Then)>& begin) {

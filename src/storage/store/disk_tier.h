@@ -94,6 +94,7 @@ class DiskTier final : public Catalog::Observer {
   Status check_erasures(std::uint64_t drives) const;
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   Evictor& evictor_;
   Placement& placement_;
   Bell bell_;

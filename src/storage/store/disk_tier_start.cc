@@ -73,7 +73,7 @@ Status DiskTier::prepare(const NodeOptions& options) {
     damaged_at_start_.push_back(folder.survey.damaged);
     surveys.push_back(std::move(folder.survey));
   }
-  catalog_.disk_policy().expect(capacity_bytes());
+  catalog_.tiers().policy_of(Tier::kDisk).expect(capacity_bytes());
   TIFFIN_LET(strays, restore(restore_context(), std::move(surveys)));
   strays_ = std::move(strays);
   return {};

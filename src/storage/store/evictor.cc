@@ -64,7 +64,7 @@ bool Evictor::evict_from(const Quotas::Account& account) {
   std::vector<Slot> passed_over;
   Slot victim = Quotas::victim(account);
   for (; victim != kNoSlot && catalog_.is_held(victim); victim = Quotas::victim(account)) {
-    catalog_.quotas().set_rank(victim, Rank::kKept);
+    tiers_.quotas().set_rank(victim, Rank::kKept);
     passed_over.push_back(victim);
   }
   reinstate(passed_over);
@@ -82,17 +82,17 @@ void Evictor::evict_until_free(std::uint64_t bytes) {
 
 bool Evictor::evict_from_disk(Exit exit) {
   if (reclaim_invalid()) return true;
-  EvictionPolicy& policy = catalog_.disk_policy();
+  EvictionPolicy& policy = tiers_.policy_of(Tier::kDisk);
   std::vector<Slot> passed_over;
   Slot victim = policy.victim();
-  for (; victim != kNoSlot && !catalog_[victim].in_memory() && catalog_.is_held(victim);
+  for (; victim != kNoSlot && !objects_[victim].in_memory() && catalog_.is_held(victim);
        victim = policy.victim()) {
     policy.set_rank(victim, Rank::kKept);
     passed_over.push_back(victim);
   }
   reinstate(passed_over);
   if (victim == kNoSlot) return false;
-  if (catalog_[victim].in_memory()) {
+  if (objects_[victim].in_memory()) {
     catalog_.drop_disk_copy(victim, exit);
   } else {
     evict(victim, exit);
@@ -101,7 +101,7 @@ bool Evictor::evict_from_disk(Exit exit) {
 }
 
 bool Evictor::worth_evicting_for(std::uint64_t size) {
-  const Occupancy& used = catalog_.occupancy();
+  const Occupancy& used = objects_.occupancy();
   // An invalidated object may still count as pinned.
   while (used.kept_bytes + used.reserved_bytes + used.retired_bytes + size >
          allocator_.capacity()) {
@@ -111,7 +111,7 @@ bool Evictor::worth_evicting_for(std::uint64_t size) {
 }
 
 bool Evictor::reclaim_invalid() {
-  const Slot slot = catalog_.spaces().any_invalid_member();
+  const Slot slot = objects_.spaces().any_invalid_member();
   if (slot == kNoSlot) return false;
   catalog_.unlink(slot, Exit::kInvalidated);
   return true;
@@ -143,11 +143,11 @@ ExtentId Evictor::clear_hole(std::uint64_t size, NumaNodeId preferred) {
 
 bool Evictor::evict_one(Exit exit, Rank up_to) {
   if (reclaim_invalid()) return true;
-  EvictionPolicy& policy = catalog_.memory_policy();
+  EvictionPolicy& policy = tiers_.policy_of(Tier::kMemory);
   for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
-    if (up_to == Rank::kNormal && catalog_.is_evicted_last(victim)) return false;
+    if (up_to == Rank::kNormal && tiers_.is_evicted_last(victim)) return false;
     if (!catalog_.is_held(victim)) {
-      if (catalog_[victim].copy != DiskCopy::kWritten) {
+      if (objects_[victim].copy != DiskCopy::kWritten) {
         evict(victim, exit);
         return true;
       }
@@ -164,15 +164,15 @@ bool Evictor::evict_one(Exit exit, Rank up_to) {
 
 void Evictor::evict(Slot victim, Exit exit) {
   ++evictions_;
-  evicted_bytes_ += catalog_.size_of(victim);
+  evicted_bytes_ += objects_.size_of(victim);
   catalog_.unlink(victim, exit);
 }
 
 void Evictor::reinstate(std::vector<Slot>& passed_over) {
   for (const Slot slot : passed_over) {
-    if (!catalog_.is_stored(slot)) continue;
-    catalog_.touch(slot);
-    catalog_.rank(slot);
+    if (!objects_.is_stored(slot)) continue;
+    tiers_.touch(slot);
+    tiers_.rank(slot);
   }
   passed_over.clear();
 }

@@ -57,6 +57,8 @@ class Evictor {
   void reinstate(std::vector<Slot>& passed_over);
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
+  Tiers& tiers_ = catalog_.tiers();
   memory::Allocator& allocator_;
   const Placement& placement_;
   Compactor& compactor_;

@@ -26,14 +26,14 @@ LeaseId Leases::open(Origin origin, Time until, std::size_t keys) {
 
 void Leases::add(LeaseId id, Slot slot) {
   std::unordered_set<AnchorId>& anchors = leases_.at(id).anchors;
-  if (anchors.contains(catalog_[slot].anchor)) return;
+  if (anchors.contains(objects_[slot].anchor)) return;
   anchors.insert(catalog_.add_lease(slot));
   ++leased_keys_;
 }
 
 void Leases::end_key(LeaseId id, Slot slot) {
   const auto lease = leases_.find(id);
-  const AnchorId anchor = catalog_[slot].anchor;
+  const AnchorId anchor = objects_[slot].anchor;
   if (lease == leases_.end() || lease->second.anchors.erase(anchor) == 0) return;
   catalog_.remove_lease(anchor);
   --leased_keys_;

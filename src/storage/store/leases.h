@@ -54,6 +54,7 @@ class Leases {
   };
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   std::uint64_t next_id_;
   std::map<LeaseId, Lease> leases_;
   std::map<Origin, LeaseId> by_origin_;

@@ -29,9 +29,9 @@ void Ledger::begin_group(std::span<const Slot> slots) {
 }
 
 bool Ledger::place(Slot slot, std::size_t drive) {
-  if (!record_space(catalog_[slot].space, drive)) return false;
+  if (!record_space(objects_[slot].space, drive)) return false;
   const auto place = drives_[drive]->space().allocate(
-      catalog_.size_of(slot), catalog_.key_size_of(slot), tail_of(slot).size());
+      objects_.size_of(slot), objects_.key_size_of(slot), tail_of(slot).size());
   if (!place) return false;
   (*this)[slot].place = *place;
   (*this)[slot].drive = static_cast<std::uint8_t>(drive);
@@ -46,17 +46,17 @@ disk::Move Ledger::move_of(Slot slot, std::span<std::byte> memory) {
 void Ledger::record(Slot slot) {
   Copy& copy = (*this)[slot];
   disk::Drive& drive = *drives_[copy.drive];
-  const disk::RecordHead head{.kind = catalog_[slot].kind,
+  const disk::RecordHead head{.kind = objects_[slot].kind,
                               .state = state_of(slot),
                               .version = copy.version,
-                              .epoch = records_of(catalog_[slot].space).epoch,
+                              .epoch = records_of(objects_[slot].space).epoch,
                               .group = copy.group,
-                              .size = catalog_.size_of(slot),
+                              .size = objects_.size_of(slot),
                               .payload_sum = copy.sum};
   // A parent can be forgotten after place(), but never gained, so the record still fits.
   drive.scribe().write(drive.space().record_of(copy.place).offset,
                        disk::encode(head, drive.space().pieces(copy.place, head.size),
-                                    catalog_.key_of(slot), tail_of(slot)));
+                                    objects_.key_of(slot), tail_of(slot)));
   copy.recorded = true;
   ++recorded_objects_;
 }
@@ -76,7 +76,7 @@ void Ledger::erase_record(Slot slot) {
   Copy& copy = copies_[slot];
   if (copy.recorded) {
     erase(copy.drive, copy.place.record);
-    durability_.note_erasure(hash_key(catalog_.key_of(slot)), copy.drive);
+    durability_.note_erasure(hash_key(objects_.key_of(slot)), copy.drive);
     --recorded_objects_;
   } else if (copy.place.record != kNoExtent) {
     drives_[copy.drive]->space().release_record(copy.place);
@@ -89,7 +89,7 @@ void Ledger::erase_record(Slot slot) {
 
 void Ledger::release_payload(Slot slot) {
   if (copies_.covers(slot))
-    release_payload(std::exchange(copies_[slot], {}), catalog_.size_of(slot));
+    release_payload(std::exchange(copies_[slot], {}), objects_.size_of(slot));
 }
 
 void Ledger::release_payload(const Copy& copy, std::uint64_t size) {
@@ -103,7 +103,7 @@ void Ledger::unplace(Slot slot) {
   const std::uint64_t group = std::exchange(copy.group, 0);
   erase_record(slot);
   copy.group = group;
-  release_payload(copy, catalog_.size_of(slot));
+  release_payload(copy, objects_.size_of(slot));
   copy.place = {};
 }
 
@@ -132,13 +132,13 @@ bool Ledger::is_durable(Slot slot) const {
 bool Ledger::has_skipped_member(std::uint64_t group) const {
   const auto found = unsealed_.find(group);
   return found != unsealed_.end() && std::ranges::any_of(found->second.members, [&](Slot slot) {
-           return copies_[slot].group == group && catalog_[slot].copy == DiskCopy::kNone;
+           return copies_[slot].group == group && objects_[slot].copy == DiskCopy::kNone;
          });
 }
 
 Ledger::Detached Ledger::detach(Slot slot) {
   Copy& copy = copies_[slot];
-  const Detached detached{copy, catalog_.size_of(slot), state_of(slot)};
+  const Detached detached{copy, objects_.size_of(slot), state_of(slot)};
   shared_payloads_.insert(copy.version);
   copy.place.record = kNoExtent;
   copy.recorded = false;
@@ -186,7 +186,7 @@ bool Ledger::record_space(SpaceId space, std::size_t drive) {
   SpaceRecords& records = records_of(space);
   std::array<memory::ExtentId, 2>& pair = records.by_drive[drive];
   if (pair[1] != kNoExtent) return true;
-  const std::string name = catalog_.spaces().name_of(space);
+  const std::string name = objects_.spaces().name_of(space);
   disk::Space& room = drives_[drive]->space();
   for (memory::ExtentId& record : pair) {
     if (record != kNoExtent) continue;
@@ -217,18 +217,19 @@ Ledger::SpaceRecords& Ledger::records_of(SpaceId space) {
 }
 
 std::string Ledger::tail_of(Slot slot) const {
-  const Object& object = catalog_[slot];
-  if (object.kind == KeyKind::kBlock || object.version == 0) return catalog_.parent_key_of(slot);
+  const Object& object = objects_[slot];
+  if (object.kind == KeyKind::kBlock || object.version == 0) return objects_.parent_key_of(slot);
   return {reinterpret_cast<const char*>(&object.version), sizeof object.version};
 }
 
 disk::RecordState Ledger::state_of(Slot slot) {
-  disk::RecordState state{.pin = catalog_[slot].pin,
+  disk::RecordState state{.pin = objects_[slot].pin,
                           .sealed = !unsealed_.contains(copies_[slot].group),
-                          .extra_copies = static_cast<std::uint8_t>(catalog_[slot].replicas - 1),
-                          .hidden = catalog_[slot].hidden};
+                          .extra_copies = static_cast<std::uint8_t>(objects_[slot].replicas - 1),
+                          .hidden = objects_[slot].hidden};
   if (state.pin == Pin::kSoft) {
-    const auto left = std::chrono::ceil<milliseconds>(catalog_.soft_until(slot) - Clock::now());
+    const auto left =
+        std::chrono::ceil<milliseconds>(catalog_.soft_pins().expiry_of(slot) - Clock::now());
     state.soft_until_ms = static_cast<std::uint64_t>((since_1970() + left).count());
   }
   return state;

@@ -102,6 +102,7 @@ class Ledger {
   void release_payload(const Copy& copy, std::uint64_t size);
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   const Drives& drives_;
   Durability& durability_;
   ChunkedArray<Copy> copies_;

@@ -17,11 +17,11 @@ Error read_failure() {
 }
 
 Presence Loader::fetch(Slot slot, bool start, NumaNodeId preferred) {
-  if (!catalog_.has_value(slot)) return Presence::kLost;
-  const Object& object = catalog_[slot];
+  if (!objects_.has_value(slot)) return Presence::kLost;
+  const Object& object = objects_[slot];
   if (object.loading) return Presence::kComing;
   if (object.in_memory()) return Presence::kInMemory;
-  const std::uint64_t size = catalog_.size_of(slot);
+  const std::uint64_t size = objects_.size_of(slot);
   if (object.copy != DiskCopy::kWritten || footprint(size) > memory_bytes_) return Presence::kLost;
   if (!start) return Presence::kNoRoom;
 
@@ -39,14 +39,14 @@ Presence Loader::fetch(Slot slot, bool start, NumaNodeId preferred) {
 }
 
 void Loader::start_read(Slot slot, bool alone) {
-  disk::Move move = ledger_.move_of(slot, catalog_.bytes_of(slot));
+  disk::Move move = ledger_.move_of(slot, objects_.bytes_of(slot));
   move.alone = alone;
   drives_[ledger_[slot].drive]->add(disk::Direction::kRead, std::move(move));
 }
 
 void Loader::read_ahead(Slot slot) {
   if (fetch(slot, false) != Presence::kNoRoom || ahead_.size() >= kMaxAheadObjects) return;
-  const std::uint64_t size = catalog_.size_of(slot);
+  const std::uint64_t size = objects_.size_of(slot);
   if (!ahead_.empty() && ahead_bytes_ + reading_bytes_ + size > memory_bytes_ / 2) return;
   ahead_.push_back({slot, ledger_[slot].version, size});
   ahead_bytes_ += size;
@@ -59,10 +59,10 @@ void Loader::on_read(const disk::Moved& moved) {
   const bool had_trouble = troubles_.erase(slot) > 0;
   if (had_trouble) ++errors_;
   if (outcome == LoadOutcome::kLoaded) ++promotions_;
-  if (outcome == LoadOutcome::kDamaged && catalog_.is_stored(slot) && !ledger_[slot].synced)
+  if (outcome == LoadOutcome::kDamaged && objects_.is_stored(slot) && !ledger_[slot].synced)
     ++unsynced_losses_;
   if (outcome == LoadOutcome::kFailed) failures_.push_back({slot, failed_at_[slot] = Clock::now()});
-  reading_bytes_ -= catalog_.size_of(slot);
+  reading_bytes_ -= objects_.size_of(slot);
   catalog_.end_load(slot, *outcome);
 }
 
@@ -71,7 +71,7 @@ std::optional<LoadOutcome> Loader::judge(const disk::Moved& moved) {
   if (moved.ok && moved.sum == copy.sum) return LoadOutcome::kLoaded;
   Trouble& trouble = troubles_[moved.tag];
   disk::Drive& drive = *drives_[copy.drive];
-  if (moved.ok || drive.is_cut_off(drive.space().pieces(copy.place, catalog_.size_of(moved.tag)))) {
+  if (moved.ok || drive.is_cut_off(drive.space().pieces(copy.place, objects_.size_of(moved.tag)))) {
     if (++trouble.wrong_sums == 2) return LoadOutcome::kDamaged;
   } else if (++trouble.failed_reads == disk::kIoAttempts) {
     return LoadOutcome::kFailed;
@@ -81,8 +81,8 @@ std::optional<LoadOutcome> Loader::judge(const disk::Moved& moved) {
 
 bool Loader::has_failed_since(Slot slot, Time since) const {
   const auto failed = failed_at_.find(slot);
-  return failed != failed_at_.end() && failed->second >= since && catalog_.has_value(slot) &&
-         !catalog_[slot].in_memory();
+  return failed != failed_at_.end() && failed->second >= since && objects_.has_value(slot) &&
+         !objects_[slot].in_memory();
 }
 
 Time Loader::advance(Time now) {

@@ -67,6 +67,7 @@ class Loader {
   std::optional<LoadOutcome> judge(const disk::Moved& moved);
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   Ledger& ledger_;
   Evictor& evictor_;
   Placement& placement_;

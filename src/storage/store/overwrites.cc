@@ -7,15 +7,15 @@ namespace tiffin::store {
 
 void Overwrites::keep_old(Slot slot, Slot successor) {
   // A start finds both on disk, and has verified the successor.
-  if (catalog_[successor].copy == DiskCopy::kWritten) return;
+  if (objects_[successor].copy == DiskCopy::kWritten) return;
   if (auto inherited = by_successor_.extract(slot)) {
     inherited.key() = successor;
     by_successor_.insert(std::move(inherited));
   }
-  if (catalog_[slot].copy != DiskCopy::kWritten || !ledger_[slot].recorded || !ledger_[slot].synced)
+  if (objects_[slot].copy != DiskCopy::kWritten || !ledger_[slot].recorded || !ledger_[slot].synced)
     return;
   OldValues& old = by_successor_[successor];
-  old.key = hash_key(catalog_.key_of(slot));
+  old.key = hash_key(objects_.key_of(slot));
   old.copies.push_back(ledger_.detach(slot));
   durability_.note_old_value(old.key);
 }
@@ -62,7 +62,7 @@ void Overwrites::review() {
     const auto [group, is_new] = stuck_groups.try_emplace(ledger_[slot].group);
     if (is_new) group->second = ledger_.has_skipped_member(group->first);
     const bool is_durable = ledger_.is_durable(slot);
-    old.is_stuck = !is_durable && (catalog_[slot].copy == DiskCopy::kNone || group->second ||
+    old.is_stuck = !is_durable && (objects_[slot].copy == DiskCopy::kNone || group->second ||
                                    ledger_.is_on_failed_drive(slot));
     has_stuck_ = has_stuck_ || old.is_stuck;
     std::erase_if(old.copies, [&](const Ledger::Detached& copy) {

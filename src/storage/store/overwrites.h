@@ -15,8 +15,8 @@ namespace tiffin::store {
 
 class Overwrites {
  public:
-  Overwrites(const Catalog& catalog, Ledger& ledger, Durability& durability)
-      : catalog_(catalog), ledger_(ledger), durability_(durability) {}
+  Overwrites(const ObjectTable& objects, Ledger& ledger, Durability& durability)
+      : objects_(objects), ledger_(ledger), durability_(durability) {}
 
   // `successor` is about to take the key of `slot`, and also what `slot` has replaced.
   void keep_old(Slot slot, Slot successor);
@@ -50,7 +50,7 @@ class Overwrites {
   void discard(KeyHash key, const Ledger::Detached& copy);
   void tell_waiters(const Error& reason);
 
-  const Catalog& catalog_;
+  const ObjectTable& objects_;
   Ledger& ledger_;
   Durability& durability_;
   std::unordered_map<Slot, OldValues> by_successor_;

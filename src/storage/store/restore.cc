@@ -25,7 +25,7 @@ Stamp stamp_of(const Record& record) {
 
 // A start that crashed while it moved the object may have left it in both places.
 bool is_to_be_moved(const RestoreContext& context, const Stray& stray) {
-  return context.catalog.is_stored(stray.slot) &&
+  return context.catalog.objects().is_stored(stray.slot) &&
          context.ledger[stray.slot].version == stray.version &&
          !context.ledger[stray.slot].recorded;
 }
@@ -200,7 +200,8 @@ class Restorer {
 
   // A crash during an overwrite can leave both records, and the later one without its payload.
   Result<bool> is_torn_overwrite(std::size_t drive, const Record& record, const Scope& scope) {
-    if (scope.kind != KeyKind::kNamed || context_.catalog.find(scope, record.key()) == kNoSlot)
+    if (scope.kind != KeyKind::kNamed ||
+        context_.catalog.objects().find(scope, record.key()) == kNoSlot)
       return false;
     const disk::ValueState state = drives_[drive]->verify(record);
     if (state != disk::ValueState::kUnreadable) return state == disk::ValueState::kDamaged;
@@ -219,7 +220,7 @@ class Restorer {
   }
 
   Status adopt_namespaces() {
-    const Spaces& spaces = context_.catalog.spaces();
+    const Spaces& spaces = context_.catalog.objects().spaces();
     std::vector<std::pair<std::size_t, std::string_view>> moved;
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
       for (std::size_t at = 0; at < surveys_[drive].records.size(); ++at) {

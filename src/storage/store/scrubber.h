@@ -36,6 +36,7 @@ class Scrubber {
   void end_batches();
 
   const Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   Evictor& evictor_;
   Durability& durability_;
   const Drives& drives_;

@@ -33,7 +33,7 @@ void Store::hear_readers() {
   for (index::ReaderTable* reader : readers_.tables()) {
     reader->drain_hits([&](Slot slot, std::uint32_t hash, Time when) {
       // The hash tells a slot from its later uses.
-      if (catalog_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
+      if (objects_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
         on_read(slot, when);
     });
   }
@@ -41,8 +41,8 @@ void Store::hear_readers() {
 }
 
 bool Store::touch(const Scope& scope, std::string_view key) {
-  const Slot slot = catalog_.find(scope, key);
-  if (slot != kNoSlot) catalog_.touch(slot);
+  const Slot slot = objects_.find(scope, key);
+  if (slot != kNoSlot) tiers_.touch(slot);
   return slot != kNoSlot;
 }
 
@@ -52,7 +52,7 @@ void Store::set_lookup_lease(std::chrono::milliseconds time) {
 }
 
 void Store::on_read(Slot slot, Time when) {
-  catalog_.touch(slot);
+  tiers_.touch(slot);
   // A client's word on the time cannot make a lease longer.
   if (lookup_lease_.count() > 0)
     catalog_.lease_for_lookup(slot, std::min(when, Clock::now()) + lookup_lease_);
@@ -63,12 +63,12 @@ void Store::on_found(Slot slot) {
 }
 
 bool Store::resists_removal(Slot slot) const {
-  const Time end = catalog_.lookup_lease_end(slot);
-  return catalog_.is_leased(slot) || (end != Time() && end > Clock::now());
+  const Time end = catalog_.lookup_leases().expiry_of(slot);
+  return objects_.is_leased(slot) || (end != Time() && end > Clock::now());
 }
 
 void Store::Spared::add(const Scope& scope, std::string_view key) {
-  const Slot slot = catalog_.find(scope, key);
+  const Slot slot = catalog_.objects().find(scope, key);
   if (slot != kNoSlot) anchors_.push_back(catalog_.add_child(slot));
 }
 
@@ -77,7 +77,7 @@ Store::Spared::~Spared() {
 }
 
 bool Store::may_fit(std::string_view space, std::uint64_t bytes) {
-  const Quotas::Account* const account = catalog_.quotas().find(space);
+  const Quotas::Account* const account = tiers_.quotas().find(space);
   if (account == nullptr || evictor_.worth_evicting_in(*account, bytes))
     return evictor_.worth_evicting_for(bytes);
   ++quota_refusals_;
@@ -85,12 +85,12 @@ bool Store::may_fit(std::string_view space, std::uint64_t bytes) {
 }
 
 std::uint64_t Store::quota_of(std::string_view space) const {
-  const Quotas::Account* const account = catalog_.quotas().find(space);
+  const Quotas::Account* const account = tiers_.quotas().find(space);
   return account != nullptr ? account->limit : 0;
 }
 
 void Store::trim_to_quotas() {
-  for (const auto& [space, account] : catalog_.quotas().accounts()) {
+  for (const auto& [space, account] : tiers_.quotas().accounts()) {
     while (account.used > account.limit && evictor_.evict_from(account)) {
     }
   }
@@ -103,9 +103,33 @@ bool Store::has_free(std::uint64_t bytes) {
   return true;
 }
 
+// Ranking a victim as kept makes the policy offer the next one.
+std::vector<Slot> Store::coldest(std::uint64_t bytes, std::size_t max_objects) {
+  EvictionPolicy& policy = tiers_.policy_of(disk_.exists() ? Tier::kDisk : Tier::kMemory);
+  std::vector<Slot> chosen;
+  std::uint64_t chosen_bytes = 0;
+  const auto is_enough = [&] { return chosen_bytes >= bytes || chosen.size() >= max_objects; };
+  std::vector<Slot> victims;
+  for (Slot slot = policy.victim(); slot != kNoSlot && victims.size() < max_objects && !is_enough();
+       slot = policy.victim()) {
+    policy.set_rank(slot, Rank::kKept);
+    victims.push_back(slot);
+    while (objects_.is_live(slot) && !catalog_.is_held(slot) && !is_enough()) {
+      chosen.push_back(slot);
+      chosen_bytes += footprint(objects_.size_of(slot));
+      slot = objects_.parent_of(slot);
+      if (!objects_.is_stored(slot) || objects_.anchors().children_of(slot) > 1 ||
+          objects_[slot].pin != Pin::kNone)
+        break;
+    }
+  }
+  for (const Slot slot : victims) tiers_.rank(slot);
+  return chosen;
+}
+
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                     std::uint64_t size, NumaNodeId preferred) {
-  const Quotas::Account* const account = catalog_.quotas().find(scope.space);
+  const Quotas::Account* const account = tiers_.quotas().find(scope.space);
   if (account != nullptr && !evictor_.make_room_in(*account, footprint(size))) {
     ++quota_refusals_;
     return kNoSlot;
@@ -126,14 +150,14 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
   std::vector<bool> stored;
   std::vector<Slot> group;
   for (const Slot slot : slots) {
-    const std::uint64_t size = catalog_.size_of(slot);
+    const std::uint64_t size = objects_.size_of(slot);
     stored.push_back(catalog_.publish(slot, options.overwrite, options.pin));
     if (!stored.back()) continue;
     ++puts_;
     put_bytes_ += size;
     group.push_back(slot);
   }
-  std::erase_if(group, [&](Slot slot) { return !catalog_.is_stored(slot); });
+  std::erase_if(group, [&](Slot slot) { return !objects_.is_stored(slot); });
   if (options.atomic && !group.empty()) index_.mark_as_group(group);
   disk_.on_commit(group, options.atomic);
   return stored;
@@ -141,7 +165,7 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
 
 Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
   disk_.on_remove();
-  const Slot slot = catalog_.find(scope, key);
+  const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) return Removal::kAbsent;
   if (!force && resists_removal(slot)) return Removal::kLeased;
   catalog_.unlink(slot, Exit::kRemoved);
@@ -149,8 +173,13 @@ Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
   return Removal::kRemoved;
 }
 
+void Store::set_replicas(Slot slot, std::uint8_t replicas) {
+  catalog_.set_stamp(slot, {objects_[slot].version, replicas}, objects_[slot].grouped);
+  disk_.on_pin(slot);
+}
+
 bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& pin) {
-  const Slot slot = catalog_.find(scope, key);
+  const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) return false;
   catalog_.set_pin(slot, pin);
   disk_.on_pin(slot);
@@ -176,43 +205,43 @@ std::uint64_t Store::invalidate(std::string_view space) {
 void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
                    std::function<void(const std::vector<bool>&)> then) {
   std::vector<Slot> slots;
-  for (const std::string_view key : keys) slots.push_back(catalog_.find(scope, key));
+  for (const std::string_view key : keys) slots.push_back(objects_.find(scope, key));
   // The slots may name other objects by the time that the writes have ended.
   disk_.write(slots, [this, space = std::string(scope.space), kind = scope.kind,
                       names = std::vector<std::string>(keys.begin(), keys.end()),
                       then = std::move(then)](const Status&) {
     std::vector<bool> demoted;
     for (const std::string& name : names) {
-      const Slot slot = catalog_.find({space, kind}, name);
+      const Slot slot = objects_.find({space, kind}, name);
       demoted.push_back(
-          slot != kNoSlot && catalog_[slot].copy == DiskCopy::kWritten && !catalog_[slot].loading &&
-          (!catalog_[slot].in_memory() || catalog_.drop_memory_copy(slot, Exit::kDemoted)));
+          slot != kNoSlot && objects_[slot].copy == DiskCopy::kWritten && !objects_[slot].loading &&
+          (!objects_[slot].in_memory() || catalog_.drop_memory_copy(slot, Exit::kDemoted)));
     }
     then(demoted);
   });
 }
 
 bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
-  const Slot slot = catalog_.find(scope, key);
+  const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) {
-    count(catalog_.why_absent(scope, key), {.keys = 1});
+    count(objects_.why_absent(scope, key), {.keys = 1});
     return false;
   }
-  count(catalog_.origin_of(slot), {1, catalog_.size_of(slot)});
+  count(objects_.origin_of(slot), {1, objects_.size_of(slot)});
   lease(id, slot, read_ahead);
   return true;
 }
 
 void Store::lease(LeaseId id, Slot slot, bool read_ahead) {
   if (read_ahead) disk_.loader().read_ahead(slot);
-  catalog_.touch(slot);
+  tiers_.touch(slot);
   leases_.add(id, slot);
 }
 
 void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::string_view> keys) {
   if (keys.empty()) return leases_.end(id);
   for (const std::string_view key : keys) {
-    const Slot slot = catalog_.find(scope, key);
+    const Slot slot = objects_.find(scope, key);
     if (slot != kNoSlot) leases_.end_key(id, slot);
   }
   leases_.end_if_empty(id);
@@ -220,16 +249,16 @@ void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::strin
 
 std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
                           std::vector<ObjectInfo>& objects) const {
-  const SpaceId space = catalog_.spaces().find(scope.space);
+  const SpaceId space = objects_.spaces().find(scope.space);
   if (space == kNoSpace || cursor > index_.highest_slot()) return 0;
   const Slot end = cursor + kSlotsPerListing;
   for (Slot slot = cursor; slot < end; ++slot) {
-    if (!catalog_.is_stored(slot)) continue;
-    const Object& object = catalog_[slot];
+    if (!objects_.is_stored(slot)) continue;
+    const Object& object = objects_[slot];
     if (object.space != space || object.kind != scope.kind || object.hidden) continue;
     std::string key = index_.table().key_of(slot);
     if (key.starts_with(prefix)) {
-      objects.push_back({std::move(key), catalog_.size_of(slot), object.pin});
+      objects.push_back({std::move(key), objects_.size_of(slot), object.pin});
     }
   }
   return end > index_.highest_slot() ? 0 : end;
@@ -238,8 +267,7 @@ std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint
 Time Store::maintain(Time now) {
   leases_.expire(now);
   for (unsigned step = 0; step < kMaintenanceSteps; ++step) {
-    if (!evictor_.reclaim_invalid() && !catalog_.expire_soft_pin(now) &&
-        !catalog_.expire_lookup_lease(now)) {
+    if (!evictor_.reclaim_invalid() && !catalog_.expire_one(now)) {
       return std::min(leases_.next_expiry(), catalog_.next_expiry());
     }
   }
@@ -259,9 +287,9 @@ index::Counts Store::counts() const {
 }
 
 std::vector<NamespaceInfo> Store::namespaces() const {
-  const Spaces& spaces = catalog_.spaces();
+  const Spaces& spaces = objects_.spaces();
   std::vector<NamespaceInfo> listed;
-  for (const auto& [name, account] : catalog_.quotas().accounts()) {
+  for (const auto& [name, account] : tiers_.quotas().accounts()) {
     const SpaceId id = spaces.find(name);
     listed.push_back(id != kNoSpace ? spaces.usage_of(id) : NamespaceInfo{name});
     listed.back().quota_bytes = account.limit;
@@ -281,11 +309,11 @@ Stats Store::stats() const {
   const index::Counts counted = counts();
   const index::Amount hits = counted.reads.hits();
   const index::Amount misses = counted.reads.misses();
-  const Occupancy& occupancy = catalog_.occupancy();
+  const Occupancy& occupancy = objects_.occupancy();
   Stats stats{
-      {"objects", catalog_.spaces().visible_objects()},
+      {"objects", objects_.spaces().visible_objects()},
       {"max_objects", std::uint64_t{index_.table().header().max_slots}},
-      {"namespaces", std::uint64_t{catalog_.spaces().visible_count()}},
+      {"namespaces", std::uint64_t{objects_.spaces().visible_count()}},
       {"memory_capacity_bytes", allocator_.capacity()},
       {"memory_used_bytes", allocator_.capacity() - allocator_.free_bytes()},
       {"memory_segments", std::uint64_t{placement_.segment_count()}},
@@ -295,8 +323,8 @@ Stats Store::stats() const {
       {"retired_bytes", occupancy.retired_bytes},
       {"compacted_bytes", compactor_.moved_bytes()},
       {"hard_pinned_objects", occupancy.hard_pinned_objects},
-      {"hidden_objects", catalog_.spaces().hidden_objects()},
-      {"soft_pinned_objects", catalog_.soft_pinned_objects()},
+      {"hidden_objects", objects_.spaces().hidden_objects()},
+      {"soft_pinned_objects", std::uint64_t{catalog_.soft_pins().size()}},
       {"leases", leases_.count()},
       {"leased_keys", leases_.leased_keys()},
       {"hits", hits.keys},
@@ -321,7 +349,7 @@ Stats Store::stats() const {
       {"trace_dropped_requests", std::uint64_t{0}},
   };
   stats.merge(disk_.stats());
-  for (const Watcher* watcher : catalog_.watchers()) watcher->add_stats(stats);
+  for (const Watcher* watcher : tiers_.watchers()) watcher->add_stats(stats);
   return stats;
 }
 

@@ -54,10 +54,17 @@ class Store {
   Store& operator=(const Store&) = delete;
 
   const index::Writer& index() const { return index_; }
-  Catalog& catalog() { return catalog_; }
+  const ObjectTable& objects() const { return objects_; }
   std::uint64_t capacity() const { return allocator_.capacity(); }
   std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
   const Placement& placement() const { return placement_; }
+
+  void watch(Watcher& watcher) { tiers_.watch(watcher); }
+  void unwatch(Watcher& watcher) { tiers_.unwatch(watcher); }
+  // `listener` is called for each visible object just before it is unlinked or hidden.
+  void on_departure(std::function<void(Slot)> listener) {
+    catalog_.on_departure(std::move(listener));
+  }
 
   void attach(index::ReaderTable& reader) { readers_.attach(reader); }
   void detach(index::ReaderTable& reader);
@@ -65,9 +72,11 @@ class Store {
   void hear_readers();
 
   bool contains(const Scope& scope, std::string_view key) const {
-    return catalog_.find(scope, key) != kNoSlot;
+    return objects_.find(scope, key) != kNoSlot;
   }
-  bool is_stored(Slot slot) const { return catalog_.is_stored(slot); }
+  // By a reader or by the disk's I/O.
+  bool is_held(Slot slot) const { return catalog_.is_held(slot); }
+  Time soft_until(Slot slot) const { return catalog_.soft_pins().expiry_of(slot); }
   // Like contains(), and counts as a use.
   bool touch(const Scope& scope, std::string_view key);
 
@@ -79,7 +88,12 @@ class Store {
   // By a lease of either kind. Hear the readers first.
   bool resists_removal(Slot slot) const;
 
-  // 0 is none. They are set in the catalog, before the disk opens.
+  // Set these two before the disk opens.
+  void set_eviction_rules(const EvictionRules& rules) { tiers_.set_eviction_rules(rules); }
+  void set_quota(const std::string& space, std::uint64_t bytes) {
+    tiers_.quotas().set(space, bytes);
+  }
+  // 0 is none.
   std::uint64_t quota_of(std::string_view space) const;
   // For what the disks held. Only hard pins can stay beyond a quota.
   void trim_to_quotas();
@@ -89,6 +103,9 @@ class Store {
   // Whether such a reservation needs no eviction, but of what was invalidated.
   bool has_free(std::uint64_t bytes);
   void evict_until_free(std::uint64_t bytes) { evictor_.evict_until_free(bytes); }
+  // The objects that eviction would take first from the lowest tier, up to either limit. A chain is
+  // followed upwards for as long as it has no fork.
+  std::vector<Slot> coldest(std::uint64_t bytes, std::size_t max_objects);
   // Evicts as needed, so spare the parent first. kNoSlot while too much is held. `size` is 1 to
   // capacity().
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
@@ -98,6 +115,12 @@ class Store {
   std::vector<bool> commit(std::span<const Slot> slots, const CommitOptions& options);
   void abort(Slot slot) { catalog_.discard(slot); }
 
+  // For a reserved object, or one that was restored from the disk. The disk is not updated.
+  void set_stamp(Slot slot, Stamp stamp, bool grouped) { catalog_.set_stamp(slot, stamp, grouped); }
+  // For a stored object. Its disk record is updated too.
+  void set_replicas(Slot slot, std::uint8_t replicas);
+  // Removes a stored object whatever its leases, and does not count that as a client's removal.
+  void unlink(Slot slot, Exit exit) { catalog_.unlink(slot, exit); }
   Removal remove(const Scope& scope, std::string_view key, bool force);
   bool set_pin(const Scope& scope, std::string_view key, const PinRequest& pin);
   // For a hard-pinned object; see Catalog. Both outlast a restart once the disk has synced.
@@ -105,6 +128,8 @@ class Store {
   bool reveal(Slot slot);
   // Returns the number of objects that it had. Their memory comes back through maintain().
   std::uint64_t invalidate(std::string_view space);
+  // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
+  void retain_namespace(std::string_view space) { catalog_.retain_namespace(space); }
 
   DiskTier& disk() { return disk_; }
   // Writes the objects if need be, and frees their memory. For each key, `then` is told whether it
@@ -140,6 +165,8 @@ class Store {
   Placement placement_;
   Readers readers_;
   Catalog catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
+  Tiers& tiers_ = catalog_.tiers();
   Compactor compactor_;
   Evictor evictor_;
   DiskTier disk_;

@@ -37,8 +37,8 @@ WriteBehind::WriteBehind(Catalog& catalog, Ledger& ledger, Evictor& evictor, Loa
 // A block on disk is useless without its ancestors, so those go first.
 void WriteBehind::add(Slot slot) {
   std::vector<Slot> chain;
-  for (; catalog_.is_stored(slot) && catalog_[slot].copy == DiskCopy::kNone;
-       slot = catalog_.parent_of(slot)) {
+  for (; objects_.is_stored(slot) && objects_[slot].copy == DiskCopy::kNone;
+       slot = objects_.parent_of(slot)) {
     chain.push_back(slot);
   }
   for (const Slot link : chain | std::views::reverse) enqueue(link);
@@ -50,12 +50,12 @@ void WriteBehind::enqueue(Slot slot) {
   skipped_.erase(slot);
   queued_.set_priority(slot, copy.version);
   queued_.insert(slot);
-  backlog_bytes_ += catalog_.size_of(slot);
+  backlog_bytes_ += objects_.size_of(slot);
   catalog_.set_copy(slot, DiskCopy::kQueued);
 }
 
 void WriteBehind::remove(Slot slot) {
-  if (queued_.contains(slot)) backlog_bytes_ -= catalog_.size_of(slot);
+  if (queued_.contains(slot)) backlog_bytes_ -= objects_.size_of(slot);
   queued_.erase(slot);
   skipped_.erase(slot);
 }
@@ -69,10 +69,10 @@ void WriteBehind::on_written(const disk::Moved& moved) {
   const Slot slot = moved.tag;
   Ledger::Copy& copy = ledger_[slot];
   const bool ok = !writing_.extract(copy.version).mapped().in_doubt && moved.ok;
-  const std::uint64_t size = catalog_.size_of(slot);
+  const std::uint64_t size = objects_.size_of(slot);
   writing_bytes_ -= size;
   errors_ += moved.ok ? 0 : 1;
-  if (!ok || !catalog_.is_stored(slot) || !catalog_.spaces().is_valid(catalog_[slot].space)) {
+  if (!ok || !objects_.is_stored(slot) || !objects_.spaces().is_valid(objects_[slot].space)) {
     backlog_bytes_ -= size;
     return write_again(slot);
   }
@@ -80,7 +80,7 @@ void WriteBehind::on_written(const disk::Moved& moved) {
   ledger_.record(slot);
   unsynced_.push_back({slot, copy.version, durability_.next_ticket()});
   const bool replaces = overwrites_.is_successor(slot);
-  if (catalog_[slot].pin == Pin::kHard || copy.group != 0 || replaces) {
+  if (objects_[slot].pin == Pin::kHard || copy.group != 0 || replaces) {
     held_until_sync_.insert(copy.version);
     held_ticket_ = durability_.next_ticket();
     durability_.sync_by(replaces ? Clock::now() : Clock::now() + kSyncGatherTime);
@@ -105,7 +105,7 @@ bool WriteBehind::settle(const Unsynced& written, std::uint64_t ticket) {
   const bool failed = drives_[ledger_[slot].drive]->sync_failed();
   if (!failed && written.ticket > ticket) return false;
   const bool was_held = held_until_sync_.erase(written.version) > 0;
-  if (was_held) backlog_bytes_ -= catalog_.size_of(slot);
+  if (was_held) backlog_bytes_ -= objects_.size_of(slot);
   if (!failed) {
     ledger_.mark_synced(slot);
     if (was_held) catalog_.set_copy(slot, DiskCopy::kWritten);
@@ -125,13 +125,13 @@ void WriteBehind::read_back() {
   for (std::size_t steps = 0; next != to_read_back_.end() && !reading_back_failed_ &&
                               steps < kMaxReadBackObjects && bytes < kMaxWritingBytes;) {
     const auto [version, slot] = *next;
-    const bool wanted = catalog_.is_stored(slot) && ledger_[slot].version == version;
+    const bool wanted = objects_.is_stored(slot) && ledger_[slot].version == version;
     reading_back_failed_ = wanted && loader_.has_failed_since(slot, reading_back_since_);
     if (reading_back_failed_) return;
     const Presence presence = wanted ? loader_.fetch(slot, true) : Presence::kLost;
     if (presence == Presence::kNoRoom) return;
     if (presence == Presence::kComing) {
-      bytes += catalog_.size_of(slot);
+      bytes += objects_.size_of(slot);
       ++steps;
       ++next;
       continue;
@@ -144,7 +144,7 @@ void WriteBehind::read_back() {
 // For an object that is in memory, and has a place that cannot be trusted.
 void WriteBehind::write_again(Slot slot) {
   ledger_.unplace(slot);
-  if (!catalog_.is_stored(slot)) return catalog_.set_copy(slot, DiskCopy::kNone);
+  if (!objects_.is_stored(slot)) return catalog_.set_copy(slot, DiskCopy::kNone);
   catalog_.revoke_disk_copy(slot);
   if (++ledger_[slot].failed_writes < disk::kIoAttempts) return enqueue(slot);
   skip(slot, {Code::kUnavailable, "a write failed; check the drive and its free space"});
@@ -176,12 +176,12 @@ bool WriteBehind::start_next() {
     return false;
   }
   const Slot slot = queued_.top();
-  if (!catalog_.spaces().is_valid(catalog_[slot].space)) {
+  if (!objects_.spaces().is_valid(objects_[slot].space)) {
     catalog_.unlink(slot, Exit::kInvalidated);
     return true;
   }
-  const Slot parent = catalog_.parent_of(slot);
-  const bool orphan = catalog_.is_stored(parent) && catalog_[parent].copy == DiskCopy::kNone;
+  const Slot parent = objects_.parent_of(slot);
+  const bool orphan = objects_.is_stored(parent) && objects_[parent].copy == DiskCopy::kNone;
   const Status placed = orphan ? last_skip_ : find_place(slot);
   if (!placed.ok()) {
     // What is being written can be evicted once it is there.
@@ -193,15 +193,15 @@ bool WriteBehind::start_next() {
   }
   queued_.erase(slot);
   writing_.emplace(ledger_[slot].version, Writing{ledger_[slot].drive});
-  writing_bytes_ += catalog_.size_of(slot);
+  writing_bytes_ += objects_.size_of(slot);
   catalog_.set_copy(slot, DiskCopy::kWriting);
   drives_[ledger_[slot].drive]->add(disk::Direction::kWrite,
-                                    ledger_.move_of(slot, catalog_.bytes_of(slot)));
+                                    ledger_.move_of(slot, objects_.bytes_of(slot)));
   return true;
 }
 
 Status WriteBehind::find_place(Slot slot, std::optional<std::size_t> only_drive) {
-  const std::uint64_t size = catalog_.size_of(slot);
+  const std::uint64_t size = objects_.size_of(slot);
   Error refusal{Code::kUnavailable, "no drive is working; check them"};
   std::vector<std::size_t> usable;
   for (std::size_t step = 0; step < drives_.size(); ++step) {

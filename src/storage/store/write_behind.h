@@ -69,6 +69,7 @@ class WriteBehind {
   void tell_waiters();
 
   Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
   Ledger& ledger_;
   Evictor& evictor_;
   Loader& loader_;

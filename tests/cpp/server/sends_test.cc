@@ -1,5 +1,5 @@
 // Room that a read over the network still takes, although its reader has all the bytes.
-#include "server/cluster/sends.h"
+#include "server/inflight_reads.h"
 
 #include <future>
 
@@ -8,12 +8,10 @@
 namespace tiffin::test {
 namespace {
 
-using cluster::Sends;
-
 // A node of 1 MiB has room for one, and wants a receipt for it.
 constexpr std::size_t kSentBytes = 768 * kKiB;
 // Ample for a node that does not wait. A slow machine can only make these tests more lenient.
-constexpr auto kReceiptDelay = Sends::kPatience / 5;
+constexpr auto kReceiptDelay = InflightReads::kPatience / 5;
 
 // Withholds the receipt, as if the node's thread had not yet got to it.
 class OpenRead {
@@ -51,7 +49,7 @@ void expect_room_once_it_ends(OpenRead& read, const Rig& writer) {
   if (stored.ok()) {
     EXPECT_EQ(get(writer.client, "late"), pattern(kSentBytes, 1));
   } else {
-    EXPECT_GE(Clock::now() - start, Sends::kPatience) << stored.error().message;
+    EXPECT_GE(Clock::now() - start, InflightReads::kPatience) << stored.error().message;
   }
 }
 
@@ -76,7 +74,7 @@ TEST(Sends, AReaderThatStallsOnlyDelaysTheRefusal) {
   const OpenRead read(rig, "read");
   const Time start = Clock::now();
   EXPECT_EQ(code_of(put_without_waiting(rig)), Code::kStoreFull);
-  EXPECT_GE(Clock::now() - start, Sends::kPatience);
+  EXPECT_GE(Clock::now() - start, InflightReads::kPatience);
   EXPECT_EQ(get(rig.client, "read"), pattern(kSentBytes, 0));
 }
 
@@ -108,7 +106,7 @@ TEST(Sends, AMoveIsNotOverUntilItFreesItsRoom) {
   ASSERT_TRUE(eventually([&] { return rig.nodes[1].stat("objects") == 1; }));
   std::this_thread::sleep_for(kReceiptDelay);
   const bool moved_too_soon = source.stat("objects") == 0;
-  EXPECT_FALSE(moved_too_soon && Clock::now() - start < Sends::kPatience);
+  EXPECT_FALSE(moved_too_soon && Clock::now() - start < InflightReads::kPatience);
   read.end();
   EXPECT_TRUE(eventually([&] { return source.stat("memory_used_bytes") == 0; }));
 }

@@ -40,7 +40,7 @@ class SegmentedStore {
   }
 
   NumaNodeId node_of(const std::string& key) {
-    const std::uint64_t offset = store_.offset_of(store_.catalog().find(kScope, key));
+    const std::uint64_t offset = store_.offset_of(store_.objects().find(kScope, key));
     return std::ranges::find_if(segments_,
                                 [&](const memory::Segment& segment) {
                                   return offset < segment.offset + segment.size;
@@ -49,7 +49,7 @@ class SegmentedStore {
   }
 
   std::span<std::byte> bytes_of(const std::string& key) {
-    return store_.catalog().bytes_of(store_.catalog().find(kScope, key));
+    return store_.objects().bytes_of(store_.objects().find(kScope, key));
   }
 
   static constexpr Scope kScope{"", KeyKind::kBlock};

@@ -1,4 +1,4 @@
-#include "server/node/pooled.h"
+#include "server/node/cluster_handler.h"
 
 #include "server/cluster/changes.h"
 #include "server/cluster/hidden.h"
@@ -9,7 +9,7 @@ namespace tiffin::node {
 
 using cluster::Budget;
 
-std::shared_ptr<Budget> Pooled::budget_for(RequestId request, std::uint32_t budget_ms) {
+std::shared_ptr<Budget> ClusterHandler::budget_for(RequestId request, std::uint32_t budget_ms) {
   constexpr std::uint32_t kIfNotGivenMs = 5000;
   return std::make_shared<Budget>(
       std::chrono::milliseconds(budget_ms != 0 ? budget_ms : kIfNotGivenMs),
@@ -18,10 +18,10 @@ std::shared_ptr<Budget> Pooled::budget_for(RequestId request, std::uint32_t budg
       });
 }
 
-// Without the desk's lock.
+// The caller must not hold the store's lock.
 template <class Reply>
-void Pooled::answer_now(RequestId request, const Result<Reply>& reply) {
-  const cluster::Desk::Lock lock = site_.desk.lock();
+void ClusterHandler::answer_now(RequestId request, const Result<Reply>& reply) {
+  const StoreLock lock(site_.desk);
   if (reply.ok()) {
     mailbox_.answer(request, *reply);
   } else {
@@ -31,8 +31,8 @@ void Pooled::answer_now(RequestId request, const Result<Reply>& reply) {
 }
 
 template <class Request, class Work>
-Status Pooled::offload(RequestId request, std::uint32_t budget_ms, std::string_view body,
-                       Work work) {
+Status ClusterHandler::offload(RequestId request, std::uint32_t budget_ms, std::string_view body,
+                               Work work) {
   return pool_.spawn(
       [this, request, work, kept = std::string(body), budget = budget_for(request, budget_ms)] {
         answer_now<typename Request::Reply>(
@@ -40,14 +40,15 @@ Status Pooled::offload(RequestId request, std::uint32_t budget_ms, std::string_v
       });
 }
 
-Status Pooled::serve(RequestId request, const wire::Commit& commit, std::string_view /*body*/) {
+Status ClusterHandler::serve(RequestId request, const wire::Commit& commit,
+                             std::string_view /*body*/) {
   const RequestId reservation{request.first, commit.reservation};
   TIFFIN_LET(put, writes_.take(reservation));
   const std::shared_ptr<Budget> budget = budget_for(request, commit.budget_ms);
   Status spawned = pool_.spawn([this, request, reservation, put, budget] {
     const Result<wire::Outcomes> reply = pool_.commit(put, *budget);
     {
-      const cluster::Desk::Lock lock = site_.desk.lock();
+      const StoreLock lock(site_.desk);
       commits_.erase(reservation);
     }
     answer_now(request, reply);
@@ -61,20 +62,20 @@ Status Pooled::serve(RequestId request, const wire::Commit& commit, std::string_
   return spawned;
 }
 
-Status Pooled::serve(RequestId request, const wire::Find& find, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::Find& find, std::string_view body) {
   return offload<wire::Find>(
       request, find.budget_ms, body, [this, request](const wire::Find& kept, Budget& budget) {
         const bool is_local = !is_on_network(request.first);
         Result<wire::Whereabouts> reply = pool_.finder().find(kept, is_local, budget.until());
         if (is_local || !reply.ok()) return reply;
-        const cluster::Desk::Lock lock = site_.desk.lock();
-        reply->fates = fates_of(site_.desk.catalog(), kept.keys);
+        const StoreLock lock(site_.desk);
+        reply->fates = fates_of(site_.desk.objects(), kept.keys);
         return reply;
       });
 }
 
 // A read under a lease does not wait for the lease to end, and the removal may come straight after.
-Status Pooled::serve(RequestId request, const wire::Remove& remove, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::Remove& remove, std::string_view body) {
   return offload<wire::Remove>(request, remove.budget_ms, body,
                                [this](const wire::Remove& kept, Budget& budget) {
                                  if (!kept.force) pool_.leasing().await_endings(budget.until());
@@ -82,14 +83,15 @@ Status Pooled::serve(RequestId request, const wire::Remove& remove, std::string_
                                });
 }
 
-Status Pooled::serve(RequestId request, const wire::SetPin& set_pin, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::SetPin& set_pin,
+                             std::string_view body) {
   return offload<wire::SetPin>(request, set_pin.budget_ms, body,
                                [this](const wire::SetPin& kept, Budget& budget) {
                                  return cluster::set_pin(site_, kept, budget.until());
                                });
 }
 
-Status Pooled::serve(RequestId request, const wire::Lease& lease, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::Lease& lease, std::string_view body) {
   TIFFIN_LET(id, pool_.leasing().open({request.first, lease.origin}, lease.ttl_ms));
   return offload<wire::Lease>(request, lease.budget_ms, body,
                               [this, id](const wire::Lease& kept, Budget& budget) {
@@ -98,7 +100,8 @@ Status Pooled::serve(RequestId request, const wire::Lease& lease, std::string_vi
 }
 
 // Only the end of a whole lease is waited for.
-Status Pooled::serve(RequestId request, const wire::EndLease& end, std::string_view /*body*/) {
+Status ClusterHandler::serve(RequestId request, const wire::EndLease& end,
+                             std::string_view /*body*/) {
   if (!pool_.leasing().end(end.lease, end.keys) || !end.keys.keys.empty()) {
     mailbox_.answer(request, wire::Number{});
     return {};
@@ -109,43 +112,47 @@ Status Pooled::serve(RequestId request, const wire::EndLease& end, std::string_v
   });
 }
 
-Status Pooled::serve(RequestId request, const wire::Wait& wait, std::string_view /*body*/) {
+Status ClusterHandler::serve(RequestId request, const wire::Wait& wait, std::string_view /*body*/) {
   return pool_.vigil().add(request, wait);
 }
 
-Status Pooled::serve(RequestId request, const wire::Invalidate& invalidate, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::Invalidate& invalidate,
+                             std::string_view body) {
   return offload<wire::Invalidate>(request, invalidate.budget_ms, body,
                                    [this](const wire::Invalidate& kept, Budget& budget) {
                                      return cluster::invalidate(site_, kept.space, budget.until());
                                    });
 }
 
-Status Pooled::serve(RequestId request, const wire::List& list, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::List& list, std::string_view body) {
   return offload<wire::List>(request, list.budget_ms, body,
                              [this](const wire::List& kept, Budget& budget) {
                                return cluster::list(site_, kept, budget.until());
                              });
 }
 
-Status Pooled::serve(RequestId request, const wire::Flush& flush, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::Flush& flush, std::string_view body) {
   return offload<wire::Flush>(
       request, flush.budget_ms, body,
       [this](const wire::Flush&, Budget& budget) { return cluster::flush(site_, budget); });
 }
 
-Status Pooled::serve(RequestId request, const wire::ListNodes& list_nodes, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::ListNodes& list_nodes,
+                             std::string_view body) {
   return offload<wire::ListNodes>(request, list_nodes.budget_ms, body,
                                   [this](const wire::ListNodes&, Budget& budget) {
                                     return cluster::list_nodes(site_, budget.until());
                                   });
 }
 
-Status Pooled::serve(RequestId request, const wire::Drain& drain, std::string_view /*body*/) {
+Status ClusterHandler::serve(RequestId request, const wire::Drain& drain,
+                             std::string_view /*body*/) {
   mailbox_.answer(request, pool_.drainer().turn(drain.on));
   return {};
 }
 
-Status Pooled::serve(RequestId request, const wire::RestoreHidden& restore, std::string_view body) {
+Status ClusterHandler::serve(RequestId request, const wire::RestoreHidden& restore,
+                             std::string_view body) {
   return offload<wire::RestoreHidden>(
       request, restore.budget_ms, body, [this](const wire::RestoreHidden& kept, Budget& budget) {
         Result<wire::Outcomes> reply = cluster::restore_hidden(site_, kept.items, budget.until());
@@ -155,14 +162,14 @@ Status Pooled::serve(RequestId request, const wire::RestoreHidden& restore, std:
       });
 }
 
-void Pooled::cancel(RequestId request) {
+void ClusterHandler::cancel(RequestId request) {
   if (const auto commit = commits_.find(request); commit != commits_.end())
     commit->second->cancel();
   pool_.vigil().cancel(request);
   pool_.leasing().end(request);
 }
 
-void Pooled::end_session(SessionId session) {
+void ClusterHandler::end_session(SessionId session) {
   for (auto [next, end] = requests_of(commits_, session); next != end; ++next)
     next->second->cancel();
   pool_.vigil().end_session(session);

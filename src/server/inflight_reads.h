@@ -1,7 +1,7 @@
-// The reads that a node is serving over the network. Under the desk's lock.
+// Tracks the reads that the node is serving over the network. The store's lock guards it.
 //
-// A reader has its bytes before the thread that sent them lets go of the values. So room may seem
-// taken by a read that, for whoever asks, has ended. A refusal waits for such reads first.
+// A reader receives its bytes before the sending thread releases the values, so a read that has
+// ended for the client may still take up memory. A put waits for such reads before it is refused.
 #pragma once
 
 #include <list>
@@ -9,24 +9,24 @@
 
 #include "util/clock.h"
 
-namespace tiffin::cluster {
+namespace tiffin {
 
-class Sends {
+class InflightReads {
  public:
   using Ticket = std::list<Time>::const_iterator;
 
-  // The longest wait for one to end, since its reader may really have stalled.
+  // The longest wait for a read to end. It is bounded because the reader may have stalled.
   static constexpr std::chrono::milliseconds kPatience{200};
 
   Ticket begin() { return began_.insert(began_.end(), Clock::now()); }
-  // Once its values are released. True if the node's thread must be woken.
+  // Call this after releasing the read's values. Returns true if the event loop must be woken.
   bool end(Ticket ticket) {
     began_.erase(ticket);
     return std::exchange(awaited_, false);
   }
 
   bool any() const { return !began_.empty(); }
-  // Whether a request that `came` then should wait on for one that began before it.
+  // Whether a request that arrived at the given time should keep waiting for an earlier read.
   bool hold_up(Time came) {
     const bool waits = any() && began_.front() <= came && Clock::now() < came + kPatience;
     awaited_ = awaited_ || waits;
@@ -38,4 +38,4 @@ class Sends {
   bool awaited_ = false;
 };
 
-}  // namespace tiffin::cluster
+}  // namespace tiffin

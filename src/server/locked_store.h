@@ -1,0 +1,169 @@
+// The store and its mutex. The event loop holds the mutex except in epoll_wait, and other threads
+// take a StoreLock. Clang's thread-safety analysis checks that the store is used only with it held.
+#pragma once
+
+#include <cassert>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+
+#include "protocol/shm/reader_table.h"
+#include "protocol/wire/messages.h"
+#include "server/inflight_reads.h"
+#include "storage/store/store.h"
+#include "util/thread_annotations.h"
+
+namespace tiffin {
+
+inline constexpr std::chrono::seconds kDiskPatience{30};
+
+store::PinRequest pin_request(const wire::PinSetting& setting);
+Error stopping_error();
+
+// Stands for the LockedStore's mutex in annotations. The analysis cannot see that two references
+// lead to one LockedStore, and a thread never locks more than one, so all share this one name.
+class TIFFIN_CAPABILITY("mutex") StoreMutex {
+ public:
+  // For callbacks and destructors, which the analysis cannot follow. Debug builds check it.
+  void assert_held() const TIFFIN_ASSERT_CAPABILITY(this) { assert(is_held_by_this_thread_); }
+
+ private:
+  friend class LockedStore;
+  static inline thread_local bool is_held_by_this_thread_ = false;
+};
+inline constexpr StoreMutex store_mutex;
+
+class LockedStore {
+ public:
+  // The store's disks must have been prepared.
+  static Result<std::unique_ptr<LockedStore>> create(std::unique_ptr<store::Store> store,
+                                                     bool pooled);
+  LockedStore(std::unique_ptr<store::Store> store, index::ReaderTable reader, bool pooled);
+
+  // These are immutable or lock-free.
+  std::uint64_t capacity() const { return capacity_; }
+  bool has_disk() const { return has_disk_; }
+  const store::Lineage& lineage() const { return lineage_; }
+  index::Header& index_header() const { return header_; }
+  // Wakes the event loop. Another thread notifies it after each change to the store.
+  const Bell& bell() const { return reader_.bell(); }
+  // The references that the node's own threads hold on values while they send them.
+  index::ReaderTable& reader() { return reader_; }
+  // Whether the named keys here are certain to be current. Local clients check the same deadline.
+  bool names_are_valid() const;
+  void set_names_until(Time until);
+  // Publishes whether this is the only member, in which case a local miss is final for clients.
+  // Only one thread may call it.
+  void set_alone(bool alone) { header_.alone_in.set(alone ? ++times_alone_ : 0); }
+  bool is_stopping() const { return stopping_; }
+
+  store::Store& store() TIFFIN_REQUIRES(store_mutex) {
+    store_mutex.assert_held();
+    return *store_;
+  }
+  const store::ObjectTable& objects() TIFFIN_REQUIRES(store_mutex) { return store().objects(); }
+  InflightReads& sends() TIFFIN_REQUIRES(store_mutex) { return sends_; }
+  // Whether a value of this size can be reserved without eviction.
+  bool has_room(std::uint64_t bytes) TIFFIN_REQUIRES(store_mutex);
+  // Fails if the disk tier has too many waiting calls to accept another.
+  Status check_disk_keeps_up() TIFFIN_REQUIRES(store_mutex);
+
+  // Wakes the threads in wait_for_change(). The event loop calls it after each round of events.
+  void announce_change() TIFFIN_REQUIRES(store_mutex) { changed_.notify_all(); }
+  // Makes all present and future waits return early.
+  void stop() TIFFIN_REQUIRES(store_mutex);
+
+  // The waits below release the mutex while they block.
+  // Returns false without waiting if the deadline has passed or the node is stopping.
+  bool await_change(Time until) TIFFIN_REQUIRES(store_mutex);
+  // Waits for the network reads that delay a request which arrived at the given time.
+  void await_sends(Time came) TIFFIN_REQUIRES(store_mutex);
+  // Starts an operation on the disk tier, and waits for its result. `on_tick` runs five times a
+  // second without the mutex, and may extend the deadline.
+  Status await_disk(const Time& until, const std::function<void(store::DiskTier::Then)>& begin,
+                    const std::function<void()>& meanwhile = {}) TIFFIN_REQUIRES(store_mutex);
+  // Waits until no crash can lose these objects.
+  Status await_durable(std::span<const store::Slot> slots, const Time& until,
+                       const std::function<void()>& meanwhile = {}) TIFFIN_REQUIRES(store_mutex);
+  // Waits until no crash can bring back a removed or replaced value: of any key, or of these keys.
+  Status await_erasures(Time until) TIFFIN_REQUIRES(store_mutex);
+  Status await_erasures(Time until, std::span<const std::string_view> keys)
+      TIFFIN_REQUIRES(store_mutex);
+
+  // No other node may copy values out of a namespace while it is frozen.
+  void freeze(std::uint64_t id, std::string_view space, Time until) TIFFIN_REQUIRES(store_mutex);
+  void thaw(std::uint64_t id) TIFFIN_REQUIRES(store_mutex) { frozen_.erase(id); }
+  bool is_frozen(std::string_view space) const TIFFIN_REQUIRES(store_mutex);
+
+  // False on a cluster member until it has dropped what was invalidated while it was offline.
+  bool serves_blocks TIFFIN_GUARDED_BY(store_mutex);
+  std::uint64_t sent_bytes TIFFIN_GUARDED_BY(store_mutex) = 0;
+
+ private:
+  friend class StoreLock;
+  friend class StoreUnlock;
+
+  void lock() {
+    mutex_.lock();
+    StoreMutex::is_held_by_this_thread_ = true;
+  }
+  void unlock() {
+    StoreMutex::is_held_by_this_thread_ = false;
+    mutex_.unlock();
+  }
+
+  const std::unique_ptr<store::Store> store_ TIFFIN_PT_GUARDED_BY(store_mutex);
+  const std::uint64_t capacity_;
+  const bool has_disk_;
+  const store::Lineage lineage_;
+  index::Header& header_;
+  index::ReaderTable reader_;
+  std::atomic<bool> stopping_ = false;
+  std::uint64_t times_alone_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  InflightReads sends_ TIFFIN_GUARDED_BY(store_mutex);
+  std::map<std::uint64_t, std::pair<std::string, Time>> frozen_ TIFFIN_GUARDED_BY(store_mutex);
+};
+
+// Holds the store's mutex for a scope, like std::unique_lock.
+class TIFFIN_SCOPED_CAPABILITY StoreLock {
+ public:
+  explicit StoreLock(LockedStore& store) TIFFIN_ACQUIRE(store_mutex) : store_(store) {
+    store_.lock();
+  }
+  StoreLock(const StoreLock&) = delete;
+  StoreLock& operator=(const StoreLock&) = delete;
+  ~StoreLock() TIFFIN_RELEASE() {
+    if (is_locked_) store_.unlock();
+  }
+
+  void lock() TIFFIN_ACQUIRE() {
+    store_.lock();
+    is_locked_ = true;
+  }
+  void unlock() TIFFIN_RELEASE() {
+    is_locked_ = false;
+    store_.unlock();
+  }
+
+ private:
+  LockedStore& store_;
+  bool is_locked_ = true;
+};
+
+// Releases the store's mutex for a scope, in a function whose caller holds it.
+class TIFFIN_SCOPED_CAPABILITY StoreUnlock {
+ public:
+  explicit StoreUnlock(LockedStore& store) TIFFIN_RELEASE(store_mutex) : store_(store) {
+    store_.unlock();
+  }
+  StoreUnlock(const StoreUnlock&) = delete;
+  StoreUnlock& operator=(const StoreUnlock&) = delete;
+  ~StoreUnlock() TIFFIN_RELEASE() { store_.lock(); }
+
+ private:
+  LockedStore& store_;
+};
+
+}  // namespace tiffin

@@ -1,0 +1,67 @@
+// Carries out the requests that involve other nodes. Each waits for them on a thread of its own,
+// so the node's thread never does.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "server/cluster/pool.h"
+#include "server/node/request_handler.h"
+#include "server/node/writes.h"
+
+namespace tiffin::node {
+
+class ClusterHandler final : public RequestHandler {
+ public:
+  ClusterHandler(cluster::Pool& pool, Writes& writes, Mailbox& mailbox)
+      : pool_(pool), site_(pool.site()), writes_(writes), mailbox_(mailbox) {}
+
+  Status serve(RequestId request, const wire::Commit& commit, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Find& find, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Remove& remove, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::SetPin& set_pin, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Lease& lease, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::EndLease& end, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Wait& wait, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Invalidate& invalidate,
+               std::string_view body) override TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::List& list, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Flush& flush, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ListNodes& list_nodes, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Drain& drain, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::RestoreHidden& restore,
+               std::string_view body) override TIFFIN_REQUIRES(store_mutex);
+
+  void cancel(RequestId request) override TIFFIN_REQUIRES(store_mutex);
+  void end_session(SessionId session) override TIFFIN_REQUIRES(store_mutex);
+  Stats stats() override TIFFIN_REQUIRES(store_mutex) { return pool_.stats(); }
+  std::size_t waits_for_keys() override { return pool_.vigil().count(); }
+
+ private:
+  std::shared_ptr<cluster::Budget> budget_for(RequestId request, std::uint32_t budget_ms);
+  // `work` takes the request and its budget, and gives the reply.
+  template <class Request, class Work>
+  Status offload(RequestId request, std::uint32_t budget_ms, std::string_view body, Work work);
+  template <class Reply>
+  void answer_now(RequestId request, const Result<Reply>& reply);
+
+  cluster::Pool& pool_;
+  const cluster::Site& site_;
+  Writes& writes_;
+  Mailbox& mailbox_;
+  // By reservation. One that is given up must not be stored after its client's next put.
+  std::map<RequestId, std::shared_ptr<cluster::Budget>> commits_ TIFFIN_GUARDED_BY(store_mutex);
+};
+
+}  // namespace tiffin::node

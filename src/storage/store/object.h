@@ -1,0 +1,63 @@
+// The record that the store keeps for each slot of the index, and the types of its fields.
+#pragma once
+
+#include <cstdint>
+
+#include "storage/memory/allocator.h"
+#include "storage/store/spaces.h"
+#include "util/clock.h"
+#include "util/key.h"
+#include "util/numa_node.h"
+
+namespace tiffin::store {
+
+using index::kNoSlot;
+using index::Slot;
+
+using AnchorId = std::uint32_t;
+inline constexpr AnchorId kNoAnchor = 0;
+
+enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlaceholder };
+
+enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
+
+// What a cluster knows of a value. It follows the value to other nodes and to the disk.
+struct Stamp {
+  std::uint64_t version = 0;  // Orders the values of a named key. 0 outside a cluster.
+  std::uint8_t replicas = 1;
+};
+
+struct Object {
+  bool in_memory() const { return extent != memory::kNoExtent && !loading; }
+
+  State state = State::kFree;
+  KeyKind kind = KeyKind::kNamed;
+  Pin pin = Pin::kNone;
+  DiskCopy copy = DiskCopy::kNone;
+  bool loading : 1 = false;  // From the disk, into `extent`.
+  bool counted_as_kept : 1 = false;
+  bool grouped : 1 = false;  // Put atomically with others.
+  bool hidden : 1 = false;
+  std::uint8_t replicas = 1;
+  // That of the last client to put it or to fetch it from the disk. It is not kept on disk.
+  NumaNodeId preferred_numa_node = kAnyNumaNode;
+  SpaceId space = kNoSpace;
+  memory::ExtentId extent = memory::kNoExtent;
+  AnchorId anchor = kNoAnchor;
+  AnchorId parent = kNoAnchor;
+  std::uint64_t version = 0;
+};
+
+struct PinRequest {
+  Pin pin = Pin::kNone;
+  Time soft_until{};
+};
+
+struct Occupancy {
+  std::uint64_t reserved_bytes = 0;  // Being filled, by a client or from the disk.
+  std::uint64_t retired_bytes = 0;
+  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased, and not bound for the disk.
+  std::uint64_t hard_pinned_objects = 0;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,103 @@
+// The store's objects by slot, and the queries about them. Code outside the store gets only a const
+// reference, from Store::objects(); the Catalog makes every change.
+#pragma once
+
+#include <functional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "storage/store/anchors.h"
+
+namespace tiffin::store {
+
+class ObjectTable {
+ public:
+  ObjectTable(index::Writer& index, const memory::Allocator& allocator, std::byte* arena,
+              std::function<void(SpaceId)> on_space_end)
+      : index_(index),
+        allocator_(allocator),
+        arena_(arena),
+        spaces_(index, std::move(on_space_end)) {}
+  ObjectTable(const ObjectTable&) = delete;
+  ObjectTable& operator=(const ObjectTable&) = delete;
+
+  // A stored object, or kNoSlot.
+  Slot find(const Scope& scope, std::string_view key) const;
+  Slot highest_slot() const { return index_.highest_slot(); }
+
+  // These three accept any number as `slot`. A live object is stored, and is neither hidden nor
+  // invalidated.
+  bool is_stored(Slot slot) const {
+    return objects_.covers(slot) && objects_[slot].state == State::kStored;
+  }
+  bool is_live(Slot slot) const {
+    return is_stored(slot) && !objects_[slot].hidden && !is_invalidated(slot);
+  }
+  bool has_value(Slot slot) const {
+    return is_stored(slot) || (objects_.covers(slot) && objects_[slot].state == State::kRetired);
+  }
+
+  const Object& operator[](Slot slot) const { return objects_[slot]; }
+  bool is_invalidated(Slot slot) const { return !spaces_.is_valid(objects_[slot].space); }
+  // The object must not be invalidated.
+  std::string namespace_of(Slot slot) const { return spaces_.name_of(objects_[slot].space); }
+  std::string key_of(Slot slot) const { return index_.table().key_of(slot); }
+  std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
+  // Of its key. The same key has it again for as long as its namespace lasts.
+  std::uint64_t fingerprint_of(Slot slot) const;
+  std::uint64_t size_of(Slot slot) const { return index_.table().entry(slot).size(); }
+  // The bytes that the object takes in the arena.
+  std::uint64_t footprint_of(Slot slot) const {
+    return objects_[slot].extent != memory::kNoExtent ? footprint(size_of(slot)) : 0;
+  }
+  std::span<std::byte> bytes_of(Slot slot) const {
+    return {arena_ + allocator_[objects_[slot].extent].offset, size_of(slot)};
+  }
+  // An object, a placeholder or kNoSlot.
+  Slot parent_of(Slot slot) const { return anchors_.parent_of(slot); }
+  std::string parent_key_of(Slot slot) const {
+    return parent_of(slot) != kNoSlot ? key_of(parent_of(slot)) : std::string();
+  }
+  bool is_leased(Slot slot) const { return anchors_.is_leased(slot); }
+
+  // For the counts of hits and of misses.
+  index::Fate origin_of(Slot slot) const {
+    return objects_[slot].in_memory() ? index::Fate::kMemory : index::Fate::kDisk;
+  }
+  index::Fate why_absent(const Scope& scope, std::string_view key) const;
+  index::Fate fate_of(const Scope& scope, std::string_view key) const {
+    const Slot slot = find(scope, key);
+    return slot != kNoSlot ? origin_of(slot) : why_absent(scope, key);
+  }
+
+  // Those of an invalidated namespace are among them until they have been freed.
+  const std::set<Slot>& hidden() const { return hidden_; }
+  // Counts the hard pins, hidden ones included, that are not invalidated and satisfy `condition`.
+  // It visits every slot, so it is only for a node that is stopping.
+  std::uint64_t count_hard_pins(const std::function<bool(Slot)>& condition) const;
+  const Spaces& spaces() const { return spaces_; }
+  const Anchors& anchors() const { return anchors_; }
+  const Occupancy& occupancy() const { return occupancy_; }
+
+  // Takes an entry of the index for the object, but does not link the entry.
+  Slot create(const Object& object, std::string_view key, std::uint64_t size);
+  void list_as_hidden(Slot slot, bool hidden);
+  Object& operator[](Slot slot) { return objects_[slot]; }
+  Spaces& spaces() { return spaces_; }
+  Anchors& anchors() { return anchors_; }
+  Occupancy& occupancy() { return occupancy_; }
+
+ private:
+  index::Writer& index_;
+  const memory::Allocator& allocator_;
+  std::byte* arena_;
+  Spaces spaces_;
+  ChunkedArray<Object> objects_;
+  Anchors anchors_{objects_};
+  std::set<Slot> hidden_;
+  Occupancy occupancy_;
+};
+
+}  // namespace tiffin::store

@@ -1,0 +1,77 @@
+// Tracks which objects each tier has, and keeps the eviction policies, the quotas and the watchers
+// up to date with that. No policy is offered the last copy of a parent block.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "storage/eviction/policy.h"
+#include "storage/store/changes.h"
+#include "storage/store/expiry_queue.h"
+#include "storage/store/object_table.h"
+#include "storage/store/quotas.h"
+
+namespace tiffin::store {
+
+using eviction::EvictionPolicy;
+using eviction::MakePolicy;
+using eviction::Rank;
+using eviction::SlotHeap;
+
+// See the fields of these names in NodeOptions.
+struct EvictionRules {
+  bool evict_soft_pins = true;
+  bool evict_from_disk = true;
+};
+
+class Tiers {
+ public:
+  Tiers(ObjectTable& objects, index::Writer& index, const ExpiryQueue& lookup_leases,
+        const MakePolicy& make_policy)
+      : objects_(objects),
+        index_(index),
+        lookup_leases_(lookup_leases),
+        memory_policy_(make_policy()),
+        disk_policy_(make_policy()),
+        quotas_(make_policy) {}
+
+  // Set them before any object is stored.
+  void set_eviction_rules(const EvictionRules& rules) { eviction_rules_ = rules; }
+  void watch(Watcher& watcher) { watchers_.push_back(&watcher); }
+  void unwatch(Watcher& watcher) { std::erase(watchers_, &watcher); }
+  const std::vector<Watcher*>& watchers() const { return watchers_; }
+
+  void enter(Slot slot, Tier tier, Entrance entrance);
+  // `gone` is set for the last tier that had the object.
+  void leave(Slot slot, Tier tier, Exit exit, bool gone);
+  // Tells the policies whether, and how readily, the object may be evicted; and of a use.
+  void rank(Slot slot);
+  void touch(Slot slot);
+  void set_kept(Slot slot, bool kept);
+
+  // It has a soft pin or a lookup lease.
+  bool is_evicted_last(Slot slot) const {
+    return objects_[slot].pin == Pin::kSoft || lookup_leases_.contains(slot);
+  }
+  eviction::Item item_of(Slot slot) const {
+    return {slot, objects_.parent_of(slot), objects_.fingerprint_of(slot),
+            footprint(objects_.size_of(slot))};
+  }
+  EvictionPolicy& policy_of(Tier tier) {
+    return tier == Tier::kMemory ? *memory_policy_ : *disk_policy_;
+  }
+  Quotas& quotas() { return quotas_; }
+  const Quotas& quotas() const { return quotas_; }
+
+ private:
+  ObjectTable& objects_;
+  index::Writer& index_;
+  const ExpiryQueue& lookup_leases_;
+  std::unique_ptr<EvictionPolicy> memory_policy_;
+  std::unique_ptr<EvictionPolicy> disk_policy_;
+  Quotas quotas_;
+  EvictionRules eviction_rules_;
+  std::vector<Watcher*> watchers_;
+};
+
+}  // namespace tiffin::store
