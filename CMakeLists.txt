@@ -43,23 +43,30 @@ target_compile_options(tiffin_warnings INTERFACE
   -Wall -Wextra -Wconversion -Wno-missing-field-initializers $<$<BOOL:${TIFFIN_WERROR}>:-Werror>
   $<$<AND:$<BOOL:${CMAKE_UNITY_BUILD}>,$<CXX_COMPILER_ID:GNU>>:-Wno-subobject-linkage>)
 
-# Makes the library tiffin_NAME of a folder of src/, and links it to the remaining arguments.
+# Makes the library tiffin_NAME of a folder of src/, and links it to the remaining arguments. NAME
+# is the folder's own name, unless the option NAME gives another.
 function(tiffin_folder folder)
-  cmake_path(GET folder FILENAME name)
+  cmake_parse_arguments(PARSE_ARGV 1 option "" NAME "")
+  set(name ${option_NAME})
+  set(libraries ${option_UNPARSED_ARGUMENTS})
+  if(NOT name)
+    cmake_path(GET folder FILENAME name)
+  endif()
   set_property(GLOBAL APPEND PROPERTY tiffin_libraries ${name})
   file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cc)
   add_library(tiffin_${name} STATIC ${sources})
   target_include_directories(tiffin_${name} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   # Once the library is installed, its users need neither of these.
-  list(TRANSFORM ARGN REPLACE "^nlohmann_json::.+" "$<BUILD_INTERFACE:\\0>")
-  target_link_libraries(tiffin_${name} PUBLIC ${ARGN} PRIVATE $<BUILD_INTERFACE:tiffin_warnings>)
+  list(TRANSFORM libraries REPLACE "^nlohmann_json::.+" "$<BUILD_INTERFACE:\\0>")
+  target_link_libraries(tiffin_${name} PUBLIC ${libraries} PRIVATE $<BUILD_INTERFACE:tiffin_warnings>)
 endfunction()
 
 tiffin_folder(util fmt::fmt Threads::Threads)
 tiffin_folder(util/kernels tiffin_util PkgConfig::highway PkgConfig::xxhash)
 tiffin_folder(protocol/wire tiffin_util)
 tiffin_folder(protocol/shm tiffin_util)
+tiffin_folder(protocol/http NAME http_client tiffin_util PkgConfig::curl)
 tiffin_folder(storage/memory tiffin_util PkgConfig::numa)
 tiffin_folder(storage/disk tiffin_kernels tiffin_memory PkgConfig::uring)
 tiffin_folder(storage/eviction tiffin_shm)
@@ -68,7 +75,7 @@ tiffin_folder(server tiffin_store tiffin_wire)
 tiffin_folder(server/trace tiffin_store nlohmann_json::nlohmann_json OpenSSL::Crypto)
 tiffin_folder(server/metrics tiffin_store tiffin_wire)
 tiffin_folder(protocol/transport tiffin_kernels tiffin_wire OpenSSL::SSL ${CMAKE_DL_LIBS})
-tiffin_folder(server/membership tiffin_util PkgConfig::curl nlohmann_json::nlohmann_json OpenSSL::Crypto)
+tiffin_folder(server/membership tiffin_http_client nlohmann_json::nlohmann_json OpenSSL::Crypto)
 tiffin_folder(server/cluster tiffin_transport tiffin_membership tiffin_server)
 tiffin_folder(server/node tiffin_cluster tiffin_metrics tiffin_trace)
 tiffin_folder(client/gpu tiffin_kernels ${CMAKE_DL_LIBS})
@@ -78,7 +85,7 @@ tiffin_folder(kv/block_manager tiffin_kv)
 tiffin_folder(kv/model tiffin_kv nlohmann_json::nlohmann_json)
 tiffin_folder(apps/doctor tiffin_client tiffin_node ${CMAKE_DL_LIBS})
 tiffin_folder(apps/mooncake tiffin_client tiffin_node)
-tiffin_folder(apps/http tiffin_transport PkgConfig::curl PkgConfig::gnutls PkgConfig::microhttpd
+tiffin_folder(apps/http tiffin_transport tiffin_http_client PkgConfig::gnutls PkgConfig::microhttpd
               nlohmann_json::nlohmann_json)
 tiffin_folder(apps/rag tiffin_client tiffin_http OpenSSL::Crypto)
 include(cmake/assets.cmake)

@@ -1,58 +1,47 @@
-// Calls to another server, by libcurl.
+// Lets a request handler call an upstream server, and maps the call's failures to HTTP statuses.
 #pragma once
 
-#include <curl/curl.h>
-
-#include <array>
 #include <chrono>
-#include <memory>
 #include <string>
 
 #include "apps/http/caller.h"
+#include "protocol/http/client.h"
 
 namespace tiffin::http {
 
 struct Upstream {
-  // Completes `url`, and refuses http:// beyond loopback unless that is allowed.
+  // Normalizes and validates `url`. Beyond loopback, http:// needs `allows_plaintext`.
   static Result<Upstream> at(std::string name, std::string url, std::string key,
                              bool allows_plaintext);
 
-  std::string name;  // What errors call it.
+  std::string name;  // The server's name in error messages.
   std::string url;
   std::string key;           // Sent as a bearer token, if not empty.
-  std::string ca_file = {};  // PEM. If not empty, it alone says who may sign the certificate.
+  std::string ca_file = {};  // PEM. If not empty, no other CA is trusted.
 };
 
-// One request, whose answer is read as it comes. Dropping it closes the connection. For one thread.
+// One request, whose response is read as it arrives. Destroying the object closes the connection.
+// Not thread-safe.
 class Fetch {
  public:
-  // GET if `json` is empty, or else POST. The server may be silent for `patience` at a time.
+  // The method is GET if `json` is empty, and otherwise POST. A read fails if no data arrives for
+  // `idle_timeout`, or if `caller` is cancelled.
   Fetch(const Upstream& upstream, std::string_view path, const std::string& json,
-        std::chrono::seconds patience, Caller caller);
-  Fetch(const Fetch&) = delete;
-  Fetch& operator=(const Fetch&) = delete;
-  ~Fetch();
+        std::chrono::seconds idle_timeout, Caller caller);
 
-  // The next bytes of the body; none at its end.
+  // Returns the next bytes of the body, or an empty string at its end.
   Outcome<std::string> read();
   Outcome<std::string> read_all();
-  // Known after the first read.
-  long status() const;
+  // Valid after the first read.
+  long status() const { return client_.status(); }
 
  private:
-  static std::size_t append(char* bytes, std::size_t one, std::size_t count, void* self);
-  Done advance();
+  Problem translate(const ClientError& error) const;
 
   const Upstream& upstream_;
-  std::chrono::seconds patience_;
+  std::chrono::seconds idle_timeout_;
   Caller caller_;
-  CURLM* transfers_;
-  CURL* transfer_;
-  curl_slist* headers_ = nullptr;
-  std::array<char, CURL_ERROR_SIZE> reason_{};
-  std::string unread_;
-  std::size_t received_bytes_ = 0;
-  bool has_ended_ = false;
+  Client client_;
 };
 
 }  // namespace tiffin::http

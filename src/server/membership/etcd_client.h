@@ -1,4 +1,4 @@
-// Calls etcd's v3 API through its JSON gateway. For any thread.
+// A thread-safe client of etcd's v3 API, which it calls through etcd's JSON gateway.
 #pragma once
 
 #include <atomic>
@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "protocol/http/client.h"
 #include "tiffin/node.h"
 #include "util/clock.h"
 
@@ -17,19 +18,17 @@ class EtcdClient {
  public:
   static Result<std::unique_ptr<EtcdClient>> create(EtcdOptions options);
   explicit EtcdClient(EtcdOptions options) : options_(std::move(options)) {}
-  EtcdClient(const EtcdClient&) = delete;
-  EtcdClient& operator=(const EtcdClient&) = delete;
-  ~EtcdClient();
 
-  // Tries the URLs in turn, for `patience` in all, from the one after the last that failed. Each
-  // but the last gets half of the time that is left, so that a silent one does not fail the call.
-  // With a user, it logs in first, and again when etcd no longer accepts the auth token.
+  // Tries each URL in turn, starting after the one that failed last, within `timeout` overall.
+  // Every attempt but the last gets half of the remaining time, so that one unresponsive endpoint
+  // does not fail the call. If a user is configured, logs in first, and again when the token
+  // expires.
   Result<std::string> post(std::string_view path, const std::string& body,
-                           std::chrono::milliseconds patience);
+                           std::chrono::milliseconds timeout);
 
  private:
   struct Attempt {
-    void* handle;  // libcurl's.
+    http::Client& client;
     const std::string& url;
     Time deadline;
   };
@@ -40,16 +39,16 @@ class EtcdClient {
 
   Result<std::string> post_as_user(const Attempt& attempt, std::string_view path,
                                    const std::string& body);
-  // Gives an empty token if etcd has authentication turned off.
+  // Returns an empty token if etcd has authentication turned off.
   Result<std::string> log_in(const Attempt& attempt);
   Result<Response> send(const Attempt& attempt, std::string_view path, const std::string& body,
                         const std::string& auth_token) const;
-  Error refusal(const std::string& url, const Response& response) const;
+  Error response_error(const std::string& url, const Response& response) const;
 
   EtcdOptions options_;
   std::atomic<std::size_t> failures_ = 0;
-  std::mutex mutex_;  // Guards the rest.
-  std::vector<void*> idle_handles_;
+  std::mutex mutex_;  // Guards the members below.
+  std::vector<std::unique_ptr<http::Client>> idle_clients_;
   std::optional<std::string> auth_token_;  // Absent before the first login.
 };
 
