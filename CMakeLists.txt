@@ -112,7 +112,10 @@ set_target_properties(tiffin_cli PROPERTIES OUTPUT_NAME tiffin)
 target_compile_definitions(tiffin_cli PRIVATE TIFFIN_VERSION="${PROJECT_VERSION}")
 target_include_directories(tiffin_cli SYSTEM PRIVATE ${toml_INCLUDE_DIRS})
 target_link_libraries(tiffin_cli PRIVATE
-  tiffin tiffin_doctor tiffin_rag CLI11::CLI11 nlohmann_json::nlohmann_json tiffin_warnings)
+  tiffin tiffin_doctor tiffin_rag CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog
+  tiffin_warnings)
+# Keeps spdlog's headers out of the rest of the command.
+set_source_files_properties(src/apps/cli/logging.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(TIFFIN_CUDA AND NOT TIFFIN_SANITIZE)
   include(cmake/cuda.cmake)

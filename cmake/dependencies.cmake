@@ -2,6 +2,7 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig QUIET)
 find_package(OpenSSL QUIET COMPONENTS Crypto SSL)
 find_package(fmt QUIET)
+find_package(spdlog QUIET)
 find_package(CLI11 QUIET)
 find_package(nlohmann_json QUIET)
 if(PkgConfig_FOUND)
@@ -22,7 +23,7 @@ foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli
              nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
              uring:liburing-dev curl:libcurl4-openssl-dev ucx:libucx-dev
              microhttpd:libmicrohttpd-dev numa:libnuma-dev toml:libtomlplusplus-dev
-             gnutls:libgnutls28-dev)
+             gnutls:libgnutls28-dev spdlog:libspdlog-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

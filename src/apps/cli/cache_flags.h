@@ -1,9 +1,9 @@
-// The flags of `tiffin serve` that decide what stays in the cache, and that record its traffic.
+// The flags of `tiffin serve` that configure eviction, quotas and trace recording.
 #pragma once
 
 #include <CLI/App.hpp>
 
-#include "apps/cli/http_flags.h"
+#include "apps/cli/settings.h"
 #include "tiffin/node.h"
 #include "util/errors.h"
 #include "util/sizes.h"
@@ -14,15 +14,15 @@ class CacheFlags {
  public:
   void add_to(CLI::App& command) {
     CLI::Option_group& group = *command.add_option_group("Eviction");
-    group.add_option("--eviction", eviction_, "adaptive or lru")->capture_default_str();
-    group.add_option("--quota", quotas_, "The most that a namespace may hold; repeat it for each")
+    group.add_option("--eviction", eviction_, "Policy: adaptive or lru")->capture_default_str();
+    group.add_option("--quota", quotas_, "Size limit of a namespace; repeat for each namespace")
         ->type_name("NAMESPACE=SIZE");
-    CLI::Option* const trace =
-        group.add_option("--record-trace", trace_path_, "Add requests to it, for `tiffin replay`")
-            ->type_name("FILE")
-            ->check(refuse_empty);
-    group
-        .add_option("--record-trace-size", trace_size_, "Stop recording when the file has so much")
+    CLI::Option* const trace = group
+                                   .add_option("--record-trace", trace_path_,
+                                               "Append requests to this file, for `tiffin replay`")
+                                   ->type_name("FILE")
+                                   ->check(refuse_empty);
+    group.add_option("--record-trace-size", trace_size_, "Stop recording at this file size")
         ->type_name("SIZE")
         ->needs(trace)
         ->capture_default_str();
@@ -35,7 +35,7 @@ class CacheFlags {
     options.trace_path = trace_path_;
     options.max_trace_bytes = trace_bytes;
     for (const std::string& quota : quotas_) {
-      // A name may hold an equals sign, and a size cannot.
+      // Split at the last equals sign, because a namespace's name may contain one.
       const std::size_t split = quota.rfind('=');
       if (split == std::string::npos) {
         return invalid("--quota '{}' has no size; write it as NAMESPACE=10GiB", printable(quota));

@@ -1,4 +1,5 @@
-// Each function adds its subcommands, which leave their outcome in `status` when they have run.
+// The subcommands of `tiffin`. Each add_ function registers some, and the one that runs stores its
+// result in `status`.
 #pragma once
 
 #include <CLI/App.hpp>
@@ -18,5 +19,9 @@ void add_replay(CLI::App& app, Status& status);
 void add_monitor_commands(CLI::App& app, Status& status);
 void add_top(CLI::App& app, Status& status);
 void add_bench(CLI::App& app, Status& status);
+
+// Prints the error that ends the command: as a log line for `serve --log-format json`, and
+// otherwise as "tiffin: MESSAGE".
+void print_fatal_error(const CLI::App& app, std::string_view message);
 
 }  // namespace tiffin::cli

@@ -1,3 +1,4 @@
+// The entry point of the `tiffin` command, which runs one subcommand and reports its error.
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
@@ -33,18 +34,20 @@ int run(int argc, char** argv) {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    // A misspelt flag is often why another is missing, so it comes first.
+    // Report a misspelt flag first, since it is often the reason that a required one is missing.
     status = tiffin::cli::check_spelling(app);
     if (status.ok()) status = tiffin::invalid("{}; see --help", tiffin::printable(error.what()));
   } catch (const tiffin::cli::BadSetting& bad) {
     status = bad.error;
+  } catch (const std::exception& error) {
+    status = tiffin::fail(tiffin::Code::kUnavailable, "{}", error.what());
   }
   if (status.ok() && app.get_subcommands().empty()) {
     fmt::print(stderr, "{}", app.help());
     return kBadUsage;
   }
   if (status.ok()) return 0;
-  fmt::print(stderr, "tiffin: {}\n", status.error().message);
+  tiffin::cli::print_fatal_error(app, status.error().message);
   return status.error().code == tiffin::Code::kInvalidArgument ? kBadUsage : kFailed;
 }
 

@@ -1,4 +1,5 @@
-// `tiffin serve`, and `tiffin doctor`, which takes the same flags.
+// Implements `tiffin serve`, and `tiffin doctor`, which takes the same flags.
+#include <fcntl.h>
 #include <sys/resource.h>
 
 #include <charconv>
@@ -11,6 +12,7 @@
 #include "apps/cli/commands.h"
 #include "apps/cli/findings.h"
 #include "apps/cli/http_flags.h"
+#include "apps/cli/logging.h"
 #include "apps/cli/settings.h"
 #include "protocol/transport/secret.h"
 #include "tiffin/node.h"
@@ -38,11 +40,14 @@ struct ServeFlags {
   std::string transport = "tcp";
   std::string force_join;
   unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
+  std::string log_level = "info";
+  std::string log_format = "text";
+  std::shared_ptr<const std::vector<std::string>> warnings;  // From reading the environment.
   CacheFlags cache;
   HttpFlags http;
 };
 
-// A flag that is given once for all disks, or once for each.
+// Reads a size flag that is given either once for all disks or once for each disk.
 Result<std::uint64_t> size_for_disk(const std::vector<std::string>& given, std::string_view flag,
                                     std::size_t disk, std::size_t disks) {
   if (given.size() != 1 && given.size() != disks) {
@@ -102,13 +107,27 @@ Result<unsigned> parse_mode(const std::string& text) {
   return mode;
 }
 
-// A closed or full pipe must not end the node, so failures to print are ignored.
+// Ignores write errors, so that a closed pipe does not end the node.
 void print_line(std::FILE* stream, std::string_view text) {
   std::fputs(fmt::format("tiffin: {}\n", text).c_str(), stream);
   std::fflush(stream);
 }
 
-// Each client takes two descriptors.
+// If a standard descriptor were left closed, a file of the node would get its number, and the log
+// would be written into that file.
+void open_missing_standard_descriptors() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(descriptor, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+  }
+}
+
+LogLevel min_log_level(const ServeFlags& flags) {
+  if (flags.log_level == "debug") return LogLevel::kDebug;
+  if (flags.log_level == "info") return LogLevel::kInfo;
+  return flags.log_level == "warning" ? LogLevel::kWarning : LogLevel::kError;
+}
+
+// The node needs two descriptors for each client.
 void raise_descriptor_limit() {
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
@@ -134,16 +153,18 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
 }
 
 Status serve(const ServeFlags& flags) {
-  const LogSink sink(LogLevel::kInfo,
-                     [](LogLevel /*level*/, std::string_view text) { print_line(stderr, text); });
+  open_missing_standard_descriptors();
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  const LogFormat format = flags.log_format == "json" ? LogFormat::kJson : LogFormat::kText;
+  const LogSink sink(min_log_level(flags), make_stderr_log_handler(format));
+  for (const std::string& warning : *flags.warnings) log_warning("{}", warning);
   if (flags.socket.empty()) {
     return invalid("a socket is required; give --socket PATH, TIFFIN_SOCKET or the config's key");
   }
   TIFFIN_LET(options, parse_node_options(flags));
   TIFFIN_TRY(flags.http.add_default_disk(options));
   raise_descriptor_limit();
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);
   sigset_t stop_signals;
   ::sigemptyset(&stop_signals);
   ::sigaddset(&stop_signals, SIGTERM);
@@ -160,7 +181,7 @@ Status serve(const ServeFlags& flags) {
   }
   print_line(stdout, fmt::format("ready on {} with {} of memory", addresses,
                                  format_size(options.memory_bytes)));
-  if (http_server) print_line(stdout, "the page is at " + flags.http.page_address(*http_server));
+  if (http_server) print_line(stdout, "the page is at " + flags.http.page_url(*http_server));
   int received = 0;
   ::sigwait(&stop_signals, &received);
   http_server.reset();
@@ -168,6 +189,10 @@ Status serve(const ServeFlags& flags) {
 }
 
 Status run_doctor(const ServeFlags& flags, bool json) {
+  // The log flags are accepted so that `serve`'s config works here, but they apply only to `serve`.
+  const LogSink sink(LogLevel::kInfo,
+                     [](LogLevel /*level*/, std::string_view text) { print_line(stderr, text); });
+  for (const std::string& warning : *flags.warnings) log_warning("{}", warning);
   TIFFIN_LET(options, parse_node_options(flags));
   TIFFIN_TRY(flags.http.add_default_disk(options));
   const auto try_http = [&]() -> Result<std::string> {
@@ -180,79 +205,90 @@ Status run_doctor(const ServeFlags& flags, bool json) {
 void add_network_flags(CLI::App& command, ServeFlags& flags) {
   NetworkOptions& network = flags.network;
   CLI::Option_group& group = *command.add_option_group("Network");
-  const auto text = [&](const char* name, auto& value, const char* type, const char* help) {
+  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
     return group.add_option(name, value, help)->type_name(type)->check(refuse_empty);
   };
-  text("--listen", network.listen, "HOST:PORT", "Where other nodes and remote clients connect");
-  text("--advertise", network.advertise, "HOST:PORT", "What they dial (default: --listen)");
-  text("--token-file", flags.token_file, "FILE",
-       "Has the secret that callers must know (default on loopback: the user's own)");
+  add("--listen", network.listen, "HOST:PORT", "Address for other nodes and remote clients");
+  add("--advertise", network.advertise, "HOST:PORT",
+      "Address that they should connect to (default: --listen)");
+  add("--token-file", flags.token_file, "FILE",
+      "File with the token that they must present (default on loopback: the user's own)");
   group.add_flag("--insecure", network.insecure,
-                 "Allow no token, or one in clear, beyond loopback");
+                 "Allow unauthenticated or unencrypted connections beyond loopback");
   group.add_flag("--tls", network.tls, "Encrypt on loopback too, not only beyond it");
   group.add_flag("--plaintext", network.plaintext,
                  "Check the token but do not encrypt; for UCX, on a trusted network");
-  group.add_option("--transport", flags.transport, "What carries the values")
+  group.add_option("--transport", flags.transport, "Transport for values")
       ->check(CLI::IsMember({"tcp", "ucx"}))
       ->capture_default_str();
-  CLI::Option* const etcd =
-      text("--etcd", network.etcd.urls, "URL[,URL]", "Join the cluster that this etcd lists")
-          ->delimiter(',');
-  text("--etcd-ca", network.etcd.ca_file, "FILE", "Who signed etcd's certificate")->needs(etcd);
-  text("--etcd-cert", network.etcd.cert_file, "FILE", "The certificate to show to etcd")
+  CLI::Option* const etcd = add("--etcd", network.etcd.urls, "URL[,URL]",
+                                "Join the cluster whose membership is in this etcd")
+                                ->delimiter(',');
+  add("--etcd-ca", network.etcd.ca_file, "FILE", "CA certificate to verify etcd with")->needs(etcd);
+  add("--etcd-cert", network.etcd.cert_file, "FILE", "Client certificate to present to etcd")
       ->needs(etcd);
-  text("--etcd-key", network.etcd.key_file, "FILE", "Its key")->needs(etcd);
-  text("--etcd-user", network.etcd.user, "NAME", "Logs in to etcd as this user")->needs(etcd);
-  text("--etcd-password-file", flags.etcd_password_file, "FILE", "Has that user's password")
+  add("--etcd-key", network.etcd.key_file, "FILE", "Private key of that certificate")->needs(etcd);
+  add("--etcd-user", network.etcd.user, "NAME", "Log in to etcd as this user")->needs(etcd);
+  add("--etcd-password-file", flags.etcd_password_file, "FILE", "File with that user's password")
       ->needs(etcd);
   group.add_flag("--etcd-plaintext", network.etcd.allow_plaintext,
                  "Allow an http:// etcd beyond loopback");
-  text("--cluster", network.cluster, "NAME", "Tells apart the clusters of one etcd")
+  add("--cluster", network.cluster, "NAME", "Cluster name, so that clusters can share an etcd")
       ->needs(etcd)
       ->capture_default_str();
   group
       .add_option("--force-join", flags.force_join,
-                  "Join with disks that the cluster does not know, and hide or keep their data")
+                  "Join with disks that the cluster has no record of, and hide or keep their data")
       ->check(CLI::IsMember({"hide", "keep"}))
       ->needs(etcd);
-  text("--host-name", network.host, "NAME", "Replicas avoid sharing one (default: the host's)");
-  text("--liveness", flags.liveness_seconds, "SECONDS",
-       "A node that is silent for so long is expelled")
+  add("--host-name", network.host, "NAME",
+      "Replicas go to nodes with different host names (default: this host's)");
+  add("--liveness", flags.liveness_seconds, "SECONDS",
+      "Remove a node from the membership after it has been unreachable for this long")
       ->needs(etcd)
       ->capture_default_str();
 }
 
-// The type names matter: see settings.h.
+// A flag's type name determines how the config gives its value. See settings.h.
 std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
   auto flags = std::make_shared<ServeFlags>();
-  add_settings(command);
-  command.add_option("--socket", flags->socket, "Where clients connect")->type_name("PATH");
+  flags->warnings = add_settings(command);
+  command.add_option("--socket", flags->socket, "Unix socket for local clients")->type_name("PATH");
   command.add_option("--memory", flags->memory, "Memory for values, such as 4GiB")
       ->type_name("SIZE")
       ->capture_default_str();
   command
-      .add_option("--socket-mode", flags->socket_mode, "Who may connect, and so read and spoil all")
+      .add_option("--socket-mode", flags->socket_mode,
+                  "Socket permissions; whoever can connect can read and change all data")
       ->type_name("OCTAL")
       ->capture_default_str();
   command
       .add_option("--numa-node", flags->numa_node,
-                  "Take all of --memory from this NUMA node, not from each")
+                  "Allocate all of --memory on this NUMA node (default: spread over all)")
       ->type_name("N")
       ->check(refuse_empty);
   command.add_option("--max-objects", flags->max_objects,
-                     "Evict beyond this many objects (default: by the memory)");
-  command.add_option("--lookup-lease-ms", flags->lookup_lease_ms,
-                     "Protect each key for so long after it was looked up (default: 0)");
-  command
-      .add_option("--disk", flags->disks, "A folder to keep the cache in; repeat it for each drive")
+                     "Evict beyond this many objects (default: derived from --memory)");
+  command.add_option(
+      "--lookup-lease-ms", flags->lookup_lease_ms,
+      "Protect a key from eviction and removal for this long after a lookup (default: 0)");
+  command.add_option("--disk", flags->disks, "Folder for the disk tier; repeat for each drive")
       ->type_name("DIR");
-  command.add_option("--disk-size", flags->disk_sizes, "Such as 100GiB; once, or for each --disk")
+  command
+      .add_option("--disk-size", flags->disk_sizes,
+                  "Space to use, such as 100GiB; give it once, or once for each --disk")
       ->type_name("SIZE");
   command
       .add_option("--disk-write-budget", flags->disk_write_budgets,
-                  "The most to write to a drive in a day (default: no limit)")
+                  "Maximum bytes written to each drive per day (default: no limit)")
       ->type_name("SIZE");
-  command.add_option("--disk-io", flags->disk_io, "auto, threads or buffered")
+  command.add_option("--disk-io", flags->disk_io, "I/O method: auto, threads or buffered")
+      ->capture_default_str();
+  command.add_option("--log-level", flags->log_level, "Lowest level of message to log")
+      ->check(CLI::IsMember({"debug", "info", "warning", "error"}))
+      ->capture_default_str();
+  command.add_option("--log-format", flags->log_format, "Format of the log on standard error")
+      ->check(CLI::IsMember({"text", "json"}))
       ->capture_default_str();
   flags->cache.add_to(command);
   add_network_flags(command, *flags);
@@ -268,12 +304,24 @@ void add_serve(CLI::App& app, Status& status) {
 }
 
 void add_doctor(CLI::App& app, Status& status) {
-  CLI::App& command = *app.add_subcommand("doctor", "Check this host for what `serve` would run");
+  CLI::App& command =
+      *app.add_subcommand("doctor", "Check whether this host can run `serve` with these flags");
   const CLI::Option* const json =
-      command.add_flag("--json")->description("As JSON")->configurable(false);
+      command.add_flag("--json")->description("Print JSON")->configurable(false);
   command.callback([flags = add_serve_flags(command), json, &status] {
     status = run_doctor(*flags, json->as<bool>());
   });
+}
+
+void print_fatal_error(const CLI::App& app, std::string_view message) {
+  // Parsing may have failed before the flag's variable was assigned, so use its raw values.
+  const CLI::results_t& formats =
+      app.get_subcommand("serve")->get_option("--log-format")->results();
+  if (!formats.empty() && formats.back() == "json") {
+    make_stderr_log_handler(LogFormat::kJson)(LogLevel::kError, message);
+  } else {
+    print_line(stderr, message);
+  }
 }
 
 }  // namespace tiffin::cli

@@ -19,7 +19,7 @@ namespace {
 constexpr std::size_t kMaxConfigBytes = kMiB;
 constexpr std::string_view kVariablePrefix = "TIFFIN_";
 
-// By name, without the dashes.
+// Maps each long name, without its dashes, to the flag.
 using Flags = std::map<std::string, CLI::Option*>;
 
 Flags flags_of(CLI::App& command) {
@@ -54,7 +54,7 @@ std::string hint(std::string_view prefix, const std::string& suggestion) {
   return suggestion.empty() ? "see --help" : fmt::format("did you mean {}{}?", prefix, suggestion);
 }
 
-// CLI11 puts what the checks accept behind a colon.
+// CLI11 appends the validators' descriptions to the type name, after a colon.
 std::string type_of(const CLI::Option& flag) {
   const std::string name = flag.get_type_name();
   return name.substr(0, name.find(':'));
@@ -69,7 +69,7 @@ bool takes_path(const CLI::Option& flag) {
   return type == "PATH" || type == "FILE" || type == "DIR";
 }
 
-// Unless a source that ranks higher has given it.
+// Sets the flag, unless a source of higher precedence has already set it.
 Status give(CLI::Option& flag, const std::vector<std::string>& values) {
   if (flag.count() > 0 || values.empty()) return {};
   for (const std::string& value : values) {
@@ -81,14 +81,15 @@ Status give(CLI::Option& flag, const std::vector<std::string>& values) {
     flag.add_result(values)->run_callback();
     return {};
   } catch (const CLI::ConversionError&) {
-    return invalid("'{}' does not fit; give {}", printable(values[0]),
-                   is_switch(flag) ? "true or false" : "a whole number within its bounds");
+    return invalid("'{}' is not valid; give {}", printable(values[0]),
+                   is_switch(flag) ? "true or false" : "a whole number in the allowed range");
   } catch (const CLI::ParseError& error) {
     return invalid("{}", printable(error.what()));
   }
 }
 
-// The rest of Tiffin reads these, or Kubernetes sets them for a service named tiffin or tiffin-*.
+// Matches the variables that other parts of Tiffin read, and those that Kubernetes sets for a
+// service named tiffin or tiffin-*.
 bool has_another_use(const std::string& name) {
   const auto has = [words = '-' + name + '-'](std::string_view part) {
     return words.find(part) != std::string::npos;
@@ -98,20 +99,20 @@ bool has_another_use(const std::string& name) {
                              has);
 }
 
-// The environment is not ours alone, so only a near miss is an error.
+// Other programs may set TIFFIN_ variables too, so only a likely typo is an error.
 Status check_stray_variable(const std::string& variable, const std::string& name,
-                            const Flags& flags) {
+                            const Flags& flags, std::vector<std::string>& warnings) {
   if (has_another_use(name)) return {};
   const std::string meant = suggest(name, names_of(flags));
-  const std::string text = fmt::format("{} is no setting; {}", printable(variable),
+  const std::string text = fmt::format("{} is not a setting; {}", printable(variable),
                                        hint("", meant.empty() ? meant : as_variable(meant)));
   if (!meant.empty() && is_slip(name, meant)) return invalid("{}", text);
-  std::fputs(fmt::format("tiffin: ignored: {}\n", text).c_str(), stderr);
+  warnings.push_back("ignored: " + text);
   return {};
 }
 
-// Gives what TIFFIN_CONFIG names.
-Result<std::string> read_environment(Flags flags) {
+// Sets flags from TIFFIN_ variables, and returns the path in TIFFIN_CONFIG.
+Result<std::string> read_environment(Flags flags, std::vector<std::string>& warnings) {
   flags["config"] = nullptr;
   std::string config;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -122,7 +123,7 @@ Result<std::string> read_environment(Flags flags) {
     const std::string value = line.substr(split + 1);
     const std::string name = as_flag_name(variable.substr(kVariablePrefix.size()));
     if (!flags.contains(name) || variable != as_variable(name)) {
-      TIFFIN_TRY(check_stray_variable(variable, name, flags));
+      TIFFIN_TRY(check_stray_variable(variable, name, flags, warnings));
     } else if (CLI::Option* const flag = flags[name]) {
       std::vector values = is_repeated(*flag) ? CLI::detail::split(value, ',') : std::vector{value};
       if (is_repeated(*flag)) {
@@ -172,9 +173,10 @@ class ConfigFile {
     if (!file.is_open() || file.bad())
       return invalid("{}; check the path", errno_error("read the config '" + shown + "'").message);
     if (text.size() > kMaxConfigBytes)
-      return invalid("'{}' has over {}; give a TOML config", shown, format_size(kMaxConfigBytes));
+      return invalid("'{}' is larger than {}; give a TOML config", shown,
+                     format_size(kMaxConfigBytes));
     if (text.find('\0') != std::string::npos)
-      return invalid("'{}' is not UTF-8 text; save it as that", shown);
+      return invalid("'{}' is not UTF-8 text; save it as UTF-8", shown);
     try {
       return toml::parse(text);
     } catch (const toml::parse_error& error) {
@@ -224,7 +226,7 @@ class ConfigFile {
       return invalid("give true or false");
     }
     if (const auto* const number = value.as_integer()) {
-      // 660 is meant as chmod means it, and 0o660 is the same.
+      // Both 660 and 0o660 mean the mode that chmod calls 660.
       const bool octal = type == "OCTAL" && number->flags() != toml::value_flags::none;
       return octal ? fmt::format("{:o}", **number) : fmt::format("{}", **number);
     }
@@ -235,7 +237,7 @@ class ConfigFile {
 
   Result<std::string> anchor(const std::string& given) const {
     if (given.starts_with('~')) return expand_home(given);
-    // @ begins an abstract socket, and a pipe has no folder.
+    // A leading @ names an abstract socket. A config that comes from a pipe has no folder.
     std::error_code ignored;
     if (given.empty() || given.starts_with('@') || path_ == "/dev/stdin" ||
         !std::filesystem::is_regular_file(path_, ignored)) {
@@ -248,11 +250,11 @@ class ConfigFile {
   Flags flags_;
 };
 
-Status read_settings(CLI::App& command) {
+Status read_settings(CLI::App& command, std::vector<std::string>& warnings) {
   Flags flags = flags_of(command);
   std::erase_if(flags, [](const auto& flag) { return !flag.second->get_configurable(); });
   const bool isolated = command.get_option("--ignore-environment")->as<bool>();
-  TIFFIN_LET(config, isolated ? std::string() : read_environment(flags));
+  TIFFIN_LET(config, isolated ? std::string() : read_environment(flags, warnings));
   if (const auto given = command.get_option("--config")->as<std::string>(); !given.empty())
     config = given;
   return config.empty() ? Status() : ConfigFile(config, flags).read();
@@ -260,12 +262,13 @@ Status read_settings(CLI::App& command) {
 
 }  // namespace
 
-void add_settings(CLI::App& command) {
-  // CLI11 runs callbacks in the order of their flags: after it has split the command line, and
-  // before it checks which flag needs which.
-  const auto read = [&command](const CLI::results_t& /*path*/) {
+std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command) {
+  auto warnings = std::make_shared<std::vector<std::string>>();
+  // CLI11 runs callbacks in the order in which their flags were added, after it has split the
+  // command line and before it checks dependencies between flags. This callback thus runs first.
+  const auto read = [&command, warnings](const CLI::results_t& /*path*/) {
     if (!command.parsed() || command.get_help_ptr()->count() > 0) return true;
-    if (const Status status = read_settings(command); !status.ok())
+    if (const Status status = read_settings(command, *warnings); !status.ok())
       throw BadSetting(status.error());
     return true;
   };
@@ -274,11 +277,12 @@ void add_settings(CLI::App& command) {
       ->force_callback()
       ->configurable(false);
   command.add_flag("--ignore-environment")
-      ->description("Take no flag from a TIFFIN_* variable")
+      ->description("Ignore TIFFIN_* environment variables")
       ->configurable(false);
   command.footer(
       "Each --some-flag may also be given as TIFFIN_SOME_FLAG, or as some-flag in the config.\n"
-      "A flag beats the variable, which beats the file.");
+      "A flag overrides the variable, and the variable overrides the config.");
+  return warnings;
 }
 
 void expand_home_in_paths(CLI::App& app) {

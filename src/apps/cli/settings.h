@@ -3,7 +3,10 @@
 
 #include <CLI/App.hpp>
 #include <exception>
+#include <memory>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "tiffin/result.h"
 
@@ -17,18 +20,26 @@ struct BadSetting : std::exception {
   Error error;
 };
 
-// Call it before adding the flags. Each configurable `--some-flag` then has the variable
-// TIFFIN_SOME_FLAG and the key `some-flag`. Its type name says how they are read:
-//   PATH, FILE, DIR   relative to the config's folder
-//   SIZE              checked at once, so that the error has a line
+// Call this before adding the command's flags. Each configurable `--some-flag` can then also be set
+// by the variable TIFFIN_SOME_FLAG or the config key `some-flag`. The flag's type name determines
+// how the value is read:
+//   PATH, FILE, DIR   a path in the config is relative to the config's folder
+//   SIZE              validated while the config is read, so that an error has a line number
 //   OCTAL             may be a TOML integer such as 0o660
-//   NAME=...          may be a table
-void add_settings(CLI::App& command);
+//   NAME=...          may be a TOML table
+// Returns a list that parsing fills with warnings. The command logs them once its log is set up.
+std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command);
 
-// Call it after adding all commands. A flag of type PATH, FILE or DIR may then begin with ~.
+// A CLI11 validator for flags whose value must not be empty.
+inline std::string refuse_empty(const std::string& value) {
+  return value.empty() ? "it is empty; give a value, or leave it out" : "";
+}
+
+// Call this after adding all commands. A flag of type PATH, FILE or DIR may then begin with ~.
 void expand_home_in_paths(CLI::App& app);
 
-// After a parse that failed: an error, with a suggestion, if a command or a flag is unknown.
+// Call this after a failed parse. Returns an error with a suggestion if a command or a flag is
+// unknown.
 Status check_spelling(CLI::App& app);
 
 }  // namespace tiffin::cli

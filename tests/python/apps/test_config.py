@@ -115,15 +115,15 @@ BAD_FILES = {
     "\n\n\n[=": "tiffin.toml:4: ",
     'memory = ["1GiB"]': "give one number, or text in quotes",
     "max-objects = 1\nmax_objects = 2": "is also given as 'max-objects'",
-    "liveness = 2.5": "'2.5' does not fit; give a whole number",
-    "numa-node = -1": "'-1' does not fit",
+    "liveness = 2.5": "'2.5' is not valid; give a whole number",
+    "numa-node = -1": "'-1' is not valid",
     "tls = 1": "give true or false",
     'transport = "udp"': "udp not in {tcp,ucx}",
     'token-file = ""': "it is empty",
     'disk = "~nobody-here/cache"': "names no home folder",
     'disk = "a\\u0000b"': "NUL",
     'memory = "1GiB"'.encode("utf-16"): "is not UTF-8",
-    "#" * (MIB + 1): "has over 1 MiB",
+    "#" * (MIB + 1): "is larger than 1 MiB",
 }
 
 
@@ -150,21 +150,21 @@ def test_misspelt_commands_and_flags_get_a_suggestion():
 
 def test_a_misspelt_variable_is_an_error_and_a_stranger_is_not():
     doctor = ("doctor", "--memory", "1MiB")
-    assert "TIFFIN_TSL is no setting; did you mean TIFFIN_TLS?" in run(
+    assert "TIFFIN_TSL is not a setting; did you mean TIFFIN_TLS?" in run(
         *doctor, env={"TIFFIN_TSL": "1"}
     )
-    assert "TIFFIN_TLS: 'maybe' does not fit" in run(*doctor, env={"TIFFIN_TLS": "maybe"})
+    assert "TIFFIN_TLS: 'maybe' is not valid" in run(*doctor, env={"TIFFIN_TLS": "maybe"})
     said = run(*doctor, env={"TIFFIN_DISK_FOLDER": "/a"}, expect=0)
-    assert "ignored: TIFFIN_DISK_FOLDER is no setting; did you mean TIFFIN_DISK" in said
+    assert "ignored: TIFFIN_DISK_FOLDER is not a setting; did you mean TIFFIN_DISK" in said
 
-    sources = [*ROOT.glob("src/*/*.cc"), *ROOT.glob("python/**/*.py")]
+    sources = [*ROOT.glob("src/**/*.cc"), *ROOT.glob("python/**/*.py")]
     read = r'(?:getenv|environ\.get|variable|number_in)\(\s*"(TIFFIN_\w+)"'
     ours = {name for file in sources for name in re.findall(read, file.read_text())}
     assert {"TIFFIN_GPU_COPY", "TIFFIN_GPU_BATCH_SIZE"} < ours
     flags = {"TIFFIN" + flag[1:].upper().replace("-", "_") for flag in serve_flags()}
     kubernetes = {"TIFFIN_PORT", "TIFFIN_PORT_7420_TCP_ADDR", "TIFFIN_ETCD_SERVICE_HOST"}
     env = dict.fromkeys(ours - flags | kubernetes, "/absent")
-    assert "no setting" not in run(*doctor, env=env, expect=0)
+    assert "not a setting" not in run(*doctor, env=env, expect=0)
 
 
 def test_every_flag_has_a_key_and_a_row_in_the_manual(folder):
