@@ -404,7 +404,7 @@ def test_a_dead_node_gives_misses_until_it_is_back(attach, node, caplog):
 
 
 def test_a_stalled_node_costs_one_timeout(attach, node):
-    backend = attach(mha(), settings={"timeout": 0.5})
+    backend = attach(mha(), settings={"timeout": "0.5"})
     save(backend)
     node.pause()
     began = time.monotonic()
@@ -467,7 +467,7 @@ def test_stats_give_each_transfer_once(attach):
     ("config", "engine", "message"),
     [
         ({"settings": {"adress": "x"}}, {}, "did you mean 'address'"),
-        ({"settings": {"timeout": "5"}}, {}, "timeout is '5'; give 0.001 to 600"),
+        ({"settings": {"timeout": "soon"}}, {}, "timeout is 'soon'; give 0.001 to 600"),
         ({"settings": {"address": ""}}, {}, "has no address"),
         ({"should_split_heads": True}, {}, "drop `tp_lcm_size`"),
         ({}, {"load_format": "dummy"}, "name them with the setting `revision`"),

@@ -29,8 +29,11 @@ def make(make_rig):
 
 @pytest.fixture
 def warnings():
-    with mock.patch.object(_log, "log") as log, mock.patch.dict(_log._last_said, clear=True):
-        yield lambda: str(log.warning.call_args_list)
+    with (
+        mock.patch.object(_log.log, "warning") as warning,
+        mock.patch.dict(_log.rate_limited._last_logged, clear=True),
+    ):
+        yield lambda: str(warning.call_args_list)
 
 
 @pytest.fixture

@@ -180,7 +180,7 @@ def test_a_lease_ends_with_its_use(make_rig, store, hold, ending):
 
 def test_a_node_that_is_absent_stalls_dies_and_returns(make_rig, node):
     node.kill()
-    with mock.patch("tiffin.vllm._link._REST_SECONDS", 0):
+    with mock.patch("tiffin._adapter.client._BACKOFF_SECONDS", 0):
         rig = make_rig(settings={"timeout": 0.5, "lookup_timeout": 0.5})
         assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, 0]
         node.start()
@@ -215,11 +215,11 @@ def test_engines_with_no_address_elect_one_node_and_then_another(make_rig, folde
         stats = tiffin.connect(address).stats()
         assert stats["memory_capacity_bytes"] == 16 << 20
         # A GPU's error is no reason to connect again, which would register the arena anew.
-        connections = [rank.connector._link._store for rank in first.ranks]
+        connections = [rank.connector._client._store for rank in first.ranks]
         with mock.patch.object(kv.Cache, "load_plan", side_effect=tiffin.Unavailable("GPU 0")):
             assert first.serve(PROMPT) == 0
         assert first.serve(PROMPT) == 128
-        assert [rank.connector._link._store for rank in first.ranks] == connections
+        assert [rank.connector._client._store for rank in first.ranks] == connections
         os.kill(stats["pid"], signal.SIGKILL)
         assert eventually(lambda: first.serve(range(200, 333)) == 128)
     finally:

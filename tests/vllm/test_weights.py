@@ -117,7 +117,7 @@ def test_a_request_that_runs_across_an_update_is_not_saved(make_rig, store):
 
 def test_a_save_that_waits_for_a_step_does_not_go_to_the_new_weights(make_rig):
     rig = make_rig()
-    with mock.patch.object(type(rig.side._link), "is_resting", True):
+    with mock.patch.object(type(rig.side._client), "circuit_open", True):
         served = rig.add(PROMPT, 30, wishes={"skip_load": True})
         rig.run(until=lambda: served.computed > 135)
     rig.scheduler.finish_requests(served.request.request_id, RequestStatus.FINISHED_ABORTED)

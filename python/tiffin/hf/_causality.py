@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tiffin.hf import _layers
-from tiffin.hf._probe import CacheShape, adapter_configs, base_of, run_probe, text_config
+from tiffin.hf._probe import CacheShape, adapter_configs, require_eval_mode, run_probe, text_config
 from tiffin.hf._reuse import Bypass
 
 _TOKENS = 24
@@ -26,6 +26,7 @@ _EXPERT_CAPACITIES = ("capacity_factor", "eval_capacity_factor", "expert_capacit
 
 def check_causality(model: Any, shape: CacheShape, has_own_code: bool) -> None:
     """Raises `Bypass` if a prefix's KV could differ between two prompts."""
+    require_eval_mode(model)
     for reason in _known_reasons(model):
         raise Bypass(reason)
     vocabulary = getattr(text_config(model), "vocab_size", _TOKENS)
@@ -72,8 +73,6 @@ def _tolerance(tensor: torch.Tensor) -> float:
 
 def _known_reasons(model: Any) -> Iterator[str]:
     """Dependencies that a short prompt need not show."""
-    if model.training or base_of(model).training:
-        yield "the model is in training mode; call model.eval()"
     for path, module in model.named_modules():
         fields = vars(module)
         for name, config in (fields.get("peft_config") or {}).items():

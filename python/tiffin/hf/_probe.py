@@ -12,6 +12,7 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from tiffin.errors import InvalidArgument
 from tiffin.hf import _layers
+from tiffin.hf._reuse import Bypass
 
 _PROBE_TOKENS = 6
 _WINDOW_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
@@ -97,6 +98,11 @@ def cache_argument(model: Any) -> str:
 
 def empty_cache(model: Any) -> Any:
     return DynamicCache(config=base_of(model).config)
+
+
+def require_eval_mode(model: Any) -> None:
+    if model.training or base_of(model).training:
+        raise Bypass("the model is in training mode; call model.eval()")
 
 
 @contextlib.contextmanager

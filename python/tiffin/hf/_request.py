@@ -17,6 +17,7 @@ from tiffin.hf._probe import (
     has_own_positions,
     has_rope_deltas,
     has_state,
+    require_eval_mode,
     rotary_limits,
     unmasked_window,
 )
@@ -141,8 +142,7 @@ def _check_settings(model: Any, arguments: dict[str, Any], settings: _Settings) 
         is_known = name in known or any(hasattr(config, name) for config in settings.configs)
         if value is not None and not is_known:
             raise Bypass(f"{name} is given")
-    if model.training or base_of(model).training:
-        raise Bypass("the model is in training mode; call model.eval()")
+    require_eval_mode(model)
     for name in _BYPASSING_SETTINGS:
         if settings[name]:
             raise Bypass(f"{name} is set")

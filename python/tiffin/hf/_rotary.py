@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tiffin import kv
+from tiffin._adapter.rope import fit_rotary
 from tiffin.hf import _layers
 from tiffin.hf._canvas import Canvas, continued
 from tiffin.hf._devices import transfer_device
@@ -25,7 +26,6 @@ from tiffin.hf._probe import (
     rotary_limits,
     text_config,
 )
-from tiffin.kv._trials import rotaries_with, turned
 
 Rotaries = dict[tuple[int, str], kv.Rotary | None]  # By layer and part.
 
@@ -102,18 +102,14 @@ def _explain(
     model: Any, number: int, seen: torch.Tensor, positions: torch.Tensor
 ) -> kv.Rotary | None:
     """`seen` is [heads, positions, width]."""
-    tolerance = _tolerance(seen.dtype)
+    tolerance = torch.tensor(_tolerance(seen.dtype), dtype=torch.float32)
     seen = seen.float().cpu().transpose(0, 1)
     if bool((seen == seen[0]).all()):
         return None
-    errors: dict[kv.Rotary | None, float] = {None: float((seen - seen[0]).norm())}
-    for frequencies in sorted(_frequencies_of(model)):
-        for rotary in rotaries_with(frequencies, seen.shape[-1]):
-            errors[rotary] = float((seen - turned(seen[0], rotary, positions)).norm())
-    best = min(errors, key=errors.__getitem__)
-    if not errors[best] <= tolerance * seen.norm():
+    rotary, fits = fit_rotary(seen, positions, sorted(_frequencies_of(model)), tolerance)
+    if not fits:
         refuse(model, f"layer {number} depends on position in a way that no rotation explains")
-    return best
+    return rotary
 
 
 def _tolerance(dtype: torch.dtype) -> float:

@@ -15,7 +15,8 @@ from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
 import tiffin
-from tiffin import _plugin
+from tiffin._adapter.plugin import Buffers, PluginClient, PluginSettings
+from tiffin._adapter.settings import Text, parse_settings
 from tiffin._options import size_in_bytes
 from tiffin.lmcache._keys import check_coverage, names_of
 from tiffin.lmcache._lane import Lane
@@ -33,8 +34,8 @@ _LOOKUP_THREADS = 2
 
 
 @dataclass(frozen=True)
-class Settings(_plugin.Settings):
-    capacity: str = ""  # For LMCache's own eviction.
+class Settings(PluginSettings):
+    capacity: Text = ""  # For LMCache's own eviction.
 
 
 class TiffinL2Adapter(L2AdapterInterface):
@@ -42,21 +43,21 @@ class TiffinL2Adapter(L2AdapterInterface):
 
     def __init__(self, params: Mapping[str, Any], l1_memory_desc: object = None) -> None:
         check_coverage()
-        self._settings = settings = _plugin.read_settings(Settings, params)
+        self._settings = settings = parse_settings(Settings, params)
         if not settings.namespace:
             raise tiffin.InvalidArgument(
                 "LMCache's keys do not cover the weights, and the store outlives them; set "
                 '`namespace` in adapter_params to a name of these weights, such as "llama-v3-bf16"'
             )
         super().__init__(size_in_bytes(settings.capacity, "capacity") if settings.capacity else 0)
-        self._link = link = _plugin.Link(settings, settings.namespace, _log)
+        self._client = client = PluginClient(settings, settings.namespace, _log)
         self._locks = Locks(settings.lease_ttl)
         self._ledger = Ledger(self._notify_keys_stored, self._notify_keys_deleted)
-        self._stores: Lane[L2StoreResult] = Lane("store", _STORE_THREADS, settings.timeout, link)
-        self._lookups: Lane[Bitmap] = Lane("lookup", _LOOKUP_THREADS, settings.timeout, link)
-        self._loads: Lane[Bitmap] = Lane("load", _LOAD_THREADS, settings.timeout, link)
-        self._touches: Lane[None] = Lane("touch", 1, settings.timeout, link)
-        self._node_stats = link.attempt(tiffin.Store.stats)
+        self._stores: Lane[L2StoreResult] = Lane("store", _STORE_THREADS, settings.timeout, client)
+        self._lookups: Lane[Bitmap] = Lane("lookup", _LOOKUP_THREADS, settings.timeout, client)
+        self._loads: Lane[Bitmap] = Lane("load", _LOAD_THREADS, settings.timeout, client)
+        self._touches: Lane[None] = Lane("touch", 1, settings.timeout, client)
+        self._node_stats = client.try_call(tiffin.Store.stats)
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="tiffin-watch", daemon=True)
         self._watcher.start()
@@ -102,7 +103,7 @@ class TiffinL2Adapter(L2AdapterInterface):
     def delete(self, keys: list[ObjectKey]) -> None:
         """Blocks up to the timeout. What is locked, here or by another server, stays."""
         names = names_of(keys)
-        outcomes = self._link.attempt(lambda store: store.remove_many(names))
+        outcomes = self._client.try_call(lambda store: store.remove_many(names))
         if outcomes is not None:
             is_gone = [isinstance(outcome, bool) for outcome in outcomes]
             self._ledger.remove(itertools.compress(names, is_gone))
@@ -129,7 +130,7 @@ class TiffinL2Adapter(L2AdapterInterface):
     def close(self) -> None:
         """Fails the unfinished tasks. When it returns, nothing touches their buffers any more."""
         self._closing.set()
-        self._link.close()
+        self._client.close()
         for lane in self._lanes():
             lane.close()
         self._watcher.join()
@@ -139,14 +140,14 @@ class TiffinL2Adapter(L2AdapterInterface):
 
     def _store(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> L2StoreResult:
         names, buffers = names_of(keys), _buffers_of(objects)
-        outcomes = self._link.put(names, buffers)
+        outcomes = self._client.put(names, buffers)
         entries = zip(names, map(Entry, keys, buffers.sizes), strict=True)
         self._ledger.add(itertools.compress(entries, [new is not None for new in outcomes]))
         return L2StoreResult(None not in outcomes, sum(itertools.compress(buffers.sizes, outcomes)))
 
     def _lookup(self, keys: list[ObjectKey]) -> Bitmap:
         names = names_of(keys)
-        if (lease := self._link.lease(names)) is None:
+        if (lease := self._client.lease(names)) is None:
             return Bitmap(len(keys))
         held = lease.held
         self._locks.add(lease, list(itertools.compress(names, held)))
@@ -154,27 +155,27 @@ class TiffinL2Adapter(L2AdapterInterface):
 
     def _load(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> Bitmap:
         # Not under a lease, which a read would end: the keys stay locked until they are unlocked.
-        loaded = self._link.get(names_of(keys), _buffers_of(objects))
+        loaded = self._client.get(names_of(keys), _buffers_of(objects))
         if any(loaded):
             self._notify_keys_accessed(list(itertools.compress(keys, loaded)))
         return _bitmap_of(loaded)
 
     def _touch(self, keys: list[ObjectKey]) -> None:
         # A lease is the one use of an object that copies nothing.
-        self._link.attempt(lambda store: store.lease(names_of(keys), _TOUCH_SECONDS))
+        self._client.try_call(lambda store: store.lease(names_of(keys), _TOUCH_SECONDS))
 
     def _watch(self) -> None:
         while not self._closing.wait(_WATCH_SECONDS):
             try:
                 self._locks.expire()
-                self._node_stats = self._link.attempt(tiffin.Store.stats)
-                self._ledger.check_some(self._link)
+                self._node_stats = self._client.try_call(tiffin.Store.stats)
+                self._ledger.check_some(self._client)
             except Exception as error:  # From one of LMCache's listeners.
-                self._link.warn("watch", "could not report evictions: %r", error)
+                self._client.warn("watch", "could not report evictions: %r", error)
 
 
-def _buffers_of(objects: Sequence[MemoryObj]) -> _plugin.Buffers:
-    return _plugin.Buffers([one.data_ptr for one in objects], [one.get_size() for one in objects])
+def _buffers_of(objects: Sequence[MemoryObj]) -> Buffers:
+    return Buffers([one.data_ptr for one in objects], [one.get_size() for one in objects])
 
 
 def _bitmap_of(bits: Sequence[bool]) -> Bitmap:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from tiffin._plugin import Link
+from tiffin._adapter.plugin import PluginClient
 
 T = TypeVar("T")
 
@@ -20,10 +20,10 @@ _MAX_UNCOLLECTED = 65536  # Beyond it, the oldest results are dropped.
 class Lane(Generic[T]):
     """Every task ends once. Submitting never blocks, and never raises for the task's sake."""
 
-    def __init__(self, name: str, threads: int, patience: float, link: Link) -> None:
+    def __init__(self, name: str, threads: int, patience: float, client: PluginClient) -> None:
         self._name = name
         self._patience = patience
-        self._link = link
+        self._client = client
         self._threads = ThreadPoolExecutor(threads, f"tiffin-{name}")
         self._lock = threading.Lock()
         self._ids = itertools.count()
@@ -44,7 +44,9 @@ class Lane(Generic[T]):
                 self.unfinished += 1
                 return task
             self._finish(task, failure)
-        self._link.warn(self._name, "a %s task failed, as its queue is full or closed", self._name)
+        self._client.warn(
+            self._name, "a %s task failed, as its queue is full or closed", self._name
+        )
         return task
 
     def take(self, task: int) -> T | None:
@@ -71,9 +73,9 @@ class Lane(Generic[T]):
             if time.monotonic() - submitted <= self._patience:
                 result = work()
             else:
-                self._link.warn(self._name, "a %s task failed, as it waited too long", self._name)
+                self._client.warn(self._name, "a %s task failed, as it waited too long", self._name)
         except Exception as error:  # LMCache would wait for this task for ever.
-            self._link.warn(f"{self._name} error", "a %s task failed: %r", self._name, error)
+            self._client.warn(f"{self._name} error", "a %s task failed: %r", self._name, error)
         with self._lock:
             self.unfinished -= 1
             self._finish(task, result)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lmcache.v1.distributed.api import ObjectKey
 
-from tiffin._plugin import Link
+from tiffin._adapter.plugin import PluginClient
 
 # Beyond it, the entries that are next to be checked count as deleted.
 _MAX_ENTRIES = 1 << 20
@@ -55,13 +55,13 @@ class Ledger:
             if gone:
                 self._deleted([entry.key for entry in gone], [entry.size for entry in gone])
 
-    def check_some(self, link: Link) -> None:
+    def check_some(self, client: PluginClient) -> None:
         with self._lock:
             names = self._first(_CHECKED_AT_ONCE)
             entries = [self._entries[name] for name in names]
             for name in names:
                 self._entries.move_to_end(name)
-        found = link.batch(names, lambda store: store.exists_many(names))
+        found = client.try_batch(names, lambda store: store.exists_many(names))
         with self._lock:
             # An entry that was replaced meanwhile has been stored again.
             self.remove(

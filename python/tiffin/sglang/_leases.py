@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 import tiffin
-from tiffin._plugin import Link
+from tiffin._adapter.plugin import PluginClient
 
 _MAX_PAGES = 65536  # Beyond it, the oldest are let go.
 
@@ -17,8 +17,8 @@ _MAX_PAGES = 65536  # Beyond it, the oldest are let go.
 class Leases:
     """A page is under its latest lookup's lease. One with no page left ends by being dropped."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: PluginClient) -> None:
+        self._client = client
         self._lock = threading.Lock()
         self._by_name: OrderedDict[str, tiffin.Lease] = OrderedDict()
 
@@ -26,7 +26,7 @@ class Leases:
         """False if the node does not answer, or some have gone since they were found."""
         if not names:
             return True
-        lease = self._link.lease(names)
+        lease = self._client.lease(names)
         if lease is None or not all(lease.held):
             return False
         with self._lock:

@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 import tiffin
-from tiffin._plugin import Buffers, Link
+from tiffin._adapter.plugin import Buffers, PluginClient
 from tiffin.sglang._model import digest_of
 
 # Each kind of pool has some of these. Together they say what each byte of a page means.
@@ -65,36 +65,36 @@ class Pool:
     def names_of(self, keys: Sequence[str]) -> list[str]:
         return [self._prefix + key for key in keys]
 
-    def save(self, link: Link, names: Sequence[str], indices: Any) -> list[bool | None]:
-        """As `Link.put`. Raises `InvalidArgument` if the indices are not a page for each name."""
+    def save(self, client: PluginClient, names: Sequence[str], indices: Any) -> list[bool | None]:
+        """As `PluginClient.put`. Raises `InvalidArgument` unless each name has one page."""
         if not self.page_bytes or not names:
             return [False] * len(names)
         indices = self._checked(indices, len(names))
         if self._pieces is not None:
-            return link.put(names, self._buffers_at(indices, len(names)))
+            return client.put(names, self._buffers_at(indices, len(names)))
         outcomes: list[bool | None] = []
         starts = indices[:: self._span].tolist()
         for at in range(0, len(names), _STAGED_PAGES):
             part = slice(at, at + _STAGED_PAGES)
             pages = [self._host.get_data_page(start).contiguous() for start in starts[part]]
-            outcomes += link.put(names[part], self.buffers_of(pages))
+            outcomes += client.put(names[part], self.buffers_of(pages))
         return outcomes
 
     def load(
-        self, link: Link, names: Sequence[str], indices: Any, lease: tiffin.Lease | None
+        self, client: PluginClient, names: Sequence[str], indices: Any, lease: tiffin.Lease | None
     ) -> list[bool]:
         if not self.page_bytes or not names:
             return [True] * len(names)
         indices = self._checked(indices, len(names))
         if self._pieces is not None:
-            return link.get(names, self._buffers_at(indices, len(names)), lease)
+            return client.get(names, self._buffers_at(indices, len(names)), lease)
         loaded: list[bool] = []
         starts = indices[:: self._span].tolist()
         staging = [self._host.get_dummy_flat_data_page() for _ in names[:_STAGED_PAGES]]
         for at in range(0, len(names), _STAGED_PAGES):
             part = slice(at, at + _STAGED_PAGES)
             pages = staging[: len(names[part])]
-            loaded += link.get(names[part], self.buffers_of(pages), lease)
+            loaded += client.get(names[part], self.buffers_of(pages), lease)
             for start, page in itertools.compress(
                 zip(starts[part], pages, strict=True), loaded[part]
             ):

@@ -18,7 +18,8 @@ from sglang.srt.mem_cache.hicache_storage import (
 from sglang.srt.observability.metrics_collector import StorageMetrics
 
 import tiffin
-from tiffin import _plugin
+from tiffin._adapter.plugin import LeaseSeconds, PluginClient, PluginSettings
+from tiffin._adapter.settings import Name, Text, parse_settings
 from tiffin.sglang import _hits, _updates
 from tiffin.sglang._leases import Leases
 from tiffin.sglang._model import model_digest, weights_label
@@ -45,10 +46,10 @@ _LOOKUP_TRIES = 2
 
 
 @dataclass(frozen=True)
-class Settings(_plugin.Settings):
-    namespace: str = "sglang"
-    lease_ttl: float = 10.0
-    revision: str = ""  # Stands for the weights, in place of their files.
+class Settings(PluginSettings):
+    namespace: Name = "sglang"
+    lease_ttl: LeaseSeconds = 10.0
+    revision: Text = ""  # Stands for the weights, in place of their files.
 
 
 class TiffinStorage(HiCacheStorage):
@@ -61,7 +62,7 @@ class TiffinStorage(HiCacheStorage):
         _check_servable(config)
         extra = config.extra_config if config.extra_config is not None else {}
         given = {name: value for name, value in extra.items() if name not in _SGLANGS_OWN}
-        settings = _plugin.read_settings(Settings, given)
+        settings = parse_settings(Settings, given)
         # SGLang reads this after building the back end. Without it, each page is copied twice.
         self._is_in_place = bool(extra.setdefault("interface_v1", 1))
         # Keys differ by context-parallel rank, so no rank can save for another.
@@ -70,8 +71,8 @@ class TiffinStorage(HiCacheStorage):
         _updates.watch()
         self._weights = weights_label()
         namespace = f"{settings.namespace}/{model_digest(config.model_name, settings.revision)}"
-        self._link = _plugin.Link(settings, namespace, _log)
-        self._leases = Leases(self._link)
+        self._client = PluginClient(settings, namespace, _log)
+        self._leases = Leases(self._client)
         self._pools: dict[str, Pool] = {}
         self._flat_pool: Pool | None = None
         self._owes_clear = False
@@ -158,7 +159,7 @@ class TiffinStorage(HiCacheStorage):
                 return list(pages)
             names = pool.names_of(keys)
             leases = self._leases.take(names)
-            loaded = self._link.get(names, pool.buffers_of(pages), next(iter(leases), None))
+            loaded = self._client.get(names, pool.buffers_of(pages), next(iter(leases), None))
             _record(self._loads, pool, sum(loaded), began)
             return [page if ok else None for page, ok in zip(pages, loaded, strict=True)]
 
@@ -176,7 +177,7 @@ class TiffinStorage(HiCacheStorage):
             if not pool.page_bytes:
                 return True
             pages = [page.contiguous() for page in (target_locations if values is None else values)]
-            outcomes = self._link.put(pool.names_of(keys), pool.buffers_of(pages))
+            outcomes = self._client.put(pool.names_of(keys), pool.buffers_of(pages))
             _record(self._saves, pool, outcomes.count(True), began)
             return None not in outcomes
 
@@ -187,7 +188,7 @@ class TiffinStorage(HiCacheStorage):
 
         SGLang ignores a failure, so the back end gives misses until it has made up for one.
         """
-        self._owes_clear = self._link.attempt(tiffin.Store.invalidate) is None
+        self._owes_clear = self._client.try_call(tiffin.Store.invalidate) is None
         return not self._owes_clear
 
     def get_stats(self) -> StorageMetrics:
@@ -202,7 +203,7 @@ class TiffinStorage(HiCacheStorage):
         )
 
     def close(self) -> None:
-        self._link.close()
+        self._client.close()
 
     def _match(
         self, keys: Sequence[str], transfers: Sequence[PoolTransfer]
@@ -232,19 +233,19 @@ class TiffinStorage(HiCacheStorage):
     def _present(self, pool: Pool, keys: Sequence[str]) -> list[bool]:
         if not pool.page_bytes:
             return [True] * len(keys)
-        return [size == pool.page_bytes for size in self._link.sizes(pool.names_of(keys))]
+        return [size == pool.page_bytes for size in self._client.sizes(pool.names_of(keys))]
 
     def _load(self, name: str, keys: Sequence[str], indices: Any) -> list[bool]:
         pool, began = self._pool(name), time.perf_counter()
         names = pool.names_of(keys)
         leases = self._leases.take(names)
-        loaded = pool.load(self._link, names, indices, next(iter(leases), None))
+        loaded = pool.load(self._client, names, indices, next(iter(leases), None))
         _record(self._loads, pool, sum(loaded), began)
         return loaded
 
     def _save(self, name: str, keys: Sequence[str], indices: Any) -> list[bool]:
         pool, began = self._pool(name), time.perf_counter()
-        outcomes = pool.save(self._link, pool.names_of(keys), indices)
+        outcomes = pool.save(self._client, pool.names_of(keys), indices)
         _record(self._saves, pool, outcomes.count(True), began)
         return [outcome is not None for outcome in outcomes]
 
@@ -278,13 +279,13 @@ class TiffinStorage(HiCacheStorage):
             if weights_label() == self._weights:
                 return call() if not self._owes_clear or self.clear() else None
             self._weights = ()  # A later label may be the first again, for other weights.
-            self._link.warn(
+            self._client.warn(
                 "weights",
                 "the weights have changed, so the store is no longer used; attach the back end "
                 "again, with a new `revision`",
             )
         except Exception as error:  # The other ranks are waiting for this one's answer.
-            self._link.warn("call", "a call failed, so KV is recomputed: %r", error)
+            self._client.warn("call", "a call failed, so KV is recomputed: %r", error)
         return None
 
 

@@ -64,7 +64,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
         self._engine = describe_engine(vllm_config, kv_cache_config)
-        self._link = Link(self._settings)
+        self._client = Link(self._settings)
         enclosing = enclosing_transfer_config()
         self._is_alone = enclosing is None
         # None until the workers have described their caches, or if those cannot be served.
@@ -75,7 +75,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if role == KVConnectorRole.WORKER:
             self._position = own_position()
             rank = (self._position.stage, self._position.tensor_rank)
-            self._worker = Worker(self._settings, rank, self._link)
+            self._worker = Worker(self._settings, rank, self._client)
             self._description = RankCache(refusal="vLLM has not registered its KV cache")
         elif enclosing is None and transfer.kv_load_failure_policy != "recompute":
             # The scheduler reads it after it has made its connector.
@@ -113,7 +113,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             side.close()
         if self._unserved is not None:
             self._unserved[1].close()
-        self._link.close()
+        self._client.close()
 
     # A worker's side.
 
@@ -146,7 +146,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if not self._description.host:
             self._description.host = _hosts.this_host()
             if self._engine.may_span_hosts:
-                self._description.marker = _hosts.put_marker(self._link)
+                self._description.marker = _hosts.put_marker(self._client)
         return self._description
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
@@ -190,12 +190,12 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             workers = Workers(calling_core(), self._settings)
         except InvalidArgument as error:
             log.error("Tiffin: this engine runs without the store: %s", error)
-            self._unserved = (str(error), Reporter(self._link))
+            self._unserved = (str(error), Reporter(self._client))
             return
         pool = BlockPool(self._kv_cache_manager, self._kv_cache_config)
         events = EventMaker(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
         self._scheduler = Scheduler(
-            self._engine, pool, events, workers, self._settings, setup, self._link, self._is_alone
+            self._engine, pool, events, workers, self._settings, setup, self._client, self._is_alone
         )
 
     def on_new_request(self, request: Any) -> None:
@@ -263,7 +263,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
                 "the enclosing connector passed on another connector's handshake; use vLLM's own "
                 "MultiConnector"
             )
-        _hosts.check_one_store(ranks.values(), self._link)
+        _hosts.check_one_store(ranks.values(), self._client)
         return _geometry.joined(ranks, self._engine.ranks, settings_digest(self._vllm_config))
 
 

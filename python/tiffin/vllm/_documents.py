@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import tiffin
 from tiffin import kv
+from tiffin._adapter.client import ReconnectingClient
 from tiffin._errands import Errand, Report, Span
 from tiffin.vllm._engine import Engine
 from tiffin.vllm._internals.requests import set_cache_salt
-from tiffin.vllm._link import Link
 from tiffin.vllm._lookups import Lookups, Tracked
 from tiffin.vllm._messages import DocumentMove, Setup
 from tiffin.vllm._params import is_handed_off, is_pulled
@@ -65,7 +65,7 @@ class Documents:
         engine: Engine,
         settings: Settings,
         setup: Setup,
-        link: Link,
+        client: ReconnectingClient,
         lookups: Lookups,
         transfers: Transfers,
     ) -> None:
@@ -74,10 +74,10 @@ class Documents:
         self._timeout = settings.lookup_timeout
         self._refusal = setup.document_refusal
         self._formats = sorted(set(setup.document_formats.values()))
-        self._link = link
+        self._client = client
         self._lookups = lookups
         self._transfers = transfers
-        self._reporter = Reporter(link)
+        self._reporter = Reporter(client)
         self._attempts: dict[str, _Attempt] = {}
         self._searching: set[str] = set()
 
@@ -259,7 +259,7 @@ class Documents:
         if namespace is None:
             return pieces
         wanted = [key for piece in pieces for key in piece.keys]
-        with self._link.store(namespace) as store:
+        with self._client.store(namespace) as store:
             found = dict(zip(wanted, store.exists_many(wanted, timeout=self._timeout), strict=True))
         stored = [all(found[key] is True for key in piece.keys) for piece in pieces]
         return pieces[: [*stored, False].index(False)]

@@ -10,8 +10,8 @@ from typing import Any
 
 import tiffin
 from tiffin import kv
+from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._internals.events import Block, EventMaker, Place
-from tiffin.vllm._link import Link
 from tiffin.vllm._messages import Setup
 
 # Beyond this many, the oldest are announced as removed.
@@ -25,10 +25,10 @@ _SWEEP_SECONDS = 0.25
 class Announcer:
     """Its own thread does the work, and alone touches what has been announced."""
 
-    def __init__(self, maker: EventMaker, setup: Setup, link: Link) -> None:
+    def __init__(self, maker: EventMaker, setup: Setup, client: ReconnectingClient) -> None:
         self._maker = maker
         self._layout = setup.layout
-        self._link = link
+        self._client = client
         # Of the layout's groups, the first stands for each of vLLM's.
         self._groups = {source: setup.sources.index(source) for source in setup.sources}
         self._thread = ThreadPoolExecutor(1, "tiffin-events")
@@ -73,9 +73,9 @@ class Announcer:
         """Of each block's best copy. A node that cannot be reached has none."""
         if not keys:
             return []
-        with contextlib.suppress(tiffin.Error), self._link.store(namespace) as store:
+        with contextlib.suppress(tiffin.Error), self._client.store(namespace) as store:
             # A node that is not on the network gives its copies no address.
-            own = ("", store.stats()["network_address"]) if self._link.is_local else ()
+            own = ("", store.stats()["network_address"]) if self._client.is_local else ()
             return [
                 max((Place(in_memory, node in own) for node, in_memory in copies), default=None)
                 if isinstance(copies, list)

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterable
 
 import tiffin
-from tiffin.vllm._link import Link
+from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import RankCache
 
@@ -21,22 +21,22 @@ def this_host() -> str:
     return socket.gethostname()
 
 
-def put_marker(link: Link) -> str:
+def put_marker(client: ReconnectingClient) -> str:
     """Returns the marker's key, or an empty string if the node cannot be reached."""
     key = secrets.token_hex(16)
-    with contextlib.suppress(tiffin.Error), link.store(_NAMESPACE) as store:
+    with contextlib.suppress(tiffin.Error), client.store(_NAMESPACE) as store:
         store.put(key, b"1", pin=tiffin.Pin.SOFT)
         return key
     return ""
 
 
-def check_one_store(ranks: Iterable[RankCache], link: Link) -> None:
+def check_one_store(ranks: Iterable[RankCache], client: ReconnectingClient) -> None:
     """Raises `InvalidArgument` if some rank is known to use a store that this process does not."""
     ranks = list(ranks)
     keys = [rank.marker for rank in ranks if rank.marker]
     found: dict[str, object] = {}
     if keys:
-        with contextlib.suppress(tiffin.Error), link.store(_NAMESPACE) as store:
+        with contextlib.suppress(tiffin.Error), client.store(_NAMESPACE) as store:
             found = dict(zip(keys, store.exists_many(keys), strict=True))
             store.remove_many(keys)
     if apart := {rank.host for rank in ranks if found.get(rank.marker) is False}:

@@ -9,10 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import tiffin
 from tiffin import kv
+from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._engine import Engine
 from tiffin.vllm._files import model_files
 from tiffin.vllm._internals.workers import Effect, Workers
-from tiffin.vllm._link import Link
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import ModelState
 from tiffin.vllm._settings import Settings
@@ -31,7 +31,12 @@ class Identity:
     """
 
     def __init__(
-        self, engine: Engine, layout: kv.Layout, settings: Settings, workers: Workers, link: Link
+        self,
+        engine: Engine,
+        layout: kv.Layout,
+        settings: Settings,
+        workers: Workers,
+        client: ReconnectingClient,
     ) -> None:
         self.namespace = ""
         self.is_known = False  # If not, nothing may be loaded or saved.
@@ -40,7 +45,7 @@ class Identity:
         self._engine = engine
         self._settings = settings
         self._workers = workers
-        self._link = link
+        self._client = client
         self._prefix = f"{settings.namespace}/{layout.digest.hex()}"
         self._files: list[str | None] | None = None
         self._first_models: list[ModelState] | None = None  # Empty if they are not known.
@@ -180,6 +185,6 @@ class Identity:
     def _drop(self) -> None:
         with contextlib.suppress(tiffin.Error):
             while self._to_drop:
-                with self._link.store(self._to_drop[0]) as store:
+                with self._client.store(self._to_drop[0]) as store:
                     store.invalidate()
                 self._to_drop.popleft()

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import tiffin
 from tiffin import kv
+from tiffin._adapter.client import ReconnectingClient
 from tiffin._errands import PrefixScope
 from tiffin.vllm._counts import Counts
 from tiffin.vllm._engine import Engine
 from tiffin.vllm._identity import Identity
 from tiffin.vllm._keys import KeyMaker, Keys
-from tiffin.vllm._link import Link
 from tiffin.vllm._settings import Settings
 
 # Requests that may hold a lease without having blocks to load into.
@@ -90,14 +90,14 @@ class Lookups:
         layout: kv.Layout,
         identity: Identity,
         settings: Settings,
-        link: Link,
+        client: ReconnectingClient,
         counts: Counts,
     ) -> None:
         self._maker = KeyMaker(engine, layout)
         self._identity = identity
         self._alignment = layout.alignment
         self._settings = settings
-        self._link = link
+        self._client = client
         self._counts = counts
         self._hashers = ThreadPoolExecutor(4, "tiffin-keys")
         self._askers = ThreadPoolExecutor(4, "tiffin-lookup")
@@ -200,7 +200,7 @@ class Lookups:
             "stop": stop,
             "timeout": self._settings.lookup_timeout,
         }
-        with self._link.store(namespace) as store:
+        with self._client.store(namespace) as store:
             cache = kv.Cache(store)
             if least > start and cache.match(prompt, **limits) < least:
                 return None

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tiffin
+from tiffin._adapter.client import ReconnectingClient
 from tiffin._errands import REPORTS_NAMESPACE, Errand, Report, read_errand
-from tiffin.vllm._link import Link
 from tiffin.vllm._log import warn
 
 # Beyond this many, reports are dropped.
@@ -27,8 +27,8 @@ def errand_of(request: Any) -> Errand | None:
 class Reporter:
     """Publishes on a thread of its own, so that no call waits."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, client: ReconnectingClient) -> None:
+        self._client = client
         self._thread = ThreadPoolExecutor(1, "tiffin-report")
         self._room = threading.BoundedSemaphore(_MAX_UNPUBLISHED)
 
@@ -55,7 +55,7 @@ class Reporter:
 
     def _put(self, errand: Errand, report: Report) -> None:
         try:
-            with contextlib.suppress(tiffin.Error), self._link.store(REPORTS_NAMESPACE) as store:
+            with contextlib.suppress(tiffin.Error), self._client.store(REPORTS_NAMESPACE) as store:
                 report.publish(store, errand)
         finally:
             self._room.release()

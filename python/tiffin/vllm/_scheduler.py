@@ -8,6 +8,7 @@ import numpy as np
 
 import tiffin
 from tiffin import kv
+from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._counts import Counts
 from tiffin.vllm._documents import Documents
 from tiffin.vllm._engine import Engine
@@ -18,7 +19,6 @@ from tiffin.vllm._internals.pool import BlockPool
 from tiffin.vllm._internals.requests import has_failed
 from tiffin.vllm._internals.workers import Effect, Workers
 from tiffin.vllm._keys import Keys
-from tiffin.vllm._link import Link
 from tiffin.vllm._log import warn
 from tiffin.vllm._lookups import Lookups, Tracked, Weights
 from tiffin.vllm._messages import Orders, Reports, Setup
@@ -44,7 +44,7 @@ class Scheduler:
         workers: Workers,
         settings: Settings,
         setup: Setup,
-        link: Link,
+        client: ReconnectingClient,
         is_alone: bool,
     ) -> None:
         self.counts = Counts()
@@ -53,13 +53,13 @@ class Scheduler:
         self._settings = settings
         self._setup = setup
         self._unsent_setup: Setup | None = setup
-        self._link = link
-        self._identity = identity = Identity(engine, setup.layout, settings, workers, link)
+        self._client = client
+        self._identity = identity = Identity(engine, setup.layout, settings, workers, client)
         self._provenance = Provenance(identity.namespace, is_alone)
-        self._lookups = Lookups(engine, setup.layout, identity, settings, link, self.counts)
+        self._lookups = Lookups(engine, setup.layout, identity, settings, client, self.counts)
         self._transfers = Transfers(pool, list(setup.duties))
-        self._documents = Documents(engine, settings, setup, link, self._lookups, self._transfers)
-        self._announcer = Announcer(events, setup, link) if events.is_enabled else None
+        self._documents = Documents(engine, settings, setup, client, self._lookups, self._transfers)
+        self._announcer = Announcer(events, setup, client) if events.is_enabled else None
         self._tracked: dict[str, Tracked] = {}
         # Requests in a step that may have loaded adapters, with their starts and preemptions.
         self._unconfirmed: list[tuple[Tracked, int, int]] = []
@@ -340,7 +340,7 @@ class Scheduler:
         return int(tokens - tokens % self._setup.layout.alignment)
 
     def _save(self, tracked: Tracked, stop: int, block_ids: BlockIds) -> None:
-        if self._transfers.is_behind or self._link.is_resting:
+        if self._transfers.is_behind or self._client.circuit_open:
             return
         # A recurrent group's table does not say which of its blocks are snapshots.
         tables = [

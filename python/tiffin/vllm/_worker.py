@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import tiffin
 from tiffin import kv
+from tiffin._adapter.client import ReconnectingClient
 from tiffin._errands import PrefixScope
 from tiffin.vllm._counts import Counts
 from tiffin.vllm._document_pages import OwnDocuments
 from tiffin.vllm._geometry import OwnCache
-from tiffin.vllm._link import Link
 from tiffin.vllm._log import warn
 from tiffin.vllm._messages import DocumentMove, Load, Orders, Rank, Reports, Setup
 from tiffin.vllm._settings import Settings
@@ -59,11 +59,11 @@ class Worker:
     `start_save` once it has enqueued its last write to the cache.
     """
 
-    def __init__(self, settings: Settings, rank: Rank, link: Link) -> None:
+    def __init__(self, settings: Settings, rank: Rank, client: ReconnectingClient) -> None:
         self.counts = Counts()
         self._rank = rank
         self._settings = settings
-        self._link = link
+        self._client = client
         self._by_layer = False
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "tiffin-load")
         # One save at a time, so that each finds what the one before it stored.
@@ -218,7 +218,7 @@ class Worker:
     def _move(self, namespace: str, move: _Move, queued: float) -> _Outcome:
         started, moved = time.monotonic(), None
         if started - queued < self._settings.timeout:
-            with contextlib.suppress(tiffin.Error), self._link.store(namespace) as store:
+            with contextlib.suppress(tiffin.Error), self._client.store(namespace) as store:
                 moved = move(store)
                 if (failure := store.gpu_stats().registration_failure) is not None:
                     warn("registration", "part of the store is copied more slowly: %s", failure)

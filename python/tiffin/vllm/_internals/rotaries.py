@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from tiffin import kv
+from tiffin._adapter.rope import fit_rotary
 from tiffin.errors import InvalidArgument
-from tiffin.kv._trials import rotaries_with, turned
 
 _TRIED_POSITIONS = 16
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
@@ -132,17 +132,11 @@ def _explain(
     positions: torch.Tensor,
     tolerance: torch.Tensor,
 ) -> kv.Rotary | None:
-    def matches(expected: torch.Tensor, seen: torch.Tensor) -> bool:
-        return bool(((expected - seen).norm(dim=1) < tolerance * seen.norm(dim=1)).all())
-
-    if not matches(values[:1], values):
+    if not fit_rotary(values[:, None], positions, [], tolerance)[1]:
         raise InvalidArgument(f"the values of {name} depend on their position")
-    if matches(keys[:1], keys):
-        return None
     offset = values.shape[1] if is_latent(layer) else 0
-    width = keys.shape[1] if is_latent(layer) else layer.head_size
-    for frequencies in candidates:
-        for rotary in rotaries_with(frequencies.tolist(), width):
-            if matches(turned(keys[0].view(-1, width), rotary, positions).flatten(1), keys):
-                return replace(rotary, start=offset + rotary.start)
-    raise InvalidArgument(f"no rotation gives the keys of {name} at other positions")
+    heads = keys[:, None] if is_latent(layer) else keys.unflatten(1, (-1, layer.head_size))
+    rotary, fits = fit_rotary(heads, positions, [each.tolist() for each in candidates], tolerance)
+    if not fits:
+        raise InvalidArgument(f"no rotation gives the keys of {name} at other positions")
+    return rotary and replace(rotary, start=offset + rotary.start)

@@ -1,0 +1,1 @@
+"""Code that the adapters for vLLM, LMCache, SGLang and Transformers share. It imports no engine."""
