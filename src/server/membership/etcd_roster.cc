@@ -1,4 +1,4 @@
-// The roster as keys of etcd. docs/formats.md lists them.
+// Implements MembershipStore on etcd. docs/formats.md lists the keys.
 #include <openssl/evp.h>
 
 #include <algorithm>
@@ -31,7 +31,7 @@ std::string from_base64(const std::string& text) {
   return bytes;
 }
 
-// The gateway gives 64-bit numbers as text, and leaves zeros out.
+// etcd's JSON gateway encodes 64-bit numbers as strings, and omits those that are zero.
 std::int64_t number_in(const Json& object, const char* name) {
   return std::stoll(object.value(name, "0"));
 }
@@ -119,7 +119,7 @@ class EtcdRoster final : public Roster {
                         .version = summary.version,
                         .etcd_id = std::stoull(answer.at("header").value("cluster_id", "0"))};
       if (!answer.contains("kvs")) return snapshot;
-      // Not a copy, which recurses as deep as the answer nests.
+      // Iterate in place: copying JSON recurses as deep as the response nests.
       for (const Json& pair : answer.at("kvs")) {
         const std::string key = from_base64(pair.at("key"));
         const auto value = [&] { return Json::parse(from_base64(pair.at("value"))); };
@@ -155,7 +155,7 @@ class EtcdRoster final : public Roster {
                            [](const Json& answer) {
                              return std::stoll(answer.at("ID").get<std::string>());
                            }));
-    // Also if the answer below is lost.
+    // Store the lease first: the transaction may succeed even if its response is lost.
     lease_ = lease;
     const Json listing{{"incarnation", member.incarnation},
                        {"address", member.address},
@@ -179,7 +179,7 @@ class EtcdRoster final : public Roster {
 
   Status resign() override {
     return call("/v3/lease/revoke", {{"ID", std::to_string(lease_)}}, std::chrono::seconds(1),
-                [](const Json& /*answer*/) { return std::monostate(); });
+                [](const Json& /*response*/) { return std::monostate(); });
   }
 
   Result<bool> amend(const std::string& name, const Note& note, bool listed) override {
@@ -196,7 +196,7 @@ class EtcdRoster final : public Roster {
     return {{"key", to_base64(root_ + '/')}, {"range_end", to_base64(root_ + '0')}};
   }
 
-  // Every transaction puts `changed_`, which is the first of the keys.
+  // Every transaction writes `changed_key_`, which sorts first in the range.
   static Summary summary_of(const Json& range) {
     Summary summary{{.keys = number_in(range, "count")}, number_in(range.at("header"), "revision")};
     if (range.contains("kvs") && !range.at("kvs").empty())
@@ -224,7 +224,7 @@ class EtcdRoster final : public Roster {
       return read(Json::parse(answer));
     } catch (const std::exception&) {
       return fail(Code::kUnavailable,
-                  "etcd's answer is not understood: {}; check its health, and that only Tiffin "
+                  "cannot parse etcd's response: {}; check its health, and that only Tiffin "
                   "writes under {}/",
                   printable(answer.substr(0, 200)), root_);
     }

@@ -1,4 +1,6 @@
-// Who is in a cluster, and what those who are away have missed. It is never on the data path.
+// The interface to the store (etcd) that lists a cluster's members and keeps a record for each
+// node, which tracks the writes that the node missed while it was offline. Values never pass
+// through it.
 #pragma once
 
 #include <chrono>
@@ -15,37 +17,38 @@
 
 namespace tiffin::roster {
 
-// A member with disks goes by this and their identity, and one without by its address.
+// A member with disks is named by this prefix and the disks' identity. Any other is named by its
+// address.
 inline constexpr std::string_view kDiskNamePrefix = "disk-";
 
 struct Member {
   bool has_disk() const { return name.starts_with(kDiskNamePrefix) && name != address; }
 
-  std::string name;               // Outlasts a restart.
-  std::uint64_t incarnation = 0;  // New at each start, and after each expulsion.
+  std::string name;  // Stays the same across restarts.
+  std::uint64_t incarnation = 0;  // A random id, new at each start and after each removal.
   std::string address;
   std::string host;
   std::string release;
-  // For clients that choose among the nodes themselves.
-  std::string socket;  // Empty unless it has a private one, which only its own host can reach.
+  // The rest is for clients that choose among the nodes themselves.
+  std::string socket;  // The node's private Unix socket, if it has one.
   std::uint64_t memory_bytes = 0;
   std::string label;
 };
 
-// The named keys that were written while a node was away. A key goes by its digest's low half.
+// The named keys that were written while a node was offline, each as the low half of its digest.
 struct MissedWrites {
-  // By incarnation: members whose own logs have such writes, from this position on.
+  // The members (by incarnation) whose in-memory logs have such writes, with the first position.
   std::map<std::uint64_t, std::uint64_t> writers;
-  // What members have copied here from their logs.
+  // The writes that members have copied here from their logs.
   std::set<std::uint64_t> written;
   std::set<std::uint64_t> replaced;  // Removed or overwritten.
 };
 
-// Identifies the last change that others made to a note while its node was away. etcd's revisions
-// cannot do that: after a rollback, any later write takes the revision of a lost one.
+// Identifies the last edit that other nodes made to an offline node's record. etcd's revisions
+// cannot do that, because after a rollback a later write reuses the revision of a lost one.
 struct Amendment {
   Amendment next() const { return {count + 1, random_word()}; }
-  // False only if a note with this amendment cannot descend from one with `earlier`.
+  // False only if a record with this stamp cannot descend from a record with `earlier`.
   bool may_follow(const Amendment& earlier) const {
     return count > earlier.count || *this == earlier;
   }
@@ -55,7 +58,7 @@ struct Amendment {
   std::uint64_t id = 0;
 };
 
-// Kept for each name, also while its node is away.
+// What a node has missed. It is kept for each member name, also while the node is offline.
 struct Note {
   bool has_missed_names() const {
     return stale_names || void_names ||
@@ -64,26 +67,26 @@ struct Note {
   }
   bool is_clean() const { return !has_missed_names() && !void_all && void_spaces.empty(); }
 
-  std::uint64_t run = 0;  // Of the node's disks.
+  std::uint64_t run = 0;  // Identifies the last start of the node's disks. 0 if it has none.
   std::uint64_t incarnation = 0;
-  bool stale_names = false;  // Named keys were written without it, and `missed` lacks some.
-  bool void_names = false;   // It has run outside the cluster.
-  bool void_all = false;     // It may have missed anything.
+  bool stale_names = false;  // `missed` lacks some of the writes.
+  bool void_names = false;  // The disks were used outside the cluster.
+  bool void_all = false;  // The node may have missed anything.
   std::vector<std::string> void_spaces;
-  std::int64_t revision = 0;  // The roster's, as it was read. 0: there is no note.
-  // None if a release that keeps no such list wrote the note last.
+  std::int64_t revision = 0;  // The record's etcd revision when it was read. 0 if there is none.
+  // Absent if the record was last written by a release that keeps no such list.
   std::optional<MissedWrites> missed = std::nullopt;
-  std::uint64_t etcd_id = 0;  // The snapshot's, when the node enrolled.
-  bool recreated = false;     // The roster had lost it, and another member remembered it.
-  Amendment amendment = {};   // The note's own node leaves it as it is.
+  std::uint64_t etcd_id = 0;  // Snapshot::etcd_id when the node registered.
+  bool recreated = false;  // etcd lost the record, and another member wrote it back.
+  Amendment amendment = {};  // Only other nodes change it.
 };
 
-// Differs after each change to one cluster's roster, whatever else etcd holds.
+// Changes whenever one cluster's keys in etcd change, regardless of what else etcd holds.
 struct Version {
   bool operator==(const Version&) const = default;
 
   std::int64_t last_write = 0;
-  std::int64_t keys = 0;  // A lease ends with no write, but takes a key.
+  std::int64_t keys = 0;  // The number of keys: an expired lease deletes one without a write.
 };
 
 struct Summary {
@@ -92,11 +95,11 @@ struct Summary {
 };
 
 struct Snapshot {
-  std::vector<Member> members;  // By name.
+  std::vector<Member> members;  // Sorted by name.
   std::map<std::string, Note> notes;
-  std::int64_t revision = 0;  // Of all that etcd holds.
+  std::int64_t revision = 0;  // etcd's global revision.
   Version version = {};
-  std::uint64_t etcd_id = 0;  // New when etcd is restored from a backup under a new token.
+  std::uint64_t etcd_id = 0;  // Changes when etcd is restored under a new cluster token.
 };
 
 struct Renewal {
@@ -104,23 +107,24 @@ struct Renewal {
   std::int64_t revision = 0;
 };
 
-// For any thread. A call that changes a note gives false if the note has changed since it was read.
+// Thread-safe. Record updates are compare-and-swap: they return false if the record's revision has
+// changed since it was read.
 class Roster {
  public:
   virtual ~Roster() = default;
 
   virtual Result<Snapshot> read() = 0;
-  // What read() would give as its revision, at less cost.
+  // Returns Snapshot::revision without reading the snapshot.
   virtual Result<std::int64_t> revision(std::chrono::milliseconds patience) = 0;
-  // What read() would give as its version and revision. The answer has one key.
+  // Returns the snapshot's version and revision, at the cost of reading one key.
   virtual Result<Summary> summarize() = 0;
-  // Lists `member` until it has not renewed for `liveness`, and writes its note.
+  // Adds `member` under an etcd lease with a TTL of `liveness`, and writes its record.
   virtual Result<bool> enrol(const Member& member, const Note& note,
                              std::chrono::seconds liveness) = 0;
   virtual Result<Renewal> renew(std::chrono::milliseconds patience) = 0;
   virtual Status resign() = 0;
 
-  // Also gives false unless the node is listed, or is not, as `listed` says.
+  // Also returns false if `is_member` is wrong about whether the node is registered.
   virtual Result<bool> amend(const std::string& name, const Note& note, bool listed) = 0;
   virtual Result<bool> forget(const std::string& name, const Note& note) = 0;
 };
