@@ -1,4 +1,4 @@
-"""What a node holds when it has no objects and its clients rest."""
+"""Measures an empty, idle node's resources, and compares them with a baseline to find leaks."""
 
 import contextlib
 import re
@@ -21,9 +21,9 @@ MUST_BE_ZERO = (
 )
 MUST_NOT_GROW = ("clients", "files", "sockets", "mappings", "private_bytes")
 # The allocator keeps some of what each thread frees, and the two eviction policies fill their
-# tables of 2 MiB as they learn. A member also keeps idle connections.
+# 2 MiB tables over time. A cluster member also keeps idle connections.
 ALLOWANCES = {"private_bytes": (8 + 2 * 2) << 20}
-MEMBERS_ALLOWANCES = {"private_bytes": 64 << 20, "sockets": 48}
+CLUSTER_ALLOWANCES = {"private_bytes": 64 << 20, "sockets": 48}
 
 
 def measure(pid, stats):
@@ -42,10 +42,12 @@ def measure(pid, stats):
     }
 
 
-def excess(now, baseline):
-    allowances = MEMBERS_ALLOWANCES if "cluster_health" in now else ALLOWANCES
+def exceeded_bounds(now, baseline):
+    allowances = CLUSTER_ALLOWANCES if "cluster_health" in now else ALLOWANCES
     bounds = {name: baseline[name] + allowances.get(name, 0) for name in MUST_NOT_GROW}
     bounds |= dict.fromkeys(MUST_BE_ZERO, 0)
     return [
-        f"{name} is {now[name]}, over {most}" for name, most in bounds.items() if now[name] > most
+        f"{name} is {now[name]}, over {bound}"
+        for name, bound in bounds.items()
+        if now[name] > bound
     ]

@@ -1,4 +1,4 @@
-"""One client process: a seeded mix of all calls, which checks every byte that it reads."""
+"""A soak client process, which makes a seeded mix of all calls and checks every byte it reads."""
 
 import collections
 import contextlib
@@ -9,12 +9,12 @@ from multiprocessing.sharedctypes import RawArray, RawValue
 
 import blocks
 import tiffin
-from values import HEAD_BYTES, KEYS, MAX_BYTES, new_stamp, pieces, verified_stamp
+from values import HEAD_BYTES, KEYS, MAX_BYTES, new_stamp, value_parts, verified_stamp
 
-SHARED = "shared"  # All write here, so its values have no floors.
+SHARED = "shared"  # All clients write to this namespace, so it has no minimum stamps.
 PROMPTS = 200
-OPEN_HOLDS = 4
-CALLS = {
+MAX_OPEN_HANDLES = 4
+CALL_WEIGHTS = {
     "put": 24,
     "reserve": 3,
     "get": 20,
@@ -30,173 +30,185 @@ CALLS = {
     "flush": 0.3,
     "invalidate": 0.03,
 }
-TALLIES = ("calls", "failed_calls", "bytes_put", "values_verified", "bytes_verified")
+COUNTERS = ("calls", "failed_calls", "bytes_put", "values_verified", "bytes_verified")
 FAILURES = (tiffin.StoreFull, tiffin.Timeout, tiffin.Unavailable, tiffin.Leased)
 
 
-class Desk:
-    """What a client shares with the soak. It has no lock, since the client may die at any time."""
+class SharedState:
+    """Memory shared with the soak driver. It has no lock, since the client may die at any time."""
 
     def __init__(self):
-        self.tallies = RawArray(ctypes.c_uint64, len(TALLIES))
-        self.asked_to_rest = RawValue(ctypes.c_bool, True)
-        self.resting = RawValue(ctypes.c_bool, False)
+        self.counters = RawArray(ctypes.c_uint64, len(COUNTERS))
+        self.pause_requested = RawValue(ctypes.c_bool, True)
+        self.paused = RawValue(ctypes.c_bool, False)
 
     def add(self, name, amount=1):
-        self.tallies[TALLIES.index(name)] += amount
+        self.counters[COUNTERS.index(name)] += amount
 
 
 class Client:
-    def __init__(self, address, space, floors, desk, seed, replicas):
-        """`floors` has those of each client's namespace, and `space` is this one's."""
+    def __init__(self, address, namespace, min_stamps, state, seed, replicas):
+        """`namespace` is this client's own. `min_stamps` covers those of all clients."""
         self.store = tiffin.connect(address, timeout=2)
-        self.space, self.floors, self.desk, self.replicas = space, floors, desk, replicas
+        self.namespace, self.min_stamps, self.state, self.replicas = (
+            namespace,
+            min_stamps,
+            state,
+            replicas,
+        )
         self.random = random.Random(seed)
         self.buffer = memoryview(bytearray(MAX_BYTES))
-        self.holds = collections.deque()  # A function that ends each.
+        self.releasers = collections.deque()  # Ends each open view, lease or reservation.
 
-    def run(self, pace):
+    def run(self, rate):
         due = time.monotonic()
         while True:
-            if self.desk.asked_to_rest.value:
-                self.rest()
-            (call,) = self.random.choices(list(CALLS), CALLS.values())
+            if self.state.pause_requested.value:
+                self.pause()
+            (call,) = self.random.choices(list(CALL_WEIGHTS), CALL_WEIGHTS.values())
             self.attempt(getattr(self, call))
-            if len(self.holds) > OPEN_HOLDS:
-                self.attempt(self.holds.popleft())
-            due = max(due + 1 / pace, time.monotonic())
+            if len(self.releasers) > MAX_OPEN_HANDLES:
+                self.attempt(self.releasers.popleft())
+            due = max(due + 1 / rate, time.monotonic())
             time.sleep(max(0, due - time.monotonic()))
 
-    def rest(self):
-        """Lets go of everything, but stays connected: a hold that it has lost then shows."""
-        while self.holds:
-            self.attempt(self.holds.popleft())
+    def pause(self):
+        """Releases everything but stays connected, so that a leaked handle shows on the node."""
+        while self.releasers:
+            self.attempt(self.releasers.popleft())
         while not self.attempt(self.store.stats):
             time.sleep(0.1)
-        self.desk.resting.value = True
-        while self.desk.asked_to_rest.value:
+        self.state.paused.value = True
+        while self.state.pause_requested.value:
             time.sleep(0.02)
-        self.desk.resting.value = False
+        self.state.paused.value = False
 
     def attempt(self, call):
-        self.desk.add("calls")
+        self.state.add("calls")
         try:
             call()
         except FAILURES:
-            self.desk.add("failed_calls")
+            self.state.add("failed_calls")
             return False
         return True
 
-    def some_keys(self, to_write=False):
-        space = self.random.choice([SHARED, *([self.space] * 3 if to_write else self.floors)])
+    def random_keys(self, to_write=False):
+        namespace = self.random.choice(
+            [SHARED, *([self.namespace] * 3 if to_write else self.min_stamps)]
+        )
         keys = self.random.sample(range(KEYS), self.random.choice([1, 1, 3, 8]))
-        return space, self.store.namespace(space), keys, list(map(str, keys))
+        return namespace, self.store.namespace(namespace), keys, list(map(str, keys))
 
-    def some_size(self):
+    def random_size(self):
         bits = self.random.choices([(0, 12), (12, 19), (19, 23)], [48, 50, 2])[0]
         return min(MAX_BYTES, HEAD_BYTES + int(2 ** self.random.uniform(*bits)))
 
-    def some_pin(self):
+    def random_pin(self):
         return self.random.choices(list(tiffin.Pin), [16, 3, 1])[0]
 
-    def checker(self, space, keys):
-        """Made before a read: a write that ends during it does not bind it."""
-        floors = self.floors.get(space)
-        lowest = {key: floors.lowest[key] if floors else 0 for key in keys}
+    def checker(self, namespace, keys):
+        """Call this before the read, which need not see writes that finish while it runs."""
+        min_stamps = self.min_stamps.get(namespace)
+        lowest = {key: min_stamps.lowest[key] if min_stamps else 0 for key in keys}
 
         def check(key, value):
             if isinstance(value, tiffin.Error):
                 raise value
             if value is None:
                 return
-            stamp = verified_stamp(space, key, value)
-            assert stamp >= lowest[key] or stamp in floors.doubts, f"{space}/{key} came back"
-            self.desk.add("values_verified")
-            self.desk.add("bytes_verified", len(value))
+            stamp = verified_stamp(namespace, key, value)
+            assert stamp >= lowest[key] or stamp in min_stamps.unconfirmed, (
+                f"{namespace}/{key} came back"
+            )
+            self.state.add("values_verified")
+            self.state.add("bytes_verified", len(value))
 
         return check
 
     def put(self):
-        space, store, keys, names = self.some_keys(to_write=True)
-        stamp, sizes, floors = (
+        namespace, store, keys, names = self.random_keys(to_write=True)
+        stamp, sizes, min_stamps = (
             new_stamp(),
-            [self.some_size() for _ in keys],
-            self.floors[self.space],
+            [self.random_size() for _ in keys],
+            self.min_stamps[self.namespace],
         )
         overwrite = self.random.random() < 0.7
-        floors.doubt(stamp)
+        min_stamps.begin_put(stamp)
         results = store.put_many(
             names,
-            [pieces(space, key, stamp, size) for key, size in zip(keys, sizes, strict=True)],
-            self.some_pin(),
+            [
+                value_parts(namespace, key, stamp, size)
+                for key, size in zip(keys, sizes, strict=True)
+            ],
+            self.random_pin(),
             self.random.randint(1, self.replicas),
             overwrite,
             atomic=self.random.random() < 0.2 and sum(sizes) <= MAX_BYTES,
         )
         raise_any(results)
-        floors.settle(stamp)
-        if overwrite and space == self.space:
-            floors.lift(keys, stamp)
-        self.desk.add("bytes_put", sum(s for s, put in zip(sizes, results, strict=True) if put))
+        min_stamps.confirm_put(stamp)
+        if overwrite and namespace == self.namespace:
+            min_stamps.raise_to(keys, stamp)
+        self.state.add("bytes_put", sum(s for s, put in zip(sizes, results, strict=True) if put))
 
     def reserve(self):
-        key, size = self.random.randrange(KEYS), self.some_size()
+        key, size = self.random.randrange(KEYS), self.random_size()
         reservation = self.store.namespace(SHARED).reserve(str(key), size, overwrite=True)
 
         def commit():
             with reservation:
-                reservation.data[:] = b"".join(pieces(SHARED, key, new_stamp(), size))
+                reservation.data[:] = b"".join(value_parts(SHARED, key, new_stamp(), size))
                 reservation.commit()
 
-        self.holds.append(self.random.choice([commit, reservation.abort]))
+        self.releasers.append(self.random.choice([commit, reservation.abort]))
 
     def get(self):
-        space, store, keys, names = self.some_keys()
-        check = self.checker(space, keys)
+        namespace, store, keys, names = self.random_keys()
+        check = self.checker(namespace, keys)
         for key, value in zip(keys, store.get_many(names), strict=True):
             check(key, value)
 
     def get_into(self):
-        space, store, keys, _ = self.some_keys()
-        self.read_into_buffer(space, store, keys[0])
+        namespace, store, keys, _ = self.random_keys()
+        self.read_into_buffer(namespace, store, keys[0])
 
-    def read_into_buffer(self, space, store, key, lease=None):
-        check = self.checker(space, [key])
+    def read_into_buffer(self, namespace, store, key, lease=None):
+        check = self.checker(namespace, [key])
         length = store.get_into(str(key), self.buffer, lease=lease)
         check(key, length and self.buffer[:length])
 
     def view(self):
-        space, store, keys, names = self.some_keys()
-        check, stack = self.checker(space, keys), contextlib.ExitStack()
+        namespace, store, keys, names = self.random_keys()
+        check, stack = self.checker(namespace, keys), contextlib.ExitStack()
         data = stack.enter_context(store.view(names[0]))
         check(keys[0], data)
         stack.callback(check, keys[0], data)
-        self.holds.append(stack.close)
+        self.releasers.append(stack.close)
 
     def lease(self):
-        space, store, keys, names = self.some_keys()
+        namespace, store, keys, names = self.random_keys()
         lease = store.lease(names, ttl=self.random.choice([0.05, 3600]))
-        self.holds.append(lease.release)
-        self.read_into_buffer(space, store, keys[0], lease)
+        self.releasers.append(lease.release)
+        self.read_into_buffer(namespace, store, keys[0], lease)
 
     def pin(self):
-        _, store, _, names = self.some_keys()
-        pin = self.some_pin()
+        _, store, _, names = self.random_keys()
+        pin = self.random_pin()
         raise_any(store.pin_many(names, pin, pin_ttl=0.1 if pin == tiffin.Pin.SOFT else None))
 
     def remove(self):
-        space, store, keys, names = self.some_keys(to_write=True)
+        namespace, store, keys, names = self.random_keys(to_write=True)
         raise_any(store.remove_many(names, force=self.random.random() < 0.5))
-        if space == self.space:
-            self.floors[space].lift(keys, new_stamp())
+        if namespace == self.namespace:
+            self.min_stamps[namespace].raise_to(keys, new_stamp())
 
     def demote(self):
-        _, store, _, names = self.some_keys()
+        _, store, _, names = self.random_keys()
         raise_any(store.demote(names))
         raise_any(store.prefetch(names[1:]))
 
     def cancel(self):
-        _, store, _, names = self.some_keys()
+        _, store, _, names = self.random_keys()
         job = self.random.choice([store.submit_get_many, store.submit_wait])(names)
         job.wait(self.random.uniform(0, 0.002))
         job.cancel()
@@ -207,17 +219,17 @@ class Client:
 
     def load_chain(self):
         hit = blocks.load(self.store.namespace(SHARED), self.random.randrange(PROMPTS), 24)
-        self.desk.add("values_verified", hit)
-        self.desk.add("bytes_verified", hit * blocks.PAGE_BYTES)
+        self.state.add("values_verified", hit)
+        self.state.add("bytes_verified", hit * blocks.PAGE_BYTES)
 
     def flush(self):
         self.store.flush()
 
     def invalidate(self):
-        space, store, _, _ = self.some_keys(to_write=True)
+        namespace, store, _, _ = self.random_keys(to_write=True)
         store.invalidate()
-        if space == self.space:
-            self.floors[space].lift(range(KEYS), new_stamp())
+        if namespace == self.namespace:
+            self.min_stamps[namespace].raise_to(range(KEYS), new_stamp())
 
 
 def raise_any(results):
@@ -227,8 +239,8 @@ def raise_any(results):
     return results
 
 
-def work(pace, *arguments):
+def run_client(rate, *arguments):
     while True:
-        with contextlib.suppress(*FAILURES):  # Its node may be down.
-            Client(*arguments).run(pace)
+        with contextlib.suppress(*FAILURES):  # The node may be down.
+            Client(*arguments).run(rate)
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Values that prove themselves, and the record of which ones have been replaced."""
+"""Builds self-verifying values, and tracks which of them have been removed or replaced."""
 
 import ctypes
 import hashlib
@@ -9,22 +9,22 @@ from multiprocessing.sharedctypes import RawArray
 KEYS = 400  # In each namespace.
 HEAD_BYTES = 16
 MAX_BYTES = 8 << 20
-DOUBTS = 256
+MAX_UNCONFIRMED = 256
 
 _NOISE = memoryview(random.Random(0).randbytes(MAX_BYTES + (1 << 20)))
 
 
-def pieces(space, key, stamp, size):
-    """The stamp, a digest of all four arguments, and the stretch of noise that it picks."""
-    digest = hashlib.blake2b(f"{space} {key} {stamp} {size}".encode(), digest_size=8).digest()
+def value_parts(namespace, key, stamp, size):
+    """Returns a header (the stamp and a digest of the arguments) and noise chosen by the digest."""
+    digest = hashlib.blake2b(f"{namespace} {key} {stamp} {size}".encode(), digest_size=8).digest()
     start = int.from_bytes(digest, "little") % (len(_NOISE) - MAX_BYTES)
     return [stamp.to_bytes(8, "little") + digest, _NOISE[start : start + size - HEAD_BYTES]]
 
 
-def verified_stamp(space, key, value):
+def verified_stamp(namespace, key, value):
     stamp = int.from_bytes(value[:8], "little")
-    is_exact = b"".join(pieces(space, key, stamp, len(value))) == bytes(value)
-    assert is_exact, f"wrong bytes in {space}/{key}, a value of {len(value)}"
+    is_exact = b"".join(value_parts(namespace, key, stamp, len(value))) == bytes(value)
+    assert is_exact, f"wrong bytes in {namespace}/{key}, a value of {len(value)}"
     return stamp
 
 
@@ -32,23 +32,23 @@ def new_stamp():
     return time.monotonic_ns()
 
 
-class Floors:
+class MinStamps:
     """For a namespace with one writer, the lowest stamp that each key may still have.
 
-    All processes share it, and it outlives a writer that is killed.
+    It is in shared memory, so all processes see it and it survives a killed writer.
     """
 
     def __init__(self):
         self.lowest = RawArray(ctypes.c_uint64, KEYS)
         # A put that failed, or whose writer died, may take effect later.
-        self.doubts = RawArray(ctypes.c_uint64, DOUBTS)
+        self.unconfirmed = RawArray(ctypes.c_uint64, MAX_UNCONFIRMED)
 
-    def doubt(self, stamp):
-        self.doubts[min(range(DOUBTS), key=self.doubts.__getitem__)] = stamp
+    def begin_put(self, stamp):
+        self.unconfirmed[min(range(MAX_UNCONFIRMED), key=self.unconfirmed.__getitem__)] = stamp
 
-    def settle(self, stamp):
-        self.doubts[self.doubts[:].index(stamp)] = 0
+    def confirm_put(self, stamp):
+        self.unconfirmed[self.unconfirmed[:].index(stamp)] = 0
 
-    def lift(self, keys, stamp):
+    def raise_to(self, keys, stamp):
         for key in keys:
             self.lowest[key] = stamp

@@ -1,4 +1,4 @@
-"""A healthy cluster is one store."""
+"""Tests that a healthy cluster behaves as one store."""
 
 import json
 import os
@@ -23,11 +23,11 @@ def megabyte(number):
     return number.to_bytes(4, "little") * (MIB // 4)
 
 
-def run(*words):
-    return subprocess.run([PROGRAM, *map(str, words)], capture_output=True, text=True)
+def run(*arguments):
+    return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True)
 
 
-def test_what_one_node_stores_all_can_read_replace_and_remove(cluster):
+def test_any_node_can_read_replace_and_remove_the_keys_of_another(cluster):
     a, b, c = cluster.start(3)
     keys = [f"key-{number}" for number in range(200)]
     values = [content(number) for number in range(200)]
@@ -57,12 +57,14 @@ def test_of_racing_writers_exactly_one_wins(cluster):
     with ThreadPoolExecutor(3) as pool:
         for number in range(100):
             key = f"key-{number}"
-            won = list(pool.map(lambda at, key=key: stores[at].put(key, bytes([at])), range(3)))
+            won = list(
+                pool.map(lambda index, key=key: stores[index].put(key, bytes([index])), range(3))
+            )
             assert sorted(won) == [False, False, True]
             assert [store.get(key) for store in stores] == [bytes([won.index(True)])] * 3
 
 
-def test_an_atomic_put_is_seen_whole_from_other_nodes(cluster):
+def test_an_atomic_put_is_all_or_nothing_on_other_nodes(cluster):
     a, b, _ = cluster.start(3)
     groups = [[f"{group}-{part}" for part in range(8)] for group in range(100)]
     writer = threading.Thread(
@@ -84,13 +86,13 @@ def test_a_wait_ends_when_another_node_stores_the_key(cluster):
         time.sleep(0.01)
         a.put(f"late-{number}", b"v")
         job.result()
-    assert time.monotonic() - started < 10  # Without a wake, each would take a second.
+    assert time.monotonic() - started < 10  # Polling alone would take a second for each.
     with pytest.raises(tiffin.Timeout):
         b.wait(["never"], timeout=0.1)
     assert eventually(lambda: b.stats()["waiting_calls"] == 0)
 
 
-def test_leases_pins_and_forced_removal_reach_the_holder(cluster):
+def test_leases_pins_and_forced_removal_reach_the_replica_node(cluster):
     a, b, c = cluster.start(3)
     a.put_many(["read", "forced", "released"], [b"v"] * 3)
     lease = b.lease(["read", "forced", "released", "absent"])
@@ -172,7 +174,7 @@ def test_a_disk_that_fills_up_spills_to_the_others(cluster):
     assert all(b.get(f"key-{number}") == megabyte(number) for number in range(42))
 
 
-def test_hard_pinned_puts_fail_only_when_the_whole_pool_is_full(cluster):
+def test_hard_pinned_puts_fail_only_when_the_whole_cluster_is_full(cluster):
     a, b, c = cluster.start(3, memory="8MiB")
     b.put_many([f"spare-{number}" for number in range(7)], [megabyte(0)] * 7)
     for number in range(24):
@@ -199,7 +201,7 @@ def test_replicas_go_to_distinct_hosts(cluster):
         a.put("key", b"v", replicas=4)
 
 
-def test_a_put_whose_copy_has_no_room_stores_nothing(cluster):
+def test_a_put_whose_replica_has_no_space_stores_nothing(cluster):
     a, b = cluster.add(memory="8MiB"), cluster.add(memory="1MiB")
     with pytest.raises(tiffin.StoreFull, match="has room for a copy"):
         a.put("key", bytes(2 * MIB), replicas=2, timeout=0.5)
@@ -220,7 +222,7 @@ def test_a_joining_node_makes_nothing_unreachable(cluster):
     assert eventually(lambda: sum(cluster.counts("cluster_records")) == 2 * (20_000 + 64))
 
 
-def test_drain_moves_everything_with_its_pins_and_copies(cluster):
+def test_drain_moves_everything_with_its_pins_and_replicas(cluster):
     a, b, _ = cluster.start(3, disk="64MiB")
     keys = [f"key-{number}" for number in range(300)]
     values = [content(number) for number in range(300)]
@@ -242,24 +244,24 @@ def test_drain_moves_everything_with_its_pins_and_copies(cluster):
     assert blocks.load(b.namespace("model"), 1) == 8
 
 
-def test_a_drain_that_cannot_finish_says_why_and_loses_nothing(cluster):
+def test_a_drain_that_cannot_finish_reports_why_and_loses_nothing(cluster):
     a, _ = cluster.add(memory="8MiB"), cluster.add(memory="1MiB")
     a.put("large", bytes(2 * MIB), pin=Pin.HARD)
     stuck = run("drain", "--patience", 0, "--socket", cluster.nodes[0].address)
     assert stuck.returncode == 1
     assert "no other node has room for a copy of 'large'" in stuck.stderr
     assert run("drain", "--cancel", "--socket", cluster.nodes[0].address).returncode == 0
-    cluster.settle()
+    cluster.wait_until_healthy()
     assert a.get("large") == bytes(2 * MIB)
 
 
-def test_clusters_of_different_names_share_an_etcd_and_nothing_else(cluster):
+def test_clusters_with_different_names_are_isolated_in_one_etcd(cluster):
     a, b = cluster.add(), cluster.add("--cluster", "default-2")
     a.put("key", b"v")
     assert (b.get("key"), len(a.nodes()), len(b.nodes())) == (None, 1, 1)
 
 
-def test_every_cluster_counter_is_described(cluster):
+def test_every_cluster_counter_is_documented(cluster):
     manual = (ROOT / "docs" / "monitoring.md").read_text()
     assert [name for name in cluster.add().stats() if f"`{name}`" not in manual] == []
 

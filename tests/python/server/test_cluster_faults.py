@@ -1,4 +1,4 @@
-"""Nodes and etcd that are killed, paused and restarted."""
+"""Tests a cluster whose nodes and etcd are killed, paused and restarted."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ VALUES = [content(number) for number in range(60)]
 
 
 @pytest.mark.parametrize("victim", range(3))
-def test_a_kill_under_load_loses_no_replicated_object_and_the_copies_return(cluster, victim):
+def test_a_kill_under_load_loses_no_replicated_object_and_replicas_are_repaired(cluster, victim):
     stores = cluster.start(3, memory="256MiB")
     survivors = [number for number in range(3) if number != victim]
     stamps, acknowledged = itertools.count(), []
@@ -39,13 +39,13 @@ def test_a_kill_under_load_loses_no_replicated_object_and_the_copies_return(clus
         assert eventually(lambda: len(acknowledged) > 300)
         cluster.nodes[victim].kill()
         killed = time.monotonic()
-        cluster.settle(*survivors)
+        cluster.wait_until_healthy(*survivors)
     # A put that the kill interrupted may have stored its value without an acknowledgement.
     stored = len(stores[survivors[0]].keys())
     assert eventually(lambda: cluster.counts("objects", *survivors) == [stored, stored])
     assert time.monotonic() - killed < 30
 
-    # So either survivor has all.
+    # Each survivor now has every value.
     cluster.nodes[survivors[0]].stop()
     assert all(stores[survivors[1]].get(f"key-{n}") == content(n) for n in acknowledged)
 
@@ -82,22 +82,22 @@ def test_a_paused_node_delays_no_call_beyond_its_deadline(cluster):
     assert a.get("only there") == b"v"
 
 
-def test_a_node_paused_past_its_liveness_never_serves_what_was_replaced(cluster):
+def test_a_node_paused_past_its_lease_never_serves_what_was_replaced(cluster):
     a, b, _ = cluster.start(3)
     b.put_many(["replaced", "removed", "untouched"], [b"old"] * 3)
     cluster.nodes[1].pause()
     assert a.put("replaced", b"new", overwrite=True)
     a.remove("removed")
-    # Its own client reads the shared memory, with no word from the node.
+    # A local client reads shared memory without asking the node, so it checks the lease itself.
     with pytest.raises(tiffin.Timeout):
         b.get("replaced", timeout=0.2)
     cluster.nodes[1].resume()
     assert b.get_many(["replaced", "removed", "untouched"]) == [b"new", None, b"old"]
 
 
-@pytest.mark.parametrize("expelled", [False, True])
-def test_a_restarted_node_serves_its_disk_again(cluster, expelled):
-    a, b, _ = cluster.start(3, "--liveness", LIVENESS if expelled else 60, disk="64MiB")
+@pytest.mark.parametrize("was_removed", [False, True])
+def test_a_restarted_node_serves_its_disk_again(cluster, was_removed):
+    a, b, _ = cluster.start(3, "--liveness", LIVENESS if was_removed else 60, disk="64MiB")
     b.put_many(KEYS, VALUES)
     blocks.save(b, 1)
     blocks.save(b.namespace("retired"), 2)
@@ -105,8 +105,8 @@ def test_a_restarted_node_serves_its_disk_again(cluster, expelled):
     cluster.nodes[1].kill()
     assert blocks.load(a, 1) == 0
     expected = list(VALUES)
-    if expelled:
-        cluster.settle(0, 2)
+    if was_removed:
+        cluster.wait_until_healthy(0, 2)
         a.remove_many(KEYS[:20])
         a.put_many(KEYS[20:40], [b"new"] * 20)
         a.remove_many(KEYS[30:40])
@@ -119,11 +119,11 @@ def test_a_restarted_node_serves_its_disk_again(cluster, expelled):
         cluster.nodes[1].start()
         assert b.get_many(KEYS) == a.get_many(KEYS) == expected
         assert eventually(lambda: blocks.load(a, 1) == 8)
-        assert blocks.load(b.namespace("retired"), 2) == (0 if expelled else 8)
+        assert blocks.load(b.namespace("retired"), 2) == (0 if was_removed else 8)
         cluster.nodes[1].kill()
 
 
-def test_a_node_that_returns_with_its_copies_leaves_none_too_many(cluster):
+def test_a_node_that_rejoins_with_its_replicas_leaves_no_surplus(cluster):
     a, _, _ = cluster.start(3, disk="64MiB")
     a.put_many(KEYS, VALUES, pin=Pin.HARD, replicas=2)
     cluster.nodes[0].stop()
@@ -143,7 +143,7 @@ def test_a_whole_cluster_restarts_with_its_cache(cluster):
     assert (b.get_many(KEYS), blocks.load(b, 1)) == (VALUES, 8)
 
 
-def test_a_disk_that_lost_its_headers_is_no_newcomer(cluster):
+def test_a_disk_that_lost_its_headers_does_not_join_as_new(cluster):
     a, b = cluster.start(2, disk="64MiB")
     b.put("removed", b"v")
     blocks.save(b.namespace("invalidated"), 1)
@@ -170,18 +170,18 @@ def test_a_disk_that_ran_outside_the_cluster_brings_back_blocks_only(cluster):
     blocks.save(b, 1)
     cluster.nodes[1].stop()
     subprocess.run([PROGRAM, "disk", "detach", cluster.folder / "disk-1"], check=True)
-    alone = Node(
-        cluster.folder / "alone", "--disk", cluster.folder / "disk-1", "--disk-size", "64MiB"
+    standalone = Node(
+        cluster.folder / "standalone", "--disk", cluster.folder / "disk-1", "--disk-size", "64MiB"
     )
-    with alone, tiffin.connect(alone.address) as store:
+    with standalone, tiffin.connect(standalone.address) as store:
         assert store.put("key", b"unseen", overwrite=True)
-        alone.stop()
+        standalone.stop()
     cluster.nodes[1].start()
     assert (a.get("key"), blocks.load(a, 1)) == (None, 8)
 
 
 @pytest.mark.parametrize("wiped", [False, True])
-def test_the_data_path_outlasts_etcd_and_carries_on_when_it_returns(cluster, wiped):
+def test_the_data_path_works_through_an_etcd_outage(cluster, wiped):
     a, b, c = cluster.start(3)
     a.put_many(KEYS, VALUES)
     blocks.save(a, 1)
@@ -200,13 +200,13 @@ def test_the_data_path_outlasts_etcd_and_carries_on_when_it_returns(cluster, wip
         if wiped:
             cluster.etcd.wipe()
         cluster.etcd.start()
-        cluster.settle()
+        cluster.wait_until_healthy()
         d = cluster.add()
-        cluster.settle()
+        cluster.wait_until_healthy()
     assert (d.get_many(KEYS), blocks.load(d, 1)) == (VALUES, 8)
 
 
-def test_the_loss_of_a_million_keys_expels_no_healthy_node(cluster):
+def test_the_loss_of_a_million_keys_removes_no_healthy_node(cluster):
     log = cluster.folder / "log"
     with log.open("w") as stderr:
         a, b, c = cluster.start(3, "--liveness", 5, memory="128MiB", stderr=stderr)
@@ -220,9 +220,9 @@ def test_the_loss_of_a_million_keys_expels_no_healthy_node(cluster):
 
     with running(read):
         cluster.nodes[2].kill()
-        cluster.settle(0, 1)
+        cluster.wait_until_healthy(0, 1)
     assert b.get(b"lost-5") is None
     departures = [
-        line for line in log.read_text().splitlines() if "left" in line or "expel" in line
+        line for line in log.read_text().splitlines() if "left" in line or "rejoined" in line
     ]
     assert departures == [f"tiffin: {cluster.nodes[2].listen} has left"] * 2

@@ -1,4 +1,4 @@
-"""A node against a real etcd that has users and roles, is full, or is set up wrongly."""
+"""Tests a node against a real etcd that requires a login, is full, or is misconfigured."""
 
 import contextlib
 import json
@@ -24,11 +24,6 @@ def start_etcd(folder):
         yield start
 
 
-def etcdctl(etcd, *arguments, check=True, **options):
-    command = ["etcdctl", f"--endpoints={etcd.url}", *map(str, arguments)]
-    return subprocess.run(command, check=check, capture_output=True, **options)
-
-
 def add_users(etcd, *flags):
     for command in (
         "user add root:root-password",
@@ -43,10 +38,10 @@ def add_users(etcd, *flags):
         "user grant-role reader reader",
         "auth enable",
     ):
-        etcdctl(etcd, *flags, *command.split())
+        etcd.control(*flags, *command.split())
 
 
-def login(folder, user="writer", password="password"):
+def login_flags(folder, user="writer", password="password"):
     (folder / password).write_text(password + "\n")
     return "--etcd-user", user, "--etcd-password-file", folder / password
 
@@ -56,13 +51,13 @@ def run(command, folder, *flags):
     return subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=60)
 
 
-def refusal(folder, *flags):
+def start_error(folder, *flags):
     done = run("serve", folder, *flags)
     assert done.returncode != 0
     return done.stderr
 
 
-def doctors_finding(folder, *flags):
+def doctor_etcd_finding(folder, *flags):
     report = run("doctor", folder, "--json", *flags).stdout
     return next(
         json.dumps(each) for each in json.loads(report)["findings"] if each["check"] == "etcd"
@@ -80,7 +75,7 @@ def member(folder, name, *flags):
 
 def test_a_cluster_runs_on_an_etcd_with_users_and_roles(folder, start_etcd):
     etcd = start_etcd()
-    flags = ("--etcd", etcd.url, *login(folder))
+    flags = ("--etcd", etcd.url, *login_flags(folder))
     # The first node starts before authentication is on, as when an operator turns it on later.
     with member(folder, "first", *flags) as first:
         add_users(etcd)
@@ -90,7 +85,7 @@ def test_a_cluster_runs_on_an_etcd_with_users_and_roles(folder, start_etcd):
             assert second.get("key") == b"value"
             # A change of password revokes every auth token of the user.
             change = ("--user=root:root-password", "user", "passwd", "--interactive=false")
-            etcdctl(etcd, *change, "writer", input=b"password\n")
+            etcd.control(*change, "writer", stdin="password\n")
             with member(folder, "third", *flags):
                 assert eventually(lambda: len(first.nodes()) == len(second.nodes()) == 3)
 
@@ -99,17 +94,21 @@ def test_a_refused_login_names_its_remedy(folder, start_etcd):
     etcd = start_etcd()
     add_users(etcd)
     url = ("--etcd", etcd.url)
-    assert "so give --etcd-user and --etcd-password-file" in refusal(folder, *url)
-    wrong = refusal(folder, *url, *login(folder, password="mistyped"))
+    assert "so give --etcd-user and --etcd-password-file" in start_error(folder, *url)
+    wrong = start_error(folder, *url, *login_flags(folder, password="mistyped"))
     assert "check --etcd-user" in wrong
     assert "mistyped" not in wrong
-    assert "readwrite on the prefix" in refusal(folder, *url, *login(folder), "--cluster", "other")
-    assert "readwrite on the prefix" in doctors_finding(folder, *url, *login(folder, "reader"))
-    assert "members of the cluster" in doctors_finding(folder, *url, *login(folder))
-    assert "together" in refusal(folder, *url, "--etcd-user", "writer")
+    assert "readwrite on the prefix" in start_error(
+        folder, *url, *login_flags(folder), "--cluster", "other"
+    )
+    assert "readwrite on the prefix" in doctor_etcd_finding(
+        folder, *url, *login_flags(folder, "reader")
+    )
+    assert "members of the cluster" in doctor_etcd_finding(folder, *url, *login_flags(folder))
+    assert "together" in start_error(folder, *url, "--etcd-user", "writer")
 
 
-def test_a_client_certificate_works_beside_a_login_unless_it_has_a_name(folder, start_etcd):
+def test_a_client_certificate_works_with_a_login_unless_it_has_a_common_name(folder, start_etcd):
     def certificate(name, subject):
         pair = folder / f"{name}.crt", folder / f"{name}.key"
         make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext"
@@ -130,27 +129,28 @@ def test_a_client_certificate_works_beside_a_login_unless_it_has_a_name(folder, 
 
     def flags(pair):
         files = ("--etcd-ca", plain[0], "--etcd-cert", pair[0], "--etcd-key", pair[1])
-        return "--etcd", etcd.url, *files, *login(folder)
+        return "--etcd", etcd.url, *files, *login_flags(folder)
 
-    assert "a certificate without a common name" in refusal(folder, *flags(named))
+    assert "a certificate without a common name" in start_error(folder, *flags(named))
     with member(folder, "node", *flags(plain)) as store:
         assert store.put("key", b"value")
 
 
 def test_the_doctor_finds_that_etcd_is_full(folder, start_etcd):
     etcd = start_etcd("--quota-backend-bytes=500000")
-    assert "members of the cluster" in doctors_finding(folder, "--etcd", etcd.url)
-    assert etcdctl(etcd, "get", "--prefix", "").stdout == b""
-    assert etcdctl(etcd, "put", "filler", input=b"x" * 600_000, check=False).returncode != 0
-    assert "etcdctl alarm disarm" in doctors_finding(folder, "--etcd", etcd.url)
+    assert "members of the cluster" in doctor_etcd_finding(folder, "--etcd", etcd.url)
+    assert etcd.control("get", "--prefix", "") == ""
+    with pytest.raises(subprocess.CalledProcessError):
+        etcd.control("put", "filler", stdin="x" * 600_000)
+    assert "etcdctl alarm disarm" in doctor_etcd_finding(folder, "--etcd", etcd.url)
 
 
 def test_an_etcd_without_its_gateway_names_the_setting(folder, start_etcd):
     etcd = start_etcd("--enable-grpc-gateway=false")
-    assert "enable-grpc-gateway: true" in refusal(folder, "--etcd", etcd.url)
+    assert "enable-grpc-gateway: true" in start_error(folder, "--etcd", etcd.url)
 
 
-def test_a_silent_endpoint_does_not_fail_the_start(folder, start_etcd):
+def test_an_unresponsive_endpoint_does_not_fail_the_start(folder, start_etcd):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         urls = f"http://127.0.0.1:{silent.getsockname()[1]},{start_etcd().url}"
         with member(folder, "node", "--etcd", urls) as store:
@@ -158,7 +158,7 @@ def test_a_silent_endpoint_does_not_fail_the_start(folder, start_etcd):
 
 
 def test_plaintext_beyond_loopback_needs_the_flag(folder):
-    # A network namespace of its own, in which nothing listens at the address.
+    # The node runs in its own network namespace, where nothing listens at the address.
     script = 'ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$@"'
     command = ["unshare", "--net", "sh", "-c", script, "-", PROGRAM, "serve", "--memory", "8MiB"]
     command += ["--socket", folder / "socket", "--etcd", f"192.0.2.1:{free_port()}"]

@@ -1,4 +1,4 @@
-"""Partitions between network namespaces, which only root can make."""
+"""Tests network partitions between network namespaces. Creating those needs root."""
 
 import json
 import os
@@ -14,13 +14,13 @@ from processes import SUPPORT
 SEEDS = range(int(os.environ.get("TIFFIN_CHAOS_SEEDS", "1")))
 
 
-def run_scenario(folder, *words):
+def run_scenario(folder, *arguments):
     program = SUPPORT / "partitions.py"
-    command = ["unshare", "--net", sys.executable, program, folder, *map(str, words)]
+    command = ["unshare", "--net", sys.executable, program, folder, *map(str, arguments)]
     return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
 
 
-def test_a_node_that_is_cut_off_stops_serving_named_keys_and_returns_without_old_ones(folder):
+def test_a_partitioned_node_stops_serving_named_keys_and_rejoins_without_stale_ones(folder):
     run_scenario(folder, "isolation")
 
 
@@ -35,7 +35,7 @@ def test_kills_pauses_and_partitions_resurrect_no_value(folder, seed):
 
 
 @pytest.mark.parametrize(
-    ("second", "read_start", "found"),
+    ("second", "read_start", "expected_count"),
     [
         (Call("k", "remove", None, 2, 3, True), 4, 1),
         (Call("k", "remove", None, 2, 3, False), 4, 1),
@@ -46,6 +46,6 @@ def test_kills_pauses_and_partitions_resurrect_no_value(folder, seed):
         (Call("k", "get", b"never written", 2, 3, True), 4, 1),
     ],
 )
-def test_the_checker_tells_right_from_wrong(second, read_start, found):
+def test_the_history_checker_reports_exactly_the_violations(second, read_start, expected_count):
     first, read = Call("k", "put", b"1", 0, 1, True), Call("k", "get", b"1", read_start, 5, True)
-    assert len(violations([first, second, read])) == found
+    assert len(violations([first, second, read])) == expected_count

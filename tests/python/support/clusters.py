@@ -1,4 +1,4 @@
-"""Real etcd, and real nodes that have joined it."""
+"""Starts a real etcd, and a cluster of real nodes that have joined it."""
 
 import contextlib
 import itertools
@@ -11,12 +11,12 @@ import tiffin
 from processes import Node, eventually
 
 LIVENESS = 3  # Seconds.
-# Below those that the kernel hands out, so that a port stays free over a restart.
+# These are below the kernel's ephemeral range, so a port stays free while its node restarts.
 _PORTS = itertools.cycle(random.SystemRandom().sample(range(20000, 32000), 12000))
 
 
 def free_port():
-    """Not one that was given before, which its server may have yet to bind."""
+    """Returns a new port each time, since a server may not have bound an earlier one yet."""
     while True:
         port = next(_PORTS)
         with socket.socket() as probe, contextlib.suppress(OSError):
@@ -47,7 +47,7 @@ class Etcd:
 
     def start(self):
         self.process = subprocess.Popen(self.command, stderr=subprocess.DEVNULL)
-        assert eventually(self._listens)
+        assert eventually(self._is_listening)
 
     def kill(self):
         self.process.kill()
@@ -60,25 +60,27 @@ class Etcd:
         self.control("snapshot", "save", self.data.with_name("backup"))
 
     def restore(self, token="etcd-cluster"):
-        """Goes back to the backup. With the default token, etcd keeps its cluster's id."""
+        """Restores the backup. With the default token, etcd keeps its cluster id."""
         self.kill()
         self.wipe()
-        same = [word for word in self.command if word.startswith(("--data-dir", "--initial-"))]
+        flags = [flag for flag in self.command if flag.startswith(("--data-dir", "--initial-"))]
         backup = self.data.with_name("backup")
-        self.control("snapshot", "restore", backup, *same, f"--initial-cluster-token={token}")
+        self.control("snapshot", "restore", backup, *flags, f"--initial-cluster-token={token}")
         self.start()
 
-    def control(self, *words):
-        command = ["etcdctl", f"--endpoints={self.url}", *map(str, words)]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    def control(self, *arguments, stdin=None):
+        """Runs etcdctl against this etcd, and returns its output."""
+        command = ["etcdctl", f"--endpoints={self.url}", *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, check=True, capture_output=True, text=True)
+        return done.stdout
 
-    def _listens(self):
+    def _is_listening(self):
         with socket.socket() as probe:
             return probe.connect_ex(self.endpoint) == 0
 
 
 class Cluster:
-    """`nodes` are processes, and `stores` a local client of each."""
+    """`nodes` holds the node processes, and `stores` a local client of each."""
 
     def __init__(self, folder, etcd=None):
         self.folder = folder
@@ -102,18 +104,18 @@ class Cluster:
     def start(self, count, *flags, **options):
         for _ in range(count):
             self.add(*flags, **options)
-        self.settle()
+        self.wait_until_healthy()
         return self.stores
 
-    def settle(self, *numbers):
-        """Waits until these nodes, or all, are the whole cluster and are well."""
+    def wait_until_healthy(self, *numbers):
+        """Waits until these nodes (default: all) are the only members, and all are healthy."""
         numbers = numbers or range(len(self.nodes))
 
-        def is_settled(number):
+        def is_healthy(number):
             health = [node.health for node in self.stores[number].nodes()]
             return health == ["ok"] * len(numbers)
 
-        assert eventually(lambda: all(map(is_settled, numbers)))
+        assert eventually(lambda: all(map(is_healthy, numbers)))
 
     def counts(self, name="objects", *numbers):
         return [self.stores[number].stats()[name] for number in numbers or range(len(self.nodes))]

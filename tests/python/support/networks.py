@@ -1,4 +1,4 @@
-"""Nodes with a port, what stands between them and their clients, and a network of their own."""
+"""Helpers for network tests: a listening node, a TCP relay and a private network namespace."""
 
 import contextlib
 import socket
@@ -11,7 +11,7 @@ import tiffin
 from processes import PROGRAM, Node
 
 TOKEN = "7f3a-a token of some length-91c4"
-# The addresses of two interfaces, within `in_own_network`.
+# The addresses of the two interfaces that `in_own_network` creates.
 NEAR, OTHER = "10.78.0.1", "10.78.1.1"
 
 
@@ -21,7 +21,7 @@ def write_token(folder):
 
 
 def in_own_network(function, folder):
-    """Runs `function(folder)` in a process whose network reaches nothing else."""
+    """Runs `function(folder)` in a process that has an isolated network namespace."""
     steps = [
         "mount -t sysfs sysfs /sys",  # UCX finds the interfaces there.
         "ip link set lo up",
@@ -40,7 +40,7 @@ def in_own_network(function, folder):
 
 @contextlib.contextmanager
 def listening(folder, *flags, host="127.0.0.1", **options):
-    """Yields a lone node, with its `url` and a `local` client."""
+    """Yields a standalone node, with its `url` and a `local` client."""
     flags += ("--memory", "64MiB", "--listen", f"{host}:0")
     with Node(folder / "socket", *flags, **options) as node, tiffin.connect(node.address) as local:
         node.local = local
@@ -50,10 +50,10 @@ def listening(folder, *flags, host="127.0.0.1", **options):
 
 
 class Relay:
-    """Stands between a client and a node. Keeps what passes, and can damage one byte of `spoil`."""
+    """A TCP proxy that records traffic in `seen`, and corrupts any match of `corrupt_pattern`."""
 
     def __init__(self, port, host="127.0.0.1"):
-        self.seen, self.spoil = bytearray(), None
+        self.seen, self.corrupt_pattern = bytearray(), None
         self._target = host, port
         self._listener = socket.create_server((host, 0))
         self.url = f"tcp://{host}:{self._listener.getsockname()[1]}"
@@ -67,14 +67,14 @@ class Relay:
                     socket.create_connection(self._target),
                 )
                 for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
+                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
 
-    def _pass_on(self, source, target):
+    def _forward(self, source, target):
         with contextlib.suppress(OSError), source:
             while data := source.recv(1 << 16):
                 self.seen += data
-                if self.spoil and self.spoil in data:
-                    data = data.replace(self.spoil, b"!" + self.spoil[1:], 1)
+                if self.corrupt_pattern and self.corrupt_pattern in data:
+                    data = data.replace(self.corrupt_pattern, b"!" + self.corrupt_pattern[1:], 1)
                 target.sendall(data)
             target.shutdown(socket.SHUT_RDWR)
 
@@ -84,7 +84,7 @@ class Relay:
 
 
 def listening_addresses(pid):
-    """As /proc writes them, without their ports."""
+    """Returns the addresses that the process listens on, in /proc's hex form and without ports."""
     owned = set()
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -99,6 +99,7 @@ def listening_addresses(pid):
 
 
 def refusal(folder, *flags):
+    """Returns the error output of a `tiffin serve` that must refuse to start."""
     command = [PROGRAM, "serve", "--socket", folder / "refused", "--memory", "1MiB", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode in (1, 2)

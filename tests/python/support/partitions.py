@@ -1,7 +1,7 @@
-"""A cluster whose hosts are network namespaces, and what is done to it.
+"""Runs fault scenarios on a cluster whose hosts are network namespaces.
 
-This runs as a program in a namespace of its own, which routes between the hosts. So its clients
-reach every node, also one that is cut off, and that node must know to refuse them.
+This program runs in a namespace of its rng, which routes between the hosts. Its clients therefore
+reach every node, even a partitioned one, which must refuse them by itself.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from clusters import LIVENESS, Cluster, Etcd
 from history import Call, violations
 from processes import eventually, running
 
-ETCD = 3  # Its host's number, after those of the nodes.
+ETCD = 3  # The number of etcd's host. The nodes are on hosts 0 to 2.
 TIMEOUT = 0.5
 
 
@@ -34,14 +34,14 @@ def address(host):
 
 @contextlib.contextmanager
 def hosts(count):
-    """Yields, for each host, the start of a command that runs there."""
+    """Yields, for each host, the command prefix that runs a program there."""
     ip("link set lo up")
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     names = [f"tiffin-test-{os.getpid()}-{host}" for host in range(count)]
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as cleanup:
         for host, name in enumerate(names):
             ip(f"netns add {name}")
-            undo.callback(ip, f"netns delete {name}")
+            cleanup.callback(ip, f"netns delete {name}")
             ip(f"link add to{host} up type veth peer name out netns {name}")
             ip(f"address add 10.77.{host}.1/24 dev to{host}")
             ip(f"-n {name} address add {address(host)}/24 dev out")
@@ -52,8 +52,8 @@ def hosts(count):
 
 
 @contextlib.contextmanager
-def cut(host, others):
-    """Drops what passes between them, without a word to either."""
+def partition(host, others):
+    """Silently drops all packets between `host` and `others`."""
     pairs = [pair for other in others for pair in ((host, other), (other, host))]
     rules = [f"from {address(source)} to {address(target)} blackhole" for source, target in pairs]
     for rule in rules:
@@ -78,23 +78,23 @@ def isolation(cluster):
     b.put("copied", b"old", replicas=2)
     blocks.save(b, 1)
     blocks.save(b.namespace("retired"), 2)
-    with cut(1, [0, 2, ETCD]):
-        assert fails_in_time(lambda **limit: a.remove("replaced", **limit))
+    with partition(1, [0, 2, ETCD]):
+        assert fails_in_time(lambda **options: a.remove("replaced", **options))
         assert a.get("copied") == b"old"
         assert a.put("replaced", b"new", overwrite=True)
         a.namespace("retired").invalidate()
-        assert fails_in_time(lambda **limit: b.get("replaced", **limit))
-        assert fails_in_time(lambda **limit: b.put("replaced", b"lost", **limit))
+        assert fails_in_time(lambda **options: b.get("replaced", **options))
+        assert fails_in_time(lambda **options: b.put("replaced", b"lost", **options))
         assert b.stats()["cluster_health"] == "fenced"
         assert blocks.load(b, 1) == 8
-    cluster.settle()
+    cluster.wait_until_healthy()
     assert b.get_many(["replaced", "untouched"]) == c.get_many(["replaced", "untouched"])
     assert b.get_many(["replaced", "untouched"]) == [b"new", b"old"]
     assert (blocks.load(c, 1), blocks.load(b.namespace("retired"), 2)) == (8, 0)
 
-    # Both still reach etcd, so neither is expelled, and neither can change the other's keys.
-    with cut(1, [0]):
-        assert fails_in_time(lambda **limit: a.remove("untouched", **limit))
+    # Both still reach etcd, so both stay members, and neither can change the other's keys.
+    with partition(1, [0]):
+        assert fails_in_time(lambda **options: a.remove("untouched", **options))
         assert c.get("untouched") == b"old"
     assert a.remove("untouched")
 
@@ -102,7 +102,7 @@ def isolation(cluster):
 def chaos(cluster, seed):
     calls, values = [], itertools.count()
 
-    def act(store, generator):
+    def random_call(store, generator):
         key, value = f"key-{generator.randrange(12)}", None
         kind = generator.choice(["get"] * 6 + ["put", "overwrite", "overwrite", "remove"])
         start, outcome = time.monotonic(), None
@@ -122,7 +122,7 @@ def chaos(cluster, seed):
     remote = [tiffin.connect(f"tcp://{node.listen}", insecure=True) for node in cluster.nodes]
     generator = random.Random(seed)
     loops = [
-        lambda store=store, own=random.Random(generator.random()): act(store, own)  # noqa: B008
+        lambda store=store, rng=random.Random(generator.random()): random_call(store, rng)  # noqa: B008
         for store in (*cluster.stores, *cluster.stores, *remote)
     ]
     faults = ["kill", "pause", "isolate", "split", "etcd"] * 2
@@ -130,8 +130,8 @@ def chaos(cluster, seed):
     with running(*loops):
         for fault, seconds in generator.sample(list(zip(faults, lengths, strict=True)), 10):
             time.sleep(0.7)
-            inflict(cluster, fault, generator.randrange(3), seconds)
-        cluster.settle()
+            inject_fault(cluster, fault, generator.randrange(3), seconds)
+        cluster.wait_until_healthy()
         healed = len(calls)
         assert eventually(lambda: len(calls) > healed + 1000)
     report = {
@@ -144,7 +144,7 @@ def chaos(cluster, seed):
     print(json.dumps(report))
 
 
-def inflict(cluster, fault, victim, seconds):
+def inject_fault(cluster, fault, victim, seconds):
     node = cluster.nodes[victim]
     others = [host for host in range(3) if host != victim]
     if fault in ("kill", "pause"):
@@ -152,7 +152,9 @@ def inflict(cluster, fault, victim, seconds):
         time.sleep(seconds)
         (node.start if fault == "kill" else node.resume)()
     else:
-        with cut(victim, {"isolate": [*others, ETCD], "split": others[:1], "etcd": [ETCD]}[fault]):
+        with partition(
+            victim, {"isolate": [*others, ETCD], "split": others[:1], "etcd": [ETCD]}[fault]
+        ):
             time.sleep(seconds)
 
 
@@ -162,7 +164,7 @@ def main(folder, scenario, *arguments):
         with Cluster(Path(folder), etcd) as cluster:
             for host in range(3):
                 cluster.add("--insecure", disk="64MiB", ip=address(host), prefix=prefixes[host])
-            cluster.settle()
+            cluster.wait_until_healthy()
             {"isolation": isolation, "chaos": chaos}[scenario](cluster, *arguments)
 
 

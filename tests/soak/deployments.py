@@ -1,4 +1,4 @@
-"""A lone node or a cluster, with its clients, and what can be done to them."""
+"""Runs a standalone node or a cluster with its clients, and injects faults into them."""
 
 import contextlib
 import multiprocessing
@@ -7,10 +7,10 @@ import resource
 import subprocess
 
 import tiffin
-from client import SHARED, Desk, work
+from client import SHARED, SharedState, run_client
 from clusters import Cluster
 from processes import PROGRAM, Node
-from values import KEYS, Floors, new_stamp
+from values import KEYS, MinStamps, new_stamp
 
 MEMORY_BYTES = 32 << 20
 DISK_BYTES = 64 << 20
@@ -18,32 +18,42 @@ FILES = ("tiffin.payloads", "tiffin.records")
 
 
 class Worker:
-    """A client's process, and those that take its place."""
+    """Runs one client process, which can be killed and started again."""
 
-    def __init__(self, site, address, space):
-        self.site, self.address, self.space = site, address, space
-        self.desk = Desk()
+    def __init__(self, deployment, address, namespace):
+        self.deployment, self.address, self.namespace = deployment, address, namespace
+        self.state = SharedState()
 
     def start(self):
-        site, seed = self.site, self.site.random.getrandbits(64)
-        replicas = min(2, len(site.nodes))
-        arguments = (site.pace, self.address, self.space, site.floors, self.desk, seed, replicas)
-        self.process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+        deployment, seed = self.deployment, self.deployment.random.getrandbits(64)
+        replicas = min(2, len(deployment.nodes))
+        arguments = (
+            deployment.rate,
+            self.address,
+            self.namespace,
+            deployment.min_stamps,
+            self.state,
+            seed,
+            replicas,
+        )
+        self.process = multiprocessing.get_context("spawn").Process(
+            target=run_client, args=arguments
+        )
         self.process.start()
 
     def kill(self):
         self.process.kill()
         self.process.join()
-        self.desk.resting.value = False
+        self.state.paused.value = False
 
 
-class Site(contextlib.ExitStack):
-    """The first `elders` nodes are never killed, so that a slow leak has time to show."""
+class Deployment(contextlib.ExitStack):
+    """The first `protected` nodes are never killed, so that a slow leak has time to show."""
 
-    def __init__(self, folder, random, pace, nodes, elders):
+    def __init__(self, folder, random, rate, nodes, protected):
         super().__init__()
-        self.folder, self.random, self.pace = folder, random, pace
-        self.size, self.elders = nodes, elders
+        self.folder, self.random, self.rate = folder, random, rate
+        self.size, self.protected = nodes, protected
 
     def start(self):
         self.folder.mkdir()
@@ -59,13 +69,13 @@ class Site(contextlib.ExitStack):
             self.cluster.start(self.size, memory=MEMORY_BYTES, disk=DISK_BYTES, stderr=log)
             self.nodes, self.stores = self.cluster.nodes, self.cluster.stores
             addresses = [node.address for node in self.nodes] + [f"tcp://{self.nodes[0].listen}"]
-        self.workers = [Worker(self, at, f"own-{n}") for n, at in enumerate(addresses)]
-        self.floors = {worker.space: Floors() for worker in self.workers}
+        self.workers = [Worker(self, address, f"own-{n}") for n, address in enumerate(addresses)]
+        self.min_stamps = {worker.namespace: MinStamps() for worker in self.workers}
         for worker in self.workers:
             worker.start()
             self.callback(worker.kill)
 
-    def check_that_all_run(self):
+    def check_processes(self):
         for node in self.nodes:
             assert node.process.poll() is None, f"{node.address} ended: {node.process.returncode}"
         for worker in self.workers:
@@ -73,16 +83,20 @@ class Site(contextlib.ExitStack):
 
     def empty(self):
         if self.cluster:
-            self.cluster.settle()
-        for space in (SHARED, *self.floors):
-            self.stores[0].namespace(space).invalidate()
-        for floors in self.floors.values():
-            floors.lift(range(KEYS), new_stamp())
+            self.cluster.wait_until_healthy()
+        for namespace in (SHARED, *self.min_stamps):
+            self.stores[0].namespace(namespace).invalidate()
+        for min_stamps in self.min_stamps.values():
+            min_stamps.raise_to(range(KEYS), new_stamp())
 
     def faults(self):
-        """Each is a context, which undoes what can be undone."""
-        mortal = [self.kill_node, self.damage_records, self.cut_file, self.fill_disk]
-        return [self.kill_client, self.damage_values, *(mortal if self.elders < self.size else [])]
+        """Returns context managers that inject a fault, and on exit undo it if possible."""
+        fatal = [self.kill_node, self.corrupt_records, self.truncate_file, self.fill_disk]
+        return [
+            self.kill_client,
+            self.corrupt_values,
+            *(fatal if self.protected < self.size else []),
+        ]
 
     @contextlib.contextmanager
     def kill_client(self):
@@ -93,32 +107,32 @@ class Site(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def kill_node(self, number=None):
-        node = self.nodes[self._mortal() if number is None else number]
+        node = self.nodes[self._pick_victim() if number is None else number]
         node.kill()
         yield
         self._start(self.nodes.index(node))
 
     @contextlib.contextmanager
-    def damage_values(self):
-        self._damage(self.random.randrange(self.size), FILES[0], 100)
+    def corrupt_values(self):
+        self._corrupt(self.random.randrange(self.size), FILES[0], 100)
         yield
 
     @contextlib.contextmanager
-    def damage_records(self):
-        with self.kill_node(number := self._mortal()):
-            self._damage(number, FILES[1], 20)
+    def corrupt_records(self):
+        with self.kill_node(number := self._pick_victim()):
+            self._corrupt(number, FILES[1], 20)
             yield
 
     @contextlib.contextmanager
-    def cut_file(self):
-        path = self._path(number := self._mortal(), self.random.choice(FILES))
+    def truncate_file(self):
+        path = self._path(number := self._pick_victim(), self.random.choice(FILES))
         os.truncate(path, self.random.randint(0, path.stat().st_size))
         yield
         self._restart(number)
 
     @contextlib.contextmanager
     def fill_disk(self):
-        pid = self.nodes[self._mortal()].process.pid
+        pid = self.nodes[self._pick_victim()].process.pid
         limit = int(DISK_BYTES ** self.random.uniform(0.5, 1))
         before = resource.prlimit(pid, resource.RLIMIT_FSIZE)
         resource.prlimit(pid, resource.RLIMIT_FSIZE, (limit, before[1]))
@@ -126,24 +140,24 @@ class Site(contextlib.ExitStack):
         resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
 
     def _restart(self, number):
-        self.check_that_all_run()
+        self.check_processes()
         self.nodes[number].kill()
         self._start(number)
 
     def _start(self, number):
-        """A node refuses damage that could cost a hard pin, until an operator gives that up."""
+        """Repairs first: a node refuses to start on corruption that could lose a hard pin."""
         for command in ("repair", "accept"):
             folder = self._path(number, "")
             subprocess.run([PROGRAM, "disk", command, folder], capture_output=True, check=False)
         self.nodes[number].start()
 
-    def _mortal(self):
-        return self.random.randrange(self.elders, self.size)
+    def _pick_victim(self):
+        return self.random.randrange(self.protected, self.size)
 
     def _path(self, number, name):
         return self.folder / f"disk-{number}" / name
 
-    def _damage(self, number, name, places):
+    def _corrupt(self, number, name, places):
         with self._path(number, name).open("r+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             for _ in range(places):
