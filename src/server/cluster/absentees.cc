@@ -9,7 +9,7 @@ constexpr std::chrono::milliseconds kAmendingPatience{100};
 
 Error not_noted_yet() {
   return {Code::kUnavailable,
-          "a node is away, and etcd has yet to note what it misses; check etcd"};
+          "cannot record this write in etcd for a node that is offline; check etcd"};
 }
 
 bool add_void_space(roster::Note& note, std::string_view space) {
@@ -37,7 +37,7 @@ Status Absentees::warn(const View& view) {
   return {};
 }
 
-// A node that returns reads the log in a later view, and so sees all that was logged in this one.
+// A node that rejoins reads the log in a later view, so it sees every write logged in this view.
 Status Absentees::log(const View& view, std::span<const LoggedWrite> writes) {
   const std::scoped_lock lock(mutex_);
   TIFFIN_TRY(open_log(view));
@@ -52,7 +52,7 @@ Status Absentees::warn_of_invalidation(const View& view, std::string_view space)
     if (!turn || membership_.has_just_enrolled()) return not_noted_yet();
     TIFFIN_TRY(amend_all(view, [&](roster::Note& note) { return add_void_space(note, space); }));
   }
-  // For a node whose note etcd has lost.
+  // Also log the invalidation, for a node whose record etcd has lost.
   const LoggedWrite write{.digest = digest_of({space}, {}).low, .replaces = true};
   const std::scoped_lock lock(mutex_);
   TIFFIN_TRY(open_log(view));
@@ -64,7 +64,7 @@ void Absentees::save_log() {
   if (!is_worth_saving_ || membership_.is_cut_off()) return;
   const std::unique_lock turn(amending_, kBrief);
   if (!turn) return;
-  // Members that flush or stop together change the same notes, and one wins each round.
+  // Members that flush or stop together update the same records, so retry on a conflict.
   for (const Time until = Clock::now() + kBrief; is_worth_saving_ && Clock::now() < until;) {
     Result<roster::Snapshot> snapshot = membership_.read_roster();
     if (!snapshot.ok()) return;
@@ -86,10 +86,10 @@ Status Absentees::amend_all(const View& view, const Change& change) {
   return {};
 }
 
-// Once a writer has gone with its log, or there are too many, the note cannot list all writes.
+// The record cannot cover all writes once a writer has left with its log, or if there are too many.
 bool Absentees::add_writer(const View& view, roster::Note& note) {
   if (note.stale_names) return false;
-  const auto has_gone = [&](const auto& writer) { return !view.seats.contains(writer.first); };
+  const auto has_gone = [&](const auto& writer) { return !view.contains(writer.first); };
   if (!note.missed || std::ranges::any_of(note.missed->writers, has_gone) ||
       note.missed->writers.size() > kMaxWriters) {
     note.stale_names = true;
@@ -102,7 +102,7 @@ bool Absentees::add_writer(const View& view, roster::Note& note) {
   return note.missed->writers.try_emplace(self, end).second;
 }
 
-// A node without disks does not outlast a restart of the cluster, so its note needs no copy.
+// A node without disks loses its values when the cluster restarts, so its record needs no copy.
 bool Absentees::move_log_into(const View& view, roster::Note& note) {
   if (note.run == 0 || note.void_all || !note.missed) return false;
   roster::MissedWrites& missed = *note.missed;
@@ -115,7 +115,7 @@ bool Absentees::move_log_into(const View& view, roster::Note& note) {
     if (missed.replaced.size() + missed.written.size() > kMaxSavedKeys) return false;
   }
   missed.writers.erase(own);
-  // No write is logged from here on until the note names this node again.
+  // Writes now fail until this node has registered as a writer again.
   view.absent_trust_names = true;
   return true;
 }

@@ -1,8 +1,9 @@
-// Keeps account, for the nodes that are away, of what this one writes. For any thread.
+// MissedWriteLog tracks this node's writes for the nodes that are offline. Thread-safe.
 //
-// The writes go into a log in memory. An absent node's note says only where in that log to start
-// reading, so etcd is asked before the first write and not for the others. A flush or a stop copies
-// the writes into the note, where they outlast this node.
+// Invariant: before a write takes effect, each offline node's record lets that node find out about
+// it, or shows that the list of writes is incomplete. Writes go to an in-memory log, and the record
+// holds only a position in it, so only the first write needs etcd. A flush or a shutdown copies the
+// logged writes into the records, where they survive this node.
 #pragma once
 
 #include <deque>
@@ -14,23 +15,25 @@ namespace tiffin::cluster {
 class Absentees {
  public:
   static constexpr std::size_t kMaxLoggedWrites = std::size_t{1} << 19U;
-  // For one note.
+  // Limits for one node record.
   static constexpr std::size_t kMaxVoidSpaces = 64;
   static constexpr std::size_t kMaxWriters = 64;
   static constexpr std::size_t kMaxSavedKeys = 2048;
 
   Absentees(Peers& peers, Membership& membership);
 
-  // Before each attempt to write named keys.
+  // Lists this node as a writer in the offline nodes' records. Call it before each attempt to write
+  // named keys.
   Status warn(const View& view);
-  // Just before the writes take effect. If it fails, the attempt must be repeated.
+  // Call this just before the writes take effect. If it fails, the attempt must be repeated.
   Status log(const View& view, std::span<const LoggedWrite> writes);
   Status warn_of_invalidation(const View& view, std::string_view space);
-  // Does what it can. A write that stays in the log only is in doubt once this node has stopped.
+  // Copies the log into the records, best effort. Writes that are not copied are lost with this
+  // node, and the offline nodes then treat their named keys as suspect.
   void save_log();
 
  private:
-  // Changes the note, and says whether it did.
+  // Returns whether it changed the record.
   using Change = std::function<bool(roster::Note&)>;
 
   Status amend_all(const View& view, const Change& change);
@@ -38,7 +41,7 @@ class Absentees {
   bool move_log_into(const View& view, roster::Note& note);
   Result<LogPage> read(const ReadLog& request);
 
-  // These two need `mutex_`. Each incarnation has a log of its own.
+  // These two require `mutex_`. Each incarnation starts with an empty log.
   Status open_log(const View& view);
   void append(std::span<const LoggedWrite> writes);
 
@@ -47,7 +50,7 @@ class Absentees {
   std::timed_mutex amending_;
   std::atomic<bool> is_worth_saving_ = false;
 
-  std::mutex mutex_;  // Guards all below.
+  std::mutex mutex_;  // Guards the state below.
   std::uint64_t incarnation_ = 0;
   std::uint64_t first_position_ = 0;
   std::deque<LoggedWrite> log_;

@@ -1,4 +1,5 @@
-// The time that one piece of work may take. Time spent on moving payload is added to it.
+// TimeBudget is the deadline of one cluster operation. Time spent on transferring payload extends
+// the deadline, so a large transfer that makes progress does not time out.
 #pragma once
 
 #include <atomic>
@@ -10,18 +11,18 @@ namespace tiffin::cluster {
 
 class Budget {
  public:
-  // `report` passes each addition on to whoever waits for the work.
-  explicit Budget(Clock::duration time, Report report = nullptr)
-      : until_(Clock::now() + time), report_(std::move(report)) {}
+  // `report_progress` forwards each extension to the caller that waits for the operation.
+  explicit Budget(Clock::duration timeout, Report report = nullptr)
+      : until_(Clock::now() + timeout), report_(std::move(report)) {}
 
-  // Not while a request under limit() is running.
+  // Must not be read while an RPC that uses rpc_options() is running.
   const Time& until() const { return until_; }
   Limit limit(Clock::duration silence = kMaxTimeout) {
     const std::scoped_lock lock(mutex_);
     return {until_, silence, [this](Clock::duration credit) { return extend(credit); }};
   }
 
-  // Nobody waits for the work any more.
+  // Makes check() fail, because the caller no longer waits for the result.
   void cancel() { cancelled_ = true; }
   Status check() const {
     if (cancelled_) return Error{Code::kCancelled, "the call was cancelled"};
@@ -31,7 +32,7 @@ class Budget {
   }
 
  private:
-  // Transfers that run side by side earn the time only once.
+  // Concurrent transfers extend the deadline only once for the same interval.
   Time extend(Clock::duration credit) {
     const std::scoped_lock lock(mutex_);
     const Time now = Clock::now();

@@ -89,7 +89,7 @@ Result<wire::Outcomes> remove(const Site& site, const wire::Remove& request, con
   return wire::Outcomes{outcomes};
 }
 
-// A copy that was under way has the old pin, so the holders are asked again afterwards.
+// A replica that was being created gets the old pin, so the replicas are checked again afterwards.
 Result<wire::Outcomes> set_pin(const Site& site, const wire::SetPin& request, const Time& until) {
   const wire::Keys& keys = request.keys;
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);

@@ -5,12 +5,8 @@
 
 namespace tiffin::cluster {
 
-Error other_view() {
-  return {Code::kUnavailable, "the nodes do not agree yet on who is in the cluster; check etcd"};
-}
-
 void Directory::set_view(ViewPtr view) {
-  // A node that was expelled has missed writes, so all that it knew is void.
+  // A node that was removed from the membership has missed writes, so it discards all records.
   const bool continues = view_ && view_->me().incarnation == view->me().incarnation;
   RecordTable forgotten;  // Freed outside the lock.
   const std::scoped_lock lock(mutex_);
@@ -48,7 +44,7 @@ void Directory::sweep() {
 
 bool Directory::is_obsolete(const Record& record) const {
   if (!view_->is_home(view_->self, record.digest)) return true;
-  return !view_->seats.contains(record.holder) && !(record.named && away_.contains(record.holder));
+  return !view_->contains(record.holder) && !(record.named && away_.contains(record.holder));
 }
 
 Result<Seat> Directory::sender_of(const Envelope& envelope) const {
@@ -57,51 +53,51 @@ Result<Seat> Directory::sender_of(const Envelope& envelope) const {
   return *seat;
 }
 
-Result<Sightings> Directory::look(const Look& look) {
+Result<Sightings> Directory::look(const Look& request) {
   const Time now = Clock::now();
   const std::scoped_lock lock(mutex_);
-  const Result<Seat> sender = sender_of(look.envelope);
-  if (!sender.ok() && (look.strict || !view_ || !look.claims.empty())) return sender.error();
-  if (!look.claims.empty()) apply(*sender, look.claims);
-  // Those who remove a key rely on seeing each copy that is being made.
-  if (!look.claims.empty() && !look.writing && standings_[*sender].overflowed) {
-    return fail(Code::kStoreFull, "it keeps {} records, its limit; raise max-objects",
+  const Result<Seat> sender = sender_of(request.envelope);
+  if (!sender.ok() && (request.strict || !view_ || !request.claims.empty())) return sender.error();
+  if (!request.claims.empty()) apply(*sender, request.claims);
+  // A removal must see every replica that is being created, so an unrecorded claim must fail.
+  if (!request.claims.empty() && !request.writing && standings_[*sender].overflowed) {
+    return fail(Code::kStoreFull, "its directory is full at {} records; raise --max-objects",
                 max_records_);
   }
   Sightings reply{.same_view = sender.ok()};
   for (Seat seat = 0; seat < view_->size(); ++seat) {
     if (!standings_[seat].settled) reply.unsettled.push_back(view_->members[seat].incarnation);
   }
-  for (const Digest& digest : look.digests) records_.prefetch(digest);
-  reply.records.reserve(look.digests.size());
-  for (const Digest& digest : look.digests) {
+  for (const Digest& digest : request.digests) records_.prefetch(digest);
+  reply.records.reserve(request.digests.size());
+  for (const Digest& digest : request.digests) {
     std::vector<Sightings::Record>& records = reply.records.emplace_back();
     records_.filter(digest, [&](const Record& record) {
-      if (!look.claims.empty() && record.holder == look.envelope.from) return false;
-      const bool is_here = view_->seats.contains(record.holder);
+      if (!request.claims.empty() && record.holder == request.envelope.from) return false;
+      const bool is_here = view_->contains(record.holder);
       if (is_here) records.push_back(record);
-      return !is_here && look.writing;
+      return !is_here && request.writing;
     });
-    if (look.watch) watch(look.envelope.from, digest, now);
+    if (request.watch) watch(request.envelope.from, digest, now);
   }
   return reply;
 }
 
-Result<wire::Number> Directory::begin(const Begin& begin) {
+Result<wire::Number> Directory::begin(const Begin& request) {
   const std::scoped_lock lock(mutex_);
-  TIFFIN_LET(sender, sender_of(begin.envelope));
+  TIFFIN_LET(sender, sender_of(request.envelope));
   Standing& standing = standings_[sender];
   const bool kept =
-      standing.was_settled && !standing.overflowed && begin.previous == previous_fingerprint_;
+      standing.was_settled && !standing.overflowed && request.previous == previous_fingerprint_;
   standing = {.was_settled = kept};
   return wire::Number{kept ? 1U : 0U};
 }
 
-Result<wire::Number> Directory::publish(const Publish& publish) {
+Result<wire::Number> Directory::publish(const Publish& request) {
   const std::scoped_lock lock(mutex_);
-  TIFFIN_LET(sender, sender_of(publish.envelope));
-  apply(sender, publish.entries);
-  if (publish.settled) {
+  TIFFIN_LET(sender, sender_of(request.envelope));
+  apply(sender, request.entries);
+  if (request.settled) {
     standings_[sender].settled = !standings_[sender].overflowed;
     std::erase_if(
         away_, [&](const auto& gone) { return gone.second.first == view_->members[sender].name; });
@@ -109,11 +105,11 @@ Result<wire::Number> Directory::publish(const Publish& publish) {
   return wire::Number{};
 }
 
-Result<wire::Outcomes> Directory::confirm(const Confirm& confirm) {
+Result<wire::Outcomes> Directory::confirm(const Confirm& request) {
   const std::scoped_lock lock(mutex_);
-  TIFFIN_TRY(sender_of(confirm.envelope));
+  TIFFIN_TRY(sender_of(request.envelope));
   wire::Outcomes reply;
-  for (const Entry& entry : confirm.entries) {
+  for (const Entry& entry : request.entries) {
     bool stands = false;
     records_.filter(entry.digest, [&](const Record& record) {
       stands =

@@ -1,9 +1,11 @@
-// The records that this node keeps as a home. For any thread.
+// This node's share of the directory, which records where the replicas of each key are.
+// Thread-safe.
 //
-// - A record may outlast its value, so it is only a hint. But a member that is settled has a record
-//   of every named key that it holds or is about to store.
-// - The records of named keys stay when their holder leaves, until someone writes the key. They are
-//   what lets a node that returns keep a value.
+// - A location record may outlive its value, so it is only a hint. But a member that is synced has
+//   a record for every named key that it stores or has claimed. A member that is not synced may
+//   have any key, so lookups return those members too.
+// - The records of named keys remain after their replica node leaves, until the key is written.
+//   They prove to a node that rejoins that its value is still current.
 #pragma once
 
 #include <map>
@@ -21,21 +23,21 @@ class Directory {
   static constexpr std::size_t kMaxWatches = std::size_t{1} << 18U;
   static constexpr std::chrono::seconds kWatchLife{5};
   static constexpr std::chrono::hours kAwayLife{24};
-  // Called with the lock held.
+  // Called with the directory's mutex held.
   using OnWatched = std::function<void(std::uint64_t watcher, const Digest&)>;
 
-  // Beyond `max_records`, holders become unsettled.
+  // A member whose records do not fit in `max_records` counts as not synced.
   Directory(std::size_t max_records, OnWatched on_watched)
       : max_records_(max_records), on_watched_(std::move(on_watched)) {}
 
-  // For one thread, which must sweep between any two views.
+  // Call these from one thread, with a sweep() between any two views.
   void set_view(ViewPtr view);
   void sweep();
 
-  Result<Sightings> look(const Look& look);
-  Result<wire::Number> begin(const Begin& begin);
-  Result<wire::Number> publish(const Publish& publish);
-  Result<wire::Outcomes> confirm(const Confirm& confirm);
+  Result<Sightings> look(const Look& request);
+  Result<wire::Number> begin(const Begin& request);
+  Result<wire::Number> publish(const Publish& request);
+  Result<wire::Outcomes> confirm(const Confirm& request);
 
   std::size_t record_count();
   std::size_t unsettled_count();
@@ -60,17 +62,15 @@ class Directory {
 
   const std::size_t max_records_;
   const OnWatched on_watched_;
-  std::mutex mutex_;  // Guards all below.
+  std::mutex mutex_;  // Guards the state below.
   ViewPtr view_;
   std::uint64_t previous_fingerprint_ = 0;
-  std::vector<Standing> standings_;  // By seat.
-  // The incarnations that have left, with their names, for as long as their records are of use.
+  std::vector<Standing> standings_;  // By node index.
+  // The incarnations that have left, each with its name and the time when its records expire.
   std::map<std::uint64_t, std::pair<std::string, Time>> away_;
   RecordTable records_;
   std::unordered_multimap<Digest, Watch, Digest::Hash> watches_;
   Time watches_tidied_;
 };
-
-Error other_view();
 
 }  // namespace tiffin::cluster

@@ -76,7 +76,7 @@ bool Drainer::move_some(const std::function<bool(const store::Object&)>& is_want
   return more;
 }
 
-// Goes round for as long as it is on, since local clients may still put.
+// Repeats its pass for as long as the node is draining, since local clients may still put values.
 Time Drainer::run() {
   if (const StoreLock lock(site_.desk); !site_.holdings.draining) return Time::max();
   Moved step;
@@ -94,7 +94,7 @@ Time Drainer::run() {
   if (pass.objects > 0) return Clock::now();
   state_.obstacle = pass.obstacle.ok() ? "" : pass.obstacle.error().message;
   if (pass.obstacle.ok() && !site_.desk.objects().hidden().empty())
-    state_.obstacle = "they are hidden; settle them with `tiffin hidden`";
+    state_.obstacle = "they are hidden; restore or discard them with `tiffin hidden`";
   return Clock::now() + kRest;
 }
 

@@ -1,4 +1,4 @@
-// Moves what this node holds to the others. Its state is under the store's lock.
+// Drainer moves this node's values to the other nodes, for `tiffin drain` and at shutdown.
 #pragma once
 
 #include "server/cluster/shipping.h"
@@ -17,13 +17,14 @@ class Drainer {
   void stop() { chore_.stop(); }
 
   wire::DrainState turn(bool on) TIFFIN_REQUIRES(store_mutex);
-  // Before the node stops, in place of stop(): moves the hard pins that no disk here can keep.
-  // Gives why some stayed. It ends when nothing has moved for `patience`, and after
-  // kLongestHandOver.
+  // Replaces stop() at shutdown. Moves the hard pins that no local disk can keep, and returns the
+  // reason if some remain. Gives up when nothing has moved for `timeout`, or after
+  // kMaxHandOverTime.
   Status hand_over(Clock::duration patience);
 
  private:
-  // Moves the next of the values that `is_wanted` picks. False at the end of a pass.
+  // Moves the next batch of the values that `is_wanted` selects. Returns false at the end of a
+  // pass.
   bool move_some(const std::function<bool(const store::Object&)>& is_wanted, Urgency urgency,
                  Moved& moved);
   Time run();

@@ -9,13 +9,13 @@ namespace {
 
 constexpr std::chrono::seconds kLendPatience{10};
 
-bool is_grouped(const Survey::Row& row) {
-  return std::ranges::any_of(row.holders,
+bool is_grouped(const Survey::Row& found) {
+  return std::ranges::any_of(found.holders,
                              [](const Survey::Holder& holder) { return holder.facts.grouped; });
 }
 
-// Keys are looked at one after another, so one of an atomic put may be missed and the next found.
-// Those that were missed are looked at again, after the holders' word on the others.
+// Keys are not queried at one instant, so one key of an atomic put may be missed and another found.
+// If any found key belongs to an atomic put, the missed keys are queried again.
 Status complete_groups(Survey& survey, std::size_t count) {
   for (Rows rows = all_rows(count); !rows.empty();) {
     TIFFIN_TRY(survey.run(rows));
@@ -60,18 +60,18 @@ Result<wire::Whereabouts> Finder::find(const wire::Find& request, bool shares_me
   TIFFIN_TRY(site_.peers.persist(until, [&](const View& view) -> Status {
     TIFFIN_TRY(site_.check_fence(keys.scope));
     Survey hints(site_.peers, view, keys, digests, {.depth = Survey::Depth::kRecords}, until);
-    Survey facts(site_.peers, view, keys, digests,
-                 {.depth = Survey::Depth::kAny, .lookup = !request.describe}, until);
+    Survey verified(site_.peers, view, keys, digests,
+                    {.depth = Survey::Depth::kAny, .lookup = !request.describe}, until);
     if (!request.verify) TIFFIN_TRY(hints.run());
     const bool verifies =
         request.verify || (count > 1 && std::ranges::any_of(all_rows(count), [&](std::size_t row) {
                              return is_grouped(hints[row]);
                            }));
-    if (verifies) TIFFIN_TRY(complete_groups(facts, count));
-    TIFFIN_LET(found, whereabouts_of(view, verifies ? facts : hints, count, request.describe));
+    if (verifies) TIFFIN_TRY(complete_groups(verified, count));
+    TIFFIN_LET(found, whereabouts_of(view, verifies ? verified : hints, count, request.describe));
     reply = std::move(found);
     if (shares_memory && !request.verify && keys.scope.kind == KeyKind::kBlock) {
-      note_reads(view, keys, digests, verifies ? facts : hints);
+      note_reads(view, keys, digests, verifies ? verified : hints);
     }
     return site_.check_fence(keys.scope);
   }));
@@ -112,7 +112,7 @@ Time Finder::borrow() {
 }
 
 Result<wire::Number> Finder::lend(const Share& request) const {
-  if (request.keys.scope.kind != KeyKind::kBlock) return invalid("only blocks are lent");
+  if (request.keys.scope.kind != KeyKind::kBlock) return invalid("only blocks can be requested");
   TIFFIN_LET(view, site_.peers.shared_view(request.envelope));
   std::vector<Shipment> shipments;
   std::unordered_set<std::string_view> seen;

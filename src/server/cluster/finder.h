@@ -1,5 +1,5 @@
-// Tells clients which nodes have their keys, and fetches a copy of the blocks that they keep
-// reading.
+// Locator finds the nodes that have a client's keys. It also replicates hot blocks to this node:
+// those that local clients read twice from other nodes.
 #pragma once
 
 #include "server/cluster/lots.h"
@@ -13,11 +13,12 @@ class Finder {
   explicit Finder(const Site& site);
 
   Status start() {
-    return chore_.start("tiffin-borrow", [this] { return borrow(); });
+    return chore_.start("tiffin-hot-copy", [this] { return borrow(); });
   }
   void stop() { chore_.stop(); }
 
-  // A copy here is of use only to a client that `shares_memory` with this node.
+  // Hot blocks are tracked only if the client `shares_memory` with this node, as no other would
+  // gain.
   Result<wire::Whereabouts> find(const wire::Find& request, bool shares_memory, const Time& until);
   std::uint64_t borrowed() const { return borrowed_; }
 
@@ -32,10 +33,10 @@ class Finder {
 
   Site site_;
   std::atomic<std::uint64_t> borrowed_ = 0;
-  std::mutex mutex_;  // Guards the next three.
-  // The blocks that were lately read from elsewhere. Each overwrites whichever had its place.
+  std::mutex mutex_;  // Guards the next three members.
+  // A direct-mapped cache of the blocks that were recently read from another node.
   std::vector<std::uint64_t> read_once_ = std::vector<std::uint64_t>(kRememberedReads);
-  std::map<std::uint64_t, Lots> wanted_;  // By holder.
+  std::map<std::uint64_t, Lots> wanted_;  // By source incarnation.
   std::size_t wanted_count_ = 0;
   Chore chore_;
 };

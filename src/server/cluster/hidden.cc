@@ -13,7 +13,7 @@ class Restoration {
   Restoration(const Site& site, std::span<const wire::Hidden> items, std::span<Outcome> outcomes)
       : site_(site), items_(items), outcomes_(outcomes), scope_{items[0].space, items[0].kind} {}
 
-  // Any copy of a block is right, so it needs no claim.
+  // A block has only one possible value, so it needs no claim.
   void restore_blocks() {
     const StoreLock lock(site_.desk);
     for (std::size_t row = 0; row < items_.size(); ++row) {
@@ -96,7 +96,7 @@ bool is_hidden(const store::ObjectTable& objects, const wire::Hidden& item) {
          object.version == item.version && objects.key_of(item.slot) == item.key;
 }
 
-// A copy of the same value may have come from another node. The hidden one is on the disk already.
+// The same value may have been replicated from another node. Keep the hidden one, which is on disk.
 bool reveal(store::Store& store, const wire::Hidden& item) {
   const store::ObjectTable& objects = store.objects();
   if (!is_hidden(objects, item)) return false;

@@ -10,7 +10,7 @@ Entry withdrawal_of(Entry entry) {
   return entry;
 }
 
-// Its version is the identity of the disks that it came on; see take_stock().
+// A value from outside the cluster has its disks' 32-bit identity as its version; see initialize().
 bool is_pin_from_outside(const store::Object& object) {
   return object.pin == Pin::kHard && object.version <= UINT32_MAX;
 }
@@ -24,7 +24,7 @@ Entry Holdings::Turn::add(Slot slot, const Digest& digest, std::string_view key)
   return entry;
 }
 
-// A claim that came to nothing has replaced the record of what is stored, if anything is.
+// A claim that was not committed has replaced the key's location record, so restore or delete that.
 Holdings::Turn::~Turn() {
   for (const auto& [claim, key] : claims_) {
     holdings_.pending_.erase(claim.digest);
@@ -46,21 +46,21 @@ Holdings::Holdings(LockedStore& desk, Peers& peers, Membership& membership,
 }
 
 void Holdings::take_stock() {
-  const auto note = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+  const auto add_entry = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
     const store::ObjectTable& objects = desk_.objects();
     const store::Object& object = objects[slot];
-    // A value from before the cluster ranks below any that is written in it.
+    // A value from outside the cluster gets a lower version than any written inside it.
     if (object.kind == KeyKind::kNamed && object.version == 0) {
       desk_.store().set_stamp(slot, {desk_.lineage().identity, 1}, object.grouped);
     }
     last_version_ = std::max(last_version_, object.version);
     enter(slot, digest_of({objects.namespace_of(slot), object.kind}, objects.key_of(slot)));
   };
-  for (Slot cursor = 0; scan(cursor, note);) {
+  for (Slot cursor = 0; scan(cursor, add_entry);) {
   }
   const StoreLock lock(desk_);
   for (const Slot slot : desk_.objects().hidden()) {
-    if (!desk_.objects().is_invalidated(slot)) note(slot);
+    if (!desk_.objects().is_invalidated(slot)) add_entry(slot);
   }
   desk_.store().on_departure([this](Slot slot) {
     store_mutex.assert_held();
@@ -104,14 +104,14 @@ Cargo Holdings::cargo_of(Slot slot) {
   return cargo;
 }
 
-// The time only saves a second attempt. No clock has to be right.
+// Using the wall clock only makes a retry less likely. Correctness does not depend on it.
 std::uint64_t Holdings::next_version(std::uint64_t seen) {
   const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch());
   return last_version_ =
              std::max({last_version_ + 1, seen + 1, static_cast<std::uint64_t>(now.count())});
 }
 
-// Beyond the bound, a home keeps a hint that is wrong, or lacks one of a block.
+// When the queue is full, the directory is left with a stale hint or without a block's record.
 void Holdings::queue(const Entry& entry) {
   if (changes_.empty()) on_change_();
   if (changes_.size() < kMaxChanges) changes_.push_back(entry);
@@ -147,7 +147,7 @@ Result<Findings> Holdings::probe(const Probe& request) {
 
 Result<wire::Outcomes> Holdings::drop(const Drop& request) {
   const wire::Keys& keys = request.keys;
-  if (request.ceilings.size() != keys.keys.size()) return invalid("each key needs a ceiling");
+  if (request.ceilings.size() != keys.keys.size()) return invalid("each key needs a version limit");
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   StoreLock lock(desk_);
   TIFFIN_TRY(peers_.shared_view(request.envelope));

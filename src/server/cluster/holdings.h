@@ -1,5 +1,5 @@
-// What this node holds, as the cluster sees it: each value's record, the keys that are about to
-// change, and the answers that a holder gives.
+// LocalReplicas is the cluster's side of this node's store. It keeps each value's directory entry,
+// locks the keys that are being written, and serves ReplicaStat and DeleteOlder.
 #pragma once
 
 #include <thread>
@@ -14,8 +14,8 @@ using store::Slot;
 
 class Holdings {
  public:
-  // The right to store some keys. No other put or copy of them runs on this node meanwhile. It is
-  // made and destroyed under the store's lock.
+  // The exclusive right to store some keys: no other put or incoming replica of them runs on this
+  // node meanwhile. It must be created and destroyed under the store's lock.
   class Turn {
    public:
     Turn(Holdings& holdings, const Scope& scope) : holdings_(holdings), scope_(scope) {}
@@ -23,9 +23,9 @@ class Holdings {
     Turn& operator=(const Turn&) = delete;
     ~Turn() TIFFIN_REQUIRES(store_mutex);
 
-    // Gives the entry to claim the reserved slot with. The key must be free, or this turn's.
+    // Locks the key, which no other KeyLock may hold, and returns the claim for the reserved slot.
     Entry add(Slot slot, const Digest& digest, std::string_view key) TIFFIN_REQUIRES(store_mutex);
-    // A removal has overtaken it, so it must not be stored as it is.
+    // Whether a concurrent DeleteOlder covered the claimed version, which must then not be stored.
     bool is_doomed(const Digest& digest) const TIFFIN_REQUIRES(store_mutex) {
       return holdings_.pending_.at(digest).doomed;
     }
@@ -39,10 +39,10 @@ class Holdings {
   Holdings(LockedStore& desk, Peers& peers, Membership& membership,
            std::function<void()> on_change);
 
-  // Before the node serves.
+  // Assigns directory entries to the values that are already stored. Call it before serving.
   void take_stock();
 
-  // Calls `visit`, under the lock, for the next stretch of live slots. False after the last.
+  // Takes the store's lock and visits the next range of live slots. Returns false after the last.
   template <class Visit>
   bool scan(Slot& cursor, const Visit& visit) {
     constexpr Slot kStretch = 1024;
@@ -55,21 +55,22 @@ class Holdings {
   }
 
   Status await_turn(std::span<const Digest> digests, Time until) TIFFIN_REQUIRES(store_mutex);
-  // Gives a reserved slot its digest and a ticket.
+  // Gives a reserved slot its digest and a new sequence number.
   Entry enter(Slot slot, const Digest& digest) TIFFIN_REQUIRES(store_mutex);
   Entry entry_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
   Facts facts_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
   Cargo cargo_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
-  // Above all versions so far, and `seen`.
+  // Returns a version above `seen` and above every earlier result.
   std::uint64_t next_version(std::uint64_t seen) TIFFIN_REQUIRES(store_mutex);
 
-  // Entries that the homes have yet to get.
+  // The queue of entries that have not been sent to the directory nodes yet.
   void queue(const Entry& entry) TIFFIN_REQUIRES(store_mutex);
   bool has_changes() const TIFFIN_REQUIRES(store_mutex) { return !changes_.empty(); }
   std::vector<Entry> take_changes() TIFFIN_REQUIRES(store_mutex) {
     return std::exchange(changes_, {});
   }
 
+  // The keys that are being moved to other nodes.
   std::unordered_set<Digest, Digest::Hash> leaving TIFFIN_GUARDED_BY(store_mutex);
   bool draining TIFFIN_GUARDED_BY(store_mutex) = false;
 

@@ -10,7 +10,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// These waits are short, because the sender gives up on a receiver that is silent.
+// These timeouts are short, because the sender gives up on a receiver that sends nothing.
 constexpr milliseconds kTurnPatience{200};
 constexpr milliseconds kClaimPatience{700};
 constexpr milliseconds kReportEvery{100};
@@ -24,14 +24,14 @@ Status check(const Pull& request, std::span<const Digest> digests) {
     if (cargo.parent.size() > (named ? 0 : kMaxKeyBytes) || cargo.facts.size == 0 ||
         cargo.facts.replicas < 1 || cargo.facts.replicas > kMaxReplicas ||
         (cargo.facts.version != 0) != named) {
-      return invalid("the copy of '{}' is not described validly", printable(cargo.key));
+      return invalid("the request to replicate '{}' has invalid metadata", printable(cargo.key));
     }
   }
   const std::unordered_set<Digest, Digest::Hash> distinct(digests.begin(), digests.end());
   return distinct.size() == digests.size() ? Status() : invalid("a key is given twice");
 }
 
-// Made and destroyed under the store's lock.
+// Must be created and destroyed under the store's lock.
 class Intake {
  public:
   Intake(const Site& site, const View& view, const Pull& request, std::span<const Digest> digests)
@@ -106,7 +106,8 @@ class Intake {
     }
   }
 
-  // Makes a value that is here already as safe as its copy would have been.
+  // Raises the pin and replication factor of a value that is already here to those requested.
+  // Returns false if the value is being moved away, and so cannot count as a replica.
   bool keep(Slot slot, std::size_t row) const TIFFIN_REQUIRES(store_mutex) {
     const Cargo& cargo = request_.cargo[row];
     const store::Object& object = site_.desk.objects()[slot];
@@ -120,7 +121,7 @@ class Intake {
     return true;
   }
 
-  // Before the bytes are read, so that whoever removes the key meanwhile learns of this copy.
+  // Claims the keys before their bytes are read, so that a concurrent removal finds these replicas.
   Status claim() {
     std::vector<Digest> digests;
     for (const Entry& claim : claims_) digests.push_back(claim.digest);
@@ -190,7 +191,7 @@ class Intake {
   const bool named_;
   Holdings::Turn turn_;
   std::vector<Outcome> outcomes_;
-  // These three have one for each value that room was found for.
+  // These three have one element for each value that space was reserved for.
   std::vector<Arrival> arrivals_;
   std::vector<Entry> claims_;
   wire::Keys keys_{request_.scope, {}};
@@ -226,13 +227,12 @@ Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Repo
   if (!sends_may_take_room || std::ranges::count(first.outcomes, Outcome::kNoRoom) == 0)
     return first;
   site.desk.await_sends(came);
-  // What the first attempt stored is not read again.
+  // Values that the first attempt stored are not read again.
   if (Result<wire::Outcomes> second = attempt(); second.ok()) return second;
   return first;
 }
 
-// The margins are wider than those that a spill leaves, so that no two nodes pass values back and
-// forth.
+// These margins are wider than those that a spill leaves, so values never bounce between two nodes.
 bool has_room_to_spare(LockedStore& desk, std::uint64_t bytes) {
   const store::DiskTier& disk = desk.store().disk();
   if (!disk.exists()) return desk.has_room(bytes + (desk.capacity() / 16));

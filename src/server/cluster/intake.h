@@ -1,4 +1,5 @@
-// Takes copies in: the receiver's half of every replica, spill, repair and drain.
+// The receiving side of replication, which replicated puts, spills, repairs and drains all use. It
+// reserves space, claims named keys in the directory, reads the bytes from the sender, and commits.
 #pragma once
 
 #include "server/cluster/site.h"
@@ -7,7 +8,7 @@ namespace tiffin::cluster {
 
 Result<wire::Outcomes> take_in(const Site& site, const Pull& request, const Report& report);
 
-// Whether a value would push nothing out, nor soon be spilled again.
+// Whether `bytes` fit without causing an eviction, or another spill soon.
 bool has_room_to_spare(LockedStore& desk, std::uint64_t bytes) TIFFIN_REQUIRES(store_mutex);
 
 }  // namespace tiffin::cluster

@@ -11,13 +11,14 @@ using std::chrono::milliseconds;
 using std::chrono::seconds;
 
 constexpr milliseconds kSoon{50};
-// An audit is cheaper once the homes have all records, and waits so long for that.
+// A scan is cheaper once all members are synced with the directory, so it waits this long for that.
 constexpr seconds kSettlePatience{3};
 constexpr seconds kLongestRepairPause{16};
 constexpr seconds kRoutineInterval{60};
 constexpr seconds kBatchPatience{5};
 
-// The same on every holder: first one for each host, and those with disks before the others.
+// Sorts replica nodes by which should keep the value, with the same result on every node: first one
+// node of each host, and nodes with disks before the others.
 std::vector<Seat> in_order_of_keeping(const View& view, std::vector<Seat> holders) {
   std::ranges::sort(holders, {},
                     [&](Seat seat) { return std::pair(!view.members[seat].has_disk(), seat); });
@@ -80,7 +81,7 @@ Time Keeper::audit_some() {
   for (const wire::Keys& keys : lots.batches())
     is_unfinished_ = !audit(keys).ok() || is_unfinished_;
   const Time now = Clock::now();
-  // Rests as long as it worked, so that clients come first.
+  // Pause for as long as the step took, so that clients get the lock.
   if (more) return now + std::min<Clock::duration>(now - start, kSoon);
   cursor_ = 0;
   if (std::exchange(is_unfinished_, false) || asked_) {
@@ -104,7 +105,7 @@ Status Keeper::audit(const wire::Keys& keys) {
     judge(survey[row], row, keys.keys[row], orders);
   }
 
-  // First, or a new copy could take the place of a hard pin that is to be hidden.
+  // This comes first, or a new replica could overwrite a hard pin that should be hidden.
   const Status superseded = orders.superseding.empty()
                                 ? Status()
                                 : drop_superseded(keys, digests, orders, budget.until());
@@ -122,7 +123,7 @@ Status Keeper::audit(const wire::Keys& keys) {
   return repaired.ok() ? trimmed.obstacle : repaired;
 }
 
-// An older value may be on a disk, so the newer one goes there first.
+// An older version may be on a disk, so the newer one is made durable first.
 Status Keeper::drop_superseded(const wire::Keys& keys, std::span<const Digest> digests,
                                const Orders& orders, const Time& until) {
   std::vector<LoggedWrite> writes;
@@ -148,7 +149,7 @@ Status Keeper::drop_superseded(const wire::Keys& keys, std::span<const Digest> d
 void Keeper::judge(const Survey::Row& found, std::size_t row, std::string_view key,
                    Orders& orders) const {
   const auto own = std::ranges::find(found.holders, view_->self, &Survey::Holder::seat);
-  // Whoever has the newest value sees to it.
+  // Only the nodes with the newest version repair a key.
   if (own == found.holders.end() || own->leaving ||
       own->facts.version < found.holders.front().facts.version)
     return;

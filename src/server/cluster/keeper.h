@@ -1,7 +1,8 @@
-// Puts right, in the background, what a failure left behind: missing copies, copies too many, and
-// the old values of a write that did not finish.
+// AntiEntropy repairs in the background what failures leave behind: missing replicas, surplus
+// replicas, and the old versions of unfinished writes. Its thread also runs rejoin recovery.
 #pragma once
 
+#include "server/cluster/directory.h"
 #include "server/cluster/probation.h"
 #include "server/cluster/shipping.h"
 #include "server/cluster/survey.h"
@@ -13,16 +14,16 @@ class Keeper {
   Keeper(const Site& site, Directory& directory) : site_(site), directory_(directory) {}
 
   Status start() {
-    return chore_.start("tiffin-keeper", [this] { return run(); });
+    return chore_.start("tiffin-repair", [this] { return run(); });
   }
   void stop() { chore_.stop(); }
-  // Looks at all keys soon. A new view has the same effect, after wake().
+  // Schedules a full scan. A view change also causes one, after wake().
   void ask_for_audit();
   void wake() { chore_.wake(); }
   std::uint64_t repaired() const { return repaired_; }
 
  private:
-  // What one batch needs.
+  // The work that one batch of keys needs.
   struct Orders {
     std::vector<Shipment> repairs;
     Rows superseding;
@@ -48,7 +49,7 @@ class Keeper {
   Time due_;
   Clock::duration retry_after_{};
   Slot cursor_ = 0;
-  bool is_thorough_ = false;  // Or else only hard-pinned replicas are looked at.
+  bool is_thorough_ = false;  // If false, only replicated hard pins are checked.
   bool is_unfinished_ = false;
   Chore chore_;
 };

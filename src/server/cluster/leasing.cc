@@ -93,7 +93,8 @@ Status Leasing::take_elsewhere(const View& view, LeaseId id, const wire::Lease& 
   });
 }
 
-// The holder is noted whatever it answers, and told at once if the lease has ended meanwhile.
+// The node is recorded even if the call fails, since the call may have taken effect. If the lease
+// has ended meanwhile, a release is queued at once.
 Status Leasing::ask_to_hold(const View& view, Seat seat, const Hold& request,
                             std::vector<Outcome>& outcomes, const Time& until) {
   auto answer =
@@ -152,7 +153,7 @@ void Leasing::await_endings(const Time& until) {
   }
 }
 
-// What a holder did not take is sent again, for as long as the lease could last.
+// A release that fails is retried until the lease would have expired.
 Time Leasing::send_endings() {
   StoreLock lock(site_.desk);
   auto endings = std::exchange(endings_, {});

@@ -1,5 +1,5 @@
-// Leases on keys that any node may hold. One copy of each key is leased, in this node's name, so
-// that the lease also ends when this node leaves.
+// ClusterLeases lets clients lease keys on any node. It leases one replica of each key, in this
+// node's name, so that the lease also ends if this node leaves the cluster.
 #pragma once
 
 #include <set>
@@ -15,28 +15,28 @@ class Leasing {
   explicit Leasing(const Site& site);
 
   Status start() {
-    return chore_.start("tiffin-unhold", [this] { return send_endings(); });
+    return chore_.start("tiffin-release", [this] { return send_endings(); });
   }
   void stop() { chore_.stop(); }
 
   Result<wire::Outcomes> take(LeaseId id, const wire::Lease& request, const Time& until);
-  // Returns when the holders know of the ends so far, or have had their time.
+  // Returns when the releases so far have been sent or have timed out, or at the deadline.
   void await_endings(const Time& until);
 
   Result<LeaseId> open(Origin origin, std::uint64_t ttl_ms) TIFFIN_REQUIRES(store_mutex);
-  // With no keys, ends it all. True if other nodes have yet to be told.
+  // With no keys, ends the whole lease. Returns true if releases were queued for other nodes.
   bool end(LeaseId id, const wire::Keys& keys) TIFFIN_REQUIRES(store_mutex);
   void end(Origin origin) TIFFIN_REQUIRES(store_mutex);
   void end_all_of(std::uint64_t session) TIFFIN_REQUIRES(store_mutex);
 
  private:
-  // Beyond it, keys stay leased until their whole lease ends.
+  // With more queued releases for one node, keys stay leased until their whole lease ends.
   static constexpr std::size_t kMaxEndings = 4096;
 
   struct Lease {
     Origin origin;
     Time until;
-    std::set<std::uint64_t> holders;  // Other incarnations.
+    std::set<std::uint64_t> holders;  // The other nodes, by incarnation.
   };
   struct Ending {
     LeaseId id;
@@ -59,8 +59,8 @@ class Leasing {
   std::uint64_t last_id_ TIFFIN_GUARDED_BY(store_mutex);
   std::map<LeaseId, Lease> leases_ TIFFIN_GUARDED_BY(store_mutex);
   std::map<Origin, LeaseId> by_origin_ TIFFIN_GUARDED_BY(store_mutex);
-  std::map<std::uint64_t, std::vector<Ending>> endings_
-      TIFFIN_GUARDED_BY(store_mutex);  // By holder.
+  // The queued releases, by the incarnation that they go to.
+  std::map<std::uint64_t, std::vector<Ending>> endings_ TIFFIN_GUARDED_BY(store_mutex);
   std::uint64_t endings_queued_ TIFFIN_GUARDED_BY(store_mutex) = 0;
   std::uint64_t endings_sent_ TIFFIN_GUARDED_BY(store_mutex) = 0;
   Chore chore_;

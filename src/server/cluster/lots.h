@@ -1,4 +1,5 @@
-// Keys that outlive the store's lock, sorted by the scope that a request about them names.
+// KeyBatches copies keys so that they stay valid without the store's lock, and groups them by scope
+// (namespace and kind), because each request covers one scope.
 #pragma once
 
 #include <map>
@@ -16,17 +17,17 @@ class Lots {
     lots_[{std::string(scope.space), scope.kind}].push_back(std::move(key));
     ++count_;
   }
-  // The slot is live.
+  // `slot` must be live.
   void add(const store::ObjectTable& objects, store::Slot slot) {
     add({objects.namespace_of(slot), objects[slot].kind}, objects.key_of(slot));
     bytes_ += footprint(objects.size_of(slot));
   }
 
   std::size_t count() const { return count_; }
-  // Of those that were added by slot.
+  // Counts only the keys that were added by slot.
   std::uint64_t bytes() const { return bytes_; }
 
-  // Each fits one frame, and points into this.
+  // Each batch fits in one frame, and points into this object.
   std::vector<wire::Keys> batches() const {
     std::vector<wire::Keys> all;
     for (const auto& [scope, keys] : lots_) {

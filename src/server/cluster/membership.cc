@@ -15,8 +15,8 @@ using roster::Snapshot;
 using std::chrono::milliseconds;
 
 bool lists(const Snapshot& snapshot, const Member& member) {
-  const Member* const listed = find_member(snapshot, member.name);
-  return listed != nullptr && listed->incarnation == member.incarnation &&
+  const Member* const found = find_member(snapshot, member.name);
+  return found != nullptr && found->incarnation == member.incarnation &&
          snapshot.notes.contains(member.name);
 }
 
@@ -26,12 +26,10 @@ bool is_conflict(const Status& status) {
 
 }  // namespace
 
-Membership::Membership(LockedStore& desk, Peers& peers, Directory& directory,
-                       std::unique_ptr<roster::Roster> roster, Member me, NetworkOptions options,
-                       Hooks hooks)
+Membership::Membership(LockedStore& desk, Peers& peers, std::unique_ptr<roster::Roster> roster,
+                       Member me, NetworkOptions options, Hooks hooks)
     : desk_(desk),
       peers_(peers),
-      directory_(directory),
       roster_(std::move(roster)),
       options_(std::move(options)),
       liveness_(options_.liveness),
@@ -45,7 +43,7 @@ Membership::Membership(LockedStore& desk, Peers& peers, Directory& directory,
 }
 
 Status Membership::join() {
-  TIFFIN_TRY(heart_.start("tiffin-heart", [this] { return beat(); }));
+  TIFFIN_TRY(heart_.start("tiffin-lease", [this] { return beat(); }));
   const Time give_up = Clock::now() + std::chrono::seconds(10);
   for (Status joined = consult_roster(); !joined.ok(); joined = consult_roster()) {
     if (Clock::now() > give_up || joined.error().code == Code::kInvalidArgument) return joined;
@@ -54,7 +52,7 @@ Status Membership::join() {
   adopt();
   if (!peers_.view()) return other_view();
   TIFFIN_TRY(adopter_.start("tiffin-view", [this] { return adopt(); }));
-  return reader_.start("tiffin-roster", [this] { return follow(); });
+  return reader_.start("tiffin-etcd", [this] { return follow(); });
 }
 
 void Membership::announce_stop() {
@@ -77,7 +75,7 @@ void Membership::leave() {
     desk_.set_names_until({});
   }
   if (std::exchange(enrolments_, 0) == 0 || cut_off_) return;
-  // Without a disk it brings nothing back, so nobody need warn it.
+  // A node without a disk brings no values back, so its missed writes need not be tracked.
   if (latest_ && !desk_.has_disk()) {
     Note last = latest_->notes.at(me_.name);
     last.void_all = true;
@@ -104,7 +102,7 @@ Time Membership::beat() {
   const bool was_cut_off = cut_off_.exchange(!renewal.ok());
   if (was_cut_off == renewal.ok()) {
     write_log(renewal.ok() ? LogLevel::kInfo : LogLevel::kWarning,
-              renewal.ok() ? "the roster is in reach again" : renewal.error().message);
+              renewal.ok() ? "etcd is reachable again" : renewal.error().message);
     must_read_ = true;
   }
   if (renewal.ok() && !renewal->in_time) listing_.compare_exchange_strong(listing, 0);
@@ -133,7 +131,7 @@ void Membership::ask_peers_to_vouch(Time start) {
 Result<wire::Number> Membership::vouch(const Vouch& request) {
   constexpr std::chrono::minutes kLongest{10};
   const std::scoped_lock lock(mutex_);
-  if ((!cut_off_ && listing_ != 0) || !peers_.view()->seats.contains(request.envelope.from))
+  if ((!cut_off_ && listing_ != 0) || !peers_.view()->contains(request.envelope.from))
     return other_view();
   const Time until = Clock::now() + std::min<milliseconds>(milliseconds(request.for_ms), kLongest);
   keep_members_until_ = std::max(keep_members_until_, until);
@@ -150,7 +148,7 @@ void Membership::trust_from(Time start, std::uint64_t incarnation) {
 Time Membership::follow() {
   constexpr milliseconds kLeastGap{20};
   if (Clock::now() < last_consulted_at_ + kLeastGap) return last_consulted_at_ + kLeastGap;
-  // The heartbeat says when the roster is back.
+  // The heartbeat thread wakes this one when etcd is reachable again.
   if (cut_off_) return Time::max();
   last_consulted_at_ = Clock::now();
   const Status consulted = consult_roster();
@@ -196,14 +194,15 @@ Status Membership::consult_roster() {
   return {};
 }
 
-// etcd's revision also counts what other programs write, so it only says when to look closer.
+// etcd's global revision also counts other programs' writes, so this compares the cluster's
+// version.
 Result<bool> Membership::has_changed() {
   const bool peers_disagree = peers_disagree_.exchange(false);
   if (must_read_.exchange(false) || listing_ == 0 || is_enrolling_) return true;
   TIFFIN_LET(summary, roster_->summarize());
   if (summary.version != latest_->version || summary.revision < latest_->revision) return true;
-  // A member of an earlier release can change the roster and leave its version as it was. After a
-  // rollback, the revision too can be the same.
+  // A member of an earlier release can change the membership without changing its version. After a
+  // rollback, even the revision can be the same.
   if (peers_disagree &&
       (summary.revision != latest_->revision || Clock::now() > last_read_at_ + (kBrief / 4)))
     return true;
@@ -211,7 +210,8 @@ Result<bool> Membership::has_changed() {
   return false;
 }
 
-// A member that finds a loss in the roster may void the note of a node that has just returned.
+// False if this node must register again. That is also the case if a member that detected data loss
+// in etcd has marked this node's record `all_suspect` just after it rejoined.
 bool Membership::is_in_good_standing(const Snapshot& snapshot) const {
   if (listing_ == 0 || !lists(snapshot, me_)) return false;
   const Note& note = snapshot.notes.at(me_.name);
@@ -227,7 +227,7 @@ Status Membership::enrol_again(const Snapshot& snapshot, const Memory& memory) {
   if (!has_lost && rival != nullptr && rival->incarnation != me_.incarnation &&
       rival->incarnation != incarnation_) {
     return fail(Code::kUnavailable,
-                "the node at {} has taken this one's place; give each its own address, "
+                "the node at {} has registered with this node's name; give each its own address, "
                 "and no copy of another's disk",
                 printable(rival->address));
   }
@@ -243,15 +243,16 @@ Status Membership::enrol_again(const Snapshot& snapshot, const Memory& memory) {
     note.stale_names = note.stale_names || probation_->note.has_missed_names();
     note.void_names = note.void_names || probation_->note.void_names;
   }
-  // The roster has lost this node, but no member has. The others need time to find the same.
+  // etcd has lost this node, but no member has removed it. Keep the others in the view until they
+  // have had time to register again too.
   const bool carries_on = unbroken && note.is_clean() && !probation_;
   if (carries_on) keep_members_until_ = std::max(keep_members_until_, Clock::now() + liveness_);
   lock.unlock();
   TIFFIN_TRY(enrol(snapshot, std::move(note), carries_on));
   if (has_lost) {
-    log_warning("the roster was emptied or rolled back, and this node has enrolled again");
+    log_warning("etcd was wiped or rolled back, and this node has registered again");
   } else if (!carries_on) {
-    log_warning("this node was expelled, and has joined again");
+    log_warning("this node was removed from the membership, and has rejoined");
   }
   return {};
 }
@@ -290,7 +291,7 @@ Status Membership::enrol(const Snapshot& snapshot, Note note, bool carries_on) {
   trust_from(start, me_.incarnation);
   if (carries_on) return {};
   const Status recorded = hooks_.on_enrolment(note);
-  // A disk that has failed is not tried again.
+  // kInvalidArgument stops the retries, which cannot help a disk that has failed.
   return recorded.ok() ? recorded : Error{Code::kInvalidArgument, recorded.error().message};
 }
 
@@ -300,7 +301,7 @@ void Membership::forget_oldest_absentee(const Snapshot& snapshot) {
     return;
   }
   const auto absent = absentees_of(snapshot);
-  // A node with disks cannot start without its note.
+  // Prefer nodes without disks, since a node with disks cannot start without its record.
   const auto oldest = std::ranges::min_element(absent, {}, [](const auto& entry) {
     return std::tuple(entry.second.run != 0, !entry.second.void_all, entry.second.revision);
   });
@@ -327,9 +328,7 @@ Time Membership::adopt() {
   peers_.set_view(view);
   desk_.set_alone(view->size() == 1);
   lock.unlock();
-  directory_.set_view(view);
-  hooks_.on_view(before.get(), *view);
-  directory_.sweep();
+  hooks_.on_view(before.get(), view);
   return Time::max();
 }
 
@@ -377,8 +376,8 @@ Result<Snapshot> Membership::read_roster() {
 
 Status Membership::amend(const std::string& name, Note note, bool listed) {
   if (!listed) note.amendment = note.amendment.next();
-  TIFFIN_LET(amended, roster_->amend(name, note, listed));
-  if (!amended) return other_view();
+  TIFFIN_LET(updated, roster_->amend(name, note, listed));
+  if (!updated) return other_view();
   const std::scoped_lock lock(mutex_);
   amended_[name] = {note.revision + 1, note.amendment};
   return {};

@@ -1,4 +1,4 @@
-// What the nodes of a cluster say to each other. They name keys, never memory.
+// The RPCs between the members of a cluster. They refer to keys, never to memory addresses.
 #pragma once
 
 #include "protocol/wire/messages.h"
@@ -9,7 +9,7 @@ namespace tiffin::cluster {
 using wire::Outcome;
 using wire::Type;
 
-// Begins every request. Members go by their incarnations.
+// The first field of every request. Members are identified by their incarnations.
 struct Envelope {
   std::uint64_t view = 0;
   std::uint64_t from = 0;
@@ -21,17 +21,17 @@ struct WireDigest : Digest {
   TIFFIN_FIELDS(self.high, self.low)
 };
 
-// What a holder says of one value.
+// A replica node's description of one value.
 struct Facts {
-  std::uint64_t size = 0;  // 0: it has none.
+  std::uint64_t size = 0;  // 0 if the node has no value.
   std::uint64_t version = 0;
   std::uint8_t replicas = 1;
   bool grouped = false;
   TIFFIN_FIELDS(self.size, self.version, self.replicas, self.grouped)
 };
 
-// Makes a record at a home, or with no size withdraws it. A holder's tickets count up, so its
-// entries may arrive in any order.
+// Creates a location record on a directory node, or deletes it if the size is 0. Each replica node
+// numbers its entries in increasing sequence, so they may arrive in any order.
 struct Entry {
   WireDigest digest;
   std::uint64_t ticket = 0;
@@ -49,25 +49,28 @@ struct Sightings {
     TIFFIN_FIELDS(self.holder, self.ticket, self.facts)
   };
   bool same_view = true;
-  std::vector<std::uint64_t> unsettled;  // Members that may hold more than their records say.
+  std::vector<std::uint64_t> unsettled;  // Members whose location records may be incomplete.
   std::vector<std::vector<Record>> records;
   TIFFIN_FIELDS(self.same_view, self.unsettled, self.records)
 };
 
-// To a home.
+// Asks a directory node for the location records of some keys.
 struct Look {
   static constexpr Type kType{161};
   using Reply = Sightings;
   Envelope envelope;
   std::vector<WireDigest> digests;
-  std::vector<Entry> claims;  // Recorded first. The sender's own records are then left out.
-  bool strict = false;        // Fails in another view.
-  bool writing = false;       // The values of those who are away are void from now on.
-  bool watch = false;         // Asks for a Wake at each key's next record.
+  // Recorded before the lookup. The reply then omits the sender's own records.
+  std::vector<Entry> claims;
+  bool strict = false;   // Fail if the receiver's view differs.
+  bool writing = false;  // Delete the offline nodes' records of these keys.
+  bool watch = false;    // Send a WatchNotification when a key next gets a record.
   TIFFIN_FIELDS(self.envelope, self.digests, self.claims, self.strict, self.writing, self.watch)
 };
 
-// To a home, before a holder publishes for a view. 1: what it published for `previous` is there.
+// Sent to a directory node before a replica node publishes its records for a new view. Returns 1 if
+// the directory still has the sender's records from the view `previous`, so that only the
+// difference needs sending.
 struct Begin {
   static constexpr Type kType{162};
   using Reply = wire::Number;
@@ -81,11 +84,12 @@ struct Publish {
   using Reply = wire::Number;
   Envelope envelope;
   std::vector<Entry> entries;
-  bool settled = false;  // The home now has all of the holder's records.
+  bool settled = false;  // The directory node now has all of the sender's records.
   TIFFIN_FIELDS(self.envelope, self.entries, self.settled)
 };
 
-// To a home, from a node that was away. kYes: nobody has written or removed the key since.
+// Sent to a directory node by a node that rejoins. kYes: the key has not been written or removed
+// since the sender had this version.
 struct Confirm {
   static constexpr Type kType{164};
   using Reply = wire::Outcomes;
@@ -94,6 +98,7 @@ struct Confirm {
   TIFFIN_FIELDS(self.envelope, self.entries)
 };
 
+// Sent by a directory node to a watcher: these keys have a new location record.
 struct Wake {
   static constexpr Type kType{165};
   using Reply = wire::Number;
@@ -106,14 +111,14 @@ struct Findings {
   static constexpr Type kType{166};
   struct Item {
     Facts facts;
-    bool pending = false;  // A value is about to be stored.
+    bool pending = false;  // A value is claimed, but not stored yet.
     bool leased = false;
-    bool leaving = false;  // For another node.
+    bool leaving = false;  // The replica is being moved to another node.
     Pin pin = Pin::kNone;
     bool in_memory = true;
     TIFFIN_FIELDS(self.facts, self.pending, self.leased, self.leaving, self.pin, self.in_memory)
 
-    // Whether this copy is as good as `other`, and will stay.
+    // Whether this replica can replace `other`: it is equivalent, and is not being moved.
     bool stands_in_for(const Item& other) const {
       return facts.version == other.facts.version && facts.replicas >= other.facts.replicas &&
              (pin == Pin::kHard || other.pin != Pin::kHard) && !leaving;
@@ -123,18 +128,18 @@ struct Findings {
   TIFFIN_FIELDS(self.items)
 };
 
-// The requests from here on are to holders.
+// Asks a node for the state of its replicas of some keys.
 struct Probe {
   static constexpr Type kType{167};
   using Reply = Findings;
   Envelope envelope;
   wire::Keys keys;
-  bool writing = false;  // "None" must then outlast a crash.
-  bool lookup = false;   // A client will be told of what is found.
+  bool writing = false;  // A reply of "absent" must then hold even after a crash.
+  bool lookup = false;   // The result goes to a client, so it counts as an access.
   TIFFIN_FIELDS(self.envelope, self.keys, self.writing, self.lookup)
 };
 
-// Removes, for good, each key's value if its version is below the key's ceiling.
+// Durably deletes each key's value if its version is below the key's limit.
 struct Drop {
   static constexpr Type kType{168};
   using Reply = wire::Outcomes;
@@ -142,12 +147,12 @@ struct Drop {
   wire::Keys keys;
   std::vector<std::uint64_t> ceilings;
   bool force = false;
-  // No caller asked for it, so a hard pin that a disk brought into the cluster is hidden instead.
+  // Set by anti-entropy. A hard pin from outside the cluster is then hidden instead of deleted.
   bool unasked = false;
   TIFFIN_FIELDS(self.envelope, self.keys, self.ceilings, self.force, self.unasked)
 };
 
-// All that a copy needs, but its bytes.
+// Everything that a new replica needs except the value's bytes.
 struct Cargo {
   std::string key;
   std::string parent;
@@ -156,8 +161,8 @@ struct Cargo {
   TIFFIN_FIELDS(self.key, self.parent, self.facts, self.pin)
 };
 
-// Has the receiver read these from the sender. kYes: it has them now. wire::Progress may precede
-// the answer.
+// Asks the receiver to read these objects from the sender and store them. kYes: it has the object
+// now. wire::Progress messages may precede the reply.
 struct Pull {
   static constexpr Type kType{169};
   using Reply = wire::Outcomes;
@@ -165,12 +170,12 @@ struct Pull {
   Scope scope;
   std::vector<Cargo> cargo;
   bool evict = false;
-  bool whole = false;  // All or none.
+  bool whole = false;  // Store all of the objects or none.
   TIFFIN_FIELDS(self.envelope, self.scope.space, self.scope.kind, self.cargo, self.evict,
                 self.whole)
 };
 
-// Asks for unpinned copies of blocks.
+// Asks the receiver to replicate these blocks to the sender, without pins.
 struct Share {
   static constexpr Type kType{170};
   using Reply = wire::Number;
@@ -190,7 +195,7 @@ struct Hold {
   TIFFIN_FIELDS(self.envelope, self.keys, self.lease, self.ttl_ms, self.read_ahead)
 };
 
-// With no keys, ends the whole lease.
+// Releases the keys from a lease, or the whole lease if there are no keys.
 struct Unhold {
   static constexpr Type kType{172};
   using Reply = wire::Number;
@@ -209,15 +214,15 @@ struct Repin {
   TIFFIN_FIELDS(self.envelope, self.keys, self.pin)
 };
 
-// An invalidation comes twice. The first only stops copies out of the namespace, which could
-// otherwise slip from a node that has yet to invalidate it to one that has.
+// Invalidation has two phases. The first only freezes replication out of the namespace. Without it,
+// a value could be copied from a node that has not invalidated yet to one that has.
 struct Void {
   static constexpr Type kType{174};
   using Reply = wire::Number;
   Envelope envelope;
   std::string_view space;
   std::uint64_t id = 0;
-  std::uint32_t freeze_ms = 0;  // 0 the second time.
+  std::uint32_t freeze_ms = 0;  // 0 in the second phase.
   TIFFIN_FIELDS(self.envelope, self.space, self.id, self.freeze_ms)
 };
 
@@ -231,7 +236,7 @@ struct ListHere {
   TIFFIN_FIELDS(self.envelope, self.scope.space, self.scope.kind, self.prefix, self.cursor)
 };
 
-// wire::Progress may precede the answer.
+// wire::Progress messages may precede the reply.
 struct FlushHere {
   static constexpr Type kType{176};
   using Reply = wire::Number;
@@ -246,7 +251,8 @@ struct Describe {
   TIFFIN_FIELDS(self.envelope)
 };
 
-// From a node that cannot reach the roster. An answer promises to keep it in view for so long.
+// Sent by a node that cannot reach etcd. By replying, the receiver promises not to remove any
+// member from its view for `duration_ms`.
 struct Vouch {
   static constexpr Type kType{178};
   using Reply = wire::Number;
@@ -255,7 +261,7 @@ struct Vouch {
   TIFFIN_FIELDS(self.envelope, self.for_ms)
 };
 
-// From a node that is about to stop, and so will drop nobody from its view any more.
+// Sent by a node that is shutting down, and that will never again remove a member from its view.
 struct Stopping {
   static constexpr Type kType{179};
   using Reply = wire::Number;
@@ -265,20 +271,21 @@ struct Stopping {
 
 // A named key that a member wrote, or a namespace that it invalidated.
 struct LoggedWrite {
-  std::uint64_t digest = 0;   // The low half. A namespace has that of its empty named key.
-  std::uint64_t version = 0;  // Of the value that the key was left with, if any.
-  bool replaces = false;      // The caller asked for the earlier value to go.
+  // The digest's low half. A namespace uses the digest of its empty named key.
+  std::uint64_t digest = 0;
+  std::uint64_t version = 0;  // The key's version after the write, or 0 if it has no value.
+  bool replaces = false;      // The write was a removal or an overwrite.
   TIFFIN_FIELDS(self.digest, self.version, self.replaces)
 };
 
 struct LogPage {
   static constexpr Type kType{180};
-  bool is_kept = true;  // Or else the log no longer goes back so far.
+  bool is_kept = true;  // False if the requested position has been trimmed from the log.
   std::vector<LoggedWrite> writes;
   TIFFIN_FIELDS(self.is_kept, self.writes)
 };
 
-// To a writer, from a node that was away.
+// Sent by a node that rejoins, to read a member's log of writes from `position` on.
 struct ReadLog {
   static constexpr Type kType{181};
   using Reply = LogPage;
@@ -287,8 +294,8 @@ struct ReadLog {
   TIFFIN_FIELDS(self.envelope, self.position)
 };
 
-// kYes: the holder has synced this version of the key, or a later one, to its disk. wire::Progress
-// may precede the answer.
+// Asks the receiver to write these replicas to its disk. kYes: this version of the key, or a later
+// one, is durable there. wire::Progress messages may precede the reply.
 struct Persist {
   static constexpr Type kType{182};
   using Reply = wire::Outcomes;

@@ -14,7 +14,8 @@ bool may_have_forgotten(const roster::Snapshot& snapshot) {
   return snapshot.notes.size() >= kMaxAbsentees;
 }
 
-// The note may be older than the node's values, so nothing may be deleted on its word.
+// Turns the record's known writes into possible ones. The record may be older than the node's
+// values, so it must not cause a hard pin to be deleted.
 void turn_into_doubt(roster::Note& note) {
   note.stale_names = note.has_missed_names();
   note.void_all = note.void_all || !note.void_spaces.empty();
@@ -22,12 +23,12 @@ void turn_into_doubt(roster::Note& note) {
   note.missed.emplace();
 }
 
-// Whether a note that this node remembers is missing, or older than it was.
+// Whether a record that this node has seen is now missing, or older than it was.
 bool is_lost(const roster::Snapshot& snapshot, const Memory& memory, const std::string& name) {
   const roster::Note* const note = find_note(snapshot, name);
   if (note == nullptr) return !may_have_forgotten(snapshot);
   const auto lacks = [&](std::int64_t revision, const roster::Amendment& amendment) {
-    // A member of an earlier release leaves out the amendment, together with `missed`.
+    // A member of an earlier release omits both the edit stamp and `missed`.
     return note->revision < revision || (note->missed && !note->amendment.may_follow(amendment));
   };
   const roster::Note& remembered = memory.snapshot.notes.at(name);
@@ -36,7 +37,7 @@ bool is_lost(const roster::Snapshot& snapshot, const Memory& memory, const std::
          (own != memory.amended.end() && lacks(own->second.least_revision, own->second.amendment));
 }
 
-// Why the roster cannot vouch for disks that have been in a cluster; empty if it can.
+// Returns why etcd cannot show what these previously clustered disks have missed; empty if it can.
 std::string why_unknown(const roster::Snapshot& snapshot, const roster::Note* note,
                         const store::Lineage& lineage, const NetworkOptions& options) {
   if (!lineage.cluster.empty() && lineage.cluster != options.cluster) {
@@ -45,17 +46,17 @@ std::string why_unknown(const roster::Snapshot& snapshot, const roster::Note* no
   }
   if (note == nullptr) {
     return fmt::format(
-        "the disks have been in a cluster, but {} has no note of them in the cluster '{}'; check "
+        "the disks have been in a cluster, but {} has no record of them in the cluster '{}'; check "
         "--etcd and --cluster",
         options.etcd.name, printable(options.cluster));
   }
   if (note->etcd_id == 0 || note->etcd_id == snapshot.etcd_id) return {};
-  return fmt::format("{} was restored from a backup, which may not say what the disks have missed",
+  return fmt::format("{} was restored from a backup, which may not show what the disks have missed",
                      options.etcd.name);
 }
 
-// No node that knew this one has enrolled since the loss, or it would have written its note again.
-// So only those that joined the empty roster can have written anything.
+// Builds the record of a node whose own is missing. Any node that had seen it would have restored
+// it on registering, so only nodes that joined the wiped etcd can have written anything.
 roster::Note note_after_loss(const roster::Snapshot& snapshot, const Memory& memory) {
   roster::Note note{.void_all = may_have_forgotten(snapshot)};
   roster::MissedWrites& missed = note.missed.emplace();
@@ -93,7 +94,7 @@ Result<roster::Note> note_at_start(const roster::Snapshot& snapshot, const std::
     turn_into_doubt(note);
     note.void_names = true;
   } else if (!note.missed && !lineage.cluster.empty()) {
-    // A member of an earlier release has rewritten the note, and left out the writes.
+    // A member of an earlier release has rewritten the record without its list of writes.
     note.stale_names = true;
   }
   return note;

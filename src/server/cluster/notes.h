@@ -1,4 +1,5 @@
-// What a node concludes from the roster's notes when it enrols. These functions change nothing.
+// Pure functions that decide from the node records what a node may have missed when it registers.
+// They also detect and repair data loss in etcd, which may have been wiped or rolled back.
 #pragma once
 
 #include <map>
@@ -9,42 +10,44 @@
 
 namespace tiffin::cluster {
 
-// Beyond this, the roster forgets the node that has been away longest.
+// With more offline nodes than this, the record of one of them is deleted.
 inline constexpr std::size_t kMaxAbsentees = 1024;
 
-// Null if it is not listed.
+// Returns null if no member has this name.
 const roster::Member* find_member(const roster::Snapshot& snapshot, const std::string& name);
 
-// For a node that is starting. Fails if the roster cannot say what its disks have missed.
+// Returns the record that a starting node registers with. Fails if etcd cannot show what the node's
+// disks have missed, unless the join is forced.
 Result<roster::Note> note_at_start(const roster::Snapshot& snapshot, const std::string& name,
                                    const store::Lineage& lineage, const NetworkOptions& options);
 
-// A change that this node made to a note.
+// An update that this node made to a node record.
 struct OwnChange {
   bool operator==(const OwnChange&) const = default;
 
   std::int64_t least_revision = 0;
   roster::Amendment amendment;
 };
-using OwnChanges = std::map<std::string, OwnChange>;  // By the note's name.
+using OwnChanges = std::map<std::string, OwnChange>;  // By node name.
 
-// What a running node knows of the roster, as it was before the read that is being judged.
+// What a running node knew of the membership before it read the snapshot that is being checked.
 struct Memory {
   const roster::Snapshot& snapshot;
-  const OwnChanges& amended;  // Since `snapshot` was read.
+  const OwnChanges& amended;  // Made since `snapshot` was read.
   const std::string& name;
 };
 
-// Whether etcd has lost something that this node saw there: it was emptied or rolled back.
+// Whether etcd has lost something that this node saw there.
 bool has_lost_data(const roster::Snapshot& snapshot, const Memory& memory);
 
-// The other nodes' notes that must be written after such a loss, by name. A member gets its note
-// back, so that it is told what it misses. A node that was away may have missed anything.
+// Returns the other nodes' records that must be rewritten after such a loss, by name. A member's
+// record is restored, so that its missed writes are tracked again. A node that was offline is
+// marked as having possibly missed anything.
 std::map<std::string, roster::Note> notes_to_repair(const roster::Snapshot& snapshot,
                                                     const Memory& memory);
 
-// For a running node that must enrol again. It is `unbroken` if no member can have dropped it.
-// `attempted` is the incarnation of an enrolment whose answer did not come.
+// Returns the record with which a running node registers again. If `lease_is_valid`, no member can
+// have removed it yet. `attempted` is the incarnation of a registration that got no response.
 roster::Note note_on_return(const roster::Snapshot& snapshot, const Memory& memory, bool unbroken,
                             std::uint64_t attempted);
 

@@ -3,7 +3,6 @@
 #include <numeric>
 #include <thread>
 
-#include "server/cluster/directory.h"
 #include "util/random.h"
 #include "util/workers.h"
 
@@ -19,12 +18,12 @@ ViewPtr Peers::view() const {
 void Peers::set_view(ViewPtr view) {
   const std::scoped_lock lock(mutex_);
   view_.swap(view);
-  std::erase_if(stopped_, [&](std::uint64_t member) { return !view_->seats.contains(member); });
+  std::erase_if(stopped_, [&](std::uint64_t member) { return !view_->contains(member); });
 }
 
 void Peers::note_stop(std::uint64_t incarnation) {
   const std::scoped_lock lock(mutex_);
-  if (view_->seats.contains(incarnation)) stopped_.insert(incarnation);
+  if (view_->contains(incarnation)) stopped_.insert(incarnation);
 }
 
 bool Peers::has_stopped(const View& view, Seat seat) const {
@@ -34,7 +33,7 @@ bool Peers::has_stopped(const View& view, Seat seat) const {
 
 Result<ViewPtr> Peers::shared_view(const Envelope& envelope) const {
   ViewPtr current = view();
-  if (current->fingerprint != envelope.view || !current->seats.contains(envelope.from))
+  if (current->fingerprint != envelope.view || !current->contains(envelope.from))
     return other_view();
   return current;
 }
@@ -75,9 +74,9 @@ Result<net::Letter> Peers::exchange(const roster::Member& member, bool is_self, 
                                                    }));
     return net::Letter{type_of(reply), reply.substr(kHead)};
   }
-  net::Patience patience{
-      limit.until, limit.silence,
-      [&] { return desk_.is_stopping() || !view()->seats.contains(member.incarnation); }};
+  net::Patience patience{limit.until, limit.silence, [&] {
+                           return desk_.is_stopping() || !view()->contains(member.incarnation);
+                         }};
   net::Letter answer;
   const Status status = links_.with(member.address, patience, [&](net::Link& link) -> Status {
     TIFFIN_TRY(link.send_frame(std::move(frame)));
@@ -107,7 +106,7 @@ Status Peers::persist(const Time& until, const std::function<Status(const View&)
     if (status.ok() || status.error().code == Code::kInvalidArgument ||
         status.error().code == Code::kCancelled)
       return status;
-    // At random, so that two writers who gave way to each other do not meet again.
+    // The jitter keeps two writers that conflicted from conflicting again.
     const auto sleep = pause + (pause * static_cast<int>(random_word() % 256) / 256);
     if (desk_.is_stopping() || Clock::now() + sleep >= until) return status;
     std::this_thread::sleep_for(sleep);
@@ -126,12 +125,13 @@ Status fan_out(const Shares& shares, const std::function<Status(Seat, const Rows
 
 Status fan_out(const View& view, const Shares& shares, const Limit& limit,
                const std::function<Status(Seat, const Rows&, const Limit&)>& visit) {
-  // A connection that cannot be made holds up those after it.
+  // In a pipeline, a slow connection attempt delays the calls after it.
   constexpr std::size_t kMostInTurn = 4;
   if (shares.size() > kMostInTurn) {
     return fan_out(shares, [&](Seat seat, const Rows& rows) { return visit(seat, rows, limit); });
   }
-  std::vector<Seat> left;  // From the back, so that this node works while the others do.
+  // Taken from the back. This node is last, so it works while the others do.
+  std::vector<Seat> left;
   for (const auto& [seat, rows] : shares)
     left.insert(seat == view.self ? left.begin() : left.end(), seat);
   Status outcome;

@@ -1,4 +1,5 @@
-// Requests among members: asking one or several, and answering. A node asks itself in the same way.
+// The RPC layer between members: it keeps the current view, sends requests and dispatches incoming
+// ones. A node's calls to itself use the same handlers, without the network.
 #pragma once
 
 #include <map>
@@ -11,33 +12,33 @@
 
 namespace tiffin::cluster {
 
-// How long to wait for a member when another could answer instead, or a miss would do.
+// The timeout for a call that another member could serve instead, or for which a miss will do.
 inline constexpr std::chrono::seconds kBrief{1};
 
 struct Limit {
-  // Leaves time to try others.
+  // Gives up on an unresponsive member early enough to try others before `deadline`.
   static Limit brief(Time until) {
     return {until, std::min<Clock::duration>(kBrief, (until - Clock::now()) / 3)};
   }
 
   Time until;
   Clock::duration silence = kMaxTimeout;
-  // Told of each wire::Progress. It gives the new `until`.
+  // Called for each wire::Progress message. Returns the new deadline.
   std::function<Time(Clock::duration credit)> on_progress = nullptr;
-  // Runs between the request and its answer.
+  // Runs after the request is sent and before the reply is read.
   std::function<void()> meanwhile = nullptr;
 };
 
-// For each member, the rows of a batch that concern it.
+// KeysByNode assigns the indices of a batch's keys to the members that they concern.
 using Rows = std::vector<std::size_t>;
 using Shares = std::map<Seat, Rows>;
 
-// Tells the asker that so much time went into moving payload.
+// Reports time spent on transferring payload, by which the caller extends its deadline.
 using Report = std::function<void(Clock::duration)>;
 
 class Peers {
  public:
-  // `on_doubt` is called when another node seems to have another view.
+  // `on_view_mismatch` is called when a message suggests that another node has a different view.
   Peers(LockedStore& desk, net::Terms terms, std::function<void()> on_doubt)
       : desk_(desk), links_(std::move(terms)), on_doubt_(std::move(on_doubt)) {}
 
@@ -45,22 +46,23 @@ class Peers {
   ViewPtr view() const;
   void set_view(ViewPtr view);
   bool is_current(const View& view) const { return this->view().get() == &view; }
-  // The current view, if it is the sender's too.
+  // Returns the current view, or fails if the sender's view differs.
   Result<ViewPtr> shared_view(const Envelope& envelope) const;
 
-  // Before any request comes. `answer` takes the request, and may take a Report too.
+  // Must be called before requests arrive. `handler` takes the request, and optionally a
+  // ProgressCallback.
   template <class Request, class Answer>
-  void on(Answer answer) {
-    handlers_[Request::kType] = [this, answer](std::string_view body,
-                                               const Report& report) -> Result<std::string> {
+  void on(Answer handler) {
+    handlers_[Request::kType] = [this, handler](std::string_view body,
+                                                const Report& report) -> Result<std::string> {
       const std::optional<Request> request = wire::decode<Request>(body);
       if (!request) return malformed_request();
       TIFFIN_TRY(check(request->envelope));
       Result<typename Request::Reply> reply;
       if constexpr (std::is_invocable_v<Answer, const Request&>) {
-        reply = answer(*request);
+        reply = handler(*request);
       } else {
-        reply = answer(*request, report);
+        reply = handler(*request, report);
       }
       if (!reply.ok()) return reply.error();
       return wire::frame_of(0, *reply);
@@ -68,7 +70,7 @@ class Peers {
   }
   Status serve(net::Link& link, const net::Letter& letter);
 
-  // Ends early if the member leaves the view.
+  // Fails early if the member leaves the view.
   template <class Request>
   Result<typename Request::Reply> ask(const View& view, Seat seat, Request request,
                                       const Limit& limit) {
@@ -78,7 +80,7 @@ class Peers {
     return net::open_reply<typename Request::Reply>(letter, member.address);
   }
 
-  // For a request that has an outcome for each of `count` items.
+  // Like call(), for a request whose reply must have `count` outcomes.
   template <class Request>
   Result<std::vector<Outcome>> ask_each(const View& view, Seat seat, Request request,
                                         std::size_t count, const Limit& limit) {
@@ -91,13 +93,14 @@ class Peers {
   net::Health health(const View& view, Seat seat) {
     return seat == view.self ? net::Health::kWell : links_.health(view.members[seat].address);
   }
-  // Only a member's own word shows that it is not running: a firewall can refuse connections too.
+  // Only a StopNotice proves that a member has stopped. A refused connection does not, since a
+  // firewall can cause one too.
   void note_stop(std::uint64_t incarnation);
   bool has_stopped(const View& view, Seat seat) const;
   std::uint64_t errors() const { return errors_; }
 
-  // Repeats `attempt`, in the view of the moment, until it works, is invalid or cancelled, or the
-  // time is up.
+  // Retries `attempt` with backoff, each time in the current view, until it succeeds, fails as
+  // invalid or cancelled, or the deadline passes.
   Status persist(const Time& until, const std::function<Status(const View&)>& attempt);
 
  private:
@@ -113,15 +116,15 @@ class Peers {
   std::function<void()> on_doubt_;
   std::map<Type, Handler> handlers_;
   std::atomic<std::uint64_t> errors_ = 0;
-  mutable std::mutex mutex_;  // Guards the next two.
+  mutable std::mutex mutex_;  // Guards the next two members.
   ViewPtr view_;
   std::set<std::uint64_t> stopped_;
 };
 
-// Runs `visit` for all shares at once. Gives one of their errors, if there is any.
+// Runs `visit` for all nodes in parallel. Returns one of the errors, if there are any.
 Status fan_out(const Shares& shares, const std::function<Status(Seat, const Rows&)>& visit);
-// The same, for visits that make one short request under the limit that they are given. A few are
-// made from this thread, which saves waking others.
+// The same, for a `visit` that makes one short call with the options that it is given. A few such
+// calls are pipelined on the calling thread, which avoids waking other threads.
 Status fan_out(const View& view, const Shares& shares, const Limit& limit,
                const std::function<Status(Seat, const Rows&, const Limit&)>& visit);
 Shares everyone(const View& view);

@@ -1,6 +1,6 @@
 #include "server/cluster/placement.h"
 
-// The EVP interface takes three times as long for a short key.
+// OpenSSL's EVP interface takes three times as long for a short key.
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include <openssl/sha.h>
 

@@ -1,7 +1,8 @@
-// Which nodes keep the record of where a key lives. All releases must agree on it.
+// Maps each key to its two directory nodes, which keep the records of where its replicas are. All
+// releases must compute the same mapping.
 //
-// Keys fall into partitions, and each partition's homes are the two nodes that score highest for it
-// (rendezvous hashing). So a node that joins or leaves changes only the homes that it has.
+// Keys are hashed into partitions, and a partition belongs to the two nodes that score highest for
+// it (rendezvous hashing). A node that joins or leaves therefore affects only its own partitions.
 #pragma once
 
 #include <array>
@@ -14,7 +15,7 @@
 
 namespace tiffin::cluster {
 
-// Stands for a key with its namespace and kind.
+// A 128-bit hash of a key together with its namespace and kind.
 struct Digest {
   bool operator==(const Digest&) const = default;
   struct Hash {
@@ -28,16 +29,16 @@ struct Digest {
 Digest digest_of(const Scope& scope, std::string_view key);
 std::vector<Digest> digests_of(const Scope& scope, std::span<const std::string_view> keys);
 
-// A member's position in a view.
+// A member's index in View::members.
 using Seat = std::uint16_t;
 inline constexpr std::size_t kMaxMembers = 4096;
 
 class Placement {
  public:
   static constexpr unsigned kPartitionBits = 20;
-  using Homes = std::array<Seat, 2>;  // The same twice, if there is one node.
+  using Homes = std::array<Seat, 2>;  // Equal in a cluster of one node.
 
-  // `previous` saves time, and changes nothing.
+  // `previous` only speeds up the computation. The result depends on `names` alone.
   explicit Placement(std::span<const std::string_view> names, const Placement* previous = nullptr);
 
   Homes homes(const Digest& digest) const { return table_[digest.high >> (64 - kPartitionBits)]; }
@@ -48,7 +49,7 @@ class Placement {
  private:
   Homes best_two(std::uint32_t partition, Homes so_far, std::span<const Seat> others) const;
 
-  std::vector<std::uint64_t> seeds_;  // By seat.
+  std::vector<std::uint64_t> seeds_;  // By node index.
   std::vector<Homes> table_;
 };
 

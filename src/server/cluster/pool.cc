@@ -12,7 +12,7 @@
 namespace tiffin::cluster {
 namespace {
 
-// A node goes by its disks, so that what it missed is known at any address.
+// A node is named after its disks, so that its record follows it to any address.
 roster::Member named(roster::Member me, const store::Lineage& lineage) {
   me.name = lineage.identity != 0
                 ? fmt::format("{}{:08x}", roster::kDiskNamePrefix, lineage.identity)
@@ -20,7 +20,7 @@ roster::Member named(roster::Member me, const store::Lineage& lineage) {
   return me;
 }
 
-// Each value has two records. The rest allows for members that hold more than this one can.
+// Each value has two location records. The further factor allows for members with larger stores.
 std::size_t max_records_of(const LockedStore& desk) {
   return std::max<std::size_t>(std::size_t{4} * desk.index_header().max_slots, 4 * kMiB);
 }
@@ -30,19 +30,17 @@ std::size_t max_records_of(const LockedStore& desk) {
 Pool::Pool(LockedStore& desk, net::Terms terms, std::unique_ptr<roster::Roster> roster,
            roster::Member me, const NetworkOptions& options)
     : desk_(desk),
-
       liveness_(options.liveness),
       peers_(desk, std::move(terms), [this] { membership_.refresh(); }),
       directory_(max_records_of(desk),
                  [this](std::uint64_t watcher, const Digest& digest) {
                    vigil_.send_wake(watcher, digest);
                  }),
-      membership_(desk, peers_, directory_, std::move(roster), named(std::move(me), desk.lineage()),
-                  options,
+      membership_(desk, peers_, std::move(roster), named(std::move(me), desk.lineage()), options,
                   {[this, cluster = options.cluster](const roster::Note& note) {
                      return on_enrolment(note, cluster);
                    },
-                   [this](const View* before, const View& now) { on_view(before, now); }}) {
+                   [this](const View* before, const ViewPtr& now) { on_view(before, now); }}) {
   peers_.on<Look>([this](const Look& request) { return directory_.look(request); });
   peers_.on<Begin>([this](const Begin& request) { return directory_.begin(request); });
   peers_.on<Publish>([this](const Publish& request) { return directory_.publish(request); });
@@ -64,7 +62,7 @@ Status Pool::join(std::function<void(Vigil::Id)> on_found) {
   TIFFIN_TRY(leasing_.start());
   TIFFIN_TRY(spiller_.start());
   TIFFIN_TRY(drainer_.start());
-  // Once it is settled, every other member has it in view.
+  // Once the publisher is synced, every other member has this node in its view.
   const Time give_up = Clock::now() + (3 * kBrief);
   while (!publisher_.is_settled() && Clock::now() < give_up) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
@@ -72,7 +70,8 @@ Status Pool::join(std::function<void(Vigil::Id)> on_found) {
   return {};
 }
 
-// A copy needs both homes of its key, so a move may have to wait for a dead one to be expelled.
+// Replication needs both directory nodes of a key, so it may have to wait until a dead one is
+// removed from the membership.
 Status Pool::hand_over() {
   constexpr std::chrono::seconds kLongestPatience{15};
   const Status moved = drainer_.hand_over(std::min(liveness_ + (2 * kBrief), kLongestPatience));
@@ -116,7 +115,7 @@ Status Pool::spawn(std::function<void()> task) {
   };
   if (workers->get().run(body, {}).ok()) return {};
   end();
-  return fail(Code::kUnavailable, "{} calls wait for other nodes already; check those",
+  return fail(Code::kUnavailable, "{} calls are already waiting for other nodes; check those nodes",
               Workers::kMaxTasks);
 }
 
@@ -141,7 +140,7 @@ Stats Pool::stats() {
   };
 }
 
-// The disks change only once the roster has the note that goes with them.
+// The disks record this start only after etcd has the matching node record.
 Status Pool::on_enrolment(const roster::Note& note, const std::string& cluster) {
   if (!std::exchange(has_recorded_start_, true)) {
     const StoreLock lock(desk_);
@@ -151,17 +150,21 @@ Status Pool::on_enrolment(const roster::Note& note, const std::string& cluster) 
   return {};
 }
 
-void Pool::on_view(const View* before, const View& now) {
+void Pool::on_view(const View* before, const ViewPtr& now) {
+  directory_.set_view(now);
   publisher_.wake();
   keeper_.wake();
   vigil_.wake_all();
-  if (before == nullptr) return;
+  if (before != nullptr) on_members_changed(*before, *now);
+  directory_.sweep();
+}
+
+void Pool::on_members_changed(const View& before, const View& now) {
   for (const roster::Member& member : now.members) {
-    if (!before->seats.contains(member.incarnation))
-      log_info("{} has joined", printable(member.address));
+    if (!before.contains(member.incarnation)) log_info("{} has joined", printable(member.address));
   }
-  for (const roster::Member& member : before->members) {
-    if (now.seats.contains(member.incarnation)) continue;
+  for (const roster::Member& member : before.members) {
+    if (now.contains(member.incarnation)) continue;
     log_info("{} has left", printable(member.address));
     const StoreLock lock(desk_);
     desk_.store().leases().end_all_of(member.incarnation);

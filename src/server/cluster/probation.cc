@@ -1,6 +1,7 @@
 #include "server/cluster/probation.h"
 
 #include <unordered_map>
+
 #include "util/log.h"
 
 namespace tiffin::cluster {
@@ -8,7 +9,7 @@ namespace {
 
 enum class Verdict : std::uint8_t { kCurrent, kInDoubt, kReplaced };
 
-// What was written while this node was away, from its note and from the writers' logs.
+// The writes that this node missed, collected from its node record and the writers' logs.
 class History {
  public:
   static Result<History> gather(const Site& site, const View& view, const roster::Note& note) {
@@ -22,8 +23,8 @@ class History {
     return history;
   }
 
-  Verdict judge(const Entry& entry, const Digest& space) const {
-    if (writes_.contains(space.low)) return Verdict::kReplaced;
+  Verdict judge(const Entry& entry, const Digest& space_digest) const {
+    if (writes_.contains(space_digest.low)) return Verdict::kReplaced;
     if (!entry.named) return Verdict::kCurrent;
     const auto found = writes_.find(entry.digest.low);
     if (found != writes_.end() && found->second.replaces) return Verdict::kReplaced;
@@ -57,7 +58,8 @@ class History {
   bool is_complete_ = true;
 };
 
-// Clears the doubts that a home can. One home's word is enough, since a write needs both.
+// Clears the suspects that a directory node confirms as unchanged. One confirmation is enough,
+// because every write needs both directory nodes.
 Status ask_homes(const Site& site, const View& view, std::span<const Entry> entries,
                  std::span<Verdict> verdicts) {
   Shares shares;
@@ -109,7 +111,8 @@ Status withdraw_changed(const Site& site, const View& view, const roster::Note& 
       entries.push_back(site.holdings.entry_of(slot));
       verdicts.push_back(history.judge(entries.back(), space_digest));
     });
-    // A home's record may be of a value that the disks have changed since, outside the cluster.
+    // If the disks ran outside the cluster, a value may have changed since its location record was
+    // made.
     if (!note.void_names) TIFFIN_TRY(ask_homes(site, view, entries, verdicts));
     const StoreLock lock(site.desk);
     for (std::size_t at = 0; at < slots.size(); ++at) {
@@ -122,8 +125,8 @@ Status withdraw_changed(const Site& site, const View& view, const roster::Note& 
   return {};
 }
 
-// A member that knows the roster to have been rolled back voids this node's note before it takes
-// the node into its view.
+// Checks that all responsive members share this view. A member that has detected a rollback of etcd
+// marks this node's record `all_suspect` before it adds the node to its view.
 Status await_shared_view(const Site& site, const View& view) {
   return fan_out(everyone(view), [&](Seat seat, const Rows& /*rows*/) -> Status {
     const auto answer = site.peers.ask(view, seat, Confirm{}, {Clock::now() + kBrief});
@@ -136,15 +139,16 @@ Status await_shared_view(const Site& site, const View& view) {
 
 void Withdrawn::report() const {
   if (replaced > 0) {
-    log_warning("{} objects are dropped: they were removed or replaced while this node was away",
+    log_warning("{} objects are dropped: they were removed or replaced while this node was offline",
                 replaced);
   }
   if (dropped > 0) {
-    log_warning("{} objects are dropped: they may have changed while this node was away", dropped);
+    log_warning("{} objects are dropped: they may have changed while this node was offline",
+                dropped);
   }
   if (hidden > 0) {
     log_warning(
-        "{} hard pins are hidden: they may have changed while this node was away. "
+        "{} hard pins are hidden: they may have changed while this node was offline. "
         "Restore or discard them with `tiffin hidden`",
         hidden);
   }

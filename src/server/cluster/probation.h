@@ -1,13 +1,13 @@
-// What a node does about the writes and invalidations that it missed while it was away. A value
-// that is known to be removed or replaced is dropped. One that only may be is dropped too, unless
-// it has a hard pin: then it is hidden.
+// Recovery of a node that rejoins: it applies the writes and invalidations that it missed while it
+// was offline. A value that was certainly removed or replaced is deleted. A value that only may
+// have been is suspect: it is hidden if it has a hard pin, and deleted otherwise.
 #pragma once
 
 #include "server/cluster/site.h"
 
 namespace tiffin::cluster {
 
-// How many objects are served no more.
+// Counts the objects that recovery has taken out of service.
 struct Withdrawn {
   void report() const;
 
@@ -16,11 +16,12 @@ struct Withdrawn {
   std::uint64_t hidden = 0;
 };
 
-// Deals with what the note says of whole namespaces. It comes before the node serves anything.
+// Applies the record's invalidated namespaces and `all_suspect`. Runs before the node serves
+// anything.
 Withdrawn withdraw_voided(const Site& site, const roster::Note& note);
 
-// Withdraws the named keys that may have changed, and lets the node serve the rest. Adds to
-// `withdrawn`, also when it fails and has to be repeated.
+// Deletes or hides the named keys that may have changed, and then lets the node serve the rest.
+// Adds to `counts`, even if it fails and has to be repeated.
 Status serve_probation(const Site& site, const Membership::Probation& probation,
                        Withdrawn& withdrawn);
 

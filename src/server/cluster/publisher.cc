@@ -7,7 +7,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// A home serves no lookup while it takes one batch in.
+// Batches are small because a directory node serves no lookups while it applies one.
 constexpr std::size_t kBatch = 512;
 constexpr milliseconds kGather{50};
 constexpr milliseconds kLongestRetry{500};
@@ -45,7 +45,8 @@ Time Publisher::run() {
     begin_with_homes();
     scan();
   }
-  // After the scan, so that what it did not see because it had gone has also gone from the disk.
+  // This follows the scan, so that a value that the scan missed is durably erased before the sync
+  // ends.
   if (route_changes().ok()) send(0);
 
   const auto is_done = [](const Outbox& outbox) {
@@ -74,7 +75,7 @@ void Publisher::switch_to(ViewPtr view) {
   retry_after_ = {};
 }
 
-// A named key's record stays for as long as a crash could bring its value back.
+// A named key's record must remain for as long as a crash could bring its value back.
 Status Publisher::route_changes() {
   StoreLock lock(desk_);
   const std::vector<Entry> changes = holdings_.take_changes();
@@ -108,7 +109,7 @@ void Publisher::begin_with_homes() {
     const Result<wire::Number> kept = peers_.ask(*view_, home, request, {Clock::now() + kBrief});
     outbox.failed = !kept.ok();
     if (!kept.ok()) return {};
-    const bool was_there = previous_ && previous_->seats.contains(view_->members[home].incarnation);
+    const bool was_there = previous_ && previous_->contains(view_->members[home].incarnation);
     outbox.stage = kept->value == 1 && was_there ? Stage::kNeedsNew : Stage::kNeedsAll;
     outbox.has_gaps = false;
     return {};
@@ -146,7 +147,7 @@ void Publisher::scan() {
   }
 }
 
-// With 0, also tells the homes that have all that they do.
+// Sends the backlogs that have `min_entries` or more. With 0, it also completes the pending syncs.
 void Publisher::send(std::size_t at_least) {
   const auto has_news = [&](const Outbox& outbox) {
     return !outbox.failed && (outbox.backlog.size() >= std::max<std::size_t>(at_least, 1) ||

@@ -1,5 +1,8 @@
-// Brings the homes up to date with what this node holds: its changes as they come, and after a new
-// view the records whose homes are new.
+// Publisher sends this node's location records to the directory nodes in the background.
+//
+// Changes are sent as they occur. After a view change it also syncs with each directory node: it
+// sends BeginSync, scans the store for the records that the node lacks, and marks the last batch
+// `synced`. Until then, that node reports this one as a possible replica of every key.
 #pragma once
 
 #include <deque>
@@ -10,7 +13,8 @@ namespace tiffin::cluster {
 
 class Publisher {
  public:
-  // For one home. Beyond it the backlog is dropped, and all is published again.
+  // The limit for one directory node. Beyond it, the backlog is dropped and everything is sent
+  // again.
   static constexpr std::size_t kMaxBacklog = std::size_t{1} << 19U;
 
   Publisher(LockedStore& desk, Peers& peers, Membership& membership, Holdings& holdings)
@@ -21,10 +25,10 @@ class Publisher {
   }
   void stop() { chore_.stop(); }
   void wake() { chore_.wake(); }
-  // Whether every home has all that it should, in the current view.
+  // Whether this node has synced with every directory node in the current view.
   bool is_settled() const { return settled_in_ == peers_.view()->fingerprint; }
 
-  // Publishes these at once, on the caller's thread. What does not arrive is sent again later.
+  // Publishes these entries on the calling thread. Those that fail are queued to be sent later.
   void announce(const std::vector<Entry>& entries, Time until);
 
  private:
@@ -33,7 +37,7 @@ class Publisher {
     std::deque<Entry> backlog;
     Stage stage = Stage::kNew;
     bool has_gaps = false;
-    bool failed = false;  // In this run.
+    bool failed = false;  // A call failed during the current run().
   };
 
   Time run();
@@ -50,7 +54,7 @@ class Publisher {
   std::atomic<std::uint64_t> settled_in_ = 0;
   ViewPtr view_;
   ViewPtr previous_;
-  std::vector<Outbox> outboxes_;  // By seat.
+  std::vector<Outbox> outboxes_;  // By node index.
   Time last_run_;
   Clock::duration retry_after_{};
   Chore chore_;

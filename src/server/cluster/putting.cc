@@ -1,5 +1,3 @@
-// A named key is claimed at its homes, and all who may hold it are asked, before it is stored. So
-// of two writers at least one sees the other. Then come its copies, and last the older values go.
 #include "server/cluster/putting.h"
 
 #include <algorithm>
@@ -115,7 +113,7 @@ class Putting {
     const store::ObjectTable& objects = site_.desk.objects();
     for (std::size_t row = 0; row < digests_.size(); ++row) {
       const Slot older = objects.find(keys_.scope, keys_.keys[row]);
-      // It may be on its way to another node.
+      // A local value may be in transit to another node, so it counts as replaced.
       replaces_[row] = older != store::kNoSlot && put_.overwrite;
       if (older != store::kNoSlot) highest_seen_ = std::max(highest_seen_, objects[older].version);
     }
@@ -128,7 +126,7 @@ class Putting {
     return claims;
   }
 
-  // Commits `rows`, which are in order, and aborts the others.
+  // Commits `indices`, which must be sorted, and aborts the other keys.
   void store(const Rows& rows) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = site_.desk.store();
     std::vector<Slot> slots;
@@ -149,7 +147,7 @@ class Putting {
 
   Status replicate() {
     if (put_.replicas == 1) return {};
-    site_.desk.bell().ring();  // The disk need not wait for the copies.
+    site_.desk.bell().ring();  // Start the disk writes now.
     std::vector<Shipment> shipments;
     const std::uint64_t self = site_.peers.view()->me().incarnation;
     for (const std::size_t row : stored_)
@@ -158,7 +156,7 @@ class Putting {
     static_cast<void>(site_.peers.persist(budget_.until(), [&](const View& view) -> Status {
       const Status attempt =
           ship(site_, view, keys_.scope, shipments, {.whole = put_.atomic}, budget_);
-      // The end of the budget says less than what went before it.
+      // An earlier error is more informative than the final timeout.
       if (attempt.ok() || shipped.ok() || budget_.check().ok()) shipped = attempt;
       return !attempt.ok() && attempt.error().code == Code::kStoreFull && !put_.wait_for_room
                  ? Status()
@@ -176,7 +174,7 @@ class Putting {
     TIFFIN_TRY(persist_replacements());
     return site_.peers.persist(budget_.until(), [&](const View& view) -> Status {
       TIFFIN_TRY(site_.prepare_to_write(view, keys_.scope));
-      // For a holder that has left since the value was stored.
+      // Log again, for a replica node that has gone offline since the commit.
       TIFFIN_TRY(site_.absentees.log(view, writes_of(rows, false)));
       Survey survey(site_.peers, view, keys_, digests_,
                     {.depth = Survey::Depth::kAll, .writing = true}, budget_.until());
@@ -184,8 +182,7 @@ class Putting {
     });
   }
 
-  // A hard pin on another node's disk goes only once this node's disk has the value that replaces
-  // it.
+  // A hard pin on another node's disk is deleted only after its replacement is durable here.
   Status persist_replacements() {
     StoreLock lock(site_.desk);
     if (!site_.desk.has_disk()) return {};
@@ -197,7 +194,7 @@ class Putting {
     return site_.desk.await_durable(slots, budget_.until());
   }
 
-  // Otherwise a second try would find the key taken, by a value that lacks its copies.
+  // Without a rollback, a retry would find the key taken by a value that lacks its replicas.
   void take_back() {
     const StoreLock lock(site_.desk);
     const store::ObjectTable& objects = site_.desk.objects();
@@ -216,7 +213,7 @@ class Putting {
   std::vector<Digest> digests_;
   std::vector<Outcome> outcomes_;
   std::vector<bool> replaces_;
-  std::vector<bool> replaces_kept_;  // A hard pin on another node's disk.
+  std::vector<bool> replaces_kept_;  // The old value is a hard pin on another node's disk.
   Rows stored_;
   std::uint64_t highest_seen_ = 0;
   std::uint64_t version_ = 0;

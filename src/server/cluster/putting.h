@@ -1,4 +1,13 @@
-// Commits a reservation in a cluster. The bytes stay where they are.
+// Commits a put in a cluster. The bytes stay on this node.
+//
+// A put of named keys has four steps:
+// 1. Claim the keys at both directory nodes, and query every node that may have them. Of two
+//    concurrent writers at least one sees the other, and retries if they conflict.
+// 2. Log the write for the offline nodes, and commit it locally with a version above all those
+//    seen.
+// 3. Replicate the values.
+// 4. Delete the older versions on all nodes.
+// Blocks are immutable, so they are just committed, published and replicated.
 #pragma once
 
 #include "server/cluster/budget.h"
@@ -20,11 +29,11 @@ struct Put {
 
 struct PutHooks {
   std::function<void(std::span<const Digest>)> on_stored;
-  // The values are stored, but may lack copies, or older ones may be left.
+  // Called if the values were stored, but replicas may be missing or older versions may remain.
   std::function<void()> on_unfinished;
 };
 
-// Ends the reservation either way. The caller wakes the event loop, once it has answered.
+// Commits or aborts the reservation. The caller must wake the event loop after it has replied.
 Result<wire::Outcomes> commit(const Site& site, const Put& put, const PutHooks& hooks,
                               Budget& budget);
 

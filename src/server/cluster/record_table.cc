@@ -24,7 +24,8 @@ void RecordTable::insert(const Record& record) {
   ++size_;
 }
 
-// Later records move up, unless that would put them before their first choice.
+// Backward-shift deletion: a later record fills the gap unless that puts it before its hash
+// position.
 void RecordTable::erase(Shard& shard, std::size_t gap) {
   const std::size_t mask = shard.cells.size() - 1;
   for (std::size_t at = (gap + 1) & mask; shard.cells[at].holder != 0; at = (at + 1) & mask) {

@@ -1,7 +1,7 @@
-// A home's records, by digest and holder.
+// The hash table of a directory node's location records, keyed by digest and replica node.
 //
-// Every put waits for two homes, so a key costs one cache line here, which can be fetched ahead.
-// The table is in shards, so that none takes long to grow or to sweep.
+// Every put waits for two directory nodes, so a record fills one cache line and can be prefetched.
+// The table is sharded, so that growing or sweeping it never blocks for long.
 #pragma once
 
 #include <vector>
@@ -26,10 +26,10 @@ class RecordTable {
     if (!cells.empty()) __builtin_prefetch(&cells[digest.low & (cells.size() - 1)]);
   }
 
-  // Its holder is not 0.
+  // `record.replica_node` must not be 0.
   void insert(const Record& record);
 
-  // Visits each record of one key, and erases it if `visit` says true.
+  // Visits each record of one key, and erases those for which `visit` returns true.
   template <class Visit>
   void filter(const Digest& digest, Visit visit) {
     Shard& shard = shards_[digest.high % kShards];
@@ -44,7 +44,7 @@ class RecordTable {
     }
   }
 
-  // The same for one shard's records. `visit` may see one twice.
+  // The same for all records of one shard. `visit` may see a record twice.
   template <class Visit>
   void filter_shard(std::size_t number, Visit visit) {
     Shard& shard = shards_[number];
@@ -55,7 +55,7 @@ class RecordTable {
   }
 
  private:
-  // Linear probing, over a power of two of cells. A free one has no holder.
+  // Uses linear probing over a power-of-two number of cells. A free cell has `replica_node` 0.
   struct Shard {
     std::vector<Record> cells;
     std::size_t size = 0;

@@ -17,7 +17,7 @@ Result<wire::Listing> list_here(const Site& site, const ListHere& request) {
   return reply;
 }
 
-// Tells the asker of the time that goes into writing the disk's backlog, up to what that may take.
+// Returns a callback that reports the time spent on the disk's backlog, up to `allowance` in total.
 std::function<void()> credit_for_backlog(Clock::duration allowance, const Report& report) {
   return [allowance, &report, reported = Clock::now()]() mutable {
     const Time now = Clock::now();
@@ -106,7 +106,8 @@ Result<wire::Listing> list(const Site& site, const wire::List& request, const Ti
   return reply;
 }
 
-// What was put here may have spilled, or have copies, anywhere.
+// Flushes every member, since values that were put here may have spilled or been replicated
+// anywhere.
 Result<wire::Number> flush(const Site& site, Budget& budget) {
   const ViewPtr view = site.peers.view();
   TIFFIN_TRY(fan_out(everyone(*view), [&](Seat seat, const Rows& /*rows*/) -> Status {

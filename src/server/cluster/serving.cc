@@ -4,7 +4,7 @@ namespace tiffin::cluster {
 namespace {
 
 constexpr std::uint64_t kWindowBytes = 64 * kMiB;
-// From here on the socket takes the arena's pages in place of a copy, which costs a receipt.
+// From this size on, values are sent zero-copy, which requires an acknowledgement from the reader.
 constexpr std::uint64_t kLendFromBytes = 256 * kKiB;
 constexpr std::chrono::milliseconds kSignOfLife{200};
 constexpr std::chrono::seconds kMaxDiskWait{30};
@@ -72,7 +72,7 @@ class Sender {
       if (slot == store::kNoSlot || (item.version != 0 && item.version != objects[slot].version))
         continue;
       if (!desk_.reader().hold(slot))
-        return invalid("too many read one value at once; read it once");
+        return invalid("one value has too many concurrent readers; read each key only once");
       waiting_.push_back({row, slot});
       if (!read_.for_copy) desk_.store().on_read(slot, Time::max());
     }
@@ -80,7 +80,7 @@ class Sender {
     return fail(Code::kUnavailable, "it is cut off from the cluster; check etcd and the network");
   }
 
-  // Takes what is in memory, and asks the disk for the next of the rest.
+  // Adds the values that are in memory to the chunk, and starts disk reads for the next ones.
   void pack(net::Parcel& parcel, net::Payload& payload) TIFFIN_REQUIRES(store_mutex) {
     using store::Presence;
     std::uint64_t coming_bytes = 0;

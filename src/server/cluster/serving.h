@@ -1,4 +1,4 @@
-// Sends values to whoever reads them over the network, straight from the arena.
+// Serves reads that arrive over the network, sending the values straight from the arena.
 #pragma once
 
 #include "protocol/transport/link.h"
@@ -6,7 +6,7 @@
 
 namespace tiffin::cluster {
 
-// Looks all keys up at one moment, and holds each value until it has been sent.
+// Looks up all keys at one instant, and keeps a reference to each value until it has been sent.
 Status serve_read(LockedStore& desk, const net::Payload::Backing& arena, net::Link& link,
                   const net::Read& read);
 

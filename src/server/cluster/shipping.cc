@@ -9,13 +9,13 @@
 namespace tiffin::cluster {
 namespace {
 
-// A receiver holds room for one request at a time.
+// Limits the space that a receiver reserves for one request.
 constexpr std::uint64_t kRequestBytes = 64 * kMiB;
-// Room to spare is sought on this many nodes at a time.
+// How many nodes are tried when looking for spare capacity.
 constexpr std::size_t kMaxSpareReceivers = 8;
 
-// Has `holder` sync its copies of those `rows` that need a disk, and takes out of `rows` the ones
-// that it did not sync. Gives whether its disk lacked room.
+// Asks `replica` to make durable those of `indices` that need a disk, and removes from `indices`
+// the ones for which that fails. Returns whether the node's disk lacked space.
 Result<bool> keep_persisted(const Site& site, const View& view, const Scope& scope, Seat holder,
                             std::span<const Shipment> shipments, Rows& rows, const Limit& limit) {
   Persist request{.keys = {scope, {}}};
@@ -52,7 +52,7 @@ class Shipper {
     choose_receivers();
     for (Shares shares = plan(); !shares.empty(); shares = plan()) {
       if (Status in_time = budget.check(); !in_time.ok()) return failure_.ok() ? in_time : failure_;
-      // Leaves time for another receiver.
+      // Leave time to try another receiver.
       const auto silence =
           std::clamp<Clock::duration>((budget.until() - Clock::now()) / 2, kBrief / 4, 2 * kBrief);
       static_cast<void>(fan_out(shares, [&](Seat receiver, const Rows& rows) {
@@ -79,7 +79,7 @@ class Shipper {
     for (std::size_t row = 0; row < shipments_.size(); ++row) {
       Shipment& shipment = shipments_[row];
       std::erase_if(shipment.holders,
-                    [&](std::uint64_t holder) { return !view_.seats.contains(holder); });
+                    [&](std::uint64_t holder) { return !view_.contains(holder); });
       if (shipment.is_done()) continue;
       const Slot slot = site_.desk.objects().find(scope_, shipment.key);
       shipment.gone =
@@ -90,7 +90,7 @@ class Shipper {
     }
   }
 
-  // One order for the whole batch, so that it stays together.
+  // The whole batch uses one order of receivers, so that its values stay together.
   void choose_receivers() {
     std::set<std::string_view> hosts;
     std::set<std::string_view> disk_hosts;
@@ -174,14 +174,14 @@ class Shipper {
   std::vector<Seat> receivers_;
   std::size_t hosts_ = 0;
   std::size_t disk_hosts_ = 0;
-  std::mutex mutex_;  // Guards all below, and the holders, while requests run.
+  std::mutex mutex_;  // Guards the state below, and the tasks' `replicas`, during parallel calls.
   std::set<Seat> failed_;
   Status failure_;
   bool lacked_room_ = false;
 };
 
-// Values are marked as leaving before the others are asked. So of two nodes that each count on the
-// other's copy, at least one finds out.
+// Values are marked `moving_out` before the other replicas are counted. So if two nodes each rely
+// on the other's replica, at least one of them sees the other's mark.
 class Mover {
  public:
   Mover(const Site& site, const wire::Keys& keys, Urgency urgency)
@@ -244,8 +244,8 @@ class Mover {
     return urgency_ != Urgency::kStopping && site_.desk.objects().is_leased(slot);
   }
 
-  // The receiver may answer before the thread that sent to it lets go. The move would then seem to
-  // have freed nothing, and a put that waits for it would have another value moved, or be refused.
+  // The receiver may reply before the sending thread releases its reference. The move would then
+  // seem to have freed nothing, and a put that waits for space would cause another move, or fail.
   void await_release(std::span<const Shipment> shipments) TIFFIN_REQUIRES(store_mutex) {
     const auto is_being_sent = [&](std::string_view key) TIFFIN_REQUIRES(store_mutex) {
       const Slot slot = site_.desk.objects().find(keys_.scope, key);
@@ -278,7 +278,7 @@ class Mover {
         if (holder.stands_in_for(ours_[row])) holders[holder.seat].push_back(row);
       }
     }
-    // A holder that fails is left with the rows that need no disk.
+    // If the call fails, the node counts only for the keys that need no disk.
     static_cast<void>(fan_out(holders, [&](Seat holder, const Rows& /*rows*/) -> Status {
       TIFFIN_TRY(keep_persisted(site_, view, keys_.scope, holder, shipments, holders.at(holder),
                                 budget.limit(2 * kBrief)));

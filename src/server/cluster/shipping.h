@@ -1,4 +1,5 @@
-// Has other nodes copy values that this one holds.
+// The sending side of replication: copies or moves local values to other nodes. The sender chooses
+// the receivers and sends them PullReplicas, and they read the bytes.
 #pragma once
 
 #include "server/cluster/budget.h"
@@ -12,38 +13,39 @@ struct Shipment {
   std::string_view key;
   std::uint64_t version = 0;
   std::size_t wanted = 1;
-  std::vector<std::uint64_t> holders;  // The incarnations that count towards it.
-  bool needs_disk = false;             // A holder counts only once it has synced its copy.
-  bool gone = false;                   // This node has the value no more.
+  std::vector<std::uint64_t> holders;  // The incarnations that count towards `wanted`.
+  bool needs_disk = false;             // A replica counts only once it is durable.
+  bool gone = false;                   // This node no longer has the value.
 };
 
 struct Manner {
-  bool evict = true;    // Or else only to nodes that have room to spare.
-  bool whole = false;   // Each receiver takes all or none.
-  bool moving = false;  // This node's own copy is about to go.
-  // The only receiver. Its copies are not pinned, and are not kept up.
+  bool evict = true;    // If false, only nodes with spare capacity accept a replica.
+  bool whole = false;   // Each receiver stores all of the values or none.
+  bool moving = false;  // The local replica will be deleted afterwards.
+  // The only receiver, if it asked for hot blocks. Its replicas are neither pinned nor repaired.
   std::optional<Seat> borrower = std::nullopt;
 };
 
-// Fails unless all are done: as kStoreFull if only room was lacking. Two holders share a host only
-// when every host has one. The keys are distinct.
+// Fails unless all tasks are done, with kStoreFull if only space was lacking. Two replicas share a
+// host only if every host already has one. The keys must be distinct.
 Status ship(const Site& site, const View& view, const Scope& scope, std::span<Shipment> shipments,
             const Manner& manner, Budget& budget);
 
 struct Moved {
   std::uint64_t objects = 0;
   std::uint64_t bytes = 0;
-  Status obstacle;  // Why some stayed.
+  Status obstacle;  // Why some values were not moved.
 };
 
 enum class Urgency : std::uint8_t {
-  kIfRoom,  // Only to nodes that have room to spare.
+  kIfRoom,  // Only to nodes with spare capacity.
   kEvict,
-  kStopping,  // The copy here is about to be lost, so one elsewhere will do, whatever its leases.
+  // The local replica is about to be lost, so one other is enough and leases are ignored.
+  kStopping,
 };
 
-// Makes sure that other nodes have enough copies, and then drops the one here. A value that is on
-// this node's disk, or on its way there, must be on theirs first. Adds to `moved`.
+// Ensures that other nodes have enough replicas, and then deletes the local one. A value that is on
+// this node's disk, or queued for it, must first be durable on theirs. Adds to `moved`.
 void move_out(const Site& site, const wire::Keys& keys, Urgency urgency, Budget& budget,
               Moved& moved);
 

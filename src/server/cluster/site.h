@@ -1,3 +1,4 @@
+// ClusterContext bundles references to the components that every cluster operation uses.
 #pragma once
 
 #include "server/cluster/absentees.h"
@@ -5,13 +6,12 @@
 
 namespace tiffin::cluster {
 
-// The parts of a member that all of its work goes through.
 struct Site {
-  // Named keys need this node's word to count. Blocks do not.
+  // Named keys are served only under a valid membership lease. Blocks are immutable and need none.
   Status check_fence(const Scope& scope) const {
     return scope.kind == KeyKind::kNamed ? membership.check_fence() : Status();
   }
-  // Comes first in each attempt to put or remove.
+  // Must be called at the start of each attempt to put or remove.
   Status prepare_to_write(const View& view, const Scope& scope) const {
     TIFFIN_TRY(check_fence(scope));
     return scope.kind == KeyKind::kNamed ? absentees.warn(view) : Status();

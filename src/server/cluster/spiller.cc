@@ -5,7 +5,7 @@
 namespace tiffin::cluster {
 namespace {
 
-// Puts go on after each step.
+// Waiting puts resume after each step.
 constexpr std::uint64_t kSpillStepBytes = 16 * kMiB;
 constexpr std::size_t kStepObjects = 1024;
 constexpr std::chrono::seconds kSpillStepPatience{3};
@@ -18,7 +18,7 @@ bool is_enough(const Lots& lots, std::uint64_t bytes) {
 
 }  // namespace
 
-// With a disk, memory is freed by demotion, and the disk is relieved in the background.
+// With a disk, demotion frees memory, so puts never wait and the disk spills in the background.
 bool Spiller::holds_back(std::uint64_t size, std::uint64_t ahead) {
   if (!site_.desk.has_disk()) return !site_.desk.has_room(size) && ask(spare_, size, ahead);
   if (spare_.bytes == 0 && disk_excess() > 0) ask(spare_, size, 0);
@@ -49,7 +49,7 @@ Time Spiller::run() {
   return spill_coldest() ? Clock::now() : Time::max();
 }
 
-// Frees a little more than was asked for, so that the next put need not wait. True if it goes on.
+// Frees a little more than was requested, so the next put need not wait. Returns true to run again.
 bool Spiller::spill_coldest() {
   StoreLock lock(site_.desk);
   if (spare_.bytes == 0) return false;
@@ -94,7 +94,7 @@ void Spiller::spill_pinned() {
   spill(lots, true);
 }
 
-// Without the lock.
+// Must be called without the store's lock.
 Lots Spiller::next_pinned(std::uint64_t bytes) {
   Lots lots;
   Slot last = cursor_;
@@ -108,7 +108,7 @@ Lots Spiller::next_pinned(std::uint64_t bytes) {
     lots.add(objects, slot);
     last = slot;
   };
-  // From where the last one ended, so that a value that fits nowhere does not block the others.
+  // Resume after the last pick, so that a value that fits nowhere does not block the others.
   for (int lap = 0; lap < 2 && lots.count() == 0; ++lap) {
     for (Slot cursor = lap == 0 ? cursor_ : 0;
          site_.holdings.scan(cursor, consider) && !is_enough(lots, bytes);) {

@@ -1,4 +1,4 @@
-// Makes room for puts by moving values to other nodes. Its state is under the store's lock.
+// Spiller frees space for puts by moving values to other nodes.
 #pragma once
 
 #include "server/cluster/lots.h"
@@ -8,7 +8,7 @@ namespace tiffin::cluster {
 
 class Spiller {
  public:
-  // The longest that a put waits for a spill that shows no progress.
+  // How long a put waits for a spill that makes no progress.
   static constexpr std::chrono::milliseconds kPatience{250};
 
   explicit Spiller(const Site& site) : site_(site) {}
@@ -18,10 +18,12 @@ class Spiller {
   }
   void stop() { chore_.stop(); }
 
-  // Whether a value of `size` should wait for room rather than evict. `ahead` more bytes follow it.
+  // Starts a spill if needed, and returns whether a value of `size` should wait for it instead of
+  // evicting. `upcoming` more bytes of the same put follow.
   bool holds_back(std::uint64_t size, std::uint64_t ahead) TIFFIN_REQUIRES(store_mutex);
-  // Eviction found no room either, so hard-pinned values must go. True while that is worth a wait.
-  // Room may have been made elsewhere, so a try that began before the put came does not refuse it.
+  // Starts moving hard pins, because eviction freed no space. Returns whether the put should wait.
+  // A failed attempt that began before the put arrived does not count, since other nodes may have
+  // freed space since.
   bool make_way(std::uint64_t size, std::uint64_t ahead, Time came) TIFFIN_REQUIRES(store_mutex) {
     return ask(pinned_, size, ahead, came);
   }
@@ -31,8 +33,8 @@ class Spiller {
   struct Demand {
     std::uint64_t bytes = 0;
     Time patient_until;
-    Time resting_until;  // The last try moved nothing.
-    Time tried_at;       // When that began.
+    Time resting_until;  // Set after an attempt that moved nothing.
+    Time tried_at;       // When that attempt began.
   };
 
   bool ask(Demand& demand, std::uint64_t size, std::uint64_t ahead, Time came = {})
@@ -43,7 +45,7 @@ class Spiller {
   void spill_pinned();
   Lots coldest(std::uint64_t bytes) const TIFFIN_REQUIRES(store_mutex);
   Lots next_pinned(std::uint64_t bytes);
-  // With `evict` it serves the demand for moving hard pins, and otherwise the other one.
+  // With `evict` it serves `pinned_demand_`, and otherwise `cold_demand_`.
   bool spill(const Lots& lots, bool evict);
 
   Site site_;

@@ -5,7 +5,7 @@
 namespace tiffin::cluster {
 namespace {
 
-// A block is missed rather than sought among more members than this.
+// A block without a record counts as a miss if more members than this could have it.
 constexpr std::size_t kMaxGuessesForBlock = 16;
 
 }  // namespace
@@ -21,7 +21,8 @@ Survey::Survey(Peers& peers, const View& view, const wire::Keys& keys,
       named_(keys.scope.kind == KeyKind::kNamed),
       rows_(digests.size()) {}
 
-// A value may move between the look and the probe. So "none" takes two rounds with the same leads.
+// A value may move between the two steps, so a key counts as absent only after two rounds that
+// return the same candidates.
 Status Survey::run(Rows rows) {
   for (const std::size_t row : rows) rows_[row] = {};
   while (!rows.empty()) {
@@ -70,16 +71,16 @@ Status Survey::look(const Rows& rows) {
     state.leads.clear();
     state.has_record = state.answered = state.complete = state.pending = false;
   }
-  for (std::size_t turn = 0; turn < (from_both ? 1 : 2); ++turn) {
+  for (std::size_t round = 0; round < (from_both ? 1 : 2); ++round) {
     Shares shares;
     for (const std::size_t row : rows) {
       const State& state = rows_[row];
-      // While a new home is being filled, the other still has a block's record.
+      // While a new directory node is being synced, the other one still has a block's record.
       if (state.answered && (named_ || state.has_record || state.complete)) continue;
       Placement::Homes homes = view_.placement.homes(digests_[row]);
       if (homes[1] == view_.self) std::swap(homes[0], homes[1]);
-      if (turn == 0) shares[homes[0]].push_back(row);
-      if ((from_both || turn == 1) && homes[1] != homes[0]) shares[homes[1]].push_back(row);
+      if (round == 0) shares[homes[0]].push_back(row);
+      if ((from_both || round == 1) && homes[1] != homes[0]) shares[homes[1]].push_back(row);
     }
     const Status asked = fan_out(view_, shares, limit(),
                                  [&](Seat home, const Rows& share, const Limit& within) -> Status {
@@ -161,7 +162,7 @@ void Survey::probe(const Rows& rows) {
   static_cast<void>(fan_out(
       view_, shares, limit(), [&](Seat holder, const Rows& share, const Limit& within) -> Status {
         const Status status = ask_holder(holder, share, within);
-        // A reader takes a refused connection for a miss. A writer must be sure.
+        // A read treats a refused connection as a miss. A write needs a reply.
         if (status.ok() ||
             (options_.depth != Depth::kAll && peers_.health(view_, holder) == net::Health::kGone)) {
           return {};
@@ -189,8 +190,8 @@ Status Survey::ask_holder(Seat holder, const Rows& rows, const Limit& within) {
   return {};
 }
 
-// A copy is claimed before it is read. So one that was read before its source was dropped shows in
-// the next look.
+// A new replica is claimed before its bytes are read. So if it was read before its source was
+// deleted, the next directory lookup shows it, and the loop deletes it too.
 Status Survey::chase(Rows rows, std::span<const std::uint64_t> ceilings, bool force,
                      std::span<Outcome> outcomes) {
   options_.claims = {};
@@ -200,7 +201,7 @@ Status Survey::chase(Rows rows, std::span<const std::uint64_t> ceilings, bool fo
     std::erase_if(rows, [&](std::size_t row) {
       const std::size_t before = dropped[row].size();
       for (const Lead& lead : rows_[row].leads) {
-        // A newer record may be a claim, with an old value still behind it.
+        // A newer record may be only a claim, while the node still stores an old value.
         const bool is_old = lead.ticket != 0 && lead.facts.version < ceilings[row];
         const bool is_done = is_old ? std::ranges::count(dropped[row], lead) > 0
                                     : std::ranges::count(dropped[row], lead.seat, &Lead::seat) > 0;

@@ -1,4 +1,6 @@
-// Finds out who holds a batch of keys: from their homes, and then from the holders themselves.
+// LocationQuery finds the replicas of a batch of keys in two steps. It asks the directory nodes for
+// candidates, which are the nodes with a location record and those that are not synced. Then it
+// asks the candidates what they actually store.
 #pragma once
 
 #include <set>
@@ -10,17 +12,17 @@ namespace tiffin::cluster {
 class Survey {
  public:
   enum class Depth : std::uint8_t {
-    kRecords,  // A record is enough.
-    kAny,      // One holder's word is enough.
-    kAll,      // Everyone who may hold a key must answer.
+    kRecords,  // A location record is enough.
+    kAny,      // One replica node must confirm the value.
+    kAll,      // Both directory nodes and all candidates must reply.
   };
   struct Options {
     Depth depth = Depth::kAny;
     bool writing = false;
     bool watch = false;
     bool lookup = false;
-    bool unasked = false;  // See Drop.
-    // One for each key, made at its homes. This node is then left out of the findings.
+    bool unasked = false;  // See DeleteOlder.
+    // One claim for each key, to record at its directory nodes. The results then omit this node.
     std::span<const Entry> claims = {};
   };
   struct Holder : Findings::Item {
@@ -28,31 +30,32 @@ class Survey {
   };
   struct Row {
     std::vector<Holder> holders;        // Newest first.
-    std::uint64_t highest_version = 0;  // Also of values that are not stored yet.
+    std::uint64_t highest_version = 0;  // Includes claimed values that are not stored yet.
     bool pending = false;
-    Status doubt;  // Why there may be a holder, though none was found.
+    Status doubt;  // Set if no replica was found, but a candidate did not reply.
   };
 
-  // `keys` and `digests` must outlive it.
+  // `keys` and `digests` must outlive the query.
   Survey(Peers& peers, const View& view, const wire::Keys& keys, std::span<const Digest> digests,
          Options options, const Time& until);
 
-  // With Depth::kAll, a doubt is a failure.
+  // With Depth::kAllReplicas, an error for any key fails the whole query.
   Status run(Rows rows);
   Status run() { return run(all_rows(rows_.size())); }
-  // Only asks the homes.
+  // Runs only the first step.
   Status look(const Rows& rows);
   const Row& operator[](std::size_t row) const { return rows_[row]; }
 
-  // Drops the values below each row's ceiling, wherever they are or are being copied to. Raises
-  // `outcomes` to kYes for a key that had one, and to kLeased if one had to stay.
+  // Deletes the values below each key's version limit, including replicas that are being created.
+  // Raises a key's outcome to kYes if a value was deleted, and to kLeased if a lease prevented
+  // that.
   Status chase(Rows rows, std::span<const std::uint64_t> ceilings, bool force,
                std::span<Outcome> outcomes);
 
  private:
   struct Lead {
     Seat seat;
-    std::uint64_t ticket;  // 0 for a member that is unsettled.
+    std::uint64_t ticket;  // 0 for a node that has no record, but may have the key.
     Facts facts;
     bool operator==(const Lead& other) const {
       return seat == other.seat && ticket == other.ticket;
@@ -62,8 +65,8 @@ class Survey {
     std::vector<Lead> leads;
     std::vector<Lead> earlier_leads;
     bool has_record = false;
-    bool answered = false;  // By a home.
-    bool complete = false;  // And that home had all records.
+    bool answered = false;  // A directory node has replied.
+    bool complete = false;  // All members were synced with that node.
   };
 
   Status ask_home(Seat home, const Rows& rows, const Limit& within);
@@ -74,7 +77,7 @@ class Survey {
   Limit limit() const {
     return options_.depth == Depth::kAll ? Limit{until_} : Limit::brief(until_);
   }
-  // A member that has just been silent is passed over, if that can be done.
+  // Fails at once for a member that recently timed out, unless the query needs every reply.
   Status check_worth_asking(Seat seat);
 
   Peers& peers_;
@@ -84,7 +87,7 @@ class Survey {
   Options options_;
   const Time& until_;
   const bool named_;
-  std::mutex mutex_;  // Guards the rows while several members are asked.
+  std::mutex mutex_;  // Guards `states_` during parallel calls.
   std::vector<State> rows_;
 };
 

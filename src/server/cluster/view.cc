@@ -13,6 +13,10 @@ Placement place(const std::vector<roster::Member>& members, const View* previous
 
 }  // namespace
 
+Error other_view() {
+  return {Code::kUnavailable, "the nodes do not agree yet on who is in the cluster; check etcd"};
+}
+
 std::map<std::string, roster::Note> absentees_of(const roster::Snapshot& snapshot) {
   std::map<std::string, roster::Note> absent = snapshot.notes;
   for (const roster::Member& member : snapshot.members) absent.erase(member.name);

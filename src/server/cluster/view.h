@@ -1,4 +1,5 @@
-// The members at one moment. Nodes change named keys only among those that have the same view.
+// A View is the list of members at one moment, with the placement that follows from it. Nodes
+// change named keys only together with nodes whose view has the same fingerprint.
 #pragma once
 
 #include <atomic>
@@ -11,14 +12,14 @@
 
 namespace tiffin::cluster {
 
-// Covers those who are away too, so that a roster that changes back still gives a new one.
+// Covers the offline nodes too, so that a join followed by a leave gives a new fingerprint.
 std::uint64_t fingerprint_of(const roster::Snapshot& snapshot);
 
-// The notes of those who are not members.
+// Returns the records of the nodes that are not members now, by name.
 std::map<std::string, roster::Note> absentees_of(const roster::Snapshot& snapshot);
 
 struct View {
-  // The snapshot lists `incarnation`, which is this node's.
+  // `incarnation` is this node's, and must be in the snapshot.
   View(const roster::Snapshot& snapshot, std::uint64_t incarnation, const View* previous);
 
   Seat size() const { return static_cast<Seat>(members.size()); }
@@ -27,7 +28,8 @@ struct View {
     const auto found = seats.find(incarnation);
     return found != seats.end() ? std::optional(found->second) : std::nullopt;
   }
-  // One or two.
+  bool contains(std::uint64_t incarnation) const { return seats.contains(incarnation); }
+  // Returns two nodes, or one in a cluster of one.
   std::vector<Seat> homes(const Digest& digest) const {
     const Placement::Homes both = placement.homes(digest);
     return {both.begin(), both.end() - (both[0] == both[1] ? 1 : 0)};
@@ -44,12 +46,15 @@ struct View {
   Seat self = 0;
   std::size_t hosts = 0;
   std::size_t absent_with_disks = 0;
-  // Whether the note of someone who is away may have yet to say that this node writes named keys;
-  // or that anything changes.
+  // Set while an offline node's record may not list this node as a writer of named keys.
   mutable std::atomic<bool> absent_trust_names = false;
+  // Set if an invalidation must be added to some offline node's record.
   bool absent_trust_any = false;
 };
 
 using ViewPtr = std::shared_ptr<const View>;
+
+// The retryable error for a request or an attempt that was made in an outdated view.
+Error other_view();
 
 }  // namespace tiffin::cluster

@@ -7,9 +7,9 @@
 namespace tiffin::cluster {
 namespace {
 
-// A home learns of a named key just before it is stored, so a look may come too early.
+// A named key is claimed just before it is stored, so the first poll may come too early.
 constexpr std::chrono::microseconds kFirstPause{100};
-// Renews the watch, and makes up for a wake that was lost.
+// Polling at this interval renews the watch, and makes up for a lost notification.
 constexpr std::chrono::seconds kLongestPause{1};
 
 }  // namespace
@@ -23,8 +23,8 @@ Vigil::Vigil(const Site& site) : site_(site) {
 
 Status Vigil::start(std::function<void(Id)> on_found) {
   on_found_ = std::move(on_found);
-  TIFFIN_TRY(looker_.start("tiffin-vigil", [this] { return look(); }));
-  return herald_.start("tiffin-herald", [this] { return send_wakes(); });
+  TIFFIN_TRY(looker_.start("tiffin-watch", [this] { return look(); }));
+  return herald_.start("tiffin-notify", [this] { return send_wakes(); });
 }
 
 void Vigil::stop() {

@@ -1,15 +1,16 @@
-// Clients that wait for a key that any node may store. The key's home wakes this node.
+// KeyWatcher serves clients that wait for a key that any node may store. It sets a watch at the
+// key's directory node, which notifies this node when the key gets a location record.
 #pragma once
 
 #include "server/cluster/site.h"
 
 namespace tiffin::cluster {
 
-// For any thread.
+// Thread-safe.
 class Vigil {
  public:
   static constexpr std::size_t kMaxWaits = 65536;
-  // A session and its request.
+  // A session id and a request id.
   using Id = std::pair<std::uint64_t, std::uint64_t>;
 
   explicit Vigil(const Site& site);
@@ -23,10 +24,10 @@ class Vigil {
   void end_session(std::uint64_t session);
   std::size_t count();
 
-  // These keys may be there now.
+  // Polls again for these keys, which may exist now.
   void wake(std::span<const Digest> digests);
   void wake_all();
-  // As a home: tells another node the same.
+  // Queues a WatchNotification, when this node acts as a directory node.
   void send_wake(std::uint64_t watcher, const Digest& digest);
 
  private:
@@ -46,11 +47,11 @@ class Vigil {
 
   Site site_;
   std::function<void(Id)> on_found_;
-  std::mutex mutex_;  // Guards the next four.
+  std::mutex mutex_;  // Guards the next four members.
   std::map<Id, Waiter> waiters_;
   std::unordered_set<Digest, Digest::Hash> woken_;
   bool all_woken_ = false;
-  std::map<std::uint64_t, std::vector<WireDigest>> wakes_;  // By watcher.
+  std::map<std::uint64_t, std::vector<WireDigest>> wakes_;  // By watcher incarnation.
   Chore looker_;
   Chore herald_;
 };

@@ -215,13 +215,13 @@ class EtcdRoster final : public Roster {
                 [](const Json& answer) { return answer.value("succeeded", false); });
   }
 
-  template <class Read>
-  Result<std::invoke_result_t<Read, const Json&>> call(std::string_view path, const Json& request,
-                                                       std::chrono::milliseconds patience,
-                                                       Read read) {
+  template <class Parse>
+  Result<std::invoke_result_t<Parse, const Json&>> call(std::string_view path, const Json& request,
+                                                        std::chrono::milliseconds patience,
+                                                        Parse parse) {
     TIFFIN_LET(answer, client_->post(path, request.dump(), patience));
     try {
-      return read(Json::parse(answer));
+      return parse(Json::parse(answer));
     } catch (const std::exception&) {
       return fail(Code::kUnavailable,
                   "cannot parse etcd's response: {}; check its health, and that only Tiffin "

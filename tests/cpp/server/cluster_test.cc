@@ -1,4 +1,5 @@
-// The cluster's parts, and all of them at once for the sanitizers. Faults are in the Python tests.
+// Tests key placement and the record table, and runs a whole cluster in one process for the
+// sanitizers. The Python tests inject the faults.
 #include <set>
 
 #include "cluster_rig.h"
@@ -23,7 +24,7 @@ TEST(Placement, AThousandNodesShareTheRecordsEvenlyAndAJoinMovesFew) {
   EXPECT_GT(result.moved_share * kNodes, 0.8);
 }
 
-TEST(Placement, DependsOnTheNamesAloneAndNotOnTheirHistory) {
+TEST(Placement, DependsOnlyOnTheCurrentMemberNames) {
   const Names before{"a", "b", "c", "d"};
   const Names now{"a", "c", "e", "f"};
   const Placement earlier(before);
@@ -36,8 +37,8 @@ TEST(Placement, DependsOnTheNamesAloneAndNotOnTheirHistory) {
   }
 }
 
-// Nodes of two releases must find the same homes. These follow from docs/formats.md.
-TEST(Placement, NeverChanges) {
+// All releases must pick the same directory nodes. The expected values follow from docs/formats.md.
+TEST(Placement, IsStableAcrossReleases) {
   const Placement placement(Names{"a", "b", "c", "d", "e"});
   EXPECT_EQ(placement.homes(cluster::digest_of({}, "key")), (Placement::Homes{0, 4}));
   EXPECT_EQ(placement.homes(cluster::digest_of({"space", KeyKind::kBlock}, "key")),
@@ -70,7 +71,7 @@ TEST(RecordTable, AgreesWithASetThroughCollisionsAndWrapping) {
   }
 }
 
-// Each thread alone writes its keys, through any node, so it knows what every read must give.
+// Each thread writes only its own keys, through any node, so it can predict every read.
 void write_and_check(const std::vector<Client>& clients, std::uint64_t seed) {
   Random random(seed);
   std::map<std::string, std::string> expected;

@@ -1,4 +1,5 @@
-// Room that a read over the network still takes, although its reader has all the bytes.
+// Tests that puts and moves wait for the space that a network read still references, although its
+// reader has received all the bytes.
 #include "server/inflight_reads.h"
 
 #include <future>
@@ -8,12 +9,13 @@
 namespace tiffin::test {
 namespace {
 
-// A node of 1 MiB has room for one, and wants a receipt for it.
+// A node of 1 MiB can store one value of this size, and sends it zero-copy, which needs an ack.
 constexpr std::size_t kSentBytes = 768 * kKiB;
-// Ample for a node that does not wait. A slow machine can only make these tests more lenient.
+// A node that does not wait replies well within this time. A slow machine only makes the tests more
+// lenient.
 constexpr auto kReceiptDelay = InflightReads::kPatience / 5;
 
-// Withholds the receipt, as if the node's thread had not yet got to it.
+// A network read that withholds its ack, as if the sending thread had not processed it yet.
 class OpenRead {
  public:
   OpenRead(const Rig& holder, std::string_view key) : link_(dial(holder)) {
@@ -53,57 +55,57 @@ void expect_room_once_it_ends(OpenRead& read, const Rig& writer) {
   }
 }
 
-TEST(Sends, APutEvictsAValueThatHasJustBeenRead) {
-  const Rig rig = listening();
-  put_sent(rig, "read", Pin::kNone);
-  OpenRead read(rig, "read");
-  expect_room_once_it_ends(read, rig);
+TEST(InflightReads, APutEvictsAValueThatHasJustBeenRead) {
+  const Rig node = listening();
+  put_sent(node, "read", Pin::kNone);
+  OpenRead read(node, "read");
+  expect_room_once_it_ends(read, node);
 }
 
-TEST(Sends, APutGetsTheRoomOfAValueThatWasReadAndThenRemoved) {
-  const Rig rig = listening();
-  put_sent(rig, "read", Pin::kHard);
-  OpenRead read(rig, "read");
-  ASSERT_TRUE(must(rig.client.remove("read")));
-  expect_room_once_it_ends(read, rig);
+TEST(InflightReads, APutGetsTheSpaceOfAValueThatWasReadAndThenRemoved) {
+  const Rig node = listening();
+  put_sent(node, "read", Pin::kHard);
+  OpenRead read(node, "read");
+  ASSERT_TRUE(must(node.client.remove("read")));
+  expect_room_once_it_ends(read, node);
 }
 
-TEST(Sends, AReaderThatStallsOnlyDelaysTheRefusal) {
-  const Rig rig = listening();
-  put_sent(rig, "read", Pin::kNone);
-  const OpenRead read(rig, "read");
+TEST(InflightReads, AReaderThatStallsOnlyDelaysTheRefusal) {
+  const Rig node = listening();
+  put_sent(node, "read", Pin::kNone);
+  const OpenRead read(node, "read");
   const Time start = Clock::now();
-  EXPECT_EQ(code_of(put_without_waiting(rig)), Code::kStoreFull);
+  EXPECT_EQ(code_of(put_without_waiting(node)), Code::kStoreFull);
   EXPECT_GE(Clock::now() - start, InflightReads::kPatience);
-  EXPECT_EQ(get(rig.client, "read"), pattern(kSentBytes, 0));
+  EXPECT_EQ(get(node.client, "read"), pattern(kSentBytes, 0));
 }
 
-TEST(Sends, AHardPinThatHasJustBeenReadMakesWay) {
-  const ClusterRig rig(2, kMiB);
-  put_sent(rig.nodes[0], "read", Pin::kHard);
-  OpenRead read(rig.nodes[0], "read");
-  expect_room_once_it_ends(read, rig.nodes[0]);
-  EXPECT_EQ(get(rig.nodes[0].client, "read"), pattern(kSentBytes, 0));
+TEST(InflightReads, AHardPinThatHasJustBeenReadMovesToFreeSpace) {
+  const ClusterRig test_cluster(2, kMiB);
+  put_sent(test_cluster.nodes[0], "read", Pin::kHard);
+  OpenRead read(test_cluster.nodes[0], "read");
+  expect_room_once_it_ends(read, test_cluster.nodes[0]);
+  EXPECT_EQ(get(test_cluster.nodes[0].client, "read"), pattern(kSentBytes, 0));
 }
 
-TEST(Sends, AHardPinMovesIntoTheRoomOfAValueThatWasReadAndThenRemoved) {
-  const ClusterRig rig(2, kMiB);
-  put_sent(rig.nodes[0], "pinned", Pin::kHard);
-  put_sent(rig.nodes[1], "read", Pin::kHard);
-  OpenRead read(rig.nodes[1], "read");
-  ASSERT_TRUE(must(rig.nodes[1].client.remove("read")));
-  expect_room_once_it_ends(read, rig.nodes[0]);
-  EXPECT_EQ(get(rig.nodes[0].client, "pinned"), pattern(kSentBytes, 0));
+TEST(InflightReads, AHardPinMovesIntoTheSpaceOfAValueThatWasReadAndThenRemoved) {
+  const ClusterRig test_cluster(2, kMiB);
+  put_sent(test_cluster.nodes[0], "pinned", Pin::kHard);
+  put_sent(test_cluster.nodes[1], "read", Pin::kHard);
+  OpenRead read(test_cluster.nodes[1], "read");
+  ASSERT_TRUE(must(test_cluster.nodes[1].client.remove("read")));
+  expect_room_once_it_ends(read, test_cluster.nodes[0]);
+  EXPECT_EQ(get(test_cluster.nodes[0].client, "pinned"), pattern(kSentBytes, 0));
 }
 
-TEST(Sends, AMoveIsNotOverUntilItFreesItsRoom) {
-  const ClusterRig rig(2, kMiB);
-  const Rig& source = rig.nodes[0];
+TEST(InflightReads, AMoveIsNotOverUntilItFreesItsSpace) {
+  const ClusterRig test_cluster(2, kMiB);
+  const Rig& source = test_cluster.nodes[0];
   put_sent(source, "read", Pin::kHard);
   OpenRead read(source, "read");
   const Time start = Clock::now();
   must(source.client.drain());
-  ASSERT_TRUE(eventually([&] { return rig.nodes[1].stat("objects") == 1; }));
+  ASSERT_TRUE(eventually([&] { return test_cluster.nodes[1].stat("objects") == 1; }));
   std::this_thread::sleep_for(kReceiptDelay);
   const bool moved_too_soon = source.stat("objects") == 0;
   EXPECT_FALSE(moved_too_soon && Clock::now() - start < InflightReads::kPatience);

@@ -1,4 +1,4 @@
-// A real etcd, embedded nodes that have joined it, and bare links to their ports.
+// Test fixtures: a real etcd, a cluster of embedded nodes, and raw connections to their ports.
 #pragma once
 
 #include <fcntl.h>
@@ -59,7 +59,7 @@ class Etcd {
   const std::string& url() const { return url_; }
 
  private:
-  // Below those that the kernel hands out, so that no connection takes it first.
+  // The port is below the kernel's ephemeral range, so no outgoing connection takes it first.
   static std::string free_url() {
     while (true) {
       const net::Endpoint endpoint{
