@@ -1,5 +1,5 @@
-// The state that belongs to a key rather than to one of its values: its child blocks and its
-// leases. An anchor is created on demand and moves to the key's new value on an overwrite.
+// The state that belongs to a key rather than to one of its values: its child blocks and leases. A
+// KeyState is created on demand and moves to the key's new value on an overwrite.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,7 @@
 namespace tiffin::store {
 
 struct Anchor {
-  Slot slot = kNoSlot;  // The stored object or the placeholder; none once the key is forgotten.
+  Slot slot = kNoSlot;  // The key's stored object or placeholder, or kNoSlot if it has neither.
   std::uint32_t children = 0;
   std::uint32_t leases : 31 = 0;
   bool had_stored_child : 1 = false;
@@ -22,7 +22,6 @@ class Anchors {
 
   Anchor& operator[](AnchorId id) { return anchors_[id]; }
 
-  // An object, a placeholder or kNoSlot.
   Slot parent_of(Slot slot) const {
     return objects_[slot].parent != kNoAnchor ? anchors_[objects_[slot].parent].slot : kNoSlot;
   }
@@ -33,7 +32,7 @@ class Anchors {
     return objects_[slot].anchor != kNoAnchor && anchors_[objects_[slot].anchor].leases > 0;
   }
 
-  // The chain is walked only for a block that arrives after one of its children.
+  // Walks the chain only if `ancestor` has had a stored child, so in-order puts take constant time.
   bool descends_from(AnchorId descendant, AnchorId ancestor) const {
     if (ancestor == kNoAnchor || !anchors_[ancestor].had_stored_child) {
       return descendant != kNoAnchor && descendant == ancestor;
@@ -49,7 +48,7 @@ class Anchors {
     if (objects_[slot].anchor == kNoAnchor) objects_[slot].anchor = anchors_.add({.slot = slot});
     return objects_[slot].anchor;
   }
-  // With `to` kNoSlot, the anchor is left without a slot.
+  // If `to` is kNoSlot, the KeyState is left without a slot.
   void move(Slot from, Slot to) {
     const AnchorId id = std::exchange(objects_[from].anchor, kNoAnchor);
     if (id == kNoAnchor) return;

@@ -126,13 +126,13 @@ void Catalog::link_in_place_of(Slot slot, Slot twin) {
     objects_.anchors().move(twin, slot);
     withdraw(twin, Exit::kReplaced);
   }
-  // Blocks in a cycle would keep each other for ever.
+  // Blocks in a cycle would protect each other from eviction forever.
   if (objects_.anchors().descends_from(object.parent, object.anchor)) drop_parent(slot);
   if (object.parent != kNoAnchor) objects_.anchors()[object.parent].had_stored_child = true;
   index_.link(slot);
 }
 
-// Takes the object's anchor away. If it has children, a placeholder gets it.
+// Detaches the object's KeyState. If the key has children, a new placeholder takes it over.
 void Catalog::leave_placeholder(Slot slot) {
   const Object& object = objects_[slot];
   if (object.anchor == kNoAnchor) return;
@@ -236,7 +236,7 @@ void Catalog::free(Slot slot) {
   objects_.spaces().release(object.space);
 }
 
-// Takes a stored object or a placeholder, which has no anchor any more, out of the index.
+// Removes a stored object or a placeholder from the index. Its KeyState must be detached already.
 void Catalog::withdraw(Slot slot, Exit exit) {
   Object& object = objects_[slot];
   if (object.hidden) {

@@ -1,17 +1,16 @@
-// The transitions between the states of an object. The Catalog is private to this folder: other
-// code reads the ObjectTable and makes changes through the Store.
+// Performs the transitions between the states of an object. The Catalog is private to this folder:
+// other code reads the ObjectTable and makes changes through the Store.
 //
 //   reserved --publish--> stored --unlink--> retired --last reader leaves--> free
 //
-// - Only a stored object can be found, and only a retired or free one is never read again.
-// - A hidden object is stored and hard-pinned, but the index does not lead to it. Its key is free
-//   for other values, and watchers take it for gone.
-// - A slot names one value. What belongs to the key and outlasts an overwrite (its children and its
-//   leases) hangs on an anchor.
-// - A block that is absent but has children keeps a placeholder in the index. So a chain is whole
-//   again when the block comes back, in whatever order its blocks were stored.
-// - A stored object is in memory, on disk or both, and each tier has a policy of its own. Neither
-//   is offered the last copy of a parent, and a reserved child counts already.
+// - Lookups find only stored objects. Existing readers may still read a retired one.
+// - A hidden object is stored and hard-pinned but not linked in the index. Its key is free for
+//   other values, and watchers see it as removed.
+// - A slot holds one value. A key's children and leases survive an overwrite, in its KeyState.
+// - An absent block that has children keeps a placeholder in the index, so that its chain is
+//   reconnected when the block is stored, in whatever order the blocks arrive.
+// - A stored object is in memory, on disk or both, and each tier has its own eviction policy. The
+//   last copy of a parent is never evicted, even if its child is only reserved.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +28,7 @@ namespace tiffin::store {
 enum class LoadOutcome : std::uint8_t {
   kLoaded,
   kFailed,   // The object stays on disk.
-  kDamaged,  // That ends the object.
+  kDamaged,  // The object is removed.
 };
 
 class Catalog {
@@ -39,7 +38,7 @@ class Catalog {
     virtual ~Observer() = default;
     // `successor` is about to take the key of `slot`. on_copy_unwanted(slot) follows.
     virtual void on_replaced(Slot slot, Slot successor) = 0;
-    // No later start may find the object's disk copy, though a reader may still need it.
+    // The disk copy must not be restored after a restart, but a reader may still need its payload.
     virtual void on_copy_unwanted(Slot slot) = 0;
     virtual void on_copy_unused(Slot slot) = 0;
     virtual void on_space_end(SpaceId space) = 0;
@@ -52,12 +51,12 @@ class Catalog {
   Tiers& tiers() { return tiers_; }
   const ExpiryQueue& soft_pins() const { return soft_pins_; }
   const ExpiryQueue& lookup_leases() const { return lookup_leases_; }
-  // By a reader or by the disk's I/O. A "no" stays true only if the entry was locked first.
+  // Whether a reader or disk I/O uses the object. False stays valid only if its entry is locked.
   bool is_held(Slot slot) const;
 
-  // Whether the index has the entries that reserve() may need.
+  // Whether the index has enough free entries for reserve().
   bool has_entries_for(const Scope& scope, std::string_view key, std::string_view parent) const;
-  // Takes `extent`. An empty `parent` is none.
+  // The object takes ownership of `extent`. An empty `parent` means that it has none.
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, memory::ExtentId extent);
   // For a reserved object, or one that is being restored.
@@ -69,42 +68,42 @@ class Catalog {
   void set_preferred_numa_node(Slot slot, NumaNodeId node) {
     objects_[slot].preferred_numa_node = node;
   }
-  // Ends the reservation either way. False if the key has a value and `overwrite` is not set.
+  // Stores a reserved object. If the key exists and not `overwrite`, discards it and returns false.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);
   void unlink(Slot slot, Exit exit);
-  // For a hard-pinned object. The store's functions of these names also tell the disk.
+  // Only for a hard-pinned object. Store::hide() and Store::reveal() also update the disk.
   void hide(Slot slot);
-  // False if the key has another value, or the namespace has been invalidated.
+  // Fails if the key has another value or the namespace has been invalidated.
   bool reveal(Slot slot);
-  // In constant time. Returns how many objects the namespace had.
+  // Takes constant time. Returns the number of objects that the namespace had.
   std::uint64_t invalidate(std::string_view space);
   // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
   void retain_namespace(std::string_view space) {
     objects_.spaces().retain(objects_.spaces().find_or_create(space));
   }
-  // `listener` is told of each stored object that stops being so.
+  // `listener` is called for each visible object just before it is unlinked or hidden.
   void on_departure(std::function<void(Slot)> listener) { on_departure_ = std::move(listener); }
   // Frees the retired objects whose readers have left.
   void collect_retired();
   bool has_retired() const { return !retired_.empty(); }
-  // The value's bytes are now in `extent`. Its entry must be locked.
+  // Records that the value's bytes have moved to `extent`. Its index entry must be locked.
   void rehome(Slot slot, memory::ExtentId extent);
 
-  // An object that is on disk only. Unless hidden, it replaces any other under its key.
+  // Adds an object that is only on disk. Unless it is hidden, it replaces the key's current value.
   Slot restore(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, const PinRequest& pin, bool hidden);
   void set_copy(Slot slot, DiskCopy copy);
-  // Each needs the other tier to have the object. The first fails if it is held.
+  // Each requires a copy in the other tier. drop_memory_copy() fails if the object is referenced.
   bool drop_memory_copy(Slot slot, Exit exit);
   void drop_disk_copy(Slot slot, Exit exit);
-  // The disk copy of an object that is in memory is in doubt, and will be written again.
+  // Marks the disk copy of an object in memory as invalid, so that it can be written again.
   void revoke_disk_copy(Slot slot);
   void begin_load(Slot slot, memory::ExtentId extent);
   void end_load(Slot slot, LoadOutcome outcome);
 
   void set_pin(Slot slot, const PinRequest& pin);
-  // Until then the key is evicted last, whatever value it has.
+  // Protects the key from eviction until `until`, even if its value is replaced.
   void lease_for_lookup(Slot slot, Time until);
   // Ends one soft pin or lookup lease that has expired. Returns false if none has.
   bool expire_one(Time now);
@@ -112,7 +111,7 @@ class Catalog {
     return std::min(soft_pins_.next_expiry(), lookup_leases_.next_expiry());
   }
 
-  // Anchors are made on demand, and live while they have children or leases.
+  // These create the KeyState on demand, and free it when it has neither children nor leases.
   AnchorId add_child(Slot parent);
   void remove_child(AnchorId id);
   AnchorId add_lease(Slot slot);

@@ -1,4 +1,4 @@
-// The transitions of an object between memory and disk.
+// Implements the Catalog's transitions of an object between memory and disk.
 #include "storage/store/catalog.h"
 
 namespace tiffin::store {
@@ -55,7 +55,7 @@ void Catalog::end_load(Slot slot, LoadOutcome outcome) {
   Object& object = objects_[slot];
   objects_.occupancy().reserved_bytes -= objects_.footprint_of(slot);
   if (outcome != LoadOutcome::kLoaded) {
-    // While it is still loading it counts as held, so the slot outlives this.
+    // A loading object counts as referenced, so unlink() does not free the slot.
     if (outcome == LoadOutcome::kDamaged && objects_.is_stored(slot)) unlink(slot, Exit::kDamaged);
     if (outcome == LoadOutcome::kDamaged) object.copy = DiskCopy::kNone;
     allocator_.release(std::exchange(object.extent, kNoExtent));

@@ -1,4 +1,4 @@
-// What happens to stored objects, for those who count, publish or record it.
+// The interface through which metrics, the event log and the trace recorder observe the store.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +12,9 @@ enum class Tier : std::uint8_t { kMemory, kDisk };
 
 enum class Entrance : std::uint8_t {
   kPut,
-  kWritten,   // To the disk.
-  kLoaded,    // From the disk.
-  kRestored,  // Found on the disk at a start.
+  kWritten,   // Written to disk.
+  kLoaded,    // Loaded from disk.
+  kRestored,  // Found on disk at start-up.
 };
 
 enum class Exit : std::uint8_t {
@@ -22,27 +22,26 @@ enum class Exit : std::uint8_t {
   kDiskFull,
   kIndexFull,
   kQuota,
-  kDemoted,  // A client asked for it.
+  kDemoted,  // A client called demote().
   kRemoved,
   kReplaced,
-  kInvalidated,  // Follows on_invalidate(), later. The namespace has no name by then.
+  kInvalidated,  // Reported some time after on_invalidate(), when the namespace has no name.
   kDamaged,
-  kMoved,  // To another node.
-  kStale,  // The cluster does not vouch for it.
+  kMoved,  // Moved to another node.
+  kStale,  // The cluster cannot confirm that the value is current.
 };
 
-// Whether it was to make room.
 constexpr bool is_eviction(Exit exit) { return exit <= Exit::kQuota; }
 
-// Called under the store's lock, while the slot still has its key, size, namespace and parent. A
-// watcher may only read the ObjectTable.
+// The callbacks run under the store's lock, while the slot still has its key, size, namespace and
+// parent. They may read the ObjectTable but must not change the store.
 class Watcher {
  public:
   virtual ~Watcher() = default;
   virtual void on_enter(index::Slot /*slot*/, Tier /*tier*/, Entrance /*entrance*/) {}
-  // `gone` is set for the last tier that had the object.
+  // `is_last_copy` is true if no other tier has the object.
   virtual void on_exit(index::Slot /*slot*/, Tier /*tier*/, Exit /*exit*/, bool /*gone*/) {}
-  // A read, a lease, or a put of a key that is there.
+  // Called for a read, a lease, or a put of an existing key.
   virtual void on_use(index::Slot /*slot*/) {}
   virtual void on_invalidate(std::string_view /*space*/) {}
   virtual void add_stats(Stats& /*stats*/) const {}

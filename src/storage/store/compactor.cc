@@ -46,7 +46,7 @@ bool Compactor::evacuate(ExtentId extent, ExtentId& hole) {
   if (refuge == kNoExtent) refuge = allocator_.find_hole(size, hole);
   const index::Writer::Change change(index_);
   if (refuge == kNoExtent || !lock_for_move(slot)) return false;
-  // At the near end of its refuge, the object could be in the growing hole's way again and again.
+  // Use the far end of the destination, or the growing hole could reach the object repeatedly.
   const memory::Range room = allocator_[refuge].range();
   const std::uint64_t far_end = room.begin > allocator_[hole].offset ? room.end - size : room.begin;
   move_bytes(slot, allocator_.take_at(refuge, far_end, size));

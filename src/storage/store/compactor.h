@@ -1,7 +1,5 @@
-// Joins scattered holes by moving objects that nobody is reading or writing.
-//
-// So a large value fits wherever enough bytes are free, also between pinned objects, and without
-// evicting out of the policy's order.
+// Defragments the arena by moving objects that are not being read or written. This lets a large
+// value fit whenever enough bytes are free, without evicting out of the policy's order.
 #pragma once
 
 #include <cstddef>
@@ -21,11 +19,11 @@ class Compactor {
   Compactor(Catalog& catalog, index::Writer& index, memory::Allocator& allocator, std::byte* arena)
       : catalog_(catalog), index_(index), allocator_(allocator), arena_(arena) {}
 
-  // Moves a large hole's neighbours into other holes until it has `size`. The work is in
-  // proportion to `size`.
+  // Moves a large hole's neighbours into other holes until it reaches `size`, or returns kNoExtent.
+  // The work is proportional to `size`.
   memory::ExtentId widen_a_hole(std::uint64_t size);
 
-  // Slides objects down from the arena's start until a hole has `size`. This may visit every
+  // Slides objects towards the arena's start until a hole reaches `size`. This may visit every
   // object, so it is the last resort.
   Swept sweep(std::uint64_t size);
 

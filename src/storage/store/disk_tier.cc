@@ -134,7 +134,7 @@ void DiskTier::flush(Then then) {
   after_recovery([this, verdict, then = std::move(then)] {
     writes_.retry_skipped();
     if (!scrubber_.has_work()) return persist(verdict, then, disk::kIoAttempts);
-    // A removed value keeps its place for as long as it is being written.
+    // A removed value's disk space is freed only when its write has completed.
     writes_.after_writes([this, verdict, then](const Status&) {
       scrubber_.after_pass([this, verdict, then](const Status& scrubbed) {
         persist(
@@ -148,7 +148,7 @@ void DiskTier::flush(Then then) {
 
 void DiskTier::make_durable(std::span<const Slot> slots, const Then& then) {
   if (!exists()) return then(fail(Code::kUnavailable, "the node has no disk; start it with one"));
-  // The slots may name other objects by the time that the writes have ended.
+  // The slots may be reused before the writes complete, so fingerprints identify the objects.
   std::vector<std::pair<Slot, std::uint64_t>> objects;
   for (const Slot slot : slots) {
     writes_.add(slot);
@@ -163,7 +163,7 @@ void DiskTier::make_durable(std::span<const Slot> slots, const Then& then) {
     TIFFIN_TRY(written);
     TIFFIN_TRY(check_drives());
     return fail(Code::kUnavailable,
-                "a value did not stay on the disk; raise its size, or try again");
+                "a value was evicted from the disk; raise the disk size, or try again");
   };
   persist(verdict, then, disk::kIoAttempts);
 }
@@ -172,14 +172,14 @@ bool DiskTier::is_durable(Slot slot) {
   return ledger_.is_durable(slot) && !ledger_.is_on_failed_drive(slot);
 }
 
-// A drive whose records have failed takes no values until a sync has worked.
+// A drive whose records could not be written accepts no values until a sync succeeds.
 void DiskTier::after_recovery(const std::function<void()>& then) {
   if (std::ranges::all_of(drives_, &disk::Drive::is_sound)) return then();
   durability_.after_sync(then);
 }
 
-// The first sync makes the objects durable, and the second the seals of their groups. A sync that
-// fails meanwhile sends objects back to be written, so the pass starts again.
+// The first sync makes the objects durable, and the second the seals of their commit groups. If any
+// sync fails meanwhile, objects are queued to be written again, so the pass is repeated.
 void DiskTier::persist(const Verdict& verdict, const Then& then, unsigned passes) {
   const auto judge = [this, verdict, then, passes,
                       failures = durability_.failures()](const Status& written) {
@@ -200,7 +200,7 @@ Status DiskTier::check_drives() const {
     const std::string folder = printable(drive->options().folder);
     if (drive->scribe().has_lost_files()) {
       return fail(Code::kUnavailable,
-                  "a file in '{}' was cut or deleted, so what it held will not outlive the node; "
+                  "a file in '{}' was truncated or deleted, so its data is no longer durable; "
                   "restart the node",
                   folder);
     }
@@ -289,7 +289,7 @@ Status DiskTier::await(const std::function<void(Then)>& begin) {
     if (::poll(&watched, 1, poll_timeout(std::min(due, give_up))) > 0)
       give_up = Clock::now() + kPatience;
   }
-  return fail(Code::kTimeout, "a drive has not answered for {} s; check it", kPatience.count());
+  return fail(Code::kTimeout, "a drive has not responded for {} s; check it", kPatience.count());
 }
 
 }  // namespace tiffin::store

@@ -1,5 +1,6 @@
-// The store's use of its drives. With none it queues nothing, so the rest of the store need not
-// ask.
+// The disk tier: starts, flushes and stops the drives, and coordinates writes (WriteBehind), reads
+// (Promoter), records (DiskIndex) and syncs (Durability). Without drives it queues no work, so the
+// rest of the store can call it unconditionally.
 #pragma once
 
 #include <functional>
@@ -20,22 +21,22 @@ class DiskTier final : public Catalog::Observer {
 
   DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
 
-  // A start has two steps, which both block. The first checks the drives and restores what they
-  // hold. It changes no data, and the drives do no work until the second has succeeded.
+  // Start-up has two blocking steps. prepare() checks the drives and restores their objects, but
+  // changes no data. The drives do no work until commit_start() has succeeded.
   Status prepare(const NodeOptions& options);
-  // Call it once nothing else can make the start fail. A lone node gives no `cluster`.
+  // Call it once nothing else can fail the start-up. A standalone node passes no `cluster`.
   Status record_start(std::string_view cluster = {});
-  // Flushes, for as long as the drives make progress. Fails only if a hard pin is not durable, and
-  // logs any other trouble. Blocks.
+  // Flushes, and blocks for as long as the drives make progress. Fails only if a hard pin is not
+  // durable; other failures are logged.
   Status close();
 
   bool exists() const { return !drives_.empty(); }
   const Lineage& lineage() const { return lineage_; }
   std::uint64_t capacity_bytes() const;
   std::uint64_t used_bytes() const;
-  // Rings when advance() has something to do. Clear it first.
+  // Signals that process_completions() has work. Clear it before that call.
   const Bell& bell() const { return bell_; }
-  // Takes in finished I/O; then starts more, and returns when to call again.
+  // Call these in order. advance() starts new I/O, and returns when it should be called again.
   void collect();
   Time advance(Time now);
 
@@ -50,34 +51,33 @@ class DiskTier final : public Catalog::Observer {
   const Durability& durability() const { return durability_; }
   bool can_take_waiter() const;
 
-  // Runs `then` once no erased record can return.
+  // Calls back once all erasures of records so far are durable.
   void after_erasures(Then then);
-  // Runs `then` once no removed or replaced value of these keys can return.
+  // Calls back once no removed or replaced value of these keys can reappear after a crash.
   void after_erasures(std::span<const std::string_view> keys, Then then);
-  // Runs `then` once all committed objects are durable and the bytes of removed ones are zeroed, or
-  // that cannot be done.
+  // Calls back once all committed objects are durable and removed values are zeroed, or on failure.
   void flush(Then then);
-  // Runs `then` once those of these objects that are still stored are durable, or cannot be.
+  // Calls back once those of the objects that are still stored are durable, or on failure.
   void make_durable(std::span<const Slot> slots, const Then& then);
   bool is_durable(Slot slot);
-  // Runs `then` once these objects have been written, or cannot be.
+  // Calls back once the objects have been written, not necessarily synced, or on failure.
   void write(std::span<const Slot> slots, Then then);
 
   struct Location {
     std::uint8_t drive = 0;
     std::uint64_t sum = 0;
-    std::vector<disk::Piece> pieces;  // None if it has not been written.
+    std::vector<disk::Piece> pieces;  // Empty if the object has not been written.
   };
   // `slot` may be any number.
   Location locate(Slot slot);
-  // For each drive, absolute.
+  // Returns the absolute path of each drive's payload file.
   std::vector<std::string> payload_paths() const;
 
   Stats stats() const;
 
  private:
   enum class Phase : std::uint8_t { kPrepared, kRecording, kRunning };
-  // Judges a pass of persist(). It is given the outcome of the writes.
+  // Computes the result of a pass of persist() from the result of its writes.
   using Verdict = std::function<Status(const Status&)>;
 
   void on_replaced(Slot slot, Slot successor) override { overwrites_.keep_old(slot, successor); }
@@ -106,7 +106,7 @@ class DiskTier final : public Catalog::Observer {
   WriteBehind writes_;
   Scrubber scrubber_;
   Phase phase_ = Phase::kRunning;
-  disk::Header latest_;  // As the drives had it at the start.
+  disk::Header latest_;  // The latest header found at start-up.
   Lineage lineage_;
   std::vector<Stray> strays_;
   std::vector<std::uint64_t> damaged_at_start_;  // For each drive.

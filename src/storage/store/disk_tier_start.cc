@@ -1,4 +1,4 @@
-// The two steps of the disk tier's start.
+// Implements the two steps of the disk tier's start-up.
 #include <algorithm>
 
 #include "storage/disk/drive_set.h"
@@ -26,7 +26,7 @@ Lineage lineage_after(const disk::Header& latest, bool pooled) {
       .ran_alone = latest.ran_alone != 0};
 }
 
-// Alone, a member would serve values that its cluster has removed since.
+// Without its cluster, a member would serve values that the cluster has since removed.
 Status check_may_run_alone(std::span<const disk::Folder> folders, const disk::Header& latest) {
   if (latest.identity == 0 || latest.detached != 0) return {};
   const std::string_view name = latest.cluster_name();
@@ -92,7 +92,7 @@ Status DiskTier::record_start(std::string_view cluster) {
   }
   std::vector<disk::DriveFiles*> files;
   for (const auto& drive : drives_) files.push_back(&drive->files());
-  // Its syncs also cover what a killed node left in the page cache, before anything is erased.
+  // This also syncs what a killed node left in the page cache, before any record is erased.
   TIFFIN_TRY(disk::stamp_set(files, latest_, next));
 
   phase_ = Phase::kRecording;
@@ -118,18 +118,19 @@ void DiskTier::finish_start() {
     const std::string folder = printable(drive.options().folder);
     const std::string size = format_size(drive.options().size_bytes);
     disk::sign_folder(drive.options().folder);
-    // The shared page that took moved values has been written.
+    // Relocated values have already been written to the open shared page.
     drive.space().close_page();
     if (!drive.set_file_sizes()) {
       log_warning(
-          "the file system of '{}' has not set {} aside, so writes will fail when it is full; free "
+          "the file system of '{}' could not reserve {}, so writes will fail when it is full; free "
           "some space, or lower the size",
           folder, size);
     }
     const Status remembered = disk::remember_folder(drive.options().folder, drive.files().header);
     if (!remembered.ok()) {
       log_warning(
-          "a later start cannot tell if '{}' is unmounted; set XDG_STATE_HOME to a folder on "
+          "a later start cannot detect whether '{}' is unmounted; set XDG_STATE_HOME to a folder "
+          "on "
           "another drive ({})",
           folder, remembered.error().message);
     }

@@ -5,7 +5,7 @@
 namespace tiffin::store {
 namespace {
 
-// Without a request, changes are synced this often, or when so many erasures are remembered.
+// Unless requested sooner, a sync starts at this interval or when this many erasures are pending.
 constexpr std::chrono::seconds kSyncInterval{5};
 constexpr std::size_t kMaxRememberedKeys = 65536;
 constexpr std::chrono::seconds kStallAfter{30};

@@ -1,4 +1,5 @@
-// Syncs the drives, and knows which keys a loss of power could still bring back.
+// Schedules syncs of the drives, and tracks the keys whose removed or replaced values could still
+// reappear after a power loss.
 #pragma once
 
 #include <functional>
@@ -15,7 +16,7 @@ namespace tiffin::store {
 
 using Drives = std::vector<std::unique_ptr<disk::Drive>>;
 
-// Of a key without its namespace. Keys that share one only wait for each other.
+// The hash of a key without its namespace. A collision only makes a call wait for an extra sync.
 using KeyHash = std::size_t;
 inline KeyHash hash_key(std::string_view key) { return std::hash<std::string_view>()(key); }
 
@@ -27,37 +28,37 @@ class Durability {
     next_.keys[key] |= std::uint64_t{1} << drive;
   }
   void note_invalidation() { next_.all_keys = UINT64_MAX; }
-  // A replaced value of the key is kept on disk, or is no longer.
+  // These count the replaced values of a key that are still kept on disk.
   void note_old_value(KeyHash key) { old_values_.insert(key); }
   void forget_old_value(KeyHash key) { old_values_.erase(old_values_.find(key)); }
   bool has_old_value(KeyHash key) const { return old_values_.contains(key); }
-  // Whether any value that has gone could return; and whether one of this key could.
+  // Whether a crash could bring back a removed or replaced value: of any key, or of `key`.
   bool any_at_risk() const {
     return next_.any() || running_.any() || unsafe_.any() || !old_values_.empty();
   }
   bool at_risk(std::string_view key) const;
-  // The drives, a bit for each, that have failed to sync an erasure: of any key, or of this one.
+  // Bit masks of the drives that have failed to sync an erasure: of any key, or of `key`.
   std::uint64_t unsafe_drives() const { return unsafe_drives_; }
   std::uint64_t unsafe_drives_of(KeyHash key) const { return unsafe_.drives_of(key); }
 
-  // Runs `then` once a sync of all changes to records so far has ended. Requests share syncs.
+  // Calls back once a sync of all record changes so far has ended. Callers share syncs.
   void after_sync(std::function<void()> then) { next_waiters_.push_back(std::move(then)); }
-  // Starts the next sync by then, or as soon after as the one that runs has ended.
+  // Starts the next sync by `due`, or as soon after that as the running sync ends.
   void sync_by(Time due) { next_due_ = std::min(next_due_, due); }
   std::uint64_t next_ticket() const { return ticket_ + 1; }
-  // The syncs that failed on some drive.
+  // The number of syncs that failed on at least one drive.
   std::uint64_t failures() const { return failures_; }
   std::size_t waiters() const { return next_waiters_.size() + running_waiters_.size(); }
-  // A drive has not answered for so long that no more work should pile up behind it.
+  // Whether the running sync has taken so long that no more writes should queue behind it.
   bool stalled(Time now) const;
 
-  // If the running sync has ended, gives its ticket to `on_end`, and then tells its waiters.
+  // If the running sync has ended, passes its sequence to `on_end` and then runs its callbacks.
   void collect(const std::function<void(std::uint64_t)>& on_end);
-  // Returns when to call again, apart from the drives' bell.
+  // Starts a sync if one is due, and returns when to call again if no I/O completes before.
   Time advance(Time now);
 
  private:
-  // With the drives that they were made on, a bit for each.
+  // Erased keys, each with a bit mask of drives. `all_keys` is the mask for invalidations.
   struct Erasures {
     bool any() const { return all_keys != 0 || !keys.empty(); }
     std::uint64_t drives_of(KeyHash key) const;
@@ -71,7 +72,7 @@ class Durability {
   const Drives& drives_;
   Erasures next_;
   Erasures running_;
-  Erasures unsafe_;  // Their drives try them again with each sync.
+  Erasures unsafe_;  // Failed erasures, which their drives retry with each sync.
   std::uint64_t unsafe_drives_ = 0;
   std::unordered_multiset<KeyHash> old_values_;
   std::vector<std::function<void()>> next_waiters_;

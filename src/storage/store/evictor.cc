@@ -14,7 +14,7 @@ ExtentId Evictor::make_room(std::uint64_t size, NumaNodeId preferred,
   if (hole != kNoExtent && has_entries()) return hole;
   if (!worth_evicting_for(size)) return kNoExtent;
 
-  // A demotion frees no entry, so the disk goes first.
+  // A demotion frees no index entry, so evict from the disk first.
   while (!has_entries() && (evict_from_disk(Exit::kIndexFull) || evict_one(Exit::kIndexFull))) {
   }
   hole = has_entries() ? clear_hole(size, preferred) : kNoExtent;
@@ -29,9 +29,9 @@ std::uint64_t Evictor::slack_for_locality() const {
 }
 
 // In a full arena, the next victim is as likely to be in any other segment as in the preferred one.
-// So this evicts ahead of need, in the policy's own order, until the preferred segment has a hole.
-// The holes that it leaves in other segments go to the next puts that prefer those. The cache then
-// holds what one would hold that is smaller by the slack, which bounds the cost in hits.
+// So this evicts early, in the policy's order, until the preferred segment has a hole. Holes left
+// in other segments serve later puts that prefer those. The hit ratio is at worst that of a cache
+// that is smaller by slack_for_locality().
 void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred) {
   constexpr unsigned kMaxVictims = 64;
   const std::optional<memory::SegmentId> local = placement_.segment_on(preferred);
@@ -53,7 +53,7 @@ bool Evictor::make_room_in(const Quotas::Account& account, std::uint64_t size) {
 }
 
 bool Evictor::worth_evicting_in(const Quotas::Account& account, std::uint64_t size) {
-  while (account.firm + size > account.limit) {
+  while (account.unevictable_bytes + size > account.limit) {
     if (!reclaim_invalid()) return false;
   }
   return true;
@@ -117,8 +117,8 @@ bool Evictor::reclaim_invalid() {
   return true;
 }
 
-// Some free bytes beyond `size` usually leave a hole that fits, or places to move its neighbours
-// to. Each round that fails evicts for twice as many.
+// Evicting somewhat more than `size` usually leaves a hole that fits, or space into which to move a
+// hole's neighbours. Each round that fails doubles the excess.
 ExtentId Evictor::clear_hole(std::uint64_t size, NumaNodeId preferred) {
   constexpr unsigned kRoundsBeforeSweep = 3;
   std::uint64_t slack = std::min(size, footprint(allocator_.capacity() / 64));

@@ -1,4 +1,5 @@
-// Makes room for a put: first from invalidated objects, then by eviction, then by compaction.
+// Frees memory and disk space: first from invalidated objects, then by eviction, and in memory
+// finally by compaction.
 #pragma once
 
 #include <cstdint>
@@ -17,27 +18,27 @@ class Evictor {
           Compactor& compactor)
       : catalog_(catalog), allocator_(allocator), placement_(placement), compactor_(compactor) {}
 
-  // A hole of `size` for Placement::take(), with `has_entries` true as well; or kNoExtent while too
-  // much is held. The preference never makes it fail.
+  // Evicts until there is a hole of `size` and `has_entries` returns true. Returns the hole, or
+  // kNoExtent if too much is unevictable. The NUMA preference never causes a failure.
   memory::ExtentId make_room(std::uint64_t size, NumaNodeId preferred,
                              const std::function<bool()>& has_entries);
-  // make_room() may evict to find a hole on the preferred node while less than this is free beyond
-  // the value. It is 0 with one segment, and until the arena has been full.
+  // make_space() may evict to get a hole on the preferred NUMA node while less than this is free
+  // beyond the value's size. It is 0 with one segment, and until the arena has first been full.
   std::uint64_t slack_for_locality() const;
 
-  // Evicts from the namespace until `size` more is within its quota. False while too much is held.
+  // Evicts from the namespace until `size` more bytes fit in its quota. Returns false if it cannot.
   bool make_room_in(const Quotas::Account& account, std::uint64_t size);
-  // Like worth_evicting_for(), within the quota.
+  // Like could_fit(), but for the quota.
   bool worth_evicting_in(const Quotas::Account& account, std::uint64_t size);
-  // Evicts one object of the namespace, if any may go.
+  // Evicts one object of the namespace. Returns false if none is evictable.
   bool evict_from(const Quotas::Account& account);
 
-  // Stops short if the rest is held.
+  // Stops early if nothing more is evictable.
   void evict_until_free(std::uint64_t bytes);
-  // Frees some room on a drive.
+  // Evicts one object from the disk tier. Returns false if none is evictable.
   bool evict_from_disk(Exit exit = Exit::kDiskFull);
 
-  // False if `size` would not be free even with all evicted that is neither pinned nor leased.
+  // Whether `size` would be free after evicting everything that is neither pinned nor leased.
   bool worth_evicting_for(std::uint64_t size);
 
   // Frees one object of an invalidated namespace, if there is one.
@@ -51,7 +52,7 @@ class Evictor {
  private:
   void evict_for_locality(std::uint64_t size, NumaNodeId preferred);
   memory::ExtentId clear_hole(std::uint64_t size, NumaNodeId preferred);
-  // With `up_to` kNormal, it leaves what is to be evicted last.
+  // If `up_to` is kNormal, objects with Evictability::kLast are not evicted.
   bool evict_one(Exit exit, Rank up_to = Rank::kLast);
   void evict(Slot victim, Exit exit);
   void reinstate(std::vector<Slot>& passed_over);
@@ -62,7 +63,7 @@ class Evictor {
   memory::Allocator& allocator_;
   const Placement& placement_;
   Compactor& compactor_;
-  std::vector<Slot> passed_over_;  // Victims that were being read, during one make_room().
+  std::vector<Slot> passed_over_;  // Victims that were referenced, during one make_space().
   bool has_been_full_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;

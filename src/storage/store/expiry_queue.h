@@ -16,7 +16,7 @@ class ExpiryQueue {
 
   bool contains(Slot slot) const { return heap_.contains(slot); }
   std::size_t size() const { return heap_.size(); }
-  // Time() for a slot that is not in the queue.
+  // Returns Time() for a slot that is not in the queue.
   Time expiry_of(Slot slot) const {
     return contains(slot) ? Time(Clock::duration(heap_.priority(slot))) : Time();
   }

@@ -9,7 +9,7 @@ Time Leases::end_of(std::uint64_t ttl_ms) {
 
 Error Leases::at_bound() {
   return fail(Code::kUnavailable,
-              "the node is at its bound of {} leases or {} leased keys; release some", kMaxLeases,
+              "the node is at its limit of {} leases or {} leased keys; release some", kMaxLeases,
               kMaxLeasedKeys);
 }
 

@@ -1,5 +1,5 @@
-// A lease keeps keys from eviction and from unforced removal. It ends key by key as they are read,
-// or all at once: on release, with its owner, or when its time runs out.
+// Tracks leases, which protect keys from eviction and from unforced removal. A lease ends key by
+// key as they are read, or all at once when it is released, expires, or its owner disconnects.
 #pragma once
 
 #include <cstdint>
@@ -17,16 +17,16 @@ class Leases {
   static constexpr std::size_t kMaxLeases = 65536;
   static constexpr std::size_t kMaxLeasedKeys = 2 * kMaxBatchKeys;
 
-  // The owner's connection, and its request that began the lease.
+  // The ids of the owner's connection and of the request that created the lease.
   using Origin = std::pair<std::uint64_t, std::uint64_t>;
 
-  // Ids count up from `first_id`, which keeps an id of an earlier node from naming a lease here.
+  // Ids count up from `first_id`, so that an id from before a restart does not match a new lease.
   Leases(Catalog& catalog, std::uint64_t first_id) : catalog_(catalog), next_id_(first_id) {}
 
   static Time end_of(std::uint64_t ttl_ms);
   static Error at_bound();
 
-  // Finds or begins the lease of `origin`, with room for `keys` more. kNone at a bound.
+  // Finds or creates the lease of `origin`. Returns kNone if it or `keys` more would pass a limit.
   LeaseId open(Origin origin, Time until, std::size_t keys);
   LeaseId find(Origin origin) const {
     const auto known = by_origin_.find(origin);

@@ -28,7 +28,7 @@ void Ledger::begin_group(std::span<const Slot> slots) {
   for (const Slot slot : slots) (*this)[slot].group = id;
 }
 
-bool Ledger::place(Slot slot, std::size_t drive) {
+bool Ledger::allocate(Slot slot, std::size_t drive) {
   if (!record_space(objects_[slot].space, drive)) return false;
   const auto place = drives_[drive]->space().allocate(
       objects_.size_of(slot), objects_.key_size_of(slot), tail_of(slot).size());
@@ -43,7 +43,7 @@ disk::Move Ledger::move_of(Slot slot, std::span<std::byte> memory) {
   return {slot, memory, drives_[copy.drive]->space().pieces(copy.place, memory.size())};
 }
 
-void Ledger::record(Slot slot) {
+void Ledger::write_record(Slot slot) {
   Copy& copy = (*this)[slot];
   disk::Drive& drive = *drives_[copy.drive];
   const disk::RecordHead head{.kind = objects_[slot].kind,
@@ -53,7 +53,7 @@ void Ledger::record(Slot slot) {
                               .group = copy.group,
                               .size = objects_.size_of(slot),
                               .payload_sum = copy.sum};
-  // A parent can be forgotten after place(), but never gained, so the record still fits.
+  // An object can lose its parent after allocate() but never gain one, so the record still fits.
   drive.scribe().write(drive.space().record_of(copy.place).offset,
                        disk::encode(head, drive.space().pieces(copy.place, head.size),
                                     objects_.key_of(slot), tail_of(slot)));
@@ -99,7 +99,7 @@ void Ledger::release_payload(const Copy& copy, std::uint64_t size) {
 
 void Ledger::unplace(Slot slot) {
   Copy& copy = copies_[slot];
-  // It stays in its group, which must wait for the next attempt.
+  // The object stays in its commit group, which must wait for the next attempt.
   const std::uint64_t group = std::exchange(copy.group, 0);
   erase_record(slot);
   copy.group = group;
@@ -235,7 +235,7 @@ disk::RecordState Ledger::state_of(Slot slot) {
   return state;
 }
 
-// A member has been synced, or never will be.
+// Counts a member that was synced or removed. After the last one, writes the group's seals.
 void Ledger::count_in_group(std::uint64_t id) {
   const auto found = unsealed_.find(id);
   if (found == unsealed_.end() || --found->second.unsynced > 0) return;

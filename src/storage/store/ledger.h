@@ -1,11 +1,11 @@
-// Where each object lies on the drives, and the records that say so.
+// Tracks where each object is on the drives, and writes and erases the disk records.
 //
-// - A record is written after its payload, and erased as soon as its object stops being stored.
-//   Only that of a replaced value stays for a while; see Overwrites.
-// - An object counts only if its drive also has a record of its namespace. A drive has two of them,
-//   on different pages, and erasing both is an invalidation.
-// - The objects of an atomic put count only if one of them is sealed, which happens once all are
-//   synced.
+// - A record is written after its payload, and erased as soon as its object is no longer stored.
+//   Only the record of a replaced value is kept longer; see Overwrites.
+// - An object is restored only if its drive also has a record of its namespace. Each drive has two
+//   of those, on different pages; erasing both invalidates the namespace.
+// - The objects of an atomic put form a commit group. They are restored only if one of them is
+//   marked as sealed, which happens once all are synced.
 #pragma once
 
 #include <array>
@@ -29,9 +29,9 @@ class Ledger {
     std::uint8_t drive = 0;
     std::uint8_t failed_writes = 0;  // Since it was last skipped.
     bool recorded : 1 = false;
-    bool synced : 1 = false;  // Its payload and its record.
+    bool synced : 1 = false;  // Both the payload and the record are synced.
   };
-  // A copy whose slot has gone on without it.
+  // The disk copy of a replaced value, which no longer belongs to a slot.
   struct Detached {
     Copy copy;
     std::uint64_t size;
@@ -48,36 +48,37 @@ class Ledger {
   std::uint64_t recorded_objects() const { return recorded_objects_; }
 
   void begin_group(std::span<const Slot> slots);
-  // Takes room for the object, and for its namespace's record if the drive lacks that.
-  bool place(Slot slot, std::size_t drive);
+  // Allocates disk space for the object, and writes its namespace's records if they are missing.
+  bool allocate(Slot slot, std::size_t drive);
   disk::Move move_of(Slot slot, std::span<std::byte> memory);
-  // The payload is written.
-  void record(Slot slot);
+  // Call it once the payload is written.
+  void write_record(Slot slot);
   void record_pin(Slot slot);
   void erase_record(Slot slot);
   void release_payload(Slot slot);
-  // Takes back what place() and record() did, after a write or a sync that failed.
+  // Undoes allocate() and write_record() after a failed write or sync.
   void unplace(Slot slot);
   void mark_synced(Slot slot);
-  // A sync has ended, with or without success.
+  // Called after every sync, whether or not it succeeded.
   void on_sync_end(std::uint64_t ticket);
   bool has_unsynced_seals() const { return !sealing_.empty(); }
-  // Whether the next start would find the object, after any crash.
+  // Whether the object would be restored after any crash.
   bool is_durable(Slot slot) const;
   bool is_on_failed_drive(Slot slot) const {
     return copies_[slot].recorded && !drives_[copies_[slot].drive]->is_sound();
   }
-  // Whether a member of the group lives in memory only, so that the group cannot be sealed.
+  // Whether the write of a member was skipped, so that the group cannot be sealed.
   bool has_skipped_member(std::uint64_t group) const;
 
-  // For a synced copy. Its record and its payload stay until discard(), whatever its slot does.
+  // The copy must be synced. Its record and payload stay until discard(), even if the slot is
+  // freed.
   Detached detach(Slot slot);
   void hide(const Detached& detached);
   void discard(const Detached& detached, KeyHash key);
 
   void end_space(SpaceId space);
 
-  // For a start: records that are there already, and ones that must be written again.
+  // For start-up: these register the records that were found, and rewrite or erase others.
   void adopt(Slot slot, const Copy& copy);
   void adopt_space(SpaceId space, std::uint64_t epoch, std::size_t drive, memory::ExtentId record);
   bool record_space(SpaceId space, std::size_t drive);
@@ -91,7 +92,7 @@ class Ledger {
   struct Group {
     std::vector<Slot> members;
     std::size_t unsynced = 0;
-    std::uint64_t seal_ticket = 0;  // Of the sync that follows the writing of its seals.
+    std::uint64_t seal_ticket = 0;  // The sync that makes its seals durable.
   };
 
   SpaceRecords& records_of(SpaceId space);
@@ -109,7 +110,7 @@ class Ledger {
   std::map<SpaceId, SpaceRecords> spaces_;
   std::map<std::uint64_t, Group> unsealed_;
   std::map<std::uint64_t, Group> sealing_;
-  // The versions of payloads that both a slot and a Detached still need.
+  // The versions of the payloads that both a slot and a DetachedCopy still use.
   std::unordered_set<std::uint64_t> shared_payloads_;
   std::uint64_t last_version_ = 0;
   std::uint64_t recorded_objects_ = 0;

@@ -1,4 +1,5 @@
-// How the drives tell a cluster who they are, and that nothing happened to them unseen.
+// The identity and history that a node's drives record. A cluster uses them to recognise the node,
+// and to check that the drives were not used elsewhere in the meantime.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +8,14 @@
 namespace tiffin::store {
 
 struct Lineage {
-  std::uint32_t identity = 0;  // 0 if they have never been in one.
-  bool is_newcomer = false;    // The identity is from this start.
+  std::uint32_t identity = 0;  // 0 if the drives have never been in a cluster.
+  bool is_newcomer = false;    // The identity was created at this start-up.
   std::uint64_t previous_run = 0;
-  // A member's follows from its previous one, so a start that fails leaves the next the same.
+  // In a cluster it is derived from `previous_run_id`, so a failed start-up and its retry agree.
   std::uint64_t run = 0;
-  std::string cluster;       // Empty if they have been in none, or only in format 1.
-  bool is_detached = false;  // An operator has released them from it.
-  bool ran_alone = false;    // A lone node has served from them since they were last a member.
+  std::string cluster;       // Empty if the drives have had none, or only in format 1.
+  bool is_detached = false;  // An operator has run `tiffin disk detach`.
+  bool ran_alone = false;    // A standalone node has used them since they were last in a cluster.
 };
 
 }  // namespace tiffin::store

@@ -4,9 +4,9 @@ namespace tiffin::store {
 namespace {
 
 constexpr std::size_t kMaxAheadObjects = 65536;
-// For each drive: read-ahead stops here, so that a read which a client waits for is not far back.
+// The limit per drive on read-ahead in flight, so that a client's read does not queue for long.
 constexpr std::uint64_t kMaxAheadReadingBytes = 32 * kMiB;
-// Long enough for all who wait to have looked.
+// Long enough for every waiting call to see the failure.
 constexpr std::chrono::seconds kFailureMemory{5};
 
 }  // namespace
@@ -29,7 +29,7 @@ Presence Loader::fetch(Slot slot, bool start, NumaNodeId preferred) {
   catalog_.set_preferred_numa_node(slot, preferred);
   const std::uint64_t version = ledger_[slot].version;
   const memory::ExtentId hole = evictor_.make_room(footprint(size), preferred, [] { return true; });
-  // Making room frees invalidated objects, and this may be one.
+  // make_space() frees invalidated objects, and may have freed this one.
   if (ledger_[slot].version != version) return Presence::kLost;
   if (hole == memory::kNoExtent) return Presence::kNoRoom;
   catalog_.begin_load(slot, placement_.take(hole, footprint(size), preferred));

@@ -1,6 +1,5 @@
-// Brings objects from the drives back into memory. All who want one share its one read.
-//
-// A read that fails is tried again. Only a checksum that is wrong twice ends an object.
+// Promotes objects from disk to memory. Concurrent requests for an object share one read. A failed
+// read is retried, and an object is dropped only if its checksum is wrong twice.
 #pragma once
 
 #include <deque>
@@ -14,7 +13,7 @@ namespace tiffin::store {
 
 enum class Presence : std::uint8_t { kInMemory, kComing, kNoRoom, kLost };
 
-// For those who waited for a read that has failed.
+// The error for the calls that waited for a failed read.
 Error read_failure();
 
 class Loader {
@@ -28,22 +27,22 @@ class Loader {
         drives_(drives),
         memory_bytes_(memory_bytes) {}
 
-  // `slot` may be any number. With `start`, begins the read if there is room for it.
+  // `slot` may be any number. If `start` is set, begins the read when there is memory for it.
   //
-  // Without a preference, the object goes where its last client wanted it. A read-ahead is asked
-  // for by an engine's scheduler, but each shard is then read by the rank that wrote it.
+  // Without a NUMA preference, the object goes to the node that its last client preferred. That
+  // suits read-ahead, which a scheduler requests for shards that their own ranks then read.
   Presence fetch(Slot slot, bool start, NumaNodeId preferred = kAnyNumaNode);
-  // Queues the object, unless half of the memory is queued already.
+  // Queues a read, unless read-ahead already accounts for half of the memory.
   void read_ahead(Slot slot);
   void on_read(const disk::Moved& moved);
-  // Whether a read of it has been given up since then. The next fetch() tries again.
+  // Whether a read of the object has failed all attempts since `since`. A new fetch() retries.
   bool has_failed_since(Slot slot, Time since) const;
-  // Returns when to call again.
+  // Starts retries and read-ahead, and returns when to call again.
   Time advance(Time now);
 
   std::uint64_t errors() const { return errors_; }
   std::uint64_t promotions() const { return promotions_; }
-  // Objects that were found damaged before any sync had covered them.
+  // The number of objects that were found corrupt before they had been synced.
   std::uint64_t unsynced_losses() const { return unsynced_losses_; }
 
  private:
@@ -63,7 +62,7 @@ class Loader {
   };
 
   void start_read(Slot slot, bool alone);
-  // Nothing if it is worth another read.
+  // Returns nullopt if the read should be retried.
   std::optional<LoadOutcome> judge(const disk::Moved& moved);
 
   Catalog& catalog_;
@@ -74,10 +73,10 @@ class Loader {
   const Drives& drives_;
   std::uint64_t memory_bytes_;
   std::deque<Ahead> ahead_;
-  std::unordered_map<Slot, Trouble> troubles_;  // Of loads that are under way.
-  std::deque<Timed> retries_;                   // By when they are due.
+  std::unordered_map<Slot, Trouble> troubles_;  // For loads in progress.
+  std::deque<Timed> retries_;                   // Ordered by due time.
   std::unordered_map<Slot, Time> failed_at_;
-  std::deque<Timed> failures_;  // The same, oldest first.
+  std::deque<Timed> failures_;  // The entries of `failed_at_`, oldest first.
   std::uint64_t ahead_bytes_ = 0;
   std::uint64_t reading_bytes_ = 0;
   std::uint64_t errors_ = 0;

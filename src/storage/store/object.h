@@ -21,7 +21,7 @@ enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlacehol
 
 enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
 
-// What a cluster knows of a value. It follows the value to other nodes and to the disk.
+// The cluster's metadata of a value. It is stored on disk and copied to other nodes with the value.
 struct Stamp {
   std::uint64_t version = 0;  // Orders the values of a named key. 0 outside a cluster.
   std::uint8_t replicas = 1;
@@ -34,12 +34,12 @@ struct Object {
   KeyKind kind = KeyKind::kNamed;
   Pin pin = Pin::kNone;
   DiskCopy copy = DiskCopy::kNone;
-  bool loading : 1 = false;  // From the disk, into `extent`.
+  bool loading : 1 = false;  // Being read from disk into `extent`.
   bool counted_as_kept : 1 = false;
   bool grouped : 1 = false;  // Put atomically with others.
   bool hidden : 1 = false;
   std::uint8_t replicas = 1;
-  // That of the last client to put it or to fetch it from the disk. It is not kept on disk.
+  // The preference of the last client that put or loaded the object. It is not stored on disk.
   NumaNodeId preferred_numa_node = kAnyNumaNode;
   SpaceId space = kNoSpace;
   memory::ExtentId extent = memory::kNoExtent;
@@ -54,9 +54,9 @@ struct PinRequest {
 };
 
 struct Occupancy {
-  std::uint64_t reserved_bytes = 0;  // Being filled, by a client or from the disk.
+  std::uint64_t reserved_bytes = 0;  // Being filled by a client or by a disk read.
   std::uint64_t retired_bytes = 0;
-  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased, and not bound for the disk.
+  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased, and neither on disk nor queued for it.
   std::uint64_t hard_pinned_objects = 0;
 };
 

@@ -23,7 +23,7 @@ class ObjectTable {
   ObjectTable(const ObjectTable&) = delete;
   ObjectTable& operator=(const ObjectTable&) = delete;
 
-  // A stored object, or kNoSlot.
+  // Returns the stored object, or kNoSlot.
   Slot find(const Scope& scope, std::string_view key) const;
   Slot highest_slot() const { return index_.highest_slot(); }
 
@@ -45,7 +45,7 @@ class ObjectTable {
   std::string namespace_of(Slot slot) const { return spaces_.name_of(objects_[slot].space); }
   std::string key_of(Slot slot) const { return index_.table().key_of(slot); }
   std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
-  // Of its key. The same key has it again for as long as its namespace lasts.
+  // A hash of the key, which is stable for as long as the namespace exists.
   std::uint64_t fingerprint_of(Slot slot) const;
   std::uint64_t size_of(Slot slot) const { return index_.table().entry(slot).size(); }
   // The bytes that the object takes in the arena.
@@ -55,14 +55,14 @@ class ObjectTable {
   std::span<std::byte> bytes_of(Slot slot) const {
     return {arena_ + allocator_[objects_[slot].extent].offset, size_of(slot)};
   }
-  // An object, a placeholder or kNoSlot.
+  // Returns an object, a placeholder or kNoSlot.
   Slot parent_of(Slot slot) const { return anchors_.parent_of(slot); }
   std::string parent_key_of(Slot slot) const {
     return parent_of(slot) != kNoSlot ? key_of(parent_of(slot)) : std::string();
   }
   bool is_leased(Slot slot) const { return anchors_.is_leased(slot); }
 
-  // For the counts of hits and of misses.
+  // These classify a lookup for the hit and miss counters.
   index::Fate origin_of(Slot slot) const {
     return objects_[slot].in_memory() ? index::Fate::kMemory : index::Fate::kDisk;
   }
@@ -72,7 +72,7 @@ class ObjectTable {
     return slot != kNoSlot ? origin_of(slot) : why_absent(scope, key);
   }
 
-  // Those of an invalidated namespace are among them until they have been freed.
+  // Includes the objects of an invalidated namespace until they are freed.
   const std::set<Slot>& hidden() const { return hidden_; }
   // Counts the hard pins, hidden ones included, that are not invalidated and satisfy `condition`.
   // It visits every slot, so it is only for a node that is stopping.
@@ -81,7 +81,7 @@ class ObjectTable {
   const Anchors& anchors() const { return anchors_; }
   const Occupancy& occupancy() const { return occupancy_; }
 
-  // Takes an entry of the index for the object, but does not link the entry.
+  // Allocates an index entry for the object, but does not link it.
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
   void list_as_hidden(Slot slot, bool hidden);
   Object& operator[](Slot slot) { return objects_[slot]; }

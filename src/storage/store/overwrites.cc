@@ -6,7 +6,7 @@
 namespace tiffin::store {
 
 void Overwrites::keep_old(Slot slot, Slot successor) {
-  // A start finds both on disk, and has verified the successor.
+  // This happens at start-up, when both are on disk and the successor has been verified.
   if (objects_[successor].copy == DiskCopy::kWritten) return;
   if (auto inherited = by_successor_.extract(slot)) {
     inherited.key() = successor;
@@ -42,7 +42,7 @@ void Overwrites::after_old_values(std::vector<KeyHash> keys, std::function<void(
   std::erase_if(keys, [&](KeyHash key) { return !durability_.has_old_value(key); });
   if (keys.empty()) return then({});
   waiters_.push_back({std::move(keys), ledger_.last_version(), std::move(then)});
-  // Unless it is stuck, a successor is on its way to a sync or a skip, which brings news.
+  // A successor that is not stuck will be synced or skipped, and either triggers a review.
   has_news_ = has_news_ || has_stuck_;
 }
 

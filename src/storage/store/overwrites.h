@@ -1,8 +1,6 @@
-// Keeps a replaced value on disk until its successor is durable, so that a crash leaves one of
-// them.
-//
-// If the successor cannot be written, the old value goes, unless it is a hard pin. Those who wait
-// are then told that a restart could bring it back.
+// Keeps a replaced value on disk until its successor is durable, so that one of them survives a
+// crash. If the successor cannot be written, the old value is dropped unless it is a hard pin; the
+// waiting calls then fail, because a restart would bring that value back.
 #pragma once
 
 #include <functional>
@@ -18,26 +16,26 @@ class Overwrites {
   Overwrites(const ObjectTable& objects, Ledger& ledger, Durability& durability)
       : objects_(objects), ledger_(ledger), durability_(durability) {}
 
-  // `successor` is about to take the key of `slot`, and also what `slot` has replaced.
+  // Call it before `successor` takes the key of `slot`. It also inherits the old values of `slot`.
   void keep_old(Slot slot, Slot successor);
   bool is_successor(Slot slot) const { return by_successor_.contains(slot); }
-  // For the values that this one has replaced.
+  // These apply to the old values that `successor` has replaced.
   void drop_old(Slot successor);
   void hide_old(Slot successor);
 
-  // Runs `then` once the records of all that these keys had before now are erased, or cannot be.
+  // Calls back once the records of these keys' old values are erased, or when that is impossible.
   void after_old_values(std::vector<KeyHash> keys, std::function<void(Status)> then);
   std::size_t waiters() const { return waiters_.size(); }
 
   void on_sync_end() { has_news_ = true; }
-  // `skips` counts the writes that were given up, and `reason` is that of the last.
+  // `skips` is the total number of skipped writes, and `reason` is the cause of the latest.
   void advance(std::uint64_t skips, const Error& reason);
 
  private:
   struct OldValues {
     KeyHash key = 0;
     std::vector<Ledger::Detached> copies;
-    bool is_stuck = false;  // Nothing that is under way will make the successor durable.
+    bool is_stuck = false;  // No work in progress will make the successor durable.
   };
   struct Waiter {
     std::vector<KeyHash> keys;
@@ -45,7 +43,8 @@ class Overwrites {
     std::function<void(Status)> then;
   };
 
-  // Drops the old values that are no longer worth keeping.
+  // Drops the old values whose successors are durable, and unpinned ones whose successors are
+  // stuck.
   void review();
   void discard(KeyHash key, const Ledger::Detached& copy);
   void tell_waiters(const Error& reason);

@@ -46,8 +46,8 @@ std::vector<SegmentUsage> Placement::usage() const {
   return usage;
 }
 
-// A value with no usable preference goes to the emptiest segment, so that such values do not take
-// all the room of one node's GPUs.
+// A value without a usable preference goes to the emptiest segment, so that such values do not fill
+// the memory that is local to one NUMA node's GPUs.
 SegmentId Placement::first_choice(NumaNodeId preferred) const {
   if (const std::optional<SegmentId> local = segment_on(preferred)) return *local;
   SegmentId emptiest = 0;

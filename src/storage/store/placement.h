@@ -1,4 +1,4 @@
-// Chooses where in the arena a value goes: in which segment, and where in a hole.
+// Chooses where in the arena a value goes: in which segment, and where within a hole.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ struct SegmentUsage {
   std::uint64_t used_bytes = 0;
 };
 
-// Every call takes time in proportion to the number of segments at most. Sizes are footprints.
+// Each call is at most linear in the number of segments. Sizes are footprints.
 class Placement {
  public:
   // `allocator` must have the boundaries of `segments`.
@@ -24,21 +24,20 @@ class Placement {
       : allocator_(allocator), segments_(std::move(segments)) {}
 
   std::size_t segment_count() const { return segments_.size(); }
-  // Any number may be given, since it comes from a client.
+  // `numa_node` may be any number, since it comes from a client.
   std::optional<memory::SegmentId> segment_on(NumaNodeId numa_node) const;
 
   // A hole in the segment on `preferred`, or else in the nearest segment that has one, or else
   // across a boundary. Returns kNoExtent if there is none.
   memory::ExtentId find_hole(std::uint64_t size, NumaNodeId preferred) const;
-  // Takes `size` of a hole that is large enough, as near to `preferred` as the hole allows.
+  // Allocates `size` from a hole that is large enough, as near to `preferred` as the hole allows.
   memory::ExtentId take(memory::ExtentId hole, std::uint64_t size, NumaNodeId preferred);
 
-  // From now on, large values start on a page where their hole allows, so that the disk tier need
-  // not copy them.
+  // From now on, page-aligns large values where possible, so that O_DIRECT needs no bounce buffer.
   void align_for_direct_io() { aligning_ = true; }
 
-  // Of the values that had a preference, those that got it and those that did not. Neither counts
-  // if the arena's placement is unknown.
+  // The bytes allocated on and off their preferred NUMA node. Values without a preference, and
+  // arenas whose placement is unknown, are not counted.
   std::uint64_t local_bytes() const { return local_bytes_; }
   std::uint64_t remote_bytes() const { return remote_bytes_; }
   std::vector<SegmentUsage> usage() const;

@@ -59,7 +59,8 @@ void Quotas::set_rank(Slot slot, eviction::Rank rank) {
 void Quotas::set_firm(Slot slot, std::uint64_t bytes, bool firm) {
   Tenant& tenant = tenants_[slot];
   if (std::exchange(tenant.firm, firm) == firm) return;
-  tenant.account->firm = firm ? tenant.account->firm + bytes : tenant.account->firm - bytes;
+  std::uint64_t& total = tenant.account->unevictable_bytes;
+  total = firm ? total + bytes : total - bytes;
 }
 
 }  // namespace tiffin::store

@@ -1,4 +1,4 @@
-// Byte quotas of namespaces. Each has a policy of its own, to choose among its own objects.
+// Accounts for the byte quotas of namespaces. Each quota has its own eviction policy.
 #pragma once
 
 #include <cstdint>
@@ -12,15 +12,15 @@
 
 namespace tiffin::store {
 
-// An object counts from its reservation until its slot is free, and once however many tiers have
-// it.
+// An object is charged from its reservation until its slot is freed, once for all tiers.
 class Quotas {
  public:
   struct Account {
     std::uint64_t limit = 0;
     std::uint64_t used = 0;
-    std::uint64_t firm = 0;  // The part that no eviction can free.
-    // Made on first use. It knows objects by ids of the account's own, to keep its tables small.
+    std::uint64_t unevictable_bytes = 0;
+    // Created on first use. It is given ids from `slots` rather than slots, to keep its tables
+    // small.
     std::unique_ptr<eviction::EvictionPolicy> policy;
     Slab<index::Slot> slots;
   };
@@ -28,11 +28,11 @@ class Quotas {
 
   explicit Quotas(eviction::MakePolicy make_policy) : make_policy_(std::move(make_policy)) {}
 
-  // Before the namespace has objects.
+  // Call it before the namespace has objects.
   void set(const std::string& space, std::uint64_t bytes) { accounts_[space].limit = bytes; }
   const Accounts& accounts() const { return accounts_; }
   const Account* find(std::string_view space) const;
-  // kNoSlot if all of its objects are kept.
+  // Returns kNoSlot if none of the account's objects is evictable.
   static index::Slot victim(const Account& account);
 
   // All of these do nothing for a namespace that has no quota.
@@ -42,7 +42,7 @@ class Quotas {
     return tenants_.covers(slot) && tenants_[slot].account != nullptr;
   }
 
-  // These need covers().
+  // These require covers(slot).
   void admit(eviction::Item item);
   void forget(eviction::Item item, bool evicted);
   void touch(index::Slot slot) { tenants_[slot].account->policy->touch(tenants_[slot].id); }

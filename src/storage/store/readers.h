@@ -1,4 +1,4 @@
-// The tables of all connected clients.
+// Tracks the shared-memory reader tables of all connected clients.
 #pragma once
 
 #include <algorithm>
@@ -12,13 +12,13 @@ class Readers {
  public:
   void attach(index::ReaderTable& table) { tables_.push_back(&table); }
 
-  // The client is gone, and its holds with it.
+  // Drops a disconnected client's references, and keeps its counters.
   void detach(index::ReaderTable& table) {
     departed_ += table.collect_counts();
     std::erase(tables_, &table);
   }
 
-  // A "no" stays true only if the entry was locked or unlinked first.
+  // A result of false stays valid only if the entry was locked or unlinked first.
   bool hold(index::Slot slot) const {
     return std::ranges::any_of(tables_, [&](auto* table) { return table->is_held(slot); });
   }

@@ -23,7 +23,7 @@ Stamp stamp_of(const Record& record) {
   return stamp;
 }
 
-// A start that crashed while it moved the object may have left it in both places.
+// A crash during an earlier relocation may have left the object in both locations.
 bool is_to_be_moved(const RestoreContext& context, const Stray& stray) {
   return context.catalog.objects().is_stored(stray.slot) &&
          context.ledger[stray.slot].version == stray.version &&
@@ -133,7 +133,8 @@ class Restorer {
         format_size(drives_[drive]->options().size_bytes));
   }
 
-  // Oldest first: that is the order of eviction, and a newer value replaces an older one.
+  // Admits the oldest first, which sets the eviction order and lets newer values replace older
+  // ones.
   Status admit_objects() {
     struct Turn {
       std::uint64_t version;
@@ -184,16 +185,16 @@ class Restorer {
     const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size,
                                                pin_of(head.state), hidden);
     context_.catalog.set_stamp(slot, stamp_of(record), head.group != 0);
-    const bool stray = is_stray(drive, record);
+    const bool out_of_bounds = is_stray(drive, record);
     context_.ledger.adopt(slot, {.version = head.version,
                                  .sum = head.payload_sum,
                                  .group = head.group,
-                                 .place = stray ? disk::Place{} : place,
+                                 .place = out_of_bounds ? disk::Place{} : place,
                                  .drive = static_cast<std::uint8_t>(drive),
-                                 .recorded = !stray,
+                                 .recorded = !out_of_bounds,
                                  .synced = true});
-    if (stray) add_stray(drive, record, place, slot);
-    // The member that carries the seal may be removed later.
+    if (out_of_bounds) add_stray(drive, record, place, slot);
+    // Seal every member, because the one that has the seal may be removed later.
     if (head.state.sealed == 0) context_.ledger.record_pin(slot);
     return {};
   }
@@ -228,15 +229,15 @@ class Restorer {
         if (is_object(record)) continue;
         const disk::Place& place = places_[drive][at];
         const SpaceId space = spaces.find(record.key());
-        const bool stray = is_stray(drive, record);
-        if (stray) {
+        const bool out_of_bounds = is_stray(drive, record);
+        if (out_of_bounds) {
           add_stray(drive, record, place, kNoSlot);
           moved.emplace_back(drive, record.key());
         }
         if (space != kNoSpace) {
           context_.ledger.adopt_space(space, record.head().version, drive,
-                                      stray ? memory::kNoExtent : place.record);
-        } else if (!stray) {
+                                      out_of_bounds ? memory::kNoExtent : place.record);
+        } else if (!out_of_bounds) {
           context_.ledger.erase(drive, place.record);
         }
       }
@@ -250,8 +251,8 @@ class Restorer {
         if (!context_.evictor.evict_from_disk()) return too_small(drive);
       }
     }
-    // Format 1 had one record for a namespace, and damage may have left one. A full drive gets the
-    // second with its next write.
+    // A namespace may have only one record, after format 1 or corruption. If the drive is full, the
+    // second is added with its next write.
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
       for (const auto& [epoch, name] : names_[drive]) record_twice(drive, name);
     }
@@ -261,8 +262,8 @@ class Restorer {
   const RestoreContext& context_;
   const Drives& drives_;
   std::vector<Survey> surveys_;
-  std::vector<std::vector<disk::Place>> places_;  // For each drive, for each of its records.
-  // For each drive, by epoch.
+  std::vector<std::vector<disk::Place>> places_;  // By drive, then by record.
+  // The names of the namespaces, by drive and then by epoch.
   std::vector<std::unordered_map<std::uint64_t, std::string_view>> names_;
   std::vector<Stray> strays_;
 };
@@ -292,7 +293,7 @@ Status move_strays(const RestoreContext& context, std::span<const Stray> strays,
     copied.push_back(stray.slot);
   }
   TIFFIN_TRY(sync());
-  for (const Slot slot : copied) context.ledger.record(slot);
+  for (const Slot slot : copied) context.ledger.write_record(slot);
   TIFFIN_TRY(sync());
   for (const Stray& stray : strays) {
     disk::Drive& drive = *context.drives[stray.drive];

@@ -1,4 +1,4 @@
-// Rebuilds the store from its drives' records.
+// Rebuilds the store at start-up from the records on its drives.
 #pragma once
 
 #include <functional>
@@ -17,24 +17,23 @@ struct RestoreContext {
   const Drives& drives;
 };
 
-// A record that lies partly beyond its drive's new size.
+// A record that must be moved or erased, because it or its payload is beyond a drive that shrank.
 struct Stray {
   std::size_t drive;
   disk::Piece cells;
   std::vector<disk::Piece> pieces;
   std::uint64_t size;
   std::uint64_t version;
-  disk::Place place;  // As far as it is within the size.
-  Slot slot;          // Of its object, which has a new place; or kNoSlot.
+  disk::Place place;  // The part of the old location that is within the new size.
+  Slot slot;          // The object, which has a new location, or kNoSlot.
 };
 
-// `surveys` has one for each drive. It writes nothing: the changes to records that it decides on
-// collect in the drives' scribes. Fails rather than lose a hard-pinned object to a smaller size.
+// Takes one scan per drive. It writes nothing: changes to records stay buffered in each drive's
+// MetadataWriter. Fails if a hard-pinned object does not fit in a smaller drive.
 Result<std::vector<Stray>> restore(const RestoreContext& context,
                                    std::vector<disk::Survey> surveys);
 
-// Call it once those changes are durable. A crash at any point leaves drives that the next start
-// can restore.
+// Call it once restore()'s changes are durable. It is safe against a crash at any point.
 Status move_strays(const RestoreContext& context, std::span<const Stray> strays,
                    const std::function<Status()>& sync);
 

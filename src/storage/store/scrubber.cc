@@ -3,7 +3,7 @@
 namespace tiffin::store {
 namespace {
 
-// These bound a batch, and so the time for which a drive's writes and removals wait.
+// These limit a batch, and so the time for which a drive's writes and removals wait.
 constexpr std::size_t kMaxBatchRanges = 4096;
 constexpr std::uint64_t kMaxBatchWriteBytes = 64 * kMiB;
 constexpr std::uint64_t kMaxBatchHoleBytes = 16 * kGiB;
@@ -20,7 +20,7 @@ Time Scrubber::advance(Time now) {
     running_ = std::exchange(next_, {});
     outcome_ = {};
     cursors_.assign(drives_.size(), 0);
-    // A removed value keeps its place for as long as it is being read.
+    // A removed value that is still being read keeps its disk space, so it needs another pass.
     is_owed_ = catalog_.has_retired();
   }
   if (start_batches()) return Time::max();

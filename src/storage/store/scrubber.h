@@ -1,7 +1,7 @@
-// Zeroes the bytes on the drives that belong to no value, when a flush follows a removal.
+// Zeroes the payload bytes that belong to no value, when a flush follows a removal.
 //
-// Nothing records where a key's earlier copies were, so a pass takes all such bytes. Until a flush
-// asks for one, a removal costs no I/O on the payloads.
+// The locations of a key's earlier copies are not recorded, so a pass zeroes all such bytes. Until
+// a flush requests a pass, a removal causes no I/O on the payload file.
 #pragma once
 
 #include <functional>
@@ -21,22 +21,21 @@ class Scrubber {
 
   void note_removal() { is_owed_ = !drives_.empty(); }
   bool has_work() const { return is_owed_ || !running_.empty(); }
-  // Runs `then` after a pass that begins from now on.
+  // Calls back after the next pass that starts.
   void after_pass(Then then) { next_.push_back(std::move(then)); }
   std::size_t waiters() const { return next_.size() + running_.size(); }
 
-  // No write may be given a place meanwhile, since that could be one that is being zeroed.
+  // While this is true no disk space may be allocated, because the space could be getting zeroed.
   bool is_zeroing() const { return !batches_.empty(); }
-  // Returns when to call again.
+  // Starts the next batch, and returns when to call again.
   Time advance(Time now);
 
  private:
-  // False if the pass has reached the end of every drive.
+  // Returns false if the pass has reached the end of every drive.
   bool start_batches();
   void end_batches();
 
   const Catalog& catalog_;
-  const ObjectTable& objects_ = catalog_.objects();
   Evictor& evictor_;
   Durability& durability_;
   const Drives& drives_;
@@ -44,8 +43,8 @@ class Scrubber {
   std::vector<Then> next_;
   std::vector<Then> running_;
   Status outcome_;
-  std::vector<std::uint64_t> cursors_;             // For each drive, as is the next.
-  std::vector<std::vector<disk::Piece>> batches_;  // Empty between two batches.
+  std::vector<std::uint64_t> cursors_;             // By drive.
+  std::vector<std::vector<disk::Piece>> batches_;  // By drive. Empty between batches.
 };
 
 }  // namespace tiffin::store

@@ -7,7 +7,7 @@ namespace tiffin::store {
 using index::kNoSlot;
 using index::Slot;
 
-// A name's entry has the generation as its offset, for readers, and the id as its size.
+// A namespace's index entry stores its generation in `offset`, for readers, and its id in `size`.
 SpaceId Spaces::find(std::string_view name) const {
   const Slot entry = index_.find(index::Domain::kNamespaces, name);
   return entry == kNoSlot ? kNoSpace : static_cast<SpaceId>(index_.table().entry(entry).size());
@@ -46,7 +46,7 @@ void Spaces::remove_member(SpaceId id, Slot slot) {
   if (is_valid(id)) {
     --visible_objects_;
   } else if (space.members == 0) {
-    // Members leave from the last namespace first, so the search is short.
+    // Members are reclaimed from the last namespace first, so the search is short.
     const auto found = std::find(invalid_with_members_.rbegin(), invalid_with_members_.rend(), id);
     invalid_with_members_.erase(std::prev(found.base()));
   }

@@ -6,7 +6,7 @@
 namespace tiffin::store {
 namespace {
 
-// These keep each turn of the node's loop to about a millisecond.
+// These limit each iteration of the node's event loop to about a millisecond.
 constexpr unsigned kMaintenanceSteps = 2048;
 constexpr std::uint32_t kSlotsPerListing = 4096;
 
@@ -32,7 +32,7 @@ void Store::detach(index::ReaderTable& reader) {
 void Store::hear_readers() {
   for (index::ReaderTable* reader : readers_.tables()) {
     reader->drain_hits([&](Slot slot, std::uint32_t hash, Time when) {
-      // The hash tells a slot from its later uses.
+      // The hash detects a slot that has since been reused for another key.
       if (objects_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
         on_read(slot, when);
     });
@@ -53,7 +53,7 @@ void Store::set_lookup_lease(std::chrono::milliseconds time) {
 
 void Store::on_read(Slot slot, Time when) {
   tiers_.touch(slot);
-  // A client's word on the time cannot make a lease longer.
+  // The time comes from the client, so it is capped to keep it from extending the lease.
   if (lookup_lease_.count() > 0)
     catalog_.lease_for_lookup(slot, std::min(when, Clock::now()) + lookup_lease_);
 }
@@ -103,7 +103,7 @@ bool Store::has_free(std::uint64_t bytes) {
   return true;
 }
 
-// Ranking a victim as kept makes the policy offer the next one.
+// Marking a victim as unevictable makes the policy return the next one. The marks are undone.
 std::vector<Slot> Store::coldest(std::uint64_t bytes, std::size_t max_objects) {
   EvictionPolicy& policy = tiers_.policy_of(disk_.exists() ? Tier::kDisk : Tier::kMemory);
   std::vector<Slot> chosen;
@@ -206,7 +206,7 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
                    std::function<void(const std::vector<bool>&)> then) {
   std::vector<Slot> slots;
   for (const std::string_view key : keys) slots.push_back(objects_.find(scope, key));
-  // The slots may name other objects by the time that the writes have ended.
+  // The slots may be reused before the writes complete, so the keys are looked up again.
   disk_.write(slots, [this, space = std::string(scope.space), kind = scope.kind,
                       names = std::vector<std::string>(keys.begin(), keys.end()),
                       then = std::move(then)](const Status&) {

@@ -1,4 +1,5 @@
-// Keys, bytes and their lifecycle. It knows nothing of models or sockets. For one thread.
+// The key-value store of one node: reserves, commits, leases, evicts and removes objects in memory
+// and on disk. It is independent of models and sockets. It is not thread-safe; see LockedStore.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +16,11 @@
 
 namespace tiffin::store {
 
-// The most memory that one object's records take: its entry, key cells and all private tables.
+// The most metadata that one object needs: its index entry, key cells and all private tables.
 inline constexpr std::uint64_t kMaxMetadataBytesPerObject = 384;
-// What a disk tier adds to that, at its peak during a start.
+// The additional metadata with a disk tier, at its peak during start-up.
 inline constexpr std::uint64_t kMaxDiskMetadataBytesPerObject = 384;
-// What each policy that orders it adds: memory's, the disks' and a quota's.
+// The additional metadata for each eviction policy that tracks it: memory, disk and quota.
 inline constexpr std::uint64_t kMaxPolicyBytesPerObject = 160;
 
 inline constexpr std::uint32_t kMaxListedNamespaces = 1024;
@@ -34,7 +35,7 @@ enum class Removal : std::uint8_t { kRemoved, kAbsent, kLeased };
 
 class Store {
  public:
-  // Keeps objects from eviction for as long as it lives.
+  // Protects the added keys from eviction until it is destroyed.
   class Spared {
    public:
     explicit Spared(Store& store) : catalog_(store.catalog_) {}
@@ -68,50 +69,50 @@ class Store {
 
   void attach(index::ReaderTable& reader) { readers_.attach(reader); }
   void detach(index::ReaderTable& reader);
-  // Takes in the hits that readers have reported, and frees what they have let go of.
+  // Applies the hits that readers have reported, and frees retired objects that they have released.
   void hear_readers();
 
   bool contains(const Scope& scope, std::string_view key) const {
     return objects_.find(scope, key) != kNoSlot;
   }
-  // By a reader or by the disk's I/O.
+  // Whether a reader or disk I/O is using the object.
   bool is_held(Slot slot) const { return catalog_.is_held(slot); }
   Time soft_until(Slot slot) const { return catalog_.soft_pins().expiry_of(slot); }
   // Like contains(), and counts as a use.
   bool touch(const Scope& scope, std::string_view key);
 
-  // See NodeOptions::lookup_lease. Set it before any client comes.
+  // See NodeOptions::lookup_lease. Set it before any client connects.
   void set_lookup_lease(std::chrono::milliseconds time);
-  // A client has read a stored object, or found that it exists.
+  // Call these when a client has read a stored object, or found that it exists.
   void on_read(Slot slot, Time when);
   void on_found(Slot slot);
-  // By a lease of either kind. Hear the readers first.
+  // Whether a lease or a lookup lease protects the object. Call drain_access_log() first.
   bool resists_removal(Slot slot) const;
 
-  // Set these two before the disk opens.
+  // Call these two before the disk tier starts.
   void set_eviction_rules(const EvictionRules& rules) { tiers_.set_eviction_rules(rules); }
   void set_quota(const std::string& space, std::uint64_t bytes) {
     tiers_.quotas().set(space, bytes);
   }
-  // 0 is none.
+  // Returns 0 if the namespace has no quota.
   std::uint64_t quota_of(std::string_view space) const;
-  // For what the disks held. Only hard pins can stay beyond a quota.
+  // Evicts restored objects that exceed a quota. Only hard pins can remain above it.
   void trim_to_quotas();
 
-  // False if values of this total footprint cannot all be reserved now.
+  // Returns false if values with this total footprint cannot all be reserved now.
   bool may_fit(std::string_view space, std::uint64_t bytes);
-  // Whether such a reservation needs no eviction, but of what was invalidated.
+  // Whether `bytes` can be reserved without evicting anything but invalidated objects.
   bool has_free(std::uint64_t bytes);
   void evict_until_free(std::uint64_t bytes) { evictor_.evict_until_free(bytes); }
-  // The objects that eviction would take first from the lowest tier, up to either limit. A chain is
-  // followed upwards for as long as it has no fork.
+  // Returns the objects that the lowest tier would evict first, up to either limit. A block is
+  // followed by its ancestors, up to the first that is pinned or has another child.
   std::vector<Slot> coldest(std::uint64_t bytes, std::size_t max_objects);
-  // Evicts as needed, so spare the parent first. kNoSlot while too much is held. `size` is 1 to
-  // capacity().
+  // Evicts as needed, so put the parent in an EvictionGuard first. Returns kNoSlot if too much is
+  // unevictable. `size` must be from 1 to capacity().
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, NumaNodeId preferred = kAnyNumaNode);
   std::uint64_t offset_of(Slot slot) const { return index_.table().entry(slot).offset.get(); }
-  // For each slot, false if another writer came first.
+  // Returns for each slot whether it was stored; false means that the key already had a value.
   std::vector<bool> commit(std::span<const Slot> slots, const CommitOptions& options);
   void abort(Slot slot) { catalog_.discard(slot); }
 
@@ -119,43 +120,43 @@ class Store {
   void set_stamp(Slot slot, Stamp stamp, bool grouped) { catalog_.set_stamp(slot, stamp, grouped); }
   // For a stored object. Its disk record is updated too.
   void set_replicas(Slot slot, std::uint8_t replicas);
-  // Removes a stored object whatever its leases, and does not count that as a client's removal.
+  // Removes a stored object despite any leases, without counting a client's removal.
   void unlink(Slot slot, Exit exit) { catalog_.unlink(slot, exit); }
   Removal remove(const Scope& scope, std::string_view key, bool force);
   bool set_pin(const Scope& scope, std::string_view key, const PinRequest& pin);
-  // For a hard-pinned object; see Catalog. Both outlast a restart once the disk has synced.
+  // Only for a hard-pinned object; see Catalog. Both are durable after the disk's next sync.
   void hide(Slot slot);
   bool reveal(Slot slot);
-  // Returns the number of objects that it had. Their memory comes back through maintain().
+  // Returns the number of objects that the namespace had. maintain() frees their memory later.
   std::uint64_t invalidate(std::string_view space);
   // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
   void retain_namespace(std::string_view space) { catalog_.retain_namespace(space); }
 
   DiskTier& disk() { return disk_; }
-  // Writes the objects if need be, and frees their memory. For each key, `then` is told whether it
-  // is now on disk only.
+  // Writes the objects to disk if necessary and frees their memory. The callback receives, for each
+  // key, whether it is now on disk only.
   void demote(const Scope& scope, std::span<const std::string_view> keys,
               std::function<void(const std::vector<bool>&)> then);
 
   Leases& leases() { return leases_; }
-  // For the work of clients that have no table here, and for leases.
+  // These count the reads and calls of clients that have no reader table on this node.
   void count(index::Fate fate, const index::Amount& amount) { counted_here_.reads[fate] += amount; }
   void count(const index::FinishedCall& call);
-  // The first counts a hit or a miss.
+  // The overload that takes a key also counts a hit or a miss.
   bool lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead = true);
   void lease(LeaseId id, Slot slot, bool read_ahead);
-  // With no keys, ends the whole lease.
+  // If `keys` is empty, ends the whole lease.
   void end_lease(LeaseId id, const Scope& scope, std::span<const std::string_view> keys);
 
   // Appends a bounded part of the listing. Start with cursor 0, which is also returned at the end.
   std::uint32_t list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
                      std::vector<ObjectInfo>& objects) const;
 
-  // Does a bounded share of the work that is due, and returns when there is more.
+  // Does a bounded amount of expiry and reclamation, and returns when to call again.
   Time maintain(Time now);
 
   index::Counts counts() const;
-  // The fullest first: all that have a quota, and up to kMaxListedNamespaces others.
+  // Returns all namespaces with a quota and up to kMaxListedNamespaces others, largest first.
   std::vector<NamespaceInfo> namespaces() const;
   Stats stats() const;
 

@@ -35,21 +35,20 @@ class Tiers {
         disk_policy_(make_policy()),
         quotas_(make_policy) {}
 
-  // Set them before any object is stored.
+  // Call it before any object is stored.
   void set_eviction_rules(const EvictionRules& rules) { eviction_rules_ = rules; }
   void watch(Watcher& watcher) { watchers_.push_back(&watcher); }
   void unwatch(Watcher& watcher) { std::erase(watchers_, &watcher); }
   const std::vector<Watcher*>& watchers() const { return watchers_; }
 
   void enter(Slot slot, Tier tier, Entrance entrance);
-  // `gone` is set for the last tier that had the object.
+  // `is_last_copy` is true if no other tier has the object.
   void leave(Slot slot, Tier tier, Exit exit, bool gone);
-  // Tells the policies whether, and how readily, the object may be evicted; and of a use.
+  // Recomputes whether each tier and the quota may evict the object, and updates their policies.
   void rank(Slot slot);
   void touch(Slot slot);
   void set_kept(Slot slot, bool kept);
 
-  // It has a soft pin or a lookup lease.
   bool is_evicted_last(Slot slot) const {
     return objects_[slot].pin == Pin::kSoft || lookup_leases_.contains(slot);
   }

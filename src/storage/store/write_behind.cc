@@ -7,15 +7,15 @@ namespace tiffin::store {
 namespace {
 
 constexpr std::uint64_t kMaxBacklogBytes = 4 * kGiB;
-// For each drive. A shorter pipeline would run dry, and a longer one only pins more memory.
+// The limits per drive on writes in flight. Less would idle the drive; more only ties up memory.
 constexpr std::uint64_t kMaxWritingBytes = 32 * kMiB;
 constexpr std::size_t kMaxWritingObjects = 4096;
-// Small objects wait a moment for others to share a page or an I/O with.
+// Small objects wait briefly, so that they can share a page or an I/O with others.
 constexpr std::uint64_t kGatherBytes = 256 * kKiB;
 constexpr std::chrono::milliseconds kGatherTime{5};
-// Objects go to one drive until this much can be merged there, and then to the next.
+// Consecutive objects go to one drive, where they can be merged, until they add up to this.
 constexpr std::uint64_t kStripeBytes = kMiB;
-// What is held for a sync waits this long for others to share it.
+// A sync for objects that must stay in memory is delayed this long, so that others can share it.
 constexpr std::chrono::milliseconds kSyncGatherTime{20};
 constexpr std::size_t kMaxUnsyncedObjects = 65536;
 constexpr std::size_t kMaxReadBackObjects = 1024;
@@ -77,7 +77,7 @@ void WriteBehind::on_written(const disk::Moved& moved) {
     return write_again(slot);
   }
   copy.sum = moved.sum;
-  ledger_.record(slot);
+  ledger_.write_record(slot);
   unsynced_.push_back({slot, copy.version, durability_.next_ticket()});
   const bool replaces = overwrites_.is_successor(slot);
   if (objects_[slot].pin == Pin::kHard || copy.group != 0 || replaces) {
@@ -91,7 +91,7 @@ void WriteBehind::on_written(const disk::Moved& moved) {
   if (unsynced_.size() >= kMaxUnsyncedObjects) durability_.sync_by(Clock::now());
 }
 
-// The kernel reports a failed write-back once, and does not say whose it was.
+// The kernel reports a failed write-back only once, and not which write it was.
 void WriteBehind::on_sync_end(std::uint64_t ticket) {
   for (auto& [version, writing] : writing_) {
     if (drives_[writing.drive]->sync_failed()) writing.in_doubt = true;
@@ -118,7 +118,7 @@ bool WriteBehind::settle(const Unsynced& written, std::uint64_t ticket) {
   return true;
 }
 
-// The checksum tells whether the bytes that the drive returns are still right.
+// Loads demoted objects whose sync failed, to write them again. Their checksums are verified.
 void WriteBehind::read_back() {
   std::uint64_t bytes = 0;
   auto next = to_read_back_.begin();
@@ -141,7 +141,7 @@ void WriteBehind::read_back() {
   }
 }
 
-// For an object that is in memory, and has a place that cannot be trusted.
+// Requeues an object that is in memory and whose disk copy may be invalid.
 void WriteBehind::write_again(Slot slot) {
   ledger_.unplace(slot);
   if (!objects_.is_stored(slot)) return catalog_.set_copy(slot, DiskCopy::kNone);
@@ -184,7 +184,7 @@ bool WriteBehind::start_next() {
   const bool orphan = objects_.is_stored(parent) && objects_[parent].copy == DiskCopy::kNone;
   const Status placed = orphan ? last_skip_ : find_place(slot);
   if (!placed.ok()) {
-    // What is being written can be evicted once it is there.
+    // Wait for the writes in flight, whose objects may then be evicted to make space.
     if (!orphan && !(writing_.empty() && held_until_sync_.empty())) return false;
     remove(slot);
     catalog_.set_copy(slot, DiskCopy::kNone);
@@ -209,7 +209,7 @@ Status WriteBehind::find_place(Slot slot, std::optional<std::size_t> only_drive)
     disk::Drive& drive = *drives_[number];
     if (!drive.is_sound() || number != only_drive.value_or(number)) continue;
     if (size > drive.space().payload_capacity()) {
-      refusal = {Code::kStoreFull, "a value is larger than the disk; raise its size"};
+      refusal = {Code::kStoreFull, "a value is larger than the disk; raise the disk size"};
     } else if (!only_drive && !drive.budget_allows(size)) {
       refusal = {Code::kStoreFull,
                  "today's write budget is spent; raise it, or wait for 00:00 UTC"};
@@ -220,14 +220,14 @@ Status WriteBehind::find_place(Slot slot, std::optional<std::size_t> only_drive)
   if (usable.empty()) return refusal;
   do {
     if (std::ranges::any_of(usable,
-                            [&](std::size_t drive) { return ledger_.place(slot, drive); })) {
+                            [&](std::size_t drive) { return ledger_.allocate(slot, drive); })) {
       placed_bytes_ += std::min(size, kStripeBytes);
       return {};
     }
   } while (evictor_.evict_from_disk());
   return Error{Code::kStoreFull,
-               "the disk is full of pinned or leased objects and of blocks that others extend; "
-               "remove some, or raise its size"};
+               "the disk is full of pinned or leased objects and of blocks that have children; "
+               "remove some, or raise the disk size"};
 }
 
 void WriteBehind::skip(Slot slot, const Error& reason) {

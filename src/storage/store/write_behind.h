@@ -1,11 +1,10 @@
-// Writes every committed object to a drive, oldest first.
+// Writes every committed object to a drive in the background, oldest first.
 //
-// An object whose write or sync fails is written again. One that finds no room or budget, or keeps
-// failing, is skipped: it lives in memory as if there were no disk, until a flush or a demotion
-// tries it again.
+// An object whose write or sync fails is written again. If there is no space or write budget, or it
+// keeps failing, it is skipped: it stays in memory only, until a flush or a demotion retries it.
 //
 // A hard pin, a member of an atomic put and the successor of a durable value stay in memory until
-// they are synced. Any other object may leave sooner, and is read back if its sync fails.
+// they are synced. Any other object may be demoted sooner, and is read back if its sync fails.
 #pragma once
 
 #include <functional>
@@ -23,25 +22,25 @@ class WriteBehind {
               const Overwrites& overwrites, Durability& durability, const Drives& drives,
               std::uint64_t memory_bytes);
 
-  // Does nothing if the object is written or on its way.
+  // Does nothing if the object is already queued or written.
   void add(Slot slot);
   void remove(Slot slot);
   void retry_skipped();
   void on_written(const disk::Moved& moved);
-  // A sync has ended, with or without success.
+  // Called after every sync, whether or not it succeeded.
   void on_sync_end(std::uint64_t ticket);
   // Starts writes, and returns when to call again.
   Time advance(Time now, bool may_start);
 
-  // Runs `then` once all that was added so far has been written or skipped. It is told of a skip.
+  // Calls back once all objects added so far are written or skipped, with an error for a skip.
   void after_writes(std::function<void(Status)> then);
   std::size_t waiters() const { return waiters_.size(); }
 
-  // Finds the object a place on any drive, or on `only_drive`, evicting from the disk for it.
+  // Allocates space for the object on any drive, or on `only_drive`, evicting from disk as needed.
   Status find_place(Slot slot, std::optional<std::size_t> only_drive = std::nullopt);
 
   std::uint64_t backlog_bytes() const { return backlog_bytes_; }
-  // Puts wait then, so that they cannot crowd out all that is being read.
+  // While the backlog is full puts wait, so that unwritten objects cannot displace all others.
   bool is_backlog_full() const { return backlog_bytes_ >= max_backlog_bytes_; }
   const Error& last_skip() const { return last_skip_; }
   std::uint64_t skips() const { return skips_; }
@@ -50,18 +49,18 @@ class WriteBehind {
  private:
   struct Writing {
     std::uint8_t drive;
-    bool in_doubt = false;  // A sync of its drive has failed meanwhile, perhaps for this write.
+    bool in_doubt = false;  // A sync of its drive failed during the write, which may be lost.
   };
   struct Unsynced {
     Slot slot;
     std::uint64_t version;
-    std::uint64_t ticket;  // Of the first sync that covers it.
+    std::uint64_t ticket;  // The first sync that covers it.
   };
 
   void enqueue(Slot slot);
   Time start_writes(Time now);
   bool start_next();
-  // False if it must wait for a later sync.
+  // Applies a sync's result to the object. Returns false if the object needs a later sync.
   bool settle(const Unsynced& written, std::uint64_t ticket);
   void read_back();
   void write_again(Slot slot);
@@ -77,13 +76,13 @@ class WriteBehind {
   Durability& durability_;
   const Drives& drives_;
   std::uint64_t max_backlog_bytes_;
-  SlotHeap queued_;  // By version, as are the next four.
+  SlotHeap queued_;  // This and the next four are keyed by version.
   SlotHeap skipped_;
   std::map<std::uint64_t, Writing> writing_;
   std::set<std::uint64_t> held_until_sync_;
   std::map<std::uint64_t, Slot> to_read_back_;
   std::vector<Unsynced> unsynced_;
-  std::uint64_t held_ticket_ = 0;  // Of the sync that the last of those held waits for.
+  std::uint64_t held_ticket_ = 0;  // The sync that covers all of `awaiting_sync_`.
   Time reading_back_since_;
   bool reading_back_failed_ = false;
   std::multimap<std::uint64_t, std::function<void(Status)>> waiters_;
