@@ -1,4 +1,4 @@
-// The disk tier on a simulated drive: loss of power, failing I/O and stalls.
+// Tests the disk tier on a simulated drive, under power loss, I/O errors and stalls.
 #include <set>
 
 #include "disk_rig.h"
@@ -10,7 +10,8 @@ namespace {
 
 using disk::Direction;
 
-// Knows, for each key, the one value that it may have, and whether it must.
+// Runs random operations and power losses against a model, which records for each key the only
+// value that it may have and whether it must exist.
 class PowerCuts {
  public:
   explicit PowerCuts(std::uint64_t seed)
@@ -112,7 +113,7 @@ class PowerCuts {
   std::uint64_t writes_ = 0;
 };
 
-TEST(PowerLoss, LosesNothingFlushedAndBringsNothingBack) {
+TEST(PowerLoss, LosesNoFlushedKeyAndResurrectsNone) {
   for (std::uint64_t seed = 0; seed < 6; ++seed) {
     PowerCuts cuts(seed);
     for (int round = 0; round < 12; ++round) {
@@ -129,7 +130,7 @@ class SimulatedDrive : public ::testing::Test {
   SimulatedDisk disk;
   DiskRig rig{8 * kMiB, DiskIo::kAuto, 1, &disk};
 
-  // The node runs on meanwhile, so this reads a copy of its drive in another folder.
+  // The node keeps running, so this starts a second node on a copy of its drive.
   std::uint64_t count_after_power_loss(std::uint64_t first, std::uint64_t end) {
     Random random(end);
     const std::unique_ptr<SimulatedDisk> after = disk.lose_power(random);
@@ -143,7 +144,7 @@ class SimulatedDrive : public ::testing::Test {
   }
 };
 
-TEST_F(SimulatedDrive, AStartReadsNoPayload) {
+TEST_F(SimulatedDrive, StartUpReadsNoPayload) {
   rig.put_values(0, 64, kValue);
   rig.restart();
   EXPECT_EQ(rig->stat("objects"), 64);
@@ -177,7 +178,7 @@ TEST_F(SimulatedDrive, OnlyAChecksumThatIsWrongTwiceDropsAValue) {
   EXPECT_EQ(get(rig.client(), "0"), std::nullopt);
 }
 
-TEST_F(SimulatedDrive, WhatAStartCannotReadItLeavesAlone) {
+TEST_F(SimulatedDrive, StartUpFailsWithoutChangesOnUnreadableRecords) {
   rig.put_values(0, 8, kValue, Pin::kHard);
   rig.stop();
   const std::string records = disk.bytes_of(rig.file("records"));
@@ -192,7 +193,7 @@ TEST_F(SimulatedDrive, WhatAStartCannotReadItLeavesAlone) {
   EXPECT_EQ(rig.count_values(0, 8, kValue), 8);
 }
 
-TEST_F(SimulatedDrive, AFlushAfterAFailedSyncWritesAllAgain) {
+TEST_F(SimulatedDrive, AFlushAfterAFailedSyncRewritesUnsyncedData) {
   std::uint64_t first = 0;
   for (const char* file : {"payloads", "records"}) {
     for (const unsigned failures : {1U, SimulatedDisk::kAlways}) {
@@ -212,7 +213,7 @@ TEST_F(SimulatedDrive, AFlushAfterAFailedSyncWritesAllAgain) {
   }
 }
 
-TEST_F(SimulatedDrive, AStopFailsOnlyForAHardPin) {
+TEST_F(SimulatedDrive, ShutdownFailsOnlyIfAHardPinIsNotDurable) {
   for (const Pin pin : {Pin::kSoft, Pin::kHard}) {
     disk.fail(Direction::kWrite, "payloads", 0);
     rig.restart();
@@ -254,7 +255,7 @@ TEST_F(SimulatedDrive, ACrashAtAnyPointOfAnOverwriteLeavesTheOldValuesOrTheNew) 
   }
 }
 
-TEST_F(SimulatedDrive, AnOverwriteThatCannotBeWrittenKeepsAHardPinAndSaysSo) {
+TEST_F(SimulatedDrive, AnUnwritableOverwriteKeepsTheOldHardPinAndReportsIt) {
   rig.put_values(0, 1, kValue, Pin::kHard);
   rig.put_values(1, 2, kValue);
   must(rig.client().flush());
@@ -271,7 +272,7 @@ TEST_F(SimulatedDrive, AnOverwriteThatCannotBeWrittenKeepsAHardPinAndSaysSo) {
   EXPECT_EQ(get(rig.client(), "0"), value);
 }
 
-TEST_F(SimulatedDrive, AFullFileSystemLeavesAMemoryCacheUntilItHasRoomAgain) {
+TEST_F(SimulatedDrive, AFullFileSystemDegradesToAMemoryCacheAndRecovers) {
   disk.fail(Direction::kWrite, "payloads", ENOSPC);
   rig.put_values(0, 300, kValue);
   EXPECT_THAT(message_of(rig.client().flush()), HasSubstr("a write failed"));
@@ -282,7 +283,7 @@ TEST_F(SimulatedDrive, AFullFileSystemLeavesAMemoryCacheUntilItHasRoomAgain) {
   EXPECT_EQ(rig.count_values(0, 300, kValue), 16);
 }
 
-TEST_F(SimulatedDrive, ARemovalThatCannotBeWrittenSaysSoAndCostsNoOtherValue) {
+TEST_F(SimulatedDrive, AnUnwritableRemovalFailsAndLosesNoOtherValue) {
   rig.put_values(0, 4, kValue, Pin::kHard);
   must(rig.client().flush());
   disk.fail(Direction::kWrite, "records", EIO, 1);
@@ -299,7 +300,7 @@ TEST_F(SimulatedDrive, ARemovalThatCannotBeWrittenSaysSoAndCostsNoOtherValue) {
   must(rig.client().flush());
 }
 
-TEST_F(SimulatedDrive, RemovedBytesAreZeroedByWritesWhereThereAreNoHoles) {
+TEST_F(SimulatedDrive, RemovedBytesAreZeroedByWritesWithoutHolePunching) {
   rig.put_values(0, 3, kValue);
   must(rig.client().flush());
   must(rig.client().remove("1"));
@@ -311,7 +312,7 @@ TEST_F(SimulatedDrive, RemovedBytesAreZeroedByWritesWhereThereAreNoHoles) {
   EXPECT_EQ(count_after_power_loss(0, 3), 2);
 }
 
-TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsTheMemoryUnderItsWrites) {
+TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsWriteBuffersAllocated) {
   disk.stall(Direction::kWrite, true);
   rig.put_values(0, 8, kValue);
   ASSERT_TRUE(eventually([&] { return rig->stat("disk_operations") > 0; }));
@@ -326,7 +327,7 @@ TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsTheMemoryUnderItsWri
   EXPECT_EQ(rig.count_values(0, 8, kValue), 7);
 }
 
-TEST_F(SimulatedDrive, ReadersShareOneReadWhichOutlivesAnOverwrite) {
+TEST_F(SimulatedDrive, ReadersShareOneReadThatSurvivesAnOverwrite) {
   rig.put_values(0, 1, kValue);
   must(rig.client().demote(Names{"0"}));
   disk.stall(Direction::kRead, true);
@@ -347,7 +348,7 @@ TEST_F(SimulatedDrive, ReadersShareOneReadWhichOutlivesAnOverwrite) {
   EXPECT_TRUE(eventually([&] { return rig->stat("memory_used_bytes") == kGranuleBytes; }));
 }
 
-TEST_F(SimulatedDrive, ASlowPutCannotOutliveAnInvalidation) {
+TEST_F(SimulatedDrive, APutInProgressDoesNotSurviveAnInvalidation) {
   const Client doomed = must(rig.client().in_namespace("doomed"));
   for (std::uint64_t n = 0; n < 200; ++n) put(doomed, std::to_string(n), pattern(kValue, n));
   rig.put_values(0, 4, kValue);

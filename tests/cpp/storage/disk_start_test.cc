@@ -1,4 +1,4 @@
-// What a start does with drives that are missing, foreign, damaged or of format 1.
+// Tests start-up with drives that are missing, foreign, corrupt or of format 1.
 #include "disk_rig.h"
 #include "simulated_disk.h"
 #include "storage/disk/format.h"
@@ -28,7 +28,7 @@ std::vector<std::string> folders_of(const DiskRig& rig) {
   return folders;
 }
 
-TEST(DiskStart, RefusesAMissingDriveUntilItIsGivenUp) {
+TEST(DiskStart, FailsOnAMissingDriveUntilDiskAccept) {
   DiskRig rig(4 * kMiB, DiskIo::kAuto, 2);
   rig.put_values(0, 64, kValue, Pin::kHard);
   const std::vector<DiskOptions> both = rig.options.disks;
@@ -72,7 +72,7 @@ TEST(DiskStart, RefusesAForeignDriveAndAnOldCopy) {
   expect_refusal(rig, "an earlier run");
 }
 
-TEST(DiskStart, TellsADriveThatIsAwayFromOneThatWasDeleted) {
+TEST(DiskStart, DistinguishesAMovedDriveFromADeletedOne) {
   namespace fs = std::filesystem;
   DiskRig rig(kMiB);
   const std::string mount = rig.folder() + "/mount";
@@ -106,7 +106,7 @@ TEST(DiskStart, TellsADriveThatIsAwayFromOneThatWasDeleted) {
   EXPECT_EQ(rig->stat("objects"), 0);
 }
 
-TEST(DiskStart, OneDamagedPageOrBitCostsNoOtherObject) {
+TEST(DiskStart, OneCorruptHeaderOrNamespaceRecordLosesNoObject) {
   DiskRig rig(kMiB);
   put(must(rig.client().in_namespace("precious")), "key", "value", {.pin = Pin::kHard});
   const auto is_kept = [&] {
@@ -137,7 +137,7 @@ TEST(DiskStart, OneDamagedPageOrBitCostsNoOtherObject) {
   EXPECT_TRUE(is_kept());
 }
 
-TEST(DiskStart, HardPinsWithoutTheirPayloadsOrHeadersWaitForACommand) {
+TEST(DiskStart, LostHeadersOrHardPinPayloadsRequireAnOperatorCommand) {
   DiskRig rig(kMiB);
   rig.put_values(0, 4, kValue, Pin::kHard);
   rig.stop();
@@ -155,7 +155,7 @@ TEST(DiskStart, HardPinsWithoutTheirPayloadsOrHeadersWaitForACommand) {
   EXPECT_EQ(rig.count_values(0, 4, kValue), 1);
 }
 
-TEST(DiskStart, AStartThatIsRefusedLateCostsNotEvenACacheEntry) {
+TEST(DiskStart, ALateStartUpFailureChangesNoFile) {
   DiskRig rig(2 * kMiB);
   rig.put_values(0, 100, 5000);
   rig.put_values(100, 200, 5000, Pin::kHard);
@@ -164,7 +164,7 @@ TEST(DiskStart, AStartThatIsRefusedLateCostsNotEvenACacheEntry) {
   expect_refusal(rig, "None was lost");
 }
 
-// Format 1 has the first 64 bytes of the header, and only the records' copy has a stamp.
+// Format 1 has the first 64 bytes of the header, and only the records file's copy has a run id.
 void downgrade_to_format_1(SimulatedDisk& disk, const DiskRig& rig, std::size_t drive) {
   const std::string records = disk.bytes_of(rig.file("records", drive));
   disk::Header stamped = disk::decode_header(std::as_bytes(std::span(records))).value();
@@ -193,7 +193,7 @@ TEST(DiskStart, AKillAtAnyPointOfAMigrationOrOfAddingADriveLosesNothing) {
     const auto crashes = disk.take_crashes();
     EXPECT_GT(crashes.size(), 40);
     for (std::size_t point = 0; point < crashes.size(); ++point) {
-      // Each crash stands for a host of its own, which remembers no other.
+      // Each snapshot stands for a separate host, so clear the known-folder entries.
       rig.stop();
       for (const std::string& folder : folders_of(rig)) must(disk::release_folder(folder));
       rig.restart_on(*crashes[point]);

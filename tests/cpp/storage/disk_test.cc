@@ -1,4 +1,4 @@
-// The disk tier on real files, through each kind of I/O.
+// Tests the disk tier on real files, with each I/O mode.
 #include "disk_rig.h"
 #include "storage/disk/check.h"
 #include "storage/disk/format.h"
@@ -60,7 +60,7 @@ TEST_P(EachDiskIo, NeighboursShareAnOperationAndAHitIsPromoted) {
   EXPECT_TRUE(eventually([&] { return rig->stat("promotions") == 6 + 3; }));
 }
 
-TEST_P(EachDiskIo, PinsParentsAndRemovalsOutliveTheNode) {
+TEST_P(EachDiskIo, PinsParentsAndRemovalsSurviveARestart) {
   DiskRig rig(2 * kMiB, GetParam());
   const auto blocks = [&] { return rig.client().with_kind(KeyKind::kBlock); };
   const std::string long_key(kMaxKeyBytes, 'R');
@@ -84,10 +84,10 @@ TEST_P(EachDiskIo, PinsParentsAndRemovalsOutliveTheNode) {
   EXPECT_EQ(get(rig.client(), "replaced"), std::nullopt);
   EXPECT_EQ(get(rig.client(), "pinned later"), "old");
   EXPECT_EQ(get(blocks(), long_key), "l");
-  EXPECT_EQ(get(blocks(), "root"), "r");  // Kept by its child alone.
+  EXPECT_EQ(get(blocks(), "root"), "r");  // Only its pinned child protects it.
 }
 
-TEST_P(EachDiskIo, EvictionKeepsAHotPrefixAndTakesAColdChainFromItsEnd) {
+TEST_P(EachDiskIo, KeepsAHotPrefixAndEvictsAColdChainFromItsEnd) {
   DiskRig rig(4 * kMiB, GetParam());
   const Client blocks = rig.client().with_kind(KeyKind::kBlock);
   for (const std::string chain : {"hot", "cold"}) {
@@ -140,7 +140,7 @@ TEST_P(EachDiskIo, ALargeValueFitsBetweenScatteredPins) {
   EXPECT_GE(rig.count_values(0, 62, 32 * kKiB), 31);
 }
 
-TEST_P(EachDiskIo, TinyValuesSharePagesAndTheirRecordsBorrowRoom) {
+TEST_P(EachDiskIo, TinyValuesSharePagesAndTheirRecordsBorrowPayloadSpace) {
   DiskRig rig(4 * kMiB, GetParam());
   rig.put_values(0, 12'000, 100);
   rig.restart();
@@ -151,7 +151,7 @@ TEST_P(EachDiskIo, TinyValuesSharePagesAndTheirRecordsBorrowRoom) {
   EXPECT_LE(rig->stat("disk_used_bytes"), 4 * kMiB);
 }
 
-TEST_P(EachDiskIo, TheSizeMayChangeAndNoHardPinIsLostToIt) {
+TEST_P(EachDiskIo, ResizingLosesNoHardPin) {
   DiskRig rig(16 * kMiB, GetParam());
   rig.put_values(0, 200, kValue);
   rig.put_values(200, 220, kValue, Pin::kHard);
@@ -174,7 +174,7 @@ TEST_P(EachDiskIo, TheSizeMayChangeAndNoHardPinIsLostToIt) {
   EXPECT_EQ(rig.count_values(1000, 1400, kValue), 400);
 }
 
-TEST_P(EachDiskIo, ADamagedValueOrRecordIsACountedMissAndCheckFindsIt) {
+TEST_P(EachDiskIo, ACorruptValueOrRecordIsACountedMissAndCheckFindsIt) {
   DiskRig rig(4 * kMiB, GetParam());
   rig.put_values(100'000, 100'010, kValue);
   rig.stop();
@@ -199,7 +199,7 @@ TEST_P(EachDiskIo, ADamagedValueOrRecordIsACountedMissAndCheckFindsIt) {
   EXPECT_EQ(rig->stat("disk_errors"), 0);
 }
 
-TEST_P(EachDiskIo, FilesThatAreCutOrDeletedUnderLoadCostOnlyHits) {
+TEST_P(EachDiskIo, FilesTruncatedOrDeletedUnderLoadCauseOnlyMisses) {
   for (const char* name : {"payloads", "records"}) {
     for (const bool deleted : {false, true}) {
       SCOPED_TRACE(std::string(name) + (deleted ? " deleted" : " truncated"));
@@ -272,13 +272,13 @@ TEST(Disk, TheWriteBudgetHoldsAcrossARestart) {
   }
 }
 
-TEST(Disk, ASecondNodeOnTheFolderIsRefusedAndNamesTheFirst) {
+TEST(Disk, ASecondNodeOnTheFolderFailsWithThePidOfTheFirst) {
   DiskRig rig(kMiB);
   EXPECT_THAT(message_of(Node::start(rig.options)), HasSubstr("pid " + std::to_string(::getpid())));
   EXPECT_THAT(message_of(disk::check(rig.options.disks[0].folder, {})), HasSubstr("is using"));
 }
 
-TEST(Disk, ANewerFormatIsRefusedByNameAndLeftUntouched) {
+TEST(Disk, ANewerFormatIsRejectedAndLeftUntouched) {
   DiskRig rig(kMiB);
   put(rig.client(), "key", "value");
   rig.stop();
@@ -291,7 +291,7 @@ TEST(Disk, ANewerFormatIsRefusedByNameAndLeftUntouched) {
   EXPECT_FALSE(std::filesystem::exists(rig.file("payloads")));
 }
 
-TEST(Disk, RecordsDamagedAtRandomNeverGiveAWrongByte) {
+TEST(Disk, RandomlyCorruptedRecordsNeverYieldAWrongByte) {
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     Random random(seed);
     DiskRig rig(2 * kMiB);

@@ -1,3 +1,4 @@
+// Tests eviction, block chains and compaction through a client of a small node.
 #include "support.h"
 
 namespace tiffin::test {
@@ -18,7 +19,7 @@ void put_each(const Client& client, std::string_view letters, const PutOptions& 
     put(client, {&letter, 1}, std::string(kQuarter, letter), options);
 }
 
-// Each letter's parent is the one before it in "1234567".
+// The parent of each digit's block is the block of the previous digit.
 std::vector<Result<bool>> put_chain(const Client& blocks, std::string_view letters) {
   Puts puts;
   for (const char letter : letters) {
@@ -28,7 +29,7 @@ std::vector<Result<bool>> put_chain(const Client& blocks, std::string_view lette
   return must(blocks.put_many(puts.items(), {.wait_for_room = false}));
 }
 
-TEST(Eviction, TakesTheLeastRecentlyReadAndIsCounted) {
+TEST(Eviction, EvictsTheLeastRecentlyReadAndCountsIt) {
   const Rig rig;
   put_each(rig.client, "abcd");
   const Client reader = rig.connect();
@@ -39,7 +40,7 @@ TEST(Eviction, TakesTheLeastRecentlyReadAndIsCounted) {
   EXPECT_EQ(rig.stat("evicted_bytes"), 2 * kQuarter);
 }
 
-TEST(Eviction, PassesOverWhatIsBeingRead) {
+TEST(Eviction, SkipsObjectsThatAreBeingRead) {
   const Rig rig;
   put_each(rig.client, "a");
   const std::optional<View> view = must(rig.client.view("a"));
@@ -47,7 +48,7 @@ TEST(Eviction, PassesOverWhatIsBeingRead) {
   EXPECT_EQ(present(rig.client, "abcdefghi"), "aghi");
 }
 
-TEST(Eviction, TakesSoftPinsLastAndHardPinsNever) {
+TEST(Eviction, EvictsSoftPinsLastAndHardPinsNever) {
   const Rig rig;
   put_each(rig.client, "H", {.pin = Pin::kHard});
   put_each(rig.client, "ST", {.pin = Pin::kSoft});
@@ -61,7 +62,7 @@ TEST(Eviction, TakesSoftPinsLastAndHardPinsNever) {
   EXPECT_EQ(present(rig.client, "HIJTd"), "IJTd");
 }
 
-TEST(Eviction, ASoftPinEndsWithItsTime) {
+TEST(Eviction, ASoftPinExpires) {
   const Rig rig;
   put_each(rig.client, "S", {.pin = Pin::kSoft, .soft_pin_ttl = 10ms});
   EXPECT_TRUE(eventually([&] { return rig.stat("soft_pinned_objects") == 0; }));
@@ -80,14 +81,14 @@ TEST(Eviction, AFullStoreWaitsThenFailsAndLosesNothing) {
   EXPECT_EQ(rig.stat("waiting_calls"), 0);
 }
 
-TEST(Eviction, AWaitingPutGoesOnWhenAViewCloses) {
+TEST(Eviction, AWaitingPutResumesWhenAViewCloses) {
   const Rig rig;
   put(rig.client, "old", pattern(kMiB, 0));
   std::optional<View> view = must(rig.client.view("old"));
   const Client writer = rig.connect();
   std::jthread waiting([&] { EXPECT_TRUE(put(writer, "new", "v")); });
   ASSERT_TRUE(eventually([&] { return rig.stat("waiting_calls") == 1; }));
-  view.reset();  // Nothing but the reader's bell tells the node.
+  view.reset();  // Only the reader's eventfd notification wakes the node.
 }
 
 TEST(Eviction, BoundsTheNumberOfObjectsAndOfKeyBytes) {
@@ -102,7 +103,7 @@ TEST(Eviction, BoundsTheNumberOfObjectsAndOfKeyBytes) {
   }
 }
 
-TEST(Chains, LoseTheirEndsFirstAgainAndAgain) {
+TEST(Chains, AreAlwaysEvictedFromTheEnd) {
   const Rig rig;
   const Client blocks = rig.client.with_kind(KeyKind::kBlock);
   put_chain(blocks, "1234");
@@ -114,7 +115,7 @@ TEST(Chains, LoseTheirEndsFirstAgainAndAgain) {
   EXPECT_EQ(present(blocks, "1234"), "12");
 }
 
-TEST(Chains, AreWholeInWhateverOrderTheirBlocksArrive) {
+TEST(Chains, AreLinkedInWhateverOrderTheirBlocksArrive) {
   const Rig rig;
   const Client blocks = rig.client.with_kind(KeyKind::kBlock);
   for (const char* block : {"3", "1", "4", "2"}) put_chain(blocks, block);
@@ -169,7 +170,7 @@ TEST(Compaction, SlidesObjectsThatFitNoHole) {
   }
 }
 
-TEST(Compaction, SparesTheCacheWhenTheColdObjectsAreScattered) {
+TEST(Compaction, EvictsLittleWhenColdObjectsAreScattered) {
   const Rig rig(4 * kMiB);
   for (std::uint64_t n = 0; n < 1024; ++n) put(rig.client, std::to_string(n), pattern(4 * kKiB, n));
   for (std::uint64_t n = 0; n < 1024; n += 2) get(rig.client, std::to_string(n));

@@ -1,3 +1,4 @@
+// Tests how disk I/O operations are merged, buffered and scheduled.
 #include "storage/disk/io_queue.h"
 
 #include "support.h"

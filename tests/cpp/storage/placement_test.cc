@@ -1,4 +1,4 @@
-// Where a store with several segments puts values, while it fills and once it is full.
+// Tests NUMA placement in a store with several segments, while it fills and once it is full.
 #include "pretend_numa.h"
 #include "storage/store/store.h"
 #include "support.h"
@@ -12,7 +12,7 @@ memory::AvailableMemory equal_nodes(NumaNodeId count) {
   return nodes;
 }
 
-// A store without a node around it. Segment N is on NUMA node N.
+// A Store on its own, without a server. Segment N is on NUMA node N.
 class SegmentedStore {
  public:
   SegmentedStore(NumaNodeId nodes, std::uint64_t bytes,
@@ -28,7 +28,7 @@ class SegmentedStore {
     return std::get<std::uint64_t>(store_.stats().at(name));
   }
 
-  // Returns the node on which the value starts. Throws if there is no room.
+  // Returns the NUMA node on which the value starts. Throws if there is no space.
   NumaNodeId put(const std::string& key, std::uint64_t size, NumaNodeId preferred,
                  Pin pin = Pin::kNone, const std::string& parent = {}) {
     store::Store::Spared spared(store_);
@@ -109,14 +109,14 @@ void fill_with_oldest_on_node_1(SegmentedStore& store, std::uint64_t size, Pin p
   ASSERT_EQ(store.stat("evictions"), 1);
 }
 
-TEST(NumaPlacement, EvictionForLocalityIsBoundedForEachPutAndInAll) {
+TEST(NumaPlacement, EvictionForLocalityIsBoundedPerPutAndInTotal) {
   SegmentedStore store(2, 8 * kMiB);
   fill_with_oldest_on_node_1(store, 512, Pin::kNone);
   store.put("first", 512, 0);
   EXPECT_EQ(store.stat("evictions"), 1 + 64);
   for (int number = 0; number < 100; ++number) store.put("more" + std::to_string(number), 512, 0);
   EXPECT_EQ(store->free_bytes(), store->capacity() / 64);
-  // A cluster must spill before that, or the eviction would lose what another node has room for.
+  // A cluster must spill to other nodes before this eviction starts, or it would lose values.
   EXPECT_FALSE(store->has_free(512));
 }
 

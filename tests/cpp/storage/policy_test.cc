@@ -1,3 +1,4 @@
+// Tests the eviction policies and their parts, without a store.
 #include "storage/eviction/policy.h"
 
 #include <map>
@@ -82,8 +83,8 @@ void expect_fit_victim(index::Slot victim, const std::map<index::Slot, Rank>& ra
   }
 }
 
-// Parents are any slot at all, so they dangle and form cycles.
-TEST(AdaptivePolicy, ObeysRanksWhateverItIsTold) {
+// Parents are random slots, so they dangle and form cycles.
+TEST(AdaptivePolicy, RespectsEvictabilityUnderRandomCalls) {
   constexpr std::size_t kSlots = 48;
   Random random(7);
   const auto policy = eviction::make_adaptive_policy();
@@ -111,7 +112,7 @@ TEST(AdaptivePolicy, ObeysRanksWhateverItIsTold) {
   }
 }
 
-TEST(Ghosts, AreFoundOnceAndOnlyWithinTheHorizon) {
+TEST(GhostCache, FindsAGhostOnceAndOnlyWithinTheHorizon) {
   eviction::Ghosts ghosts;
   const eviction::Cohort cohort{eviction::kCommon, UINT32_MAX - 3};
   for (const std::uint64_t key : {1UL, 2UL}) EXPECT_FALSE(ghosts.add(mixed(key), cohort, 0, 10));
@@ -120,7 +121,7 @@ TEST(Ghosts, AreFoundOnceAndOnlyWithinTheHorizon) {
   EXPECT_FALSE(ghosts.take(mixed(2), eviction::kHorizon));
 }
 
-TEST(Ghosts, AreBoundedByTheResidents) {
+TEST(GhostCache, IsBoundedByTheNumberOfResidents) {
   constexpr std::uint32_t kResidents = 5000;
   eviction::Ghosts ghosts;
   Random random(1);
@@ -131,7 +132,7 @@ TEST(Ghosts, AreBoundedByTheResidents) {
   EXPECT_GT(kept, 15 * kResidents);
 }
 
-TEST(Kinds, KeepTheirTurnAndPaceAsTheSuffixGrows) {
+TEST(ReuseClass, KeepsItsOtherFeaturesAsTheSuffixGrows) {
   using eviction::Kind;
   for (Kind kind = 0; kind < eviction::kKinds; ++kind) {
     for (unsigned blocks = 1; blocks <= eviction::kLongestSuffix; ++blocks) {

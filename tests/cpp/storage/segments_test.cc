@@ -1,4 +1,4 @@
-// How the arena is divided among NUMA nodes and faulted in, and what a client of it gets.
+// Tests how the arena is divided among NUMA nodes and faulted in, and where clients' values go.
 #include "storage/memory/segments.h"
 
 #include "disk_rig.h"
@@ -85,7 +85,7 @@ TEST(Segments, AreFaultedInOnTheirOwnNodesAtLowPriority) {
   EXPECT_TRUE(text_of({arena->data(), arena->size()}) == std::string(arena->size(), 'x'));
 }
 
-TEST(Segments, ANodeThatMayNotPlaceMemoryStartsWithOne) {
+TEST(Segments, FallBackToOneWhenPlacementIsNotPermitted) {
   PretendNuma numa({{0, kGiB}, {1, kGiB}});
   numa.refused_node = 1;
   std::string log;
@@ -123,7 +123,7 @@ class OnOneCpu {
   unsigned numa_node_ = 0;
 };
 
-TEST(Segments, AClientsValuesLandOnItsNodeAndComeBackThereFromDisk) {
+TEST(Segments, PutsAndPromotionsUseTheClientsNumaNode) {
   const OnOneCpu here;
   // The other segment is the larger, so a value without a preference would go there.
   const PretendNuma numa({{here.numa_node(), 5 * kMiB}, {2000, kGiB}});

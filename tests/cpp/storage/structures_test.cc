@@ -1,4 +1,4 @@
-// The allocator and the heap, each against a plain model.
+// Tests the allocator and the slot heap with random operations against simple models.
 #include <map>
 #include <set>
 

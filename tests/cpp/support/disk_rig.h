@@ -1,3 +1,4 @@
+// A test node with a disk tier, and helpers to read and corrupt its files.
 #pragma once
 
 #include <fstream>
@@ -8,7 +9,7 @@ namespace tiffin::test {
 
 inline constexpr std::size_t kValue = 64 * kKiB;
 
-// A node with drives, which can be stopped and started again with other options.
+// A node with drives in a temporary folder. It can be restarted with other options.
 class DiskRig {
  public:
   explicit DiskRig(std::uint64_t disk_bytes, DiskIo io = DiskIo::kAuto, std::size_t drives = 1,
@@ -26,13 +27,13 @@ class DiskRig {
     rig_ = std::make_unique<Rig>(options);
   }
 
-  // The node that runs meanwhile finds only what is on `files`.
+  // Restarts the node on another file system, such as a snapshot of a crash.
   void restart_on(disk::FileSystem& files) {
     stop();
     options.file_system = &files;
     restart();
   }
-  // The message of a start that must fail.
+  // Tries a start-up that is expected to fail, and returns its error message.
   std::string refusal() {
     stop();
     return message_of(Node::start(options));
@@ -45,14 +46,14 @@ class DiskRig {
     return options.disks[drive].folder + "/tiffin." + name;
   }
 
-  // Values are named by their number, which also seeds their bytes.
+  // Puts the values numbered [first, end). The number is the key and seeds the bytes.
   void put_values(std::uint64_t first, std::uint64_t end, std::size_t bytes, Pin pin = Pin::kNone) {
     Puts puts;
     for (std::uint64_t n = first; n < end; ++n) puts.add(std::to_string(n), pattern(bytes, n));
     for (const auto& result : must(client().put_many(puts.items(), {.pin = pin}))) must(result);
   }
 
-  // How many are there. Fails the test if any has a wrong byte.
+  // Returns how many of the values exist. Fails the test if any has a wrong byte.
   std::uint64_t count_values(std::uint64_t first, std::uint64_t end, std::size_t bytes) const {
     std::vector<std::string> keys;
     for (std::uint64_t n = first; n < end; ++n) keys.push_back(std::to_string(n));

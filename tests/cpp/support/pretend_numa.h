@@ -1,4 +1,4 @@
-// NUMA nodes that the host does not have. No memory is really placed.
+// A fake NumaSystem with any number of NUMA nodes. It does not really place memory.
 #pragma once
 
 #include <sched.h>
@@ -35,7 +35,7 @@ class PretendNuma final : public memory::NumaSystem {
     return {};
   }
 
-  // Only the threads that fault the arena in call this, so it also notes how they run.
+  // Only the prefault threads call this, so it also records their CPUs and niceness.
   NumaNodeId node_of(std::byte* page) const override {
     const std::scoped_lock lock(mutex_);
     for (const auto& [node, range] : ranges_) {
@@ -62,7 +62,7 @@ class PretendNuma final : public memory::NumaSystem {
     return ranges_[node];
   }
 
-  // Set these before the arena is made.
+  // Set these before the arena is created.
   std::map<NumaNodeId, unsigned> cpu_of_node;
   NumaNodeId refused_node = kAnyNumaNode;
   NumaNodeId full_node = kAnyNumaNode;  // Its pages come from the first node.

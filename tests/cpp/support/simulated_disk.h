@@ -1,4 +1,4 @@
-// Files in memory that can lose power, fail and stall.
+// An in-memory file system that simulates power loss, I/O errors and stalls.
 #pragma once
 
 #include <condition_variable>
@@ -14,14 +14,14 @@ class SimulatedDisk final : public disk::FileSystem {
  public:
   static constexpr unsigned kAlways = UINT32_MAX;
 
-  // What a drive has after a loss of power now: all that was synced and, of each later write,
-  // nothing, everything or any of its sectors. This disk itself carries on.
+  // Returns what a power loss would leave now: all synced data and, of each later write, nothing,
+  // everything or a random subset of its sectors. This disk is not affected.
   std::unique_ptr<SimulatedDisk> lose_power(Random& random) {
     const std::scoped_lock lock(mutex_);
     return after_power_loss(random);
   }
 
-  // From now on, keeps what a kill and what a loss of power would leave before each write and sync.
+  // From now on, before each write and sync, snapshots what a kill and a power loss would leave.
   void record_crashes(std::uint64_t seed) {
     const std::scoped_lock lock(mutex_);
     crash_random_.emplace(seed);
@@ -33,24 +33,24 @@ class SimulatedDisk final : public disk::FileSystem {
     return std::exchange(crashes_, {});
   }
 
-  // So many transfers in this direction fail with `error` on files whose path ends so, if they
-  // include byte `at` or there is none. An error of 0 heals them.
+  // Makes the next `times` transfers in this direction fail with `error` on files whose path has
+  // this suffix. If `at` is set, only transfers that cover that offset fail. Error 0 clears it.
   void fail(disk::Direction direction, const std::string& ending, int error,
             unsigned times = kAlways, std::optional<std::uint64_t> at = std::nullopt) {
     const std::scoped_lock lock(mutex_);
     failures_[{direction, ending}] = {error, error != 0 ? times : 0, at};
   }
 
-  // The next read of a payload gives a wrong byte.
+  // Makes the next payload read return a wrong byte.
   void misread_once() { misreads_ = true; }
 
-  // As in Linux, what such a sync should have written can still be read, and is never written.
+  // As in Linux, the data of a failed sync stays readable but never becomes durable.
   void fail_syncs(const std::string& ending, unsigned times) {
     const std::scoped_lock lock(mutex_);
     failing_syncs_[ending] = times;
   }
 
-  // A file's bytes, and a durable change to them.
+  // These read a file and change it durably, bypassing the simulated faults.
   std::string bytes_of(const std::string& path) {
     const std::scoped_lock lock(mutex_);
     return files_[path].current;
@@ -138,7 +138,7 @@ class SimulatedDisk final : public disk::FileSystem {
         --failure.times;
         return -failure.error;
       }
-      // One segment at a time, so callers must cope with short transfers.
+      // Transfer one iovec at a time, so that callers must handle short transfers.
       auto* const bytes = static_cast<char*>(memory[0].iov_base);
       if (direction == disk::Direction::kWrite) {
         disk_.note_crash_point();
@@ -156,7 +156,7 @@ class SimulatedDisk final : public disk::FileSystem {
     }
 
     bool sync() override {
-      std::this_thread::sleep_for(200us);  // Long enough for an early answer to show.
+      std::this_thread::sleep_for(200us);  // Exposes a reply that precedes the sync.
       const std::scoped_lock lock(disk_.mutex_);
       disk_.note_crash_point();
       for (auto& [ending, times] : disk_.failing_syncs_) {
