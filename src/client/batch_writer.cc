@@ -9,8 +9,8 @@ namespace {
 
 using wire::Outcome;
 
-// The first window is small, so that the GPU starts soon. The largest is what a GPU's queue holds,
-// which gives the node that long to answer.
+// The first window is small, so that the GPU starts soon. The largest one fills the GPU's queue,
+// which hides the node's round trips for that long.
 constexpr std::uint64_t kFirstWindowBytes = 8 * kMiB;
 constexpr std::uint64_t kLargestWindowBytes =
     gpu::CopyQueue::kMaxBatchesInFlight * gpu::Settings::kMaxBatchBytes;
@@ -39,12 +39,13 @@ BatchWriter::BatchWriter(Call& call, wire::Reserve request)
     : call_(call),
       request_(std::move(request)),
       may_wait_(request_.wait),
-      // Replicas must keep the caller's choice of whether to wait for room.
+      // Pipelining changes the request's `wait`, which must reach the replicas as the caller set
+      // it.
       overlaps_(request_.is_filled_by_gpu && !request_.atomic && request_.replicas == 1),
       window_bytes_(overlaps_ ? kFirstWindowBytes : UINT64_MAX) {}
 
-wire::Reserve::Item BatchWriter::wire_item(std::size_t at) const {
-  return {item(at).key, item(at).parent, size_of(item(at))};
+wire::Reserve::Item BatchWriter::wire_item(std::size_t i) const {
+  return {item(i).key, item(i).parent, size_of(item(i))};
 }
 
 Status BatchWriter::add(std::span<const PutItem> items) {
@@ -53,14 +54,14 @@ Status BatchWriter::add(std::span<const PutItem> items) {
   first_item_ = results_.size();
   results_.resize(first_item_ + items.size());
   std::vector<std::size_t> valid;
-  for (std::size_t at = first_item_; at < results_.size(); ++at) {
-    const Status checked = check_item(call_, wire_item(at));
+  for (std::size_t i = first_item_; i < results_.size(); ++i) {
+    const Status checked = check_item(call_, wire_item(i));
     if (checked.ok()) {
-      valid.push_back(at);
+      valid.push_back(i);
     } else if (request_.atomic) {
       return checked.error();
     } else {
-      results_[at] = checked.error();
+      results_[i] = checked.error();
     }
   }
   for (const std::span<std::size_t> part : parts_of(std::span(valid))) {
@@ -78,15 +79,15 @@ Batch<bool> BatchWriter::finish() {
   return std::move(results_);
 }
 
-// Stores what fits of `left`, and leaves the rest in it.
+// Stores the items of `left` that fit, and leaves the others in `left`.
 Status BatchWriter::round(std::vector<std::size_t>& left) {
   if (out_of_time_) {
     give_up(std::exchange(left, {}));
     return {};
   }
   request_.items.clear();
-  for (const std::size_t at : left) request_.items.push_back(wire_item(at));
-  // The open window may hold the very room that a wait would be for.
+  for (const std::size_t i : left) request_.items.push_back(wire_item(i));
+  // The open window may occupy the very space that this request would wait for.
   request_.wait = may_wait_ && !open_;
   auto window = std::make_unique<Window>(call_);
   const Time asked = Clock::now();
@@ -114,7 +115,7 @@ Status BatchWriter::round(std::vector<std::size_t>& left) {
     return {};
   }
   left = std::move(put_off);
-  // A batch that the disk takes in bit by bit is making progress, not waiting.
+  // Waiting while the disk frees space bit by bit is progress, so it extends the deadline.
   call_.extend(std::min(waited, allowance_for(window->bytes)));
   if (window->granted.empty()) {
     window->claim.keep();
@@ -129,7 +130,7 @@ Status BatchWriter::round(std::vector<std::size_t>& left) {
 Status BatchWriter::fill(Window& window) {
   if (call_.connection().is_local()) return window.copier.start(plan_);
   std::vector<std::span<const Source>> values;
-  for (const std::size_t at : window.granted) values.push_back(item(at).value);
+  for (const std::size_t i : window.granted) values.push_back(item(i).value);
   return fill_remotely(call_, window.claim.id(), values);
 }
 
@@ -147,7 +148,7 @@ Status BatchWriter::commit_open_window() {
 }
 
 void BatchWriter::give_up(const std::vector<std::size_t>& positions) {
-  for (const std::size_t at : positions) results_[at] = no_room(item(at).key, size_of(item(at)));
+  for (const std::size_t i : positions) results_[i] = no_room(item(i).key, size_of(item(i)));
   call_.note_shortfall(Code::kStoreFull);
   out_of_time_ = may_wait_;
   request_.starved = true;

@@ -1,5 +1,5 @@
-// Stores many values: reserve, fill, commit. With a GPU it works in windows, and reserves and
-// commits for some while the bytes of another are crossing the bus.
+// BatchWriter stores many values by reserving, filling and committing. With a GPU it works in
+// windows, and reserves or commits one window while the GPU copies another.
 #pragma once
 
 #include <optional>
@@ -11,14 +11,14 @@ namespace tiffin::client {
 
 class BatchWriter {
  public:
-  // `request` has no items. An atomic one takes a single add().
+  // `request` must have no items. If it is atomic, add() may be called only once.
   BatchWriter(Call& call, wire::Reserve request);
 
-  // How many bytes the next add() should have, for a caller that has more.
+  // The number of bytes that the next add() should have, if the caller has that many.
   std::uint64_t window_bytes() const { return window_bytes_; }
-  // The memory of the values is borrowed until finish(), and all else until this returns.
+  // The values' memory must stay valid until finish(), and the rest of `items` until this returns.
   Status add(std::span<const PutItem> items);
-  // One result for each item that was added.
+  // Returns one result for each item that was added.
   Batch<bool> finish();
 
  private:
@@ -27,14 +27,13 @@ class BatchWriter {
     explicit Window(Call& call) : claim(call.connection()), copier(call, Direction::kToHost) {}
 
     Claim claim;
-    Copier
-        copier;  // After the claim, so that the GPU has finished before the node hears of an end.
-    std::vector<std::size_t> granted;  // Positions among the results.
+    Copier copier;  // Declared after the guard, so that the GPU finishes before a Cancel is sent.
+    std::vector<std::size_t> granted;  // Indices into `results_`.
     std::uint64_t bytes = 0;
   };
 
-  const PutItem& item(std::size_t at) const { return items_[at - first_item_]; }
-  wire::Reserve::Item wire_item(std::size_t at) const;
+  const PutItem& item(std::size_t i) const { return items_[i - first_item_]; }
+  wire::Reserve::Item wire_item(std::size_t i) const;
   Status round(std::vector<std::size_t>& left);
   Status fill(Window& window);
   Status commit_open_window();
@@ -45,12 +44,12 @@ class BatchWriter {
   bool may_wait_;
   bool overlaps_;
   std::uint64_t window_bytes_;
-  std::span<const PutItem> items_;  // Of the current add().
-  std::size_t first_item_ = 0;      // Its first position among the results.
+  std::span<const PutItem> items_;  // The items of the current add().
+  std::size_t first_item_ = 0;      // The index of `items_[0]` in `results_`.
   std::vector<Result<bool>> results_;
   kernels::CopyPlan plan_;
   std::unique_ptr<Window> open_;
-  bool out_of_time_ = false;  // The deadline passed in a wait for room.
+  bool out_of_time_ = false;  // The deadline passed during a wait for free space.
 };
 
 }  // namespace tiffin::client

@@ -26,7 +26,8 @@ Call Call::resume(std::shared_ptr<Connection> connection, const CallOptions& opt
   return {std::move(connection), {}, std::move(deadline)};
 }
 
-// The wait is here and not in a stream, so that it can be given up, and holds nothing in the store.
+// The host waits for the fence, instead of a CUDA stream, so that the wait can be cancelled and
+// holds nothing in the store.
 Status Call::reach(const Gpu& gpu) {
   device_ = &gpu.device();
   const Time start = Clock::now();
@@ -37,7 +38,7 @@ Status Call::reach(const Gpu& gpu) {
     TIFFIN_LET(passed, gpu.fence()->has_passed());
     if (passed) break;
     TIFFIN_TRY(deadline_.check("the GPU's earlier work; raise the timeout"));
-    // Each look takes the driver's lock from the engine, so a longer wait looks less often.
+    // Each query contends with the engine for the driver's lock, so the polling backs off.
     constexpr std::chrono::microseconds kShortestPause{50};
     constexpr std::chrono::milliseconds kLongestPause{1};
     std::this_thread::sleep_for(

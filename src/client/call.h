@@ -1,4 +1,4 @@
-// One call from start to end: its connection, scope and deadline.
+// Call holds the session, scope and deadline of one client call, and records its result.
 #pragma once
 
 #include <memory>
@@ -15,19 +15,19 @@ using index::Operation;
 
 class Call {
  public:
-  // Connects if need be, and waits for what a GPU must do first. `client` must outlive the call.
+  // Connects if necessary, and waits for the GPU's earlier work. `client` must outlive the call.
   static Result<Call> begin(const Client& client, const CallOptions& options, std::size_t keys = 0);
 
-  // For what outlives the call that began it.
+  // Starts a call on an existing session, such as the commit of a reservation.
   static Call resume(std::shared_ptr<Connection> connection, const CallOptions& options);
 
   const Scope& scope() const { return scope_; }
   const Deadline& deadline() const { return deadline_; }
   Deadline& deadline() { return deadline_; }
   Connection& connection() const { return *connection_; }
-  // Null if the caller's memory is the host's.
+  // Null if the caller's buffers are in host memory.
   gpu::Device* device() const { return device_; }
-  // Only with a device.
+  // Requires a device.
   gpu::HostAccess& host_access() const { return *host_access_; }
   const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
 
@@ -58,18 +58,18 @@ class Call {
   template <class T>
   void note_end(Operation operation, const Batch<T>& batch) const {
     Code failure = batch.ok() ? shortfall_ : batch.error().code;
-    for (std::size_t at = 0; failure == index::kNoFailure && at < batch->size(); ++at) {
-      if (!(*batch)[at].ok()) failure = (*batch)[at].error().code;
+    for (std::size_t i = 0; failure == index::kNoFailure && i < batch->size(); ++i) {
+      if (!(*batch)[i].ok()) failure = (*batch)[i].error().code;
     }
     count(operation, failure);
   }
-  // The same, and passes the result on. The quickest calls avoid it, for the move that it costs.
+  // Records the result and returns it. The fastest calls avoid this, because it costs a move.
   template <class T>
   Result<T> finish(Operation operation, Result<T> result) const {
     note_end(operation, result);
     return result;
   }
-  // Has the call count as failed, though its result may be no error.
+  // Makes the call count as failed, even if its result is not an error.
   void note_shortfall(Code code) { shortfall_ = code; }
 
  private:
@@ -91,12 +91,13 @@ class Call {
   Scope scope_;
   Deadline deadline_;
   Code shortfall_ = index::kNoFailure;
-  // It has few keys, and has neither waited for a node nor copied much.
+  // The call has few keys, and has neither waited for the node nor copied much.
   mutable bool is_brief_ = false;
 };
 
-// An id for a request that leaves something behind on the node. Unless it is kept, its end tells
-// the node to drop that, also if the node has yet to read the request.
+// Provides the id for a request that leaves state on the node, such as a reservation. Unless it is
+// dismissed, its destructor sends a Cancel, which works even if the node has yet to read the
+// request.
 class Claim {
  public:
   explicit Claim(Connection& connection) : channel_(connection.channel()), id_(channel_.new_id()) {}
@@ -115,7 +116,7 @@ class Claim {
   bool kept_ = false;
 };
 
-// The result of a batch of one.
+// Unwraps a batch of one item.
 template <class T>
 Result<T> only(Batch<T> batch) {
   if (!batch.ok()) return batch.error();

@@ -11,7 +11,7 @@ namespace tiffin::client {
 namespace {
 
 constexpr std::size_t kMaxUnsentBytes = 64 * kMiB;
-// Most answers come sooner than a sleeping thread could be woken for them.
+// Most replies arrive sooner than a sleeping thread could be woken.
 constexpr std::chrono::microseconds kSpin{60};
 
 }  // namespace
@@ -96,7 +96,7 @@ void Channel::send_unanswered(std::string_view frame) {
   send(frame);
   if (lost_ || flushing_ || stream_.queued_bytes() == 0) return;
   if (flusher_.joinable()) flusher_.join();
-  // Without the thread, the bytes leave with the next call.
+  // If the thread cannot start, the bytes go out with the next call.
   Result<std::thread> thread = start_thread("tiffin-flush", [this] { flush_in_background(); });
   flushing_ = thread.ok();
   if (flushing_) flusher_ = std::move(*thread);
@@ -123,12 +123,12 @@ void Channel::send(std::string_view frame) {
   if (lost_) return;
   stream_.queue_encoded(frame);
   if (!stream_.flush()) lose_node(node_went_away());
-  // The reader must now also watch for room to send.
+  // The reading thread must now also poll for the socket to become writable.
   if (stream_.queued_bytes() > 0 && has_reader_) wake_.ring();
 }
 
 void Channel::await(Lock& lock, Pending& pending, Time until, const std::function<bool()>& over) {
-  // One round even after the deadline: the answer may be there already.
+  // Polls once even after the deadline, because the reply may have arrived already.
   for (bool first = true; !over() && (first || Clock::now() < until); first = false) {
     if (has_reader_) {
       const auto place = sleepers_.insert(sleepers_.end(), &pending);
@@ -173,7 +173,7 @@ void Channel::route(const wire::Frame& frame) {
     return;
   }
   const auto found = pending_.find(frame.id);
-  if (found == pending_.end()) return;  // Its call has ended.
+  if (found == pending_.end()) return;  // The call has already ended.
   Pending& pending = *found->second;
   if (frame.type == wire::Type::kParked) {
     pending.parked = true;
@@ -189,7 +189,7 @@ void Channel::route(const wire::Frame& frame) {
   pending.changed.notify_one();
 }
 
-// The socket stays open: closing it would tell the node that this client's memory is free.
+// The socket stays open, because on a close the node would reuse memory that is still referenced.
 void Channel::lose_node(const Error& reason) {
   lost_ = true;
   set_refusal(reason);

@@ -1,7 +1,7 @@
-// One socket that many threads ask questions over.
+// Channel multiplexes the requests of many threads over one socket.
 //
-// There is no reader thread, which would add a wake-up to every round trip. One of the threads that
-// wait reads for all of them, and hands the task on when its own answer has come.
+// There is no reader thread, which would add a wake-up to every round trip. One of the waiting
+// threads reads for all of them, and passes that role on when its own reply has arrived.
 #pragma once
 
 #include <atomic>
@@ -28,8 +28,8 @@ class Channel {
 
   std::uint64_t new_id() { return ++last_id_; }
 
-  // If this fails, the node may still carry the request out; tell it Cancel. A request that was
-  // parked until the deadline fails as kStoreFull.
+  // After a failure the node may still execute the request, so send it a Cancel. A request that was
+  // blocked until the deadline fails as kStoreFull.
   template <class Request>
   Result<typename Request::Reply> ask(std::uint64_t id, const Request& request,
                                       const Deadline& deadline,
@@ -42,7 +42,7 @@ class Channel {
     return std::move(*reply);
   }
 
-  // Never blocks, and ignores any answer.
+  // Never blocks, and ignores any reply.
   template <class Message>
   void tell(const Message& message) {
     std::string frame;
@@ -50,14 +50,14 @@ class Channel {
     send_unanswered(frame);
   }
 
-  // The same, but it saves a system call by leaving with the next frame, and is dropped if the node
-  // has stalled.
+  // Like send(), but saves a system call by going out with the next frame. The message is dropped
+  // if the node has stalled.
   template <class Message>
   void mention(const Message& message) {
     queue_unanswered(wire::frame_of(new_id(), message));
   }
 
-  // Ends all waiting and later questions with `reason`. tell() still works.
+  // Fails all pending and later requests with `reason`. send() still works.
   void refuse(const Error& reason);
   bool refusing() const { return refusing_.load(std::memory_order_relaxed); }
   // The error that requests now fail with, if any.
@@ -84,7 +84,7 @@ class Channel {
   void queue_unanswered(std::string_view frame);
   void flush_in_background();
 
-  // These need the lock.
+  // The caller of these holds `mutex_`.
   void send(std::string_view frame);
   void await(Lock& lock, Pending& pending, Time until, const std::function<bool()>& over);
   void pump(Lock& lock, Time until);
@@ -103,7 +103,7 @@ class Channel {
   bool has_reader_ = false;
   std::optional<Error> refusal_;
   bool lost_ = false;
-  // Runs only while a stalled node has left bytes unsent that no caller waits for.
+  // Runs only while one-way messages are unsent because the node has stalled.
   std::thread flusher_;
   bool flushing_ = false;
 };

@@ -1,4 +1,4 @@
-// Connecting, and the calls that are one question to the node.
+// Implements Client::connect, and the calls that are plain requests to the node.
 #include "tiffin/client.h"
 
 #include <filesystem>
@@ -17,21 +17,21 @@ using client::Operation;
 
 namespace {
 
-// Asks `request` about all valid keys, a frame at a time.
+// Sends `request` for all valid keys, one frame at a time.
 template <class Request>
 Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
   std::vector<Result<bool>> results(keys.size());
   std::vector<std::size_t> valid;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    if (const Status checked = check_key(keys[at]); checked.ok()) {
-      valid.push_back(at);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (const Status checked = check_key(keys[i]); checked.ok()) {
+      valid.push_back(i);
     } else {
-      results[at] = checked.error();
+      results[i] = checked.error();
     }
   }
   for (const std::span<std::size_t> part : client::parts_of(std::span(valid))) {
     request.keys = {call.scope(), {}};
-    for (const std::size_t at : part) request.keys.keys.push_back(keys[at]);
+    for (const std::size_t i : part) request.keys.keys.push_back(keys[i]);
     TIFFIN_LET(reply, call.ask(request));
     if (reply.outcomes.size() != part.size()) return client::Channel::malformed_answer();
     for (std::size_t row = 0; row < part.size(); ++row) {
@@ -46,7 +46,7 @@ Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
   return results;
 }
 
-// For the calls that wait for all writes before them.
+// Extends the deadline of a call that waits for all earlier disk writes.
 Status allow_for_backlog(Call& call) {
   TIFFIN_LET(reply, call.ask(wire::GetStats{}));
   for (const wire::StatsReply::Item& item : reply.items) {
@@ -70,7 +70,7 @@ Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view 
                                              std::size_t limit) {
   std::vector<ObjectInfo> objects;
   wire::List request{call.scope(), prefix};
-  std::unordered_set<std::string> seen;  // In a cluster, each copy is listed.
+  std::unordered_set<std::string> seen;  // A cluster lists a key once for each replica.
   for (bool more = true; more && objects.size() < limit;
        more = request.cursor != 0 || !request.node.empty()) {
     TIFFIN_LET(reply, call.ask(request));
@@ -84,7 +84,7 @@ Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view 
   return objects;
 }
 
-// A later change of directory must not lead a reconnection elsewhere.
+// Makes a socket path absolute, so that a reconnection is not affected by a later chdir.
 std::string anchored(std::string address) {
   const Result<wire::SocketAddress> parsed = wire::SocketAddress::parse(address);
   if (!parsed.ok() || parsed->is_abstract()) return address;

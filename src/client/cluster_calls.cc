@@ -1,4 +1,4 @@
-// The calls that ask about a cluster's nodes, or tell one what to do.
+// Implements the Client calls that inspect or administer a cluster's nodes.
 #include "client/call.h"
 #include "client/parts.h"
 
@@ -42,13 +42,13 @@ Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& c
     TIFFIN_LET(reply, begun.ask(request));
     if (reply.items.size() != part.size() || reply.copies.size() != part.size())
       return client::Channel::malformed_answer();
-    for (std::size_t at = 0; at < part.size(); ++at) {
-      const auto& [size, holders] = reply.items[at];
-      const auto& copies = reply.copies[at].each;
+    for (std::size_t i = 0; i < part.size(); ++i) {
+      const auto& [size, holders] = reply.items[i];
+      const auto& copies = reply.copies[i].each;
       for (std::size_t nth = 0; nth < holders.size(); ++nth) {
         if (holders[nth] >= reply.nodes.size() || nth >= copies.size())
           return client::Channel::malformed_answer();
-        results[part[at]]->push_back(
+        results[part[i]]->push_back(
             {reply.nodes[holders[nth]], size, copies[nth].pin, copies[nth].in_memory});
       }
     }

@@ -26,10 +26,10 @@ Error not_a_node(std::string_view address) {
 
 Result<wire::Frame> greet(wire::Stream& stream, std::vector<Fd>& descriptors,
                           std::string_view address, const Deadline& deadline) {
-  // Nothing rings for a cancellation yet, so the wait is in slices.
+  // No eventfd signals a cancellation yet, so this polls in short slices.
   constexpr std::chrono::milliseconds kSlice{50};
   stream.queue(kHelloId, wire::Hello{});
-  stream.flush();  // A node that has refused us already has left its reason to be read.
+  stream.flush();  // If this fails, the node's reason for closing can still be read.
   while (true) {
     pollfd socket{stream.socket().get(), POLLIN, 0};
     ::poll(&socket, 1, poll_timeout(std::min(deadline.at(), Clock::now() + kSlice)));
@@ -57,7 +57,7 @@ Result<wire::Welcome> read_welcome(const wire::Frame& frame, std::string_view ad
   return *welcome;
 }
 
-// The same variable sets the flag of `tiffin serve`, so it takes the same words.
+// The same variable sets a flag of `tiffin serve`, so the same values are accepted.
 bool is_turned_on(const char* variable) {
   const char* const value = ::secure_getenv(variable);
   return value != nullptr &&
@@ -72,7 +72,7 @@ Result<net::Terms> terms_of(const ClientOptions& options) {
                     .insecure = options.insecure || is_turned_on("TIFFIN_INSECURE")};
 }
 
-// A local client trusts its node with everything, so it reaches the others as that node does.
+// A local client fully trusts its node, so it connects to the other nodes with that node's options.
 net::Terms terms_of(const wire::Welcome& welcome) {
   return {.secret = welcome.secret,
           .tls = welcome.tls,
@@ -130,7 +130,7 @@ Result<std::shared_ptr<Connection>> Connection::open(std::string_view address,
   TIFFIN_LET(shared,
              is_local ? SharedStore::map(std::move(files)) : std::unique_ptr<SharedStore>());
   if (is_local) terms = terms_of(welcome);
-  // UCX opens a port that takes no token, so a node's offer alone must not start it.
+  // UCX opens an unauthenticated port, so a node's offer alone must not start it.
   if (terms.plaintext || (terms.insecure && terms.secret.empty()))
     terms.ucx = net::open_ucx_on_demand();
   TIFFIN_LET(wake, Bell::create());
@@ -194,8 +194,8 @@ void Connection::count_call(const index::FinishedCall& call) {
 }
 
 std::span<std::byte> Connection::for_writing(std::uint64_t offset, std::uint64_t size) {
-  // Small values would pay for pages that they do not use. Past the upper bound the copy faults
-  // the pages in itself, on all its threads and within reach of a cancellation.
+  // Small values would pay for pages that they do not use. Above the upper bound, the copy faults
+  // the pages in itself, on all its threads and where it can be cancelled.
   constexpr std::uint64_t kSmallest = 64 * kKiB;
   constexpr std::uint64_t kLargest = 64 * kMiB;
   std::byte* const arena = shared_->arena->data();

@@ -1,5 +1,5 @@
-// A client's session with one run of a node. The node keeps the session's holds until this is
-// destroyed, so whatever points into the arena must own a share of it.
+// A client's session with one run of a node. The node keeps the session's references, leases and
+// reservations until this object is destroyed, so whatever points into the arena must share it.
 #pragma once
 
 #include <atomic>
@@ -17,16 +17,17 @@
 
 namespace tiffin::client {
 
-// What a node on the same host hands over.
+// The shared memory of a node on the same host.
 struct SharedStore {
   static Result<std::unique_ptr<SharedStore>> map(std::vector<Fd> files);
 
-  std::shared_ptr<const Mapping> arena;  // Its registration with CUDA may end later.
-  Mapping read_only_arena;  // For views, so that a stray write faults instead of spoiling.
+  std::shared_ptr<const Mapping> arena;  // Shared, because its CUDA registration may end later.
+  Mapping read_only_arena;  // For views, so that a stray write faults instead of corrupting.
   Mapping index;
   index::Table table;
   index::ReaderTable reader;
-  std::vector<std::atomic<bool>> mapped;  // For each huge page of the arena.
+  // Whether each huge page of the arena is in the page table.
+  std::vector<std::atomic<bool>> mapped;
 };
 
 class Connection {
@@ -39,11 +40,11 @@ class Connection {
              const wire::Welcome& welcome, std::string address, const ClientOptions& options,
              net::Terms terms);
 
-  // Makes no system call where the node is local and the kernel has robust futexes.
+  // Makes no system call if the node is local and the kernel has robust futexes.
   bool usable() const;
   // For the log, once usable() is false.
   std::string disconnect_reason();
-  // Has another thread call `on_hang_up` once the node has closed the socket. Call it only once.
+  // Makes another thread call `on_hang_up` when the node closes the socket. Call this only once.
   Status watch(std::function<void()> on_hang_up);
   // Cancels the calls that are under way, and later ones.
   void close();
@@ -52,7 +53,7 @@ class Connection {
   const ClientOptions& options() const { return options_; }
   std::uint64_t capacity() const { return capacity_; }
   bool is_local() const { return shared_ != nullptr; }
-  // Whether there can be keys that the shared index lacks.
+  // Whether keys can exist that the shared index lacks.
   bool reaches_further() const { return pooled_ || !is_local(); }
   const std::string& address() const { return address_; }
   std::uint64_t session() const { return session_; }
@@ -63,7 +64,7 @@ class Connection {
   Result<gpu::HostAccess*> prepare_for(const gpu::Device& device) {
     return gpu_link_.prepare(device, shared_ ? shared_->arena : nullptr);
   }
-  // Whether blocks on disk go to a GPU by GPUDirect Storage, so that reading ahead would be wasted.
+  // Whether blocks on disk reach a GPU by GPUDirect Storage, which makes reading ahead useless.
   bool reads_disk_directly() const {
     return options_.gpu_direct && !gpu_link_.has_given_up_direct_reads();
   }
@@ -91,7 +92,7 @@ class Connection {
   std::uint64_t session_;
   std::string address_;
   std::atomic<bool> closed_ = false;
-  Channel channel_;  // Before the mappings, so that the socket closes after they are gone.
+  Channel channel_;  // Declared before the mappings, so that it closes after they are unmapped.
   std::unique_ptr<SharedStore> shared_;
   GpuLink gpu_link_;
   net::Links links_;

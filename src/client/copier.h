@@ -1,5 +1,5 @@
-// Runs a call's copy plans one after another. On a GPU they run in the background, so the caller
-// can plan the next one, or talk to the node, meanwhile.
+// Copier runs a call's copy plans in order. On a GPU they run in the background, so the caller can
+// meanwhile build the next plan or send requests to the node.
 #pragma once
 
 #include <optional>
@@ -9,18 +9,18 @@
 
 namespace tiffin::client {
 
-// The destructor waits for the GPU, so declare a copier after the holds and reservations that keep
-// its part of the arena in place.
+// The destructor waits for the GPU, so declare a copier after the references and reservations that
+// keep its part of the arena in place.
 class Copier {
  public:
-  // The caller's buffers are the device's side. A host-to-host copy ignores the direction.
+  // "Device" in `direction` means the caller's buffers. A host-to-host copy ignores the direction.
   Copier(Call& call, Direction direction);
 
   // Neither the deadline nor a cancellation stops what is started after this.
   void ignore_deadline() { obeys_deadline_ = false; }
 
-  // The time that these take is given back to the deadline. A GPU takes rotations only separately,
-  // and in place; see gpu::Transfer.
+  // The time that these take extends the deadline. On a GPU, rotations must be started separately
+  // and are done in place; see gpu::Transfer.
   Status start(const kernels::CopyPlan& plan);
   Status start(std::span<const kernels::Rotation> rotations);
   Status finish();
@@ -34,7 +34,7 @@ class Copier {
   Direction direction_;
   std::optional<gpu::Transfer> transfer_;
   bool obeys_deadline_ = true;
-  Clock::duration credit_{};  // What the bytes so far may still take beyond the deadline.
+  Clock::duration credit_{};  // How long the bytes started so far may take beyond the deadline.
 };
 
 // Starts and finishes one plan.

@@ -1,4 +1,4 @@
-// Everything that can end a call early.
+// Deadline combines all that can end a call early: its timeout, stop token and interrupt hook.
 #pragma once
 
 #include <chrono>
@@ -26,14 +26,14 @@ class Deadline {
   void extend(Clock::duration time) { at_ += time; }
   const std::stop_token& stop() const { return stop_; }
 
-  // How long a wait may last before check() is due.
+  // Returns the time by which a waiting caller must call check().
   Time next_check() const {
     constexpr std::chrono::milliseconds kInterruptInterval{100};
     return interrupted_ != nullptr ? std::min(at_, Clock::now() + kInterruptInterval) : at_;
   }
 
-  // Fails if the call must end. `awaited` completes "waiting for". Hold no lock: the interrupt
-  // hook may run the host's signal handlers.
+  // Fails if the call must end. `awaited` completes the message "waiting for ...". The caller must
+  // hold no lock, because the interrupt hook may run the application's signal handlers.
   Status check(std::string_view awaited) const {
     if (is_cancelled()) return cancelled();
     if (Clock::now() >= at_) return expired(awaited);
@@ -44,7 +44,8 @@ class Deadline {
     return stop_.stop_requested() || (interrupted_ != nullptr && interrupted_());
   }
 
-  // What a node may spend on other nodes. The rest is for its answer, which can then name them.
+  // Returns the time that a node may spend waiting for other nodes. It is less than the time left,
+  // so that the node's error, which names them, arrives before the deadline.
   std::uint32_t budget_ms() const {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(at_ - Clock::now()).count();
     return static_cast<std::uint32_t>(

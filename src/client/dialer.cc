@@ -7,7 +7,7 @@ Error closed() { return {Code::kUnavailable, "the store is closed; open or conne
 
 }  // namespace
 
-// Connections are opened and destroyed outside the lock, so no call waits on another's deadline.
+// Sessions are opened and destroyed outside the lock, so no call waits for another's deadline.
 Result<std::shared_ptr<Connection>> Dialer::connection(const Deadline& deadline) {
   Current& current = current_.get();
   std::shared_ptr<Connection> stale;

@@ -1,4 +1,5 @@
-// Keeps a client connected: to a node that was restarted, and from a forked child.
+// Reconnector owns a client's current session, and opens a new one after the node has restarted or
+// the process has forked. It is thread-safe.
 #pragma once
 
 #include <atomic>

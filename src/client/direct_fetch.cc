@@ -12,7 +12,7 @@ constexpr std::uint64_t kPageBytes = 4096;
 constexpr std::uint64_t kSmallestBytes = 16 * kKiB;
 constexpr std::size_t kDirectWindowValues = 1024;
 
-// Whether the pieces are whole pages but for the last, and make up the value.
+// Whether the extents add up to the value, and all but the last are whole pages.
 bool is_readable(const wire::Places::Item& place, std::uint64_t size, std::size_t files) {
   std::uint64_t total = 0;
   for (const wire::Places::Piece& piece : place.pieces) {
@@ -22,7 +22,7 @@ bool is_readable(const wire::Places::Item& place, std::uint64_t size, std::size_
   return total == size && place.file < files;
 }
 
-// Those of `window` that arrive whole. The checksum also covers a value that moved meanwhile.
+// Returns the values of `window` whose checksums match. That also detects a value that has moved.
 Result<std::vector<Staged>> stage(DirectReader& reader, const Lookup& lookup,
                                   std::span<const std::size_t> window, const wire::Places& places) {
   std::vector<gpu::FileRead> reads;
@@ -43,13 +43,13 @@ Result<std::vector<Staged>> stage(DirectReader& reader, const Lookup& lookup,
   TIFFIN_TRY(reader.read(reads));
   TIFFIN_LET(sums, reader.device().checksums(values));
   std::vector<Staged> staged;
-  for (std::size_t at = 0; at < rows.size(); ++at) {
-    if (sums[at] == places.items[rows[at]].sum) staged.push_back({window[rows[at]], values[at]});
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (sums[i] == places.items[rows[i]].sum) staged.push_back({window[rows[i]], values[i]});
   }
   return staged;
 }
 
-// Takes as many from the front of `left` as fit the buffer.
+// Removes as many keys from the front of `left` as fit in the buffer, and returns them.
 std::span<const std::size_t> next_window(const Lookup& lookup, std::span<const std::size_t>& left) {
   std::size_t count = 0;
   for (std::uint64_t bytes = 0; count < std::min(left.size(), kDirectWindowValues); ++count) {
@@ -65,9 +65,9 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& posi
                       const std::function<Status(std::span<const Staged>)>& use) {
   if (call.device() == nullptr || !call.connection().reads_disk_directly()) return {};
   std::vector<std::size_t> on_disk;
-  std::ranges::copy_if(positions, std::back_inserter(on_disk), [&](std::size_t at) {
-    return lookup[at].is_on_disk() && lookup[at].size >= kSmallestBytes &&
-           lookup[at].size <= DirectReader::kBufferBytes;
+  std::ranges::copy_if(positions, std::back_inserter(on_disk), [&](std::size_t i) {
+    return lookup[i].is_on_disk() && lookup[i].size >= kSmallestBytes &&
+           lookup[i].size <= DirectReader::kBufferBytes;
   });
   GpuLink& link = call.connection().gpu_link();
   std::unique_ptr<DirectReader> reader =
@@ -79,7 +79,7 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& posi
     for (std::span<const std::size_t> left = on_disk; !left.empty() && readable.ok();) {
       const std::span<const std::size_t> window = next_window(lookup, left);
       wire::Locate request;
-      for (const std::size_t at : window) request.slots.push_back(lookup[at].slot);
+      for (const std::size_t i : window) request.slots.push_back(lookup[i].slot);
       TIFFIN_TRY(call.deadline().check("the disk; check the drive"));
       TIFFIN_LET(places, call.ask(request));
       if (places.items.size() != window.size()) return Channel::malformed_answer();
@@ -99,7 +99,7 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& posi
   };
   const Status outcome = read_all();
   link.put_back(std::move(reader), readable);
-  std::erase_if(positions, [&](std::size_t at) { return !lookup[at]; });
+  std::erase_if(positions, [&](std::size_t i) { return !lookup[i]; });
   return outcome;
 }
 

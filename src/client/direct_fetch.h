@@ -1,4 +1,4 @@
-// Reading values from the node's drives into a GPU, past the arena.
+// Reads values from the node's drives into a GPU with GPUDirect Storage, bypassing the arena.
 #pragma once
 
 #include <functional>
@@ -15,9 +15,9 @@ struct Staged {
   std::span<const std::byte> bytes;
 };
 
-// If the client reads directly and the call has a GPU: calls `use` with groups of those `positions`
-// that are on disk, and takes them off the list. What cannot be read in this way, for any reason,
-// stays on it for fetch(). Counts as that does.
+// Does nothing unless direct reads are enabled and the call has a GPU. Calls `use` with groups of
+// the values that are on disk, and removes them from `key_indices`. Values that cannot be read this
+// way, for any reason, stay in the list for fetch(). Hits are reported as in fetch().
 Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& positions,
                       const std::function<Status(std::span<const Staged>)>& use);
 

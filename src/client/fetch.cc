@@ -9,15 +9,15 @@
 namespace tiffin::client {
 namespace {
 
-// What a call asks for at once: enough to keep several drives busy.
+// A call requests this much at once, which is enough to keep several drives busy.
 constexpr std::uint64_t kWindowBytes = 64 * kMiB;
 constexpr std::size_t kWindowValues = 1024;
 
-// Waits until some of `window` has been settled, and moves what has arrived to `arrived`.
+// Waits until some values of `window` have arrived or are lost, and moves the former to `arrived`.
 Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& window,
                   std::vector<std::size_t>& arrived) {
   wire::Fetch request{.slots = {}, .preferred_numa_node = preferred_numa_node(call)};
-  for (const std::size_t at : window) request.slots.push_back(lookup[at].slot);
+  for (const std::size_t i : window) request.slots.push_back(lookup[i].slot);
   Claim claim(call.connection());
   TIFFIN_LET(reply,
              call.connection().channel().ask(
@@ -42,27 +42,28 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
 Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
              const std::function<Status(std::span<const std::size_t>)>& use) {
   const auto hand_over = [&] {
-    for (const std::size_t at : positions) lookup.report_use(at);
+    for (const std::size_t i : positions) lookup.report_use(i);
     return use(positions);
   };
   std::vector<std::size_t> on_disk;
   std::vector<std::size_t> elsewhere;
-  std::erase_if(positions, [&](std::size_t at) {
-    if (lookup[at].is_on_disk()) on_disk.push_back(at);
-    if (lookup.is_elsewhere(at)) elsewhere.push_back(at);
-    return lookup[at].is_on_disk() || lookup.is_elsewhere(at);
+  std::erase_if(positions, [&](std::size_t i) {
+    if (lookup[i].is_on_disk()) on_disk.push_back(i);
+    if (lookup.is_elsewhere(i)) elsewhere.push_back(i);
+    return lookup[i].is_on_disk() || lookup.is_elsewhere(i);
   });
   TIFFIN_TRY(hand_over());
 
   std::vector<std::size_t> window;
   for (auto next = on_disk.begin(); next != on_disk.end() || !window.empty();) {
     std::uint64_t bytes = 0;
-    for (const std::size_t at : window) bytes += lookup[at].size;
+    for (const std::size_t i : window) bytes += lookup[i].size;
     for (; next != on_disk.end() && bytes < kWindowBytes && window.size() < kWindowValues; ++next) {
       window.push_back(*next);
       bytes += lookup[*next].size;
     }
-    // The drive may take its time over the whole window, and the wait is credited up to that.
+    // Extends the deadline by the whole window's allowance, and afterwards takes back the unused
+    // part.
     const Time start = Clock::now();
     call.extend(allowance_for(bytes));
     positions.clear();
@@ -78,7 +79,7 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
       bytes += lookup[*next].size;
     }
     TIFFIN_TRY(stage_remotely(call, lookup, positions));
-    std::erase_if(positions, [&](std::size_t at) { return !lookup[at]; });
+    std::erase_if(positions, [&](std::size_t i) { return !lookup[i]; });
     TIFFIN_TRY(hand_over());
   }
   return {};

@@ -1,4 +1,4 @@
-// Reading what a lookup found, wherever it lies.
+// Brings the values that a lookup found into memory, from the disk or from other nodes.
 #pragma once
 
 #include <functional>
@@ -9,15 +9,14 @@
 
 namespace tiffin::client {
 
-// Calls `use` with groups of `positions` whose values are in memory: first all that are there
-// already, then the others as they arrive from the disk or from other nodes. A value that is lost
-// becomes absent in the lookup instead. `use` should release what it has copied, to make room for
-// the rest. Tells the eviction policy of each. A call with a GPU gives no position that is
-// elsewhere, but reads those with read_remotely().
+// Calls `use` with groups of `key_indices` whose values are in memory: first all that are there
+// already, then the others as they arrive. A lost value becomes a miss in the lookup instead. `use`
+// should release what it has copied, to free memory for the rest. Each value is reported to the
+// eviction policy. A call with a GPU must read remote values with read_remotely() instead.
 Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
              const std::function<Status(std::span<const std::size_t>)>& use);
 
-// Asks the node to start reading these from disk. Does not wait.
+// Asks the node to start reading these values from disk, without waiting.
 void read_ahead(const Call& call, std::span<const index::Slot> slots);
 
 }  // namespace tiffin::client

@@ -1,4 +1,4 @@
-// What a connection keeps for its calls with buffers on a GPU.
+// The resources that a session keeps for calls whose buffers are on a GPU. They are thread-safe.
 #pragma once
 
 #include <memory>
@@ -19,11 +19,11 @@ class GpuLink {
                                    const std::shared_ptr<const Mapping>& arena);
   GpuStats stats();
 
-  // Null while kMaxReaders are in use, and for good once direct reads have failed.
+  // Returns null while kMaxReaders are in use, and always after direct reads have failed.
   std::unique_ptr<gpu::DirectReader> take_reader(gpu::Device& device);
-  // `outcome` is that of its use.
+  // If `outcome`, the result of the reader's use, is an error, direct reads are disabled.
   void put_back(std::unique_ptr<gpu::DirectReader> reader, const Status& outcome);
-  // Why direct reads were given up, if they were.
+  // Returns the error that disabled direct reads, if any.
   Status direct_status();
   bool has_given_up_direct_reads() const { return has_given_up_; }
 
@@ -33,7 +33,7 @@ class GpuLink {
   // The caller holds `mutex_`.
   void disable_direct_reads(const Error& reason);
 
-  // Apart from the other, so that no transfer waits while cuFile starts.
+  // Separate from `mutex_`, so that no transfer waits while cuFile starts.
   std::mutex host_mutex_;
   std::unique_ptr<gpu::HostAccess> host_;
 

@@ -9,14 +9,14 @@ using gpu::StagingRing;
 
 static_assert(net::kMaxMessageBytes <= StagingRing::kBufferBytes);
 
-// What one buffer holds: as the link sees it, and as the GPU does.
+// The contents of one staging buffer, described for the connection and for the GPU.
 struct PayloadPart {
   StagingRing::Buffer buffer;
   net::Payload payload;
   kernels::CopyPlan plan;
 };
 
-// Cuts values into parts, only where a carrier would begin a new message anyway.
+// Splits values into parts, only where a transport would begin a new message anyway.
 template <class Byte>
 class PayloadCutter {
  public:
@@ -60,9 +60,9 @@ class PayloadCutter {
     }
   }
 
-  std::span<const net::ValueBuffer<Byte>> values_;  // Those after the current one.
+  std::span<const net::ValueBuffer<Byte>> values_;  // The values after the current one.
   kernels::RegionCursor<Byte> cursor_;
-  std::uint64_t left_ = 0;  // Of the current value.
+  std::uint64_t left_ = 0;  // The bytes left of the current value.
 };
 
 }  // namespace
@@ -115,8 +115,8 @@ Status GpuStreamer::send(net::Link& link,
   return sent.ok() ? link.send_checksum(sum) : break_off(link, sent.error());
 }
 
-// A link that is still whole was not the cause. It is in the middle of a payload, so it must end,
-// as a cancelled one does: without making the node look silent.
+// If the connection is not broken, the GPU caused the error. The connection is in the middle of a
+// payload, so it must still be closed. Marking it as cancelled keeps the node's health unaffected.
 Status GpuStreamer::break_off(net::Link& link, const Error& error) {
   if (link.is_broken()) return error;
   const std::scoped_lock lock(mutex_);

@@ -1,5 +1,5 @@
-// Moves a payload between a link and a GPU through the staging ring. One buffer crosses the network
-// while another crosses the bus, and values may be of any size.
+// Transfers a payload between a connection and a GPU through the staging ring. One buffer is on the
+// network while the GPU copies another, and values may be of any size.
 #pragma once
 
 #include <span>
@@ -9,17 +9,17 @@
 
 namespace tiffin::client {
 
-// For the threads of one call's links. When a function returns, the GPU has finished its part.
+// Shared by the transfer threads of one call. When a function returns, its GPU copies have ended.
 class GpuStreamer {
  public:
   explicit GpuStreamer(const Call& call) : call_(call) {}
 
-  // In place of Link::receive_payload. The bytes for a region with no data are dropped.
+  // Replaces Connection::receive_payload. The bytes for a region with null data are dropped.
   Status receive(net::Link& link, std::span<const net::ValueBuffer<std::byte>> values);
-  // In place of Link::send_payload.
+  // Replaces Connection::send_payload.
   Status send(net::Link& link, std::span<const net::ValueBuffer<const std::byte>> values);
 
-  // The GPU's first failure. It is no fault of the node, so another replica would not help.
+  // Returns the GPU's first error. The node did not cause it, so another replica would not help.
   Status gpu_status();
 
  private:

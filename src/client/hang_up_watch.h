@@ -1,4 +1,4 @@
-// Notices that the other end of a socket has gone, while no call is looking.
+// Detects that the peer has closed a socket, even while no call is using the socket.
 #pragma once
 
 #include <functional>
@@ -9,8 +9,8 @@ namespace tiffin::client {
 
 class HangUpWatch {
  public:
-  // One thread of the process watches all sockets, and calls `on_hang_up` at most once. That may
-  // destroy the watch, and may still be running after the watch was destroyed elsewhere.
+  // One thread of the process watches all sockets, and calls `on_hang_up` at most once. The
+  // callback may destroy the watch, and may still be running after another thread has destroyed it.
   // The socket must outlive the watch.
   static Result<std::unique_ptr<HangUpWatch>> start(const Fd& socket,
                                                     std::function<void()> on_hang_up);

@@ -1,3 +1,4 @@
+// Implements JobHandle, which runs a call on a thread pool.
 #include "tiffin/job.h"
 
 #include <condition_variable>

@@ -1,4 +1,4 @@
-// The parts of leases that reads and the KV layer share.
+// The lease operations that reads and the KV layer share.
 #pragma once
 
 #include <chrono>
@@ -7,13 +7,14 @@
 
 namespace tiffin::client {
 
-// The keys are valid. The node counts a hit or a miss for each.
+// The keys must be valid. The node counts a hit or a miss for each.
 Result<Lease> take_lease(const Call& call, Keys keys, std::chrono::milliseconds ttl);
 
 // Ends the lease for these keys, without waiting for the node.
 void end_lease_for(const Call& call, LeaseId lease, Keys keys);
 
-// Counts a read, unless it was under a lease: that counted already, and now ends for `keys_read`.
+// Counts a read that had no lease. Under a lease, which was already counted, it ends the lease for
+// `keys_read` instead.
 void finish_read(const Call& call, LeaseId lease, Keys keys_read, const index::Tally& counts);
 
 }  // namespace tiffin::client

@@ -8,7 +8,7 @@
 namespace tiffin::client {
 namespace {
 
-// What a node on the network says of its own tiers counts only if its list of holders agrees.
+// Uses the result that a node on the network reports only if it agrees with the list of replicas.
 Fate fate_in(const wire::Whereabouts& reply, std::size_t row) {
   const bool is_found = !reply.items[row].holders.empty();
   if (row < reply.fates.size() && reply.fates[row] < index::kFates) {
@@ -36,7 +36,7 @@ Status Lookup::run(Keys keys) {
 Status Lookup::run_here(Keys keys) {
   const Connection& connection = call_.connection();
   if (connection.is_local()) TIFFIN_TRY(look_here(keys));
-  // The clock is read last: the node may have been expelled by the time that we looked.
+  // The clock is read last, because the node's membership lease may have expired during the lookup.
   is_trusted_ = connection.is_local() && (call_.scope().kind == KeyKind::kBlock ||
                                           Clock::now().time_since_epoch().count() <
                                               connection.table().header().names_until.get());
@@ -65,23 +65,23 @@ Fate Lookup::why_missed(std::size_t position) const {
 
 Status Lookup::look_further(Keys keys) {
   std::vector<std::size_t> missing;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    if (!found_[at] && check_key(keys[at]).ok()) missing.push_back(at);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (!found_[i] && check_key(keys[i]).ok()) missing.push_back(i);
   }
   if (missing.empty()) return {};
   away_.assign(keys.size(), {});
-  for (const std::size_t at : missing) away_[at].key = keys[at];
+  for (const std::size_t i : missing) away_[i].key = keys[i];
   return find(missing, mode_ == Mode::kPeek);
 }
 
 Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
   for (const std::span<const std::size_t> part : parts_of(positions)) {
     wire::Find request{{call_.scope(), {}}, verify};
-    for (const std::size_t at : part) request.keys.keys.push_back(away_[at].key);
+    for (const std::size_t i : part) request.keys.keys.push_back(away_[i].key);
     TIFFIN_LET(reply, call_.ask(request));
     if (reply.items.size() != part.size() || reply.nodes.empty())
       return Channel::malformed_answer();
-    // The way that we came by works, whatever the node calls itself.
+    // The session's address is known to work, whatever address the node advertises.
     if (!call_.connection().is_local()) reply.nodes[0] = call_.connection().address();
     std::vector<std::uint32_t> numbers;
     for (std::string& address : reply.nodes) {
@@ -135,27 +135,28 @@ Result<bool> Lookup::attempt(Keys keys) {
   if (!space) return true;
   const index::Domain domain = index::domain_of(space.offset, scope.kind);
 
-  index::ReaderTable* const holder = mode_ == Mode::kHold ? &call_.connection().reader() : nullptr;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    if (at % index::kPreparedKeys == 0) {
-      const std::size_t count = std::min(index::kPreparedKeys, keys.size() - at);
-      index::prepare_probes(table, domain, keys.subspan(at, count), found_.subspan(at, count));
+  index::ReaderTable* const reader_table =
+      mode_ == Mode::kHold ? &call_.connection().reader() : nullptr;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (i % index::kPreparedKeys == 0) {
+      const std::size_t count = std::min(index::kPreparedKeys, keys.size() - i);
+      index::prepare_probes(table, domain, keys.subspan(i, count), found_.subspan(i, count));
     }
-    const std::uint32_t hash = found_[at].hash;
-    if (index::probe(table, domain, keys[at], hash, holder, found_[at]) != index::Probe::kDone)
+    const std::uint32_t hash = found_[i].hash;
+    if (index::probe(table, domain, keys[i], hash, reader_table, found_[i]) != index::Probe::kDone)
         [[unlikely]] {
-      TIFFIN_TRY(probe(domain, keys[at], hash, holder, found_[at]));
+      TIFFIN_TRY(probe(domain, keys[i], hash, reader_table, found_[i]));
     }
-    if (at > 0 && index::committed_since(table, found_[at], group_at_start)) return false;
+    if (i > 0 && index::committed_since(table, found_[i], group_at_start)) return false;
   }
   return true;
 }
 
 Status Lookup::probe(index::Domain domain, std::string_view key, std::uint32_t hash,
-                     index::ReaderTable* holder, index::Found& found) const {
+                     index::ReaderTable* reader_table, index::Found& found) const {
   for (unsigned retries = 0;; ++retries) {
     const index::Probe outcome =
-        index::probe(call_.connection().table(), domain, key, hash, holder, found);
+        index::probe(call_.connection().table(), domain, key, hash, reader_table, found);
     if (outcome == index::Probe::kDone) [[likely]]
       return {};
     if (outcome == index::Probe::kTooManyHolds) {
@@ -167,7 +168,7 @@ Status Lookup::probe(index::Domain domain, std::string_view key, std::uint32_t h
   }
 }
 
-// A change usually takes well under a microsecond, but the node may be stopped or dead inside one.
+// An index update usually takes under a microsecond, but the node may stop or die during one.
 Status Lookup::pause(unsigned retries) const {
   constexpr unsigned kSpins = 256;
   constexpr unsigned kYields = 512;
@@ -186,7 +187,7 @@ Status Lookup::pause(unsigned retries) const {
 
 void Lookup::release_all() {
   if (mode_ != Mode::kHold) return;
-  for (std::size_t at = 0; at < found_.size(); ++at) release(at);
+  for (std::size_t i = 0; i < found_.size(); ++i) release(i);
 }
 
 }  // namespace tiffin::client

@@ -1,4 +1,5 @@
-// The calls of those who watch a node. None of them is counted.
+// Implements the Client calls for monitoring: metrics, namespaces and events. They are not counted
+// in the call statistics.
 #include <array>
 #include <charconv>
 
@@ -7,7 +8,7 @@
 namespace tiffin {
 namespace {
 
-// Takes a number and `separator` off the front of `text`.
+// Removes a number and `separator` from the front of `text`.
 template <class Number>
 bool take_number(std::string_view& text, Number& number, int base, std::string_view separator) {
   const auto parsed = std::from_chars(text.begin(), text.end(), number, base);

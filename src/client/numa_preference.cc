@@ -5,10 +5,10 @@
 namespace tiffin::client {
 
 NumaNodeId preferred_numa_node(const Call& call) {
-  // A client on the network knows nothing of the node's host.
+  // A remote client's NUMA node means nothing on the node's host.
   if (!call.connection().is_local()) return kAnyNumaNode;
   if (const gpu::Device* const device = call.device()) {
-    // The thread's socket says nothing about the GPU's.
+    // The calling thread may run on another socket than the GPU's.
     const std::optional<unsigned> next_to_gpu = device->numa_node();
     return next_to_gpu ? static_cast<NumaNodeId>(*next_to_gpu) : kAnyNumaNode;
   }

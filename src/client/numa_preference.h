@@ -1,3 +1,4 @@
+// Chooses the NUMA node that a call prefers for its values.
 #pragma once
 
 #include "client/call.h"
@@ -5,8 +6,8 @@
 
 namespace tiffin::client {
 
-// The NUMA node on which the call's values should lie, so that its copies stay within one socket.
-// The node treats it as a hint. It makes no system call on x86-64.
+// Returns the NUMA node that keeps the call's copies within one socket. The Tiffin node treats it
+// as a hint. This makes no system call on x86-64.
 NumaNodeId preferred_numa_node(const Call& call);
 
 }  // namespace tiffin::client

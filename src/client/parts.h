@@ -1,3 +1,4 @@
+// Splits a batch into parts that fit one frame each, so that no request occupies the node for long.
 #pragma once
 
 #include <algorithm>
@@ -8,12 +9,11 @@
 
 namespace tiffin::client {
 
-// Cuts a batch into the parts that fit one frame each, so that no client holds the node for long.
 template <class T>
 std::vector<std::span<T>> parts_of(std::span<T> items) {
   std::vector<std::span<T>> parts;
-  for (std::size_t at = 0; at < items.size(); at += wire::kMaxListItems) {
-    parts.push_back(items.subspan(at, std::min(wire::kMaxListItems, items.size() - at)));
+  for (std::size_t i = 0; i < items.size(); i += wire::kMaxListItems) {
+    parts.push_back(items.subspan(i, std::min(wire::kMaxListItems, items.size() - i)));
   }
   return parts;
 }

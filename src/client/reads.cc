@@ -1,4 +1,4 @@
-// The calls that the shared index answers.
+// Implements the Client calls that start with a lookup: get, view, exists, prefetch and wait.
 #include <algorithm>
 #include <cstring>
 
@@ -24,7 +24,7 @@ std::uint64_t room_of(const GetItem& item) {
   return room;
 }
 
-// The length of the part of the value that `item` asks for.
+// Returns the length of the part of the value that `item` requests.
 Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
   const std::uint64_t room = room_of(item);
   if (!item.offset) {
@@ -45,9 +45,9 @@ Batch<std::uint64_t> sizes_of(const Call& call, Keys keys, Status (Lookup::*run)
   Lookup lookup(call, Lookup::Mode::kPeek);
   TIFFIN_TRY((lookup.*run)(keys));
   std::vector<Result<std::uint64_t>> results(keys.size());
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    const Status valid = check_key(keys[at]);
-    results[at] = valid.ok() ? Result<std::uint64_t>(lookup[at].size) : valid.error();
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const Status valid = check_key(keys[i]);
+    results[i] = valid.ok() ? Result<std::uint64_t>(lookup[i].size) : valid.error();
   }
   return results;
 }
@@ -57,55 +57,54 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
   std::vector<Result<std::optional<std::uint64_t>>> results(items.size());
   index::Tally counts;
   std::vector<std::string_view> keys_read;
-  // Whether the value goes into its buffer.
-  const auto accept = [&](std::size_t at, std::uint64_t size) {
-    const Result<std::uint64_t> length = wanted_length(items[at], size);
-    if (!length.ok()) return results[at] = length.error(), false;
-    results[at] = *length;
-    counts.add_key(lookup.origin(at), *length);
-    if (lease != LeaseId::kNone) keys_read.push_back(items[at].key);
+  // Records the result of a hit, and returns whether the value is to be copied.
+  const auto accept = [&](std::size_t i, std::uint64_t size) {
+    const Result<std::uint64_t> length = wanted_length(items[i], size);
+    if (!length.ok()) return results[i] = length.error(), false;
+    results[i] = *length;
+    counts.add_key(lookup.origin(i), *length);
+    if (lease != LeaseId::kNone) keys_read.push_back(items[i].key);
     return true;
   };
   std::vector<std::size_t> wanted;
   std::vector<client::RemoteRead> direct;
-  for (std::size_t at = 0; at < items.size(); ++at) {
-    const GetItem& item = items[at];
-    if (const Status valid = check_key(item.key); !valid.ok()) results[at] = valid.error();
-    if (!lookup[at]) continue;
-    if (!lookup.is_elsewhere(at)) {
-      // One that does not fit is not worth reading from the disk.
-      if (wanted_length(item, lookup[at].size).ok() || accept(at, lookup[at].size)) {
-        wanted.push_back(at);
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const GetItem& item = items[i];
+    if (const Status valid = check_key(item.key); !valid.ok()) results[i] = valid.error();
+    if (!lookup[i]) continue;
+    if (!lookup.is_elsewhere(i)) {
+      // A value that does not fit its buffer is not worth reading from the disk.
+      if (wanted_length(item, lookup[i].size).ok() || accept(i, lookup[i].size)) {
+        wanted.push_back(i);
       } else {
-        lookup.release(at);
+        lookup.release(i);
       }
     } else if (client::can_receive_into(call, item.buffer)) {
       direct.push_back(
-          {at, {{item.key, item.offset.value_or(0), room_of(item), !item.offset}, item.buffer}});
+          {i, {{item.key, item.offset.value_or(0), room_of(item), !item.offset}, item.buffer}});
     } else {
-      wanted.push_back(at);
+      wanted.push_back(i);
     }
   }
 
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     kernels::CopyPlan plan;
-    for (const std::size_t at : ready) {
-      if (!accept(at, lookup[at].size)) continue;
-      plan.scatter(lookup.bytes(at).subspan(items[at].offset.value_or(0), results[at]->value()),
-                   items[at].buffer);
+    for (const std::size_t i : ready) {
+      if (!accept(i, lookup[i].size)) continue;
+      plan.scatter(lookup.bytes(i).subspan(items[i].offset.value_or(0), results[i]->value()),
+                   items[i].buffer);
     }
     TIFFIN_TRY(client::copy(call, plan, client::Direction::kToDevice));
-    for (const std::size_t at : ready) lookup.release(at);
+    for (const std::size_t i : ready) lookup.release(i);
     return {};
   };
   TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), std::ref(copy)));
   if (!direct.empty()) TIFFIN_TRY(client::read_remotely(call, lookup, direct));
-  for (const auto& [at, want] : direct) {
-    if (want.size != 0) accept(at, want.size);
+  for (const auto& [i, want] : direct) {
+    if (want.size != 0) accept(i, want.size);
   }
-  for (std::size_t at = 0; at < items.size(); ++at) {
-    if (results[at].ok() && !*results[at])
-      counts.add_key(lookup.why_missed(at), room_of(items[at]));
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (results[i].ok() && !*results[i]) counts.add_key(lookup.why_missed(i), room_of(items[i]));
   }
   client::finish_read(call, lease, keys_read, counts);
   return results;
@@ -127,7 +126,7 @@ void count_only_hit(const Call& call, const Lookup& lookup) {
   call.connection().count_reads(counts);
 }
 
-// A batch's lists would cost more than the copy of one small value.
+// A fast path, because a batch's vectors would cost more than the copy of one small value.
 Result<std::optional<std::uint64_t>> read_one_into(Call& call, const GetItem& item) {
   Lookup lookup(call, Lookup::Mode::kHold);
   TIFFIN_TRY(lookup.run({&item.key, 1}));
@@ -142,8 +141,8 @@ Result<std::optional<std::uint64_t>> read_one_into(Call& call, const GetItem& it
   return std::optional(size);
 }
 
-View take_view(const Call& call, Lookup& lookup, std::size_t at) {
-  const index::Found found = lookup.take(at);
+View take_view(const Call& call, Lookup& lookup, std::size_t i) {
+  const index::Found found = lookup.take(i);
   return {call.shared_connection(), found.slot,
           call.connection().for_viewing(found.offset, found.size)};
 }
@@ -154,29 +153,29 @@ Batch<std::optional<View>> view_found(Call& call, Lookup& lookup, Keys keys) {
   std::vector<std::size_t> wanted;
   std::uint64_t wanted_bytes = 0;
   bool any_on_disk = false;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    const Status valid = check_key(keys[at]);
-    if (!valid.ok()) results[at] = valid.error();
-    if (lookup[at]) wanted.push_back(at);
-    wanted_bytes += lookup[at].size;
-    any_on_disk = any_on_disk || lookup[at].is_on_disk();
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const Status valid = check_key(keys[i]);
+    if (!valid.ok()) results[i] = valid.error();
+    if (lookup[i]) wanted.push_back(i);
+    wanted_bytes += lookup[i].size;
+    any_on_disk = any_on_disk || lookup[i].is_on_disk();
   }
 
-  // Views of them all would leave no room to read the rest into.
+  // Views of all values would leave no memory to load the rest into, so copies are returned.
   const bool as_copies =
       any_on_disk && wanted.size() > 1 && wanted_bytes > call.connection().capacity() / 2;
   const auto open = [&](std::span<const std::size_t> ready) -> Status {
-    for (const std::size_t at : ready) {
-      counts.add_key(lookup.origin(at), lookup[at].size);
-      if (lookup.is_elsewhere(at)) {
-        results[at]->emplace(lookup.copy(at), lookup[at].size);
+    for (const std::size_t i : ready) {
+      counts.add_key(lookup.origin(i), lookup[i].size);
+      if (lookup.is_elsewhere(i)) {
+        results[i]->emplace(lookup.copy(i), lookup[i].size);
       } else if (as_copies) {
-        TIFFIN_LET(copy, client::make_staging(lookup[at].size));
-        std::ranges::copy(lookup.bytes(at), copy.get());
-        results[at]->emplace(std::move(copy), lookup[at].size);
-        lookup.release(at);
+        TIFFIN_LET(copy, client::make_staging(lookup[i].size));
+        std::ranges::copy(lookup.bytes(i), copy.get());
+        results[i]->emplace(std::move(copy), lookup[i].size);
+        lookup.release(i);
       } else {
-        results[at]->emplace(take_view(call, lookup, at));
+        results[i]->emplace(take_view(call, lookup, i));
       }
     }
     return {};
@@ -189,8 +188,8 @@ Batch<std::optional<View>> view_found(Call& call, Lookup& lookup, Keys keys) {
     return opened;
   };
   TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), std::ref(open_unhurried)));
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    if (results[at].ok() && !*results[at]) counts.add_key(lookup.why_missed(at));
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (results[i].ok() && !*results[i]) counts.add_key(lookup.why_missed(i));
   }
   call.connection().count_reads(counts);
   return results;
@@ -215,10 +214,10 @@ Batch<bool> start_prefetch(const Call& call, Keys keys) {
   TIFFIN_TRY(lookup.run(keys));
   std::vector<index::Slot> on_disk;
   std::vector<Result<bool>> results(keys.size());
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    const Status valid = check_key(keys[at]);
-    results[at] = valid.ok() ? Result<bool>(static_cast<bool>(lookup[at])) : valid.error();
-    if (lookup[at].is_on_disk()) on_disk.push_back(lookup[at].slot);
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const Status valid = check_key(keys[i]);
+    results[i] = valid.ok() ? Result<bool>(static_cast<bool>(lookup[i])) : valid.error();
+    if (lookup[i].is_on_disk()) on_disk.push_back(lookup[i].slot);
   }
   client::read_ahead(call, on_disk);
   return results;
@@ -227,19 +226,19 @@ Batch<bool> start_prefetch(const Call& call, Keys keys) {
 Status await_keys(const Call& call, Keys keys) {
   Lookup all(call, Lookup::Mode::kPeek);
   Lookup one(call, Lookup::Mode::kPeek);
-  // A key may be removed while a later one is awaited, so only a pass without a gap ends the wait.
+  // A key may be removed while a later one is awaited, so only a pass with no miss ends the wait.
   for (bool complete = false; !complete;) {
     TIFFIN_TRY(all.run(keys));
     complete = true;
-    for (std::size_t at = 0; at < keys.size(); ++at) {
-      if (all[at]) continue;
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (all[i]) continue;
       complete = false;
-      TIFFIN_TRY(one.run(keys.subspan(at, 1)));
+      TIFFIN_TRY(one.run(keys.subspan(i, 1)));
       if (one[0]) continue;
-      const std::string awaited = fmt::format("'{}' to be put", printable(keys[at]));
+      const std::string awaited = fmt::format("'{}' to be put", printable(keys[i]));
       TIFFIN_TRY(call.deadline().check(awaited));
       client::Claim claim(call.connection());
-      TIFFIN_TRY(call.connection().channel().ask(claim.id(), wire::Wait{call.scope(), keys[at]},
+      TIFFIN_TRY(call.connection().channel().ask(claim.id(), wire::Wait{call.scope(), keys[i]},
                                                  call.deadline(), awaited));
       claim.keep();
     }

@@ -45,7 +45,7 @@ class RemoteReader {
   };
   using ByHolder = std::map<std::uint32_t, Share>;
 
-  // Takes the next holder of each pending read off its list.
+  // Removes the next replica from each pending read's list, and groups the reads by that node.
   ByHolder next_turn() {
     std::map<std::uint32_t, bool> is_well;
     const auto seems_well = [&](std::uint32_t node) {
@@ -82,7 +82,7 @@ class RemoteReader {
       for (const std::size_t end : cut_for_streams(call_.connection(), share.sizes)) {
         Errand& errand = errands.emplace_back(Errand{lookup_.node(node)});
         if (share.has_fallback || !named_) errand.silence = brief;
-        for (std::size_t at = first; at < end; ++at) errand.bytes += share.sizes[at];
+        for (std::size_t i = first; i < end; ++i) errand.bytes += share.sizes[i];
         errand.exchange =
             [this, &receiver,
              wants = std::span(share.wants).subspan(first, end - first)](net::Link& link) {
@@ -94,7 +94,7 @@ class RemoteReader {
     TIFFIN_TRY(run_errands(call_.connection(), call_.deadline(), errands));
     TIFFIN_TRY(streamer.gpu_status());
     for (const Errand& errand : errands) {
-      // A timeout says less than what went before it.
+      // A timeout is less informative than an earlier error.
       if (!errand.outcome.ok() &&
           (failure_.ok() || errand.outcome.error().code != Code::kTimeout)) {
         failure_ = errand.outcome;
@@ -108,7 +108,7 @@ class RemoteReader {
   Lookup& lookup_;
   bool named_;
   std::vector<RemoteRead*> pending_;
-  Status failure_;  // The last.
+  Status failure_;  // The latest error.
 };
 
 }  // namespace
@@ -120,33 +120,32 @@ Status read_remotely(Call& call, Lookup& lookup, std::span<RemoteRead> reads) {
 Status stage_remotely(Call& call, Lookup& lookup, std::span<const std::size_t> positions) {
   for (std::vector<std::size_t> left(positions.begin(), positions.end()); !left.empty();) {
     std::uint64_t total = 0;
-    // No allocation of half of all addresses succeeds, and stopping there keeps the sum from
-    // wrapping.
-    for (const std::size_t at : left)
-      total = std::min(total + footprint(lookup[at].size), UINT64_MAX / 2);
+    // Capping the sum keeps it from wrapping, and an allocation of that size fails anyway.
+    for (const std::size_t i : left)
+      total = std::min(total + footprint(lookup[i].size), UINT64_MAX / 2);
     TIFFIN_LET(staging, make_staging(total));
     std::vector<Target> buffers;
     buffers.reserve(left.size());
     std::vector<RemoteRead> reads;
     std::byte* next = staging.get();
-    for (const std::size_t at : left) {
-      const Target& buffer = buffers.emplace_back(Target{next, lookup[at].size});
-      reads.push_back({at, {{.key = lookup.key(at), .room = buffer.size()}, {&buffer, 1}}});
+    for (const std::size_t i : left) {
+      const Target& buffer = buffers.emplace_back(Target{next, lookup[i].size});
+      reads.push_back({i, {{.key = lookup.key(i), .room = buffer.size()}, {&buffer, 1}}});
       next += footprint(buffer.size());
     }
     TIFFIN_TRY(read_remotely(call, lookup, reads));
     left.clear();
-    for (const auto& [at, want] : reads) {
+    for (const auto& [i, want] : reads) {
       const bool named = call.scope().kind == KeyKind::kNamed;
       if (want.size == 0 || (!named && want.size != want.item.room)) {
-        lookup.release(at);
+        lookup.release(i);
       } else if (want.size <= want.item.room) {
-        lookup.arrive(at, {staging, want.buffer[0].data}, want.size);
+        lookup.arrive(i, {staging, want.buffer[0].data}, want.size);
       } else {
-        // It was replaced by a larger value.
+        // The value was replaced by a larger one.
         TIFFIN_TRY(call.deadline().check("a value that keeps growing; try again"));
-        lookup.arrive(at, nullptr, want.size);
-        left.push_back(at);
+        lookup.arrive(i, nullptr, want.size);
+        left.push_back(i);
       }
     }
   }

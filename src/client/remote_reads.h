@@ -1,4 +1,4 @@
-// Reads values straight from the other nodes that have them.
+// Reads values directly from the nodes that have replicas of them.
 #pragma once
 
 #include <span>
@@ -9,24 +9,23 @@
 
 namespace tiffin::client {
 
-// Of a position that the lookup found elsewhere.
+// The read of a key that the lookup found on another node.
 struct RemoteRead {
   std::size_t position;
   net::Want want;
 };
 
-// Whether read_remotely() suits a value with this buffer. If not, fetch() copies it from staging.
+// Whether read_remotely() is efficient with this buffer. If not, use fetch(), which stages.
 inline bool can_receive_into(const Call& call, std::span<const Target> buffer) {
   return call.device() != nullptr || suits_socket(buffer);
 }
 
-// The buffers are on the call's GPU, if it has one.
-// Tries each holder in turn, and looks again for what has moved. A size stays 0 for a miss.
-// A block that cannot be reached is a miss. A named key that cannot be reached fails the call.
+// The buffers are on the call's GPU, if it has one. Tries each replica in turn, and looks up again
+// the values that have moved. A size stays 0 for a miss. An unreachable block is a miss, but an
+// unreachable named key fails the call.
 Status read_remotely(Call& call, Lookup& lookup, std::span<RemoteRead> reads);
 
-// For a call with no GPU: brings the values into memory of the lookup's own, or makes them absent
-// there.
+// For a call with no GPU: reads the values into memory that the lookup owns, or makes them misses.
 Status stage_remotely(Call& call, Lookup& lookup, std::span<const std::size_t> positions);
 
 }  // namespace tiffin::client

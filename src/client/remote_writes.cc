@@ -18,13 +18,12 @@ Status fill(Call& call, std::uint64_t reservation, std::span<const std::uint64_t
   for (std::size_t first = 0; const std::size_t end : cut_for_streams(connection, sizes)) {
     net::Fill request{connection.session(), reservation, static_cast<std::uint32_t>(first), {}};
     Errand& errand = errands.emplace_back(Errand{connection.address()});
-    for (std::size_t at = first; at < end; ++at)
-      errand.bytes += request.sizes.emplace_back(sizes[at]);
+    for (std::size_t i = first; i < end; ++i) errand.bytes += request.sizes.emplace_back(sizes[i]);
     errand.exchange = [request, first, end, &send_values](net::Link& link) -> Status {
       TIFFIN_TRY(link.send(request));
       TIFFIN_TRY(send_values(link, first, end));
       const Result<wire::Number> answer = link.await<wire::Number>();
-      // A node that refuses has not read the payload.
+      // A node that replies with an error has not read the payload, so the connection is unusable.
       return answer.ok() ? Status() : link.fail_for_good(answer.error());
     };
     first = end;
@@ -37,7 +36,7 @@ Status fill(Call& call, std::uint64_t reservation, std::span<const std::uint64_t
 Status fill_from_gpu(Call& call, std::uint64_t reservation, Values values,
                      std::span<const std::uint64_t> sizes) {
   std::vector<net::ValueBuffer<const std::byte>> on_gpu;
-  for (std::size_t at = 0; at < values.size(); ++at) on_gpu.push_back({values[at], sizes[at]});
+  for (std::size_t i = 0; i < values.size(); ++i) on_gpu.push_back({values[i], sizes[i]});
   GpuStreamer streamer(call);
   Status filled =
       fill(call, reservation, sizes, [&](net::Link& link, std::size_t first, std::size_t end) {
@@ -47,29 +46,29 @@ Status fill_from_gpu(Call& call, std::uint64_t reservation, Values values,
   return filled;
 }
 
-// Values in runs too short for a socket are joined first.
+// Values whose runs are too short for a socket are first gathered into a staging buffer.
 Status fill_from_host(Call& call, std::uint64_t reservation, Values values,
                       std::span<const std::uint64_t> sizes) {
   std::uint64_t staged_bytes = 0;
-  for (std::size_t at = 0; at < values.size(); ++at)
-    staged_bytes += suits_socket(values[at]) ? 0 : footprint(sizes[at]);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    staged_bytes += suits_socket(values[i]) ? 0 : footprint(sizes[i]);
   TIFFIN_LET(staging, make_staging(staged_bytes + 1));
   std::vector<std::byte*> joined(values.size());
   kernels::CopyPlan plan;
   std::byte* next = staging.get();
-  for (std::size_t at = 0; at < values.size(); ++at) {
-    if (suits_socket(values[at])) continue;
-    joined[at] = std::exchange(next, next + footprint(sizes[at]));
-    plan.gather(joined[at], values[at]);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (suits_socket(values[i])) continue;
+    joined[i] = std::exchange(next, next + footprint(sizes[i]));
+    plan.gather(joined[i], values[i]);
   }
   TIFFIN_TRY(copy(call, plan, Direction::kToHost));
   return fill(call, reservation, sizes, [&](net::Link& link, std::size_t first, std::size_t end) {
     net::Payload payload;
-    for (std::size_t at = first; at < end; ++at) {
-      if (joined[at] != nullptr) {
-        payload.add(std::span(joined[at], sizes[at]));
+    for (std::size_t i = first; i < end; ++i) {
+      if (joined[i] != nullptr) {
+        payload.add(std::span(joined[i], sizes[i]));
       } else {
-        payload.add(values[at], sizes[at]);
+        payload.add(values[i], sizes[i]);
       }
     }
     return link.send_payload(payload);

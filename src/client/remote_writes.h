@@ -7,7 +7,7 @@
 
 namespace tiffin::client {
 
-// `values` are those that were granted, in order. They are on the call's device, if it has one.
+// `values` are those that were reserved, in order. They are on the call's GPU, if it has one.
 Status fill_remotely(Call& call, std::uint64_t reservation,
                      std::span<const std::span<const Source>> values);
 

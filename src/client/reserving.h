@@ -1,4 +1,4 @@
-// The two round trips of a put, and the checks before them.
+// The two round trips of a put, reserve and commit, and the checks that precede them.
 #pragma once
 
 #include <chrono>
@@ -12,12 +12,12 @@ std::uint64_t size_of(const PutItem& item);
 Status check_item(const Call& call, const wire::Reserve::Item& item);
 Error no_room(std::string_view key, std::uint64_t size);
 
-// A request with these options, and no items yet.
+// Returns a request with these options, and no items yet.
 Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options);
-// A request that stayed parked is answered here, with no room for any item.
+// If the request is blocked until the deadline, the result has kNoSpace for every item.
 Result<wire::Grants> ask_for_room(const Call& call, const Claim& claim,
                                   const wire::Reserve& request);
-// `bytes_to_copy` are those of the replicas, whose time is not charged to the deadline.
+// `bytes_to_copy` is the size of the further replicas. Copying them extends the deadline.
 Result<wire::Outcomes> commit(Call& call, std::uint64_t reservation, std::uint64_t bytes_to_copy);
 
 }  // namespace tiffin::client

@@ -44,22 +44,22 @@ std::vector<std::size_t> cut_for_streams(const Connection& connection,
   constexpr unsigned kMostByDefault = 4;
   const unsigned chosen = connection.options().streams;
   const std::uint64_t total = std::reduce(sizes.begin(), sizes.end());
-  // The kernel's half of a stream keeps a core busy too.
+  // Each stream also keeps a core busy in the kernel.
   const std::uint64_t streams =
       chosen != 0 ? chosen : std::clamp(usable_cores() / 2, 1U, kMostByDefault);
   const std::uint64_t share = std::max(divide_up(total, streams), kLeastBytesPerStream);
   std::vector<std::size_t> ends;
-  for (std::size_t at = 0, first = 0, bytes = 0; at < sizes.size(); ++at) {
-    bytes += sizes[at];
-    if (bytes < share && at + 1 - first < wire::kMaxListItems && at + 1 < sizes.size()) continue;
-    ends.push_back(first = at + 1);
+  for (std::size_t i = 0, first = 0, bytes = 0; i < sizes.size(); ++i) {
+    bytes += sizes[i];
+    if (bytes < share && i + 1 - first < wire::kMaxListItems && i + 1 < sizes.size()) continue;
+    ends.push_back(first = i + 1);
     bytes = 0;
   }
   return ends;
 }
 
 Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes) {
-  // Huge pages spare a large one most of its faults.
+  // Huge pages avoid most of a large buffer's page faults.
   const std::uint64_t unit = bytes >= 2 * kHugePageBytes ? kHugePageBytes : kGranuleBytes;
   const std::uint64_t size = round_up(bytes, unit);
   auto* const memory = static_cast<std::byte*>(std::aligned_alloc(unit, size));

@@ -1,4 +1,4 @@
-// Runs a call's transfers over the network side by side.
+// Runs a call's network transfers in parallel, and prepares values for them.
 #pragma once
 
 #include <functional>
@@ -12,20 +12,21 @@ namespace tiffin::client {
 
 struct Errand {
   std::string address;
-  Clock::duration silence = kMaxTimeout;  // After this the node is given up on.
+  Clock::duration silence = kMaxTimeout;  // The longest time without progress.
   std::uint64_t bytes = 0;
   std::function<Status(net::Link&)> exchange;
   Status outcome;
 };
 
-// Fails only if the call is cancelled. Credits the deadline with the time that moving took.
+// Fails only if the call is cancelled. The time spent on transfers extends the deadline.
 Status run_errands(Connection& connection, Deadline& deadline, std::span<Errand> errands);
 
-// Cuts values of these sizes into runs, one for each stream that pays. Gives where each run ends.
+// Splits values of these sizes into consecutive groups, one for each parallel connection that is
+// worth using. Returns the end index of each group.
 std::vector<std::size_t> cut_for_streams(const Connection& connection,
                                          std::span<const std::uint64_t> sizes);
 
-// Whether a socket is fast enough with runs as short as these.
+// Whether the runs are long enough for a socket to transfer them efficiently.
 template <class Byte>
 bool suits_socket(std::span<const BasicRegion<Byte>> regions) {
   constexpr std::size_t kShortestRun = 512;
@@ -34,7 +35,7 @@ bool suits_socket(std::span<const BasicRegion<Byte>> regions) {
   });
 }
 
-// Private memory for a copy of some values.
+// Allocates private memory for a copy of some values.
 Result<std::shared_ptr<std::byte>> make_staging(std::uint64_t bytes);
 
 }  // namespace tiffin::client

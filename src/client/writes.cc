@@ -1,4 +1,5 @@
-// A put is reserve, fill, commit: two round trips, and the client copies in between.
+// Implements puts and reservations. A put takes two round trips, reserve and commit, and the client
+// copies the value in between.
 #include "client/writes.h"
 
 #include "client/batch_writer.h"

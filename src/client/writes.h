@@ -1,3 +1,4 @@
+// The entry point for puts that the KV layer shares with Client.
 #pragma once
 
 #include "client/call.h"

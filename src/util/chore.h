@@ -1,3 +1,4 @@
+// A background thread that runs one function repeatedly.
 #pragma once
 
 #include <condition_variable>
@@ -10,7 +11,7 @@
 
 namespace tiffin {
 
-// A thread that runs one function again and again: at the time that it returned, or when woken.
+// Each run of the function returns the time at which the next run is due.
 class Chore {
  public:
   Chore() = default;
@@ -19,9 +20,9 @@ class Chore {
   ~Chore() { stop(); }
 
   Status start(const char* name, std::function<Time()> body);
-  // If the body is running, it runs once more.
+  // Makes the next run due now. If the body is running, it runs once more afterwards.
   void wake();
-  // Waits for a body that is running.
+  // Blocks until a running body has returned.
   void stop();
 
  private:

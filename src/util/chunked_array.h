@@ -1,4 +1,5 @@
-// Containers that grow without ever copying their contents, so that no call pays for their size.
+// Containers that grow without copying their contents, so that no call takes time in proportion to
+// their size.
 #pragma once
 
 #include <array>
@@ -27,7 +28,7 @@ class ChunkedArray {
   std::vector<std::unique_ptr<std::array<T, kChunk>>> chunks_;
 };
 
-// Hands out small ids and reuses them. 0 is never one, so it can mean "none".
+// Allocates small ids and reuses released ones. It never returns 0, so 0 can mean "none".
 class IdPool {
  public:
   std::uint32_t take() { return spare_count_ > 0 ? spare_[--spare_count_] : ++highest_; }
@@ -42,7 +43,7 @@ class IdPool {
   std::uint32_t highest_ = 0;
 };
 
-// Records addressed by the ids of an IdPool.
+// Stores values under ids that it allocates.
 template <class T>
 class Slab {
  public:

@@ -1,3 +1,4 @@
+// The clock that all deadlines use, and conversions for them.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +11,13 @@ namespace tiffin {
 using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 
-// The most time that moving so much payload is not charged for.
+// The longest time that a transfer of `bytes` may take without counting against a deadline.
 inline Clock::duration allowance_for(std::uint64_t bytes) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
       static_cast<double>(bytes) / static_cast<double>(kSlowestCopyBytesPerSecond)));
 }
 
-// A timeout for poll or epoll_wait that does not end before `until`. At most an hour.
+// Returns a timeout for poll or epoll_wait that does not end before `until`, capped at an hour.
 inline int poll_timeout(Time until) {
   const Time now = Clock::now();
   if (until <= now) return 0;

@@ -1,4 +1,4 @@
-// Making and propagating errors.
+// Functions that make errors, and the two macros that propagate them.
 #pragma once
 
 #include <fmt/core.h>
@@ -21,11 +21,11 @@ Error invalid(fmt::format_string<Args...> format, Args&&... args) {
   return fail(Code::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
-// "cannot <action>: <errno's text>", as kUnavailable.
+// Returns kUnavailable, with the message "cannot <action>: <errno's text>".
 Error errno_error(std::string_view action);
 
-// Users' text for messages and listings: control characters, backslashes and bytes that are not
-// UTF-8 become \xNN.
+// Escapes a user's text for messages and listings: control characters, backslashes and bytes that
+// are not UTF-8 become \xNN.
 std::string printable(std::string_view text);
 
 }  // namespace tiffin

@@ -1,3 +1,4 @@
+// Owners of file descriptors, which are closed in forked children.
 #pragma once
 
 #include <string_view>
@@ -8,7 +9,6 @@
 
 namespace tiffin {
 
-// Owns a descriptor, which forked children do not inherit.
 class Fd {
  public:
   Fd() = default;
@@ -25,7 +25,7 @@ class Fd {
   }
   ~Fd();
 
-  // Runs a system call that returns a descriptor and does not block. Leaves errno as it set it.
+  // Runs a non-blocking system call that returns a descriptor. The call's errno is preserved.
   template <class SystemCall>
   static Result<Fd> open(std::string_view action, SystemCall call) {
     ForkLock lock;
@@ -42,7 +42,7 @@ class Fd {
   ProcessStamp stamp_;
 };
 
-// An eventfd: readable from ring() until clear().
+// The descriptor is readable from notify() until clear().
 class Bell {
  public:
   Bell() = default;

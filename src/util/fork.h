@@ -1,8 +1,8 @@
-// Safety across fork.
+// These classes make the library safe across fork.
 //
-// A child inherits memory whose locks may be held by threads that it lacks, and descriptors that
-// would keep its parent's holds alive. So the child closes every descriptor of ours at once, and
-// state made before the fork is abandoned there, never used or destroyed.
+// A child inherits locks that may be held by threads that it lacks, and descriptors that would keep
+// its parent's references and leases alive. So the child closes all of Tiffin's descriptors at
+// once, and leaks the state that was made before the fork instead of using or destroying it.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@
 
 namespace tiffin {
 
-// Remembers which process made its owner.
+// Detects that its owner was created in a parent process.
 class ProcessStamp {
  public:
   ProcessStamp();
@@ -22,8 +22,8 @@ class ProcessStamp {
   std::uint64_t forks_;
 };
 
-// Holds fork off, so that a descriptor can be opened and registered, or closed and forgotten, as
-// one step. Nothing may block under it.
+// Delays fork, so that a descriptor can be opened and registered, or closed and unregistered, as
+// one step. Do not block while holding this lock.
 class ForkLock {
  public:
   ForkLock();
@@ -34,10 +34,10 @@ class ForkLock {
   std::unique_lock<std::mutex> lock_;
 };
 
-// Keeps inherited state reachable for good, so that it is neither destroyed nor reported as leaked.
+// Keeps inherited state reachable forever, so that leak checkers do not report it.
 void abandon(const void* state);
 
-// A T of its own for each process, made on first use.
+// Holds a separate T for each process, created on first use.
 template <class T>
 class PerProcess {
  public:
@@ -71,7 +71,8 @@ class PerProcess {
   std::atomic<Stamped*> current_ = nullptr;
 };
 
-// A shared T, with a `stamp()`, that is destroyed only by the process that made it.
+// Returns a shared_ptr that destroys the T only in the process that created it. T needs a
+// `stamp()`.
 template <class T>
 std::shared_ptr<T> share_within_process(std::unique_ptr<T> owned) {
   return {owned.release(), [](T* state) {

@@ -8,9 +8,9 @@
 
 namespace tiffin {
 
-// Where a key is looked up.
+// The namespace and the kind of key that a request applies to.
 struct Scope {
-  std::string_view space;  // The namespace's name; empty is the default one.
+  std::string_view space;  // Empty for the default namespace.
   KeyKind kind = KeyKind::kNamed;
 };
 
@@ -31,7 +31,7 @@ inline Status check_namespace(std::string_view name) {
   return {};
 }
 
-// For people: a block's key in hexadecimal, and a name as printable() gives it.
+// Formats a key for display: a block key in hexadecimal, and a named key through printable().
 inline std::string shown_key(KeyKind kind, std::string_view key) {
   if (kind == KeyKind::kNamed) return printable(key);
   std::string digits;

@@ -1,3 +1,4 @@
+// The type that identifies a NUMA node.
 #pragma once
 
 #include <cstdint>

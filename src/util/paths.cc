@@ -17,7 +17,7 @@ std::string absolute_path_in(const char* variable) {
   return value != nullptr && value[0] == '/' ? value : "";
 }
 
-// An empty `user` is this process's. Gives an empty string if there is no home.
+// An empty `user` means this process's user. Returns an empty string if there is no home folder.
 std::string home_of(const std::string& user) {
   if (std::string home = absolute_path_in("HOME"); user.empty() && !home.empty()) return home;
   passwd entry{};

@@ -1,4 +1,4 @@
-// Paths as users type them, and the folders where Tiffin keeps a user's files.
+// Expands the paths that users type, and finds the folders where Tiffin keeps a user's files.
 #pragma once
 
 #include <string>
@@ -7,8 +7,8 @@
 
 namespace tiffin {
 
-// Replaces a leading `~` or `~user` as a shell does. A shell leaves it in `--flag=~/x`, and nothing
-// expands it in a config file, a variable or a program's string. Fails if there is no such home.
+// Replaces a leading `~` or `~user` as a shell does. A shell does not expand `--flag=~/x`, a config
+// file or a program's string. Fails if the user has no home folder.
 Result<std::string> expand_home(std::string path);
 
 // $XDG_STATE_HOME/tiffin, or ~/.local/state/tiffin. Neither function makes the folder.

@@ -1,3 +1,4 @@
+// Random numbers from the system's entropy, for seeds and for ids that must differ between runs.
 #pragma once
 
 #include <cstdint>
@@ -5,7 +6,6 @@
 
 namespace tiffin {
 
-// From the system's entropy, for seeds and for names that must differ between runs.
 inline std::uint64_t random_word() {
   std::random_device device;
   return std::uint64_t{device()} << 32U | device();

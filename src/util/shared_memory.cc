@@ -19,8 +19,8 @@ constexpr int kCollapse = 25;
 [[gnu::no_sanitize_thread]] void read_each_page(std::span<std::byte> range) {
   const auto page_bytes = static_cast<std::size_t>(::getpagesize());
   const volatile std::byte* const bytes = range.data();
-  for (std::size_t at = 0; at < range.size(); at += page_bytes) {
-    [[maybe_unused]] const std::byte unused = bytes[at];
+  for (std::size_t offset = 0; offset < range.size(); offset += page_bytes) {
+    [[maybe_unused]] const std::byte unused = bytes[offset];
   }
 }
 
@@ -90,8 +90,9 @@ Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Ac
 
 bool fault_in(std::span<std::byte> range) {
   bool all_huge = true;
-  for (std::size_t at = 0; at < range.size(); at += kHugePageBytes) {
-    const auto part = range.subspan(at, std::min<std::size_t>(kHugePageBytes, range.size() - at));
+  for (std::size_t offset = 0; offset < range.size(); offset += kHugePageBytes) {
+    const auto part =
+        range.subspan(offset, std::min<std::size_t>(kHugePageBytes, range.size() - offset));
     if (part.size() == kHugePageBytes && collapse(part)) continue;
     populate(part);
     all_huge = false;

@@ -1,4 +1,4 @@
-// Anonymous files that processes share by descriptor.
+// Anonymous files (memfd) that processes share by descriptor, and their mappings.
 #pragma once
 
 #include <cstddef>
@@ -42,8 +42,8 @@ class Mapping {
 };
 
 struct SharedMemory {
-  // Pages cost nothing until touched. The size is sealed, so no peer can cause a SIGBUS, and
-  // `others` bounds what later mappings may do.
+  // Pages take no memory until they are touched. The size is sealed, so no peer can cause a SIGBUS.
+  // `peer_access` limits what later mappings may do.
   static Result<SharedMemory> create(const char* name, std::size_t size, Access others);
 
   Fd file;

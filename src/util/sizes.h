@@ -1,4 +1,4 @@
-// Byte counts as people write them.
+// Constants and arithmetic for byte counts, and their conversion to and from text.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
   return divide_up(value, unit) * unit;
 }
 
-// An entry of the index has 48 bits for a size. Any larger one from another node is malformed.
+// An index entry has 48 bits for a size, so a larger size from another node is a protocol error.
 inline constexpr std::uint64_t kMaxValueBytes = (std::uint64_t{1} << 48U) - 1;
 
 // Values take whole cache lines of the arena, so that no two share one.
@@ -31,7 +31,7 @@ constexpr std::uint64_t footprint(std::uint64_t value_bytes) {
   return round_up(value_bytes, kGranuleBytes);
 }
 
-// "4GiB", "1.5 g" and "4096". KiB and K are powers of 1024; KB is a power of 1000.
+// Accepts text such as "4GiB", "1.5 g" or "4096". KiB and K are powers of 1024, and KB of 1000.
 Result<std::uint64_t> parse_size(std::string_view text);
 
 std::string format_size(std::uint64_t bytes);

@@ -1,3 +1,4 @@
+// Typed access to the statistics that a node returns.
 #pragma once
 
 #include <string>
@@ -7,7 +8,7 @@
 
 namespace tiffin {
 
-// 0, or empty text, for a figure that this node lacks.
+// Returns 0, or empty text, if the node does not report `name`.
 template <class T>
 T stat_of(const Stats& stats, std::string_view name) {
   const auto found = stats.find(std::string(name));

@@ -13,7 +13,7 @@ namespace tiffin {
 Result<std::thread> start_thread(const char* name, std::function<void()> body) {
   sigset_t blocked;
   ::sigfillset(&blocked);
-  // Faults stay deliverable, so that the host's crash reporter still sees them.
+  // Faults stay unblocked, so that the application's crash reporter still receives them.
   for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) ::sigdelset(&blocked, fault);
   sigset_t original;
   ::pthread_sigmask(SIG_SETMASK, &blocked, &original);

@@ -1,3 +1,4 @@
+// Starts the library's threads, and counts the cores that they can use.
 #pragma once
 
 #include <functional>
@@ -7,7 +8,7 @@
 
 namespace tiffin {
 
-// Starts a thread that takes none of its host's signals. `name` has at most 15 characters.
+// Starts a thread with the application's signals blocked. `name` has at most 15 characters.
 Result<std::thread> start_thread(const char* name, std::function<void()> body);
 
 // The cores that this process may run on.

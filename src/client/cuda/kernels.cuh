@@ -1,4 +1,5 @@
-// The kernels. No thread waits for another, so the tests can run them one by one on a CPU.
+// The CUDA kernels for copies, RoPE and checksums. No thread waits for another, so the tests can
+// run the threads one by one on a CPU.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -14,9 +15,9 @@ struct alignas(16) Vector {
 };
 
 inline constexpr unsigned kWarpThreads = 32;
-// One such block fills a multiprocessor, so the number of blocks bounds how many a kernel takes.
+// One such block fills a multiprocessor, so the number of blocks bounds how many a kernel occupies.
 inline constexpr unsigned kBlockThreads = 1024;
-// Few multiprocessors fill the bus only if each thread has several loads in flight.
+// A few multiprocessors can saturate PCIe only if each thread has several loads in flight.
 inline constexpr unsigned kLoadsInFlight = 8;
 inline constexpr std::size_t kBytesInFlight = kLoadsInFlight * sizeof(Vector);
 
@@ -33,14 +34,15 @@ __device__ void copy_words(const kernels::Copy& copy, unsigned lane, unsigned wi
     return (run * stride) + static_cast<std::ptrdiff_t>((word - (run * per_run)) * sizeof(Word));
   };
   for (unsigned first = lane; first < words; first += kDepth * width) {
-    Word held[kDepth] = {};
+    Word loaded[kDepth] = {};
     for (unsigned step = 0; step < kDepth; ++step) {
       if (const unsigned word = first + (step * width); word < words)
-        held[step] = *reinterpret_cast<const Word*>(copy.source + offset(word, copy.source_stride));
+        loaded[step] =
+            *reinterpret_cast<const Word*>(copy.source + offset(word, copy.source_stride));
     }
     for (unsigned step = 0; step < kDepth; ++step) {
       if (const unsigned word = first + (step * width); word < words)
-        *reinterpret_cast<Word*>(copy.target + offset(word, copy.target_stride)) = held[step];
+        *reinterpret_cast<Word*>(copy.target + offset(word, copy.target_stride)) = loaded[step];
     }
   }
 }
@@ -50,8 +52,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     gather(const kernels::Copy* copies, std::size_t count, unsigned width) {
   const unsigned thread = (blockIdx.x * blockDim.x) + threadIdx.x;
   const unsigned lane = thread % width;
-  for (std::size_t at = thread / width; at < count; at += gridDim.x * blockDim.x / width) {
-    const kernels::Copy copy = copies[at];
+  for (std::size_t i = thread / width; i < count; i += gridDim.x * blockDim.x / width) {
+    const kernels::Copy copy = copies[i];
     const std::uintptr_t strides =
         copy.runs == 1 ? 0 : static_cast<std::uintptr_t>(copy.target_stride | copy.source_stride);
     const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(copy.target) |
@@ -72,8 +74,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 // Each block of threads takes whole rotations, and each thread a pair.
 __global__ void __launch_bounds__(kBlockThreads)
     rotate(const kernels::Rotation* rotations, std::size_t count) {
-  for (std::size_t at = blockIdx.x; at < count; at += gridDim.x) {
-    const kernels::Rotation rotation = rotations[at];
+  for (std::size_t i = blockIdx.x; i < count; i += gridDim.x) {
+    const kernels::Rotation rotation = rotations[i];
     const kernels::Copy& rows = rotation.rows;
     const std::size_t before = rotation.start * kernels::bytes_of(rotation.real);
     const std::size_t pairs = rotation.size / 2;
@@ -96,17 +98,18 @@ __device__ inline std::uint64_t unaligned_word(const void* bytes) {
   return word;
 }
 
-__device__ inline std::uint64_t mixed(std::uint64_t own, std::uint64_t neighbour,
-                                      std::uint64_t key) {
+__device__ inline std::uint64_t mix_lane(std::uint64_t own, std::uint64_t neighbour,
+                                         std::uint64_t key) {
   const std::uint64_t keyed = own ^ key;
   return neighbour + ((keyed & 0xffffffff) * (keyed >> 32U));
 }
 
-// One thread for each lane of each sum. A lane depends on the data alone, not on the other lanes.
+// Runs one thread for each lane of each checksum. A lane depends only on the data, not on other
+// lanes.
 __global__ void accumulate(gpu::Sum* sums, std::size_t count, Secret secret) {
   constexpr std::size_t kLanes = gpu::Sum::kLanes;
   constexpr std::size_t kStripeBytes = 8 * kLanes;
-  constexpr std::size_t kRoundStripes = (gpu::Sum::kSecretBytes - kStripeBytes) / 8;
+  constexpr std::size_t kStripesPerBlock = (gpu::Sum::kSecretBytes - kStripeBytes) / 8;
   constexpr std::uint64_t kPrime = 0x9e3779b1;
   const std::size_t thread = (std::size_t{blockIdx.x} * blockDim.x) + threadIdx.x;
   if (thread >= count * kLanes) return;
@@ -116,24 +119,24 @@ __global__ void accumulate(gpu::Sum* sums, std::size_t count, Secret secret) {
   const auto* words = reinterpret_cast<const std::uint64_t*>(sum.value);
   const std::byte* const last = sum.value + bytes - kStripeBytes;
 
-  std::uint64_t keys[kRoundStripes + 1];
-  for (std::size_t at = 0; at <= kRoundStripes; ++at)
-    keys[at] = unaligned_word(&secret.bytes[8 * (at + lane)]);
+  std::uint64_t keys[kStripesPerBlock + 1];
+  for (std::size_t i = 0; i <= kStripesPerBlock; ++i)
+    keys[i] = unaligned_word(&secret.bytes[8 * (i + lane)]);
   std::uint64_t total = sum.lanes[lane];
   std::size_t stripes = (bytes - 1) / kStripeBytes;
-  for (; stripes >= kRoundStripes; stripes -= kRoundStripes) {
-    for (std::size_t at = 0; at < kRoundStripes; ++at, words += kLanes) {
-      total += mixed(words[lane], words[lane ^ 1U], keys[at]);
+  for (; stripes >= kStripesPerBlock; stripes -= kStripesPerBlock) {
+    for (std::size_t i = 0; i < kStripesPerBlock; ++i, words += kLanes) {
+      total += mix_lane(words[lane], words[lane ^ 1U], keys[i]);
     }
-    total = (total ^ (total >> 47U) ^ keys[kRoundStripes]) * kPrime;
+    total = (total ^ (total >> 47U) ^ keys[kStripesPerBlock]) * kPrime;
   }
-  for (std::size_t at = 0; at < stripes; ++at, words += kLanes) {
-    total += mixed(words[lane], words[lane ^ 1U], keys[at]);
+  for (std::size_t i = 0; i < stripes; ++i, words += kLanes) {
+    total += mix_lane(words[lane], words[lane ^ 1U], keys[i]);
   }
   constexpr std::size_t kLastKey = gpu::Sum::kSecretBytes - kStripeBytes - 7;
   sum.lanes[lane] =
-      total + mixed(unaligned_word(last + (8 * lane)), unaligned_word(last + (8 * (lane ^ 1U))),
-                    unaligned_word(&secret.bytes[kLastKey + (8 * lane)]));
+      total + mix_lane(unaligned_word(last + (8 * lane)), unaligned_word(last + (8 * (lane ^ 1U))),
+                       unaligned_word(&secret.bytes[kLastKey + (8 * lane)]));
 }
 
 }  // namespace tiffin::cuda

@@ -1,4 +1,4 @@
-// libtiffin_cuda.so: gpu::Driver on the CUDA runtime.
+// Implements gpu::Driver on the CUDA runtime. It is built as libtiffin_cuda.so.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -19,7 +19,7 @@ using gpu::Stream;
 
 Failure check(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
-  cudaGetLastError();  // Or a later launch would report it as its own.
+  cudaGetLastError();  // Clears the error, which a later launch would report as its own.
   return cudaGetErrorString(error);
 }
 
@@ -36,7 +36,8 @@ Failure launch(void (*kernel)(Parameters...), Stream stream, std::size_t blocks,
 
 class Runtime final : public gpu::Driver {
  public:
-  // Restoring the context, not the device, starts no context on a thread that had none.
+  // leave() restores the context instead of the device, which would create a context on a thread
+  // that had none.
   Runtime() {
     void* const library = ::dlopen("libcuda.so.1", RTLD_NOW);
     if (library == nullptr) return;
@@ -44,8 +45,8 @@ class Runtime final : public gpu::Driver {
     set_context_ = reinterpret_cast<int (*)(void*)>(::dlsym(library, "cuCtxSetCurrent"));
   }
 
-  // Outside the relaxed mode, a registration or a wait on any thread would break a capture. Our
-  // streams are never captured, so these calls are safe.
+  // Outside the relaxed mode, a registration or a wait on any thread would break a graph capture.
+  // Tiffin's streams are never captured, so these calls are safe.
   Failure enter(int ordinal, gpu::ThreadState* previous) override {
     *previous = {nullptr, kUnchanged};
     if (get_context_ != nullptr) get_context_(&previous->context);
@@ -81,8 +82,9 @@ class Runtime final : public gpu::Driver {
   Failure register_host(void* host, std::size_t bytes) override {
     TIFFIN_CUDA_TRY(
         cudaHostRegister(host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
-    void* seen_as = nullptr;
-    if (check(cudaHostGetDevicePointer(&seen_as, host, 0)) == nullptr && seen_as == host)
+    void* device_address = nullptr;
+    if (check(cudaHostGetDevicePointer(&device_address, host, 0)) == nullptr &&
+        device_address == host)
       return nullptr;
     unregister_host(host);
     return "the device cannot reach pinned memory at its host address";
@@ -94,9 +96,9 @@ class Runtime final : public gpu::Driver {
     int lowest = 0;
     int highest = 0;
     TIFFIN_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    cudaStream_t made = nullptr;
-    TIFFIN_CUDA_TRY(cudaStreamCreateWithPriority(&made, cudaStreamNonBlocking, highest));
-    *stream = made;
+    cudaStream_t created = nullptr;
+    TIFFIN_CUDA_TRY(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, highest));
+    *stream = created;
     return nullptr;
   }
   void destroy_stream(Stream stream) override { check(cudaStreamDestroy(stream_of(stream))); }
@@ -112,10 +114,10 @@ class Runtime final : public gpu::Driver {
   }
 
   Failure create_event(Event* event) override {
-    cudaEvent_t made = nullptr;
+    cudaEvent_t created = nullptr;
     TIFFIN_CUDA_TRY(
-        cudaEventCreateWithFlags(&made, cudaEventDisableTiming | cudaEventBlockingSync));
-    *event = made;
+        cudaEventCreateWithFlags(&created, cudaEventDisableTiming | cudaEventBlockingSync));
+    *event = created;
     return nullptr;
   }
   void destroy_event(Event event) override { check(cudaEventDestroy(event_of(event))); }
@@ -147,17 +149,17 @@ class Runtime final : public gpu::Driver {
       return nullptr;
     }
 #endif
-    // A refused batch may have queued some of its copies. To repeat those does no harm.
-    for (std::size_t at = 0; at < count; ++at) {
-      TIFFIN_CUDA_TRY(cudaMemcpyAsync(targets[at], sources[at], sizes[at], cudaMemcpyDefault,
-                                      stream_of(stream)));
+    // A rejected batch may have queued some of its copies. Repeating those is harmless.
+    for (std::size_t i = 0; i < count; ++i) {
+      TIFFIN_CUDA_TRY(
+          cudaMemcpyAsync(targets[i], sources[i], sizes[i], cudaMemcpyDefault, stream_of(stream)));
     }
     return nullptr;
   }
 
   Failure gather(Stream stream, const kernels::Copy* copies, std::size_t count,
                  std::size_t total_bytes, unsigned blocks) override {
-    // As many threads share a copy as can each keep all of their loads in flight.
+    // Each copy gets as many threads as can keep all of their loads in flight.
     unsigned width = kWarpThreads;
     while (width < kBlockThreads && 2 * width * kBytesInFlight <= total_bytes / count) width *= 2;
     const std::size_t needed = ((count * width) + kBlockThreads - 1) / kBlockThreads;

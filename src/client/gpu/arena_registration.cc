@@ -62,8 +62,8 @@ class ArenaRegistration::State {
   std::atomic<std::size_t> preferred = 0;
 
  private:
-  // After each part the thread rests for as long as its calls took, so that the engine's threads
-  // get the driver's lock at least half of the time. Only a lack of free memory is tried again.
+  // After each part, the thread sleeps for as long as its driver calls took, so that the engine's
+  // threads get the driver's lock at least half of the time. Only a lack of free memory is retried.
   void register_all(std::vector<Memory>& registrations) {
     constexpr std::chrono::seconds kMemoryCheckInterval{1};
     Clock::duration rest{};
@@ -100,14 +100,14 @@ class ArenaRegistration::State {
     TIFFIN_LET(registration, context_.register_host(part(number)));
     registrations.push_back(std::move(registration));
     TIFFIN_LET(free_after, context_.free_memory());
-    // Any change beyond these bounds is the engine's.
+    // Any change beyond these bounds comes from the engine's own allocations.
     page_table_bytes += std::min(free_before - std::min(free_before, free_after), most_bytes);
     is_registered[number] = true;
     registered_bytes += part(number).size();
     return {};
   }
 
-  // Values are mostly written upward, so the parts after a wanted one are wanted next.
+  // Values are mostly allocated at rising offsets, so the parts after a needed one are needed next.
   std::size_t next_part() {
     std::size_t seen = preferred;
     std::size_t number = seen;
@@ -126,7 +126,7 @@ class ArenaRegistration::State {
                 context_.ordinal(), format_size(free_bytes));
   }
 
-  // False once the thread is to stop.
+  // Returns false once the thread must stop.
   bool report_and_rest(const Status& status, Clock::duration time) {
     if (!status.ok() && !std::exchange(has_logged_, true)) {
       log_warning(

@@ -20,19 +20,19 @@ class ArenaRegistration {
                                                           const Settings& settings);
   ArenaRegistration(const ArenaRegistration&) = delete;
   ArenaRegistration& operator=(const ArenaRegistration&) = delete;
-  // Does not wait. The thread unregisters the parts, and then lets go of the mapping.
+  // Does not block. The thread unregisters the parts, and then releases the mapping.
   ~ArenaRegistration();
 
   HostMemory memory() const;
-  // The part that has this address, if it is registered, and otherwise nothing.
+  // Returns the part that contains `address` if it is registered, and otherwise an empty span.
   std::span<const std::byte> registered_part(const std::byte* address) const;
-  // Has the thread go on from the part with this address, which a transfer had to stage.
+  // Makes the thread continue with the part that contains `address`, which a transfer had to stage.
   void prefer(const std::byte* address);
 
   std::uint64_t registered_bytes() const;
-  // What the GPU's free memory fell by during the registrations.
+  // The decrease in the GPU's free memory during the registrations.
   std::uint64_t page_table_bytes() const;
-  // Why the rest is not being registered, if it is not.
+  // Returns the error that has stopped or paused the registration, if any.
   Status status() const;
 
  private:

@@ -7,11 +7,12 @@ namespace {
 
 using kernels::Copy;
 
-// Below this average size, the engines would not fill the bus between the caller's pages.
+// Below this average size, the copy engines cannot saturate PCIe with the caller's pages.
 constexpr std::uint64_t kEnginesFromBytes = 128 * kKiB;
 // Below this average size on the host, a kernel is faster than the engines even with the buffer.
 constexpr std::uint64_t kBufferedFromBytes = 32 * kKiB;
-// A range keeps its alignment to this in the buffer, which the engines and the kernel both want.
+// A range keeps its address modulo this in the buffer, since engines and kernel gain from
+// alignment.
 constexpr std::uint64_t kBufferAlignment = 256;
 
 bool is_strided(const Copy& copy) {
@@ -51,14 +52,14 @@ std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const
     return copies.size();
   }
 
-  // The stretch that is being merged.
+  // The range that is being merged.
   std::byte* target = nullptr;
   const std::byte* source = nullptr;
   std::size_t bytes = 0;
   const bool to_host = direction == Direction::kToHost;
   std::uint64_t buffered = 0;
-  for (std::size_t at = 0; at < copies.size(); ++at) {
-    const Copy& copy = copies[at];
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const Copy& copy = copies[i];
     const std::span<std::byte> on_host = host_side(copy, direction);
     std::byte* next_target = copy.target;
     const std::byte* next_source = copy.source;
@@ -66,7 +67,7 @@ std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const
       buffered += padding_before(on_host.data(), buffered);
       std::byte* const in_buffer = space.device_buffer + buffered;
       buffered += on_host.size();
-      set_host_side(space.kernel_list[at] = copy, direction, in_buffer);
+      set_host_side(space.kernel_list[i] = copy, direction, in_buffer);
       next_target = to_host ? on_host.data() : in_buffer;
       next_source = to_host ? in_buffer : on_host.data();
     }
@@ -111,7 +112,7 @@ Method Batch::choose(std::optional<Method> preferred) const {
   return bytes_ / host_ranges_ >= kBufferedFromBytes ? Method::kBuffered : Method::kKernel;
 }
 
-// The driver refuses a copy whose host side lies in two registrations.
+// Splits at the boundaries of registrations, because the driver rejects a copy that crosses one.
 void Batch::add_for_engines(std::byte* target, const std::byte* source, std::size_t bytes) {
   while (bytes > 0) {
     const std::byte* const on_host = direction_ == Direction::kToHost ? target : source;

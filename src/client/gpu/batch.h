@@ -1,4 +1,4 @@
-// Turns copies into work for the copy engines and the gather kernel. It makes no call to the GPU.
+// Converts copies into work for the GPU's copy engines and the gather kernel. It makes no GPU call.
 #pragma once
 
 #include <span>
@@ -11,7 +11,7 @@ namespace tiffin::gpu {
 
 enum class Direction : std::uint8_t { kToDevice, kToHost, kWithinDevice };
 
-// The host side of a copy, whose runs always follow one another there.
+// Returns the host side of a copy, which is always contiguous.
 inline std::span<std::byte> host_side(const kernels::Copy& copy, Direction direction) {
   return {direction == Direction::kToHost ? copy.target : const_cast<std::byte*>(copy.source),
           copy.run_bytes * copy.runs};
@@ -41,20 +41,20 @@ struct EngineCopies {
   std::vector<std::size_t> sizes;
 };
 
-// The work that a GPU is given at once. Reusing one reuses its memory.
+// The work that is submitted to a GPU at once. Reusing a batch reuses its memory.
 class Batch {
  public:
-  // Where the batch may write.
+  // The memory that the batch may write to.
   struct Space {
     std::span<kernels::Copy> kernel_list;
     std::byte* device_buffer;  // Of at least Settings::batch_bytes.
   };
 
-  // Takes as many copies from the front as fit, at least one, and returns their number.
+  // Adds as many copies from the front as fit, at least one, and returns their number.
   std::size_t fill(std::span<const kernels::Copy> copies, Direction direction,
                    const HostMemory& host, const Settings& settings, const Space& space);
 
-  // On the way to the device these run before the kernel, and otherwise after it.
+  // In a copy to the device these run before the kernel, and otherwise after it.
   EngineCopies& engine_copies() { return engines_; }
   std::size_t kernel_copies() const { return kernel_copies_; }
   std::uint64_t bytes() const { return bytes_; }
@@ -67,7 +67,7 @@ class Batch {
   Direction direction_ = Direction::kToDevice;
   HostMemory host_;
   std::uint64_t bytes_ = 0;
-  // How many stretches are left when neighbours are merged: on the host, and on both sides.
+  // The number of ranges after merging those that are adjacent on the host, and on both sides.
   std::size_t host_ranges_ = 0;
   std::size_t merged_copies_ = 0;
   bool is_strided_ = false;

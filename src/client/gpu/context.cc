@@ -10,8 +10,8 @@ namespace tiffin::gpu {
 namespace {
 
 // Background threads create and destroy resources, and may still run when the process exits. CUDA
-// crashes if it is torn down during such a call, so the exit waits for those that have begun, and
-// later ones are not made.
+// crashes if it is torn down during such a call, so the exit waits for the calls that have begun,
+// and later calls are skipped.
 class ExitGuard {
  public:
   static ExitGuard& get() {
@@ -19,7 +19,7 @@ class ExitGuard {
     return guards->get();
   }
 
-  // Handlers run in reverse order, so this must follow the call that started CUDA.
+  // Exit handlers run in reverse order, so this must follow the call that started CUDA.
   static void install() {
     [[maybe_unused]] static const int once = std::atexit([] {
       constexpr std::chrono::seconds kMaxWait{5};
@@ -78,7 +78,7 @@ Result<Memory> Context::allocate(std::size_t bytes) const {
 Result<Memory> Context::allocate_pinned(std::size_t bytes) const {
   struct Pinned {
     Mapping mapping;
-    Memory registration;  // It ends before the mapping.
+    Memory registration;  // Destroyed before the mapping.
   };
   TIFFIN_LET(created, SharedMemory::create("tiffin-pinned", bytes, Access::kRead));
   const std::span host(created.mapping.data(), bytes);

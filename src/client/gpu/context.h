@@ -1,4 +1,4 @@
-// Makes driver calls on one GPU from any thread, and owns what they create.
+// Context makes driver calls on one GPU from any thread, and returns owners of what they create.
 #pragma once
 
 #include <memory>
@@ -9,9 +9,9 @@
 
 namespace tiffin::gpu {
 
-// Memory that gives itself back: a device's own, or the host's while it is registered.
+// Owns an allocation on a device, or the registration of host memory.
 using Memory = std::shared_ptr<std::byte>;
-// A Stream or an Event that destroys itself.
+// Owns a Stream or an Event.
 using Handle = std::shared_ptr<void>;
 
 // Cheap to copy.
@@ -21,8 +21,8 @@ class Context {
 
   int ordinal() const { return ordinal_; }
 
-  // Runs `call`, which returns a Failure, with this as the thread's device. `action` completes
-  // "cannot".
+  // Runs `call`, which returns a DriverError, with this GPU as the thread's device. `action`
+  // completes the message "cannot ...".
   template <class F>
   Status run(std::string_view action, F call) const {
     ThreadState previous;
@@ -35,7 +35,7 @@ class Context {
   }
 
   Result<Memory> allocate(std::size_t bytes) const;
-  // New memory of the same kind as an arena, as one registration.
+  // Allocates shared memory like an arena's, and registers it as a whole.
   Result<Memory> allocate_pinned(std::size_t bytes) const;
   // The memory must outlive the result.
   Result<Memory> register_host(std::span<std::byte> host) const;
@@ -52,7 +52,7 @@ class Context {
 
 }  // namespace tiffin::gpu
 
-// For code that returns a Failure.
+// Propagates a DriverError.
 #define TIFFIN_GPU_TRY(call)                                           \
   do {                                                                 \
     if (const ::tiffin::gpu::Failure failed_ = (call)) return failed_; \

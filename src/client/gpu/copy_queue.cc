@@ -17,14 +17,14 @@ Failure copy_one(Driver& driver, Stream stream, void* target, const void* source
   return driver.copy(stream, &target, &source, &bytes, 1);
 }
 
-// `later` goes on when all that `earlier` has been given has ended.
+// Makes `later` wait for all the work that is queued on `earlier`.
 Failure order(Driver& driver, Stream earlier, Stream later, const Handle& event) {
   TIFFIN_GPU_TRY(driver.record(event.get(), earlier));
   return driver.make_stream_wait(later, event.get());
 }
 
-// Writes rotations from the front of `list` upward, and their turns from its end downward. Every
-// head of every layer reads the same turns, so those are written once. Returns how many fit.
+// Writes rotations from the front of `list` upward, and their cos/sin caches from its end downward.
+// All heads and layers share a cache, so each is written once. Returns how many rotations fit.
 std::size_t pack(std::span<const Rotation> rotations, std::span<std::byte> list,
                  const std::byte* device_list) {
   std::map<std::pair<const float*, std::size_t>, std::size_t> offsets;
@@ -53,12 +53,12 @@ Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
   TIFFIN_LET(device_memory, context.allocate(kMaxBatchesInFlight * kDeviceBytes));
   TIFFIN_LET(engine_stream, context.create_stream());
   TIFFIN_LET(kernel_stream, context.create_stream());
-  for (std::size_t at = 0; at < kMaxBatchesInFlight; ++at) {
+  for (std::size_t i = 0; i < kMaxBatchesInFlight; ++i) {
     TIFFIN_LET(first_stage_ended, context.create_event());
     TIFFIN_LET(ended, context.create_event());
-    std::byte* const on_device = device_memory.get() + (at * kDeviceBytes);
-    queue->slots_[at] = {host_lists.get() + (at * kListBytes), on_device, on_device + kListBytes,
-                         first_stage_ended, ended};
+    std::byte* const on_device = device_memory.get() + (i * kDeviceBytes);
+    queue->slots_[i] = {host_lists.get() + (i * kListBytes), on_device, on_device + kListBytes,
+                        first_stage_ended, ended};
   }
   queue->host_lists_ = host_lists;
   queue->device_memory_ = device_memory;

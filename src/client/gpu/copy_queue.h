@@ -1,7 +1,7 @@
-// Runs the batches of one direction in the background, for any number of threads.
+// CopyQueue runs the GPU copies of one direction in the background. It is thread-safe.
 //
-// The copy engines and the kernels have a stream each, so one batch crosses the bus while the
-// kernel works on another. All memory is allocated when the queue is created.
+// The copy engines and the kernels have a stream each, so one batch crosses PCIe while the kernel
+// works on another. All memory is allocated when the queue is created.
 #pragma once
 
 #include <array>
@@ -21,14 +21,15 @@ class CopyQueue {
 
   static Result<std::unique_ptr<CopyQueue>> create(const Context& context);
 
-  // Each of these queues one batch, from the front of its list, and takes that off the list. With
-  // kMaxBatchesInFlight queued, it first waits for the oldest. After a failure, nothing is running.
+  // copy() and rotate() queue one batch from the front of the list, and remove it from the list.
+  // With kMaxBatchesInFlight queued, they first wait for the oldest. After a failure, nothing is
+  // running.
   //
-  // A queue that is given Direction::kToHost is given nothing else.
+  // A queue that is used for Direction::kToHost must be used for nothing else.
   Result<Ticket> copy(std::span<const kernels::Copy>& copies, Direction direction,
                       const HostMemory& host, const Settings& settings);
-  // These begin when the earlier batches have ended. Their rows are in the device's memory, and the
-  // turns of each take at most kMaxTurnBytes, in any memory of the host.
+  // Rotations begin when the earlier batches have ended. Their rows are in device memory. The
+  // cos/sin cache of each takes at most kMaxCosSinBytes, and need not be pinned.
   static constexpr std::size_t kMaxTurnBytes = 128 * kKiB;
   Result<Ticket> rotate(std::span<const kernels::Rotation>& rotations, const Settings& settings);
 
@@ -38,7 +39,7 @@ class CopyQueue {
  private:
   static constexpr std::size_t kListBytes = 512 * kKiB;
 
-  // What one batch uses.
+  // The memory and events of one batch in flight.
   struct Slot {
     std::byte* host_list = nullptr;
     std::byte* device_list = nullptr;

@@ -43,9 +43,9 @@ Result<std::vector<std::uint64_t>> Device::checksums(
   while (merged.size() < values.size()) {
     const std::span sums(reinterpret_cast<Sum*>(sums_.get()),
                          std::min(kMaxSumsAtOnce, values.size() - merged.size()));
-    for (std::size_t at = merged.size(); Sum& sum : sums) {
-      sum = {values[at].data(), values[at].size(), XXH3_INIT_ACC};
-      ++at;
+    for (std::size_t i = merged.size(); Sum& sum : sums) {
+      sum = {values[i].data(), values[i].size(), XXH3_INIT_ACC};
+      ++i;
     }
     TIFFIN_TRY(context_.run("verify what it read", [&](Driver& driver) {
       TIFFIN_GPU_TRY(driver.accumulate(sums_stream_.get(), sums.data(), sums.size(), XXH3_kSecret));

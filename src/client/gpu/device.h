@@ -1,4 +1,5 @@
-// One GPU, and what all of a process's connections share on it. For any number of threads.
+// Device holds the queues and events of one GPU, which all of a process's sessions share. It is
+// thread-safe.
 #pragma once
 
 #include <filesystem>
@@ -18,17 +19,17 @@ class Device {
 
   const Context& context() const { return context_; }
   int ordinal() const { return context_.ordinal(); }
-  // The NUMA node next to the GPU, if the kernel names one.
+  // The NUMA node closest to the GPU, if the kernel reports one.
   std::optional<unsigned> numa_node() const { return numa_node_; }
-  // The bus carries both directions at once, so saves do not queue behind loads.
+  // PCIe is full duplex, so saves have their own queue and do not wait behind loads.
   CopyQueue& queue(Direction direction) {
     return direction == Direction::kToHost ? *to_host_ : *to_device_;
   }
 
-  // What kernels::hash gives with seed 0, for values in the device's memory as Sum describes them.
+  // Computes kernels::hash with seed 0 for values in device memory. Xxh3State has the requirements.
   Result<std::vector<std::uint64_t>> checksums(std::span<const std::span<const std::byte>> values);
 
-  // Events are reused, since every call that follows a stream needs one.
+  // Events are reused, since every call that is ordered after a stream needs one.
   Result<Handle> take_event();
   void give_back(Handle event);
 
@@ -70,7 +71,8 @@ class Fence {
 std::optional<unsigned> numa_node_of(std::string pci_address,
                                      const std::filesystem::path& devices = "/sys/bus/pci/devices");
 
-// Copies awkward shapes there and back in each way, rotates, and compares all with the CPU's.
+// Copies unaligned and strided shapes in both directions with each method, rotates keys, and
+// compares all results with the CPU's.
 Status run_self_check(Device& device);
 
 }  // namespace tiffin::gpu

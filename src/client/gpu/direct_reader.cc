@@ -11,7 +11,7 @@
 
 namespace tiffin::gpu {
 
-// The little of cuFile's ABI that is used, since a CUDA toolkit need not have its header.
+// Declares the part of cuFile's ABI that is used, since a CUDA toolkit may lack its header.
 struct DirectReader::Library {
   struct Outcome {
     int error;
@@ -30,7 +30,7 @@ struct DirectReader::Library {
     unsigned driver_version[2];
     std::size_t sizes[2];
     unsigned direct_targets;  // A bit for each kind of storage that can be read directly.
-    unsigned rest[55];        // With room for the fields of later releases.
+    unsigned rest[55];        // Includes space for the fields of later releases.
   };
 
   Outcome (*open_driver)();
@@ -134,10 +134,10 @@ Status DirectReader::read(std::span<const FileRead> reads) {
   std::atomic<std::size_t> next = 0;
   std::atomic<ssize_t> error = 0;  // An errno, or one of cuFile's own codes.
   const auto read_some = [&](Driver& /*driver*/) {
-    for (std::size_t at = next++; at < reads.size(); at = next++) {
-      const ssize_t result = library_.read(files_.at(*reads[at].path).handle, buffer_.get(),
-                                           reads[at].bytes, static_cast<off_t>(reads[at].offset),
-                                           static_cast<off_t>(reads[at].buffer_offset));
+    for (std::size_t i = next++; i < reads.size(); i = next++) {
+      const ssize_t result = library_.read(files_.at(*reads[i].path).handle, buffer_.get(),
+                                           reads[i].bytes, static_cast<off_t>(reads[i].offset),
+                                           static_cast<off_t>(reads[i].buffer_offset));
       if (result < 0) error = result == -1 ? errno : -result;
     }
     return Failure();

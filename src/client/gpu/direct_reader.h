@@ -1,4 +1,4 @@
-// Reads files straight into a GPU's memory, with GPUDirect Storage. cuFile is loaded on first use.
+// Reads files directly into GPU memory with GPUDirect Storage. cuFile is loaded on first use.
 #pragma once
 
 #include <cstdint>
@@ -14,17 +14,17 @@ namespace tiffin::gpu {
 
 struct FileRead {
   const std::string* path;
-  std::uint64_t offset;  // It and `bytes` are multiples of 4 KiB.
+  std::uint64_t offset;  // The offset and `bytes` are multiples of 4 KiB.
   std::uint64_t bytes;
   std::uint64_t buffer_offset;
 };
 
-// For one thread at a time.
+// Not thread-safe.
 class DirectReader {
  public:
   static constexpr std::uint64_t kBufferBytes = 64 * kMiB;
 
-  // Fails if cuFile could only read through the host's memory, since the arena does that better.
+  // Fails if cuFile could only read through host memory, since the arena does that better.
   static Result<std::unique_ptr<DirectReader>> open(Device& device);
   struct Library;
   DirectReader(Device& device, const Library& library, Memory buffer)
@@ -34,10 +34,10 @@ class DirectReader {
   ~DirectReader();
 
   Device& device() const { return device_; }
-  // In the device's memory.
+  // The buffer is in device memory.
   std::byte* buffer() const { return buffer_.get(); }
-  // Runs them side by side. Fails if cuFile reports an error for any. A short read is no failure,
-  // and leaves the rest of its part of the buffer as it was.
+  // Runs the reads in parallel, and fails if cuFile reports an error for any. A short read is not
+  // an error, and leaves the rest of its part of the buffer unchanged.
   Status read(std::span<const FileRead> reads);
 
  private:

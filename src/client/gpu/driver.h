@@ -1,4 +1,5 @@
-// What the library asks of the CUDA module. The module links to nothing of ours, and plans nothing.
+// The interface between the library and the CUDA module. The module links to nothing of Tiffin's,
+// and only executes what the library has planned.
 #pragma once
 
 #include <cstddef>
@@ -8,9 +9,9 @@
 
 namespace tiffin::gpu {
 
-// Changes with any change to this file.
+// Raise this with any change to the binary interface in this file.
 inline constexpr std::uint32_t kDriverVersion = 3;
-// An extern "C" function of the module: Driver* (std::uint32_t version). Null for another version.
+// The module's extern "C" function, Driver* (std::uint32_t version). It returns null on a mismatch.
 inline constexpr const char* kDriverEntry = "tiffin_gpu_driver";
 
 // Null for success. The text is never freed.
@@ -18,17 +19,17 @@ using Failure = const char*;
 using Stream = void*;
 using Event = void*;
 
-// XXH3's pass over a value of more than 240 bytes, whose start is aligned to 8.
+// The state of XXH3's accumulation over a value of more than 240 bytes, aligned to 8.
 struct Sum {
   static constexpr std::size_t kSecretBytes = 192;
   static constexpr std::size_t kLanes = 8;
 
   const std::byte* value;
   std::size_t bytes;
-  std::uint64_t lanes[kLanes];  // The accumulators, before and after.
+  std::uint64_t lanes[kLanes];  // The accumulators, as input and output.
 };
 
-// What enter() changes about the calling thread.
+// The state of the calling thread that enter() changes.
 struct ThreadState {
   void* context = nullptr;
   int capture_mode = 0;
@@ -51,7 +52,7 @@ class Driver {
   virtual Failure register_host(void* host, std::size_t bytes) = 0;
   virtual void unregister_host(void* host) = 0;
 
-  // It has the highest priority, and does not synchronize with the default stream.
+  // The stream has the highest priority, and does not synchronize with the default stream.
   virtual Failure create_stream(Stream* stream) = 0;
   virtual void destroy_stream(Stream stream) = 0;
   virtual Failure synchronize_stream(Stream stream) = 0;
@@ -62,16 +63,17 @@ class Driver {
   virtual Failure record(Event event, Stream stream) = 0;
   virtual Failure make_stream_wait(Stream stream, Event event) = 0;
   virtual Failure query(Event event, bool* passed) = 0;
-  // The thread sleeps meanwhile.
+  // Blocks without spinning.
   virtual Failure synchronize_event(Event event) = 0;
 
   // The rest only queue their work.
 
-  // On the copy engines, in any order. The host side of each copy lies within one registration.
+  // Uses the copy engines, in any order. The host side of each copy must be within one
+  // registration.
   virtual Failure copy(Stream stream, void* const* targets, const void* const* sources,
                        const std::size_t* sizes, std::size_t count) = 0;
-  // These run kernels of at most `blocks` thread blocks. The GPU must be able to reach their lists,
-  // and all that those point at.
+  // These run kernels of at most `blocks` thread blocks. The lists, and all memory that they point
+  // at, must be accessible to the GPU.
   virtual Failure gather(Stream stream, const kernels::Copy* copies, std::size_t count,
                          std::size_t total_bytes, unsigned blocks) = 0;
   virtual Failure rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,

@@ -1,4 +1,4 @@
-// Loads the module, and opens each device once.
+// Implements Gpu, which loads the CUDA module and opens each device once for the process.
 #include "tiffin/gpu.h"
 
 #include <dlfcn.h>

@@ -1,5 +1,5 @@
 // The test that a GPU must pass before it is used. It also loads every kernel, so that no transfer
-// has to.
+// pays for that.
 #include <algorithm>
 
 #include "client/gpu/transfer.h"
@@ -18,7 +18,7 @@ struct TestMemory {
   std::byte* on_device;
 };
 
-// Sends the start of `sent` into `shape`, rotates it there, and fetches it back.
+// Copies the start of `sent` into `shape` on the device, rotates it there, and copies it back.
 Status round_trip(Device& device, const TestMemory& memory, const Target& shape, Method method,
                   std::span<const kernels::Rotation> rotations = {}) {
   const Source back{shape.data, shape.run_bytes, shape.runs, shape.stride};
@@ -37,7 +37,7 @@ Status round_trip(Device& device, const TestMemory& memory, const Target& shape,
 }
 
 Status check_copies(Device& device, const TestMemory& memory) {
-  // The kernel copies these in words of 16, 4 and 1 bytes. The engines take the last as it is.
+  // The kernel copies the first three in words of 16, 4 and 1 bytes. The last suits the engines.
   const Target shapes[] = {{memory.on_device + 16, 1024, 32, 2048},
                            {memory.on_device + 4, 132, 100, 256},
                            {memory.on_device + 1, 33, 100, 67},
@@ -77,8 +77,8 @@ Status check_rotation(Device& device, const TestMemory& memory) {
   constexpr std::size_t kRows = 4;
   constexpr std::size_t kRowBytes = kSize * sizeof(float);
   constexpr kernels::Real kReal = kernels::Real::kFloat32;
-  for (std::size_t at = 0; at < kRows * kSize; ++at)
-    kernels::write_real(memory.sent.data(), at, kReal, static_cast<float>(at) / 7);
+  for (std::size_t i = 0; i < kRows * kSize; ++i)
+    kernels::write_real(memory.sent.data(), i, kReal, static_cast<float>(i) / 7);
   const std::vector<float> frequencies{1, 0.3F, 0.02F, 0.001F};
   const std::vector<float> turns = kernels::turns_between(frequencies, false, 0, 100, kRows);
   const auto in_place = [&](std::byte* rows) {

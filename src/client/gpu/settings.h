@@ -1,4 +1,4 @@
-// How a connection uses its GPUs. docs/gpu.md lists the variables that change these.
+// The settings for a session's GPU transfers. docs/gpu.md lists their environment variables.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +8,11 @@
 
 namespace tiffin::gpu {
 
-// The ways in which bytes cross between the host and a GPU.
+// The ways to copy between the host and a GPU.
 enum class Method : std::uint8_t {
-  kEngines,   // The copy engines reach the caller's memory. Each copy must be one run.
-  kBuffered,  // The copy engines reach a buffer on the GPU, and a kernel the caller's memory.
-  kKernel,    // A kernel reaches both sides.
+  kEngines,   // The copy engines access the caller's memory. Each copy must be one run.
+  kBuffered,  // The copy engines access a device buffer, and a kernel the caller's memory.
+  kKernel,    // A kernel accesses both sides.
 };
 
 struct Settings {
@@ -21,14 +21,14 @@ struct Settings {
   static Result<Settings> from_environment();
 
   std::optional<Method> method = std::nullopt;  // Chosen for each batch, if not given.
-  // The most multiprocessors that a copy kernel takes.
+  // The most multiprocessors that a copy kernel occupies.
   unsigned kernel_blocks = 8;
-  // What the GPU is given at once.
+  // The most bytes that are submitted to the GPU at once.
   std::uint64_t batch_bytes = kMaxBatchBytes;
-  // What one call to the driver registers of the arena. Other threads' calls wait for that long.
+  // The bytes of the arena that one driver call registers. It blocks other threads' driver calls.
   std::uint64_t registration_bytes = 32 * kMiB;
-  // The GPU memory that the arena's page tables may take. vLLM leaves 512 MiB to all that is not
-  // PyTorch's, and this and the copy queues must fit in that.
+  // The GPU memory that the arena's page tables may take. vLLM leaves 512 MiB for everything
+  // outside PyTorch, and both this and the copy queues must fit in that.
   std::uint64_t page_table_bytes = 256 * kMiB;
 };
 

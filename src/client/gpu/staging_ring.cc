@@ -65,7 +65,7 @@ Result<StagingRing::Buffer> StagingRing::take_front(std::unique_lock<std::mutex>
   lock.unlock();
   Buffer buffer(*this, std::move(slot));
   const Status ended = buffer.wait();
-  // One GPU's failure must not follow the buffer to the calls of another.
+  // One GPU's failure must not fail later calls that use the buffer with another GPU.
   buffer.forget_last_use();
   TIFFIN_TRY(ended);
   return buffer;

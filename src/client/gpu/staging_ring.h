@@ -1,5 +1,5 @@
-// Pinned buffers for bytes that a GPU cannot reach where they are: on another node, or in a part of
-// the arena that is not registered. For any number of threads and GPUs.
+// Pinned buffers for bytes that a GPU cannot access in place, because they are on another node or
+// in an unregistered part of the arena. Any number of threads and GPUs may share the ring.
 #pragma once
 
 #include <condition_variable>
@@ -12,13 +12,13 @@
 
 namespace tiffin::gpu {
 
-// Asked between the steps of a transfer, and while one waits. An error ends the transfer.
+// Called between the steps of a transfer, and during waits. An error ends the transfer.
 using KeepGoing = std::function<Status()>;
 
 class StagingRing {
   struct Slot {
     Memory memory;
-    // The last batch that was given the memory, which may still be running.
+    // The last batch that used the memory, which may still be running.
     CopyQueue* queue = nullptr;
     CopyQueue::Ticket ticket = 0;
   };
@@ -27,7 +27,7 @@ class StagingRing {
   static constexpr std::uint64_t kBufferBytes = 4 * kMiB;
   static constexpr std::size_t kBuffers = 16;
 
-  // It returns to the ring when it is destroyed.
+  // A buffer returns to the ring when it is destroyed.
   class Buffer {
    public:
     Buffer(StagingRing& ring, Slot slot) : ring_(&ring), slot_(std::move(slot)) {}
@@ -38,7 +38,7 @@ class StagingRing {
     std::byte* data() const { return slot_.memory.get(); }
     void set_last_use(CopyQueue& queue, CopyQueue::Ticket ticket);
     void forget_last_use() { slot_.queue = nullptr; }
-    // Returns when the GPU has finished with it.
+    // Blocks until the GPU has finished with the buffer.
     Status wait() const;
 
    private:
@@ -48,9 +48,9 @@ class StagingRing {
 
   static Result<std::unique_ptr<StagingRing>> create(const Context& context);
 
-  // Callers are served in order. One that holds a buffer must use take_next() instead.
+  // Callers are served in order. A caller that holds a buffer must use acquire_next() instead.
   Result<Buffer> take(const KeepGoing& keep_going);
-  // If it has to wait for other callers, it first calls `give_up_held`, so that none deadlock.
+  // If this must wait for other callers, it first calls `release_held`, which prevents deadlock.
   Result<Buffer> take_next(const std::function<Status()>& give_up_held,
                            const KeepGoing& keep_going);
 
@@ -59,7 +59,7 @@ class StagingRing {
 
   std::mutex mutex_;  // Guards all below.
   std::condition_variable changed_;
-  std::deque<Slot> free_;  // The longest unused is first.
+  std::deque<Slot> free_;  // Least recently used first.
   std::list<int> waiters_;
 };
 

@@ -10,16 +10,17 @@ namespace {
 using kernels::Copy;
 using kernels::Rotation;
 
-// Tells whether ranges of the arena are registered. Neighbours mostly share their part.
+// Checks whether ranges of the arena are registered. It caches the last part, which usually
+// repeats.
 class RegisteredParts {
  public:
   explicit RegisteredParts(const ArenaRegistration& arena) : arena_(arena) {}
 
   bool cover(std::span<const std::byte> range) {
     const std::byte* const end = range.data() + range.size();
-    for (const std::byte* at = range.data(); at < end; at = known_.data() + known_.size()) {
-      if (known_.empty() || at < known_.data() || at >= known_.data() + known_.size())
-        known_ = arena_.registered_part(at);
+    for (const std::byte* next = range.data(); next < end; next = known_.data() + known_.size()) {
+      if (known_.empty() || next < known_.data() || next >= known_.data() + known_.size())
+        known_ = arena_.registered_part(next);
       if (known_.empty()) return false;
     }
     return true;
@@ -32,7 +33,7 @@ class RegisteredParts {
 
 // One buffer's share of a staged transfer.
 struct StagedPart {
-  // Takes as many copies from the front as the buffer holds.
+  // Removes as many copies from the front of `copies` as the buffer holds.
   StagedPart(StagingRing::Buffer taken, std::span<const Copy>& copies, Direction direction)
       : buffer(std::move(taken)) {
     for (std::uint64_t filled = 0; !copies.empty(); copies = copies.subspan(1)) {
@@ -102,7 +103,7 @@ Status Transfer::start_with_arena(std::span<const Copy> copies, HostAccess& host
 // The CPU works on one buffer while the GPU works on another.
 Status Transfer::stage(std::span<const Copy> copies, StagingRing& ring, unsigned threads,
                        const KeepGoing& keep_going) {
-  std::optional<StagedPart> arriving;  // From the GPU.
+  std::optional<StagedPart> arriving;  // The part that the GPU is copying to the host.
   const auto deliver = [&]() -> Status {
     if (!arriving) return {};
     TIFFIN_TRY(arriving->buffer.wait());

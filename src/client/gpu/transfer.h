@@ -1,4 +1,4 @@
-// The copies of one call, in one direction, while they run. For one thread.
+// Transfer tracks one call's GPU copies in one direction. It is not thread-safe.
 #pragma once
 
 #include "client/gpu/arena_registration.h"
@@ -7,7 +7,7 @@
 
 namespace tiffin::gpu {
 
-// What a connection brings to its transfers.
+// A session's settings and pinned memory, which its transfers use.
 struct HostAccess {
   Settings settings;
   std::unique_ptr<StagingRing> ring;
@@ -33,8 +33,8 @@ class Transfer {
   // or from the arena on up to `threads` threads before this returns.
   Status start_with_arena(std::span<const kernels::Copy> copies, HostAccess& host, unsigned threads,
                           const KeepGoing& keep_going);
-  // Their rows are in the device's memory, and may turn in place. They follow all copies to the
-  // device that any thread has started. Their turns are read before this returns.
+  // The rows are in device memory, and may be rotated in place. Rotations run after all copies to
+  // the device that any thread has started. The cos/sin caches are read before this returns.
   Status start(std::span<const kernels::Rotation> rotations);
 
   Status finish() { return queue_.wait(last_); }

@@ -1,7 +1,7 @@
-// What a client counts of its own work, since the node sees no read of its memory.
+// The counters that a client keeps of its own reads and calls, since local reads bypass the node.
 //
-// These lie in the reader's table, and the enums' numbers travel on the network. So add to an
-// enum's end only, and with a new wire::kProtocolVersion.
+// They are stored in the ReaderTable, and the enums' values are sent over the network. So any
+// change here needs a new wire::kProtocolVersion.
 #pragma once
 
 #include <algorithm>
@@ -13,22 +13,23 @@
 
 namespace tiffin::index {
 
-// What came of asking for a key. A token that needs several blocks has the last of their fates.
+// The result of looking up a key. A token that needs several blocks gets the highest of their
+// values.
 enum class Fate : std::uint8_t {
   kMemory,
   kDisk,
   kRemote,    // A hit on another node.
-  kStranded,  // Stored, but of no use without a block that is not.
+  kStranded,  // Stored, but unusable because another block is missing.
   kEvicted,
   kRemoved,
-  kLost,    // Damaged, or found and then gone before it was read.
-  kAbsent,  // The node does not remember having had it.
+  kLost,    // Corrupt, or found and then gone before it was read.
+  kAbsent,  // The node has no record of the key.
 };
 inline constexpr std::size_t kFates = static_cast<std::size_t>(Fate::kAbsent) + 1;
 
 constexpr bool is_hit(Fate fate) { return fate <= Fate::kRemote; }
 
-// Stays at the top, so that no report can make a counter fall.
+// Saturates instead of wrapping, so that no report can make a counter decrease.
 constexpr std::uint64_t capped_sum(std::uint64_t one, std::uint64_t other) {
   return one + std::min(other, UINT64_MAX - one);
 }
@@ -55,7 +56,8 @@ struct ReadCounts {
   std::array<Amount, kFates> by_fate{};
 };
 
-// One call's reads. It touches only the fates that occur: clearing all would slow a small read.
+// Accumulates one call's reads. It initializes only the results that occur, because clearing all of
+// them would slow a small read.
 class Tally {
  public:
   Tally() = default;
@@ -63,10 +65,10 @@ class Tally {
   Tally& operator=(const Tally&) = delete;
 
   void add(Fate fate, const Amount& amount) {
-    const auto at = static_cast<unsigned>(fate);
-    Sums& sums = sums_[at];
-    if ((used_ & (1U << at)) == 0) sums = {};
-    used_ |= 1U << at;
+    const auto i = static_cast<unsigned>(fate);
+    Sums& sums = sums_[i];
+    if ((used_ & (1U << i)) == 0) sums = {};
+    used_ |= 1U << i;
     sums = {sums.keys + amount.keys, sums.bytes + amount.bytes, sums.tokens + amount.tokens};
   }
   void add_key(Fate fate, std::uint64_t bytes = 0) { add(fate, {1, bytes}); }
@@ -74,8 +76,8 @@ class Tally {
   template <class Visit>
   void for_each(Visit visit) const {
     for (unsigned left = used_; left != 0; left &= left - 1) {
-      const auto at = static_cast<unsigned>(std::countr_zero(left));
-      visit(static_cast<Fate>(at), Amount{sums_[at].keys, sums_[at].bytes, sums_[at].tokens});
+      const auto i = static_cast<unsigned>(std::countr_zero(left));
+      visit(static_cast<Fate>(i), Amount{sums_[i].keys, sums_[i].bytes, sums_[i].tokens});
     }
   }
   std::uint64_t hit_bytes() const {
@@ -121,14 +123,15 @@ struct FinishedCall {
   Operation operation;
   Code failure;
   std::uint64_t nanoseconds;
-  // If not 0, it stands for so many brief calls, which have been counted but for their durations.
+  // If not 0, this is a timing sample that stands for so many fast reads, which are already
+  // counted.
   std::uint64_t sampled_from = 0;
 };
 
 struct CallCounts {
-  // Of the brief calls, one in this many is timed. A prime stays out of step with callers' loops.
+  // One in this many fast reads is timed. A prime stays out of step with callers' loops.
   static constexpr std::uint64_t kSampleEvery = 31;
-  // Bucket `n` ends at 2^n µs, and the last has no end.
+  // Bucket `n` ends at 2^n µs, and the last bucket is unbounded.
   static constexpr std::size_t kBuckets = 26;
   static constexpr std::size_t kCodes = static_cast<std::size_t>(Code::kCancelled);
 
@@ -139,7 +142,7 @@ struct CallCounts {
 
   std::uint64_t succeeded() const { return capped_sum(brief, others); }
 
-  // Successes. A brief one is a local read that takes little longer than a look at the clock.
+  // Successful calls. A fast read is a local one that takes little longer than reading the clock.
   std::uint64_t brief = 0;
   std::uint64_t others = 0;
   std::uint64_t nanoseconds = 0;
@@ -147,9 +150,9 @@ struct CallCounts {
   std::array<std::uint64_t, kCodes> failures{};  // By code, from 1.
 };
 
-// Words only, each of which only rises.
+// Consists only of 64-bit counters that never decrease, so it can be treated as CountWords.
 struct Counts {
-  // `raise` adds an amount to a counter.
+  // `increment` adds an amount to a counter.
   template <class Raise>
   void add(const FinishedCall& call, Raise raise) {
     CallCounts& counts = calls[static_cast<std::size_t>(call.operation)];
@@ -161,7 +164,7 @@ struct Counts {
     raise(counts.nanoseconds, call.nanoseconds * weight);
   }
   Counts& operator+=(const Counts& other);
-  // Calls, of all operations.
+  // These count the calls of all operations.
   std::uint64_t ended() const;
   std::uint64_t failed() const;
 

@@ -29,7 +29,7 @@ std::uint32_t departure_places(std::uint32_t max_slots) {
   return std::bit_ceil(std::clamp(max_slots, 1U << 12U, 1U << 20U));
 }
 
-// Takes as much off `key` as `words` hold, and compares it.
+// Removes as much from the front of `key` as `words` hold, and compares the two.
 bool take_equal(std::span<const Shared<std::uint64_t>> words, std::string_view& key) {
   for (const auto& word : words) {
     if (key.empty()) break;

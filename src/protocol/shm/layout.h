@@ -1,11 +1,11 @@
-// The shared index: a hash table that the node writes and clients read without locks.
+// The layout of the shared index, a hash table that the node writes and clients read without locks.
 //
-// - Every bucket has a version, odd while the node changes its chain. A reader trusts what it read
-//   only if the version was even and is unchanged afterwards.
+// - Every bucket has a version (a seqlock), which is odd while the node changes its chain. What a
+//   reader has read is valid only if the version was even and is unchanged afterwards.
 // - The table grows by linear hashing, one bucket at a time, so it is never rebuilt.
 // - A stale reader may follow links into reused entries. Links always stay inside the file, and the
-//   version check then discards what it saw.
-// - Stores release and loads acquire, which keeps them between the two looks at the version.
+//   version check then discards the result.
+// - Stores release and loads acquire, which keeps them between the two reads of the version.
 //
 // Any change here needs a new wire::kProtocolVersion.
 #pragma once
@@ -24,14 +24,14 @@
 
 namespace tiffin::index {
 
-// Names an entry, and with it one value from its reservation until its memory is reused.
+// Identifies an entry, and with it one value from its reservation until its memory is reused.
 using Slot = std::uint32_t;
 inline constexpr Slot kNoSlot = 0;
 
 // Keys are unique within a domain: one kind of key in one generation of a namespace. Invalidating
 // a namespace gives it a new generation, which leaves all its old keys unreachable.
 enum class Domain : std::uint64_t {
-  kNamespaces = 0,  // Maps names to generations, which stand in the entry's offset.
+  kNamespaces = 0,  // Maps namespace names to generations, stored in Entry::offset.
 };
 
 inline Domain domain_of(std::uint64_t generation, KeyKind kind) {
@@ -53,16 +53,17 @@ struct Header {
   std::uint64_t seed;
   std::uint32_t max_slots;
   std::atomic<std::uint32_t> life;  // See liveness.h.
-  // In a cluster, named keys may be trusted until this time of the steady clock, in nanoseconds.
+  // In a cluster, named keys may be served until this time of the steady clock, in nanoseconds.
   Shared<std::int64_t> names_until;
-  // While the node is its cluster's only member, a number that no other such time has. Otherwise 0.
+  // Nonzero while the node is its cluster's only member, and different each time that happens. If
+  // it is unchanged across a lookup, a local miss is final.
   Shared<std::uint64_t> alone_in;
   Shared<std::int64_t> lookup_lease_ms;
   alignas(64) Shared<std::uint32_t> bucket_count;
-  alignas(64) Shared<std::uint32_t> last_group;  // Counts commits of several keys as one.
+  alignas(64) Shared<std::uint32_t> last_group;  // Counts the atomic commits of several keys.
 };
 
-// The version in the high half, the chain's first slot in the low half.
+// Has the version in the high half, and the chain's first slot in the low half.
 using Bucket = std::atomic<std::uint64_t>;
 inline constexpr std::uint64_t kVersionStep = std::uint64_t{1} << 32U;
 
@@ -73,8 +74,8 @@ inline constexpr std::size_t kInlineKeyBytes = 24;
 inline constexpr std::size_t kCellKeyBytes = 56;
 inline constexpr std::uint32_t kCellsPerSlot = 2;
 
-// The offset of a value that is on disk only. A reader may hold such an entry: the offset then
-// changes once, when the value has arrived, and never again until the reader lets go.
+// The offset of a value that is on disk only. If a reader has a reference to such an entry, the
+// offset changes once, when the value is in memory, and not again until the reference is released.
 inline constexpr std::uint64_t kOnDisk = ~std::uint64_t{0};
 
 struct alignas(64) Entry {
@@ -91,7 +92,8 @@ struct alignas(64) Entry {
   std::array<Shared<std::uint64_t>, kInlineKeyBytes / 8> key;
 };
 
-// The part of a key that its entry has no room for. Cells have one size, so they never fragment.
+// Stores the part of a key that does not fit in its entry. Cells have one size, so they never
+// fragment.
 struct alignas(64) KeyCell {
   Shared<std::uint32_t> next;
   std::array<Shared<std::uint64_t>, kCellKeyBytes / 8> key;
@@ -104,10 +106,10 @@ constexpr std::uint32_t cells_for(std::size_t key_size) {
   return static_cast<std::uint32_t>(divide_up(key_size - kInlineKeyBytes, kCellKeyBytes));
 }
 
-// Takes up to 8 bytes off the front of `key`, padded with zeros.
+// Removes up to 8 bytes from the front of `key`, and returns them padded with zeros.
 std::uint64_t take_word(std::string_view& key);
 
-// The parts of a mapped index.
+// Gives access to the parts of a mapped index.
 class Table {
  public:
   static std::size_t file_size(std::uint32_t max_slots);
@@ -123,15 +125,15 @@ class Table {
   std::uint32_t bucket_number(std::uint32_t hash) const {
     const std::uint32_t count = header_->bucket_count.get();
     const std::uint32_t mask = std::bit_ceil(count) - 1;
-    // A branch here would be a coin's toss.
+    // A branch here would be mispredicted half of the time.
     return hash & (mask >> static_cast<unsigned>((hash & mask) >= count));
   }
 
   bool matches(Slot slot, std::uint32_t hash, Domain domain, std::string_view key) const;
   std::string key_of(Slot slot) const;
 
-  // Why keys have left, for the counts of misses alone. Each hash has one place, which the next
-  // departure that falls on it takes over. `fate` is kEvicted or a later one.
+  // Records why a key was dropped, for the miss counters only. The table is direct-mapped by hash,
+  // so a later key may overwrite the entry. `result` is kEvicted or higher.
   void note_departure(std::uint32_t hash, Fate fate) const {
     const auto reason = static_cast<unsigned>(Fate::kAbsent) - static_cast<unsigned>(fate);
     departures_[hash & departure_mask_].set((hash & ~kReasonBits) | reason);
@@ -143,7 +145,7 @@ class Table {
   }
 
  private:
-  // A place implies the low bits of its hash, so they can hold the reason.
+  // An entry's position implies the low bits of its hash, so those bits can store the reason.
   static constexpr std::uint32_t kReasonBits = 3;
 
   Header* header_;

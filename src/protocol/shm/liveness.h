@@ -1,6 +1,6 @@
-// Lets a reader see that the node has died, without a system call.
+// Lets a client detect that the node has died, without a system call.
 //
-// The node's thread keeps its id in the index's header and registers that word as a robust futex.
+// The node's thread stores its id in the index's header, and registers that word as a robust futex.
 // However the thread ends, SIGKILL included, the kernel then clears the id.
 #pragma once
 
@@ -15,13 +15,13 @@ namespace tiffin::index {
 enum class Life : std::uint8_t {
   kAlive,
   kDead,
-  kUnknown,  // The kernel, or a sandbox, has no robust futexes: ask the socket.
+  kUnknown,  // The kernel or a sandbox lacks robust futexes, so poll the socket instead.
 };
 
 Life life_of(const Header& header);
 
-// The node counts as alive while this exists and its thread runs. That thread may use no robust
-// pthread mutex meanwhile.
+// The node counts as alive while this object exists and the thread that made it runs. That thread
+// must not use a robust pthread mutex meanwhile.
 class LifeSign {
  public:
   explicit LifeSign(Header& header);

@@ -6,24 +6,24 @@ namespace tiffin::index {
                                      std::span<const std::string_view> keys,
                                      std::span<Found> found) {
   constexpr unsigned kFollowedLinks = 2;
-  std::array<std::uint32_t, kPreparedKeys> places;  // Buckets, and then slots.
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    found[at].hash = table.hash(domain, keys[at]);
-    places[at] = table.bucket_number(found[at].hash);
-    __builtin_prefetch(&table.bucket(places[at]));
+  std::array<std::uint32_t, kPreparedKeys> places;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    found[i].hash = table.hash(domain, keys[i]);
+    places[i] = table.bucket_number(found[i].hash);
+    __builtin_prefetch(&table.bucket(places[i]));
   }
   if (keys.size() == 1) return;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    places[at] = first_slot(table.bucket(places[at]).load(std::memory_order_relaxed));
-    __builtin_prefetch(&table.entry(places[at]));
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    places[i] = first_slot(table.bucket(places[i]).load(std::memory_order_relaxed));
+    __builtin_prefetch(&table.entry(places[i]));
   }
   for (unsigned link = 0; link < kFollowedLinks; ++link) {
-    for (std::size_t at = 0; at < keys.size(); ++at) {
-      const Entry& entry = table.entry(places[at]);
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      const Entry& entry = table.entry(places[i]);
       const Slot next = entry.next.get();
-      // Without a branch, which could not be predicted.
-      places[at] += (next - places[at]) * static_cast<Slot>(entry.hash.get() != found[at].hash);
-      __builtin_prefetch(&table.entry(places[at]));
+      // Advances without a branch, which would be unpredictable.
+      places[i] += (next - places[i]) * static_cast<Slot>(entry.hash.get() != found[i].hash);
+      __builtin_prefetch(&table.entry(places[i]));
     }
   }
 }

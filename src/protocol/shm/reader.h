@@ -1,4 +1,4 @@
-// A client's side of the shared index. For any number of threads; nothing here waits.
+// A client's lookups in the shared index. These functions are thread-safe and never block.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ struct Found {
   Slot slot = kNoSlot;
   std::uint32_t hash = 0;
   std::uint32_t group = 0;
-  Fate fate = Fate::kAbsent;  // When it was looked for.
+  Fate fate = Fate::kAbsent;  // As of the lookup.
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 
@@ -23,26 +23,26 @@ struct Found {
 };
 
 enum class Probe : std::uint8_t {
-  kDone,          // `found` is the answer, which may be "absent".
+  kDone,          // `found` has the result, which may be a miss.
   kRetry,         // The node was changing the bucket.
-  kTooManyHolds,  // See ReaderTable::kMaxHolds.
+  kTooManyHolds,  // See ReaderTable::kMaxReferences.
 };
 
 inline constexpr std::size_t kPreparedKeys = 64;
 
-// Sets the hash in each of `found`, for at most kPreparedKeys keys. In a large index every step of
-// a probe misses the CPU's cache, so this also takes those steps for all the keys at once.
+// Sets the hash in each element of `found`, for at most kMaxPreparedKeys keys. In a large index,
+// every step of a probe misses the CPU's cache, so this also prefetches for all the keys at once.
 void prepare_probes(const Table& table, Domain domain, std::span<const std::string_view> keys,
                     std::span<Found> found);
 
-// `found` has the hash in any case. With `holder`, a value that is found is also held there, and
-// its memory is safe to read.
+// Always sets the hash in `found`. With `reader_table`, it also adds a reference to a value that is
+// found, which makes the value's memory safe to read.
 Probe probe(const Table& table, Domain domain, std::string_view key, std::uint32_t hash,
             ReaderTable* holder, Found& found);
 
-// True if `found` is part of a group that was committed after last_group read `group_at_start`.
+// Whether `found` belongs to a group committed after Header::last_group was `group_at_start`.
 inline bool committed_since(const Table& table, const Found& found, std::uint32_t group_at_start) {
-  // The differences keep this right when the counter wraps.
+  // Comparing differences keeps this correct when the counter wraps.
   return found.group != 0 &&
          found.group - group_at_start - 1 < table.header().last_group.get() - group_at_start;
 }

@@ -6,7 +6,7 @@
 namespace tiffin::index {
 namespace {
 
-// Above what any client could add between two looks: 288 PB, or nine years of nanoseconds.
+// More than a client could add between two collections: 288 PB, or nine years of nanoseconds.
 constexpr std::uint64_t kMaxRise = std::uint64_t{1} << 58U;
 
 void raise_shared(std::uint64_t& counter, std::uint64_t amount) {
@@ -35,7 +35,7 @@ bool ReaderTable::hold(Slot slot) {
 
 void ReaderTable::release(Slot slot) {
   if (holds_[slot].fetch_sub(1) != kWatched + 1) return;
-  // If another thread holds it by now, the bit stays for that thread's release.
+  // If another thread has added a reference by now, the bit stays set for that thread's release.
   std::uint16_t expected = kWatched;
   holds_[slot].compare_exchange_strong(expected, 0);
   bell_.ring();
@@ -70,12 +70,12 @@ bool ReaderTable::is_held(Slot slot) {
 void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)>& on_hit) {
   const std::uint64_t end = shared_->ring_end.load(std::memory_order_acquire);
   const auto take = [&](std::uint64_t position) {
-    const std::uint64_t at = position % kRingSize;
-    const std::uint64_t hit = shared_->ring[at].load(std::memory_order_acquire);
+    const std::uint64_t i = position % kRingSize;
+    const std::uint64_t hit = shared_->ring[i].load(std::memory_order_acquire);
     if (hit == 0) return false;
-    shared_->ring[at].store(0, std::memory_order_relaxed);
+    shared_->ring[i].store(0, std::memory_order_relaxed);
     on_hit(static_cast<Slot>(hit), static_cast<std::uint32_t>(hit >> 32U),
-           Time(Clock::duration(shared_->ring_times[at].load(std::memory_order_relaxed))));
+           Time(Clock::duration(shared_->ring_times[i].load(std::memory_order_relaxed))));
     return true;
   };
   // A position that was reserved and not yet written is tried again until the ring reuses it.
@@ -88,13 +88,13 @@ void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)
   drained_ = end;
 }
 
-// A word that has fallen or leapt shows a stray write, and then none of this look is believed.
+// A counter that has decreased or jumped indicates a stray write, so the whole sample is ignored.
 Counts ReaderTable::collect_counts() {
   auto* const words = mapping_.at<std::uint64_t>(offsetof(Layout, counts));
   CountWords rises;
-  for (std::size_t at = 0; at < rises.size(); ++at) {
-    const std::uint64_t seen = std::atomic_ref(words[at]).load(std::memory_order_relaxed);
-    rises[at] = seen - std::exchange(last_seen_[at], seen);
+  for (std::size_t i = 0; i < rises.size(); ++i) {
+    const std::uint64_t seen = std::atomic_ref(words[i]).load(std::memory_order_relaxed);
+    rises[i] = seen - std::exchange(last_seen_[i], seen);
   }
   if (std::ranges::max(rises) <= kMaxRise)
     std::ranges::transform(collected_, rises, collected_.begin(), capped_sum);

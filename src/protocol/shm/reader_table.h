@@ -1,7 +1,7 @@
-// The memory that one client shares with the node: what it holds, what it hit, and its counts.
+// The memory in which one client publishes its reader references, hits and counters to the node.
 //
-// The client can write all of it, so the node takes nothing in it as an index or a bound.
-// Any change to its layout needs a new wire::kProtocolVersion.
+// The client can write all of it, so the node never uses its contents as an index or a bound. Any
+// change to the layout needs a new wire::kProtocolVersion.
 #pragma once
 
 #include <array>
@@ -18,12 +18,12 @@ namespace tiffin::index {
 
 class ReaderTable {
  public:
-  static constexpr std::uint16_t kMaxHolds = 0x7fff;  // Of one value, by one client.
+  static constexpr std::uint16_t kMaxHolds = 0x7fff;  // For one value and one client.
 
   static std::size_t file_size(std::uint32_t max_slots);
   ReaderTable(Mapping mapping, Bell bell);
 
-  // The client's side, for any thread.
+  // The client calls these, from any thread.
   bool hold(Slot slot);
   void release(Slot slot);
   // `when` matters only to a node with lookup leases.
@@ -35,7 +35,7 @@ class ReaderTable {
   void write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when);
   void count(const Tally& reads);
   void count(const FinishedCall& call);
-  // Returns how many calls this one's duration must stand for, which is mostly none.
+  // Counts a fast read. Returns how many reads its duration stands for, or 0 if it is not sampled.
   std::uint64_t count_brief(Operation operation) {
     const std::atomic_ref brief(shared_->counts.calls[static_cast<std::size_t>(operation)].brief);
     const std::uint64_t before = brief.fetch_add(1, std::memory_order_relaxed);
@@ -44,17 +44,18 @@ class ReaderTable {
   }
   bool dismissed() const { return shared_->dismissed.load(std::memory_order_acquire) != 0; }
 
-  // The node's side. After is_held() says yes, the bell rings when the hold ends.
+  // The node calls these. After is_referenced() has returned true, the eventfd is notified when the
+  // last reference is released.
   bool is_held(Slot slot);
   void drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit);
-  // These never fall, whatever the client writes.
+  // The returned counts never decrease, whatever the client writes.
   Counts collect_counts();
   void dismiss() { shared_->dismissed = 1; }
   const Bell& bell() const { return bell_; }
 
  private:
-  // The ring drops its oldest hits when the node falls this far behind; only eviction's order and
-  // lookup leases depend on them.
+  // The ring drops its oldest hits when the node falls this far behind. Only the eviction order and
+  // lookup leases depend on hits.
   static constexpr std::uint64_t kRingSize = 16384;
   static constexpr std::uint16_t kWatched = 0x8000;
 
@@ -70,9 +71,9 @@ class ReaderTable {
   Mapping mapping_;
   Bell bell_;
   Layout* shared_;
-  std::atomic<std::uint16_t>* holds_;  // By slot: a count, and the kWatched bit.
+  std::atomic<std::uint16_t>* holds_;  // By slot: a count, and the kNotifyOnRelease bit.
   std::uint64_t drained_ = 0;
-  std::vector<std::uint64_t> unwritten_;  // Positions below `drained_`; up to kRingSize.
+  std::vector<std::uint64_t> unwritten_;  // Reserved positions below `drained_`; at most kRingSize.
   CountWords last_seen_{};
   CountWords collected_{};
 };

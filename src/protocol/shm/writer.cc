@@ -116,8 +116,8 @@ std::uint32_t Writer::bucket_of(Slot slot) const {
   return table_.bucket_number(table_.entry(slot).hash.get());
 }
 
-// Sequentially consistent, like a reader's announcement: either the reader sees this lock, or the
-// node's next look at the reader's table sees the hold.
+// The lock is sequentially consistent, like ReaderTable::add_reference(). So either the reader sees
+// the lock, or the node's next check of the ReaderTable sees the reference.
 void Writer::lock_bucket(std::uint32_t number) {
   Bucket& bucket = table_.bucket(number);
   if (is_locked(bucket.load(std::memory_order_relaxed))) return;

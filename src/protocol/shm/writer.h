@@ -1,4 +1,4 @@
-// The node's side of the shared index. For one thread.
+// Writer is the node's side of the shared index. It is not thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,8 @@ namespace tiffin::index {
 
 class Writer {
  public:
-  // Between its first change and its end, readers of the buckets that it changed wait. So they see
-  // all of its changes or none. Changes may nest; the outermost one counts.
+  // Buckets that a transaction changes stay locked until it ends, so readers see all of its changes
+  // or none. Transactions may nest, and then end with the outermost one.
   class Change {
    public:
     explicit Change(Writer& writer) : writer_(writer) { ++writer_.open_changes_; }
@@ -35,20 +35,20 @@ class Writer {
   bool has_room(std::uint32_t slots, std::uint32_t cells) const;
 
   Slot find(Domain domain, std::string_view key) const;
-  // The linked entry with the same key as `slot`.
+  // Returns the linked entry that has the same key as `slot`, or kNoSlot.
   Slot find_twin(Slot slot) const;
 
-  // Fills an entry that readers cannot find yet. Needs has_room().
+  // Fills an entry that readers cannot find yet. Requires has_capacity().
   Slot prepare(Domain domain, std::string_view key, std::uint64_t offset, std::uint64_t size);
-  // Only for an entry that is not linked and that no reader holds.
+  // The entry must be unlinked, and have no reader references.
   void recycle(Slot slot);
 
   void link(Slot slot);
   void unlink(Slot slot);
-  // Keeps readers from taking a new hold on the entry until the open Change ends.
+  // Keeps readers from adding a reference to the entry until the open Transaction ends.
   void lock(Slot slot);
-  // Lets a batch of reads notice that these entries appeared while it ran. Needs an open Change
-  // that has linked them all.
+  // Lets a batch of reads detect that these entries appeared while it ran. Requires an open
+  // Transaction that has linked them all.
   void mark_as_group(std::span<const Slot> slots);
 
  private:

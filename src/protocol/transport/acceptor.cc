@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::chrono::seconds kGreetingTime{5};
 constexpr std::chrono::seconds kIdleLife{60};
-// A caller that stops in the middle of a transfer loses its link, and with it what was held for it.
+// A caller that stalls during a transfer is disconnected, which releases the values that it uses.
 constexpr std::chrono::seconds kMaxStall{30};
 
 Result<Letter> next_request(Link& link) {
@@ -136,7 +136,7 @@ void Acceptor::count_carrier(const Link& link, const Status& uses_ucx) const {
   if (terms_.ucx_monitor) terms_.ucx_monitor->count(link.peer(), uses_ucx);
 }
 
-// A caller that only looked, or gave up, is not worth a line; and the others get one a second.
+// A caller that disconnected or timed out during the handshake is not logged.
 void Acceptor::complain(const Link& link, const Error& error) {
   if (link.is_broken() || !refusal_log_throttle_.allow()) return;
   log_warning("a caller from {} is refused: {}", link.peer(), error.message);

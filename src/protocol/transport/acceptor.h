@@ -1,4 +1,4 @@
-// A node's TCP listener. Each link that it admits is served on a thread of its own.
+// A node's TCP listener. It serves each inbound connection on a thread of its own.
 #pragma once
 
 #include <list>
@@ -13,13 +13,13 @@ namespace tiffin::net {
 class Acceptor {
  public:
   static constexpr std::size_t kMaxLinks = 4096;
-  // Of them, those that have yet to prove anything.
+  // The most connections that may be in the handshake at once.
   static constexpr std::size_t kMaxStrangers = 256;
 
   struct Handlers {
     std::function<void(wire::Stream)> on_session;
-    // Sends the answer itself. An error is sent in its place, and closes the link if that is
-    // broken.
+    // Sends the reply itself, or returns an error to be sent instead. A connection that is broken
+    // afterwards is closed.
     std::function<Status(Link&, const Letter&)> on_request;
   };
 
@@ -29,13 +29,13 @@ class Acceptor {
   ~Acceptor() { stop(); }
 
   Status start(Handlers handlers);
-  // Closes every link, and waits for the handlers.
+  // Closes every connection, and waits for the handlers.
   void stop();
 
  private:
   struct Guest {
     std::thread thread;
-    int socket = -1;  // For as long as it is open and ours.
+    int socket = -1;  // -1 once the socket is closed or handed to a session.
     bool done = false;
   };
 
@@ -43,7 +43,7 @@ class Acceptor {
   void take(Fd socket, std::string peer);
   void host(Guest& guest, Link& link);
   void serve(Link& link) const;
-  // Deals with what the caller has to say about UCX, and returns its first request.
+  // Negotiates UCX if the caller asks for it, and returns the caller's first request.
   Result<Letter> choose_carrier(Link& link) const;
   void count_carrier(const Link& link, const Status& uses_ucx) const;
   void complain(const Link& link, const Error& error);

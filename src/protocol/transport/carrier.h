@@ -1,4 +1,5 @@
-// The ways that payloads cross a link. Frames always use its socket.
+// Describes payloads, and the interface of the transports (TCP or UCX) that carry them. Frames
+// always use the connection's socket.
 #pragma once
 
 #include <sys/uio.h>
@@ -17,7 +18,8 @@ namespace tiffin::net {
 
 class Link;
 
-// No message of a carrier crosses a multiple of this within a value, so a payload may be cut there.
+// No transport's message crosses a multiple of this offset in a value, so a payload may be split
+// there.
 inline constexpr std::uint64_t kMaxMessageBytes = 4 * kMiB;
 
 // The first `length` bytes of some regions.
@@ -27,8 +29,8 @@ struct ValueBuffer {
   std::uint64_t length;
 };
 
-// Some values, each in one or more stretches of memory. The two ends of a transfer have values of
-// the same sizes, in whatever stretches.
+// A list of values, each in one or more ranges of memory. Both ends of a transfer must have values
+// of the same sizes, but their ranges may differ.
 class Payload {
  public:
   template <class Byte>
@@ -37,7 +39,7 @@ class Payload {
     add(std::span(&region, 1), value.size());
   }
 
-  // The first `length` bytes of `regions`, which have at least so many.
+  // Adds the first `length` bytes of `regions`, which must have at least that many, as one value.
   template <class Byte>
   void add(std::span<const BasicRegion<Byte>> regions, std::uint64_t length) {
     if (length == 0) return;
@@ -53,8 +55,9 @@ class Payload {
     ends_.push_back(stretches_.size());
   }
 
-  // The file that all of the memory maps, from `start` on. A carrier may then send it with no copy,
-  // so it must not change until the other end has it. Only for a thread that blocks SIGPIPE.
+  // The file that all of the payload's memory maps, from `start` on. A transport may then use
+  // sendfile, so the memory must not change until the peer has received it. The sending thread must
+  // block SIGPIPE.
   struct Backing {
     int file = -1;
     const std::byte* start = nullptr;
@@ -79,20 +82,20 @@ inline std::span<const std::byte> bytes_of(const iovec& stretch) {
   return {static_cast<const std::byte*>(stretch.iov_base), stretch.iov_len};
 }
 
-// After a failure a carrier never touches the payload's memory again, and is of no further use.
+// After a failure, a transport never touches the payload's memory again, and cannot be reused.
 class Carrier {
  public:
   virtual ~Carrier() = default;
 
-  // Both add the bytes to `sum`, as they are at this end.
+  // Both add the bytes, as they are at this end, to `checksum`.
   virtual Status send(Link& link, const Payload& payload, kernels::RunningHash& sum) = 0;
   virtual Status receive(Link& link, const Payload& payload, kernels::RunningHash& sum) = 0;
 
-  // Does what is due before the link sleeps. Returns a descriptor that should wake it, or -1.
+  // Makes progress before the connection blocks. Returns a descriptor to poll as well, or -1.
   virtual int prepare_to_sleep() { return -1; }
 };
 
-// Through the link's own socket, straight from and to the payload's memory.
+// The TCP transport uses the connection's own socket, with no intermediate buffer.
 std::unique_ptr<Carrier> make_tcp_carrier();
 
 }  // namespace tiffin::net

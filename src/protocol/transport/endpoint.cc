@@ -147,7 +147,7 @@ Result<std::string> interface_of(const IpAddress& address) {
   if (name.empty()) {
     return invalid("no network interface has the address {}; see `ip address`", address.host());
   }
-  return name.substr(0, name.find(':'));  // An alias reads like eth0:1.
+  return name.substr(0, name.find(':'));  // Strips an alias's suffix, as in eth0:1.
 }
 
 void tune(const Fd& socket) {

@@ -1,4 +1,4 @@
-// TCP addresses and sockets. All sockets are non-blocking.
+// Parses and resolves TCP addresses, and creates sockets. All sockets are non-blocking.
 #pragma once
 
 #include <sys/socket.h>
@@ -27,7 +27,7 @@ struct IpAddress {
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
   bool is_loopback() const;
   bool is_wildcard() const;
-  // In digits. An IPv4 address reads the same on an IPv6 socket.
+  // Returns the numeric form. An IPv4-mapped IPv6 address is given as IPv4.
   std::string host() const;
   std::uint16_t port() const;
 
@@ -35,18 +35,18 @@ struct IpAddress {
   socklen_t length = sizeof storage;
 };
 
-// At least one. A name takes as long as the system's resolver does.
+// Returns at least one address. For a host name, it blocks as long as the system's resolver does.
 Result<std::vector<IpAddress>> resolve(const Endpoint& endpoint);
 
 // Connections are refused until the socket listens.
 Result<Fd> bind_to(const IpAddress& address, const Endpoint& shown);
 IpAddress address_of(const Fd& socket);
 IpAddress peer_of(const Fd& socket);
-// The name of the network interface that has this address of the host.
+// Returns the name of the local network interface that has this address.
 Result<std::string> interface_of(const IpAddress& address);
 
 Result<Fd> make_socket(const IpAddress& address);
-// No delay, and an end to the connection half a minute after the other host has gone.
+// Sets TCP_NODELAY, and keepalives that end the connection 30 s after the peer's host has gone.
 void tune(const Fd& socket);
 
 }  // namespace tiffin::net

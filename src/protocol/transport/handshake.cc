@@ -9,7 +9,7 @@
 namespace tiffin::net {
 namespace {
 
-// All that is read from someone who has proved nothing.
+// The largest frame that is read from an unauthenticated peer.
 constexpr std::size_t kMaxGreetingBytes = 1024;
 
 template <class Message>
@@ -17,15 +17,15 @@ std::string body_of(const Message& message) {
   return wire::frame_of(0, message).substr(sizeof(wire::FrameHeader));
 }
 
-// Names a connection over loopback, and is empty for any other. Both ends get the same name only if
-// nothing stands between them. So another user who takes a free port and passes the handshake on to
-// a real node gets an encrypted link, whose key it lacks.
+// Identifies a connection over loopback, and is empty for any other. Both ends compute the same
+// text only if there is no proxy between them. So another user who binds a free port and relays the
+// handshake to a real node gets an encrypted connection, whose key it lacks.
 std::string loopback_route(const IpAddress& caller, const IpAddress& node) {
   if (!caller.is_loopback() || !node.is_loopback()) return {};
   return fmt::format("{} {} {} {}", caller.host(), caller.port(), node.host(), node.port());
 }
 
-// A session is read only when its socket is ready, so its TLS must not read ahead.
+// A session is read only when its socket is readable, so its TLS must not read ahead.
 Status start_tls(Link& link, std::string key, bool is_server, bool for_session) {
   TIFFIN_LET(tls, Tls::create(link.socket().get(), std::move(key), is_server));
   if (!for_session) tls->read_ahead();

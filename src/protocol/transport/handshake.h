@@ -1,5 +1,5 @@
-// Opens a link: both ends prove that they know the secret without showing it, and agree on a
-// version and on TLS. docs/security.md has the rules.
+// The handshake of a TCP connection. Both ends check the protocol version, prove that they have the
+// secret without revealing it, and agree on TLS. docs/security.md has the rules.
 #pragma once
 
 #include <memory>
@@ -11,23 +11,23 @@
 
 namespace tiffin::net {
 
-// What one end asks of its links. A link with a secret is encrypted, unless it runs straight over
-// loopback or both ends have `plaintext`.
+// A connection with a secret is encrypted, unless it runs directly over loopback or both ends set
+// `plaintext`.
 struct Terms {
-  // Empty: a node lets everyone in, and a caller uses the user's default token on loopback.
+  // If empty, a node accepts any caller, and a caller uses the user's default token on loopback.
   std::string secret;
   bool tls = false;  // Encrypts on loopback too.
   bool plaintext = false;
   bool insecure = false;  // A caller with no secret accepts a node that has none.
-  // A node offers UCX on its unencrypted links if this is given, and a caller takes the offer.
+  // If set, a node offers UCX on its unencrypted connections, and a caller accepts such an offer.
   UcxSource ucx = nullptr;
   std::shared_ptr<UcxMonitor> ucx_monitor = nullptr;  // Only a node with `ucx` has one.
 };
 
-// The link must be connected. Returns whether the node offers UCX on it.
+// The socket must be connected. Returns whether the node offers UCX.
 Result<bool> greet(Link& link, const Terms& terms, bool for_session);
 
-// Returns whether the other end wants a session. It is told why, if it is refused.
+// Returns whether the caller asks for a session. A rejected caller is sent the reason.
 Result<bool> admit(Link& link, const Terms& terms);
 
 }  // namespace tiffin::net

@@ -153,7 +153,7 @@ Result<short> Link::sleep(short events, Time wake_by) {
 Status Link::note_progress(std::uint64_t bytes) {
   moved_bytes_ += bytes;
   last_progress_ = Clock::now();
-  // A short answer that is there already counts, however late it is looked at.
+  // A short reply that has already arrived is accepted even after the deadline.
   return moved_bytes_ < kMiB ? Status() : check_patience(last_progress_);
 }
 

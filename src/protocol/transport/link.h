@@ -1,4 +1,4 @@
-// A TCP connection that one thread at a time blocks on, for frames and payloads.
+// A blocking TCP connection for frames and payloads. One thread at a time may use it.
 #pragma once
 
 #include <functional>
@@ -13,13 +13,13 @@
 
 namespace tiffin::net {
 
-// When a wait on a link ends in failure.
+// The limits on a connection's blocking calls.
 struct Patience {
-  // The time spent moving bytes, at kSlowestCopyBytesPerSecond or better, is added to it.
+  // Time spent transferring bytes, at kSlowestCopyBytesPerSecond or faster, extends the deadline.
   Time until = Time::max();
-  // The longest that the other end may do nothing.
+  // The longest time without progress.
   Clock::duration silence = kMaxTimeout;
-  // Asked every 50 ms, on the thread that waits.
+  // Polled every 50 ms, on the thread that blocks.
   std::function<bool()> given_up = nullptr;
 };
 
@@ -31,7 +31,7 @@ struct Letter {
 
 Error malformed(std::string_view peer);
 
-// The reply in `letter`, or the error that the other end sent instead.
+// Decodes the reply in `message`, or returns the error that the peer sent instead.
 template <class Reply>
 Result<Reply> open_reply(const Letter& letter, std::string_view peer) {
   if (letter.type == Reply::kType) {
@@ -50,14 +50,14 @@ class Link {
 
   const std::string& peer() const { return peer_; }
   const Fd& socket() const { return socket_; }
-  // After a failure to send or receive. A refusal from the other end is none.
+  // True after a failure to send or receive. An ErrorReply does not break the connection.
   bool is_broken() const { return broken_; }
   bool is_encrypted() const { return cipher_ != nullptr; }
   Error fail_for_good(Error error);
 
-  // Applies from now on.
+  // Also restarts the idle timeout.
   void be_patient(Patience patience);
-  // Fails the link if its patience has run out. For a thread that waits on something else.
+  // Breaks the connection if it has timed out or is cancelled. For a thread that blocks elsewhere.
   Status check_patience() { return check_patience(Clock::now()); }
   Clock::duration time_left() const { return limit() - Clock::now(); }
 
@@ -81,11 +81,12 @@ class Link {
     return await<typename Request::Reply>();
   }
 
-  // With their checksum. A payload that arrives damaged is a failure.
+  // These transfer a payload and its checksum. A checksum mismatch breaks the connection.
   Status send_payload(const Payload& payload);
   Status receive_payload(const Payload& payload);
-  // The same in steps, for a payload that is not empty. A part ends with a value, or at a multiple
-  // of kMaxMessageBytes within one, and has the rest of a value that was cut as a value of its own.
+  // These do the same in parts, for a payload that is not empty. A part must end with a value, or
+  // at a multiple of kMaxMessageBytes within one. The next part lists the rest of a split value as
+  // a value of its own.
   Status send_part(const Payload& part, kernels::RunningHash& sum);
   Status send_checksum(const kernels::RunningHash& sum) { return send(Checksum{sum.value()}); }
   Status receive_part(const Payload& part, kernels::RunningHash& sum);
@@ -95,15 +96,15 @@ class Link {
   void use(std::unique_ptr<Carrier> carrier) { carrier_ = std::move(carrier); }
   wire::Stream into_stream() && { return wire::Stream(std::move(socket_), std::move(cipher_)); }
 
-  // For carriers and the handshake. The first two use up `stretches`.
+  // The rest is for transports and the handshake. The first two modify `iovecs`.
   Status write_all(std::span<iovec> stretches);
   Status read_all(std::span<iovec> stretches);
-  // Hands the pages to the socket. Not for a link that is encrypted.
+  // Sends with sendfile, without a copy. The connection must not be encrypted.
   Status lend(iovec stretch, const Payload::Backing& backing);
-  // Sleeps until the socket has one of poll's `events`, the carrier has work, or it is `wake_by`.
+  // Blocks until the socket has one of poll's `events`, the transport has work, or it is `wake_by`.
   // Returns the socket's events.
   Result<short> sleep(short events, Time wake_by = Time::max());
-  // Fails if the patience has run out.
+  // Fails if the connection has timed out or is cancelled.
   Status note_progress(std::uint64_t bytes);
 
  private:

@@ -11,12 +11,12 @@ namespace tiffin::net {
 namespace {
 
 constexpr std::chrono::seconds kRemembered{3};
-// Well before the other end closes it, which could lose a request.
+// Well below the peer's idle timeout, since a close by the peer could lose a request.
 constexpr std::chrono::seconds kSpareLinkLife{30};
 constexpr std::size_t kMaxIdleLinks = 16;
 constexpr std::chrono::seconds kUcxRetryInterval{60};
 
-// The outcome of connect, as an errno.
+// Returns the errno of the connection attempt, or 0.
 Result<int> connect(Link& link, const IpAddress& address) {
   if (::connect(link.socket().get(), address.get(), address.length) == 0) return 0;
   if (errno != EINPROGRESS) return errno;
@@ -140,13 +140,13 @@ std::unique_ptr<Link> Links::take_idle(const std::string& address) {
 }
 
 void Links::note(const std::string& address, Health health, std::unique_ptr<Link> to_keep) {
-  std::vector<Idle> closing;  // Outside the lock.
+  std::vector<Idle> closing;  // Declared first, so that they close outside the lock.
   const Time now = Clock::now();
   const std::scoped_lock lock(mutex_);
   Peer& peer = peers_[address];
   peer.health = health;
   peer.noted = now;
-  // After a partition the others would each be found dead in turn.
+  // After a network partition, each idle connection would otherwise time out in turn.
   if (health != Health::kWell) closing.swap(peer.idle);
   if (to_keep && peer.idle.size() < kMaxIdleLinks) peer.idle.push_back({std::move(to_keep), now});
   if (now - last_tidied_ < kSpareLinkLife) return;

@@ -1,4 +1,4 @@
-// The links that one process has to nodes, and what it has lately seen of those. For any thread.
+// A thread-safe pool of connections to nodes, which also tracks the recent health of each node.
 #pragma once
 
 #include <map>
@@ -12,24 +12,24 @@
 namespace tiffin::net {
 
 enum class Health : std::uint8_t {
-  kWell,     // Or not known.
-  kSilent,   // It may be running, and may have what it had.
-  kGone,     // Its host refuses connections: it is not running, or a firewall rejects them.
-  kForeign,  // It answers, but has another token or no version in common.
+  kWell,     // Also if nothing is known.
+  kSilent,   // The node may still be running, with all its values.
+  kGone,     // The node is not running, or a firewall rejects connections.
+  kForeign,  // The node replies, but has another token or protocol version.
 };
 
 class Links {
  public:
   explicit Links(Terms terms) : terms_(std::move(terms)) {}
 
-  // Runs `exchange` on a link to HOST:PORT. It must leave nothing half said, or else break the
-  // link.
+  // Runs `exchange` on a connection to HOST:PORT. The connection is reused afterwards, so
+  // `exchange` must either complete its request and reply, or mark the connection as broken.
   Status with(const std::string& address, const Patience& patience,
               const std::function<Status(Link&)>& exchange);
   Result<std::unique_ptr<Link>> dial(const std::string& address, const Patience& patience,
                                      bool for_session);
 
-  // A failure is remembered for a few seconds, or until a success.
+  // A failure is reported for a few seconds, or until a request succeeds.
   Health health(const std::string& address);
 
  private:
@@ -41,7 +41,7 @@ class Links {
     std::vector<Idle> idle;  // Oldest first.
     Health health = Health::kWell;
     Time noted;
-    // Why UCX failed. Until `retry_ucx_at`, new links do not wait for it to fail again.
+    // Why UCX last failed. Until `retry_ucx_at`, new connections use TCP without testing UCX.
     std::string ucx_failure;
     Time retry_ucx_at;
   };

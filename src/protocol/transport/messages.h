@@ -1,4 +1,4 @@
-// How a connection on the network begins, and how payloads cross it.
+// The messages of the TCP handshake and of payload transfers.
 #pragma once
 
 #include <algorithm>
@@ -28,16 +28,16 @@ struct Knock {
   // Nodes of transport version 1 read a range here, and need its end to name it in their refusal.
   std::uint32_t max_version = version;
   std::string nonce;
-  bool for_session = false;  // The rest is what a client says on the Unix socket.
+  bool for_session = false;  // The connection then carries a session, as a Unix socket does.
   bool allows_plaintext = false;
   // Both addresses of a connection over loopback, as the caller sees them. If the node sees the
-  // same, it need not encrypt.
+  // same ones, it need not encrypt.
   std::string route = {};
   TIFFIN_FIELDS(self.magic, self.version, self.max_version, self.nonce, self.for_session,
                 self.allows_plaintext, self.route)
 };
 
-// Signs the bodies of the knock and the challenge. The node answers with a proof of its own.
+// Signs the bodies of the ClientHello and the Challenge. The node replies with its own proof.
 struct Proof {
   static constexpr Type kType{130};
   using Reply = Proof;
@@ -45,19 +45,19 @@ struct Proof {
   TIFFIN_FIELDS(self.signature)
 };
 
-// After the answer both ends test UCX, and each sends a UcxOutcome. Type 131 is never used again.
+// After the reply, both ends test UCX, and each sends a UcxTestResult.
 struct UseUcx {
   static constexpr Type kType{136};
   using Reply = UseUcx;
   std::string worker;
-  std::uint64_t tag = 0;  // Of the messages that the sender of this takes.
+  std::uint64_t tag = 0;  // The tag of the UCX messages that the sender receives.
   bool only_shares_memory = false;
   std::uint32_t test_ms = 0;  // The caller's limit for the test.
   TIFFIN_FIELDS(self.worker, self.tag, self.only_shares_memory, self.test_ms)
 };
 
-// Payloads go through UCX if neither end has failed. A caller that cannot even try sends this in
-// place of UseUcx, and gets no answer.
+// Payloads go through UCX if neither end has failed. A caller that cannot start UCX sends this
+// instead of UseUcx, and gets no reply.
 struct UcxOutcome {
   static constexpr Type kType{137};
   using Reply = UcxOutcome;
@@ -72,7 +72,7 @@ struct Checksum {
   TIFFIN_FIELDS(self.sum)
 };
 
-// Answered by parcels, each followed by the payload of its items.
+// The reply is a series of ReadChunks, each followed by the payload of its items.
 struct Read {
   static constexpr Type kType{133};
   struct Item {
@@ -80,21 +80,22 @@ struct Read {
     std::uint64_t offset = 0;
     std::uint64_t room = 0;
     bool whole = true;
-    std::uint64_t version = 0;  // Unless 0, another version counts as absent.
+    std::uint64_t version = 0;  // If not 0, any other version counts as a miss.
     TIFFIN_FIELDS(self.key, self.offset, self.room, self.whole, self.version)
 
-    // How much of a value of `size` is sent.
+    // Returns how many bytes of a value of `size` are sent.
     std::uint64_t length(std::uint64_t size) const {
       return offset > size || (whole && size > room) ? 0 : std::min(room, size - offset);
     }
   };
   Scope scope;
   std::vector<Item> items;
-  bool for_copy = false;  // Another node will store them. That is no use of them.
+  // Another node will store the values, so the read is not a use for eviction.
+  bool for_copy = false;
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.items, self.for_copy)
 };
 
-// An empty one that is not the last says that the node is waiting for its disk.
+// An empty chunk that is not the last is a keepalive while the node waits for its disk.
 struct Parcel {
   static constexpr Type kType{134};
   struct Item {
@@ -103,18 +104,19 @@ struct Parcel {
     TIFFIN_FIELDS(self.row, self.size)
   };
   std::vector<Item> items;
-  bool last = false;           // The rows that no parcel had are absent.
-  bool wants_receipt = false;  // A wire::Number, once the payload has arrived.
+  bool last = false;  // Items that were in no chunk are misses.
+  // The receiver must send a wire::NumberReply once it has the payload.
+  bool wants_receipt = false;
   TIFFIN_FIELDS(self.items, self.last, self.wants_receipt)
 };
 
-// Some values of a session's reservation. Their payload follows.
+// Writes some values of a session's reservation. Their payload follows.
 struct Fill {
   static constexpr Type kType{135};
   using Reply = wire::Number;
   std::uint64_t session = 0;
   std::uint64_t reservation = 0;
-  std::uint32_t first = 0;  // Among the items that were granted.
+  std::uint32_t first = 0;  // An index into the items that were reserved.
   std::vector<std::uint64_t> sizes;
   TIFFIN_FIELDS(self.session, self.reservation, self.first, self.sizes)
 };

@@ -9,16 +9,16 @@ namespace tiffin::net {
 
 struct Want {
   Read::Item item;
-  std::span<const Target> buffer;  // Has `item.room`.
-  // Of the value, once the part that was asked for has arrived and been verified. 0: it has not.
+  std::span<const Target> buffer;  // Has `item.buffer_bytes` bytes.
+  // The value's full size, set once the requested part has arrived and been verified. Otherwise 0.
   std::uint64_t size = 0;
 };
 
-// Receives one payload, in place of Link::receive_payload.
+// Receives one payload, in place of Connection::receive_payload.
 using Receiver = std::function<Status(Link&, std::span<const ValueBuffer<std::byte>>)>;
 
-// Up to wire::kMaxListItems. After a failure, those with a size still count. The buffers of the
-// others may have been written to.
+// Reads up to wire::kMaxListItems values. After a failure, the reads that have a size are still
+// valid, and the buffers of the others may have been written to.
 Status read_values(Link& link, const Scope& scope, std::span<Want* const> wants,
                    bool for_copy = false, const Receiver& receiver = nullptr);
 

@@ -30,14 +30,14 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-// Only ASCII comes through: anything else turns into a byte that no token may have.
+// Converts text with a UTF-16 byte order mark. Anything but ASCII becomes NUL, which no token has.
 std::string narrowed(std::string_view text) {
   const bool big_endian = text.starts_with("\xfe\xff");
   if (!big_endian && !text.starts_with("\xff\xfe")) return std::string(text);
   std::string narrow;
-  for (std::size_t at = 2; at + 1 < text.size(); at += 2) {
-    const char low = text[at + (big_endian ? 1 : 0)];
-    const bool is_ascii = text[at + (big_endian ? 0 : 1)] == 0 && (low & 0x80) == 0;
+  for (std::size_t i = 2; i + 1 < text.size(); i += 2) {
+    const char low = text[i + (big_endian ? 1 : 0)];
+    const bool is_ascii = text[i + (big_endian ? 0 : 1)] == 0 && (low & 0x80) == 0;
     narrow += is_ascii ? low : '\0';
   }
   return narrow;

@@ -1,4 +1,5 @@
-// What the members of a cluster, and its clients, know in common.
+// Reads and creates tokens, and signs with the secret that a cluster and its clients derive from
+// one.
 #pragma once
 
 #include <string>
@@ -8,10 +9,10 @@
 
 namespace tiffin::net {
 
-// The token in a file: its one line that is not blank, in UTF-8 or UTF-16.
+// Returns the file's one line that is not blank. The file may be in UTF-8 or UTF-16.
 Result<std::string> read_token_file(const std::string& path);
 
-// The same, but refuses a file that another user owns, or can read or write.
+// Like read_token_file, but rejects a file that another user owns, or can read or write.
 Result<std::string> read_private_token(const std::string& path);
 
 // As read_private_token, but a missing file is first made with a random token and mode 600, and
@@ -24,12 +25,12 @@ inline constexpr std::string_view kNodeTokenName = "node";
 // The file NAME.token in the user's state folder.
 Result<std::string> default_token_path(std::string_view name);
 
-// Stands for the token from here on. Space around the token does not count; empty gives empty.
+// Derives the secret from a token, ignoring whitespace around it. An empty token gives no secret.
 Result<std::string> secret_of(std::string_view token);
 
 // HMAC-SHA-256.
 std::string sign(std::string_view secret, std::string_view purpose, std::string_view text);
-// In constant time.
+// Compares in constant time.
 bool is_same_signature(std::string_view one, std::string_view other);
 Result<std::string> make_nonce();
 

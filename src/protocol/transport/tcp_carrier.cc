@@ -1,3 +1,4 @@
+// Transfers payloads over a connection's own TCP socket.
 #include <algorithm>
 #include <climits>
 
@@ -8,18 +9,17 @@
 namespace tiffin::net {
 namespace {
 
-// The checksum and the socket take turns at this much, so that only the first goes to memory for
-// it.
+// The checksum and the socket alternate on chunks of this size, so the second finds them in cache.
 constexpr std::size_t kTurnBytes = 512 * kKiB;
-// Shorter stretches are cheaper to copy than to lend.
+// Shorter ranges are cheaper to copy than to send with sendfile.
 constexpr std::size_t kShortestLoanBytes = 32 * kKiB;
 
-// Hands out a payload a turn at a time.
+// Splits a payload into chunks, and merges adjacent ranges.
 class Turns {
  public:
   explicit Turns(const Payload& payload) : left_(payload.stretches()) {}
 
-  // Empty at the end.
+  // Returns an empty list at the end.
   std::vector<iovec> next() {
     std::vector<iovec> turn;
     for (std::size_t room = kTurnBytes; room > 0 && !left_.empty() && turn.size() < IOV_MAX;) {

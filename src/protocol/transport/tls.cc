@@ -27,7 +27,7 @@ int note_retry(BIO* bio, ssize_t count, int direction) {
   return static_cast<int>(count);
 }
 
-// OpenSSL's own socket would raise SIGPIPE in the host.
+// OpenSSL's own socket BIO would raise SIGPIPE in the application.
 BIO_METHOD* make_socket_method() {
   BIO_METHOD* const method = ::BIO_meth_new(BIO_TYPE_SOURCE_SINK, "tiffin");
   ::BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
@@ -95,7 +95,7 @@ Result<std::unique_ptr<Tls>> Tls::create(int socket, std::string key, bool is_se
   ::BIO_set_init(bio, 1);
   ::SSL_set_bio(tls->ssl_, bio, bio);
   SSL_set_app_data(tls->ssl_, tls.get());
-  // It trusts no authority, so a server that offers a certificate instead of the key is refused.
+  // The client trusts no authority, so it rejects a server that offers a certificate, not the key.
   if (!is_server) ::SSL_set_verify(tls->ssl_, SSL_VERIFY_PEER, nullptr);
   (is_server ? ::SSL_set_accept_state : ::SSL_set_connect_state)(tls->ssl_);
   return tls;
@@ -127,11 +127,11 @@ ssize_t Tls::send_all(std::span<const iovec> stretches) {
   ::ERR_clear_error();
   std::size_t sent = 0;
   for (const iovec& stretch : stretches) {
-    for (std::size_t at = 0, count = 0; at < stretch.iov_len; at += count, sent += count) {
-      const std::size_t size = std::min(stretch.iov_len - at, kRecordBytes);
-      has_more_to_send_ = at + size < stretch.iov_len || &stretch != &stretches.back();
+    for (std::size_t i = 0, count = 0; i < stretch.iov_len; i += count, sent += count) {
+      const std::size_t size = std::min(stretch.iov_len - i, kRecordBytes);
+      has_more_to_send_ = i + size < stretch.iov_len || &stretch != &stretches.back();
       const int result =
-          ::SSL_write_ex(ssl_, static_cast<const char*>(stretch.iov_base) + at, size, &count);
+          ::SSL_write_ex(ssl_, static_cast<const char*>(stretch.iov_base) + i, size, &count);
       has_more_to_send_ = false;
       if (result != 1) return sent > 0 ? static_cast<ssize_t>(sent) : failure(result);
     }

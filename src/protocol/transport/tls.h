@@ -1,4 +1,5 @@
-// TLS 1.3 with a key that both ends derive from the token, so there are no certificates to keep.
+// TLS 1.3 with a pre-shared key that both ends derive from the token, so no certificates are
+// needed.
 #pragma once
 
 #include <sys/uio.h>
@@ -23,11 +24,11 @@ class Tls final : public wire::Cipher {
   Tls& operator=(const Tls&) = delete;
   ~Tls() override;
 
-  // Takes many records from the socket at once. The socket may then be empty while receive() has
-  // more, so the owner must call that before it sleeps. Call this before the handshake.
+  // Makes receive() read many records at once. It may then have data while the socket is empty, so
+  // the owner must call it before polling. Call this before the handshake.
   void read_ahead();
   Step shake_hands();
-  // As sendmsg.
+  // Behaves as sendmsg does.
   ssize_t send_all(std::span<const iovec> stretches);
   ssize_t send(const void* bytes, std::size_t size) override;
   ssize_t receive(void* space, std::size_t size) override;
@@ -42,7 +43,7 @@ class Tls final : public wire::Cipher {
   int socket_;
   std::string key_;
   ssl_st* ssl_ = nullptr;
-  bool has_more_to_send_ = false;  // After the record that is being written.
+  bool has_more_to_send_ = false;  // Whether more follows the record that is being written.
 };
 
 }  // namespace tiffin::net

@@ -1,8 +1,8 @@
-// Payloads through UCX, and so over RDMA where the hosts have it. The library is loaded on first
-// use; nothing links to it.
+// Transfers payloads through UCX, and so over RDMA where the hosts have it. The library is loaded
+// on first use, and nothing links to it.
 //
 // UCX neither encrypts nor authenticates. A sender gives the receiver the address of each large
-// message and a key to read it with, and a node's key is that of its whole arena.
+// message and a key to read it with, and a node's key covers its whole arena.
 #pragma once
 
 #include <functional>
@@ -16,18 +16,18 @@
 
 namespace tiffin::net {
 
-// A context, which the links of a node or of a client share.
+// A UCX context, which the connections of a node or of a client share.
 class Ucx;
 
-// Each link has a worker, with queues and pinned buffers of its own. Further links use TCP.
+// Each connection has a worker, with its own queues and pinned buffers. Further ones use TCP.
 inline constexpr std::size_t kMaxUcxWorkers = 256;
 
-// Registers `arena`, if it is not empty. UCX's TCP transport is kept to the interface that has the
-// address `local`, unless that is the wildcard.
+// Registers `arena`, if it is not empty. UCX's TCP transport is restricted to the interface that
+// has the address `local`, unless that is the wildcard.
 Result<std::shared_ptr<Ucx>> open_ucx(std::span<std::byte> arena, const IpAddress& local,
                                       std::size_t max_workers = kMaxUcxWorkers);
 
-// Gives the context for a link with this address at our end.
+// Returns the context for a connection with this local address.
 using UcxSource = std::function<Result<std::shared_ptr<Ucx>>(const IpAddress& local)>;
 
 // For a client, which loads UCX only if a node offers it.
@@ -37,7 +37,8 @@ class UcxCarrier : public Carrier {
  public:
   virtual UseUcx introduction() const = 0;
   virtual Status connect(const UseUcx& theirs) = 0;
-  // Sends one message and receives one, as the other end does. `link` must be using this carrier.
+  // Sends one message and receives one, as the peer does. `connection` must be using this
+  // transport.
   virtual Status test(Link& link, Time until) = 0;
 };
 

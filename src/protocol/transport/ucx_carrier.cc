@@ -1,3 +1,5 @@
+// Transfers payloads as tagged UCX messages. The receiver first sends lists of the message sizes
+// that suit its memory, and the sender follows them.
 #include <poll.h>
 
 #include <algorithm>
@@ -17,7 +19,7 @@ constexpr std::size_t kMaxMessagesInFlight = 128;
 constexpr std::size_t kMaxBytesInFlight = 16 * kMiB;
 constexpr std::size_t kStagingBuffers = 8;
 constexpr std::size_t kSizesPerList = 1024;
-// Large enough that UCX has the receiver read it, as it does with values.
+// Large enough that UCX uses the rendezvous protocol, as it does for values.
 constexpr std::size_t kTestMessageBytes = 256 * kKiB;
 // Marks the tag of a list of message sizes.
 constexpr ucp_tag_t kListBit = 1;
@@ -61,14 +63,15 @@ class TagCarrier final : public UcxCarrier {
   Status connect(const UseUcx& theirs) override {
     if (theirs.worker.empty()) return invalid("the UCX address is empty");
     their_tag_ = theirs.tag;
-    // UCX's shared memory cannot watch a peer. Both ends come to the same mode.
+    // UCX's shared-memory transports cannot detect a peer's failure. Both ends choose the same
+    // mode.
     watches_peer_ = !ours_.only_shares_memory && !theirs.only_shares_memory;
     const ucp_ep_params_t params{
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
         .address = reinterpret_cast<const ucp_address_t*>(theirs.worker.data()),
         .err_mode = watches_peer_ ? UCP_ERR_HANDLING_MODE_PEER : UCP_ERR_HANDLING_MODE_NONE,
-        // The socket and the requests tell of a peer that has gone.
+        // A peer's failure is detected through the socket and the requests instead.
         .err_handler = {[](void*, ucp_ep_h, ucs_status_t) {}, nullptr}};
     return ucx_->check(api_.ucp_ep_create(worker_, &params, &endpoint_), "reach the other end");
   }
@@ -117,16 +120,17 @@ class TagCarrier final : public UcxCarrier {
     do {
       while (api_.ucp_worker_progress(worker_) != 0) worked = true;
     } while (api_.ucp_worker_arm(worker_) == UCS_ERR_BUSY);
-    // A request may have ended just now, and no event will say so.
+    // A request may have completed just now, and no event would signal that.
     const bool is_waiting = list_request_ != nullptr || !in_flight_.empty();
     return worked && is_waiting ? always_ready_.fd().get() : events_;
   }
 
  private:
   struct Message {
-    void* request = nullptr;  // As UCX returned it: also null for done, or an error.
+    void* request = nullptr;  // As UCX returned it: a pointer, null if complete, or an error.
     std::vector<iovec> stretches = {};
-    std::span<std::byte> bytes = {};  // What UCX was given: the one stretch, or a staging buffer.
+    // The memory that UCX was given: the only iovec, or a staging buffer.
+    std::span<std::byte> bytes = {};
 
     bool is_staged() const { return stretches.size() > 1; }
   };
@@ -153,7 +157,7 @@ class TagCarrier final : public UcxCarrier {
     message.bytes = {static_cast<std::byte*>(message.stretches[0].iov_base), size};
     bytes_in_flight_ += size;
     if (message.is_staged()) {
-      // Messages are finished in order, so the buffers come free in turn.
+      // Messages complete in order, so the buffers can be reused round-robin.
       std::vector<std::byte>& buffer = staging_[next_staging_++ % kStagingBuffers];
       buffer.resize(kMaxUcxMessageBytes);
       message.bytes = {buffer.data(), size};
@@ -228,9 +232,9 @@ class TagCarrier final : public UcxCarrier {
     return status;
   }
 
-  // Cancelling stops only a receive that no message has matched. What stops the others is the end
-  // of the worker, which takes its queue pairs and sockets with it. The other end never writes into
-  // our memory by itself, since the receiver fetches each large message.
+  // Cancelling stops only a receive that no message has matched. Destroying the worker stops the
+  // others, since that closes its queue pairs and sockets. The peer never writes into this
+  // process's memory by itself, because the receiver fetches each large message.
   void close() {
     constexpr std::chrono::milliseconds kLongestWait{20};
     if (worker_ == nullptr) return;
@@ -261,7 +265,7 @@ class TagCarrier final : public UcxCarrier {
   std::shared_ptr<Ucx> ucx_;
   const UcxLibrary& api_;
   bool is_over_limit_;
-  // Each link has its own, so that destroying it ends this link's transfers and no others.
+  // Each connection has its own worker, so that destroying it ends no other connection's transfers.
   ucp_worker_h worker_ = nullptr;
   ucp_ep_h endpoint_ = nullptr;
   bool watches_peer_ = false;

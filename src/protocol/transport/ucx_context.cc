@@ -25,7 +25,7 @@ bool only_shares_memory() {
   return true;
 }
 
-// The active RDMA ports as UCX names them, each after a comma.
+// Returns UCX's names of the active RDMA ports, each after a comma.
 std::string rdma_ports() {
   constexpr int kActive = 4;
   std::string names;
@@ -43,31 +43,31 @@ std::string rdma_ports() {
   return names;
 }
 
-// UCX listens on each network interface that it is given, and has one list for those and for RDMA.
+// UCX listens on each network interface that it is given, and the same list names the RDMA ports.
 Result<std::string> devices_for(const IpAddress& local) {
   if (local.is_wildcard()) return "all";
   TIFFIN_LET(name, interface_of(local));
   return local.is_loopback() ? name : name + rdma_ports();
 }
 
-// The environment's UCX_ variables come first.
+// UCX_ variables in the environment take precedence, except for the rendezvous scheme.
 void configure(const UcxLibrary& api, ucp_config_t* config, const std::string& devices) {
   const auto set = [&](const std::string& name, const char* value, std::size_t skip = 0) {
     if (::secure_getenv(("UCX_" + name).c_str()) == nullptr)
       api.ucp_config_modify(config, &name[skip], value);
   };
-  // The receiver fetches large messages itself, so that it can also stop doing so.
+  // The receiver fetches large messages itself, so that it can stop all writes to its buffers.
   api.ucp_config_modify(config, "RNDV_SCHEME", "get_zcopy");
   if (only_shares_memory()) return;
   unsigned major = 0;
   unsigned minor = 0;
   unsigned release = 0;
   api.ucp_get_version(&major, &minor, &release);
-  // Older ones take a transport's settings without its name.
+  // Before 1.16, UCX takes a transport's settings without the transport's name as a prefix.
   const std::size_t skip = major == 1 && minor < 16 ? std::string_view("TCP_").size() : 0;
   set("TCP_TX_SEG_SIZE", "1M", skip);
   set("TCP_RX_SEG_SIZE", "1M", skip);
-  // A blocking connect to a host that is silent would hold a call for minutes.
+  // A blocking connect to an unresponsive host would stall a call for minutes.
   set("TCP_CONN_NB", "y", skip);
   set("NET_DEVICES", devices.c_str());
 }

@@ -1,4 +1,4 @@
-// What the carriers of one UCX context share.
+// The state that the transports of one UCX context share.
 #pragma once
 
 #include <atomic>
@@ -27,7 +27,7 @@ class Ucx {
 
   const UcxLibrary& api;
   ucp_context_h context = nullptr;
-  bool only_shares_memory = false;  // UCX_TLS leaves it no way to another host.
+  bool only_shares_memory = false;  // UCX_TLS allows no transport that reaches another host.
   std::span<std::byte> arena;
   ucp_mem_h registration = nullptr;
   std::size_t max_workers = 0;

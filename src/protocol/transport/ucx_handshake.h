@@ -1,6 +1,6 @@
-// Moves a link's payloads from TCP to UCX, if a test message crosses in each direction.
+// Switches a connection's payloads from TCP to UCX, if a test message arrives in each direction.
 //
-// After an error the link is either broken, or both ends have stayed on TCP.
+// After an error, either the connection is broken, or both ends have stayed on TCP.
 #pragma once
 
 #include "protocol/transport/link.h"
@@ -8,10 +8,10 @@
 
 namespace tiffin::net {
 
-// For the caller, once the node has offered UCX.
+// The caller's side, once the node has offered UCX.
 Status request_ucx(Link& link, const UcxSource& source);
 
-// For the node, when a link begins with a UseUcx or a UcxOutcome.
+// The node's side, when a connection begins with a UseUcx or a UcxTestResult.
 Status answer_about_ucx(Link& link, const UcxSource& source, const Letter& letter);
 
 }  // namespace tiffin::net

@@ -11,16 +11,16 @@
 namespace tiffin::net {
 namespace {
 
-// UCX takes these signals over as it loads, and they are the host's.
+// UCX installs handlers for these signals as it loads, so the application's are restored.
 void* open_keeping_signals(const char* path) {
   constexpr std::array kSignals{SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE};
   std::array<struct sigaction, kSignals.size()> before{};
-  for (std::size_t at = 0; at < kSignals.size(); ++at) {
-    ::sigaction(kSignals[at], nullptr, &before[at]);
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    ::sigaction(kSignals[i], nullptr, &before[i]);
   }
   void* const handle = ::dlopen(path, RTLD_NOW | RTLD_LOCAL);
-  for (std::size_t at = 0; at < kSignals.size(); ++at) {
-    ::sigaction(kSignals[at], &before[at], nullptr);
+  for (std::size_t i = 0; i < kSignals.size(); ++i) {
+    ::sigaction(kSignals[i], &before[i], nullptr);
   }
   return handle;
 }

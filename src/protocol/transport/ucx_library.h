@@ -1,4 +1,4 @@
-// The functions of libucp that we call.
+// The functions of libucp that Tiffin calls, resolved at run time.
 #pragma once
 
 #include <ucp/api/ucp.h>

@@ -1,8 +1,8 @@
-// How a payload is cut into UCX messages.
+// Splits a payload into UCX messages.
 //
 // UCX moves a message with an RDMA read only if it is contiguous at both ends. So the receiver
-// chooses the sizes to fit its own memory, and tells the sender, which is most often a node with
-// each value in one piece.
+// chooses the sizes to fit its own memory, and sends them to the sender, which is usually a node
+// with each value in one piece.
 #pragma once
 
 #include <vector>
@@ -12,20 +12,20 @@
 namespace tiffin::net {
 
 inline constexpr std::size_t kMaxUcxMessageBytes = 512 * kKiB;
-// Shorter stretches share a message and are copied, which costs less than a message for each.
+// Shorter ranges share a message and are copied, which costs less than a message for each.
 inline constexpr std::size_t kMinDirectBytes = 16 * kKiB;
 static_assert(kMaxMessageBytes % kMaxUcxMessageBytes == 0);
 
 // No message crosses the end of a value, or a multiple of kMaxUcxMessageBytes within one.
 std::vector<std::uint32_t> choose_message_sizes(const Payload& payload);
 
-// Hands out a payload's memory, a message at a time.
+// Iterates over a payload's memory, a message at a time.
 class MessageCursor {
  public:
   explicit MessageCursor(const Payload& payload) : left_(payload.stretches()) {}
 
   bool at_end() const { return left_.empty(); }
-  // Stretches that touch are joined. Fails if the size is not one that a receiver may choose.
+  // Merges adjacent ranges. Fails if the size is not one that a receiver may choose.
   Result<std::vector<iovec>> take(std::size_t bytes);
 
  private:

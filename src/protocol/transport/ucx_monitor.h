@@ -1,4 +1,4 @@
-// Counts a node's links that use UCX, and those that were meant to and use TCP. For any thread.
+// Counts a node's connections that use UCX, and those that fell back to TCP. It is thread-safe.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@ namespace tiffin::net {
 
 class UcxMonitor {
  public:
-  // An error is a fallback to TCP. It is logged, unless another was in the last 10 seconds.
+  // An error counts as a fallback to TCP, and is logged at most once in 10 seconds.
   void count(std::string_view peer, const Status& uses_ucx);
 
   std::uint64_t links() const { return links_; }

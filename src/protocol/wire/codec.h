@@ -1,7 +1,7 @@
-// Frames, and the encoding of the fields in them. docs/formats.md has the specification.
+// Encodes and decodes frames and their fields. docs/formats.md has the specification.
 //
-// A message lists its fields once, in fields(), for both directions. Decoded strings point into
-// the frame.
+// A message lists its fields once, with TIFFIN_FIELDS, for both directions. A decoded string_view
+// points into the frame.
 #pragma once
 
 #include <bit>
@@ -26,7 +26,7 @@ enum class Type : std::uint32_t;
 struct FrameHeader {
   std::uint32_t body_bytes;
   Type type;
-  std::uint64_t id;  // Chosen by the client, and repeated in the answer.
+  std::uint64_t id;  // Chosen by the client, and repeated in the reply.
 };
 static_assert(sizeof(FrameHeader) == 16);
 
@@ -74,7 +74,7 @@ class Encoder {
   std::string& out_;
 };
 
-// Every enum on the wire has a wire_limit(), its largest value.
+// Each enum on the wire needs an overload of wire_limit(), which returns its largest value.
 class Decoder {
  public:
   explicit Decoder(std::string_view in) : in_(in) {}

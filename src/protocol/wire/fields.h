@@ -1,4 +1,4 @@
-// What every message needs to describe itself.
+// The macro with which a message lists its fields, and the limits of the enums on the wire.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What clients and nodes say to each other. Payloads never travel here.
+// The messages between a client and its node. They never carry payloads.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ inline Error version_mismatch(std::uint32_t client_version, std::uint32_t node_v
 enum class Type : std::uint32_t {
   kNone = 0,
 
-  // These three never change, so that any two versions can tell each other apart.
+  // These three never change, so that any two versions can detect a mismatch and report it.
   kHello = 1,
   kWelcome = 2,
   kRefusal = 3,
@@ -78,7 +78,7 @@ enum class Type : std::uint32_t {
   kHiddenList,
 };
 
-// A request with a `budget_ms` may involve other nodes, which are waited for that long.
+// A request with a `budget_ms` may involve other nodes, and the node waits that long for them.
 
 struct Hello {
   static constexpr Type kType = Type::kHello;
@@ -87,24 +87,24 @@ struct Hello {
   TIFFIN_FIELDS(self.magic, self.version)
 };
 
-// On a Unix socket it comes with four descriptors: the arena, the index, the reader's table and its
-// bell.
+// On a Unix socket, this reply carries four descriptors: the arena, the index, the client's
+// ReaderTable and that table's eventfd.
 struct Welcome {
   static constexpr Type kType = Type::kWelcome;
   static constexpr std::size_t kDescriptors = 4;
   std::uint32_t version = kProtocolVersion;
   std::uint64_t capacity = 0;
-  bool pooled = false;        // The node is one of a cluster.
-  std::uint64_t session = 0;  // Names this connection in a Fill.
-  std::string secret;         // Admits a local client to the other nodes.
-  // The node's own settings, which a local client follows when it dials the other nodes.
+  bool pooled = false;        // The node is a member of a cluster.
+  std::uint64_t session = 0;  // Identifies this session in a transport::Write.
+  std::string secret;         // Authenticates a local client to the other nodes.
+  // The node's own settings, which a local client follows when it connects to the other nodes.
   bool tls = false;
   bool plaintext = false;
   TIFFIN_FIELDS(self.version, self.capacity, self.pooled, self.session, self.secret, self.tls,
                 self.plaintext)
 };
 
-// May answer any request.
+// May be the reply to any request.
 struct Refusal {
   static constexpr Type kType = Type::kRefusal;
   Code code = Code::kUnavailable;
@@ -140,7 +140,7 @@ struct Number {
 struct Grants {
   static constexpr Type kType = Type::kGrants;
   struct Item {
-    Outcome outcome = Outcome::kNoRoom;  // kYes: fill it. kNo: the key has a value.
+    Outcome outcome = Outcome::kNoRoom;  // kYes: reserved. kNo: the key already has a value.
     std::uint64_t offset = 0;
     TIFFIN_FIELDS(self.outcome, self.offset)
   };
@@ -148,21 +148,21 @@ struct Grants {
   TIFFIN_FIELDS(self.items)
 };
 
-// Says that a Reserve waits for room. Its answer follows.
+// Reports that a Reserve is waiting for free space. The reply follows later.
 struct Parked {
   static constexpr Type kType = Type::kParked;
   TIFFIN_FIELDS()
 };
 
-// Says that the node has spent this long on moving a request's payload, which the request's
-// deadline is not charged for. Its answer follows.
+// Reports time that the node has spent on transferring a request's payload, which extends the
+// request's deadline. The reply follows later.
 struct Progress {
   static constexpr Type kType = Type::kProgress;
   std::uint32_t credit_ms = 0;
   TIFFIN_FIELDS(self.credit_ms)
 };
 
-// The frame's id names the reservation.
+// The id of this request's frame identifies the reservation.
 struct Reserve {
   static constexpr Type kType = Type::kReserve;
   using Reply = Grants;
@@ -176,18 +176,18 @@ struct Reserve {
   PinSetting pin;
   bool overwrite = false;
   bool atomic = false;
-  bool wait = false;     // Park if no item can be answered.
-  bool starved = false;  // An earlier block found no room, so none that has a parent is taken.
+  bool wait = false;     // Block if no item can be decided at once.
+  bool starved = false;  // An earlier block did not fit, so no block that has a parent is accepted.
   std::vector<Item> items;
   std::uint8_t replicas = 1;
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
-  bool is_filled_by_gpu = false;                  // Its writes can outlast the client's socket.
+  bool is_filled_by_gpu = false;                  // A GPU's writes can outlast the client's socket.
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
                 self.starved, self.items, self.replicas, self.preferred_numa_node,
                 self.is_filled_by_gpu)
 };
 
-// Answered with an outcome for each item that was granted.
+// The reply has an outcome for each item that was reserved.
 struct Commit {
   static constexpr Type kType = Type::kCommit;
   using Reply = Outcomes;
@@ -196,7 +196,7 @@ struct Commit {
   TIFFIN_FIELDS(self.reservation, self.budget_ms)
 };
 
-// Ends whatever an earlier request holds or waits for. Has no answer.
+// Releases whatever an earlier request holds or waits for. There is no reply.
 struct Cancel {
   static constexpr Type kType = Type::kCancel;
   std::uint64_t request = 0;
@@ -221,7 +221,7 @@ struct SetPin {
   TIFFIN_FIELDS(self.keys, self.pin, self.budget_ms)
 };
 
-// Requests with the same `origin`, an id of the client's, add to one lease.
+// Requests with the same `origin`, an id that the client chooses, add to one lease.
 struct Lease {
   static constexpr Type kType = Type::kLease;
   using Reply = Outcomes;
@@ -242,7 +242,7 @@ struct EndLease {
   TIFFIN_FIELDS(self.keys, self.lease)
 };
 
-// Answered once the key has a value.
+// The node replies once the key has a value.
 struct Wait {
   static constexpr Type kType = Type::kWait;
   using Reply = Number;
@@ -259,8 +259,8 @@ struct Invalidate {
   TIFFIN_FIELDS(self.space, self.budget_ms)
 };
 
-// Names entries of the index that the client holds. Answered when at least one has arrived from the
-// disk (kYes) or is lost (kNo).
+// Loads values from disk, for index entries that the client has references to. The node replies
+// when at least one value has arrived (kYes) or is lost (kNo).
 struct Fetch {
   static constexpr Type kType = Type::kFetch;
   using Reply = Outcomes;
@@ -269,7 +269,7 @@ struct Fetch {
   TIFFIN_FIELDS(self.slots, self.preferred_numa_node)
 };
 
-// Has no answer.
+// Starts to load values from disk. There is no reply.
 struct ReadAhead {
   static constexpr Type kType = Type::kReadAhead;
   std::vector<std::uint32_t> slots;
@@ -286,7 +286,7 @@ struct Places {
   struct Item {
     std::uint8_t file = 0;
     std::uint64_t sum = 0;
-    std::vector<Piece> pieces;  // None if the value is not on a drive.
+    std::vector<Piece> pieces;  // Empty if the value is not on a drive.
     TIFFIN_FIELDS(self.file, self.sum, self.pieces)
   };
   std::vector<std::string> files;
@@ -294,7 +294,7 @@ struct Places {
   TIFFIN_FIELDS(self.files, self.items)
 };
 
-// Asks where on the drives the values of some entries lie, for a client that reads them itself.
+// Asks where the values of some index entries are on disk, for a client that reads them itself.
 struct Locate {
   static constexpr Type kType = Type::kLocate;
   using Reply = Places;
@@ -323,7 +323,7 @@ struct Listing {
   };
   std::vector<Item> items;
   std::uint32_t cursor = 0;
-  std::string node;  // In a cluster, the one that the cursor belongs to. Empty at the end.
+  std::string node;  // In a cluster, the node that the cursor belongs to. Empty at the end.
   TIFFIN_FIELDS(self.items, self.cursor, self.node)
 };
 
@@ -362,7 +362,7 @@ struct Whereabouts {
   static constexpr Type kType = Type::kWhereabouts;
   struct Item {
     std::uint64_t size = 0;
-    std::vector<std::uint16_t> holders;  // Positions in `nodes`, best first. None: absent.
+    std::vector<std::uint16_t> holders;  // Indices into `nodes`, best first. Empty for a miss.
     TIFFIN_FIELDS(self.size, self.holders)
   };
   struct Copies {
@@ -371,13 +371,14 @@ struct Whereabouts {
       bool in_memory = true;
       TIFFIN_FIELDS(self.pin, self.in_memory)
     };
-    std::vector<One> each;  // As the item's holders.
+    std::vector<One> each;  // Parallel to Item::replicas.
     TIFFIN_FIELDS(self.each)
   };
-  std::vector<std::string> nodes;  // HOST:PORT. The first is the one that answers.
+  std::vector<std::string> nodes;  // HOST:PORT. The first is the node that replies.
   std::vector<Item> items;
-  std::vector<Copies> copies;  // As the items, if they were to be described.
-  // As the items, for a client on the network: each key's index::Fate on the node that answers.
+  std::vector<Copies> copies;  // Parallel to `items`, if Find::describe was set.
+  // Parallel to `items`, for a client on the network: each key's shm::LookupResult on the node that
+  // replies.
   std::vector<std::uint8_t> fates;
   TIFFIN_FIELDS(self.nodes, self.items, self.copies, self.fates)
 };
@@ -387,14 +388,15 @@ struct Find {
   static constexpr Type kType = Type::kFind;
   using Reply = Whereabouts;
   Keys keys;
-  bool verify = false;  // Ask the holders too. A client that goes on to read finds out by itself.
+  // Also query the replicas. A read needs no such check, since it detects a miss.
+  bool verify = false;
   std::uint32_t budget_ms = 0;
-  bool describe = false;  // With `verify`. It is then no lookup, and so leases nothing.
+  bool describe = false;  // Needs `verify`. The request then is not a lookup, and leases nothing.
   TIFFIN_FIELDS(self.keys, self.verify, self.budget_ms, self.describe)
 };
 
-// The reads and calls of a client that shares no memory with the node. Has no answer. The numbers
-// are those of index/counts.h, and the node skips any that it does not know.
+// Reports the reads and calls of a client on the network. There is no reply. The enums are those of
+// shm/counts.h, and the node skips values that are out of range.
 struct Count {
   static constexpr Type kType = Type::kCount;
   struct Read {
@@ -456,7 +458,7 @@ struct Drain {
   TIFFIN_FIELDS(self.on)
 };
 
-// The slot alone could name another object by the time that it is used.
+// The slot alone would not do, because it could hold another object by the time that it is used.
 struct Hidden {
   std::uint32_t slot = 0;
   std::string space;
@@ -469,7 +471,7 @@ struct Hidden {
 
 struct HiddenList {
   static constexpr Type kType = Type::kHiddenList;
-  std::vector<Hidden> items;  // By slot. None at the end.
+  std::vector<Hidden> items;  // Ordered by slot. Empty at the end.
   TIFFIN_FIELDS(self.items)
 };
 
@@ -534,11 +536,11 @@ struct EventRecord : Event {
 struct Events {
   static constexpr Type kType = Type::kEvents;
   Cursor next;
-  std::vector<std::string> items;  // Each is an EventRecord, which can thus grow by itself.
+  std::vector<std::string> items;  // Each is an encoded EventRecord.
   TIFFIN_FIELDS(self.next, self.items)
 };
 
-// Answered when there is something after the cursor, or when the wait is over.
+// The node replies when there are events after the cursor, or after `wait_ms`.
 struct ReadEvents {
   static constexpr Type kType = Type::kReadEvents;
   using Reply = Events;

@@ -10,7 +10,7 @@
 namespace tiffin::wire {
 namespace {
 
-// An id that no user has, if it is not known.
+// Returns an id that no user has if the peer's is unknown.
 uid_t user_at_other_end(const Fd& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;
@@ -47,8 +47,8 @@ Result<Fd> make_socket() {
 
 Result<Fd> connect_to(std::string_view address, bool trusts_anyone) {
   TIFFIN_LET(parsed, SocketAddress::parse(address));
-  // Before connecting, since a path that is safe stays so, and one that is not can be made to look
-  // so.
+  // The path is checked before connecting: a safe path stays safe, but an unsafe one could be made
+  // to look safe afterwards.
   const std::optional<std::string> shared_folder = parsed.is_abstract() || trusts_anyone
                                                        ? std::nullopt
                                                        : find_shared_folder(std::string(address));

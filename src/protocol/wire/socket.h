@@ -1,4 +1,4 @@
-// Unix sockets by address: a path, or "@name" in the abstract namespace.
+// Creates and connects Unix sockets. An address is a path, or "@name" in the abstract namespace.
 #pragma once
 
 #include <sys/socket.h>
@@ -21,11 +21,12 @@ struct SocketAddress {
   socklen_t length = 0;
 };
 
-// Non-blocking.
+// The socket is non-blocking.
 Result<Fd> make_socket();
 
-// Fails at once if nothing listens. Unless `trusts_anyone`, it also refuses a listener that is not
-// this user or root, if others than a folder's owner could have put its socket at `address`.
+// Fails at once if nothing listens. Unless `trust_any_user` is set, it also rejects a listener of
+// another user than this one or root, if anyone but a folder's owner could have put that socket at
+// `address`.
 Result<Fd> connect_to(std::string_view address, bool trusts_anyone = false);
 
 bool peer_is_same_user(const Fd& socket);

@@ -26,7 +26,7 @@ std::optional<std::string> find_shared_folder(const std::string& path) {
   const std::filesystem::path whole = std::filesystem::absolute(path, failure);
   if (failure) return ".";
   std::deque<std::filesystem::path> names(whole.begin(), whole.end());
-  std::filesystem::path folder;  // It has no links in it.
+  std::filesystem::path folder;  // Contains no symbolic links.
   for (int links = 0; !names.empty();) {
     const std::filesystem::path name = std::move(names.front());
     names.pop_front();

@@ -1,4 +1,4 @@
-// Whether a socket's path says who listens there.
+// Checks whether another user could have placed a socket at a given path.
 #pragma once
 
 #include <optional>
@@ -6,9 +6,10 @@
 
 namespace tiffin::wire {
 
-// The first folder on the way to `path`, through symbolic links too, in which others than its owner
-// could have put the next name. With none, only the owners of those folders, root and this user can
-// decide what `path` leads to. A sticky folder such as /tmp protects the names of the last two.
+// Returns the first folder on the way to `path`, following symbolic links, in which anyone but its
+// owner could have created the next entry. If there is none, only the owners of those folders, root
+// and this user control what `path` leads to. A sticky folder such as /tmp protects the entries of
+// root and of this user.
 std::optional<std::string> find_shared_folder(const std::string& path);
 
 }  // namespace tiffin::wire

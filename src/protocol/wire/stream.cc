@@ -11,7 +11,7 @@ namespace tiffin::wire {
 namespace {
 
 constexpr std::size_t kReadBytes = 64 * kKiB;
-// A larger buffer is given back once it is empty.
+// A larger buffer is freed once it is empty.
 constexpr std::size_t kKeptBufferBytes = kMiB;
 constexpr std::size_t kMaxDescriptors = 8;
 
@@ -32,9 +32,9 @@ ssize_t receive_with_descriptors(int socket, iovec space, std::vector<Fd>& descr
   const ssize_t count = ::recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   const cmsghdr* header = count > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) return count;
-  for (std::size_t at = 0; CMSG_LEN(at) < header->cmsg_len; at += sizeof(int)) {
+  for (std::size_t offset = 0; CMSG_LEN(offset) < header->cmsg_len; offset += sizeof(int)) {
     int descriptor = -1;
-    std::memcpy(&descriptor, CMSG_DATA(header) + at, sizeof descriptor);
+    std::memcpy(&descriptor, CMSG_DATA(header) + offset, sizeof descriptor);
     descriptors.emplace_back(descriptor, lock);
   }
   return count;

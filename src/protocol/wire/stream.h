@@ -1,4 +1,4 @@
-// Frames over a non-blocking socket. For one thread at a time.
+// Stream sends and receives frames over a non-blocking socket. It is not thread-safe.
 #pragma once
 
 #include <sys/types.h>
@@ -15,7 +15,7 @@
 
 namespace tiffin::wire {
 
-// Stands between a stream and its socket. Both calls behave as send and recv do on the socket.
+// Encrypts a stream. Both calls behave as send and recv do on the socket.
 class Cipher {
  public:
   virtual ~Cipher() = default;
@@ -37,13 +37,13 @@ class Stream {
   void queue_encoded(std::string_view frames) { outgoing_ += frames; }
   std::size_t queued_bytes() const { return outgoing_.size() - sent_; }
 
-  // Sends what the socket takes, with `descriptors` if any. False if the peer is gone.
+  // Sends as much as the socket accepts, with any `descriptors`. Returns false if the peer is gone.
   bool flush(std::span<const int> descriptors = {});
 
-  // Reads a bounded amount, and any descriptors into `descriptors`. False at the end of the stream.
+  // Reads a bounded amount, and appends any descriptors. Returns false at the end of the stream.
   bool receive(std::vector<Fd>* descriptors = nullptr);
 
-  // The next whole frame. It is valid until receive() is called.
+  // Returns the next complete frame, which is valid until receive() is called.
   std::optional<Frame> next_frame();
   // The peer announced a frame beyond the limit; nothing after it can be read.
   bool oversized() const { return oversized_; }

@@ -13,7 +13,7 @@
 namespace tiffin::kernels {
 namespace {
 
-// Shorter runs are mostly partial cache lines, which streaming stores handle badly.
+// Shorter runs are mostly partial cache lines, which non-temporal stores handle badly.
 constexpr std::size_t kStreamFromRunBytes = 256;
 // A rotation is at most a chunk of one head, which is some tens of kilobytes.
 constexpr std::size_t kRotationsInSlice = 64;
@@ -90,7 +90,7 @@ void CopyPlan::scatter(std::span<const std::byte> source, std::span<const Target
   }
 }
 
-// Cuts the copy so that no part exceeds a slice.
+// Splits the copy so that no part exceeds a slice.
 void CopyPlan::add_in_parts(Copy copy) {
   const std::size_t runs_per_part =
       copy.runs == 1 ? 1 : std::max<std::size_t>(1, kSliceBytes / copy.run_bytes);
@@ -132,10 +132,10 @@ void CopyPlan::run_here() const {
 }
 
 void CopyPlan::run_numbered_slice(std::size_t slice) const {
-  // Copies wait for memory and rotations for arithmetic, so they take turns.
+  // Copies are bound by memory and rotations by arithmetic, so each slice has some of both.
   const std::size_t first = slice * kRotationsInSlice;
-  for (std::size_t at = first; at < std::min(first + kRotationsInSlice, rotations_.size()); ++at)
-    kernels::rotate(rotations_[at], true);
+  for (std::size_t i = first; i < std::min(first + kRotationsInSlice, rotations_.size()); ++i)
+    kernels::rotate(rotations_[i], true);
   // The slice after the last recorded end takes the remaining copies.
   if (slice > slice_ends_.size()) return;
   const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];

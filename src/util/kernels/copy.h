@@ -1,4 +1,5 @@
-// Copy, gather, scatter and rotate. One plan describes them all.
+// CopyPlan describes a batch of copies, gathers, scatters and RoPE rotations, and runs it on the
+// CPU. The GPU path consumes the same plan.
 #pragma once
 
 #include <cstddef>
@@ -14,20 +15,20 @@
 namespace tiffin::kernels {
 
 inline constexpr unsigned kMaxCopyThreads = 64;
-// A smaller plan fits in a core's own cache, where its reader will want it.
+// A smaller plan fits in a core's own cache, where the next reader benefits from it.
 inline constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
 
 class CopyPlan {
  public:
-  // Joins `pieces` at `target`.
+  // Concatenates `pieces` at `target`.
   void gather(std::byte* target, std::span<const Source> pieces);
-  // Fills `pieces` in order, as far as `source` goes.
+  // Fills `pieces` in order, until `source` is used up.
   void scatter(std::span<const std::byte> source, std::span<const Target> pieces);
-  // The two have runs of the same length and number.
+  // `target` and `source` must have the same number and length of runs.
   void copy(const Target& target, const Source& source) {
     add({target.data, source.data, source.run_bytes, source.runs, target.stride, source.stride});
   }
-  // Also copies the rest of each row. Its turns must outlive the plan's run.
+  // Also copies the non-rotary part of each row. The cos/sin cache must outlive the plan's run.
   void rotate(const Rotation& rotation);
 
   // Empties the plan, and keeps its memory.
@@ -36,19 +37,19 @@ class CopyPlan {
   std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }
   std::span<const Copy> copies() const { return copies_; }
 
-  // Too small for streaming stores or threads to pay.
+  // Whether the plan is too small to gain from non-temporal stores or threads.
   bool is_brief() const;
   void run_here() const;
 
-  // Runs on up to `threads` threads, the caller's among them; 0 chooses by the machine. Each asks
-  // `keep_going` between slices, and a refusal makes the result false. Either way nothing is
-  // written after the return, and all that was written is visible to other cores.
+  // Runs on up to `threads` threads including the caller's; 0 chooses by the number of cores. Each
+  // thread calls `should_continue` between slices, and false stops the plan and is returned. Either
+  // way, nothing is written after the return, and all writes are visible to other cores.
   bool run(unsigned threads, const std::function<bool()>& keep_going) const;
 
  private:
   static constexpr std::size_t kSliceBytes = 256 * kKiB;
 
-  // Inline, since most copies are single pages and a GPU takes one every 150 ns.
+  // This is inline because most copies are single pages, and a GPU consumes one every 150 ns.
   void add(const Copy& copy) {
     const std::size_t bytes = copy.runs * copy.run_bytes;
     if (bytes > kSliceBytes) {
@@ -59,7 +60,7 @@ class CopyPlan {
   }
 
   void append(const Copy& copy) {
-    // Field by field: wider loads from a Copy that was just built would stall on its stores.
+    // Copies field by field, because wider loads from a new Copy would stall on its stores.
     Copy& added = copies_.emplace_back();
     added.target = copy.target;
     added.source = copy.source;

@@ -1,11 +1,11 @@
-// The unit of a copy plan. GPU kernels read it too, so it stays plain data.
+// The unit of a copy plan. GPU kernels read this struct too, so it must stay plain data.
 #pragma once
 
 #include <cstddef>
 
 namespace tiffin::kernels {
 
-// Copies `runs` stretches of `run_bytes`. Source and target do not overlap.
+// Copies `runs` contiguous ranges of `run_bytes` each. Source and target do not overlap.
 struct Copy {
   std::byte* target;
   const std::byte* source;

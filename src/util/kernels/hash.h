@@ -1,3 +1,5 @@
+// The checksum for values on disk and on the network: XXH3 with 64 bits. It detects corruption, but
+// not forgery.
 #pragma once
 
 #include <array>
@@ -7,10 +9,9 @@
 
 namespace tiffin::kernels {
 
-// XXH3, 64 bits. It finds damage, not forgery.
 std::uint64_t hash(std::span<const std::byte> bytes, std::uint64_t seed);
 
-// The same with seed 0, of bytes that come in pieces.
+// Computes hash() with seed 0 over bytes that arrive in pieces.
 class RunningHash {
  public:
   RunningHash();

@@ -1,3 +1,4 @@
+// Iterates over the bytes of a list of strided regions, in parts of any size.
 #pragma once
 
 #include <algorithm>
@@ -7,15 +8,14 @@
 
 namespace tiffin::kernels {
 
-// Hands out the bytes of a list of regions in order, cut wherever the caller likes. A region with
-// no data stays so, which lets a list stand for bytes that are to be skipped.
+// A region with null data yields parts with null data, which can stand for bytes to skip.
 template <class Byte>
 class RegionCursor {
  public:
   RegionCursor() = default;
   explicit RegionCursor(std::span<const BasicRegion<Byte>> regions) : left_(regions) {}
 
-  // From 1 to `max_bytes` bytes. The list must have some left.
+  // Returns the next 1 to `max_bytes` bytes. The list must have some left.
   BasicRegion<Byte> next(std::size_t max_bytes) {
     for (; offset_ == left_[0].size(); offset_ = 0) left_ = left_.subspan(1);
     BasicRegion<Byte> part = left_[0];

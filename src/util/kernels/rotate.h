@@ -1,4 +1,4 @@
-// Moves rotary keys to other positions, in the vectors of instruction_set().
+// Re-applies RoPE to keys that move to other positions, with the vectors of instruction_set().
 #pragma once
 
 #include <cstdint>
@@ -9,11 +9,11 @@
 
 namespace tiffin::kernels {
 
-// Rotation::turns for `tokens` that were computed from position `from` on, and go to `to`.
+// Returns the Rotation::cos_sin_cache that moves `tokens` tokens from position `from` to `to`.
 std::vector<float> turns_between(std::span<const float> frequencies, bool interleaved,
                                  std::uint64_t from, std::uint64_t to, std::size_t tokens);
 
-// Writes the rotary part alone. With `streaming`, the caller must finish_streams().
+// Writes only the rotary part. With `non_temporal`, the caller must call fence_non_temporal().
 void rotate(const Rotation& rotation, bool streaming);
 
 }  // namespace tiffin::kernels

@@ -1,5 +1,5 @@
-// A copy that turns keys on the way, and its arithmetic. GPU kernels use both, and get the same
-// bits.
+// Describes a copy that re-applies RoPE to keys, and holds its scalar arithmetic. GPU kernels use
+// the same code, and get bit-identical results.
 #pragma once
 
 #include <cmath>
@@ -18,8 +18,8 @@ namespace tiffin::kernels {
 
 enum class Real : std::uint8_t { kFloat32, kFloat16, kBfloat16 };
 
-// Each run of `rows` is one token of one head. Its elements `start` to `start + size` are turned,
-// and the others are left alone.
+// Each run of `rows` is one token of one head. Only its elements from `start` to `start + size` are
+// rotated.
 struct Rotation {
   Copy rows;
   // For each row, `size` cosines and then `size` sines, one for each element. A pair's first
@@ -59,26 +59,26 @@ TIFFIN_ANYWHERE std::uint32_t to_float16(float value) {
   if (magnitude > 0x7f800000U) return sign | 0x7e00U;
   if (magnitude >= 0x47800000U) return sign | 0x7c00U;
   if (magnitude >= 0x38800000U) return sign | rounded(magnitude - 0x38000000U, 13);
-  // The last place of 0.5 is that of a subnormal half, so the sum does the rounding.
+  // The last bit of 0.5 has the weight of a subnormal half's last bit, so the addition rounds.
   return sign | (same_bits<std::uint32_t>(same_bits<float>(magnitude) + 0.5F) - 0x3f000000U);
 }
 
-TIFFIN_ANYWHERE float read_real(const std::byte* row, std::size_t at, Real real) {
-  if (real == Real::kFloat32) return reinterpret_cast<const float*>(row)[at];
-  const std::uint32_t bits = reinterpret_cast<const std::uint16_t*>(row)[at];
+TIFFIN_ANYWHERE float read_real(const std::byte* row, std::size_t i, Real real) {
+  if (real == Real::kFloat32) return reinterpret_cast<const float*>(row)[i];
+  const std::uint32_t bits = reinterpret_cast<const std::uint16_t*>(row)[i];
   return real == Real::kFloat16 ? from_float16(bits) : same_bits<float>(bits << 16U);
 }
 
-TIFFIN_ANYWHERE void write_real(std::byte* row, std::size_t at, Real real, float value) {
+TIFFIN_ANYWHERE void write_real(std::byte* row, std::size_t i, Real real, float value) {
   if (real == Real::kFloat32) {
-    reinterpret_cast<float*>(row)[at] = value;
+    reinterpret_cast<float*>(row)[i] = value;
   } else {
-    reinterpret_cast<std::uint16_t*>(row)[at] = static_cast<std::uint16_t>(
+    reinterpret_cast<std::uint16_t*>(row)[i] = static_cast<std::uint16_t>(
         real == Real::kFloat16 ? to_float16(value) : rounded(same_bits<std::uint32_t>(value), 16));
   }
 }
 
-// Turns one pair. `target` and `source` are a row's rotary part, and `turns` are that row's.
+// Rotates one pair. `target`, `source` and `cos_sin_cache` point at the rotary part of one row.
 TIFFIN_ANYWHERE void turn_pair(const Rotation& rotation, std::byte* target, const std::byte* source,
                                const float* turns, std::size_t pair) {
   const std::size_t first = rotation.interleaved ? 2 * pair : pair;

@@ -17,29 +17,29 @@ HWY_BEFORE_NAMESPACE();
 namespace tiffin::kernels::HWY_NAMESPACE {
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Streams the first half of the lines while the second goes through the cache, and returns the
-// bytes that it has copied: all but an odd line.
+// Copies the first half of the cache lines with non-temporal stores, interleaved with ordinary
+// stores for the second half. Returns the bytes copied, which leaves out an odd last line.
 template <class Tag>
 HWY_INLINE std::size_t copy_halves(Tag tag, std::uint8_t* to, const std::uint8_t* from,
                                    std::size_t bytes) {
-  constexpr std::size_t kLeadBytes = 1024;
-  constexpr int kIntoSecondLevel = 2;
+  constexpr std::size_t kPrefetchBytes = 1024;
+  constexpr int kIntoL2Cache = 2;
   const std::size_t half = bytes / (2 * kLineBytes) * kLineBytes;
-  for (std::size_t at = 0; at < half; at += hn::Lanes(tag)) {
-    if (const std::size_t ahead = at + kLeadBytes; ahead < half) {
-      __builtin_prefetch(from + ahead, 0, kIntoSecondLevel);
-      __builtin_prefetch(from + half + ahead, 0, kIntoSecondLevel);
-      __builtin_prefetch(to + half + ahead, 0, kIntoSecondLevel);
+  for (std::size_t offset = 0; offset < half; offset += hn::Lanes(tag)) {
+    if (const std::size_t ahead = offset + kPrefetchBytes; ahead < half) {
+      __builtin_prefetch(from + ahead, 0, kIntoL2Cache);
+      __builtin_prefetch(from + half + ahead, 0, kIntoL2Cache);
+      __builtin_prefetch(to + half + ahead, 0, kIntoL2Cache);
     }
-    hn::Stream(hn::LoadU(tag, from + at), tag, to + at);
-    hn::Store(hn::LoadU(tag, from + half + at), tag, to + half + at);
+    hn::Stream(hn::LoadU(tag, from + offset), tag, to + offset);
+    hn::Store(hn::LoadU(tag, from + half + offset), tag, to + half + offset);
   }
   return 2 * half;
 }
 
-// Only whole, aligned cache lines are streamed; the ragged ends go through the cache.
+// Only whole, aligned cache lines get non-temporal stores. The unaligned ends go through the cache.
 template <bool kHalved>
-HWY_INLINE void stream_run(std::byte* target, const std::byte* source, std::size_t bytes) {
+HWY_INLINE void copy_run(std::byte* target, const std::byte* source, std::size_t bytes) {
   const hn::CappedTag<std::uint8_t, kLineBytes> tag;
   const std::size_t head = std::min(bytes, -reinterpret_cast<std::uintptr_t>(target) % kLineBytes);
   const std::size_t end = bytes - ((bytes - head) % kLineBytes);
@@ -52,23 +52,23 @@ HWY_INLINE void stream_run(std::byte* target, const std::byte* source, std::size
 #else
   const std::size_t done = kHalved ? copy_halves(tag, to + head, from + head, end - head) : 0;
   HWY_UNROLL(4)
-  for (std::size_t at = head + done; at < end; at += hn::Lanes(tag)) {
-    hn::Stream(hn::LoadU(tag, from + at), tag, to + at);
+  for (std::size_t offset = head + done; offset < end; offset += hn::Lanes(tag)) {
+    hn::Stream(hn::LoadU(tag, from + offset), tag, to + offset);
   }
 #endif
   if (end < bytes) std::memcpy(target + end, source + end, bytes - end);
 }
 
 template <bool kHalved>
-HWY_INLINE void each_run(const Copy& copy) {
+HWY_INLINE void copy_each_run(const Copy& copy) {
   for (std::ptrdiff_t run = 0; run < static_cast<std::ptrdiff_t>(copy.runs); ++run) {
-    stream_run<kHalved>(copy.target + (run * copy.target_stride),
-                        copy.source + (run * copy.source_stride), copy.run_bytes);
+    copy_run<kHalved>(copy.target + (run * copy.target_stride),
+                      copy.source + (run * copy.source_stride), copy.run_bytes);
   }
 }
 
-void stream_runs(const Copy& copy) { each_run<false>(copy); }
-void stream_halves(const Copy& copy) { each_run<true>(copy); }
+void copy_whole_runs(const Copy& copy) { copy_each_run<false>(copy); }
+void copy_halved_runs(const Copy& copy) { copy_each_run<true>(copy); }
 
 }  // namespace tiffin::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -83,9 +83,9 @@ struct Kernel {
   void (*run)(const Copy&);
 };
 
-// On these, a streamed line holds one of a core's few fill buffers for so long that a core is far
-// from using the memory's bandwidth. Stores through the cache add the second level's buffers.
-bool streams_slowly() {
+// On these CPUs, a non-temporal store occupies one of a core's few fill buffers for so long that
+// the core cannot use the memory's bandwidth. Ordinary stores also use the L2 cache's buffers.
+bool has_slow_non_temporal_stores() {
 #ifdef __x86_64__
   return __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
          __builtin_cpu_is("cooperlake");
@@ -94,21 +94,21 @@ bool streams_slowly() {
 #endif
 }
 
-// Chosen here and not by Highway's own dispatch, whose choice other libraries in the process share.
+// Highway's own dispatch is not used, because other libraries in the process share its choice.
 const std::vector<Kernel>& kernels() {
   static const auto* const usable = [] {
     auto* all = new std::vector<Kernel>{
-        {"avx512", HWY_AVX3, HWY_CHOOSE_AVX3(stream_runs)},
-        {"avx512_halved", HWY_AVX3, HWY_CHOOSE_AVX3(stream_halves)},
-        {"avx2", HWY_AVX2, HWY_CHOOSE_AVX2(stream_runs)},
-        {"sse4", HWY_SSE4, HWY_CHOOSE_SSE4(stream_runs)},
-        {"neon", HWY_NEON, HWY_CHOOSE_NEON(stream_runs)},
+        {"avx512", HWY_AVX3, HWY_CHOOSE_AVX3(copy_whole_runs)},
+        {"avx512_halved", HWY_AVX3, HWY_CHOOSE_AVX3(copy_halved_runs)},
+        {"avx2", HWY_AVX2, HWY_CHOOSE_AVX2(copy_whole_runs)},
+        {"sse4", HWY_SSE4, HWY_CHOOSE_SSE4(copy_whole_runs)},
+        {"neon", HWY_NEON, HWY_CHOOSE_NEON(copy_whole_runs)},
     };
-    if (streams_slowly()) std::swap((*all)[0], (*all)[1]);
+    if (has_slow_non_temporal_stores()) std::swap((*all)[0], (*all)[1]);
     std::erase_if(*all, [supported = hwy::SupportedTargets()](const Kernel& kernel) {
       return kernel.run == nullptr || (kernel.target & supported) == 0;
     });
-    all->push_back({"scalar", HWY_SCALAR, HWY_CHOOSE_FALLBACK(stream_runs)});
+    all->push_back({"scalar", HWY_SCALAR, HWY_CHOOSE_FALLBACK(copy_whole_runs)});
     return all;
   }();
   return *usable;

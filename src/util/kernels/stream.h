@@ -1,4 +1,4 @@
-// Copies that bypass the cache, in the widest vectors that this CPU has.
+// Non-temporal copies, which bypass the CPU's cache, with the widest vectors that this CPU has.
 #pragma once
 
 #include <string_view>
@@ -12,24 +12,24 @@ inline constexpr std::size_t kLineBytes = 64;
 
 void stream(const Copy& copy);
 
-// Orders this thread's streamed stores before its later ones.
+// Orders this thread's non-temporal stores before its later stores.
 void finish_streams();
 
-// The benchmark's limit, which it calls through ctypes: the bare loop, with no plan and no store.
+// The bare copy loop, which the benchmark calls through ctypes to measure the hardware's limit.
 extern "C" [[gnu::visibility("default")]] void tiffin_stream_runs(std::byte* const* targets,
                                                                   const std::byte* const* sources,
                                                                   std::size_t runs,
                                                                   std::size_t run_bytes);
 
-// "avx512", "avx2", "neon" or "scalar", among others.
+// Returns the instruction set in use, such as "avx512", "avx2", "neon" or "scalar".
 std::string_view instruction_set();
-// The same, as Highway numbers it.
+// Returns Highway's number for that instruction set.
 std::int64_t highway_target();
 
-// Those that are compiled in and that this CPU runs, best first.
+// Returns the instruction sets that are compiled in and that this CPU supports, best first.
 std::vector<std::string_view> instruction_sets();
 
-// Makes the whole process use one of instruction_sets(). False if `name` is none of them.
+// Makes the whole process use one of instruction_sets(). Returns false for any other name.
 bool use_instruction_set(std::string_view name);
 
 }  // namespace tiffin::kernels

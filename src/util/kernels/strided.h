@@ -1,3 +1,4 @@
+// Converts the shape and strides of a tensor to the regions that a copy plan takes.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@
 
 namespace tiffin::kernels {
 
-// The bytes of a strided tensor in row-major order, as the fewest regions.
+// Describes a tensor's bytes in row-major order, with as few regions as possible.
 class StridedShape {
  public:
   StridedShape(std::span<const Axis> axes, std::size_t element_bytes);

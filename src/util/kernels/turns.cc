@@ -1,3 +1,4 @@
+// Computes the cosines and sines that move RoPE keys from one position to another.
 #include <algorithm>
 
 #include "util/kernels/rotate.h"
@@ -5,11 +6,11 @@
 namespace tiffin::kernels {
 namespace {
 
-// Up to this angle the series below is as good as float32.
+// Up to this angle, the Taylor series below is as accurate as float32.
 constexpr double kSmallAngle = 1.0 / 16;
 
 // Models round the product of position and frequency to float32, which at 128K is off by up to
-// 0.008. So the turn is the difference of the two rounded angles, and differs for each token.
+// 0.008. So the rotation is the difference of the two rounded angles, and differs for each token.
 double angle_between(float frequency, float from, float to) {
   return static_cast<double>(to * frequency) - static_cast<double>(from * frequency);
 }
