@@ -412,10 +412,6 @@ struct Count {
     std::uint64_t nanoseconds = 0;
     TIFFIN_FIELDS(self.operation, self.failure, self.nanoseconds)
   };
-  // These three are not sent.
-  std::uint64_t hits = 0;
-  std::uint64_t misses = 0;
-  std::uint64_t hit_bytes = 0;
   std::vector<Read> reads;
   std::vector<Call> calls;
   TIFFIN_FIELDS(self.reads, self.calls)
