@@ -161,7 +161,8 @@ Status Lookup::probe(index::Domain domain, std::string_view key, std::uint32_t h
       return {};
     if (outcome == index::Probe::kTooManyHolds) {
       return invalid(
-          "this client holds '{}' {} times, the limit; close some views, or read it once",
+          "this client has referenced '{}' {} times, which is the limit; close some views, or read "
+          "it once",
           printable(key), index::ReaderTable::kMaxHolds);
     }
     TIFFIN_TRY(pause(retries));

@@ -33,8 +33,9 @@ Result<EventCursor> EventCursor::parse(std::string_view text) {
        take_number(left, cursor.listing, 10, "") && left.empty())) {
     return cursor;
   }
-  return invalid("'{}' is no cursor; give one that came with events, or none to start now",
-                 printable(text.substr(0, 80)));
+  return invalid(
+      "'{}' is not an event cursor; give one that came with events, or none to start now",
+      printable(text.substr(0, 80)));
 }
 
 std::string EventCursor::text() const {

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 struct Secret {
-  std::uint8_t bytes[gpu::Sum::kSecretBytes];
+  std::uint8_t bytes[gpu::Xxh3State::kSecretBytes];
 };
 
 __device__ inline std::uint64_t unaligned_word(const void* bytes) {
@@ -106,14 +106,14 @@ __device__ inline std::uint64_t mix_lane(std::uint64_t own, std::uint64_t neighb
 
 // Runs one thread for each lane of each checksum. A lane depends only on the data, not on other
 // lanes.
-__global__ void accumulate(gpu::Sum* sums, std::size_t count, Secret secret) {
-  constexpr std::size_t kLanes = gpu::Sum::kLanes;
+__global__ void accumulate(gpu::Xxh3State* sums, std::size_t count, Secret secret) {
+  constexpr std::size_t kLanes = gpu::Xxh3State::kLanes;
   constexpr std::size_t kStripeBytes = 8 * kLanes;
-  constexpr std::size_t kStripesPerBlock = (gpu::Sum::kSecretBytes - kStripeBytes) / 8;
+  constexpr std::size_t kStripesPerBlock = (gpu::Xxh3State::kSecretBytes - kStripeBytes) / 8;
   constexpr std::uint64_t kPrime = 0x9e3779b1;
   const std::size_t thread = (std::size_t{blockIdx.x} * blockDim.x) + threadIdx.x;
   if (thread >= count * kLanes) return;
-  gpu::Sum& sum = sums[thread / kLanes];
+  gpu::Xxh3State& sum = sums[thread / kLanes];
   const std::size_t lane = thread % kLanes;
   const std::size_t bytes = sum.bytes;
   const auto* words = reinterpret_cast<const std::uint64_t*>(sum.value);
@@ -133,7 +133,7 @@ __global__ void accumulate(gpu::Sum* sums, std::size_t count, Secret secret) {
   for (std::size_t i = 0; i < stripes; ++i, words += kLanes) {
     total += mix_lane(words[lane], words[lane ^ 1U], keys[i]);
   }
-  constexpr std::size_t kLastKey = gpu::Sum::kSecretBytes - kStripeBytes - 7;
+  constexpr std::size_t kLastKey = gpu::Xxh3State::kSecretBytes - kStripeBytes - 7;
   sum.lanes[lane] =
       total + mix_lane(unaligned_word(last + (8 * lane)), unaligned_word(last + (8 * (lane ^ 1U))),
                        unaligned_word(&secret.bytes[kLastKey + (8 * lane)]));

@@ -5,19 +5,19 @@
 
 #include "client/cuda/kernels.cuh"
 
-#define TIFFIN_CUDA_TRY(call)                              \
-  do {                                                     \
-    if (const Failure failed = check(call)) return failed; \
+#define TIFFIN_CUDA_TRY(call)                                  \
+  do {                                                         \
+    if (const DriverError failed = check(call)) return failed; \
   } while (false)
 
 namespace tiffin::cuda {
 namespace {
 
+using gpu::DriverError;
 using gpu::Event;
-using gpu::Failure;
 using gpu::Stream;
 
-Failure check(cudaError_t error) {
+DriverError check(cudaError_t error) {
   if (error == cudaSuccess) return nullptr;
   cudaGetLastError();  // Clears the error, which a later launch would report as its own.
   return cudaGetErrorString(error);
@@ -27,8 +27,8 @@ cudaStream_t stream_of(Stream stream) { return static_cast<cudaStream_t>(stream)
 cudaEvent_t event_of(Event event) { return static_cast<cudaEvent_t>(event); }
 
 template <class... Parameters>
-Failure launch(void (*kernel)(Parameters...), Stream stream, std::size_t blocks, unsigned threads,
-               Parameters... values) {
+DriverError launch(void (*kernel)(Parameters...), Stream stream, std::size_t blocks,
+                   unsigned threads, Parameters... values) {
   void* arguments[] = {static_cast<void*>(&values)...};
   return check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(threads),
                                 arguments, 0, stream_of(stream)));
@@ -47,7 +47,7 @@ class Runtime final : public gpu::Driver {
 
   // Outside the relaxed mode, a registration or a wait on any thread would break a graph capture.
   // Tiffin's streams are never captured, so these calls are safe.
-  Failure enter(int ordinal, gpu::ThreadState* previous) override {
+  DriverError enter(int ordinal, gpu::ThreadState* previous) override {
     *previous = {nullptr, kUnchanged};
     if (get_context_ != nullptr) get_context_(&previous->context);
     TIFFIN_CUDA_TRY(cudaSetDevice(ordinal));
@@ -65,21 +65,21 @@ class Runtime final : public gpu::Driver {
     if (set_context_ != nullptr) set_context_(previous.context);
   }
 
-  Failure pci_address(int ordinal, char* text, int capacity) override {
+  DriverError pci_address(int ordinal, char* text, int capacity) override {
     return check(cudaDeviceGetPCIBusId(text, capacity, ordinal));
   }
 
-  Failure free_memory(std::size_t* bytes) override {
+  DriverError free_memory(std::size_t* bytes) override {
     std::size_t total = 0;
     return check(cudaMemGetInfo(bytes, &total));
   }
 
-  Failure allocate(std::size_t bytes, void** memory) override {
+  DriverError allocate(std::size_t bytes, void** memory) override {
     return check(cudaMalloc(memory, bytes));
   }
   void release(void* memory) override { check(cudaFree(memory)); }
 
-  Failure register_host(void* host, std::size_t bytes) override {
+  DriverError register_host(void* host, std::size_t bytes) override {
     TIFFIN_CUDA_TRY(
         cudaHostRegister(host, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped));
     void* device_address = nullptr;
@@ -92,7 +92,7 @@ class Runtime final : public gpu::Driver {
   void unregister_host(void* host) override { check(cudaHostUnregister(host)); }
 
   // With a lower priority, a short kernel would wait for all blocks of the engine's next ones.
-  Failure create_stream(Stream* stream) override {
+  DriverError create_stream(Stream* stream) override {
     int lowest = 0;
     int highest = 0;
     TIFFIN_CUDA_TRY(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
@@ -102,18 +102,18 @@ class Runtime final : public gpu::Driver {
     return nullptr;
   }
   void destroy_stream(Stream stream) override { check(cudaStreamDestroy(stream_of(stream))); }
-  Failure synchronize_stream(Stream stream) override {
+  DriverError synchronize_stream(Stream stream) override {
     return check(cudaStreamSynchronize(stream_of(stream)));
   }
 
-  Failure is_capturing(Stream stream, bool* capturing) override {
+  DriverError is_capturing(Stream stream, bool* capturing) override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     TIFFIN_CUDA_TRY(cudaStreamIsCapturing(stream_of(stream), &status));
     *capturing = status != cudaStreamCaptureStatusNone;
     return nullptr;
   }
 
-  Failure create_event(Event* event) override {
+  DriverError create_event(Event* event) override {
     cudaEvent_t created = nullptr;
     TIFFIN_CUDA_TRY(
         cudaEventCreateWithFlags(&created, cudaEventDisableTiming | cudaEventBlockingSync));
@@ -121,24 +121,24 @@ class Runtime final : public gpu::Driver {
     return nullptr;
   }
   void destroy_event(Event event) override { check(cudaEventDestroy(event_of(event))); }
-  Failure record(Event event, Stream stream) override {
+  DriverError record(Event event, Stream stream) override {
     return check(cudaEventRecord(event_of(event), stream_of(stream)));
   }
-  Failure make_stream_wait(Stream stream, Event event) override {
+  DriverError make_stream_wait(Stream stream, Event event) override {
     return check(cudaStreamWaitEvent(stream_of(stream), event_of(event), 0));
   }
 
-  Failure query(Event event, bool* passed) override {
+  DriverError query(Event event, bool* passed) override {
     const cudaError_t state = cudaEventQuery(event_of(event));
     *passed = state == cudaSuccess;
     return state == cudaErrorNotReady ? nullptr : check(state);
   }
-  Failure synchronize_event(Event event) override {
+  DriverError synchronize_event(Event event) override {
     return check(cudaEventSynchronize(event_of(event)));
   }
 
-  Failure copy(Stream stream, void* const* targets, const void* const* sources,
-               const std::size_t* sizes, std::size_t count) override {
+  DriverError copy(Stream stream, void* const* targets, const void* const* sources,
+                   const std::size_t* sizes, std::size_t count) override {
 #if CUDART_VERSION >= 13000
     cudaMemcpyAttributes attributes{};
     attributes.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
@@ -157,8 +157,8 @@ class Runtime final : public gpu::Driver {
     return nullptr;
   }
 
-  Failure gather(Stream stream, const kernels::Copy* copies, std::size_t count,
-                 std::size_t total_bytes, unsigned blocks) override {
+  DriverError gather(Stream stream, const kernels::Copy* copies, std::size_t count,
+                     std::size_t total_bytes, unsigned blocks) override {
     // Each copy gets as many threads as can keep all of their loads in flight.
     unsigned width = kWarpThreads;
     while (width < kBlockThreads && 2 * width * kBytesInFlight <= total_bytes / count) width *= 2;
@@ -167,17 +167,17 @@ class Runtime final : public gpu::Driver {
                   copies, count, width);
   }
 
-  Failure rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,
-                 unsigned blocks) override {
+  DriverError rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,
+                     unsigned blocks) override {
     return launch(cuda::rotate, stream, std::min<std::size_t>(count, blocks), kBlockThreads,
                   rotations, count);
   }
 
-  Failure accumulate(Stream stream, gpu::Sum* sums, std::size_t count,
-                     const std::uint8_t* key) override {
+  DriverError accumulate(Stream stream, gpu::Xxh3State* sums, std::size_t count,
+                         const std::uint8_t* key) override {
     Secret secret;
     std::memcpy(secret.bytes, key, sizeof secret.bytes);
-    return launch(cuda::accumulate, stream, count, gpu::Sum::kLanes, sums, count, secret);
+    return launch(cuda::accumulate, stream, count, gpu::Xxh3State::kLanes, sums, count, secret);
   }
 
  private:

@@ -63,7 +63,7 @@ auto Context::deleter(void (Driver::*destroy)(void*)) const {
   return [self = *this, destroy](void* resource) {
     static_cast<void>(run_unless_exiting(self, "free a resource", [&](Driver& driver) {
       (driver.*destroy)(resource);
-      return Failure();
+      return DriverError();
     }));
   };
 }

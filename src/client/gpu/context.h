@@ -26,7 +26,7 @@ class Context {
   template <class F>
   Status run(std::string_view action, F call) const {
     ThreadState previous;
-    Failure failed = driver_->enter(ordinal_, &previous);
+    DriverError failed = driver_->enter(ordinal_, &previous);
     if (failed == nullptr) failed = call(*driver_);
     driver_->leave(previous);
     if (failed == nullptr) return {};
@@ -53,7 +53,7 @@ class Context {
 }  // namespace tiffin::gpu
 
 // Propagates a DriverError.
-#define TIFFIN_GPU_TRY(call)                                           \
-  do {                                                                 \
-    if (const ::tiffin::gpu::Failure failed_ = (call)) return failed_; \
+#define TIFFIN_GPU_TRY(call)                                               \
+  do {                                                                     \
+    if (const ::tiffin::gpu::DriverError failed_ = (call)) return failed_; \
   } while (false)

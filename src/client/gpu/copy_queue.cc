@@ -12,13 +12,13 @@ using kernels::Rotation;
 // Rotation reads single elements, so it needs more multiprocessors to keep up with the bus.
 constexpr unsigned kRotationBlocksPerCopyBlock = 4;
 
-Failure copy_one(Driver& driver, Stream stream, void* target, const void* source,
-                 std::size_t bytes) {
+DriverError copy_one(Driver& driver, Stream stream, void* target, const void* source,
+                     std::size_t bytes) {
   return driver.copy(stream, &target, &source, &bytes, 1);
 }
 
 // Makes `later` wait for all the work that is queued on `earlier`.
-Failure order(Driver& driver, Stream earlier, Stream later, const Handle& event) {
+DriverError order(Driver& driver, Stream earlier, Stream later, const Handle& event) {
   TIFFIN_GPU_TRY(driver.record(event.get(), earlier));
   return driver.make_stream_wait(later, event.get());
 }
@@ -72,7 +72,7 @@ Result<CopyQueue::Ticket> CopyQueue::submit(std::string_view action, Enqueue enq
   const std::scoped_lock lock(mutex_);
   const Ticket ticket = last_ + 1;
   TIFFIN_TRY(context_.run(action, [&](Driver& driver) {
-    Failure failed =
+    DriverError failed =
         ticket > kMaxBatchesInFlight ? wait_with(driver, ticket - kMaxBatchesInFlight) : nullptr;
     if (failed == nullptr) failed = enqueue(driver, slots_[ticket % kMaxBatchesInFlight]);
     if (failed != nullptr) {
@@ -96,7 +96,7 @@ Result<CopyQueue::Ticket> CopyQueue::copy(std::span<const Copy>& copies, Directi
 }
 
 // Every batch passes through both streams in the same order, which makes batches end in order.
-Failure CopyQueue::enqueue_to_device(Driver& driver, const Slot& slot, unsigned blocks) {
+DriverError CopyQueue::enqueue_to_device(Driver& driver, const Slot& slot, unsigned blocks) {
   if (const std::size_t count = batch_.kernel_copies(); count > 0)
     batch_.engine_copies().add(slot.device_list, slot.host_list, count * sizeof(Copy));
   TIFFIN_GPU_TRY(run_engines(driver, batch_.engine_copies()));
@@ -105,7 +105,7 @@ Failure CopyQueue::enqueue_to_device(Driver& driver, const Slot& slot, unsigned 
   return driver.record(slot.ended.get(), kernel_stream_.get());
 }
 
-Failure CopyQueue::enqueue_to_host(Driver& driver, const Slot& slot, unsigned blocks) {
+DriverError CopyQueue::enqueue_to_host(Driver& driver, const Slot& slot, unsigned blocks) {
   if (const std::size_t count = batch_.kernel_copies(); count > 0) {
     TIFFIN_GPU_TRY(copy_one(driver, kernel_stream_.get(), slot.device_list, slot.host_list,
                             count * sizeof(Copy)));
@@ -116,12 +116,12 @@ Failure CopyQueue::enqueue_to_host(Driver& driver, const Slot& slot, unsigned bl
   return driver.record(slot.ended.get(), engine_stream_.get());
 }
 
-Failure CopyQueue::run_engines(Driver& driver, const EngineCopies& copies) const {
+DriverError CopyQueue::run_engines(Driver& driver, const EngineCopies& copies) const {
   return driver.copy(engine_stream_.get(), copies.targets.data(), copies.sources.data(),
                      copies.sizes.data(), copies.sizes.size());
 }
 
-Failure CopyQueue::run_kernel(Driver& driver, const Slot& slot, unsigned blocks) const {
+DriverError CopyQueue::run_kernel(Driver& driver, const Slot& slot, unsigned blocks) const {
   if (batch_.kernel_copies() == 0) return nullptr;
   return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(slot.device_list),
                        batch_.kernel_copies(), batch_.bytes(), blocks);
@@ -150,7 +150,7 @@ Status CopyQueue::wait(Ticket ticket) {
 }
 
 // If another thread has just reused the slot, this waits for that later batch, which is harmless.
-Failure CopyQueue::wait_with(Driver& driver, Ticket ticket) {
+DriverError CopyQueue::wait_with(Driver& driver, Ticket ticket) {
   Ticket known = known_ended_;
   if (ticket <= known) return nullptr;
   TIFFIN_GPU_TRY(driver.synchronize_event(slots_[ticket % kMaxBatchesInFlight].ended.get()));

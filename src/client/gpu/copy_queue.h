@@ -52,11 +52,11 @@ class CopyQueue {
 
   template <class Enqueue>
   Result<Ticket> submit(std::string_view action, Enqueue enqueue);
-  Failure enqueue_to_device(Driver& driver, const Slot& slot, unsigned blocks);
-  Failure enqueue_to_host(Driver& driver, const Slot& slot, unsigned blocks);
-  Failure run_engines(Driver& driver, const EngineCopies& copies) const;
-  Failure run_kernel(Driver& driver, const Slot& slot, unsigned blocks) const;
-  Failure wait_with(Driver& driver, Ticket ticket);
+  DriverError enqueue_to_device(Driver& driver, const Slot& slot, unsigned blocks);
+  DriverError enqueue_to_host(Driver& driver, const Slot& slot, unsigned blocks);
+  DriverError run_engines(Driver& driver, const EngineCopies& copies) const;
+  DriverError run_kernel(Driver& driver, const Slot& slot, unsigned blocks) const;
+  DriverError wait_with(Driver& driver, Ticket ticket);
 
   Context context_;
   Memory host_lists_;

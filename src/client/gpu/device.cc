@@ -25,7 +25,7 @@ Result<std::unique_ptr<Device>> Device::create(const Context& context) {
   TIFFIN_LET(to_device, CopyQueue::create(context));
   TIFFIN_LET(to_host, CopyQueue::create(context));
   TIFFIN_LET(sums_stream, context.create_stream());
-  TIFFIN_LET(sums, context.allocate_pinned(kMaxSumsAtOnce * sizeof(Sum)));
+  TIFFIN_LET(sums, context.allocate_pinned(kMaxSumsAtOnce * sizeof(Xxh3State)));
   std::unique_ptr<Device> device(new Device(context));
   device->numa_node_ = numa_node_of(address.data());
   device->to_device_ = std::move(to_device);
@@ -37,21 +37,21 @@ Result<std::unique_ptr<Device>> Device::create(const Context& context) {
 
 Result<std::vector<std::uint64_t>> Device::checksums(
     std::span<const std::span<const std::byte>> values) {
-  static_assert(sizeof XXH3_kSecret == Sum::kSecretBytes);
+  static_assert(sizeof XXH3_kSecret == Xxh3State::kSecretBytes);
   const std::scoped_lock lock(sums_mutex_);
   std::vector<std::uint64_t> merged;
   while (merged.size() < values.size()) {
-    const std::span sums(reinterpret_cast<Sum*>(sums_.get()),
+    const std::span sums(reinterpret_cast<Xxh3State*>(sums_.get()),
                          std::min(kMaxSumsAtOnce, values.size() - merged.size()));
-    for (std::size_t i = merged.size(); Sum& sum : sums) {
+    for (std::size_t i = merged.size(); Xxh3State& sum : sums) {
       sum = {values[i].data(), values[i].size(), XXH3_INIT_ACC};
       ++i;
     }
-    TIFFIN_TRY(context_.run("verify what it read", [&](Driver& driver) {
+    TIFFIN_TRY(context_.run("compute checksums", [&](Driver& driver) {
       TIFFIN_GPU_TRY(driver.accumulate(sums_stream_.get(), sums.data(), sums.size(), XXH3_kSecret));
       return driver.synchronize_stream(sums_stream_.get());
     }));
-    for (const Sum& sum : sums) {
+    for (const Xxh3State& sum : sums) {
       merged.push_back(XXH3_mergeAccs(sum.lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
                                       sum.bytes * XXH_PRIME64_1));
     }

@@ -73,7 +73,7 @@ Status check_direct_mode(const DirectReader::Library& library) {
   if (allowed != nullptr && std::string_view(allowed) == "1") return {};
   DirectReader::Library::Properties properties{};
   if (const int error = library.get_properties(&properties).error; error != 0) {
-    return fail(Code::kUnavailable, "cuFile does not give its mode (error {}); run gdscheck",
+    return fail(Code::kUnavailable, "cuFile cannot report its mode (error {}); run gdscheck",
                 error);
   }
   if (properties.direct_targets != 0) return {};
@@ -91,23 +91,23 @@ Result<std::unique_ptr<DirectReader>> DirectReader::open(Device& device) {
     static const auto* const loaded = new Result<Library>(load_library());
     library = loaded;
     usable = loaded->ok() ? check_direct_mode(**loaded) : loaded->error();
-    return Failure();
+    return DriverError();
   }));
   TIFFIN_TRY(usable);
   TIFFIN_LET(buffer, device.context().allocate(kBufferBytes));
-  TIFFIN_TRY(device.context().run("take reads", [&](Driver& /*driver*/) {
+  TIFFIN_TRY(device.context().run("register a buffer with cuFile", [&](Driver& /*driver*/) {
     // Without this, cuFile goes through buffers of its own, which is only slower.
     (*library)->register_buffer(buffer.get(), kBufferBytes, 0);
-    return Failure();
+    return DriverError();
   }));
   return std::make_unique<DirectReader>(device, **library, std::move(buffer));
 }
 
 DirectReader::~DirectReader() {
-  static_cast<void>(device_.context().run("end its reads", [&](Driver& /*driver*/) {
+  static_cast<void>(device_.context().run("deregister from cuFile", [&](Driver& /*driver*/) {
     for (const auto& [path, file] : files_) library_.deregister_file(file.handle);
     library_.deregister_buffer(buffer_.get());
-    return Failure();
+    return DriverError();
   }));
 }
 
@@ -140,7 +140,7 @@ Status DirectReader::read(std::span<const FileRead> reads) {
                                            static_cast<off_t>(reads[i].buffer_offset));
       if (result < 0) error = result == -1 ? errno : -result;
     }
-    return Failure();
+    return DriverError();
   };
   const auto helpers =
       static_cast<unsigned>(std::clamp<std::size_t>(reads.size(), 1, kMostAtOnce) - 1);

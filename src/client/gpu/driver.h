@@ -15,12 +15,12 @@ inline constexpr std::uint32_t kDriverVersion = 3;
 inline constexpr const char* kDriverEntry = "tiffin_gpu_driver";
 
 // Null for success. The text is never freed.
-using Failure = const char*;
+using DriverError = const char*;
 using Stream = void*;
 using Event = void*;
 
 // The state of XXH3's accumulation over a value of more than 240 bytes, aligned to 8.
-struct Sum {
+struct Xxh3State {
   static constexpr std::size_t kSecretBytes = 192;
   static constexpr std::size_t kLanes = 8;
 
@@ -40,46 +40,46 @@ struct ThreadState {
 class Driver {
  public:
   virtual ~Driver() = default;
-  virtual Failure enter(int ordinal, ThreadState* previous) = 0;
+  virtual DriverError enter(int ordinal, ThreadState* previous) = 0;
   virtual void leave(const ThreadState& previous) = 0;
 
   // Such as "0000:3B:00.0".
-  virtual Failure pci_address(int ordinal, char* text, int capacity) = 0;
-  virtual Failure free_memory(std::size_t* bytes) = 0;
-  virtual Failure allocate(std::size_t bytes, void** memory) = 0;
+  virtual DriverError pci_address(int ordinal, char* text, int capacity) = 0;
+  virtual DriverError free_memory(std::size_t* bytes) = 0;
+  virtual DriverError allocate(std::size_t bytes, void** memory) = 0;
   virtual void release(void* memory) = 0;
   // Pins the memory, and maps it for all devices at its host address.
-  virtual Failure register_host(void* host, std::size_t bytes) = 0;
+  virtual DriverError register_host(void* host, std::size_t bytes) = 0;
   virtual void unregister_host(void* host) = 0;
 
   // The stream has the highest priority, and does not synchronize with the default stream.
-  virtual Failure create_stream(Stream* stream) = 0;
+  virtual DriverError create_stream(Stream* stream) = 0;
   virtual void destroy_stream(Stream stream) = 0;
-  virtual Failure synchronize_stream(Stream stream) = 0;
-  virtual Failure is_capturing(Stream stream, bool* capturing) = 0;
+  virtual DriverError synchronize_stream(Stream stream) = 0;
+  virtual DriverError is_capturing(Stream stream, bool* capturing) = 0;
 
-  virtual Failure create_event(Event* event) = 0;
+  virtual DriverError create_event(Event* event) = 0;
   virtual void destroy_event(Event event) = 0;
-  virtual Failure record(Event event, Stream stream) = 0;
-  virtual Failure make_stream_wait(Stream stream, Event event) = 0;
-  virtual Failure query(Event event, bool* passed) = 0;
+  virtual DriverError record(Event event, Stream stream) = 0;
+  virtual DriverError make_stream_wait(Stream stream, Event event) = 0;
+  virtual DriverError query(Event event, bool* passed) = 0;
   // Blocks without spinning.
-  virtual Failure synchronize_event(Event event) = 0;
+  virtual DriverError synchronize_event(Event event) = 0;
 
   // The rest only queue their work.
 
   // Uses the copy engines, in any order. The host side of each copy must be within one
   // registration.
-  virtual Failure copy(Stream stream, void* const* targets, const void* const* sources,
-                       const std::size_t* sizes, std::size_t count) = 0;
+  virtual DriverError copy(Stream stream, void* const* targets, const void* const* sources,
+                           const std::size_t* sizes, std::size_t count) = 0;
   // These run kernels of at most `blocks` thread blocks. The lists, and all memory that they point
   // at, must be accessible to the GPU.
-  virtual Failure gather(Stream stream, const kernels::Copy* copies, std::size_t count,
-                         std::size_t total_bytes, unsigned blocks) = 0;
-  virtual Failure rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,
-                         unsigned blocks) = 0;
-  virtual Failure accumulate(Stream stream, Sum* sums, std::size_t count,
-                             const std::uint8_t* secret) = 0;
+  virtual DriverError gather(Stream stream, const kernels::Copy* copies, std::size_t count,
+                             std::size_t total_bytes, unsigned blocks) = 0;
+  virtual DriverError rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,
+                             unsigned blocks) = 0;
+  virtual DriverError accumulate(Stream stream, Xxh3State* sums, std::size_t count,
+                                 const std::uint8_t* secret) = 0;
 };
 
 }  // namespace tiffin::gpu

@@ -66,7 +66,7 @@ Result<Gpu> Gpu::after(std::uintptr_t stream) const {
   TIFFIN_LET(event, device_->take_event());
   auto* const marked = reinterpret_cast<gpu::Stream>(stream);  // NOLINT(performance-no-int-to-ptr)
   bool is_capturing = false;
-  TIFFIN_TRY(device_->context().run("mark a stream", [&](gpu::Driver& driver) {
+  TIFFIN_TRY(device_->context().run("record an event on the stream", [&](gpu::Driver& driver) {
     TIFFIN_GPU_TRY(driver.is_capturing(marked, &is_capturing));
     return is_capturing ? nullptr : driver.record(event.get(), marked);
   }));

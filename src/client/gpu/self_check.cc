@@ -60,8 +60,8 @@ Status check_copies(Device& device, const TestMemory& memory) {
 
 Error wrong_result(const Device& device, std::string_view what) {
   return fail(Code::kUnavailable,
-              "GPU {} got a test's {} wrong, so it is not used; check its driver", device.ordinal(),
-              what);
+              "GPU {} computed a wrong {} in its self-test, so it is not used; check its driver",
+              device.ordinal(), what);
 }
 
 // The device holds `sent` at this point.

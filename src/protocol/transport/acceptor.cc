@@ -82,7 +82,7 @@ void Acceptor::take(Fd socket, std::string peer) {
   if (guests_.size() >= kMaxLinks || strangers_ >= kMaxStrangers) return;
   Guest& guest = guests_.emplace_back();
   guest.socket = link->socket().get();
-  Result<std::thread> thread = start_thread("tiffin-link", [this, &guest, link] {
+  Result<std::thread> thread = start_thread("tiffin-conn", [this, &guest, link] {
     Link own = std::move(*link);
     host(guest, own);
     const std::scoped_lock ending(mutex_);

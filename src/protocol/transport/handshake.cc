@@ -31,7 +31,10 @@ Status start_tls(Link& link, std::string key, bool is_server, bool for_session) 
   if (!for_session) tls->read_ahead();
   for (Tls::Step step = tls->shake_hands(); step != Tls::Step::kDone; step = tls->shake_hands()) {
     if (step == Tls::Step::kFailed) {
-      return fail(Code::kUnavailable, "TLS with {} failed; check what lies between", link.peer());
+      return fail(
+          Code::kUnavailable,
+          "the TLS handshake with {} failed; check for a proxy or firewall between the hosts",
+          link.peer());
     }
     TIFFIN_TRY(link.sleep(step == Tls::Step::kWantsToRead ? POLLIN : POLLOUT));
   }
@@ -78,7 +81,7 @@ Status exchange_proofs(Link& link, const Terms& terms, const std::string& secret
                                 : proof.error();
   }
   if (is_same_signature(proof->signature, sign(secret, "node", transcript))) return {};
-  return fail(Code::kUnavailable, "what listens on {} does not know the token; check the address",
+  return fail(Code::kUnavailable, "what listens on {} does not have the token; check the address",
               link.peer());
 }
 

@@ -96,7 +96,7 @@ Status Link::verify_checksum(const kernels::RunningHash& sum) {
   if (!sent.ok()) return fail_for_good(sent.error());
   if (sent->sum == sum.value()) return {};
   return fail_for_good(fail(Code::kUnavailable,
-                            "bytes from {} arrived damaged and were dropped; check the network",
+                            "corrupt bytes arrived from {} and were dropped; check the network",
                             peer_));
 }
 

@@ -38,7 +38,8 @@ Result<Reply> open_reply(const Letter& letter, std::string_view peer) {
     if (auto reply = wire::decode<Reply>(letter.body)) return std::move(*reply);
   } else if (letter.type == wire::Refusal::kType) {
     if (const auto refusal = wire::decode<wire::Refusal>(letter.body)) {
-      return fail(refusal->code, "the node at {} says: {}", peer, printable(refusal->message));
+      return fail(refusal->code, "the node at {} returned an error: {}", peer,
+                  printable(refusal->message));
     }
   }
   return malformed(peer);

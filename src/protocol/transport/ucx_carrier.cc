@@ -39,7 +39,7 @@ class TagCarrier final : public UcxCarrier {
 
   Status start() {
     if (is_over_limit_) {
-      return fail(Code::kUnavailable, "{} links use UCX already; give clients fewer streams",
+      return fail(Code::kUnavailable, "{} connections use UCX already; give clients fewer streams",
                   ucx_->max_workers);
     }
     TIFFIN_LET(bell, Bell::create());
@@ -51,7 +51,8 @@ class TagCarrier final : public UcxCarrier {
     TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_efd(worker_, &events_), "wait for events"));
     ucp_address_t* address = nullptr;
     std::size_t size = 0;
-    TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_address(worker_, &address, &size), "name itself"));
+    TIFFIN_TRY(ucx_->check(api_.ucp_worker_get_address(worker_, &address, &size),
+                           "get its worker's address"));
     ours_ = {std::string(reinterpret_cast<const char*>(address), size), random_word(),
              ucx_->only_shares_memory};
     api_.ucp_worker_release_address(worker_, address);

@@ -6,7 +6,7 @@ namespace {
 constexpr std::chrono::milliseconds kLongestTest{1000};
 
 Result<std::unique_ptr<UcxCarrier>> carrier_for(const Link& link, const UcxSource& source) {
-  if (!source || link.is_encrypted()) return invalid("UCX was not offered on this link");
+  if (!source || link.is_encrypted()) return invalid("UCX was not offered on this connection");
   TIFFIN_LET(ucx, source(address_of(link.socket())));
   return make_ucx_carrier(ucx);
 }

@@ -9,7 +9,7 @@ void UcxMonitor::count(std::string_view peer, const Status& uses_ucx) {
   }
   const std::uint64_t total = ++fallbacks_;
   if (!log_throttle_.allow()) return;
-  log_warning("the link with {} uses TCP instead of UCX ({} so far): {}", peer, total,
+  log_warning("the connection with {} uses TCP instead of UCX ({} so far): {}", peer, total,
               uses_ucx.error().message);
 }
 

@@ -23,7 +23,7 @@ uid_t user_at_other_end(const Fd& socket) {
 Result<SocketAddress> SocketAddress::parse(std::string_view address) {
   SocketAddress parsed;
   if (address.find("://") != std::string_view::npos) {
-    return invalid("'{}' is no socket's path; a node on the network is tcp://HOST:PORT",
+    return invalid("'{}' is not a socket path; a node on the network is tcp://HOST:PORT",
                    printable(address));
   }
   if (address.empty() || address.find('\0') != std::string_view::npos) {

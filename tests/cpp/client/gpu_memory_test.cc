@@ -1,4 +1,4 @@
-// How a GPU reaches the host's memory: the arena's registration, and the staging ring.
+// Tests how a GPU accesses host memory: through the arena's registration, or the staging ring.
 #include "client/gpu/transfer.h"
 #include "cluster_rig.h"
 #include "gpu_rig.h"
@@ -8,11 +8,11 @@ namespace {
 
 class GpuHostMemory : public FakeGpuTest {
  protected:
-  // Blocks of 24 KiB, which makes several windows, batches and ring buffers of them.
+  // This many blocks of 24 KiB fill several windows, batches and staging buffers.
   static constexpr std::size_t kManyBlocks = 1100;
   static constexpr std::size_t kManyTokens = 4 * kManyBlocks;
 
-  // Returns how many tokens were saved, having checked that those load.
+  // Returns how many tokens were saved, after checking that they load correctly.
   static std::uint64_t save_and_load_many(const Client& client, std::uint32_t seed,
                                           int ordinal = kSoundGpu) {
     const std::size_t bytes = kManyBlocks * GpuCache::kRunBytes * 6;
@@ -67,7 +67,7 @@ TEST_F(GpuHostMemory, TheFakeRefusesWhatADriverWould) {
   EXPECT_TRUE(copy(gpu::Method::kKernel));
 
   gpu::Driver* driver = nullptr;
-  must(context.run("start", [&](gpu::Driver& used) { return driver = &used, gpu::Failure(); }));
+  must(context.run("start", [&](gpu::Driver& used) { return driver = &used, gpu::DriverError(); }));
   fake.capturing_stream = 7;
   std::size_t free_bytes = 0;
   EXPECT_NE(driver->free_memory(&free_bytes), nullptr);
@@ -98,8 +98,9 @@ TEST_F(GpuHostMemory, NoCallWaitsForARegistration) {
   register_arena(rig.client);
 }
 
-TEST_F(GpuHostMemory, ARefusedPartLeavesTheRestToTheRing) {
-  // Only the arena's last part, of 8 MiB, is small enough, and a put has it registered first.
+TEST_F(GpuHostMemory, AfterARejectedRegistrationTheRestIsStaged) {
+  // Only the arena's last part, of 8 MiB, is small enough, and a put makes it the first to
+  // register.
   fake.max_registration_bytes = 8 * kMiB;
   fake.free_bytes = 0;
   const Rig rig(40 * kMiB);
@@ -122,7 +123,7 @@ TEST_F(GpuHostMemory, ARefusedPartLeavesTheRestToTheRing) {
 }
 
 TEST_F(GpuHostMemory, PageTablesAreMeasuredAndStayWithinTheirLimit) {
-  // The fake's tables take 4 KiB for each part, and the next part is reckoned at 2 MiB.
+  // The fake's tables take 4 KiB for each part, and the next part is estimated at 2 MiB.
   const ScopedVariable parts("TIFFIN_GPU_REGISTRATION_SIZE", "2MiB");
   const ScopedVariable limit("TIFFIN_GPU_PAGE_TABLE_SIZE", "2056KiB");
   const Rig rig(16 * kMiB);
@@ -136,7 +137,7 @@ TEST_F(GpuHostMemory, PageTablesAreMeasuredAndStayWithinTheirLimit) {
   expect_round_trip(rig.client, "across", 1000);
 }
 
-TEST_F(GpuHostMemory, AllOfAClientsLifeIsSafeDuringACapture) {
+TEST_F(GpuHostMemory, AClientsWholeLifecycleIsSafeDuringAGraphCapture) {
   fake.capturing_stream = 7;
   {
     const Rig rig(8 * kMiB);
@@ -165,7 +166,7 @@ TEST_F(GpuHostMemory, AStoreThatIsTooSmallKeepsAsLongAPrefixAsFromTheHost) {
   EXPECT_EQ(save_and_load_many(for_gpu.client, 1), from_host);
 }
 
-TEST_F(GpuHostMemory, APutThatWaitsForRoomNeverWaitsForItsOwnReservation) {
+TEST_F(GpuHostMemory, APutThatWaitsForSpaceNeverWaitsForItsOwnReservation) {
   const Rig rig(12 * kMiB);
   const GpuBytes value(pattern(9 * kMiB, 1));
   const Source whole = source_of(value.text);

@@ -1,9 +1,10 @@
-// KV on a GPU, with the CUDA module's own source running on a fake runtime.
+// Tests saving and loading KV on a GPU, with the real CUDA module running on a fake runtime.
 #include "client/gpu/transfer.h"
 #include "disk_rig.h"
 #include "gpu_rig.h"
 #include "util/kernels/copy.h"
 #include "util/kernels/hash.h"
+#include "util/log.h"
 
 namespace tiffin::test {
 namespace {
@@ -13,7 +14,7 @@ using ::testing::ElementsAre;
 
 class GpuPath : public FakeGpuTest {
  protected:
-  // All its blocks are then on disk only.
+  // Afterwards, all the blocks are on disk only.
   Client save_to_disk(DiskRig& rig) const {
     must(kv::save(rig.client(), prompt, source.pages, all));
     rig.restart();
@@ -23,7 +24,12 @@ class GpuPath : public FakeGpuTest {
   void expect_fall_back_to_the_arena(std::string_view reason) {
     DiskRig rig(16 * kMiB);
     const Client direct = save_to_disk(rig);
+    std::atomic<int> warnings = 0;
+    const LogSink sink(LogLevel::kWarning, [&](LogLevel /*level*/, std::string_view message) {
+      warnings += message.find(reason) != std::string_view::npos;
+    });
     EXPECT_EQ(must(kv::load(direct, prompt, target.pages, all)), 32);
+    EXPECT_EQ(warnings, 1);
     EXPECT_EQ(target.memory, source.memory);
     EXPECT_EQ(rig->stat("promotions"), 8);
     EXPECT_THAT(message_of(direct.gpu_direct_status()), HasSubstr(reason));
@@ -97,7 +103,7 @@ TEST_F(GpuPath, EachMethodCopiesAnyShapesAsTheCpuDoes) {
   }
 }
 
-TEST_F(GpuPath, ItsChecksumIsTheDisksAtEveryLength) {
+TEST_F(GpuPath, TheGpusChecksumMatchesTheCpusAtEveryLength) {
   const GpuBytes on_gpu(pattern(5000, 3));
   const std::string& bytes = on_gpu.text;
   std::vector<std::span<const std::byte>> values;
@@ -157,7 +163,7 @@ TEST_F(GpuPath, ASaveWaitsForTheStepThatWritesItsBlocks) {
   EXPECT_EQ(fresh.memory, source.memory);
 }
 
-TEST_F(GpuPath, TheFirstLayerCanBeUsedWhileAnAssuredLoadGoesOn) {
+TEST_F(GpuPath, TheFirstLayerCanBeUsedWhileAnAssuredLoadContinues) {
   const Rig rig;
   register_arena(rig.client);
   must(kv::save(rig.client, prompt, source.pages, all));
@@ -183,7 +189,7 @@ TEST_F(GpuPath, TheFirstLayerCanBeUsedWhileAnAssuredLoadGoesOn) {
   EXPECT_FALSE(missing.is_assured());
 }
 
-TEST_F(GpuPath, ADirectLoadPassesTheArenaBy) {
+TEST_F(GpuPath, ADirectLoadBypassesTheArena) {
   DiskRig rig(16 * kMiB, DiskIo::kAuto, 2);
   const Client direct = save_to_disk(rig);
   const kv::LeasedPrefix leased = must(kv::lease(direct, prompt, 1h));
@@ -194,23 +200,23 @@ TEST_F(GpuPath, ADirectLoadPassesTheArenaBy) {
   must(direct.gpu_direct_status());
 }
 
-TEST_F(GpuPath, DirectLoadsGiveWayIfCuFileRefusesTheFiles) {
+TEST_F(GpuPath, DirectLoadsFallBackIfCuFileRefusesTheFiles) {
   fake.refuses_files = 1;
   expect_fall_back_to_the_arena("refuses their file system");
 }
 
-TEST_F(GpuPath, DirectLoadsGiveWayInCompatibilityMode) {
+TEST_F(GpuPath, DirectLoadsFallBackInCompatibilityMode) {
   fake.is_in_compatibility_mode = 1;
   expect_fall_back_to_the_arena("compatibility mode");
   EXPECT_EQ(fake.file_bytes, 0);
 }
 
-TEST_F(GpuPath, DirectLoadsGiveWayIfAReadFails) {
+TEST_F(GpuPath, DirectLoadsFallBackIfAReadFails) {
   fake.fails_file_reads = 1;
   expect_fall_back_to_the_arena("read failed with error 5");
 }
 
-TEST_F(GpuPath, ADamagedBlockNeverReachesItsPage) {
+TEST_F(GpuPath, ACorruptBlockNeverReachesItsPage) {
   DiskRig rig(16 * kMiB);
   const Client direct = save_to_disk(rig);
   std::fstream file(rig.file("payloads"), std::ios::in | std::ios::out | std::ios::binary);
@@ -227,7 +233,7 @@ TEST_F(GpuPath, ADamagedBlockNeverReachesItsPage) {
   EXPECT_EQ(rig->stat("disk_errors"), 1);
 }
 
-TEST_F(GpuPath, KeysAreTurnedToTheBitsThatTheCpuGives) {
+TEST_F(GpuPath, RopeIsBitIdenticalToTheCpus) {
   const Rig rig(64 * kMiB);
   for (std::uint64_t seed = 4; seed < 18; ++seed) expect_turned_as_on_the_cpu(rig.client, seed);
   EXPECT_GT(fake.launches, 0);

@@ -1,3 +1,4 @@
+// Tests Client::wait and asynchronous jobs, including their cancellation.
 #include <poll.h>
 
 #include "support.h"
@@ -48,7 +49,7 @@ TEST(Job, SignalsItsDescriptorWhenItEnds) {
   must(job.take());
 }
 
-TEST(Job, ACancelledPutThatWaitedForRoomNeverLands) {
+TEST(Job, ACancelledPutThatWaitedForSpaceIsNeverStored) {
   const Rig rig;
   put(rig.client, "pinned", pattern(kMiB, 0), {.pin = Pin::kHard});
   const std::string value = "v";
@@ -77,7 +78,7 @@ TEST(Job, NothingIsWrittenAfterACancel) {
   }
 }
 
-TEST(Job, ManyThatWaitDoNotHoldUpThePutThatTheyWaitFor) {
+TEST(Job, ManyBlockedJobsDoNotDelayThePutThatTheyWaitFor) {
   const Rig rig;
   std::vector<Job<Status>> jobs;
   for (int n = 0; n < 100; ++n) jobs.push_back(submit_wait(rig.client, "key"));

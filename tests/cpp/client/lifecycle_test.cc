@@ -1,5 +1,6 @@
-// Puts, reads, reservations, leases, removal and namespaces.
+// Tests puts, reads, reservations, leases, removal, namespaces and reconnection on one node.
 #include "support.h"
+#include "util/log.h"
 
 namespace tiffin::test {
 namespace {
@@ -18,7 +19,7 @@ TEST(Put, TheFirstWriterWinsUnlessOverwriteIsAskedFor) {
   EXPECT_EQ(rig.stat("memory_used_bytes"), kGranuleBytes);
 }
 
-TEST(Put, KeysOfEveryLengthStayApart) {
+TEST(Put, KeysOfEveryLengthAreDistinct) {
   const Rig rig;
   for (std::size_t size = 1; size <= kMaxKeyBytes; ++size) {
     ASSERT_TRUE(put(rig.client, std::string(size, '\0'), std::to_string(size)));
@@ -61,7 +62,7 @@ TEST(Put, TheLastOverwriteInABatchWinsAlsoWhenAnEarlierOneHadToWait) {
   EXPECT_EQ(get(rig.client, "key"), "last");
 }
 
-TEST(Put, AnAtomicPutWithABadItemOrNoRoomStoresNothing) {
+TEST(Put, AnAtomicPutWithABadItemOrNoSpaceStoresNothing) {
   const Rig rig;
   EXPECT_EQ(
       code_of(rig.client.put_many(Puts().add("a", "v").add("", "v").items(), {.atomic = true})),
@@ -134,7 +135,7 @@ TEST(Reservation, OfTwoForOneKeyTheFirstCommitWinsAndOneCopyIsCharged) {
   EXPECT_FALSE(must(rig.client.reserve("key", 128)).has_value());
 }
 
-TEST(View, OutlivesAForcedRemoveAndGivesItsSpaceBack) {
+TEST(View, OutlivesAForcedRemoveAndThenFreesItsSpace) {
   Rig rig;
   const std::string value = pattern(256 * kKiB, 1);
   put(rig.client, "key", value);
@@ -159,14 +160,14 @@ TEST(View, OutlivesItsClientAndItsNode) {
   EXPECT_EQ(text_of(view.value().bytes()), "still here");
 }
 
-TEST(View, TooManyOfOneValueAreRefusedAndLeaveNoHold) {
+TEST(View, TooManyOfOneValueAreRefusedAndLeaveNoReference) {
   const Rig rig;
   put(rig.client, "key", "v");
   EXPECT_THAT(message_of(rig.client.view_many(Names(40'000, "key"))), HasSubstr("32767 times"));
   EXPECT_TRUE(put(rig.client, "everything", pattern(kMiB, 2)));
 }
 
-TEST(Lease, KeepsEveryPromisedByteThroughTwiceTheCapacity) {
+TEST(Lease, KeepsItsValuesWhileTwiceTheCapacityIsWritten) {
   Rig rig;
   for (const char* key : {"a", "b"})
     put(rig.client, key, pattern(100 * kKiB, key[0] == 'a' ? 1 : 2));
@@ -177,7 +178,7 @@ TEST(Lease, KeepsEveryPromisedByteThroughTwiceTheCapacity) {
   EXPECT_EQ(get(rig.client, "b"), pattern(100 * kKiB, 2));
 }
 
-TEST(Lease, HoldsReachZeroHoweverTheyEnd) {
+TEST(Lease, CountsReachZeroHoweverALeaseEnds) {
   const Rig rig;
   const Names keys{"a", "b", "c"};
   for (const std::string_view key : keys) put(rig.client, key, "v");
@@ -187,7 +188,7 @@ TEST(Lease, HoldsReachZeroHoweverTheyEnd) {
   for (int round = 0; round < 30; ++round) {
     const Lease lease = must(rig.client.lease(Names{"a", "b", "c", "a"}, 1h));
     EXPECT_EQ(rig.stat("leased_keys"), 4);
-    if (round % 3 == 0) continue;  // Dropped.
+    if (round % 3 == 0) continue;  // The destructor ends this lease.
     for (int again = 0; again < 2; ++again) {
       must(rig.client.get_many_into(std::vector<GetItem>{{"a", {&target, 1}}}, lease.id()));
       EXPECT_EQ(rig.stat("leased_keys"), 3);
@@ -205,7 +206,7 @@ TEST(Lease, EndsWithItsTimeAndWithItsConnection) {
   const Rig rig;
   put(rig.client, "key", pattern(kMiB, 0));
   const Lease brief = must(rig.client.lease(Names{"key"}, 20ms));
-  EXPECT_TRUE(put(rig.client, "next", pattern(kMiB, 1)));  // Waits for it to run out.
+  EXPECT_TRUE(put(rig.client, "next", pattern(kMiB, 1)));  // Waits for the lease to expire.
 
   const Client other = rig.connect();
   const Lease orphan = must(other.lease(Names{"next"}, 1h));
@@ -227,7 +228,7 @@ TEST(Lease, RefusesRemoveFollowsAnOverwriteAndYieldsToForce) {
   EXPECT_FALSE(must(rig.client.remove("key")));
 }
 
-TEST(Namespace, InvalidationTakesAllOfOneAndNothingOfAnother) {
+TEST(Namespace, InvalidationRemovesAllOfOneAndNothingOfAnother) {
   const Rig rig(4 * kMiB);
   const Client doomed = must(rig.client.in_namespace("doomed"));
   Puts puts;
@@ -248,6 +249,27 @@ TEST(Namespace, InvalidationTakesAllOfOneAndNothingOfAnother) {
   EXPECT_EQ(get(rig.client, "0"), "other");
   EXPECT_EQ(rig.stat("objects"), 2);
   EXPECT_TRUE(eventually([&] { return rig.stat("memory_used_bytes") == 2 * kGranuleBytes; }));
+}
+
+TEST(Session, ALostConnectionAndTheReconnectionAreLoggedOnce) {
+  std::atomic<int> lost = 0;
+  std::atomic<int> reconnected = 0;
+  const LogSink sink(LogLevel::kInfo, [&](LogLevel /*level*/, std::string_view message) {
+    lost += message.starts_with("lost the connection") && message.ends_with("see its log");
+    reconnected += message.starts_with("reconnected");
+  });
+  const TemporaryFolder folder;
+  const NodeOptions options{.memory_bytes = kMiB, .socket_path = folder.path() + "/socket"};
+  std::optional<Node> node = must(Node::start(options));
+  const Client client = must(Client::connect(node->address(), {.timeout = 60s}));
+  for (int restart = 0; restart < 3; ++restart) {
+    node.reset();
+    EXPECT_TRUE(eventually([&] { return lost > 0; }));
+    node.emplace(must(Node::start(options)));
+    EXPECT_TRUE(put(client, "key", "value"));
+  }
+  EXPECT_EQ(lost, 1);
+  EXPECT_EQ(reconnected, 1);
 }
 
 TEST(List, FindsEachKeyOfItsScopeOnce) {

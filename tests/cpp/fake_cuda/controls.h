@@ -1,4 +1,4 @@
-// What a test can see and set in the fake CUDA.
+// The settings and counters through which a test controls the fake CUDA runtime.
 #pragma once
 
 #include <atomic>
@@ -13,7 +13,7 @@ inline constexpr int kLossyGpu = 1;  // Its kernels skip a thread.
 inline constexpr int kOtherGpu = 2;
 inline constexpr int kAbsentGpu = 3;
 
-// Each field is 8 bytes. tests/gpu_kit/fake.py knows the first four.
+// Each field is 8 bytes. tests/gpu_kit/fake.py depends on the order of the first four.
 struct FakeCuda {
   // While a graph is captured in the global mode, only a thread in the relaxed mode may allocate,
   // register, query or wait.
@@ -21,9 +21,9 @@ struct FakeCuda {
   // Calls that a real driver would have refused, or that would have made the GPU fault.
   std::atomic<std::uint64_t> violations;
 
-  std::atomic<std::uint64_t> busy_stream;  // Events on it do not pass while it is named here.
-  std::atomic<std::uint64_t> launches_allowed{UINT64_MAX};          // Later ones wait.
-  std::atomic<std::uint64_t> quick_registration_bytes{UINT64_MAX};  // Larger ones wait.
+  std::atomic<std::uint64_t> busy_stream;  // Events on this stream do not complete.
+  std::atomic<std::uint64_t> launches_allowed{UINT64_MAX};          // Later launches block.
+  std::atomic<std::uint64_t> quick_registration_bytes{UINT64_MAX};  // Larger registrations block.
   std::atomic<std::uint64_t> max_registration_bytes{std::uint64_t{256} << 20U};
   std::atomic<std::uint64_t> free_bytes{std::uint64_t{1} << 36U};
   std::atomic<std::uint64_t> refuses_batches;
@@ -35,7 +35,7 @@ struct FakeCuda {
   std::atomic<std::uint64_t> launches;
   std::atomic<std::uint64_t> most_blocks;  // Of any launch.
   std::atomic<std::uint64_t> engine_copies;
-  std::atomic<std::uint64_t> allocations;  // Also registrations, and their ends.
+  std::atomic<std::uint64_t> allocations;  // Also counts frees, registrations and unregistrations.
   std::atomic<std::uint64_t> pinned_bytes;
   std::atomic<std::uint64_t> file_bytes;
 };
@@ -43,5 +43,5 @@ struct FakeCuda {
 }  // namespace tiffin::test
 
 extern "C" tiffin::test::FakeCuda* tiffin_fake_cuda();
-// Has the fake count this memory as a GPU's. With 0 bytes, it forgets what starts there.
+// Makes the fake treat this memory as a GPU's. With 0 bytes, it removes the range at `start`.
 extern "C" void tiffin_fake_device_memory(std::uintptr_t start, std::size_t bytes);

@@ -1,9 +1,9 @@
-// As much of the CUDA runtime as the module uses, on the CPU, so that its real source can be tested
-// without a GPU.
+// Declares the part of the CUDA runtime that the module uses. The fake runs on the CPU, so that the
+// module's real source can be tested without a GPU.
 //
 // It is stricter than a GPU. Work runs only when something waits for it, so a missing wait gives
-// wrong bytes. It refuses a copy from memory that is not pinned, a copy across two registrations, a
-// registration over a set size, and a call that is unsafe during a capture.
+// wrong bytes. It rejects a copy from memory that is not pinned, a copy across two registrations, a
+// registration over a set size, and a call that is unsafe during a graph capture.
 #pragma once
 
 #include <cstddef>
@@ -88,10 +88,10 @@ cudaError_t cudaMemcpyBatchAsync(void* const* targets, const void* const* source
                                  cudaMemcpyAttributes* attributes, std::size_t* firsts,
                                  std::size_t attribute_count, cudaStream_t stream);
 
-// Whether a GPU can reach a kernel's list, and all that it points at.
-bool can_reach(const tiffin::kernels::Copy* list, std::size_t count);
-bool can_reach(const tiffin::kernels::Rotation* list, std::size_t count);
-bool can_reach(const tiffin::gpu::Sum* list, std::size_t count);
+// Whether a GPU can access a kernel's list, and all memory that the list points at.
+bool is_accessible(const tiffin::kernels::Copy* list, std::size_t count);
+bool is_accessible(const tiffin::kernels::Rotation* list, std::size_t count);
+bool is_accessible(const tiffin::gpu::Xxh3State* list, std::size_t count);
 
 // The threads run one after another.
 cudaError_t queue_kernel(cudaStream_t stream, dim3 blocks, dim3 threads,
@@ -104,7 +104,8 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 blocks, dim3 th
     return std::tuple(*static_cast<Parameters*>(arguments[kAt])...);
   }(std::index_sequence_for<Parameters...>());
   return queue_kernel(
-      stream, blocks, threads, [=] { return can_reach(std::get<0>(values), std::get<1>(values)); },
+      stream, blocks, threads,
+      [=] { return is_accessible(std::get<0>(values), std::get<1>(values)); },
       [=] { std::apply(kernel, values); });
 }
 // NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)

@@ -1,4 +1,4 @@
-// The CUDA module on a fake runtime.
+// Implements the fake CUDA runtime, and compiles the real CUDA module against it.
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -27,10 +27,10 @@ struct FakeStream {
 };
 
 struct FakeEvent {
-  std::shared_ptr<FakeStream> stream;  // Null for a stream of the caller's, which is only a number.
-  std::uint64_t position = 0;          // In the stream, or that number.
+  std::shared_ptr<FakeStream> stream;  // Null for a test's own stream, which is only a number.
+  std::uint64_t position = 0;          // The position in `stream`, or else that number.
 
-  cudaError_t reach() const { return stream ? stream->run_until(position) : cudaSuccess; }
+  cudaError_t wait() const { return stream ? stream->run_until(position) : cudaSuccess; }
 };
 
 namespace {
@@ -47,19 +47,19 @@ struct Machine {
 
 // Never destroyed: background threads outlive main.
 Machine& machine() {
-  static auto* const only = new Machine;
-  return *only;
+  static auto* const instance = new Machine;
+  return *instance;
 }
 tiffin::test::FakeCuda& controls() { return machine().controls; }
 
 thread_local int current_device = 0;
 thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
-std::uintptr_t number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
+std::uintptr_t address_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
 cudaError_t violation(cudaError_t error) { return ++controls().violations, error; }
 
-// For the calls that CUDA forbids during a capture.
+// Wraps a call that CUDA forbids during a graph capture.
 template <class F>
 cudaError_t unsafe_in_capture(F call) {
   if (controls().capturing_stream != 0 && capture_mode != cudaStreamCaptureModeRelaxed)
@@ -68,22 +68,24 @@ cudaError_t unsafe_in_capture(F call) {
   return call();
 }
 
-// The bytes from `address` to the end of the range that has it.
-std::size_t room_in(const Ranges& ranges, std::uintptr_t address) {
+// Returns the bytes from `address` to the end of the range that contains it.
+std::size_t bytes_left_in(const Ranges& ranges, std::uintptr_t address) {
   auto range = ranges.upper_bound(address);
   if (range == ranges.begin()) return 0;
   --range;
   return range->first + range->second > address ? range->first + range->second - address : 0;
 }
 
-std::size_t room_at(std::uintptr_t address) {
-  return std::max(room_in(machine().pinned, address), room_in(machine().device, address));
+std::size_t bytes_left_at(std::uintptr_t address) {
+  return std::max(bytes_left_in(machine().pinned, address),
+                  bytes_left_in(machine().device, address));
 }
 
 // A kernel, unlike a copy engine, may pass from one registration into the next.
 bool is_mapped(const void* start, std::size_t bytes) {
-  for (std::uintptr_t at = number_of(start); at < number_of(start) + bytes; at += room_at(at)) {
-    if (room_at(at) == 0) return false;
+  for (std::uintptr_t at = address_of(start); at < address_of(start) + bytes;
+       at += bytes_left_at(at)) {
+    if (bytes_left_at(at) == 0) return false;
   }
   return true;
 }
@@ -106,18 +108,18 @@ bool all_mapped(const Item* list, std::size_t count, IsMapped is_item_mapped) {
 
 }  // namespace
 
-bool can_reach(const tiffin::kernels::Copy* list, std::size_t count) {
+bool is_accessible(const tiffin::kernels::Copy* list, std::size_t count) {
   return all_mapped(list, count, [](const auto& copy) { return is_mapped(copy); });
 }
 
-bool can_reach(const tiffin::kernels::Rotation* list, std::size_t count) {
+bool is_accessible(const tiffin::kernels::Rotation* list, std::size_t count) {
   return all_mapped(list, count, [](const auto& rotation) {
     return is_mapped(rotation.rows) &&
            is_mapped(rotation.turns, rotation.rows.runs * 2 * rotation.size * sizeof(float));
   });
 }
 
-bool can_reach(const tiffin::gpu::Sum* list, std::size_t count) {
+bool is_accessible(const tiffin::gpu::Xxh3State* list, std::size_t count) {
   return all_mapped(list, count, [](const auto& sum) { return is_mapped(sum.value, sum.bytes); });
 }
 
@@ -176,14 +178,14 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
   return unsafe_in_capture([&] {
     if (::posix_memalign(memory, 4096, bytes) != 0) return cudaErrorInvalidValue;
-    machine().device[number_of(*memory)] = bytes;
+    machine().device[address_of(*memory)] = bytes;
     return ++controls().allocations, cudaSuccess;
   });
 }
 
 cudaError_t cudaFree(void* memory) {
   return unsafe_in_capture([&] {
-    machine().device.erase(number_of(memory));
+    machine().device.erase(address_of(memory));
     std::free(memory);
     return ++controls().allocations, cudaSuccess;
   });
@@ -193,12 +195,12 @@ cudaError_t cudaHostRegister(void* host, std::size_t bytes, int /*flags*/) {
   while (bytes > controls().quick_registration_bytes) std::this_thread::yield();
   return unsafe_in_capture([&] {
     Ranges& pinned = machine().pinned;
-    const auto next = pinned.lower_bound(number_of(host));
-    if (bytes > controls().max_registration_bytes || room_in(pinned, number_of(host)) != 0 ||
-        (next != pinned.end() && next->first < number_of(host) + bytes)) {
+    const auto next = pinned.lower_bound(address_of(host));
+    if (bytes > controls().max_registration_bytes || bytes_left_in(pinned, address_of(host)) != 0 ||
+        (next != pinned.end() && next->first < address_of(host) + bytes)) {
       return violation(cudaErrorInvalidValue);
     }
-    pinned.emplace(number_of(host), bytes);
+    pinned.emplace(address_of(host), bytes);
     controls().pinned_bytes += bytes;
     return ++controls().allocations, cudaSuccess;
   });
@@ -206,7 +208,7 @@ cudaError_t cudaHostRegister(void* host, std::size_t bytes, int /*flags*/) {
 
 cudaError_t cudaHostUnregister(void* host) {
   return unsafe_in_capture([&] {
-    const auto registration = machine().pinned.extract(number_of(host));
+    const auto registration = machine().pinned.extract(address_of(host));
     if (!registration) return violation(cudaErrorInvalidValue);
     ++controls().allocations;
     return controls().pinned_bytes -= registration.mapped(), cudaSuccess;
@@ -215,8 +217,8 @@ cudaError_t cudaHostUnregister(void* host) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, int /*flags*/, int /*priority*/) {
   const std::scoped_lock lock(machine().mutex);
-  const auto made = std::make_shared<FakeStream>();
-  machine().streams.emplace(*stream = made.get(), made);
+  const auto created = std::make_shared<FakeStream>();
+  machine().streams.emplace(*stream = created.get(), created);
   return ++controls().allocations, cudaSuccess;
 }
 
@@ -230,14 +232,14 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  const bool is_captured = stream != nullptr && number_of(stream) == controls().capturing_stream;
+  const bool is_captured = stream != nullptr && address_of(stream) == controls().capturing_stream;
   *status = is_captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int /*flags*/) {
   const std::scoped_lock lock(machine().mutex);
-  stream->queued.emplace_back([as_recorded = *event] { return as_recorded.reach(); });
+  stream->queued.emplace_back([as_recorded = *event] { return as_recorded.wait(); });
   return cudaSuccess;
 }
 
@@ -252,7 +254,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const std::scoped_lock lock(machine().mutex);
   const auto own = machine().streams.find(stream);
   *event = own != machine().streams.end() ? FakeEvent{own->second, stream->end()}
-                                          : FakeEvent{nullptr, number_of(stream)};
+                                          : FakeEvent{nullptr, address_of(stream)};
   return cudaSuccess;
 }
 
@@ -260,18 +262,19 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return unsafe_in_capture([&] {
     const bool is_busy =
         !event->stream && event->position != 0 && event->position == controls().busy_stream;
-    return is_busy ? cudaErrorNotReady : event->reach();
+    return is_busy ? cudaErrorNotReady : event->wait();
   });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return unsafe_in_capture([&] { return event->reach(); });
+  return unsafe_in_capture([&] { return event->wait(); });
 }
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes, int /*kind*/,
                             cudaStream_t stream) {
   const auto is_valid = [=] {
-    return bytes > 0 && room_at(number_of(target)) >= bytes && room_at(number_of(source)) >= bytes;
+    return bytes > 0 && bytes_left_at(address_of(target)) >= bytes &&
+           bytes_left_at(address_of(source)) >= bytes;
   };
   const std::scoped_lock lock(machine().mutex);
   if (!is_valid()) return violation(cudaErrorInvalidValue);
@@ -294,13 +297,13 @@ cudaError_t cudaMemcpyBatchAsync(void* const* targets, const void* const* source
   return outcome;
 }
 
-// The driver's call, only for the type of memory and then the ordinal.
+// Fakes the driver's call for one query only: the memory type, followed by the device ordinal.
 extern "C" __attribute__((visibility("default"))) int cuPointerGetAttributes(
-    unsigned count, const int* attributes, void** answers, std::uintptr_t address) {
+    unsigned count, const int* attributes, void** results, std::uintptr_t address) {
   if (count != 2 || attributes[0] != 2 || attributes[1] != 9) return 1;
   const std::scoped_lock lock(machine().mutex);
-  *static_cast<unsigned*>(answers[0]) = room_in(machine().device, address) != 0 ? 2 : 0;
-  *static_cast<int*>(answers[1]) = 0;
+  *static_cast<unsigned*>(results[0]) = bytes_left_in(machine().device, address) != 0 ? 2 : 0;
+  *static_cast<int*>(results[1]) = 0;
   return 0;
 }
 // NOLINTEND(readability-identifier-naming)

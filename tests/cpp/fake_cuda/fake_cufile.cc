@@ -1,4 +1,4 @@
-// A fake cuFile, which reads with pread.
+// Implements a fake cuFile, which reads with pread.
 #include <unistd.h>
 
 #include <cerrno>

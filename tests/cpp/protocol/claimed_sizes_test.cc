@@ -1,4 +1,4 @@
-// A client whose node on the network claims sizes that no value can have.
+// Tests that a client rejects impossible value sizes from a node on the network.
 #include <poll.h>
 
 #include "protocol/transport/acceptor.h"
@@ -8,7 +8,7 @@
 namespace tiffin::test {
 namespace {
 
-// Says that it has every key, at one size when asked where, and at another when asked to send.
+// Reports every key as present, with one size in its locations and another in its read chunks.
 class BoastingNode {
  public:
   BoastingNode(std::uint64_t found, std::uint64_t sent) : found_(found), sent_(sent) {
@@ -47,7 +47,7 @@ class BoastingNode {
   std::unique_ptr<net::Acceptor> acceptor_;
 };
 
-TEST(ClaimedSizes, OneThatWouldWrapIsAnErrorAndSizesNoBuffer) {
+TEST(ClaimedSizes, ASizeThatWouldOverflowIsAnError) {
   constexpr std::uint64_t kWraps = UINT64_MAX - 1;
   for (const std::uint64_t found : {kWraps, std::uint64_t{100}}) {
     const BoastingNode node(found, kWraps);

@@ -1,4 +1,4 @@
-// What a node does with callers on its port that do not use our library.
+// Tests the protocol on a node's TCP port with hand-made frames, and the transport's parts.
 #include "cluster_rig.h"
 #include "protocol/transport/links.h"
 #include "protocol/transport/reading.h"
@@ -17,7 +17,7 @@ struct Reserved {
   static constexpr std::uint64_t kId = 7;
 
   explicit Reserved(const Rig& rig) : link(dial(rig, true)) {
-    must(link->send(wire::Hello{.version = 77}));  // Over the network it need not match.
+    must(link->send(wire::Hello{}));
     session = must(link->await<wire::Welcome>()).session;
     must(link->send_frame(
         wire::frame_of(kId, wire::Reserve{.items = {{"a", "", 100}, {"b", "", 100}}})));
@@ -38,7 +38,7 @@ Result<wire::Number> fill(const Rig& rig, const net::Fill& request) {
   return link->await<wire::Number>();
 }
 
-TEST(Network, AFillOutsideItsReservationIsRefused) {
+TEST(Network, AWriteOutsideItsReservationIsRefused) {
   const Rig rig = listening();
   const Reserved reserved(rig);
   const std::uint64_t session = reserved.session;
@@ -52,7 +52,7 @@ TEST(Network, AFillOutsideItsReservationIsRefused) {
   EXPECT_EQ(refusal({session, kId, 0, {100}}), "no error");
   EXPECT_THAT(refusal({session, kId, 0, {100}}), HasSubstr("twice"));
 
-  // The second value would be whatever the memory held before.
+  // A commit now would publish stale memory as the second value.
   EXPECT_THAT(message_of(reserved.link->ask(wire::Commit{kId})), HasSubstr("have not arrived"));
   EXPECT_THAT(message_of(reserved.link->ask(wire::Fetch{{1}})), HasSubstr("only a local client"));
   EXPECT_EQ(rig.stat("memory_used_bytes"), 0);
@@ -64,7 +64,7 @@ TEST(Network, MemoryThatATransferIsFillingOutlastsItsSession) {
   std::optional<Reserved> reserved(rig);
   std::unique_ptr<Link> stalled = dial(rig);
   must(stalled->send(net::Fill{reserved->session, Reserved::kId, 0, {100}}));
-  // The wrong size of the second value is found only while the first is not being filled.
+  // The probe fails on its second value's size until the stalled write has claimed the first value.
   const net::Fill probe{reserved->session, Reserved::kId, 0, {100, 1}};
   EXPECT_TRUE(eventually([&] { return message_of(fill(rig, probe)).ends_with("twice"); }));
   reserved.reset();
@@ -121,7 +121,7 @@ TEST(Network, AnUnknownRequestOrTrailingBytesLeaveTheConnectionUsable) {
   EXPECT_EQ(must(link->await<net::Parcel>()).items.at(0).size, 5);
 }
 
-TEST(Network, ThoseWhoRaceToMakeATokenGetTheSameOne) {
+TEST(Network, ThreadsThatRaceToCreateATokenGetTheSameOne) {
   const std::string path = must(net::default_token_path("race/of/eight"));
   std::array<std::string, 8> tokens;
   std::vector<std::jthread> racers;
@@ -133,7 +133,7 @@ TEST(Network, ThoseWhoRaceToMakeATokenGetTheSameOne) {
   EXPECT_NE(must(net::read_or_create_token(path + "2")), tokens[0]);
 }
 
-TEST(Network, OnlyALinkStraightOverLoopbackIsClearByDefault) {
+TEST(Network, OnlyADirectLoopbackConnectionIsUnencryptedByDefault) {
   const Rig rig = listening();
   EXPECT_FALSE(dial(rig)->is_encrypted());
   EXPECT_TRUE(must(net::Links({.tls = true}).dial(address_of(rig), {}, false))->is_encrypted());
@@ -143,24 +143,24 @@ TEST(Network, OnlyALinkStraightOverLoopbackIsClearByDefault) {
 
 TEST(Network, UcxMessagesFitTheReceiversMemory) {
   constexpr std::uint32_t kPage = net::kMinDirectBytes;
-  constexpr std::uint32_t kMost = net::kMaxUcxMessageBytes;
+  constexpr std::uint32_t kMaxBytes = net::kMaxUcxMessageBytes;
   std::vector<std::byte> memory(4 * kMiB);
   const std::vector<Target> regions{
-      {memory.data(), kPage, 2, 2 * std::ptrdiff_t{kPage}},  // A message each.
-      {memory.data() + kMiB, 100, 3, 200},                   // They share one.
-      {memory.data() + (2 * kMiB), 1024, 1024, 1024}};       // They touch, and are cut by size.
+      {memory.data(), kPage, 2, 2 * std::ptrdiff_t{kPage}},  // Each gets a message.
+      {memory.data() + kMiB, 100, 3, 200},                   // These share one.
+      {memory.data() + (2 * kMiB), 1024, 1024, 1024}};       // Adjacent, so split by size.
   net::Payload payload;
   payload.add(std::span<const Target>(regions), (2 * kPage) + 300 + kMiB);
   payload.add(std::span(memory).last(7));
   const std::vector<std::uint32_t> sizes = net::choose_message_sizes(payload);
-  EXPECT_THAT(sizes, testing::ElementsAre(kPage, kPage, 300, kMost - (2 * kPage) - 300, kMost,
-                                          (2 * kPage) + 300, 7));
+  EXPECT_THAT(sizes, testing::ElementsAre(kPage, kPage, 300, kMaxBytes - (2 * kPage) - 300,
+                                          kMaxBytes, (2 * kPage) + 300, 7));
   net::MessageCursor cursor(payload);
   for (const std::uint32_t size : sizes)
     EXPECT_EQ(must(cursor.take(size)).size(), size == 300 ? 3 : 1);
   EXPECT_TRUE(cursor.at_end());
   EXPECT_FALSE(cursor.take(1).ok());
-  for (const std::uint32_t size : {0U, kMost + 1})
+  for (const std::uint32_t size : {0U, kMaxBytes + 1})
     EXPECT_FALSE(net::MessageCursor(payload).take(size).ok());
 }
 
@@ -169,16 +169,16 @@ TEST(Network, UcxWorkersAreBounded) {
   const std::shared_ptr<net::Ucx> ucx = must(net::open_ucx({}, loopback, 2));
   std::vector<std::unique_ptr<net::UcxCarrier>> carriers;
   while (carriers.size() < 2) carriers.push_back(must(net::make_ucx_carrier(ucx)));
-  EXPECT_THAT(message_of(net::make_ucx_carrier(ucx)), HasSubstr("2 links use UCX already"));
+  EXPECT_THAT(message_of(net::make_ucx_carrier(ucx)), HasSubstr("2 connections use UCX already"));
   carriers.pop_back();
   EXPECT_TRUE(net::make_ucx_carrier(ucx).ok());
 }
 
-// Requests that the node takes for its own, since they name it as their sender.
-std::vector<std::string> member_requests(const ClusterRig& rig) {
+// Returns requests that the node accepts, because they name the node itself as their sender.
+std::vector<std::string> member_requests(const ClusterRig& test_cluster) {
   using namespace cluster;
   const roster::Snapshot snapshot =
-      must(must(roster::make_etcd_roster({{rig.etcd.url()}}, "default"))->read());
+      must(must(roster::make_etcd_roster({{test_cluster.etcd.url()}}, "default"))->read());
   const std::uint64_t member = snapshot.members.at(0).incarnation;
   const Envelope envelope{digest_of({}, fmt::format("+{}", member)).high | 1U, member, member};
   const wire::Keys keys{{}, {"key", "other"}};
@@ -197,12 +197,12 @@ std::vector<std::string> member_requests(const ClusterRig& rig) {
           wire::frame_of(0, net::Read{{}, {{"absent", 0, 5}}})};
 }
 
-TEST(Network, DamagedRequestsOfAMemberNeverHarmOthers) {
-  const ClusterRig rig(1, kMiB);
-  const Rig& node = rig.nodes[0];
+TEST(Network, CorruptMemberRequestsNeverAffectOtherKeys) {
+  const ClusterRig test_cluster(1, kMiB);
+  const Rig& node = test_cluster.nodes[0];
   const Client bystander = must(node.client.in_namespace("bystander"));
   put(bystander, "key", "value", {.pin = Pin::kHard});
-  const std::vector<std::string> samples = member_requests(rig);
+  const std::vector<std::string> samples = member_requests(test_cluster);
   std::unique_ptr<Link> link = dial(node);
   must(link->send_frame(samples[0]));
   ASSERT_EQ(must(link->await<cluster::Findings>()).items.size(), 2);

@@ -1,4 +1,4 @@
-// What a node does with clients that do not use our library, and a client with such a node.
+// Tests the protocol on the Unix socket with hand-made frames, including malformed ones.
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -40,10 +40,10 @@ class Peer {
     while (!(frame = stream_.next_frame())) {
       pollfd socket{stream_.socket().get(), POLLIN, 0};
       if (::poll(&socket, 1, 30'000) != 1 || !stream_.receive(&files)) {
-        throw std::runtime_error("no answer");
+        throw std::runtime_error("no reply");
       }
     }
-    if (frame->type != Message::kType) throw std::runtime_error("an answer of another type");
+    if (frame->type != Message::kType) throw std::runtime_error("a reply of another type");
     return wire::decode<Message>(frame->body).value();
   }
 
@@ -125,7 +125,7 @@ TEST(Protocol, AReservationAndAFetchEachNameANumaNode) {
   EXPECT_THAT(must(rig.client.metrics()), HasSubstr("used_bytes{numa_node=\"601\"} 1024\n"));
 }
 
-TEST(Protocol, AnOversizedFrameDismissesOneClientWhoseMemoryStaysUntilItLeaves) {
+TEST(Protocol, AnOversizedFrameEndsOneSessionWhoseMemoryStaysUntilItDisconnects) {
   const Rig rig;
   std::optional<Peer> peer(rig);
   peer->greet();
@@ -138,7 +138,7 @@ TEST(Protocol, AnOversizedFrameDismissesOneClientWhoseMemoryStaysUntilItLeaves) 
   EXPECT_TRUE(eventually([&] { return rig.stat("memory_used_bytes") == 0; }));
 }
 
-TEST(Protocol, DamagedFramesNeverHarmOtherClients) {
+TEST(Protocol, CorruptFramesNeverAffectOtherClients) {
   const Rig rig;
   put(must(rig.client.in_namespace("bystander")), "key", "value", {.pin = Pin::kHard});
   const wire::Keys keys{{}, {"key", "other"}};
@@ -185,7 +185,7 @@ TEST(Protocol, AClientCanNeitherWriteTheIndexNorShrinkWhatItMaps) {
   rig.churn();
 }
 
-TEST(Protocol, StrayWritesToAClientsTableNeitherLowerNorSwampTheCounters) {
+TEST(Protocol, StrayWritesToAClientsTableNeitherLowerNorInflateTheCounters) {
   const Rig rig;
   put(rig.client, "key", "value");
   get(rig.client, "key");

@@ -1,4 +1,4 @@
-// The ring through which a client reports its hits.
+// Tests the ring through which a client reports its hits.
 #include "protocol/shm/reader_table.h"
 
 #include "support.h"

@@ -1,4 +1,4 @@
-// The fake CUDA runtime, and memory that it takes for a GPU's.
+// The fixture for tests on the fake CUDA runtime, and host memory that the fake treats as a GPU's.
 #pragma once
 
 #include <dlfcn.h>
@@ -29,7 +29,7 @@ class ScopedVariable {
 };
 // NOLINTEND(concurrency-mt-unsafe)
 
-// While it lives, the fake counts this memory as a GPU's.
+// While this object exists, the fake treats the memory as a GPU's.
 class DeviceRange {
  public:
   explicit DeviceRange(Source memory) : start_(reinterpret_cast<std::uintptr_t>(memory.data)) {

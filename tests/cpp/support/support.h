@@ -1,3 +1,5 @@
+// Helpers that all C++ tests share: result checks, test data, temporary folders and an embedded
+// node.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -23,7 +25,7 @@ using namespace std::chrono_literals;
 using ::testing::HasSubstr;
 using Names = std::vector<std::string_view>;
 
-// The value, or a failed test with the error's message.
+// Returns the value, or fails the test with the error's message.
 template <class T>
 T must(Result<T> result) {
   if (!result.ok()) throw std::runtime_error(result.error().message);
@@ -64,7 +66,7 @@ inline bool put(const Client& client, std::string_view key, const std::string& v
   return must(client.put(key, source_of(value), options));
 }
 
-// Keys and values that a batch can point into.
+// Owns the keys and values that a batch of PutItems points into.
 class Puts {
  public:
   Puts& add(std::string key, std::string value, std::string parent = {}) {
@@ -93,7 +95,7 @@ inline std::uint64_t stat(const Client& client, const std::string& name) {
   return std::get<std::uint64_t>(must(client.stats()).at(name));
 }
 
-// For what another thread or process brings about. The bound is far above any honest delay.
+// Polls for a change that another thread or process makes. The limit is far above any normal delay.
 inline bool eventually(const std::function<bool()>& condition) {
   const auto until = std::chrono::steady_clock::now() + 30s;
   while (!condition()) {

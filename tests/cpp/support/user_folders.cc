@@ -1,4 +1,4 @@
-// Keeps the tokens and records that nodes make out of the real home.
+// Redirects the state folder, so that the tests' nodes write no tokens or records to the real home.
 #include <cstdlib>
 
 #include "support.h"

@@ -1,15 +1,19 @@
+// Tests the small utilities, and how a node sizes itself to the available memory.
 #include <fstream>
+#include <latch>
 
 #include "server/node/sizing.h"
 #include "storage/memory/headroom.h"
 #include "storage/store/store.h"
 #include "support.h"
 #include "util/errors.h"
+#include "util/log.h"
+#include "util/workers.h"
 
 namespace tiffin::test {
 namespace {
 
-TEST(Sizes, ReadsWhatPeopleWrite) {
+TEST(Sizes, ParsesNumbersWithUnits) {
   EXPECT_EQ(must(parse_size("4096")), 4096);
   EXPECT_EQ(must(parse_size("4GiB")), 4 * kGiB);
   EXPECT_EQ(must(parse_size(" 1.5 g\r\n")), 1536 * kMiB);
@@ -17,7 +21,7 @@ TEST(Sizes, ReadsWhatPeopleWrite) {
   EXPECT_EQ(must(parse_size("2GB")), 2'000'000'000);
 }
 
-TEST(Sizes, RefusesTheRest) {
+TEST(Sizes, RejectsMalformedText) {
   for (const char* text :
        {"", "GiB", "-1", "4 gigs", "1,5GiB", "nan", "inf", "1e3", "99999999PiB"}) {
     EXPECT_THAT(message_of(parse_size(text)), HasSubstr("is not a size")) << text;
@@ -28,6 +32,25 @@ TEST(Printable, KeepsTextAndEscapesTheRest) {
   EXPECT_EQ(printable("caf\xc3\xa9 {}"), "caf\xc3\xa9 {}");
   EXPECT_EQ(printable("a\n\x1b[0m\\"), R"(a\x0a\x1b[0m\x5c)");
   EXPECT_EQ(printable("\xff\xc2\x9b\xed\xa0\x80\xe2\x82"), R"(\xff\xc2\x9b\xed\xa0\x80\xe2\x82)");
+}
+
+TEST(LogThrottle, AllowsOneMessageInEachInterval) {
+  LogThrottle throttle(10s);
+  EXPECT_TRUE(throttle.allow(Time()));
+  EXPECT_FALSE(throttle.allow(Time(9s)));
+  EXPECT_TRUE(throttle.allow(Time(10s)));
+}
+
+TEST(ThreadPool, StartsATaskAtOnceWhileEveryThreadHelpsOtherWork) {
+  static auto* const pool = new Workers;
+  std::latch all_joined(3);
+  std::atomic<bool> task_ran = false;
+  const std::thread::id caller = std::this_thread::get_id();
+  pool->run_with_helpers(2, [&] {
+    all_joined.arrive_and_wait();
+    if (std::this_thread::get_id() == caller) must(pool->run([&] { task_ran = true; }, 1s));
+    EXPECT_TRUE(eventually([&] { return task_ran.load(); }));
+  });
 }
 
 class Headroom : public ::testing::Test {

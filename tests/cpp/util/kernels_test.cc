@@ -1,9 +1,11 @@
+// Tests the CPU's copy and hash kernels, and the conversion of strided tensors to regions.
 #include <atomic>
 #include <mutex>
 #include <set>
 
 #include "support.h"
 #include "util/kernels/copy.h"
+#include "util/kernels/hash.h"
 #include "util/kernels/stream.h"
 #include "util/kernels/strided.h"
 
@@ -20,7 +22,7 @@ class EachInstructionSet : public ::testing::TestWithParam<std::string_view> {
   void TearDown() override { kernels::use_instruction_set(kernels::instruction_sets().front()); }
 };
 
-TEST_P(EachInstructionSet, StreamsEveryAlignmentAndNothingBeside) {
+TEST_P(EachInstructionSet, CopiesAtEveryAlignmentWithoutOverrun) {
   std::string source = pattern(2048, 1);
   for (std::size_t shift = 0; shift < 64; ++shift) {
     for (const std::size_t size : {0UL, 1UL, 63UL, 64UL, 65UL, 255UL, 256UL, 700UL, 1024UL}) {
@@ -82,6 +84,18 @@ TEST(Kernels, DispatchChoosesTheWidestVectors) {
   EXPECT_EQ(kernels::instruction_set(), "neon");
 #endif
   EXPECT_EQ(kernels::instruction_sets().back(), "scalar");
+}
+
+// The checksums are stored on disk, so their values must never change.
+TEST(Kernels, TheHashIsXxh3WhetherWholeOrInPieces) {
+  const std::string text(5000, 'x');
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(text));
+  EXPECT_EQ(kernels::hash(bytes, 0), 0x8d8567cbc9ee3d90U);
+  EXPECT_EQ(kernels::hash(bytes, 7), 0x2f0ac8b060217e69U);
+  kernels::RunningHash running;
+  running.add(bytes.first(1234));
+  running.add(bytes.subspan(1234));
+  EXPECT_EQ(running.value(), kernels::hash(bytes, 0));
 }
 
 TEST(Kernels, AScatterEndsInsideARun) {
@@ -147,7 +161,7 @@ TEST(StridedShape, ListsTheElementsInRowMajorOrder) {
   }
 }
 
-TEST(StridedShape, KnowsBroadcastsFromTransposes) {
+TEST(StridedShape, DistinguishesBroadcastsFromTransposes) {
   EXPECT_TRUE(kernels::may_overlap(std::vector<Axis>{{3, 0}, {4, 4}}, 4));
   EXPECT_TRUE(kernels::may_overlap(std::vector<Axis>{{3, 8}, {4, 4}}, 4));
   EXPECT_FALSE(kernels::may_overlap(std::vector<Axis>{{4, 4}, {1, 0}, {3, -16}}, 4));

@@ -1,4 +1,4 @@
-"""Clients with no local node, and what guards a node's port."""
+"""Tests clients that reach a node over TCP or UCX, and the checks that protect a node's port."""
 
 import contextlib
 import os
@@ -68,7 +68,7 @@ def test_a_client_needs_no_local_node(folder):
         values = [bytes([number]) * MIB for number in range(100)]
         assert all(remote.put_many(keys, values))
         assert remote.get_many(keys) == values  # More than the memory holds.
-        assert [row.health for row in remote.nodes()] == ["alone"]
+        assert [info.health for info in remote.nodes()] == ["alone"]
 
 
 @pytest.mark.parametrize("tls", [(), ("--tls",)], ids=["plain", "tls"])
@@ -89,15 +89,15 @@ def test_a_killed_remote_client_leaves_nothing_held(folder):
     """
     with listening(folder) as node:
 
-        def holds():
+        def usage():
             return [node.local.stats()[name] for name in ("leases", "reserved_bytes", "clients")]
 
         with python_process(script, node.url):
-            assert holds() == [1, 1024, 2]
-        assert eventually(lambda: holds() == [0, 0, 1])
+            assert usage() == [1, 1024, 2]
+        assert eventually(lambda: usage() == [0, 0, 1])
 
 
-def test_listeners_are_local_unless_asked_for_and_guarded(node, cluster, token_file):
+def test_listeners_are_local_unless_exposed_and_authenticated(node, cluster, token_file):
     assert listening_addresses(node.process.pid) == set()
     with Node(cluster.folder / "member", "--memory", "1MiB", "--etcd", cluster.etcd.url) as member:
         assert listening_addresses(member.process.pid) == {"0100007F"}
@@ -149,20 +149,20 @@ def test_a_node_with_another_token_cannot_join(cluster, token_file):
     assert len(a.nodes()) == 1
 
 
-def test_a_byte_that_is_damaged_on_the_way_is_never_stored_or_returned(folder):
+def test_a_byte_corrupted_in_transit_is_never_stored_or_returned(folder):
     with listening(folder, "--plaintext") as node, contextlib.closing(Relay(node.port)) as relay:
         remote = tiffin.connect(relay.url, timeout=0.5, plaintext=True)
         node.local.put("stored", b"a fragile value")
         relay.spoil = b"fragile"
-        with pytest.raises(tiffin.Unavailable, match="damaged"):
+        with pytest.raises(tiffin.Unavailable, match="corrupt"):
             remote.get("stored")
-        with pytest.raises(tiffin.Unavailable, match="damaged"):
+        with pytest.raises(tiffin.Unavailable, match="corrupt"):
             remote.put("sent", b"a fragile value")
         on_gpu = noise(15)
-        with pytest.raises(tiffin.Unavailable, match="damaged"):
+        with pytest.raises(tiffin.Unavailable, match="corrupt"):
             remote.get_into("stored", seen(on_gpu))
         node.local.get_into("stored", seen(on_gpu))
-        with pytest.raises(tiffin.Unavailable, match="damaged"):
+        with pytest.raises(tiffin.Unavailable, match="corrupt"):
             remote.put("sent", seen(on_gpu))
         assert node.local.get("sent") is None
         relay.spoil = None
@@ -177,10 +177,10 @@ def test_a_malformed_or_oversized_frame_closes_that_connection_only(folder):
             b"GET / HTTP/1.1\r\nHost: x\r\n\r\n",
             struct.pack("<IIQ", 2, 128, 0) + b"??",
         ):
-            with socket.create_connection(("127.0.0.1", node.port), timeout=30) as stranger:
-                stranger.sendall(opening)
+            with socket.create_connection(("127.0.0.1", node.port), timeout=30) as connection:
+                connection.sendall(opening)
                 with contextlib.suppress(ConnectionResetError):
-                    while stranger.recv(4096):
+                    while connection.recv(4096):
                         pass
         assert remote.get("key") == b"v"
 
@@ -201,7 +201,7 @@ def test_etcd_is_reached_over_tls_with_a_client_certificate(folder):
 
 
 @pytest.mark.parametrize("transports", ["tcp", "posix,sysv,cma"])
-def test_values_cross_by_ucx(cluster, transports):
+def test_values_are_transferred_by_ucx(cluster, transports):
     environment = {**os.environ, "UCX_TLS": transports}
     cluster.start(2, "--transport", "ucx", "--plaintext", env=environment)
     relay = Relay(int(cluster.nodes[1].listen.rpartition(":")[2]))
@@ -216,7 +216,7 @@ def test_values_cross_by_ucx(cluster, transports):
     """
     with contextlib.closing(relay):
         run_python(script, cluster.nodes[0].address, relay.url, UCX_TLS=transports)
-    assert 0 < len(relay.seen) < MIB  # Of some 60 MB.
+    assert 0 < len(relay.seen) < MIB  # The values, about 60 MB, bypassed the TCP connection.
     assert all(cluster.counts("ucx_links"))
 
 

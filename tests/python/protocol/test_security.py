@@ -1,4 +1,4 @@
-"""Who gets in by the port and the socket, whom a client trusts, and what is encrypted."""
+"""Tests authentication on the port and the socket, which nodes a client trusts, and encryption."""
 
 import contextlib
 import hmac
@@ -25,13 +25,13 @@ def default_token(folder, monkeypatch):
     return folder / "state/tiffin/node.token"
 
 
-def is_readable_on_the_way(node, host="127.0.0.1", **options):
+def is_readable_in_transit(node, host="127.0.0.1", **options):
     with contextlib.closing(Relay(node.port, host)) as relay:
         with tiffin.connect(relay.url, 30, **options) as remote:
-            remote.put("a telling key", b"a telling value", overwrite=True)
-            assert remote.get("a telling key") == b"a telling value"
+            remote.put("a recognizable key", b"a recognizable value", overwrite=True)
+            assert remote.get("a recognizable key") == b"a recognizable value"
         assert TOKEN.encode() not in relay.seen
-        return b"a telling" in relay.seen
+        return b"a recognizable" in relay.seen
 
 
 def read_frame(connection):
@@ -47,8 +47,8 @@ def sign(key, purpose, text=b""):
     return hmac.digest(key, purpose + b"\n" + text, "sha256")
 
 
-def refusal_of_a_clear_node(host, has_token, **options):
-    """What a client says to a listener that never encrypts. It must send nothing more."""
+def error_from_plaintext_node(host, has_token, **options):
+    """Returns a client's error for a listener that never encrypts, and checks that it stops."""
 
     def answer(listener):
         with listener.accept()[0] as connection:
@@ -101,44 +101,44 @@ def test_a_default_token_that_another_user_may_know_is_refused(folder, default_t
 
 @pytest.mark.parametrize("options", [{}, {"plaintext": True}, {"token": TOKEN, "insecure": True}])
 def test_a_client_refuses_a_listener_that_asks_for_no_token(options):
-    assert "cannot prove who it is" in refusal_of_a_clear_node("127.0.0.1", False, **options)
+    assert "cannot prove who it is" in error_from_plaintext_node("127.0.0.1", False, **options)
 
 
-def test_whoever_passes_a_loopback_connection_on_cannot_read_it(folder):
+def test_a_proxy_cannot_read_a_loopback_connection(folder):
     with listening(folder) as node:
-        assert not is_readable_on_the_way(node)
+        assert not is_readable_in_transit(node)
 
 
 def check_encryption_beyond_loopback(folder):
     guarded = ("--token-file", write_token(folder))
     for flags in (guarded, (*guarded, "--insecure"), (*guarded, "--tls")):
         with listening(folder, *flags, host=NEAR) as node:
-            assert not is_readable_on_the_way(node, NEAR, token=TOKEN)
-            assert not is_readable_on_the_way(node, NEAR, token=TOKEN, plaintext=True)
+            assert not is_readable_in_transit(node, NEAR, token=TOKEN)
+            assert not is_readable_in_transit(node, NEAR, token=TOKEN, plaintext=True)
     with listening(folder, *guarded, "--plaintext", host=NEAR) as node:
-        assert not is_readable_on_the_way(node, NEAR, token=TOKEN)
-        assert is_readable_on_the_way(node, NEAR, token=TOKEN, plaintext=True)
+        assert not is_readable_in_transit(node, NEAR, token=TOKEN)
+        assert is_readable_in_transit(node, NEAR, token=TOKEN, plaintext=True)
         with pytest.raises(tiffin.Unavailable, match="wants a token"):
             tiffin.connect(node.url, plaintext=True, insecure=True)
-    assert "does not encrypt" in refusal_of_a_clear_node(NEAR, True, token=TOKEN)
+    assert "does not encrypt" in error_from_plaintext_node(NEAR, True, token=TOKEN)
 
     assert "give --token-file" in refusal(folder, "--listen", f"{NEAR}:0", "--plaintext")
     assert "give --token-file" in refusal(folder, "--listen", f"{NEAR}:0", "--tls", "--insecure")
     with listening(folder, "--insecure", host=NEAR) as node:
         with pytest.raises(tiffin.Unavailable, match="insecure=True"):
             tiffin.connect(node.url)
-        assert is_readable_on_the_way(node, NEAR, insecure=True)
+        assert is_readable_in_transit(node, NEAR, insecure=True)
         os.environ["TIFFIN_INSECURE"] = "1"
-        assert is_readable_on_the_way(node, NEAR)
+        assert is_readable_in_transit(node, NEAR)
 
 
-def test_beyond_loopback_a_link_is_encrypted_unless_both_ends_allow_less(folder):
+def test_beyond_loopback_a_connection_is_encrypted_unless_both_ends_allow_plaintext(folder):
     in_own_network(check_encryption_beyond_loopback, folder)
 
 
 @contextlib.contextmanager
 def socket_of_another_user(path):
-    """Yields the listener. The kernel names the user who calls `listen`, whoever binds."""
+    """Yields the listener. The peer credentials are those of the caller of `listen`."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(path))
         os.chown(path, NOBODY, NOBODY)
@@ -148,13 +148,13 @@ def socket_of_another_user(path):
         yield listener
 
 
-def is_greeted(listener, address, **options):
+def receives_hello(listener, address, **options):
     with pytest.raises(tiffin.Error) as raised:
         tiffin.connect(address, 0.05, **options)
     with listener.accept()[0] as connection:
-        greeted = connection.recv(4096) != b""
-    assert greeted != ("another user (uid 65534)" in str(raised.value))
-    return greeted
+        got_hello = connection.recv(4096) != b""
+    assert got_hello != ("another user (uid 65534)" in str(raised.value))
+    return got_hello
 
 
 @pytest.mark.parametrize(
@@ -179,27 +179,27 @@ def test_another_users_socket_is_trusted_only_where_nobody_else_could_put_it(
     os.chown(inner, owner, owner)
     (folder / "link").symlink_to("outer/../outer/inner")
     with socket_of_another_user(inner / "socket") as listener:
-        assert is_greeted(listener, inner / "socket") == is_trusted
-        assert is_greeted(listener, folder / "link/socket") == is_trusted
-        assert is_greeted(listener, inner / "socket", insecure=True)
+        assert receives_hello(listener, inner / "socket") == is_trusted
+        assert receives_hello(listener, folder / "link/socket") == is_trusted
+        assert receives_hello(listener, inner / "socket", insecure=True)
 
 
-def test_another_users_link_in_a_shared_folder_is_not_followed_to_their_socket(folder):
+def test_another_users_symlink_in_a_shared_folder_is_not_followed_to_their_socket(folder):
     (folder / "theirs").mkdir(0o755)
     folder.chmod(0o1777)
     (folder / "link").symlink_to(folder / "theirs/socket")
     with socket_of_another_user(folder / "theirs/socket") as listener:
-        assert is_greeted(listener, folder / "link")
+        assert receives_hello(listener, folder / "link")
         os.lchown(folder / "link", NOBODY, NOBODY)
-        assert not is_greeted(listener, folder / "link")
+        assert not receives_hello(listener, folder / "link")
 
 
-def test_a_node_harms_nothing_that_lies_at_its_path(folder):
+def test_a_node_overwrites_nothing_at_its_socket_or_lock_path(folder):
     folder.chmod(0o1777)
     kept, lock = folder / "kept", folder / "refused.lock"
     kept.write_text("kept")
-    for plant in (lock.symlink_to, lock.hardlink_to, lambda _: os.mkfifo(lock)):
-        plant(kept)
+    for create in (lock.symlink_to, lock.hardlink_to, lambda _: os.mkfifo(lock)):
+        create(kept)
         assert "refused.lock" in refusal(folder)
         lock.unlink()
     assert kept.read_text() == "kept"

@@ -1,4 +1,4 @@
-"""UCX over its TCP and shared-memory transports. The latter fetches a message as RDMA does."""
+"""Tests UCX over its TCP and shared-memory transports. The latter fetches messages as RDMA does."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ UCX = ("--transport", "ucx", "--plaintext")
 SHARED_MEMORY = "posix,sysv,cma"
 
 # Counts the bytes that this process reads straight from another's memory.
-WATCHER = """
+READ_COUNTER = """
 #define _GNU_SOURCE
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -35,16 +35,19 @@ def counts(node):
 
 
 def test_a_paged_read_is_fetched_from_the_nodes_memory(folder):
-    watcher = folder / "watcher.so"
+    counter = folder / "counter.so"
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-o", watcher, "-"], input=WATCHER, text=True, check=True
+        ["cc", "-shared", "-fPIC", "-xc", "-o", counter, "-"],
+        input=READ_COUNTER,
+        text=True,
+        check=True,
     )
     script = """
         import ctypes, random
         fetched = ctypes.c_long.in_dll(ctypes.CDLL(sys.argv[2]), "fetched")
         remote = tiffin.connect(sys.argv[1], 30, plaintext=True)
-        remote.put("opens the link", b"v")
-        # Pages that get a message each, more of them than one list has, and pages that share one.
+        remote.put("opens the connection", b"v")
+        # One message a page; more pages than one list of sizes holds; several pages a message.
         for page, count in ((32768, 64), (16384, 1100), (1024, 5000)):
             value = random.Random(page).randbytes(page * count)
             memory = memoryview(bytearray(2 * len(value)))
@@ -61,7 +64,7 @@ def test_a_paged_read_is_fetched_from_the_nodes_memory(folder):
     """
     settings = {"UCX_TLS": SHARED_MEMORY, "UCX_RNDV_THRESH": "8k"}
     with listening(folder, *UCX, env=os.environ | settings) as node:
-        run_python(script, node.url, watcher, LD_PRELOAD=str(watcher), **settings)
+        run_python(script, node.url, counter, LD_PRELOAD=str(counter), **settings)
         assert counts(node)[1] == 0
 
 
@@ -111,7 +114,7 @@ def test_nothing_is_written_after_a_read_has_timed_out(folder, transports):
         ({"UCX_TLS": SHARED_MEMORY}, "UCX cannot reach the other end"),
     ],
 )
-def test_a_fall_back_to_tcp_is_logged_and_counted(folder, settings, reason):
+def test_a_fallback_to_tcp_is_logged_and_counted(folder, settings, reason):
     script = """
         remote = tiffin.connect(sys.argv[1], 30)
         assert remote.put("key", b"v") and remote.get("key") == b"v"
@@ -128,7 +131,7 @@ def test_a_fall_back_to_tcp_is_logged_and_counted(folder, settings, reason):
     assert reason in (folder / "log").read_text()
 
 
-def check_interfaces_and_a_silent_fabric(folder):
+def check_interfaces_and_an_unresponsive_fabric(folder):
     os.environ.update(UCX_TLS="tcp", UCX_TCP_PORT_RANGE="30000-30099")
     near = socket.inet_aton(NEAR)[::-1].hex().upper()
     with listening(folder, *UCX, "--token-file", write_token(folder), host=NEAR) as node:
@@ -155,5 +158,5 @@ def check_interfaces_and_a_silent_fabric(folder):
             assert counts(node) == (1, 2)
 
 
-def test_ucx_keeps_to_one_interface_and_gives_way_to_tcp_if_nothing_crosses(folder):
-    in_own_network(check_interfaces_and_a_silent_fabric, folder)
+def test_ucx_uses_one_interface_and_falls_back_to_tcp_if_its_packets_are_lost(folder):
+    in_own_network(check_interfaces_and_an_unresponsive_fabric, folder)
