@@ -39,8 +39,7 @@ BatchWriter::BatchWriter(Call& call, wire::Reserve request)
     : call_(call),
       request_(std::move(request)),
       may_wait_(request_.wait),
-      // Pipelining changes the request's `wait`, which must reach the replicas as the caller set
-      // it.
+      // Pipelining changes `wait`, which must reach the replicas as the caller set it.
       overlaps_(request_.is_filled_by_gpu && !request_.atomic && request_.replicas == 1),
       window_bytes_(overlaps_ ? kFirstWindowBytes : UINT64_MAX) {}
 

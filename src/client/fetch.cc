@@ -62,8 +62,7 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
       window.push_back(*next);
       bytes += lookup[*next].size;
     }
-    // Extends the deadline by the whole window's allowance, and afterwards takes back the unused
-    // part.
+    // Extends the deadline by the window's allowance, and then takes back the unused part.
     const Time start = Clock::now();
     call.extend(allowance_for(bytes));
     positions.clear();

@@ -1,5 +1,4 @@
-// Containers that grow without copying their contents, so that no call takes time in proportion to
-// their size.
+// Containers that grow without copying their contents, so that no insertion is slow.
 #pragma once
 
 #include <array>

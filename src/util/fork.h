@@ -71,8 +71,7 @@ class PerProcess {
   std::atomic<Stamped*> current_ = nullptr;
 };
 
-// Returns a shared_ptr that destroys the T only in the process that created it. T needs a
-// `stamp()`.
+// Only the process that created the T destroys it. T needs a `stamp()`.
 template <class T>
 std::shared_ptr<T> share_within_process(std::unique_ptr<T> owned) {
   return {owned.release(), [](T* state) {

@@ -104,8 +104,7 @@ __device__ inline std::uint64_t mix_lane(std::uint64_t own, std::uint64_t neighb
   return neighbour + ((keyed & 0xffffffff) * (keyed >> 32U));
 }
 
-// Runs one thread for each lane of each checksum. A lane depends only on the data, not on other
-// lanes.
+// Runs one thread for each lane of each checksum. A lane does not depend on the other lanes.
 __global__ void accumulate(gpu::Xxh3State* sums, std::size_t count, Secret secret) {
   constexpr std::size_t kLanes = gpu::Xxh3State::kLanes;
   constexpr std::size_t kStripeBytes = 8 * kLanes;

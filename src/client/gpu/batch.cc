@@ -11,8 +11,7 @@ using kernels::Copy;
 constexpr std::uint64_t kEnginesFromBytes = 128 * kKiB;
 // Below this average size on the host, a kernel is faster than the engines even with the buffer.
 constexpr std::uint64_t kBufferedFromBytes = 32 * kKiB;
-// A range keeps its address modulo this in the buffer, since engines and kernel gain from
-// alignment.
+// A range keeps its address modulo this in the buffer, since aligned copies are faster.
 constexpr std::uint64_t kBufferAlignment = 256;
 
 bool is_strided(const Copy& copy) {

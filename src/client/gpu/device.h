@@ -1,5 +1,4 @@
-// Device holds the queues and events of one GPU, which all of a process's sessions share. It is
-// thread-safe.
+// Device holds one GPU's queues and events for all of a process's sessions. It is thread-safe.
 #pragma once
 
 #include <filesystem>

@@ -68,8 +68,7 @@ class Driver {
 
   // The rest only queue their work.
 
-  // Uses the copy engines, in any order. The host side of each copy must be within one
-  // registration.
+  // Uses the copy engines, in any order. Each copy's host side must be within one registration.
   virtual DriverError copy(Stream stream, void* const* targets, const void* const* sources,
                            const std::size_t* sizes, std::size_t count) = 0;
   // These run kernels of at most `blocks` thread blocks. The lists, and all memory that they point

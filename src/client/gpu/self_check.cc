@@ -1,5 +1,4 @@
-// The test that a GPU must pass before it is used. It also loads every kernel, so that no transfer
-// pays for that.
+// The test that a GPU must pass before use. It also loads every kernel ahead of the transfers.
 #include <algorithm>
 
 #include "client/gpu/transfer.h"

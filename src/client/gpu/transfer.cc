@@ -10,8 +10,7 @@ namespace {
 using kernels::Copy;
 using kernels::Rotation;
 
-// Checks whether ranges of the arena are registered. It caches the last part, which usually
-// repeats.
+// Checks whether ranges of the arena are registered, and caches the last part that it found.
 class RegisteredParts {
  public:
   explicit RegisteredParts(const ArenaRegistration& arena) : arena_(arena) {}

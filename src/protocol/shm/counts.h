@@ -13,8 +13,7 @@
 
 namespace tiffin::index {
 
-// The result of looking up a key. A token that needs several blocks gets the highest of their
-// values.
+// The result of looking up a key. A token that needs several blocks gets their highest value.
 enum class Fate : std::uint8_t {
   kMemory,
   kDisk,
@@ -123,8 +122,7 @@ struct FinishedCall {
   Operation operation;
   Code failure;
   std::uint64_t nanoseconds;
-  // If not 0, this is a timing sample that stands for so many fast reads, which are already
-  // counted.
+  // If not 0, this is a timing sample for that many fast reads, which are already counted.
   std::uint64_t sampled_from = 0;
 };
 

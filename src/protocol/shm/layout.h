@@ -92,8 +92,7 @@ struct alignas(64) Entry {
   std::array<Shared<std::uint64_t>, kInlineKeyBytes / 8> key;
 };
 
-// Stores the part of a key that does not fit in its entry. Cells have one size, so they never
-// fragment.
+// Stores the part of a key that does not fit its entry. Equal-sized cells never fragment.
 struct alignas(64) KeyCell {
   Shared<std::uint32_t> next;
   std::array<Shared<std::uint64_t>, kCellKeyBytes / 8> key;

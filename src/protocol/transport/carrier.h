@@ -18,8 +18,7 @@ namespace tiffin::net {
 
 class Link;
 
-// No transport's message crosses a multiple of this offset in a value, so a payload may be split
-// there.
+// No UCX message crosses a multiple of this offset in a value, so a payload may be split there.
 inline constexpr std::uint64_t kMaxMessageBytes = 4 * kMiB;
 
 // The first `length` bytes of some regions.

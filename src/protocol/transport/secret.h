@@ -1,5 +1,4 @@
-// Reads and creates tokens, and signs with the secret that a cluster and its clients derive from
-// one.
+// Reads and creates tokens, and signs with the secret that is derived from a token.
 #pragma once
 
 #include <string>

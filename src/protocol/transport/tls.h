@@ -1,5 +1,4 @@
-// TLS 1.3 with a pre-shared key that both ends derive from the token, so no certificates are
-// needed.
+// TLS 1.3 with a pre-shared key that both ends derive from the token. It needs no certificates.
 #pragma once
 
 #include <sys/uio.h>

@@ -37,8 +37,7 @@ class UcxCarrier : public Carrier {
  public:
   virtual UseUcx introduction() const = 0;
   virtual Status connect(const UseUcx& theirs) = 0;
-  // Sends one message and receives one, as the peer does. `connection` must be using this
-  // transport.
+  // Sends one message and receives one, as the peer does. `connection` must use this transport.
   virtual Status test(Link& link, Time until) = 0;
 };
 

@@ -64,8 +64,7 @@ class TagCarrier final : public UcxCarrier {
   Status connect(const UseUcx& theirs) override {
     if (theirs.worker.empty()) return invalid("the UCX address is empty");
     their_tag_ = theirs.tag;
-    // UCX's shared-memory transports cannot detect a peer's failure. Both ends choose the same
-    // mode.
+    // Over shared memory, UCX cannot detect a peer's failure. Both ends choose the same mode.
     watches_peer_ = !ours_.only_shares_memory && !theirs.only_shares_memory;
     const ucp_ep_params_t params{
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |

@@ -1,5 +1,4 @@
-// The checksum for values on disk and on the network: XXH3 with 64 bits. It detects corruption, but
-// not forgery.
+// The 64-bit XXH3 checksum for the disk and the network. It detects corruption, but not forgery.
 #pragma once
 
 #include <array>

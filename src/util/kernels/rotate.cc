@@ -105,8 +105,7 @@ HWY_INLINE void rotate_row(std::size_t width, std::byte* target, const std::byte
 }
 #endif
 
-// `rotation` is copied and the loop has no call, so no stack store interrupts the non-temporal
-// ones.
+// `rotation` is a copy and the loop has no call, so no stack store splits the non-temporal ones.
 template <class RotateRow>
 HWY_INLINE void for_each_row(const Rotation rotation, RotateRow rotate_one) {
   const std::size_t before = rotation.start * bytes_of(rotation.real);

@@ -18,8 +18,7 @@ namespace tiffin::kernels {
 
 enum class Real : std::uint8_t { kFloat32, kFloat16, kBfloat16 };
 
-// Each run of `rows` is one token of one head. Only its elements from `start` to `start + size` are
-// rotated.
+// Each run of `rows` is one token of one head. Only `size` elements from `start` on are rotated.
 struct Rotation {
   Copy rows;
   // For each row, `size` cosines and then `size` sines, one for each element. A pair's first
