@@ -6,7 +6,7 @@ import pytest
 
 from processes import ROOT, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
 
 
 def examples_in(page):
@@ -18,12 +18,21 @@ def test_examples(page):
     assert run_python("\n".join([*examples_in(page), "print('finished')"])).endswith("finished")
 
 
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_in(target)):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
 
 
 def test_every_counter_is_described(store):
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert [name for name in store.stats() if f"`{name}`" not in manual] == []
