@@ -1,4 +1,4 @@
-# A node on every host. Set the image, which the Dockerfile builds, and etcd's URL. Give etcd a user
+# Runs a node on every host. Set the image, which the Dockerfile builds, and etcd's URL. Give etcd a user
 # named tiffin (docs/etcd.md), and make a certificate for the metrics port. Then:
 #
 #   kubectl create secret generic tiffin --from-literal=token="$(openssl rand -hex 32)" \
@@ -39,7 +39,7 @@ spec:
     matchLabels: { app: tiffin }
   updateStrategy:
     rollingUpdate: { maxUnavailable: 1 }
-  # Time to restore copies before the next node goes.
+  # Time to restore copies before the next node restarts.
   minReadySeconds: 30
   template:
     metadata:
@@ -50,7 +50,7 @@ spec:
       tolerations:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
         - { key: amd.com/gpu, operator: Exists, effect: NoSchedule }
-      # So that a node keeps its address.
+      # The host's network keeps a node's address the same across restarts.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       terminationGracePeriodSeconds: 150
@@ -59,7 +59,7 @@ spec:
           image: tiffin:0.1.0
           command: [tiffin, serve]
           securityContext:
-            # The hosts' folders are root's.
+            # The hostPath folders are owned by root.
             runAsUser: 0
             runAsGroup: 0
             # The runtime's seccomp profile needs this to let the node place memory on NUMA nodes.
@@ -67,14 +67,14 @@ spec:
             allowPrivilegeEscalation: false
           env:
             - { name: TIFFIN_CONFIG, value: /etc/tiffin/tiffin.toml }
-            # Here, so that the other commands find them too.
+            # These are variables, not config keys, so that the other commands see them too.
             - { name: TIFFIN_SOCKET, value: /run/tiffin/tiffin.sock }
             - { name: TIFFIN_TOKEN_FILE, value: /etc/tiffin/token }
-            # The node notes its drives in /var/lib/tiffin, to notice one that is not mounted.
+            # The node lists its drives in /var/lib/tiffin, to detect one that is not mounted.
             - { name: XDG_STATE_HOME, value: /var/lib }
             - name: HOST_IP
               valueFrom: { fieldRef: { fieldPath: status.hostIP } }
-            # The brackets suit IPv4 and IPv6.
+            # The brackets work for both IPv4 and IPv6.
             - { name: TIFFIN_LISTEN, value: "[$(HOST_IP)]:7420" }
             - { name: TIFFIN_HTTP, value: "[$(HOST_IP)]:7421" }
             - name: TIFFIN_HOST_NAME
@@ -83,7 +83,7 @@ spec:
             # The index and the cluster's records come on top of `memory`.
             requests: { cpu: "2", memory: 20Gi }
             limits: { memory: 20Gi }
-          # A start reads the disks' records, which may take up to half an hour here.
+          # A starting node reads its disks' records. This probe allows it half an hour.
           startupProbe:
             exec: { command: [tiffin, stats] }
             timeoutSeconds: 6

@@ -24,38 +24,38 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         allow_abbrev=False,
     )
 
-    def add(flag: str, default: object, meaning: str, kind: type = str) -> None:
-        shown = meaning if default is None else f"{meaning} (default: {default})"
+    def add(flag: str, default: object, help_text: str, kind: type = str) -> None:
+        shown = help_text if default is None else f"{help_text} (default: {default})"
         parser.add_argument(flag, default=default, type=kind, help=shown)
 
-    add("--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "a name on the hub, or a folder")
-    add("--device", "cpu", "where the model runs")
-    add("--http", "127.0.0.1:8080", "where the service listens")
+    add("--model", "HuggingFaceTB/SmolLM2-360M-Instruct", "a Hugging Face model name, or a folder")
+    add("--device", "cpu", "the device to run the model on")
+    add("--http", "127.0.0.1:8080", "the address of the document service")
     add("--memory", "1GiB", "the node's memory")
-    add("--address", None, "run the engine alone, on the node with this socket")
-    add("--port", 0, "the engine's own, on loopback; 0 is any", int)
-    add("--key-file", None, "has the engine's API key; without it, only this user gets in", Path)
+    add("--address", None, "run only the engine, using the node at this socket")
+    add("--port", 0, "the engine's port on loopback; 0 picks a free one", int)
+    add("--key-file", None, "file with the API key; without it, only this user can connect", Path)
     arguments, node_flags = parser.parse_known_args()
     if arguments.address and node_flags:
-        parser.error(f"{node_flags[0]} is unknown, or is for a node, and --address starts none")
+        parser.error(f"{node_flags[0]} is not an engine flag, and --address starts no node")
     return arguments, ["--http", arguments.http, "--memory", arguments.memory, *node_flags]
 
 
 def start(server: EngineServer, arguments: argparse.Namespace, address: str) -> None:
     print(f"Loading {arguments.model}", flush=True)
     store = tiffin.connect(address)
-    # Importing PyTorch takes seconds, so mistakes in the flags come first.
-    from tiffin.engine._runner import Runner
+    # Importing PyTorch takes seconds, so it is delayed until the flags have been checked.
+    from tiffin.engine._runner import ModelRunner
 
     name = arguments.model
-    server.runner = Runner(
+    server.runner = ModelRunner(
         str(Path(name).expanduser()) if name.startswith("~") else name, arguments.device, store
     )
     threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
-def announce(node: ServiceNode) -> None:
-    # A file or systemd's socket is a log, which others may read, so it gets no token.
+def print_ready(node: ServiceNode) -> None:
+    # Omit the token if the output is a file or systemd's socket, since others may read those logs.
     output = os.fstat(sys.stdout.fileno()).st_mode
     shows_token = "#" in node.page and (stat.S_ISCHR(output) or stat.S_ISFIFO(output))
     line = f"The service is ready: open {node.url}/ in a browser. Ctrl-C stops it."
@@ -75,9 +75,9 @@ def run(arguments: argparse.Namespace, node_flags: list[str]) -> None:
     server = EngineServer(arguments.port, key)
     with service_node(server.url, key, node_flags) as node:
         start(server, arguments, node.address)
-        announce(node)
+        print_ready(node)
         if (status := node.process.wait()) != 0:
-            raise tiffin.Unavailable(f"the node has ended with status {status}")
+            raise tiffin.Unavailable(f"the node exited with status {status}")
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""A node with the document service, which lives as long as the engine."""
+"""Runs a node with the document service as a child process of the engine."""
 
 import contextlib
 import ctypes
@@ -24,14 +24,14 @@ class ServiceNode:
     process: "subprocess.Popen[str]"
     address: str
     url: str
-    page: str  # The address to open, with the token if the node made that.
+    page: str  # The page's URL, which includes the token if the node generated it.
 
 
 @contextlib.contextmanager
 def service_node(engine_url: str, engine_key: str, flags: list[str]) -> Iterator[ServiceNode]:
-    """For the main thread, before any other has started."""
-    places = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), *os.get_exec_path()]
-    program = shutil.which("tiffin", path=os.pathsep.join(places))
+    """Run the node. Call this on the main thread, before any other thread has started."""
+    folders = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), *os.get_exec_path()]
+    program = shutil.which("tiffin", path=os.pathsep.join(folders))
     if program is None:
         raise tiffin.Unavailable("the tiffin command is not on the PATH; put it there")
     with tempfile.TemporaryDirectory(prefix="tiffin-engine-") as folder:
@@ -40,20 +40,20 @@ def service_node(engine_url: str, engine_key: str, flags: list[str]) -> Iterator
         command = [program, "serve", "--socket", address, *flags]
         command += ["--engine", engine_url, "--engine-key-file", str(key_file)]
         with subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, preexec_fn=_end_with_parent
+            command, stdout=subprocess.PIPE, text=True, preexec_fn=_exit_with_parent
         ) as process:
             try:
                 lines = iter(process.stdout or ())
                 ready, page = (re.search(r"https?://\S+", next(lines, "")) for _ in range(2))
                 if ready is None or page is None:
-                    raise tiffin.Unavailable("the node did not start; it says why above")
+                    raise tiffin.Unavailable("the node did not start; see its error above")
                 yield ServiceNode(process, address, ready[0], page[0])
             finally:
                 process.terminate()
-                # After Ctrl-C, leaving the Popen would not wait for the flush.
+                # After Ctrl-C, Popen's exit would not wait for the node's flush.
                 process.wait()
 
 
-def _end_with_parent() -> None:
-    """Even if that is killed."""
+def _exit_with_parent() -> None:
+    """Have the kernel send SIGTERM when the parent exits, even if the parent is killed."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Who is at the other end of a connection on loopback."""
+"""Identifies the user at the other end of a loopback connection."""
 
 import os
 import socket
@@ -11,12 +11,12 @@ _NLM_F_REQUEST = 1
 _NO_COOKIE = b"\xff" * 8
 _QUERY = struct.Struct("=IHH8xBB6x4s16s16s4x8s")
 _REPLY = struct.Struct("=4xH14x4s56xII")
-# The kernel gives this for every user that a user namespace does not map.
+# The kernel reports this uid for every user that a user namespace does not map.
 _UNMAPPED_USER = 65534
 
 
 def is_from_own_user(connection: socket.socket) -> bool:
-    """For IPv4. False if the other end is closed, or if the kernel does not tell."""
+    """Return whether this user owns the peer's IPv4 socket. False if that socket is closed."""
     try:
         (host, port), (own_host, own_port) = connection.getpeername(), connection.getsockname()
         ports = struct.pack("!HH", port, own_port)
@@ -29,7 +29,7 @@ def is_from_own_user(connection: socket.socket) -> bool:
         kind, found_ports, user, inode = _REPLY.unpack(reply)
     except (OSError, struct.error):
         return False
-    # A closed socket has no inode and passes for root's. Once it is gone, the kernel answers with
-    # whatever listens on its port.
+    # A closed socket has no inode and appears to be root's. Once the socket is gone, the kernel
+    # returns any socket that listens on the same port, so the ports are compared too.
     is_open = kind == _SOCK_DIAG_BY_FAMILY and inode != 0 and found_ports == ports
     return bool(is_open and user == os.geteuid() != _UNMAPPED_USER)

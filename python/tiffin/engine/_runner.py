@@ -1,4 +1,4 @@
-"""The model, its tokenizer, and the errands of the document service."""
+"""Runs the model and its tokenizer, and handles the document service's KV requests."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,13 +9,13 @@ import transformers
 
 import tiffin
 from tiffin._errands import Errand, Report
-from tiffin.engine._answer import Answer
-from tiffin.engine._requests import Completion, read_completion
+from tiffin.engine._detokenizer import Detokenizer
+from tiffin.engine._requests import CompletionRequest, parse_completion
 from tiffin.hf import CachedModel, UnsupportedModel
 
 
-class Runner:
-    """`complete` is for one thread at a time; the rest is for any."""
+class ModelRunner:
+    """Calls of `complete` must not overlap. The other methods are thread-safe."""
 
     def __init__(self, name: str, device: str, store: tiffin.Store) -> None:
         transformers.logging.disable_progress_bar()
@@ -33,73 +33,77 @@ class Runner:
         is_chat = "messages" in body
         text = self._render(body) if is_chat else body.get("prompt")
         tokens = self._encode(text, bool(body.get("add_special_tokens", not is_chat)))
-        spelt = body.get("return_token_strs")
+        wants_strings = body.get("return_token_strs")
         return {
             "count": len(tokens),
             "max_model_len": self.max_length,
             "tokens": tokens,
-            "token_strs": self._tokenizer.convert_ids_to_tokens(tokens) if spelt else None,
+            "token_strs": self._tokenizer.convert_ids_to_tokens(tokens) if wants_strings else None,
         }
 
-    def read(self, body: dict[str, Any]) -> Completion:
+    def parse_request(self, body: dict[str, Any]) -> CompletionRequest:
         prompt = body.get("prompt")
         tokens = self._encode(prompt, True) if isinstance(prompt, str) else prompt
         vocabulary = self._model.get_input_embeddings().num_embeddings
-        return read_completion(body, tokens, vocabulary, self.max_length)
+        return parse_completion(body, tokens, vocabulary, self.max_length)
 
-    def complete(self, request: Completion, emit: Callable[[str], None]) -> Answer:
-        """Whatever `emit` raises ends the generation."""
-        errand = request.errand
-        answer = Answer(
+    def complete(self, request: CompletionRequest, emit: Callable[[str], None]) -> Detokenizer:
+        """Generate the completion. An exception from `emit` ends the generation."""
+        document_request = request.document_request
+        detokenizer = Detokenizer(
             self._tokenizer, request.stops, emit, self._model.generation_config.eos_token_id
         )
         prompt = torch.tensor([request.prompt], device=self._model.device)
         settings = {
             **request.settings,
             "attention_mask": torch.ones_like(prompt),
-            "stopping_criteria": transformers.StoppingCriteriaList([answer]),
+            "stopping_criteria": transformers.StoppingCriteriaList([detokenizer]),
         }
         if request.seed is not None:
             torch.manual_seed(request.seed)
         if not request.uses_store:
             self._model.generate(prompt, **settings)
             report = Report("exact", "the request opts out of the cache")
-        elif errand.store:
-            # The service wants the KV alone, and an answer would cost a second prefill.
-            report = self._store_document(prompt[0], *errand.documents[0])
+        elif document_request.store:
+            # The service needs only the KV, and generating would cost a second prefill.
+            report = self._store_document(prompt[0], *document_request.documents[0])
         else:
-            report = self._generate(prompt, errand, settings)
-        # The answer stands without it.
+            report = self._generate(prompt, document_request, settings)
+        # The answer is valid even if the report cannot be published.
         with contextlib.suppress(tiffin.Error):
-            report.publish(self._store, errand)
-        return answer
+            report.publish(self._store, document_request)
+        return detokenizer
 
-    def _generate(self, prompt: torch.Tensor, errand: Errand, settings: dict[str, Any]) -> Report:
-        report, scope = None, errand.prefixes
+    def _generate(
+        self, prompt: torch.Tensor, document_request: Errand, settings: dict[str, Any]
+    ) -> Report:
+        report, scope = None, document_request.prefixes
         saving = contextlib.nullcontext(True) if scope is None else scope.saving(self._store)
         with contextlib.suppress(tiffin.Unavailable, tiffin.Timeout), saving as may_save:
             if may_save:
-                report = self._generate_with_store(prompt, errand, settings)
+                report = self._generate_with_store(prompt, document_request, settings)
         if report is not None:
             return report
         self._model.generate(prompt, **settings)
         return Report("exact", "a document has been deleted meanwhile, or the store failed")
 
     def _generate_with_store(
-        self, prompt: torch.Tensor, errand: Errand, settings: dict[str, Any]
+        self, prompt: torch.Tensor, document_request: Errand, settings: dict[str, Any]
     ) -> Report:
         self._cached.generate(
             prompt,
-            mode=errand.mode,
-            share=errand.share,
-            documents=errand.documents,
-            prefix_namespace=None if errand.prefixes is None else errand.prefixes.namespace,
+            mode=document_request.mode,
+            share=document_request.share,
+            documents=document_request.documents,
+            prefix_namespace=None
+            if document_request.prefixes is None
+            else document_request.prefixes.namespace,
             **settings,
         )
         last = self._cached.last
         reused = [document.reused_tokens for document in last.documents]
-        trouble = last.fallback or last.bypassed or last.error
-        return Report(last.mode, str(trouble) if trouble else None, last.reused_tokens, reused)
+        fallback = last.fallback or last.bypassed or last.error
+        return Report(last.mode, str(fallback) if fallback else None, last.reused_tokens, reused)
 
     def _store_document(self, prompt: torch.Tensor, start: int, stop: int) -> Report:
         try:
@@ -107,7 +111,7 @@ class Runner:
                 prompt[start:stop], preamble=prompt[:start], findable=False
             )
         except (UnsupportedModel, tiffin.Error) as error:
-            # A part may have been stored, and the service will not know its keys.
+            # Remove any part that was stored, because the service will not learn its keys.
             with contextlib.suppress(tiffin.Error):
                 self._cached.remove_document(prompt[start:stop], preamble=prompt[:start])
             return Report("exact", str(error))

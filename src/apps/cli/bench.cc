@@ -1,4 +1,5 @@
-// The benchmark measures what a Python program gets, so it is a module of the Python package.
+// Implements `tiffin bench` by running the Python package's benchmark, which measures the
+// performance that a Python program sees.
 #include <unistd.h>
 
 #include <cstdlib>
@@ -14,7 +15,7 @@ namespace {
 Status run_bench(const std::vector<std::string>& arguments) {
   std::error_code ignored;
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", ignored);
-  // pip puts this program beside the interpreter that has the package.
+  // pip installs this program next to the interpreter that has the package.
   const std::filesystem::path beside = self.parent_path() / "python3";
   std::vector<std::string> words{std::filesystem::exists(beside, ignored) ? beside : "python3",
                                  "-m"};
@@ -35,7 +36,7 @@ Status run_bench(const std::vector<std::string>& arguments) {
 
 void add_bench(CLI::App& app, Status& status) {
   CLI::App& command =
-      *app.add_subcommand("bench", "Measure this machine, or with `bench serving` an engine");
+      *app.add_subcommand("bench", "Benchmark this machine, or an engine with `bench serving`");
   command.prefix_command()->set_help_flag();
   command.callback([&command, &status] { status = run_bench(command.remaining()); });
 }

@@ -1,3 +1,4 @@
+// Implements `tiffin check`, which verifies a disk folder offline.
 #include "storage/disk/check.h"
 
 #include <algorithm>
@@ -40,13 +41,14 @@ Status check(const std::string& folder) {
   if (report.header) fmt::print("{}\n", describe_drive(*report.header));
   if (!report.doubt.empty()) {
     return fail(Code::kUnavailable,
-                "'{0}' is damaged: {1}; a node will refuse it until that is mended, or given up "
+                "'{0}' is damaged: {1}; a node will refuse it until the cause is fixed, or the "
+                "data is discarded "
                 "with `tiffin disk repair {0}`",
                 printable(folder), report.doubt);
   }
   if (report.damaged_values + report.damaged_records == 0) return {};
   return fail(Code::kUnavailable,
-              "'{}' is damaged; a node will serve the rest, and miss what is lost",
+              "'{}' is damaged; a node will serve the rest, and report the lost keys as misses",
               printable(folder));
 }
 
@@ -54,8 +56,8 @@ Status check(const std::string& folder) {
 
 void add_check(CLI::App& app, Status& status) {
   auto folder = std::make_shared<std::string>();
-  CLI::App& command = *app.add_subcommand("check", "Verify a disk's folder that no node is using");
-  command.add_option("folder", *folder, "As it was given to --disk")->required();
+  CLI::App& command = *app.add_subcommand("check", "Verify a disk folder that no node is using");
+  command.add_option("folder", *folder, "The folder that was given to --disk")->required();
   command.callback([folder, &status] { status = check(*folder); });
 }
 

@@ -1,4 +1,4 @@
-// `tiffin cluster` and `tiffin drain`.
+// Implements `tiffin cluster` and `tiffin drain`.
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <thread>
@@ -46,7 +46,7 @@ Status drain(const ClusterFlags& flags) {
     const std::uint64_t total = progress.objects_moved + progress.objects_left;
     if (total > 0) bar.show(progress.objects_moved, total, fmt::format("{} objects", total));
     if (progress.objects_left == 0) {
-      // What was only in memory here may be so there.
+      // The moved objects may be only in the other nodes' memory so far.
       TIFFIN_TRY(client.flush());
       fmt::print("drained: {} objects ({}) are on other nodes, and this one can stop\n",
                  progress.objects_moved, format_size(progress.bytes_moved));
@@ -69,17 +69,17 @@ Status drain(const ClusterFlags& flags) {
 void add_cluster_commands(CLI::App& app, Status& status) {
   auto flags = std::make_shared<ClusterFlags>();
   CLI::App& show =
-      *app.add_subcommand("cluster", "List the nodes of a node's cluster, their health and fill");
+      *app.add_subcommand("cluster", "List the cluster's nodes, with their health and usage");
   flags->node.add_to(show);
-  show.add_flag("--json", flags->json, "As JSON");
+  show.add_flag("--json", flags->json, "Print JSON");
   show.callback([flags, &status] { status = show_cluster(*flags); });
 
-  CLI::App& command = *app.add_subcommand("drain", "Move all that a node holds to the others");
+  CLI::App& command = *app.add_subcommand("drain", "Move a node's data to the other nodes");
   flags->node.add_to(command);
-  command.add_flag("--cancel", flags->cancel, "Stop, and let the node take data again");
+  command.add_flag("--cancel", flags->cancel, "Stop draining, and let the node accept data again");
   command
       .add_option("--patience", flags->patience_seconds,
-                  "Give up when nothing can move for so many seconds")
+                  "Give up when nothing can move for this many seconds")
       ->capture_default_str();
   command.callback([flags, &status] { status = drain(*flags); });
   add_hidden_commands(app, status);

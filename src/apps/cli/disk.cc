@@ -1,4 +1,5 @@
-// The commands that give up data which a start refuses to give up.
+// Implements `tiffin disk`. A starting node refuses to discard data, so an operator does that
+// explicitly with these commands.
 #include <memory>
 
 #include "apps/cli/commands.h"
@@ -41,19 +42,19 @@ Status reset_disks(const DiskFolders& folders) {
 }  // namespace
 
 void add_disk_commands(CLI::App& app, Status& status) {
-  CLI::App& group = *app.add_subcommand("disk", "Change drives that no node is using");
+  CLI::App& group = *app.add_subcommand("disk", "Maintain drives that no node is using");
   group.require_subcommand(1);
   const auto add = [&](const char* name, const char* help, Status (*run)(const DiskFolders&)) {
     auto folders = std::make_shared<DiskFolders>();
     CLI::App& command = *group.add_subcommand(name, help);
-    command.add_option("folders", *folders, "As they are given to --disk")->required();
+    command.add_option("folders", *folders, "The folders that are given to --disk")->required();
     command.callback([folders, run, &status] { status = run(*folders); });
   };
-  add("accept", "Take these folders as all of a node's drives, and give up any that is missing",
+  add("accept", "Make these folders the node's full set of drives, and forget missing drives",
       accept_disks);
   add("detach", "Let a cluster member's drives run alone, or join another cluster", detach_disks);
-  add("repair", "Give up the records that are damaged or cannot be read", repair_disks);
-  add("reset", "Delete all that these folders hold", reset_disks);
+  add("repair", "Erase the records that are corrupt or unreadable", repair_disks);
+  add("reset", "Delete all data in these folders", reset_disks);
 }
 
 }  // namespace tiffin::cli

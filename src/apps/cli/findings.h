@@ -1,4 +1,4 @@
-// What `tiffin doctor` prints.
+// Prints the results of `tiffin doctor` as text or JSON.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace tiffin::cli {
 
-// Fails if any check did.
+// Returns an error if any check failed.
 inline Status print_findings(const doctor::Findings& findings, bool json) {
   constexpr std::array kLevels{"ok", "note", "warning", "failure"};
   nlohmann::json rows = nlohmann::json::array();

@@ -17,12 +17,12 @@ struct HiddenFlags {
   bool all = false;
 };
 
-// A block is named in hexadecimal, as it is listed.
+// Returns the key as the user types it. A block key is in hexadecimal, as in the listing.
 std::string typed_key(const HiddenObject& object) {
   return object.kind == KeyKind::kBlock ? shown_key(object.kind, object.key) : object.key;
 }
 
-// By namespace and key, and the newest value of a key first.
+// Returns the objects that the flags select, sorted by namespace and key, newest version first.
 Result<std::vector<HiddenObject>> choose_hidden(const Client& client, const HiddenFlags& flags) {
   TIFFIN_LET(objects, client.hidden());
   const std::set<std::string> wanted(flags.keys.begin(), flags.keys.end());
@@ -81,25 +81,27 @@ Status settle_hidden(const HiddenFlags& flags, bool restore) {
 void add_hidden_commands(CLI::App& app, Status& status) {
   auto flags = std::make_shared<HiddenFlags>();
   CLI::App& hidden = *app.add_subcommand(
-      "hidden", "List or settle the hard pins that a node's cluster could not confirm");
+      "hidden", "List, restore or discard the hard pins that the cluster could not confirm");
   hidden.require_subcommand(1);
   const auto add = [&](const char* name, const char* help) -> CLI::App& {
     CLI::App& command = *hidden.add_subcommand(name, help);
     flags->node.add_to(command);
     command
-        .add_option("--namespace", flags->space,
-                    "Only this one (default: the default one for keys, or else all)")
+        .add_option(
+            "--namespace", flags->space,
+            "Only this namespace (default: all, or the default namespace if keys are given)")
         ->type_name("NAME");
     return command;
   };
-  add("list", "Print each one's size, kind, namespace and key").callback([flags, &status] {
+  add("list", "Print each object's size, kind, namespace and key").callback([flags, &status] {
     status = print_hidden(*flags);
   });
   for (const bool restore : {true, false}) {
-    CLI::App& command = restore ? add("restore", "Serve them again, unless a key has another value")
-                                : add("discard", "Delete them for good");
-    command.add_option("keys", flags->keys, "A block's key is in hexadecimal");
-    command.add_flag("--all", flags->all, "In place of keys");
+    CLI::App& command =
+        restore ? add("restore", "Serve the objects again, unless their key has another value")
+                : add("discard", "Delete the objects permanently");
+    command.add_option("keys", flags->keys, "Keys; give block keys in hexadecimal");
+    command.add_flag("--all", flags->all, "All hidden objects, instead of keys");
     command.callback([flags, restore, &status] { status = settle_hidden(*flags, restore); });
   }
 }

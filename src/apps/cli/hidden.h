@@ -1,3 +1,5 @@
+// Declares `tiffin hidden list`, `restore` and `discard`. They manage the hard pins that a node
+// hides because its cluster could not confirm that they are current.
 #pragma once
 
 #include <CLI/App.hpp>
@@ -6,7 +8,6 @@
 
 namespace tiffin::cli {
 
-// `tiffin hidden list`, `restore` and `discard`.
 void add_hidden_commands(CLI::App& app, Status& status);
 
 }  // namespace tiffin::cli

@@ -1,4 +1,4 @@
-// `tiffin metrics` and `tiffin events`.
+// Implements `tiffin metrics` and `tiffin events`.
 #include <cstdio>
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -25,7 +25,7 @@ Status print_metrics(const MonitorFlags& flags) {
   return {};
 }
 
-// Outlasts a restart of the node, which then shows as a gap.
+// Retries until the node responds. A restart of the node then appears as a gap event.
 Result<EventBatch> read_patiently(const Client& client, const EventCursor& cursor,
                                   const EventOptions& options) {
   for (bool has_said = false;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
@@ -61,12 +61,13 @@ void add_monitor_commands(CLI::App& app, Status& status) {
   flags->node.add_to(metrics);
   metrics.callback([flags, &status] { status = print_metrics(*flags); });
 
-  CLI::App& events =
-      *app.add_subcommand("events", "Follow what enters and leaves a node's tiers, as JSON lines");
+  CLI::App& events = *app.add_subcommand(
+      "events", "Print a JSON line for each object that enters or leaves a tier");
   flags->node.add_to(events);
-  events.add_option("--cursor", flags->cursor, "Go on from here (default: from now)");
-  events.add_flag("--resync", flags->resync, "List all that is stored, first and after each gap");
-  events.add_flag("--once", flags->once, "End when there is nothing more to read");
+  events.add_option("--cursor", flags->cursor, "Resume from this cursor (default: start now)");
+  events.add_flag("--resync", flags->resync,
+                  "List all stored objects at the start and after each gap");
+  events.add_flag("--once", flags->once, "Exit when there are no more events");
   events.callback([flags, &status] { status = print_events(*flags); });
 }
 

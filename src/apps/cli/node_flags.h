@@ -16,10 +16,11 @@ struct NodeFlags {
         ->type_name("ADDRESS")
         ->envname("TIFFIN_SOCKET")
         ->required();
-    command.add_option("--token-file", token_file, "For a node on the network")
+    command.add_option("--token-file", token_file, "File with the token of a tcp:// node")
         ->type_name("FILE")
         ->envname("TIFFIN_TOKEN_FILE");
-    command.add_option("--timeout", timeout_seconds, "In seconds")->capture_default_str();
+    command.add_option("--timeout", timeout_seconds, "Timeout of each call, in seconds")
+        ->capture_default_str();
   }
 
   Result<Client> connect() const {

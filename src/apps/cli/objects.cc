@@ -1,4 +1,4 @@
-// The subcommands about a running node's objects.
+// Implements `tiffin stats`, `flush`, `ls`, `get`, `put` and `rm`, which act on a running node.
 #include <algorithm>
 #include <cstdio>
 #include <functional>
@@ -86,7 +86,7 @@ Status put(const Client& client, const ObjectFlags& flags) {
   const auto capacity = std::get<std::uint64_t>(stats["memory_capacity_bytes"]);
   std::vector<std::string> chunks;
   std::vector<Source> value;
-  // One chunk past the capacity is enough to be refused, however long the input is.
+  // Stop one chunk past the capacity. The node refuses such a value, and the input may be endless.
   for (std::uint64_t total = 0; std::feof(file.get()) == 0 && total <= capacity;) {
     std::string& chunk = chunks.emplace_back(kMiB, '\0');
     chunk.resize(std::fread(chunk.data(), 1, chunk.size(), file.get()));
@@ -146,19 +146,20 @@ void add_object_commands(CLI::App& app, Status& status) {
     CLI::App& command = *app.add_subcommand(name, purpose);
     flags->node.add_to(command);
     if (action != show_stats && action != flush)
-      command.add_option("--namespace", flags->space, "Default: the unnamed one");
+      command.add_option("--namespace", flags->space, "Namespace (default: the unnamed one)");
     command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
     return command;
   };
 
-  add("stats", "Show the node's counters", show_stats).add_flag("--json", flags->json, "As JSON");
+  add("stats", "Show the node's counters", show_stats)
+      .add_flag("--json", flags->json, "Print JSON");
 
-  add("flush", "Make all that was put durable on the node's disks", flush);
+  add("flush", "Write all stored data to the node's disks", flush);
 
   CLI::App& ls = add("ls", "List objects: bytes, pin and key", list);
-  ls.add_option("prefix", flags->key, "Only keys that start with it");
-  ls.add_flag("--blocks", flags->blocks, "KV blocks instead of named objects");
-  ls.add_option("--limit", flags->limit, "At most this many")
+  ls.add_option("prefix", flags->key, "Only keys that start with this prefix");
+  ls.add_flag("--blocks", flags->blocks, "List KV blocks instead of named objects");
+  ls.add_option("--limit", flags->limit, "List at most this many objects")
       ->check(CLI::Range(std::size_t{1}, std::size_t{1} << 30U))
       ->capture_default_str();
 
@@ -172,13 +173,14 @@ void add_object_commands(CLI::App& app, Status& status) {
   put_command.add_option("--pin", flags->pin)
       ->check(CLI::IsMember(std::vector<std::string>(kPinNames.begin(), kPinNames.end())));
   put_command.add_flag("--overwrite", flags->overwrite, "Replace the key's value");
-  put_command.add_option("--replicas", flags->replicas, "Copies in a cluster")
+  put_command.add_option("--replicas", flags->replicas, "Number of copies in a cluster")
       ->capture_default_str();
 
   CLI::App& rm = add("rm", "Remove objects", remove);
   rm.add_option("keys", flags->keys);
-  rm.add_flag("--force", flags->force, "Leased ones too");
-  rm.add_flag("--all", flags->all, "Everything in the namespace, KV blocks and pinned objects too");
+  rm.add_flag("--force", flags->force, "Remove leased objects too");
+  rm.add_flag("--all", flags->all,
+              "Remove everything in the namespace, including KV blocks and pinned objects");
 }
 
 }  // namespace tiffin::cli

@@ -1,4 +1,5 @@
-// `tiffin plan`: what a model's KV costs, and how much of it fits.
+// Implements `tiffin plan`, which computes the size of a model's KV and how much of it fits in
+// memory.
 #include <fmt/format.h>
 
 #include <map>
@@ -35,8 +36,8 @@ std::string_view name_of(Attention attention) {
   return kNames[static_cast<std::size_t>(attention)];
 }
 
-// Adds the groups, and the sums over them. Returns the bytes that a hit of `length` loads on the
-// busiest rank.
+// Adds the groups and their totals to `plan`. Returns the bytes that the busiest rank loads for a
+// hit of `length` tokens.
 double describe_groups(const kv::Pools& pools, std::uint64_t length, Json& plan) {
   const kv::Layout& layout = pools.layout();
   std::uint64_t per_token = 0;
@@ -208,12 +209,12 @@ void add_plan(CLI::App& app, Status& status) {
   command.add_option("config", flags->path, "A config.json, its folder, or - for standard input")
       ->type_name("PATH")
       ->required();
-  command.add_option("--memory", flags->memory, "For KV on each rank, such as 40GiB")
+  command.add_option("--memory", flags->memory, "Memory for KV on each rank, such as 40GiB")
       ->type_name("SIZE")
       ->required();
   count("--length", flags->length, "Plan for sequences of this many tokens (default: the longest)");
   count("--max-tokens", flags->budget.max_tokens,
-        "The longest (default: --length, or the model's)");
+        "Longest sequence (default: --length, or the model's)");
   count("--tp", run.tensor_parallel, "Tensor-parallel size")->capture_default_str();
   count("--pp", run.pipeline_parallel, "Pipeline stages")->capture_default_str();
   count("--dcp", run.context_parallel, "Decode-context-parallel size")->capture_default_str();
@@ -222,19 +223,22 @@ void add_plan(CLI::App& app, Status& status) {
       ->capture_default_str();
   count("--extra-tokens", flags->budget.extra_tokens, "Slots that a step writes past its end", 0);
   count("--draft-tokens", flags->budget.draft_tokens, "Speculated tokens in a step", 0);
-  count("--windows", run.windows, "Limits on the layers' windows, repeated, such as 512,4096")
+  count("--windows", run.windows,
+        "Attention window limits, applied to the layers in rotation, such as 512,4096")
       ->delimiter(',')
       ->allow_extra_args(false);
-  command.add_option("--dtype", run.dtype, "Of the KV, such as fp8 (default: as the config says)");
-  command.add_option("--indexer-dtype", run.indexer_dtype, "(default: as vLLM keeps it)");
-  command.add_option("--split", flags->split, "How the pools share the memory")
+  command.add_option("--dtype", run.dtype, "KV data type, such as fp8 (default: from the config)");
+  command.add_option("--indexer-dtype", run.indexer_dtype,
+                     "Data type of the sparse indexer's cache (default: vLLM's)");
+  command.add_option("--split", flags->split, "How to divide the memory among the page pools")
       ->check(CLI::IsMember({"demand", "window", "equal"}))
       ->capture_default_str();
-  command.add_option("--tflops", flags->teraflops, "What one rank sustains in a prefill")
+  command.add_option("--tflops", flags->teraflops, "Sustained prefill TFLOPS of one rank")
       ->check(rate)
       ->capture_default_str();
   command
-      .add_option("--prefill-rate", flags->prefill_rate, "Measured tokens/s, in place of --tflops")
+      .add_option("--prefill-rate", flags->prefill_rate,
+                  "Measured prefill tokens/s, instead of --tflops")
       ->check(rate);
   command.add_flag("--json", flags->json, "Print JSON");
   command.callback([flags, &status] { status = plan(*flags); });

@@ -1,3 +1,4 @@
+// A progress bar on standard error, for long-running commands.
 #pragma once
 
 #include <fmt/core.h>
@@ -10,10 +11,10 @@
 
 namespace tiffin::cli {
 
-// Redraws one line on a terminal. In a log it prints a line for each tenth.
+// Redraws one line on a terminal. Otherwise it prints a line for every 10%.
 class ProgressBar {
  public:
-  // `whole` says what the total is.
+  // `total_label` describes the total, as in "4 GiB".
   void show(std::uint64_t done, std::uint64_t total, std::string_view whole) {
     constexpr std::uint64_t kWidth = 40;
     const std::uint64_t percent = done * 100 / total;

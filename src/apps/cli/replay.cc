@@ -1,4 +1,5 @@
-// `tiffin replay`: what caches of some sizes would have hit on a trace.
+// Implements `tiffin replay`, which simulates a request trace and reports the hit ratio at each
+// capacity.
 #include "server/trace/replay.h"
 
 #include <fmt/format.h>
@@ -37,7 +38,7 @@ struct ReplayFlags {
   bool json = false;
 };
 
-// "3000000", "3M" and "3e6". The suffixes are powers of 1000.
+// Accepts "3000000", "3M" and "3e6". The suffixes are powers of 1000.
 Result<std::uint64_t> parse_tokens(std::string_view text) {
   constexpr std::string_view kSuffixLetters = "kKmMgG";
   std::string digits(text);
@@ -54,8 +55,10 @@ Result<std::uint64_t> parse_tokens(std::string_view text) {
   const bool is_number = std::from_chars(digits.data(), end, number).ptr == end;
   const double tokens = std::round(number * scale);
   if (is_number && tokens >= 1 && tokens <= 1e18) return static_cast<std::uint64_t>(tokens);
-  return invalid("'{}' is no number of tokens; write 3000000 or 3M, with commas only between two",
-                 printable(text));
+  return invalid(
+      "'{}' is not a number of tokens; write 3000000 or 3M, and use commas only to separate "
+      "capacities",
+      printable(text));
 }
 
 std::string describe_capacity(std::uint64_t capacity, bool in_bytes) {
@@ -68,7 +71,7 @@ std::string describe_capacity(std::uint64_t capacity, bool in_bytes) {
   return fmt::format("{:g}G", scaled);
 }
 
-// Round steps over the three decades below the working set, and one that holds it all.
+// Adds round capacities from 1/1000 of the working set up to the first one that holds all of it.
 void add_sweep(std::uint64_t working_set, bool in_bytes, std::set<std::uint64_t>& capacities) {
   std::uint64_t capacity = 1;
   for (unsigned step = 0;; ++step) {
@@ -141,7 +144,7 @@ Result<std::set<std::uint64_t>> given_capacities(const ReplayFlags& flags) {
 Status replay(const ReplayFlags& flags) {
   const std::string_view chosen = flags.policy == "belady" ? "optimal" : flags.policy.c_str();
   if (std::ranges::find(kPolicies, chosen) == kPolicies.end())
-    return invalid("'{}' is no policy; give adaptive, lru or optimal", printable(chosen));
+    return invalid("'{}' is not a policy; give adaptive, lru or optimal", printable(chosen));
   TIFFIN_LET(capacities, given_capacities(flags));
   TIFFIN_LET(trace, read_trace(flags));
   if (flags.sweep || capacities.empty())
@@ -184,36 +187,43 @@ Status replay(const ReplayFlags& flags) {
 void add_replay(CLI::App& app, Status& status) {
   auto flags = std::make_shared<ReplayFlags>();
   CLI::App& command =
-      *app.add_subcommand("replay", "Find the hit ratio that a trace has at each capacity");
-  command.add_option("trace", flags->path, "A request on each line, as JSON; - is standard input")
+      *app.add_subcommand("replay", "Compute a trace's hit ratio at each cache capacity");
+  command
+      .add_option("trace", flags->path,
+                  "File with one JSON request per line, or - for standard input")
       ->type_name("FILE")
       ->required();
-  CLI::Option* const tokens =
-      command.add_option("--capacity-tokens", flags->tokens, "Such as 3M, or 1M,3M,10M")
-          ->type_name("N")
-          ->allow_extra_args(false)
-          ->delimiter(',');
-  command.add_option("--capacity", flags->bytes, "In bytes, for a trace that a node recorded")
+  CLI::Option* const tokens = command
+                                  .add_option("--capacity-tokens", flags->tokens,
+                                              "Capacities in tokens, such as 3M, or 1M,3M,10M")
+                                  ->type_name("N")
+                                  ->allow_extra_args(false)
+                                  ->delimiter(',');
+  command
+      .add_option("--capacity", flags->bytes,
+                  "Capacities in bytes, for a trace that a node recorded")
       ->type_name("SIZE")
       ->allow_extra_args(false)
       ->delimiter(',')
       ->excludes(tokens);
-  command.add_flag("--sweep", flags->sweep, "Up to the whole trace; the default with no capacity");
+  command.add_flag("--sweep", flags->sweep,
+                   "Try capacities up to the working set (the default if none is given)");
   command.add_flag("--bytes", flags->by_bytes, "Sweep in bytes")->excludes(tokens);
   command
       .add_option("--block-tokens", flags->block_tokens,
-                  "What one id stands for (default: as the trace shows, or 512)")
+                  "Tokens per block id (default: inferred from the trace, or 512)")
       ->check(CLI::Range(std::uint64_t{1}, trace::kMaxBlockTokens).description(""))
       ->type_name("N");
   command
       .add_option("--id-scope", flags->id_scope,
-                  "Where equal ids mean equal blocks (default: as the trace shows)")
+                  "Where equal ids mean equal blocks (default: inferred from the trace)")
       ->check(CLI::IsMember({"trace", "session"}));
-  command.add_flag("--whole-prompts", flags->whole_prompts,
-                   "Each line has its whole prompt, though a session's prompts begin differently");
+  command.add_flag(
+      "--whole-prompts", flags->whole_prompts,
+      "Treat each line as a whole prompt, even if a session's prompts begin differently");
   command
       .add_option("--policy", flags->policy,
-                  "Whose \"hit_ratio\" the JSON gives: adaptive, lru or optimal")
+                  "Policy for the JSON's \"hit_ratio\": adaptive, lru or optimal")
       ->capture_default_str();
   command.add_option("--svg", flags->svg, "Draw the curves into this file")->type_name("FILE");
   command.add_flag("--json", flags->json, "Print JSON");

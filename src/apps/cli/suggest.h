@@ -1,4 +1,4 @@
-// Guesses what a misspelt name stands for.
+// Suggests the intended name for a misspelt command, flag or config key.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,8 @@
 
 namespace tiffin::cli {
 
-// The letters to insert, delete, replace or swap, for words of up to 64.
+// Counts insertions, deletions, substitutions and transpositions. Reads at most 64 characters of
+// `one`.
 inline std::size_t edit_distance(std::string_view one, std::string_view other) {
   constexpr std::size_t kMaxLetters = 64;
   one = one.substr(0, kMaxLetters);
@@ -28,12 +29,12 @@ inline std::size_t edit_distance(std::string_view one, std::string_view other) {
   return cost.back().back();
 }
 
-// Near enough to be a slip of the hand.
 inline bool is_slip(std::string_view word, std::string_view name) {
   return edit_distance(word, name) <= (name.size() > 5 ? 2U : 1U);
 }
 
-// The nearest name that `word` is a slip for, or a part of, or has as a part. Empty if none is.
+// Returns the nearest name that `word` is a typo of, contains, or is contained in. Returns an empty
+// string if there is none.
 inline std::string suggest(std::string_view word, std::vector<std::string> names) {
   std::erase_if(names, [&](std::string_view name) {
     const bool overlaps = word.find(name) != word.npos || name.find(word) != name.npos;

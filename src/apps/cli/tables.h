@@ -1,4 +1,4 @@
-// Tables for the terminal.
+// Formats tables with aligned columns for the terminal.
 #pragma once
 
 #include <span>
@@ -11,7 +11,6 @@ namespace tiffin::cli {
 
 using TableRow = std::vector<std::string>;
 
-// Lines, with the columns aligned.
 std::string table_of(std::span<const TableRow> rows);
 std::string table_of(std::span<const NodeInfo> nodes);
 

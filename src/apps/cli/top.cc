@@ -1,4 +1,4 @@
-// `tiffin top`.
+// Implements `tiffin top`, a live view of a node's counters in the terminal.
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -40,7 +40,7 @@ std::string percent_of(double part, double whole) {
   return whole > 0 ? fmt::format("{:.1f}%", 100 * part / whole) : "-";
 }
 
-// What the counters did between two readings, and since the node started.
+// Computes how the counters changed between two samples, and since the node started.
 class Changes {
  public:
   Changes(const Reading& earlier, const Reading& now)
@@ -123,7 +123,7 @@ std::string namespace_table(std::span<const NamespaceInfo> spaces) {
   return table_of(rows);
 }
 
-// The table's head and up to `most` lines more, of which the last may say what was left out.
+// Keeps the header and at most `max_rows` more lines. If rows are cut, the last line says how many.
 std::string shortened(const std::string& table, std::size_t most) {
   const auto rows = static_cast<std::size_t>(std::ranges::count(table, '\n')) - 1;
   if (rows <= most) return table;
@@ -132,7 +132,7 @@ std::string shortened(const std::string& table, std::size_t most) {
   return fmt::format("{}and {} more\n", table.substr(0, end), rows - most + 1);
 }
 
-// Takes a new reading, which replaces `last`.
+// Takes a new sample, which replaces `last`.
 Result<std::string> next_frame(const Client& client, const TopFlags& flags, Reading& last,
                                std::size_t height) {
   TIFFIN_LET(now, take_reading(client));
@@ -145,7 +145,7 @@ Result<std::string> next_frame(const Client& client, const TopFlags& flags, Read
       printable(flags.node.address), up / 3600, up / 60 % 60, up % 60, now["objects"],
       now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"], now["clients"],
       now["waiting_calls"], activity_table(changes), tier_table(now, changes));
-  // Two heads, a blank line and the cursor's line come on top of the lists' rows.
+  // Reserve four more lines: two table headers, a blank line and the cursor's line.
   const std::size_t taken = static_cast<std::size_t>(std::ranges::count(frame, '\n')) + 4;
   const std::size_t room = std::max(height, taken + 2) - taken;
   const std::size_t for_nodes =
@@ -157,9 +157,9 @@ Result<std::string> next_frame(const Client& client, const TopFlags& flags, Read
   return frame;
 }
 
-// Each frame leaves the terminal as it found it, so that a signal needs no handler.
+// Each frame restores the terminal's modes, so no signal handler has to.
 void redraw(std::string_view frame) {
-  std::string codes = "\x1b[H\x1b[?7l";  // To the top, and cut long lines off.
+  std::string codes = "\x1b[H\x1b[?7l";  // Move to the top, and turn line wrapping off.
   for (const char letter : frame) codes += letter == '\n' ? "\x1b[K\n" : std::string(1, letter);
   fmt::print("{}\x1b[J\x1b[?7h", codes);
 }
@@ -169,7 +169,7 @@ Status run_top(const TopFlags& flags) {
     return invalid("--interval is {}; give 0.05 to 3600 seconds", flags.interval_seconds);
   TIFFIN_LET(client, flags.node.connect());
   TIFFIN_LET(last, take_reading(client));
-  // The first frame comes soon, whatever the interval.
+  // Show the first frame quickly, even if the interval is long.
   for (double pause = flags.once ? flags.interval_seconds : std::min(flags.interval_seconds, 0.2);;
        pause = flags.interval_seconds) {
     std::this_thread::sleep_for(std::chrono::duration<double>(pause));
@@ -196,9 +196,9 @@ void add_top(CLI::App& app, Status& status) {
   CLI::App& command =
       *app.add_subcommand("top", "Watch a node's hit ratio, throughput, tiers and namespaces");
   flags->node.add_to(command);
-  command.add_option("--interval", flags->interval_seconds, "Seconds between readings")
+  command.add_option("--interval", flags->interval_seconds, "Seconds between updates")
       ->capture_default_str();
-  command.add_flag("--once", flags->once, "Print one interval, and end");
+  command.add_flag("--once", flags->once, "Print one interval and exit");
   command.callback([flags, &status] { status = run_top(*flags); });
 }
 

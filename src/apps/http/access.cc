@@ -23,7 +23,7 @@ std::string_view without_port(std::string_view authority) {
 bool bears(std::string_view authorization, std::string_view token) {
   constexpr std::string_view kScheme = "Bearer ";
   if (!equal_but_for_case(authorization.substr(0, kScheme.size()), kScheme)) return false;
-  // Signatures have one length, so the time taken does not tell the token's.
+  // Compare fixed-length signatures, so that timing does not reveal the token's length.
   return net::is_same_signature(net::sign(token, "bearer", authorization.substr(kScheme.size())),
                                 net::sign(token, "bearer", token));
 }
@@ -40,7 +40,7 @@ bool names_loopback(std::string_view host) {
 
 Done Access::admit(const Headers& headers, int socket, bool needs_token) const {
   if (!token.empty()) {
-    // No other page can know the token, so it alone decides, also behind a proxy.
+    // Other sites cannot know the token, so a valid token is sufficient, even behind a proxy.
     if (!needs_token || bears(headers.authorization, token)) return {};
     if (!admits_own_user || !is_local || !headers.authorization.empty() || headers.is_forwarded ||
         !is_from_own_user(socket)) {
@@ -48,8 +48,8 @@ Done Access::admit(const Headers& headers, int socket, bool needs_token) const {
                      "the token is missing or wrong; send 'Authorization: Bearer TOKEN'");
     }
   }
-  // The user's browser also calls for other sites. A page can have its own name resolve to
-  // loopback, and is then its own origin.
+  // The user's browser also sends requests for other sites. Checking Origin is not enough, because
+  // a site can make its own name resolve to loopback (DNS rebinding), so Host is checked too.
   const std::string_view host = without_port(headers.host);
   if (is_local && !names_loopback(host) && !equal_but_for_case(host, own_host)) {
     return problem(

@@ -1,4 +1,5 @@
-// Who may call the server.
+// Authorizes HTTP requests, by bearer token or by the caller's user id, and rejects cross-site
+// ones.
 #pragma once
 
 #include <string>
@@ -8,7 +9,7 @@
 
 namespace tiffin::http {
 
-// "localhost" or a loopback address, as a URL writes it. It asks no resolver.
+// Whether `host`, as written in a URL, is "localhost" or a loopback address. Does no DNS lookup.
 bool names_loopback(std::string_view host);
 
 struct Access {
@@ -16,15 +17,15 @@ struct Access {
     std::string_view authorization;
     std::string_view host;
     std::string_view origin;
-    bool is_forwarded = false;  // A proxy says that it speaks for someone else.
+    bool is_forwarded = false;  // The request has a proxy's header, such as X-Forwarded-For.
   };
 
   Done admit(const Headers& headers, int socket, bool needs_token) const;
 
-  std::string token;     // Empty: none is asked for.
-  std::string own_host;  // As the operator wrote it.
+  std::string token;     // If empty, no token is required.
+  std::string own_host;  // The host as given to --http.
   bool is_local = true;
-  bool admits_own_user = false;  // On loopback, without the token.
+  bool admits_own_user = false;  // On loopback, this process's user needs no token.
 };
 
 }  // namespace tiffin::http

@@ -1,3 +1,4 @@
+// Lets a request handler detect that its client has disconnected or that the server is stopping.
 #pragma once
 
 #include <poll.h>
@@ -9,7 +10,7 @@
 
 namespace tiffin::http {
 
-// Whoever waits for an answer. A handler that blocks asks check() at least every kCheckInterval.
+// The client of one request. A handler that blocks calls check() at least every kCheckInterval.
 struct Caller {
   static constexpr std::chrono::milliseconds kCheckInterval{100};
 
@@ -18,11 +19,11 @@ struct Caller {
       return problem(kServiceUnavailable, "the node is stopping; try again once it is back");
     }
     pollfd watched{.fd = socket, .events = POLLRDHUP};
-    if (::poll(&watched, 1, 0) > 0) return problem(kBadRequest, "the caller has hung up");
+    if (::poll(&watched, 1, 0) > 0) return problem(kBadRequest, "the client has disconnected");
     return {};
   }
 
-  // For work that is worth finishing after a hang-up.
+  // For work that is worth finishing after the client has disconnected.
   Caller patient() const { return {stopping}; }
 
   std::stop_token stopping;

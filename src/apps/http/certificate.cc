@@ -23,7 +23,7 @@ Result<std::string> read_pem(const std::string& path) {
   return text.substr(0, static_cast<std::size_t>(file.gcount()));
 }
 
-// GnuTLS checks this itself only for some kinds of key, and not for Ed25519.
+// GnuTLS checks that the key matches the certificate only for some key types, and not for Ed25519.
 bool is_key_of(const std::string& key, const std::string& chain) {
   const auto reader = [](const std::string& text) {
     return std::unique_ptr<BIO, int (*)(BIO*)>(

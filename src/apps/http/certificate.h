@@ -1,27 +1,25 @@
-// The server's TLS certificate, which follows its files.
+// The server's TLS certificate. It is reloaded from its files, so a renewal needs no restart.
 #pragma once
 
 #include <gnutls/gnutls.h>
 
-#include <functional>
 #include <memory>
 #include <string>
-#include <string_view>
 
 #include "tiffin/result.h"
 
 namespace tiffin::http {
 
-// For one thread at a time.
+// Not thread-safe.
 class Certificate {
  public:
-  // A TLS session needs its own until it ends.
+  // A TLS session must keep a reference to its credentials until it ends.
   using Credentials = std::shared_ptr<gnutls_certificate_credentials_st>;
 
   static Result<std::unique_ptr<Certificate>> load(std::string chain_file, std::string key_file);
 
-  // Reads the files again. While they are not a valid pair, as in the middle of a renewal, it gives
-  // the last one that was, and logs the reason once.
+  // Rereads the files. If they are not a valid pair, as in the middle of a renewal, returns the
+  // last valid credentials and logs the reason once.
   Credentials current();
 
   const std::string& chain() const { return chain_; }
@@ -35,7 +33,7 @@ class Certificate {
   std::string chain_;  // These two are the PEM texts of `credentials_`.
   std::string key_;
   Credentials credentials_;
-  std::string failure_;  // Of the last reload.
+  std::string failure_;  // The error of the last reload, if any.
 };
 
 }  // namespace tiffin::http

@@ -12,7 +12,8 @@ MHD_Result collect_part(void* collected, MHD_ValueKind /*kind*/, const char* nam
                         const char* bytes, std::uint64_t offset, std::size_t count) {
   auto& parts = *static_cast<std::vector<FormPart>*>(collected);
   const auto text = [](const char* given) { return given == nullptr ? "" : given; };
-  // A part's first piece is empty if the library's buffer ends just there.
+  // Offset 0 can occur twice for one part: its first chunk is empty if libmicrohttpd's buffer ends
+  // there.
   const bool has_begun =
       !parts.empty() && parts.back().name == text(name) && parts.back().content.empty();
   if (offset == 0 && !has_begun) {

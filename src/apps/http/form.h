@@ -1,3 +1,4 @@
+// Parses multipart/form-data request bodies.
 #pragma once
 
 #include "apps/http/route.h"
@@ -8,7 +9,7 @@ namespace tiffin::http {
 
 inline constexpr std::size_t kMaxFormParts = 16;
 
-// The parts of a multipart/form-data body, whose boundary is in the connection's headers.
+// The boundary between the parts is taken from the connection's headers.
 Outcome<std::vector<FormPart>> read_form(MHD_Connection* connection, std::string_view body);
 
 }  // namespace tiffin::http

@@ -1,4 +1,5 @@
-// Failures as HTTP tells them. TIFFIN_TRY and TIFFIN_LET pass them on, and the store's errors too.
+// The result type of request handlers, whose errors carry an HTTP status. TIFFIN_TRY and TIFFIN_LET
+// propagate these errors, and convert the store's errors to them.
 #pragma once
 
 #include <cstdint>
@@ -43,7 +44,7 @@ inline Problem problem_of(const Error& error) {
                  error.message);
 }
 
-// A value or a problem. Ask ok() before taking either.
+// A value or a problem. Check ok() before accessing either.
 template <class T>
 class [[nodiscard]] Outcome {
  public:

@@ -14,7 +14,7 @@
 namespace tiffin::http {
 namespace {
 
-// The kernel gives this for every user that a user namespace does not map.
+// The kernel reports this uid for every user that a user namespace does not map.
 constexpr uid_t kUnmappedUser = 65534;
 
 void copy_endpoint(const net::IpAddress& from, __be32* address, __be16& port) {
@@ -63,8 +63,8 @@ bool is_from_own_user(int socket) {
       reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
     return false;
   }
-  // A closed socket has no inode and passes for root's. Once it is gone, the kernel answers with
-  // whatever listens on its port.
+  // A closed socket has no inode and appears to be root's. Once the socket is gone, the kernel
+  // returns any socket that listens on the same port, so the remote port is compared too.
   return reply.found.idiag_inode != 0 && reply.found.id.idiag_dport == id.idiag_dport &&
          reply.found.idiag_uid == ::geteuid() && reply.found.idiag_uid != kUnmappedUser;
 }

@@ -1,4 +1,4 @@
-// What a handler is given, and what it returns.
+// The request, response and route types of HTTP handlers, and helpers that produce JSON.
 #pragma once
 
 #include <functional>
@@ -23,10 +23,10 @@ struct FormPart {
 };
 
 struct Request {
-  std::string id;  // What stood in the path for "{id}".
+  std::string id;  // The part of the path that matched "{id}".
   std::map<std::string, std::string> query;
   std::string body;
-  std::optional<std::vector<FormPart>> form;  // In place of the body, if that is multipart.
+  std::optional<std::vector<FormPart>> form;  // Replaces `body` for a multipart request.
   Caller caller;
 };
 
@@ -34,7 +34,7 @@ struct Response {
   StatusCode status = kOk;
   std::string content_type;
   std::string body;
-  // If set, it gives the body piece by piece, and an empty piece at the end. It may block.
+  // If set, each call returns the next chunk of the body, or an empty one at the end. It may block.
   std::function<std::string()> stream;
   std::map<std::string, std::string> headers;
 };
@@ -51,7 +51,7 @@ struct Route {
 std::string json_text(const Json& value);
 Json json_of(const Problem& failure);
 Response json_response(const Json& value, StatusCode status = kOk);
-// One server-sent event.
+// Formats one server-sent event.
 std::string event(std::string_view name, const Json& data);
 
 }  // namespace tiffin::http

@@ -17,7 +17,7 @@ constexpr std::chrono::seconds kStopGrace{1};
 }  // namespace
 
 struct Server::Callbacks {
-  // Called once for the headers, once for each piece of the body, and once at its end.
+  // Called once for the headers, once for each chunk of the body, and once at its end.
   static MHD_Result advance(void* self, MHD_Connection* connection, const char* path,
                             const char* method, const char* /*version*/, const char* bytes,
                             std::size_t* count, void** state) try {
@@ -51,8 +51,8 @@ struct Server::Callbacks {
     server.request_ended_.notify_all();
   }
 
-  // The library reads its certificate once. So each session gets the current one before its
-  // handshake, and holds it until it is closed.
+  // libmicrohttpd reads its certificate only at startup. To support renewal, each session is given
+  // the current credentials before its handshake, and keeps them until it is closed.
   static void on_connection(void* self, MHD_Connection* connection, void** state,
                             MHD_ConnectionNotificationCode event) try {
     Server& server = *static_cast<Server*>(self);
@@ -101,7 +101,7 @@ Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
 Status Server::start(std::vector<Route> routes) {
   routes_ = std::move(routes);
   if (::listen(socket_.get(), kMaxConnections) != 0) return errno_error("listen on " + url_);
-  // The library closes what it is given.
+  // libmicrohttpd closes the descriptor that it is given, so give it a duplicate.
   const int listener = ::fcntl(socket_.get(), F_DUPFD_CLOEXEC, 0);
   if (listener < 0) return errno_error("listen on " + url_);
   unsigned flags = MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC;

@@ -13,7 +13,8 @@ namespace tiffin::http {
 namespace {
 
 constexpr std::uint64_t kMaxBodyBytes = 10 * kMiB;
-// Most clients read no answer before they have sent all, so a refused body is read and dropped.
+// Most clients read the response only after sending the whole body, so a refused body is read and
+// dropped.
 constexpr std::uint64_t kMaxDroppedBytes = 256 * kMiB;
 constexpr std::chrono::seconds kBodyTimeout{60};
 constexpr std::size_t kStreamBufferBytes = 16 * kKiB;
@@ -32,7 +33,7 @@ Problem body_too_large() {
                  format_size(kMaxBodyBytes));
 }
 
-// What stands for the id; empty if the pattern has none.
+// Returns the text that matches "{id}" (empty if the pattern has none), or nullopt on a mismatch.
 std::optional<std::string_view> match(std::string_view pattern, std::string_view path) {
   if (!pattern.ends_with(kIdMark)) {
     return pattern == path ? std::optional(std::string_view()) : std::nullopt;
@@ -132,11 +133,11 @@ Done Transaction::choose_route(std::string_view method, std::string_view path,
                  printable(method), other_methods_);
 }
 
-// No exception may pass into the library, which is written in C.
+// No exception may propagate into libmicrohttpd, which is written in C.
 Outcome<Response> Transaction::handle() try {
   TIFFIN_TRY(admission_);
   if (!header("Content-Encoding").empty() && header("Content-Encoding") != "identity") {
-    return problem(kUnsupportedMediaType, "the body is compressed; send it as it is");
+    return problem(kUnsupportedMediaType, "the body is compressed; send it uncompressed");
   }
   ::MHD_get_connection_values(connection_, MHD_GET_ARGUMENT_KIND, collect_query, &request_.query);
   if (header("Content-Type").starts_with("multipart/form-data")) {
@@ -163,8 +164,8 @@ ssize_t Transaction::read_stream(std::span<char> buffer) try {
   return MHD_CONTENT_READER_END_WITH_ERROR;
 }
 
-// The time that a handler takes is not the client's idleness. Only a change from 0 resets the
-// timer.
+// Time spent in a handler must not count as client idle time. libmicrohttpd restarts the timer only
+// when the timeout changes from 0.
 void Transaction::restart_idle_timeout() {
   for (const unsigned seconds : {0U, static_cast<unsigned>(kIdleTimeout.count())}) {
     ::MHD_set_connection_option(connection_, MHD_CONNECTION_OPTION_TIMEOUT, seconds);

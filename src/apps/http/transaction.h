@@ -1,3 +1,4 @@
+// Handles one HTTP request, from its headers to the end of its response.
 #pragma once
 
 #include <span>
@@ -12,8 +13,7 @@ namespace tiffin::http {
 
 inline constexpr std::chrono::seconds kIdleTimeout{30};
 
-// One request, from its headers to the end of its answer, on its connection's thread. The calls
-// return false to have the connection closed.
+// Runs on the connection's thread. The public methods return false to close the connection.
 class Transaction {
  public:
   Transaction(MHD_Connection* connection, std::stop_token stopping);
@@ -38,7 +38,7 @@ class Transaction {
   std::uint64_t received_bytes_ = 0;
   Request request_;
   Response response_;
-  std::size_t streamed_bytes_ = 0;  // Of the piece that is in the response's body.
+  std::size_t streamed_bytes_ = 0;  // How much of the current chunk has been sent.
 };
 
 }  // namespace tiffin::http

@@ -1,4 +1,4 @@
-// The files of src/apps/rag/assets, which cmake/assets.cmake compiles in.
+// The web page's static files. cmake/assets.cmake compiles them in from src/apps/rag/assets.
 #pragma once
 
 #include <span>

@@ -46,7 +46,8 @@ http::Outcome<Document> Catalog::add(std::string title, std::string_view text,
                                 {"untracked_kv", document.has_untracked_kv}},
                                text);
   if (kept.ok()) kept = records_.make_durable(document.id, {.stop = caller.stopping});
-  // Should this fail too, the document is whole, and appears after the next start.
+  // If the removal fails too, the record is still complete, and the document appears after a
+  // restart.
   if (!kept.ok()) std::ignore = records_.remove(document.id);
 
   lock.lock();
@@ -82,7 +83,8 @@ http::Outcome<std::string> Catalog::text_of(const Document& document) const {
   TIFFIN_LET(text, records_.payload(document.id));
   if (text) return std::move(*text);
   return problem(http::kNotFound,
-                 "the text of '{}' has left the store; delete it, and add it again", document.id);
+                 "the text of '{}' is no longer in the store; delete it, and add it again",
+                 document.id);
 }
 
 std::vector<Document> Catalog::oldest_first() const {

@@ -1,4 +1,5 @@
-// The documents. Their texts stay in the store; all else is also here, read once at the start.
+// The list of uploaded documents. Their texts stay in the store, and their metadata is also kept in
+// memory, loaded once at startup.
 #pragma once
 
 #include <map>
@@ -11,15 +12,15 @@ namespace tiffin::service {
 struct Document {
   std::string id;
   std::string title;
-  std::string digest;  // Equal for texts that give equal tokens.
+  std::string digest;  // Of the text without trailing whitespace, which does not affect tokens.
   std::uint64_t bytes = 0;
-  std::uint64_t created_us = 0;  // Since 1970.
-  // A service of format 1 has had this text. Its questions left blocks where no deletion finds
-  // them.
+  std::uint64_t created_us = 0;  // Unix time.
+  // The text was stored under record format 1. Questions of that time saved KV blocks outside the
+  // namespaces that a deletion invalidates.
   bool has_untracked_kv = false;
 };
 
-// Safe for any number of threads.
+// Thread-safe.
 class Catalog {
  public:
   explicit Catalog(const Client& store) : records_(store, "document") {}
@@ -27,7 +28,7 @@ class Catalog {
 
   // Returns once the document would survive a crash.
   http::Outcome<Document> add(std::string title, std::string_view text, const http::Caller& caller);
-  // A deletion takes the document from the catalog, and then removes its record or puts it back.
+  // A deletion first calls unlist(). It then calls remove_record(), or relist() if it fails.
   http::Outcome<Document> take(const std::string& id);
   Status remove_record(const Document& document) const { return records_.remove(document.id); }
   void put_back(const Document& document);
@@ -47,7 +48,7 @@ class Catalog {
   void enter(const Document& document);
 
   Records records_;
-  mutable std::mutex mutex_;  // Guards all below, and is never held in a call to the store.
+  mutable std::mutex mutex_;  // Guards the members below. Never held during a call to the store.
   std::map<std::string, Document> documents_;
   std::map<std::string, Text> texts_;  // By digest.
   std::size_t arriving_ = 0;

@@ -15,8 +15,8 @@ void note_text_and_kv(Deletion& deletion, std::string reason) {
   note_kv(deletion, std::move(reason));
 }
 
-// For a document that has left the catalog. Its record goes last, so that a crash leaves either the
-// document or none of its KV.
+// The document must already be unlisted. Its record is removed last, so that a crash cannot leave
+// KV without its document.
 Result<Deletion> remove_from_store(Library& library, const Document& document) {
   Deletion deletion;
   if (library.catalog.has_text(document.digest)) {
@@ -42,7 +42,7 @@ Result<Deletion> remove_from_store(Library& library, const Document& document) {
   return deletion;
 }
 
-// A flush overwrites what has been removed, on every node that is present.
+// A flush overwrites removed objects on the disks of every node that is online.
 void clear_disks(const Client& store, Deletion& deletion, const http::Caller& caller) {
   const Status flushed = store.flush({.timeout = kSlowCallTimeout, .stop = caller.stopping});
   if (!flushed.ok()) {

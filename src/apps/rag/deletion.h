@@ -1,4 +1,4 @@
-// Deletes a document's text and KV, and tells what could not be deleted.
+// Deletes a document's text and KV, and reports what could not be deleted.
 #pragma once
 
 #include "apps/rag/library.h"
@@ -8,10 +8,10 @@ namespace tiffin::service {
 struct Deletion {
   bool is_text_removed = true;  // From every node's store and disks.
   bool is_kv_removed = true;
-  std::vector<std::string> remains;  // A sentence for each copy that is left, or may be.
+  std::vector<std::string> remains;  // One sentence for each copy that may remain.
 };
 
-// After a failure the document is still there, so that the call can be repeated.
+// After a failure the document is still listed, so that the call can be repeated.
 http::Outcome<Deletion> delete_document(Library& library, const std::string& id,
                                         const http::Caller& caller);
 

@@ -13,7 +13,8 @@ constexpr std::string_view kCompletionsPath = "/v1/completions";
 
 http::Problem not_understood(std::string_view path) {
   return problem(http::kBadGateway,
-                 "the engine's answer to {} is not as vLLM's; check the URL of --engine", path);
+                 "the engine's response to {} is not in vLLM's format; check the URL of --engine",
+                 path);
 }
 
 http::Problem refusal(std::string_view path, long status, const std::string& body) {
@@ -27,7 +28,7 @@ http::Problem refusal(std::string_view path, long status, const std::string& bod
       return problem(http::kBadRequest, "the engine refuses the request: {}", said);
     case http::kUnauthorized:
     case http::kForbidden:
-      return problem(http::kBadGateway, "the engine wants another key; give --engine-key-file");
+      return problem(http::kBadGateway, "the engine rejects the API key; give --engine-key-file");
     case http::kTooManyRequests:
     case http::kServiceUnavailable:
       return problem(http::kServiceUnavailable, "the engine is not ready: {}; try again", said);

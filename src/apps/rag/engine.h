@@ -1,4 +1,4 @@
-// The calls of an OpenAI-compatible engine, in vLLM's shapes.
+// A client of an OpenAI-compatible inference engine, using vLLM's request and response formats.
 #pragma once
 
 #include <cstdint>
@@ -14,25 +14,25 @@ using Tokens = std::vector<std::uint32_t>;
 
 struct ModelCard {
   std::string name;
-  std::string root;  // Where its weights came from.
+  std::string root;  // The path or hub name of the model's weights.
   std::string owner;
 };
 
 struct Tokenized {
   Tokens tokens;
-  std::vector<std::string> spellings;  // One for each token, if they were asked for and given.
+  std::vector<std::string> spellings;  // One per token, or empty if the engine sent none.
   std::size_t max_tokens = 0;
 };
 
-// A streamed answer. Dropping it makes the engine stop.
+// A streamed completion. Destroying it closes the connection, which makes the engine stop.
 class Completion {
  public:
   explicit Completion(std::unique_ptr<http::Fetch> fetch) : fetch_(std::move(fetch)) {}
 
-  // The text of the next token or tokens, which may be empty; nothing at the end.
+  // Returns the text of the next tokens, which may be empty, or nullopt at the end.
   http::Outcome<std::optional<std::string>> next();
 
-  // These are known at the end.
+  // These are valid once next() has returned nullopt.
   const std::string& finish_reason() const { return finish_reason_; }
   std::size_t tokens() const { return tokens_; }
 
@@ -45,10 +45,10 @@ class Completion {
   std::size_t tokens_ = 0;
 };
 
-// Safe for any number of threads. What the engine refuses as invalid fails with status 400.
+// Thread-safe. A request that the engine rejects as invalid fails with status 400.
 class Engine {
  public:
-  // An empty `model` is the first that the engine lists.
+  // An empty `model` selects the first one that the engine lists.
   Engine(std::optional<http::Upstream> upstream, std::string model, std::chrono::seconds patience)
       : upstream_(std::move(upstream)), model_(std::move(model)), patience_(patience) {}
 

@@ -45,7 +45,7 @@ http::Outcome<std::string> Inference::read() {
 
 http::Outcome<http::Json> Inference::conclude() {
   TIFFIN_LET(report, await_report());
-  // What this very request had computed saved it no time.
+  // KV that this request had to prefill saved no time, so it does not count as reused.
   std::size_t refilled_tokens = is_preamble_refilled_ ? model_.preamble.size() : 0;
   http::Json documents = http::Json::array();
   for (std::size_t at = 0; at < passages_.size(); ++at) {
@@ -114,13 +114,14 @@ http::Outcome<http::Json> Inference::compose() {
   request.emplace("temperature", 0);
   request.update({{"model", model_.card.name}, {"prompt", prompt}, {"max_tokens", answer_tokens}});
   if (!question_.uses_cache) {
-    // The salt keeps the engine's own prefix cache out as well.
+    // A unique salt bypasses the engine's own prefix cache too.
     request["cache_salt"] = random_name();
     request["kv_transfer_params"] = {{"skip_load", true}, {"skip_save", true}};
     return request;
   }
   report_name_ = random_name();
-  // Blocks of a document must not lie among the engine's others, where no deletion finds them.
+  // A document's blocks must not be saved in the engine's usual namespace, where a deletion would
+  // miss them.
   if (!passages_.empty()) request["kv_transfer_params"]["skip_save"] = true;
   http::Json& errand = request["kv_transfer_params"]["tiffin"];
   errand = {{"mode", question_.mode}, {"documents", std::move(spans)}, {"report", report_name_}};
@@ -136,7 +137,8 @@ http::Problem Inference::too_long(std::size_t prompt_tokens, std::size_t answer_
                  prompt_tokens, answer_tokens, model_.max_tokens);
 }
 
-// An engine such as vLLM loads only a prefix, so one evicted document would void all after it.
+// Prefills the documents whose KV is missing. An engine such as vLLM loads only a prefix, so one
+// evicted document would prevent the reuse of all that follow it.
 http::Done Inference::refill() {
   Prefills& prefills = library_.prefills;
   const auto needs_engine = [&](const Passage& passage) {
@@ -147,7 +149,7 @@ http::Done Inference::refill() {
   for (const Passage& passage : passages_) {
     TIFFIN_TRY(caller_.check());
     const auto computed = prefills.ensure(passage.document, passage.tokens, model_, caller_);
-    // That costs only reuse. The others would fail alike, each after a prefill of its own.
+    // A failure to store costs only reuse. Stop, since the other prefills would fail the same way.
     if (computed.ok() ? computed->failed : computed.error().status == http::kInsufficientStorage) {
       break;
     }
@@ -166,7 +168,7 @@ http::Outcome<Report> Inference::await_report() {
   }
   report.document_tokens.resize(passages_.size());
   const auto is_unused = [](std::size_t tokens) { return tokens == 0; };
-  // A repair may well recompute a whole document, and with a share of 1 all of them.
+  // In repair mode a whole document may be recomputed, and with a share of 1 all of them are.
   const bool expects_reuse =
       report.mode == "fast" || (report.mode == "repair" && question_.share != 1.0 &&
                                 std::ranges::all_of(report.document_tokens, is_unused));

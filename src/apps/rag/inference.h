@@ -1,4 +1,5 @@
-// One question, from its documents to the account of its answer.
+// Answers one question: builds the prompt from its documents, calls the engine, and reports timing
+// and KV reuse.
 #pragma once
 
 #include "apps/rag/library.h"
@@ -6,17 +7,17 @@
 
 namespace tiffin::service {
 
-// For one thread.
+// Not thread-safe.
 class Inference {
  public:
   Inference(Library& library, Question question, http::Caller caller)
       : library_(library), question_(std::move(question)), caller_(std::move(caller)) {}
 
-  // Returns at the first token, so that most failures can still have a status of their own.
+  // Blocks until the first token, so that most failures occur before the HTTP status is sent.
   http::Done start();
-  // More of the answer; empty at its end.
+  // Returns the next chunk of the answer, or an empty string at its end.
   http::Outcome<std::string> read();
-  // After the end: the whole answer, with its timing and reuse.
+  // Call after the last read(). Returns the whole answer, with its timing and reuse.
   http::Outcome<http::Json> conclude();
 
  private:

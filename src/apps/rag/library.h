@@ -1,3 +1,4 @@
+// The state that all requests of the document service share.
 #pragma once
 
 #include <mutex>
@@ -7,7 +8,6 @@
 
 namespace tiffin::service {
 
-// What all requests share.
 struct Library {
   Library(const Client& records, std::string_view records_namespace, Engine reached,
           std::string system_prompt)
@@ -24,7 +24,7 @@ struct Library {
   Catalog catalog;
   Prefills prefills;
   Prefixes prefixes;
-  std::timed_mutex deletions;  // They run one at a time.
+  std::timed_mutex deletions;  // Serializes deletions.
 };
 
 }  // namespace tiffin::service

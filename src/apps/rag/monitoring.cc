@@ -60,7 +60,7 @@ http::Outcome<http::Response> get_status(const Client& store, const http::Reques
                                     {"disk_bytes", space.disk_bytes},
                                     {"quota_bytes", space.quota_bytes}});
   }
-  // A cluster in trouble must not hide this node's own figures.
+  // Return this node's own statistics even if the cluster cannot be listed.
   const Result<std::vector<NodeInfo>> nodes = store.nodes(call);
   if (!nodes.ok()) status["nodes_error"] = nodes.error().message;
   for (const NodeInfo& node : nodes.ok() ? *nodes : std::vector<NodeInfo>())
@@ -68,7 +68,7 @@ http::Outcome<http::Response> get_status(const Client& store, const http::Reques
   return http::json_response(status);
 }
 
-// It waits a second at a time, so that a caller who has hung up does not keep the thread.
+// Waits one second at a time, so that the thread is freed soon after the client disconnects.
 http::Outcome<http::Response> get_events(const Client& store, const http::Request& request) {
   TIFFIN_LET(asked, read_subscription(request));
   EventBatch batch{{}, asked.cursor};

@@ -1,4 +1,4 @@
-// The routes for those who watch a node. docs/monitoring.md describes them.
+// The /metrics, /status and /events routes. docs/monitoring.md describes them.
 #pragma once
 
 #include "apps/http/route.h"
@@ -8,7 +8,7 @@ namespace tiffin::service {
 
 std::vector<http::Route> monitoring_routes(const Client& store);
 
-// A block's key is in hexadecimal. Names and other keys are as printable() gives them.
+// Block keys are written in hexadecimal. Other keys and names are escaped by printable().
 http::Json json_of(const Event& event);
 http::Json json_of(const Stats& stats);
 http::Json json_of(const NodeInfo& node);

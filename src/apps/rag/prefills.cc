@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::chrono::seconds kStoreReportPatience{10};
 constexpr std::chrono::seconds kRetryInterval{60};
-// In place of one prefill's name. No report clears it.
+// The value of Prefill::unreported after different prefills went unreported. No report clears it.
 constexpr std::string_view kSeveralUnreported = "several";
 
 std::string digest_of_tokens(const Tokens& tokens) {
@@ -27,7 +27,7 @@ std::vector<std::string_view> views_of(const std::vector<std::string>& keys) {
 
 }  // namespace
 
-// The right to prefill one text, so that equal texts are computed once.
+// An exclusive lock on prefilling one text, so that equal texts are computed once.
 class Prefills::Turn {
  public:
   Turn(Prefills& owner, const std::string& digest) : owner_(owner), digest_(digest) {}
@@ -70,7 +70,7 @@ Status Prefills::load() {
     digests.push_back(digest);
   };
   TIFFIN_TRY(records_.load(take));
-  // A crash may have come before the prefill of a deleted document had ended.
+  // Finish the cleanup for documents that were deleted during a prefill that a crash interrupted.
   for (const std::string& digest : digests) TIFFIN_TRY(drop_if_unused(digest));
   return {};
 }
@@ -108,14 +108,14 @@ http::Outcome<Refill> Prefills::refill(const Document& document, const Tokens& t
                                        const Model& model, const http::Caller& caller) {
   Turn turn(*this, document.digest);
   TIFFIN_TRY(turn.take(caller));
-  // A deletion that comes after this check sees the turn.
+  // A deletion that starts after this check sees that the prefill is in progress.
   if (!catalog_.has_text(document.digest)) return Refill{.failed = true};
   const Prefill before = find(document);
   if (!needs_engine(before, tokens, model)) return Refill{.failed = before.has_failed()};
   const bool was_stored = is_stored(before);
   const bool had_preamble = has_all(before.kv.space, before.kv.preamble_keys);
-  // KV whose keys nobody learnt cannot be removed with its document. So the prefill outlasts a
-  // hang-up, and one that may give new keys is on record before it begins.
+  // KV with unknown keys cannot be removed with its document. The prefill therefore continues after
+  // the client disconnects, and one that may produce new keys is recorded before it starts.
   const std::string attempt = model.digest + digest_of_tokens(tokens);
   if (before.kv.keys.empty() || before.is_doubted || !is_made_from(before, tokens, model)) {
     TIFFIN_TRY(note_unreported(document.digest, attempt));
@@ -125,7 +125,7 @@ http::Outcome<Refill> Prefills::refill(const Document& document, const Tokens& t
   Prefill after{model.digest,         tokens.size(),   digest_of_tokens(tokens),
                 std::move(report.kv), report.fallback, find(document).unreported};
   if (report.has_arrived && after.unreported == attempt) after.unreported.clear();
-  // The engine may have stored it under the same keys, too late for its report.
+  // Keep the old keys: the engine may have stored the KV under them, and reported too late.
   if (!report.has_arrived) after.kv = before.kv;
   const bool has_moved = after.kv != before.kv;
   if (after.has_failed() || (before.is_doubted && !has_moved)) {
@@ -199,7 +199,8 @@ http::Outcome<Report> Prefills::compute(const Tokens& tokens, const Model& model
                           {"documents", http::Json::array({span})},
                           {"store", true},
                           {"report", report_name}};
-  // As exact blocks the same KV would take as much room again, and outlive the document.
+  // Saving the same KV as exact blocks too would double its size, and they would outlive the
+  // document.
   const http::Json wishes{{"tiffin", errand}, {"skip_save", true}};
   TIFFIN_LET(completion, engine_.complete({{"model", model.card.name},
                                            {"prompt", prompt},
@@ -217,7 +218,8 @@ http::Outcome<Report> Prefills::compute(const Tokens& tokens, const Model& model
 Status Prefills::replace(const std::string& digest, const Prefill& prefill) {
   const std::lock_guard lock(mutex_);
   Prefill& known = known_[digest];
-  // Nothing else knows the keys that another model or preamble left, so they go before the record.
+  // Only this record has the keys from an earlier model or preamble, so remove those before
+  // replacing it.
   std::vector<std::string> outdated = known.kv.keys;
   if (known.kv.space == prefill.kv.space) {
     const std::set<std::string> current(prefill.kv.keys.begin(), prefill.kv.keys.end());

@@ -1,7 +1,7 @@
-// Each text's own KV: has the engine make it, knows where it is, and removes it.
+// Has the engine prefill each document text, records the keys of the resulting KV, and removes it.
 //
-// The KV is not pinned, so any of it may be gone. What is known of a text lives as long as a
-// document has that text: whoever ends either calls drop_if_unused() afterwards.
+// The KV is not pinned, so it may be evicted. A text's record lasts as long as some document has
+// that text, so drop_if_unused() must be called after each deletion and after each prefill.
 #pragma once
 
 #include <condition_variable>
@@ -17,44 +17,45 @@ namespace tiffin::service {
 struct Prefill {
   bool has_failed() const { return kv.keys.empty() || !fallback.empty(); }
 
-  std::string model;  // Its digest.
+  std::string model;  // ModelInfo::digest.
   std::size_t tokens = 0;
   std::string tokens_digest;
   Whereabouts kv;
   std::string fallback;  // Why there is no KV, or only a part of it.
-  // Names a prefill that was begun and not reported, whose keys are therefore unknown.
+  // Identifies a prefill that started but was never reported, so that its keys are unknown.
   std::string unreported;
-  Time retry_at;  // After a prefill that was in vain, only eviction causes another until then.
+  Time retry_at;  // After a useless prefill, only an eviction triggers another before this time.
   bool is_doubted = false;
 };
 
-// What had to be computed.
+// Which parts the engine had to compute.
 struct Refill {
   bool document = false;
   bool preamble = false;
   bool failed = false;
 };
 
-// Safe for any number of threads.
+// Thread-safe.
 class Prefills {
  public:
   Prefills(const Client& store, const Catalog& catalog, const Engine& engine)
       : store_(store), records_(store, "prefill"), catalog_(catalog), engine_(engine) {}
-  // After the catalog.
+  // The catalog must be loaded first.
   Status load();
 
-  // Empty if the text was never prefilled.
+  // Returns a default Prefill if the text was never prefilled.
   Prefill find(const Document& document) const;
   bool is_stored(const Prefill& prefill) const;
   bool is_under_way(const Document& document) const;
 
-  // Whether ensure() would ask the engine.
+  // Whether ensure() would call the engine.
   bool needs_engine(const Prefill& prefill, const Tokens& tokens, const Model& model) const;
   http::Outcome<Refill> ensure(const Document& document, const Tokens& tokens, const Model& model,
                                const http::Caller& caller);
-  // Counts as a use, so that making room for other documents takes this one last.
+  // Marks the KV as recently used, so that prefilling other documents evicts it last.
   void touch(const Prefill& prefill) const;
-  // The engine did not find this KV: its weights may have changed under the same name.
+  // Call when the engine did not find this KV. The model's weights may have changed under the same
+  // name.
   void doubt(const Document& document);
   Status make_durable(const Document& document, const http::Caller& caller) const;
   Status drop_if_unused(const std::string& digest);
@@ -77,7 +78,8 @@ class Prefills {
   const Catalog& catalog_;
   const Engine& engine_;
 
-  mutable std::mutex mutex_;  // Guards all below and the changes of records, but no prefill.
+  mutable std::mutex
+      mutex_;  // Guards the members below and record writes. Not held during a prefill.
   std::map<std::string, Prefill> known_;
   std::set<std::string> under_way_;
   std::condition_variable turn_ended_;

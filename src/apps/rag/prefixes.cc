@@ -49,7 +49,8 @@ Result<PrefixScope> Prefixes::scope_for(const std::vector<std::string>& digests)
   space %= kSpaces;
   TIFFIN_LET(scoped, store_.in_namespace(name_of(space)));
   TIFFIN_LET(epoch, epoch_of(scoped));
-  // Only after the epoch is read: an invalidation that forgets these texts must end that epoch.
+  // Record the texts after reading the epoch, so that an invalidation that clears them also ends
+  // that epoch.
   const std::lock_guard lock(mutex_);
   for (const std::string& digest : digests) spaces_with_text_[digest].set(space);
   return PrefixScope{name_of(space), std::move(epoch)};
@@ -78,7 +79,7 @@ std::string Prefixes::name_of(std::size_t space) const {
 
 Status Prefixes::invalidate(std::size_t space) {
   TIFFIN_LET(scoped, store_.in_namespace(name_of(space)));
-  // They are forgotten first, or a question of the next epoch could be forgotten with them.
+  // Clear the entries before invalidating. Doing so afterwards could clear those of the next epoch.
   std::vector<std::string> forgotten;
   std::unique_lock lock(mutex_);
   for (auto& [digest, spaces] : spaces_with_text_) {

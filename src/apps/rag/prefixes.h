@@ -1,9 +1,9 @@
-// The exact KV blocks that questions store.
+// Tracks the exact KV blocks that questions store, so that deleting a document can remove them.
 //
-// Their keys depend on the whole prompt and on the answer, and only the engine knows them. So it is
-// told to keep them in one of a few namespaces, and a deletion invalidates those that may have the
-// text. The first document picks the namespace: prompts that differ there share no more than the
-// preamble.
+// The blocks' keys depend on the whole prompt and answer, and only the engine computes them. The
+// engine therefore saves them in one of a few namespaces, and a deletion invalidates every
+// namespace that may contain the text. The prompt's first document selects the namespace, because
+// prompts with different first documents share only the preamble.
 #pragma once
 
 #include <bitset>
@@ -15,34 +15,34 @@
 
 namespace tiffin::service {
 
-// The errand's `prefixes`; see docs/formats.md.
+// The `prefixes` field of a request to the connector. See docs/formats.md.
 struct PrefixScope {
   std::string space;
   std::string epoch;
 };
 
-// Safe for any number of threads. Texts are named by their digests.
+// Thread-safe. Texts are identified by their digests.
 class Prefixes {
  public:
-  // The question lasts until its last copy is dropped.
+  // The texts count as in use until the last copy of the guard is destroyed.
   using Use = std::shared_ptr<void>;
 
   Prefixes(Client store, std::string_view records_namespace);
-  // An earlier run may have put these texts in any of the namespaces.
+  // Assumes that an earlier run put these texts in all of the namespaces.
   void load(const std::vector<Document>& documents);
 
-  // A question calls these two, and then makes sure that its documents still exist. A deletion that
-  // it did not see then finds its texts here, and ends its epoch.
+  // A question calls these two, and then checks that its documents still exist. Any later deletion
+  // thus finds the question's texts here, and ends the namespace's epoch.
   Use use(std::vector<std::string> digests);
   Result<PrefixScope> scope_for(const std::vector<std::string>& digests);
 
   bool is_in_use(const std::string& digest) const;
-  // One call at a time, once no document has the text.
+  // Call only when no document has the text any more. Calls must not overlap.
   Status remove(const std::string& digest);
 
  private:
-  // A deletion costs other documents 1/32 of their exact blocks for each namespace that it empties,
-  // and a cluster notes only so many invalidations for a node that is away.
+  // With fewer namespaces, a deletion would remove more blocks of other documents. With more, it
+  // could exceed the number of invalidations that a cluster records for an offline node.
   static constexpr std::size_t kSpaces = 32;
 
   std::string name_of(std::size_t space) const;
@@ -50,7 +50,7 @@ class Prefixes {
 
   Client store_;
   std::string common_name_;
-  mutable std::mutex mutex_;  // Guards all below, and is never held in a call to the store.
+  mutable std::mutex mutex_;  // Guards the members below. Never held during a call to the store.
   std::map<std::string, std::bitset<kSpaces>> spaces_with_text_;
   std::multiset<std::string> in_use_;
 };

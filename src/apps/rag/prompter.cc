@@ -25,8 +25,8 @@ http::Json framed(Framing framing, const std::string& system_prompt, const std::
   return {{"messages", http::Json::array({turn("system", system_prompt), turn("user", content)})}};
 }
 
-// No route tells which tokens are special. All are in brackets, like <|im_end|>, </s> and [INST],
-// and a plain token that is taken for one is merely cut in two.
+// The engine's API does not list the special tokens, but all are in brackets, like <|im_end|>, </s>
+// and [INST]. A false positive is harmless: the token is only split in two.
 bool looks_like_control(std::string_view spelling) {
   const bool is_bracketed = (spelling.starts_with('<') && spelling.ends_with('>')) ||
                             (spelling.starts_with('[') && spelling.ends_with(']'));
@@ -65,7 +65,8 @@ http::Outcome<Tokens> Prompter::tokenize(const Model& model, std::string_view te
     }
     if (!spelt_out.contains(spelling)) {
       if (spelt_out.size() == kMaxControlTokens) {
-        return problem(http::kBadRequest, "the text spells over {} control tokens; remove them",
+        return problem(http::kBadRequest,
+                       "the text has over {} different control tokens; remove them",
                        kMaxControlTokens);
       }
       for (const std::string_view half : {spelling.substr(0, 1), spelling.substr(1)}) {
@@ -83,7 +84,7 @@ http::Outcome<Tokens> Prompter::tokenize_document(const Model& model, std::strin
   return tokenize(model, fmt::format("{}\n\n", without_trailing_space(text)), caller);
 }
 
-// What two prompts with different contents have in common, at either end, is the template.
+// Renders two prompts with different contents. Their common prefix and suffix are the template.
 http::Outcome<Model> Prompter::learn_template(const ModelCard& card,
                                               const http::Caller& caller) const {
   for (const auto framing : {Framing::kSystemTurn, Framing::kUserTurnOnly, Framing::kPlainText}) {
@@ -105,7 +106,8 @@ http::Outcome<Model> Prompter::learn_template(const ModelCard& card,
     model.digest = digest_of(http::json_text({card.name, card.root, model.preamble}));
     return model;
   }
-  return problem(http::kBadGateway, "the engine's /tokenize takes no prompt; see its log");
+  return problem(http::kBadGateway,
+                 "the engine's /tokenize rejects every prompt format; see its log");
 }
 
 }  // namespace tiffin::service

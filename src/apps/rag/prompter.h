@@ -1,4 +1,4 @@
-// Makes the parts of a prompt with the engine's own tokenizer and chat template.
+// Builds the parts of a prompt with the engine's own tokenizer and chat template.
 #pragma once
 
 #include <atomic>
@@ -7,31 +7,31 @@
 
 namespace tiffin::service {
 
-// A prompt is the preamble, the documents, the task and the tail.
+// A prompt consists of the preamble, the documents, the task and the tail.
 struct Model {
   ModelCard card;
   std::size_t max_tokens = 0;
   Tokens preamble;
   Tokens tail;
-  std::string digest;  // Of the card and the preamble: KV holds only for an equal one.
+  std::string digest;  // Of the card and the preamble. KV is valid only for the same digest.
 };
 
-// Safe for any number of threads.
+// Thread-safe.
 class Prompter {
  public:
   Prompter(const Engine& engine, std::string system_prompt)
       : engine_(engine), system_prompt_(std::move(system_prompt)) {}
 
-  // The one that the engine serves now. No route tells that a tokenizer or a template has been
-  // swapped behind the same name, so no tokens are kept from one request to the next.
+  // Returns the model that the engine serves now. Nothing is cached between requests, because the
+  // engine's API does not reveal when a tokenizer or a template changes under the same name.
   http::Outcome<Model> model(const http::Caller& caller);
-  // False if the engine was last seen to be the small one, which has no cache of its own.
+  // False if the engine last identified itself as tiffin.engine, which has no KV cache of its own.
   bool may_engine_keep_kv() const { return may_engine_keep_kv_; }
 
   // Text that spells a control token, such as the end of a turn, stays plain text.
   http::Outcome<Tokens> tokenize(const Model& model, std::string_view text,
                                  const http::Caller& caller) const;
-  // With the blank line that parts it from what follows.
+  // Includes the blank line that separates the document from what follows.
   http::Outcome<Tokens> tokenize_document(const Model& model, std::string_view text,
                                           const http::Caller& caller) const;
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <nlohmann/json.hpp>
+
 #include "util/log.h"
 
 namespace tiffin::service {
@@ -28,7 +29,7 @@ Status Records::load(const Take& take) const {
         log_warning("skipped the record '{}' of another release", printable(object.key));
       }
     } catch (const http::Json::exception&) {
-      log_warning("skipped the damaged record '{}'", printable(object.key));
+      log_warning("skipped the corrupt record '{}'", printable(object.key));
     }
   }
   return {};
@@ -44,7 +45,8 @@ Status Records::write(std::string_view name, http::Json header, std::string_view
 Status Records::make_durable(std::string_view name, const CallOptions& call) const {
   Status flushed = store_.flush({.timeout = kSlowCallTimeout, .stop = call.stop});
   if (flushed.ok() || flushed.error().code != Code::kStoreFull) return flushed;
-  // What found no room may be someone's KV. Only an object that is on disk can leave memory.
+  // The object that did not fit on disk may be another one. Demoting succeeds only for an object
+  // that is on disk, so it shows whether this record is.
   const std::string key = key_of(name);
   TIFFIN_LET(demoted, store_.demote(std::array<std::string_view, 1>{key}, call));
   return demoted[0].ok() && *demoted[0] ? Status() : flushed;

@@ -1,4 +1,5 @@
-// The service's own state: hard-pinned objects, each a line of JSON and then a payload.
+// Persists the service's state as hard-pinned objects. Each is a line of JSON followed by a
+// payload.
 #pragma once
 
 #include <functional>
@@ -11,7 +12,7 @@ namespace tiffin::service {
 inline constexpr std::size_t kMaxDocuments = 10'000;
 inline constexpr std::chrono::seconds kSlowCallTimeout{60};
 
-// Those of one kind. Safe for any number of threads.
+// Stores the records of one kind, under the key prefix "KIND/". Thread-safe.
 class Records {
  public:
   Records(Client store, std::string_view kind) : store_(std::move(store)), prefix_(kind) {
@@ -21,8 +22,8 @@ class Records {
   using Take = std::function<void(const std::string& name, const http::Json& header,
                                   std::string_view payload)>;
 
-  // Searches the whole store, so it is for the start alone. Logs and skips a record that is
-  // damaged, or whose header makes `take` throw.
+  // Scans the whole store, so call it only at startup. Logs and skips a record that is corrupt, or
+  // whose header makes `visit` throw.
   Status load(const Take& take) const;
 
   Status write(std::string_view name, http::Json header, std::string_view payload) const;

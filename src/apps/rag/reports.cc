@@ -20,7 +20,7 @@ Report parse_report(std::string_view text) try {
           {report.at("namespace"), report.at("keys"), report.at("preamble_keys")},
           /*has_arrived=*/true};
 } catch (const http::Json::exception&) {
-  return {"exact", "the engine's report is garbled; give it the same release of Tiffin"};
+  return {"exact", "the engine's report is malformed; give it the same release of Tiffin"};
 }
 
 }  // namespace
@@ -39,7 +39,7 @@ http::Outcome<Report> take_report(const Client& store, const std::string& name,
                   "give the connector this node's socket as its address"};
   }
   Report report = parse_report(chars_of(*view));
-  // One that stays is evicted in time.
+  // If the removal fails, the report is eventually evicted.
   std::ignore = reports.remove(name, true);
   return report;
 }

@@ -1,4 +1,5 @@
-// What the engine's connector did for a request. It tells that through the store.
+// Reads the report in which the engine's connector describes what it did for a request. The
+// connector delivers the report as an object in the store.
 #pragma once
 
 #include "apps/http/caller.h"
@@ -6,25 +7,25 @@
 
 namespace tiffin::service {
 
-// Where a document's KV is.
+// The namespace and keys of a document's KV.
 struct Whereabouts {
   bool operator==(const Whereabouts&) const = default;
 
   std::string space;
   std::vector<std::string> keys;
-  std::vector<std::string> preamble_keys;  // Other documents need them too.
+  std::vector<std::string> preamble_keys;  // Shared with other documents.
 };
 
 struct Report {
   std::string mode;
-  std::string fallback;  // Why that is not the mode asked for, or why nothing was stored.
+  std::string fallback;  // Why `mode` is not the requested one, or why nothing was stored.
   std::size_t reused_tokens = 0;
-  std::vector<std::size_t> document_tokens;  // Reused, of each.
+  std::vector<std::size_t> document_tokens;  // The reused tokens of each document.
   Whereabouts kv;
   bool has_arrived = false;
 };
 
-// Waits for the report and removes it. With none in time, or a garbled one, `fallback` says so.
+// Waits for the report and removes it. If it is late or malformed, the result's `fallback` says so.
 http::Outcome<Report> take_report(const Client& store, const std::string& name,
                                   std::chrono::seconds patience, const http::Caller& caller);
 

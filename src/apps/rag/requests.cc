@@ -20,7 +20,7 @@ constexpr std::size_t kMaxDocumentsInPrompt = 1024;
 constexpr std::size_t kMaxStops = 16;
 constexpr std::size_t kMaxListed = 1000;
 
-// A member of an object. One that is null counts as absent.
+// Describes a field of a JSON object. A null field counts as absent.
 struct Member {
   std::string_view name;
   std::string_view expected;
@@ -76,7 +76,7 @@ constexpr Member kSamplingMembers[] = {
      [](const Json& value) { return is_text(value) || is_texts<kMaxStops>(value); }},
 };
 
-// Nothing is copied before it has passed here, since a copy recurses as deep as the value nests.
+// Validate before copying any value: a copy recurses, so deep nesting could overflow the stack.
 http::Done check_members(Json& object, std::string_view what, std::span<const Member> members) {
   constexpr std::size_t kShownBytes = 64;
   auto& given = object.get_ref<Json::object_t&>();

@@ -1,4 +1,4 @@
-// Reads and checks what callers send.
+// Parses and validates the requests to the document service.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -19,7 +19,7 @@ struct Question {
   std::optional<double> share;
   bool uses_cache = true;
   bool streams = false;
-  http::Json sampling;  // The checked `gen_params`, as the engine takes them.
+  http::Json sampling;  // The validated `gen_params`, which are passed on to the engine.
 };
 
 struct Window {

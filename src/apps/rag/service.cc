@@ -18,7 +18,7 @@ using Reply = http::Outcome<http::Response>;
 
 constexpr std::chrono::seconds kLongestEngineTimeout{86'400};
 
-// The next server-sent event, and whether it is the last.
+// Returns the next server-sent event, and whether it is the last.
 std::pair<std::string, bool> next_event(Inference& inference) {
   const http::Outcome<std::string> piece = inference.read();
   if (!piece.ok()) return {http::event("error", json_of(piece.error())), true};
@@ -49,7 +49,7 @@ class Service {
     TIFFIN_LET(model, library_.prompter.model(caller));
     TIFFIN_LET(tokens, tokens_that_fit(model, upload.text, caller));
     TIFFIN_LET(document, library_.catalog.add(std::move(upload.title), upload.text, caller));
-    // From here on a failure costs only the KV, which the first question will make.
+    // From here on a failure is harmless, because the first question prefills the document again.
     const auto refill = library_.prefills.ensure(document, tokens, model, caller.patient());
     if (refill.ok()) std::ignore = library_.prefills.make_durable(document, caller);
     Json described = describe(document);
@@ -139,11 +139,11 @@ class Service {
   http::Outcome<Tokens> tokens_that_fit(const Model& model, std::string_view text,
                                         const http::Caller& caller) const {
     http::Outcome<Tokens> tokens = library_.prompter.tokenize_document(model, text, caller);
-    // Engines refuse to tokenize what is far beyond their model's length.
+    // Engines refuse to tokenize text that far exceeds their model's length.
     if (!tokens.ok() && tokens.error().status == http::kBadRequest) {
       return problem(http::kContentTooLarge, "{}; split the document", tokens.error().message);
     }
-    // A task and an answer take a token each, at least.
+    // The task and the answer need at least one token each.
     const std::size_t others = model.preamble.size() + model.tail.size() + 2;
     if (!tokens.ok() || tokens->size() + others <= model.max_tokens) return tokens;
     return problem(http::kContentTooLarge,
@@ -182,7 +182,7 @@ Result<Engine> make_engine(const EngineOptions& options) {
     return invalid("cannot read '{}'; give --engine-ca a PEM file", printable(options.ca_file));
   }
   upstream.ca_file = options.ca_file;
-  // OpenAI's clients are given the URL with it, but /tokenize lies outside.
+  // Users often give the URL with /v1, as for OpenAI's clients, but /tokenize is not under it.
   constexpr std::string_view kVersion = "/v1";
   if (upstream.url.ends_with(kVersion)) upstream.url.resize(upstream.url.size() - kVersion.size());
   return Engine(std::move(upstream), options.model, options.timeout);

@@ -8,12 +8,12 @@
 namespace tiffin::service {
 
 struct EngineOptions {
-  std::string url;  // Empty: documents can be read and deleted, but not added or asked about.
+  std::string url;  // If empty, documents can be read and deleted, but not added or asked about.
   std::string key;
-  std::string model;                  // Empty: the first that the engine lists.
-  std::chrono::seconds timeout{300};  // How long it may be silent.
-  std::string ca_file;                // Empty: the system's authorities.
-  bool allows_plaintext = false;      // Beyond loopback.
+  std::string model;                  // If empty, the first that the engine lists.
+  std::chrono::seconds timeout{300};  // The longest wait for data from the engine.
+  std::string ca_file;                // If empty, the system's CAs are trusted.
+  bool allows_plaintext = false;      // Allows http:// beyond loopback.
 };
 
 struct ServiceOptions {
@@ -23,7 +23,7 @@ struct ServiceOptions {
   bool has_disk = false;
 };
 
-// Reads the documents that the store has. The routes own the service. The engine need not run yet.
+// Loads the stored documents. The returned routes own the service. The engine may still be down.
 Result<std::vector<http::Route>> open_service(const Client& store, const ServiceOptions& options);
 
 }  // namespace tiffin::service

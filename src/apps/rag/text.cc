@@ -38,7 +38,7 @@ http::Outcome<std::string> to_utf8(std::string_view bytes, std::string_view what
   return text;
 }
 
-// Text has bells, backspaces, white space, DOS's end mark and escapes, but no other control.
+// The only control characters allowed in text are BEL, backspace, whitespace, DOS's EOF and ESC.
 bool is_binary(char letter) {
   const auto code = static_cast<unsigned char>(letter);
   return code < '\a' || (code > '\r' && code < ' ' && code != 0x1a && code != 0x1b);

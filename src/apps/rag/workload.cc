@@ -3,7 +3,8 @@
 namespace tiffin::service {
 namespace {
 
-// Half of the server's connections, so that the others can still list, delete and check health.
+// Half of the server's connections. The rest stay available for listings, deletions and health
+// checks.
 constexpr std::size_t kMaxRunning = 64;
 
 }  // namespace

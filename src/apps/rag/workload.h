@@ -1,4 +1,4 @@
-// The requests that keep the engine busy: bounds them, and lets a drain wait for them.
+// Limits the number of concurrent requests that use the engine, and lets a drain wait for them.
 #pragma once
 
 #include <condition_variable>
@@ -11,19 +11,19 @@
 
 namespace tiffin::service {
 
-// Safe for any number of threads.
+// Thread-safe.
 class Workload {
  public:
-  // The request lasts until its last copy is dropped.
+  // The request counts as running until the last copy of its permit is destroyed.
   using Ticket = std::shared_ptr<void>;
 
   http::Outcome<Ticket> admit();
-  // Later requests do not hold it up.
+  // Waits for the requests that are running now, but not for later ones.
   http::Done await_earlier(std::chrono::seconds patience, const http::Caller& caller);
   std::size_t size() const;
 
  private:
-  mutable std::mutex mutex_;  // Guards all below.
+  mutable std::mutex mutex_;  // Guards the members below.
   std::condition_variable ended_;
   std::set<std::uint64_t> running_;
   std::uint64_t admitted_ = 0;

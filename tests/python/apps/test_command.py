@@ -1,4 +1,4 @@
-"""The `tiffin` command."""
+"""Tests the `tiffin` command's object subcommands, startup errors and shutdown."""
 
 import json
 import subprocess
@@ -10,13 +10,13 @@ import tiffin
 from processes import PROGRAM
 
 
-def tiffin_command(*words, data=b"", expect=0):
-    done = subprocess.run([PROGRAM, *map(str, words)], input=data, capture_output=True)
+def tiffin_command(*arguments, data=b"", expect=0):
+    done = subprocess.run([PROGRAM, *map(str, arguments)], input=data, capture_output=True)
     assert done.returncode == expect, done.stderr
     return done.stdout if expect == 0 else done.stderr.decode()
 
 
-def test_objects_go_in_and_out(node, folder):
+def test_put_get_ls_and_rm(node, folder):
     at = ("--socket", node.address)
     value = bytes(range(256)) * 10_000 + b"\r\n"
     tiffin_command("put", *at, "line\nbreak", "--pin", "hard", data=value)
@@ -44,15 +44,15 @@ def test_sigterm_exits_cleanly_and_leaves_no_file(node, folder):
 
 
 def test_a_second_node_is_refused_and_names_the_first(node):
-    refusal = tiffin_command("serve", "--socket", node.address, "--memory", "1MiB", expect=1)
-    assert f"pid {node.process.pid}" in refusal
+    error = tiffin_command("serve", "--socket", node.address, "--memory", "1MiB", expect=1)
+    assert f"pid {node.process.pid}" in error
     assert tiffin.connect(node.address).put("key", b"v")
 
 
 def test_more_memory_than_there_is_fails_at_the_start(folder):
-    refusal = tiffin_command("serve", "--socket", folder / "socket", "--memory", "100TiB", expect=2)
-    assert "the host has" in refusal or "the cgroup limit" in refusal
-    assert "ask for less memory" in refusal
+    error = tiffin_command("serve", "--socket", folder / "socket", "--memory", "100TiB", expect=2)
+    assert "the host has" in error or "the cgroup limit" in error
+    assert "ask for less memory" in error
     assert list(folder.iterdir()) == []
     with pytest.raises(tiffin.InvalidArgument, match="ask for less memory"):
         tiffin.open(memory="100TiB")

@@ -1,4 +1,4 @@
-"""Flags from a TOML file and from the environment."""
+"""Tests setting flags from a TOML file and from the environment."""
 
 import os
 import re
@@ -13,9 +13,9 @@ from processes import PROGRAM, ROOT, Node
 MIB = 1 << 20
 
 
-def run(*words, env=None, expect=2):
-    """Returns what it said. A node that starts against expectation runs into the timeout."""
-    command, env = [PROGRAM, *map(str, words)], {**os.environ, **(env or {})}
+def run(*arguments, env=None, expect=2):
+    """Returns the command's output. If a node starts unexpectedly, the call times out."""
+    command, env = [PROGRAM, *map(str, arguments)], {**os.environ, **(env or {})}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=30)
     assert done.returncode == expect, done.stderr
     return done.stdout + done.stderr
@@ -38,7 +38,7 @@ def serve_flags():
     return sorted(set(re.findall(r"^ +(--[a-z-]+)", run("serve", "--help", expect=0), re.M)))
 
 
-def test_a_flag_beats_a_variable_which_beats_the_file(folder):
+def test_a_flag_overrides_a_variable_which_overrides_the_file(folder):
     file = config(folder, 'memory = "2MiB"\nmax_objects = 100')
     env = {"TIFFIN_CONFIG": str(file), "TIFFIN_MEMORY": "3MiB"}
 
@@ -54,7 +54,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(folder):
     assert chosen("--ignore-environment", "--memory", "1MiB")[1] != 100
 
 
-def test_lists_are_replaced_whole_and_paths_start_at_the_file(folder):
+def test_lists_are_replaced_whole_and_paths_are_relative_to_the_file(folder):
     file = config(folder, 'memory = "2MiB"\ndisk = ["a", "b"]\ndisk-size = ["4MiB", 8_388_608]')
     assert stats_of(folder, "--config", file)["disk_capacity_bytes"] == 12 * MIB
     assert (folder / "a" / "tiffin.records").exists()
@@ -64,7 +64,7 @@ def test_lists_are_replaced_whole_and_paths_start_at_the_file(folder):
 
 
 @pytest.mark.parametrize("mode", ["660", "0o660", '"660"'])
-def test_a_file_from_windows_can_say_everything(folder, mode):
+def test_a_file_with_a_bom_and_crlf_is_read(folder, mode):
     text = f'\ufeff# A node.\r\n\r\nsocket = "s"\r\nmemory = "1 MiB"\r\nsocket-mode = {mode}\r\n'
     command = [PROGRAM, "serve", "--config", config(folder, text)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as node:
@@ -92,10 +92,10 @@ def test_quotas_may_be_a_table(folder, text):
     with Node(folder / "socket", "--memory", "4MiB", "--config", config(folder, text)) as node:
         keys = [str(number) for number in range(16)]
         for name, most in (("a.b", 4), ("other", 16)):
-            space = tiffin.connect(node.address).namespace(name)
+            namespace = tiffin.connect(node.address).namespace(name)
             for key in keys:
-                space.put(key, bytes(16 << 10))
-            assert most - 1 <= sum(space.exists_many(keys)) <= most
+                namespace.put(key, bytes(16 << 10))
+            assert most - 1 <= sum(namespace.exists_many(keys)) <= most
 
 
 BAD_FILES = {
@@ -127,9 +127,9 @@ BAD_FILES = {
 }
 
 
-@pytest.mark.parametrize(("text", "said"), BAD_FILES.items(), ids=BAD_FILES.values())
-def test_a_bad_file_is_refused_with_its_line(folder, text, said):
-    assert said in run("serve", "--socket", folder / "socket", "--config", config(folder, text))
+@pytest.mark.parametrize(("text", "message"), BAD_FILES.items(), ids=BAD_FILES.values())
+def test_a_bad_file_is_refused_with_its_line(folder, text, message):
+    assert message in run("serve", "--socket", folder / "socket", "--config", config(folder, text))
 
 
 def test_a_config_that_cannot_be_read_is_refused_but_stops_nothing_else(folder):
@@ -148,14 +148,14 @@ def test_misspelt_commands_and_flags_get_a_suggestion():
     assert "a socket is required" in run("serve")
 
 
-def test_a_misspelt_variable_is_an_error_and_a_stranger_is_not():
+def test_a_misspelt_variable_is_an_error_and_an_unrelated_one_is_not():
     doctor = ("doctor", "--memory", "1MiB")
     assert "TIFFIN_TSL is not a setting; did you mean TIFFIN_TLS?" in run(
         *doctor, env={"TIFFIN_TSL": "1"}
     )
     assert "TIFFIN_TLS: 'maybe' is not valid" in run(*doctor, env={"TIFFIN_TLS": "maybe"})
-    said = run(*doctor, env={"TIFFIN_DISK_FOLDER": "/a"}, expect=0)
-    assert "ignored: TIFFIN_DISK_FOLDER is not a setting; did you mean TIFFIN_DISK" in said
+    message = run(*doctor, env={"TIFFIN_DISK_FOLDER": "/a"}, expect=0)
+    assert "ignored: TIFFIN_DISK_FOLDER is not a setting; did you mean TIFFIN_DISK" in message
 
     sources = [*ROOT.glob("src/**/*.cc"), *ROOT.glob("python/**/*.py")]
     read = r'(?:getenv|environ\.get|variable|number_in)\(\s*"(TIFFIN_\w+)"'
@@ -174,5 +174,5 @@ def test_every_flag_has_a_key_and_a_row_in_the_manual(folder):
     assert [flag for flag in flags if not re.search(f"`{flag}[` ]", manual)] == []
     for name in (flag[2:] for flag in flags if flag not in ("--config", "--ignore-environment")):
         # No flag takes a date, and `serve` has no socket, so nothing starts.
-        said = run("serve", "--config", config(folder, f"{name} = 2020-01-01"))
-        assert f":1: '{name}': give " in said
+        message = run("serve", "--config", config(folder, f"{name} = 2020-01-01"))
+        assert f":1: '{name}': give " in message

@@ -1,4 +1,4 @@
-"""`tiffin doctor` and --numa-node, on this host and on mounts that only the command sees."""
+"""Tests `tiffin doctor` and --numa-node, on this host and in private mount namespaces."""
 
 import json
 import os
@@ -17,7 +17,7 @@ NUMA_NODES = "/sys/devices/system/node"
 
 
 def after_mounting(script):
-    """A prefix for a command."""
+    """Returns a command prefix that first runs `script` in a private mount namespace."""
     return ("unshare", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh")
 
 
@@ -32,12 +32,12 @@ class Report:
         assert (done.returncode, report["ok"]) == ((1, False) if self.failed else (0, True))
         assert all(bool(row["remedy"]) == (row["level"] != "ok") for row in self.findings)
 
-    def said(self, check, level):
+    def text_of(self, check, level):
         rows = [row for row in self.findings if (row["check"], row["level"]) == (check, level)]
         return "\n".join(f"{row['finding']}; {row['remedy']}" for row in rows)
 
 
-def refusal_of_serve(*flags, prefix=()):
+def serve_error(*flags, prefix=()):
     command = [*prefix, PROGRAM, "serve", *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     assert done.returncode != 0
@@ -61,10 +61,10 @@ def test_a_good_set_up_passes_leaves_nothing_and_agrees_with_the_node(folder):
     with Node(folder / "socket", *flags) as node, tiffin.connect(node.address) as store:
         assert eventually(lambda: store.stats()["memory_prefaulted_bytes"] == 4 << 20)
         stats = store.stats()
-    assert f"an index of {stats['max_objects']} objects" in report.said("memory", "ok")
-    assert bool(report.said("huge pages", "ok")) == (stats["memory_huge_page_bytes"] > 0)
-    assert bool(report.said("io_uring", "ok")) == stats["disk_io"].startswith("io_uring")
-    assert ("O_DIRECT" in report.said("disk", "ok")) == ("O_DIRECT" in stats["disk_io"])
+    assert f"an index of {stats['max_objects']} objects" in report.text_of("memory", "ok")
+    assert bool(report.text_of("huge pages", "ok")) == (stats["memory_huge_page_bytes"] > 0)
+    assert bool(report.text_of("io_uring", "ok")) == stats["disk_io"].startswith("io_uring")
+    assert ("O_DIRECT" in report.text_of("disk", "ok")) == ("O_DIRECT" in stats["disk_io"])
 
 
 def test_text_gives_the_remedy_and_escapes_names(folder):
@@ -85,20 +85,20 @@ def test_a_running_node_is_recognised_and_left_alone(folder):
         store.flush()
         own = Report("--socket", node.address, *disk, *ports)
         assert own.failed == []
-        assert f"pid {node.process.pid}" in own.said("socket", "ok")
+        assert f"pid {node.process.pid}" in own.text_of("socket", "ok")
 
-        rival = Report("--socket", folder / "other", *disk, *ports)
-        assert rival.failed == ["disk", "network", "http"]
-        assert f"pid {node.process.pid}" in rival.said("disk", "failure")
+        second = Report("--socket", folder / "other", *disk, *ports)
+        assert second.failed == ["disk", "network", "http"]
+        assert f"pid {node.process.pid}" in second.text_of("disk", "failure")
         assert store.get("key") == b"value"
 
 
 def test_a_cgroup_that_is_too_small_is_named():
     files = "for f in memory.max memory/memory.limit_in_bytes; do echo 33554432 >$c/$f; done"
     cgroup = after_mounting(f"c=/sys/fs/cgroup; mount -t tmpfs none $c; mkdir $c/memory; {files}")
-    said = Report("--memory", "64MiB", prefix=cgroup).said("memory", "failure")
-    assert "the cgroup limit of 32 MiB" in said
-    assert "raise the container's memory limit" in said
+    message = Report("--memory", "64MiB", prefix=cgroup).text_of("memory", "failure")
+    assert "the cgroup limit of 32 MiB" in message
+    assert "raise the container's memory limit" in message
 
 
 def test_folders_that_are_small_read_only_or_slow(folder):
@@ -108,12 +108,12 @@ def test_folders_that_are_small_read_only_or_slow(folder):
         return Report(*disks, "--disk-size", *sizes, prefix=prefix)
 
     small = on("tmpfs -o size=8m", "16MiB")
-    assert "has room for 8 MiB of 16 MiB" in small.said("disk", "failure")
-    assert "is in memory" in small.said("disk", "warning")
+    assert "has room for 8 MiB of 16 MiB" in small.text_of("disk", "failure")
+    assert "is in memory" in small.text_of("disk", "warning")
     shared = on("tmpfs -o size=8m", "6MiB", "6MiB")
-    assert "/1' has room for 2 MiB of 6 MiB" in shared.said("disk", "failure")
-    assert "Read-only file system" in on("tmpfs -o ro", "1MiB").said("disk", "failure")
-    assert "refuses O_DIRECT" in on("ramfs", "1MiB").said("disk", "warning")
+    assert "/1' has room for 2 MiB of 6 MiB" in shared.text_of("disk", "failure")
+    assert "Read-only file system" in on("tmpfs -o ro", "1MiB").text_of("disk", "failure")
+    assert "refuses O_DIRECT" in on("ramfs", "1MiB").text_of("disk", "warning")
 
 
 @pytest.mark.parametrize(
@@ -134,29 +134,29 @@ def test_what_serve_refuses_is_a_failure(folder, flags, check):
     (folder / "file").touch()
     flags = ("--socket", folder / "socket", "--memory", "4MiB", *flags.format(folder).split())
     assert Report(*flags).failed == [check]
-    assert refusal_of_serve(*flags)
+    assert serve_error(*flags)
 
 
-def test_etcd_is_asked_at_each_url(folder):
+def test_each_etcd_url_is_checked(folder):
     etcd, dead = Etcd(folder), f"http://127.0.0.1:{free_port()}"
     try:
         with Node(folder / "socket", "--memory", "4MiB", "--etcd", etcd.url) as node:
             report = Report("--etcd", f"{dead},{etcd.url}")
             assert report.failed == []
-            assert f"{etcd.url} answers; members of the cluster 'default': 1" in report.said(
+            assert f"{etcd.url} answers; members of the cluster 'default': 1" in report.text_of(
                 "etcd", "ok"
             )
-            assert f"cannot reach etcd at {dead}" in report.said("etcd", "warning")
+            assert f"cannot reach etcd at {dead}" in report.text_of("etcd", "warning")
             assert tiffin.connect(node.address).stats()["cluster_nodes"] == 1
     finally:
         etcd.kill()
-    assert "check that it runs" in Report("--etcd", dead).said("etcd", "failure")
+    assert "check that it runs" in Report("--etcd", dead).text_of("etcd", "failure")
 
 
 def test_the_cuda_module_is_tried(folder):
-    assert "there and back" in Report(TIFFIN_CUDA_MODULE=str(FAKE_MODULE)).said("cuda", "ok")
+    assert "there and back" in Report(TIFFIN_CUDA_MODULE=str(FAKE_MODULE)).text_of("cuda", "ok")
     broken = Report(TIFFIN_CUDA_MODULE=str(folder / "absent"))
-    assert "with nvcc on the PATH" in broken.said("cuda", "warning")
+    assert "with nvcc on the PATH" in broken.text_of("cuda", "warning")
     assert broken.failed == []
 
 
@@ -168,7 +168,7 @@ def arena_of(pid):
 def test_the_arena_is_bound_for_the_node_and_its_clients(folder, node):
     assert arena_of(node.process.pid)[1] == "default"
     first = re.match(r"\d+", Path(NUMA_NODES, "has_memory").read_text())[0]
-    assert "can be bound" in Report("--numa-node", first).said("numa", "ok")
+    assert "can be bound" in Report("--numa-node", first).text_of("numa", "ok")
     with (
         Node(folder / "bound", "--memory", "8MiB", "--numa-node", first) as bound,
         tiffin.connect(bound.address) as store,
@@ -182,7 +182,7 @@ def test_the_arena_is_bound_for_the_node_and_its_clients(folder, node):
 
 
 def test_a_numa_node_that_is_absent_small_or_forbidden_is_refused(folder):
-    # The kernel has never heard of node 900.
+    # Node 900 exists only in this fake sysfs, so the kernel refuses to bind to it.
     for node, free in ((0, 2048), (1, 0), (900, 65536)):
         (folder / f"node{node}").mkdir()
         fields = (f"Node {node} {name}: {free} kB\n" for name in ("MemTotal", "MemFree"))
@@ -190,7 +190,7 @@ def test_a_numa_node_that_is_absent_small_or_forbidden_is_refused(folder):
     host = after_mounting(f"mount --bind {folder} {NUMA_NODES}")
     flags = ("--socket", folder / "socket", "--memory", "4MiB", "--numa-node")
     both = "node 0 has 2 MiB available, node 900 has 64 MiB available"
-    assert f"NUMA node 0 cannot hold 4 MiB: {both}" in refusal_of_serve(*flags, 0, prefix=host)
-    assert "there is no NUMA node 1 with memory" in refusal_of_serve(*flags, 1, prefix=host)
-    assert "cpuset.mems" in refusal_of_serve(*flags, 900, prefix=host)
-    assert both in Report(prefix=host).said("numa", "note")
+    assert f"NUMA node 0 cannot hold 4 MiB: {both}" in serve_error(*flags, 0, prefix=host)
+    assert "there is no NUMA node 1 with memory" in serve_error(*flags, 1, prefix=host)
+    assert "cpuset.mems" in serve_error(*flags, 900, prefix=host)
+    assert both in Report(prefix=host).text_of("numa", "note")

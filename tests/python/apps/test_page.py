@@ -1,4 +1,4 @@
-"""The one command, and its page in headless Chromium."""
+"""Tests `python -m tiffin.engine`, and the web page in headless Chromium."""
 
 import os
 import re
@@ -32,8 +32,8 @@ class Page:
         script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
         return self.browser.execute_script(script, selector)
 
-    def shows(self, selector, words):
-        return eventually(lambda: words in self.find(selector).text)
+    def shows(self, selector, expected):
+        return eventually(lambda: expected in self.find(selector).text)
 
     def await_titles(self, titles):
         assert eventually(lambda: self.texts("#documents .title") == titles), self.texts("#problem")
@@ -49,7 +49,7 @@ def page():
     options.binary_location = shutil.which("chromium") or "chromium"
     for flag in (
         "--headless",
-        "--no-sandbox",  # Chromium has none for root.
+        "--no-sandbox",  # Chromium's sandbox does not run as root.
         "--disable-dev-shm-usage",
         "--window-size=1280,900",
         "--no-proxy-server",
@@ -97,7 +97,7 @@ def test_one_command_serves_a_page_that_answers(page, folder):
         assert "Biscuit" in page.find("#uncached .answer").text
         assert page.find("#uncached .reused").text.startswith("0 / ")
         assert all(re.fullmatch(r"[\d.]+ m?s", text) for text in page.texts(".ttft"))
-        assert "The first token came" in page.find("#verdict").text
+        assert "The first token came" in page.find("#comparison").text
         loaded = "return performance.getEntriesByType('resource').map(entry => entry.name)"
         assert all(name.startswith(url) for name in page.browser.execute_script(loaded))
         assert page.browser.get_log("browser") == []
@@ -110,7 +110,7 @@ def test_one_command_serves_a_page_that_answers(page, folder):
         assert len(service.documents()) == 4
 
 
-def test_the_command_leaves_no_node_behind_and_passes_on_its_refusals(folder):
+def test_the_command_leaves_no_node_behind_and_shows_the_nodes_errors(folder):
     port = free_port()
     command = [sys.executable, "-m", "tiffin.engine", "--memory", "8MiB"]
     command += ["--model", folder, "--http", f"127.0.0.1:{port}"]
@@ -127,7 +127,7 @@ def test_the_command_leaves_no_node_behind_and_passes_on_its_refusals(folder):
     assert eventually(lambda: not is_listening(port))
 
 
-def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
+def test_the_page_escapes_markup_and_shows_failures(page, folder):
     (folder / "token").write_text("secret")
     (folder / "wide.txt").write_bytes("from Windows\r\n".encode("utf-16"))
     (folder / "picture.png").write_bytes(b"\x89PNG\0")
@@ -136,7 +136,7 @@ def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
     with Service(folder, *flags) as service:
         with FaultyEngine(port, service.address) as engine:
             page.browser.get(f"http://127.0.0.1:{service.port}/")
-            assert page.shows("#sign-in", "asks for its token")
+            assert page.shows("#sign-in", "access token")
             page.find("#token").send_keys("secret\n")
             assert page.shows("#health", "one")
             page.browser.execute_script("sessionStorage.clear()")
@@ -154,7 +154,7 @@ def test_the_page_keeps_text_as_text_and_shows_failures(page, folder):
             assert page.shows("#problem", "picture.png: the file is not text")
 
             page.find("#task").send_keys("Count.")
-            engine.may_go_on.clear()
+            engine.unpaused.clear()
             page.find("#ask").click()
             assert page.shows("#cached .answer", "0")  # Before the answer has ended.
             page.find("#stop").click()
@@ -179,10 +179,10 @@ def test_the_live_view_follows_a_node_with_no_engine(page, folder):
         page.browser.get(f"http://127.0.0.1:{service.port}/")
         assert page.shows("#live .nodes", "alone")
         assert eventually(lambda: page.find("#volatile").get_dom_attribute("hidden") is None)
-        assert eventually(lambda: page.texts("#live + main"))  # It has moved to the top.
-        space = store.namespace(MARKUP)
-        space.put("key", bytes(1 << 20))
-        with running(lambda: space.get_many(["key", "key", "key", "absent"])):
+        assert eventually(lambda: page.texts("#live + main"))  # The live view has moved to the top.
+        namespace = store.namespace(MARKUP)
+        namespace.put("key", bytes(1 << 20))
+        with running(lambda: namespace.get_many(["key", "key", "key", "absent"])):
             assert page.shows(".hit-ratio b", "75.")
             assert page.shows(".read b", "iB/s")
         assert page.shows(".hit-ratio small", "75.0% of keys")
@@ -190,6 +190,6 @@ def test_the_live_view_follows_a_node_with_no_engine(page, folder):
         assert page.texts(".namespaces td")[:3] == [MARKUP, "1", "1 MiB"]
         assert page.find(".read path").get_dom_attribute("d").startswith("M")
         assert page.browser.get_log("browser") == []
-    assert page.shows("#live .state", "does not answer")
+    assert page.shows("#live .state", "not responding")
     page.browser.get("about:blank")
     page.browser.get_log("browser")

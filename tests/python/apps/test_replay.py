@@ -1,4 +1,4 @@
-"""`tiffin replay`, the policy that it measures, and a node's own traces."""
+"""Tests `tiffin replay`, the eviction policy that it measures, and recorded traces."""
 
 import collections
 import functools
@@ -13,14 +13,14 @@ import traces
 from processes import PROGRAM, Node, eventually
 
 
-def replay(*words, expect=0):
-    done = subprocess.run([PROGRAM, "replay", *map(str, words)], capture_output=True, text=True)
+def replay(*arguments, expect=0):
+    done = subprocess.run([PROGRAM, "replay", *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == expect, done.stderr
     return done.stderr if expect else done.stdout
 
 
-def report(path, *words):
-    return json.loads(replay(path, "--json", *words))
+def report(path, *arguments):
+    return json.loads(replay(path, "--json", *arguments))
 
 
 def tokens(*blocks):
@@ -98,7 +98,7 @@ def test_a_sweep_ends_where_all_fits_and_is_drawn(folder):
     assert [len(line.get("points").split()) for line in lines] == [len(points)] * 3
 
 
-def test_a_file_as_editors_save_it_reads_like_a_clean_one(folder):
+def test_a_file_with_a_bom_and_crlf_reads_like_a_clean_one(folder):
     clean = traces.write(folder / "clean", traces.generate("chat", 1, 8, 500))
     messy = b"\xef\xbb\xbf" + clean.read_bytes().replace(b"\n", b" \r\n\r\n").rstrip()
     (folder / "messy").write_bytes(messy)
@@ -123,7 +123,7 @@ def test_a_bad_record_is_named_by_its_line(folder, record):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("arguments", "expected"),
     [
         (["--capacity-tokens", "lots"], "3M"),
         (["--capacity-tokens", "0"], "3M"),
@@ -132,8 +132,8 @@ def test_a_bad_record_is_named_by_its_line(folder, record):
         (["--svg", "/absent/curve.svg"], "--svg"),
     ],
 )
-def test_a_bad_flag_gets_a_remedy(folder, words, said):
-    assert said in replay(traces.write(folder / "trace", [[1], [1]]), *words, expect=2)
+def test_a_bad_flag_gets_a_remedy(folder, arguments, expected):
+    assert expected in replay(traces.write(folder / "trace", [[1], [1]]), *arguments, expect=2)
 
 
 def test_a_recorded_trace_replays_to_the_hits_that_the_node_had(folder):
@@ -150,7 +150,7 @@ def test_a_recorded_trace_replays_to_the_hits_that_the_node_had(folder):
     assert (result["hit_bytes"], result["requests"]) == (hits * 4096, len(requests))
 
 
-def test_a_trace_tells_nothing_of_keys(folder):
+def test_a_trace_does_not_reveal_keys(folder):
     for _ in range(2):
         with tiffin.open(memory="1MiB", record_trace=folder / "trace") as store:
             store.put("secret", b"value")
@@ -159,7 +159,7 @@ def test_a_trace_tells_nothing_of_keys(folder):
     assert first["hash_ids"] != second["hash_ids"]
 
 
-def test_a_trace_goes_on_after_a_kill_and_stops_at_its_size(folder):
+def test_recording_resumes_after_a_kill_and_stops_at_its_size(folder):
     trace = folder / "trace"
     flags = ["--memory", "16MiB", "--record-trace", trace, "--record-trace-size", "64KiB"]
     with Node(folder / "socket", *flags) as node, tiffin.connect(node.address) as store:
@@ -173,7 +173,7 @@ def test_a_trace_goes_on_after_a_kill_and_stops_at_its_size(folder):
     assert report(trace, "--bytes")["requests"] == len(trace.read_text().splitlines())
 
 
-def test_a_file_that_is_no_trace_is_left_alone(folder):
+def test_a_file_that_is_not_a_trace_is_left_alone(folder):
     (folder / "notes").write_text("Buy rice.")
     with pytest.raises(tiffin.InvalidArgument, match="trace"):
         tiffin.open(memory="1MiB", record_trace=folder / "notes")
@@ -198,8 +198,8 @@ def write_records(folder, *records):
     return folder / "trace"
 
 
-def hit_tokens(path, *words):
-    return report(path, "--capacity-tokens", "1M", *words)["hit_tokens"]
+def hit_tokens(path, *arguments):
+    return report(path, "--capacity-tokens", "1M", *arguments)["hit_tokens"]
 
 
 @pytest.mark.parametrize("policy", ["adaptive", "lru", "optimal"])
@@ -211,19 +211,19 @@ def test_an_id_under_another_prefix_is_another_block(folder, policy):
 
 @pytest.mark.parametrize("length", ["input_length", "input_tokens", "prompt_tokens", "in"])
 @pytest.mark.parametrize("ids", [[7, 8, 9, 10, 11], [7, 8, 9, 10], ["a1", "b2", "c3", "d4", "e5"]])
-def test_the_lengths_show_the_block_size(folder, length, ids):
+def test_the_block_size_is_inferred_from_the_lengths(folder, length, ids):
     path = write_records(folder, *[{length: 70, "hash_ids": ids}] * 2)
     result = report(path, "--capacity-tokens", "1M")
     assert (result["block_tokens"], result["hit_tokens"], result["input_tokens"]) == (16, 64, 140)
 
 
-def test_numbers_as_data_frames_write_them(folder):
+def test_numbers_may_be_strings_or_floats(folder):
     plain = {"input_length": 1200, "hash_ids": [1, 2, 3]}
     converted = {"input_length": "1200", "hash_ids": [1.0, 2.0, 3.0]}
     assert hit_tokens(write_records(folder, plain, converted)) == 1024
 
 
-def test_a_block_size_that_is_no_power_of_two_must_be_stated(folder):
+def test_a_block_size_that_is_not_a_power_of_two_must_be_stated(folder):
     record = {"input_length": 1000, "hash_ids": list(range(10))}
     assert "--block-tokens" in replay(write_records(folder, record, record), expect=2)
     assert hit_tokens(folder / "trace", "--block-tokens", 100) == 1000
@@ -242,7 +242,7 @@ def test_ids_that_start_again_in_each_session_need_a_scope(folder):
     assert hit_tokens(write_records(folder, *stated)) == 2 * 512
 
 
-def test_sessions_share_the_blocks_that_the_whole_trace_numbers(folder):
+def test_sessions_share_blocks_when_ids_are_global(folder):
     turns = [("a", [0, 1]), ("b", [0, 2]), ("a", [0, 1, 3])]
     records = [{"session": session, "hash_ids": ids} for session, ids in turns]
     assert hit_tokens(write_records(folder, *records)) == 3 * 512
@@ -276,7 +276,7 @@ def test_requests_are_replayed_in_the_order_of_their_times(folder, times):
 
 
 @pytest.mark.parametrize(
-    ("records", "said"),
+    ("records", "expected"),
     [
         ([{"hash_ids": {"passages": [1]}}], "blocks of one size"),
         ([{"block_size": 64, "requests": [{"in": 64, "hash_ids": [1]}]}], "a line of its own"),
@@ -291,5 +291,5 @@ def test_requests_are_replayed_in_the_order_of_their_times(folder, times):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_trace_that_could_be_misread_gets_a_remedy(folder, records, said):
-    assert said in replay(write_records(folder, *records), expect=2)
+def test_a_trace_that_could_be_misread_gets_a_remedy(folder, records, expected):
+    assert expected in replay(write_records(folder, *records), expect=2)

@@ -1,4 +1,4 @@
-"""A deleted document's text and KV are gone, or the answer says that they are not."""
+"""Tests that a deletion removes a document's text and KV, or reports what remains."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ def is_reused(service, documents):
 
 
 def is_on_disk(folder):
-    """The engine's blocks hold their prompts' text, and its documents' keys are their texts."""
+    """This finds KV too, because the fake engine's blocks and keys contain the text."""
     return any(SECRET.encode() in file.read_bytes() for file in (folder / "disk").iterdir())
 
 
@@ -31,7 +31,7 @@ def cluster_flags(cluster):
 
 
 @pytest.mark.parametrize("crashes", [False, True])
-def test_the_blocks_of_every_prompt_with_the_document_go(service, folder, crashes):
+def test_the_blocks_of_every_prompt_with_the_document_are_removed(service, folder, crashes):
     secret, first, apart = map(service.add, (SECRET, "first", "apart"))
     prompts = [secret], [first, secret], [secret, first], [apart]
     assert [is_reused(service, prompt) for prompt in prompts * 2] == [False] * 4 + [True] * 4
@@ -53,20 +53,20 @@ def test_the_blocks_of_every_prompt_with_the_document_go(service, folder, crashe
     assert not any(is_reused(service, prompt) for prompt in ([again], [first, again]))
 
 
-def test_an_engine_that_cannot_keep_blocks_apart_is_told_to_save_none(service, engine):
+def test_prompts_with_documents_set_skip_save(service, engine):
     service.ask([service.add(SECRET)])
     service.ask([])
-    wishes = [body["kv_transfer_params"].get("skip_save") for body in engine.completions]
-    assert wishes == [True, True, None]
+    skips = [body["kv_transfer_params"].get("skip_save") for body in engine.completions]
+    assert skips == [True, True, None]
 
 
-def test_a_question_under_way_stores_nothing(service, engine):
+def test_a_question_in_progress_stores_nothing(service, engine):
     document = service.add(SECRET)
-    engine.may_go_on.clear()
+    engine.unpaused.clear()
     with service.stream([document]) as events:
         next(events)
         assert outcome(service.delete(document)) == (True, False)
-        engine.may_go_on.set()
+        engine.unpaused.set()
         assert list(events)[-1][0] == "done"
     with tiffin.connect(service.address) as store:
         assert store.stats()["objects"] == 0
@@ -81,13 +81,13 @@ def test_a_save_that_the_deletion_overtakes_is_undone(service, engine):
         assert store.stats()["objects"] == 0
 
 
-def test_an_errand_can_name_no_other_namespace():
+def test_a_document_request_can_name_no_other_namespace():
     prefixes = {"namespace": "tiffin-documents", "epoch": "0" * 32}
     with pytest.raises(tiffin.InvalidArgument, match="tiffin-prompts/"):
         read_errand({"tiffin": {"prefixes": prefixes}}, 1)
 
 
-def test_a_text_that_another_document_has_is_not_called_removed(service):
+def test_a_text_that_another_document_has_is_not_reported_as_removed(service):
     first, second = service.add(SECRET), service.add(SECRET)
     service.ask([first])
     deleted = service.delete(first)
@@ -97,14 +97,14 @@ def test_a_text_that_another_document_has_is_not_called_removed(service):
 
 
 @pytest.mark.parametrize("is_repeated", [False, True])
-def test_a_prefill_whose_report_a_crash_lost(service, engine, is_repeated):
-    engine.may_go_on.clear()
+def test_deleting_after_a_crash_lost_the_prefills_report(service, engine, is_repeated):
+    engine.unpaused.clear()
     with service.sent("POST", "/documents", {"text": SECRET}):
         # If the node died before the first token was sent, the engine would abandon the prefill.
-        assert eventually(engine.is_holding.is_set)
+        assert eventually(engine.has_paused.is_set)
         service.kill()
     service.start()
-    engine.may_go_on.set()
+    engine.unpaused.set()
     (document,) = service.documents()
     with tiffin.connect(service.address) as store:
         kv, key = store.namespace("one first"), f"{SECRET}\n\n"
@@ -114,7 +114,9 @@ def test_a_prefill_whose_report_a_crash_lost(service, engine, is_repeated):
         assert service.delete(document)["kv_removed"] == (kv.get(key) is None) == is_repeated
 
 
-def test_blocks_on_another_node_go_and_a_node_that_is_away_is_told_of(engine, folder, cluster):
+def test_blocks_on_another_node_are_removed_and_an_offline_node_is_reported(
+    engine, folder, cluster
+):
     (other_folder := folder / "other").mkdir()
     with contextlib.ExitStack() as nodes:
         service = nodes.enter_context(service_of(engine, folder, *cluster_flags(cluster)))
@@ -134,7 +136,7 @@ def test_blocks_on_another_node_go_and_a_node_that_is_away_is_told_of(engine, fo
         assert (outcome(deleted), "is away" in deleted["remains"][0]) == ((False, False), True)
 
 
-def test_hidden_pins_on_another_node_are_told_of(engine, folder, cluster):
+def test_hidden_pins_on_another_node_are_reported(engine, folder, cluster):
     cluster.add("--cluster", "earlier", disk="8MiB").put("key", b"value", tiffin.Pin.HARD)
     other = cluster.nodes[0]
     other.stop()

@@ -1,4 +1,4 @@
-"""The document service with bad input, and an engine that fails."""
+"""Tests the document service with bad input, and with an engine that fails."""
 
 import base64
 import concurrent.futures
@@ -16,7 +16,7 @@ import tiffin
 from clusters import free_port
 from faulty_engine import FaultyEngine
 from processes import PROGRAM, ROOT, Node, eventually
-from services import OPENAPI, RECORDS, Service, disk_in, question, service_of
+from services import OPENAPI, RECORDS, Service, disk_flags, question, service_of
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_the_description_is_valid_and_served(service):
 
 
 @pytest.mark.parametrize(
-    ("content", "status", "words"),
+    ("content", "status", "expected"),
     [
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", 415, "not text in UTF-8, from byte 0"),
         (b"text\0more", 415, "is binary"),
@@ -51,28 +51,28 @@ def test_the_description_is_valid_and_served(service):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_refused_and_leaves_nothing(service, content, status, words):
-    assert words in service.upload(content).refusal(status)
+def test_a_bad_file_is_refused_and_leaves_nothing(service, content, status, expected):
+    assert expected in service.upload(content).refusal(status)
     assert service.documents() == []
 
 
 def test_bad_requests_name_their_mistake(service):
-    def refusal(path, body, headers=None, status=400):
+    def error_of(path, body, headers=None, status=400):
         return service.call("POST", path, body, headers).refusal(status)
 
-    assert "not a JSON object" in refusal("/documents", b"plain words")
-    assert "not a JSON object" in refusal("/documents", b"[" * 500_000 + b"]" * 500_000)
-    assert "'text' is not" in refusal("/documents", b'{"text":%b}' % (b"[" * 10**5 + b"]" * 10**5))
-    assert "'text' is missing" in refusal("/documents", {"title": "t"})
-    assert "unknown member 'body'" in refusal("/documents", {"body": "t"})
-    assert "shorten it" in refusal("/documents", {"title": "t" * 1025, "text": "t"})
-    assert "is binary" in refusal("/documents", {"text": "\0"}, status=415)
-    assert "compressed" in refusal("/documents", b"x", {"Content-Encoding": "gzip"}, 415)
-    assert "10 MiB" in refusal("/documents", iter([b"x" * (1 << 20)] * 11), status=413)
+    assert "not a JSON object" in error_of("/documents", b"plain words")
+    assert "not a JSON object" in error_of("/documents", b"[" * 500_000 + b"]" * 500_000)
+    assert "'text' is not" in error_of("/documents", b'{"text":%b}' % (b"[" * 10**5 + b"]" * 10**5))
+    assert "'text' is missing" in error_of("/documents", {"title": "t"})
+    assert "unknown member 'body'" in error_of("/documents", {"body": "t"})
+    assert "shorten it" in error_of("/documents", {"title": "t" * 1025, "text": "t"})
+    assert "is binary" in error_of("/documents", {"text": "\0"}, status=415)
+    assert "compressed" in error_of("/documents", b"x", {"Content-Encoding": "gzip"}, 415)
+    assert "10 MiB" in error_of("/documents", iter([b"x" * (1 << 20)] * 11), status=413)
     form = {"Content-Type": "multipart/form-data; boundary=edge"}
     cut_short = b'--edge\r\nContent-Disposition: form-data; name="file"\r\n\r\nthe first half'
-    assert "form is malformed" in refusal("/documents", cut_short, form)
-    for fields, words in [
+    assert "form is malformed" in error_of("/documents", cut_short, form)
+    for fields, expected in [
         ({"doc_ids": "one"}, "'doc_ids' is not valid"),
         ({"doc_ids": ["id"] * 1025}, "up to 1,024"),
         ({"task": " "}, "the task is empty"),
@@ -83,7 +83,7 @@ def test_bad_requests_name_their_mistake(service):
         ({"gen_params": {"max_tokens": 0}}, "a whole number from 1"),
         ({"gen_params": {"prompt": "other"}}, "unknown member 'prompt'"),
     ]:
-        assert words in refusal("/infer", {**question([]), **fields})
+        assert expected in error_of("/infer", {**question([]), **fields})
     assert "limit of up to 1000" in service.call("GET", "/documents?limit=-1").refusal(400)
     assert service.documents() == []
 
@@ -149,7 +149,7 @@ def test_an_engine_that_is_down_loses_nothing(folder):
             assert service.call("GET", "/health").expect(200)["model"]["name"] == "one"
 
 
-def test_no_engine_and_no_disk_are_told(folder):
+def test_no_engine_and_no_disk_are_reported(folder):
     with Service(folder) as service:
         assert "--engine URL" in service.upload(b"text").refusal(503)
         health = service.call("GET", "/health").expect(200)
@@ -158,28 +158,28 @@ def test_no_engine_and_no_disk_are_told(folder):
 
 
 @pytest.mark.parametrize(
-    ("failure", "status", "words"),
+    ("failure", "status", "expected"),
     [
         ((400, {"error": {"message": "no such seed"}}), 400, "no such seed"),
         ((500, b"<h1>\xff</h1>"), 502, "500: <h1>\\xff</h1>"),
         ((503, {"error": {"message": "asleep"}}), 503, "asleep"),
-        ((200, b"data: {}\n\n"), 502, "not as vLLM's"),
+        ((200, b"data: {}\n\n"), 502, "not in vLLM's format"),
         ((200, b'data: {"error": {"message": "late", "code": 500}}\n\n'), 502, "late"),
         ((200, b""), 502, "broke off"),
     ],
 )
-def test_an_engine_that_fails(service, engine, failure, status, words):
+def test_an_engine_that_fails(service, engine, failure, status, expected):
     engine.failure = failure
     document = service.add("kept without KV")
     assert not document["cached"]
-    assert words in document["fallback"]
-    assert words in service.infer([document], stream=True).refusal(status)
+    assert expected in document["fallback"]
+    assert expected in service.infer([document], stream=True).refusal(status)
     engine.failure = None
     assert service.ask([document], mode="fast")["documents"][0]["refilled"]
 
 
-def test_an_answer_that_breaks_off_is_no_answer(service, engine):
-    engine.breaks_off = True
+def test_a_truncated_answer_is_an_error(service, engine):
+    engine.truncates = True
     assert "broke off" in service.infer([]).refusal(502)
     with service.stream([], max_tokens=2) as events:
         assert [name for name, _ in events] == ["token", "token", "error"]
@@ -187,7 +187,7 @@ def test_an_answer_that_breaks_off_is_no_answer(service, engine):
 
 def test_a_silent_engine_times_out(engine, folder):
     with service_of(engine, folder, "--engine-timeout", 1) as service:
-        engine.may_go_on.clear()
+        engine.unpaused.clear()
         assert "silent for 1 s" in service.infer([]).refusal(504)
 
 
@@ -199,19 +199,19 @@ def test_an_engine_without_the_connector_is_named(service, engine):
     assert "does not run Tiffin's connector" in answer["fallback"]
 
 
-def test_a_model_whose_kv_cannot_move_is_not_asked_again_and_again(service, engine):
+def test_a_model_whose_kv_cannot_move_is_not_prefilled_repeatedly(service, engine):
     engine.cannot_store = "it has no RoPE"
     document = service.add("text")
     assert (document["cached"], document["fallback"]) == (False, "it has no RoPE")
     service.ask([document], mode="fast")
-    assert engine.stores() == 1
+    assert engine.prefill_count() == 1
 
 
 @pytest.mark.parametrize("change", ["model", "weights"])
 def test_kv_follows_the_model(service, engine, change):
     document = service.add("text")
     setattr(engine, change, "other")
-    if change == "weights":  # Only a miss can tell of them.
+    if change == "weights":  # The service detects new weights only through a miss.
         assert service.ask([document], mode="fast")["reused_tokens"] == 0
     twice = service.ask([document] * 2, mode="fast")
     assert [entry["refilled"] for entry in twice["documents"]] == [True, True]
@@ -230,7 +230,7 @@ def test_a_tokenizer_and_a_template_may_change_behind_the_same_name(service, eng
 
     document = service.add("quiz")
     assert prompt()[0].endswith("(user)quiz\n\nWhy?(end)")
-    engine.spelling = {ord("q"): ord("Q")}  # Only the document has this letter.
+    engine.token_overrides = {ord("q"): ord("Q")}  # Only the document has this letter.
     text, is_refilled = prompt()
     assert (text.endswith("(user)Quiz\n\nWhy?(end)"), is_refilled) == (True, mode == "fast")
     engine.turn_end = "(stop)"
@@ -245,10 +245,10 @@ def test_documents_are_kept_without_a_disk_flag(engine, folder):
     flags = ("--memory", "16MiB", "--http", f"127.0.0.1:{port}")
     flags += ("--engine", f"127.0.0.1:{engine.server_port}")
     with Node(folder / "socket", *flags, env={**os.environ, "XDG_DATA_HOME": str(folder)}):
-        link = http.client.HTTPConnection("127.0.0.1", port)
-        with contextlib.closing(link):
-            link.request("POST", "/documents", b'{"text": "kept"}')
-            document = json.load(link.getresponse())
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        with contextlib.closing(connection):
+            connection.request("POST", "/documents", b'{"text": "kept"}')
+            document = json.load(connection.getresponse())
     disk = ("--disk", folder / "tiffin/documents", "--disk-size", "2GiB")
     with service_of(engine, folder, *disk) as service:
         assert (document["durable"], service.documents()) == (True, [document])
@@ -270,9 +270,9 @@ def test_records_of_every_format_open_whole(service, engine, version):
     assert service.ask(documents, mode="fast")["reused_tokens"] == len(
         "Naïve tiffins\n\nsecond\n\n"
     )
-    assert engine.stores() == 0
+    assert engine.prefill_count() == 0
 
-    # Questions of format 1 left blocks that nobody can find, also once the text has a new id.
+    # Blocks from questions under format 1 cannot be found, even once the text has a new id.
     again = service.add("second")
     service.delete(second)
     service.kill()
@@ -284,41 +284,41 @@ def test_records_of_every_format_open_whole(service, engine, version):
 
 
 def test_equal_texts_that_arrive_together_are_prefilled_once(service, engine, background):
-    engine.may_go_on.clear()
+    engine.unpaused.clear()
     uploads = [background(service.add, "same") for _ in range(3)]
     assert eventually(lambda: len(service.documents()) == 3)
     drain = background(service.call, "POST", "/drain")
     assert not concurrent.futures.wait([drain], timeout=0.3).done
-    engine.may_go_on.set()
+    engine.unpaused.set()
     drain.result().expect(200)
     assert [document["cached"] for document in service.documents()] == [True] * 3
     assert all(upload.result()["cached"] for upload in uploads)
-    assert engine.stores() == 1
+    assert engine.prefill_count() == 1
 
 
 def test_a_document_that_is_deleted_during_its_prefill_leaves_nothing(service, engine, background):
-    engine.may_go_on.clear()
+    engine.unpaused.clear()
     upload = background(service.add, "short-lived")
-    assert eventually(engine.stores)
+    assert eventually(engine.prefill_count)
     deleted = service.delete(service.documents()[0])
     assert (deleted["kv_removed"], "still uses" in deleted["remains"][0]) == (False, True)
-    engine.may_go_on.set()
+    engine.unpaused.set()
     assert not upload.result()["cached"]
     with tiffin.connect(service.address) as store:
         assert store.stats()["objects"] == 0
 
 
-def test_a_hang_up_reaches_the_engine(service, engine):
-    engine.beats = True
-    engine.may_go_on.clear()
+def test_a_client_disconnect_reaches_the_engine(service, engine):
+    engine.sends_heartbeats = True
+    engine.unpaused.clear()
     with service.stream([]) as events:
         assert next(events) == ("token", {"text": "0 "})
-    assert eventually(lambda: engine.hang_ups == 1)
+    assert eventually(lambda: engine.disconnects == 1)
     assert eventually(lambda: service.call("GET", "/health").json["running"] == 0)
 
 
-def test_requests_beyond_the_bound_are_turned_away(service, engine):
-    engine.may_go_on.clear()
+def test_requests_beyond_the_limit_are_rejected(service, engine):
+    engine.unpaused.clear()
     with contextlib.ExitStack() as streams:
         for _ in range(64):
             streams.enter_context(service.stream([]))
@@ -327,7 +327,7 @@ def test_requests_beyond_the_bound_are_turned_away(service, engine):
 
 
 def test_sigterm_ends_a_stream_and_an_unfinished_request(service, engine):
-    engine.may_go_on.clear()
+    engine.unpaused.clear()
     unfinished = service.sent("POST", "/documents", b"{", {"Content-Length": "100"})
     with unfinished, service.stream([]) as events:
         next(events)
@@ -339,20 +339,20 @@ def test_sigterm_ends_a_stream_and_an_unfinished_request(service, engine):
 
 
 def test_a_crash_during_a_prefill_keeps_the_document(engine, folder):
-    with service_of(engine, folder, *disk_in(folder)) as service:
-        engine.may_go_on.clear()
+    with service_of(engine, folder, *disk_flags(folder)) as service:
+        engine.unpaused.clear()
         with service.sent("POST", "/documents", {"text": "half done"}):
-            assert eventually(engine.stores)
+            assert eventually(engine.prefill_count)
             service.kill()
-        engine.may_go_on.set()
+        engine.unpaused.set()
         service.start()
         (document,) = service.documents()
         assert (document["cached"], document["tokens"]) == (False, None)
         assert service.ask([document], mode="fast")["documents"][0]["refilled"]
 
 
-def test_a_start_finishes_deletions_and_skips_damage(engine, folder):
-    with service_of(engine, folder, *disk_in(folder), stderr=subprocess.PIPE) as service:
+def test_a_start_finishes_deletions_and_skips_corrupt_records(engine, folder):
+    with service_of(engine, folder, *disk_flags(folder), stderr=subprocess.PIPE) as service:
         kept, deleted = service.add("kept"), service.add("deleted")
         with tiffin.connect(service.address) as store:
             records = store.namespace(RECORDS)
@@ -365,25 +365,25 @@ def test_a_start_finishes_deletions_and_skips_damage(engine, folder):
         with tiffin.connect(service.address) as store:
             assert store.namespace("one first").exists_many(["deleted\n\n"]) == [False]
         service.stop()
-        assert "damaged record 'document/junk\\x1b'" in service.process.communicate()[1]
+        assert "corrupt record 'document/junk\\x1b'" in service.process.communicate()[1]
 
 
-@pytest.mark.parametrize("is_expelled", [False, True])
-def test_a_member_of_a_cluster_keeps_its_documents(engine, folder, cluster, is_expelled):
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_member_of_a_cluster_keeps_its_documents(engine, folder, cluster, is_removed):
     (other,) = cluster.start(1)
     flags = ("--etcd", cluster.etcd.url, "--listen", f"127.0.0.1:{free_port()}", "--liveness", 2)
-    with service_of(engine, folder, *disk_in(folder), *flags) as service:
+    with service_of(engine, folder, *disk_flags(folder), *flags) as service:
         documents = [service.add(f"text {number}") for number in range(4)]
         service.kill()
-        if is_expelled:
+        if is_removed:
             assert eventually(lambda: len(other.nodes()) == 1)
         service.start()
         assert service.documents() == documents
         assert service.ask(documents, mode="fast")["reused_tokens"] == 4 * documents[0]["tokens"]
 
 
-def test_documents_outlast_pressure_on_memory_and_disk(engine, folder):
-    with service_of(engine, folder, *disk_in(folder, "2MiB"), memory="8MiB") as service:
+def test_documents_survive_pressure_on_memory_and_disk(engine, folder):
+    with service_of(engine, folder, *disk_flags(folder, "2MiB"), memory="8MiB") as service:
         first = service.add("before")
         with tiffin.connect(service.address) as store:
             for number in range(100):
@@ -397,13 +397,13 @@ def test_documents_outlast_pressure_on_memory_and_disk(engine, folder):
 
 
 def test_a_document_that_cannot_be_made_durable_is_refused(engine, folder):
-    with service_of(engine, folder, *disk_in(folder), "--disk-write-budget", 1) as service:
+    with service_of(engine, folder, *disk_flags(folder), "--disk-write-budget", 1) as service:
         assert "the store failed" in service.upload(b"text").refusal(507)
         assert service.documents() == []
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "expected"),
     [
         ("--http 0.0.0.0:0", "in clear; give --http-cert"),
         ("--http 0.0.0.0:0 --http-no-token", "in clear; give --http-cert"),
@@ -421,10 +421,10 @@ def test_a_document_that_cannot_be_made_durable_is_refused(engine, folder):
         ("--engine 127.0.0.1:1", "requires --http"),
     ],
 )
-def test_flags_that_are_refused(folder, flags, words):
+def test_flags_that_are_refused(folder, flags, expected):
     (folder / "secret").write_text("secret")
     command = [PROGRAM, "serve", "--socket", "socket", "--memory", "1MiB", *flags.split()]
-    command += disk_in(folder)
+    command += disk_flags(folder)
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=30)
     assert done.returncode == 2
-    assert words in done.stderr
+    assert expected in done.stderr

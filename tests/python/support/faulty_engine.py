@@ -1,4 +1,4 @@
-"""An engine that fails on demand. Its tokens are bytes, and its answer counts up."""
+"""A fake inference engine that fails on demand. Its tokens are bytes, and its answer counts up."""
 
 import contextlib
 import hashlib
@@ -18,31 +18,31 @@ class FaultyEngine(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.address = address  # Of the node. None: it runs no connector.
+        self.address = address  # The node's socket. With None, the engine runs no connector.
         self.model = "one"
         self.weights = "first"
         self.key = None
-        self.spelling = {}  # Bytes that its tokenizer gives other tokens for.
+        self.token_overrides = {}  # Maps a byte to another token than itself.
         self.turn_end = "(end)"
-        self.roles = {"system", "user"}  # Those that its template takes.
+        self.roles = {"system", "user"}  # The roles that the chat template accepts.
         self.failure = None  # The status and body of every completion.
-        self.breaks_off = False
-        self.cannot_store = None  # The reason.
+        self.truncates = False
+        self.cannot_store = None  # If set, the reason to report for not storing a document.
         self.completions = []
-        self.may_go_on = threading.Event()  # Clear it to hold completions after their first token.
-        self.may_go_on.set()
-        self.is_holding = threading.Event()  # Set once it has held one.
-        self.beats = False  # Whether it writes comments meanwhile, and so notices a hang-up.
-        self.hang_ups = 0
+        self.unpaused = threading.Event()  # Clear it to pause completions after their first token.
+        self.unpaused.set()
+        self.has_paused = threading.Event()  # Set once a completion has paused.
+        self.sends_heartbeats = False  # Writing while paused lets it detect a disconnect.
+        self.disconnects = 0
         self.before_save = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def stores(self):
-        errands = (body["kv_transfer_params"].get("tiffin", {}) for body in self.completions)
-        return sum(errand.get("store", False) for errand in errands)
+    def prefill_count(self):
+        requests = (body["kv_transfer_params"].get("tiffin", {}) for body in self.completions)
+        return sum(request.get("store", False) for request in requests)
 
     def __exit__(self, *exception):
-        self.may_go_on.set()
+        self.unpaused.set()
         self.shutdown()
         self.server_close()
 
@@ -65,7 +65,7 @@ class _Handler(BaseHTTPRequestHandler):
             try:
                 self.complete(body)
             except ConnectionError:
-                engine.hang_ups += 1
+                engine.disconnects += 1
 
     def tokenize(self, body):
         turns = body.get("messages", ())
@@ -74,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         end = self.server.turn_end
         text = body.get("prompt") or "".join(f"({t['role']}){t['content']}{end}" for t in turns)
-        tokens = [self.server.spelling.get(byte, byte) for byte in text.encode()]
+        tokens = [self.server.token_overrides.get(byte, byte) for byte in text.encode()]
         self.send(200, {"tokens": tokens, "max_model_len": 1000, "token_strs": None})
 
     def complete(self, body):
@@ -82,47 +82,47 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         for number in range(body["max_tokens"]):
             self.event({"choices": [{"text": f"{number} ", "finish_reason": None}]})
-            while not self.server.may_go_on.wait(0.05):
-                self.server.is_holding.set()
-                if self.server.beats:
+            while not self.server.unpaused.wait(0.05):
+                self.server.has_paused.set()
+                if self.server.sends_heartbeats:
                     self.wfile.write(b": waiting\n\n")
-        if self.server.breaks_off:
+        if self.server.truncates:
             return
         if self.server.address:
             with contextlib.suppress(tiffin.Error), tiffin.connect(self.server.address) as store:
-                self.run_errand(store, body)
+                self.run_document_request(store, body)
         self.event({"choices": [{"text": "", "finish_reason": "length"}]})
         self.wfile.write(b"data: [DONE]\n\n")
 
-    def run_errand(self, store, body):
+    def run_document_request(self, store, body):
         engine = self.server
-        errand = read_errand(body["kv_transfer_params"], len(body["prompt"]))
-        space = f"{engine.model} {engine.weights}"
-        texts = [bytes(body["prompt"][start:stop]).decode() for start, stop in errand.documents]
-        kv = store.namespace(space)
-        if errand.store and engine.cannot_store:
+        request = read_errand(body["kv_transfer_params"], len(body["prompt"]))
+        namespace = f"{engine.model} {engine.weights}"
+        texts = [bytes(body["prompt"][start:stop]).decode() for start, stop in request.documents]
+        kv = store.namespace(namespace)
+        if request.store and engine.cannot_store:
             report = Report("exact", engine.cannot_store)
-        elif errand.store:
+        elif request.store:
             kv.put(texts[0], b"kv")
-            report = Report("exact", namespace=space, keys=texts)
+            report = Report("exact", namespace=namespace, keys=texts)
         else:
             reused = [len(text) for text in itertools.takewhile(kv.get, texts)]
             reused += [0] * (len(texts) - len(reused))
-            report = Report(errand.mode, None, sum(reused), reused)
-            if errand.mode == "exact" and errand.prefixes:
-                report = self.save_prefix(store, errand, bytes(body["prompt"]))
-        report.publish(store, errand)
+            report = Report(request.mode, None, sum(reused), reused)
+            if request.mode == "exact" and request.prefixes:
+                report = self.save_prefix(store, request, bytes(body["prompt"]))
+        report.publish(store, request)
 
-    def save_prefix(self, store, errand, prompt):
-        """The whole prompt is one block, which holds its text."""
-        blocks = store.namespace(errand.prefixes.namespace).blocks()
+    def save_prefix(self, store, request, prompt):
+        """Saves the whole prompt as one block, whose value is the prompt's text."""
+        blocks = store.namespace(request.prefixes.namespace).blocks()
         key = hashlib.sha256(prompt).digest()
         reused = len(prompt) if blocks.get(key) else 0
-        with errand.prefixes.saving(store) as may_save:
+        with request.prefixes.saving(store) as may_save:
             if may_save:
                 self.server.before_save()
                 blocks.put(key, prompt)
-        return Report("exact", None, reused, errand.covered_by_prefix(reused))
+        return Report("exact", None, reused, request.covered_by_prefix(reused))
 
     def event(self, chunk):
         self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server with a prefix cache of its own and a store behind it.
+"""A mock OpenAI-compatible server that simulates a prefix cache and an external store.
 
 A token is a word. An answer is a digest of its prompt, so only a fault can change it.
 """
@@ -23,11 +23,11 @@ class MockEngine(ThreadingHTTPServer):
         self.store_spoils = False
         self.key = None
         self.reset_route, self.busy_resets = "/reset_prefix_cache", 0
-        # Is given the handler and the request's body, and returns whether it has answered.
+        # Called with the handler and the request's body. Returns whether it has responded.
         self.intercept = lambda handler, body: False
         assert behaviour.keys() <= vars(self).keys()
         vars(self).update(behaviour)
-        self.own, self.store, self.counters = set(), set(), Counter()
+        self.prefix_cache, self.store, self.counters = set(), set(), Counter()
         self.bodies, self.resets = [], 0
         self.lock, self.closing = threading.Lock(), threading.Event()
 
@@ -46,9 +46,9 @@ class MockEngine(ThreadingHTTPServer):
         for end in range(BLOCK, len(tokens) + 1, BLOCK):
             keys.append(key := hash((key, *tokens[end - BLOCK : end])))
         with self.lock:
-            own = BLOCK * len(self.own.intersection(keys))
-            loaded = BLOCK * len(self.store.intersection(keys) - self.own)
-            self.own.update(keys)
+            own = BLOCK * len(self.prefix_cache.intersection(keys))
+            loaded = BLOCK * len(self.store.intersection(keys) - self.prefix_cache)
+            self.prefix_cache.update(keys)
             self.store.update(keys if self.has_store else ())
             self.counters.update(
                 prompt_tokens=len(tokens), prefix_cache_hits=own, external_prefix_cache_hits=loaded
@@ -92,25 +92,25 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def event(self, value):
-        """In two chunks, which part inside a character if it has a long one."""
+        """Sends an event in two chunks, split inside a multi-byte character if there is one."""
         data = f"data: {json.dumps(value, ensure_ascii=False)}\r\n\r\n".encode()
         cut = data.find("é".encode()) + 1 or 9
         self.chunk(data[:cut])
         self.chunk(data[cut:])
 
-    def refuses_key(self):
+    def rejects_key(self):
         given = self.headers["Authorization"]
         if is_wrong := self.server.key and given != f"Bearer {self.server.key}":
             self.answer(401, {"error": {"message": f"bad key: {given}"}})
         return is_wrong
 
     def do_GET(self):
-        if self.refuses_key():
+        if self.rejects_key():
             return
         if self.path == "/v1/models":
             self.answer(200, {"data": [{"id": "mock"}]})
         elif self.path == "/metrics" and self.server.has_metrics:
-            # Two engines of one server, each with half.
+            # Report two engine ranks, each with half of every count.
             lines = [
                 f'vllm:{name}_total{{engine="{rank}",model_name="a b"}} {count / 2:e}'
                 for name, count in {"prompt_tokens": 0, **self.server.counters}.items()
@@ -122,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers["Content-Length"]))
-        if self.refuses_key():
+        if self.rejects_key():
             return
         if self.path == self.server.reset_route:
             self.reset()
@@ -137,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
         engine = self.server
         is_idle, engine.busy_resets = engine.busy_resets <= 0, engine.busy_resets - 1
         if is_idle:
-            engine.own.clear()
+            engine.prefix_cache.clear()
             engine.resets += 1
         if self.path == "/flush_cache":
             self.answer(200 if is_idle else 400, "Cache flushed.")
@@ -147,9 +147,9 @@ class _Handler(BaseHTTPRequestHandler):
     def complete(self, body):
         prompt, chats = prompt_of(body), "chat" in self.path
         own, loaded = self.server.prefill(prompt.split(), body.get("cache_salt"))
-        is_spoilt = loaded and self.server.store_spoils
+        is_corrupt = loaded and self.server.store_spoils
         digest = hashlib.sha256(prompt.encode()).hexdigest()
-        pieces = ["é", *digest[is_spoilt and 1 :]][: body["max_tokens"]]
+        pieces = ["é", *digest[is_corrupt and 1 :]][: body["max_tokens"]]
         self.start_stream()
         self.chunk(b": keep-alive\n\n")
         if chats:

@@ -1,4 +1,4 @@
-"""Real nodes and clients in other processes."""
+"""Runs real nodes and Python clients in other processes, and polls for conditions."""
 
 import contextlib
 import os
@@ -76,7 +76,7 @@ def run_python(script, *arguments, **environment):
 
 @contextlib.contextmanager
 def python_process(script, *arguments):
-    """Yields the process once it has printed a line, which is in `first_line`."""
+    """Yields the process once it has printed a line, which is stored as its `first_line`."""
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     options |= {
         "cwd": SUPPORT,

@@ -1,4 +1,4 @@
-"""A node with the document service, and the calls of its routes."""
+"""Runs a node with the document service, and wraps its HTTP routes for tests."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from clusters import free_port
 from processes import PROGRAM, ROOT, Node
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STRANGER = 4321  # A user id.
+OTHER_UID = 4321
 RECORDS = "tiffin-documents"
 ASSETS = ROOT / "src/apps/rag/assets"
 OPENAPI = json.loads((ASSETS / "openapi.json").read_text())
@@ -47,25 +47,27 @@ class Service(Node):
         self.port = port or free_port()
         listen = ("--http", f"127.0.0.1:{self.port}")
         if "--engine" in flags and "--disk" not in flags:
-            flags = (*flags, *disk_in(folder))
+            flags = (*flags, *disk_flags(folder))
         super().__init__(folder / "socket", "--memory", memory, *listen, *flags, **options)
 
     @contextlib.contextmanager
     def sent(self, method, path, body=None, headers=None):
-        """Yields the connection, whose answer is still to be read."""
+        """Sends the request, and yields the connection before its response is read."""
         content = json.dumps(body).encode() if isinstance(body, dict) else body
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, 120)) as link:
-            link.request(method, path, content, headers or {})
-            yield link
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, 120)
+        ) as connection:
+            connection.request(method, path, content, headers or {})
+            yield connection
 
     def call(self, method, path, body=None, headers=None):
-        """Every answer of a described route is checked against its description."""
-        with self.sent(method, path, body, headers) as link:
-            response = link.getresponse()
+        """Returns the reply, after validating it against the OpenAPI description."""
+        with self.sent(method, path, body, headers) as connection:
+            response = connection.getresponse()
             reply = Reply(response.status, response.headers, response.read())
         route = "/documents/{id}" if path.startswith("/documents/") else path.partition("?")[0]
         if operation := OPENAPI["paths"].get(route, {}).get(method.lower()):
-            _check_described(reply, operation["responses"])
+            _check_against_openapi(reply, operation["responses"])
         return reply
 
     def add(self, text, title=None):
@@ -96,13 +98,13 @@ class Service(Node):
     @contextlib.contextmanager
     def stream(self, documents, **fields):
         """Yields an iterator of each event's name and data."""
-        with self.sent("POST", "/infer", question(documents, stream=True, **fields)) as link:
-            response = link.getresponse()
+        with self.sent("POST", "/infer", question(documents, stream=True, **fields)) as connection:
+            response = connection.getresponse()
             assert response.headers["Content-Type"] == "text/event-stream", response.read()
             yield _events(response)
 
     def records(self, prefix=""):
-        """The header and payload of each of the service's own objects."""
+        """Returns the header and payload of each of the service's records."""
         listing = [PROGRAM, "ls", prefix, "--socket", self.address, "--namespace", RECORDS]
         keys = re.findall(r"\w+/\w+", subprocess.check_output(listing, text=True))
         with tiffin.connect(self.address) as store:
@@ -110,7 +112,7 @@ class Service(Node):
         return [(json.loads(header), payload) for header, payload in parts]
 
 
-def disk_in(folder, size="16MiB"):
+def disk_flags(folder, size="16MiB"):
     return "--disk", folder / "disk", "--disk-size", size
 
 
@@ -119,7 +121,7 @@ def service_of(engine, folder, *flags, **options):
 
 
 def make_certificate(folder, name):
-    """Returns the files of a certificate for 127.0.0.1 that signs itself, and of its key."""
+    """Returns the files of a self-signed certificate for 127.0.0.1, and of its key."""
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
     request = "req -x509 -newkey ed25519 -nodes -addext subjectAltName=IP:127.0.0.1"
     made = [
@@ -136,11 +138,11 @@ def make_certificate(folder, name):
     return certificate, key
 
 
-def call_as_stranger(port, path, *headers):
-    """The status that another user of this host gets."""
+def call_as_other_user(port, path, *headers):
+    """Returns the status that another user of this host gets."""
     command = ["curl", "-qs", "--noproxy", "*", "-o", os.devnull, "-w", "%{http_code}"]
     command += [*(f"-H{header}" for header in headers), f"http://127.0.0.1:{port}{path}"]
-    return int(subprocess.check_output(command, user=STRANGER, cwd="/"))
+    return int(subprocess.check_output(command, user=OTHER_UID, cwd="/"))
 
 
 def question(documents, task=SAMPLES["task"], max_tokens=6, **fields):
@@ -150,7 +152,7 @@ def question(documents, task=SAMPLES["task"], max_tokens=6, **fields):
 
 @contextlib.contextmanager
 def engine_process(*flags, **options):
-    """Yields `python -m tiffin.engine` once it is ready, with the line that says so in `ready`."""
+    """Yields `python -m tiffin.engine` once it is ready, with its ready line as `ready`."""
     command = [sys.executable, "-m", "tiffin.engine", "--model", SMOL, *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
@@ -169,7 +171,7 @@ def _events(response):
         yield name, data
 
 
-def _check_described(reply, responses):
+def _check_against_openapi(reply, responses):
     described = responses["default" if reply.status in (401, 403) else str(reply.status)]
     if "$ref" in described:
         described = OPENAPI["components"]["responses"][described["$ref"].rpartition("/")[2]]

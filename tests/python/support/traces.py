@@ -21,7 +21,7 @@ def write(path, requests):
 
 
 def document(number, longest):
-    """Its length follows from its number."""
+    """Returns the document's block ids. Its number determines its length."""
     return [number * 1000 + block for block in range(1 + number * 7919 % 10007 % longest)]
 
 
@@ -43,7 +43,7 @@ def recency(rng, longest):
 
 
 def twice(rng, longest):
-    """Each document comes back once, soon, so having been used is a reason to go."""
+    """Each document comes back once, soon, so a block that was hit is the best one to evict."""
     due = []
     for step in itertools.count():
         yield document(step, longest)
@@ -92,7 +92,7 @@ def drifting(rng, longest):
 
 
 def chat(rng, longest):
-    """Conversations under a few system prompts, which end as readily after any turn."""
+    """Conversations under a few system prompts, with a fixed chance to end after each turn."""
     blocks = itertools.count(10**6)
     due = []
     for step in itertools.count():
@@ -106,7 +106,7 @@ def chat(rng, longest):
 
 
 def changing(rng, longest):
-    """Each of the others in turn, so that what was learned turns wrong."""
+    """Switches among the other workloads, so that what a policy has learned becomes wrong."""
     for phase in itertools.count(1):
         requests = rng.choice(STEADY)(rng, longest)
         for ids in itertools.islice(requests, rng.randrange(6, 24) * CAPACITY // longest):
@@ -118,7 +118,7 @@ WORKLOADS = {workload.__name__: workload for workload in [*STEADY, changing]}
 
 
 def generate(name, seed, longest, blocks):
-    """Requests for about so many blocks in all."""
+    """Yields requests for about `blocks` blocks in total."""
     for ids in WORKLOADS[name](random.Random(seed), longest):
         yield ids
         blocks -= len(ids)

@@ -1,12 +1,12 @@
-// The service's routes. Each call throws an Error with the node's message and `status`.
+// A client of the service's HTTP API. A failed call throws an Error with the node's message and `status`.
 
 // The token lasts as long as the tab, and only this origin can read it.
 export function setToken(given) {
   sessionStorage.setItem("token", given);
 }
 
-// The node prints the page's address with its token. It must not stay in the address bar.
-function takeTokenFromAddress() {
+// The node prints the page's URL with the token in its fragment. Remove it from the address bar.
+function takeTokenFromUrl() {
   const given = new URLSearchParams(location.hash.slice(1)).get("token");
   if (given === null) return false;
   setToken(given);
@@ -14,8 +14,8 @@ function takeTokenFromAddress() {
   return true;
 }
 
-takeTokenFromAddress();
-addEventListener("hashchange", () => takeTokenFromAddress() && location.reload());
+takeTokenFromUrl();
+addEventListener("hashchange", () => takeTokenFromUrl() && location.reload());
 
 async function send(path, { method = "GET", body, signal } = {}) {
   const token = sessionStorage.getItem("token");
@@ -25,7 +25,7 @@ async function send(path, { method = "GET", body, signal } = {}) {
     body = JSON.stringify(body);
   }
   const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
-    throw signal?.aborted ? error : new Error("The node does not answer. Is it running?");
+    throw signal?.aborted ? error : new Error("The node is not responding. Is it running?");
   });
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
@@ -50,7 +50,7 @@ export async function listDocuments() {
   }
 }
 
-// Gives each piece of text to `onText`, and returns the whole answer.
+// Calls `onText` with each chunk of text, and returns the whole answer.
 export async function infer(question, onText, signal) {
   const body = { ...question, stream: true };
   const response = await send("infer", { method: "POST", body, signal });
@@ -58,7 +58,7 @@ export async function infer(question, onText, signal) {
   let unread = "";
   for (;;) {
     const { value, done } = await reader.read();
-    if (done) throw new Error("The answer broke off. Is the node running?");
+    if (done) throw new Error("The answer was interrupted. Is the node running?");
     const events = (unread + value).split("\n\n");
     unread = events.pop();
     for (const event of events) {

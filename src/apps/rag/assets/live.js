@@ -1,4 +1,4 @@
-// The node's live view. Users' text enters it through textContent alone.
+// Draws the live view of the node's statistics. Users' text is inserted only as text, never as HTML.
 import * as api from "./api.js";
 
 const INTERVAL_MS = 1000;
@@ -6,70 +6,71 @@ const POINTS = 60; // In each curve.
 const MAX_ROWS = 12;
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
-const part = (selector) => document.querySelector(`#live ${selector}`);
-const whole = (number) => Math.round(number).toLocaleString("en");
+const find = (selector) => document.querySelector(`#live ${selector}`);
+const integer = (number) => Math.round(number).toLocaleString("en");
 const percent = (share) => (Number.isFinite(share) ? `${(100 * share).toFixed(1)}%` : "–");
-const fill = (used, capacity) => (capacity ? `${size(used)} of ${size(capacity)}` : "–");
+const usage = (used, capacity) => (capacity ? `${size(used)} of ${size(capacity)}` : "–");
 
 function size(bytes) {
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), UNITS.length - 1);
   return `${Number((bytes / 1024 ** power).toFixed(power ? 1 : 0))} ${UNITS[power]}`;
 }
 
-// Each has a value between two readings, where `rise` gives a counter's rate, and a line below it.
+// `value` computes a gauge from `rateOf`, which returns a counter's rate between two samples.
+// `caption` returns the line below the gauge.
 const GAUGES = {
   "hit-ratio": {
-    value: (rise) => rise("hits") / (rise("hits") + rise("misses")),
+    value: (rateOf) => rateOf("hits") / (rateOf("hits") + rateOf("misses")),
     text: percent,
-    top: 1,
-    note: ({ hits, misses, hit_tokens: tokens, missed_tokens: missed }) =>
+    maximum: 1,
+    caption: ({ hits, misses, hit_tokens: tokens, missed_tokens: missed }) =>
       `${percent(hits / (hits + misses))} of keys` +
       (tokens + missed ? `, ${percent(tokens / (tokens + missed))} of tokens` : "") +
       " so far",
   },
   read: {
-    value: (rise) => rise("hit_bytes"),
+    value: (rateOf) => rateOf("hit_bytes"),
     text: (rate) => `${size(rate)}/s`,
-    note: (stats) => `${size(stats.hit_bytes)} so far`,
+    caption: (stats) => `${size(stats.hit_bytes)} so far`,
   },
   written: {
-    value: (rise) => rise("put_bytes"),
+    value: (rateOf) => rateOf("put_bytes"),
     text: (rate) => `${size(rate)}/s`,
-    note: (stats) => `${size(stats.put_bytes)} so far, ${whole(stats.evictions)} evictions`,
+    caption: (stats) => `${size(stats.put_bytes)} so far, ${integer(stats.evictions)} evictions`,
   },
   calls: {
-    value: (rise) => rise("calls"),
-    text: (rate) => `${whole(rate)}/s`,
-    note: (stats) => `${whole(stats.calls)} so far, ${whole(stats.failed_calls)} failed`,
+    value: (rateOf) => rateOf("calls"),
+    text: (rate) => `${integer(rate)}/s`,
+    caption: (stats) => `${integer(stats.calls)} so far, ${integer(stats.failed_calls)} failed`,
   },
 };
 
 const histories = Object.fromEntries(Object.keys(GAUGES).map((name) => [name, []]));
-let earlier = null;
+let previous = null;
 
 // A value that is not a number breaks the line.
-function curve(values, top) {
-  const scale = top ?? (Math.max(...values) || 1);
-  const steps = values.map((value, at) => {
+function curve(values, maximum) {
+  const scale = maximum ?? (Math.max(...values) || 1);
+  const steps = values.map((value, index) => {
     if (!Number.isFinite(value)) return "";
-    const point = `${POINTS - values.length + at} ${(1 - value / scale).toFixed(3)}`;
-    return Number.isFinite(values[at - 1]) ? `L${point}` : `M${point}h0`;
+    const point = `${POINTS - values.length + index} ${(1 - value / scale).toFixed(3)}`;
+    return Number.isFinite(values[index - 1]) ? `L${point}` : `M${point}h0`;
   });
   return steps.join("");
 }
 
 function drawGauges(stats) {
   const now = performance.now();
-  const goesOn = earlier?.stats.pid === stats.pid && earlier.stats.uptime_seconds <= stats.uptime_seconds;
-  const rise = (name) => ((stats[name] - earlier.stats[name]) * 1000) / (now - earlier.when);
-  for (const [name, { value, text, top, note }] of Object.entries(GAUGES)) {
-    const history = goesOn ? [...histories[name], value(rise)].slice(-POINTS) : [];
+  const isSameProcess = previous?.stats.pid === stats.pid && previous.stats.uptime_seconds <= stats.uptime_seconds;
+  const rateOf = (name) => ((stats[name] - previous.stats[name]) * 1000) / (now - previous.when);
+  for (const [name, { value, text, maximum, caption }] of Object.entries(GAUGES)) {
+    const history = isSameProcess ? [...histories[name], value(rateOf)].slice(-POINTS) : [];
     histories[name] = history;
-    part(`.${name} b`).textContent = goesOn ? text(history.at(-1)) : "–";
-    part(`.${name} small`).textContent = note(stats);
-    part(`.${name} path`).setAttribute("d", curve(history, top));
+    find(`.${name} b`).textContent = isSameProcess ? text(history.at(-1)) : "–";
+    find(`.${name} small`).textContent = caption(stats);
+    find(`.${name} path`).setAttribute("d", curve(history, maximum));
   }
-  earlier = { stats, when: now };
+  previous = { stats, when: now };
 }
 
 function meter(used, capacity) {
@@ -79,9 +80,9 @@ function meter(used, capacity) {
 
 // A cell is a string, an element, or a list of them.
 function drawTable(name, rows) {
-  const left = rows.length - MAX_ROWS;
-  const shown = left > 0 ? [...rows.slice(0, MAX_ROWS), [`and ${left} more`]] : rows;
-  const body = part(`.${name} tbody`);
+  const omitted = rows.length - MAX_ROWS;
+  const shown = omitted > 0 ? [...rows.slice(0, MAX_ROWS), [`and ${omitted} more`]] : rows;
+  const body = find(`.${name} tbody`);
   body.replaceChildren();
   for (const cells of shown) {
     const row = body.insertRow();
@@ -94,7 +95,7 @@ function tierRows(stats) {
   return tiers.filter(Boolean).map((tier) => {
     const amounts = [stats[`${tier}_used_bytes`], stats[`${tier}_capacity_bytes`]];
     const share = stats[`${tier}_hits`] / (stats.hits + stats.misses);
-    return [tier, [fill(...amounts), meter(...amounts)], percent(share)];
+    return [tier, [usage(...amounts), meter(...amounts)], percent(share)];
   });
 }
 
@@ -103,23 +104,23 @@ function draw({ stats, namespaces, nodes }) {
   drawTable("tiers", tierRows(stats));
   drawTable(
     "namespaces",
-    namespaces.map((space) => [
-      space.name || "(default)",
-      whole(space.objects),
-      size(space.memory_bytes),
-      size(space.disk_bytes),
-      space.quota_bytes ? size(space.quota_bytes) : "–",
+    namespaces.map((namespace) => [
+      namespace.name || "(default)",
+      integer(namespace.objects),
+      size(namespace.memory_bytes),
+      size(namespace.disk_bytes),
+      namespace.quota_bytes ? size(namespace.quota_bytes) : "–",
     ]),
   );
   drawTable(
     "nodes",
     nodes.map((node) => [
-      node.address || "this one",
+      node.address || "this node",
       node.host,
       node.health,
-      whole(node.objects),
-      fill(node.memory_used_bytes, node.memory_capacity_bytes),
-      fill(node.disk_used_bytes, node.disk_capacity_bytes),
+      integer(node.objects),
+      usage(node.memory_used_bytes, node.memory_capacity_bytes),
+      usage(node.disk_used_bytes, node.disk_capacity_bytes),
     ]),
   );
 }
@@ -128,11 +129,11 @@ async function refresh() {
   try {
     const status = await api.status();
     draw(status);
-    part(".state").textContent = status.nodes_error ?? "";
-    part(".figures").classList.remove("stale");
+    find(".state").textContent = status.nodes_error ?? "";
+    find(".figures").classList.remove("stale");
   } catch (error) {
-    part(".state").textContent = error.status === 401 ? "Give the token to see this." : error.message;
-    part(".figures").classList.add("stale");
+    find(".state").textContent = error.status === 401 ? "Enter the access token to see this." : error.message;
+    find(".figures").classList.add("stale");
   }
 }
 

@@ -1,24 +1,24 @@
-// Users' text enters the page through textContent alone.
+// Runs the page's document list and question form. Users' text is inserted only as text, never as HTML.
 import * as api from "./api.js";
 import { watchNode } from "./live.js";
 
 const HEALTH_INTERVAL_MS = 5000;
 
 const byId = (id) => document.getElementById(id);
-const copyOf = (id) => byId(id).content.firstElementChild.cloneNode(true);
+const cloneTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 const duration = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`);
 const chosenMode = () => byId("question").elements.mode.value;
 
 let documents = [];
 let picked = []; // Ids, in the prompt's order.
-let asking = null; // The AbortController of the question under way.
+let pendingQuestion = null; // The AbortController of the question in progress.
 
 function show(element, text) {
   element.textContent = text ?? "";
   element.hidden = !text;
 }
 
-// Makes a listener that shows what goes wrong.
+// Wraps `body` as an event listener that displays its errors.
 function action(body) {
   return async (event) => {
     event?.preventDefault();
@@ -40,7 +40,7 @@ async function checkHealth() {
     pill.classList.toggle("ok", model !== null);
     pill.title = "";
     byId("volatile").hidden = durable;
-    // With no engine there is nothing to ask, so the node's figures come first.
+    // With no engine there is nothing to ask, so the node's statistics come first.
     const main = document.querySelector("main");
     if (model === null && main.nextElementSibling === byId("live")) main.before(byId("live"));
   } catch (error) {
@@ -64,30 +64,30 @@ function drawDocuments() {
 }
 
 function documentRow({ id, title, tokens, bytes, cached, fallback }) {
-  const row = copyOf("document-row");
-  const part = (selector) => row.querySelector(selector);
-  const place = picked.indexOf(id);
+  const row = cloneTemplate("document-row");
+  const find = (selector) => row.querySelector(selector);
+  const position = picked.indexOf(id);
   row.id = `document-${id}`;
-  part(".title").textContent = part(".title").title = title;
+  find(".title").textContent = find(".title").title = title;
   const size = tokens ? `${tokens} tokens` : `${bytes} bytes`;
-  part(".facts").textContent = `${size} · ${cached ? "KV stored" : (fallback ?? "no KV now")}`;
-  part(".place").textContent = place < 0 ? "–" : place + 1;
-  part("input").checked = place >= 0;
-  part(".up").disabled = place <= 0;
-  part(".down").disabled = place < 0 || place === picked.length - 1;
+  find(".details").textContent = `${size} · ${cached ? "KV stored" : (fallback ?? "KV not stored")}`;
+  find(".position").textContent = position < 0 ? "–" : position + 1;
+  find("input").checked = position >= 0;
+  find(".up").disabled = position <= 0;
+  find(".down").disabled = position < 0 || position === picked.length - 1;
 
-  const repick = (selector, newPlace) => {
-    part(selector).onclick = () => {
+  const bindMove = (selector, newPosition) => {
+    find(selector).onclick = () => {
       picked = picked.filter((other) => other !== id);
-      if (newPlace !== null) picked.splice(newPlace, 0, id);
+      if (newPosition !== null) picked.splice(newPosition, 0, id);
       drawDocuments();
       byId(row.id).querySelector(selector).focus();
     };
   };
-  repick("input", place < 0 ? picked.length : null);
-  repick(".up", place - 1);
-  repick(".down", place + 1);
-  part(".delete").onclick = action(async () => {
+  bindMove("input", position < 0 ? picked.length : null);
+  bindMove(".up", position - 1);
+  bindMove(".down", position + 1);
+  find(".delete").onclick = action(async () => {
     if (!confirm(`Delete “${title}”?`)) return;
     const { remains } = await api.deleteDocument(id).finally(refresh);
     show(byId("remains"), remains.length ? `“${title}” is deleted. ${remains.join(" ")}` : null);
@@ -95,7 +95,7 @@ function documentRow({ id, title, tokens, bytes, cached, fallback }) {
   return row;
 }
 
-// Each upload is a title and the request's body. One that fails does not hold up the others.
+// Each upload is a title and a request body. A failed upload does not stop the others.
 async function addAll(uploads) {
   const buttons = byId("add").querySelectorAll("button");
   const failures = [];
@@ -117,24 +117,24 @@ async function addAll(uploads) {
 }
 
 function clearRun(panel) {
-  panel.lastElementChild.replaceWith(copyOf("run-body"));
+  panel.lastElementChild.replaceWith(cloneTemplate("run-body"));
 }
 
 // Returns the answer, or null if it failed.
 async function run(panel, question) {
-  const part = (selector) => panel.querySelector(selector);
+  const find = (selector) => panel.querySelector(selector);
   panel.ariaBusy = "true";
   try {
-    const answer = await api.infer(question, (text) => part(".answer").append(text), asking.signal);
-    part(".ttft").textContent = duration(answer.ttft_ms);
-    part(".total").textContent = duration(answer.total_ms);
-    part(".reused").textContent = `${answer.reused_tokens} / ${answer.prompt_tokens}`;
-    part(".mode").textContent = question.use_kv_cache ? answer.mode : "full";
-    show(part(".fallback"), answer.fallback);
-    part(".reuse").replaceChildren(...answer.documents.map(reuseRow));
+    const answer = await api.infer(question, (text) => find(".answer").append(text), pendingQuestion.signal);
+    find(".ttft").textContent = duration(answer.ttft_ms);
+    find(".total").textContent = duration(answer.total_ms);
+    find(".reused").textContent = `${answer.reused_tokens} / ${answer.prompt_tokens}`;
+    find(".mode").textContent = question.use_kv_cache ? answer.mode : "full";
+    show(find(".fallback"), answer.fallback);
+    find(".reuse").replaceChildren(...answer.documents.map(reuseRow));
     return answer;
   } catch (error) {
-    show(part(".problem"), asking.signal.aborted ? "Stopped." : error.message);
+    show(find(".problem"), pendingQuestion.signal.aborted ? "Stopped." : error.message);
     return null;
   } finally {
     panel.ariaBusy = "false";
@@ -142,14 +142,14 @@ async function run(panel, question) {
 }
 
 function reuseRow({ title, tokens, reused_tokens: reused, refilled }) {
-  const row = copyOf("reuse-row");
+  const row = cloneTemplate("reuse-row");
   row.querySelector(".title").textContent = title;
   row.querySelector("small").textContent = refilled ? "refilled" : `${reused} / ${tokens}`;
   Object.assign(row.querySelector("progress"), { max: tokens, value: reused });
   return row;
 }
 
-function verdict(cached, uncached) {
+function compareRuns(cached, uncached) {
   const ratio = uncached.ttft_ms / cached.ttft_ms;
   const speed = ratio >= 1 ? `${ratio.toFixed(1)}× sooner` : `${(1 / ratio).toFixed(1)}× later`;
   const answers = cached.text === uncached.text ? "are the same" : "differ";
@@ -165,18 +165,18 @@ async function ask() {
   const mode = chosenMode();
   const share = mode === "repair" && byId("share").value ? byId("share").valueAsNumber : null;
   const compares = byId("compare").checked;
-  asking = new AbortController();
+  pendingQuestion = new AbortController();
   byId("ask").disabled = true;
   byId("stop").hidden = false;
   byId("uncached").hidden = !compares;
-  show(byId("verdict"), null);
+  show(byId("comparison"), null);
   document.querySelectorAll(".run").forEach(clearRun);
 
-  // One after the other, so that neither waits for the engine.
+  // Run the two requests in sequence, so that neither one's timing includes waiting for the other.
   const cached = await run(byId("cached"), { ...question, mode, share, use_kv_cache: true });
   if (cached && compares) {
     const uncached = await run(byId("uncached"), { ...question, use_kv_cache: false });
-    if (uncached) show(byId("verdict"), verdict(cached, uncached));
+    if (uncached) show(byId("comparison"), compareRuns(cached, uncached));
   }
   byId("ask").disabled = false;
   byId("stop").hidden = true;
@@ -211,7 +211,7 @@ byId("add-samples").onclick = action(async () => {
 });
 byId("question").onsubmit = action(ask);
 byId("question").onchange = () => (byId("share").disabled = chosenMode() !== "repair");
-byId("stop").onclick = () => asking.abort();
+byId("stop").onclick = () => pendingQuestion.abort();
 
 document.querySelectorAll(".run").forEach(clearRun);
 action(refresh)();
