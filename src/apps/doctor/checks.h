@@ -1,3 +1,4 @@
+// Declares the individual checks of `tiffin doctor`.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,8 @@
 
 namespace tiffin::doctor {
 
-// The node that already serves the socket. What it holds, it would give back for a restart.
+// The node that already serves the socket. Its memory counts as available, since a restart frees
+// it.
 struct Incumbent {
   std::uint64_t pid = 0;
   std::uint64_t memory_bytes = 0;
@@ -18,7 +20,7 @@ struct Subject {
   std::optional<Incumbent> incumbent;
 };
 
-// Most errors end with their own remedy, behind a semicolon.
+// Most error messages end with a remedy after a semicolon. `remedy` is for those that do not.
 Finding finding_of(std::string check, Level level, const Error& error,
                    std::string remedy = "check the flags and the host's limits");
 

@@ -1,4 +1,4 @@
-// The checks of the disk tier.
+// Checks the disk tier's folders and io_uring.
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/stat.h>
@@ -33,7 +33,7 @@ Status try_io_uring() {
   return {};
 }
 
-// On a file without a name, which vanishes with its descriptor.
+// Uses an unnamed file, which is deleted when its descriptor is closed.
 Result<bool> try_direct_io(const fs::path& folder) {
   TIFFIN_LET(nameless, Fd::open("try O_DIRECT on a temporary file", [&] {
                return ::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
@@ -43,7 +43,7 @@ Result<bool> try_direct_io(const fs::path& folder) {
   return file->is_direct();
 }
 
-// From the kernel's list, because trying the lock could turn away a node that is starting.
+// Reads /proc/locks, because trying to take the lock could make a starting node fail.
 std::optional<std::uint64_t> lock_holder(const struct stat& folder) {
   const std::string wanted =
       fmt::format(" {:02x}:{:02x}:{} ", major(folder.st_dev), minor(folder.st_dev), folder.st_ino);
@@ -55,7 +55,7 @@ std::optional<std::uint64_t> lock_holder(const struct stat& folder) {
   return std::nullopt;
 }
 
-// The space that the folder's files have taken already. Fails if a node could not use them.
+// Returns the bytes that the folder's files already occupy. Fails if a node could not use them.
 Result<std::uint64_t> inspect_files(const fs::path& folder) {
   std::uint64_t taken = 0;
   for (const std::string_view name : {disk::kRecordsName, disk::kPayloadsName}) {
@@ -64,7 +64,7 @@ Result<std::uint64_t> inspect_files(const fs::path& folder) {
     if (::stat(path.c_str(), &found) != 0) continue;
     if (::access(path.c_str(), R_OK | W_OK) != 0)
       return errno_error(fmt::format("write '{}'", printable(path)));
-    // Given no records, a survey reads only the header.
+    // Without a records file, the scan reads only the header.
     TIFFIN_LET(file, disk::real_file_system().open(path, disk::OpenMode::kExisting));
     TIFFIN_TRY(disk::Survey::take(folder, nullptr, file.get()));
     taken += static_cast<std::uint64_t>(found.st_blocks) * 512;
@@ -72,14 +72,14 @@ Result<std::uint64_t> inspect_files(const fs::path& folder) {
   return taken;
 }
 
-// Why it is a poor place for a cache, or null.
+// Returns why the file system is a poor place for a cache, or null.
 const char* drawback_of(const struct statfs& system) {
   switch (static_cast<std::uint32_t>(system.f_type)) {
     case TMPFS_MAGIC:
     case RAMFS_MAGIC:
-      return "is in memory (tmpfs), which the check of memory does not count";
+      return "is in memory (tmpfs), which the memory check does not count";
     case OVERLAYFS_SUPER_MAGIC:
-      return "is in a container's own layer (overlay), which ends with the container";
+      return "is in a container's own layer (overlay), which is deleted with the container";
     case NFS_SUPER_MAGIC:
       return "is on NFS, so every read crosses the network";
     default:
@@ -111,7 +111,7 @@ class DiskChecks {
     if (failure) return invalid("cannot reach '{}': {}", shown_, failure.message());
     if (!folders_.insert(folder / "").second)
       return invalid("the folder '{}' is given twice; give one for each drive", shown_);
-    // The node would make what is missing.
+    // The node creates missing folders, so check the nearest one that exists.
     fs::path nearest = folder;
     while (nearest.has_relative_path() && !fs::exists(nearest, failure))
       nearest = nearest.parent_path();
@@ -160,7 +160,7 @@ class DiskChecks {
     if (!direct.ok()) {
       add(Level::kNote, direct.error().message, "see disk_io in `tiffin stats` once the node runs");
     } else if (*direct) {
-      add(Level::kOk, "takes O_DIRECT");
+      add(Level::kOk, "supports O_DIRECT");
     } else {
       add(Level::kWarning, "refuses O_DIRECT, so values would also fill the page cache",
           "give a folder on ext4 or XFS");
@@ -171,7 +171,7 @@ class DiskChecks {
   Findings& findings_;
   std::string shown_;
   std::set<fs::path> folders_;
-  std::map<dev_t, std::uint64_t> claimed_;  // What earlier folders have yet to take.
+  std::map<dev_t, std::uint64_t> claimed_;  // Space that earlier folders will still need.
 };
 
 }  // namespace
@@ -187,7 +187,8 @@ Finding check_io_uring(const NodeOptions& options) {
 
 void check_disks(const Subject& subject, Findings& findings) {
   if (subject.options.disks.empty())
-    findings.push_back({"disk", Level::kOk, "none is given, so the cache ends with the node"});
+    findings.push_back(
+        {"disk", Level::kOk, "none is given, so the cache is lost when the node stops"});
   DiskChecks checks(subject, findings);
   for (const DiskOptions& disk : subject.options.disks) checks.check(disk);
 }

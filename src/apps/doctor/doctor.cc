@@ -1,4 +1,4 @@
-// The order of the checks, and those of a node's addresses.
+// Runs all checks in order, and implements those of the socket, the ports and etcd.
 #include "apps/doctor/doctor.h"
 
 #include <sys/stat.h>
@@ -58,7 +58,7 @@ Finding check_socket(Subject& subject) {
   return {"socket", Level::kOk, fmt::format("'{}' is free", shown)};
 }
 
-// The node's own preparation, short of etcd. Nothing listens on the port that it binds.
+// Runs the node's network setup without etcd. It binds the port but does not listen on it.
 Result<std::string> try_network(const Subject& subject) {
   NetworkOptions network = subject.options.network;
   if (network.is_pooled() && network.listen.empty()) network.listen = "127.0.0.1:0";
@@ -76,25 +76,25 @@ void add_port(const char* check, const Result<std::string>& address, Findings& f
   if (!address.ok()) {
     findings.push_back(finding_of(check, Level::kFailure, address.error()));
   } else if (!address->empty()) {
-    findings.push_back({check, Level::kOk, "it can listen on " + printable(*address)});
+    findings.push_back({check, Level::kOk, "the node can listen on " + printable(*address)});
   }
 }
 
 Result<std::size_t> count_members(NetworkOptions network, const std::string& url) {
   network.etcd.urls = {url};
-  TIFFIN_LET(roster, roster::make_etcd_roster(network.etcd, network.cluster));
-  TIFFIN_LET(snapshot, roster->read());
-  // An etcd that is full, or a role that may only read, refuses writes alone. It refuses this one
-  // too, although no note has that revision and so nothing is ever written.
+  TIFFIN_LET(store, roster::make_etcd_roster(network.etcd, network.cluster));
+  TIFFIN_LET(snapshot, store->read());
+  // A full etcd or a read-only role fails only on writes, so attempt one. It is conditional on a
+  // revision that no node record has, so nothing is ever written.
   const roster::Note impossible{.revision = std::numeric_limits<std::int64_t>::max()};
-  TIFFIN_TRY(roster->amend("doctor", impossible, false));
+  TIFFIN_TRY(store->amend("doctor", impossible, false));
   return snapshot.members.size();
 }
 
-// Each URL alone, since a node hides one that is dead until it needs it.
+// Checks each URL separately, because a node's failover would hide a dead one.
 void check_etcd(const NetworkOptions& network, Findings& findings) {
   if (!network.is_pooled())
-    return findings.push_back({"etcd", Level::kOk, "none is given, so the node stands alone"});
+    return findings.push_back({"etcd", Level::kOk, "none is given, so the node runs standalone"});
   std::vector<Error> errors;
   for (const std::string& url : network.etcd.urls) {
     const Result<std::size_t> members = count_members(network, url);
@@ -129,7 +129,7 @@ Findings examine(const NodeOptions& options, const TryHttp& try_http) {
   check_disks(subject, findings);
   findings.push_back(check_cuda());
   add_port("network", try_network(subject), findings);
-  // An incumbent holds the port. Its flags are checked before that shows.
+  // A running node has the port, so ignore a failure to bind. Invalid flags are detected earlier.
   const Result<std::string> http = try_http();
   if (http.ok() || !subject.incumbent || http.error().code == Code::kInvalidArgument)
     add_port("http", http, findings);

@@ -1,5 +1,5 @@
-// Checks a host against a node's options. It leaves nothing behind and takes no lock, so it can run
-// beside that node.
+// Checks whether a host can run a node with the given options. The checks create no files and take
+// no locks, so they are safe while that node is running.
 #pragma once
 
 #include <cstdint>
@@ -14,20 +14,20 @@ namespace tiffin::doctor {
 enum class Level : std::uint8_t {
   kOk,
   kNote,     // Fine, unless the operator expected otherwise.
-  kWarning,  // The node would run, but slower or at a risk.
-  kFailure,  // It would not start, or could not hold what it was given.
+  kWarning,  // The node would run, but more slowly or less safely.
+  kFailure,  // The node would not start, or would not have its configured capacity.
 };
 
 struct Finding {
   std::string check;
   Level level;
   std::string text;
-  std::string remedy = {};  // All but kOk have one.
+  std::string remedy = {};  // Set for every level except kOk.
 };
 
 using Findings = std::vector<Finding>;
 
-// Binds the HTTP port and lets it go. Gives its URL, or nothing if there is to be none.
+// Binds the HTTP port and releases it. Returns the URL, or an empty string if HTTP is not enabled.
 using TryHttp = std::function<Result<std::string>()>;
 
 Findings examine(const NodeOptions& options, const TryHttp& try_http);

@@ -1,4 +1,4 @@
-// The checks of memory and GPUs.
+// Checks the host's memory, huge pages, NUMA nodes and GPUs.
 #include <dlfcn.h>
 #include <glob.h>
 
@@ -20,7 +20,8 @@ namespace {
 constexpr const char* kShmemSetting = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
 constexpr const char* kModuleVariable = "TIFFIN_CUDA_MODULE";
 
-// The word in brackets. Empty if the kernel has no transparent huge pages.
+// Returns the selected (bracketed) value, or an empty string if the kernel has no transparent huge
+// pages.
 std::string shmem_setting() {
   std::ifstream file(kShmemSetting);
   for (std::string word; file >> word;) {
@@ -37,7 +38,7 @@ Result<bool> gets_a_huge_page() {
   return arena->huge_page_bytes() > 0;
 }
 
-// No page of it is touched, so it costs nothing.
+// No page is touched, so the trial uses no memory.
 Status try_binding(std::uint64_t bytes, unsigned node) {
   TIFFIN_LET(memory, SharedMemory::create("tiffin-doctor", bytes, Access::kRead));
   return memory::bind_to_numa_node(memory.mapping, node);
@@ -65,7 +66,7 @@ Result<int> count_gpus() {
   return fail(Code::kUnavailable, "the NVIDIA driver shows no GPU");
 }
 
-// The library looks beside itself, but this program is installed apart from the module.
+// The library looks for the CUDA module in its own folder, but this program is installed elsewhere.
 // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs.
 void point_to_cuda_module() {
   std::error_code ignored;
@@ -103,7 +104,7 @@ Finding check_huge_pages() {
   if (*collapsed) return {"huge pages", Level::kOk, "a trial arena got one"};
   const std::string setting = shmem_setting();
   if (setting.empty()) {
-    return {"huge pages", Level::kWarning, "the kernel shows none, so copies are slower",
+    return {"huge pages", Level::kWarning, "the kernel has none, so copies are slower",
             "use a kernel with CONFIG_TRANSPARENT_HUGEPAGE"};
   }
   if (setting == "never" || setting == "deny") {
