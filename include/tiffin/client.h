@@ -1,11 +1,18 @@
-// The way into a store. Read this header first.
+// The client of a Tiffin store. Read this header first. These rules apply to every call of Client,
+// unless its own comment states otherwise.
 //
-// Threads: a Client may be used by any number at once, and copied freely. After fork the child's
-//   first call makes a connection of its own.
-// Deadlines: every call ends by its timeout. Time spent copying payload, or moving it to or from
-//   disk, is not charged to it, as long as that runs at kSlowestCopyBytesPerSecond or better.
-// Buffers: keys and buffers are borrowed until the call returns, and never written afterwards.
-// Errors: a miss is no error. Any call can fail as kTimeout, kUnavailable or kCancelled.
+// Thread safety: any number of threads may use a Client at once. Copies are cheap and share one
+// connection. After fork, the child's first call opens its own connection.
+//
+// Blocking: a call blocks until it completes or its timeout expires. Time spent copying values, or
+// moving them to or from disk, does not count against the timeout as long as the transfer runs at
+// kSlowestCopyBytesPerSecond or faster. submit() runs any call in the background.
+//
+// Buffer lifetime: keys, values and buffers must stay valid until the call returns. The library
+// never writes to a buffer afterwards, even if the call timed out or was cancelled.
+//
+// Errors: a miss is not an error. Any call can fail with kTimeout, kUnavailable or kCancelled, and
+// with kInvalidArgument if an argument exceeds a limit in types.h.
 #pragma once
 
 #include <chrono>
@@ -38,31 +45,36 @@ using Keys = std::span<const std::string_view>;
 
 struct ClientOptions {
   std::chrono::nanoseconds timeout = std::chrono::seconds(5);
-  // For large batches, the caller's among them; at most 64. 0 is one for each core, up to 8.
+  // The number of threads that copy a large batch, including the calling thread; at most 64. 0
+  // selects one per core, up to 8.
   unsigned copy_threads = 0;
-  // KV blocks on disk reach a GPU by GPUDirect Storage where that works, and then nothing is read
-  // ahead for matches and leases. Such a read cannot be interrupted, so a drive that hangs holds
-  // it.
+  // Reads KV blocks from disk into a GPU with GPUDirect Storage, where that is available. Matches
+  // and leases then do not read ahead. Such a read cannot be interrupted, so a hung drive blocks
+  // the call beyond its timeout.
   bool gpu_direct = false;
-  // For a node on the network; on loopback, empty is the user's default token. A local node gives
-  // its clients what they need to reach the others.
+  // The token that authenticates this client to a node on the network. On loopback, an empty token
+  // selects the user's default one. Clients of a local node need none: the node gives them the
+  // credentials for the rest of its cluster.
   std::string token = {};
-  // Connections that a large batch uses to each node; at most 16. 0 is half the cores, up to 4.
+  // The number of connections to each node that a large batch uses; at most 16. 0 selects half the
+  // number of cores, up to 4.
   unsigned streams = 0;
-  // Allows unencrypted links, and so UCX, with nodes that have --plaintext. TIFFIN_PLAINTEXT=1 in
-  // the environment does the same.
+  // Allows unencrypted connections, which UCX requires, to nodes that run with --plaintext. Setting
+  // TIFFIN_PLAINTEXT=1 in the environment has the same effect.
   bool plaintext = false;
-  // Allows a node that cannot prove who it is: one with no token, or another user's socket in a
-  // folder that others can write to. TIFFIN_INSECURE=1 in the environment does the same.
+  // Allows connecting to a node that cannot be authenticated: a node without a token, or another
+  // user's socket in a folder that others can write to. Setting TIFFIN_INSECURE=1 in the
+  // environment has the same effect.
   bool insecure = false;
 };
 
 struct CallOptions {
-  std::optional<std::chrono::nanoseconds> timeout;  // The client's, if not given.
-  std::stop_token stop;
-  // Asked on the calling thread every 100 ms while the node is awaited. True cancels the call.
+  std::optional<std::chrono::nanoseconds> timeout;  // Defaults to ClientOptions::timeout.
+  std::stop_token stop;                             // A stop request cancels the call.
+  // Called on the calling thread every 100 ms while the call waits for the node. Returning true
+  // cancels the call.
   bool (*interrupted)() = nullptr;
-  // Where all the values and buffers of a put or a get are, if not in the host's memory.
+  // The GPU that holds all values or buffers of a put or a get. If unset, they are in host memory.
   std::optional<Gpu> gpu = std::nullopt;
 };
 
@@ -70,31 +82,35 @@ struct PutOptions {
   Pin pin = Pin::kNone;
   std::chrono::milliseconds soft_pin_ttl = kDefaultSoftPinTtl;
   bool overwrite = false;
-  // Up to kMaxAtomicKeys become visible together. If one key fails, the call does, and stores none.
+  // Makes all keys of the batch, at most kMaxAtomicKeys, visible together. If any key fails, the
+  // whole call fails and stores nothing.
   bool atomic = false;
-  // When all is held: wait until the deadline, or fail as kStoreFull. A refusal first gives reads
-  // over the network 200 ms to end.
+  // Decides what happens when the store is full and nothing can be evicted. If true, the put waits
+  // for free space until its deadline. If false, it waits only up to 200 ms for network reads to
+  // finish. It then fails with kStoreFull.
   bool wait_for_room = true;
-  // Copies in a cluster, up to kMaxReplicas. The put returns once all are made.
+  // The number of replicas in a cluster, up to kMaxReplicas. The put returns once all exist.
   unsigned replicas = 1;
 };
 
 struct PutItem {
   std::string_view key;
-  std::span<const Source> value;  // Stored joined.
-  std::string_view parent = {};   // For a block: the one that it extends.
+  std::span<const Source> value;  // The regions are concatenated.
+  std::string_view parent = {};   // For a block key: the key of the preceding block.
 };
 
 struct GetItem {
   std::string_view key;
-  std::span<const Target> buffer;  // Filled in order.
-  // Without it the buffer must hold the whole value. With it, the read starts there and ends with
-  // the buffer or the value.
+  std::span<const Target> buffer;  // The regions are filled in order.
+  // If unset, the buffer must be large enough for the whole value. If set, the read starts at this
+  // offset in the value and stops at the end of the buffer or of the value.
   std::optional<std::uint64_t> offset = std::nullopt;
 };
 
-// A value, in place. Its bytes stay valid and unchanged while the view lives, whatever happens to
-// the key, the client or the node. A forked child can rely on them only while its parent does.
+// Read-only access to a value, without a copy if the value is in local memory. The bytes stay valid
+// and unchanged until the view is destroyed, even if the key is removed, the client is closed or
+// the node stops. In a forked child they stay valid only as long as they do in the parent. Obtain
+// one from Client::view(); the constructors are for the library.
 class View {
  public:
   View(std::shared_ptr<client::Connection> connection, std::uint32_t slot,
@@ -115,7 +131,8 @@ class View {
   std::span<const std::byte> bytes_;
 };
 
-// Memory to build a value in. Dropping it without a commit stores nothing. For one thread.
+// Space in which the caller builds a value before committing it. Destroying a reservation without
+// commit() stores nothing. Not thread-safe. Obtain one from Client::reserve().
 class Reservation {
  public:
   Reservation(std::shared_ptr<client::Connection> connection, std::uint64_t id,
@@ -123,23 +140,27 @@ class Reservation {
       : connection_(std::move(connection)), id_(id), bytes_(bytes), staging_(std::move(staging)) {}
   Reservation(Reservation&& other) noexcept = default;
   Reservation& operator=(Reservation&& other) noexcept;
-  ~Reservation() { abort(); }  // NOLINT(bugprone-exception-escape): its Results are checked.
+  ~Reservation() { abort(); }  // NOLINT(bugprone-exception-escape): Results are checked.
 
-  // Holds whatever was there before. Not to be touched after commit() or abort().
+  // Returns the memory to fill, which is uninitialized. It is invalid after commit() or abort().
   std::span<std::byte> bytes() const { return bytes_; }
-  // False if another writer came first. kInvalidArgument if the reservation has ended.
+  // Stores the value and ends the reservation. Blocks like a call of Client. Returns false if
+  // another writer stored the key first. Fails with kInvalidArgument if the reservation has already
+  // ended, or belongs to the parent process.
   Result<bool> commit(const CallOptions& call = {});
+  // Ends the reservation without storing anything. Does not wait for the node, and may be repeated.
   void abort();
 
  private:
   std::shared_ptr<client::Connection> connection_;
   std::uint64_t id_;
   std::span<std::byte> bytes_;
-  std::shared_ptr<std::byte> staging_;  // Owns the bytes, if the node is on the network.
+  std::shared_ptr<std::byte> staging_;  // Owns the bytes if the node is on the network.
 };
 
-// Keeps keys from eviction and unforced removal. It ends for each key that is read under id(), and
-// for all when it is released or dropped, its time runs out, or its connection closes.
+// Protects keys from eviction and from removal without `force`. The lease ends for a single key
+// when that key is read with id(). It ends for all keys when it is released or destroyed, when it
+// expires, or when its connection closes. Obtain one from Client::lease().
 class Lease {
  public:
   Lease() = default;
@@ -151,9 +172,10 @@ class Lease {
   ~Lease();
 
   LeaseId id() const { return id_; }
-  // For each key, whether it was there to be leased.
+  // Returns, for each requested key, whether the key existed and was leased.
   const std::vector<bool>& held() const { return held_; }
-  // Returns once the node has ended it. May be repeated.
+  // Ends the lease and waits for the node to confirm, which the destructor does not. Blocks like a
+  // call of Client, and may be repeated.
   Status release(const CallOptions& call = {}) const;
 
  private:
@@ -163,117 +185,141 @@ class Lease {
   std::vector<bool> held_;
 };
 
-// A hard-pinned value that a node keeps but does not serve, because its cluster could not confirm
-// that the key was left alone while the node was away.
+// A hard-pinned value that a node keeps but does not serve, because the cluster could not confirm
+// that the key was neither removed nor replaced while the node was offline.
 struct HiddenObject {
-  std::string space;
+  std::string space;  // The name of the namespace.
   KeyKind kind = KeyKind::kNamed;
   std::string key;
   std::uint64_t size = 0;
   std::uint64_t version = 0;  // Orders the values of one key.
-  std::uint32_t slot = 0;     // Where the node has it, until the node stops.
+  std::uint32_t slot = 0;     // Identifies the object on its node until the node stops.
 };
 
 class Client {
  public:
-  // `address` is a socket's path, Node::address() or "tcp://HOST:PORT". Fails at once if no node is
-  // there. If the node goes away later, each call tries to connect again.
+  // Connects to the node at `address`: a socket path, Node::address() or "tcp://HOST:PORT". Fails
+  // immediately if no node listens there. If the connection is lost later, each call tries to
+  // reconnect.
   static Result<Client> connect(std::string address, const ClientOptions& options = {});
 
   const ClientOptions& options() const;
 
-  // The same connection, with other keys. The default namespace has the empty name.
+  // Returns a client that shares this connection and uses the namespace `name`. The default
+  // namespace has the empty name. Does not block.
   Result<Client> in_namespace(std::string_view name) const;
+  // Returns a client that shares this connection and uses keys of `kind`. Does not block.
   Client with_kind(KeyKind kind) const;
 
-  // Cancels the calls of all copies of this client, and refuses later ones. Views stay valid.
+  // Cancels the running calls of this client and of all its copies. Later calls fail with
+  // kUnavailable. Existing views stay valid.
   void close() const;
 
-  // True: stored. False: the key had a value, which stays. kStoreFull: no room by the deadline.
+  // Stores `value`, which must not be empty, under `key`. Returns true if it was stored, and false
+  // if the key already has a value and `overwrite` is not set. Fails with kStoreFull if no space
+  // becomes free in time. After kTimeout, the value may or may not have been stored.
   Result<bool> put(std::string_view key, Source value, const PutOptions& options = {},
                    const CallOptions& call = {}) const;
+  // Stores each item as put() does, and returns one result per item.
   Batch<bool> put_many(std::span<const PutItem> items, const PutOptions& options = {},
                        const CallOptions& call = {}) const;
-  // Empty if the key has a value and `overwrite` is not set.
+  // Reserves `size` bytes for the value of `key`, so that the caller can build it in place. Returns
+  // nullopt if the key already has a value and `overwrite` is not set. Fails as put() does.
   Result<std::optional<Reservation>> reserve(std::string_view key, std::uint64_t size,
                                              const PutOptions& options = {},
                                              const CallOptions& call = {}) const;
 
-  // Reads from memory make no round trip. Each gives the number of bytes written, or nothing on a
-  // miss. A batch never sees only part of an atomic put.
+  // Copies the value of `key` into `buffer`. Returns the number of bytes written, or nullopt on a
+  // miss. Fails with kInvalidArgument if the buffer is too small. A hit in local memory needs no
+  // round trip to the node.
   Result<std::optional<std::uint64_t>> get_into(std::string_view key, Target buffer,
                                                 const CallOptions& call = {}) const;
+  // Reads each item as get_into() does. The batch sees either all keys of an atomic put or none. If
+  // `lease` is given, that lease ends for the keys that are read.
   Batch<std::optional<std::uint64_t>> get_many_into(std::span<const GetItem> items,
                                                     LeaseId lease = LeaseId::kNone,
                                                     const CallOptions& call = {}) const;
+  // Returns a view of the value of `key`, or nullopt on a miss.
   Result<std::optional<View>> view(std::string_view key, const CallOptions& call = {}) const;
-  // If some are on disk and all would take over half of the node's memory, they come as copies. So
-  // do those on other nodes.
+  // Returns a view of each value. Values on other nodes are returned as private copies. So are the
+  // values of a batch that is partly on disk and would fill more than half of the node's memory.
   Batch<std::optional<View>> view_many(Keys keys, const CallOptions& call = {}) const;
 
-  // These are no hits, and uses only on a node with lookup leases. A size of 0 means absent.
+  // Returns whether `key` has a value. This call and the two below do not count as hits. They count
+  // as a use of the key only on a node with NodeOptions::lookup_lease.
   Result<bool> exists(std::string_view key, const CallOptions& call = {}) const;
+  // Returns the size of each value in bytes, or 0 for an absent key.
   Batch<std::uint64_t> size_many(Keys keys, const CallOptions& call = {}) const;
-  // Looks only in the memory that this client shares with its node, so it makes no round trip.
+  // Like size_many(), but checks only the memory shared with the local node, without a round trip.
   Batch<std::uint64_t> size_many_here(Keys keys, const CallOptions& call = {}) const;
-  // Every copy of each key, newest first. It is never a use.
+  // Returns all replicas of each key, newest first. Never counts as a use of the key.
   Batch<std::vector<CopyInfo>> locate_many(Keys keys, const CallOptions& call = {}) const;
-  // Returns once all exist at the same time.
+  // Blocks until all keys exist at the same time. Fails with kTimeout if the deadline comes first.
   Status wait(Keys keys, const CallOptions& call = {}) const;
 
+  // Leases the keys that exist for `ttl`, from 1 ms to kMaxLeaseTtl. Lease::held() reports which.
   Result<Lease> lease(Keys keys, std::chrono::milliseconds ttl, const CallOptions& call = {}) const;
-  // Replaces the pins of stored keys. False: absent.
+  // Replaces the pin of each key. A key's result is false if the key is absent.
   Batch<bool> pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_ttl = kDefaultSoftPinTtl,
                        const CallOptions& call = {}) const;
-  // True: removed. False: absent. kLeased unless `force`. Open views keep their bytes either way.
+  // Removes `key`. Returns true if it was removed, and false if it was absent. Fails with kLeased
+  // if the key is leased and `force` is not set. Existing views of the value stay valid.
   Result<bool> remove(std::string_view key, bool force = false, const CallOptions& call = {}) const;
+  // Removes each key as remove() does, and returns one result per key.
   Batch<bool> remove_many(Keys keys, bool force = false, const CallOptions& call = {}) const;
-  // Removes every key of this namespace at once, pinned and leased ones too, and voids the puts
-  // that are under way in it. Returns how many there were.
+  // Removes all keys of this namespace at once, including pinned and leased ones, and discards the
+  // puts in progress in it. Returns the number of keys removed.
   Result<std::uint64_t> invalidate(const CallOptions& call = {}) const;
 
-  // Starts reading those that are on disk, up to half of the memory, and does not wait. False:
-  // absent.
+  // Starts reading the values that are on disk into memory, up to half of its capacity, and does
+  // not wait for the reads. A key's result is false if the key is absent.
   Batch<bool> prefetch(Keys keys, const CallOptions& call = {}) const;
-  // Writes the objects if need be, and frees their memory. False: absent, being read, or
-  // unwritable.
+  // Writes the values to disk if they are not there yet, and frees their memory. A key's result is
+  // false if the key is absent, is being read, or cannot be written.
   Batch<bool> demote(Keys keys, const CallOptions& call = {}) const;
-  // Makes all that was put before durable, or says why it cannot. With no disk it does nothing.
+  // Blocks until all earlier puts are durable on disk, or fails with the reason why they cannot be.
+  // Does nothing on a node without a disk.
   Status flush(const CallOptions& call = {}) const;
 
-  // Up to `limit` objects, in no order. Keys that change meanwhile may be missed or repeated.
+  // Returns up to `limit` objects whose keys start with `prefix`, in no particular order. Keys that
+  // change during the call may be missed or repeated.
   Result<std::vector<ObjectInfo>> list(std::string_view prefix, std::size_t limit,
                                        const CallOptions& call = {}) const;
-  // Why this connection has given up on `gpu_direct`, if it has.
+  // Returns the error that made this connection stop using `gpu_direct`, or success if none has.
   Status gpu_direct_status(const CallOptions& call = {}) const;
+  // Returns how this connection's GPU transfers reach the node's memory.
   Result<GpuStats> gpu_stats(const CallOptions& call = {}) const;
+  // Returns the node's statistics by name.
   Result<Stats> stats(const CallOptions& call = {}) const;
-  // The node's counters in Prometheus's text format.
+  // Returns the node's metrics in the Prometheus text format.
   Result<std::string> metrics(const CallOptions& call = {}) const;
-  // On this node, the fullest first: all that have a quota, and up to 1,024 others.
+  // Returns this node's namespaces, largest first: all that have a quota, and up to 1,024 others.
   Result<std::vector<NamespaceInfo>> namespaces(const CallOptions& call = {}) const;
-  // What has entered and left this node's tiers since `cursor`, in all namespaces. Pass the batch's
-  // `next` to the following call. A batch can be empty, also before the wait is over.
+  // Returns the changes to this node's tiers since `cursor`, in all namespaces. Pass the batch's
+  // `next` to the following call. Blocks for up to EventOptions::wait in addition to the timeout.
+  // The batch can be empty, even before that wait is over.
   Result<EventBatch> events(const EventCursor& cursor, const EventOptions& options = {},
                             const CallOptions& call = {}) const;
-  // The members of the node's cluster, by address.
+  // Returns the members of the node's cluster, sorted by address.
   Result<std::vector<NodeInfo>> nodes(const CallOptions& call = {}) const;
-  // Has the node move all that it holds to the others and take no more from them, or stop that.
-  // Does not wait: repeat it to follow the progress.
+  // Starts draining the node, or stops if `on` is false. A draining node moves all its objects to
+  // the other nodes and accepts none from them. Does not wait for the drain to finish; repeat the
+  // call to follow its progress.
   Result<DrainProgress> drain(bool on = true, const CallOptions& call = {}) const;
 
-  // All that this node hides, in all namespaces.
+  // Returns this node's hidden objects, in all namespaces.
   Result<std::vector<HiddenObject>> hidden(const CallOptions& call = {}) const;
-  // Serves them again. False: it is no longer there, or it stays hidden because its key has another
-  // value.
+  // Makes the node serve these hidden objects again. An object's result is false if the object no
+  // longer exists, or stays hidden because its key has another value.
   Result<std::vector<bool>> restore_hidden(std::span<const HiddenObject> objects,
                                            const CallOptions& call = {}) const;
-  // Deletes them. False: it is no longer there.
+  // Deletes these hidden objects. An object's result is false if it no longer exists.
   Result<std::vector<bool>> discard_hidden(std::span<const HiddenObject> objects,
                                            const CallOptions& call = {}) const;
 
-  // Runs any call in the background. Pass the options on to it, and keep what it borrows alive
-  // until the job is done:
+  // Runs `call` on a background thread and returns its job. `call` must pass the CallOptions that
+  // it receives on to the client: they carry the timeout and the cancellation. Everything that
+  // `call` refers to must stay valid until the job is done. Blocks only as JobHandle::start() does.
   //   client.submit([&](const CallOptions& call) { return client.put_many(items, {}, call); })
   template <class F, class R = std::invoke_result_t<F, const CallOptions&>>
   Result<Job<R>> submit(F call, std::optional<std::chrono::nanoseconds> timeout = {}) const {

@@ -1,7 +1,13 @@
-// Documents: KV that is computed once behind a preamble, and loaded at any position of any prompt.
+// Reuses the KV of a document at any position in any prompt. The KV is computed once, after a fixed
+// preamble, and RoPE is re-applied to its keys when it is loaded elsewhere.
 //
-// Moved KV is approximate, since it never saw the tokens that now come before it. It has keys of
-// its own, which no prefix match looks at. docs/formats.md specifies them.
+// The loaded KV is approximate, because it did not attend to the tokens that now precede it. It is
+// therefore stored under separate keys, which prefix matches never use. docs/formats.md specifies
+// them.
+//
+// Functions that take a Client follow the rules in client.h for thread safety, blocking, buffer
+// lifetime and errors. They also fail with kInvalidArgument if a page table is too short, or lists
+// a page that does not exist or lists it twice.
 #pragma once
 
 #include <map>
@@ -16,42 +22,50 @@ inline constexpr std::uint64_t kChunkTokens = 64;
 inline constexpr std::size_t kMaxTokenTensors = 4096;
 inline constexpr std::uint32_t kMaxRotarySize = 4096;
 
-// Plain data, so that a scheduler can send it to its ranks.
+// Identifies a document's KV. It is plain data, so a scheduler can send it to its ranks.
 struct Document {
+  // Hashes the arguments, which need not outlive the call. Fails with kInvalidArgument if `tokens`
+  // is empty, or exceeds kMaxPromptTokens together with the preamble.
   static Result<Document> create(std::span<const Token> tokens, std::span<const Token> preamble,
                                  std::string_view adapter = {}, std::string_view salt = {});
-  // The named keys of its chunks, for pages of this format.
+  // Returns the named keys of the document's chunks. `format` is DocumentPages::format().
   std::vector<std::string> keys(std::string_view format) const;
 
   Digest digest;
-  std::uint64_t origin;  // The position at which it is computed: the preamble's length.
+  std::uint64_t origin;  // The position at which the KV is computed: the preamble's length.
   std::uint64_t tokens;
 };
 
-// Where the rotary part lies in a row, and how it turns. Scalings that do not depend on the length
-// (linear, Llama 3, YaRN) are all in the frequencies.
+// Describes RoPE for a key vector: it rotates the `size` elements from `start` on, in pairs.
+// Scalings that are independent of the sequence length (linear, Llama 3, YaRN) are expressed in the
+// frequencies.
 struct Rotary {
-  std::vector<float> frequencies;  // Radians a position, for each pair.
+  std::vector<float> frequencies;  // Radians per position, for each pair.
   std::uint32_t start = 0;
   std::uint32_t size = 0;
-  bool interleaved = false;  // Pairs are neighbours. Otherwise, as in NeoX, half of `size` apart.
+  bool interleaved = false;  // Pairs are adjacent if true, else `size / 2` apart as in NeoX.
 };
 
+// One tensor of the cache, such as a layer's keys. Set `rotary` for tensors that use RoPE.
 struct TokenTensor {
   PagedTensor tensor;  // [pages, heads, tokens, width], with the last axis contiguous.
   std::string dtype;
-  std::optional<Rotary> rotary = std::nullopt;  // Only in float32, float16 and bfloat16.
-  std::uint32_t table = 0;                      // Which of a call's page tables it follows.
+  std::optional<Rotary> rotary = std::nullopt;  // Requires float32, float16 or bfloat16.
+  std::uint32_t table = 0;                      // The index of this tensor's page table in a call.
 };
 
-// One rank's cache, token by token. The memory is borrowed. Immutable, and cheap to copy.
+// One rank's KV cache, addressed by token. Immutable, cheap to copy and thread-safe. The caller
+// owns the memory and must keep it valid while the DocumentPages are in use.
 class DocumentPages {
  public:
   struct State;
-  // `model` must tell any two sets of weights apart, and `part` the ranks that hold different KV.
+  // `model` must uniquely identify the weights, and `part` must differ between ranks that hold
+  // different KV. Fails with kInvalidArgument if a tensor or its Rotary is invalid, and as
+  // Gpu::open() does.
   static Result<DocumentPages> create(std::string_view model, std::string_view part,
                                       std::vector<TokenTensor> tensors);
-  // A digest of all that gives stored bytes their meaning. The size of a page is no part of it.
+  // Returns a digest of everything that affects the meaning of the stored bytes. The page size is
+  // not included.
   const std::string& format() const;
   const State& state() const { return *state_; }
 
@@ -61,29 +75,31 @@ class DocumentPages {
   std::shared_ptr<const State> state_;
 };
 
+// A document and the token position in the pages at which to load it.
 struct Placement {
   Document document;
   std::uint64_t position;
-  // The position that its keys are to have, if not the one at which they are put.
+  // The position for which RoPE is re-applied to the keys. Defaults to `position`.
   std::optional<std::uint64_t> turned_to = std::nullopt;
 };
 
-// Stores the chunks that the store lacks, from pages that have the document right behind its
-// preamble. False if there was no room for all.
+// Stores the document's chunks that are not stored yet. The pages must hold the document directly
+// after its preamble. Returns false if the store had no space for some chunk.
 Result<bool> save_document(const Client& client, const Document& document,
                            const DocumentPages& pages,
                            std::span<const std::vector<PageId>> page_tables,
                            const CallOptions& call = {});
 
-// Fills each document's tokens that lie within the transfer, which need not be aligned, and turns
-// their keys on the way. Placements are in order. False for a document that the store lacks any of;
-// its tokens are then untouched, unless it was lost during the call.
+// Loads the tokens of each document that lie within `transfer`, which need not be aligned, and
+// re-applies RoPE to their keys. Placements must be in order and must not overlap. A placement's
+// result is false if any of its chunks is missing. Its tokens are then not written, unless the
+// chunk was lost during the call.
 Result<std::vector<bool>> load_documents(const Client& client,
                                          std::span<const Placement> placements,
                                          const DocumentPages& pages, const Transfer& transfer,
                                          const CallOptions& call = {});
 
-// Finds known runs of tokens anywhere in a prompt. For one thread at a time.
+// Finds registered token sequences anywhere in a prompt. Not thread-safe. It never contacts a node.
 class DocumentFinder {
  public:
   struct Found {
@@ -93,24 +109,26 @@ class DocumentFinder {
 
   DocumentFinder();
 
-  // Equal tokens get the same id.
+  // Registers a copy of `tokens` and returns its id. Equal sequences get the same id. Fails with
+  // kInvalidArgument if `tokens` is empty or its hash collides with another document's.
   Result<std::uint64_t> add(std::span<const Token> tokens);
+  // Unregisters a document. An unknown id is ignored.
   void remove(std::uint64_t id);
-  // From the left, the longest at each place, without overlap. It makes at most 64 look-ups for
-  // each token, and finds no more once those are spent. Only hundreds of documents that share over
-  // half of their tokens, in a prompt that repeats those, come near that.
+  // Scans from the left and returns the longest document at each position, without overlaps. The
+  // search stops early after 64 hash lookups per prompt token. Reaching that limit takes hundreds
+  // of documents that share over half of their tokens, and a prompt that repeats those tokens.
   std::vector<Found> find(std::span<const Token> prompt) const;
 
  private:
-  // The documents that begin with certain tokens, whose number is a power of two.
-  struct Opening {
+  // The documents that start with a given prefix, whose length is a power of two.
+  struct PrefixGroup {
     std::size_t documents = 0;
-    // Of those that are less than twice as long: how many have each length.
+    // The number of documents of each length, for lengths below twice that of the prefix.
     std::map<std::size_t, std::size_t, std::greater<>> lengths;
   };
 
   std::uint64_t base_;
-  std::unordered_map<std::uint64_t, Opening> openings_;              // By hash.
+  std::unordered_map<std::uint64_t, PrefixGroup> prefix_groups_;     // By hash.
   std::unordered_map<std::uint64_t, std::vector<Token>> documents_;  // By hash, which is the id.
 };
 

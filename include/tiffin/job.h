@@ -1,4 +1,4 @@
-// Calls that run in the background.
+// Handles for calls that run in the background. Client::submit() creates them.
 #pragma once
 
 #include <chrono>
@@ -12,24 +12,27 @@
 
 namespace tiffin {
 
-// For any number of threads. Destroying a job cancels it.
+// Owns a background job. Thread-safe. The destructor cancels the job and waits for it to end.
 class [[nodiscard]] JobHandle {
  public:
-  // Runs `body` on a thread of the library's. With kMaxJobsInFlight running in the process, waits
-  // up to `patience` for one of them to end.
+  // Runs `body` on one of the library's threads. If the process already runs kMaxJobsInFlight jobs,
+  // blocks for up to `timeout` until one ends, and otherwise fails with kTimeout.
   static Result<JobHandle> start(std::function<void(std::stop_token)> body,
                                  std::chrono::nanoseconds patience);
   JobHandle(JobHandle&& other) noexcept = default;
   JobHandle& operator=(JobHandle&& other) noexcept;
   ~JobHandle();
 
+  // Returns whether the job has ended. Does not block.
   bool done() const { return wait_for({}); }
+  // Blocks until the job ends or `timeout` expires. Returns whether the job has ended.
   bool wait_for(std::chrono::nanoseconds timeout) const;
-  // Becomes readable when the job ends, and stays so. It closes with the job.
+  // Returns a file descriptor for poll(), which becomes readable when the job ends and stays
+  // readable. The handle owns the descriptor and closes it.
   Result<int> descriptor() const;
-  // Returns once the job has ended, so that its buffers are the caller's again.
+  // Cancels the job and blocks until it has ended. The job's buffers may then be reused.
   void cancel() const;
-  // Waits for the end. Fails only in a forked child, where its parent's jobs do not run.
+  // Blocks until the job ends. Fails only in a forked child, where the parent's jobs do not run.
   Status join() const;
 
  private:
@@ -39,14 +42,14 @@ class [[nodiscard]] JobHandle {
   std::shared_ptr<State> state_;
 };
 
-// `R` is the Result of the call.
+// A job with a result. `R` is the Result type of the submitted call.
 template <class R>
 class [[nodiscard]] Job : public JobHandle {
  public:
   Job(JobHandle handle, std::shared_ptr<R> result)
       : JobHandle(std::move(handle)), result_(std::move(result)) {}
 
-  // Waits for the end, and hands the result over. Call it once.
+  // Blocks until the job ends, and moves its result out. Call it at most once.
   R take() {
     const Status joined = join();
     return joined.ok() ? std::move(*result_) : R(joined.error());

@@ -1,4 +1,5 @@
-// Which pages the transfers in flight are using, so that none is reused under them.
+// Tracks which pages the transfers in flight are using, so that an engine does not reuse them
+// early.
 #pragma once
 
 #include <cstdint>
@@ -16,36 +17,41 @@ enum class JobId : std::uint64_t {};
 inline constexpr std::size_t kMaxTrackedJobs = std::size_t{1} << 20;
 inline constexpr std::uint32_t kMaxRanks = 1U << 16;
 
-// It only keeps the books: the jobs may run in other processes. For one thread at a time.
+// Records jobs but does not run them, so they may run in other processes. Not thread-safe. No call
+// blocks or keeps a reference to its arguments.
 class JobTracker {
  public:
-  using Owner = std::uint64_t;  // Such as a request.
-  using Page = std::uint64_t;   // Any number that tells the engine's pages apart.
+  using Owner = std::uint64_t;  // Identifies whoever a job is for, such as a request.
+  using Page = std::uint64_t;   // Any number that uniquely identifies a page of the engine.
 
   enum class Access : std::uint8_t {
-    kRead,   // A save. Any number may share a page.
-    kWrite,  // A load. It has its pages to itself.
+    kRead,   // A save. Any number of saves may share a page.
+    kWrite,  // A load, which needs exclusive access to its pages.
   };
 
+  // The result of a job that all ranks have finished.
   struct Ended {
     Owner owner = 0;
-    std::vector<Page> pages;  // Each once, in ascending order.
-    bool ok = true;           // On every rank.
+    std::vector<Page> pages;  // Distinct, in ascending order.
+    bool ok = true;           // Whether the job succeeded on every rank.
     bool abandoned = false;
   };
 
-  // A page may be named several times, as by groups in lockstep; it is held once. The job lasts
-  // until each of `ranks` has finished it. Fails if another job's access conflicts.
+  // Records a job, which uses `pages` until all of its `ranks` have finished it. A page may be
+  // listed several times, as happens for groups that share page numbers, and counts once. Fails
+  // with kInvalidArgument if another job uses one of the pages and either job writes, and with
+  // kUnavailable if kMaxTrackedJobs are in flight.
   Result<JobId> start(Owner owner, Access access, std::span<const Page> pages,
                       std::uint32_t ranks = 1);
-  // Gives the job at its last rank's report, and nothing before or after that. Repeated reports
-  // count once.
+  // Records that `rank` has finished the job. Returns the result when the last rank reports, and
+  // nullopt before and after that. Repeated reports count once. Fails with kInvalidArgument if the
+  // job has no such rank.
   Result<std::optional<Ended>> finish(JobId id, std::uint32_t rank = 0, bool ok = true);
-  // For a preemption or an abort: marks the owner's jobs, and returns them. Their pages stay held
-  // until they are finished.
+  // Marks the owner's jobs as abandoned, after a preemption or an abort, and returns them. Their
+  // pages stay in use until the jobs are finished.
   std::vector<JobId> abandon(Owner owner);
 
-  // What must end before these pages are written or freed. Each job once, the oldest first.
+  // Returns the jobs that must end before these pages are written or freed, oldest first.
   std::vector<JobId> jobs_using(std::span<const Page> pages) const;
   std::vector<JobId> jobs_of(Owner owner) const;
   std::size_t jobs() const { return jobs_.size(); }
@@ -55,7 +61,7 @@ class JobTracker {
   struct Entry {
     Ended outcome;
     Access access = Access::kRead;
-    std::vector<bool> finished;  // For each rank.
+    std::vector<bool> finished;  // Indexed by rank.
   };
 
   std::unordered_map<JobId, Entry> jobs_;

@@ -1,8 +1,12 @@
-// The KV cache of a model, as blocks in a store.
+// Stores a model's KV cache as blocks, and finds and loads the longest cached prefix of a prompt.
 //
-// A Layout says what the engine's cache looks like, a Prompt turns tokens into block keys, and
-// Pages point at the engine's tensors. All three are immutable, cheap to copy and safe to share
-// between threads. docs/formats.md specifies the keys.
+// A Layout describes the engine's cache, a Prompt turns tokens into block keys, and Pages refer to
+// the engine's tensors. All three are immutable, cheap to copy and thread-safe. docs/formats.md
+// specifies the keys.
+//
+// Functions that take a Client follow the rules in client.h for thread safety, blocking, buffer
+// lifetime and errors. They also fail with kInvalidArgument if a range, a page table or a page
+// number does not fit the prompt or the pages. The other functions never contact a node.
 #pragma once
 
 #include <array>
@@ -28,50 +32,53 @@ inline constexpr std::uint32_t kMaxShards = 1024;
 inline constexpr std::uint64_t kMaxBlockTokens = std::uint64_t{1} << 20;
 inline constexpr std::uint64_t kMaxPromptTokens = std::uint64_t{1} << 26;
 
-// Says which blocks a sequence needs in order to go on.
+// The kind of attention, which determines the blocks that a sequence needs to resume at a position.
 enum class Attention : std::uint8_t {
-  kFull,       // All. MLA and a sparse indexer are full attention with pages of another shape.
-  kSliding,    // Those of the last `window - 1` tokens: the window includes the next token.
-  kRecurrent,  // The last. A block is the state after its last token.
-  kChunked,    // Those since the last multiple of `window`.
+  kFull,       // All blocks. MLA and sparse indexers are full attention with another page shape.
+  kSliding,    // The blocks of the last `window - 1` tokens; the window includes the next token.
+  kRecurrent,  // The last block, which holds the state after its last token.
+  kChunked,    // The blocks since the last multiple of `window`.
 };
 
-// Layers whose pages have one shape. A stored block holds one page of each.
+// A set of layers whose pages have the same shape. A stored block holds one page of each layer.
 struct Group {
   std::string name;
   std::vector<std::uint32_t> layers;
-  std::string dtype;  // As torch names it: "bfloat16", "float8_e4m3fn", "uint8".
+  std::string dtype;  // The name in torch, such as "bfloat16", "float8_e4m3fn" or "uint8".
   std::uint32_t block_tokens = 16;
   std::vector<std::uint64_t> page_shape;
-  // Whatever else decides the meaning of a page's bytes, such as its axes' order or the kernel.
+  // Names anything else that affects the meaning of a page's bytes, such as axis order or kernel.
   std::string page_format = {};
-  std::uint32_t shards = 1;  // 1 if all ranks hold the same.
+  std::uint32_t shards = 1;  // The number of distinct shards; 1 if all ranks hold the same data.
   Attention attention = Attention::kFull;
   std::uint64_t window = 0;  // For kSliding and kChunked.
-  // The factor of `shards` that splits tokens rather than heads: decode context parallelism.
-  // `block_tokens` counts a block's tokens on all of them together.
+  // The factor of `shards` that splits tokens instead of heads (decode context parallelism).
+  // `block_tokens` counts a block's tokens across all of these shards.
   std::uint32_t context_shards = 1;
-  std::uint32_t stage = 0;  // Of a pipeline. Each stage has groups of its own.
+  std::uint32_t stage = 0;  // The pipeline stage. Each stage has its own groups.
 };
 
-// The first block of a group that a sequence needs in order to go on after `tokens`.
+// Returns the first block of `group` that a sequence needs to resume after `tokens` tokens.
 std::uint64_t first_needed_block(const Group& group, std::uint64_t tokens);
 
-// 0 for a name that is not known.
+// Returns the size of one element of `dtype`, or 0 if the name is unknown.
 std::uint64_t dtype_bytes(std::string_view dtype);
 
+// Describes an engine's KV cache. The whole description is hashed into every block key.
 class Layout {
  public:
-  // `model` and `revision` together must tell any two sets of weights apart.
+  // Creates a layout. `model` and `revision` together must uniquely identify the weights. Fails
+  // with kInvalidArgument if `model` is empty or a group is invalid.
   static Result<Layout> create(std::string_view model, std::string_view revision,
                                std::vector<Group> groups);
 
   const std::vector<Group>& groups() const { return state_->groups; }
   const Digest& digest() const { return state_->digest; }
-  // Matches, and the starts of transfers, are multiples of this: where all groups' blocks end.
+  // Returns the least common multiple of the groups' block sizes. Match lengths and the starts of
+  // transfers are multiples of it.
   std::uint64_t alignment() const { return state_->alignment; }
   std::uint64_t element_bytes(std::size_t group) const;
-  // On one shard.
+  // Returns the size of one stored block of `group`, on one shard.
   std::uint64_t block_bytes(std::size_t group) const;
 
  private:
@@ -85,64 +92,72 @@ class Layout {
   std::shared_ptr<const State> state_;
 };
 
-// An image, a sound or an embedding that stands behind some of a prompt's tokens.
+// An image, audio clip or embedding that a range of placeholder tokens stands for.
 struct Media {
   std::string id;  // A digest of its content.
   std::uint64_t offset = 0;
   std::uint64_t length = 0;
 };
 
-// All but the tokens that shapes a request's KV.
+// Everything besides the tokens that affects a request's KV.
 struct Context {
   std::string adapter;  // Must change with the adapter's weights.
-  std::string salt;     // Keeps tenants apart.
+  std::string salt;     // Requests with different salts never share blocks.
   std::vector<Media> media;
 };
 
-class Chains;
+class PrefixHashes;
 
+// The chain of block hashes of a token sequence, from which its block keys are derived.
 class Prompt {
  public:
+  // Hashes `tokens`, which need not outlive the call. Fails with kInvalidArgument if there are more
+  // than kMaxPromptTokens, or if a media item has no id or covers no token of the prompt.
   static Result<Prompt> create(const Layout& layout, std::span<const Token> tokens,
                                const Context& context = {});
-  // The same, followed by `tokens`. Only the new blocks are hashed.
+  // Returns this prompt followed by `tokens`. Only the new blocks are hashed.
   Result<Prompt> extended(std::span<const Token> tokens) const;
 
   const Layout& layout() const;
   std::uint64_t tokens() const;
-  // The keys of its whole blocks from `first` on, in order.
+  // Returns the keys of the full blocks from block `first` on. `group` must be in the layout.
   std::vector<Digest> keys(std::size_t group, std::uint32_t shard, std::uint64_t first = 0) const;
-  const Chains& chains() const { return *chains_; }
+  // Returns the block hashes, for the library.
+  const PrefixHashes& chains() const { return *hashes_; }
 
  private:
-  explicit Prompt(std::shared_ptr<const Chains> chains) : chains_(std::move(chains)) {}
+  explicit Prompt(std::shared_ptr<const PrefixHashes> hashes) : hashes_(std::move(hashes)) {}
 
-  std::shared_ptr<const Chains> chains_;
+  std::shared_ptr<const PrefixHashes> hashes_;
 };
 
-// One layer's pages. The first axis counts them; the others are the group's page_shape, with any
-// strides. A page is stored in the row-major order of those axes, so listing them in the order of
-// the engine's memory gives the longest runs.
+// One layer's pages. The first axis indexes the pages, and the others match the group's page_shape,
+// with any strides. A page is stored in row-major order of those axes, so copies are fastest if the
+// axes are listed in their order in memory.
 struct PagedTensor {
   std::byte* data = nullptr;
   std::size_t element_bytes = 0;
   std::vector<Axis> axes;
   bool writable = true;
-  int gpu = kHost;  // The same for all of a rank's tensors.
+  int gpu = kHost;  // A GPU ordinal or kHost. It must be the same for all tensors of a rank.
 };
 
 struct GroupPages {
-  std::vector<PagedTensor> tensors;  // One for each layer; none if another stage has the group.
+  std::vector<PagedTensor> tensors;  // One per layer; empty if the group is on another stage.
   std::uint32_t shard = 0;
 };
 
-// One rank's cache. The memory is borrowed. On a GPU, a transfer starts at once unless its
-// CallOptions::gpu says what to wait for.
+// One rank's KV cache. The caller owns the memory and must keep it valid while the Pages are in
+// use. On a GPU, a transfer waits for earlier work only if CallOptions::gpu comes from
+// Gpu::after().
 class Pages {
  public:
   struct State;
+  // Takes one GroupPages for each group of `layout`. Fails with kInvalidArgument if the tensors do
+  // not match the layout or are on several devices, and as Gpu::open() does.
   static Result<Pages> create(const Layout& layout, const std::vector<GroupPages>& groups);
-  // Copies one page of each of a group's layers onto another.
+  // Copies page `from` to page `to` in every layer of `group`, and blocks until the copy is done.
+  // Fails with kInvalidArgument unless they are two different pages of writable tensors.
   Status copy(std::size_t group, PageId from, PageId to) const;
   const State& state() const { return *state_; }
 
@@ -152,16 +167,17 @@ class Pages {
   std::shared_ptr<const State> state_;
 };
 
-// Some of a prompt's tokens. `start` is aligned, and the caller has what it needs to go on there.
+// A range of a prompt's tokens. `start` must be a multiple of Layout::alignment(). The caller is
+// assumed to have all blocks that are needed to resume at `start`.
 struct Range {
   std::uint64_t start = 0;
-  std::optional<std::uint64_t> stop = std::nullopt;  // The prompt's end, if not given.
+  std::optional<std::uint64_t> stop = std::nullopt;  // Defaults to the end of the prompt.
 };
 
-// Which tokens to move, and where the engine keeps them.
+// The tokens to load or save, as in Range, and the pages in which the engine keeps them.
 struct Transfer {
-  // For each group, the page of each block, counted from the prompt's first token. Outside full
-  // attention a block may have kNoPage. Groups may use the same numbers.
+  // For each group, the page of each block, starting at the prompt's first token. Blocks may have
+  // kNoPage, except in full attention. Different groups may use the same page numbers.
   std::vector<std::vector<PageId>> page_tables;
   std::uint64_t start = 0;
   std::optional<std::uint64_t> stop = std::nullopt;
@@ -172,61 +188,69 @@ struct LeasedPrefix {
   Lease lease;
 };
 
-// The length of the longest prefix for which every group, on every shard, has what it needs. It
-// makes no round trip, and starts the read-ahead of what is on disk.
+// Returns the length in tokens of the longest prefix for which the store has all needed blocks of
+// every group and shard. Starts reading ahead the blocks that are on disk. Blocks on the local node
+// are found without a round trip. They may be evicted before a load; lease() prevents that.
 Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Range& range = {},
                             const CallOptions& call = {});
 
-// The same, and keeps what that prefix needs until it is loaded under the lease.
+// Like match(), and also leases the prefix's blocks until they are loaded with the lease or `ttl`
+// expires.
 Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
                            std::chrono::milliseconds ttl, const Range& range = {},
                            const CallOptions& call = {});
 
-// Finds the longest prefix that this rank's stored blocks and its tables allow, loads what that
-// needs, and returns its length. Other pages are untouched, unless a block is lost during the call.
-// After an error, no page can be trusted.
+// Loads the longest prefix for which this rank's blocks are stored and have pages, and returns its
+// length in tokens. Other pages are not written, unless a block is lost during the call. After an
+// error, the contents of all pages of the transfer are undefined.
 Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, LeaseId lease = LeaseId::kNone,
                            const CallOptions& call = {});
 
-// Stores the whole blocks that have a page and that the store lacks. Returns the longest prefix
-// that they complete for this rank, which is short of `stop` if the store had no room.
+// Stores the full blocks that have a page and are not stored yet. Returns the length in tokens of
+// the longest prefix that the blocks complete for this rank. A full store shortens that prefix and
+// is not an error. The pages must not change during the call.
 Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer,
                            const PutOptions& options = {.wait_for_room = false},
                            const CallOptions& call = {});
 
-// One block and its page, on whichever shard. Plain data, so that a scheduler can plan a transfer
-// and send it to its ranks.
+// One block to load or save, and its page, independent of the shard. It is plain data, so a
+// scheduler can plan a transfer and send the plan to its ranks.
 struct Move {
-  Digest link;    // Of the prompt up to the block's end.
-  Digest parent;  // The link before it; unused for a first block.
+  Digest link;    // The block hash, which covers the prompt up to the end of this block.
+  Digest parent;  // The hash of the previous block; unused for the first block.
   std::uint32_t group;
-  std::uint32_t number;
+  std::uint32_t number;  // The block's index in the prompt.
   PageId page;
 };
 
-// The blocks that a sequence needs in order to go on at `stop`, in the order of their tokens.
+// Returns the blocks to load so that a sequence can resume at `transfer.stop`, in token order.
+// Fails with kInvalidArgument if the transfer is invalid or a needed block has no page.
 Result<std::vector<Move>> plan_load(const Prompt& prompt, const Transfer& transfer);
-// All whole blocks that have a page, in that order. A group with an empty table is left out.
+// Returns all full blocks that have a page, in token order. Skips groups with an empty page table.
+// Fails with kInvalidArgument if the transfer is invalid.
 Result<std::vector<Move>> plan_save(const Prompt& prompt, const Transfer& transfer);
 
+// The result of load_blocks() or save_blocks().
 struct Moved {
-  std::vector<bool> done;   // For each move; true for the groups of other stages.
-  std::uint64_t bytes = 0;  // Copied.
+  std::vector<bool> done;   // One per Move. Always true for groups of other stages.
+  std::uint64_t bytes = 0;  // The number of bytes copied.
 };
 
-// Lets other threads use the first layers of one load while the rest are being copied.
+// Lets other threads use the first layers of a load while later layers are still being copied.
+// Thread-safe, and copies share their state. Use one per load, in LoadOptions::by_layer.
 class LayerProgress {
  public:
   struct State;
   LayerProgress();
 
-  // True once all the blocks are held in memory. The load then goes on to its end, whatever its
-  // deadline, and only a failing GPU can stop it. It stays false for a load that lacks a block, or
-  // that is too large to hold at once.
+  // Returns true once all blocks are referenced in memory. Such an "assured" load runs to
+  // completion regardless of its deadline, and only a GPU failure can stop it. Stays false if a
+  // block is missing or the load is too large to keep in memory at once. Does not block.
   bool is_assured() const;
-  // For an assured load: returns when the layers up to this number are in their pages.
+  // Blocks until all layers up to and including `layer` are in their pages. Fails with
+  // kInvalidArgument if the load is not assured, and with the load's error if a copy failed.
   Status wait_for(std::uint32_t layer) const;
   State& state() const { return *state_; }
 
@@ -235,15 +259,18 @@ class LayerProgress {
 };
 
 struct LoadOptions {
-  bool leased = false;  // The hits were counted already. The lease goes on, for the other ranks.
+  // Set this if lease() has already counted the hits. The load does not end the lease, which other
+  // ranks may still need.
+  bool leased = false;
   std::optional<LayerProgress> by_layer = std::nullopt;
 };
 
-// A move is done if its page is now filled.
+// Loads the blocks into this rank's pages. Moved::done is true for each page that was filled.
 Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
                           const LoadOptions& options = {}, const CallOptions& call = {});
 
-// A move is done if the store now has its block. A block that is named twice is copied once.
+// Saves the blocks from this rank's pages. Moved::done is true for each block that the store now
+// has. A block that is listed twice is copied once.
 Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<const Move> moves,
                           const PutOptions& options = {.wait_for_room = false},
                           const CallOptions& call = {});

@@ -1,4 +1,5 @@
-// What a node tells those who watch it. docs/monitoring.md explains the stream of events.
+// Types for monitoring a node: usage by namespace, and the event stream that Client::events()
+// reads. docs/monitoring.md describes the stream.
 #pragma once
 
 #include <chrono>
@@ -12,60 +13,61 @@
 
 namespace tiffin {
 
-// One node's share of a namespace. A value that is in both tiers counts in both.
+// The usage of a namespace on one node. A value in both memory and disk counts in both.
 struct NamespaceInfo {
   std::string name;
   std::uint64_t objects = 0;
   std::uint64_t memory_bytes = 0;
   std::uint64_t disk_bytes = 0;
-  std::uint64_t quota_bytes = 0;  // 0 is none.
+  std::uint64_t quota_bytes = 0;  // 0 means no quota.
 };
 
 enum class EventType : std::uint8_t {
   kStored,
   kRemoved,
-  kCleared,  // All of a namespace has gone, from every tier.
-  kGap,      // Events were lost, so what the subscriber knows may be wrong.
-  kSynced,   // A listing is complete.
+  kCleared,  // A whole namespace was removed from every tier.
+  kGap,      // Events were lost, so the subscriber's state may be out of date.
+  kSynced,   // The listing that EventOptions::resync requested is complete.
 };
 
-// "stored", "removed", "cleared", "gap" or "synced".
+// Returns "stored", "removed", "cleared", "gap" or "synced". The string is static.
 std::string_view name_of(EventType type);
 
 struct Event {
   EventType type = EventType::kGap;
-  // Rises by one with each change. A gap, and the parts of a listing, repeat the number of the last
-  // change that they cover.
+  // Increases by one with each change. A gap and the events of a listing repeat the number of the
+  // last change that they cover.
   std::uint64_t sequence = 0;
   std::string reason;
-  std::string space;
-  // These are for kStored and kRemoved.
+  std::string space;  // The name of the namespace.
+  // The next five fields are set for kStored and kRemoved.
   std::string tier;  // "memory" or "disk".
   KeyKind kind = KeyKind::kNamed;
   std::string key;
-  std::string parent;  // Empty if it has none.
+  std::string parent;  // Empty if the object has no parent.
   std::uint64_t size = 0;
-  // For kGap: how many changes, or 0 after a restart.
+  // For kGap: the number of changes lost, or 0 if the node restarted.
   std::uint64_t missed = 0;
 };
 
-// A subscriber's place in a node's stream. The default one stands for the present.
+// A position in a node's event stream. A default-constructed cursor starts at the present.
 struct EventCursor {
+  // Parses the output of text(). Fails with kInvalidArgument on other input.
   static Result<EventCursor> parse(std::string_view text);
-  // Empty for the default one.
+  // Returns the cursor as text, which is empty for the default cursor.
   std::string text() const;
 
-  std::uint64_t epoch = 0;     // Differs for each run of a node.
-  std::uint64_t sequence = 0;  // Of the last change that was read.
-  std::uint32_t listing = 0;   // Where a listing goes on, or 0.
+  std::uint64_t epoch = 0;     // Changes each time the node starts.
+  std::uint64_t sequence = 0;  // The number of the last change that was read.
+  std::uint32_t listing = 0;   // The position at which a listing resumes, or 0.
 };
 
 inline constexpr std::chrono::seconds kMaxEventWait{60};
 
 struct EventOptions {
-  // At the start and after each gap, list all that is stored, among the changes.
+  // Lists all stored objects at the start and after each gap, interleaved with the changes.
   bool resync = false;
-  // How long to wait for a change, up to kMaxEventWait. It is not charged to the timeout.
+  // How long to wait for a change, up to kMaxEventWait. It does not count against the timeout.
   std::chrono::milliseconds wait{0};
 };
 

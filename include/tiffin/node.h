@@ -1,4 +1,5 @@
-// The store itself. `tiffin serve` runs one; a program can run the same one inside itself.
+// A node is the server that owns a store. `tiffin serve` runs one, and a program can embed the same
+// node in its own process.
 #pragma once
 
 #include <chrono>
@@ -23,18 +24,18 @@ class NumaSystem;
 }
 
 enum class DiskIo : std::uint8_t {
-  kAuto,      // io_uring and O_DIRECT, or whatever must stand in for either.
-  kThreads,   // A pool of threads in place of io_uring.
-  kBuffered,  // The pool, through the page cache.
+  kAuto,      // io_uring and O_DIRECT, with a fallback for whichever is unavailable.
+  kThreads,   // A thread pool instead of io_uring.
+  kBuffered,  // A thread pool, and the page cache instead of O_DIRECT.
 };
 
-// "auto", "threads" or "buffered".
+// Parses "auto", "threads" or "buffered". Fails with kInvalidArgument on other input.
 Result<DiskIo> parse_disk_io(std::string_view name);
 
 struct DiskOptions {
-  std::string folder;  // Made if need be. One for each drive.
+  std::string folder;  // Created if missing. Use one folder per drive.
   std::uint64_t size_bytes = 0;
-  std::uint64_t write_budget_bytes = 0;  // For each day, in UTC. 0 is no limit.
+  std::uint64_t write_budget_bytes = 0;  // The most bytes to write per UTC day. 0 means no limit.
   DiskIo io = DiskIo::kAuto;
 };
 
@@ -43,55 +44,63 @@ inline constexpr std::size_t kMaxDisks = 64;
 enum class Transport : std::uint8_t { kTcp, kUcx };
 
 struct EtcdOptions {
-  std::vector<std::string> urls;  // None: the node stands alone.
-  // For https. Without `ca_file`, the system's authorities count.
+  std::vector<std::string> urls;  // If empty, the node joins no cluster.
+  // TLS files for https URLs. Without `ca_file`, the system's certificate authorities are trusted.
   std::string ca_file;
   std::string cert_file;
   std::string key_file;
-  // In place of those three: a certificate and its key, in PEM, that both ends present. No other
-  // certificate is trusted, and the host's name is not checked.
+  // An alternative to the three files: a certificate and its key, in PEM, that both ends present.
+  // No other certificate is trusted, and the host name is not checked.
   std::string shared_certificate;
-  // For an etcd with users and roles.
+  // Credentials, if etcd has authentication enabled.
   std::string user;
   std::string password;
-  bool allow_plaintext = false;  // Otherwise an http URL must lead to loopback.
-  std::string name = "etcd";     // What errors call it.
+  bool allow_plaintext = false;  // If false, http URLs are allowed only on loopback.
+  std::string name = "etcd";     // The service's name in error messages.
 };
 
-// What a node does if its disks were last in another cluster, or the roster has no note of them.
+// What a node does if its disks last belonged to another cluster, or if etcd has no node record for
+// them.
 enum class ForceJoin : std::uint8_t {
-  kNever,  // The start fails, and changes nothing.
-  kHide,   // It hides the hard pins and drops the rest.
-  kKeep,   // It serves all, as a disk does that joins for the first time.
+  kNever,  // Fail to start, and change nothing.
+  kHide,   // Hide the hard-pinned values and drop the rest.
+  kKeep,   // Serve all values, as for disks that join a cluster for the first time.
 };
 
-// docs/cluster.md explains these.
+// Network and cluster settings. docs/cluster.md explains them.
 struct NetworkOptions {
+  // Returns whether the node is configured to join a cluster.
   bool is_pooled() const { return !etcd.urls.empty(); }
 
-  std::string listen;     // HOST:PORT. Empty: a free port on loopback in a cluster, or else none.
-  std::string advertise;  // What the others dial, if not `listen`.
-  // Needed beyond loopback, unless `insecure`. Empty on loopback: the user's default token.
+  // The HOST:PORT to listen on. If empty, a node in a cluster picks a free port on loopback, and
+  // any other node does not listen on the network.
+  std::string listen;
+  std::string advertise;  // The address that other nodes connect to, if it is not `listen`.
+  // The secret that authenticates connections. Required beyond loopback, unless `insecure` is set.
+  // On loopback, an empty token selects the user's default one.
   std::string token;
-  bool insecure = false;  // Beyond loopback and with no token, anyone may connect, in clear.
-  bool tls = false;       // Encrypts on loopback too.
+  // Allows listening beyond loopback without a token. Anyone can then connect, unencrypted.
+  bool insecure = false;
+  bool tls = false;  // Encrypts loopback connections too.
   Transport transport = Transport::kTcp;
   EtcdOptions etcd;
-  std::string cluster = "default";   // Tells apart the clusters that share an etcd.
-  std::string host;                  // Replicas avoid sharing one. Empty: the host's name.
-  std::string label;                 // What other programs call this node, for the roster.
-  std::chrono::seconds liveness{5};  // A node that is silent for so long is expelled.
+  std::string cluster = "default";  // Distinguishes clusters that share an etcd.
+  // Replicas are placed on nodes with different hosts if possible. Defaults to the host name.
+  std::string host;
+  std::string label;  // A name for this node that other programs can find in the membership.
+  // A node that does not respond for this long is removed from the membership.
+  std::chrono::seconds liveness{5};
   ForceJoin force_join = ForceJoin::kNever;
-  // Links beyond loopback are not encrypted, where the other end allows that too. UCX needs it.
+  // Leaves connections beyond loopback unencrypted if the peer allows it too. UCX requires this.
   bool plaintext = false;
 };
 
 enum class Eviction : std::uint8_t {
-  kAdaptive,  // Learns which objects are used again, and when.
+  kAdaptive,  // Learns which objects are reused, and after how long.
   kLru,
 };
 
-// "adaptive" or "lru".
+// Parses "adaptive" or "lru". Fails with kInvalidArgument on other input.
 Result<Eviction> parse_eviction(std::string_view name);
 
 inline constexpr std::size_t kMaxQuotas = 256;
@@ -99,52 +108,56 @@ inline constexpr std::size_t kMaxQuotas = 256;
 struct NodeOptions {
   std::uint64_t memory_bytes = std::uint64_t{1} << 30;
   std::vector<DiskOptions> disks;
-  // Empty: a private address that leaves no file, open to processes of the same user.
+  // The path of the Unix socket. If empty, the node uses a private address that creates no file and
+  // is open to processes of the same user.
   std::string socket_path;
-  // Whoever may open the socket can read and spoil everything in the store.
+  // The socket's permissions. Anyone who can open it can read and corrupt the whole store.
   unsigned socket_mode = 0600;
-  // Beyond this many objects the node evicts, however much memory is free. 0 chooses it from
-  // `memory_bytes` and the memory that the host has left.
+  // The node evicts when it has more objects than this, even if memory is free. 0 derives the limit
+  // from `memory_bytes` and the host's available memory.
   std::uint64_t max_objects = 0;
-  // For so long after a read or an existence check, a key is not evicted and refuses an unforced
-  // remove. Up to kMaxSoftPinTtl. It serves callers that take no leases of their own.
+  // For this long after a read or an existence check, a key is neither evicted nor removed without
+  // `force`. At most kMaxSoftPinTtl. Meant for callers that do not take leases themselves.
   std::chrono::milliseconds lookup_lease{0};
   Eviction eviction = Eviction::kAdaptive;
-  bool evict_soft_pins = true;  // If false, a soft pin protects like a hard one until it ends.
-  bool evict_from_disk = true;  // If false, a full disk keeps what it has and takes no more.
-  // By namespace: the most bytes of values that it may have here, in memory and on disk together.
+  bool evict_soft_pins = true;  // If false, a soft pin acts as a hard pin until it expires.
+  bool evict_from_disk = true;  // If false, a full disk keeps its contents and accepts no more.
+  // For each namespace, the most bytes of values on this node, in memory and on disk together.
   std::map<std::string, std::uint64_t> quotas;
-  // Takes all of the arena from this NUMA node. Without it, the arena has a segment on each.
+  // Allocates all memory on this NUMA node. If unset, the memory has a segment on each NUMA node.
   std::optional<unsigned> numa_node;
-  // A file to which requests are added, as hashes, for `tiffin replay`; until it has so many bytes.
+  // Requests are appended to this file with hashed keys, for `tiffin replay`, until the file
+  // reaches `max_trace_bytes`.
   std::string trace_path;
   std::uint64_t max_trace_bytes = std::uint64_t{1} << 30;
   NetworkOptions network;
-  // Receives the process's log messages while the node runs, on any thread. It must not call
-  // Tiffin.
+  // Receives the process's log messages while the node runs. It may be called on any thread, and
+  // must not call into Tiffin.
   std::function<void(std::string_view)> log;
-  // Stands in for the real files, in tests. It must outlive the node.
+  // Replaces the real file system in tests. It must outlive the node.
   disk::FileSystem* file_system = nullptr;
-  // Stands in for the host's NUMA nodes, in tests. It must outlive the node.
+  // Replaces the host's NUMA nodes in tests. It must outlive the node.
   const memory::NumaSystem* numa_system = nullptr;
 };
 
-// Serves on a thread of its own until it is destroyed, which flushes the disks. In a forked child
-// it is inert, and the parent's node serves on.
+// A running node, which serves on its own threads. Copies refer to the same node, and destroying
+// the last copy stops it and flushes its disks. In a forked child the object does nothing, and the
+// parent's node keeps serving.
 class Node {
  public:
-  // Returns once clients can connect. Fails if the host or the cgroup lacks the memory, or if
-  // another node has the socket or a folder.
+  // Starts a node, and blocks until clients can connect. Fails if an option is invalid, if the host
+  // or the cgroup has too little memory, or if another node uses the socket or a disk folder.
   static Result<Node> start(NodeOptions options);
 
-  // Stops serving and flushes, as the destructor does. In a cluster, the hard pins that no disk
-  // here has go to other nodes first. Fails if a hard pin is lost, unless the node is private:
-  // alone, with no disk and no `socket_path`. For one thread.
+  // Stops serving and blocks until the disks are flushed, like the destructor, but reports errors.
+  // In a cluster, hard-pinned values that are on no local disk first move to other nodes. Fails if
+  // a hard-pinned value is lost, unless the node has no cluster, no disk and no `socket_path`. Not
+  // thread-safe.
   Status stop() const;
 
-  // For Client::connect.
+  // Returns the address to pass to Client::connect().
   const std::string& address() const;
-  // "tcp://HOST:PORT", or empty if it does not listen on the network.
+  // Returns "tcp://HOST:PORT", or an empty string if the node does not listen on the network.
   std::string network_address() const;
 
  private:

@@ -1,4 +1,5 @@
-// Failures are values. Nothing in the library throws, except std::bad_alloc.
+// The types through which calls report errors. The library throws no exception except
+// std::bad_alloc.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +13,11 @@ namespace tiffin {
 
 enum class Code : std::uint8_t {
   kInvalidArgument = 1,  // The call can never succeed as written.
-  kStoreFull,            // Everything in the store was held until the deadline.
+  kStoreFull,            // The store stayed full, and nothing in it could be evicted.
   kTimeout,              // The deadline passed. A write may or may not have taken effect.
-  kUnavailable,          // No node, or no resources. The next call connects again.
-  kLeased,               // An unforced remove met a lease.
-  kCancelled,            // The caller stopped the call, or closed the client.
+  kUnavailable,          // The node or a resource is unavailable. The next call reconnects.
+  kLeased,               // The key is leased, and the remove was not forced.
+  kCancelled,            // The caller cancelled the call or closed the client.
 };
 
 struct Error {
@@ -24,7 +25,7 @@ struct Error {
   std::string message;  // Names the cause and the remedy.
 };
 
-// A value or an error. Ask ok() before taking either.
+// Holds either a value or an error. Check ok() before accessing either one.
 template <class T>
 class [[nodiscard]] Result {
  public:
@@ -47,10 +48,10 @@ class [[nodiscard]] Result {
   std::variant<T, Error> state_;
 };
 
-// `return {};` is success.
+// The result of a call that has no value. `return {};` reports success.
 using Status = Result<std::monostate>;
 
-// One result per key, in the order given. The outer error means that the call as a whole failed.
+// One result per key, in the order of the keys. An outer error means that the whole call failed.
 template <class T>
 using Batch = Result<std::vector<Result<T>>>;
 

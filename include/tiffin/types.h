@@ -1,4 +1,4 @@
-// The vocabulary that clients and nodes share, and every bound on it.
+// The basic types that clients and nodes share, and the limits on keys, batches and timeouts.
 #pragma once
 
 #include <chrono>
@@ -23,19 +23,21 @@ inline constexpr std::chrono::hours kMaxSoftPinTtl{24 * 365};
 inline constexpr std::chrono::hours kMaxLeaseTtl{1};
 inline constexpr std::chrono::minutes kDefaultSoftPinTtl{30};
 
+// How strongly a value is protected from eviction.
 enum class Pin : std::uint8_t {
   kNone,
   kSoft,  // Evicted last, until its time to live ends.
   kHard,  // Never evicted.
 };
 
-// The two kinds have separate key spaces.
+// Each kind has its own keys: equal bytes under different kinds name different objects.
 enum class KeyKind : std::uint8_t {
-  kNamed,  // The caller's key; its value may be replaced.
-  kBlock,  // Content-addressed: immutable, and may extend a parent block.
+  kNamed,  // A key that the caller chooses. Its value may be replaced.
+  kBlock,  // A content-addressed key. Its value is immutable and may have a parent block.
 };
 
-// Memory owned by the caller: `runs` stretches of `run_bytes`, each `stride` bytes after the last.
+// A strided region of the caller's memory: `runs` contiguous runs of `run_bytes` bytes, each
+// starting `stride` bytes after the start of the previous one.
 template <class Byte>
 struct BasicRegion {
   Byte* data = nullptr;
@@ -48,12 +50,14 @@ struct BasicRegion {
 using Source = BasicRegion<const std::byte>;
 using Target = BasicRegion<std::byte>;
 
+// Returns a region that refers to a contiguous range, such as a vector. Nothing is copied.
 template <class Range>
 Source source_of(const Range& contiguous) {
   const auto bytes = std::as_bytes(std::span(contiguous));
   return {bytes.data(), bytes.size()};
 }
 
+// Like source_of(), for memory that a call writes to.
 template <class Range>
 Target target_of(Range& contiguous) {
   const auto bytes = std::as_writable_bytes(std::span(contiguous));
@@ -66,7 +70,7 @@ struct Axis {
   std::ptrdiff_t stride;
 };
 
-// Lets any client of the same node read under a lease.
+// Identifies a lease. Any client of the same node can pass it to a read.
 enum class LeaseId : std::uint64_t { kNone = 0 };
 
 struct ObjectInfo {
@@ -75,20 +79,20 @@ struct ObjectInfo {
   Pin pin = Pin::kNone;
 };
 
-// One copy of a value.
+// One replica of a value.
 struct CopyInfo {
-  std::string node;  // HOST:PORT. Empty if it does not listen on the network.
+  std::string node;  // HOST:PORT, or empty if the node does not listen on the network.
   std::uint64_t size = 0;
   Pin pin = Pin::kNone;
   bool in_memory = true;
 };
 
-// One node of a cluster. The figures are 0 if it did not answer.
+// One node of a cluster. The counts are 0 if the node did not respond.
 struct NodeInfo {
   std::string address;
   std::string host;
   std::string release;
-  std::string health;  // docs/cluster.md lists the words.
+  std::string health;  // docs/cluster.md lists the possible values.
   std::uint64_t objects = 0;
   std::uint64_t memory_used_bytes = 0;
   std::uint64_t memory_capacity_bytes = 0;
@@ -101,10 +105,10 @@ struct DrainProgress {
   std::uint64_t objects_left = 0;
   std::uint64_t objects_moved = 0;
   std::uint64_t bytes_moved = 0;
-  std::string obstacle;  // Why the last pass moved nothing, if it did.
+  std::string obstacle;  // Why the last pass moved nothing; otherwise empty.
 };
 
-// The names are listed in docs/monitoring.md.
+// A node's statistics by name. docs/monitoring.md lists the names.
 using Stats = std::map<std::string, std::variant<std::uint64_t, std::string>>;
 
 }  // namespace tiffin

@@ -1,4 +1,4 @@
-// Which of a prompt's blocks a store has.
+// Looks up which of a prompt's blocks the store has, and caches the results for one call.
 #pragma once
 
 #include <cstdint>
@@ -11,35 +11,35 @@
 
 namespace tiffin::kv {
 
-// Looks blocks up a stretch at a time, when first asked about one. So a short hit costs little
-// however long the prompt is, and a window costs no more than its length.
-class Census {
+// Looks up blocks lazily, a batch at a time. A short hit is therefore cheap however long the prompt
+// is, and the cost for a sliding window depends only on the window's length.
+class PresenceCache {
  public:
-  // Counts a block only if every shard has it. The arguments must outlive this.
-  Census(const client::Call& call, const Chains& chains);
-  // Asks about this rank's shards alone, and counts the groups of other stages as present.
-  Census(const client::Call& call, const Chains& chains, const Pages::State& rank);
+  // A block is present only if all of its shards are. The arguments must outlive the cache.
+  PresenceCache(const client::Call& call, const PrefixHashes& hashes);
+  // Looks up only this rank's shards, and treats the groups of other stages as present.
+  PresenceCache(const client::Call& call, const PrefixHashes& hashes, const Pages::State& rank);
 
   bool has(std::size_t group, std::uint64_t block) {
-    if (!groups_[group].blocks[block]) look_around(group, block);
-    return index::is_hit(groups_[group].blocks[block].value_or(Fate::kAbsent));
+    if (!groups_[group].blocks[block]) look_up_batch(group, block);
+    return index::is_hit(groups_[group].blocks[block].value_or(LookupResult::kAbsent));
   }
-  // A failed look-up finds nothing, and is reported here.
+  // Returns the first lookup error. The blocks of a failed lookup count as absent.
   Status status() const { return status_; }
 
-  // The keys of these blocks on the shards in question.
+  // Returns the keys of these blocks, on every shard that this cache looks up.
   std::vector<Digest> keys(std::span<const Move> moves) const;
-  // Starts reading those blocks that the range needs and that were seen on disk.
+  // Starts reading the blocks that `bounds` needs and that lookups found on disk.
   void read_ahead(Bounds bounds) const;
-  // Counts the tokens of `asked`, and the keys and bytes that it needs beyond the hit. The hit ends
-  // at `found`, and what lies after `delivered` was lost on its way.
-  void count(Bounds asked, std::uint64_t found, std::uint64_t delivered, index::Tally& counts);
+  // Adds the tokens of `requested` to `counts`, along with the keys and bytes that missed. The hit
+  // ends at token `found`. Tokens from `delivered` to `found` were lost during the load.
+  void count(Bounds requested, std::uint64_t found, std::uint64_t delivered, index::Tally& counts);
 
  private:
-  using Fate = index::Fate;
-  struct OfGroup {
+  using LookupResult = index::Fate;
+  struct GroupState {
     std::vector<KeyMaker> shards;
-    std::vector<std::optional<Fate>> blocks;  // Nothing until it has been looked up.
+    std::vector<std::optional<LookupResult>> blocks;  // Unset until the block is looked up.
   };
   struct OnDisk {
     std::size_t group;
@@ -47,11 +47,11 @@ class Census {
     index::Slot slot;
   };
 
-  void look_around(std::size_t group, std::uint64_t block);
+  void look_up_batch(std::size_t group, std::uint64_t block);
 
   const client::Call& call_;
-  const Chains& chains_;
-  std::vector<OfGroup> groups_;
+  const PrefixHashes& hashes_;
+  std::vector<GroupState> groups_;
   std::vector<OnDisk> on_disk_;
   Status status_;
 };

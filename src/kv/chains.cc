@@ -14,8 +14,8 @@ Result<std::vector<Media>> sorted_media(std::vector<Media> media, std::uint64_t 
     if (item.id.empty()) return invalid("a media item has no id; give a digest of its content");
     if (item.length == 0 || item.offset >= tokens) {
       return invalid(
-          "media '{}' covers {} tokens from {}, and none of the prompt's {}; give the "
-          "range of its placeholders",
+          "media '{}' has length {} and offset {}, so it covers none of the prompt's {} tokens; "
+          "give the range of its placeholders",
           printable(item.id), item.length, item.offset, tokens);
     }
   }
@@ -26,26 +26,26 @@ Result<std::vector<Media>> sorted_media(std::vector<Media> media, std::uint64_t 
 
 }  // namespace
 
-Result<Chains> Chains::create(const Layout& layout, std::span<const Token> tokens,
-                              const Context& context, KnownLinks* known) {
+Result<PrefixHashes> PrefixHashes::create(const Layout& layout, std::span<const Token> tokens,
+                                          const Context& context, BlockHashCache* cache) {
   TIFFIN_LET(media, sorted_media(context.media, tokens.size()));
-  Chains made(layout);
-  made.media_ = std::move(media);
-  made.root_ = Digester()
-                   .add('Y', layout.digest())
-                   .add('a', context.adapter)
-                   .add('s', context.salt)
-                   .finish();
+  PrefixHashes result(layout);
+  result.media_ = std::move(media);
+  result.root_ = Digester()
+                     .add('Y', layout.digest())
+                     .add('a', context.adapter)
+                     .add('s', context.salt)
+                     .finish();
   for (const Group& group : layout.groups()) {
-    const auto same = std::ranges::find(made.chains_, group.block_tokens, &Chain::block_tokens);
-    made.chain_of_group_.push_back(static_cast<std::size_t>(same - made.chains_.begin()));
-    if (same == made.chains_.end()) made.chains_.push_back({group.block_tokens, {}, {}});
+    const auto same = std::ranges::find(result.chains_, group.block_tokens, &Chain::block_tokens);
+    result.chain_of_group_.push_back(static_cast<std::size_t>(same - result.chains_.begin()));
+    if (same == result.chains_.end()) result.chains_.push_back({group.block_tokens, {}, {}});
   }
-  TIFFIN_TRY(made.extend(tokens, known));
-  return made;
+  TIFFIN_TRY(result.extend(tokens, cache));
+  return result;
 }
 
-Status Chains::extend(std::span<const Token> tokens, KnownLinks* known) {
+Status PrefixHashes::extend(std::span<const Token> tokens, BlockHashCache* cache) {
   if (tokens_ + tokens.size() > kMaxPromptTokens) {
     return invalid("the prompt has {} tokens and the limit is {}", tokens_ + tokens.size(),
                    kMaxPromptTokens);
@@ -53,12 +53,12 @@ Status Chains::extend(std::span<const Token> tokens, KnownLinks* known) {
   tokens_ += tokens.size();
   Digester digester;
   for (Chain& chain : chains_) {
-    if (chain.links.empty()) chain.links.reserve(tokens_ / chain.block_tokens);
+    if (chain.block_hashes.empty()) chain.block_hashes.reserve(tokens_ / chain.block_tokens);
     std::span<const Token> rest = tokens;
     while (chain.tail.size() + rest.size() >= chain.block_tokens) {
       const std::span<const Token> part = rest.first(chain.block_tokens - chain.tail.size());
       if (!chain.tail.empty()) chain.tail.insert(chain.tail.end(), part.begin(), part.end());
-      add_link(chain, chain.tail.empty() ? part : chain.tail, known, digester);
+      append_hash(chain, chain.tail.empty() ? part : chain.tail, cache, digester);
       chain.tail.clear();
       rest = rest.subspan(part.size());
     }
@@ -67,33 +67,33 @@ Status Chains::extend(std::span<const Token> tokens, KnownLinks* known) {
   return {};
 }
 
-void Chains::truncate(std::span<const Token> kept) {
+void PrefixHashes::truncate(std::span<const Token> kept) {
   tokens_ = kept.size();
   media_.resize(media_.size() - media_from(tokens_).size());
   for (Chain& chain : chains_) {
-    chain.links.resize(tokens_ / chain.block_tokens);
+    chain.block_hashes.resize(tokens_ / chain.block_tokens);
     const std::span<const Token> tail = kept.last(tokens_ % chain.block_tokens);
     chain.tail.assign(tail.begin(), tail.end());
   }
 }
 
-std::span<const Media> Chains::media_from(std::uint64_t token) const {
+std::span<const Media> PrefixHashes::media_from(std::uint64_t token) const {
   return {std::ranges::lower_bound(media_, token, {}, &Media::offset), media_.end()};
 }
 
-std::uint64_t Chains::next_media(std::uint64_t token) const {
+std::uint64_t PrefixHashes::next_media(std::uint64_t token) const {
   const std::span<const Media> later = media_from(token);
   return later.empty() ? UINT64_MAX : later[0].offset;
 }
 
-// Media enter the chain in the block where they start, which carries them into all later ones.
-void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* known,
-                      Digester& digester) const {
-  const std::uint64_t start = chain.links.size() * chain.block_tokens;
-  const Digest& parent = chain.links.empty() ? root_ : chain.links.back();
-  if (known != nullptr && next_media(start) >= start + chain.block_tokens) {
-    if (const Digest* link = known->find(chain.links.size(), parent, block)) {
-      chain.links.push_back(*link);
+// A media item is hashed into the block where it starts. Chaining carries it into all later blocks.
+void PrefixHashes::append_hash(Chain& chain, std::span<const Token> block, BlockHashCache* cache,
+                               Digester& digester) const {
+  const std::uint64_t start = chain.block_hashes.size() * chain.block_tokens;
+  const Digest& parent = chain.block_hashes.empty() ? root_ : chain.block_hashes.back();
+  if (cache != nullptr && next_media(start) >= start + chain.block_tokens) {
+    if (const Digest* block_hash = cache->find(chain.block_hashes.size(), parent, block)) {
+      chain.block_hashes.push_back(*block_hash);
       return;
     }
   }
@@ -102,11 +102,12 @@ void Chains::add_link(Chain& chain, std::span<const Token> block, KnownLinks* kn
     if (item.offset >= start + chain.block_tokens) break;
     digester.add('m', item.id).add('o', item.offset).add('l', item.length);
   }
-  chain.links.push_back(digester.finish());
+  chain.block_hashes.push_back(digester.finish());
 }
 
 KeyMaker::KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard)
-    : part_(Digester().add('Y', layout.digest()).add('g', group).add('h', shard).finish()) {}
+    : group_digest_(Digester().add('Y', layout.digest()).add('g', group).add('h', shard).finish()) {
+}
 
 std::vector<std::string_view> as_keys(std::span<const Digest> digests) {
   std::vector<std::string_view> keys(digests.size());

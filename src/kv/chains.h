@@ -1,4 +1,5 @@
-// The digests that name each prefix of some tokens. docs/formats.md specifies them.
+// Computes the chained block hashes of a token sequence, and block keys from those hashes.
+// docs/formats.md specifies both, and calls a block hash a "link".
 #pragma once
 
 #include <array>
@@ -15,83 +16,84 @@ namespace tiffin::kv {
 
 class Digester;
 
-// Something that may know a block's link already, from having seen the same tokens after the same
-// parent. Comparing tokens costs much less than hashing them.
-class KnownLinks {
+// Supplies the hash of a block that was seen before with the same tokens and parent. Comparing
+// tokens is much cheaper than hashing them.
+class BlockHashCache {
  public:
-  virtual ~KnownLinks() = default;
-  // Asked in order, for the blocks in which no media item starts. Null if it is not known.
+  virtual ~BlockHashCache() = default;
+  // Returns the block's hash, or null if it is not cached. Called in block order, and only for
+  // blocks in which no media item starts.
   virtual const Digest* find(std::uint64_t block, const Digest& parent,
                              std::span<const Token> tokens) = 0;
 };
 
-// One chain for each distinct block size of a layout.
-class Chains {
+// The block hashes of a token sequence, with one chain for each distinct block size in the layout.
+class PrefixHashes {
  public:
-  static Result<Chains> create(const Layout& layout, std::span<const Token> tokens,
-                               const Context& context, KnownLinks* known = nullptr);
+  static Result<PrefixHashes> create(const Layout& layout, std::span<const Token> tokens,
+                                     const Context& context, BlockHashCache* cache = nullptr);
 
-  Status extend(std::span<const Token> tokens, KnownLinks* known = nullptr);
-  // `kept` is the tokens that stay, all of them.
+  Status extend(std::span<const Token> tokens, BlockHashCache* cache = nullptr);
+  // Shortens the sequence to `kept`, which must be a prefix of its tokens.
   void truncate(std::span<const Token> kept);
 
   const Layout& layout() const { return layout_; }
   std::uint64_t tokens() const { return tokens_; }
-  // One for each whole block.
-  std::span<const Digest> links(std::size_t group) const {
-    return chains_[chain_of_group_[group]].links;
+  // Returns one hash for each full block.
+  std::span<const Digest> block_hashes(std::size_t group) const {
+    return chains_[chain_of_group_[group]].block_hashes;
   }
-  const Digest& link_before(std::size_t group, std::uint64_t block) const {
-    return block > 0 ? links(group)[block - 1] : root_;
+  const Digest& parent_hash(std::size_t group, std::uint64_t block) const {
+    return block > 0 ? block_hashes(group)[block - 1] : root_;
   }
   Move move(std::size_t group, std::uint64_t block, PageId page) const {
-    return {links(group)[block], link_before(group, block), static_cast<std::uint32_t>(group),
-            static_cast<std::uint32_t>(block), page};
+    return {block_hashes(group)[block], parent_hash(group, block),
+            static_cast<std::uint32_t>(group), static_cast<std::uint32_t>(block), page};
   }
-  // Where the first media item at or after `token` starts, or UINT64_MAX.
+  // Returns the offset of the first media item that starts at or after `token`, or UINT64_MAX.
   std::uint64_t next_media(std::uint64_t token) const;
 
  private:
   struct Chain {
     std::uint64_t block_tokens;
-    std::vector<Digest> links;
-    std::vector<Token> tail;  // After the last whole block.
+    std::vector<Digest> block_hashes;
+    std::vector<Token> tail;  // The tokens after the last full block.
   };
 
-  explicit Chains(Layout layout) : layout_(std::move(layout)) {}
+  explicit PrefixHashes(Layout layout) : layout_(std::move(layout)) {}
   std::span<const Media> media_from(std::uint64_t token) const;
-  void add_link(Chain& chain, std::span<const Token> block, KnownLinks* known,
-                Digester& digester) const;
+  void append_hash(Chain& chain, std::span<const Token> block, BlockHashCache* cache,
+                   Digester& digester) const;
 
   Layout layout_;
   Digest root_{};
-  std::vector<Media> media_;  // By offset.
+  std::vector<Media> media_;  // Sorted by offset.
   std::uint64_t tokens_ = 0;
   std::vector<Chain> chains_;
   std::vector<std::size_t> chain_of_group_;
 };
 
-// Turns links into the keys of one group on one shard. Mixing by XOR is as strong as another
-// digest, since both sides are digests, and it makes further groups and shards free.
+// Converts block hashes into the keys of one group on one shard. Both operands are digests, so XOR
+// is as strong as hashing again, and more groups and shards cost no more hashing.
 class KeyMaker {
  public:
   KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard);
 
-  Digest operator()(const Digest& link) const {
+  Digest operator()(const Digest& block_hash) const {
     using Words = std::array<std::uint64_t, 2>;
-    const auto one = std::bit_cast<Words>(link);
-    const auto other = std::bit_cast<Words>(part_);
-    return std::bit_cast<Digest>(Words{one[0] ^ other[0], one[1] ^ other[1]});
+    const auto left = std::bit_cast<Words>(block_hash);
+    const auto right = std::bit_cast<Words>(group_digest_);
+    return std::bit_cast<Digest>(Words{left[0] ^ right[0], left[1] ^ right[1]});
   }
 
  private:
-  Digest part_;
+  Digest group_digest_;
 };
 
-// Views that a client's calls take. `digests` must outlive them.
+// Returns the digests as keys for client calls. `digests` must outlive the result.
 std::vector<std::string_view> as_keys(std::span<const Digest> digests);
 
-// Any 8 bytes of a digest are as good as a hash of it.
+// A digest is uniformly distributed, so its first 8 bytes serve as its hash.
 struct DigestHash {
   std::size_t operator()(const Digest& digest) const noexcept {
     std::size_t word = 0;

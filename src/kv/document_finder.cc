@@ -1,3 +1,4 @@
+// Implements DocumentFinder with a rolling hash.
 #include <algorithm>
 #include <random>
 
@@ -17,11 +18,11 @@ std::uint64_t multiply_add(std::uint64_t left, std::uint64_t right, std::uint64_
   return folded >= kModulus ? folded - kModulus : folded;
 }
 
-// Polynomial hashes of any stretch, in constant time. The base is random, so no input can be made
-// to collide.
-class StretchHashes {
+// Computes the polynomial hash of any token range in constant time. The base is random, so an
+// attacker cannot construct colliding inputs.
+class RangeHashes {
  public:
-  StretchHashes(std::span<const Token> tokens, std::uint64_t base) : prefixes_{0}, powers_{1} {
+  RangeHashes(std::span<const Token> tokens, std::uint64_t base) : prefixes_{0}, powers_{1} {
     for (const Token token : tokens) {
       prefixes_.push_back(multiply_add(prefixes_.back(), base, std::uint64_t{token} + 1));
       powers_.push_back(multiply_add(powers_.back(), base, 0));
@@ -47,16 +48,16 @@ DocumentFinder::DocumentFinder() {
 
 Result<std::uint64_t> DocumentFinder::add(std::span<const Token> tokens) {
   if (tokens.empty()) return invalid("the document is empty; give at least one token");
-  const StretchHashes hash(tokens, base_);
+  const RangeHashes hash(tokens, base_);
   const auto [entry, is_new] =
       documents_.try_emplace(hash(0, tokens.size()), tokens.begin(), tokens.end());
   if (!std::ranges::equal(entry->second, tokens)) {
     return invalid("the document has the hash of another; add it to a new finder");
   }
   for (std::size_t length = 1; is_new && length <= tokens.size(); length *= 2) {
-    Opening& opening = openings_[hash(0, length)];
-    ++opening.documents;
-    if (tokens.size() < 2 * length) ++opening.lengths[tokens.size()];
+    PrefixGroup& group = prefix_groups_[hash(0, length)];
+    ++group.documents;
+    if (tokens.size() < 2 * length) ++group.lengths[tokens.size()];
   }
   return entry->first;
 }
@@ -65,29 +66,29 @@ void DocumentFinder::remove(std::uint64_t id) {
   const auto entry = documents_.extract(id);
   if (entry.empty()) return;
   const std::size_t size = entry.mapped().size();
-  const StretchHashes hash(entry.mapped(), base_);
+  const RangeHashes hash(entry.mapped(), base_);
   for (std::size_t length = 1; length <= size; length *= 2) {
-    Opening& opening = openings_.at(hash(0, length));
-    if (size < 2 * length && --opening.lengths.at(size) == 0) opening.lengths.erase(size);
-    if (--opening.documents == 0) openings_.erase(hash(0, length));
+    PrefixGroup& group = prefix_groups_.at(hash(0, length));
+    if (size < 2 * length && --group.lengths.at(size) == 0) group.lengths.erase(size);
+    if (--group.documents == 0) prefix_groups_.erase(hash(0, length));
   }
 }
 
 std::vector<DocumentFinder::Found> DocumentFinder::find(std::span<const Token> prompt) const {
-  const StretchHashes hash(prompt, base_);
+  const RangeHashes hash(prompt, base_);
   std::size_t lookups_left = kLookupsPerToken * prompt.size();
   const auto look_up = [&](const auto& map, std::size_t start, std::size_t length) {
     if (lookups_left == 0 || length > prompt.size() - start) return map.end();
     --lookups_left;
     return map.find(hash(start, length));
   };
-  std::vector<const Opening*> path;
+  std::vector<const PrefixGroup*> path;
   const auto longest_at = [&](std::size_t start) {
     path.clear();
     for (std::size_t length = 1;; length *= 2) {
-      const auto opening = look_up(openings_, start, length);
-      if (opening == openings_.end()) break;
-      path.push_back(&opening->second);
+      const auto group = look_up(prefix_groups_, start, length);
+      if (group == prefix_groups_.end()) break;
+      path.push_back(&group->second);
     }
     for (; !path.empty(); path.pop_back()) {
       const auto& lengths = path.back()->lengths;

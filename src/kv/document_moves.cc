@@ -12,7 +12,7 @@
 namespace tiffin::kv {
 namespace {
 
-// The plan for this much stays in the cache.
+// The copy plan for this many bytes fits in the CPU cache.
 constexpr std::uint64_t kPlanBytes = 32 * kMiB;
 
 Status check_page_tables(const DocumentPages::State& pages, PageTables tables, std::uint64_t start,
@@ -30,14 +30,14 @@ Status check_page_tables(const DocumentPages::State& pages, PageTables tables, s
       return invalid("page table {} is missing, or does not reach token {}; extend it",
                      tensor.table, stop);
     }
-    std::vector<bool> named(page_count);
-    for (std::uint64_t at = start / tensor.page_tokens(); at < end; ++at) {
-      const PageId page = tables[tensor.table][at];
-      if (page >= page_count || named[page]) {
+    std::vector<bool> is_listed(page_count);
+    for (std::uint64_t i = start / tensor.page_tokens(); i < end; ++i) {
+      const PageId page = tables[tensor.table][i];
+      if (page >= page_count || is_listed[page]) {
         return invalid("page table {} names page {} of {}; give each block a page of its own",
                        tensor.table, page, page_count);
       }
-      named[page] = true;
+      is_listed[page] = true;
     }
   }
   return {};
@@ -55,11 +55,13 @@ Result<WantedChunks> chunks_within(std::span<const Placement> placements,
   for (std::size_t number = 0; number < placements.size(); ++number) {
     const Document& document = placements[number].document;
     const std::uint64_t position = placements[number].position;
-    const std::uint64_t turned_to = placements[number].turned_to.value_or(position);
-    if (position < end || std::max(position, turned_to) > kMaxPromptTokens ||
+    const std::uint64_t rope_position = placements[number].turned_to.value_or(position);
+    if (position < end || std::max(position, rope_position) > kMaxPromptTokens ||
         document.tokens > kMaxPromptTokens - position) {
-      return invalid("a document is at token {}; give them in order, without overlap, within {}",
-                     position, kMaxPromptTokens);
+      return invalid(
+          "a document cannot be placed at token {}; give the documents in order, without overlap, "
+          "and within {} tokens",
+          position, kMaxPromptTokens);
     }
     end = position + document.tokens;
     std::uint64_t first = 0;
@@ -69,7 +71,7 @@ Result<WantedChunks> chunks_within(std::span<const Placement> placements,
       const std::uint64_t stop = std::min(position + first + tokens, transfer.stop.value_or(end));
       if (start < stop) {
         wanted.chunks.push_back({number, document.origin + first, position + first,
-                                 turned_to + first, tokens, start, stop});
+                                 rope_position + first, tokens, start, stop});
         wanted.keys.push_back(std::move(key));
       }
       first += tokens;
@@ -78,26 +80,28 @@ Result<WantedChunks> chunks_within(std::span<const Placement> placements,
   return wanted;
 }
 
-// Reads the chunks that other nodes have into a GPU's pages, and takes them off `rows`.
+// Reads the chunks that are on other nodes into a GPU's pages, and removes them from `indices`.
 Status stream_to_gpu(client::Call& call, client::Lookup& lookup, std::span<const Chunk> chunks,
                      const DocumentPages::State& pages, PageTables tables,
-                     std::vector<std::size_t>& rows, std::vector<bool>& copied) {
+                     std::vector<std::size_t>& indices, std::vector<bool>& copied) {
   std::deque<std::vector<Target>> buffers;
   std::vector<client::RemoteRead> reads;
-  std::erase_if(rows, [&](std::size_t row) {
-    if (!lookup.is_elsewhere(row)) return false;
-    buffers.push_back(ChunkLoader(pages, tables).regions_of(chunks[row]));
-    reads.push_back({row, {{.key = lookup.key(row), .room = lookup[row].size}, buffers.back()}});
+  std::erase_if(indices, [&](std::size_t key_index) {
+    if (!lookup.is_elsewhere(key_index)) return false;
+    buffers.push_back(ChunkLoader(pages, tables).regions_of(chunks[key_index]));
+    reads.push_back(
+        {key_index,
+         {{.key = lookup.key(key_index), .room = lookup[key_index].size}, buffers.back()}});
     return true;
   });
   if (reads.empty()) return {};
   TIFFIN_TRY(client::read_remotely(call, lookup, reads));
   client::Copier copier(call, client::Direction::kToDevice);
-  for (const auto& [row, want] : reads) {
-    if (want.size != want.item.room) continue;
-    copied[row] = true;
+  for (const auto& [key_index, read] : reads) {
+    if (read.size != read.item.room) continue;
+    copied[key_index] = true;
     ChunkLoader loader(pages, tables);
-    loader.add_rotations(chunks[row]);
+    loader.add_rotations(chunks[key_index]);
     TIFFIN_TRY(copier.start(loader.gpu_rotations()));
   }
   return copier.finish();
@@ -112,17 +116,17 @@ Status load_chunks(client::Call& call, const WantedChunks& wanted,
   client::Lookup lookup(call, client::Lookup::Mode::kHold);
   TIFFIN_TRY(lookup.run(keys));
 
-  const auto is_whole = [&](std::size_t row) {
-    return lookup[row].size == chunks[row].tokens * state.token_bytes;
+  const auto has_expected_size = [&](std::size_t key_index) {
+    return lookup[key_index].size == chunks[key_index].tokens * state.token_bytes;
   };
-  for (std::size_t row = 0; row < chunks.size(); ++row) {
-    if (!is_whole(row)) loaded[chunks[row].placement] = false;
+  for (std::size_t key_index = 0; key_index < chunks.size(); ++key_index) {
+    if (!has_expected_size(key_index)) loaded[chunks[key_index].placement] = false;
   }
-  std::vector<std::size_t> rows;
+  std::vector<std::size_t> indices;
   std::vector<bool> stranded(chunks.size());
-  for (std::size_t row = 0; row < chunks.size(); ++row) {
-    if (loaded[chunks[row].placement]) rows.push_back(row);
-    stranded[row] = is_whole(row) && !loaded[chunks[row].placement];
+  for (std::size_t key_index = 0; key_index < chunks.size(); ++key_index) {
+    if (loaded[chunks[key_index].placement]) indices.push_back(key_index);
+    stranded[key_index] = has_expected_size(key_index) && !loaded[chunks[key_index].placement];
   }
   std::vector<bool> copied(chunks.size());
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
@@ -130,27 +134,28 @@ Status load_chunks(client::Call& call, const WantedChunks& wanted,
     for (auto next = ready.begin(); next != ready.end();) {
       ChunkLoader loader(state, transfer.page_tables);
       for (; next != ready.end() && loader.plan().bytes() < kPlanBytes; ++next) {
-        // Another node may have had a value of another size than it said.
-        copied[*next] = is_whole(*next);
+        // A remote value can turn out to have a different size than the lookup reported.
+        copied[*next] = has_expected_size(*next);
         if (copied[*next]) loader.add(chunks[*next], lookup.bytes(*next).data());
       }
       TIFFIN_TRY(copier.start(loader.plan()));
       TIFFIN_TRY(copier.start(loader.gpu_rotations()));
     }
     TIFFIN_TRY(copier.finish());
-    for (const std::size_t row : ready) lookup.release(row);
+    for (const std::size_t key_index : ready) lookup.release(key_index);
     return {};
   };
   if (state.gpu)
-    TIFFIN_TRY(stream_to_gpu(call, lookup, chunks, state, transfer.page_tables, rows, copied));
-  TIFFIN_TRY(client::fetch(call, lookup, std::move(rows), copy));
+    TIFFIN_TRY(stream_to_gpu(call, lookup, chunks, state, transfer.page_tables, indices, copied));
+  TIFFIN_TRY(client::fetch(call, lookup, std::move(indices), copy));
   index::Tally counts;
-  for (std::size_t row = 0; row < chunks.size(); ++row) {
-    if (!copied[row]) loaded[chunks[row].placement] = false;
-    index::Fate fate = copied[row] ? lookup.origin(row) : lookup.why_missed(row);
-    if (stranded[row]) fate = index::Fate::kStranded;
-    const std::uint64_t tokens = chunks[row].stop - chunks[row].start;
-    counts.add(fate, {1, tokens * state.token_bytes, tokens});
+  for (std::size_t key_index = 0; key_index < chunks.size(); ++key_index) {
+    if (!copied[key_index]) loaded[chunks[key_index].placement] = false;
+    index::Fate result =
+        copied[key_index] ? lookup.origin(key_index) : lookup.why_missed(key_index);
+    if (stranded[key_index]) result = index::Fate::kStranded;
+    const std::uint64_t tokens = chunks[key_index].stop - chunks[key_index].start;
+    counts.add(result, {1, tokens * state.token_bytes, tokens});
   }
   call.connection().count_reads(counts);
   return {};
@@ -166,13 +171,13 @@ Result<bool> save_document(const Client& client, const Document& document,
   TIFFIN_TRY(check_page_tables(pages.state(), page_tables, document.origin,
                                document.origin + document.tokens));
   const Client scoped = client.with_kind(KeyKind::kNamed);
-  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
+  TIFFIN_LET(active_call, begin_transfer(scoped, pages.state().gpu, call));
   std::deque<std::vector<Source>> values;
   std::vector<PutItem> items;
   for (const Chunk& chunk : wanted.chunks) {
     std::vector<Source>& value = values.emplace_back();
-    const auto add_page = [&](std::uint64_t /*token*/, const Target& rows) {
-      const Target runs = joined_rows(rows);
+    const auto add_page = [&](std::uint64_t /*token*/, const Target& in_page) {
+      const Target runs = joined_rows(in_page);
       value.push_back({runs.data, runs.run_bytes, runs.runs, runs.stride});
     };
     for (const DocumentPages::State::Tensor& tensor : pages.state().tensors) {
@@ -181,8 +186,9 @@ Result<bool> save_document(const Client& client, const Document& document,
     }
     items.push_back({wanted.keys[items.size()], value});
   }
-  TIFFIN_LET(results, begun.finish(client::Operation::kSave,
-                                   client::put_many(begun, items, {.wait_for_room = false})));
+  TIFFIN_LET(results,
+             active_call.finish(client::Operation::kSave,
+                                client::put_many(active_call, items, {.wait_for_room = false})));
   for (const Result<bool>& result : results) {
     if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
   }
@@ -201,9 +207,9 @@ Result<std::vector<bool>> load_documents(const Client& client,
   if (chunks.empty()) return loaded;
   TIFFIN_TRY(check_page_tables(state, transfer.page_tables, chunks[0].start, chunks.back().stop));
   const Client scoped = client.with_kind(KeyKind::kNamed);
-  TIFFIN_LET(begun, begin_transfer(scoped, state.gpu, call));
-  TIFFIN_TRY(
-      begun.finish(client::Operation::kLoad, load_chunks(begun, wanted, state, transfer, loaded)));
+  TIFFIN_LET(active_call, begin_transfer(scoped, state.gpu, call));
+  TIFFIN_TRY(active_call.finish(client::Operation::kLoad,
+                                load_chunks(active_call, wanted, state, transfer, loaded)));
   return loaded;
 }
 

@@ -1,4 +1,4 @@
-// What makes a prefix a hit, wherever its blocks lie.
+// Defines which prefixes are hits. The store's lookups and the block manager share this logic.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace tiffin::kv {
 
-// A checked Range.
+// A Range that has been validated against its prompt.
 struct Bounds {
   std::uint64_t start;
   std::uint64_t stop;
@@ -32,52 +32,54 @@ inline std::uint64_t align_down(const Layout& layout, std::uint64_t tokens) {
   return tokens - (tokens % layout.alignment());
 }
 
-// Blocks `first` to `end` of a group.
-struct Blocks {
+// The blocks [first, end) of a group.
+struct BlockRange {
   std::uint64_t first;
   std::uint64_t end;
 };
 
-// Those that a sequence which could go on at `start` lacks to go on at `stop`. Both are aligned.
-inline Blocks needed_blocks(const Group& group, Bounds bounds) {
+// Returns the additional blocks that a sequence which can resume at `bounds.start` needs to resume
+// at `bounds.stop`. Both bounds are aligned.
+inline BlockRange needed_blocks(const Group& group, Bounds bounds) {
   return {std::max(bounds.start / group.block_tokens, first_needed_block(group, bounds.stop)),
           bounds.stop / group.block_tokens};
 }
 
-// The last aligned token within `bounds` for which `present(group, block)` holds for all needed
-// blocks. A shorter prefix need not be a hit too: it may need another window.
+// Returns the largest aligned length within `bounds` for which `present(group, block)` is true for
+// all needed blocks. A shorter prefix is not always a hit, since its window covers other blocks.
 template <class Present>
 std::uint64_t longest_hit(const Layout& layout, Bounds bounds, Present&& present) {
   const std::vector<Group>& groups = layout.groups();
   std::uint64_t end = align_down(layout, bounds.stop);
   for (std::size_t group = 0; group < groups.size(); ++group) {
     if (groups[group].attention != Attention::kFull) continue;
-    Blocks left = needed_blocks(groups[group], {bounds.start, end});
-    while (left.first < left.end && present(group, left.first)) ++left.first;
-    end = align_down(layout, left.first * groups[group].block_tokens);
+    BlockRange remaining = needed_blocks(groups[group], {bounds.start, end});
+    while (remaining.first < remaining.end && present(group, remaining.first)) ++remaining.first;
+    end = align_down(layout, remaining.first * groups[group].block_tokens);
   }
-  // A gap rules out every end after it, since a window only moves back with its end.
-  for (std::uint64_t settled = UINT64_MAX; std::exchange(settled, end) != end;) {
+  // A missing block rules out every end between it and the current end, because the windows of all
+  // those ends include it. Repeat until no group moves the end.
+  for (std::uint64_t previous_end = UINT64_MAX; std::exchange(previous_end, end) != end;) {
     for (std::size_t group = 0; group < groups.size(); ++group) {
       if (groups[group].attention == Attention::kFull) continue;
-      for (Blocks left = needed_blocks(groups[group], {bounds.start, end});
-           left.first < left.end;) {
-        if (present(group, --left.end)) continue;
-        end = align_down(layout, left.end * groups[group].block_tokens);
-        left = needed_blocks(groups[group], {bounds.start, end});
+      for (BlockRange remaining = needed_blocks(groups[group], {bounds.start, end});
+           remaining.first < remaining.end;) {
+        if (present(group, --remaining.end)) continue;
+        end = align_down(layout, remaining.end * groups[group].block_tokens);
+        remaining = needed_blocks(groups[group], {bounds.start, end});
       }
     }
   }
   return end;
 }
 
-// Orders blocks as a growing prefix needs them, so that what is cut short is still a prefix.
+// Sorts blocks by their last token, so that a transfer that is cut short still completes a prefix.
 inline void sort_by_tokens(const Layout& layout, std::vector<Move>& moves) {
-  const auto place = [&](const Move& move) {
+  const auto sort_key = [&](const Move& move) {
     const std::uint64_t block_tokens = layout.groups()[move.group].block_tokens;
     return std::pair((move.number + std::uint64_t{1}) * block_tokens, move.group);
   };
-  if (layout.groups().size() > 1) std::ranges::sort(moves, {}, place);
+  if (layout.groups().size() > 1) std::ranges::sort(moves, {}, sort_key);
 }
 
 }  // namespace tiffin::kv

@@ -1,3 +1,4 @@
+// Implements LayerProgress, through which other threads wait for the layers of a load.
 #include "kv/moves.h"
 #include "util/errors.h"
 
@@ -12,16 +13,17 @@ bool LayerProgress::is_assured() const {
 
 Status LayerProgress::wait_for(std::uint32_t layer) const {
   std::unique_lock lock(state_->mutex);
-  if (!state_->assured) return invalid("the load is not assured; wait for its end instead");
-  state_->changed.wait(lock, [&] { return state_->next_layer > layer || !state_->outcome.ok(); });
-  return state_->outcome;
+  if (!state_->assured) return invalid("the load is not assured; wait for the whole load instead");
+  state_->changed.wait(lock,
+                       [&] { return state_->next_layer > layer || !state_->load_status.ok(); });
+  return state_->load_status;
 }
 
-void LayerProgress::State::reach(std::uint64_t layer, const Status& status) {
+void LayerProgress::State::advance_to(std::uint64_t layer, const Status& status) {
   const std::scoped_lock lock(mutex);
   assured = true;
   next_layer = layer;
-  outcome = status;
+  load_status = status;
   changed.notify_all();
 }
 

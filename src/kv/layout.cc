@@ -1,3 +1,4 @@
+// Validates a Layout, and computes the digest that all of its block keys include.
 #include <algorithm>
 #include <numeric>
 #include <string_view>
@@ -10,7 +11,7 @@
 namespace tiffin::kv {
 namespace {
 
-// Changes with any change to the keys or to the order of a block's bytes.
+// Change this whenever the keys or the byte order of a block change.
 constexpr std::string_view kKeyFormat = "tiffin-kv-1";
 
 struct Dtype {
@@ -25,7 +26,7 @@ constexpr Dtype kDtypes[] = {
     {"uint8", 1},
 };
 
-// 0 if it is empty or too large.
+// Returns 0 if the block is empty or too large.
 std::uint64_t bytes_of_block(const Group& group) {
   std::uint64_t bytes = dtype_bytes(group.dtype) * group.layers.size();
   for (const std::uint64_t length : group.page_shape) {
@@ -94,7 +95,8 @@ std::uint64_t first_needed_block(const Group& group, std::uint64_t tokens) {
 
 Result<Layout> Layout::create(std::string_view model, std::string_view revision,
                               std::vector<Group> groups) {
-  if (model.empty()) return invalid("the model's name is empty; it keeps models' keys apart");
+  if (model.empty())
+    return invalid("the model's name is empty; give one that identifies the weights");
   if (groups.empty() || groups.size() > kMaxGroups) {
     return invalid("the layout has {} groups; give 1 to {}", groups.size(), kMaxGroups);
   }
@@ -106,7 +108,7 @@ Result<Layout> Layout::create(std::string_view model, std::string_view revision,
     alignment = std::lcm(alignment, std::uint64_t{group.block_tokens});
     if (alignment > kMaxBlockTokens) {
       return invalid(
-          "the groups' blocks never end together within {} tokens; choose block sizes "
+          "the groups' block sizes have no common multiple up to {} tokens; choose block sizes "
           "that divide one another",
           kMaxBlockTokens);
     }

@@ -1,4 +1,3 @@
-// Copies blocks between the store and an engine's pages.
 #include "kv/moves.h"
 
 #include <algorithm>
@@ -22,85 +21,88 @@ using client::Copier;
 using client::Lookup;
 using client::Operation;
 
-// The moves of the groups that this rank holds, with their keys.
-class OwnMoves {
+// The subset of `moves` whose groups are on this rank, with their keys. A key index refers to this
+// subset, and a position refers to `moves`.
+class RankMoves {
  public:
-  OwnMoves(const Pages::State& pages, std::span<const Move> moves) : pages_(pages), moves_(moves) {
+  RankMoves(const Pages::State& pages, std::span<const Move> moves) : pages_(pages), moves_(moves) {
     for (std::size_t group = 0; group < pages.groups.size(); ++group) {
-      key_of_.emplace_back(pages.layout, group, pages.groups[group].shard);
+      key_makers_.emplace_back(pages.layout, group, pages.groups[group].shard);
       block_bytes_.push_back(pages.layout.block_bytes(group));
     }
-    for (std::size_t at = 0; at < moves.size(); ++at) {
-      if (!pages.groups[moves[at].group].is_held()) continue;
-      positions_.push_back(at);
-      digests_.push_back(key_of_[moves[at].group](moves[at].link));
+    for (std::size_t i = 0; i < moves.size(); ++i) {
+      if (!pages.groups[moves[i].group].is_on_rank()) continue;
+      positions_.push_back(i);
+      digests_.push_back(key_makers_[moves[i].group](moves[i].link));
     }
     keys_ = as_keys(digests_);
   }
 
   std::size_t size() const { return positions_.size(); }
   Keys keys() const { return keys_; }
-  std::size_t position(std::size_t row) const { return positions_[row]; }
-  std::uint64_t bytes(std::size_t row) const { return block_bytes_[move(row).group]; }
+  std::size_t position(std::size_t key_index) const { return positions_[key_index]; }
+  std::uint64_t bytes(std::size_t key_index) const { return block_bytes_[move(key_index).group]; }
 
-  // Only a block of full attention is of no use without the one before it.
-  std::optional<Digest> parent(std::size_t row) const {
-    const Move& block = move(row);
+  // Only full-attention blocks have a parent, since only they are useless without the block before.
+  std::optional<Digest> parent(std::size_t key_index) const {
+    const Move& block = move(key_index);
     const bool chained = pages_.layout.groups()[block.group].attention == Attention::kFull;
     if (!chained || block.number == 0) return std::nullopt;
-    return key_of_[block.group](block.parent);
+    return key_makers_[block.group](block.parent);
   }
 
   template <class Byte>
-  void append_regions(std::size_t row, std::vector<BasicRegion<Byte>>& regions) const {
-    pages_.groups[move(row).group].append_regions(move(row).page, regions);
+  void append_regions(std::size_t key_index, std::vector<BasicRegion<Byte>>& regions) const {
+    pages_.groups[move(key_index).group].append_regions(move(key_index).page, regions);
   }
 
-  // One for each move: false for this rank's, and true for the others'.
-  std::vector<bool> nothing_done() const {
+  // Returns one flag per move: false for this rank's moves, and true for those of other stages.
+  std::vector<bool> initial_done_flags() const {
     std::vector<bool> done(moves_.size(), true);
-    for (const std::size_t at : positions_) done[at] = false;
+    for (const std::size_t i : positions_) done[i] = false;
     return done;
   }
 
-  const Move& move(std::size_t row) const { return moves_[positions_[row]]; }
+  const Move& move(std::size_t key_index) const { return moves_[positions_[key_index]]; }
   const Pages::State& pages() const { return pages_; }
 
  private:
   const Pages::State& pages_;
   std::span<const Move> moves_;
-  std::vector<KeyMaker> key_of_;
+  std::vector<KeyMaker> key_makers_;
   std::vector<std::uint64_t> block_bytes_;
   std::vector<std::size_t> positions_;
   std::vector<Digest> digests_;
   std::vector<std::string_view> keys_;
 };
 
-// Reads the blocks that other nodes have straight into their pages, where that is possible,
-// and takes them off `wanted`.
-Status load_remotely(Call& call, const OwnMoves& own, Lookup& lookup,
+// Reads blocks on other nodes directly into their pages where possible, and removes them from
+// `wanted`.
+Status load_remotely(Call& call, const RankMoves& selected, Lookup& lookup,
                      std::vector<std::size_t>& wanted, std::vector<bool>& loaded) {
   if (!call.connection().reaches_further()) return {};
   std::deque<std::vector<Target>> buffers;
   std::vector<client::RemoteRead> reads;
-  std::erase_if(wanted, [&](std::size_t row) {
-    if (!lookup.is_elsewhere(row)) return false;
+  std::erase_if(wanted, [&](std::size_t key_index) {
+    if (!lookup.is_elsewhere(key_index)) return false;
     std::vector<Target>& buffer = buffers.emplace_back();
-    own.append_regions(row, buffer);
+    selected.append_regions(key_index, buffer);
     if (!client::can_receive_into(call, buffer)) return false;
-    reads.push_back({row, {{.key = own.keys()[row], .room = own.bytes(row)}, buffer}});
+    reads.push_back(
+        {key_index,
+         {{.key = selected.keys()[key_index], .room = selected.bytes(key_index)}, buffer}});
     return true;
   });
   if (reads.empty()) return {};
   TIFFIN_TRY(client::read_remotely(call, lookup, reads));
-  for (const auto& [row, want] : reads) {
-    if (want.size == own.bytes(row)) loaded[own.position(row)] = true;
+  for (const auto& [key_index, read] : reads) {
+    if (read.size == selected.bytes(key_index)) loaded[selected.position(key_index)] = true;
   }
   return {};
 }
 
-// A GPU is given one batch at a time, so that it copies while the next one is planned.
-Status copy_blocks(Call& call, const OwnMoves& own, std::span<const client::Staged> blocks,
+// For a GPU, the copies are issued in batches, so that it copies one while the CPU plans the next.
+Status copy_blocks(Call& call, const RankMoves& selected, std::span<const client::Staged> blocks,
                    client::Direction direction) {
   constexpr std::uint64_t kFirstPlanBytes = 2 * kMiB;
   const std::uint64_t largest_plan =
@@ -116,65 +118,68 @@ Status copy_blocks(Call& call, const OwnMoves& own, std::span<const client::Stag
       plan_bytes = std::min(2 * plan_bytes, largest_plan);
     }
     regions.clear();
-    own.append_regions(block.position, regions);
+    selected.append_regions(block.position, regions);
     plan.scatter(block.bytes, regions);
   }
   TIFFIN_TRY(copier.start(plan));
   return copier.finish();
 }
 
-// All the blocks are held in memory.
-Status copy_by_layer(Call& call, const OwnMoves& own, const Lookup& lookup,
+// Copies the blocks one layer at a time. All of them must be in memory and referenced by `lookup`.
+Status copy_by_layer(Call& call, const RankMoves& selected, const Lookup& lookup,
                      LayerProgress::State& progress) {
   std::map<std::uint32_t, kernels::CopyPlan> plans;
   std::vector<Target> regions;
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    const Move& move = own.move(row);
-    const std::vector<std::uint32_t>& numbers = own.pages().layout.groups()[move.group].layers;
-    const std::uint64_t page_bytes = own.bytes(row) / numbers.size();
-    for (std::size_t at = 0; at < numbers.size(); ++at) {
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    const Move& move = selected.move(key_index);
+    const std::vector<std::uint32_t>& numbers = selected.pages().layout.groups()[move.group].layers;
+    const std::uint64_t page_bytes = selected.bytes(key_index) / numbers.size();
+    for (std::size_t i = 0; i < numbers.size(); ++i) {
       regions.clear();
-      own.pages().groups[move.group].layers[at].append_regions(move.page, regions);
-      plans[numbers[at]].scatter(lookup.bytes(row).subspan(at * page_bytes, page_bytes), regions);
+      selected.pages().groups[move.group].layers[i].append_regions(move.page, regions);
+      plans[numbers[i]].scatter(lookup.bytes(key_index).subspan(i * page_bytes, page_bytes),
+                                regions);
     }
   }
   Copier copier(call, client::Direction::kToDevice);
   copier.ignore_deadline();
   Status copied;
   for (auto next = plans.begin(); next != plans.end() && copied.ok(); ++next) {
-    progress.reach(next->first, copied);
+    progress.advance_to(next->first, copied);
     copied = copier.start(next->second);
     const Status finished = copier.finish();
     if (copied.ok()) copied = finished;
   }
-  progress.reach(UINT64_MAX, copied);
+  progress.advance_to(UINT64_MAX, copied);
   return copied;
 }
 
-Result<std::vector<bool>> fill_pages(Call& call, const OwnMoves& own, Lookup& lookup,
+Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Lookup& lookup,
                                      LayerProgress::State* by_layer) {
   std::vector<std::size_t> wanted;
   std::uint64_t disk_bytes = 0;
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row].size == own.bytes(row)) wanted.push_back(row);
-    disk_bytes += lookup[row].is_on_disk() ? lookup[row].size : 0;
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    if (lookup[key_index].size == selected.bytes(key_index)) wanted.push_back(key_index);
+    disk_bytes += lookup[key_index].is_on_disk() ? lookup[key_index].size : 0;
   }
 
-  std::vector<bool> loaded = own.nothing_done();
+  std::vector<bool> loaded = selected.initial_done_flags();
   const auto copy_from = [&](client::Direction direction, std::span<const client::Staged> blocks) {
-    for (const client::Staged& block : blocks) loaded[own.position(block.position)] = true;
-    return copy_blocks(call, own, blocks, direction);
+    for (const client::Staged& block : blocks) loaded[selected.position(block.position)] = true;
+    return copy_blocks(call, selected, blocks, direction);
   };
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     std::vector<client::Staged> blocks;
-    for (const std::size_t row : ready) blocks.push_back({row, lookup.bytes(row)});
+    for (const std::size_t key_index : ready)
+      blocks.push_back({key_index, lookup.bytes(key_index)});
     TIFFIN_TRY(copy_from(client::Direction::kToDevice, blocks));
-    for (const std::size_t row : ready) lookup.release(row);
+    for (const std::size_t key_index : ready) lookup.release(key_index);
     return {};
   };
-  TIFFIN_TRY(load_remotely(call, own, lookup, wanted, loaded));
-  // Holding too much that must first come from disk would leave no room to read it into.
-  if (by_layer == nullptr || wanted.size() < own.size() ||
+  TIFFIN_TRY(load_remotely(call, selected, lookup, wanted, loaded));
+  // A load by layer references all of its blocks at once. Avoid that if much of the data is on
+  // disk, since there might be no free memory left to read it into.
+  if (by_layer == nullptr || wanted.size() < selected.size() ||
       disk_bytes > call.connection().capacity() / 4 ||
       (disk_bytes > 0 && call.connection().reads_disk_directly())) {
     TIFFIN_TRY(client::fetch_directly(
@@ -183,33 +188,33 @@ Result<std::vector<bool>> fill_pages(Call& call, const OwnMoves& own, Lookup& lo
     return loaded;
   }
   TIFFIN_TRY(client::fetch(call, lookup, wanted, [](auto /*ready*/) { return Status(); }));
-  if (std::erase_if(wanted, [&](std::size_t row) { return !lookup[row]; }) > 0) {
+  if (std::erase_if(wanted, [&](std::size_t key_index) { return !lookup[key_index]; }) > 0) {
     TIFFIN_TRY(copy(wanted));
     return loaded;
   }
-  TIFFIN_TRY(copy_by_layer(call, own, lookup, *by_layer));
+  TIFFIN_TRY(copy_by_layer(call, selected, lookup, *by_layer));
   return std::vector<bool>(loaded.size(), true);
 }
 
-// Describes blocks to a BatchWriter, a window at a time.
+// Collects blocks, and passes them to a BatchWriter one write window at a time.
 class BlockWindow {
  public:
-  explicit BlockWindow(const OwnMoves& own) : own_(own) {}
+  explicit BlockWindow(const RankMoves& selected) : selected_(selected) {}
 
   std::uint64_t bytes() const { return bytes_; }
 
-  void add(std::size_t row) {
+  void add(std::size_t key_index) {
     const std::size_t first = regions_.size();
-    own_.append_regions(row, regions_);
-    blocks_.push_back({row, first, regions_.size() - first, own_.parent(row)});
-    bytes_ += own_.bytes(row);
+    selected_.append_regions(key_index, regions_);
+    blocks_.push_back({key_index, first, regions_.size() - first, selected_.parent(key_index)});
+    bytes_ += selected_.bytes(key_index);
   }
 
   Status write_to(client::BatchWriter& writer) {
     std::vector<PutItem> items;
     for (const Block& block : blocks_) {
-      items.push_back(
-          {own_.keys()[block.row], std::span(regions_).subspan(block.first_region, block.regions)});
+      items.push_back({selected_.keys()[block.key_index],
+                       std::span(regions_).subspan(block.first_region, block.regions)});
       if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
     }
     Status added = writer.add(items);
@@ -221,13 +226,13 @@ class BlockWindow {
 
  private:
   struct Block {
-    std::size_t row;
+    std::size_t key_index;
     std::size_t first_region;
     std::size_t regions;
     std::optional<Digest> parent;
   };
 
-  const OwnMoves& own_;
+  const RankMoves& selected_;
   std::vector<Block> blocks_;
   std::vector<Source> regions_;
   std::uint64_t bytes_ = 0;
@@ -235,39 +240,41 @@ class BlockWindow {
 
 Result<Moved> store_missing(Call& call, const Pages::State& pages, std::span<const Move> moves,
                             const PutOptions& options) {
-  const OwnMoves own(pages, moves);
+  const RankMoves selected(pages, moves);
   Lookup lookup(call, Lookup::Mode::kPeek);
-  TIFFIN_TRY(lookup.run(own.keys()));
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row]) lookup.report_use(row);
+  TIFFIN_TRY(lookup.run(selected.keys()));
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    if (lookup[key_index]) lookup.report_use(key_index);
   }
 
   TIFFIN_LET(request, client::empty_request(call, options));
   client::BatchWriter writer(call, std::move(request));
-  BlockWindow window(own);
+  BlockWindow window(selected);
   std::unordered_map<std::string_view, std::size_t> item_of_key;
-  std::vector<std::size_t> item_of_row(own.size());
-  std::vector<std::size_t> row_of_item;
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row]) continue;
-    const auto [entry, is_new] = item_of_key.emplace(own.keys()[row], row_of_item.size());
-    item_of_row[row] = entry->second;
+  std::vector<std::size_t> item_of_index(selected.size());
+  std::vector<std::size_t> index_of_item;
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    if (lookup[key_index]) continue;
+    const auto [entry, is_new] =
+        item_of_key.emplace(selected.keys()[key_index], index_of_item.size());
+    item_of_index[key_index] = entry->second;
     if (!is_new) continue;
-    row_of_item.push_back(row);
-    window.add(row);
+    index_of_item.push_back(key_index);
+    window.add(key_index);
     if (window.bytes() >= writer.window_bytes()) TIFFIN_TRY(window.write_to(writer));
   }
   TIFFIN_TRY(window.write_to(writer));
   TIFFIN_LET(results, writer.finish());
 
   Moved moved{std::vector<bool>(moves.size(), true)};
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    if (lookup[row]) continue;
-    const std::size_t item = item_of_row[row];
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    if (lookup[key_index]) continue;
+    const std::size_t item = item_of_index[key_index];
     const Result<bool>& result = results[item];
     if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
-    moved.done[own.position(row)] = result.ok();
-    if (result.ok() && *result && row_of_item[item] == row) moved.bytes += own.bytes(row);
+    moved.done[selected.position(key_index)] = result.ok();
+    if (result.ok() && *result && index_of_item[item] == key_index)
+      moved.bytes += selected.bytes(key_index);
   }
   return moved;
 }
@@ -282,7 +289,7 @@ Status check_writable(bool writable) {
 Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direction direction) {
   if (direction == Direction::kLoad) TIFFIN_TRY(check_writable(pages.writable));
   if (moves.size() > kMaxBatchKeys) {
-    return invalid("{} blocks exceed the limit of {}; move them in parts", moves.size(),
+    return invalid("{} blocks exceed the limit of {}; split the transfer", moves.size(),
                    kMaxBatchKeys);
   }
   const std::vector<Group>& groups = pages.layout.groups();
@@ -291,8 +298,8 @@ Status check_moves(const Pages::State& pages, std::span<const Move> moves, Direc
     if (move.group >= groups.size()) {
       return invalid("the layout has no group {}; plan with the pages' layout", move.group);
     }
-    const Pages::State::Part& part = pages.groups[move.group];
-    if (!part.is_held()) continue;
+    const Pages::State::GroupMemory& part = pages.groups[move.group];
+    if (!part.is_on_rank()) continue;
     if (move.page >= part.page_count) {
       return invalid("group '{}' has {} pages, and its table names page {}",
                      printable(groups[move.group].name), part.page_count, move.page);
@@ -320,13 +327,14 @@ Result<Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu,
 Result<std::vector<bool>> load_moves(Call& call, const Pages::State& pages,
                                      std::span<const Move> moves, index::Tally& counts,
                                      LayerProgress::State* by_layer) {
-  const OwnMoves own(pages, moves);
+  const RankMoves selected(pages, moves);
   Lookup lookup(call, Lookup::Mode::kHold);
-  TIFFIN_TRY(lookup.run(own.keys()));
-  TIFFIN_LET(loaded, fill_pages(call, own, lookup, by_layer));
-  for (std::size_t row = 0; row < own.size(); ++row) {
-    counts.add_key(loaded[own.position(row)] ? lookup.origin(row) : lookup.why_missed(row),
-                   own.bytes(row));
+  TIFFIN_TRY(lookup.run(selected.keys()));
+  TIFFIN_LET(loaded, fill_pages(call, selected, lookup, by_layer));
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    counts.add_key(loaded[selected.position(key_index)] ? lookup.origin(key_index)
+                                                        : lookup.why_missed(key_index),
+                   selected.bytes(key_index));
   }
   return std::move(loaded);
 }
@@ -335,12 +343,12 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
                           const LoadOptions& options, const CallOptions& call) {
   TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kLoad));
   const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
+  TIFFIN_LET(active_call, begin_transfer(scoped, pages.state().gpu, call));
   LayerProgress::State* const by_layer = options.by_layer ? &options.by_layer->state() : nullptr;
   index::Tally counts;
-  TIFFIN_LET(loaded, begun.finish(Operation::kLoad,
-                                  load_moves(begun, pages.state(), moves, counts, by_layer)));
-  if (!options.leased) begun.connection().count_reads(counts);
+  TIFFIN_LET(loaded, active_call.finish(Operation::kLoad, load_moves(active_call, pages.state(),
+                                                                     moves, counts, by_layer)));
+  if (!options.leased) active_call.connection().count_reads(counts);
   return Moved{std::move(loaded), counts.hit_bytes()};
 }
 
@@ -348,8 +356,9 @@ Result<Moved> save_blocks(const Client& client, const Pages& pages, std::span<co
                           const PutOptions& options, const CallOptions& call) {
   TIFFIN_TRY(check_moves(pages.state(), moves, Direction::kSave));
   const Client scoped = client.with_kind(KeyKind::kBlock);
-  TIFFIN_LET(begun, begin_transfer(scoped, pages.state().gpu, call));
-  return begun.finish(Operation::kSave, store_missing(begun, pages.state(), moves, options));
+  TIFFIN_LET(active_call, begin_transfer(scoped, pages.state().gpu, call));
+  return active_call.finish(Operation::kSave,
+                            store_missing(active_call, pages.state(), moves, options));
 }
 
 }  // namespace tiffin::kv

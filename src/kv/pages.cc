@@ -21,7 +21,7 @@ Status check_tensor(const Group& group, std::uint64_t element_bytes, const Paged
                    fmt::join(group.page_shape, ", "));
   }
   if (tensor.element_bytes != element_bytes) {
-    return invalid("a tensor of group '{}' has elements of {} bytes, but the layout says {}",
+    return invalid("a tensor of group '{}' has elements of {} bytes, but the layout's dtype is {}",
                    printable(group.name), tensor.element_bytes, group.dtype);
   }
   return {};
@@ -38,30 +38,30 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
   std::optional<int> gpu;
   for (std::size_t number = 0; number < groups.size(); ++number) {
     const Group& group = layout.groups()[number];
-    const GroupPages& given = groups[number];
-    if (!given.tensors.empty() && given.tensors.size() != group.layers.size()) {
+    const GroupPages& group_pages = groups[number];
+    if (!group_pages.tensors.empty() && group_pages.tensors.size() != group.layers.size()) {
       return invalid("group '{}' has {} layers and {} tensors were given; give one for each",
-                     printable(group.name), group.layers.size(), given.tensors.size());
+                     printable(group.name), group.layers.size(), group_pages.tensors.size());
     }
-    if (given.shard >= group.shards) {
+    if (group_pages.shard >= group.shards) {
       return invalid("group '{}' has shards 0 to {}, and no shard {}", printable(group.name),
-                     group.shards - 1, given.shard);
+                     group.shards - 1, group_pages.shard);
     }
-    State::Part part{{}, std::numeric_limits<std::size_t>::max(), given.shard};
-    for (const PagedTensor& tensor : given.tensors) {
+    State::GroupMemory memory{{}, std::numeric_limits<std::size_t>::max(), group_pages.shard};
+    for (const PagedTensor& tensor : group_pages.tensors) {
       TIFFIN_TRY(check_tensor(group, layout.element_bytes(number), tensor));
       if (gpu.value_or(tensor.gpu) != tensor.gpu) {
         return invalid("the tensors are on several devices; make Pages for each rank");
       }
       gpu = tensor.gpu;
-      part.page_count = std::min(part.page_count, tensor.axes[0].length);
-      part.layers.push_back({tensor.data,
-                             tensor.axes[0].stride,
-                             {std::span(tensor.axes).subspan(1), tensor.element_bytes}});
+      memory.page_count = std::min(memory.page_count, tensor.axes[0].length);
+      memory.layers.push_back({tensor.data,
+                               tensor.axes[0].stride,
+                               {std::span(tensor.axes).subspan(1), tensor.element_bytes}});
       state->writable = state->writable && tensor.writable &&
                         !kernels::may_overlap(tensor.axes, tensor.element_bytes);
     }
-    state->groups.push_back(std::move(part));
+    state->groups.push_back(std::move(memory));
   }
   if (!gpu) return invalid("no group has tensors; give those of this rank's pipeline stage");
   if (*gpu != kHost) {
@@ -82,7 +82,7 @@ Status Pages::copy(std::size_t group, PageId from, PageId to) const {
   state_->groups[group].append_regions(from, sources);
   state_->groups[group].append_regions(to, targets);
   kernels::CopyPlan plan;
-  for (std::size_t at = 0; at < sources.size(); ++at) plan.copy(targets[at], sources[at]);
+  for (std::size_t i = 0; i < sources.size(); ++i) plan.copy(targets[i], sources[i]);
   if (const std::optional<Gpu>& gpu = state_->gpu) {
     gpu::Transfer transfer(gpu->device(), gpu::Direction::kWithinDevice, {});
     TIFFIN_TRY(transfer.start(plan.copies()));

@@ -1,3 +1,4 @@
+// The internal state of Pages: the address and strides of each layer's pages on one rank.
 #pragma once
 
 #include <cstdint>
@@ -20,14 +21,15 @@ struct Pages::State {
     kernels::StridedShape page;
   };
 
-  struct Part {
-    // Appends the memory of one block: that page of every layer.
+  struct GroupMemory {
+    // Appends the regions of one block, which consists of `page` in every layer.
     template <class Byte>
     void append_regions(PageId page, std::vector<BasicRegion<Byte>>& regions) const {
       for (const Layer& layer : layers) layer.append_regions(page, regions);
     }
 
-    bool is_held() const { return !layers.empty(); }
+    // Returns false for a group of another pipeline stage.
+    bool is_on_rank() const { return !layers.empty(); }
 
     std::vector<Layer> layers;
     std::size_t page_count = 0;
@@ -35,7 +37,7 @@ struct Pages::State {
   };
 
   Layout layout;
-  std::vector<Part> groups;
+  std::vector<GroupMemory> groups;
   bool writable = true;
   std::optional<Gpu> gpu = std::nullopt;
 };

@@ -1,3 +1,4 @@
+// Implements Prompt, the immutable public wrapper of PrefixHashes.
 #include <algorithm>
 
 #include "kv/chains.h"
@@ -7,26 +8,26 @@ namespace tiffin::kv {
 
 Result<Prompt> Prompt::create(const Layout& layout, std::span<const Token> tokens,
                               const Context& context) {
-  TIFFIN_LET(chains, Chains::create(layout, tokens, context));
-  return Prompt(std::make_shared<const Chains>(std::move(chains)));
+  TIFFIN_LET(hashes, PrefixHashes::create(layout, tokens, context));
+  return Prompt(std::make_shared<const PrefixHashes>(std::move(hashes)));
 }
 
 Result<Prompt> Prompt::extended(std::span<const Token> tokens) const {
-  auto longer = std::make_shared<Chains>(*chains_);
+  auto longer = std::make_shared<PrefixHashes>(*hashes_);
   TIFFIN_TRY(longer->extend(tokens));
   return Prompt(std::move(longer));
 }
 
-const Layout& Prompt::layout() const { return chains_->layout(); }
+const Layout& Prompt::layout() const { return hashes_->layout(); }
 
-std::uint64_t Prompt::tokens() const { return chains_->tokens(); }
+std::uint64_t Prompt::tokens() const { return hashes_->tokens(); }
 
 std::vector<Digest> Prompt::keys(std::size_t group, std::uint32_t shard,
                                  std::uint64_t first) const {
-  const std::span<const Digest> all = chains_->links(group);
-  const std::span<const Digest> links = all.subspan(std::min(first, all.size()));
-  std::vector<Digest> keys(links.size());
-  std::ranges::transform(links, keys.begin(), KeyMaker(layout(), group, shard));
+  const std::span<const Digest> all = hashes_->block_hashes(group);
+  const std::span<const Digest> block_hashes = all.subspan(std::min(first, all.size()));
+  std::vector<Digest> keys(block_hashes.size());
+  std::ranges::transform(block_hashes, keys.begin(), KeyMaker(layout(), group, shard));
   return keys;
 }
 

@@ -11,7 +11,8 @@ namespace {
 
 using kv::Request;
 
-Result<kv::Chains> check(const Pager& pager, const Request& request, Trail& trail) {
+Result<kv::PrefixHashes> validate_and_hash(const BlockAllocator& allocator, const Request& request,
+                                           PrefixCursor& cursor) {
   if (request.prompt.empty()) return invalid("the prompt is empty; give at least one token");
   if (request.max_step_tokens == 0) return invalid("max_step_tokens is 0; give 1 or more");
   constexpr std::size_t kMaxRanges = 1024;
@@ -26,166 +27,178 @@ Result<kv::Chains> check(const Pager& pager, const Request& request, Trail& trai
                      range.priority, duration.count(), kv::kMaxPriority);
     }
   }
-  return kv::Chains::create(pager.shape().layout(), request.prompt, request.context, &trail);
+  return kv::PrefixHashes::create(allocator.sizes().layout(), request.prompt, request.context,
+                                  &cursor);
 }
 
-std::uint64_t last_tokens(const Request& request) {
+std::uint64_t final_length(const Request& request) {
   return request.prompt.size() + std::min(request.max_new_tokens, kv::kMaxPromptTokens);
 }
 
-// The last token is always computed, for its logits.
-std::span<const Token> reusable(const Pager& pager, const Request& request) {
-  const std::uint64_t most = pager.options().reuse ? request.max_reused_tokens : 0;
-  return request.prompt.first(std::min(request.prompt.size() - 1, most));
+// Returns the tokens that may be reused. The last token is always computed, for its logits.
+std::span<const Token> reusable_tokens(const BlockAllocator& allocator, const Request& request) {
+  const std::uint64_t limit = allocator.options().reuse ? request.max_reused_tokens : 0;
+  return request.prompt.first(std::min(request.prompt.size() - 1, limit));
 }
 
-Reuse from_pools(const Pager& pager, ReuseFinder& finder, std::span<const Token> tokens) {
-  Reuse reuse = finder.at(finder.longest_hit(tokens.size()));
-  finder.extend(reuse, tokens, pager.can_copy());
+Reuse reuse_from_pools(const BlockAllocator& allocator, ReuseFinder& finder,
+                       std::span<const Token> tokens) {
+  Reuse reuse = finder.reuse_at(finder.longest_hit(tokens.size()));
+  finder.extend(reuse, tokens, allocator.can_copy());
   return reuse;
 }
 
-std::vector<std::uint64_t> demand_after(const Pager& pager, const Reuse& reuse,
+std::vector<std::uint64_t> demand_after(const BlockAllocator& allocator, const Reuse& reuse,
                                         const Request& request) {
-  return demand_of(pager.shape(), pager.pools(), reuse, request.prompt.size(),
-                   last_tokens(request));
+  return demand_of(allocator.sizes(), allocator.pools(), reuse, request.prompt.size(),
+                   final_length(request));
 }
 
-Status check_room(const Pager& pager, const Reuse& reuse, const Request& request) {
-  const std::vector<std::uint64_t> needed = demand_after(pager, reuse, request);
+Status check_free_pages(const BlockAllocator& allocator, const Reuse& reuse,
+                        const Request& request) {
+  const std::vector<std::uint64_t> needed = demand_after(allocator, reuse, request);
   for (std::size_t pool = 0; pool < needed.size(); ++pool) {
-    if (needed[pool] > pager.pools()[pool].free_pages()) return no_room(pager, pool, needed[pool]);
+    if (needed[pool] > allocator.pools()[pool].free_pages())
+      return out_of_pages(allocator, pool, needed[pool]);
   }
   return {};
 }
 
-struct Offer {
+// A prefix that can be reused once some of its blocks are loaded from the store.
+struct StoreHit {
   Reuse reuse;
-  std::vector<Placed> to_load;  // Without pages, so far.
+  std::vector<PlacedBlock> to_load;  // These blocks have no pages yet.
   Lease lease;
 };
 
-// A longer prefix than `local`, with the blocks that the pools lack taken from the store. They are
-// leased first, since making room for them puts others there.
-std::optional<Offer> from_store(Pager& pager, ReuseFinder& finder, const kv::Chains& chains,
-                                const Request& request, std::uint64_t local) {
-  const std::uint64_t stop = reusable(pager, request).size();
-  if (pager.backing() == nullptr || kv::align_down(chains.layout(), stop) <= local) return {};
-  const std::uint64_t end = pager.backing()->longest_hit(
-      chains, local, stop,
+// Returns a prefix longer than `local` tokens, if the store has the blocks that the pools lack.
+// Those blocks are leased first, because allocating pages for them offloads other blocks, which
+// could evict them from the store.
+std::optional<StoreHit> reuse_from_store(BlockAllocator& allocator, ReuseFinder& finder,
+                                         const kv::PrefixHashes& hashes, const Request& request,
+                                         std::uint64_t local) {
+  const std::uint64_t stop = reusable_tokens(allocator, request).size();
+  if (allocator.offloader() == nullptr || kv::align_down(hashes.layout(), stop) <= local) return {};
+  const std::uint64_t end = allocator.offloader()->longest_hit(
+      hashes, local, stop,
       [&](std::size_t group, std::uint64_t block) { return finder.has(group, block); });
   if (end <= local) return {};
-  Offer offer{finder.at(end), {}, {}};
-  if (!check_room(pager, offer.reuse, request).ok()) return {};
-  for (std::size_t pool = 0; pool < offer.reuse.lanes.size(); ++pool) {
-    const Lane& lane = offer.reuse.lanes[pool];
-    for (std::uint64_t block = lane.first; block < lane.table.size(); ++block) {
-      if (lane.table[block] != kNoPage) continue;
-      offer.to_load.push_back({pool, chains.move(pager.shape().pools()[pool].groups[0], block, 0)});
+  StoreHit hit{finder.reuse_at(end), {}, {}};
+  if (!check_free_pages(allocator, hit.reuse, request).ok()) return {};
+  for (std::size_t pool = 0; pool < hit.reuse.tables.size(); ++pool) {
+    const BlockTable& table = hit.reuse.tables[pool];
+    for (std::uint64_t block = table.first; block < table.pages.size(); ++block) {
+      if (table.pages[block] != kNoPage) continue;
+      hit.to_load.push_back(
+          {pool, hashes.move(allocator.sizes().pools()[pool].groups[0], block, 0)});
     }
   }
-  std::optional<Lease> lease = pager.backing()->lease(offer.to_load);
+  std::optional<Lease> lease = allocator.offloader()->lease(hit.to_load);
   if (!lease) return {};
-  offer.lease = std::move(*lease);
-  return offer;
+  hit.lease = std::move(*lease);
+  return hit;
 }
 
-// False if the load could not start; the sequence then has no pages again.
-bool begin_load(Pager& pager, Sequence& sequence, Offer offer, std::uint64_t max_step_tokens) {
-  pager.resume(sequence, std::move(offer.reuse));
-  for (auto next = offer.to_load.begin(); next != offer.to_load.end();) {
+// Returns false, and leaves the sequence without pages, if the load could not start.
+bool begin_load(BlockAllocator& allocator, Sequence& sequence, StoreHit hit,
+                std::uint64_t max_step_tokens) {
+  allocator.resume(sequence, std::move(hit.reuse));
+  for (auto next = hit.to_load.begin(); next != hit.to_load.end();) {
     const std::size_t pool = next->pool;
-    const auto count = std::ranges::count(offer.to_load, pool, &Placed::pool);
-    for (const PageId page : pager.take(pool, static_cast<std::uint64_t>(count))) {
+    const auto count = std::ranges::count(hit.to_load, pool, &PlacedBlock::pool);
+    for (const PageId page : allocator.allocate(pool, static_cast<std::uint64_t>(count))) {
       kv::Move& move = (next++)->move;
-      sequence.lanes[pool].table[move.number] = move.page = page;
+      sequence.tables[pool].pages[move.number] = move.page = page;
     }
   }
-  const auto job = pager.backing()->start_load(offer.to_load, std::move(offer.lease));
+  const auto job = allocator.offloader()->start_load(hit.to_load, std::move(hit.lease));
   if (job) {
-    sequence.load = Load{*job, std::move(offer.to_load), max_step_tokens};
+    sequence.load = Load{*job, std::move(hit.to_load), max_step_tokens};
   } else {
-    pager.release_all(sequence, false);
+    allocator.release_all(sequence, false);
   }
   return job.has_value();
 }
 
-void resume_from_pools(Pager& pager, Sequence& sequence) {
-  ReuseFinder finder(pager.shape(), pager.pools(), sequence.chains);
-  pager.resume(sequence,
-               from_pools(pager, finder, std::span(sequence.tokens).first(sequence.computed)));
+void resume_from_pools(BlockAllocator& allocator, Sequence& sequence) {
+  ReuseFinder finder(allocator.sizes(), allocator.pools(), sequence.hashes);
+  allocator.resume(sequence, reuse_from_pools(allocator, finder,
+                                              std::span(sequence.tokens).first(sequence.computed)));
 }
 
-Status prepare_first_step(Pager& pager, Sequence& sequence, std::uint64_t max_step_tokens) {
-  TIFFIN_LET(stop, plan_step(pager, sequence, sequence.tokens.size(), 1, max_step_tokens));
-  return prepare_step(pager, sequence, sequence.tokens.size(), stop);
+Status prepare_first_step(BlockAllocator& allocator, Sequence& sequence,
+                          std::uint64_t max_step_tokens) {
+  TIFFIN_LET(stop, plan_step(allocator, sequence, sequence.tokens.size(), 1, max_step_tokens));
+  return prepare_step(allocator, sequence, sequence.tokens.size(), stop);
 }
 
-void count_reuse(Pager& pager, Sequence& sequence) {
-  // Until now, `reused` was what the pools alone offered.
+void count_reuse(BlockAllocator& allocator, Sequence& sequence) {
+  // On entry, `reused` counts only the tokens that the pools alone could provide.
   sequence.loaded = sequence.computed - std::min(sequence.computed, sequence.reused);
   sequence.reused = sequence.computed;
-  pager.stats().prompt_tokens += sequence.tokens.size();
-  pager.stats().reused_tokens += sequence.reused;
-  pager.stats().loaded_tokens += sequence.loaded;
+  allocator.stats().prompt_tokens += sequence.tokens.size();
+  allocator.stats().reused_tokens += sequence.reused;
+  allocator.stats().loaded_tokens += sequence.loaded;
 }
 
 }  // namespace
 
-Result<std::vector<std::uint64_t>> demand(const Pager& pager, const Request& request) {
-  Trail trail(pager.shape(), pager.pools());
-  TIFFIN_LET(chains, check(pager, request, trail));
-  ReuseFinder finder(pager.shape(), pager.pools(), chains, &trail);
-  return demand_after(pager, from_pools(pager, finder, reusable(pager, request)), request);
+Result<std::vector<std::uint64_t>> demand(const BlockAllocator& allocator, const Request& request) {
+  PrefixCursor cursor(allocator.sizes(), allocator.pools());
+  TIFFIN_LET(hashes, validate_and_hash(allocator, request, cursor));
+  ReuseFinder finder(allocator.sizes(), allocator.pools(), hashes, &cursor);
+  return demand_after(
+      allocator, reuse_from_pools(allocator, finder, reusable_tokens(allocator, request)), request);
 }
 
-Result<Sequence> admit(Pager& pager, const Request& request) {
-  Trail trail(pager.shape(), pager.pools());
-  TIFFIN_LET(chains, check(pager, request, trail));
-  if (last_tokens(request) > pager.shape().max_tokens()) {
+Result<Sequence> admit(BlockAllocator& allocator, const Request& request) {
+  PrefixCursor cursor(allocator.sizes(), allocator.pools());
+  TIFFIN_LET(hashes, validate_and_hash(allocator, request, cursor));
+  if (final_length(request) > allocator.sizes().max_tokens()) {
     return invalid(
-        "the request has {} tokens with its new ones, and the pools hold sequences of {}; shorten "
-        "it, or give more memory or a higher max_tokens",
-        last_tokens(request), pager.shape().max_tokens());
+        "the request has {} tokens including max_new_tokens, and the pools hold sequences of {}; "
+        "shorten it, or give more memory or a higher max_tokens",
+        final_length(request), allocator.sizes().max_tokens());
   }
-  Sequence sequence{std::move(chains), {}, request.retention, {}};
-  ReuseFinder finder(pager.shape(), pager.pools(), sequence.chains, &trail);
-  // The store changes at any time, so it has no say in whether a request fits.
-  Reuse local = from_pools(pager, finder, reusable(pager, request));
-  TIFFIN_TRY(check_room(pager, local, request));
+  Sequence sequence{std::move(hashes), {}, request.retention, {}};
+  ReuseFinder finder(allocator.sizes(), allocator.pools(), sequence.hashes, &cursor);
+  // The store's contents can change at any time, so only the pools decide whether a request fits.
+  Reuse local = reuse_from_pools(allocator, finder, reusable_tokens(allocator, request));
+  TIFFIN_TRY(check_free_pages(allocator, local, request));
   sequence.tokens.assign(request.prompt.begin(), request.prompt.end());
   sequence.reused = local.tokens;
 
-  std::optional<Offer> offer = from_store(pager, finder, sequence.chains, request, local.tokens);
-  if (!offer) {
-    pager.resume(sequence, std::move(local));
-  } else if (!begin_load(pager, sequence, std::move(*offer), request.max_step_tokens)) {
-    resume_from_pools(pager, sequence);
+  std::optional<StoreHit> hit =
+      reuse_from_store(allocator, finder, sequence.hashes, request, local.tokens);
+  if (!hit) {
+    allocator.resume(sequence, std::move(local));
+  } else if (!begin_load(allocator, sequence, std::move(*hit), request.max_step_tokens)) {
+    resume_from_pools(allocator, sequence);
   }
-  // Only a failed copy can stop this. The end of a load tries again.
-  if (const Status prepared = prepare_first_step(pager, sequence, request.max_step_tokens);
+  // Only a failed page copy can make this fail. With a pending load, finish_load() retries it.
+  if (const Status prepared = prepare_first_step(allocator, sequence, request.max_step_tokens);
       !prepared.ok() && !sequence.load) {
-    pager.release_all(sequence, false);
+    allocator.release_all(sequence, false);
     return prepared.error();
   }
-  if (!sequence.load) count_reuse(pager, sequence);
+  if (!sequence.load) count_reuse(allocator, sequence);
   return sequence;
 }
 
-void settle_load(Pager& pager, Sequence& sequence) {
+void finish_load(BlockAllocator& allocator, Sequence& sequence) {
   const Load load = std::exchange(sequence.load, std::nullopt).value();
-  const std::vector<bool> arrived = pager.backing()->finish(load.job);
-  for (std::size_t at = 0; at < arrived.size(); ++at) {
-    if (arrived[at]) pager.publish(sequence, load.blocks[at].pool, load.blocks[at].move.number);
+  const std::vector<bool> arrived = allocator.offloader()->finish(load.job);
+  for (std::size_t i = 0; i < arrived.size(); ++i) {
+    if (arrived[i]) allocator.publish(sequence, load.blocks[i].pool, load.blocks[i].move.number);
   }
   if (std::ranges::count(arrived, false) > 0) {
-    pager.release_all(sequence, false);
-    resume_from_pools(pager, sequence);
+    allocator.release_all(sequence, false);
+    resume_from_pools(allocator, sequence);
   }
-  count_reuse(pager, sequence);
-  // If there is no room for the step, it stays empty until grow() finds some.
+  count_reuse(allocator, sequence);
+  // If there are too few free pages, the step stays empty until grow() succeeds.
   sequence.step_stop = sequence.computed;
-  static_cast<void>(prepare_first_step(pager, sequence, load.max_step_tokens));
+  static_cast<void>(prepare_first_step(allocator, sequence, load.max_step_tokens));
 }
 
 }  // namespace tiffin::paging

@@ -1,13 +1,15 @@
-// Turns a request into a sequence, with all that the pools and the store let it reuse.
+// Turns a request into a sequence that reuses as much as the pools and the store can provide.
 #pragma once
 
 #include "kv/block_manager/pager.h"
 
 namespace tiffin::paging {
 
-Result<std::vector<std::uint64_t>> demand(const Pager& pager, const kv::Request& request);
-Result<Sequence> admit(Pager& pager, const kv::Request& request);
-// Waits for the sequence's load. If blocks failed to arrive, it goes on from an earlier token.
-void settle_load(Pager& pager, Sequence& sequence);
+Result<std::vector<std::uint64_t>> demand(const BlockAllocator& allocator,
+                                          const kv::Request& request);
+Result<Sequence> admit(BlockAllocator& allocator, const kv::Request& request);
+// Waits for the sequence's load and prepares its first step. If some blocks failed to load, the
+// sequence resumes from an earlier token.
+void finish_load(BlockAllocator& allocator, Sequence& sequence);
 
 }  // namespace tiffin::paging

@@ -18,9 +18,9 @@ bool BlockIndex::Order::less(const Prefix& left, const Prefix& right) {
   return std::is_eq(by_tokens) ? left.page < right.page : std::is_lt(by_tokens);
 }
 
-BlockIndex::Partial BlockIndex::find_partial(const Digest& parent,
-                                             std::span<const Token> tokens) const {
-  Partial best;
+BlockIndex::PartialMatch BlockIndex::find_partial(const Digest& parent,
+                                                  std::span<const Token> tokens) const {
+  PartialMatch best;
   const auto consider = [&](PageId page) {
     const Block& block = blocks_[page].value();
     const auto shared = static_cast<std::uint64_t>(std::ranges::mismatch(tokens, block.tokens).in1 -
@@ -38,20 +38,20 @@ PageId BlockIndex::successor(PageId page, const Digest& parent,
   const PageId next = successors_[page];
   if (next == kNoPage) return kNoPage;
   const std::optional<Block>& block = blocks_[next];
-  const bool same = block && block->link && block->parent == parent &&
+  const bool same = block && block->block_hash && block->parent == parent &&
                     block->tokens.size() == tokens.size() &&
                     std::memcmp(block->tokens.data(), tokens.data(), tokens.size_bytes()) == 0;
   return same ? next : kNoPage;
 }
 
-bool BlockIndex::is_extended(PageId page) const {
-  const std::optional<Digest>& link = blocks_[page].value().link;
-  return chained_ && link && nodes_.at(*link).children > 0;
+bool BlockIndex::has_children(PageId page) const {
+  const std::optional<Digest>& block_hash = blocks_[page].value().block_hash;
+  return chained_ && block_hash && nodes_.at(*block_hash).children > 0;
 }
 
 bool BlockIndex::insert(PageId page, Block block) {
-  if (block.link) {
-    Node& node = nodes_[*block.link];
+  if (block.block_hash) {
+    Node& node = nodes_[*block.block_hash];
     if (node.page != kNoPage) return false;
     node.page = page;
   } else if (!by_tokens_ ||
@@ -61,7 +61,7 @@ bool BlockIndex::insert(PageId page, Block block) {
   if (chained_) {
     Node& parent = nodes_[block.parent];
     ++parent.children;
-    if (block.link && parent.page != kNoPage) successors_[parent.page] = page;
+    if (block.block_hash && parent.page != kNoPage) successors_[parent.page] = page;
   }
   blocks_[page] = std::move(block);
   if (by_tokens_) siblings_.insert(page);
@@ -71,8 +71,8 @@ bool BlockIndex::insert(PageId page, Block block) {
 PageId BlockIndex::erase(PageId page) {
   if (by_tokens_) siblings_.erase(page);
   const Block block = std::exchange(blocks_[page], std::nullopt).value();
-  if (block.link) {
-    const auto node = nodes_.find(*block.link);
+  if (block.block_hash) {
+    const auto node = nodes_.find(*block.block_hash);
     node->second.page = kNoPage;
     drop_if_unused(node);
   }

@@ -1,4 +1,4 @@
-// Finds the page that holds a block, or the start of one.
+// Maps block hashes and token prefixes to the pages of one pool that hold them.
 #pragma once
 
 #include <cstdint>
@@ -17,23 +17,24 @@ using kv::kNoPage;
 using kv::PageId;
 using kv::Token;
 
-// What a page holds.
+// The reusable contents of a page.
 struct Block {
   Digest parent{};
-  std::optional<Digest> link;  // None if the block is not whole.
+  std::optional<Digest> block_hash;  // Unset if the block is not full.
   std::uint32_t number = 0;
-  // Its leading tokens that alone decide their KV: those before any media item starts.
+  // The block's tokens before any media item starts. Only these can be matched by token value.
   std::vector<Token> tokens;
 };
 
 class BlockIndex {
  public:
-  struct Partial {
+  struct PartialMatch {
     PageId page = kNoPage;
     std::uint64_t tokens = 0;
   };
 
-  // With `chained`, it counts the blocks that extend each block.
+  // With `chained`, the index counts each block's children. With `by_tokens`, it supports
+  // find_partial().
   BlockIndex(bool chained, bool by_tokens)
       : chained_(chained), by_tokens_(by_tokens), siblings_(Order{&blocks_}) {}
   BlockIndex(const BlockIndex&) = delete;
@@ -45,23 +46,24 @@ class BlockIndex {
   }
   const std::optional<Block>& operator[](PageId page) const { return blocks_[page]; }
 
-  PageId find(const Digest& link) const {
-    const auto node = nodes_.find(link);
+  PageId find(const Digest& block_hash) const {
+    const auto node = nodes_.find(block_hash);
     return node != nodes_.end() ? node->second.page : kNoPage;
   }
-  // Among the blocks after `parent`, one that shares the most leading tokens.
-  Partial find_partial(const Digest& parent, std::span<const Token> tokens) const;
-  // The whole block that was last put after this page's, if it still is `tokens` after `parent`.
+  // Returns the child of `parent` that shares the longest prefix with `tokens`.
+  PartialMatch find_partial(const Digest& parent, std::span<const Token> tokens) const;
+  // Returns the page of the full block most recently inserted as a child of the block in `page`, if
+  // it still holds `tokens` after `parent`. Otherwise returns kNoPage.
   PageId successor(PageId page, const Digest& parent, std::span<const Token> tokens) const;
-  bool is_extended(PageId page) const;
+  bool has_children(PageId page) const;
 
-  // False if another page serves as well.
+  // Returns false, and inserts nothing, if another page already provides the same contents.
   bool insert(PageId page, Block block);
-  // Returns the page of the parent, if no block extends that any more.
+  // Returns the parent's page if the parent has become a leaf, and kNoPage otherwise.
   PageId erase(PageId page);
 
  private:
-  // It outlives its page for as long as other blocks extend it.
+  // A node outlives its page for as long as the block has children.
   struct Node {
     PageId page = kNoPage;
     std::uint32_t children = 0;
@@ -71,7 +73,7 @@ class BlockIndex {
     std::span<const Token> tokens;
     PageId page;
   };
-  // By parent and tokens, so that the best partial match is a neighbour.
+  // Orders blocks by parent and then by tokens, so that the best partial match is a neighbour.
   struct Order {
     using is_transparent = void;
     static Prefix prefix_of(const Prefix& prefix) { return prefix; }
@@ -90,7 +92,7 @@ class BlockIndex {
   bool chained_;
   bool by_tokens_;
   std::vector<std::optional<Block>> blocks_;
-  std::vector<PageId> successors_;  // Only hints.
+  std::vector<PageId> successors_;  // Hints, which may be stale.
   std::unordered_map<Digest, Node, kv::DigestHash> nodes_;
   std::set<PageId, Order> siblings_;
 };

@@ -1,3 +1,5 @@
+// Implements the public BlockManager: validates each call, and passes it on to the admission and
+// step functions.
 #include "tiffin/block_manager.h"
 
 #include <algorithm>
@@ -13,7 +15,7 @@ namespace tiffin::kv {
 using paging::Sequence;
 
 struct BlockManager::State {
-  State(const Pools& pools, const ManagerOptions& options) : pager(pools, options) {}
+  State(const Pools& pools, const ManagerOptions& options) : allocator(pools, options) {}
 
   Result<Sequence*> find(SequenceId id) {
     const auto found = sequences.find(id);
@@ -22,22 +24,22 @@ struct BlockManager::State {
                    static_cast<std::uint64_t>(id));
   }
 
-  Result<Sequence*> loaded(SequenceId id) {
+  Result<Sequence*> find_loaded(SequenceId id) {
     TIFFIN_LET(sequence, find(id));
-    if (sequence->load) paging::settle_load(pager, *sequence);
+    if (sequence->load) paging::finish_load(allocator, *sequence);
     return sequence;
   }
 
-  SequenceId keep(Sequence sequence) {
+  SequenceId add_sequence(Sequence sequence) {
     return sequences.emplace(SequenceId{++added}, std::move(sequence)).first->first;
   }
 
   Status check_unused() const {
-    if (added == 0 && !pager.can_copy()) return {};
+    if (added == 0 && !allocator.can_copy()) return {};
     return invalid("attach once, before the first sequence");
   }
 
-  paging::Pager pager;
+  paging::BlockAllocator allocator;
   std::unordered_map<SequenceId, Sequence> sequences;
   std::uint64_t added = 0;
 };
@@ -64,28 +66,28 @@ Status BlockManager::attach(const Pages& pages, const std::optional<Client>& sto
     return invalid("the pages are read-only or of another layout; make them from the manager's");
   }
   for (std::size_t group = 0; group < layout.groups().size(); ++group) {
-    const Pages::State::Part& part = pages.state().groups[group];
+    const Pages::State::GroupMemory& memory = pages.state().groups[group];
     const std::uint64_t needed = pools().pools()[pools().pool_of(group)].pages;
-    if (part.is_held() && part.page_count < needed) {
+    if (memory.is_on_rank() && memory.page_count < needed) {
       return invalid("group '{}' has tensors of {} pages; allocate the {} of its pool",
-                     printable(layout.groups()[group].name), part.page_count, needed);
+                     printable(layout.groups()[group].name), memory.page_count, needed);
     }
   }
-  state_->pager.attach(pages, store);
+  state_->allocator.attach(pages, store);
   return {};
 }
 
 Status BlockManager::attach(CopyPage copy) {
   TIFFIN_TRY(state_->check_unused());
-  state_->pager.attach(std::move(copy));
+  state_->allocator.attach(std::move(copy));
   return {};
 }
 
-const Pools& BlockManager::pools() const { return state_->pager.shape(); }
+const Pools& BlockManager::pools() const { return state_->allocator.sizes(); }
 
 std::vector<std::uint64_t> BlockManager::free_pages() const {
   std::vector<std::uint64_t> pages;
-  for (const paging::PagePool& pool : state_->pager.pools()) pages.push_back(pool.free_pages());
+  for (const paging::PagePool& pool : state_->allocator.pools()) pages.push_back(pool.free_pages());
   return pages;
 }
 
@@ -94,12 +96,12 @@ std::uint64_t BlockManager::available_tokens() const {
 }
 
 Result<std::vector<std::uint64_t>> BlockManager::demand(const Request& request) const {
-  return paging::demand(state_->pager, request);
+  return paging::demand(state_->allocator, request);
 }
 
 Result<bool> BlockManager::fits(const Request& request) const {
-  const std::uint64_t most = pools().max_tokens();
-  if (request.max_new_tokens > most || request.prompt.size() > most - request.max_new_tokens) {
+  const std::uint64_t limit = pools().max_tokens();
+  if (request.max_new_tokens > limit || request.prompt.size() > limit - request.max_new_tokens) {
     return false;
   }
   TIFFIN_LET(needed, demand(request));
@@ -107,14 +109,14 @@ Result<bool> BlockManager::fits(const Request& request) const {
 }
 
 Result<SequenceId> BlockManager::add(const Request& request) {
-  TIFFIN_LET(sequence, paging::admit(state_->pager, request));
-  return state_->keep(std::move(sequence));
+  TIFFIN_LET(sequence, paging::admit(state_->allocator, request));
+  return state_->add_sequence(std::move(sequence));
 }
 
 Status BlockManager::grow(SequenceId id, std::span<const Token> tokens,
                           std::uint64_t max_step_tokens) {
   if (max_step_tokens == 0) return invalid("max_step_tokens is 0; give 1 or more");
-  TIFFIN_LET(sequence, state_->loaded(id));
+  TIFFIN_LET(sequence, state_->find_loaded(id));
   const std::uint64_t length = sequence->tokens.size() + tokens.size();
   if (length > std::min(kMaxPromptTokens, pools().max_tokens() + pools().draft_tokens())) {
     return invalid("the sequence would have {} tokens and the limit is {}; end it", length,
@@ -123,41 +125,42 @@ Status BlockManager::grow(SequenceId id, std::span<const Token> tokens,
   const std::uint64_t left = length - sequence->computed;
   if (left == 0) return {};
   const bool speculates = left == tokens.size() && left <= 1 + pools().draft_tokens();
-  const std::uint64_t least = speculates ? left : 1;
-  TIFFIN_LET(stop, paging::plan_step(state_->pager, *sequence, length, least,
-                                     std::max(least, max_step_tokens)));
-  TIFFIN_TRY(paging::prepare_step(state_->pager, *sequence, length, stop));
+  const std::uint64_t min_tokens = speculates ? left : 1;
+  TIFFIN_LET(stop, paging::plan_step(state_->allocator, *sequence, length, min_tokens,
+                                     std::max(min_tokens, max_step_tokens)));
+  TIFFIN_TRY(paging::prepare_step(state_->allocator, *sequence, length, stop));
   sequence->tokens.insert(sequence->tokens.end(), tokens.begin(), tokens.end());
-  return sequence->chains.extend(tokens);
+  return sequence->hashes.extend(tokens);
 }
 
 Status BlockManager::rewind(SequenceId id, std::uint64_t tokens) {
-  TIFFIN_LET(sequence, state_->loaded(id));
-  return paging::rewind(state_->pager, *sequence, tokens);
+  TIFFIN_LET(sequence, state_->find_loaded(id));
+  return paging::rewind(state_->allocator, *sequence, tokens);
 }
 
 Status BlockManager::advance(SequenceId id) {
   TIFFIN_LET(sequence, state_->find(id));
-  if (sequence->load) return invalid("the sequence is still loading, so no step has run; grow it");
-  paging::advance(state_->pager, *sequence);
+  if (sequence->load)
+    return invalid("the sequence is still loading, so no step has run; call grow() first");
+  paging::advance(state_->allocator, *sequence);
   return {};
 }
 
 Result<SequenceId> BlockManager::fork(SequenceId id) {
   TIFFIN_LET(parent, state_->find(id));
-  if (!state_->pager.can_copy()) {
+  if (!state_->allocator.can_copy()) {
     return invalid("a fork must copy pages; attach them to the manager first");
   }
   if (parent->load || parent->step_stop != parent->computed) {
     return invalid("the sequence has a step to run; advance it before the fork");
   }
-  return state_->keep(paging::fork(state_->pager, *parent));
+  return state_->add_sequence(paging::fork(state_->allocator, *parent));
 }
 
 Status BlockManager::free(SequenceId id) {
   TIFFIN_LET(sequence, state_->find(id));
-  if (sequence->load) state_->pager.backing()->cancel(sequence->load->job);
-  state_->pager.release_all(*sequence, !sequence->load);
+  if (sequence->load) state_->allocator.offloader()->cancel(sequence->load->job);
+  state_->allocator.release_all(*sequence, !sequence->load);
   state_->sequences.erase(id);
   return {};
 }
@@ -165,10 +168,10 @@ Status BlockManager::free(SequenceId id) {
 Result<SequenceInfo> BlockManager::info(SequenceId id) {
   TIFFIN_LET(sequence, state_->find(id));
   if (sequence->load) {
-    if (!state_->pager.backing()->is_done(sequence->load->job)) {
+    if (!state_->allocator.offloader()->is_done(sequence->load->job)) {
       return SequenceInfo{.tokens = sequence->tokens.size(), .loading = true};
     }
-    paging::settle_load(state_->pager, *sequence);
+    paging::finish_load(state_->allocator, *sequence);
   }
   return SequenceInfo{sequence->tokens.size(), sequence->computed, sequence->step_stop,
                       sequence->reused, sequence->loaded};
@@ -180,11 +183,11 @@ Result<std::span<const PageId>> BlockManager::page_table(SequenceId id, std::siz
     return invalid("the layout has {} groups, and no group {}", pools().layout().groups().size(),
                    group);
   }
-  return std::span<const PageId>(sequence->lanes[pools().pool_of(group)].table);
+  return std::span<const PageId>(sequence->tables[pools().pool_of(group)].pages);
 }
 
-std::vector<BlockEvent> BlockManager::take_events() { return state_->pager.take_events(); }
+std::vector<BlockEvent> BlockManager::take_events() { return state_->allocator.take_events(); }
 
-const ManagerStats& BlockManager::stats() const { return state_->pager.stats(); }
+const ManagerStats& BlockManager::stats() const { return state_->allocator.stats(); }
 
 }  // namespace tiffin::kv

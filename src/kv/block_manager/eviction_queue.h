@@ -1,4 +1,4 @@
-// The order in which a pool's free pages give up their blocks.
+// Keeps a pool's free pages in the order in which their blocks are evicted.
 #pragma once
 
 #include <array>
@@ -12,38 +12,41 @@ namespace tiffin::paging {
 using kv::kNoPage;
 using kv::PageId;
 
-// A list for each priority, and a last one for blocks that others extend. Every change is O(1).
+// One linked list per priority, followed by a list of "parked" blocks, which have children and are
+// evicted last. Every update takes constant time.
 class EvictionQueue {
  public:
   static constexpr unsigned kParked = kv::kMaxPriority + 1;
 
-  void add_page() { links_.emplace_back(); }
+  void add_page() { entries_.emplace_back(); }
   std::uint64_t size() const { return size_; }
-  bool contains(PageId page) const { return links_[page].list != kNoList; }
-  bool is_parked(PageId page) const { return links_[page].list == kParked; }
+  bool contains(PageId page) const { return entries_[page].list != kNoList; }
+  bool is_parked(PageId page) const { return entries_[page].list == kParked; }
 
   void push_back(PageId page, unsigned list) { insert(page, list, lists_[list].last, kNoPage); }
   void push_front(PageId page, unsigned list) { insert(page, list, kNoPage, lists_[list].first); }
 
   void erase(PageId page) {
-    Link& link = links_[page];
-    (link.previous != kNoPage ? links_[link.previous].next : lists_[link.list].first) = link.next;
-    (link.next != kNoPage ? links_[link.next].previous : lists_[link.list].last) = link.previous;
-    link.list = kNoList;
+    Entry& entry = entries_[page];
+    (entry.previous != kNoPage ? entries_[entry.previous].next : lists_[entry.list].first) =
+        entry.next;
+    (entry.next != kNoPage ? entries_[entry.next].previous : lists_[entry.list].last) =
+        entry.previous;
+    entry.list = kNoList;
     --size_;
   }
 
-  // kNoPage if there is none.
+  // These return kNoPage at the end of the queue.
   PageId front() const { return first_from(0); }
   PageId after(PageId page) const {
-    const Link& link = links_[page];
-    return link.next != kNoPage ? link.next : first_from(link.list + 1);
+    const Entry& entry = entries_[page];
+    return entry.next != kNoPage ? entry.next : first_from(entry.list + 1);
   }
 
  private:
   static constexpr unsigned kNoList = kParked + 1;
 
-  struct Link {
+  struct Entry {
     PageId previous = kNoPage;
     PageId next = kNoPage;
     unsigned list = kNoList;
@@ -54,9 +57,9 @@ class EvictionQueue {
   };
 
   void insert(PageId page, unsigned list, PageId previous, PageId next) {
-    links_[page] = {previous, next, list};
-    (previous != kNoPage ? links_[previous].next : lists_[list].first) = page;
-    (next != kNoPage ? links_[next].previous : lists_[list].last) = page;
+    entries_[page] = {previous, next, list};
+    (previous != kNoPage ? entries_[previous].next : lists_[list].first) = page;
+    (next != kNoPage ? entries_[next].previous : lists_[list].last) = page;
     ++size_;
   }
 
@@ -65,7 +68,7 @@ class EvictionQueue {
     return list < kNoList ? lists_[list].first : kNoPage;
   }
 
-  std::vector<Link> links_;
+  std::vector<Entry> entries_;
   std::array<List, kNoList> lists_;
   std::uint64_t size_ = 0;
 };

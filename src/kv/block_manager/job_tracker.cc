@@ -1,3 +1,4 @@
+// Implements JobTracker.
 #include "tiffin/job_tracker.h"
 
 #include <algorithm>
@@ -8,13 +9,13 @@ namespace tiffin::kv {
 namespace {
 
 template <class T>
-void keep_distinct(std::vector<T>& items) {
+void sort_and_deduplicate(std::vector<T>& items) {
   std::ranges::sort(items);
   items.erase(std::unique(items.begin(), items.end()), items.end());
 }
 
-void forget(std::unordered_map<std::uint64_t, std::vector<JobId>>& index, std::uint64_t key,
-            JobId id) {
+void remove_from_index(std::unordered_map<std::uint64_t, std::vector<JobId>>& index,
+                       std::uint64_t key, JobId id) {
   const auto entry = index.find(key);
   std::erase(entry->second, id);
   if (entry->second.empty()) index.erase(entry);
@@ -43,7 +44,7 @@ Result<JobId> JobTracker::start(Owner owner, Access access, std::span<const Page
   entry.outcome.pages.assign(pages.begin(), pages.end());
   entry.access = access;
   entry.finished.resize(ranks);
-  keep_distinct(entry.outcome.pages);
+  sort_and_deduplicate(entry.outcome.pages);
   for (const Page page : entry.outcome.pages) jobs_of_page_[page].push_back(id);
   jobs_of_owner_[owner].push_back(id);
   return id;
@@ -60,8 +61,8 @@ Result<std::optional<JobTracker::Ended>> JobTracker::finish(JobId id, std::uint3
   entry.outcome.ok = entry.outcome.ok && ok;
   if (std::ranges::count(entry.finished, false) > 0) return std::nullopt;
 
-  for (const Page page : entry.outcome.pages) forget(jobs_of_page_, page, id);
-  forget(jobs_of_owner_, entry.outcome.owner, id);
+  for (const Page page : entry.outcome.pages) remove_from_index(jobs_of_page_, page, id);
+  remove_from_index(jobs_of_owner_, entry.outcome.owner, id);
   return std::move(jobs_.extract(found).mapped().outcome);
 }
 
@@ -79,7 +80,7 @@ std::vector<JobId> JobTracker::jobs_using(std::span<const Page> pages) const {
       ids.insert(ids.end(), users->second.begin(), users->second.end());
     }
   }
-  keep_distinct(ids);
+  sort_and_deduplicate(ids);
   return ids;
 }
 

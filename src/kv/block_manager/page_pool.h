@@ -1,7 +1,7 @@
-// One pool's pages: who holds each, and what it can be reused for.
+// The pages of one pool, with their reference counts and reusable contents.
 //
-// A page is held, or free with a block that can be reused, or empty. A page with a block is never
-// written; one without may be, if a single sequence holds it.
+// A page is referenced, free with a reusable block, or empty. A page with an indexed block is never
+// written. Any other page may be written if exactly one sequence references it.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +14,13 @@
 
 namespace tiffin::paging {
 
-// A priority, and when it lapses.
-struct Worth {
-  unsigned priority = kv::kDefaultPriority;
-  Time until = Time::max();
+// An eviction priority, and the time at which it reverts to the default.
+struct Priority {
+  unsigned level = kv::kDefaultPriority;
+  Time expires_at = Time::max();
 };
 
-// A block that has just lost its page. The bytes are still there.
+// A block that was just evicted. Its bytes are still in the page.
 struct Evicted {
   PageId page;
   Block block;
@@ -32,42 +32,44 @@ class PagePool {
   PagePool(const kv::Group& group, std::uint64_t pages, bool partial_reuse);
 
   std::uint64_t free_pages() const { return empty_pages() + queue_.size(); }
-  std::uint64_t empty_pages() const { return capacity_ - holders_.size() + empty_.size(); }
-  std::uint32_t holders(PageId page) const { return holders_[page]; }
+  std::uint64_t empty_pages() const { return capacity_ - ref_counts_.size() + empty_.size(); }
+  std::uint32_t ref_count(PageId page) const { return ref_counts_[page]; }
   const BlockIndex& index() const { return index_; }
 
-  void hold(PageId page) {
-    if (holders_[page]++ == 0) queue_.erase(page);
+  void add_reference(PageId page) {
+    if (ref_counts_[page]++ == 0) queue_.erase(page);
   }
   void release(PageId page);
-  // Holds a free page, which there must be. Adds to `evicted` if that had a block.
-  PageId take(std::vector<Evicted>& evicted);
-  // Takes the block off a page that the caller alone holds, so that it can be written.
-  Evicted take_over(PageId page);
+  // Returns a referenced page. The pool must have a free one. Appends to `evicted` if the page held
+  // a block.
+  PageId allocate(std::vector<Evicted>& evicted);
+  // Evicts the block from a page that only the caller references, so that the page can be written.
+  Evicted evict(PageId page);
 
-  // Makes a held page reusable. False if another page has the block.
-  bool publish(PageId page, Block block, Worth worth);
-  void set_worth(PageId page, Worth worth);
-  bool has_lapsing_worth() const { return !lapses_.empty(); }
-  void lapse(Time now);
+  // Makes a referenced page reusable. Returns false if another page already has the block.
+  bool publish(PageId page, Block block, Priority priority);
+  void set_priority(PageId page, Priority priority);
+  bool has_expiring_priority() const { return !expirations_.empty(); }
+  void expire_priorities(Time now);
 
-  // Those whole blocks among the next `count` to be evicted that this has not named before; or
-  // none, while they are too few to be worth a transfer.
-  std::vector<PageId> newly_cold(std::uint64_t count, unsigned least_priority);
+  // Returns the full blocks that the next `count` allocations would evict, that have at least
+  // `min_priority`, and that no earlier call returned. Returns none while they are too few to
+  // justify a transfer.
+  std::vector<PageId> next_eviction_candidates(std::uint64_t count, unsigned min_priority);
 
  private:
   PageId next_victim();
 
   std::uint64_t capacity_;
-  // These grow as pages are first used.
-  std::vector<std::uint32_t> holders_;
-  std::vector<Worth> worth_;
-  std::vector<bool> named_cold_;
+  // The next five members grow as pages are first used.
+  std::vector<std::uint32_t> ref_counts_;
+  std::vector<Priority> priorities_;
+  std::vector<bool> reported_as_candidate_;
   BlockIndex index_;
   EvictionQueue queue_;
 
   std::vector<PageId> empty_;
-  std::set<std::pair<Time, PageId>> lapses_;
+  std::set<std::pair<Time, PageId>> expirations_;
 };
 
 }  // namespace tiffin::paging

@@ -1,5 +1,5 @@
-// Moves pages between the pools and sequences' tables, with all that this sets off: eviction,
-// offload, copies and events.
+// Moves pages between the pools and the sequences' block tables, and performs the evictions,
+// offloads, copies and events that this causes.
 #pragma once
 
 #include <deque>
@@ -9,55 +9,56 @@
 
 namespace tiffin::paging {
 
-class Pager {
+class BlockAllocator {
  public:
-  Pager(kv::Pools shape, kv::ManagerOptions options);
-  Pager(const Pager&) = delete;
-  Pager& operator=(const Pager&) = delete;
+  BlockAllocator(kv::Pools sizes, kv::ManagerOptions options);
+  BlockAllocator(const BlockAllocator&) = delete;
+  BlockAllocator& operator=(const BlockAllocator&) = delete;
 
   void attach(kv::BlockManager::CopyPage copy) { copy_ = std::move(copy); }
   void attach(const kv::Pages& pages, const std::optional<Client>& store);
 
-  const kv::Pools& shape() const { return shape_; }
+  const kv::Pools& sizes() const { return sizes_; }
   const kv::ManagerOptions& options() const { return options_; }
   const std::deque<PagePool>& pools() const { return pools_; }
   bool can_copy() const { return static_cast<bool>(copy_); }
-  Backing* backing() { return backing_ ? &*backing_ : nullptr; }
+  Offloader* offloader() { return offloader_ ? &*offloader_ : nullptr; }
   kv::ManagerStats& stats() { return stats_; }
   std::vector<kv::BlockEvent> take_events();
 
-  // Gives a sequence that has no pages these, which hold its first `reuse.tokens`.
+  // Assigns the pages of `reuse` to a sequence that has none. They hold its first `reuse.tokens`.
   void resume(Sequence& sequence, Reuse reuse);
-  // Pages that no job reads any more. The pool must have as many free.
-  std::vector<PageId> take(std::size_t pool, std::uint64_t count);
-  // Replaces a page that is shared or reusable by one with the same bytes that is neither. Needs a
-  // free page only if it is shared.
+  // Allocates `count` pages, waiting for any save that still reads them. The pool must have that
+  // many free.
+  std::vector<PageId> allocate(std::size_t pool, std::uint64_t count);
+  // Copy-on-write: makes `page` an unshared, unindexed page with the same bytes. A free page is
+  // required only if `page` is shared.
   Status make_writable(std::size_t pool, PageId& page);
 
-  // Offers a block of the sequence for reuse, as far as it is computed.
+  // Makes the computed part of one of the sequence's blocks available for reuse.
   void publish(const Sequence& sequence, std::size_t pool, std::uint64_t block);
-  // Lets go of the blocks before `first`, or from `end` on.
+  // These release the blocks before `first`, and the blocks from `end` on.
   void release_before(Sequence& sequence, std::size_t pool, std::uint64_t first);
   void release_from(Sequence& sequence, std::size_t pool, std::uint64_t end);
-  // Lets go of all. With `publishing`, what was computed stays reusable.
+  // Releases all of the sequence's blocks. With `publishing`, the computed ones stay reusable.
   void release_all(Sequence& sequence, bool publishing);
 
  private:
-  std::optional<Worth> worth_of(const Sequence& sequence, std::size_t pool,
-                                std::uint64_t block) const;
-  void retire(std::size_t pool, std::span<const Evicted> evicted);
-  kv::BlockEvent* record(kv::BlockEvent::Kind kind, std::size_t pool, const Block& block,
-                         unsigned priority);
+  std::optional<Priority> priority_of(const Sequence& sequence, std::size_t pool,
+                                      std::uint64_t block) const;
+  void handle_evictions(std::size_t pool, std::span<const Evicted> evicted);
+  kv::BlockEvent* record_event(kv::BlockEvent::Kind kind, std::size_t pool, const Block& block,
+                               unsigned priority);
 
-  kv::Pools shape_;
+  kv::Pools sizes_;
   kv::ManagerOptions options_;
   kv::ManagerStats stats_;
   std::deque<PagePool> pools_;
-  std::vector<kv::KeyMaker> event_key_of_;
+  std::vector<kv::KeyMaker> event_key_makers_;
   std::deque<kv::BlockEvent> events_;
   std::uint64_t events_recorded_ = 0;
   kv::BlockManager::CopyPage copy_;
-  std::optional<Backing> backing_;
+  std::optional<Offloader> offloader_;
 };
 
 }  // namespace tiffin::paging

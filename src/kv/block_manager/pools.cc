@@ -1,3 +1,4 @@
+// Implements Pools, which divides a memory budget among the page pools.
 #include "tiffin/pools.h"
 
 #include <algorithm>
@@ -12,19 +13,20 @@
 namespace tiffin::kv {
 namespace {
 
-// The largest number up to `most` that `holds`, or 0. If one holds, so do all below it.
-template <class Holds>
-std::uint64_t largest(std::uint64_t most, Holds holds) {
-  std::uint64_t least = 0;
-  while (least < most) {
-    const std::uint64_t middle = most - ((most - least) / 2);
-    if (holds(middle)) {
-      least = middle;
+// Returns the largest number up to `limit` for which `predicate` is true, or 0. `predicate` must be
+// true for all numbers below any for which it is true.
+template <class Predicate>
+std::uint64_t largest(std::uint64_t limit, Predicate predicate) {
+  std::uint64_t low = 0;
+  while (low < limit) {
+    const std::uint64_t middle = limit - ((limit - low) / 2);
+    if (predicate(middle)) {
+      low = middle;
     } else {
-      most = middle - 1;
+      limit = middle - 1;
     }
   }
-  return least;
+  return low;
 }
 
 Status check_budget(const Budget& budget) {
@@ -50,8 +52,8 @@ Pools::Pools(Layout layout, const Budget& budget)
   std::map<Kind, std::vector<std::size_t>> by_kind;
   for (std::size_t number = 0; number < layout_.groups().size(); ++number) {
     const Group& group = layout_.groups()[number];
-    const std::uint64_t reach = group.window != 0 ? group.window : UINT64_MAX;
-    by_kind[{reach, group.attention, group.block_tokens}].push_back(number);
+    const std::uint64_t window = group.window != 0 ? group.window : UINT64_MAX;
+    by_kind[{window, group.attention, group.block_tokens}].push_back(number);
   }
   for (const auto& [kind, groups] : by_kind) {
     std::map<std::uint32_t, std::uint64_t> bytes_of_stage;
@@ -68,28 +70,29 @@ Pools::Pools(Layout layout, const Budget& budget)
 
 Result<Pools> Pools::create(const Layout& layout, const Budget& budget) {
   TIFFIN_TRY(check_budget(budget));
-  Pools made(layout, budget);
-  made.max_tokens_ = largest(budget.max_tokens, [&](std::uint64_t tokens) {
-    return made.holds_one(tokens, budget.memory_bytes);
+  Pools result(layout, budget);
+  result.max_tokens_ = largest(budget.max_tokens, [&](std::uint64_t tokens) {
+    return result.fits_one_sequence(tokens, budget.memory_bytes);
   });
-  if (made.max_tokens_ == 0) {
-    for (std::size_t pool = 0; pool < made.pools_.size(); ++pool) {
-      made.pools_[pool].pages = made.pages_for(pool, 1);
+  if (result.max_tokens_ == 0) {
+    for (std::size_t pool = 0; pool < result.pools_.size(); ++pool) {
+      result.pools_[pool].pages = result.pages_for(pool, 1);
     }
     return invalid("{} of memory holds no sequence, since one token takes {}; give more",
-                   format_size(budget.memory_bytes), format_size(made.bytes()));
+                   format_size(budget.memory_bytes), format_size(result.bytes()));
   }
-  for (Pool& pool : made.pools_) {
-    const std::uint64_t own = layout.groups()[pool.groups[0]].window;
+  for (Pool& pool : result.pools_) {
+    const std::uint64_t group_window = layout.groups()[pool.groups[0]].window;
     if (pool.attention == Attention::kRecurrent) continue;
-    pool.window = own != 0 ? std::min(own, made.max_tokens_) : made.max_tokens_;
+    pool.window =
+        group_window != 0 ? std::min(group_window, result.max_tokens_) : result.max_tokens_;
   }
-  TIFFIN_TRY(made.choose_shares(budget));
-  made.divide(budget.memory_bytes);
-  return made;
+  TIFFIN_TRY(result.choose_shares(budget));
+  result.divide(budget.memory_bytes);
+  return result;
 }
 
-bool Pools::holds_one(std::uint64_t tokens, std::uint64_t memory_bytes) const {
+bool Pools::fits_one_sequence(std::uint64_t tokens, std::uint64_t memory_bytes) const {
   for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
     const std::uint64_t pages = pages_for(pool, tokens);
     if (pages > std::min(kMaxPoolPages, memory_bytes / pools_[pool].page_bytes)) return false;
@@ -114,7 +117,7 @@ Status Pools::choose_shares(const Budget& budget) {
     } else if (budget.split == Split::kEqual) {
       pool.share = 1;
     } else if (pool.attention == Attention::kRecurrent) {
-      pool.share = 2 * page_bytes;  // A sequence's state, and a snapshot to reuse.
+      pool.share = 2 * page_bytes;  // One sequence's state, plus a reusable snapshot.
     } else if (budget.split == Split::kWindow) {
       pool.share =
           static_cast<double>(pool.window) * page_bytes / static_cast<double>(pool.block_tokens);
@@ -131,7 +134,8 @@ Status Pools::choose_shares(const Budget& budget) {
   return {};
 }
 
-// A pool whose share is too small for one longest sequence gets that much, at the others' expense.
+// A pool whose share is too small for one longest sequence gets that minimum, and the others
+// shrink.
 void Pools::divide(std::uint64_t memory_bytes) {
   const auto fits_when_sharing = [&](std::uint64_t shared_bytes) {
     std::uint64_t left = memory_bytes;
@@ -162,7 +166,7 @@ std::uint64_t Pools::pages_for(std::size_t pool, std::uint64_t tokens) const {
   const std::uint64_t lookahead = extra_tokens_ + draft_tokens_;
   const std::uint64_t all = divide_up(tokens + lookahead, group.block_tokens);
   if (group.attention == Attention::kFull) return all;
-  // Unless it always starts where a block does, a window can begin on a block's last token.
+  // A window that is not block-aligned can start on the last token of a block.
   const bool aligned =
       group.attention == Attention::kChunked && group.window % group.block_tokens == 0;
   const std::uint64_t before = aligned ? 0 : group.block_tokens - 1;

@@ -10,148 +10,154 @@ namespace {
 
 using kv::Attention;
 
-// The pages that one pool must give a sequence. Blocks that others hold too cost it nothing.
+// Computes the free pages that a sequence takes from one pool. Reused blocks that other sequences
+// already reference take none.
 class Demand {
  public:
-  Demand(const kv::Group& group, const PagePool& pool, const Lane& lane, std::uint64_t reused)
-      : group_(group), first_(lane.first) {
+  Demand(const kv::Group& group, const PagePool& pool, const BlockTable& table,
+         std::uint64_t reused)
+      : group_(group), first_(table.first) {
     const std::uint64_t whole = reused / group.block_tokens;
     shared_from_.resize(whole - first_ + 1);
     for (std::uint64_t block = whole; block-- > first_;) {
-      const PageId page = lane.table[block];
-      const bool shared = page != kNoPage && pool.holders(page) > 0;
+      const PageId page = table.pages[block];
+      const bool shared = page != kNoPage && pool.ref_count(page) > 0;
       shared_from_[block - first_] = shared_from_[block - first_ + 1] + (shared ? 1 : 0);
     }
   }
 
-  // The peak over the steps that start at `start` to `stop` and write `reach` slots each. A longer
-  // step needs all that its first and last tokens do, so no way through those tokens needs less.
-  std::uint64_t peak(std::uint64_t start, std::uint64_t stop, std::uint64_t reach) const {
+  // Returns the peak over one-token steps that start in [start, stop) and write `step_slots` slots
+  // each. A longer step needs every page that its first and last tokens need, so this is the
+  // minimum for any way of splitting the tokens into steps.
+  std::uint64_t peak(std::uint64_t start, std::uint64_t stop, std::uint64_t step_slots) const {
     if (start >= stop) return 0;
-    if (group_.attention == Attention::kFull) return at(stop - 1, reach);
-    std::uint64_t most = 0;
-    // It rises only where a step first reaches into another block.
+    if (group_.attention == Attention::kFull) return pages_at(stop - 1, step_slots);
+    std::uint64_t peak_pages = 0;
+    // Demand rises only at a step that is the first to write into a new block.
     for (std::uint64_t token = start; token < stop;
-         token = round_up(token + reach, group_.block_tokens) + 1 - reach) {
-      most = std::max(most, at(token, reach));
+         token = round_up(token + step_slots, group_.block_tokens) + 1 - step_slots) {
+      peak_pages = std::max(peak_pages, pages_at(token, step_slots));
     }
-    return most;
+    return peak_pages;
   }
 
  private:
-  std::uint64_t at(std::uint64_t token, std::uint64_t reach) const {
+  std::uint64_t pages_at(std::uint64_t token, std::uint64_t step_slots) const {
     const std::uint64_t first = kv::first_needed_block(group_, token);
-    return divide_up(token + reach, group_.block_tokens) - first -
+    return divide_up(token + step_slots, group_.block_tokens) - first -
            shared_from_[std::min(first - first_, shared_from_.size() - 1)];
   }
 
   const kv::Group& group_;
   std::uint64_t first_;
-  std::vector<std::uint32_t> shared_from_;  // How many are shared from each block on.
+  std::vector<std::uint32_t> shared_from_;  // The number of shared blocks from each block on.
 };
 
 }  // namespace
 
-Trail::Trail(const kv::Pools& shape, const std::deque<PagePool>& pools) {
-  const auto full = std::ranges::find(shape.pools(), Attention::kFull, &kv::Pool::attention);
-  if (full == shape.pools().end()) return;
-  pool_ = static_cast<std::size_t>(full - shape.pools().begin());
+PrefixCursor::PrefixCursor(const kv::Pools& sizes, const std::deque<PagePool>& pools) {
+  const auto full = std::ranges::find(sizes.pools(), Attention::kFull, &kv::Pool::attention);
+  if (full == sizes.pools().end()) return;
+  pool_ = static_cast<std::size_t>(full - sizes.pools().begin());
   index_ = &pools[pool_].index();
   block_tokens_ = full->block_tokens;
 }
 
-const Digest* Trail::find(std::uint64_t block, const Digest& parent,
-                          std::span<const Token> tokens) {
+const Digest* PrefixCursor::find(std::uint64_t block, const Digest& parent,
+                                 std::span<const Token> tokens) {
   if (index_ == nullptr || block == 0 || tokens.size() != block_tokens_) return nullptr;
   pages_.resize(block, kNoPage);
-  // Where prompts branch, the block before had to be hashed.
+  // After a branch between prompts, the previous block was hashed, so look it up by its hash.
   if (pages_.back() == kNoPage) pages_.back() = index_->find(parent);
   if (pages_.back() == kNoPage) {
     index_ = nullptr;
     return nullptr;
   }
   const PageId page = pages_.emplace_back(index_->successor(pages_.back(), parent, tokens));
-  return page != kNoPage ? &(*index_)[page].value().link.value() : nullptr;
+  return page != kNoPage ? &(*index_)[page].value().block_hash.value() : nullptr;
 }
 
-ReuseFinder::ReuseFinder(const kv::Pools& shape, const std::deque<PagePool>& pools,
-                         const kv::Chains& chains, const Trail* trail)
-    : shape_(shape), pools_(pools), chains_(chains) {
-  for (const kv::Pool& pool : shape.pools()) {
-    links_.push_back(chains.links(pool.groups[0]));
-    pages_.emplace_back(links_.back().size(), kUnknown);
+ReuseFinder::ReuseFinder(const kv::Pools& sizes, const std::deque<PagePool>& pools,
+                         const kv::PrefixHashes& hashes, const PrefixCursor* cursor)
+    : sizes_(sizes), pools_(pools), hashes_(hashes) {
+  for (const kv::Pool& pool : sizes.pools()) {
+    block_hashes_.push_back(hashes.block_hashes(pool.groups[0]));
+    pages_.emplace_back(block_hashes_.back().size(), kUnknown);
   }
-  if (trail != nullptr) {
-    std::ranges::replace_copy(trail->pages(), pages_[trail->pool()].begin(), kNoPage, kUnknown);
+  if (cursor != nullptr) {
+    std::ranges::replace_copy(cursor->pages(), pages_[cursor->pool()].begin(), kNoPage, kUnknown);
   }
 }
 
 std::uint64_t ReuseFinder::longest_hit(std::uint64_t stop) {
-  return kv::longest_hit(shape_.layout(), {0, stop},
+  return kv::longest_hit(sizes_.layout(), {0, stop},
                          [&](std::size_t group, std::uint64_t block) { return has(group, block); });
 }
 
-Reuse ReuseFinder::at(std::uint64_t tokens) {
+Reuse ReuseFinder::reuse_at(std::uint64_t tokens) {
   Reuse reuse{tokens, {}};
   for (std::size_t pool = 0; pool < pages_.size(); ++pool) {
-    const kv::Blocks needed = kv::needed_blocks(group_of(shape_, pool), {0, tokens});
-    Lane lane{std::vector<PageId>(needed.end, kNoPage), needed.first};
+    const kv::BlockRange needed = kv::needed_blocks(group_of(sizes_, pool), {0, tokens});
+    BlockTable table{std::vector<PageId>(needed.end, kNoPage), needed.first};
     for (std::uint64_t block = needed.first; block < needed.end; ++block) {
-      lane.table[block] = page_of(pool, block);
+      table.pages[block] = page_of(pool, block);
     }
-    reuse.lanes.push_back(std::move(lane));
+    reuse.tables.push_back(std::move(table));
   }
   return reuse;
 }
 
 void ReuseFinder::extend(Reuse& reuse, std::span<const Token> prompt, bool can_copy) const {
-  std::uint64_t further = UINT64_MAX;
+  std::uint64_t extra_tokens = UINT64_MAX;
   std::vector<PageId> pages;
   for (std::size_t pool = 0; pool < pages_.size(); ++pool) {
-    const std::uint64_t block_tokens = shape_.pools()[pool].block_tokens;
+    const std::uint64_t block_tokens = sizes_.pools()[pool].block_tokens;
     const std::uint64_t block = reuse.tokens / block_tokens;
-    // Short of a whole block, so that the page is always one that the first step writes.
-    const std::span<const Token> wanted = plain_tokens(
-        chains_, prompt.first(std::min(prompt.size(), reuse.tokens + block_tokens - 1)), block,
+    // Match less than a full block, so that the first step always writes to this page.
+    const std::span<const Token> wanted = tokens_before_media(
+        hashes_, prompt.first(std::min(prompt.size(), reuse.tokens + block_tokens - 1)), block,
         block_tokens);
     const BlockIndex& index = pools_[pool].index();
-    const BlockIndex::Partial found =
-        index.find_partial(chains_.link_before(shape_.pools()[pool].groups[0], block), wanted);
+    const BlockIndex::PartialMatch found =
+        index.find_partial(hashes_.parent_hash(sizes_.pools()[pool].groups[0], block), wanted);
     if (found.tokens == 0) return;
-    const bool must_copy = pools_[pool].holders(found.page) > 0 || index[found.page].value().link;
+    const bool must_copy =
+        pools_[pool].ref_count(found.page) > 0 || index[found.page].value().block_hash;
     if (must_copy && !can_copy) return;
-    further = std::min(further, found.tokens);
+    extra_tokens = std::min(extra_tokens, found.tokens);
     pages.push_back(found.page);
   }
-  reuse.tokens += further;
+  reuse.tokens += extra_tokens;
   for (std::size_t pool = 0; pool < pages.size(); ++pool) {
-    Lane& lane = reuse.lanes[pool];
-    lane.table.push_back(pages[pool]);
-    const std::uint64_t first = kv::first_needed_block(group_of(shape_, pool), reuse.tokens);
-    while (lane.first < first) lane.table[lane.first++] = kNoPage;
+    BlockTable& table = reuse.tables[pool];
+    table.pages.push_back(pages[pool]);
+    const std::uint64_t first = kv::first_needed_block(group_of(sizes_, pool), reuse.tokens);
+    while (table.first < first) table.pages[table.first++] = kNoPage;
   }
 }
 
-std::vector<std::uint64_t> demand_of(const kv::Pools& shape, const std::deque<PagePool>& pools,
+std::vector<std::uint64_t> demand_of(const kv::Pools& sizes, const std::deque<PagePool>& pools,
                                      const Reuse& reuse, std::uint64_t prompt_tokens,
-                                     std::uint64_t last_tokens) {
+                                     std::uint64_t final_length) {
   std::vector<std::uint64_t> pages(pools.size(), 1);
-  const std::uint64_t reach = 1 + shape.extra_tokens();
+  const std::uint64_t step_slots = 1 + sizes.extra_tokens();
   for (std::size_t pool = 0; pool < pools.size(); ++pool) {
-    const kv::Group& group = group_of(shape, pool);
+    const kv::Group& group = group_of(sizes, pool);
     if (group.attention == Attention::kRecurrent) continue;
-    const Demand demand(group, pools[pool], reuse.lanes[pool], reuse.tokens);
-    pages[pool] = std::max(demand.peak(reuse.tokens, prompt_tokens, reach),
-                           demand.peak(prompt_tokens, last_tokens, reach + shape.draft_tokens()));
+    const Demand demand(group, pools[pool], reuse.tables[pool], reuse.tokens);
+    pages[pool] =
+        std::max(demand.peak(reuse.tokens, prompt_tokens, step_slots),
+                 demand.peak(prompt_tokens, final_length, step_slots + sizes.draft_tokens()));
   }
   return pages;
 }
 
-std::span<const Token> plain_tokens(const kv::Chains& chains, std::span<const Token> tokens,
-                                    std::uint64_t block, std::uint64_t block_tokens) {
+std::span<const Token> tokens_before_media(const kv::PrefixHashes& hashes,
+                                           std::span<const Token> tokens, std::uint64_t block,
+                                           std::uint64_t block_tokens) {
   const std::uint64_t start = block * block_tokens;
   const std::uint64_t stop =
-      std::min({start + block_tokens, tokens.size(), chains.next_media(start)});
+      std::min({start + block_tokens, tokens.size(), hashes.next_media(start)});
   return tokens.subspan(start, stop - start);
 }
 

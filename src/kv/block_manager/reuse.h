@@ -1,4 +1,5 @@
-// What a prompt can reuse from the pools, and what it then needs. Nothing here changes them.
+// Finds what a prompt can reuse from the pools, and how many more pages it needs. Nothing in this
+// file modifies the pools.
 #pragma once
 
 #include <cstdint>
@@ -11,44 +12,45 @@ namespace tiffin::paging {
 
 struct Reuse {
   std::uint64_t tokens = 0;
-  // In a lane, kNoPage after `first` stands for a block that must be loaded. The last page may hold
-  // only the start of what is wanted.
-  std::vector<Lane> lanes;
+  // One table per pool. A kNoPage from `first` on marks a block that must be loaded. The last page
+  // may match only the start of its block.
+  std::vector<BlockTable> tables;
 };
 
-// Follows a prompt through the first pool of full attention, for as long as that has its blocks.
-class Trail final : public kv::KnownLinks {
+// Follows a prompt through the first full-attention pool for as long as the pool has its blocks,
+// and supplies their hashes so that they need not be recomputed.
+class PrefixCursor final : public kv::BlockHashCache {
  public:
-  Trail(const kv::Pools& shape, const std::deque<PagePool>& pools);
+  PrefixCursor(const kv::Pools& sizes, const std::deque<PagePool>& pools);
 
   const Digest* find(std::uint64_t block, const Digest& parent,
                      std::span<const Token> tokens) override;
 
   std::size_t pool() const { return pool_; }
-  // For each of the first blocks, its page, or kNoPage if it was not on the trail.
+  // Returns the page of each block visited so far, or kNoPage if the cursor did not find it.
   std::span<const PageId> pages() const { return pages_; }
 
  private:
   std::size_t pool_ = 0;
-  const BlockIndex* index_ = nullptr;  // Null once the trail has ended.
+  const BlockIndex* index_ = nullptr;  // Null once the prompt has left the cached prefix.
   std::uint64_t block_tokens_ = 0;
   std::vector<PageId> pages_;
 };
 
-// Looks each block up at most once.
+// Finds a prompt's blocks in the pools. Each block is looked up at most once.
 class ReuseFinder {
  public:
-  ReuseFinder(const kv::Pools& shape, const std::deque<PagePool>& pools, const kv::Chains& chains,
-              const Trail* trail = nullptr);
+  ReuseFinder(const kv::Pools& sizes, const std::deque<PagePool>& pools,
+              const kv::PrefixHashes& hashes, const PrefixCursor* cursor = nullptr);
 
   bool has(std::size_t group, std::uint64_t block) {
-    return page_of(shape_.pool_of(group), block) != kNoPage;
+    return page_of(sizes_.pool_of(group), block) != kNoPage;
   }
-  // The longest prefix of whole blocks within `stop` tokens.
+  // Returns the longest reusable prefix of full blocks, up to `stop` tokens.
   std::uint64_t longest_hit(std::uint64_t stop);
-  // The pages that a sequence needs to go on after `tokens`, which is aligned.
-  Reuse at(std::uint64_t tokens);
-  // Goes on into the next block of `prompt`, as far as every pool has the start of that.
+  // Returns the pages that a sequence needs to resume after `tokens`, which must be aligned.
+  Reuse reuse_at(std::uint64_t tokens);
+  // Extends `reuse` into the next block of `prompt`, by as many tokens as every pool has cached.
   void extend(Reuse& reuse, std::span<const Token> prompt, bool can_copy) const;
 
  private:
@@ -56,29 +58,30 @@ class ReuseFinder {
 
   PageId page_of(std::size_t pool, std::uint64_t block) {
     PageId& page = pages_[pool][block];
-    if (page == kUnknown) page = pools_[pool].index().find(links_[pool][block]);
+    if (page == kUnknown) page = pools_[pool].index().find(block_hashes_[pool][block]);
     return page;
   }
 
-  const kv::Pools& shape_;
+  const kv::Pools& sizes_;
   const std::deque<PagePool>& pools_;
-  const kv::Chains& chains_;
-  std::vector<std::span<const Digest>> links_;
+  const kv::PrefixHashes& hashes_;
+  std::vector<std::span<const Digest>> block_hashes_;
   std::vector<std::vector<PageId>> pages_;
 };
 
-// For each pool, the most free pages that a sequence takes at once as it grows from `reuse` through
-// its prompt to `last_tokens`.
-std::vector<std::uint64_t> demand_of(const kv::Pools& shape, const std::deque<PagePool>& pools,
+// Returns, for each pool, the peak number of free pages that a sequence takes as it grows from
+// `reuse` through its prompt to `final_length` tokens.
+std::vector<std::uint64_t> demand_of(const kv::Pools& sizes, const std::deque<PagePool>& pools,
                                      const Reuse& reuse, std::uint64_t prompt_tokens,
-                                     std::uint64_t last_tokens);
+                                     std::uint64_t final_length);
 
-inline const kv::Group& group_of(const kv::Pools& shape, std::size_t pool) {
-  return shape.layout().groups()[shape.pools()[pool].groups[0]];
+inline const kv::Group& group_of(const kv::Pools& sizes, std::size_t pool) {
+  return sizes.layout().groups()[sizes.pools()[pool].groups[0]];
 }
 
-// Those tokens of a block, within `tokens`, that come before any media item starts.
-std::span<const Token> plain_tokens(const kv::Chains& chains, std::span<const Token> tokens,
-                                    std::uint64_t block, std::uint64_t block_tokens);
+// Returns the part of `tokens` that lies in `block` and before the start of any media item there.
+std::span<const Token> tokens_before_media(const kv::PrefixHashes& hashes,
+                                           std::span<const Token> tokens, std::uint64_t block,
+                                           std::uint64_t block_tokens);
 
 }  // namespace tiffin::paging

@@ -1,3 +1,4 @@
+// The block manager's state for one sequence.
 #pragma once
 
 #include <cstdint>
@@ -8,24 +9,25 @@
 
 namespace tiffin::paging {
 
-// A sequence's pages in one pool. It holds those of the blocks from `first` on, with no gap.
-struct Lane {
-  std::vector<PageId> table;
+// A sequence's pages in one pool. The sequence references every block from `first` on.
+struct BlockTable {
+  std::vector<PageId> pages;
   std::uint64_t first = 0;
 };
 
+// A load from the store that has not been finished yet.
 struct Load {
   kv::JobId job;
-  std::vector<Placed> blocks;
+  std::vector<PlacedBlock> blocks;
   std::uint64_t max_step_tokens;
 };
 
 struct Sequence {
-  kv::Chains chains;
+  kv::PrefixHashes hashes;
   std::vector<Token> tokens;
   std::vector<kv::Retention> retention;
-  std::vector<Lane> lanes;
-  std::uint64_t computed = 0;  // The KV of these tokens is in the pages.
+  std::vector<BlockTable> tables;
+  std::uint64_t computed = 0;  // The number of tokens whose KV is in the pages.
   std::uint64_t step_stop = 0;
   std::uint64_t reused = 0;
   std::uint64_t loaded = 0;

@@ -1,21 +1,23 @@
-// How a sequence's pages change as it goes from step to step.
+// Allocates and releases a sequence's pages as it moves from one engine step to the next.
 #pragma once
 
 #include "kv/block_manager/pager.h"
 
 namespace tiffin::paging {
 
-// Where the next step can end, for a sequence that is about to have `tokens`. kStoreFull if not
-// even `least` tokens have room.
-Result<std::uint64_t> plan_step(const Pager& pager, const Sequence& sequence, std::uint64_t tokens,
-                                std::uint64_t least, std::uint64_t most);
-// Takes the pages of a step that was planned just now.
-Status prepare_step(Pager& pager, Sequence& sequence, std::uint64_t tokens, std::uint64_t stop);
+// Returns the token at which the next step can end, for a sequence that will have `tokens` tokens.
+// The step has `min_tokens` to `max_tokens`. Fails with kStoreFull if `min_tokens` do not fit.
+Result<std::uint64_t> plan_step(const BlockAllocator& allocator, const Sequence& sequence,
+                                std::uint64_t tokens, std::uint64_t min_tokens,
+                                std::uint64_t max_tokens);
+// Allocates the pages for the step that plan_step() has just returned.
+Status prepare_step(BlockAllocator& allocator, Sequence& sequence, std::uint64_t tokens,
+                    std::uint64_t stop);
 
-void advance(Pager& pager, Sequence& sequence);
-Status rewind(Pager& pager, Sequence& sequence, std::uint64_t count);
-Sequence fork(Pager& pager, const Sequence& parent);
+void advance(BlockAllocator& allocator, Sequence& sequence);
+Status rewind(BlockAllocator& allocator, Sequence& sequence, std::uint64_t count);
+Sequence fork(BlockAllocator& allocator, const Sequence& parent);
 
-Error no_room(const Pager& pager, std::size_t pool, std::uint64_t needed);
+Error out_of_pages(const BlockAllocator& allocator, std::size_t pool, std::uint64_t needed);
 
 }  // namespace tiffin::paging

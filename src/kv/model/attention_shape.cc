@@ -1,4 +1,4 @@
-// Reads what a layer's attention keeps for each token.
+// Reads from a config what an attention layer caches for each token.
 #include <algorithm>
 
 #include "kv/model/shapes.h"
@@ -15,12 +15,12 @@ constexpr std::string_view kLatentFamilies = R"(
     hy_v4_vl kimi_k2 kimi_linear longcat_flash mistral4 sarvam_mla youtu)";
 
 std::uint64_t window_of(const Config& config, Attention kind, std::uint64_t layer) {
-  if (config.is("llama4 mimo_v2 mimo_v2_flash")) config.ignore({"attention_chunk_size"});
+  if (config.is_family("llama4 mimo_v2 mimo_v2_flash")) config.ignore({"attention_chunk_size"});
   if (kind == Attention::kChunked) return config.length({"attention_chunk_size"});
   if (kind != Attention::kSliding) return 0;
-  if (config.is("mimo_v2 mimo_v2_flash"))
+  if (config.is_family("mimo_v2 mimo_v2_flash"))
     return config.length({"sliding_window_size", "sliding_window"});
-  if (config.is("exaone_moe")) {
+  if (config.is_family("exaone_moe")) {
     const std::vector<std::uint64_t> windows = config.numbers({"sliding_windows"});
     if (layer < windows.size() && windows[layer] > 0) return windows[layer];
   }
@@ -36,22 +36,22 @@ std::uint64_t kv_heads_of(const Config& config, std::uint64_t query_heads) {
                     "num_query_groups",
                     "attn_config.kv_n_heads"};
   config.ignore(names);
-  if (config.is("nemotron-nas")) {
+  if (config.is_family("nemotron-nas")) {
     return query_heads / std::max<std::uint64_t>(config.number({"attention.n_heads_in_group"}), 1);
   }
-  if (config.is("chatglm")) {
+  if (config.is_family("chatglm")) {
     config.ignore({"multi_query_group_num"});
     return config.flag("multi_query_attention").value_or(false)
                ? config.number({"multi_query_group_num"})
                : query_heads;
   }
-  if (config.is("mpt")) {
+  if (config.is_family("mpt")) {
     const std::string type = config.text({"attn_config.attn_type"});
     if (type == "multiquery_attention") return 1;
     if (type == "grouped_query_attention") return config.number({"attn_config.kv_n_heads"});
     return query_heads;
   }
-  if (config.is("dbrx")) return config.number({"attn_config.kv_n_heads"});
+  if (config.is_family("dbrx")) return config.number({"attn_config.kv_n_heads"});
   if (config.flag("multi_query").value_or(false) &&
       !config.flag("new_decoder_architecture").value_or(false)) {
     return 1;
@@ -60,12 +60,13 @@ std::uint64_t kv_heads_of(const Config& config, std::uint64_t query_heads) {
   return is_optional && !config.has(names) ? query_heads : config.number(names);
 }
 
-// Its full layers are wider. A config that was saved again has that in per_layer_config.
+// Gemma 4's full-attention layers are wider. A config that Transformers has saved again records
+// that in per_layer_config instead.
 void read_gemma_4(const Config& config, AttentionShape& shape) {
   config.ignore({"global_head_dim", "num_global_key_value_heads", "attention_k_eq_v"});
   if (shape.kind != Attention::kFull || config.has({"per_layer_config"})) return;
   shape.head_dim = config.number({"global_head_dim"});
-  // The keys and values then come from one projection, but both are cached.
+  // With this flag, keys and values come from one projection, but both are cached.
   if (config.flag("attention_k_eq_v").value_or(false))
     shape.kv_heads = config.number({"num_global_key_value_heads"}, shape.kv_heads);
 }
@@ -81,7 +82,7 @@ void read_mimo(const Config& config, AttentionShape& shape) {
   shape.value_dim = config.number({"swa_v_head_dim"}, shape.value_dim);
 }
 
-// All of the indexer's heads share one key, and it keeps no value.
+// In MiniMax M3, all indexer heads share one key, and the indexer caches no values.
 void read_minimax_m3(const Config& config, bool indexed, std::uint64_t layer,
                      AttentionShape& shape) {
   const Names width{"sparse_attention_config.sparse_index_dim", "index_head_dim"};
@@ -106,15 +107,16 @@ void read_heads(const Config& config, const LayerType& type, std::uint64_t layer
                 AttentionShape& shape) {
   shape.kv_heads = kv_heads_of(config, shape.query_heads);
   shape.head_dim = head_dim_of(config, shape.query_heads);
-  if (config.is("gemma4 gemma4_unified")) read_gemma_4(config, shape);
-  if (config.is("step3p5 step3p7")) {
-    config.ignore({"attention_other_setting", "num_sliding_attention_heads"});  // Of queries.
+  if (config.is_family("gemma4 gemma4_unified")) read_gemma_4(config, shape);
+  if (config.is_family("step3p5 step3p7")) {
+    // These affect only the queries.
+    config.ignore({"attention_other_setting", "num_sliding_attention_heads"});
   }
-  if (config.is("zamba2")) {
+  if (config.is_family("zamba2")) {
     config.ignore(
         {"attention_hidden_size", "kv_channels", "num_mem_blocks", "use_shared_attention_adapter"});
   }
-  if (config.is("mimo_v2 mimo_v2_flash")) {
+  if (config.is_family("mimo_v2 mimo_v2_flash")) {
     read_mimo(config, shape);
   } else if (config.is_generic()) {
     shape.value_dim = config.number({"v_head_dim"}, 0);
@@ -125,7 +127,7 @@ void read_heads(const Config& config, const LayerType& type, std::uint64_t layer
   if (shape.value_dim == shape.head_dim) shape.value_dim = 0;
 
   const Names indexer{"index_head_dim", "indexer_head_dim"};
-  if (config.is("minimax_m3 minimax_m3_vl")) {
+  if (config.is_family("minimax_m3 minimax_m3_vl")) {
     read_minimax_m3(config, type.indexed, layer, shape);
   } else if (type.indexed || config.has(indexer)) {
     config.fail(
@@ -146,17 +148,17 @@ void read_latent(const Config& config, const LayerType& type, AttentionShape& sh
   shape.indexer_dim =
       type.indexed ? config.number({"index_head_dim"}) : config.number({"index_head_dim"}, 0);
   shape.top_tokens = config.length({"index_topk"}, 0);
-  if (config.is("glm5_next")) shape.indexer_ratio = config.number({"index_kpool"});
+  if (config.is_family("glm5_next")) shape.indexer_ratio = config.number({"index_kpool"});
   // FlashMLA's sparse kernels take 512 values in fp8, four scales, and 64 values in bfloat16.
   if (shape.indexer_dim != 0 && rank == 512 && rotary == 64) shape.packed_bytes = 656;
 }
 
-// One latent serves all heads, as both key and value.
+// In DeepSeek V4, one latent serves as both key and value for all heads.
 void read_deepseek_v4(const Config& config, AttentionShape& shape) {
   config.ignore({"index_head_dim", "compress_rate_csa", "compress_rate_hca",
                  "compress_rates.compressed_sparse_attention",
                  "compress_rates.heavily_compressed_attention"});
-  if (config.is("deepseek_v41")) {
+  if (config.is_family("deepseek_v41")) {
     config.ignore({"kv_source_layer_ids", "index_source_layer_ids", "candidate_source_layer_id",
                    "candidate_topk_blocks", "candidate_block_size"});
   }
@@ -172,7 +174,7 @@ void read_deepseek_v4(const Config& config, AttentionShape& shape) {
 
 std::uint64_t head_dim_of(const Config& config, std::uint64_t query_heads) {
   const Names names{"head_dim", "attention_head_dim", "kv_channels"};
-  if (config.is("zamba2")) return config.number({"attention_head_dim"});
+  if (config.is_family("zamba2")) return config.number({"attention_head_dim"});
   if (config.has(names)) return config.number(names);
   const std::uint64_t hidden = config.number(kHiddenSize);
   if (hidden < query_heads) config.fail_value(kHiddenSize, "at least the number of heads");
@@ -182,7 +184,7 @@ std::uint64_t head_dim_of(const Config& config, std::uint64_t query_heads) {
 std::optional<AttentionShape> attention_shape(const Config& config, const LayerType& type,
                                               std::uint64_t layer) {
   if (!type.attention) return std::nullopt;
-  if (config.is("nemotron-nas")) {
+  if (config.is_family("nemotron-nas")) {
     if (!config.has({"block_configs"})) config.fail_value({"block_configs"}, "a list");
     const bool is_left_out = config.flag("attention.no_op").value_or(false);
     if (config.flag("attention.replace_with_linear").value_or(false) || is_left_out)
@@ -191,8 +193,8 @@ std::optional<AttentionShape> attention_shape(const Config& config, const LayerT
   AttentionShape shape{.kind = *type.attention,
                        .window = window_of(config, *type.attention, layer),
                        .query_heads = config.number(kQueryHeads)};
-  const bool has_latent = config.has({"kv_lora_rank"}) || config.is(kLatentFamilies);
-  if (config.is("deepseek_v4 deepseek_v41")) {
+  const bool has_latent = config.has({"kv_lora_rank"}) || config.is_family(kLatentFamilies);
+  if (config.is_family("deepseek_v4 deepseek_v41")) {
     read_deepseek_v4(config, shape);
   } else if (config.flag("use_mla").value_or(has_latent)) {
     read_latent(config, type, shape);
@@ -205,7 +207,7 @@ std::optional<AttentionShape> attention_shape(const Config& config, const LayerT
 std::optional<kv::CompressedShape> compressed_shape(const Config& config, const LayerType& type,
                                                     std::uint64_t layer) {
   if (type.ratio == 0) return std::nullopt;
-  const bool is_v41 = config.is("deepseek_v41");
+  const bool is_v41 = config.is_family("deepseek_v41");
   if (is_v41 ? type.ratio > 2 : type.ratio != 4 && type.ratio != 128) {
     config.fail(
         invalid("the config's {} has layer {} compress {} tokens into one, whose cache is not "
@@ -224,11 +226,12 @@ std::optional<kv::CompressedShape> compressed_shape(const Config& config, const 
     if (is_among("index_source_layer_ids")) shape.indexer_dim = config.number({"index_head_dim"});
     return shape;
   }
-  // Groups of 4 overlap with the group before, and have an indexer, with a compressor of its own.
+  // With a ratio of 4, each group of tokens overlaps the previous one, and the layer has an indexer
+  // with its own compressor.
   const std::uint64_t groups = type.ratio == 4 ? 2 : 1;
   if (type.ratio == 4) shape.indexer_dim = config.number({"index_head_dim"});
   shape.state_tokens = groups * type.ratio;
-  // Each input has a score beside it.
+  // Each input is stored with a score, which doubles the width.
   shape.state_dim = 2 * groups * (config.number({"head_dim"}) + shape.indexer_dim);
   return shape;
 }

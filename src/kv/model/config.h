@@ -1,4 +1,4 @@
-// The fields of a Hugging Face config, with errors that name them.
+// Typed access to the fields of a Hugging Face config, with error messages that name the field.
 #pragma once
 
 #include <cstdint>
@@ -14,52 +14,53 @@
 
 namespace tiffin::model {
 
-// A field's names in different families. The first that is set counts; null counts as not set. A
-// field of a nested object is named as "attn_config.kv_n_heads".
+// The alternative names of one field in different model families. The first name with a non-null
+// value is used. A field of a nested object is written as "attn_config.kv_n_heads".
 using Names = std::initializer_list<std::string_view>;
 
-// A read that fails gives an empty value. Copies share the first failure, and the record of which
-// fields were asked for.
+// A failed read returns an empty value and records the error, which finish() returns. Copies share
+// the first error and the set of fields that have been read.
 class Config {
  public:
-  // The language model's part, with the defaults that its family leaves out of the file. A family
-  // that is not known is an error.
+  // Extracts the language model's fields and adds its family's defaults. Fails for an unknown
+  // family.
   static Result<Config> create(nlohmann::json fields);
 
-  // With that layer's own settings, where the config has some.
+  // Returns a view in which the settings of `layer`, if any, override the global ones.
   Config for_layer(std::uint64_t layer) const;
 
-  // Whether its family is among these, which spaces separate.
-  bool is(std::string_view families) const;
-  // It names no family, so it means what its fields say and no more.
+  // Returns whether the model's family is in this space-separated list.
+  bool is_family(std::string_view families) const;
+  // Returns whether the config names no family, so that no family's defaults or rules apply.
   bool is_generic() const;
 
   bool has(Names names) const { return find(names).second != nullptr; }
-  // The file or its family's defaults have one of these, if only as null.
+  // Returns whether the file or the family's defaults have one of these names, even as null.
   bool mentions(Names names) const;
-  // The name under which the config has the field, or under which its family would.
+  // Returns the name that the config uses for the field, or that its family would use.
   std::string_view name(Names names) const { return find(names).first; }
   std::optional<bool> flag(std::string_view name) const;
   std::string text(Names names) const;
-  // At most 2^20, so a product of three cannot overflow. A required one must be above 0.
+  // Reads an integer up to 2^20, so that a product of three cannot overflow. Without a `fallback`,
+  // the field is required and must be positive.
   std::uint64_t number(Names names) const;
-  std::uint64_t number(Names names, std::uint64_t otherwise) const;
-  // The same for a count of tokens, which is at most 2^32.
+  std::uint64_t number(Names names, std::uint64_t fallback) const;
+  // Like number(), for a token count up to 2^32.
   std::uint64_t length(Names names) const;
-  std::uint64_t length(Names names, std::uint64_t otherwise) const;
-  // Any number, or a list's first: for estimates.
-  double rough(Names names, double otherwise = 0) const;
+  std::uint64_t length(Names names, std::uint64_t fallback) const;
+  // Reads a non-negative number, or the first element of a list, for use in estimates.
+  double approximate_number(Names names, double fallback = 0) const;
   std::vector<std::uint64_t> numbers(Names names) const;
   std::vector<std::string> texts(Names names) const;
-  // Null if it is not set.
+  // Returns null if the field is not set.
   const nlohmann::json* value(Names names) const { return find(names).second; }
 
-  // Declares that these do not change the cache of this model.
+  // Marks fields that do not affect this model's cache, so that finish() accepts them.
   void ignore(Names names) const;
   void fail(Error error) const;
   void fail_value(Names names, std::string_view wanted) const;
   bool ok() const;
-  // The first failure. Else an error if a field that nobody asked for may shape the cache.
+  // Returns the first recorded error. Otherwise fails if an unread field might affect the cache.
   Status finish(std::uint64_t layers) const;
 
  private:
@@ -68,8 +69,8 @@ class Config {
   explicit Config(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
   const nlohmann::json* lookup(std::string_view name) const;
   std::pair<std::string_view, const nlohmann::json*> find(Names names) const;
-  std::uint64_t whole(Names names, std::optional<std::uint64_t> otherwise,
-                      std::uint64_t most) const;
+  std::uint64_t integer(Names names, std::optional<std::uint64_t> fallback,
+                        std::uint64_t limit) const;
 
   std::shared_ptr<Shared> shared_;
   const nlohmann::json* layer_fields_ = nullptr;  // Owned by `shared_`.

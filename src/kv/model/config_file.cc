@@ -15,7 +15,7 @@ namespace {
 
 using nlohmann::json;
 
-Result<std::string> in_utf8(std::string_view text) {
+Result<std::string> to_utf8(std::string_view text) {
   if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return std::string(text);
   iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
   if (reinterpret_cast<std::intptr_t>(converter) == -1) return errno_error("convert from UTF-16");
@@ -23,27 +23,28 @@ Result<std::string> in_utf8(std::string_view text) {
   std::string converted(2 * text.size(), '\0');
   char* from = source.data();
   char* to = converted.data();
-  std::size_t left = source.size();
-  std::size_t room = converted.size();
-  ::iconv(converter, &from, &left, &to, &room);
+  std::size_t input_left = source.size();
+  std::size_t output_left = converted.size();
+  ::iconv(converter, &from, &input_left, &to, &output_left);
   ::iconv_close(converter);
-  if (left > 0) return invalid("the config is not valid UTF-16; save it as UTF-8");
-  converted.resize(converted.size() - room);
+  if (input_left > 0) return invalid("the config is not valid UTF-16; save it as UTF-8");
+  converted.resize(converted.size() - output_left);
   return converted;
 }
 
-// Python writes these, as in Mamba's time_step_limit, though JSON has no such numbers.
+// Replaces Infinity and NaN with 0. They are not valid JSON, but Python writes them, for example in
+// Mamba's time_step_limit.
 void replace_infinities(std::string& text) {
   bool in_string = false;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '"') in_string = !in_string;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
     if (in_string) {
-      at += text[at] == '\\' ? 1U : 0U;
+      i += text[i] == '\\' ? 1U : 0U;
       continue;
     }
     for (const std::string_view word : {"Infinity", "NaN"}) {
-      if (text.compare(at, word.size(), word) != 0) continue;
-      text.replace(at, word.size(), fmt::format("{:<{}}", 0, word.size()));
+      if (text.compare(i, word.size(), word) != 0) continue;
+      text.replace(i, word.size(), fmt::format("{:<{}}", 0, word.size()));
     }
   }
 }
@@ -62,14 +63,14 @@ Result<std::string> read_text(const std::filesystem::path& path) {
   return text;
 }
 
-Result<json> parse_object(std::string_view given) {
-  if (given.size() > kv::kMaxConfigBytes) {
+Result<json> parse_object(std::string_view contents) {
+  if (contents.size() > kv::kMaxConfigBytes) {
     return invalid("the config is larger than {}; give the model's config.json",
                    format_size(kv::kMaxConfigBytes));
   }
-  TIFFIN_LET(text, in_utf8(given));
+  TIFFIN_LET(text, to_utf8(contents));
   replace_infinities(text);
-  // Copying a value recurses, and nothing that is read here lies deep.
+  // Deeply nested values are dropped: copying one recurses, and no field of interest is that deep.
   constexpr int kMaxDepth = 16;
   const auto shallow = [](int depth, json::parse_event_t, json&) { return depth <= kMaxDepth; };
   try {

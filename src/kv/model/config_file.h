@@ -1,4 +1,4 @@
-// A config's text, and the JSON object in it.
+// Reads a config file and parses its JSON object.
 #pragma once
 
 #include <filesystem>
@@ -10,9 +10,9 @@
 
 namespace tiffin::model {
 
-// At most one byte more than kv::kMaxConfigBytes, so that an oversized file is known as such.
+// Reads up to kv::kMaxConfigBytes + 1 bytes, so that parse_object() detects an oversized file.
 Result<std::string> read_text(const std::filesystem::path& path);
 
-Result<nlohmann::json> parse_object(std::string_view given);
+Result<nlohmann::json> parse_object(std::string_view contents);
 
 }  // namespace tiffin::model

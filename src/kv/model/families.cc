@@ -12,8 +12,9 @@ namespace {
 
 using nlohmann::json;
 
-// Model types, without the "_text" of a nested config. A family belongs here only once its cache
-// has been compared with vLLM's or Transformers' code, since a model can cache what no field shows.
+// The supported model types, without the "_text" suffix of nested configs. Add a family only after
+// comparing its cache with the code of vLLM or Transformers, because a model can cache data that no
+// config field reveals.
 constexpr std::string_view kFamilies = R"(
     afmoe apertus apertus1p5 arcee aria axk1 axk2 baichuan bailing_moe bamba beam biogpt bitnet
     bloom chameleon chatglm codegen cohere cohere2 cohere2_moe cohere_compass cosmos3_edge cwm dbrx
@@ -39,8 +40,8 @@ struct Defaults {
   std::string_view fields;
 };
 
-// A null gives no value, but says which of a field's names the family uses. A family with no
-// num_key_value_heads here must state it.
+// A null provides no value, but selects which of a field's names the family uses. If a family has
+// no num_key_value_heads here, its config must specify that field.
 constexpr Defaults kDefaults[] = {
     {R"(apertus arcee aria baichuan biogpt bloom chatglm codegen cohere cohere2 deepseek deepseek_v2
         diffllama falcon flex_olmo gpt2 gpt_bigcode gpt_neox gpt_neox_japanese gptj granite
@@ -108,7 +109,7 @@ constexpr Defaults kDefaults[] = {
     {"lfm2 lfm2_moe lfm3", R"({"conv_L_cache": null})"},
 };
 
-// A nested config is saved as its difference from all defaults, so there the sizes can be missing.
+// A nested config is saved as its difference from the defaults, so it can omit even the sizes.
 constexpr Defaults kNestedDefaults[] = {
     {"llama", R"({"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
                   "num_attention_heads": 32, "max_position_embeddings": 2048})"},

@@ -1,4 +1,4 @@
-// The families of models whose caches are known, and what their configs leave unsaid.
+// Lists the supported model families, and the defaults that their config files omit.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -9,10 +9,11 @@
 
 namespace tiffin::model {
 
-// By model_type, or else by architectures. Empty if the config has neither.
+// Returns the family according to model_type, or else architectures. Returns an empty string if the
+// config has neither, and fails if the family is unknown.
 Result<std::string> family_of(const nlohmann::json& fields);
 
-// Adds what Transformers assumes for the fields that the file leaves out.
+// Adds the defaults that Transformers uses for fields that the file omits.
 void add_defaults(std::string_view family, bool nested, nlohmann::json& fields);
 
 }  // namespace tiffin::model

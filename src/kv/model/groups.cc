@@ -1,4 +1,4 @@
-// Splits a model's cache among ranks, and joins the layers that come out alike.
+// Splits a model's cache among ranks, and merges layers with identical pages into groups.
 #include <algorithm>
 #include <numeric>
 #include <set>
@@ -11,47 +11,50 @@
 namespace tiffin::kv {
 namespace {
 
-// What a pipeline shares out.
+// Returns the number of layer blocks, which are the units that pipeline stages divide.
 std::uint64_t blocks_of(const Model& model) {
   return divide_up(model.layers.size(), std::max<std::uint64_t>(model.layers_per_block, 1));
 }
 
-// As in vLLM, the stages before the last take the remainder, from the end.
+// As in vLLM, leftover blocks go one each to the stages before the last, from back to front.
 std::vector<std::uint32_t> stage_of_each_layer(const Model& model, std::uint32_t stages) {
   const std::uint64_t blocks = blocks_of(model);
   std::vector<std::uint32_t> stage_of_layer;
   for (std::uint32_t stage = 0; stage < stages; ++stage) {
     const std::uint64_t later = stages - 1 - stage;
-    const std::uint64_t own = (blocks / stages) + (later > 0 && later <= blocks % stages ? 1 : 0);
+    const std::uint64_t stage_blocks =
+        (blocks / stages) + (later > 0 && later <= blocks % stages ? 1 : 0);
     stage_of_layer.insert(stage_of_layer.end(),
-                          own * std::max<std::uint64_t>(model.layers_per_block, 1), stage);
+                          stage_blocks * std::max<std::uint64_t>(model.layers_per_block, 1), stage);
   }
   return stage_of_layer;
 }
 
-std::string kv_dtype_of(const Model& model, const Deployment& run) {
-  std::string name = run.dtype.empty() || run.dtype == "auto" ? model.kv_dtype : run.dtype;
+std::string kv_dtype_of(const Model& model, const Deployment& deployment) {
+  std::string name =
+      deployment.dtype.empty() || deployment.dtype == "auto" ? model.kv_dtype : deployment.dtype;
   if (name.empty()) return model.dtype.empty() ? "bfloat16" : model.dtype;
   if (name == "fp8_e5m2") return "float8_e5m2";
   if (name != "fp8" && name != "fp8_e4m3") return name;
   return model.kv_dtype == "fp8_ds_mla" ? model.kv_dtype : "float8_e4m3fn";
 }
 
-Status check(const Model& model, const Deployment& run) {
-  if (run.tensor_parallel == 0 || run.tensor_parallel > kMaxShards || run.context_parallel == 0 ||
-      run.tensor_parallel % run.context_parallel != 0) {
+Status check(const Model& model, const Deployment& deployment) {
+  if (deployment.tensor_parallel == 0 || deployment.tensor_parallel > kMaxShards ||
+      deployment.context_parallel == 0 ||
+      deployment.tensor_parallel % deployment.context_parallel != 0) {
     return invalid(
         "the tensor- and context-parallel sizes are {} and {}; give 1 to {}, and a divisor",
-        run.tensor_parallel, run.context_parallel, kMaxShards);
+        deployment.tensor_parallel, deployment.context_parallel, kMaxShards);
   }
-  if (run.pipeline_parallel == 0 || run.pipeline_parallel > blocks_of(model)) {
+  if (deployment.pipeline_parallel == 0 || deployment.pipeline_parallel > blocks_of(model)) {
     return invalid("there are {} pipeline stages; give 1 to {}, the number of layers",
-                   run.pipeline_parallel, blocks_of(model));
+                   deployment.pipeline_parallel, blocks_of(model));
   }
-  if (run.block_tokens == 0 || run.block_tokens > kMaxBlockTokens) {
-    return invalid("blocks have {} tokens; give 1 to {}", run.block_tokens, kMaxBlockTokens);
+  if (deployment.block_tokens == 0 || deployment.block_tokens > kMaxBlockTokens) {
+    return invalid("blocks have {} tokens; give 1 to {}", deployment.block_tokens, kMaxBlockTokens);
   }
-  const std::set<std::uint64_t> windows(run.windows.begin(), run.windows.end());
+  const std::set<std::uint64_t> windows(deployment.windows.begin(), deployment.windows.end());
   if (windows.contains(0)) return invalid("a window is 0; give each at least 1 token");
   if (windows.size() < 2 || model.source == Model::Source::kConfigWithLayerTypes) return {};
   if (model.source == Model::Source::kNoConfig) {
@@ -66,15 +69,16 @@ Status check(const Model& model, const Deployment& run) {
 
 class GroupBuilder {
  public:
-  GroupBuilder(const Model& model, const Deployment& run)
-      : run_(run),
+  GroupBuilder(const Model& model, const Deployment& deployment)
+      : deployment_(deployment),
         model_dtype_(model.dtype.empty() ? "bfloat16" : model.dtype),
-        kv_dtype_(kv_dtype_of(model, run)),
-        stages_(stage_of_each_layer(model, run.pipeline_parallel)) {}
+        kv_dtype_(kv_dtype_of(model, deployment)),
+        stages_(stage_of_each_layer(model, deployment.pipeline_parallel)) {}
 
   Status add_attention(std::uint32_t layer, AttentionShape shape) {
-    if (!run_.windows.empty()) {
-      const std::uint64_t limit = run_.windows[attention_layers_++ % run_.windows.size()];
+    if (!deployment_.windows.empty()) {
+      const std::uint64_t limit =
+          deployment_.windows[attention_layers_++ % deployment_.windows.size()];
       if (shape.kind == Attention::kChunked && limit < shape.window) {
         return invalid("layer {} attends in chunks of {}; give it no shorter window", layer,
                        shape.window);
@@ -85,22 +89,23 @@ class GroupBuilder {
       }
     }
     TIFFIN_LET(head_shards, shards_of(std::max<std::uint64_t>(shape.kv_heads, 1), "KV heads"));
-    const std::uint32_t by_tokens = shape.kind == Attention::kFull ? run_.context_parallel : 1;
-    if (run_.tensor_parallel / head_shards % by_tokens != 0) {
+    const std::uint32_t context_split =
+        shape.kind == Attention::kFull ? deployment_.context_parallel : 1;
+    if (deployment_.tensor_parallel / head_shards % context_split != 0) {
       return invalid(
           "{} ranks share each KV head, and cannot split its tokens {} ways; give a divisor",
-          run_.tensor_parallel / head_shards, by_tokens);
+          deployment_.tensor_parallel / head_shards, context_split);
     }
-    TIFFIN_LET(tokens, block_tokens(shape.indexer_ratio, by_tokens));
+    TIFFIN_LET(tokens, block_tokens(shape.indexer_ratio, context_split));
     Group group{.name = shape.latent_dim != 0 ? "latent" : "kv",
                 .layers = {layer},
                 .dtype = is_packed() ? "uint8" : kv_dtype_,
-                .block_tokens = tokens * by_tokens,
+                .block_tokens = tokens * context_split,
                 .page_shape = {},
-                .shards = head_shards * by_tokens,
+                .shards = head_shards * context_split,
                 .attention = shape.kind,
                 .window = shape.window,
-                .context_shards = by_tokens};
+                .context_shards = context_split};
     TIFFIN_LET(page, page_of(shape, shape.kv_heads / head_shards, tokens));
     group.page_shape = std::move(page);
     add(group);
@@ -109,50 +114,50 @@ class GroupBuilder {
     return {};
   }
 
-  // `window` is the layer's attention, whose latents have the same form.
+  // `window` is the layer's sliding attention, whose latents have the same format.
   Status add_compressed(std::uint32_t layer, const AttentionShape& window,
                         const CompressedShape& shape) {
     // The block size that vLLM gives these caches.
     constexpr std::uint64_t kBlockTokens = 256;
     const std::uint64_t ratio = std::max<std::uint64_t>(shape.ratio, 1);
-    const std::uint32_t by_tokens = run_.context_parallel;
-    TIFFIN_LET(tokens, block_tokens(std::lcm(kBlockTokens, ratio), by_tokens));
+    const std::uint32_t context_split = deployment_.context_parallel;
+    TIFFIN_LET(tokens, block_tokens(std::lcm(kBlockTokens, ratio), context_split));
     TIFFIN_LET(page, page_of(window, 1, tokens / ratio));
     const Group group{.name = fmt::format("latent/{}", ratio),
                       .layers = {layer},
                       .dtype = is_packed() ? "uint8" : kv_dtype_,
-                      .block_tokens = tokens * by_tokens,
+                      .block_tokens = tokens * context_split,
                       .page_shape = std::move(page),
-                      .shards = by_tokens,
-                      .context_shards = by_tokens};
+                      .shards = context_split,
+                      .context_shards = context_split};
     add(group);
     if (shape.indexer_dim != 0) add_indexer(group, shape.indexer_dim, ratio, true);
     if (shape.state_tokens == 0) return {};
     add({.name = fmt::format("compressor/{}", ratio),
          .layers = {layer},
          .dtype = "float32",
-         .block_tokens = run_.snapshot_tokens,
+         .block_tokens = deployment_.snapshot_tokens,
          .page_shape = {shape.state_tokens, shape.state_dim},
          .attention = Attention::kRecurrent});
     return {};
   }
 
   Status add_state(std::uint32_t layer, const StateShape& shape) {
-    if (shape.heads % run_.tensor_parallel != 0) {
+    if (shape.heads % deployment_.tensor_parallel != 0) {
       return invalid("the model's {} recurrent heads do not divide among {} ranks; give a divisor",
-                     shape.heads, run_.tensor_parallel);
+                     shape.heads, deployment_.tensor_parallel);
     }
     TIFFIN_LET(group_shards,
                shards_of(std::max<std::uint64_t>(shape.groups, 1), "groups of heads"));
-    const std::uint64_t heads = shape.heads / run_.tensor_parallel;
+    const std::uint64_t heads = shape.heads / deployment_.tensor_parallel;
     const std::uint64_t channels =
         (heads * shape.head_channels) + (shape.groups / group_shards * shape.group_channels);
     Group group{.name = "conv",
                 .layers = {layer},
                 .dtype = model_dtype_,
-                .block_tokens = run_.snapshot_tokens,
+                .block_tokens = deployment_.snapshot_tokens,
                 .page_shape = {channels, shape.conv_kernel},
-                .shards = run_.tensor_parallel,
+                .shards = deployment_.tensor_parallel,
                 .attention = Attention::kRecurrent};
     if (shape.conv_kernel != 0) add(group);
     group.name = "state";
@@ -162,24 +167,24 @@ class GroupBuilder {
     return {};
   }
 
-  std::vector<Group> take() { return std::move(groups_); }
+  std::vector<Group> release_groups() { return std::move(groups_); }
 
  private:
-  // With more ranks than parts, several ranks hold each.
+  // Returns the number of distinct shards. With more ranks than parts, each part is replicated.
   Result<std::uint32_t> shards_of(std::uint64_t parts, const char* name) const {
-    if (parts % run_.tensor_parallel == 0) return run_.tensor_parallel;
-    if (run_.tensor_parallel % parts == 0) return static_cast<std::uint32_t>(parts);
+    if (parts % deployment_.tensor_parallel == 0) return deployment_.tensor_parallel;
+    if (deployment_.tensor_parallel % parts == 0) return static_cast<std::uint32_t>(parts);
     return invalid("the model's {} {} do not divide among {} ranks; give a divisor or a multiple",
-                   parts, name, run_.tensor_parallel);
+                   parts, name, deployment_.tensor_parallel);
   }
 
-  // These hold values and scales together, as bytes.
+  // These formats pack values and scales together as bytes.
   bool is_packed() const { return kv_dtype_ == "fp8_ds_mla" || kv_dtype_ == "nvfp4"; }
 
-  // On one rank, rounded so that a block has whole rows of `multiple` tokens.
+  // Returns the block size on one rank, increased to a common multiple with `multiple`.
   Result<std::uint32_t> block_tokens(std::uint64_t multiple, std::uint32_t ranks) const {
     const std::uint64_t tokens =
-        std::lcm(std::uint64_t{run_.block_tokens}, std::max<std::uint64_t>(multiple, 1));
+        std::lcm(std::uint64_t{deployment_.block_tokens}, std::max<std::uint64_t>(multiple, 1));
     if (tokens <= kMaxBlockTokens / ranks) return static_cast<std::uint32_t>(tokens);
     return invalid("blocks would have over {} tokens; give a small multiple of {}", kMaxBlockTokens,
                    multiple);
@@ -201,13 +206,13 @@ class GroupBuilder {
     return Shape{heads, rows, stored(shape.head_dim) + stored(shape.value_dim)};
   }
 
-  // Every rank has all of it, in lockstep with the KV.
+  // An indexer's cache is replicated on every rank, and shares its page numbers with the KV.
   void add_indexer(Group group, std::uint64_t width, std::uint64_t ratio, bool packed_by_default) {
     constexpr std::uint64_t kValuesPerScale = 128;
-    const bool packed = run_.indexer_dtype.empty() && packed_by_default;
+    const bool packed = deployment_.indexer_dtype.empty() && packed_by_default;
     const char* const default_dtype = packed ? "uint8" : "bfloat16";
     group.name = ratio > 1 ? fmt::format("indexer/{}", ratio) : "indexer";
-    group.dtype = run_.indexer_dtype.empty() ? default_dtype : run_.indexer_dtype;
+    group.dtype = deployment_.indexer_dtype.empty() ? default_dtype : deployment_.indexer_dtype;
     group.page_shape = {group.block_tokens / std::max<std::uint64_t>(ratio, 1),
                         width + (packed ? sizeof(float) * divide_up(width, kValuesPerScale) : 0)};
     group.shards = group.context_shards = 1;
@@ -217,9 +222,9 @@ class GroupBuilder {
   void add(Group group) {
     group.stage = stages_[group.layers[0]];
     if (group.window != 0) group.name += fmt::format("-{}", group.window);
-    if (run_.pipeline_parallel > 1) group.name += fmt::format("@{}", group.stage);
-    const auto traits = [](const Group& of) {
-      return std::tie(of.name, of.dtype, of.page_shape, of.attention, of.shards);
+    if (deployment_.pipeline_parallel > 1) group.name += fmt::format("@{}", group.stage);
+    const auto traits = [](const Group& entry) {
+      return std::tie(entry.name, entry.dtype, entry.page_shape, entry.attention, entry.shards);
     };
     const auto same = std::ranges::find(groups_, traits(group), traits);
     if (same != groups_.end()) {
@@ -229,7 +234,7 @@ class GroupBuilder {
     }
   }
 
-  const Deployment& run_;
+  const Deployment& deployment_;
   std::string model_dtype_;
   std::string kv_dtype_;
   std::vector<std::uint32_t> stages_;
@@ -250,7 +255,7 @@ Result<std::vector<Group>> groups_of(const Model& model, const Deployment& deplo
       TIFFIN_TRY(builder.add_compressed(number, *layer.attention, *layer.compressed));
     if (layer.state) TIFFIN_TRY(builder.add_state(number, *layer.state));
   }
-  std::vector<Group> groups = builder.take();
+  std::vector<Group> groups = builder.release_groups();
   if (groups.empty()) return invalid("no layer of the model has a cache; check its layer_types");
   TIFFIN_TRY(Layout::create("any", "", groups));
   return groups;

@@ -19,31 +19,32 @@ constexpr LayerType kRecurrent{std::nullopt, true};
 constexpr LayerType kHybrid{Attention::kFull, true};
 constexpr LayerType kIndexed{Attention::kFull, false, true};
 
-struct Named {
+struct NamedType {
   std::string_view name;
   LayerType type;
 };
 
 // The single characters are those of Nemotron-H's pattern.
-constexpr Named kNames[] = {{"full_attention", kFull},
-                            {"attention", kFull},
-                            {"*", kFull},
-                            {"indexed_attention", kIndexed},
-                            {"deepseek_sparse_attention", kIndexed},
-                            {"minimax_m3_sparse", kIndexed},
-                            {"sliding_attention", kSliding},
-                            {"chunked_attention", kChunked},
-                            {"linear_attention", kRecurrent},
-                            {"mamba", kRecurrent},
-                            {"conv", kRecurrent},
-                            {"M", kRecurrent},
-                            {"hybrid", kHybrid},
-                            {"mlp", {}},
-                            {"moe", {}},
-                            {"-", {}},
-                            {"E", {}}};
+constexpr NamedType kNames[] = {{"full_attention", kFull},
+                                {"attention", kFull},
+                                {"*", kFull},
+                                {"indexed_attention", kIndexed},
+                                {"deepseek_sparse_attention", kIndexed},
+                                {"minimax_m3_sparse", kIndexed},
+                                {"sliding_attention", kSliding},
+                                {"chunked_attention", kChunked},
+                                {"linear_attention", kRecurrent},
+                                {"mamba", kRecurrent},
+                                {"conv", kRecurrent},
+                                {"M", kRecurrent},
+                                {"hybrid", kHybrid},
+                                {"mlp", {}},
+                                {"moe", {}},
+                                {"-", {}},
+                                {"E", {}}};
 
-// Their layers differ, and the rule by which they do so by default is not known here.
+// These families mix layer types in a default pattern that is not implemented here, so their
+// configs must list the types.
 constexpr std::string_view kFamiliesThatListLayers = R"(
     beam cohere2_moe cohere_compass cwm deepseek_v4 deepseek_v41 ergo flint glm5_next granite_swa
     granitemoe_swa granitemoehybrid kimi_linear kolibri1 laguna lara_mini lfm2_moe lfm3 mellum
@@ -64,9 +65,9 @@ std::vector<std::string> listed_names(const Config& config) {
 LayerType compressed(std::uint64_t ratio) { return {Attention::kSliding, false, false, ratio}; }
 
 LayerType type_named(const Config& config, std::string_view name, std::uint64_t layer) {
-  const auto* known = std::ranges::find(kNames, name, &Named::name);
+  const auto* known = std::ranges::find(kNames, name, &NamedType::name);
   if (known != std::end(kNames)) return known->type;
-  if (config.is("deepseek_v4")) {
+  if (config.is_family("deepseek_v4")) {
     const std::uint64_t sparse =
         config.number({"compress_rate_csa", "compress_rates.compressed_sparse_attention"}, 4);
     const std::uint64_t heavy =
@@ -81,7 +82,7 @@ LayerType type_named(const Config& config, std::string_view name, std::uint64_t 
   return {};
 }
 
-// A list may go on past the last layer, for those that predict further tokens.
+// The list may be longer than the model, to cover multi-token prediction layers.
 Rule by_number(const Config& config, std::string_view field,
                std::function<LayerType(std::uint64_t)> type_of) {
   return [&config, field, numbers = config.numbers({field}),
@@ -119,10 +120,10 @@ bool has_window(const Config& config) {
          config.length({"sliding_window"}, 0) > 0;
 }
 
-// From a list with a number for each layer, which only one family understands.
+// Returns the rule given by a family-specific field, or an empty rule.
 Rule rule_of_family(const Config& config) {
   const auto has = [&](std::string_view families, std::string_view field) {
-    return config.is(families) && config.has({field});
+    return config.is_family(families) && config.has({field});
   };
   if (has("deepseek_v4 deepseek_v41", "compress_ratios"))
     return by_number(config, "compress_ratios", compressed);
@@ -132,7 +133,7 @@ Rule rule_of_family(const Config& config) {
     return by_flag(config, "attn_type_list", kRecurrent, kFull);
   constexpr std::string_view kSparse = "sparse_attention_config.sparse_attention_freq";
   if (has("minimax_m3 minimax_m3_vl", kSparse)) return by_flag(config, kSparse, kFull, kIndexed);
-  if (!config.is("llama4") || !config.has({"attention_chunk_size"})) return {};
+  if (!config.is_family("llama4") || !config.has({"attention_chunk_size"})) return {};
   if (!config.numbers({"no_rope_layers"}).empty())
     return by_flag(config, "no_rope_layers", kFull, kChunked);
   return last_of_every(config.number({"no_rope_layer_interval"}), kChunked);
@@ -146,52 +147,52 @@ Rule rule_of_recurrent_layers(const Config& config) {
     return full_every(config.number({"attn_layer_period"}), config.number({"attn_layer_offset"}, 0),
                       kRecurrent);
   }
-  if (config.is("bamba") || config.has({"full_attn_idxs"})) {
+  if (config.is_family("bamba") || config.has({"full_attn_idxs"})) {
     return full_at(config.numbers({"attn_layer_indices", "full_attn_idxs"}), 0);
   }
   const Names full{"linear_attn_config.full_attn_layers"};
-  if (config.has(full)) return full_at(config.numbers(full), config.is("glm5_next") ? 0 : 1);
+  if (config.has(full)) return full_at(config.numbers(full), config.is_family("glm5_next") ? 0 : 1);
   return {};
 }
 
 Rule rule_of_windows(const Config& config) {
-  if (!has_window(config) || config.is(kFamiliesThatListLayers)) return {};
+  if (!has_window(config) || config.is_family(kFamiliesThatListLayers)) return {};
   const Names period{"_sliding_window_pattern", "sliding_window_pattern",
                      "global_attn_every_n_layers"};
   if (config.has(period)) return last_of_every(config.number(period), kSliding);
-  if (config.is("smollm3")) config.fail_value({"layer_types"}, "a list of names");
-  if (!config.has({"max_window_layers"}) || config.is("qwen3_moe")) return {};
+  if (config.is_family("smollm3")) config.fail_value({"layer_types"}, "a list of names");
+  if (!config.has({"max_window_layers"}) || config.is_family("qwen3_moe")) return {};
   return [bound = config.number({"max_window_layers"}, 0),
-          alternate = config.is("qwen2_moe")](std::uint64_t layer) {
+          alternate = config.is_family("qwen2_moe")](std::uint64_t layer) {
     return (alternate ? layer < bound && layer % 2 == 0 : layer >= bound) ? kSliding : kFull;
   };
 }
 
-// Empty if the config has no rule that tells layers apart.
+// Returns an empty rule if the config treats all layers alike.
 Rule rule_of(const Config& config) {
   if (Rule rule = rule_of_family(config)) return rule;
   if (Rule rule = rule_of_recurrent_layers(config)) return rule;
   return rule_of_windows(config);
 }
 
-// `config` has the layer's own settings.
+// `config` must come from Config::for_layer().
 LayerType type_without_rule(const Config& config) {
-  if (config.is("falcon_h1")) return kHybrid;
-  if (config.is("mamba mamba2 falcon_mamba")) return kRecurrent;
-  if (config.is(kFamiliesThatListLayers) ||
+  if (config.is_family("falcon_h1")) return kHybrid;
+  if (config.is_family("mamba mamba2 falcon_mamba")) return kRecurrent;
+  if (config.is_family(kFamiliesThatListLayers) ||
       config.has({"mamba_d_state", "ssm_state_size", "state_size", "linear_conv_kernel_dim"})) {
     config.fail(
-        invalid("the model has layers of several kinds, but its config has no layer_types to say "
-                "which; add them"));
+        invalid("the model has layers of several kinds, but its config has no layer_types; add "
+                "that field"));
   }
   return has_window(config) ? kSliding : kFull;
 }
 
 std::uint64_t layer_count(const Config& config, std::uint64_t listed) {
   const Names names{"num_hidden_layers", "n_layer", "num_layers", "n_layers"};
-  if (config.is("longcat_flash") && config.has({"num_layers"})) {
+  if (config.is_family("longcat_flash") && config.has({"num_layers"})) {
     config.ignore(names);
-    return 2 * config.length({"num_layers"});  // Each attends twice.
+    return 2 * config.length({"num_layers"});  // Each has two attention layers.
   }
   return listed == 0 ? config.length(names) : config.length(names, listed);
 }
@@ -214,7 +215,7 @@ LayerTypes layer_types(const Config& config) {
   if (names.empty()) {
     rule = rule_of(config);
   } else {
-    // The list overrules these, from which it was made.
+    // The list was derived from these fields, and overrides them.
     config.ignore({"full_attention_interval", "attn_layer_period", "attn_layer_offset",
                    "attn_layer_indices", "full_attn_idxs", "hybrid_layer_pattern",
                    "hybrid_layer_ids", "attn_type_list", "compress_ratios",
@@ -224,7 +225,7 @@ LayerTypes layer_types(const Config& config) {
   LayerTypes types{.layers = {}, .per_layer = static_cast<bool>(rule)};
   for (std::uint64_t layer = 0; layer < count; ++layer)
     types.layers.push_back(rule ? rule(layer) : type_without_rule(config.for_layer(layer)));
-  if (config.is("gemma4 gemma4_unified")) types.layers.back() = kFull;
+  if (config.is_family("gemma4 gemma4_unified")) types.layers.back() = kFull;
   return types;
 }
 

@@ -1,4 +1,4 @@
-// Which kind each layer is. Each family of models has its own way to say so.
+// Determines the type of each layer. Each model family encodes the types in different fields.
 #pragma once
 
 #include <vector>
@@ -11,8 +11,8 @@ namespace tiffin::model {
 struct LayerType {
   std::optional<kv::Attention> attention;
   bool recurrent = false;
-  bool indexed = false;     // The config names this layer as one with a sparse-attention indexer.
-  std::uint64_t ratio = 0;  // If not 0, it also keeps a compressed latent for so many tokens.
+  bool indexed = false;     // The config gives this layer a sparse-attention indexer.
+  std::uint64_t ratio = 0;  // If nonzero, the layer also caches one latent per `ratio` tokens.
 };
 
 struct LayerTypes {
@@ -20,7 +20,7 @@ struct LayerTypes {
   bool per_layer = true;  // False if the config treats all layers alike.
 };
 
-// A failure is left in the config.
+// Errors are recorded in `config`.
 LayerTypes layer_types(const Config& config);
 
 }  // namespace tiffin::model

@@ -1,4 +1,4 @@
-// Reads a model's layers from its config.
+// Builds a Model from a Hugging Face config.
 #include "tiffin/model.h"
 
 #include <algorithm>
@@ -16,26 +16,26 @@ namespace {
 
 using model::Config;
 
-// Some layers use an earlier one's KV, or its indexer's choice of tokens.
-void mark_borrowers(const Config& config, std::vector<ModelLayer>& layers) {
-  const std::uint64_t last_borrow = config.number({"num_kv_shared_layers"}, 0);
+// Marks the layers that reuse an earlier layer's KV, or the tokens that its indexer selected.
+void mark_cache_sharing(const Config& config, std::vector<ModelLayer>& layers) {
+  const std::uint64_t shared_layers = config.number({"num_kv_shared_layers"}, 0);
   const std::vector<std::string> modes = config.texts({"kv_sharing_modes"});
   const std::vector<std::string> indexers = config.texts({"indexer_types"});
   const std::string pattern = config.text({"index_topk_pattern"});
   const std::uint64_t period = std::max<std::uint64_t>(config.number({"index_topk_freq"}, 1), 1);
   const std::uint64_t leading = config.number({"index_skip_topk_offset"}, 2);
-  const auto has_indexer = [&](std::size_t at) {
-    if (at < indexers.size()) return indexers[at] != "shared";
-    if (at < pattern.size()) return pattern[at] != 'S';
-    return at < leading || (at + 1 - leading) % period == 0;
+  const auto has_indexer = [&](std::size_t i) {
+    if (i < indexers.size()) return indexers[i] != "shared";
+    if (i < pattern.size()) return pattern[i] != 'S';
+    return i < leading || (i + 1 - leading) % period == 0;
   };
-  if (last_borrow >= layers.size())
+  if (shared_layers >= layers.size())
     config.fail_value({"num_kv_shared_layers"}, "less than the number of layers");
-  for (std::size_t at = 0; at < layers.size(); ++at) {
-    layers[at].borrows_cache =
-        at + last_borrow >= layers.size() || (at < modes.size() && modes[at] == "reuse");
-    std::optional<AttentionShape>& attention = layers[at].attention;
-    if (attention && !has_indexer(at)) attention->indexer_dim = 0;
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    layers[i].borrows_cache =
+        i + shared_layers >= layers.size() || (i < modes.size() && modes[i] == "reuse");
+    std::optional<AttentionShape>& attention = layers[i].attention;
+    if (attention && !has_indexer(i)) attention->indexer_dim = 0;
   }
 }
 
@@ -43,8 +43,9 @@ Status check_is_decoder(const Config& config) {
   if (config.flag("is_encoder_decoder").value_or(false)) {
     return invalid("the model has an encoder; give the config of a decoder-only model");
   }
-  const nlohmann::json* both_ways = config.value({"use_bidirectional_attention"});
-  const bool is_bidirectional = both_ways != nullptr && (*both_ways == true || *both_ways == "all");
+  const nlohmann::json* bidirectional = config.value({"use_bidirectional_attention"});
+  const bool is_bidirectional =
+      bidirectional != nullptr && (*bidirectional == true || *bidirectional == "all");
   if (!is_bidirectional && config.flag("is_causal").value_or(true)) return {};
   return invalid(
       "the config's {} lets tokens see later ones, so there is no cache to reuse; give the config "
@@ -56,7 +57,7 @@ Result<Model> model_of(nlohmann::json fields) {
   TIFFIN_LET(config, Config::create(std::move(fields)));
   TIFFIN_TRY(check_is_decoder(config));
   const model::LayerTypes types = model::layer_types(config);
-  Model read{
+  Model result{
       .source = types.per_layer ? Model::Source::kConfigWithLayerTypes : Model::Source::kConfig,
       .type = config.text({"model_type"}),
       .dtype = config.text({"dtype", "torch_dtype"}),
@@ -65,19 +66,19 @@ Result<Model> model_of(nlohmann::json fields) {
                                   0),
       .layers = {},
       .kv_dtype = model::quantized_kv_dtype(config),
-      .layers_per_block = config.is("longcat_flash") ? 2U : 1U};
+      .layers_per_block = config.is_family("longcat_flash") ? 2U : 1U};
   for (const model::LayerType& type : types.layers) {
-    const std::uint64_t number = read.layers.size();
-    const Config own = config.for_layer(number);
-    ModelLayer layer{.attention = model::attention_shape(own, type, number),
-                     .state = model::state_shape(own, type),
-                     .compressed = model::compressed_shape(own, type, number)};
-    read.active_weights += model::active_weights(own, layer, number);
-    read.layers.push_back(std::move(layer));
+    const std::uint64_t number = result.layers.size();
+    const Config layer_config = config.for_layer(number);
+    ModelLayer layer{.attention = model::attention_shape(layer_config, type, number),
+                     .state = model::state_shape(layer_config, type),
+                     .compressed = model::compressed_shape(layer_config, type, number)};
+    result.active_weights += model::active_weights(layer_config, layer, number);
+    result.layers.push_back(std::move(layer));
   }
-  mark_borrowers(config, read.layers);
-  TIFFIN_TRY(config.finish(read.layers.size()));
-  return read;
+  mark_cache_sharing(config, result.layers);
+  TIFFIN_TRY(config.finish(result.layers.size()));
+  return result;
 }
 
 Result<nlohmann::json> object_in_file(const std::filesystem::path& path) {
@@ -96,13 +97,14 @@ Result<Model> Model::from_file(const std::filesystem::path& path) {
   std::error_code ignored;
   const auto file = std::filesystem::is_directory(path, ignored) ? path / "config.json" : path;
   TIFFIN_LET(fields, object_in_file(file));
-  // Older checkpoints of ModelOpt keep their quantization in a file of its own.
-  const auto beside = file.parent_path() / "hf_quant_config.json";
+  // Older ModelOpt checkpoints keep their quantization settings in a separate file.
+  const auto quantization_file = file.parent_path() / "hf_quant_config.json";
   if (file.filename() == "config.json" && fields["quantization_config"].is_null() &&
-      std::filesystem::exists(beside, ignored)) {
-    const Result<nlohmann::json> quantization = object_in_file(beside);
+      std::filesystem::exists(quantization_file, ignored)) {
+    const Result<nlohmann::json> quantization = object_in_file(quantization_file);
     if (!quantization.ok())
-      return invalid("'{}': {}", printable(beside.native()), quantization.error().message);
+      return invalid("'{}': {}", printable(quantization_file.native()),
+                     quantization.error().message);
     fields["quantization_config"] = *quantization;
   }
   return model_of(std::move(fields));
@@ -113,11 +115,11 @@ Result<Model> Model::uniform(std::uint64_t layers, std::uint64_t kv_heads, std::
     return invalid("with no model config, give layers (1 to {}), kv_heads and head_dim",
                    kMaxLayers);
   }
-  Model made;
-  made.layers.assign(
+  Model result;
+  result.layers.assign(
       layers,
       {AttentionShape{.query_heads = kv_heads, .kv_heads = kv_heads, .head_dim = head_dim}, {}});
-  return made;
+  return result;
 }
 
 }  // namespace tiffin::kv

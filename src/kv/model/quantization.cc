@@ -9,7 +9,7 @@ namespace {
 
 using nlohmann::json;
 
-// ModelOpt names an algorithm or describes the numbers; compressed-tensors describes them.
+// ModelOpt gives an algorithm's name or a number format; compressed-tensors gives a number format.
 std::optional<std::string> dtype_of_scheme(const json& scheme) {
   if (scheme == "FP8" || scheme == "fp8") return "fp8";
   if (scheme == "NVFP4" || scheme == "nvfp4") return "nvfp4";
@@ -26,7 +26,7 @@ std::optional<std::string> dtype_of_scheme(const json& scheme) {
 std::string quantized_kv_dtype(const Config& config) {
   const Names names{"quantization_config", "compression_config"};
   const json* outer = config.value(names);
-  if (config.is("deepseek_v4 deepseek_v41")) return "fp8_ds_mla";
+  if (config.is_family("deepseek_v4 deepseek_v41")) return "fp8_ds_mla";
   if (outer == nullptr) return {};
   if (!outer->is_object()) config.fail_value(names, "an object");
   const auto inner = outer->find("quantization");

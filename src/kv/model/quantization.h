@@ -1,3 +1,4 @@
+// Reads from a config whether the checkpoint quantizes its KV cache.
 #pragma once
 
 #include <string>
@@ -6,8 +7,8 @@
 
 namespace tiffin::model {
 
-// What vLLM quantizes the KV to when it is given no --kv-cache-dtype; empty if it does not. A
-// failure is left in the config.
+// Returns the dtype to which vLLM quantizes the KV without --kv-cache-dtype, or an empty string if
+// it does not quantize. Errors are recorded in `config`.
 std::string quantized_kv_dtype(const Config& config);
 
 }  // namespace tiffin::model

@@ -1,5 +1,5 @@
-// The shape of one layer's cache. Each function takes the config with that layer's own settings,
-// and leaves a failure in it.
+// Reads the shape of one layer's cache. Each function takes the result of Config::for_layer(), and
+// records errors in it.
 #pragma once
 
 #include <optional>
@@ -13,18 +13,18 @@ namespace tiffin::model {
 inline const Names kHiddenSize{"hidden_size", "n_embd", "d_model", "n_embed", "dim"};
 inline const Names kQueryHeads{"num_attention_heads", "n_head", "n_heads"};
 
-// The width of a key.
+// Returns the width of one head's key.
 std::uint64_t head_dim_of(const Config& config, std::uint64_t query_heads);
 
-// Empty if the layer has no attention.
+// Returns nullopt if the layer has no attention.
 std::optional<kv::AttentionShape> attention_shape(const Config& config, const LayerType& type,
                                                   std::uint64_t layer);
 
-// Empty if the layer keeps no compressed latents, or reads those of an earlier layer.
+// Returns nullopt if the layer caches no compressed latents, or uses those of an earlier layer.
 std::optional<kv::CompressedShape> compressed_shape(const Config& config, const LayerType& type,
                                                     std::uint64_t layer);
 
-// Empty if the layer is not recurrent.
+// Returns nullopt if the layer is not recurrent.
 std::optional<kv::StateShape> state_shape(const Config& config, const LayerType& type);
 
 }  // namespace tiffin::model

@@ -1,4 +1,4 @@
-// Reads what a recurrent layer keeps for each sequence.
+// Reads from a config what a recurrent layer caches for each sequence.
 #include <algorithm>
 
 #include "kv/model/shapes.h"
@@ -21,7 +21,7 @@ const Names kMambaGroups{"mamba_n_groups", "n_groups", "mamba_ngroups", "mamba_n
 const Names kStateDtype{"mamba_ssm_cache_dtype", "mamba_ssm_dtype"};
 
 StateShape delta_net_shape(const Config& config) {
-  config.ignore({"linear_attn_config.kda_layers"});  // Those without full attention.
+  config.ignore({"linear_attn_config.kda_layers"});  // Implied by full_attn_layers.
   const std::uint64_t key = config.number(kDeltaKey);
   const std::uint64_t value =
       config.number({"linear_value_head_dim", "linear_attn_config.head_dim", "linear_head_dim"});
@@ -40,13 +40,14 @@ StateShape mamba_shape(const Config& config) {
   const std::uint64_t state = config.number(kMambaState);
   StateShape shape{.conv_kernel = config.number(kMambaKernel),
                    .heads = config.number(kMambaHeads, 0)};
-  // Falcon Mamba is published with an `expand` that its width contradicts.
-  std::uint64_t channels = config.is("mamba falcon_mamba") ? config.number({"intermediate_size"}, 0)
-                                                           : config.number(kMambaChannels, 0);
+  // Falcon Mamba's published `expand` contradicts its width, so intermediate_size takes precedence.
+  std::uint64_t channels = config.is_family("mamba falcon_mamba")
+                               ? config.number({"intermediate_size"}, 0)
+                               : config.number(kMambaChannels, 0);
   if (config.has(kMambaHeadDim)) channels = shape.heads * config.number(kMambaHeadDim);
   if (channels == 0) channels = config.number(kMambaExpand) * config.number(kHiddenSize);
   if (shape.heads == 0) {
-    shape.heads = channels;  // The first Mamba has a state for each channel.
+    shape.heads = channels;  // Mamba-1 has one state per channel.
   } else {
     shape.groups = config.number(kMambaGroups);
     shape.group_channels = 2 * state;
@@ -66,7 +67,7 @@ StateShape lightning_shape(const Config& config) {
 }
 
 StateShape mixer_shape(const Config& config) {
-  if (config.is("minimax")) return lightning_shape(config);
+  if (config.is_family("minimax")) return lightning_shape(config);
   if (config.mentions(kShortKernel))
     return {config.number(kShortKernel), config.number(kHiddenSize), 1};
   if (config.mentions(kDeltaKey)) return delta_net_shape(config);
@@ -80,7 +81,8 @@ StateShape mixer_shape(const Config& config) {
 }  // namespace
 
 std::optional<StateShape> state_shape(const Config& config, const LayerType& type) {
-  // Some models of a hybrid family have no recurrent layer, yet their configs have its fields.
+  // Some models of a hybrid family have no recurrent layer, but their configs still have these
+  // fields.
   if (config.mentions(kMambaState) || config.mentions(kShortKernel)) {
     for (const Names& names : {kShortKernel, kMambaState, kMambaKernel, kMambaHeads, kMambaHeadDim,
                                kMambaChannels, kMambaExpand, kMambaGroups, kStateDtype}) {

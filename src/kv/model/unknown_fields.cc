@@ -8,7 +8,7 @@
 namespace tiffin::model {
 namespace {
 
-// These name the cache itself, so no other word of a name excuses them.
+// A field whose name contains one of these words is suspect, even with one of kUnrelatedWords.
 constexpr std::string_view kCacheWords = "kv kvcache cache caches";
 
 constexpr std::string_view kShapeWords = R"(
@@ -18,15 +18,16 @@ constexpr std::string_view kShapeWords = R"(
     blocks pattern hybrid skip loop loops cycles recurrent recurrence mamba ssm conv linear kda
     state states memory)";
 
-// A name with one of these is about arithmetic, the feed-forward part, a draft model or media.
-constexpr std::string_view kOtherWords = R"(
+// A name with one of these words concerns arithmetic, the feed-forward network, a draft model or
+// media.
+constexpr std::string_view kUnrelatedWords = R"(
     dropout pdrop bias eps epsilon norm layernorm rmsnorm rope mrope rotary theta nope scale scaling
     scalar multiplier multipliers softcapping softmax temperature gate gating sink init initializer
     act activation swiglu fp32 upcast flash impl implementation kernels projection output dt time
     token lm plan expert experts moe router mlp ffn ff dense intermediate res engram mtp nextn draft
     eagle dspark vision visual vit image img video audio speech mm projector)";
 
-// Known to leave the cache alone, or to repeat what another field says.
+// These fields do not affect the cache, or duplicate another field.
 constexpr std::string_view kHarmlessNames = R"(
     use_cache cache_implementation chunk_size chunk_size_feed_forward mamba_chunk_size n_group
     head_dim qk_head_dim num_heads num_key_value_heads num_attention_heads_per_layer q_lora_rank
@@ -43,14 +44,14 @@ constexpr std::string_view kHarmlessNames = R"(
     num_attention_heads decoder_sparse_step use_embedding_sharing use_parallel_block embd_layer
     select_layer for_llm_compressor mla_scale_kv_lora use_kda_lora dual_chunk_attention_config)";
 
-bool is_switched_on(const nlohmann::json& value) {
+bool is_enabled(const nlohmann::json& value) {
   if (value.is_boolean()) return value.get<bool>();
   if (value.is_number()) return value.get<double>() > 0;
   return !value.empty() && value != json("");
 }
 
-bool tells_layers_apart(const nlohmann::json& value, std::uint64_t layers) {
-  // A shorter list may have that length by chance.
+bool differs_by_layer(const nlohmann::json& value, std::uint64_t layers) {
+  // With fewer layers, an unrelated list could have the same length by chance.
   constexpr std::uint64_t kFewestLayers = 4;
   return value.is_array() && value.size() == layers && layers >= kFewestLayers &&
          std::ranges::any_of(value, [&](const nlohmann::json& item) { return item != value[0]; });
@@ -66,14 +67,14 @@ bool has_any_word(std::string_view name, std::string_view list) {
 }  // namespace
 
 bool may_shape_cache(std::string_view name, const nlohmann::json& value, std::uint64_t layers) {
-  if (!is_switched_on(value) || has_word(kHarmlessNames, name)) return false;
+  if (!is_enabled(value) || has_word(kHarmlessNames, name)) return false;
   std::string lower(name);
   for (char& letter : lower)
     letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   if (has_any_word(lower, kCacheWords)) return true;
-  if (has_any_word(lower, kOtherWords)) return false;
+  if (has_any_word(lower, kUnrelatedWords)) return false;
   const std::string_view innermost = std::string_view(lower).substr(lower.rfind('.') + 1);
-  return has_any_word(innermost, kShapeWords) || tells_layers_apart(value, layers);
+  return has_any_word(innermost, kShapeWords) || differs_by_layer(value, layers);
 }
 
 }  // namespace tiffin::model

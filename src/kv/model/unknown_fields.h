@@ -1,4 +1,5 @@
-// Judges the fields of a config that the planner has no use for.
+// Guesses whether an unrecognized config field affects the cache, so that an unsupported model is
+// rejected instead of being sized wrongly.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +8,8 @@
 
 namespace tiffin::model {
 
-// True if the field is switched on, and either its name speaks of attention, layers or state, or it
-// is a list that tells the model's layers apart.
+// Returns true if the field is enabled and either its name refers to attention, layers or state, or
+// it is a per-layer list whose entries differ.
 bool may_shape_cache(std::string_view name, const nlohmann::json& value, std::uint64_t layers);
 
 }  // namespace tiffin::model

@@ -1,3 +1,5 @@
+// Estimates a layer's weight count, from which Model::prefill_flops() derives the cost of a
+// prefill.
 #pragma once
 
 #include "kv/model/config.h"
@@ -5,7 +7,7 @@
 
 namespace tiffin::model {
 
-// About how many weights a token meets in one layer.
+// Returns the approximate number of weights that one token uses in this layer.
 double active_weights(const Config& config, const kv::ModelLayer& layer, std::uint64_t number);
 
 }  // namespace tiffin::model

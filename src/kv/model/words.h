@@ -1,4 +1,4 @@
-// Lists of names that are written as one text.
+// Helpers for lists of names that are written as one whitespace-separated string.
 #pragma once
 
 #include <algorithm>
