@@ -1,8 +1,8 @@
 """Streams a real model's hidden states to a trainer process, which trains a draft head on them.
 
 As in EAGLE-3, the head sees three of the model's layers at one token and the embedding of the next,
-and learns what the model predicts after that. Nothing is written to disk: the worker waits
-whenever the trainer is a whole pool behind.
+and learns to predict the model's next output. Nothing is written to disk: when the store is full of
+unread samples, the inference process waits for the trainer.
 """
 
 import argparse
@@ -20,10 +20,10 @@ from tiffin import samples
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANDBOOK = Path(__file__).with_name("handbook.txt")
-TOKENS = 48  # In a sample.
+TOKENS = 48  # The length of one sample.
 DRAFT_VOCABULARY = 8192  # The head predicts only the lowest ids, which are the common tokens.
 REPORTS = 5
-PATIENCE_SECONDS = 300  # Each process loads torch before the other hears from it.
+TIMEOUT_SECONDS = 300  # Long, because each process must import torch before it responds.
 
 
 def infer(store: tiffin.Store, steps: int) -> None:
@@ -36,7 +36,7 @@ def infer(store: tiffin.Store, steps: int) -> None:
     layers = model.config.num_hidden_layers
     starts = torch.randint(len(text) - TOKENS, (steps,), generator=torch.Generator().manual_seed(0))
 
-    with samples.Writer(store, timeout=PATIENCE_SECONDS) as writer, torch.inference_mode():
+    with samples.Writer(store, timeout=TIMEOUT_SECONDS) as writer, torch.inference_mode():
         # The model ties its output layer to its embeddings, so this one matrix is both.
         writer.put("embeddings", {"weight": model.get_input_embeddings().weight.bfloat16()})
         for step, start in enumerate(starts):
@@ -52,7 +52,7 @@ def infer(store: tiffin.Store, steps: int) -> None:
 
 
 class DraftHead(nn.Module):
-    """Fuses the features, and runs one causal layer over them."""
+    """Fuses the features, and runs one causal Transformer layer over them."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ def train(address: str, steps: int) -> None:
     torch.set_num_threads(max(torch.get_num_threads() // 2, 1))
     with (
         tiffin.connect(address) as store,
-        samples.Reader(store, timeout=PATIENCE_SECONDS) as reader,
+        samples.Reader(store, timeout=TIMEOUT_SECONDS) as reader,
     ):
         embeddings = reader.take("embeddings")["weight"].float()
         output_layer = embeddings[:DRAFT_VOCABULARY].T
@@ -84,8 +84,10 @@ def train(address: str, steps: int) -> None:
         losses = []
         for step in range(steps):
             sample = reader.take(f"step-{step}")
-            following = embeddings[sample["input_ids"][1:]]
-            drafted = head(torch.cat([sample["hidden_states"][:-1].float(), following], dim=-1))
+            next_embeddings = embeddings[sample["input_ids"][1:]]
+            drafted = head(
+                torch.cat([sample["hidden_states"][:-1].float(), next_embeddings], dim=-1)
+            )
             target = (sample["last_hidden_state"][1:].float() @ output_layer).softmax(dim=-1)
             loss = nn.functional.cross_entropy(drafted @ output_layer, target)
             optimizer.zero_grad()
@@ -116,7 +118,7 @@ def main() -> int:
     if trainer.exitcode != 0 or left != 0:
         print(f"Failed: the trainer exited with {trainer.exitcode}, and left {left} samples.")
         return 1
-    print(f"The trainer took all {steps} samples, and the pool is empty.")
+    print(f"The trainer took all {steps} samples, and the store is empty.")
     return 0
 
 

@@ -19,22 +19,22 @@ from tiffin import kv
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 16
 NEW_TOKENS = 12
-STEP_TOKENS = 64  # A long prompt takes turns with the requests that are decoding.
+STEP_TOKENS = 64  # Chunked prefill: long prompts are interleaved with requests that are decoding.
 
 
 @dataclass
 class Request:
     tokens: list[int]  # The prompt, and then the answer.
-    length: int  # At which it ends.
+    length: int  # The total length at which generation stops.
     sequence: kv.Sequence | None = None
-    unsent: list[int] = field(default_factory=list)  # Sampled, but not yet in the sequence.
+    pending_tokens: list[int] = field(default_factory=list)  # Sampled, but not yet in the sequence.
     reused: int = 0
     loaded: int = 0
 
 
 @dataclass
 class Step:
-    """One request's share of a forward pass."""
+    """One request's part of a forward pass."""
 
     positions: range
     page_table: torch.Tensor
@@ -51,21 +51,21 @@ def paged_attention(
     scaling: float,
     **_others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Attention over several requests' tokens in a row, whose KV lies only in the pages."""
+    """Compute attention for the concatenated tokens of several requests, with KV in the pages."""
     pages = kv_pages[module.layer_idx]  # [page, key or value, head, token, width]
     sizes = [len(step.positions) for step in steps]
     queries = query[0].split(sizes, dim=1)
     new_kv = torch.cat([key, value]).permute(2, 0, 1, 3).split(sizes)
     outputs = []
-    for step, own_query, own_kv in zip(steps, queries, new_kv, strict=True):
+    for step, step_query, step_kv in zip(steps, queries, new_kv, strict=True):
         seen = torch.arange(step.positions.stop)
         new = seen[step.positions.start :]
-        pages[step.page_table[new // BLOCK_TOKENS], :, :, new % BLOCK_TOKENS] = own_kv
+        pages[step.page_table[new // BLOCK_TOKENS], :, :, new % BLOCK_TOKENS] = step_kv
         past = pages[step.page_table[seen // BLOCK_TOKENS], :, :, seen % BLOCK_TOKENS]
         keys, values = past.permute(1, 2, 0, 3)
         outputs.append(
             torch.nn.functional.scaled_dot_product_attention(
-                own_query, keys, values, seen <= new[:, None], scale=scaling, enable_gqa=True
+                step_query, keys, values, seen <= new[:, None], scale=scaling, enable_gqa=True
             )
         )
     return torch.cat(outputs, dim=1).transpose(0, 1)[None], None
@@ -79,7 +79,7 @@ class Engine:
         self.pages = torch.empty(len(groups[0].layers), *pools.tensor_shape(0), dtype=model.dtype)
         self.manager = kv.BlockManager(pools, kv.Pages(layout, [list(self.pages)]), store)
         self.model = model
-        self.most_at_once = 0
+        self.peak_batch_size = 0
 
     def run(self, requests: list[Request]) -> None:
         waiting = deque(requests)
@@ -93,13 +93,13 @@ class Engine:
                 assert sequence is not None
                 if sequence.loading and len(running) > 1:
                     continue
-                if sequence.grow(request.unsent, max_step_tokens=STEP_TOKENS):
+                if sequence.grow(request.pending_tokens, max_step_tokens=STEP_TOKENS):
                     batch.append((request, sequence))
-                else:  # Preempted: its blocks stay reusable for when it is admitted again.
+                else:  # Preempt the request. Its blocks stay reusable for its next admission.
                     sequence.free()
                     running.remove(request)
                     waiting.appendleft(request)
-                request.unsent = []
+                request.pending_tokens = []
             if batch:
                 self._forward(batch)
             for request, sequence in batch:
@@ -127,9 +127,9 @@ class Engine:
         for (request, sequence), step, scores in zip(batch, steps, logits, strict=True):
             sequence.advance()
             if step.positions.stop == len(request.tokens):
-                request.unsent = [int(scores.argmax())]
-                request.tokens += request.unsent
-        self.most_at_once = max(self.most_at_once, len(batch))
+                request.pending_tokens = [int(scores.argmax())]
+                request.tokens += request.pending_tokens
+        self.peak_batch_size = max(self.peak_batch_size, len(batch))
 
 
 def main() -> int:
@@ -158,7 +158,7 @@ def main() -> int:
         answer = tokenizer.decode(request.tokens[-NEW_TOKENS:])
         print(f"{request.reused:4} tokens reused, {request.loaded:4} through the store: {answer!r}")
     same = [request.tokens for request in requests] == expected
-    print(f"{engine.manager.pools[0].pages} pages, up to {engine.most_at_once} requests at once")
+    print(f"{engine.manager.pools[0].pages} pages, up to {engine.peak_batch_size} requests at once")
     print(f"{stats.evicted_blocks} blocks evicted, {stats.offloaded_blocks} offloaded")
     print(f"{stats.loaded_tokens} tokens reloaded")
     print("The answers equal those of Transformers alone." if same else "The answers differ!")

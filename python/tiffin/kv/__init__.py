@@ -1,4 +1,4 @@
-"""For those who write engines: paged KV caches, their management, and their way to a store."""
+"""The API for inference engines: paged KV caches, a block manager, and transfers to a store."""
 
 from tiffin.kv._cache import Cache, LeasedPrefix
 from tiffin.kv._documents import Document, DocumentPages, Rotary, TokenTensor

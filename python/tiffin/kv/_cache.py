@@ -1,4 +1,4 @@
-"""An engine's paged KV cache, saved to a store and loaded from it in one call per request."""
+"""Saves an engine's paged KV cache to a store and loads it back, in one call per request."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,9 +24,10 @@ class LeasedPrefix(Lease):
 class Cache:
     """The KV blocks in one namespace of a store.
 
-    `page_tables` has, for each group, the page of each block from the prompt's first token on.
-    Outside full attention a block may have no page: -1 or None. The caller has what it needs to go
-    on at `start`.
+    `page_tables` lists, for each group, the page of each block, starting at the prompt's first
+    token. Except in full attention, a block may have no page: -1 or None. The caller is assumed to
+    have all blocks that are needed to resume at `start`. Each `submit_` method runs the method of
+    the same name in the background.
     """
 
     def __init__(self, store: Store) -> None:
@@ -42,7 +43,7 @@ class Cache:
         stop: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """The longest prefix for which every group, on every shard, has what it needs."""
+        """Return the length of the longest prefix whose blocks every group and shard has stored."""
         return _native.kv_match(self._client, prompt._native, start, stop).run(timeout)
 
     def lease(
@@ -54,7 +55,7 @@ class Cache:
         stop: int | None = None,
         timeout: float | None = None,
     ) -> LeasedPrefix:
-        """Match, and keep that prefix until it is loaded with `lease=`, or for `ttl` seconds."""
+        """Match, and lease the prefix until it is loaded with `lease=` or `ttl` seconds pass."""
         task = _native.kv_lease(self._client, prompt._native, ttl, start, stop)
         return LeasedPrefix(task.run(timeout))
 
@@ -81,7 +82,7 @@ class Cache:
         lease: Lease | int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Load what the longest prefix that is stored and has pages needs. Returns its length."""
+        """Load the longest prefix whose blocks are stored and have pages. Return its length."""
         return self._load(prompt, pages, page_tables, start, stop, lease).run(timeout)
 
     def submit_load(
@@ -111,9 +112,10 @@ class Cache:
         replicas: int = 1,
         timeout: float | None = None,
     ) -> int:
-        """Store the whole blocks that the store lacks. Returns the prefix that they complete.
+        """Store the full blocks that are not stored yet. Return the prefix length they complete.
 
-        A full store shortens that; a save waits only for room that the disk is about to make.
+        A full store shortens that prefix. A save waits only for space that pending disk writes are
+        about to free.
         """
         return self._save(prompt, pages, page_tables, start, stop, pin, pin_ttl, replicas).run(
             timeout
@@ -145,10 +147,11 @@ class Cache:
         after: Any = None,
         timeout: float | None = None,
     ) -> Moved:
-        """Fill this rank's pages of a plan, as far as the store has their blocks.
+        """Load the plan's stored blocks into this rank's pages.
 
-        `leased` says that a lease has counted the hits; it goes on, for the other ranks. On a GPU
-        the copy waits for `after`, from `pages.mark()`, or else for the current stream.
+        Set `leased` if a lease has already counted the hits. The load does not end that lease,
+        which other ranks may still need. On a GPU, the copy waits for `after`, a result of
+        `pages.mark()`, or by default for the current stream.
         """
         return Moved(*self._load_plan(plan, pages, leased, by_layer, after).run(timeout))
 
@@ -168,7 +171,7 @@ class Cache:
     def save_plan(
         self, plan: Plan, pages: Pages, *, after: Any = None, timeout: float | None = None
     ) -> Moved:
-        """Store those of this rank's blocks in a plan that the store lacks."""
+        """Store this rank's blocks of the plan that are not stored yet."""
         return Moved(*self._save_plan(plan, pages, after).run(timeout))
 
     def submit_save_plan(
@@ -185,7 +188,10 @@ class Cache:
         after: Any = None,
         timeout: float | None = None,
     ) -> bool:
-        """Store it from pages that have it right behind its preamble. False: no room for all."""
+        """Store a document from pages that hold it directly after its preamble.
+
+        Return False if the store had no space for some of it.
+        """
         transfer = _native.Transfer(page_tables, 0, None)
         task = pages._native.save(self._client, document, transfer, after or pages.mark())
         return task.run(timeout)
@@ -201,10 +207,11 @@ class Cache:
         after: Any = None,
         timeout: float | None = None,
     ) -> list[bool]:
-        """Load each document at its position, turning its keys on the way.
+        """Load each document at its position, and re-apply RoPE to its keys for that position.
 
-        A third member turns them to that position instead. Only tokens from `start` to `stop` are
-        written, and nothing need be aligned. False for a document that the store lacks any of.
+        An optional third element of a placement gives another position for RoPE. Only the tokens
+        from `start` to `stop` are written, and no position needs to be aligned. A document's result
+        is False if any part of it is missing from the store.
         """
         transfer = _native.Transfer(page_tables, start, stop)
         task = pages._native.load(self._client, placements, transfer, after or pages.mark())

@@ -1,4 +1,4 @@
-"""Documents: KV that is computed once behind a preamble, and loaded at any position."""
+"""Documents, whose KV is computed once after a preamble and then loaded at any position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from tiffin import _native
 
 @dataclass(frozen=True)
 class Rotary:
-    """The elements from `start` on in each row turn in pairs, by position times frequency.
+    """Describes RoPE: pairs of elements from `start` on rotate by position times frequency.
 
-    Pairs are neighbours if `interleaved`, and otherwise half of `size` apart, as in NeoX. `size`
-    is twice the number of frequencies; give it to have that checked.
+    The elements of a pair are adjacent if `interleaved`, and otherwise `size / 2` apart, as in
+    NeoX. `size` is twice the number of frequencies, and is checked if given.
     """
 
     frequencies: Sequence[float]
@@ -28,11 +28,11 @@ class Rotary:
 
 @dataclass(frozen=True)
 class TokenTensor:
-    """`[pages, heads, tokens, width]`, with any strides but a contiguous last axis."""
+    """A `[pages, heads, tokens, width]` tensor. Only its last axis must be contiguous."""
 
     tensor: Any
-    rotary: Rotary | None = None  # Only in float32, float16 and bfloat16.
-    table: int = 0  # Which of a call's page tables it follows.
+    rotary: Rotary | None = None  # Requires float32, float16 or bfloat16.
+    table: int = 0  # The index of this tensor's page table in a call.
 
     @property
     def dtype(self) -> str:
@@ -40,9 +40,10 @@ class TokenTensor:
 
 
 class DocumentPages:
-    """One rank's cache, token by token.
+    """One rank's KV cache, addressed by token.
 
-    `model` must tell any two sets of weights apart, and `part` the ranks that hold different KV.
+    `model` must uniquely identify the weights, and `part` must differ between ranks that hold
+    different KV.
     """
 
     def __init__(self, model: str, tensors: Sequence[TokenTensor], part: str = "") -> None:
@@ -50,17 +51,17 @@ class DocumentPages:
 
     @property
     def format(self) -> str:
-        """A digest of all that gives stored bytes their meaning, which the page size does not."""
+        """A digest of everything that affects the stored bytes' meaning, excluding page size."""
         return self._native.format
 
     def mark(self) -> Any:
-        """For `after=`: the work that the current GPU stream has been given. None on the CPU."""
+        """Return a marker for `after=`: the work queued on the current GPU stream, or None."""
         return self._native.mark()
 
 
 @dataclass(frozen=True, init=False)
 class Document:
-    """Names the KV of `tokens`, as computed right behind `preamble`. It keeps neither."""
+    """Identifies the KV of `tokens` computed directly after `preamble`. It stores no tokens."""
 
     digest: bytes
     origin: int  # The preamble's length.
@@ -81,5 +82,5 @@ class Document:
         return self.length
 
     def keys(self, pages_format: str) -> list[str]:
-        """The named keys of its KV, for `DocumentPages.format`."""
+        """Return the named keys of the document's chunks, given `DocumentPages.format`."""
         return _native.document_keys(self, pages_format)

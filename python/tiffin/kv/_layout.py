@@ -1,4 +1,4 @@
-"""What an engine's cache looks like, what names its blocks, and where its pages are."""
+"""Describes an engine's KV cache: its layout, the block keys of a prompt, and its pages."""
 
 import copy
 import enum
@@ -12,22 +12,23 @@ from tiffin.errors import InvalidArgument
 
 
 class Attention(enum.IntEnum):
-    """Which blocks a sequence needs in order to go on."""
+    """The kind of attention, which determines the blocks that a sequence needs to resume."""
 
-    FULL = 0  # All. MLA and a sparse indexer are full attention with pages of another shape.
-    SLIDING = 1  # Those of the last `window - 1` tokens.
-    RECURRENT = 2  # The last. A block is the state after its last token.
-    CHUNKED = 3  # Those since the last multiple of `window`.
+    FULL = 0  # All blocks. MLA and sparse indexers are full attention with other page shapes.
+    SLIDING = 1  # The blocks of the last `window - 1` tokens.
+    RECURRENT = 2  # The last block, which holds the state after its last token.
+    CHUNKED = 3  # The blocks since the last multiple of `window`.
 
 
 @dataclass(frozen=True)
 class Group:
-    """Layers whose pages have one shape. A stored block holds one page of each.
+    """A set of layers whose pages have the same shape. A stored block holds one page per layer.
 
-    `dtype` is torch's name for it. `page_format` names whatever else decides the meaning of a
-    page's bytes, such as the order of its axes. `shards` is 1 if all ranks hold the same.
-    `context_shards` is its factor that splits tokens rather than heads, and `block_tokens` counts
-    the tokens on all of those together. Each `stage` of a pipeline has groups of its own.
+    `dtype` is the type's name in torch. `page_format` names anything else that affects the meaning
+    of a page's bytes, such as axis order. `shards` is 1 if all ranks hold the same data.
+    `context_shards` is the factor of `shards` that splits tokens instead of heads, and
+    `block_tokens` counts a block's tokens across all context shards. Each pipeline `stage` has its
+    own groups.
     """
 
     name: str
@@ -53,7 +54,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Media:
-    """An image, sound or embedding behind `length` tokens. `id` is a digest of its content."""
+    """An image, audio clip or embedding that `length` placeholder tokens stand for.
+
+    `id` is a digest of its content.
+    """
 
     id: Key
     offset: int
@@ -61,9 +65,9 @@ class Media:
 
 
 class Layout:
-    """What an engine's cache looks like. `model` and `revision` must tell all weights apart.
+    """Describes an engine's KV cache. `model` and `revision` must uniquely identify the weights.
 
-    It can be pickled, to hand it to other ranks.
+    A layout can be pickled and sent to other ranks.
     """
 
     def __init__(self, model: Key, groups: Iterable[Group], revision: Key = "") -> None:
@@ -77,7 +81,7 @@ class Layout:
 
     @property
     def alignment(self) -> int:
-        """Matches, and the starts of transfers, are multiples of this many tokens."""
+        """Match lengths and the starts of transfers are multiples of this many tokens."""
         return self._native.alignment
 
     @property
@@ -85,22 +89,23 @@ class Layout:
         return self._native.digest
 
     def block_bytes(self, group: int) -> int:
-        """The size of a stored block, on one shard."""
+        """Return the size of one stored block of `group`, on one shard."""
         return self._native.block_bytes(group)
 
     def first_needed_block(self, group: int, tokens: int) -> int:
-        """The first block that a sequence needs in order to go on after `tokens`."""
+        """Return the first block that a sequence needs to resume after `tokens` tokens."""
         return self._native.first_needed_block(group, tokens)
 
     def shards_of(self, rank: int, tensor_parallel: int) -> list[int]:
-        """For each group, the shard that a rank of a stage holds, if neighbours share heads."""
+        """Return each group's shard on `rank` of a stage, assuming adjacent ranks share heads."""
         return self._native.shards_of(rank, tensor_parallel)
 
 
 class Prompt:
     """The block keys of a list or 1-D tensor of tokens.
 
-    `adapter` must change with the adapter's weights. `salt` keeps tenants apart.
+    `adapter` must change with the adapter's weights. Prompts with different values of `salt` never
+    share blocks.
     """
 
     def __init__(
@@ -118,22 +123,22 @@ class Prompt:
         return len(self._native)
 
     def extended(self, tokens: Any) -> "Prompt":
-        """The same, followed by `tokens`. Only the new blocks are hashed."""
+        """Return this prompt followed by `tokens`. Only the new blocks are hashed."""
         longer = copy.copy(self)
         longer._native = self._native.extended(tokens)
         return longer
 
     def keys(self, group: int = 0, shard: int = 0, first: int = 0) -> list[bytes]:
-        """The keys of its whole blocks from `first` on, as `store.blocks()` has them."""
+        """Return the keys of the full blocks from block `first` on, for `store.blocks()`."""
         return self._native.keys(group, shard, first)
 
 
 class Pages:
-    """One rank's cache: for each group, a tensor for each layer, shaped `[pages, *page_shape]`.
+    """One rank's KV cache: for each group, one `[pages, *page_shape]` tensor per layer.
 
-    A group of another pipeline stage has None. Any strides work. A page is stored in the row-major
-    order of its axes, so permuting them into the order of memory gives the fastest copies. `shard`
-    is this rank's part of the sharded groups, or a list with one number for each group.
+    Pass None for a group of another pipeline stage. Any strides work. A page is stored in row-major
+    order of its axes, so copies are fastest if the axes are permuted into their order in memory.
+    `shard` is this rank's shard of every sharded group, or a list with one shard per group.
     """
 
     def __init__(
@@ -142,21 +147,21 @@ class Pages:
         tensors: Sequence[Sequence[Memory] | None],
         shard: int | Sequence[int] = 0,
     ) -> None:
-        held = [() if of_group is None else of_group for of_group in tensors]
-        for group, of_group in zip(layout.groups, held, strict=False):
-            for tensor in of_group:
+        by_group = [() if layers is None else layers for layers in tensors]
+        for group, layers in zip(layout.groups, by_group, strict=False):
+            for tensor in layers:
                 _check_dtype(group, tensor)
         if isinstance(shard, int):
             shard = [shard if group.shards > 1 else 0 for group in layout.groups]
-        self._native = _native.Pages(layout._native, held, shard)
+        self._native = _native.Pages(layout._native, by_group, shard)
 
     def mark(self) -> object:
-        """Stands for the work that the pages' GPU has been given so far, on the current stream."""
+        """Return a marker for `after=`: the work queued on the current GPU stream, or None."""
         return self._native.mark()
 
 
 def _check_dtype(group: Group, tensor: Memory) -> None:
-    # Integers of the right size may stand in for a type that the framework lacks.
+    # An integer tensor of the right element size may replace a dtype that the framework lacks.
     dtype = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
     if "float" in dtype and dtype != group.dtype:
         raise InvalidArgument(f"group {group.name!r} is {group.dtype}, but a tensor is {dtype}")

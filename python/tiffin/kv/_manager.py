@@ -1,4 +1,4 @@
-"""Hands out an engine's KV pages to sequences, and reuses what earlier ones computed."""
+"""Allocates an engine's KV pages to sequences, and reuses blocks that earlier ones computed."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,9 +17,10 @@ DEFAULT_PRIORITY = 35
 
 @dataclass(frozen=True)
 class Retention:
-    """How much the blocks that overlap some tokens are worth keeping, from 0 to 100.
+    """The eviction priority, from 0 to 100, of the blocks that overlap tokens `start` to `stop`.
 
-    After `duration` seconds from when a block becomes reusable, it has the default of 35 again.
+    The lowest priority is evicted first. A block returns to the default of 35 once `duration`
+    seconds have passed since it became reusable.
     """
 
     priority: int
@@ -29,21 +30,21 @@ class Retention:
 
 
 class BlockEvent(NamedTuple):
-    """A whole block became reusable in a pool, or left it."""
+    """Reports that a full block became reusable in a pool, or was evicted from it."""
 
-    number: int  # From 0. A gap means that the buffer overflowed.
+    number: int  # Counts from 0. A gap means that the event buffer overflowed.
     kind: Literal["stored", "removed"]
     pool: int
-    key: bytes  # That of the pool's first group, on shard 0.
+    key: bytes  # The block's key in the pool's first group, on shard 0.
     parent: bytes | None
-    tokens: list[int]  # Of a stored block.
+    tokens: list[int]  # Set only for "stored" events.
     priority: int
 
 
 class ManagerStats(NamedTuple):
     prompt_tokens: int
     reused_tokens: int
-    loaded_tokens: int  # Of those reused, the ones that the store made possible.
+    loaded_tokens: int  # The part of `reused_tokens` that was reused thanks to the store.
     evicted_blocks: int
     offloaded_blocks: int
     copied_pages: int
@@ -51,7 +52,7 @@ class ManagerStats(NamedTuple):
     last_store_error: str | None
 
 
-class _Info(NamedTuple):
+class _SequenceInfo(NamedTuple):
     tokens: int
     start: int
     stop: int
@@ -61,12 +62,12 @@ class _Info(NamedTuple):
 
 
 class Sequence(Scoped):
-    """A request's pages, held until `free()` or the end of a `with` block."""
+    """The pages of one request. They stay allocated until `free()` or the end of a `with` block."""
 
-    def __init__(self, manager: "BlockManager", number: int) -> None:
-        self._manager = manager  # Keeps its store and its copy_page alive.
+    def __init__(self, manager: "BlockManager", sequence_id: int) -> None:
+        self._manager = manager  # Keeps the manager's store and `copy_page` alive.
         self._native = manager._native
-        self._number = number
+        self._id = sequence_id
         self._freed = False
 
     def __len__(self) -> int:
@@ -74,12 +75,12 @@ class Sequence(Scoped):
 
     @property
     def loading(self) -> bool:
-        """Whether blocks are still coming from the store. `grow` would wait for them."""
+        """Whether blocks are still loading from the store, in which case `grow` blocks."""
         return self._info().loading
 
     @property
     def step(self) -> range:
-        """The tokens to compute next. The KV of all before them is in the pages."""
+        """The tokens to compute next. The KV of all earlier tokens is in the pages."""
         info = self._info()
         return range(info.start, info.stop)
 
@@ -89,41 +90,42 @@ class Sequence(Scoped):
 
     @property
     def loaded_tokens(self) -> int:
-        """Of those reused, the ones that the store made possible."""
+        """The part of `reused_tokens` that was reused thanks to the store."""
         return self._info().loaded_tokens
 
     def page_table(self, group: int = 0) -> list[int]:
-        """The page of each block, or -1. Recurrent state has one: the last, updated in place."""
-        return self._native.page_table(self._number, group)
+        """Return each block's page, or -1. Recurrent state is updated in place in the last one."""
+        return self._native.page_table(self._id, group)
 
     def grow(self, tokens: Any = (), *, max_step_tokens: int | None = None) -> bool:
-        """Append tokens and prepare the next step. False, with no change, if there is no room.
+        """Append tokens and prepare the next step. If too few pages are free, only return False.
 
-        The step is shorter than what is left if a window's pool has no more room, or to leave a
-        snapshot of recurrent state. A token and its drafts always stay together.
+        The step may cover only part of the remaining tokens if a window's pool is full, or to allow
+        a snapshot of recurrent state. A token and its draft tokens are never split.
         """
-        return self._native.grow(self._number, tokens, max_step_tokens)
+        return self._native.grow(self._id, tokens, max_step_tokens)
 
     def rewind(self, tokens: int) -> None:
-        """Drop the last tokens, such as rejected drafts.
+        """Drop the last `tokens` tokens, such as rejected drafts.
 
-        After `advance` it can go back only as far as the windows reach, and not in recurrent state.
+        Tokens that `advance` has passed can be dropped only while the windows still have the needed
+        blocks, and never with recurrent state.
         """
-        self._native.rewind(self._number, tokens)
+        self._native.rewind(self._id, tokens)
 
     def advance(self) -> None:
-        """Say that the step's KV has been written, which makes its blocks reusable."""
-        self._native.advance(self._number)
+        """Record that the step's KV has been written, which makes its full blocks reusable."""
+        self._native.advance(self._id)
 
     def fork(self) -> "Sequence":
-        """A second sequence on the same pages, each copied when first written. Between steps."""
-        return Sequence(self._manager, self._native.fork(self._number))
+        """Return a sequence that shares these pages, with copy-on-write. Call it between steps."""
+        return Sequence(self._manager, self._native.fork(self._id))
 
     def free(self) -> None:
-        """End it at any point, also to preempt it. What it advanced over stays reusable."""
+        """End or preempt the sequence. The tokens that `advance` has passed stay reusable."""
         if not self._freed:
             self._freed = True
-            self._native.free(self._number)
+            self._native.free(self._id)
 
     def __enter__(self) -> "Sequence":
         return self
@@ -131,17 +133,19 @@ class Sequence(Scoped):
     def _end(self) -> None:
         self.free()
 
-    def _info(self) -> _Info:
-        return _Info(*self._native.info(self._number))
+    def _info(self) -> _SequenceInfo:
+        return _SequenceInfo(*self._native.info(self._id))
 
 
 class BlockManager:
     """Manages the pages of `pools`, whose memory the engine allocates.
 
-    With `pages` it copies them itself, as forks and some reuse need. For pages out of its reach,
-    `copy_page(group, source, target)` does that instead. With `pages` and a `store`, evicted blocks
-    of at least `offload_priority` go there, and come back on a hit. A store that fails costs only
-    reuse: a call to it takes up to `store_timeout`, and it is then left alone five times as long.
+    Forks and some reuse require page copies. The manager performs them itself if it has `pages`,
+    and otherwise calls `copy_page(group, source, target)`.
+
+    With `pages` and a `store`, evicted blocks of at least `offload_priority` are saved to the store
+    and loaded again on a hit. A failure of the store only reduces reuse. Each request to it takes
+    at most `store_timeout`, and after a failure the store is not used for five times that long.
     """
 
     def __init__(
@@ -174,12 +178,12 @@ class BlockManager:
 
     @property
     def free_pages(self) -> list[int]:
-        """For each pool. Pages that hold a reusable block are free."""
+        """The number of free pages in each pool, including those that hold a reusable block."""
         return self._native.free_pages()
 
     @property
     def available_tokens(self) -> int:
-        """The tightest pool's free pages in tokens, less extra and draft tokens; at least 0."""
+        """The free tokens of the most constrained pool, minus extra and draft tokens, or 0."""
         return self._native.available_tokens()
 
     def add(
@@ -194,35 +198,37 @@ class BlockManager:
         max_reused_tokens: int | None = None,
         max_step_tokens: int | None = None,
     ) -> Sequence | None:
-        """Start a sequence on the longest prefix that can be reused. None if it does not fit now.
+        """Start a sequence that reuses the longest cached prefix, or return None if pages are
+        short.
 
-        Raises `InvalidArgument` if it is longer than `pools.max_tokens`, and so never will.
+        Raises `InvalidArgument` if the request is longer than `pools.max_tokens`, and so can never
+        fit.
         """
         limits = (max_reused_tokens, max_step_tokens)
         request = _native.Request(tokens, max_new_tokens, adapter, salt, media, retention, *limits)
-        number = self._native.add(request)
-        return None if number is None else Sequence(self, number)
+        sequence_id = self._native.add(request)
+        return None if sequence_id is None else Sequence(self, sequence_id)
 
     def fits(self, tokens: Any, max_new_tokens: int = 0, **keys: Any) -> bool:
-        """Whether `add` would succeed, and then every `grow`, if the other sequences stood still.
+        """Return whether `add` and every later `grow` would succeed if no other sequence changed.
 
-        `keys` are `adapter`, `salt`, `media` and `max_reused_tokens`, as for `add`.
+        `keys` may contain `adapter`, `salt`, `media` and `max_reused_tokens`, as for `add`.
         """
-        return self._native.fits(_question(tokens, max_new_tokens, **keys))
+        return self._native.fits(_sizing_request(tokens, max_new_tokens, **keys))
 
     def demand(self, tokens: Any, max_new_tokens: int = 0, **keys: Any) -> list[int]:
-        """For each pool, the most free pages that such a request would take at once."""
-        return self._native.demand(_question(tokens, max_new_tokens, **keys))
+        """Return, for each pool, the peak number of free pages that the request would take."""
+        return self._native.demand(_sizing_request(tokens, max_new_tokens, **keys))
 
     def take_events(self) -> list[BlockEvent]:
-        """Those since the last call: the newest `max_events`."""
+        """Return the events since the last call, limited to the newest `max_events`."""
         return [BlockEvent(*fields) for fields in self._native.take_events()]
 
     def stats(self) -> ManagerStats:
         return ManagerStats(*self._native.stats())
 
 
-def _question(
+def _sizing_request(
     tokens: Any,
     max_new_tokens: int,
     *,

@@ -1,4 +1,4 @@
-"""The groups of a model, from its Hugging Face config."""
+"""Derives the groups of a layout from a model's Hugging Face config."""
 
 import json
 import os
@@ -26,14 +26,14 @@ def model_groups(
     kv_heads: int = 0,
     head_dim: int = 0,
 ) -> list[Group]:
-    """The groups that hold a model's cache.
+    """Return the groups that hold a model's cache.
 
     `config` is a Transformers config, a dict, or the path of a config.json or its folder. Without
-    one, give `layers`, `kv_heads` and `head_dim`. A config whose cache is not understood raises
-    `InvalidArgument`. `dtype` and `indexer_dtype` are those of the KV and of an indexer's keys; by
-    default, what vLLM would use.
-    `snapshot_tokens` is the block size of recurrent state. `windows` limits the attention
-    layers' windows and repeats over them; different ones need a config with per-layer types.
+    one, give `layers`, `kv_heads` and `head_dim`. A config with an unsupported cache raises
+    `InvalidArgument`. `dtype` and `indexer_dtype` are the types of the KV and of an indexer's keys,
+    and default to what vLLM would use. `snapshot_tokens` is the block size of recurrent state.
+    `windows` gives upper limits on the attention layers' windows, and is repeated to cover all
+    those layers. Different limits require a config that gives each layer's type.
 
     Pages are `[2, heads, tokens, head_dim]` for keys and values, or `[heads, tokens, both widths]`
     if those differ; `[rows, width]` for a latent, an indexer or a compressor; `[channels, kernel]`
@@ -41,7 +41,7 @@ def model_groups(
     """
     if config is not None and (layers or kv_heads or head_dim):
         raise InvalidArgument("give a config, or layers, kv_heads and head_dim, but not both")
-    given = SimpleNamespace(
+    deployment = SimpleNamespace(
         block_tokens=block_tokens,
         snapshot_tokens=snapshot_tokens,
         dtype=str(dtype or "").removeprefix("torch."),
@@ -55,7 +55,7 @@ def model_groups(
         head_dim=head_dim,
     )
     source = None if config is None else _text_or_path(config)
-    return [Group(*fields) for fields in _native.model_groups(source, given)]
+    return [Group(*fields) for fields in _native.model_groups(source, deployment)]
 
 
 def _text_or_path(config: Any) -> str | bytes:

@@ -1,4 +1,4 @@
-"""Transfers that a scheduler plans, and that its ranks carry out."""
+"""Transfers that a scheduler plans and its ranks execute."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from tiffin.kv._layout import Prompt
 
 
 class Plan:
-    """Some blocks and their pages, for any rank. It can be pickled, and has no tokens in it."""
+    """A list of blocks and their pages, valid on any rank. It is picklable and holds no tokens."""
 
     def __init__(self, native: _native.Plan) -> None:
         self._native = native
@@ -18,7 +18,7 @@ class Plan:
     def for_load(
         prompt: Prompt, page_tables: Sequence[Any], *, start: int = 0, stop: int | None = None
     ) -> "Plan":
-        """What a sequence that could go on at `start` needs in order to go on at `stop`."""
+        """Plan the load that lets a sequence resume at `stop` instead of `start`."""
         transfer = _native.Transfer(page_tables, start, stop)
         return Plan(_native.Plan.for_load(prompt._native, transfer))
 
@@ -26,7 +26,7 @@ class Plan:
     def for_save(
         prompt: Prompt, page_tables: Sequence[Any], *, start: int = 0, stop: int | None = None
     ) -> "Plan":
-        """All whole blocks that have a page. A group whose table is None is left out."""
+        """Plan the save of all full blocks that have a page. Skip groups whose table is None."""
         transfer = _native.Transfer(page_tables, start, stop)
         return Plan(_native.Plan.for_save(prompt._native, transfer))
 
@@ -39,29 +39,30 @@ class Plan:
 
     @property
     def pages(self) -> list[int]:
-        """The page of each block. Groups in lockstep name the same ones."""
+        """The page of each block. Groups in the same pool list the same page numbers."""
         return self._native.pages()
 
 
 class Moved(NamedTuple):
-    failed_pages: list[int]  # Whose blocks were missing, or found no room.
+    failed_pages: list[int]  # Pages whose blocks were missing, or did not fit in the store.
     copied_bytes: int
 
 
 class LayerProgress:
-    """Lets another thread use the first layers of one load while the rest are being copied."""
+    """Lets another thread use the first layers of a load while later layers are being copied."""
 
     def __init__(self) -> None:
         self._native = _native.LayerProgress()
 
     @property
     def is_assured(self) -> bool:
-        """Whether all blocks are held in memory, so that only a failing GPU can stop the load.
+        """Whether all blocks are referenced in memory, so that only a GPU failure can stop the
+        load.
 
-        It stays False for a load that lacks a block, or is too large to hold at once.
+        It stays False if a block is missing, or if the load is too large to keep in memory at once.
         """
         return self._native.is_assured()
 
     def wait_for(self, layer: int) -> None:
-        """For an assured load: return once the layers up to this number are in their pages."""
+        """Block until an assured load has filled the pages of all layers up to `layer`."""
         self._native.wait_for(count(layer, "layer"))

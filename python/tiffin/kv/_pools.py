@@ -1,4 +1,4 @@
-"""An engine's memory for KV, divided among the kinds of attention that its model has."""
+"""Divides an engine's KV memory into page pools, one for each kind of attention in its model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,24 +14,25 @@ _SPLITS = ("demand", "window", "equal")  # In the order of kv::Split.
 
 @dataclass(frozen=True)
 class Pool:
-    """Groups with the same attention, window and block size. They share page numbers."""
+    """The pages of groups with the same attention, window and block size, which share numbers."""
 
     groups: tuple[int, ...]
     attention: Attention
-    window: int  # The most tokens that it sees: at most the longest sequence.
+    window: int  # The attention window in tokens, capped at the longest sequence.
     block_tokens: int
-    page_bytes: int  # Of all its groups, on one rank.
+    page_bytes: int  # Summed over the pool's groups, on one rank.
     share: float
     pages: int
 
 
 class Pools(Sequence[Pool]):
-    """The pools that `memory` allows on each rank, the smallest window first.
+    """The pools that fit in `memory` on each rank, by increasing window.
 
-    If a sequence of `max_tokens` would not fit, `max_tokens` ends up less and the windows are
-    clamped to it. `split` is "demand" (the most sequences of `typical_tokens` fit), "window" (by
-    window times bytes), "equal", or a share for each pool. `extra_tokens` are slots that a step may
-    write after its last token, and `draft_tokens` the most that a step speculates on.
+    If a sequence of `max_tokens` would not fit, `max_tokens` is lowered and the windows are capped
+    at it. `split` is "demand" (fit the most sequences of `typical_tokens`), "window" (in proportion
+    to window times bytes per token), "equal", or a list of each pool's fraction. `extra_tokens` is
+    the number of slots that a step may write after its last token, and `draft_tokens` is the most
+    draft tokens in one step.
     """
 
     def __init__(
@@ -71,25 +72,25 @@ class Pools(Sequence[Pool]):
 
     @property
     def max_tokens(self) -> int:
-        """The longest sequence."""
+        """The length of the longest sequence that the pools support."""
         return self._native.max_tokens
 
     @property
     def bytes(self) -> int:
-        """What the pools take together: never more than `memory`."""
+        """The total size of the pools, which never exceeds `memory`."""
         return self._native.bytes
 
     @property
     def available_tokens(self) -> int:
-        """As `BlockManager.available_tokens`, with every page free."""
+        """The value of `BlockManager.available_tokens` when every page is free."""
         return self._native.available_tokens
 
     def sequences(self, tokens: int) -> int:
-        """How many sequences of that length fit together, if they share nothing."""
+        """Return how many sequences of `tokens` fit at once, if they share no blocks."""
         return self._native.sequences(tokens)
 
     def tensor_shape(self, group: int) -> tuple[int, ...]:
-        """What the engine allocates for each of a group's layers."""
+        """Return the shape of the tensor that the engine allocates for each layer of `group`."""
         for pool in self._pools:
             if group in pool.groups:
                 return (pool.pages, *self.layout.groups[group].page_shape)

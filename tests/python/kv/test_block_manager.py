@@ -1,4 +1,4 @@
-"""The block manager and the job tracker, as Python has them. The C++ tests go deeper."""
+"""Tests the Python API of the block manager and the job tracker. The C++ tests cover the logic."""
 
 import pickle
 import re
@@ -24,7 +24,7 @@ LAYOUT = kv.Layout(
 
 
 class Engine:
-    """Each token's KV is the token itself."""
+    """A toy engine in which each token's KV is the token itself."""
 
     def __init__(self, store=None, **options):
         pools = kv.Pools(LAYOUT, 12 * 32, max_tokens=32)
@@ -46,7 +46,7 @@ class Engine:
             return sequence.reused_tokens, sequence.loaded_tokens
 
 
-def test_evicted_blocks_come_back_and_a_dead_node_costs_only_reuse(node):
+def test_evicted_blocks_are_reloaded_and_a_dead_node_only_reduces_reuse(node):
     engine = Engine(tiffin.connect(node.address), store_timeout=0.2, max_events=1000)
     first, second = range(1, 30), range(101, 133)
     served = [engine.serve(prompt) for prompt in (first, first, second, first)]
@@ -62,7 +62,7 @@ def test_evicted_blocks_come_back_and_a_dead_node_costs_only_reuse(node):
     assert engine.manager.free_pages == [pool.pages for pool in engine.manager.pools]
 
 
-def test_no_room_is_an_answer_and_no_chance_an_error():
+def test_add_returns_none_when_full_and_raises_when_a_request_can_never_fit():
     manager = Engine().manager
     assert (manager.available_tokens, manager.demand(range(20), 12)) == (8, [2, 8])
     with manager.add(range(20), retention=[kv.Retention(80, duration=1.5)]) as sequence:
@@ -76,7 +76,7 @@ def test_no_room_is_an_answer_and_no_chance_an_error():
         sequence.advance()
 
 
-def test_pages_out_of_reach_are_copied_by_the_engine():
+def test_the_manager_copies_pages_through_copy_page():
     copies = []
 
     def copy_page(*arguments):
@@ -121,14 +121,14 @@ def test_a_sparse_models_fp8_latent_and_indexer_round_trip(store):
     assert all(map(torch.equal, source, target))
 
 
-def test_a_window_needs_no_pages_for_its_past(store):
+def test_blocks_before_a_window_need_no_pages(store):
     cache, prompt = kv.Cache(store), kv.Prompt(LAYOUT, range(12))
     pages = kv.Pages(LAYOUT, [[np.ones((3, 4), np.int64)]] * 2)
     assert cache.save(prompt, pages, [range(3), [None, -1, 0]]) == 12
     assert (cache.match(prompt), cache.match(prompt, stop=11)) == (12, 0)
 
 
-def test_a_job_over_lockstep_groups_is_released_once():
+def test_a_job_that_lists_pages_twice_releases_them_once():
     tracker = kv.JobTracker()
     job = tracker.start("request", [5, 6, 5, 6], ranks=2)
     assert (tracker.held_pages, tracker.jobs_using([6, 7]), tracker.abandon("request")) == (

@@ -1,4 +1,4 @@
-"""The KV layer, on real tensors."""
+"""Tests block keys, and saving and loading KV blocks with real tensors."""
 
 import json
 import random
@@ -54,7 +54,7 @@ def test_processes_with_different_environments_share_the_published_keys(node):
 
 
 def engine_cache(order, fill):
-    """[layer, page, head, token, width], with those axes in `order` in memory."""
+    """Return a [layer, page, head, token, width] tensor whose memory is laid out in `order`."""
     sizes = dict(zip("LBHNC", (3, 10, 2, 16, 32), strict=True))
     memory = fill([sizes[axis] for axis in order]).view(torch.bfloat16)
     return memory.permute([order.index(axis) for axis in "LBHNC"])
@@ -81,7 +81,7 @@ def test_loaded_pages_are_bit_identical_in_any_memory_order(store, saved_as, loa
     assert not target[:, [0, 2, 5, 6, 7, 9]].any()
 
 
-def test_a_request_in_the_background_under_a_lease(store):
+def test_background_save_lease_and_load(store):
     cache, tables = kv.Cache(store), [range(10)]
     pages = kv.Pages(LAYOUT, [engine_cache("LBHNC", random_bits)])
     assert cache.submit_save(kv.Prompt(LAYOUT, range(48)), pages, tables).result() == 48

@@ -1,4 +1,4 @@
-"""`tiffin plan`, against what Transformers really allocates and against published models."""
+"""Checks `tiffin plan` against the caches that Transformers allocates and published configs."""
 
 import json
 import math
@@ -39,7 +39,7 @@ DEEPSEEK_V3 = {
     "qk_nope_head_dim": 128,
     "v_head_dim": 128,
 }
-# As published: it leaves the heads and the pattern of windows to Transformers' defaults.
+# The published config omits the heads and the window pattern, and relies on the defaults.
 GEMMA_3_4B = {
     "model_type": "gemma3",
     "torch_dtype": "bfloat16",
@@ -87,7 +87,7 @@ def test_bytes_equal_the_cache_that_transformers_allocates(model_type, tmp_path)
         ]
 
     assert allocated(10) == [10 * planned["bytes_per_token"], planned["state_bytes_per_sequence"]]
-    # Past a window, a layer keeps all but the next token of it.
+    # Once a window is full, its layer caches `window - 1` tokens.
     kept = sum(group["bytes_per_token"] * (group["window"] or 41) for group in planned["groups"])
     assert allocated(40)[0] == kept - planned["bytes_per_token"]
     assert kv.model_groups(model.config) == kv.model_groups(tmp_path)
@@ -100,7 +100,7 @@ def test_llama():
     assert planned["active_weights"] == pytest.approx(6.98e9, rel=0.01)
     assert plan(LLAMA_3_8B, "--length", 8192, "--dtype", "fp8")["sequences"] == 80
     assert plan(LLAMA_3_8B, "--length", 8192, "--pp", 2)["sequences"] == 80
-    # Beyond its 8 KV heads, further ranks only hold copies, unless they split the tokens.
+    # Ranks beyond the model's 8 KV heads hold replicas, unless they split the tokens.
     for flags, sequences in (
         (["--tp", 8], 320),
         (["--tp", 16], 320),
@@ -119,7 +119,7 @@ def test_deepseek():
     assert len(sparse["pools"]) == 1
 
 
-def test_a_longcat_layer_attends_twice():
+def test_a_longcat_layer_counts_as_two_attention_layers():
     config = {**DEEPSEEK_V3, "model_type": "longcat_flash", "num_layers": 28}
     del config["num_hidden_layers"]
     assert plan(config)["bytes_per_token"] == 56 * 576 * 2
@@ -160,7 +160,7 @@ def test_a_nested_config_that_leaves_out_its_defaults():
         ({"num_kv_shared_layers": 1}, "fff-"),
     ],
 )
-def test_each_familys_way_to_name_its_layers(fields, kinds):
+def test_layer_types_are_read_for_each_family(fields, kinds):
     groups = kv.model_groups({**LLAMA_3_8B, "num_hidden_layers": 4, **fields})
     found = {layer: group.attention.name[0].lower() for group in groups for layer in group.layers}
     assert "".join(found.get(layer, "-") for layer in range(4)) == kinds
@@ -206,7 +206,7 @@ FEW_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
     ],
     ids=lambda published: published["model_type"],
 )
-def test_a_family_plans_alike_as_published_as_saved_again_and_as_run(published):
+def test_published_and_resaved_configs_both_match_the_real_cache(published):
     sizes = {"vocab_size": 200, "intermediate_size": 128, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(**published, **sizes)
     groups = kv.model_groups({**published, **sizes})
@@ -242,7 +242,7 @@ def test_a_family_plans_alike_as_published_as_saved_again_and_as_run(published):
         ({"model_type": "mine", "architectures": ["GemmaForCausalLM"]}, [2, 16, 16, 256]),
     ],
 )
-def test_each_familys_way_to_give_its_heads(fields, page):
+def test_kv_heads_are_read_for_each_family(fields, page):
     config = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 8, **fields}
     assert shapes(config) == [("kv", [0], page)]
 
@@ -314,7 +314,7 @@ def test_deepseek_v41_keeps_compressed_latents_in_its_source_layers():
     assert shapes(config)[1:] == [("latent/2", [1], [128, 584]), ("indexer/2", [1], [128, 132])]
 
 
-def test_a_pooled_indexer_keeps_one_key_for_several_tokens():
+def test_a_downsampling_indexer_keeps_one_key_for_several_tokens():
     config = {**DEEPSEEK_V3, "model_type": "glm5_next_text", "index_kpool": 4}
     config["layer_types"] = ["indexed_attention"] * 61
     assert plan(config)["bytes_per_token"] == 61 * (576 * 2 + 132 // 4)
@@ -363,7 +363,7 @@ def test_stages_get_the_layers_that_vllm_gives_them(config, sizes):
     assert [(group.stage, len(group.layers)) for group in groups] == list(enumerate(sizes))
 
 
-def test_fields_that_cannot_shape_the_cache_are_passed_over():
+def test_fields_that_cannot_affect_the_cache_are_ignored():
     harmless = {
         "attention_dropout": 0.1,
         "layer_norm_epsilon": 1e-5,
@@ -375,7 +375,7 @@ def test_fields_that_cannot_shape_the_cache_are_passed_over():
     assert plan({**LLAMA_3_8B, **harmless}) == plan(LLAMA_3_8B)
 
 
-def test_the_table_says_when_memory_limits_the_length():
+def test_the_table_reports_when_memory_limits_the_length():
     text = run(LLAMA_3_8B, memory="1GiB").stdout.decode()
     assert "longest sequence  8192 tokens; 131072 would need more memory" in text
     assert "sequences         1 of 8192 tokens" in text
@@ -383,7 +383,7 @@ def test_the_table_says_when_memory_limits_the_length():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_as_it_is_really_saved(encoding):
+def test_a_config_may_have_a_bom_crlf_and_infinity(encoding):
     config = {
         **LLAMA_3_8B,
         "limit": [0, float("inf")],

@@ -1,4 +1,4 @@
-"""Keys that were loaded at another position, against the model's own keys there."""
+"""Compares keys loaded at a new position with the keys that the model computes there."""
 
 import pickle
 
@@ -59,7 +59,7 @@ def first_layer(model, ids, position):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_moved_keys_are_the_models_own(store, variant, dtype):
+def test_rotated_keys_match_those_that_the_model_computes(store, variant, dtype):
     model_type, settings = VARIANTS[variant]
     model = tiny(model_type, max_position_embeddings=1 << 17, dtype=dtype, **settings)
     assert model.dtype == dtype
@@ -76,7 +76,7 @@ def test_moved_keys_are_the_models_own(store, variant, dtype):
         loaded = {part: torch.empty_like(tensor) for part, tensor in expected.items()}
         assert cache.load_documents([(document, 0, position)], pages(loaded), [[0]]) == [True]
         for part, tensor in loaded.items():
-            # The model rounds its cosine, two products and their sum, at both positions.
+            # Allow for the model's rounding of a cosine, two products and a sum, at both positions.
             rounding = 4 * torch.finfo(dtype).eps * expected[part].abs().amax(-1, keepdim=True)
             assert ((tensor - expected[part]).abs() <= rounding).all(), (position, part)
             if position == 5:
@@ -97,7 +97,7 @@ PAGES = torch.zeros(2, 1, 4, 8)
 
 
 @pytest.mark.parametrize(
-    ("tensor", "rotary", "complaint"),
+    ("tensor", "rotary", "message"),
     [
         (PAGES, kv.Rotary([1.0] * 5), "does not fit a head of 8"),
         (PAGES, kv.Rotary([1.0] * 2, start=5), "does not fit a head of 8"),
@@ -109,12 +109,12 @@ PAGES = torch.zeros(2, 1, 4, 8)
         (PAGES.mT, None, "not contiguous"),
     ],
 )
-def test_pages_that_cannot_be_interpreted_are_refused(tensor, rotary, complaint):
-    with pytest.raises(tiffin.InvalidArgument, match=complaint):
+def test_invalid_document_pages_are_rejected(tensor, rotary, message):
+    with pytest.raises(tiffin.InvalidArgument, match=message):
         kv.DocumentPages("m", [kv.TokenTensor(tensor, rotary)])
 
 
-def test_all_that_shapes_a_document_is_in_its_keys():
+def test_document_keys_cover_everything_that_affects_the_kv():
     def pages_format(model="m", part="", tensor=PAGES, rotary=None):
         return kv.DocumentPages(model, [kv.TokenTensor(tensor, rotary)], part).format
 

@@ -1,4 +1,4 @@
-"""KV blocks whose bytes follow from their prompt's number."""
+"""Saves and loads KV blocks whose bytes derive from a prompt number, so reads can be checked."""
 
 import random
 
@@ -9,7 +9,7 @@ TOKENS = 16
 LAYOUT = kv.Layout("blocks", [kv.Group("kv", range(1), "uint8", [PAGE_BYTES], TOKENS)])
 
 
-def _parts(number, count, memory):
+def _transfer_arguments(number, count, memory):
     pages = kv.Pages(LAYOUT, [[memoryview(memory).cast("B", [count, PAGE_BYTES])]])
     return kv.Prompt(LAYOUT, [number] * (count * TOKENS)), pages, [list(range(count))]
 
@@ -19,13 +19,13 @@ def _bytes_of(number, count):
 
 
 def save(store, number, count=8, **options):
-    kv.Cache(store).save(*_parts(number, count, _bytes_of(number, count)), **options)
+    kv.Cache(store).save(*_transfer_arguments(number, count, _bytes_of(number, count)), **options)
 
 
 def load(store, number, count=8):
-    """Returns how many blocks hit, having checked their bytes."""
+    """Load the prompt, check the loaded bytes, and return the number of blocks that hit."""
     memory = bytearray(count * PAGE_BYTES)
-    hit = kv.Cache(store).load(*_parts(number, count, memory)) // TOKENS
+    hit = kv.Cache(store).load(*_transfer_arguments(number, count, memory)) // TOKENS
     assert memory[: hit * PAGE_BYTES] == _bytes_of(number, count)[: hit * PAGE_BYTES]
     return hit
 

@@ -1,18 +1,18 @@
-"""Block keys, written from docs/formats.md alone."""
+"""An independent implementation of block keys, written only from docs/formats.md."""
 
 import hashlib
 import struct
 
 
 def digest(*fields):
-    whole = hashlib.sha256()
+    sha256 = hashlib.sha256()
     for tag, value in fields:
         if isinstance(value, int):
             value = struct.pack("<Q", value)
         elif isinstance(value, str):
             value = value.encode()
-        whole.update(tag.encode() + len(value).to_bytes(7, "little") + value)
-    return whole.digest()[:16]
+        sha256.update(tag.encode() + len(value).to_bytes(7, "little") + value)
+    return sha256.digest()[:16]
 
 
 def packed(code, numbers):

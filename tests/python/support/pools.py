@@ -1,4 +1,4 @@
-"""Clients of the Mooncake drop-in."""
+"""Helpers that start and inspect clients of the Mooncake drop-in."""
 
 import contextlib
 import ctypes
@@ -16,10 +16,10 @@ def address_of(buffer):
 
 
 def config(**fields):
-    made = ReplicateConfig()
+    result = ReplicateConfig()
     for name, value in fields.items():
-        setattr(made, name, value)
-    return made
+        setattr(result, name, value)
+    return result
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def client(master, segment=8 * MIB, protocol="tcp", host="127.0.0.1", **options)
 
 
 def lender(master, segment=8 * MIB):
-    """A process whose `first_line` is its segment's name."""
+    """Start a process that contributes a memory segment. Its `first_line` is the segment's name."""
     script = """
         from pools import client
         with client(sys.argv[1], int(sys.argv[2])) as store:
@@ -46,7 +46,7 @@ def lender(master, segment=8 * MIB):
 
 
 def holders(store, key):
-    """The network addresses of the nodes that have it in memory."""
+    """Return the network addresses of the nodes that have `key` in memory."""
     return [
         copy.get_memory_descriptor().buffer_descriptor.transport_endpoint
         for copy in store.get_replica_desc(key)

@@ -1,8 +1,8 @@
-"""Values that follow from a number, so that another process can check them."""
+"""Generates values from a seed, so that another process can check them."""
 
 import random
 
 
-def content(stamp):
-    generator = random.Random(stamp)
+def content(seed):
+    generator = random.Random(seed)
     return generator.randbytes(8 + generator.randrange(1 << generator.randrange(8, 19)))
