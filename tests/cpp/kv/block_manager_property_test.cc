@@ -1,4 +1,5 @@
-// Seeded runs of every call on random layouts. Each step checks all the KV that it reads.
+// Runs seeded random sequences of block manager calls on random layouts. Each step verifies all the
+// KV that it reads.
 #include <set>
 
 #include "toy_engine.h"
@@ -36,17 +37,17 @@ class Scenario {
     for (unsigned action = 0; action < actions && !::testing::Test::HasFailure(); ++action) {
       act();
       check_pages();
-      follow_events();
+      check_events();
     }
     while (!engine_.tokens.empty()) engine_.free(engine_.tokens.begin()->first);
     check_pages();
   }
 
   const kv::ManagerStats& stats() const { return engine_.manager.stats(); }
-  unsigned refusals = 0;
+  unsigned rejections = 0;
 
  private:
-  // Mostly one token, so that prompts share prefixes of every length.
+  // Most tokens are equal, so that prompts share prefixes of every length.
   Tokens random_tokens(std::size_t count) {
     Tokens tokens(count);
     for (kv::Token& token : tokens) token = random_.one_in(12) ? 1 : 0;
@@ -55,7 +56,7 @@ class Scenario {
 
   void act() {
     const std::size_t choice = random_.below(12);
-    if (choice == 0 && !store_) return check_a_promise();
+    if (choice == 0 && !store_) return check_fits_and_demand();
     if (choice == 0 && random_.one_in(10)) must(store_.value().invalidate());
     if (engine_.tokens.empty() || choice < 3) return add();
     const auto position = static_cast<std::ptrdiff_t>(random_.below(engine_.tokens.size()));
@@ -109,9 +110,9 @@ class Scenario {
     must(engine_.manager.advance(id));
   }
 
-  // A request that is admitted for its prompt alone can take all its new tokens exactly if it fits
-  // with them, and at some point takes all that its demand says.
-  void check_a_promise() {
+  // Admits a request for its prompt alone. It must be able to generate all its new tokens exactly
+  // if fits() predicted so, and its peak page use must then equal demand().
+  void check_fits_and_demand() {
     const std::uint64_t longest = engine_.pools.max_tokens();
     const Tokens prompt = random_tokens(1 + random_.below(std::min<std::uint64_t>(20, longest)));
     const std::uint64_t new_tokens = random_.below(longest - prompt.size() + 1);
@@ -137,60 +138,61 @@ class Scenario {
     engine_.free(id);
     EXPECT_EQ(fits, succeeded);
     EXPECT_TRUE(!fits || peak == demand);
-    refusals += fits ? 0 : 1;
+    rejections += fits ? 0 : 1;
   }
 
-  // Every page is free or in a table, and one that a step will write is in no other.
+  // Checks that every page is free or in a table, and that no page that a step writes is shared.
   void check_pages() {
     std::map<SequenceId, kv::SequenceInfo> steps;
-    // Asking may settle a load, which changes tables and evicts.
+    // info() may finish a load, which changes tables and evicts blocks, so call it first.
     for (const auto& [id, tokens] : engine_.tokens) steps[id] = engine_.info(id);
     for (std::size_t number = 0; number < engine_.pools.pools().size(); ++number) {
       const kv::Pool& pool = engine_.pools.pools()[number];
-      std::map<PageId, unsigned> holders;
+      std::map<PageId, unsigned> ref_counts;
       std::vector<PageId> written;
       for (const auto& [id, step] : steps) {
         const std::vector<PageId> table = engine_.table(id, pool.groups[0]);
         for (std::size_t block = 0; block < table.size(); ++block) {
           if (table[block] == kv::kNoPage) continue;
-          ++holders[table[block]];
+          ++ref_counts[table[block]];
           if (step.start < step.stop && block >= step.start / pool.block_tokens)
             written.push_back(table[block]);
         }
       }
-      ASSERT_EQ(holders.size() + engine_.manager.free_pages()[number], pool.pages);
-      for (const PageId page : written) ASSERT_EQ(holders[page], 1);
+      ASSERT_EQ(ref_counts.size() + engine_.manager.free_pages()[number], pool.pages);
+      for (const PageId page : written) ASSERT_EQ(ref_counts[page], 1);
     }
   }
 
-  void follow_events() {
+  void check_events() {
     for (const kv::BlockEvent& event : engine_.manager.take_events()) {
       const bool stored = event.kind == kv::BlockEvent::Kind::kStored;
-      ASSERT_TRUE(stored ? announced_.insert(event.key).second : announced_.erase(event.key) == 1);
+      ASSERT_TRUE(stored ? stored_keys_.insert(event.key).second
+                         : stored_keys_.erase(event.key) == 1);
     }
   }
 
   Random random_;
   std::optional<Client> store_;
   ToyEngine engine_;
-  std::set<kv::Digest> announced_;
+  std::set<kv::Digest> stored_keys_;
 };
 
 TEST(BlockManagerProperties, NoPageLeaksOrHasTwoWritersAndFitsIsExact) {
   std::uint64_t reused = 0;
-  unsigned refusals = 0;
+  unsigned rejections = 0;
   for (std::uint64_t seed = 0; seed < 150 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Scenario scenario(seed, std::nullopt);
     EXPECT_NO_THROW(scenario.run(200));
     reused += scenario.stats().reused_tokens;
-    refusals += scenario.refusals;
+    rejections += scenario.rejections;
   }
   EXPECT_GT(reused, 10'000);
-  EXPECT_GT(refusals, 50);
+  EXPECT_GT(rejections, 50);
 }
 
-TEST(BlockManagerProperties, TheSameWithAStoreThatLosesBlocks) {
+TEST(BlockManagerProperties, InvariantsHoldWithAStoreThatLosesBlocks) {
   std::uint64_t loaded = 0;
   for (std::uint64_t seed = 0; seed < 80 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);

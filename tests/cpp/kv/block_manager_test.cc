@@ -1,3 +1,4 @@
+// Tests the block manager's reuse, eviction, forks, events and offloading with worked examples.
 #include "disk_rig.h"
 #include "toy_engine.h"
 
@@ -19,13 +20,13 @@ Tokens joined(Tokens first, const Tokens& second) {
   return first;
 }
 
-// TensorRT-LLM's worked example.
+// This example comes from TensorRT-LLM.
 TEST(BlockManager, ReusesWholeBlocksAndTakesOverAPartialOne) {
   ToyEngine engine(full(), {8 * kToyPageBytes});
   SequenceId id = engine.add(count_from(0, 9));
-  engine.catch_up(id);
+  engine.compute_all(id);
   engine.grow(id, {9});
-  engine.catch_up(id);
+  engine.compute_all(id);
   EXPECT_EQ(engine.info(id).reused_tokens, 0);
   EXPECT_THAT(engine.table(id), ElementsAre(0, 1, 2));
   engine.free(id);
@@ -33,13 +34,13 @@ TEST(BlockManager, ReusesWholeBlocksAndTakesOverAPartialOne) {
   id = engine.add(count_from(0, 9));
   EXPECT_EQ(engine.info(id).reused_tokens, 8);
   EXPECT_THAT(engine.table(id), ElementsAre(0, 1, 3));
-  engine.catch_up(id);
+  engine.compute_all(id);
   engine.free(id);
 
   id = engine.add(count_from(0, 10));
   EXPECT_EQ(engine.info(id).reused_tokens, 9);
   EXPECT_THAT(engine.table(id), ElementsAre(0, 1, 2));
-  engine.catch_up(id);
+  engine.compute_all(id);
   EXPECT_EQ(engine.manager.stats().copied_pages, 0);
 }
 
@@ -70,7 +71,7 @@ TEST(BlockManager, AWindowsDemandStopsGrowingAndItsOldBlocksStayReusable) {
   EXPECT_THAT(must(engine.manager.demand({prompt, 1'000'000})), ElementsAre(3));
   const SequenceId id = engine.add(prompt);
   EXPECT_EQ(engine.manager.available_tokens(), 3 * 4);
-  engine.catch_up(id);
+  engine.compute_all(id);
   EXPECT_THAT(engine.table(id), ElementsAre(kNoPage, kNoPage, kNoPage, 3, 4));
   EXPECT_EQ(engine.manager.available_tokens(), 6 * 4);
   EXPECT_EQ(engine.serve(count_from(0, 9)), 8);
@@ -82,17 +83,17 @@ TEST(BlockManager, RecurrentStateIsReusedWhereAStepEnded) {
                    {4096, 64});
   const SequenceId id = engine.add(count_from(0, 30));
   EXPECT_EQ(engine.info(id).stop, 24);
-  engine.catch_up(id);
+  engine.compute_all(id);
   EXPECT_THAT(message_of(engine.manager.rewind(id, 1)), HasSubstr("rewind before advancing"));
   EXPECT_EQ(engine.serve(count_from(0, 30)), 24);
   EXPECT_EQ(engine.serve(count_from(0, 24)), 0);
   EXPECT_EQ(engine.serve(count_from(0, 24)), 16);
 }
 
-TEST(BlockManager, RejectedDraftsAreNeverReusedAndGiveTheirPagesBack) {
+TEST(BlockManager, RejectedDraftsAreNeverReusedAndFreeTheirPages) {
   ToyEngine engine(full(), {.memory_bytes = 8 * kToyPageBytes, .draft_tokens = 5});
   const SequenceId id = engine.add(count_from(0, 3));
-  engine.catch_up(id);
+  engine.compute_all(id);
   ASSERT_TRUE(engine.grow(id, count_from(3, 6), 1));
   EXPECT_EQ(engine.info(id).stop, 9);
   engine.forward(id);
@@ -107,18 +108,18 @@ TEST(BlockManager, AForkSharesPagesUntilOneIsWritten) {
   ToyEngine engine(full(), {8 * kToyPageBytes});
   const SequenceId parent = engine.add(count_from(0, 6));
   EXPECT_THAT(message_of(engine.manager.fork(parent)), HasSubstr("advance it before"));
-  engine.catch_up(parent);
+  engine.compute_all(parent);
   const SequenceId child = engine.fork(parent);
   EXPECT_THAT(engine.manager.free_pages(), ElementsAre(6));
   engine.grow(child, {50});
   engine.grow(parent, {60});
   EXPECT_THAT(engine.table(child), ElementsAre(0, 2));
   EXPECT_THAT(engine.table(parent), ElementsAre(0, 1));
-  engine.catch_up(child);
-  engine.catch_up(parent);
+  engine.compute_all(child);
+  engine.compute_all(parent);
 }
 
-TEST(BlockManager, EvictsLeavesOfTheLowestPriorityUntilThatLapses) {
+TEST(BlockManager, EvictsLowPriorityLeavesFirstAndPrioritiesExpire) {
   std::chrono::steady_clock::time_point now;
   ToyEngine engine(full(), {6 * kToyPageBytes},
                    {.partial_reuse = false, .now = [&] { return now; }});
@@ -128,7 +129,7 @@ TEST(BlockManager, EvictsLeavesOfTheLowestPriorityUntilThatLapses) {
     engine.free(id);
     return reused;
   };
-  // Its first block is worth little, but the second cannot do without it.
+  // The first block has a low priority, but it is kept because the second block depends on it.
   engine.serve(count_from(0, 8), {.retention = {{0, 0, 4}, {80, 4, 8, 10s}}});
   engine.serve(count_from(100, 8));
   engine.serve(count_from(200, 12));
@@ -172,7 +173,7 @@ TEST(BlockManager, EvictedBlocksComeBackFromTheStore) {
   EXPECT_TRUE(eventually([&] { return rig.stat("leases") == 0; }));
 }
 
-TEST(BlockManager, AHitJoinsOnePoolsBlocksWithAnothersInTheStore) {
+TEST(BlockManager, AHitCombinesBlocksFromAPoolAndFromTheStore) {
   const Rig rig;
   ToyEngine engine({toy_group(Attention::kFull), toy_group(Attention::kSliding, 5)},
                    {.memory_bytes = 40 * kToyPageBytes, .max_tokens = 64, .shares = {0.1, 0.9}},
@@ -183,7 +184,7 @@ TEST(BlockManager, AHitJoinsOnePoolsBlocksWithAnothersInTheStore) {
   EXPECT_EQ(rig.stat("hits"), 1);
 }
 
-TEST(BlockManager, ASequenceThatIsFreedWhileItLoadsLeavesNothingBehind) {
+TEST(BlockManager, FreeingALoadingSequenceLeaksNoPageOrLease) {
   const Rig rig;
   ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
   engine.serve(count_from(0, 29));
@@ -209,7 +210,7 @@ TEST(BlockManager, ALoadThatFailsFallsBackToWhatThePoolHas) {
   EXPECT_EQ(engine.manager.stats().loaded_tokens, 12);
 }
 
-TEST(BlockManager, AStoreThatIsGoneCostsOnlyReuse) {
+TEST(BlockManager, AnUnavailableStoreOnlyReducesReuse) {
   const Rig rig;
   ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
   engine.serve(count_from(0, 29));
@@ -235,7 +236,7 @@ TEST(BlockManager, BadCallsNameTheirCauseAndChangeNothing) {
   EXPECT_THAT(message_of(manager.page_table(id, 1)), HasSubstr("no group 1"));
   EXPECT_THAT(message_of(manager.attach(engine.memory.pages())), HasSubstr("attach once"));
   EXPECT_THAT(manager.free_pages(), ElementsAre(1));
-  engine.catch_up(id);
+  engine.compute_all(id);
   engine.free(id);
   EXPECT_THAT(message_of(manager.free(id)), HasSubstr("it was freed"));
 }

@@ -1,3 +1,4 @@
+// Tests saving documents, loading them at other positions, and finding them in prompts.
 #include <cmath>
 
 #include "disk_rig.h"
@@ -10,7 +11,7 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-TEST(Reals, EveryFloat16SurvivesAndTiesGoToEven) {
+TEST(Float16Conversion, EveryValueRoundTripsAndTiesRoundToEven) {
   for (std::uint32_t bits = 0; bits <= 0x7c00; ++bits) {
     const int exponent = static_cast<int>(bits >> 10U);
     const auto fraction = static_cast<float>(bits & 0x3ffU);
@@ -25,7 +26,7 @@ TEST(Reals, EveryFloat16SurvivesAndTiesGoToEven) {
   EXPECT_TRUE(std::isnan(kernels::from_float16(kernels::to_float16(NAN))));
 }
 
-TEST(Documents, EveryInstructionSetTurnsKeysToTheSameRightBits) {
+TEST(Documents, EveryInstructionSetRotatesKeysCorrectlyAndIdentically) {
   const Rig rig(64 * kMiB);
   const std::string_view best = kernels::instruction_set();
   for (std::uint64_t seed = 0; seed < 24; ++seed) {
@@ -42,7 +43,8 @@ TEST(Documents, EveryInstructionSetTurnsKeysToTheSameRightBits) {
 
 struct ThreeDocuments {
   explicit ThreeDocuments(const Client& client) {
-    source.memory.assign(pattern(source.memory.size(), 1));  // With NaNs of every kind.
+    // Random bits include every kind of NaN.
+    source.memory.assign(pattern(source.memory.size(), 1));
     for (const kv::Token token : {1U, 2U, 3U}) {
       const kv::Document document = must(kv::Document::create(std::vector(100, token), {}));
       EXPECT_TRUE(must(kv::save_document(client, document, source.pages(), source.tables)));
@@ -55,8 +57,9 @@ struct ThreeDocuments {
     return kv::load_documents(client, placements, target.pages(), {target.tables, start, stop});
   }
 
-  // Which of the tokens hold the source's bits. The others must be untouched.
-  std::vector<std::size_t> ends_of_filled_stretches() {
+  // Returns the boundaries of the token ranges that hold the source's bits, and checks that all
+  // other tokens are unchanged.
+  std::vector<std::size_t> filled_range_boundaries() {
     std::vector<std::size_t> ends;
     for (std::size_t token = 0; token < target.shape.tokens; ++token) {
       const bool filled = target.row(1, token) == source.row(1, token % 100);
@@ -78,44 +81,45 @@ TEST(Documents, AnOffsetOfZeroChangesNoBitAndOnlyTheRangeIsWritten) {
   const Rig rig(16 * kMiB);
   ThreeDocuments three(rig.client);
   EXPECT_THAT(must(three.load(rig.client, 33, 171)), ElementsAre(true, true, true));
-  EXPECT_THAT(three.ends_of_filled_stretches(), ElementsAre(33, 171));
+  EXPECT_THAT(three.filled_range_boundaries(), ElementsAre(33, 171));
 }
 
-TEST(Documents, OneThatLacksAChunkIsUntouchedAndVoidsNoOther) {
+TEST(Documents, AMissingChunkSkipsOnlyItsOwnDocument) {
   const Rig rig(16 * kMiB);
   ThreeDocuments three(rig.client);
   const std::string key = three.placements[1].document.keys(three.source.pages().format())[1];
   ASSERT_TRUE(put(rig.client, key, "of the wrong size", {.overwrite = true}));
   EXPECT_THAT(must(three.load(rig.client)), ElementsAre(true, false, true));
-  EXPECT_THAT(three.ends_of_filled_stretches(), ElementsAre(0, 100, 200, 300));
+  EXPECT_THAT(three.filled_range_boundaries(), ElementsAre(0, 100, 200, 300));
 }
 
-TEST(Documents, TheyLoadFromDiskAfterARestart) {
+TEST(Documents, LoadFromDiskAfterARestart) {
   DiskRig rig(16 * kMiB);
   ThreeDocuments three(rig.client());
   rig.restart();
   EXPECT_THAT(must(three.load(rig.client())), ElementsAre(true, true, true));
-  EXPECT_THAT(three.ends_of_filled_stretches(), ElementsAre(0, 300));
+  EXPECT_THAT(three.filled_range_boundaries(), ElementsAre(0, 300));
 }
 
-TEST(Documents, BadPlacesAndTablesAreRefusedBeforeAnyWrite) {
+TEST(Documents, BadPositionsAndTablesAreRejectedBeforeAnyWrite) {
   const Rig rig(16 * kMiB);
-  const auto refusal = [&](const std::function<void(ThreeDocuments&)>& spoil) {
+  const auto error_of = [&](const std::function<void(ThreeDocuments&)>& make_invalid) {
     ThreeDocuments three(rig.client);
-    spoil(three);
+    make_invalid(three);
     const Result<std::vector<bool>> loaded = three.load(rig.client);
     EXPECT_EQ(three.target.memory.find_first_not_of('-'), std::string::npos);
     return loaded.ok() ? "" : loaded.error().message;
   };
-  EXPECT_THAT(refusal([](auto& three) { three.placements[1].position = 99; }),
+  EXPECT_THAT(error_of([](auto& three) { three.placements[1].position = 99; }),
               HasSubstr("overlap"));
-  EXPECT_THAT(refusal([](auto& three) { three.placements[2].position = 300; }), HasSubstr("reach"));
-  EXPECT_THAT(refusal([](auto& three) { three.target.tables[0][9] = 999; }), HasSubstr("999"));
-  EXPECT_THAT(refusal([](auto& three) { three.target.tables[0][9] = three.target.tables[0][3]; }),
+  EXPECT_THAT(error_of([](auto& three) { three.placements[2].position = 300; }),
+              HasSubstr("reach"));
+  EXPECT_THAT(error_of([](auto& three) { three.target.tables[0][9] = 999; }), HasSubstr("999"));
+  EXPECT_THAT(error_of([](auto& three) { three.target.tables[0][9] = three.target.tables[0][3]; }),
               HasSubstr("of its own"));
 }
 
-TEST(DocumentFinder, AgreesWithASearchAtEveryPlace) {
+TEST(DocumentFinder, AgreesWithABruteForceSearch) {
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
     Random random(seed);
     const auto some_tokens = [&](std::size_t count) {
@@ -135,15 +139,15 @@ TEST(DocumentFinder, AgreesWithASearchAtEveryPlace) {
         prompt.insert(prompt.end(), part.begin(), part.end());
     }
     std::vector<std::pair<std::uint64_t, std::uint64_t>> expected;
-    for (std::size_t at = 0; at < prompt.size();) {
+    for (std::size_t i = 0; i < prompt.size();) {
       std::pair<std::size_t, std::uint64_t> longest;
       for (const auto& [id, tokens] : known) {
-        if (tokens.size() <= prompt.size() - at &&
-            std::ranges::equal(tokens, std::span(prompt).subspan(at, tokens.size())))
+        if (tokens.size() <= prompt.size() - i &&
+            std::ranges::equal(tokens, std::span(prompt).subspan(i, tokens.size())))
           longest = std::max(longest, {tokens.size(), id});
       }
-      if (longest.first > 0) expected.emplace_back(longest.second, at);
-      at += std::max<std::size_t>(1, longest.first);
+      if (longest.first > 0) expected.emplace_back(longest.second, i);
+      i += std::max<std::size_t>(1, longest.first);
     }
     decltype(expected) found;
     for (const auto& [id, position] : finder.find(prompt)) found.emplace_back(id, position);

@@ -1,4 +1,4 @@
-// Layouts that mix kinds of attention, and ranks that share a store.
+// Tests layouts that mix kinds of attention, and several ranks that share a store.
 #include <latch>
 
 #include "tiffin/model.h"
@@ -11,7 +11,7 @@ using kv::kNoPage;
 using ::testing::ElementsAre;
 using Table = std::vector<PageId>;
 
-Table only(std::size_t blocks, std::initializer_list<PageId> with_pages) {
+Table table_with_pages(std::size_t blocks, std::initializer_list<PageId> with_pages) {
   Table table(blocks, kNoPage);
   for (const PageId block : with_pages) table[block] = block;
   return table;
@@ -57,16 +57,16 @@ struct Hybrid {
 TEST(Hybrid, AMatchEndsAtTheLastStateThatWasStored) {
   const Hybrid model({toy_group(Attention::kFull, 0, 16), toy_group(Attention::kRecurrent, 0, 64)},
                      1024);
-  EXPECT_EQ(model.save({model.all[0], only(16, {})}), 0);
+  EXPECT_EQ(model.save({model.all[0], table_with_pages(16, {})}), 0);
   EXPECT_EQ(model.match(), 0);
-  EXPECT_EQ(model.save({model.all[0], only(16, {7})}), 512);
+  EXPECT_EQ(model.save({model.all[0], table_with_pages(16, {7})}), 512);
   EXPECT_EQ(model.match(), 512);
   EXPECT_EQ(model.match({.stop = 511}), 0);
 }
 
 TEST(Hybrid, OnlyTheLastWindowIsNeededLeasedAndLoaded) {
   Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kSliding, 9)}, 40);
-  EXPECT_EQ(model.save({model.all[0], only(10, {8, 9})}), 40);
+  EXPECT_EQ(model.save({model.all[0], table_with_pages(10, {8, 9})}), 40);
   EXPECT_EQ(model.match(), 40);
   EXPECT_EQ(model.match({.stop = 39}), 0);
 
@@ -76,9 +76,9 @@ TEST(Hybrid, OnlyTheLastWindowIsNeededLeasedAndLoaded) {
   EXPECT_EQ(must(kv::load(model.rig.client, model.prompt, model.target.pages(), {model.all},
                           leased.lease.id())),
             40);
-  EXPECT_TRUE(model.target.can_go_on(0, model.all[0], model.tokens, 40));
-  EXPECT_TRUE(model.target.can_go_on(1, model.all[1], model.tokens, 40));
-  EXPECT_EQ(model.target.slot(1, model.all[1], 31), ToyPages::kJunk);
+  EXPECT_TRUE(model.target.can_resume(0, model.all[0], model.tokens, 40));
+  EXPECT_TRUE(model.target.can_resume(1, model.all[1], model.tokens, 40));
+  EXPECT_EQ(model.target.slot(1, model.all[1], 31), ToyPages::kGarbage);
   EXPECT_TRUE(eventually([&] { return model.rig.stat("leases") == 0; }));
 }
 
@@ -90,21 +90,21 @@ TEST(Hybrid, ALoadFallsBackOnlyToAWindowThatHasPages) {
     return must(
         kv::load(model.rig.client, model.prompt, model.target.pages(), {{model.all[0], window}}));
   };
-  EXPECT_EQ(load(only(10, {8, 9})), 0);
-  EXPECT_EQ(model.target.slot(0, model.all[0], 0), ToyPages::kJunk);
+  EXPECT_EQ(load(table_with_pages(10, {8, 9})), 0);
+  EXPECT_EQ(model.target.slot(0, model.all[0], 0), ToyPages::kGarbage);
   EXPECT_EQ(load(model.all[1]), 32);
-  EXPECT_TRUE(model.target.can_go_on(1, model.all[1], model.tokens, 32));
+  EXPECT_TRUE(model.target.can_resume(1, model.all[1], model.tokens, 32));
 }
 
-TEST(Hybrid, BlocksBeforeTheStartAreTheCallers) {
+TEST(Hybrid, BlocksBeforeTheStartAreNotRequired) {
   const Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kSliding, 20)}, 40);
   must(kv::save(model.rig.client, model.prompt, model.source.pages(), {model.all, 32}));
   EXPECT_EQ(model.match(), 0);
   EXPECT_EQ(model.match({.start = 32}), 40);
 }
 
-// The oracle works token by token, from what each kind of attention reads.
-TEST(Hybrid, AMatchIsTheLongestPrefixThatCanGoOn) {
+// The expected result is computed token by token, from what each kind of attention reads.
+TEST(Hybrid, AMatchIsTheLongestResumablePrefix) {
   constexpr std::size_t kLength = 96;
   for (std::uint64_t seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
@@ -122,26 +122,26 @@ TEST(Hybrid, AMatchIsTheLongestPrefixThatCanGoOn) {
         model.remove(group, block);
         for (std::uint64_t token = std::uint64_t{block} * size; token < (block + 1UL) * size;
              ++token) {
-          model.source.slot(group, count_from(0, block + 1), token) = ToyPages::kJunk;
+          model.source.slot(group, count_from(0, block + 1), token) = ToyPages::kGarbage;
         }
       }
     }
-    const auto can_go_on = [&](ToyPages& pages, std::uint64_t end) {
+    const auto can_resume = [&](ToyPages& pages, std::uint64_t end) {
       return std::ranges::all_of(count_from(0, groups.size()), [&](std::size_t group) {
-        return pages.can_go_on(group, count_from(0, end / groups[group].block_tokens), model.tokens,
-                               end);
+        return pages.can_resume(group, count_from(0, end / groups[group].block_tokens),
+                                model.tokens, end);
       });
     };
     std::uint64_t expected = kLength;
-    while (!can_go_on(model.source, expected)) expected -= model.layout.alignment();
+    while (!can_resume(model.source, expected)) expected -= model.layout.alignment();
     ASSERT_EQ(model.match(), expected);
     ASSERT_EQ(must(kv::load(model.rig.client, model.prompt, model.target.pages(), {model.all})),
               expected);
-    ASSERT_TRUE(can_go_on(model.target, expected));
+    ASSERT_TRUE(can_resume(model.target, expected));
   }
 }
 
-TEST(Hybrid, APlanMovesLockstepPagesOnceForEachGroup) {
+TEST(Hybrid, APlanTransfersSharedPageNumbersOnceForEachGroup) {
   Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kFull)}, 8);
   const Client& client = model.rig.client;
   EXPECT_THAT(must(kv::save_blocks(client, model.source.pages(),
@@ -152,8 +152,8 @@ TEST(Hybrid, APlanMovesLockstepPagesOnceForEachGroup) {
   const std::vector<kv::Move> moves = must(kv::plan_load(model.prompt, {{shared, shared}}));
   EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)).done,
               ElementsAre(true, true, true, true));
-  EXPECT_TRUE(model.target.can_go_on(0, shared, model.tokens, 8));
-  EXPECT_TRUE(model.target.can_go_on(1, shared, model.tokens, 8));
+  EXPECT_TRUE(model.target.can_resume(0, shared, model.tokens, 8));
+  EXPECT_TRUE(model.target.can_resume(1, shared, model.tokens, 8));
   EXPECT_EQ(model.rig.stat("hit_bytes"), 4 * 32);
   model.remove(1, 0);
   EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)).done,
@@ -161,19 +161,19 @@ TEST(Hybrid, APlanMovesLockstepPagesOnceForEachGroup) {
 }
 
 TEST(Hybrid, BadGroupsAndTablesAreRefused) {
-  const auto refusal = [](const kv::Group& group) {
+  const auto error_of = [](const kv::Group& group) {
     return message_of(kv::Layout::create("toy", "", {group}));
   };
-  EXPECT_THAT(refusal(toy_group(Attention::kSliding)), HasSubstr("a window of 0"));
-  EXPECT_THAT(refusal(toy_group(Attention::kFull, 8)), HasSubstr("a window of 8"));
+  EXPECT_THAT(error_of(toy_group(Attention::kSliding)), HasSubstr("a window of 0"));
+  EXPECT_THAT(error_of(toy_group(Attention::kFull, 8)), HasSubstr("a window of 8"));
   kv::Group split = toy_group(Attention::kFull);
   split.context_shards = 2;
-  EXPECT_THAT(refusal(split), HasSubstr("2 context shards"));
+  EXPECT_THAT(error_of(split), HasSubstr("2 context shards"));
 
   const Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kSliding, 9)}, 16);
-  EXPECT_THAT(message_of(kv::plan_save(model.prompt, {{only(4, {0}), model.all[1]}})),
+  EXPECT_THAT(message_of(kv::plan_save(model.prompt, {{table_with_pages(4, {0}), model.all[1]}})),
               HasSubstr("each of its blocks needs a page"));
-  EXPECT_THAT(message_of(kv::plan_load(model.prompt, {{model.all[0], only(4, {3})}})),
+  EXPECT_THAT(message_of(kv::plan_load(model.prompt, {{model.all[0], table_with_pages(4, {3})}})),
               HasSubstr("has no page"));
 }
 
@@ -256,7 +256,7 @@ TEST(Ranks, SparseAttentionRoundTripsOverStagesAndContextShards) {
   }
 }
 
-TEST(Ranks, EightThatPutAReplicatedBlockAtOnceStoreOneCopy) {
+TEST(Ranks, ConcurrentSavesOfAReplicatedBlockStoreOneCopy) {
   const Rig rig(16 * kMiB);
   const kv::Layout layout = sparse_layout({.tensor_parallel = 8});
   const kv::Prompt prompt = must(kv::Prompt::create(layout, count_from(0, 64)));

@@ -1,3 +1,4 @@
+// Tests how JobTracker shares and releases pages.
 #include "tiffin/job_tracker.h"
 
 #include "support.h"
@@ -13,7 +14,7 @@ using Pages = std::vector<JobTracker::Page>;
 constexpr auto kRead = JobTracker::Access::kRead;
 constexpr auto kWrite = JobTracker::Access::kWrite;
 
-TEST(JobTracker, APageThatIsNamedTwiceIsCountedAndReleasedOnce) {
+TEST(JobTracker, APageListedTwiceIsCountedAndReleasedOnce) {
   JobTracker tracker;
   const kv::JobId job = must(tracker.start(1, kRead, Pages{5, 6, 5, 6}));
   EXPECT_EQ(tracker.held_pages(), 2);
@@ -23,7 +24,7 @@ TEST(JobTracker, APageThatIsNamedTwiceIsCountedAndReleasedOnce) {
   EXPECT_EQ(tracker.held_pages() + tracker.jobs(), 0);
 }
 
-TEST(JobTracker, SavesShareAPageAndALoadHasItAlone) {
+TEST(JobTracker, SavesSharePagesAndLoadsAreExclusive) {
   JobTracker tracker;
   const kv::JobId first = must(tracker.start(1, kRead, Pages{1, 2}));
   const kv::JobId second = must(tracker.start(2, kRead, Pages{2, 3}));

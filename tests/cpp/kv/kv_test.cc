@@ -1,3 +1,4 @@
+// Tests block keys, and matching, leasing, loading and saving prefixes under full attention.
 #include "tiffin/kv.h"
 
 #include <fstream>
@@ -22,7 +23,7 @@ std::vector<kv::Group> two_groups() {
           {"indexer", {1}, "uint8", 6, {6, 33}}};
 }
 
-// An engine's cache. Heads come before pages in its memory, so no page is contiguous.
+// An engine's cache. The head axis precedes the page axis in memory, so no page is contiguous.
 struct Engine {
   static constexpr std::size_t kPages = 16;
 
@@ -62,8 +63,8 @@ class Kv : public ::testing::Test {
     }
   }
 
-  std::uint64_t match(const kv::Context& context, const kv::Layout& of) const {
-    return must(kv::match(rig.client, must(kv::Prompt::create(of, count_to(40), context))));
+  std::uint64_t match(const kv::Context& context, const kv::Layout& other) const {
+    return must(kv::match(rig.client, must(kv::Prompt::create(other, count_to(40), context))));
   }
 
   void remove_block(std::size_t group, std::uint32_t shard, std::size_t block) const {
@@ -131,7 +132,7 @@ TEST_F(Kv, AnyChangeToTheLayoutMisses) {
   EXPECT_EQ(match({}, must(kv::Layout::create("model", "1", two_groups()))), 36);
 }
 
-TEST_F(Kv, AdaptersAndSaltsStayApart) {
+TEST_F(Kv, AdaptersAndSaltsShareNoBlocks) {
   prompt = must(kv::Prompt::create(layout, count_to(40), {.adapter = "x"}));
   save_both_shards();
   EXPECT_EQ(match({.adapter = "x"}, layout), 36);
@@ -140,7 +141,7 @@ TEST_F(Kv, AdaptersAndSaltsStayApart) {
   EXPECT_EQ(match({.salt = "x"}, layout), 0);
 }
 
-TEST_F(Kv, NoOtherImageReachesTheImagesTokens) {
+TEST_F(Kv, AMatchStopsBeforeADifferentImage) {
   const std::string image = pattern(32, 0);
   const auto with = [](std::string id) { return kv::Context{.media = {{std::move(id), 14, 8}}}; };
   prompt = must(kv::Prompt::create(layout, count_to(40), with(image)));
@@ -155,7 +156,7 @@ TEST_F(Kv, NoOtherImageReachesTheImagesTokens) {
   }
 }
 
-TEST_F(Kv, ALeasedPrefixSurvivesTwiceTheCapacityAndEndsWithItsLoads) {
+TEST_F(Kv, ALeaseProtectsAPrefixUntilItIsLoaded) {
   save_both_shards();
   const kv::LeasedPrefix leased = must(kv::lease(rig.client, prompt, 1h));
   EXPECT_EQ(leased.tokens, 36);
@@ -177,19 +178,19 @@ TEST_F(Kv, AFullStoreShortensASave) {
 TEST_F(Kv, BadTransfersAreRefusedBeforeAnythingMoves) {
   save_both_shards();
   const Engine fresh(layout, 0, std::nullopt);
-  const auto refusal = [&](const kv::Transfer& transfer) {
+  const auto error_of = [&](const kv::Transfer& transfer) {
     return message_of(kv::load(rig.client, prompt, fresh.pages, transfer));
   };
-  EXPECT_THAT(refusal({{count_to(10)}}), HasSubstr("1 page tables"));
-  EXPECT_THAT(refusal({{count_to(10), count_to(5)}}), HasSubstr("36 tokens need 6"));
-  EXPECT_THAT(refusal({{count_to(10), {0, 1, 2, 3, 4, 16}}}), HasSubstr("names page 16"));
-  EXPECT_THAT(refusal({{count_to(10), {0, 1, 2, 3, 4, 4}}}), HasSubstr("two blocks into page 4"));
-  EXPECT_THAT(refusal({in_order.page_tables, 4}), HasSubstr("a multiple of 12"));
-  EXPECT_THAT(refusal({in_order.page_tables, 0, 41}), HasSubstr("prompt's 40"));
+  EXPECT_THAT(error_of({{count_to(10)}}), HasSubstr("1 page tables"));
+  EXPECT_THAT(error_of({{count_to(10), count_to(5)}}), HasSubstr("36 tokens need 6"));
+  EXPECT_THAT(error_of({{count_to(10), {0, 1, 2, 3, 4, 16}}}), HasSubstr("names page 16"));
+  EXPECT_THAT(error_of({{count_to(10), {0, 1, 2, 3, 4, 4}}}), HasSubstr("two blocks into page 4"));
+  EXPECT_THAT(error_of({in_order.page_tables, 4}), HasSubstr("a multiple of 12"));
+  EXPECT_THAT(error_of({in_order.page_tables, 0, 41}), HasSubstr("prompt's 40"));
   EXPECT_EQ(fresh.memory, std::string(16 * kKiB, '-'));
 }
 
-TEST(KeyVectors, AreThoseThatAreDocumented) {
+TEST(KeyVectors, MatchTheDocumentedKeys) {
   const auto vectors =
       nlohmann::json::parse(std::ifstream(TIFFIN_SOURCE_DIR "/docs/key-vectors.json"));
   ASSERT_FALSE(vectors.empty());

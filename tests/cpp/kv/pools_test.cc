@@ -1,4 +1,5 @@
-// The worked examples here are those of TensorRT-LLM's KVCacheManager, with blocks rounded down.
+// Tests how Pools divides a memory budget. The worked examples come from TensorRT-LLM's
+// KVCacheManager, with block counts rounded down.
 #include "tiffin/model.h"
 #include "toy_engine.h"
 
@@ -9,19 +10,19 @@ using ::testing::DoubleNear;
 using ::testing::ElementsAre;
 using Numbers = std::vector<std::uint64_t>;
 
-// Sliding groups with so many bytes for each token.
+// Returns a layout of sliding-window groups, with the given bytes per token.
 kv::Layout windows_of(const Numbers& windows, const Numbers& bytes, std::uint32_t block_tokens) {
   std::vector<kv::Group> groups;
-  for (std::size_t at = 0; at < windows.size(); ++at) {
-    groups.push_back(toy_group(Attention::kSliding, windows[at], block_tokens));
+  for (std::size_t i = 0; i < windows.size(); ++i) {
+    groups.push_back(toy_group(Attention::kSliding, windows[i], block_tokens));
     groups.back().dtype = "uint8";
-    groups.back().page_shape = {block_tokens, bytes[at]};
+    groups.back().page_shape = {block_tokens, bytes[i]};
   }
   return must(kv::Layout::create("toy", "", groups));
 }
 
 template <class T>
-std::vector<T> each(const kv::Pools& pools, T kv::Pool::* field) {
+std::vector<T> field_of_each(const kv::Pools& pools, T kv::Pool::* field) {
   std::vector<T> values;
   for (const kv::Pool& pool : pools.pools()) values.push_back(pool.*field);
   return values;
@@ -29,8 +30,9 @@ std::vector<T> each(const kv::Pools& pools, T kv::Pool::* field) {
 
 TEST(Pools, WindowsAreClampedToWhatOneSequenceCanHave) {
   const auto clamped = [](const kv::Budget& budget) {
-    return each(must(kv::Pools::create(windows_of({100, 200, 7000}, {32, 24, 16}, 1), budget)),
-                &kv::Pool::window);
+    return field_of_each(
+        must(kv::Pools::create(windows_of({100, 200, 7000}, {32, 24, 16}, 1), budget)),
+        &kv::Pool::window);
   };
   EXPECT_THAT(clamped({129402}), ElementsAre(100, 200, 7000));
   EXPECT_THAT(clamped({24276}), ElementsAre(100, 200, 1017));
@@ -47,10 +49,14 @@ TEST(Pools, SharesByWindow) {
   const auto about = [](double first, double second, double third) {
     return ElementsAre(DoubleNear(first, 5e-5), DoubleNear(second, 5e-5), DoubleNear(third, 5e-5));
   };
-  EXPECT_THAT(each(pools({1, 1, 1}, 16384), &kv::Pool::share), about(0.0769, 0.3077, 0.6154));
-  EXPECT_THAT(each(pools({1, 1, 1}, 16384), &kv::Pool::pages), ElementsAre(1260, 5041, 10082));
-  EXPECT_THAT(each(pools({2, 12, 2}, kMiB), &kv::Pool::share), about(0.0303, 0.7273, 0.2424));
-  EXPECT_THAT(each(pools({8, 2, 1}, kMiB), &kv::Pool::share), about(0.3333, 0.3333, 0.3333));
+  EXPECT_THAT(field_of_each(pools({1, 1, 1}, 16384), &kv::Pool::share),
+              about(0.0769, 0.3077, 0.6154));
+  EXPECT_THAT(field_of_each(pools({1, 1, 1}, 16384), &kv::Pool::pages),
+              ElementsAre(1260, 5041, 10082));
+  EXPECT_THAT(field_of_each(pools({2, 12, 2}, kMiB), &kv::Pool::share),
+              about(0.0303, 0.7273, 0.2424));
+  EXPECT_THAT(field_of_each(pools({8, 2, 1}, kMiB), &kv::Pool::share),
+              about(0.3333, 0.3333, 0.3333));
 }
 
 constexpr std::string_view kFourLayers = R"("num_hidden_layers": 4, "num_attention_heads": 8,
@@ -66,10 +72,10 @@ kv::Layout four_layers() {
 
 TEST(Pools, BlocksAreRoundedDown) {
   const auto pages = [](kv::Split split, std::vector<double> shares = {}) {
-    return each(must(kv::Pools::create(
-                    four_layers(),
-                    {.memory_bytes = 32 * kMiB, .split = split, .shares = std::move(shares)})),
-                &kv::Pool::pages);
+    return field_of_each(must(kv::Pools::create(four_layers(), {.memory_bytes = 32 * kMiB,
+                                                                .split = split,
+                                                                .shares = std::move(shares)})),
+                         &kv::Pool::pages);
   };
   EXPECT_EQ(four_layers().block_bytes(0), 32 * 4096);
   EXPECT_THAT(pages(kv::Split::kEqual), ElementsAre(128, 128));
@@ -90,7 +96,7 @@ TEST(Pools, AvailableTokensAreThoseOfTheTightestPoolAndNeverNegative) {
   EXPECT_EQ(available(0, 4, {0, 0}), 0);
 }
 
-TEST(Pools, VariableWindowsNameWhatTheyLack) {
+TEST(Pools, VariableWindowsRequireAConfigWithLayerTypes) {
   const kv::Model bare = must(kv::Model::uniform(4, 8, 64));
   const kv::Model untyped = must(kv::Model::from_config("{" + std::string(kFourLayers) + "}"));
   EXPECT_THAT(message_of(kv::groups_of(bare, {.windows = {64, 128}})),
@@ -101,14 +107,14 @@ TEST(Pools, VariableWindowsNameWhatTheyLack) {
 }
 
 TEST(Pools, BadBudgetsAreRefused) {
-  const auto refusal = [](const kv::Budget& budget) {
+  const auto error_of = [](const kv::Budget& budget) {
     return message_of(kv::Pools::create(four_layers(), budget));
   };
-  EXPECT_THAT(refusal({1000}), HasSubstr("one token takes 256"));
-  EXPECT_THAT(refusal({kGiB, 0}), HasSubstr("max_tokens is 0"));
-  EXPECT_THAT(refusal({.memory_bytes = kGiB, .shares = {1}}), HasSubstr("has 2 pools"));
-  EXPECT_THAT(refusal({.memory_bytes = kGiB, .shares = {0.5, 0.6}}), HasSubstr("add up to 1.1"));
-  EXPECT_THAT(refusal({.memory_bytes = kGiB, .shares = {1.5, -0.5}}), HasSubstr("is -0.5"));
+  EXPECT_THAT(error_of({1000}), HasSubstr("one token takes 256"));
+  EXPECT_THAT(error_of({kGiB, 0}), HasSubstr("max_tokens is 0"));
+  EXPECT_THAT(error_of({.memory_bytes = kGiB, .shares = {1}}), HasSubstr("has 2 pools"));
+  EXPECT_THAT(error_of({.memory_bytes = kGiB, .shares = {0.5, 0.6}}), HasSubstr("add up to 1.1"));
+  EXPECT_THAT(error_of({.memory_bytes = kGiB, .shares = {1.5, -0.5}}), HasSubstr("is -0.5"));
 }
 
 TEST(Pools, NeverExceedTheBudgetAndServeTheLongestSequence) {

@@ -1,4 +1,5 @@
-// Paged keys with seeded shapes, and what a rotation must make of them.
+// Fixtures for document tests: paged keys of seeded random shapes, and a reference implementation
+// of RoPE to check loads against.
 #pragma once
 
 #include <cmath>
@@ -20,22 +21,22 @@ struct TokenShape {
 };
 
 template <class T>
-struct LineAllocator {
-  using value_type = T;  // NOLINT(readability-identifier-naming): the standard's.
+struct CacheLineAllocator {
+  using value_type = T;  // NOLINT(readability-identifier-naming): a standard name.
   static constexpr std::align_val_t kAlignment{64};
   T* allocate(std::size_t count) {
     return static_cast<T*>(::operator new(count * sizeof(T), kAlignment));
   }
   void deallocate(T* memory, std::size_t /*count*/) { ::operator delete(memory, kAlignment); }
-  bool operator==(const LineAllocator&) const = default;
+  bool operator==(const CacheLineAllocator&) const = default;
 };
 
-// One tensor, whose pages are used from the last to the first.
+// One paged tensor. Its page table lists the pages in reverse order.
 struct TokenCache {
   static constexpr std::size_t kHeads = 3;
 
-  explicit TokenCache(TokenShape given)
-      : shape(std::move(given)),
+  explicit TokenCache(TokenShape token_shape)
+      : shape(std::move(token_shape)),
         tables{std::vector<kv::PageId>(shape.tokens / shape.page_tokens + 1)} {
     std::iota(tables[0].rbegin(), tables[0].rend(), 0);
     memory.assign(tables[0].size() * kHeads * shape.page_tokens * row_bytes(), '-');
@@ -74,29 +75,29 @@ struct TokenCache {
 
   TokenShape shape;
   std::vector<std::vector<kv::PageId>> tables;
-  std::basic_string<char, std::char_traits<char>, LineAllocator<char>> memory;
+  std::basic_string<char, std::char_traits<char>, CacheLineAllocator<char>> memory;
 };
 
-// A stored document of a seeded kind, and another position for it.
+// Stores a document whose shape and contents derive from `seed`, and loads it at another position.
 class MovedDocument {
  public:
   MovedDocument(const Client& client, std::uint64_t seed)
-      : real_(static_cast<kernels::Real>(seed % 3)),
+      : element_type_(static_cast<kernels::Real>(seed % 3)),
         source_(shape_for(seed)),
         placement_{must(kv::Document::create(std::vector<kv::Token>(source_.shape.tokens - 9, 1),
                                              std::vector<kv::Token>(kOrigin, 2), "",
                                              std::to_string(seed))),
                    8, seed % 4 == 3 ? 40'000'000 : 1 + (seed * 5555)} {
     Random random(seed);
-    for (std::size_t at = 0; at < source_.memory.size() / kernels::bytes_of(real_); ++at) {
-      kernels::write_real(reinterpret_cast<std::byte*>(source_.memory.data()), at, real_,
+    for (std::size_t i = 0; i < source_.memory.size() / kernels::bytes_of(element_type_); ++i) {
+      kernels::write_real(reinterpret_cast<std::byte*>(source_.memory.data()), i, element_type_,
                           (static_cast<float>(random.below(2000)) / 1000) - 1);
     }
     EXPECT_TRUE(
         must(kv::save_document(client, placement_.document, source_.pages(), source_.tables)));
   }
 
-  // Pages of another shape than the document was saved from.
+  // Returns empty pages of a different shape than those that the document was saved from.
   TokenCache empty_cache() const {
     TokenShape shape = source_.shape;
     shape.page_tokens += 3;
@@ -132,7 +133,7 @@ class MovedDocument {
         std::tie(x, y) = std::pair((x * std::cos(angle)) - (y * std::sin(angle)),
                                    (y * std::cos(angle)) + (x * std::sin(angle)));
       }
-      const auto near = ::testing::DoubleNear(roundings[static_cast<int>(real_)]);
+      const auto near = ::testing::DoubleNear(roundings[static_cast<int>(element_type_)]);
       ASSERT_THAT(numbers(target.row(head, placement_.position + token)),
                   ::testing::Pointwise(near, expected));
     }
@@ -141,19 +142,20 @@ class MovedDocument {
  private:
   static constexpr std::size_t kOrigin = 5;
 
-  // Every third is large and even enough for streaming stores.
+  // A third of the shapes are large and aligned enough for non-temporal copies.
   static TokenShape shape_for(std::uint64_t seed) {
     Random random(seed);
     const char* const dtypes[] = {"float32", "float16", "bfloat16"};
     const bool is_large = seed / 6 % 3 == 0;
-    const auto beside = [&] { return is_large ? 32 * random.below(2) : random.below(9); };
+    const auto padding = [&] { return is_large ? 32 * random.below(2) : random.below(9); };
     kv::Rotary rotary{std::vector<float>(is_large ? 64 : 1 + random.below(40)),
-                      static_cast<std::uint32_t>(random.below(2) * beside()), 0, seed / 3 % 2 == 1};
+                      static_cast<std::uint32_t>(random.below(2) * padding()), 0,
+                      seed / 3 % 2 == 1};
     rotary.size = static_cast<std::uint32_t>(2 * rotary.frequencies.size());
     for (std::size_t pair = 0; pair < rotary.frequencies.size(); ++pair)
       rotary.frequencies[pair] = std::pow(0.8F, static_cast<float>(pair));
     return {dtypes[seed % 3],
-            rotary.start + rotary.size + beside(),
+            rotary.start + rotary.size + padding(),
             rotary,
             1 + random.below(40),
             is_large ? 720U : 150U,
@@ -162,12 +164,13 @@ class MovedDocument {
 
   std::vector<double> numbers(const std::string& row) const {
     std::vector<double> read(source_.shape.width);
-    for (std::size_t at = 0; at < read.size(); ++at)
-      read[at] = kernels::read_real(reinterpret_cast<const std::byte*>(row.data()), at, real_);
+    for (std::size_t i = 0; i < read.size(); ++i)
+      read[i] =
+          kernels::read_real(reinterpret_cast<const std::byte*>(row.data()), i, element_type_);
     return read;
   }
 
-  kernels::Real real_;
+  kernels::Real element_type_;
   TokenCache source_;
   kv::Placement placement_;
 };

@@ -1,4 +1,5 @@
-// An engine whose KV for a token is a hash of all tokens up to it, so that any wrong page shows.
+// A toy inference engine for tests of the block manager. Each token's KV is a hash of the prefix
+// that ends with it, so reading a wrong page is detected.
 #pragma once
 
 #include <map>
@@ -20,7 +21,7 @@ inline Tokens count_from(kv::Token first, std::size_t count) {
   return tokens;
 }
 
-// One layer, with 8 bytes for each token or for the state.
+// Returns a group of one layer, with 8 bytes per token or per recurrent state.
 inline kv::Group toy_group(Attention attention, std::uint64_t window = 0,
                            std::uint32_t block_tokens = 4) {
   return {.name = "toy",
@@ -34,7 +35,7 @@ inline kv::Group toy_group(Attention attention, std::uint64_t window = 0,
 
 class ToyPages {
  public:
-  static constexpr std::uint64_t kJunk = 0xbad;
+  static constexpr std::uint64_t kGarbage = 0xbad;
 
   ToyPages(const kv::Layout& layout, const std::vector<std::uint64_t>& page_counts)
       : layout_(layout), pages_(must(kv::Pages::create(layout, allocate(page_counts)))) {}
@@ -42,15 +43,15 @@ class ToyPages {
   const kv::Pages& pages() const { return pages_; }
 
   std::uint64_t& slot(std::size_t group, std::span<const PageId> table, std::uint64_t token) {
-    const kv::Group& of = layout_.groups()[group];
-    if (of.attention == Attention::kRecurrent) return memory_[group].at(table.back());
-    const std::uint64_t block = token / of.block_tokens;
+    const kv::Group& spec = layout_.groups()[group];
+    if (spec.attention == Attention::kRecurrent) return memory_[group].at(table.back());
+    const std::uint64_t block = token / spec.block_tokens;
     if (block >= table.size()) throw std::out_of_range("the table is too short");
-    return memory_[group].at((std::uint64_t{table[block]} * of.block_tokens) +
-                             (token % of.block_tokens));
+    return memory_[group].at((std::uint64_t{table[block]} * spec.block_tokens) +
+                             (token % spec.block_tokens));
   }
 
-  // For each length, what the last token of that prefix leaves in a group.
+  // Returns, for each prefix length, the value that the prefix's last token writes in `group`.
   static std::vector<std::uint64_t> values(const Tokens& tokens, std::size_t group) {
     std::vector<std::uint64_t> values{group + 1};
     for (const kv::Token token : tokens) {
@@ -59,15 +60,15 @@ class ToyPages {
     return values;
   }
 
-  // Whether the pages hold all that attention reads to go on after `start` tokens.
-  bool can_go_on(std::size_t group, std::span<const PageId> table, const Tokens& tokens,
-                 std::uint64_t start) {
-    const kv::Group& of = layout_.groups()[group];
+  // Returns whether the pages hold everything that attention reads to resume after `start` tokens.
+  bool can_resume(std::size_t group, std::span<const PageId> table, const Tokens& tokens,
+                  std::uint64_t start) {
+    const kv::Group& spec = layout_.groups()[group];
     const std::vector<std::uint64_t> expected = values(tokens, group);
     std::uint64_t seen = start;
-    if (of.attention == Attention::kSliding) seen = std::min(start, of.window - 1);
-    if (of.attention == Attention::kChunked) seen = start % of.window;
-    if (of.attention == Attention::kRecurrent) seen = std::min<std::uint64_t>(start, 1);
+    if (spec.attention == Attention::kSliding) seen = std::min(start, spec.window - 1);
+    if (spec.attention == Attention::kChunked) seen = start % spec.window;
+    if (spec.attention == Attention::kRecurrent) seen = std::min<std::uint64_t>(start, 1);
     for (std::uint64_t token = start - seen; token < start; ++token) {
       if (slot(group, table, token) != expected[token + 1]) return false;
     }
@@ -81,7 +82,7 @@ class ToyPages {
       const std::uint64_t count = page_counts[groups.size()];
       const std::uint64_t slots = group.page_shape[0];
       auto* const data =
-          reinterpret_cast<std::byte*>(memory_.emplace_back(count * slots, kJunk).data());
+          reinterpret_cast<std::byte*>(memory_.emplace_back(count * slots, kGarbage).data());
       groups.push_back(
           {{{data, 8, {{count, static_cast<std::ptrdiff_t>(slots * 8)}, {slots, 8}}}}});
     }
@@ -110,8 +111,8 @@ class ToyEngine {
     return id;
   }
 
-  bool grow(SequenceId id, const Tokens& more = {}, std::uint64_t most = UINT64_MAX) {
-    const Status grown = manager.grow(id, more, most);
+  bool grow(SequenceId id, const Tokens& more = {}, std::uint64_t max_step_tokens = UINT64_MAX) {
+    const Status grown = manager.grow(id, more, max_step_tokens);
     if (code_of(grown) == Code::kStoreFull) return false;
     must(grown);
     tokens[id].insert(tokens[id].end(), more.begin(), more.end());
@@ -134,12 +135,12 @@ class ToyEngine {
     tokens.erase(id);
   }
 
-  // Runs the step. Recurrent state leaves out the last `rejected` tokens, as a real kernel's would.
+  // Runs the step. Like a real kernel, it leaves the last `rejected` tokens out of recurrent state.
   void forward(SequenceId id, std::uint64_t rejected = 0) {
     const kv::SequenceInfo step = info(id);
     for (std::size_t group = 0; group < pools.layout().groups().size(); ++group) {
       const std::vector<PageId> pages = table(id, group);
-      if (!memory.can_go_on(group, pages, tokens[id], step.start)) {
+      if (!memory.can_resume(group, pages, tokens[id], step.start)) {
         throw std::runtime_error("a step read wrong KV in group " + std::to_string(group));
       }
       const std::vector<std::uint64_t> values = ToyPages::values(tokens[id], group);
@@ -148,23 +149,24 @@ class ToyEngine {
         continue;
       }
       for (std::uint64_t token = step.start; token < step.stop + pools.extra_tokens(); ++token) {
-        memory.slot(group, pages, token) = token < step.stop ? values[token + 1] : ToyPages::kJunk;
+        memory.slot(group, pages, token) =
+            token < step.stop ? values[token + 1] : ToyPages::kGarbage;
       }
     }
   }
 
-  // Computes all that the sequence has.
-  void catch_up(SequenceId id) {
+  // Runs steps until all of the sequence's tokens are computed.
+  void compute_all(SequenceId id) {
     while (must(manager.grow(id)), info(id).start < tokens[id].size()) {
       forward(id);
       must(manager.advance(id));
     }
   }
 
-  // Takes a request from start to end. Returns the tokens reused.
+  // Runs a request from start to end, and returns the number of tokens reused.
   std::uint64_t serve(const Tokens& prompt, kv::Request request = {}) {
     const SequenceId id = add(prompt, std::move(request));
-    catch_up(id);
+    compute_all(id);
     const std::uint64_t reused = info(id).reused_tokens;
     free(id);
     return reused;
