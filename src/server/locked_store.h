@@ -78,8 +78,8 @@ class LockedStore {
   bool await_change(Time until) TIFFIN_REQUIRES(store_mutex);
   // Waits for the network reads that delay a request which arrived at the given time.
   void await_sends(Time came) TIFFIN_REQUIRES(store_mutex);
-  // Starts an operation on the disk tier, and waits for its result. `on_tick` runs five times a
-  // second without the mutex, and may extend the deadline.
+  // Starts an operation on the disk tier, and waits for its result. `while_waiting` runs five times
+  // a second without the mutex, and may extend the deadline.
   Status await_disk(const Time& until, const std::function<void(store::DiskTier::Then)>& begin,
                     const std::function<void()>& meanwhile = {}) TIFFIN_REQUIRES(store_mutex);
   // Waits until no crash can lose these objects.

@@ -1,4 +1,4 @@
-// The decoders of frames, of the handshake, of the disk's files and of tensors' headers.
+// Fuzzes the decoders of frames, the handshake, disk records and tensor headers.
 #include <sys/socket.h>
 
 #include <cstring>
@@ -35,7 +35,7 @@ std::span<const std::byte> as_bytes(std::string_view text) {
   return std::as_bytes(std::span(text));
 }
 
-// Each is a kind's number, and then a body.
+// Each seed is the index of a message type, followed by a body.
 Seeds message_seeds() {
   Seeds seeds;
   const Seeds random = noise();
@@ -49,7 +49,7 @@ Seeds message_seeds() {
   return seeds;
 }
 
-// Empty if it does not decode.
+// Decodes the body and encodes it again. Returns nothing if it does not decode.
 std::optional<std::string> recode(std::size_t kind, std::string_view body) {
   std::optional<std::string> recoded;
   visit_any_kind(kind, [&]<class Message>(const Message&) {
@@ -65,7 +65,7 @@ void run_message(std::string_view input) {
   if (!body) return;
   check(recode(kind, *body) == body, "a message survives a round trip");
   check(recode(kind, *body + "more") == body, "later fields are ignored");
-  // Only a flag may change, from any other true value to 1.
+  // Only a bool may change, from any nonzero value to 1.
   const auto [ours, theirs] = std::ranges::mismatch(
       *body, choices.rest(), [](char out, char in) { return out == in || (out == 1 && in != 0); });
   check(ours == body->end() || theirs == choices.rest().end(), "the fields are those sent");
@@ -88,7 +88,7 @@ Seeds stream_seeds() {
   return {'\x06' + frames, '\xff' + frames + std::string(kHeadBytes, '\xff') + frames};
 }
 
-// However the bytes are cut up on their way, the frames are those that were sent.
+// However the bytes are split in transit, the received frames are those that were sent.
 void run_stream(std::string_view input) {
   Choices choices(input);
   const std::size_t step = 1 + choices.byte() + (input.size() / 32);
@@ -124,7 +124,7 @@ Seeds handshake_seeds() {
           '\2' + wire::frame_of(0, wire::Refusal{Code::kUnavailable, "no"})};
 }
 
-// The input is all that the other end says, to a node or to a caller.
+// The input is everything that the peer sends, either to a node or to a client.
 void run_handshake(std::string_view input) {
   Choices choices(input);
   const unsigned part = choices.byte();
@@ -184,7 +184,7 @@ void run_record(std::string_view input) {
   if (!record) return;
   const disk::RecordHead& head = record->head();
   const std::string again = disk::encode(head, record->pieces(), record->key(), record->parent());
-  // All but the padding.
+  // Compares everything except the padding.
   const std::size_t used = again.find_last_not_of('\0') + 1;
   check(again.size() == record->stored_bytes() && given.starts_with(again.substr(0, used)),
         "a record survives a round trip");

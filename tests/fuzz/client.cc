@@ -1,4 +1,4 @@
-// A real client, whose node on the network gives any answers that decode.
+// Fuzzes a real client with a fake node on loopback that sends arbitrary well-formed replies.
 #include <poll.h>
 
 #include "messages.h"
@@ -33,7 +33,7 @@ class Impostor {
   }
 
  private:
-  // Most answers have as many items as were asked for, since the client reads no others.
+  // Most replies have as many items as were requested, because the client rejects all others.
   template <class Reply>
   Reply make() {
     return choose([&](Choices& choices) {
@@ -48,7 +48,7 @@ class Impostor {
       if constexpr (requires { reply.items; }) fit(reply.items);
       if constexpr (requires { reply.outcomes; }) fit(reply.outcomes);
       if constexpr (std::is_same_v<Reply, wire::Events>) {
-        // Each item is a message of its own, which other bytes seldom are.
+        // Each item is an encoded message of its own, which random bytes seldom are.
         for (std::string& item : reply.items) {
           if (choices.one_in(8)) continue;
           wire::EventRecord event;
@@ -59,7 +59,7 @@ class Impostor {
       }
       if constexpr (std::is_same_v<Reply, wire::Whereabouts>) {
         fit(reply.copies);
-        // The client dials these, so the input must never choose them.
+        // The client connects to these addresses, so the input must never choose them.
         reply.nodes.assign(1 + reply.nodes.size(), address_);
         for (auto& item : reply.items) {
           if (!choices.one_in(8)) item.holders = {0};
@@ -169,8 +169,8 @@ std::vector<Target> client_targets() { return {{"client", run_client, noise, 100
 
 }  // namespace tiffin::fuzz
 
-// A size in an answer may be more than there is. The client must get no memory then, as it would
-// without the sanitizer.
+// A size in a reply may exceed the available memory. The client's allocation must then fail, as it
+// would without the sanitizer.
 // NOLINTNEXTLINE(readability-identifier-naming,bugprone-reserved-identifier)
 extern "C" [[gnu::visibility("default")]] const char* __asan_default_options() {
   return "allocator_may_return_null=1:max_allocation_size_mb=256";

@@ -7,7 +7,7 @@ namespace {
 
 constexpr unsigned kCounterBits = 17;
 
-// Threads race for these, and a count that is lost does no harm. libFuzzer finds the section.
+// Threads race on these counters, but a lost count does no harm. libFuzzer finds the section.
 [[gnu::section("__libfuzzer_extra_counters"),
   gnu::used]] alignas(64) std::uint8_t counters[1U << kCounterBits];
 bool is_counting = false;
@@ -19,7 +19,7 @@ void start_counting() { is_counting = true; }
 // NOLINTNEXTLINE(readability-identifier-naming,bugprone-reserved-identifier)
 extern "C" void __wrap___sanitizer_cov_trace_pc() {
   if (!is_counting) return;
-  // An offset, so that it is the same wherever the program is loaded.
+  // An offset is the same wherever the program is loaded.
   const auto place = reinterpret_cast<std::uintptr_t>(__builtin_return_address(0)) -
                      reinterpret_cast<std::uintptr_t>(&counters);
   std::uint8_t& counter = counters[(place * 0x9e3779b97f4a7c15) >> (64 - kCounterBits)];

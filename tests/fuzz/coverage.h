@@ -1,12 +1,12 @@
-// Tells libFuzzer which code has run.
+// Reports the coverage of GCC-compiled code to libFuzzer.
 //
-// libFuzzer reads Clang's counters, and refuses the call that GCC puts into each basic block. The
-// linker sends that call here, and it raises one of libFuzzer's "extra counters".
+// libFuzzer reads Clang's counters, and rejects the call that GCC puts into each basic block. The
+// linker redirects that call here, where it increments one of libFuzzer's "extra counters".
 #pragma once
 
 namespace tiffin::fuzz {
 
-// Until then a block costs only the call. Call it before any thread starts.
+// Before this call, a basic block costs only its call. Call it before any thread starts.
 void start_counting();
 
 }  // namespace tiffin::fuzz

@@ -1,4 +1,4 @@
-// What the targets share. docs/testing.md says what each checks.
+// Declares the fuzz targets and their shared helpers. docs/testing.md describes what each checks.
 #pragma once
 
 #include <algorithm>
@@ -19,8 +19,8 @@ struct Target {
   std::string_view name;
   void (*run)(std::string_view input);
   Seeds (*seeds)();
-  unsigned short_runs;  // Inputs in the short run: a second or two of them.
-  // Makes another input that is well formed, or gives an empty one. libFuzzer changes bytes too.
+  unsigned short_runs;  // The number of inputs in the short run, which takes a second or two.
+  // Returns another well-formed input, or an empty one. libFuzzer also mutates bytes itself.
   std::string (*mutate)(std::string_view input, unsigned seed) = nullptr;
 };
 
@@ -31,15 +31,15 @@ std::vector<Target> client_targets();
 std::vector<Target> served_targets();
 std::vector<Target> settings_targets();
 
-// Ends the process, so that libFuzzer keeps the input.
+// Aborts if `holds` is false, so that libFuzzer saves the input.
 void check(bool holds, std::string_view claim,
            std::source_location where = std::source_location::current());
 
-// Seeds for targets that can make something of any bytes.
+// Returns random seeds, for targets that accept any bytes.
 Seeds noise();
 
-// For a JSON input: gives a value an extreme in its place, drops a member, or takes one over from
-// a seed.
+// Mutates a JSON input: replaces a value with an extreme one, drops a member, or copies a member
+// from a seed.
 std::string mutate_json(std::string_view input, unsigned seed, const Seeds& donors);
 
 template <Seeds (*SeedsOf)()>
@@ -48,12 +48,12 @@ std::string mutate_like(std::string_view input, unsigned seed) {
   return mutate_json(input, seed, donors);
 }
 
-// Turns the first `[[[]]]` into a list so deep that code which recurses runs out of stack.
+// Replaces the first `[[[]]]` with a list so deeply nested that recursive code overflows its stack.
 std::string deepened(std::string_view input);
 
 bool is_utf8(std::string_view text);
 
-// An error goes to terminals and logs.
+// Checks that an error message is one printable line, since it goes to terminals and logs.
 void check_message(std::string_view message);
 
 template <class Outcome>
@@ -62,7 +62,7 @@ bool accepted(const Outcome& outcome) {
   return outcome.ok();
 }
 
-// Reads an input as a series of choices. Beyond its end they are all 0.
+// Reads an input as a series of choices. Past its end, every choice is 0.
 class Choices {
  public:
   explicit Choices(std::string_view input) : rest_(input) {}
@@ -79,7 +79,8 @@ class Choices {
   unsigned below(std::size_t bound) { return static_cast<unsigned>(byte() % bound); }
   bool one_in(unsigned count) { return below(count) == count - 1; }
 
-  // Mostly small, so that ids meet; or the size of a value; or next to a power of two.
+  // Returns mostly small numbers, so that ids collide; sometimes a plausible value size, or a
+  // number next to a power of two.
   std::uint64_t number() {
     const std::uint64_t choice = byte();
     if (choice < 128) return choice % 8;

@@ -1,4 +1,4 @@
-// What the targets that read JSON share.
+// Helpers for the fuzz targets that read JSON.
 #include <nlohmann/json.hpp>
 #include <random>
 
@@ -53,7 +53,7 @@ std::string deepened(std::string_view input) {
   return text;
 }
 
-// The JSON library's check is independent of ours.
+// This uses the JSON library's check, which is independent of Tiffin's.
 bool is_utf8(std::string_view text) {
   const Json value(text);
   return value.dump(-1, ' ', false, Json::error_handler_t::replace) ==

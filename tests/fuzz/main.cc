@@ -1,4 +1,4 @@
-// One program for all targets. tests/fuzz/run drives it.
+// The entry point of the one program that contains all fuzz targets. tests/fuzz/run drives it.
 #include <fmt/format.h>
 
 #include <cstdlib>
@@ -95,10 +95,11 @@ int main(int count, char** words) {
   }
   const auto found = std::ranges::find(targets, name, &Target::name);
   if (found == targets.end()) {
-    fmt::print(stderr,
-               "'{}' is no target. Give --list, TARGET --seeds FOLDER, or TARGET and libFuzzer's "
-               "arguments\n",
-               tiffin::printable(name));
+    fmt::print(
+        stderr,
+        "'{}' is not a target. Give --list, TARGET --seeds FOLDER, or TARGET and libFuzzer's "
+        "arguments\n",
+        tiffin::printable(name));
     return 2;
   }
   chosen = *found;

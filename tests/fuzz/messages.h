@@ -1,4 +1,4 @@
-// All messages, and a way to make any of them from an input.
+// Lists all message types, and generates any of them from a fuzzer input.
 #pragma once
 
 #include <array>
@@ -13,13 +13,13 @@ template <class... Messages>
 struct Kinds {
   static constexpr std::size_t kCount = sizeof...(Messages);
 
-  // Gives `visit` a blank message of one kind.
+  // Calls `visit` with an empty message of the type that has this index.
   template <class Visit>
   static void visit(std::size_t number, Visit visit) {
     static_cast<void>(((number-- == 0 ? (visit(Messages{}), true) : false) || ...));
   }
 
-  // Checks that the frame is well formed. False if it is of none of these kinds.
+  // Returns whether the frame is a well-formed message of one of these types.
   static bool recognise(wire::Type type, std::string_view body) {
     return ((Messages::kType == type && wire::decode<Messages>(body).has_value()) || ...);
   }
@@ -50,7 +50,7 @@ using Greetings = Kinds<wire::Hello, net::Knock, net::Challenge, net::Proof, net
 
 inline constexpr std::array<std::string_view, 6> kKeys{"a", "b", "c", "d", "e", "f"};
 
-// Visits a message's fields, as the decoder does. Texts may point into the input.
+// Fills a message's fields in the decoder's order. String views may point into the input.
 class Filler {
  public:
   explicit Filler(Choices& choices) : choices_(choices) {}

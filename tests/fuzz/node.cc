@@ -1,4 +1,5 @@
-// What lies behind the decoders: a real node, started for each input, acts on what they accept.
+// Fuzzes the code behind the decoders: a real node, started for each input, acts on well-formed
+// requests and disk records.
 #include <poll.h>
 
 #include <fstream>
@@ -28,7 +29,7 @@ DiskOptions small_disk(const test::TemporaryFolder& folder) {
   return {.folder = folder.path(), .size_bytes = kMiB};
 }
 
-// Makes a request pass the first checks, which few would by chance.
+// Adjusts a request to pass the first validation, which few random ones would.
 template <class Request>
 void make_plausible(Request& request) {
   if constexpr (requires { request.scope; }) request.scope.space = {};
@@ -65,7 +66,7 @@ class Session {
   }
 
   void step(Choices& choices) {
-    // Most requests need objects, and so more of these two.
+    // Most requests need stored objects, so Reserve and Commit are chosen more often.
     const unsigned kind = choices.below(ClientRequests::kCount + 12);
     ClientRequests::visit(kind < ClientRequests::kCount ? kind : kind % 2, [&](auto request) {
       const std::uint64_t id = choices.below(16);
@@ -85,7 +86,7 @@ class Session {
     if (choices.one_in(8)) catch_up();
   }
 
-  // Reads answers until the node has seen all that was sent.
+  // Reads replies until the node has processed every request that was sent.
   void catch_up() {
     constexpr std::uint64_t kLastId = 100;
     stream_.queue(kLastId, wire::GetStats{});
@@ -182,7 +183,7 @@ void ask_as_peer(Choices& choices, net::Links& links, const roster::Snapshot& ro
   });
 }
 
-// A member trusts its peers, so they can make it keep what it should not. It must still answer.
+// A member trusts its peers, so they can make it store wrong data. It must still respond.
 void run_member(std::string_view input) {
   static const test::Etcd etcd;
   static unsigned clusters = 0;
@@ -205,7 +206,7 @@ void run_member(std::string_view input) {
   check_that_all_ends(rig, {"waiting_calls", "reserved_bytes"});
 }
 
-// Records whose checksums are right, but which may clash, repeat or lie beyond the disk's size.
+// A drive whose records have valid checksums, but may overlap, repeat or lie beyond its size.
 class Drive {
  public:
   explicit Drive(Choices& choices) {

@@ -1,5 +1,5 @@
-// The decoders behind HTTP: of callers' requests, and of what the engine and etcd answer. Each
-// server here is this process's own, on loopback.
+// Fuzzes the decoders of HTTP requests, and of the responses of the inference engine and etcd.
+// Every server here belongs to this process and listens on loopback.
 #include <openssl/evp.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -51,7 +51,7 @@ http::Outcome<http::Response> upload_and_list(const http::Request& request) {
   return http::json_response({{"title", upload.title}});
 }
 
-// The input is all that a caller sends.
+// The input is everything that an HTTP client sends.
 void run_http(std::string_view input) {
   static const auto server =
       serve({{"POST", "/documents", upload_and_list}, {"GET", "/documents/{id}", upload_and_list}});
@@ -68,7 +68,7 @@ void run_http(std::string_view input) {
   check(answers.find(R"({"error":{"code":500)") == std::string::npos, "no exception is thrown");
 }
 
-// Answers every request with what it was last given.
+// An HTTP server that answers every request with the response that was last set.
 class Parrot {
  public:
   Parrot() {
@@ -136,7 +136,7 @@ Seeds etcd_seeds() {
               "void_all": false, "void_spaces": ["YQ=="]})"};
 }
 
-// The input is etcd's whole answer, and then the value of a member's key and of a note's.
+// The input is used as etcd's whole response, then as a member's value and as a node record.
 void run_etcd(std::string_view input) {
   static Parrot parrot;
   static const auto roster = must(roster::make_etcd_roster({{parrot.url()}}, "c"));
@@ -161,7 +161,7 @@ Seeds stored_seeds() {
 }
 
 // The service keeps its documents in the store, and the connector its reports. Any client can
-// write there.
+// overwrite both.
 void run_stored(std::string_view input) {
   static const test::Rig rig;
   if (input.empty()) return;

@@ -1,4 +1,4 @@
-// The decoders of an operator's files: the config and the token.
+// Fuzzes the parsers of the config file and the token file.
 #include "apps/cli/settings.h"
 
 #include <sys/mman.h>
@@ -33,7 +33,7 @@ Seeds config_seeds() {
           "quota = {a = 1.5e9}\nmemory = 4096 # bytes\nsocket = \"\"\"\\u00e9\"\"\"\n"};
 }
 
-// The flags are one of each type that `serve` has, and nothing acts on their values.
+// There is one flag of each type that `serve` has. Nothing acts on their values.
 void run_config(std::string_view input) {
   const MemoryFile file(input);
   std::string text;

@@ -1,4 +1,4 @@
-// The decoders of what people write: flags' values, model configs, traces and the service's bodies.
+// Fuzzes the parsers of flag values, model configs, traces and the service's request bodies.
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
@@ -93,7 +93,7 @@ Seeds model_seeds() {
   };
 }
 
-// In real numbers, which do not wrap round.
+// This computes in floating point, which does not wrap around.
 void check_state(const kv::StateShape& state, const std::vector<kv::Group>& groups,
                  std::uint32_t layer) {
   const auto real = [](std::uint64_t number) { return static_cast<double>(number); };
@@ -101,7 +101,7 @@ void check_state(const kv::StateShape& state, const std::vector<kv::Group>& grou
     if (group.name != "conv" || std::ranges::count(group.layers, layer) == 0) continue;
     check(real(group.page_shape[0]) == (real(state.heads) * real(state.head_channels)) +
                                            (real(state.groups) * real(state.group_channels)),
-          "a page has room for all channels");
+          "a page has space for all channels");
   }
 }
 
@@ -141,7 +141,8 @@ void check_replays(const trace::Trace& trace) {
     common = std::gcd(common, trace.weight_of(block));
   const std::uint64_t capacity = std::min(trace.working_set() / 2, kMaxGranules * common);
   const std::uint64_t ceiling = trace::replay_with_foresight(trace, trace.working_set());
-  check(trace::replay_with_foresight(trace, capacity) <= ceiling, "less room gives no more hits");
+  check(trace::replay_with_foresight(trace, capacity) <= ceiling,
+        "less capacity gives no more hits");
   for (const auto make_policy : {eviction::make_lru_policy, eviction::make_adaptive_policy}) {
     const Result<std::uint64_t> hits = trace::replay(trace, capacity, make_policy);
     check(hits.ok() && *hits <= ceiling, "no policy beats a cache that keeps all");
@@ -150,9 +151,9 @@ void check_replays(const trace::Trace& trace) {
 
 void run_trace(std::string_view input) {
   const std::string text = deepened(input);
-  if (const Result<trace::Request> request = trace::parse_request(text); accepted(request)) {
-    const Result<trace::Request> again = trace::parse_request(trace::format_request(*request, 0));
-    check(again.ok() && *again == *request, "a request survives a round trip");
+  if (const auto record = trace::parse_record(text); accepted(record)) {
+    const auto again = trace::parse_record(trace::format_request(record->request, 0));
+    check(again.ok() && again->request == record->request, "a request survives a round trip");
   }
   std::istringstream lines(text);
   const auto trace = trace::Trace::read(lines, {.in_bytes = input.size() % 2 == 0});

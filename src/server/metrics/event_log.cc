@@ -9,7 +9,7 @@ namespace {
 using store::Slot;
 using store::Tier;
 
-// These keep a read to about a millisecond of the node's loop.
+// These limits keep a read to about a millisecond of the event loop's time.
 constexpr std::size_t kMaxPageEvents = 2048;
 constexpr std::size_t kMaxPageBytes = 256 * kKiB;
 constexpr std::uint32_t kSlotsPerPage = 16384;
@@ -61,7 +61,7 @@ wire::Events EventLog::read(const EventCursor& cursor, bool resync) {
   return {{next}, std::move(page.items)};
 }
 
-// Gives a place that the ring has, and tells the subscriber if that is not its own.
+// Returns a cursor that lies within the ring. Adds a gap event if that is not the given cursor.
 EventCursor EventLog::resume(const EventCursor& cursor, bool resync, Page& page) {
   const EventCursor present{epoch_, last_sequence_, resync ? kFirstSlot : 0};
   if (cursor.epoch == 0) return present;
@@ -78,7 +78,7 @@ EventCursor EventLog::resume(const EventCursor& cursor, bool resync, Page& page)
   return next;
 }
 
-// Returns the slot to go on with, or 0 at the end.
+// Returns the slot to continue from, or 0 at the end.
 std::uint32_t EventLog::list(Slot first, Page& page) const {
   Slot slot = first;
   for (; slot <= objects_.highest_slot(); ++slot) {

@@ -1,9 +1,9 @@
-// The latest changes to the tiers, numbered, for subscribers that each keep their own place.
+// A bounded log of the latest changes to the tiers. Each subscriber keeps its own cursor in it.
 //
-// - Until the first subscriber comes, changes are only counted.
-// - A part of a listing is given only to a subscriber that has read every change. An object keeps
-//   its slot, so whatever stays is listed, and all else is among the changes. Applying the events
-//   in order thus gives the store's exact contents, with no snapshot and no pause.
+// - Until the first subscriber arrives, changes are only counted.
+// - A page of a listing goes only to a subscriber that has read every change. An object keeps its
+//   slot, so each object that stays is listed and every other appears among the changes. Applying
+//   the events in order thus gives the store's exact contents, with no snapshot and no pause.
 #pragma once
 
 #include <deque>
@@ -20,7 +20,7 @@ class EventLog : public store::Watcher {
 
   explicit EventLog(const store::ObjectTable& objects);
 
-  // A bounded batch of what follows `cursor`, which may be any value.
+  // Returns a bounded batch of the events after `cursor`, which may have any value.
   wire::Events read(const EventCursor& cursor, bool resync);
   std::uint64_t last_sequence() const { return last_sequence_; }
 
@@ -42,7 +42,7 @@ class EventLog : public store::Watcher {
   std::uint64_t epoch_;
   std::uint64_t last_sequence_ = 0;
   bool has_subscribers_ = false;
-  std::deque<std::string> ring_;  // Encoded. The last has `last_sequence_`.
+  std::deque<std::string> ring_;  // Encoded events. The last one has `last_sequence_`.
   std::uint64_t ring_bytes_ = 0;
   std::uint64_t gaps_ = 0;
   std::string scratch_;

@@ -24,7 +24,8 @@ void Exposition::part(std::string_view suffix, Labels labels, std::string_view v
   char separator = '{';
   for (const auto& [name, text] : labels) {
     text_.append(1, std::exchange(separator, ',')).append(name).append("=\"");
-    // printable() leaves valid UTF-8 with no line break, and keeps different texts different.
+    // printable() returns valid UTF-8 without line breaks, and maps distinct texts to distinct
+    // ones.
     for (const char letter : printable(text)) {
       if (letter == '\\' || letter == '"') text_ += '\\';
       text_ += letter;

@@ -1,4 +1,4 @@
-// Prometheus's text format.
+// Writes metrics in the Prometheus text exposition format.
 #pragma once
 
 #include <cstdint>
@@ -11,16 +11,17 @@ namespace tiffin::monitor {
 
 class Exposition {
  public:
-  // Names and values. A value may be any bytes.
+  // Pairs of a name and a value. A value may be any bytes.
   using Labels = std::initializer_list<std::pair<std::string_view, std::string_view>>;
 
-  // Starts a metric, whose samples follow. Its name gains "tiffin_", and a counter's "_total".
+  // Each starts a metric, whose samples follow. The name gets the prefix "tiffin_", and a counter's
+  // also gets the suffix "_total".
   void counter(std::string_view name, std::string_view help);
   void gauge(std::string_view name, std::string_view help);
   void histogram(std::string_view name, std::string_view help);
 
   void sample(Labels labels, std::uint64_t value) { part("", labels, std::to_string(value)); }
-  // Of a histogram.
+  // Writes a sample under the metric's name plus `suffix`, as a histogram needs.
   void part(std::string_view suffix, Labels labels, std::string_view value);
 
   std::string take() { return std::move(text_); }

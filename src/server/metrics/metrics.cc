@@ -15,36 +15,36 @@ struct Plain {
   std::string_view help;
 };
 
-// Stats that are metrics under their own names. The others are sums of labelled ones.
+// The stats that are exported under their own names. The other stats are sums of labelled metrics.
 constexpr Plain kGauges[] = {
     {"objects", "Objects that are stored, in either tier."},
     {"max_objects", "Entries that the index can have."},
     {"namespaces", "Namespaces that have objects."},
     {"memory_capacity_bytes", "The size of the arena."},
-    {"memory_used_bytes", "What is taken of the arena."},
-    {"memory_prefaulted_bytes", "The part of the arena that is ready."},
+    {"memory_used_bytes", "Bytes of the arena that are in use."},
+    {"memory_prefaulted_bytes", "Bytes of the arena that have been pre-faulted."},
     {"memory_huge_page_bytes", "The part of the arena that is on huge pages."},
     {"memory_segments", "Parts of the arena, each on one NUMA node."},
-    {"numa_misplaced_bytes", "Memory that the kernel took from another NUMA node than was asked."},
+    {"numa_misplaced_bytes", "Memory that is on another NUMA node than was requested."},
     {"reserved_bytes", "Memory of puts and disk reads that are under way."},
     {"retired_bytes", "Memory of removed values that are still being read."},
     {"disk_capacity_bytes", "The size of the disk tier."},
-    {"disk_used_bytes", "What is taken of the disk tier."},
+    {"disk_used_bytes", "Bytes of the disk tier that are in use."},
     {"disk_objects", "Objects on disk."},
-    {"disk_backlog_bytes", "What waits to be written."},
+    {"disk_backlog_bytes", "Bytes that are waiting to be written to disk."},
     {"hard_pinned_objects", "Objects that are never evicted."},
     {"hidden_objects", "Hard pins that the cluster could not confirm; see `tiffin hidden`."},
     {"soft_pinned_objects", "Objects that are evicted last."},
     {"leases", "Leases that are open."},
-    {"leased_keys", "Keys under those leases."},
+    {"leased_keys", "Keys that open leases cover."},
     {"clients", "Connections of clients."},
-    {"waiting_calls", "Calls that wait for a key, for room or for the disk."},
+    {"waiting_calls", "Calls that wait for a key, for free memory or for the disk."},
     {"waiting_subscribers", "Calls that wait for events."},
     {"event_ring_bytes", "Memory of the events that are kept for subscribers."},
     {"uptime_seconds", "Time since the node started."},
     {"cluster_nodes", "Members of the cluster, as this node sees it."},
-    {"cluster_away_nodes", "Members with disks that are away."},
-    {"cluster_records", "Records of where keys live that this node keeps."},
+    {"cluster_away_nodes", "Members with disks that are offline."},
+    {"cluster_records", "Location records in this node's directory."},
 };
 
 constexpr Plain kCounters[] = {
@@ -52,27 +52,27 @@ constexpr Plain kCounters[] = {
     {"put_bytes", "Bytes stored."},
     {"removes", "Keys removed by clients."},
     {"promotions", "Objects read from disk into memory."},
-    {"demotions", "Objects pushed out of memory that stayed on disk."},
+    {"demotions", "Objects evicted from memory that stayed on disk."},
     {"compacted_bytes", "Bytes moved to join the gaps in the arena."},
     {"numa_local_bytes", "Bytes of values placed on the NUMA node that their client preferred."},
-    {"numa_remote_bytes", "Bytes of values placed on another NUMA node than that."},
+    {"numa_remote_bytes", "Bytes of values placed on another NUMA node than the preferred one."},
     {"quota_evictions", "Objects evicted to keep a namespace within its quota."},
-    {"quota_refusals", "Times that a put found its quota taken by what cannot be evicted."},
+    {"quota_refusals", "Times that a put found its quota filled by unevictable objects."},
     {"disk_operations", "Reads, writes and syncs of the drives."},
     {"disk_read_bytes", "Bytes read from the drives."},
     {"disk_written_bytes", "Bytes written to the drives."},
-    {"disk_skipped_writes", "Writes that were given up."},
-    {"disk_errors", "Failed I/O, and damaged values and records."},
+    {"disk_skipped_writes", "Disk writes that were abandoned."},
+    {"disk_errors", "Failed I/O, and corrupt values and records."},
     {"sent_bytes", "Bytes of values sent over the network."},
-    {"ucx_links", "Links that were opened with UCX."},
-    {"ucx_fallbacks", "Links that use TCP although this node has --transport ucx."},
-    {"spilled_objects", "Objects moved to other nodes to make room."},
-    {"spilled_bytes", "Bytes moved to other nodes to make room."},
-    {"repaired_objects", "Values whose copies this node has restored."},
+    {"ucx_links", "Connections that were opened with UCX."},
+    {"ucx_fallbacks", "Connections that use TCP although this node has --transport ucx."},
+    {"spilled_objects", "Objects moved to other nodes to free space."},
+    {"spilled_bytes", "Bytes moved to other nodes to free space."},
+    {"repaired_objects", "Values whose missing replicas this node has restored."},
     {"borrowed_blocks", "Hot blocks copied in from other nodes."},
     {"peer_errors", "Requests that another node did not answer."},
     {"events", "Changes to the tiers, which is the latest sequence number."},
-    {"event_gaps", "Times that a subscriber was told of lost events."},
+    {"event_gaps", "Gap events sent to subscribers that missed events."},
     {"trace_requests", "Requests written to the trace."},
     {"trace_dropped_requests", "Requests left out of the trace."},
 };
@@ -85,7 +85,7 @@ struct Unit {
 constexpr Unit kUnits[] = {
     {"keys", &Amount::keys}, {"bytes", &Amount::bytes}, {"tokens", &Amount::tokens}};
 
-// A lone node lacks the cluster's stats. They are given as 0, so that one dashboard fits all.
+// A standalone node has no cluster stats. They are exported as 0, so that one dashboard fits all.
 void write_stats(Exposition& out, const Stats& stats) {
   out.gauge("info", "Always 1. The labels describe the node.");
   out.sample({{"version", stat_of<std::string>(stats, "version")},
@@ -113,7 +113,7 @@ void write_stats(Exposition& out, const Stats& stats) {
 void write_reads(Exposition& out, const index::ReadCounts& reads, const Unit& unit) {
   constexpr std::size_t kTiers = place_of(index::Fate::kRemote) + 1;
   out.counter(fmt::format("requested_{}", unit.name),
-              "Asked of a tier: all for memory, and for each later one what had not been found.");
+              "Requested from a tier: everything that the earlier tiers did not have.");
   for (std::size_t tier = 0; tier < kTiers; ++tier) {
     Amount asked;
     for (std::size_t fate = tier; fate < index::kFates; ++fate) asked += reads.by_fate[fate];
@@ -140,9 +140,9 @@ void write_durations(Exposition& out, std::string_view operation, const CallCoun
   out.part("_count", {{"operation", operation}}, std::to_string(so_far));
 }
 
-// Series that are still 0 are given too, or rate() would not see the first failure.
+// Series that are still 0 are exported too, because rate() would otherwise miss the first failure.
 void write_calls(Exposition& out, const index::Counts& counts) {
-  out.counter("calls", "Calls of clients that have ended. A miss is ok.");
+  out.counter("calls", "Client calls that have finished. A miss has the status ok.");
   for (std::size_t at = 0; at < index::kOperations; ++at) {
     const CallCounts& calls = counts.calls[at];
     out.sample({{"operation", kOperationNames[at]}, {"status", "ok"}}, calls.succeeded());
@@ -152,7 +152,7 @@ void write_calls(Exposition& out, const index::Counts& counts) {
     }
   }
   out.histogram("call_duration_seconds",
-                "How long calls that were ok took in the client. Brief reads are sampled.");
+                "Duration of successful calls in the client. Fast reads are sampled.");
   for (std::size_t at = 0; at < index::kOperations; ++at)
     write_durations(out, kOperationNames[at], counts.calls[at]);
 }
@@ -182,13 +182,13 @@ void write_traffic(Exposition& out, const Traffic& traffic) {
   entrances(&Amount::keys);
   out.counter("arrival_bytes", "Bytes that entered a tier.");
   entrances(&Amount::bytes);
-  out.counter("evictions", "Copies pushed out of a tier to make room. The other may have one.");
+  out.counter("evictions", "Copies evicted from a tier. The other tier may still have one.");
   exits(true, &Amount::keys);
-  out.counter("eviction_bytes", "Bytes pushed out of a tier to make room.");
+  out.counter("eviction_bytes", "Bytes evicted from a tier.");
   exits(true, &Amount::bytes);
-  out.counter("removals", "Copies that left a tier for another reason than room.");
+  out.counter("removals", "Copies that left a tier other than by eviction.");
   exits(false, &Amount::keys);
-  out.counter("removal_bytes", "Bytes that left a tier for another reason than room.");
+  out.counter("removal_bytes", "Bytes that left a tier other than by eviction.");
   exits(false, &Amount::bytes);
 }
 
@@ -217,7 +217,7 @@ void write_segments(Exposition& out, std::span<const store::SegmentUsage> segmen
   };
   out.gauge("segment_capacity_bytes", "The size of the arena's segment on a NUMA node.");
   samples(&store::SegmentUsage::capacity_bytes);
-  out.gauge("segment_used_bytes", "What is taken of that segment.");
+  out.gauge("segment_used_bytes", "Bytes in use of the arena's segment on a NUMA node.");
   samples(&store::SegmentUsage::used_bytes);
 }
 

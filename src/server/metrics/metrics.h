@@ -1,4 +1,4 @@
-// What a node tells Prometheus. docs/monitoring.md lists it.
+// Renders a node's Prometheus metrics. docs/monitoring.md lists them.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-// All that watches a node's store. The store's lock guards it.
+// Bundles the watchers that collect a store's metrics and events. The store's lock guards them.
 #pragma once
 
 #include "server/metrics/event_log.h"
@@ -7,7 +7,7 @@
 
 namespace tiffin::monitor {
 
-// It watches `store` for the rest of that one's life, so it must outlive it.
+// It never stops watching `store`, so it must outlive the store.
 struct Monitor {
   explicit Monitor(store::Store& store) : traffic(store.objects()), events(store.objects()) {
     store.watch(traffic);

@@ -1,4 +1,4 @@
-// The words for the store's enums, in metrics and events. Each list is in its enum's order.
+// The names of the store's enumerators in metrics and events. Each list is in its enum's order.
 #pragma once
 
 #include <array>

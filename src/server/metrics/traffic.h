@@ -1,4 +1,4 @@
-// Counts what enters and leaves each tier, by reason.
+// Counts the objects and bytes that enter and leave each tier, by reason.
 #pragma once
 
 #include "server/metrics/names.h"

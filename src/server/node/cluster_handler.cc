@@ -34,9 +34,9 @@ template <class Request, class Work>
 Status ClusterHandler::offload(RequestId request, std::uint32_t budget_ms, std::string_view body,
                                Work work) {
   return pool_.spawn(
-      [this, request, work, kept = std::string(body), budget = budget_for(request, budget_ms)] {
+      [this, request, work, encoded = std::string(body), budget = budget_for(request, budget_ms)] {
         answer_now<typename Request::Reply>(
-            request, work(wire::decode<Request>(kept).value_or(Request{}), *budget));
+            request, work(wire::decode<Request>(encoded).value_or(Request{}), *budget));
       });
 }
 
@@ -74,7 +74,8 @@ Status ClusterHandler::serve(RequestId request, const wire::Find& find, std::str
       });
 }
 
-// A read under a lease does not wait for the lease to end, and the removal may come straight after.
+// A read under a lease returns before the lease's release reaches the replica nodes, and the client
+// may remove the key straight afterwards.
 Status ClusterHandler::serve(RequestId request, const wire::Remove& remove, std::string_view body) {
   return offload<wire::Remove>(request, remove.budget_ms, body,
                                [this](const wire::Remove& kept, Budget& budget) {
@@ -99,7 +100,7 @@ Status ClusterHandler::serve(RequestId request, const wire::Lease& lease, std::s
                               });
 }
 
-// Only the end of a whole lease is waited for.
+// The response waits for the replica nodes only when the whole lease ends.
 Status ClusterHandler::serve(RequestId request, const wire::EndLease& end,
                              std::string_view /*body*/) {
   if (!pool_.leasing().end(end.lease, end.keys) || !end.keys.keys.empty()) {

@@ -1,5 +1,5 @@
-// Carries out the requests that involve other nodes. Each waits for them on a thread of its own,
-// so the node's thread never does.
+// Serves the requests of a cluster member that involve other nodes. Each runs on a worker thread,
+// so the event loop never waits for another node.
 #pragma once
 
 #include <map>
@@ -50,7 +50,8 @@ class ClusterHandler final : public RequestHandler {
 
  private:
   std::shared_ptr<cluster::Budget> budget_for(RequestId request, std::uint32_t budget_ms);
-  // `work` takes the request and its budget, and gives the reply.
+  // Runs `work` on a worker thread. It receives the decoded request and its time budget, and
+  // returns the reply.
   template <class Request, class Work>
   Status offload(RequestId request, std::uint32_t budget_ms, std::string_view body, Work work);
   template <class Reply>
@@ -60,7 +61,8 @@ class ClusterHandler final : public RequestHandler {
   const cluster::Site& site_;
   Writes& writes_;
   Mailbox& mailbox_;
-  // By reservation. One that is given up must not be stored after its client's next put.
+  // The commits in progress, by reservation. A cancelled commit must not be stored after its
+  // client's next put.
   std::map<RequestId, std::shared_ptr<cluster::Budget>> commits_ TIFFIN_GUARDED_BY(store_mutex);
 };
 

@@ -1,4 +1,4 @@
-// The counts of clients on the network, which share no table with the node.
+// Collects the statistics of clients on the network, which share no ReaderTable with the node.
 #pragma once
 
 #include "protocol/wire/messages.h"
@@ -6,7 +6,7 @@
 
 namespace tiffin::node {
 
-// What a local client would see of each key in the index.
+// Returns, for each key, the LookupResult that a local client would get from the index.
 std::vector<std::uint8_t> fates_of(const store::ObjectTable& objects, const wire::Keys& keys);
 
 void take_counts(store::Store& store, const wire::Count& count);

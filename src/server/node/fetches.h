@@ -1,8 +1,8 @@
-// Clients that wait for objects on disk.
+// Serves local clients that are waiting for objects to be read from the disk.
 //
-// A client holds the entries that it asks for, so each stays in memory from its arrival until the
-// client has copied it. The answer comes as soon as any has arrived: the client then frees that
-// memory, which lets a batch of any size stream through.
+// A client holds references to the objects that it requests, so each stays in memory from its
+// arrival until the client has copied it. The node responds as soon as any has arrived. The client
+// then releases that memory, which lets a batch of any size stream through.
 #pragma once
 
 #include <list>
@@ -22,7 +22,7 @@ class Fetches {
   Status add(RequestId request, const wire::Fetch& fetch);
   void cancel(RequestId request);
   void end_session(SessionId session);
-  // Starts reads, oldest request first, and answers those that have something.
+  // Starts disk reads, oldest request first, and responds to the requests that have a result.
   void advance() TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return waiting_.size(); }
 

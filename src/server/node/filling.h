@@ -1,4 +1,4 @@
-// Takes the values of a client that shares no memory with the node, straight into the arena.
+// Receives the values that a client on the network writes, directly into the arena.
 #pragma once
 
 #include "protocol/transport/link.h"
@@ -6,7 +6,8 @@
 
 namespace tiffin::node {
 
-// On a link's thread. A refusal breaks the link, since the payload is on its way.
+// Runs on the connection's thread. An error breaks the connection, because the payload is already
+// in transit.
 Status serve_fill(LockedStore& desk, const Writes& writes, net::Link& link, const net::Fill& fill);
 
 }  // namespace tiffin::node

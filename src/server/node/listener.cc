@@ -15,7 +15,7 @@
 namespace tiffin::node {
 namespace {
 
-// A node that stops removes its lock file, perhaps between our opening and locking it.
+// A stopping node removes its lock file, possibly after this one opened it and before it locked it.
 bool is_still_at(const Fd& file, const std::string& path) {
   struct stat opened{};
   struct stat named{};
@@ -23,7 +23,8 @@ bool is_still_at(const Fd& file, const std::string& path) {
          opened.st_ino == named.st_ino;
 }
 
-// Another user may have put it there, to hold the lock or to have us write into some other file.
+// Another user may have created the file, to hold the lock or to redirect the write to another
+// file.
 bool is_own_plain_file(const Fd& file) {
   struct stat status{};
   return ::fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink <= 1 &&
@@ -42,8 +43,8 @@ Result<std::unique_ptr<Listener>> Listener::open(const std::string& path, unsign
   TIFFIN_LET(socket, wire::make_socket());
   if (::bind(socket.get(), address.get(), address.length) != 0) return errno_error(action);
   listener->made_socket_file_ = !address.is_abstract();
-  // Nobody can connect before listen(), so the mode is never too wide. In a folder that others can
-  // write to, a link may have taken the socket's place.
+  // No client can connect before listen(), so the default mode is never exposed. In a folder that
+  // other users can write to, a symbolic link may have replaced the socket.
   if (listener->made_socket_file_ &&
       ::fchmodat(AT_FDCWD, path.c_str(), mode, AT_SYMLINK_NOFOLLOW) != 0)
     return errno_error(action);

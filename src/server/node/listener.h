@@ -1,3 +1,4 @@
+// The node's listening Unix socket.
 #pragma once
 
 #include <memory>
@@ -7,11 +8,11 @@
 
 namespace tiffin::node {
 
-// A listening socket. A path is claimed by a lock on PATH.lock, so that the socket of a killed node
-// is replaced and that of a running one never is.
+// A node claims its path with a lock on PATH.lock, so that the socket of a killed node is replaced
+// and that of a running node never is.
 class Listener {
  public:
-  // An empty `path` makes up an abstract address.
+  // An empty `path` selects a random abstract address.
   static Result<std::unique_ptr<Listener>> open(const std::string& path, unsigned mode);
   Listener() = default;
   Listener(const Listener&) = delete;
@@ -21,8 +22,9 @@ class Listener {
   const std::string& address() const { return address_; }
   const Fd& socket() const { return socket_; }
 
-  // An invalid Fd if nobody is waiting.
+  // Returns an invalid Fd if no client is waiting.
   Result<Fd> accept() const;
+  // An abstract address has no file permissions, so it admits only the node's own user.
   bool admits(const Fd& client) const;
 
  private:

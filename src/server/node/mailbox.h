@@ -1,3 +1,4 @@
+// Identifies sessions and requests, and routes each response to the session that made the request.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,8 @@ namespace tiffin::node {
 
 using SessionId = std::uint64_t;
 
-// Only such ids have this bit. The rest of them is random, since a transfer names its session.
+// Marks a session of a client on the network. The other bits of its id are random, because a Write
+// on another connection identifies the session by that id.
 inline constexpr SessionId kNetworkSessionBit = SessionId{1} << 61U;
 inline bool is_on_network(SessionId session) { return session >= kNetworkSessionBit; }
 
@@ -21,14 +23,13 @@ using RequestId = std::pair<SessionId, std::uint64_t>;
 
 inline wire::Outcome outcome_of(bool yes) { return yes ? wire::Outcome::kYes : wire::Outcome::kNo; }
 
-// Takes answers to the sessions that asked.
 class Mailbox {
  public:
   using Deliver = std::function<void(SessionId, std::string_view frame)>;
   Mailbox(Deliver deliver, std::function<void()> flush)
       : deliver_(std::move(deliver)), flush_(std::move(flush)) {}
 
-  // Sends what has been answered. The node's own thread does so before it sleeps.
+  // Sends the queued responses. The event loop does this itself before it sleeps.
   void flush() TIFFIN_REQUIRES(store_mutex) { flush_(); }
 
   template <class Message>
@@ -42,7 +43,8 @@ class Mailbox {
     answer(request, wire::Refusal{error.code, error.message});
   }
 
-  // For an answer that waits for the disk: gives `message`, or the error that it is called with.
+  // Returns a callback for the disk tier that responds with `message`, or with the error that the
+  // callback receives.
   template <class Message>
   std::function<void(Status)> later(RequestId request, Message message) {
     return [this, request, message = std::move(message)](const Status& status) {
@@ -58,7 +60,7 @@ class Mailbox {
   std::string frame_;
 };
 
-// The part of a map by RequestId that belongs to one session.
+// Returns the range of one session's entries in a map that is keyed by RequestId.
 template <class Map>
 auto requests_of(Map& map, SessionId session) {
   return std::pair(map.lower_bound({session, 0}), map.lower_bound({session + 1, 0}));

@@ -13,7 +13,7 @@
 namespace tiffin::node {
 namespace {
 
-constexpr std::chrono::seconds kShortestLiveness{2};  // etcd's shortest lease.
+constexpr std::chrono::seconds kShortestLiveness{2};  // The shortest lease that etcd grants.
 constexpr std::chrono::seconds kLongestLiveness{600};
 constexpr std::chrono::seconds kRosterPatience{5};
 constexpr std::size_t kMaxHostBytes = 253;
@@ -35,7 +35,7 @@ Status check(const NetworkOptions& options) {
   if (options.tls && options.plaintext)
     return invalid("--tls turns encryption on and --plaintext off; give one of the two");
   if (options.tls && options.transport == Transport::kUcx) {
-    return invalid("UCX would carry the values past TLS; give one of the two");
+    return invalid("UCX would bypass TLS and send values unencrypted; give one of the two");
   }
   const bool has_use_for_port =
       options.tls || options.transport == Transport::kUcx || !options.advertise.empty();
@@ -45,7 +45,7 @@ Status check(const NetworkOptions& options) {
   return {};
 }
 
-// Empty only if the operator has opened the port to all.
+// The token is empty only if the operator has turned authentication off.
 Result<std::string> choose_token(const NetworkOptions& options, const net::Endpoint& endpoint,
                                  bool is_loopback) {
   if (!options.token.empty()) return options.token;
@@ -77,7 +77,8 @@ Result<net::Terms> choose_terms(const NetworkOptions& options, const net::Endpoi
   return terms;
 }
 
-// A member that the others cannot talk to would hold up their writes.
+// Checks that the members accept this node's connection options. A member that the others cannot
+// connect to would block their writes.
 Status check_welcome(const roster::Snapshot& snapshot, const net::Terms& terms) {
   constexpr std::size_t kMostAsked = 3;
   net::Links links(terms);
@@ -92,7 +93,7 @@ Status check_welcome(const roster::Snapshot& snapshot, const net::Terms& terms) 
   return {};
 }
 
-// etcd may be starting at the same time.
+// This retries for a while, because etcd may be starting at the same time.
 Result<std::unique_ptr<roster::Roster>> reach_roster(const NetworkOptions& options,
                                                      const net::Terms& terms) {
   TIFFIN_LET(roster, roster::make_etcd_roster(options.etcd, options.cluster));

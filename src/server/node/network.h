@@ -1,4 +1,4 @@
-// A node's place on the network: its address, who may call, and the roster that it joins.
+// Sets up a node's networking: its address, its authentication and its membership store.
 #pragma once
 
 #include <memory>
@@ -9,26 +9,26 @@
 
 namespace tiffin::node {
 
-// What a node says of itself.
+// What a node reports about itself to clients and to other nodes.
 struct Identity {
-  std::string address;  // HOST:PORT. Empty if it does not listen on the network.
+  std::string address;  // HOST:PORT. Empty if the node does not listen on the network.
   std::string host;
   std::string secret;
-  // Its local clients follow these when they dial other nodes. See net::Terms.
+  // Local clients use these settings to connect to other nodes. See ConnectionOptions.
   bool tls = false;
   bool plaintext = false;
   std::shared_ptr<net::UcxMonitor> ucx;  // Never null.
 };
 
 struct Network {
-  // Checks all that can be checked, and takes the port. A start that fails later has opened the
-  // disks, which a cluster cannot tell from a run without it.
+  // Validates the options and binds the port. This comes before the disks are opened, because a
+  // cluster cannot distinguish a start that fails after that from a standalone run.
   static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena);
 
   Identity identity;
   net::Terms terms;
-  std::unique_ptr<net::Acceptor> acceptor;  // Null if it does not listen.
-  std::unique_ptr<roster::Roster> roster;   // Null if it stands alone.
+  std::unique_ptr<net::Acceptor> acceptor;  // Null if the node does not listen.
+  std::unique_ptr<roster::Roster> roster;   // Null on a standalone node.
 };
 
 }  // namespace tiffin::node

@@ -1,3 +1,5 @@
+// Implements tiffin::Node: it creates the node's parts, starts their threads and stops them in
+// order.
 #include "tiffin/node.h"
 
 #include "protocol/shm/liveness.h"
@@ -45,7 +47,7 @@ class Node::Running {
   Running(const Running&) = delete;
   Running& operator=(const Running&) = delete;
 
-  // NOLINTNEXTLINE(bugprone-exception-escape): an error is read only where there is one.
+  // NOLINTNEXTLINE(bugprone-exception-escape): error() is called only on a failure.
   ~Running() {
     static_cast<void>(stop());
     if (!server_) return;
@@ -54,7 +56,7 @@ class Node::Running {
     server_.reset();
   }
 
-  // The node's thread goes last: the others may be waiting for its disk work.
+  // The event loop stops last, because the other threads may be waiting for its disk work.
   Status stop() {
     if (!thread_.joinable()) return {};
     const Status handed_over = pool_ && is_open_ ? pool_->hand_over() : Status();
@@ -90,7 +92,8 @@ class Node::Running {
     stop_ = std::move(stop);
     desk_ = std::move(desk);
     if (network_.roster) {
-      // On another host, a path may be that of another node.
+      // Only an abstract address is published: on another host, the same path may belong to another
+      // node.
       const roster::Member me{.address = network_.identity.address,
                               .host = network_.identity.host,
                               .release = TIFFIN_VERSION,
@@ -167,7 +170,7 @@ class Node::Running {
       log_warning("this node keeps {} hidden hard pins; see `tiffin hidden list`", count);
   }
 
-  // For a node with no disk, once it has stopped.
+  // Fails if a stopped node without a disk still has hard pins.
   Status check_pins_have_left(const Status& handed_over) TIFFIN_REQUIRES(store_mutex) {
     const std::uint64_t lost = desk_->objects().count_hard_pins([](store::Slot) { return true; });
     if (lost == 0) return {};
@@ -197,13 +200,13 @@ class Node::Running {
   std::unique_ptr<node::Listener> listener_;
   std::unique_ptr<memory::Arena> arena_;
   node::Network network_;
-  std::unique_ptr<monitor::Monitor> monitor_;  // It must outlive the store.
+  std::unique_ptr<monitor::Monitor> monitor_;  // The monitor must outlive the store.
   std::unique_ptr<trace::Recorder> recorder_;
   std::unique_ptr<LockedStore> desk_;
   std::unique_ptr<cluster::Pool> pool_;
   std::unique_ptr<node::Server> server_;
   bool is_open_ = false;
-  bool is_private_ = false;  // Alone, and only for the program that started it.
+  bool is_private_ = false;  // The node is standalone and serves only the program that started it.
   Bell stop_;
   std::thread thread_;
 };
@@ -212,13 +215,13 @@ Result<DiskIo> parse_disk_io(std::string_view name) {
   if (name == "auto") return DiskIo::kAuto;
   if (name == "threads") return DiskIo::kThreads;
   if (name == "buffered") return DiskIo::kBuffered;
-  return invalid("'{}' is no way to do disk I/O; give auto, threads or buffered", printable(name));
+  return invalid("'{}' is not a disk I/O method; give auto, threads or buffered", printable(name));
 }
 
 Result<Eviction> parse_eviction(std::string_view name) {
   if (name == "adaptive") return Eviction::kAdaptive;
   if (name == "lru") return Eviction::kLru;
-  return invalid("'{}' is no eviction policy; give adaptive or lru", printable(name));
+  return invalid("'{}' is not an eviction policy; give adaptive or lru", printable(name));
 }
 
 Result<Node> Node::start(NodeOptions options) {

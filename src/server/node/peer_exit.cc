@@ -13,7 +13,7 @@ namespace {
 // SO_PEERPIDFD, from Linux 6.5; older C libraries lack the name.
 constexpr int kPeerPidFd = 77;
 
-// Returns -1 with ESRCH if the process has gone altogether.
+// Returns a pidfd, or -1 with ESRCH if the process no longer exists.
 int open_peer(const Fd& socket, pid_t pid) {
   if (pid != 0) return static_cast<int>(::syscall(SYS_pidfd_open, pid, 0));
   int process = -1;
@@ -28,7 +28,7 @@ PeerExit::PeerExit(const Fd& socket) : assumed_at_(Clock::now()) {
   ucred peer{};
   socklen_t length = sizeof peer;
   ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length);
-  // A client in the node's own process has not died, so it has waited for its GPU.
+  // A client in the node's own process closed its socket normally, after waiting for its GPU.
   if (peer.pid == ::getpid()) return;
   bool is_gone = false;
   Result<Fd> process = Fd::open("watch a client's process", [&] {

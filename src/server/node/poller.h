@@ -1,3 +1,4 @@
+// A thin wrapper of epoll that identifies each descriptor by a token of the caller's choice.
 #pragma once
 
 #include <sys/epoll.h>
@@ -11,7 +12,6 @@
 
 namespace tiffin::node {
 
-// epoll, with a number of the caller's for each descriptor.
 class Poller {
  public:
   static Result<Poller> create() {
@@ -28,7 +28,7 @@ class Poller {
     control(EPOLL_CTL_MOD, fd, token, events);
   }
 
-  // Closing is not enough: another process may still have the same open file.
+  // Closing a descriptor is not enough, because another process may share the open file.
   void remove(const Fd& fd) { control(EPOLL_CTL_DEL, fd, 0, 0); }
 
   std::span<const epoll_event> wait(Time until) {

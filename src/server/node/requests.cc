@@ -12,7 +12,7 @@ namespace tiffin::node {
 namespace {
 
 Status check_is_local(RequestId request) {
-  return is_on_network(request.first) ? invalid("only a local client can name index entries")
+  return is_on_network(request.first) ? invalid("only a local client can refer to index slots")
                                       : Status();
 }
 
@@ -109,7 +109,7 @@ void Requests::end_session(SessionId session, const Fd& socket) {
   writes_.end_session(session, socket);
 }
 
-// Reads get room before puts do.
+// Fetches come before blocked puts, so that reads get free memory first.
 Time Requests::maintain() {
   store::DiskTier& disk = desk_.store().disk();
   disk.collect();
@@ -117,15 +117,15 @@ Time Requests::maintain() {
   const Time exits_due = writes_.release_after_exits(Clock::now());
   fetches_.advance();
   const Time writes_due = std::min(exits_due, writes_.retry_parked(Clock::now()));
-  const auto room = [&]() TIFFIN_REQUIRES(store_mutex) {
+  const auto usage = [&]() TIFFIN_REQUIRES(store_mutex) {
     return std::pair(desk_.store().free_bytes(), disk.writes().backlog_bytes());
   };
-  const auto room_before = room();
+  const auto usage_before = usage();
   const Time disk_due = disk.advance(Clock::now());
   const Time events_due = subscribers_.advance(Clock::now());
-  // A demotion or a skipped write may have made room for those who wait.
-  return room() != room_before ? Clock::now()
-                               : std::min({store_due, writes_due, disk_due, events_due});
+  // A demotion or a skipped write may have freed space for blocked requests.
+  return usage() != usage_before ? Clock::now()
+                                 : std::min({store_due, writes_due, disk_due, events_due});
 }
 
 template <class Message>

@@ -1,4 +1,5 @@
-// Carries out the requests of sessions that have been welcomed.
+// Decodes the requests of established sessions and dispatches them. Those that differ between a
+// standalone node and a cluster member go to a RequestHandler.
 #pragma once
 
 #include <functional>
@@ -16,21 +17,23 @@ namespace tiffin::node {
 
 class Requests {
  public:
-  // `pool` is null on a lone node. `node_stats` gives the figures that the store does not know.
+  // `cluster_member` is null on a standalone node. `node_stats` returns the statistics that the
+  // store does not have.
   Requests(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
            monitor::Monitor& monitor, Mailbox& mailbox, std::function<Stats()> node_stats);
 
   const Writes& writes() const { return writes_; }
 
-  // False if the frame is malformed.
+  // Returns false if the frame is malformed.
   bool handle(SessionId session, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
 
-  // Ends the session's waits and leases. Its reservations stay, as it may still be filling them.
+  // Ends the session's waits and leases. Its reservations stay, because the client may still be
+  // filling them.
   void dismiss(SessionId session) TIFFIN_REQUIRES(store_mutex);
-  // The client has gone, so its reservations end too.
+  // Also ends the session's reservations. Call it once the client has disconnected.
   void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
 
-  // Call after each round of events. Returns when to call again in any case.
+  // Call it after each round of events. Returns the latest time for the next call.
   Time maintain() TIFFIN_REQUIRES(store_mutex);
 
  private:

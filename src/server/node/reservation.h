@@ -1,3 +1,4 @@
+// Memory that has been reserved for a put, and that a client is filling.
 #pragma once
 
 #include <vector>
@@ -6,8 +7,8 @@
 
 namespace tiffin::node {
 
-// Memory that a client is filling. A transfer into it owns a share, so that it outlasts a session
-// that ends meanwhile. The last share must go under the store's lock.
+// A network transfer into the reservation shares ownership of it, so that it outlives a session
+// that ends meanwhile. The last owner must release it under the store's lock.
 class Reservation {
  public:
   enum class Filled : std::uint8_t { kNo, kUnderWay, kYes };
@@ -21,7 +22,7 @@ class Reservation {
   }
 
   cluster::Put put;
-  std::vector<Filled> filled;  // For each slot, unless the client shares the memory.
+  std::vector<Filled> filled;  // For each slot. Empty for a local client.
   bool is_filled_by_gpu = false;
 
  private:

@@ -14,13 +14,14 @@
 namespace tiffin::node {
 namespace {
 
-// A session's socket has the token 2 * id, and its bell the next one. Ids start at 1.
+// A session's socket has the token 2 * id, and its EventFd the next one. Ids start at 1.
 constexpr std::uint64_t kListenerToken = 0;
 constexpr std::uint64_t kStopToken = 1;
 constexpr std::uint64_t kDiskToken = UINT64_MAX;
-constexpr std::uint64_t kDeskToken = UINT64_MAX - 2;  // As a reader's bell.
+// Odd, so it is handled like a session's EventFd.
+constexpr std::uint64_t kDeskToken = UINT64_MAX - 2;
 
-// The node stops reading from a client that leaves this much unread.
+// The node stops reading from a client that has this many response bytes queued.
 constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
 constexpr std::chrono::milliseconds kAcceptPause{250};
 constexpr std::chrono::seconds kOpeningPatience{4};
@@ -168,7 +169,7 @@ void Server::on_socket(SessionId id, std::uint32_t events) {
   Session& session = found->second;
   // A client that only closed its sending side still has its mappings, so only a hang-up counts.
   if ((events & (EPOLLHUP | EPOLLERR)) != 0) {
-    // Its last words may end another client's lease.
+    // Process buffered frames before closing: one may end a lease that another client owns.
     if (session.welcomed && session.stream.receive()) serve_frames(id, session);
     close(id, session);
     return;
@@ -191,7 +192,7 @@ void Server::serve_frames(SessionId id, Session& session) {
       if (!session.stream.oversized()) return;
       served = invalid("a frame exceeds {}", format_size(wire::kMaxBodyBytes));
     } else if (!session.welcomed) {
-      served = welcome(id, session, *frame);
+      served = handle_hello(id, session, *frame);
     } else if (!requests_.handle(id, *frame)) {
       served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
     }
@@ -199,7 +200,7 @@ void Server::serve_frames(SessionId id, Session& session) {
   }
 }
 
-Status Server::welcome(SessionId id, Session& session, const wire::Frame& hello) {
+Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& hello) {
   const auto greeting = wire::decode<wire::Hello>(hello.body);
   if (hello.type != wire::Type::kHello || !greeting || greeting->magic != wire::kMagic) {
     return invalid("this is a Tiffin node, and the first frame is not a Tiffin client's");
@@ -229,7 +230,7 @@ Status Server::share_memory(SessionId id, Session& session, std::string_view wel
   const std::size_t table_size = index::ReaderTable::file_size(index.table().header().max_slots);
   TIFFIN_LET(table, SharedMemory::create("tiffin-reader", table_size, Access::kReadWrite));
   TIFFIN_LET(bell, Bell::create());
-  // Edge-triggered and never read, since the client could make a read block.
+  // The EventFd is edge-triggered and never read, because the client could make a read block.
   TIFFIN_TRY(poller_.add(bell.fd(), (id * 2) + 1, EPOLLIN | EPOLLET));
 
   const std::array<int, wire::Welcome::kDescriptors> descriptors{
@@ -245,7 +246,7 @@ Status Server::share_memory(SessionId id, Session& session, std::string_view wel
 
 void Server::dismiss(SessionId id, Session& session, const Error& reason) {
   if (std::exchange(session.dismissed, true)) return;
-  log_warning("client {} is dismissed: {}",
+  log_warning("client {} was rejected: {}",
               is_on_network(id) ? "on the network" : std::to_string(id), reason.message);
   requests_.dismiss(id);
   if (session.reader) session.reader->dismiss();
@@ -265,7 +266,7 @@ void Server::close(SessionId id, Session& session) {
 
 void Server::deliver(SessionId id, std::string_view frame) {
   const auto found = sessions_.find(id);
-  if (found == sessions_.end()) return;  // It left while the disk worked.
+  if (found == sessions_.end()) return;  // The client disconnected before the response was ready.
   Session& session = found->second;
   session.stream.queue_encoded(frame);
   if (!std::exchange(session.unflushed, true)) unflushed_.push_back(id);
@@ -277,7 +278,7 @@ void Server::flush_sessions() {
     if (found == sessions_.end()) continue;
     Session& session = found->second;
     session.unflushed = false;
-    // After a pause for a full queue there may be frames to serve, which EPOLLOUT comes back to.
+    // Frames may have been left unserved while the queue was full. EPOLLOUT resumes serving them.
     const bool paused = session.stream.queued_bytes() >= kMaxUnsentBytes;
     const bool writable = session.stream.flush();
     std::uint32_t events = paused || session.dismissed ? 0U : EPOLLIN;

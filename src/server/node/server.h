@@ -1,5 +1,5 @@
-// The node's own thread: it accepts clients, moves their frames and notices when they go. It has
-// the store's lock whenever it is awake, and that guards all here.
+// The node's event loop. It accepts clients, reads and writes their frames, and cleans up when they
+// disconnect. It holds the store's lock except in epoll_wait, and that lock guards its state.
 #pragma once
 
 #include <functional>
@@ -21,18 +21,18 @@ class Server {
  public:
   static constexpr std::size_t kMaxSessions = 1024;
 
-  // `pool` is null on a lone node.
+  // `cluster_member` is null on a standalone node.
   Server(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
          monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
          Poller poller);
 
   Status watch(const Bell& stop);
-  // Returns when `stop` rings.
+  // Returns when `stop` is notified.
   void run();
-  // Tells all clients, and those who come later, that no more answers will.
+  // Shuts down the listener and every session's socket, so that no client waits for a response.
   void hang_up() TIFFIN_REQUIRES(store_mutex);
 
-  // The rest is for other threads. No client is served before open().
+  // These four are for other threads. No client is served before open().
   Status open();
   void adopt(wire::Stream stream);
   Status serve(net::Link& link, const net::Letter& letter);
@@ -41,11 +41,13 @@ class Server {
  private:
   struct Session {
     wire::Stream stream;
-    std::unique_ptr<index::ReaderTable> reader = nullptr;  // A local client's, from the welcome on.
+    // Set for a local client by the handshake.
+    std::unique_ptr<index::ReaderTable> reader = nullptr;
     bool welcomed = false;
     std::uint32_t events = EPOLLIN;
     bool unflushed = false;
-    // It gets no more service, but may still be copying: its memory stays until it hangs up.
+    // A rejected session is not served any more. Its client may still be copying, so its memory
+    // stays until it disconnects.
     bool dismissed = false;
   };
 
@@ -54,7 +56,7 @@ class Server {
   void admit(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
   void on_socket(SessionId id, std::uint32_t events) TIFFIN_REQUIRES(store_mutex);
   void serve_frames(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
-  Status welcome(SessionId id, Session& session, const wire::Frame& hello)
+  Status handle_hello(SessionId id, Session& session, const wire::Frame& hello)
       TIFFIN_REQUIRES(store_mutex);
   Status share_memory(SessionId id, Session& session, std::string_view welcome)
       TIFFIN_REQUIRES(store_mutex);

@@ -15,9 +15,9 @@ constexpr std::uint64_t kMaxObjects = std::uint64_t{1} << 30U;
 constexpr std::uint64_t kProcessBytes = 16 * kMiB;  // Code, stacks and socket buffers.
 constexpr std::uint64_t kArenaBytesPerPageTableByte = 512;
 
-// Enough for values of 4 KiB, and for smaller ones up to 16 million.
+// Returns enough entries for values of 4 KiB, and up to 16 million for smaller values.
 std::uint64_t ample_objects(std::uint64_t bytes) {
-  // Twice, because a block may need a placeholder for its parent.
+  // Each block may also need a placeholder for its parent, which doubles the count.
   const std::uint64_t smallest_values = (2 * bytes / kGranuleBytes) + kMinObjects;
   return std::min({smallest_values, std::max(16 * kMiB, bytes / (4 * kKiB)), kMaxObjects});
 }

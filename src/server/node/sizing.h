@@ -1,3 +1,4 @@
+// Chooses the size of the index from the memory that the host has available.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,8 @@
 
 namespace tiffin::node {
 
-// The number of index entries, such that the arena and a full index fit in `headroom` together.
+// Returns a number of index entries such that the arena and a full index fit in `headroom`
+// together.
 Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
                                          const memory::Headroom& headroom);
 

@@ -27,7 +27,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::Commit& commit,
        desk_.store().commit(put.slots, {put.overwrite, put.atomic, pin_request(put.pin)})) {
     reply.outcomes.push_back(outcome_of(stored));
   }
-  // A key's earlier value must be gone for good before its new one counts as stored.
+  // The response waits until no crash can bring back a key's previous value.
   const store::Durability& durability = desk_.store().disk().durability();
   std::vector<std::string> at_risk;
   if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
@@ -76,7 +76,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::Remove& remove,
   for (const std::string_view key : remove.keys.keys)
     reply.outcomes.push_back(
         removal_outcome(desk_.store().remove(remove.keys.scope, key, remove.force)));
-  // Also for a key that is absent: the record of its eviction may not be durable yet.
+  // This applies to absent keys too, because an eviction may not be durable yet.
   const store::Durability& durability = desk_.store().disk().durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
   if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {

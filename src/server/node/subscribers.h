@@ -1,4 +1,5 @@
-// Clients that wait for events. They ask for each batch, so one that stops reading costs nothing.
+// Serves clients that are waiting for events. A subscriber requests each batch, so one that stops
+// reading costs the node nothing.
 #pragma once
 
 #include <map>
@@ -17,7 +18,8 @@ class Subscribers {
   Status add(RequestId request, const wire::ReadEvents& read) TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) { waiting_.erase(request); }
   void end_session(SessionId session);
-  // Answers those that have news or have waited enough. Returns when to call again in any case.
+  // Responds to the subscribers that have new events or have timed out. Returns the latest time for
+  // the next call.
   Time advance(Time now) TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return waiting_.size(); }
 

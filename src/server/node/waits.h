@@ -1,4 +1,5 @@
-// Clients that wait for a key. A commit wakes them; nothing polls.
+// Serves the clients of a standalone node that are waiting for a key. A commit wakes them, so
+// nothing polls.
 #pragma once
 
 #include <map>

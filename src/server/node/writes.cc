@@ -13,7 +13,8 @@ Status Writes::serve(RequestId request, const wire::Reserve& reserve, std::strin
   const Time came = Clock::now();
   if (try_answer(request, reserve, came)) return {};
   if (parked_.size() >= kMaxParked || parked_bytes_ + body.size() > kMaxParkedBytes) {
-    return fail(Code::kStoreFull, "the store is full and too many puts wait for room; put later");
+    return fail(Code::kStoreFull,
+                "the store is full and too many puts are waiting; try again later");
   }
   Parked& parked = parked_.emplace_back(Parked{request, {}, std::string(body), came});
   parked.reserve = wire::decode<wire::Reserve>(parked.body).value_or(wire::Reserve{});
@@ -73,21 +74,21 @@ Time Writes::retry_parked(Time now) {
     store_mutex.assert_held();
     return try_answer(parked.request, parked.reserve, parked.came);
   });
-  // Attempts that fail get at most a fifth of the node's time.
+  // Failing retries may use at most a fifth of the event loop's time.
   next_retry_ = parked_.empty() ? now : now + 5 * (Clock::now() - now);
-  // Nothing tells of room on other nodes, or of a spill or a send that stalls.
+  // No event signals free space on other nodes, or a stalled spill or network read, so this polls.
   constexpr std::chrono::milliseconds kPollInterval{25};
   const bool polls = !parked_.empty() && (pool_ != nullptr || desk_.sends().any());
   return polls ? now + kPollInterval : Time::max();
 }
 
-// Clients check the same, key by key; this guards the node against those that do not.
+// The client library makes the same checks for each key. These guard against other clients.
 Status Writes::check(const wire::Reserve& reserve) const {
   TIFFIN_TRY(check_namespace(reserve.scope.space));
   const bool named = reserve.scope.kind == KeyKind::kNamed;
   if (!named && reserve.overwrite) return invalid("a block is immutable");
   if (reserve.replicas < 1 || reserve.replicas > kMaxReplicas)
-    return invalid("the number of replicas is not valid");
+    return invalid("replicas is {}; give 1 to {}", reserve.replicas, kMaxReplicas);
   if (pool_ == nullptr && reserve.replicas > 1) {
     return invalid("replicas is {}, but one node keeps one copy; give 1, or start a cluster",
                    reserve.replicas);
@@ -106,7 +107,7 @@ Status Writes::check(const wire::Reserve& reserve) const {
   return check_quota(reserve);
 }
 
-// What can never fit is refused at once, and does not wait for room.
+// A put that can never fit in the quota fails at once instead of blocking.
 Status Writes::check_quota(const wire::Reserve& reserve) const {
   const std::uint64_t quota = desk_.store().quota_of(reserve.scope.space);
   if (quota == 0) return {};
@@ -133,12 +134,12 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
       (!reserve.atomic || desk_.store().may_fit(reserve.scope.space, group_bytes)))
     room_is_coming = grant(reserve, grants, slots);
   if (reserve.atomic && std::ranges::any_of(grants.items, has_no_room)) {
-    // Two groups that each kept a part could wait for one another.
+    // Two atomic puts that each kept a part could deadlock.
     abort(std::exchange(slots, {}));
     std::ranges::fill(grants.items, wire::Grants::Item{});
   }
   if (!grants.items.empty() && std::ranges::all_of(grants.items, has_no_room)) {
-    // Room that is about to be made is worth waiting for in any case.
+    // Even a put that does not wait for space blocks if space is about to be freed.
     if (room_is_coming || desk_.store().disk().writes().backlog_bytes() > 0) return false;
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
     const bool is_making_way =
@@ -166,7 +167,8 @@ bool Writes::try_answer(RequestId request, const wire::Reserve& reserve, Time ca
 
 bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
                    std::vector<store::Slot>& slots) {
-  // All at once: a prompt has a chain for each group, and none may grow at another's cost.
+  // All parents are protected before anything is reserved: a prompt has a chain for each layer
+  // group, and one chain must not grow by evicting another.
   store::Store::Spared parents(desk_.store());
   std::uint64_t ahead = 0;
   for (const wire::Reserve::Item& item : reserve.items) {
@@ -176,7 +178,7 @@ bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
   std::uint64_t too_large =
       desk_.store().disk().writes().is_backlog_full() ? 0 : desk_.capacity() + 1;
   bool held_back = false;
-  // A later write of the same key, or a later block of a chain, may not overtake one that waits.
+  // A later write of the same key, or a later block of a chain, must not overtake a deferred one.
   std::unordered_set<std::string_view> put_off;
   for (std::size_t position = 0; position < reserve.items.size(); ++position) {
     const wire::Reserve::Item& item = reserve.items[position];
@@ -206,7 +208,7 @@ bool Writes::grant(const wire::Reserve& reserve, wire::Grants& grants,
   return held_back;
 }
 
-// A node that is cut off cannot tell, and leaves it to the commit.
+// A fenced node cannot tell whether its named key is current, so the commit decides.
 bool Writes::has_value(const wire::Reserve& reserve, std::string_view key) {
   return !reserve.overwrite && desk_.store().contains(reserve.scope, key) &&
          (reserve.scope.kind == KeyKind::kBlock || desk_.names_are_valid());

@@ -1,8 +1,8 @@
-// Reservations, and the puts that wait for room.
+// Tracks open reservations, and the puts that are blocked until memory is free.
 //
-// A request gets what fits now, and the client asks again for the rest after its commit. So a
-// request never waits for memory that it holds itself. The node keeps no deadline for either: only
-// the client knows when it has stopped copying.
+// A request is granted what fits now, and the client requests the rest after its commit, so a
+// request never waits for memory that it holds itself. Neither has a deadline on the node, because
+// the node cannot detect when a client has stopped copying.
 #pragma once
 
 #include <list>
@@ -23,25 +23,25 @@ class Writes {
   static constexpr std::size_t kMaxParkedBytes = 64 * kMiB;
   static constexpr std::size_t kMaxParked = 4096;
 
-  // `pool` is null on a lone node.
+  // `cluster_member` is null on a standalone node.
   Writes(LockedStore& desk, cluster::Pool* pool, Mailbox& mailbox)
       : desk_(desk), pool_(pool), mailbox_(mailbox) {}
 
-  // `body` is the encoded request, which is kept if it has to wait.
+  // `body` is the encoded request, which is copied if the put blocks.
   Status serve(RequestId request, const wire::Reserve& reserve, std::string_view body)
       TIFFIN_REQUIRES(store_mutex);
-  // Ends a reservation that is filled, and hands its slots to the caller.
+  // Ends a filled reservation, and passes the ownership of its slots to the caller.
   Result<cluster::Put> take(RequestId reservation) TIFFIN_REQUIRES(store_mutex);
-  // Null if there is none.
+  // Returns null if there is no such reservation.
   std::shared_ptr<Reservation> find(RequestId reservation) const TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) TIFFIN_REQUIRES(store_mutex);
   void cancel_parked(SessionId session);
-  // What a GPU was filling stays reserved until the process at `socket` has exited.
+  // Memory that a GPU was filling stays reserved until the process at `socket` has exited.
   void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
-  // Frees that memory. Returns when to call again.
+  // Frees the memory of clients that have exited since. Returns when to call again.
   Time release_after_exits(Time now) TIFFIN_REQUIRES(store_mutex);
 
-  // Call after anything that may have made room. Returns when to call again in any case.
+  // Call it after anything that may have freed memory. Returns the latest time for the next call.
   Time retry_parked(Time now) TIFFIN_REQUIRES(store_mutex);
   std::size_t parked_count() const { return parked_.size(); }
 
@@ -62,7 +62,7 @@ class Writes {
   Status check_quota(const wire::Reserve& reserve) const TIFFIN_REQUIRES(store_mutex);
   bool try_answer(RequestId request, const wire::Reserve& reserve, Time came)
       TIFFIN_REQUIRES(store_mutex);
-  // True if a spill is about to make room for what was not granted.
+  // Reserves what fits. Returns true if a spill is about to free memory for the rest.
   bool grant(const wire::Reserve& reserve, wire::Grants& grants, std::vector<store::Slot>& slots)
       TIFFIN_REQUIRES(store_mutex);
   bool has_value(const wire::Reserve& reserve, std::string_view key) TIFFIN_REQUIRES(store_mutex);

@@ -2,8 +2,8 @@
 
 namespace tiffin::trace {
 
-// A request looks its prefix up, reads it, and then puts the rest. So until it has put, another use
-// of its blocks is its own; after that, it is the next request's.
+// A request looks up its prefix, reads it, and then puts the remaining blocks. So before its first
+// put, another use of its blocks belongs to it; after that, the use starts a new request.
 void Assembler::add(const Use& use, const Prefix& prefix, Time now) {
   Open* open = use.is_put ? nullptr : request_with(use.block);
   if (open != nullptr && !open->has_put && now - open->last_use < kQuiet) return;

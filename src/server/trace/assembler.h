@@ -1,4 +1,4 @@
-// Rebuilds requests from the uses of blocks, since a node is never told of a request as such.
+// Reconstructs inference requests from the uses of blocks, which are all that a node sees of them.
 #pragma once
 
 #include <cstdint>
@@ -19,9 +19,9 @@ struct Assembled {
 
 class Assembler {
  public:
-  // A request ends when nothing has been added to it for so long.
+  // A request ends when nothing has been added to it for this long.
   static constexpr std::chrono::seconds kQuiet{5};
-  // Beyond so many blocks in open requests, the oldest ends early.
+  // When the open requests have more blocks than this, the oldest ends early.
   static constexpr std::size_t kMaxOpenBlocks = std::size_t{1} << 18U;
 
   struct Use {
@@ -30,7 +30,7 @@ class Assembler {
     std::uint64_t bytes = 0;
     bool is_put = false;
   };
-  // The block's ancestors, from the first.
+  // Returns the block's ancestors, starting with the root.
   using Prefix = std::function<std::vector<std::uint64_t>()>;
 
   void add(const Use& use, const Prefix& prefix, Time now);

@@ -1,10 +1,11 @@
+// Replays a trace with Belady's optimal policy.
 #include "server/trace/replay.h"
 #include "storage/eviction/slot_heap.h"
 
 namespace tiffin::trace {
 namespace {
 
-// For each use, from the last to the first: the next request that uses its block.
+// Returns, for each use from the last to the first, the next request that uses the same block.
 std::vector<std::uint32_t> next_requests(const Trace& trace) {
   const auto never = static_cast<std::uint32_t>(trace.requests());
   std::vector<std::uint32_t> upcoming(trace.blocks() + 1, never);
@@ -31,7 +32,7 @@ std::uint64_t replay_with_foresight(const Trace& trace, std::uint64_t capacity) 
       is_leading = is_leading && cached.contains(block);
       if (is_leading) hits += trace.weight_of(block);
       if (!cached.contains(block)) used += trace.weight_of(block);
-      // The furthest first, and of one request's blocks the deepest.
+      // The block needed furthest ahead is evicted first, and within one request the deepest.
       cached.set_priority(block, ~((std::uint64_t{next.back()} << 32U) | depth++));
       cached.insert(block);
       next.pop_back();

@@ -21,7 +21,7 @@ using Fields = std::initializer_list<const char*>;
 constexpr const char* kExample =
     R"(write each request on a line in UTF-8, as {"input_length": 600, "hash_ids": [7, 8]})";
 
-// The first of a field's names that the record has. Null counts as absent.
+// Returns the first of `names` that the record has, with its value. Null counts as absent.
 std::pair<const char*, const json*> field_in(const json& record, Fields names) {
   for (const char* name : names) {
     const auto found = record.find(name);
@@ -46,7 +46,7 @@ Result<std::optional<std::uint64_t>> count_in(const json& record, Fields names, 
                                               std::uint64_t most) {
   const auto [field, found] = field_in(record, names);
   if (found == nullptr) return std::optional<std::uint64_t>();
-  // Data frames write whole numbers as 512.0.
+  // Data-frame libraries write whole numbers as 512.0.
   const double number = number_of(*found).value_or(-1);
   if (number < static_cast<double>(least) || number > static_cast<double>(most) ||
       number != std::floor(number)) {
@@ -55,7 +55,7 @@ Result<std::optional<std::uint64_t>> count_in(const json& record, Fields names, 
   return std::optional(static_cast<std::uint64_t>(number));
 }
 
-// As in "2025-03-01T12:00:00.25+01:00". The fraction and the zone are optional.
+// Parses a date such as "2025-03-01T12:00:00.25+01:00". The fraction and the zone are optional.
 std::optional<double> seconds_of_date(const std::string& text) {
   std::tm parts{};
   const char* rest = ::strptime(text.c_str(), "%Y-%m-%dT%H:%M:%S", &parts);
@@ -90,7 +90,7 @@ bool is_exact_integer(double number) {
 }
 
 Result<json> object_in(std::string_view line) {
-  // The parser would take it for the end of the line.
+  // The JSON parser would treat a zero byte as the end of the line.
   if (line.find('\0') != std::string_view::npos)
     return invalid("it holds a zero byte; decompress the file if need be, and {}", kExample);
   try {
@@ -143,7 +143,7 @@ Result<std::optional<std::uint64_t>> input_tokens_in(const json& record) {
   TIFFIN_LET(tokens, count_in(record, {"input_length", "input_tokens", "prompt_tokens", "in"}, 0,
                               kMaxRequestTokens));
   if (tokens) return tokens;
-  // To pass over the length under another name would count every partial block as whole.
+  // Ignoring a length that has another name would count every partial block as full.
   for (const auto& [field, value] : record.items()) {
     std::string lower = field;
     for (char& letter : lower)
@@ -187,11 +187,6 @@ Result<Record> parse_record(std::string_view line) {
     return invalid(R"("hash_id_scope" is not known; make it "local" or "global")");
   record.has_local_ids = scope == "local";
   return record;
-}
-
-Result<Request> parse_request(std::string_view line) {
-  TIFFIN_LET(record, parse_record(line));
-  return std::move(record.request);
 }
 
 std::string format_request(const Request& request, std::int64_t unix_ms) {

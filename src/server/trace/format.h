@@ -1,4 +1,5 @@
-// Request traces: one JSON object a line. docs/eviction.md describes the fields.
+// Parses and formats request traces, which have one JSON object per line. docs/eviction.md
+// describes the fields.
 #pragma once
 
 #include <cstddef>
@@ -21,26 +22,25 @@ inline constexpr std::uint64_t kMaxBlockBytes = std::uint64_t{1} << 40U;
 struct Request {
   bool operator==(const Request&) const = default;
 
-  // Equal where the block is equal. They may or may not depend on the blocks before.
+  // Equal blocks have equal ids. An id may or may not depend on the preceding blocks.
   std::vector<std::uint64_t> blocks;
-  // Without it, every block is whole.
+  // If this is absent, every block is full.
   std::optional<std::uint64_t> input_tokens;
   std::optional<std::uint64_t> block_bytes;
 };
 
-// A line of a trace: a request, and what it says of how to read that.
+// One line of a trace: a request, and the fields that say how to interpret it.
 struct Record {
   Request request;
   std::optional<double> time = std::nullopt;  // In any unit. Only the order counts.
   std::optional<std::uint64_t> block_tokens = std::nullopt;
-  std::optional<bool> has_local_ids = std::nullopt;  // They mean nothing outside the session.
+  std::optional<bool> has_local_ids = std::nullopt;  // Whether ids are local to the session.
   std::string session = {};
   std::string model = {};
 };
 
 Result<Record> parse_record(std::string_view line);
-Result<Request> parse_request(std::string_view line);
-// With its newline.
+// The result ends with a newline.
 std::string format_request(const Request& request, std::int64_t unix_ms);
 
 }  // namespace tiffin::trace

@@ -23,7 +23,7 @@ std::string line_at(double x1, double y1, double x2, double y2, std::string_view
   return fmt::format("<path d='M{:.1f} {:.1f}L{:.1f} {:.1f}' {}/>\n", x1, y1, x2, y2, style);
 }
 
-// On a logarithmic scale.
+// The x axis is logarithmic.
 double x_of(const Plot& plot, std::size_t point) {
   const double least = plot.capacities.front().value;
   const double span = std::log(plot.capacities.back().value / least);

@@ -1,4 +1,4 @@
-// Hit ratio against capacity, as an SVG picture.
+// Draws the hit ratio against the capacity as an SVG image.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@ namespace tiffin::trace {
 
 struct Plot {
   struct Capacity {
-    double value;  // Above 0, and rising.
+    double value;  // Positive, and in ascending order.
     std::string label;
   };
   struct Curve {

@@ -15,7 +15,7 @@
 namespace tiffin::trace {
 namespace {
 
-// Cuts off the part of a line that a crash has left, and returns the size of the rest.
+// Truncates a partial line that a crash has left, and returns the remaining size.
 Result<std::uint64_t> trim_to_whole_lines(const Fd& file) {
   constexpr std::string_view kLineStart = R"({"timestamp": )";
   struct stat status{};
@@ -51,7 +51,7 @@ Result<std::unique_ptr<Recorder>> Recorder::open(const store::ObjectTable& objec
   });
   if (!file.ok()) return refuse(file.error());
   if (::flock(file->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    return refuse(invalid("another node records in it"));
+    return refuse(invalid("another node is recording to it"));
   const Result<std::uint64_t> size = trim_to_whole_lines(*file);
   if (!size.ok()) return refuse(size.error());
   auto recorder =
@@ -62,11 +62,7 @@ Result<std::unique_ptr<Recorder>> Recorder::open(const store::ObjectTable& objec
 }
 
 Recorder::Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t room)
-    : objects_(objects),
-      file_(std::move(file)),
-      room_(room),
-
-      salt_{random_word(), random_word()} {}
+    : objects_(objects), file_(std::move(file)), room_(room), salt_{random_word(), random_word()} {}
 
 Recorder::~Recorder() {
   chore_.stop();
@@ -107,7 +103,7 @@ std::uint64_t Recorder::id_of(store::Slot slot) const {
   SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
   std::uint64_t id = 0;
   std::memcpy(&id, digest.data(), sizeof id);
-  return id >> 11U;  // Every reader of JSON keeps 53 bits.
+  return id >> 11U;  // Some JSON readers keep only 53 bits.
 }
 
 std::vector<std::uint64_t> Recorder::prefix_of(store::Slot slot) const {
@@ -149,7 +145,8 @@ Time Recorder::write_ended(Time now) {
   }
   const bool is_written = write(lines);
   if (is_written && fitting < ended.size())
-    log_warning("the trace has reached its size, so recording stops; raise it to record more");
+    log_warning(
+        "the trace has reached its size limit, so recording stops; raise it to record more");
 
   lock.lock();
   written_ += is_written ? fitting : 0;

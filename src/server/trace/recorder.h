@@ -1,4 +1,4 @@
-// Writes a node's traffic as a trace. Keys appear only as digests, under a salt that is not kept.
+// Records a node's traffic as a trace. Keys appear only as digests, with a salt that is not stored.
 #pragma once
 
 #include <array>
@@ -13,10 +13,12 @@
 
 namespace tiffin::trace {
 
-// The store never waits for the file: what a slow one cannot take is dropped, and counted.
+// The store never waits for the file: requests that a slow disk cannot take are dropped and
+// counted.
 class Recorder final : public store::Watcher {
  public:
-  // Adds to the file until it has `max_bytes`. The caller makes it watch `objects`.
+  // Appends to the file until it has `max_bytes`. The caller registers the recorder with
+  // Store::watch().
   static Result<std::unique_ptr<Recorder>> open(const store::ObjectTable& objects,
                                                 const std::string& path, std::uint64_t max_bytes);
   Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t room);
@@ -37,7 +39,7 @@ class Recorder final : public store::Watcher {
   std::vector<std::uint64_t> prefix_of(store::Slot slot) const;
   void collect_ended(Time now);
   Time write_ended(Time now);
-  // False if the recording is over.
+  // Returns false if the write failed, which ends the recording.
   bool write(const std::string& lines);
 
   const store::ObjectTable& objects_;

@@ -8,7 +8,7 @@
 namespace tiffin::trace {
 namespace {
 
-// One granule of the arena stands for so much weight. It is exact unless the weights vary.
+// Returns the weight that one granule of the arena represents. It is exact unless the weights vary.
 std::uint64_t weight_per_granule(const Trace& trace, std::uint64_t capacity) {
   std::uint64_t common = 0;
   for (Block block = 1; block <= trace.blocks(); ++block)
@@ -30,7 +30,7 @@ std::string_view key_of(const Block& block) {
   return {reinterpret_cast<const char*>(&block), sizeof block};
 }
 
-// False if the chain before it fills the cache.
+// Returns false if the block's ancestors already fill the cache.
 bool store_block(store::Store& store, const Scope& scope, std::string_view key,
                  std::string_view parent, std::uint64_t size) {
   if (size > store.capacity()) return false;
@@ -52,7 +52,7 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   // A request is stored whole before anything is evicted.
   const std::uint64_t headroom = std::min(heaviest_request(trace), capacity) / unit;
   const std::uint64_t granules = (capacity / unit) + headroom;
-  // Only compaction ever touches its pages.
+  // Only compaction ever touches the arena's pages.
   TIFFIN_LET(arena, SharedMemory::create("tiffin-replay", granules * kGranuleBytes, Access::kRead));
   constexpr std::uint64_t kSpareSlots = 64;
   const auto slots = static_cast<std::uint32_t>((2 * granules) + kSpareSlots);
@@ -60,7 +60,8 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   const std::span bytes(arena.mapping.data(), granules * kGranuleBytes);
   store::Store store(bytes, memory::one_segment(bytes.size()), std::move(index), make_policy, 1);
   const Scope scope{"", KeyKind::kBlock};
-  // A namespace that lost its last block would start anew, and its keys with it.
+  // A namespace that lost its last block would be created again, with new fingerprints for its
+  // keys.
   store.retain_namespace(scope.space);
 
   std::uint64_t hits = 0;

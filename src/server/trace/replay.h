@@ -1,4 +1,5 @@
-// What a cache of some capacity would have hit. Only a request's leading run of blocks counts.
+// Replays a trace to compute the hits of a cache of a given capacity. Only a request's leading run
+// of cached blocks counts.
 #pragma once
 
 #include <cstdint>
@@ -8,11 +9,12 @@
 
 namespace tiffin::trace {
 
-// Through the store's own index, allocator and eviction, with tokens in place of payloads.
+// Uses the store's own index, allocator and eviction, with tokens in place of payloads.
 Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
                              const eviction::MakePolicy& make_policy);
 
-// Belady's rule: evict what is needed furthest ahead. No policy beats it on blocks of one size.
+// Belady's policy evicts the block that is needed furthest ahead. No policy beats it on blocks of
+// one size.
 std::uint64_t replay_with_foresight(const Trace& trace, std::uint64_t capacity);
 
 }  // namespace tiffin::trace

@@ -71,12 +71,12 @@ void RequestLog::note_session(const Record& record) {
     ++later_turns_;
     if (*session.first_id != ids.front()) ++turns_that_begin_anew_;
   }
-  // A lone block may be partial, and then has another id once the prompt has grown.
+  // A single block may be partial, and then has another id once the prompt has grown.
   session.first_id = ids.size() > 1 ? std::optional(ids.front()) : std::nullopt;
 }
 
 Status RequestLog::check_sessions() const {
-  // Where ids hold throughout the trace, the first session alone can count up without a gap.
+  // If ids are global to the trace, only the first session can count up without a gap.
   const auto counting = static_cast<std::size_t>(std::ranges::count_if(
       sessions_, [](const auto& named) { return named.second.next_id.has_value(); }));
   if (!options_.has_local_ids && !states_scope_ && counting >= 2 &&
@@ -126,7 +126,7 @@ Result<std::uint64_t> RequestLog::find_block_tokens() const {
   constexpr std::uint64_t kMooncakeBlockTokens = 512;
   const auto with_length = static_cast<std::uint64_t>(std::ranges::count_if(
       entries_, [](const Entry& entry) { return entry.input_tokens.has_value(); }));
-  // Real traces have a few odd lines.
+  // Real traces have a few inconsistent lines.
   const auto fits = [&](std::uint64_t tokens) { return misfits(tokens) <= with_length / 100; };
   if (fits(kMooncakeBlockTokens)) return kMooncakeBlockTokens;
   std::vector<std::uint64_t> fitting;

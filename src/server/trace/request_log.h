@@ -1,4 +1,4 @@
-// The records of a trace as they were read, before their order and their block size are known.
+// Collects the records of a trace while it is read, and then works out their order and block size.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ namespace tiffin::trace {
 class RequestLog {
  public:
   struct Entry {
-    std::uint32_t first = 0;  // Of its prefixes.
+    std::uint32_t first = 0;  // The index of its first prefix.
     std::uint32_t ids = 0;
     std::optional<std::uint64_t> input_tokens;
     std::uint64_t block_bytes = 0;
@@ -25,26 +25,25 @@ class RequestLog {
   explicit RequestLog(const ReadOptions& options) : options_(options) {}
 
   Status add(const Record& record);
-  // Puts the entries in order, and returns the tokens of a block. A trace that can be read in two
-  // ways is an error.
+  // Sorts the entries, and returns the number of tokens in a block. An ambiguous trace is an error.
   Result<std::uint64_t> finish();
 
   std::span<const Entry> entries() const { return entries_; }
-  // For each id, a number that is equal only where all the ids up to it are. So ids that digest
-  // only their own block come out like those that digest the whole prefix.
+  // Returns, for each id, a number that identifies the whole prefix up to it. So ids that hash only
+  // their own block behave like ids that hash the whole prefix.
   std::span<const std::uint32_t> prefixes(const Entry& entry) const {
     return std::span(prefixes_).subspan(entry.first, entry.ids);
   }
-  // Above every prefix's number.
+  // Every prefix's number is below this.
   std::uint32_t prefix_count() const { return prefix_count_; }
-  // How many entries have a length that does not go with their number of ids.
+  // Counts the entries whose length does not match their number of ids.
   std::uint64_t misfits(std::uint64_t block_tokens) const;
 
  private:
   struct Session {
-    // While the ids count up from 0 or 1 without a gap, the highest that may come next.
+    // The highest id that may come next, as long as the ids count up from 0 or 1 without a gap.
     std::optional<std::uint64_t> next_id = 1;
-    std::optional<std::uint64_t> first_id;  // Of its last request that had several.
+    std::optional<std::uint64_t> first_id;  // Of the session's last request with several ids.
   };
   using Link = std::pair<std::uint32_t, std::uint64_t>;  // A prefix, and the id that follows it.
   struct LinkHash {

@@ -1,4 +1,4 @@
-// Readers that race with the node.
+// Tests readers that race with the node's writes, eviction and compaction.
 #include <atomic>
 
 #include "protocol/shm/reader.h"
@@ -8,7 +8,7 @@
 namespace tiffin::test {
 namespace {
 
-// A value that proves its own integrity: its first word seeds the rest.
+// Returns a value that can be verified on its own: its first eight bytes are the seed of the rest.
 std::string sealed(std::uint64_t stamp) {
   std::string value = pattern(8 + (stamp * 7919 % (24 * kKiB)), stamp);
   std::memcpy(value.data(), &stamp, sizeof stamp);
@@ -21,7 +21,7 @@ std::uint64_t stamp_of(std::span<const std::byte> bytes) {
   return stamp;
 }
 
-// Runs `read` on two threads until `write` returns, which is after they have both begun.
+// Runs `read` repeatedly on two threads until `write` returns. `write` starts after both threads.
 void race(const std::function<void()>& write, const std::function<void(Random&)>& read) {
   std::atomic<int> begun = 0;
   std::vector<std::jthread> readers;

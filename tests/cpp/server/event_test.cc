@@ -1,4 +1,4 @@
-// A subscriber's mirror of a node, against the node itself.
+// Tests that a subscriber which applies the event stream ends up with the node's exact contents.
 #include <set>
 
 #include "disk_rig.h"
@@ -8,7 +8,7 @@ namespace {
 
 class Mirror {
  public:
-  // Reads one batch. False once there is nothing more.
+  // Reads and applies one batch. Returns false once there are no more events.
   bool follow(const Client& client) {
     const EventBatch batch = must(client.events(cursor_, {.resync = true}));
     for (const Event& event : batch.events) apply(event);
@@ -33,7 +33,7 @@ class Mirror {
   EventCursor cursor_;
 };
 
-TEST(Events, AListingAmongChangesGivesTheExactContents) {
+TEST(Events, AListingDuringChangesGivesTheExactContents) {
   DiskRig rig(4 * kMiB);
   const std::vector<std::string> names{"", "rarely-kept"};
   Random random(1);
@@ -84,14 +84,14 @@ TEST(Events, AListingAmongChangesGivesTheExactContents) {
   }
 }
 
-TEST(Events, AnyCursorHasAnAnswer) {
+TEST(Events, AnyCursorIsAccepted) {
   const Rig rig;
   put(rig.client, "key", "value");
   const EventCursor now = must(rig.client.events({})).next;
   const auto first_after = [&](const EventCursor& cursor) {
     return must(rig.client.events(cursor)).events.at(0).type;
   };
-  EXPECT_EQ(first_after({now.epoch, 0}), EventType::kGap);  // Nothing was kept then.
+  EXPECT_EQ(first_after({now.epoch, 0}), EventType::kGap);  // No events were logged before.
   EXPECT_EQ(first_after({now.epoch, UINT64_MAX}), EventType::kGap);
   EXPECT_EQ(first_after({now.epoch, now.sequence, UINT32_MAX}), EventType::kSynced);
 }

@@ -1,4 +1,5 @@
-// What a node does for callers that take no leases, and where it says that copies are.
+// Tests lookup leases, which protect keys for callers that take no explicit lease, and the
+// reporting of replica locations.
 #include "cluster_rig.h"
 
 namespace tiffin::test {
@@ -55,8 +56,8 @@ TEST(LookupLease, OutlastsAFullStore) {
   EXPECT_EQ(get(rig.client, "found"), "value");
 }
 
-// The node hears of a local hit only later.
-TEST(LookupLease, RunsFromTheLookup) {
+// The node learns of a local hit only later, when it drains the client's access log.
+TEST(LookupLease, StartsAtTheTimeOfTheLookup) {
   Rig rig(leasing_for(100ms));
   for (const char* key : {"removed", "evicted"}) put(rig.client, key, "value");
   EXPECT_TRUE(must(rig.client.exists("removed")) && must(rig.client.exists("evicted")));
@@ -66,11 +67,11 @@ TEST(LookupLease, RunsFromTheLookup) {
   EXPECT_EQ(copies_of(rig.client, "evicted").size(), 0);
 }
 
-TEST(LookupLease, HasABound) {
+TEST(LookupLease, RejectsATooLongDuration) {
   EXPECT_THAT(message_of(Node::start(leasing_for(9000h))), HasSubstr("give 0 to 8760 hours"));
 }
 
-TEST(Locate, NamesEveryCopyWithItsPin) {
+TEST(Locate, ReportsEveryReplicaWithItsPin) {
   ClusterRig cluster(3, kMiB);
   const Client& writer = cluster.nodes[0].client;
   put(writer, "key", "value", {.pin = Pin::kHard, .replicas = 2});

@@ -1,4 +1,4 @@
-// Seeded random operations against a plain map.
+// Runs seeded random operations on a node, and compares the results with a plain map.
 #include <deque>
 #include <map>
 
@@ -7,8 +7,8 @@
 namespace tiffin::test {
 namespace {
 
-// With room for everything the store must equal the map. With too little, an object that nothing
-// protects may also be missing, but never stale.
+// With enough capacity the store must equal the map. With too little, an object that has no pin or
+// lease may also be missing, but it is never stale.
 class Simulation {
  public:
   Simulation(std::uint64_t seed, bool tight, const std::vector<DiskOptions>& disks = {})

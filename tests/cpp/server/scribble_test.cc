@@ -1,5 +1,6 @@
-// A client that spoils all that the node hands it may cost the others their values and their room.
-// It cannot crash or hang the node, and once it has left the node is as new.
+// Tests a client that corrupts all the memory that the node shares with it. Other clients may lose
+// values and space, but the node must not crash or hang, and must recover fully once the client has
+// disconnected.
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -26,7 +27,7 @@ class Scribbler {
     pollfd socket{stream_.socket().get(), POLLIN, 0};
     ::poll(&socket, 1, 30'000);
     stream_.receive(&files_);
-    // The node shares this flag, and would hang if it read or rang the bell.
+    // The node shares this flag, and would block if it read or wrote the EventFd.
     ::fcntl(files_.at(kBell).get(), F_SETFL, 0);
     for (const Fd& file : files_) {
       if (auto mapping = Mapping::map(file, Access::kReadWrite); mapping.ok())
@@ -36,7 +37,7 @@ class Scribbler {
 
   std::size_t writable_files() const { return writable_.size(); }
 
-  // In all ways but a mapping.
+  // Tries every way except a writable mapping, which the constructor tries.
   bool can_change_the_index() const {
     const int file = files_[kIndex].get();
     const Mapping mapping = must(Mapping::map(files_[kIndex], Access::kRead));
@@ -84,7 +85,7 @@ class Scribbler {
     return kEdges[random_.below(kEdges.size())] - random_.below(2);
   }
 
-  // Noise never has an object's hash, so the node would look no further.
+  // Random bytes never match an object's hash, so the node would discard them at its first check.
   void forge_hits() {
     const Mapping mapping = must(Mapping::map(files_[kIndex], Access::kRead));
     const index::Table index(mapping);
@@ -101,7 +102,7 @@ class Scribbler {
   Random random_;
 };
 
-// What a scribbler seems to hold is not evicted, so any of these may fail.
+// Objects that the corrupting client appears to reference are not evicted, so any call may fail.
 void call_at_random(const Client& client, Random& random) {
   const CallOptions call{.timeout = 10ms};
   const std::string key = std::to_string(random.below(200));
@@ -115,9 +116,9 @@ void call_at_random(const Client& client, Random& random) {
   if (random.one_in(4)) std::ignore = client.remove(other, random.one_in(2), call);
 }
 
-class Scribbling : public ::testing::TestWithParam<std::uint64_t> {};
+class CorruptSharedMemory : public ::testing::TestWithParam<std::uint64_t> {};
 
-TEST_P(Scribbling, NeitherCrashesNorHangsTheNode) {
+TEST_P(CorruptSharedMemory, NeitherCrashesNorHangsTheNode) {
   const std::uint64_t seed = GetParam();
   const TemporaryFolder folder;
   NodeOptions options{.memory_bytes = kMiB, .max_objects = kScribbledObjects};
@@ -146,7 +147,7 @@ TEST_P(Scribbling, NeitherCrashesNorHangsTheNode) {
   EXPECT_TRUE(get(rig.client, "whole") == whole);
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, Scribbling, ::testing::Range<std::uint64_t>(0, 4));
+INSTANTIATE_TEST_SUITE_P(Seeds, CorruptSharedMemory, ::testing::Range<std::uint64_t>(0, 4));
 
 }  // namespace
 }  // namespace tiffin::test

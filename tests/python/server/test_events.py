@@ -1,4 +1,4 @@
-"""The stream of events, from Python, the command and HTTP."""
+"""Tests the event stream through Python, the command line and HTTP."""
 
 import json
 import signal
@@ -28,13 +28,13 @@ def test_each_change_of_a_tier_is_one_numbered_event(folder):
         store.put("before", b"value")
         store.flush()
         cursor = store.events().cursor
-        space = store.namespace("space")
-        space.put("key", b"value")
-        space.demote(["key"])
-        space.get("key")
-        space.put("key", b"longer value", overwrite=True)
+        namespace = store.namespace("space")
+        namespace.put("key", b"value")
+        namespace.demote(["key"])
+        namespace.get("key")
+        namespace.put("key", b"longer value", overwrite=True)
         store.flush()
-        space.invalidate()
+        namespace.invalidate()
         store.remove("before")
         events, cursor = drain(store, cursor)
         assert [(event.type, event.tier, event.reason, event.size) for event in events] == [
@@ -62,7 +62,7 @@ def test_each_change_of_a_tier_is_one_numbered_event(folder):
         ]
 
 
-def test_a_wait_ends_with_a_change_or_its_time(store):
+def test_a_wait_ends_with_a_change_or_a_timeout(store):
     began = time.monotonic()
     batch = store.events(wait=0.3, timeout=0.2)
     assert (batch.events, time.monotonic() - began >= 0.3) == ([], True)
@@ -128,7 +128,7 @@ def test_a_stalled_subscriber_costs_nothing_and_then_sees_the_gap(node):
             subscriber.kill()
 
 
-def test_without_resync_the_stream_goes_on_from_the_oldest_event(store):
+def test_without_resync_the_stream_continues_from_the_oldest_event(store):
     cursor = store.events().cursor
     keys = [f"{number:01000}" for number in range(20_000)]
     store.put_many(keys, [b"value"] * len(keys))
@@ -149,10 +149,10 @@ def test_a_restart_is_a_gap_and_the_listing_has_what_the_disk_kept(folder):
         node.start()
         command = [PROGRAM, "events", "--socket", node.address, "--once", "--resync"]
         printed = subprocess.check_output([*command, "--cursor", cursor]).splitlines()
-    gap, stored, synced, place = map(json.loads, printed)
+    gap, stored, synced, position = map(json.loads, printed)
     assert (gap["type"], gap["reason"], synced["type"]) == ("gap", "restart", "synced")
     assert (stored["key"], stored["tier"], stored["reason"]) == ("key", "disk", "listed")
-    assert place["cursor"].split("-")[0] != cursor.split("-")[0]
+    assert position["cursor"].split("-")[0] != cursor.split("-")[0]
 
 
 def test_a_change_that_another_node_makes_wakes_the_subscriber(cluster):
@@ -197,5 +197,5 @@ def test_events_and_status_over_http(folder):
             assert "give" in service.call("GET", f"/events?{query}").refusal(400)
 
         status = service.call("GET", "/status").expect(200)
-        assert [space["name"] for space in status["namespaces"]] == ["", r"\xff"]
+        assert [entry["name"] for entry in status["namespaces"]] == ["", r"\xff"]
         assert (status["stats"]["objects"], status["nodes"][0]["health"]) == (3, "alone")

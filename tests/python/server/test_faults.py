@@ -1,4 +1,4 @@
-"""Processes that are stopped, killed, forked and signalled."""
+"""Tests nodes and clients whose processes are stopped, killed, forked or signalled."""
 
 import random
 import signal
@@ -57,7 +57,7 @@ def test_calls_that_timed_out_leave_nothing_when_the_node_resumes(node):
         store.put("small", b"v", timeout=0.05)
     with pytest.raises(tiffin.Timeout):
         store.lease(["key"], ttl=3600, timeout=0.05)
-    # More than the socket takes, so the cancellation is sent later, with no call to carry it.
+    # The request overfills the socket, so the client must send the cancellation in the background.
     keys = [f"{number:01000}" for number in range(2000)]
     with pytest.raises(tiffin.Timeout):
         store.put_many(keys, [b"v"] * len(keys), timeout=0.05)
@@ -67,7 +67,7 @@ def test_calls_that_timed_out_leave_nothing_when_the_node_resumes(node):
     assert (store.stats()["leases"], store.keys()) == (0, [b"key"])
 
 
-def test_a_killed_client_loses_every_hold_but_its_hard_pins(node):
+def test_a_killed_client_releases_everything_but_its_hard_pins(node):
     store = tiffin.connect(node.address)
     script = """
         store = tiffin.connect(sys.argv[1])
@@ -141,7 +141,7 @@ def test_no_wrong_byte_while_writers_and_the_node_are_killed(node):
 
 
 @pytest.mark.parametrize("embedded", [False, True])
-def test_a_forked_child_gets_its_own_connection_and_leaves_its_parents_holds(node, embedded):
+def test_a_forked_child_gets_its_own_connection_and_leaves_its_parents_references(node, embedded):
     script = """
         store = tiffin.open("64MiB") if sys.argv[2] == "True" else tiffin.connect(sys.argv[1])
         big = bytes(8 << 20)
@@ -241,7 +241,7 @@ def test_ctrl_c_interrupts_a_wait(node, call):
         assert client.communicate()[0] == "interrupted\n"
 
 
-def test_the_interpreter_exits_cleanly_with_calls_under_way():
+def test_the_interpreter_exits_cleanly_with_calls_in_progress():
     script = """
         import threading
         store = tiffin.open("16MiB")
@@ -259,7 +259,7 @@ def test_the_interpreter_exits_cleanly_with_calls_under_way():
         assert run_python(script) == "leaving"
 
 
-def test_closing_gives_back_descriptors_and_mappings():
+def test_closing_releases_descriptors_and_mappings():
     def resources():
         own = Path("/proc/self")
         return len(list((own / "fd").iterdir())), (own / "maps").read_text().count("memfd:tiffin")
@@ -268,4 +268,4 @@ def test_closing_gives_back_descriptors_and_mappings():
     for _ in range(5):
         with tiffin.open("4MiB") as store:
             store.put("key", b"v")
-    assert all(now <= then for now, then in zip(resources(), before, strict=True))
+    assert all(after <= earlier for after, earlier in zip(resources(), before, strict=True))

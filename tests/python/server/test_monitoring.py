@@ -1,4 +1,4 @@
-"""Metrics, the dashboard and `tiffin top`."""
+"""Tests the metrics, the Grafana dashboard and `tiffin top`."""
 
 import fcntl
 import json
@@ -25,15 +25,15 @@ ODD_NAME = b'a"b\\c\nd\x1b[31m\xff'
 
 
 class Metrics(dict):
-    """By series, as the text has it but for `tiffin_`."""
+    """Maps each series of an exposition, without the prefix `tiffin_`, to its value."""
 
     def __init__(self, text):
-        rows = [line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#")]
-        super().__init__((name.removeprefix("tiffin_"), float(value)) for name, value in rows)
-        assert len(self) == len(rows)
+        samples = [line.rsplit(" ", 1) for line in text.splitlines() if not line.startswith("#")]
+        super().__init__((name.removeprefix("tiffin_"), float(value)) for name, value in samples)
+        assert len(self) == len(samples)
 
     def of(self, metric):
-        """The series that are not 0, by their labels' values."""
+        """Returns the metric's nonzero series, keyed by their label values."""
         return {
             " ".join(re.findall('="(.*?)"', name)): value
             for name, value in self.items()
@@ -122,7 +122,7 @@ def test_misses_and_evictions_have_their_reasons(service, local, over_network):
     assert seen.of("namespace_quota_bytes") == {"small": 65536}
 
 
-def test_a_full_memory_evicts_what_the_disk_keeps(local):
+def test_objects_evicted_from_memory_stay_on_disk(local):
     for number in range(24):
         local.put(str(number), bytes(1 << 20))
     seen = metrics_of(local)
@@ -151,7 +151,7 @@ def test_calls_are_counted_by_operation_and_status(service, over_network):
         waiting.result()
         seen, stats = metrics_of(store), store.stats()
     calls = seen.of("calls_total")
-    calls.pop("list ok")  # The service's own, at its start.
+    calls.pop("list ok")  # The service lists its documents when it starts.
     assert calls == {
         "put ok": 2,
         "exists ok": 100,
@@ -162,7 +162,7 @@ def test_calls_are_counted_by_operation_and_status(service, over_network):
         "remove leased": 1,
     }
     assert (stats["calls"] - before, stats["failed_calls"]) == (107, 3)
-    # The 1st, 32nd, 63rd and 94th are timed, each for those before it.
+    # The 1st, 32nd, 63rd and 94th are timed, and each stands for the calls before it.
     assert seen.of("call_duration_seconds_count")["exists"] == (100 if over_network else 94)
     assert seen['call_duration_seconds_bucket{operation="wait",le="0.065536"}'] == 0
     assert seen['call_duration_seconds_bucket{operation="wait",le="+Inf"}'] == 1
@@ -196,14 +196,14 @@ def test_a_hit_on_another_node_is_remote(cluster):
 
     b.put("here", b"value")
     a.put("there", b"value")
-    with tiffin.connect(f"tcp://{cluster.nodes[1].listen}") as far:
-        assert far.get_many(["here", "there"]) == [b"value"] * 2
-        assert metrics_of(far).of("hit_keys_total") == {"memory": 1, "remote": 4}
+    with tiffin.connect(f"tcp://{cluster.nodes[1].listen}") as remote:
+        assert remote.get_many(["here", "there"]) == [b"value"] * 2
+        assert metrics_of(remote).of("hit_keys_total") == {"memory": 1, "remote": 4}
     shown = top("--socket", cluster.nodes[1].address, "--once", "--interval", "0.05").stdout
     assert all(node.listen in shown for node in cluster.nodes)
     assert re.search(r"^remote +- +57\.1%", shown, re.MULTILINE)
 
-    # Every number is exported under its own name, but for those that labelled metrics add up to.
+    # Every numeric stat is exported under its own name, except the sums of labelled metrics.
     sums = {"hits", "memory_hits", "disk_hits", "remote_hits", "misses", "failed_calls", "pid"}
     exported = {name.partition("{")[0].removesuffix("_total") for name in seen}
     assert {name for name, value in b.stats().items() if isinstance(value, int)} - exported == sums
@@ -235,7 +235,7 @@ def test_the_routes_need_the_token(folder):
             )
 
 
-def test_prometheus_has_an_answer_to_every_query_of_the_dashboard(service, local, folder):
+def test_prometheus_answers_every_query_of_the_dashboard(service, local, folder):
     dashboard = json.loads((ROOT / "deploy" / "grafana.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     queried = set(re.findall(r"tiffin_(\w+)", json.dumps(dashboard)))
@@ -315,7 +315,7 @@ def test_top_shows_ratio_throughput_tiers_namespaces_and_nodes(service, local):
     assert (refused.returncode, "give 0.05 to" in refused.stderr) == (2, True)
 
 
-def test_top_fits_the_terminal_and_outlasts_a_restart(node):
+def test_top_fits_the_terminal_and_survives_a_restart(node):
     with tiffin.connect(node.address) as store:
         for number in range(40):
             store.namespace(str(number)).put("key", b"value")
@@ -323,10 +323,10 @@ def test_top_fits_the_terminal_and_outlasts_a_restart(node):
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     command = [PROGRAM, "top", "--socket", node.address, "--interval", "0.05"]
 
-    def frame_with(words):
-        text, give_up = "", time.monotonic() + 30
-        while not (found := [part for part in text.split("\x1b[H")[1:-1] if words in part]):
-            assert time.monotonic() < give_up, text[-2000:]
+    def frame_with(expected):
+        text, deadline = "", time.monotonic() + 30
+        while not (found := [part for part in text.split("\x1b[H")[1:-1] if expected in part]):
+            assert time.monotonic() < deadline, text[-2000:]
             text += os.read(screen, 65536).decode()
         return found[0]
 
