@@ -61,7 +61,6 @@ class Filler {
   }
 
  private:
-  void fill(wire::Added /*mark*/) {}
   void fill(bool& flag) { flag = choices_.one_in(2); }
   void fill(Code& code) { code = Code{static_cast<std::uint8_t>(1 + choices_.below(6))}; }
   void fill(LeaseId& lease) { lease = LeaseId{choices_.number()}; }

@@ -15,6 +15,7 @@
 #include "protocol/transport/endpoint.h"
 #include "server/membership/roster.h"
 #include "support.h"
+#include "util/log.h"
 
 namespace tiffin::fuzz {
 namespace {
@@ -168,7 +169,9 @@ void run_stored(std::string_view input) {
   const std::string text = deepened(input);
   test::put(rig.client, "document/a", text, {.overwrite = true});
   service::Catalog catalog(rig.client);
-  must(catalog.load(check_message));
+  const LogSink sink(LogLevel::kDebug,
+                     [](LogLevel /*level*/, std::string_view message) { check_message(message); });
+  must(catalog.load());
   for (const service::Document& document : catalog.oldest_first())
     check(catalog.text_of(document).ok(), "a document that is listed can be read");
   test::put(must(rig.client.in_namespace("tiffin-reports")), "a", text);
