@@ -1,6 +1,6 @@
-"""Fast checksums of tensors, computed on the tensors' own devices.
+"""Fast checksums of tensors, computed on each tensor's own device.
 
-They find changes, not forgery. The same bytes have another checksum on another kind of device.
+They detect changes, but not forgery. The same bytes give different checksums on CPU and GPU.
 """
 
 import functools
@@ -12,13 +12,13 @@ import torch
 
 from tiffin import _native
 
-# The most that is copied at once, from a tensor that has gaps or is not aligned.
+# The most bytes copied at once from a tensor that is non-contiguous or unaligned.
 _PIECE_BYTES = 64 << 20
-# Below this, starting threads takes longer than the work.
+# Below this size, starting threads takes longer than the work.
 _THREADED_BYTES = 8 << 20
 _MULTIPLIERS = 1 << 20
-# CUDA's int8 product needs more than 16 rows, and sizes and addresses that are multiples of 8
-# and 16. A sum of this many products of two bytes cannot overflow its int32.
+# CUDA's int8 matmul needs more than 16 rows, sizes that are multiples of 8, and addresses that are
+# multiples of 16. A sum of `_ROW_BYTES` products of two bytes cannot overflow an int32.
 _ROW_BYTES = 4096
 _ROWS_AT_LEAST = 32
 _SUMS_PER_ROW = 8
@@ -26,13 +26,13 @@ _ALIGNMENT = 16
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes in the order in which `pieces` goes through them."""
+    """The tensor's axes, in the order in which `pieces` traverses them."""
     axes = list(range(tensor.ndim))
     return axes if tensor.is_contiguous() else sorted(axes, key=tensor.stride, reverse=True)
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yield a tensor's bytes as flat views. Only a tensor with gaps is copied, piece by piece."""
+    """Yield a tensor's bytes as flat views. A non-contiguous tensor is copied, piece by piece."""
     tensor = tensor.detach()
     if not tensor.is_contiguous():
         tensor = tensor.permute(memory_order(tensor))
@@ -46,20 +46,22 @@ def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[tuple[int, ...]]:
-    """Return one number for each piece of each tensor. It waits once for each GPU."""
+    """Return one number for each piece of each tensor. Synchronises once with each GPU."""
     queued: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
-    for number, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if not tensor.is_cpu:
-            multiplies = _has_int8_product(tensor.device)
-            queued[tensor.device] += [(number, device_sum(of, multiplies)) for of in pieces(tensor)]
+            use_matmul = _has_int8_matmul(tensor.device)
+            queued[tensor.device] += [
+                (index, device_sum(piece, use_matmul)) for piece in pieces(tensor)
+            ]
     results: list[tuple[int, ...]] = [()] * len(tensors)
-    on_cpu = {number: tensor for number, tensor in enumerate(tensors) if tensor.is_cpu}
-    for number, checksum in zip(on_cpu, _host_checksums(list(on_cpu.values())), strict=True):
-        results[number] = checksum
+    on_cpu = {index: tensor for index, tensor in enumerate(tensors) if tensor.is_cpu}
+    for index, checksum in zip(on_cpu, _host_checksums(list(on_cpu.values())), strict=True):
+        results[index] = checksum
     for sums in queued.values():
         values = torch.stack([value for _, value in sums]).tolist()
-        for (number, _), value in zip(sums, values, strict=True):
-            results[number] += (value,)
+        for (index, _), value in zip(sums, values, strict=True):
+            results[index] += (value,)
     return results
 
 
@@ -73,17 +75,17 @@ def _host_checksums(tensors: list[torch.Tensor]) -> list[tuple[int, ...]]:
         return list(pool.map(checksum, tensors))
 
 
-def device_sum(piece: torch.Tensor, multiplies: bool) -> torch.Tensor:
-    """Return a sum of the bytes in which each position has a random multiplier, as an int64.
+def device_sum(piece: torch.Tensor, use_matmul: bool) -> torch.Tensor:
+    """Return an int64 sum of the bytes, each weighted by a random multiplier for its position.
 
-    All of it is integer arithmetic, so no change is lost to rounding. If the device `multiplies`
-    int8 matrices, one product first shrinks the bytes 128 times, at the speed of reading them.
+    Integer arithmetic loses no change to rounding. With `use_matmul`, one int8 matmul first shrinks
+    the data 128 times, at memory speed.
     """
     if piece.data_ptr() % _ALIGNMENT:
         piece = piece.clone()
     multipliers, matrix = _random_factors(piece.device)
-    body = len(piece) - len(piece) % (_ROW_BYTES * _ROWS_AT_LEAST) if multiplies else 0
-    # Words of 64 bits would not do: two changes to their top bits would always cancel.
+    body = len(piece) - len(piece) % (_ROW_BYTES * _ROWS_AT_LEAST) if use_matmul else 0
+    # With 64-bit words, two changes to their top bits would always cancel.
     rest = piece[body:] if len(piece) % 4 else piece[body:].view(torch.int32)
     parts = list(rest.split(_MULTIPLIERS)) if len(rest) or not body else []
     if body:
@@ -97,7 +99,7 @@ def device_sum(piece: torch.Tensor, multiplies: bool) -> torch.Tensor:
 
 @functools.cache
 def _random_factors(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Odd factors, so that a change of one value always changes the sum."""
+    """The factors are odd, so that changing a single value always changes the sum."""
     generator = torch.Generator().manual_seed(0)
     with torch.device("cpu"):
         multipliers = torch.randint(-(2**63), 2**63 - 1, (_MULTIPLIERS,), generator=generator)
@@ -107,8 +109,8 @@ def _random_factors(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @functools.cache
-def _has_int8_product(device: torch.device) -> bool:
-    """Whether the product exists on this device, and gives the exact result."""
+def _has_int8_matmul(device: torch.device) -> bool:
+    """Whether this device has an int8 matmul, and that matmul is exact."""
     if device.type != "cuda":
         return False
     matrix = _random_factors(device)[1]

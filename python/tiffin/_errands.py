@@ -1,6 +1,6 @@
-"""What the document service asks of an engine, and what the engine reports back.
+"""The requests that the document service sends to an engine, and the engine's reports.
 
-docs/formats.md specifies both.
+docs/formats.md specifies both. The dataclasses' field names are the JSON members.
 """
 
 import contextlib
@@ -18,18 +18,18 @@ MAX_SPANS = 1024
 REPORTS_NAMESPACE = "tiffin-reports"
 EPOCH_KEY = "epoch"
 _RANDOM_NAME = "[0-9a-f]{32}"
-# Any client of an engine can send an errand, so it must not be able to name other namespaces.
+# Any client of an engine can send a document request, so it must not reach other namespaces.
 _PREFIX_NAMESPACE = "tiffin-prompts/[0-9a-f/]{1,64}"
 
-Span = tuple[int, int]  # A document's first token in a prompt, and the one after its last.
+Span = tuple[int, int]  # A document's token range in a prompt: [start, stop).
 
 
 @dataclass(frozen=True)
 class PrefixScope:
-    """The namespace for the exact blocks of a prompt with documents.
+    """The namespace that holds the exact blocks of prompts with documents.
 
-    The service deletes them by invalidating it. That also removes the key `EPOCH_KEY`, by which
-    an engine can tell that a document of its request has been deleted since the request was sent.
+    The service deletes the blocks by invalidating the namespace. That also removes `EPOCH_KEY`, so
+    an engine can detect that one of a request's documents was deleted after it was sent.
     """
 
     namespace: str
@@ -40,7 +40,7 @@ class PrefixScope:
 
     @contextlib.contextmanager
     def saving(self, store: Store) -> Iterator[bool]:
-        """Yields whether blocks may be saved. Removes those that a deletion has overtaken."""
+        """Yield whether blocks may be saved. A save that raced with a deletion is undone."""
         was_current = self.is_current(store)
         try:
             yield was_current
@@ -54,11 +54,11 @@ class Errand:
     """The `tiffin` member of a request's `kv_transfer_params`."""
 
     mode: str = "exact"
-    share: float | None = None  # Of the documents' tokens, for `repair` to recompute.
-    documents: tuple[Span, ...] = ()  # All before the first is their preamble.
-    store: bool = False  # Store the only document.
-    report: str | None = None  # The key under which to put a `Report`.
-    # Exact blocks are loaded from it and saved in it, also under `skip_save`, and nowhere else.
+    share: float | None = None  # The fraction of the documents' tokens that `repair` recomputes.
+    documents: tuple[Span, ...] = ()  # All tokens before the first document are the preamble.
+    store: bool = False  # Store the KV of the request's only document.
+    report: str | None = None  # The key under which the engine puts its `Report`.
+    # If set, exact blocks are loaded and saved only in this scope, even under `skip_save`.
     prefixes: PrefixScope | None = None
 
     def covered_by_prefix(self, tokens: int) -> list[int]:
@@ -68,30 +68,30 @@ class Errand:
 
 @dataclass
 class Report:
-    mode: str  # The one that was used.
-    fallback: str | None = None  # Why that is not the one asked for, or why nothing was stored.
+    mode: str  # The mode that was actually used.
+    fallback: str | None = None  # Why the requested mode was not used, or nothing was stored.
     reused_tokens: int = 0
-    document_tokens: list[int] = field(default_factory=list)  # Reused, for each span.
-    # After `store`: where the KV is. With a `fallback`: where a part of it may be.
+    document_tokens: list[int] = field(default_factory=list)  # The reused tokens of each document.
+    # After `store`: where the KV is. With a `fallback`: where a partial copy may be.
     namespace: str = ""
     keys: list[str] = field(default_factory=list)
-    preamble_keys: list[str] = field(default_factory=list)  # Other documents need them too.
+    preamble_keys: list[str] = field(default_factory=list)  # Shared with other documents.
 
-    def publish(self, store: Store, errand: Errand) -> None:
-        if errand.report is not None:
+    def publish(self, store: Store, doc_request: Errand) -> None:
+        if doc_request.report is not None:
             reports = store.namespace(REPORTS_NAMESPACE)
-            reports.put(errand.report, json.dumps(asdict(self)).encode())
+            reports.put(doc_request.report, json.dumps(asdict(self)).encode())
 
 
 def read_errand(transfer_params: Any, prompt_tokens: int) -> Errand:
-    """Raises `InvalidArgument`: a client may have sent anything."""
+    """Validate untrusted `kv_transfer_params`. Raises `InvalidArgument`."""
     given = transfer_params.get("tiffin") if isinstance(transfer_params, dict) else None
     if given is None:
         return Errand()
     names = vars(Errand()).keys()
     if not isinstance(given, dict) or given.keys() - names:
         raise InvalidArgument(f"kv_transfer_params.tiffin takes only {', '.join(names)}")
-    errand = Errand(
+    doc_request = Errand(
         checked_mode(given.get("mode", "exact")),
         checked_share(given.get("share")),
         checked_spans(given.get("documents", ()), prompt_tokens),
@@ -99,13 +99,13 @@ def read_errand(transfer_params: Any, prompt_tokens: int) -> Errand:
         given.get("report"),
         _checked_scope(given.get("prefixes")),
     )
-    if not isinstance(errand.store, bool):
+    if not isinstance(doc_request.store, bool):
         raise InvalidArgument("store must be true or false")
-    if errand.store and (errand.mode != "exact" or len(errand.documents) != 1):
+    if doc_request.store and (doc_request.mode != "exact" or len(doc_request.documents) != 1):
         raise InvalidArgument("store needs the mode 'exact' and one document")
-    if errand.report is not None and not _matches(_RANDOM_NAME, errand.report):
+    if doc_request.report is not None and not _matches(_RANDOM_NAME, doc_request.report):
         raise InvalidArgument("report must be 32 hexadecimal digits in lower case")
-    return errand
+    return doc_request
 
 
 def _matches(pattern: str, given: Any) -> bool:

@@ -1,3 +1,5 @@
+"""Sets up the environment for the tests against LMCache and SGLang."""
+
 import os
 
 # Set before the peers are imported, and inherited by their commands.

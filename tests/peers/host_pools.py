@@ -1,4 +1,4 @@
-"""SGLang's real host pools, in plain memory, over stand-ins for the tensors on a GPU."""
+"""Builds SGLang's real host pools in unpinned memory, with CPU tensors in place of a GPU's."""
 
 import dataclasses
 
@@ -44,7 +44,7 @@ def config_with(extra_config, **changes):
 
 
 def _built(kind, *arguments, **options):
-    # Left to itself, SGLang wants 10 GiB to stay free.
+    # By default SGLang requires 10 GiB of host memory to stay free.
     with host_memory_budget_scope(1 << 30):
         return kind(*arguments, **options)
 
@@ -142,13 +142,13 @@ def slots(pool, pages):
 
 
 def contents(pool, pages):
-    """The bytes of these pages, by SGLang's own way of reading them."""
+    """The bytes of these pages, as SGLang's own accessor reads them."""
     flat = [pool.get_data_page(page * pool.page_size) for page in pages]
     return [page.contiguous().view(torch.uint8).numpy().tobytes() for page in flat]
 
 
 def scrambled(pool):
-    """Every page gets bytes of its own, so that a stray or missing copy shows."""
+    """Fill every page with random bytes, so that a stray or missing copy is detected."""
     for page in range(PAGES):
         flat = pool.get_dummy_flat_data_page()
         flat.view(torch.uint8).random_(0, 256)

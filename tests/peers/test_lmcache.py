@@ -1,4 +1,4 @@
-"""The native L2 adapter, under LMCache's own benchmark, factory and storage manager."""
+"""Tests the native L2 adapter under LMCache's own benchmark, factory and storage manager."""
 
 import contextlib
 import dataclasses
@@ -47,7 +47,7 @@ def contents(objects):
 
 
 class Driver:
-    """Submits a task, and takes its result when the descriptor announces it, as LMCache does."""
+    """Submits a task, and collects its result when the eventfd fires, as LMCache does."""
 
     def __init__(self, adapter):
         self.adapter = adapter
@@ -100,7 +100,7 @@ def flood(node):
 
 
 def run_bench(node):
-    """Its last round has the keys 32 to 47."""
+    """The benchmark's last round uses the keys 32 to 47."""
     command = [Path(sys.executable).with_name("lmcache"), "bench", "l2", "--no-skip-verify"]
     command += ["--l2-adapter", json.dumps(spec_for(node)), "--lookup-max-hit-rate", "0.5"]
     command += ["--num-keys", "8", "--in-flight", "2", "--rounds", "2", "--data-size-kb", "64"]
@@ -157,13 +157,13 @@ def test_a_new_storage_manager_prefetches_what_the_last_one_wrote(node, extra):
 
 def test_another_server_loads_the_hits_and_leaves_the_misses_alone(connect):
     writer, reader = connect(), connect()
-    stored, rooms = chunks(2), chunks(4)
+    stored, buffers = chunks(2), chunks(4)
     result = writer.store(KEYS[::2], stored)
     assert (result.is_successful(), result.bytes_transferred()) == (True, 2 * SIZE)
 
-    expected = contents([stored[0], rooms[1], stored[1], rooms[3]])
-    assert reader.lock(KEYS) == reader.load(KEYS, rooms) == [1, 0, 1, 0]
-    assert contents(rooms) == expected
+    expected = contents([stored[0], buffers[1], stored[1], buffers[3]])
+    assert reader.lock(KEYS) == reader.load(KEYS, buffers) == [1, 0, 1, 0]
+    assert contents(buffers) == expected
 
 
 def test_a_node_on_the_network_serves_those_with_its_token(connect, folder):
@@ -172,14 +172,14 @@ def test_a_node_on_the_network_serves_those_with_its_token(connect, folder):
     flags = ["--memory", "64MiB", "--listen", "127.0.0.1:0", "--token-file", token]
     with Node(folder / "remote", *flags) as node, tiffin.connect(node.address) as local:
         address = "tcp://" + local.stats()["network_address"]
-        server, stored, rooms = (
+        server, stored, buffers = (
             connect(address=address, token_file=str(token)),
             chunks(3),
             chunks(4),
         )
         assert server.store(KEYS[:3], stored).is_successful()
-        assert server.lock(KEYS) == server.load(KEYS, rooms) == [1, 1, 1, 0]
-        assert contents(rooms[:3]) == contents(stored)
+        assert server.lock(KEYS) == server.load(KEYS, buffers) == [1, 1, 1, 0]
+        assert contents(buffers[:3]) == contents(stored)
         assert connect(address=address).lock(KEYS) == [0] * 4
 
 
@@ -203,10 +203,10 @@ def test_every_part_of_a_key_counts(connect):
     keys = [KEYS[0], *(dataclasses.replace(KEYS[0], **{name: changes[name]}) for name in changes)]
     keys += [dataclasses.replace(KEYS[0], model_name="ab", cache_salt="c")]
     keys += [dataclasses.replace(KEYS[0], model_name="a", cache_salt="bc")]
-    stored, rooms = chunks(8), chunks(8)
+    stored, buffers = chunks(8), chunks(8)
     server.store(keys, stored)
-    assert server.load(keys, rooms) == [1] * 8
-    assert contents(rooms) == contents(stored)
+    assert server.load(keys, buffers) == [1] * 8
+    assert contents(buffers) == contents(stored)
     assert connect(namespace="other").lock(keys) == [0] * 8
 
 
@@ -232,7 +232,7 @@ def test_a_key_stays_until_each_of_its_locks_has_ended(connect, node):
     assert (server.lock(KEYS), server.used_bytes()) == ([0] * 4, 0)
 
 
-def test_locks_end_with_their_time_or_their_server(connect):
+def test_locks_end_when_they_expire_or_their_server_closes(connect):
     server, forgetful, closed = connect(), connect(lease_ttl=0.05), connect()
     server.store(KEYS, chunks(4))
     assert forgetful.lock(KEYS[:2]) == closed.lock(KEYS[2:]) == [1, 1]
@@ -241,7 +241,7 @@ def test_locks_end_with_their_time_or_their_server(connect):
     assert eventually(lambda: forgetful.adapter.report_status()["locked_keys"] == 0)
 
 
-def test_the_nodes_evictions_reach_lmcaches_accounts(connect, node):
+def test_the_nodes_evictions_update_lmcaches_usage(connect, node):
     server = connect()
     server.store(KEYS, chunks(4))
     assert server.used_bytes() == 4 * SIZE
@@ -277,14 +277,14 @@ def test_a_killed_node_gives_misses_until_it_is_back(connect, node):
     node.start()
     assert early.lock(KEYS) == [0] * 4
     assert eventually(lambda: early.used_bytes() == 0)
-    stored, rooms = chunks(4), chunks(4)
+    stored, buffers = chunks(4), chunks(4)
     assert late.store(KEYS, stored).is_successful()
-    assert early.lock(KEYS) == early.load(KEYS, rooms) == [1] * 4
-    assert contents(rooms) == contents(stored)
+    assert early.lock(KEYS) == early.load(KEYS, buffers) == [1] * 4
+    assert contents(buffers) == contents(stored)
     assert eventually(lambda: early.adapter.report_status()["is_healthy"])
 
 
-def test_a_stalled_node_holds_up_no_caller_and_every_task_ends(connect, node):
+def test_a_stalled_node_blocks_no_caller_and_every_task_ends(connect, node):
     adapter, objects = connect(timeout=600).adapter, chunks(4)
     node.pause()
     tasks = [adapter.submit_store_task(KEYS, objects) for _ in range(4100)]

@@ -1,4 +1,4 @@
-"""The native HiCache back end, built by SGLang's factory, on SGLang's host pools."""
+"""Tests the native HiCache back end, as SGLang's factory builds it, on SGLang's host pools."""
 
 import contextlib
 import threading
@@ -53,7 +53,7 @@ SIDE_POOLS = {
     "mamba": (PoolName.MAMBA, mamba),
     "window": (PoolName.SWA, mha),
     "compressed": (PoolName.DEEPSEEK_V4_C4, partial(compressed, "layer_first")),
-    # These two cannot say where their pages are.
+    # These two pools do not expose their pages' addresses.
     "staged indexer": (PoolName.INDEXER, partial(indexer, "layer_first")),
     "staged mamba": (PoolName.MAMBA, partial(mamba, side_state=True)),
 }
@@ -72,7 +72,7 @@ def change_engine(**arguments):
 @pytest.fixture(autouse=True)
 def engine_arguments(folder, monkeypatch):
     monkeypatch.setattr(_updates, "_count", 0)
-    monkeypatch.setattr(_model, "_named_at", {})
+    monkeypatch.setattr(_model, "_revision_counts", {})
     with runtime_context.get_context().override_server_args():
         change_engine(model_path=weights_in(folder / "model"))
         yield
@@ -145,16 +145,16 @@ def test_generic_calls(attach, make_pool):
 
     assert reader.batch_exists([*KEYS, "absent"]) == 3
     assert [reader.exists(KEYS[0]), reader.exists("absent")] == [True, False]
-    rooms = [target.get_dummy_flat_data_page() for _ in range(3)]
-    *loaded, miss = reader.batch_get([*KEYS[:2], "absent"], rooms)
+    buffers = [target.get_dummy_flat_data_page() for _ in range(3)]
+    *loaded, miss = reader.batch_get([*KEYS[:2], "absent"], buffers)
     assert miss is None
     for page, flat in enumerate([*loaded, reader.get(KEYS[2])]):
         target.set_from_flat_data_page(page * PAGE, flat)
     assert contents(target, range(3)) == contents(source, range(3))
 
 
-def test_flat_pages_are_not_taken_for_pages_in_place(attach):
-    # In this layout the two have one size, and their bytes in different orders.
+def test_flat_pages_and_in_place_pages_have_different_keys(attach):
+    # In this layout both kinds of page have the same size, but a different byte order.
     pool = scrambled(mha("layer_first"))
     backend = attach(pool)
     assert backend.set(KEYS[0], pool.get_data_page(0))
@@ -248,7 +248,7 @@ def test_a_logical_pool_has_a_hit_only_where_another_pool_does(attach):
     ids=lambda changes: "+".join(changes),
 )
 def test_engines_that_differ_share_nothing(attach, pool, config, engine):
-    # All these pages have one size, so only their keys keep them apart.
+    # All these pages have the same size, so only their keys distinguish them.
     assert save(attach(mha(), tp_size=2)) == [True] * 3
     assert attach(mha(), tp_size=2).batch_exists(KEYS) == 3
     change_engine(**engine)
@@ -310,7 +310,7 @@ def test_an_update_of_the_weights_ends_all_use_of_the_store(attach, caplog):
 
 
 def update_weights(method):
-    """SGLang's own updater. With no model behind it the update fails, which counts as well."""
+    """Call SGLang's own updater. The call fails without a model, but still counts as an update."""
     with pytest.raises(TypeError):
         getattr(WeightUpdater, method)()
 
@@ -420,7 +420,7 @@ def test_clear_drops_this_model_only(attach):
     assert (peer.batch_exists(KEYS), other.batch_exists(KEYS)) == (0, 3)
 
 
-def test_a_clear_that_the_node_missed_is_made_up_for(attach, folder):
+def test_a_clear_that_the_node_missed_is_retried(attach, folder):
     disk = ["--disk", folder / "disk", "--disk-size", "256MiB"]
     with Node(folder / "durable", "--memory", "64MiB", *disk) as node:
         backend, peer = (attach(mha(), settings={"address": node.address}) for _ in range(2))
@@ -474,7 +474,7 @@ def test_stats_give_each_transfer_once(attach):
         ({}, {"model_path": "s3://bucket/model"}, "name them with the setting `revision`"),
     ],
 )
-def test_what_cannot_be_served_stops_the_attach(attach, config, engine, message):
+def test_an_unsupported_configuration_fails_the_attach(attach, config, engine, message):
     change_engine(**engine)
     with pytest.raises(tiffin.InvalidArgument, match=message):
         attach(mha(), **config)
@@ -530,7 +530,7 @@ def test_hicaches_controller_backs_up_and_prefetches_a_hybrid_model(node, monkey
         reader.prefetch(CacheRequestHandle("one", 0), [0] * 5 * PAGE, extra_pools=sides(2))
         hit = reader.prefetch_hit_queue.get(timeout=30)
         assert hit.storage_hit_count == 3 * PAGE
-        # Between the lookup and the read, the scheduler finds room for the hit.
+        # Between the lookup and the read, the scheduler allocates pages for the hit.
         hit.host_indices = slots(target[PoolName.KV], [1, 2, 3])
         reader.prefetch_buffer.put(hit)
         pages, state, end = (reader.ack_prefetch_queue.get(timeout=30) for _ in range(3))

@@ -1,4 +1,4 @@
-"""What a check of the weights costs: `pytest -s tests/vllm/bench_checks.py`.
+"""Measures the cost of checking the weights: `pytest -s tests/vllm/bench_checks.py`.
 
 TIFFIN_BENCH_MODEL names the model, and TIFFIN_TEST_GPU=1 puts it on a GPU.
 """

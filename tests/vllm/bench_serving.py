@@ -1,4 +1,4 @@
-"""`make bench-serving`: vLLM on the CPU, alone, with LMCache and with Tiffin.
+"""`make bench-serving` compares vLLM on the CPU alone, with LMCache and with Tiffin.
 
 Further arguments go to `tiffin bench serving`. Logs and saved runs go to build/bench-serving.
 """
@@ -38,7 +38,7 @@ def log(stack, name):
 
 
 def start(stack, context):
-    """It is asked to stop before it is killed, or it would leave files in /dev/shm."""
+    """Send SIGTERM before SIGKILL at exit, or the process would leave files in /dev/shm."""
     process = stack.enter_context(context)
 
     @stack.callback
@@ -51,13 +51,13 @@ def start(stack, context):
 
 
 def start_lmcache(stack, port, http_port):
-    """Returns its server's process and its connector's configuration."""
+    """Returns the LMCache server's process, and its connector's configuration."""
     (packages,) = PEERS.glob("lib/python*/site-packages")
     os.environ |= {"PEERS_PACKAGES": str(packages), "LMCACHE_TRACK_USAGE": "false"}
     command = [PEERS / "bin" / "lmcache", "server", "--eviction-policy=LRU"]
     command += ["--host=127.0.0.1", f"--port={port}"]
     command += ["--http-host=127.0.0.1", f"--http-port={http_port}"]
-    # With its default chunks of 256 tokens, it would hit less of these prompts than Tiffin.
+    # With its default chunks of 256 tokens, LMCache would hit fewer tokens than Tiffin.
     command += [f"--l1-size-gb={STORE_GIB}", "--chunk-size=16", "--no-l1-use-lazy"]
     command += ["--supported-transfer-mode=auto", f"--shm-name=tiffin-bench-{os.getpid()}"]
     settings = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
@@ -70,7 +70,7 @@ def start_lmcache(stack, port, http_port):
 
 
 def start_engines(stack):
-    """All start at once, which is quicker. Returns their ports by name, when all are idle."""
+    """Start the engines in parallel, and return their ports by name once all are ready."""
     print(f"Starting three engines; their logs are in {RESULTS}", file=sys.stderr)
     lmcache_port, lmcache_http_port, *ports = (free_port() for _ in range(5))
     server, lmcache = start_lmcache(stack, lmcache_port, lmcache_http_port)
@@ -91,9 +91,9 @@ def start_engines(stack):
 
 
 def measure(name, port, flags):
-    """Returns the saved run."""
+    """Returns the path of the saved run."""
     saved, has_store = RESULTS / f"{name}.json", name != "recompute"
-    # With no store, the cold phase would be the warm one again.
+    # Without a store, the cold phase would only repeat the warm one.
     phases = "cold,warm" if has_store else "warm,uncached"
     command = [*BENCH, f"--url=http://127.0.0.1:{port}", f"--name={name}", f"--phases={phases}"]
     subprocess.run([*command, f"--save={saved}", *flags], stdout=sys.stderr, check=True)

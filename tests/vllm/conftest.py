@@ -1,4 +1,4 @@
-"""These tests run in vLLM's own environment: see `make test-vllm`."""
+"""Fixtures for the connector's tests, which run in vLLM's own environment (`make test-vllm`)."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ import pytest
 import tiffin
 from tiffin import kv
 
-pytest.register_assert_rewrite("document_rig", "preemption", "rig", "stitching")
+pytest.register_assert_rewrite("document_harness", "preemption", "harness", "stitching")
 
 SHIM = Path(__file__).parent / "cpu_shim"
 os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 
 def saved_model(folders, model_type, **settings):
-    from tiny_models import tiny  # PyTorch must see the environment above.
+    from tiny_models import tiny  # Imported late, after the environment above is set.
 
     path = folders.mktemp(model_type)
     model = tiny(model_type, hidden_size=64, head_dim=32, max_position_embeddings=2048, **settings)
@@ -48,7 +48,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def gemma(tmp_path_factory):
-    """The same, with sliding and full layers."""
+    """A tiny model with sliding-window and full-attention layers, and its folder."""
     kinds = ["sliding_attention", "full_attention"] * 2
     return saved_model(
         tmp_path_factory,
@@ -61,19 +61,19 @@ def gemma(tmp_path_factory):
 
 
 @pytest.fixture
-def make_rig(llama, node):
-    from rig import Rig, full
+def make_harness(llama, node):
+    from harness import Harness, full
 
     made = []
 
-    def make(*groups, settings=None, model=llama[1], kind=Rig, **options):
+    def make(*groups, settings=None, model=llama[1], kind=Harness, **options):
         settings = {"address": node.address, **(settings or {})}
         made.append(kind(model, settings, list(groups) or [full()], **options))
         return made[-1]
 
     yield make
-    for rig in made:
-        rig.close()
+    for harness in made:
+        harness.close()
 
 
 @pytest.fixture
@@ -83,8 +83,8 @@ def store(node):
 
 
 @pytest.fixture
-def hold():
-    """Makes calls of a `kv.Cache` method wait until the event that it returns is set."""
+def block_calls():
+    """Makes calls of a `kv.Cache` method block until the returned event is set."""
     gate = threading.Event()
 
     def held(name, only=lambda: True):

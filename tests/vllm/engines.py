@@ -1,4 +1,4 @@
-"""Real vLLM engines in other processes. As a script, this is one."""
+"""Runs real vLLM engines in subprocesses. Run as a script, this file is such a subprocess."""
 
 import contextlib
 import os
@@ -36,7 +36,7 @@ def transfer_config(**settings):
 
 @contextlib.contextmanager
 def process_group(command, **options):
-    """Ends the process and all its descendants."""
+    """Kills the process and all its descendants on exit."""
     with subprocess.Popen(command, start_new_session=True, **options) as process:
         try:
             yield process
@@ -54,7 +54,7 @@ class Engine:
         return self._channel.recv()
 
     def generate(self, prompts, new_tokens=8, adapter=None, **transfer_params):
-        """For each prompt: the new tokens, and how many of its own were cached."""
+        """Returns each prompt's new tokens, and its number of cached tokens."""
         return self.call("generate", prompts, new_tokens, transfer_params, adapter)
 
     def exit(self):
@@ -84,7 +84,7 @@ def engine(model, settings, environment=None, **options):
 
 
 def scale_embedding(model, token, factor):
-    """In place, as a trainer does. `model` may be a worker, and may lack the token's row."""
+    """Edit in place, as a trainer does. `model` may be a worker, which may lack the token's row."""
     model = model.get_model() if hasattr(model, "get_model") else model
     embedding = model.model.embed_tokens
     if hasattr(embedding, "weight") and getattr(embedding, "tp_rank", 0) == 0:
@@ -146,7 +146,7 @@ def _serve(channel):
         return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
     def directly(function, *arguments):
-        """As a trainer does that has the engine in its own process."""
+        """Access the worker without an RPC, as a trainer in the engine's process can."""
         return function(llm.llm_engine.model_executor.driver_worker, *arguments)
 
     calls = {

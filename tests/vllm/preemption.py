@@ -1,4 +1,4 @@
-"""Checks a real engine whose cache has room for four prompts, but not for their answers."""
+"""Checks preemption in a real engine whose cache holds four prompts, but not their answers."""
 
 from stitching import greedy, prompt
 

@@ -1,6 +1,6 @@
-"""A connector that answers as NIXL's does, for an engine that is its own prefill engine.
+"""A connector that behaves like NIXL's, for an engine that acts as its own prefill engine.
 
-A prefill keeps its blocks and names them in its answer. The decoding request copies them.
+A prefill keeps its blocks and lists them in its response. The decoding request copies them.
 """
 
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 
 def beside_pull_connector(transfer, tiffin_first=True, policy="recompute"):
-    """The configuration of a `MultiConnector` with both."""
+    """The configuration of a `MultiConnector` with Tiffin's connector and this one."""
     pull = {
         "kv_connector": "PullConnector",
         "kv_connector_module_path": __name__,
@@ -31,7 +31,7 @@ class Agent(base.KVConnectorHandshakeMetadata):
 
 @dataclass
 class Pulls(base.KVConnectorMetadata):
-    # The decoding request, the prefill's, and the blocks of each.
+    # Each item has the decoding and the prefill request's ids, and then their blocks.
     items: list = field(default_factory=list)
 
 

@@ -1,4 +1,4 @@
-"""A real `vllm serve`, on a node whose document service is in front of it."""
+"""Runs a real `vllm serve`, behind a node's document service."""
 
 import contextlib
 import json
@@ -60,7 +60,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(model):
-    """Does not wait for vLLM, so that another engine can start meanwhile."""
+    """Does not wait for vLLM to be ready, so that another engine can start in parallel."""
     port, service_port = free_port(), free_port()
     flags = ("--http", f"127.0.0.1:{service_port}", "--engine", f"http://127.0.0.1:{port}")
     flags += ("--disk-size", "256MiB")
@@ -81,7 +81,7 @@ def vllm_process(model, port, transfer, *flags, **options):
     command += ["--kv-transfer-config", json.dumps(transfer)] if transfer else []
     command += ["-cc", json.dumps(DEFAULTS["compilation_config"])]
     command += [f"--{name.replace('_', '-')}={DEFAULTS[name]}" for name in _FLAGS]
-    # This mode has the route that empties the prefix cache.
+    # Development mode enables the route that resets the prefix cache.
     variables = {**os.environ, "VLLM_SERVER_DEV_MODE": "1"}
     return process_group([*command, *flags], env=variables, **options)
 
@@ -97,7 +97,7 @@ def wait_until_ready(process, port, route="/health"):
 
 
 def _save_tokenizer(folder):
-    """One token for each character."""
+    """Saves a tokenizer with one token for each character."""
     names = ["<|turn|>", *map(chr, range(1, VOCABULARY))]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
     inner.decoder = tokenizers.decoders.Fuse()

@@ -1,9 +1,9 @@
-"""Checks a real engine's documents against Transformers alone, which rotates nothing for it."""
+"""Checks a real engine's documents against plain Transformers, which never re-applies RoPE."""
 
 import torch
 import transformers
 
-from errands import errand, has_report, report_of
+from document_requests import document_prompt, has_report, report_of
 from processes import eventually
 from tiny_models import tokens
 
@@ -22,7 +22,7 @@ def greedy(model, ids, new_tokens=8, cache=None):
 
 @torch.no_grad()
 def stitched_cache(model, preamble, documents, length):
-    """Attention sees only distances, so each document can be computed where it is to lie."""
+    """Attention depends only on distances, so each document is computed at its final position."""
     joined, shift = transformers.DynamicCache(), 0
     for document in documents:
         ids, own = torch.tensor([preamble + document]), transformers.DynamicCache()
@@ -34,11 +34,11 @@ def stitched_cache(model, preamble, documents, length):
     return joined
 
 
-def ask(engine, store, preamble, documents, question, /, **wishes):
-    """The answer, the prompt and the report."""
-    ids, params = errand(preamble, documents, question, **wishes)
-    ((answer, _),) = engine.generate([ids], 1 if "store" in wishes else 8, **params)
-    # An offline engine hears of a save's end only while it steps.
+def serve_documents(engine, store, preamble, documents, question, /, **transfer_params):
+    """Returns the answer, the prompt and the report."""
+    ids, params = document_prompt(preamble, documents, question, **transfer_params)
+    ((answer, _),) = engine.generate([ids], 1 if "store" in transfer_params else 8, **params)
+    # An offline engine learns that a save has ended only while it steps.
     assert eventually(lambda: has_report(store, params) or not engine.generate([[2]], 1))
     return answer, ids, report_of(store, params)
 
@@ -46,14 +46,18 @@ def ask(engine, store, preamble, documents, question, /, **wishes):
 def check_documents(engine, store, model):
     preamble, question = prompt(21, 50), prompt(9, 51)
     a, b, c = prompt(37, 52), prompt(50, 53), prompt(13, 54)
-    stored = [ask(engine, store, preamble, [one], [], store=True)[2] for one in (a, b, c)]
+    stored = [
+        serve_documents(engine, store, preamble, [one], [], store=True)[2] for one in (a, b, c)
+    ]
     assert [report["fallback"] for report in stored] == [None] * 3
 
-    answer, ids, report = ask(engine, store, preamble, [b], question, mode="fast")
+    answer, ids, report = serve_documents(engine, store, preamble, [b], question, mode="fast")
     assert (answer, report["mode"], report["reused_tokens"]) == (greedy(model, ids), "fast", 71)
 
     def check_moved(mode, reused):
-        answer, ids, report = ask(engine, store, preamble, [c, b, a], question, mode=mode)
+        answer, ids, report = serve_documents(
+            engine, store, preamble, [c, b, a], question, mode=mode
+        )
         assert (report["mode"], report["document_tokens"]) == (mode, reused)
         cache = stitched_cache(model, preamble, [c, b, a], 21 + sum(reused))
         assert answer == greedy(model, ids, cache=cache) != greedy(model, ids)
@@ -61,9 +65,11 @@ def check_documents(engine, store, model):
 
     check_moved("repair", [13, 50, 7])
     ids = check_moved("fast", [13, 50, 37])
-    # All that it may find are the exact blocks that storing `c` left.
+    # An exact request may hit only the exact blocks that storing `c` left.
     assert engine.generate([ids]) == [(greedy(model, ids), 32)]
-    answer, _, report = ask(engine, store, preamble, [c, b, a], question, mode="repair", share=1)
+    answer, _, report = serve_documents(
+        engine, store, preamble, [c, b, a], question, mode="repair", share=1
+    )
     assert (answer, report["mode"]) == (greedy(model, ids), "repair")
 
     assert store.namespace(stored[0]["namespace"]).remove(stored[0]["keys"][-1])

@@ -1,4 +1,4 @@
-"""One real engine as it is deployed: an EAGLE draft model, sleep mode and a `MultiConnector`."""
+"""Tests a real engine as deployed, with an EAGLE draft model, sleep and a `MultiConnector`."""
 
 import copy
 import tempfile
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 def save_eagle_head(model, folder):
-    """Its one layer is the model's first, so its proposals depend on its own KV."""
+    """The head's only layer is the model's first, so its proposals depend on its own KV."""
     config = copy.deepcopy(model.config)
     config.num_hidden_layers = 1
     config.save_pretrained(folder)
@@ -83,7 +83,7 @@ def test_a_draft_model_proposes_the_same_tokens_after_a_sleep(tested, llama):
 def test_a_sleep_keeps_the_models_blocks_and_a_reset_of_the_connector_drops_them(tested, llama):
     ids = prompt(100, 12)
     expected = greedy(llama[0], ids, 1)
-    # The engine stops stepping with the answer, before it has heard of the end of its save.
+    # The engine stops stepping after the answer, before its save is reported as ended.
     assert tested.generate([ids], 1) == [(expected, 0)]
     sleep_and_wake(tested)
     assert tested.generate([ids], 1) == [(expected, 96)]

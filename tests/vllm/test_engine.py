@@ -1,4 +1,4 @@
-"""Real engines, whose tokens must be those of Transformers alone."""
+"""Tests real vLLM engines, whose tokens must equal those of plain Transformers."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from engines import engine, scale_embedding, set_hook
 from preemption import PREEMPTING, check_preemption
 from processes import PROGRAM, ROOT, Node, eventually
 from servers import fetch, serving
-from stitching import ask, check_documents, greedy, prompt
+from stitching import check_documents, greedy, prompt, serve_documents
 from tiny_models import tiny
 
 pytestmark = pytest.mark.timeout(900)
@@ -29,7 +29,7 @@ def settled(node, objects):
 
 
 def with_adapter(model, folder, seed):
-    """Writes a LoRA adapter of the first layer's values. Returns the model with it merged in."""
+    """Writes a LoRA adapter for the first layer's values, and returns the merged model."""
     merged, name = copy.deepcopy(model), "model.layers.0.self_attn.v_proj"
     weight, generator = merged.get_submodule(name).weight, torch.Generator().manual_seed(seed)
     down = torch.randn(8, weight.shape[1], generator=generator) / 4
@@ -46,7 +46,7 @@ def with_adapter(model, folder, seed):
 
 
 def check_adapters(tested, reference, folder):
-    """The engine has room for one adapter, and nothing in its own cache."""
+    """The engine must hold only one adapter, and have an empty prefix cache."""
     ids, first, second = prompt(40, 21), folder / "first", folder / "second"
 
     def check(number, path, model, cached):
@@ -99,7 +99,9 @@ def test_preemption_with_windows_and_then_adapters(node, store, gemma, folder):
     options = {"num_gpu_blocks_override": 52, "enable_lora": True, **PREEMPTING}
     with engine(path, settings, **options) as tested:
         check_preemption(tested, reference, 70)
-        answer, ids, report = ask(tested, store, [], [prompt(100), prompt(100, 1)], [], mode="fast")
+        answer, ids, report = serve_documents(
+            tested, store, [], [prompt(100), prompt(100, 1)], [], mode="fast"
+        )
         assert (answer, report["mode"]) == (greedy(reference, ids), "exact")
         assert "leaves a window" in report["fallback"]
         check_adapters(tested, reference, folder)
@@ -113,7 +115,7 @@ def test_two_ranks(node, gemma, parallel):
         assert tested.generate([ids]) == [(greedy(reference, ids), 0)]
         assert settled(node, 2 * 2 * 18)
         assert tested.generate([ids]) == [(greedy(reference, ids), 288)]
-        # On each rank, all blocks of the full layers and the last four of the sliding ones.
+        # Each rank loads all blocks of the full layers, and the last four of the sliding ones.
         assert tiffin.connect(node.address).stats()["hits"] == 2 * (18 + 4)
 
         # Only the first rank has this row.
@@ -132,7 +134,7 @@ def test_documents_in_two_stages_with_a_base_for_each_layer(node, store, gemma):
 
 
 def check_changes(tested, model, ids):
-    """The store has the prompt's blocks for `model`, which the engine has again at the end."""
+    """The store must hold the prompt's blocks for `model`, whose weights the end restores."""
 
     def check(reference, cached):
         assert tested.call("reset")
@@ -153,7 +155,7 @@ def check_changes(tested, model, ids):
 
 
 @pytest.mark.every_version
-def test_scattered_pages_by_layer_a_damaged_disk_and_weight_updates(folder, llama):
+def test_layerwise_scattered_pages_a_corrupt_disk_and_weight_updates(folder, llama):
     reference, path = llama
     path = shutil.copytree(path, folder / "model")
     ids = prompt(130)
@@ -206,13 +208,13 @@ def test_one_server_prefills_and_another_decodes(server, llama):
         decoder.generate([prompt(5)])
         server.wait_until_ready()
         before = server.counter("vllm:tiffin_saved_bytes_total")
-        wish = {
+        body = {
             "prompt": ids,
             "max_tokens": 1,
             "temperature": 0,
             "kv_transfer_params": {"do_remote_decode": True},
         }
-        handoff = json.loads(fetch(server.port, "/v1/completions", wish))["kv_transfer_params"]
+        handoff = json.loads(fetch(server.port, "/v1/completions", body))["kv_transfer_params"]
         assert decoder.generate([ids], **handoff)[0][0] == greedy(reference, ids)
         assert decoder.call("counter", "vllm:tiffin_loaded_bytes") == 18 * 16384
         saved = before + 18 * 16384
@@ -249,9 +251,9 @@ def test_the_document_service_in_front_of_a_server(server):
 
     def prompt_blocks():
         with tiffin.connect(server.node.address) as store:
-            spaces = store.namespaces()
+            namespaces = store.namespaces()
         # Each of these namespaces also holds its epoch.
-        return sum(one.objects - 1 for one in spaces if one.name.startswith(b"tiffin-prompts/"))
+        return sum(one.objects - 1 for one in namespaces if one.name.startswith(b"tiffin-prompts/"))
 
     assert eventually(prompt_blocks)
     assert reuse(infer(second, first))[1][0] == lengths[0]

@@ -1,18 +1,18 @@
-"""Engines whose ranks are on several hosts. Each host here is a name and a node of its own."""
+"""Tests engines whose ranks span several hosts. Each host is simulated by a name and a node."""
 
 from unittest import mock
 
 import pytest
 
 from clusters import Cluster
+from harness import LATENT, Harness, Rank, full
 from processes import Node
-from rig import LATENT, Rank, Rig, full
 from tiffin.vllm import _hosts
 
 PROMPT = range(1, 134)
 
 
-class TwoHosts(Rig):
+class TwoHosts(Harness):
     """The scheduler and the first rank use `address`, and the second rank `other_address`."""
 
     def __init__(self, *arguments, other_address, **options):
@@ -22,15 +22,15 @@ class TwoHosts(Rig):
     def _configure(self, config):
         config.parallel_config.nnodes = 2
 
-    def _make_rank(self, config, cache_config, position, *arguments):
-        if position.tensor_rank == 0:
-            return Rank(config, cache_config, position, *arguments)
+    def _make_rank(self, config, cache_config, worker_ranks, *arguments):
+        if worker_ranks.tensor_rank == 0:
+            return Rank(config, cache_config, worker_ranks, *arguments)
         settings = config.kv_transfer_config.kv_connector_extra_config
         with (
             mock.patch.dict(settings, address=self._other_address),
             mock.patch.object(_hosts, "this_host", return_value="far"),
         ):
-            rank = Rank(config, cache_config, position, *arguments)
+            rank = Rank(config, cache_config, worker_ranks, *arguments)
             rank.connector.get_handshake_metadata()
         return rank
 
@@ -41,7 +41,7 @@ def error():
         yield log.error
 
 
-def test_the_nodes_of_one_cluster_serve_them(make_rig, folder, error):
+def test_ranks_may_use_different_nodes_of_one_cluster(make_harness, folder, error):
     (folder / "token").write_text("a token")
     with Cluster(folder) as cluster:
         cluster.start(2, "--token-file", folder / "token")
@@ -50,33 +50,33 @@ def test_the_nodes_of_one_cluster_serve_them(make_rig, folder, error):
         # A latent is saved by the first rank alone, so the other host reads it over the network.
         cases = [(full(), far.address), (full(a=LATENT), far.address)]
         for number, (group, address) in enumerate([*cases, (full(), f"tcp://{near.listen}")]):
-            rig = make_rig(group, kind=TwoHosts, settings=settings, other_address=address)
-            assert [rig.serve([number, *PROMPT]) for _ in range(2)] == [0, 128]
+            harness = make_harness(group, kind=TwoHosts, settings=settings, other_address=address)
+            assert [harness.serve([number, *PROMPT]) for _ in range(2)] == [0, 128]
     assert not error.called
 
 
 @pytest.mark.every_version
-def test_nodes_that_share_nothing_are_refused_at_the_start(make_rig, folder, store, error):
+def test_nodes_that_share_nothing_are_refused_at_the_start(make_harness, folder, store, error):
     with Node(folder / "far", "--memory", "16MiB") as far:
-        rig = make_rig(kind=TwoHosts, other_address=far.address)
+        harness = make_harness(kind=TwoHosts, other_address=far.address)
         assert "the ranks on far use another store" in str(error.call_args)
-        assert [rig.serve(PROMPT), rig.serve(PROMPT), store.stats()["objects"]] == [0, 0, 0]
+        assert [harness.serve(PROMPT), harness.serve(PROMPT), store.stats()["objects"]] == [0, 0, 0]
 
 
-def test_a_node_that_is_absent_at_the_start_is_used_later(make_rig, node, error):
+def test_a_node_that_is_absent_at_the_start_is_used_later(make_harness, node, error):
     node.kill()
     with mock.patch.object(_hosts, "log") as log:
-        rig = make_rig(kind=TwoHosts, other_address=node.address)
+        harness = make_harness(kind=TwoHosts, other_address=node.address)
     assert "not known whether" in str(log.warning.call_args)
     node.start()
-    assert [rig.serve(PROMPT), rig.serve(PROMPT), error.called] == [0, 128, False]
+    assert [harness.serve(PROMPT), harness.serve(PROMPT), error.called] == [0, 128, False]
 
 
-def test_a_scheduler_that_hears_from_its_own_rank_alone_is_refused(make_rig, store, error):
-    class UnderTorchrun(Rig):
+def test_a_scheduler_with_only_its_own_ranks_handshake_is_refused(make_harness, store, error):
+    class UnderTorchrun(Harness):
         def _configure(self, config):
             config.parallel_config.tensor_parallel_size = 2
 
-    rig = make_rig(kind=UnderTorchrun)
-    assert "hears from 1 of the engine's 2 ranks" in str(error.call_args)
-    assert [rig.serve(PROMPT), rig.serve(PROMPT), store.stats()["puts"]] == [0, 0, 0]
+    harness = make_harness(kind=UnderTorchrun)
+    assert "sees only 1 of the engine's 2 ranks" in str(error.call_args)
+    assert [harness.serve(PROMPT), harness.serve(PROMPT), store.stats()["puts"]] == [0, 0, 0]

@@ -1,4 +1,4 @@
-"""Every kind of cache, through vLLM's real scheduler."""
+"""Tests every kind of KV cache through vLLM's real scheduler."""
 
 from dataclasses import replace
 from unittest import mock
@@ -10,25 +10,25 @@ from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from rig import INDEXER, KV, LATENT, chunked, full, group, recurrent, sliding
+from harness import INDEXER, KV, LATENT, chunked, full, group, recurrent, sliding
 from tiffin.vllm._internals import cache
 
 PROMPT = range(1, 134)
 
 
 @pytest.mark.parametrize("layout", [layout.name for layout in KVCacheLayout])
-def test_every_page_layout(make_rig, layout):
-    assert make_rig(full(), sliding(), layout=layout).serve(PROMPT) == 0
-    assert make_rig(full(), sliding(), layout=layout).serve(PROMPT, 20) == 128
+def test_every_page_layout(make_harness, layout):
+    assert make_harness(full(), sliding(), layout=layout).serve(PROMPT) == 0
+    assert make_harness(full(), sliding(), layout=layout).serve(PROMPT, 20) == 128
 
 
-def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_rig):
-    make_rig(layout="LBNHC").serve(PROMPT)
-    assert make_rig(layout="BLNHC", blocks=50).serve(PROMPT) == 128
-    assert make_rig(layout="LBHNC").serve(PROMPT) == 0
-    assert make_rig(tp=2).serve(PROMPT) == 0
+def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_harness):
+    make_harness(layout="LBNHC").serve(PROMPT)
+    assert make_harness(layout="BLNHC", blocks=50).serve(PROMPT) == 128
+    assert make_harness(layout="LBHNC").serve(PROMPT) == 0
+    assert make_harness(tp=2).serve(PROMPT) == 0
     halves = replace(KV, dtype=torch.float16)
-    assert make_rig(full(a=halves, b=halves)).serve(PROMPT) == 0
+    assert make_harness(full(a=halves, b=halves)).serve(PROMPT) == 0
 
 
 @pytest.mark.every_version
@@ -43,54 +43,54 @@ def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_rig):
     ],
     ids=["plain", "latent", "quantised", "packed", "recurrent"],
 )
-def test_only_plain_kv_is_shared_between_gpu_architectures(make_rig, groups, is_shared):
+def test_only_plain_kv_is_shared_between_gpu_architectures(make_harness, groups, is_shared):
     def hit_on(*capability):
         with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
             architecture = cache._architecture(torch.device("cuda"))
         with mock.patch.object(cache, "_architecture", return_value=architecture):
-            return make_rig(*groups, enable_prefix_caching=True).serve(PROMPT)
+            return make_harness(*groups, enable_prefix_caching=True).serve(PROMPT)
 
     assert [hit_on(9, 0), hit_on(10, 0), hit_on(9, 0)] == [0, 128 * is_shared, 128]
 
 
 @pytest.mark.every_version
-def test_windows_and_chunks_load_only_their_last_blocks(make_rig, store):
+def test_windows_and_chunks_load_only_their_last_blocks(make_harness, store):
     groups = (full(), sliding(), chunked())
-    make_rig(*groups, max_num_batched_tokens=48).serve(PROMPT)
-    assert make_rig(*groups).serve(PROMPT) == 128
+    make_harness(*groups, max_num_batched_tokens=48).serve(PROMPT)
+    assert make_harness(*groups).serve(PROMPT) == 128
     assert store.stats()["hits"] == 8 + 3 + 2
-    assert make_rig(*groups).serve([*PROMPT[:70], 0]) == 64
+    assert make_harness(*groups).serve([*PROMPT[:70], 0]) == 64
 
 
-def test_a_latent_and_its_indexer_are_stored_once_for_all_ranks(make_rig, store):
+def test_a_latent_and_its_indexer_are_stored_once_for_all_ranks(make_harness, store):
     sparse = full(a=LATENT, b=LATENT, index=INDEXER)
-    make_rig(sparse, tp=4).serve(PROMPT)
+    make_harness(sparse, tp=4).serve(PROMPT)
     stats = store.stats()
     assert (stats["puts"], stats["put_bytes"]) == (16, 128 * (2 * 576 * 2 + 132))
-    assert make_rig(sparse, tp=4).serve(PROMPT) == 128
-    assert make_rig(sparse).serve(PROMPT) == 128
+    assert make_harness(sparse, tp=4).serve(PROMPT) == 128
+    assert make_harness(sparse).serve(PROMPT) == 128
 
 
 @pytest.mark.every_version
-def test_lockstep_groups_under_context_parallelism(make_rig, store):
+def test_lockstep_groups_under_context_parallelism(make_harness, store):
     sparse = full(a=LATENT, index=INDEXER)
-    first = make_rig(sparse, tp=4, dcp=2)
+    first = make_harness(sparse, tp=4, dcp=2)
     pool = first.scheduler.kv_cache_manager.block_pool
     taken = pool.get_new_blocks(4)
     first.serve(PROMPT[:70])
     pool.free_blocks(taken)
-    (save,) = (orders.save for orders in first.orders if orders.save)
+    (save,) = (metadata.save for metadata in first.sent_metadata if metadata.save)
     assert sorted(save.pages) == [5, 5, 6, 6]
     assert {block.ref_cnt for block in pool.blocks[1:]} == {0}
     assert (first.free_blocks, store.stats()["puts"]) == (63, 2 * 2 * 2)
-    assert make_rig(sparse, tp=4, dcp=2).serve(PROMPT) == 64
-    assert make_rig(sparse, tp=4, dcp=4).serve(PROMPT) == 0
+    assert make_harness(sparse, tp=4, dcp=2).serve(PROMPT) == 64
+    assert make_harness(sparse, tp=4, dcp=4).serve(PROMPT) == 0
 
 
 @pytest.mark.every_version
-def test_recurrent_state_is_reused_where_vllm_took_a_snapshot(make_rig):
+def test_recurrent_state_is_reused_where_vllm_took_a_snapshot(make_harness):
     def hybrid():
-        return make_rig(full(), recurrent(), tp=2, enable_prefix_caching=True)
+        return make_harness(full(), recurrent(), tp=2, enable_prefix_caching=True)
 
     assert hybrid().serve(PROMPT, 20) == 0
     assert hybrid().serve(PROMPT) == 128
@@ -104,11 +104,13 @@ def test_recurrent_state_is_reused_where_vllm_took_a_snapshot(make_rig):
         (group(RSWAManager, {"r": KV}, rswa_window=512), "RSWAManager"),
     ],
 )
-def test_a_cache_that_cannot_be_stored_leaves_the_engine_alone(make_rig, store, unserved, reason):
+def test_an_engine_with_an_unsupported_cache_runs_without_the_store(
+    make_harness, store, unserved, reason
+):
     with mock.patch("tiffin.vllm._connector.log") as log:
-        rig = make_rig(full(), unserved)
+        harness = make_harness(full(), unserved)
     assert reason in str(log.error.call_args)
-    assert [rig.serve(PROMPT[:15]) for _ in range(2)] == [0, 0]
+    assert [harness.serve(PROMPT[:15]) for _ in range(2)] == [0, 0]
     assert store.stats()["puts"] == 0
 
 
@@ -122,17 +124,17 @@ def test_a_cache_that_cannot_be_stored_leaves_the_engine_alone(make_rig, store, 
     ],
     ids=["prefix LM", "by flag", "by the model's config"],
 )
-def test_a_model_that_is_not_causal_leaves_the_store_alone(make_rig, store, options):
+def test_a_non_causal_model_runs_without_the_store(make_harness, store, options):
     with mock.patch("tiffin.vllm._connector.log") as log:
-        rig = make_rig(**options)
+        harness = make_harness(**options)
     assert "not causal" in str(log.error.call_args)
-    assert [rig.serve(PROMPT), rig.serve(PROMPT), store.stats()["puts"]] == [0, 0, 0]
+    assert [harness.serve(PROMPT), harness.serve(PROMPT), store.stats()["puts"]] == [0, 0, 0]
 
 
 @pytest.mark.every_version
 @pytest.mark.parametrize(("trained_length", "hit"), [(512, 128), (256, 0)])
-def test_dynamic_rope_is_served_only_where_it_never_rescales(make_rig, trained_length, hit):
+def test_dynamic_rope_is_served_only_where_it_never_rescales(make_harness, trained_length, hit):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10000.0}
     overrides = {"rope_parameters": rope, "max_position_embeddings": trained_length}
-    rig = make_rig(hf_overrides=overrides, model_impl="transformers")
-    assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, hit]
+    harness = make_harness(hf_overrides=overrides, model_impl="transformers")
+    assert [harness.serve(PROMPT), harness.serve(PROMPT)] == [0, hit]

@@ -1,4 +1,4 @@
-"""The connector inside vLLM's `MultiConnector`, beside one that answers as NIXL's does."""
+"""Tests the connector inside vLLM's `MultiConnector`, beside one that behaves like NIXL's."""
 
 from functools import partial
 from unittest import mock
@@ -13,27 +13,30 @@ pytestmark = pytest.mark.every_version
 
 
 @pytest.mark.parametrize("tiffin_first", [True, False])
-def test_a_handoff_is_left_to_the_other_connector(make_rig, store, hold, tiffin_first):
-    rig = make_rig(
+def test_a_handoff_is_left_to_the_other_connector(make_harness, store, block_calls, tiffin_first):
+    harness = make_harness(
         enclose=partial(beside_pull_connector, tiffin_first=tiffin_first),
         settings={"handoff_timeout": 600},
     )
-    rig.serve(PROMPT[:40])
-    gate, prefill = hold("save_plan"), rig.add(PROMPT, wishes={"do_remote_decode": True})
-    rig.run(until=prefill.request.is_finished)
+    harness.serve(PROMPT[:40])
+    gate, prefill = (
+        block_calls("save_plan"),
+        harness.add(PROMPT, transfer_params={"do_remote_decode": True}),
+    )
+    harness.run(until=prefill.request.is_finished)
     assert (prefill.reused, prefill.handoff["tiffin_tokens"]) == (32, 128)
     # The store has a shorter prefix, and the rest is late. Neither may hold up the transfer.
-    decode = rig.add(PROMPT, 20, wishes=prefill.handoff)
-    rig.run(until=decode.request.is_finished)
+    decode = harness.add(PROMPT, 20, transfer_params=prefill.handoff)
+    harness.run(until=decode.request.is_finished)
     assert (decode.reused, store.stats()["hits"]) == (132, 2)
     gate.set()
-    rig.run()
-    assert (rig.serve([*PROMPT, *[7] * 20]), rig.free_blocks) == (144, 63)
+    harness.run()
+    assert (harness.serve([*PROMPT, *[7] * 20]), harness.free_blocks) == (144, 63)
 
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
-def test_the_enclosing_failure_policy_is_kept_with_a_warning(make_rig, policy):
+def test_the_enclosing_failure_policy_is_kept_with_a_warning(make_harness, policy):
     with mock.patch("tiffin.vllm._connector.log") as log:
-        rig = make_rig(enclose=partial(beside_pull_connector, policy=policy))
-    assert rig.config.kv_transfer_config.kv_load_failure_policy == policy
+        harness = make_harness(enclose=partial(beside_pull_connector, policy=policy))
+    assert harness.config.kv_transfer_config.kv_load_failure_policy == policy
     assert ("will fail its request" in str(log.warning.call_args)) == (policy == "fail")

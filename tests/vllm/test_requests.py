@@ -1,4 +1,4 @@
-"""What is loaded, saved and announced when all goes well."""
+"""Tests the connector's settings, and what it loads and saves when nothing fails."""
 
 from dataclasses import replace
 from unittest import mock
@@ -10,8 +10,8 @@ from vllm.v1.kv_cache_interface import SparseCacheRole
 
 import tiffin
 from clusters import Cluster
+from harness import KV, full, sliding
 from processes import eventually
-from rig import KV, full, sliding
 from tiffin import kv
 from tiffin.vllm import TiffinConnector
 from tiffin.vllm._settings import read_settings
@@ -20,23 +20,23 @@ PROMPT = range(1, 134)
 
 
 @pytest.mark.parametrize("caching", [False, True])
-def test_nothing_is_saved_twice(make_rig, store, caching):
-    rig = make_rig(enable_prefix_caching=caching, max_num_batched_tokens=100)
+def test_nothing_is_saved_twice(make_harness, store, caching):
+    harness = make_harness(enable_prefix_caching=caching, max_num_batched_tokens=100)
     for _ in range(6):
-        rig.add(PROMPT, 30)
-    rig.run()
+        harness.add(PROMPT, 30)
+    harness.run()
     assert store.stats()["put_bytes"] == 10 * 2 * 16 * 64
-    assert rig.serve([*PROMPT, *[7] * 30]) == 160
+    assert harness.serve([*PROMPT, *[7] * 30]) == 160
 
 
-def test_the_engines_own_hit_is_extended(make_rig, store):
-    make_rig().serve(PROMPT)
-    rig = make_rig(enable_prefix_caching=True)
-    assert [rig.serve(PROMPT[:50]), rig.serve(PROMPT)] == [48, 128]
+def test_the_engines_own_hit_is_extended(make_harness, store):
+    make_harness().serve(PROMPT)
+    harness = make_harness(enable_prefix_caching=True)
+    assert [harness.serve(PROMPT[:50]), harness.serve(PROMPT)] == [48, 128]
     assert store.stats()["hits"] == 8
 
 
-def test_engines_on_other_nodes_and_with_no_node_share_a_prefix(make_rig, folder):
+def test_engines_on_other_nodes_and_with_no_node_share_a_prefix(make_harness, folder):
     (folder / "token").write_text("a token")
     with Cluster(folder) as cluster:
         cluster.start(2, "--token-file", folder / "token")
@@ -45,23 +45,26 @@ def test_engines_on_other_nodes_and_with_no_node_share_a_prefix(make_rig, folder
             "address": f"tcp://{cluster.nodes[1].listen}",
             "token_file": str(folder / "token"),
         }
-        hits = [make_rig(settings=way).serve(PROMPT) for way in (first, second, remote)]
+        hits = [make_harness(settings=way).serve(PROMPT) for way in (first, second, remote)]
         assert hits == [0, 128, 128]
         assert eventually(lambda: cluster.counts("leases") == [0, 0])
 
 
-def test_requests_and_settings_can_opt_out(make_rig, store):
-    rig = make_rig(settings={"save_generated": False})
-    rig.serve(PROMPT, wishes={"skip_save": True})
-    assert rig.serve(PROMPT, 40, wishes={"tiffin_tokens": "many"}) == 0
+def test_requests_and_settings_can_opt_out(make_harness, store):
+    harness = make_harness(settings={"save_generated": False})
+    harness.serve(PROMPT, transfer_params={"skip_save": True})
+    assert harness.serve(PROMPT, 40, transfer_params={"tiffin_tokens": "many"}) == 0
     assert store.stats()["objects"] == 8
-    assert [rig.serve(PROMPT, wishes={"skip_load": True}), rig.serve(PROMPT)] == [0, 128]
+    assert [harness.serve(PROMPT, transfer_params={"skip_load": True}), harness.serve(PROMPT)] == [
+        0,
+        128,
+    ]
 
 
 @pytest.mark.every_version
 @pytest.mark.parametrize("layerwise", [False, True])
-def test_many_requests_in_a_small_pool(make_rig, store, layerwise):
-    rig = make_rig(
+def test_many_requests_in_a_small_pool(make_harness, store, layerwise):
+    harness = make_harness(
         full(),
         sliding(),
         blocks=36,
@@ -69,14 +72,16 @@ def test_many_requests_in_a_small_pool(make_rig, store, layerwise):
         enable_prefix_caching=True,
         settings={"layerwise": layerwise},
     )
-    served = [rig.add([number % 5, *PROMPT[: 40 + 7 * (number % 7)]], 60) for number in range(16)]
-    rig.run()
+    served = [
+        harness.add([number % 5, *PROMPT[: 40 + 7 * (number % 7)]], 60) for number in range(16)
+    ]
+    harness.run()
     assert sum(one.request.num_preemptions for one in served) > 0
-    assert (store.stats()["hits"] > 0, rig.free_blocks) == (True, 35)
+    assert (store.stats()["hits"] > 0, harness.free_blocks) == (True, 35)
 
 
 class OwnAttention(Attention):
-    """A model's own layer, which may call its kernel without telling the connector."""
+    """A model's own attention layer, which may run its kernel without calling the connector."""
 
 
 @pytest.mark.every_version
@@ -90,14 +95,14 @@ class OwnAttention(Attention):
     ],
 )
 def test_only_layers_that_wait_for_their_pages_are_loaded_by_layer(
-    make_rig, layer_class, spec, by_layer
+    make_harness, layer_class, spec, by_layer
 ):
-    rig = make_rig(full(a=spec), settings={"layerwise": True}, layer_class=layer_class)
-    rig.serve(PROMPT)
+    harness = make_harness(full(a=spec), settings={"layerwise": True}, layer_class=layer_class)
+    harness.serve(PROMPT)
     with mock.patch.object(
         kv.Cache, "load_plan", autospec=True, side_effect=kv.Cache.load_plan
     ) as load:
-        assert rig.serve(PROMPT) == 128
+        assert harness.serve(PROMPT) == 128
     assert (load.call_args.kwargs["by_layer"] is not None) == by_layer
 
 

@@ -1,6 +1,6 @@
-"""What is found out about models as vLLM loads them, against Transformers' frequencies.
+"""Tests RoPE detection on models as vLLM loads them, against Transformers' frequencies.
 
-For Llama and GPT-NeoX, vLLM runs Transformers' code. The others are its own.
+For Llama and GPT-NeoX, vLLM runs Transformers' code. For the others it runs its own.
 """
 
 import pytest
@@ -11,7 +11,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
 import tiffin
-from tiffin.vllm._internals.rotaries import rotaries_of
+from tiffin.vllm._internals.rotaries import detect_rotaries
 from tiny_models import tiny
 
 LONG = 131072
@@ -22,7 +22,7 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_
 
 @pytest.fixture
 def examine(tmp_path):
-    """Gives Transformers' model, and the rotary of each layer of vLLM's."""
+    """Returns the Transformers model, and the RoPE detected for each layer of vLLM's model."""
 
     def examined(model_type, dtype="float32", change=lambda model: None, **settings):
         sizes = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": LONG}
@@ -43,7 +43,7 @@ def examine(tmp_path):
             model = get_model(vllm_config=config)
         change(model)
         layers = config.compilation_config.static_forward_context
-        found = rotaries_of(model, layers, config.model_config, torch.device("cpu"))
+        found = detect_rotaries(model, layers, config.model_config, torch.device("cpu"))
         assert not any("forward" in vars(layer) for layer in layers.values())
         return reference, list(found.values())
 
@@ -52,8 +52,8 @@ def examine(tmp_path):
     parallel_state.destroy_distributed_environment()
 
 
-def assert_turns_like(rotary, frequencies, start=0, interleaved=False):
-    """To a hundredth of a radian at the longest offset, beyond the rounding of 32-bit floats."""
+def assert_rotary_equals(rotary, frequencies, start=0, interleaved=False):
+    """Allows a hundredth of a radian at the longest offset, plus float32 rounding."""
     found = torch.tensor(rotary.frequencies, dtype=torch.float64)
     torch.testing.assert_close(found, frequencies.double(), rtol=3e-7, atol=0.01 / LONG)
     assert (rotary.start, rotary.interleaved) == (start, interleaved)
@@ -75,31 +75,31 @@ def test_scaled_frequencies(examine, dtype, scaling):
     reference, rotaries = examine("qwen3", dtype, rope_parameters={"rope_theta": 5e5, **scaling})
     assert len(rotaries) == 2
     for rotary in rotaries:
-        assert_turns_like(rotary, reference.model.rotary_emb.inv_freq)
+        assert_rotary_equals(rotary, reference.model.rotary_emb.inv_freq)
 
 
 @pytest.mark.every_version
 def test_each_layer_has_its_own_base(examine):
     reference, (local, distant) = examine("gemma3_text", num_hidden_layers=2, **ALTERNATING)
-    assert_turns_like(local, reference.model.rotary_emb.sliding_attention_inv_freq)
-    assert_turns_like(distant, reference.model.rotary_emb.full_attention_inv_freq)
+    assert_rotary_equals(local, reference.model.rotary_emb.sliding_attention_inv_freq)
+    assert_rotary_equals(distant, reference.model.rotary_emb.full_attention_inv_freq)
 
 
 def test_a_layer_that_never_calls_its_rotary_module(examine):
     reference, (local, distant) = examine("cohere2", **ALTERNATING)
-    assert_turns_like(local, reference.model.rotary_emb.inv_freq, interleaved=True)
+    assert_rotary_equals(local, reference.model.rotary_emb.inv_freq, interleaved=True)
     assert distant is None
 
 
 def test_a_partial_rotary_in_transformers_own_code(examine):
     reference, rotaries = examine("gpt_neox")
     assert len(rotaries[1].frequencies) == 4
-    assert_turns_like(rotaries[1], reference.gpt_neox.rotary_emb.inv_freq)
+    assert_rotary_equals(rotaries[1], reference.gpt_neox.rotary_emb.inv_freq)
 
 
 def test_the_rotary_part_of_a_latent(examine):
     reference, rotaries = examine("deepseek_v3", head_dim=4)
-    assert_turns_like(rotaries[1], reference.model.rotary_emb.inv_freq, 16, interleaved=True)
+    assert_rotary_equals(rotaries[1], reference.model.rotary_emb.inv_freq, 16, interleaved=True)
 
 
 @pytest.mark.parametrize(
@@ -116,14 +116,15 @@ def test_a_length_dependent_scaling_is_refused(examine, model_type, scaling):
 
 def test_an_adapters_kernels_do_not_run(examine):
     def adapt(model):
-        block, wrapper = model.model.layers[0].self_attn, torch.nn.Module()  # It cannot be called.
+        # Calling it would raise.
+        block, wrapper = model.model.layers[0].self_attn, torch.nn.Module()
         wrapper.base_layer, block.qkv_proj = block.qkv_proj, wrapper
 
     reference, rotaries = examine("qwen3", change=adapt)
-    assert_turns_like(rotaries[0], reference.model.rotary_emb.inv_freq)
+    assert_rotary_equals(rotaries[0], reference.model.rotary_emb.inv_freq)
 
 
-def test_keys_that_are_weighted_after_they_have_turned_are_refused(examine):
+def test_keys_that_are_scaled_after_rope_are_refused(examine):
     def weigh(model):
         model.model.layers[1].self_attn.attn.register_forward_pre_hook(
             lambda _, given: (given[0], given[1] * torch.linspace(1, 2, 64), given[2])

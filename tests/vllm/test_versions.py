@@ -1,4 +1,4 @@
-"""Which versions of vLLM the connector accepts, and where it depends on them."""
+"""Tests which versions of vLLM the connector accepts, and where it depends on their internals."""
 
 import ast
 import inspect
@@ -14,16 +14,16 @@ import tiffin.vllm
 
 
 @pytest.mark.parametrize("version", ["0.34.0", "0.37.0rc1", "0.360.0", "1.35.0", "dev"])
-def test_another_version_stops_the_start(make_rig, monkeypatch, version):
+def test_another_version_stops_the_start(make_harness, monkeypatch, version):
     monkeypatch.setattr(vllm, "__version__", version)
     with pytest.raises(ValueError, match=f"works with vLLM 0.35 and 0.36, but vLLM {version} is"):
-        make_rig()
+        make_harness()
 
 
-def test_a_local_build_of_a_supported_version_is_accepted(make_rig, monkeypatch):
+def test_a_local_build_of_a_supported_version_is_accepted(make_harness, monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.36.1.dev5+g1234abc.cu130")
-    rig = make_rig()
-    assert [rig.serve(range(1, 40)) for _ in range(2)] == [0, 32]
+    harness = make_harness()
+    assert [harness.serve(range(1, 40)) for _ in range(2)] == [0, 32]
 
 
 def test_the_worker_needs_no_vllm():
@@ -55,7 +55,7 @@ def test_only_the_internals_import_more_than_the_connector_interface():
 
 
 def test_no_further_model_turns_off_vllms_prefix_cache():
-    """vLLM does not tell a connector when it does, so each such model needs a refusal of ours."""
+    """vLLM does not report this to a connector, so the connector must reject each such model."""
     module = ast.parse(inspect.getsource(model_configs))
     assert {
         node.name

@@ -1,4 +1,4 @@
-"""Keys follow the weights and the code that an engine computes with."""
+"""Tests that keys follow the weights and the code that an engine computes with."""
 
 import functools
 import shutil
@@ -11,10 +11,10 @@ from huggingface_hub.hf_api import ResolvedRevision
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.request import RequestStatus
 
-from rig import LATENT, Rank, Rig, full
+from harness import LATENT, Harness, Rank, full
 from tiffin.vllm import _files
 from tiffin.vllm._internals.config import describe_engine
-from tiffin.vllm._tensors import checksum
+from tiffin.vllm._tensor_digests import checksum
 
 PROMPT = range(1, 134)
 OTHER = range(200, 333)
@@ -30,11 +30,11 @@ def write(rank, value=1):
     rank.model.weight.data[777] = value
 
 
-def update(rig, value=1):
-    rig.model_executor.collective_rpc(write, args=(value,))
+def update(harness, value=1):
+    harness.model_executor.collective_rpc(write, args=(value,))
 
 
-class InProcess(Rig):
+class InProcess(Harness):
     def _make_executor(self):
         executor = super()._make_executor()
         executor.driver_worker = self.ranks[0]
@@ -50,11 +50,13 @@ def test_a_checksum_covers_shapes_and_any_strides():
 
 @pytest.mark.every_version
 @pytest.mark.parametrize("resets", [True, False])
-def test_an_update_of_one_number_on_one_rank(make_rig, resets):
-    updated, original, same = (make_rig(tp=2, enable_prefix_caching=resets) for _ in range(3))
+def test_an_update_of_one_number_on_one_rank(make_harness, resets):
+    updated, original, same = (make_harness(tp=2, enable_prefix_caching=resets) for _ in range(3))
     assert updated.serve(PROMPT) == 0
-    for rig in (updated, same):
-        rig.model_executor.collective_rpc(lambda rank: write(rank, rank.position.tensor_rank))
+    for harness in (updated, same):
+        harness.model_executor.collective_rpc(
+            lambda rank: write(rank, rank.worker_ranks.tensor_rank)
+        )
     assert not resets or updated.scheduler.reset_prefix_cache()
     assert [updated.serve(PROMPT), updated.serve(OTHER)] == [0, 0]
     assert [original.serve(PROMPT), original.serve(OTHER)] == [128, 0]
@@ -64,104 +66,109 @@ def test_an_update_of_one_number_on_one_rank(make_rig, resets):
     assert updated.serve(PROMPT) == 128
 
 
-def test_a_latent_is_shared_between_numbers_of_ranks_until_an_update(make_rig):
-    one, two = (make_rig(full(a=LATENT), tp=ranks) for ranks in (1, 2))
+def test_a_latent_is_shared_between_numbers_of_ranks_until_an_update(make_harness):
+    one, two = (make_harness(full(a=LATENT), tp=ranks) for ranks in (1, 2))
     assert [one.serve(PROMPT), two.serve(PROMPT)] == [0, 128]
     update(two)
     assert [two.serve(PROMPT), two.serve(OTHER), one.serve(OTHER)] == [0, 0, 0]
 
 
-def test_a_write_through_no_call_is_seen_at_a_reset(make_rig):
-    rig = make_rig()
-    rig.serve(PROMPT)
-    write(rig.ranks[0])
-    assert rig.scheduler.reset_prefix_cache()
-    assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, 128]
+def test_a_write_without_an_rpc_is_detected_at_a_reset(make_harness):
+    harness = make_harness()
+    harness.serve(PROMPT)
+    write(harness.ranks[0])
+    assert harness.scheduler.reset_prefix_cache()
+    assert [harness.serve(PROMPT), harness.serve(PROMPT)] == [0, 128]
 
 
-@pytest.mark.parametrize("kind", [InProcess, Rig])
-def test_whoever_can_reach_the_model_needs_no_reset(make_rig, kind):
-    rig = make_rig(kind=kind)
-    if kind is Rig:
-        rig.model_executor.collective_rpc(lambda rank: None)
-    rig.serve(PROMPT)
-    write(rig.ranks[0])
-    assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, 128]
+@pytest.mark.parametrize("kind", [InProcess, Harness])
+def test_a_write_by_code_with_access_to_the_model_needs_no_reset(make_harness, kind):
+    harness = make_harness(kind=kind)
+    if kind is Harness:
+        harness.model_executor.collective_rpc(lambda rank: None)
+    harness.serve(PROMPT)
+    write(harness.ranks[0])
+    assert [harness.serve(PROMPT), harness.serve(PROMPT)] == [0, 128]
 
 
 @pytest.mark.parametrize(
-    ("kind", "frozen", "passes"), [(Rig, False, 0), (InProcess, False, 2), (InProcess, True, 0)]
+    ("kind", "frozen", "passes"), [(Harness, False, 0), (InProcess, False, 2), (InProcess, True, 0)]
 )
-def test_what_the_checks_cost(make_rig, kind, frozen, passes):
-    rig = make_rig(kind=kind, settings={"frozen_weights": frozen})
+def test_how_often_the_weights_are_checksummed(make_harness, kind, frozen, passes):
+    harness = make_harness(kind=kind, settings={"frozen_weights": frozen})
     with mock.patch("tiffin.vllm._internals.weights.checksum", wraps=checksum) as read:
         for _ in range(2):
-            rig.add(OTHER, 5)
-            rig.serve(PROMPT, 5)
+            harness.add(OTHER, 5)
+            harness.serve(PROMPT, 5)
         assert read.call_count == passes
         for _ in range(3):
-            rig.model_executor.collective_rpc("reload_weights", args=(1,))
-        assert (rig.serve(PROMPT), read.call_count) == (0, passes + 1)
+            harness.model_executor.collective_rpc("reload_weights", args=(1,))
+        assert (harness.serve(PROMPT), read.call_count) == (0, passes + 1)
 
 
 @pytest.mark.every_version
-def test_a_request_that_runs_across_an_update_is_not_saved(make_rig, store):
-    rig = make_rig()
-    served = rig.add(PROMPT, 60)
-    rig.run(until=lambda: served.computed > 135 and store.stats()["objects"] == 8)
-    update(rig)
-    rig.run()
+def test_a_request_that_runs_across_an_update_is_not_saved(make_harness, store):
+    harness = make_harness()
+    served = harness.add(PROMPT, 60)
+    harness.run(until=lambda: served.computed > 135 and store.stats()["objects"] == 8)
+    update(harness)
+    harness.run()
     assert store.stats()["objects"] == 8
-    assert [rig.serve(PROMPT), rig.serve(PROMPT)] == [0, 128]
+    assert [harness.serve(PROMPT), harness.serve(PROMPT)] == [0, 128]
 
 
-def test_a_save_that_waits_for_a_step_does_not_go_to_the_new_weights(make_rig):
-    rig = make_rig()
-    with mock.patch.object(type(rig.side._client), "circuit_open", True):
-        served = rig.add(PROMPT, 30, wishes={"skip_load": True})
-        rig.run(until=lambda: served.computed > 135)
-    rig.scheduler.finish_requests(served.request.request_id, RequestStatus.FINISHED_ABORTED)
-    update(rig)
-    rig.serve(OTHER)
-    assert rig.serve(PROMPT) == 0
+def test_a_save_that_waits_for_a_step_does_not_go_to_the_new_weights(make_harness):
+    harness = make_harness()
+    with mock.patch.object(type(harness.scheduler_connector._client), "circuit_open", True):
+        served = harness.add(PROMPT, 30, transfer_params={"skip_load": True})
+        harness.run(until=lambda: served.computed > 135)
+    harness.scheduler.finish_requests(served.request.request_id, RequestStatus.FINISHED_ABORTED)
+    update(harness)
+    harness.serve(OTHER)
+    assert harness.serve(PROMPT) == 0
 
 
-def test_a_hit_that_was_found_before_an_update_is_not_loaded(make_rig):
-    rig = make_rig(blocks=14)
-    rig.serve(PROMPT)
-    rig.add(OTHER, 30)
-    waiting = rig.add(PROMPT)
-    rig.run(until=lambda: rig.side.match(waiting.request, 0) == 128)
-    update(rig)
-    rig.run()
+def test_a_hit_that_was_found_before_an_update_is_not_loaded(make_harness):
+    harness = make_harness(blocks=14)
+    harness.serve(PROMPT)
+    harness.add(OTHER, 30)
+    waiting = harness.add(PROMPT)
+    harness.run(until=lambda: harness.scheduler_connector.match(waiting.request, 0) == 128)
+    update(harness)
+    harness.run()
     assert waiting.reused == 0
 
 
 @pytest.mark.every_version
-def test_what_builds_on_vllms_stale_cache_is_not_saved(make_rig):
-    rig, fresh = make_rig(enable_prefix_caching=True), make_rig()
-    before = rig.add(PROMPT)
-    rig.run()
-    update(rig)
+def test_kv_built_on_vllms_stale_cache_is_not_saved(make_harness):
+    harness, fresh = make_harness(enable_prefix_caching=True), make_harness()
+    before = harness.add(PROMPT)
+    harness.run()
+    update(harness)
     update(fresh)
     longer = [*PROMPT, *OTHER]
-    rig.add(longer).links = before.links[:128]
-    assert rig.serve(OTHER) == 0
-    assert [fresh.serve(longer, wishes={"skip_save": True}), fresh.serve(OTHER)] == [0, 128]
-    assert rig.scheduler.reset_prefix_cache()
-    assert [rig.serve(PROMPT), rig.serve(longer), fresh.serve(longer)] == [0, 128, 256]
+    harness.add(longer).token_digests = before.token_digests[:128]
+    assert harness.serve(OTHER) == 0
+    assert [fresh.serve(longer, transfer_params={"skip_save": True}), fresh.serve(OTHER)] == [
+        0,
+        128,
+    ]
+    assert harness.scheduler.reset_prefix_cache()
+    assert [harness.serve(PROMPT), harness.serve(longer), fresh.serve(longer)] == [0, 128, 256]
 
 
-def test_nothing_is_read_while_the_engine_sleeps_or_an_update_is_open(make_rig, store, warnings):
-    rig = make_rig()
+def test_nothing_is_read_while_the_engine_sleeps_or_an_update_is_open(
+    make_harness, store, warnings
+):
+    harness = make_harness()
     with mock.patch("tiffin.vllm._internals.weights.checksum") as read:
-        rig.model_executor.collective_rpc("sleep", kwargs={"level": 2})
-        rig.step()
+        harness.model_executor.collective_rpc("sleep", kwargs={"level": 2})
+        harness.step()
         with mock.patch.object(Rank, "has_incomplete_weight_update", return_value=True):
-            assert [rig.serve(PROMPT), store.stats()["puts"], read.called] == [0, 0, False]
-    assert warnings() == ["the store is not used as long as a weight update is not complete"]
-    rig.model_executor.collective_rpc("reload_weights", args=(0,))
-    assert [make_rig().serve(PROMPT), rig.serve(PROMPT)] == [0, 128]
+            assert [harness.serve(PROMPT), store.stats()["puts"], read.called] == [0, 0, False]
+    assert warnings() == ["the store is not used while a weight update is not complete"]
+    harness.model_executor.collective_rpc("reload_weights", args=(0,))
+    assert [make_harness().serve(PROMPT), harness.serve(PROMPT)] == [0, 128]
 
 
 class Steered(torch.nn.Module):
@@ -195,43 +202,48 @@ PATCHES = {
 }
 
 
-def test_hooks_and_patches_bypass_the_store_and_say_why_once(make_rig, store, warnings):
-    rig = make_rig(kind=InProcess, settings={"revision": "only what was there at the start"})
-    rig.serve(PROMPT)
+def test_hooks_and_patches_bypass_the_store_and_warn_once(make_harness, store, warnings):
+    harness = make_harness(
+        kind=InProcess, settings={"revision": "only what was there at the start"}
+    )
+    harness.serve(PROMPT)
     for number, (reason, patch) in enumerate(PATCHES.items(), 1):
-        undo = patch(rig.ranks[0].model)
+        undo = patch(harness.ranks[0].model)
         try:
-            assert [rig.serve(PROMPT), rig.serve(OTHER), store.stats()["puts"]] == [0, 0, 8]
+            assert [harness.serve(PROMPT), harness.serve(OTHER), store.stats()["puts"]] == [0, 0, 8]
         finally:
             undo()
         assert (len(warnings()), reason in warnings()[-1]) == (number, True)
-        assert rig.serve(PROMPT) == 128
+        assert harness.serve(PROMPT) == 128
 
 
-def test_a_revision_names_the_patches_that_an_engine_starts_with(make_rig):
+def test_a_revision_names_the_patches_that_an_engine_starts_with(make_harness):
     with mock.patch.object(Attention, "forward", patched):
-        assert [make_rig().serve(PROMPT) for _ in range(2)] == [0, 0]
-        assert [make_rig(settings={"revision": "a"}).serve(PROMPT) for _ in range(2)] == [0, 128]
-    assert make_rig(settings={"revision": "a"}).serve(PROMPT) == 0
+        assert [make_harness().serve(PROMPT) for _ in range(2)] == [0, 0]
+        assert [make_harness(settings={"revision": "a"}).serve(PROMPT) for _ in range(2)] == [
+            0,
+            128,
+        ]
+    assert make_harness(settings={"revision": "a"}).serve(PROMPT) == 0
 
 
-def test_constants_and_tables_count_but_work_space_does_not(make_rig):
-    rig = make_rig(kind=InProcess)
-    layer = rig.ranks[0].model["a"]
+def test_keys_cover_constants_and_rope_caches_but_not_scratch_buffers(make_harness):
+    harness = make_harness(kind=InProcess)
+    layer = harness.ranks[0].model["a"]
     layer.impl = SimpleNamespace(scale=1.0)
     for name in ("cos_sin_cache", "hidden_states"):
         layer.register_buffer(name, torch.zeros(4), persistent=False)
-    rig.serve(PROMPT)
+    harness.serve(PROMPT)
     layer.hidden_states[0] = 1
-    assert rig.serve(PROMPT) == 128
+    assert harness.serve(PROMPT) == 128
     layer.cos_sin_cache[0] = 1
-    assert rig.serve(PROMPT) == 0
+    assert harness.serve(PROMPT) == 0
     layer.impl.scale = 2.0
-    assert rig.serve(PROMPT) == 0
+    assert harness.serve(PROMPT) == 0
 
 
-class Packed(Rig):
-    """Its kernel has taken a layer's weights, so only the files tell them apart."""
+class Packed(Harness):
+    """A kernel has packed one layer's weights, so only the files identify them."""
 
     def _make_executor(self):
         self.ranks[0].model["packed"] = layer = torch.nn.Module()
@@ -240,7 +252,7 @@ class Packed(Rig):
         return super()._make_executor()
 
 
-def test_weights_that_cannot_be_read_are_known_by_their_files(make_rig, llama, folder, warnings):
+def test_unreadable_weights_are_identified_by_their_files(make_harness, llama, folder, warnings):
     class Overwritten(Packed):
         def _configure(self, config):
             file = folder / "copy" / "model.safetensors"
@@ -248,16 +260,16 @@ def test_weights_that_cannot_be_read_are_known_by_their_files(make_rig, llama, f
                 weights.write(b" ")
             config.instance_id = str(file.stat().st_ctime_ns - 1)
 
-    first = make_rig(kind=Packed)
+    first = make_harness(kind=Packed)
     first.serve(PROMPT)
     copy = str(shutil.copytree(llama[1], folder / "copy"))
-    assert make_rig(kind=Packed, model=copy).serve(PROMPT) == 128
-    late = make_rig(kind=Overwritten, model=copy)
+    assert make_harness(kind=Packed, model=copy).serve(PROMPT) == 128
+    late = make_harness(kind=Overwritten, model=copy)
     assert [late.serve(OTHER), late.serve(OTHER)] == [0, 0]
     assert "newer than the engine" in warnings()[-1]
-    assert make_rig(kind=Packed, model=copy).serve(PROMPT) == 0
+    assert make_harness(kind=Packed, model=copy).serve(PROMPT) == 0
     named = {"load_format": "dummy", "settings": {"revision": "seed 1"}}
-    assert [make_rig(kind=Packed, **named).serve(PROMPT) for _ in range(2)] == [0, 128]
+    assert [make_harness(kind=Packed, **named).serve(PROMPT) for _ in range(2)] == [0, 128]
 
     first.model_executor.collective_rpc(lambda rank: None)
     assert [first.serve(PROMPT), first.serve(PROMPT)] == [0, 128]
@@ -265,50 +277,51 @@ def test_weights_that_cannot_be_read_are_known_by_their_files(make_rig, llama, f
 
 
 @pytest.mark.every_version
-def test_a_hub_model_is_known_by_the_commit_that_was_loaded(make_rig, folder):
+def test_a_hub_model_is_identified_by_the_commit_that_was_loaded(make_harness, folder):
     loaded, later, repository = "a" * 40, "b" * 40, folder / "models--some--model"
     for commit in (loaded, later):
         (repository / "snapshots" / commit).mkdir(parents=True)
         (repository / "snapshots" / commit / "config.json").write_text("{}")
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(later)
-    rig = make_rig()
-    rig.config.load_config.download_dir, model = str(folder), rig.config.model_config
+    harness = make_harness()
+    harness.config.load_config.download_dir, model = str(folder), harness.config.model_config
     model.model = "some/model"
     for revision, files in ((ResolvedRevision(loaded, "main"), f"commit {loaded}"), ("main", None)):
         model.revision = revision
-        (source,) = describe_engine(rig.config, rig.cache_config).sources
+        (source,) = describe_engine(harness.config, harness.cache_config).sources
         assert _files.model_files(source) == files
 
 
 @pytest.mark.parametrize(
     ("series", "is_seen", "shared"), [("", False, 0), ("run 1", False, 128), ("", True, 128)]
 )
-def test_a_reset_of_the_connector_drops_the_blocks(make_rig, store, series, is_seen, shared):
-    rigs = [
-        make_rig(settings={"update_series": series}, enable_prefix_caching=True) for _ in range(2)
+def test_a_reset_of_the_connector_drops_the_blocks(make_harness, store, series, is_seen, shared):
+    harnesses = [
+        make_harness(settings={"update_series": series}, enable_prefix_caching=True)
+        for _ in range(2)
     ]
-    rigs[0].serve(PROMPT)
-    for rig in rigs:
-        update(rig, int(is_seen))
-        rig.unseen_change = "updated"
-        assert rig.scheduler.reset_prefix_cache(reset_connector=True)
+    harnesses[0].serve(PROMPT)
+    for harness in harnesses:
+        update(harness, int(is_seen))
+        harness.hidden_change = "updated"
+        assert harness.scheduler.reset_prefix_cache(reset_connector=True)
     assert store.stats()["objects"] == 0
-    assert [rig.serve(PROMPT) for rig in rigs] == [0, shared]
+    assert [harness.serve(PROMPT) for harness in harnesses] == [0, shared]
     # An engine that starts from the files still has the old weights.
-    assert make_rig(settings={"update_series": series}).serve(PROMPT) == 0
+    assert make_harness(settings={"update_series": series}).serve(PROMPT) == 0
 
 
 @pytest.mark.parametrize("pool_too", [True, False])
-def test_what_an_engine_did_not_drop_in_a_reset_is_not_saved(make_rig, store, pool_too):
-    rig = make_rig(enable_prefix_caching=True)
-    served = rig.add(PROMPT, 60)
-    rig.run(until=lambda: served.computed > 140 and store.stats()["objects"] == 8)
+def test_kv_that_survives_a_reset_in_the_engine_is_not_saved(make_harness, store, pool_too):
+    harness = make_harness(enable_prefix_caching=True)
+    served = harness.add(PROMPT, 60)
+    harness.run(until=lambda: served.computed > 140 and store.stats()["objects"] == 8)
     if pool_too:
-        assert not rig.scheduler.reset_prefix_cache(reset_connector=True)
+        assert not harness.scheduler.reset_prefix_cache(reset_connector=True)
     else:
-        assert rig.scheduler.reset_connector_cache()
-    rig.run()
-    assert (rig.serve(PROMPT), store.stats()["objects"]) == (128, 0)
-    assert rig.scheduler.reset_prefix_cache()
-    assert (rig.serve(PROMPT), store.stats()["objects"]) == (0, 8)
+        assert harness.scheduler.reset_connector_cache()
+    harness.run()
+    assert (harness.serve(PROMPT), store.stats()["objects"]) == (128, 0)
+    assert harness.scheduler.reset_prefix_cache()
+    assert (harness.serve(PROMPT), store.stats()["objects"]) == (0, 8)

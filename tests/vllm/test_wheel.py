@@ -1,4 +1,4 @@
-"""One wheel, beside vLLM's PyTorch, beside the other tests' PyTorch, and beside none."""
+"""Tests that one wheel works with vLLM's PyTorch, with the other tests' PyTorch, and with none."""
 
 import json
 import subprocess
@@ -35,15 +35,15 @@ def test_the_wheel_needs_no_torch_and_replaces_none(folder):
     pip = (ROOT / ".venv/bin/python", "-m", "pip", "--quiet")
     run(*pip, "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, ROOT)
     (wheel,) = folder.glob("*.whl")
-    # With its dependencies, of which there must be none.
+    # Install with dependencies, to show that there are none.
     report = run(*pip, "install", "--no-index", "--report", "-", "--target", folder / "site", wheel)
     assert [item["metadata"]["name"] for item in json.loads(report)["install"]] == ["tiffin"]
 
     venv.create(folder / "bare")
     versions = set()
     for python in (sys.executable, ROOT / ".venv/bin/python", folder / "bare/bin/python"):
-        said = run(python, "-c", ROUND_TRIP, folder, env={"PYTHONPATH": str(folder / "site")})
-        version, values = said.strip().split(" ", 1)
+        output = run(python, "-c", ROUND_TRIP, folder, env={"PYTHONPATH": str(folder / "site")})
+        version, values = output.strip().split(" ", 1)
         assert values == str(list(range(8)))
         versions.add(version)
     assert len(versions) == 3

@@ -1,4 +1,4 @@
-"""Transformers models that load their prompts' KV from a store."""
+"""Lets Transformers models load their prompts' KV from a store."""
 
 try:
     from tiffin.hf._documents import StoredDocument

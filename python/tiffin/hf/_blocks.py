@@ -1,4 +1,4 @@
-"""Moves KV between a store and a Transformers cache, whose tensors it views as pages."""
+"""Transfers KV blocks between a store and a Transformers cache, viewing its tensors as pages."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from tiffin import kv
 from tiffin.hf import _layers
 from tiffin.hf._devices import finish_queued_work, transfer_device
 from tiffin.hf._probe import CacheShape, TensorKind
-from tiffin.hf._request import Request
+from tiffin.hf._request import GenerateRequest
 
 BLOCK_TOKENS = 16
 _FEW_TOKENS = 64
@@ -22,36 +22,36 @@ class Snapshot:
     """A copy of a cache's recurrent state, after a whole number of blocks."""
 
     tokens: int
-    states: list[dict[str, torch.Tensor]]  # For each layer.
+    states: list[dict[str, torch.Tensor]]  # One dictionary for each layer.
 
     @staticmethod
     def of(cache: Any, tokens: int) -> "Snapshot":
         parts = map(_layers.state_parts, cache.layers)
         return Snapshot(
-            tokens, [{name: state.clone() for name, state in of.items()} for of in parts]
+            tokens, [{name: state.clone() for name, state in states.items()} for states in parts]
         )
 
 
 @dataclass(frozen=True)
 class _Group:
-    """The layers that have one kind of tensor on one device. A stored block has a page of each."""
+    """The layers with one kind of tensor on one device. A stored block has one page of each."""
 
     kind: TensorKind
     layers: list[int]
-    device: torch.device  # Where the store reads and writes their KV.
+    device: torch.device  # The device on which the store reads and writes their KV.
 
 
 @dataclass(frozen=True)
-class _Stretch:
-    """The tensors of a group's layers for one row: a state, or `[heads, tokens, width]`."""
+class _RowSlice:
+    """One batch row of a group's layers. Each tensor is a state or `[heads, tokens, width]`."""
 
     layers: list[torch.Tensor]
     first_block: int
     blocks: int
 
 
-class Blocks:
-    """The stored KV of one set of weights."""
+class BlockCache:
+    """Loads and saves the KV blocks of one version of a model."""
 
     def __init__(self, store: kv.Cache, identity: str, shape: CacheShape) -> None:
         self.identity = identity
@@ -60,44 +60,44 @@ class Blocks:
         self._store = store
         self.shape = shape
         self._groups = _groups_of(shape)
-        # A transfer has one device, so each device is a stage of a pipeline.
+        # A transfer covers one device, so each device is laid out as a pipeline stage.
         self._devices = list(dict.fromkeys(group.device for group in self._groups))
         groups = [_stored_as(group, self._devices.index(group.device)) for group in self._groups]
         self._layout = kv.Layout("transformers", groups, revision=identity)
 
-    def in_store(self, store: kv.Cache) -> "Blocks":
-        """The same keys, in another namespace."""
-        moved = copy.copy(self)
-        moved._store = store
-        return moved
+    def in_store(self, store: kv.Cache) -> "BlockCache":
+        """Return a copy that uses the same keys in another namespace."""
+        other = copy.copy(self)
+        other._store = store
+        return other
 
     def load(
         self,
         cache: Any,
-        request: Request,
+        request: GenerateRequest,
         salt: str | bytes | None,
-        meanwhile: Callable[[], object],
+        while_loading: Callable[[], object],
     ) -> int:
-        """Fill an empty cache as far as all rows are stored. Returns that column.
+        """Fill an empty cache up to the last column that is stored for all rows, and return it.
 
-        `meanwhile` is called while each row is being copied.
+        `while_loading` is called during each row's copy.
         """
         rows = [
             (self._prompt(request, row, tokens, salt), request.padding[row])
             for row, tokens in enumerate(request.tokens)
         ]
-        # The last token is always computed, for its logits.
+        # The last token is always computed, because its logits are needed.
         end = self._common_end(rows, min(request.tokens.shape[1] - 1, request.limit))
         if self.resumes_by_token and request.tokens.shape[1] - end > max(_FEW_TOKENS, end // 16):
-            return 0  # One token at a time, the rest would take longer than all of it at once.
+            return 0  # Running the rest token by token would be slower than a full prefill.
         allocated = [_allocate(group, request, end) for group in self._groups]
         for row, (prompt, padding) in enumerate(rows):
             wanted = _round_up(max(0, end - padding))
-            stretches = [
-                self._room(number, tensors, row, offset - padding, wanted, len(prompt))
-                for number, (tensors, offset) in enumerate(allocated)
+            slices = [
+                self._load_target(group_index, tensors, row, offset - padding, wanted, len(prompt))
+                for group_index, (tensors, offset) in enumerate(allocated)
             ]
-            if self._load_row(prompt, stretches, meanwhile) < wanted:
+            if self._load_row(prompt, slices, while_loading) < wanted:
                 return 0
         if end <= min(request.padding):
             return 0
@@ -107,16 +107,15 @@ class Blocks:
     def save(
         self,
         cache: Any,
-        request: Request,
+        request: GenerateRequest,
         rows: dict[int, torch.Tensor],
         snapshot: Snapshot | None,
         salt: str | bytes | None,
         may_store: Callable[[], bool],
     ) -> int:
-        """Store the start of some rows of the cache. Returns how many tokens can be reused.
+        """Store the prefixes of some cache rows, and return how many tokens can be reused.
 
-        `rows` has the tokens of each, by its number in the cache. `may_store` is called only if
-        the store lacks some.
+        `rows` maps a cache row to its tokens. `may_store` is called only if blocks are missing.
         """
         stop = min(request.limit, snapshot.tokens if snapshot else int(cache.get_seq_length()))
         reusable = 0
@@ -131,7 +130,7 @@ class Blocks:
         return reusable
 
     def _prompt(
-        self, request: Request, row: int, tokens: torch.Tensor, salt: str | bytes | None
+        self, request: GenerateRequest, row: int, tokens: torch.Tensor, salt: str | bytes | None
     ) -> kv.Prompt:
         unpadded, variant = tokens[request.padding[row] :], request.variants[row] or None
         return kv.Prompt(self._layout, unpadded, adapter=variant, salt=salt)
@@ -140,42 +139,44 @@ class Blocks:
         self, cache: Any, row: int, prompt: kv.Prompt, padding: int, snapshot: Snapshot | None
     ) -> None:
         end = len(prompt) // BLOCK_TOKENS
-        stretches = []
+        slices = []
         for group in self._groups:
-            part, numbers = group.kind.part, group.layers
+            part, indices = group.kind.part, group.layers
             if snapshot is not None and group.kind.is_state:
-                first, layers = end - 1, [snapshot.states[number][part][row] for number in numbers]
+                first, layers = (end - 1, [snapshot.states[index][part][row] for index in indices])
             else:
-                layers = [getattr(cache.layers[number], part)[row] for number in numbers]
-                # A window that was resumed lacks the tokens before it.
-                offset = cache.layers[numbers[0]].get_seq_length() - layers[0].shape[1] - padding
+                layers = [getattr(cache.layers[index], part)[row] for index in indices]
+                # A resumed sliding window lacks the tokens before it.
+                offset = cache.layers[indices[0]].get_seq_length() - layers[0].shape[1] - padding
                 first = min(end, _round_up(max(0, offset)) // BLOCK_TOKENS)
                 layers = [layer[:, first * BLOCK_TOKENS - offset :] for layer in layers]
-            stretches.append(_Stretch([of.to(group.device) for of in layers], first, end - first))
-        tables = _page_tables(stretches, len(prompt))
-        for pages in self._pages_by_device(stretches):
+            slices.append(
+                _RowSlice([tensor.to(group.device) for tensor in layers], first, end - first)
+            )
+        tables = _page_tables(slices, len(prompt))
+        for pages in self._pages_by_device(slices):
             self._store.save(prompt, pages, tables)
 
     def _load_row(
-        self, prompt: kv.Prompt, stretches: list[_Stretch], meanwhile: Callable[[], object]
+        self, prompt: kv.Prompt, slices: list[_RowSlice], while_loading: Callable[[], object]
     ) -> int:
-        tables, jobs = _page_tables(stretches, len(prompt)), []
+        tables, jobs = _page_tables(slices, len(prompt)), []
         try:
-            for pages in self._pages_by_device(stretches):
+            for pages in self._pages_by_device(slices):
                 jobs.append(self._store.submit_load(prompt, pages, tables))
-            meanwhile()
+            while_loading()
             return min(job.result() for job in jobs)
         finally:
-            # Until a job has ended, it keeps the tensors alive and may write to them.
+            # A running job keeps the tensors alive and may write to them.
             for job in jobs:
                 job.cancel()
 
     def _common_end(self, rows: list[tuple[kv.Prompt, int]], end: int) -> int:
-        """The last column up to `end` at which every row can go on."""
+        """The last column, up to `end`, from which every row can resume."""
         while True:
             ends = [end]
             for prompt, padding in rows:
-                # Attention can drop the last tokens of a block again; recurrent state cannot.
+                # Attention can discard the last tokens of a block; recurrent state cannot.
                 stop = max(0, end - padding)
                 stop = min(len(prompt), stop if self.has_state else _round_up(stop))
                 ends.append(padding + self._store.match(prompt, stop=stop))
@@ -183,7 +184,7 @@ class Blocks:
                 return min(ends)
             end = min(ends)
 
-    def _room(
+    def _load_target(
         self,
         group: int,
         tensors: list[torch.Tensor],
@@ -191,20 +192,20 @@ class Blocks:
         offset: int,
         wanted: int,
         length: int,
-    ) -> _Stretch:
-        """Where to load the first `wanted` tokens of a row. `tensors` start at token `offset`."""
+    ) -> _RowSlice:
+        """Where to load a row's first `wanted` tokens. `tensors` start at token `offset`."""
         kind, first = self._groups[group].kind, self._layout.first_needed_block(group, wanted)
         if kind.is_state:
-            return _Stretch([tensor[row] for tensor in tensors], first, min(1, wanted))
+            return _RowSlice([tensor[row] for tensor in tensors], first, min(1, wanted))
         blocks = (wanted if kind.window else length) // BLOCK_TOKENS - first
         column = max(0, first * BLOCK_TOKENS - offset)
-        return _Stretch([tensor[row, :, column:] for tensor in tensors], first, blocks)
+        return _RowSlice([tensor[row, :, column:] for tensor in tensors], first, blocks)
 
-    def _pages_by_device(self, stretches: list[_Stretch]) -> Iterator[kv.Pages]:
+    def _pages_by_device(self, slices: list[_RowSlice]) -> Iterator[kv.Pages]:
         for device in self._devices:
             tensors = [
-                _as_pages(group.kind, stretch) if group.device == device else None
-                for group, stretch in zip(self._groups, stretches, strict=True)
+                _as_pages(group.kind, row_slice) if group.device == device else None
+                for group, row_slice in zip(self._groups, slices, strict=True)
             ]
             pages = kv.Pages(self._layout, tensors)
             finish_queued_work(device)
@@ -215,11 +216,11 @@ class Blocks:
     ) -> None:
         parts: dict[int, dict[str, torch.Tensor]] = {}
         for group, (tensors, offset) in zip(self._groups, allocated, strict=True):
-            for number, tensor in zip(group.layers, tensors, strict=True):
+            for index, tensor in zip(group.layers, tensors, strict=True):
                 kept = tensor[:, :, : end - offset] if group.kind.window else tensor
-                parts.setdefault(number, {})[group.kind.part] = kept.to(self.shape.devices[number])
-        for number, of_layer in parts.items():
-            cache.layers[number] = _layers.resumed(cache.layers[number], of_layer, end)
+                parts.setdefault(index, {})[group.kind.part] = kept.to(self.shape.devices[index])
+        for index, layer_parts in parts.items():
+            cache.layers[index] = _layers.resumed(cache.layers[index], layer_parts, end)
 
 
 def _round_up(tokens: int) -> int:
@@ -227,25 +228,25 @@ def _round_up(tokens: int) -> int:
 
 
 def _groups_of(shape: CacheShape) -> list[_Group]:
-    reached = {device: transfer_device(device) for device in set(shape.devices.values())}
+    targets = {device: transfer_device(device) for device in set(shape.devices.values())}
     layers: dict[tuple[TensorKind, torch.device], list[int]] = {}
-    for kind, numbers in shape.layers.items():
-        for number in numbers:
-            layers.setdefault((kind, reached[shape.devices[number]]), []).append(number)
-    return [_Group(kind, numbers, device) for (kind, device), numbers in layers.items()]
+    for kind, indices in shape.layers.items():
+        for index in indices:
+            layers.setdefault((kind, targets[shape.devices[index]]), []).append(index)
+    return [_Group(kind, indices, device) for (kind, device), indices in layers.items()]
 
 
-def _allocate(group: _Group, request: Request, end: int) -> tuple[list[torch.Tensor], int]:
-    """A tensor for each layer of a group, and the column at which they start.
+def _allocate(group: _Group, request: GenerateRequest, end: int) -> tuple[list[torch.Tensor], int]:
+    """Return one tensor for each layer of a group, and the column at which they start.
 
-    Decoding replaces the layers' tensors one by one. If they shared an allocation, none of it
-    would be freed before the last was replaced, and the KV would take twice its memory.
+    Decoding replaces the layers' tensors one by one. A shared allocation would be freed only after
+    the last replacement, so the KV would take twice its memory.
     """
     kind, (rows, columns) = group.kind, request.tokens.shape
     offset, size = 0, (rows, *kind.shape)
     if not kind.is_state:
         if kind.window:
-            # A row's whole blocks reach past its window on both sides.
+            # Whole blocks extend past a row's window on both sides.
             offset = max(0, end - kind.window - 2 * BLOCK_TOKENS)
             columns = end + BLOCK_TOKENS - offset
         size = (rows, kind.shape[0], columns, kind.shape[1])
@@ -255,11 +256,11 @@ def _allocate(group: _Group, request: Request, end: int) -> tuple[list[torch.Ten
     return tensors, offset
 
 
-def _page_tables(stretches: list[_Stretch], tokens: int) -> list[torch.Tensor]:
+def _page_tables(slices: list[_RowSlice], tokens: int) -> list[torch.Tensor]:
     tables = []
-    for stretch in stretches:
-        table = torch.arange(tokens // BLOCK_TOKENS, device="cpu") - stretch.first_block
-        tables.append(table.where((table >= 0) & (table < stretch.blocks), -1))
+    for row_slice in slices:
+        table = torch.arange(tokens // BLOCK_TOKENS, device="cpu") - row_slice.first_block
+        tables.append(table.where((table >= 0) & (table < row_slice.blocks), -1))
     return tables
 
 
@@ -280,16 +281,16 @@ def _stored_as(group: _Group, stage: int) -> kv.Group:
         block_tokens=BLOCK_TOKENS,
         page_format="heads, tokens, width",
         attention=kv.Attention.SLIDING if kind.window else kv.Attention.FULL,
-        # Wide enough to go on from any token of the last block.
+        # Widened, so that generation can resume from any token of the last block.
         window=kind.window and kind.window + BLOCK_TOKENS - 1,
         stage=stage,
     )
 
 
-def _as_pages(kind: TensorKind, stretch: _Stretch) -> list[torch.Tensor]:
+def _as_pages(kind: TensorKind, row_slice: _RowSlice) -> list[torch.Tensor]:
     if kind.is_state:
-        return [state[None] for state in stretch.layers]
-    return [_in_blocks(layer, stretch.blocks) for layer in stretch.layers]
+        return [state[None] for state in row_slice.layers]
+    return [_in_blocks(layer, row_slice.blocks) for layer in row_slice.layers]
 
 
 def _in_blocks(tensor: torch.Tensor, count: int) -> torch.Tensor:

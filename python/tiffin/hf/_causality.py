@@ -1,6 +1,6 @@
-"""Finds models in which a token's KV depends on more than the tokens before it.
+"""Detects models in which a token's KV depends on more than the tokens before it.
 
-A model is checked once for each identity, which has every attribute that is read here.
+A model is checked once for each identity, which covers every attribute that is read here.
 """
 
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from tiffin.hf._reuse import Bypass
 
 _TOKENS = 24
 _SHARED_TOKENS = 2
-# The PEFT methods that change each token's vector by itself. Not among them are X-LoRA, which runs
-# the model twice, Lily, which averages over the tokens, and those that add tokens or state.
+# The PEFT methods that transform each token independently. This excludes X-LoRA, which runs the
+# model twice, Lily, which averages over tokens, and the methods that add tokens or state.
 _TOKENWISE_ADAPTERS = frozenset(
     """ADALORA ADAMSS ADAPTION_PROMPT BEFT BOFT BONE C3A DEFT DELORA FOURIERFT FROD GLORA GRALORA
     HIRA HRA IA3 LN_TUNING LOHA LOKR LORA MISS OFT OSF PACA PEANUT PSOFT RANDLORA ROAD SHIRA
@@ -24,7 +24,7 @@ _TOKENWISE_ADAPTERS = frozenset(
 _EXPERT_CAPACITIES = ("capacity_factor", "eval_capacity_factor", "expert_capacity")
 
 
-def check_causality(model: Any, shape: CacheShape, has_own_code: bool) -> None:
+def check_causality(model: Any, shape: CacheShape, has_custom_code: bool) -> None:
     """Raises `Bypass` if a prefix's KV could differ between two prompts."""
     require_eval_mode(model)
     for reason in _known_reasons(model):
@@ -35,34 +35,36 @@ def check_causality(model: Any, shape: CacheShape, has_own_code: bool) -> None:
         torch.arange(_TOKENS, device="cpu") < _SHARED_TOKENS, varied, varied[0, 0]
     )
     is_training = any(module.training for module in model.modules())
-    # Dropout must not use up the random numbers that the caller has seeded for sampling.
+    # Dropout must not consume the random numbers that the caller seeded for sampling.
     gpus = {device for device in shape.devices.values() if device.type == "cuda"}
     with torch.random.fork_rng(gpus, enabled=is_training):
-        first, again, other = (_kv(run_probe(model, of)) for of in (varied, varied, uniform))
+        first, again, other = (_kv(run_probe(model, each)) for each in (varied, varied, uniform))
     if is_training and not all(map(torch.equal, first.values(), again.values())):
         raise Bypass("a layer is in training mode; call model.eval()")
-    for (number, part), tensor in first.items():
+    for (index, part), tensor in first.items():
         ours, repeated, theirs = (
-            of[number, part][:, :, :_SHARED_TOKENS] for of in (first, again, other)
+            each[index, part][:, :, :_SHARED_TOKENS] for each in (first, again, other)
         )
         tolerance = _tolerance(tensor)
-        if number == 0:
-            # No router comes before it, so runs of one shape differ only if the kernels are not
-            # deterministic. That shows a quantisation scale that all tokens share.
+        if index == 0:
+            # No MoE router precedes layer 0, so runs of one shape differ only by kernel noise. This
+            # tighter tolerance detects a quantisation scale that all tokens share.
             noise = float((ours.float() - repeated.float()).norm() / ours.float().norm())
             tolerance = max(1e-5, _layers.rounding_error(tensor.dtype) / 4, 4 * noise)
         if _layers.differ(ours, theirs, tolerance):
             raise Bypass("a token's KV depends on the tokens after it")
-    if has_own_code and not shape.resumes_by_token:
-        in_parts = _kv(run_probe(model, varied, pause=_TOKENS // 2))
-        if any(_layers.differ(of, in_parts[key], _tolerance(of)) for key, of in first.items()):
+    if has_custom_code and not shape.resumes_by_token:
+        in_parts = _kv(run_probe(model, varied, split_at=_TOKENS // 2))
+        if any(
+            _layers.differ(each, in_parts[key], _tolerance(each)) for key, each in first.items()
+        ):
             raise Bypass("a token's KV depends on which tokens are computed together with it")
 
 
 def _kv(cache: Any) -> dict[tuple[int, str], torch.Tensor]:
     return {
-        (number, part): tensor
-        for number, layer in enumerate(cache.layers)
+        (index, part): tensor
+        for index, layer in enumerate(cache.layers)
         for part, tensor in _layers.token_parts(layer).items()
     }
 
@@ -72,7 +74,7 @@ def _tolerance(tensor: torch.Tensor) -> float:
 
 
 def _known_reasons(model: Any) -> Iterator[str]:
-    """Dependencies that a short prompt need not show."""
+    """Yield the non-causal dependencies that a short probe prompt might not reveal."""
     for path, module in model.named_modules():
         fields = vars(module)
         for name, config in (fields.get("peft_config") or {}).items():

@@ -1,7 +1,6 @@
-"""Identifies the code of installed packages that a model runs, and finds what has patched it.
+"""Identifies the installed code that a model runs, and detects patches to it.
 
-Code is identified by its bytecode, which is what was loaded, and never by a file, which may have
-changed since.
+Code is identified by its loaded bytecode, and never by its file, which may have changed since.
 """
 
 import contextlib
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
-# These replace each other's methods in the normal course of loading a model.
+# These packages patch each other's methods in the normal course of loading a model.
 _FRAMEWORKS = {
     "accelerate",
     "compressed_tensors",
@@ -41,6 +40,8 @@ _CACHED_MODELS = 8
 
 
 class Package(NamedTuple):
+    """The `repr` of this class is hashed into keys."""
+
     name: str
     version: str
 
@@ -50,7 +51,7 @@ class Package(NamedTuple):
 
 
 def package_of(thing: Any) -> Package | None:
-    """The package that defines a function, class or module. None for remote or a user's code."""
+    """The package that defines a function, class or module. None for remote or user code."""
     if isinstance(thing, FunctionType):
         # A decorator copies `__module__` from the function that it wraps.
         return _package_named(thing.__globals__.get("__name__"))
@@ -60,7 +61,7 @@ def package_of(thing: Any) -> Package | None:
 @functools.lru_cache(_CACHED_CODES)
 def _package_named(module: str | None) -> Package | None:
     name = (module or "__main__").partition(".")[0]
-    # A mock does whatever its user has told it to.
+    # A mock's behaviour is defined by its user.
     if name in ("__main__", "unittest"):
         return None
     if name in sys.stdlib_module_names or name == "typing_extensions":
@@ -81,27 +82,27 @@ def _with_nested(code: CodeType) -> list[CodeType]:
 
 @functools.lru_cache(_CACHED_CODES)
 def code_digest(code: CodeType) -> str:
-    """It does not depend on the file's path or on line numbers."""
-    facts = [
+    """The digest does not depend on the file's path or on line numbers."""
+    parts = [
         (
-            (of.co_code, getattr(of, "co_exceptiontable", b""), of.co_argcount),
-            (of.co_names, of.co_varnames, of.co_freevars),
-            [_constant(value) for value in of.co_consts if not isinstance(value, CodeType)],
+            (each.co_code, getattr(each, "co_exceptiontable", b""), each.co_argcount),
+            (each.co_names, each.co_varnames, each.co_freevars),
+            [_constant(value) for value in each.co_consts if not isinstance(value, CodeType)],
         )
-        for of in _with_nested(code)
+        for each in _with_nested(code)
     ]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _constant(value: object) -> object:
-    # A set's order depends on the process.
+    # A set's order differs between processes.
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
 @functools.lru_cache(_CACHED_CODES)
 def names_in(code: CodeType) -> tuple[str, ...]:
     """Every global and attribute that the code may read, also through `getattr`."""
-    names = (name for of in _with_nested(code) for name in (*of.co_names, *of.co_consts))
+    names = (name for each in _with_nested(code) for name in (*each.co_names, *each.co_consts))
     return tuple(sorted({name for name in names if isinstance(name, str) and name.isidentifier()}))
 
 
@@ -109,13 +110,13 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 def globals_and_imports(code: CodeType) -> tuple[list[str], list[str]]:
     """The globals that the code reads, and the modules that it imports, such as ".helpers"."""
     read, imported = set(), set()
-    for of in _with_nested(code):
-        steps = [step for step in dis.get_instructions(of) if step.opname != "EXTENDED_ARG"]
-        for number, step in enumerate(steps):
+    for each in _with_nested(code):
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for index, step in enumerate(steps):
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 read.add(step.argval)
             elif step.opname == "IMPORT_NAME":
-                imported.add("." * steps[number - 2].argval + step.argval)
+                imported.add("." * steps[index - 2].argval + step.argval)
     return sorted(read), sorted(imported)
 
 
@@ -128,7 +129,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 def inner_function(value: Any) -> Any:
-    """The function inside a method, a property or a cache. Anything else is returned as it is."""
+    """Unwrap a method, property or cached function. Any other value is returned unchanged."""
     if isinstance(value, MethodType | staticmethod | classmethod):
         return inner_function(value.__func__)
     if isinstance(value, property):
@@ -141,41 +142,41 @@ def inner_function(value: Any) -> Any:
 
 
 class InstalledCode:
-    """All installed code that some classes and functions can reach.
+    """A digest of all installed code that is reachable from some classes and functions.
 
-    It follows the names in the bytecode through the packages that define those classes. It goes
-    no further into PyTorch than its layers' methods and the functions that they name. That takes
-    a while, so it also records where it found each thing, and can tell quickly if one was replaced.
+    The search follows the names in the bytecode through the packages that define the classes. In
+    PyTorch it stops at the layers' methods and the functions that they name. The search is slow, so
+    it records each binding that it visits, and `is_current` checks those quickly.
     """
 
     def __init__(
         self, classes: Iterable[type], functions: Iterable[FunctionType], names: Iterable[str]
     ) -> None:
-        # Remote or a user's code that has taken the place of installed code, with that place.
+        # Remote or user code that has replaced installed code, with the name that it replaced.
         self.patches: list[tuple[str, Any]] = []
-        self._facts: set[str] = set()
+        self._lines: set[str] = set()
         self._bindings: dict[tuple[int, str], tuple[Mapping[str, Any], str, Any]] = {}
         self._codes: dict[FunctionType, CodeType] = {}
         self._entered: set[FunctionType] = set()
-        self._waiting: list[FunctionType] = list(functions)
+        self._pending: list[FunctionType] = list(functions)
         self._members: dict[type, Mapping[str, Any]] = {}
         self._names = {*_ENTRY_POINTS, *names}
         classes = list(classes)
         packages = filter(None, map(package_of, classes))
-        self._followed = {"transformers", *(of.name for of in packages)} - {"python", "torch"}
+        self._followed = {"transformers", *(each.name for each in packages)} - {"python", "torch"}
         for owner in (*classes, torch.Tensor):
             self._add_class(owner)
-        while self._read_members() or self._waiting:
-            while self._waiting:
-                self._enter(self._waiting.pop())
+        while self._read_members() or self._pending:
+            while self._pending:
+                self._enter(self._pending.pop())
         self._sizes = list(map(len, self._members.values()))
-        self.digest = hashlib.sha256("\n".join(sorted(self._facts)).encode()).hexdigest()
+        self.digest = hashlib.sha256("\n".join(sorted(self._lines)).encode()).hexdigest()
 
     def is_current(self) -> bool:
         return (
-            all(space.get(name) is value for space, name, value in self._bindings.values())
+            all(scope.get(name) is value for scope, name, value in self._bindings.values())
             and all(function.__code__ is code for function, code in self._codes.items())
-            # A new method hides that of a base class.
+            # An added method may shadow that of a base class.
             and list(map(len, self._members.values())) == self._sizes
         )
 
@@ -185,110 +186,112 @@ class InstalledCode:
             if base not in self._members and package and package.name != "python":
                 self._members[base] = vars(base)
 
-    def _bind(self, space: Mapping[str, Any], name: str) -> bool:
-        """Remember what the name stands for. False if that was done before."""
-        is_new = (id(space), name) not in self._bindings
-        self._bindings[id(space), name] = space, name, space[name]
+    def _bind(self, scope: Mapping[str, Any], name: str) -> bool:
+        """Record the name's current value. Returns False if it was already recorded."""
+        is_new = (id(scope), name) not in self._bindings
+        self._bindings[id(scope), name] = scope, name, scope[name]
         return is_new
 
     def _read_members(self) -> bool:
-        """Note the members that any entered code names. False if there were no new ones."""
+        """Visit the class members that the visited code names. False if there were no new ones."""
         found = False
         for owner, members in list(self._members.items()):
-            # A constructor's work is in the attributes that it has left.
+            # A constructor's effect is covered by the attributes that it set.
             for name in (self._names | {"generate"}).intersection(members) - {"__init__"}:
                 if self._bind(members, name):
                     found = True
-                    self._note_member(owner, name, inner_function(members[name]))
+                    self._visit_member(owner, name, inner_function(members[name]))
         return found
 
-    def _note_member(self, owner: type, name: str, value: Any) -> None:
+    def _visit_member(self, owner: type, name: str, value: Any) -> None:
         place = f"{owner.__qualname__}.{name}"
         if isinstance(value, FunctionType):
-            package, home = package_of(value), package_of(owner)
-            if package is None or (home and home.is_framework and not package.is_framework):
+            package, owner_package = package_of(value), package_of(owner)
+            if package is None or (
+                owner_package and owner_package.is_framework and not package.is_framework
+            ):
                 self.patches.append((place, value))
                 return
             if name != "generate":
-                self._waiting.append(value)
+                self._pending.append(value)
         elif isinstance(value, SCALARS) and not name.startswith("_"):
-            self._facts.add(f"{place} {value!r}")
-        self._note(place, value)
+            self._lines.add(f"{place} {value!r}")
+        self._visit(place, value)
 
     def _enter(self, function: FunctionType) -> None:
         if function in self._entered:
             return
         self._entered.add(function)
-        space, names = function.__globals__, names_in(function.__code__)
+        scope, names = function.__globals__, names_in(function.__code__)
         self._names.update(names)
         for name in names:
-            value = space.get(name)
+            value = scope.get(name)
             if isinstance(value, ModuleType):
-                self._bind(space, name)
-                self._note_attributes(value, names, set())
-            elif name in space and self._bind(space, name):
-                self._note(f"{space.get('__name__')}.{name}", value)
-                if isinstance(value, SCALARS) and ".models." in space.get("__name__", ""):
-                    self._facts.add(f"{space['__name__']}.{name} {value!r}")
+                self._bind(scope, name)
+                self._visit_attributes(value, names, set())
+            elif name in scope and self._bind(scope, name):
+                self._visit(f"{scope.get('__name__')}.{name}", value)
+                if isinstance(value, SCALARS) and ".models." in scope.get("__name__", ""):
+                    self._lines.add(f"{scope['__name__']}.{name} {value!r}")
 
-    def _note_attributes(self, module: ModuleType, names: tuple[str, ...], seen: set[int]) -> None:
+    def _visit_attributes(self, module: ModuleType, names: tuple[str, ...], seen: set[int]) -> None:
         package = package_of(module)
         if id(module) in seen or package is None or package.name == "python":
             return
         seen.add(id(module))
-        space = vars(module)
+        scope = vars(module)
         for name in names:
-            value = space.get(name)
+            value = scope.get(name)
             if isinstance(value, ModuleType):
                 if not name.startswith("_"):
-                    self._note_attributes(value, names, seen)
-            elif callable(value) and self._bind(space, name):
-                self._note(f"{module.__name__}.{name}", value)
+                    self._visit_attributes(value, names, seen)
+            elif callable(value) and self._bind(scope, name):
+                self._visit(f"{module.__name__}.{name}", value)
 
-    def _note(self, place: str, value: Any) -> None:
+    def _visit(self, place: str, value: Any) -> None:
         value = inner_function(value)
         if isinstance(value, functools.partial | functools.partialmethod):
             arguments = [*value.args, *value.keywords.values()]
-            self._facts.add(f"{place} {[of for of in arguments if isinstance(of, SCALARS)]}")
+            self._lines.add(f"{place} {[each for each in arguments if isinstance(each, SCALARS)]}")
             for inner in (value.func, *arguments):
-                self._note(place, inner)
+                self._visit(place, inner)
         elif isinstance(value, BuiltinFunctionType):
             if not place.endswith(f".{value.__name__}"):
-                self._facts.add(f"{place} {value.__name__}")
+                self._lines.add(f"{place} {value.__name__}")
         elif callable(value):
-            self._note_callable(place, value)
+            self._visit_callable(place, value)
 
-    def _note_callable(self, place: str, value: Any) -> None:
+    def _visit_callable(self, place: str, value: Any) -> None:
         defined = value if isinstance(value, FunctionType | type) else type(value)
         package = package_of(defined)
         if package is None:
             self.patches.append((place, value))
             return
-        # Which of a framework's other functions are there depends on what has been imported.
+        # Skip a framework's unpatched functions, whose presence depends on what has been imported.
         is_in_place = f".{place}".endswith(f".{defined.__qualname__}") or defined is not value
         if not (is_in_place and package.is_framework) or package.name in self._followed:
             code = code_digest(defined.__code__) if isinstance(defined, FunctionType) else ""
-            self._facts.add(f"{place} {package} {defined.__qualname__} {code}")
+            self._lines.add(f"{place} {package} {defined.__qualname__} {code}")
         if isinstance(defined, FunctionType):
-            self._note_function(defined, package)
+            self._visit_function(defined, package)
         elif package.name in self._followed or isinstance(value, torch.nn.Module):
             self._add_class(defined)
 
-    def _note_function(self, function: FunctionType, package: Package) -> None:
+    def _visit_function(self, function: FunctionType, package: Package) -> None:
         if package.name in self._followed:
-            self._waiting.append(function)
+            self._pending.append(function)
         if function in self._codes:
             return
         self._codes[function] = function.__code__
-        # A decorator has the function that it wraps in its closure.
+        # A decorator holds the wrapped function in its closure.
         for value in closure_of(function).values():
-            self._note(function.__qualname__, value)
+            self._visit(function.__qualname__, value)
 
 
 def installed_code(
     classes: Iterable[type], functions: Iterable[FunctionType], names: Iterable[str]
 ) -> InstalledCode:
-    """What these reach now. The search is repeated only if something has been replaced."""
+    """Return the reachable code. The search is repeated only if a binding has changed."""
     roots = frozenset(classes), frozenset(functions), frozenset(names)
     if not _search(*roots).is_current():
         _search.cache_clear()

@@ -1,4 +1,4 @@
-"""Decides which devices' memory the store reads and writes directly."""
+"""Decides on which devices the store reads and writes memory directly."""
 
 import logging
 
@@ -28,8 +28,8 @@ def transfer_device(device: torch.device) -> torch.device:
 def finish_queued_work(device: torch.device) -> None:
     """Wait for the device's current stream.
 
-    The store orders a transfer after that stream by itself, but within the transfer's deadline.
-    A long prefill that is still queued would use that up.
+    The store would order a transfer after that stream anyway, but the wait would count against the
+    transfer's deadline, which a long queued prefill could exhaust.
     """
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

@@ -12,29 +12,29 @@ _TOKEN_PARTS = ("keys", "values")
 
 
 def window_of(layer: Any) -> int:
-    """0 for a layer that sees all tokens."""
+    """The layer's sliding window, or 0 for full attention."""
     return int(layer.sliding_window) if isinstance(layer, DynamicSlidingWindowLayer) else 0
 
 
 def token_parts(layer: Any) -> dict[str, torch.Tensor]:
-    """Each `[batch, heads, tokens, width]`. None if the layer uses another's KV, or has none."""
+    """Keys and values as `[batch, heads, tokens, width]`. Empty if the layer has no own KV."""
     if getattr(layer, "keys", None) is None:
         return {}
     return {part: getattr(layer, part) for part in _TOKEN_PARTS}
 
 
 def state_parts(layer: Any) -> dict[str, torch.Tensor]:
-    """Each `[batch, ...]`, under a name such as "conv 0"."""
+    """The recurrent states as `[batch, ...]`, under names such as "conv 0"."""
     return {
-        f"{kind} {number}": tensor
+        f"{kind} {index}": tensor
         for kind in ("conv", "recurrent")
-        for number, tensor in getattr(layer, f"{kind}_states", {}).items()
+        for index, tensor in getattr(layer, f"{kind}_states", {}).items()
         if tensor is not None
     }
 
 
 def rounding_error(dtype: torch.dtype) -> float:
-    """The relative error of one operation. A GPU may multiply float32 with the bits of float16."""
+    """The relative error of one operation. With TF32, float32 has the precision of float16."""
     is_reduced = dtype == torch.float32 and matmul_precision() != "highest"
     return torch.finfo(torch.float16 if is_reduced else dtype).eps
 
@@ -43,7 +43,7 @@ def matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
     except RuntimeError:
-        # PyTorch refuses to answer once the precision has been set for one back end.
+        # PyTorch raises once the precision has been set for a single back end.
         backends: Any = torch.backends
         return f"{backends.cuda.matmul.fp32_precision} {backends.mkldnn.matmul.fp32_precision}"
 
@@ -53,10 +53,10 @@ def differ(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
 
 
 def keep_all_tokens(cache: Any) -> None:
-    """Make an empty cache's windows keep what slides out of them, so that it can be stored."""
-    for number, layer in enumerate(cache.layers):
+    """Make an empty cache's sliding windows keep all tokens, so that they can be stored."""
+    for index, layer in enumerate(cache.layers):
         if window := window_of(layer):
-            cache.layers[number] = _RecordingWindow(window)
+            cache.layers[index] = _RecordingWindow(window)
 
 
 def shrink_windows(cache: Any) -> None:
@@ -76,15 +76,16 @@ def zero_padding(tensors: Iterable[torch.Tensor], padding: list[int]) -> None:
             tensor[row, :, :columns] = 0
 
 
-def room_of(layer: Any) -> dict[str, torch.Tensor]:
-    """The keys and values of a resumed layer, with their room for the rest of the prompt."""
-    return layer.room if isinstance(layer, _ResumedLayer) else {}
+def buffers_of(layer: Any) -> dict[str, torch.Tensor]:
+    """A resumed layer's key and value buffers, which have space for the whole prompt."""
+    return layer.buffers if isinstance(layer, _ResumedLayer) else {}
 
 
 def resumed(layer: Any, parts: dict[str, torch.Tensor], tokens: int) -> Any:
-    """An empty layer, or its replacement, as it would be after `tokens`. It copies no KV.
+    """Return the empty `layer`, or a replacement, holding `tokens` of `parts` without a copy.
 
-    A window's keys and values end there. Others start at the first token, and may have room after.
+    A sliding window's tensors end at `tokens`. Other tensors start at the first token, and may have
+    spare capacity.
     """
     if type(layer) is DynamicLayer:
         return _ResumedLayer(parts, tokens)
@@ -97,48 +98,49 @@ def resumed(layer: Any, parts: dict[str, torch.Tensor], tokens: int) -> Any:
             layer.cumulative_length = tokens
         layer.keys, layer.values = keys[:, :, kept], values[:, :, kept]
     for name in parts.keys() - _TOKEN_PARTS:
-        kind, number = name.split()
-        getattr(layer, f"update_{kind}_state")(parts[name], int(number))
+        kind, index = name.split()
+        getattr(layer, f"update_{kind}_state")(parts[name], int(index))
     if hasattr(layer, "cumulative_length_linear"):
         layer.cumulative_length_linear.fill_(tokens)
     return layer
 
 
 class _ResumedLayer(DynamicLayer):
-    """Has room for the whole prompt, so that the prefill need not copy what was loaded."""
+    """Has buffers for the whole prompt, so that the prefill need not copy the loaded KV."""
 
-    def __init__(self, room: dict[str, torch.Tensor], loaded: int) -> None:
+    def __init__(self, buffers: dict[str, torch.Tensor], loaded: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.dtype, self.device, self.is_initialized = room["keys"].dtype, room["keys"].device, True
-        self.room = room
-        self._shown: torch.Tensor | None = None
-        self._show(loaded)
+        self.dtype, self.device = buffers["keys"].dtype, buffers["keys"].device
+        self.is_initialized = True
+        self.buffers = buffers
+        self._visible: torch.Tensor | None = None
+        self._expose(loaded)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        # Reordering or cropping the cache replaces its keys, which are then not those in the room.
-        if self.room and self._shown is self.keys:
+        # Reordering or cropping the cache replaces its keys, which detaches them from the buffers.
+        if self.buffers and self._visible is self.keys:
             start = self.get_seq_length()
             stop = start + key_states.shape[2]
-            keys, values = (self.room[part][:, :, start:stop] for part in _TOKEN_PARTS)
+            keys, values = (self.buffers[part][:, :, start:stop] for part in _TOKEN_PARTS)
             if (key_states.shape, key_states.dtype) == (keys.shape, keys.dtype):
                 keys.copy_(key_states)
                 values.copy_(value_states)
-                return self._show(stop)
-        self.room, self._shown = {}, None
+                return self._expose(stop)
+        self.buffers, self._visible = {}, None
         return super().update(key_states, value_states, *args, **kwargs)
 
-    def _show(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
-        keys, values = (self.room[part][:, :, :tokens] for part in _TOKEN_PARTS)
-        self.keys, self.values, self._shown = keys, values, keys
+    def _expose(self, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = (self.buffers[part][:, :, :tokens] for part in _TOKEN_PARTS)
+        self.keys, self.values, self._visible = keys, values, keys
         return keys, values
 
 
 class _RecordingWindow(DynamicSlidingWindowLayer):
-    """Keeps all its tokens, and shows attention only those that the window's mask covers.
+    """Keeps all tokens, but returns to attention only those that the window's mask covers.
 
-    In Transformers 5.17 the base class shows all that it keeps.
+    In Transformers 5.17 the base class returns every token that it keeps.
     """
 
     def __init__(self, window: int) -> None:

@@ -1,4 +1,4 @@
-"""`generate`, with the prompt's KV loaded from a store."""
+"""`CachedModel`, whose `generate` loads the prompt's KV from a store."""
 
 import contextlib
 import dataclasses
@@ -15,11 +15,11 @@ from tiffin import kv
 from tiffin._errands import Errand, checked_mode, checked_share, checked_spans
 from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument
-from tiffin.hf._blocks import BLOCK_TOKENS, Blocks, Snapshot
+from tiffin.hf._blocks import BLOCK_TOKENS, BlockCache, Snapshot
+from tiffin.hf._document_cache import DocumentCache
 from tiffin.hf._documents import StoredDocument
 from tiffin.hf._identity import Identity
 from tiffin.hf._layers import keep_all_tokens, shrink_windows
-from tiffin.hf._library import Library
 from tiffin.hf._probe import (
     UnsupportedModel,
     base_of,
@@ -29,7 +29,7 @@ from tiffin.hf._probe import (
     input_device,
     prefill,
 )
-from tiffin.hf._request import Request, read_request
+from tiffin.hf._request import GenerateRequest, read_request
 from tiffin.hf._reuse import Bypass, DocumentReuse, Reuse
 from tiffin.hf._snapshots import SnapshotTaker, prefill_stops
 from tiffin.hf._versions import Versions
@@ -40,10 +40,10 @@ _log = logging.getLogger("tiffin")
 class CachedModel:
     """Wraps a decoder-only Transformers model, so that it skips the prefill of stored prefixes.
 
-    The model is known by a digest of its weights, attributes, code and settings, which each call
-    checks. That reads all weights, unless `frozen_weights` promises that nothing writes to them.
-    A model with hooks or patched methods runs without the store, unless `salt` names what they
-    do. A salt also keeps tenants apart.
+    The model is identified by a digest of its weights, attributes, code and settings, which each
+    call checks. The check reads all weights, unless `frozen_weights` promises that nothing writes
+    to them. A model with hooks or patched methods runs without the store, unless `salt` identifies
+    what they do. A salt also isolates tenants.
 
     Recurrent state is stored every `snapshot_tokens`, and near the ends of prompt and answer.
     Raises `UnsupportedModel` for a model that cannot be served exactly.
@@ -80,27 +80,27 @@ class CachedModel:
         self._snapshot_tokens = snapshot_tokens
         self._frozen_weights = frozen_weights
         self._warned: set[str] = set()
-        self._library = Library(model, store, salt)
+        self._documents = DocumentCache(model, store, salt)
         identity = Identity(model, frozen_weights, is_vouched_for=bool(salt))
         self._versions = Versions(model, kv.Cache(store), identity)
-        # The reason for a bypass may be gone by the first call, which otherwise reports it.
+        # The cause of a bypass may be gone by the first call. If not, that call reports it.
         with contextlib.suppress(Bypass):
             self._versions.current()
 
     def add_document(
         self, ids: Any, preamble: Any = (), *, findable: bool = True
     ) -> StoredDocument:
-        """Store the KV of 1-D token ids, as computed right behind `preamble`.
+        """Store the KV of 1-D token ids, as computed directly after `preamble`.
 
-        The modes `fast` and `repair` then find it anywhere in a prompt, in every process on this
-        store. One that is not `findable` is used only where `documents=` names it. Raises
-        `UnsupportedModel` if the model's KV cannot be moved, and any failure of the store.
+        The modes `fast` and `repair` then find the document anywhere in a prompt, in every process
+        on this store. A document that is not `findable` is used only where `documents=` names it.
+        Raises `UnsupportedModel` if the model's KV cannot be moved, and any error of the store.
         """
-        return self._library.add(self._blocks_for_documents(), ids, preamble, findable)
+        return self._documents.add(self._blocks_for_documents(), ids, preamble, findable)
 
     def remove_document(self, ids: Any, preamble: Any = ()) -> bool:
-        """Forget it, and remove its KV. False if there was neither to do."""
-        return self._library.remove(self._blocks_for_documents(), ids, preamble)
+        """Unregister a document and remove its KV. False if there was nothing to remove."""
+        return self._documents.remove(self._blocks_for_documents(), ids, preamble)
 
     def generate(
         self,
@@ -114,16 +114,16 @@ class CachedModel:
     ) -> Any:
         """Return what `model.generate` returns, and describe the reuse in `last`.
 
-        Loads the longest stored prefix, computes the rest, and stores prompt and answer. A store
-        that fails, or arguments that could change the KV, cost only the reuse.
+        Loads the longest stored prefix, computes the rest, and stores prompt and answer. A failure
+        of the store, or arguments that could change the KV, cost only the reuse.
 
-        `fast` also loads documents wherever they stand, and `repair` computes `share` of their
-        tokens again in context. Both are approximate, and store no prefix. `documents` gives each
-        one's `(start, stop)` in a single row, in place of a search; all before the first is then
-        their preamble.
+        `fast` also loads documents at any position, and `repair` then recomputes the fraction
+        `share` of their tokens in context. Both are approximate, and store no prefix. `documents`
+        replaces the search with each document's `(start, stop)` in a single row; all tokens before
+        the first are then the preamble.
 
         With `prefix_namespace`, prefixes are loaded from that namespace and stored in it, so that
-        its `invalidate()` removes them. Documents stay where they are.
+        its `invalidate()` removes them. Documents stay in the store's own namespace.
         """
         mode, share = checked_mode(mode), checked_share(share)
         if input_ids is None:
@@ -150,9 +150,9 @@ class CachedModel:
             )
         ]
         if mode != "exact":
-            errand = Errand(mode, share, spans)
+            doc_request = Errand(mode, share, spans)
             cache, start = self._stitch(
-                blocks, request, errand, documents is None, cache, start, reuse
+                blocks, request, doc_request, documents is None, cache, start, reuse
             )
         snapshots = SnapshotTaker(cache, request.limit)
         arguments = {**request.arguments, cache_argument(self.model): cache}
@@ -177,25 +177,25 @@ class CachedModel:
     def _run_model(self, input_ids: Any, arguments: dict[str, Any]) -> Any:
         return self.model.generate(input_ids, **arguments)
 
-    def _blocks_for_documents(self) -> Blocks:
+    def _blocks_for_documents(self) -> BlockCache:
         try:
             return self._versions.current()
         except Bypass as bypass:
             name = type(base_of(self.model)).__name__
             raise UnsupportedModel(f"Tiffin cannot serve {name} as it is now: {bypass}") from None
 
-    def _load_current(self, request: Request, reuse: Reuse) -> tuple[Blocks, Any, int]:
-        """The blocks of the current model, a cache, and the column up to which it is filled.
+    def _load_current(self, request: GenerateRequest, reuse: Reuse) -> tuple[BlockCache, Any, int]:
+        """Return the current model's blocks, a cache, and the column up to which it is filled.
 
-        Reading a large model's weights takes milliseconds, so it is done during the load. If they
-        have changed, what was loaded for the old ones is dropped. With frozen weights the load
-        hides the rest of the check instead.
+        Checksumming a large model takes milliseconds, so it overlaps the load. If the weights have
+        changed, the loaded KV is dropped. With frozen weights, the rest of the identity check
+        overlaps the load instead.
         """
         started = time.perf_counter()
         description = None if self._frozen_weights else self._versions.describe()
         current = functools.cache(lambda: self._versions.current(description))
         blocks = self._versions.expected(description)
-        # The device that the model has left may have no memory to spare.
+        # If the model has changed device, the old device may have no free memory.
         if blocks is None or input_device(self.model) not in blocks.shape.devices.values():
             blocks = current()
         cache, end = self._load(blocks, request, reuse, current)
@@ -208,56 +208,62 @@ class CachedModel:
         return current(), cache, end
 
     def _load(
-        self, blocks: Blocks, request: Request, reuse: Reuse, meanwhile: Callable[[], object]
+        self,
+        blocks: BlockCache,
+        request: GenerateRequest,
+        reuse: Reuse,
+        while_loading: Callable[[], object],
     ) -> tuple[Any, int]:
         cache = empty_cache(self.model)
         keep_all_tokens(cache)
         try:
             if reuse.error is None:
                 prefixes = self._prefixes(blocks, reuse)
-                return cache, prefixes.load(cache, request, self._salt, meanwhile)
+                return cache, prefixes.load(cache, request, self._salt, while_loading)
         except UnsupportedModel:
-            raise  # It comes from `meanwhile`, and is no failure of the store.
+            raise  # Raised by `while_loading`, so it is not a failure of the store.
         except Error as error:
-            self._note_failure(error, reuse)
+            self._record_failure(error, reuse)
         return cache, 0
 
     def _stitch(
         self,
-        blocks: Blocks,
-        request: Request,
-        errand: Errand,
+        blocks: BlockCache,
+        request: GenerateRequest,
+        doc_request: Errand,
         search: bool,
         cache: Any,
         start: int,
         reuse: Reuse,
     ) -> tuple[Any, int]:
-        """Goes on from the exact prefix, or leaves it as it is and says why."""
+        """Extend the exact prefix with documents, or set `reuse.fallback` to the reason why not."""
         started = time.perf_counter()
         reuse.fallback = "the store failed"
         try:
             if reuse.error is None:
-                found = self._library.find(blocks, request, None if search else errand.documents)
+                found = self._documents.find(
+                    blocks, request, None if search else doc_request.documents
+                )
                 reuse.fallback = None if any(found) else "the prompt has no known document"
                 if reuse.fallback is None:
-                    fail = functools.partial(self._note_failure, reuse=reuse)
-                    cache, start = self._library.stitch(
-                        blocks, request, errand, found, (cache, start), reuse, fail
+                    fail = functools.partial(self._record_failure, reuse=reuse)
+                    cache, start = self._documents.stitch(
+                        blocks, request, doc_request, found, (cache, start), reuse, fail
                     )
         except UnsupportedModel as refusal:
             reuse.fallback = str(refusal)
             self._warn_once(reuse.fallback, f"only exact prefixes are reused: {refusal}")
         except Error as error:
-            self._note_failure(error, reuse)
+            self._record_failure(error, reuse)
         reuse.load_seconds += time.perf_counter() - started
         return cache, start
 
     def _prefill_with_snapshots(
-        self, blocks: Blocks, cache: Any, request: Request, start: int, reuse: Reuse
+        self, blocks: BlockCache, cache: Any, request: GenerateRequest, start: int, reuse: Reuse
     ) -> int:
         """Compute and store most of the prompt. Returns the column at which that ends."""
         rows, by_token = dict(enumerate(request.tokens)), blocks.resumes_by_token
-        # The cache's rows are not repeated yet.
+        # The cache's rows have not yet been repeated for beams or samples.
         single = dataclasses.replace(request, copies=1)
         columns = min(request.tokens.shape[1], request.limit + 1)
         for stop, storing in prefill_stops(start, columns, self._snapshot_tokens, by_token):
@@ -269,16 +275,16 @@ class CachedModel:
 
     def _save(
         self,
-        blocks: Blocks,
+        blocks: BlockCache,
         cache: Any,
-        request: Request,
+        request: GenerateRequest,
         rows: dict[int, torch.Tensor],
         snapshot: Snapshot | None,
         reuse: Reuse,
     ) -> None:
         started = time.perf_counter()
-        # A node that has just timed out would only delay the answer again.
-        # Moved KV, and all that was computed on top of it, must not get an exact key.
+        # A node that has just timed out would only delay the answer again. Moved KV, and all KV
+        # computed on top of it, must not get an exact key.
         if reuse.error is not None or reuse.mode != "exact":
             return
         may_store = functools.cache(lambda: self._is_unchanged(blocks))
@@ -288,24 +294,24 @@ class CachedModel:
             )
         except Error as error:
             reuse.stored_tokens = 0
-            self._note_failure(error, reuse)
+            self._record_failure(error, reuse)
         reuse.save_seconds += time.perf_counter() - started
 
-    def _is_unchanged(self, blocks: Blocks) -> bool:
-        """A model that changed during the call leaves KV that belongs to neither version."""
+    def _is_unchanged(self, blocks: BlockCache) -> bool:
+        """If the model changed during the call, the KV belongs to neither version."""
         with contextlib.suppress(Bypass, UnsupportedModel):
             if self._versions.is_current(blocks):
                 return True
         self._warn_once("changed", "the model changed during a call, whose KV is not stored")
         return False
 
-    def _prefixes(self, blocks: Blocks, reuse: Reuse) -> Blocks:
+    def _prefixes(self, blocks: BlockCache, reuse: Reuse) -> BlockCache:
         if reuse.prefix_namespace is None:
             return blocks
         return blocks.in_store(kv.Cache(self._namespace(reuse.prefix_namespace)))
 
-    def _note_failure(self, error: Error, reuse: Reuse) -> None:
-        # Its traceback would keep the cache's tensors alive.
+    def _record_failure(self, error: Error, reuse: Reuse) -> None:
+        # The traceback would keep the cache's tensors alive.
         reuse.error = error.with_traceback(None)
         self._warn_once(type(error).__name__, f"the store failed, so KV is recomputed: {error}")
 
@@ -315,10 +321,10 @@ class CachedModel:
             _log.warning("tiffin: %s", message)
 
 
-def _computed_rows(request: Request, output: Any) -> dict[int, torch.Tensor]:
-    """The tokens that rows of the cache start with, by row."""
+def _computed_rows(request: GenerateRequest, output: Any) -> dict[int, torch.Tensor]:
+    """Map each cache row to the tokens that it is known to start with."""
     if request.has_beams:
-        # The cache's beams are not those returned, but all of them start with the prompt.
+        # The cache's beams differ from the returned ones, but all start with the prompt.
         return {n * request.copies: tokens for n, tokens in enumerate(request.tokens)}
     sequences = getattr(output, "sequences", output)
     prompts = request.tokens.repeat_interleave(request.copies, 0).long()

@@ -1,4 +1,4 @@
-"""Finds out what a model's cache looks like by running it, and refuses those we cannot serve."""
+"""Runs a model to discover the shape of its cache, and rejects unsupported models."""
 
 import contextlib
 import inspect
@@ -24,10 +24,10 @@ class UnsupportedModel(InvalidArgument):
 
 @dataclass(frozen=True)
 class TensorKind:
-    """One part of the cache of some layers: their keys, their values, or a state."""
+    """One tensor of a layer's cache: its keys, its values, or a recurrent state."""
 
     part: str
-    shape: tuple[int, ...]  # Without the batch, and without the tokens.
+    shape: tuple[int, ...]  # Without the batch and token axes.
     dtype: torch.dtype
     is_state: bool = False
     window: int = 0
@@ -37,7 +37,7 @@ class TensorKind:
 class CacheShape:
     layers: dict[TensorKind, list[int]]
     devices: dict[int, torch.device]
-    # The first Mamba's mixer starts afresh whenever it is given more than one token.
+    # Mamba 1's mixer resets its state whenever it is given more than one token.
     resumes_by_token: bool = False
 
 
@@ -52,7 +52,7 @@ def text_config(model: Any) -> Any:
 
 
 def adapter_configs(model: Any) -> dict[str, Any]:
-    """The configs of its PEFT adapters, by name."""
+    """The configs of the model's PEFT adapters, by name."""
     return dict(getattr(model, "peft_config", None) or {})
 
 
@@ -62,13 +62,13 @@ def has_activated_lora(model: Any) -> bool:
 
 
 def has_rope_deltas(model: Any) -> bool:
-    """Models with M-RoPE remember by how much the last prompt's images shifted its positions."""
+    """M-RoPE models store the position offset that the last prompt's images caused."""
     base = base_of(model)
     return any("rope_deltas" in vars(module) for module in (base, *base.children()))
 
 
-def has_own_positions(model: Any) -> bool:
-    """Whether its `generate` does anything else than count the unmasked tokens."""
+def has_custom_positions(model: Any) -> bool:
+    """Whether the model's `generate` derives positions other than by counting unmasked tokens."""
     usual = GenerationMixin._prepare_position_ids_for_generation
     return type(base_of(model))._prepare_position_ids_for_generation is not usual
 
@@ -80,7 +80,7 @@ def has_state(model: Any) -> bool:
 
 def input_device(model: Any) -> torch.device:
     base = base_of(model)
-    # accelerate moves the inputs of a model whose first weights it has offloaded.
+    # accelerate itself moves the inputs of a model whose first weights are offloaded.
     return torch.device("cpu" if base.device.type == "meta" else base.device)
 
 
@@ -118,13 +118,13 @@ def in_eval_mode(model: Any) -> Iterator[None]:
 
 
 def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int, **arguments: Any) -> None:
-    """Run the model on unpadded rows from `start` on, for its cache alone."""
+    """Run the model on unpadded rows from column `start`, only to fill its cache."""
     tokens = tokens.to(input_device(model))
     arguments[cache_argument(model)] = cache
-    # PEFT would look for an invocation in these tokens alone. They all come before the last one.
+    # PEFT would search only these tokens for an invocation, but all precede the last one.
     if has_activated_lora(model) and hasattr(model, "special_peft_forward_args"):
         arguments["alora_offsets"] = [None] * len(tokens)
-    # Models disagree on whether a mask covers the past, and none needs one of all ones there.
+    # Models disagree on whether a mask covers cached tokens, so a resumed pass gets none.
     if start == 0:
         arguments["attention_mask"] = torch.ones_like(tokens)
     elif forward_takes(model, "position_ids"):
@@ -132,15 +132,15 @@ def prefill(model: Any, cache: Any, tokens: torch.Tensor, start: int, **argument
         arguments["position_ids"] = positions.expand(len(tokens), -1)
     if forward_takes(model, "logits_to_keep"):
         arguments["logits_to_keep"] = 1
-    # Outside torch.compile, as `generate` is, since each pass would be a new graph.
+    # Bypass torch.compile as `generate` does, since each pass would compile a new graph.
     with torch.no_grad():
         getattr(model, "_orig_mod", model)(input_ids=tokens[:, start:], use_cache=True, **arguments)
 
 
 def rotary_limits(model: Any) -> tuple[float, float]:
-    """The lengths up to which, and beyond which, the rotary scaling does not depend on the length.
+    """Return the lengths up to which, and beyond which, RoPE scaling is independent of length.
 
-    Between them, it changes the KV of every token.
+    Between them, the scaling changes the KV of every token.
     """
     config = text_config(model)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -155,7 +155,7 @@ def rotary_limits(model: Any) -> tuple[float, float]:
 
 
 def unmasked_window(model: Any) -> float:
-    """A window that the cache keeps and no mask enforces: a whole prompt sees further back."""
+    """The smallest window that the cache applies but no mask does, so a prefill ignores it."""
     windows = set(map(_layers.window_of, empty_cache(model).layers)) - {0}
     sources = (sys.modules.get(type(module).__module__) for module in base_of(model).modules())
     if not windows or any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS):
@@ -174,7 +174,7 @@ def check_architecture(model: Any) -> None:
         refuse(model, f"its cache has {', '.join(sorted(others))}, which cannot be stored")
     if not forward_takes(model, cache_argument(model)) and forward_takes(model, "cache_params"):
         refuse(model, "this Transformers cannot resume it from a cache; upgrade to 5.25 or later")
-    # Older releases also call those models stateful whose state is in the cache's recurrent layers.
+    # Older releases also mark a model stateful if its state is in the cache's recurrent layers.
     is_stateful = getattr(base, "_is_stateful", False) and not kinds & _layers.RECURRENT_LAYERS
     if is_stateful or not forward_takes(model, cache_argument(model)):
         refuse(model, "it does not keep its state in a standard cache")
@@ -182,26 +182,26 @@ def check_architecture(model: Any) -> None:
         refuse(model, "it takes no attention mask, so it cannot resume from a cache")
     if any(config.is_prompt_learning for config in adapter_configs(model).values()):
         refuse(model, "its adapter puts virtual tokens before the prompt")
-    # Tiffin has those with M-RoPE work out the positions anew, which needs this method.
-    gives_positions = has_rope_deltas(model) and has_own_positions(model)
+    # M-RoPE positions are recomputed for each call, which needs the model's own method for them.
+    gives_positions = has_rope_deltas(model) and has_custom_positions(model)
     if any(hasattr(module, "rope_deltas") for module in base.modules()) and not gives_positions:
         refuse(model, "it keeps its positions outside its cache")
 
 
 def probe(model: Any) -> CacheShape:
-    """Run two short prompts that differ in their last token."""
+    """Discover the cache's shape by running two short prompts that differ in their last token."""
     tokens = torch.arange(1, _PROBE_TOKENS + 1, device="cpu").repeat(2, 1)
     tokens[1, -1] += 1
     with in_eval_mode(model):
         cache = run_probe(model, tokens)
-        paused = run_probe(model, tokens, pause=_PROBE_TOKENS - 2)
-        interrupted = run_probe(model, tokens, pause=_PROBE_TOKENS - 2, interrupt=True)
+        split = run_probe(model, tokens, split_at=_PROBE_TOKENS - 2)
+        interrupted = run_probe(model, tokens, split_at=_PROBE_TOKENS - 2, interrupt=True)
     shape = CacheShape({}, {})
-    for number, layer in enumerate(cache.layers):
+    for index, layer in enumerate(cache.layers):
         kinds = {}
         for part, tensor in _layers.token_parts(layer).items():
             if tensor.ndim != 4 or (tensor.shape[0], tensor.shape[2]) != tokens.shape:
-                refuse(model, f"layer {number} caches {list(tensor.shape)}, not one row a token")
+                refuse(model, f"layer {index} caches {list(tensor.shape)}, not one row a token")
             # Rows of one batch may be rounded differently, and the errors grow over the layers.
             tolerance = max(1e-4, 32 * _layers.rounding_error(tensor.dtype))
             if _layers.differ(tensor[0, :, :-1], tensor[1, :, :-1], tolerance):
@@ -210,16 +210,16 @@ def probe(model: Any) -> CacheShape:
             kinds[TensorKind(part, sizes, tensor.dtype, window=_layers.window_of(layer))] = tensor
         for part, tensor in _layers.state_parts(layer).items():
             if len(tensor) != len(tokens) or tensor.ndim < 2:
-                refuse(model, f"layer {number} has a state of {list(tensor.shape)}, not one a row")
+                refuse(model, f"layer {index} has a state of {list(tensor.shape)}, not one a row")
             kinds[TensorKind(part, tuple(tensor.shape[1:]), tensor.dtype, is_state=True)] = tensor
         for kind, tensor in kinds.items():
-            shape.layers.setdefault(kind, []).append(number)
-            shape.devices[number] = tensor.device
+            shape.layers.setdefault(kind, []).append(index)
+            shape.devices[index] = tensor.device
     if not shape.layers:
         refuse(model, "it leaves a standard cache empty")
-    if _caches_differ(paused, interrupted, _layers.token_parts):
+    if _caches_differ(split, interrupted, _layers.token_parts):
         refuse(model, "it keeps state outside its cache")
-    return replace(shape, resumes_by_token=_caches_differ(cache, paused, _layers.state_parts))
+    return replace(shape, resumes_by_token=_caches_differ(cache, split, _layers.state_parts))
 
 
 def _caches_differ(
@@ -234,16 +234,16 @@ def _caches_differ(
     return any(_layers.differ(*pair, max(1e-3, 8 * rounding)) for pair in pairs)
 
 
-def run_probe(model: Any, tokens: torch.Tensor, pause: int = 0, interrupt: bool = False) -> Any:
-    """With `pause`, in two parts split there; with `interrupt`, another prompt runs between."""
+def run_probe(model: Any, tokens: torch.Tensor, split_at: int = 0, interrupt: bool = False) -> Any:
+    """`split_at` runs the prompt in two parts. `interrupt` runs another prompt between them."""
     cache = empty_cache(model)
     _layers.keep_all_tokens(cache)
     try:
-        if pause:
-            prefill(model, cache, tokens[:, :pause], 0)
+        if split_at:
+            prefill(model, cache, tokens[:, :split_at], 0)
         if interrupt:
             prefill(model, empty_cache(model), tokens.flip(1), 0)
-        prefill(model, cache, tokens, pause)
+        prefill(model, cache, tokens, split_at)
     except (AttributeError, IndexError, TypeError, ValueError, RuntimeError) as error:
         refuse(model, f"it does not run with a standard cache ({type(error).__name__}: {error})")
     return cache

@@ -1,9 +1,9 @@
-"""Chooses the tokens that `repair` computes again, in context.
+"""Chooses the tokens that `repair` recomputes in context.
 
-Two things spoil moved KV. Each document's first tokens took themselves for the start of the text.
-And documents that never saw each other are hard to tell apart, which matters for the few that the
-answer needs. So the choice is every document's start, and then whole passages in the order of the
-question's interest. The passages that are passed over get less of a say.
+Moved KV has two defects. Each document's first tokens were computed as the start of the text. And
+documents that never attended to each other are hard to distinguish, which matters for the few that
+the answer needs. So `repair` recomputes every document's start, and then whole passages in the
+order of the question's attention to them. The keys of the skipped passages are softened.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from tiffin._errands import Span
 DEFAULT_SHARE = 0.25
 _START_TOKENS = 8
 _PASSAGE_TOKENS = 128
-# Most heads spread their attention evenly. This power lets those count that settle on one passage.
+# Most heads spread their attention evenly. This exponent favours heads that focus on one passage.
 _SHARPNESS = 4
 _SOFTENING = 0.2
 
@@ -27,26 +27,23 @@ def passages_of(spans: list[Span]) -> list[Span]:
     passages: list[Span] = []
     for start, stop in spans:
         count = -(-(stop - start) // _PASSAGE_TOKENS)
-        ends = [start + (stop - start) * number // count for number in range(count + 1)]
+        ends = [start + (stop - start) * index // count for index in range(count + 1)]
         passages += itertools.pairwise(ends)
     return passages
 
 
-class Choice(NamedTuple):
-    computed: torch.Tensor  # Each is a mask over the prompt's tokens.
-    passed_over: torch.Tensor
+class Selection(NamedTuple):
+    computed: torch.Tensor  # Both fields are masks over the prompt's tokens.
+    skipped: torch.Tensor
 
 
 def choose(
-    moved: torch.Tensor,
-    spans: list[Span],
-    budget: int,
-    interest: Callable[[list[Span]], list[float]],
-) -> Choice:
-    """Up to `budget` of the `moved` tokens. `interest` is asked only if there is a choice."""
-    computed, passed_over = torch.zeros_like(moved), torch.zeros_like(moved)
+    moved: torch.Tensor, spans: list[Span], budget: int, score: Callable[[list[Span]], list[float]]
+) -> Selection:
+    """Choose up to `budget` of the `moved` tokens. `score` is called only if it is needed."""
+    computed, skipped = torch.zeros_like(moved), torch.zeros_like(moved)
     if budget >= moved.sum():
-        return Choice(moved, passed_over)
+        return Selection(moved, skipped)
     each = min(_START_TOKENS, budget // len(spans))
     for start, stop in spans:
         computed[start : min(stop, start + each)] = True
@@ -54,29 +51,29 @@ def choose(
     left = budget - int(computed.sum())
     if left > 0:
         passages = passages_of(spans)
-        ranked = sorted(zip(interest(passages), passages, strict=True), reverse=True)
+        ranked = sorted(zip(score(passages), passages, strict=True), reverse=True)
         order = torch.cat([torch.arange(*passage, device="cpu") for _, passage in ranked])
         order = order[~computed[order]]
-        # Tokens that have not moved cost nothing.
+        # Tokens that have not moved do not count against the budget.
         reached = moved[order].cumsum(0) <= left
-        computed[order[reached]], passed_over[order[~reached]] = True, True
-    return Choice(computed & moved, passed_over)
+        computed[order[reached]], skipped[order[~reached]] = True, True
+    return Selection(computed & moved, skipped)
 
 
 def soften(keys: torch.Tensor, slots: torch.Tensor) -> None:
-    """Draws some keys towards their mean, so that none of them stands out to a query as much."""
+    """Pull some keys towards their mean, so that no query attends to them as sharply."""
     chosen = keys[:, :, slots]
     keys[:, :, slots] = chosen.lerp_(chosen.mean(2, keepdim=True), _SOFTENING)
 
 
-class Interest(TorchFunctionMode):
-    """While entered, adds up how this thread's attention falls on each passage."""
+class PassageAttention(TorchFunctionMode):
+    """While entered, sums the attention that this thread's forward passes give to each passage."""
 
     def __init__(self, passages: list[Span], tokens: int) -> None:
         super().__init__()
         self._ends = torch.tensor(passages, device="cpu").T
         self._tokens = tokens
-        # It moves to the device of each layer in turn, so that no layer waits for the host.
+        # This tensor follows each layer's device, so that no layer synchronises with the host.
         self.totals = torch.zeros(len(passages), device="cpu")
 
     def __torch_function__(
@@ -107,7 +104,7 @@ def _weights(
     scale: float | None = None,
     **__: Any,
 ) -> torch.Tensor:
-    """What `scaled_dot_product_attention` computes, and does not return."""
+    """The attention weights, which `scaled_dot_product_attention` computes but does not return."""
     grouped = query.unflatten(1, (key.shape[1], -1))
     scores = (grouped @ key[:, :, None].mT).flatten(1, 2).float()
     return torch.softmax(scores * (scale or query.shape[-1] ** -0.5) + attn_mask, -1)

@@ -1,4 +1,4 @@
-"""Reads the arguments of `generate`, to find out what decides the KV beside the tokens."""
+"""Parses the arguments of `generate`, to find what affects the KV besides the tokens."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from tiffin.hf._probe import (
     adapter_configs,
     base_of,
     forward_takes,
-    has_own_positions,
+    has_custom_positions,
     has_rope_deltas,
     has_state,
     require_eval_mode,
@@ -24,7 +24,7 @@ from tiffin.hf._probe import (
 from tiffin.hf._reuse import Bypass
 
 _NO_LIMIT = sys.maxsize
-# Arguments of `generate` that never reach the model's cache, or that are looked at below.
+# Arguments of `generate` that cannot affect the cache, or that are checked below.
 _KNOWN_ARGUMENTS = {
     "adapter_names",
     "attention_mask",
@@ -43,7 +43,7 @@ _KNOWN_ARGUMENTS = {
     "token_type_ids",
     "tokenizer",
 }
-# Settings that bring their own cache, or change the prompt.
+# Settings that use their own cache, or change the prompt.
 _BYPASSING_SETTINGS: tuple[str, ...] = (
     "assistant_early_exit",
     "constraints",
@@ -57,34 +57,34 @@ _BYPASSING_SETTINGS: tuple[str, ...] = (
 # In Transformers 5.17 a chunked prefill starts at the first token, whatever the cache holds.
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25):
     _BYPASSING_SETTINGS += ("prefill_chunk_size",)
-# Transformers itself makes a dynamic cache for these.
+# Transformers itself creates a dynamic cache for these.
 _DYNAMIC_CACHES = (None, "dynamic", "hybrid")
-# These hold the same KV as a dynamic cache, in memory that is set aside before.
+# These hold the same KV as a dynamic cache, in preallocated memory.
 _STATIC_CACHES = ("hybrid_chunked", "sliding_window", "static")
 # In these models `token_type_ids` marks the tokens of images.
 _TYPES_MARK_IMAGES = {"gemma3", "gemma3n"}
-# These add an embedding of each token's type. In others, such as PaliGemma, the types say which
-# tokens attend to later ones.
+# These models add an embedding of each token's type. In others, such as PaliGemma, the types select
+# the tokens that attend to later ones.
 _TYPES_ARE_EMBEDDED = {"codegen", "ctrl", "gpt2", "gpt_bigcode", "gpt_neo", "gptj"}
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateRequest:
     tokens: torch.Tensor  # [rows, columns], on the CPU.
-    padding: list[int]  # The masked columns at the left of each row.
-    copies: int  # Beams or samples: `generate` repeats each row this often.
+    padding: list[int]  # The number of masked columns at the left of each row.
+    copies: int  # How often `generate` repeats each row, for beams or samples.
     has_beams: bool
-    arguments: dict[str, Any]  # For `generate`, beside the cache.
-    # For each row, what else shapes its KV. It is part of the keys.
+    arguments: dict[str, Any]  # The arguments for `generate`, except for the cache.
+    # For each row, whatever else affects its KV. It is hashed into the keys.
     variants: list[str]
-    # From this column on, the KV is not that of the same tokens in another prompt.
+    # From this column on, the KV differs from that of the same tokens in another prompt.
     limit: int = _NO_LIMIT
-    # For the passes that Tiffin runs itself.
+    # Arguments for the forward passes that Tiffin runs itself.
     forward_arguments: dict[str, Any] = field(default_factory=dict)
     # Phi-3's `generate` discards a short cache when the prompt is long.
     needs_own_prefill: bool = False
 
-    def with_variant(self, variants: list[str], **changes: Any) -> "Request":
+    def with_variant(self, variants: list[str], **changes: Any) -> "GenerateRequest":
         joined = [f"{old}{new!r}" for old, new in zip(self.variants, variants, strict=True)]
         return dataclasses.replace(self, variants=joined, **changes)
 
@@ -95,7 +95,7 @@ def _setting_names() -> frozenset[str]:
 
 
 class _Settings:
-    """Looks settings up in the order in which `generate` does."""
+    """Looks up settings with the same precedence as `generate`."""
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
@@ -107,12 +107,12 @@ class _Settings:
         values = (getattr(config, name, None) for config in self.configs)
         return next((value for value in values if value is not None), None)
 
-    def is_asked_for(self, name: str) -> bool:
-        """Whether this call sets it to something else than the model came with."""
+    def is_overridden(self, name: str) -> bool:
+        """Whether this call overrides the value in the model's generation config."""
         return bool(self[name] != getattr(self.configs[1], name, None))
 
 
-def read_request(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Request:
+def read_request(model: Any, input_ids: Any, arguments: dict[str, Any]) -> GenerateRequest:
     settings = _Settings(model, arguments)
     _check_settings(model, arguments, settings)
     if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2 or input_ids.numel() == 0:
@@ -126,7 +126,9 @@ def read_request(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Reque
         raise Bypass("padding passes through this model's recurrent state")
     beams = settings["num_beams"] or 1
     copies = max(beams, settings["num_return_sequences"] or 1)
-    request = Request(tokens, padding, copies, beams > 1, dict(arguments), [""] * len(tokens))
+    request = GenerateRequest(
+        tokens, padding, copies, beams > 1, dict(arguments), [""] * len(tokens)
+    )
     request = _with_token_types(model, request)
     request = _with_adapters(model, request, settings)
     request = _with_length(model, request, settings)
@@ -153,8 +155,8 @@ def _check_settings(model: Any, arguments: dict[str, Any], settings: _Settings) 
         raise Bypass("penalty_alpha is set")
 
 
-def _with_token_types(model: Any, request: Request) -> Request:
-    """Processors return token types for plain text too. They are then all 0."""
+def _with_token_types(model: Any, request: GenerateRequest) -> GenerateRequest:
+    """Processors also return token types for plain text, where they are all 0."""
     kind = base_of(model).config.model_type
     for name in ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids"):
         types = request.arguments.get(name)
@@ -172,7 +174,7 @@ def _with_token_types(model: Any, request: Request) -> Request:
     return request
 
 
-def _with_adapters(model: Any, request: Request, settings: _Settings) -> Request:
+def _with_adapters(model: Any, request: GenerateRequest, settings: _Settings) -> GenerateRequest:
     configs, names = adapter_configs(model), request.arguments.get("adapter_names")
     if names is not None:
         is_list = isinstance(names, list | tuple) and len(names) == len(request.tokens)
@@ -181,7 +183,7 @@ def _with_adapters(model: Any, request: Request, settings: _Settings) -> Request
         request = request.with_variant(
             [f"adapter {name}" for name in names], forward_arguments={"adapter_names": names}
         )
-    # An activated LoRA adapts the tokens from its last invocation on, and none before.
+    # An activated LoRA applies only to the tokens from its last invocation on.
     limit = request.limit
     for config in configs.values():
         invocation = getattr(config, "alora_invocation_tokens", None)
@@ -194,7 +196,7 @@ def _with_adapters(model: Any, request: Request, settings: _Settings) -> Request
     return dataclasses.replace(request, limit=limit)
 
 
-def _with_length(model: Any, request: Request, settings: _Settings) -> Request:
+def _with_length(model: Any, request: GenerateRequest, settings: _Settings) -> GenerateRequest:
     columns, (short, long) = request.tokens.shape[1], rotary_limits(model)
     window = unmasked_window(model)
     if columns > window:
@@ -203,40 +205,40 @@ def _with_length(model: Any, request: Request, settings: _Settings) -> Request:
     if columns <= short:
         # The answer may grow past the limit, but that does not change the KV before it.
         return dataclasses.replace(request, limit=int(min(request.limit, short)))
-    # LongRoPE has one other set of frequencies, for all passes that reach beyond its limit.
+    # LongRoPE uses a second set of frequencies for every pass that extends beyond its limit.
     is_one_pass = not (settings["prefill_chunk_size"] or any(request.padding) or has_state(model))
     if columns - 1 > long and is_one_pass and request.limit == _NO_LIMIT:
         return request.with_variant(["long rotary"] * len(request.tokens), needs_own_prefill=True)
     raise Bypass("at this length the model's rotary scaling changes the KV of every token")
 
 
-def _choose_cache(request: Request, settings: _Settings) -> None:
-    """Tiffin's cache takes the place of one that the model came with, if the answer is the same."""
+def _choose_cache(request: GenerateRequest, settings: _Settings) -> None:
+    """Replace the model's default cache with a dynamic one, if that leaves the output unchanged."""
     kind = settings["cache_implementation"]
-    is_replaceable = kind in _STATIC_CACHES and not settings.is_asked_for("cache_implementation")
+    is_replaceable = kind in _STATIC_CACHES and not settings.is_overridden("cache_implementation")
     if kind not in _DYNAMIC_CACHES and not is_replaceable:
         raise Bypass(f"cache_implementation is {kind!r}")
     if kind is not None:
         request.arguments["cache_implementation"] = None
     if settings["use_cache"] is False:
-        # Without a cache each step computes all tokens anew, which differs beyond the limit.
+        # Without a cache each step recomputes all tokens, which gives other KV beyond the limit.
         longest = _longest_output(request.tokens.shape[1], settings)
-        if settings.is_asked_for("use_cache") or longest > request.limit:
+        if settings.is_overridden("use_cache") or longest > request.limit:
             raise Bypass("use_cache is False")
         request.arguments["use_cache"] = True
 
 
 def _choose_positions(
-    model: Any, request: Request, input_ids: torch.Tensor, mask: torch.Tensor
+    model: Any, request: GenerateRequest, input_ids: torch.Tensor, mask: torch.Tensor
 ) -> None:
     base, given = base_of(model), request.arguments.get("position_ids")
     if given is not None:
-        has_usual = forward_takes(model, "position_ids") and not has_own_positions(model)
+        has_usual = forward_takes(model, "position_ids") and not has_custom_positions(model)
         is_tensor = isinstance(given, torch.Tensor) and given.shape == mask.shape
         if not (has_usual and is_tensor and (given.cpu() == mask.cumsum(1) - 1)[mask == 1].all()):
             raise Bypass("position_ids is given, and does not count the tokens from 0")
     elif has_rope_deltas(model):
-        # Given a filled cache, M-RoPE would add the offset that the last image prompt has left.
+        # With a filled cache, M-RoPE would add the offset left by the last image prompt.
         request.arguments["position_ids"] = base._prepare_position_ids_for_generation(
             input_ids, {"attention_mask": mask.to(input_ids.device)}
         )

@@ -1,7 +1,7 @@
-"""Finds out how a model's cache depends on position, by running it.
+"""Runs a Transformers model to detect the RoPE that each layer applies to its cache.
 
-A lone token attends only to itself, so in every layer its KV at one position is that at another,
-turned. Each tensor is matched with the frequencies, pairing and place that explain this.
+A lone token attends only to itself, so in every layer its KV at one position is a rotation of its
+KV at another.
 """
 
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from tiffin import kv
 from tiffin._adapter.rope import fit_rotary
 from tiffin.hf import _layers
-from tiffin.hf._canvas import Canvas, continued
 from tiffin.hf._devices import transfer_device
 from tiffin.hf._probe import (
     CacheShape,
@@ -26,8 +25,9 @@ from tiffin.hf._probe import (
     rotary_limits,
     text_config,
 )
+from tiffin.hf._prompt_buffer import PromptKvBuffer, buffers_from_cache
 
-Rotaries = dict[tuple[int, str], kv.Rotary | None]  # By layer and part.
+Rotaries = dict[tuple[int, str], kv.Rotary | None]  # Keyed by layer and part.
 
 _FAR_POSITION = 30_011
 _PROBE_TOKENS = 8
@@ -44,8 +44,8 @@ def find_rotaries(model: Any, shape: CacheShape) -> Rotaries:
             lone = _lone_token(model, shape, positions)
             with torch.device("cpu"):
                 rotaries = {
-                    (number, part): _explain(model, number, tensor[0], positions)
-                    for number, parts in sorted(lone.layers.items())
+                    (index, part): _detect(model, index, tensor[0], positions)
+                    for index, parts in sorted(lone.layers.items())
                     for part, tensor in parts.items()
                 }
             _check_scattered_passes(model, shape)
@@ -85,30 +85,30 @@ def _frequencies_of(model: Any) -> set[tuple[float, ...]]:
     }
 
 
-def _lone_token(model: Any, shape: CacheShape, positions: torch.Tensor) -> Canvas:
-    """One slot for each position."""
+def _lone_token(model: Any, shape: CacheShape, positions: torch.Tensor) -> PromptKvBuffer:
+    """Compute one token alone at each position, and return the results in consecutive slots."""
     token, first = torch.tensor([[3], [0]], device="cpu")
-    joined = Canvas.empty(model, shape, token.expand(len(positions)))
+    results = PromptKvBuffer.empty(model, shape, token.expand(len(positions)))
     for slot, position in enumerate(positions):
-        alone = Canvas.empty(model, shape, token)
+        alone = PromptKvBuffer.empty(model, shape, token)
         alone.compute(first, position[None])
-        for number, parts in alone.layers.items():
+        for index, parts in alone.layers.items():
             for part, tensor in parts.items():
-                joined.layers[number][part][:, :, slot] = tensor[:, :, 0]
-    return joined
+                results.layers[index][part][:, :, slot] = tensor[:, :, 0]
+    return results
 
 
-def _explain(
-    model: Any, number: int, seen: torch.Tensor, positions: torch.Tensor
+def _detect(
+    model: Any, index: int, observed: torch.Tensor, positions: torch.Tensor
 ) -> kv.Rotary | None:
-    """`seen` is [heads, positions, width]."""
-    tolerance = torch.tensor(_tolerance(seen.dtype), dtype=torch.float32)
-    seen = seen.float().cpu().transpose(0, 1)
-    if bool((seen == seen[0]).all()):
+    """`observed` is [heads, positions, width]."""
+    tolerance = torch.tensor(_tolerance(observed.dtype), dtype=torch.float32)
+    observed = observed.float().cpu().transpose(0, 1)
+    if bool((observed == observed[0]).all()):
         return None
-    rotary, fits = fit_rotary(seen, positions, sorted(_frequencies_of(model)), tolerance)
+    rotary, fits = fit_rotary(observed, positions, sorted(_frequencies_of(model)), tolerance)
     if not fits:
-        refuse(model, f"layer {number} depends on position in a way that no rotation explains")
+        refuse(model, f"layer {index} depends on position in a way that no rotation explains")
     return rotary
 
 
@@ -120,9 +120,11 @@ def _check_scattered_passes(model: Any, shape: CacheShape) -> None:
     tokens, cache = torch.arange(1, _PROBE_TOKENS + 1, device="cpu"), empty_cache(model)
     _layers.keep_all_tokens(cache)
     prefill(model, cache, tokens[None], 0)
-    canvas = Canvas(model, continued(cache, shape, 1, len(tokens), len(tokens)), tokens)
-    canvas.compute(torch.arange(1, len(tokens), 3, device="cpu"))
-    for number, parts in canvas.layers.items():
-        for part, tensor in _layers.token_parts(cache.layers[number]).items():
+    buffer = PromptKvBuffer(
+        model, buffers_from_cache(cache, shape, 1, len(tokens), len(tokens)), tokens
+    )
+    buffer.compute(torch.arange(1, len(tokens), 3, device="cpu"))
+    for index, parts in buffer.layers.items():
+        for part, tensor in _layers.token_parts(cache.layers[index]).items():
             if _layers.differ(tensor, parts[part], _tolerance(tensor.dtype)):
                 refuse(model, "it does not follow the mask and the positions that it is given")

@@ -1,4 +1,4 @@
-"""Recurrent state can be reused only where it was copied, so it is copied at blocks' ends."""
+"""Takes snapshots of recurrent state at block boundaries, the only places where it is reused."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ from tiffin.hf._blocks import BLOCK_TOKENS, Snapshot
 def prefill_stops(
     start: int, columns: int, interval: int, by_token: bool
 ) -> list[tuple[int, bool]]:
-    """Where to interrupt a prefill, and whether to store the state there.
+    """Return the columns at which to interrupt a prefill, each with whether to store the state.
 
-    That is at each `interval`, and at the last end that can be reused. A model that resumes only
-    `by_token` gets just the latter, and stops after every token once it has a state.
+    State is stored at each `interval`, and at the last reusable block boundary. A model that
+    resumes only `by_token` stores just the latter, and stops after every token once it has a state.
     """
     last = (columns - 1) // BLOCK_TOKENS * BLOCK_TOKENS
     if by_token:
@@ -26,7 +26,7 @@ def prefill_stops(
 
 
 class SnapshotTaker(LogitsProcessor):
-    """Keeps the state at the last block's end that decoding has passed. It changes no score."""
+    """Keeps the state at the last block boundary that decoding passed. It changes no score."""
 
     def __init__(self, cache: Any, limit: int) -> None:
         self._cache = cache

@@ -1,4 +1,4 @@
-"""Puts one prompt's KV together from an exact prefix, moved documents and computed tokens."""
+"""Assembles one prompt's KV from an exact prefix, moved documents and computed tokens."""
 
 from collections.abc import Callable
 
@@ -7,69 +7,75 @@ import torch
 from tiffin._errands import Span
 from tiffin.errors import Error
 from tiffin.hf import _repair
-from tiffin.hf._canvas import HIDDEN, Canvas
-from tiffin.hf._documents import Documents, preamble_of
-from tiffin.kv._shelf import Listed
+from tiffin.hf._documents import DocumentKv, preamble_of
+from tiffin.hf._prompt_buffer import HIDDEN, PromptKvBuffer
+from tiffin.kv._document_registry import DocumentIds
 
-Found = list[tuple[int, Listed]]  # Documents in order, each with its position.
+Found = list[tuple[int, DocumentIds]]  # A row's documents in order, with their positions.
 
 _QUESTION_TOKENS = 64
-# The later layers add nothing to the ranking of passages.
+# The fraction of the layers that ranks passages. Later layers do not improve the ranking.
 _QUESTION_DEPTH = 0.6
 
 
-class Stitch:
-    """One row. After an error of the store it asks no more, and computes what is left."""
+class Stitcher:
+    """Stitches one row. After an error it stops using the store, and computes the rest."""
 
     def __init__(
         self,
-        documents: Documents,
-        canvas: Canvas,
+        documents: DocumentKv,
+        buffer: PromptKvBuffer,
         exact_end: int,
         found: Found,
         on_error: Callable[[Error], None],
         stores_missing: bool,
     ) -> None:
-        """The canvas is already filled up to `exact_end`."""
+        """The buffer is already filled up to `exact_end`."""
         self._stores_missing = stores_missing
-        self.canvas = canvas
-        self.reused = torch.zeros_like(canvas.tokens, dtype=torch.bool)
-        self._refilled: list[Listed] = []
+        self.buffer = buffer
+        self.reused = torch.zeros_like(buffer.tokens, dtype=torch.bool)
+        self._recomputed: list[DocumentIds] = []
         self._documents = documents
-        self._tokens = canvas.tokens
+        self._tokens = buffer.tokens
         self._found = found
         self._on_error = on_error
         self._has_failed = False
         self._exact_end = exact_end
 
     def fill(self, end: int, share: float) -> None:
-        """Fill the canvas up to `end`, computing `share` of the documents' tokens in context."""
+        """Fill the buffer up to `end`, computing `share` of the documents' tokens in context."""
         self._load_preamble()
-        stored = [item for item in self._found if self._is_needed(item) and self._refill(item[1])]
-        # A document right behind its own preamble has not moved.
-        moved = self._cover([item for item in stored if not self._is_at_home(item)])
+        stored = [
+            item for item in self._found if self._is_needed(item) and self._ensure_stored(item[1])
+        ]
+        # A document that directly follows its own preamble has not moved.
+        moved = self._cover([item for item in stored if not self._is_unmoved(item)])
         moved[: self._exact_end] = False
         spans = list(map(_span, stored))
         budget = round(share * sum(stop - start for start, stop in spans))
-        choice = _repair.choose(moved, spans, budget, lambda of: self._interest(stored, of))
-        filled = self._cover(self._load(stored)) & ~choice.computed
+        selection = _repair.choose(
+            moved, spans, budget, lambda passages: self._score_passages(stored, passages)
+        )
+        filled = self._cover(self._load(stored)) & ~selection.computed
         filled[: self._exact_end], filled[end:] = True, False
-        passed_over = choice.passed_over & filled
-        passed_over[: self._exact_end] = False
-        if len(slots := passed_over.nonzero()[:, 0]):
-            slots_on = self.canvas.on_devices(slots)
-            for keys in self._documents.rotary_keys(self.canvas):
+        skipped = selection.skipped & filled
+        skipped[: self._exact_end] = False
+        if len(slots := skipped.nonzero()[:, 0]):
+            slots_on = self.buffer.on_devices(slots)
+            for keys in self._documents.rotary_keys(self.buffer):
                 _repair.soften(keys, slots_on[keys.device])
-        self.canvas.compute((~filled[:end]).nonzero()[:, 0])
-        self.reused = filled & ~self._cover([item for item in stored if item[1] in self._refilled])
+        self.buffer.compute((~filled[:end]).nonzero()[:, 0])
+        self.reused = filled & ~self._cover(
+            [item for item in stored if item[1] in self._recomputed]
+        )
 
-    def _is_needed(self, item: tuple[int, Listed]) -> bool:
+    def _is_needed(self, item: tuple[int, DocumentIds]) -> bool:
         return _span(item)[1] > self._exact_end
 
-    def _is_at_home(self, item: tuple[int, Listed]) -> bool:
+    def _is_unmoved(self, item: tuple[int, DocumentIds]) -> bool:
         return item[0] == len(item[1].preamble) and self._starts_with_preamble(item[1])
 
-    def _starts_with_preamble(self, document: Listed) -> bool:
+    def _starts_with_preamble(self, document: DocumentIds) -> bool:
         return self._tokens[: len(document.preamble)].tolist() == document.preamble.tolist()
 
     def _cover(self, found: Found) -> torch.Tensor:
@@ -88,8 +94,8 @@ class Stitch:
         if self._starts_with_preamble(document) and self._load([(0, preamble)]):
             self._exact_end = len(preamble.tokens)
 
-    def _refill(self, document: Listed) -> bool:
-        """Whether the store has it now."""
+    def _ensure_stored(self, document: DocumentIds) -> bool:
+        """Recompute and store the document if it was evicted. Returns whether it is stored now."""
         if self._has_failed:
             return False
         try:
@@ -97,29 +103,29 @@ class Stitch:
                 return True
             if not self._stores_missing:
                 return False
-            self._refilled.append(document)
+            self._recomputed.append(document)
             return self._documents.compute_and_save(document)
         except Error as error:
             self._fail(error)
             return False
 
     def _load(self, found: Found, ending_at: int | None = None) -> Found:
-        """Those that were there. With `ending_at`, all are turned so as to end at that position."""
+        """Return the documents that were loaded. With `ending_at`, RoPE makes each end there."""
         if not found or self._has_failed:
             return []
         placements = []
         for at, document in found:
-            turned_to = at if ending_at is None else ending_at - len(document.tokens)
-            placements.append((self._documents.name(document), at, turned_to))
+            rope_position = at if ending_at is None else ending_at - len(document.tokens)
+            placements.append((self._documents.name(document), at, rope_position))
         try:
-            loaded = self._documents.load(self.canvas, placements, self._exact_end)
+            loaded = self._documents.load(self.buffer, placements, self._exact_end)
         except Error as error:
             self._fail(error)
             return []
-        return [item for item, there in zip(found, loaded, strict=True) if there]
+        return [item for item, exists in zip(found, loaded, strict=True) if exists]
 
-    def _interest(self, stored: Found, passages: list[Span]) -> list[float]:
-        """Runs the prompt's end with every document right before it, so that none is nearer."""
+    def _score_passages(self, stored: Found, passages: list[Span]) -> list[float]:
+        """Run the prompt's end with every document just before it, so that none is favoured."""
         length = len(self._tokens)
         last_stop = _span(stored[-1])[1]
         question = max(min(last_stop, length - 1), length - _QUESTION_TOKENS, self._exact_end)
@@ -129,16 +135,16 @@ class Stitch:
         for start, stop in map(_span, self._load(stored, shared_end)):
             first = max(start, self._exact_end)
             positions[first:stop] = torch.arange(first - stop, 0, device="cpu") + shared_end
-        interest = _repair.Interest(passages, length)
+        attention = _repair.PassageAttention(passages, length)
         slots = torch.arange(question, length, device="cpu")
-        with interest:
-            self.canvas.compute(slots, positions, _QUESTION_DEPTH)
-        return list(interest.totals.tolist())
+        with attention:
+            self.buffer.compute(slots, positions, _QUESTION_DEPTH)
+        return list(attention.totals.tolist())
 
     def _fail(self, error: Error) -> None:
         self._has_failed = True
         self._on_error(error)
 
 
-def _span(item: tuple[int, Listed]) -> Span:
+def _span(item: tuple[int, DocumentIds]) -> Span:
     return item[0], item[0] + len(item[1].tokens)

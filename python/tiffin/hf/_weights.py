@@ -16,7 +16,7 @@ _HASH_CHUNK_BYTES = 8 << 20
 
 @dataclass(frozen=True, eq=False)
 class Offloaded:
-    """A weight that accelerate keeps on the host or on disk, and loads for each forward pass."""
+    """A weight that accelerate keeps on the host or on disk, and loads for w forward pass."""
 
     weights: Mapping[str, torch.Tensor]
     name: str
@@ -26,24 +26,24 @@ Weight = torch.Tensor | Offloaded
 
 
 class Weights:
-    """Finds changes by a checksum of every byte or, if `frozen`, by what PyTorch has recorded."""
+    """Detects changes by checksumming every byte or, if `frozen`, by PyTorch's version counters."""
 
     def __init__(self, frozen: bool) -> None:
-        self._marks_of = _placements if frozen else _contents
-        self._known: dict[Hashable, str] = {}
+        self._change_tags = _placements if frozen else _contents
+        self._cache: dict[Hashable, str] = {}
 
     def digests(self, weights: Sequence[Weight]) -> list[str]:
         # Tied weights are read once.
         unique = {id(weight): weight for weight in weights}
-        marks = dict(zip(unique, self._marks_of(list(unique.values())), strict=True))
-        changed = {mark: unique[key] for key, mark in marks.items() if mark not in self._known}
+        tags = dict(zip(unique, self._change_tags(list(unique.values())), strict=True))
+        changed = {tag: unique[key] for key, tag in tags.items() if tag not in self._cache}
         if changed:
             hashed = dict(zip(changed, _hash_all(list(changed.values())), strict=True))
-            # Otherwise the digest of newer bytes would be remembered for the older ones.
-            if self._marks_of(list(changed.values())) != list(changed):
+            # Without this check, the digest of newer bytes could be cached for the older ones.
+            if self._change_tags(list(changed.values())) != list(changed):
                 raise Bypass("the weights changed while they were read")
-            self._known = {mark: hashed.get(mark) or self._known[mark] for mark in marks.values()}
-        return [self._known[marks[id(weight)]] for weight in weights]
+            self._cache = {tag: hashed.get(tag) or self._cache[tag] for tag in tags.values()}
+        return [self._cache[tags[id(weight)]] for weight in weights]
 
 
 def _form(tensor: torch.Tensor) -> Hashable:
@@ -52,23 +52,21 @@ def _form(tensor: torch.Tensor) -> Hashable:
 
 def _placements(weights: list[Weight]) -> list[Hashable]:
     return [
-        (id(of.weights), of.name)
-        if isinstance(of, Offloaded)
-        else (id(of), of.data_ptr(), None if of.is_inference() else of._version, _form(of))
-        for of in weights
+        (id(w.weights), w.name)
+        if isinstance(w, Offloaded)
+        else (id(w), w.data_ptr(), None if w.is_inference() else w._version, _form(w))
+        for w in weights
     ]
 
 
 def _contents(weights: list[Weight]) -> list[Hashable]:
-    resident = iter(checksums([of for of in weights if not isinstance(of, Offloaded)]))
-    marks: list[Hashable] = []
+    resident = iter(checksums([w for w in weights if not isinstance(w, Offloaded)]))
+    tags: list[Hashable] = []
     for weight in weights:
         # Offloaded weights may not fit in memory together.
         tensor = _loaded(weight)
-        marks.append(
-            (_form(tensor), next(resident) if tensor is weight else checksums([tensor])[0])
-        )
-    return marks
+        tags.append((_form(tensor), next(resident) if tensor is weight else checksums([tensor])[0]))
+    return tags
 
 
 def _loaded(weight: Weight) -> torch.Tensor:
@@ -76,15 +74,14 @@ def _loaded(weight: Weight) -> torch.Tensor:
 
 
 def _hash_all(weights: list[Weight]) -> list[str]:
-    # The pool's threads do not follow this thread's streams, which may still be writing weights.
-    for device in {of.device for of in weights if not isinstance(of, Offloaded)}:
+    # The hashing threads are not ordered after this thread's streams, which may be writing weights.
+    for device in {weight.device for weight in weights if not isinstance(weight, Offloaded)}:
         finish_queued_work(device)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        # Offloaded weights are left to this thread, which loads one at a time.
-        jobs = [None if isinstance(of, Offloaded) else pool.submit(_hash, of) for of in weights]
+        # This thread hashes the offloaded weights, loading one at a time.
+        jobs = [None if isinstance(w, Offloaded) else pool.submit(_hash, w) for w in weights]
         return [
-            job.result() if job else _hash(_loaded(of))
-            for of, job in zip(weights, jobs, strict=True)
+            job.result() if job else _hash(_loaded(w)) for w, job in zip(weights, jobs, strict=True)
         ]
 
 
@@ -94,7 +91,7 @@ def _hash(tensor: torch.Tensor) -> str:
         for piece in pieces(tensor):
             digest.update(piece.numpy().data)
         return digest.hexdigest()
-    # PyTorch reuses pinned buffers, so that gigabytes of weights fault in no new pages.
+    # PyTorch reuses pinned buffers, so hashing gigabytes of weights faults in no new pages.
     buffer = torch.empty(
         _HASH_CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda
     )

@@ -1,4 +1,4 @@
-"""LMCache's L2 interface. Its controllers only queue tasks here, and never wait for the node."""
+"""Implements LMCache's L2 interface. Its controllers only queue tasks, and never block."""
 
 import itertools
 import threading
@@ -19,15 +19,15 @@ from tiffin._adapter.plugin import Buffers, PluginClient, PluginSettings
 from tiffin._adapter.settings import Text, parse_settings
 from tiffin._options import size_in_bytes
 from tiffin.lmcache._keys import check_coverage, names_of
-from tiffin.lmcache._lane import Lane
-from tiffin.lmcache._ledger import Entry, Ledger
 from tiffin.lmcache._locks import Locks
+from tiffin.lmcache._task_queue import TaskQueue
+from tiffin.lmcache._usage import Entry, UsageTracker
 
 _log = init_logger("tiffin.lmcache")
 
 _WATCH_SECONDS = 1.0
 _TOUCH_SECONDS = 0.001
-# One task's copy is spread over the client's threads. More tasks hide waits for disks and peers.
+# The client's threads parallelise one task's copy. More tasks hide disk and network latency.
 _LOAD_THREADS = 4
 _STORE_THREADS = 2
 _LOOKUP_THREADS = 2
@@ -35,11 +35,11 @@ _LOOKUP_THREADS = 2
 
 @dataclass(frozen=True)
 class Settings(PluginSettings):
-    capacity: Text = ""  # For LMCache's own eviction.
+    capacity: Text = ""  # Used only by LMCache's own eviction.
 
 
 class TiffinL2Adapter(L2AdapterInterface):
-    """LMCache builds it from `adapter_params`. It is safe to call from any thread."""
+    """LMCache constructs it from `adapter_params`. Thread-safe."""
 
     def __init__(self, params: Mapping[str, Any], l1_memory_desc: object = None) -> None:
         check_coverage()
@@ -52,11 +52,15 @@ class TiffinL2Adapter(L2AdapterInterface):
         super().__init__(size_in_bytes(settings.capacity, "capacity") if settings.capacity else 0)
         self._client = client = PluginClient(settings, settings.namespace, _log)
         self._locks = Locks(settings.lease_ttl)
-        self._ledger = Ledger(self._notify_keys_stored, self._notify_keys_deleted)
-        self._stores: Lane[L2StoreResult] = Lane("store", _STORE_THREADS, settings.timeout, client)
-        self._lookups: Lane[Bitmap] = Lane("lookup", _LOOKUP_THREADS, settings.timeout, client)
-        self._loads: Lane[Bitmap] = Lane("load", _LOAD_THREADS, settings.timeout, client)
-        self._touches: Lane[None] = Lane("touch", 1, settings.timeout, client)
+        self._usage = UsageTracker(self._notify_keys_stored, self._notify_keys_deleted)
+        self._stores: TaskQueue[L2StoreResult] = TaskQueue(
+            "store", _STORE_THREADS, settings.timeout, client
+        )
+        self._lookups: TaskQueue[Bitmap] = TaskQueue(
+            "lookup", _LOOKUP_THREADS, settings.timeout, client
+        )
+        self._loads: TaskQueue[Bitmap] = TaskQueue("load", _LOAD_THREADS, settings.timeout, client)
+        self._touches: TaskQueue[None] = TaskQueue("touch", 1, settings.timeout, client)
         self._node_stats = client.try_call(tiffin.Store.stats)
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="tiffin-watch", daemon=True)
@@ -101,12 +105,12 @@ class TiffinL2Adapter(L2AdapterInterface):
         self._touches.submit(partial(self._touch, list(keys)), None)
 
     def delete(self, keys: list[ObjectKey]) -> None:
-        """Blocks up to the timeout. What is locked, here or by another server, stays."""
+        """Blocks for up to the timeout. Keys that any server has locked are kept."""
         names = names_of(keys)
         outcomes = self._client.try_call(lambda store: store.remove_many(names))
         if outcomes is not None:
             is_gone = [isinstance(outcome, bool) for outcome in outcomes]
-            self._ledger.remove(itertools.compress(names, is_gone))
+            self._usage.remove(itertools.compress(names, is_gone))
 
     def get_memory_tags(self) -> MemoryTags:
         is_remote = self._shared or self._settings.address.startswith("tcp://")
@@ -114,35 +118,35 @@ class TiffinL2Adapter(L2AdapterInterface):
         return MemoryTags(MemorySegment.DRAM, residency)
 
     def report_status(self) -> dict[str, Any]:
-        """Never blocks: the node's part is what it said when last asked."""
+        """Never blocks: the node's statistics are those of the last poll."""
         stats = self._node_stats
         return {
             "is_healthy": stats is not None and not self._closing.is_set(),
             "type": type(self).__name__,
             "address": self._settings.address,
             "namespace": self._settings.namespace,
-            "stored_objects": len(self._ledger),
+            "stored_objects": len(self._usage),
             "locked_keys": len(self._locks),
-            "unfinished_tasks": sum(lane.unfinished for lane in self._lanes()),
+            "unfinished_tasks": sum(queue.unfinished for queue in self._queues()),
             "node": stats,
         }
 
     def close(self) -> None:
-        """Fails the unfinished tasks. When it returns, nothing touches their buffers any more."""
+        """Fail the unfinished tasks. After this returns, nothing accesses their buffers."""
         self._closing.set()
         self._client.close()
-        for lane in self._lanes():
-            lane.close()
+        for queue in self._queues():
+            queue.close()
         self._watcher.join()
 
-    def _lanes(self) -> tuple[Lane[Any], ...]:
+    def _queues(self) -> tuple[TaskQueue[Any], ...]:
         return self._stores, self._lookups, self._loads, self._touches
 
     def _store(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> L2StoreResult:
         names, buffers = names_of(keys), _buffers_of(objects)
         outcomes = self._client.put(names, buffers)
         entries = zip(names, map(Entry, keys, buffers.sizes), strict=True)
-        self._ledger.add(itertools.compress(entries, [new is not None for new in outcomes]))
+        self._usage.add(itertools.compress(entries, [new is not None for new in outcomes]))
         return L2StoreResult(None not in outcomes, sum(itertools.compress(buffers.sizes, outcomes)))
 
     def _lookup(self, keys: list[ObjectKey]) -> Bitmap:
@@ -154,14 +158,14 @@ class TiffinL2Adapter(L2AdapterInterface):
         return _bitmap_of(held)
 
     def _load(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> Bitmap:
-        # Not under a lease, which a read would end: the keys stay locked until they are unlocked.
+        # No lease is passed, since the read would end it, and keys stay locked until `unlock`.
         loaded = self._client.get(names_of(keys), _buffers_of(objects))
         if any(loaded):
             self._notify_keys_accessed(list(itertools.compress(keys, loaded)))
         return _bitmap_of(loaded)
 
     def _touch(self, keys: list[ObjectKey]) -> None:
-        # A lease is the one use of an object that copies nothing.
+        # A brief lease is the only access that counts as a use without copying the object.
         self._client.try_call(lambda store: store.lease(names_of(keys), _TOUCH_SECONDS))
 
     def _watch(self) -> None:
@@ -169,13 +173,13 @@ class TiffinL2Adapter(L2AdapterInterface):
             try:
                 self._locks.expire()
                 self._node_stats = self._client.try_call(tiffin.Store.stats)
-                self._ledger.check_some(self._client)
-            except Exception as error:  # From one of LMCache's listeners.
+                self._usage.poll_batch(self._client)
+            except Exception as error:  # Raised by one of LMCache's listeners.
                 self._client.warn("watch", "could not report evictions: %r", error)
 
 
 def _buffers_of(objects: Sequence[MemoryObj]) -> Buffers:
-    return Buffers([one.data_ptr for one in objects], [one.get_size() for one in objects])
+    return Buffers([obj.data_ptr for obj in objects], [obj.get_size() for obj in objects])
 
 
 def _bitmap_of(bits: Sequence[bool]) -> Bitmap:

@@ -1,4 +1,4 @@
-"""The names under which LMCache's objects are stored."""
+"""Derives store keys from LMCache's object keys."""
 
 import dataclasses
 import hashlib
@@ -12,10 +12,10 @@ _COVERED = {"cache_salt", "chunk_hash", "kv_rank", "model_name", "object_group_i
 
 
 def check_coverage() -> None:
-    """A field that the names left out would let different objects share one."""
+    """Reject unknown key fields, since omitting one would let different objects share a key."""
     if others := {field.name for field in dataclasses.fields(ObjectKeyIdentity)} - _COVERED:
         raise tiffin.InvalidArgument(
-            f"this LMCache's keys have fields that Tiffin does not know, {sorted(others)}; "
+            f"this LMCache's keys have fields that Tiffin does not cover, {sorted(others)}; "
             "install LMCache 0.5.7, or a later Tiffin"
         )
 

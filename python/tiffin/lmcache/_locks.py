@@ -1,7 +1,7 @@
-"""LMCache's counted locks on keys, kept as the node's leases.
+"""Implements LMCache's counted key locks with the node's leases.
 
-Each lookup has a lease of its own. An unlock names only keys, so it takes each from the oldest
-lease that has it, and those that remain last longest. A lease ends when it has no key left.
+Each lookup takes its own lease. An unlock names only keys, so each key is removed from the oldest
+lease that covers it, which keeps the leases that expire last. A lease ends with its last key.
 """
 
 import threading
@@ -14,55 +14,55 @@ import tiffin
 
 
 @dataclass(eq=False)
-class _Hold:
+class _LeaseRef:
     lease: tiffin.Lease
     names: Sequence[str]
-    left: int
+    locked_keys: int
 
 
 class Locks:
-    """Never waits for the node: a lease ends by being dropped. The node bounds their number."""
+    """Never blocks: dropping a lease releases it. The node bounds the number of leases."""
 
     def __init__(self, ttl: float) -> None:
         self._ttl = ttl
         self._lock = threading.Lock()
-        self._ends: OrderedDict[_Hold, float] = OrderedDict()  # The soonest first.
-        self._holds: dict[str, list[_Hold]] = {}  # The oldest first.
+        self._expiries: OrderedDict[_LeaseRef, float] = OrderedDict()  # Earliest first.
+        self._refs: dict[str, list[_LeaseRef]] = {}  # Oldest first.
 
     def __len__(self) -> int:
-        return len(self._holds)
+        return len(self._refs)
 
     def add(self, lease: tiffin.Lease, names: Sequence[str]) -> None:
         """Locks each of the names once more."""
         if not names:
             return
-        hold = _Hold(lease, names, len(names))
+        ref = _LeaseRef(lease, names, len(names))
         with self._lock:
-            self._ends[hold] = time.monotonic() + self._ttl
+            self._expiries[ref] = time.monotonic() + self._ttl
             for name in names:
-                self._holds.setdefault(name, []).append(hold)
+                self._refs.setdefault(name, []).append(ref)
 
     def remove(self, names: Iterable[str]) -> None:
         with self._lock:
             for name in names:
-                if name in self._holds:
+                if name in self._refs:
                     self._unlock(name)
 
     def expire(self) -> None:
-        """Forgets the locks that nobody ended, and whose leases have run out."""
+        """Drop the locks that were never unlocked, and whose leases have expired."""
         now = time.monotonic()
         with self._lock:
-            while self._ends and next(iter(self._ends.values())) <= now:
-                oldest = next(iter(self._ends))
+            while self._expiries and next(iter(self._expiries.values())) <= now:
+                oldest = next(iter(self._expiries))
                 for name in oldest.names:
-                    if name in self._holds and self._holds[name][0] is oldest:
+                    if name in self._refs and self._refs[name][0] is oldest:
                         self._unlock(name)
 
     def _unlock(self, name: str) -> None:
-        holds = self._holds[name]
-        hold = holds.pop(0)
-        if not holds:
-            del self._holds[name]
-        hold.left -= 1
-        if hold.left == 0:
-            del self._ends[hold]
+        refs = self._refs[name]
+        ref = refs.pop(0)
+        if not refs:
+            del self._refs[name]
+        ref.locked_keys -= 1
+        if ref.locked_keys == 0:
+            del self._expiries[ref]

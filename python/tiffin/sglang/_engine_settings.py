@@ -1,4 +1,4 @@
-"""The engine's settings that may shape its KV: all of them, except those known to be harmless."""
+"""Collects the SGLang settings that may affect the KV: all except those known to be harmless."""
 
 import os
 import re
@@ -13,7 +13,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(" ".join(patterns).split()))
 
 
-# These are about the HTTP server, logs and placement. `_model` deals with the few exceptions.
+# These groups cover the HTTP server, logging and placement. `_model` handles the few exceptions.
 _HARMLESS_GROUPS = {"device", "observability", "serving"}
 _HARMLESS_SETTINGS = _any_of(
     # Where the weights are, and how they are read. `_model` identifies the weights themselves.
@@ -28,7 +28,7 @@ _HARMLESS_SETTINGS = _any_of(
     "prefill_(max_requests|decode_interval.*) .*prefill_delayer.* schedule_.* .*priority.*",
     "retraction_policy radix_eviction_.* device_lora_eviction_policy pp_max_micro_batch_size",
     "dp_size load_balance_method nnodes (disaggregation|hicache)_.* num_reserved_decode_tokens",
-    # The same kernels, replayed; and what follows the last layer.
+    # CUDA graphs, which replay the same kernels, and everything after the last layer.
     ".*cuda_?graph.* sampling_backend grammar_backend .*watermark.* enable_return_.*",
 )
 _HARMLESS_VARIABLES = _any_of(
@@ -38,7 +38,7 @@ _HARMLESS_VARIABLES = _any_of(
 
 
 def engine_settings() -> dict[str, object]:
-    """A setting that a later SGLang adds is included, so it costs a miss and never a wrong hit."""
+    """A setting that a later SGLang adds is included, so it can cost a miss but no wrong hit."""
     context = runtime_context.get_context()
     settings = {
         name: _comparable(context.config_leaf(name))

@@ -1,4 +1,4 @@
-"""Which prefixes can be restored, given the pages that each of a hybrid model's pools has."""
+"""Computes which prefixes can be restored from the stored pages of a hybrid model's pools."""
 
 from collections.abc import Sequence
 
@@ -7,24 +7,24 @@ from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 import tiffin
 
 
-def leading(present: Sequence[bool]) -> int:
+def count_leading(present: Sequence[bool]) -> int:
     return present.index(False) if False in present else len(present)
 
 
-def gates(transfer: PoolTransfer) -> bool:
+def is_required(transfer: PoolTransfer) -> bool:
     """Whether a prefix is useless without this pool's pages."""
     return bool(transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS)
 
 
-def ends_served(transfer: PoolTransfer, present: Sequence[bool]) -> list[int]:
-    """The lengths of the prefixes for which the pool has what it needs, in rising order."""
+def servable_lengths(transfer: PoolTransfer, present: Sequence[bool]) -> list[int]:
+    """The prefix lengths for which the pool has the pages that it needs, in ascending order."""
     if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
-        return list(range(1, leading(present) + 1))
+        return list(range(1, count_leading(present) + 1))
     ends = []
     if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
         run, window = 0, _window(transfer)
-        for end, is_there in enumerate(present, 1):
-            run = run + 1 if is_there else 0
+        for end, is_present in enumerate(present, 1):
+            run = run + 1 if is_present else 0
             if run >= min(window, end):
                 ends.append(end)
         return ends
@@ -53,8 +53,8 @@ def _window(transfer: PoolTransfer) -> int:
 def _block_and_group(transfer: PoolTransfer) -> tuple[int, int]:
     if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:
         raise tiffin.InvalidArgument(
-            f"Tiffin does not know the hit policy {transfer.hit_policy!r}; install SGLang 1.0, or "
-            "a later Tiffin"
+            f"Tiffin does not support the hit policy {transfer.hit_policy!r}; install SGLang 1.0, "
+            "or a later Tiffin"
         )
     block = max(1, transfer.block_pages)
     return block, min(block, max(1, transfer.group_pages))

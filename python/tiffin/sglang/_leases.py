@@ -1,6 +1,6 @@
-"""Keeps the pages that a lookup has found until they are read.
+"""Leases the pages that a lookup found until they are read.
 
-SGLang does not say when it gives a hit up, so such a lease runs out. A lease also counts as a use,
+SGLang does not report an abandoned hit, so its lease simply expires. A lease also counts as a use,
 and starts the read from disk.
 """
 
@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 import tiffin
 from tiffin._adapter.plugin import PluginClient
 
-_MAX_PAGES = 65536  # Beyond it, the oldest are let go.
+_MAX_PAGES = 65536  # Beyond this, the oldest pages are released.
 
 
 class Leases:
-    """A page is under its latest lookup's lease. One with no page left ends by being dropped."""
+    """Each page keeps its latest lookup's lease alive. A lease ends when no page refers to it."""
 
     def __init__(self, client: PluginClient) -> None:
         self._client = client
@@ -23,7 +23,7 @@ class Leases:
         self._by_name: OrderedDict[str, tiffin.Lease] = OrderedDict()
 
     def hold(self, names: Sequence[str]) -> bool:
-        """False if the node does not answer, or some have gone since they were found."""
+        """False if the node fails, or some pages have been evicted since the lookup."""
         if not names:
             return True
         lease = self._client.lease(names)
@@ -38,6 +38,6 @@ class Leases:
         return True
 
     def take(self, names: Iterable[str]) -> list[tiffin.Lease]:
-        """The leases of these pages, for their reader to keep until it is done."""
+        """Remove and return these pages' leases, which the reader must keep until it is done."""
         with self._lock:
             return [lease for name in names if (lease := self._by_name.pop(name, None))]

@@ -1,4 +1,4 @@
-"""What in an engine shapes all of its KV. HiCache gives a back end only the model's served name."""
+"""Identifies an SGLang engine's weights and settings, since HiCache passes only the served name."""
 
 import contextlib
 import hashlib
@@ -20,7 +20,7 @@ from tiffin.sglang._engine_settings import engine_settings
 _log = logging.getLogger("tiffin.sglang")
 
 _MODEL_SUFFIXES = {".bin", ".gguf", ".json", ".pt", ".pth", ".py", ".safetensors"}
-# These load what is in the model's folder.
+# The load formats that read the model's folder.
 _FILE_FORMATS = {
     "auto",
     "bitsandbytes",
@@ -35,16 +35,16 @@ _FILE_FORMATS = {
 
 
 _PROCESS_ID = secrets.token_hex(16)
-# By `revision`: the count of updates at which it first named the weights.
-_named_at: dict[str, int] = {}
+# Maps each `revision` to the update count at which it was first used.
+_revision_counts: dict[str, int] = {}
 
 
-def digest_of(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
+def digest_of(hashed: object) -> str:
+    return hashlib.sha256(json.dumps(hashed, default=str).encode()).hexdigest()[:32]
 
 
 def weights_label() -> tuple[object, ...]:
-    """Cheap. It changes with every update of the weights."""
+    """A cheap value that changes with every update of the weights."""
     model, serving = runtime_context.get_model(), runtime_context.get_serving()
     return _updates.count(), model.model_path, serving.weight_version
 
@@ -58,7 +58,7 @@ def model_digest(served_name: str | None, revision: str) -> str:
             weights = [_unshared("the weights may have been updated since they were loaded")]
         elif runtime_context.get_observability().forward_hooks:
             weights.append(_unshared("the model has forward hooks"))
-    elif _named_at.setdefault(revision, updates) == updates:
+    elif _revision_counts.setdefault(revision, updates) == updates:
         weights = [revision]
     else:
         weights = [_unshared("the weights were updated, and `revision` is the same as before")]
@@ -81,13 +81,13 @@ def _all_weights() -> list[str]:
     weights = [_weights(model.model_path, model.revision, model.download_dir)]
     if path := draft.speculative_draft_model_path:
         weights.append(_weights(path, draft.speculative_draft_model_revision, model.download_dir))
-    # SGLang's keys know an adapter given at the start by its name and path, not by its contents.
+    # SGLang's keys identify a start-up adapter by name and path, not by its contents.
     adapters = runtime_context.get_lora().lora_paths or ()
-    return weights + [_weights(one.lora_path, None, None) for one in adapters]
+    return weights + [_weights(adapter.lora_path, None, None) for adapter in adapters]
 
 
 def _weights(name: str, revision: str | None, cache: str | None) -> str:
-    """A commit of the hub, or the identity of the files. Every rank asks, so none is read."""
+    """A Hub commit, or a digest of the files' metadata. Every rank calls this, so none is read."""
     with contextlib.suppress(OSError, ValueError):
         if path := _locate(name, revision, cache):
             if path.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", path.name):
@@ -96,12 +96,12 @@ def _weights(name: str, revision: str | None, cache: str | None) -> str:
                 return _if_unchanged(f"commit {path.name}", [branch] if is_named_by_branch else [])
             files = sorted(path.iterdir()) if path.is_dir() else [path]
             if files := [file for file in files if file.suffix in _MODEL_SUFFIXES]:
-                return _if_unchanged(f"files {digest_of([*map(_mark_of, files)])}", files)
+                return _if_unchanged(f"files {digest_of([*map(_file_metadata, files)])}", files)
     raise _not_from_files(name)
 
 
 def _if_unchanged(identity: str, files: list[Path]) -> str:
-    """The weights are loaded already, so a newer file may not be the one that was read."""
+    """The weights are already loaded, so a file newer than the process may differ from them."""
     started = psutil.Process().create_time()
     if newer := [file for file in files if file.stat().st_ctime >= started]:
         return f"{identity} in {_unshared(f'{str(newer[0])!r} changed after the engine started')}"
@@ -125,6 +125,6 @@ def _locate(name: str, revision: str | None, cache: str | None) -> Path | None:
     return None
 
 
-def _mark_of(file: Path) -> tuple[object, ...]:
+def _file_metadata(file: Path) -> tuple[object, ...]:
     status = file.stat()
     return file.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,4 +1,4 @@
-"""How the pages of one of SGLang's host pools are named and moved. A page is one object."""
+"""Derives keys for the pages of one SGLang host pool, and transfers them, one object a page."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ import tiffin
 from tiffin._adapter.plugin import Buffers, PluginClient
 from tiffin.sglang._model import digest_of
 
-# Each kind of pool has some of these. Together they say what each byte of a page means.
+# Each kind of pool has some of these attributes. Together they define a page's byte layout.
 _GEOMETRY = (
     "conv_dtype",
     "conv_state_shapes",
@@ -38,15 +38,15 @@ _GEOMETRY = (
     "temporal_state_shape",
     "v_head_dim",
 )
-# What a pool raises for a way of access that its layout lacks.
-_NOT_OFFERED = (NotImplementedError, ValueError)
+# A pool raises these for an access method that its layout does not support.
+_UNSUPPORTED_ERRORS = (NotImplementedError, ValueError)
 _STAGED_PAGES = 16
 
 
 class Pool:
-    """With `in_place`, pages are copied straight from and to the pool, if it tells where they are.
+    """With `in_place`, pages are copied directly, if the pool exposes their addresses.
 
-    Otherwise they are the pool's flat pages, whose bytes may be in another order.
+    Otherwise they are staged through the pool's flat pages, whose bytes may be in another order.
     """
 
     def __init__(self, host: Any, name: str, config: HiCacheStorageConfig, in_place: bool) -> None:
@@ -59,8 +59,8 @@ class Pool:
         self._pieces = None if self.is_logical or not in_place else self._piece_sizes()
         self.page_bytes = self._flat_bytes() if self._pieces is None else sum(self._pieces)
         geometry = [getattr(host, attribute, None) for attribute in _GEOMETRY]
-        facts = [type(host).__name__, geometry, self._span, self._pieces, self.page_bytes]
-        self._prefix = f"{name}/{digest_of([facts, _shard_of(host, name, config)])}/"
+        hashed = [type(host).__name__, geometry, self._span, self._pieces, self.page_bytes]
+        self._prefix = f"{name}/{digest_of([hashed, _shard_of(host, name, config)])}/"
 
     def names_of(self, keys: Sequence[str]) -> list[str]:
         return [self._prefix + key for key in keys]
@@ -102,7 +102,7 @@ class Pool:
         return loaded
 
     def buffers_of(self, pages: Sequence[Any]) -> Buffers:
-        """The caller keeps the flat pages alive."""
+        """The caller must keep the flat pages alive."""
         for page in pages:
             is_plain = isinstance(page, torch.Tensor) and page.is_cpu and page.is_contiguous()
             if not is_plain or page.nbytes != self.page_bytes:
@@ -113,7 +113,7 @@ class Pool:
         return Buffers([page.data_ptr() for page in pages], [self.page_bytes] * len(pages))
 
     def _checked(self, indices: Any, pages: int) -> Any:
-        # The pool turns any index into an address, and a bad one would spoil the engine's memory.
+        # The pool converts any index to an address, so a bad one would corrupt the engine's memory.
         span, slots = self._span, self._host.logical_size
         if isinstance(indices, torch.Tensor) and indices.shape == (pages * span,):
             indices = indices.cpu()
@@ -134,14 +134,14 @@ class Pool:
         return Buffers(addresses, sizes, len(self._pieces))
 
     def _piece_sizes(self) -> list[int] | None:
-        with contextlib.suppress(AttributeError, *_NOT_OFFERED):
+        with contextlib.suppress(AttributeError, *_UNSUPPORTED_ERRORS):
             return _pieces_at(self._host, torch.arange(self._span, device="cpu"))[1]
         return None
 
     def _flat_bytes(self) -> int:
         try:
             return int(self._host.get_dummy_flat_data_page().nbytes)
-        except _NOT_OFFERED as error:
+        except _UNSUPPORTED_ERRORS as error:
             raise tiffin.InvalidArgument(
                 f"the pool {self._name} cannot hand out its pages: {error}; pass "
                 "--hicache-mem-layout page_first, and leave `interface_v1` on"
@@ -150,7 +150,7 @@ class Pool:
 
 def _pieces_at(host: Any, indices: Any) -> tuple[list[int], list[int]]:
     addresses, sizes = host.get_page_buffer_meta(indices)
-    if addresses and isinstance(addresses[0], list | tuple):  # A payload, and its scales.
+    if addresses and isinstance(addresses[0], list | tuple):  # A payload and its scales.
         addresses = list(itertools.chain.from_iterable(addresses))
         sizes = list(itertools.chain.from_iterable(sizes))
     if 0 in sizes:
@@ -171,7 +171,7 @@ def _check_servable(host: Any, name: str) -> None:
 
 
 def _shard_of(host: Any, name: str, config: HiCacheStorageConfig) -> list[object]:
-    """Ranks that hold the same bytes get the same answer, as only one of them saves."""
+    """Ranks that hold the same bytes get the same result, since only one of them saves."""
     has_own_heads = name == PoolName.MAMBA or isinstance(host, MHATokenToKVPoolHost)
     is_replicated = config.is_rank_replicated and not has_own_heads
     is_split = config.dcp_size > 1 or config.attn_cp_size > 1

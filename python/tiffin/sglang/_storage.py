@@ -1,4 +1,4 @@
-"""HiCache's storage interface. Once the pools are registered, no call raises."""
+"""Implements HiCache's storage interface. Once the pools are registered, no call raises."""
 
 import logging
 import time
@@ -29,8 +29,8 @@ T = TypeVar("T")
 
 _log = logging.getLogger("tiffin.sglang")
 
-# These share the extra config with the settings.
-_SGLANGS_OWN = {
+# SGLang's own keys in the extra config, which also holds Tiffin's settings.
+_SGLANG_KEYS = {
     "backend_name",
     "class_name",
     "hicache_storage_pass_prefix_keys",
@@ -41,7 +41,7 @@ _SGLANGS_OWN = {
     "prefetch_timeout_per_ki_token",
     "tp_lcm_size",
 }
-_MAX_SAMPLES = 4096  # Of transfers that `get_stats` has not reported yet.
+_MAX_SAMPLES = 4096  # The most transfers that are kept for the next `get_stats`.
 _LOOKUP_TRIES = 2
 
 
@@ -49,21 +49,21 @@ _LOOKUP_TRIES = 2
 class Settings(PluginSettings):
     namespace: Name = "sglang"
     lease_ttl: LeaseSeconds = 10.0
-    revision: Text = ""  # Stands for the weights, in place of their files.
+    revision: Text = ""  # Identifies the weights in place of their files.
 
 
 class TiffinStorage(HiCacheStorage):
-    """SGLang builds one on each rank, and calls it from its prefetch and backup threads."""
+    """SGLang constructs one on each rank, and calls it from its prefetch and backup threads."""
 
-    # Beside MLA, a draft model's heads are still split over the ranks, so each must save its own.
+    # With MLA, a draft model's heads are still sharded, so each rank must save its own.
     rank_keyed_mha_drafts = True
 
     def __init__(self, config: HiCacheStorageConfig, arguments: object = None) -> None:
         _check_servable(config)
         extra = config.extra_config if config.extra_config is not None else {}
-        given = {name: value for name, value in extra.items() if name not in _SGLANGS_OWN}
+        given = {name: value for name, value in extra.items() if name not in _SGLANG_KEYS}
         settings = parse_settings(Settings, given)
-        # SGLang reads this after building the back end. Without it, each page is copied twice.
+        # SGLang reads this after constructing the back end. Without it, pages are copied twice.
         self._is_in_place = bool(extra.setdefault("interface_v1", 1))
         # Keys differ by context-parallel rank, so no rank can save for another.
         self.requires_rank_local_backup = config.attn_cp_size > 1
@@ -75,7 +75,7 @@ class TiffinStorage(HiCacheStorage):
         self._leases = Leases(self._client)
         self._pools: dict[str, Pool] = {}
         self._flat_pool: Pool | None = None
-        self._owes_clear = False
+        self._clear_pending = False
         self._loads: deque[tuple[int, float]] = deque(maxlen=_MAX_SAMPLES)
         self._saves: deque[tuple[int, float]] = deque(maxlen=_MAX_SAMPLES)
         _log.info("Tiffin: pages go to the namespace %s at %s", namespace, settings.address)
@@ -108,17 +108,17 @@ class TiffinStorage(HiCacheStorage):
                     return result
             return None
 
-        return self._guarded(look_up) or PoolTransferResult(0, {}, [])
+        return self._try(look_up) or PoolTransferResult(0, {}, [])
 
     def batch_get_v1(
         self, keys: list[str], host_indices: Any, extra_info: object = None
     ) -> list[bool]:
-        return self._each(keys, lambda: self._load(PoolName.KV, keys, host_indices))
+        return self._try_each(keys, lambda: self._load(PoolName.KV, keys, host_indices))
 
     def batch_set_v1(
         self, keys: list[str], host_indices: Any, extra_info: object = None
     ) -> list[bool]:
-        return self._each(keys, lambda: self._save(PoolName.KV, keys, host_indices))
+        return self._try_each(keys, lambda: self._save(PoolName.KV, keys, host_indices))
 
     def batch_get_v2(
         self, transfers: list[PoolTransfer], extra_info: object = None
@@ -132,24 +132,20 @@ class TiffinStorage(HiCacheStorage):
 
     def exists(self, key: str) -> bool:
         """Whether `get` would find the page."""
-        return self._each([key], lambda: self._present(self._flat(), [key]))[0]
+        return self._try_each([key], lambda: self._present(self._flat(), [key]))[0]
 
     def get(self, key: str, target_location: Any = None, target_sizes: object = None) -> Any:
         return self.batch_get([key], None if target_location is None else [target_location])[0]
 
     def set(
-        self,
-        key: str,
-        value: Any = None,
-        target_location: Any = None,
-        target_sizes: object = None,
+        self, key: str, value: Any = None, target_location: Any = None, target_sizes: object = None
     ) -> bool:
         return self.batch_set([key], [target_location if value is None else value])
 
     def batch_get(
         self, keys: list[str], target_locations: Any = None, target_sizes: object = None
     ) -> list[Any]:
-        """The flat pages, in the given tensors or in new ones; None for a miss."""
+        """Return the flat pages, in the given tensors or in new ones, with None for a miss."""
 
         def load() -> list[Any]:
             pool, pages, began = self._flat(), target_locations, time.perf_counter()
@@ -163,7 +159,7 @@ class TiffinStorage(HiCacheStorage):
             _record(self._loads, pool, sum(loaded), began)
             return [page if ok else None for page, ok in zip(pages, loaded, strict=True)]
 
-        return self._guarded(load) or [None] * len(keys)
+        return self._try(load) or [None] * len(keys)
 
     def batch_set(
         self,
@@ -181,18 +177,18 @@ class TiffinStorage(HiCacheStorage):
             _record(self._saves, pool, outcomes.count(True), began)
             return None not in outcomes
 
-        return bool(self._guarded(save))
+        return bool(self._try(save))
 
     def clear(self) -> bool:
-        """Drops this model's pages, for all ranks and engines.
+        """Drop this model's pages, for all ranks and engines.
 
-        SGLang ignores a failure, so the back end gives misses until it has made up for one.
+        SGLang ignores a failure, so after one every call misses until a retry has succeeded.
         """
-        self._owes_clear = self._client.try_call(tiffin.Store.invalidate) is None
-        return not self._owes_clear
+        self._clear_pending = self._client.try_call(tiffin.Store.invalidate) is None
+        return not self._clear_pending
 
     def get_stats(self) -> StorageMetrics:
-        """The transfers since the last call. It never waits, as the scheduler asks every step."""
+        """The transfers since the last call. Never blocks, as the scheduler calls it every step."""
         loads = [self._loads.popleft() for _ in range(len(self._loads))]
         saves = [self._saves.popleft() for _ in range(len(self._saves))]
         return StorageMetrics(
@@ -208,18 +204,18 @@ class TiffinStorage(HiCacheStorage):
     def _match(
         self, keys: Sequence[str], transfers: Sequence[PoolTransfer]
     ) -> tuple[PoolTransferResult, list[str]]:
-        """Also gives the objects that restoring the longest prefix reads."""
+        """Return the match, and the keys that restoring its longest prefix will read."""
         anchor = self._pool(PoolName.KV)
         # A logical pool has no pages, so only another pool can show that a prefix was saved.
-        is_vouched_for = not anchor.is_logical or any(map(_hits.gates, transfers))
-        keys = keys[: _hits.leading(self._present(anchor, keys)) if is_vouched_for else 0]
+        can_match = not anchor.is_logical or any(map(_hits.is_required, transfers))
+        keys = keys[: _hits.count_leading(self._present(anchor, keys)) if can_match else 0]
         longest = {str(PoolName.KV): len(keys)}
         restorable = list(range(1, len(keys) + 1))
         for transfer in transfers if keys else ():
-            ends = _hits.ends_served(transfer, self._present(self._pool(transfer.name), keys))
+            ends = _hits.servable_lengths(transfer, self._present(self._pool(transfer.name), keys))
             end = max(ends, default=0)
             longest[transfer.name] = min(end, longest.get(transfer.name, end))
-            if _hits.gates(transfer):
+            if _hits.is_required(transfer):
                 restorable = sorted({*restorable}.intersection(ends))
         hit = max(restorable, default=0)
         needed = anchor.names_of(keys[:hit]) if anchor.page_bytes else []
@@ -252,12 +248,14 @@ class TiffinStorage(HiCacheStorage):
     def _by_pool(
         self,
         transfers: Sequence[PoolTransfer],
-        move: Callable[[str, Sequence[str], Any], list[bool]],
+        transfer_pages: Callable[[str, Sequence[str], Any], list[bool]],
     ) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {}
         for transfer in transfers:
             keys = transfer.keys or []
-            moved = self._each(keys, partial(move, transfer.name, keys, transfer.host_indices))
+            moved = self._try_each(
+                keys, partial(transfer_pages, transfer.name, keys, transfer.host_indices)
+            )
             results.setdefault(transfer.name, []).extend(moved)
         return results
 
@@ -271,20 +269,20 @@ class TiffinStorage(HiCacheStorage):
             self._flat_pool = Pool(self.mem_pool_host, str(PoolName.KV), self._config, False)
         return self._flat_pool
 
-    def _each(self, keys: Sequence[str], call: Callable[[], list[bool]]) -> list[bool]:
-        return self._guarded(call) or [False] * len(keys)
+    def _try_each(self, keys: Sequence[str], call: Callable[[], list[bool]]) -> list[bool]:
+        return self._try(call) or [False] * len(keys)
 
-    def _guarded(self, call: Callable[[], T]) -> T | None:
+    def _try(self, call: Callable[[], T]) -> T | None:
         try:
             if weights_label() == self._weights:
-                return call() if not self._owes_clear or self.clear() else None
-            self._weights = ()  # A later label may be the first again, for other weights.
+                return call() if not self._clear_pending or self.clear() else None
+            self._weights = ()  # Stay disabled, since the old label may recur for other weights.
             self._client.warn(
                 "weights",
                 "the weights have changed, so the store is no longer used; attach the back end "
                 "again, with a new `revision`",
             )
-        except Exception as error:  # The other ranks are waiting for this one's answer.
+        except Exception as error:  # The other ranks are waiting for this rank's result.
             self._client.warn("call", "a call failed, so KV is recomputed: %r", error)
         return None
 

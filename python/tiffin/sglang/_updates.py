@@ -1,4 +1,4 @@
-"""Counts the updates of the engine's weights, of which SGLang tells a back end nothing."""
+"""Counts updates of the engine's weights, which SGLang does not report to a back end."""
 
 import functools
 import traceback
@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 
-# Every other public method counts as an update, also one that a later SGLang adds.
+# Every other public method counts as an update, including any that a later SGLang adds.
 _READ_ONLY_METHODS = {"init_weights_update_group", "destroy_weights_update_group", "load_rejection"}
 _RUN_TIME_ATTACH = "attach_hicache_storage_wrapped"
 
@@ -16,12 +16,12 @@ _is_watching = False
 
 
 def watch() -> None:
-    """Call it while a back end is being attached."""
+    """Start counting. Call this while a back end is being attached."""
     global _count, _is_watching
     if _is_watching:
         return
     _is_watching = True
-    # An engine that was already serving may have been updated unseen.
+    # An engine that was already serving may have been updated before counting began.
     _count += any(
         frame.f_code.co_name == _RUN_TIME_ATTACH for frame, _ in traceback.walk_stack(None)
     )
@@ -31,7 +31,7 @@ def watch() -> None:
 
 
 def count() -> int:
-    """0 only while the weights are surely those that the engine loaded at its start."""
+    """Zero only while the weights are certainly those that the engine loaded at start-up."""
     return _count
 
 
@@ -39,7 +39,7 @@ def _counted(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def counted(*arguments: Any, **options: Any) -> Any:
         global _count
-        _count += 1  # First, because an update that fails may have changed some weights.
+        _count += 1  # Count first, because a failed update may have changed some weights.
         return method(*arguments, **options)
 
     return counted

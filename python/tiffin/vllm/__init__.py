@@ -1,4 +1,4 @@
-"""A KV connector that gives vLLM a cache which engines share, and which outlives them."""
+"""A KV connector that gives vLLM a cache which is shared between engines and outlives them."""
 
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from tiffin.vllm._internals.version import require_supported_version
 
-    # This comes first because the imports below may fail on another version.
+    # Check the version first, because the import below may fail on an unsupported one.
     require_supported_version()
     from tiffin.vllm._connector import TiffinConnector
 

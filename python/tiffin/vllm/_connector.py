@@ -1,4 +1,4 @@
-"""vLLM's connector interface. The scheduler has one instance, and so does each worker."""
+"""Implements vLLM's connector interface. The scheduler and each worker have one instance."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,8 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from tiffin.errors import Error, InvalidArgument
 from tiffin.vllm import _geometry, _hosts
-from tiffin.vllm._internals.cache import describe_cache, own_position
+from tiffin.vllm._internals.block_pool import BlockPool
+from tiffin.vllm._internals.cache import current_worker_ranks, describe_cache
 from tiffin.vllm._internals.callers import (
     calling_core,
     enclosing_transfer_config,
@@ -25,33 +26,32 @@ from tiffin.vllm._internals.callers import (
 )
 from tiffin.vllm._internals.config import describe_engine
 from tiffin.vllm._internals.documents import describe_documents
-from tiffin.vllm._internals.events import EventMaker
-from tiffin.vllm._internals.pool import BlockPool
+from tiffin.vllm._internals.events import KvEventFactory
 from tiffin.vllm._internals.registry import register_by_name
 from tiffin.vllm._internals.settings import settings_digest
-from tiffin.vllm._internals.workers import Workers
+from tiffin.vllm._internals.workers import WorkerRpc
 from tiffin.vllm._link import Link
 from tiffin.vllm._log import log
-from tiffin.vllm._messages import Orders, Rank, RankCache, Reports, Setup
+from tiffin.vllm._messages import Orders, Rank, RankCache, TransferSetup, WorkerMetadata
 from tiffin.vllm._metrics import PrometheusCounters, Stats
-from tiffin.vllm._params import handoff_params
-from tiffin.vllm._reporter import Reporter
+from tiffin.vllm._reporter import ReportPublisher
 from tiffin.vllm._scheduler import BlockIds, Scheduler
 from tiffin.vllm._settings import read_settings
+from tiffin.vllm._transfer_params import handoff_params
 from tiffin.vllm._worker import Worker
 
-# The messages do not inherit from these, because the worker must be importable without vLLM.
+# These are virtual subclasses, because the worker must be importable without vLLM.
 KVConnectorHandshakeMetadata.register(RankCache)
 KVConnectorMetadata.register(Orders)
-KVConnectorWorkerMetadata.register(Reports)
+KVConnectorWorkerMetadata.register(WorkerMetadata)
 
 _DOCUMENTS_ARE_OFF = 'documents are off; set "documents": true in kv_connector_extra_config'
 
 
 class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
-    """Loads prompts' KV from a Tiffin store, and saves what the engine computes.
+    """Loads prompts' KV from a Tiffin store, and saves the KV that the engine computes.
 
-    Bad settings stop the engine's start. Whatever else goes wrong costs only recomputation.
+    Bad settings fail the engine's start-up. Any other failure costs only recomputation.
     """
 
     _cache_hit_source = CacheHitSource.HOST
@@ -66,23 +66,23 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         self._engine = describe_engine(vllm_config, kv_cache_config)
         self._client = Link(self._settings)
         enclosing = enclosing_transfer_config()
-        self._is_alone = enclosing is None
-        # None until the workers have described their caches, or if those cannot be served.
+        self._is_standalone = enclosing is None
+        # None until the workers' handshake, and for good if their caches are unsupported.
         self._scheduler: Scheduler | None = None
-        self._has_met_workers = False
-        # In the second case: why, and the means to tell the requests that ask for a report.
-        self._unserved: tuple[str, Reporter] | None = None
+        self._has_handshake = False
+        # For unsupported caches: the reason, and a publisher that reports it to document requests.
+        self._unsupported: tuple[str, ReportPublisher] | None = None
         if role == KVConnectorRole.WORKER:
-            self._position = own_position()
-            rank = (self._position.stage, self._position.tensor_rank)
+            self._worker_ranks = current_worker_ranks()
+            rank = (self._worker_ranks.stage, self._worker_ranks.tensor_rank)
             self._worker = Worker(self._settings, rank, self._client)
-            self._description = RankCache(refusal="vLLM has not registered its KV cache")
+            self._handshake = RankCache(refusal="vLLM has not registered its KV cache")
         elif enclosing is None and transfer.kv_load_failure_policy != "recompute":
-            # The scheduler reads it after it has made its connector.
+            # vLLM's scheduler reads the policy only after it has created its connector.
             transfer.kv_load_failure_policy = "recompute"
             log.info("Tiffin: kv_load_failure_policy is set to recompute")
         elif enclosing is not None and enclosing.kv_load_failure_policy != "recompute":
-            # It governs the other connectors too, so the choice is the operator's.
+            # The policy also governs the other connectors, so the operator must choose it.
             log.warning(
                 "Tiffin: a failed load will fail its request; to recompute instead, set the "
                 "MultiConnector's kv_load_failure_policy to recompute"
@@ -103,51 +103,51 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         return PrometheusCounters(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
     def get_kv_connector_stats(self) -> Stats | None:
-        side = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
-        amounts = None if side is None else side.counts.take()
+        impl = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
+        amounts = None if impl is None else impl.counters.collect()
         return self.build_kv_connector_stats(amounts) if amounts else None
 
     def shutdown(self) -> None:
-        side = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
-        if side is not None:
-            side.close()
-        if self._unserved is not None:
-            self._unserved[1].close()
+        impl = self._worker if self.role == KVConnectorRole.WORKER else self._scheduler
+        if impl is not None:
+            impl.close()
+        if self._unsupported is not None:
+            self._unsupported[1].close()
         self._client.close()
 
-    # A worker's side.
+    # Worker-side methods.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        given = (self._vllm_config, self._kv_cache_config, kv_caches, self._position)
+        arguments = (self._vllm_config, self._kv_cache_config, kv_caches, self._worker_ranks)
         try:
-            cache = describe_cache(*given)
+            cache = describe_cache(*arguments)
             self._worker.register(cache)
         except Error as error:
-            self._description = RankCache(refusal=str(error))
+            self._handshake = RankCache(refusal=str(error))
             return
-        self._description = RankCache(cache.parts, document_refusal=_DOCUMENTS_ARE_OFF)
+        self._handshake = RankCache(cache.parts, document_refusal=_DOCUMENTS_ARE_OFF)
         if not self._settings.documents or not cache.parts:
             return
         try:
-            documents = describe_documents(*given)
+            documents = describe_documents(*arguments)
         except Error as error:
-            self._description.document_refusal = str(error)
+            self._handshake.document_refusal = str(error)
             return
         self._worker.register_documents(documents)
-        self._description = RankCache(
-            cache.parts, document_format=documents.pages.format, rotates=documents.rotates
+        self._handshake = RankCache(
+            cache.parts, document_format=documents.pages.format, has_rope=documents.has_rope
         )
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()
 
     def get_handshake_metadata(self) -> RankCache:
-        # vLLM asks again after each sleep, but the scheduler reads only the first answer.
-        if not self._description.host:
-            self._description.host = _hosts.this_host()
+        # vLLM calls this again after each sleep, but the scheduler uses only the first result.
+        if not self._handshake.host:
+            self._handshake.host = _hosts.this_host()
             if self._engine.may_span_hosts:
-                self._description.marker = _hosts.put_marker(self._client)
-        return self._description
+                self._handshake.marker = _hosts.put_marker(self._client)
+        return self._handshake
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         self._worker.before_step(kv_connector_metadata)
@@ -161,7 +161,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
     ) -> None:
-        """A block holds all layers, so it is saved after the step."""
+        """Does nothing: a stored block holds all layers, so it is saved after the step."""
 
     def wait_for_save(self) -> None:
         self._worker.start_save(self._get_connector_metadata())
@@ -175,35 +175,42 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_invalid_pages()
 
-    def build_connector_worker_meta(self) -> Reports | None:
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
         return self._worker.take_reports()
 
-    # The scheduler's side.
+    # Scheduler-side methods.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Rank, RankCache]) -> None:
-        # It comes again after a sleep, which changes no cache's shape.
-        if self._has_met_workers:
+        # vLLM repeats the handshake after a sleep, which cannot change a cache's shape.
+        if self._has_handshake:
             return
-        self._has_met_workers = True
+        self._has_handshake = True
         try:
             setup = self._setup_for(metadata)
-            workers = Workers(calling_core(), self._settings)
+            workers = WorkerRpc(calling_core(), self._settings)
         except InvalidArgument as error:
             log.error("Tiffin: this engine runs without the store: %s", error)
-            self._unserved = (str(error), Reporter(self._client))
+            self._unsupported = (str(error), ReportPublisher(self._client))
             return
         pool = BlockPool(self._kv_cache_manager, self._kv_cache_config)
-        events = EventMaker(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
+        events = KvEventFactory(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
         self._scheduler = Scheduler(
-            self._engine, pool, events, workers, self._settings, setup, self._client, self._is_alone
+            self._engine,
+            pool,
+            events,
+            workers,
+            self._settings,
+            setup,
+            self._client,
+            self._is_standalone,
         )
 
     def on_new_request(self, request: Any) -> None:
         if self._scheduler is not None:
             self._scheduler.track(request)
-        elif self._unserved is not None:
-            reason, reporter = self._unserved
-            reporter.decline(request, reason)
+        elif self._unsupported is not None:
+            reason, publisher = self._unsupported
+            publisher.decline(request, reason)
 
     def may_load_async(self, request: Any) -> bool:
         return self._scheduler is not None and self._scheduler.may_load(request)
@@ -214,7 +221,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         tokens = (
             0 if self._scheduler is None else self._scheduler.match(request, num_computed_tokens)
         )
-        # vLLM does not recover from a synchronous load that fails.
+        # Loads are always asynchronous, because vLLM cannot recover from a failed synchronous one.
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -222,12 +229,14 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.admit(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return Orders() if self._scheduler is None else self._scheduler.orders_for(scheduler_output)
+        if self._scheduler is None:
+            return Orders()
+        return self._scheduler.build_metadata(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        reports = connector_output.kv_connector_worker_meta
-        if self._scheduler is not None and reports is not None:
-            self._scheduler.hear(reports)
+        worker_metadata = connector_output.kv_connector_worker_meta
+        if self._scheduler is not None and worker_metadata is not None:
+            self._scheduler.on_worker_output(worker_metadata)
 
     def request_finished(
         self, request: Any, block_ids: list[int]
@@ -238,8 +247,8 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, block_ids: BlockIds
     ) -> tuple[bool, dict[str, Any] | None]:
         saved = None if self._scheduler is None else self._scheduler.finish(request, block_ids)
-        # A save holds the blocks that it reads, so the request itself can go at once.
-        return False, None if saved is None else handoff_params(saved, self._is_alone)
+        # A save holds its own references to its blocks, so vLLM can free the request at once.
+        return False, None if saved is None else handoff_params(saved, self._is_standalone)
 
     def take_events(self) -> list[Any]:
         return [] if self._scheduler is None else self._scheduler.take_events()
@@ -252,12 +261,12 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         if self._scheduler is not None:
-            # A pause says nothing of the weights, and other engines go on using the blocks.
+            # A pause does not change the weights, and other engines still use the blocks.
             self._scheduler.reset(invalidates=not is_called_by_a_pause())
         return True
 
-    def _setup_for(self, ranks: Mapping[Rank, RankCache]) -> Setup:
-        """Raises `InvalidArgument` for an engine that cannot be served, with the reason."""
+    def _setup_for(self, ranks: Mapping[Rank, RankCache]) -> TransferSetup:
+        """Raises `InvalidArgument` if the engine is unsupported."""
         if not all(isinstance(cache, RankCache) for cache in ranks.values()):
             raise InvalidArgument(
                 "the enclosing connector passed on another connector's handshake; use vLLM's own "

@@ -1,4 +1,4 @@
-"""A rank's cache as single tokens, so that a document can be put anywhere in it."""
+"""Loads and saves documents in a worker's KV cache, which it addresses token by token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,50 +7,53 @@ import numpy as np
 
 import tiffin
 from tiffin import kv
-from tiffin.vllm._messages import DocumentMove
+from tiffin.vllm._messages import DocumentTransfer
 
 
-class OwnDocuments:
-    """`tables` has, for each page table, vLLM's group and the kernel's pages in one block.
+class WorkerDocuments:
+    """`tables` gives each page table's KV cache group, and its kernel pages per block.
 
-    `part` tells apart the ranks that hold different KV.
+    `part` distinguishes ranks that hold different KV.
     """
 
     def __init__(
         self, tensors: Sequence[kv.TokenTensor], tables: Sequence[tuple[int, int]], part: str
     ) -> None:
-        # The namespace names the weights, which a worker does not know.
+        # The model name can be a constant, because the namespace identifies the weights.
         self.pages = kv.DocumentPages("vllm", tensors, part)
-        self.rotates = any(layer.rotary is not None for layer in tensors)
+        self.has_rope = any(layer.rotary is not None for layer in tensors)
         self._tables = tables
         self._token_bytes = sum(layer.tensor[0, :, 0].nbytes for layer in tensors)
 
-    def load(self, move: DocumentMove, store: tiffin.Store, after: object) -> kv.Moved:
+    def load(self, transfer: DocumentTransfer, store: tiffin.Store, after: object) -> kv.Moved:
         filled = kv.Cache(store).load_documents(
-            move.placed,
+            transfer.placed,
             self.pages,
-            self._tables_of(move),
-            start=move.start,
-            stop=move.stop,
+            self._tables_of(transfer),
+            start=transfer.start,
+            stop=transfer.stop,
             after=after,
         )
-        return self._outcome(move, all(filled))
+        return self._outcome(transfer, all(filled))
 
-    def save(self, move: DocumentMove, store: tiffin.Store, after: object) -> kv.Moved:
-        cache, tables = kv.Cache(store), self._tables_of(move)
+    def save(self, transfer: DocumentTransfer, store: tiffin.Store, after: object) -> kv.Moved:
+        cache, tables = kv.Cache(store), self._tables_of(transfer)
         saved = (
             cache.save_document(document, self.pages, tables, after=after)
-            for document, _ in move.placed
+            for document, _ in transfer.placed
         )
-        return self._outcome(move, all(saved))
+        return self._outcome(transfer, all(saved))
 
-    def _tables_of(self, move: DocumentMove) -> list[Any]:
+    def _tables_of(self, transfer: DocumentTransfer) -> list[Any]:
         return [
-            (np.asarray(move.blocks[source], np.int64)[:, None] * ways + np.arange(ways)).ravel()
-            for source, ways in self._tables
+            (
+                np.asarray(transfer.blocks[group_id], np.int64)[:, None] * pages_per_block
+                + np.arange(pages_per_block)
+            ).ravel()
+            for group_id, pages_per_block in self._tables
         ]
 
-    def _outcome(self, move: DocumentMove, ok: bool) -> kv.Moved:
+    def _outcome(self, transfer: DocumentTransfer, ok: bool) -> kv.Moved:
         if not ok:
-            return kv.Moved([block for table in move.blocks for block in table], 0)
-        return kv.Moved([], (move.stop - move.start) * self._token_bytes)
+            return kv.Moved([block for table in transfer.blocks for block in table], 0)
+        return kv.Moved([], (transfer.stop - transfer.start) * self._token_bytes)

@@ -1,4 +1,4 @@
-"""Digests of the files of a model or of an adapter. The folder's name plays no part."""
+"""Computes digests of a model's or LoRA adapter's files, independent of the folder's name."""
 
 import contextlib
 import functools
@@ -14,20 +14,22 @@ from typing import NamedTuple
 
 import huggingface_hub
 
-from tiffin.vllm._engine import WeightSource
+from tiffin.vllm._engine_info import WeightSource
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
-# Beside the weights, what else in a folder decides the arithmetic.
+# The files other than weights that affect the computation.
 _SETTING_FILES = ("*.py", "adapter_config.json", "*quant*config.json")
 _CHUNK_BYTES = 16 << 20
-# Time stamps are coarse, so a file as new as this can change again and keep its time stamp.
+# Timestamps are coarse, so a file this recent can change again and keep its timestamp.
 _SETTLE_NANOSECONDS = 2 * 10**9
-_MAX_REMEMBERED = 4096
-# The digest of a larger folder is kept on disk, for later starts.
+_MAX_CACHED = 4096
+# The digest of a larger folder is cached on disk, for later start-ups.
 _LARGE_BYTES = 1 << 30
 
 
 class _Status(NamedTuple):
+    """The `repr` of this class is hashed to name the file that caches a digest."""
+
     path: str
     inode: int
     size: int
@@ -40,21 +42,21 @@ _Signature = tuple[_Status, ...]
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """What an adapter's folder held at one moment."""
+    """A snapshot of an adapter's folder."""
 
     folder: Path
     signature: _Signature
     digest: str
 
     def are_unchanged(self) -> bool:
-        """Reads no file."""
+        """Compares only the files' metadata."""
         with contextlib.suppress(OSError):
             return _signature_of(self.folder) == self.signature
         return False
 
 
 def adapter_files(path: str, is_3d: bool) -> AdapterFiles | None:
-    """None unless the path is a folder with weights. `is_3d` is how vLLM is told to read them."""
+    """None unless the path is a folder with weights. `is_3d` is vLLM's `is_3d_lora_weight`."""
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         folder = Path(path).expanduser()
         signature = _signature_of(folder)
@@ -63,7 +65,7 @@ def adapter_files(path: str, is_3d: bool) -> AdapterFiles | None:
 
 
 def model_files(source: WeightSource) -> str | None:
-    """None unless the files can be read, and are older than the start of the engine."""
+    """Identify the files. None if they cannot be read, or changed after the engine started."""
     with contextlib.suppress(OSError, ValueError):
         path = _locate(source) if source.is_files else None
         if path is None:
@@ -71,7 +73,7 @@ def model_files(source: WeightSource) -> str | None:
         if path.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", path.name):
             return f"commit {path.name}"
         signature = _signature_of(path)
-        if all(status.changed < source.chosen_at for status in signature):
+        if all(status.changed < source.configured_at for status in signature):
             return _digest_of(path, signature)
     return None
 
@@ -113,26 +115,26 @@ def _signature_of(path: Path) -> _Signature:
 def _digest_of(path: Path, signature: _Signature) -> str:
     latest = max(status.changed for status in signature)
     is_settled = latest < time.time_ns() - _SETTLE_NANOSECONDS
-    return _remembered(path, signature) if is_settled else _read(path, signature)
+    return _cached_digest(path, signature) if is_settled else _hash_files(path, signature)
 
 
-@functools.lru_cache(_MAX_REMEMBERED)
-def _remembered(path: Path, signature: _Signature) -> str:
+@functools.lru_cache(_MAX_CACHED)
+def _cached_digest(path: Path, signature: _Signature) -> str:
     if sum(status.size for status in signature) <= _LARGE_BYTES:
-        return _read(path, signature)
+        return _hash_files(path, signature)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "tiffin"
-    note = cache / f"weights-{hashlib.sha256(repr(signature).encode()).hexdigest()}"
+    cache_file = cache / f"weights-{hashlib.sha256(repr(signature).encode()).hexdigest()}"
     with contextlib.suppress(OSError, ValueError):
-        if re.fullmatch("[0-9a-f]{64}", known := note.read_text()):
-            return known
-    digest = _read(path, signature)
+        if re.fullmatch("[0-9a-f]{64}", cached := cache_file.read_text()):
+            return cached
+    digest = _hash_files(path, signature)
     with contextlib.suppress(OSError):
         cache.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
+        cache_file.write_text(digest)
     return digest
 
 
-def _read(path: Path, signature: _Signature) -> str:
+def _hash_files(path: Path, signature: _Signature) -> str:
     files = _files_in(path)
     with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
         parts = [

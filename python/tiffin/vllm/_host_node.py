@@ -1,4 +1,4 @@
-"""The one node that the engines of a host and user share, when none is configured."""
+"""Starts the node that one user's engines on a host share when no address is configured."""
 
 import fcntl
 import os
@@ -15,25 +15,25 @@ import tiffin
 from tiffin.vllm._log import log
 from tiffin.vllm._settings import Settings
 
-# A node reads its disks' records before it answers.
+# A node scans its disks before it accepts clients.
 _START_SECONDS = 120.0
 _POLL_SECONDS = 0.02
 
 
 def join_or_start(settings: Settings) -> str:
-    """The address of this host's node. Whoever gets the lock first starts it, if none runs."""
+    """Return the address of this host's node. If none is running, the lock's holder starts it."""
     try:
         folder = _private_folder()
         address = str(folder / "node.sock")
         deadline = time.monotonic() + _START_SECONDS
         with (folder / "election.lock").open("w") as lock:
-            while not _answers(address, settings.timeout):
+            while not _is_running(address, settings.timeout):
                 if _try_lock(lock.fileno()):
-                    # The last holder may have started it just now.
-                    if not _answers(address, settings.timeout):
+                    # The previous holder of the lock may have just started it.
+                    if not _is_running(address, settings.timeout):
                         _start(folder, address, settings, deadline)
                     break
-                _pause_before(deadline)
+                _sleep_or_time_out(deadline)
         return address
     except OSError as error:
         raise tiffin.Unavailable(f"cannot start a node: {error}; set `address`") from error
@@ -44,7 +44,9 @@ def _private_folder() -> Path:
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise tiffin.Unavailable(f"{folder} is not this user's alone; remove it, or set `address`")
+        raise tiffin.Unavailable(
+            f"{folder} is not private to this user; remove it, or set `address`"
+        )
     return folder
 
 
@@ -56,7 +58,7 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _answers(address: str, timeout: float) -> bool:
+def _is_running(address: str, timeout: float) -> bool:
     try:
         tiffin.connect(address, timeout).close()
     except tiffin.Unavailable:
@@ -64,15 +66,19 @@ def _answers(address: str, timeout: float) -> bool:
     return True
 
 
-def _pause_before(deadline: float) -> None:
+def _sleep_or_time_out(deadline: float) -> None:
     if time.monotonic() > deadline:
         raise tiffin.Timeout(f"this host's node has not started within {_START_SECONDS:g} s")
     time.sleep(_POLL_SECONDS)
 
 
 def _start(folder: Path, address: str, settings: Settings, deadline: float) -> None:
-    places = [sysconfig.get_path("scripts"), str(Path(sys.executable).parent), *os.get_exec_path()]
-    program = shutil.which("tiffin", path=os.pathsep.join(places))
+    search_path = [
+        sysconfig.get_path("scripts"),
+        str(Path(sys.executable).parent),
+        *os.get_exec_path(),
+    ]
+    program = shutil.which("tiffin", path=os.pathsep.join(search_path))
     if program is None:
         raise tiffin.Unavailable("the tiffin command is not on the PATH; put it there")
     command = [program, "serve", "--socket", address, "--memory", settings.memory]
@@ -84,17 +90,15 @@ def _start(folder: Path, address: str, settings: Settings, deadline: float) -> N
             settings.disk_size,
         ]
     log_file = folder / "node.log"
-    # The shell ends at once, so the node is no descendant for vLLM to kill when it exits.
+    # The shell exits at once, so the node is not among the descendants that vLLM kills on exit.
     script = 'log=$1; shift; ("$@"; echo "tiffin: exited with $?") >"$log" 2>&1 </dev/null &'
     log_file.write_text("")
     subprocess.run(
         ["sh", "-c", script, "sh", log_file, *command], cwd="/", start_new_session=True, check=False
     )
-    while not _answers(address, settings.timeout):
-        said = log_file.read_text(errors="replace")
-        if "tiffin: exited" in said:
-            raise tiffin.Unavailable(f"this host's node did not start: {' '.join(said.split())}")
-        _pause_before(deadline)
-    log.info(
-        "Tiffin: started a node on %s, which stays after this engine; see %s", address, log_file
-    )
+    while not _is_running(address, settings.timeout):
+        output = log_file.read_text(errors="replace")
+        if "tiffin: exited" in output:
+            raise tiffin.Unavailable(f"this host's node did not start: {' '.join(output.split())}")
+        _sleep_or_time_out(deadline)
+    log.info("Tiffin: started a node on %s, which outlives this engine; see %s", address, log_file)

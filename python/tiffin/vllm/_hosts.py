@@ -1,7 +1,7 @@
-"""Checks that an engine whose ranks are on several hosts has one store for all of them.
+"""Checks that all hosts of a multi-host engine use the same store.
 
-Otherwise the scheduler would find only its own host's part of each block, and would never hit. The
-addresses do not settle the question, so each rank puts a marker and the scheduler looks for it.
+Otherwise the scheduler would find only its own host's shard of each block, and never hit. Comparing
+addresses cannot decide this, so each rank puts a marker key and the scheduler looks it up.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ def put_marker(client: ReconnectingClient) -> str:
 
 
 def check_one_store(ranks: Iterable[RankCache], client: ReconnectingClient) -> None:
-    """Raises `InvalidArgument` if some rank is known to use a store that this process does not."""
+    """Raises `InvalidArgument` if a rank provably uses a different store from this process."""
     ranks = list(ranks)
     keys = [rank.marker for rank in ranks if rank.marker]
     found: dict[str, object] = {}
@@ -39,9 +39,9 @@ def check_one_store(ranks: Iterable[RankCache], client: ReconnectingClient) -> N
         with contextlib.suppress(tiffin.Error), client.store(_NAMESPACE) as store:
             found = dict(zip(keys, store.exists_many(keys), strict=True))
             store.remove_many(keys)
-    if apart := {rank.host for rank in ranks if found.get(rank.marker) is False}:
+    if separate := {rank.host for rank in ranks if found.get(rank.marker) is False}:
         raise tiffin.InvalidArgument(
-            f"the ranks on {', '.join(sorted(apart))} use another store than the scheduler on "
+            f"the ranks on {', '.join(sorted(separate))} use another store than the scheduler on "
             f"{this_host()}; join the hosts' nodes in one cluster and set `address` to their "
             "socket, or set it to the tcp:// address of one node"
         )

@@ -1,4 +1,4 @@
-"""What an engine's workers compute with now, and the namespace that this gives its blocks."""
+"""Tracks which weights and code the workers run, and derives the blocks' namespace from them."""
 
 import contextlib
 import hashlib
@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
-from tiffin.vllm._engine import Engine
+from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._files import model_files
-from tiffin.vllm._internals.workers import Effect, Workers
+from tiffin.vllm._internals.workers import RpcEffect, WorkerRpc
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import ModelState
 from tiffin.vllm._settings import Settings
@@ -20,26 +20,26 @@ from tiffin.vllm._settings import Settings
 _MAX_NAMESPACES = 64
 
 
-class Identity:
-    """For vLLM's scheduling thread.
+class ModelIdentity:
+    """Runs on vLLM's scheduler thread.
 
-    Events that may change a model only mark it as due for a check. The check waits until the
-    engine next looks up or computes, so a run of updates costs one, and the engine is awake for it.
+    An event that may change the model only marks a check as due. The check runs at the next lookup
+    or step, so a burst of updates costs one check, and the engine is awake for it.
 
-    A change that no checksum can show begins a generation: a part of the namespace's name that no
-    other engine has, unless it has promised the same updates.
+    A change that checksums cannot detect starts a new generation. The generation is part of the
+    namespace, and is unique to this engine unless `update_series` promises identical updates.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineInfo,
         layout: kv.Layout,
         settings: Settings,
-        workers: Workers,
+        workers: WorkerRpc,
         client: ReconnectingClient,
     ) -> None:
         self.namespace = ""
-        self.is_known = False  # If not, nothing may be loaded or saved.
+        self.is_known = False  # While False, nothing may be loaded or saved.
         self.adapters: Mapping[int, str | None] = {}
         self.adapters_are_due = True
         self._engine = engine
@@ -48,61 +48,62 @@ class Identity:
         self._client = client
         self._prefix = f"{settings.namespace}/{layout.digest.hex()}"
         self._files: list[str | None] | None = None
-        self._first_models: list[ModelState] | None = None  # Empty if they are not known.
+        self._first_models: list[ModelState] | None = None  # Empty if the first check failed.
         self._generation = ""
         self._resets = 0
         self._last_warning = ""
-        # Code that is not vLLM's can reach the model, and so can write to it without any call.
+        # True if code outside vLLM can reach the model, and so can modify it without an RPC.
         self._is_exposed = workers.are_in_callers_process
-        # What has happened since the last check.
+        # Events since the last check.
         self._is_due = True
         self._was_written = self._was_reset = self._was_invalidated = False
         self._models_when_invalidated: list[ModelState] | None = None
-        self._used: deque[str] = deque(maxlen=_MAX_NAMESPACES)  # Since the last invalidation.
-        self._to_drop: deque[str] = deque(maxlen=_MAX_NAMESPACES)
+        # Namespaces since the last invalidation.
+        self._used: deque[str] = deque(maxlen=_MAX_NAMESPACES)
+        self._to_invalidate: deque[str] = deque(maxlen=_MAX_NAMESPACES)
         self._thread = ThreadPoolExecutor(1, "tiffin-reset")
         self._retry: Future[None] | None = None
         self.check_model()
 
-    def note_call(self, effect: Effect) -> None:
+    def on_rpc(self, effect: RpcEffect) -> None:
         self.adapters_are_due = True
-        self._is_exposed |= effect is Effect.ANYTHING
-        if effect is Effect.UPDATES_WEIGHTS:
+        self._is_exposed |= effect is RpcEffect.ANYTHING
+        if effect is RpcEffect.UPDATES_WEIGHTS:
             self._is_due = self._was_written = True
-        elif effect in (Effect.ANYTHING, Effect.RESTORES_WEIGHTS):
-            self._suspect(is_written=effect is Effect.ANYTHING)
+        elif effect in (RpcEffect.ANYTHING, RpcEffect.RESTORES_WEIGHTS):
+            self._schedule_check(is_written=effect is RpcEffect.ANYTHING)
 
-    def note_end_of_idling(self) -> None:
+    def on_end_of_idle(self) -> None:
         if self._is_exposed:
-            self._suspect(is_written=False)
+            self._schedule_check(is_written=False)
 
-    def note_pool_reset(self) -> None:
-        """This is all that vLLM asks of a caller who has changed the weights."""
-        self._suspect(is_written=self._is_exposed)
+    def on_prefix_cache_reset(self) -> None:
+        """A prefix cache reset is the only call that vLLM requires after a weight change."""
+        self._schedule_check(is_written=self._is_exposed)
 
-    def note_connector_reset(self) -> None:
+    def on_connector_reset(self) -> None:
         self._resets += 1
         self._was_reset = True
 
     def invalidate(self) -> None:
-        """Drop this engine's blocks for all engines. Waits for the node, up to the timeout."""
+        """Drop this engine's blocks for all engines. Blocks for up to the timeout."""
         self._is_due = self._was_invalidated = True
-        self._to_drop += dict.fromkeys([*self._used, self.namespace])
+        self._to_invalidate += dict.fromkeys([*self._used, self.namespace])
         self._used.clear()
-        self._thread.submit(self._drop).result()
+        self._thread.submit(self._invalidate_pending).result()
 
     def check_model(self) -> bool:
-        """If a check is due, has the workers read their weights. True if the namespace changed."""
+        """If a check is due, checksum the workers' weights. True if the namespace changed."""
         if not self._is_due:
             return False
         self._is_due, self.adapters_are_due = False, True
         before = self.namespace
         try:
-            name, self.is_known = self._name(), True
+            name, self.is_known = self._namespace_suffix(), True
         except tiffin.InvalidArgument as error:
             name, self.is_known = secrets.token_hex(16), False
             self._first_models = self._first_models or []
-            self._warn(f"the store is not used as long as {error}")
+            self._warn(f"the store is not used while {error}")
         self.namespace = f"{self._prefix}/{name}"
         if self.is_known and self.namespace not in self._used:
             self._used.append(self.namespace)
@@ -117,31 +118,31 @@ class Identity:
             self._warn(f"requests for adapters skip the store, because {error}")
 
     def retry(self) -> None:
-        """Drop, in the background, what a node that was away still has."""
-        if self._to_drop and (self._retry is None or self._retry.done()):
-            self._retry = self._thread.submit(self._drop)
+        """Retry, in the background, the invalidations that failed while the node was down."""
+        if self._to_invalidate and (self._retry is None or self._retry.done()):
+            self._retry = self._thread.submit(self._invalidate_pending)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
         self._workers.close()
 
-    def _suspect(self, is_written: bool) -> None:
+    def _schedule_check(self, is_written: bool) -> None:
         self.adapters_are_due = True
         if not self._settings.frozen_weights:
             self._is_due = True
             self._was_written |= is_written
 
-    def _name(self) -> str:
+    def _namespace_suffix(self) -> str:
         models = self._workers.models()
         if self._first_models is None:
             self._first_models = models
-        gap = next((model.gap for model in models if model.gap), "")
+        gap = next((model.coverage_gap for model in models if model.coverage_gap), "")
         if gap and not self._has_origin():
             raise tiffin.InvalidArgument(
                 f"{gap}, and the model's files cannot be read or are newer than the engine; name "
                 "the weights with the setting `revision`"
             )
-        # A caller who invalidates weights that look the same knows of a change that is not seen.
+        # An invalidation with unchanged checksums implies a change that checksums cannot detect.
         if self._was_invalidated and models == self._models_when_invalidated:
             self._begin_generation("its connector was reset though its weights look the same")
         elif gap and (self._was_written or self._was_invalidated):
@@ -149,22 +150,22 @@ class Identity:
         if self._was_invalidated or self._models_when_invalidated is None:
             self._models_when_invalidated = models
         self._was_written = self._was_reset = self._was_invalidated = False
-        # Checksums differ with the number of ranks. Where the KV does not, the origin stands for
-        # the weights as long as they are those that were loaded from it.
+        # Checksums depend on the number of ranks. If the KV does not, the weights are identified by
+        # their origin for as long as they are unmodified, so that engines of any size share.
         by_origin = (
             self._engine.is_kv_unsplit and models == self._first_models and self._has_origin()
         )
-        facts = [
+        hashed = [
             sorted({model.code for model in models}),
             None if by_origin else [model.weights for model in models],
             self._files if by_origin or gap else None,
             self._settings.revision,
             self._generation,
         ]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr(hashed).encode()).hexdigest()[:32]
 
     def _has_origin(self) -> bool:
-        """Whether a revision or the model's files name the weights that the engine started with."""
+        """Whether a revision or the model's files identify the weights loaded at start-up."""
         if self._files is None:
             sources = () if self._settings.revision else self._engine.sources
             self._files = [model_files(source) for source in sources]
@@ -182,9 +183,9 @@ class Identity:
             self._last_warning = message
             log.warning("Tiffin: %s", message)
 
-    def _drop(self) -> None:
+    def _invalidate_pending(self) -> None:
         with contextlib.suppress(tiffin.Error):
-            while self._to_drop:
-                with self._client.store(self._to_drop[0]) as store:
+            while self._to_invalidate:
+                with self._client.store(self._to_invalidate[0]) as store:
                     store.invalidate()
-                self._to_drop.popleft()
+                self._to_invalidate.popleft()

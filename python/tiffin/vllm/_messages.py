@@ -1,66 +1,71 @@
-"""What the scheduler and the workers tell each other."""
+"""The messages between the scheduler-side and the worker-side connector."""
 
 from dataclasses import dataclass, field
 
 from tiffin import kv
 from tiffin._errands import PrefixScope
 
-Rank = tuple[int, int]  # A pipeline stage, and a tensor-parallel rank in it.
+Rank = tuple[int, int]  # The pipeline stage, and the tensor-parallel rank within it.
+ShardCoords = tuple[int, int]  # A head shard and a token shard. Equal values mean equal bytes.
 
 
 @dataclass(frozen=True)
-class Part:
-    """Layers of one of vLLM's cache groups whose pages are alike, as one rank has them."""
+class CachePart:
+    """The layers of one KV cache group that have identical page formats on one rank."""
 
-    source: int  # The number of vLLM's group.
-    group: kv.Group  # As if no other rank existed.
-    share: tuple[int, int]  # Which heads and which tokens. Ranks with equal ones hold the same.
+    group_id: int  # The index of vLLM's KV cache group.
+    group: kv.Group  # Described as if this were the only rank.
+    shard_coords: ShardCoords
 
 
 @dataclass
 class RankCache:
-    parts: list[Part] = field(default_factory=list)
-    refusal: str = ""  # Why this rank cannot use the store.
+    """One worker's description of its KV cache."""
+
+    parts: list[CachePart] = field(default_factory=list)
+    refusal: str = ""  # If set, why this rank cannot use the store.
     document_format: str = ""
-    document_refusal: str = ""  # Why it cannot move documents.
-    rotates: bool = False  # Some layer's keys turn with their position.
+    document_refusal: str = ""  # If set, why this rank cannot transfer documents.
+    has_rope: bool = False  # At least one layer applies RoPE to its keys.
     host: str = ""
-    marker: str = ""  # A key that it has put, if the engine may span several hosts.
+    marker: str = ""  # A key that this rank has put, if the engine may span several hosts.
 
 
 @dataclass(frozen=True)
 class ModelState:
-    """The model that one rank holds."""
+    """Identifies the model on one rank."""
 
-    code: str  # A digest of what it runs, and of the variables that steer that.
-    weights: str  # A digest of its share of the weights.
-    gap: str  # Why that does not cover all of them, if it does not.
+    code: str  # A digest of the code, and of the environment variables that affect it.
+    weights: str  # A digest of this rank's shard of the weights.
+    coverage_gap: str  # If set, why that digest does not cover all weights.
 
 
 @dataclass(frozen=True)
-class Duty:
-    """What a rank does for one group of the layout."""
+class ShardAssignment:
+    """The shard that one rank transfers for one layout group."""
 
-    part: int  # Among those that it described.
+    part: int  # An index into the rank's `HandshakeMetadata.parts`.
     shard: int
-    saves: bool  # One of the ranks that hold a shard does.
+    saves: bool  # True on exactly one of the ranks that hold the shard.
 
 
 @dataclass(frozen=True)
-class Setup:
+class TransferSetup:
+    """The layout and shard assignments that the scheduler derives from all handshakes."""
+
     layout: kv.Layout
-    sources: list[int]  # For each of its groups, vLLM's.
-    duties: dict[Rank, list[Duty | None]]
-    document_formats: dict[Rank, str]  # Of ranks with the same one, the first saves.
+    group_ids: list[int]  # The KV cache group of each layout group.
+    assignments: dict[Rank, list[ShardAssignment | None]]
+    document_formats: dict[Rank, str]  # Among ranks with the same format, the first saves.
     document_refusal: str
 
 
 @dataclass(frozen=True)
-class DocumentMove:
+class DocumentTransfer:
     """Documents that fill the tokens from `start` to `stop`."""
 
     placed: list[tuple[kv.Document, int]]  # Each with its position.
-    blocks: list[list[int]]  # For each of vLLM's groups, from the prompt's first token.
+    blocks: list[list[int]]  # The block table of each KV cache group, from the first token.
     start: int
     stop: int
 
@@ -68,30 +73,32 @@ class DocumentMove:
 @dataclass(frozen=True)
 class Load:
     request_id: str
-    job: int | None  # None, with no plan, for a load that is to be reported as failed.
+    job: int | None  # None, with no plan, if the load must be reported as failed.
     plan: kv.Plan | None
     fails_by_block: bool
-    documents: DocumentMove | None = None  # In place of a plan.
-    prefixes: PrefixScope | None = None  # Where the plan's blocks are, if not with all others.
+    documents: DocumentTransfer | None = None  # Replaces `plan`.
+    prefixes: PrefixScope | None = None  # If set, replaces the engine's namespace.
 
 
 @dataclass
 class Orders:
-    """For one step."""
+    """The transfers that the workers start in one step."""
 
     namespace: str = ""
-    setup: Setup | None = None
-    drain_saves: bool = False  # Their pages have been given back, so they must end first.
+    setup: TransferSetup | None = None
+    drain_saves: bool = False  # The blocks of running saves were freed, so those must end first.
     loads: list[Load] = field(default_factory=list)
     save_jobs: list[int] = field(default_factory=list)
-    save: kv.Plan | None = None  # Of all those jobs.
-    document_saves: dict[int, DocumentMove] = field(default_factory=dict)  # By job.
+    save: kv.Plan | None = None  # The joined plan of `save_jobs`.
+    document_saves: dict[int, DocumentTransfer] = field(default_factory=dict)  # By job.
     scoped_saves: dict[int, tuple[kv.Plan, PrefixScope]] = field(default_factory=dict)  # By job.
 
 
 @dataclass
-class Reports:
-    ends: list[tuple[int, Rank, bool]]  # A job, and whether all went well on that rank.
+class WorkerMetadata:
+    """The transfers that have ended on the workers."""
 
-    def aggregate(self, other: "Reports") -> "Reports":
-        return Reports(self.ends + other.ends)
+    ends: list[tuple[int, Rank, bool]]  # The job, the rank, and whether it succeeded there.
+
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(self.ends + other.ends)

@@ -1,4 +1,4 @@
-"""The connector's counters, in vLLM's log line and among its Prometheus metrics."""
+"""Exports the connector's counters to vLLM's log line and Prometheus metrics."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +47,7 @@ class PrometheusCounters(KVConnectorPromMetrics):
             )
             for name, meaning in COUNTERS.items()
         }
-        # Each series is exported from the start, at zero.
+        # Export every series from the start, at zero.
         for engine_idx in self.per_engine_labelvalues:
             self.observe(dict.fromkeys(COUNTERS, 0), engine_idx)
 

@@ -1,48 +1,50 @@
-"""Which weights computed the KV that each request has.
+"""Tracks which weights computed each request's KV.
 
-vLLM keeps its own caches and its running requests across a change of weights. KV that builds on
-those belongs to neither the old weights nor the new ones, and must not be saved.
+vLLM keeps its own caches and its running requests across a weight change. KV that builds on those
+belongs to neither the old nor the new weights, and must not be saved.
 """
 
 from collections.abc import Hashable
 from typing import Any
 
-from tiffin.vllm._labels import Labels
+from tiffin.vllm._content_labels import ContentLabels
 from tiffin.vllm._log import warn
-from tiffin.vllm._lookups import Tracked, Weights
+from tiffin.vllm._lookups import RequestState, WeightsId
 
 
 class Provenance:
-    """`is_alone` says that no other connector loads KV into this engine."""
+    """`is_only_connector` is true if no other connector loads KV into this engine."""
 
-    def __init__(self, first_namespace: str, is_alone: bool) -> None:
+    def __init__(self, first_namespace: str, is_only_connector: bool) -> None:
         self._first_namespace = first_namespace
-        self._is_alone = is_alone
-        # vLLM's prefix cache, by the name and path of the adapter, which is all that it hashes.
-        self._prefixes = Labels()
-        # The same by the hash of a prompt's first block, from which all its other hashes follow.
-        self._roots = Labels()
-        self._encoder_outputs = Labels()
+        self._is_only_connector = is_only_connector
+        # Labels vLLM's prefix cache by adapter name and path, which is all that vLLM hashes of it.
+        self._prefixes = ContentLabels()
+        # Labels the same cache by a prompt's first block hash, from which the others derive.
+        self._roots = ContentLabels()
+        self._encoder_outputs = ContentLabels()
 
-    def note(self, tracked: Tracked, start: int, preemptions: int, weights: Weights | None) -> None:
-        """The request gets KV of `weights` from token `start` on. None stands for unknown ones."""
-        request = tracked.request
-        if start == 0 or preemptions != tracked.preemptions:
-            tracked.preemptions = preemptions
-            has_own_media = self._note_media(request, weights)
-            has_own_prefix = start == 0 or self._prefix_is_of(request, weights)
-            if weights is not None and not (has_own_media and has_own_prefix):
+    def record(
+        self, state: RequestState, start: int, preemptions: int, weights: WeightsId | None
+    ) -> None:
+        """Record that `weights` compute the request's KV from token `start`. None means unknown."""
+        request = state.request
+        if start == 0 or preemptions != state.preemptions:
+            state.preemptions = preemptions
+            media_match = self._record_media(request, weights)
+            prefix_matches = start == 0 or self._prefix_matches(request, weights)
+            if weights is not None and not (media_match and prefix_matches):
                 warn(
                     "stale",
                     "requests that hit what vLLM cached before a change of weights are not saved; "
                     "call %s",
-                    "reset_prefix_cache()" if has_own_media else "reset_encoder_cache()",
+                    "reset_prefix_cache()" if media_match else "reset_encoder_cache()",
                 )
                 weights = None
-        elif weights != tracked.weights:
-            self._note_media(request, weights)
+        elif weights != state.weights:
+            self._record_media(request, weights)
             weights = None
-        tracked.weights = weights
+        state.weights = weights
         self._prefixes.put(_adapter_name(request), weights)
         if request.block_hashes:
             self._roots.put(request.block_hashes[0], weights)
@@ -54,23 +56,25 @@ class Provenance:
     def clear_encoder_outputs(self) -> None:
         self._encoder_outputs.clear()
 
-    def _prefix_is_of(self, request: Any, weights: Weights | None) -> bool:
-        # Another connector may go on serving the KV of the first weights.
-        if weights is None or not (self._is_alone or weights.namespace == self._first_namespace):
+    def _prefix_matches(self, request: Any, weights: WeightsId | None) -> bool:
+        # Another connector may still serve KV that the initial weights computed.
+        if weights is None or not (
+            self._is_only_connector or weights.namespace == self._first_namespace
+        ):
             return False
         root = request.block_hashes[0] if request.block_hashes else None
         return self._prefixes.has_only(_adapter_name(request), weights) or (
             root in self._roots and self._roots.has_only(root, weights)
         )
 
-    def _note_media(self, request: Any, weights: Weights | None) -> bool:
-        """Whether any output of the encoder that vLLM has for the request is of these weights."""
-        are_own = True
+    def _record_media(self, request: Any, weights: WeightsId | None) -> bool:
+        """Return whether these weights computed all of the request's cached encoder outputs."""
+        all_match = True
         for item in request.mm_features:
-            # The two names differ if the adapter applies to the encoder.
+            # The identifier differs from the hash if the adapter applies to the encoder.
             label = weights and (weights.namespace if item.identifier == item.mm_hash else weights)
-            are_own &= self._encoder_outputs.put(item.identifier, label)
-        return are_own
+            all_match &= self._encoder_outputs.put(item.identifier, label)
+        return all_match
 
 
 def _adapter_name(request: Any) -> Hashable:

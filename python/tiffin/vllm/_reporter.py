@@ -1,4 +1,4 @@
-"""Reads a request's errand, and tells whoever sent it what was reused."""
+"""Parses document requests, and publishes the reports on what they reused."""
 
 import contextlib
 import threading
@@ -10,52 +10,54 @@ from tiffin._adapter.client import ReconnectingClient
 from tiffin._errands import REPORTS_NAMESPACE, Errand, Report, read_errand
 from tiffin.vllm._log import warn
 
-# Beyond this many, reports are dropped.
+# Reports are dropped when this many are queued.
 _MAX_UNPUBLISHED = 1024
 
 
-def errand_of(request: Any) -> Errand | None:
-    """None for a plain request."""
+def document_request_of(request: Any) -> Errand | None:
+    """Return None for a plain request, and for malformed parameters."""
     try:
-        errand = read_errand(request.kv_transfer_params, request.num_prompt_tokens)
+        doc_request = read_errand(request.kv_transfer_params, request.num_prompt_tokens)
     except tiffin.InvalidArgument as error:
-        warn("errand", "a request runs as a plain one: %s", error)
+        warn("params", "a request's document parameters are ignored: %s", error)
         return None
-    return None if errand == Errand() else errand
+    return None if doc_request == Errand() else doc_request
 
 
-class Reporter:
-    """Publishes on a thread of its own, so that no call waits."""
+class ReportPublisher:
+    """Publishes on a background thread, so that no call blocks."""
 
     def __init__(self, client: ReconnectingClient) -> None:
         self._client = client
         self._thread = ThreadPoolExecutor(1, "tiffin-report")
-        self._room = threading.BoundedSemaphore(_MAX_UNPUBLISHED)
+        self._queue_slots = threading.BoundedSemaphore(_MAX_UNPUBLISHED)
 
-    def publish(self, errand: Errand, report: Report) -> None:
-        if report.fallback is not None and errand.store:
+    def publish(self, doc_request: Errand, report: Report) -> None:
+        if report.fallback is not None and doc_request.store:
             warn("unstored", "a document is not stored: %s", report.fallback)
         elif report.fallback is not None:
             warn("unstitched", "a request falls back to exact prefixes: %s", report.fallback)
-        if errand.report is None:
+        if doc_request.report is None:
             return
-        if self._room.acquire(blocking=False):
-            self._thread.submit(self._put, errand, report)
+        if self._queue_slots.acquire(blocking=False):
+            self._thread.submit(self._put, doc_request, report)
         else:
-            warn("reports", "reports are dropped, since %d wait for the node", _MAX_UNPUBLISHED)
+            warn("reports", "reports are dropped, because %d are already queued", _MAX_UNPUBLISHED)
 
     def decline(self, request: Any, reason: str) -> None:
-        """For an engine that runs without the store."""
-        if (errand := errand_of(request)) is not None:
-            fallback = reason if errand.store or errand.mode != "exact" else None
-            self.publish(errand, Report("exact", fallback, 0, errand.covered_by_prefix(0)))
+        """Report that this engine runs without the store."""
+        if (doc_request := document_request_of(request)) is not None:
+            fallback = reason if doc_request.store or doc_request.mode != "exact" else None
+            self.publish(
+                doc_request, Report("exact", fallback, 0, doc_request.covered_by_prefix(0))
+            )
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _put(self, errand: Errand, report: Report) -> None:
+    def _put(self, doc_request: Errand, report: Report) -> None:
         try:
             with contextlib.suppress(tiffin.Error), self._client.store(REPORTS_NAMESPACE) as store:
-                report.publish(store, errand)
+                report.publish(store, doc_request)
         finally:
-            self._room.release()
+            self._queue_slots.release()

@@ -1,4 +1,4 @@
-"""The loads and saves in flight. Each holds its blocks in vLLM's pool until every rank is done."""
+"""Tracks the loads and saves in flight. Each holds its vLLM blocks until every rank is done."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -6,33 +6,33 @@ from typing import Any
 
 import tiffin
 from tiffin import kv
-from tiffin.vllm._internals.pool import BlockPool
-from tiffin.vllm._lookups import Tracked
-from tiffin.vllm._messages import DocumentMove, Load, Orders, Rank, Reports
+from tiffin.vllm._internals.block_pool import BlockPool
+from tiffin.vllm._lookups import RequestState
+from tiffin.vllm._messages import DocumentTransfer, Load, Orders, Rank, WorkerMetadata
 
 
 @dataclass
 class Transfer:
-    tracked: Tracked
+    state: RequestState
     start: int
     stop: int
     is_load: bool = False
-    is_state: bool = False  # One snapshot, which is offered once.
+    is_snapshot: bool = False  # A recurrent-state snapshot, which vLLM offers only once.
     lease: kv.LeasedPrefix | None = None
-    blocks: list[Any] = field(default_factory=list)  # vLLM's, each once.
-    on_end: Callable[[bool], None] | None = None  # For documents: told whether all went well.
+    blocks: list[Any] = field(default_factory=list)  # The distinct vLLM blocks that it holds.
+    on_end: Callable[[bool], None] | None = None  # Set for documents. The argument is success.
 
 
 class Transfers:
     def __init__(self, pool: BlockPool, ranks: list[Rank]) -> None:
         self._pool = pool
-        self._rank_numbers = {rank: number for number, rank in enumerate(ranks)}
+        self._rank_indices = {rank: index for index, rank in enumerate(ranks)}
         self._tracker = kv.JobTracker()
         self._running: dict[int, Transfer] = {}
         self._saved_blocks = 0
         self._unsent_loads: list[Load] = []
         self._unsent_saves: dict[int, kv.Plan] = {}
-        self._unsent_documents: dict[int, DocumentMove] = {}
+        self._unsent_documents: dict[int, DocumentTransfer] = {}
         self._must_drain = False
 
     def __len__(self) -> int:
@@ -44,93 +44,93 @@ class Transfers:
 
     @property
     def is_behind(self) -> bool:
-        """Whether saves hold so much of the pool that further ones should wait."""
+        """Whether saves hold so much of the block pool that further saves should wait."""
         return self._saved_blocks > len(self._pool) // 2
 
     def start_load(self, transfer: Transfer, plan: kv.Plan | None, fails_by_block: bool) -> bool:
-        """If False, the workers will report it as failed."""
+        """Returns False if the load cannot start. The workers then report it as failed."""
         job = None if plan is None else self._start(transfer, plan)
-        request_id = transfer.tracked.request.request_id
-        plan, prefixes = None if job is None else plan, transfer.tracked.prefixes
+        request_id = transfer.state.request.request_id
+        plan, prefixes = None if job is None else plan, transfer.state.prefixes
         self._unsent_loads.append(Load(request_id, job, plan, fails_by_block, prefixes=prefixes))
         return job is not None
 
     def start_save(self, transfer: Transfer, plan: kv.Plan) -> bool:
-        """False while a layer-wise load is still filling one of its pages."""
+        """Returns False while a layer-wise load is still filling one of the pages."""
         job = self._start(transfer, plan)
         if job is not None:
             self._unsent_saves[job] = plan
             self._saved_blocks += len(transfer.blocks)
         return job is not None
 
-    def start_documents(self, transfer: Transfer, move: DocumentMove) -> None:
-        owner = transfer.tracked.request.request_id
-        # No other job can be in its way: a load writes only new blocks, and a save follows a
+    def start_documents(self, transfer: Transfer, documents: DocumentTransfer) -> None:
+        owner = transfer.state.request.request_id
+        # No job can conflict with this one: a load writes only new blocks, and a save follows a
         # forward pass, which has waited for any layer-wise load.
-        job = self._tracker.start(owner, [], ranks=len(self._rank_numbers))
-        self._hold(job, transfer, (block for table in move.blocks for block in table))
+        job = self._tracker.start(owner, [], ranks=len(self._rank_indices))
+        self._hold(job, transfer, (block for table in documents.blocks for block in table))
         if transfer.is_load:
-            self._unsent_loads.append(Load(owner, job, None, False, move))
+            self._unsent_loads.append(Load(owner, job, None, False, documents))
         else:
-            self._unsent_documents[job] = move
+            self._unsent_documents[job] = documents
             self._saved_blocks += len(transfer.blocks)
 
-    def send_loads(self, orders: Orders) -> None:
-        orders.loads, self._unsent_loads = self._unsent_loads, []
-        orders.drain_saves, self._must_drain = self._must_drain, False
+    def send_loads(self, metadata: Orders) -> None:
+        metadata.loads, self._unsent_loads = self._unsent_loads, []
+        metadata.drain_saves, self._must_drain = self._must_drain, False
 
-    def send_saves(self, orders: Orders) -> None:
-        orders.document_saves, self._unsent_documents = self._unsent_documents, {}
+    def send_saves(self, metadata: Orders) -> None:
+        metadata.document_saves, self._unsent_documents = self._unsent_documents, {}
         for job in list(self._unsent_saves):
-            if (prefixes := self._running[job].tracked.prefixes) is not None:
-                orders.scoped_saves[job] = self._unsent_saves.pop(job), prefixes
+            if (prefixes := self._running[job].state.prefixes) is not None:
+                metadata.scoped_saves[job] = self._unsent_saves.pop(job), prefixes
         if self._unsent_saves:
-            orders.save_jobs = list(self._unsent_saves)
-            orders.save = kv.Plan.joined(self._unsent_saves.values())
+            metadata.save_jobs = list(self._unsent_saves)
+            metadata.save = kv.Plan.joined(self._unsent_saves.values())
             self._unsent_saves = {}
 
-    def hear(self, reports: Reports) -> list[tuple[Transfer, bool]]:
-        """The transfers of blocks that have now ended on every rank, and whether all went well."""
+    def on_worker_output(self, worker_metadata: WorkerMetadata) -> list[tuple[Transfer, bool]]:
+        """Return the block transfers that have now ended on every rank, each with its success."""
         ends = (
-            (job, self._tracker.finish(job, self._rank_numbers[rank], ok))
-            for job, rank, ok in reports.ends
+            (job, self._tracker.finish(job, self._rank_indices[rank], ok))
+            for job, rank, ok in worker_metadata.ends
         )
         ended = [(self._release(job, end.ok), end.ok) for job, end in ends if end is not None]
         return [(transfer, ok) for transfer, ok in ended if transfer.on_end is None]
 
     def abandon(self, request_id: str) -> None:
-        """End its leases. Its transfers hold their blocks, and so can run to their ends."""
+        """Release the request's leases. Its transfers hold their blocks, so they can complete."""
         for job in self._tracker.abandon(request_id):
             self._running[job].lease = None
 
-    def drop_unsent_saves(self, owner: Tracked | None = None) -> None:
-        """Those of one request, or else all."""
+    def drop_unsent_saves(self, owner: RequestState | None = None) -> None:
+        """Drop the unsent saves of `owner`, or of all requests."""
         for unsent in (self._unsent_saves, self._unsent_documents):
             for job in list(unsent):
-                tracked = self._running[job].tracked
-                if owner is None or tracked is owner:
+                state = self._running[job].state
+                if owner is None or state is owner:
                     del unsent[job]
-                    tracked.planned = tracked.saved = 0
-                    self._give_up(job)
+                    state.planned_tokens = state.saved_tokens = 0
+                    self._cancel(job)
 
-    def give_back_saved_blocks(self, also_sent: bool) -> None:
-        """Unsent saves are dropped. The workers end the others before their next step."""
+    def release_saved_blocks(self, also_sent: bool) -> None:
+        """Drop unsent saves. With `also_sent`, workers drain the others before their next step."""
         self.drop_unsent_saves()
         for job, transfer in list(self._running.items()):
             if also_sent and not transfer.is_load:
                 self._must_drain = True
-                self._give_up(job)
+                self._cancel(job)
 
-    def _give_up(self, job: int) -> None:
-        for rank in self._rank_numbers.values():
+    def _cancel(self, job: int) -> None:
+        for rank in self._rank_indices.values():
             self._tracker.finish(job, rank)
         self._release(job, ok=False)
 
     def _start(self, transfer: Transfer, plan: kv.Plan) -> int | None:
-        pages, owner = plan.pages, transfer.tracked.request.request_id
+        pages, owner = plan.pages, transfer.state.request.request_id
         try:
             job = self._tracker.start(
-                owner, pages, writes=transfer.is_load, ranks=len(self._rank_numbers)
+                owner, pages, writes=transfer.is_load, ranks=len(self._rank_indices)
             )
         except tiffin.Error:
             return None

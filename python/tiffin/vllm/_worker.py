@@ -1,6 +1,6 @@
-"""A rank's side: moves the blocks that the scheduler names, on threads of its own.
+"""The worker-side connector, which runs the scheduler's transfers on background threads.
 
-Nothing here imports vLLM, so that it can be tested on a GPU host that has only PyTorch.
+This module does not import vLLM, so that it can be tested on a GPU host that has only PyTorch.
 """
 
 import contextlib
@@ -15,16 +15,23 @@ import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
 from tiffin._errands import PrefixScope
-from tiffin.vllm._counts import Counts
-from tiffin.vllm._document_pages import OwnDocuments
+from tiffin.vllm._counters import Counters
+from tiffin.vllm._document_pages import WorkerDocuments
 from tiffin.vllm._geometry import OwnCache
 from tiffin.vllm._log import warn
-from tiffin.vllm._messages import DocumentMove, Load, Orders, Rank, Reports, Setup
+from tiffin.vllm._messages import (
+    DocumentTransfer,
+    Load,
+    Orders,
+    Rank,
+    TransferSetup,
+    WorkerMetadata,
+)
 from tiffin.vllm._settings import Settings
 
 _LOAD_THREADS = 8
 
-_Move = Callable[[tiffin.Store], kv.Moved]
+_TransferFn = Callable[[tiffin.Store], kv.Moved]
 
 
 @dataclass
@@ -45,36 +52,36 @@ class _Outcome(NamedTuple):
 
 
 @dataclass
-class _Loading:
-    order: Load
+class _RunningLoad:
+    spec: Load
     outcome: Future[_Outcome]
     layers: kv.LayerProgress | None
-    announced: bool = False  # vLLM has been told that it may run the request.
+    is_reported: bool = False  # The load was reported as finished, so vLLM may run the request.
 
 
 class Worker:
-    """For the thread that runs the model, whose current stream every transfer is ordered after.
+    """Call it from the model's thread. Each transfer is ordered after that thread's stream.
 
     A step calls `before_step` before its forward pass, `start_loads` at any time after that, and
     `start_save` once it has enqueued its last write to the cache.
     """
 
     def __init__(self, settings: Settings, rank: Rank, client: ReconnectingClient) -> None:
-        self.counts = Counts()
+        self.counters = Counters()
         self._rank = rank
         self._settings = settings
         self._client = client
         self._by_layer = False
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "tiffin-load")
-        # One save at a time, so that each finds what the one before it stored.
+        # Saves run one at a time, so that each skips the blocks that the previous one stored.
         self._saver = ThreadPoolExecutor(1, "tiffin-save")
         self._cache: OwnCache | None = None
-        self._documents: OwnDocuments | None = None
-        self._setup: Setup | None = None
+        self._documents: WorkerDocuments | None = None
+        self._setup: TransferSetup | None = None
         self._to_load: kv.Pages | None = None
         self._to_save: kv.Pages | None = None
-        self._unstarted: list[tuple[Load, _Move, kv.LayerProgress | None]] = []
-        self._loads: list[_Loading] = []
+        self._unstarted: list[tuple[Load, _TransferFn, kv.LayerProgress | None]] = []
+        self._loads: list[_RunningLoad] = []
         self._saves: list[tuple[list[int], Future[_Outcome]]] = []
         self._ends: list[tuple[int, Rank, bool]] = []
         self._invalid_pages: set[int] = set()
@@ -82,13 +89,13 @@ class Worker:
     def register(self, cache: OwnCache) -> None:
         """Raises `tiffin.Error` if the cache's device cannot be used."""
         if cache.parts:
-            alone = kv.Layout("vllm", [part.group for part in cache.parts])
-            pages = kv.Pages(alone, cache.tensors)
-            nothing = kv.Plan.for_save(kv.Prompt(alone, []), [None] * len(cache.parts))
-            # On a GPU the mark checks the back end, and the empty save makes the client begin to
-            # register the node's memory with CUDA before the first request needs it.
-            save = partial(_save, nothing, pages, after=pages.mark())
-            self._saver.submit(self._move, "", save, time.monotonic())
+            layout = kv.Layout("vllm", [part.group for part in cache.parts])
+            pages = kv.Pages(layout, cache.tensors)
+            empty_plan = kv.Plan.for_save(kv.Prompt(layout, []), [None] * len(cache.parts))
+            # On a GPU, `mark` checks the back end, and the empty save makes the client start
+            # registering the node's memory with CUDA before the first request needs it.
+            save = partial(_save, empty_plan, pages, after=pages.mark())
+            self._saver.submit(self._run_transfer, "", save, time.monotonic())
         self._cache, self._documents = cache, None
         self._by_layer = self._settings.layerwise and cache.waits_for_layers
         if self._settings.layerwise and not self._by_layer:
@@ -99,47 +106,48 @@ class Worker:
             )
         self._make_pages()
 
-    def register_documents(self, documents: OwnDocuments) -> None:
+    def register_documents(self, documents: WorkerDocuments) -> None:
         self._documents = documents
 
-    def before_step(self, orders: Orders) -> None:
-        if orders.setup is not None:
-            self._setup = orders.setup
+    def before_step(self, metadata: Orders) -> None:
+        if metadata.setup is not None:
+            self._setup = metadata.setup
             self._make_pages()
-        if orders.drain_saves:
+        if metadata.drain_saves:
             wait([outcome for _, outcome in self._saves])
-        # An earlier step, such as its draft model, may still be writing to the blocks that a load
-        # has been given. This step's forward pass does not touch them, so a load is ordered here
-        # and can run beside it.
-        self._unstarted += map(self._prepare_load, orders.loads)
+        # An earlier step, such as its draft model, may still be writing to a load's blocks. This
+        # step's forward pass does not touch them, so the load is ordered here and overlaps it.
+        self._unstarted += map(self._prepare_load, metadata.loads)
 
-    def start_loads(self, orders: Orders) -> None:
+    def start_loads(self, metadata: Orders) -> None:
         unstarted, self._unstarted = self._unstarted, []
-        for order, load, layers in unstarted:
-            self._loads.append(_Loading(order, self._submit(self._loaders, orders, load), layers))
+        for spec, load, layers in unstarted:
+            self._loads.append(
+                _RunningLoad(spec, self._submit(self._loaders, metadata, load), layers)
+            )
 
-    def start_save(self, orders: Orders) -> None:
-        for job, move in orders.document_saves.items():
-            self._save_documents(orders, job, move)
+    def start_save(self, metadata: Orders) -> None:
+        for job, transfer in metadata.document_saves.items():
+            self._save_documents(metadata, job, transfer)
         if (pages := self._to_save) is None:
-            jobs = (*orders.save_jobs, *orders.scoped_saves)
+            jobs = (*metadata.save_jobs, *metadata.scoped_saves)
             self._ends += [(job, self._rank, True) for job in jobs]
             return
-        if orders.save is not None:
-            save = _ordered(pages, partial(_save, orders.save, pages))
-            self._saves.append((orders.save_jobs, self._submit(self._saver, orders, save)))
-        for job, (plan, prefixes) in orders.scoped_saves.items():
+        if metadata.save is not None:
+            save = _ordered(pages, partial(_save, metadata.save, pages))
+            self._saves.append((metadata.save_jobs, self._submit(self._saver, metadata, save)))
+        for job, (plan, prefixes) in metadata.scoped_saves.items():
             save = _ordered(pages, partial(_save_in_scope, prefixes, plan, pages))
-            self._saves.append(([job], self._submit(self._saver, orders, save)))
+            self._saves.append(([job], self._submit(self._saver, metadata, save)))
 
     def wait_for_layer(self, name: str) -> None:
         for load in self._loads:
-            if load.announced and load.layers is not None and self._cache is not None:
-                load.layers.wait_for(self._cache.layer_numbers[name])
+            if load.is_reported and load.layers is not None and self._cache is not None:
+                load.layers.wait_for(self._cache.layer_indices[name])
 
     def take_results(self) -> LoadResults:
         results = LoadResults()
-        self._loads = [load for load in self._loads if not self._settle(load, results)]
+        self._loads = [load for load in self._loads if not self._collect_load(load, results)]
         while self._saves and self._saves[0][1].done():
             jobs, future = self._saves.pop(0)
             outcome = future.result()
@@ -151,12 +159,12 @@ class Worker:
         pages, self._invalid_pages = self._invalid_pages, set()
         return pages
 
-    def take_reports(self) -> Reports | None:
+    def take_reports(self) -> WorkerMetadata | None:
         ends, self._ends = self._ends, []
-        return Reports(ends) if ends else None
+        return WorkerMetadata(ends) if ends else None
 
     def drain(self) -> None:
-        """Return once nothing reads or writes the pages. Each transfer ends by its deadline."""
+        """Wait until no transfer accesses the pages. Every transfer ends by its deadline."""
         wait([load.outcome for load in self._loads] + [outcome for _, outcome in self._saves])
 
     def close(self) -> None:
@@ -164,31 +172,31 @@ class Worker:
         self._saver.shutdown()
         self._cache = self._documents = self._to_load = self._to_save = None
 
-    def _prepare_load(self, order: Load) -> tuple[Load, _Move, kv.LayerProgress | None]:
+    def _prepare_load(self, spec: Load) -> tuple[Load, _TransferFn, kv.LayerProgress | None]:
         pages, documents = self._to_load, self._documents
-        if order.plan is None and order.documents is None:
-            return order, _failing("vLLM did not give a load the blocks that it needs"), None
+        if spec.plan is None and spec.documents is None:
+            return spec, _failing("vLLM did not give a load the blocks that it needs"), None
         if pages is None:
-            return order, lambda store: kv.Moved([], 0), None
-        if order.plan is not None:
+            return spec, lambda store: kv.Moved([], 0), None
+        if spec.plan is not None:
             layers = kv.LayerProgress() if self._by_layer else None
-            load = _ordered(pages, partial(self._load, order.plan, pages, layers))
-            if (prefixes := order.prefixes) is None:
-                return order, load, layers
-            return order, lambda store: load(store.namespace(prefixes.namespace)), layers
-        if documents is None or order.documents is None:
-            return order, _failing("this rank cannot load documents"), None
-        return order, _ordered(pages, partial(documents.load, order.documents)), None
+            load = _ordered(pages, partial(self._load, spec.plan, pages, layers))
+            if (prefixes := spec.prefixes) is None:
+                return spec, load, layers
+            return spec, lambda store: load(store.namespace(prefixes.namespace)), layers
+        if documents is None or spec.documents is None:
+            return spec, _failing("this rank cannot load documents"), None
+        return spec, _ordered(pages, partial(documents.load, spec.documents)), None
 
-    def _save_documents(self, orders: Orders, job: int, move: DocumentMove) -> None:
+    def _save_documents(self, metadata: Orders, job: int, transfer: DocumentTransfer) -> None:
         formats = {} if self._setup is None else self._setup.document_formats
-        alike = [rank for rank, own in formats.items() if own == formats.get(self._rank)]
-        is_saver = alike[:1] == [self._rank]
+        same_format = [rank for rank in formats if formats[rank] == formats.get(self._rank)]
+        is_saver = same_format[:1] == [self._rank]
         if not is_saver or self._documents is None:
             self._ends.append((job, self._rank, not is_saver))
             return
-        save = _ordered(self._documents.pages, partial(self._documents.save, move))
-        self._saves.append(([job], self._submit(self._saver, orders, save)))
+        save = _ordered(self._documents.pages, partial(self._documents.save, transfer))
+        self._saves.append(([job], self._submit(self._saver, metadata, save)))
 
     def _make_pages(self) -> None:
         if self._cache is not None and self._setup is not None:
@@ -212,44 +220,46 @@ class Worker:
             )
         return moved
 
-    def _submit(self, pool: ThreadPoolExecutor, orders: Orders, move: _Move) -> Future[_Outcome]:
-        return pool.submit(self._move, orders.namespace, move, time.monotonic())
+    def _submit(
+        self, pool: ThreadPoolExecutor, metadata: Orders, transfer: _TransferFn
+    ) -> Future[_Outcome]:
+        return pool.submit(self._run_transfer, metadata.namespace, transfer, time.monotonic())
 
-    def _move(self, namespace: str, move: _Move, queued: float) -> _Outcome:
+    def _run_transfer(self, namespace: str, transfer: _TransferFn, queued: float) -> _Outcome:
         started, moved = time.monotonic(), None
         if started - queued < self._settings.timeout:
             with contextlib.suppress(tiffin.Error), self._client.store(namespace) as store:
-                moved = move(store)
+                moved = transfer(store)
                 if (failure := store.gpu_stats().registration_failure) is not None:
                     warn("registration", "part of the store is copied more slowly: %s", failure)
         return _Outcome(moved, time.monotonic() - started)
 
-    def _settle(self, load: _Loading, results: LoadResults) -> bool:
-        """Report what is new about a load. True once it has ended."""
-        order, ended = load.order, load.outcome.done()
+    def _collect_load(self, load: _RunningLoad, results: LoadResults) -> bool:
+        """Add the load's progress to `results`, and return whether it has ended."""
+        spec, ended = load.spec, load.outcome.done()
         assured = load.layers is not None and load.layers.is_assured
-        if not load.announced and (ended or assured):
-            load.announced = True
-            results.finished.add(order.request_id)
+        if not load.is_reported and (ended or assured):
+            load.is_reported = True
+            results.finished.add(spec.request_id)
         if not ended:
             return False
         outcome = load.outcome.result()
         if assured and load.layers is not None:
-            load.layers.wait_for(2**32 - 1)  # Raises if the GPU failed, which no engine survives.
-        elif not outcome.ok and order.fails_by_block and order.plan is not None:
+            load.layers.wait_for(2**32 - 1)  # Raises after a GPU failure, which is fatal anyway.
+        elif not outcome.ok and spec.fails_by_block and spec.plan is not None:
             self._invalid_pages.update(
-                outcome.moved.failed_pages if outcome.moved else order.plan.pages
+                outcome.moved.failed_pages if outcome.moved else spec.plan.pages
             )
         elif not outcome.ok:
-            results.failed.add(order.request_id)
-        if order.job is not None:
-            self._ends.append((order.job, self._rank, outcome.ok))
+            results.failed.add(spec.request_id)
+        if spec.job is not None:
+            self._ends.append((spec.job, self._rank, outcome.ok))
         self._count(outcome, "loaded_bytes", "load_seconds", "load_failures")
         return True
 
     def _count(self, outcome: _Outcome, size: str, seconds: str, failures: str) -> None:
         copied = 0 if outcome.moved is None else outcome.moved.copied_bytes
-        self.counts.add(**{size: copied, seconds: outcome.seconds, failures: int(not outcome.ok)})
+        self.counters.add(**{size: copied, seconds: outcome.seconds, failures: int(not outcome.ok)})
 
 
 def _save(plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object) -> kv.Moved:
@@ -266,17 +276,17 @@ def _save_in_scope(
 
 
 def _ordered(
-    pages: kv.Pages | kv.DocumentPages, move: Callable[[tiffin.Store, object], kv.Moved]
-) -> _Move:
-    """Make a transfer wait for the work that the current stream has been given up to now."""
+    pages: kv.Pages | kv.DocumentPages, transfer: Callable[[tiffin.Store, object], kv.Moved]
+) -> _TransferFn:
+    """Make a transfer wait for the work that is now enqueued on the current stream."""
     try:
         after = pages.mark()
     except tiffin.Error as error:
         return _failing(str(error))
-    return lambda store: move(store, after)
+    return lambda store: transfer(store, after)
 
 
-def _failing(reason: str) -> _Move:
+def _failing(reason: str) -> _TransferFn:
     def fail(store: tiffin.Store) -> kv.Moved:
         raise tiffin.InvalidArgument(reason)
 

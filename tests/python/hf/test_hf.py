@@ -1,4 +1,4 @@
-"""CachedModel on tiny models: every path gives what the model alone gives."""
+"""Tests that `CachedModel` gives the same output as the bare model, on tiny models."""
 
 import copy
 
@@ -24,7 +24,7 @@ from tiny_models import (
 IS_OLD_TRANSFORMERS = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 25)
 
 
-def test_prefixes_in_a_namespace_go_with_it(store):
+def test_invalidating_a_prefix_namespace_removes_its_prefixes(store):
     cached, prompt = CachedModel(tiny("llama"), store), tokens(40)
 
     def reused(**where):
@@ -60,7 +60,7 @@ def test_recurrent_state_is_reused_where_it_was_stored(store, model_type):
     prompt = tokens(90)
     assert check(cached, prompt) == 0
     assert check(cached, prompt) == 80
-    # These two go on from a state only token by token, so their prefill is not interrupted.
+    # These two models resume only token by token, so their prefill is not interrupted.
     at_interval = 0 if model_type in ("jamba", "mamba") else 48
     assert check(cached, torch.cat([prompt[:, :70], tokens(9, seed=1)], dim=1)) == at_interval
     assert check(cached, torch.cat([prompt, tokens(20, seed=1)], dim=1)) == 80
@@ -125,7 +125,7 @@ def test_the_cache_keeps_the_memory_that_was_loaded_into(store, monkeypatch):
         output = cached.generate(prompt, mode, max_new_tokens=1, return_dict_in_generate=True)
         assert cached.last.reused_tokens == (52 if mode == "fast" else 32)
         used = [part for layer in cache_of(output).layers for part in (layer.keys, layer.values)]
-        assert {of.data_ptr() for of in used} == {of.data_ptr() for of in loaded_into}
+        assert {each.data_ptr() for each in used} == {each.data_ptr() for each in loaded_into}
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "bamba"])
@@ -175,7 +175,7 @@ def test_decoding_strategies(store, model_type, settings):
         assert "prefill_chunk_size" in cached.last.bypassed
         return
     assert check(cached, prompts, **settings) == 2 * 32
-    # Whatever was stored of the answers must be right too.
+    # The stored KV of the answers must be correct too.
     torch.manual_seed(0)
     for sequence in cached.model.generate(prompts, **{"max_new_tokens": 6, **settings}):
         assert check(cached, sequence[None], attention_mask=torch.ones_like(sequence)[None]) >= 32

@@ -1,4 +1,4 @@
-"""The modes `fast` and `repair`, on tiny models."""
+"""Tests the modes `fast` and `repair` on tiny models."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ def prompt(*parts):
     return torch.cat(parts)[None]
 
 
-def stocked(store, model=None, **options):
+def with_documents(store, model=None, **options):
     cached = CachedModel(model or tiny(), store, **options)
     for document in (A, B, C):
         cached.add_document(document, preamble=SYSTEM)
@@ -52,7 +52,7 @@ def reused(cached):
 
 @pytest.mark.parametrize("model_type", MOVABLE)
 def test_what_needs_no_approximation_equals_a_full_prefill(store, model_type):
-    cached = stocked(store, tiny(model_type))
+    cached = with_documents(store, tiny(model_type))
     alone = prompt(SYSTEM, B, QUESTION)
     assert_close(logits(cached, alone, mode="fast"), logits(cached.model, alone))
     assert (cached.last.mode, cached.last.reused_tokens) == ("fast", len(SYSTEM) + len(B))
@@ -71,7 +71,7 @@ def test_what_needs_no_approximation_equals_a_full_prefill(store, model_type):
 
 
 def test_fast_equals_documents_that_the_model_ran_apart_at_their_new_positions(store):
-    cached = stocked(store)
+    cached = with_documents(store)
     model, cache, at = cached.model, empty_cache(cached.model), len(SYSTEM)
     for number, document in enumerate((B, C, A)):
         own = empty_cache(model)
@@ -95,20 +95,20 @@ def test_fast_equals_documents_that_the_model_ran_apart_at_their_new_positions(s
 
 @pytest.mark.parametrize("mode", ["fast", "repair"])
 def test_layers_on_several_devices_give_what_they_give_on_one(store, monkeypatch, mode):
-    on_one, ids = stocked(store), prompt(SYSTEM, C, B, A, QUESTION)
+    on_one, ids = with_documents(store), prompt(SYSTEM, C, B, A, QUESTION)
     expected = logits(on_one, ids, mode=mode)
     spread_over_devices(monkeypatch)
-    on_two = stocked(store)
+    on_two = with_documents(store)
     assert_close(logits(on_two, ids, mode=mode), expected)
     assert reused(on_two) == reused(on_one)
 
-    assert store.remove(on_two.add_document(B, SYSTEM).keys[-1])  # One of the second device's.
+    assert store.remove(on_two.add_document(B, SYSTEM).keys[-1])  # A key of the second device.
     assert_close(logits(on_two, ids, mode=mode), expected)
     assert reused(on_two)[1] == 0
 
 
 def test_moved_kv_never_serves_an_exact_request(store):
-    cached, ids = stocked(store), prompt(SYSTEM, B, C, A, QUESTION)
+    cached, ids = with_documents(store), prompt(SYSTEM, B, C, A, QUESTION)
     for mode in ("fast", "repair"):
         cached.generate(ids, mode, max_new_tokens=20)
     assert store.blocks().keys() == []
@@ -117,8 +117,8 @@ def test_moved_kv_never_serves_an_exact_request(store):
 
 
 @pytest.mark.parametrize("mode", ["fast", "repair"])
-def test_an_evicted_document_is_stored_again_and_voids_no_other(store, mode):
-    cached, ids = stocked(store), prompt(SYSTEM, C, B, A, QUESTION)
+def test_an_evicted_document_is_stored_again_and_affects_no_other(store, mode):
+    cached, ids = with_documents(store), prompt(SYSTEM, C, B, A, QUESTION)
     expected, counts = logits(cached, ids, mode=mode), reused(cached)
     assert store.remove(cached.add_document(B, SYSTEM).keys[1])
     assert_close(logits(cached, ids, mode=mode), expected)
@@ -129,7 +129,7 @@ def test_an_evicted_document_is_stored_again_and_voids_no_other(store, mode):
 
 def test_documents_outlive_pressure_an_emptied_store_and_new_weights():
     with tiffin.open(memory="2MiB") as store:
-        cached, ids = stocked(store), prompt(SYSTEM, C, A, QUESTION)
+        cached, ids = with_documents(store), prompt(SYSTEM, C, A, QUESTION)
 
         def check_refill(model):
             for expected in ([0, 0], [len(C), len(A)]):
@@ -157,14 +157,14 @@ def test_processes_share_what_is_added_and_removed(node):
         cached.add_document(tokens(70, seed=5)[0], system)
         print([cached.remove_document(tokens(37, seed=4)[0], system) for _ in range(2)])
     """
-    said = run_python(script, node.address)
-    assert said.strip() == "[True, False]"
+    output = run_python(script, node.address)
+    assert output.strip() == "[True, False]"
     cached.generate(ids, "fast", max_new_tokens=1)
     assert [(found.start, found.reused_tokens) for found in cached.last.documents] == [(42, 70)]
 
 
 def test_a_salt_keeps_documents_apart(store):
-    stocked(store, salt="one")
+    with_documents(store, salt="one")
     other = CachedModel(tiny(), store, salt="two")
     other.generate(prompt(SYSTEM, A, QUESTION), "fast", max_new_tokens=1)
     assert (other.last.mode, other.last.fallback) == ("exact", "the prompt has no known document")
@@ -174,7 +174,7 @@ def test_a_salt_keeps_documents_apart(store):
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_a_padded_batch_gives_what_its_rows_give_alone(store, model_type):
-    cached = stocked(store, tiny(model_type))
+    cached = with_documents(store, tiny(model_type))
     rows = [prompt(SYSTEM, B, A, A, QUESTION), prompt(ASIDE, C, ASIDE, A), prompt(ASIDE)]
     padded = [torch.nn.functional.pad(row, (rows[0].shape[1] - row.shape[1], 0)) for row in rows]
     for mode in ("fast", "repair"):
@@ -184,7 +184,7 @@ def test_a_padded_batch_gives_what_its_rows_give_alone(store, model_type):
 
 
 def test_beams_start_from_the_stitched_cache(store):
-    cached, ids = stocked(store), prompt(SYSTEM, C, B, QUESTION)
+    cached, ids = with_documents(store), prompt(SYSTEM, C, B, QUESTION)
     settings = {"num_beams": 3, "max_new_tokens": 5}
     beams = cached.generate(ids, "repair", share=1, **settings)
     assert torch.equal(beams, cached.model.generate(ids, **settings))
@@ -192,13 +192,13 @@ def test_beams_start_from_the_stitched_cache(store):
 
 def test_a_store_that_is_gone_costs_only_the_reuse():
     store = tiffin.open(memory="16MiB")
-    cached, ids = stocked(store), prompt(SYSTEM, C, B, QUESTION)
+    cached, ids = with_documents(store), prompt(SYSTEM, C, B, QUESTION)
     store.close()
     assert_close(logits(cached, ids, mode="repair"), logits(cached.model, ids))
     assert (cached.last.mode, cached.last.fallback) == ("exact", "the store failed")
 
 
-def test_a_document_that_finds_no_room_is_computed_in_context():
+def test_a_document_that_does_not_fit_the_store_is_computed_in_context():
     with tiffin.open(memory="1MiB") as store:
         cached = CachedModel(tiny(head_dim=1024), store)
         with pytest.raises(tiffin.Error, match="more memory"):
@@ -223,7 +223,7 @@ DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "facto
         ("lfm2", {}, "recurrent state"),
     ],
 )
-def test_a_model_that_cannot_move_says_so_and_stays_exact(
+def test_a_model_whose_kv_cannot_be_moved_falls_back_to_exact(
     store, caplog, model_type, settings, reason
 ):
     cached, ids = CachedModel(tiny(model_type, **settings), store), prompt(SYSTEM, A, QUESTION)
@@ -237,7 +237,7 @@ def test_a_model_that_cannot_move_says_so_and_stays_exact(
 
 
 def test_bad_arguments_name_their_remedy(store):
-    cached, ids = stocked(store), prompt(SYSTEM, A)
+    cached, ids = with_documents(store), prompt(SYSTEM, A)
     for document in ([], A[None], [VOCABULARY], [-1], [0.5], "text", [1] * 5000):
         with pytest.raises(tiffin.InvalidArgument, match=r"token ids|give at least 1"):
             cached.add_document(document)
@@ -246,7 +246,7 @@ def test_bad_arguments_name_their_remedy(store):
             cached.generate(ids, **arguments)
 
 
-def test_repair_takes_each_start_and_then_the_passages_of_most_interest():
+def test_repair_selects_each_start_and_then_the_top_scoring_passages():
     spans, moved = [(0, 20), (20, 40), (40, 340)], torch.arange(350) >= 20
     moved[340:] = False
 
@@ -255,9 +255,9 @@ def test_repair_takes_each_start_and_then_the_passages_of_most_interest():
         return [9, 2, 0, 3, 1]
 
     choice = _repair.choose(moved, spans, 120, interest)
-    computed, passed_over = (mask.nonzero()[:, 0].tolist() for mask in choice)
+    computed, skipped = (mask.nonzero()[:, 0].tolist() for mask in choice)
     assert computed == [*range(20, 32), *range(40, 48), *range(140, 240)]
-    assert passed_over == [*range(32, 40), *range(48, 140), *range(240, 340)]
+    assert skipped == [*range(32, 40), *range(48, 140), *range(240, 340)]
 
 
 def test_softening_keeps_what_keys_have_in_common():
@@ -266,13 +266,13 @@ def test_softening_keeps_what_keys_have_in_common():
     assert keys.flatten().tolist() == [104, 7, 96]
 
 
-def test_interest_is_the_same_through_sdpa_and_eager_attention():
+def test_passage_scores_are_the_same_with_sdpa_and_eager_attention():
     totals = []
     for implementation in ("sdpa", "eager"):
         model = tiny()
         model.set_attn_implementation(implementation)
         mask = torch.full((30, 30), -1e30).triu(1)[None, None]
-        with _repair.Interest([(0, 10), (10, 25)], 30) as interest, torch.no_grad():
+        with _repair.PassageAttention([(0, 10), (10, 25)], 30) as interest, torch.no_grad():
             model(tokens(30), attention_mask=mask)
         totals.append(interest.totals)
     assert (totals[0] > 1).all()

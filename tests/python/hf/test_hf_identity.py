@@ -1,4 +1,4 @@
-"""A key follows every change to a model. What cannot be identified runs without the store."""
+"""Tests that keys follow every change to a model, and that unidentifiable ones bypass the store."""
 
 import contextlib
 import functools
@@ -124,9 +124,9 @@ def test_frozen_weights_are_not_read_again_and_other_changes_still_count(store, 
         CachedModel(tiny(), store, frozen_weights="no")
 
 
-@pytest.mark.parametrize("multiplies", [False, True])
+@pytest.mark.parametrize("use_matmul", [False, True])
 @pytest.mark.parametrize("size", [3, 4096, (1 << 17) + 4, (1 << 17) + 5])
-def test_the_checksum_for_gpus_sees_any_bit_and_any_order(size, multiplies):
+def test_the_checksum_for_gpus_sees_any_bit_and_any_order(size, use_matmul):
     generator = torch.Generator().manual_seed(0)
     data = torch.randint(256, (size + 1,), dtype=torch.uint8, generator=generator)[1:]
     variants = [data, data.flip(0), data.roll(size // 2)]
@@ -134,9 +134,9 @@ def test_the_checksum_for_gpus_sees_any_bit_and_any_order(size, multiplies):
         variants.append(data.clone())
         variants[-1][places] ^= 0x80
     distinct = {variant.numpy().tobytes() for variant in variants}
-    sums = [int(_checksums.device_sum(variant, multiplies)) for variant in variants]
+    sums = [int(_checksums.device_sum(variant, use_matmul)) for variant in variants]
     assert len(set(sums)) == len(distinct)
-    assert int(_checksums.device_sum(data.clone(), multiplies)) == sums[0]
+    assert int(_checksums.device_sum(data.clone(), use_matmul)) == sums[0]
 
 
 def test_a_tensor_with_gaps_is_read_whole_in_bounded_pieces(monkeypatch):
@@ -244,7 +244,7 @@ def test_installed_code_in_the_place_of_other_installed_code_gives_a_new_key(sto
             check_new_key(cached)
 
 
-def test_an_attention_function_is_known_by_its_code(store):
+def test_an_attention_function_is_identified_by_its_code(store):
     sdpa, model = transformers.AttentionInterface()["sdpa"], tiny()
     cached = CachedModel(model, store)
     for factor in (2, 3):
@@ -256,7 +256,7 @@ def test_an_attention_function_is_known_by_its_code(store):
             check_new_key(cached)
 
 
-def test_what_libraries_install_for_themselves_keeps_the_key(store):
+def test_the_libraries_own_hooks_keep_the_key(store):
     cached = served(tiny(), store)
     model = cached.model
     model(PROMPT, output_hidden_states=True)
@@ -318,7 +318,7 @@ def test_weights_that_can_no_longer_be_read_bypass_the_store(store):
 
 
 def remote_llama(folder, source):
-    """Transformers' Llama, loaded as the code that comes with a checkpoint."""
+    """Transformers' Llama, loaded as a checkpoint's remote code."""
     model = tiny()
     model.config.auto_map = {
         "AutoConfig": "settings.LlamaConfig",
@@ -331,7 +331,9 @@ def remote_llama(folder, source):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
 
 
-def test_remote_code_is_known_by_what_it_does_and_not_by_its_name(store, tmp_path, monkeypatch):
+def test_remote_code_is_identified_by_its_bytecode_and_not_by_its_name(
+    store, tmp_path, monkeypatch
+):
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     source = inspect.getsource(modeling_llama)
     other = source.replace("torch.cat((-x2, x1)", "torch.cat((x2, -x1)")

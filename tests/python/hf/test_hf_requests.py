@@ -1,4 +1,4 @@
-"""What shapes a token's KV beside the tokens before it, and the settings that models come with."""
+"""Tests the `generate` arguments, adapters and default settings that affect a token's KV."""
 
 import peft
 import pytest
@@ -23,7 +23,7 @@ def test_an_activated_lora_shares_only_the_tokens_before_its_last_invocation(sto
     model = lora(tiny(model_type), alora_invocation_tokens=INVOCATION[0].tolist())
     cached, first = CachedModel(model, store), joined(tokens(40), INVOCATION, tokens(30, seed=1))
     assert twice(cached, first) == [0, 32]
-    # The first invocation no longer counts, so the tokens behind it have the base model's KV.
+    # The first invocation no longer applies, so the tokens after it have the base model's KV.
     second = joined(first, INVOCATION, tokens(20, seed=2))
     assert twice(cached, second) == [32, 64]
     assert check(cached, first) == (40 if model_type == "llama" else 32)
@@ -183,7 +183,7 @@ def test_text_prompts_to_a_multimodal_model_are_served(store, model_type):
         assert check(cached, torch.cat([padded, prompt[1:]])) == 27 + 32
     if model_type != "gemma3":
         expected = model.generate(prompt, max_new_tokens=6)
-        model.model.rope_deltas = torch.tensor([[-9]])  # As a prompt with an image leaves it.
+        model.model.rope_deltas = torch.tensor([[-9]])  # The state that an image prompt leaves.
         assert torch.equal(cached.generate(prompt, max_new_tokens=6), expected)
         assert cached.last.reused_tokens == 64
     check_bypass(cached, store, prompt, name, **{name: (prompt < 50).long()})

@@ -1,4 +1,4 @@
-"""Pretrained models, with a prefix that another process stored."""
+"""Tests pretrained models, with a prefix that another process stored."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""Transformers' own model classes, with small seeded weights."""
+"""Builds Transformers' own model classes with small seeded weights, and checks their outputs."""
 
 import torch
 import transformers
@@ -159,7 +159,7 @@ def check(cached, input_ids, **settings):
 
 
 def check_bypass(cached, store, input_ids, reason, **settings):
-    """The call gives the bare model's output, and neither loads nor stores."""
+    """Asserts that the call gives the bare model's output, and neither loads nor stores."""
     before = store.stats()
     assert check(cached, input_ids, **settings) == 0
     assert reason in cached.last.bypassed
@@ -167,7 +167,7 @@ def check_bypass(cached, store, input_ids, reason, **settings):
 
 
 def spread_over_devices(monkeypatch):
-    """Tiffin takes the odd layers for those of another device. Both devices are the CPU."""
+    """Make the odd layers appear to be on a second device. Both devices are the CPU."""
     probe = _versions.probe
 
     def probe_and_spread(model):

@@ -1,7 +1,7 @@
-"""LMCache 0.5.7's connector in vLLM 0.35, for `bench_serving.py`.
+"""Adapts LMCache 0.5.7's connector to vLLM 0.35, for `bench_serving.py`.
 
-It does not know how that vLLM describes groups of layers. So it is given no description, as by an
-older vLLM, and takes all layers as one group. Its lookups and transfers are untouched.
+That connector cannot read vLLM 0.35's KV cache groups. So it is given none, as by an older vLLM,
+and treats all layers as one group. Its lookups and transfers are unchanged.
 """
 
 import os
@@ -11,11 +11,11 @@ from unittest import mock
 from vllm.v1 import kv_cache_interface
 from vllm.v1.core.sched.output import CachedRequestData
 
-# Its environment comes last, so that vLLM keeps its own PyTorch.
+# LMCache's environment comes last, so that vLLM keeps its own PyTorch.
 sys.path.append(os.environ["PEERS_PACKAGES"])
-# It imports this, but calls it only on a description.
+# LMCache imports this function, but calls it only if it is given KV cache groups.
 kv_cache_interface.get_kv_cache_spec_kind = None
-# A request that resumes now comes among the new ones.
+# This vLLM lists a resumed request among the new ones.
 CachedRequestData.resumed_req_ids = frozenset()
 
 from lmcache.integration.vllm.lmcache_mp_connector import LMCacheMPConnector  # noqa: E402

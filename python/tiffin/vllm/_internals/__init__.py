@@ -1,6 +1,6 @@
-"""Everything that the connector knows about vLLM beyond its connector interface.
+"""All of the connector's dependencies on vLLM beyond its connector interface.
 
-That covers vLLM's configuration, its cache groups and block pool, its block hashes, its executor,
-and the model's layers and adapters. The rest of the connector gets plain values from here, so this
-is the package to review when vLLM has a new release.
+They cover vLLM's configuration, KV cache groups, block pool, block hashes and executor, and the
+model's layers and adapters. The rest of the connector gets plain values from here, so this is the
+package to review for each new vLLM release.
 """

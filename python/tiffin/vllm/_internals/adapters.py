@@ -13,18 +13,18 @@ from vllm.lora.utils import get_adapter_absolute_path
 
 from tiffin.vllm._files import adapter_files
 from tiffin.vllm._log import warn
-from tiffin.vllm._tensors import checksum, sha256
+from tiffin.vllm._tensor_digests import checksum, sha256
 
 
 @dataclass
 class _Loaded:
     digest: str | None
-    # The checksums of its copy on the host and of its slot, from when it first had a slot.
+    # Checksums of the host copy and of the GPU slot, taken when the adapter was first activated.
     checksums: tuple[str, str] | None = None
 
 
-class AdapterWatch:
-    """Lives in the worker's process. vLLM has no hook for an adapter's load, so this wraps it."""
+class AdapterMonitor:
+    """Runs in the worker. vLLM has no hook for loading an adapter, so this wraps its methods."""
 
     def __init__(self, manager: Any, is_frozen: bool) -> None:
         self._manager = manager
@@ -35,14 +35,14 @@ class AdapterWatch:
             self._cache.activate_adapter = self._activate
 
     def digests(self) -> dict[int, str | None]:
-        """Of the adapters that are loaded, by id. None for one that cannot be identified."""
+        """The loaded adapters' digests by id, with None for one that cannot be identified."""
         return {
-            number: self._loaded[adapter].digest if adapter in self._loaded else None
-            for number, adapter in self._cache.list_adapters().items()
+            lora_id: self._loaded[adapter].digest if adapter in self._loaded else None
+            for lora_id, adapter in self._cache.list_adapters().items()
         }
 
-    def look_for_edits(self) -> None:
-        """Reads the adapters' tensors. One that was written to in place loses its digest."""
+    def detect_edits(self) -> None:
+        """Checksum the adapters, and drop the digest of any that was modified in place."""
         for adapter in self._cache.list_adapters().values():
             loaded = self._loaded.get(adapter)
             if loaded is None or loaded.checksums is None:
@@ -55,17 +55,17 @@ class AdapterWatch:
                 loaded.digest = None
 
     def _load(self, request: Any) -> Any:
-        # It is looked up now, since trainers replace it in the class to load from tensors.
+        # Look the method up on each call, since trainers patch the class to load from tensors.
         load = type(self._manager)._load_adapter
-        is_vllms = getattr(load, "__globals__", {}).get("__package__") == "vllm.lora"
+        is_vllm_loader = getattr(load, "__globals__", {}).get("__package__") == "vllm.lora"
         files = None
-        if is_vllms and type(request) is LoRARequest:
-            # It is resolved once, since a branch of the hub may move between two downloads.
+        if is_vllm_loader and type(request) is LoRARequest:
+            # Resolve the path once, since a Hub branch may move between two downloads.
             request = copy.copy(request)
             path = request.lora_path = get_adapter_absolute_path(request.lora_path)
             files = adapter_files(path, request.is_3d_lora_weight)
         adapter = load(self._manager, request)
-        with _leaving_it_unidentified():
+        with _ignoring_read_errors():
             if files is not None and files == adapter_files(path, request.is_3d_lora_weight):
                 self._loaded[adapter] = _Loaded(files.digest)
             else:
@@ -76,7 +76,7 @@ class AdapterWatch:
         is_new: bool = type(self._cache).activate_adapter(self._cache, lora_id)
         adapter = self._cache.list_adapters()[lora_id] if is_new else None
         if adapter in self._loaded and self._loaded[adapter].checksums is None:
-            with _leaving_it_unidentified():
+            with _ignoring_read_errors():
                 digest = self._loaded.pop(adapter).digest
                 checksums = checksum(_tensors(adapter)), checksum(self._slot_tensors(adapter))
                 self._loaded[adapter] = _Loaded(digest, checksums)
@@ -86,28 +86,28 @@ class AdapterWatch:
         slot = self._cache.lora_index_to_id.index(adapter.id)
         for path, layer in self._cache.modules.items():
             for name, stacks in vars(layer).items():
-                # The lists of an MoE layer are views of its tuples, in another order.
+                # Skip an MoE layer's lists, which are reordered views of its tuples.
                 if name.endswith("_stacked") and isinstance(stacks, tuple | torch.Tensor):
-                    yield from ((path, stack[slot]) for stack in _each(stacks))
+                    yield from ((path, stack[slot]) for stack in _as_list(stacks))
 
 
 @contextlib.contextmanager
-def _leaving_it_unidentified() -> Iterator[None]:
-    """This runs inside a step, where an exception would stop the engine."""
+def _ignoring_read_errors() -> Iterator[None]:
+    """Adapters load inside a step, where an exception would stop the engine."""
     try:
         yield
     except Exception as error:
         warn("adapter", "an adapter could not be read, and skips the store: %r", error)
 
 
-def _each(tensors: Any) -> list[torch.Tensor]:
+def _as_list(tensors: Any) -> list[torch.Tensor]:
     listed = tensors if isinstance(tensors, list | tuple) else [tensors]
     return [tensor for tensor in listed if tensor is not None]
 
 
 def _tensors(adapter: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for name, layer in sorted(adapter.loras.items()):
-        for tensor in (*_each(layer.lora_a), *_each(layer.lora_b)):
+        for tensor in (*_as_list(layer.lora_a), *_as_list(layer.lora_b)):
             yield f"{name} {layer.scaling}", tensor
 
 

@@ -1,4 +1,4 @@
-"""Reads a worker's cache groups and layers, and decides whether they can be stored."""
+"""Describes a worker's KV cache groups and layers, and rejects those that cannot be stored."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,17 +15,17 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._geometry import CacheGroup, CacheLayer, OwnCache, Position
+from tiffin.vllm._geometry import CacheGroup, CacheLayer, OwnCache, WorkerRanks
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# These say where a page lies, and not what is in it.
+# These spec fields affect only where a page lies, not what it contains.
 _PLACEMENT_FIELDS = ("block_stride_alignment", "page_size_padded")
-# These call the connector before they read their pages. A subclass may call its kernel directly.
+# These call the connector before they read their pages. A subclass may skip that call.
 _LAYERS_THAT_WAIT = (Attention, ChunkedLocalAttention, MLAAttention)
 
 
-def own_position() -> Position:
-    return Position(
+def current_worker_ranks() -> WorkerRanks:
+    return WorkerRanks(
         parallel_state.get_pp_group().rank_in_group,
         parallel_state.get_tp_group().rank_in_group,
         parallel_state.get_dcp_group().rank_in_group,
@@ -33,31 +33,33 @@ def own_position() -> Position:
 
 
 def describe_cache(
-    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], position: Position
+    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], worker_ranks: WorkerRanks
 ) -> OwnCache:
-    """Raises `InvalidArgument` for a cache that cannot be served, with the reason."""
+    """Raises `InvalidArgument` for an unsupported cache."""
     _check_engine(config, cache_config)
     modules = config.compilation_config.static_forward_context
     groups = []
-    for source in cache_config.prefix_cacheable_group_ids:
-        group = cache_config.kv_cache_groups[source]
+    for group_id in cache_config.prefix_cacheable_group_ids:
+        group = cache_config.kv_cache_groups[group_id]
         layers = [
             CacheLayer(
                 name,
                 tensors[name],
                 spec.num_states,
                 _content(spec, modules.get(name), tensors[name]),
-                share_of(spec, group, config, cache_config, position),
+                shard_coords_of(spec, group, config, cache_config, worker_ranks),
             )
             for name, spec in group.kv_cache_specs.items()
         ]
-        ways = config.parallel_config.decode_context_parallel_size if group.dcp_sharded else 1
+        dcp_size = config.parallel_config.decode_context_parallel_size if group.dcp_sharded else 1
         if layers:
-            groups.append(CacheGroup(source, layers, group.block_size * ways, *_attention(group)))
+            groups.append(
+                CacheGroup(group_id, layers, group.block_size * dcp_size, *_attention(group))
+            )
     return OwnCache(
         groups,
         layer_order=list({**modules, **tensors}),
-        stage=position.stage,
+        stage=worker_ranks.stage,
         interleave=config.parallel_config.cp_kv_cache_interleave_size,
         waits_for_layers=all(
             type(modules.get(name)) in _LAYERS_THAT_WAIT and is_dense(spec)
@@ -68,24 +70,27 @@ def describe_cache(
 
 
 def is_dense(spec: Any) -> bool:
-    """Whether it is attention that keeps each token's KV, and is neither sparse nor compressed."""
+    """Whether the spec is attention with KV for every token, neither sparse nor compressed."""
     return bool(
         isinstance(spec, AttentionSpec) and spec.cache_role is None and spec.tokens_per_state == 1
     )
 
 
 def most_shards(spec: Any) -> int | None:
-    """Into how many parts tensor ranks can split a layer's KV. None if there is no limit."""
+    """The most shards that tensor parallelism can split a layer's KV into, or None for any."""
     return 1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None)
 
 
-def share_of(
-    spec: Any, group: Any, config: Any, cache_config: Any, position: Position
+def shard_coords_of(
+    spec: Any, group: Any, config: Any, cache_config: Any, worker_ranks: WorkerRanks
 ) -> tuple[int, int]:
-    """Which heads and which tokens a rank holds. Ranks with equal shares hold the same bytes."""
+    """A rank's head shard and token shard. Ranks with equal results hold the same bytes."""
     ranks = config.parallel_config.tensor_parallel_size
     replicas = max(cache_config.kv_tp_replicas, ranks // min(ranks, most_shards(spec) or ranks))
-    return position.tensor_rank // replicas, position.context_rank if group.dcp_sharded else 0
+    return (
+        worker_ranks.tensor_rank // replicas,
+        worker_ranks.context_rank if group.dcp_sharded else 0,
+    )
 
 
 def _check_engine(config: Any, cache_config: Any) -> None:
@@ -109,7 +114,7 @@ def _check_engine(config: Any, cache_config: Any) -> None:
 
 
 def _is_causal(config: Any) -> bool:
-    """vLLM turns off its own prefix cache for other models, but still asks a connector."""
+    """vLLM disables its own prefix cache for non-causal models, but still calls a connector."""
     model, modules = config.model_config, config.compilation_config.static_forward_context
     return (
         not config.attention_config.use_non_causal
@@ -120,17 +125,17 @@ def _is_causal(config: Any) -> bool:
 
 
 def _rescales_by_batch(config: Any) -> bool:
-    """Transformers' rotary embedding does, and vLLM's own has fixed frequencies."""
+    """Transformers' dynamic RoPE rescales per batch. vLLM's own has fixed frequencies."""
     if not config.model_config.using_transformers_backend():
         return False
-    # It imports much of Transformers, which other models do not need.
+    # Imported late, because it pulls in much of Transformers.
     from vllm.model_executor.models.transformers.utils import can_enable_torch_compile
 
     return not can_enable_torch_compile(config)
 
 
 def _attention(group: Any) -> tuple[kv.Attention, int]:
-    # By exact name: a subclass has rules of its own for which blocks hold what.
+    # Match the exact class: a subclass may assign tokens to blocks differently.
     manager, params = group.manager_cls.__name__, group.manager_config.params
     if manager == "FullAttentionManager":
         return kv.Attention.FULL, 0
@@ -146,12 +151,12 @@ def _attention(group: Any) -> tuple[kv.Attention, int]:
 
 
 def _content(spec: Any, module: Any, tensor: torch.Tensor) -> str:
-    """Everything that gives a page's bytes their meaning, but for the order of its axes."""
+    """Everything that defines the meaning of a page's bytes, except the order of its axes."""
     if not isinstance(tensor, torch.Tensor):
         raise InvalidArgument("a layer's cache is not one tensor")
     backend = module.get_attn_backend().get_name() if hasattr(module, "get_attn_backend") else ""
     fields = {name: value for name, value in vars(spec).items() if name not in _PLACEMENT_FIELDS}
-    # One back end may pack one spec differently on different GPUs, as FlashInfer does NVFP4's
+    # A back end may pack the same spec differently on different GPUs, as FlashInfer does with NVFP4
     # scales. So only plain keys and values are shared between architectures.
     device = tensor.device.type if _is_plain(spec) else _architecture(tensor.device)
     return f"{type(spec).__name__} {fields} {backend} {device}"

@@ -1,4 +1,4 @@
-"""Finds objects that vLLM does not hand to a connector, among the connector's callers."""
+"""Finds objects that vLLM does not pass to a connector, by walking the call stack."""
 
 import inspect
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def calling_model() -> nn.Module:
 
 
 def calling_core() -> Any:
-    """Call this while the engine hands the workers' descriptions to the scheduler's connector."""
+    """Call this while the engine core passes the workers' handshake to the connector."""
     for caller in _callers():
         if hasattr(caller, "model_executor"):
             return caller
@@ -29,19 +29,19 @@ def calling_core() -> Any:
 
 
 def is_called_by_a_pause() -> bool:
-    """A pause or a sleep resets the connector by default, through this method of the engine."""
+    """By default a pause or a sleep resets the connector, through `EngineCore._reset_caches`."""
     return any(frame.f_code.co_name == "_reset_caches" for frame in _frames())
 
 
 def enclosing_transfer_config() -> Any | None:
-    """The configuration of the `MultiConnector` that is making this connector, if one is."""
+    """The configuration of the `MultiConnector` that is constructing this connector, if any."""
     enclosing = [caller for caller in _callers() if isinstance(caller, MultiConnector)]
     return enclosing[-1]._kv_transfer_config if enclosing else None
 
 
 def _callers() -> Iterator[Any]:
     for frame in _frames():
-        # The extensible KV cache is registered by a plain function that is given the runner.
+        # The extensible KV cache is registered by a plain function with a `runner` argument.
         yield from (frame.f_locals[name] for name in ("self", "runner") if name in frame.f_locals)
 
 

@@ -1,15 +1,15 @@
-"""Reads vLLM's configuration."""
+"""Extracts an `EngineInfo` from vLLM's configuration."""
 
 import re
 from typing import Any
 
-from tiffin.vllm._engine import Engine, WeightSource
+from tiffin.vllm._engine_info import EngineInfo, WeightSource
 from tiffin.vllm._internals.cache import most_shards
 
 
-def describe_engine(config: Any, cache_config: Any) -> Engine:
+def describe_engine(config: Any, cache_config: Any) -> EngineInfo:
     parallel = config.parallel_config
-    return Engine(
+    return EngineInfo(
         ranks=frozenset(
             (stage, rank)
             for stage in range(parallel.pipeline_parallel_size)
@@ -39,7 +39,7 @@ def _media_refusal(config: Any) -> str:
     if encoders is not None and encoders.is_ec_consumer:
         return "another engine encodes them"
     if not media.mm_processor_cache_gb:
-        # With both caches off, vLLM names an item by its request, and such names repeat.
+        # With both caches off, vLLM identifies media by request id, and request ids can repeat.
         is_hashed = config.cache_config.enable_prefix_caching
         return "" if is_hashed else "vLLM does not hash them; set --mm-processor-cache-gb above 0"
     if media.mm_processor_cache_type == "shm":
@@ -62,6 +62,6 @@ def _source(config: Any, model: Any) -> WeightSource:
         commit if re.fullmatch("[0-9a-f]{40}", commit or "") else None,
         loading.download_dir,
         is_files=not model.model_weights and loading.load_format != "dummy",
-        # vLLM names an engine by the time at which its configuration was made.
-        chosen_at=int(config.instance_id) if config.instance_id.isdecimal() else 0,
+        # vLLM's instance id is the time at which the configuration was created.
+        configured_at=int(config.instance_id) if config.instance_id.isdecimal() else 0,
     )

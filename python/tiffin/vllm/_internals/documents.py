@@ -1,4 +1,4 @@
-"""Examines a worker's model and cache, to find out how documents can be moved in it."""
+"""Inspects a worker's model and KV cache, to find out how documents can be placed in it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,36 +7,36 @@ import torch
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._document_pages import OwnDocuments
-from tiffin.vllm._geometry import Position
-from tiffin.vllm._internals.cache import FLOAT_DTYPES, is_dense, share_of
+from tiffin.vllm._document_pages import WorkerDocuments
+from tiffin.vllm._geometry import WorkerRanks
+from tiffin.vllm._internals.cache import FLOAT_DTYPES, is_dense, shard_coords_of
 from tiffin.vllm._internals.callers import calling_model
-from tiffin.vllm._internals.rotaries import is_latent, rotaries_of
+from tiffin.vllm._internals.rotaries import detect_rotaries, is_latent
 
 
 def describe_documents(
-    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], position: Position
-) -> OwnDocuments:
-    """Runs the model's layers. Raises `InvalidArgument` if its KV cannot be moved."""
+    config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], worker_ranks: WorkerRanks
+) -> WorkerDocuments:
+    """Runs the model's layers. Raises `InvalidArgument` if their KV cannot change position."""
     _check_engine(config, cache_config)
     members = [
-        (source, group, name, spec)
-        for source, group in enumerate(cache_config.kv_cache_groups)
+        (group_id, group, name, spec)
+        for group_id, group in enumerate(cache_config.kv_cache_groups)
         for name, spec in group.kv_cache_specs.items()
     ]
-    own = {name: tensors[name] for _, _, name, _ in members}
+    layer_tensors = {name: tensors[name] for _, _, name, _ in members}
     for _, _, name, spec in members:
-        _check_spec(spec, own[name])
-    rotaries = _examine_model(config, own)
+        _check_spec(spec, layer_tensors[name])
+    rotaries = _examine_model(config, layer_tensors)
     tables: list[tuple[int, int]] = []
-    described, shares = [], []
-    for source, group, name, spec in members:
-        table = (source, group.block_size // own[name].shape[2])
+    described, all_coords = [], []
+    for group_id, group, name, spec in members:
+        table = (group_id, group.block_size // layer_tensors[name].shape[2])
         if table not in tables:
             tables.append(table)
-        described.append(kv.TokenTensor(own[name], rotaries[name], tables.index(table)))
-        shares.append(share_of(spec, group, config, cache_config, position)[0])
-    return OwnDocuments(described, tables, f"stage {position.stage} heads {shares}")
+        described.append(kv.TokenTensor(layer_tensors[name], rotaries[name], tables.index(table)))
+        all_coords.append(shard_coords_of(spec, group, config, cache_config, worker_ranks)[0])
+    return WorkerDocuments(described, tables, f"stage {worker_ranks.stage} heads {all_coords}")
 
 
 def _check_engine(config: Any, cache_config: Any) -> None:
@@ -62,30 +62,30 @@ def _check_spec(spec: Any, tensor: torch.Tensor) -> None:
     if spec.kv_quant_mode or spec.dtype not in FLOAT_DTYPES or tensor.dtype != spec.dtype:
         raise InvalidArgument("the KV cache is quantised")
     if (tensor.shape[1], tensor.shape[3]) != (spec.num_kv_heads, spec.head_size + spec.head_size_v):
-        raise InvalidArgument("the attention back end packs its pages in a way of its own")
+        raise InvalidArgument("the attention back end uses a non-standard page format")
 
 
 def _examine_model(config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, kv.Rotary | None]:
     try:
         layers = {name: config.compilation_config.static_forward_context[name] for name in tensors}
         device = next(iter(tensors.values())).device
-        rotaries = rotaries_of(calling_model(), layers, config.model_config, device)
+        rotaries = detect_rotaries(calling_model(), layers, config.model_config, device)
         for name, layer in layers.items():
             _check_page(layer, tensors[name])
     except InvalidArgument:
         raise
-    except Exception as error:  # It is the model's own code, which must not stop the engine here.
+    except Exception as error:  # A failure in the model's own code must not stop the engine here.
         raise InvalidArgument(
-            f"the model's attention could not be tried: {error!r:.200}"
+            f"the model's attention could not be probed: {error!r:.200}"
         ) from error
     return rotaries
 
 
 @torch.inference_mode()
 def _check_page(layer: Any, tensor: torch.Tensor) -> None:
-    """Some back ends fill a page in another order than its shape says, so have one filled.
+    """Have the back end write one page, since some use another order than the shape suggests.
 
-    The first page is vLLM's null block, which holds no request's KV.
+    The page used is vLLM's null block, which holds no request's KV.
     """
     _, heads, tokens, width = tensor.shape
     rows = torch.randn(tokens, heads, width, generator=torch.Generator().manual_seed(0)).to(tensor)
@@ -100,6 +100,6 @@ def _check_page(layer: Any, tensor: torch.Tensor) -> None:
         else:
             layer.impl.do_kv_cache_update(layer, first, second, layer.kv_cache, slots)
         if not torch.equal(tensor[0], rows.transpose(0, 1)):
-            raise InvalidArgument("the attention back end orders its pages in a way of its own")
+            raise InvalidArgument("the attention back end fills its pages in a non-standard order")
     finally:
         tensor[0].copy_(before)

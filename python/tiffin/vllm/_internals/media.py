@@ -1,4 +1,4 @@
-"""Names a request's images, audio and video by what the model is given for them."""
+"""Identifies a request's images, audio and video by the tensors that the model receives."""
 
 import threading
 import weakref
@@ -7,36 +7,36 @@ from typing import Any
 
 import torch
 
-from tiffin.vllm._labels import Labels
+from tiffin.vllm._content_labels import ContentLabels
 from tiffin.vllm._log import warn
-from tiffin.vllm._tensors import sha256
+from tiffin.vllm._tensor_digests import sha256
 
 
-class MediaNamer:
-    """For any number of threads. `refusal`, if given, says why this engine's media have no names.
+class MediaIdentifier:
+    """Thread-safe. A non-empty `refusal` is the reason why this engine cannot identify media.
 
-    vLLM's identifier is not enough. It leaves out the processor's files, and with processor
-    arguments it looks like a digest of the content even if it comes from a client's `uuid`.
+    vLLM's identifier is not enough. It does not cover the processor's files, and with processor
+    arguments it looks like a content digest even if it comes from a client's `uuid`.
     """
 
     def __init__(self, refusal: str) -> None:
         self._refusal = refusal
         self._lock = threading.Lock()
-        self._contents = Labels()
-        # By the id of an input, which vLLM's cache hands to every request that repeats it.
+        self._contents = ContentLabels()
+        # Keyed by the `id` of an input, which vLLM's cache reuses for every repeat of the item.
         self._digests: dict[int, str] = {}
 
-    def name_of(self, item: Any) -> str | None:
-        """None for an item whose content is not known."""
-        if reason := self._refusal or _obstacle(item):
-            warn("media", "a request skips the store from one of its media on, because %s", reason)
+    def identify(self, item: Any) -> str | None:
+        """Return None if the item's content cannot be identified."""
+        if reason := self._refusal or _unsupported_reason(item):
+            warn("media", "a request skips the store from a media item onwards, because %s", reason)
             return None
         digest = self._digest_of(item.data)
         with self._lock:
             is_only = self._contents.put(item.identifier, digest)
         if not is_only:
-            # vLLM may compute with either, since its own caches go by the identifier.
-            warn("media", "requests skip the store from media on whose `uuid` names two contents")
+            # vLLM may use either content, since its own caches are keyed by the identifier.
+            warn("media", "a request skips the store from a media item whose `uuid` was reused")
             return None
         return f"{item.modality} {item.identifier} {digest}"
 
@@ -50,7 +50,7 @@ class MediaNamer:
         return digest
 
 
-def _obstacle(item: Any) -> str:
+def _unsupported_reason(item: Any) -> str:
     if "uuid:" in item.identifier:
         return "a client's `uuid` does not identify the content"
     return "it came without its content" if item.is_metadata_only else ""

@@ -1,4 +1,4 @@
-"""vLLM's registry of connectors."""
+"""Registers the connector with vLLM's connector factory."""
 
 import contextlib
 
@@ -6,11 +6,11 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
 
 def register_by_name(connector: type) -> None:
-    """`MultiConnector` looks up a child's class by its name alone to decode the child's metrics.
+    """`MultiConnector` looks up a child's class by name alone to decode the child's metrics.
 
-    For a name that is not in the registry it raises, which stops the server.
+    An unregistered name makes it raise, which stops the server.
     """
-    with contextlib.suppress(ValueError):  # It is there already.
+    with contextlib.suppress(ValueError):  # Already registered.
         KVConnectorFactory.register_connector(
             connector.__name__, connector.__module__, connector.__name__
         )

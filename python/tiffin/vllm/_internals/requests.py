@@ -1,4 +1,4 @@
-"""What the connector does with a request beyond reading its fields."""
+"""Operations on vLLM's `Request` that go beyond reading its fields."""
 
 from typing import Any
 
@@ -11,17 +11,17 @@ def has_failed(request: Any) -> bool:
 
 
 def depends_on_later_input(request: Any) -> bool:
-    """Whether its tokens may yet be replaced, or their KV depends on more than those before."""
+    """Whether the request's tokens may be replaced, or their KV depends on later input."""
     sampling, pooling = request.sampling_params, request.pooling_params
     return bool(
         request.resumable
         or (sampling is not None and PREFIX_LM_LEN in (sampling.extra_args or {}))
-        or (pooling is not None and pooling.extra_kwargs)  # Such as the tokens' types.
+        or (pooling is not None and pooling.extra_kwargs)  # For example, token type ids.
     )
 
 
 def set_cache_salt(request: Any, salt: str | None) -> None:
-    """vLLM has already hashed the request's blocks with the salt that it came with."""
+    """Also recomputes the block hashes, which vLLM derived from the previous salt."""
     request.cache_salt = salt
     request.block_hashes.clear()
     request.update_block_hashes()

@@ -1,8 +1,8 @@
-"""How each layer's keys turn with their position, found by trying the running model.
+"""Runs each attention block of a vLLM model to detect the RoPE that it applies to its keys.
 
-A layer's rotary module does not settle that: some layers have one and never call it, and some go on
-to mix what it turned. So each attention block is given one hidden state at several positions, and
-is stopped where it hands over its keys. A rotation counts only if it gives those keys.
+Reading the rotary module is not enough: some layers never call theirs, and some transform its
+output. So each block gets one hidden state at several positions, and is interrupted where it passes
+its keys to the attention layer. A rotation is accepted only if it reproduces those keys.
 """
 
 import contextlib
@@ -19,61 +19,61 @@ from tiffin import kv
 from tiffin._adapter.rope import fit_rotary
 from tiffin.errors import InvalidArgument
 
-_TRIED_POSITIONS = 16
+_PROBED_POSITIONS = 16
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
 
 
 class _ReachedAttentionError(Exception):
-    """Carries the arguments of an attention layer, in place of running it."""
+    """Raised in place of running an attention layer. Its arguments are the keys and values."""
 
 
 def is_latent(layer: nn.Module) -> bool:
-    """MLA keeps a latent, followed by a key that is all rotary."""
+    """An MLA cache row is a latent followed by a fully rotary key."""
     return hasattr(layer, "kv_lora_rank")
 
 
 @torch.inference_mode()
-def rotaries_of(
+def detect_rotaries(
     model: nn.Module, layers: Mapping[str, nn.Module], model_config: Any, device: torch.device
 ) -> dict[str, kv.Rotary | None]:
-    """None for a layer whose keys ignore position. Raises `InvalidArgument` with the reason."""
+    """Each layer's RoPE, or None if its keys ignore position. Raises `InvalidArgument`."""
     scaling = str(getattr(model_config.hf_text_config, "rope_parameters", None))
     if any(repr(kind) in scaling for kind in _LENGTH_DEPENDENT):
         raise InvalidArgument("the model's rotary scaling depends on the sequence's length")
     owners = {child: module for module in model.modules() for child in module.children()}
     if missing := [name for name, layer in layers.items() if layer not in owners]:
         raise InvalidArgument(f"the layer {missing[0]} is not the model's own")
-    steps = torch.linspace(0, 1, _TRIED_POSITIONS, dtype=torch.float64)
+    steps = torch.linspace(0, 1, _PROBED_POSITIONS, dtype=torch.float64)
     positions = (model_config.max_model_len**steps).round().long() - 1
     state = torch.randn(model_config.get_hidden_size(), generator=torch.Generator().manual_seed(0))
-    states = state.to(device, model_config.dtype).repeat(_TRIED_POSITIONS, 1)
-    # All run before any is judged, so that no rank is left alone in a collective operation.
-    tried = {
-        name: _try_block(model, owners[layer], layer, positions.to(device), states)
+    states = state.to(device, model_config.dtype).repeat(_PROBED_POSITIONS, 1)
+    # Run every block before checking any, so that no rank is left alone in a collective.
+    probed = {
+        name: _probe_block(model, owners[layer], layer, positions.to(device), states)
         for name, layer in layers.items()
     }
-    # The model rounds its keys, and before that its angles, which are 32-bit floats.
+    # The model rounds its keys to its dtype, and its angles to float32.
     tolerance = 2 * torch.finfo(model_config.dtype).eps + 1e-5 + positions * 2.0**-22
     return {
-        name: _explain(name, layers[name], *seen, positions, tolerance)
-        for name, seen in tried.items()
+        name: _detect(name, layers[name], *observed, positions, tolerance)
+        for name, observed in probed.items()
     }
 
 
-def _try_block(
+def _probe_block(
     model: nn.Module,
     block: nn.Module,
     layer: nn.Module,
     positions: torch.Tensor,
     states: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-    """A layer's keys and values at those positions, and the frequencies that it may have used."""
-    wanted = inspect.signature(block.forward).parameters
+    """Return a layer's keys and values at these positions, and its candidate frequencies."""
+    parameters = inspect.signature(block.forward).parameters
     arguments: dict[str, Any] = {"hidden_states": states}
-    arguments |= {name: positions for name in ("positions", "position_ids") if name in wanted}
+    arguments |= {name: positions for name in ("positions", "position_ids") if name in parameters}
     tables = (getattr(module, "cos_sin_cache", None) for module in block.modules())
     frequencies = [_frequencies_in(table) for table in tables if table is not None]
-    if "position_embeddings" in wanted:  # Transformers' code, with one rotary for all layers.
+    if "position_embeddings" in parameters:  # Transformers' layers share one rotary module.
         shared = [module for module in model.modules() if hasattr(module, "inv_freq")]
         if len(shared) != 1:
             raise InvalidArgument(f"the model has {len(shared)} rotary embeddings, and not one")
@@ -97,24 +97,26 @@ def _stopped_at(layer: nn.Module, block: nn.Module) -> Iterator[None]:
     def stop(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> None:
         raise _ReachedAttentionError(key, value)
 
-    # LoRA's kernels would index these few rows by the last batch's mapping.
+    # Bypass LoRA, whose kernels would index these few rows with the last batch's mapping.
     adapted = [module for module in block.modules() if hasattr(module, "base_layer")]
-    stand_ins = {layer: stop} | {module: module.get_submodule("base_layer") for module in adapted}
+    replacements = {layer: stop} | {
+        module: module.get_submodule("base_layer") for module in adapted
+    }
     with contextlib.ExitStack() as undo:
         for module in block.modules():
-            # A rotary module may swap its table for one of another dtype.
+            # A rotary module may replace its cache with one of another dtype.
             undo.callback(module._buffers.update, dict(module._buffers))
-        for module, stand_in in stand_ins.items():
+        for module, replacement in replacements.items():
             if "forward" in vars(module):
                 undo.callback(vars(module).update, forward=module.forward)
             else:
                 undo.callback(vars(module).pop, "forward")
-            vars(module)["forward"] = stand_in
+            vars(module)["forward"] = replacement
         yield
 
 
 def _frequencies_in(table: torch.Tensor) -> torch.Tensor:
-    """The table may be rounded to 8 bits, so rows ever further out each refine the estimate."""
+    """The cache may have only 8 bits of precision, so rows 1, 2, 4, ... refine the estimate."""
     rows = [1 << power for power in range((len(table) - 1).bit_length())]
     cosines, sines = table[rows].double().cpu().chunk(2, -1)
     frequencies = torch.zeros_like(sines[0])
@@ -123,7 +125,7 @@ def _frequencies_in(table: torch.Tensor) -> torch.Tensor:
     return frequencies
 
 
-def _explain(
+def _detect(
     name: str,
     layer: Any,
     keys: torch.Tensor,

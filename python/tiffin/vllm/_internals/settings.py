@@ -1,7 +1,7 @@
-"""Which of vLLM's settings go into the keys: all but those that are listed here as harmless.
+"""Hashes vLLM's settings into the keys, except for those listed here as harmless.
 
-A setting is harmless if it changes no KV, or only how sums are rounded, as the size of a batch or
-the choice of a kernel does. Whatever a new version of vLLM adds therefore costs a miss.
+A setting is harmless if it changes no KV, or changes only rounding, as the batch size or the choice
+of kernel does. A setting that a new vLLM adds can therefore cost a miss, but never a wrong hit.
 """
 
 import dataclasses
@@ -16,8 +16,8 @@ from vllm import envs
 
 from tiffin.vllm._internals.version import installed_version
 
-# By the name of the class. The weights, the shapes of pages and the content of media are in the
-# keys themselves, so the settings that only choose those are harmless too.
+# Keyed by config class. The keys already cover the weights, the page shapes and the content of
+# media, so settings that only select those are harmless too.
 _HARMLESS_TEXT = {
     "VllmConfig": """
         load_config offload_config aux_output_config watermark_config structured_outputs_config
@@ -107,10 +107,10 @@ _HARMLESS_TEXT = {
         static_forward_context static_all_moe_layers""",
 }
 _HARMLESS = {kind: frozenset(names.split()) for kind, names in _HARMLESS_TEXT.items()}
-# In a Hugging Face config.
+# The harmless fields of a Hugging Face config.
 _INCIDENTAL = {"_commit_hash", "_name_or_path", "transformers_version", "use_cache"}
 
-# Each is a pattern for what follows `VLLM_`.
+# Each pattern matches the part of a variable's name after `VLLM_`.
 _HARMLESS_VARIABLES = re.compile(
     "|".join(
         """
@@ -141,16 +141,16 @@ _MAX_DEPTH = 16
 
 
 def settings_digest(config: Any) -> str:
-    """Of all in an engine's configuration that may shape its KV."""
-    facts = [installed_version(), _plain(config)]
-    # LongRoPE picks its frequencies by the engine's longest sequence.
-    if "long_factor" in repr(facts):
-        facts.append(config.model_config.max_model_len)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+    """A digest of everything in the engine's configuration that may affect its KV."""
+    hashed = [installed_version(), _plain(config)]
+    # LongRoPE selects its frequencies by the engine's maximum sequence length.
+    if "long_factor" in repr(hashed):
+        hashed.append(config.model_config.max_model_len)
+    return hashlib.sha256(repr(hashed).encode()).hexdigest()
 
 
 def environment_that_shapes_kv() -> list[tuple[str, str]]:
-    """This process's variables, of those that vLLM and its libraries read."""
+    """The environment variables that are set, and may affect the KV of vLLM or its libraries."""
     names = [
         name
         for name in envs.environment_variables
@@ -161,7 +161,7 @@ def environment_that_shapes_kv() -> list[tuple[str, str]]:
 
 
 def _plain(value: Any, depth: int = 0) -> object:
-    """Equal values give equal text. What has only an address for a `repr` equals nothing."""
+    """Equal values give equal `repr`s. A value whose `repr` is an address matches no other."""
     if isinstance(value, enum.Enum | type) or callable(value) or depth > _MAX_DEPTH:
         return repr(value)
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""The versions of vLLM that the connector works with."""
+"""Checks that the installed vLLM is a version that the connector supports."""
 
 from tiffin.errors import InvalidArgument
 
@@ -22,7 +22,7 @@ def installed_series() -> str:
 
 
 def require_supported_version() -> None:
-    """Another version may give its pages another meaning, and so cause wrong answers."""
+    """Another version may lay out its pages differently, which would cause wrong answers."""
     if installed_series() not in _SUPPORTED:
         raise InvalidArgument(
             f"the Tiffin connector works with vLLM {' and '.join(_SUPPORTED)}, but vLLM "

@@ -12,22 +12,22 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.weight_checksum import _tensors as inner_tensors
 
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._internals.patches import CodeWatch
+from tiffin.vllm._internals.patches import CodeMonitor
 from tiffin.vllm._internals.settings import environment_that_shapes_kv
 from tiffin.vllm._messages import ModelState
-from tiffin.vllm._tensors import checksum
+from tiffin.vllm._tensor_digests import checksum
 
-# Other buffers that are not saved with a model are work space, which every step overwrites.
+# Other non-persistent buffers are scratch space, which every step overwrites.
 _ROTARY_BUFFER = re.compile("cos_sin|freq")
 _MATRIX = re.compile(r"(?!.*(scale|bias|zero|shape|idx)).*weight")
 
 
-class ModelWatch:
-    """Lives in the worker's process. `is_named` says that the user has given a revision."""
+class ModelMonitor:
+    """Runs in the worker. `has_revision` is true if the user has set `revision`."""
 
-    def __init__(self, worker: Any, is_named: bool) -> None:
+    def __init__(self, worker: Any, has_revision: bool) -> None:
         self._worker = worker
-        self._code = CodeWatch(_parts(self._layers()), is_named)
+        self._code = CodeMonitor(_parts(self._layers()), has_revision)
         self._environment = environment_that_shapes_kv()
 
     def state(self) -> ModelState:
@@ -64,12 +64,12 @@ class ModelWatch:
         }
 
 
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
+def _digest(hashed: object) -> str:
+    return hashlib.sha256(repr(hashed).encode()).hexdigest()
 
 
 def _parts(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
-    """The layers, and the objects to which they leave their arithmetic."""
+    """The layers, and the helper objects that they delegate their arithmetic to."""
     helpers = {
         f"{name}.{role}": helper
         for name, layer in layers.items()
@@ -80,16 +80,16 @@ def _parts(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
 
 
 def _constants(part: Any) -> list[tuple[str, float]]:
-    """Scales, epsilons and the like. Integers are mostly sizes of buffers and of batches."""
+    """Floats such as scales and epsilons. Integers are mostly buffer and batch sizes."""
     attributes = getattr(part, "__dict__", {})
     return sorted((name, value) for name, value in attributes.items() if isinstance(value, float))
 
 
 def _unread_layers(config: Any) -> tuple[str, str]:
-    """Why some layers' tensors do not show what the engine computes with, and their names."""
+    """Return why some layers' tensors cannot be checksummed, and a regex for those layers."""
     parallel = config.parallel_config
     if config.offload_config.prefetch.offload_group_size:
-        return "offloaded layers take turns in one buffer", ""
+        return "offloaded layers share one buffer", ""
     if config.engram_config is not None:
         return "Engram's tables lie outside the model", r"(?i)engram|ngram|\.experts\b"
     if parallel.enable_eplb or (config.model_config.is_moe and parallel.data_parallel_size > 1):
@@ -112,7 +112,7 @@ def _tensors(layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, torch.Tenso
 
 
 def _hides_weights(layer: nn.Module) -> bool:
-    """Some kernels keep their own copy of a layer's matrix, and vLLM then frees the parameter."""
+    """Some kernels keep a private copy of a layer's matrix, and vLLM then frees the parameter."""
     if vars(layer).get("quant_method") is None or isinstance(layer, AttentionLayerBase):
         return False
     sizes = [

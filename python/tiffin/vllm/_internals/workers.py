@@ -1,7 +1,7 @@
-"""The scheduler's way to the workers' models, through vLLM's executor.
+"""Lets the scheduler query the workers' models through vLLM's executor.
 
-vLLM tells no connector of a change to a model. But whatever its API does to a worker is a call of
-the executor, which lives in the scheduler's process. So those calls are watched here.
+vLLM does not notify connectors when a model changes. But every API call that affects a worker is an
+RPC of the executor, which lives in the scheduler's process, so those RPCs are intercepted here.
 """
 
 import enum
@@ -11,20 +11,20 @@ from typing import Any
 from vllm.v1.engine.core import EngineCoreProc
 
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._internals.adapters import AdapterWatch
-from tiffin.vllm._internals.weights import ModelWatch
+from tiffin.vllm._internals.adapters import AdapterMonitor
+from tiffin.vllm._internals.weights import ModelMonitor
 from tiffin.vllm._messages import ModelState
 from tiffin.vllm._settings import Settings
 
 
-class Effect(enum.Enum):
-    """What a call may do in a worker."""
+class RpcEffect(enum.Enum):
+    """What an RPC may do in a worker."""
 
     CLEARS_ENCODER_CACHE = enum.auto()
     LOADS_ADAPTERS = enum.auto()
     RESTORES_WEIGHTS = enum.auto()
     UPDATES_WEIGHTS = enum.auto()
-    ANYTHING = enum.auto()  # It runs code that is not known here.
+    ANYTHING = enum.auto()  # The RPC is unknown, or runs the caller's own code.
 
 
 # fmt: off
@@ -40,98 +40,100 @@ _HARMLESS = {
 }
 # fmt: on
 _EFFECTS = {
-    "reset_encoder_cache": Effect.CLEARS_ENCODER_CACHE,
-    **dict.fromkeys(("add_lora", "remove_lora", "pin_lora"), Effect.LOADS_ADAPTERS),
-    **dict.fromkeys(("wake_up", "checkpoint_restore"), Effect.RESTORES_WEIGHTS),
+    "reset_encoder_cache": RpcEffect.CLEARS_ENCODER_CACHE,
+    **dict.fromkeys(("add_lora", "remove_lora", "pin_lora"), RpcEffect.LOADS_ADAPTERS),
+    **dict.fromkeys(("wake_up", "checkpoint_restore"), RpcEffect.RESTORES_WEIGHTS),
     **dict.fromkeys(
         ("sleep", "reload_weights", "reset_weights", "update_weights", "finish_weight_update"),
-        Effect.UPDATES_WEIGHTS,
+        RpcEffect.UPDATES_WEIGHTS,
     ),
-    **dict.fromkeys(("start_weight_update", "start_draft_weight_update"), Effect.UPDATES_WEIGHTS),
+    **dict.fromkeys(
+        ("start_weight_update", "start_draft_weight_update"), RpcEffect.UPDATES_WEIGHTS
+    ),
 }
 
 
-class Workers:
-    """Its questions wait for the steps that are in flight, and raise `InvalidArgument`."""
+class WorkerRpc:
+    """Each query waits for the steps in flight, and raises `InvalidArgument` on failure."""
 
     def __init__(self, core: Any, settings: Settings) -> None:
         self._executor = core.model_executor
         self._call = self._executor.collective_rpc
-        # Then the caller can write to the model without any call.
+        # If so, the caller can modify the model without an RPC.
         self.are_in_callers_process = hasattr(self._executor, "driver_worker") and not isinstance(
             core, EngineCoreProc
         )
-        self._ask(_start_watching, bool(settings.revision), settings.frozen_weights)
+        self._query(_start_monitors, bool(settings.revision), settings.frozen_weights)
 
-    def watch_calls(self, before: Callable[[Effect], None]) -> None:
-        def watched(method: Any, *arguments: Any, **options: Any) -> Any:
+    def intercept_rpcs(self, before: Callable[[RpcEffect], None]) -> None:
+        def intercepted(method: Any, *arguments: Any, **options: Any) -> Any:
             name = method if isinstance(method, str) else ""
             is_light_sleep = name == "sleep" and options.get("kwargs") == {"level": 1}
             if name not in _HARMLESS and not is_light_sleep:
-                before(_EFFECTS.get(name, Effect.ANYTHING))
+                before(_EFFECTS.get(name, RpcEffect.ANYTHING))
             return self._call(method, *arguments, **options)
 
-        self._executor.collective_rpc = watched
+        self._executor.collective_rpc = intercepted
 
     def models(self) -> list[ModelState]:
         """Each rank reads all its weights, so the engine must be awake."""
-        return self._ask(_model_state)
+        return self._query(_model_state)
 
     def adapters(self) -> dict[int, str | None]:
-        """The digests of the loaded adapters, by id. None for one that cannot be identified."""
-        ranks = self._ask(_adapter_digests)
-        joined: dict[int, str | None] = {}
-        for number in set().union(*ranks):
-            digests = [rank.get(number) for rank in ranks]
+        """The loaded adapters' digests by id, with None for one that cannot be identified."""
+        ranks = self._query(_adapter_digests)
+        merged: dict[int, str | None] = {}
+        for lora_id in set().union(*ranks):
+            digests = [rank.get(lora_id) for rank in ranks]
             if None in digests:
-                joined[number] = None
+                merged[lora_id] = None
             else:
-                joined[number] = digests[0] if len(set(digests)) == 1 else " ".join(digests)
-        return joined
+                merged[lora_id] = digests[0] if len(set(digests)) == 1 else " ".join(digests)
+        return merged
 
     def close(self) -> None:
         self._executor.collective_rpc = self._call
 
-    def _ask(self, question: Callable[..., Any], *arguments: object) -> list[Any]:
+    def _query(self, query: Callable[..., Any], *arguments: object) -> list[Any]:
         try:
-            answers: list[Any] = self._call(_answer, args=(question, *arguments))
-        except RuntimeError as error:  # vLLM deals with a failed worker at its own next call.
+            results: list[Any] = self._call(_run_query, args=(query, *arguments))
+        except RuntimeError as error:  # vLLM handles a failed worker at its own next RPC.
             raise InvalidArgument(f"a worker did not answer: {error}") from error
-        for answer in answers:
-            if isinstance(answer, str):
-                raise InvalidArgument(answer)
-        return answers
+        for result in results:
+            if isinstance(result, str):
+                raise InvalidArgument(result)
+        return results
 
 
-# These run in the workers.
+# The functions below run in the workers.
 
 
-def _answer(worker: Any, question: Callable[..., Any], *arguments: object) -> Any:
-    """A failure is returned as text, since an exception would stop the engine."""
+def _run_query(worker: Any, query: Callable[..., Any], *arguments: object) -> Any:
+    """Returns a failure as a string, since an exception would stop the engine."""
     try:
-        return question(worker, *arguments)
+        return query(worker, *arguments)
     except InvalidArgument as error:
         return str(error)
-    except Exception as error:  # It reads the model's own objects, and needs memory on the device.
+    except Exception as error:  # The query runs model code, and allocates device memory.
         return f"the model could not be read: {error!r:.200}"
 
 
-def _start_watching(worker: Any, is_named: bool, is_frozen: bool) -> None:
+def _start_monitors(worker: Any, has_revision: bool, is_frozen: bool) -> None:
     runner = worker.model_runner
     if not hasattr(runner, "tiffin_model"):  # An engine may have several connectors.
         manager = getattr(runner, "lora_manager", None)
-        runner.tiffin_adapters = None if manager is None else AdapterWatch(manager, is_frozen)
-        runner.tiffin_model = ModelWatch(worker, is_named)
+        runner.tiffin_adapters = None if manager is None else AdapterMonitor(manager, is_frozen)
+        runner.tiffin_model = ModelMonitor(worker, has_revision)
 
 
 def _model_state(worker: Any) -> ModelState:
     runner = worker.model_runner
     state: ModelState = runner.tiffin_model.state()
     if runner.tiffin_adapters is not None:
-        runner.tiffin_adapters.look_for_edits()
+        runner.tiffin_adapters.detect_edits()
     return state
 
 
 def _adapter_digests(worker: Any) -> dict[int, str | None]:
-    watch: AdapterWatch | None = worker.model_runner.tiffin_adapters
-    return {} if watch is None else watch.digests()
+    monitor: AdapterMonitor | None = worker.model_runner.tiffin_adapters
+    return {} if monitor is None else monitor.digests()

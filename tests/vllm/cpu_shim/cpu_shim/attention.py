@@ -5,7 +5,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 
 
 class Builder(AttentionMetadataBuilder):
-    def __init__(self, *args, **kwargs):  # It is abstract in the parent.
+    def __init__(self, *args, **kwargs):  # Abstract in the base class.
         super().__init__(*args, **kwargs)
 
     def build(self, common_prefix_len, common_attn_metadata, fast_build=False):

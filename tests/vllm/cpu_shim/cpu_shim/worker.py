@@ -1,4 +1,4 @@
-"""vLLM's CPU worker ignores a sleep. This one runs the GPU worker's code for it."""
+"""A CPU worker that runs the GPU worker's sleep code, since vLLM's CPU worker ignores a sleep."""
 
 from unittest import mock
 
@@ -8,7 +8,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 
 class DiscardedCache:
-    """Stands in for the allocator: what is discarded keeps its address and loses its contents."""
+    """Replaces the sleep allocator: discarded tensors keep their addresses and lose their data."""
 
     def __init__(self, runner):
         self._runner = runner
@@ -31,7 +31,7 @@ class SleepingCpuWorker(CPUWorker):
 
     @torch.inference_mode()
     def sleep(self, level=1):
-        # It asserts that free memory has not shrunk, which other processes decide here.
+        # `sleep` asserts that free memory has not shrunk, which here depends on other processes.
         with mock.patch.object(torch.accelerator, "get_memory_info", return_value=(0, 0)):
             Worker.sleep(self, level)
 

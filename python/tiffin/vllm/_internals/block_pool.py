@@ -1,4 +1,4 @@
-"""vLLM's pool of KV blocks, as the scheduler has it."""
+"""Wraps the scheduler's pool of KV blocks."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,8 +11,8 @@ class BlockPool:
         self._manager = manager
         self._pool = manager.block_pool
         self.null_block: int = self._pool.null_block.block_id
-        # Whether the workers can wait for a save before a step writes to any block. vLLM 0.35
-        # zeroes a step's new blocks before it calls the connector.
+        # Whether workers can drain their saves before a step writes to any block. vLLM 0.35 zeroes
+        # a step's new blocks before it calls the connector.
         self.can_drain_before_reuse = not (
             cache_config.needs_kv_cache_zeroing and installed_series() == "0.35"
         )
@@ -21,23 +21,23 @@ class BlockPool:
         return int(self._pool.num_gpu_blocks)
 
     def hold(self, pages: Iterable[int]) -> list[Any]:
-        """Keep vLLM from reusing these blocks. Returns each of them once, for `release`."""
+        """Keep vLLM from reusing these blocks. Returns the distinct blocks, for `release`."""
         blocks = list(map(self._pool.blocks.__getitem__, dict.fromkeys(pages)))
         self._pool.touch(blocks)
         return blocks
 
     def release(self, blocks: list[Any]) -> None:
-        # The last block goes first, so that it is evicted first.
+        # Free the last block first, so that it is evicted first.
         self._pool.free_blocks(reversed(blocks))
 
-    def watch_resets(self, before: Callable[[], None], after: Callable[[bool], None]) -> None:
-        """vLLM has no hook for the reset of its prefix cache. `after` is told if it succeeded."""
+    def intercept_resets(self, before: Callable[[], None], after: Callable[[bool], None]) -> None:
+        """Wrap `reset_prefix_cache`, which has no hook. `after` receives whether it succeeded."""
         reset = self._manager.reset_prefix_cache
 
-        def watched() -> bool:
+        def intercepted() -> bool:
             before()
             succeeded = bool(reset())
             after(succeeded)
             return succeeded
 
-        self._manager.reset_prefix_cache = watched
+        self._manager.reset_prefix_cache = intercepted

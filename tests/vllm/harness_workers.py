@@ -1,4 +1,4 @@
-"""The rig's executor and adapter cache: as much of vLLM's as the connector depends on."""
+"""The harness's executor and LoRA cache, with the parts of vLLM's that the connector uses."""
 
 import json
 from collections import OrderedDict
@@ -41,7 +41,7 @@ class Executor:
 
 
 class AdapterCache(LRUCacheLoRAModelManager):
-    """Has room for two adapters of one number each, and a slot for each."""
+    """Holds two adapters of one number each, and has a slot for each."""
 
     capacity = lora_slots = 2
     supported_lora_modules = ("v_proj",)
@@ -94,7 +94,7 @@ class AdapterCache(LRUCacheLoRAModelManager):
 
 
 def adapter_manager(config):
-    """vLLM's own, which reads the files and decides when to."""
+    """vLLM's own LoRA manager, which decides when to read an adapter's files."""
     manager = LRUCacheWorkerLoRAManager.__new__(LRUCacheWorkerLoRAManager)
     manager.lora_config = LoRAConfig(lora_dtype=torch.float32)
     manager.vocab_size, manager.max_position_embeddings = config.model_config.get_vocab_size(), 512

@@ -1,4 +1,4 @@
-"""The KV of one whole prompt, any of whose tokens can be loaded or computed."""
+"""A buffer for one prompt's KV, in which any subset of tokens can be loaded or computed."""
 
 import contextlib
 from typing import Any
@@ -16,75 +16,77 @@ from tiffin.hf._probe import (
     text_config,
 )
 
-# A pass has a mask of so many rows, over the tokens up to its last.
+# Bounds the attention mask, which has one row for each token of a forward pass.
 _TOKENS_IN_A_PASS = 1024
-HIDDEN = -1  # In place of a token's position: nothing attends to it.
+HIDDEN = -1  # A position that marks a token as masked from all attention.
 
 
-# For each layer, its keys and values: [rows, heads, tokens, width].
+# Each layer's keys and values, as [rows, heads, tokens, width].
 LayerTensors = dict[int, dict[str, torch.Tensor]]
 
 
 def allocate(shape: CacheShape, rows: int, columns: int) -> LayerTensors:
-    return {number: _allocate_layer(shape, number, rows, columns) for number in shape.devices}
+    return {index: _allocate_layer(shape, index, rows, columns) for index in shape.devices}
 
 
-def continued(cache: Any, shape: CacheShape, rows: int, columns: int, end: int) -> LayerTensors:
-    """Tensors for all columns, which start with the `end` tokens of a cache.
+def buffers_from_cache(
+    cache: Any, shape: CacheShape, rows: int, columns: int, end: int
+) -> LayerTensors:
+    """Return tensors for all columns that start with the cache's first `end` tokens.
 
-    They are the cache's own where it has room for all. Writing after `end` leaves it valid.
+    The cache's own buffers are reused if they are large enough. Writes after `end` keep it valid.
     """
     layers = {}
-    for number in shape.devices:
-        layer = cache.layers[number]
-        layers[number] = _layers.room_of(layer)
-        if layers[number]:
+    for index in shape.devices:
+        layer = cache.layers[index]
+        layers[index] = _layers.buffers_of(layer)
+        if layers[index]:
             continue
-        layers[number] = _allocate_layer(shape, number, rows, columns)
+        layers[index] = _allocate_layer(shape, index, rows, columns)
         for part, tensor in _layers.token_parts(layer).items():
-            # A window lacks the first tokens, which nothing later sees.
+            # A sliding window lacks the first tokens, to which no later token attends.
             first = end - tensor.shape[2]
-            layers[number][part][:, :, :first] = 0
-            layers[number][part][:, :, first:end] = tensor
+            layers[index][part][:, :, :first] = 0
+            layers[index][part][:, :, first:end] = tensor
     return layers
 
 
 def row_of(layers: LayerTensors, row: int, padding: int) -> LayerTensors:
-    """Views of one row without its padding, which is set to zero."""
+    """Return views of one row without its padding, and zero the padding."""
     for parts in layers.values():
         _layers.zero_padding((tensor[row : row + 1] for tensor in parts.values()), [padding])
     return {
-        number: {part: tensor[row : row + 1, :, padding:] for part, tensor in parts.items()}
-        for number, parts in layers.items()
+        index: {part: tensor[row : row + 1, :, padding:] for part, tensor in parts.items()}
+        for index, parts in layers.items()
     }
 
 
 def as_cache(model: Any, layers: LayerTensors, end: int) -> Any:
-    """A cache over the same memory, as it would be after the column `end`."""
+    """Return a cache over the same memory, filled up to the column `end`."""
     cache = empty_cache(model)
-    for number, parts in layers.items():
-        if _layers.window_of(cache.layers[number]):
+    for index, parts in layers.items():
+        if _layers.window_of(cache.layers[index]):
             parts = {part: tensor[:, :, :end] for part, tensor in parts.items()}
-        cache.layers[number] = _layers.resumed(cache.layers[number], parts, end)
+        cache.layers[index] = _layers.resumed(cache.layers[index], parts, end)
     return cache
 
 
 def _allocate_layer(
-    shape: CacheShape, number: int, rows: int, columns: int
+    shape: CacheShape, index: int, rows: int, columns: int
 ) -> dict[str, torch.Tensor]:
     return {
         kind.part: torch.empty(
             (rows, kind.shape[0], columns, kind.shape[1]),
             dtype=kind.dtype,
-            device=shape.devices[number],
+            device=shape.devices[index],
         )
-        for kind, numbers in shape.layers.items()
-        if number in numbers
+        for kind, indices in shape.layers.items()
+        if index in indices
     }
 
 
-class Canvas:
-    """`layers` has one row, with a slot for each of `tokens`. Tokens and slots are on the CPU."""
+class PromptKvBuffer:
+    """`layers` has one row, with a slot for each of `tokens`. Token and slot ids are on the CPU."""
 
     def __init__(self, model: Any, layers: LayerTensors, tokens: torch.Tensor) -> None:
         self._model = model
@@ -92,21 +94,21 @@ class Canvas:
         self.layers = layers
 
     @staticmethod
-    def empty(model: Any, shape: CacheShape, tokens: torch.Tensor) -> "Canvas":
-        return Canvas(model, allocate(shape, 1, len(tokens)), tokens)
+    def empty(model: Any, shape: CacheShape, tokens: torch.Tensor) -> "PromptKvBuffer":
+        return PromptKvBuffer(model, allocate(shape, 1, len(tokens)), tokens)
 
     def on_devices(self, slots: torch.Tensor) -> dict[torch.device, torch.Tensor]:
-        """A copy for each device, since every copy to a GPU waits for the work before it."""
+        """Copy `slots` once to each device, since every copy to a GPU synchronises with it."""
         devices = {parts["keys"].device for parts in self.layers.values()}
         return {device: slots.to(device) for device in devices}
 
     def compute(
         self, slots: torch.Tensor, positions: torch.Tensor | None = None, depth: float = 1
     ) -> None:
-        """Run the tokens at these rising slots. All before them must be filled, or be among them.
+        """Compute the KV at these ascending slots. Each earlier slot must be filled or listed.
 
-        `positions` has one for each slot of the canvas, if they are not the slots' numbers.
-        `depth` is the share of the layers to fill.
+        `positions` gives every slot's position, and defaults to the slot's index. `depth` is the
+        fraction of the layers to fill.
         """
         if positions is None:
             positions = torch.arange(len(self.tokens), device="cpu")
@@ -114,7 +116,7 @@ class Canvas:
             hidden_on = self.on_devices(hidden)
             for parts in self.layers.values():
                 for tensor in parts.values():
-                    # They are masked, but a NaN would spread.
+                    # These slots are masked, but a NaN in them would still spread.
                     tensor.index_fill_(2, hidden_on[tensor.device], 0)
         last_layer = sorted(self.layers)[
             min(int(depth * len(self.layers)) + 1, len(self.layers) - 1)
@@ -125,7 +127,7 @@ class Canvas:
     def _run(self, slots: torch.Tensor, positions: torch.Tensor, last_layer: int) -> None:
         base, cache = base_of(self._model), empty_cache(self._model)
         device, windows = input_device(base), list(map(_layers.window_of, cache.layers))
-        # A mask has millions of elements, so it is made on the device that uses it.
+        # A mask has millions of elements, so it is built on the device that uses it.
         places = slots.to(device), positions.to(device)
         masks = {size: _mask(*places, size, base.dtype) for size in set(windows)}
         mask: Any = masks[windows[0]]
@@ -133,12 +135,12 @@ class Canvas:
             kinds = text_config(base).layer_types
             mask = {kind: masks[size] for kind, size in zip(kinds, windows, strict=False)}
         slots_on = self.on_devices(slots)
-        for number, parts in self.layers.items():
-            cache.layers[number] = _ScatteringLayer(
-                parts, slots_on[parts["keys"].device], len(positions), number == last_layer
+        for index, parts in self.layers.items():
+            cache.layers[index] = _ScatteringLayer(
+                parts, slots_on[parts["keys"].device], len(positions), index == last_layer
             )
-        # Outside torch.compile, for which each pass would be a new graph.
-        with torch.no_grad(), contextlib.suppress(_Filled):
+        # Bypass torch.compile, which would compile a new graph for each pass.
+        with torch.no_grad(), contextlib.suppress(_StopPass):
             getattr(self._model, "_orig_mod", self._model)(
                 input_ids=self.tokens[None, slots].to(device),
                 position_ids=positions[None, slots].to(device),
@@ -152,33 +154,33 @@ def _mask(
     slots: torch.Tensor, positions: torch.Tensor, window: int, dtype: torch.dtype
 ) -> torch.Tensor:
     columns = torch.arange(len(positions), device=positions.device)
-    unseen = (columns > slots[:, None]) | (positions == HIDDEN)
+    masked = (columns > slots[:, None]) | (positions == HIDDEN)
     if window:
-        unseen |= positions[slots, None] - positions >= window
-    mask = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, torch.finfo(dtype).min)
+        masked |= positions[slots, None] - positions >= window
+    mask = torch.zeros_like(masked, dtype=dtype).masked_fill_(masked, torch.finfo(dtype).min)
     return mask[None, None]
 
 
-class _Filled(Exception):
-    """Ends a pass: what follows the last wanted KV would be computed for nothing."""
+class _StopPass(Exception):
+    """Ends a forward pass early, once the last wanted layer's KV is written."""
 
 
 class _ScatteringLayer(DynamicLayer):
-    """Puts new tokens into their slots, and shows the model all up to the last of them."""
+    """Writes new tokens into their slots, and returns the KV up to the last of them."""
 
     def __init__(
         self, parts: dict[str, torch.Tensor], slots: torch.Tensor, end: int, is_last: bool
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._shown = parts["keys"][:, :, :end], parts["values"][:, :, :end]
+        self._visible = parts["keys"][:, :, :end], parts["values"][:, :, :end]
         self._is_last = is_last
         self._slots = slots
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        for tensor, states in zip(self._shown, (key_states, value_states), strict=True):
+        for tensor, states in zip(self._visible, (key_states, value_states), strict=True):
             tensor.index_copy_(2, self._slots, states.to(tensor.dtype))
         if self._is_last:
-            raise _Filled
-        return self._shown
+            raise _StopPass
+        return self._visible

@@ -1,4 +1,7 @@
-"""The list of documents that prompts are searched for. Processes share it as a log in the store."""
+"""The registry of documents that prompts are searched for, shared between processes.
+
+It is an append-only log of numbered keys in the store, which each process replays.
+"""
 
 import hashlib
 import struct
@@ -13,50 +16,50 @@ from tiffin._store import Store
 from tiffin.errors import Error, StoreFull
 
 MAX_ENTRIES = 1 << 20
-_WINDOW = 64  # The log ends where so many entries in a row are absent.
+_WINDOW = 64  # The log ends after this many consecutive absent entries.
 _YEAR_SECONDS = 365 * 24 * 3600
 _ADDED, _REMOVED, _BLANK = b"+", b"-", b"."
 _ORIGIN = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
-class Listed:
+class DocumentIds:
     tokens: "array[int]"
     preamble: "array[int]"
 
     @staticmethod
-    def of(tokens: Sequence[int], preamble: Sequence[int]) -> "Listed":
-        return Listed(array("I", tokens), array("I", preamble))
+    def of(tokens: Sequence[int], preamble: Sequence[int]) -> "DocumentIds":
+        return DocumentIds(array("I", tokens), array("I", preamble))
 
     def entry(self) -> bytes:
         return _ADDED + _ORIGIN.pack(len(self.preamble)) + bytes(self.preamble + self.tokens)
 
 
-class Shelf:
-    """Knows tokens only, so it outlives the KV. For any number of threads."""
+class DocumentRegistry:
+    """Holds only tokens, so an entry outlives the document's KV. Thread-safe."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self._prefix = f"document-list/{name}/"
         self._lock = threading.Lock()
         self._finder = _native.DocumentFinder()
-        # By the finder's id, and then by the digest of the entry: one for each preamble.
-        self._listed: dict[int, dict[bytes, Listed]] = {}
+        # Keyed by the finder's id, then by the entry's digest. Each preamble has its own entry.
+        self._documents: dict[int, dict[bytes, DocumentIds]] = {}
         self._ids: dict[bytes, int] = {}
         self._slots: dict[bytes, int] = {}
         self._next_slot = 0
 
-    def add(self, document: Listed) -> None:
+    def add(self, document: DocumentIds) -> None:
         entry = document.entry()
         with self._lock:
-            self._catch_up()
+            self._replay_log()
             if _digest(entry) not in self._slots:
                 self._append(entry)
 
-    def remove(self, document: Listed) -> bool:
+    def remove(self, document: DocumentIds) -> bool:
         digest = _digest(document.entry())
         with self._lock:
-            self._catch_up()
+            self._replay_log()
             if digest not in self._ids:
                 return False
             slot = self._slots.get(digest)
@@ -66,33 +69,36 @@ class Shelf:
             return True
 
     def refresh(self) -> None:
-        """Learn what other processes have added and removed."""
+        """Apply the additions and removals that other processes have logged."""
         with self._lock:
-            self._catch_up()
+            self._replay_log()
 
-    def find(self, prompt: Sequence[int]) -> list[tuple[int, Listed]]:
-        """Each with its position. Of several preambles, the longest that the prompt starts with."""
+    def find(self, prompt: Sequence[int]) -> list[tuple[int, DocumentIds]]:
+        """Return the prompt's documents, each with its position.
+
+        Of a document's several preambles, the longest that starts the prompt is chosen.
+        """
         tokens = array("I", prompt)
 
-        def fit(document: Listed) -> int:
+        def preamble_match(document: DocumentIds) -> int:
             length = len(document.preamble)
             return length if tokens[:length] == document.preamble else -1
 
         with self._lock:
             return [
-                (position, max(self._listed[number].values(), key=fit))
-                for number, position in self._finder.find(tokens)
+                (position, max(self._documents[finder_id].values(), key=preamble_match))
+                for finder_id, position in self._finder.find(tokens)
             ]
 
-    def _catch_up(self) -> None:
+    def _replay_log(self) -> None:
         if self._next_slot and not self._store.exists(self._key(self._next_slot - 1)):
-            # The store was emptied. This process still finds what it knew.
+            # The store was emptied. This process keeps the documents that it has already read.
             self._next_slot = 0
             self._slots.clear()
         while True:
             slots = range(self._next_slot, self._next_slot + _WINDOW)
             present = self._store.exists_many([self._key(slot) for slot in slots])
-            found = [slot for slot, there in zip(slots, present, strict=True) if there]
+            found = [slot for slot, exists in zip(slots, present, strict=True) if exists]
             if not found:
                 return
             entries = self._store.get_many([self._key(slot) for slot in found])
@@ -106,7 +112,7 @@ class Shelf:
             if self._put(self._next_slot, entry):
                 self._apply(self._next_slot, entry)
                 return
-            self._catch_up()
+            self._replay_log()
         raise StoreFull(
             f"documents were added and removed {MAX_ENTRIES} times; use another namespace"
         )
@@ -114,19 +120,19 @@ class Shelf:
     def _apply(self, slot: int, entry: bytes) -> None:
         self._next_slot = slot + 1
         kind, body = entry[:1], entry[1:]
-        if kind == _REMOVED and (number := self._ids.pop(body, None)) is not None:
+        if kind == _REMOVED and (finder_id := self._ids.pop(body, None)) is not None:
             self._slots.pop(body, None)
-            del self._listed[number][body]
-            if not self._listed[number]:
-                del self._listed[number]
-                self._finder.remove(number)
+            del self._documents[finder_id][body]
+            if not self._documents[finder_id]:
+                del self._documents[finder_id]
+                self._finder.remove(finder_id)
         elif kind == _ADDED and len(body) % 4 == 0:
-            numbers = array("I", body)
-            if numbers and (tokens := numbers[1 + numbers[0] :]):
-                digest, number = _digest(entry), self._finder.add(tokens)
-                self._ids[digest], self._slots[digest] = number, slot
-                listed = Listed(tokens, numbers[1 : 1 + numbers[0]])
-                self._listed.setdefault(number, {})[digest] = listed
+            words = array("I", body)
+            if words and (tokens := words[1 + words[0] :]):
+                digest, finder_id = _digest(entry), self._finder.add(tokens)
+                self._ids[digest], self._slots[digest] = finder_id, slot
+                document = DocumentIds(tokens, words[1 : 1 + words[0]])
+                self._documents.setdefault(finder_id, {})[digest] = document
 
     def _put(self, slot: int, entry: bytes, overwrite: bool = False) -> bool:
         return self._store.put(

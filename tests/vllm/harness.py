@@ -1,9 +1,8 @@
-"""vLLM's real scheduler and its GPU runner's connector class, over CPU tensors and with no model.
+"""A harness that runs vLLM's real scheduler and GPU connector glue on CPU tensors, with no model.
 
-Scheduling is asynchronous, as on a GPU: a step is planned before the last one's output is known.
-
-It runs what the engine cannot on a CPU. A token's KV is a digest of all that should decide it, and
-each step checks all the KV that it would read.
+It covers configurations that a real engine cannot run on a CPU. Scheduling is asynchronous, as on a
+GPU. A token's KV is a digest of everything that should determine it, and each step verifies all the
+KV that it would read.
 """
 
 import copy
@@ -37,12 +36,12 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from engines import transfer_config
-from rig_workers import Executor, adapter_manager
-from tiffin.vllm._geometry import Position
+from harness_workers import Executor, adapter_manager
+from tiffin.vllm._geometry import WorkerRanks
 
 IS_0_35 = vllm.__version__.startswith("0.35.")
 BLOCK = 16
-SAMPLED = 7  # Every new token.
+SAMPLED = 7  # The id of every generated token.
 KV = caches.AttentionSpec(BLOCK, num_kv_heads=2, head_size=8, dtype=torch.bfloat16)
 _ONE_COPY = {"num_kv_heads": 1, "max_tp_shards": 1}
 LATENT = caches.MLAAttentionSpec(BLOCK, head_size=576, dtype=torch.bfloat16, **_ONE_COPY)
@@ -74,10 +73,10 @@ def recurrent(caching=True):
 @dataclass
 class Served:
     request: Request
-    meaning: str  # All that decides its KV, but for its tokens and the weights.
-    computed: int = 0  # Tokens that steps ran.
+    identity: str  # Everything that determines the KV, except the tokens and the weights.
+    computed: int = 0  # The tokens that steps have run.
     handoff: dict | None = None
-    links: list = field(default_factory=list)
+    token_digests: list = field(default_factory=list)
 
     @property
     def reused(self):
@@ -85,18 +84,20 @@ class Served:
 
 
 class Rank:
-    """It stands for a worker and for its model runner."""
+    """Acts as both a vLLM worker and its model runner."""
 
-    def __init__(self, config, cache_config, position, layout, layer_class):
-        self.position, self.vllm_config, self.model_runner = position, config, self
+    def __init__(self, config, cache_config, worker_ranks, layout, layer_class):
+        self.worker_ranks, self.vllm_config, self.model_runner = worker_ranks, config, self
         self.model = torch.nn.ModuleDict()
         self.model.weight = torch.nn.Parameter(torch.zeros(1000))
         self.lora_manager = adapter_manager(config)
         self.adapters = self.lora_manager._adapter_manager
         self.tensors = {}
-        for own in cache_config.kv_cache_groups:
-            for spec in dict.fromkeys(own.kv_cache_specs.values()):
-                names = [name for name, other in own.kv_cache_specs.items() if other == spec]
+        for cache_group in cache_config.kv_cache_groups:
+            for spec in dict.fromkeys(cache_group.kv_cache_specs.values()):
+                names = [
+                    name for name, other in cache_group.kv_cache_specs.items() if other == spec
+                ]
                 counts = (cache_config.num_blocks, len(names))
                 layer_stride, block_stride, *_ = caches.compute_layout_strides(
                     spec, *counts, layout
@@ -106,7 +107,7 @@ class Rank:
                 views = caches.create_kv_cache_views(raw, spec, counts[0], layout, placed)
                 self.tensors |= zip(names, views, strict=True)
         self._make_model(config, cache_config, layer_class)
-        with mock.patch("tiffin.vllm._connector.own_position", return_value=position):
+        with mock.patch("tiffin.vllm._connector.current_worker_ranks", return_value=worker_ranks):
             self.connector = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, cache_config
             )
@@ -122,7 +123,7 @@ class Rank:
         for name in self.tensors:
             layer = layer_class.__new__(layer_class)
             torch.nn.Module.__init__(layer)
-            layer.attn_backend = mock.Mock(get_name=lambda: "RIG")
+            layer.attn_backend = mock.Mock(get_name=lambda: "HARNESS")
             config.compilation_config.static_forward_context[name] = self.model[name] = layer
 
     def get_model(self):
@@ -147,14 +148,17 @@ class Rank:
         pass
 
     def execute(self, step, forward, sampled, has_drafter):
-        """Calls the connector as the runner does. Returns a function that gives the output."""
+        """Calls the connector as the model runner does.
+
+        Returns a function that gives the output.
+        """
         runner = self._runner
         if runner.next_poll_time() is not None:
             runner.poll()
         if not IS_0_35:
             runner.handle_preemptions(step)
         if not sampled:
-            # It may be vLLM's shared empty output, and the aggregator writes to what it is given.
+            # Copy it, since it may be vLLM's shared empty output, which the aggregator modifies.
             output = copy.copy(runner.no_forward(step))
             return lambda: output
         runner.pre_forward(step)
@@ -174,7 +178,7 @@ class Rank:
         return finished_output
 
 
-class Rig:
+class Harness:
     _make_rank = Rank
 
     def __init__(
@@ -193,7 +197,7 @@ class Rig:
         enclose=lambda transfer: transfer,
         **options,
     ):
-        """`enclose` may put the connector's configuration inside another connector's."""
+        """`enclose` may wrap the connector's configuration in another connector's."""
         transfer = transfer_config(**{"timeout": 60, "lookup_timeout": 60, **settings})
         self.config = config = EngineArgs(
             model=model,
@@ -231,7 +235,7 @@ class Rig:
             self._make_rank(
                 config,
                 cache_config,
-                Position(0, rank, rank % dcp),
+                WorkerRanks(0, rank, rank % dcp),
                 KVCacheLayout[layout],
                 layer_class,
             )
@@ -247,9 +251,9 @@ class Rig:
         self._aggregator = KVOutputAggregator(tp)
         self._in_flight = deque()
         self._names = map(str, itertools.count())
-        self.unseen_change = ""  # To the arithmetic, in a place where the connector cannot look.
+        self.hidden_change = ""  # Changes the KV in a way that the connector cannot detect.
         self.served = {}
-        self.orders = []
+        self.sent_metadata = []
         self.invalid_blocks = set()
 
     def _configure(self, config):
@@ -259,22 +263,24 @@ class Rig:
         return Executor(self.ranks)
 
     def _weights_of(self, request):
-        """All that the ranks hold now, and that decides a request's KV."""
+        """The ranks' current weights and adapter for this request, as text."""
         lora = request.lora_request
         models = sum(rank.model.weight.sum().item() for rank in self.ranks)
         adapter = lora and self.ranks[0].adapters.value_of(lora.lora_int_id)
-        return f"{models} {adapter} {self.unseen_change}"
+        return f"{models} {adapter} {self.hidden_change}"
 
     @property
-    def side(self):
+    def scheduler_connector(self):
         """The scheduler's side of the connector, or None if the engine runs without the store."""
         connector = self.scheduler.connector
         children = getattr(connector, "sub_connectors", [connector])
         return next(child._scheduler for child in children if hasattr(child, "_scheduler"))
 
-    def request(self, ids, new_tokens=1, wishes=None, **fields):
+    def request(self, ids, new_tokens=1, transfer_params=None, **fields):
         sampling = SamplingParams(
-            max_tokens=new_tokens, ignore_eos=True, extra_args={"kv_transfer_params": wishes}
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            extra_args={"kv_transfer_params": transfer_params},
         )
         return Request(
             next(self._names),
@@ -285,18 +291,18 @@ class Rig:
             **fields,
         )
 
-    def add(self, ids, new_tokens=1, meaning="", **fields):
+    def add(self, ids, new_tokens=1, identity="", **fields):
         request = self.request(ids, new_tokens, **fields)
-        self.served[request.request_id] = Served(request, meaning)
+        self.served[request.request_id] = Served(request, identity)
         self.scheduler.add_request(request)
-        # A real step outlasts the hashing, but ours take no time, and only a lookup waits for it.
-        side = self.side
-        if side is not None and not side.may_load(request):
-            side.track(request).keys.result(60)
+        # Wait for the keys: these steps are too short to hide hashing, and only a lookup waits.
+        scheduler_connector = self.scheduler_connector
+        if scheduler_connector is not None and not scheduler_connector.may_load(request):
+            scheduler_connector.track(request).keys.result(60)
         return self.served[request.request_id]
 
     def serve(self, ids, new_tokens=1, **options):
-        """Returns the tokens that no step had to run."""
+        """Run a request to its end, and return the number of tokens that it reused."""
         served = self.add(ids, new_tokens, **options)
         self.run()
         return served.reused
@@ -308,7 +314,7 @@ class Rig:
             self.step()
 
     def step(self):
-        """Like vLLM's engine, this leaves one step in flight as long as there is more to do."""
+        """Like vLLM's engine, this keeps one step in flight while there is more to do."""
         if self.scheduler.has_requests() or not self._in_flight:
             self._start_step()
         if len(self._in_flight) == 2 or not self.scheduler.has_requests():
@@ -316,7 +322,7 @@ class Rig:
 
     def _start_step(self):
         step = self.scheduler.schedule()
-        self.orders.append(step.kv_connector_metadata)
+        self.sent_metadata.append(step.kv_connector_metadata)
         work = [(self.served[name], count) for name, count in step.num_scheduled_tokens.items()]
         sampled = {
             served.request.request_id: [] if served.request.is_prefill_chunk else [SAMPLED]
@@ -346,8 +352,8 @@ class Rig:
         if output.kv_connector_output is not None:
             self.invalid_blocks |= output.kv_connector_output.invalid_block_ids
         for batch in self.scheduler.update_from_output(step, output).values():
-            for news in batch.outputs:
-                self.served[news.request_id].handoff = news.kv_transfer_params
+            for request_output in batch.outputs:
+                self.served[request_output.request_id].handoff = request_output.kv_transfer_params
 
     @property
     def free_blocks(self):
@@ -362,43 +368,47 @@ class Rig:
         request = served.request
         stop = request.num_computed_tokens
         weights = self._weights_of(request)
-        for token in tokens_run(request)[len(served.links) :]:
-            before = served.links[-1] if served.links else served.meaning.encode()
-            served.links.append(hashlib.sha256(before + f"{token} {weights}".encode()).digest())
-        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        for own, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
-            read, written = _positions(own, stop - count, stop)
-            ways = (
-                self.config.parallel_config.decode_context_parallel_size if own.dcp_sharded else 1
+        for token in tokens_run(request)[len(served.token_digests) :]:
+            before = served.token_digests[-1] if served.token_digests else served.identity.encode()
+            served.token_digests.append(
+                hashlib.sha256(before + f"{token} {weights}".encode()).digest()
             )
-            for name, spec in own.kv_cache_specs.items():
+        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
+        for cache_group, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+            read, written = _positions(cache_group, stop - count, stop)
+            dcp_size = (
+                self.config.parallel_config.decode_context_parallel_size
+                if cache_group.dcp_sharded
+                else 1
+            )
+            for name, spec in cache_group.kv_cache_specs.items():
                 rank.connector.wait_for_layer_load(name)
-                heads = 0 if getattr(spec, "max_tp_shards", None) else rank.position.tensor_rank
+                heads = 0 if getattr(spec, "max_tp_shards", None) else rank.worker_ranks.tensor_rank
                 for at in (*read, *written):
-                    if at % ways != rank.position.context_rank % ways:
+                    if at % dcp_size != rank.worker_ranks.context_rank % dcp_size:
                         continue
-                    slot = at % (BLOCK * ways) // ways % spec.num_states
-                    cell = rank.bytes[name][table[at // (BLOCK * ways)], :, slot]
-                    value = hashlib.shake_128(served.links[at] + f"{name} {heads}".encode()).digest(
-                        cell.size
-                    )
+                    slot = at % (BLOCK * dcp_size) // dcp_size % spec.num_states
+                    cell = rank.bytes[name][table[at // (BLOCK * dcp_size)], :, slot]
+                    value = hashlib.shake_128(
+                        served.token_digests[at] + f"{name} {heads}".encode()
+                    ).digest(cell.size)
                     if at >= stop - count:
                         cell.flat = memoryview(value)
                     assert cell.tobytes() == value, f"wrong KV in layer {name} at token {at}"
 
 
 def tokens_run(request):
-    """The request's tokens up to the step's end. The scheduler has not yet heard of the last."""
+    """The request's tokens up to the step's end, including any that are still in flight."""
     stop = request.num_computed_tokens
     return [*request.all_token_ids[:stop], *[SAMPLED] * (stop - request.num_tokens)]
 
 
-def _positions(own, start, stop):
+def _positions(cache_group, start, stop):
     """The tokens whose KV a step reads, and those whose KV it writes."""
-    params = own.manager_config.params
-    if own.manager_cls is managers.MambaManager:
+    params = cache_group.manager_config.params
+    if cache_group.manager_cls is managers.MambaManager:
         return range(max(0, start - 1), start), [stop - 1]
     first = max(0, start + 1 - getattr(params, "sliding_window", stop))
-    if own.manager_cls is managers.ChunkedLocalAttentionManager:
+    if cache_group.manager_cls is managers.ChunkedLocalAttentionManager:
         first = start - start % params.attention_chunk_size
     return range(first, start), range(start, stop)

@@ -1,6 +1,6 @@
-"""What this server has stored, for LMCache's usage figures, quotas and events.
+"""Tracks what this server has stored, for LMCache's usage figures, quotas and events.
 
-The node evicts without telling its clients, so the entries are checked against it in turn.
+The node evicts without notifying its clients, so the entries are polled round-robin.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from lmcache.v1.distributed.api import ObjectKey
 
 from tiffin._adapter.plugin import PluginClient
 
-# Beyond it, the entries that are next to be checked count as deleted.
+# Beyond this, the entries that are next to be polled count as deleted.
 _MAX_ENTRIES = 1 << 20
 _CHECKED_AT_ONCE = 4096
 
@@ -25,8 +25,8 @@ class Entry(NamedTuple):
     size: int
 
 
-class Ledger:
-    """Notifies under its lock, so that listeners hear of a key's changes in their order."""
+class UsageTracker:
+    """Notifies under its lock, so that listeners see each key's changes in order."""
 
     def __init__(self, stored: Notify, deleted: Notify) -> None:
         self._stored = stored
@@ -55,7 +55,7 @@ class Ledger:
             if gone:
                 self._deleted([entry.key for entry in gone], [entry.size for entry in gone])
 
-    def check_some(self, client: PluginClient) -> None:
+    def poll_batch(self, client: PluginClient) -> None:
         with self._lock:
             names = self._first(_CHECKED_AT_ONCE)
             entries = [self._entries[name] for name in names]
@@ -63,7 +63,7 @@ class Ledger:
                 self._entries.move_to_end(name)
         found = client.try_batch(names, lambda store: store.exists_many(names))
         with self._lock:
-            # An entry that was replaced meanwhile has been stored again.
+            # An entry that was replaced during the lookup has been stored again.
             self.remove(
                 name
                 for name, entry, exists in zip(names, entries, found, strict=True)

@@ -1,4 +1,4 @@
-"""The document service's part, for tests that speak to an engine themselves."""
+"""Builds document requests and reads their reports, in place of the document service."""
 
 import itertools
 import json
@@ -7,12 +7,12 @@ import secrets
 from tiffin._errands import REPORTS_NAMESPACE
 
 
-def errand(preamble, documents, question=(), **wishes):
+def document_prompt(preamble, documents, question=(), **transfer_params):
     """A prompt, and its `kv_transfer_params`."""
     bounds = itertools.accumulate(map(len, documents), initial=len(preamble))
     spans = [list(span) for span in itertools.pairwise(bounds)]
-    wishes = {"documents": spans, "report": secrets.token_hex(16), **wishes}
-    return [*preamble, *itertools.chain(*documents), *question], {"tiffin": wishes}
+    transfer_params = {"documents": spans, "report": secrets.token_hex(16), **transfer_params}
+    return [*preamble, *itertools.chain(*documents), *question], {"tiffin": transfer_params}
 
 
 def has_report(store, params):

@@ -1,4 +1,4 @@
-"""Describes Python values, functions and classes, so that equal descriptions compute the same."""
+"""Describes Python values, functions and classes as text. Equal text means equal results."""
 
 import copyreg
 import enum
@@ -34,23 +34,23 @@ _GENERATED_MEMBERS = {"_abc_impl", "_backward_cls"}
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
-class Values:
-    """One pass over a graph of objects. A subclass describes tensors and layers.
+class ValueDescriber:
+    """One traversal of an object graph. A subclass adds tensors and layers.
 
-    Remote code and a user's own are described with all that they refer to. Installed code is only
-    named, and collected for `InstalledCode`.
+    Remote and user code is described with everything that it refers to. Installed code is only
+    named, and is collected for `InstalledCode`.
     """
 
     def __init__(self, is_vouched_for: bool) -> None:
         self.classes: dict[type, None] = {}
         self.functions: dict[CodeType, FunctionType] = {}
-        self.names: set[str] = set()  # What the code that is not installed may read.
-        self.has_own_code = False
-        self.place = "the model"  # Where the pass is, for messages.
-        self._is_vouched_for = is_vouched_for
+        self.names: set[str] = set()  # The names that remote or user code may read.
+        self.has_custom_code = False
+        self.place = "the model"  # The traversal's current location, for messages.
+        self._has_salt = is_vouched_for
         self._is_in_hook = False
         self._count = 0
-        # It holds each value too, so that no other can take its address.
+        # Each value is kept alive, so that its id cannot be reused.
         self._seen: dict[tuple[int, bool], tuple[Any, str]] = {}
 
     def describe(self, value: Any) -> str:
@@ -73,17 +73,17 @@ class Values:
         return self._seen[key][1]
 
     def describe_fields(self, fields: Iterable[tuple[str, Any]]) -> str:
-        """In the order of their names, which must differ."""
+        """Sorts the fields by name, so the names must be distinct."""
         return ",".join([f"{name}={self.describe(value)}" for name, value in sorted(fields)])
 
     def describe_hook(self, hook: Any, reason: str) -> str:
-        """A hook or a patch can do anything, so only the caller can say that a key covers it.
+        """A hook or a patch can do anything, so it is accepted only under the caller's salt.
 
-        The key then still has its code, and the numbers and tensors that it refers to. It lacks
-        lists, and the tensors in dictionaries, since that is where hooks collect what they see.
+        The key still covers its code, and the numbers and tensors that it refers to. It omits
+        lists, and tensors in dictionaries, since that is where hooks collect their observations.
         """
-        self._doubt(reason)
-        self.has_own_code = True
+        self._require_salt(reason)
+        self.has_custom_code = True
         return self._within_hook(True, lambda: self.describe(hook))
 
     def _within_hook(self, is_in_hook: bool, describe: Callable[[], str]) -> str:
@@ -93,8 +93,8 @@ class Values:
         finally:
             self._is_in_hook = before
 
-    def _doubt(self, reason: str) -> None:
-        if not self._is_vouched_for:
+    def _require_salt(self, reason: str) -> None:
+        if not self._has_salt:
             raise Bypass(f"{reason}; if a salt names what it does, give CachedModel that salt")
 
     def _describe_object(self, value: Any) -> str:
@@ -122,7 +122,7 @@ class Values:
         return self._describe_instance(value)
 
     def _describe_dict(self, items: Mapping[Any, Any]) -> str:
-        # The order of many depends on the process, or on the file that they were read from.
+        # A dictionary's order often depends on the process, or on the file that it was read from.
         pairs = sorted(items.items(), key=lambda pair: repr(pair[0]))
         return f"{{{','.join([f'{self.describe(k)}:{self.describe(v)}' for k, v in pairs])}}}"
 
@@ -133,7 +133,11 @@ class Values:
             bound = "" if isinstance(owner, ModuleType | type) else self.describe(owner)
             return f"{value.__module__}.{value.__qualname__}{bound}"
         if isinstance(value, ModuleType):
-            return f"module {value.__name__}" if _code.package_of(value) else self._all_of(value)
+            return (
+                f"module {value.__name__}"
+                if _code.package_of(value)
+                else self._describe_module(value)
+            )
         if kind.__name__ == "ScriptFunction":
             return str(value.inlined_graph.str(print_source_ranges=False))
         if isinstance(value, (*_DESCRIPTORS, *_OPERATORS)):
@@ -143,18 +147,20 @@ class Values:
         if self._is_in_hook and hasattr(value, "__dict__"):
             return self.describe(kind) + self.describe_fields(vars(value).items())
         try:
-            # The protocol of `pickle` and `copy` gives an object's whole state, or refuses.
+            # The pickle protocol either gives an object's whole state, or raises.
             reducer: Any = copyreg.dispatch_table.get(kind)
             parts = reducer(value) if reducer else value.__reduce_ex__(4)
-        except Exception:  # It runs the object's own code.
-            self._doubt(f"{self.place} refers to a {kind.__name__}, whose state cannot be read")
+        except Exception:  # The reducer runs the object's own code.
+            self._require_salt(
+                f"{self.place} refers to a {kind.__name__}, whose state cannot be read"
+            )
             return self.describe(kind)
         if not isinstance(parts, str):
             parts = (*parts[1:3], *(tuple(items or ()) for items in parts[3:5]))
         return self.describe((kind, parts))
 
-    def _all_of(self, module: ModuleType) -> str:
-        """A Python module that is not installed, and that a value holds: any of it may be used."""
+    def _describe_module(self, module: ModuleType) -> str:
+        """Describe all of a user's module that is held as a value, since any of it may be used."""
         names = [name for name in vars(module) if not name.startswith("__")]
         return self._describe_attributes(module, names, set())
 
@@ -162,15 +168,15 @@ class Values:
         if package := _code.package_of(kind):
             self.classes[kind] = None
             return f"{kind.__module__}.{kind.__qualname__} {package.version}"
-        self.has_own_code = True
-        # A layer's constructor has left its work in attributes, which are described.
+        self.has_custom_code = True
+        # A layer's constructor is covered by the attributes that it set.
         skipped = _GENERATED_MEMBERS | (
             {"__init__"} if issubclass(kind, torch.nn.Module) else set()
         )
         members = [
             (name, value)
             for name, value in vars(kind).items()
-            if name not in skipped and (not name.startswith("__") or _is_own_function(value))
+            if name not in skipped and (not name.startswith("__") or _is_custom_function(value))
         ]
         return f"{kind.__qualname__}{self.describe(kind.__bases__)}{self.describe_fields(members)}"
 
@@ -182,26 +188,26 @@ class Values:
         if package:
             self.functions[code] = function
             if "<locals>" not in function.__qualname__:
-                # A decorator's closure has its own bookkeeping, beside the function that it wraps.
+                # A decorator's closure holds bookkeeping besides the wrapped function.
                 closure = {name: value for name, value in closure.items() if callable(value)}
             return f"{package} {_code.code_digest(code)} {self.describe_fields(closure.items())}"
-        self.has_own_code = True
-        facts = [
+        self.has_custom_code = True
+        parts = [
             _code.code_digest(code),
             self.describe(function.__defaults__),
             self.describe_fields((function.__kwdefaults__ or {}).items()),
             self.describe_fields(vars(function).items()),
             self._describe_references(function, closure),
         ]
-        return " ".join(facts)
+        return " ".join(parts)
 
     def _describe_references(self, function: FunctionType, closure: dict[str, Any]) -> str:
-        space, names = function.__globals__, _code.names_in(function.__code__)
+        scope, names = function.__globals__, _code.names_in(function.__code__)
         self.names.update(names)
         read, imported = _code.globals_and_imports(function.__code__)
-        references = {name: space[name] for name in read if name in space} | closure
+        references = {name: scope[name] for name in read if name in scope} | closure
         for name in imported:
-            absolute = importlib.util.resolve_name(name, space.get("__package__") or "__main__")
+            absolute = importlib.util.resolve_name(name, scope.get("__package__") or "__main__")
             references[f"import {name}"] = sys.modules.get(absolute)
         if "environ" in names or "getenv" in names:
             references |= {f"${name}": os.environ.get(name) for name in names}
@@ -213,22 +219,22 @@ class Values:
         )
 
     def _describe_attributes(self, module: ModuleType, names: Iterable[str], seen: set[int]) -> str:
-        """Those attributes of a Python module that some code names."""
-        package, space = _code.package_of(module), vars(module)
-        facts = [module.__name__ if package else ""]
+        """Describe those attributes of a module that are among `names`."""
+        package, scope = _code.package_of(module), vars(module)
+        parts = [module.__name__ if package else ""]
         if id(module) in seen or (package and package.name == "python"):
-            return facts[0]
+            return parts[0]
         seen.add(id(module))
         for name in names:
-            value = space.get(name)
+            value = scope.get(name)
             if isinstance(value, ModuleType):
-                facts.append(self._describe_attributes(value, names, seen))
+                parts.append(self._describe_attributes(value, names, seen))
             elif value is not None and (package is None or callable(value)):
-                facts.append(f"{name}={self.describe(value)}")
-        return ",".join(facts)
+                parts.append(f"{name}={self.describe(value)}")
+        return ",".join(parts)
 
 
-def _is_own_function(value: Any) -> bool:
+def _is_custom_function(value: Any) -> bool:
     function = _code.inner_function(value)
     return isinstance(function, FunctionType) and _code.package_of(function) is None
 

@@ -1,7 +1,7 @@
-"""The connector's counters, between two collections by vLLM."""
+"""Accumulates the connector's counters until vLLM collects them."""
 
 
-class Counts:
+class Counters:
     def __init__(self) -> None:
         self._amounts: dict[str, float] = {}
 
@@ -9,6 +9,6 @@ class Counts:
         for name, amount in amounts.items():
             self._amounts[name] = self._amounts.get(name, 0) + amount
 
-    def take(self) -> dict[str, float]:
+    def collect(self) -> dict[str, float]:
         amounts, self._amounts = self._amounts, {}
         return amounts

@@ -1,4 +1,4 @@
-"""Tasks of one kind: their queue, their threads, and the descriptor that announces their ends."""
+"""A queue for one kind of LMCache task, with its threads and its completion eventfd."""
 
 import itertools
 import os
@@ -14,15 +14,15 @@ from tiffin._adapter.plugin import PluginClient
 T = TypeVar("T")
 
 _MAX_UNFINISHED = 4096
-_MAX_UNCOLLECTED = 65536  # Beyond it, the oldest results are dropped.
+_MAX_UNCOLLECTED = 65536  # Beyond this, the oldest results are dropped.
 
 
-class Lane(Generic[T]):
-    """Every task ends once. Submitting never blocks, and never raises for the task's sake."""
+class TaskQueue(Generic[T]):
+    """Every task completes exactly once. Submitting never blocks, and never raises."""
 
-    def __init__(self, name: str, threads: int, patience: float, client: PluginClient) -> None:
+    def __init__(self, name: str, threads: int, queue_timeout: float, client: PluginClient) -> None:
         self._name = name
-        self._patience = patience
+        self._queue_timeout = queue_timeout
         self._client = client
         self._threads = ThreadPoolExecutor(threads, f"tiffin-{name}")
         self._lock = threading.Lock()
@@ -33,9 +33,9 @@ class Lane(Generic[T]):
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
     def submit(self, work: Callable[[], T], failure: T) -> int:
-        """`failure` is the result if the work finds no room, waits too long, or raises.
+        """`failure` is the result if the queue is full, or the work waits too long or raises.
 
-        Work that gives None leaves no result.
+        A result of None is not recorded.
         """
         with self._lock:
             task = next(self._ids)
@@ -70,11 +70,11 @@ class Lane(Generic[T]):
 
     def _run(self, task: int, work: Callable[[], T], result: T, submitted: float) -> None:
         try:
-            if time.monotonic() - submitted <= self._patience:
+            if time.monotonic() - submitted <= self._queue_timeout:
                 result = work()
             else:
                 self._client.warn(self._name, "a %s task failed, as it waited too long", self._name)
-        except Exception as error:  # LMCache would wait for this task for ever.
+        except Exception as error:  # Otherwise LMCache would wait for this task forever.
             self._client.warn(f"{self._name} error", "a %s task failed: %r", self._name, error)
         with self._lock:
             self.unfinished -= 1

@@ -1,4 +1,4 @@
-"""Describes a model: its layers, with their attributes, hooks and tensors, and its configs."""
+"""Describes a model as text: its layers, their attributes, hooks and tensors, and its configs."""
 
 import functools
 import sys
@@ -13,12 +13,12 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tiffin.hf import _code
+from tiffin.hf._describe_values import ValueDescriber
 from tiffin.hf._probe import refuse
-from tiffin.hf._values import Values
 from tiffin.hf._weights import Offloaded, Weight
 
-# Every attribute of a layer counts but these. They are described in another way, say how the model
-# was loaded or is trained, or are Transformers' own records of earlier calls.
+# Every layer attribute is hashed except these. They are described separately, concern only loading
+# or training, or are Transformers' own bookkeeping of earlier calls.
 _HARMLESS_ATTRIBUTES = (vars(torch.nn.Module()).keys() - {"training"}) | {
     "_compiled_call",
     "_ep_plan",
@@ -54,7 +54,7 @@ _HARMLESS_ATTRIBUTES = (vars(torch.nn.Module()).keys() - {"training"}) | {
     "rope_deltas",
     "warnings_issued",
 }
-# They differ between copies of one model, and change no number in it. Each weight has its dtype.
+# These differ between copies of a model without changing its output. Weights carry their own dtype.
 _HARMLESS_CONFIG = {
     "_commit_hash",
     "_name_or_path",
@@ -74,8 +74,8 @@ _PREPARE_INPUTS = "prepare_inputs_for_generation"
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
-class Survey(Values):
-    """The description names each tensor by its place in `weights`, and reads none."""
+class ModelDescriber(ValueDescriber):
+    """The description refers to each tensor by its index in `weights`, and reads no tensor."""
 
     def __init__(self, model: Any, is_vouched_for: bool) -> None:
         super().__init__(is_vouched_for)
@@ -110,7 +110,7 @@ class Survey(Values):
     def _describe_config(self, config: Any) -> str:
         fields = dict(_without(vars(config), _HARMLESS_CONFIG), model_type=config.model_type)
         attention = config._attn_implementation
-        # A name can be registered again, for another function.
+        # An implementation's name can be registered again for another function.
         functions = (
             ALL_ATTENTION_FUNCTIONS.get(attention),
             ALL_MASK_ATTENTION_FUNCTIONS.get(attention),
@@ -127,46 +127,46 @@ class Survey(Values):
             _drop_rotary_state(fields, tensors)
         if "dynamo_ctx" in fields and _is_from(fields.get("forward"), "torch"):
             fields = {}  # torch.compile's wrapper has only its own state, and the layer as a child.
-        # PEFT sets this during every call, and leaves it behind.
+        # PEFT sets this attribute during every call, and never restores it.
         if _is_framework_function(_code.inner_function(fields.get(_PREPARE_INPUTS))):
             del fields[_PREPARE_INPUTS]
-        facts = [self.describe(type(layer))]
+        parts = [self.describe(type(layer))]
         if "_hf_hook" in attributes:
-            facts += self._accelerate_hooks(layer, fields)
+            parts += self._accelerate_hooks(layer, fields)
         for name in sorted(fields):
             if callable(fields[name]) and callable(getattr(type(layer), name, None)):
-                facts += self._replaced_method(layer, name, fields.pop(name))
+                parts += self._replaced_method(layer, name, fields.pop(name))
         if layer._forward_pre_hooks or layer._forward_hooks:
             hooks = [self.describe_hooks(layer._forward_pre_hooks, place)]
             hooks.append(self.describe_hooks(layer._forward_hooks, place))
-            facts += [repr(hooks)] if any(hooks) else []
+            parts += [repr(hooks)] if any(hooks) else []
         for name, tensor in sorted(tensors.items()):
             if tensor is not None:
-                facts.append(f"{name}={self._describe_weight(name, tensor)}")
+                parts.append(f"{name}={self._describe_weight(name, tensor)}")
         for name, child in list(layer._modules.items()):
             self._path.append(name)
-            facts.append(f"{name}={self.describe(child)}")
+            parts.append(f"{name}={self.describe(child)}")
             self._path.pop()
         self.place, self._offloader = place, offloader
-        facts.append(self.describe_fields(fields.items()))
-        return ";".join(facts)
+        parts.append(self.describe_fields(fields.items()))
+        return ";".join(parts)
 
     def _accelerate_hooks(self, layer: Any, fields: dict[str, Any]) -> list[str]:
-        """Also puts the `forward` that accelerate has wrapped into `fields`, for its wrapper."""
+        """Also replaces accelerate's `forward` wrapper in `fields` with the wrapped function."""
         wrapper = fields.get("forward")
         if isinstance(wrapper, functools.partial) and _is_from(wrapper.func, "accelerate"):
             fields["forward"] = layer._old_forward
-        facts, waiting = [], [layer._hf_hook]
-        while waiting:
-            hook = waiting.pop()
+        parts, pending = [], [layer._hf_hook]
+        while pending:
+            hook = pending.pop()
             kind = type(hook).__name__ if _is_from(type(hook), "accelerate") else None
             if kind == "SequentialHook":
-                waiting += hook.hooks
+                pending += hook.hooks
             elif kind not in _MOVING_HOOKS:
-                facts.append(self.describe_hook(hook, f"{self.place} has a {type(hook).__name__}"))
+                parts.append(self.describe_hook(hook, f"{self.place} has a {type(hook).__name__}"))
             elif getattr(hook, "offload", False):
                 self._offloader = hook, len(self._path)
-        return facts
+        return parts
 
     def _replaced_method(self, layer: Any, name: str, method: Any) -> list[str]:
         usual = MethodType(getattr(type(layer), name), layer)
@@ -196,20 +196,20 @@ class Survey(Values):
             if kind.__name__ == "DTensor":
                 refuse(self._model, "it is distributed over several processes")
             names, context = tensor.__tensor_flatten__()
-            parts = tuple(getattr(tensor, name) for name in names)
-            return self.describe((kind, tensor.shape, tensor.dtype, parts, context))
+            inner_tensors = tuple(getattr(tensor, name) for name in names)
+            return self.describe((kind, tensor.shape, tensor.dtype, inner_tensors, context))
         is_plain = kind in _PLAIN_TENSORS or type(tensor.detach()) is torch.Tensor
         if not is_plain or tensor.is_quantized or tensor.layout != torch.strided:
             refuse(self._model, f"{self.place} has a {kind.__name__} whose bytes cannot be read")
         if tensor.is_meta:
             return "meta"
         self.weights.append(tensor)
-        facts = f"{len(self.weights)} {tensor.dtype} {tensor.device.type}"
+        parts = f"{len(self.weights)} {tensor.dtype} {tensor.device.type}"
         # bitsandbytes keeps the scales of a quantised weight in its attributes.
         extras = [field for field in vars(tensor).items() if not _is_tensor_flag(field[0])]
         if extras or kind not in _PLAIN_TENSORS:
-            facts += self.describe(kind) + self.describe_fields(extras)
-        return facts
+            parts += self.describe(kind) + self.describe_fields(extras)
+        return parts
 
 
 def _without(fields: Mapping[str, Any], names: set[str]) -> Iterable[tuple[str, Any]]:
@@ -226,7 +226,7 @@ def _is_from(thing: Any, package: str) -> bool:
 
 
 def _is_framework_function(thing: Any) -> bool:
-    """Whether it is one, and wraps no function from elsewhere."""
+    """Whether `thing` is a framework's function that wraps no function from elsewhere."""
     package = isinstance(thing, FunctionType) and _code.package_of(thing)
     if not (package and package.is_framework):
         return False
@@ -235,8 +235,9 @@ def _is_framework_function(thing: Any) -> bool:
 
 
 def _drop_rotary_state(fields: dict[str, Any], tensors: dict[str, Any]) -> None:
-    """Leave out what a rotary whose scaling depends on the length sets anew in each pass."""
-    fields.pop("layer_types", None)  # Their order depends on the process. `rope_type` has them too.
+    """Omit the state that a length-dependent rotary module rewrites in each pass."""
+    # The order differs between processes; `rope_type` has them too.
+    fields.pop("layer_types", None)
     kinds = fields["rope_type"]
     by_prefix = {f"{k}_": v for k, v in kinds.items()} if isinstance(kinds, dict) else {"": kinds}
     for prefix, kind in by_prefix.items():
@@ -247,6 +248,6 @@ def _drop_rotary_state(fields: dict[str, Any], tensors: dict[str, Any]) -> None:
             tensors[f"{prefix}inv_freq"] = original
         elif "dynamic" in str(kind):
             longest = fields.pop(f"{prefix}max_seq_len_cached", 0)
-            # A short prompt makes it return to the original frequencies.
+            # A short prompt restores the original frequencies.
             if longest > fields.get("original_max_seq_len", sys.maxsize):
                 tensors[f"{prefix}inv_freq"] = original

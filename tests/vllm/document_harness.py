@@ -1,7 +1,7 @@
-"""The rig, with keys that vLLM's own rotary modules turn.
+"""A harness whose keys are rotated by vLLM's own rotary modules, for tests of documents.
 
-A key depends on its token and position alone, so it must be right wherever it came from. A value is
-a digest of its token and the value before it, so it shows the context in which it was computed.
+A key depends only on its token and position, so it must be correct wherever it came from. A value
+is a digest of its token and the previous value, so it reveals the context that computed it.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.v1 import kv_cache_interface as caches
 
-from rig import BLOCK, Rank, Rig, tokens_run
+from harness import BLOCK, Harness, Rank, tokens_run
 
 _TOKENS = 512
 
@@ -24,7 +24,7 @@ def write_rows(cache, slots, rows):
 
 
 class Layer(nn.Module):
-    """As much of vLLM's `Attention` or `MLAAttention` as the connector looks at."""
+    """The parts of vLLM's `Attention` or `MLAAttention` that the connector uses."""
 
     def __init__(self, spec, cache):
         super().__init__()
@@ -45,9 +45,9 @@ class Layer(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, spec, cache, hidden_size, turns):
+    def __init__(self, spec, cache, hidden_size, has_rope):
         super().__init__()
-        self.attn, self.turns = Layer(spec, cache), turns
+        self.attn, self.has_rope = Layer(spec, cache), has_rope
         self.is_latent = hasattr(self.attn, "kv_lora_rank")
         width = 64 if self.is_latent else spec.head_size
         self.key_columns = slice(-64, None) if self.is_latent else slice(width)
@@ -64,36 +64,36 @@ class Block(nn.Module):
     @torch.no_grad()
     def keys(self, positions, hidden_states):
         keys = self.project(hidden_states)
-        if self.turns:
+        if self.has_rope:
             keys, _ = self.rotary_emb.forward_native(positions, keys)
         return keys.unflatten(1, (self.attn.kv_cache.shape[1], -1))
 
 
 class DocumentRank(Rank):
-    def __init__(self, still, *arguments):
-        self._still = still
+    def __init__(self, without_rope, *arguments):
+        self._without_rope = without_rope
         super().__init__(*arguments)
 
     def _make_model(self, config, cache_config, layer_class):
         size = config.model_config.get_hidden_size()
         self.blocks, self.heads = self.model, {}
-        for own in cache_config.kv_cache_groups:
-            for name, spec in own.kv_cache_specs.items():
+        for cache_group in cache_config.kv_cache_groups:
+            for name, spec in cache_group.kv_cache_specs.items():
                 if not isinstance(spec, caches.AttentionSpec):
                     continue
-                self.heads[name] = 0 if spec.max_tp_shards else self.position.tensor_rank
+                self.heads[name] = 0 if spec.max_tp_shards else self.worker_ranks.tensor_rank
                 torch.manual_seed(ord(name[0]) + 1000 * self.heads[name])
                 with set_current_vllm_config(config):
-                    block = Block(spec, self.tensors[name], size, name not in self._still)
+                    block = Block(spec, self.tensors[name], size, name not in self._without_rope)
                 self.blocks[name] = block
                 config.compilation_config.static_forward_context[name] = block.attn
         self.embeddings = torch.randn(_TOKENS, size, generator=torch.Generator().manual_seed(0))
 
 
-class DocumentRig(Rig):
-    def __init__(self, model, settings, groups, still=(), **options):
-        """`still` names the layers whose keys do not turn."""
-        self._make_rank = partial(DocumentRank, still)
+class DocumentHarness(Harness):
+    def __init__(self, model, settings, groups, without_rope=(), **options):
+        """`without_rope` names the layers that apply no RoPE."""
+        self._make_rank = partial(DocumentRank, without_rope)
         super().__init__(model, {"documents": True, **settings}, groups, **options)
 
     def _forward(self, rank, served, count):
@@ -101,9 +101,9 @@ class DocumentRig(Rig):
         stop = request.num_computed_tokens
         tokens, positions = tokens_run(request), torch.arange(stop)
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        for own, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+        for cache_group, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
             slots = torch.tensor(table)[positions // BLOCK] * BLOCK + positions % BLOCK
-            for name in own.kv_cache_specs:
+            for name in cache_group.kv_cache_specs:
                 rank.connector.wait_for_layer_load(name)
                 block, cache = rank.blocks[name], rank.tensors[name]
                 rows, old = cache[slots // cache.shape[2], :, slots % cache.shape[2]], stop - count
@@ -112,16 +112,16 @@ class DocumentRig(Rig):
                 torch.testing.assert_close(found, keys[:old], rtol=0, atol=0.03)
                 rows[old:, :, block.key_columns] = keys[old:].to(rows)
                 values = rows[..., block.value_columns]
-                root = f"{served.meaning} {name} {rank.heads[name]}".encode()
+                root = f"{served.identity} {name} {rank.heads[name]}".encode()
                 _check_and_extend(values, old, tokens, root, _moved_starts(request))
                 write_rows(cache, slots[old:], rows[old:])
 
 
 def _moved_starts(request):
-    """Where a value may follow the preamble's last, and not its neighbour."""
-    wishes = (request.kv_transfer_params or {}).get("tiffin", {})
-    moves = wishes.get("mode") in ("fast", "repair")
-    return [start for start, _ in wishes.get("documents", ())] if moves else []
+    """The positions at which a value may follow the preamble's last value, not its neighbour."""
+    transfer_params = (request.kv_transfer_params or {}).get("tiffin", {})
+    moves = transfer_params.get("mode") in ("fast", "repair")
+    return [start for start, _ in transfer_params.get("documents", ())] if moves else []
 
 
 def _check_and_extend(values, old, tokens, root, starts):

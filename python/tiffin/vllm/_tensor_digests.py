@@ -1,4 +1,4 @@
-"""Digests of named tensors, which cover their types, their shapes and every byte."""
+"""Digests of named tensors, which cover their dtypes, shapes and every byte."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,16 +12,16 @@ Named = Iterable[tuple[str, torch.Tensor]]
 
 @torch.inference_mode()
 def checksum(tensors: Named) -> str:
-    """Computed on the tensors' own devices, for contents that nobody crafts to collide."""
-    filled, facts = [], []
+    """Computed on the tensors' own devices. Use it only for trusted contents."""
+    filled, hashed = [], []
     for name, tensor in tensors:
-        facts.append((name, tensor.dtype, tensor.shape, memory_order(tensor)))
+        hashed.append((name, tensor.dtype, tensor.shape, memory_order(tensor)))
         filled += [tensor] if tensor.numel() else []
-    return hashlib.sha256(repr((facts, checksums(filled))).encode()).hexdigest()
+    return hashlib.sha256(repr((hashed, checksums(filled))).encode()).hexdigest()
 
 
 def sha256(tensors: Named) -> str:
-    """Computed on the host, for contents that may come from clients."""
+    """Computed on the host. Use it for contents that may come from clients."""
     digest = hashlib.sha256()
     for name, tensor in tensors:
         digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
