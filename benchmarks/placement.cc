@@ -13,7 +13,8 @@ namespace {
 constexpr std::size_t kNodes = 1000;
 constexpr std::size_t kKeys = 10'000'000;
 
-void simulate() {
+// Returns whether the records are spread evenly, and a join moves about one node's share.
+bool simulate() {
   std::vector<std::string> addresses;
   for (std::size_t node = 0; node <= kNodes; ++node) {
     addresses.push_back(fmt::format("10.0.{}.{}:7420", node / 256, node % 256));
@@ -42,13 +43,15 @@ void simulate() {
       moved += std::ranges::count(before.homes(one), home) == 0 ? 1 : 0;
   }
   const double mean = 2.0 * kKeys / kNodes;
-  fmt::print("records on the busiest node: {:.2f} times the mean\n",
-             static_cast<double>(std::ranges::max(records)) / mean);
+  const double busiest = static_cast<double>(std::ranges::max(records)) / mean;
+  fmt::print("records on the busiest node: {:.2f} times the mean\n", busiest);
   fmt::print("records that a join moves: {:.2f} times one node's share\n", moved / mean);
   fmt::print("from a key to its directory nodes: {:.0f} ns\n", elapsed.count() / kKeys * 1e9);
+  return busiest < 1.1 && moved > 0.8 * mean && moved < 1.2 * mean;
 }
 
 }  // namespace
 }  // namespace tiffin::cluster
 
-int main() { tiffin::cluster::simulate(); }  // NOLINT(bugprone-exception-escape)
+// NOLINTNEXTLINE(bugprone-exception-escape)
+int main() { return tiffin::cluster::simulate() ? 0 : 1; }

@@ -108,7 +108,7 @@ struct DrainProgress {
   std::string obstacle;  // Why the last pass moved nothing; otherwise empty.
 };
 
-// A node's statistics by name. docs/monitoring.md lists the names.
+// A node's statistics by name. docs/reference/metrics.md lists the names.
 using Stats = std::map<std::string, std::variant<std::uint64_t, std::string>>;
 
 }  // namespace tiffin

@@ -33,11 +33,10 @@ Result<Upstream> Upstream::at(std::string name, std::string url, std::string key
 Fetch::Fetch(const Upstream& upstream, std::string_view path, const std::string& json,
              std::chrono::seconds idle_timeout, Caller caller)
     : upstream_(upstream), idle_timeout_(idle_timeout), caller_(std::move(caller)) {
-  ClientRequest request{
-      .url = fmt::format("{}{}", upstream.url, path),
-      .tls = {.ca_file = upstream.ca_file, .ignore_system_ca_folder = !upstream.ca_file.empty()},
-      .max_response_bytes = kMaxUpstreamBytes,
-      .connect_timeout = kConnectTimeout};
+  ClientRequest request{.url = fmt::format("{}{}", upstream.url, path),
+                        .tls = {.ca_file = upstream.ca_file},
+                        .max_response_bytes = kMaxUpstreamBytes,
+                        .connect_timeout = kConnectTimeout};
   if (!json.empty()) {
     request.body = json;
     request.headers = {"Content-Type: application/json", "Expect:"};

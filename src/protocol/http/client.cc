@@ -29,7 +29,8 @@ void set_tls_options(CURL* handle, const ClientTlsOptions& tls) {
   set_file(CURLOPT_CAINFO, tls.ca_file);
   set_file(CURLOPT_SSLCERT, tls.cert_file);
   set_file(CURLOPT_SSLKEY, tls.key_file);
-  if (tls.ignore_system_ca_folder) ::curl_easy_setopt(handle, CURLOPT_CAPATH, nullptr);
+  // libcurl would also trust the system's folder of CAs.
+  if (!tls.ca_file.empty()) ::curl_easy_setopt(handle, CURLOPT_CAPATH, nullptr);
   if (tls.shared_certificate.empty()) return;
   std::string pem = tls.shared_certificate;
   curl_blob blob{pem.data(), pem.size(), CURL_BLOB_COPY};

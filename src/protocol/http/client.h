@@ -27,8 +27,7 @@ std::string normalize_url(std::string url);
 std::string url_host(const std::string& url);
 
 struct ClientTlsOptions {
-  std::string ca_file;  // A PEM file that replaces the system's CA bundle.
-  bool ignore_system_ca_folder = false;
+  std::string ca_file;    // If given, only the CAs in this PEM file are trusted.
   std::string cert_file;  // With `key_file`, the client's certificate.
   std::string key_file;
   // The PEM text of a certificate and its key. The client presents this certificate, and accepts

@@ -201,8 +201,7 @@ Result<bool> Membership::has_changed() {
   if (must_read_.exchange(false) || listing_ == 0 || is_enrolling_) return true;
   TIFFIN_LET(summary, roster_->summarize());
   if (summary.version != latest_->version || summary.revision < latest_->revision) return true;
-  // A member of an earlier release can change the membership without changing its version. After a
-  // rollback, even the revision can be the same.
+  // After a rollback of etcd, the version and even the revision can be the same as before.
   if (peers_disagree &&
       (summary.revision != latest_->revision || Clock::now() > last_read_at_ + (kBrief / 4)))
     return true;

@@ -28,8 +28,7 @@ bool is_lost(const roster::Snapshot& snapshot, const Memory& memory, const std::
   const roster::Note* const note = find_note(snapshot, name);
   if (note == nullptr) return !may_have_forgotten(snapshot);
   const auto lacks = [&](std::int64_t revision, const roster::Amendment& amendment) {
-    // A member of an earlier release omits both the edit stamp and `missed`.
-    return note->revision < revision || (note->missed && !note->amendment.may_follow(amendment));
+    return note->revision < revision || !note->amendment.may_follow(amendment);
   };
   const roster::Note& remembered = memory.snapshot.notes.at(name);
   const auto own = memory.amended.find(name);

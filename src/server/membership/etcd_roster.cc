@@ -84,7 +84,9 @@ Note note_of(const Json& value, std::int64_t revision) {
   }
   note.etcd_id = value.value("etcd_id", std::uint64_t{0});
   note.recreated = value.value("recreated", false);
-  note.amendment = {value.value("amendments", std::uint64_t{0}),
+  // The first release does not count edits. A revision exceeds every earlier count, so a record
+  // that it has rewritten does not look rolled back.
+  note.amendment = {value.value("amendments", static_cast<std::uint64_t>(revision)),
                     value.value("amendment_id", std::uint64_t{0})};
   return note;
 }

@@ -1,4 +1,4 @@
-// Renders a node's Prometheus metrics. docs/monitoring.md lists them.
+// Renders a node's Prometheus metrics. docs/reference/metrics.md lists them.
 #pragma once
 
 #include <span>

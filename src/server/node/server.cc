@@ -205,12 +205,8 @@ Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& h
   if (hello.type != wire::Type::kHello || !greeting || greeting->magic != wire::kMagic) {
     return invalid("this is a Tiffin node, and the first frame is not a Tiffin client's");
   }
-  if (!is_on_network(id) && greeting->version != wire::kProtocolVersion) {
-    return fail(Code::kUnavailable,
-                "the client speaks protocol version {} and the node (Tiffin {}) speaks version {}; "
-                "install the same release on both",
-                greeting->version, TIFFIN_VERSION, wire::kProtocolVersion);
-  }
+  if (greeting->version != wire::kProtocolVersion)
+    return wire::version_mismatch(greeting->version, wire::kProtocolVersion);
   session.welcomed = true;
   wire::Welcome welcome{.capacity = desk_.capacity(), .pooled = pool_ != nullptr, .session = id};
   if (pool_ != nullptr && !is_on_network(id)) {

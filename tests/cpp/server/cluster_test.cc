@@ -4,25 +4,12 @@
 
 #include "cluster_rig.h"
 #include "server/cluster/record_table.h"
-#include "server/cluster/simulation.h"
 
 namespace tiffin::test {
 namespace {
 
 using cluster::Digest;
 using cluster::Placement;
-
-TEST(Placement, AThousandNodesShareTheRecordsEvenlyAndAJoinMovesFew) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  constexpr std::size_t kNodes = 20;
-#else
-  constexpr std::size_t kNodes = 1000;
-#endif
-  const cluster::Simulated result = cluster::simulate_placement(kNodes, kNodes * 10'000);
-  EXPECT_LT(result.busiest_to_mean, 1.1);
-  EXPECT_LT(result.moved_share * kNodes, 1.2);
-  EXPECT_GT(result.moved_share * kNodes, 0.8);
-}
 
 TEST(Placement, DependsOnlyOnTheCurrentMemberNames) {
   const Names before{"a", "b", "c", "d"};

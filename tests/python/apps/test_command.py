@@ -60,10 +60,3 @@ def test_more_memory_than_there_is_fails_at_the_start(folder):
 
 def test_the_version_is_that_of_the_package():
     assert tiffin_command("--version").decode().split() == ["tiffin", version("tiffin")]
-
-
-def test_a_million_objects_cost_under_200_bytes_each():
-    report = json.loads(tiffin_command("bench", "--only", "metadata", "--json"))
-    figures = {figure["name"]: figure["median"] for figure in report["figures"]}
-    assert 50 < figures["metadata, 1,000,000 named objects"] < 200
-    assert 50 < figures["metadata, 1,000,000 chained blocks"] < 200

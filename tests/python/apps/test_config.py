@@ -170,7 +170,7 @@ def test_a_misspelt_variable_is_an_error_and_an_unrelated_one_is_not():
 def test_every_flag_has_a_key_and_a_row_in_the_manual(folder):
     flags = serve_flags()
     assert {"--memory", "--quota", "--etcd", "--http"} < set(flags)
-    manual = (ROOT / "docs/operations/configuring.md").read_text()
+    manual = (ROOT / "docs/reference/settings.md").read_text()
     assert [flag for flag in flags if not re.search(f"`{flag}[` ]", manual)] == []
     for name in (flag[2:] for flag in flags if flag not in ("--config", "--ignore-environment")):
         # No flag takes a date, and `serve` has no socket, so nothing starts.

@@ -262,7 +262,7 @@ def test_clusters_with_different_names_are_isolated_in_one_etcd(cluster):
 
 
 def test_every_cluster_counter_is_documented(cluster):
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert [name for name in cluster.add().stats() if f"`{name}`" not in manual] == []
 
 

@@ -225,4 +225,6 @@ def test_the_loss_of_a_million_keys_removes_no_healthy_node(cluster):
     departures = [
         line for line in log.read_text().splitlines() if "left" in line or "rejoined" in line
     ]
-    assert departures == [f"tiffin: {cluster.nodes[2].listen} has left"] * 2
+    assert [line.split(" ", 2)[2] for line in departures] == [
+        f"{cluster.nodes[2].listen} has left"
+    ] * 2

@@ -13,7 +13,6 @@ import pytest
 
 import blocks
 import tiffin
-from clusters import LIVENESS
 from processes import PROGRAM, Node, eventually
 from tiffin import Pin
 
@@ -179,8 +178,6 @@ def test_a_node_record_in_the_first_releases_format_is_honoured(cluster):
         known = ("run", "incarnation", "stale_names", "void_names", "void_all", "void_spaces")
         if record["writers"]:
             cluster.etcd.control("put", key, json.dumps({name: record[name] for name in known}))
-    # A member that misses this version of the record sees its edit stamp go back, as in a rollback.
-    time.sleep(LIVENESS / 2)
     cluster.nodes[1].start()
     assert (a.get_many(KEYS), hidden_keys(cluster.nodes[1])) == ([None, *VALUES[1:]], KEYS[:1])
 
