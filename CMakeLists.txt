@@ -26,10 +26,6 @@ if(NOT DEFINED CMAKE_UNITY_BUILD)
 endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
-find_program(CCACHE ccache)
-if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
-endif()
 if(TIFFIN_SANITIZE)
   add_compile_options(-fsanitize=${TIFFIN_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
@@ -37,6 +33,7 @@ if(TIFFIN_SANITIZE)
 endif()
 
 include(cmake/dependencies.cmake)
+include(cmake/compile_time.cmake)
 
 add_library(tiffin_warnings INTERFACE)
 target_compile_options(tiffin_warnings INTERFACE
@@ -44,17 +41,22 @@ target_compile_options(tiffin_warnings INTERFACE
   $<$<AND:$<BOOL:${CMAKE_UNITY_BUILD}>,$<CXX_COMPILER_ID:GNU>>:-Wno-subobject-linkage>)
 
 # Makes the library tiffin_NAME of a folder of src/, and links it to the remaining arguments. NAME
-# is the folder's own name, unless the option NAME gives another.
+# is the folder's own name, unless the option NAME gives another. RECURSE includes the subfolders.
 function(tiffin_folder folder)
-  cmake_parse_arguments(PARSE_ARGV 1 option "" NAME "")
+  cmake_parse_arguments(PARSE_ARGV 1 option RECURSE NAME "")
   set(name ${option_NAME})
   set(libraries ${option_UNPARSED_ARGUMENTS})
   if(NOT name)
     cmake_path(GET folder FILENAME name)
   endif()
   set_property(GLOBAL APPEND PROPERTY tiffin_libraries ${name})
-  file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cc)
+  if(option_RECURSE)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${folder}/*.cc)
+  else()
+    file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.cc)
+  endif()
   add_library(tiffin_${name} STATIC ${sources})
+  tiffin_use_precompiled_headers(tiffin_${name})
   target_include_directories(tiffin_${name} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
   # Once the library is installed, its users need neither of these.
@@ -76,7 +78,7 @@ tiffin_folder(server/trace tiffin_store nlohmann_json::nlohmann_json OpenSSL::Cr
 tiffin_folder(server/metrics tiffin_store tiffin_wire)
 tiffin_folder(protocol/transport tiffin_kernels tiffin_wire OpenSSL::SSL ${CMAKE_DL_LIBS})
 tiffin_folder(server/membership tiffin_http_client nlohmann_json::nlohmann_json OpenSSL::Crypto)
-tiffin_folder(server/cluster tiffin_transport tiffin_membership tiffin_server)
+tiffin_folder(server/cluster RECURSE tiffin_transport tiffin_membership tiffin_server)
 tiffin_folder(server/node tiffin_cluster tiffin_metrics tiffin_trace)
 tiffin_folder(client/gpu tiffin_kernels ${CMAKE_DL_LIBS})
 tiffin_folder(client tiffin_gpu tiffin_shm tiffin_transport)
@@ -114,6 +116,10 @@ target_include_directories(tiffin_cli SYSTEM PRIVATE ${toml_INCLUDE_DIRS})
 target_link_libraries(tiffin_cli PRIVATE
   tiffin tiffin_doctor tiffin_rag CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog
   tiffin_warnings)
+tiffin_use_precompiled_headers(tiffin_cli)
+foreach(name cli doctor http http_client membership model rag)
+  tiffin_optimize_lightly(tiffin_${name})
+endforeach()
 # Keeps spdlog's headers out of the rest of the command.
 set_source_files_properties(src/apps/cli/logging.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
@@ -134,4 +140,7 @@ if(TIFFIN_BUILD_TESTS)
   add_subdirectory(tests/fuzz)
   add_executable(tiffin_placement_benchmark benchmarks/placement.cc)
   target_link_libraries(tiffin_placement_benchmark PRIVATE tiffin_cluster tiffin_warnings)
+  if(NOT TIFFIN_SANITIZE)
+    add_test(NAME Placement.IsEvenOnAThousandNodes COMMAND tiffin_placement_benchmark)
+  endif()
 endif()

@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 find_package(PkgConfig QUIET)
-find_package(OpenSSL QUIET COMPONENTS Crypto SSL)
+find_package(OpenSSL 3.0 QUIET COMPONENTS Crypto SSL)
 find_package(fmt QUIET)
 find_package(spdlog QUIET)
 find_package(CLI11 QUIET)

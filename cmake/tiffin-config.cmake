@@ -1,7 +1,7 @@
 # find_package(tiffin) gives tiffin::tiffin. It is static, so it needs the libraries that it uses.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
-find_dependency(OpenSSL COMPONENTS Crypto SSL)
+find_dependency(OpenSSL 3.0 COMPONENTS Crypto SSL)
 find_dependency(fmt)
 find_dependency(PkgConfig)
 pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy)

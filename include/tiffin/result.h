@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -29,23 +30,70 @@ struct Error {
 template <class T>
 class [[nodiscard]] Result {
  public:
-  Result() = default;
-  Result(Error error) : state_(std::in_place_index<1>, std::move(error)) {}
+  Result()
+    requires std::is_default_constructible_v<T>
+      : value_(), ok_(true) {}
+  // Errors are rare, so their code stays out of the callers.
+  [[gnu::cold, gnu::noinline]] Result(const Error& error) : error_(error), ok_(false) {}
   template <class U = T>
     requires(!std::is_same_v<std::remove_cvref_t<U>, Result> && std::is_convertible_v<U, T>)
-  Result(U&& value) : state_(std::in_place_index<0>, std::forward<U>(value)) {}
+  Result(U&& value) : value_(std::forward<U>(value)), ok_(true) {}
 
-  bool ok() const { return state_.index() == 0; }
-  const Error& error() const { return std::get<1>(state_); }
+  Result(const Result& other)
+    requires std::is_copy_constructible_v<T>
+  {
+    construct(other);
+  }
+  Result(Result&& other) noexcept { construct(std::move(other)); }
+  Result& operator=(Result other) noexcept {
+    destroy();
+    construct(std::move(other));
+    return *this;
+  }
+  ~Result() { destroy(); }
 
-  T& operator*() & { return std::get<0>(state_); }
-  const T& operator*() const& { return std::get<0>(state_); }
-  T operator*() && { return std::get<0>(std::move(state_)); }
-  T* operator->() { return &std::get<0>(state_); }
-  const T* operator->() const { return &std::get<0>(state_); }
+  bool ok() const { return ok_; }
+  const Error& error() const { return expect(false).error_; }
+
+  T& operator*() & { return expect(true), value_; }
+  const T& operator*() const& { return expect(true).value_; }
+  T operator*() && { return std::move(**this); }
+  T* operator->() { return &**this; }
+  const T* operator->() const { return &**this; }
 
  private:
-  std::variant<T, Error> state_;
+  const Result& expect(bool ok) const {
+    if (ok_ != ok) [[unlikely]]
+      throw std::bad_variant_access();
+    return *this;
+  }
+
+  template <class Other>
+  void construct(Other&& other) {
+    ok_ = other.ok_;
+    if (ok_) {
+      new (&value_) T(std::forward<Other>(other).value_);
+    } else {
+      new (&error_) Error(std::forward<Other>(other).error_);
+    }
+  }
+
+  void destroy() {
+    if (ok_) [[likely]] {
+      value_.~T();
+    } else {
+      destroy_error(error_);
+    }
+  }
+
+  [[gnu::cold, gnu::noinline]] static void destroy_error(Error& error) { error.~Error(); }
+
+  // Not a std::variant, which takes far longer to compile for each T.
+  union {
+    T value_;
+    Error error_;
+  };
+  bool ok_;
 };
 
 // The result of a call that has no value. `return {};` reports success.
