@@ -1,1 +1,1 @@
-"""Benchmarks that are not part of the tiffin package. Run `python -m benchmarks --help`."""
+"""Holds the benchmarks that are not in the tiffin package. See `python -m benchmarks --help`."""

@@ -1,1 +1,1 @@
-"""Benchmarks that each measure one feature of Tiffin."""
+"""Each module in this package measures one feature of Tiffin."""

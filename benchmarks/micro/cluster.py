@@ -1,4 +1,4 @@
-"""A cluster on loopback: beside a lone node, and while it loses a node."""
+"""Compares a loopback cluster with a standalone node, and measures recovery from a node's loss."""
 
 import os
 import statistics
@@ -7,47 +7,47 @@ from collections.abc import Callable
 
 import tiffin
 from tiffin.bench.compare.clients.work import MIB
-from tiffin.bench.compare.systems import own_team
+from tiffin.bench.compare.systems import start_clients
 from tiffin.bench.compare.transfers import KIB_64, MIB_1, PAGES
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_cluster, running_node
 
-_REST_SECONDS = 0.2  # For the homes to drop the records of the pass before.
+_PAUSE_SECONDS = 0.2  # Lets the directory nodes drop the previous round's location records.
 _REPLICATED_OBJECTS = 1000
 _REPAIR_SECONDS = 120
 
 
 def measure(program: str, size: int, rounds: int) -> list[Figure]:
-    room = size + size // 8
+    capacity = size + size // 8
     with (
-        running_node(program, room) as lone_node,
-        running_cluster(program, room, 32 * MIB, 32 * MIB) as nodes,
-        tiffin.connect(lone_node.address) as lone,
-        tiffin.connect(nodes[0].address) as holder,
+        running_node(program, capacity) as standalone_node,
+        running_cluster(program, capacity, 32 * MIB, 32 * MIB) as nodes,
+        tiffin.connect(standalone_node.address) as standalone,
+        tiffin.connect(nodes[0].address) as owner,
         tiffin.connect(nodes[1].address) as reader,
     ):
-        puts = _measure_puts(lone.address, holder.address, size, rounds)
-        return puts + _single_calls(lone, holder, reader)
+        puts = _measure_puts(standalone.address, owner.address, size, rounds)
+        return puts + _single_calls(standalone, owner, reader)
 
 
-def _measure_puts(lone: str, member: str, size: int, rounds: int) -> list[Figure]:
+def _measure_puts(standalone: str, member: str, size: int, rounds: int) -> list[Figure]:
     figures = []
     with (
-        own_team("ours:Tiffin", address=lone) as one,
-        own_team("ours:Tiffin", address=member) as other,
+        start_clients("tiffin_client:Tiffin", address=standalone) as one,
+        start_clients("tiffin_client:Tiffin", address=member) as other,
     ):
         for shape in (MIB_1, KIB_64, PAGES):
             speeds: tuple[list[float], list[float]] = [], []
-            for team in (one, other):
-                shape.prepare(size, team)
-            for turn in range(rounds + 1):
-                for team, samples in zip((one, other), speeds, strict=True):
-                    samples.append(team.put_and_get(turn)[0])
-                    time.sleep(_REST_SECONDS)
+            for group in (one, other):
+                shape.prepare(size, group)
+            for round_number in range(rounds + 1):
+                for group, samples in zip((one, other), speeds, strict=True):
+                    samples.append(group.put_and_get(round_number)[0])
+                    time.sleep(_PAUSE_SECONDS)
             # The first round maps the arenas into the clients.
-            alone, pooled = (samples[1:] for samples in speeds)
+            alone, clustered = (samples[1:] for samples in speeds)
             figures.append(summarise(f"put on a lone node, {shape.name}", "GB/s", alone))
-            figures.append(summarise(f"put in a cluster, {shape.name}", "GB/s", pooled, alone))
+            figures.append(summarise(f"put in a cluster, {shape.name}", "GB/s", clustered, alone))
     return figures
 
 
@@ -57,12 +57,14 @@ def _microseconds(call: Callable[[str], object], key: str) -> float:
     return (time.perf_counter() - started) * 1e6
 
 
-def _single_calls(lone: tiffin.Store, holder: tiffin.Store, reader: tiffin.Store) -> list[Figure]:
+def _single_calls(
+    standalone: tiffin.Store, owner: tiffin.Store, reader: tiffin.Store
+) -> list[Figure]:
     keys, value = [f"single-{number}" for number in range(2000)], os.urandom(4096)
     calls: dict[str, Callable[[str], object]] = {
-        "one put on a lone node, 4 KiB": lambda key: lone.put(key, value),
-        "one put in a cluster, 4 KiB": lambda key: holder.put(key, value),
-        "one local get in a cluster, 4 KiB": lambda key: holder.get(key) == value,
+        "one put on a lone node, 4 KiB": lambda key: standalone.put(key, value),
+        "one put in a cluster, 4 KiB": lambda key: owner.put(key, value),
+        "one local get in a cluster, 4 KiB": lambda key: owner.get(key) == value,
         "one remote get, 4 KiB": lambda key: reader.get(key) == value,
     }
     return [
@@ -72,19 +74,19 @@ def _single_calls(lone: tiffin.Store, holder: tiffin.Store, reader: tiffin.Store
 
 
 def measure_loss(program: str, objects: int) -> list[Figure]:
-    """Kill the node that has `objects` keys and some replicas, while one reads from another."""
+    """Kill a node with `objects` keys and some replicas, while a client reads from another."""
     keys, value = [f"kept-{number}" for number in range(_REPLICATED_OBJECTS)], os.urandom(64 << 10)
-    room = 64 * objects + 256 * MIB
+    capacity = 64 * objects + 256 * MIB
     with (
-        running_cluster(program, room, room, room) as nodes,
-        tiffin.connect(nodes[0].address) as holder,
+        running_cluster(program, capacity, capacity, capacity) as nodes,
+        tiffin.connect(nodes[0].address) as owner,
         tiffin.connect(nodes[1].address) as reader,
         tiffin.connect(nodes[2].address, timeout=60) as victim,
     ):
         for start in range(0, objects, 1 << 16):
             lost = [b"lost-%d" % number for number in range(start, min(start + (1 << 16), objects))]
             require(all(victim.put_many(lost, [b"v"] * len(lost))), "a put stored nothing")
-        holder.put_many(keys, [value[:4096]] * len(keys))
+        owner.put_many(keys, [value[:4096]] * len(keys))
         copies = victim.namespace("copies")
         for key in keys:
             copies.put(key, value, pin=tiffin.Pin.HARD, replicas=2)
@@ -96,18 +98,18 @@ def measure_loss(program: str, objects: int) -> list[Figure]:
             return statistics.quantiles(times, n=100)[-1]
 
         def is_repaired() -> bool:
-            require(time.monotonic() < killed + _REPAIR_SECONDS, "the copies did not return")
-            return all(one.stats()["hard_pinned_objects"] == len(keys) for one in (holder, reader))
+            require(time.monotonic() < killed + _REPAIR_SECONDS, "the replicas were not restored")
+            return all(one.stats()["hard_pinned_objects"] == len(keys) for one in (owner, reader))
 
         killed = time.monotonic() + 3
-        calm = read_until(lambda: time.monotonic() > killed)
+        p99_before = read_until(lambda: time.monotonic() > killed)
         nodes[2].kill()
         killed = time.monotonic()
-        troubled = read_until(is_repaired)
+        p99_during = read_until(is_repaired)
         repaired = time.monotonic() - killed
-        require(len(reader.nodes()) == 2, "a healthy node was expelled")
+        require(len(reader.nodes()) == 2, "a healthy node was removed from the membership")
     return [
-        summarise("remote get p99, 4 KiB", "us", [calm]),
-        summarise("the same, from a kill to the repair", "us", [troubled], [calm]),
+        summarise("remote get p99, 4 KiB", "us", [p99_before]),
+        summarise("the same, from a kill to the repair", "us", [p99_during], [p99_before]),
         summarise("from a kill to the repair", "s", [repaired]),
     ]

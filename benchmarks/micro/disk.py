@@ -1,4 +1,4 @@
-"""What the disk tier writes beyond the values, and the time that a node takes to start."""
+"""Measures the disk tier's write amplification, and the time that a node takes to start."""
 
 import os
 import re
@@ -7,17 +7,16 @@ import time
 from pathlib import Path
 
 import tiffin
+from tiffin.bench.compare.clients.work import BATCH_BYTES, MIB
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
 
-MIB = 1 << 20
 SIZES = {"1 MiB": MIB, "64 KiB": 64 << 10}
-BATCH_BYTES = 32 * MIB
 TIMEOUT = 120.0
 
 
 def _device_writes(pid: int) -> int:
-    """Bytes that the process has caused to be written, by the kernel's count."""
+    """Return the bytes that the process has written to storage, as counted by the kernel."""
     counts = Path(f"/proc/{pid}/io").read_text()
     return int(re.findall(r"^write_bytes: (\d+)", counts, re.MULTILINE)[0])
 
@@ -43,7 +42,7 @@ def measure_amplification(program: str, folder: str, total: int) -> list[Figure]
 
 
 def measure_start(program: str, folder: str, objects: int) -> list[Figure]:
-    """From starting the process to its first verified read, with the records out of the cache."""
+    """Time a restart up to the first verified read, with the disk records not in the page cache."""
     value, seconds = os.urandom(256), []
     with tempfile.TemporaryDirectory(prefix="tiffin-bench-", dir=folder) as scratch:
         flags = ("--disk", scratch, "--disk-size", str(max(64 * MIB, 2048 * objects)))

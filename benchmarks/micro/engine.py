@@ -1,4 +1,4 @@
-"""vLLM's time to first token, and between tokens, with the connector and without."""
+"""Measures vLLM's time to first token and between tokens, with and without the connector."""
 
 import itertools
 import random
@@ -22,7 +22,7 @@ _ARRIVING_TOKENS = 64
 
 
 def _start(address: str | None) -> Any:
-    """With its own prefix cache, or with the connector in its place."""
+    """Start vLLM with the connector if `address` is given, or else with its own prefix cache."""
     options: dict[str, Any] = {"max_model_len": 4096, "block_size": 16, "max_num_seqs": 4}
     options |= {"kv_cache_memory_bytes": 512 << 20, "gpu_memory_utilization": 0.1}
     if not torch.cuda.is_available():
@@ -49,12 +49,12 @@ def _first_token(llm: Any, prompt: list[int], cached: int) -> tuple[float, int]:
     (output,) = llm.generate({"prompt_token_ids": prompt}, _sampling(1), use_tqdm=False)
     milliseconds = (time.perf_counter() - started) * 1e3
     require(output.num_cached_tokens == cached, f"{output.num_cached_tokens} tokens were cached")
-    time.sleep(0.2)  # Its save must not run into the other engine's turn.
+    time.sleep(0.2)  # Let this engine's save finish before the other engine is timed.
     return milliseconds, output.outputs[0].token_ids[0]
 
 
 def _gaps(llm: Any, arrivals: list[list[int]]) -> list[float]:
-    """Between the tokens of one answer, while new prompts arrive and are prefilled."""
+    """Return the milliseconds between one answer's tokens, while new prompts are prefilled."""
     engine, waiting, times = llm.llm_engine, iter(arrivals), []
     engine.add_request("stream", {"prompt_token_ids": next(waiting)}, _sampling(_STREAM_TOKENS))
     while engine.has_unfinished_requests():

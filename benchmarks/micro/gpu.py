@@ -1,4 +1,4 @@
-"""Paged transfers between a GPU and the store, beside one contiguous copy of pinned memory."""
+"""Compares paged transfers between a GPU and the store with one contiguous pinned copy."""
 
 import time
 from collections import defaultdict
@@ -27,7 +27,7 @@ def _rate(work: Callable[[], object]) -> float:
 
 
 def await_registration(store: tiffin.Store) -> None:
-    """Return when GPUs reach all of the arena directly. The client must have made a GPU call."""
+    """Wait until the whole arena is registered with CUDA. The client must have made a GPU call."""
     capacity = store.stats()["memory_capacity_bytes"]
     deadline = time.monotonic() + _REGISTRATION_SECONDS
     while (stats := store.gpu_stats()).registered_bytes != capacity:

@@ -1,4 +1,4 @@
-"""A real model's time to first token, beside the best that any cache could do."""
+"""Compares a real model's time to first token with that of an ideal, in-process cache."""
 
 import copy
 import time
@@ -67,7 +67,7 @@ def measure(program: str, rounds: int) -> list[Figure]:
 
 
 def measure_check(model: Any, rounds: int) -> list[Figure]:
-    """The check of the model that each call makes, beside a plain read of its weights."""
+    """Compare the model identity check that each call makes with a plain read of the weights."""
     words = [
         piece[: len(piece) // 8 * 8].view(torch.int64)
         for weight in model.parameters()
@@ -78,9 +78,9 @@ def measure_check(model: Any, rounds: int) -> list[Figure]:
         identity = Identity(model, frozen_weights, is_vouched_for=False)
         return lambda: identity.digest(identity.describe())
 
-    baseline = f"plain read of {sum(of.nbytes for of in words) / 1e6:.0f} MB of weights"
+    baseline = f"plain read of {sum(values.nbytes for values in words) / 1e6:.0f} MB of weights"
     work: dict[str, Callable[[], object]] = {
-        baseline: lambda: torch.stack([of.sum().to(model.device) for of in words]).tolist(),
+        baseline: lambda: torch.stack([values.sum().to(model.device) for values in words]).tolist(),
         "check of the model": check(frozen_weights=False),
         "check of the model, frozen weights": check(frozen_weights=True),
     }
@@ -91,4 +91,6 @@ def measure_check(model: Any, rounds: int) -> list[Figure]:
             run()
             times[name].append((time.perf_counter() - started) * 1e3)
     # The first round takes the SHA-256 of the weights.
-    return [summarise(name, "ms", of[1:], times[baseline][1:]) for name, of in times.items()]
+    return [
+        summarise(name, "ms", values[1:], times[baseline][1:]) for name, values in times.items()
+    ]

@@ -1,4 +1,4 @@
-"""Loading documents with their keys turned, beside plain loads of the same bytes."""
+"""Compares document loads that re-apply RoPE with plain loads of the same bytes."""
 
 import time
 from collections import defaultdict
@@ -12,7 +12,7 @@ from tiffin import kv
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
 
-# As Llama 3 8B has them.
+# These are the dimensions of Llama 3 8B.
 LAYERS, HEADS, WIDTH, PAGE_TOKENS = 32, 8, 128, 16
 DOCUMENT_TOKENS = 512
 
@@ -42,13 +42,15 @@ def _measure_dtype(store: tiffin.Store, dtype: torch.dtype, size: int, rounds: i
         placed = [(each, at * DOCUMENT_TOKENS, 1000 + at) for at, each in enumerate(documents)]
         return all(cache.load_documents(placed, pages, [table]))
 
-    def timed(load: Callable[[], object], turns_keys: bool) -> float:
+    def timed(load: Callable[[], object], reapplies_rope: bool) -> float:
         memory[:, table[-1]] = 0
         started = time.perf_counter()
         load()
         seconds = time.perf_counter() - started
         keys, values = memory[-2:, table[-1]]
-        require(torch.equal(values, page) and torch.equal(keys, page) != turns_keys, "wrong bytes")
+        require(
+            torch.equal(values, page) and torch.equal(keys, page) != reapplies_rope, "wrong bytes"
+        )
         require(
             torch.allclose(keys.float().norm(dim=-1), page.float().norm(dim=-1), 0.01), "wrong keys"
         )
@@ -67,7 +69,7 @@ def _measure_dtype(store: tiffin.Store, dtype: torch.dtype, size: int, rounds: i
 
 
 def measure(program: str, working_set: int, rounds: int) -> list[Figure]:
-    torch.set_num_threads(1)  # Its idle threads would spin beside the copy.
+    torch.set_num_threads(1)  # PyTorch's idle threads would spin and compete with the copy.
     figures = []
     # The store holds the same bytes as blocks and as documents.
     with running_node(program, 3 * working_set) as node, tiffin.connect(node.address) as store:

@@ -1,11 +1,11 @@
-"""What TLS costs: a remote client of a node that encrypts, and of one that does not, in turns."""
+"""Measures the cost of TLS, by alternating between a node that encrypts and one that does not."""
 
 import contextlib
 import os
 import time
 
 import tiffin
-from tiffin.bench.compare.systems import own_team
+from tiffin.bench.compare.systems import start_clients
 from tiffin.bench.compare.transfers import KIB_64, MIB_1, PAGES
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_node
@@ -33,16 +33,22 @@ def _pair(name: str, unit: str, clear: list[float], encrypted: list[float]) -> l
 def _transfers(urls: list[str], size: int, rounds: int) -> list[Figure]:
     figures = []
     with contextlib.ExitStack() as stack:
-        teams = [
-            stack.enter_context(own_team("ours:Tiffin", address=url, streams=1)) for url in urls
+        groups = [
+            stack.enter_context(start_clients("tiffin_client:Tiffin", address=url, streams=1))
+            for url in urls
         ]
         for shape in (MIB_1, KIB_64, PAGES):
-            for team in teams:
-                shape.prepare(size, team)
-            # The first round opens the links and touches the buffers.
-            turns = [[team.put_and_get(turn) for team in teams] for turn in range(rounds + 1)][1:]
+            for group in groups:
+                shape.prepare(size, group)
+            # The first round opens the connections and touches the buffers.
+            results = [
+                [group.put_and_get(round_number) for group in groups]
+                for round_number in range(rounds + 1)
+            ][1:]
             for column, call in enumerate(("put", "get")):
-                clear, encrypted = ([turn[side][column] for turn in turns] for side in (0, 1))
+                clear, encrypted = (
+                    [round_number[side][column] for round_number in results] for side in (0, 1)
+                )
                 figures += _pair(f"remote {call}, {shape.name}", "GB/s", clear, encrypted)
     return figures
 

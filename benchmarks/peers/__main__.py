@@ -10,11 +10,16 @@ from pathlib import Path
 import tiffin
 from benchmarks.peers import servers
 from tiffin.bench import command
-from tiffin.bench.compare.processes import Team
-from tiffin.bench.compare.results import OURS, SPEED, Row, Target, Trial
-from tiffin.bench.compare.rounds import Starter
-from tiffin.bench.compare.systems import Bench, Peers
-from tiffin.bench.compare.transfers import MIB_1, SERVER_COPIES, Starters, transfer_trial
+from tiffin.bench.compare.processes import ClientGroup
+from tiffin.bench.compare.results import SPEED, TIFFIN, Experiment, Row, Target
+from tiffin.bench.compare.rounds import SystemFactory
+from tiffin.bench.compare.systems import BenchConfig, Peers
+from tiffin.bench.compare.transfers import (
+    MIB_1,
+    SERVER_COPIES,
+    SystemFactories,
+    transfer_experiment,
+)
 
 
 @dataclass(frozen=True)
@@ -25,45 +30,49 @@ class InstalledPeers(Peers):
     lmcache: Path | None
     redis: Path | None
 
-    def local(self, size: int, clients: int) -> dict[str, Starter[Team]]:
-        starters: dict[str, Starter[Team]] = {}
+    def local(self, size: int, clients: int) -> dict[str, SystemFactory[ClientGroup]]:
+        factories: dict[str, SystemFactory[ClientGroup]] = {}
         if self.mooncake:
-            starters["Mooncake"] = partial(servers.mooncake, self.mooncake, size, clients, "shared")
+            factories["Mooncake"] = partial(
+                servers.mooncake, self.mooncake, size, clients, "shared"
+            )
         if self.lmcache:
             server = partial(servers.lmcache_server, self.lmcache, size, clients)
-            starters["LMCache: the client copies"] = partial(server, "engine_driven")
-            starters[SERVER_COPIES] = partial(server, "lmcache_driven")
+            factories["LMCache: the client copies"] = partial(server, "engine_driven")
+            factories[SERVER_COPIES] = partial(server, "lmcache_driven")
         if self.redis:
-            starters["Redis"] = partial(servers.redis, self.redis, clients, native=True)
-        return starters
+            factories["Redis"] = partial(servers.redis, self.redis, clients, native=True)
+        return factories
 
-    def disk(self, folder: Path) -> dict[str, Starter[Team]]:
+    def disk(self, folder: Path) -> dict[str, SystemFactory[ClientGroup]]:
         if not self.lmcache:
             return {}
         return {"LMCache": partial(servers.lmcache_files, self.lmcache, folder)}
 
-    def remote(self, size: int) -> dict[str, Starter[Team]]:
+    def remote(self, size: int) -> dict[str, SystemFactory[ClientGroup]]:
         if not self.mooncake:
             return {}
         return {"Mooncake": partial(servers.mooncake, self.mooncake, size, 1, "tcp")}
 
-    def single_calls(self, size: int) -> dict[str, Starter[Team]]:
-        starters: dict[str, Starter[Team]] = {}
+    def single_calls(self, size: int) -> dict[str, SystemFactory[ClientGroup]]:
+        factories: dict[str, SystemFactory[ClientGroup]] = {}
         if self.mooncake:
-            starters["Mooncake"] = partial(servers.mooncake, self.mooncake, size, 1, "own")
+            factories["Mooncake"] = partial(servers.mooncake, self.mooncake, size, 1, "own")
         if self.redis:
-            starters["Redis"] = partial(servers.redis, self.redis, 1, native=False)
-        return starters
+            factories["Redis"] = partial(servers.redis, self.redis, 1, native=False)
+        return factories
 
-    def further_trials(self, bench: Bench) -> list[Trial]:
+    def extra_experiments(self, config: BenchConfig) -> list[Experiment]:
         """Compare the drop-in with Mooncake's fastest case, where the caller owns the memory."""
-        size = bench.working_set
-        starters: Starters = {OURS: partial(servers.mooncake, Path(sys.prefix), size, 1, "own")}
+        size = config.working_set
+        factories: SystemFactories = {
+            TIFFIN: partial(servers.mooncake, Path(sys.prefix), size, 1, "own")
+        }
         if self.mooncake:
-            starters["Mooncake"] = partial(servers.mooncake, self.mooncake, size, 1, "own")
+            factories["Mooncake"] = partial(servers.mooncake, self.mooncake, size, 1, "own")
         targets = [Target(("Mooncake",))]
         rows = [Row(f"drop-in {verb}, 1 MiB, own pool", SPEED, targets) for verb in ("put", "get")]
-        return [transfer_trial(bench, starters, size, {MIB_1: rows})]
+        return [transfer_experiment(config, factories, size, {MIB_1: rows})]
 
 
 def _environment(text: str) -> Path:
@@ -86,7 +95,7 @@ def main() -> int:
         # This must precede any thread, and applies to all systems alike. If the host refuses it,
         # Mooncake's cells report that.
         with contextlib.suppress(tiffin.Unavailable):
-            servers.leave_the_network()
+            servers.isolate_network()
     peers = InstalledPeers(arguments.mooncake, arguments.lmcache, arguments.redis)
     return command.run(partial(command.print_table, arguments, peers))
 

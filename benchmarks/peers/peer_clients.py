@@ -17,10 +17,11 @@ _TIMEOUT = 120
 
 
 class Mooncake(work.Client):
-    """A client of `mooncake.store`, whichever package gives it, on one registered buffer.
+    """A client of `mooncake.store` (Mooncake's or Tiffin's drop-in) with one registered buffer.
 
-    With `service` it is what Mooncake calls a dummy client: it shares that buffer with the process
-    that has the pool, which then copies without TCP. Otherwise it lends `segment` bytes itself.
+    With `service` it is what Mooncake calls a dummy client: it shares the buffer with the process
+    that owns the store's memory, which then copies without TCP. Otherwise the client itself
+    contributes `segment` bytes to the store.
     """
 
     def __init__(self, size: int, master: str = "", segment: int = 0, service: str = "") -> None:
@@ -32,8 +33,8 @@ class Mooncake(work.Client):
             status = self._store.setup_dummy(size, 16 * work.MIB, service)
         else:
             self._memory = work.allocate(size)
-            given = ("127.0.0.1", "P2PHANDSHAKE", segment, 16 * work.MIB, "tcp", "", master)
-            status = self._store.setup(*given)
+            arguments = ("127.0.0.1", "P2PHANDSHAKE", segment, 16 * work.MIB, "tcp", "", master)
+            status = self._store.setup(*arguments)
         work.check(status == 0, f"setup gave {status}")
         status = self._store.register_buffer(work.address_of(self._memory), size)
         work.check(status == 0, f"register_buffer gave {status}")
@@ -42,9 +43,9 @@ class Mooncake(work.Client):
     def allocate_regions(self) -> list[memoryview]:
         return self.as_regions(self._memory[: self.size])
 
-    def begin(self, turn: int) -> None:
-        super().begin(turn)
-        # A block is a value in a piece for each layer. Its key and addresses come free.
+    def begin(self, round_number: int) -> None:
+        super().begin(round_number)
+        # A block is one value with a piece for each layer. Building these lists is not timed.
         self._blocks = [
             (
                 list(map(self.key, blocks)),
@@ -109,9 +110,10 @@ class Redis(work.Client):
 
 
 class LmcacheConnector(work.Client):
-    """One of LMCache's C++ connectors, which fill the caller's memory from threads of their own.
+    """One of LMCache's C++ connectors, which fill the caller's memory from their own threads.
 
-    With `folder` it is `fs_native`, and else its client for Redis. All batches go at once.
+    With `folder` it is `fs_native`, and otherwise the Redis connector. All batches are submitted at
+    once.
     """
 
     heavy_imports = ("torch", "lmcache.lmcache_fs", "lmcache.lmcache_redis")
@@ -141,7 +143,7 @@ class LmcacheConnector(work.Client):
         self._sync()
 
     def _sync(self) -> None:
-        """It never syncs. What it leaves to the file system must not fall into another's time."""
+        """Sync the folder for LMCache, so that its writeback cannot slow another system."""
         if self._folder:
             descriptor = os.open(self._folder, os.O_RDONLY)
             os.fsync(descriptor)
@@ -151,7 +153,8 @@ class LmcacheConnector(work.Client):
         pending = set(tasks)
         while pending:
             work.check(
-                select.select([self._connector.event_fd()], [], [], _TIMEOUT)[0], "no answer"
+                select.select([self._connector.event_fd()], [], [], _TIMEOUT)[0],
+                "the connector timed out",
             )
             for task, succeeded, error, _ in self._connector.drain_completions():
                 work.check(succeeded, error)
@@ -159,9 +162,10 @@ class LmcacheConnector(work.Client):
 
 
 class LmcacheServer(work.Client):
-    """An engine's worker at LMCache's server, as LMCache's own benchmark makes one.
+    """An engine worker that uses LMCache's server, set up as in LMCache's own benchmark.
 
-    It stores only KV, in chunks of 256 tokens, so a value is a chunk that has one page.
+    The server stores only KV, in chunks of 256 tokens, so a plain value is modelled as a chunk of
+    one page.
     """
 
     _BENCH = "lmcache.cli.commands.bench.server_bench"
@@ -202,10 +206,12 @@ class LmcacheServer(work.Client):
         if self._client is not None:
             self._client.close()
 
-    def begin(self, turn: int) -> None:
-        super().begin(turn)
+    def begin(self, round_number: int) -> None:
+        super().begin(round_number)
         requests = self.requests or [
-            work.Request([self.number, turn, at] + [0] * (len(views) * self._CHUNK_TOKENS - 3), [])
+            work.Request(
+                [self.number, round_number, at] + [0] * (len(views) * self._CHUNK_TOKENS - 3), []
+            )
             for at, views in enumerate(
                 work.split(self._views, work.BATCH_BYTES // self.value_bytes)
             )
@@ -218,19 +224,20 @@ class LmcacheServer(work.Client):
     def put(self) -> None:
         for request in self._open:
             work.check(
-                self._client.store(request, 0, request.num_full_tokens).succeeded, "no store"
+                self._client.store(request, 0, request.num_full_tokens).succeeded, "a store failed"
             )
 
     def wipe(self) -> None:
         super().wipe()
-        # Its client sleeps between polls for a lookup's result, so lookups are not timed.
+        # LMCache's client sleeps between polls for a lookup's result, so lookups are not timed.
         for request in self._open:
             work.check(self._client.lookup(request).is_full_hit, "a lookup missed")
 
     def get(self) -> None:
         for request in self._open:
             work.check(
-                self._client.retrieve(request, 0, request.num_full_tokens).succeeded, "no load"
+                self._client.retrieve(request, 0, request.num_full_tokens).succeeded,
+                "a load failed",
             )
 
     def clear(self) -> None:

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import tiffin
 from tiffin.bench.compare.clients.work import MIB
-from tiffin.bench.compare.processes import Program, Team, scratch
-from tiffin.bench.compare.systems import CORES, HUGE_PAGES, pool_bytes, threads_for
+from tiffin.bench.compare.processes import ChildProcess, ClientGroup, scratch
+from tiffin.bench.compare.systems import CORES, HUGE_PAGES, store_bytes, threads_for
 from tiffin.bench.node import free_port
 
 _MOONCAKE = {
@@ -23,7 +23,7 @@ _MOONCAKE = {
     "MC_TCP_BIND_ADDRESS": "127.0.0.1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_SLICE_SIZE": str(MIB),
-    # A paged request has 4,096 pieces, which its default queues refuse.
+    # A paged request has 4,096 pieces, which overflows the default queues.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "8192",
     "MC_STORE_MEMCPY": "1",
     "MC_STORE_CLIENT_METRIC": "0",
@@ -37,10 +37,11 @@ _LMCACHE = {
 
 
 @functools.cache
-def leave_the_network() -> None:
-    """Give this process and its children a network of their own, which has only a loopback.
+def isolate_network() -> None:
+    """Move this process and its children into a network namespace that has only loopback.
 
-    Two of Mooncake's ports listen on every address, whatever it is told. Call before any thread.
+    Two of Mooncake's ports listen on every address regardless of its settings. Call this before
+    starting any thread.
     """
     new_network, new_user, set_flags, is_up = 0x40000000, 0x10000000, 0x8914, 1
     libc, user, group = ctypes.CDLL(None, use_errno=True), os.geteuid(), os.getegid()
@@ -59,77 +60,84 @@ def leave_the_network() -> None:
 
 @contextlib.contextmanager
 def serving(command: Sequence[object], port_flag: str, **environment: str) -> Iterator[int]:
-    """Yield the port of a server, once it listens. `port_flag` is how it is told."""
+    """Start a server on a free port, given by `port_flag`, and yield the port once it listens."""
     port = free_port()
-    with Program([*command, port_flag, port], environment) as program:
-        program.await_port(port)
+    with ChildProcess([*command, port_flag, port], environment) as server:
+        server.await_port(port)
         yield port
 
 
-def _peer_team(
+def _start_peer_clients(
     python: Path, client: str, count: int, environment: dict[str, str], **settings: Any
-) -> Team:
+) -> ClientGroup:
     environment = {**environment, "PYTHONPATH": str(Path(__file__).parent)}
-    return Team(python, f"peer_clients:{client}", count, environment, **settings)
+    return ClientGroup(python, f"peer_clients:{client}", count, environment, **settings)
 
 
 @contextlib.contextmanager
 def mooncake(
-    environment: Path, size: int, clients: int, pool: Literal["own", "shared", "tcp"]
-) -> Iterator[Team]:
-    """The pool is the client's own, or a service's that it reaches by shared memory or TCP."""
+    environment: Path, size: int, clients: int, memory_mode: Literal["own", "shared", "tcp"]
+) -> Iterator[ClientGroup]:
+    """Yield Mooncake clients.
+
+    `memory_mode` selects where the stored values live: in the client's own memory, or in a service
+    that the client reaches by shared memory or TCP.
+    """
     if environment != Path(sys.prefix):
-        leave_the_network()
+        isolate_network()
     with contextlib.ExitStack() as stack:
         command = [environment / "bin/mooncake_master", "--rpc_address=127.0.0.1"]
         command += ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
         master = f"127.0.0.1:{stack.enter_context(serving(command, '--port'))}"
-        route: dict[str, Any] = {"master": master, "segment": pool_bytes(size) * (pool == "own")}
-        if pool != "own":
+        route: dict[str, Any] = {
+            "master": master,
+            "segment": store_bytes(size) * (memory_mode == "own"),
+        }
+        if memory_mode != "own":
             command = [environment / "bin/mooncake_client", "--host=127.0.0.1"]
             command += [f"--master_server_address={master}", "--metadata_server=P2PHANDSHAKE"]
-            command += [f"--global_segment_size={pool_bytes(size)}", f"--threads={CORES}"]
+            command += [f"--global_segment_size={store_bytes(size)}", f"--threads={CORES}"]
             port = stack.enter_context(serving(command, "--port", **_MOONCAKE))
-            if pool == "shared":
+            if memory_mode == "shared":
                 route = {"service": f"127.0.0.1:{port}"}
         python = environment / "bin/python3"
-        with _peer_team(
+        with _start_peer_clients(
             python, "Mooncake", clients, _MOONCAKE, size=size // clients, **route
-        ) as team:
-            yield team
+        ) as group:
+            yield group
 
 
 @contextlib.contextmanager
-def redis(environment: Path, clients: int, native: bool) -> Iterator[Team]:
-    """Through redis-py, or with `native` through LMCache's C++ client, which has only TCP."""
+def redis(environment: Path, clients: int, native: bool) -> Iterator[ClientGroup]:
+    """Yield redis-py clients, or with `native` LMCache's C++ clients, which support only TCP."""
     python = environment / "bin/python3"
     with scratch() as folder:
         path = f"{folder}/socket"
         command = ["redis-server", "--bind", "127.0.0.1", "--unixsocket", path, "--dir", folder]
         command += ["--save", "", "--appendonly", "no", "--disable-thp", "no"]
         command += ["--io-threads", str(min(8, max(1, CORES // 2))), "--io-threads-do-reads", "yes"]
-        # It then keeps freed memory, as the other pools do.
+        # These jemalloc settings make Redis keep freed memory, as the other systems do.
         allocator = "dirty_decay_ms:-1,oversize_threshold:0,thp:always"
         with serving(command, "--port", MALLOC_CONF=allocator) as port:
             if native:
                 workers = 2 * threads_for(clients)
-                team = _peer_team(
+                group = _start_peer_clients(
                     python, "LmcacheConnector", clients, _LMCACHE, workers=workers, port=port
                 )
             else:
-                team = _peer_team(python, "Redis", clients, HUGE_PAGES, path=path)
-            with team:
-                yield team
+                group = _start_peer_clients(python, "Redis", clients, HUGE_PAGES, path=path)
+            with group:
+                yield group
 
 
 @contextlib.contextmanager
 def lmcache_server(
     environment: Path, size: int, clients: int, mode: Literal["engine_driven", "lmcache_driven"]
-) -> Iterator[Team]:
-    """The mode says which process copies: the client, or the server."""
+) -> Iterator[ClientGroup]:
+    """Yield clients of an LMCache server. `mode` selects which of the two sides copies."""
     command = [environment / "bin/lmcache", "server", "--host", "127.0.0.1"]
     command += ["--http-host", "127.0.0.1", "--http-port", str(free_port())]
-    command += ["--l1-size-gb", str(pool_bytes(size) / (1 << 30)), "--no-l1-use-lazy"]
+    command += ["--l1-size-gb", str(store_bytes(size) / (1 << 30)), "--no-l1-use-lazy"]
     command += ["--eviction-policy", "LRU", "--disable-observability"]
     command += ["--max-workers", str(min(clients, CORES)), "--supported-transfer-mode", mode]
     if mode == "engine_driven":
@@ -137,23 +145,25 @@ def lmcache_server(
     settings = {**_LMCACHE, "OMP_NUM_THREADS": str(threads_for(clients))}
     with (
         serving(command, "--port", **settings) as port,
-        _peer_team(
+        _start_peer_clients(
             environment / "bin/python3",
             "LmcacheServer",
             clients,
             settings,
             url=f"tcp://127.0.0.1:{port}",
             mode=mode,
-        ) as team,
+        ) as group,
     ):
-        yield team
+        yield group
 
 
 @contextlib.contextmanager
-def lmcache_files(environment: Path, disk: Path) -> Iterator[Team]:
+def lmcache_files(environment: Path, disk: Path) -> Iterator[ClientGroup]:
     python = environment / "bin/python3"
     with (
         scratch(disk) as folder,
-        _peer_team(python, "LmcacheConnector", 1, _LMCACHE, workers=16, folder=str(folder)) as team,
+        _start_peer_clients(
+            python, "LmcacheConnector", 1, _LMCACHE, workers=16, folder=str(folder)
+        ) as group,
     ):
-        yield team
+        yield group

@@ -1,6 +1,7 @@
-"""Generated questions, each on one fact among several documents of the same form.
+"""Generates questions, each about one fact in one of several similar documents.
 
-Documents this alike are the hard case for stitched KV: the model must tell whose fact is whose.
+Similar documents are the hard case for reused document KV, because the model must attribute each
+fact to the right subject.
 """
 
 import random
@@ -13,18 +14,18 @@ _DOCUMENTS_IN_A_CORPUS = 12
 
 @dataclass(frozen=True)
 class Fact:
-    sentence: str  # In these three, {name} is the subject, and {value} one of `values`.
+    sentence: str  # In the templates, {name} is the subject and {value} is one of `values`.
     question: str
     answer_start: str
     values: str
 
 
 @dataclass(frozen=True)
-class Form:
+class Template:
     names: str
     opening: str
     facts: tuple[Fact, ...]
-    asides: tuple[str, ...]
+    filler: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,9 @@ _MONTHS = "January February March April May June July August September October N
 _GOODS = "coffee timber wool copper salt rice cotton sugar coal tea glass paper"
 _ANIMALS = "horse rabbit tiger wolf bear eagle fox lion deer whale snake monkey"
 
-# The rule of `repair` and its default share were chosen on these.
+# The rule of `repair` and its default share were tuned on these templates.
 TUNING = (
-    Form(
+    Template(
         "Alder Birch Cedar Hazel Juniper Laurel Maple Olive Poplar Rowan Spruce Willow",
         "{name} House is a small hotel.",
         (
@@ -76,7 +77,7 @@ TUNING = (
             "Rooms should be booked several weeks ahead.",
         ),
     ),
-    Form(
+    Template(
         "Aurora Beacon Comet Dolphin Emerald Falcon Glory Horizon Icarus Jupiter Kestrel Liberty",
         "The {name} is a merchant ship.",
         (
@@ -112,7 +113,7 @@ TUNING = (
 )
 
 HELD_OUT = (
-    Form(
+    Template(
         "Apex Bolt Crown Delta Echo Forge Granite Harbor Iris Jade Keystone Lotus",
         "Report on the {name} company.",
         (
@@ -145,7 +146,7 @@ HELD_OUT = (
             "Competition has become harder since the tariffs were lowered.",
         ),
     ),
-    Form(
+    Template(
         "Ashford Brookvale Clifton Dunmore Elmwood Fairview Glendale Hilltop Kingsway Lakeside "
         "Northgate Oakridge",
         "About {name} School.",
@@ -182,23 +183,27 @@ HELD_OUT = (
 )
 
 
-def questions(forms: tuple[Form, ...], count: int, seed: int, subjects: int = 1) -> list[Question]:
-    """Each draws its documents, in an order of its own, from one corpus for each form.
+def questions(
+    templates: tuple[Template, ...], count: int, seed: int, subjects: int = 1
+) -> list[Question]:
+    """Return `count` questions.
 
-    With several `subjects` it asks the same of each, and the answer for one of them is checked.
+    Each samples its documents, in random order, from the corpus of one template. With several
+    `subjects`, a question asks the same about each subject, and the answer for one of them is
+    checked.
     """
-    chance = random.Random(seed)
-    corpora = [_corpus(form, chance) for form in forms]
+    generator = random.Random(seed)
+    corpora = [_corpus(template, generator) for template in templates]
     made = []
     for number in range(count):
-        form, corpus = forms[number % len(forms)], corpora[number % len(forms)]
-        chosen = chance.sample(corpus, DOCUMENTS_IN_A_PROMPT)
-        name, values, _ = chance.choice(chosen)
-        fact = chance.choice(form.facts)
+        template, corpus = templates[number % len(templates)], corpora[number % len(templates)]
+        chosen = generator.sample(corpus, DOCUMENTS_IN_A_PROMPT)
+        name, values, _ = generator.choice(chosen)
+        fact = generator.choice(template.facts)
         names = [name]
         for _ in range(subjects - 1):
-            other = chance.choice([each for each, _, _ in chosen if each not in names])
-            names.insert(chance.randrange(len(names) + 1), other)
+            other = generator.choice([each for each, _, _ in chosen if each not in names])
+            names.insert(generator.randrange(len(names) + 1), other)
         made.append(
             Question(
                 [text for _, _, text in chosen],
@@ -210,18 +215,19 @@ def questions(forms: tuple[Form, ...], count: int, seed: int, subjects: int = 1)
     return made
 
 
-def _corpus(form: Form, chance: random.Random) -> list[tuple[str, dict[Fact, str], str]]:
-    """Each document's subject, its facts' values, and its text. No two share a value."""
+def _corpus(template: Template, generator: random.Random) -> list[tuple[str, dict[Fact, str], str]]:
+    """Return each document's subject, fact values and text. No two documents share a value."""
     drawn = {
-        fact: chance.sample(fact.values.split(), _DOCUMENTS_IN_A_CORPUS) for fact in form.facts
+        fact: generator.sample(fact.values.split(), _DOCUMENTS_IN_A_CORPUS)
+        for fact in template.facts
     }
     corpus = []
-    for number, name in enumerate(form.names.split()):
-        values = {fact: drawn[fact][number] for fact in form.facts}
-        sentences = [fact.sentence.format(name=name, value=values[fact]) for fact in form.facts]
-        sentences += chance.sample(form.asides, 4)
-        chance.shuffle(sentences)
+    for number, name in enumerate(template.names.split()):
+        values = {fact: drawn[fact][number] for fact in template.facts}
+        sentences = [fact.sentence.format(name=name, value=values[fact]) for fact in template.facts]
+        sentences += generator.sample(template.filler, 4)
+        generator.shuffle(sentences)
         corpus.append(
-            (name, values, " ".join([form.opening.format(name=name), *sentences]) + "\n\n")
+            (name, values, " ".join([template.opening.format(name=name), *sentences]) + "\n\n")
         )
     return corpus

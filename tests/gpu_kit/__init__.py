@@ -1,1 +1,1 @@
-"""Checks and benchmarks of the GPU path, which run offline on a GPU host. See docs/gpu-kit.md."""
+"""Checks and benchmarks the GPU path, offline on a GPU host. See docs/gpu-kit.md."""

@@ -36,7 +36,7 @@ _MAX_LOG_CHARACTERS = 20_000
 
 
 def _wait(process: subprocess.Popen[bytes], limit: float) -> str | None:
-    """Return why the part failed, if it did. Ends the nodes that it has left running."""
+    """Wait for a part, kill any nodes that it left running, and return its failure or None."""
     try:
         status = process.wait(limit)
         return f"it ended with status {status}" if status != 0 else None
@@ -49,15 +49,15 @@ def _wait(process: subprocess.Popen[bytes], limit: float) -> str | None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _run_part(name: str, given: argparse.Namespace) -> PartResult:
+def _run_part(name: str, arguments: argparse.Namespace) -> PartResult:
     started = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="tiffin-kit-", dir=given.scratch) as folder:
+    with tempfile.TemporaryDirectory(prefix="tiffin-kit-", dir=arguments.scratch) as folder:
         results, log = Path(folder, "results"), Path(folder, "log")
         results.touch()
-        command = [sys.executable, "-u", "-m", "gpu_kit.part", name, given.program]
+        command = [sys.executable, "-u", "-m", "gpu_kit.part", name, arguments.program]
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [*command, folder, results, given.fake_cuda],
+                [*command, folder, results, arguments.fake_cuda],
                 cwd=folder,
                 env={**os.environ, "PYTHONPATH": _PYTHON_PATH},
                 stdin=subprocess.DEVNULL,
@@ -65,10 +65,10 @@ def _run_part(name: str, given: argparse.Namespace) -> PartResult:
                 stderr=output,
                 start_new_session=True,
             )
-        error = _wait(process, TIME_LIMITS[name] * given.time_scale)
+        error = _wait(process, TIME_LIMITS[name] * arguments.time_scale)
         rows = [json.loads(line) for line in results.read_text().splitlines()]
-        said = log.read_text(errors="replace")[-_MAX_LOG_CHARACTERS:]
-    return PartResult(name, time.monotonic() - started, rows, error, said)
+        log_text = log.read_text(errors="replace")[-_MAX_LOG_CHARACTERS:]
+    return PartResult(name, time.monotonic() - started, rows, error, log_text)
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -78,38 +78,40 @@ def _parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, default=Path("gpu-kit.json"), help="where to write the results")
     add("--scratch", type=Path, help="a folder on the drive to measure, with 12 GiB free")
     add("--time-scale", type=float, default=1.0, help="multiplies every time limit")
-    add("--fake-cuda", default="", metavar="MODULE", help="rehearse on this fake runtime")
-    add("--program", default=str(Path(sys.executable).with_name("tiffin")), help="the command")
-    given = parser.parse_args()
+    add("--fake-cuda", default="", metavar="MODULE", help="run on this fake CUDA runtime")
+    add(
+        "--program", default=str(Path(sys.executable).with_name("tiffin")), help="the tiffin binary"
+    )
+    arguments = parser.parse_args()
     # The parts run in folders of their own.
-    given.program = str(Path(given.program).absolute())
-    given.fake_cuda = given.fake_cuda and str(Path(given.fake_cuda).absolute())
-    given.scratch = given.scratch and given.scratch.absolute()
-    if unknown := [name for name in given.parts if name not in TIME_LIMITS]:
+    arguments.program = str(Path(arguments.program).absolute())
+    arguments.fake_cuda = arguments.fake_cuda and str(Path(arguments.fake_cuda).absolute())
+    arguments.scratch = arguments.scratch and arguments.scratch.absolute()
+    if unknown := [name for name in arguments.parts if name not in TIME_LIMITS]:
         parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(TIME_LIMITS)}")
-    if given.scratch is not None and not given.scratch.is_dir():
-        parser.error(f"'{given.scratch}' is no folder; create it, or give another --scratch")
+    if arguments.scratch is not None and not arguments.scratch.is_dir():
+        parser.error(f"'{arguments.scratch}' is not a folder; create it, or give another --scratch")
     try:
-        given.json.touch()
+        arguments.json.touch()
     except OSError as error:
-        parser.error(f"cannot write '{given.json}': {error.strerror}; give another --json")
-    return given
+        parser.error(f"cannot write '{arguments.json}': {error.strerror}; give another --json")
+    return arguments
 
 
 def main() -> int:
-    given = _parse_arguments()
-    is_rehearsal = bool(given.fake_cuda)
-    if is_rehearsal:
-        print("This is a rehearsal on a fake runtime. Its figures say nothing about a GPU.")
+    arguments = _parse_arguments()
+    is_fake = bool(arguments.fake_cuda)
+    if is_fake:
+        print("This run uses a fake CUDA runtime, so its figures do not describe a GPU.")
     results = []
-    for name in given.parts or TIME_LIMITS:
-        results.append(_run_part(name, given))
-        print(table(results[-1], judge_targets=not is_rehearsal), flush=True)
+    for name in arguments.parts or TIME_LIMITS:
+        results.append(_run_part(name, arguments))
+        print(table(results[-1], judge_targets=not is_fake), flush=True)
         parts = [{**dataclasses.asdict(result), "passed": result.passed} for result in results]
-        given.json.write_text(json.dumps({"rehearsal": is_rehearsal, "parts": parts}, indent=1))
+        arguments.json.write_text(json.dumps({"rehearsal": is_fake, "parts": parts}, indent=1))
     failed = [result.name for result in results if not result.passed]
     print(f"Failed: {', '.join(failed)}." if failed else "All parts passed.", end=" ")
-    print(f"It took {sum(result.seconds for result in results):.0f} s; see {given.json}.")
+    print(f"It took {sum(result.seconds for result in results):.0f} s; see {arguments.json}.")
     return 1 if failed else 0
 
 

@@ -1,4 +1,4 @@
-"""The fake CUDA runtime of the C++ tests, for Python. Host tensors stand in for a GPU's."""
+"""Exposes the C++ tests' fake CUDA runtime to Python. Host tensors stand in for GPU tensors."""
 
 import ctypes
 import os
@@ -23,7 +23,7 @@ class _Controls(ctypes.Structure):
 
 
 class _FakeGpuTensor:
-    """Host memory that DLPack says is a GPU's."""
+    """A host tensor that reports itself as a CUDA tensor through DLPack."""
 
     def __init__(self, tensor: torch.Tensor, ordinal: int) -> None:
         self._tensor, self._ordinal = tensor, ordinal
@@ -47,7 +47,7 @@ class FakeCuda:
         self.controls = self._library.tiffin_fake_cuda().contents
 
     def on_gpu(self, tensor: torch.Tensor, ordinal: int = 0) -> Any:
-        """The fake counts the tensor's storage as the GPU's memory until it is freed."""
+        """Wrap a host tensor. The fake treats its storage as GPU memory until it is freed."""
         storage = tensor.untyped_storage()
         self._declare(storage.data_ptr(), storage.nbytes())
         weakref.finalize(storage, self._declare, storage.data_ptr(), 0)

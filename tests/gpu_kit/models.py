@@ -1,4 +1,4 @@
-"""What the parts that run Transformers models have in common."""
+"""Holds the helpers shared by the parts that run Transformers models."""
 
 import contextlib
 import logging
@@ -16,7 +16,7 @@ GREEDY = {
 
 
 def cache_of(output: Any) -> Any:
-    """The field's name depends on the release of Transformers."""
+    """Return the KV cache of a `generate` output. Its key depends on the Transformers version."""
     return output["cache" if "cache" in output else "past_key_values"]
 
 
@@ -26,7 +26,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 @contextlib.contextmanager
 def logged_warnings() -> Iterator[list[str]]:
-    """Collect Tiffin's warnings, which is how `tiffin.hf` reports that it took a slower way."""
+    """Collect Tiffin's warnings, which is how `tiffin.hf` reports that it took a slower path."""
     messages: list[str] = []
 
     def collect(record: logging.LogRecord) -> bool:

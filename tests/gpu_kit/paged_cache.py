@@ -1,11 +1,11 @@
-"""An engine's paged KV cache, for the parts that time saves and loads."""
+"""Simulates an engine's paged KV cache, for the parts that time saves and loads."""
 
 import itertools
 
 import torch
 
 import tiffin
-from gpu_kit.rig import Rig
+from gpu_kit.harness import Harness
 from tiffin import kv
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -17,20 +17,24 @@ _salts = itertools.count()
 class PagedCache:
     """Each layer is an allocation of its own, and a prompt's pages lie in random order."""
 
-    def __init__(self, rig: Rig, total_bytes: int, page_bytes: int, on_host: bool = False) -> None:
+    def __init__(
+        self, harness: Harness, total_bytes: int, page_bytes: int, on_host: bool = False
+    ) -> None:
         self.bytes = total_bytes
         self._blocks = total_bytes // _LAYERS // page_bytes
-        self._rig = rig
+        self._harness = harness
         self.layout = kv.Layout(
             "kit", [kv.Group("kv", range(_LAYERS), "uint8", [page_bytes], _BLOCK_TOKENS)]
         )
-        layers = [rig.noise(self._blocks, page_bytes) for _ in range(_LAYERS)]
+        layers = [harness.random_bytes(self._blocks, page_bytes) for _ in range(_LAYERS)]
         self.layers = [layer.cpu() for layer in layers] if on_host else layers
-        self.pages = kv.Pages(self.layout, [self.layers if on_host else [*map(rig.on_gpu, layers)]])
+        self.pages = kv.Pages(
+            self.layout, [self.layers if on_host else [*map(harness.on_gpu, layers)]]
+        )
         self.tables = [torch.randperm(self._blocks)]
 
     def new_prompt(self) -> kv.Prompt:
-        """One that no store has."""
+        """Return a prompt that has never been stored."""
         tokens = torch.arange(self._blocks * _BLOCK_TOKENS)
         return kv.Prompt(self.layout, tokens, salt=str(next(_salts)))
 
@@ -46,7 +50,7 @@ class PagedCache:
 
     def equals(self, other: "PagedCache") -> bool:
         """Whether the prompt's blocks are the same in both, wherever their pages are."""
-        device = self._rig.device
+        device = self._harness.device
         ours, theirs = self.tables[0].to(device), other.tables[0].to(device)
         return all(
             torch.equal(one.to(device)[ours], another.to(device)[theirs])
@@ -58,8 +62,10 @@ class PagedCache:
             raise AssertionError(f"only {tokens} of {self._blocks * _BLOCK_TOKENS} tokens moved")
 
 
-def round_trips(rig: Rig, store: tiffin.Store, total_bytes: int, page_bytes: int = 8 * KIB) -> bool:
-    source, target = (PagedCache(rig, total_bytes, page_bytes) for _ in range(2))
+def round_trips(
+    harness: Harness, store: tiffin.Store, total_bytes: int, page_bytes: int = 8 * KIB
+) -> bool:
+    source, target = (PagedCache(harness, total_bytes, page_bytes) for _ in range(2))
     prompt = source.new_prompt()
     source.save(store, prompt)
     target.load(store, prompt)

@@ -6,14 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
-from gpu_kit.rig import Rig
+from gpu_kit.harness import Harness
 
 if __name__ == "__main__":
     name, program, folder, results, fake_module = sys.argv[1:]
     # At the time limit, the log then shows where each thread was.
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
-    rig = Rig(program, Path(folder), Path(results), fake_module or None)
-    importlib.import_module(f"gpu_kit.parts.{name}").run(rig)
-    if rig.fake:
-        rig.check("no call that a driver would refuse", rig.fake.controls.violations == 0)
+    harness = Harness(program, Path(folder), Path(results), fake_module or None)
+    importlib.import_module(f"gpu_kit.parts.{name}").run(harness)
+    if harness.fake:
+        harness.check("no call that a driver would refuse", harness.fake.controls.violations == 0)

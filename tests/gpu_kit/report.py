@@ -1,4 +1,4 @@
-"""The kit's results, and their table."""
+"""Defines the result of a part, and formats it as a table."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ class PartResult:
     name: str
     seconds: float
     rows: list[Row]
-    error: str | None  # Why the part did not reach its end.
+    error: str | None  # Why the part did not finish.
     log: str
 
     @property

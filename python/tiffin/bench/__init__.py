@@ -1,1 +1,1 @@
-"""`tiffin bench`: the store beside the machine's own limits, in one run."""
+"""Implements `tiffin bench`, which compares Tiffin with the hardware's limits in one run."""

@@ -1,4 +1,4 @@
-"""The flags and the error handling that `tiffin bench` shares with the other benchmarks."""
+"""Defines the flags and the error handling that `tiffin bench` shares with other benchmarks."""
 
 import argparse
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 import tiffin
 from tiffin._options import size_in_bytes
 from tiffin.bench.compare import comparison
-from tiffin.bench.compare.systems import Bench, Peers
+from tiffin.bench.compare.systems import BenchConfig, Peers
 
 _REQUEST_BYTES = 64 << 20
 
@@ -56,8 +56,8 @@ def working_set(arguments: argparse.Namespace) -> int:
 
 
 def print_table(arguments: argparse.Namespace, peers: Peers) -> bool:
-    """Return False if a system failed."""
-    bench = Bench(
+    """Run the comparison and print its table. Return False if a system failed."""
+    config = BenchConfig(
         program=str(Path(arguments.program).absolute()),
         working_set=working_set(arguments),
         rounds=arguments.rounds,
@@ -66,7 +66,7 @@ def print_table(arguments: argparse.Namespace, peers: Peers) -> bool:
         rows=tuple(arguments.rows),
         peers=peers,
     )
-    return comparison.run(bench, arguments.results, arguments.page, arguments.json)
+    return comparison.run(config, arguments.results, arguments.page, arguments.json)
 
 
 def run(benchmark: Callable[[], bool]) -> int:

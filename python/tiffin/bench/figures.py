@@ -1,4 +1,4 @@
-"""Measurements, and how they are shown."""
+"""Summarises benchmark samples as figures, and formats the figures as a table."""
 
 import os
 import platform
@@ -29,6 +29,7 @@ def summarise(
 
 
 def require(condition: bool, what: str) -> None:
+    """Raise an error with the message `what` unless `condition` holds."""
     if not condition:
         raise tiffin.Error(f"the benchmark's check failed: {what}")
 

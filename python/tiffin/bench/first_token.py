@@ -13,8 +13,8 @@ class Timed:
     first_token_seconds: float
 
 
-class _Clock:
-    """A streamer. `generate` hands it the prompt, and then each new token."""
+class _TokenTimer:
+    """A Transformers streamer that records when it receives the prompt and each new token."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -27,7 +27,7 @@ class _Clock:
 
 
 def timed_generate(model: Any, **arguments: Any) -> Timed:
-    clock = _Clock()
+    timer = _TokenTimer()
     started = time.perf_counter()
-    output = model.generate(streamer=clock, **arguments)
-    return Timed(output, clock.times[1] - started)
+    output = model.generate(streamer=timer, **arguments)
+    return Timed(output, timer.times[1] - started)

@@ -1,4 +1,4 @@
-"""Nodes in other processes, for the length of one measurement."""
+"""Runs nodes and clusters as child processes for the duration of a measurement."""
 
 import contextlib
 import shutil
@@ -16,7 +16,7 @@ _recent_ports: deque[int] = deque(maxlen=16)
 
 
 class NodeProcess:
-    """`tiffin serve`, with any further flags."""
+    """A `tiffin serve` process, which can be killed and started again."""
 
     def __init__(self, program: str, address: str, memory_bytes: int, *flags: str) -> None:
         self.address = address
@@ -32,18 +32,18 @@ class NodeProcess:
         self.start()
 
     def start(self) -> None:
-        """Return once the node is ready."""
+        """Start the process, and return once the node is ready."""
         self._process = subprocess.Popen(
             self._command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
-        said = []
+        output = []
         with self._process.stdout or contextlib.nullcontext(()) as lines:
             for line in lines:
                 if line.startswith("tiffin: ready"):
                     return
-                said.append(line.strip().removeprefix("tiffin: "))
+                output.append(line.strip().removeprefix("tiffin: "))
         self._process.wait()
-        raise tiffin.Unavailable(f"the node did not start: {' '.join(said)}")
+        raise tiffin.Unavailable(f"the node did not start: {' '.join(output)}")
 
     def kill(self) -> None:
         self._process.kill()
@@ -52,7 +52,7 @@ class NodeProcess:
 
 @contextlib.contextmanager
 def running_node(program: str, memory_bytes: int, *flags: str) -> Iterator[NodeProcess]:
-    """Yield a node whose background pre-faulting is over."""
+    """Yield a node that has finished pre-faulting its memory, and kill it afterwards."""
     with tempfile.TemporaryDirectory(prefix="tiffin-bench-") as folder:
         node = NodeProcess(program, f"{folder}/socket", memory_bytes, *flags)
         try:
@@ -64,6 +64,7 @@ def running_node(program: str, memory_bytes: int, *flags: str) -> Iterator[NodeP
 
 @contextlib.contextmanager
 def running_cluster(program: str, *memories: int) -> Iterator[list[NodeProcess]]:
+    """Start etcd, and yield one clustered node for each memory size in `memories`."""
     if shutil.which("etcd") is None:
         raise tiffin.Unavailable("a cluster needs etcd; install Debian's etcd-server")
     url, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -83,7 +84,7 @@ def running_cluster(program: str, *memories: int) -> Iterator[list[NodeProcess]]
 
 
 def free_port() -> int:
-    """Not one of the last few, which their servers may have yet to bind."""
+    """Return an unused port. Recent results are skipped, as their servers may not be bound yet."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = int(probe.getsockname()[1])

@@ -1,1 +1,1 @@
-"""Each module is one part of the kit, with a function `run(rig)`. It runs in its own process."""
+"""Each module is one part of the kit. Its `run(harness)` is called in a process of its own."""

@@ -1,4 +1,4 @@
-"""A client's whole life on one thread, while another captures a CUDA graph in the global mode."""
+"""Opens, uses and closes a client while another thread captures a CUDA graph in global mode."""
 
 import contextlib
 import time
@@ -9,21 +9,21 @@ import torch
 
 import tiffin
 from benchmarks.micro.gpu import await_registration
+from gpu_kit.harness import Harness
 from gpu_kit.paged_cache import MIB
-from gpu_kit.rig import Rig
 
 _FAKE_STREAM = 7
 
 
 @contextlib.contextmanager
-def _capturing(rig: Rig, graph: "torch.cuda.CUDAGraph | None") -> Iterator[None]:
-    if rig.fake is None:
+def _capturing(harness: Harness, graph: "torch.cuda.CUDAGraph | None") -> Iterator[None]:
+    if harness.fake is None:
         with torch.cuda.graph(graph, capture_error_mode="global"):
             yield
     else:
-        rig.fake.controls.capturing_stream = _FAKE_STREAM
+        harness.fake.controls.capturing_stream = _FAKE_STREAM
         yield
-        rig.fake.controls.capturing_stream = 0
+        harness.fake.controls.capturing_stream = 0
 
 
 def _is_refused(store: tiffin.Store, tensor: torch.Tensor) -> bool:
@@ -34,30 +34,32 @@ def _is_refused(store: tiffin.Store, tensor: torch.Tensor) -> bool:
     return False
 
 
-def run(rig: Rig) -> None:
-    value, staged, direct = (rig.noise(1024, 8192) for _ in range(3))
-    counter = torch.zeros(1, device=rig.device)
+def run(harness: Harness) -> None:
+    value, staged, direct = (harness.random_bytes(1024, 8192) for _ in range(3))
+    counter = torch.zeros(1, device=harness.device)
 
     def use_store(address: str) -> None:
         with tiffin.connect(address, timeout=20) as store:
-            store.put("key", rig.on_gpu(value[:, :4096]))
-            store.get_into("key", rig.on_gpu(staged[:, :4096]))
+            store.put("key", harness.on_gpu(value[:, :4096]))
+            store.get_into("key", harness.on_gpu(staged[:, :4096]))
             await_registration(store)
-            store.get_into("key", rig.on_gpu(direct[:, :4096]))
+            store.get_into("key", harness.on_gpu(direct[:, :4096]))
         time.sleep(0.5)  # The arena is unregistered in the background.
 
-    graph = torch.cuda.CUDAGraph() if rig.is_real else None
-    with rig.node(256 * MIB) as node, ThreadPoolExecutor(1) as thread:
-        with _capturing(rig, graph):
+    graph = torch.cuda.CUDAGraph() if harness.is_real else None
+    with harness.node(256 * MIB) as node, ThreadPoolExecutor(1) as thread:
+        with _capturing(harness, graph):
             counter += 1
             thread.submit(use_store, node.address).result()
-            if rig.is_real:
+            if harness.is_real:
                 with tiffin.connect(node.address) as store:
-                    rig.check("a put on the captured stream is refused", _is_refused(store, value))
+                    harness.check(
+                        "a put on the captured stream is refused", _is_refused(store, value)
+                    )
             counter += 1
         if graph is not None:
             graph.replay()
-    rig.check("the graph is whole", counter.item() == 2)
+    harness.check("the graph is whole", counter.item() == 2)
     for name, tensor in {"first": staged, "registered": direct}.items():
         is_same = torch.equal(tensor[:, :4096], value[:, :4096])
-        rig.check(f"a {name} get during the capture gives the bytes", is_same)
+        harness.check(f"a {name} get during the capture gives the bytes", is_same)

@@ -5,15 +5,15 @@ from functools import partial
 from unittest import mock
 
 import tiffin
+from gpu_kit.harness import Harness
 from gpu_kit.paged_cache import KIB, MIB, PagedCache
-from gpu_kit.rig import Rig
 
 
-def run(rig: Rig) -> None:
-    size = (256 if rig.is_real else 8) * MIB
-    source, target = (PagedCache(rig, size, 32 * KIB) for _ in range(2))
+def run(harness: Harness) -> None:
+    size = (256 if harness.is_real else 8) * MIB
+    source, target = (PagedCache(harness, size, 32 * KIB) for _ in range(2))
     prompt = source.new_prompt()
-    with rig.node(4 * size, disk_bytes=2 * size + 64 * MIB) as node:
+    with harness.node(4 * size, disk_bytes=2 * size + 64 * MIB) as node:
         for name, allowed in {"by default": "0", "with compatibility mode allowed": "1"}.items():
             with (
                 mock.patch.dict(os.environ, TIFFIN_CUFILE_ALLOW_COMPAT=allowed),
@@ -24,12 +24,14 @@ def run(rig: Rig) -> None:
                 for _ in range(2):  # The first load starts cuFile.
                     blocks.demote(prompt.keys())
                     target.clear()
-                    seconds = rig.seconds(partial(target.load, store, prompt))
+                    seconds = harness.seconds(partial(target.load, store, prompt))
                 failure = store.gpu_direct_failure()
-                rig.note(f"{name}: read by", f"the arena, as {failure}" if failure else "cuFile")
-                rig.figure(f"{name}: load", size / seconds / 1e9, "GB/s")
-                rig.check(f"{name}: pages come back unchanged", target.equals(source))
+                harness.info(
+                    f"{name}: read by", f"the arena, as {failure}" if failure else "cuFile"
+                )
+                harness.figure(f"{name}: load", size / seconds / 1e9, "GB/s")
+                harness.check(f"{name}: pages come back unchanged", target.equals(source))
                 used_arena = store.stats()["promotions"] != before
-                rig.check(
+                harness.check(
                     f"{name}: the client knows the way they took", used_arena == bool(failure)
                 )

@@ -1,7 +1,7 @@
 """The first token of a long prompt: recomputed, with its KV on the GPU, and loaded from Tiffin.
 
 The three cached cases each compute the prompt's last token and nothing else. The case with the KV
-on the GPU has room for that token, so it copies nothing and no cache could be faster.
+on the GPU has capacity for that token, so it copies nothing and no cache could be faster.
 """
 
 import contextlib
@@ -18,8 +18,9 @@ import transformers
 
 import tiffin
 from benchmarks.micro.model import measure_check
+from gpu_kit.harness import Harness
 from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
-from gpu_kit.rig import Rig
+from gpu_kit.paged_cache import MIB
 from tiffin import kv
 from tiffin.bench.first_token import timed_generate
 from tiffin.hf import CachedModel, Reuse
@@ -35,7 +36,7 @@ _LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
-_REHEARSAL_SHAPE = {
+_TINY_SHAPE = {
     "vocab_size": 1000,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -58,7 +59,6 @@ _TOLERANCE = 0.1
 _ROUNDS = 9
 _SLOW_ROUNDS = 3
 _DISK_SECONDS = 20  # No further round from disk starts after this long.
-_MIB = 1 << 20
 
 Kv = list[dict[str, torch.Tensor]]  # The keys and values of each layer.
 
@@ -72,9 +72,10 @@ class _Answer:
 
 
 def _random_llama(shape: dict[str, int], device: str) -> Any:
-    """Transformers' own initial weights attend so evenly that the logits barely depend on the KV.
+    """Return a Llama with random weights whose logits are sensitive to the KV.
 
-    These have attention scores with a deviation of 3, so each head picks out a few tokens. The
+    With Transformers' default weights, attention is so even that the logits barely depend on the
+    KV. Here attention scores have a standard deviation of 3, so each head selects a few tokens. The
     embeddings are as large as all layers' outputs together, so that rounding errors stay small.
     """
     torch.manual_seed(0)
@@ -97,15 +98,17 @@ def _random_llama(shape: dict[str, int], device: str) -> Any:
     return model.eval()
 
 
-class _Job:
-    """One model and one prompt, and the ways to answer it."""
+class _Workload:
+    """Holds one model and one prompt, and answers the prompt in each of the measured ways."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.model = _random_llama(_LLAMA_8B if rig.is_real else _REHEARSAL_SHAPE, rig.device)
-        self.tokens = 32_768 if rig.is_real else 512
-        self.prompt = torch.randint(self.model.config.vocab_size, (1, self.tokens)).to(rig.device)
+    def __init__(self, harness: Harness) -> None:
+        self.model = _random_llama(_LLAMA_8B if harness.is_real else _TINY_SHAPE, harness.device)
+        self.tokens = 32_768 if harness.is_real else 512
+        self.prompt = torch.randint(self.model.config.vocab_size, (1, self.tokens)).to(
+            harness.device
+        )
         self.kv: Kv = []
-        self._rig = rig
+        self._harness = harness
         self._settings = {**GREEDY, "attention_mask": torch.ones_like(self.prompt)}
 
     @property
@@ -115,7 +118,7 @@ class _Job:
         return int(2 * heads * self.tokens * config.head_dim * self.model.dtype.itemsize)
 
     def store_prompt(self, cached: CachedModel) -> None:
-        """Keep the KV of the prefill that Tiffin stores. It has never left the GPU."""
+        """Prefill and store the prompt, and keep its original KV on the GPU as the reference."""
         output = self._generate(cached)[0]
         self.kv = [token_parts(layer) for layer in cache_of(output).layers]
 
@@ -141,77 +144,87 @@ class _Job:
         return _Answer(seconds, output.logits[0], has_same_kv, cached.last)
 
     def _generate(self, model: Any, **arguments: Any) -> tuple[Any, float]:
-        self._rig.synchronize()
+        self._harness.synchronize()
         timed = timed_generate(model, input_ids=self.prompt, **self._settings, **arguments)
         return timed.output, timed.first_token_seconds
 
 
-def _report_time(rig: Rig, name: str, answers: list[_Answer]) -> float:
+def _report_time(harness: Harness, name: str, answers: list[_Answer]) -> float:
     print(f"{name}, in ms:", *(f"{answer.seconds * 1e3:.1f}" for answer in answers))
     median = statistics.median(answer.seconds for answer in answers)
-    rig.figure(f"first token, {name}", median * 1e3, "ms")
+    harness.figure(f"first token, {name}", median * 1e3, "ms")
     return median
 
 
-def _check_loads(rig: Rig, job: _Job, tier: str, answers: list[_Answer], on_gpu: _Answer) -> None:
+def _check_loads(
+    harness: Harness, workload: _Workload, tier: str, answers: list[_Answer], on_gpu: _Answer
+) -> None:
     reused = min(answer.reuse.reused_tokens if answer.reuse else 0 for answer in answers)
-    rig.figure(f"tokens reused from {tier}", reused)
-    rig.check(f"all tokens but the last come from {tier}", reused == job.tokens - 1)
-    rig.check(f"KV from {tier} is bit-identical", all(answer.has_same_kv for answer in answers))
+    harness.figure(f"tokens reused from {tier}", reused)
+    harness.check(f"all tokens but the last come from {tier}", reused == workload.tokens - 1)
+    harness.check(f"KV from {tier} is bit-identical", all(answer.has_same_kv for answer in answers))
     are_equal = all(torch.equal(answer.logits, on_gpu.logits) for answer in answers)
-    rig.check(f"logits from {tier} equal those with the KV on the GPU", are_equal)
+    harness.check(f"logits from {tier} equal those with the KV on the GPU", are_equal)
 
 
-def _check_logits(rig: Rig, job: _Job, loaded: _Answer, recomputed: _Answer) -> None:
-    """Also shows that both comparisons of logits would fail for wrong KV."""
+def _check_logits(
+    harness: Harness, workload: _Workload, loaded: _Answer, recomputed: _Answer
+) -> None:
+    """Compare the logits with a recomputation, and show that wrong KV would fail the checks."""
     error = relative_error(loaded.logits, recomputed.logits)
-    rig.figure("relative error of the logits against the recomputation", error)
-    rig.check(f"that error is under {_TOLERANCE}", error < _TOLERANCE)
+    harness.figure("relative error of the logits against the recomputation", error)
+    harness.check(f"that error is under {_TOLERANCE}", error < _TOLERANCE)
 
-    wrong = [{"keys": of["keys"], "values": of["values"].clone()} for of in job.kv]
-    middle = job.tokens // 2
+    wrong = [{"keys": entry["keys"], "values": entry["values"].clone()} for entry in workload.kv]
+    middle = workload.tokens // 2
     for parts in wrong:
         parts["values"][:, :, middle : middle + 16] = parts["values"][:, :, :16]
-    differs = not torch.equal(job.from_gpu(wrong).logits, job.from_gpu(job.kv).logits)
-    rig.check("one wrong block would change the logits", differs)
+    differs = not torch.equal(
+        workload.from_gpu(wrong).logits, workload.from_gpu(workload.kv).logits
+    )
+    harness.check("one wrong block would change the logits", differs)
 
-    wrong = [{"keys": of["keys"], "values": of["values"].roll(16, dims=2)} for of in job.kv]
-    error = relative_error(job.from_gpu(wrong).logits, recomputed.logits)
-    rig.figure("the same error with all values shifted by a block", error)
-    rig.check(f"that error is over {_TOLERANCE}", error > _TOLERANCE)
-
-
-def _pinned_bytes_per_second(rig: Rig, size: int) -> float:
-    source = torch.zeros(size, dtype=torch.uint8, pin_memory=rig.is_real)
-    target = torch.zeros(size, dtype=torch.uint8, device=rig.device)
-    return size / rig.seconds(lambda: target.copy_(source, non_blocking=True), _ROUNDS)
+    wrong = [
+        {"keys": entry["keys"], "values": entry["values"].roll(16, dims=2)} for entry in workload.kv
+    ]
+    error = relative_error(workload.from_gpu(wrong).logits, recomputed.logits)
+    harness.figure("the same error with all values shifted by a block", error)
+    harness.check(f"that error is over {_TOLERANCE}", error > _TOLERANCE)
 
 
-def _measure_memory(rig: Rig, job: _Job, cached: CachedModel) -> tuple[_Answer, _Answer]:
+def _pinned_bytes_per_second(harness: Harness, size: int) -> float:
+    source = torch.zeros(size, dtype=torch.uint8, pin_memory=harness.is_real)
+    target = torch.zeros(size, dtype=torch.uint8, device=harness.device)
+    return size / harness.seconds(lambda: target.copy_(source, non_blocking=True), _ROUNDS)
+
+
+def _measure_memory(
+    harness: Harness, workload: _Workload, cached: CachedModel
+) -> tuple[_Answer, _Answer]:
     """Return an answer with the KV on the GPU, and one from Tiffin's memory."""
-    warm_up = [job.from_tiffin(cached) for _ in range(3)]
-    job.from_gpu(job.kv)
+    warm_up = [workload.from_tiffin(cached) for _ in range(3)]
+    workload.from_gpu(workload.kv)
     print("warm-up, in ms:", *(f"{answer.seconds * 1e3:.0f}" for answer in warm_up))
 
     on_gpu, loaded = [], []
     for _ in range(_ROUNDS):
-        on_gpu.append(job.from_gpu(job.kv))
-        loaded.append(job.from_tiffin(cached))
-    speed = _pinned_bytes_per_second(rig, min(job.kv_bytes, 1024 * _MIB))
-    best = _report_time(rig, "KV on the GPU", on_gpu) + job.kv_bytes / speed
-    ratio = _report_time(rig, "from memory", loaded) / best
-    rig.figure("pinned copy to the GPU", speed / 1e9, "GB/s")
-    rig.figure("KV on the GPU plus its bytes at that speed", best * 1e3, "ms")
-    rig.figure("first token from memory, against that", ratio, "x", at_most=_TARGET_RATIO)
+        on_gpu.append(workload.from_gpu(workload.kv))
+        loaded.append(workload.from_tiffin(cached))
+    speed = _pinned_bytes_per_second(harness, min(workload.kv_bytes, 1024 * MIB))
+    best = _report_time(harness, "KV on the GPU", on_gpu) + workload.kv_bytes / speed
+    ratio = _report_time(harness, "from memory", loaded) / best
+    harness.figure("pinned copy to the GPU", speed / 1e9, "GB/s")
+    harness.figure("KV on the GPU plus its bytes at that speed", best * 1e3, "ms")
+    harness.figure("first token from memory, against that", ratio, "x", at_most=_TARGET_RATIO)
     is_repeatable = all(torch.equal(answer.logits, on_gpu[0].logits) for answer in on_gpu)
-    rig.check("logits with the KV on the GPU are the same each time", is_repeatable)
-    _check_loads(rig, job, "memory", warm_up + loaded, on_gpu[0])
+    harness.check("logits with the KV on the GPU are the same each time", is_repeatable)
+    _check_loads(harness, workload, "memory", warm_up + loaded, on_gpu[0])
     return on_gpu[0], loaded[0]
 
 
 @contextlib.contextmanager
 def _recording(methods: dict[str, tuple[Any, str]]) -> Iterator[dict[str, tuple[float, float]]]:
-    """Record when the first call of each method starts and ends. Each is an owner and a name."""
+    """Record the start and end of the first call of each method, given as (owner, name)."""
     times: dict[str, tuple[float, float]] = {}
 
     def recorded(label: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -230,7 +243,7 @@ def _recording(methods: dict[str, tuple[Any, str]]) -> Iterator[dict[str, tuple[
         yield times
 
 
-def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
+def _report_breakdown(harness: Harness, workload: _Workload, cached: CachedModel) -> None:
     methods = {
         "call": (CachedModel, "generate"),
         "match": (kv.Cache, "match"),
@@ -242,7 +255,7 @@ def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
     samples = defaultdict(list)
     for _ in range(5):
         with _recording(methods) as times:
-            job.from_tiffin(cached)
+            workload.from_tiffin(cached)
         steps = {
             "arguments, keys and match": (times["call"][0], times["match"][1]),
             "allocating and describing pages": (times["match"][1], times["submit"][0]),
@@ -255,46 +268,48 @@ def _report_breakdown(rig: Rig, job: _Job, cached: CachedModel) -> None:
         for step, (started, ended) in steps.items():
             samples[step].append(ended - started)
     for step, seconds in samples.items():
-        rig.figure(f"from memory: {step}", statistics.median(seconds) * 1e3, "ms")
-    speed = job.kv_bytes / statistics.median(samples["load"])
-    rig.figure("from memory: speed of the load", speed / 1e9, "GB/s")
+        harness.figure(f"from memory: {step}", statistics.median(seconds) * 1e3, "ms")
+    speed = workload.kv_bytes / statistics.median(samples["load"])
+    harness.figure("from memory: speed of the load", speed / 1e9, "GB/s")
 
 
-def _measure_checked(rig: Rig, job: _Job, store: tiffin.Store) -> None:
-    """What it costs to leave the weights unfrozen, so that each call reads them."""
-    checked, blocks = CachedModel(job.model, store), store.blocks()
+def _measure_checked(harness: Harness, workload: _Workload, store: tiffin.Store) -> None:
+    """Measure the cost of unfrozen weights, which every call must read."""
+    checked, blocks = CachedModel(workload.model, store), store.blocks()
     keys = set(blocks.keys())
-    answers = [job.from_tiffin(checked) for _ in range(_ROUNDS)]
-    _report_time(rig, "from memory, weights not frozen", answers)
-    rig.check("frozen weights share their KV", checked.last.reused_tokens == job.tokens - 1)
-    for figure in measure_check(job.model, _ROUNDS):
-        rig.figure(figure.name, figure.median, figure.unit)
-    weight = job.model.get_input_embeddings().weight.data
+    answers = [workload.from_tiffin(checked) for _ in range(_ROUNDS)]
+    _report_time(harness, "from memory, weights not frozen", answers)
+    harness.check(
+        "frozen weights share their KV", checked.last.reused_tokens == workload.tokens - 1
+    )
+    for figure in measure_check(workload.model, _ROUNDS):
+        harness.figure(figure.name, figure.median, figure.unit)
+    weight = workload.model.get_input_embeddings().weight.data
     original = weight[-1, -1].clone()
     weight[-1, -1] += 1
-    checked.generate(job.prompt[:, :32], max_new_tokens=1)
-    rig.check("a write to one element gives a new key", checked.last.reused_tokens == 0)
+    checked.generate(workload.prompt[:, :32], max_new_tokens=1)
+    harness.check("a write to one element gives a new key", checked.last.reused_tokens == 0)
     weight[-1, -1] = original
     # The measurement of the disk expects the store to hold the job's prompt alone.
     blocks.remove_many(list(set(blocks.keys()) - keys))
 
 
 def _measure_disk(
-    rig: Rig, job: _Job, cached: CachedModel, store: tiffin.Store, on_gpu: _Answer
+    harness: Harness, workload: _Workload, cached: CachedModel, store: tiffin.Store, on_gpu: _Answer
 ) -> None:
     store.flush()
-    rig.note("the disk's I/O", str(store.stats()["disk_io"]))
+    harness.info("the disk's I/O", str(store.stats()["disk_io"]))
     blocks, answers, all_were_read = store.blocks(), [], True
     keys, stop_at = blocks.keys(), time.monotonic() + _DISK_SECONDS
     while len(answers) < _SLOW_ROUNDS and time.monotonic() < stop_at:
         blocks.demote(keys)
         before = store.stats()["promotions"]
-        answers.append(job.from_tiffin(cached))
+        answers.append(workload.from_tiffin(cached))
         all_were_read &= store.stats()["promotions"] - before >= len(keys) > 0
-    seconds = _report_time(rig, "from disk", answers)
-    rig.figure("the KV's bytes over that time", job.kv_bytes / seconds / 1e9, "GB/s")
-    rig.check("every block was read from disk each time", all_were_read)
-    _check_loads(rig, job, "disk", answers, on_gpu)
+    seconds = _report_time(harness, "from disk", answers)
+    harness.figure("the KV's bytes over that time", workload.kv_bytes / seconds / 1e9, "GB/s")
+    harness.check("every block was read from disk each time", all_were_read)
+    _check_loads(harness, workload, "disk", answers, on_gpu)
 
 
 @contextlib.contextmanager
@@ -304,35 +319,35 @@ def _phase(name: str) -> Iterator[None]:
     print(f"{name} took {time.monotonic() - started:.1f} s")
 
 
-def run(rig: Rig) -> None:
+def run(harness: Harness) -> None:
     with _phase("making the model"):
-        job = _Job(rig)
-    rig.note("prompt", f"{job.tokens} tokens, with {job.kv_bytes / _MIB:g} MiB of KV")
+        workload = _Workload(harness)
+    harness.info("prompt", f"{workload.tokens} tokens, with {workload.kv_bytes / MIB:g} MiB of KV")
     with contextlib.ExitStack() as stack:
         warnings = stack.enter_context(logged_warnings())
         # A match reads ahead from disk into at most half of the memory.
-        memory, disk = 2 * job.kv_bytes + 256 * _MIB, job.kv_bytes * 5 // 4 + 256 * _MIB
+        memory, disk = 2 * workload.kv_bytes + 256 * MIB, workload.kv_bytes * 5 // 4 + 256 * MIB
         with _phase("starting the node"):
-            node = stack.enter_context(rig.node(memory, disk_bytes=disk))
-        store = stack.enter_context(rig.connect(node.address))
+            node = stack.enter_context(harness.node(memory, disk_bytes=disk))
+        store = stack.enter_context(harness.connect(node.address))
         with _phase("hashing the weights"):
-            cached = CachedModel(job.model, store, frozen_weights=True)
+            cached = CachedModel(workload.model, store, frozen_weights=True)
         with _phase("the first prefill and its save"):
-            job.store_prompt(cached)
-        rig.figure("first save", cached.last.save_seconds * 1e3, "ms")
-        rig.check("the whole prompt is stored", cached.last.stored_tokens == job.tokens)
+            workload.store_prompt(cached)
+        harness.figure("first save", cached.last.save_seconds * 1e3, "ms")
+        harness.check("the whole prompt is stored", cached.last.stored_tokens == workload.tokens)
 
         flushed = store.submit_flush()
-        recomputed = [job.recomputed() for _ in range(_SLOW_ROUNDS)]
-        _report_time(rig, "recomputed", recomputed)
+        recomputed = [workload.recomputed() for _ in range(_SLOW_ROUNDS)]
+        _report_time(harness, "recomputed", recomputed)
         with _phase("waiting for the disk"):
             if not flushed.wait(_DISK_SECONDS):
-                rig.note("slow disk", "it was still writing during the loads from memory")
+                harness.info("slow disk", "it was still writing during the loads from memory")
 
-        on_gpu, loaded = _measure_memory(rig, job, cached)
-        _report_breakdown(rig, job, cached)
-        _measure_checked(rig, job, store)
-        _check_logits(rig, job, loaded, recomputed[0])
-        rig.check("no warning of a failure or a copy through the CPU", not warnings)
+        on_gpu, loaded = _measure_memory(harness, workload, cached)
+        _report_breakdown(harness, workload, cached)
+        _measure_checked(harness, workload, store)
+        _check_logits(harness, workload, loaded, recomputed[0])
+        harness.check("no warning of a failure or a copy through the CPU", not warnings)
         with _phase("loading from disk"):
-            _measure_disk(rig, job, cached, store, on_gpu)
+            _measure_disk(harness, workload, cached, store, on_gpu)

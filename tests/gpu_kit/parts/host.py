@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from gpu_kit.harness import Harness
 from gpu_kit.paged_cache import GIB, MIB
-from gpu_kit.rig import Rig
 from tiffin.bench.figures import describe_machine
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -51,7 +51,10 @@ def _collapse() -> None:
 
 
 def _features(folder: Path) -> dict[str, tuple[Callable[[], object], str | None]]:
-    """For each, a probe that raises OSError, and what happens without it. None: nothing runs."""
+    """Map each feature to a probe that raises OSError, and the effect of its absence.
+
+    An effect of None means that Tiffin cannot run.
+    """
     file, scratch, zero = folder / "probe", ctypes.create_string_buffer(256), ctypes.c_long(0)
     file.touch()
     return {
@@ -88,18 +91,22 @@ def _features(folder: Path) -> dict[str, tuple[Callable[[], object], str | None]
     }
 
 
-def run(rig: Rig) -> None:
+def run(harness: Harness) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    rig.note("host", f"{describe_machine()}, {memory / GIB:.0f} GiB, Linux {platform.release()}")
-    rig.note("Python", f"{platform.python_version()}, torch {torch.__version__}")
-    for name, (probe, consequence) in _features(rig.folder).items():
+    harness.info(
+        "host", f"{describe_machine()}, {memory / GIB:.0f} GiB, Linux {platform.release()}"
+    )
+    harness.info("Python", f"{platform.python_version()}, torch {torch.__version__}")
+    for name, (probe, consequence) in _features(harness.folder).items():
         try:
             probe()
-            rig.note(name, "present")
+            harness.info(name, "present")
         except OSError as error:
-            rig.note(name, f"missing ({error.strerror}), so {consequence or 'Tiffin cannot run'}")
+            harness.info(
+                name, f"missing ({error.strerror}), so {consequence or 'Tiffin cannot run'}"
+            )
             if consequence is None:
-                rig.check(f"the kernel has {name}", False)
-    if rig.is_real:
-        rig.check("PyTorch sees a GPU", torch.cuda.is_available())
-        rig.note("GPU", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
+                harness.check(f"the kernel has {name}", False)
+    if harness.is_real:
+        harness.check("PyTorch sees a GPU", torch.cuda.is_available())
+        harness.info("GPU", f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}")

@@ -1,4 +1,4 @@
-"""Tiny random models through `tiffin.hf`, and tensors through `tiffin.samples`, on the GPU."""
+"""Checks `tiffin.hf` with tiny random models, and `tiffin.samples` with tensors, on the GPU."""
 
 import contextlib
 import traceback
@@ -12,8 +12,8 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tiffin
+from gpu_kit.harness import Harness
 from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
-from gpu_kit.rig import Rig
 from tiffin import samples
 from tiffin.hf import CachedModel
 from tiffin.hf._layers import token_parts
@@ -40,7 +40,7 @@ _ARCHITECTURES = {
     # Its convolutions keep recurrent state, and need no kernels from other packages.
     "lfm2": {"full_attn_idxs": [1]},
 }
-# In float32. Convolutions on a GPU may multiply with only the 10 bits of TF32.
+# The models use float32, but convolutions on a GPU may use TF32, with only 10 mantissa bits.
 _TOLERANCE = 5e-3
 # cuDNN plans anew for each shape, which would take most of this part's time.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -58,27 +58,32 @@ def _tokens(*shape: int) -> torch.Tensor:
 
 
 def _logits(model: Any, ids: torch.Tensor, **arguments: Any) -> torch.Tensor:
-    """Those of two tokens, so that decoding goes on from the loaded cache too."""
+    """Return the logits of two new tokens, so that decoding from the loaded cache is covered."""
     settings = {**GREEDY, "max_new_tokens": 2, "attention_mask": (ids != 0).long(), **arguments}
     return torch.stack(model.generate(ids, **settings).logits).cpu()
 
 
-def _prefix_is_reused(rig: Rig, store: tiffin.Store, model_type: str, padding: int = 0) -> bool:
-    cached, ids = CachedModel(_model(model_type, rig.device), store), _tokens(2, 70).to(rig.device)
+def _prefix_is_reused(
+    harness: Harness, store: tiffin.Store, model_type: str, padding: int = 0
+) -> bool:
+    cached, ids = (
+        CachedModel(_model(model_type, harness.device), store),
+        _tokens(2, 70).to(harness.device),
+    )
     ids[1, :padding] = 0
     errors = [relative_error(_logits(cached, ids), _logits(cached.model, ids)) for _ in range(2)]
     print(f"{model_type}: errors {errors}, {cached.last}")
     return cached.last.reused_tokens == 2 * 64 - padding and max(errors) < _TOLERANCE
 
 
-def _kv_is_identical_on_a_busy_stream(rig: Rig, store: tiffin.Store) -> bool:
-    model = _model("llama", rig.device, torch.bfloat16)
-    cached, ids = CachedModel(model, store), _tokens(1, 300).to(rig.device)
-    with rig.side_stream():
+def _kv_is_identical_on_a_busy_stream(harness: Harness, store: tiffin.Store) -> bool:
+    model = _model("llama", harness.device, torch.bfloat16)
+    cached, ids = CachedModel(model, store), _tokens(1, 300).to(harness.device)
+    with harness.side_stream():
         saved = cache_of(cached.generate(ids, **GREEDY))
         # The allocator may give the load this memory while the write to it is still queued.
         freed = [torch.empty_like(saved.layers[0].keys) for _ in range(8)]
-        rig.delay()
+        harness.delay()
         while freed:
             freed.pop().fill_(torch.nan)
         # With its tokens on the host, nothing but the load itself waits for the stream.
@@ -90,9 +95,9 @@ def _kv_is_identical_on_a_busy_stream(rig: Rig, store: tiffin.Store) -> bool:
         )
 
 
-def _documents_equal_the_cpus(rig: Rig, store: tiffin.Store, model_type: str) -> bool:
+def _documents_equal_the_cpus(harness: Harness, store: tiffin.Store, model_type: str) -> bool:
     """The CPU's model has its own namespace, so it shares no KV with the GPU's."""
-    on_gpu = CachedModel(_model(model_type, rig.device), store)
+    on_gpu = CachedModel(_model(model_type, harness.device), store)
     on_cpu = CachedModel(_model(model_type, "cpu"), store.namespace("cpu"))
     system, question, *documents = map(_tokens, (19, 7, 37, 150, 21))
     ids = torch.cat([system, *reversed(documents), question])[None]
@@ -100,9 +105,9 @@ def _documents_equal_the_cpus(rig: Rig, store: tiffin.Store, model_type: str) ->
         cached.generate(system[None].to(cached.model.device), **GREEDY)
         for document in documents:
             cached.add_document(document, system)
-    passed, full_prefill = True, _logits(on_gpu.model, ids.to(rig.device))
+    passed, full_prefill = True, _logits(on_gpu.model, ids.to(harness.device))
     for mode, share in (("fast", None), ("repair", 0.4), ("repair", 1)):
-        actual = _logits(on_gpu, ids.to(rig.device), mode=mode, share=share)
+        actual = _logits(on_gpu, ids.to(harness.device), mode=mode, share=share)
         expected = _logits(on_cpu, ids, mode=mode, share=share)
         error = relative_error(actual, full_prefill if share == 1 else expected)
         print(f"{model_type}, {mode}, {share}: error {error}, {on_gpu.last}")
@@ -111,22 +116,22 @@ def _documents_equal_the_cpus(rig: Rig, store: tiffin.Store, model_type: str) ->
     return passed
 
 
-def _samples_keep_their_bytes(rig: Rig, store: tiffin.Store) -> bool:
+def _samples_keep_their_bytes(harness: Harness, store: tiffin.Store) -> bool:
     expected = {
-        "states": rig.noise(1000, 1154).view(torch.bfloat16),
-        "transposed": rig.noise(33, 28).view(torch.float32).T,
-        "ids": torch.arange(1001, device=rig.device),
+        "states": harness.random_bytes(1000, 1154).view(torch.bfloat16),
+        "transposed": harness.random_bytes(33, 28).view(torch.float32).T,
+        "ids": torch.arange(1001, device=harness.device),
     }
-    with rig.side_stream(), samples.Writer(store, buffer_size="8MiB") as writer:
+    with harness.side_stream(), samples.Writer(store, buffer_size="8MiB") as writer:
         for key in ("to the GPU", "to the CPU"):
             written = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
-            rig.delay()
+            harness.delay()
             for name, tensor in written.items():
                 tensor.copy_(expected[name])
             writer.put(key, written)
     # A reader for a GPU takes a view only if it has to copy through the host.
     refuse_views = mock.patch.object(tiffin.Store, "view", side_effect=AssertionError)
-    with refuse_views, samples.Reader(store, device=rig.device) as reader:
+    with refuse_views, samples.Reader(store, device=harness.device) as reader:
         on_gpu = reader.take("to the GPU")
     with samples.Reader(store) as reader:
         on_cpu = reader.take("to the CPU")
@@ -141,8 +146,8 @@ def _samples_keep_their_bytes(rig: Rig, store: tiffin.Store) -> bool:
     )
 
 
-def run(rig: Rig) -> None:
-    checks: dict[str, Callable[[Rig, tiffin.Store], bool]] = {
+def run(harness: Harness) -> None:
+    checks: dict[str, Callable[[Harness, tiffin.Store], bool]] = {
         "full attention": partial(_prefix_is_reused, model_type="llama"),
         "a sliding window, in a padded batch": partial(
             _prefix_is_reused, model_type="gemma3_text", padding=21
@@ -154,15 +159,15 @@ def run(rig: Rig) -> None:
         "samples that are written late on a side stream": _samples_keep_their_bytes,
     }
     with contextlib.ExitStack() as stack:
-        node = stack.enter_context(rig.node(64 << 20))
+        node = stack.enter_context(harness.node(64 << 20))
         store = stack.enter_context(tiffin.connect(node.address, timeout=20))
         warnings = stack.enter_context(logged_warnings())
         stack.enter_context(sdpa_kernel(_ATTENTION_KERNELS))
         for name, check in checks.items():
             try:
-                passed = check(rig, store)
-            except Exception:  # The checks are independent, so the others still say something.
+                passed = check(harness, store)
+            except Exception:  # The checks are independent, so the others still run.
                 traceback.print_exc()
                 passed = False
-            rig.check(name, passed)
-        rig.check("no warning of a failure or a copy through the CPU", not warnings)
+            harness.check(name, passed)
+        harness.check("no warning of a failure or a copy through the CPU", not warnings)

@@ -1,4 +1,4 @@
-"""The vLLM connector's worker, driven as vLLM's model runner drives it, but without vLLM."""
+"""Drives the vLLM connector's worker as vLLM's model runner does, but without vLLM."""
 
 import contextlib
 import itertools
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from gpu_kit.rig import Rig
+from gpu_kit.harness import Harness
 from tiffin import kv
 from tiffin.vllm._geometry import CacheGroup, CacheLayer, OwnCache, joined
 from tiffin.vllm._link import Link
@@ -25,12 +25,14 @@ _UNTOUCHED = sorted(set(range(_SIZES["B"])) - set(_LOADED))
 class _Engine:
     """One rank's cache and worker. `layout` orders the cache's axes in memory, as vLLM's does."""
 
-    def __init__(self, rig: Rig, worker: Worker, layout: str) -> None:
+    def __init__(self, harness: Harness, worker: Worker, layout: str) -> None:
         self._worker = worker
         self._numbers = itertools.count()
         sizes = [_SIZES[axis] for axis in layout[:-1]]
         # Bytes, as [layers, blocks, heads, tokens, content].
-        self.memory = rig.noise(*sizes, 2 * _SIZES["C"]).permute(*map(layout.index, "LBHNC"))
+        self.memory = harness.random_bytes(*sizes, 2 * _SIZES["C"]).permute(
+            *map(layout.index, "LBHNC")
+        )
         layers = [
             CacheLayer(f"layer {number}", tensor, _SIZES["N"], "bfloat16")
             for number, tensor in enumerate(self.memory.view(torch.bfloat16))
@@ -40,7 +42,7 @@ class _Engine:
             [layer.name for layer in layers],
             waits_for_layers=True,
         )
-        cache.tensors = [list(map(rig.on_gpu, part)) for part in cache.tensors]
+        cache.tensors = [list(map(harness.on_gpu, part)) for part in cache.tensors]
         worker.register(cache)
         setup = joined({_RANK: RankCache(cache.parts)}, {_RANK}, layout)
         self._layout = setup.layout
@@ -74,61 +76,61 @@ class _Engine:
 
 
 @contextlib.contextmanager
-def _engine(rig: Rig, address: str, layout: str) -> Iterator[_Engine]:
+def _engine(harness: Harness, address: str, layout: str) -> Iterator[_Engine]:
     settings = Settings(address=address, timeout=20)
     with (
         contextlib.closing(Link(settings)) as link,
         contextlib.closing(Worker(settings, _RANK, link)) as worker,
     ):
-        yield _Engine(rig, worker, layout)
+        yield _Engine(harness, worker, layout)
 
 
-def _loads_back(rig: Rig, engine: _Engine, prompt: kv.Prompt, values: torch.Tensor) -> bool:
+def _loads_back(harness: Harness, engine: _Engine, prompt: kv.Prompt, values: torch.Tensor) -> bool:
     """Whether a load gives the saved blocks of `values`, and leaves all other blocks alone."""
-    rig.synchronize()
+    harness.synchronize()
     expected = engine.memory.clone()
     expected[:, _LOADED] = values[:, _SAVED]
     engine.start_load(prompt)
     return engine.job_succeeds() and torch.equal(engine.memory, expected)
 
 
-def _save_follows_side_stream(rig: Rig, engine: _Engine) -> bool:
-    prompt, values = engine.new_prompt(), rig.noise(*engine.memory.shape)
+def _save_follows_side_stream(harness: Harness, engine: _Engine) -> bool:
+    prompt, values = engine.new_prompt(), harness.random_bytes(*engine.memory.shape)
 
     def forward() -> None:
-        rig.delay()
+        harness.delay()
         engine.memory.copy_(values)
 
-    with rig.side_stream():
+    with harness.side_stream():
         is_saved = engine.save(prompt, forward)
-    return is_saved and _loads_back(rig, engine, prompt, values)
+    return is_saved and _loads_back(harness, engine, prompt, values)
 
 
-def _save_follows_graph(rig: Rig, engine: _Engine) -> bool:
-    values = rig.noise(*engine.memory.shape)
+def _save_follows_graph(harness: Harness, engine: _Engine) -> bool:
+    values = harness.random_bytes(*engine.memory.shape)
 
     def forward() -> None:
-        rig.delay()
+        harness.delay()
         engine.memory.copy_(values)
 
-    replay, results = rig.capture(forward), []
+    replay, results = harness.capture(forward), []
     for _ in range(2):
         prompt = engine.new_prompt()
-        values.copy_(rig.noise(*values.shape))
-        results.append(engine.save(prompt, replay) and _loads_back(rig, engine, prompt, values))
+        values.copy_(harness.random_bytes(*values.shape))
+        results.append(engine.save(prompt, replay) and _loads_back(harness, engine, prompt, values))
     return all(results)
 
 
-def _load_follows_late_write(rig: Rig, engine: _Engine) -> bool:
+def _load_follows_late_write(harness: Harness, engine: _Engine) -> bool:
     """The previous step's draft model still writes to the blocks that the load has been given."""
-    prompt, values, stale = engine.new_prompt(), *rig.noise(2, *engine.memory.shape)
+    prompt, values, stale = engine.new_prompt(), *harness.random_bytes(2, *engine.memory.shape)
     is_saved = engine.save(prompt, lambda: engine.memory.copy_(values))
-    with rig.side_stream():
-        rig.delay()
+    with harness.side_stream():
+        harness.delay()
         engine.memory.copy_(stale)
         engine.start_load(prompt)
     is_loaded = engine.job_succeeds()
-    rig.synchronize()
+    harness.synchronize()
     return (
         is_saved
         and is_loaded
@@ -137,29 +139,29 @@ def _load_follows_late_write(rig: Rig, engine: _Engine) -> bool:
     )
 
 
-def _load_time_beside_forward(rig: Rig, engine: _Engine) -> float:
-    """A load's time as a share of its own step's, which it should not have to wait for."""
+def _load_time_beside_forward(harness: Harness, engine: _Engine) -> float:
+    """Return a load's duration as a fraction of its step's. It should not wait for the step."""
     prompt = engine.new_prompt()
     engine.save(prompt)
-    with rig.side_stream():
+    with harness.side_stream():
         started = time.perf_counter()
-        engine.start_load(prompt, rig.delay)
+        engine.start_load(prompt, harness.delay)
     engine.job_succeeds()
     loaded = time.perf_counter()
-    rig.synchronize()
+    harness.synchronize()
     return (loaded - started) / (time.perf_counter() - started)
 
 
-def run(rig: Rig) -> None:
+def run(harness: Harness) -> None:
     checks = {
         "a save follows a side stream's write": _save_follows_side_stream,
         "a save follows a graph's replay": _save_follows_graph,
         "a load follows a late write on the compute stream": _load_follows_late_write,
     }
-    with rig.node(256 << 20) as node:
+    with harness.node(256 << 20) as node:
         for layout in ("LBNHC", "LBHNC", "BLHNC", "LHBNC"):
-            with _engine(rig, node.address, layout) as engine:
+            with _engine(harness, node.address, layout) as engine:
                 for name, check in checks.items():
-                    rig.check(f"{layout}: {name}", check(rig, engine))
-                share = _load_time_beside_forward(rig, engine)
-                rig.figure(f"{layout}: a load's time over its own step's", share, at_most=0.5)
+                    harness.check(f"{layout}: {name}", check(harness, engine))
+                share = _load_time_beside_forward(harness, engine)
+                harness.figure(f"{layout}: a load's time over its own step's", share, at_most=0.5)

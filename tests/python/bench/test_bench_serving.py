@@ -1,4 +1,4 @@
-"""`tiffin bench serving` against a mock engine."""
+"""Tests `tiffin bench serving` against a mock engine."""
 
 import json
 import socket
@@ -23,7 +23,7 @@ IN_ORDER = ("--rate=inf", "--concurrency=1")
 
 @pytest.fixture
 def bench(capsys):
-    """Returns the exit status, what was printed, and the messages."""
+    """Run the command, and return its exit status, stdout and stderr."""
 
     def run(*flags):
         return main(list(map(str, flags))), *capsys.readouterr()
@@ -33,7 +33,7 @@ def bench(capsys):
 
 @pytest.fixture
 def measure(bench):
-    """Returns each phase's figures, and the whole report."""
+    """Run a measurement, and return each phase's figures and the whole report."""
 
     def run(engine, *flags, status=0):
         ended, output, messages = bench("--url", engine.url, "--json", *QUICK, *IN_ORDER, *flags)
@@ -69,7 +69,7 @@ def test_the_warm_phase_is_served_by_the_store_alone(measure, api, counts_hits):
     assert {(one["text"][0], len(one["text"])) for one in cold["outcomes"]} == {("é", 5)}
 
 
-def test_answers_that_a_store_spoils_disagree(measure):
+def test_answers_from_a_corrupting_store_disagree(measure):
     with MockEngine(store_spoils=True) as engine:
         phases, _ = measure(engine)
     assert [(row["agreed"], row["compared"]) for row in phases.values()] == [
@@ -259,8 +259,8 @@ def test_bad_input_is_refused_before_any_request(bench, folder):
             (["--url", engine.url, "--key-variable=TIFFIN_UNSET"], "export it"),
             (["--compare", folder / "other.json"], "not a saved run"),
         ]:
-            status, output, said = bench(*flags)
-            assert (status, output, message in said) == (2, "", True), said
+            status, output, stderr = bench(*flags)
+            assert (status, output, message in stderr) == (2, "", True), stderr
     assert (engine.bodies, engine.resets) == ([], 0)
 
 

@@ -1,4 +1,4 @@
-"""The requests that `tiffin bench serving` makes from its settings and from files."""
+"""Tests the requests that `tiffin bench serving` generates from its settings and from files."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""The benchmark's table: a small run, its check of the bytes, its verdicts and its files."""
+"""Tests the comparison benchmark: a small run, its byte verification, verdicts and files."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import tiffin
 from processes import PROGRAM, ROOT
 from tiffin.bench.compare import comparison, systems, table
 from tiffin.bench.compare.page import BEGIN, END
-from tiffin.bench.compare.processes import Team
+from tiffin.bench.compare.processes import ClientGroup
 from tiffin.bench.compare.results import Row, Target
 
 GET = "local get, 1 MiB, 1 client"
@@ -22,16 +22,21 @@ def bench(folder, *rows, rounds=1, expect=0):
     command += ["--results=results.json", "--page=page.md", *(f"--rows={row}" for row in rows)]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == expect, done.stderr
-    return done.stderr
+    return done
 
 
 def test_a_rerun_of_some_rows_changes_only_those(folder):
     page = folder / "page.md"
     page.write_text(f"before\n{BEGIN}\n{END}\nafter\n")
-    bench(folder, GET, "disk read, 1 MiB", "remote get, 1 MiB, 2", "p99 of exists", "objects")
+    rows = (GET, "disk read, 1 MiB", "remote get, 1 MiB, 2", "p99 of exists", "objects")
+    console = bench(folder, *rows).stdout
     first = table.from_markdown(page.read_text())
     assert len(first) == 8
-    assert all(line[-2].endswith((": met)", ": missed)")) for line in first)
+    # The page has bare ratios. The console and the JSON also have the targets and verdicts.
+    assert all(float(line[-2]) > 0 for line in first)
+    assert console.count(": met)") + console.count(": missed)") == 8
+    records = json.loads((folder / "results.json").read_text())
+    assert all(record["outcomes"][0]["verdict"] in ("met", "missed") for record in records)
 
     bench(folder, "local load, 16 KiB pages, 1")
     second = table.from_markdown(page.read_text())
@@ -42,39 +47,39 @@ def test_a_rerun_of_some_rows_changes_only_those(folder):
     assert len(json.loads((folder / "results.json").read_text())) == 9
     assert "16 KiB pages" in (folder / "page.svg").read_text()
 
-    assert "run all rows" in bench(folder, GET, rounds=2, expect=1)
-    assert GET in bench(folder, "no such work", expect=1)
+    assert "run all rows" in bench(folder, GET, rounds=2, expect=1).stderr
+    assert GET in bench(folder, "no such work", expect=1).stderr
 
 
 def test_one_wrong_byte_fails_that_system_in_that_row_alone(monkeypatch, folder, capsys):
-    nodes, start, run = [], systems.running_node, Team.run
+    nodes, start, run = [], systems.running_node, ClientGroup.run
 
     @contextlib.contextmanager
-    def noting(*arguments):
+    def recording_node(*arguments):
         with start(*arguments) as node:
             nodes.append(node)
             yield node
 
-    def spoiling(team, step, *arguments):
+    def corrupting_run(group, step, *arguments):
         if step == "get" and len(nodes) == 1:
             with contextlib.suppress(tiffin.Unavailable), tiffin.connect(nodes[0].address) as store:
                 for key in store.keys(limit=1):
                     value = bytearray(store.get(key))
                     value[-1] ^= 1
                     store.put(key, value, overwrite=True)
-        return run(team, step, *arguments)
+        return run(group, step, *arguments)
 
-    monkeypatch.setattr(systems, "running_node", noting)
-    monkeypatch.setattr(Team, "run", spoiling)
+    monkeypatch.setattr(systems, "running_node", recording_node)
+    monkeypatch.setattr(ClientGroup, "run", corrupting_run)
     rows = (GET, "local get, 32 MiB, 1 client")
-    settings = systems.Bench(str(PROGRAM), 64 << 20, 1, 1000, folder, rows)
+    settings = systems.BenchConfig(str(PROGRAM), 64 << 20, 1, 1000, folder, rows)
     assert not comparison.run(settings, None, None, as_json=True)
-    spoiled, sound = json.loads(capsys.readouterr().out)
-    assert "differ from those that were written" in spoiled["failures"]["Tiffin"]
-    assert sorted(spoiled["samples"]) == ["baseline: memcpy", "baseline: streaming copy"]
-    assert spoiled["outcomes"] == []
-    assert sound["failures"] == {}
-    assert sound["samples"]["Tiffin"][0] > 0
+    corrupted, intact = json.loads(capsys.readouterr().out)
+    assert "differ from those that were written" in corrupted["failures"]["Tiffin"]
+    assert sorted(corrupted["samples"]) == ["baseline: memcpy", "baseline: streaming copy"]
+    assert corrupted["outcomes"] == []
+    assert intact["failures"] == {}
+    assert intact["samples"]["Tiffin"][0] > 0
 
 
 def test_the_peers_command_adds_a_peers_column():
@@ -84,21 +89,25 @@ def test_the_peers_command_adds_a_peers_column():
     assert (sorted(row["samples"]), row["failures"]) == (["Mooncake", "Tiffin"], {})
 
 
-RIVALS = ("Mooncake", "Redis")
+COMPARED = ("Mooncake", "Redis")
 
 
 @pytest.mark.parametrize(
     ("unit", "target", "others", "shown"),
     [
-        ("GB/s", Target(RIVALS, 2), {"Mooncake": 1, "Redis": 2}, "2 Redis (≥ 2: met)"),
-        ("GB/s", Target(RIVALS, 2), {"Redis: a": 1, "Redis: b": 8}, "0.5 Redis (≥ 2: missed)"),
-        ("GB/s", Target(RIVALS, 2), {"Redis": 1}, "4 Redis (≥ 2: undecided)"),
-        ("µs", Target(RIVALS, 30), {"Mooncake": 80, "Redis": 400}, "20 Mooncake (≥ 30: missed)"),
+        ("GB/s", Target(COMPARED, 2), {"Mooncake": 1, "Redis": 2}, "2 Redis (≥ 2: met)"),
+        ("GB/s", Target(COMPARED, 2), {"Redis: a": 1, "Redis: b": 8}, "0.5 Redis (≥ 2: missed)"),
+        ("GB/s", Target(COMPARED, 2), {"Redis": 1}, "4 Redis (≥ 2: undecided)"),
+        ("µs", Target(COMPARED, 30), {"Mooncake": 80, "Redis": 400}, "20 Mooncake (≥ 30: missed)"),
         ("ms", Target(("baseline",), under=1.5), {"baseline": 2}, "2 (< 1.5: missed)"),
         ("ms", Target(("baseline",), under=1.5), {"baseline": 8}, "0.5 (< 1.5: met)"),
         ("%", Target((), under=1), {}, "(< 1: missed)"),
     ],
 )
-def test_a_verdict_is_against_the_best_rival(unit, target, others, shown):
+def test_a_ratio_is_against_the_best_system_and_its_target_can_be_hidden(
+    unit, target, others, shown
+):
     samples = {system: [figure] for system, figure in {"Tiffin": 4, **others}.items()}
-    assert "".join(table.cells(Row("work", unit, [target], samples))[-2:]) == shown
+    row = Row("work", unit, [target], samples)
+    assert "".join(table.cells(row)[-2:]) == shown
+    assert "".join(table.cells(row, show_targets=False)[-2:]) == shown.partition("(")[0].strip()

@@ -1,4 +1,4 @@
-"""The micro-benchmarks whose results are counts and not times."""
+"""Tests the micro-benchmarks whose results are counts rather than times."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""The GPU kit, rehearsed on the fake runtime so that it still runs when a GPU is at hand."""
+"""Runs the GPU kit on the fake CUDA runtime, so that it keeps working between runs on a GPU."""
 
 import json
 import os

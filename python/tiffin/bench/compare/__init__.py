@@ -1,1 +1,1 @@
-"""Tiffin, its peers and the hardware's limits on the same work: the table of targets."""
+"""Runs the same workloads on Tiffin, its peers and hardware baselines, and tabulates them."""

@@ -1,4 +1,7 @@
-"""The rows that give a cost: single calls, a long prompt, a busy node, a large and an idle one."""
+"""Defines the rows that measure a cost rather than a throughput.
+
+They cover single calls, the prefix match of a long prompt, and a busy, a large and an idle node.
+"""
 
 import contextlib
 import ctypes
@@ -12,86 +15,107 @@ from typing import Any
 import tiffin
 from tiffin.bench.compare import metadata, prefix_match, systems
 from tiffin.bench.compare.clients.work import MIB, libc
-from tiffin.bench.compare.processes import Team, scratch
-from tiffin.bench.compare.results import BASELINE, OURS, Row, Target, Trial
-from tiffin.bench.compare.rounds import Contest, Starter
-from tiffin.bench.compare.systems import Bench
+from tiffin.bench.compare.processes import ClientGroup, scratch
+from tiffin.bench.compare.results import BASELINE, TIFFIN, Experiment, Row, Target
+from tiffin.bench.compare.rounds import RoundRunner, SystemFactory
+from tiffin.bench.compare.systems import BenchConfig
 from tiffin.bench.compare.transfers import KIB_4, KIB_64
 from tiffin.bench.figures import require
 from tiffin.bench.node import running_cluster, running_node
 
-Round = Callable[[], Sequence[float]]  # Gives a sample for each row.
+Round = Callable[[], Sequence[float]]  # Runs one round, and returns a sample for each row.
 _SCALE = 10
 _MARGIN_SECONDS = 0.1  # The load starts before the lookups, and ends after them.
 _LOOKUP_KEYS = 10_000
 _NODE_BYTES = 64 * MIB
 
 
-def trials(bench: Bench) -> list[Trial]:
-    return [_single(bench), _match(bench), _busy(bench), _large(bench), *_idle(bench)]
+def experiments(config: BenchConfig) -> list[Experiment]:
+    return [
+        _single_calls(config),
+        _prefix_match(config),
+        _busy_node(config),
+        _large_node(config),
+        *_idle_nodes(config),
+    ]
 
 
-def _trial(bench: Bench, rows: list[Row], starters: Mapping[str, Starter[Round]]) -> Trial:
+def _experiment(
+    config: BenchConfig, rows: list[Row], factories: Mapping[str, SystemFactory[Round]]
+) -> Experiment:
     def run() -> None:
-        with Contest(starters, bench.rounds) as contest:
-            contest.measure(rows, lambda play, _: play())
+        with RoundRunner(factories, config.rounds) as runner:
+            runner.measure(rows, lambda run_round, _: run_round())
 
-    return Trial(rows, run)
+    return Experiment(rows, run)
 
 
-def _single(bench: Bench) -> Trial:
-    size = bench.working_set
+def _single_calls(config: BenchConfig) -> Experiment:
+    size = config.working_set
 
     @contextlib.contextmanager
-    def calling(start: Starter[Team]) -> Iterator[Round]:
-        with start() as team:
-            KIB_4.prepare(size, team)
-            team.run("fill", 0)
-            team.run("put")
+    def single_call_round(start: SystemFactory[ClientGroup]) -> Iterator[Round]:
+        with start() as group:
+            KIB_4.prepare(size, group)
+            group.run("fill", 0)
+            group.run("put")
             steps = ("exists", "get")
-            yield lambda: [team.ask("time_single_calls", step, bench.seconds) for step in steps]
+            yield lambda: [group.call("time_single_calls", step, config.seconds) for step in steps]
 
-    teams: dict[str, Starter[Team]] = {OURS: partial(systems.tiffin_local, bench, size, 1)}
-    teams |= bench.peers.single_calls(size)
+    groups: dict[str, SystemFactory[ClientGroup]] = {
+        TIFFIN: partial(systems.tiffin_local, config, size, 1)
+    }
+    groups |= config.peers.single_calls(size)
     targets = [Target(("Mooncake", "Redis"), 30)]
     rows = [Row("one exists", "µs", targets), Row("one get, 4 KiB", "µs", targets)]
-    return _trial(bench, rows, {name: partial(calling, start) for name, start in teams.items()})
+    return _experiment(
+        config, rows, {name: partial(single_call_round, start) for name, start in groups.items()}
+    )
 
 
-def _match(bench: Bench) -> Trial:
+def _prefix_match(config: BenchConfig) -> Experiment:
     row = Row("match of 128K tokens", "ms", [Target((BASELINE,), under=1.5)])
-    starters: dict[str, Starter[Round]] = {
-        OURS: partial(prefix_match.match_in_a_store, bench.program),
+    factories: dict[str, SystemFactory[Round]] = {
+        TIFFIN: partial(prefix_match.match_in_a_store, config.program),
         BASELINE: prefix_match.hashing_alone,
     }
-    return _trial(bench, [row], starters)
+    return _experiment(config, [row], factories)
 
 
-def _busy(bench: Bench) -> Trial:
+def _busy_node(config: BenchConfig) -> Experiment:
     targets = [Target((BASELINE,), under=3)]
     rows = [Row(f"p99 of {call}, busy against idle", "µs", targets) for call in ("exists", "lease")]
-    starters = {OURS: partial(_lookups, bench, True), BASELINE: partial(_lookups, bench, False)}
-    return _trial(bench, rows, starters)
+    factories = {
+        TIFFIN: partial(_lookups, config, True),
+        BASELINE: partial(_lookups, config, False),
+    }
+    return _experiment(config, rows, factories)
 
 
 @contextlib.contextmanager
-def _node_with_a_disk(bench: Bench) -> Iterator[tiffin.Store]:
-    with scratch(bench.disk) as folder:
+def _node_with_a_disk(config: BenchConfig) -> Iterator[tiffin.Store]:
+    with scratch(config.disk) as folder:
         flags = ("--disk", str(folder), "--disk-size", str(2 * _NODE_BYTES))
         with (
-            running_node(bench.program, _NODE_BYTES, *flags) as node,
+            running_node(config.program, _NODE_BYTES, *flags) as node,
             tiffin.connect(node.address, timeout=60) as store,
         ):
             yield store
 
 
 @contextlib.contextmanager
-def _lookups(bench: Bench, busy: bool) -> Iterator[Round]:
-    """If `busy`, another process puts as fast as it can meanwhile, into a full memory and disk."""
+def _lookups(config: BenchConfig, busy: bool) -> Iterator[Round]:
+    """Yield a round that measures the p99 latency of `exists` and `lease`.
+
+    If `busy`, another process meanwhile puts as fast as it can, with the node's memory and disk
+    full.
+    """
     keys = [f"kept-{number}" for number in range(_LOOKUP_KEYS)]
     with (
-        _node_with_a_disk(bench) as store,
-        systems.own_team("ours:Tiffin", address=store.address, copy_threads=1) as writer,
+        _node_with_a_disk(config) as store,
+        systems.start_clients(
+            "tiffin_client:Tiffin", address=store.address, copy_threads=1
+        ) as writer,
     ):
         store.put_many(keys, [metadata.VALUE] * len(keys), pin=tiffin.Pin.HARD)
         KIB_64.prepare(_NODE_BYTES // 8, writer)
@@ -102,9 +126,9 @@ def _lookups(bench: Bench, busy: bool) -> Iterator[Round]:
         def percentile(call: Callable[[str], Any]) -> float:
             before = store.stats()
             if busy:
-                writer.start("churn", bench.seconds + _MARGIN_SECONDS)
+                writer.start("churn", config.seconds + _MARGIN_SECONDS)
             time.sleep(_MARGIN_SECONDS / 2)
-            result = _percentile(call, keys, bench.seconds)
+            result = _p99_microseconds(call, keys, config.seconds)
             if busy:
                 writer.finish()
             store.flush()
@@ -116,7 +140,7 @@ def _lookups(bench: Bench, busy: bool) -> Iterator[Round]:
         yield lambda: [percentile(store.exists), percentile(lambda key: store.lease([key]))]
 
 
-def _percentile(call: Callable[[str], Any], keys: list[str], seconds: float) -> float:
+def _p99_microseconds(call: Callable[[str], Any], keys: list[str], seconds: float) -> float:
     times: list[float] = []
     until = time.monotonic() + seconds
     while len(times) < 2 or time.monotonic() < until:
@@ -131,31 +155,31 @@ def _percentile(call: Callable[[str], Any], keys: list[str], seconds: float) -> 
     return statistics.quantiles(times, n=100, method="inclusive")[-1] * 1e6
 
 
-def _large(bench: Bench) -> Trial:
+def _large_node(config: BenchConfig) -> Experiment:
     sizes = f"{_SCALE}× the objects"
     per_call = [Target((BASELINE,), under=1.5)]
     rows = [Row(f"one {call}, {sizes}", "µs", per_call) for call in ("exists", "get", "put")]
     rows.append(Row(f"memory for each, {sizes}", "B", [Target((BASELINE,), under=1.1)]))
-    starters = {
-        OURS: partial(_calls_among, bench, _SCALE * bench.objects),
-        BASELINE: partial(_calls_among, bench, bench.objects),
+    factories = {
+        TIFFIN: partial(_calls_on_filled_node, config, _SCALE * config.objects),
+        BASELINE: partial(_calls_on_filled_node, config, config.objects),
     }
-    return _trial(bench, rows, starters)
+    return _experiment(config, rows, factories)
 
 
 @contextlib.contextmanager
-def _calls_among(bench: Bench, objects: int) -> Iterator[Round]:
-    with metadata.filled_node(bench.program, objects) as (store, bytes_each):
+def _calls_on_filled_node(config: BenchConfig, objects: int) -> Iterator[Round]:
+    with metadata.filled_node(config.program, objects) as (store, bytes_each):
 
         def microseconds(call: Callable[[bytes], object], expected: object) -> float:
-            spent, calls = 0.0, 0
-            while spent < bench.seconds / 2:
+            elapsed, calls = 0.0, 0
+            while elapsed < config.seconds / 2:
                 keys = list(map(metadata.key_of, random.choices(range(objects), k=1000)))
                 started = time.perf_counter()
                 results = list(map(call, keys))
-                spent, calls = spent + time.perf_counter() - started, calls + len(keys)
+                elapsed, calls = elapsed + time.perf_counter() - started, calls + len(keys)
                 require(results == [expected] * len(keys), "a call gave a wrong result")
-            return spent / calls * 1e6
+            return elapsed / calls * 1e6
 
         yield lambda: [
             microseconds(store.exists, True),
@@ -166,29 +190,29 @@ def _calls_among(bench: Bench, objects: int) -> Iterator[Round]:
 
 
 @contextlib.contextmanager
-def _member_of_three(bench: Bench) -> Iterator[tiffin.Store]:
+def _node_in_a_cluster(config: BenchConfig) -> Iterator[tiffin.Store]:
     with (
-        running_cluster(bench.program, *[_NODE_BYTES] * 3) as nodes,
+        running_cluster(config.program, *[_NODE_BYTES] * 3) as nodes,
         tiffin.connect(nodes[0].address) as store,
     ):
         yield store
 
 
-def _idle(bench: Bench) -> list[Trial]:
+def _idle_nodes(config: BenchConfig) -> list[Experiment]:
     @contextlib.contextmanager
-    def resting(start: Starter[tiffin.Store]) -> Iterator[Round]:
+    def idle_round(start: SystemFactory[tiffin.Store]) -> Iterator[Round]:
         with start() as store:
             keys = list(map(metadata.key_of, range(_LOOKUP_KEYS)))
             store.put_many(keys, [metadata.VALUE] * len(keys))
             store.flush()
-            yield partial(_percent_of_a_core, store.stats()["pid"], 4 * bench.seconds)
+            yield partial(_percent_of_a_core, store.stats()["pid"], 4 * config.seconds)
 
-    nodes = {"with a disk": _node_with_a_disk, "in a cluster": _member_of_three}
+    nodes = {"with a disk": _node_with_a_disk, "in a cluster": _node_in_a_cluster}
     return [
-        _trial(
-            bench,
+        _experiment(
+            config,
             [Row(f"idle node, {kind}", "% of a core", [Target((), under=1)])],
-            {OURS: partial(resting, partial(start, bench))},
+            {TIFFIN: partial(idle_round, partial(start, config))},
         )
         for kind, start in nodes.items()
     ]
@@ -196,7 +220,7 @@ def _idle(bench: Bench) -> list[Trial]:
 
 def _percent_of_a_core(pid: int, seconds: float) -> list[float]:
     clock = ctypes.c_int()
-    require(libc.clock_getcpuclockid(pid, ctypes.byref(clock)) == 0, "the node has ended")
+    require(libc.clock_getcpuclockid(pid, ctypes.byref(clock)) == 0, "the node has exited")
     before = time.clock_gettime(clock.value)
     time.sleep(seconds)
     return [(time.clock_gettime(clock.value) - before) / seconds * 100]

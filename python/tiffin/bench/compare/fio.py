@@ -1,4 +1,4 @@
-"""The drive's limit: fio writes a file, syncs it, and reads it."""
+"""Measures the drive's baseline with fio, which writes a file, syncs it and reads it back."""
 
 import contextlib
 import json
@@ -23,12 +23,13 @@ class Fio:
     def prepare(self, size: int, value_bytes: int, paged: bool) -> None:
         self._share, self._block_bytes = size // self.jobs, value_bytes
 
-    def put_and_get(self, turn: int) -> tuple[float, float]:
+    def put_and_get(self, round_number: int) -> tuple[float, float]:
         command = (
             f"fio --filename=fio --bs={self._block_bytes} --direct=1 --ioengine=libaio "
             f"--iodepth=32 --numjobs={self.jobs} --size={self._share} "
-            f"--offset_increment={self._share} --randseed={turn} --end_fsync=1 --group_reporting "
-            "--output-format=json --name=write --rw=write --name=read --rw=read --stonewall"
+            f"--offset_increment={self._share} --randseed={round_number} --end_fsync=1 "
+            "--group_reporting --output-format=json "
+            "--name=write --rw=write --name=read --rw=read --stonewall"
         )
         done = subprocess.run(
             command.split(),

@@ -1,4 +1,4 @@
-"""Fills a node with small objects, and measures its memory for each beyond the key and value."""
+"""Fills a node with small objects, and measures its memory overhead per object."""
 
 import contextlib
 import re
@@ -16,7 +16,7 @@ BATCH = 50_000
 
 
 def resident_bytes_outside_arena(pid: int) -> int:
-    """All that the process has in memory, with the index and the clients' tables."""
+    """Return the resident memory outside the arena, including the index and client tables."""
     mappings = re.split(r"\n(?=[0-9a-f]+-[0-9a-f]+ )", Path(f"/proc/{pid}/smaps").read_text())
     return 1024 * sum(
         int(kib)
@@ -34,10 +34,10 @@ def key_of(number: int) -> bytes:
 def filled_node(
     program: str, objects: int, chained: bool = False
 ) -> Iterator[tuple[tiffin.Store, float]]:
-    """Yield a store that has `objects` values, and the bytes that each costs the node."""
-    # The room to spare is for overwriting.
-    room, flags = (objects + BATCH) * len(VALUE), ("--max-objects", str(objects + BATCH))
-    with running_node(program, room, *flags) as node, tiffin.connect(node.address, 60) as named:
+    """Yield a store with `objects` values, and the bytes each costs beyond its key and value."""
+    # The spare capacity lets callers overwrite values without causing evictions.
+    capacity, flags = (objects + BATCH) * len(VALUE), ("--max-objects", str(objects + BATCH))
+    with running_node(program, capacity, *flags) as node, tiffin.connect(node.address, 60) as named:
         store = named.blocks() if chained else named
         pid = store.stats()["pid"]
         before = resident_bytes_outside_arena(pid)

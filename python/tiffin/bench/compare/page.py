@@ -1,4 +1,4 @@
-"""The table between two markers of a Markdown file, and its plot beside that file."""
+"""Updates the table between two markers of a Markdown file, and the plot next to that file."""
 
 import importlib
 from pathlib import Path
@@ -10,7 +10,7 @@ BEGIN, END = "<!-- `make bench` writes from here -->", "<!-- to here -->"
 
 
 class Page:
-    """Made before anything is measured, so that a refusal wastes no run."""
+    """A Markdown page. The constructor validates it, so that a bad page fails before the run."""
 
     def __init__(self, path: Path, setting: str, order: list[str], keep_rows: bool) -> None:
         self._path, self._setting, self._order, self._keep_rows = path, setting, order, keep_rows
@@ -32,7 +32,7 @@ class Page:
         inside, found, after = rest.partition(END)
         if not found:
             raise tiffin.InvalidArgument(
-                f"{self._path} has no place for the table; add the lines {BEGIN} and {END}"
+                f"{self._path} has no markers for the table; add the lines {BEGIN} and {END}"
             )
         kept = table.from_markdown(inside) if self._keep_rows else []
         if kept and self._setting not in inside:
@@ -44,7 +44,7 @@ class Page:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """The file is never half written."""
+    """Replace the file atomically, so that it is never left half written."""
     draft = path.with_name(f".{path.name}.new")
     draft.write_text(text, "utf-8", "surrogateescape")
     draft.replace(path.resolve())

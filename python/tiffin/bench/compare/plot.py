@@ -1,4 +1,4 @@
-"""The table's transfers, as bars with their spread."""
+"""Plots the table's throughput rows as bars with error bars."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from tiffin.bench.compare.table import COLUMNS, HEADER
 
 _COLOURS = dict(zip(COLUMNS, ("#0072b2", "#b0b0b0", "#e69f00", "#009e73", "#cc79a7"), strict=True))
-# Each title, and the rows that it has.
+# Maps each panel's title to a pattern for the names of its rows.
 _PANELS = {
     "local reads, 1 client": r"local (?:get|load), (.*), 1 client",
     "local reads, 8 clients": r"local (?:get|load), (.*), 8 clients",
@@ -26,8 +26,8 @@ def draw(lines: list[list[str]], path: Path) -> None:
     figure = Figure(figsize=(9, 8), layout="constrained")
     for axes, (title, pattern) in zip(figure.subplots(3, 2).flat, _PANELS.items(), strict=True):
         named = {found[1]: line for line in lines if (found := re.fullmatch(pattern, line[0]))}
-        for place, line in enumerate(named.values()):
-            _draw_bars(axes, place, line)
+        for position, line in enumerate(named.values()):
+            _draw_bars(axes, position, line)
         axes.set_xticks(range(len(named)), [name.replace(", ", "\n") for name in named], fontsize=9)
         axes.set(title=title, ylabel="GB/s", ylim=(0, None), axisbelow=True)
         axes.grid(axis="y", alpha=0.3)
@@ -37,7 +37,7 @@ def draw(lines: list[list[str]], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _draw_bars(axes: Axes, place: int, line: list[str]) -> None:
+def _draw_bars(axes: Axes, position: int, line: list[str]) -> None:
     bars = [
         (_COLOURS[column], float(found[1]), float(found[2] or 0) / 100)
         for column, cell in zip(HEADER, line, strict=True)
@@ -45,5 +45,5 @@ def _draw_bars(axes: Axes, place: int, line: list[str]) -> None:
     ]
     width = 0.8 / len(COLUMNS)
     for number, (colour, speed, spread) in enumerate(bars):
-        middle = place + (number - (len(bars) - 1) / 2) * width
+        middle = position + (number - (len(bars) - 1) / 2) * width
         axes.bar(middle, speed, width, color=colour, yerr=speed * spread, error_kw={"lw": 0.7})

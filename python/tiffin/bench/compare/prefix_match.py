@@ -18,7 +18,7 @@ BLOCK_TOKENS = 16
 BLOCKS = TOKENS // BLOCK_TOKENS
 # A block hash covers the previous hash and 16 tokens. With padding, SHA-256 compresses 128 bytes.
 _HASHED_BYTES = bytes(128 * BLOCKS)
-PAGE_BYTES = 64  # No page is read, so their size plays no part.
+PAGE_BYTES = 64  # No page is read, so the page size does not affect the result.
 
 
 def make_layout(windowed: bool) -> kv.Layout:

@@ -1,4 +1,4 @@
-"""Other programs, and teams of client processes, for the length of a measurement."""
+"""Runs servers and groups of client processes for the duration of a measurement."""
 
 import contextlib
 import multiprocessing
@@ -14,7 +14,7 @@ from typing import Any
 
 import tiffin
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _EXIT_SECONDS = 5
 
 
@@ -24,8 +24,8 @@ def scratch(parent: Path | None = None) -> Iterator[Path]:
         yield Path(folder).absolute()
 
 
-class Program(contextlib.AbstractContextManager["Program"]):
-    """A command in a process group of its own, which ends with the `with` block."""
+class ChildProcess(contextlib.AbstractContextManager["ChildProcess"]):
+    """Runs a command in its own process group, which is killed when the `with` block ends."""
 
     def __init__(
         self, command: Sequence[object], environment: dict[str, str], **options: Any
@@ -43,7 +43,7 @@ class Program(contextlib.AbstractContextManager["Program"]):
         )
 
     def await_port(self, port: int) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                 return
@@ -51,6 +51,7 @@ class Program(contextlib.AbstractContextManager["Program"]):
         raise self.failure(f"{self._name} did not start")
 
     def failure(self, what: str) -> tiffin.Error:
+        """Return an error that adds the most relevant line of the process's output to `what`."""
         self.await_exit()
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").strip().splitlines() or ["no message"]
@@ -68,32 +69,34 @@ class Program(contextlib.AbstractContextManager["Program"]):
         self._log.close()
 
 
-class Team(contextlib.AbstractContextManager["Team"]):
-    """`count` clients of one kind, which take each step together."""
+class ClientGroup(contextlib.AbstractContextManager["ClientGroup"]):
+    """Controls `count` client processes of one class, which run each step concurrently."""
 
     def __init__(
         self, python: object, kind: str, count: int, environment: dict[str, str], **settings: Any
     ) -> None:
-        self._links, theirs = zip(*(multiprocessing.Pipe() for _ in range(count)), strict=True)
-        descriptors = [link.fileno() for link in theirs]
+        self._connections, child_ends = zip(
+            *(multiprocessing.Pipe() for _ in range(count)), strict=True
+        )
+        descriptors = [connection.fileno() for connection in child_ends]
         command = [python, "-m", "clients", kind, *descriptors]
-        self._program = Program(
+        self._child = ChildProcess(
             command, environment, cwd=Path(__file__).parent, pass_fds=descriptors
         )
-        for link in theirs:
-            link.close()
+        for connection in child_ends:
+            connection.close()
         self._send([settings] * count)
 
     def prepare(self, size: int, value_bytes: int, paged: bool = False) -> None:
-        """Share out `size` bytes."""
+        """Allocate `size` bytes of buffers, divided evenly among the clients."""
         self.run("release")
-        self._size, count = size, len(self._links)
+        self._size, count = size, len(self._connections)
         self._send([("prepare", (n, size // count, value_bytes, paged)) for n in range(count)])
         self.finish()
 
-    def put_and_get(self, turn: int) -> tuple[float, float]:
-        """Their speeds in GB/s. Every byte is checked."""
-        self.run("fill", turn)
+    def put_and_get(self, round_number: int) -> tuple[float, float]:
+        """Run one round, verify every byte, and return the put and get throughput in GB/s."""
+        self.run("fill", round_number)
         put = self.run("put")
         self.run("wipe")
         get = self.run("get")
@@ -102,41 +105,42 @@ class Team(contextlib.AbstractContextManager["Team"]):
         return self._size / put / 1e9, self._size / get / 1e9
 
     def run(self, step: str, *arguments: object) -> float:
-        """The seconds from the first client's start to the last one's end."""
+        """Run a step, and return the seconds from the earliest start to the latest end."""
         self.start(step, *arguments)
         starts, ends, _ = zip(*self.finish(), strict=True)
         return float(max(ends) - min(starts))
 
-    def ask(self, step: str, *arguments: object) -> Any:
+    def call(self, step: str, *arguments: object) -> Any:
+        """Run a step, and return the first client's result."""
         self.start(step, *arguments)
         return self.finish()[0][2]
 
     def start(self, step: str, *arguments: object) -> None:
-        self._send([(step, arguments)] * len(self._links))
+        self._send([(step, arguments)] * len(self._connections))
 
     def finish(self) -> list[tuple[float, float, Any]]:
-        answers = []
-        for link in self._links:
-            if not link.poll(_PATIENCE_SECONDS):
-                raise tiffin.Timeout(f"a client gave no answer in {_PATIENCE_SECONDS} s")
+        replies = []
+        for connection in self._connections:
+            if not connection.poll(_TIMEOUT_SECONDS):
+                raise tiffin.Timeout(f"a client did not reply within {_TIMEOUT_SECONDS} s")
             try:
-                answers.append(link.recv())
+                replies.append(connection.recv())
             except (EOFError, OSError):
-                self._hang_up()
-                raise self._program.failure("a client failed") from None
-        return answers
+                self._close_connections()
+                raise self._child.failure("a client failed") from None
+        return replies
 
-    def _send(self, orders: list[Any]) -> None:
-        for link, order in zip(self._links, orders, strict=True):
-            with contextlib.suppress(OSError):  # `finish` says why.
-                link.send(order)
+    def _send(self, commands: list[Any]) -> None:
+        for connection, command in zip(self._connections, commands, strict=True):
+            with contextlib.suppress(OSError):  # `finish` reports the failure.
+                connection.send(command)
 
-    def _hang_up(self) -> None:
-        for link in self._links:
-            link.close()
+    def _close_connections(self) -> None:
+        for connection in self._connections:
+            connection.close()
 
     def __exit__(self, *exception: object) -> None:
-        # LMCache's clients have files in /dev/shm to remove.
-        self._hang_up()
-        self._program.await_exit()
-        self._program.__exit__()
+        # Let the clients exit cleanly first, so that LMCache's remove their files in /dev/shm.
+        self._close_connections()
+        self._child.await_exit()
+        self._child.__exit__()

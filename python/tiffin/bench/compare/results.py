@@ -1,19 +1,20 @@
-"""A row of the table: its samples, its targets, and whether they are met."""
+"""Defines a row of the table: its samples, its targets, and whether the targets are met."""
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-OURS, BASELINE = "Tiffin", "baseline"
+TIFFIN, BASELINE = "Tiffin", "baseline"
 PEERS = ("Mooncake", "LMCache", "Redis")
-SPEED = "GB/s"  # Every other unit is a cost.
+SPEED = "GB/s"  # Higher is better. For every other unit, lower is better.
 
 
 @dataclass(frozen=True)
 class Target:
-    """A ratio to the best of the columns `against`; with none, Tiffin's own figure.
+    """A ratio of Tiffin to the best of the columns `against`, with an optional bound.
 
-    It says how many times as fast Tiffin is, or with `under`, how many times as costly.
+    The ratio is Tiffin's speedup, or with `under` its relative cost. If `against` is empty, the
+    bound applies to Tiffin's own figure.
     """
 
     against: tuple[str, ...]
@@ -24,14 +25,18 @@ class Target:
 @dataclass(frozen=True)
 class Outcome:
     target: Target
-    rival: str
-    ratio: float  # The median of the rounds' own ratios.
-    verdict: str  # "met", "missed", "undecided" while a rival is absent, or "" with no bound.
+    rival: str  # The column that Tiffin was compared with, or "" if there is none.
+    ratio: float  # The median of the per-round ratios.
+    verdict: str  # "met", "missed", "undecided" if a column is missing, or "" with no bound.
 
 
 @dataclass
 class Row:
-    """`samples` and `failures` are by system: a column's name, and perhaps ": " and a set-up."""
+    """The results of one workload.
+
+    `samples` and `failures` are keyed by system name, which is a column's name, optionally followed
+    by ": " and a variant.
+    """
 
     work: str
     unit: str
@@ -40,7 +45,7 @@ class Row:
     failures: dict[str, str] = field(default_factory=dict)
 
     def best(self, *columns: str) -> str | None:
-        """The system with the best median in these columns."""
+        """Return the system with the best median in these columns."""
         systems = [system for system in self.samples if column_of(system) in columns]
         choose = max if self.unit == SPEED else min
         return choose(systems, key=self._median) if systems else None
@@ -49,16 +54,16 @@ class Row:
         return column in map(column_of, self.failures)
 
     def outcomes(self) -> list[Outcome]:
-        return [outcome for target in self.targets if (outcome := self._judge(target))]
+        return [outcome for target in self.targets if (outcome := self._evaluate(target))]
 
     def _median(self, system: str) -> float:
         return statistics.median(self.samples[system])
 
-    def _judge(self, target: Target) -> Outcome | None:
-        ours, rival = self.samples.get(OURS), self.best(*target.against)
-        if not ours or (target.against and not rival):
+    def _evaluate(self, target: Target) -> Outcome | None:
+        ours, reference = self.samples.get(TIFFIN), self.best(*target.against)
+        if not ours or (target.against and not reference):
             return None
-        theirs = self.samples[rival] if rival else [1.0] * len(ours)
+        theirs = self.samples[reference] if reference else [1.0] * len(ours)
         if (self.unit == SPEED) != (target.under is None):
             ours, theirs = theirs, ours
         ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
@@ -70,7 +75,7 @@ class Row:
             verdict = ""
         if verdict == "met" and any(self.has_failed(c) or not self.best(c) for c in target.against):
             verdict = "undecided"
-        return Outcome(target, column_of(rival or ""), ratio, verdict)
+        return Outcome(target, column_of(reference or ""), ratio, verdict)
 
 
 def column_of(system: str) -> str:
@@ -78,8 +83,8 @@ def column_of(system: str) -> str:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Rows that share their servers, and the call that fills them."""
+class Experiment:
+    """A set of rows that share their servers, and the function that measures them."""
 
     rows: list[Row]
     run: Callable[[], None]

@@ -1,4 +1,4 @@
-"""Systems take turns at the same work, and one that fails costs only its own cells."""
+"""Runs the same workload on several systems in interleaved rounds."""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,54 +8,61 @@ import tiffin
 from tiffin.bench.compare.results import Row
 
 T = TypeVar("T")
-Starter = Callable[[], contextlib.AbstractContextManager[T]]
+SystemFactory = Callable[[], contextlib.AbstractContextManager[T]]
 FAILURES = (tiffin.Error, OSError)
 
 
-class Contest(contextlib.AbstractContextManager["Contest[T]"], Generic[T]):
-    """Each system starts when it is first needed, and anew after a failure."""
+class RoundRunner(contextlib.AbstractContextManager["RoundRunner[T]"], Generic[T]):
+    """Starts each system on first use, and restarts it after a failure.
 
-    def __init__(self, starters: Mapping[str, Starter[T]], rounds: int) -> None:
-        self._starters, self._rounds = starters, rounds
+    A failure affects only that system's results, and only in the rows being measured.
+    """
+
+    def __init__(self, factories: Mapping[str, SystemFactory[T]], rounds: int) -> None:
+        self._factories, self._rounds = factories, rounds
         self._running: dict[str, tuple[T, contextlib.ExitStack]] = {}
-        self._unable_to_start: dict[str, Exception] = {}
+        self._start_errors: dict[str, Exception] = {}
 
     def measure(
         self,
         rows: Sequence[Row],
-        play: Callable[[T, int], Sequence[float]],
+        run_round: Callable[[T, int], Sequence[float]],
         prepare: Callable[[T], object] = lambda _: None,
         without: Collection[str] = (),
     ) -> None:
-        """`play` takes a round's number, and gives a sample for each row. Round 0 only warms up."""
+        """Fill `rows` with samples from every system that is not in `without`.
+
+        `run_round` takes a system and a round number, and returns a sample for each row. Round 0 is
+        a warm-up. The order of the systems alternates between rounds.
+        """
         samples: dict[str, list[Sequence[float]]] = {
-            name: [] for name in self._starters if name not in without
+            name: [] for name in self._factories if name not in without
         }
-        for turn in range(self._rounds + 1):
-            for name in list(samples)[:: -1 if turn % 2 else 1]:
+        for round_number in range(self._rounds + 1):
+            for name in list(samples)[:: -1 if round_number % 2 else 1]:
                 try:
                     system = self._start(name)
-                    if turn == 0:
+                    if round_number == 0:
                         prepare(system)
-                    samples[name].append(play(system, turn))
+                    samples[name].append(run_round(system, round_number))
                 except FAILURES as error:
                     del samples[name]
                     self._stop(name)
                     for row in rows:
                         row.failures[name] = str(error)
-        for name, of_rounds in samples.items():
-            for row, values in zip(rows, zip(*of_rounds[1:], strict=True), strict=True):
+        for name, per_round in samples.items():
+            for row, values in zip(rows, zip(*per_round[1:], strict=True), strict=True):
                 row.samples[name] = list(values)
 
     def _start(self, name: str) -> T:
-        if name in self._unable_to_start:
-            raise self._unable_to_start[name]
+        if name in self._start_errors:
+            raise self._start_errors[name]
         if name not in self._running:
             stack = contextlib.ExitStack()
             try:
-                self._running[name] = stack.enter_context(self._starters[name]()), stack
+                self._running[name] = stack.enter_context(self._factories[name]()), stack
             except FAILURES as error:
-                self._unable_to_start[name] = error
+                self._start_errors[name] = error
                 raise
         return self._running[name][0]
 
@@ -64,6 +71,6 @@ class Contest(contextlib.AbstractContextManager["Contest[T]"], Generic[T]):
             self._running.pop(name)[1].close()
 
     def __exit__(self, *exception: object) -> None:
-        with contextlib.ExitStack() as all_of_them:
+        with contextlib.ExitStack() as stack:
             for name in self._running:
-                all_of_them.callback(self._stop, name)
+                stack.callback(self._stop, name)

@@ -1,4 +1,4 @@
-"""The settings of a run, and the servers and clients that Tiffin's cells are measured with."""
+"""Defines the settings of a run, and starts the servers and clients that measure Tiffin."""
 
 import contextlib
 import os
@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tiffin.bench.compare.clients.work import MIB
-from tiffin.bench.compare.processes import Team, scratch
-from tiffin.bench.compare.results import Trial
-from tiffin.bench.compare.rounds import Starter
+from tiffin.bench.compare.processes import ClientGroup, scratch
+from tiffin.bench.compare.results import Experiment
+from tiffin.bench.compare.rounds import SystemFactory
 from tiffin.bench.node import running_cluster, running_node
 
 CORES = len(os.sched_getaffinity(0))
@@ -25,24 +25,24 @@ class Peers:
     Each method returns the systems for one group of rows, by their names in the results.
     """
 
-    def local(self, size: int, clients: int) -> dict[str, Starter[Team]]:
+    def local(self, size: int, clients: int) -> dict[str, SystemFactory[ClientGroup]]:
         return {}
 
-    def disk(self, folder: Path) -> dict[str, Starter[Team]]:
+    def disk(self, folder: Path) -> dict[str, SystemFactory[ClientGroup]]:
         return {}
 
-    def remote(self, size: int) -> dict[str, Starter[Team]]:
+    def remote(self, size: int) -> dict[str, SystemFactory[ClientGroup]]:
         return {}
 
-    def single_calls(self, size: int) -> dict[str, Starter[Team]]:
+    def single_calls(self, size: int) -> dict[str, SystemFactory[ClientGroup]]:
         return {}
 
-    def further_trials(self, bench: "Bench") -> list[Trial]:
+    def extra_experiments(self, config: "BenchConfig") -> list[Experiment]:
         return []
 
 
 @dataclass(frozen=True)
-class Bench:
+class BenchConfig:
     """The settings of one run."""
 
     program: str
@@ -53,57 +53,58 @@ class Bench:
     rows: tuple[str, ...] = ()
     peers: Peers = Peers()  # noqa: RUF009 - it has no state
 
-    def wants(self, work: str) -> bool:
+    def selects(self, work: str) -> bool:
         return not self.rows or any(text in work for text in self.rows)
 
     @property
     def seconds(self) -> float:
-        """How long a round of single calls takes."""
+        """The duration of one round of single calls."""
         return min(0.5, self.working_set / (1 << 31))
 
 
 def threads_for(clients: int) -> int:
-    """For each client: all cores are used, up to Tiffin's default of 8 threads."""
+    """Return the threads per client that use all cores, up to Tiffin's default of 8."""
     return min(8, max(1, CORES // clients))
 
 
-def pool_bytes(size: int) -> int:
+def store_bytes(size: int) -> int:
     """Return a memory size at which no system evicts any of `size` bytes."""
     return size * 3 // 2
 
 
-def own_team(kind: str, clients: int = 1, **settings: Any) -> Team:
-    return Team(sys.executable, f"clients.{kind}", clients, {}, **settings)
+def start_clients(kind: str, clients: int = 1, **settings: Any) -> ClientGroup:
+    """Start clients in this Python environment. `kind` is MODULE:CLASS under `clients`."""
+    return ClientGroup(sys.executable, f"clients.{kind}", clients, {}, **settings)
 
 
 @contextlib.contextmanager
-def tiffin_local(bench: Bench, size: int, clients: int) -> Iterator[Team]:
+def tiffin_local(config: BenchConfig, size: int, clients: int) -> Iterator[ClientGroup]:
     with (
-        running_node(bench.program, pool_bytes(size)) as node,
-        own_team(
-            "ours:Tiffin", clients, address=node.address, copy_threads=threads_for(clients)
-        ) as team,
+        running_node(config.program, store_bytes(size)) as node,
+        start_clients(
+            "tiffin_client:Tiffin", clients, address=node.address, copy_threads=threads_for(clients)
+        ) as group,
     ):
-        yield team
+        yield group
 
 
 @contextlib.contextmanager
-def tiffin_on_disk(bench: Bench, size: int) -> Iterator[Team]:
-    with scratch(bench.disk) as folder:
+def tiffin_on_disk(config: BenchConfig, size: int) -> Iterator[ClientGroup]:
+    with scratch(config.disk) as folder:
         flags = ("--disk", str(folder), "--disk-size", str(size + size // 8))
         with (
-            running_node(bench.program, max(size // 4, 64 * MIB), *flags) as node,
-            own_team("ours:Tiffin", address=node.address, on_disk=True) as team,
+            running_node(config.program, max(size // 4, 64 * MIB), *flags) as node,
+            start_clients("tiffin_client:Tiffin", address=node.address, on_disk=True) as group,
         ):
-            yield team
+            yield group
 
 
 @contextlib.contextmanager
-def tiffin_remote(bench: Bench, size: int, streams: int) -> Iterator[Team]:
+def tiffin_remote(config: BenchConfig, size: int, streams: int) -> Iterator[ClientGroup]:
     with (
-        running_cluster(bench.program, pool_bytes(size), 32 * MIB) as (holder, other),
-        own_team(
-            "ours:Tiffin", address=holder.address, reader=other.address, streams=streams
-        ) as team,
+        running_cluster(config.program, store_bytes(size), 32 * MIB) as (owner, other),
+        start_clients(
+            "tiffin_client:Tiffin", address=owner.address, reader=other.address, streams=streams
+        ) as group,
     ):
-        yield team
+        yield group

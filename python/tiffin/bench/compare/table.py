@@ -1,27 +1,28 @@
-"""Rows as text."""
+"""Formats result rows as a console table or a Markdown table."""
 
 import statistics
 
-from tiffin.bench.compare.results import BASELINE, OURS, PEERS, Outcome, Row
+from tiffin.bench.compare.results import BASELINE, PEERS, TIFFIN, Outcome, Row
 from tiffin.bench.figures import rounded
 
-COLUMNS = (OURS, BASELINE, *PEERS)
+COLUMNS = (TIFFIN, BASELINE, *PEERS)
 HEADER = ["work", "unit", *COLUMNS, "× baseline", "× peer"]
 
 
-def cells(row: Row) -> list[str]:
-    outcomes = row.outcomes()
+def cells(row: Row, show_targets: bool = True) -> list[str]:
+    """Return a row's cells. With `show_targets`, each ratio has its target and verdict."""
+    ratios = [(outcome.rival, _ratio(outcome, show_targets)) for outcome in row.outcomes()]
     return [
         row.work,
         row.unit,
         *(_figure(row, column) for column in COLUMNS),
-        "; ".join(_ratio(outcome) for outcome in outcomes if outcome.rival not in PEERS),
-        "; ".join(_ratio(outcome) for outcome in outcomes if outcome.rival in PEERS),
+        "; ".join(text for column, text in ratios if text and column not in PEERS),
+        "; ".join(text for column, text in ratios if column in PEERS),
     ]
 
 
 def _figure(row: Row, column: str) -> str:
-    """The median, and half of the rounds' range."""
+    """Format the median, and half of the samples' range as a percentage of the median."""
     system = row.best(column)
     if system is None:
         return "failed" if row.has_failed(column) else ""
@@ -30,15 +31,15 @@ def _figure(row: Row, column: str) -> str:
     return rounded(median) + (f" ±{spread / median:.0%}" if spread and median else "")
 
 
-def _ratio(outcome: Outcome) -> str:
+def _ratio(outcome: Outcome, show_target: bool) -> str:
     target = outcome.target
-    words = [rounded(outcome.ratio)] if outcome.rival else []
+    parts = [rounded(outcome.ratio)] if outcome.rival else []
     if outcome.rival in PEERS:
-        words.append(outcome.rival)
-    if outcome.verdict:
+        parts.append(outcome.rival)
+    if show_target and outcome.verdict:
         bound = f"≥ {target.at_least}" if target.under is None else f"< {target.under}"
-        words.append(f"({bound}: {outcome.verdict})")
-    return " ".join(words)
+        parts.append(f"({bound}: {outcome.verdict})")
+    return " ".join(parts)
 
 
 def markdown(lines: list[list[str]]) -> str:

@@ -1,4 +1,4 @@
-"""The table's rows of throughput: local memory, local disk, and reads from another node."""
+"""Defines the throughput rows: local memory, local disk, and reads from another node."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from functools import partial
 from tiffin.bench.compare import systems
 from tiffin.bench.compare.clients.work import MIB, PAGE_BYTES
 from tiffin.bench.compare.fio import Fio, fio
-from tiffin.bench.compare.processes import Team
-from tiffin.bench.compare.results import BASELINE, OURS, PEERS, SPEED, Row, Target, Trial
-from tiffin.bench.compare.rounds import Contest, Starter
-from tiffin.bench.compare.systems import Bench
+from tiffin.bench.compare.processes import ClientGroup
+from tiffin.bench.compare.results import BASELINE, PEERS, SPEED, TIFFIN, Experiment, Row, Target
+from tiffin.bench.compare.rounds import RoundRunner, SystemFactory
+from tiffin.bench.compare.systems import BenchConfig
 
-Starters = dict[str, Starter[Team | Fio]]
+SystemFactories = dict[str, SystemFactory[ClientGroup | Fio]]
 _MEMCPY = f"{BASELINE}: memcpy"
 SERVER_COPIES = "LMCache: the server copies"
-_MOST_VALUES = 1 << 16
+_MAX_VALUES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Shape:
     value_bytes: int
     paged: bool = False
 
-    def prepare(self, size: int, team: Team | Fio) -> None:
+    def prepare(self, size: int, group: ClientGroup | Fio) -> None:
         if not self.paged:
-            size = min(size, _MOST_VALUES * self.value_bytes)
-        team.prepare(size, self.value_bytes, self.paged)
+            size = min(size, _MAX_VALUES * self.value_bytes)
+        group.prepare(size, self.value_bytes, self.paged)
 
 
 KIB_4, KIB_64 = Shape("4 KiB", 4 << 10), Shape("64 KiB", 64 << 10)
@@ -35,14 +35,14 @@ MIB_1, MIB_32 = Shape("1 MiB", MIB), Shape("32 MiB", 32 * MIB)
 PAGES = Shape("16 KiB pages", PAGE_BYTES, paged=True)
 
 
-def trials(bench: Bench) -> list[Trial]:
+def experiments(config: BenchConfig) -> list[Experiment]:
     return [
-        _local(bench, 1),
-        _local(bench, 8),
-        _disk(bench),
-        _remote(bench, 1, [KIB_64, MIB_1, PAGES]),
-        _remote(bench, 2, [MIB_1]),
-        *bench.peers.further_trials(bench),
+        _local(config, 1),
+        _local(config, 8),
+        _disk(config),
+        _remote(config, 1, [KIB_64, MIB_1, PAGES]),
+        _remote(config, 2, [MIB_1]),
+        *config.peers.extra_experiments(config),
     ]
 
 
@@ -50,34 +50,35 @@ def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def transfer_trial(
-    bench: Bench,
-    starters: Starters,
+def transfer_experiment(
+    config: BenchConfig,
+    factories: SystemFactories,
     size: int,
     rows: Mapping[Shape, list[Row]],
     unpaged: Collection[str] = (),
     paged: Collection[str] = (),
-) -> Trial:
-    """A shape has the rows of its put and its get, or only that of its get.
+) -> Experiment:
+    """Return an experiment that times puts and gets of each shape.
 
-    The systems in `unpaged` and `paged` take only such shapes.
+    `rows` gives each shape a put row and a get row, or only a get row. The systems in `unpaged`
+    skip paged shapes, and those in `paged` skip the other shapes.
     """
 
-    def measure(contest: Contest[Team | Fio], shape: Shape) -> None:
-        contest.measure(
+    def measure(runner: RoundRunner[ClientGroup | Fio], shape: Shape) -> None:
+        runner.measure(
             rows[shape],
-            lambda team, turn: team.put_and_get(turn)[-len(rows[shape]) :],
+            lambda group, round_number: group.put_and_get(round_number)[-len(rows[shape]) :],
             partial(shape.prepare, size),
             without=unpaged if shape.paged else paged,
         )
 
     def run() -> None:
-        with Contest(starters, bench.rounds) as contest:
-            for shape, of_shape in rows.items():
-                if any(bench.wants(row.work) for row in of_shape):
-                    measure(contest, shape)
+        with RoundRunner(factories, config.rounds) as runner:
+            for shape, shape_rows in rows.items():
+                if any(config.selects(row.work) for row in shape_rows):
+                    measure(runner, shape)
 
-    return Trial([row for of_shape in rows.values() for row in of_shape], run)
+    return Experiment([row for shape_rows in rows.values() for row in shape_rows], run)
 
 
 def _local_rows(shape: Shape, clients: int) -> list[Row]:
@@ -96,44 +97,46 @@ def _local_rows(shape: Shape, clients: int) -> list[Row]:
     ]
 
 
-def _local(bench: Bench, clients: int) -> Trial:
-    size = max(bench.working_set, clients * MIB_32.value_bytes)
-    copy = partial(systems.own_team, "limits:Copy", clients, threads=systems.threads_for(clients))
-    starters: Starters = {
-        OURS: partial(systems.tiffin_local, bench, size, clients),
+def _local(config: BenchConfig, clients: int) -> Experiment:
+    size = max(config.working_set, clients * MIB_32.value_bytes)
+    copy = partial(
+        systems.start_clients, "baselines:Copy", clients, threads=systems.threads_for(clients)
+    )
+    factories: SystemFactories = {
+        TIFFIN: partial(systems.tiffin_local, config, size, clients),
         f"{BASELINE}: streaming copy": partial(copy, streaming=True),
         _MEMCPY: partial(copy, streaming=False),
-        **bench.peers.local(size, clients),
+        **config.peers.local(size, clients),
     }
     rows = {shape: _local_rows(shape, clients) for shape in (KIB_4, KIB_64, MIB_1, MIB_32, PAGES)}
-    return transfer_trial(
-        bench, starters, size, rows, unpaged=(_MEMCPY, "Redis"), paged=(SERVER_COPIES,)
+    return transfer_experiment(
+        config, factories, size, rows, unpaged=(_MEMCPY, "Redis"), paged=(SERVER_COPIES,)
     )
 
 
-def _disk(bench: Bench) -> Trial:
-    size = 2 * bench.working_set
-    starters: Starters = {OURS: partial(systems.tiffin_on_disk, bench, size)}
+def _disk(config: BenchConfig) -> Experiment:
+    size = 2 * config.working_set
+    factories: SystemFactories = {TIFFIN: partial(systems.tiffin_on_disk, config, size)}
     for jobs in (1, 4):
-        starters[f"{BASELINE}: fio, {_counted(jobs, 'job')}"] = partial(fio, bench.disk, jobs)
-    starters |= bench.peers.disk(bench.disk)
-    ahead = Target(("LMCache",), 1)
+        factories[f"{BASELINE}: fio, {_counted(jobs, 'job')}"] = partial(fio, config.disk, jobs)
+    factories |= config.peers.disk(config.disk)
+    lmcache_target = Target(("LMCache",), 1)
     rows = {
         shape: [
-            Row(f"disk write, {shape.name}", SPEED, [Target((BASELINE,), 0.85), ahead]),
-            Row(f"disk read, {shape.name}", SPEED, [Target((BASELINE,), 0.95), ahead]),
+            Row(f"disk write, {shape.name}", SPEED, [Target((BASELINE,), 0.85), lmcache_target]),
+            Row(f"disk read, {shape.name}", SPEED, [Target((BASELINE,), 0.95), lmcache_target]),
         ]
         for shape in (KIB_64, MIB_1)
     }
-    return transfer_trial(bench, starters, size, rows)
+    return transfer_experiment(config, factories, size, rows)
 
 
-def _remote(bench: Bench, streams: int, shapes: list[Shape]) -> Trial:
-    size = bench.working_set
-    starters: Starters = {
-        OURS: partial(systems.tiffin_remote, bench, size, streams),
-        BASELINE: partial(systems.own_team, "limits:Socket", streams=streams, size=size),
-        **bench.peers.remote(size),
+def _remote(config: BenchConfig, streams: int, shapes: list[Shape]) -> Experiment:
+    size = config.working_set
+    factories: SystemFactories = {
+        TIFFIN: partial(systems.tiffin_remote, config, size, streams),
+        BASELINE: partial(systems.start_clients, "baselines:Socket", streams=streams, size=size),
+        **config.peers.remote(size),
     }
     rows = {}
     for shape in shapes:
@@ -141,4 +144,4 @@ def _remote(bench: Bench, streams: int, shapes: list[Shape]) -> Trial:
         targets = [Target((BASELINE,), bounds[0]), Target(("Mooncake",), bounds[1])]
         work = f"remote {'load' if shape.paged else 'get'}, {shape.name}"
         rows[shape] = [Row(f"{work}, {_counted(streams, 'stream')}", SPEED, targets)]
-    return transfer_trial(bench, starters, size, rows)
+    return transfer_experiment(config, factories, size, rows)

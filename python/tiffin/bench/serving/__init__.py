@@ -1,1 +1,1 @@
-"""`tiffin bench serving`: any OpenAI-compatible engine under load, with a cold and a warm store."""
+"""`tiffin bench serving` load-tests an OpenAI-compatible engine with a cold and a warm store."""

@@ -1,4 +1,4 @@
-"""The command line of `tiffin bench serving`."""
+"""Implements the command line of `tiffin bench serving`."""
 
 import argparse
 import contextlib
@@ -21,7 +21,7 @@ from tiffin.errors import Error, InvalidArgument
 
 
 def _between(least: float, most: float) -> Callable[[str], float]:
-    """Parses a number that has the type of `least`."""
+    """Return a parser for a number in this range, with the type of `least`."""
 
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
@@ -47,7 +47,7 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError('give a JSON object, such as {"ignore_eos": true}')
 
 
-def _parse_arguments(words: list[str] | None) -> argparse.Namespace:
+def _parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="tiffin bench serving",
         description="Measures an OpenAI-compatible engine with a cold store and with a warm one. "
@@ -60,8 +60,8 @@ def _parse_arguments(words: list[str] | None) -> argparse.Namespace:
         "--compare", nargs="+", type=Path, metavar="FILE", help="show saved runs side by side"
     )
 
-    def add(flag: str, kind: Any, default: object, meaning: str, **options: Any) -> None:
-        shown = meaning if default is None else f"{meaning} ({default})"
+    def add(flag: str, kind: Any, default: object, description: str, **options: Any) -> None:
+        shown = description if default is None else f"{description} ({default})"
         options.setdefault(
             "metavar", None if "choices" in options else flag.rpartition("-")[2].upper()
         )
@@ -69,38 +69,38 @@ def _parse_arguments(words: list[str] | None) -> argparse.Namespace:
 
     tokens = _between(1, workloads.MAX_TOKENS)
     group = parser.add_argument_group("the engine")
-    add("--model", str, None, "by default, the first that it lists")
+    add("--model", str, None, "the model (the first that the engine lists)")
     add("--api", str, "completions", "the route", choices=("completions", "chat"))
-    add("--key-file", Path, None, "has the API key")
+    add("--key-file", Path, None, "the file that contains the API key")
     add("--key-variable", str, None, "the environment variable that has the API key")
     add("--extra", _json_object, None, "more fields for every request", metavar="JSON")
     group = parser.add_argument_group("the workload")
-    add("--workload", str, "chat", "what is sent", choices=workloads.WORKLOADS)
+    add("--workload", str, "chat", "the kind of prompts to send", choices=workloads.WORKLOADS)
     add("--data", Path, None, "the trace, or the data set's folder or file", metavar="PATH")
     add("--requests", _between(1, 100_000), 200, "at most this many in a phase")
     add("--seed", _between(0, 2**63), 0, "fixes the prompts and their times")
-    add("--output-tokens", tokens, None, "the limit of an answer (32, or a trace's own)")
+    add("--output-tokens", tokens, None, "the token limit of an answer (32, or a trace's own)")
     add("--passage-tokens", _between(1, 1 << 20), 1024, "chat, rag: a turn's or document's length")
-    add("--turns", _between(1, 1000), 4, "chat: in a conversation")
-    add("--documents", _between(1, 10_000), 100, "rag: in the corpus")
+    add("--turns", _between(1, 1000), 4, "chat: turns in a conversation")
+    add("--documents", _between(1, 10_000), 100, "rag: documents in the corpus")
     add("--retrieved", _between(1, 100), 3, "rag: documents in a prompt")
     add("--block-tokens", tokens, None, "trace: what a hash id stands for (512, given lengths)")
-    add("--max-input-tokens", tokens, workloads.MAX_TOKENS, "files: longer texts lose their end")
+    add("--max-input-tokens", tokens, workloads.MAX_TOKENS, "files: truncate longer texts")
     group = parser.add_argument_group("the load")
     add("--rate", _between(0.001, math.inf), None, "requests a second (1, or a trace's own times)")
     add("--speed", _between(0.001, 1e6), None, "trace: how many times faster it is played (1)")
     add("--concurrency", _between(1, 4096), 256, "the most requests in flight")
     add("--timeout", _between(0.01, 86400), 600.0, "seconds for a request, or a drain's step")
     group = parser.add_argument_group("the phases")
-    add("--phases", _phases, ",".join(PHASES), "which are run")
-    add("--settle", _between(0.0, 86400), 5.0, "seconds left to saves before a drain")
+    add("--phases", _phases, ",".join(PHASES), "the phases to run")
+    add("--settle", _between(0.0, 86400), 5.0, "seconds to let saves finish before a drain")
     add("--drain-command", str, None, "a shell command that empties the engine's own cache")
     group.add_argument("--no-reset", action="store_true", help="leave the engine's cache as it is")
     group = parser.add_argument_group("the report")
     add("--name", str, None, "what the table calls this engine (its URL)")
     add("--save", Path, None, "write the JSON here too", metavar="FILE")
     group.add_argument("--json", action="store_true", help="print JSON")
-    return parser.parse_args(words)
+    return parser.parse_args(argv)
 
 
 def _key(arguments: argparse.Namespace) -> str | None:
@@ -120,8 +120,8 @@ def _is_writable(file: Path) -> bool:
 
 
 def _measure(arguments: argparse.Namespace) -> report.Run:
-    chats, extra = arguments.api == "chat", arguments.extra or {}
-    engine = Engine(arguments.url, _key(arguments), arguments.timeout, chats, extra)
+    use_chat_api, extra = arguments.api == "chat", arguments.extra or {}
+    engine = Engine(arguments.url, _key(arguments), arguments.timeout, use_chat_api, extra)
     chosen = {field.name: getattr(arguments, field.name) for field in fields(workloads.Settings)}
     requests = workloads.plan(workloads.Settings(**chosen))
     engine.model = arguments.model or engine.first_model()
@@ -138,9 +138,9 @@ def _measure(arguments: argparse.Namespace) -> report.Run:
     )
 
 
-def main(words: list[str] | None = None) -> int:
-    """Returns 1 if a request or a phase failed, and 2 for bad input."""
-    arguments = _parse_arguments(words)
+def main(argv: list[str] | None = None) -> int:
+    """Return 1 if a request or a phase failed, 2 for bad input, and otherwise 0."""
+    arguments = _parse_arguments(argv)
     try:
         if arguments.save and not _is_writable(arguments.save):
             raise InvalidArgument(f"cannot write {arguments.save}; give another --save")
@@ -152,8 +152,8 @@ def main(words: list[str] | None = None) -> int:
         print(f"tiffin: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InvalidArgument | OSError) else 1
     phases = [phase for run in runs for phase in run.phases]
-    is_whole = arguments.compare or len(phases) == len(arguments.phases)
-    return int(not is_whole or any(one.error for phase in phases for one in phase.outcomes))
+    is_complete = arguments.compare or len(phases) == len(arguments.phases)
+    return int(not is_complete or any(one.error for phase in phases for one in phase.outcomes))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The calls to an engine. They go to its URL alone: through no proxy, and after no redirect."""
+"""Sends HTTP requests to the engine. It uses no proxy and follows no redirect."""
 
 import contextlib
 import http.client
@@ -23,7 +23,7 @@ _METRIC = re.compile(
 
 @dataclass
 class Outcome:
-    """Times are seconds since the request was due. A count is None if the engine gave none."""
+    """The result of a request. Times are seconds since it was due; unreported counts are None."""
 
     sent: float = 0.0
     first_token: float = 0.0
@@ -36,10 +36,10 @@ class Outcome:
 
 
 class Engine:
-    """Safe to call from many threads. Each call has a connection of its own."""
+    """A thread-safe client for the engine. Each call opens its own connection."""
 
     def __init__(
-        self, url: str, key: str | None, timeout: float, chats: bool, extra: dict[str, Any]
+        self, url: str, key: str | None, timeout: float, use_chat_api: bool, extra: dict[str, Any]
     ) -> None:
         try:
             parts = urllib.parse.urlsplit(url)
@@ -54,16 +54,15 @@ class Engine:
         self.url, self.timeout, self.model = url, timeout, ""
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._root = parts.path.rstrip("/").removesuffix("/v1")
-        self._key, self._chats, self._extra = key, chats, extra
+        self._key, self._use_chat_api, self._extra = key, use_chat_api, extra
 
     def call(self, method: str, route: str) -> tuple[int, str]:
-        with self._exchange(method, route, None, time.monotonic() + self.timeout) as (
-            status,
-            lines,
-        ):
+        deadline = time.monotonic() + self.timeout
+        with self._exchange(method, route, None, deadline) as (status, lines):
             return status, "".join(lines)
 
-    def refusal(self, status: int, body: str) -> str:
+    def describe_error(self, status: int, body: str) -> str:
+        """Describe an HTTP error response, with the API key redacted."""
         with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
             body = str(json.loads(body)["error"]["message"])
         if self._key:
@@ -74,14 +73,14 @@ class Engine:
     def first_model(self) -> str:
         status, body = self.call("GET", "/v1/models")
         if status != 200:
-            raise Unavailable(f"{self.url} lists no models: {self.refusal(status, body)}")
+            raise Unavailable(f"{self.url} lists no models: {self.describe_error(status, body)}")
         try:
             return str(json.loads(body)["data"][0]["id"])
         except (ValueError, LookupError, TypeError, RecursionError):
             raise Unavailable(f"{self.url} lists no models; give --model") from None
 
     def counters(self) -> dict[str, float]:
-        """Its Prometheus metrics, summed over their labels. Empty if it has none."""
+        """Return the engine's Prometheus metrics, if any, each summed over its labels."""
         sums: dict[str, float] = defaultdict(float)
         with contextlib.suppress(Error, ValueError):
             status, body = self.call("GET", "/metrics")
@@ -90,14 +89,14 @@ class Engine:
         return dict(sums)
 
     def complete(self, request: Request, due: float, salt: str | None = None) -> Outcome:
-        """A failure is in the outcome. `due` is a time of the monotonic clock."""
+        """Send a request that was due at monotonic time `due`. A failure goes in the outcome."""
         outcome = Outcome(sent=time.monotonic() - due)
-        route = "/v1/chat/completions" if self._chats else "/v1/completions"
+        route = "/v1/chat/completions" if self._use_chat_api else "/v1/completions"
         body = json.dumps(self._body(request, salt)).encode()
         try:
             with self._exchange("POST", route, body, due + self.timeout) as (status, lines):
                 if status != 200:
-                    raise Unavailable(self.refusal(status, "".join(lines)))
+                    raise Unavailable(self.describe_error(status, "".join(lines)))
                 self._read_stream(lines, outcome, due)
         except Error as error:
             outcome.error = str(error)
@@ -110,7 +109,7 @@ class Engine:
         body: dict[str, Any] = {"model": self.model, "max_tokens": request.output_tokens}
         body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         turns = [(("user", "assistant")[i % 2], text) for i, text in enumerate(request.turns)]
-        if self._chats:
+        if self._use_chat_api:
             body["messages"] = [{"role": role, "content": text} for role, text in turns]
         else:
             body["prompt"] = "".join(f"{role}: {text}\n" for role, text in turns) + "assistant:"
@@ -124,11 +123,11 @@ class Engine:
                 continue
             event = json.loads(data)
             if event.get("error"):
-                raise Unavailable(f"the stream failed after {self.refusal(200, data)}")
+                raise Unavailable(f"the stream failed after {self.describe_error(200, data)}")
             for choice in event.get("choices") or ():
                 delta = choice.get("delta") or {}
-                thought = delta.get("reasoning") or delta.get("reasoning_content") or ""
-                text = thought + (choice.get("text") or delta.get("content") or "")
+                reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
+                text = reasoning + (choice.get("text") or delta.get("content") or "")
                 has_finished |= bool(choice.get("finish_reason"))
                 if choice.get("finish_reason") in ("abort", "error"):
                     raise Unavailable(
@@ -149,7 +148,7 @@ class Engine:
     def _exchange(
         self, method: str, route: str, body: bytes | None, deadline: float
     ) -> Iterator[tuple[int, Iterator[str]]]:
-        """Yields the answer's status and its lines."""
+        """Send a request, and yield the response's status and its lines."""
 
         def seconds_left() -> float:
             if (left := deadline - time.monotonic()) <= 0:
@@ -159,11 +158,11 @@ class Engine:
         def lines() -> Iterator[str]:
             size, rest = 0, b""
             while not response.isclosed():
-                channel.settimeout(seconds_left())
+                sock.settimeout(seconds_left())
                 if not (piece := response.read1(1 << 16)):
                     break
                 if (size := size + len(piece)) > _MAX_ANSWER_BYTES:
-                    raise Unavailable("the answer is over 256 MiB")
+                    raise Unavailable("the response is over 256 MiB")
                 *whole, rest = (rest + piece).split(b"\n")
                 yield from (line.decode(errors="replace") + "\n" for line in whole)
             yield rest.decode(errors="replace")
@@ -172,21 +171,23 @@ class Engine:
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
         try:
-            link = (
+            connection = (
                 http.client.HTTPSConnection(
                     self._host, self._port, timeout=seconds_left(), context=self._tls
                 )
                 if self._tls
                 else http.client.HTTPConnection(self._host, self._port, seconds_left())
             )
-            with contextlib.closing(link):
-                link.request(method, self._root + route, body, headers)
-                channel = link.sock
-                channel.settimeout(seconds_left())
-                with link.getresponse() as response:
+            with contextlib.closing(connection):
+                connection.request(method, self._root + route, body, headers)
+                sock = connection.sock
+                sock.settimeout(seconds_left())
+                with connection.getresponse() as response:
                     yield response.status, lines()
         except TimeoutError:
-            raise Unavailable(f"no whole answer within --timeout, {self.timeout:g} s") from None
+            raise Unavailable(
+                f"no complete response within --timeout, {self.timeout:g} s"
+            ) from None
         except (OSError, http.client.HTTPException, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise Unavailable(f"the connection to {self.url} failed: {cause}") from None

@@ -1,4 +1,4 @@
-"""LongBench and IMDB, in the forms in which they are published."""
+"""Reads the LongBench and IMDB data sets in their published formats."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,41 +16,41 @@ class Sample(NamedTuple):
 
 
 def longbench(path: Path) -> Iterator[Sample]:
-    wanted = "LongBench's .jsonl files, or the data.json of its second version"
-    for record in _records(path, (".jsonl", ".json"), wanted):
+    expected = "LongBench's .jsonl files, or the data.json of its second version"
+    for record in _records(path, (".jsonl", ".json"), expected):
         if record.has("choice_A"):
             choices = [f"({letter}) {record.text(f'choice_{letter}')}" for letter in "ABCD"]
             question = "\n".join([record.text("question"), *choices])
         else:
-            # Its summary and code tasks have an empty input.
+            # LongBench's summary and code tasks have an empty input.
             question = record.text("input") or "Summarise this, or if it is code, continue it."
         yield Sample(record.text("context"), question)
 
 
 def imdb(path: Path) -> Iterator[Sample]:
     files = sorted(file for file in path.rglob("[0-9]*.txt") if file.parent.name in ("pos", "neg"))
-    wanted = "the aclImdb folder, or .csv or .jsonl files with a field 'review' or 'text'"
+    expected = "the aclImdb folder, or .csv or .jsonl files with a field 'review' or 'text'"
     records = (
         (Record(str(file), {"text": read_text(file)}) for file in files)
         if files
-        else _records(path, (".csv", ".jsonl"), wanted)
+        else _records(path, (".csv", ".jsonl"), expected)
     )
     for record in records:
         review = record.text("text" if record.has("text") else "review").strip()
         if not review:
-            record.refuse("the review is empty; remove it")
+            record.reject("the review is empty; remove it")
         yield Sample(review, "Is this review of a film positive or negative, and why?")
 
 
-def _records(path: Path, suffixes: tuple[str, ...], wanted: str) -> Iterator[Record]:
+def _records(path: Path, suffixes: tuple[str, ...], expected: str) -> Iterator[Record]:
     if not path.exists():
-        raise InvalidArgument(f"{path} does not exist; give {wanted}")
+        raise InvalidArgument(f"{path} does not exist; give {expected}")
     files = [
         file
         for file in (sorted(path.glob("[!.]*")) if path.is_dir() else [path])
         if file.suffix.lower() in suffixes
     ]
     if not files:
-        raise InvalidArgument(f"{path} has nothing to read; give {wanted}")
+        raise InvalidArgument(f"{path} has nothing to read; give {expected}")
     for file in files:
         yield from _READERS[file.suffix.lower()](file)

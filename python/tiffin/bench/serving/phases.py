@@ -1,4 +1,4 @@
-"""Sends the requests once in each phase, and drains the engine before each."""
+"""Sends the requests once in each phase, and empties the engine's own cache before each."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ from tiffin.bench.serving.workloads import Request, words
 from tiffin.errors import Timeout, Unavailable
 
 PHASES = ("cold", "warm", "uncached")
-# vLLM's and SGLang's. Neither touches a store, and each refuses while blocks are in use.
+# The routes of vLLM and SGLang. Neither affects the store, and both fail while blocks are in use.
 _RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")
 _PROMPT_COUNTERS = ("vllm:prompt_tokens_total", "sglang:prompt_tokens_total")
 _STORE_COUNTER = "vllm:external_prefix_cache_hits_total"
@@ -42,21 +42,21 @@ class Drain:
 def run_phases(
     engine: Engine, requests: list[Request], names: list[str], drain: Drain, concurrency: int
 ) -> list[Phase]:
-    """If the engine is lost between phases, returns those that were done."""
+    """Run the named phases. If the engine fails between phases, return the completed ones."""
     phases: list[Phase] = []
     for name in names:
         try:
             if phases:
-                _say("draining")
+                _log("draining")
                 time.sleep(drain.settle_seconds)
             _empty_own_cache(engine, drain)
             _warm_up(engine)
         except (Unavailable, Timeout) as error:
             if not phases:
                 raise
-            _say(f"the {name} phase cannot start: {error!s}")
+            _log(f"the {name} phase cannot start: {error!s}")
             break
-        _say(f"{name} phase: {len(requests)} requests over {requests[-1].due:.0f} s")
+        _log(f"{name} phase: {len(requests)} requests over {requests[-1].due:.0f} s")
         phases.append(_run_phase(engine, requests, name, concurrency))
     return phases
 
@@ -65,7 +65,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _say(progress: str) -> None:
+def _log(progress: str) -> None:
     print(f"tiffin: {printable(progress)}", file=sys.stderr, flush=True)
 
 
@@ -108,7 +108,7 @@ def _reset(engine: Engine) -> bool:
         if (route, status) == ("/flush_cache", 400):
             return False
         if status not in (404, 405, 501):
-            raise Unavailable(f"POST {route} failed: {engine.refusal(status, body)}")
+            raise Unavailable(f"POST {route} failed: {engine.describe_error(status, body)}")
     raise Unavailable(
         "the engine has no route that empties its prefix cache. Start vLLM with "
         "VLLM_SERVER_DEV_MODE=1, or restart the engine in a --drain-command, "
@@ -117,7 +117,7 @@ def _reset(engine: Engine) -> bool:
 
 
 def _warm_up(engine: Engine) -> None:
-    """An engine's first request is slow. This one shares no block with any other."""
+    """Send a request that shares no block with any other, since an engine's first is slow."""
     request = Request((words(secrets.token_hex(), _WARM_UP_TOKENS),), output_tokens=2)
     if error := engine.complete(request, time.monotonic()).error:
         raise Unavailable(f"a short request failed: {error}")
@@ -134,13 +134,13 @@ def _run_phase(engine: Engine, requests: list[Request], name: str, concurrency: 
     senders.shutdown()
     seconds, cpu_seconds = time.monotonic() - start, time.process_time() - cpu_start
     outcomes = [future.result() for future in futures]
-    rises = {counter: n - before.get(counter, 0) for counter, n in engine.counters().items()}
+    deltas = {counter: n - before.get(counter, 0) for counter, n in engine.counters().items()}
     if not before:
-        rises = {}
+        deltas = {}
 
     def share_of_prompts(*counters: str) -> float | None:
-        prompts = sum(rises.get(counter, 0) for counter in _PROMPT_COUNTERS)
-        hits = [rises[counter] for counter in counters if counter in rises]
+        prompts = sum(deltas.get(counter, 0) for counter in _PROMPT_COUNTERS)
+        hits = [deltas[counter] for counter in counters if counter in deltas]
         return sum(hits) / prompts if hits and prompts > 0 else None
 
     counted = [outcome for outcome in outcomes if outcome.prompt_tokens and not outcome.error]

@@ -1,4 +1,4 @@
-"""Reads the records of traces and data sets. Each one knows its place, for errors."""
+"""Reads the records of traces and data sets. Each record carries its location for errors."""
 
 import contextlib
 import csv
@@ -16,31 +16,31 @@ _MAX_WHOLE_FILE_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Record:
-    place: str
+    location: str
     fields: Any
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, dict):
-            self.refuse("this is not a JSON object; give one for each record")
+            self.reject("this is not a JSON object; give one for each record")
 
-    def refuse(self, problem: str) -> NoReturn:
-        raise InvalidArgument(f"{self.place}: {problem}")
+    def reject(self, problem: str) -> NoReturn:
+        raise InvalidArgument(f"{self.location}: {problem}")
 
     def has(self, name: str) -> bool:
         return self.fields.get(name) is not None
 
-    def refuse_field(self, name: str, wanted: str) -> NoReturn:
+    def reject_field(self, name: str, expected: str) -> NoReturn:
         found = f"{self.fields[name]!r:.40}" if self.has(name) else "missing"
-        self.refuse(f"{name} is {found}; give {wanted}")
+        self.reject(f"{name} is {found}; give {expected}")
 
     def text(self, name: str) -> str:
         value = self.fields.get(name)
-        return value if isinstance(value, str) else self.refuse_field(name, "text")
+        return value if isinstance(value, str) else self.reject_field(name, "text")
 
     def number(self, name: str, least: int, most: int) -> float:
         value = self.fields.get(name)
         if type(value) not in (int, float) or not least <= value <= most:
-            self.refuse_field(name, f"a number from {least} to {most}")
+            self.reject_field(name, f"a number from {least} to {most}")
         return float(value)
 
 
@@ -53,7 +53,7 @@ def _opened(path: Path) -> Iterator[TextIO]:
         with path.open(encoding="utf-8", errors="replace") as file:
             lines = enumerate(_lines(path, file), 1)
             number = next((number for number, line in lines if "\ufffd" in line), 1)
-        raise InvalidArgument(f"{path}, line {number}: this is not UTF-8; save it so") from None
+        raise InvalidArgument(f"{path}, line {number}: this is not UTF-8; re-encode it") from None
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -74,7 +74,7 @@ def _parse(text: str, path: Path, line: int, remedy: str) -> Any:
 
 def read_text(path: Path) -> str:
     with _opened(path) as file:
-        # In pieces, since `read` allocates all that it is asked for.
+        # Read in pieces, because `read` allocates the full requested size.
         pieces = []
         while piece := file.read(1 << 20):
             pieces.append(piece)
@@ -102,7 +102,7 @@ def json_lines(path: Path) -> Iterator[Record]:
 
 
 def csv_rows(path: Path) -> Iterator[Record]:
-    """Fields are named by the header, in lower case, and parted as it is."""
+    """Yield the rows, keyed by the lower-cased header. The header determines the delimiter."""
     csv.field_size_limit(_MAX_LINE_CHARACTERS)
     with _opened(path) as file:
         first = next(filter(str.strip, _lines(path, file)), "")
@@ -112,16 +112,16 @@ def csv_rows(path: Path) -> Iterator[Record]:
         line = 1
         try:
             for row in reader:
-                place, line = f"{path}, line {line}", reader.line_num + 1
+                location, line = f"{path}, line {line}", reader.line_num + 1
                 if not "".join(row).strip():
                     continue
                 if not header:
                     header = [name.strip().lower() for name in row]
                 elif len(row) == len(header):
-                    yield Record(place, dict(zip(header, row, strict=True)))
+                    yield Record(location, dict(zip(header, row, strict=True)))
                 else:
                     raise InvalidArgument(
-                        f"{place}: the header has {len(header)} fields and this row {len(row)}; "
+                        f"{location}: the header has {len(header)} fields and this row {len(row)}; "
                         "put the header first, and quote each text"
                     )
         except csv.Error as error:

@@ -1,4 +1,4 @@
-"""The figures of runs, as a table and as JSON. All of them follow from the saved outcomes."""
+"""Computes the figures of runs from their saved outcomes, and formats them as a table or JSON."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from tiffin.errors import InvalidArgument
 
 _FORMAT = 1
 _LATE_SECONDS = 0.05
-# Python reads all streams on one core, and as that fills, first tokens wait to be read.
+# Python reads all streams on one core. Above this CPU share, the client may inflate the TTFT.
 _BUSY_SHARE = 0.5
 _ERRORS_SHOWN = 5
 # A figure's name in JSON, its heading, and its format.
@@ -42,13 +42,13 @@ class Run:
     name: str
     model: str
     workload: str
-    digest: str  # Of the prompts, their limits and their times.
+    digest: str  # A hash of the prompts, their token limits and their arrival times.
     settings: dict[str, Any]
     phases: list[Phase]
 
 
 def _reference(run: Run, runs: list[Run]) -> Phase | None:
-    """The run's own uncached phase, or else the first of another run."""
+    """Return the uncached phase to compare answers with: the run's own, or another run's."""
     phases = (phase for other in (run, *runs) for phase in other.phases)
     return next(
         (phase for phase in phases if phase.name == "uncached" and not phase.hit_ratio), None
@@ -57,10 +57,10 @@ def _reference(run: Run, runs: list[Run]) -> Phase | None:
 
 def _figures(run: Run, phase: Phase, reference: Phase | None) -> dict[str, Any]:
     done = [outcome for outcome in phase.outcomes if outcome.error is None]
-    waits = sorted(outcome.first_token * 1000 for outcome in done)
+    ttfts = sorted(outcome.first_token * 1000 for outcome in done)
 
     def percentile(percent: int) -> float | None:
-        return waits[math.ceil(len(waits) * percent / 100) - 1] if waits else None
+        return ttfts[math.ceil(len(ttfts) * percent / 100) - 1] if ttfts else None
 
     def rate(counts: list[int | None]) -> float | None:
         return None if None in counts else sum(filter(None, counts)) / phase.seconds
@@ -74,7 +74,7 @@ def _figures(run: Run, phase: Phase, reference: Phase | None) -> dict[str, Any]:
         "phase": phase.name,
         "completed": len(done),
         "failed": len(phase.outcomes) - len(done),
-        "ttft_mean_ms": statistics.fmean(waits) if waits else None,
+        "ttft_mean_ms": statistics.fmean(ttfts) if ttfts else None,
         "ttft_p50_ms": percentile(50),
         "ttft_p99_ms": percentile(99),
         "requests_per_second": len(done) / phase.seconds,
@@ -104,7 +104,7 @@ def _remarks(phase: Phase) -> Iterator[str]:
     if phase.name == "uncached" and phase.hit_ratio:
         yield "the engine ignores cache_salt, so this is no reference; --compare with another run"
     if phase.name == "uncached" and phase.hit_ratio is None:
-        yield "the engine counts no hits, so nothing shows that it heeded cache_salt"
+        yield "the engine counts no hits, so nothing shows that it honoured cache_salt"
     if (share := phase.client_cpu_seconds / phase.seconds) > _BUSY_SHARE:
         yield (
             f"this client used {share:.0%} of a core, so the times may be partly its own; "
@@ -121,7 +121,7 @@ def _summary(runs: list[Run]) -> tuple[list[dict[str, Any]], list[str]]:
 
 
 def as_table(runs: list[Run]) -> str:
-    """In Markdown, with its columns lined up."""
+    """Return a Markdown table with aligned columns, followed by the remarks."""
 
     def cell(figures: dict[str, Any], name: str, form: str) -> str:
         if figures[name] is None:
@@ -152,12 +152,12 @@ def read_runs(paths: list[Path]) -> list[Run]:
             if saved["format"] != _FORMAT or not saved["runs"]:
                 raise ValueError
             runs += map(_run_from, saved["runs"])
-            is_alike = all(run.digest == runs[0].digest for run in runs)
-            if is_alike:
-                as_table(runs)  # It fails on any field of the wrong kind.
+            same_workload = all(run.digest == runs[0].digest for run in runs)
+            if same_workload:
+                as_table(runs)  # This raises if any field has the wrong type.
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
             raise InvalidArgument(f"{path} is not a saved run; give a file from --save") from None
-        if not is_alike:
+        if not same_workload:
             raise InvalidArgument(
                 f"{path} has other prompts or times than {paths[0]}; "
                 "run each engine with the same workload, --api, --rate and --seed"

@@ -1,4 +1,4 @@
-"""The requests of a run. The same settings always give the same prompts at the same times."""
+"""Generates the requests of a run. The same settings always give the same prompts and times."""
 
 import hashlib
 import heapq
@@ -19,8 +19,8 @@ _MAX_CHARACTERS = 1 << 30
 _MAX_SECONDS = 7 * 86400
 _MOONCAKE_BLOCK_TOKENS = 512
 _DEFAULT_OUTPUT_TOKENS = 32
-_BYTES_PER_TOKEN = 3  # Few, so that code and Chinese stay near their limit too.
-# After a space, each is one token in the common vocabularies, so lengths need no tokenizer.
+_BYTES_PER_TOKEN = 3  # A low estimate, so that code and Chinese also stay near the token limit.
+# Each word, with its leading space, is one token in common vocabularies, so no tokenizer is needed.
 _COMMON_WORDS = """
     time year way day man world life hand part child eye place work week case point home water room
     area money story fact month book job word side kind head house friend power hour game line end
@@ -50,18 +50,18 @@ class Settings:
 
 @dataclass(frozen=True)
 class Request:
-    turns: tuple[str, ...]  # The user's and the assistant's in turn, ending with the user's.
+    turns: tuple[str, ...]  # User and assistant messages alternate; the last is the user's.
     output_tokens: int = _DEFAULT_OUTPUT_TOKENS
     due: float = 0.0  # Seconds into a phase.
 
 
 def words(key: str, count: int) -> str:
-    """With the same key, a shorter text is the start of a longer one."""
+    """Return `count` random words. For one key, a shorter text is a prefix of a longer one."""
     return "".join(f" {word}" for word in random.Random(key).choices(_WORDS, k=count))
 
 
 def _passage(name: str, settings: Settings) -> str:
-    """It holds a fact, so that the answer to `_question` depends on the cached KV."""
+    """Return a text with a fact in it, so that the answer to `_question` depends on cached KV."""
     key, half = f"{settings.seed} {name}", settings.passage_tokens // 2
     fact = f"The code of {name} is {random.Random(key).randrange(1000, 10_000)}."
     rest = words(f"{key} rest", settings.passage_tokens - half)
@@ -102,16 +102,16 @@ def _rag(settings: Settings) -> Iterator[Request]:
 def _traced(record: Record, settings: Settings) -> Request:
     ids = record.fields.get("hash_ids")
     if not isinstance(ids, list) or not all(type(block) is int for block in ids):
-        record.refuse_field("hash_ids", "a list of integers")
+        record.reject_field("hash_ids", "a list of integers")
     size = settings.block_tokens or _MOONCAKE_BLOCK_TOKENS
     if record.has("input_length"):
         length = int(record.number("input_length", 1, MAX_TOKENS))
     elif settings.block_tokens is None:
-        record.refuse("there is no input_length; give --block-tokens, the engine's block size")
+        record.reject("there is no input_length; give --block-tokens, the engine's block size")
     else:
-        length = len(ids) * size or record.refuse_field("hash_ids", "at least one")
+        length = len(ids) * size or record.reject_field("hash_ids", "at least one")
     if len(ids) not in (length // size, math.ceil(length / size)):
-        record.refuse(
+        record.reject(
             f"{length} tokens do not make {len(ids)} blocks of {size}; "
             "give the trace's own size as --block-tokens"
         )
@@ -133,7 +133,7 @@ def _trace(settings: Settings) -> Iterator[Request]:
 
     earliest = heapq.nsmallest(settings.requests, json_lines(_data(settings)), key=time_of)
     if earliest and not (settings.speed or settings.rate) and 1e9 <= time_of(earliest[0]) < 1e10:
-        earliest[0].refuse(
+        earliest[0].reject(
             "the timestamp looks like Unix seconds; give --speed 0.001 if so, or --speed 1 for ms"
         )
     for record in earliest:
@@ -148,7 +148,7 @@ def _sampled(settings: Settings) -> Iterator[Request]:
         settings.requests, read(_data(settings)), key=lambda _: generator.random()
     ):
         kept = context.encode(errors="replace")[: settings.max_input_tokens * _BYTES_PER_TOKEN]
-        # With the seed in front, a run with another one finds nothing in the store.
+        # The prompt starts with the seed, so runs with different seeds share no cached prefix.
         yield Request((f"Text {settings.seed}:\n{kept.decode(errors='ignore')}\n\n{question}",))
 
 
@@ -168,7 +168,7 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Request]]] = {
 
 
 def plan(settings: Settings) -> list[Request]:
-    """In the order in which they are due."""
+    """Return the requests of one phase, in the order in which they are due."""
     if settings.data and settings.workload in ("chat", "rag"):
         raise InvalidArgument("--data needs --workload trace, longbench or imdb")
     keeps_times = settings.workload == "trace" and settings.rate is None

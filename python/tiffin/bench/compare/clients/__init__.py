@@ -1,4 +1,5 @@
-"""The client processes. They also run in the peers' environments, which have no Tiffin.
+"""Holds the code of the benchmark's client processes.
 
-So this folder imports nothing from above, and imports each system only where it is used.
+The clients also run in the peers' virtual environments, where Tiffin is not installed. This package
+therefore imports nothing from its parents, and imports each system only where it is used.
 """

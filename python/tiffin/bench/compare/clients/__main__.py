@@ -9,15 +9,19 @@ from multiprocessing.connection import Connection
 from .work import Client
 
 
-def _serve(kind: type[Client], orders: Connection) -> None:
-    """The first order has the settings. Each other names a method, and gets its times back."""
-    client = kind(**orders.recv())
+def _serve(client_class: type[Client], commands: Connection) -> None:
+    """Run commands from the parent process until it closes the pipe.
+
+    The first message holds the client's settings. Each later message names a method, and is
+    answered with the call's start time, end time and result.
+    """
+    client = client_class(**commands.recv())
     try:
         while True:
-            step, arguments = orders.recv()
+            step, arguments = commands.recv()
             started = time.monotonic()
             result = getattr(client, step)(*arguments)
-            orders.send((started, time.monotonic(), result))
+            commands.send((started, time.monotonic(), result))
     except EOFError:
         pass
     finally:
@@ -26,15 +30,15 @@ def _serve(kind: type[Client], orders: Connection) -> None:
 
 def main() -> None:
     module, _, class_name = sys.argv[1].partition(":")
-    kind = getattr(importlib.import_module(module), class_name)
-    descriptors = [int(word) for word in sys.argv[2:]]
-    for name in kind.heavy_imports:
+    client_class = getattr(importlib.import_module(module), class_name)
+    descriptors = [int(argument) for argument in sys.argv[2:]]
+    for name in client_class.heavy_imports:
         importlib.import_module(name)
     for own in descriptors:
         if os.fork() == 0:
             for other in set(descriptors) - {own}:
                 os.close(other)
-            _serve(kind, Connection(own))
+            _serve(client_class, Connection(own))
             os._exit(0)
     for descriptor in descriptors:
         os.close(descriptor)

@@ -1,4 +1,4 @@
-"""The work that every system gets: its keys, its batches, its bytes, and the check of them."""
+"""Defines the workload that every system runs: its keys, batches, bytes and verification."""
 
 import ctypes
 import mmap
@@ -14,17 +14,17 @@ BLOCK_TOKENS = 16
 REQUEST_BLOCKS = 128
 BATCH_BYTES = 32 * MIB
 BATCH_VALUES = 1024
-CALLS_AT_ONCE = 64
+CALLS_PER_TIMING = 64
 
 libc = ctypes.CDLL(None)
 libc.memcmp.argtypes = libc.memcpy.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _MADV_COLLAPSE = 25
 
-# Memory holds this noise over and over. Its length is prime, so no two values are alike, and it
-# stays in the CPU's cache, so every byte can be checked at the speed of memory.
+# Buffers are filled with this repeating random pattern. Its length is prime, so no two values are
+# equal. It fits in the CPU's cache, so every byte can be verified at memory speed.
 _PERIOD = 262_147
-_NOISE = memoryview(bytearray(2 * random.Random(0).randbytes(_PERIOD)))
+_PATTERN = memoryview(bytearray(2 * random.Random(0).randbytes(_PERIOD)))
 
 
 def check(condition: object, what: str) -> None:
@@ -44,7 +44,7 @@ def allocate(size: int) -> memoryview:
 
 
 def adopt(address: int, size: int) -> memoryview:
-    """Memory that a peer allocated, on huge pages like the others', where the host allows."""
+    """Wrap memory that a peer allocated. Like other buffers, it gets huge pages if possible."""
     ctypes.memset(address, 0, size)
     libc.madvise(address, size, _MADV_COLLAPSE)
     return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
@@ -67,13 +67,14 @@ class Request(NamedTuple):
 
 
 class Client:
-    """One process's side of a system. A round is `fill`, `put`, `wipe`, `get`, `verify`, `clear`.
+    """One client process of a system under test.
 
-    Only `put` and `get` are timed. Values lie side by side in `regions`. Paged KV has a region for
-    each layer, and requests of 2,048 tokens on shuffled pages.
+    A round calls `fill`, `put`, `wipe`, `get`, `verify` and `clear`, and only `put` and `get` are
+    timed. Plain values are contiguous in one region. Paged KV has a region for each layer, and
+    requests of 2,048 tokens on shuffled pages.
     """
 
-    heavy_imports: ClassVar[Sequence[str]] = ()  # Made once, for all the clients of a team.
+    heavy_imports: ClassVar[Sequence[str]] = ()  # Imported once, before the clients are forked.
     number = 0
     regions: list[memoryview]
     exists: Callable[[str], object]
@@ -92,16 +93,16 @@ class Client:
     def release(self) -> None:
         self.regions, self._views, self.batches = [], [], list[Batch]()
 
-    def fill(self, turn: int) -> None:
-        self.begin(turn)
-        for address, noise, size in self._stretches():
-            libc.memcpy(address, noise, size)
+    def fill(self, round_number: int) -> None:
+        self.begin(round_number)
+        for address, pattern, size in self._chunks():
+            libc.memcpy(address, pattern, size)
 
-    def begin(self, turn: int) -> None:
-        """Each turn has keys and bytes of its own."""
-        self.turn = turn
-        generator = random.Random(f"{self.number} {turn}")
-        self._phase = generator.randrange(_PERIOD)
+    def begin(self, round_number: int) -> None:
+        """Choose the keys and the pattern offset of a round. Both differ between rounds."""
+        self.round_number = round_number
+        generator = random.Random(f"{self.number} {round_number}")
+        self._pattern_offset = generator.randrange(_PERIOD)
         count = min(BATCH_VALUES, BATCH_BYTES // self.value_bytes)
         keys = split([self.key(at) for at in range(len(self._views))], count)
         self.batches = [
@@ -116,7 +117,7 @@ class Client:
         ]
 
     def key(self, position: int) -> str:
-        return f"model@{self.number:08x}@{self.turn:x}@{position:016x}"
+        return f"model@{self.number:08x}@{self.round_number:x}@{position:016x}"
 
     def put(self) -> None:
         raise NotImplementedError
@@ -129,20 +130,20 @@ class Client:
         raise NotImplementedError
 
     def verify(self) -> None:
-        wrong = any(libc.memcmp(*stretch) for stretch in self._stretches())
+        wrong = any(libc.memcmp(*chunk) for chunk in self._chunks())
         check(not wrong, "the bytes that were read differ from those that were written")
 
     def clear(self) -> None:
-        """Remove this turn's values."""
+        """Remove this round's values from the system."""
 
     def get_each(self, keys: list[str], slots: Batch) -> Sequence[Any]:
-        """One call for each key. Returns the values, which may be in `slots`."""
+        """Get each key with a call of its own. The returned values may be views of `slots`."""
         raise NotImplementedError
 
     def time_single_calls(self, step: str, seconds: float) -> float:
-        """Microseconds for one "exists" or "get" of a random value that was put."""
-        slots = Batch(*(column[:CALLS_AT_ONCE] for column in self.batches[0]))  # type: ignore[arg-type]
-        spent, calls, until = 0.0, 0, time.monotonic() + seconds
+        """Return the mean microseconds of one "exists" or "get" of a random stored value."""
+        slots = Batch(*(column[:CALLS_PER_TIMING] for column in self.batches[0]))  # type: ignore[arg-type]
+        elapsed, calls, until = 0.0, 0, time.monotonic() + seconds
         while calls == 0 or time.monotonic() < until:
             chosen = random.choices(range(len(self._views)), k=len(slots.keys))
             keys = list(map(self.key, chosen))
@@ -150,20 +151,20 @@ class Client:
             found: Sequence[Any] = (
                 self.get_each(keys, slots) if step == "get" else list(map(self.exists, keys))
             )
-            spent += time.perf_counter() - started
+            elapsed += time.perf_counter() - started
             calls += len(keys)
             for position, value in zip(chosen, found, strict=True):
-                at = (self._phase + position * self.value_bytes) % _PERIOD
-                expected = bytes(_NOISE[at : at + self.value_bytes]) if step == "get" else 1
+                at = (self._pattern_offset + position * self.value_bytes) % _PERIOD
+                expected = bytes(_PATTERN[at : at + self.value_bytes]) if step == "get" else 1
                 check((bytes(value) if step == "get" else value) == expected, f"a wrong {step}")
-        return spent / calls * 1e6
+        return elapsed / calls * 1e6
 
-    def _stretches(self) -> list[tuple[int, int, int]]:
-        """All of the memory, as addresses, each with that of its noise and their length."""
+    def _chunks(self) -> list[tuple[int, int, int]]:
+        """Split the regions into (address, address of the expected pattern, length) chunks."""
         return [
             (
                 address_of(region) + at,
-                address_of(_NOISE) + (self._phase + layer * len(region)) % _PERIOD,
+                address_of(_PATTERN) + (self._pattern_offset + layer * len(region)) % _PERIOD,
                 min(_PERIOD, len(region) - at),
             )
             for layer, region in enumerate(self.regions)

@@ -1,4 +1,4 @@
-"""Tiffin's client."""
+"""Defines the benchmark client for Tiffin."""
 
 import importlib
 import time
@@ -10,7 +10,10 @@ _TIMEOUT = 120.0
 
 
 class Tiffin(Client):
-    """Puts at `address`, and gets there or at `reader`. With `on_disk`, all gets are the disk's."""
+    """Writes to the node at `address`, and reads from that node or from the one at `reader`.
+
+    With `on_disk`, values are demoted before they are read, so that every get reads the disk.
+    """
 
     def __init__(
         self, address: str, reader: str = "", on_disk: bool = False, **options: int
@@ -23,8 +26,8 @@ class Tiffin(Client):
         group = self._kv.Group("kv", range(LAYERS), "uint8", [PAGE_BYTES], BLOCK_TOKENS)
         self._layout = self._kv.Layout("bench", [group])
 
-    def begin(self, turn: int) -> None:
-        super().begin(turn)
+    def begin(self, round_number: int) -> None:
+        super().begin(round_number)
         if self.paged:
             shape = [len(self.regions[0]) // PAGE_BYTES, PAGE_BYTES]
             layers = [layer.cast("B", shape) for layer in self.regions]
@@ -64,10 +67,10 @@ class Tiffin(Client):
         self._writer.invalidate()
 
     def churn(self, seconds: float) -> None:
-        """Put ever new values."""
+        """Put new values continuously for `seconds`."""
         until = time.monotonic() + seconds
         while time.monotonic() < until:
-            self.begin(self.turn + 1)
+            self.begin(self.round_number + 1)
             for batch in self.batches:
                 stored = self._writer.put_many(batch.keys, batch.views)
                 check(stored == [True] * len(stored), "a put stored nothing")

@@ -1,4 +1,4 @@
-"""What a part of the kit works with: the device, nodes, and a place for its results."""
+"""Provides the harness that each part of the kit receives."""
 
 import contextlib
 import itertools
@@ -19,12 +19,15 @@ from gpu_kit.fake import FakeCuda
 from tiffin.bench.node import NodeProcess, running_node
 
 
-class Rig:
-    """A rehearsal has no GPU. Its tensors are the host's, and its figures mean nothing."""
+class Harness:
+    """Gives a part access to the device, starts nodes, and records results.
+
+    On the fake runtime, tensors are in host memory and the figures are meaningless.
+    """
 
     def __init__(self, program: str, folder: Path, results: Path, fake_module: str | None) -> None:
         self.program = program
-        self.folder = folder  # For files. It is removed when the part ends.
+        self.folder = folder  # A scratch folder, which is removed when the part ends.
         self.fake = FakeCuda(fake_module) if fake_module else None
         self.is_real = self.fake is None
         self.device = "cuda" if self.is_real else "cpu"
@@ -32,7 +35,7 @@ class Rig:
         self._disk_numbers = itertools.count()
 
     def check(self, name: str, passed: bool) -> None:
-        """A failed check fails the kit, but the part goes on."""
+        """Record a check. A failed check fails the kit, but the part continues."""
         self._record({"name": name, "passed": bool(passed)})
 
     def figure(
@@ -44,30 +47,30 @@ class Rig:
         at_least: float | None = None,
         at_most: float | None = None,
     ) -> None:
-        """A missed target is shown as such, and does not fail the kit."""
+        """Record a measurement. A missed target is reported, but does not fail the kit."""
         self._record(
             {"name": name, "value": value, "unit": unit, "at_least": at_least, "at_most": at_most}
         )
 
-    def note(self, name: str, text: str) -> None:
+    def info(self, name: str, text: str) -> None:
         self._record({"name": name, "text": text})
 
     def node(
         self, memory_bytes: int, *flags: str, disk_bytes: int = 0
     ) -> contextlib.AbstractContextManager[NodeProcess]:
-        """`tiffin serve` in another process, with its arena faulted in."""
+        """Run `tiffin serve` in another process, with its arena faulted in."""
         if disk_bytes:
             disk = self.folder / f"disk-{next(self._disk_numbers)}"
             flags = (*flags, "--disk", str(disk), "--disk-size", str(disk_bytes))
         return running_node(self.program, memory_bytes, *flags)
 
     def on_gpu(self, tensor: torch.Tensor) -> Any:
-        """A tensor on `device`, in the form in which Tiffin takes it for a GPU's."""
+        """Return a tensor of `device` in a form that Tiffin treats as GPU memory."""
         return self.fake.on_gpu(tensor) if self.fake else tensor
 
     @contextlib.contextmanager
     def connect(self, address: str, **settings: object) -> Iterator[tiffin.Store]:
-        """A client that has registered the arena. `batch_size=N` sets TIFFIN_GPU_BATCH_SIZE."""
+        """Yield a client with the arena registered. `batch_size=N` sets TIFFIN_GPU_BATCH_SIZE."""
         variables = {f"TIFFIN_GPU_{name.upper()}": str(value) for name, value in settings.items()}
         with tiffin.connect(address, timeout=60) as store:
             with mock.patch.dict(os.environ, variables):
@@ -76,9 +79,9 @@ class Rig:
             yield store
 
     def start_registration(self, store: tiffin.Store) -> None:
-        store.get_into("no such key", self.on_gpu(self.noise(1)))
+        store.get_into("no such key", self.on_gpu(self.random_bytes(1)))
 
-    def noise(self, *shape: int) -> torch.Tensor:
+    def random_bytes(self, *shape: int) -> torch.Tensor:
         return torch.randint(256, shape, dtype=torch.uint8, device=self.device)
 
     def synchronize(self) -> None:
@@ -108,7 +111,7 @@ class Rig:
         return graph.replay
 
     def seconds(self, work: Callable[[], object], rounds: int = 1) -> float:
-        """The median time of `work`, including all that it leaves running on the GPU."""
+        """Return the median duration of `work`, including the GPU work that it queues."""
         samples = []
         for _ in range(rounds):
             self.synchronize()
