@@ -1,7 +1,7 @@
 """Copies the libraries that a plain system lacks into a wheel's folders, with their licences.
 
-auditwheel would do the first, but it turns the command into a Python script, and leaves the wheel
-of a plain `pip wheel` as it is.
+auditwheel also copies libraries, but it turns the command into a Python script, and a plain
+`pip wheel` does not run it.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-# Every Python needs these already. OpenSSL's fixes and settings should be the system's, too.
+# These are not bundled. Python itself needs them, and OpenSSL's security fixes and settings should
+# come from the system.
 SYSTEM = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|z|ssl|crypto))\.so")
 # The Debian packages of the headers whose code is compiled in.
 HEADERS = (
@@ -31,7 +32,7 @@ def output_of(*command: str | Path) -> str:
 
 
 def libraries_of(binary: Path) -> dict[str, Path]:
-    """By soname, with those that they need in turn."""
+    """Returns the libraries to bundle for a binary, by soname, including indirect dependencies."""
     found = re.findall(r"^\s*(\S+) => (.+?)(?: \(0x\w+\))?$", output_of("ldd", binary), re.M)
     if missing := [name for name, path in found if path == "not found"]:
         sys.exit(f"{binary.name} needs {', '.join(missing)}; add their folder to LD_LIBRARY_PATH")
@@ -39,20 +40,23 @@ def libraries_of(binary: Path) -> dict[str, Path]:
 
 
 def private_name(soname: str) -> str:
-    """Under its own name, a copy would also be given to the rest of the process."""
+    """Renames a bundled copy, so that the loader does not give it to other code in the process."""
     return soname.replace(".so", "-tiffin.so", 1)
 
 
-def relink(patchelf: str, binary: Path, bundled: dict[str, Path], places: list[str]) -> None:
+def relink(patchelf: str, binary: Path, bundled: dict[str, Path], folders: list[str]) -> None:
     for name in output_of(patchelf, "--print-needed", binary).split():
         if name in bundled:
             output_of(patchelf, "--replace-needed", name, private_name(name), binary)
-    path = [f"$ORIGIN/{place}" for place in places] + [output_of(patchelf, "--print-rpath", binary)]
+    path = [f"$ORIGIN/{each}" for each in folders] + [output_of(patchelf, "--print-rpath", binary)]
     output_of(patchelf, "--set-rpath", ":".join(filter(None, path)), binary)
 
 
-def places_seen_from_command() -> list[str]:
-    """In a virtual environment or ~/.local, in Debian's /usr/local, and after `pip --target`."""
+def library_folders_from_command() -> list[str]:
+    """Returns where pip may put the libraries, relative to the command.
+
+    This covers a virtual environment, ~/.local, Debian's /usr/local and `pip --target`.
+    """
     minor, suffix = sys.version_info.minor, "t" if "t" in sys.abiflags else ""
     # A wheel with the stable ABI is also installed for later versions.
     count = LATER_PYTHONS + 1 if minor >= 12 and not suffix else 1
@@ -63,20 +67,20 @@ def places_seen_from_command() -> list[str]:
     return [f"../{site}/tiffin/{FOLDER}" for site in sites]
 
 
-def ask_dpkg(*words: str) -> str:
+def query_dpkg(*arguments: str) -> str:
     if shutil.which("dpkg-query") is None:
         return ""
-    return subprocess.run(["dpkg-query", *words], capture_output=True, text=True).stdout
+    return subprocess.run(["dpkg-query", *arguments], capture_output=True, text=True).stdout
 
 
 def package_of(library: Path) -> str:
-    # dpkg may know it by its path from before /lib and /usr/lib were merged.
+    # dpkg may list the library under its path from before /lib and /usr/lib were merged.
     path = str(library.resolve())
-    return ask_dpkg("--search", path, path.removeprefix("/usr")).partition(":")[0]
+    return query_dpkg("--search", path, path.removeprefix("/usr")).partition(":")[0]
 
 
 def copy_licence(package: str, folder: Path) -> str | None:
-    """Returns where its source is, or None if this system does not say."""
+    """Copies a Debian package's licence. Returns its line for the README, or None if not found."""
     notice = Path("/usr/share/doc", package, "copyright")
     if not package or not notice.exists():
         return None
@@ -86,14 +90,14 @@ def copy_licence(package: str, folder: Path) -> str | None:
         if (text := Path("/usr/share/common-licenses", name.decode())).exists():
             shutil.copyfile(text, folder / text.name)
     form = "--showformat=${source:Package}=${source:Version}\n"
-    return f"{package}.txt; apt-get source {ask_dpkg('--show', form, package).split()[0]}"
+    return f"{package}.txt; apt-get source {query_dpkg('--show', form, package).split()[0]}"
 
 
-def write_licences(libraries: dict[str, Path], folder: Path) -> None:
+def write_licences(libraries: dict[str, Path], wheel_package: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     packages = {private_name(name): package_of(path) for name, path in libraries.items()}
     packages |= {f"the headers of {name}": name for name in HEADERS}
-    rows = {part: copy_licence(package, folder) for part, package in packages.items()}
+    notices = {part: copy_licence(package, folder) for part, package in packages.items()}
     for file in importlib.metadata.files("nanobind") or ():
         if file.name == "robin_map.h":  # Its licence is only in its first comment.
             part, text = "robin_map", file.read_text().partition("*/")[0] + "*/\n"
@@ -102,38 +106,42 @@ def write_licences(libraries: dict[str, Path], folder: Path) -> None:
         else:
             continue
         (folder / f"{part}.txt").write_text(text)
-        rows[part] = f"{part}.txt; in nanobind's package on PyPI"
-    if unknown := [part for part, row in rows.items() if row is None]:
+        notices[part] = f"{part}.txt; in nanobind's package on PyPI"
+    if unknown := [part for part, notice in notices.items() if notice is None]:
         print(f"Add the licences of {', '.join(unknown)} before you pass on this wheel.")
     lines = [
-        f"{part}: {row or 'its licence was not found'}\n" for part, row in sorted(rows.items())
+        f"{part}: {notice or 'its licence was not found'}\n"
+        for part, notice in sorted(notices.items())
     ]
     (folder / "README").write_text(
-        f"What this wheel has of others, with its licence and source. Those in tiffin/{FOLDER}\n"
-        "differ from the system's only in names and search paths, and you may replace them.\n"
-        "tiffin/libtiffin_cuda.so, if it is there, has NVIDIA's CUDA runtime, under the CUDA\n"
-        "Toolkit's licence.\n\n" + "".join(lines)
+        "The third-party code in this wheel, with its licences and sources. The libraries in\n"
+        f"{wheel_package}/{FOLDER} differ from the system's only in their names and search paths,\n"
+        f"and you may replace them. {wheel_package}/libtiffin_cuda.so, if present, contains\n"
+        "NVIDIA's CUDA runtime, under the CUDA Toolkit's licence.\n\n" + "".join(lines)
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--patchelf", required=True)
-    for name in ("--command", "--module", "--licences"):
+    parser.add_argument("--command", type=Path)
+    for name in ("--module", "--licences"):
         parser.add_argument(name, type=Path, required=True)
-    given = parser.parse_args()
+    options = parser.parse_args()
 
-    libraries = libraries_of(given.command) | libraries_of(given.module)
-    folder = given.module.parent / FOLDER
+    libraries = libraries_of(options.module)
+    if options.command:
+        libraries |= libraries_of(options.command)
+        relink(options.patchelf, options.command, libraries, library_folders_from_command())
+    folder = options.module.parent / FOLDER
     folder.mkdir(exist_ok=True)
     for name, path in libraries.items():
         copy = folder / private_name(name)
         shutil.copyfile(path, copy)
-        output_of(given.patchelf, "--set-soname", copy.name, copy)
-        relink(given.patchelf, copy, libraries, ["."])
-    relink(given.patchelf, given.module, libraries, [FOLDER])
-    relink(given.patchelf, given.command, libraries, places_seen_from_command())
-    write_licences(libraries, given.licences)
+        output_of(options.patchelf, "--set-soname", copy.name, copy)
+        relink(options.patchelf, copy, libraries, ["."])
+    relink(options.patchelf, options.module, libraries, [FOLDER])
+    write_licences(libraries, options.module.parent.name, options.licences)
 
 
 if __name__ == "__main__":

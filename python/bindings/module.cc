@@ -82,7 +82,6 @@ NB_MODULE(_native, module) {
   bind_client(module);
   bind_monitor(module);
   bind_addresses(module);
-  bind_mooncake(module);
   bind_layouts(module);
   bind_kv(module);
   bind_plans(module);

@@ -11,7 +11,6 @@ void bind_holds(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_monitor(nb::module_& module);
 void bind_addresses(nb::module_& module);
-void bind_mooncake(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_kv(nb::module_& module);
 void bind_plans(nb::module_& module);

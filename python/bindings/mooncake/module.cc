@@ -1,4 +1,4 @@
-// tiffin._native.mooncake, which the tiffin-mooncake package presents as mooncake.store.
+// Defines the extension tiffin_mooncake._native, which Python presents as mooncake.store.
 #include <nanobind/stl/string_view.h>
 
 #include "apps/mooncake/certificate.h"
@@ -7,8 +7,7 @@
 #include "server/membership/etcd_client.h"
 #include "util/paths.h"
 
-namespace tiffin::python {
-namespace drop_in {
+namespace tiffin::python::drop_in {
 namespace {
 
 using std::chrono::milliseconds;
@@ -113,24 +112,22 @@ std::int64_t unregister_buffer(Handle& self, std::uint64_t address) {
                   [&](Store& store) { return code_or_zero(store.buffers().remove(address)); });
 }
 
-}  // namespace
-}  // namespace drop_in
+void bind_module(nb::module_& module) {
+  // A store that is still open when the interpreter exits is normal.
+  nb::set_leak_warnings(false);
+  module.attr("VERSION") = TIFFIN_VERSION;
+  module.def("log", [](std::string_view text) { mooncake::log(text); });
+  module.def("log_once", &log_once);
+  module.def("state_folder", [] { return as_bytes(state_folder()); });
+  module.def("default_token_path", [] { return as_bytes(net::default_token_path("mooncake")); });
+  module.def("read_or_create_token",
+             [](const Key& path) { return as_bytes(net::read_or_create_token(path.text)); });
+  module.def("certificate_of",
+             [](const Key& token) { return as_bytes(certificate_of(token.text)); });
+  module.def("post", &post);
+  bind_types(module);
 
-void bind_mooncake(nb::module_& module) {
-  using namespace drop_in;
-  nb::module_ inner = module.def_submodule("mooncake");
-  inner.def("log", [](std::string_view text) { mooncake::log(text); });
-  inner.def("log_once", &log_once);
-  inner.def("state_folder", [] { return as_bytes(state_folder()); });
-  inner.def("default_token_path", [] { return as_bytes(net::default_token_path("mooncake")); });
-  inner.def("read_or_create_token",
-            [](const Key& path) { return as_bytes(net::read_or_create_token(path.text)); });
-  inner.def("certificate_of",
-            [](const Key& token) { return as_bytes(certificate_of(token.text)); });
-  inner.def("post", &post);
-  bind_types(inner);
-
-  StoreClass store(inner, "Store");
+  StoreClass store(module, "Store");
   store.def(nb::init<>())
       .def("_open", &drop_in::open)
       .def("_close", &drop_in::close)
@@ -144,4 +141,7 @@ void bind_mooncake(nb::module_& module) {
   bind_tensors(store);
 }
 
-}  // namespace tiffin::python
+}  // namespace
+}  // namespace tiffin::python::drop_in
+
+NB_MODULE(_native, module) { tiffin::python::drop_in::bind_module(module); }

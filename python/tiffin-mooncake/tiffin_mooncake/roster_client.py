@@ -6,9 +6,9 @@ from base64 import b64decode, b64encode
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tiffin import InvalidArgument, Unavailable, _native
-from tiffin._native import mooncake as native
-from tiffin_mooncake import values
+from tiffin import InvalidArgument, Unavailable
+from tiffin._native import read_token_file
+from tiffin_mooncake import _native, values
 from tiffin_mooncake.security import Security
 
 DEFAULT_CLUSTER = "mooncake"
@@ -61,11 +61,11 @@ class RosterClient:
             cert_file=file("CERT"),
             key_file=file("KEY"),
             user=os.environ.get("TIFFIN_ETCD_USER", ""),
-            password=_native.read_token_file(password_file) if password_file else b"",
+            password=read_token_file(password_file) if password_file else b"",
         )
 
     def post(self, path: str, request: object) -> dict[str, Any]:
-        text = native.post(asdict(self), path, json.dumps(request))
+        text = _native.post(asdict(self), path, json.dumps(request))
         try:
             return dict(json.loads(text))
         except (TypeError, ValueError):

@@ -4,9 +4,8 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 
-from tiffin import _native
-from tiffin._native import mooncake as native
-from tiffin_mooncake import values
+from tiffin._native import read_token_file
+from tiffin_mooncake import _native, values
 
 _TOKEN_VARIABLE = "TIFFIN_MOONCAKE_TOKEN_FILE"
 
@@ -23,20 +22,20 @@ class Security:
         given = cls.of_running_node()
         if given.token or values.variable("TIFFIN_INSECURE", values.boolean, False):
             return cls(given.token, given.token_path, given.plaintext or not given.token)
-        path = native.default_token_path()
-        return cls(native.read_or_create_token(path), os.fsdecode(path), given.plaintext)
+        path = _native.default_token_path()
+        return cls(_native.read_or_create_token(path), os.fsdecode(path), given.plaintext)
 
     @classmethod
     def of_running_node(cls) -> "Security":
         """With no token, Tiffin's client uses its own default."""
         path = values.variable(_TOKEN_VARIABLE, values.path, "")
-        token = _native.read_token_file(os.fsencode(path)) if path else b""
+        token = read_token_file(os.fsencode(path)) if path else b""
         return cls(token, path, values.variable("TIFFIN_PLAINTEXT", values.boolean, False))
 
     @cached_property
     def certificate(self) -> bytes:
         """With its key, in PEM. Both ends of a call to the master present it."""
-        return native.certificate_of(self.token) if self.token else b""
+        return _native.certificate_of(self.token) if self.token else b""
 
     def remedy(self) -> str:
         """For a caller whose token differs from the server's."""

@@ -9,6 +9,7 @@
 #include "util/clock.h"
 #include "util/errors.h"
 #include "util/fork.h"
+#include "util/log.h"
 
 namespace tiffin::mooncake {
 namespace {
@@ -24,7 +25,16 @@ Said& said() {
   return all->get();
 }
 
+struct StderrSink {
+  LogSink sink{LogLevel::kInfo, [](LogLevel /*level*/, std::string_view text) { log(text); }};
+};
+
 }  // namespace
+
+void print_library_log() {
+  static auto* const sink = new PerProcess<StderrSink>;
+  sink->get();
+}
 
 void log(std::string_view text) {
   const std::string line = fmt::format("tiffin-mooncake: {}\n", text);

@@ -8,6 +8,8 @@
 
 namespace tiffin::mooncake {
 
+// From now on, also prints this process's library log (util/log.h). A repeated call does nothing.
+void print_library_log();
 void log(std::string_view text);
 // Once in the life of the process. `text` is one of a fixed few.
 void log_once(std::string_view text);

@@ -8,12 +8,12 @@
 namespace tiffin::mooncake {
 
 Result<std::shared_ptr<Store>> Store::open(Settings settings) {
+  print_library_log();
   auto store = std::make_shared<Store>(std::move(settings));
   TIFFIN_LET(staging, Staging::create(store->settings_.local_buffer_bytes));
   store->staging_ = std::move(staging);
-  if (NodeOptions options = store->settings_.node; options.memory_bytes > 0) {
-    options.log = log;
-    TIFFIN_LET(node, Node::start(std::move(options)));
+  if (const NodeOptions& options = store->settings_.node; options.memory_bytes > 0) {
+    TIFFIN_LET(node, Node::start(options));
     // `tiffin hidden` needs the address.
     if (!store->settings_.node.disks.empty()) log("this segment is at " + node.network_address());
     store->node_ = std::move(node);

@@ -240,6 +240,28 @@ def test_a_client_that_never_closes_leaves_at_its_exit_and_a_fork_changes_nothin
         assert master.get("/get_all_segments") == ""
 
 
+def test_a_forked_child_can_use_the_stores_of_both_extensions(master):
+    script = """
+        from pools import client
+        with tiffin.open("1MiB") as embedded, client(sys.argv[1]) as store:
+            if os.fork() == 0:
+                os._exit(store.put("key", b"1") + (not embedded.put("key", b"2")))
+            print(os.wait()[1], store.get("key"), embedded.get("key"))
+    """
+    assert run_python(script, master.address) == "0 b'1' b'2'"
+
+
+def test_another_version_of_tiffin_is_refused():
+    script = """
+        tiffin.__version__ = "0.0.0"
+        try:
+            import mooncake.store
+        except ImportError as error:
+            print(error)
+    """
+    assert "cannot be used with tiffin 0.0.0" in run_python(script)
+
+
 def test_setup_takes_lmcaches_spellings_and_explains_a_missing_master(master, capfd, monkeypatch):
     store = MooncakeDistributedStore()
     given = {"local_hostname": "localhost", "metadata_server": "P2PHANDSHAKE", "device_name": ""}

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+import tiffin
 from masters import OURS, Master
 from pools import MIB, client, config
 from processes import eventually, python_process, run_python
@@ -46,6 +47,11 @@ def test_a_disk_holds_what_the_segment_cannot_and_keeps_it_for_the_next_client(f
         with offloading(master) as store:
             assert missing(store) == []
     assert (folder / "ssd/tiffin-mooncake-0").stat().st_mode & 0o077 == 0
+
+
+def test_the_library_log_is_printed_once_however_many_stores_are_open(folder, capfd):
+    with Master(*FLAGS) as master, client(master.address), tiffin.open("1MiB"), offloading(master):
+        assert capfd.readouterr().err.count(f"tiffin-mooncake: disk '{folder}/ssd/") == 1
 
 
 def test_all_ranks_keep_their_disks_when_everything_restarts_on_another_port():

@@ -71,6 +71,32 @@ def test_the_wheel_does_the_main_job_on_a_bare_host(wheel, folder):
     assert said.endswith("finished\n")
 
 
+def test_the_mooncake_wheel_works_on_a_bare_host(wheel, folder):
+    home = folder / "home"
+    venv.create(home / "venv")
+    python = home / "venv/bin/python"
+    for each in (wheel, *wheel.parent.glob("tiffin_mooncake-*.whl")):
+        install(each, "--python", python, "install", "--no-deps")
+    script = """if True:
+        import os, tiffin
+        from mooncake.store import MooncakeDistributedStore
+        with tiffin.open("1MiB") as embedded:
+            os.environ["TIFFIN_MOONCAKE_ADDRESS"] = embedded.address
+            store = MooncakeDistributedStore()
+            assert store.setup("localhost:12345", "", 0, 1 << 20, "tcp", "", "") == 0
+            assert store.put("key", b"value") == 0
+            print(embedded.namespace("mooncake").get("key"))
+    """
+    host = bare_host(folder / "root", home)
+    assert run(*host, python, "-c", script, env={"PATH": os.defpath + ":/usr/sbin"}) == "b'value'\n"
+
+
+def test_the_base_wheel_has_no_mooncake_code(wheel):
+    archive = zipfile.ZipFile(wheel)
+    (extension,) = (name for name in archive.namelist() if re.match(r"tiffin/_native.*\.so", name))
+    assert b"mooncake" not in archive.read(extension).lower()
+
+
 def test_the_command_finds_its_libraries_after_pip_target_and_through_a_link(wheel, folder):
     install(wheel, "install", "--target", folder / "site")
     (folder / "link").symlink_to(folder / "site/bin/tiffin")

@@ -1,6 +1,6 @@
 """Mooncake Store's API, served by Tiffin. Tiffin's docs/mooncake.md lists the differences."""
 
-from tiffin._native import mooncake as _native
+from tiffin_mooncake import _native
 from tiffin_mooncake.client.allocator import MooncakeHostMemAllocator
 from tiffin_mooncake.client.numa import bind_to_numa_node
 from tiffin_mooncake.client.store import MooncakeDistributedStore

@@ -3,7 +3,7 @@
 import ctypes
 import operator
 
-from tiffin._native import mooncake as native
+from tiffin_mooncake import _native
 
 
 def bind_to_numa_node(node: int) -> None:
@@ -12,10 +12,10 @@ def bind_to_numa_node(node: int) -> None:
     try:
         numa = ctypes.CDLL("libnuma.so.1")
     except OSError:
-        native.log_once("bind_to_numa_node is not honoured: install libnuma")
+        _native.log_once("bind_to_numa_node is not honoured: install libnuma")
         return
     exists = numa.numa_available() >= 0 and 0 <= node <= numa.numa_max_node()
     if exists and numa.numa_run_on_node(node) == 0:
         numa.numa_set_preferred(node)
     else:
-        native.log(f"cannot run on NUMA node {node}; check it with `numactl --hardware`")
+        _native.log(f"cannot run on NUMA node {node}; check it with `numactl --hardware`")

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tiffin import InvalidArgument, Unavailable
-from tiffin._native import mooncake as native
-from tiffin_mooncake import files, values
+from tiffin_mooncake import _native, files, values
 from tiffin_mooncake.client.arguments import parse_size
 
 _MAX_FOLDERS_PER_PATH = 1024
@@ -96,7 +95,7 @@ def _take(
         return None
     # With no name, its first start did not finish, and the node itself checks whose it is.
     if member and not is_known(member):
-        native.log_once(
+        _native.log_once(
             f"{str(folder)!r} is left as it is, since this master does not know what it has "
             "missed; start the master that it was written under, or delete it, or set "
             "TIFFIN_MOONCAKE_FORCE_JOIN=1 to serve it even if that brings back removed keys"

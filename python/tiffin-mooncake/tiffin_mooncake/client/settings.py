@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tiffin import InvalidArgument, Unavailable
-from tiffin._native import mooncake as native
-from tiffin_mooncake import values
+from tiffin_mooncake import _native, values
 from tiffin_mooncake.client import addresses
 from tiffin_mooncake.client.arguments import Arguments
 from tiffin_mooncake.client.offload import Disk, claim_disk, evicts_from_disk
@@ -132,17 +131,17 @@ def _lend(settings: Settings, given: Arguments, roster: RosterClient) -> None:
     has_rdma = given.protocol == "rdma" and any(_RDMA_DEVICES.glob("*"))
     settings.ucx = has_rdma and settings.plaintext
     if has_rdma and not settings.plaintext:
-        native.log_once(
+        _native.log_once(
             "RDMA is not encrypted, so values go between hosts by TCP with TLS; to use RDMA on a "
             "network that you trust, set TIFFIN_PLAINTEXT=1 for all clients"
         )
     elif given.protocol != "tcp" and not has_rdma:
-        native.log_once(
+        _native.log_once(
             f"protocol {given.protocol} is not honoured on this host: values cross the network "
             "by TCP"
         )
     if not settings.token:
-        native.log_once(
+        _native.log_once(
             "TIFFIN_INSECURE is set: whoever reaches this client's port can read and change "
             "the pool"
         )
@@ -163,4 +162,4 @@ def _log_what_is_not_honoured(given: Arguments, policy: Policy) -> None:
         ),
     ):
         if applies:
-            native.log_once(f"{option} is not honoured: {instead}")
+            _native.log_once(f"{option} is not honoured: {instead}")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import tiffin
-from tiffin._native import mooncake as native
+from tiffin_mooncake import _native
 from tiffin_mooncake.client import allocator
 from tiffin_mooncake.client.arguments import Arguments, size_argument
 from tiffin_mooncake.client.settings import no_answer, settings_for
@@ -22,7 +22,7 @@ _INVALID_PARAMS = -600
 _stores: "weakref.WeakSet[MooncakeDistributedStore]" = weakref.WeakSet()
 
 
-class MooncakeDistributedStore(native.Store):
+class MooncakeDistributedStore(_native.Store):
     """One client of a pool. Failures are negative results; their causes go to standard error."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class MooncakeDistributedStore(native.Store):
         config = [*arguments, *keywords.values()]
         if len(config) == 1 and isinstance(config[0], dict) and set(keywords) <= {"config"}:
             if config[0].get("ipc_socket_path"):
-                native.log_once("ipc_socket_path is not honoured: no such socket is needed")
+                _native.log_once("ipc_socket_path is not honoured: no such socket is needed")
             return self._start(lambda: Arguments.from_dict(config[0]))
         given = Arguments(*arguments, **keywords)
         return self._start(lambda: given)
@@ -69,7 +69,7 @@ class MooncakeDistributedStore(native.Store):
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
         if self._is_dummy and not allocator.is_whole_allocation(buffer_ptr, size):
-            native.log("after setup_dummy, register whole MooncakeHostMemAllocator allocations")
+            _native.log("after setup_dummy, register whole MooncakeHostMemAllocator allocations")
             return _INTERNAL_ERROR
         return super().register_buffer(buffer_ptr, size)
 
@@ -91,7 +91,7 @@ class MooncakeDistributedStore(native.Store):
             if disk:
                 disk.record(member)
         except tiffin.Error as error:
-            native.log(f"setup failed: {error}")
+            _native.log(f"setup failed: {error}")
             self.close()
             return _INVALID_PARAMS if isinstance(error, tiffin.InvalidArgument) else _INTERNAL_ERROR
         self._hostname = settings.label

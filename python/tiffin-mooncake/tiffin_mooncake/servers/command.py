@@ -9,8 +9,8 @@ from typing import Any
 
 import tiffin
 from tiffin import InvalidArgument
-from tiffin._native.mooncake import log
 from tiffin_mooncake import values
+from tiffin_mooncake._native import log
 from tiffin_mooncake.servers import config_file, flags
 from tiffin_mooncake.servers.flags import Flag
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tiffin import InvalidArgument
-from tiffin._native import mooncake as native
-from tiffin_mooncake import values
+from tiffin_mooncake import _native, values
 from tiffin_mooncake.client.addresses import join
 from tiffin_mooncake.policy import POLICY_ENTRY, Policy, cluster_in_etcd
 from tiffin_mooncake.roster_client import RosterClient
@@ -33,7 +32,7 @@ def policy_of(given: SimpleNamespace) -> Policy:
         if values.variable(name, values.boolean, False):
             raise InvalidArgument(f"{name} cannot be honoured: {NO_SHARED_FILES}")
     if given.client_ttl > MAX_LEASE_SECONDS:
-        native.log(
+        _native.log(
             f"a silent client is dropped after {MAX_LEASE_SECONDS} s, not {given.client_ttl}; it "
             "joins again when it answers"
         )
@@ -118,7 +117,7 @@ def _start(given: SimpleNamespace, running: ExitStack) -> str:
         etcd.write(POLICY_ENTRY, asdict(policy))
         roster = Roster(policy, None)
     else:
-        folder = Path(os.fsdecode(native.state_folder()), "mooncake-masters")
+        folder = Path(os.fsdecode(_native.state_folder()), "mooncake-masters")
         state = claim_state(folder, server.port, policy.cluster_id, policy.offload, running)
         roster = Roster(policy, state)
 
@@ -130,7 +129,7 @@ def _start(given: SimpleNamespace, running: ExitStack) -> str:
     if "metadata" in servers:
         servers["metadata"].start(Metadata(is_open or given.tiffin_open_metadata).routes())
     server.start(roster.routes())
-    native.log(
+    _native.log(
         "TIFFIN_INSECURE is set: whoever reaches the pool's ports can read and change it"
         if is_open
         else f"clients on other hosts need a copy of the token in {security.token_path!r}"

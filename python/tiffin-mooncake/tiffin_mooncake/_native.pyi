@@ -1,6 +1,8 @@
-# Only what tiffin-mooncake's own Python uses. The data calls have their signatures in C++.
+# The parts of the extension that this package's Python uses. The data calls are not listed.
 import enum
 from typing import Any
+
+VERSION: str
 
 def log(text: str, /) -> None: ...
 def log_once(text: str, /) -> None: ...
