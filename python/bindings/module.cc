@@ -82,6 +82,7 @@ NB_MODULE(_native, module) {
   bind_client(module);
   bind_monitor(module);
   bind_addresses(module);
+  bind_log(module);
   bind_layouts(module);
   bind_kv(module);
   bind_plans(module);

@@ -11,6 +11,7 @@ void bind_holds(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_monitor(nb::module_& module);
 void bind_addresses(nb::module_& module);
+void bind_log(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_kv(nb::module_& module);
 void bind_plans(nb::module_& module);

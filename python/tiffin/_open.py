@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias
 
-from tiffin import _native
+from tiffin import _log, _native
 from tiffin._options import count, size_in_bytes
 from tiffin._store import Store
 from tiffin.errors import InvalidArgument
@@ -40,6 +40,7 @@ def open(
     namespaces, by name. `record_trace` is a file to which up to 1 GiB of requests are added, as
     hashes, for `tiffin replay`.
     """
+    _log.start_forwarding()
     node = _native.Node(
         size_in_bytes(memory, "memory"),
         _disks(disk, disk_size, disk_write_budget),
@@ -89,6 +90,7 @@ def connect(
     secret = token.encode(errors="surrogateescape") if isinstance(token, str) else token or b""
     if not isinstance(plaintext, bool) or not isinstance(insecure, bool):
         raise InvalidArgument(f"plaintext is {plaintext!r} and insecure {insecure!r}; give bools")
+    _log.start_forwarding()
     client = _client(
         address, timeout, copy_threads, gpu_direct, secret, streams, plaintext, insecure
     )
