@@ -1,7 +1,7 @@
 # The two extensions: tiffin._native and tiffin_mooncake._native.
 #
-# Each links its own copy of the static libraries and exports no symbol of theirs. So the two share
-# no C++ state or ABI, even in one process.
+# Each links its own copy of the static libraries, whose symbols are hidden. So the two share no
+# C++ state or ABI, even in one process.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)

@@ -1,5 +1,5 @@
-// The arguments of a batch. An item that cannot be read fails alone: it goes to the library with
-// an empty key, which changes nothing, and its own error replaces the library's.
+// Converts the arguments of a batch call. An invalid item fails alone: it is passed to the library
+// with an empty key, which has no effect, and its own error replaces the library's in the result.
 #pragma once
 
 #include <map>
@@ -13,17 +13,17 @@ namespace tiffin::python {
 
 class KeyBatch {
  public:
-  explicit KeyBatch(nb::handle keys) : objects_(items_of(keys, "keys")), keys_(objects_.size()) {
-    for (std::size_t at = 0; at < keys_.size(); ++at) {
-      if (const auto key = key_of(objects_[at]); accept(at, key)) keys_[at] = *key;
+  explicit KeyBatch(nb::handle keys) : objects_(to_tuple(keys, "keys")), keys_(objects_.size()) {
+    for (std::size_t index = 0; index < keys_.size(); ++index) {
+      if (const auto key = key_of(objects_[index]); check_item(index, key)) keys_[index] = *key;
     }
   }
 
   Keys keys() const { return keys_; }
 
-  // A list with one entry for each key.
-  nb::tuple alongside(nb::handle sequence, const char* name) const {
-    nb::tuple items = items_of(sequence, name);
+  // Raises unless `sequence` has one entry for each key.
+  nb::tuple parallel_list(nb::handle sequence, const char* name) const {
+    nb::tuple items = to_tuple(sequence, name);
     if (items.size() != keys_.size()) {
       raise(invalid("there are {} keys and {} {}; give one for each key", keys_.size(),
                     items.size(), name));
@@ -31,11 +31,12 @@ class KeyBatch {
     return items;
   }
 
+  // Rejects the item if one of its arguments could not be converted. Returns whether it could.
   template <class T>
-  bool accept(std::size_t at, const Result<T>& read) {
-    if (read.ok()) return true;
-    rejected_.emplace(at, read.error());
-    keys_[at] = {};
+  bool check_item(std::size_t index, const Result<T>& converted) {
+    if (converted.ok()) return true;
+    rejected_.emplace(index, converted.error());
+    keys_[index] = {};
     return false;
   }
 
@@ -46,12 +47,13 @@ class KeyBatch {
   template <class T, class Convert>
   nb::list to_list(std::vector<Result<T>>& results, Convert convert) const {
     nb::list list;
-    for (std::size_t at = 0; at < results.size(); ++at) {
-      if (results[at].ok()) {
-        list.append(convert(*results[at]));
+    for (std::size_t index = 0; index < results.size(); ++index) {
+      if (results[index].ok()) {
+        list.append(convert(*results[index]));
       } else {
-        const auto own = rejected_.find(at);
-        list.append(error_as_result(own != rejected_.end() ? own->second : results[at].error()));
+        const auto rejection = rejected_.find(index);
+        list.append(error_as_result(rejection != rejected_.end() ? rejection->second
+                                                                 : results[index].error()));
       }
     }
     return list;
@@ -63,26 +65,26 @@ class KeyBatch {
   std::map<std::size_t, Error> rejected_;
 };
 
-// Keys, each with a value or a buffer.
+// A batch in which each key has a value to read from or a buffer to fill.
 template <class Byte>
 class MemoryBatch : public KeyBatch {
  public:
   MemoryBatch(nb::handle keys, nb::handle memory, const char* name) : KeyBatch(keys) {
-    for (const nb::handle item : alongside(memory, name)) {
-      accept(starts_.size() - 1, borrowed_.append(item, regions_));
+    for (const nb::handle item : parallel_list(memory, name)) {
+      check_item(starts_.size() - 1, borrowed_.append(item, regions_));
       starts_.push_back(regions_.size());
     }
     gpu_ = borrowed_.gpu();
   }
 
-  CallOptions reaching(const CallOptions& options) const { return on_gpu(options, gpu_); }
+  CallOptions with_gpu(const CallOptions& options) const { return on_gpu(options, gpu_); }
 
-  std::span<const BasicRegion<Byte>> memory(std::size_t at) const {
-    return std::span(regions_).subspan(starts_[at], starts_[at + 1] - starts_[at]);
+  std::span<const BasicRegion<Byte>> memory(std::size_t index) const {
+    return std::span(regions_).subspan(starts_[index], starts_[index + 1] - starts_[index]);
   }
 
  private:
-  Borrowed borrowed_;
+  BorrowedMemory borrowed_;
   std::optional<Gpu> gpu_;
   std::vector<BasicRegion<Byte>> regions_;
   std::vector<std::size_t> starts_{0};

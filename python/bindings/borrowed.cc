@@ -14,11 +14,11 @@ namespace tiffin::python {
 namespace {
 
 Error cannot_export(nb::handle object, const nb::python_error& cause) {
-  return invalid("this {} does not lend its memory: {}", class_name(object),
+  return invalid("this {} does not expose its memory: {}", class_name(object),
                  nb::str(cause.value()).c_str());
 }
 
-// Field names stand between colons.
+// In a buffer's format string, 'O' is an object pointer unless it is in a :field name:.
 bool holds_python_objects(const char* format) {
   bool in_name = false;
   for (const char code : std::string_view(format != nullptr ? format : "")) {
@@ -36,8 +36,8 @@ char kind_of(const char* format) {
   return std::strchr("BHILQN", code[0]) != nullptr ? 'u' : 0;
 }
 
-Borrowed::Tensor describe(const Py_buffer& buffer) {
-  Borrowed::Tensor tensor{
+BorrowedMemory::Tensor describe(const Py_buffer& buffer) {
+  BorrowedMemory::Tensor tensor{
       {static_cast<std::byte*>(buffer.buf), static_cast<std::size_t>(buffer.itemsize),
        std::vector<Axis>(static_cast<std::size_t>(buffer.ndim)), buffer.readonly == 0},
       kind_of(buffer.format)};
@@ -61,9 +61,9 @@ nb::object dlpack_capsule(nb::handle object) {
 }
 
 template <class Array>
-Borrowed::Tensor describe_array(const Array& array, bool writable) {
+BorrowedMemory::Tensor describe_array(const Array& array, bool writable) {
   const auto code = static_cast<nb::dlpack::dtype_code>(array.dtype().code);
-  Borrowed::Tensor tensor;
+  BorrowedMemory::Tensor tensor;
   tensor.data = static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(array.data())));
   tensor.element_bytes = array.dtype().bits * std::size_t{array.dtype().lanes} / 8;
   tensor.writable = writable;
@@ -77,16 +77,17 @@ Borrowed::Tensor describe_array(const Array& array, bool writable) {
   return tensor;
 }
 
-std::uint32_t checked_number(std::int64_t number, const char* name, bool gaps) {
-  if (number < (gaps ? -1 : 0) || number > std::numeric_limits<std::uint32_t>::max()) [[unlikely]] {
+std::uint32_t checked_number(std::int64_t number, const char* name, bool allow_gaps) {
+  if (number < (allow_gaps ? -1 : 0) || number > std::numeric_limits<std::uint32_t>::max())
+      [[unlikely]] {
     raise(invalid("{} has {}; each must be 0 to 4294967295", name, number));
   }
   return static_cast<std::uint32_t>(number);
 }
 
 template <class Element>
-std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const char* name,
-                                        bool gaps) {
+std::vector<std::uint32_t> read_numbers(const BorrowedMemory::Tensor& tensor, const char* name,
+                                        bool allow_gaps) {
   std::vector<std::uint32_t> numbers(tensor.axes[0].length);
   if (std::is_same_v<Element, std::uint32_t> && tensor.axes[0].stride == sizeof(Element) &&
       !numbers.empty()) {
@@ -97,12 +98,13 @@ std::vector<std::uint32_t> read_numbers(const Borrowed::Tensor& tensor, const ch
   for (std::uint32_t& number : numbers) {
     Element element;
     std::memcpy(&element, std::exchange(next, next + tensor.axes[0].stride), sizeof element);
-    number = checked_number(static_cast<std::int64_t>(element), name, gaps);
+    number = checked_number(static_cast<std::int64_t>(element), name, allow_gaps);
   }
   return numbers;
 }
 
-// Nothing unless all are plain ints. Reading those runs no Python code that could change the list.
+// Returns nullopt unless every item is a plain int. Reading a plain int runs no Python code, so the
+// list cannot change meanwhile.
 std::optional<std::vector<std::uint32_t>> read_plain_ints(nb::handle list) {
   std::vector<std::uint32_t> numbers(static_cast<std::size_t>(PyList_Size(list.ptr())));
   Py_ssize_t next = 0;
@@ -133,7 +135,7 @@ Result<std::string_view> key_of(nb::handle key) {
                           static_cast<std::size_t>(PyBytes_Size(key.ptr())));
 }
 
-nb::tuple items_of(nb::handle sequence, const char* name) {
+nb::tuple to_tuple(nb::handle sequence, const char* name) {
   const bool single = PyUnicode_Check(sequence.ptr()) || PyBytes_Check(sequence.ptr());
   if (single || !nb::isinstance<nb::iterable>(sequence)) {
     raise(invalid("{} must be a list, not {}", name, class_name(sequence)));
@@ -141,26 +143,26 @@ nb::tuple items_of(nb::handle sequence, const char* name) {
   return nb::tuple(sequence);
 }
 
-Borrowed::~Borrowed() {
+BorrowedMemory::~BorrowedMemory() {
   for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
 }
 
-Result<Borrowed::Tensor> Borrowed::tensor(nb::handle object) {
+Result<BorrowedMemory::Tensor> BorrowedMemory::tensor(nb::handle object) {
   if (PyObject_CheckBuffer(object.ptr()) == 0) return export_dlpack(object);
   TIFFIN_LET(buffer, export_buffer(object));
   return describe(*buffer);
 }
 
-Status Borrowed::append(nb::handle value, std::vector<Source>& regions) {
+Status BorrowedMemory::append(nb::handle value, std::vector<Source>& regions) {
   return append_pieces(value, regions);
 }
 
-Status Borrowed::append(nb::handle value, std::vector<Target>& regions) {
+Status BorrowedMemory::append(nb::handle value, std::vector<Target>& regions) {
   return append_pieces(value, regions);
 }
 
 template <class Byte>
-Status Borrowed::append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions) {
+Status BorrowedMemory::append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions) {
   if (!PyList_Check(value.ptr()) && !PyTuple_Check(value.ptr()))
     return append_piece(value, regions);
   for (const nb::handle piece : nb::tuple(value)) TIFFIN_TRY(append_piece(piece, regions));
@@ -168,47 +170,47 @@ Status Borrowed::append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>&
 }
 
 template <class Byte>
-Status Borrowed::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& regions) {
-  constexpr bool kFilling = !std::is_const_v<Byte>;
+Status BorrowedMemory::append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& regions) {
+  constexpr bool kIsTarget = !std::is_const_v<Byte>;
   Result<Tensor> described;
   if (PyObject_CheckBuffer(piece.ptr()) != 0) {
     TIFFIN_LET(buffer, export_buffer(piece));
-    if (PyBuffer_IsContiguous(buffer, 'C') != 0 && !(kFilling && buffer->readonly != 0)) {
+    if (PyBuffer_IsContiguous(buffer, 'C') != 0 && !(kIsTarget && buffer->readonly != 0)) {
       regions.push_back({static_cast<Byte*>(buffer->buf), static_cast<std::size_t>(buffer->len)});
-      return keep_to(kHost);
+      return require_device(kHost);
     }
     described = describe(*buffer);
   } else {
     described = export_dlpack(piece);
   }
   TIFFIN_LET(tensor, std::move(described));
-  if (kFilling && !tensor.writable) {
+  if (kIsTarget && !tensor.writable) {
     return invalid("this {} is read-only; read into a bytearray or a writable tensor",
                    class_name(piece));
   }
-  if (kFilling && kernels::may_overlap(tensor.axes, tensor.element_bytes)) {
+  if (kIsTarget && kernels::may_overlap(tensor.axes, tensor.element_bytes)) {
     return invalid("this {}'s elements share memory; read into a dense one", class_name(piece));
   }
-  TIFFIN_TRY(keep_to(tensor.gpu));
+  TIFFIN_TRY(require_device(tensor.gpu));
   if (tensor.gpu != kHost) stream_.add(piece, tensor.gpu);
   kernels::StridedShape(tensor.axes, tensor.element_bytes)
       .append_regions<Byte>(tensor.data, regions);
   return {};
 }
 
-Status Borrowed::keep_to(int gpu) {
+Status BorrowedMemory::require_device(int gpu) {
   if (!gpu_) gpu_ = gpu;
   if (gpu_ == gpu) return {};
   return invalid("this memory is on another device than the call's first; make a call for each");
 }
 
-std::optional<Gpu> Borrowed::gpu() const {
+std::optional<Gpu> BorrowedMemory::gpu() const {
   return gpu_.value_or(kHost) != kHost ? std::optional(stream_.mark()) : std::nullopt;
 }
 
-Result<const Py_buffer*> Borrowed::export_buffer(nb::handle object) {
+Result<const Py_buffer*> BorrowedMemory::export_buffer(nb::handle object) {
   Py_buffer& buffer = buffers_.emplace_front();
-  // NumPy has no format for some dtypes, such as bfloat16, but lends their bytes.
+  // For some dtypes, such as bfloat16, NumPy exports a buffer only if no format is requested.
   for (const int request : {PyBUF_RECORDS_RO, PyBUF_STRIDED_RO}) {
     PyErr_Clear();
     if (PyObject_GetBuffer(object.ptr(), &buffer, request) != 0) continue;
@@ -223,7 +225,7 @@ Result<const Py_buffer*> Borrowed::export_buffer(nb::handle object) {
   return cannot_export(object, nb::python_error());
 }
 
-Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
+Result<BorrowedMemory::Tensor> BorrowedMemory::export_dlpack(nb::handle object) {
   if (!nb::hasattr(object, "__dlpack__")) {
     return invalid("expected bytes, a buffer or a DLPack tensor, not {}{}", class_name(object),
                    PyUnicode_Check(object.ptr()) ? "; encode it first" : "");
@@ -239,7 +241,7 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
     return cannot_export(object, error);
   }
 
-  const auto keep = [&]<class Array>(const Array& array, bool writable) -> Result<Tensor> {
+  const auto retain = [&]<class Array>(const Array& array, bool writable) -> Result<Tensor> {
     if (array.device_type() != nb::device::cpu::value &&
         array.device_type() != nb::device::cuda_host::value &&
         array.device_type() != nb::device::cuda::value) {
@@ -251,37 +253,37 @@ Result<Borrowed::Tensor> Borrowed::export_dlpack(nb::handle object) {
     tensors_.push_back(std::make_shared<Array>(array));
     return describe_array(array, writable);
   };
-  if (nb::ndarray<> array; nb::try_cast(capsule, array, false)) return keep(array, true);
-  if (nb::ndarray<nb::ro> array; nb::try_cast(capsule, array, false)) return keep(array, false);
+  if (nb::ndarray<> array; nb::try_cast(capsule, array, false)) return retain(array, true);
+  if (nb::ndarray<nb::ro> array; nb::try_cast(capsule, array, false)) return retain(array, false);
   return invalid("this {} did not give a DLPack tensor", class_name(object));
 }
 
-std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name, bool gaps) {
+std::vector<std::uint32_t> to_uint32s(nb::handle numbers, const char* name, bool allow_gaps) {
   if (PyList_Check(numbers.ptr())) {
     if (auto plain = read_plain_ints(numbers)) return std::move(*plain);
   }
   if (PyObject_CheckBuffer(numbers.ptr()) == 0 && !nb::hasattr(numbers, "__dlpack__")) {
-    const nb::tuple items = items_of(numbers, name);
-    std::vector<std::uint32_t> read;
-    read.reserve(items.size());
+    const nb::tuple items = to_tuple(numbers, name);
+    std::vector<std::uint32_t> values;
+    values.reserve(items.size());
     for (const nb::handle item : items) {
-      const long long number = gaps && item.is_none() ? -1 : PyLong_AsLongLong(item.ptr());
+      const long long number = allow_gaps && item.is_none() ? -1 : PyLong_AsLongLong(item.ptr());
       if (number == -1 && PyErr_Occurred() != nullptr) {
         PyErr_Clear();
         raise(invalid("{} has {}; each must be an int", name, nb::repr(item).c_str()));
       }
-      read.push_back(checked_number(number, name, gaps));
+      values.push_back(checked_number(number, name, allow_gaps));
     }
-    return read;
+    return values;
   }
-  Borrowed borrowed;
-  const Borrowed::Tensor tensor = value_of(borrowed.tensor(numbers));
+  BorrowedMemory borrowed;
+  const BorrowedMemory::Tensor tensor = value_or_raise(borrowed.tensor(numbers));
   if (tensor.gpu != kHost) raise(invalid("{} is on a GPU; move it to the CPU first", name));
   if (tensor.axes.size() == 1 && tensor.kind != 0) {
-    if (tensor.element_bytes == 8) return read_numbers<std::int64_t>(tensor, name, gaps);
+    if (tensor.element_bytes == 8) return read_numbers<std::int64_t>(tensor, name, allow_gaps);
     if (tensor.element_bytes == 4) {
-      return tensor.kind == 'i' ? read_numbers<std::int32_t>(tensor, name, gaps)
-                                : read_numbers<std::uint32_t>(tensor, name, gaps);
+      return tensor.kind == 'i' ? read_numbers<std::int32_t>(tensor, name, allow_gaps)
+                                : read_numbers<std::uint32_t>(tensor, name, allow_gaps);
     }
   }
   raise(invalid("{} must be a list of ints, or a 1-D tensor of 32- or 64-bit integers", name));

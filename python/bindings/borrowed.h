@@ -1,4 +1,4 @@
-// Python's keys and memory, as the library takes them.
+// Converts Python's keys, buffers and tensors to the library's types without copying their bytes.
 #pragma once
 
 #include <cstdint>
@@ -15,19 +15,20 @@ namespace tiffin::python {
 
 std::string class_name(nb::handle object);
 
-// Valid as long as `key` lives.
+// The view is valid for as long as `key` lives.
 Result<std::string_view> key_of(nb::handle key);
 
-// A copy that other threads cannot change. Raises for a str, bytes or anything not iterable.
-nb::tuple items_of(nb::handle sequence, const char* name);
+// Copies the items, so that other threads cannot change them. Raises for a str, bytes or
+// non-iterable.
+nb::tuple to_tuple(nb::handle sequence, const char* name);
 
 // Keeps buffers and DLPack tensors exported until it is destroyed, which needs the GIL.
-class Borrowed {
+class BorrowedMemory {
  public:
-  Borrowed() = default;
-  Borrowed(const Borrowed&) = delete;
-  Borrowed& operator=(const Borrowed&) = delete;
-  ~Borrowed();
+  BorrowedMemory() = default;
+  BorrowedMemory(const BorrowedMemory&) = delete;
+  BorrowedMemory& operator=(const BorrowedMemory&) = delete;
+  ~BorrowedMemory();
 
   struct Tensor : kv::PagedTensor {
     char kind = 0;  // 'i' or 'u' for integers.
@@ -37,8 +38,8 @@ class Borrowed {
   // Appends the memory of a buffer, a tensor or a list of them, in row-major order.
   Status append(nb::handle value, std::vector<Source>& regions);
   Status append(nb::handle value, std::vector<Target>& regions);
-  // Nothing if what was appended is in the host's memory. Otherwise its GPU, after the work that
-  // the tensors' streams have been given.
+  // Returns nullopt if the appended memory is on the host. Otherwise returns its GPU, ordered after
+  // the work that is queued on the tensors' streams.
   std::optional<Gpu> gpu() const;
 
  private:
@@ -46,13 +47,13 @@ class Borrowed {
   Status append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& regions);
   template <class Byte>
   Status append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions);
-  Status keep_to(int gpu);
+  Status require_device(int gpu);
   Result<const Py_buffer*> export_buffer(nb::handle object);
   Result<Tensor> export_dlpack(nb::handle object);
 
   std::forward_list<Py_buffer> buffers_;
   std::vector<std::shared_ptr<void>> tensors_;
-  std::optional<int> gpu_;  // Of all that was appended.
+  std::optional<int> gpu_;  // The device that all appended memory is on.
   CallStream stream_;
 };
 
@@ -61,8 +62,9 @@ inline CallOptions on_gpu(CallOptions options, const std::optional<Gpu>& gpu) {
   return options;
 }
 
-// Token ids or page numbers, from a sequence of ints or a 1-D integer tensor. Raises otherwise.
-// With `gaps`, -1 and None stand for kv::kNoPage.
-std::vector<std::uint32_t> numbers_of(nb::handle numbers, const char* name, bool gaps = false);
+// Reads token ids or page numbers from a sequence of ints or a 1-D integer tensor, or raises. With
+// `allow_gaps`, -1 and None stand for kv::kNoPage.
+std::vector<std::uint32_t> to_uint32s(nb::handle numbers, const char* name,
+                                      bool allow_gaps = false);
 
 }  // namespace tiffin::python

@@ -16,7 +16,7 @@ nb::object make_error(const char* factory, const Error& error) {
   return nb::module_::import_("tiffin.errors").attr(factory)(static_cast<int>(error.code), message);
 }
 
-// A handler's exception stays set, and raise() passes it on.
+// Only the main thread runs signal handlers. Their exception stays set, and raise() propagates it.
 bool signal_handler_raised() {
   if (::gettid() != ::getpid()) return false;
   const nb::gil_scoped_acquire gil;
@@ -46,7 +46,7 @@ std::chrono::milliseconds milliseconds_of(double seconds, const char* name) {
   return std::chrono::ceil<std::chrono::milliseconds>(duration_of(seconds, name));
 }
 
-CallOptions blocking_call(Seconds timeout) {
+CallOptions interruptible_options(Seconds timeout) {
   CallOptions options{.stop = {}, .interrupted = signal_handler_raised};
   if (timeout) options.timeout = duration_of(*timeout, "timeout");
   return options;

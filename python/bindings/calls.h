@@ -1,4 +1,5 @@
-// What every call from Python needs: errors as exceptions, timeouts, Ctrl-C and the GIL.
+// Helpers that every call from Python needs: they turn errors into exceptions, convert timeouts,
+// let Ctrl-C interrupt a wait, and release the GIL.
 #pragma once
 
 #include <nanobind/stl/optional.h>
@@ -15,22 +16,22 @@ namespace tiffin::python {
 
 using Seconds = std::optional<double>;
 
-// An instance of the matching subclass of tiffin.Error, for the list that a batch returns.
+// Makes an instance of the matching subclass of tiffin.Error, for a batch's list of results.
 nb::object error_as_result(const Error& error);
 [[noreturn]] void raise(const Error& error);
 
 template <class T>
-T value_of(Result<T>&& result) {
+T value_or_raise(Result<T>&& result) {
   if (!result.ok()) raise(result.error());
   return *std::move(result);
 }
 
-// Raises for a negative value or NaN. Longer times than kMaxTimeout become just over it.
+// These raise for a negative value or NaN, and cap the value at one second over kMaxTimeout.
 std::chrono::nanoseconds duration_of(double seconds, const char* name);
 std::chrono::milliseconds milliseconds_of(double seconds, const char* name);
 
-// Runs Python's signal handlers during long waits.
-CallOptions blocking_call(Seconds timeout);
+// Returns options with which a call runs Python's signal handlers during long waits.
+CallOptions interruptible_options(Seconds timeout);
 
 class GilReleased {
  public:

@@ -1,3 +1,4 @@
+// Binds Client. Calls on one key run directly, and batch calls return a Task.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
@@ -15,8 +16,8 @@ namespace {
 
 using Offset = std::optional<std::int64_t>;
 
-// Any object, None included, so that a wrong one gets our error and not nanobind's.
-constexpr auto kAny = nb::arg().none();
+// Accepts any object, even None, so that a wrong one raises our error instead of nanobind's.
+constexpr auto kAnyOrNone = nb::arg().none();
 
 Result<std::optional<std::uint64_t>> checked_offset(Offset offset, const char* name) {
   if (offset.value_or(0) < 0) return invalid("{} is {}; give 0 or more", name, offset.value_or(0));
@@ -28,8 +29,8 @@ Pin pin_of(unsigned number) {
   return static_cast<Pin>(number);
 }
 
-// The result is filled by `plan`.
-nb::object plan_bytes(std::span<const std::byte> source, kernels::CopyPlan& plan) {
+// Allocates a bytes object, and adds the copy that fills it to `plan`.
+nb::object allocate_bytes(std::span<const std::byte> source, kernels::CopyPlan& plan) {
   PyObject* bytes = PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(source.size()));
   if (bytes == nullptr) throw nb::python_error();
   const Target target{reinterpret_cast<std::byte*>(PyBytes_AsString(bytes)), source.size()};
@@ -37,7 +38,7 @@ nb::object plan_bytes(std::span<const std::byte> source, kernels::CopyPlan& plan
   return nb::steal(bytes);
 }
 
-void run(const Client& client, const kernels::CopyPlan& plan) {
+void run_copies(const Client& client, const kernels::CopyPlan& plan) {
   if (plan.is_brief()) {
     plan.run_here();
   } else {
@@ -46,15 +47,16 @@ void run(const Client& client, const kernels::CopyPlan& plan) {
 }
 
 std::optional<View> view(const Client& client, nb::handle key, Seconds timeout) {
-  const std::string_view name = value_of(key_of(key));
-  const CallOptions options = blocking_call(timeout);
-  return value_of(without_gil([&] { return client.view(name, options); }));
+  const std::string_view name = value_or_raise(key_of(key));
+  const CallOptions options = interruptible_options(timeout);
+  return value_or_raise(without_gil([&] { return client.view(name, options); }));
 }
 
 nb::object get(const Client& client, nb::handle key, Offset offset, Offset length,
                Seconds timeout) {
-  const std::uint64_t start = value_of(checked_offset(offset, "offset")).value_or(0);
-  const std::uint64_t most = value_of(checked_offset(length, "length")).value_or(UINT64_MAX);
+  const std::uint64_t start = value_or_raise(checked_offset(offset, "offset")).value_or(0);
+  const std::uint64_t max_length =
+      value_or_raise(checked_offset(length, "length")).value_or(UINT64_MAX);
   const std::optional<View> found = view(client, key, timeout);
   if (!found) return nb::none();
   const std::span<const std::byte> value = found->bytes();
@@ -63,37 +65,41 @@ nb::object get(const Client& client, nb::handle key, Offset offset, Offset lengt
         invalid("offset {} is past the end of the value, which has {} bytes", start, value.size()));
   }
   kernels::CopyPlan plan;
-  nb::object bytes = plan_bytes(value.subspan(start, std::min(most, value.size() - start)), plan);
-  run(client, plan);
+  nb::object bytes =
+      allocate_bytes(value.subspan(start, std::min(max_length, value.size() - start)), plan);
+  run_copies(client, plan);
   return bytes;
 }
 
 std::optional<std::uint64_t> get_into(const Client& client, nb::handle key, nb::handle buffer,
                                       Offset offset, std::uint64_t lease, Seconds timeout) {
-  Borrowed borrowed;
+  BorrowedMemory borrowed;
   std::vector<Target> regions;
-  value_of(borrowed.append(buffer, regions));
-  const GetItem item{value_of(key_of(key)), regions, value_of(checked_offset(offset, "offset"))};
-  const CallOptions options = on_gpu(blocking_call(timeout), borrowed.gpu());
+  value_or_raise(borrowed.append(buffer, regions));
+  const GetItem item{value_or_raise(key_of(key)), regions,
+                     value_or_raise(checked_offset(offset, "offset"))};
+  const CallOptions options = on_gpu(interruptible_options(timeout), borrowed.gpu());
   if (regions.size() == 1 && !offset && lease == 0)
-    return value_of(without_gil([&] { return client.get_into(item.key, regions[0], options); }));
-  auto results = value_of(
+    return value_or_raise(
+        without_gil([&] { return client.get_into(item.key, regions[0], options); }));
+  auto results = value_or_raise(
       without_gil([&] { return client.get_many_into({&item, 1}, LeaseId{lease}, options); }));
-  return value_of(std::move(results[0]));
+  return value_or_raise(std::move(results[0]));
 }
 
 bool exists(const Client& client, nb::handle key, Seconds timeout) {
-  const std::string_view name = value_of(key_of(key));
-  const CallOptions options = blocking_call(timeout);
-  return value_of(without_gil([&] { return client.exists(name, options); }));
+  const std::string_view name = value_or_raise(key_of(key));
+  const CallOptions options = interruptible_options(timeout);
+  return value_or_raise(without_gil([&] { return client.exists(name, options); }));
 }
 
 nb::object reserve(const Client& client, nb::handle key, std::int64_t size, const PutOptions& put,
                    Seconds timeout) {
-  const std::string_view name = value_of(key_of(key));
-  const std::uint64_t bytes = value_of(checked_offset(size, "size")).value_or(0);
-  const CallOptions options = blocking_call(timeout);
-  auto reserved = value_of(without_gil([&] { return client.reserve(name, bytes, put, options); }));
+  const std::string_view name = value_or_raise(key_of(key));
+  const std::uint64_t bytes = value_or_raise(checked_offset(size, "size")).value_or(0);
+  const CallOptions options = interruptible_options(timeout);
+  auto reserved =
+      value_or_raise(without_gil([&] { return client.reserve(name, bytes, put, options); }));
   return reserved ? nb::cast(PythonReservation{std::move(reserved)}) : nb::none();
 }
 
@@ -106,16 +112,17 @@ struct PutBatch : MemoryBatch<const std::byte> {
 Task put_many(const Client& client, nb::handle keys, nb::handle values, nb::handle parents,
               const PutOptions& put) {
   auto batch = std::make_shared<PutBatch>(keys, values, "values");
-  if (!parents.is_none()) batch->parents = batch->alongside(parents, "parents");
-  for (std::size_t at = 0; at < batch->keys().size(); ++at) {
-    const bool has_parent = !parents.is_none() && !batch->parents[at].is_none();
-    const auto parent = has_parent ? key_of(batch->parents[at]) : Result<std::string_view>();
-    const std::string_view parent_key = batch->accept(at, parent) ? *parent : "";
-    batch->items.push_back({batch->keys()[at], batch->memory(at), parent_key});
+  if (!parents.is_none()) batch->parents = batch->parallel_list(parents, "parents");
+  for (std::size_t index = 0; index < batch->keys().size(); ++index) {
+    const bool has_parent = !parents.is_none() && !batch->parents[index].is_none();
+    const auto parent = has_parent ? key_of(batch->parents[index]) : Result<std::string_view>();
+    const std::string_view parent_key = batch->check_item(index, parent) ? *parent : "";
+    batch->items.push_back({batch->keys()[index], batch->memory(index), parent_key});
   }
   if (put.atomic) batch->raise_any_rejection();
-  const auto call = [put](const Client& self, const PutBatch& all, const CallOptions& options) {
-    return self.put_many(all.items, put, all.reaching(options));
+  const auto call = [put](const Client& self, const PutBatch& arguments,
+                          const CallOptions& options) {
+    return self.put_many(arguments.items, put, arguments.with_gpu(options));
   };
   return batch_task(client, batch, call, kCast);
 }
@@ -128,16 +135,19 @@ struct GetBatch : MemoryBatch<std::byte> {
 Task get_many_into(const Client& client, nb::handle keys, nb::handle buffers, nb::handle offsets,
                    std::uint64_t lease) {
   auto batch = std::make_shared<GetBatch>(keys, buffers, "buffers");
-  const nb::tuple starts = offsets.is_none() ? nb::tuple() : batch->alongside(offsets, "offsets");
-  for (std::size_t at = 0; at < batch->keys().size(); ++at) {
-    Offset given;
-    const bool readable = offsets.is_none() || nb::try_cast(starts[at], given);
-    const auto offset = readable ? checked_offset(given, "offset") : invalid("an offset is an int");
-    const auto start = batch->accept(at, offset) ? *offset : std::nullopt;
-    batch->items.push_back({batch->keys()[at], batch->memory(at), start});
+  const nb::tuple starts =
+      offsets.is_none() ? nb::tuple() : batch->parallel_list(offsets, "offsets");
+  for (std::size_t index = 0; index < batch->keys().size(); ++index) {
+    Offset argument;
+    const bool readable = offsets.is_none() || nb::try_cast(starts[index], argument);
+    const auto offset =
+        readable ? checked_offset(argument, "offset") : invalid("an offset is an int");
+    const auto start = batch->check_item(index, offset) ? *offset : std::nullopt;
+    batch->items.push_back({batch->keys()[index], batch->memory(index), start});
   }
-  const auto call = [lease](const Client& self, const GetBatch& all, const CallOptions& options) {
-    return self.get_many_into(all.items, LeaseId{lease}, all.reaching(options));
+  const auto call = [lease](const Client& self, const GetBatch& arguments,
+                            const CallOptions& options) {
+    return self.get_many_into(arguments.items, LeaseId{lease}, arguments.with_gpu(options));
   };
   return batch_task(client, batch, call, kCast);
 }
@@ -152,9 +162,9 @@ Task get_many(const Client& client, nb::handle keys) {
       [batch, client](auto views) {
         kernels::CopyPlan plan;
         nb::list values = batch->to_list(views, [&](const std::optional<View>& found) {
-          return found ? plan_bytes(found->bytes(), plan) : nb::none();
+          return found ? allocate_bytes(found->bytes(), plan) : nb::none();
         });
-        run(client, plan);
+        run_copies(client, plan);
         return values;
       });
 }
@@ -174,12 +184,13 @@ Task locate_many(const Client& client, nb::handle keys) {
   const auto call = [](const Client& self, const KeyBatch& batch, const CallOptions& options) {
     return self.locate_many(batch.keys(), options);
   };
-  const auto rows_of = [](const std::vector<CopyInfo>& copies) -> nb::object {
-    nb::list rows;
-    for (const CopyInfo& copy : copies) rows.append(nb::make_tuple(copy.node, copy.in_memory));
-    return rows;
+  const auto to_tuples = [](const std::vector<CopyInfo>& replicas) -> nb::object {
+    nb::list tuples;
+    for (const CopyInfo& replica : replicas)
+      tuples.append(nb::make_tuple(replica.node, replica.in_memory));
+    return tuples;
   };
-  return batch_task(client, std::make_shared<KeyBatch>(keys), call, rows_of);
+  return batch_task(client, std::make_shared<KeyBatch>(keys), call, to_tuples);
 }
 
 Task remove_many(const Client& client, nb::handle keys, bool force) {
@@ -196,7 +207,7 @@ Task pin_many(const Client& client, nb::handle keys, const PutOptions& put) {
   return batch_task(client, std::make_shared<KeyBatch>(keys), call, kCast);
 }
 
-// For the calls that take only keys.
+// Binds a call that takes only keys.
 template <auto kCall>
 Task keys_task(const Client& client, nb::handle keys) {
   const auto call = [](const Client& self, const KeyBatch& batch, const CallOptions& options) {
@@ -225,7 +236,7 @@ Task lease(const Client& client, nb::handle keys, double seconds) {
 }
 
 Task list(const Client& client, nb::handle prefix, std::size_t limit) {
-  const auto call = [start = std::string(value_of(key_of(prefix))), limit](
+  const auto call = [start = std::string(value_or_raise(key_of(prefix))), limit](
                         const Client& self, const CallOptions& options) {
     return self.list(start, limit, options);
   };
@@ -243,19 +254,19 @@ Task nodes(const Client& client) {
     return self.nodes(options);
   };
   return make_task(client, call, [](const std::vector<NodeInfo>& members) {
-    nb::list rows;
+    nb::list tuples;
     for (const NodeInfo& node : members) {
-      rows.append(nb::make_tuple(node.address, node.host, node.release, node.health, node.objects,
-                                 node.memory_used_bytes, node.memory_capacity_bytes,
-                                 node.disk_used_bytes, node.disk_capacity_bytes));
+      tuples.append(nb::make_tuple(node.address, node.host, node.release, node.health, node.objects,
+                                   node.memory_used_bytes, node.memory_capacity_bytes,
+                                   node.disk_used_bytes, node.disk_capacity_bytes));
     }
-    return rows;
+    return tuples;
   });
 }
 
-// For the calls that take no argument.
+// Binds a call that takes no argument.
 template <auto kCall>
-Task plain_task(const Client& client) {
+Task no_argument_task(const Client& client) {
   return make_task(
       client, [](const Client& self, const CallOptions& options) { return (self.*kCall)(options); },
       kCast);
@@ -273,7 +284,7 @@ void connect(Client* self, const nb::bytes& address, double timeout, unsigned co
       plaintext,
       insecure};
   std::string path(address.c_str(), address.size());
-  new (self) Client(value_of(without_gil([&] { return Client::connect(path, options); })));
+  new (self) Client(value_or_raise(without_gil([&] { return Client::connect(path, options); })));
 }
 
 }  // namespace
@@ -289,16 +300,16 @@ void bind_client(nb::module_& module) {
                 overwrite,     atomic,
                 wait_for_room, replicas};
           },
-          nb::arg(), kAny, nb::arg(), nb::arg(), nb::arg(), nb::arg());
+          nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg(), nb::arg());
 
   nb::class_<Client>(module, "Client")
       .def("__init__", &connect)
       .def(
           "in_namespace",
           [](const Client& self, nb::handle name) {
-            return value_of(self.in_namespace(value_of(key_of(name))));
+            return value_or_raise(self.in_namespace(value_or_raise(key_of(name))));
           },
-          kAny)
+          kAnyOrNone)
       .def("for_blocks", [](const Client& self) { return self.with_kind(KeyKind::kBlock); })
       .def("close", [](const Client& self) { without_gil([&] { self.close(); }); })
       .def("gpu_direct_failure",
@@ -308,38 +319,38 @@ void bind_client(nb::module_& module) {
            })
       .def("gpu_stats",
            [](const Client& self) {
-             const GpuStats stats = value_of(without_gil([&] { return self.gpu_stats(); }));
+             const GpuStats stats = value_or_raise(without_gil([&] { return self.gpu_stats(); }));
              return nb::make_tuple(stats.registered_bytes, stats.staged_bytes,
                                    stats.page_table_bytes, stats.registration_failure.c_str());
            })
-      .def("exists", &exists, kAny, kAny)
-      .def("get", &get, kAny, kAny, kAny, kAny)
-      .def("get_into", &get_into, kAny, kAny, kAny, nb::arg(), kAny)
+      .def("exists", &exists, kAnyOrNone, kAnyOrNone)
+      .def("get", &get, kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone)
+      .def("get_into", &get_into, kAnyOrNone, kAnyOrNone, kAnyOrNone, nb::arg(), kAnyOrNone)
       .def(
           "view",
           [](const Client& self, nb::handle key, Seconds timeout) {
             std::optional<View> found = view(self, key, timeout);
             return found ? nb::cast(PythonView{std::move(*found)}) : nb::none();
           },
-          kAny, kAny)
-      .def("reserve", &reserve, kAny, nb::arg(), nb::arg(), kAny)
-      .def("put_many", &put_many, kAny, kAny, kAny, nb::arg())
-      .def("get_many", &get_many, kAny)
-      .def("get_many_into", &get_many_into, kAny, kAny, kAny, nb::arg())
-      .def("exists_many", &size_many<true>, kAny)
-      .def("size_many", &size_many<false>, kAny)
-      .def("locate_many", &locate_many, kAny)
-      .def("remove_many", &remove_many, kAny, nb::arg())
-      .def("pin_many", &pin_many, kAny, nb::arg())
-      .def("wait", &wait, kAny)
-      .def("lease", &lease, kAny, nb::arg())
-      .def("keys", &list, kAny, nb::arg())
-      .def("prefetch", &keys_task<&Client::prefetch>, kAny)
-      .def("demote", &keys_task<&Client::demote>, kAny)
-      .def("flush", &plain_task<&Client::flush>)
-      .def("invalidate", &plain_task<&Client::invalidate>)
+          kAnyOrNone, kAnyOrNone)
+      .def("reserve", &reserve, kAnyOrNone, nb::arg(), nb::arg(), kAnyOrNone)
+      .def("put_many", &put_many, kAnyOrNone, kAnyOrNone, kAnyOrNone, nb::arg())
+      .def("get_many", &get_many, kAnyOrNone)
+      .def("get_many_into", &get_many_into, kAnyOrNone, kAnyOrNone, kAnyOrNone, nb::arg())
+      .def("exists_many", &size_many<true>, kAnyOrNone)
+      .def("size_many", &size_many<false>, kAnyOrNone)
+      .def("locate_many", &locate_many, kAnyOrNone)
+      .def("remove_many", &remove_many, kAnyOrNone, nb::arg())
+      .def("pin_many", &pin_many, kAnyOrNone, nb::arg())
+      .def("wait", &wait, kAnyOrNone)
+      .def("lease", &lease, kAnyOrNone, nb::arg())
+      .def("keys", &list, kAnyOrNone, nb::arg())
+      .def("prefetch", &keys_task<&Client::prefetch>, kAnyOrNone)
+      .def("demote", &keys_task<&Client::demote>, kAnyOrNone)
+      .def("flush", &no_argument_task<&Client::flush>)
+      .def("invalidate", &no_argument_task<&Client::invalidate>)
       .def("nodes", &nodes)
-      .def("stats", &plain_task<&Client::stats>);
+      .def("stats", &no_argument_task<&Client::stats>);
 }
 
 }  // namespace tiffin::python

@@ -1,3 +1,4 @@
+// Binds the calls that save, load and find documents' KV.
 #include "tiffin/documents.h"
 
 #include <nanobind/stl/string.h>
@@ -13,71 +14,72 @@ namespace {
 using PythonDocumentPages = BorrowedPages<kv::DocumentPages>;
 
 kv::Document document_of(nb::handle document) {
-  kv::Document read{
-      {}, count_of(document.attr("origin"), "origin"), count_of(document.attr("length"), "length")};
-  const std::string digest = text_of(document.attr("digest"), "digest");
-  if (digest.size() != read.digest.size() || read.tokens > kv::kMaxPromptTokens)
-    raise(invalid("the document is damaged; make it with kv.Document"));
-  std::ranges::copy(digest, read.digest.begin());
-  return read;
+  kv::Document converted{
+      {}, to_count(document.attr("origin"), "origin"), to_count(document.attr("length"), "length")};
+  const std::string digest = to_text(document.attr("digest"), "digest");
+  if (digest.size() != converted.digest.size() || converted.tokens > kv::kMaxPromptTokens)
+    raise(invalid("the document is corrupt; make it with kv.Document"));
+  std::ranges::copy(digest, converted.digest.begin());
+  return converted;
 }
 
 nb::bytes document_digest(nb::handle tokens, nb::handle preamble, nb::handle adapter,
                           nb::handle salt) {
   const kv::Context context = context_of(adapter, salt, nb::tuple());
-  return bytes_of(
-      value_of(kv::Document::create(numbers_of(tokens, "tokens"), numbers_of(preamble, "preamble"),
-                                    context.adapter, context.salt))
-          .digest);
+  return bytes_of(value_or_raise(kv::Document::create(to_uint32s(tokens, "tokens"),
+                                                      to_uint32s(preamble, "preamble"),
+                                                      context.adapter, context.salt))
+                      .digest);
 }
 
-kv::Rotary rotary_of(nb::handle given) {
+kv::Rotary rotary_of(nb::handle argument) {
   kv::Rotary rotary{{},
-                    number_of(given, "start"),
-                    number_of(given, "size"),
-                    static_cast<bool>(nb::bool_(given.attr("interleaved")))};
-  for (const nb::handle frequency : items_of(given.attr("frequencies"), "frequencies"))
+                    uint32_field(argument, "start"),
+                    uint32_field(argument, "size"),
+                    static_cast<bool>(nb::bool_(argument.attr("interleaved")))};
+  for (const nb::handle frequency : to_tuple(argument.attr("frequencies"), "frequencies"))
     rotary.frequencies.push_back(nb::cast<float>(frequency));
   return rotary;
 }
 
 void make_document_pages(PythonDocumentPages* self, nb::handle model, nb::handle part,
-                         nb::handle given) {
-  auto memory = std::make_shared<Borrowed>();
+                         nb::handle argument) {
+  auto memory = std::make_shared<BorrowedMemory>();
   std::vector<kv::TokenTensor> tensors;
   nb::object last;
-  for (const nb::handle item : items_of(given, "tensors")) {
+  for (const nb::handle item : to_tuple(argument, "tensors")) {
     last = item.attr("tensor");
-    kv::TokenTensor& tensor =
-        tensors.emplace_back(value_of(memory->tensor(last)), text_of(item.attr("dtype"), "dtype"));
+    kv::TokenTensor& tensor = tensors.emplace_back(value_or_raise(memory->tensor(last)),
+                                                   to_text(item.attr("dtype"), "dtype"));
     if (const nb::object rotary = item.attr("rotary"); !rotary.is_none())
       tensor.rotary = rotary_of(rotary);
-    tensor.table = number_of(item, "table");
+    tensor.table = uint32_field(item, "table");
   }
   const int gpu = tensors.empty() ? kHost : tensors[0].tensor.gpu;
-  const std::string model_name = text_of(model, "model");
-  const std::string part_name = text_of(part, "part");
+  const std::string model_name = to_text(model, "model");
+  const std::string part_name = to_text(part, "part");
   const auto create = [&] {
     return kv::DocumentPages::create(model_name, part_name, std::move(tensors));
   };
-  new (self) PythonDocumentPages{memory, value_of(without_gil(create)), last, gpu};
+  new (self) PythonDocumentPages{memory, value_or_raise(without_gil(create)), last, gpu};
 }
 
-Task save_one(const PythonDocumentPages& pages, const Client& client, nb::handle document,
-              const kv::Transfer& transfer, const std::optional<Gpu>& after) {
-  const auto call = [=, read = document_of(document)](const Client& self,
-                                                      const CallOptions& options) {
-    return kv::save_document(self, read, pages.pages, transfer.page_tables, on_gpu(options, after));
+Task save_one_document(const PythonDocumentPages& pages, const Client& client, nb::handle document,
+                       const kv::Transfer& transfer, const std::optional<Gpu>& after) {
+  const auto call = [=, converted = document_of(document)](const Client& self,
+                                                           const CallOptions& options) {
+    return kv::save_document(self, converted, pages.pages, transfer.page_tables,
+                             on_gpu(options, after));
   };
   return make_task(client, call, kCast);
 }
 
-Task load_placed(const PythonDocumentPages& pages, const Client& client, nb::handle given,
-                 const kv::Transfer& transfer, const std::optional<Gpu>& after) {
+Task load_placements(const PythonDocumentPages& pages, const Client& client, nb::handle argument,
+                     const kv::Transfer& transfer, const std::optional<Gpu>& after) {
   std::vector<kv::Placement> placements;
-  for (const nb::handle placement : items_of(given, "placements")) {
-    placements.push_back({document_of(placement[0]), count_of(placement[1], "position")});
-    if (nb::len(placement) > 2) placements.back().turned_to = count_of(placement[2], "turned_to");
+  for (const nb::handle placement : to_tuple(argument, "placements")) {
+    placements.push_back({document_of(placement[0]), to_count(placement[1], "position")});
+    if (nb::len(placement) > 2) placements.back().turned_to = to_count(placement[2], "turned_to");
   }
   const auto call = [=](const Client& self, const CallOptions& options) {
     return kv::load_documents(self, placements, pages.pages, transfer, on_gpu(options, after));
@@ -88,35 +90,36 @@ Task load_placed(const PythonDocumentPages& pages, const Client& client, nb::han
 }  // namespace
 
 void bind_documents(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("document_digest", &document_digest, any, any, any, any);
+  const auto any_or_none = nb::arg().none();
+  module.def("document_digest", &document_digest, any_or_none, any_or_none, any_or_none,
+             any_or_none);
   module.def("document_keys", [](nb::handle document, nb::handle format) {
-    return document_of(document).keys(text_of(format, "format"));
+    return document_of(document).keys(to_text(format, "format"));
   });
   nb::class_<PythonDocumentPages>(module, "DocumentPages")
-      .def("__init__", &make_document_pages, any, any, any)
+      .def("__init__", &make_document_pages, any_or_none, any_or_none, any_or_none)
       .def_prop_ro("format", [](const PythonDocumentPages& self) { return self.pages.format(); })
       .def("mark", &PythonDocumentPages::mark)
-      .def("save", &save_one, nb::arg(), nb::arg(), nb::arg(), any)
-      .def("load", &load_placed, nb::arg(), nb::arg(), nb::arg(), any);
+      .def("save", &save_one_document, nb::arg(), nb::arg(), nb::arg(), any_or_none)
+      .def("load", &load_placements, nb::arg(), nb::arg(), nb::arg(), any_or_none);
   nb::class_<kv::DocumentFinder>(module, "DocumentFinder")
       .def(nb::init<>())
       .def(
           "add",
           [](kv::DocumentFinder& self, nb::handle tokens) {
-            return value_of(self.add(numbers_of(tokens, "tokens")));
+            return value_or_raise(self.add(to_uint32s(tokens, "tokens")));
           },
-          any)
+          any_or_none)
       .def("remove", &kv::DocumentFinder::remove)
       .def(
           "find",
           [](const kv::DocumentFinder& self, nb::handle prompt) {
             nb::list found;
-            for (const auto& [id, position] : self.find(numbers_of(prompt, "prompt")))
+            for (const auto& [id, position] : self.find(to_uint32s(prompt, "prompt")))
               found.append(nb::make_tuple(id, position));
             return found;
           },
-          any);
+          any_or_none);
 }
 
 }  // namespace tiffin::python

@@ -11,7 +11,7 @@ namespace {
 // DLPack and CUDA have the same number for the legacy default stream, which PyTorch calls 0.
 constexpr std::uintptr_t kDefaultStream = 1;
 
-// `torch.cuda` if the object is a PyTorch tensor on a GPU, and otherwise None.
+// Returns `torch.cuda` if the object is a PyTorch tensor on a GPU, and otherwise None.
 nb::object torch_cuda_of(nb::handle object) {
   if (!has_flag(object, "is_cuda")) return nb::none();
   const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
@@ -40,7 +40,7 @@ TensorDeviceScope::~TensorDeviceScope() {
 void CallStream::add(nb::handle tensor, int ordinal) {
   const nb::object cuda = torch_cuda_of(tensor);
   if (ordinal_ == kHost) {
-    // PyTorch's own stream is marked directly, so that the default stream need not wait for it.
+    // The event is recorded on PyTorch's own stream, so the default stream need not wait for it.
     is_torch_stream_ = !cuda.is_none();
     stream_ = kDefaultStream;
     if (is_torch_stream_) {
@@ -56,7 +56,7 @@ void CallStream::add(nb::handle tensor, int ordinal) {
 }
 
 Gpu CallStream::mark() const {
-  return value_of(without_gil([&]() -> Result<Gpu> {
+  return value_or_raise(without_gil([&]() -> Result<Gpu> {
     const Result<Gpu> gpu = Gpu::open(ordinal_);
     return gpu.ok() ? gpu->after(stream_) : gpu;
   }));

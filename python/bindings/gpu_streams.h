@@ -1,5 +1,5 @@
-// Orders a call after the work that a framework has queued on a tensor's GPU. These need the GIL,
-// and work on any thread, whatever its current device is.
+// Orders a call after the work that a framework has queued on a tensor's GPU. These classes need
+// the GIL, and work on any thread, whatever its current device is.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@
 
 namespace tiffin::python {
 
-// While it lives, a PyTorch tensor's GPU is the thread's current one, since PyTorch exports a
-// tensor of no other. It does nothing for any other object.
+// Makes a PyTorch tensor's GPU the thread's current device for this scope, because PyTorch exports
+// only tensors of the current device. It does nothing for any other object.
 class TensorDeviceScope {
  public:
   explicit TensorDeviceScope(nb::handle tensor);
@@ -22,12 +22,12 @@ class TensorDeviceScope {
   nb::object context_;
 };
 
-// One stream that follows the pending work on all of a call's tensors.
+// Chooses one stream that is ordered after the pending work on all of a call's tensors.
 class CallStream {
  public:
-  // All tensors are on the same GPU.
+  // All tensors must be on the same GPU.
   void add(nb::handle tensor, int ordinal);
-  // That GPU, after the work that was queued so far.
+  // Records an event on the stream, and returns the tensors' GPU ordered after that event.
   Gpu mark() const;
 
  private:

@@ -15,26 +15,26 @@ int export_view(PyObject* self, Py_buffer* buffer, int flags) {
 }
 
 int export_reservation(PyObject* self, Py_buffer* buffer, int flags) {
-  PythonReservation& held = *nb::inst_ptr<PythonReservation>(self);
-  if (!held.reservation || held.abandoned) {
+  PythonReservation& wrapper = *nb::inst_ptr<PythonReservation>(self);
+  if (!wrapper.reservation || wrapper.abort_pending) {
     PyErr_SetString(PyExc_BufferError, "the reservation has ended");
     return -1;
   }
-  const std::span<std::byte> bytes = held.reservation->bytes();
+  const std::span<std::byte> bytes = wrapper.reservation->bytes();
   const int outcome = PyBuffer_FillInfo(buffer, self, bytes.data(),
                                         static_cast<Py_ssize_t>(bytes.size()), 0, flags);
-  if (outcome == 0) ++held.exports;
+  if (outcome == 0) ++wrapper.exports;
   return outcome;
 }
 
 void end_reservation_export(PyObject* self, Py_buffer* /*buffer*/) {
-  PythonReservation& held = *nb::inst_ptr<PythonReservation>(self);
-  if (--held.exports == 0 && held.abandoned) held.reservation.reset();
+  PythonReservation& wrapper = *nb::inst_ptr<PythonReservation>(self);
+  if (--wrapper.exports == 0 && wrapper.abort_pending) wrapper.reservation.reset();
 }
 
 bool commit(PythonReservation& self, Seconds timeout) {
-  const CallOptions options = blocking_call(timeout);
-  if (!self.reservation || self.abandoned) {
+  const CallOptions options = interruptible_options(timeout);
+  if (!self.reservation || self.abort_pending) {
     raise(invalid("the reservation was committed or aborted; reserve again"));
   }
   if (self.exports > 0) {
@@ -44,12 +44,12 @@ bool commit(PythonReservation& self, Seconds timeout) {
   }
   Reservation reservation = std::move(*self.reservation);
   self.reservation.reset();
-  return value_of(without_gil([&] { return reservation.commit(options); }));
+  return value_or_raise(without_gil([&] { return reservation.commit(options); }));
 }
 
 }  // namespace
 
-void bind_holds(nb::module_& module) {
+void bind_handles(nb::module_& module) {
   static const std::array<PyType_Slot, 2> view_slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(export_view)}, {}}};
   [[maybe_unused]] const nb::class_<PythonView> view(module, "View",
@@ -62,7 +62,7 @@ void bind_holds(nb::module_& module) {
   nb::class_<PythonReservation>(module, "Reservation", nb::type_slots(reservation_slots.data()))
       .def("commit", &commit, nb::arg().none())
       .def("abort", [](PythonReservation& self) {
-        self.abandoned = true;
+        self.abort_pending = true;
         if (self.exports == 0) self.reservation.reset();
       });
 
@@ -71,12 +71,12 @@ void bind_holds(nb::module_& module) {
       .def_prop_ro("held",
                    [](const Lease& self) {
                      nb::list held;
-                     for (const bool one : self.held()) held.append(one);
+                     for (const bool is_held : self.held()) held.append(is_held);
                      return held;
                    })
       .def("release", [](const Lease& self) {
-        const CallOptions options = blocking_call(std::nullopt);
-        value_of(without_gil([&] { return self.release(options); }));
+        const CallOptions options = interruptible_options(std::nullopt);
+        value_or_raise(without_gil([&] { return self.release(options); }));
       });
 }
 

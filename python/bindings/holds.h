@@ -1,4 +1,5 @@
-// Arena memory as Python buffers. A hold lasts as long as any buffer made from it.
+// Exposes views and reservations as Python buffers. Each keeps its arena memory for as long as any
+// buffer made from it exists.
 #pragma once
 
 #include <optional>
@@ -15,7 +16,7 @@ struct PythonView {
 struct PythonReservation {
   std::optional<Reservation> reservation;
   unsigned exports = 0;
-  bool abandoned = false;  // Aborted, as soon as nothing can write to it any more.
+  bool abort_pending = false;  // The abort takes effect once no exported buffer can write to it.
 };
 
 }  // namespace tiffin::python

@@ -1,4 +1,4 @@
-// Matches and transfers.
+// Binds the calls that match, lease, load and save a prompt's KV blocks.
 #include "tiffin/kv.h"
 
 #include <nanobind/stl/tuple.h>
@@ -11,16 +11,16 @@ namespace tiffin::python {
 namespace {
 
 kv::Range range_of(nb::handle start, nb::handle stop) {
-  return {count_of(start, "start"),
-          stop.is_none() ? std::nullopt : std::optional(count_of(stop, "stop"))};
+  return {to_count(start, "start"),
+          stop.is_none() ? std::nullopt : std::optional(to_count(stop, "stop"))};
 }
 
 kv::Transfer make_transfer(nb::handle tables, nb::handle start, nb::handle stop) {
   const kv::Range range = range_of(start, stop);
   kv::Transfer transfer{{}, range.start, range.stop};
-  for (const nb::handle table : items_of(tables, "page_tables")) {
+  for (const nb::handle table : to_tuple(tables, "page_tables")) {
     std::vector<kv::PageId>& pages = transfer.page_tables.emplace_back();
-    if (!table.is_none()) pages = numbers_of(table, "a group's page table", true);
+    if (!table.is_none()) pages = to_uint32s(table, "a group's page table", true);
   }
   return transfer;
 }
@@ -63,10 +63,11 @@ Task save_prompt(const Client& client, const kv::Prompt& prompt, const PythonPag
 }  // namespace
 
 void bind_kv(nb::module_& module) {
-  const auto any = nb::arg().none();
-  nb::class_<kv::Transfer>(module, "Transfer").def(nb::new_(&make_transfer), any, any, any);
-  module.def("kv_match", &match, nb::arg(), nb::arg(), any, any);
-  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), any, any);
+  const auto any_or_none = nb::arg().none();
+  nb::class_<kv::Transfer>(module, "Transfer")
+      .def(nb::new_(&make_transfer), any_or_none, any_or_none, any_or_none);
+  module.def("kv_match", &match, nb::arg(), nb::arg(), any_or_none, any_or_none);
+  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), any_or_none, any_or_none);
   module.def("kv_load", &load_prompt);
   module.def("kv_save", &save_prompt);
 }

@@ -12,7 +12,7 @@
 namespace tiffin::python {
 namespace {
 
-// XXH3 of a contiguous buffer. Several threads can compute one each at the same time.
+// Returns the XXH3 of a contiguous buffer. It releases the GIL, so threads can hash in parallel.
 std::uint64_t checksum_of(nb::handle bytes) {
   Py_buffer view{};
   if (PyObject_GetBuffer(bytes.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
@@ -23,26 +23,26 @@ std::uint64_t checksum_of(nb::handle bytes) {
   return checksum;
 }
 
-std::vector<std::uint64_t> wide_numbers_of(nb::handle owner, const char* field) {
-  const std::vector<std::uint32_t> numbers = numbers_of(owner.attr(field), field);
+std::vector<std::uint64_t> uint64s_field(nb::handle owner, const char* field) {
+  const std::vector<std::uint32_t> numbers = to_uint32s(owner.attr(field), field);
   return {numbers.begin(), numbers.end()};
 }
 
 kv::Group group_of(nb::handle group) {
-  return {.name = text_of(group.attr("name"), "name"),
-          .layers = numbers_of(group.attr("layers"), "layers"),
-          .dtype = text_of(group.attr("dtype"), "dtype"),
-          .block_tokens = number_of(group, "block_tokens"),
-          .page_shape = wide_numbers_of(group, "page_shape"),
-          .page_format = text_of(group.attr("page_format"), "page_format"),
-          .shards = number_of(group, "shards"),
-          .attention = static_cast<kv::Attention>(number_of(group, "attention")),
-          .window = number_of(group, "window"),
-          .context_shards = number_of(group, "context_shards"),
-          .stage = number_of(group, "stage")};
+  return {.name = to_text(group.attr("name"), "name"),
+          .layers = to_uint32s(group.attr("layers"), "layers"),
+          .dtype = to_text(group.attr("dtype"), "dtype"),
+          .block_tokens = uint32_field(group, "block_tokens"),
+          .page_shape = uint64s_field(group, "page_shape"),
+          .page_format = to_text(group.attr("page_format"), "page_format"),
+          .shards = uint32_field(group, "shards"),
+          .attention = static_cast<kv::Attention>(uint32_field(group, "attention")),
+          .window = uint32_field(group, "window"),
+          .context_shards = uint32_field(group, "context_shards"),
+          .stage = uint32_field(group, "stage")};
 }
 
-// In the order of the fields of kv.Group.
+// The tuple is in the order of the fields of Python's kv.Group.
 nb::tuple fields_of(const kv::Group& group) {
   return nb::make_tuple(group.name, group.layers, group.dtype, group.page_shape, group.block_tokens,
                         group.page_format, group.shards, static_cast<int>(group.attention),
@@ -50,54 +50,54 @@ nb::tuple fields_of(const kv::Group& group) {
 }
 
 // `config` is the text of a config as str, its path as bytes, or None.
-Result<kv::Model> model_of(nb::handle config, nb::handle given) {
+Result<kv::Model> model_of(nb::handle config, nb::handle argument) {
   if (config.is_none()) {
-    return kv::Model::uniform(number_of(given, "layers"), number_of(given, "kv_heads"),
-                              number_of(given, "head_dim"));
+    return kv::Model::uniform(uint32_field(argument, "layers"), uint32_field(argument, "kv_heads"),
+                              uint32_field(argument, "head_dim"));
   }
-  const std::string text = text_of(config, "config");
+  const std::string text = to_text(config, "config");
   if (!nb::isinstance<nb::bytes>(config)) return kv::Model::from_config(text);
   TIFFIN_LET(path, expand_home(text));
   return kv::Model::from_file(path);
 }
 
-nb::list model_groups(nb::handle config, nb::handle given) {
-  const kv::Model model = value_of(model_of(config, given));
+nb::list model_groups(nb::handle config, nb::handle argument) {
+  const kv::Model model = value_or_raise(model_of(config, argument));
   const kv::Deployment deployment{
-      .block_tokens = number_of(given, "block_tokens"),
-      .snapshot_tokens = number_of(given, "snapshot_tokens"),
-      .dtype = text_of(given.attr("dtype"), "dtype"),
-      .indexer_dtype = text_of(given.attr("indexer_dtype"), "indexer_dtype"),
-      .tensor_parallel = number_of(given, "tensor_parallel"),
-      .pipeline_parallel = number_of(given, "pipeline_parallel"),
-      .context_parallel = number_of(given, "context_parallel"),
-      .windows = wide_numbers_of(given, "windows")};
+      .block_tokens = uint32_field(argument, "block_tokens"),
+      .snapshot_tokens = uint32_field(argument, "snapshot_tokens"),
+      .dtype = to_text(argument.attr("dtype"), "dtype"),
+      .indexer_dtype = to_text(argument.attr("indexer_dtype"), "indexer_dtype"),
+      .tensor_parallel = uint32_field(argument, "tensor_parallel"),
+      .pipeline_parallel = uint32_field(argument, "pipeline_parallel"),
+      .context_parallel = uint32_field(argument, "context_parallel"),
+      .windows = uint64s_field(argument, "windows")};
   nb::list groups;
-  for (const kv::Group& group : value_of(kv::groups_of(model, deployment))) {
+  for (const kv::Group& group : value_or_raise(kv::groups_of(model, deployment))) {
     groups.append(fields_of(group));
   }
   return groups;
 }
 
 void make_layout(kv::Layout* self, nb::handle model, nb::handle revision, nb::handle groups) {
-  std::vector<kv::Group> read;
-  for (const nb::handle group : items_of(groups, "groups")) read.push_back(group_of(group));
-  new (self) kv::Layout(value_of(
-      kv::Layout::create(text_of(model, "model"), text_of(revision, "revision"), std::move(read))));
+  std::vector<kv::Group> converted;
+  for (const nb::handle group : to_tuple(groups, "groups")) converted.push_back(group_of(group));
+  new (self) kv::Layout(value_or_raise(kv::Layout::create(
+      to_text(model, "model"), to_text(revision, "revision"), std::move(converted))));
 }
 
 std::size_t group_number(const kv::Layout& layout, nb::handle group) {
-  const std::uint64_t number = count_of(group, "group");
+  const std::uint64_t number = to_count(group, "group");
   if (number >= layout.groups().size()) raise(invalid("the layout has no group {}", number));
   return number;
 }
 
 void make_prompt(kv::Prompt* self, const kv::Layout& layout, nb::handle tokens, nb::handle adapter,
                  nb::handle salt, nb::handle media) {
-  const std::vector<kv::Token> ids = numbers_of(tokens, "tokens");
+  const std::vector<kv::Token> ids = to_uint32s(tokens, "tokens");
   const kv::Context context = context_of(adapter, salt, media);
-  new (self)
-      kv::Prompt(value_of(without_gil([&] { return kv::Prompt::create(layout, ids, context); })));
+  new (self) kv::Prompt(
+      value_or_raise(without_gil([&] { return kv::Prompt::create(layout, ids, context); })));
 }
 
 nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shard,
@@ -109,7 +109,7 @@ nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shar
   }
   nb::list keys;
   for (const kv::Digest& key :
-       prompt.keys(number, static_cast<std::uint32_t>(shard), count_of(first, "first"))) {
+       prompt.keys(number, static_cast<std::uint32_t>(shard), to_count(first, "first"))) {
     keys.append(bytes_of(key));
   }
   return keys;
@@ -117,63 +117,65 @@ nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shar
 
 void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
                 nb::handle shards) {
-  auto memory = std::make_shared<Borrowed>();
-  const std::vector<std::uint32_t> shard_of_group = numbers_of(shards, "shard");
+  auto memory = std::make_shared<BorrowedMemory>();
+  const std::vector<std::uint32_t> shard_of_group = to_uint32s(shards, "shard");
   if (shard_of_group.size() != layout.groups().size()) {
     raise(invalid("give one shard, or one for each of the {} groups", layout.groups().size()));
   }
   std::vector<kv::GroupPages> groups;
   nb::object last;
   int gpu = kHost;
-  for (const nb::handle of_group : items_of(tensors, "tensors")) {
+  for (const nb::handle group_tensors : to_tuple(tensors, "tensors")) {
     kv::GroupPages group;
     if (groups.size() < shard_of_group.size()) group.shard = shard_of_group[groups.size()];
-    for (const nb::handle tensor : items_of(of_group, "a group's tensors")) {
-      group.tensors.push_back(value_of(memory->tensor(tensor)));
+    for (const nb::handle tensor : to_tuple(group_tensors, "a group's tensors")) {
+      group.tensors.push_back(value_or_raise(memory->tensor(tensor)));
       last = nb::borrow(tensor);
       gpu = group.tensors.back().gpu;
     }
     groups.push_back(std::move(group));
   }
   new (self) PythonPages{
-      memory, value_of(without_gil([&] { return kv::Pages::create(layout, groups); })), last, gpu};
+      memory, value_or_raise(without_gil([&] { return kv::Pages::create(layout, groups); })), last,
+      gpu};
 }
 
 }  // namespace
 
-std::string text_of(nb::handle text, const char* name) {
-  const Result<std::string_view> read = key_of(text);
-  if (!read.ok()) raise(invalid("{} must be str or bytes, not {}", name, nb::repr(text).c_str()));
-  return std::string(*read);
+std::string to_text(nb::handle text, const char* name) {
+  const Result<std::string_view> converted = key_of(text);
+  if (!converted.ok())
+    raise(invalid("{} must be str or bytes, not {}", name, nb::repr(text).c_str()));
+  return std::string(*converted);
 }
 
-std::uint64_t count_of(nb::handle count, const char* name) {
+std::uint64_t to_count(nb::handle count, const char* name) {
   const long long number = PyLong_AsLongLong(count.ptr());
   if (number >= 0) return static_cast<std::uint64_t>(number);
   PyErr_Clear();
   raise(invalid("{} is {}; give an int, 0 or more", name, nb::repr(count).c_str()));
 }
 
-std::uint32_t number_of(nb::handle owner, const char* field) {
-  return numbers_of(nb::make_tuple(owner.attr(field)), field)[0];
+std::uint32_t uint32_field(nb::handle owner, const char* field) {
+  return to_uint32s(nb::make_tuple(owner.attr(field)), field)[0];
 }
 
 kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media) {
-  kv::Context context{adapter.is_none() ? "" : text_of(adapter, "adapter"),
-                      salt.is_none() ? "" : text_of(salt, "salt"),
+  kv::Context context{adapter.is_none() ? "" : to_text(adapter, "adapter"),
+                      salt.is_none() ? "" : to_text(salt, "salt"),
                       {}};
-  for (const nb::handle item : items_of(media, "media")) {
-    context.media.push_back({text_of(item.attr("id"), "a media id"), number_of(item, "offset"),
-                             number_of(item, "length")});
+  for (const nb::handle item : to_tuple(media, "media")) {
+    context.media.push_back({to_text(item.attr("id"), "a media id"), uint32_field(item, "offset"),
+                             uint32_field(item, "length")});
   }
   return context;
 }
 
 void bind_layouts(nb::module_& module) {
   module.def("checksum", &checksum_of);
-  const auto any = nb::arg().none();
+  const auto any_or_none = nb::arg().none();
   nb::class_<kv::Layout>(module, "Layout")
-      .def("__init__", &make_layout, any, any, any)
+      .def("__init__", &make_layout, any_or_none, any_or_none, any_or_none)
       .def_prop_ro("alignment", &kv::Layout::alignment)
       .def_prop_ro("digest", [](const kv::Layout& self) { return bytes_of(self.digest()); })
       .def("block_bytes",
@@ -183,11 +185,12 @@ void bind_layouts(nb::module_& module) {
       .def("first_needed_block",
            [](const kv::Layout& self, nb::handle group, nb::handle tokens) {
              return kv::first_needed_block(self.groups()[group_number(self, group)],
-                                           count_of(tokens, "tokens"));
+                                           to_count(tokens, "tokens"));
            })
-      .def("shards_of", [](const kv::Layout& self, nb::handle given_rank, nb::handle given_ranks) {
-        const std::uint64_t rank = count_of(given_rank, "rank");
-        const std::uint64_t ranks = count_of(given_ranks, "tensor_parallel");
+      .def("shards_of", [](const kv::Layout& self, nb::handle rank_argument,
+                           nb::handle ranks_argument) {
+        const std::uint64_t rank = to_count(rank_argument, "rank");
+        const std::uint64_t ranks = to_count(ranks_argument, "tensor_parallel");
         if (rank >= ranks || ranks > kv::kMaxShards) {
           raise(invalid("there is no rank {} among {}; count from 0 in each stage", rank, ranks));
         }
@@ -199,20 +202,20 @@ void bind_layouts(nb::module_& module) {
         return shards;
       });
   nb::class_<kv::Prompt>(module, "Prompt")
-      .def("__init__", &make_prompt, nb::arg(), any, any, any, any)
+      .def("__init__", &make_prompt, nb::arg(), any_or_none, any_or_none, any_or_none, any_or_none)
       .def("__len__", &kv::Prompt::tokens)
       .def("keys", &keys_of)
       .def(
           "extended",
           [](const kv::Prompt& self, nb::handle tokens) {
-            return value_of(self.extended(numbers_of(tokens, "tokens")));
+            return value_or_raise(self.extended(to_uint32s(tokens, "tokens")));
           },
-          any);
+          any_or_none);
   nb::class_<Gpu>(module, "Mark").def_prop_ro("gpu", &Gpu::ordinal);
   nb::class_<PythonPages>(module, "Pages")
-      .def("__init__", &make_pages, nb::arg(), any, any)
+      .def("__init__", &make_pages, nb::arg(), any_or_none, any_or_none)
       .def("mark", &PythonPages::mark);
-  module.def("model_groups", &model_groups, any, any);
+  module.def("model_groups", &model_groups, any_or_none, any_or_none);
 }
 
 }  // namespace tiffin::python

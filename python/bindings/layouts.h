@@ -1,4 +1,4 @@
-// Python's descriptions of a model's cache, as the library takes them.
+// Converts Python's descriptions of a KV cache (layouts, prompts, pages) to the library's types.
 #pragma once
 
 #include <memory>
@@ -9,8 +9,8 @@ namespace tiffin::python {
 
 template <class Pages>
 struct BorrowedPages {
-  // Nothing for pages in the host's memory. Otherwise their GPU, after the work that the current
-  // stream has been given.
+  // Returns nullopt for pages in host memory. Otherwise returns their GPU, ordered after the work
+  // that is queued on the current stream.
   std::optional<Gpu> mark() const {
     if (gpu == kHost) return std::nullopt;
     CallStream stream;
@@ -18,17 +18,17 @@ struct BorrowedPages {
     return stream.mark();
   }
 
-  std::shared_ptr<Borrowed> memory;
+  std::shared_ptr<BorrowedMemory> memory;
   Pages pages;
   nb::object any_tensor;
   int gpu;
 };
 using PythonPages = BorrowedPages<kv::Pages>;
 
-// These raise for a wrong type or range.
-std::string text_of(nb::handle text, const char* name);
-std::uint64_t count_of(nb::handle count, const char* name);
-std::uint32_t number_of(nb::handle owner, const char* field);
+// These raise if an argument has the wrong type or is out of range.
+std::string to_text(nb::handle text, const char* name);
+std::uint64_t to_count(nb::handle count, const char* name);
+std::uint32_t uint32_field(nb::handle owner, const char* field);
 kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media);
 
 inline nb::bytes bytes_of(const kv::Digest& digest) {

@@ -1,4 +1,5 @@
-// tiffin._native. The public API, with its defaults and documentation, is the Python around it.
+// Defines the extension tiffin._native. The Python package wraps it, and has the public API with
+// its defaults and documentation.
 #include "module.h"
 
 #include <nanobind/stl/optional.h>
@@ -19,10 +20,10 @@ namespace {
 struct EmbeddedNode {
   std::optional<Node> node;
   std::string address;
-  bool has_disk;  // Without one, the hard pins were only to last as long as the store.
+  bool has_disk;  // Without a disk, losing the hard pins at the stop is expected, not an error.
 };
 
-// Each disk is its folder, its size and its write budget.
+// Each disk is given as (folder, size, write budget).
 using Disks = std::vector<std::tuple<nb::bytes, std::uint64_t, std::uint64_t>>;
 
 using Quotas = std::vector<std::tuple<nb::bytes, std::uint64_t>>;
@@ -34,15 +35,15 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
   NodeOptions options{.memory_bytes = memory_bytes,
                       .socket_path = std::move(socket_path),
                       .max_objects = max_objects,
-                      .eviction = value_of(parse_eviction(eviction)),
+                      .eviction = value_or_raise(parse_eviction(eviction)),
                       .numa_node = numa_node,
                       .trace_path = {trace_path.c_str(), trace_path.size()}};
-  for (const auto& [space, bytes] : quotas) options.quotas[{space.c_str(), space.size()}] = bytes;
-  const DiskIo io = value_of(parse_disk_io(disk_io));
+  for (const auto& [ns, bytes] : quotas) options.quotas[{ns.c_str(), ns.size()}] = bytes;
+  const DiskIo io = value_or_raise(parse_disk_io(disk_io));
   for (const auto& [folder, size, budget] : disks) {
     options.disks.push_back({{folder.c_str(), folder.size()}, size, budget, io});
   }
-  const Node node = value_of(without_gil([&] { return Node::start(options); }));
+  const Node node = value_or_raise(without_gil([&] { return Node::start(options); }));
   new (self) EmbeddedNode{node, node.address(), !disks.empty()};
 }
 
@@ -70,15 +71,15 @@ NB_MODULE(_native, module) {
   // A store that is still open when the interpreter exits is normal.
   nb::set_leak_warnings(false);
   module.attr("VERSION") = TIFFIN_VERSION;
-  module.def("parse_size", [](std::string_view text) { return value_of(parse_size(text)); });
+  module.def("parse_size", [](std::string_view text) { return value_or_raise(parse_size(text)); });
   module.def("read_token_file", [](const nb::bytes& path) {
-    const std::string token = value_of(net::read_token_file({path.c_str(), path.size()}));
+    const std::string token = value_or_raise(net::read_token_file({path.c_str(), path.size()}));
     return nb::bytes(token.data(), token.size());
   });
   module.def("instruction_set", &kernels::instruction_set);
   bind_node(module);
   bind_tasks(module);
-  bind_holds(module);
+  bind_handles(module);
   bind_client(module);
   bind_monitor(module);
   bind_addresses(module);
@@ -87,5 +88,5 @@ NB_MODULE(_native, module) {
   bind_kv(module);
   bind_plans(module);
   bind_documents(module);
-  bind_paging(module);
+  bind_block_manager(module);
 }

@@ -1,4 +1,4 @@
-// The calls of those who watch a node.
+// Binds the monitoring calls: metrics, namespaces and events.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
@@ -19,31 +19,31 @@ Task read_namespaces(const Client& client) {
   const auto call = [](const Client& self, const CallOptions& options) {
     return self.namespaces(options);
   };
-  return make_task(client, call, [](const std::vector<NamespaceInfo>& spaces) {
-    nb::list rows;
-    for (const NamespaceInfo& space : spaces) {
-      rows.append(nb::make_tuple(as_python_bytes(space.name), space.objects, space.memory_bytes,
-                                 space.disk_bytes, space.quota_bytes));
+  return make_task(client, call, [](const std::vector<NamespaceInfo>& namespaces) {
+    nb::list tuples;
+    for (const NamespaceInfo& ns : namespaces) {
+      tuples.append(nb::make_tuple(as_python_bytes(ns.name), ns.objects, ns.memory_bytes,
+                                   ns.disk_bytes, ns.quota_bytes));
     }
-    return rows;
+    return tuples;
   });
 }
 
 Task read_events(const Client& client, std::string_view cursor, bool resync, double wait) {
-  const auto call = [from = value_of(EventCursor::parse(cursor)),
-                     how = EventOptions{resync, milliseconds_of(wait, "wait")}](
+  const auto call = [from = value_or_raise(EventCursor::parse(cursor)),
+                     event_options = EventOptions{resync, milliseconds_of(wait, "wait")}](
                         const Client& self, const CallOptions& options) {
-    return self.events(from, how, options);
+    return self.events(from, event_options, options);
   };
   return make_task(client, call, [](const EventBatch& batch) {
-    nb::list rows;
+    nb::list tuples;
     for (const Event& event : batch.events) {
-      rows.append(nb::make_tuple(name_of(event.type), event.sequence, event.reason,
-                                 as_python_bytes(event.space), event.tier,
-                                 event.kind == KeyKind::kBlock, as_python_bytes(event.key),
-                                 as_python_bytes(event.parent), event.size, event.missed));
+      tuples.append(nb::make_tuple(name_of(event.type), event.sequence, event.reason,
+                                   as_python_bytes(event.space), event.tier,
+                                   event.kind == KeyKind::kBlock, as_python_bytes(event.key),
+                                   as_python_bytes(event.parent), event.size, event.missed));
     }
-    return nb::make_tuple(rows, batch.next.text());
+    return nb::make_tuple(tuples, batch.next.text());
   });
 }
 

@@ -1,4 +1,4 @@
-// Pools, the block manager and the job tracker.
+// Binds the page pools, the block manager and the job tracker.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -20,7 +20,7 @@ using kv::JobTracker;
 using kv::SequenceId;
 
 std::uint64_t limit_of(nb::handle limit, const char* name) {
-  return limit.is_none() ? UINT64_MAX : count_of(limit, name);
+  return limit.is_none() ? UINT64_MAX : to_count(limit, name);
 }
 
 void make_pools(kv::Pools* self, const kv::Layout& layout, std::uint64_t memory_bytes,
@@ -28,35 +28,36 @@ void make_pools(kv::Pools* self, const kv::Layout& layout, std::uint64_t memory_
                 nb::handle draft_tokens, std::uint8_t split, std::vector<double> shares) {
   const kv::Budget budget{
       memory_bytes,
-      max_tokens.is_none() ? kv::kMaxPromptTokens : count_of(max_tokens, "max_tokens"),
-      typical_tokens.is_none() ? 0 : count_of(typical_tokens, "typical_tokens"),
-      count_of(extra_tokens, "extra_tokens"),
-      count_of(draft_tokens, "draft_tokens"),
+      max_tokens.is_none() ? kv::kMaxPromptTokens : to_count(max_tokens, "max_tokens"),
+      typical_tokens.is_none() ? 0 : to_count(typical_tokens, "typical_tokens"),
+      to_count(extra_tokens, "extra_tokens"),
+      to_count(draft_tokens, "draft_tokens"),
       kv::Split{split},
       std::move(shares)};
-  new (self) kv::Pools(value_of(kv::Pools::create(layout, budget)));
+  new (self) kv::Pools(value_or_raise(kv::Pools::create(layout, budget)));
 }
 
 void bind_pools(nb::module_& module) {
-  const auto any = nb::arg().none();
+  const auto any_or_none = nb::arg().none();
   nb::class_<kv::Pools>(module, "Pools")
-      .def("__init__", &make_pools, nb::arg(), nb::arg(), any, any, any, any, nb::arg(), nb::arg())
+      .def("__init__", &make_pools, nb::arg(), nb::arg(), any_or_none, any_or_none, any_or_none,
+           any_or_none, nb::arg(), nb::arg())
       .def("pools",
            [](const kv::Pools& self) {
-             nb::list rows;
+             nb::list tuples;
              for (const kv::Pool& pool : self.pools()) {
-               rows.append(nb::make_tuple(pool.groups, static_cast<int>(pool.attention),
-                                          pool.window, pool.block_tokens, pool.page_bytes,
-                                          pool.share, pool.pages));
+               tuples.append(nb::make_tuple(pool.groups, static_cast<int>(pool.attention),
+                                            pool.window, pool.block_tokens, pool.page_bytes,
+                                            pool.share, pool.pages));
              }
-             return rows;
+             return tuples;
            })
       .def_prop_ro("max_tokens", &kv::Pools::max_tokens)
       .def_prop_ro("bytes", &kv::Pools::bytes)
       .def_prop_ro("available_tokens",
                    [](const kv::Pools& self) { return self.available_tokens(); })
       .def("sequences", [](const kv::Pools& self, nb::handle tokens) {
-        return self.sequences(count_of(tokens, "tokens"));
+        return self.sequences(to_count(tokens, "tokens"));
       });
 }
 
@@ -68,22 +69,22 @@ struct PythonRequest {
 void make_request(PythonRequest* self, nb::handle tokens, nb::handle max_new_tokens,
                   nb::handle adapter, nb::handle salt, nb::handle media, nb::handle retention,
                   nb::handle max_reused_tokens, nb::handle max_step_tokens) {
-  std::vector<kv::Token> ids = numbers_of(tokens, "tokens");
+  std::vector<kv::Token> ids = to_uint32s(tokens, "tokens");
   kv::Request request{ids,
-                      count_of(max_new_tokens, "max_new_tokens"),
+                      to_count(max_new_tokens, "max_new_tokens"),
                       context_of(adapter, salt, media),
                       {},
                       limit_of(max_reused_tokens, "max_reused_tokens"),
                       limit_of(max_step_tokens, "max_step_tokens")};
-  for (const nb::handle range : items_of(retention, "retention")) {
-    request.retention.push_back({numbers_of(nb::make_tuple(range.attr("priority")), "priority")[0],
-                                 count_of(range.attr("start"), "start"),
+  for (const nb::handle range : to_tuple(retention, "retention")) {
+    request.retention.push_back({to_uint32s(nb::make_tuple(range.attr("priority")), "priority")[0],
+                                 to_count(range.attr("start"), "start"),
                                  limit_of(range.attr("stop"), "stop")});
     if (const auto seconds = nb::cast<Seconds>(range.attr("duration"))) {
       request.retention.back().duration = milliseconds_of(*seconds, "duration");
     }
   }
-  // Moving a vector keeps its elements where the request points.
+  // `request` points into `ids`. Moving a vector does not move its elements.
   new (self) PythonRequest{std::move(ids), std::move(request)};
 }
 
@@ -91,27 +92,30 @@ class PythonManager {
  public:
   PythonManager(const kv::Pools& pools, bool reuse, bool partial_reuse, nb::handle max_events,
                 nb::handle offload_priority, double store_timeout)
-      : manager_(value_of(BlockManager::create(
-            pools, {reuse, partial_reuse, count_of(max_events, "max_events"),
-                    numbers_of(nb::make_tuple(offload_priority), "offload_priority")[0],
+      : manager_(value_or_raise(BlockManager::create(
+            pools, {reuse, partial_reuse, to_count(max_events, "max_events"),
+                    to_uint32s(nb::make_tuple(offload_priority), "offload_priority")[0],
                     duration_of(store_timeout, "store_timeout")}))) {}
 
-  // Runs `call` without the GIL, since it may wait for the store, and one thread at a time.
+  // Runs `call` under the manager's mutex. It releases the GIL, since `call` may wait for the
+  // store.
   template <class F>
-  auto with(F call) {
-    if (user_ == std::this_thread::get_id()) raise(invalid("copy_page must not call the manager"));
+  auto run_locked(F call) {
+    if (lock_owner_ == std::this_thread::get_id())
+      raise(invalid("copy_page must not call the manager"));
     return without_gil([&] {
       const std::scoped_lock lock(mutex_);
-      user_ = std::this_thread::get_id();
+      lock_owner_ = std::this_thread::get_id();
       auto result = call(manager_);
-      user_ = std::thread::id();
+      lock_owner_ = std::thread::id();
       return result;
     });
   }
 
   void attach(const PythonPages& pages, const Client* store) {
     const auto client = store != nullptr ? std::optional(*store) : std::nullopt;
-    value_of(with([&](BlockManager& manager) { return manager.attach(pages.pages, client); }));
+    value_or_raise(
+        run_locked([&](BlockManager& manager) { return manager.attach(pages.pages, client); }));
     memory_ = pages.memory;
   }
 
@@ -123,126 +127,138 @@ class PythonManager {
         copy(group, from, to);
         return {};
       } catch (nb::python_error& error) {
-        error.restore();  // raise() passes it on.
+        error.restore();  // raise() propagates it.
         return invalid("copy_page failed");
       }
     };
-    value_of(with([&](BlockManager& manager) { return manager.attach(call); }));
+    value_or_raise(run_locked([&](BlockManager& manager) { return manager.attach(call); }));
   }
 
  private:
-  std::shared_ptr<Borrowed> memory_;  // Before the manager, whose jobs use it.
+  std::shared_ptr<BorrowedMemory> memory_;  // Declared before `manager_`, whose jobs use it.
   BlockManager manager_;
   std::mutex mutex_;
-  std::atomic<std::thread::id> user_;
+  std::atomic<std::thread::id> lock_owner_;
 };
 
-// Nothing if there was no room.
+// Returns nullopt if the pools are full, and raises for any other error.
 template <class T>
-std::optional<T> unless_full(Result<T>&& result) {
+std::optional<T> value_unless_full(Result<T>&& result) {
   if (!result.ok() && result.error().code == Code::kStoreFull) return std::nullopt;
-  return value_of(std::move(result));
+  return value_or_raise(std::move(result));
 }
 
-std::optional<std::uint64_t> add(PythonManager& self, const PythonRequest& given) {
-  const auto id = unless_full(self.with([&](BlockManager& of) { return of.add(given.request); }));
+std::optional<std::uint64_t> add(PythonManager& self, const PythonRequest& argument) {
+  const auto id = value_unless_full(
+      self.run_locked([&](BlockManager& manager) { return manager.add(argument.request); }));
   return id ? std::optional(static_cast<std::uint64_t>(*id)) : std::nullopt;
 }
 
 bool grow(PythonManager& self, std::uint64_t id, nb::handle tokens, nb::handle max_step_tokens) {
-  const std::vector<kv::Token> ids = numbers_of(tokens, "tokens");
-  const std::uint64_t most = limit_of(max_step_tokens, "max_step_tokens");
-  return unless_full(
-             self.with([&](BlockManager& of) { return of.grow(SequenceId{id}, ids, most); }))
+  const std::vector<kv::Token> ids = to_uint32s(tokens, "tokens");
+  const std::uint64_t max_tokens = limit_of(max_step_tokens, "max_step_tokens");
+  return value_unless_full(self.run_locked([&](BlockManager& manager) {
+           return manager.grow(SequenceId{id}, ids, max_tokens);
+         }))
       .has_value();
 }
 
 void rewind(PythonManager& self, std::uint64_t id, nb::handle tokens) {
-  const std::uint64_t count = count_of(tokens, "tokens");
-  value_of(self.with([&](BlockManager& of) { return of.rewind(SequenceId{id}, count); }));
+  const std::uint64_t count = to_count(tokens, "tokens");
+  value_or_raise(self.run_locked(
+      [&](BlockManager& manager) { return manager.rewind(SequenceId{id}, count); }));
 }
 
 nb::tuple info(PythonManager& self, std::uint64_t id) {
-  const auto now = value_of(self.with([&](BlockManager& of) { return of.info(SequenceId{id}); }));
-  return nb::make_tuple(now.tokens, now.start, now.stop, now.reused_tokens, now.loaded_tokens,
-                        now.loading);
+  const auto snapshot = value_or_raise(
+      self.run_locked([&](BlockManager& manager) { return manager.info(SequenceId{id}); }));
+  return nb::make_tuple(snapshot.tokens, snapshot.start, snapshot.stop, snapshot.reused_tokens,
+                        snapshot.loaded_tokens, snapshot.loading);
 }
 
 std::vector<std::int32_t> page_table(PythonManager& self, std::uint64_t id, nb::handle group) {
-  const std::uint64_t number = count_of(group, "group");
-  return value_of(self.with([&](BlockManager& of) -> Result<std::vector<std::int32_t>> {
-    TIFFIN_LET(table, of.page_table(SequenceId{id}, number));
-    return std::vector<std::int32_t>(table.begin(), table.end());  // kNoPage becomes -1.
-  }));
+  const std::uint64_t number = to_count(group, "group");
+  return value_or_raise(
+      self.run_locked([&](BlockManager& manager) -> Result<std::vector<std::int32_t>> {
+        TIFFIN_LET(table, manager.page_table(SequenceId{id}, number));
+        return std::vector<std::int32_t>(table.begin(), table.end());  // kNoPage becomes -1.
+      }));
 }
 
 nb::list take_events(PythonManager& self) {
-  nb::list rows;
-  for (const kv::BlockEvent& event : self.with([](BlockManager& of) { return of.take_events(); })) {
-    rows.append(nb::make_tuple(event.number,
-                               event.kind == kv::BlockEvent::Kind::kStored ? "stored" : "removed",
-                               event.pool, bytes_of(event.key),
-                               event.parent ? nb::object(bytes_of(*event.parent)) : nb::none(),
-                               event.tokens, event.priority));
+  nb::list tuples;
+  for (const kv::BlockEvent& event :
+       self.run_locked([](BlockManager& manager) { return manager.take_events(); })) {
+    tuples.append(nb::make_tuple(event.number,
+                                 event.kind == kv::BlockEvent::Kind::kStored ? "stored" : "removed",
+                                 event.pool, bytes_of(event.key),
+                                 event.parent ? nb::object(bytes_of(*event.parent)) : nb::none(),
+                                 event.tokens, event.priority));
   }
-  return rows;
+  return tuples;
 }
 
 nb::tuple stats(PythonManager& self) {
-  const kv::ManagerStats now = self.with([](BlockManager& of) { return of.stats(); });
+  const kv::ManagerStats snapshot =
+      self.run_locked([](BlockManager& manager) { return manager.stats(); });
   return nb::make_tuple(
-      now.prompt_tokens, now.reused_tokens, now.loaded_tokens, now.evicted_blocks,
-      now.offloaded_blocks, now.copied_pages, now.store_errors,
-      now.last_store_error ? nb::cast(now.last_store_error->message) : nb::none());
+      snapshot.prompt_tokens, snapshot.reused_tokens, snapshot.loaded_tokens,
+      snapshot.evicted_blocks, snapshot.offloaded_blocks, snapshot.copied_pages,
+      snapshot.store_errors,
+      snapshot.last_store_error ? nb::cast(snapshot.last_store_error->message) : nb::none());
 }
 
-// Binds a method that takes a request, or a sequence, alone.
+// These two bind a method whose only argument is a request or a sequence id.
 template <auto kMethod>
-auto of_request(PythonManager& self, const PythonRequest& given) {
-  return value_of(self.with([&](BlockManager& of) { return (of.*kMethod)(given.request); }));
+auto request_method(PythonManager& self, const PythonRequest& argument) {
+  return value_or_raise(
+      self.run_locked([&](BlockManager& manager) { return (manager.*kMethod)(argument.request); }));
 }
 
 template <auto kMethod>
-auto of_sequence(PythonManager& self, std::uint64_t id) {
-  const auto value =
-      value_of(self.with([&](BlockManager& of) { return (of.*kMethod)(SequenceId{id}); }));
+auto sequence_method(PythonManager& self, std::uint64_t id) {
+  const auto value = value_or_raise(
+      self.run_locked([&](BlockManager& manager) { return (manager.*kMethod)(SequenceId{id}); }));
   if constexpr (std::is_enum_v<decltype(value)>) return static_cast<std::uint64_t>(value);
 }
 
 void bind_manager(nb::module_& module) {
-  const auto any = nb::arg().none();
+  const auto any_or_none = nb::arg().none();
   nb::class_<PythonRequest>(module, "Request")
-      .def("__init__", &make_request, any, any, any, any, any, any, any, any);
+      .def("__init__", &make_request, any_or_none, any_or_none, any_or_none, any_or_none,
+           any_or_none, any_or_none, any_or_none, any_or_none);
   nb::class_<PythonManager>(module, "BlockManager")
       .def(nb::init<const kv::Pools&, bool, bool, nb::handle, nb::handle, double>())
-      .def("attach", &PythonManager::attach, nb::arg(), any)
+      .def("attach", &PythonManager::attach, nb::arg(), any_or_none)
       .def("attach_copy", &PythonManager::attach_copy)
       .def("free_pages",
-           [](PythonManager& self) { return self.with(std::mem_fn(&BlockManager::free_pages)); })
+           [](PythonManager& self) {
+             return self.run_locked(std::mem_fn(&BlockManager::free_pages));
+           })
       .def("available_tokens",
            [](PythonManager& self) {
-             return self.with(std::mem_fn(&BlockManager::available_tokens));
+             return self.run_locked(std::mem_fn(&BlockManager::available_tokens));
            })
-      .def("demand", &of_request<&BlockManager::demand>)
-      .def("fits", &of_request<&BlockManager::fits>)
+      .def("demand", &request_method<&BlockManager::demand>)
+      .def("fits", &request_method<&BlockManager::fits>)
       .def("add", &add)
-      .def("grow", &grow, nb::arg(), any, any)
-      .def("rewind", &rewind, nb::arg(), any)
-      .def("advance", &of_sequence<&BlockManager::advance>)
-      .def("fork", &of_sequence<&BlockManager::fork>)
-      .def("free", &of_sequence<&BlockManager::free>)
+      .def("grow", &grow, nb::arg(), any_or_none, any_or_none)
+      .def("rewind", &rewind, nb::arg(), any_or_none)
+      .def("advance", &sequence_method<&BlockManager::advance>)
+      .def("fork", &sequence_method<&BlockManager::fork>)
+      .def("free", &sequence_method<&BlockManager::free>)
       .def("info", &info)
-      .def("page_table", &page_table, nb::arg(), any)
+      .def("page_table", &page_table, nb::arg(), any_or_none)
       .def("take_events", &take_events)
       .def("stats", &stats);
 }
 
 std::vector<JobTracker::Page> tracked_pages_of(nb::handle pages) {
-  const std::vector<std::uint32_t> numbers = numbers_of(pages, "pages");
+  const std::vector<std::uint32_t> numbers = to_uint32s(pages, "pages");
   return {numbers.begin(), numbers.end()};
 }
 
-nb::list numbers_of_jobs(const std::vector<kv::JobId>& ids) {
+nb::list job_id_list(const std::vector<kv::JobId>& ids) {
   nb::list numbers;
   for (const kv::JobId id : ids) numbers.append(static_cast<std::uint64_t>(id));
   return numbers;
@@ -256,21 +272,21 @@ void bind_tracker(nb::module_& module) {
               std::uint32_t ranks) {
              const auto access = writes ? JobTracker::Access::kWrite : JobTracker::Access::kRead;
              return static_cast<std::uint64_t>(
-                 value_of(self.start(owner, access, tracked_pages_of(pages), ranks)));
+                 value_or_raise(self.start(owner, access, tracked_pages_of(pages), ranks)));
            })
       .def("finish",
            [](JobTracker& self, std::uint64_t job, std::uint32_t rank, bool ok) -> nb::object {
-             const auto ended = value_of(self.finish(kv::JobId{job}, rank, ok));
+             const auto ended = value_or_raise(self.finish(kv::JobId{job}, rank, ok));
              if (!ended) return nb::none();
              return nb::make_tuple(ended->owner, ended->pages, ended->ok, ended->abandoned);
            })
-      .def("abandon", [](JobTracker& self,
-                         std::uint64_t owner) { return numbers_of_jobs(self.abandon(owner)); })
-      .def("jobs_of", [](JobTracker& self,
-                         std::uint64_t owner) { return numbers_of_jobs(self.jobs_of(owner)); })
+      .def("abandon",
+           [](JobTracker& self, std::uint64_t owner) { return job_id_list(self.abandon(owner)); })
+      .def("jobs_of",
+           [](JobTracker& self, std::uint64_t owner) { return job_id_list(self.jobs_of(owner)); })
       .def("jobs_using",
            [](JobTracker& self, nb::handle pages) {
-             return numbers_of_jobs(self.jobs_using(tracked_pages_of(pages)));
+             return job_id_list(self.jobs_using(tracked_pages_of(pages)));
            })
       .def("__len__", &JobTracker::jobs)
       .def_prop_ro("held_pages", &JobTracker::held_pages);
@@ -278,7 +294,7 @@ void bind_tracker(nb::module_& module) {
 
 }  // namespace
 
-void bind_paging(nb::module_& module) {
+void bind_block_manager(nb::module_& module) {
   bind_pools(module);
   bind_manager(module);
   bind_tracker(module);

@@ -1,4 +1,5 @@
-// A call whose arguments have been read, so that it can run now or in the background.
+// A Task is a call whose Python arguments have been converted, so that it can run without the GIL,
+// either at once or in the background.
 #pragma once
 
 #include <functional>
@@ -18,20 +19,20 @@ struct Task {
   std::function<Finish(const Client&, const CallOptions&)> run;
 };
 
-// `call` gives a Result, whose value `convert` turns into a Python object.
+// `call` returns a Result, whose value `convert` turns into a Python object.
 template <class Call, class Convert>
 Task make_task(const Client& client, Call call, Convert convert) {
-  auto both = std::make_shared<std::pair<Call, Convert>>(std::move(call), std::move(convert));
-  return {client, [both](const Client& self, const CallOptions& options) -> Task::Finish {
-            auto result =
-                std::make_shared<decltype(both->first(self, options))>(both->first(self, options));
-            return [result, &converter = both->second]() -> nb::object {
-              return converter(value_of(std::move(*result)));
+  auto callbacks = std::make_shared<std::pair<Call, Convert>>(std::move(call), std::move(convert));
+  return {client, [callbacks](const Client& self, const CallOptions& options) -> Task::Finish {
+            auto result = std::make_shared<decltype(callbacks->first(self, options))>(
+                callbacks->first(self, options));
+            return [result, &converter = callbacks->second]() -> nb::object {
+              return converter(value_or_raise(std::move(*result)));
             };
           }};
 }
 
-// A task over a batch, whose results `convert` turns into a list one by one.
+// Makes a task that returns a list, with `convert` applied to each key's result.
 template <class Arguments, class Call, class Convert>
 Task batch_task(const Client& client, const std::shared_ptr<Arguments>& batch, Call call,
                 Convert convert) {
@@ -43,7 +44,7 @@ Task batch_task(const Client& client, const std::shared_ptr<Arguments>& batch, C
       [batch, convert](auto results) { return batch->to_list(results, convert); });
 }
 
-// A `convert` for values that nanobind knows.
+// A `convert` for types that nanobind can cast by itself.
 inline constexpr auto kCast = []<class T>(T&& value) { return nb::cast(std::forward<T>(value)); };
 
 }  // namespace tiffin::python

@@ -1,4 +1,4 @@
-// Reads the flags of a tensor from any framework. One that it lacks counts as false.
+// Reads the boolean attributes of a tensor from any framework. A missing one counts as false.
 #pragma once
 
 #include "module.h"
@@ -9,7 +9,7 @@ inline bool has_flag(nb::handle object, const char* name) {
   return nb::getattr(object, name, nb::none()).is(Py_True);
 }
 
-// DLPack carries the bytes alone, and torch exports no tensor that records gradients.
+// PyTorch refuses to export a tensor that requires gradients, and only its bytes are needed here.
 inline nb::object detached(nb::handle object) {
   return has_flag(object, "requires_grad") ? object.attr("detach")() : nb::borrow(object);
 }

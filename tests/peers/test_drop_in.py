@@ -1,4 +1,4 @@
-"""LMCache's and SGLang's own Mooncake clients, unchanged, on the drop-in."""
+"""Runs LMCache's and SGLang's own Mooncake clients, unchanged, on the drop-in."""
 
 import asyncio
 import contextlib
@@ -130,7 +130,7 @@ def attach(master):
             "master_metrics_port": master.metrics_port,
             "global_segment_size": SEGMENT_BYTES,
             "protocol": "tcp",
-            # It waits until the master lists a segment, which the first client has to bring.
+            # This check waits until the master lists a segment, so the first client must skip it.
             "check_server": bool(backends),
         }
         config = config_with(extra, is_mla_model=hasattr(pool, "kv_lora_rank"))
@@ -148,7 +148,7 @@ def attach(master):
         backend.store.close()  # SGLang leaves this to the end of the process.
 
 
-# A page of the last is in several buffers.
+# In the "layer_first" layout, one page spans several buffers.
 @pytest.mark.parametrize(
     ("make_pool", "layout"), [(mha, "page_first"), (mla, "page_first"), (mla, "layer_first")]
 )

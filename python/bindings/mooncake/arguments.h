@@ -1,4 +1,4 @@
-// Arguments as Mooncake's calls take them.
+// Defines the argument types of Mooncake's Python API, and the object that its calls are bound to.
 #pragma once
 
 #include <nanobind/stl/string.h>
@@ -14,17 +14,18 @@ namespace tiffin::python::drop_in {
 using namespace tiffin::mooncake;
 using namespace nb::literals;
 
-// From a str or bytes. It is a copy, since the caller's list may change during a call.
+// Converted from a str or bytes. The text is copied, since the caller's list may change during a
+// call.
 struct Key {
   std::string text;
 };
-// From a bool or any number.
+// Converted from a bool or any number.
 struct Flag {
   bool on = false;
 };
 
 using KeyList = std::vector<Key>;
-using Numbers = std::vector<std::uint64_t>;
+using Integers = std::vector<std::uint64_t>;
 
 inline std::vector<std::string_view> views_of(const KeyList& keys) {
   std::vector<std::string_view> views;
@@ -38,22 +39,23 @@ BasicRegion<Byte> region_at(std::uint64_t address, std::uint64_t size) {
   return {std::bit_cast<Byte*>(address), size};
 }
 
-inline std::int64_t unequal_lists() {
-  return code_of(invalid("the lists differ in length; give each the same number of entries"));
+inline std::int64_t report_unequal_lists() {
+  return report_error(invalid("the lists differ in length; give each the same number of entries"));
 }
 
-// One MooncakeDistributedStore. The GIL guards `store`.
-struct Handle {
-  // Runs `call` on the store, without the GIL. `if_closed` is the result while there is none.
-  template <class Answer, class Call>
-  Answer run(Answer if_closed, Call call) {
-    std::shared_ptr<Store> open = store;
-    if (open) return without_gil([&]() -> Answer { return call(*std::exchange(open, nullptr)); });
-    code_of(invalid("the store is not set up; call setup first"));
+// The state of one MooncakeDistributedStore. The GIL guards `store`.
+struct PythonStore {
+  // Runs `call` on the store, without the GIL. Returns `if_closed` if no store is open.
+  template <class Output, class Call>
+  Output run(Output if_closed, Call call) {
+    std::shared_ptr<Store> open_store = store;
+    if (open_store)
+      return without_gil([&]() -> Output { return call(*std::exchange(open_store, nullptr)); });
+    report_error(invalid("the store is not set up; call setup first"));
     return if_closed;
   }
 
-  // The same, for a call with a code for each of so many keys.
+  // Like run(), for a call that returns a code for each of `count` keys.
   template <class Call>
   Codes run_batch(std::size_t count, Call call) {
     if (count == 0) return {};
@@ -63,9 +65,10 @@ struct Handle {
   }
 
   // The config is copied, since callers change theirs on other threads.
-  Codes put(std::span<const PutItem> items, const Config& config, Write write, Memory memory) {
-    return run_batch(items.size(), [&, copy = config](Store& open) {
-      return open.put(items, copy, write, memory);
+  Codes put(std::span<const PutItem> items, const Config& config, WriteMode mode,
+            MemoryLocation memory) {
+    return run_batch(items.size(), [&, copy = config](Store& open_store) {
+      return open_store.put(items, copy, mode, memory);
     });
   }
 
@@ -73,12 +76,13 @@ struct Handle {
   Sessions sessions;
 };
 
-using StoreClass = nb::class_<Handle>;
+using StoreClass = nb::class_<PythonStore>;
 
-// Mooncake takes `prefer_alloc_in_same_node` only in the put of several buffers for each key.
-inline bool refuses_plain_put(const Config& config) {
+// Mooncake accepts `prefer_alloc_in_same_node` only in batch_put_from_multi_buffers.
+inline bool rejects_single_buffer_put(const Config& config) {
   if (!config.prefer_alloc_in_same_node) return false;
-  code_of(invalid("prefer_alloc_in_same_node is only for batch_put_from_multi_buffers; unset it"));
+  report_error(
+      invalid("prefer_alloc_in_same_node is only for batch_put_from_multi_buffers; unset it"));
   return true;
 }
 

@@ -12,47 +12,49 @@ namespace {
 
 using std::chrono::milliseconds;
 
-std::string text_in(const nb::dict& given, const char* name) {
-  return nb::cast<Key>(given[name]).text;
+std::string text_in(const nb::dict& argument, const char* name) {
+  return nb::cast<Key>(argument[name]).text;
 }
 
-std::uint64_t number_in(const nb::dict& given, const char* name) {
-  return nb::cast<std::uint64_t>(given[name]);
+std::uint64_t number_in(const nb::dict& argument, const char* name) {
+  return nb::cast<std::uint64_t>(argument[name]);
 }
 
-bool flag_in(const nb::dict& given, const char* name) { return nb::cast<Flag>(given[name]).on; }
+bool flag_in(const nb::dict& argument, const char* name) {
+  return nb::cast<Flag>(argument[name]).on;
+}
 
 nb::bytes as_bytes(Result<std::string>&& result) {
-  const std::string text = value_of(std::move(result));
+  const std::string text = value_or_raise(std::move(result));
   return nb::bytes(text.data(), text.size());
 }
 
-// The names are those of tiffin_mooncake's RosterClient.
-EtcdOptions etcd_options_of(const nb::dict& given) {
-  const auto text = std::bind_front(text_in, given);
-  return {.urls = nb::cast<std::vector<std::string>>(given["urls"]),
+// The dict has the fields of tiffin_mooncake's MembershipClient.
+EtcdOptions etcd_options_of(const nb::dict& argument) {
+  const auto text = std::bind_front(text_in, argument);
+  return {.urls = nb::cast<std::vector<std::string>>(argument["urls"]),
           .ca_file = text("ca_file"),
           .cert_file = text("cert_file"),
           .key_file = text("key_file"),
           .shared_certificate = text("shared_certificate"),
           .user = text("user"),
           .password = text("password"),
-          .allow_plaintext = flag_in(given, "allow_plaintext"),
+          .allow_plaintext = flag_in(argument, "allow_plaintext"),
           .name = text("name")};
 }
 
-// The names are those of tiffin_mooncake's Settings and Policy.
-Settings settings_of(const nb::dict& given) {
-  const auto policy = nb::cast<nb::dict>(given["policy"]);
-  const auto text = std::bind_front(text_in, given);
-  const auto number = std::bind_front(number_in, given);
+// The dict has the fields of tiffin_mooncake's Settings, with those of Policy under "policy".
+Settings settings_of(const nb::dict& argument) {
+  const auto policy = nb::cast<nb::dict>(argument["policy"]);
+  const auto text = std::bind_front(text_in, argument);
+  const auto number = std::bind_front(number_in, argument);
   const auto time = [&](const char* name) { return milliseconds(number_in(policy, name)); };
   Settings settings{.node = {.memory_bytes = number("memory_bytes"),
                              .lookup_lease = time("lease_ms"),
                              .evict_soft_pins = flag_in(policy, "evict_soft_pins"),
-                             .evict_from_disk = flag_in(given, "evict_from_disk")},
+                             .evict_from_disk = flag_in(argument, "evict_from_disk")},
                     .attach_to = text_in(policy, "attach_to"),
-                    .space = text("namespace"),
+                    .namespace_name = text("namespace"),
                     .local_buffer_bytes = number("local_buffer_bytes"),
                     .soft_pins = {time("soft_pin_ms"), time("max_soft_pin_ms")}};
   if (const std::string folder = text("disk"); !folder.empty())
@@ -60,54 +62,55 @@ Settings settings_of(const nb::dict& given) {
   NetworkOptions& network = settings.node.network;
   network.listen = text("listen");
   network.token = text("token");
-  // A pool has no token only if its operator has turned that off.
+  // The token is empty only if the operator has set TIFFIN_INSECURE.
   network.insecure = network.token.empty();
-  network.plaintext = flag_in(given, "plaintext");
-  network.transport = flag_in(given, "ucx") ? Transport::kUcx : Transport::kTcp;
-  network.force_join = flag_in(given, "force_join") ? ForceJoin::kKeep : ForceJoin::kNever;
+  network.plaintext = flag_in(argument, "plaintext");
+  network.transport = flag_in(argument, "ucx") ? Transport::kUcx : Transport::kTcp;
+  network.force_join = flag_in(argument, "force_join") ? ForceJoin::kKeep : ForceJoin::kNever;
   network.label = text("label");
   network.liveness = std::chrono::seconds(number_in(policy, "liveness_seconds"));
-  if (const nb::object roster = given["roster"]; !roster.is_none()) {
-    network.etcd = etcd_options_of(nb::cast<nb::dict>(roster));
-    network.cluster = text_in(nb::cast<nb::dict>(roster), "cluster");
+  if (const nb::object membership = argument["membership"]; !membership.is_none()) {
+    network.etcd = etcd_options_of(nb::cast<nb::dict>(membership));
+    network.cluster = text_in(nb::cast<nb::dict>(membership), "cluster");
   }
   return settings;
 }
 
-nb::bytes post(const nb::dict& roster, const std::string& path, const std::string& body) {
-  const auto client = value_of(roster::EtcdClient::create(etcd_options_of(roster)));
-  return as_bytes(without_gil([&] { return client->post(path, body, kRosterPatience); }));
+nb::bytes post(const nb::dict& membership, const std::string& path, const std::string& body) {
+  const auto client = value_or_raise(roster::EtcdClient::create(etcd_options_of(membership)));
+  return as_bytes(without_gil([&] { return client->post(path, body, kMembershipTimeout); }));
 }
 
-bool close(Handle& self) {
+bool close(PythonStore& self) {
   std::shared_ptr<Store> store = std::exchange(self.store, nullptr);
   return !store || without_gil([&] { return std::exchange(store, nullptr)->close(); });
 }
 
-// Gives the lent node's name in the roster.
-std::string open(Handle& self, const nb::dict& given) {
-  const Settings settings = settings_of(given);
-  std::shared_ptr<Store> opened = value_of(without_gil([&] { return Store::open(settings); }));
+// Returns the embedded node's name in the membership, or "" if the client has no node.
+std::string open(PythonStore& self, const nb::dict& argument) {
+  const Settings settings = settings_of(argument);
+  std::shared_ptr<Store> opened =
+      value_or_raise(without_gil([&] { return Store::open(settings); }));
   close(self);
   self.store = std::move(opened);
   return self.store->member_name();
 }
 
-int check_health(Handle& self) {
+int check_health(PythonStore& self) {
   return self.store ? self.run(1, [](Store& store) { return store.check_health().ok() ? 0 : 2; })
                     : 1;
 }
 
 std::int64_t code_or_zero(const Status& status) {
-  return status.ok() ? 0 : code_of(status.error());
+  return status.ok() ? 0 : report_error(status.error());
 }
 
-std::int64_t register_buffer(Handle& self, std::uint64_t address, std::uint64_t size) {
+std::int64_t register_buffer(PythonStore& self, std::uint64_t address, std::uint64_t size) {
   return self.run(kInvalid,
                   [&](Store& store) { return code_or_zero(store.buffers().add(address, size)); });
 }
 
-std::int64_t unregister_buffer(Handle& self, std::uint64_t address) {
+std::int64_t unregister_buffer(PythonStore& self, std::uint64_t address) {
   return self.run(kInvalid,
                   [&](Store& store) { return code_or_zero(store.buffers().remove(address)); });
 }

@@ -1,4 +1,4 @@
-// ReplicateConfig, BufferHandle, the descriptors of replicas, and their enums.
+// Binds Mooncake's ReplicateConfig, BufferHandle, replica descriptors and enums.
 #include <fmt/ranges.h>
 
 #include <array>
@@ -15,7 +15,7 @@ constexpr std::array kDataTypes{"UNKNOWN",    "KVCACHE",  "TENSOR",          "WE
 constexpr std::array kStatuses{"UNDEFINED", "INITIALIZED", "PROCESSING",
                                "COMPLETE",  "REMOVED",     "FAILED"};
 
-// No other is ever seen: a value is found only once it is whole.
+// No other status occurs, because a value becomes visible only when it is complete.
 enum class ReplicaStatus : std::uint8_t { kComplete = 3 };
 
 struct MemoryDescriptor {
@@ -27,7 +27,8 @@ template <class Enum>
 nb::enum_<Enum> bind_enum(nb::module_& module, const char* name,
                           std::span<const char* const> names) {
   nb::enum_<Enum> type(module, name, nb::is_arithmetic());
-  for (std::size_t at = 0; at < names.size(); ++at) type.value(names[at], static_cast<Enum>(at));
+  for (std::size_t position = 0; position < names.size(); ++position)
+    type.value(names[position], static_cast<Enum>(position));
   return type;
 }
 
@@ -54,7 +55,7 @@ void bind_config(nb::module_& module) {
   const auto flag = [&](const char* name, bool Config::* field) {
     config.def_prop_rw(
         name, [field](const Config& self) { return self.*field; },
-        [field](Config& self, Flag given) { self.*field = given.on; });
+        [field](Config& self, Flag argument) { self.*field = argument.on; });
   };
   flag("with_hard_pin", &Config::with_hard_pin);
   flag("prefer_alloc_in_same_node", &Config::prefer_alloc_in_same_node);
@@ -68,8 +69,8 @@ void bind_config(nb::module_& module) {
       .def_prop_rw(
           "with_soft_pin",
           [](const Config& self) { return self.soft_pin_action == SoftPinAction::kEnable; },
-          [](Config& self, Flag given) {
-            self.soft_pin_action = given.on ? SoftPinAction::kEnable : SoftPinAction::kPreserve;
+          [](Config& self, Flag argument) {
+            self.soft_pin_action = argument.on ? SoftPinAction::kEnable : SoftPinAction::kPreserve;
           })
       .def_rw("preferred_segment", &Config::preferred_segment)
       .def_rw("preferred_segments", &Config::preferred_segments)
@@ -80,7 +81,7 @@ void bind_config(nb::module_& module) {
 }
 
 int export_staged(PyObject* self, Py_buffer* buffer, int flags) {
-  const Staged& staged = *nb::inst_ptr<Staged>(self);
+  const BufferHandle& staged = *nb::inst_ptr<BufferHandle>(self);
   return PyBuffer_FillInfo(buffer, self, staged.memory.get(), static_cast<Py_ssize_t>(staged.size),
                            0, flags);
 }
@@ -88,10 +89,10 @@ int export_staged(PyObject* self, Py_buffer* buffer, int flags) {
 void bind_buffer_handle(nb::module_& module) {
   static const std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(export_staged)}, {}}};
-  const auto size = [](const Staged& self) { return self.size; };
-  nb::class_<Staged>(module, "BufferHandle", nb::type_slots(slots.data()))
+  const auto size = [](const BufferHandle& self) { return self.size; };
+  nb::class_<BufferHandle>(module, "BufferHandle", nb::type_slots(slots.data()))
       .def("ptr",
-           [](const Staged& self) { return std::bit_cast<std::uint64_t>(self.memory.get()); })
+           [](const BufferHandle& self) { return std::bit_cast<std::uint64_t>(self.memory.get()); })
       .def("size", size)
       .def("__len__", size);
 }
@@ -106,11 +107,11 @@ void bind_descriptors(nb::module_& module) {
       .def_prop_ro("status", [](const CopyInfo& /*self*/) { return ReplicaStatus::kComplete; })
       .def("is_memory_replica", [](const CopyInfo& self) { return self.in_memory; })
       .def("is_local_disk_replica", [](const CopyInfo& self) { return !self.in_memory; })
-      // That is one on a shared file system.
+      // In Mooncake, a "disk replica" is one on a shared file system.
       .def("is_disk_replica", [](const CopyInfo& /*self*/) { return false; })
       .def("get_memory_descriptor", [](const CopyInfo& self) {
         if (!self.in_memory)
-          throw std::runtime_error("this replica is on disk; ask is_memory_replica() first");
+          throw std::runtime_error("this replica is on disk; check is_memory_replica() first");
         return MemoryDescriptor{{self}};
       });
 }

@@ -1,4 +1,4 @@
-"""Small files that outlast a crash, and the locks by which processes share a folder."""
+"""Writes small JSON files durably, and locks files so that processes can share a folder."""
 
 import contextlib
 import fcntl
@@ -9,10 +9,10 @@ from typing import Any
 
 
 def try_lock(path: Path, resources: contextlib.ExitStack) -> bool:
-    """False if another process or user has it. Otherwise it is held for as long as `resources`."""
+    """Lock a file until `resources` is closed. Returns False if another process or user has it."""
     with contextlib.ExitStack() as attempt:
         try:
-            lock = attempt.enter_context(open(path, "a", opener=_private))
+            lock = attempt.enter_context(open(path, "a", opener=_open_private))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
@@ -32,7 +32,7 @@ def _unlock(descriptor: int, owner: int) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Return the file's JSON object, or an empty dict if there is no such file."""
     try:
         found = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -43,13 +43,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:
-    """Durably, and whole or not at all. The caller holds the file's lock."""
-    draft = path.with_suffix(".new")
-    with open(draft, "w", opener=_private) as file:
+    """Replace the file atomically and durably. The caller must hold the file's lock."""
+    temporary = path.with_suffix(".new")
+    with open(temporary, "w", opener=_open_private) as file:
         json.dump(value, file)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -57,5 +57,5 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
         os.close(folder)
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)

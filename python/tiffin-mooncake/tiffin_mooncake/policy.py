@@ -1,13 +1,13 @@
-"""What a master's flags decide for all of its clients. It is an entry of the roster."""
+"""The settings that a master's flags make for all clients. They are stored with the membership."""
 
 import re
 from dataclasses import dataclass, fields
 
 from tiffin import InvalidArgument
-from tiffin_mooncake.roster_client import DEFAULT_CLUSTER, RosterClient
+from tiffin_mooncake.membership_client import DEFAULT_CLUSTER, MembershipClient
 
 POLICY_ENTRY = "policy"
-POOL_PATH = "/tiffin/pool"  # A `mooncake_client` names its master and its tenant there.
+CLUSTER_INFO_PATH = "/tiffin/pool"  # A `mooncake_client` serves its master and tenant here.
 DEFAULT_CLUSTER_ID = "mooncake_cluster"
 
 
@@ -22,17 +22,17 @@ class Policy:
     evict_soft_pins: bool = True
     evict_from_disk: bool = True
     attach_to: str = ""  # A running Tiffin node, to use in place of the clients' memory.
-    etcd: str = ""  # Has the roster, if the master does not.
+    etcd: str = ""  # The etcd endpoints that store the membership, if the master does not.
     cluster_id: str = DEFAULT_CLUSTER_ID
 
     @classmethod
-    def read(cls, roster: RosterClient) -> "Policy":
-        """An etcd that no master has written to gives the defaults."""
-        entry = next(iter(roster.read(POLICY_ENTRY)), {})
-        return cls(**{each.name: entry.get(each.name, each.default) for each in fields(cls)})
+    def read(cls, membership: MembershipClient) -> "Policy":
+        """Read the policy. Returns the defaults if no master has written one to etcd."""
+        entry = next(iter(membership.read(POLICY_ENTRY)), {})
+        return cls(**{field.name: entry.get(field.name, field.default) for field in fields(cls)})
 
 
-def cluster_in_etcd(cluster_id: str) -> str:
+def etcd_cluster_name(cluster_id: str) -> str:
     if cluster_id in ("", DEFAULT_CLUSTER_ID):
         return DEFAULT_CLUSTER
     if not re.fullmatch(r"[\w.-]{1,55}", name := cluster_id.rstrip("/"), re.A):

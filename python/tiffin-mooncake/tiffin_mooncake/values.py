@@ -1,4 +1,4 @@
-"""The forms of the values of flags and variables. A parser's ValueError says what to give."""
+"""Parsers for flags and environment variables. A ValueError's text describes the expected form."""
 
 import contextlib
 import math
@@ -12,32 +12,35 @@ from typing import TypeVar
 from tiffin import InvalidArgument
 
 _Value = TypeVar("_Value")
-_TRUTHS = {
+_BOOLEANS = {
     **dict.fromkeys(("1", "t", "true", "y", "yes", "on"), True),
     **dict.fromkeys(("0", "f", "false", "n", "no", "off"), False),
 }
 _INTEGER = re.compile(r"[+-]?(?:[0-9]{1,20}|(?P<hex>0x[0-9a-f]{1,16}))", re.I)
 _DURATION = re.compile(r"\+?(\d{1,20}(?:\.\d{1,9})?)\s*(ms|s|m|h|)", re.A | re.I)
 _MILLISECONDS = {"": 1, "ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000}
-# A node takes no longer lease or soft pin.
+# This is the longest lease or soft pin that a node accepts.
 _MAX_DURATION_MS = 365 * 24 * _MILLISECONDS["h"]
 
 
 def is_boolean(text: str) -> bool:
-    return text.strip().lower() in _TRUTHS
+    return text.strip().lower() in _BOOLEANS
 
 
 def boolean(text: str) -> bool:
     if not is_boolean(text):
         raise ValueError("true or false")
-    return _TRUTHS[text.strip().lower()]
+    return _BOOLEANS[text.strip().lower()]
 
 
-def integer(least: int = -(2**63), most: int = 2**64 - 1) -> Callable[[str], int]:
+def integer(minimum: int = -(2**63), maximum: int = 2**64 - 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         found = _INTEGER.fullmatch(text.strip())
-        if not found or not least <= (value := int(found[0], 16 if found["hex"] else 10)) <= most:
-            raise ValueError(f"a whole number from {least} to {most}")
+        if (
+            not found
+            or not minimum <= (value := int(found[0], 16 if found["hex"] else 10)) <= maximum
+        ):
+            raise ValueError(f"a whole number from {minimum} to {maximum}")
         return value
 
     return parse
@@ -54,7 +57,7 @@ def real(text: str) -> float:
 
 
 def duration(text: str) -> int:
-    """In milliseconds. A longer time than a year counts as a year."""
+    """Parse a duration into milliseconds, capped at one year."""
     found = _DURATION.fullmatch(text.strip())
     if not found:
         raise ValueError("milliseconds, or a time such as 500ms, 30s, 5m or 1h")
@@ -62,7 +65,7 @@ def duration(text: str) -> int:
 
 
 def path(text: str) -> str:
-    """A shell does not expand the `~` in `--flag=~/x`."""
+    """Expand a leading `~`, which a shell does not do in `--flag=~/x`."""
     try:
         return str(Path(text).expanduser()) if text.startswith("~") else text
     except RuntimeError:
@@ -72,11 +75,11 @@ def path(text: str) -> str:
 def checked(parse: Callable[[str], _Value], text: str, name: str) -> _Value:
     try:
         return parse(text)
-    except ValueError as wanted:
-        raise InvalidArgument(f"{name} is {text!r}; give {wanted}") from None
+    except ValueError as expected:
+        raise InvalidArgument(f"{name} is {text!r}; give {expected}") from None
 
 
 def variable(name: str, parse: Callable[[str], _Value], default: _Value) -> _Value:
-    """An empty environment variable counts as unset."""
+    """Parse an environment variable. An empty one counts as unset."""
     text = os.environ.get(name)
     return checked(parse, text, name) if text else default

@@ -11,36 +11,36 @@ namespace tiffin::mooncake {
 namespace {
 
 // The CUDA driver's cuPointerGetAttributes. Unlike the runtime's, it needs no context.
-using GetAttributes = int (*)(unsigned count, int* attributes, void** answers, std::uintptr_t);
+using GetAttributes = int (*)(unsigned count, int* attributes, void** outputs, std::uintptr_t);
 
-// Null while the process has not loaded the driver, and so has no memory on a GPU.
+// Returns null if the process has not loaded the driver, in which case it has no GPU memory.
 GetAttributes find_cuda() {
-  static std::atomic<void*> known = nullptr;
+  static std::atomic<void*> cached = nullptr;
   constexpr const char* kName = "cuPointerGetAttributes";
-  if (known == nullptr) {
+  if (cached == nullptr) {
     void* const driver = ::dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    known = ::dlsym(driver != nullptr ? driver : RTLD_DEFAULT, kName);
+    cached = ::dlsym(driver != nullptr ? driver : RTLD_DEFAULT, kName);
   }
-  return reinterpret_cast<GetAttributes>(known.load());
+  return reinterpret_cast<GetAttributes>(cached.load());
 }
 
-int ask_cuda(std::uintptr_t address) {
+int query_device(std::uintptr_t address) {
   constexpr unsigned kDeviceMemory = 2;
   std::array attributes{2, 9};  // The type of memory, and the device's ordinal.
   unsigned type = 0;
   int ordinal = 0;
-  std::array<void*, 2> answers{&type, &ordinal};
+  std::array<void*, 2> outputs{&type, &ordinal};
   const GetAttributes get = find_cuda();
-  const bool answered = get != nullptr && get(2, attributes.data(), answers.data(), address) == 0;
-  return answered && type == kDeviceMemory ? ordinal : kHost;
+  const bool succeeded = get != nullptr && get(2, attributes.data(), outputs.data(), address) == 0;
+  return succeeded && type == kDeviceMemory ? ordinal : kHost;
 }
 
 }  // namespace
 
-Status Buffers::add(std::uintptr_t start, std::uint64_t size) {
+Status BufferRegistry::add(std::uintptr_t start, std::uint64_t size) {
   if (start == 0 || size == 0 || start + size < start)
     return invalid("{} bytes at {:#x} cannot be registered; give allocated memory", size, start);
-  const int device = ask_cuda(start);
+  const int device = query_device(start);
   if (device != kHost) TIFFIN_TRY(Gpu::open(device));
   const std::scoped_lock lock(mutex_);
   const auto next = by_end_.upper_bound(start);
@@ -52,7 +52,7 @@ Status Buffers::add(std::uintptr_t start, std::uint64_t size) {
   return {};
 }
 
-Status Buffers::remove(std::uintptr_t start) {
+Status BufferRegistry::remove(std::uintptr_t start) {
   const std::scoped_lock lock(mutex_);
   const auto found = by_end_.upper_bound(start);
   if (found == by_end_.end() || found->second.start != start)
@@ -61,19 +61,19 @@ Status Buffers::remove(std::uintptr_t start) {
   return {};
 }
 
-std::optional<std::uint64_t> Buffers::room_at(std::uintptr_t address) const {
+std::optional<std::uint64_t> BufferRegistry::bytes_after(std::uintptr_t address) const {
   const std::optional<Range> range = range_at(address);
   return range ? std::optional(range->start + range->size - address) : std::nullopt;
 }
 
-std::optional<Buffers::Range> Buffers::range_at(std::uintptr_t address) const {
+std::optional<BufferRegistry::Range> BufferRegistry::range_at(std::uintptr_t address) const {
   const std::scoped_lock lock(mutex_);
   const auto found = by_end_.upper_bound(address);
   if (found == by_end_.end() || found->second.start > address) return std::nullopt;
   return found->second;
 }
 
-int Buffers::Finder::device_of(const void* pointer) {
+int BufferRegistry::DeviceFinder::device_of(const void* pointer) {
   const auto address = reinterpret_cast<std::uintptr_t>(pointer);
   if (address - start_ < size_) return device_;
   if (const std::optional<Range> range = buffers_.range_at(address)) {
@@ -82,7 +82,7 @@ int Buffers::Finder::device_of(const void* pointer) {
     return device_ = range->device;
   }
   if (!has_cuda_) has_cuda_ = find_cuda() != nullptr;
-  return *has_cuda_ ? ask_cuda(address) : kHost;
+  return *has_cuda_ ? query_device(address) : kHost;
 }
 
 }  // namespace tiffin::mooncake

@@ -1,4 +1,4 @@
-// The caller's memory, which comes as bare addresses: what is registered, and on which device.
+// Tracks the buffers that the caller has registered, and finds the device of a raw address.
 #pragma once
 
 #include <cstdint>
@@ -10,26 +10,26 @@
 
 namespace tiffin::mooncake {
 
-// For any thread.
-class Buffers {
+// Thread-safe.
+class BufferRegistry {
  public:
   static constexpr std::size_t kMaxRegistered = std::size_t{1} << 20U;
 
   Status add(std::uintptr_t start, std::uint64_t size);
   Status remove(std::uintptr_t start);
-  // From `address` to the end of its registered range; nothing if it is in none.
-  std::optional<std::uint64_t> room_at(std::uintptr_t address) const;
+  // Returns the bytes from `address` to the end of its registered range, or nullopt if it has none.
+  std::optional<std::uint64_t> bytes_after(std::uintptr_t address) const;
 
-  // Tells a GPU's memory from the host's, registered or not. For one batch, on one thread.
-  class Finder {
+  // Finds the device of any address, registered or not. Use one for one batch, on one thread.
+  class DeviceFinder {
    public:
-    explicit Finder(const Buffers& buffers) : buffers_(buffers) {}
-    // An ordinal, or kHost.
+    explicit DeviceFinder(const BufferRegistry& buffers) : buffers_(buffers) {}
+    // Returns a GPU's ordinal, or kHost.
     int device_of(const void* pointer);
 
    private:
-    const Buffers& buffers_;
-    std::uintptr_t start_ = 0;  // These three are of the range that was last met.
+    const BufferRegistry& buffers_;
+    std::uintptr_t start_ = 0;  // These three cache the last registered range that was found.
     std::uint64_t size_ = 0;
     int device_ = kHost;
     std::optional<bool> has_cuda_;

@@ -20,7 +20,7 @@ const unsigned char* unsigned_bytes(std::string_view text) {
   return reinterpret_cast<const unsigned char*>(text.data());
 }
 
-// Anyone who connects sees the public key, so a guess at a weak token is made costly.
+// Anyone who connects sees the public key, so PBKDF2 makes guessing a weak token expensive.
 Owned<EVP_PKEY, ::EVP_PKEY_free> key_from(const std::string& secret) {
   constexpr std::string_view kSalt = "tiffin-mooncake master";
   constexpr int kIterations = 100'000;
@@ -34,8 +34,8 @@ Owned<EVP_PKEY, ::EVP_PKEY_free> key_from(const std::string& secret) {
       ::EVP_PKEY_new_raw_private_key(EVP_PKEY_ED25519, nullptr, seed.data(), seed.size()));
 }
 
-// It never expires: it lasts as long as the token is in use.
-bool sign_itself(X509* certificate, EVP_PKEY* key) {
+// The certificate never expires, because it must stay valid for as long as the token is in use.
+bool self_sign(X509* certificate, EVP_PKEY* key) {
   X509_NAME* const name = ::X509_get_subject_name(certificate);
   return ::X509_set_version(certificate, 2) == 1 &&
          ::ASN1_INTEGER_set(::X509_get_serialNumber(certificate), 1) == 1 &&
@@ -54,7 +54,7 @@ Result<std::string> certificate_of(std::string_view token) {
   const auto key = key_from(secret);
   const Owned<X509, ::X509_free> certificate(::X509_new());
   const Owned<BIO, ::BIO_free_all> pem(::BIO_new(::BIO_s_mem()));
-  if (!key || !certificate || !pem || !sign_itself(certificate.get(), key.get()) ||
+  if (!key || !certificate || !pem || !self_sign(certificate.get(), key.get()) ||
       ::PEM_write_bio_X509(pem.get(), certificate.get()) != 1 ||
       ::PEM_write_bio_PrivateKey(pem.get(), key.get(), nullptr, nullptr, 0, nullptr, nullptr) !=
           1) {

@@ -1,4 +1,4 @@
-// The TLS identity that a pool's master and its callers share.
+// Derives the TLS certificate that the master and its clients share.
 #pragma once
 
 #include <string>
@@ -8,8 +8,8 @@
 
 namespace tiffin::mooncake {
 
-// A self-signed Ed25519 certificate and its key, in PEM. Both follow from the token alone, so every
-// host that has the token makes the same ones, and the token itself is never sent.
+// Returns a self-signed Ed25519 certificate and its key, in PEM. Both depend only on the token, so
+// every host that has the token derives the same ones, and the token itself is never sent.
 Result<std::string> certificate_of(std::string_view token);
 
 }  // namespace tiffin::mooncake

@@ -1,4 +1,4 @@
-// What Mooncake's calls return: a length, a count or 0, or else one of these.
+// Mooncake's error codes. A call that succeeds returns a length, a count or 0 instead.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@ namespace tiffin::mooncake {
 
 using Codes = std::vector<std::int64_t>;
 
-inline constexpr std::int64_t kNoRoom = -200;
+inline constexpr std::int64_t kNoSpace = -200;
 inline constexpr std::int64_t kInvalid = -600;
 inline constexpr std::int64_t kNotFound = -704;
 inline constexpr std::int64_t kHasLease = -706;

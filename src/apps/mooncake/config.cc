@@ -7,16 +7,16 @@
 
 namespace tiffin::mooncake {
 
-Result<PutOptions> Config::to_options(std::size_t keys, const SoftPinLimits& limits) const {
+Result<PutOptions> Config::to_options(std::size_t key_count, const SoftPinLimits& limits) const {
   if (replica_num == 0) return invalid("replica_num is 0; give 1 or more");
-  if (group_ids && group_ids->size() != keys) {
-    return invalid("there are {} keys and {} group_ids; give one for each key", keys,
+  if (group_ids && group_ids->size() != key_count) {
+    return invalid("there are {} keys and {} group_ids; give one for each key", key_count,
                    group_ids->size());
   }
   const bool is_soft = soft_pin_action == SoftPinAction::kEnable;
-  if (soft_pin_ttl_ms && (!is_soft || std::cmp_greater(*soft_pin_ttl_ms, limits.longest.count()))) {
+  if (soft_pin_ttl_ms && (!is_soft || std::cmp_greater(*soft_pin_ttl_ms, limits.max_ttl.count()))) {
     return invalid("soft_pin_ttl_ms needs SoftPinAction.ENABLE, and at most {} ms",
-                   limits.longest.count());
+                   limits.max_ttl.count());
   }
   if (group_ids && !std::ranges::all_of(*group_ids, &std::string::empty))
     log_once("group_ids is not honoured: each key is leased and evicted by itself");
@@ -27,7 +27,8 @@ Result<PutOptions> Config::to_options(std::size_t keys, const SoftPinLimits& lim
   }
 
   PutOptions options{
-      .soft_pin_ttl = soft_pin_ttl_ms ? std::chrono::milliseconds(*soft_pin_ttl_ms) : limits.usual,
+      .soft_pin_ttl =
+          soft_pin_ttl_ms ? std::chrono::milliseconds(*soft_pin_ttl_ms) : limits.default_ttl,
       .wait_for_room = false,
       .replicas = static_cast<unsigned>(std::min<std::uint64_t>(replica_num, kMaxReplicas))};
   if (is_soft && options.soft_pin_ttl.count() > 0) options.pin = Pin::kSoft;

@@ -1,4 +1,4 @@
-// Mooncake's ReplicateConfig.
+// Defines Mooncake's ReplicateConfig, and converts it to Tiffin's PutOptions.
 #pragma once
 
 #include <cstdint>
@@ -25,15 +25,15 @@ enum class DataType : std::uint8_t {
   kGeneral,
 };
 
-// What the master's flags say of soft pins.
+// The TTLs of soft pins, from the master's flags.
 struct SoftPinLimits {
-  std::chrono::milliseconds usual = kDefaultSoftPinTtl;
-  std::chrono::milliseconds longest = std::chrono::hours(24);
+  std::chrono::milliseconds default_ttl = kDefaultSoftPinTtl;
+  std::chrono::milliseconds max_ttl = std::chrono::hours(24);
 };
 
 struct Config {
-  // For a put of so many keys. Logs the settings that it does not honour.
-  Result<PutOptions> to_options(std::size_t keys, const SoftPinLimits& limits) const;
+  // `key_count` is the size of the batch. Logs the settings that have no effect.
+  Result<PutOptions> to_options(std::size_t key_count, const SoftPinLimits& limits) const;
   std::span<const std::string> preferred() const {
     return preferred_segment.empty() ? std::span(preferred_segments)
                                      : std::span(&preferred_segment, 1);

@@ -14,14 +14,14 @@
 namespace tiffin::mooncake {
 namespace {
 
-struct Said {
+struct LogState {
   std::mutex mutex;
-  std::set<std::string, std::less<>> once;
+  std::set<std::string, std::less<>> printed_once;
   std::map<Code, Time> quiet_until;
 };
 
-Said& said() {
-  static auto* const all = new PerProcess<Said>;
+LogState& log_state() {
+  static auto* const all = new PerProcess<LogState>;
   return all->get();
 }
 
@@ -42,24 +42,24 @@ void log(std::string_view text) {
 }
 
 void log_once(std::string_view text) {
-  const std::scoped_lock lock(said().mutex);
-  if (said().once.contains(text)) return;
-  said().once.emplace(text);
+  const std::scoped_lock lock(log_state().mutex);
+  if (log_state().printed_once.contains(text)) return;
+  log_state().printed_once.emplace(text);
   log(text);
 }
 
-std::int64_t code_of(const Error& error) {
+std::int64_t report_error(const Error& error) {
   if (error.code == Code::kLeased) return kHasLease;
   {
-    const std::scoped_lock lock(said().mutex);
-    Time& quiet_until = said().quiet_until[error.code];
+    const std::scoped_lock lock(log_state().mutex);
+    Time& quiet_until = log_state().quiet_until[error.code];
     if (Clock::now() >= quiet_until) {
       quiet_until = Clock::now() + std::chrono::seconds(1);
       log(error.message);
     }
   }
   if (error.code == Code::kInvalidArgument) return kInvalid;
-  if (error.code == Code::kStoreFull) return kNoRoom;
+  if (error.code == Code::kStoreFull) return kNoSpace;
   return error.code == Code::kTimeout ? kTimedOut : kUnreachable;
 }
 

@@ -1,4 +1,5 @@
-// Mooncake's callers get a bare code, and often ignore it. So the causes go to standard error.
+// Prints the causes of failures to standard error, because Mooncake's callers get only an error
+// code, and often ignore it.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +12,9 @@ namespace tiffin::mooncake {
 // From now on, also prints this process's library log (util/log.h). A repeated call does nothing.
 void print_library_log();
 void log(std::string_view text);
-// Once in the life of the process. `text` is one of a fixed few.
+// Prints each text once per process. Every text is remembered, so there must be few of them.
 void log_once(std::string_view text);
-// Also logs it, but no more than one error of its kind in a second.
-std::int64_t code_of(const Error& error);
+// Returns Mooncake's code for the error, and prints it, at most once a second for each Code.
+std::int64_t report_error(const Error& error);
 
 }  // namespace tiffin::mooncake

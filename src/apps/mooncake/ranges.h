@@ -1,4 +1,4 @@
-// Reads of parts of values, and the sessions that one kind of them needs.
+// Reads byte ranges of values, and tracks the sessions that Mooncake requires for one such call.
 #pragma once
 
 #include <unordered_map>
@@ -13,22 +13,22 @@ struct Range {
   Target target;
 };
 
-// Each range's size, or a code. One that would pass the end of its value writes nothing.
+// Returns each range's size or error code. A range that passes the end of its value writes nothing.
 Codes read_ranges(Store& store, std::span<const Range> ranges);
 
-// The keys that were located for ranged reads, until their leases end. For any thread.
+// A session lets a key's ranges be read, until the lease from its lookup expires. Thread-safe.
 class Sessions {
  public:
   static constexpr std::size_t kMaxKeys = kMaxBatchKeys;
 
   Codes start(Store& store, Keys keys);
   void end(Keys keys);
-  // 0 if the key may be read.
+  // Returns 0 if the key has a live session, and otherwise an error code.
   std::int64_t check(const std::string& key);
 
  private:
   std::mutex mutex_;
-  std::unordered_map<std::string, Time> ends_;
+  std::unordered_map<std::string, Time> expiries_;
 };
 
 }  // namespace tiffin::mooncake

@@ -1,3 +1,4 @@
+// Implements Store's removals.
 #include <algorithm>
 #include <regex>
 
@@ -6,7 +7,7 @@
 namespace tiffin::mooncake {
 namespace {
 
-// Matching recurses, by the lengths of the pattern and the key.
+// std::regex recurses to a depth that grows with the lengths of the pattern and the key.
 constexpr std::size_t kMaxPatternBytes = 1024;
 
 Result<std::regex> compile(const std::string& pattern) {
@@ -15,7 +16,7 @@ Result<std::regex> compile(const std::string& pattern) {
   try {
     return std::regex(pattern, std::regex::ECMAScript | std::regex::nosubs);
   } catch (const std::regex_error& error) {
-    return invalid("'{}' is no ECMAScript pattern: {}", printable(pattern), error.what());
+    return invalid("'{}' is not an ECMAScript pattern: {}", printable(pattern), error.what());
   }
 }
 
@@ -23,40 +24,42 @@ Result<std::regex> compile(const std::string& pattern) {
 
 Codes Store::remove(Keys keys, bool force) {
   Codes codes(keys.size(), kNotFound);
-  const Result<bool> ran = through_any([&](const Client& client) -> Status {
+  const Result<bool> reached_node = call_any_node([&](const Client& client) -> Status {
     TIFFIN_LET(removed, client.remove_many(keys, force));
-    for (std::size_t row = 0; row < keys.size(); ++row) {
-      if (removed[row].ok() && *removed[row]) codes[row] = 0;
-      if (!removed[row].ok() && removed[row].error().code == Code::kLeased) codes[row] = kHasLease;
+    for (std::size_t index = 0; index < keys.size(); ++index) {
+      if (removed[index].ok() && *removed[index]) codes[index] = 0;
+      if (!removed[index].ok() && removed[index].error().code == Code::kLeased)
+        codes[index] = kHasLease;
     }
     return {};
   });
-  if (!ran.ok()) return Codes(keys.size(), code_of(ran.error()));
-  if (*ran) return codes;
-  // With no node to note the removal, a disk would bring the keys back.
-  const auto pool = segments().current();
-  if (pool.ok() && !(*pool)->has_absent_disk) return codes;
-  const Error error{Code::kUnavailable,
-                    "a disk that may have the key is away, and no client lends memory; start one"};
-  return Codes(keys.size(), code_of(error));
+  if (!reached_node.ok()) return Codes(keys.size(), report_error(reached_node.error()));
+  if (*reached_node) return codes;
+  // No node is running to record the removal, so an offline disk would bring the keys back.
+  const auto view = segments().current();
+  if (view.ok() && !(*view)->has_offline_disk) return codes;
+  const Error error{
+      Code::kUnavailable,
+      "a disk that may have the key is offline, and no client has a segment; start one"};
+  return Codes(keys.size(), report_error(error));
 }
 
 std::int64_t Store::remove_matching(const std::string& pattern, bool force) {
   const Result<std::regex> regex = compile(pattern);
-  if (!regex.ok()) return code_of(regex.error());
-  // Twice, since a disk may return or leave while the keys are listed and removed.
-  const auto warn = [&] {
-    const Status warned = segments().warn_absent_disks(pattern.empty());
-    return warned.ok() ? 0 : code_of(warned.error());
+  if (!regex.ok()) return report_error(regex.error());
+  // This runs before and after the removal, since a disk may go offline or return meanwhile.
+  const auto invalidate_offline = [&] {
+    const Status invalidated = segments().invalidate_offline_disks(pattern.empty());
+    return invalidated.ok() ? 0 : report_error(invalidated.error());
   };
-  if (const std::int64_t code = warn(); code < 0) return code;
+  if (const std::int64_t code = invalidate_offline(); code < 0) return code;
   std::vector<ObjectInfo> objects;
-  const Result<bool> listed = through_any([&](const Client& client) -> Status {
+  const Result<bool> listed = call_any_node([&](const Client& client) -> Status {
     TIFFIN_LET(all, client.list("", SIZE_MAX, {.timeout = std::chrono::minutes(5)}));
     objects = std::move(all);
     return {};
   });
-  if (!listed.ok()) return code_of(listed.error());
+  if (!listed.ok()) return report_error(listed.error());
 
   constexpr std::size_t kKeysPerCall = 16384;
   std::int64_t count = 0;
@@ -70,28 +73,30 @@ std::int64_t Store::remove_matching(const std::string& pattern, bool force) {
       count += code == 0 ? 1 : 0;
     }
   }
-  const std::int64_t code = warn();
+  const std::int64_t code = invalidate_offline();
   return code < 0 ? code : count;
 }
 
 std::vector<bool> Store::clear(Keys keys, std::string_view segment) {
   std::vector<bool> cleared(keys.size());
-  Rows rows = all_rows(keys.size());
-  std::erase_if(rows, [&](std::size_t row) { return !written_.contains(keys[row]); });
+  Indices indices = all_indices(keys.size());
+  std::erase_if(indices, [&](std::size_t index) { return !recent_writes_.contains(keys[index]); });
   if (!segment.empty()) {
-    const auto pool = segments().fresh();
-    const Batch<std::vector<CopyInfo>> found = pool.ok() ? locate(keys) : pool.error();
-    if (!found.ok()) return code_of(found.error()), cleared;
-    const auto is_there = [&](const CopyInfo& copy) {
-      return std::ranges::any_of((*pool)->segments, [&](const auto& each) {
-        return each->member().address == copy.node && each->member().label == segment;
+    const auto view = segments().refresh_if_reachable();
+    const Batch<std::vector<CopyInfo>> found = view.ok() ? locate(keys) : view.error();
+    if (!found.ok()) return report_error(found.error()), cleared;
+    const auto is_on_segment = [&](const CopyInfo& copy) {
+      return std::ranges::any_of((*view)->segments, [&](const auto& candidate) {
+        return candidate->member().address == copy.node && candidate->member().label == segment;
       });
     };
-    std::erase_if(rows,
-                  [&](std::size_t row) { return !std::ranges::all_of(*(*found)[row], is_there); });
+    std::erase_if(indices, [&](std::size_t index) {
+      return !std::ranges::all_of(*(*found)[index], is_on_segment);
+    });
   }
-  const Codes codes = remove(pick(keys, rows), false);
-  for (std::size_t at = 0; at < rows.size(); ++at) cleared[rows[at]] = codes[at] == 0;
+  const Codes codes = remove(select_items(keys, indices), false);
+  for (std::size_t position = 0; position < indices.size(); ++position)
+    cleared[indices[position]] = codes[position] == 0;
   return cleared;
 }
 

@@ -1,4 +1,4 @@
-// A batch is served in parts, each a list of its rows.
+// Helpers that split a batch into parts. Each part is a list of indices into the batch.
 #pragma once
 
 #include <map>
@@ -13,23 +13,23 @@
 
 namespace tiffin::mooncake {
 
-using Rows = std::vector<std::size_t>;
+using Indices = std::vector<std::size_t>;
 
-// Where the memory of a batch is: the host's for certain, or wherever bare addresses point.
-enum class Memory : std::uint8_t { kHost, kAnywhere };
+// kHost: a batch's memory is known to be on the host. kAnywhere: it may also be on GPUs.
+enum class MemoryLocation : std::uint8_t { kHost, kAnywhere };
 
-inline Rows all_rows(std::size_t count) {
-  Rows rows(count);
-  std::iota(rows.begin(), rows.end(), std::size_t{0});
-  return rows;
+inline Indices all_indices(std::size_t count) {
+  Indices indices(count);
+  std::iota(indices.begin(), indices.end(), std::size_t{0});
+  return indices;
 }
 
 template <class T>
-std::vector<T> pick(std::span<const T> all, const Rows& rows) {
-  std::vector<T> some;
-  some.reserve(rows.size());
-  for (const std::size_t row : rows) some.push_back(all[row]);
-  return some;
+std::vector<T> select_items(std::span<const T> all, const Indices& indices) {
+  std::vector<T> selected;
+  selected.reserve(indices.size());
+  for (const std::size_t index : indices) selected.push_back(all[index]);
+  return selected;
 }
 
 template <class Item>
@@ -39,48 +39,51 @@ std::vector<std::string_view> keys_of(std::span<const Item> items) {
   return keys;
 }
 
-inline void fail_rows(const Rows& rows, std::int64_t code, Codes& codes) {
-  for (const std::size_t row : rows) codes[row] = code;
+inline void fail_all(const Indices& indices, std::int64_t code, Codes& codes) {
+  for (const std::size_t index : indices) codes[index] = code;
 }
 
 template <class Region>
-Result<int> device_of(std::span<const Region> pieces, Memory memory, Buffers::Finder& finder) {
+Result<int> device_of(std::span<const Region> pieces, MemoryLocation memory,
+                      BufferRegistry::DeviceFinder& finder) {
   std::optional<int> device;
   for (const Region& piece : pieces) {
-    if (piece.size() == 0 || memory == Memory::kHost) continue;
+    if (piece.size() == 0 || memory == MemoryLocation::kHost) continue;
     if (piece.data == nullptr) return invalid("an address is 0; give that of allocated memory");
-    const int here = finder.device_of(piece.data);
-    if (device.value_or(here) != here)
+    const int piece_device = finder.device_of(piece.data);
+    if (device.value_or(piece_device) != piece_device)
       return invalid("the pieces of a value are on different devices; keep them on one");
-    device = here;
+    device = piece_device;
   }
   return device.value_or(kHost);
 }
 
-// The rows by the device that their `pieces` are on, with the options that reach it. The others get
-// their codes.
+// Groups the items' indices by the device that their `pieces` are on, each group with the options
+// for that device. An item with no usable device gets its error in `codes` instead.
 template <class Item, class Pieces>
-std::vector<std::pair<CallOptions, Rows>> by_device(std::span<const Item> items,
-                                                    Pieces Item::* pieces, Memory memory,
-                                                    const Buffers& buffers, Codes& codes) {
-  Buffers::Finder finder(buffers);
-  std::map<int, Rows> rows_by_device;
-  for (std::size_t row = 0; row < items.size(); ++row) {
-    if (const Result<int> device = device_of(items[row].*pieces, memory, finder); device.ok()) {
-      rows_by_device[*device].push_back(row);
+std::vector<std::pair<CallOptions, Indices>> group_by_device(std::span<const Item> items,
+                                                             Pieces Item::* pieces,
+                                                             MemoryLocation memory,
+                                                             const BufferRegistry& buffers,
+                                                             Codes& codes) {
+  BufferRegistry::DeviceFinder finder(buffers);
+  std::map<int, Indices> indices_by_device;
+  for (std::size_t index = 0; index < items.size(); ++index) {
+    if (const Result<int> device = device_of(items[index].*pieces, memory, finder); device.ok()) {
+      indices_by_device[*device].push_back(index);
     } else {
-      codes[row] = code_of(device.error());
+      codes[index] = report_error(device.error());
     }
   }
-  std::vector<std::pair<CallOptions, Rows>> parts;
-  for (auto& [device, rows] : rows_by_device) {
+  std::vector<std::pair<CallOptions, Indices>> parts;
+  for (auto& [device, indices] : indices_by_device) {
     if (device == kHost) {
-      parts.emplace_back(CallOptions{}, std::move(rows));
+      parts.emplace_back(CallOptions{}, std::move(indices));
     } else if (const Result<Gpu> gpu = Gpu::open(device); gpu.ok()) {
-      parts.emplace_back(CallOptions{.gpu = *gpu}, std::move(rows));
+      parts.emplace_back(CallOptions{.gpu = *gpu}, std::move(indices));
     } else {
-      code_of(gpu.error());
-      fail_rows(rows, kTransferFailed, codes);
+      report_error(gpu.error());
+      fail_all(indices, kTransferFailed, codes);
     }
   }
   return parts;

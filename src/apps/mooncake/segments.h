@@ -1,4 +1,5 @@
-// The nodes that make up the pool, as one client reaches them. Any of them can serve any call.
+// Tracks the cluster's nodes, which Mooncake calls segments, and one client's connections to them.
+// Any node can serve any call.
 #pragma once
 
 #include <atomic>
@@ -12,16 +13,16 @@
 
 namespace tiffin::mooncake {
 
-// For any thread.
+// One node. It is local if this process can reach it through shared memory. Thread-safe.
 class Segment {
  public:
   // Tries shared memory at once. A connection over the network is made on first use.
   Segment(roster::Member member, const Settings& settings);
 
   const roster::Member& member() const { return member_; }
-  bool is_near() const { return near_.has_value(); }
-  // For one that is near.
-  const Client& near() const { return near_.value(); }
+  bool is_local() const { return local_client_.has_value(); }
+  // Requires is_local().
+  const Client& local_client() const { return local_client_.value(); }
   Result<Client> client();
   void close();
 
@@ -30,58 +31,60 @@ class Segment {
 
   const roster::Member member_;
   const ClientOptions options_;
-  const std::string space_;
-  std::optional<Client> near_;
+  const std::string namespace_name_;
+  std::optional<Client> local_client_;
   std::mutex mutex_;
-  std::optional<Client> far_;
+  std::optional<Client> remote_client_;
 };
 
-struct Pool {
-  // Where a batch of so many bytes goes: first the one to try, and then the rest that its largest
-  // value fits. `holder` is the address of the one that has the keys already, if one does.
-  std::vector<Segment*> choose(const Config& config, std::string_view holder, std::uint64_t bytes,
-                               std::uint64_t largest) const;
+// An immutable snapshot of the cluster's segments.
+struct ClusterView {
+  // Returns the segments that can hold a batch's `largest` value, with the best for its `bytes`
+  // first. `replica_node` is the address of the node that already has the keys, or empty.
+  std::vector<Segment*> choose(const Config& config, std::string_view replica_node,
+                               std::uint64_t bytes, std::uint64_t largest) const;
   std::uint64_t largest_segment() const;
-  bool has(std::string_view name) const;
+  bool has_segment(std::string_view name) const;
 
-  std::vector<std::shared_ptr<Segment>> segments;  // The near ones first.
-  std::size_t near_count = 0;
+  std::vector<std::shared_ptr<Segment>> segments;  // The local ones come first.
+  std::size_t local_count = 0;
   std::size_t node_count = 0;
-  bool has_absent_disk = false;  // One whose client has stopped, and whose keys may come back.
+  bool has_offline_disk = false;  // A disk's client has stopped, and its keys may come back.
 };
 
-// Follows the roster, for one process. For any thread.
-class Segments {
+// Keeps one process's ClusterView up to date by polling the membership. Thread-safe.
+class SegmentWatcher {
  public:
-  // `settings` must outlive it.
-  explicit Segments(const Settings& settings) : settings_(settings) {}
+  // `settings` must outlive this object.
+  explicit SegmentWatcher(const Settings& settings) : settings_(settings) {}
 
-  // Up to a second old, unless it is empty.
-  Result<std::shared_ptr<const Pool>> current();
-  Result<std::shared_ptr<const Pool>> refresh();
-  // As refresh(), but it does not wait for a master that has just failed to answer.
-  Result<std::shared_ptr<const Pool>> fresh() { return is_cut_off_ ? current() : refresh(); }
-  // Before a removal of keys that are found by listing, which misses the disks that are away. When
-  // those return, they empty the namespace if `removes_all`, and otherwise serve none of their
-  // keys.
-  Status warn_absent_disks(bool removes_all);
+  // Returns the cached view, which is up to a second old. An empty view is refreshed first.
+  Result<std::shared_ptr<const ClusterView>> current();
+  Result<std::shared_ptr<const ClusterView>> refresh();
+  // Like refresh(), but returns the cached view if the last refresh failed, to avoid another wait.
+  Result<std::shared_ptr<const ClusterView>> refresh_if_reachable() {
+    return last_refresh_failed_ ? current() : refresh();
+  }
+  // Listing keys misses offline disks, so a removal by listing calls this. When such a disk
+  // returns, it empties the namespace if `removes_all`, and otherwise serves none of its keys.
+  Status invalidate_offline_disks(bool removes_all);
   void close();
 
  private:
   Status start();
-  Result<std::shared_ptr<const Pool>> read_roster();
-  Result<std::shared_ptr<const Pool>> reach_attached();
-  std::shared_ptr<const Pool> known() const;
+  Result<std::shared_ptr<const ClusterView>> read_membership();
+  Result<std::shared_ptr<const ClusterView>> read_attached_node();
+  std::shared_ptr<const ClusterView> cached() const;
 
   const Settings& settings_;
-  std::timed_mutex refreshing_;  // Guards the next three.
-  std::unique_ptr<roster::Roster> roster_;
+  std::timed_mutex refresh_mutex_;  // Guards the next three.
+  std::unique_ptr<roster::Roster> membership_;
   std::int64_t revision_ = 0;
   bool closed_ = false;
-  std::atomic<bool> is_cut_off_ = false;
+  std::atomic<bool> last_refresh_failed_ = false;
   mutable std::mutex mutex_;
-  std::shared_ptr<const Pool> pool_;
-  Chore follower_;
+  std::shared_ptr<const ClusterView> view_;
+  Chore poller_;
 };
 
 }  // namespace tiffin::mooncake

@@ -1,3 +1,4 @@
+// Defines the settings with which a Mooncake client opens its Store.
 #pragma once
 
 #include <string>
@@ -7,15 +8,15 @@
 
 namespace tiffin::mooncake {
 
-inline constexpr std::chrono::seconds kRosterPatience{3};
+inline constexpr std::chrono::seconds kMembershipTimeout{3};
 
 struct Settings {
-  // The node that this client lends; with no memory, only its roster and its token count.
+  // The embedded node. With no memory, none is started, and only the network options are used.
   NodeOptions node;
-  // Or else a running node to use.
+  // If not empty, the address of a running node to use instead.
   std::string attach_to;
 
-  std::string space;
+  std::string namespace_name;
   std::uint64_t local_buffer_bytes = 0;
   SoftPinLimits soft_pins;
 };

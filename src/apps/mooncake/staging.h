@@ -1,7 +1,7 @@
-// The private memory behind BufferHandles.
+// Allocates the memory of BufferHandles from a private area, which Mooncake calls the local buffer.
 //
-// TorchSpec goes on reading a handle's memory after it has dropped the handle. So freed memory
-// stays mapped, and keeps its bytes until it is given out again.
+// TorchSpec keeps reading a handle's memory after it has dropped the handle. So freed memory stays
+// mapped, and keeps its bytes until it is allocated again.
 #pragma once
 
 #include <memory>
@@ -13,22 +13,22 @@
 
 namespace tiffin::mooncake {
 
-struct Staged {
-  std::shared_ptr<std::byte> memory;  // Null if there is none. It keeps its area alive.
+struct BufferHandle {
+  std::shared_ptr<std::byte> memory;  // Null on a miss. Keeps the local buffer mapped.
   std::uint64_t size = 0;
 };
 
-// For any thread.
-class Staging : public std::enable_shared_from_this<Staging> {
+// Thread-safe.
+class LocalBuffer : public std::enable_shared_from_this<LocalBuffer> {
  public:
-  // Pages cost nothing until they are used.
-  static Result<std::shared_ptr<Staging>> create(std::uint64_t size);
-  explicit Staging(std::span<std::byte> area) : area_(area), allocator_(area.size()) {}
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging();
+  // The area takes no physical memory until it is written.
+  static Result<std::shared_ptr<LocalBuffer>> create(std::uint64_t size);
+  explicit LocalBuffer(std::span<std::byte> area) : area_(area), allocator_(area.size()) {}
+  LocalBuffer(const LocalBuffer&) = delete;
+  LocalBuffer& operator=(const LocalBuffer&) = delete;
+  ~LocalBuffer();
 
-  Result<Staged> take(std::uint64_t size);
+  Result<BufferHandle> allocate(std::uint64_t size);
 
  private:
   std::span<std::byte> area_;

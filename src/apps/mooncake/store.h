@@ -1,6 +1,6 @@
-// Mooncake's data calls, on the nodes of a pool. docs/mooncake.md lists where they differ.
+// Implements Mooncake's data calls on a Tiffin cluster. docs/mooncake.md lists the differences.
 //
-// For any thread. A result has an entry for each key, and a failure is a code.
+// Store is thread-safe. A result has an entry for each key, and a failure is an error code.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@
 
 namespace tiffin::mooncake {
 
-enum class Write : std::uint8_t { kPut, kUpsert };
+enum class WriteMode : std::uint8_t { kPut, kUpsert };
 
 class Store {
  public:
@@ -24,68 +24,72 @@ class Store {
   // NOLINTNEXTLINE(bugprone-exception-escape): an error is read only where there is one.
   ~Store() { close(); }
 
-  // Ends the calls that are under way, and takes the lent node out of the pool. False if that
-  // lost a hard pin or a flush failed, which it logs.
+  // Cancels the calls in progress, and stops the embedded node. Logs the cause and returns false if
+  // a hard pin was lost or a flush failed.
   bool close();
-  // The lent node's in the roster, or empty.
+  // Returns the embedded node's name in the membership, or "" if there is no such node.
   const std::string& member_name() const { return member_name_; }
   Status check_health();
   const Settings& settings() const { return settings_; }
-  Buffers& buffers() { return buffers_; }
+  BufferRegistry& buffers() { return buffers_; }
 
-  Codes put(std::span<const PutItem> items, const Config& config, Write write, Memory memory);
+  Codes put(std::span<const PutItem> items, const Config& config, WriteMode mode,
+            MemoryLocation memory);
   Codes remove(Keys keys, bool force);
-  // The number removed, or a code.
+  // Returns the number of keys removed, or an error code.
   std::int64_t remove_matching(const std::string& pattern, bool force);
-  // Removes those that this client wrote, if all their copies are on `segment` or that is empty.
+  // Removes the keys that this client wrote, and whose replicas are all on `segment` if it is
+  // given.
   std::vector<bool> clear(Keys keys, std::string_view segment);
 
-  // The lengths.
-  Codes get(std::span<const GetItem> items, Memory memory);
+  // These two return each value's length, or an error code.
+  Codes get(std::span<const GetItem> items, MemoryLocation memory);
   Codes sizes(Keys keys);
-  // These give nothing for any kind of failure.
+  // These three return an empty entry for a miss or any failure.
   std::vector<std::optional<View>> views(Keys keys);
-  std::vector<Staged> stage(Keys keys);
-  std::vector<std::vector<CopyInfo>> copies(Keys keys);
+  std::vector<BufferHandle> get_buffers(Keys keys);
+  std::vector<std::vector<CopyInfo>> replicas(Keys keys);
 
  private:
-  static constexpr std::size_t kMostTried = 8;  // Nodes, for one call.
+  static constexpr std::size_t kMaxNodesTried = 8;  // For one call.
 
   using Call = std::function<Status(const Client&)>;
-  using Order = std::function<std::vector<Segment*>(const Pool&)>;
+  using Order = std::function<std::vector<Segment*>(const ClusterView&)>;
 
-  Segments& segments() { return segments_.get().of(settings_); }
-  // Runs `call` on the first node that works, of those that `order` gives or of all. False: there
-  // is none to try.
-  Result<bool> through_any(const Call& call, const Order& order = nullptr);
-  // Has each row read on the near node that holds its key, or else on any. Fills in the codes of
-  // the rows that no node answers for.
-  void read(Keys keys, Rows rows, Codes& codes,
-            const std::function<Status(const Client&, const Rows&)>& visit);
+  SegmentWatcher& segments() { return segments_.get().of(settings_); }
+  // Runs `call` on one node after another until it succeeds. `order` gives the candidates, which
+  // are all nodes by default. Returns false if there is no candidate.
+  Result<bool> call_any_node(const Call& call, const Order& order = nullptr);
+  // Calls `visit` for each key on the local node that has it, or else on any node. Sets the codes
+  // of the keys that no node could serve.
+  void read(Keys keys, Indices indices, Codes& codes,
+            const std::function<Status(const Client&, const Indices&)>& visit);
   Batch<std::vector<CopyInfo>> locate(Keys keys);
-  void put_rows(std::span<const PutItem> items, const Rows& rows, const Config& config,
-                std::string_view holder, PutOptions options, const CallOptions& call, Codes& codes);
-  void excuse_duplicates(std::span<const PutItem> items, Rows rows, Codes& codes);
-  void upsert_rows(std::span<const PutItem> items, const Rows& rows, const Config& config,
-                   PutOptions options, const CallOptions& call, Codes& codes);
+  void put_subset(std::span<const PutItem> items, const Indices& indices, const Config& config,
+                  std::string_view replica_node, PutOptions options, const CallOptions& call,
+                  Codes& codes);
+  void accept_existing_keys(std::span<const PutItem> items, Indices indices, Codes& codes);
+  void upsert_subset(std::span<const PutItem> items, const Indices& indices, const Config& config,
+                     PutOptions options, const CallOptions& call, Codes& codes);
 
-  struct Following {
-    Segments& of(const Settings& settings) {
-      std::call_once(made, [&] { segments.emplace(settings); });
+  // Each process creates its own watcher on first use, since threads do not survive fork.
+  struct LazyWatcher {
+    SegmentWatcher& of(const Settings& settings) {
+      std::call_once(created, [&] { segments.emplace(settings); });
       return segments.value();
     }
-    std::once_flag made;
-    std::optional<Segments> segments;
+    std::once_flag created;
+    std::optional<SegmentWatcher> segments;
   };
 
   const Settings settings_;
   std::optional<Node> node_;
   std::string member_name_;
   std::once_flag closed_;
-  PerProcess<Following> segments_;
-  std::shared_ptr<Staging> staging_;
-  Buffers buffers_;
-  Written written_;
+  PerProcess<LazyWatcher> segments_;
+  std::shared_ptr<LocalBuffer> local_buffer_;
+  BufferRegistry buffers_;
+  RecentWrites recent_writes_;
 };
 
 }  // namespace tiffin::mooncake

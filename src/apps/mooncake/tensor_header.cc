@@ -31,13 +31,13 @@ std::optional<TensorHeader> TensorHeader::read(std::span<const std::byte> value)
   TensorHeader header;
   if (value.size() < kBytes) return std::nullopt;
   std::memcpy(static_cast<void*>(&header), value.data(), kBytes);
-  const bool is_sound =
+  const bool is_valid =
       header.magic == kMagic && header.version == 1 && header.header_bytes == kBytes &&
       header.dtype >= 0 && std::cmp_less(header.dtype, kTensorTypes.size()) &&
       header.dimensions >= 0 && std::cmp_less_equal(header.dimensions, kMaxDimensions) &&
       header.data_offset == kBytes && header.data_bytes == value.size() - kBytes &&
       bytes_described_by(header) == header.data_bytes;
-  return is_sound ? std::optional(header) : std::nullopt;
+  return is_valid ? std::optional(header) : std::nullopt;
 }
 
 void TensorHeader::set_shard(std::int32_t rank, std::int32_t ranks, std::int32_t dimension) {

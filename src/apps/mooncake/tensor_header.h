@@ -1,4 +1,4 @@
-// What stands before a tensor's bytes in its value, as Mooncake lays it out.
+// Defines the header that precedes a tensor's bytes in its value. The layout is Mooncake's.
 #pragma once
 
 #include <array>
@@ -10,11 +10,11 @@
 namespace tiffin::mooncake {
 
 struct TensorType {
-  std::string_view name;  // PyTorch's.
+  std::string_view name;  // As in PyTorch.
   std::uint64_t bytes;
 };
 
-// A header's `dtype` is a position here.
+// A header's `dtype` is an index into this table.
 inline constexpr std::array<TensorType, 15> kTensorTypes{{
     {"float32", 4},
     {"float64", 8},
@@ -49,11 +49,11 @@ struct TensorHeader {
     std::int64_t length = 0;
   };
 
-  // `shape` has at most kMaxDimensions.
+  // `shape` must have at most kMaxDimensions entries.
   static TensorHeader of(std::size_t dtype, std::span<const std::int64_t> shape);
-  // Nothing unless `value` is exactly a header and the bytes that it describes.
+  // Returns nullopt unless `value` is exactly a header and the bytes that it describes.
   static std::optional<TensorHeader> read(std::span<const std::byte> value);
-  // Makes this a shard: one of `ranks` equal parts along `dimension`.
+  // Marks the tensor as a shard: one of `ranks` equal parts along `dimension`.
   void set_shard(std::int32_t rank, std::int32_t ranks, std::int32_t dimension);
 
   std::span<const std::int64_t> shape() const {
@@ -69,7 +69,7 @@ struct TensorHeader {
   std::uint32_t flags = 0;
   std::uint64_t data_offset = kBytes;
   std::uint64_t data_bytes = 0;
-  Shape global_shape{};  // Both are filled up with -1.
+  Shape global_shape{};  // Both shapes are padded with -1.
   Shape local_shape{};
   std::uint32_t axis_count = 0;
   std::uint32_t unused = 0;

@@ -1,3 +1,4 @@
+// Implements Store's puts and upserts.
 #include <algorithm>
 
 #include "apps/mooncake/store.h"
@@ -13,130 +14,137 @@ std::uint64_t size_of(const PutItem& item) {
   return size;
 }
 
-Error fits_nowhere(const PutItem& item, const Pool& pool) {
+Error too_large_error(const PutItem& item, const ClusterView& view) {
   return fail(Code::kStoreFull,
-              "'{}' has {} and the largest segment {}; raise a client's global_segment_size",
-              printable(item.key), format_size(size_of(item)), format_size(pool.largest_segment()));
+              "'{}' has {}, but the largest segment has {}; raise global_segment_size",
+              printable(item.key), format_size(size_of(item)), format_size(view.largest_segment()));
 }
 
 }  // namespace
 
-Codes Store::put(std::span<const PutItem> items, const Config& config, Write write, Memory memory) {
+Codes Store::put(std::span<const PutItem> items, const Config& config, WriteMode mode,
+                 MemoryLocation memory) {
   const Result<PutOptions> options = config.to_options(items.size(), settings_.soft_pins);
-  if (!options.ok()) return Codes(items.size(), code_of(options.error()));
+  if (!options.ok()) return Codes(items.size(), report_error(options.error()));
 
   Codes codes(items.size());
-  for (auto& [call, rows] : by_device(items, &PutItem::value, memory, buffers_, codes)) {
-    std::erase_if(rows, [&](std::size_t row) {
-      Status valid = check_key(items[row].key);
-      if (size_of(items[row]) == 0) valid = invalid("a value is empty; store at least 1 byte");
-      return !valid.ok() && (codes[row] = code_of(valid.error()), true);
+  for (auto& [call, indices] : group_by_device(items, &PutItem::value, memory, buffers_, codes)) {
+    std::erase_if(indices, [&](std::size_t index) {
+      Status valid = check_key(items[index].key);
+      if (size_of(items[index]) == 0) valid = invalid("a value is empty; store at least 1 byte");
+      return !valid.ok() && (codes[index] = report_error(valid.error()), true);
     });
-    if (rows.empty()) continue;
-    if (write == Write::kPut) {
-      put_rows(items, rows, config, {}, *options, call, codes);
+    if (indices.empty()) continue;
+    if (mode == WriteMode::kPut) {
+      put_subset(items, indices, config, {}, *options, call, codes);
     } else {
-      upsert_rows(items, rows, config, *options, call, codes);
+      upsert_subset(items, indices, config, *options, call, codes);
     }
   }
   return codes;
 }
 
-// A key keeps its node, and so its lease; its number of copies; a hard pin; and a soft one unless
-// the config says otherwise.
-void Store::upsert_rows(std::span<const PutItem> items, const Rows& rows, const Config& config,
-                        PutOptions options, const CallOptions& call, Codes& codes) {
-  const Batch<std::vector<CopyInfo>> found = locate(pick<std::string_view>(keys_of(items), rows));
-  if (!found.ok()) return fail_rows(rows, code_of(found.error()), codes);
-  std::map<std::tuple<std::string, Pin, unsigned>, Rows> parts;
-  for (std::size_t at = 0; at < rows.size(); ++at) {
-    const std::vector<CopyInfo>& copies = *(*found)[at];
-    const CopyInfo had = copies.empty() ? CopyInfo() : copies[0];
-    const bool stays = had.pin == Pin::kHard || config.soft_pin_action == SoftPinAction::kPreserve;
-    const Pin pin = stays ? std::max(had.pin, options.pin) : options.pin;
-    const auto replicas = std::clamp<std::size_t>(copies.size(), options.replicas, kMaxReplicas);
-    parts[{had.node, pin, static_cast<unsigned>(replicas)}].push_back(rows[at]);
+// An upsert keeps the key's node (and so its lease), its replica count and a hard pin. It also
+// keeps a soft pin, unless the config changes that.
+void Store::upsert_subset(std::span<const PutItem> items, const Indices& indices,
+                          const Config& config, PutOptions options, const CallOptions& call,
+                          Codes& codes) {
+  const Batch<std::vector<CopyInfo>> found =
+      locate(select_items<std::string_view>(keys_of(items), indices));
+  if (!found.ok()) return fail_all(indices, report_error(found.error()), codes);
+  std::map<std::tuple<std::string, Pin, unsigned>, Indices> parts;
+  for (std::size_t position = 0; position < indices.size(); ++position) {
+    const std::vector<CopyInfo>& replicas = *(*found)[position];
+    const CopyInfo existing = replicas.empty() ? CopyInfo() : replicas[0];
+    const bool keeps_pin =
+        existing.pin == Pin::kHard || config.soft_pin_action == SoftPinAction::kPreserve;
+    const Pin pin = keeps_pin ? std::max(existing.pin, options.pin) : options.pin;
+    const auto replica_count =
+        std::clamp<std::size_t>(replicas.size(), options.replicas, kMaxReplicas);
+    parts[{existing.node, pin, static_cast<unsigned>(replica_count)}].push_back(indices[position]);
   }
   options.overwrite = true;
-  for (const auto& [kept, some] : parts) {
-    std::string holder;
-    std::tie(holder, options.pin, options.replicas) = kept;
-    put_rows(items, some, config, holder, options, call, codes);
+  for (const auto& [attributes, subset] : parts) {
+    std::string replica_node;
+    std::tie(replica_node, options.pin, options.replicas) = attributes;
+    put_subset(items, subset, config, replica_node, options, call, codes);
   }
 }
 
-void Store::put_rows(std::span<const PutItem> items, const Rows& rows, const Config& config,
-                     std::string_view holder, PutOptions options, const CallOptions& call,
-                     Codes& codes) {
-  const auto size_at = [&](std::size_t row) { return size_of(items[row]); };
-  // What is asked for may be in a segment that has only just joined.
-  Result<std::shared_ptr<const Pool>> pool = segments().current();
-  if (pool.ok() &&
-      ((*pool)->node_count < options.replicas ||
-       (*pool)->largest_segment() < footprint(size_at(std::ranges::max(rows, {}, size_at))) ||
-       !std::ranges::all_of(config.preferred(), std::bind_front(&Pool::has, *pool)))) {
-    if (auto fresh = segments().fresh(); fresh.ok()) pool = std::move(fresh);
+void Store::put_subset(std::span<const PutItem> items, const Indices& indices, const Config& config,
+                       std::string_view replica_node, PutOptions options, const CallOptions& call,
+                       Codes& codes) {
+  const auto size_at = [&](std::size_t index) { return size_of(items[index]); };
+  // If the cached view cannot satisfy the request, a segment that has just joined may.
+  Result<std::shared_ptr<const ClusterView>> view = segments().current();
+  if (view.ok() &&
+      ((*view)->node_count < options.replicas ||
+       (*view)->largest_segment() < footprint(size_at(std::ranges::max(indices, {}, size_at))) ||
+       !std::ranges::all_of(config.preferred(),
+                            std::bind_front(&ClusterView::has_segment, *view)))) {
+    if (auto fresh = segments().refresh_if_reachable(); fresh.ok()) view = std::move(fresh);
   }
-  if (!pool.ok()) return fail_rows(rows, code_of(pool.error()), codes);
+  if (!view.ok()) return fail_all(indices, report_error(view.error()), codes);
 
-  Rows fitting;
+  Indices fitting;
   std::uint64_t bytes = 0;
   std::uint64_t largest = 0;
-  const std::uint64_t limit = (*pool)->largest_segment();
-  for (const std::size_t row : rows) {
-    if (footprint(size_at(row)) > limit) {
-      codes[row] = code_of(fits_nowhere(items[row], **pool));
+  const std::uint64_t limit = (*view)->largest_segment();
+  for (const std::size_t index : indices) {
+    if (footprint(size_at(index)) > limit) {
+      codes[index] = report_error(too_large_error(items[index], **view));
       continue;
     }
-    fitting.push_back(row);
-    bytes += footprint(size_at(row));
-    largest = std::max(largest, size_at(row));
+    fitting.push_back(index);
+    bytes += footprint(size_at(index));
+    largest = std::max(largest, size_at(index));
   }
   options.replicas =
-      static_cast<unsigned>(std::min<std::size_t>(options.replicas, (*pool)->node_count));
+      static_cast<unsigned>(std::min<std::size_t>(options.replicas, (*view)->node_count));
   const auto put = [&](const Client& client) -> Status {
-    Batch<bool> stored = client.put_many(pick(items, fitting), options, call);
-    // Further copies are made if they can be.
+    Batch<bool> stored = client.put_many(select_items(items, fitting), options, call);
+    // As in Mooncake, extra replicas are best effort.
     if (!stored.ok() && std::exchange(options.replicas, 1) > 1)
-      stored = client.put_many(pick(items, fitting), options, call);
+      stored = client.put_many(select_items(items, fitting), options, call);
     TIFFIN_TRY(stored);
-    for (std::size_t at = 0; at < fitting.size(); ++at) {
-      const Result<bool>& one = (*stored)[at];
-      codes[fitting[at]] = one.ok() ? 0 : code_of(one.error());
-      if (one.ok() && *one) written_.add(items[fitting[at]].key);
+    for (std::size_t position = 0; position < fitting.size(); ++position) {
+      const Result<bool>& result = (*stored)[position];
+      codes[fitting[position]] = result.ok() ? 0 : report_error(result.error());
+      if (result.ok() && *result) recent_writes_.add(items[fitting[position]].key);
     }
     return {};
   };
-  // A node moves hard pins away to make room, but not leased keys. So others may have room.
-  std::vector<std::uint64_t> asked;
+  // A full node moves hard pins to other nodes, but not leased keys, so another may have space.
+  std::vector<std::uint64_t> tried_nodes;
   std::uint64_t first = 0;
-  const auto order = [&](const Pool& now) {
-    std::vector<Segment*> chosen = now.choose(config, holder, bytes, largest);
+  const auto order = [&](const ClusterView& current_view) {
+    std::vector<Segment*> chosen = current_view.choose(config, replica_node, bytes, largest);
     std::erase_if(chosen, [&](const Segment* segment) {
-      return std::ranges::count(asked, segment->member().incarnation) > 0;
+      return std::ranges::count(tried_nodes, segment->member().incarnation) > 0;
     });
     if (!chosen.empty()) first = chosen.front()->member().incarnation;
     return chosen;
   };
-  for (std::size_t tried = 0; tried < kMostTried && !fitting.empty(); ++tried) {
-    const Result<bool> ran = through_any(put, order);
-    if (!ran.ok() || !*ran) {
-      fail_rows(fitting, ran.ok() ? kNoRoom : code_of(ran.error()), codes);
+  for (std::size_t tried = 0; tried < kMaxNodesTried && !fitting.empty(); ++tried) {
+    const Result<bool> reached_node = call_any_node(put, order);
+    if (!reached_node.ok() || !*reached_node) {
+      fail_all(fitting, reached_node.ok() ? kNoSpace : report_error(reached_node.error()), codes);
       break;
     }
-    asked.push_back(first);
-    std::erase_if(fitting, [&](std::size_t row) { return codes[row] != kNoRoom; });
+    tried_nodes.push_back(first);
+    std::erase_if(fitting, [&](std::size_t index) { return codes[index] != kNoSpace; });
   }
-  if (!options.overwrite) excuse_duplicates(items, rows, codes);
+  if (!options.overwrite) accept_existing_keys(items, indices, codes);
 }
 
-// A put of a key that has a value succeeds, with or without room.
-void Store::excuse_duplicates(std::span<const PutItem> items, Rows rows, Codes& codes) {
-  std::erase_if(rows, [&](std::size_t row) { return codes[row] != kNoRoom; });
-  if (rows.empty()) return;
-  const Batch<std::vector<CopyInfo>> found = locate(pick<std::string_view>(keys_of(items), rows));
-  for (std::size_t at = 0; at < rows.size() && found.ok(); ++at) {
-    if (!(*found)[at]->empty()) codes[rows[at]] = 0;
+// In Mooncake, a put of an existing key succeeds even if the cluster is full.
+void Store::accept_existing_keys(std::span<const PutItem> items, Indices indices, Codes& codes) {
+  std::erase_if(indices, [&](std::size_t index) { return codes[index] != kNoSpace; });
+  if (indices.empty()) return;
+  const Batch<std::vector<CopyInfo>> found =
+      locate(select_items<std::string_view>(keys_of(items), indices));
+  for (std::size_t position = 0; position < indices.size() && found.ok(); ++position) {
+    if (!(*found)[position]->empty()) codes[indices[position]] = 0;
   }
 }
 

@@ -1,4 +1,5 @@
-// The keys that this client has put lately, as hashes: only their writer may clear replicas.
+// Remembers hashes of the keys that this client has put recently, because Mooncake lets only a
+// key's writer clear its replicas.
 #pragma once
 
 #include <mutex>
@@ -8,14 +9,14 @@
 
 namespace tiffin::mooncake {
 
-// For any thread.
-class Written {
+// Thread-safe.
+class RecentWrites {
  public:
-  static constexpr std::size_t kLeastRemembered = 65536;
+  static constexpr std::size_t kMinRemembered = 65536;
 
   void add(std::string_view key) {
     const std::scoped_lock lock(mutex_);
-    if (newer_.size() >= kLeastRemembered) older_ = std::exchange(newer_, {});
+    if (newer_.size() >= kMinRemembered) older_ = std::exchange(newer_, {});
     newer_.insert(std::hash<std::string_view>()(key));
   }
 

@@ -1,4 +1,4 @@
-"""What the drop-in does that a comparison with Mooncake cannot show."""
+"""Tests the behaviour of the Mooncake drop-in that the parity tests cannot check."""
 
 import random
 import subprocess
@@ -55,7 +55,7 @@ def test_segments_add_up_and_hard_pins_fill_them(master):
         assert store.put("late", value_of(0), config(with_hard_pin=True)) == 0
 
 
-def test_room_in_any_segment_is_found_right_after_a_refusal(master):
+def test_space_in_any_segment_is_found_right_after_a_failed_put(master):
     with client(master.address) as store, lender(master.address), lender(master.address):
         pinned = config(with_hard_pin=True)
         fill(store, 26, with_hard_pin=True)
@@ -90,7 +90,7 @@ def test_a_put_evicts_what_is_least_protected(master):
 
 @pytest.mark.parametrize("segments", [1, 2])
 @pytest.mark.parametrize("kind", ["lease", "soft pin"])
-def test_protected_keys_outlast_a_full_pool(kind, segments):
+def test_protected_keys_survive_a_full_cluster(kind, segments):
     flags = ["--default_kv_lease_ttl=24h"]
     if kind == "soft pin":
         flags = ["--default_kv_lease_ttl=0", "--noallow_evict_soft_pinned_objects"]
@@ -108,7 +108,7 @@ def test_protected_keys_outlast_a_full_pool(kind, segments):
         assert all(store.get(f"{at}") == value_of(at) for at in stored)
 
 
-def test_a_full_pool_has_room_again_when_the_protection_ends():
+def test_a_full_cluster_has_space_again_when_the_protection_ends():
     flags = ["--default_kv_lease_ttl=300ms", "--default_kv_soft_pin_ttl=300ms"]
     with (
         Master(*flags, "--allow_evict_soft_pinned_objects=false") as master,
@@ -155,20 +155,20 @@ def test_forced_removes_and_upserts_never_corrupt_a_reader(master, segments):
             assert eventually(lambda: len(hits) > 300)
 
 
-def test_a_killed_lender_loses_only_what_had_one_copy(master):
-    with client(master.address) as store, lender(master.address) as doomed:
-        there = {"preferred_segment": doomed.first_line}
+def test_killing_a_client_loses_only_keys_with_one_replica(master):
+    with client(master.address) as store, lender(master.address) as victim:
+        there = {"preferred_segment": victim.first_line}
         assert store.put("one", b"1", config(**there)) == 0
         assert store.put("two", b"2", config(**there, replica_num=2)) == 0
-        doomed.kill()
-        doomed.wait()
+        victim.kill()
+        victim.wait()
         assert store.get_batch(["one", "two"]) == [b"", b"2"]
         assert store.put("one", b"new", config(**there)) == 0
         assert store.get("one") == b"new"
         assert eventually(lambda: master.get("/get_all_segments") == f"{store.get_hostname()}\n")
 
 
-def test_the_pool_outlives_its_master(master, capfd):
+def test_the_cluster_outlives_its_master(master, capfd):
     with lender(master.address), client(master.address) as first, client(master.address, 0) as last:
         assert first.put("before", b"1") == 0
         master.kill()
@@ -192,7 +192,7 @@ def test_a_segment_that_other_hosts_cannot_reach_is_logged(folder, capfd, monkey
             assert "a segment listens on a loopback address" in capfd.readouterr().err
 
 
-def test_a_pool_with_no_segments_has_no_room_until_one_joins(master):
+def test_a_cluster_with_no_segments_is_full_until_one_joins(master):
     with client(master.address, 0) as store:
         assert (store.put("key", b"1"), store.is_exist("key"), store.remove("key")) == (
             -200,
@@ -289,7 +289,7 @@ def test_each_option_that_is_not_honoured_is_logged_once(master):
     assert [log.count(f"{option} is not honoured") for option in options] == [1] * 5
 
 
-def test_what_protects_data_and_cannot_be_honoured_is_refused(master, monkeypatch):
+def test_unsupported_options_that_protect_data_are_refused(master, monkeypatch):
     with client(master.address) as store:
         assert store.put("key", b"1", config(nof_replica_num=1)) == -600
         monkeypatch.setenv("MOONCAKE_STORE_CHECKSUM", "1")
@@ -318,12 +318,12 @@ def test_rdma_asks_for_ucx_where_there_is_a_device(master, folder, monkeypatch, 
         assert "libucp" in Path("/proc/self/maps").read_text()
         assert store.put("key", value_of(1)) == 0
         address, token = f"tcp://{holders(store, 'key')[0]}", Security.of_pool().token
-        with tiffin.connect(address, token=token) as far:
-            assert far.namespace("mooncake").get("key") == value_of(1)
+        with tiffin.connect(address, token=token) as remote:
+            assert remote.namespace("mooncake").get("key") == value_of(1)
 
 
 @pytest.mark.parametrize("flags", [[], ["--enable_multi_tenants"]])
-def test_tenants_are_apart_only_if_the_master_says_so(flags):
+def test_tenants_are_isolated_only_if_the_master_enables_them(flags):
     with (
         Master(*flags) as master,
         client(master.address, tenant_id="a") as first,
@@ -333,7 +333,7 @@ def test_tenants_are_apart_only_if_the_master_says_so(flags):
         assert second.remove_all() == (0 if flags else 1)
 
 
-def test_it_attaches_to_a_running_node(folder, monkeypatch):
+def test_a_client_attaches_to_a_running_node(folder, monkeypatch):
     with (
         Node(folder / "socket", "--memory", "8MiB", "--lookup-lease-ms", "600000") as node,
         tiffin.connect(node.address) as native,
@@ -356,7 +356,7 @@ def test_it_attaches_to_a_running_node(folder, monkeypatch):
         assert (store.put("key", b"3"), store.get("key")) == (0, b"3")
 
 
-def test_it_attaches_to_a_running_cluster(cluster, monkeypatch):
+def test_a_client_attaches_to_a_running_cluster(cluster, monkeypatch):
     cluster.start(2)
     monkeypatch.setenv("TIFFIN_MOONCAKE_ADDRESS", f"tcp://{cluster.nodes[0].listen}")
     with client("") as store:
@@ -365,7 +365,7 @@ def test_it_attaches_to_a_running_cluster(cluster, monkeypatch):
         assert bytes(store.get_buffer("key")) == value_of(1)
 
 
-def test_etcd_stands_in_for_the_master(folder):
+def test_etcd_can_replace_the_master(folder):
     etcd = Etcd(folder)
     address = etcd.url.replace("http", "etcd")
     try:
@@ -391,7 +391,7 @@ def test_a_master_with_high_availability_gives_its_settings_to_etcds_clients(fol
         etcd.kill()
 
 
-def test_pointers_into_a_gpu_go_through_it(master):
+def test_gpu_addresses_are_detected_and_copied(master):
     script = """
         import gpus, pools, torch, ctypes
         memory = gpus.noise(4, 4096)

@@ -1,4 +1,4 @@
-"""`mooncake_master` and `mooncake_client`, and the package that brings them."""
+"""Tests `mooncake_master`, `mooncake_client` and the package that installs them."""
 
 import http.client
 import shutil
@@ -18,8 +18,8 @@ from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
 from pools import MIB, client
 from processes import ROOT
 from tiffin_mooncake.client.arguments import parse_size
+from tiffin_mooncake.membership_client import MembershipClient
 from tiffin_mooncake.policy import Policy
-from tiffin_mooncake.roster_client import RosterClient
 from tiffin_mooncake.security import Security
 
 
@@ -29,27 +29,27 @@ def test_the_masters_settings_reach_its_clients(tmp_path, capfd):
     flags = [f"--config_path={path}", "-v=1", "-default_kv_lease_ttl", "1.5s", "--port=1"]
     flags += ["--rpc_address=no such host", "--rpc_interface=lo", "--eviction_ratio=0.2"]
     with Master(*flags, port=port) as master:
-        policy = Policy.read(RosterClient.of_master(master.address, Security.of_pool()))
+        policy = Policy.read(MembershipClient.of_master(master.address, Security.of_pool()))
     assert policy == Policy(lease_ms=1500, liveness_seconds=7)
     assert "no effect here, and protect no data: eviction_ratio\n" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("flag", "said"),
+    ("flag", "text"),
     [
         ("--port=70000", "--port is '70000'; give a whole number from 0 to 65535"),
         ("--rpc_interface=nothing", "has no IPv4 address"),
         ("--metrics_port={taken}", "change --metrics_port"),
     ],
 )
-def test_the_master_explains_bad_flags(flag, said):
+def test_the_master_explains_bad_flags(flag, text):
     with Master() as first:
         command = [*first.command, flag.format(taken=first.port)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=30)
-    assert (done.returncode, said in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, text in done.stderr) == (1, True), done.stderr
 
 
-def test_the_metrics_port_follows_the_pool():
+def test_the_metrics_port_reflects_the_cluster():
     with Master() as master:
         assert (master.get("/get_all_segments"), master.gauge("master_key_count")) == ("", 0)
         with client(master.address, host="localhost:12345") as store:
@@ -60,7 +60,7 @@ def test_the_metrics_port_follows_the_pool():
         assert '"ok"' in master.get("/health")
 
 
-def test_the_masters_ports_refuse_bad_requests_and_serve_on(tmp_path):
+def test_the_masters_ports_refuse_bad_requests_and_keep_serving(tmp_path):
     (tmp_path / "certificate").write_bytes(Security.of_pool().certificate)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname = False
@@ -78,15 +78,15 @@ def test_the_masters_ports_refuse_bad_requests_and_serve_on(tmp_path):
         assert (store.health_check(), store.put("key", b"1")) == (0, 0)
 
 
-def test_mooncake_client_lends_memory_to_dummy_clients():
+def test_mooncake_client_provides_memory_for_dummy_clients():
     port, probes = free_port(), free_port()
     with Master("--enable_multi_tenants") as master:
         command = [OURS / "mooncake_client", "--host=127.0.0.1", f"--port={port}", "--threads=4"]
         command += ["--tenant_id=a", "--enable_http_server", f"--http_port={probes}"]
         command += ["--global_segment_size", "8 MB", f"--master_server_address={master.address}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as lending:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
-                assert "ready" in lending.stdout.readline()
+                assert "ready" in server.stdout.readline()
                 store, memory = MooncakeDistributedStore(), MooncakeHostMemAllocator().alloc(MIB)
                 assert store.setup_dummy(MIB, MIB, f"127.0.0.1:{master.port}") == -1
                 assert store.setup_dummy(MIB, MIB, f"127.0.0.1:{port}") == 0
@@ -100,11 +100,11 @@ def test_mooncake_client_lends_memory_to_dummy_clients():
                 assert master.gauge("master_total_capacity_bytes") == 8 * MIB
                 store.close()
             finally:
-                lending.terminate()
-        assert (lending.returncode, master.get("/get_all_segments")) == (0, "")
+                server.terminate()
+        assert (server.returncode, master.get("/get_all_segments")) == (0, "")
 
 
-def test_sizes():
+def test_sizes_are_parsed_as_in_mooncake():
     good = {"0": 0, "1024": 1024, "4 GB": 4 << 30, "1.5k": 1536, " 2Mb\r\n": 2 * MIB, "2048b": 2048}
     assert {text: parse_size(text, "size") for text in good} == good
     for text in ("", "50%", "1023", "-1", "1 PB", "1e9", "\N{ARABIC-INDIC DIGIT FIVE}GB", "9" * 25):
@@ -120,7 +120,7 @@ def test_tiffin_alone_shadows_nothing():
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["ours last", "ours first"])
-def test_it_is_used_beside_mooncakes_wheel(tmp_path, order):
+def test_the_drop_in_takes_precedence_over_mooncakes_wheel(tmp_path, order):
     wheels = [next(THEIRS.parent.glob("mooncake*.whl"))]
     wheels += [next((ROOT / "build" / "dist").glob("tiffin_mooncake*.whl"))]
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
@@ -138,6 +138,6 @@ def test_it_is_used_beside_mooncakes_wheel(tmp_path, order):
         print(type(store).__module__, hasattr(mooncake.engine, "TransferEngine"))
     """
     with Master(programs=tmp_path / "bin") as master:
-        said = subprocess.check_output([python, "-c", script, master.address], text=True)
-    assert said.split() == ["tiffin_mooncake.client.store", "True"]
+        text = subprocess.check_output([python, "-c", script, master.address], text=True)
+    assert text.split() == ["tiffin_mooncake.client.store", "True"]
     shutil.rmtree(packages)

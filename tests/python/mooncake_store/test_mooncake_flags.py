@@ -1,4 +1,4 @@
-"""The settings of `mooncake_master` and `mooncake_client`, in every form that Mooncake takes."""
+"""Tests the settings of the two commands, in every form that Mooncake accepts."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 from masters import THEIRS
 from tiffin import InvalidArgument
 from tiffin_mooncake.policy import Policy
-from tiffin_mooncake.servers import lender
+from tiffin_mooncake.servers import memory_server
 from tiffin_mooncake.servers.command import settings_of
 from tiffin_mooncake.servers.master import policy_of
 from tiffin_mooncake.servers.master_flags import FLAGS
@@ -27,17 +27,17 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def policy(*words):
-    return policy_of(settings_of(words, FLAGS))
+def policy(*arguments):
+    return policy_of(settings_of(arguments, FLAGS))
 
 
 @pytest.mark.parametrize(
-    ("program", "flags"), [("mooncake_master", FLAGS), ("mooncake_client", lender.FLAGS)]
+    ("program", "flags"), [("mooncake_master", FLAGS), ("mooncake_client", memory_server.FLAGS)]
 )
 def test_every_flag_of_mooncake_is_taken_and_has_its_default(program, flags):
-    said = subprocess.run([THEIRS / program, "--help"], capture_output=True, text=True).stdout
+    message = subprocess.run([THEIRS / program, "--help"], capture_output=True, text=True).stdout
     listed = re.findall(
-        r'^    -(\w+) \(.*?type:\s+\w+\s+default:\s+("[^"]*"|\S+)', said, re.M | re.S
+        r'^    -(\w+) \(.*?type:\s+\w+\s+default:\s+("[^"]*"|\S+)', message, re.M | re.S
     )
     defaults = {name: text.strip('"') for name, text in listed if not name.startswith("help")}
     del defaults["version"]
@@ -78,12 +78,16 @@ def test_flag_files_and_variables(home, monkeypatch):
     (home / "outer").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     monkeypatch.setenv("FLAGS_client_ttl", "60")
     monkeypatch.setenv("FLAGS_allow_evict_soft_pinned_objects", "false")
-    words = ["--client_ttl=3", "--flagfile=~/outer", "--fromenv=allow_evict_soft_pinned_objects"]
-    assert policy(*words) == PROTECTIVE
-    assert policy(*words, "--client_ttl=3").liveness_seconds == 3
+    arguments = [
+        "--client_ttl=3",
+        "--flagfile=~/outer",
+        "--fromenv=allow_evict_soft_pinned_objects",
+    ]
+    assert policy(*arguments) == PROTECTIVE
+    assert policy(*arguments, "--client_ttl=3").liveness_seconds == 3
     (home / "inner").write_text("--flagfile=~/outer")
     with pytest.raises(InvalidArgument, match="includes itself"):
-        policy(*words)
+        policy(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,7 @@ def test_config_files(home, name, data):
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "said"),
+    ("name", "text", "message"),
     [
         ("a.yaml", "allow_evict_soft_pinned_object: no", "write allow_evict_soft_pinned_objects"),
         ("a.yaml", "master:\n  rpc_port: 1", "line 1 has nested values"),
@@ -119,20 +123,20 @@ def test_config_files(home, name, data):
         pytest.param("a.json", "[" * 100_000, "write it like", id="deep"),
     ],
 )
-def test_bad_config_files(home, name, text, said):
+def test_bad_config_files(home, name, text, message):
     (home / name).write_text(text)
-    with pytest.raises(InvalidArgument, match=said):
+    with pytest.raises(InvalidArgument, match=message):
         policy(f"--config_path=~/{name}")
 
 
 @pytest.mark.parametrize(
-    ("line", "said"),
+    ("line", "message"),
     [
         ("--port", "--port has no value"),
         ("--default_kv_lease_ttl=soon", "give milliseconds, or a time such as 500ms"),
         ("--enable_offload=perhaps", "give true or false"),
         ("--eviction_ratio=5%", "give a number"),
-        ("stray", "'stray' is no flag"),
+        ("stray", "'stray' is not a flag"),
         ("--client_tll=3", "write --client_ttl"),
         ("--config_path=~/missing.yaml", "cannot read"),
         ("--fromenv=port", "set FLAGS_port"),
@@ -143,6 +147,6 @@ def test_bad_config_files(home, name, text, said):
         ("--tiffin_address=@a --noallow_evict_soft_pinned_objects", "with_hard_pin"),
     ],
 )
-def test_refusals_name_the_remedy(line, said):
-    with pytest.raises(InvalidArgument, match=said):
+def test_refusals_name_the_remedy(line, message):
+    with pytest.raises(InvalidArgument, match=message):
         policy(*line.split())

@@ -1,4 +1,4 @@
-"""What the drop-in keeps on SSD, over restarts of its clients and of its master."""
+"""Tests what the drop-in keeps on SSD across restarts of its clients and of its master."""
 
 import random
 import re
@@ -65,7 +65,7 @@ def test_all_ranks_keep_their_disks_when_everything_restarts_on_another_port():
             assert eventually(lambda: missing(first) == [])
 
 
-def test_a_key_that_was_removed_while_its_disk_was_away_stays_removed():
+def test_a_key_that_was_removed_while_its_disk_was_offline_stays_removed():
     with Master(*FLAGS) as master:
         with offloading(master) as store:
             assert {store.put(key, value) for key, value in VALUES.items()} == {0}
@@ -81,7 +81,7 @@ def test_a_key_that_was_removed_while_its_disk_was_away_stays_removed():
 
 
 @pytest.mark.parametrize("pattern", [None, "^key"])
-def test_a_removal_of_many_keys_reaches_a_disk_that_is_away(pattern, folder, capfd):
+def test_a_removal_of_many_keys_reaches_an_offline_disk(pattern, folder, capfd):
     with Master(*FLAGS) as master:
         with offloading(master) as store:
             assert store.put("key-0", VALUES["key-0"]) == 0
@@ -130,7 +130,7 @@ def test_a_forked_worker_does_not_keep_its_parents_disk_from_the_next_client():
         assert run_python(script, master.address) == "b'1'"
 
 
-def test_another_pool_leaves_a_disk_as_it_is(capfd):
+def test_another_cluster_leaves_a_disk_untouched(capfd):
     fill_one_disk()
     with Master(*FLAGS) as own, Master(*FLAGS) as other:
         with offloading(other) as store:
@@ -140,7 +140,7 @@ def test_another_pool_leaves_a_disk_as_it_is(capfd):
             assert missing(store) == []
 
 
-def test_a_master_that_lost_its_state_takes_running_disks_and_others_on_request(
+def test_a_master_that_lost_its_state_accepts_running_disks_and_others_if_forced(
     folder, monkeypatch
 ):
     def restart_with_no_state():

@@ -1,4 +1,4 @@
-"""The same calls on Mooncake's own wheel and on ours."""
+"""Runs the same calls on Mooncake's own wheel and on ours, and compares the results."""
 
 import json
 import os
@@ -13,7 +13,7 @@ CALLS = SUPPORT / "mooncake_calls.py"
 
 
 def both(folder, scenario, lease="10m"):
-    """Mooncake's calls and results, and ours."""
+    """Returns the lists of calls and results from Mooncake's wheel and from ours."""
 
     def run(programs):
         output = folder / f"{programs.parent.name}.json"
@@ -44,11 +44,11 @@ def test_bad_arguments_types_and_lifecycle_agree(tmp_path):
     assert_agree(*both(tmp_path, "bad_arguments,types,lifecycle"))
 
 
-def test_what_follows_the_end_of_a_lease_agrees(tmp_path):
+def test_calls_after_a_lease_expires_agree(tmp_path):
     assert_agree(*both(tmp_path, "expiry", lease="1s"))
 
 
-def test_the_listed_differences_are_so(tmp_path):
+def test_the_documented_differences_are_accurate(tmp_path):
     theirs, ours = map(dict, both(tmp_path, "differences"))
     assert {name: (theirs[name], ours[name]) for name in ours} == {
         "roomy pieces": ([-800], [5]),

@@ -1,4 +1,4 @@
-"""Who gets into a pool of the drop-in. mooncake_hosts.py has the callers from other hosts."""
+"""Tests the drop-in's access control. mooncake_hosts.py tests access from other hosts."""
 
 import ssl
 import stat
@@ -16,7 +16,7 @@ NOBODY = 65534
 
 
 def set_up(address):
-    """The code, after one try."""
+    """Returns the code of `setup`. Giving a port makes it try only once."""
     return MooncakeDistributedStore().setup("localhost:12345", "", 0, 0, "tcp", "", address)
 
 
@@ -38,7 +38,7 @@ def test_a_copy_of_the_token_is_all_that_another_home_needs(folder, monkeypatch,
             assert second.get("key") == b"1"
 
 
-def test_a_token_file_of_the_operators_serves_too(folder, monkeypatch):
+def test_an_operator_can_supply_the_token_file(folder, monkeypatch):
     (folder / "token").write_bytes(b"\xef\xbb\xbfsixteen letters or more\r\n")
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("TIFFIN_MOONCAKE_TOKEN_FILE", "~/token")
@@ -49,7 +49,7 @@ def test_a_token_file_of_the_operators_serves_too(folder, monkeypatch):
         assert set_up(master.address) == -600
 
 
-def test_the_roster_answers_only_callers_with_the_token(folder):
+def test_the_membership_is_served_only_to_callers_with_the_token(folder):
     (folder / "ours").write_bytes(Security.of_pool().certificate)
     (folder / "other").write_bytes(Security(b"another token", "", False).certificate)
     with Master() as master:
@@ -63,7 +63,7 @@ def test_the_roster_answers_only_callers_with_the_token(folder):
 
 
 def test_a_client_sends_nothing_to_a_master_without_the_token(monkeypatch):
-    heard = []
+    received = []
     certificate = Security(b"another token", "", False).certificate
     for pem in (certificate, b""):
         with web.Server("127.0.0.1", 0, "port", pem) as impostor:
@@ -71,14 +71,18 @@ def test_a_client_sends_nothing_to_a_master_without_the_token(monkeypatch):
                 monkeypatch.setattr(impostor._tls, "verify_mode", ssl.CERT_NONE)
 
             impostor.start(
-                {("POST", "/v3/kv/range"): lambda asked: heard.append(asked) or web.as_json({})}
+                {
+                    ("POST", "/v3/kv/range"): lambda request: (
+                        received.append(request) or web.as_json({})
+                    )
+                }
             )
             assert set_up(f"127.0.0.1:{impostor.port}") == -600
-    assert heard == []
+    assert received == []
 
 
 @pytest.mark.parametrize("is_open", [False, True])
-def test_another_user_gets_no_metadata_and_no_names_unless_let_in(is_open):
+def test_another_user_gets_no_metadata_and_no_names_unless_the_ports_are_open(is_open):
     flags = ["--tiffin_open_metadata", "--tiffin_open_metrics"] * is_open
     with Master(*flags) as master, client(master.address) as store:
         entry, metrics = f"{master.metadata_url}?key=a", f"http://127.0.0.1:{master.metrics_port}"

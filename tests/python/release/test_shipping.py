@@ -1,4 +1,4 @@
-"""The wheel that `make` builds, on a host that has nothing else, and the files of deploy/."""
+"""Tests the wheels that `make` builds on a host with no other libraries, and deploy/'s files."""
 
 import os
 import re
@@ -16,9 +16,16 @@ import yaml
 from clusters import Etcd
 from processes import PROGRAM, ROOT, SUPPORT
 
-# What docs/installing.md asks of a host, beside what its Python needs.
-PLAIN = ("libc.so.6", "libm.so.6", "libresolv.so.2", "libgcc_s.so.1", "libstdc++.so.6", "libz.so.1")
-PLAIN += ("libssl.so.3", "libcrypto.so.3")
+# The libraries that docs/installing.md requires of a host, besides those that Python needs.
+BASE_LIBS = (
+    "libc.so.6",
+    "libm.so.6",
+    "libresolv.so.2",
+    "libgcc_s.so.1",
+    "libstdc++.so.6",
+    "libz.so.1",
+)
+BASE_LIBS += ("libssl.so.3", "libcrypto.so.3")
 
 
 def run(*command, **options):
@@ -37,11 +44,15 @@ def install(wheel, *options):
     run(sys.executable, "-m", "pip", *options, "--no-index", "--no-compile", wheel)
 
 
-def bare_host(root, *shared):
-    """A prefix for a command that sees only Python, the plain libraries and the shared folders."""
+def bare_host(root, *shared, libraries=BASE_LIBS):
+    """Returns a command prefix that chroots to only Python, the libraries and shared folders."""
     python = Path(sys.executable).resolve()
     known = dict(re.findall(r"(\S+) \(.*\) => (\S+)", run("/sbin/ldconfig", "-p"))[::-1])
-    for file in {python, *re.findall(r"(/\S+) \(0x", run("ldd", python)), *map(known.get, PLAIN)}:
+    for file in {
+        python,
+        *re.findall(r"(/\S+) \(0x", run("ldd", python)),
+        *map(known.get, libraries),
+    }:
         copy = root / Path(file).relative_to("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
@@ -53,14 +64,14 @@ def bare_host(root, *shared):
     return ("unshare", "--mount", "sh", "-ec", script, "sh", root, *folders, "--")
 
 
-def test_the_wheel_does_the_main_job_on_a_bare_host(wheel, folder):
+def test_the_wheel_serves_and_restarts_on_a_bare_host(wheel, folder):
     home = folder / "home"
     venv.create(home / "venv")
     python = home / "venv/bin/python"
     install(wheel, "--python", python, "install")
     script = shutil.copy(SUPPORT / "bare_host.py", home)
     host = bare_host(folder / "root", home)
-    said = run(
+    output = run(
         *host,
         python,
         script,
@@ -68,7 +79,7 @@ def test_the_wheel_does_the_main_job_on_a_bare_host(wheel, folder):
         home,
         env={"PATH": os.defpath + ":/usr/sbin"},
     )
-    assert said.endswith("finished\n")
+    assert output.endswith("finished\n")
 
 
 def test_the_mooncake_wheel_works_on_a_bare_host(wheel, folder):
@@ -87,7 +98,8 @@ def test_the_mooncake_wheel_works_on_a_bare_host(wheel, folder):
             assert store.put("key", b"value") == 0
             print(embedded.namespace("mooncake").get("key"))
     """
-    host = bare_host(folder / "root", home)
+    # Python's own ctypes module needs libffi.
+    host = bare_host(folder / "root", home, libraries=(*BASE_LIBS, "libffi.so.8"))
     assert run(*host, python, "-c", script, env={"PATH": os.defpath + ":/usr/sbin"}) == "b'value'\n"
 
 
@@ -139,17 +151,17 @@ def test_the_deployed_settings_satisfy_the_doctor(folder, read):
     subprocess.run([*make.split(), *where], check=True, capture_output=True)
     (folder / "etcd-ca.pem").symlink_to(certificate)
     etcd = Etcd(folder, f"--cert-file={certificate}", f"--key-file={key}", scheme="https")
-    here = {
+    replacements = {
         "https://etcd:2379": etcd.url,
         "GiB": "MiB",
         "/etc/tiffin": folder,
         "/run/tiffin": folder,
     }
-    here |= {"/var/lib": folder, "0.0.0.0": "127.0.0.1", "$(HOST_IP)": "127.0.0.1"}
-    here |= {":7420": ":0", ":7421": ":0"}
+    replacements |= {"/var/lib": folder, "0.0.0.0": "127.0.0.1", "$(HOST_IP)": "127.0.0.1"}
+    replacements |= {":7420": ":0", ":7421": ":0"}
 
     def localised(value):
-        for theirs, ours in here.items():
+        for theirs, ours in replacements.items():
             value = value.replace(theirs, str(ours))
         return value
 

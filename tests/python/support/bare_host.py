@@ -1,4 +1,4 @@
-"""What test_shipping.py runs where there is only Python and the wheel: COMMAND FOLDER."""
+"""test_shipping.py runs this where only Python and the wheel exist. Arguments: COMMAND FOLDER."""
 
 import importlib.util
 import json
@@ -17,8 +17,8 @@ flags = ["--socket", socket, "--memory", "8MiB", "--disk", folder / "disk", "--d
 
 
 def serve(job):
-    words = [command, "serve", *flags, "--http", "127.0.0.1:0"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as node:
+    arguments = [command, "serve", *flags, "--http", "127.0.0.1:0"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as node:
         try:
             (url,) = (word for word in node.stdout.readline().split() if word.startswith("http:"))
             with tiffin.connect(socket, timeout=60) as store:

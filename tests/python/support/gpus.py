@@ -1,4 +1,4 @@
-"""Tensors on a GPU: the real one with TIFFIN_TEST_GPU=1, and otherwise the C++ tests' fake."""
+"""Makes tensors on a GPU: a real one if TIFFIN_TEST_GPU=1, and otherwise the C++ tests' fake."""
 
 import os
 
@@ -14,7 +14,7 @@ DEVICE = "cuda" if IS_REAL else "cpu"
 
 
 def seen(tensor, ordinal=0):
-    """A tensor on DEVICE, as Tiffin is to be given it."""
+    """Wraps a tensor on DEVICE so that Tiffin treats it as being on a GPU."""
     return tensor if IS_REAL else FAKE.on_gpu(tensor, ordinal)
 
 
@@ -23,6 +23,6 @@ def noise(*shape):
 
 
 def delay():
-    """Keeps the current stream busy, so that what follows on it has not run when a call starts."""
+    """Keeps the current stream busy, so that later work is still pending when a call starts."""
     if IS_REAL:
         torch.cuda._sleep(200_000_000)

@@ -1,4 +1,4 @@
-"""Real `mooncake_master` processes: ours, or those of Mooncake's own wheel."""
+"""Runs real `mooncake_master` processes, from tiffin-mooncake (OURS) or from Mooncake (THEIRS)."""
 
 import socket
 import subprocess
@@ -30,10 +30,12 @@ def fetch(url, method="GET", body=None, tls=None):
 
 
 def curl(url, *options, prefix=(), **process):
-    """The status, or 0 if there was no answer, and the body."""
+    """Returns the status, or 0 if there was no answer, and the body."""
     command = [*prefix, "curl", "-qsk", "--noproxy", "*", "-w", "%{http_code}", *options, url]
-    said = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=30, **process).stdout
-    return int(said[-3:]), said[:-3]
+    output = subprocess.run(
+        command, stdout=subprocess.PIPE, text=True, timeout=30, **process
+    ).stdout
+    return int(output[-3:]), output[:-3]
 
 
 class Master:
@@ -70,7 +72,7 @@ class Master:
         self.process.wait()
 
     def get(self, path):
-        """The text at a path of the metrics port."""
+        """Returns the text at a path of the metrics port."""
         status, body = fetch(f"http://{self.host}:{self.metrics_port}{path}")
         assert status == 200, body
         return body.decode()

@@ -1,4 +1,4 @@
-"""Calls of `mooncake.store`, run as a program by Mooncake's interpreter and by ours.
+"""Makes calls to `mooncake.store`. The parity tests run this on Mooncake's wheel and on ours.
 
     mooncake_calls.py SCENARIO MASTER METADATA_URL OUTPUT
 
@@ -28,24 +28,24 @@ DTYPES = [
 ]  # fmt: skip
 
 
-def plain(value):
+def to_json(value):
     if isinstance(value, torch.Tensor):
         dense = value.contiguous()
         data = ctypes.string_at(dense.data_ptr(), dense.nbytes)
-        return [str(value.dtype), list(value.shape), plain(data)]
+        return [str(value.dtype), list(value.shape), to_json(data)]
     if isinstance(value, api.BufferHandle):
         view = memoryview(value)
         assert ctypes.string_at(value.ptr(), value.size()) == view.tobytes()
-        return [len(value), view.readonly, view.ndim, view.itemsize, plain(view.tobytes())]
+        return [len(value), view.readonly, view.ndim, view.itemsize, to_json(view.tobytes())]
     if isinstance(value, api.ReplicaDescriptor):
         kinds = [value.is_memory_replica(), value.is_disk_replica(), value.is_local_disk_replica()]
         return [*kinds, value.status.name, value.get_memory_descriptor().buffer_descriptor.size]
     if isinstance(value, bytes | bytearray | memoryview):
         return f"{len(value)} bytes {zlib.crc32(value):08x}"
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [to_json(each) for each in value]
     if isinstance(value, dict):
-        return {key: plain(each) for key, each in sorted(value.items())}
+        return {key: to_json(each) for key, each in sorted(value.items())}
     return value if isinstance(value, int | str | None) else type(value).__name__
 
 
@@ -72,17 +72,17 @@ class Run:
         self.stores.append(store)
         return store
 
-    def note(self, name, call, *arguments, **keywords):
+    def record(self, name, call, *arguments, **keywords):
         try:
-            result = plain(call(*arguments, **keywords))
+            result = to_json(call(*arguments, **keywords))
         except (TypeError, RuntimeError, AttributeError) as error:
             result = type(error).__name__
         self.log.append([name, result])
         return result
 
     def call(self, store, name, /, *arguments, **keywords):
-        shown = json.dumps(self.relative(plain([*arguments, *keywords.values()])))
-        return self.note(f"{name} {shown[:300]}", getattr(store, name), *arguments, **keywords)
+        shown = json.dumps(self.relative(to_json([*arguments, *keywords.values()])))
+        return self.record(f"{name} {shown[:300]}", getattr(store, name), *arguments, **keywords)
 
     def relative(self, value):
         if isinstance(value, list):
@@ -90,25 +90,25 @@ class Run:
         is_address = isinstance(value, int) and 0 <= value - self.base < AREA_BYTES
         return f"area+{value - self.base}" if is_address else value
 
-    def note_area(self):
-        self.log.append(["the area", plain(self.area)])
+    def record_area(self):
+        self.log.append(["the area", to_json(self.area)])
 
 
-class Chance:
-    """Seeded calls of every kind, by three clients, on a few keys."""
+class RandomCalls:
+    """Makes seeded random calls of every kind, by three clients, on a few keys."""
 
     def __init__(self, run, seed):
         self.run, self.random = run, random.Random(seed)
         self.stores = [run.open(), run.open(), run.open(segment=0)]
         self.sizes = {f"key-{number}": self.size() for number in range(24)}
 
-    def go(self, steps):
+    def run_steps(self, steps):
         writes = [self.put, self.put_parts, self.put_batch, self.put_from, self.put_pieces]
         reads = [self.get, self.get_into, self.get_pieces, self.get_ranges, self.get_in_session]
-        acts = [*writes, *reads, self.look, self.remove, self.remove, self.tensors]
+        actions = [*writes, *reads, self.look_up, self.remove, self.remove, self.tensors]
         for _ in range(steps):
             self.store = self.random.choice(self.stores)
-            self.random.choice(acts)()
+            self.random.choice(actions)()
         self.call("get_batch", list(self.sizes))
 
     def call(self, name, /, *arguments, **keywords):
@@ -141,7 +141,7 @@ class Chance:
         return config(**self.pick(*usual, *usual, *rare))
 
     def place(self, slot, data=b""):
-        """An unaligned address, which now has `data`."""
+        """Writes `data` at an unaligned address in a slot, and returns the address."""
         offset = slot * SLOT_BYTES + self.random.randrange(999)
         self.run.area[offset : offset + len(data)] = data
         return self.run.base + offset
@@ -201,17 +201,17 @@ class Chance:
             self.call("get_into", keys[0], starts[0], sizes[0])
         else:
             self.call("batch_get_into", keys, starts, sizes)
-        self.run.note_area()
+        self.run.record_area()
 
     def get_pieces(self):
         keys = self.keys()
         starts, sizes = self.pieces(keys, filled=False)
         sizes[0][-1] -= self.pick(0, 0, 1)
         self.call("batch_get_into_multi_buffers", keys, starts, sizes)
-        self.run.note_area()
+        self.run.record_area()
 
     def ranges(self, keys):
-        """By key: where each goes in the key's slot, where it is in the value, and its size."""
+        """Returns, for each key, its ranges' target offsets, source offsets and sizes."""
         cuts = [self.cut(self.sizes[key]) for key in keys]
         for some in cuts:
             self.random.shuffle(some)
@@ -224,7 +224,7 @@ class Chance:
         targets, sources, sizes = self.ranges(keys)
         sources[0][0] += self.pick(0, 0, MIB)
         self.call("get_into_ranges", [self.run.base + 5], [keys], [targets], [sources], [sizes])
-        self.run.note_area()
+        self.run.record_area()
 
     def get_in_session(self):
         keys = self.keys()
@@ -233,9 +233,9 @@ class Chance:
         self.call("batch_get_session_start", keys[self.pick(0, 0, 1) :])
         self.call("batch_get_into_multi_buffer_ranges", keys, starts, sizes, sources)
         self.call("batch_get_session_end", keys)
-        self.run.note_area()
+        self.run.record_area()
 
-    def look(self):
+    def look_up(self):
         keys = self.keys()
         names = ("is_exist", "batch_is_exist", "get_size", "get_replica_desc")
         name = self.pick(*names, "batch_get_replica_desc")
@@ -330,21 +330,21 @@ def bad_arguments(run):
 
 
 def types(run):
-    run.note("defaults", str, config())
+    run.record("defaults", str, config())
     fields = {"replica_num": 2, "with_hard_pin": 1, "preferred_segment": "a", "group_ids": ["g"]}
     fields |= {"preferred_segments": ["b", "c"], "data_type": api.ObjectDataType.SAMPLE}
-    run.note("all set", str, config(**fields, soft_pin_ttl_ms=7))
+    run.record("all set", str, config(**fields, soft_pin_ttl_ms=7))
     settings = [("soft_pin_ttl_ms", value) for value in (-1, 2**64, None)]
     for name, value in [*settings, ("replica_num", "1"), ("group_ids", None), ("no_such", 1)]:
-        run.note(f"{name}={value}", setattr, config(), name, value)
+        run.record(f"{name}={value}", setattr, config(), name, value)
     for enum in (api.SoftPinAction, api.ObjectDataType, api.ReplicaStatus):
-        run.note(enum.__name__, dict, {name: int(one) for name, one in enum.__members__.items()})
+        run.record(enum.__name__, dict, {name: int(one) for name, one in enum.__members__.items()})
     address = api.MooncakeHostMemAllocator().alloc(10_000)
-    run.note("allocated", list, [address % 4096, ctypes.string_at(address, 10_000)])
+    run.record("allocated", list, [address % 4096, ctypes.string_at(address, 10_000)])
     for _ in range(2):
-        run.note("free", api.MooncakeHostMemAllocator().free, address)
-    run.note("alloc 0", api.MooncakeHostMemAllocator().alloc, 0)
-    run.note("no such NUMA node", api.bind_to_numa_node, 999)
+        run.record("free", api.MooncakeHostMemAllocator().free, address)
+    run.record("alloc 0", api.MooncakeHostMemAllocator().alloc, 0)
+    run.record("no such NUMA node", api.bind_to_numa_node, 999)
 
 
 def lifecycle(run):
@@ -357,11 +357,11 @@ def lifecycle(run):
     run.call(store, "setup", "127.0.0.1")
     for change in [{"local_hostname": ""}, {"metadata_server": ""}, {"protocol": "pigeon"},
                    {"local_buffer_size": "50%"}, {"local_buffer_size": 100}]:  # fmt: skip
-        run.note(f"setup with {change}", api.MooncakeDistributedStore().setup, good | change)
+        run.record(f"setup with {change}", api.MooncakeDistributedStore().setup, good | change)
     for _ in range(2):
-        run.note("setup", store.setup, good | {"rdma_devices": "ibp6s0"})
+        run.record("setup", store.setup, good | {"rdma_devices": "ibp6s0"})
         host, _, port = store.get_hostname().partition(":")
-        run.note("name", list, [host, 12300 <= int(port) <= 14300])
+        run.record("name", list, [host, 12300 <= int(port) <= 14300])
         for call in [("health_check",), ("is_exist", "key"), ("put", "key", b"x"), ("close",)]:
             run.call(store, *call)
         run.call(store, "close")
@@ -394,36 +394,36 @@ def expiry(run):
     run.call(store, "batch_remove", ["read", "found"])
     run.call(store, "batch_replica_clear", ["elsewhere"], "nowhere:1")
     run.call(store, "batch_replica_clear", ["cleared", "other's", "absent"])
-    run.note("own segment", store.batch_replica_clear, ["elsewhere"], store.get_hostname())
+    run.record("own segment", store.batch_replica_clear, ["elsewhere"], store.get_hostname())
     run.call(store, "batch_is_exist", [*keys, "other's"])
 
 
 def differences(run):
-    """Each is listed in docs/mooncake.md."""
+    """Makes the calls whose results differ. Each is listed in docs/mooncake.md."""
     store, base = run.open(segment=32 * MIB), run.base
     store.put("small", b"value")
-    run.note("roomy pieces", store.batch_get_into_multi_buffers, ["small"], [[base]], [[9]])
-    run.note("no keys", store.get_batch, [])
-    run.note("long key", store.put, "k" * 1025, b"x")
-    run.note("shared file system", store.put, "dfs", b"x", config(dfs_replica_num=1))
+    run.record("roomy pieces", store.batch_get_into_multi_buffers, ["small"], [[base]], [[9]])
+    run.record("no keys", store.get_batch, [])
+    run.record("long key", store.put, "k" * 1025, b"x")
+    run.record("shared file system", store.put, "dfs", b"x", config(dfs_replica_num=1))
     store.put_tensor("scalar", torch.tensor(1.0))
-    run.note("scalar", lambda: list(store.get_tensor("scalar").shape))
+    run.record("scalar", lambda: list(store.get_tensor("scalar").shape))
     store.put("wide", memoryview(bytes(16)).cast("I"))
-    run.note("wide items", store.get_size, "wide")
+    run.record("wide items", store.get_size, "wide")
 
     def put_and_lease(number):
         code = store.put_from(f"large-{number}", base, AREA_BYTES)
         store.is_exist(f"large-{number}")
         return code
 
-    run.note("all leased", min, map(put_and_lease, range(24)))
+    run.record("all leased", min, map(put_and_lease, range(24)))
 
 
 def main(scenario, master, metadata, output):
     run = Run(master, metadata)
     for part in scenario.split(","):
         if part.isdecimal():
-            Chance(run, int(part)).go(steps=500)
+            RandomCalls(run, int(part)).run_steps(steps=500)
         else:
             globals()[part](run)
         while run.stores:

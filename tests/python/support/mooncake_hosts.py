@@ -1,6 +1,6 @@
-"""A pool whose hosts are network namespaces. This runs in the one that routes between them.
+"""Tests a cluster whose hosts are network namespaces. This script runs in the routing namespace.
 
-They share their files, and so the token.
+The hosts share one file system, and so the token.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ ALL_PROTOCOLS = 3
 WRITER = """
 import random, sys
 from pools import client
-# "localhost" is what many configurations say, and no other host can dial that.
+# Many configurations give "localhost", which no other host can connect to.
 with client(sys.argv[1], host="localhost") as store:
     assert store.put("from afar", random.Random(0).randbytes(1 << 20)) == 0
     print(flush=True)
@@ -39,7 +39,7 @@ def started(command):
             process.kill()
 
 
-def check_strangers(master, elsewhere):
+def check_access_from_other_hosts(master, elsewhere):
     metrics = f"http://{ROUTER}:{master.metrics_port}"
     assert curl(f"{master.metadata_url}?key=a")[0] == 404
     assert curl(f"{master.metadata_url}?key=a", prefix=elsewhere)[0] == 403
@@ -49,7 +49,7 @@ def check_strangers(master, elsewhere):
 
 
 def captured(interface, call):
-    """All the bytes of the packets that cross it meanwhile."""
+    """Returns the bytes of all packets that cross the interface during `call`."""
     with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ALL_PROTOCOLS)) as tap:
         tap.bind((interface, 0))
         call()
@@ -77,14 +77,14 @@ def main():
             started([*first, sys.executable, "-c", WRITER, master.address])
         )
         flags = [f"--host={address(1)}", f"--master_server_address={master.address}"]
-        lend = [*second, OURS / "mooncake_client", "--global_segment_size=8MB", *flags]
-        running.enter_context(started(lend))
+        memory_server = [*second, OURS / "mooncake_client", "--global_segment_size=8MB", *flags]
+        running.enter_context(started(memory_server))
         store = running.enter_context(client(master.address, 0, host=ROUTER))
 
         assert master.gauge("master_total_capacity_bytes") == 16 * MIB
         assert store.get("from afar") == random.Random(0).randbytes(MIB)
         assert holders(store, "from afar")[0].startswith(f"{address(0)}:")
-        check_strangers(master, first)
+        check_access_from_other_hosts(master, first)
         check_encryption(store)
         values = {f"key-{at}": random.Random(at).randbytes(MIB) for at in range(12)}
         for key, value in values.items():

@@ -1,5 +1,5 @@
 """The `mooncake_client` command."""
 
-from tiffin_mooncake.servers.lender import main
+from tiffin_mooncake.servers.memory_server import main
 
 __all__ = ["main"]

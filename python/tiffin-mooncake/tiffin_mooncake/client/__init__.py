@@ -1,1 +1,1 @@
-"""What a client does around the data calls, which are in C++."""
+"""The client's set-up and shutdown. Its data calls are implemented in C++."""

@@ -1,4 +1,4 @@
-"""A client's name in the pool, and the address at which the others reach its memory."""
+"""Chooses a client's segment name, and the address on which its node listens."""
 
 import contextlib
 import ipaddress
@@ -24,25 +24,25 @@ def join(host: str, port: int) -> str:
 
 
 def segment_name(hostname: str, resources: contextlib.ExitStack) -> str:
-    """HOST:PORT. The port only makes the name unique; it is kept for as long as `resources`."""
+    """Return HOST:PORT. The port only makes the name unique, and `resources` keeps it bound."""
     host, given_port = split(hostname)
     if not host or not hostname.isprintable():
         raise InvalidArgument(f"local_hostname is {hostname!r}; give this host's name or address")
     if given_port is not None:
         return hostname
-    keeper = resources.enter_context(socket.socket())
+    placeholder = resources.enter_context(socket.socket())
     ports = _port_range("MC_STORE_CLIENT_{}_PORT", 12300, 14300)
-    return join(host, _bind_within(keeper, "127.0.0.1", ports, "give local_hostname a port"))
+    return join(host, _bind_within(placeholder, "127.0.0.1", ports, "give local_hostname a port"))
 
 
 def listening_address(hostname: str, master: str) -> str:
-    """HOST:PORT, where port 0 is any. A firewall may admit only MC_MIN_RPC_PORT to the MAX."""
+    """Return HOST:PORT. The port is within MC_MIN_RPC_PORT and MC_MAX_RPC_PORT if set, or 0."""
     host = _listening_host(hostname, master)
     if not any(os.environ.get(f"MC_{end}_RPC_PORT") for end in ("MIN", "MAX")):
         return join(host, 0)
     ports = _port_range("MC_{}_RPC_PORT", 15000, 17000)
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as trial:
-        return join(host, _bind_within(trial, host, ports, "raise MC_MAX_RPC_PORT"))
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        return join(host, _bind_within(probe, host, ports, "raise MC_MAX_RPC_PORT"))
 
 
 def _port_range(pattern: str, first: int, last: int) -> range:
@@ -51,7 +51,7 @@ def _port_range(pattern: str, first: int, last: int) -> range:
 
 
 def _bind_within(unbound: socket.socket, host: str, ports: range, remedy: str) -> int:
-    # The caller's own random numbers must not depend on this.
+    # A private generator leaves the application's global random state unchanged.
     for port in random.Random().sample(ports, len(ports)):
         with contextlib.suppress(OSError):
             unbound.bind((host, port))
@@ -59,7 +59,8 @@ def _bind_within(unbound: socket.socket, host: str, ports: range, remedy: str) -
     raise Unavailable(f"no port from {ports.start} to {ports.stop - 1} is free; {remedy}")
 
 
-# It is that of `hostname` if the others can use that, and else the way to `master`.
+# Prefers the address of `hostname` if other hosts can reach it, and otherwise uses the source
+# address of the route to `master`.
 def _listening_host(hostname: str, master: str) -> str:
     if bound := os.environ.get("MC_TCP_BIND_ADDRESS"):
         if own := _own_address(bound):
@@ -77,8 +78,8 @@ def _listening_host(hostname: str, master: str) -> str:
 
 def _own_address(host: str) -> str | None:
     for family, address in _resolve(host):
-        with contextlib.suppress(OSError), socket.socket(family) as trial:
-            trial.bind((address, 0))
+        with contextlib.suppress(OSError), socket.socket(family) as probe:
+            probe.bind((address, 0))
             return None if ipaddress.ip_address(address).is_unspecified else address
     return None
 
@@ -86,14 +87,14 @@ def _own_address(host: str) -> str | None:
 def _address_towards(host: str) -> str | None:
     # A datagram socket finds its route without sending anything.
     for family, address in _resolve(host):
-        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
-            trial.connect((address, 1))
-            return str(trial.getsockname()[0])
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect((address, 1))
+            return str(probe.getsockname()[0])
     return None
 
 
 def _resolve(host: str) -> list[tuple[socket.AddressFamily, str]]:
-    """IPv4 first."""
+    """Return the host's addresses, IPv4 first."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError):

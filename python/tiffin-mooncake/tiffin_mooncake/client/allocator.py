@@ -1,17 +1,17 @@
-"""Host memory for a caller's own pools."""
+"""Implements Mooncake's allocator of host memory, which callers use for their own buffers."""
 
 import ctypes
 import mmap
 
 from tiffin_mooncake.client.arguments import size_argument
 
-# By address. They outlive their allocator.
+# Keyed by address. As in Mooncake, allocations outlive the allocator that made them.
 _allocations: dict[int, mmap.mmap] = {}
 
 
 class MooncakeHostMemAllocator:
     def alloc(self, size: int) -> int:
-        """The address of zeroed, pre-faulted, shared memory that starts on a page."""
+        """Return the address of `size` bytes of zeroed, pre-faulted, page-aligned shared memory."""
         size = size_argument(size, "size")
         try:
             memory = mmap.mmap(-1, size, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -24,7 +24,7 @@ class MooncakeHostMemAllocator:
         return address
 
     def free(self, ptr: int) -> int:
-        """0, or -1 if `ptr` did not come from `alloc`."""
+        """Free an allocation. Returns 0, or -1 if `ptr` did not come from `alloc`."""
         memory = _allocations.pop(size_argument(ptr, "ptr"), None)
         if memory is None:
             return -1

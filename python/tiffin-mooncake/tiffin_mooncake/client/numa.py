@@ -1,4 +1,4 @@
-"""Keeps a thread and its memory on one NUMA node."""
+"""Implements Mooncake's `bind_to_numa_node`, through libnuma."""
 
 import ctypes
 import operator

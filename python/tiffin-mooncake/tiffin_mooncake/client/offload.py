@@ -1,4 +1,4 @@
-"""The disk behind a client's segment. Its folder outlasts the client, and the next one takes it."""
+"""Chooses the folder for a client's SSD offload. A later client reuses the folder and its data."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _POLICY_VARIABLES = (
     "MOONCAKE_BUCKET_EVICTION_POLICY",
     "MOONCAKE_OFFSET_EVICTION_POLICY",
 )
-_SEGMENTS_ON_DISK = 8
+_DISK_TO_SEGMENT_RATIO = 8
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Disk:
     folder: Path
     size: int
 
-    def record(self, member: str) -> None:
-        """Keeps its size, and its name in the roster, in a file beside the folder."""
+    def save_metadata(self, member: str) -> None:
+        """Save the disk's size and its node's member name in a file beside the folder."""
         try:
-            files.write_json(_record_of(self.folder), {"size": self.size, "member": member})
+            files.write_json(_metadata_path(self.folder), {"size": self.size, "member": member})
         except OSError as error:
             raise _unusable(self.folder.parent, error) from None
 
@@ -48,17 +48,18 @@ def evicts_from_disk() -> bool:
 def claim_disk(
     path: str, segment_bytes: int, is_known: Callable[[str], bool], resources: contextlib.ExitStack
 ) -> Disk:
-    """A folder that is this client's for as long as `resources`. It deletes nothing.
+    """Lock a folder for this client until `resources` is closed. Nothing is ever deleted.
 
-    `is_known` says whether the roster knows what the member of a name has missed.
+    `is_known(name)` returns whether the membership has a node record for that member. Without one,
+    the removals that its disk has missed are unknown.
     """
     if "distributed" in os.environ.get("MOONCAKE_OFFLOAD_STORAGE_BACKEND_DESCRIPTOR", ""):
         raise InvalidArgument(
             "MOONCAKE_OFFLOAD_STORAGE_BACKEND_DESCRIPTOR cannot be honoured: a disk is read only "
             "through its own client; unset it, and use replica_num=2 to outlive a host"
         )
-    given = path or os.environ.get("MOONCAKE_OFFLOAD_FILE_STORAGE_PATH") or "/data/file_storage"
-    root = Path(values.checked(values.path, given, "ssd_offload_path")).absolute()
+    path = path or os.environ.get("MOONCAKE_OFFLOAD_FILE_STORAGE_PATH") or "/data/file_storage"
+    root = Path(values.checked(values.path, path, "ssd_offload_path")).absolute()
     limits = [parse_size(os.environ.get(name) or "0", name) for name in _SIZE_VARIABLES]
     limit = min(filter(None, limits), default=0)
     folders = [root / f"tiffin-mooncake-{number}" for number in range(_MAX_FOLDERS_PER_PATH)]
@@ -68,7 +69,7 @@ def claim_disk(
             with contextlib.ExitStack() as attempt:
                 if not files.try_lock(folder.with_suffix(".lock"), attempt):
                     continue
-                if disk := _take(folder, segment_bytes, limit, is_known):
+                if disk := _open_folder(folder, segment_bytes, limit, is_known):
                     resources.push(attempt.pop_all())
                     return disk
     except OSError as error:
@@ -76,36 +77,36 @@ def claim_disk(
     raise Unavailable(f"{str(root)!r} has {_MAX_FOLDERS_PER_PATH} clients' folders; give another")
 
 
-def _take(
+def _open_folder(
     folder: Path, segment_bytes: int, limit: int, is_known: Callable[[str], bool]
 ) -> Disk | None:
-    affordable = shutil.disk_usage(folder.parent).free // 2
-    usual = max(min(_SEGMENTS_ON_DISK * segment_bytes, affordable), 1 << 20)
+    half_of_free = shutil.disk_usage(folder.parent).free // 2
+    default_size = max(min(_DISK_TO_SEGMENT_RATIO * segment_bytes, half_of_free), 1 << 20)
     if not folder.exists():
-        disk = Disk(folder, limit or usual)
-        disk.record(member="")
+        disk = Disk(folder, limit or default_size)
+        disk.save_metadata(member="")
         folder.mkdir(mode=0o700)
         return disk
     try:
-        record = files.read_json(_record_of(folder))
-        size, member = int(record["size"]), str(record["member"])
+        metadata = files.read_json(_metadata_path(folder))
+        size, member = int(metadata["size"]), str(metadata["member"])
     except (LookupError, TypeError, ValueError):
         size, member = 0, "unknown"
     if folder.stat().st_uid != os.geteuid():
         return None
-    # With no name, its first start did not finish, and the node itself checks whose it is.
+    # An empty name means that the first start did not finish. The node then validates the disk.
     if member and not is_known(member):
         _native.log_once(
-            f"{str(folder)!r} is left as it is, since this master does not know what it has "
-            "missed; start the master that it was written under, or delete it, or set "
+            f"{str(folder)!r} is left as it is, since this master has no record of the removals "
+            "that it missed; start the master that it was written under, or delete it, or set "
             "TIFFIN_MOONCAKE_FORCE_JOIN=1 to serve it even if that brings back removed keys"
         )
         return None
-    # The folder's own files have taken free space, and a smaller size would drop values.
-    return Disk(folder, limit or max(size, usual))
+    # Never shrink by default: the disk's own files use up free space, and values would be lost.
+    return Disk(folder, limit or max(size, default_size))
 
 
-def _record_of(folder: Path) -> Path:
+def _metadata_path(folder: Path) -> Path:
     return folder.with_suffix(".json")
 
 

@@ -1,4 +1,4 @@
-"""The life of a MooncakeDistributedStore. It inherits its data calls from C++."""
+"""Sets up and closes a MooncakeDistributedStore, which inherits its data calls from C++."""
 
 import atexit
 import contextlib
@@ -11,9 +11,9 @@ import tiffin
 from tiffin_mooncake import _native
 from tiffin_mooncake.client import allocator
 from tiffin_mooncake.client.arguments import Arguments, size_argument
-from tiffin_mooncake.client.settings import no_answer, settings_for
-from tiffin_mooncake.policy import POOL_PATH
-from tiffin_mooncake.roster_client import RosterClient
+from tiffin_mooncake.client.settings import settings_for, unreachable_message
+from tiffin_mooncake.membership_client import MembershipClient
+from tiffin_mooncake.policy import CLUSTER_INFO_PATH
 from tiffin_mooncake.security import Security
 
 _INTERNAL_ERROR = -1
@@ -23,7 +23,7 @@ _stores: "weakref.WeakSet[MooncakeDistributedStore]" = weakref.WeakSet()
 
 
 class MooncakeDistributedStore(_native.Store):
-    """One client of a pool. Failures are negative results; their causes go to standard error."""
+    """Mooncake's client. A failed call returns a negative code, and prints the cause to stderr."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,27 +34,29 @@ class MooncakeDistributedStore(_native.Store):
         _stores.add(self)
 
     def setup(self, *arguments: Any, **keywords: Any) -> int:
-        """Joins the pool. Takes Mooncake's arguments, or one dict of them."""
+        """Joins the cluster. Takes Mooncake's arguments, or one dict of them."""
         config = [*arguments, *keywords.values()]
         if len(config) == 1 and isinstance(config[0], dict) and set(keywords) <= {"config"}:
             if config[0].get("ipc_socket_path"):
                 _native.log_once("ipc_socket_path is not honoured: no such socket is needed")
             return self._start(lambda: Arguments.from_dict(config[0]))
-        given = Arguments(*arguments, **keywords)
-        return self._start(lambda: given)
+        parsed = Arguments(*arguments, **keywords)
+        return self._start(lambda: parsed)
 
     def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
-        """Joins the pool of the `mooncake_client` at `server_address`, and lends nothing."""
+        """Joins the cluster of the `mooncake_client` at `server_address`, with no segment."""
         size_argument(mem_pool_size, "mem_pool_size")
 
         def arguments() -> Arguments:
             security = Security.of_pool()
             try:
-                pool = RosterClient.of_master(server_address, security).post(POOL_PATH, {})
+                cluster = MembershipClient.of_master(server_address, security).post(
+                    CLUSTER_INFO_PATH, {}
+                )
             except tiffin.Error as error:
-                reason = no_answer("mooncake_client", server_address, security, error)
+                reason = unreachable_message("mooncake_client", server_address, security, error)
                 raise tiffin.Unavailable(reason) from None
-            master, tenant = pool.get("master", ""), pool.get("tenant", "")
+            master, tenant = cluster.get("master", ""), cluster.get("tenant", "")
             return Arguments(
                 server_address, "", 0, local_buffer_size, "tcp", "", master, tenant_id=tenant
             )
@@ -64,7 +66,7 @@ class MooncakeDistributedStore(_native.Store):
         return code
 
     def get_hostname(self) -> str:
-        """The name of this client's segment, HOST:PORT."""
+        """Returns the name of this client's segment, HOST:PORT."""
         return self._hostname
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
@@ -74,14 +76,15 @@ class MooncakeDistributedStore(_native.Store):
         return super().register_buffer(buffer_ptr, size)
 
     def close(self) -> int:
-        """Leaves the pool. Hard pins go to this client's disk or to other segments; -1 if not all.
+        """Leaves the cluster. Returns 0, or -1 if a hard-pinned value was lost.
 
-        Anything else that only this client's memory holds is lost.
+        Hard-pinned values move to this client's disk or to other segments. Other values that are
+        only in this client's memory are lost.
         """
-        is_kept = self._close()
+        lost_nothing = self._close()
         self._resources.close()
         self._is_dummy = False
-        return 0 if is_kept else _INTERNAL_ERROR
+        return 0 if lost_nothing else _INTERNAL_ERROR
 
     def _start(self, arguments: Callable[[], Arguments]) -> int:
         self.close()
@@ -89,7 +92,7 @@ class MooncakeDistributedStore(_native.Store):
             settings, disk = settings_for(arguments(), self._resources)
             member = self._open(asdict(settings))
             if disk:
-                disk.record(member)
+                disk.save_metadata(member)
         except tiffin.Error as error:
             _native.log(f"setup failed: {error}")
             self.close()
@@ -98,7 +101,7 @@ class MooncakeDistributedStore(_native.Store):
         return 0
 
 
-# Otherwise the pool's writes would wait until this client is expelled.
+# Otherwise the cluster's writes would wait until this client is removed from the membership.
 @atexit.register
 def _close_all() -> None:
     for store in list(_stores):

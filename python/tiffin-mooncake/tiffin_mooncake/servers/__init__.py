@@ -1,1 +1,1 @@
-"""The processes `mooncake_master` and `mooncake_client`."""
+"""Implements the commands `mooncake_master` and `mooncake_client`."""

@@ -1,4 +1,4 @@
-"""What both commands do: read their settings, print help, and serve until a signal."""
+"""The parts that both commands share: reading settings, printing help and waiting for a signal."""
 
 import signal
 import sys
@@ -18,27 +18,31 @@ _HELP = {"h", "help", "helpfull", "helpmatch", "helpon", "helppackage", "helpsho
 _FLAG_OF_KEY = {"client_live_ttl_sec": "client_ttl", "client_active_ttl_sec": "client_ttl"}
 
 
-def settings_of(words: Sequence[str], own: Mapping[str, Flag]) -> SimpleNamespace:
-    """A flag comes before the config file, and that before the default. `given` has the names."""
-    known = {**flags.COMMON, **own}
-    given = flags.parse(words, known)
+def settings_of(arguments: Sequence[str], command_flags: Mapping[str, Flag]) -> SimpleNamespace:
+    """Return all settings. Flags override the config file. `given` names those that were set."""
+    known = {**flags.COMMON, **command_flags}
+    given = flags.parse(arguments, known)
     if path := given.get("config_path"):
         given = {**_read_config(path, known), **given}
     for name, value in given.items():
-        if value and known[name].refusal:
-            raise InvalidArgument(f"{name} cannot be honoured: {known[name].refusal}")
-    idle = [name for name in given if given[name] and name in own and not own[name].help]
-    if idle:
-        log(f"these settings have no effect here, and protect no data: {', '.join(idle)}")
+        if value and known[name].rejection:
+            raise InvalidArgument(f"{name} cannot be honoured: {known[name].rejection}")
+    ineffective = [
+        name
+        for name in given
+        if given[name] and name in command_flags and not command_flags[name].help
+    ]
+    if ineffective:
+        log(f"these settings have no effect here, and protect no data: {', '.join(ineffective)}")
     defaults = {name: flag.default for name, flag in known.items()}
     return SimpleNamespace(**{**defaults, **given}, given=set(given))
 
 
-# Mooncake ignores a key that it does not know. One that is nearly ours is taken for a mistake.
+# Unknown keys are ignored, as in Mooncake, unless one looks like a misspelling of an effective key.
 def _read_config(path: str, known: Mapping[str, Flag]) -> dict[str, Any]:
     effective = [
         *_FLAG_OF_KEY,
-        *(name for name, flag in known.items() if flag.help or flag.refusal),
+        *(name for name, flag in known.items() if flag.help or flag.rejection),
     ]
     found: dict[str, Any] = {}
     for key, text in config_file.read_settings(path):
@@ -56,33 +60,40 @@ def _read_config(path: str, known: Mapping[str, Flag]) -> dict[str, Any]:
 
 
 def run(
-    command: str, own: Mapping[str, Flag], start: Callable[[SimpleNamespace, ExitStack], str]
+    command: str,
+    command_flags: Mapping[str, Flag],
+    start: Callable[[SimpleNamespace, ExitStack], str],
 ) -> int:
-    """Serves until SIGTERM or SIGINT. `start` says where, and leaves its clean-up on the stack."""
-    words = sys.argv[1:]
-    asked = {word.lstrip("-").partition("=")[0] for word in words if word.startswith("-")}
-    if asked & {*_HELP, "version"}:
+    """Serve until SIGTERM or SIGINT. `start` returns the address, and registers its clean-up."""
+    arguments = sys.argv[1:]
+    names = {
+        argument.lstrip("-").partition("=")[0] for argument in arguments if argument.startswith("-")
+    }
+    if names & {*_HELP, "version"}:
         print(f"{command} of tiffin-mooncake {tiffin.__version__}")
-        if asked & _HELP:
-            _print_help(own)
+        if names & _HELP:
+            _print_help(command_flags)
         return 0
-    stops = {signal.SIGTERM, signal.SIGINT}
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    stop_signals = {signal.SIGTERM, signal.SIGINT}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
     try:
         with ExitStack() as running:
-            print(f"{command}: ready on {start(settings_of(words, own), running)}", flush=True)
-            signal.sigwait(stops)
+            print(
+                f"{command}: ready on {start(settings_of(arguments, command_flags), running)}",
+                flush=True,
+            )
+            signal.sigwait(stop_signals)
     except tiffin.Error as error:
         log(str(error))
         return 1
     return 0
 
 
-def _print_help(own: Mapping[str, Flag]) -> None:
-    for name, flag in own.items():
+def _print_help(command_flags: Mapping[str, Flag]) -> None:
+    for name, flag in command_flags.items():
         if flag.help:
             print(f"  --{name}={flag.default}\n      {flag.help}")
-    for name, flag in own.items():
-        if flag.refusal:
-            print(f"  --{name}\n      Refused: {flag.refusal}")
+    for name, flag in command_flags.items():
+        if flag.rejection:
+            print(f"  --{name}\n      Refused: {flag.rejection}")
     print("Mooncake's other flags are accepted, and have no effect.")

@@ -1,4 +1,4 @@
-"""The file of `--config_path`: one mapping of names to plain values, in JSON or YAML."""
+"""Reads the file of `--config_path`: one mapping of names to plain values, in JSON or YAML."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def read_text(path: str) -> str:
 
 
 def read_settings(path: str) -> list[tuple[str, str]]:
-    """Each value as it would be written in a flag. A missing value is empty."""
+    """Return (name, value) pairs, with each value as the text of a flag. A null value is empty."""
     text = read_text(path)
     is_json = Path(path).suffix.lower() == ".json"
     try:
@@ -41,7 +41,7 @@ def read_settings(path: str) -> list[tuple[str, str]]:
 
 
 def _json_pairs(text: str) -> list[tuple[str, str]]:
-    # The lines are kept, since errors give their numbers.
+    # Newlines are kept, so that the line numbers in errors stay right.
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     pairs = json.loads(text, object_pairs_hook=tuple)
@@ -58,7 +58,7 @@ def _json_text(name: str, value: object) -> str:
     return "" if value is None else str(value)
 
 
-# The nodes have each value's own text, so YAML's guesses at types do not apply.
+# This reads YAML's nodes, which keep each value's text, so that YAML does not guess the types.
 def _yaml_pairs(text: str) -> list[tuple[str, str]]:
     root = yaml.compose(text.expandtabs(), yaml.SafeLoader)
     if root is None or _is_null(root):

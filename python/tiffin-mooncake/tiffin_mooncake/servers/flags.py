@@ -1,4 +1,4 @@
-"""Command lines and flag files in the syntax of gflags."""
+"""Parses command lines and flag files in the syntax of gflags."""
 
 import difflib
 import fnmatch
@@ -17,17 +17,17 @@ _MAX_INCLUSIONS = 256
 
 
 class Flag(NamedTuple):
-    parse: Callable[[str], Any]  # Its ValueError says what to give.
+    parse: Callable[[str], Any]  # Raises a ValueError that describes the expected form.
     default: Any = None
-    help: str = ""  # Empty if the flag is not honoured.
-    refusal: str = ""  # The remedy for a value that is true or not empty, which cannot be ignored.
+    help: str = ""  # Empty if the flag has no effect.
+    rejection: str = ""  # If set, a truthy value is an error, and this is the remedy.
 
 
 def ignored(parse: Callable[[str], Any], names: str) -> dict[str, Flag]:
     return dict.fromkeys(names.split(), Flag(parse))
 
 
-# Those of glog and of the allocator, which both of Mooncake's commands have.
+# The flags of glog and of the allocator, which both of Mooncake's commands have.
 COMMON = {
     **ignored(
         values.boolean,
@@ -44,31 +44,31 @@ COMMON = {
         "alsologtoemail log_backtrace_at log_dir log_link logmailer tab_completion_word vmodule",
     ),
 }
-_OWN = ignored(str, "flagfile fromenv tryfromenv undefok")
+_GFLAGS_BUILTINS = ignored(str, "flagfile fromenv tryfromenv undefok")
 
 
-def parse(words: Sequence[str], known: Mapping[str, Flag]) -> dict[str, Any]:
-    """The flags that are given. The last value of each counts."""
-    known = {**known, **_OWN}
+def parse(arguments: Sequence[str], known: Mapping[str, Flag]) -> dict[str, Any]:
+    """Return the values of the flags that are given. The last value of each counts."""
+    known = {**known, **_GFLAGS_BUILTINS}
     given: dict[str, Any] = {}
     unknown: list[str] = []
-    excused: set[str] = set()
-    left = deque(_settings(words, known))
+    allowed_unknown: set[str] = set()
+    pending = deque(_settings(arguments, known))
     inclusions = 0
-    while left:
-        name, text = left.popleft()
+    while pending:
+        name, text = pending.popleft()
         if name not in known:
             unknown.append(name)
         elif name == "undefok":
-            excused.update(map(_normal, text.split(",")))
-        elif name in _OWN:
+            allowed_unknown.update(map(_normalised, text.split(",")))
+        elif name in _GFLAGS_BUILTINS:
             if (inclusions := inclusions + 1) > _MAX_INCLUSIONS:
                 raise InvalidArgument(f"--{name} includes itself; remove it from {text!r}")
-            left.extendleft(reversed(list(_included(name, text, known))))
+            pending.extendleft(reversed(list(_included(name, text, known))))
         else:
             given[name] = values.checked(known[name].parse, text, f"--{name}")
     for name in unknown:
-        if not {name, name.removeprefix("no")} & excused:
+        if not {name, name.removeprefix("no")} & allowed_unknown:
             raise InvalidArgument(
                 f"there is no flag {name!r}; {suggestion(name, known, '--') or 'see --help'}, "
                 f"or ignore it with --undefok"
@@ -81,20 +81,20 @@ def suggestion(name: str, known: Iterable[str], dashes: str = "") -> str:
     return f"write {dashes}{close[0]}" if close else ""
 
 
-def _normal(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.strip().replace("-", "_")
 
 
-def _settings(words: Iterable[str], known: Mapping[str, Flag]) -> Iterator[tuple[str, str]]:
-    left = deque(words)
-    while left:
-        word = left.popleft()
-        if word in ("", "--"):
+def _settings(arguments: Iterable[str], known: Mapping[str, Flag]) -> Iterator[tuple[str, str]]:
+    pending = deque(arguments)
+    while pending:
+        argument = pending.popleft()
+        if argument in ("", "--"):
             continue
-        name, has_value, text = word.lstrip("-").partition("=")
-        name = _normal(name)
-        if not word.startswith("-") or not name:
-            raise InvalidArgument(f"{word!r} is no flag; write --name=value, or see --help")
+        name, has_value, text = argument.lstrip("-").partition("=")
+        name = _normalised(name)
+        if not argument.startswith("-") or not name:
+            raise InvalidArgument(f"{argument!r} is not a flag; write --name=value, or see --help")
         positive = name.removeprefix("no").removeprefix("_")
         if name not in known and positive in known and known[positive].parse is values.boolean:
             if has_value:
@@ -103,11 +103,11 @@ def _settings(words: Iterable[str], known: Mapping[str, Flag]) -> Iterator[tuple
         elif has_value:
             yield name, text
         elif name not in known:
-            yield name, left.popleft() if left and not left[0].startswith("-") else ""
+            yield name, pending.popleft() if pending and not pending[0].startswith("-") else ""
         elif known[name].parse is values.boolean:
-            yield name, left.popleft() if left and values.is_boolean(left[0]) else "true"
-        elif left and not left[0].startswith("--"):
-            yield name, left.popleft()
+            yield name, pending.popleft() if pending and values.is_boolean(pending[0]) else "true"
+        elif pending and not pending[0].startswith("--"):
+            yield name, pending.popleft()
         else:
             raise InvalidArgument(f"--{name} has no value; give one")
 
@@ -115,15 +115,17 @@ def _settings(words: Iterable[str], known: Mapping[str, Flag]) -> Iterator[tuple
 def _included(flag: str, text: str, known: Mapping[str, Flag]) -> Iterator[tuple[str, str]]:
     for item in filter(None, text.split(",")):
         if flag == "flagfile":
-            yield from _settings(_words_in(values.checked(values.path, item, "--flagfile")), known)
-        elif (value := os.environ.get(f"FLAGS_{_normal(item)}")) is not None:
-            yield _normal(item), value
+            yield from _settings(
+                _read_flag_file(values.checked(values.path, item, "--flagfile")), known
+            )
+        elif (value := os.environ.get(f"FLAGS_{_normalised(item)}")) is not None:
+            yield _normalised(item), value
         elif flag == "fromenv":
-            raise InvalidArgument(f"--fromenv names {item!r}; set FLAGS_{_normal(item)}")
+            raise InvalidArgument(f"--fromenv names {item!r}; set FLAGS_{_normalised(item)}")
 
 
-# A line with no dash has patterns of programs' names. The flags below it are only for those.
-def _words_in(path: str) -> Iterator[str]:
+# A line with no dash lists patterns of program names. The flags below it apply only to those.
+def _read_flag_file(path: str) -> Iterator[str]:
     programs = (sys.argv[0], Path(sys.argv[0]).name)
     applies, follows_patterns = True, False
     for line in map(str.strip, read_text(path).splitlines()):

@@ -1,4 +1,4 @@
-"""Every flag of Mooncake's master: honoured, refused, or without effect."""
+"""Lists every flag of Mooncake's master. Each is honoured, is refused, or has no effect."""
 
 from tiffin_mooncake.policy import DEFAULT_CLUSTER_ID, Policy
 from tiffin_mooncake.servers.flags import Flag, ignored
@@ -11,28 +11,30 @@ NO_SHARED_FILES = (
 
 _HONOURED = {
     "config_path": Flag(path, "", "A JSON or YAML file of these settings; a flag overrides it"),
-    "port": Flag(port, 50051, "Where clients find the pool"),
-    "rpc_port": Flag(port, 0, "Stands in for --port, unless it is 0"),
-    "rpc_address": Flag(str, "0.0.0.0", "The address of that port"),
+    "port": Flag(port, 50051, "The port that clients connect to"),
+    "rpc_port": Flag(port, 0, "Overrides --port, unless it is 0"),
+    "rpc_address": Flag(str, "0.0.0.0", "The address to listen on for clients"),
     "rpc_interface": Flag(str, "", "A network interface, whose address replaces --rpc_address"),
     "metrics_port": Flag(port, 9003, "Serves /metrics, /get_all_segments and /health"),
-    "metrics_host": Flag(str, "0.0.0.0", "The address of that port"),
+    "metrics_host": Flag(str, "0.0.0.0", "The address of the metrics port"),
     "enable_http_metadata_server": Flag(boolean, False, "Opens the metadata port"),
     "http_metadata_server_port": Flag(port, 8080, "Serves /metadata and /health"),
-    "http_metadata_server_host": Flag(str, "0.0.0.0", "The address of that port"),
+    "http_metadata_server_host": Flag(str, "0.0.0.0", "The address of the metadata port"),
     "default_kv_lease_ttl": Flag(duration, Policy.lease_ms, "How long a lookup protects a key"),
-    "default_kv_soft_pin_ttl": Flag(duration, Policy.soft_pin_ms, "A soft pin's life"),
-    "max_kv_soft_pin_ttl": Flag(duration, Policy.max_soft_pin_ms, "The most that a put may ask"),
-    "allow_evict_soft_pinned_objects": Flag(boolean, True, "If false, a put fails instead"),
-    "client_ttl": Flag(integer(1), Policy.liveness_seconds, "Seconds until a silent client is out"),
+    "default_kv_soft_pin_ttl": Flag(duration, Policy.soft_pin_ms, "A soft pin's default TTL"),
+    "max_kv_soft_pin_ttl": Flag(duration, Policy.max_soft_pin_ms, "A soft pin's longest TTL"),
+    "allow_evict_soft_pinned_objects": Flag(boolean, True, "Lets puts evict soft-pinned values"),
+    "client_ttl": Flag(
+        integer(1), Policy.liveness_seconds, "Seconds until an unresponsive client is removed"
+    ),
     "enable_offload": Flag(boolean, False, "Lets clients put a disk behind their segments"),
-    "enable_disk_eviction": Flag(boolean, True, "If false, a full disk keeps what it has"),
+    "enable_disk_eviction": Flag(boolean, True, "Lets a full disk evict values"),
     "enable_multi_tenants": Flag(boolean, False, "Gives each tenant_id keys of its own"),
-    "enable_ha": Flag(boolean, False, "Keeps the roster and these settings in etcd"),
-    "ha_backend_type": Flag(str, "etcd", "Only etcd is served"),
+    "enable_ha": Flag(boolean, False, "Keeps the membership and these settings in etcd"),
+    "ha_backend_type": Flag(str, "etcd", "Only etcd is supported"),
     "ha_backend_connstring": Flag(str, "", "etcd's addresses, with semicolons between them"),
-    "etcd_endpoints": Flag(str, "", "The same"),
-    "cluster_id": Flag(str, DEFAULT_CLUSTER_ID, "Tells apart pools that share an etcd or a host"),
+    "etcd_endpoints": Flag(str, "", "The same as --ha_backend_connstring"),
+    "cluster_id": Flag(str, DEFAULT_CLUSTER_ID, "Separates clusters sharing an etcd or a host"),
     "tiffin_address": Flag(
         path, "", "A running Tiffin node to use: its socket, or tcp://HOST:PORT"
     ),
@@ -41,21 +43,21 @@ _HONOURED = {
 }
 
 _REFUSED = {
-    "root_fs_dir": Flag(str, refusal=NO_SHARED_FILES),
+    "root_fs_dir": Flag(str, rejection=NO_SHARED_FILES),
     "tenant_quota_connector_uri": Flag(
         str,
-        refusal="a pool of clients has no quotas; remove it, or use --tiffin_address with nodes "
+        rejection="segments have no quotas; remove it, or use --tiffin_address with nodes "
         "that have --quota mooncake/TENANT=SIZE",
     ),
     "strict_replica_allocation": Flag(
         boolean,
-        refusal="a put makes as many copies as it can; remove it, and count them with "
+        rejection="a put makes as many replicas as it can; remove it, and count them with "
         "get_replica_desc",
     ),
 }
 
-# These tune parts of Mooncake that Tiffin does in its own way or has no need of. Snapshots and the
-# operation log save the master's index of keys; here the nodes hold that, and it outlives a master.
+# These tune parts of Mooncake that Tiffin replaces or does not need. Snapshots and the operation
+# log save the index of keys in Mooncake's master; in Tiffin the nodes hold that index.
 _WITHOUT_EFFECT = {
     **ignored(
         boolean,

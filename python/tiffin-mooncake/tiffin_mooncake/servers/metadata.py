@@ -1,4 +1,4 @@
-"""The metadata port. Tiffin needs none, but Mooncake's transfer engine finds its peers there.
+"""Serves the metadata port, where Mooncake's transfer engine finds its peers. Tiffin ignores it.
 
 That engine cannot present a token, so by default the port serves only the master's own user.
 """

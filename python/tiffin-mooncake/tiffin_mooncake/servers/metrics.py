@@ -1,4 +1,4 @@
-"""The metrics port. The master holds no keys, so it asks the nodes."""
+"""Serves the metrics port. The master holds no keys, so it gets the figures from the nodes."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,18 +8,24 @@ from typing import Any
 import tiffin
 from tiffin_mooncake.servers.web import Request, Response, Routes, as_json
 
-_MOST_NODES_TRIED = 3
+_MAX_NODES_TRIED = 3
 _FORBIDDEN = Response(
     b"only the master's own host may read its metrics; start it with --tiffin_open_metrics",
     HTTPStatus.FORBIDDEN,
 )
-# Under Mooncake's names: the field of a node that each sums, and its meaning.
+# Maps each of Mooncake's gauges to the field of NodeInfo that it sums, and to its help text.
 _GAUGES = {
-    "master_key_count": ("objects", "Objects in the pool, each replica counted"),
+    "master_key_count": ("objects", "Objects in the cluster, each replica counted"),
     "master_allocated_bytes": ("memory_used_bytes", "Memory in use"),
-    "master_total_capacity_bytes": ("memory_capacity_bytes", "Memory lent to the pool"),
+    "master_total_capacity_bytes": (
+        "memory_capacity_bytes",
+        "Memory in the cluster",
+    ),
     "master_allocated_file_size_bytes": ("disk_used_bytes", "Disk space in use"),
-    "master_total_file_capacity_bytes": ("disk_capacity_bytes", "Disk space lent to the pool"),
+    "master_total_file_capacity_bytes": (
+        "disk_capacity_bytes",
+        "Disk space in the cluster",
+    ),
 }
 
 
@@ -57,22 +63,22 @@ class Metrics:
             return _FORBIDDEN
         nodes = self._nodes()
         gauges = [("master_active_clients", "Clients that lend memory", len(nodes))]
-        for name, (field, meaning) in _GAUGES.items():
-            gauges.append((name, meaning, sum(getattr(node, field) for node in nodes)))
+        for name, (field, help_text) in _GAUGES.items():
+            gauges.append((name, help_text, sum(getattr(node, field) for node in nodes)))
         text = "".join(
-            f"# HELP {name} {meaning}\n# TYPE {name} gauge\n{name} {value}\n"
-            for name, meaning, value in gauges
+            f"# HELP {name} {help_text}\n# TYPE {name} gauge\n{name} {value}\n"
+            for name, help_text, value in gauges
         )
         return Response(text.encode(), content_type="text/plain; version=0.0.4")
 
     def _nodes(self) -> list[tiffin.NodeInfo]:
-        lent = [f"tcp://{member.get('address')}" for member in self._members()]
-        addresses = [self._attach_to] if self._attach_to else lent[:_MOST_NODES_TRIED]
+        member_addresses = [f"tcp://{member.get('address')}" for member in self._members()]
+        addresses = [self._attach_to] if self._attach_to else member_addresses[:_MAX_NODES_TRIED]
         for address in addresses[:-1]:
             with contextlib.suppress(tiffin.Error):
-                return self._ask(address)
-        return self._ask(addresses[-1]) if addresses else []
+                return self._query_nodes(address)
+        return self._query_nodes(addresses[-1]) if addresses else []
 
-    def _ask(self, address: str) -> list[tiffin.NodeInfo]:
+    def _query_nodes(self, address: str) -> list[tiffin.NodeInfo]:
         with tiffin.connect(address, token=self._token) as store:
             return store.nodes()

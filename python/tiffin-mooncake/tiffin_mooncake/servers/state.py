@@ -1,6 +1,6 @@
-"""The file in which a master keeps what its clients' disks have missed.
+"""Persists the master's node records, which list the removals that offline disks have missed.
 
-Without it, a disk that was away could bring back a value that was removed meanwhile.
+Without them, a returning disk could bring back a value that was removed while it was offline.
 """
 
 import contextlib
@@ -30,10 +30,10 @@ class State:
 def claim_state(
     folder: Path, port: int, cluster_id: str, offload: bool, resources: contextlib.ExitStack
 ) -> State | None:
-    """That of the last master with this `cluster_id` on this port, if it has stopped.
+    """Lock and return the state of the last stopped master with this `cluster_id` and port.
 
-    Some launchers choose a new port each time. So a master that offloads otherwise continues the
-    pool that ran last, or starts one. A master that does not offload needs no state of its own.
+    Some launchers choose a new port each time. So if no port matches, a master with `offload`
+    continues the cluster that ran last, or starts a new one. One without `offload` gets None.
     """
     try:
         saved = {path: _read(path) for path in folder.glob("*.json")}
@@ -71,7 +71,7 @@ def _read(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise Unavailable(
             f"cannot read the master's state in {str(path)!r}: {error}; use the release that wrote "
-            "it, or remove it to start a new pool"
+            "it, or remove it to start a new cluster"
         ) from None
     return state
 

@@ -1,4 +1,4 @@
-"""A small HTTP server with a bound on everything."""
+"""A small HTTP server, with limits on its connections, request sizes and idle time."""
 
 import json
 import os
@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import tiffin
-from tiffin_mooncake.servers.callers import local_user
+from tiffin_mooncake.servers.socket_owner import local_user
 
 MAX_CONNECTIONS = 4096
 MAX_BODY_BYTES = 1 << 20
-MAX_SILENCE_SECONDS = 120
+MAX_IDLE_SECONDS = 120
 MAX_HANDSHAKE_SECONDS = 5
 
 
@@ -43,7 +43,7 @@ class Response(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
 
-# By method and path.
+# Keyed by method and path.
 Routes = Mapping[tuple[str, str], Callable[[Request], Response]]
 
 
@@ -52,19 +52,19 @@ def as_json(value: object) -> Response:
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Takes its port at once, and answers from `start` until it is closed."""
+    """Binds its port when it is created, and serves from `start` until it is closed."""
 
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 1024
 
     def __init__(self, host: str, port: int, flag: str, certificate: bytes = b"") -> None:
-        """`flag` chooses the port. With a `certificate`, only callers that have it too get in."""
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        """`flag` is named in errors. With a `certificate`, clients must present the same one."""
+        _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.routes: Routes = {}
-        self._places = threading.Semaphore(MAX_CONNECTIONS)
+        self._connection_slots = threading.Semaphore(MAX_CONNECTIONS)
         self._tls = _mutual_tls(certificate) if certificate else None
         try:
             super().__init__((host.strip("[]"), port), _Handler)
@@ -85,18 +85,22 @@ class Server(socketserver.ThreadingTCPServer):
         super().server_close()
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._places.acquire(blocking=False)
+        return self._connection_slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
             request.settimeout(MAX_HANDSHAKE_SECONDS)
-            with self._tls.wrap_socket(request, server_side=True) if self._tls else request as link:
-                super().finish_request(link, client_address)
+            with (
+                self._tls.wrap_socket(request, server_side=True)
+                if self._tls
+                else request as connection
+            ):
+                super().finish_request(connection, client_address)
         finally:
-            self._places.release()
+            self._connection_slots.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        # Callers come and go.
+        # Disconnections are normal, so they are not printed.
         if not isinstance(sys.exc_info()[1], OSError):
             super().handle_error(request, client_address)
 
@@ -105,7 +109,7 @@ def _mutual_tls(certificate: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
-    # The ssl module reads a key only from a file. This one is in memory.
+    # The ssl module reads a key only from a file. A memfd keeps the key off the disk.
     with os.fdopen(os.memfd_create("certificate"), "wb", buffering=0) as file:
         file.write(certificate)
         path = f"/proc/self/fd/{file.fileno()}"
@@ -118,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    timeout = MAX_SILENCE_SECONDS
+    timeout = MAX_IDLE_SECONDS
 
     def _serve(self) -> None:
         response = self._respond()
@@ -147,13 +151,13 @@ class _Handler(BaseHTTPRequestHandler):
             offered = ", ".join(" ".join(each) for each in self.server.routes)
             return Response(f"this port serves {offered}".encode(), HTTPStatus.NOT_FOUND)
         fields = dict(parse_qsl(query, errors="surrogateescape"))
-        ends = self.client_address[:2], self.connection.getsockname()[:2]
+        endpoints = self.client_address[:2], self.connection.getsockname()[:2]
         try:
-            return route(Request(fields, body, *ends))
+            return route(Request(fields, body, *endpoints))
         except tiffin.InvalidArgument as error:
             return Response(str(error).encode(), HTTPStatus.BAD_REQUEST)
         except tiffin.Error as error:
             return Response(str(error).encode(), HTTPStatus.SERVICE_UNAVAILABLE)
 
     def log_message(self, *arguments: Any, **keywords: Any) -> None:
-        """Every client asks each second, so requests are not logged."""
+        """Every client polls once a second, so requests are not logged."""

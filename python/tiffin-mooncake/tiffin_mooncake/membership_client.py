@@ -1,4 +1,4 @@
-"""Calls to what keeps a pool's roster: `mooncake_master` or etcd."""
+"""A client of the server that stores the cluster's membership: `mooncake_master` or etcd."""
 
 import json
 import os
@@ -19,8 +19,8 @@ def key_of(cluster: str, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class RosterClient:
-    """All but `cluster` are fields of the C++ EtcdOptions."""
+class MembershipClient:
+    """Every field but `cluster` is passed to C++ as the field of EtcdOptions with that name."""
 
     urls: list[str]
     name: str
@@ -34,12 +34,12 @@ class RosterClient:
     password: bytes = b""
 
     @classmethod
-    def of_master(cls, address: str, security: Security) -> "RosterClient":
+    def of_master(cls, address: str, security: Security) -> "MembershipClient":
         url = f"{'https' if security.token else 'http'}://{address}"
         return cls([url], "the master", not security.token, shared_certificate=security.certificate)
 
     @classmethod
-    def of_etcd(cls, endpoints: str, cluster: str, security: Security) -> "RosterClient":
+    def of_etcd(cls, endpoints: str, cluster: str, security: Security) -> "MembershipClient":
         def file(name: str) -> bytes:
             return os.fsencode(values.variable(f"TIFFIN_ETCD_{name}", values.path, ""))
 
@@ -72,7 +72,7 @@ class RosterClient:
             raise Unavailable(f"{self.urls[0]} is not {self.name}; check the address") from None
 
     def read(self, name: str) -> list[dict[str, Any]]:
-        """The entry of this name, or all below it if it ends with a slash."""
+        """Return the entry called `name`, or all entries under it if it ends with a slash."""
         key = key_of(self.cluster, name)
         request = {"key": _encoded(key)}
         if key.endswith("/"):

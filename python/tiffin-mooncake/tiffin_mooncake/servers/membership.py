@@ -1,6 +1,6 @@
-"""The pool's roster: as much of etcd's JSON gateway as Tiffin's nodes use.
+"""Stores the cluster's membership, behind the part of etcd's JSON gateway that Tiffin's nodes use.
 
-Running nodes enrol again when a new master answers. Only the notes of disks have to outlast it.
+Running nodes register again with a restarted master, so only disks' node records are persisted.
 """
 
 import json
@@ -13,17 +13,17 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tiffin import InvalidArgument, Unavailable
+from tiffin_mooncake.membership_client import DEFAULT_CLUSTER, key_of
 from tiffin_mooncake.policy import POLICY_ENTRY, Policy
-from tiffin_mooncake.roster_client import DEFAULT_CLUSTER, key_of
 from tiffin_mooncake.servers import web
 from tiffin_mooncake.servers.state import State
 
-MAX_ENTRIES = 8192  # Keys, and likewise leases.
+MAX_ENTRIES = 8192  # The limit on keys, and separately on leases.
 MAX_ENTRY_BYTES = 65536
 MAX_LEASE_SECONDS = 600
 
 _MEMBERS = key_of(DEFAULT_CLUSTER, "members/").encode()
-_DISKS_NOTES = key_of(DEFAULT_CLUSTER, "notes/disk-").encode()
+_DISK_NODE_RECORDS = key_of(DEFAULT_CLUSTER, "notes/disk-").encode()
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 _Json = dict[str, Any]
 
@@ -36,16 +36,16 @@ class _Entry(NamedTuple):
 
 class _Lease(NamedTuple):
     seconds: int
-    end: float
+    expiry: float
 
 
-class Roster:
+class MembershipStore:
     def __init__(self, policy: Policy, state: State | None) -> None:
         self._lock = threading.Lock()
         self._state = state
         self._leases: dict[int, _Lease] = {}
         self._next_check = 0.0
-        # No revision of an earlier master comes again.
+        # Starting from the clock ensures that no revision of an earlier master is reused.
         self._revision = time.time_ns()
         first = {
             **(state.entries if state else {}),
@@ -76,10 +76,10 @@ class Roster:
             try:
                 with self._lock:
                     self._expire()
-                    answer = call(json.loads(request.body))
+                    reply = call(json.loads(request.body))
             except _MALFORMED as error:
                 raise InvalidArgument(f"{error!r}; only Tiffin's nodes call this port") from None
-            return web.as_json(answer)
+            return web.as_json(reply)
 
         return serve
 
@@ -104,12 +104,14 @@ class Roster:
         return {**self._header(), "kvs": pairs, "count": str(len(keys))}
 
     def _transact(self, request: _Json) -> _Json:
-        if not all(map(self._holds, request["compare"])):
+        if not all(map(self._is_satisfied, request["compare"])):
             return self._header()
         changes = [self._change(each) for each in request["success"]]
         added = {key for key, entry in changes if entry and key not in self._entries}
         if len(self._entries) + len(added) > MAX_ENTRIES:
-            raise Unavailable(f"the roster has {MAX_ENTRIES} keys, its limit; restart the master")
+            raise Unavailable(
+                f"the membership has {MAX_ENTRIES} keys, its limit; restart the master"
+            )
         self._save(changes)
         self._revision += 1
         for key, entry in changes:
@@ -119,23 +121,23 @@ class Roster:
                 self._entries.pop(key, None)
         return {**self._header(), "succeeded": True}
 
-    # No change is answered, or seen by others, before it is durable.
+    # A change is made durable before it is acknowledged or visible to other clients.
     def _save(self, changes: list[tuple[bytes, _Entry | None]]) -> None:
         if self._state is None:
             return
-        kept = dict(self._state.entries)
+        persisted = dict(self._state.entries)
         for key, entry in changes:
             if entry is None:
-                kept.pop(key.decode(), None)
-            elif key.startswith(_DISKS_NOTES):
-                kept[key.decode()] = entry.value.decode()
-        if kept != self._state.entries:
-            self._state.save(kept)
+                persisted.pop(key.decode(), None)
+            elif key.startswith(_DISK_NODE_RECORDS):
+                persisted[key.decode()] = entry.value.decode()
+        if persisted != self._state.entries:
+            self._state.save(persisted)
 
-    def _holds(self, condition: _Json) -> bool:
+    def _is_satisfied(self, condition: _Json) -> bool:
         entry = self._entries.get(b64decode(condition["key"]))
-        actual, given = entry.revision if entry else 0, int(condition["mod_revision"])
-        return {"EQUAL": actual == given, "GREATER": actual > given}[condition["result"]]
+        actual, expected = entry.revision if entry else 0, int(condition["mod_revision"])
+        return {"EQUAL": actual == expected, "GREATER": actual > expected}[condition["result"]]
 
     def _change(self, operation: _Json) -> tuple[bytes, _Entry | None]:
         if "request_delete_range" in operation:
@@ -150,7 +152,7 @@ class Roster:
 
     def _grant(self, request: _Json) -> _Json:
         if len(self._leases) >= MAX_ENTRIES:
-            raise Unavailable(f"the roster has {MAX_ENTRIES} leases, its limit; try again")
+            raise Unavailable(f"the membership has {MAX_ENTRIES} leases, its limit; try again")
         lease, seconds = secrets.randbits(62) + 1, min(int(request["TTL"]), MAX_LEASE_SECONDS)
         self._leases[lease] = _Lease(seconds, time.monotonic() + seconds)
         return {**self._header(), "ID": str(lease)}
@@ -163,16 +165,18 @@ class Roster:
         return {"result": {**self._header(), "TTL": str(seconds)}}
 
     def _revoke(self, request: _Json) -> _Json:
-        self._end({int(request["ID"])} & self._leases.keys())
+        self._revoke_all({int(request["ID"])} & self._leases.keys())
         return self._header()
 
     def _expire(self) -> None:
         now = time.monotonic()
         if now >= self._next_check:
             self._next_check = now + 0.1
-            self._end({number for number, lease in self._leases.items() if lease.end <= now})
+            self._revoke_all(
+                {number for number, lease in self._leases.items() if lease.expiry <= now}
+            )
 
-    def _end(self, leases: set[int]) -> None:
+    def _revoke_all(self, leases: set[int]) -> None:
         if not leases:
             return
         self._revision += 1

@@ -1,4 +1,4 @@
-"""Who is at the other end of a TCP connection, as far as this host's kernel knows."""
+"""Finds the local user at the other end of a TCP connection, from the kernel's socket tables."""
 
 import contextlib
 import ipaddress
@@ -10,12 +10,12 @@ _Endpoint = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
 
 
 def local_user(caller: tuple[str, int], server: tuple[str, int]) -> int | None:
-    """The uid that owns the caller's socket. None if it is not in this network namespace."""
-    wanted = [(_plain(host.partition("%")[0]), port) for host, port in (caller, server)]
-    mark = f":{caller[1]:04X} "
+    """Return the uid that owns the caller's socket, or None if it is in no local table."""
+    wanted = [(_unmapped(host.partition("%")[0]), port) for host, port in (caller, server)]
+    port_suffix = f":{caller[1]:04X} "
     for table in _TABLES:
         with contextlib.suppress(FileNotFoundError), table.open() as lines:
-            for fields in (line.split() for line in lines if mark in line):
+            for fields in (line.split() for line in lines if port_suffix in line):
                 # A socket that its owner has closed has no inode, and may be listed as root's.
                 if list(map(_endpoint, fields[1:3])) == wanted and fields[9] != "0":
                     return int(fields[7])
@@ -26,9 +26,9 @@ def local_user(caller: tuple[str, int], server: tuple[str, int]) -> int | None:
 def _endpoint(text: str) -> _Endpoint:
     host, port = text.split(":")
     words = [int(host[at : at + 8], 16) for at in range(0, len(host), 8)]
-    return _plain(struct.pack(f"={len(words)}I", *words)), int(port, 16)
+    return _unmapped(struct.pack(f"={len(words)}I", *words)), int(port, 16)
 
 
-def _plain(host: str | bytes) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def _unmapped(host: str | bytes) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     address = ipaddress.ip_address(host)
     return getattr(address, "ipv4_mapped", None) or address
