@@ -1,4 +1,8 @@
-"""Tiffin: a KV-cache store for LLM inference."""
+"""Tiffin: a KV-cache store for LLM inference.
+
+`open()` starts a node inside this process, and `connect()` connects to a running one. Both return a
+`Store`. The library logs through the standard `logging` module, as the logger "tiffin".
+"""
 
 import importlib
 from types import ModuleType
@@ -6,10 +10,9 @@ from typing import TYPE_CHECKING
 
 from tiffin import kv
 from tiffin._holds import Lease, Reservation
+from tiffin._info import Event, EventBatch, GpuStats, NamespaceInfo, NodeInfo
 from tiffin._jobs import Job
-from tiffin._monitor import Event, EventBatch, GpuStats, NamespaceInfo
 from tiffin._native import VERSION, instruction_set
-from tiffin._nodes import NodeInfo
 from tiffin._open import connect, open
 from tiffin._options import Pin
 from tiffin._store import Store

@@ -1,4 +1,4 @@
-"""What a client can hold in the store: views, reservations and leases."""
+"""Handles to resources in the store: views, reservations and leases."""
 
 import contextlib
 from types import TracebackType
@@ -8,6 +8,8 @@ from tiffin import _native
 
 
 class Scoped:
+    """A base for handles that are released at the end of a `with` block."""
+
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -21,14 +23,14 @@ class Scoped:
 
 
 def _release(data: memoryview | None) -> None:
-    # An array made from the data keeps it, and the hold under it, until the array is deleted.
+    # This fails if an array was made from `data`. The memory then stays until the array is deleted.
     if data is not None:
         with contextlib.suppress(BufferError):
             data.release()
 
 
 class ViewContext(Scoped):
-    """Gives a read-only memoryview of a value, or None on a miss."""
+    """A context manager that yields a read-only memoryview of a value, or None on a miss."""
 
     def __init__(self, view: _native.View | None) -> None:
         self._data = None if view is None else memoryview(view)
@@ -41,7 +43,10 @@ class ViewContext(Scoped):
 
 
 class Reservation(Scoped):
-    """Memory in the store to build a value in. Without a commit, nothing is stored."""
+    """Memory in the store in which to build a value, from `Store.reserve`.
+
+    Fill `data`, then call `commit`. Leaving a `with` block without a commit stores nothing.
+    """
 
     def __init__(self, native: _native.Reservation) -> None:
         self._native = native
@@ -49,13 +54,13 @@ class Reservation(Scoped):
 
     @property
     def data(self) -> memoryview:
-        """The memory, with whatever it held before."""
+        """The reserved memory. It is writable, and is not zeroed."""
         if self._data is None:
             self._data = memoryview(self._native)
         return self._data
 
     def commit(self, timeout: float | None = None) -> bool:
-        """Publish the value. False if another writer came first.
+        """Publish the value. Returns False if another writer stored the key first.
 
         Slices and arrays made from `data` must be deleted first.
         """
@@ -63,7 +68,7 @@ class Reservation(Scoped):
         return self._native.commit(timeout)
 
     def abort(self) -> None:
-        """Give the memory back. Does nothing after a commit."""
+        """Free the memory without storing a value. Does nothing after a commit."""
         self._drop_data()
         self._native.abort()
 
@@ -79,10 +84,10 @@ class Reservation(Scoped):
 
 
 class Lease(Scoped):
-    """Keeps keys from eviction and from unforced removal.
+    """Protects keys from eviction and from removal without `force`. `Store.lease` makes one.
 
-    It ends for each key that is read with `lease=`, and for all when it is released or collected,
-    its time runs out, or its process dies.
+    The lease ends for a key when that key is read with `lease=`. It ends for all keys when it is
+    released, garbage-collected or expired, or when its process dies.
     """
 
     def __init__(self, native: _native.Lease) -> None:
@@ -90,16 +95,16 @@ class Lease(Scoped):
 
     @property
     def id(self) -> int:
-        """Lets another process read under this lease."""
+        """A number that another process can pass as `lease=` to read under this lease."""
         return self._native.id
 
     @property
     def held(self) -> list[bool]:
-        """For each key, whether it was there to be leased."""
+        """For each key, whether it existed and so was leased."""
         return self._native.held
 
     def release(self) -> None:
-        """End the lease. May be repeated."""
+        """End the lease. Calling this again does nothing."""
         self._native.release()
 
     def __enter__(self) -> Any:

@@ -1,4 +1,4 @@
-"""Calls that run in the background."""
+"""Jobs: store calls that run in the background."""
 
 import os
 import threading
@@ -12,22 +12,26 @@ T = TypeVar("T")
 
 
 class Job(Generic[T]):
-    """A submitted call. Leave its buffers alone until it is done. It can also be awaited."""
+    """A call that runs in the background, from one of the `submit_*` methods.
+
+    Do not read or change the call's buffers until the job is done. A job can be awaited with
+    asyncio. Dropping it does not cancel it.
+    """
 
     def __init__(self, native: _native.Job, wrap: Callable[[Any], T] | None = None) -> None:
         self._native = native
         self._wrap = wrap
 
     def done(self) -> bool:
-        """Whether the call has ended. Never blocks."""
+        """Return whether the call has ended, without blocking."""
         return self._native.wait(0.0)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the end, at most `timeout` seconds. Returns `done()`."""
+        """Wait up to `timeout` seconds for the call to end. Returns `done()`."""
         return self._native.wait(timeout)
 
     def result(self) -> T:
-        """Wait for the end, then return or raise what the call did."""
+        """Wait for the call to end, then return its result or raise its error."""
         value: T = self._native.result()
         return value if self._wrap is None else self._wrap(value)
 
@@ -39,16 +43,16 @@ class Job(Generic[T]):
         self._native.cancel()
 
     def fileno(self) -> int:
-        """A descriptor that is readable once the job is done, for `select` and event loops."""
+        """Return a descriptor that becomes readable when the job is done, as for `select`."""
         return self._native.descriptor()
 
     def __await__(self) -> Generator[Any, None, T]:
-        import asyncio  # Slow to import, and loaded already wherever something is awaited.
+        import asyncio  # Imported here because that is slow, and any caller has loaded it already.
 
         if not self.done():
             loop = asyncio.get_running_loop()
             ended = asyncio.Event()
-            # A loop takes one reader for a descriptor, and several tasks may await this job.
+            # An event loop allows one reader per descriptor, and several tasks may await this job.
             descriptor = os.dup(self.fileno())
             loop.add_reader(descriptor, ended.set)
             try:
@@ -62,15 +66,15 @@ class Job(Generic[T]):
         return self.result()
 
 
-class Running:
-    """The jobs of one connection. Dropping a `Job` must not cancel it, so they are kept here."""
+class JobRegistry:
+    """Keeps one connection's jobs alive, so that dropping a `Job` does not cancel it."""
 
     _jobs: list[_native.Job]
     _prune_at: int
 
     def __init__(self) -> None:
-        self._start_afresh()
-        _ALL_RUNNING.add(self)
+        self._reset()
+        _REGISTRIES.add(self)
 
     def submit(
         self,
@@ -81,7 +85,7 @@ class Running:
         native = task.submit(timeout)
         with self._lock:
             self._jobs.append(native)
-            # Looking only when the list has doubled keeps each submit at constant cost.
+            # Pruning only when the list has doubled keeps the amortised cost of a submit constant.
             if len(self._jobs) >= self._prune_at:
                 self._jobs = [job for job in self._jobs if not job.wait(0.0)]
                 self._prune_at = 2 * len(self._jobs) + 1
@@ -93,18 +97,18 @@ class Running:
         for job in jobs:
             job.cancel()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.RLock()
         self._jobs = []
         self._prune_at = 1
 
 
-_ALL_RUNNING: "weakref.WeakSet[Running]" = weakref.WeakSet()
+_REGISTRIES: "weakref.WeakSet[JobRegistry]" = weakref.WeakSet()
 
 
-def _forget_parents_jobs() -> None:
-    for running in _ALL_RUNNING:
-        running._start_afresh()
+def _reset_after_fork() -> None:
+    for registry in _REGISTRIES:
+        registry._reset()
 
 
-os.register_at_fork(after_in_child=_forget_parents_jobs)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,3 +1,4 @@
+# Type stubs of the extension that python/bindings builds. Nothing in it is public.
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -65,7 +66,7 @@ class PutOptions:
         pin_ttl: float | None,
         overwrite: bool,
         atomic: bool,
-        wait: bool,
+        wait_for_room: bool,
         replicas: int,
         /,
     ) -> None: ...
@@ -170,7 +171,7 @@ class Layout:
     def first_needed_block(self, group: int, tokens: int, /) -> int: ...
     def shards_of(self, rank: int, tensor_parallel: int, /) -> list[int]: ...
 
-def model_groups(config: _Key | None, given: Any, /) -> list[tuple[Any, ...]]: ...
+def model_groups(config: _Key | None, deployment: Any, /) -> list[tuple[Any, ...]]: ...
 
 class Prompt:
     def __init__(

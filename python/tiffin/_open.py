@@ -1,4 +1,4 @@
-"""The two ways to get a store."""
+"""The two ways to get a `Store`: `open` starts a node in this process, and `connect` finds one."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -30,15 +30,27 @@ def open(
     copy_threads: int = 0,
     gpu_direct: bool = False,
 ) -> Store:
-    """Start a node inside this process, and connect to it. It stops when the store is closed.
+    """Start a node inside this process, and connect to it. Closing the store stops the node.
 
-    `disk` is a folder that keeps the cache across restarts, or one for each drive. Its size, and
-    the bytes that it may be written in a day, are given once or for each.
+    Other processes of the same user can use it too, with `connect(store.address)`. A size is a
+    number of bytes, or text such as "4GiB".
 
-    Other processes of the same user can `connect(store.address)`; `socket` makes that a path.
-    `max_objects=0` chooses the index's bound from the memory. `quotas` bounds the bytes of
-    namespaces, by name. `record_trace` is a file to which up to 1 GiB of requests are added, as
-    hashes, for `tiffin replay`.
+    Args:
+        memory: The size of the memory tier.
+        disk: A folder that keeps the cache across restarts, or a list with one for each drive.
+        disk_size: The size of every disk, or a list with one for each. Required with `disk`.
+        disk_write_budget: The bytes that may be written to a disk in a day, for every disk or as a
+            list. 0 means no limit.
+        disk_io: "auto" uses io_uring and direct I/O where they work, "threads" uses a thread pool
+            in place of io_uring, and "buffered" goes through the page cache.
+        socket: The path of the node's socket. By default the socket has no file.
+        max_objects: The most objects that the node can index. 0 chooses a limit from `memory`.
+        eviction: The eviction policy.
+        quotas: Size limits for namespaces, by name.
+        numa_node: The NUMA node to allocate the memory on.
+        record_trace: A file to which up to 1 GiB of hashed requests is appended, for
+            `tiffin replay`.
+        timeout, copy_threads, gpu_direct: As for `connect`.
     """
     _log.start_forwarding()
     node = _native.Node(
@@ -70,18 +82,21 @@ def connect(
     plaintext: bool = False,
     insecure: bool = False,
 ) -> Store:
-    """Connect to a socket's path, or to "tcp://HOST:PORT". Raises `Unavailable` if none is there.
+    """Connect to a running node. Raises `Unavailable` if there is none at the address.
 
-    `timeout` is each call's default deadline, in seconds. Large batches are copied on up to
-    `copy_threads` threads; 0 is one for each core, up to 8. They cross the network on up to
-    `streams` connections to each node; 0 is half the cores, up to 4. `token` is the text of the
-    node's `--token-file`; on loopback it defaults to the user's own. A Unix socket is guarded by
-    its permissions, and needs none. With `gpu_direct`, KV blocks on disk reach a GPU by GPUDirect
-    Storage where that works.
-
-    `plaintext` allows unencrypted links, and so UCX, with nodes that have `--plaintext`. `insecure`
-    allows a node that cannot prove who it is. `TIFFIN_PLAINTEXT=1` and `TIFFIN_INSECURE=1` in the
-    environment do the same.
+    Args:
+        address: The path of the node's socket, or "tcp://HOST:PORT".
+        timeout: The default timeout of each call, in seconds.
+        token: The text of the node's `--token-file`. On loopback it defaults to the user's own
+            token. A Unix socket is protected by its permissions, and needs none.
+        copy_threads: The most threads that copy a large batch. 0 means one per core, up to 8.
+        gpu_direct: Read KV blocks from disk to a GPU by GPUDirect Storage, where that works.
+        streams: The most connections to each node that a large batch uses. 0 means half the
+            cores, up to 4.
+        plaintext: Allow unencrypted connections, and so UCX, to nodes that have `--plaintext`.
+            Setting `TIFFIN_PLAINTEXT=1` does the same.
+        insecure: Allow a node that cannot be authenticated. Setting `TIFFIN_INSECURE=1` does the
+            same.
     """
     if not isinstance(address, str | os.PathLike):
         raise InvalidArgument(f"address is {address!r}; give a socket's path, or tcp://HOST:PORT")
@@ -108,12 +123,12 @@ def _disks(
         raise InvalidArgument("give disk and disk_size together, such as '/cache' and '100GiB'")
     folders = [disk] if isinstance(disk, str | os.PathLike) else list(disk)
 
-    def for_each(given: Size | Sequence[Size], name: str) -> list[int]:
-        if isinstance(given, str) or not isinstance(given, Sequence):
-            return [size_in_bytes(given, name)] * len(folders)
-        if len(given) != len(folders):
+    def for_each(value: Size | Sequence[Size], name: str) -> list[int]:
+        if isinstance(value, str) or not isinstance(value, Sequence):
+            return [size_in_bytes(value, name)] * len(folders)
+        if len(value) != len(folders):
             raise InvalidArgument(f"give {name} once for all disks, or once for each")
-        return [size_in_bytes(one, name) for one in given]
+        return [size_in_bytes(one, name) for one in value]
 
     sizes, budgets = for_each(size, "disk_size"), for_each(budget, "disk_write_budget")
     return list(zip(map(os.fsencode, folders), sizes, budgets, strict=True))

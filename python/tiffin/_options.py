@@ -1,4 +1,4 @@
-"""Argument types, and their translation for the native module."""
+"""The types of the store's arguments, and the checks that convert them for the extension."""
 
 import enum
 from collections.abc import Iterable
@@ -9,16 +9,21 @@ from tiffin.errors import InvalidArgument
 
 Key: TypeAlias = str | bytes
 Keys: TypeAlias = Iterable[Key]
-# Anything with the buffer protocol or DLPack, on the host or a CUDA GPU, or a list of such.
+# Anything with the buffer protocol or DLPack, on the host or a CUDA GPU, or a list of those.
 Memory: TypeAlias = Any
 
 
 class Pin(enum.IntEnum):
-    """How an object resists eviction."""
+    """How strongly a value is protected from eviction.
+
+    NONE: It is evicted as the eviction policy decides.
+    SOFT: It is evicted only after unpinned values, until its `pin_ttl` has passed.
+    HARD: It is never evicted, though it may move to disk.
+    """
 
     NONE = 0
-    SOFT = 1  # Evicted last, until `pin_ttl` has passed.
-    HARD = 2  # Never evicted.
+    SOFT = 1
+    HARD = 2
 
 
 def put_options(
@@ -34,9 +39,9 @@ def put_options(
         raise InvalidArgument(f"pin is {pin!r}; give tiffin.Pin.NONE, SOFT or HARD")
     if pin_ttl is not None and pin is not Pin.SOFT:
         raise InvalidArgument("only a soft pin has a time to live; give pin=tiffin.Pin.SOFT")
-    copies = count(replicas, "replicas")
+    replica_count = count(replicas, "replicas")
     return _native.PutOptions(
-        pin, pin_ttl, bool(overwrite), bool(atomic), bool(wait_for_room), copies
+        pin, pin_ttl, bool(overwrite), bool(atomic), bool(wait_for_room), replica_count
     )
 
 

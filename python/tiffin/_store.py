@@ -1,22 +1,21 @@
-"""The store's API. Each method reads its arguments and makes one native call."""
+"""Defines `Store`. Each method checks its arguments and makes one call to the extension."""
 
 import copy
-import logging
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tiffin import _native
 from tiffin._holds import Lease, Reservation, ViewContext, lease_id
-from tiffin._jobs import Job, Running
-from tiffin._monitor import Event, EventBatch, GpuStats, NamespaceInfo
-from tiffin._nodes import NodeInfo
+from tiffin._info import Event, EventBatch, GpuStats, NamespaceInfo, NodeInfo
+from tiffin._jobs import Job, JobRegistry
+from tiffin._log import logger
 from tiffin._options import Key, Keys, Memory, Pin, count, put_options
 from tiffin.errors import Error, InvalidArgument
 
 T = TypeVar("T")
 
 
-def _only(results: list[T | Error]) -> T:
+def _single_result(results: list[T | Error]) -> T:
     if isinstance(results[0], Error):
         raise type(results[0])(*results[0].args)
     return results[0]
@@ -25,10 +24,17 @@ def _only(results: list[T | Error]) -> T:
 class Store:
     """A connection to a node, from `tiffin.open` or `tiffin.connect`.
 
-    It is safe to share between threads and across fork, and reconnects by itself. `timeout=` is in
-    seconds, and defaults to the connection's. A `*_many` call returns a list with one result for
-    each key, in which a key that failed has an `Error` instance; it raises only if the call as a
-    whole fails. Each `submit_*` starts the same call in the background.
+    A key is a `str` or `bytes` of 1 to 1,024 bytes. A value or buffer is any object with the buffer
+    protocol or DLPack, on the host or a CUDA GPU, or a list of them, which counts as their
+    concatenation.
+
+    A call that takes several keys returns a list with one result for each. A key that failed has a
+    falsy `Error` instance in its place; the call raises only if it fails as a whole. Each
+    `submit_*` method starts the call of the same name in the background, and returns a `Job`.
+
+    Every `timeout` is in seconds, and defaults to the connection's. A store is safe to share
+    between threads and across fork, and reconnects by itself. Use it in a `with` block, or call
+    `close`.
     """
 
     def __init__(
@@ -38,21 +44,28 @@ class Store:
         self._address = address
         self._node = node
         self._namespace: Key = ""
-        self._running = Running()
+        self._running = JobRegistry()
 
     @property
     def address(self) -> str:
-        """What another process passes to `tiffin.connect`."""
+        """The address that another process can pass to `tiffin.connect`."""
         return self._address
 
     def namespace(self, name: Key) -> "Store":
-        """The same connection, with the keys of another namespace. The default one is ``""``."""
+        """Return a store for the namespace `name`, which shares this connection.
+
+        Each namespace has its own keys. The default namespace has the empty name.
+        """
         scoped = self._with_client(self._client.in_namespace(name))
         scoped._namespace = name
         return scoped
 
     def blocks(self) -> "Store":
-        """The same connection, with this namespace's KV blocks in place of its named keys."""
+        """Return a store for this namespace's KV blocks, which shares this connection.
+
+        Block keys are separate from named keys. They are content-addressed, so a block's value
+        cannot be overwritten.
+        """
         return self._with_client(self._client.for_blocks())
 
     def put(
@@ -66,9 +79,19 @@ class Store:
         pin_ttl: float | None = None,
         timeout: float | None = None,
     ) -> bool:
-        """Store a value, or a list of pieces joined. False if the key had one, which stays."""
+        """Store a value. Returns False, and changes nothing, if the key already has one.
+
+        If the store is full, it evicts other values. If none can be evicted, it waits until the
+        timeout, and then raises `StoreFull`.
+
+        Args:
+            pin: How strongly the value is protected from eviction.
+            replicas: The number of nodes in a cluster that get the value before the call returns.
+            overwrite: Replace the key's value if it has one.
+            pin_ttl: The seconds that a soft pin lasts; 30 minutes by default.
+        """
         options = put_options(pin, pin_ttl, replicas=replicas, overwrite=overwrite)
-        return _only(self._client.put_many((key,), (value,), None, options).run(timeout))
+        return _single_result(self._client.put_many((key,), (value,), None, options).run(timeout))
 
     def put_many(
         self,
@@ -83,9 +106,11 @@ class Store:
         pin_ttl: float | None = None,
         timeout: float | None = None,
     ) -> list[bool | Error]:
-        """With `atomic`, all keys become visible together, or the call raises and stores none.
+        """Store one value for each key, as `put` does.
 
-        `parents` is for `blocks()`: each names the block that this one extends.
+        Args:
+            atomic: Make all keys visible together, or else raise and store none.
+            parents: For a store from `blocks()`: the key of the block that each block extends.
         """
         options = put_options(pin, pin_ttl, replicas=replicas, overwrite=overwrite, atomic=atomic)
         return self._client.put_many(keys, values, parents, options).run(timeout)
@@ -103,6 +128,7 @@ class Store:
         pin_ttl: float | None = None,
         timeout: float | None = None,
     ) -> Job[list[bool | Error]]:
+        """Start `put_many` in the background."""
         options = put_options(pin, pin_ttl, replicas=replicas, overwrite=overwrite, atomic=atomic)
         return self._running.submit(self._client.put_many(keys, values, parents, options), timeout)
 
@@ -116,7 +142,10 @@ class Store:
         pin_ttl: float | None = None,
         timeout: float | None = None,
     ) -> Reservation | None:
-        """Memory to build a value in, with no copy. None if the key has a value, which stays."""
+        """Reserve `size` bytes in the store, so that a value can be built there without a copy.
+
+        Returns None if the key already has a value and `overwrite` is not set.
+        """
         options = put_options(pin, pin_ttl, overwrite=overwrite)
         native = self._client.reserve(key, size, options, timeout)
         return None if native is None else Reservation(native)
@@ -124,15 +153,17 @@ class Store:
     def get(
         self, key: Key, *, offset: int = 0, length: int | None = None, timeout: float | None = None
     ) -> bytes | None:
-        """The value, or up to `length` bytes of it from `offset`. None on a miss."""
+        """Return a copy of the value, or of up to `length` bytes from `offset`; None on a miss."""
         return self._client.get(key, offset, length, timeout)
 
     def get_many(self, keys: Keys, *, timeout: float | None = None) -> list[bytes | Error | None]:
+        """Return a copy of each key's value, or None for a miss."""
         return self._client.get_many(keys).run(timeout)
 
     def submit_get_many(
         self, keys: Keys, *, timeout: float | None = None
     ) -> Job[list[bytes | Error | None]]:
+        """Start `get_many` in the background."""
         return self._running.submit(self._client.get_many(keys), timeout)
 
     def get_into(
@@ -144,9 +175,12 @@ class Store:
         lease: Lease | int | None = None,
         timeout: float | None = None,
     ) -> int | None:
-        """Fill a buffer, or a list of them in order. Returns the bytes written; None on a miss.
+        """Copy a value into `buffer`. Returns the number of bytes written, or None on a miss.
 
-        The buffer must hold the whole value, unless `offset` asks for a part.
+        Args:
+            offset: Read from this offset, until the value or the buffer ends. Without it, the
+                buffer must be large enough for the whole value.
+            lease: A `Lease` on the key, or its `id`. The read ends the lease for this key.
         """
         return self._client.get_into(key, buffer, offset, lease_id(lease) if lease else 0, timeout)
 
@@ -159,6 +193,7 @@ class Store:
         lease: Lease | int | None = None,
         timeout: float | None = None,
     ) -> list[int | Error | None]:
+        """Copy each key's value into its buffer, as `get_into` does."""
         return self._client.get_many_into(keys, buffers, offsets, lease_id(lease)).run(timeout)
 
     def submit_get_many_into(
@@ -170,41 +205,46 @@ class Store:
         lease: Lease | int | None = None,
         timeout: float | None = None,
     ) -> Job[list[int | Error | None]]:
+        """Start `get_many_into` in the background."""
         task = self._client.get_many_into(keys, buffers, offsets, lease_id(lease))
         return self._running.submit(task, timeout)
 
     def view(self, key: Key, *, timeout: float | None = None) -> ViewContext:
-        """`with store.view(key) as data:` gives the value in place, or None on a miss.
+        """Read a value without copying it: `with store.view(key) as data: ...`.
 
-        The bytes stay unchanged inside the block, whatever happens to the key or the node.
+        `data` is a read-only memoryview, or None on a miss. Its bytes stay unchanged inside the
+        block, even if the key is removed or the node stops.
         """
         return ViewContext(self._client.view(key, timeout))
 
     def exists(self, key: Key, timeout: float | None = None) -> bool:
-        """Counts neither as a hit nor as a use."""
+        """Return whether the key has a value. This is not counted as a hit or as a recent use."""
         return self._client.exists(key, timeout)
 
     def exists_many(self, keys: Keys, *, timeout: float | None = None) -> list[bool | Error]:
+        """Return whether each key has a value, as `exists` does."""
         return self._client.exists_many(keys).run(timeout)
 
     def submit_exists_many(
         self, keys: Keys, *, timeout: float | None = None
     ) -> Job[list[bool | Error]]:
+        """Start `exists_many` in the background."""
         return self._running.submit(self._client.exists_many(keys), timeout)
 
     def size_many(self, keys: Keys, *, timeout: float | None = None) -> list[int | Error | None]:
-        """The values' lengths; None for a miss."""
+        """Return the length of each key's value in bytes, or None for a miss."""
         return self._client.size_many(keys).run(timeout)
 
     def submit_size_many(
         self, keys: Keys, *, timeout: float | None = None
     ) -> Job[list[int | Error | None]]:
+        """Start `size_many` in the background."""
         return self._running.submit(self._client.size_many(keys), timeout)
 
     def locate_many(
         self, keys: Keys, *, timeout: float | None = None
     ) -> list[list[tuple[str, bool]] | Error]:
-        """For each copy of each key: its node's `network_address`, and whether it is in memory."""
+        """Return each key's replicas, as pairs of (node's address, whether it is in memory)."""
         return self._client.locate_many(keys).run(timeout)
 
     def wait(self, keys: Keys, timeout: float | None = None) -> None:
@@ -212,81 +252,97 @@ class Store:
         self._client.wait(keys).run(timeout)
 
     def submit_wait(self, keys: Keys, timeout: float | None = None) -> Job[None]:
+        """Start `wait` in the background."""
         return self._running.submit(self._client.wait(keys), timeout)
 
     def lease(self, keys: Keys, ttl: float = 30.0, *, timeout: float | None = None) -> Lease:
-        """Keep those of the keys that exist, until they are read or for `ttl` seconds."""
+        """Protect the keys that exist from eviction, until they are read or for `ttl` seconds."""
         return Lease(self._client.lease(keys, ttl).run(timeout))
 
     def submit_lease(
         self, keys: Keys, ttl: float = 30.0, *, timeout: float | None = None
     ) -> Job[Lease]:
+        """Start `lease` in the background."""
         return self._running.submit(self._client.lease(keys, ttl), timeout, Lease)
 
     def pin_many(
         self, keys: Keys, pin: Pin, *, pin_ttl: float | None = None, timeout: float | None = None
     ) -> list[bool | Error]:
-        """Replace the pins of stored keys; `Pin.NONE` unpins. False for a key that is absent."""
+        """Set the pin of each key; `Pin.NONE` unpins. The result is False for an absent key."""
         return self._client.pin_many(keys, put_options(pin, pin_ttl)).run(timeout)
 
     def submit_pin_many(
         self, keys: Keys, pin: Pin, *, pin_ttl: float | None = None, timeout: float | None = None
     ) -> Job[list[bool | Error]]:
+        """Start `pin_many` in the background."""
         return self._running.submit(self._client.pin_many(keys, put_options(pin, pin_ttl)), timeout)
 
     def remove(self, key: Key, force: bool = False, *, timeout: float | None = None) -> bool:
-        """False if the key was absent. Raises `Leased` for a leased key, unless `force`."""
-        return _only(self.remove_many((key,), force, timeout=timeout))
+        """Remove a key. Returns False if it was absent.
+
+        Raises `Leased` if the key is leased, unless `force` is set.
+        """
+        return _single_result(self.remove_many((key,), force, timeout=timeout))
 
     def remove_many(
         self, keys: Keys, force: bool = False, *, timeout: float | None = None
     ) -> list[bool | Error]:
+        """Remove each key, as `remove` does."""
         return self._client.remove_many(keys, bool(force)).run(timeout)
 
     def submit_remove_many(
         self, keys: Keys, force: bool = False, *, timeout: float | None = None
     ) -> Job[list[bool | Error]]:
+        """Start `remove_many` in the background."""
         return self._running.submit(self._client.remove_many(keys, bool(force)), timeout)
 
     def invalidate(self, *, timeout: float | None = None) -> int:
-        """Remove all of this namespace at once, whatever pins or leases. Returns the count."""
+        """Remove every key of this namespace, even pinned and leased ones. Returns their number."""
         return self._client.invalidate().run(timeout)
 
     def keys(
         self, prefix: Key = "", limit: int = 10_000, *, timeout: float | None = None
     ) -> list[bytes]:
-        """Up to `limit` keys, in no order."""
+        """Return up to `limit` of the keys that start with `prefix`, in no particular order."""
         return self._client.keys(prefix, count(limit, "limit")).run(timeout)
 
     def prefetch(self, keys: Keys, *, timeout: float | None = None) -> list[bool | Error]:
-        """Start reading from disk, and return at once. False for a key that is absent."""
+        """Start loading values from disk, without waiting. An absent key's result is False."""
         return self._client.prefetch(keys).run(timeout)
 
     def demote(self, keys: Keys, *, timeout: float | None = None) -> list[bool | Error]:
-        """Move objects to disk only. False for one that is absent, being read, or unwritable."""
+        """Move values to disk, and free their memory.
+
+        The result is False for a key that is absent, is being read, or cannot be written to disk.
+        """
         return self._client.demote(keys).run(timeout)
 
     def submit_demote(self, keys: Keys, *, timeout: float | None = None) -> Job[list[bool | Error]]:
+        """Start `demote` in the background."""
         return self._running.submit(self._client.demote(keys), timeout)
 
     def flush(self, timeout: float | None = None) -> None:
-        """Make all that was put before durable, or raise. With no disk it does nothing."""
+        """Wait until everything that was put before is on disk. With no disk, do nothing."""
         self._client.flush().run(timeout)
 
     def submit_flush(self, timeout: float | None = None) -> Job[None]:
+        """Start `flush` in the background."""
         return self._running.submit(self._client.flush(), timeout)
 
     def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """The node's counters."""
+        """Return the node's counters by name, such as "objects" and "memory_used_bytes"."""
         return self._client.stats().run(timeout)
 
     def metrics(self, *, timeout: float | None = None) -> str:
-        """The node's counters in Prometheus's text format."""
+        """Return the node's counters in Prometheus's text format."""
         return _native.metrics(self._client).run(timeout)
 
     def namespaces(self, *, timeout: float | None = None) -> list[NamespaceInfo]:
-        """On this node, the fullest first: all that have a quota, and up to 1,024 others."""
-        return [NamespaceInfo(*row) for row in _native.namespaces(self._client).run(timeout)]
+        """Return the usage of this node's namespaces, largest first.
+
+        The list has every namespace that has a quota, and up to 1,024 others.
+        """
+        return [NamespaceInfo(*fields) for fields in _native.namespaces(self._client).run(timeout)]
 
     def events(
         self,
@@ -296,35 +352,40 @@ class Store:
         wait: float = 0.0,
         timeout: float | None = None,
     ) -> EventBatch:
-        """What has entered and left this node's tiers since `cursor`, in all namespaces.
+        """Return the changes to this node's memory and disk tiers, in all namespaces.
 
-        Start with none, and pass each batch's cursor to the next call. With `resync`, all that is
-        stored is listed at the start and after each gap. `wait` is in seconds, for a change.
+        Args:
+            cursor: The `cursor` of the previous batch. Leave it empty in the first call.
+            resync: List everything that is stored, at the start and after each gap in the events.
+            wait: The most seconds to wait for a change, if there is none yet.
         """
         if not isinstance(cursor, str):
             raise InvalidArgument(f"the cursor is {type(cursor).__name__}; give a batch's `cursor`")
-        rows, following = _native.events(self._client, cursor, bool(resync), wait).run(timeout)
-        return EventBatch([Event(*row) for row in rows], following)
+        events, next_cursor = _native.events(self._client, cursor, bool(resync), wait).run(timeout)
+        return EventBatch([Event(*fields) for fields in events], next_cursor)
 
     def nodes(self, *, timeout: float | None = None) -> list[NodeInfo]:
-        """The members of the node's cluster, by address."""
-        return [NodeInfo(*row) for row in self._client.nodes().run(timeout)]
+        """Return the members of the node's cluster, sorted by address."""
+        return [NodeInfo(*fields) for fields in self._client.nodes().run(timeout)]
 
     def gpu_stats(self) -> GpuStats:
-        """How far this connection has registered the node's memory with CUDA."""
+        """Return how much of the node's memory this connection has registered with CUDA."""
         registered, staged, page_tables, failure = self._client.gpu_stats()
         return GpuStats(registered, staged, page_tables, failure or None)
 
     def gpu_direct_failure(self) -> Error | None:
-        """Why this connection has given up on `gpu_direct` and reads through memory, if it has."""
+        """Return the error that made this connection stop using `gpu_direct`, or None."""
         return self._client.gpu_direct_failure()
 
     def close(self) -> None:
-        """Cancel jobs, disconnect all namespaces, and flush and stop an embedded node."""
+        """Cancel all jobs and disconnect. A node from `tiffin.open` is also flushed and stopped.
+
+        This also closes the stores that share the connection, from `namespace` and `blocks`.
+        """
         self._running.cancel_all()
         self._client.close()
         if self._node is not None and (failure := self._node.stop()) is not None:
-            logging.getLogger("tiffin").warning("tiffin: the last flush failed: %s", failure)
+            logger.warning("tiffin: the last flush failed: %s", failure)
 
     def __enter__(self) -> "Store":
         return self

@@ -1,8 +1,12 @@
-"""Every failure is a subclass of `Error`."""
+"""Tiffin's exceptions. All are subclasses of `Error`."""
 
 
 class Error(Exception):
-    """A call raises one. In the list that a batch returns, it stands for one key and is falsy."""
+    """The base class of Tiffin's errors.
+
+    A call that fails as a whole raises one. A batch call in which one key fails puts an instance in
+    its list of results instead, and that instance is falsy.
+    """
 
     _is_result = False
 
@@ -20,7 +24,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class StoreFull(Error):
-    """Everything in the store was pinned, leased or open until the deadline."""
+    """No space could be freed before the deadline: everything was pinned, leased or being read."""
 
 
 class Timeout(Error):
@@ -28,11 +32,11 @@ class Timeout(Error):
 
 
 class Unavailable(Error):
-    """There is no node, or it is out of resources. The next call connects again."""
+    """The node cannot be reached, or is out of resources. The next call reconnects."""
 
 
 class Leased(Error):
-    """An unforced remove met a lease."""
+    """The key cannot be removed without `force`, because it is leased."""
 
 
 class Cancelled(Error):

@@ -1,4 +1,4 @@
-"""Checks what writers and readers are given, before anything is queued or awaited."""
+"""Checks the arguments of writers and readers, before anything is queued or awaited."""
 
 import os
 
@@ -8,7 +8,7 @@ from tiffin.errors import InvalidArgument
 
 _MAX_KEY_BYTES = 1024
 _MAX_SECONDS = 365 * 24 * 3600
-# TorchSpec's MOONCAKE_ENABLE_HARD_PIN does not count: TorchSpec sets it to 0 unasked.
+# TorchSpec's MOONCAKE_ENABLE_HARD_PIN is ignored, because TorchSpec sets it to 0 by default.
 _PIN_VARIABLE = "TIFFIN_HARD_PIN"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -31,7 +31,7 @@ def key_bytes(key: Key) -> bytes:
     return encoded
 
 
-def shown(key: bytes) -> str:
+def format_key(key: bytes) -> str:
     return repr(key.decode(errors="backslashreplace"))
 
 
@@ -41,23 +41,23 @@ def seconds(timeout: float) -> float:
     return timeout
 
 
-def from_one_to(most: int, value: int, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
-        raise InvalidArgument(f"{name} is {value!r}; give an int from 1 to {most}")
+def positive_int(maximum: int, value: int, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= maximum:
+        raise InvalidArgument(f"{name} is {value!r}; give an int from 1 to {maximum}")
     return value
 
 
-def chosen_pin(hard_pin: bool | None) -> Pin:
+def choose_pin(hard_pin: bool | None) -> Pin:
     if hard_pin is None:
-        hard_pin = _environment_wants_pins()
+        hard_pin = _hard_pin_from_environment()
     if not isinstance(hard_pin, bool):
         raise InvalidArgument(f"hard_pin is {hard_pin!r}; give True, False or None")
     return Pin.HARD if hard_pin else Pin.NONE
 
 
-def _environment_wants_pins() -> bool:
-    given = os.environ.get(_PIN_VARIABLE, "")
-    word = given.strip().lower() or "1"
-    if word not in _YES + _NO:
-        raise InvalidArgument(f"{_PIN_VARIABLE} is {given!r}; set it to 1 or 0, or unset it")
-    return word in _YES
+def _hard_pin_from_environment() -> bool:
+    text = os.environ.get(_PIN_VARIABLE, "")
+    setting = text.strip().lower() or "1"
+    if setting not in _YES + _NO:
+        raise InvalidArgument(f"{_PIN_VARIABLE} is {text!r}; set it to 1 or 0, or unset it")
+    return setting in _YES

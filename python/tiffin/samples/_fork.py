@@ -1,4 +1,4 @@
-"""State that a forked child must not share with its parent."""
+"""A base class for objects whose state must be reset in a forked child."""
 
 import os
 import weakref
@@ -6,20 +6,20 @@ import weakref
 
 class PerProcess:
     def __init__(self) -> None:
-        self._start_afresh()
+        self._reset()
         _ALL.add(self)
 
-    def _start_afresh(self) -> None:
-        """Make all locks, queues and buffers anew. A child has none of its parent's threads."""
+    def _reset(self) -> None:
+        """Create new locks, queues and buffers. A child has none of its parent's threads."""
         raise NotImplementedError
 
 
 _ALL: "weakref.WeakSet[PerProcess]" = weakref.WeakSet()
 
 
-def _forget_parents_work() -> None:
-    for one in _ALL:
-        one._start_afresh()
+def _reset_after_fork() -> None:
+    for instance in _ALL:
+        instance._reset()
 
 
-os.register_at_fork(after_in_child=_forget_parents_work)
+os.register_at_fork(after_in_child=_reset_after_fork)

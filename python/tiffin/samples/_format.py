@@ -1,4 +1,4 @@
-"""A sample as one stored value. docs/samples.md specifies the bytes."""
+"""Encodes a sample as one stored value, and parses it. docs/samples.md specifies the bytes."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tiffin.errors import InvalidArgument
-from tiffin.samples._arguments import shown
+from tiffin.samples._arguments import format_key
 
 ALIGNMENT = 64
 MAX_AXES = 32
@@ -21,7 +21,7 @@ _VERSION = 1
 _START = struct.Struct("<8sII16s")
 _CHECKSUM = struct.Struct("<I")
 _TABLE_OFFSET = _START.size + _CHECKSUM.size
-# So many bytes from its start tell one put's value from any other.
+# A value's first bytes include the random id, so they identify the put that stored it.
 IDENTITY_BYTES = _START.size
 
 ELEMENT_BYTES = {
@@ -39,7 +39,7 @@ ELEMENT_BYTES = {
 
 
 class Field(NamedTuple):
-    """One tensor of a sample. As JSON it is a row of the table."""
+    """Describes one tensor of a sample. The header's table is a JSON list of these."""
 
     name: str
     dtype: str
@@ -67,7 +67,7 @@ def new_header(fields: Sequence[Field]) -> bytes:
 
 
 def pieces_of(header: bytes, arrays: Iterable[Any]) -> list[Any]:
-    """What a put joins into the value."""
+    """Return the buffers whose concatenation is the value: header, tensors and padding."""
     pieces = [header]
     for array in arrays:
         if array.nbytes > 0:
@@ -78,35 +78,36 @@ def pieces_of(header: bytes, arrays: Iterable[Any]) -> list[Any]:
 
 
 def parse(key: bytes, value: memoryview, size: int) -> list[tuple[Field, int]]:
-    """The tensors of a value of `size` bytes, each with its offset. All of them lie inside it.
+    """Validate the header of a value of `size` bytes. Returns its fields, each with its offset.
 
-    `value` may be only its start, if that includes the header.
+    `value` may be only the start of the value, as long as it includes the whole header.
     """
     if value[: len(_MAGIC)] != _MAGIC:
         raise InvalidArgument(
-            f"the value of {shown(key)} is not a sample; read it with Store.get, or use another key"
+            f"the value of {format_key(key)} is not a sample; read it with Store.get, or use "
+            "another key"
         )
     if len(value) < _TABLE_OFFSET:
-        raise _damaged(key, "it ends inside its header")
+        raise _corrupt(key, "it ends inside its header")
     _, version, table_bytes, _ = _START.unpack_from(value)
     if version != _VERSION:
         raise InvalidArgument(
-            f"sample {shown(key)} has format {version}, and this release reads {_VERSION}; "
+            f"sample {format_key(key)} has format {version}, and this release reads {_VERSION}; "
             "install the writer's release of Tiffin"
         )
     if table_bytes > min(MAX_TABLE_BYTES, len(value) - _TABLE_OFFSET):
-        raise _damaged(key, "its table is too long")
+        raise _corrupt(key, "its table is too long")
     table = bytes(value[_TABLE_OFFSET : _TABLE_OFFSET + table_bytes])
     (checksum,) = _CHECKSUM.unpack_from(value, _START.size)
     if checksum != zlib.crc32(table, zlib.crc32(value[: _START.size])):
-        raise _damaged(key, "its header fails its checksum")
+        raise _corrupt(key, "its header fails its checksum")
 
     placed, offset = [], aligned(_TABLE_OFFSET + table_bytes)
     for field in _fields_in(key, table):
         placed.append((field, offset))
         offset += aligned(field.size)
     if offset != size:
-        raise _damaged(key, f"it has {size} bytes, and its header describes {offset}")
+        raise _corrupt(key, f"it has {size} bytes, and its header describes {offset}")
     return placed
 
 
@@ -117,11 +118,11 @@ def _fields_in(key: bytes, table: bytes) -> list[Field]:
         fields = []
     well_formed = fields and all(map(_is_well_formed, fields))
     if not well_formed or len({field.name for field in fields}) < len(fields):
-        raise _damaged(key, "its table is malformed")
+        raise _corrupt(key, "its table is malformed")
     for name, dtype, _ in fields:
         if dtype not in ELEMENT_BYTES:
             raise InvalidArgument(
-                f"{name!r} of sample {shown(key)} has the unknown dtype {dtype!r}; "
+                f"{name!r} of sample {format_key(key)} has the unknown dtype {dtype!r}; "
                 "install the writer's release of Tiffin"
             )
     return fields
@@ -138,5 +139,7 @@ def _is_well_formed(field: Field) -> bool:
     )
 
 
-def _damaged(key: bytes, reason: str) -> InvalidArgument:
-    return InvalidArgument(f"sample {shown(key)} is damaged: {reason}; remove it and put it again")
+def _corrupt(key: bytes, reason: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"sample {format_key(key)} is corrupt: {reason}; remove it and put it again"
+    )

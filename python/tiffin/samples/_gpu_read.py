@@ -15,8 +15,8 @@ _MAX_HEADER_BYTES = 64 << 10
 def read_to_gpu(store: Store, key: bytes, device: Any) -> tuple[dict[str, Any], bytes] | None:
     """Return the sample and its identity, or None if it must be read through the host.
 
-    That read also finds out why this one failed: the value may be absent, damaged, or replaced
-    since its header was read, or Tiffin may have no back end for this GPU.
+    The read through the host also diagnoses the failure: the value may be absent, corrupt, or
+    replaced since its header was read, or Tiffin may have no back end for this GPU.
     """
     try:
         return _read(store, key, device)
@@ -48,7 +48,7 @@ def _read(store: Store, key: bytes, device: Any) -> tuple[dict[str, Any], bytes]
         if padding := -field.size % ALIGNMENT:
             buffers.append(new_bytes(padding))
     if header.is_cuda:
-        # The store would wait for the trainer's queued work too, but within its own deadline.
+        # Otherwise the wait for the trainer's queued work would count against the read's timeout.
         torch.cuda.current_stream(device).synchronize()
     if store.get_into(key, buffers) != size:
         return None

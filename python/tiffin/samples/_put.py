@@ -1,4 +1,4 @@
-"""The handle of an asynchronous put."""
+"""Defines `Put`, the handle that `Writer.put` returns."""
 
 import os
 import threading
@@ -9,21 +9,21 @@ from tiffin.samples._arguments import seconds
 
 
 class Put:
-    """A sample that a writer has accepted. Dropping this changes nothing."""
+    """Tracks a sample that a writer has accepted. Dropping the handle does not cancel the put."""
 
     def __init__(self, key: Key) -> None:
         self.key = key
         self._process = os.getpid()
         self._ended = threading.Event()
         self._error: Error | None = None
-        self._is_reported = False  # Whether the caller has been given the error.
+        self._is_reported = False  # Whether the error has been raised to the caller.
 
     def done(self) -> bool:
-        """Whether the sample is stored, or has failed. Never blocks."""
+        """Return whether the sample is stored or has failed, without blocking."""
         return self._ended.is_set()
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the end, at most `timeout` seconds. Returns `done()`."""
+        """Wait up to `timeout` seconds for the put to end. Returns `done()`."""
         limit = None if timeout is None else seconds(timeout)
         if self.done():
             return True
@@ -32,9 +32,9 @@ class Put:
         return self._ended.wait(limit)
 
     def result(self, timeout: float | None = None) -> None:
-        """Return once the sample is stored, or raise why it is not."""
+        """Wait until the sample is stored. Raises the put's error if it failed."""
         if not self.wait(timeout):
-            raise Timeout(f"sample {self.key!r} is still on its way after {timeout:g} s")
+            raise Timeout(f"sample {self.key!r} is still pending after {timeout:g} s")
         if self._error is not None:
             self._is_reported = True
             raise type(self._error)(f"sample {self.key!r} was not stored: {self._error}")

@@ -1,4 +1,4 @@
-"""The trainer's end."""
+"""Defines `Reader`, with which a trainer receives samples."""
 
 import contextlib
 import time
@@ -10,25 +10,26 @@ import numpy as np
 from tiffin._options import Key
 from tiffin._store import Store
 from tiffin.errors import InvalidArgument, Timeout
-from tiffin.samples._arguments import checked_store, from_one_to, key_bytes, seconds, shown
+from tiffin.samples._arguments import checked_store, format_key, key_bytes, positive_int, seconds
 from tiffin.samples._fork import PerProcess
 from tiffin.samples._format import IDENTITY_BYTES, parse
 from tiffin.samples._gpu_read import read_to_gpu
-from tiffin.samples._removals import DEFAULT_ATTEMPTS, MAX_ATTEMPTS, Removal, Remover
-from tiffin.samples._tensors import Array, NumpyTensors, TorchTensors, carrier_at, new_memory
+from tiffin.samples._remover import DEFAULT_ATTEMPTS, MAX_ATTEMPTS, Removal, Remover
+from tiffin.samples._tensors import Array, NumpyTensors, TorchTensors, new_memory, raw_array_at
 
 Sample: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
-# In a cluster a key can be listed for a moment although its holder is gone.
+# In a cluster a key can be listed for a moment after its replica node has gone.
 _UNREADABLE_PAUSE_SECONDS = 0.05
 
 
 class Reader(PerProcess):
-    """Waits for samples, and gives each as a dict of tensors on `device`.
+    """Waits for samples, and returns each as a dict of tensors on `device`.
 
     `timeout` is how long a call waits for its sample to be put, before it raises `Timeout`. A call
-    that raises leaves the sample stored. It is safe to share between threads and across fork.
+    that raises leaves the sample stored. A failed removal is tried up to `remove_attempts` times.
+    A reader is safe to share between threads and across fork.
     """
 
     def __init__(
@@ -45,13 +46,13 @@ class Reader(PerProcess):
         self._store = checked_store(store)
         self._timeout = seconds(timeout)
         self._remover = Remover(
-            store, from_one_to(MAX_ATTEMPTS, remove_attempts, "remove_attempts")
+            store, positive_int(MAX_ATTEMPTS, remove_attempts, "remove_attempts")
         )
         self._tensors = TorchTensors(device) if framework == "torch" else NumpyTensors(device)
         super().__init__()
 
-    def _start_afresh(self) -> None:
-        # The last sample whose removal Ctrl-C cut short. The store may have it no longer.
+    def _reset(self) -> None:
+        # The last sample whose removal was interrupted by Ctrl-C. The store may no longer have it.
         self._interrupted: dict[bytes, Sample] = {}
 
     @property
@@ -80,11 +81,11 @@ class Reader(PerProcess):
     def borrow(
         self, key: Key, timeout: float | None = None, *, remove: bool = True
     ) -> Iterator[Sample]:
-        """Wait for a sample, and give it in place. It is removed if the block ends normally.
+        """Wait for a sample, and yield it without a copy. Remove it if the block ends normally.
 
-        The tensors are read-only: torch does not know that, and writing to one ends the process.
-        The dict is emptied after the block. A tensor that is kept stays valid, and keeps the
-        sample's room taken. On another device than the CPU, the tensors are copies.
+        The tensors are read-only. PyTorch cannot enforce that, and writing to one kills the
+        process. The dict is emptied after the block. A tensor that you keep stays valid, and keeps
+        the sample's memory in use. On a device other than the CPU, the tensors are copies.
         """
         name = key_bytes(key)
         sample, identity = self._await(name, timeout, self._view)
@@ -96,7 +97,7 @@ class Reader(PerProcess):
             self._remover.remove(Removal(name, identity, was_stored=True))
 
     def remove(self, key: Key) -> None:
-        """Remove whatever the key has, as `take` would: for when all ranks have read it."""
+        """Remove the key as `take` would, for example after all ranks have read it."""
         self._remover.remove(Removal(key_bytes(key), None, was_stored=True))
 
     def close(self) -> None:
@@ -111,27 +112,29 @@ class Reader(PerProcess):
             self.close()
 
     def _await(self, key: bytes, timeout: float | None, fetch: Callable[[bytes], T | None]) -> T:
-        patience = self._timeout if timeout is None else seconds(timeout)
-        deadline = time.monotonic() + patience
-        # Or the sample that was taken before would be given again.
-        if not self._remover.settle(patience, key):
-            raise Timeout(f"the last sample {shown(key)} is still being removed; check the node")
+        wait_seconds = self._timeout if timeout is None else seconds(timeout)
+        deadline = time.monotonic() + wait_seconds
+        # Wait for a pending removal, or the sample that was already taken would be returned again.
+        if not self._remover.wait_for_retries(wait_seconds, key):
+            raise Timeout(
+                f"the last sample {format_key(key)} is still being removed; check the node"
+            )
         was_listed = False
         while (found := fetch(key)) is None:
             if was_listed:
                 time.sleep(_UNREADABLE_PAUSE_SECONDS)
-            if not self._arrives(key, deadline):
+            if not self._wait_for_key(key, deadline):
                 raise Timeout(
-                    f"sample {shown(key)} did not come in {patience:g} s; check that its writer "
-                    "runs and has room, and that it was neither taken nor, unpinned, evicted"
+                    f"sample {format_key(key)} did not arrive in {wait_seconds:g} s; check that "
+                    "its writer is running and has space, and that it was not taken or evicted"
                 )
             was_listed = True
         return found
 
-    def _arrives(self, key: bytes, deadline: float) -> bool:
-        if (left := deadline - time.monotonic()) > 0:
+    def _wait_for_key(self, key: bytes, deadline: float) -> bool:
+        if (remaining := deadline - time.monotonic()) > 0:
             with contextlib.suppress(Timeout):
-                self._store.wait((key,), left)
+                self._store.wait((key,), remaining)
                 return True
         return False
 
@@ -143,8 +146,8 @@ class Reader(PerProcess):
             return None
         if not isinstance(size, int):
             raise type(size)(*size.args)
-        # One read, so header and tensors are of one put. The spare byte shows a longer value that
-        # has taken this one's place.
+        # A single read ensures that the header and the tensors come from the same put. The spare
+        # byte detects a longer value that has replaced this one.
         memory = new_memory(size + 1)
         if self._store.get_into(key, memory, offset=0) != size:
             return None
@@ -155,12 +158,12 @@ class Reader(PerProcess):
         if device is not None and (found := read_to_gpu(self._store, key, device)) is not None:
             return found
         with self._store.view(key) as data:
-            # The array keeps the view, and each tensor the array.
+            # Each tensor keeps the array alive, and the array keeps the view alive.
             return None if data is None else self._unpack(key, np.frombuffer(data, np.uint8))
 
     def _unpack(self, key: bytes, value: Array) -> tuple[Sample, bytes]:
         sample = {
-            field.name: self._tensors.make(field, carrier_at(value, offset, field))
+            field.name: self._tensors.make(field, raw_array_at(value, offset, field))
             for field, offset in parse(key, value.data, len(value))
         }
         return sample, value[:IDENTITY_BYTES].tobytes()

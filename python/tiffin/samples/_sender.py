@@ -1,8 +1,9 @@
 """The queue of accepted samples, and the thread that stores them.
 
-1. Only the first sample is ever offered to the store, so none takes room that an earlier one needs.
+1. Only the first sample is sent to the store, so no sample uses space that an earlier one needs.
 2. A sample stays in the queue for as long as anything may read its memory.
-3. If the store fails one, those behind it fail too, and none is accepted until the caller knows.
+3. If the store fails a sample, those behind it fail too. No more are accepted until the failure has
+   been raised to the caller.
 """
 
 import threading
@@ -12,25 +13,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiffin._jobs import Job
+from tiffin._log import logger
 from tiffin._options import Pin
 from tiffin._store import Store
 from tiffin.errors import Cancelled, Error, InvalidArgument, Unavailable
 from tiffin.samples._fork import PerProcess
 from tiffin.samples._format import IDENTITY_BYTES
 from tiffin.samples._put import Put
-from tiffin.samples._removals import Removal, Remover, log
+from tiffin.samples._remover import Removal, Remover
 
-# The thread is no daemon, so that a process which ends first stores what it has accepted. It
-# therefore leaves when it has been idle for so long.
+# The thread is not a daemon, so that an exiting process still stores the samples that it accepted.
+# It must therefore end by itself, which it does after being idle for this long.
 _IDLE_SECONDS = 0.1
 
 
 @dataclass
-class Queued:
+class QueuedSample:
     handle: Put
     key: bytes
     pieces: list[Any]
-    extent: tuple[int, int]  # Its first and its end offset in the staging buffer.
+    extent: tuple[int, int]  # The sample's start and end offsets in the staging buffer.
 
 
 class Sender(PerProcess):
@@ -45,46 +47,46 @@ class Sender(PerProcess):
         self._is_closed = self._is_aborted = False
         super().__init__()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._lock = threading.RLock()  # Guards the rest, and the two flags.
-        self._arrived = threading.Condition(self._lock)
-        self._left = threading.Condition(self._lock)
-        self._queue: deque[Queued] = deque()
-        self._failed: list[tuple[Put, Error]] = []  # By 3, no more than the queue held.
+        self._enqueued = threading.Condition(self._lock)
+        self._dequeued = threading.Condition(self._lock)
+        self._queue: deque[QueuedSample] = deque()
+        self._failed: list[tuple[Put, Error]] = []  # Bounded by the queue's length, by rule 3.
         self._job: Job[list[bool | Error]] | None = None
         self._thread: threading.Thread | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
 
-    def await_room(
+    def wait_for_space(
         self, find: Callable[[list[tuple[int, int]]], int | None], timeout: float
     ) -> int | None:
-        """What `find` gives for the queue's extents, as soon as that is not None."""
+        """Wait until `find` returns an offset for the queue's extents. None on a timeout."""
         found = None
 
-        def has_room() -> bool:
+        def has_space() -> bool:
             nonlocal found
             self._check_accepting()
             found = find([queued.extent for queued in self._queue])
             return found is not None
 
         with self._lock:
-            self._left.wait_for(has_room, timeout)
+            self._dequeued.wait_for(has_space, timeout)
         return found
 
-    def append(self, queued: Queued) -> None:
+    def append(self, queued: QueuedSample) -> None:
         with self._lock:
             self._check_accepting()
             if self._thread is None:
                 thread = threading.Thread(target=self._run, name="tiffin-samples", daemon=False)
                 thread.start()
                 self._thread = thread
-            self._arrived.notify_all()
+            self._enqueued.notify_all()
             self._queue.append(queued)
 
     def drain(self, timeout: float | None) -> bool:
-        """Wait for the end of those that are queued now."""
+        """Wait until the samples that are queued now are stored or have failed."""
         with self._lock:
             last = self._queue[-1].handle if self._queue else None
         return last is None or last.wait(timeout)
@@ -92,8 +94,8 @@ class Sender(PerProcess):
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._arrived.notify_all()
-            self._left.notify_all()
+            self._enqueued.notify_all()
+            self._dequeued.notify_all()
 
     def abort(self) -> None:
         with self._lock:
@@ -104,11 +106,11 @@ class Sender(PerProcess):
             job.cancel()
 
     def raise_failures(self, consequence: str = "") -> None:
-        """Raise the first failure that the caller has not been given, and name the others."""
+        """Raise the first failure that was not raised yet, and name the other failed keys."""
         with self._lock:
             failed, self._failed = self._failed, []
-        if unknown := [(put.key, error) for put, error in failed if not put._is_reported]:
-            (key, error), *others = unknown
+        if unreported := [(put.key, error) for put, error in failed if not put._is_reported]:
+            (key, error), *others = unreported
             message = f"sample {key!r} was not stored: {error}"
             if others:
                 message += f". Nor were {', '.join(repr(other) for other, _ in others)}"
@@ -131,13 +133,13 @@ class Sender(PerProcess):
     def _await_work(self) -> bool:
         with self._lock:
             if self._thread is not threading.current_thread():
-                return False  # Ctrl-C cut its start short, so another may be running.
-            self._arrived.wait_for(lambda: self._queue or self._is_closed, _IDLE_SECONDS)
+                return False  # Ctrl-C interrupted this thread's start, so another may be running.
+            self._enqueued.wait_for(lambda: self._queue or self._is_closed, _IDLE_SECONDS)
             if not self._queue:
                 self._thread = None
             return bool(self._queue)
 
-    def _send(self, queued: Queued) -> Error | None:
+    def _send(self, queued: QueuedSample) -> Error | None:
         with self._lock:
             if self._is_aborted:
                 return Cancelled("the writer was aborted")
@@ -158,7 +160,7 @@ class Sender(PerProcess):
         if outcome is True:
             return None
         if outcome is False:
-            return InvalidArgument("its key has a value, which stays; give each sample a new key")
+            return InvalidArgument("its key has a value already; give each sample a new key")
         if not isinstance(outcome, InvalidArgument):
             identity = queued.pieces[0][:IDENTITY_BYTES]
             self._remover.remove(Removal(queued.key, identity, was_stored=False))
@@ -172,11 +174,11 @@ class Sender(PerProcess):
             for _ in range(behind):
                 reason = f"it was queued behind {first.key!r}, which failed; put both again"
                 self._end(self._queue.popleft().handle, Cancelled(reason))
-            self._left.notify_all()
-        # The process may be ending, with no call left to raise this.
+            self._dequeued.notify_all()
+        # Log the failure too, because the process may exit before any call raises it.
         if error is not None and not self._is_aborted:
             message = "tiffin: sample %r, and %d behind it, were not stored: %s"
-            log.warning(message, first.key, behind, error)
+            logger.warning(message, first.key, behind, error)
 
     def _end(self, handle: Put, error: Error | None) -> None:
         if error is not None:

@@ -1,7 +1,8 @@
-"""Between a framework's tensors and plain memory.
+"""Converts between PyTorch's or NumPy's tensors and plain memory.
 
-In between, a tensor is a NumPy array of integers as wide as its elements. That keeps every bit of
-every dtype, and copies it without the GIL, and without torch's threads, which do not survive fork.
+The intermediate form is a "raw" NumPy array of integers as wide as the tensor's elements. It keeps
+every bit of every dtype, and is copied without the GIL and without PyTorch's threads, which do not
+survive fork.
 """
 
 import contextlib
@@ -17,19 +18,19 @@ from tiffin.samples._format import ALIGNMENT, ELEMENT_BYTES, MAX_AXES, Field
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+_RAW_DTYPES = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
-def _carrier(field: Field) -> str:
-    return _CARRIERS[ELEMENT_BYTES[field.dtype]]
+def _raw_dtype(field: Field) -> str:
+    return _RAW_DTYPES[ELEMENT_BYTES[field.dtype]]
 
 
-def carrier_at(memory: Array, offset: int, field: Field) -> Array:
-    return np.ndarray(field.shape, _carrier(field), memory, offset)
+def raw_array_at(memory: Array, offset: int, field: Field) -> Array:
+    return np.ndarray(field.shape, _raw_dtype(field), memory, offset)
 
 
 def new_memory(size: int) -> Array:
-    """Aligned, and not touched yet."""
+    """Allocate aligned memory without touching its pages."""
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.__array_interface__["data"][0] % ALIGNMENT
     return memory[start : start + size]
@@ -45,23 +46,23 @@ class Source(NamedTuple):
     """One of the caller's tensors."""
 
     field: Field
-    # An array over its memory. If that is not the host's, a torch tensor of the same integers.
-    carrier: Any
+    # The tensor's memory viewed as integers: a NumPy array on the host, or else a torch tensor.
+    raw: Any
 
     @property
     def is_on_host(self) -> bool:
-        return isinstance(self.carrier, np.ndarray)
+        return isinstance(self.raw, np.ndarray)
 
     @property
     def is_on_cuda(self) -> bool:
-        return not self.is_on_host and self.carrier.is_cuda
+        return not self.is_on_host and self.raw.is_cuda
 
     def copy_to(self, target: Array) -> None:
-        """Follows the work on the current stream, and has ended when it returns."""
+        """Copy synchronously, after the work that is queued on the current stream."""
         if self.is_on_host:
-            np.copyto(target, self.carrier)
+            np.copyto(target, self.raw)
         else:
-            sys.modules["torch"].from_numpy(target).copy_(self.carrier)
+            sys.modules["torch"].from_numpy(target).copy_(self.raw)
 
 
 def sources_of(tensors: Mapping[str, Any]) -> list[Source]:
@@ -75,7 +76,7 @@ def _source(name: str, tensor: Any) -> Source:
         raise InvalidArgument(f"a tensor is named {name!r}; give a str")
     if isinstance(tensor, np.ndarray | np.generic):
         return _from_numpy(name, tensor)
-    # Whoever has a torch tensor has imported torch.
+    # If this is a torch tensor, the caller has already imported torch.
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(tensor, torch.Tensor):
         return _from_torch(torch, name, tensor)
@@ -84,15 +85,15 @@ def _source(name: str, tensor: Any) -> Source:
     )
 
 
-def _from_numpy(name: str, given: Any) -> Source:
+def _from_numpy(name: str, value: Any) -> Source:
     masked = sys.modules.get("numpy.ma")
-    if masked is not None and isinstance(given, masked.MaskedArray):
-        raise InvalidArgument(f"{name!r} is a masked array; give its data and its mask apart")
-    array = np.asarray(given)
+    if masked is not None and isinstance(value, masked.MaskedArray):
+        raise InvalidArgument(f"{name!r} is a masked array; give its data and its mask separately")
+    array = np.asarray(value)
     if not array.dtype.isnative:
         raise InvalidArgument(f"{name!r} is not in this host's byte order; convert it with astype")
     field = _field(name, array.dtype.name, array.shape)
-    return Source(field, array.view(_carrier(field)))
+    return Source(field, array.view(_raw_dtype(field)))
 
 
 def _from_torch(torch: Any, name: str, tensor: Any) -> Source:
@@ -100,11 +101,11 @@ def _from_torch(torch: Any, name: str, tensor: Any) -> Source:
         raise InvalidArgument(f"{name!r} is a sparse, nested or meta tensor; give a dense one")
     field = _field(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
     try:
-        carrier = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch, _carrier(field)))
-        return Source(field, carrier.numpy() if carrier.is_cpu else carrier)
+        raw = tensor.detach().resolve_conj().resolve_neg().view(getattr(torch, _raw_dtype(field)))
+        return Source(field, raw.numpy() if raw.is_cpu else raw)
     except RuntimeError as error:
         raise InvalidArgument(
-            f"{name!r} does not lend its memory ({error}); give a plain tensor"
+            f"{name!r} does not expose its memory ({error}); give a plain tensor"
         ) from error
 
 
@@ -117,7 +118,7 @@ def _field(name: str, dtype: str, shape: tuple[int, ...]) -> Field:
 
 
 class NumpyTensors:
-    """Makes a reader's tensors."""
+    """Makes a reader's tensors as NumPy arrays."""
 
     is_on_host = True
     cuda_device = None
@@ -126,13 +127,13 @@ class NumpyTensors:
         if str(device) != "cpu":
             raise InvalidArgument(f"NumPy has no device {device!r}; give framework='torch'")
 
-    def make(self, field: Field, carrier: Array) -> Any:
+    def make(self, field: Field, raw: Array) -> Any:
         if not hasattr(np, field.dtype):
-            # Importing it teaches NumPy bfloat16 and the 8-bit floats.
+            # Importing ml_dtypes registers bfloat16 and the 8-bit floats with NumPy.
             with contextlib.suppress(ImportError):
                 importlib.import_module("ml_dtypes")
         try:
-            return carrier.view(np.dtype(field.dtype))
+            return raw.view(np.dtype(field.dtype))
         except TypeError:
             raise InvalidArgument(
                 f"{field.name!r} has dtype {field.dtype}, which NumPy lacks; "
@@ -150,7 +151,7 @@ def torch_dtype(field: Field) -> Any:
 
 
 class TorchTensors:
-    """The same, on any of torch's devices."""
+    """Makes a reader's tensors as PyTorch tensors, on any device."""
 
     def __init__(self, device: Any) -> None:
         try:
@@ -169,16 +170,16 @@ class TorchTensors:
         self.is_on_host: bool = self._device.type == "cpu"
         self.cuda_device: Any = self._device if self._device.type == "cuda" else None
 
-    def make(self, field: Field, carrier: Array) -> Any:
+    def make(self, field: Field, raw: Array) -> Any:
         dtype = torch_dtype(field)
-        if not carrier.flags.writeable:
-            carrier = np.asarray(_ClaimedWritable(carrier))
-        tensor = self._torch.from_numpy(carrier)
+        if not raw.flags.writeable:
+            raw = np.asarray(_WritableAlias(raw))
+        tensor = self._torch.from_numpy(raw)
         return (tensor if self.is_on_host else tensor.to(self._device)).view(dtype)
 
 
-class _ClaimedWritable:
-    """Torch has no read-only tensors, and warns of read-only arrays. This keeps its array alive."""
+class _WritableAlias:
+    """Presents a read-only array as writable, to avoid PyTorch's warning, and keeps it alive."""
 
     def __init__(self, array: Array) -> None:
         self._array = array

@@ -1,4 +1,4 @@
-"""The inference worker's end."""
+"""Defines `Writer`, with which an inference worker sends samples."""
 
 import contextlib
 import threading
@@ -12,16 +12,16 @@ from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument, StoreFull, Timeout, Unavailable
 from tiffin.samples._arguments import (
     checked_store,
-    chosen_pin,
-    from_one_to,
+    choose_pin,
     key_bytes,
+    positive_int,
     seconds,
 )
 from tiffin.samples._fork import PerProcess
 from tiffin.samples._format import new_header, pieces_of
 from tiffin.samples._put import Put
-from tiffin.samples._removals import DEFAULT_ATTEMPTS, MAX_ATTEMPTS, Remover
-from tiffin.samples._sender import Queued, Sender
+from tiffin.samples._remover import DEFAULT_ATTEMPTS, MAX_ATTEMPTS, Remover
+from tiffin.samples._sender import QueuedSample, Sender
 from tiffin.samples._staging import Staging, staged_size
 from tiffin.samples._tensors import sources_of
 
@@ -32,9 +32,9 @@ _MAX_REPLICAS = 8
 class Writer(PerProcess):
     """Stores samples in the background, in the order in which they were put.
 
-    Up to `max_pending` samples wait in `buffer_size` bytes. Once it is its turn, each waits up to
-    `timeout` seconds for room in the store. `hard_pin=None` follows TIFFIN_HARD_PIN, and is on if
-    that is not set.
+    Up to `max_pending` samples are queued, in a buffer of `buffer_size` bytes. The first in the
+    queue waits up to `timeout` seconds for space in the store. Samples are hard-pinned unless
+    `hard_pin` is False, or is None and TIFFIN_HARD_PIN=0. Each is stored on `replicas` nodes.
 
     It is safe to share between threads. A forked child's copy starts with nothing pending.
     """
@@ -50,25 +50,26 @@ class Writer(PerProcess):
         replicas: int = 1,
         remove_attempts: int = DEFAULT_ATTEMPTS,
     ) -> None:
-        self._pin = chosen_pin(hard_pin)
+        self._pin = choose_pin(hard_pin)
         self._buffer_size = size_in_bytes(buffer_size, "buffer_size")
-        self._max_pending = from_one_to(_MAX_PENDING, max_pending, "max_pending")
+        self._max_pending = positive_int(_MAX_PENDING, max_pending, "max_pending")
         self._timeout = seconds(timeout)
         if timeout == 0:
             raise InvalidArgument("timeout is 0, in which no sample can be stored; give more")
-        copies = from_one_to(_MAX_REPLICAS, replicas, "replicas")
-        attempts = from_one_to(MAX_ATTEMPTS, remove_attempts, "remove_attempts")
+        replica_count = positive_int(_MAX_REPLICAS, replicas, "replicas")
+        attempts = positive_int(MAX_ATTEMPTS, remove_attempts, "remove_attempts")
         self._remover = Remover(checked_store(store), attempts)
-        self._sender = Sender(store, self._remover, self._pin, copies, timeout)
+        self._sender = Sender(store, self._remover, self._pin, replica_count, timeout)
         super().__init__()
 
-    def _start_afresh(self) -> None:
-        # Held from a put's wait for room until it is queued, so nobody else takes that room.
-        self._turn = threading.Lock()
+    def _reset(self) -> None:
+        # Held from a put's wait for space until it is queued, so no other thread takes that space.
+        self._put_lock = threading.Lock()
         self._staging = Staging(self._buffer_size)
 
     @property
     def hard_pin(self) -> bool:
+        """Whether the samples are stored with hard pins."""
         return self._pin is Pin.HARD
 
     @property
@@ -89,14 +90,14 @@ class Writer(PerProcess):
         copy: bool = True,
         timeout: float | None = None,
     ) -> Put:
-        """Accept a sample of torch tensors or NumPy arrays, which are yours again on return.
+        """Queue a dict of torch tensors or NumPy arrays. You may change them once this returns.
 
-        With `copy=False`, those in the host's memory must stay unchanged until the put is done.
-        While the buffers are full this waits, up to `timeout`, and then raises `StoreFull`. It
-        also raises for earlier puts that failed. Whenever it raises, it has not accepted this one.
+        With `copy=False`, tensors in host memory must stay unchanged until the put is done. If the
+        queue or the buffer is full, this waits up to `timeout`, and then raises `StoreFull`. It
+        also raises the failures of earlier puts. Whenever it raises, the sample was not queued.
         """
-        patience = self._timeout if timeout is None else seconds(timeout)
-        deadline = time.monotonic() + patience
+        wait_seconds = self._timeout if timeout is None else seconds(timeout)
+        deadline = time.monotonic() + wait_seconds
         name, sources = key_bytes(key), sources_of(tensors)
         header = new_header([source.field for source in sources])
         size = staged_size(sources, copy)
@@ -105,25 +106,25 @@ class Writer(PerProcess):
                 f"sample {key!r} needs {size} bytes and the writer's buffer has "
                 f"{self._buffer_size}; raise buffer_size, or put host tensors with copy=False"
             )
-        if not self._remover.settle(patience, name):
+        if not self._remover.wait_for_retries(wait_seconds, name):
             raise Unavailable(f"a failed put of {key!r} is still being undone; check the node")
 
-        def find_room(taken: list[tuple[int, int]]) -> int | None:
-            return self._staging.find_room(size, taken) if len(taken) < self._max_pending else None
+        def find_space(taken: list[tuple[int, int]]) -> int | None:
+            return self._staging.find_space(size, taken) if len(taken) < self._max_pending else None
 
-        if self._turn.acquire(timeout=max(deadline - time.monotonic(), 0)):
+        if self._put_lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
             try:
-                offset = self._sender.await_room(find_room, deadline - time.monotonic())
+                offset = self._sender.wait_for_space(find_space, deadline - time.monotonic())
                 if offset is not None:
                     pieces = pieces_of(header, self._staging.fill(offset, sources, copy))
                     handle = Put(key)
-                    self._sender.append(Queued(handle, name, pieces, (offset, offset + size)))
+                    self._sender.append(QueuedSample(handle, name, pieces, (offset, offset + size)))
                     return handle
             finally:
-                self._turn.release()
+                self._put_lock.release()
         raise StoreFull(
-            f"sample {key!r} was not accepted in {patience:g} s, as {self.pending} others wait for "
-            "the store; check that a trainer takes them, or raise the timeout"
+            f"sample {key!r} was not accepted in {wait_seconds:g} s, as {self.pending} others wait "
+            "for the store; check that a trainer takes them, or raise the timeout"
         )
 
     def flush(self, timeout: float | None = None) -> None:
@@ -134,7 +135,7 @@ class Writer(PerProcess):
         drained = self._sender.drain(None if timeout is None else seconds(timeout))
         self._sender.raise_failures()
         if not drained:
-            raise Timeout(f"{self.pending} samples are still on their way after {timeout:g} s")
+            raise Timeout(f"{self.pending} samples are still pending after {timeout:g} s")
 
     def close(self) -> None:
         """Refuse more puts, flush, and finish undoing failed ones. The store stays open."""
@@ -149,7 +150,7 @@ class Writer(PerProcess):
         self._sender.raise_failures()
 
     def abort(self) -> None:
-        """Close, and cancel what is not stored yet. Raises nothing; the handles tell."""
+        """Close, and cancel the samples not yet stored. Only their `Put` handles raise errors."""
         self._sender.abort()
         self._sender.drain(None)
         self._release_buffer()
@@ -171,5 +172,5 @@ class Writer(PerProcess):
             self.close()
 
     def _release_buffer(self) -> None:
-        with self._turn:
+        with self._put_lock:
             self._staging = Staging(0)

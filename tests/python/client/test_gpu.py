@@ -1,4 +1,4 @@
-"""Tensors on a GPU, from Python. `make test-gpu` runs these on a real one."""
+"""Tests GPU tensors in the Python API. `make test-gpu` runs these tests on a real GPU."""
 
 import contextlib
 import pickle
@@ -18,7 +18,7 @@ PROMPT = kv.Prompt(LAYOUT, range(64))
 
 
 def pages_of(memory):
-    """From [layer, head, page, token, width], so that no page is contiguous."""
+    """Makes pages from [layer, head, page, token, width], so that no page is contiguous."""
     return kv.Pages(LAYOUT, [[seen(layer.transpose(0, 1)) for layer in memory]])
 
 
@@ -34,7 +34,7 @@ def test_put_and_get_into(store, size):
     assert torch.equal(torch.stack(halves), value)
 
 
-def test_a_call_keeps_to_one_device(store):
+def test_all_memory_of_a_call_must_be_on_one_device(store):
     on_gpu, on_host = store.put_many(["a", "b"], [seen(noise(8)), bytes(8)])
     assert on_gpu is True
     assert "another device" in str(on_host)
@@ -75,7 +75,7 @@ def test_a_plan_is_loaded_from_disk(folder, gpu_direct):
         )
 
 
-def refusal_with(module):
+def error_with_cuda_module(module):
     script = """
         import gpus, torch
         os.environ["TIFFIN_CUDA_MODULE"] = sys.argv[1]
@@ -87,8 +87,8 @@ def refusal_with(module):
     return run_python(script, module, TIFFIN_TEST_GPU="0", CUDA_VISIBLE_DEVICES="")
 
 
-def test_the_back_end_refuses_with_a_reason():
-    assert "with nvcc on the PATH" in refusal_with("/absent.so")
+def test_an_unusable_cuda_module_is_reported_with_its_cause():
+    assert "with nvcc on the PATH" in error_with_cuda_module("/absent.so")
     own = Path(tiffin.__file__).with_name("libtiffin_cuda.so")
     assert own.exists() == bool(shutil.which("nvcc"))
-    assert ("GPU 0 cannot" if own.exists() else "cannot be loaded") in refusal_with(own)
+    assert ("GPU 0 cannot" if own.exists() else "cannot be loaded") in error_with_cuda_module(own)

@@ -1,4 +1,4 @@
-"""Threads, devices and dying processes, on the fake CUDA runtime."""
+"""Tests GPU calls with several threads and devices, and dying processes, on the fake runtime."""
 
 import contextlib
 import threading
@@ -14,7 +14,9 @@ from gpus import FAKE, noise
 from processes import Node, eventually, python_process
 
 
-def test_a_tensor_is_exported_and_followed_on_its_own_device_from_any_thread(store, monkeypatch):
+def test_a_tensor_is_exported_and_synchronised_on_its_own_device_from_any_thread(
+    store, monkeypatch
+):
     """Stands in for PyTorch on several GPUs, which exports only from the current device."""
     current, streams = threading.local(), []
 
@@ -53,7 +55,7 @@ def test_a_tensor_is_exported_and_followed_on_its_own_device_from_any_thread(sto
     assert streams == [2, 2]
 
 
-def test_an_idle_client_lets_a_dead_nodes_arena_go(folder):
+def test_an_idle_client_unmaps_a_dead_nodes_arena(folder):
     with Node(folder / "socket", "--memory", "16MiB") as node:
         script = """
             store = tiffin.connect(sys.argv[1])

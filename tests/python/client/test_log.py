@@ -23,6 +23,17 @@ def test_an_embedded_store_logs_its_disk_at_info(folder, caplog):
     assert [(record.name, record.levelno) for record in records()] == [("tiffin", logging.INFO)]
 
 
+def test_ordinary_use_prints_nothing(folder):
+    script = """
+    os.dup2(1, 2)
+    with tiffin.open("1MiB") as store:
+        for _ in range(20):
+            tiffin.connect(store.address).close()
+        open_with_disk("disk")
+    """
+    assert run_python(OPEN_WITH_DISK + script, folder) == ""
+
+
 def test_each_process_starts_its_own_thread_on_first_use_and_drains_it_at_exit(folder):
     script = """
     logging.basicConfig(level=logging.INFO, stream=sys.stdout)
@@ -55,8 +66,7 @@ def test_a_blocked_handler_delays_no_store_and_dropped_messages_are_counted(fold
             with socket.socket(socket.AF_UNIX) as client:
                 client.connect(store.address)
                 client.sendall(b"\\xff" * 64)
-                while client.recv(4096):
-                    pass
+                assert client.recv(4096)
         assert store.put("key", b"value")
     released.set()
     while not messages or "were dropped" not in messages[-1]:

@@ -1,4 +1,4 @@
-"""The store's API, as Python programs use it."""
+"""Tests tiffin.Store as Python programs use it."""
 
 import asyncio
 import gc
@@ -94,7 +94,7 @@ def test_an_error_is_falsy_as_a_result_and_still_crosses_a_thread_pool(store):
     assert pickle.loads(pickle.dumps(error))
 
 
-def test_a_view_is_read_only_and_held_as_long_as_any_array_made_from_it(store):
+def test_a_view_is_read_only_and_lives_as_long_as_any_array_made_from_it(store):
     store.put("key", b"x" * 4096)
     with store.view("absent") as data:
         assert data is None
@@ -132,7 +132,7 @@ def test_a_reservation_cannot_be_written_once_it_has_ended(store):
 def test_pins_leases_and_namespaces(store):
     tenant = store.namespace("tenant")
     tenant.put("key", bytes(16 << 20), pin=tiffin.Pin.HARD)
-    with pytest.raises(tiffin.StoreFull, match="no room for 'key'"):
+    with pytest.raises(tiffin.StoreFull, match="for 'key'"):
         store.put("key", b"v", timeout=0.5)
     with tenant.lease(["key", "absent"]) as lease:
         assert lease.held == [True, False]

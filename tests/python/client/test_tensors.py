@@ -1,4 +1,4 @@
-"""Any buffer or DLPack tensor is stored as its elements in row-major order."""
+"""Tests that any buffer or DLPack tensor is stored as its elements in row-major order."""
 
 import array
 
@@ -55,7 +55,7 @@ class OnlyDlpack:
         self.__dlpack_device__ = inner.__dlpack_device__
 
 
-def test_what_would_give_wrong_bytes_is_refused(store):
+def test_tensors_that_would_give_wrong_bytes_are_refused(store):
     complex_ones = torch.ones(2, dtype=torch.complex64)
     for value in (complex_ones.conj(), complex_ones.conj().imag, torch.ones(2, device="meta")):
         with pytest.raises(tiffin.InvalidArgument):

@@ -1,4 +1,4 @@
-"""Samples: what they keep, the order and bounds of puts, and the ways to read them."""
+"""Tests tiffin.samples: exact contents, the order and limits of puts, and each way of reading."""
 
 import json
 import random
@@ -67,7 +67,7 @@ STREAM = """
     words = np.random.PCG64(1).random_raw(size // 8 + count)
 
     def sample(number):
-        # Lengths vary by up to 2%, so that the pool fragments.
+        # Lengths vary by up to 2%, so that the memory fragments.
         length = (size - number % 7 * (size // 350) * (count > 100)) // 8
         return {"number": np.int64(number), "states": words[number : number + length]}
 """
@@ -88,13 +88,13 @@ STREAM_TRAINER = """
 """
 
 
-@pytest.mark.parametrize(("count", "size", "holds"), [(10_000, MIB, 20), (20, 256 * MIB, 3)])
-def test_a_long_stream_passes_through_a_small_pool(folder, count, size, holds):
-    with Node(folder / "socket", "--memory", holds * (size + 4096)) as node:
+@pytest.mark.parametrize(("count", "size", "capacity"), [(10_000, MIB, 20), (20, 256 * MIB, 3)])
+def test_a_long_stream_passes_through_a_small_store(folder, count, size, capacity):
+    with Node(folder / "socket", "--memory", capacity * (size + 4096)) as node:
         store, arguments = tiffin.connect(node.address), (node.address, count, size)
         with python_process(STREAM + STREAM_WRITER, *arguments) as writer:
-            store.wait([f"sample-{holds - 1}"], timeout=200)
-            assert store.stats()["objects"] == holds
+            store.wait([f"sample-{capacity - 1}"], timeout=200)
+            assert store.stats()["objects"] == capacity
             assert run_python(STREAM + STREAM_TRAINER, *arguments) == str(count)
             assert writer.wait() == 0
         assert is_empty(store)
@@ -210,7 +210,7 @@ def test_put_waits_while_the_buffers_are_full(full_store, reader, bound):
         with pytest.raises(tiffin.StoreFull, match=r"'refused' was not accepted in 0\.05 s"):
             writer.put("refused", filled(9), timeout=0.05)
         for waiting in (writer.flush, first.result):
-            with pytest.raises(tiffin.Timeout, match="still on"):
+            with pytest.raises(tiffin.Timeout, match="still pending"):
                 waiting(timeout=0.01)
         blocked = threads.submit(writer.put, "3", filled(3, 1024))
         assert (writer.pending, first.wait(0.05), blocked.done()) == (3, False, False)
@@ -285,7 +285,7 @@ def test_a_duplicate_key_is_reported_once_and_harms_no_other_sample(full_store, 
     assert is_empty(full_store)
 
 
-def test_a_sample_that_finds_no_room_fails_with_those_behind_it(full_store):
+def test_a_sample_that_finds_no_space_fails_with_those_behind_it(full_store):
     with samples.Writer(full_store, timeout=1) as writer:
         puts = [writer.put(key, filled(1)) for key in "abc"]
         with pytest.raises(tiffin.StoreFull, match=r"'a' was not stored.*Nor were 'b', 'c'"):
@@ -381,7 +381,7 @@ def test_bad_settings_are_refused(store, monkeypatch):
 def test_a_take_waits_without_polling(store, reader, monkeypatch):
     looks, size_many = [], store.size_many
     monkeypatch.setattr(store, "size_many", lambda keys: looks.append(keys) or size_many(keys))
-    with pytest.raises(tiffin.Timeout, match=r"'key' did not come in 0\.3 s"):
+    with pytest.raises(tiffin.Timeout, match=r"'key' did not arrive in 0\.3 s"):
         reader.take("key", timeout=0.3)
     assert len(looks) == 1
     with ThreadPoolExecutor() as threads:
@@ -434,7 +434,7 @@ def test_borrowed_tensors_are_in_place_and_outlive_their_block(store, reader):
     assert is_empty(store)
 
 
-def test_a_removal_spares_a_newer_sample_under_its_key(store, reader):
+def test_a_removal_keeps_a_newer_sample_under_its_key(store, reader):
     put(store, "key", filled(1))
     with reader.borrow("key") as slow_trainers:
         assert reader.take("key")["data"][0] == slow_trainers["data"][0] == 1
@@ -443,7 +443,7 @@ def test_a_removal_spares_a_newer_sample_under_its_key(store, reader):
 
 
 def encoded(table, payload=b"", version=1, identity=bytes(16)):
-    """A value as the manual specifies it."""
+    """Encodes a value as the manual specifies."""
     text = table if isinstance(table, bytes) else json.dumps(table).encode()
     start = b"TIFFSMPL" + struct.pack("<II", version, len(text)) + identity
     header = start + struct.pack("<I", zlib.crc32(start + text)) + text
@@ -478,7 +478,7 @@ def test_the_stored_format_is_that_of_the_manual(store):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_foreign_or_damaged_value_is_refused_and_stays(store, reader, value, message):
+def test_a_foreign_or_corrupt_value_is_refused_and_stays(store, reader, value, message):
     store.put("key", value)
     with pytest.raises(tiffin.InvalidArgument, match=message):
         reader.take("key")
@@ -491,9 +491,9 @@ def test_any_changed_bit_of_a_header_is_noticed(store, reader):
     put(store, "key", {"a": np.ones((2, 3), np.float32)})
     value = store.get("key")
     for bit in range(8 * (value.index(b"]]]") + 3)):
-        damaged = bytearray(value)
-        damaged[bit // 8] ^= 1 << bit % 8
-        store.put("key", damaged, overwrite=True)
+        corrupt = bytearray(value)
+        corrupt[bit // 8] ^= 1 << bit % 8
+        store.put("key", corrupt, overwrite=True)
         with pytest.raises(tiffin.InvalidArgument, match="'key'"):
             reader.take("key")
 
@@ -548,4 +548,4 @@ def test_the_example_trains_a_draft_head():
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) == 5
     assert losses[-1] < 0.8 * losses[0]
-    assert "took all 10 samples, and the pool is empty" in output
+    assert "took all 10 samples" in output

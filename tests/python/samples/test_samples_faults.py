@@ -1,4 +1,4 @@
-"""Samples when nodes stop, writers die, and processes are interrupted or forked."""
+"""Tests tiffin.samples when nodes stop, writers die, and processes are interrupted or forked."""
 
 import signal
 
@@ -31,7 +31,7 @@ def put(store, key, number):
 
 
 def stop_the_node_before_the_next_commit(node, store, monkeypatch):
-    """The put is real, but made in two steps, since no signal can be aimed between them."""
+    """Splits the next put into a reserve and a commit, and pauses the node between them."""
 
     def submit(keys, values, pin, _replicas, timeout):
         monkeypatch.undo()
@@ -50,14 +50,16 @@ def stop_the_node_before_the_next_commit(node, store, monkeypatch):
 
 
 @pytest.fixture
-def hasty(node):
+def short_timeout_store(node):
     with tiffin.connect(node.address, timeout=1) as store:
         yield store
 
 
-def test_a_put_that_takes_effect_after_its_timeout_is_undone(node, hasty, monkeypatch):
-    stop_the_node_before_the_next_commit(node, hasty, monkeypatch)
-    with samples.Writer(hasty, timeout=0.2) as writer:
+def test_a_put_that_takes_effect_after_its_timeout_is_undone(
+    node, short_timeout_store, monkeypatch
+):
+    stop_the_node_before_the_next_commit(node, short_timeout_store, monkeypatch)
+    with samples.Writer(short_timeout_store, timeout=0.2) as writer:
         with pytest.raises(tiffin.Timeout, match="'key' was not stored"):
             writer.put("key", filled(1)).result()
         assert writer.unremoved == [b"key"]
@@ -65,34 +67,34 @@ def test_a_put_that_takes_effect_after_its_timeout_is_undone(node, hasty, monkey
             writer.put("key", filled(2))
         node.resume()
         assert eventually(lambda: writer.unremoved == [])
-    stats = hasty.stats()
+    stats = short_timeout_store.stats()
     assert (stats["puts"], stats["objects"], stats["memory_used_bytes"]) == (1, 0, 0)
 
 
-def test_a_failed_put_spares_an_earlier_sample_under_its_key(node, hasty):
-    put(hasty, "key", 1)
+def test_a_failed_put_keeps_an_earlier_sample_under_its_key(node, short_timeout_store):
+    put(short_timeout_store, "key", 1)
     node.pause()
-    with samples.Writer(hasty, timeout=0.2) as writer:
+    with samples.Writer(short_timeout_store, timeout=0.2) as writer:
         with pytest.raises(tiffin.Timeout):
             writer.put("key", filled(2)).result()
         node.resume()
         assert eventually(lambda: writer.unremoved == [])
-    assert reader_of(hasty).take("key", timeout=0)["data"][0] == 1
+    assert reader_of(short_timeout_store).take("key", timeout=0)["data"][0] == 1
 
 
-def test_a_writer_reports_a_dead_node_and_goes_on_with_the_next(node, hasty):
-    with samples.Writer(hasty) as writer:
+def test_a_writer_reports_a_dead_node_and_continues_after_its_restart(node, short_timeout_store):
+    with samples.Writer(short_timeout_store) as writer:
         node.kill()
         writer.put("lost", filled(1))
         with pytest.raises(tiffin.Unavailable, match="'lost' was not stored"):
             writer.flush()
         node.start()
         writer.put("lost", filled(2))
-    assert reader_of(hasty).take("lost")["data"][0] == 2
+    assert reader_of(short_timeout_store).take("lost")["data"][0] == 2
     assert writer.unremoved == []
 
 
-def test_a_put_whose_replica_is_silent_leaves_nothing(cluster):
+def test_a_put_whose_replica_is_unresponsive_leaves_nothing(cluster):
     ours, theirs = cluster.start(2, "--liveness", 60)
     cluster.nodes[1].pause()
     with samples.Writer(tiffin.connect(ours.address, 1), timeout=0.5, replicas=2) as writer:
@@ -104,16 +106,16 @@ def test_a_put_whose_replica_is_silent_leaves_nothing(cluster):
     assert not theirs.exists("key")
 
 
-def test_a_take_gives_its_sample_though_the_node_has_stopped(node, hasty):
-    put(hasty, "key", 1)
+def test_a_take_returns_its_sample_though_the_node_has_stopped(node, short_timeout_store):
+    put(short_timeout_store, "key", 1)
     node.pause()
-    with reader_of(hasty) as reader:
+    with reader_of(short_timeout_store) as reader:
         assert reader.take("key")["data"][0] == 1
         assert reader.unremoved == [b"key"]
         with pytest.raises(tiffin.Timeout, match="still being removed"):
             reader.take("key", timeout=0)
         node.resume()
-    assert (reader.unremoved, hasty.keys()) == ([], [])
+    assert (reader.unremoved, short_timeout_store.keys()) == ([], [])
 
 
 @pytest.mark.parametrize(("failures", "left"), [(2, []), (3, [b"key"])])

@@ -1,4 +1,4 @@
-"""TorchSpec's use of Mooncake Store, call for call, before and after it took to forced removal."""
+"""Replays TorchSpec's calls to Mooncake Store, with its older deferred and newer forced removal."""
 
 import contextlib
 import ctypes
@@ -111,7 +111,7 @@ def test_samples_reach_the_trainer_and_are_removed(forced):
             tensors = sample(number)
             keys = list(tensors)
             assert store.batch_is_exist(keys) == [1, 1, 1]
-            # It keeps the addresses, and drops the handles.
+            # TorchSpec keeps the addresses, and drops the handles.
             places = [(handle.ptr(), handle.size()) for handle in store.batch_get_buffer(keys)]
             if forced:
                 assert store.batch_remove(keys, force=True) == [0, 0, 0]
@@ -126,7 +126,7 @@ def test_samples_reach_the_trainer_and_are_removed(forced):
         assert store.close() == 0
 
 
-def test_a_sample_that_finds_no_room_can_be_taken_back():
+def test_a_sample_that_finds_no_space_can_be_rolled_back():
     with launched_master() as addresses, lender(addresses[0], MIB):
         store, buffer = set_up(*addresses, 0), torch.zeros(MIB, dtype=torch.uint8)
         pinned, keys = ReplicateConfig(), ["0_hs", "0_ids", "0_lhs"]

@@ -1,34 +1,33 @@
-"""Forced removal, with retry.
+"""Removes samples by force, and retries when that fails.
 
 The caller's thread makes the first attempt, and a background thread the others. Each attempt first
-reads whose value the key has, so that it spares another put's.
+checks the value's identity, so that it does not remove a newer sample under the same key.
 """
 
-import logging
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass
 
+from tiffin._log import logger
 from tiffin._store import Store
 from tiffin.errors import Error
-from tiffin.samples._arguments import shown
+from tiffin.samples._arguments import format_key
 from tiffin.samples._fork import PerProcess
 from tiffin.samples._format import IDENTITY_BYTES
 
 DEFAULT_ATTEMPTS = 20
 MAX_ATTEMPTS = 10_000
-_PAUSE_SECONDS = 0.5
-_MAX_WAITING = 10_000
-
-log = logging.getLogger("tiffin")
+_RETRY_SECONDS = 0.5
+_MAX_RETRIES_QUEUED = 10_000
 
 
 @dataclass(eq=False)
 class Removal:
     key: bytes
-    identity: bytes | None  # How the value starts. None removes any.
-    # Otherwise its put is in doubt. A miss may then hide an earlier sample on a node that is away.
+    identity: bytes | None  # The first bytes of the value to remove. None matches any value.
+    # False if the put failed and may or may not have taken effect. A miss then removes nothing,
+    # because an offline node may have an earlier sample under the key.
     was_stored: bool
     attempts: int = 0
 
@@ -39,14 +38,14 @@ class Remover(PerProcess):
         self._attempts = attempts
         super().__init__()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._changed = threading.Condition()  # Guards the rest.
         self._waiting: deque[Removal] = deque()
-        self._given_up: deque[bytes] = deque(maxlen=_MAX_WAITING)
+        self._given_up: deque[bytes] = deque(maxlen=_MAX_RETRIES_QUEUED)
         self._retrier: threading.Thread | None = None
 
     def remove(self, removal: Removal) -> None:
-        """Raises none of the store's errors."""
+        """Remove a sample. An error from the store causes a retry, and is not raised."""
         try:
             failure = self._attempt(removal)
         except BaseException:
@@ -55,7 +54,7 @@ class Remover(PerProcess):
         if failure is not None:
             self._retry_later(removal, failure)
 
-    def settle(self, timeout: float, key: bytes | None = None) -> bool:
+    def wait_for_retries(self, timeout: float, key: bytes | None = None) -> bool:
         """Wait until no retry is left, or none for `key`."""
         with self._changed:
             return self._changed.wait_for(
@@ -63,28 +62,28 @@ class Remover(PerProcess):
             )
 
     def close(self, timeout: float) -> None:
-        if not self.settle(timeout):
-            log.warning("tiffin: closed with %d samples not removed yet", len(self.unremoved()))
+        if not self.wait_for_retries(timeout):
+            logger.warning("tiffin: closed with %d samples not removed yet", len(self.unremoved()))
 
     def unremoved(self) -> list[bytes]:
         with self._changed:
             return [*self._given_up, *(removal.key for removal in self._waiting)]
 
     def _attempt(self, removal: Removal) -> str | None:
-        """Returns why it failed."""
+        """Try the removal once. Returns the reason if it failed."""
         removal.attempts += 1
         try:
             if not removal.was_stored or removal.attempts > 1:
                 # A node reads requests in order, so once it answers, the call that failed can no
-                # longer take effect. A read would not do: it bypasses a local node.
+                # longer take effect. A read is no substitute: it does not reach a local node.
                 self._store.stats()
-            if self._is_due(removal):
+            if self._should_remove(removal):
                 self._store.remove(removal.key, force=True)
         except Error as error:
             return str(error)
         return None
 
-    def _is_due(self, removal: Removal) -> bool:
+    def _should_remove(self, removal: Removal) -> bool:
         if removal.identity is None:
             return True
         start = bytearray(IDENTITY_BYTES)
@@ -94,12 +93,12 @@ class Remover(PerProcess):
 
     def _retry_later(self, removal: Removal, failure: str) -> None:
         with self._changed:
-            if removal.attempts >= self._attempts or len(self._waiting) >= _MAX_WAITING:
+            if removal.attempts >= self._attempts or len(self._waiting) >= _MAX_RETRIES_QUEUED:
                 self._given_up.append(removal.key)
                 message = (
                     "tiffin: sample %s may still be stored; attempt %d to remove it failed: %s"
                 )
-                log.warning(message, shown(removal.key), removal.attempts, failure)
+                logger.warning(message, format_key(removal.key), removal.attempts, failure)
                 return
             self._waiting.append(removal)
             if self._retrier is None:
@@ -109,10 +108,10 @@ class Remover(PerProcess):
 
     def _retry(self) -> None:
         while True:
-            time.sleep(_PAUSE_SECONDS)
+            time.sleep(_RETRY_SECONDS)
             with self._changed:
                 if self._retrier is not threading.current_thread():
-                    return  # Ctrl-C cut its start short, so another may be running.
+                    return  # Ctrl-C interrupted this thread's start, so another may be running.
                 due = list(self._waiting)
             for removal in due:
                 failure = self._attempt(removal)
