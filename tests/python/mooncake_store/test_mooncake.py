@@ -414,6 +414,7 @@ def test_gpu_addresses_are_detected_and_copied(master):
     assert run_python(script, master.address) == "[-600]"
 
 
+@pytest.mark.root
 def test_a_master_is_enough_for_several_hosts():
     program = SUPPORT / "mooncake_hosts.py"
     subprocess.run(["unshare", "--net", sys.executable, program], check=True, timeout=120)

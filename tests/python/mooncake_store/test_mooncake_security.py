@@ -82,6 +82,7 @@ def test_a_client_sends_nothing_to_a_master_without_the_token(monkeypatch):
 
 
 @pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.root
 def test_another_user_gets_no_metadata_and_no_names_unless_the_ports_are_open(is_open):
     flags = ["--tiffin_open_metadata", "--tiffin_open_metrics"] * is_open
     with Master(*flags) as master, client(master.address) as store:

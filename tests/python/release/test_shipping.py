@@ -64,6 +64,7 @@ def bare_host(root, *shared, libraries=BASE_LIBS):
     return ("unshare", "--mount", "sh", "-ec", script, "sh", root, *folders, "--")
 
 
+@pytest.mark.root
 def test_the_wheel_serves_and_restarts_on_a_bare_host(wheel, folder):
     home = folder / "home"
     venv.create(home / "venv")
@@ -82,6 +83,7 @@ def test_the_wheel_serves_and_restarts_on_a_bare_host(wheel, folder):
     assert output.endswith("finished\n")
 
 
+@pytest.mark.root
 def test_the_mooncake_wheel_works_on_a_bare_host(wheel, folder):
     home = folder / "home"
     venv.create(home / "venv")
