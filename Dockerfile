@@ -1,4 +1,4 @@
-# A node, with the Python package. docs/installing.md says how to run it.
+# A node, with the Python package. docs/operations/installing.md says how to run it.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

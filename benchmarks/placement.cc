@@ -1,6 +1,6 @@
 // Simulates the placement of location records on 1,000 nodes: how even it is, how many records
 // move when a node joins, and how long it takes to find a key's directory nodes.
-#include "server/cluster/placement.h"
+#include "server/cluster/common/placement.h"
 
 #include <algorithm>
 #include <string>
@@ -32,15 +32,15 @@ bool simulate() {
   std::vector<std::size_t> records(kNodes);
   const Time start = Clock::now();
   for (std::size_t key = 0; key < kKeys; ++key) {
-    for (const Seat home : before.homes(digest(key))) ++records[home];
+    for (const NodeIndex home : before.directory_nodes(digest(key))) ++records[home];
   }
   const std::chrono::duration<double> elapsed = Clock::now() - start;
 
   double moved = 0;
   for (std::size_t key = 0; key < kKeys; ++key) {
     const Digest one = digest(key);
-    for (const Seat home : after.homes(one))
-      moved += std::ranges::count(before.homes(one), home) == 0 ? 1 : 0;
+    for (const NodeIndex home : after.directory_nodes(one))
+      moved += std::ranges::count(before.directory_nodes(one), home) == 0 ? 1 : 0;
   }
   const double mean = 2.0 * kKeys / kNodes;
   const double busiest = static_cast<double>(std::ranges::max(records)) / mean;

@@ -20,7 +20,7 @@ endforeach()
 file(CONFIGURE OUTPUT assets.cc @ONLY CONTENT [[
 #include "apps/rag/assets.h"
 
-std::span<const tiffin::service::Asset> tiffin::service::assets() {
+std::span<const tiffin::rag::Asset> tiffin::rag::assets() {
   static const Asset all[] = {@asset_rows@};
   return all;
 }

@@ -1,5 +1,5 @@
 # Runs a node on every host. Set the image, which the Dockerfile builds, and etcd's URL. Give etcd a user
-# named tiffin (docs/etcd.md), and make a certificate for the metrics port. Then:
+# named tiffin (docs/operations/etcd.md), and make a certificate for the metrics port. Then:
 #
 #   kubectl create secret generic tiffin --from-literal=token="$(openssl rand -hex 32)" \
 #     --from-literal=http-token="$(openssl rand -hex 32)" --from-file=http.crt --from-file=http.key \

@@ -75,7 +75,7 @@ def measure_check(model: Any, rounds: int) -> list[Figure]:
     ]
 
     def check(frozen_weights: bool) -> Callable[[], object]:
-        identity = Identity(model, frozen_weights, is_vouched_for=False)
+        identity = Identity(model, frozen_weights, has_salt=False)
         return lambda: identity.digest(identity.describe())
 
     baseline = f"plain read of {sum(values.nbytes for values in words) / 1e6:.0f} MB of weights"

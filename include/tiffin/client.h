@@ -37,8 +37,8 @@ namespace tiffin {
 
 namespace client {
 class Call;
-class Connection;
-class Dialer;
+class Session;
+class Reconnector;
 }  // namespace client
 
 using Keys = std::span<const std::string_view>;
@@ -113,9 +113,9 @@ struct GetItem {
 // one from Client::view(); the constructors are for the library.
 class View {
  public:
-  View(std::shared_ptr<client::Connection> connection, std::uint32_t slot,
+  View(std::shared_ptr<client::Session> session, std::uint32_t slot,
        std::span<const std::byte> bytes)
-      : connection_(std::move(connection)), slot_(slot), bytes_(bytes) {}
+      : session_(std::move(session)), slot_(slot), bytes_(bytes) {}
   View(std::shared_ptr<const std::byte> copy, std::size_t size)
       : copy_(std::move(copy)), bytes_(copy_.get(), size) {}
   View(View&& other) noexcept = default;
@@ -125,7 +125,7 @@ class View {
   std::span<const std::byte> bytes() const { return bytes_; }
 
  private:
-  std::shared_ptr<client::Connection> connection_;
+  std::shared_ptr<client::Session> session_;
   std::uint32_t slot_ = 0;
   std::shared_ptr<const std::byte> copy_;
   std::span<const std::byte> bytes_;
@@ -135,9 +135,9 @@ class View {
 // commit() stores nothing. Not thread-safe. Obtain one from Client::reserve().
 class Reservation {
  public:
-  Reservation(std::shared_ptr<client::Connection> connection, std::uint64_t id,
+  Reservation(std::shared_ptr<client::Session> session, std::uint64_t id,
               std::span<std::byte> bytes, std::shared_ptr<std::byte> staging = nullptr)
-      : connection_(std::move(connection)), id_(id), bytes_(bytes), staging_(std::move(staging)) {}
+      : session_(std::move(session)), id_(id), bytes_(bytes), staging_(std::move(staging)) {}
   Reservation(Reservation&& other) noexcept = default;
   Reservation& operator=(Reservation&& other) noexcept;
   ~Reservation() { abort(); }  // NOLINT(bugprone-exception-escape): Results are checked.
@@ -152,7 +152,7 @@ class Reservation {
   void abort();
 
  private:
-  std::shared_ptr<client::Connection> connection_;
+  std::shared_ptr<client::Session> session_;
   std::uint64_t id_;
   std::span<std::byte> bytes_;
   std::shared_ptr<std::byte> staging_;  // Owns the bytes if the node is on the network.
@@ -164,9 +164,9 @@ class Reservation {
 class Lease {
  public:
   Lease() = default;
-  Lease(std::weak_ptr<client::Connection> connection, std::uint64_t origin, LeaseId id,
+  Lease(std::weak_ptr<client::Session> session, std::uint64_t origin, LeaseId id,
         std::vector<bool> held)
-      : connection_(std::move(connection)), origin_(origin), id_(id), held_(std::move(held)) {}
+      : session_(std::move(session)), origin_(origin), id_(id), held_(std::move(held)) {}
   Lease(Lease&& other) noexcept = default;
   Lease& operator=(Lease&& other) noexcept;
   ~Lease();
@@ -179,7 +179,7 @@ class Lease {
   Status release(const CallOptions& call = {}) const;
 
  private:
-  std::weak_ptr<client::Connection> connection_;
+  std::weak_ptr<client::Session> session_;
   std::uint64_t origin_ = 0;
   LeaseId id_ = LeaseId::kNone;
   std::vector<bool> held_;
@@ -333,13 +333,14 @@ class Client {
 
  private:
   friend class client::Call;
-  explicit Client(std::shared_ptr<client::Dialer> dialer) : dialer_(std::move(dialer)) {}
+  explicit Client(std::shared_ptr<client::Reconnector> reconnector)
+      : reconnector_(std::move(reconnector)) {}
 
   Result<JobHandle> start_job(std::function<void(const CallOptions&)> body,
                               std::optional<std::chrono::nanoseconds> timeout) const;
 
-  std::shared_ptr<client::Dialer> dialer_;
-  std::string space_;
+  std::shared_ptr<client::Reconnector> reconnector_;
+  std::string namespace_name_;
   KeyKind kind_ = KeyKind::kNamed;
 };
 

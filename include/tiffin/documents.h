@@ -2,8 +2,8 @@
 // preamble, and RoPE is re-applied to its keys when it is loaded elsewhere.
 //
 // The loaded KV is approximate, because it did not attend to the tokens that now precede it. It is
-// therefore stored under separate keys, which prefix matches never use. docs/formats.md specifies
-// them.
+// therefore stored under separate keys, which prefix matches never use. docs/reference/formats.md
+// specifies them.
 //
 // Functions that take a Client follow the rules in client.h for thread safety, blocking, buffer
 // lifetime and errors. They also fail with kInvalidArgument if a page table is too short, or lists

@@ -18,7 +18,7 @@ class [[nodiscard]] JobHandle {
   // Runs `body` on one of the library's threads. If the process already runs kMaxJobsInFlight jobs,
   // blocks for up to `timeout` until one ends, and otherwise fails with kTimeout.
   static Result<JobHandle> start(std::function<void(std::stop_token)> body,
-                                 std::chrono::nanoseconds patience);
+                                 std::chrono::nanoseconds timeout);
   JobHandle(JobHandle&& other) noexcept = default;
   JobHandle& operator=(JobHandle&& other) noexcept;
   ~JobHandle();

@@ -1,8 +1,8 @@
 // Stores a model's KV cache as blocks, and finds and loads the longest cached prefix of a prompt.
 //
 // A Layout describes the engine's cache, a Prompt turns tokens into block keys, and Pages refer to
-// the engine's tensors. All three are immutable, cheap to copy and thread-safe. docs/formats.md
-// specifies the keys.
+// the engine's tensors. All three are immutable, cheap to copy and thread-safe.
+// docs/reference/formats.md specifies the keys.
 //
 // Functions that take a Client follow the rules in client.h for thread safety, blocking, buffer
 // lifetime and errors. They also fail with kInvalidArgument if a range, a page table or a page

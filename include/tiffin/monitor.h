@@ -1,5 +1,5 @@
 // Types for monitoring a node: usage by namespace, and the event stream that Client::events()
-// reads. docs/monitoring.md describes the stream.
+// reads. docs/operations/monitoring.md describes the stream.
 #pragma once
 
 #include <chrono>

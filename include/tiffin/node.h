@@ -67,7 +67,7 @@ enum class ForceJoin : std::uint8_t {
   kKeep,   // Serve all values, as for disks that join a cluster for the first time.
 };
 
-// Network and cluster settings. docs/cluster.md explains them.
+// Network and cluster settings. docs/operations/cluster.md explains them.
 struct NetworkOptions {
   // Returns whether the node is configured to join a cluster.
   bool is_pooled() const { return !etcd.urls.empty(); }

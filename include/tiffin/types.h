@@ -92,7 +92,7 @@ struct NodeInfo {
   std::string address;
   std::string host;
   std::string release;
-  std::string health;  // docs/cluster.md lists the possible values.
+  std::string health;  // docs/operations/cluster.md lists the possible values.
   std::uint64_t objects = 0;
   std::uint64_t memory_used_bytes = 0;
   std::uint64_t memory_capacity_bytes = 0;

@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "batch.h"
-#include "holds.h"
+#include "handles.h"
 #include "task.h"
 #include "util/kernels/copy.h"
 #include "util/key.h"
@@ -39,8 +39,8 @@ nb::object allocate_bytes(std::span<const std::byte> source, kernels::CopyPlan& 
 }
 
 void run_copies(const Client& client, const kernels::CopyPlan& plan) {
-  if (plan.is_brief()) {
-    plan.run_here();
+  if (plan.is_small()) {
+    plan.run_on_caller();
   } else {
     without_gil([&] { return plan.run(client.options().copy_threads, [] { return true; }); });
   }

@@ -11,7 +11,7 @@
 #include "calls.h"
 #include "protocol/transport/secret.h"
 #include "tiffin/node.h"
-#include "util/kernels/stream.h"
+#include "util/kernels/non_temporal.h"
 #include "util/sizes.h"
 
 namespace tiffin::python {
@@ -73,7 +73,8 @@ NB_MODULE(_native, module) {
   module.attr("VERSION") = TIFFIN_VERSION;
   module.def("parse_size", [](std::string_view text) { return value_or_raise(parse_size(text)); });
   module.def("read_token_file", [](const nb::bytes& path) {
-    const std::string token = value_or_raise(net::read_token_file({path.c_str(), path.size()}));
+    const std::string token =
+        value_or_raise(transport::read_token_file({path.c_str(), path.size()}));
     return nb::bytes(token.data(), token.size());
   });
   module.def("instruction_set", &kernels::instruction_set);

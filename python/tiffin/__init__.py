@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tiffin import kv
-from tiffin._holds import Lease, Reservation
+from tiffin._handles import Lease, Reservation
 from tiffin._info import Event, EventBatch, GpuStats, NamespaceInfo, NodeInfo
 from tiffin._jobs import Job
 from tiffin._native import VERSION, instruction_set

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tiffin import _native
-from tiffin._holds import Lease, Reservation, ViewContext, lease_id
+from tiffin._handles import Lease, Reservation, ViewContext, lease_id
 from tiffin._info import Event, EventBatch, GpuStats, NamespaceInfo, NodeInfo
 from tiffin._jobs import Job, JobRegistry
 from tiffin._log import logger

@@ -1,8 +1,8 @@
 #include "client/batch_writer.h"
 
-#include "client/parts.h"
 #include "client/remote_writes.h"
-#include "client/reserving.h"
+#include "client/reserve.h"
+#include "client/split_for_frames.h"
 
 namespace tiffin::client {
 namespace {
@@ -12,7 +12,7 @@ using wire::Outcome;
 // The first window is small, so that the GPU starts soon. The largest one fills the GPU's queue,
 // which hides the node's round trips for that long.
 constexpr std::uint64_t kFirstWindowBytes = 8 * kMiB;
-constexpr std::uint64_t kLargestWindowBytes =
+constexpr std::uint64_t kMaxWindowBytes =
     gpu::CopyQueue::kMaxBatchesInFlight * gpu::Settings::kMaxBatchBytes;
 
 static_assert(kMaxAtomicKeys <= wire::kMaxListItems);
@@ -24,11 +24,11 @@ Status check_group(const Call& call, std::span<const PutItem> items) {
   }
   std::uint64_t total = 0;
   for (const PutItem& item : items) total += footprint(size_of(item));
-  if (total > call.connection().capacity()) {
+  if (total > call.session().capacity()) {
     return invalid(
         "an atomic put needs {} bytes and the whole store has {}; split it, or give the "
         "node more memory",
-        total, call.connection().capacity());
+        total, call.session().capacity());
   }
   return {};
 }
@@ -40,8 +40,8 @@ BatchWriter::BatchWriter(Call& call, wire::Reserve request)
       request_(std::move(request)),
       may_wait_(request_.wait),
       // Pipelining changes `wait`, which must reach the replicas as the caller set it.
-      overlaps_(request_.is_filled_by_gpu && !request_.atomic && request_.replicas == 1),
-      window_bytes_(overlaps_ ? kFirstWindowBytes : UINT64_MAX) {}
+      is_pipelined_(request_.is_filled_by_gpu && !request_.atomic && request_.replicas == 1),
+      window_bytes_(is_pipelined_ ? kFirstWindowBytes : UINT64_MAX) {}
 
 wire::Reserve::Item BatchWriter::wire_item(std::size_t i) const {
   return {item(i).key, item(i).parent, size_of(item(i))};
@@ -63,12 +63,12 @@ Status BatchWriter::add(std::span<const PutItem> items) {
       results_[i] = checked.error();
     }
   }
-  for (const std::span<std::size_t> part : parts_of(std::span(valid))) {
+  for (const std::span<std::size_t> part : split_for_frames(std::span(valid))) {
     for (std::vector<std::size_t> left(part.begin(), part.end()); !left.empty();) {
-      TIFFIN_TRY(round(left));
+      TIFFIN_TRY(store_next_window(left));
     }
   }
-  if (overlaps_) window_bytes_ = std::min(2 * window_bytes_, kLargestWindowBytes);
+  if (is_pipelined_) window_bytes_ = std::min(2 * window_bytes_, kMaxWindowBytes);
   return {};
 }
 
@@ -79,9 +79,9 @@ Batch<bool> BatchWriter::finish() {
 }
 
 // Stores the items of `left` that fit, and leaves the others in `left`.
-Status BatchWriter::round(std::vector<std::size_t>& left) {
+Status BatchWriter::store_next_window(std::vector<std::size_t>& left) {
   if (out_of_time_) {
-    give_up(std::exchange(left, {}));
+    fail_as_full(std::exchange(left, {}));
     return {};
   }
   request_.items.clear();
@@ -89,68 +89,71 @@ Status BatchWriter::round(std::vector<std::size_t>& left) {
   // The open window may occupy the very space that this request would wait for.
   request_.wait = may_wait_ && !open_;
   auto window = std::make_unique<Window>(call_);
-  const Time asked = Clock::now();
-  TIFFIN_LET(grants, ask_for_room(call_, window->claim, request_));
-  const Clock::duration waited = Clock::now() - asked;
+  const Time requested_at = Clock::now();
+  TIFFIN_LET(reply, reserve_space(call_, window->cancel_guard, request_));
+  const Clock::duration waited = Clock::now() - requested_at;
 
   plan_.clear();
-  std::vector<std::size_t> put_off;
-  Connection& connection = call_.connection();
-  for (std::size_t row = 0; row < left.size(); ++row) {
-    const wire::Grants::Item& grant = grants.items[row];
+  std::vector<std::size_t> deferred;
+  Session& session = call_.session();
+  for (std::size_t item_index = 0; item_index < left.size(); ++item_index) {
+    const wire::ReserveReply::Item& grant = reply.items[item_index];
     if (grant.outcome == Outcome::kYes) {
-      const std::uint64_t size = request_.items[row].size;
-      if (connection.is_local())
-        plan_.gather(connection.for_writing(grant.offset, size).data(), item(left[row]).value);
+      const std::uint64_t size = request_.items[item_index].size;
+      if (session.is_local())
+        plan_.gather(session.writable_bytes(grant.offset, size).data(),
+                     item(left[item_index]).value);
       window->bytes += size;
-      window->granted.push_back(left[row]);
+      window->granted.push_back(left[item_index]);
     } else if (grant.outcome != Outcome::kNo) {
-      put_off.push_back(left[row]);
+      deferred.push_back(left[item_index]);
     }
   }
-  if (put_off.size() == left.size()) {
+  if (deferred.size() == left.size()) {
     if (open_) return commit_open_window();
-    give_up(std::exchange(left, {}));
+    fail_as_full(std::exchange(left, {}));
     return {};
   }
-  left = std::move(put_off);
+  left = std::move(deferred);
   // Waiting while the disk frees space bit by bit is progress, so it extends the deadline.
-  call_.extend(std::min(waited, allowance_for(window->bytes)));
+  call_.extend(std::min(waited, transfer_allowance(window->bytes)));
   if (window->granted.empty()) {
-    window->claim.keep();
+    window->cancel_guard.dismiss();
     return {};
   }
   TIFFIN_TRY(fill(*window));
   TIFFIN_TRY(commit_open_window());
   open_ = std::move(window);
-  return overlaps_ && left.empty() ? Status() : commit_open_window();
+  return is_pipelined_ && left.empty() ? Status() : commit_open_window();
 }
 
 Status BatchWriter::fill(Window& window) {
-  if (call_.connection().is_local()) return window.copier.start(plan_);
+  if (call_.session().is_local()) return window.copier.start(plan_);
   std::vector<std::span<const Source>> values;
   for (const std::size_t i : window.granted) values.push_back(item(i).value);
-  return fill_remotely(call_, window.claim.id(), values);
+  return write_remotely(call_, window.cancel_guard.id(), values);
 }
 
 Status BatchWriter::commit_open_window() {
   const std::unique_ptr<Window> window = std::move(open_);
   if (!window) return {};
   TIFFIN_TRY(window->copier.finish());
-  TIFFIN_LET(reply, commit(call_, window->claim.id(), window->bytes * (request_.replicas - 1U)));
-  if (reply.outcomes.size() != window->granted.size()) return Channel::malformed_answer();
-  window->claim.keep();
-  for (std::size_t row = 0; row < window->granted.size(); ++row) {
-    results_[window->granted[row]] = reply.outcomes[row] == Outcome::kYes;
+  TIFFIN_LET(reply,
+             commit(call_, window->cancel_guard.id(), window->bytes * (request_.replicas - 1U)));
+  if (reply.outcomes.size() != window->granted.size()) return Channel::malformed_reply();
+  window->cancel_guard.dismiss();
+  for (std::size_t item_index = 0; item_index < window->granted.size(); ++item_index) {
+    results_[window->granted[item_index]] = reply.outcomes[item_index] == Outcome::kYes;
   }
   return {};
 }
 
-void BatchWriter::give_up(const std::vector<std::size_t>& positions) {
-  for (const std::size_t i : positions) results_[i] = no_room(item(i).key, size_of(item(i)));
-  call_.note_shortfall(Code::kStoreFull);
+void BatchWriter::fail_as_full(const std::vector<std::size_t>& result_indices) {
+  for (const std::size_t i : result_indices)
+    results_[i] = no_space_error(item(i).key, size_of(item(i)));
+  call_.record_partial_failure(Code::kStoreFull);
   out_of_time_ = may_wait_;
-  request_.starved = true;
+  request_.reject_children = true;
 }
 
 }  // namespace tiffin::client

@@ -24,9 +24,9 @@ class BatchWriter {
  private:
   // A reservation that is being filled.
   struct Window {
-    explicit Window(Call& call) : claim(call.connection()), copier(call, Direction::kToHost) {}
+    explicit Window(Call& call) : cancel_guard(call.session()), copier(call, Direction::kToHost) {}
 
-    Claim claim;
+    CancelGuard cancel_guard;
     Copier copier;  // Declared after the guard, so that the GPU finishes before a Cancel is sent.
     std::vector<std::size_t> granted;  // Indices into `results_`.
     std::uint64_t bytes = 0;
@@ -34,15 +34,15 @@ class BatchWriter {
 
   const PutItem& item(std::size_t i) const { return items_[i - first_item_]; }
   wire::Reserve::Item wire_item(std::size_t i) const;
-  Status round(std::vector<std::size_t>& left);
+  Status store_next_window(std::vector<std::size_t>& left);
   Status fill(Window& window);
   Status commit_open_window();
-  void give_up(const std::vector<std::size_t>& positions);
+  void fail_as_full(const std::vector<std::size_t>& result_indices);
 
   Call& call_;
   wire::Reserve request_;
   bool may_wait_;
-  bool overlaps_;
+  bool is_pipelined_;
   std::uint64_t window_bytes_;
   std::span<const PutItem> items_;  // The items of the current add().
   std::size_t first_item_ = 0;      // The index of `items_[0]` in `results_`.

@@ -3,15 +3,15 @@
 
 #include <memory>
 
-#include "client/connection.h"
+#include "client/session.h"
 #include "util/kernels/copy.h"
 #include "util/key.h"
 
 namespace tiffin::client {
 
 using gpu::Direction;
-using index::Fate;
-using index::Operation;
+using shm::LookupResult;
+using shm::Operation;
 
 class Call {
  public:
@@ -19,46 +19,46 @@ class Call {
   static Result<Call> begin(const Client& client, const CallOptions& options, std::size_t keys = 0);
 
   // Starts a call on an existing session, such as the commit of a reservation.
-  static Call resume(std::shared_ptr<Connection> connection, const CallOptions& options);
+  static Call resume(std::shared_ptr<Session> session, const CallOptions& options);
 
   const Scope& scope() const { return scope_; }
   const Deadline& deadline() const { return deadline_; }
   Deadline& deadline() { return deadline_; }
-  Connection& connection() const { return *connection_; }
+  Session& session() const { return *session_; }
   // Null if the caller's buffers are in host memory.
   gpu::Device* device() const { return device_; }
   // Requires a device.
   gpu::HostAccess& host_access() const { return *host_access_; }
-  const std::shared_ptr<Connection>& shared_connection() const { return connection_; }
+  const std::shared_ptr<Session>& shared_session() const { return session_; }
 
   template <class Request>
-  Result<typename Request::Reply> ask(const Request& request) const {
-    is_brief_ = false;
-    Channel& channel = connection_->channel();
+  Result<typename Request::Reply> send_request(const Request& request) const {
+    is_fast_ = false;
+    Channel& channel = session_->channel();
     if constexpr (requires { request.budget_ms; }) {
       Request budgeted = request;
       budgeted.budget_ms = deadline_.budget_ms();
-      return channel.ask(channel.new_id(), budgeted, deadline_);
+      return channel.send_request(channel.new_id(), budgeted, deadline_);
     } else {
-      return channel.ask(channel.new_id(), request, deadline_);
+      return channel.send_request(channel.new_id(), request, deadline_);
     }
   }
 
   void extend(Clock::duration time) {
     deadline_.extend(time);
-    is_brief_ = false;
+    is_fast_ = false;
   }
 
   // Counts the call, with its duration or its error.
   template <class T>
-  void note_end(Operation operation, const Result<T>& result) const {
-    count(operation, result.ok() ? shortfall_ : result.error().code);
+  void record_result(Operation operation, const Result<T>& result) const {
+    count(operation, result.ok() ? partial_failure_ : result.error().code);
   }
   // A batch counts as failed if any of its keys did.
   template <class T>
-  void note_end(Operation operation, const Batch<T>& batch) const {
-    Code failure = batch.ok() ? shortfall_ : batch.error().code;
-    for (std::size_t i = 0; failure == index::kNoFailure && i < batch->size(); ++i) {
+  void record_result(Operation operation, const Batch<T>& batch) const {
+    Code failure = batch.ok() ? partial_failure_ : batch.error().code;
+    for (std::size_t i = 0; failure == shm::kNoFailure && i < batch->size(); ++i) {
       if (!(*batch)[i].ok()) failure = (*batch)[i].error().code;
     }
     count(operation, failure);
@@ -66,59 +66,60 @@ class Call {
   // Records the result and returns it. The fastest calls avoid this, because it costs a move.
   template <class T>
   Result<T> finish(Operation operation, Result<T> result) const {
-    note_end(operation, result);
+    record_result(operation, result);
     return result;
   }
   // Makes the call count as failed, even if its result is not an error.
-  void note_shortfall(Code code) { shortfall_ = code; }
+  void record_partial_failure(Code code) { partial_failure_ = code; }
 
  private:
-  Call(std::shared_ptr<Connection> connection, const Scope& scope, Deadline deadline)
-      : connection_(std::move(connection)), scope_(scope), deadline_(std::move(deadline)) {}
+  Call(std::shared_ptr<Session> session, const Scope& scope, Deadline deadline)
+      : session_(std::move(session)), scope_(scope), deadline_(std::move(deadline)) {}
 
-  Status reach(const Gpu& gpu);
+  Status prepare_gpu(const Gpu& gpu);
   void count(Operation operation, Code failure) const {
     const bool is_read = operation == Operation::kGet || operation == Operation::kExists;
-    if (!is_read || !is_brief_ || failure != index::kNoFailure) return time(operation, failure, 0);
-    if (const std::uint64_t calls = connection_->reader().count_brief(operation); calls != 0)
-      time(operation, failure, calls);
+    if (!is_read || !is_fast_ || failure != shm::kNoFailure)
+      return record_duration(operation, failure, 0);
+    if (const std::uint64_t calls = session_->reader().count_fast_read(operation); calls != 0)
+      record_duration(operation, failure, calls);
   }
-  void time(Operation operation, Code failure, std::uint64_t sampled_from) const;
+  void record_duration(Operation operation, Code failure, std::uint64_t sampled_from) const;
 
-  std::shared_ptr<Connection> connection_;
+  std::shared_ptr<Session> session_;
   gpu::Device* device_ = nullptr;
   gpu::HostAccess* host_access_ = nullptr;
   Scope scope_;
   Deadline deadline_;
-  Code shortfall_ = index::kNoFailure;
+  Code partial_failure_ = shm::kNoFailure;
   // The call has few keys, and has neither waited for the node nor copied much.
-  mutable bool is_brief_ = false;
+  mutable bool is_fast_ = false;
 };
 
 // Provides the id for a request that leaves state on the node, such as a reservation. Unless it is
 // dismissed, its destructor sends a Cancel, which works even if the node has yet to read the
 // request.
-class Claim {
+class CancelGuard {
  public:
-  explicit Claim(Connection& connection) : channel_(connection.channel()), id_(channel_.new_id()) {}
-  Claim(const Claim&) = delete;
-  Claim& operator=(const Claim&) = delete;
-  ~Claim() {  // NOLINT(bugprone-exception-escape): its Results are checked.
-    if (!kept_) channel_.tell(wire::Cancel{id_});
+  explicit CancelGuard(Session& session) : channel_(session.channel()), id_(channel_.new_id()) {}
+  CancelGuard(const CancelGuard&) = delete;
+  CancelGuard& operator=(const CancelGuard&) = delete;
+  ~CancelGuard() {  // NOLINT(bugprone-exception-escape): its Results are checked.
+    if (!dismissed_) channel_.send(wire::Cancel{id_});
   }
 
   std::uint64_t id() const { return id_; }
-  void keep() { kept_ = true; }
+  void dismiss() { dismissed_ = true; }
 
  private:
   Channel& channel_;
   std::uint64_t id_;
-  bool kept_ = false;
+  bool dismissed_ = false;
 };
 
 // Unwraps a batch of one item.
 template <class T>
-Result<T> only(Batch<T> batch) {
+Result<T> single_result(Batch<T> batch) {
   if (!batch.ok()) return batch.error();
   return std::move(batch->front());
 }

@@ -12,38 +12,38 @@ namespace {
 
 constexpr std::size_t kMaxUnsentBytes = 64 * kMiB;
 // Most replies arrive sooner than a sleeping thread could be woken.
-constexpr std::chrono::microseconds kSpin{60};
+constexpr std::chrono::microseconds kSpinTime{60};
 
 }  // namespace
 
 Channel::~Channel() {
   {
     const Lock lock(mutex_);
-    send({});
-    lose_node(node_went_away());
+    write_frame({});
+    mark_disconnected(disconnected_error());
   }
   if (flusher_.joinable()) flusher_.join();
 }
 
-Error Channel::node_went_away() {
+Error Channel::disconnected_error() {
   return {Code::kUnavailable, "the node went away during the call; the next call connects again"};
 }
 
-Error Channel::malformed_answer() {
+Error Channel::malformed_reply() {
   return {Code::kUnavailable, "the node's answer is malformed; install the same release on both"};
 }
 
-void Channel::refuse(const Error& reason) {
+void Channel::fail_requests(const Error& reason) {
   const Lock lock(mutex_);
-  set_refusal(reason);
+  set_failure(reason);
 }
 
-std::optional<Error> Channel::refusal() {
+std::optional<Error> Channel::failure() {
   Lock lock(mutex_);
   // A node that ends a session sends its reason first, which an idle client has not read yet.
-  Pending nothing;
-  await(lock, nothing, Clock::now(), [&] { return refusal_.has_value(); });
-  return refusal_;
+  PendingRequest no_request;
+  wait_until(lock, no_request, Clock::now(), [&] { return failure_.has_value(); });
+  return failure_;
 }
 
 bool Channel::peer_hung_up() const {
@@ -53,48 +53,50 @@ bool Channel::peer_hung_up() const {
 
 Result<std::string> Channel::exchange(std::uint64_t id, std::string_view frame, wire::Type expected,
                                       const Deadline& deadline, std::string_view awaited) {
-  Pending pending;
+  PendingRequest pending;
   const std::stop_callback on_stop(deadline.stop(), [&] {
     const Lock lock(mutex_);
     pending.changed.notify_one();
-    wake_.ring();
+    wake_.notify();
   });
   Lock lock(mutex_);
-  if (refusal_) return *refusal_;
+  if (failure_) return *failure_;
   if (stream_.queued_bytes() > kMaxUnsentBytes) {
     return fail(Code::kUnavailable, "the node has left {} unread; check that it is not stopped",
                 format_size(kMaxUnsentBytes));
   }
   pending_[id] = &pending;
-  send(frame);
+  write_frame(frame);
 
-  Status going_on;
-  const auto over = [&] { return pending.answer || refusal_ || deadline.stop().stop_requested(); };
-  for (Deadline credited = deadline; going_on.ok();) {
-    await(lock, pending, credited.next_check(), over);
-    if (pending.answer || refusal_) break;
+  Status status;
+  const auto is_done = [&] {
+    return pending.reply || failure_ || deadline.stop().stop_requested();
+  };
+  for (Deadline credited = deadline; status.ok();) {
+    wait_until(lock, pending, credited.next_check(), is_done);
+    if (pending.reply || failure_) break;
     credited.extend(std::exchange(pending.credit, {}));
     lock.unlock();
-    going_on = credited.check(awaited);
+    status = credited.check(awaited);
     lock.lock();
   }
   pending_.erase(id);
 
-  if (!going_on.ok()) {
-    if (!pending.parked || going_on.error().code != Code::kTimeout) return going_on.error();
+  if (!status.ok()) {
+    if (!pending.blocked || status.error().code != Code::kTimeout) return status.error();
     return Error{Code::kStoreFull, {}};
   }
-  if (!pending.answer) return refusal_.value_or(node_went_away());
-  if (pending.answer == expected) return std::move(pending.body);
-  const auto refused = wire::decode<wire::Refusal>(pending.body);
-  if (pending.answer != wire::Type::kRefusal || !refused) return malformed_answer();
-  return Error{refused->code, refused->message};
+  if (!pending.reply) return failure_.value_or(disconnected_error());
+  if (pending.reply == expected) return std::move(pending.body);
+  const auto error_reply = wire::decode<wire::ErrorReply>(pending.body);
+  if (pending.reply != wire::Type::kErrorReply || !error_reply) return malformed_reply();
+  return Error{error_reply->code, error_reply->message};
 }
 
-void Channel::send_unanswered(std::string_view frame) {
+void Channel::send_one_way(std::string_view frame) {
   const Lock lock(mutex_);
-  send(frame);
-  if (lost_ || flushing_ || stream_.queued_bytes() == 0) return;
+  write_frame(frame);
+  if (disconnected_ || flushing_ || stream_.queued_bytes() == 0) return;
   if (flusher_.joinable()) flusher_.join();
   // If the thread cannot start, the bytes go out with the next call.
   Result<std::thread> thread = start_thread("tiffin-flush", [this] { flush_in_background(); });
@@ -102,53 +104,54 @@ void Channel::send_unanswered(std::string_view frame) {
   if (flushing_) flusher_ = std::move(*thread);
 }
 
-void Channel::queue_unanswered(std::string_view frame) {
-  constexpr std::size_t kSendFromBytes = 4 * kKiB;
+void Channel::queue_one_way(std::string_view frame) {
+  constexpr std::size_t kFlushThresholdBytes = 4 * kKiB;
   const Lock lock(mutex_);
-  if (lost_ || stream_.queued_bytes() > kMaxUnsentBytes / 2) return;
+  if (disconnected_ || stream_.queued_bytes() > kMaxUnsentBytes / 2) return;
   stream_.queue_encoded(frame);
-  if (stream_.queued_bytes() >= kSendFromBytes) send({});
+  if (stream_.queued_bytes() >= kFlushThresholdBytes) write_frame({});
 }
 
 void Channel::flush_in_background() {
-  constexpr std::chrono::milliseconds kRecheck{100};
-  Pending nothing;
+  constexpr std::chrono::milliseconds kRecheckInterval{100};
+  PendingRequest no_request;
   Lock lock(mutex_);
-  const auto over = [&] { return lost_ || stream_.queued_bytes() == 0; };
-  while (!over()) await(lock, nothing, Clock::now() + kRecheck, over);
+  const auto is_done = [&] { return disconnected_ || stream_.queued_bytes() == 0; };
+  while (!is_done()) wait_until(lock, no_request, Clock::now() + kRecheckInterval, is_done);
   flushing_ = false;
 }
 
-void Channel::send(std::string_view frame) {
-  if (lost_) return;
+void Channel::write_frame(std::string_view frame) {
+  if (disconnected_) return;
   stream_.queue_encoded(frame);
-  if (!stream_.flush()) lose_node(node_went_away());
+  if (!stream_.flush()) mark_disconnected(disconnected_error());
   // The reading thread must now also poll for the socket to become writable.
-  if (stream_.queued_bytes() > 0 && has_reader_) wake_.ring();
+  if (stream_.queued_bytes() > 0 && has_reader_) wake_.notify();
 }
 
-void Channel::await(Lock& lock, Pending& pending, Time until, const std::function<bool()>& over) {
+void Channel::wait_until(Lock& lock, PendingRequest& pending, Time until,
+                         const std::function<bool()>& is_done) {
   // Polls once even after the deadline, because the reply may have arrived already.
-  for (bool first = true; !over() && (first || Clock::now() < until); first = false) {
+  for (bool first = true; !is_done() && (first || Clock::now() < until); first = false) {
     if (has_reader_) {
-      const auto place = sleepers_.insert(sleepers_.end(), &pending);
+      const auto place = waiters_.insert(waiters_.end(), &pending);
       pending.changed.wait_until(lock, until);
-      sleepers_.erase(place);
+      waiters_.erase(place);
     } else {
       has_reader_ = true;
-      pump(lock, until);
+      poll_socket(lock, until);
       has_reader_ = false;
     }
   }
-  if (!has_reader_ && !sleepers_.empty()) sleepers_.front()->changed.notify_one();
+  if (!has_reader_ && !waiters_.empty()) waiters_.front()->changed.notify_one();
 }
 
-void Channel::pump(Lock& lock, Time until) {
+void Channel::poll_socket(Lock& lock, Time until) {
   const auto events = static_cast<short>(POLLIN | (stream_.queued_bytes() > 0 ? POLLOUT : 0));
   std::array<pollfd, 2> watched{
       {{stream_.socket().get(), events, 0}, {wake_.fd().get(), POLLIN, 0}}};
   lock.unlock();
-  const Time spin_until = Clock::now() + kSpin;
+  const Time spin_until = Clock::now() + kSpinTime;
   while (::poll(watched.data(), watched.size(), 0) == 0) {
     if (Clock::now() >= spin_until) {
       ::poll(watched.data(), watched.size(), poll_timeout(until));
@@ -161,22 +164,22 @@ void Channel::pump(Lock& lock, Time until) {
   if (watched[1].revents != 0) wake_.clear();
   if (watched[0].revents == 0) return;
   const bool open = stream_.receive();
-  while (const std::optional<wire::Frame> frame = stream_.next_frame()) route(*frame);
-  if (!open || !stream_.flush()) lose_node(node_went_away());
-  if (stream_.oversized()) lose_node(malformed_answer());
+  while (const std::optional<wire::Frame> frame = stream_.next_frame()) dispatch_frame(*frame);
+  if (!open || !stream_.flush()) mark_disconnected(disconnected_error());
+  if (stream_.oversized()) mark_disconnected(malformed_reply());
 }
 
-void Channel::route(const wire::Frame& frame) {
+void Channel::dispatch_frame(const wire::Frame& frame) {
   if (frame.id == 0) {
-    const auto reason = wire::decode<wire::Refusal>(frame.body);
-    lose_node(reason ? Error{Code::kUnavailable, reason->message} : malformed_answer());
+    const auto reason = wire::decode<wire::ErrorReply>(frame.body);
+    mark_disconnected(reason ? Error{Code::kUnavailable, reason->message} : malformed_reply());
     return;
   }
   const auto found = pending_.find(frame.id);
   if (found == pending_.end()) return;  // The call has already ended.
-  Pending& pending = *found->second;
-  if (frame.type == wire::Type::kParked) {
-    pending.parked = true;
+  PendingRequest& pending = *found->second;
+  if (frame.type == wire::Type::kBlocked) {
+    pending.blocked = true;
     return;
   }
   if (frame.type == wire::Type::kProgress) {
@@ -184,22 +187,22 @@ void Channel::route(const wire::Frame& frame) {
     pending.credit += std::chrono::milliseconds(progress.credit_ms);
     return;
   }
-  pending.answer = frame.type;
+  pending.reply = frame.type;
   pending.body = frame.body;
   pending.changed.notify_one();
 }
 
 // The socket stays open, because on a close the node would reuse memory that is still referenced.
-void Channel::lose_node(const Error& reason) {
-  lost_ = true;
-  set_refusal(reason);
+void Channel::mark_disconnected(const Error& reason) {
+  disconnected_ = true;
+  set_failure(reason);
 }
 
-void Channel::set_refusal(const Error& reason) {
-  if (!refusal_) refusal_ = reason;
-  refusing_ = true;
-  for (Pending* sleeper : sleepers_) sleeper->changed.notify_one();
-  wake_.ring();
+void Channel::set_failure(const Error& reason) {
+  if (!failure_) failure_ = reason;
+  has_failed_ = true;
+  for (PendingRequest* waiter : waiters_) waiter->changed.notify_one();
+  wake_.notify();
 }
 
 }  // namespace tiffin::client

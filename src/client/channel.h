@@ -21,7 +21,7 @@ namespace tiffin::client {
 
 class Channel {
  public:
-  Channel(wire::Stream stream, Bell wake) : stream_(std::move(stream)), wake_(std::move(wake)) {}
+  Channel(wire::Stream stream, EventFd wake) : stream_(std::move(stream)), wake_(std::move(wake)) {}
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
   ~Channel();
@@ -31,78 +31,79 @@ class Channel {
   // After a failure the node may still execute the request, so send it a Cancel. A request that was
   // blocked until the deadline fails as kStoreFull.
   template <class Request>
-  Result<typename Request::Reply> ask(std::uint64_t id, const Request& request,
-                                      const Deadline& deadline,
-                                      std::string_view awaited = kAwaitingNode) {
+  Result<typename Request::Reply> send_request(std::uint64_t id, const Request& request,
+                                               const Deadline& deadline,
+                                               std::string_view awaited = kAwaitingNode) {
     std::string frame;
     wire::append_frame(frame, id, request);
     TIFFIN_LET(body, exchange(id, frame, Request::Reply::kType, deadline, awaited));
     auto reply = wire::decode<typename Request::Reply>(body);
-    if (!reply) return malformed_answer();
+    if (!reply) return malformed_reply();
     return std::move(*reply);
   }
 
   // Never blocks, and ignores any reply.
   template <class Message>
-  void tell(const Message& message) {
+  void send(const Message& message) {
     std::string frame;
     wire::append_frame(frame, new_id(), message);
-    send_unanswered(frame);
+    send_one_way(frame);
   }
 
   // Like send(), but saves a system call by going out with the next frame. The message is dropped
   // if the node has stalled.
   template <class Message>
-  void mention(const Message& message) {
-    queue_unanswered(wire::frame_of(new_id(), message));
+  void send_buffered(const Message& message) {
+    queue_one_way(wire::encode_frame(new_id(), message));
   }
 
   // Fails all pending and later requests with `reason`. send() still works.
-  void refuse(const Error& reason);
-  bool refusing() const { return refusing_.load(std::memory_order_relaxed); }
+  void fail_requests(const Error& reason);
+  bool has_failed() const { return has_failed_.load(std::memory_order_relaxed); }
   // The error that requests now fail with, if any.
-  std::optional<Error> refusal();
+  std::optional<Error> failure();
   bool peer_hung_up() const;
   const Fd& socket() const { return stream_.socket(); }
 
-  static Error malformed_answer();
-  static Error node_went_away();
+  static Error malformed_reply();
+  static Error disconnected_error();
 
  private:
-  struct Pending {
+  struct PendingRequest {
     std::condition_variable changed;
-    std::optional<wire::Type> answer;
+    std::optional<wire::Type> reply;
     std::string body;
-    bool parked = false;
+    bool blocked = false;
     Clock::duration credit{};
   };
   using Lock = std::unique_lock<std::mutex>;
 
   Result<std::string> exchange(std::uint64_t id, std::string_view frame, wire::Type expected,
                                const Deadline& deadline, std::string_view awaited);
-  void send_unanswered(std::string_view frame);
-  void queue_unanswered(std::string_view frame);
+  void send_one_way(std::string_view frame);
+  void queue_one_way(std::string_view frame);
   void flush_in_background();
 
   // The caller of these holds `mutex_`.
-  void send(std::string_view frame);
-  void await(Lock& lock, Pending& pending, Time until, const std::function<bool()>& over);
-  void pump(Lock& lock, Time until);
-  void route(const wire::Frame& frame);
-  void lose_node(const Error& reason);
-  void set_refusal(const Error& reason);
+  void write_frame(std::string_view frame);
+  void wait_until(Lock& lock, PendingRequest& pending, Time until,
+                  const std::function<bool()>& is_done);
+  void poll_socket(Lock& lock, Time until);
+  void dispatch_frame(const wire::Frame& frame);
+  void mark_disconnected(const Error& reason);
+  void set_failure(const Error& reason);
 
   std::atomic<std::uint64_t> last_id_ = 0;
-  std::atomic<bool> refusing_ = false;
+  std::atomic<bool> has_failed_ = false;
 
   std::mutex mutex_;  // Guards all below.
   wire::Stream stream_;
-  Bell wake_;  // Interrupts the thread that reads.
-  std::unordered_map<std::uint64_t, Pending*> pending_;
-  std::list<Pending*> sleepers_;
+  EventFd wake_;  // Interrupts the thread that reads.
+  std::unordered_map<std::uint64_t, PendingRequest*> pending_;
+  std::list<PendingRequest*> waiters_;
   bool has_reader_ = false;
-  std::optional<Error> refusal_;
-  bool lost_ = false;
+  std::optional<Error> failure_;
+  bool disconnected_ = false;
   // Runs only while one-way messages are unsent because the node has stalled.
   std::thread flusher_;
   bool flushing_ = false;

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <unordered_set>
 
-#include "client/dialer.h"
-#include "client/parts.h"
-#include "client/reserving.h"
+#include "client/reconnector.h"
+#include "client/reserve.h"
+#include "client/split_for_frames.h"
 #include "protocol/wire/socket.h"
 #include "util/paths.h"
 
@@ -19,7 +19,7 @@ namespace {
 
 // Sends `request` for all valid keys, one frame at a time.
 template <class Request>
-Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
+Batch<bool> request_for_each_key(const Call& call, Keys keys, Request request) {
   std::vector<Result<bool>> results(keys.size());
   std::vector<std::size_t> valid;
   for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -29,17 +29,18 @@ Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
       results[i] = checked.error();
     }
   }
-  for (const std::span<std::size_t> part : client::parts_of(std::span(valid))) {
+  for (const std::span<std::size_t> part : client::split_for_frames(std::span(valid))) {
     request.keys = {call.scope(), {}};
     for (const std::size_t i : part) request.keys.keys.push_back(keys[i]);
-    TIFFIN_LET(reply, call.ask(request));
-    if (reply.outcomes.size() != part.size()) return client::Channel::malformed_answer();
-    for (std::size_t row = 0; row < part.size(); ++row) {
-      if (reply.outcomes[row] == wire::Outcome::kLeased) {
-        results[part[row]] = fail(Code::kLeased, "'{}' is leased; remove it later, or with force",
-                                  printable(keys[part[row]]));
+    TIFFIN_LET(reply, call.send_request(request));
+    if (reply.outcomes.size() != part.size()) return client::Channel::malformed_reply();
+    for (std::size_t item_index = 0; item_index < part.size(); ++item_index) {
+      if (reply.outcomes[item_index] == wire::Outcome::kLeased) {
+        results[part[item_index]] =
+            fail(Code::kLeased, "'{}' is leased; remove it later, or with force",
+                 printable(keys[part[item_index]]));
       } else {
-        results[part[row]] = reply.outcomes[row] == wire::Outcome::kYes;
+        results[part[item_index]] = reply.outcomes[item_index] == wire::Outcome::kYes;
       }
     }
   }
@@ -48,22 +49,22 @@ Batch<bool> ask_for_each(const Call& call, Keys keys, Request request) {
 
 // Extends the deadline of a call that waits for all earlier disk writes.
 Status allow_for_backlog(Call& call) {
-  TIFFIN_LET(reply, call.ask(wire::GetStats{}));
+  TIFFIN_LET(reply, call.send_request(wire::GetStats{}));
   for (const wire::StatsReply::Item& item : reply.items) {
-    if (item.name == "disk_backlog_bytes") call.extend(allowance_for(item.number));
+    if (item.name == "disk_backlog_bytes") call.extend(transfer_allowance(item.number));
   }
   return {};
 }
 
 Status flush_all(Call& call) {
   TIFFIN_TRY(allow_for_backlog(call));
-  TIFFIN_TRY(call.ask(wire::Flush{}));
+  TIFFIN_TRY(call.send_request(wire::Flush{}));
   return {};
 }
 
 Batch<bool> demote_each(Call& call, Keys keys) {
   TIFFIN_TRY(allow_for_backlog(call));
-  return ask_for_each(call, keys, wire::Demote{});
+  return request_for_each_key(call, keys, wire::Demote{});
 }
 
 Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view prefix,
@@ -73,9 +74,9 @@ Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view 
   std::unordered_set<std::string> seen;  // A cluster lists a key once for each replica.
   for (bool more = true; more && objects.size() < limit;
        more = request.cursor != 0 || !request.node.empty()) {
-    TIFFIN_LET(reply, call.ask(request));
+    TIFFIN_LET(reply, call.send_request(request));
     for (ObjectInfo& object : reply.items) {
-      const bool is_new = !call.connection().reaches_further() || seen.insert(object.key).second;
+      const bool is_new = !call.session().has_remote_keys() || seen.insert(object.key).second;
       if (is_new && objects.size() < limit) objects.push_back(std::move(object));
     }
     request.cursor = reply.cursor;
@@ -85,7 +86,7 @@ Result<std::vector<ObjectInfo>> list_objects(const Call& call, std::string_view 
 }
 
 // Makes a socket path absolute, so that a reconnection is not affected by a later chdir.
-std::string anchored(std::string address) {
+std::string absolute_address(std::string address) {
   const Result<wire::SocketAddress> parsed = wire::SocketAddress::parse(address);
   if (!parsed.ok() || parsed->is_abstract()) return address;
   std::error_code failed;
@@ -109,17 +110,18 @@ Result<Client> Client::connect(std::string address, const ClientOptions& options
                    options.streams, kMaxStreams);
   }
   TIFFIN_LET(expanded, expand_home(std::move(address)));
-  Client client(std::make_shared<client::Dialer>(anchored(std::move(expanded)), options));
+  Client client(
+      std::make_shared<client::Reconnector>(absolute_address(std::move(expanded)), options));
   TIFFIN_TRY(Call::begin(client, {}));
   return client;
 }
 
-const ClientOptions& Client::options() const { return dialer_->options(); }
+const ClientOptions& Client::options() const { return reconnector_->options(); }
 
 Result<Client> Client::in_namespace(std::string_view name) const {
   TIFFIN_TRY(check_namespace(name));
   Client scoped = *this;
-  scoped.space_ = name;
+  scoped.namespace_name_ = name;
   return scoped;
 }
 
@@ -129,50 +131,54 @@ Client Client::with_kind(KeyKind kind) const {
   return scoped;
 }
 
-void Client::close() const { dialer_->close(); }
+void Client::close() const { reconnector_->close(); }
 
 Batch<bool> Client::pin_many(Keys keys, Pin pin, std::chrono::milliseconds soft_ttl,
                              const CallOptions& call) const {
   TIFFIN_LET(setting, client::pin_setting(pin, soft_ttl));
-  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  return begun.finish(Operation::kPin, ask_for_each(begun, keys, wire::SetPin{{}, setting}));
+  TIFFIN_LET(active_call, Call::begin(*this, call, keys.size()));
+  return active_call.finish(Operation::kPin,
+                            request_for_each_key(active_call, keys, wire::SetPin{{}, setting}));
 }
 
 Result<bool> Client::remove(std::string_view key, bool force, const CallOptions& call) const {
-  return client::only(remove_many({&key, 1}, force, call));
+  return client::single_result(remove_many({&key, 1}, force, call));
 }
 
 Batch<bool> Client::remove_many(Keys keys, bool force, const CallOptions& call) const {
-  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  return begun.finish(Operation::kRemove, ask_for_each(begun, keys, wire::Remove{{}, force}));
+  TIFFIN_LET(active_call, Call::begin(*this, call, keys.size()));
+  return active_call.finish(Operation::kRemove,
+                            request_for_each_key(active_call, keys, wire::Remove{{}, force}));
 }
 
 Result<std::uint64_t> Client::invalidate(const CallOptions& call) const {
-  TIFFIN_LET(begun, Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.finish(Operation::kInvalidate, begun.ask(wire::Invalidate{space_})));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  TIFFIN_LET(reply,
+             active_call.finish(Operation::kInvalidate,
+                                active_call.send_request(wire::Invalidate{namespace_name_})));
   return reply.value;
 }
 
 Batch<bool> Client::demote(Keys keys, const CallOptions& call) const {
-  TIFFIN_LET(begun, Call::begin(*this, call, keys.size()));
-  return begun.finish(Operation::kDemote, demote_each(begun, keys));
+  TIFFIN_LET(active_call, Call::begin(*this, call, keys.size()));
+  return active_call.finish(Operation::kDemote, demote_each(active_call, keys));
 }
 
 Status Client::flush(const CallOptions& call) const {
-  TIFFIN_LET(begun, Call::begin(*this, call));
-  return begun.finish(Operation::kFlush, flush_all(begun));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  return active_call.finish(Operation::kFlush, flush_all(active_call));
 }
 
 Result<std::vector<ObjectInfo>> Client::list(std::string_view prefix, std::size_t limit,
                                              const CallOptions& call) const {
   if (!prefix.empty()) TIFFIN_TRY(check_key(prefix));
-  TIFFIN_LET(begun, Call::begin(*this, call));
-  return begun.finish(Operation::kList, list_objects(begun, prefix, limit));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  return active_call.finish(Operation::kList, list_objects(active_call, prefix, limit));
 }
 
 Result<Stats> Client::stats(const CallOptions& call) const {
-  TIFFIN_LET(begun, Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.ask(wire::GetStats{}));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
+  TIFFIN_LET(reply, active_call.send_request(wire::GetStats{}));
   Stats stats;
   for (const wire::StatsReply::Item& item : reply.items) {
     stats[item.name] = item.is_text ? Stats::mapped_type(item.text) : item.number;
@@ -181,18 +187,18 @@ Result<Stats> Client::stats(const CallOptions& call) const {
 }
 
 Status Client::gpu_direct_status(const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  return begun.connection().gpu_link().direct_status();
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  return active_call.session().gpu_resources().direct_status();
 }
 
 Result<GpuStats> Client::gpu_stats(const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  return begun.connection().gpu_link().stats();
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  return active_call.session().gpu_resources().stats();
 }
 
 Result<JobHandle> Client::start_job(std::function<void(const CallOptions&)> body,
                                     std::optional<std::chrono::nanoseconds> timeout) const {
-  const Time deadline = client::Deadline({timeout, {}}, dialer_->options().timeout).at();
+  const Time deadline = client::Deadline({timeout, {}}, reconnector_->options().timeout).expiry();
   return JobHandle::start(
       [body = std::move(body), deadline](std::stop_token stop) {
         // Rounded up, so that a job that starts at once reports the timeout that it was given.

@@ -1,55 +1,56 @@
 // Implements the Client calls that inspect or administer a cluster's nodes.
 #include "client/call.h"
-#include "client/parts.h"
+#include "client/split_for_frames.h"
 
 namespace tiffin {
 namespace {
 
 template <class Request>
-Result<std::vector<bool>> settle_hidden(const Client& client, std::span<const HiddenObject> objects,
-                                        const CallOptions& call) {
-  TIFFIN_LET(begun, client::Call::begin(client, call, objects.size()));
-  std::vector<bool> settled;
-  for (const std::span<const HiddenObject> part : client::parts_of(objects)) {
+Result<std::vector<bool>> resolve_hidden(const Client& client,
+                                         std::span<const HiddenObject> objects,
+                                         const CallOptions& call) {
+  TIFFIN_LET(active_call, client::Call::begin(client, call, objects.size()));
+  std::vector<bool> resolved;
+  for (const std::span<const HiddenObject> part : client::split_for_frames(objects)) {
     Request request;
     for (const HiddenObject& object : part)
       request.items.push_back(
           {object.slot, object.space, object.kind, object.key, object.size, object.version});
-    TIFFIN_LET(reply, begun.ask(request));
-    if (reply.outcomes.size() != part.size()) return client::Channel::malformed_answer();
+    TIFFIN_LET(reply, active_call.send_request(request));
+    if (reply.outcomes.size() != part.size()) return client::Channel::malformed_reply();
     for (const wire::Outcome outcome : reply.outcomes)
-      settled.push_back(outcome == wire::Outcome::kYes);
+      resolved.push_back(outcome == wire::Outcome::kYes);
   }
-  return settled;
+  return resolved;
 }
 
 }  // namespace
 
 Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call, keys.size()));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call, keys.size()));
   std::vector<Result<std::vector<CopyInfo>>> results(keys.size());
-  std::vector<std::size_t> rows;
-  for (std::size_t row = 0; row < keys.size(); ++row) {
-    if (const Status valid = check_key(keys[row]); valid.ok()) {
-      rows.push_back(row);
+  std::vector<std::size_t> valid_indices;
+  for (std::size_t key_index = 0; key_index < keys.size(); ++key_index) {
+    if (const Status valid = check_key(keys[key_index]); valid.ok()) {
+      valid_indices.push_back(key_index);
     } else {
-      results[row] = valid.error();
+      results[key_index] = valid.error();
     }
   }
-  for (const std::span<std::size_t> part : client::parts_of(std::span(rows))) {
-    wire::Find request{.keys = {begun.scope(), {}}, .verify = true, .describe = true};
-    for (const std::size_t row : part) request.keys.keys.push_back(keys[row]);
-    TIFFIN_LET(reply, begun.ask(request));
-    if (reply.items.size() != part.size() || reply.copies.size() != part.size())
-      return client::Channel::malformed_answer();
+  for (const std::span<std::size_t> part : client::split_for_frames(std::span(valid_indices))) {
+    wire::Find request{.keys = {active_call.scope(), {}}, .verify = true, .describe = true};
+    for (const std::size_t key_index : part) request.keys.keys.push_back(keys[key_index]);
+    TIFFIN_LET(reply, active_call.send_request(request));
+    if (reply.items.size() != part.size() || reply.details.size() != part.size())
+      return client::Channel::malformed_reply();
     for (std::size_t i = 0; i < part.size(); ++i) {
-      const auto& [size, holders] = reply.items[i];
-      const auto& copies = reply.copies[i].each;
-      for (std::size_t nth = 0; nth < holders.size(); ++nth) {
-        if (holders[nth] >= reply.nodes.size() || nth >= copies.size())
-          return client::Channel::malformed_answer();
-        results[part[i]]->push_back(
-            {reply.nodes[holders[nth]], size, copies[nth].pin, copies[nth].in_memory});
+      const auto& [size, replicas] = reply.items[i];
+      const auto& details = reply.details[i].replicas;
+      for (std::size_t replica_index = 0; replica_index < replicas.size(); ++replica_index) {
+        if (replicas[replica_index] >= reply.nodes.size() || replica_index >= details.size())
+          return client::Channel::malformed_reply();
+        results[part[i]]->push_back({reply.nodes[replicas[replica_index]], size,
+                                     details[replica_index].pin, details[replica_index].in_memory});
       }
     }
   }
@@ -57,28 +58,28 @@ Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& c
 }
 
 Result<std::vector<NodeInfo>> Client::nodes(const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.ask(wire::ListNodes{}));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  TIFFIN_LET(reply, active_call.send_request(wire::ListNodes{}));
   return reply.nodes();
 }
 
 Result<DrainProgress> Client::drain(bool on, const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.ask(wire::Drain{on}));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  TIFFIN_LET(reply, active_call.send_request(wire::Drain{on}));
   return DrainProgress(reply);
 }
 
 Result<std::vector<HiddenObject>> Client::hidden(const CallOptions& call) const {
   std::vector<HiddenObject> objects;
   for (wire::ListHidden request;;) {
-    TIFFIN_LET(begun, client::Call::begin(*this, call));
-    TIFFIN_LET(reply, begun.ask(request));
+    TIFFIN_LET(active_call, client::Call::begin(*this, call));
+    TIFFIN_LET(reply, active_call.send_request(request));
     if (reply.items.empty()) return objects;
-    for (wire::Hidden& item : reply.items) {
+    for (wire::HiddenEntry& item : reply.items) {
       if (item.slot < request.first_slot || item.slot == UINT32_MAX)
-        return client::Channel::malformed_answer();
+        return client::Channel::malformed_reply();
       request.first_slot = item.slot + 1;
-      objects.push_back({std::move(item.space), item.kind, std::move(item.key), item.size,
+      objects.push_back({std::move(item.namespace_name), item.kind, std::move(item.key), item.size,
                          item.version, item.slot});
     }
   }
@@ -86,12 +87,12 @@ Result<std::vector<HiddenObject>> Client::hidden(const CallOptions& call) const 
 
 Result<std::vector<bool>> Client::restore_hidden(std::span<const HiddenObject> objects,
                                                  const CallOptions& call) const {
-  return settle_hidden<wire::RestoreHidden>(*this, objects, call);
+  return resolve_hidden<wire::RestoreHidden>(*this, objects, call);
 }
 
 Result<std::vector<bool>> Client::discard_hidden(std::span<const HiddenObject> objects,
                                                  const CallOptions& call) const {
-  return settle_hidden<wire::DiscardHidden>(*this, objects, call);
+  return resolve_hidden<wire::DiscardHidden>(*this, objects, call);
 }
 
 }  // namespace tiffin

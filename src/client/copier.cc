@@ -10,7 +10,7 @@ Copier::Copier(Call& call, Direction direction) : call_(call), direction_(direct
 template <class F>
 Status Copier::with_credit(std::uint64_t bytes, F step) {
   const Time start = Clock::now();
-  credit_ += allowance_for(bytes);
+  credit_ += transfer_allowance(bytes);
   Status status = step();
   const Clock::duration used = std::min(Clock::now() - start, credit_);
   credit_ -= used;
@@ -18,27 +18,28 @@ Status Copier::with_credit(std::uint64_t bytes, F step) {
   return status;
 }
 
-Status Copier::keep_going() const {
+Status Copier::check_interrupt() const {
   const Deadline& deadline = call_.deadline();
   if (!obeys_deadline_) return {};
   if (deadline.stop().stop_requested()) return Deadline::cancelled();
-  if (Clock::now() < deadline.at() + credit_) return {};
+  if (Clock::now() < deadline.expiry() + credit_) return {};
   return deadline.expired("a copy; check that the host is not swapping, or raise the timeout");
 }
 
 Status Copier::start(const kernels::CopyPlan& plan) {
-  if (!transfer_ && plan.is_brief()) {
-    plan.run_here();
+  if (!transfer_ && plan.is_small()) {
+    plan.run_on_caller();
     return {};
   }
-  const unsigned threads = call_.connection().options().copy_threads;
+  const unsigned threads = call_.session().options().copy_threads;
   return with_credit(plan.bytes(), [&]() -> Status {
     if (!transfer_)
-      return plan.run(threads, [&] { return keep_going().ok(); }) ? Status() : keep_going();
+      return plan.run(threads, [&] { return check_interrupt().ok(); }) ? Status()
+                                                                       : check_interrupt();
     if (plan.copies().empty()) return {};
     if (direction_ == Direction::kWithinDevice) return transfer_->start(plan.copies());
     return transfer_->start_with_arena(plan.copies(), call_.host_access(), threads,
-                                       [&] { return keep_going(); });
+                                       [&] { return check_interrupt(); });
   });
 }
 

@@ -28,7 +28,7 @@ class Copier {
  private:
   template <class F>
   Status with_credit(std::uint64_t bytes, F step);
-  Status keep_going() const;
+  Status check_interrupt() const;
 
   Call& call_;
   Direction direction_;

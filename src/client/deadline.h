@@ -16,27 +16,27 @@ class Deadline {
   Deadline(const CallOptions& call, std::chrono::nanoseconds default_timeout)
       : timeout_(std::clamp<std::chrono::nanoseconds>(call.timeout.value_or(default_timeout), {},
                                                       kMaxTimeout)),
-        began_(Clock::now()),
-        at_(began_ + timeout_),
+        started_(Clock::now()),
+        expiry_(started_ + timeout_),
         stop_(call.stop),
         interrupted_(call.interrupted) {}
 
-  Time began() const { return began_; }
-  Time at() const { return at_; }
-  void extend(Clock::duration time) { at_ += time; }
+  Time started() const { return started_; }
+  Time expiry() const { return expiry_; }
+  void extend(Clock::duration time) { expiry_ += time; }
   const std::stop_token& stop() const { return stop_; }
 
   // Returns the time by which a waiting caller must call check().
   Time next_check() const {
     constexpr std::chrono::milliseconds kInterruptInterval{100};
-    return interrupted_ != nullptr ? std::min(at_, Clock::now() + kInterruptInterval) : at_;
+    return interrupted_ != nullptr ? std::min(expiry_, Clock::now() + kInterruptInterval) : expiry_;
   }
 
   // Fails if the call must end. `awaited` completes the message "waiting for ...". The caller must
   // hold no lock, because the interrupt hook may run the application's signal handlers.
   Status check(std::string_view awaited) const {
     if (is_cancelled()) return cancelled();
-    if (Clock::now() >= at_) return expired(awaited);
+    if (Clock::now() >= expiry_) return expired(awaited);
     return {};
   }
 
@@ -47,7 +47,7 @@ class Deadline {
   // Returns the time that a node may spend waiting for other nodes. It is less than the time left,
   // so that the node's error, which names them, arrives before the deadline.
   std::uint32_t budget_ms() const {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(at_ - Clock::now()).count();
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(expiry_ - Clock::now()).count();
     return static_cast<std::uint32_t>(
         std::clamp<std::int64_t>(left - std::min<std::int64_t>(left / 8, 100), 1, UINT32_MAX));
   }
@@ -61,8 +61,8 @@ class Deadline {
 
  private:
   std::chrono::nanoseconds timeout_;
-  Time began_;
-  Time at_;
+  Time started_;
+  Time expiry_;
   std::stop_token stop_;
   bool (*interrupted_)();
 };

@@ -10,15 +10,15 @@
 namespace tiffin::client {
 
 // A verified value in the GPU's memory.
-struct Staged {
-  std::size_t position;
+struct StagedValue {
+  std::size_t key_index;
   std::span<const std::byte> bytes;
 };
 
 // Does nothing unless direct reads are enabled and the call has a GPU. Calls `use` with groups of
 // the values that are on disk, and removes them from `key_indices`. Values that cannot be read this
 // way, for any reason, stay in the list for fetch(). Hits are reported as in fetch().
-Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& positions,
-                      const std::function<Status(std::span<const Staged>)>& use);
+Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& key_indices,
+                      const std::function<Status(std::span<const StagedValue>)>& use);
 
 }  // namespace tiffin::client

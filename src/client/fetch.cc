@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "client/numa_preference.h"
-#include "client/parts.h"
 #include "client/remote_reads.h"
+#include "client/split_for_frames.h"
 
 namespace tiffin::client {
 namespace {
@@ -18,19 +18,19 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
                   std::vector<std::size_t>& arrived) {
   wire::Fetch request{.slots = {}, .preferred_numa_node = preferred_numa_node(call)};
   for (const std::size_t i : window) request.slots.push_back(lookup[i].slot);
-  Claim claim(call.connection());
+  CancelGuard cancel_guard(call.session());
   TIFFIN_LET(reply,
-             call.connection().channel().ask(
-                 claim.id(), request, call.deadline(),
+             call.session().channel().send_request(
+                 cancel_guard.id(), request, call.deadline(),
                  "the disk, or for memory to read into; check the drive, or close some views"));
-  claim.keep();
-  if (reply.outcomes.size() != window.size()) return Channel::malformed_answer();
+  cancel_guard.dismiss();
+  if (reply.outcomes.size() != window.size()) return Channel::malformed_reply();
   std::vector<std::size_t> pending;
-  for (std::size_t row = 0; row < window.size(); ++row) {
-    if (reply.outcomes[row] == wire::Outcome::kNo) {
-      lookup.release(window[row]);
+  for (std::size_t item_index = 0; item_index < window.size(); ++item_index) {
+    if (reply.outcomes[item_index] == wire::Outcome::kNo) {
+      lookup.release(window[item_index]);
     } else {
-      (lookup.has_arrived(window[row]) ? arrived : pending).push_back(window[row]);
+      (lookup.poll_in_memory(window[item_index]) ? arrived : pending).push_back(window[item_index]);
     }
   }
   window = std::move(pending);
@@ -39,20 +39,20 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
 
 }  // namespace
 
-Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
+Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> key_indices,
              const std::function<Status(std::span<const std::size_t>)>& use) {
-  const auto hand_over = [&] {
-    for (const std::size_t i : positions) lookup.report_use(i);
-    return use(positions);
+  const auto deliver = [&] {
+    for (const std::size_t i : key_indices) lookup.report_use(i);
+    return use(key_indices);
   };
   std::vector<std::size_t> on_disk;
-  std::vector<std::size_t> elsewhere;
-  std::erase_if(positions, [&](std::size_t i) {
+  std::vector<std::size_t> remote;
+  std::erase_if(key_indices, [&](std::size_t i) {
     if (lookup[i].is_on_disk()) on_disk.push_back(i);
-    if (lookup.is_elsewhere(i)) elsewhere.push_back(i);
-    return lookup[i].is_on_disk() || lookup.is_elsewhere(i);
+    if (lookup.is_remote(i)) remote.push_back(i);
+    return lookup[i].is_on_disk() || lookup.is_remote(i);
   });
-  TIFFIN_TRY(hand_over());
+  TIFFIN_TRY(deliver());
 
   std::vector<std::size_t> window;
   for (auto next = on_disk.begin(); next != on_disk.end() || !window.empty();) {
@@ -64,29 +64,30 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> positions,
     }
     // Extends the deadline by the window's allowance, and then takes back the unused part.
     const Time start = Clock::now();
-    call.extend(allowance_for(bytes));
-    positions.clear();
-    TIFFIN_TRY(await_some(call, lookup, window, positions));
-    call.extend(std::min(Clock::now() - start, allowance_for(bytes)) - allowance_for(bytes));
-    TIFFIN_TRY(hand_over());
+    call.extend(transfer_allowance(bytes));
+    key_indices.clear();
+    TIFFIN_TRY(await_some(call, lookup, window, key_indices));
+    call.extend(std::min(Clock::now() - start, transfer_allowance(bytes)) -
+                transfer_allowance(bytes));
+    TIFFIN_TRY(deliver());
   }
 
-  for (auto next = elsewhere.begin(); next != elsewhere.end();) {
-    positions.clear();
-    for (std::uint64_t bytes = 0; next != elsewhere.end() && bytes < kWindowBytes; ++next) {
-      positions.push_back(*next);
+  for (auto next = remote.begin(); next != remote.end();) {
+    key_indices.clear();
+    for (std::uint64_t bytes = 0; next != remote.end() && bytes < kWindowBytes; ++next) {
+      key_indices.push_back(*next);
       bytes += lookup[*next].size;
     }
-    TIFFIN_TRY(stage_remotely(call, lookup, positions));
-    std::erase_if(positions, [&](std::size_t i) { return !lookup[i]; });
-    TIFFIN_TRY(hand_over());
+    TIFFIN_TRY(stage_remotely(call, lookup, key_indices));
+    std::erase_if(key_indices, [&](std::size_t i) { return !lookup[i]; });
+    TIFFIN_TRY(deliver());
   }
   return {};
 }
 
-void read_ahead(const Call& call, std::span<const index::Slot> slots) {
-  for (const std::span<const index::Slot> part : parts_of(slots)) {
-    call.connection().channel().tell(wire::ReadAhead{{part.begin(), part.end()}});
+void read_ahead(const Call& call, std::span<const shm::Slot> slots) {
+  for (const std::span<const shm::Slot> part : split_for_frames(slots)) {
+    call.session().channel().send(wire::ReadAhead{{part.begin(), part.end()}});
   }
 }
 

@@ -7,20 +7,20 @@ namespace {
 
 using gpu::StagingRing;
 
-static_assert(net::kMaxMessageBytes <= StagingRing::kBufferBytes);
+static_assert(transport::kMaxMessageBytes <= StagingRing::kBufferBytes);
 
 // The contents of one staging buffer, described for the connection and for the GPU.
 struct PayloadPart {
   StagingRing::Buffer buffer;
-  net::Payload payload;
+  transport::Payload payload;
   kernels::CopyPlan plan;
 };
 
 // Splits values into parts, only where a transport would begin a new message anyway.
 template <class Byte>
-class PayloadCutter {
+class PayloadSplitter {
  public:
-  explicit PayloadCutter(std::span<const net::ValueBuffer<Byte>> values) : values_(values) {
+  explicit PayloadSplitter(std::span<const transport::ValueBuffer<Byte>> values) : values_(values) {
     skip_ended();
   }
 
@@ -29,7 +29,7 @@ class PayloadCutter {
   PayloadPart next(StagingRing::Buffer buffer) {
     PayloadPart part{std::move(buffer), {}, {}};
     for (std::uint64_t filled = 0; has_more(); skip_ended()) {
-      const std::uint64_t bytes = std::min(left_, net::kMaxMessageBytes);
+      const std::uint64_t bytes = std::min(left_, transport::kMaxMessageBytes);
       if (filled + bytes > StagingRing::kBufferBytes) break;
       const std::span message(part.buffer.data() + filled, bytes);
       part.payload.add(message);
@@ -60,51 +60,54 @@ class PayloadCutter {
     }
   }
 
-  std::span<const net::ValueBuffer<Byte>> values_;  // The values after the current one.
+  std::span<const transport::ValueBuffer<Byte>> values_;  // The values after the current one.
   kernels::RegionCursor<Byte> cursor_;
   std::uint64_t left_ = 0;  // The bytes left of the current value.
 };
 
 }  // namespace
 
-Status GpuStreamer::receive(net::Link& link, std::span<const net::ValueBuffer<std::byte>> values) {
+Status GpuStreamer::receive(transport::Connection& connection,
+                            std::span<const transport::ValueBuffer<std::byte>> values) {
   gpu::HostAccess& host = call_.host_access();
-  PayloadCutter cutter(values);
-  if (!cutter.has_more()) return {};
+  PayloadSplitter splitter(values);
+  if (!splitter.has_more()) return {};
   gpu::Transfer transfer(*call_.device(), Direction::kToDevice, host.settings);
-  kernels::RunningHash sum;
-  while (cutter.has_more()) {
-    Result<StagingRing::Buffer> buffer = host.ring->take([&] { return link.check_patience(); });
-    if (!buffer.ok()) return break_off(link, buffer.error());
-    PayloadPart part = cutter.next(std::move(*buffer));
-    TIFFIN_TRY(link.receive_part(part.payload, sum));
+  kernels::RunningHash checksum;
+  while (splitter.has_more()) {
+    Result<StagingRing::Buffer> buffer =
+        host.ring->acquire([&] { return connection.check_timeouts(); });
+    if (!buffer.ok()) return abort_transfer(connection, buffer.error());
+    PayloadPart part = splitter.next(std::move(*buffer));
+    TIFFIN_TRY(connection.receive_part(part.payload, checksum));
     if (const Status started = transfer.start(part.plan.copies(), part.buffer); !started.ok())
-      return break_off(link, started.error());
+      return abort_transfer(connection, started.error());
   }
-  TIFFIN_TRY(link.verify_checksum(sum));
+  TIFFIN_TRY(connection.verify_checksum(checksum));
   const Status finished = transfer.finish();
-  return finished.ok() ? finished : break_off(link, finished.error());
+  return finished.ok() ? finished : abort_transfer(connection, finished.error());
 }
 
-Status GpuStreamer::send(net::Link& link,
-                         std::span<const net::ValueBuffer<const std::byte>> values) {
+Status GpuStreamer::send(transport::Connection& connection,
+                         std::span<const transport::ValueBuffer<const std::byte>> values) {
   gpu::HostAccess& host = call_.host_access();
-  PayloadCutter cutter(values);
-  if (!cutter.has_more()) return {};
+  PayloadSplitter splitter(values);
+  if (!splitter.has_more()) return {};
   gpu::Transfer transfer(*call_.device(), Direction::kToHost, host.settings);
-  kernels::RunningHash sum;
+  kernels::RunningHash checksum;
   std::optional<PayloadPart> unsent;
   const auto send_unsent = [&]() -> Status {
     if (!unsent) return {};
     TIFFIN_TRY(unsent->buffer.wait());
-    TIFFIN_TRY(link.send_part(unsent->payload, sum));
+    TIFFIN_TRY(connection.send_part(unsent->payload, checksum));
     unsent.reset();
     return {};
   };
   const auto send_all = [&]() -> Status {
-    while (cutter.has_more()) {
-      TIFFIN_LET(buffer, host.ring->take_next(send_unsent, [&] { return link.check_patience(); }));
-      PayloadPart part = cutter.next(std::move(buffer));
+    while (splitter.has_more()) {
+      TIFFIN_LET(buffer,
+                 host.ring->acquire_next(send_unsent, [&] { return connection.check_timeouts(); }));
+      PayloadPart part = splitter.next(std::move(buffer));
       TIFFIN_TRY(transfer.start(part.plan.copies(), part.buffer));
       TIFFIN_TRY(send_unsent());
       unsent.emplace(std::move(part));
@@ -112,16 +115,16 @@ Status GpuStreamer::send(net::Link& link,
     return send_unsent();
   };
   const Status sent = send_all();
-  return sent.ok() ? link.send_checksum(sum) : break_off(link, sent.error());
+  return sent.ok() ? connection.send_checksum(checksum) : abort_transfer(connection, sent.error());
 }
 
 // If the connection is not broken, the GPU caused the error. The connection is in the middle of a
 // payload, so it must still be closed. Marking it as cancelled keeps the node's health unaffected.
-Status GpuStreamer::break_off(net::Link& link, const Error& error) {
-  if (link.is_broken()) return error;
+Status GpuStreamer::abort_transfer(transport::Connection& connection, const Error& error) {
+  if (connection.is_broken()) return error;
   const std::scoped_lock lock(mutex_);
   if (gpu_status_.ok()) gpu_status_ = error;
-  return link.fail_for_good(Deadline::cancelled());
+  return connection.mark_broken(Deadline::cancelled());
 }
 
 Status GpuStreamer::gpu_status() {

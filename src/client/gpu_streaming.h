@@ -5,7 +5,7 @@
 #include <span>
 
 #include "client/call.h"
-#include "protocol/transport/link.h"
+#include "protocol/transport/connection.h"
 
 namespace tiffin::client {
 
@@ -15,15 +15,17 @@ class GpuStreamer {
   explicit GpuStreamer(const Call& call) : call_(call) {}
 
   // Replaces Connection::receive_payload. The bytes for a region with null data are dropped.
-  Status receive(net::Link& link, std::span<const net::ValueBuffer<std::byte>> values);
+  Status receive(transport::Connection& connection,
+                 std::span<const transport::ValueBuffer<std::byte>> values);
   // Replaces Connection::send_payload.
-  Status send(net::Link& link, std::span<const net::ValueBuffer<const std::byte>> values);
+  Status send(transport::Connection& connection,
+              std::span<const transport::ValueBuffer<const std::byte>> values);
 
   // Returns the GPU's first error. The node did not cause it, so another replica would not help.
   Status gpu_status();
 
  private:
-  Status break_off(net::Link& link, const Error& error);
+  Status abort_transfer(transport::Connection& connection, const Error& error);
 
   const Call& call_;
   std::mutex mutex_;

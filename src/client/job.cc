@@ -6,12 +6,12 @@
 
 #include "tiffin/types.h"
 #include "util/fd.h"
-#include "util/workers.h"
+#include "util/thread_pool.h"
 
 namespace tiffin {
 namespace {
 
-static_assert(kMaxJobsInFlight == Workers::kMaxTasks);
+static_assert(kMaxJobsInFlight == ThreadPool::kMaxTasks);
 
 Error inherited_job() {
   return invalid("the job belongs to the parent process; submit it again in this one");
@@ -20,32 +20,32 @@ Error inherited_job() {
 }  // namespace
 
 struct JobHandle::State {
-  const ProcessStamp& stamp() const { return made_by; }
+  const ProcessStamp& stamp() const { return stamp_at_start; }
 
   void run() {
     // What the body captured is destroyed before the job counts as done.
     std::exchange(body, nullptr)(stop.get_token());
     const std::scoped_lock lock(mutex);
     done = true;
-    if (bell.fd().valid()) bell.ring();
+    if (event_fd.fd().valid()) event_fd.notify();
     ended.notify_all();
   }
 
-  ProcessStamp made_by;
+  ProcessStamp stamp_at_start;
   std::function<void(std::stop_token)> body;
   std::stop_source stop;
   std::mutex mutex;  // Guards all below.
   std::condition_variable ended;
   bool done = false;
-  Bell bell;
+  EventFd event_fd;
 };
 
 Result<JobHandle> JobHandle::start(std::function<void(std::stop_token)> body,
-                                   std::chrono::nanoseconds patience) {
-  static auto* const workers = new PerProcess<Workers>;
-  std::shared_ptr<State> state = share_within_process(std::make_unique<State>());
+                                   std::chrono::nanoseconds timeout) {
+  static auto* const workers = new PerProcess<ThreadPool>;
+  std::shared_ptr<State> state = make_fork_safe_shared(std::make_unique<State>());
   state->body = std::move(body);
-  TIFFIN_TRY(workers->get().run([state] { state->run(); }, patience));
+  TIFFIN_TRY(workers->get().run([state] { state->run(); }, timeout));
   return JobHandle(std::move(state));
 }
 
@@ -59,7 +59,7 @@ JobHandle::~JobHandle() {
 }
 
 bool JobHandle::wait_for(std::chrono::nanoseconds timeout) const {
-  if (state_->made_by.inherited()) return true;
+  if (state_->stamp_at_start.is_inherited()) return true;
   std::unique_lock lock(state_->mutex);
   if (state_->done || timeout.count() <= 0) return state_->done;
   return state_->ended.wait_for(lock, std::min<std::chrono::nanoseconds>(timeout, kMaxTimeout),
@@ -67,14 +67,14 @@ bool JobHandle::wait_for(std::chrono::nanoseconds timeout) const {
 }
 
 Result<int> JobHandle::descriptor() const {
-  if (state_->made_by.inherited()) return inherited_job();
+  if (state_->stamp_at_start.is_inherited()) return inherited_job();
   const std::scoped_lock lock(state_->mutex);
-  if (!state_->bell.fd().valid()) {
-    TIFFIN_LET(bell, Bell::create());
-    state_->bell = std::move(bell);
-    if (state_->done) state_->bell.ring();
+  if (!state_->event_fd.fd().valid()) {
+    TIFFIN_LET(event_fd, EventFd::create());
+    state_->event_fd = std::move(event_fd);
+    if (state_->done) state_->event_fd.notify();
   }
-  return state_->bell.fd().get();
+  return state_->event_fd.fd().get();
 }
 
 void JobHandle::cancel() const {
@@ -84,7 +84,7 @@ void JobHandle::cancel() const {
 }
 
 Status JobHandle::join() const {
-  if (state_->made_by.inherited()) return inherited_job();
+  if (state_->stamp_at_start.is_inherited()) return inherited_job();
   std::unique_lock lock(state_->mutex);
   state_->ended.wait(lock, [&] { return state_->done; });
   return {};

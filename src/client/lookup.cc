@@ -3,178 +3,180 @@
 #include <algorithm>
 #include <thread>
 
-#include "client/parts.h"
+#include "client/split_for_frames.h"
 
 namespace tiffin::client {
 namespace {
 
 // Uses the result that a node on the network reports only if it agrees with the list of replicas.
-Fate fate_in(const wire::Whereabouts& reply, std::size_t row) {
-  const bool is_found = !reply.items[row].holders.empty();
-  if (row < reply.fates.size() && reply.fates[row] < index::kFates) {
-    const auto told = static_cast<Fate>(reply.fates[row]);
-    if (index::is_hit(told) == is_found) return told;
+LookupResult lookup_result_of(const wire::Locations& reply, std::size_t item_index) {
+  const bool is_found = !reply.items[item_index].replicas.empty();
+  if (item_index < reply.lookup_results.size() &&
+      reply.lookup_results[item_index] < shm::kLookupResults) {
+    const auto reported = static_cast<LookupResult>(reply.lookup_results[item_index]);
+    if (shm::is_hit(reported) == is_found) return reported;
   }
-  return is_found ? Fate::kRemote : Fate::kAbsent;
+  return is_found ? LookupResult::kRemote : LookupResult::kAbsent;
 }
 
 }  // namespace
 
 Status Lookup::run(Keys keys) {
-  const Connection& connection = call_.connection();
-  if (!connection.reaches_further()) [[likely]]
-    return look_here(keys);
-  const auto alone_in = [&] {
-    return connection.is_local() ? connection.table().header().alone_in.get() : 0;
+  const Session& session = call_.session();
+  if (!session.has_remote_keys()) [[likely]]
+    return lookup_local(keys);
+  const auto sole_member_epoch = [&] {
+    return session.is_local() ? session.table().header().sole_member_epoch.get() : 0;
   };
-  const std::uint64_t alone_before = alone_in();
-  TIFFIN_TRY(run_here(keys));
-  const bool is_final = alone_before != 0 && alone_in() == alone_before && is_trusted_;
-  return is_final ? Status() : look_further(keys);
+  const std::uint64_t epoch_before = sole_member_epoch();
+  TIFFIN_TRY(run_local(keys));
+  const bool is_final = epoch_before != 0 && sole_member_epoch() == epoch_before && is_trusted_;
+  return is_final ? Status() : lookup_remote(keys);
 }
 
-Status Lookup::run_here(Keys keys) {
-  const Connection& connection = call_.connection();
-  if (connection.is_local()) TIFFIN_TRY(look_here(keys));
+Status Lookup::run_local(Keys keys) {
+  const Session& session = call_.session();
+  if (session.is_local()) TIFFIN_TRY(lookup_local(keys));
   // The clock is read last, because the node's membership lease may have expired during the lookup.
-  is_trusted_ = connection.is_local() && (call_.scope().kind == KeyKind::kBlock ||
-                                          Clock::now().time_since_epoch().count() <
-                                              connection.table().header().names_until.get());
+  is_trusted_ = session.is_local() && (call_.scope().kind == KeyKind::kBlock ||
+                                       Clock::now().time_since_epoch().count() <
+                                           session.table().header().named_keys_valid_until.get());
   if (!is_trusted_) {
     release_all();
-    start_with(keys.size());
+    reset_results(keys.size());
   }
   return {};
 }
 
-void Lookup::release(std::size_t position) {
-  const index::Found found = take(position);
-  if (found.slot == kElsewhere) {
-    away_[position].copy.reset();
+void Lookup::release(std::size_t key_index) {
+  const shm::FoundEntry found = take_reference(key_index);
+  if (found.slot == kRemoteSlot) {
+    remote_[key_index].copy.reset();
   } else if (found) {
-    call_.connection().reader().release(found.slot);
+    call_.session().reader().release(found.slot);
   }
 }
 
-Fate Lookup::why_missed(std::size_t position) const {
-  const index::Found& found = found_[position];
-  if (index::is_hit(found.fate)) return Fate::kLost;
-  const Connection& connection = call_.connection();
-  return connection.is_local() ? connection.table().why_absent(found.hash) : found.fate;
+LookupResult Lookup::miss_reason(std::size_t key_index) const {
+  const shm::FoundEntry& found = found_[key_index];
+  if (shm::is_hit(found.result)) return LookupResult::kLost;
+  const Session& session = call_.session();
+  return session.is_local() ? session.table().miss_reason(found.hash) : found.result;
 }
 
-Status Lookup::look_further(Keys keys) {
+Status Lookup::lookup_remote(Keys keys) {
   std::vector<std::size_t> missing;
   for (std::size_t i = 0; i < keys.size(); ++i) {
     if (!found_[i] && check_key(keys[i]).ok()) missing.push_back(i);
   }
   if (missing.empty()) return {};
-  away_.assign(keys.size(), {});
-  for (const std::size_t i : missing) away_[i].key = keys[i];
+  remote_.assign(keys.size(), {});
+  for (const std::size_t i : missing) remote_[i].key = keys[i];
   return find(missing, mode_ == Mode::kPeek);
 }
 
-Status Lookup::find(std::span<const std::size_t> positions, bool verify) {
-  for (const std::span<const std::size_t> part : parts_of(positions)) {
+Status Lookup::find(std::span<const std::size_t> key_indices, bool verify) {
+  for (const std::span<const std::size_t> part : split_for_frames(key_indices)) {
     wire::Find request{{call_.scope(), {}}, verify};
-    for (const std::size_t i : part) request.keys.keys.push_back(away_[i].key);
-    TIFFIN_LET(reply, call_.ask(request));
-    if (reply.items.size() != part.size() || reply.nodes.empty())
-      return Channel::malformed_answer();
+    for (const std::size_t i : part) request.keys.keys.push_back(remote_[i].key);
+    TIFFIN_LET(reply, call_.send_request(request));
+    if (reply.items.size() != part.size() || reply.nodes.empty()) return Channel::malformed_reply();
     // The session's address is known to work, whatever address the node advertises.
-    if (!call_.connection().is_local()) reply.nodes[0] = call_.connection().address();
+    if (!call_.session().is_local()) reply.nodes[0] = call_.session().address();
     std::vector<std::uint32_t> numbers;
     for (std::string& address : reply.nodes) {
       numbers.push_back(
           static_cast<std::uint32_t>(std::ranges::find(nodes_, address) - nodes_.begin()));
       if (numbers.back() == nodes_.size()) nodes_.push_back(std::move(address));
     }
-    for (std::size_t row = 0; row < part.size(); ++row) {
-      const wire::Whereabouts::Item& item = reply.items[row];
-      if (item.size > kMaxValueBytes) return Channel::malformed_answer();
-      std::vector<std::uint32_t>& holders = away_[part[row]].holders;
-      holders.clear();
-      for (const std::uint16_t holder : item.holders) {
-        if (holder >= numbers.size() || item.size == 0) return Channel::malformed_answer();
-        holders.push_back(numbers[holder]);
+    for (std::size_t item_index = 0; item_index < part.size(); ++item_index) {
+      const wire::Locations::Item& item = reply.items[item_index];
+      if (item.size > kMaxValueBytes) return Channel::malformed_reply();
+      std::vector<std::uint32_t>& replicas = remote_[part[item_index]].replicas;
+      replicas.clear();
+      for (const std::uint16_t replica : item.replicas) {
+        if (replica >= numbers.size() || item.size == 0) return Channel::malformed_reply();
+        replicas.push_back(numbers[replica]);
       }
-      index::Found& found = found_[part[row]];
-      if (!holders.empty() || !index::is_hit(found.fate)) found.fate = fate_in(reply, row);
-      found.slot = holders.empty() ? index::kNoSlot : kElsewhere;
-      found.size = holders.empty() ? 0 : item.size;
+      shm::FoundEntry& found = found_[part[item_index]];
+      if (!replicas.empty() || !shm::is_hit(found.result))
+        found.result = lookup_result_of(reply, item_index);
+      found.slot = replicas.empty() ? shm::kNoSlot : kRemoteSlot;
+      found.size = replicas.empty() ? 0 : item.size;
     }
   }
   return {};
 }
 
-Status Lookup::look_here(Keys keys) {
+Status Lookup::lookup_local(Keys keys) {
   for (unsigned retries = 0;; ++retries) {
-    TIFFIN_LET(consistent, attempt(keys));
+    TIFFIN_LET(consistent, try_lookup_local(keys));
     if (consistent) break;
     release_all();
-    TIFFIN_TRY(pause(retries));
+    TIFFIN_TRY(back_off(retries));
   }
-  if (call_.connection().table().header().lookup_lease_ms.get() == 0) return {};
+  if (call_.session().table().header().lookup_lease_ms.get() == 0) return {};
   const Time now = Clock::now();
-  for (const index::Found& found : found_) {
-    if (found) call_.connection().reader().report_hit(found.slot, found.hash, now);
+  for (const shm::FoundEntry& found : found_) {
+    if (found) call_.session().reader().report_hit(found.slot, found.hash, now);
   }
   has_reported_ = true;
   return {};
 }
 
-Result<bool> Lookup::attempt(Keys keys) {
-  const index::Table& table = call_.connection().table();
+Result<bool> Lookup::try_lookup_local(Keys keys) {
+  const shm::Table& table = call_.session().table();
   const std::uint32_t group_at_start = table.header().last_group.get();
-  start_with(keys.size());
+  reset_results(keys.size());
 
-  constexpr index::Domain kNames = index::Domain::kNamespaces;
+  constexpr shm::Domain kNamespaces = shm::Domain::kNamespaces;
   const Scope& scope = call_.scope();
-  index::Found space;
-  TIFFIN_TRY(probe(kNames, scope.space, table.hash(kNames, scope.space), nullptr, space));
-  if (!space) return true;
-  const index::Domain domain = index::domain_of(space.offset, scope.kind);
+  shm::FoundEntry namespace_entry;
+  TIFFIN_TRY(probe(kNamespaces, scope.space, table.hash(kNamespaces, scope.space), nullptr,
+                   namespace_entry));
+  if (!namespace_entry) return true;
+  const shm::Domain domain = shm::domain_of(namespace_entry.offset, scope.kind);
 
-  index::ReaderTable* const reader_table =
-      mode_ == Mode::kHold ? &call_.connection().reader() : nullptr;
+  shm::ReaderTable* const reader_table =
+      mode_ == Mode::kReference ? &call_.session().reader() : nullptr;
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    if (i % index::kPreparedKeys == 0) {
-      const std::size_t count = std::min(index::kPreparedKeys, keys.size() - i);
-      index::prepare_probes(table, domain, keys.subspan(i, count), found_.subspan(i, count));
+    if (i % shm::kMaxPreparedKeys == 0) {
+      const std::size_t count = std::min(shm::kMaxPreparedKeys, keys.size() - i);
+      shm::prepare_probes(table, domain, keys.subspan(i, count), found_.subspan(i, count));
     }
     const std::uint32_t hash = found_[i].hash;
-    if (index::probe(table, domain, keys[i], hash, reader_table, found_[i]) != index::Probe::kDone)
-        [[unlikely]] {
+    if (shm::probe(table, domain, keys[i], hash, reader_table, found_[i]) !=
+        shm::ProbeResult::kDone) [[unlikely]] {
       TIFFIN_TRY(probe(domain, keys[i], hash, reader_table, found_[i]));
     }
-    if (i > 0 && index::committed_since(table, found_[i], group_at_start)) return false;
+    if (i > 0 && shm::committed_since(table, found_[i], group_at_start)) return false;
   }
   return true;
 }
 
-Status Lookup::probe(index::Domain domain, std::string_view key, std::uint32_t hash,
-                     index::ReaderTable* reader_table, index::Found& found) const {
+Status Lookup::probe(shm::Domain domain, std::string_view key, std::uint32_t hash,
+                     shm::ReaderTable* reader_table, shm::FoundEntry& found) const {
   for (unsigned retries = 0;; ++retries) {
-    const index::Probe outcome =
-        index::probe(call_.connection().table(), domain, key, hash, reader_table, found);
-    if (outcome == index::Probe::kDone) [[likely]]
+    const shm::ProbeResult outcome =
+        shm::probe(call_.session().table(), domain, key, hash, reader_table, found);
+    if (outcome == shm::ProbeResult::kDone) [[likely]]
       return {};
-    if (outcome == index::Probe::kTooManyHolds) {
+    if (outcome == shm::ProbeResult::kTooManyReferences) {
       return invalid(
           "this client has referenced '{}' {} times, which is the limit; close some views, or read "
           "it once",
-          printable(key), index::ReaderTable::kMaxHolds);
+          printable(key), shm::ReaderTable::kMaxReferences);
     }
-    TIFFIN_TRY(pause(retries));
+    TIFFIN_TRY(back_off(retries));
   }
 }
 
 // An index update usually takes under a microsecond, but the node may stop or die during one.
-Status Lookup::pause(unsigned retries) const {
+Status Lookup::back_off(unsigned retries) const {
   constexpr unsigned kSpins = 256;
   constexpr unsigned kYields = 512;
-  if (retries < kSpins && call_.deadline().at() > Clock::now()) return {};
-  if (!call_.connection().usable()) {
+  if (retries < kSpins && call_.deadline().expiry() > Clock::now()) return {};
+  if (!call_.session().usable()) {
     return fail(Code::kUnavailable, "the node went away during the call; try it again");
   }
   TIFFIN_TRY(call_.deadline().check(kAwaitingNode));
@@ -187,7 +189,7 @@ Status Lookup::pause(unsigned retries) const {
 }
 
 void Lookup::release_all() {
-  if (mode_ != Mode::kHold) return;
+  if (mode_ != Mode::kReference) return;
   for (std::size_t i = 0; i < found_.size(); ++i) release(i);
 }
 

@@ -18,7 +18,7 @@ class Lookup {
     kPeek,
     // A local value is referenced until the lookup is destroyed, and can be read once it is in
     // memory. A remote value's location and size are only hints.
-    kHold,
+    kReference,
   };
 
   Lookup(const Call& call, Mode mode) : call_(call), mode_(mode) {}
@@ -30,85 +30,90 @@ class Lookup {
   // the lookup.
   Status run(Keys keys);
   // Like run(), but a key is a miss unless the shared index has it and may serve it.
-  Status run_here(Keys keys);
+  Status run_local(Keys keys);
 
-  const index::Found& operator[](std::size_t position) const { return found_[position]; }
+  const shm::FoundEntry& operator[](std::size_t key_index) const { return found_[key_index]; }
   // Transfers the reference to the caller.
-  index::Found take(std::size_t position) {
-    index::Found& found = found_[position];
-    return std::exchange(found, {.hash = found.hash, .fate = found.fate});
+  shm::FoundEntry take_reference(std::size_t key_index) {
+    shm::FoundEntry& found = found_[key_index];
+    return std::exchange(found, {.hash = found.hash, .result = found.result});
   }
   // For the counters: where a key was found, even if it has been released since.
-  Fate origin(std::size_t position) const { return found_[position].fate; }
+  LookupResult hit_source(std::size_t key_index) const { return found_[key_index].result; }
   // For the counters: why a key could not be read.
-  Fate why_missed(std::size_t position) const;
+  LookupResult miss_reason(std::size_t key_index) const;
   // Releases the reference, and makes the key a miss.
-  void release(std::size_t position);
+  void release(std::size_t key_index);
   // Checks whether a referenced value that was on disk is now in memory.
-  bool has_arrived(std::size_t position) {
-    index::Found& found = found_[position];
-    found.offset = call_.connection().table().entry(found.slot).offset.get();
+  bool poll_in_memory(std::size_t key_index) {
+    shm::FoundEntry& found = found_[key_index];
+    found.offset = call_.session().table().entry(found.slot).offset.get();
     return !found.is_on_disk();
   }
-  std::span<const std::byte> bytes(std::size_t position) const {
-    if (is_elsewhere(position)) return {away_[position].copy.get(), found_[position].size};
-    return call_.connection().for_copying(found_[position].offset, found_[position].size);
+  std::span<const std::byte> bytes(std::size_t key_index) const {
+    if (is_remote(key_index)) return {remote_[key_index].copy.get(), found_[key_index].size};
+    return call_.session().readable_bytes(found_[key_index].offset, found_[key_index].size);
   }
   // Reports a hit to the eviction policy.
-  void report_use(std::size_t position) const {
-    if (is_elsewhere(position) || has_reported_) return;
-    call_.connection().reader().report_hit(found_[position].slot, found_[position].hash, {});
+  void report_use(std::size_t key_index) const {
+    if (is_remote(key_index) || has_reported_) return;
+    call_.session().reader().report_hit(found_[key_index].slot, found_[key_index].hash, {});
   }
 
-  bool is_in_memory(std::size_t position) const {
-    return found_[position] && !is_elsewhere(position) && !found_[position].is_on_disk();
+  bool is_in_memory(std::size_t key_index) const {
+    return found_[key_index] && !is_remote(key_index) && !found_[key_index].is_on_disk();
   }
-  bool is_elsewhere(std::size_t position) const { return found_[position].slot == kElsewhere; }
+  bool is_remote(std::size_t key_index) const { return found_[key_index].slot == kRemoteSlot; }
   // The rest is for remote values only.
-  std::string_view key(std::size_t position) const { return away_[position].key; }
-  std::vector<std::uint32_t>& holders(std::size_t position) { return away_[position].holders; }
-  const std::string& node(std::uint32_t holder) const { return nodes_[holder]; }
-  // Finds the keys again, this time checking with their replicas. Some may become misses.
-  Status look_again(std::span<const std::size_t> positions) { return find(positions, true); }
-  void arrive(std::size_t position, std::shared_ptr<const std::byte> copy, std::uint64_t size) {
-    away_[position].copy = std::move(copy);
-    found_[position].size = size;
+  std::string_view key(std::size_t key_index) const { return remote_[key_index].key; }
+  std::vector<std::uint32_t>& replicas(std::size_t key_index) {
+    return remote_[key_index].replicas;
   }
-  const std::shared_ptr<const std::byte>& copy(std::size_t position) const {
-    return away_[position].copy;
+  const std::string& node(std::uint32_t replica) const { return nodes_[replica]; }
+  // Finds the keys again, this time checking with their replicas. Some may become misses.
+  Status refresh_locations(std::span<const std::size_t> key_indices) {
+    return find(key_indices, true);
+  }
+  void set_remote_copy(std::size_t key_index, std::shared_ptr<const std::byte> copy,
+                       std::uint64_t size) {
+    remote_[key_index].copy = std::move(copy);
+    found_[key_index].size = size;
+  }
+  const std::shared_ptr<const std::byte>& copy(std::size_t key_index) const {
+    return remote_[key_index].copy;
   }
 
  private:
-  static constexpr index::Slot kElsewhere = UINT32_MAX;
+  static constexpr shm::Slot kRemoteSlot = UINT32_MAX;
 
-  struct Away {
+  struct RemoteEntry {
     std::string_view key;
-    std::vector<std::uint32_t> holders;  // Indices into `nodes_`.
+    std::vector<std::uint32_t> replicas;  // Indices into `nodes_`.
     std::shared_ptr<const std::byte> copy;
   };
 
-  Status look_here(Keys keys);
-  Status look_further(Keys keys);
-  Status find(std::span<const std::size_t> positions, bool verify);
-  Result<bool> attempt(Keys keys);
-  Status probe(index::Domain domain, std::string_view key, std::uint32_t hash,
-               index::ReaderTable* reader_table, index::Found& found) const;
-  Status pause(unsigned retries) const;
+  Status lookup_local(Keys keys);
+  Status lookup_remote(Keys keys);
+  Status find(std::span<const std::size_t> key_indices, bool verify);
+  Result<bool> try_lookup_local(Keys keys);
+  Status probe(shm::Domain domain, std::string_view key, std::uint32_t hash,
+               shm::ReaderTable* reader_table, shm::FoundEntry& found) const;
+  Status back_off(unsigned retries) const;
   void release_all();
-  void start_with(std::size_t keys) {
-    only_ = {};
-    if (keys != 1) several_.assign(keys, {});
-    found_ = keys == 1 ? std::span(&only_, 1) : std::span(several_);
+  void reset_results(std::size_t keys) {
+    single_ = {};
+    if (keys != 1) batch_.assign(keys, {});
+    found_ = keys == 1 ? std::span(&single_, 1) : std::span(batch_);
   }
 
   const Call& call_;
   Mode mode_;
   bool is_trusted_ = false;
-  bool has_reported_ = false;      // All hits were reported at once, for a node with lookup leases.
-  std::span<index::Found> found_;  // Points at one of the next two members.
-  index::Found only_;              // Avoids an allocation for a single key.
-  std::vector<index::Found> several_;
-  std::vector<Away> away_;
+  bool has_reported_ = false;  // All hits were reported at once, for a node with lookup leases.
+  std::span<shm::FoundEntry> found_;  // Points at one of the next two members.
+  shm::FoundEntry single_;            // Avoids an allocation for a single key.
+  std::vector<shm::FoundEntry> batch_;
+  std::vector<RemoteEntry> remote_;
   std::vector<std::string> nodes_;
 };
 

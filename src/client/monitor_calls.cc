@@ -10,7 +10,7 @@ namespace {
 
 // Removes a number and `separator` from the front of `text`.
 template <class Number>
-bool take_number(std::string_view& text, Number& number, int base, std::string_view separator) {
+bool consume_number(std::string_view& text, Number& number, int base, std::string_view separator) {
   const auto parsed = std::from_chars(text.begin(), text.end(), number, base);
   text = {parsed.ptr, text.end()};
   if (parsed.ec != std::errc() || !text.starts_with(separator)) return false;
@@ -28,9 +28,9 @@ std::string_view name_of(EventType type) {
 Result<EventCursor> EventCursor::parse(std::string_view text) {
   EventCursor cursor;
   std::string_view left = text;
-  if (text.empty() ||
-      (take_number(left, cursor.epoch, 16, "-") && take_number(left, cursor.sequence, 10, "-") &&
-       take_number(left, cursor.listing, 10, "") && left.empty())) {
+  if (text.empty() || (consume_number(left, cursor.epoch, 16, "-") &&
+                       consume_number(left, cursor.sequence, 10, "-") &&
+                       consume_number(left, cursor.listing, 10, "") && left.empty())) {
     return cursor;
   }
   return invalid(
@@ -43,14 +43,14 @@ std::string EventCursor::text() const {
 }
 
 Result<std::string> Client::metrics(const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.ask(wire::GetMetrics{}));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  TIFFIN_LET(reply, active_call.send_request(wire::GetMetrics{}));
   return std::move(reply.text);
 }
 
 Result<std::vector<NamespaceInfo>> Client::namespaces(const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  TIFFIN_LET(reply, begun.ask(wire::ListNamespaces{}));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  TIFFIN_LET(reply, active_call.send_request(wire::ListNamespaces{}));
   return std::vector<NamespaceInfo>(reply.items.begin(), reply.items.end());
 }
 
@@ -60,17 +60,18 @@ Result<EventBatch> Client::events(const EventCursor& cursor, const EventOptions&
     return invalid("a wait of {} ms for events is out of range; give 0 to {} s, and ask again",
                    options.wait.count(), kMaxEventWait.count());
   }
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  begun.extend(options.wait);
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  active_call.extend(options.wait);
   const wire::ReadEvents request{
       {cursor}, options.resync, static_cast<std::uint32_t>(options.wait.count())};
-  client::Claim claim(begun.connection());
-  TIFFIN_LET(reply, begun.connection().channel().ask(claim.id(), request, begun.deadline()));
-  claim.keep();
+  client::CancelGuard cancel_guard(active_call.session());
+  TIFFIN_LET(reply, active_call.session().channel().send_request(cancel_guard.id(), request,
+                                                                 active_call.deadline()));
+  cancel_guard.dismiss();
   EventBatch batch{{}, reply.next};
   for (const std::string& encoded : reply.items) {
     std::optional<wire::EventRecord> event = wire::decode<wire::EventRecord>(encoded);
-    if (!event) return client::Channel::malformed_answer();
+    if (!event) return client::Channel::malformed_reply();
     batch.events.push_back(std::move(*event));
   }
   return batch;

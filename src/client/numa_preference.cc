@@ -6,7 +6,7 @@ namespace tiffin::client {
 
 NumaNodeId preferred_numa_node(const Call& call) {
   // A remote client's NUMA node means nothing on the node's host.
-  if (!call.connection().is_local()) return kAnyNumaNode;
+  if (!call.session().is_local()) return kAnyNumaNode;
   if (const gpu::Device* const device = call.device()) {
     // The calling thread may run on another socket than the GPU's.
     const std::optional<unsigned> next_to_gpu = device->numa_node();

@@ -8,7 +8,7 @@
 namespace tiffin::client {
 
 // `values` are those that were reserved, in order. They are on the call's GPU, if it has one.
-Status fill_remotely(Call& call, std::uint64_t reservation,
-                     std::span<const std::span<const Source>> values);
+Status write_remotely(Call& call, std::uint64_t reservation,
+                      std::span<const std::span<const Source>> values);
 
 }  // namespace tiffin::client

@@ -4,8 +4,8 @@
 
 #include "client/batch_writer.h"
 #include "client/remote_writes.h"
-#include "client/reserving.h"
-#include "client/streams.h"
+#include "client/reserve.h"
+#include "client/transfer_tasks.h"
 #include "util/sizes.h"
 
 namespace tiffin {
@@ -18,18 +18,18 @@ Result<std::optional<Reservation>> reserve(const Call& call, std::string_view ke
   request.items.push_back({key, {}, size});
   TIFFIN_TRY(check_item(call, request.items[0]));
   TIFFIN_LET(staging,
-             call.connection().is_local() ? std::shared_ptr<std::byte>() : make_staging(size));
-  Claim claim(call.connection());
-  TIFFIN_LET(grants, ask_for_room(call, claim, request));
-  const wire::Grants::Item& grant = grants.items[0];
-  if (grant.outcome == wire::Outcome::kNoRoom) return no_room(key, size);
-  claim.keep();
+             call.session().is_local() ? std::shared_ptr<std::byte>() : allocate_staging(size));
+  CancelGuard cancel_guard(call.session());
+  TIFFIN_LET(reply, reserve_space(call, cancel_guard, request));
+  const wire::ReserveReply::Item& grant = reply.items[0];
+  if (grant.outcome == wire::Outcome::kNoSpace) return no_space_error(key, size);
+  cancel_guard.dismiss();
   if (grant.outcome != wire::Outcome::kYes) return std::nullopt;
-  if (!call.connection().is_local()) {
-    return Reservation(call.shared_connection(), claim.id(), {staging.get(), size}, staging);
+  if (!call.session().is_local()) {
+    return Reservation(call.shared_session(), cancel_guard.id(), {staging.get(), size}, staging);
   }
-  return Reservation(call.shared_connection(), claim.id(),
-                     call.connection().for_writing(grant.offset, size));
+  return Reservation(call.shared_session(), cancel_guard.id(),
+                     call.session().writable_bytes(grant.offset, size));
 }
 
 }  // namespace
@@ -52,24 +52,25 @@ Batch<bool> put_many(Call& call, std::span<const PutItem> items, const PutOption
 Result<bool> Client::put(std::string_view key, Source value, const PutOptions& options,
                          const CallOptions& call) const {
   const PutItem item{key, {&value, 1}};
-  return client::only(put_many({&item, 1}, options, call));
+  return client::single_result(put_many({&item, 1}, options, call));
 }
 
 Batch<bool> Client::put_many(std::span<const PutItem> items, const PutOptions& options,
                              const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call, items.size()));
-  return begun.finish(client::Operation::kPut, client::put_many(begun, items, options));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call, items.size()));
+  return active_call.finish(client::Operation::kPut, client::put_many(active_call, items, options));
 }
 
 Result<std::optional<Reservation>> Client::reserve(std::string_view key, std::uint64_t size,
                                                    const PutOptions& options,
                                                    const CallOptions& call) const {
-  TIFFIN_LET(begun, client::Call::begin(*this, call));
-  return begun.finish(client::Operation::kReserve, client::reserve(begun, key, size, options));
+  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  return active_call.finish(client::Operation::kReserve,
+                            client::reserve(active_call, key, size, options));
 }
 
 Reservation& Reservation::operator=(Reservation&& other) noexcept {
-  std::swap(connection_, other.connection_);
+  std::swap(session_, other.session_);
   std::swap(id_, other.id_);
   std::swap(bytes_, other.bytes_);
   std::swap(staging_, other.staging_);
@@ -77,31 +78,31 @@ Reservation& Reservation::operator=(Reservation&& other) noexcept {
 }
 
 Result<bool> Reservation::commit(const CallOptions& call) {
-  if (!connection_) return invalid("the reservation was committed or aborted; reserve again");
-  if (connection_->stamp().inherited()) {
+  if (!session_) return invalid("the reservation was committed or aborted; reserve again");
+  if (session_->stamp().is_inherited()) {
     return invalid("the reservation belongs to the parent process; reserve again in this one");
   }
-  client::Call resumed = client::Call::resume(connection_, call);
+  client::Call resumed = client::Call::resume(session_, call);
   const Source whole = source_of(bytes_);
   const std::span<const Source> value(&whole, 1);
-  const Status filled = staging_ ? client::fill_remotely(resumed, id_, {&value, 1}) : Status();
+  const Status filled = staging_ ? client::write_remotely(resumed, id_, {&value, 1}) : Status();
   const auto reply = resumed.finish(client::Operation::kCommit,
                                     filled.ok() ? client::commit(resumed, id_, 0) : filled.error());
   if (!reply.ok()) {
     abort();
     return reply.error();
   }
-  connection_.reset();
+  session_.reset();
   staging_.reset();
   bytes_ = {};
   return reply->outcomes == std::vector{wire::Outcome::kYes};
 }
 
 void Reservation::abort() {
-  if (connection_ && !connection_->stamp().inherited()) {
-    connection_->channel().tell(wire::Cancel{id_});
+  if (session_ && !session_->stamp().is_inherited()) {
+    session_->channel().send(wire::Cancel{id_});
   }
-  connection_.reset();
+  session_.reset();
   staging_.reset();
   bytes_ = {};
 }

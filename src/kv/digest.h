@@ -1,4 +1,5 @@
-// Computes the 128-bit digests from which all KV keys are made. docs/formats.md specifies them.
+// Computes the 128-bit digests from which all KV keys are made. docs/reference/formats.md specifies
+// them.
 #pragma once
 
 #include <array>

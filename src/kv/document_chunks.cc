@@ -27,7 +27,7 @@ void ChunkLoader::for_each_page_rows(const Chunk& chunk, Visitor visit) const {
 bool ChunkLoader::add_cos_sin_caches(const Chunk& chunk) {
   if (chunk.origin == chunk.rope_position) return false;
   for (const Rotary& rotary : pages_.rotaries) {
-    cos_sin_caches_.push_back(kernels::turns_between(
+    cos_sin_caches_.push_back(kernels::make_cos_sin_cache(
         rotary.frequencies, rotary.interleaved, chunk.origin, chunk.rope_position, chunk.tokens));
   }
   return true;

@@ -40,7 +40,7 @@ Status check_axes(const TokenTensor& token_tensor) {
   return {};
 }
 
-Result<kernels::Real> check_rotary(const TokenTensor& token_tensor, const Rotary& rotary) {
+Result<kernels::DType> check_rotary(const TokenTensor& token_tensor, const Rotary& rotary) {
   const std::size_t width = token_tensor.tensor.axes[3].length;
   if (rotary.size == 0 || rotary.size != 2 * rotary.frequencies.size()) {
     return invalid("the rotary size is {}, with {} frequencies; give an even size and half as many",
@@ -58,9 +58,9 @@ Result<kernels::Real> check_rotary(const TokenTensor& token_tensor, const Rotary
     return invalid("a rotary part of {} exceeds {}; give each head its own row", rotary.size,
                    kMaxRotarySize);
   }
-  if (token_tensor.dtype == "float32") return kernels::Real::kFloat32;
-  if (token_tensor.dtype == "float16") return kernels::Real::kFloat16;
-  if (token_tensor.dtype == "bfloat16") return kernels::Real::kBfloat16;
+  if (token_tensor.dtype == "float32") return kernels::DType::kFloat32;
+  if (token_tensor.dtype == "float16") return kernels::DType::kFloat16;
+  if (token_tensor.dtype == "bfloat16") return kernels::DType::kBfloat16;
   return invalid("keys in {} cannot be rotated; keep them in float32, float16 or bfloat16",
                  printable(token_tensor.dtype));
 }

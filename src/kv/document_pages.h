@@ -33,7 +33,7 @@ struct DocumentPages::State {
 
     PagedTensor paged;
     std::uint32_t table;
-    kernels::Real element_type = {};
+    kernels::DType element_type = {};
     std::optional<std::size_t> rotary = std::nullopt;  // An index into `rotaries`.
   };
 

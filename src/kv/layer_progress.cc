@@ -1,5 +1,5 @@
 // Implements LayerProgress, through which other threads wait for the layers of a load.
-#include "kv/moves.h"
+#include "kv/block_transfer.h"
 #include "util/errors.h"
 
 namespace tiffin::kv {

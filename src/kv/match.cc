@@ -1,8 +1,8 @@
 // Implements match() and lease(), which find the longest stored prefix of a prompt.
 #include <algorithm>
 
-#include "client/leasing.h"
-#include "kv/census.h"
+#include "client/leases.h"
+#include "kv/presence_cache.h"
 
 namespace tiffin::kv {
 namespace {
@@ -42,11 +42,11 @@ Result<LeasedPrefix> lease_prefix(const Call& call, const Prompt& prompt, Bounds
     const std::vector<Digest> keys =
         presence.keys(needed_moves(prompt.chains(), {requested.start, end}));
     // No read-ahead is requested here, because the node starts one for a lease.
-    TIFFIN_LET(lease, client::take_lease(call, as_keys(keys), ttl));
+    TIFFIN_LET(lease, client::acquire_lease(call, as_keys(keys), ttl));
     if (std::ranges::count(lease.held(), false) > 0) continue;
-    index::Tally counts;
+    shm::ReadCounters counts;
     presence.count(requested, end, end, counts);
-    call.connection().count_reads(counts);
+    call.session().count_reads(counts);
     return LeasedPrefix{end, std::move(lease)};
   }
 }
@@ -61,7 +61,7 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ra
   PresenceCache presence(active_call, prompt.chains());
   TIFFIN_LET(
       end, active_call.finish(Operation::kMatch, stored_prefix(presence, prompt.layout(), bounds)));
-  if (!active_call.connection().reads_disk_directly()) presence.read_ahead({bounds.start, end});
+  if (!active_call.session().reads_disk_directly()) presence.read_ahead({bounds.start, end});
   return end;
 }
 

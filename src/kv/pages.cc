@@ -88,7 +88,7 @@ Status Pages::copy(std::size_t group, PageId from, PageId to) const {
     TIFFIN_TRY(transfer.start(plan.copies()));
     return transfer.finish();
   }
-  plan.run_here();
+  plan.run_on_caller();
   return {};
 }
 

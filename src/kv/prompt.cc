@@ -1,7 +1,7 @@
 // Implements Prompt, the immutable public wrapper of PrefixHashes.
 #include <algorithm>
 
-#include "kv/chains.h"
+#include "kv/prefix_hashes.h"
 #include "util/errors.h"
 
 namespace tiffin::kv {

@@ -13,29 +13,30 @@ namespace tiffin {
 
 class InflightReads {
  public:
-  using Ticket = std::list<Time>::const_iterator;
+  using Handle = std::list<Time>::const_iterator;
 
   // The longest wait for a read to end. It is bounded because the reader may have stalled.
-  static constexpr std::chrono::milliseconds kPatience{200};
+  static constexpr std::chrono::milliseconds kMaxWait{200};
 
-  Ticket begin() { return began_.insert(began_.end(), Clock::now()); }
+  Handle begin() { return start_times_.insert(start_times_.end(), Clock::now()); }
   // Call this after releasing the read's values. Returns true if the event loop must be woken.
-  bool end(Ticket ticket) {
-    began_.erase(ticket);
-    return std::exchange(awaited_, false);
+  bool end(Handle handle) {
+    start_times_.erase(handle);
+    return std::exchange(has_waiter_, false);
   }
 
-  bool any() const { return !began_.empty(); }
+  bool any() const { return !start_times_.empty(); }
   // Whether a request that arrived at the given time should keep waiting for an earlier read.
-  bool hold_up(Time came) {
-    const bool waits = any() && began_.front() <= came && Clock::now() < came + kPatience;
-    awaited_ = awaited_ || waits;
+  bool should_wait(Time arrived_at) {
+    const bool waits =
+        any() && start_times_.front() <= arrived_at && Clock::now() < arrived_at + kMaxWait;
+    has_waiter_ = has_waiter_ || waits;
     return waits;
   }
 
  private:
-  std::list<Time> began_;  // Oldest first.
-  bool awaited_ = false;
+  std::list<Time> start_times_;  // Oldest first.
+  bool has_waiter_ = false;
 };
 
 }  // namespace tiffin

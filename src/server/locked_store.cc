@@ -7,120 +7,123 @@ namespace tiffin {
 using std::chrono::milliseconds;
 
 store::PinRequest pin_request(const wire::PinSetting& setting) {
-  const auto longest = static_cast<std::uint64_t>(milliseconds(kMaxSoftPinTtl).count());
-  return {setting.pin, Clock::now() + milliseconds(std::min(setting.ttl_ms, longest))};
+  const auto max_ttl_ms = static_cast<std::uint64_t>(milliseconds(kMaxSoftPinTtl).count());
+  return {setting.pin, Clock::now() + milliseconds(std::min(setting.ttl_ms, max_ttl_ms))};
 }
 
 Error stopping_error() { return {Code::kUnavailable, "the node is stopping; try again later"}; }
 
 Result<std::unique_ptr<LockedStore>> LockedStore::create(std::unique_ptr<store::Store> store,
-                                                         bool pooled) {
-  const std::size_t size = index::ReaderTable::file_size(store->index().table().header().max_slots);
+                                                         bool clustered) {
+  const std::size_t size = shm::ReaderTable::file_size(store->index().table().header().max_slots);
   TIFFIN_LET(table, SharedMemory::create("tiffin-reader", size, Access::kRead));
-  TIFFIN_LET(bell, Bell::create());
+  TIFFIN_LET(event_fd, EventFd::create());
   return std::make_unique<LockedStore>(
-      std::move(store), index::ReaderTable(std::move(table.mapping), std::move(bell)), pooled);
+      std::move(store), shm::ReaderTable(std::move(table.mapping), std::move(event_fd)), clustered);
 }
 
-LockedStore::LockedStore(std::unique_ptr<store::Store> store, index::ReaderTable reader,
-                         bool pooled)
-    : serves_blocks(!pooled),
+LockedStore::LockedStore(std::unique_ptr<store::Store> store, shm::ReaderTable reader,
+                         bool clustered)
+    : serves_blocks(!clustered),
       store_(std::move(store)),
       capacity_(store_->capacity()),
       has_disk_(store_->disk().exists()),
-      lineage_(store_->disk().lineage()),
+      disk_identity_(store_->disk().disk_identity()),
       header_(store_->index().table().header()),
       reader_(std::move(reader)) {
   store_->attach(reader_);
-  set_names_until(pooled ? Time() : Time::max());
+  serve_named_keys_until(clustered ? Time() : Time::max());
 }
 
-bool LockedStore::names_are_valid() const {
-  return Clock::now().time_since_epoch().count() < header_.names_until.get();
+bool LockedStore::serves_named_keys() const {
+  return Clock::now().time_since_epoch().count() < header_.named_keys_valid_until.get();
 }
 
-void LockedStore::set_names_until(Time until) {
-  header_.names_until.set(until.time_since_epoch().count());
+void LockedStore::serve_named_keys_until(Time deadline) {
+  header_.named_keys_valid_until.set(deadline.time_since_epoch().count());
 }
 
 // With less than this margin free, the store evicts rather than compacts.
-bool LockedStore::has_room(std::uint64_t bytes) {
-  return store_->has_free(footprint(bytes) + std::min(footprint(bytes), capacity_ / 64));
+bool LockedStore::has_free_space(std::uint64_t bytes) {
+  return store_->has_free_bytes(footprint(bytes) + std::min(footprint(bytes), capacity_ / 64));
 }
 
-Status LockedStore::check_disk_keeps_up() {
-  if (store_->disk().can_take_waiter()) return {};
+Status LockedStore::check_disk_backpressure() {
+  if (store_->disk().can_add_waiter()) return {};
   return fail(Code::kUnavailable, "{} calls wait for the disk already; check the drive",
               store::DiskTier::kMaxWaiters);
 }
 
-bool LockedStore::await_change(Time until) {
-  if (stopping_ || Clock::now() >= until) return false;
+bool LockedStore::wait_for_change(Time deadline) {
+  if (stopping_ || Clock::now() >= deadline) return false;
   std::unique_lock held(mutex_, std::adopt_lock);
-  changed_.wait_until(held, until);
+  changed_.wait_until(held, deadline);
   held.release();
   return true;
 }
 
-void LockedStore::await_sends(Time came) {
-  while (sends_.hold_up(came) && await_change(came + InflightReads::kPatience)) {
+void LockedStore::wait_for_inflight_reads(Time arrived_at) {
+  while (inflight_reads_.should_wait(arrived_at) &&
+         wait_for_change(arrived_at + InflightReads::kMaxWait)) {
   }
 }
 
 void LockedStore::stop() {
   stopping_ = true;
-  announce_change();
+  notify_all();
 }
 
-Status LockedStore::await_disk(const Time& until,
-                               const std::function<void(store::DiskTier::Then)>& begin,
-                               const std::function<void()>& meanwhile) {
-  const auto outcome = std::make_shared<std::optional<Status>>();
-  if (store_->disk().can_take_waiter()) {
-    begin([outcome](const Status& status) { *outcome = status; });
-    bell().ring();
-    while (!stopping_ && Clock::now() < until) {
-      const Time pause = std::min(until, Clock::now() + milliseconds(200));
-      while (!*outcome && await_change(pause)) {
+Status LockedStore::wait_for_disk(const Time& deadline,
+                                  const std::function<void(store::DiskTier::Callback)>& begin,
+                                  const std::function<void()>& while_waiting) {
+  const auto result = std::make_shared<std::optional<Status>>();
+  if (store_->disk().can_add_waiter()) {
+    begin([result](const Status& status) { *result = status; });
+    wakeup().notify();
+    while (!stopping_ && Clock::now() < deadline) {
+      const Time next_tick = std::min(deadline, Clock::now() + milliseconds(200));
+      while (!*result && wait_for_change(next_tick)) {
       }
-      if (*outcome) return outcome->value();
+      if (*result) return result->value();
       const StoreUnlock unlock(*this);
-      if (meanwhile) meanwhile();
+      if (while_waiting) while_waiting();
     }
   }
   return stopping_ ? stopping_error()
                    : fail(Code::kUnavailable, "the disk is behind; check the drive");
 }
 
-Status LockedStore::await_durable(std::span<const store::Slot> slots, const Time& until,
-                                  const std::function<void()>& meanwhile) {
+Status LockedStore::wait_until_durable(std::span<const store::Slot> slots, const Time& deadline,
+                                       const std::function<void()>& while_waiting) {
   if (slots.empty()) return {};
   store::DiskTier& disk = store_->disk();
-  return await_disk(until, [&](const auto& then) { disk.make_durable(slots, then); }, meanwhile);
+  return wait_for_disk(
+      deadline, [&](const auto& callback) { disk.make_durable(slots, callback); }, while_waiting);
 }
 
-Status LockedStore::await_erasures(Time until) {
+Status LockedStore::wait_for_erasures(Time deadline) {
   store::DiskTier& disk = store_->disk();
   if (!disk.durability().any_at_risk()) return {};
-  return await_disk(until, [&](auto then) { disk.after_erasures(std::move(then)); });
+  return wait_for_disk(deadline, [&](auto callback) { disk.after_erasures(std::move(callback)); });
 }
 
-Status LockedStore::await_erasures(Time until, std::span<const std::string_view> keys) {
+Status LockedStore::wait_for_erasures(Time deadline, std::span<const std::string_view> keys) {
   store::DiskTier& disk = store_->disk();
   const store::Durability& durability = disk.durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
   if (!durability.any_at_risk() || std::ranges::none_of(keys, at_risk)) return {};
-  return await_disk(until, [&](auto then) { disk.after_erasures(keys, std::move(then)); });
+  return wait_for_disk(deadline,
+                       [&](auto callback) { disk.after_erasures(keys, std::move(callback)); });
 }
 
-void LockedStore::freeze(std::uint64_t id, std::string_view space, Time until) {
+void LockedStore::freeze(std::uint64_t id, std::string_view namespace_name, Time deadline) {
   std::erase_if(frozen_, [](const auto& entry) { return entry.second.second < Clock::now(); });
-  frozen_[id] = {std::string(space), until};
+  frozen_[id] = {std::string(namespace_name), deadline};
 }
 
-bool LockedStore::is_frozen(std::string_view space) const {
+bool LockedStore::is_frozen(std::string_view namespace_name) const {
   return std::ranges::any_of(frozen_, [&](const auto& entry) {
-    return entry.second.first == space && Clock::now() < entry.second.second;
+    return entry.second.first == namespace_name && Clock::now() < entry.second.second;
   });
 }
 

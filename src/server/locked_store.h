@@ -15,7 +15,7 @@
 
 namespace tiffin {
 
-inline constexpr std::chrono::seconds kDiskPatience{30};
+inline constexpr std::chrono::seconds kDiskTimeout{30};
 
 store::PinRequest pin_request(const wire::PinSetting& setting);
 Error stopping_error();
@@ -37,24 +37,26 @@ class LockedStore {
  public:
   // The store's disks must have been prepared.
   static Result<std::unique_ptr<LockedStore>> create(std::unique_ptr<store::Store> store,
-                                                     bool pooled);
-  LockedStore(std::unique_ptr<store::Store> store, index::ReaderTable reader, bool pooled);
+                                                     bool clustered);
+  LockedStore(std::unique_ptr<store::Store> store, shm::ReaderTable reader, bool clustered);
 
   // These are immutable or lock-free.
   std::uint64_t capacity() const { return capacity_; }
   bool has_disk() const { return has_disk_; }
-  const store::Lineage& lineage() const { return lineage_; }
-  index::Header& index_header() const { return header_; }
+  const store::DiskIdentity& disk_identity() const { return disk_identity_; }
+  shm::Header& index_header() const { return header_; }
   // Wakes the event loop. Another thread notifies it after each change to the store.
-  const Bell& bell() const { return reader_.bell(); }
+  const EventFd& wakeup() const { return reader_.event_fd(); }
   // The references that the node's own threads hold on values while they send them.
-  index::ReaderTable& reader() { return reader_; }
+  shm::ReaderTable& reader() { return reader_; }
   // Whether the named keys here are certain to be current. Local clients check the same deadline.
-  bool names_are_valid() const;
-  void set_names_until(Time until);
+  bool serves_named_keys() const;
+  void serve_named_keys_until(Time deadline);
   // Publishes whether this is the only member, in which case a local miss is final for clients.
   // Only one thread may call it.
-  void set_alone(bool alone) { header_.alone_in.set(alone ? ++times_alone_ : 0); }
+  void set_sole_member(bool is_sole_member) {
+    header_.sole_member_epoch.set(is_sole_member ? ++sole_member_epoch_ : 0);
+  }
   bool is_stopping() const { return stopping_; }
 
   store::Store& store() TIFFIN_REQUIRES(store_mutex) {
@@ -62,38 +64,42 @@ class LockedStore {
     return *store_;
   }
   const store::ObjectTable& objects() TIFFIN_REQUIRES(store_mutex) { return store().objects(); }
-  InflightReads& sends() TIFFIN_REQUIRES(store_mutex) { return sends_; }
+  InflightReads& inflight_reads() TIFFIN_REQUIRES(store_mutex) { return inflight_reads_; }
   // Whether a value of this size can be reserved without eviction.
-  bool has_room(std::uint64_t bytes) TIFFIN_REQUIRES(store_mutex);
+  bool has_free_space(std::uint64_t bytes) TIFFIN_REQUIRES(store_mutex);
   // Fails if the disk tier has too many waiting calls to accept another.
-  Status check_disk_keeps_up() TIFFIN_REQUIRES(store_mutex);
+  Status check_disk_backpressure() TIFFIN_REQUIRES(store_mutex);
 
   // Wakes the threads in wait_for_change(). The event loop calls it after each round of events.
-  void announce_change() TIFFIN_REQUIRES(store_mutex) { changed_.notify_all(); }
+  void notify_all() TIFFIN_REQUIRES(store_mutex) { changed_.notify_all(); }
   // Makes all present and future waits return early.
   void stop() TIFFIN_REQUIRES(store_mutex);
 
   // The waits below release the mutex while they block.
   // Returns false without waiting if the deadline has passed or the node is stopping.
-  bool await_change(Time until) TIFFIN_REQUIRES(store_mutex);
+  bool wait_for_change(Time deadline) TIFFIN_REQUIRES(store_mutex);
   // Waits for the network reads that delay a request which arrived at the given time.
-  void await_sends(Time came) TIFFIN_REQUIRES(store_mutex);
+  void wait_for_inflight_reads(Time arrived_at) TIFFIN_REQUIRES(store_mutex);
   // Starts an operation on the disk tier, and waits for its result. `while_waiting` runs five times
   // a second without the mutex, and may extend the deadline.
-  Status await_disk(const Time& until, const std::function<void(store::DiskTier::Then)>& begin,
-                    const std::function<void()>& meanwhile = {}) TIFFIN_REQUIRES(store_mutex);
+  Status wait_for_disk(const Time& deadline,
+                       const std::function<void(store::DiskTier::Callback)>& begin,
+                       const std::function<void()>& while_waiting = {})
+      TIFFIN_REQUIRES(store_mutex);
   // Waits until no crash can lose these objects.
-  Status await_durable(std::span<const store::Slot> slots, const Time& until,
-                       const std::function<void()>& meanwhile = {}) TIFFIN_REQUIRES(store_mutex);
+  Status wait_until_durable(std::span<const store::Slot> slots, const Time& deadline,
+                            const std::function<void()>& while_waiting = {})
+      TIFFIN_REQUIRES(store_mutex);
   // Waits until no crash can bring back a removed or replaced value: of any key, or of these keys.
-  Status await_erasures(Time until) TIFFIN_REQUIRES(store_mutex);
-  Status await_erasures(Time until, std::span<const std::string_view> keys)
+  Status wait_for_erasures(Time deadline) TIFFIN_REQUIRES(store_mutex);
+  Status wait_for_erasures(Time deadline, std::span<const std::string_view> keys)
       TIFFIN_REQUIRES(store_mutex);
 
   // No other node may copy values out of a namespace while it is frozen.
-  void freeze(std::uint64_t id, std::string_view space, Time until) TIFFIN_REQUIRES(store_mutex);
-  void thaw(std::uint64_t id) TIFFIN_REQUIRES(store_mutex) { frozen_.erase(id); }
-  bool is_frozen(std::string_view space) const TIFFIN_REQUIRES(store_mutex);
+  void freeze(std::uint64_t id, std::string_view namespace_name, Time deadline)
+      TIFFIN_REQUIRES(store_mutex);
+  void unfreeze(std::uint64_t id) TIFFIN_REQUIRES(store_mutex) { frozen_.erase(id); }
+  bool is_frozen(std::string_view namespace_name) const TIFFIN_REQUIRES(store_mutex);
 
   // False on a cluster member until it has dropped what was invalidated while it was offline.
   bool serves_blocks TIFFIN_GUARDED_BY(store_mutex);
@@ -115,14 +121,14 @@ class LockedStore {
   const std::unique_ptr<store::Store> store_ TIFFIN_PT_GUARDED_BY(store_mutex);
   const std::uint64_t capacity_;
   const bool has_disk_;
-  const store::Lineage lineage_;
-  index::Header& header_;
-  index::ReaderTable reader_;
+  const store::DiskIdentity disk_identity_;
+  shm::Header& header_;
+  shm::ReaderTable reader_;
   std::atomic<bool> stopping_ = false;
-  std::uint64_t times_alone_ = 0;
+  std::uint64_t sole_member_epoch_ = 0;
   std::mutex mutex_;
   std::condition_variable changed_;
-  InflightReads sends_ TIFFIN_GUARDED_BY(store_mutex);
+  InflightReads inflight_reads_ TIFFIN_GUARDED_BY(store_mutex);
   std::map<std::uint64_t, std::pair<std::string, Time>> frozen_ TIFFIN_GUARDED_BY(store_mutex);
 };
 

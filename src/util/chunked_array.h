@@ -12,33 +12,35 @@ namespace tiffin {
 template <class T>
 class ChunkedArray {
  public:
-  T& operator[](std::uint32_t id) { return (*chunks_[id / kChunk])[id % kChunk]; }
-  const T& operator[](std::uint32_t id) const { return (*chunks_[id / kChunk])[id % kChunk]; }
+  T& operator[](std::uint32_t id) { return (*chunks_[id / kChunkSize])[id % kChunkSize]; }
+  const T& operator[](std::uint32_t id) const {
+    return (*chunks_[id / kChunkSize])[id % kChunkSize];
+  }
 
-  bool covers(std::uint32_t id) const { return id / kChunk < chunks_.size(); }
+  bool covers(std::uint32_t id) const { return id / kChunkSize < chunks_.size(); }
 
   T& extend_to(std::uint32_t id) {
-    while (!covers(id)) chunks_.push_back(std::make_unique<std::array<T, kChunk>>());
+    while (!covers(id)) chunks_.push_back(std::make_unique<std::array<T, kChunkSize>>());
     return (*this)[id];
   }
 
  private:
-  static constexpr std::uint32_t kChunk = 4096;
-  std::vector<std::unique_ptr<std::array<T, kChunk>>> chunks_;
+  static constexpr std::uint32_t kChunkSize = 4096;
+  std::vector<std::unique_ptr<std::array<T, kChunkSize>>> chunks_;
 };
 
 // Allocates small ids and reuses released ones. It never returns 0, so 0 can mean "none".
-class IdPool {
+class IdAllocator {
  public:
-  std::uint32_t take() { return spare_count_ > 0 ? spare_[--spare_count_] : ++highest_; }
-  void give_back(std::uint32_t id) { spare_.extend_to(spare_count_++) = id; }
+  std::uint32_t allocate() { return free_count_ > 0 ? free_ids_[--free_count_] : ++highest_; }
+  void release(std::uint32_t id) { free_ids_.extend_to(free_count_++) = id; }
 
-  std::uint32_t in_use() const { return highest_ - spare_count_; }
+  std::uint32_t in_use() const { return highest_ - free_count_; }
   std::uint32_t highest() const { return highest_; }
 
  private:
-  ChunkedArray<std::uint32_t> spare_;
-  std::uint32_t spare_count_ = 0;
+  ChunkedArray<std::uint32_t> free_ids_;
+  std::uint32_t free_count_ = 0;
   std::uint32_t highest_ = 0;
 };
 
@@ -47,14 +49,14 @@ template <class T>
 class Slab {
  public:
   std::uint32_t add(T value) {
-    const std::uint32_t id = ids_.take();
+    const std::uint32_t id = ids_.allocate();
     records_.extend_to(id) = std::move(value);
     return id;
   }
 
   void erase(std::uint32_t id) {
     records_[id] = T{};
-    ids_.give_back(id);
+    ids_.release(id);
   }
 
   T& operator[](std::uint32_t id) { return records_[id]; }
@@ -63,7 +65,7 @@ class Slab {
   std::uint32_t highest() const { return ids_.highest(); }
 
  private:
-  IdPool ids_;
+  IdAllocator ids_;
   ChunkedArray<T> records_;
 };
 

@@ -12,7 +12,7 @@ using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 
 // The longest time that a transfer of `bytes` may take without counting against a deadline.
-inline Clock::duration allowance_for(std::uint64_t bytes) {
+inline Clock::duration transfer_allowance(std::uint64_t bytes) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
       static_cast<double>(bytes) / static_cast<double>(kSlowestCopyBytesPerSecond)));
 }

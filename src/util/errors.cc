@@ -34,18 +34,18 @@ Error errno_error(std::string_view action) {
 }
 
 std::string printable(std::string_view text) {
-  std::string shown;
+  std::string escaped;
   while (!text.empty()) {
     const std::size_t length = printable_length(text);
     if (length == 0) {
-      shown += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+      escaped += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
       text.remove_prefix(1);
     } else {
-      shown += text.substr(0, length);
+      escaped += text.substr(0, length);
       text.remove_prefix(length);
     }
   }
-  return shown;
+  return escaped;
 }
 
 }  // namespace tiffin

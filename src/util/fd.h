@@ -43,13 +43,13 @@ class Fd {
 };
 
 // The descriptor is readable from notify() until clear().
-class Bell {
+class EventFd {
  public:
-  Bell() = default;
-  explicit Bell(Fd fd) : fd_(std::move(fd)) {}
-  static Result<Bell> create();
+  EventFd() = default;
+  explicit EventFd(Fd fd) : fd_(std::move(fd)) {}
+  static Result<EventFd> create();
 
-  void ring() const;
+  void notify() const;
   void clear() const;
   const Fd& fd() const { return fd_; }
 

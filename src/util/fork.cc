@@ -11,7 +11,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::vector<bool> descriptors;
-  std::vector<const void*> abandoned;
+  std::vector<const void*> leaked;
 };
 
 std::atomic<std::uint64_t> fork_count = 0;
@@ -19,22 +19,22 @@ std::atomic<std::uint64_t> fork_count = 0;
 Registry& registry();
 
 void close_descriptors_in_child() {
-  Registry& ours = registry();
-  for (std::size_t descriptor = 0; descriptor < ours.descriptors.size(); ++descriptor) {
-    if (ours.descriptors[descriptor]) ::close(static_cast<int>(descriptor));
+  Registry& state = registry();
+  for (std::size_t descriptor = 0; descriptor < state.descriptors.size(); ++descriptor) {
+    if (state.descriptors[descriptor]) ::close(static_cast<int>(descriptor));
   }
-  ours.descriptors.clear();
+  state.descriptors.clear();
   ++fork_count;
-  ours.mutex.unlock();
+  state.mutex.unlock();
 }
 
 // Never destroyed: threads and fork handlers may use it during exit.
 Registry& registry() {
   static Registry* const instance = [] {
-    auto* made = new Registry;
+    auto* created = new Registry;
     ::pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
                      close_descriptors_in_child);
-    return made;
+    return created;
   }();
   return *instance;
 }
@@ -45,7 +45,7 @@ ProcessStamp::ProcessStamp() : forks_(fork_count.load(std::memory_order_relaxed)
   registry();  // Forks are counted from here on.
 }
 
-bool ProcessStamp::inherited() const {
+bool ProcessStamp::is_inherited() const {
   return forks_ != fork_count.load(std::memory_order_relaxed);
 }
 
@@ -62,9 +62,9 @@ void ForkLock::forget(int descriptor) {
   registry().descriptors[static_cast<std::size_t>(descriptor)] = false;
 }
 
-void abandon(const void* state) {
+void leak_inherited(const void* state) {
   const ForkLock lock;
-  registry().abandoned.push_back(state);
+  registry().leaked.push_back(state);
 }
 
 }  // namespace tiffin

@@ -16,7 +16,7 @@ namespace tiffin {
 class ProcessStamp {
  public:
   ProcessStamp();
-  bool inherited() const;
+  bool is_inherited() const;
 
  private:
   std::uint64_t forks_;
@@ -35,7 +35,7 @@ class ForkLock {
 };
 
 // Keeps inherited state reachable forever, so that leak checkers do not report it.
-void abandon(const void* state);
+void leak_inherited(const void* state);
 
 // Holds a separate T for each process, created on first use.
 template <class T>
@@ -45,22 +45,22 @@ class PerProcess {
   PerProcess(const PerProcess&) = delete;
   PerProcess& operator=(const PerProcess&) = delete;
   ~PerProcess() {
-    Stamped* last = current_.load();
-    if (last != nullptr && last->stamp.inherited()) {
-      abandon(last);
+    Stamped* instance = current_.load();
+    if (instance != nullptr && instance->stamp.is_inherited()) {
+      leak_inherited(instance);
     } else {
-      delete last;
+      delete instance;
     }
   }
 
   T& get() {
-    Stamped* seen = current_.load(std::memory_order_acquire);
-    if (seen != nullptr && !seen->stamp.inherited()) [[likely]]
-      return seen->value;
-    auto fresh = std::make_unique<Stamped>();
-    if (!current_.compare_exchange_strong(seen, fresh.get())) return seen->value;
-    if (seen != nullptr) abandon(seen);
-    return fresh.release()->value;
+    Stamped* existing = current_.load(std::memory_order_acquire);
+    if (existing != nullptr && !existing->stamp.is_inherited()) [[likely]]
+      return existing->value;
+    auto created = std::make_unique<Stamped>();
+    if (!current_.compare_exchange_strong(existing, created.get())) return existing->value;
+    if (existing != nullptr) leak_inherited(existing);
+    return created.release()->value;
   }
 
  private:
@@ -73,10 +73,10 @@ class PerProcess {
 
 // Only the process that created the T destroys it. T needs a `stamp()`.
 template <class T>
-std::shared_ptr<T> share_within_process(std::unique_ptr<T> owned) {
+std::shared_ptr<T> make_fork_safe_shared(std::unique_ptr<T> owned) {
   return {owned.release(), [](T* state) {
-            if (state->stamp().inherited()) {
-              abandon(state);
+            if (state->stamp().is_inherited()) {
+              leak_inherited(state);
             } else {
               delete state;
             }

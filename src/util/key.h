@@ -10,7 +10,7 @@ namespace tiffin {
 
 // The namespace and the kind of key that a request applies to.
 struct Scope {
-  std::string_view space;  // Empty for the default namespace.
+  std::string_view namespace_name;  // Empty for the default namespace.
   KeyKind kind = KeyKind::kNamed;
 };
 
@@ -32,7 +32,7 @@ inline Status check_namespace(std::string_view name) {
 }
 
 // Formats a key for display: a block key in hexadecimal, and a named key through printable().
-inline std::string shown_key(KeyKind kind, std::string_view key) {
+inline std::string display_key(KeyKind kind, std::string_view key) {
   if (kind == KeyKind::kNamed) return printable(key);
   std::string digits;
   for (const char byte : key) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));

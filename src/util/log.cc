@@ -25,7 +25,7 @@ LogSink::LogSink(LogLevel min_level, Handler handler)
 }
 
 LogSink::~LogSink() {
-  if (stamp_.inherited()) return;
+  if (stamp_.is_inherited()) return;
   const std::scoped_lock lock(sink_list().mutex);
   std::erase(sink_list().sinks, this);
 }

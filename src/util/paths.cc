@@ -32,8 +32,8 @@ std::string home_of(const std::string& user) {
 }
 
 Result<std::string> user_folder(const char* variable, const char* below_home) {
-  if (const std::string given = absolute_path_in(variable); !given.empty())
-    return given + "/tiffin";
+  if (const std::string configured = absolute_path_in(variable); !configured.empty())
+    return configured + "/tiffin";
   if (const std::string home = home_of(""); !home.empty()) return home + below_home + "/tiffin";
   return invalid("this user has no home folder; set {} to a folder that it can write", variable);
 }

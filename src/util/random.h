@@ -6,7 +6,7 @@
 
 namespace tiffin {
 
-inline std::uint64_t random_word() {
+inline std::uint64_t random_uint64() {
   std::random_device device;
   return std::uint64_t{device()} << 32U | device();
 }

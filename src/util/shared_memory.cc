@@ -12,7 +12,7 @@ namespace tiffin {
 namespace {
 
 // MADV_COLLAPSE, from Linux 6.1; older C libraries lack the name.
-constexpr int kCollapse = 25;
+constexpr int kMadvCollapse = 25;
 
 // A read also allocates a page of shared memory. The byte is not used, so a race with a writer
 // is harmless.
@@ -35,7 +35,7 @@ bool collapse(std::span<std::byte> huge_page) {
   // A range must have one page before it can be collapsed. The kernel puts the huge page on the
   // NUMA node of that page, so the file's memory policy applies to it.
   populate(huge_page.first(1));
-  return ::madvise(huge_page.data(), huge_page.size(), kCollapse) == 0;
+  return ::madvise(huge_page.data(), huge_page.size(), kMadvCollapse) == 0;
 }
 
 }  // namespace
@@ -56,12 +56,12 @@ Result<Mapping> Mapping::map(const Fd& file, Access access) {
     return errno_error(fmt::format("reserve {} of address space", format_size(size)));
   }
   const auto address = reinterpret_cast<std::uintptr_t>(padded);
-  const std::size_t lead = round_up(address, kHugePageBytes) - address;
+  const std::size_t leading_bytes = round_up(address, kHugePageBytes) - address;
   Mapping mapping;
-  mapping.data_ = static_cast<std::byte*>(padded) + lead;
+  mapping.data_ = static_cast<std::byte*>(padded) + leading_bytes;
   mapping.size_ = size;
-  if (lead > 0) ::munmap(padded, lead);
-  ::munmap(mapping.data_ + paged_size, kHugePageBytes - lead);
+  if (leading_bytes > 0) ::munmap(padded, leading_bytes);
+  ::munmap(mapping.data_ + paged_size, kHugePageBytes - leading_bytes);
 
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
   if (::mmap(mapping.data_, size, protection, MAP_SHARED | MAP_FIXED, file.get(), 0) ==
@@ -73,7 +73,7 @@ Result<Mapping> Mapping::map(const Fd& file, Access access) {
   return mapping;
 }
 
-Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Access others) {
+Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Access peer_access) {
   TIFFIN_LET(file, Fd::open("create shared memory",
                             [&] { return ::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING); }));
   if (::ftruncate(file.get(), static_cast<off_t>(size)) != 0) {
@@ -81,7 +81,7 @@ Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Ac
   }
   TIFFIN_LET(mapping, Mapping::map(file, Access::kReadWrite));
   const int seals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL |
-                    (others == Access::kRead ? F_SEAL_FUTURE_WRITE : 0);
+                    (peer_access == Access::kRead ? F_SEAL_FUTURE_WRITE : 0);
   if (::fcntl(file.get(), F_ADD_SEALS, seals) != 0) {
     return errno_error("seal shared memory (it needs Linux 5.1 or later)");
   }

@@ -44,7 +44,7 @@ class Mapping {
 struct SharedMemory {
   // Pages take no memory until they are touched. The size is sealed, so no peer can cause a SIGBUS.
   // `peer_access` limits what later mappings may do.
-  static Result<SharedMemory> create(const char* name, std::size_t size, Access others);
+  static Result<SharedMemory> create(const char* name, std::size_t size, Access peer_access);
 
   Fd file;
   Mapping mapping;

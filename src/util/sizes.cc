@@ -29,8 +29,8 @@ Result<std::uint64_t> parse_size(std::string_view text) {
   double number = 0;
   const auto parsed = std::from_chars(text.data() + start, end, number, std::chars_format::fixed);
   std::string unit;
-  for (const char letter : std::string_view(parsed.ptr, end)) {
-    const auto byte = static_cast<unsigned char>(letter);
+  for (const char character : std::string_view(parsed.ptr, end)) {
+    const auto byte = static_cast<unsigned char>(character);
     if (std::isspace(byte) == 0) unit += static_cast<char>(std::tolower(byte));
   }
   const std::optional<double> scale = unit_bytes(unit);

@@ -24,9 +24,9 @@ Result<std::thread> start_thread(const char* name, std::function<void()> body) {
       ::pthread_setname_np(::pthread_self(), name);
       body();
     });
-  } catch (const std::system_error& refusal) {
+  } catch (const std::system_error& error) {
     thread = fail(Code::kUnavailable, "cannot start a thread: {}; raise `ulimit -u` or pids.max",
-                  refusal.what());
+                  error.what());
   }
   ::pthread_sigmask(SIG_SETMASK, &original, nullptr);
   return thread;

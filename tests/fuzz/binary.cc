@@ -15,20 +15,20 @@ namespace tiffin::fuzz {
 namespace {
 
 constexpr std::size_t kHeadBytes = sizeof(wire::FrameHeader);
-constexpr std::size_t kKindCount =
-    ClientRequests::kCount + PeerRequests::kCount + Answers::kCount + Greetings::kCount;
+constexpr std::size_t kMessageTypeCount =
+    ClientRequests::kCount + PeerRequests::kCount + Replies::kCount + HandshakeMessages::kCount;
 
 template <class Visit>
-void visit_any_kind(std::size_t number, Visit visit) {
+void visit_message_type(std::size_t number, Visit visit) {
   ClientRequests::visit(number, visit);
   PeerRequests::visit(number -= ClientRequests::kCount, visit);
-  Answers::visit(number -= PeerRequests::kCount, visit);
-  Greetings::visit(number - Answers::kCount, visit);
+  Replies::visit(number -= PeerRequests::kCount, visit);
+  HandshakeMessages::visit(number - Replies::kCount, visit);
 }
 
 template <class Message>
 std::string body_of(const Message& message) {
-  return wire::frame_of(0, message).substr(kHeadBytes);
+  return wire::encode_frame(0, message).substr(kHeadBytes);
 }
 
 std::span<const std::byte> as_bytes(std::string_view text) {
@@ -38,11 +38,11 @@ std::span<const std::byte> as_bytes(std::string_view text) {
 // Each seed is the index of a message type, followed by a body.
 Seeds message_seeds() {
   Seeds seeds;
-  const Seeds random = noise();
-  for (std::size_t kind = 0; kind < kKindCount; ++kind) {
+  const Seeds random = random_seeds();
+  for (std::size_t kind = 0; kind < kMessageTypeCount; ++kind) {
     Choices choices(random[kind % random.size()]);
-    visit_any_kind(kind, [&](auto message) {
-      Filler{choices}(message);
+    visit_message_type(kind, [&](auto message) {
+      MessageGenerator{choices}(message);
       seeds.push_back(static_cast<char>(kind) + body_of(message));
     });
   }
@@ -52,7 +52,7 @@ Seeds message_seeds() {
 // Decodes the body and encodes it again. Returns nothing if it does not decode.
 std::optional<std::string> recode(std::size_t kind, std::string_view body) {
   std::optional<std::string> recoded;
-  visit_any_kind(kind, [&]<class Message>(const Message&) {
+  visit_message_type(kind, [&]<class Message>(const Message&) {
     if (const auto message = wire::decode<Message>(body)) recoded = body_of(*message);
   });
   return recoded;
@@ -60,7 +60,7 @@ std::optional<std::string> recode(std::size_t kind, std::string_view body) {
 
 void run_message(std::string_view input) {
   Choices choices(input);
-  const unsigned kind = choices.below(kKindCount);
+  const unsigned kind = choices.below(kMessageTypeCount);
   const std::optional<std::string> body = recode(kind, choices.rest());
   if (!body) return;
   check(recode(kind, *body) == body, "a message survives a round trip");
@@ -83,8 +83,9 @@ void send_all(const Fd& socket, std::string_view bytes) {
 }
 
 Seeds stream_seeds() {
-  const std::string frames = wire::frame_of(1, wire::Hello{}) + wire::frame_of(2, wire::Parked{}) +
-                             wire::frame_of(3, wire::Wait{{}, "key"});
+  const std::string frames = wire::encode_frame(1, wire::Hello{}) +
+                             wire::encode_frame(2, wire::Blocked{}) +
+                             wire::encode_frame(3, wire::Wait{{}, "key"});
   return {'\x06' + frames, '\xff' + frames + std::string(kHeadBytes, '\xff') + frames};
 }
 
@@ -114,14 +115,15 @@ void run_stream(std::string_view input) {
 }
 
 Seeds handshake_seeds() {
-  const std::string proof = wire::frame_of(0, net::Proof{std::string(32, 's')});
-  const std::string knock = wire::frame_of(0, net::Knock{.nonce = "nonce"});
+  const std::string proof = wire::encode_frame(0, transport::Proof{std::string(32, 's')});
+  const std::string hello = wire::encode_frame(0, transport::ClientHello{.nonce = "nonce"});
   const auto challenge = [](bool token) {
-    return wire::frame_of(0, net::Challenge{wire::kProtocolVersion, "nonce", token, token});
+    return wire::encode_frame(0,
+                              transport::Challenge{wire::kProtocolVersion, "nonce", token, token});
   };
-  return {'\0' + knock, '\1' + knock + proof, '\2' + challenge(false),
+  return {'\0' + hello, '\1' + hello + proof, '\2' + challenge(false),
           '\3' + challenge(true) + proof,
-          '\2' + wire::frame_of(0, wire::Refusal{Code::kUnavailable, "no"})};
+          '\2' + wire::encode_frame(0, wire::ErrorReply{Code::kUnavailable, "no"})};
 }
 
 // The input is everything that the peer sends, either to a node or to a client.
@@ -129,13 +131,15 @@ void run_handshake(std::string_view input) {
   Choices choices(input);
   const unsigned part = choices.byte();
   const bool has_token = (part & 1U) != 0;
-  const net::Terms terms{has_token ? *net::secret_of("a token of some length") : "", has_token};
+  const transport::ConnectionOptions options{
+      has_token ? *transport::secret_of("a token of some length") : "", has_token};
   auto [ours, theirs] = socket_pair();
   send_all(ours, choices.rest());
   ::shutdown(ours.get(), SHUT_WR);
-  net::Link link(std::move(theirs), "peer");
-  const bool is_open = (part & 2U) != 0 ? accepted(net::greet(link, terms, false))
-                                        : accepted(net::admit(link, terms));
+  transport::Connection connection(std::move(theirs), "peer");
+  const bool is_open = (part & 2U) != 0
+                           ? accepted(transport::client_handshake(connection, options, false))
+                           : accepted(transport::server_handshake(connection, options));
   check(!is_open || !has_token, "nobody gets in without the token");
 }
 
@@ -153,21 +157,21 @@ Seeds record_seeds() {
   };
 }
 
-// Gives the record at the start of `cells` the checksums that docs/formats.md describes.
+// Gives the record at the start of `cells` the checksums that docs/reference/formats.md describes.
 void seal_record(std::string& cells) {
   disk::RecordHead head;
   std::memcpy(static_cast<void*>(&head), cells.data(), sizeof head);
   cells.replace(disk::kStateOffset, sizeof head.state, disk::encode(head.state, head.version));
   std::string joined = cells.substr(0, disk::kCellBytes);
-  for (std::size_t at = disk::kCellBytes; at < cells.size(); at += disk::kCellBytes) {
-    joined.append(cells, at + 1, disk::kCellBytes - 1);
+  for (std::size_t i = disk::kCellBytes; i < cells.size(); i += disk::kCellBytes) {
+    joined.append(cells, i + 1, disk::kCellBytes - 1);
   }
   const std::size_t size =
       sizeof head + (head.piece_count * sizeof(disk::Piece)) + head.key_bytes + head.parent_bytes;
   std::uint64_t first_word = 0;
   std::memcpy(&first_word, cells.data(), sizeof first_word);
-  head.sum = kernels::hash(as_bytes(joined.substr(0, size).substr(32)), first_word);
-  std::memcpy(&cells[sizeof first_word], &head.sum, sizeof head.sum);
+  head.checksum = kernels::hash(as_bytes(joined.substr(0, size).substr(32)), first_word);
+  std::memcpy(&cells[sizeof first_word], &head.checksum, sizeof head.checksum);
 }
 
 void run_record(std::string_view input) {

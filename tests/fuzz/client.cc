@@ -11,17 +11,19 @@ namespace {
 
 constexpr std::size_t kBatch = 2;
 
-class Impostor {
+class FakeNode {
  public:
-  explicit Impostor(std::string_view input) : choices_(input) {
-    const net::Endpoint any{"127.0.0.1", 0};
-    Fd listener = test::must(net::bind_to(test::must(net::resolve(any))[0], any));
-    address_ = net::Endpoint{any.host, net::address_of(listener).port()}.text();
-    acceptor_ = std::make_unique<net::Acceptor>(std::move(listener), net::Terms{});
-    test::must(acceptor_->start({[this](wire::Stream stream) { converse(std::move(stream)); },
-                                 [this](net::Link& link, const net::Letter& letter) {
-                                   return send_values(link, letter);
-                                 }}));
+  explicit FakeNode(std::string_view input) : choices_(input) {
+    const transport::Endpoint any{"127.0.0.1", 0};
+    Fd listener = test::must(transport::bind_to(test::must(transport::resolve(any))[0], any));
+    address_ = transport::Endpoint{any.host, transport::address_of(listener).port()}.text();
+    acceptor_ =
+        std::make_unique<transport::Acceptor>(std::move(listener), transport::ConnectionOptions{});
+    test::must(acceptor_->start(
+        {[this](wire::Stream stream) { serve_session(std::move(stream)); },
+         [this](transport::Connection& connection, const transport::Message& message) {
+           return send_values(connection, message);
+         }}));
   }
 
   const std::string& address() const { return address_; }
@@ -38,7 +40,7 @@ class Impostor {
   Reply make() {
     return choose([&](Choices& choices) {
       Reply reply{};
-      Filler fill(choices);
+      MessageGenerator fill(choices);
       fill(reply);
       const auto fit = [&](auto& items) {
         if (choices.one_in(16)) return;
@@ -57,19 +59,19 @@ class Impostor {
           wire::Encoder{item}(event);
         }
       }
-      if constexpr (std::is_same_v<Reply, wire::Whereabouts>) {
-        fit(reply.copies);
+      if constexpr (std::is_same_v<Reply, wire::Locations>) {
+        fit(reply.details);
         // The client connects to these addresses, so the input must never choose them.
         reply.nodes.assign(1 + reply.nodes.size(), address_);
         for (auto& item : reply.items) {
-          if (!choices.one_in(8)) item.holders = {0};
+          if (!choices.one_in(8)) item.replicas = {0};
         }
       }
       return reply;
     });
   }
 
-  void converse(wire::Stream stream) {
+  void serve_session(wire::Stream stream) {
     for (pollfd socket{stream.socket().get(), POLLIN, 0};
          stream.flush() && ::poll(&socket, 1, -1) != 0 && stream.receive();) {
       while (const std::optional<wire::Frame> frame = stream.next_frame()) answer(stream, *frame);
@@ -87,31 +89,31 @@ class Impostor {
     }
   }
 
-  Status send_values(net::Link& link, const net::Letter& letter) {
+  Status send_values(transport::Connection& connection, const transport::Message& message) {
     static const std::vector<std::byte> zeros(64 * kKiB);
-    const auto read = wire::decode<net::Read>(letter.body);
-    if (letter.type != net::Read::kType || !read) {
-      TIFFIN_TRY(link.send(wire::Number{}));
-      return link.fail_for_good(invalid("the payload is not read"));
+    const auto read = wire::decode<transport::Read>(message.body);
+    if (message.type != transport::Read::kType || !read) {
+      TIFFIN_TRY(connection.send(wire::NumberReply{}));
+      return connection.mark_broken(invalid("the payload is not read"));
     }
-    auto parcel = make<net::Parcel>();
-    parcel.last = true;
-    parcel.wants_receipt = false;
-    net::Payload payload;
-    for (std::uint32_t row = 0; net::Parcel::Item& item : parcel.items) {
-      if (item.row < 8) item.row = row++;
-      if (item.row >= read->items.size()) continue;
+    auto chunk = make<transport::ReadChunk>();
+    chunk.last = true;
+    chunk.wants_ack = false;
+    transport::Payload payload;
+    for (std::uint32_t key_index = 0; transport::ReadChunk::Item& item : chunk.items) {
+      if (item.item_index < 8) item.item_index = key_index++;
+      if (item.item_index >= read->items.size()) continue;
       payload.add(std::span(zeros).first(
-          std::min<std::uint64_t>(read->items[item.row].length(item.size), zeros.size())));
+          std::min<std::uint64_t>(read->items[item.item_index].length(item.size), zeros.size())));
     }
-    TIFFIN_TRY(link.send(parcel));
-    return link.send_payload(payload);
+    TIFFIN_TRY(connection.send(chunk));
+    return connection.send_payload(payload);
   }
 
   std::mutex mutex_;  // Guards choices_.
   Choices choices_;
   std::string address_;
-  std::unique_ptr<net::Acceptor> acceptor_;
+  std::unique_ptr<transport::Acceptor> acceptor_;
 };
 
 void read_all(const Client& client, Keys keys) {
@@ -127,7 +129,7 @@ void make_call(const Client& client, unsigned number) {
   std::vector<std::byte> bytes(1000);
   const tiffin::Target buffer{bytes.data(), bytes.size()};
   const std::array<GetItem, kBatch> reads{{{keys[0], {&buffer, 1}}, {keys[1], {&buffer, 1}}}};
-  test::Puts puts;
+  test::PutBatch puts;
   puts.add("a", "value").add("b", "value");
   const std::vector<std::function<void()>> calls{
       [&] { read_all(client, keys); },
@@ -155,17 +157,17 @@ void make_call(const Client& client, unsigned number) {
 
 void run_client(std::string_view input) {
   constexpr unsigned kMaxCalls = 8;
-  Impostor node(input);
+  FakeNode node(input);
   const Result<Client> client = Client::connect(
       "tcp://" + node.address(), {.timeout = std::chrono::milliseconds(50), .insecure = true});
-  const auto goes_on = [](Choices& choices) { return !choices.rest().empty(); };
-  for (unsigned calls = 0; client.ok() && calls < kMaxCalls && node.choose(goes_on); ++calls)
+  const auto has_more = [](Choices& choices) { return !choices.rest().empty(); };
+  for (unsigned calls = 0; client.ok() && calls < kMaxCalls && node.choose(has_more); ++calls)
     make_call(*client, node.choose([](Choices& choices) { return choices.byte(); }));
 }
 
 }  // namespace
 
-std::vector<Target> client_targets() { return {{"client", run_client, noise, 100}}; }
+std::vector<Target> client_targets() { return {{"client", run_client, random_seeds, 100}}; }
 
 }  // namespace tiffin::fuzz
 

@@ -20,9 +20,9 @@ void start_counting() { is_counting = true; }
 extern "C" void __wrap___sanitizer_cov_trace_pc() {
   if (!is_counting) return;
   // An offset is the same wherever the program is loaded.
-  const auto place = reinterpret_cast<std::uintptr_t>(__builtin_return_address(0)) -
-                     reinterpret_cast<std::uintptr_t>(&counters);
-  std::uint8_t& counter = counters[(place * 0x9e3779b97f4a7c15) >> (64 - kCounterBits)];
+  const auto offset = reinterpret_cast<std::uintptr_t>(__builtin_return_address(0)) -
+                      reinterpret_cast<std::uintptr_t>(&counters);
+  std::uint8_t& counter = counters[(offset * 0x9e3779b97f4a7c15) >> (64 - kCounterBits)];
   if (counter < UINT8_MAX) ++counter;
 }
 

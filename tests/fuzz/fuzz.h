@@ -1,4 +1,4 @@
-// Declares the fuzz targets and their shared helpers. docs/testing.md describes what each checks.
+// Declares the fuzz targets and their shared helpers. CONTRIBUTING.md describes what each checks.
 #pragma once
 
 #include <algorithm>
@@ -36,7 +36,7 @@ void check(bool holds, std::string_view claim,
            std::source_location where = std::source_location::current());
 
 // Returns random seeds, for targets that accept any bytes.
-Seeds noise();
+Seeds random_seeds();
 
 // Mutates a JSON input: replaces a value with an extreme one, drops a member, or copies a member
 // from a seed.
@@ -49,7 +49,7 @@ std::string mutate_like(std::string_view input, unsigned seed) {
 }
 
 // Replaces the first `[[[]]]` with a list so deeply nested that recursive code overflows its stack.
-std::string deepened(std::string_view input);
+std::string with_deep_nesting(std::string_view input);
 
 bool is_utf8(std::string_view text);
 

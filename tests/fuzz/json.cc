@@ -44,12 +44,12 @@ std::string mutate_json(std::string_view input, unsigned seed, const Seeds& dono
   return root.dump();
 }
 
-std::string deepened(std::string_view input) {
+std::string with_deep_nesting(std::string_view input) {
   constexpr std::string_view kMark = "[[[]]]";
   constexpr std::size_t kDepth = 20'000;
   std::string text(input);
-  if (const std::size_t at = text.find(kMark); at != std::string::npos)
-    text.replace(at, kMark.size(), std::string(kDepth, '[') + std::string(kDepth, ']'));
+  if (const std::size_t i = text.find(kMark); i != std::string::npos)
+    text.replace(i, kMark.size(), std::string(kDepth, '[') + std::string(kDepth, ']'));
   return text;
 }
 

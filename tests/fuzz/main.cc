@@ -11,8 +11,8 @@
 
 // NOLINTBEGIN(readability-identifier-naming): libFuzzer's names.
 extern "C" {
-int LLVMFuzzerRunDriver(int* count, char*** words, int (*run)(const std::uint8_t*, std::size_t));
-std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t room);
+int LLVMFuzzerRunDriver(int* count, char*** argv, int (*run)(const std::uint8_t*, std::size_t));
+std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t max_size);
 }
 // NOLINTEND(readability-identifier-naming)
 
@@ -55,7 +55,7 @@ void check(bool holds, std::string_view claim, std::source_location where) {
   std::abort();
 }
 
-Seeds noise() {
+Seeds random_seeds() {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): a run must repeat.
   Seeds seeds;
   for (std::size_t size = 32; size <= 1024; size += 32) {
@@ -66,7 +66,9 @@ Seeds noise() {
 }
 
 void check_message(std::string_view message) {
-  const auto is_control = [](unsigned char letter) { return letter < ' ' || letter == 0x7f; };
+  const auto is_control = [](unsigned char character) {
+    return character < ' ' || character == 0x7f;
+  };
   if (!message.empty() && is_utf8(message) && std::ranges::none_of(message, is_control)) return;
   check(false, fmt::format("the error '{}' is one line of text", printable(message)));
 }
@@ -76,19 +78,19 @@ void check_message(std::string_view message) {
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" [[gnu::visibility("default")]] std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data,
                                                                               std::size_t size,
-                                                                              std::size_t room,
+                                                                              std::size_t max_size,
                                                                               unsigned seed) {
   using namespace tiffin::fuzz;
   const std::string made =
       chosen.mutate != nullptr && seed % 4 != 0 ? chosen.mutate(as_text(data, size), seed) : "";
-  if (made.empty() || made.size() > room) return LLVMFuzzerMutate(data, size, room);
-  return made.copy(reinterpret_cast<char*>(data), room);
+  if (made.empty() || made.size() > max_size) return LLVMFuzzerMutate(data, size, max_size);
+  return made.copy(reinterpret_cast<char*>(data), max_size);
 }
 
-int main(int count, char** words) {
+int main(int count, char** argv) {
   using namespace tiffin::fuzz;
   const std::vector<Target> targets = all_targets();
-  const std::string_view name = count > 1 ? words[1] : "";
+  const std::string_view name = count > 1 ? argv[1] : "";
   if (name == "--list") {
     for (const Target& target : targets) fmt::print("{} {}\n", target.name, target.short_runs);
     return 0;
@@ -103,11 +105,11 @@ int main(int count, char** words) {
     return 2;
   }
   chosen = *found;
-  if (count == 4 && std::string_view(words[2]) == "--seeds") {
-    write_seeds(words[3]);
+  if (count == 4 && std::string_view(argv[2]) == "--seeds") {
+    write_seeds(argv[3]);
     return 0;
   }
-  words[1] = words[0];
+  argv[1] = argv[0];
   start_counting();
-  return LLVMFuzzerRunDriver(&--count, &++words, run_chosen);
+  return LLVMFuzzerRunDriver(&--count, &++argv, run_chosen);
 }

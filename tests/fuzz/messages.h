@@ -5,12 +5,12 @@
 
 #include "fuzz.h"
 #include "protocol/transport/messages.h"
-#include "server/cluster/messages.h"
+#include "server/cluster/common/messages.h"
 
 namespace tiffin::fuzz {
 
 template <class... Messages>
-struct Kinds {
+struct MessageTypes {
   static constexpr std::size_t kCount = sizeof...(Messages);
 
   // Calls `visit` with an empty message of the type that has this index.
@@ -26,34 +26,39 @@ struct Kinds {
 };
 
 using ClientRequests =
-    Kinds<wire::Reserve, wire::Commit, wire::Cancel, wire::Remove, wire::SetPin, wire::Lease,
-          wire::EndLease, wire::Wait, wire::Invalidate, wire::List, wire::GetStats, wire::Fetch,
-          wire::ReadAhead, wire::Demote, wire::Flush, wire::Locate, wire::Find, wire::Count,
-          wire::ListNodes, wire::Drain, wire::GetMetrics, wire::ListNamespaces, wire::ReadEvents,
-          wire::ListHidden, wire::RestoreHidden, wire::DiscardHidden>;
+    MessageTypes<wire::Reserve, wire::Commit, wire::Cancel, wire::Remove, wire::SetPin, wire::Lease,
+                 wire::EndLease, wire::Wait, wire::Invalidate, wire::List, wire::GetStats,
+                 wire::Fetch, wire::ReadAhead, wire::Demote, wire::Flush, wire::GetDiskExtents,
+                 wire::Find, wire::Count, wire::ListNodes, wire::Drain, wire::GetMetrics,
+                 wire::ListNamespaces, wire::ReadEvents, wire::ListHidden, wire::RestoreHidden,
+                 wire::DiscardHidden>;
 
 using PeerRequests =
-    Kinds<cluster::Look, cluster::Begin, cluster::Publish, cluster::Confirm, cluster::Wake,
-          cluster::Probe, cluster::Drop, cluster::Pull, cluster::Share, cluster::Hold,
-          cluster::Unhold, cluster::Repin, cluster::Void, cluster::ListHere, cluster::FlushHere,
-          cluster::Describe, cluster::Vouch, cluster::Stopping, cluster::ReadLog, cluster::Persist,
-          net::Read, net::Fill>;
+    MessageTypes<cluster::DirectoryLookup, cluster::BeginSync, cluster::PublishEntries,
+                 cluster::ConfirmUnchanged, cluster::WatchNotification, cluster::ReplicaStat,
+                 cluster::DeleteOlder, cluster::PullReplicas, cluster::RequestReplicas,
+                 cluster::AcquireLease, cluster::ReleaseLease, cluster::SetReplicaPin,
+                 cluster::InvalidateNamespace, cluster::ListLocal, cluster::FlushLocal,
+                 cluster::DescribeNode, cluster::PeerLeaseRenew, cluster::StopNotice,
+                 cluster::ReadLog, cluster::MakeDurable, transport::Read, transport::Write>;
 
-using Answers =
-    Kinds<wire::Welcome, wire::Refusal, wire::Parked, wire::Grants, wire::Outcomes, wire::Number,
-          wire::Listing, wire::StatsReply, wire::Places, wire::Whereabouts, wire::NodeList,
-          wire::DrainState, wire::Progress, wire::Metrics, wire::NamespaceList, wire::Events,
-          cluster::Sightings, cluster::Findings, cluster::LogPage, wire::HiddenList, net::Parcel>;
+using Replies = MessageTypes<wire::Welcome, wire::ErrorReply, wire::Blocked, wire::ReserveReply,
+                             wire::Outcomes, wire::NumberReply, wire::Listing, wire::StatsReply,
+                             wire::DiskExtents, wire::Locations, wire::NodeList, wire::DrainState,
+                             wire::Progress, wire::Metrics, wire::NamespaceList, wire::Events,
+                             cluster::DirectoryLookupReply, cluster::ReplicaStatReply,
+                             cluster::LogPage, wire::HiddenList, transport::ReadChunk>;
 
-using Greetings = Kinds<wire::Hello, net::Knock, net::Challenge, net::Proof, net::UseUcx,
-                        net::UcxOutcome, net::Checksum>;
+using HandshakeMessages =
+    MessageTypes<wire::Hello, transport::ClientHello, transport::Challenge, transport::Proof,
+                 transport::UseUcx, transport::UcxTestResult, transport::Checksum>;
 
 inline constexpr std::array<std::string_view, 6> kKeys{"a", "b", "c", "d", "e", "f"};
 
 // Fills a message's fields in the decoder's order. String views may point into the input.
-class Filler {
+class MessageGenerator {
  public:
-  explicit Filler(Choices& choices) : choices_(choices) {}
+  explicit MessageGenerator(Choices& choices) : choices_(choices) {}
 
   template <class... Fields>
   void operator()(Fields&... fields) {
@@ -106,7 +111,7 @@ class Filler {
   }
 
   template <class T>
-    requires requires(T& message, Filler& self) { T::fields(message, self); }
+    requires requires(T& message, MessageGenerator& self) { T::fields(message, self); }
   void fill(T& message) {
     T::fields(message, *this);
   }

@@ -5,21 +5,21 @@
 #include <fstream>
 #include <set>
 
-#include "cluster_rig.h"
+#include "fake_numa.h"
 #include "messages.h"
-#include "pretend_numa.h"
-#include "protocol/transport/links.h"
+#include "protocol/transport/connection_pool.h"
 #include "protocol/wire/socket.h"
-#include "server/cluster/view.h"
+#include "server/cluster/common/view.h"
 #include "storage/disk/check.h"
 #include "storage/disk/format.h"
+#include "test_cluster.h"
 
 namespace tiffin::fuzz {
 namespace {
 
 using namespace std::chrono_literals;
 using test::must;
-using test::Rig;
+using test::TestNode;
 
 constexpr std::size_t kMaxSteps = 128;
 
@@ -35,7 +35,7 @@ void make_plausible(Request& request) {
   if constexpr (requires { request.scope; }) request.scope.space = {};
   if constexpr (requires { request.keys.scope; }) request.keys.scope.space = {};
   if constexpr (requires { request.preferred_numa_node; }) request.preferred_numa_node %= 3;
-  const auto mend = [&](const auto& items, auto& key, auto& parent, std::uint64_t& size) {
+  const auto make_valid = [&](const auto& items, auto& key, auto& parent, std::uint64_t& size) {
     if (!check_key(key).ok()) key = kKeys[items.size() % kKeys.size()];
     if (items.empty() || !check_key(parent).ok()) parent = {};
     size = 1 + (size % (100 * kKiB));
@@ -45,15 +45,15 @@ void make_plausible(Request& request) {
     request.replicas = 1;
     request.overwrite = request.overwrite && named;
     for (wire::Reserve::Item& item : request.items) {
-      mend(request.items, item.key, item.parent, item.size);
+      make_valid(request.items, item.key, item.parent, item.size);
       if (named) item.parent = {};
     }
-  } else if constexpr (std::is_same_v<Request, cluster::Pull>) {
+  } else if constexpr (std::is_same_v<Request, cluster::PullReplicas>) {
     const bool named = request.scope.kind == KeyKind::kNamed;
-    for (cluster::Cargo& cargo : request.cargo) {
-      mend(request.cargo, cargo.key, cargo.parent, cargo.facts.size);
-      if (named) cargo.parent = {};
-      cargo.facts = {cargo.facts.size, named ? cargo.facts.version | 1U : 0};
+    for (cluster::ObjectDescriptor& descriptor : request.descriptors) {
+      make_valid(request.descriptors, descriptor.key, descriptor.parent, descriptor.meta.size);
+      if (named) descriptor.parent = {};
+      descriptor.meta = {descriptor.meta.size, named ? descriptor.meta.version | 1U : 0};
     }
   }
 }
@@ -61,7 +61,8 @@ void make_plausible(Request& request) {
 // A client that sends any requests, in any order.
 class Session {
  public:
-  explicit Session(const Rig& rig) : stream_(must(wire::connect_to(rig.node.address()))) {
+  explicit Session(const TestNode& test_node)
+      : stream_(must(wire::connect_to(test_node.node.address()))) {
     stream_.queue(1, wire::Hello{});
   }
 
@@ -70,7 +71,7 @@ class Session {
     const unsigned kind = choices.below(ClientRequests::kCount + 12);
     ClientRequests::visit(kind < ClientRequests::kCount ? kind : kind % 2, [&](auto request) {
       const std::uint64_t id = choices.below(16);
-      Filler{choices}(request);
+      MessageGenerator{choices}(request);
       if (!choices.one_in(8)) {
         make_plausible(request);
         if constexpr (requires { request.reservation; }) request.reservation = last_reserve_;
@@ -79,7 +80,7 @@ class Session {
       if constexpr (requires { request.budget_ms; }) request.budget_ms = 20;
       if constexpr (std::is_same_v<decltype(request), wire::Reserve>) {
         last_reserve_ = id;
-        spaces.emplace(request.scope.space);
+        namespaces.emplace(request.scope.space);
       }
       stream_.queue(id, request);
     });
@@ -92,7 +93,7 @@ class Session {
     stream_.queue(kLastId, wire::GetStats{});
     while (true) {
       while (const std::optional<wire::Frame> frame = stream_.next_frame()) {
-        check(Answers::recognise(frame->type, frame->body), "the node's answer is well formed");
+        check(Replies::recognise(frame->type, frame->body), "the node's answer is well formed");
         if (frame->id == kLastId) return;
         if (frame->type != wire::Outcomes::kType) continue;
         const LeaseId lease = wire::decode<wire::Outcomes>(frame->body).value().lease;
@@ -105,7 +106,7 @@ class Session {
     }
   }
 
-  std::set<std::string> spaces{""};
+  std::set<std::string> namespaces{""};
 
  private:
   wire::Stream stream_;
@@ -113,18 +114,19 @@ class Session {
   LeaseId last_lease_ = LeaseId::kNone;
 };
 
-void put_some(const Rig& rig, bool has_disk) {
+void put_some(const TestNode& test_node, bool has_disk) {
   for (const KeyKind kind : {KeyKind::kNamed, KeyKind::kBlock}) {
-    const Client client = rig.client.with_kind(kind);
+    const Client client = test_node.client.with_kind(kind);
     test::put(client, kKeys[0], "small");
     test::put(client, kKeys[1], std::string(20'000, 'v'));
     if (has_disk) must(client.demote(std::span(kKeys).first(2)));
   }
 }
 
-void check_that_all_ends(const Rig& rig, std::initializer_list<const char*> names) {
+void check_stats_reach_zero(const TestNode& test_node, std::initializer_list<const char*> names) {
   for (const char* name : names) {
-    check(test::eventually([&] { return rig.stat(name) == 0; }), fmt::format("{} ends at 0", name));
+    check(test::eventually([&] { return test_node.stat(name) == 0; }),
+          fmt::format("{} ends at 0", name));
   }
 }
 
@@ -134,52 +136,56 @@ void run_session(std::string_view input) {
   NodeOptions options = small_node();
   if (choices.one_in(2)) options.disks = {small_disk(folder)};
   if (choices.one_in(4)) options.lookup_lease = 1s;
-  const test::PretendNuma two_nodes({{0, kGiB}, {1, kGiB}});
+  const test::FakeNuma two_nodes({{0, kGiB}, {1, kGiB}});
   if (choices.one_in(4)) {
     // A segment starts at a huge page, so the second is the small one.
     options.memory_bytes += kHugePageBytes;
     options.numa_system = &two_nodes;
   }
-  const Rig rig(options);
-  put_some(rig, !options.disks.empty());
-  std::set<std::string> spaces;
+  const TestNode test_node(options);
+  put_some(test_node, !options.disks.empty());
+  std::set<std::string> namespaces;
   for (std::size_t steps = 0; steps < kMaxSteps && !choices.rest().empty();) {
-    Session session(rig);
+    Session session(test_node);
     do {
       session.step(choices);
     } while (++steps < kMaxSteps && !choices.rest().empty() && !choices.one_in(64));
     session.catch_up();
-    spaces.merge(session.spaces);
+    namespaces.merge(session.namespaces);
   }
-  spaces.emplace();
-  for (const std::string& space : spaces) {
-    if (const Result<Client> client = rig.client.in_namespace(space); client.ok())
+  namespaces.emplace();
+  for (const std::string& namespace_name : namespaces) {
+    if (const Result<Client> client = test_node.client.in_namespace(namespace_name); client.ok())
       must(client->invalidate());
   }
-  check_that_all_ends(
-      rig, {"leases", "leased_keys", "waiting_calls", "waiting_subscribers", "objects",
-            "memory_used_bytes", "hard_pinned_objects", "soft_pinned_objects", "disk_objects"});
-  check(test::put(rig.client, "key", std::string(options.memory_bytes, 'v')), "all memory is free");
+  check_stats_reach_zero(test_node, {"leases", "leased_keys", "waiting_calls",
+                                     "waiting_subscribers", "objects", "memory_used_bytes",
+                                     "hard_pinned_objects", "soft_pinned_objects", "disk_objects"});
+  check(test::put(test_node.client, "key", std::string(options.memory_bytes, 'v')),
+        "all memory is free");
 }
 
-void ask_as_peer(Choices& choices, net::Links& links, const roster::Snapshot& roster) {
-  const roster::Member& member = roster.members.at(0);
+void call_as_peer(Choices& choices, transport::ConnectionPool& connections,
+                  const membership::Snapshot& snapshot) {
+  const membership::Member& member = snapshot.members.at(0);
   PeerRequests::visit(choices.below(PeerRequests::kCount), [&](auto request) {
-    Filler{choices}(request);
+    MessageGenerator{choices}(request);
     if (!choices.one_in(8)) make_plausible(request);
     constexpr bool kHasEnvelope = requires { request.envelope; };
     if constexpr (kHasEnvelope) {
       request.envelope.to = member.incarnation;
       if (!choices.one_in(16)) request.envelope.from = member.incarnation;
-      if (!choices.one_in(16)) request.envelope.view = cluster::fingerprint_of(roster);
+      if (!choices.one_in(16))
+        request.envelope.view_fingerprint = cluster::fingerprint_of(snapshot);
     }
-    std::ignore = links.with(member.address, {.silence = 100ms}, [&](net::Link& link) -> Status {
-      TIFFIN_TRY(link.send(request));
-      TIFFIN_LET(letter, link.receive());
-      check(Answers::recognise(letter.type, letter.body), "the node's answer is well formed");
-      const bool more_follows = !kHasEnvelope || letter.type == wire::Progress::kType;
-      return more_follows ? link.fail_for_good(invalid("the rest is not read")) : Status();
-    });
+    std::ignore = connections.with_connection(
+        member.address, {.idle_timeout = 100ms}, [&](transport::Connection& connection) -> Status {
+          TIFFIN_TRY(connection.send(request));
+          TIFFIN_LET(message, connection.receive());
+          check(Replies::recognise(message.type, message.body), "the node's answer is well formed");
+          const bool more_follows = !kHasEnvelope || message.type == wire::Progress::kType;
+          return more_follows ? connection.mark_broken(invalid("the rest is not read")) : Status();
+        });
   });
 }
 
@@ -190,20 +196,21 @@ void run_member(std::string_view input) {
   NodeOptions options = small_node();
   options.network = {
       .etcd = {{etcd.url()}}, .cluster = std::to_string(++clusters), .liveness = 60s};
-  const Rig rig(options);
-  put_some(rig, false);
-  const roster::Snapshot roster =
-      must(must(roster::make_etcd_roster(options.network.etcd, options.network.cluster))->read());
+  const TestNode test_node(options);
+  put_some(test_node, false);
+  const membership::Snapshot snapshot = must(
+      must(membership::make_etcd_membership_store(options.network.etcd, options.network.cluster))
+          ->read());
   {
     Choices choices(input);
-    Session session(rig);
-    net::Links links({});
+    Session session(test_node);
+    transport::ConnectionPool connections({});
     for (std::size_t steps = 0; steps < kMaxSteps && !choices.rest().empty(); ++steps) {
-      choices.one_in(2) ? ask_as_peer(choices, links, roster) : session.step(choices);
+      choices.one_in(2) ? call_as_peer(choices, connections, snapshot) : session.step(choices);
     }
     session.catch_up();
   }
-  check_that_all_ends(rig, {"waiting_calls", "reserved_bytes"});
+  check_stats_reach_zero(test_node, {"waiting_calls", "reserved_bytes"});
 }
 
 // A drive whose records have valid checksums, but may overlap, repeat or lie beyond its size.
@@ -229,10 +236,10 @@ class Drive {
     std::ofstream(fmt::format("{}/{}", folder, disk::kPayloadsName)) << payloads();
   }
 
-  void check_values(const Rig& rig) const {
-    for (const std::string_view space : {std::string_view(), kKeys[0]}) {
+  void check_values(const TestNode& test_node) const {
+    for (const std::string_view namespace_name : {std::string_view(), kKeys[0]}) {
       for (const KeyKind kind : {KeyKind::kNamed, KeyKind::kBlock}) {
-        const Client client = must(rig.client.in_namespace(space)).with_kind(kind);
+        const Client client = must(test_node.client.in_namespace(namespace_name)).with_kind(kind);
         for (const ObjectInfo& object : must(client.list("", kMaxSteps))) {
           const std::optional<std::string> value = test::get(client, object.key);
           check(!value || values_.contains({object.key, *value}), "a value is that of a record");
@@ -257,9 +264,10 @@ class Drive {
     disk::RecordHead head{.epoch = 1};
     std::string_view key;
     std::string_view parent;
-    Filler fill(choices);
+    MessageGenerator fill(choices);
     fill(head.kind, head.state.pin, head.state.soft_until_ms, head.version, key, parent);
-    if (choices.one_in(4)) fill(head.epoch, head.group, head.state.sealed, head.state.extra_copies);
+    if (choices.one_in(4))
+      fill(head.epoch, head.group, head.state.sealed, head.state.extra_replicas);
     if (head.kind == KeyKind::kNamed) parent = choices.one_in(4) ? "8 bytes!" : "";
     std::vector<disk::Piece> pieces(1 + choices.below(3));
     std::string value;
@@ -272,7 +280,7 @@ class Drive {
       value.append(payloads(), piece.offset, piece.bytes);
     }
     head.size = value.size();
-    head.payload_sum =
+    head.payload_checksum =
         disk::checksum(std::as_bytes(std::span(value))) + (choices.one_in(16) ? 1 : 0);
     records_ += disk::encode(head, pieces, key, parent);
     values_.emplace(key, std::move(value));
@@ -295,20 +303,21 @@ void run_restart(std::string_view input) {
           "only hard pins keep a node from starting");
     return;
   }
-  const Rig rig(options);
-  drive.check_values(rig);
-  for (const std::string_view space : {std::string_view(), kKeys[0]}) {
-    must(must(rig.client.in_namespace(space)).invalidate());
+  const TestNode test_node(options);
+  drive.check_values(test_node);
+  for (const std::string_view namespace_name : {std::string_view(), kKeys[0]}) {
+    must(must(test_node.client.in_namespace(namespace_name)).invalidate());
   }
-  check_that_all_ends(rig, {"objects", "memory_used_bytes", "disk_objects", "disk_used_bytes"});
+  check_stats_reach_zero(test_node,
+                         {"objects", "memory_used_bytes", "disk_objects", "disk_used_bytes"});
 }
 
 }  // namespace
 
 std::vector<Target> node_targets() {
-  return {{"session", run_session, noise, 150},
-          {"member", run_member, noise, 50},
-          {"restart", run_restart, noise, 80}};
+  return {{"session", run_session, random_seeds, 150},
+          {"member", run_member, random_seeds, 50},
+          {"restart", run_restart, random_seeds, 80}};
 }
 
 }  // namespace tiffin::fuzz

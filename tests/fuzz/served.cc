@@ -8,12 +8,12 @@
 
 #include "apps/http/server.h"
 #include "apps/rag/catalog.h"
-#include "apps/rag/engine.h"
+#include "apps/rag/engine_client.h"
 #include "apps/rag/reports.h"
 #include "apps/rag/requests.h"
 #include "fuzz.h"
 #include "protocol/transport/endpoint.h"
-#include "server/membership/roster.h"
+#include "server/membership/membership_store.h"
 #include "support.h"
 #include "util/log.h"
 
@@ -47,8 +47,8 @@ Seeds http_seeds() {
 }
 
 http::Outcome<http::Response> upload_and_list(const http::Request& request) {
-  accepted(service::read_window(request));
-  TIFFIN_LET(upload, service::read_upload(request));
+  accepted(rag::read_list_range(request));
+  TIFFIN_LET(upload, rag::read_upload(request));
   return http::json_response({{"title", upload.title}});
 }
 
@@ -56,8 +56,8 @@ http::Outcome<http::Response> upload_and_list(const http::Request& request) {
 void run_http(std::string_view input) {
   static const auto server =
       serve({{"POST", "/documents", upload_and_list}, {"GET", "/documents/{id}", upload_and_list}});
-  static const net::IpAddress address =
-      must(net::resolve(must(net::Endpoint::parse(server->url().substr(sizeof "http:/")))))[0];
+  static const transport::IpAddress address = must(transport::resolve(
+      must(transport::Endpoint::parse(server->url().substr(sizeof "http:/")))))[0];
   const Fd socket = must(Fd::open("connect", [] { return ::socket(AF_INET, SOCK_STREAM, 0); }));
   check(::connect(socket.get(), address.get(), address.length) == 0, "the server still accepts");
   ::send(socket.get(), input.data(), input.size(), MSG_NOSIGNAL);
@@ -70,9 +70,9 @@ void run_http(std::string_view input) {
 }
 
 // An HTTP server that answers every request with the response that was last set.
-class Parrot {
+class CannedServer {
  public:
-  Parrot() {
+  CannedServer() {
     const auto answer = [this](const http::Request&) -> http::Outcome<http::Response> {
       const std::lock_guard lock(mutex_);
       return response_;
@@ -82,7 +82,7 @@ class Parrot {
 
   const std::string& url() const { return server_->url(); }
 
-  void say(std::string body, http::StatusCode status = http::kOk) {
+  void set_response(std::string body, http::StatusCode status = http::kOk) {
     const std::lock_guard lock(mutex_);
     response_ = {status, "application/json", std::move(body)};
   }
@@ -102,20 +102,22 @@ Seeds engine_seeds() {
 }
 
 void run_engine(std::string_view input) {
-  static Parrot parrot;
-  const service::Engine engine(must(http::Upstream::at("it", parrot.url(), "", false)), "", 30s);
-  const std::string text = deepened(input);
-  parrot.say(text, input.size() % 4 == 0 ? http::kBadRequest : http::kOk);
-  accepted(engine.card({}));
+  static CannedServer canned;
+  const rag::EngineClient engine(must(http::Upstream::create("it", canned.url(), "", false)), "",
+                                 30s);
+  const std::string text = with_deep_nesting(input);
+  canned.set_response(text, input.size() % 4 == 0 ? http::kBadRequest : http::kOk);
+  accepted(engine.model_card({}));
   if (const auto tokenized = engine.tokenize(http::Json::object(), {}); accepted(tokenized)) {
-    check(tokenized->spellings.empty() || tokenized->spellings.size() == tokenized->tokens.size(),
+    check(tokenized->token_strings.empty() ||
+              tokenized->token_strings.size() == tokenized->tokens.size(),
           "each token has its spelling");
   }
-  parrot.say(fmt::format("data: {}\n\ndata: [DONE]\n\n", text));
+  canned.set_response(fmt::format("data: {}\n\ndata: [DONE]\n\n", text));
   const auto completion = engine.complete(http::Json::object(), {});
-  for (bool goes_on = accepted(completion); goes_on;) {
+  for (bool has_more = accepted(completion); has_more;) {
     const auto piece = (*completion)->next();
-    goes_on = accepted(piece) && *piece;
+    has_more = accepted(piece) && *piece;
   }
 }
 
@@ -139,17 +141,19 @@ Seeds etcd_seeds() {
 
 // The input is used as etcd's whole response, then as a member's value and as a node record.
 void run_etcd(std::string_view input) {
-  static Parrot parrot;
-  static const auto roster = must(roster::make_etcd_roster({{parrot.url()}}, "c"));
-  const std::string text = deepened(input);
-  parrot.say(text);
-  accepted(roster->read());
-  accepted(roster->renew(30s));
-  accepted(roster->enrol({}, {}, 30s));
+  static CannedServer canned;
+  static const auto membership_store =
+      must(membership::make_etcd_membership_store({{canned.url()}}, "c"));
+  const std::string text = with_deep_nesting(input);
+  canned.set_response(text);
+  accepted(membership_store->read());
+  accepted(membership_store->renew(30s));
+  accepted(membership_store->register_member({}, {}, 30s));
   for (const char* key : {"/tiffin/c/members/a", "/tiffin/c/notes/a"}) {
-    parrot.say(fmt::format(R"({{"header": {{}}, "kvs": [{{"key": "{}", "value": "{}"}}]}})",
-                           in_base64(key), in_base64(text)));
-    accepted(roster->read());
+    canned.set_response(
+        fmt::format(R"({{"header": {{}}, "kvs": [{{"key": "{}", "value": "{}"}}]}})",
+                    in_base64(key), in_base64(text)));
+    accepted(membership_store->read());
   }
 }
 
@@ -164,18 +168,18 @@ Seeds stored_seeds() {
 // The service keeps its documents in the store, and the connector its reports. Any client can
 // overwrite both.
 void run_stored(std::string_view input) {
-  static const test::Rig rig;
+  static const test::TestNode test_node;
   if (input.empty()) return;
-  const std::string text = deepened(input);
-  test::put(rig.client, "document/a", text, {.overwrite = true});
-  service::Catalog catalog(rig.client);
+  const std::string text = with_deep_nesting(input);
+  test::put(test_node.client, "document/a", text, {.overwrite = true});
+  rag::DocumentCatalog catalog(test_node.client);
   const LogSink sink(LogLevel::kDebug,
                      [](LogLevel /*level*/, std::string_view message) { check_message(message); });
   must(catalog.load());
-  for (const service::Document& document : catalog.oldest_first())
-    check(catalog.text_of(document).ok(), "a document that is listed can be read");
-  test::put(must(rig.client.in_namespace("tiffin-reports")), "a", text);
-  check(service::take_report(rig.client, "a", 30s, {}).ok(), "any report gives an answer");
+  for (const rag::Document& document : catalog.oldest_first())
+    check(catalog.read_text(document).ok(), "a document that is listed can be read");
+  test::put(must(test_node.client.in_namespace("tiffin-reports")), "a", text);
+  check(rag::receive_report(test_node.client, "a", 30s, {}).ok(), "any report gives an answer");
 }
 
 }  // namespace

@@ -51,7 +51,7 @@ void run_config(std::string_view input) {
   command.add_flag("--tls");
   try {
     app.parse("serve --ignore-environment --config " + file.path());
-  } catch (const cli::BadSetting& bad) {
+  } catch (const cli::SettingError& bad) {
     check_message(bad.error.message);
   }
 }
@@ -63,10 +63,10 @@ Seeds token_seeds() {
 }
 
 void run_token(std::string_view input) {
-  const Result<std::string> token = net::read_token_file(MemoryFile(input).path());
+  const Result<std::string> token = transport::read_token_file(MemoryFile(input).path());
   if (!accepted(token)) return;
   check(!token->empty() && token->find_first_of("\r\n") == std::string::npos, "it is one line");
-  const Result<std::string> secret = net::secret_of(*token);
+  const Result<std::string> secret = transport::secret_of(*token);
   check(!accepted(secret) || !secret->empty(), "a token file never means no token");
 }
 

@@ -22,16 +22,16 @@ using http::Json;
 constexpr std::string_view kUtf8Mark = "\xef\xbb\xbf";
 
 bool is_ascii(std::string_view text) {
-  return std::ranges::all_of(text, [](unsigned char letter) { return letter < 0x80; });
+  return std::ranges::all_of(text, [](unsigned char character) { return character < 0x80; });
 }
 
 std::string in_utf16(std::string_view ascii) {
   std::string wide = "\xff\xfe";
-  for (const char letter : ascii) wide += {letter, '\0'};
+  for (const char character : ascii) wide += {character, '\0'};
   return wide;
 }
 
-Seeds word_seeds() {
+Seeds flag_value_seeds() {
   return {"4GiB", " 1.5 k", "4096", "10.0.0.5:7420", "[::1]:7420", "@name", "caf\xc3\xa9\x1b\\"};
 }
 
@@ -39,31 +39,31 @@ void check_printable(std::string_view input) {
   const std::string shown = printable(input);
   check_message("'" + shown + "'");
   std::string restored;
-  for (std::size_t at = 0; at < shown.size(); at += shown[at] == '\\' ? 4U : 1U) {
-    restored += shown[at] == '\\' ? static_cast<char>(std::stoi(shown.substr(at + 2, 2), {}, 16))
-                                  : shown[at];
+  for (std::size_t i = 0; i < shown.size(); i += shown[i] == '\\' ? 4U : 1U) {
+    restored +=
+        shown[i] == '\\' ? static_cast<char>(std::stoi(shown.substr(i + 2, 2), {}, 16)) : shown[i];
   }
   check(restored == input, "printable() loses nothing");
 }
 
-void run_words(std::string_view input) {
+void run_flag_values(std::string_view input) {
   check_printable(input);
   if (const Result<std::uint64_t> size = parse_size(input); accepted(size)) {
     const Result<std::uint64_t> exact = parse_size(std::to_string(*size));
     check(exact.ok() && *exact == *size, "a size survives a round trip");
   }
-  if (const auto endpoint = net::Endpoint::parse(input); accepted(endpoint)) {
-    const auto again = net::Endpoint::parse(endpoint->text());
+  if (const auto endpoint = transport::Endpoint::parse(input); accepted(endpoint)) {
+    const auto again = transport::Endpoint::parse(endpoint->text());
     check(again.ok() && again->host == endpoint->host && again->port == endpoint->port,
           "an endpoint survives a round trip");
   }
   if (const auto socket = wire::SocketAddress::parse(input); accepted(socket)) {
     check(socket->name.sun_path[sizeof socket->name.sun_path - 1] == '\0', "a path has its end");
   }
-  const http::Access::Headers headers{input, input, input};
-  check(!accepted(http::Access{.token = std::string(5000, 't')}.admit(headers, -1, true)),
+  const http::AccessPolicy::Headers headers{input, input, input};
+  check(!accepted(http::AccessPolicy{.token = std::string(5000, 't')}.authorize(headers, -1, true)),
         "nobody gets in without the token");
-  accepted(http::Access{}.admit(headers, -1, true));
+  accepted(http::AccessPolicy{}.authorize(headers, -1, true));
 }
 
 Seeds model_seeds() {
@@ -106,10 +106,10 @@ void check_state(const kv::StateShape& state, const std::vector<kv::Group>& grou
 }
 
 void run_model(std::string_view input) {
-  const Result<kv::Model> model = kv::Model::from_config(deepened(input));
+  const Result<kv::Model> model = kv::Model::from_config(with_deep_nesting(input));
   if (!accepted(model)) return;
   if (is_ascii(input)) {
-    const Result<kv::Model> wide = kv::Model::from_config(in_utf16(deepened(input)));
+    const Result<kv::Model> wide = kv::Model::from_config(in_utf16(with_deep_nesting(input)));
     check(wide.ok() && wide->active_weights == model->active_weights, "UTF-16 reads the same");
   }
   check(!model->layers.empty() && model->layers.size() <= kv::kMaxLayers, "the layers are bounded");
@@ -140,9 +140,8 @@ void check_replays(const trace::Trace& trace) {
   for (trace::Block block = 1; block <= trace.blocks(); ++block)
     common = std::gcd(common, trace.weight_of(block));
   const std::uint64_t capacity = std::min(trace.working_set() / 2, kMaxGranules * common);
-  const std::uint64_t ceiling = trace::replay_with_foresight(trace, trace.working_set());
-  check(trace::replay_with_foresight(trace, capacity) <= ceiling,
-        "less capacity gives no more hits");
+  const std::uint64_t ceiling = trace::replay_belady(trace, trace.working_set());
+  check(trace::replay_belady(trace, capacity) <= ceiling, "less capacity gives no more hits");
   for (const auto make_policy : {eviction::make_lru_policy, eviction::make_adaptive_policy}) {
     const Result<std::uint64_t> hits = trace::replay(trace, capacity, make_policy);
     check(hits.ok() && *hits <= ceiling, "no policy beats a cache that keeps all");
@@ -150,7 +149,7 @@ void check_replays(const trace::Trace& trace) {
 }
 
 void run_trace(std::string_view input) {
-  const std::string text = deepened(input);
+  const std::string text = with_deep_nesting(input);
   if (const auto record = trace::parse_record(text); accepted(record)) {
     const auto again = trace::parse_record(trace::format_request(record->request, 0));
     check(again.ok() && again->request == record->request, "a request survives a round trip");
@@ -170,27 +169,27 @@ Seeds request_seeds() {
 
 void check_text(const std::string& text) {
   check(is_utf8(text), "text is UTF-8");
-  const http::Outcome<std::string> again = service::decode_text(text, "it");
+  const http::Outcome<std::string> again = rag::decode_text(text, "it");
   check(again.ok() && *again == text, "decoding text again changes nothing");
 }
 
 void run_request(std::string_view input) {
-  const std::string text = deepened(input);
+  const std::string text = with_deep_nesting(input);
   const http::Request json{.query = {{"limit", text}}, .body = text};
   const http::Request form{.form = {{{"file", "name.txt", "text/plain", text}}}};
   const http::Request latin{.form = {{{"file", text, "text/plain; charset=latin1", text}}}};
   for (const http::Request* request : {&json, &form, &latin}) {
-    const http::Outcome<service::Upload> upload = service::read_upload(*request);
+    const http::Outcome<rag::Upload> upload = rag::read_upload(*request);
     if (!accepted(upload)) continue;
     check_text(upload->title);
     check_text(upload->text);
   }
-  if (const auto question = service::read_question(json); accepted(question)) {
+  if (const auto question = rag::read_question(json); accepted(question)) {
     check_text(question->task);
     const double share = question->share.value_or(0);
     check(share >= 0 && share <= 1 && question->sampling.is_object(), "a question is in range");
   }
-  if (const auto window = service::read_window(json); accepted(window)) {
+  if (const auto window = rag::read_list_range(json); accepted(window)) {
     check(window->limit <= 1000, "a listing is bounded");
   }
 }
@@ -198,7 +197,7 @@ void run_request(std::string_view input) {
 }  // namespace
 
 std::vector<Target> text_targets() {
-  return {{"words", run_words, word_seeds, 5000},
+  return {{"words", run_flag_values, flag_value_seeds, 5000},
           {"model", run_model, model_seeds, 1000, mutate_like<model_seeds>},
           {"trace", run_trace, trace_seeds, 200, mutate_like<trace_seeds>},
           {"request", run_request, request_seeds, 2000, mutate_like<request_seeds>}};

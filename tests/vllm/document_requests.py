@@ -4,7 +4,7 @@ import itertools
 import json
 import secrets
 
-from tiffin._errands import REPORTS_NAMESPACE
+from tiffin._document_request import REPORTS_NAMESPACE
 
 
 def document_prompt(preamble, documents, question=(), **transfer_params):

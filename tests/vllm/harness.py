@@ -37,7 +37,7 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from engines import transfer_config
 from harness_workers import Executor, adapter_manager
-from tiffin.vllm._geometry import WorkerRanks
+from tiffin.vllm._cache_layout import WorkerRanks
 
 IS_0_35 = vllm.__version__.startswith("0.35.")
 BLOCK = 16

@@ -77,7 +77,7 @@ Settings settings_of(const nb::dict& argument) {
 }
 
 nb::bytes post(const nb::dict& membership, const std::string& path, const std::string& body) {
-  const auto client = value_or_raise(roster::EtcdClient::create(etcd_options_of(membership)));
+  const auto client = value_or_raise(membership::EtcdClient::create(etcd_options_of(membership)));
   return as_bytes(without_gil([&] { return client->post(path, body, kMembershipTimeout); }));
 }
 
@@ -122,9 +122,10 @@ void bind_module(nb::module_& module) {
   module.def("log", [](std::string_view text) { mooncake::log(text); });
   module.def("log_once", &log_once);
   module.def("state_folder", [] { return as_bytes(state_folder()); });
-  module.def("default_token_path", [] { return as_bytes(net::default_token_path("mooncake")); });
+  module.def("default_token_path",
+             [] { return as_bytes(transport::default_token_path("mooncake")); });
   module.def("read_or_create_token",
-             [](const Key& path) { return as_bytes(net::read_or_create_token(path.text)); });
+             [](const Key& path) { return as_bytes(transport::read_or_create_token(path.text)); });
   module.def("certificate_of",
              [](const Key& token) { return as_bytes(certificate_of(token.text)); });
   module.def("post", &post);

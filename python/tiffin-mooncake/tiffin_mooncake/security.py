@@ -17,7 +17,7 @@ class Security:
     plaintext: bool  # Values, and calls to etcd, may cross the network unencrypted.
 
     @classmethod
-    def of_pool(cls) -> "Security":
+    def of_cluster(cls) -> "Security":
         """For a cluster of Mooncake clients. Creates the user's token if there is none yet."""
         configured = cls.of_running_node()
         if configured.token or values.variable("TIFFIN_INSECURE", values.boolean, False):

@@ -10,7 +10,7 @@ from tiffin import _native
 from tiffin._adapter.client import ReconnectingClient
 from tiffin._adapter.log import RateLimitedLog
 from tiffin._adapter.settings import ClientSettings, number_parser
-from tiffin._holds import lease_id
+from tiffin._handles import lease_id
 from tiffin._options import put_options
 
 T = TypeVar("T")

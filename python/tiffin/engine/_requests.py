@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tiffin._errands import Errand, read_errand
+from tiffin._document_request import DocumentRequest, parse_document_request
 from tiffin.errors import InvalidArgument
 
 _MAX_STOPS = 16
@@ -28,7 +28,7 @@ _KNOWN_FIELDS = {
 @dataclass(frozen=True)
 class CompletionRequest:
     prompt: list[int]
-    document_request: Errand
+    document_request: DocumentRequest
     uses_store: bool
     settings: dict[str, Any]  # Keyword arguments for `generate`.
     seed: int | None
@@ -58,7 +58,7 @@ def parse_completion(
     transfer = body.get("kv_transfer_params", {})
     if not isinstance(transfer, dict):
         raise InvalidArgument("kv_transfer_params must be an object")
-    document_request = read_errand(transfer, len(prompt))
+    document_request = parse_document_request(transfer, len(prompt))
     # This engine has one shared cache, so a request that asks for isolation bypasses the cache.
     saves_separately = document_request.store or document_request.prefixes is not None
     skips = transfer.get("skip_load") or (transfer.get("skip_save") and not saves_separately)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import tiffin
-from tiffin._errands import Errand, Report
+from tiffin._document_request import DocumentRequest, Report
 from tiffin.engine._detokenizer import Detokenizer
 from tiffin.engine._requests import CompletionRequest, parse_completion
 from tiffin.hf import CachedModel, UnsupportedModel
@@ -75,7 +75,7 @@ class ModelRunner:
         return detokenizer
 
     def _generate(
-        self, prompt: torch.Tensor, document_request: Errand, settings: dict[str, Any]
+        self, prompt: torch.Tensor, document_request: DocumentRequest, settings: dict[str, Any]
     ) -> Report:
         report, scope = None, document_request.prefixes
         saving = contextlib.nullcontext(True) if scope is None else scope.saving(self._store)
@@ -88,7 +88,7 @@ class ModelRunner:
         return Report("exact", "a document has been deleted meanwhile, or the store failed")
 
     def _generate_with_store(
-        self, prompt: torch.Tensor, document_request: Errand, settings: dict[str, Any]
+        self, prompt: torch.Tensor, document_request: DocumentRequest, settings: dict[str, Any]
     ) -> Report:
         self._cached.generate(
             prompt,

@@ -77,8 +77,8 @@ _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 class ModelDescriber(ValueDescriber):
     """The description refers to each tensor by its index in `weights`, and reads no tensor."""
 
-    def __init__(self, model: Any, is_vouched_for: bool) -> None:
-        super().__init__(is_vouched_for)
+    def __init__(self, model: Any, has_salt: bool) -> None:
+        super().__init__(has_salt)
         self.weights: list[Weight] = []
         self._model = model
         self._path: list[str] = []

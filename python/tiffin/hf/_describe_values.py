@@ -41,13 +41,13 @@ class ValueDescriber:
     named, and is collected for `InstalledCode`.
     """
 
-    def __init__(self, is_vouched_for: bool) -> None:
+    def __init__(self, has_salt: bool) -> None:
         self.classes: dict[type, None] = {}
         self.functions: dict[CodeType, FunctionType] = {}
         self.names: set[str] = set()  # The names that remote or user code may read.
         self.has_custom_code = False
         self.place = "the model"  # The traversal's current location, for messages.
-        self._has_salt = is_vouched_for
+        self._has_salt = has_salt
         self._is_in_hook = False
         self._count = 0
         # Each value is kept alive, so that its id cannot be reused.

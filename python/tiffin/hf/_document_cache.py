@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tiffin._errands import MAX_SPANS, Errand, Span
+from tiffin._document_request import MAX_SPANS, DocumentRequest, Span
 from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument, StoreFull
 from tiffin.hf._blocks import BlockCache
@@ -71,7 +71,7 @@ class DocumentCache:
         self,
         blocks: BlockCache,
         request: GenerateRequest,
-        doc_request: Errand,
+        doc_request: DocumentRequest,
         found: list[Found],
         exact: tuple[Any, int],
         reuse: Reuse,

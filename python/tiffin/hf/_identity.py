@@ -66,9 +66,9 @@ class Description:
 class Identity:
     """Not thread-safe. `has_salt` is true if the caller's salt covers hooks and patches."""
 
-    def __init__(self, model: Any, frozen_weights: bool, is_vouched_for: bool) -> None:
+    def __init__(self, model: Any, frozen_weights: bool, has_salt: bool) -> None:
         self._model = model
-        self._has_salt = is_vouched_for
+        self._has_salt = has_salt
         self._weights = Weights(frozen_weights)
 
     def describe(self) -> Description:

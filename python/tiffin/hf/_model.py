@@ -12,7 +12,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from tiffin import kv
-from tiffin._errands import Errand, checked_mode, checked_share, checked_spans
+from tiffin._document_request import DocumentRequest, checked_mode, checked_share, checked_spans
 from tiffin._store import Store
 from tiffin.errors import Error, InvalidArgument
 from tiffin.hf._blocks import BLOCK_TOKENS, BlockCache, Snapshot
@@ -81,7 +81,7 @@ class CachedModel:
         self._frozen_weights = frozen_weights
         self._warned: set[str] = set()
         self._documents = DocumentCache(model, store, salt)
-        identity = Identity(model, frozen_weights, is_vouched_for=bool(salt))
+        identity = Identity(model, frozen_weights, has_salt=bool(salt))
         self._versions = Versions(model, kv.Cache(store), identity)
         # The cause of a bypass may be gone by the first call. If not, that call reports it.
         with contextlib.suppress(Bypass):
@@ -146,11 +146,11 @@ class CachedModel:
         reuse.documents = [
             DocumentReuse(*span, tokens)
             for span, tokens in zip(
-                spans, Errand(documents=spans).covered_by_prefix(start), strict=True
+                spans, DocumentRequest(documents=spans).covered_by_prefix(start), strict=True
             )
         ]
         if mode != "exact":
-            doc_request = Errand(mode, share, spans)
+            doc_request = DocumentRequest(mode, share, spans)
             cache, start = self._stitch(
                 blocks, request, doc_request, documents is None, cache, start, reuse
             )
@@ -230,7 +230,7 @@ class CachedModel:
         self,
         blocks: BlockCache,
         request: GenerateRequest,
-        doc_request: Errand,
+        doc_request: DocumentRequest,
         search: bool,
         cache: Any,
         start: int,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tiffin._errands import Span
+from tiffin._document_request import Span
 
 DEFAULT_SHARE = 0.25
 _START_TOKENS = 8

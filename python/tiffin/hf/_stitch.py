@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tiffin._errands import Span
+from tiffin._document_request import Span
 from tiffin.errors import Error
 from tiffin.hf import _repair
 from tiffin.hf._documents import DocumentKv, preamble_of

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tiffin import _native
-from tiffin._holds import Lease, lease_id
+from tiffin._handles import Lease, lease_id
 from tiffin._jobs import Job
 from tiffin._options import Pin, put_options
 from tiffin._store import Store

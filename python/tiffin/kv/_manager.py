@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tiffin import _native
-from tiffin._holds import Scoped
+from tiffin._handles import Scoped
 from tiffin._options import Key
 from tiffin._store import Store
 from tiffin.errors import InvalidArgument

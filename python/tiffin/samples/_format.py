@@ -1,4 +1,4 @@
-"""Encodes a sample as one stored value, and parses it. docs/samples.md specifies the bytes."""
+"""Encodes a sample as one stored value, and parses it. docs/guides/samples.md has the format."""
 
 import json
 import math

@@ -16,7 +16,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from tiffin.errors import Error, InvalidArgument
-from tiffin.vllm import _geometry, _hosts
+from tiffin.vllm import _cache_layout, _hosts
+from tiffin.vllm._client import ConnectorClient
 from tiffin.vllm._internals.block_pool import BlockPool
 from tiffin.vllm._internals.cache import current_worker_ranks, describe_cache
 from tiffin.vllm._internals.callers import (
@@ -30,9 +31,14 @@ from tiffin.vllm._internals.events import KvEventFactory
 from tiffin.vllm._internals.registry import register_by_name
 from tiffin.vllm._internals.settings import settings_digest
 from tiffin.vllm._internals.workers import WorkerRpc
-from tiffin.vllm._link import Link
 from tiffin.vllm._log import log
-from tiffin.vllm._messages import Orders, Rank, RankCache, TransferSetup, WorkerMetadata
+from tiffin.vllm._messages import (
+    ConnectorMetadata,
+    HandshakeMetadata,
+    Rank,
+    TransferSetup,
+    WorkerMetadata,
+)
 from tiffin.vllm._metrics import PrometheusCounters, Stats
 from tiffin.vllm._reporter import ReportPublisher
 from tiffin.vllm._scheduler import BlockIds, Scheduler
@@ -41,8 +47,8 @@ from tiffin.vllm._transfer_params import handoff_params
 from tiffin.vllm._worker import Worker
 
 # These are virtual subclasses, because the worker must be importable without vLLM.
-KVConnectorHandshakeMetadata.register(RankCache)
-KVConnectorMetadata.register(Orders)
+KVConnectorHandshakeMetadata.register(HandshakeMetadata)
+KVConnectorMetadata.register(ConnectorMetadata)
 KVConnectorWorkerMetadata.register(WorkerMetadata)
 
 _DOCUMENTS_ARE_OFF = 'documents are off; set "documents": true in kv_connector_extra_config'
@@ -64,7 +70,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
         self._engine = describe_engine(vllm_config, kv_cache_config)
-        self._client = Link(self._settings)
+        self._client = ConnectorClient(self._settings)
         enclosing = enclosing_transfer_config()
         self._is_standalone = enclosing is None
         # None until the workers' handshake, and for good if their caches are unsupported.
@@ -76,7 +82,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker_ranks = current_worker_ranks()
             rank = (self._worker_ranks.stage, self._worker_ranks.tensor_rank)
             self._worker = Worker(self._settings, rank, self._client)
-            self._handshake = RankCache(refusal="vLLM has not registered its KV cache")
+            self._handshake = HandshakeMetadata(refusal="vLLM has not registered its KV cache")
         elif enclosing is None and transfer.kv_load_failure_policy != "recompute":
             # vLLM's scheduler reads the policy only after it has created its connector.
             transfer.kv_load_failure_policy = "recompute"
@@ -123,9 +129,9 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             cache = describe_cache(*arguments)
             self._worker.register(cache)
         except Error as error:
-            self._handshake = RankCache(refusal=str(error))
+            self._handshake = HandshakeMetadata(refusal=str(error))
             return
-        self._handshake = RankCache(cache.parts, document_refusal=_DOCUMENTS_ARE_OFF)
+        self._handshake = HandshakeMetadata(cache.parts, document_refusal=_DOCUMENTS_ARE_OFF)
         if not self._settings.documents or not cache.parts:
             return
         try:
@@ -134,14 +140,14 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             self._handshake.document_refusal = str(error)
             return
         self._worker.register_documents(documents)
-        self._handshake = RankCache(
+        self._handshake = HandshakeMetadata(
             cache.parts, document_format=documents.pages.format, has_rope=documents.has_rope
         )
 
     def unregister_kv_caches(self) -> None:
         self._worker.drain()
 
-    def get_handshake_metadata(self) -> RankCache:
+    def get_handshake_metadata(self) -> HandshakeMetadata:
         # vLLM calls this again after each sleep, but the scheduler uses only the first result.
         if not self._handshake.host:
             self._handshake.host = _hosts.this_host()
@@ -149,7 +155,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
                 self._handshake.marker = _hosts.put_marker(self._client)
         return self._handshake
 
-    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+    def handle_preemptions(self, kv_connector_metadata: ConnectorMetadata) -> None:
         self._worker.before_step(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -176,11 +182,13 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         return self._worker.take_invalid_pages()
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        return self._worker.take_reports()
+        return self._worker.take_worker_metadata()
 
     # Scheduler-side methods.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Rank, RankCache]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: Mapping[Rank, HandshakeMetadata]
+    ) -> None:
         # vLLM repeats the handshake after a sleep, which cannot change a cache's shape.
         if self._has_handshake:
             return
@@ -228,9 +236,9 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         if self._scheduler is not None:
             self._scheduler.admit(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+    def build_connector_meta(self, scheduler_output: Any) -> ConnectorMetadata:
         if self._scheduler is None:
-            return Orders()
+            return ConnectorMetadata()
         return self._scheduler.build_metadata(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -265,15 +273,17 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler.reset(invalidates=not is_called_by_a_pause())
         return True
 
-    def _setup_for(self, ranks: Mapping[Rank, RankCache]) -> TransferSetup:
+    def _setup_for(self, ranks: Mapping[Rank, HandshakeMetadata]) -> TransferSetup:
         """Raises `InvalidArgument` if the engine is unsupported."""
-        if not all(isinstance(cache, RankCache) for cache in ranks.values()):
+        if not all(isinstance(cache, HandshakeMetadata) for cache in ranks.values()):
             raise InvalidArgument(
                 "the enclosing connector passed on another connector's handshake; use vLLM's own "
                 "MultiConnector"
             )
         _hosts.check_one_store(ranks.values(), self._client)
-        return _geometry.joined(ranks, self._engine.ranks, settings_digest(self._vllm_config))
+        return _cache_layout.merge_handshakes(
+            ranks, self._engine.ranks, settings_digest(self._vllm_config)
+        )
 
 
 register_by_name(TiffinConnector)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
-from tiffin._errands import Errand, Report, Span
+from tiffin._document_request import DocumentRequest, Report, Span
 from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._internals.requests import set_cache_salt
 from tiffin.vllm._lookups import Lookups, RequestState
@@ -43,7 +43,7 @@ class _Segment(NamedTuple):
 @dataclass
 class _Attempt:
     state: RequestState
-    doc_request: Errand
+    doc_request: DocumentRequest
     report: Report
     salt: str | None  # The salt that the request arrived with.
     exact_salt: str | None  # The salt that it uses while it is not stitched.
@@ -184,7 +184,7 @@ class Documents:
     def close(self) -> None:
         self._publisher.close()
 
-    def _unsupported_reason(self, state: RequestState, doc_request: Errand) -> str:
+    def _unsupported_reason(self, state: RequestState, doc_request: DocumentRequest) -> str:
         request = state.request
         if self._refusal:
             return self._refusal
@@ -298,7 +298,7 @@ class Documents:
         self._publisher.publish(attempt.doc_request, report)
 
 
-def _load_limit(doc_request: Errand, prompt_tokens: int) -> int:
+def _load_limit(doc_request: DocumentRequest, prompt_tokens: int) -> int:
     """The token at which loading stops: before the recomputed share and the last token."""
     share = DEFAULT_SHARE if doc_request.share is None else doc_request.share
     total = sum(stop - start for start, stop in doc_request.documents)

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import tiffin
 from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._log import log
-from tiffin.vllm._messages import RankCache
+from tiffin.vllm._messages import HandshakeMetadata
 
 _NAMESPACE = "tiffin-ranks"
 
@@ -30,7 +30,7 @@ def put_marker(client: ReconnectingClient) -> str:
     return ""
 
 
-def check_one_store(ranks: Iterable[RankCache], client: ReconnectingClient) -> None:
+def check_one_store(ranks: Iterable[HandshakeMetadata], client: ReconnectingClient) -> None:
     """Raises `InvalidArgument` if a rank provably uses a different store from this process."""
     ranks = list(ranks)
     keys = [rank.marker for rank in ranks if rank.marker]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
-from tiffin._errands import PrefixScope
+from tiffin._document_request import PrefixScope
 from tiffin.vllm._counters import Counters
 from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._identity import ModelIdentity

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from tiffin import kv
-from tiffin._errands import PrefixScope
+from tiffin._document_request import PrefixScope
 
 Rank = tuple[int, int]  # The pipeline stage, and the tensor-parallel rank within it.
 ShardCoords = tuple[int, int]  # A head shard and a token shard. Equal values mean equal bytes.
@@ -19,7 +19,7 @@ class CachePart:
 
 
 @dataclass
-class RankCache:
+class HandshakeMetadata:
     """One worker's description of its KV cache."""
 
     parts: list[CachePart] = field(default_factory=list)
@@ -81,7 +81,7 @@ class Load:
 
 
 @dataclass
-class Orders:
+class ConnectorMetadata:
     """The transfers that the workers start in one step."""
 
     namespace: str = ""

@@ -7,21 +7,26 @@ from typing import Any
 
 import tiffin
 from tiffin._adapter.client import ReconnectingClient
-from tiffin._errands import REPORTS_NAMESPACE, Errand, Report, read_errand
+from tiffin._document_request import (
+    REPORTS_NAMESPACE,
+    DocumentRequest,
+    Report,
+    parse_document_request,
+)
 from tiffin.vllm._log import warn
 
 # Reports are dropped when this many are queued.
 _MAX_UNPUBLISHED = 1024
 
 
-def document_request_of(request: Any) -> Errand | None:
+def document_request_of(request: Any) -> DocumentRequest | None:
     """Return None for a plain request, and for malformed parameters."""
     try:
-        doc_request = read_errand(request.kv_transfer_params, request.num_prompt_tokens)
+        doc_request = parse_document_request(request.kv_transfer_params, request.num_prompt_tokens)
     except tiffin.InvalidArgument as error:
         warn("params", "a request's document parameters are ignored: %s", error)
         return None
-    return None if doc_request == Errand() else doc_request
+    return None if doc_request == DocumentRequest() else doc_request
 
 
 class ReportPublisher:
@@ -32,7 +37,7 @@ class ReportPublisher:
         self._thread = ThreadPoolExecutor(1, "tiffin-report")
         self._queue_slots = threading.BoundedSemaphore(_MAX_UNPUBLISHED)
 
-    def publish(self, doc_request: Errand, report: Report) -> None:
+    def publish(self, doc_request: DocumentRequest, report: Report) -> None:
         if report.fallback is not None and doc_request.store:
             warn("unstored", "a document is not stored: %s", report.fallback)
         elif report.fallback is not None:
@@ -55,7 +60,7 @@ class ReportPublisher:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _put(self, doc_request: Errand, report: Report) -> None:
+    def _put(self, doc_request: DocumentRequest, report: Report) -> None:
         try:
             with contextlib.suppress(tiffin.Error), self._client.store(REPORTS_NAMESPACE) as store:
                 report.publish(store, doc_request)

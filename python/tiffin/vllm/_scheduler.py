@@ -21,7 +21,7 @@ from tiffin.vllm._internals.workers import RpcEffect, WorkerRpc
 from tiffin.vllm._keys import RequestKeys
 from tiffin.vllm._log import warn
 from tiffin.vllm._lookups import Lookups, RequestState, WeightsId
-from tiffin.vllm._messages import Orders, TransferSetup, WorkerMetadata
+from tiffin.vllm._messages import ConnectorMetadata, TransferSetup, WorkerMetadata
 from tiffin.vllm._provenance import Provenance
 from tiffin.vllm._settings import Settings
 from tiffin.vllm._transfer_params import is_handed_off, is_pulled, transfer_params_of
@@ -120,11 +120,11 @@ class Scheduler:
         if tokens_to_load:
             self._load(Transfer(state, hit.start, stop, is_load=True, lease=hit.lease), blocks)
 
-    def build_metadata(self, step: Any) -> Orders:
+    def build_metadata(self, step: Any) -> ConnectorMetadata:
         if step.num_scheduled_tokens:  # An engine with an empty step may be asleep.
             self._check_model()
         self._check_adapters()
-        metadata = Orders(self._identity.namespace, self._unsent_setup)
+        metadata = ConnectorMetadata(self._identity.namespace, self._unsent_setup)
         self._unsent_setup = None
         running = [
             self._requests[name] for name in step.num_scheduled_tokens if name in self._requests

@@ -1,4 +1,4 @@
-"""The settings in `kv_connector_extra_config`. docs/vllm.md describes each of them."""
+"""The settings in `kv_connector_extra_config`. docs/guides/vllm.md describes each of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

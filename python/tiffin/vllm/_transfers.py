@@ -8,7 +8,7 @@ import tiffin
 from tiffin import kv
 from tiffin.vllm._internals.block_pool import BlockPool
 from tiffin.vllm._lookups import RequestState
-from tiffin.vllm._messages import DocumentTransfer, Load, Orders, Rank, WorkerMetadata
+from tiffin.vllm._messages import ConnectorMetadata, DocumentTransfer, Load, Rank, WorkerMetadata
 
 
 @dataclass
@@ -75,11 +75,11 @@ class Transfers:
             self._unsent_documents[job] = documents
             self._saved_blocks += len(transfer.blocks)
 
-    def send_loads(self, metadata: Orders) -> None:
+    def send_loads(self, metadata: ConnectorMetadata) -> None:
         metadata.loads, self._unsent_loads = self._unsent_loads, []
         metadata.drain_saves, self._must_drain = self._must_drain, False
 
-    def send_saves(self, metadata: Orders) -> None:
+    def send_saves(self, metadata: ConnectorMetadata) -> None:
         metadata.document_saves, self._unsent_documents = self._unsent_documents, {}
         for job in list(self._unsent_saves):
             if (prefixes := self._running[job].state.prefixes) is not None:

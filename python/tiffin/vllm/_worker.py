@@ -14,15 +14,15 @@ from typing import NamedTuple
 import tiffin
 from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
-from tiffin._errands import PrefixScope
+from tiffin._document_request import PrefixScope
+from tiffin.vllm._cache_layout import WorkerCache
 from tiffin.vllm._counters import Counters
 from tiffin.vllm._document_pages import WorkerDocuments
-from tiffin.vllm._geometry import OwnCache
 from tiffin.vllm._log import warn
 from tiffin.vllm._messages import (
+    ConnectorMetadata,
     DocumentTransfer,
     Load,
-    Orders,
     Rank,
     TransferSetup,
     WorkerMetadata,
@@ -75,7 +75,7 @@ class Worker:
         self._loaders = ThreadPoolExecutor(_LOAD_THREADS, "tiffin-load")
         # Saves run one at a time, so that each skips the blocks that the previous one stored.
         self._saver = ThreadPoolExecutor(1, "tiffin-save")
-        self._cache: OwnCache | None = None
+        self._cache: WorkerCache | None = None
         self._documents: WorkerDocuments | None = None
         self._setup: TransferSetup | None = None
         self._to_load: kv.Pages | None = None
@@ -86,7 +86,7 @@ class Worker:
         self._ends: list[tuple[int, Rank, bool]] = []
         self._invalid_pages: set[int] = set()
 
-    def register(self, cache: OwnCache) -> None:
+    def register(self, cache: WorkerCache) -> None:
         """Raises `tiffin.Error` if the cache's device cannot be used."""
         if cache.parts:
             layout = kv.Layout("vllm", [part.group for part in cache.parts])
@@ -109,7 +109,7 @@ class Worker:
     def register_documents(self, documents: WorkerDocuments) -> None:
         self._documents = documents
 
-    def before_step(self, metadata: Orders) -> None:
+    def before_step(self, metadata: ConnectorMetadata) -> None:
         if metadata.setup is not None:
             self._setup = metadata.setup
             self._make_pages()
@@ -119,14 +119,14 @@ class Worker:
         # step's forward pass does not touch them, so the load is ordered here and overlaps it.
         self._unstarted += map(self._prepare_load, metadata.loads)
 
-    def start_loads(self, metadata: Orders) -> None:
+    def start_loads(self, metadata: ConnectorMetadata) -> None:
         unstarted, self._unstarted = self._unstarted, []
         for spec, load, layers in unstarted:
             self._loads.append(
                 _RunningLoad(spec, self._submit(self._loaders, metadata, load), layers)
             )
 
-    def start_save(self, metadata: Orders) -> None:
+    def start_save(self, metadata: ConnectorMetadata) -> None:
         for job, transfer in metadata.document_saves.items():
             self._save_documents(metadata, job, transfer)
         if (pages := self._to_save) is None:
@@ -159,7 +159,7 @@ class Worker:
         pages, self._invalid_pages = self._invalid_pages, set()
         return pages
 
-    def take_reports(self) -> WorkerMetadata | None:
+    def take_worker_metadata(self) -> WorkerMetadata | None:
         ends, self._ends = self._ends, []
         return WorkerMetadata(ends) if ends else None
 
@@ -188,7 +188,9 @@ class Worker:
             return spec, _failing("this rank cannot load documents"), None
         return spec, _ordered(pages, partial(documents.load, spec.documents)), None
 
-    def _save_documents(self, metadata: Orders, job: int, transfer: DocumentTransfer) -> None:
+    def _save_documents(
+        self, metadata: ConnectorMetadata, job: int, transfer: DocumentTransfer
+    ) -> None:
         formats = {} if self._setup is None else self._setup.document_formats
         same_format = [rank for rank in formats if formats[rank] == formats.get(self._rank)]
         is_saver = same_format[:1] == [self._rank]
@@ -221,7 +223,7 @@ class Worker:
         return moved
 
     def _submit(
-        self, pool: ThreadPoolExecutor, metadata: Orders, transfer: _TransferFn
+        self, pool: ThreadPoolExecutor, metadata: ConnectorMetadata, transfer: _TransferFn
     ) -> Future[_Outcome]:
         return pool.submit(self._run_transfer, metadata.namespace, transfer, time.monotonic())
 

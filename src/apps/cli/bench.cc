@@ -16,18 +16,20 @@ Status run_bench(const std::vector<std::string>& arguments) {
   std::error_code ignored;
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe", ignored);
   // pip installs this program next to the interpreter that has the package.
-  const std::filesystem::path beside = self.parent_path() / "python3";
-  std::vector<std::string> words{std::filesystem::exists(beside, ignored) ? beside : "python3",
-                                 "-m"};
+  const std::filesystem::path sibling_python = self.parent_path() / "python3";
+  std::vector<std::string> command_line{
+      std::filesystem::exists(sibling_python, ignored) ? sibling_python : "python3", "-m"};
   const bool is_serving = !arguments.empty() && arguments.front() == "serving";
   if (is_serving) {
-    words.emplace_back("tiffin.bench.serving");
+    command_line.emplace_back("tiffin.bench.serving");
   } else {
-    words.insert(words.end(), {"tiffin.bench", "--program", self});
+    command_line.insert(command_line.end(), {"tiffin.bench", "--program", self});
   }
-  words.insert(words.end(), arguments.begin() + (is_serving ? 1 : 0), arguments.end());
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  command_line.insert(command_line.end(), arguments.begin() + (is_serving ? 1 : 0),
+                      arguments.end());
+  std::vector<char*> pointers(command_line.size() + 1);
+  std::ranges::transform(command_line, pointers.begin(),
+                         [](std::string& word) { return word.data(); });
   ::execvp(pointers[0], pointers.data());
   return errno_error("run python3, which `tiffin bench` needs with the tiffin package");
 }

@@ -21,7 +21,7 @@ class CacheFlags {
                                    .add_option("--record-trace", trace_path_,
                                                "Append requests to this file, for `tiffin replay`")
                                    ->type_name("FILE")
-                                   ->check(refuse_empty);
+                                   ->check(reject_empty);
     group.add_option("--record-trace-size", trace_size_, "Stop recording at this file size")
         ->type_name("SIZE")
         ->needs(trace)

@@ -16,7 +16,7 @@ namespace {
 std::string describe_drive(const disk::Header& header) {
   std::string text = fmt::format("format {}", header.format);
   const auto drives = std::ranges::count_if(header.members, [](auto id) { return id != 0; });
-  if (drives > 0) text += fmt::format("; one of {} in the set {:016x}", drives, header.set);
+  if (drives > 0) text += fmt::format("; one of {} in the set {:016x}", drives, header.set_id);
   if (header.identity != 0) text += fmt::format("; member disk-{:08x}", header.identity);
   if (!header.cluster_name().empty())
     text += fmt::format(" of the cluster '{}'", printable(header.cluster_name()));
@@ -24,29 +24,29 @@ std::string describe_drive(const disk::Header& header) {
 }
 
 Status check(const std::string& folder) {
-  constexpr unsigned kMaxNamed = 20;
+  constexpr unsigned kMaxListedKeys = 20;
   ProgressBar bar;
-  unsigned named = 0;
+  unsigned listed = 0;
   TIFFIN_LET(report, disk::check(folder, {[&](auto done, auto total) {
                                             bar.show(done, total, format_size(total));
                                           },
                                           [&](std::string_view key) {
-                                            if (++named > kMaxNamed) return;
+                                            if (++listed > kMaxListedKeys) return;
                                             bar.clear();
                                             fmt::print("damaged: {}\n", printable(key));
                                           }}));
   fmt::print("{} objects, {}: {} damaged values, {} damaged records\n", report.objects,
-             format_size(report.bytes), report.damaged_values, report.damaged_records);
+             format_size(report.bytes), report.corrupt_values, report.corrupt_records);
   if (report.hidden_objects > 0) fmt::print("{} of them are hidden\n", report.hidden_objects);
   if (report.header) fmt::print("{}\n", describe_drive(*report.header));
-  if (!report.doubt.empty()) {
+  if (!report.refusal_reason.empty()) {
     return fail(Code::kUnavailable,
                 "'{0}' is damaged: {1}; a node will refuse it until the cause is fixed, or the "
                 "data is discarded "
                 "with `tiffin disk repair {0}`",
-                printable(folder), report.doubt);
+                printable(folder), report.refusal_reason);
   }
-  if (report.damaged_values + report.damaged_records == 0) return {};
+  if (report.corrupt_values + report.corrupt_records == 0) return {};
   return fail(Code::kUnavailable,
               "'{}' is damaged; a node will serve the rest, and report the lost keys as misses",
               printable(folder));

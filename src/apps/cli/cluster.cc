@@ -19,15 +19,15 @@ struct ClusterFlags {
   NodeFlags node;
   bool json = false;
   bool cancel = false;
-  unsigned patience_seconds = 30;
+  unsigned stall_timeout_seconds = 30;
 };
 
 Status show_cluster(const ClusterFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
   TIFFIN_LET(nodes, client.nodes());
-  if (!flags.json) return fmt::print("{}", table_of(nodes)), Status();
+  if (!flags.json) return fmt::print("{}", format_table(nodes)), Status();
   nlohmann::json all;
-  for (const NodeInfo& node : nodes) all.push_back(service::json_of(node));
+  for (const NodeInfo& node : nodes) all.push_back(rag::json_of(node));
   fmt::print("{}\n", all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
   return {};
 }
@@ -40,7 +40,7 @@ Status drain(const ClusterFlags& flags) {
     return {};
   }
   ProgressBar bar;
-  for (Time unhindered = Clock::now();;
+  for (Time last_unblocked_at = Clock::now();;
        std::this_thread::sleep_for(std::chrono::milliseconds(100))) {
     TIFFIN_LET(progress, client.drain());
     const std::uint64_t total = progress.objects_moved + progress.objects_left;
@@ -52,9 +52,9 @@ Status drain(const ClusterFlags& flags) {
                  progress.objects_moved, format_size(progress.bytes_moved));
       return {};
     }
-    if (progress.obstacle.empty()) unhindered = Clock::now();
+    if (progress.obstacle.empty()) last_unblocked_at = Clock::now();
     if (progress.obstacle.empty() ||
-        Clock::now() - unhindered < std::chrono::seconds(flags.patience_seconds))
+        Clock::now() - last_unblocked_at < std::chrono::seconds(flags.stall_timeout_seconds))
       continue;
     bar.clear();
     return fail(
@@ -78,7 +78,7 @@ void add_cluster_commands(CLI::App& app, Status& status) {
   flags->node.add_to(command);
   command.add_flag("--cancel", flags->cancel, "Stop draining, and let the node accept data again");
   command
-      .add_option("--patience", flags->patience_seconds,
+      .add_option("--patience", flags->stall_timeout_seconds,
                   "Give up when nothing can move for this many seconds")
       ->capture_default_str();
   command.callback([flags, &status] { status = drain(*flags); });

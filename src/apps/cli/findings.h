@@ -15,10 +15,11 @@ inline Status print_findings(const doctor::Findings& findings, bool json) {
   constexpr std::array kLevels{"ok", "note", "warning", "failure"};
   nlohmann::json rows = nlohmann::json::array();
   for (const auto& [check, level, text, remedy] : findings) {
-    const char* const verdict = kLevels.at(static_cast<std::size_t>(level));
-    rows.push_back({{"check", check}, {"level", verdict}, {"finding", text}, {"remedy", remedy}});
+    const char* const level_name = kLevels.at(static_cast<std::size_t>(level));
+    rows.push_back(
+        {{"check", check}, {"level", level_name}, {"finding", text}, {"remedy", remedy}});
     if (json) continue;
-    fmt::print("{:<9}{:<12}{}\n", verdict, check, text);
+    fmt::print("{:<9}{:<12}{}\n", level_name, check, text);
     if (!remedy.empty()) fmt::print("{:<21}-> {}\n", "", remedy);
   }
   const auto failures =

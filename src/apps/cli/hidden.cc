@@ -12,26 +12,27 @@ namespace {
 
 struct HiddenFlags {
   NodeFlags node;
-  std::optional<std::string> space;
+  std::optional<std::string> namespace_name;
   std::vector<std::string> keys;
   bool all = false;
 };
 
 // Returns the key as the user types it. A block key is in hexadecimal, as in the listing.
-std::string typed_key(const HiddenObject& object) {
-  return object.kind == KeyKind::kBlock ? shown_key(object.kind, object.key) : object.key;
+std::string key_argument(const HiddenObject& object) {
+  return object.kind == KeyKind::kBlock ? display_key(object.kind, object.key) : object.key;
 }
 
 // Returns the objects that the flags select, sorted by namespace and key, newest version first.
-Result<std::vector<HiddenObject>> choose_hidden(const Client& client, const HiddenFlags& flags) {
+Result<std::vector<HiddenObject>> select_hidden(const Client& client, const HiddenFlags& flags) {
   TIFFIN_LET(objects, client.hidden());
-  const std::set<std::string> wanted(flags.keys.begin(), flags.keys.end());
-  const std::optional<std::string> space = wanted.empty() ? flags.space : flags.space.value_or("");
-  std::set<std::string> missing = wanted;
+  const std::set<std::string> requested(flags.keys.begin(), flags.keys.end());
+  const std::optional<std::string> namespace_name =
+      requested.empty() ? flags.namespace_name : flags.namespace_name.value_or("");
+  std::set<std::string> missing = requested;
   std::erase_if(objects, [&](const HiddenObject& object) {
-    if (space && object.space != *space) return true;
-    missing.erase(typed_key(object));
-    return !wanted.empty() && !wanted.contains(typed_key(object));
+    if (namespace_name && object.space != *namespace_name) return true;
+    missing.erase(key_argument(object));
+    return !requested.empty() && !requested.contains(key_argument(object));
   });
   if (!missing.empty()) {
     return fail(Code::kUnavailable,
@@ -47,26 +48,27 @@ Result<std::vector<HiddenObject>> choose_hidden(const Client& client, const Hidd
 
 Status print_hidden(const HiddenFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
-  TIFFIN_LET(objects, choose_hidden(client, flags));
+  TIFFIN_LET(objects, select_hidden(client, flags));
   for (const HiddenObject& object : objects) {
     fmt::print("{:>12}  {}  '{}'  {}\n", object.size,
                object.kind == KeyKind::kBlock ? "block" : "named", printable(object.space),
-               shown_key(object.kind, object.key));
+               display_key(object.kind, object.key));
   }
   return {};
 }
 
-Status settle_hidden(const HiddenFlags& flags, bool restore) {
+Status restore_or_discard(const HiddenFlags& flags, bool restore) {
   // Each batch gets the whole timeout.
   constexpr std::size_t kBatchObjects = 1024;
   if (flags.all != flags.keys.empty()) return invalid("give either keys or --all");
   TIFFIN_LET(client, flags.node.connect());
-  TIFFIN_LET(objects, choose_hidden(client, flags));
+  TIFFIN_LET(objects, select_hidden(client, flags));
   std::size_t count = 0;
-  for (std::size_t at = 0; at < objects.size(); at += kBatchObjects) {
-    const auto batch = std::span(objects).subspan(at, std::min(kBatchObjects, objects.size() - at));
-    TIFFIN_LET(settled, restore ? client.restore_hidden(batch) : client.discard_hidden(batch));
-    count += static_cast<std::size_t>(std::count(settled.begin(), settled.end(), true));
+  for (std::size_t offset = 0; offset < objects.size(); offset += kBatchObjects) {
+    const auto batch =
+        std::span(objects).subspan(offset, std::min(kBatchObjects, objects.size() - offset));
+    TIFFIN_LET(succeeded, restore ? client.restore_hidden(batch) : client.discard_hidden(batch));
+    count += static_cast<std::size_t>(std::count(succeeded.begin(), succeeded.end(), true));
   }
   fmt::print("{} {} objects\n", restore ? "restored" : "discarded", count);
   if (!restore || count == objects.size()) return {};
@@ -88,7 +90,7 @@ void add_hidden_commands(CLI::App& app, Status& status) {
     flags->node.add_to(command);
     command
         .add_option(
-            "--namespace", flags->space,
+            "--namespace", flags->namespace_name,
             "Only this namespace (default: all, or the default namespace if keys are given)")
         ->type_name("NAME");
     return command;
@@ -102,7 +104,7 @@ void add_hidden_commands(CLI::App& app, Status& status) {
                 : add("discard", "Delete the objects permanently");
     command.add_option("keys", flags->keys, "Keys; give block keys in hexadecimal");
     command.add_flag("--all", flags->all, "All hidden objects, instead of keys");
-    command.callback([flags, restore, &status] { status = settle_hidden(*flags, restore); });
+    command.callback([flags, restore, &status] { status = restore_or_discard(*flags, restore); });
   }
 }
 

@@ -17,11 +17,11 @@ namespace {
 // If the token file cannot be created, as without a writable home folder, the node serves with a
 // temporary token. A token file that exists but is invalid is an error.
 Result<std::string> default_http_token() {
-  const Result<std::string> path = net::default_token_path("http");
-  Result<std::string> token = path.ok() ? net::read_or_create_token(*path) : path;
+  const Result<std::string> path = transport::default_token_path("http");
+  Result<std::string> token = path.ok() ? transport::read_or_create_token(*path) : path;
   if (token.ok() || (path.ok() && ::access(path->c_str(), F_OK) == 0)) return token;
   log_warning("the HTTP token lasts only for this run: {}", token.error().message);
-  TIFFIN_LET(random, net::make_nonce());
+  TIFFIN_LET(random, transport::make_nonce());
   return fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(random)), ""));
 }
 
@@ -32,9 +32,9 @@ void HttpFlags::add_to(CLI::App& command) {
   CLI::Option* const http =
       group.add_option("--http", server_.listen, "Address for the HTTP API, metrics and web page")
           ->type_name("HOST:PORT")
-          ->check(refuse_empty);
+          ->check(reject_empty);
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
-    return group.add_option(name, value, help)->type_name(type)->check(refuse_empty)->needs(http);
+    return group.add_option(name, value, help)->type_name(type)->check(reject_empty)->needs(http);
   };
   add("--http-token-file", token_file_, "FILE",
       "File with the HTTP bearer token (default: one created for this user)");
@@ -80,21 +80,21 @@ Result<std::unique_ptr<http::Server>> HttpFlags::bind(const NetworkOptions& netw
   TIFFIN_LET(token, read_token(network));
   options.token = token;
   // An explicit token applies to every caller, because a proxy may run as the node's own user.
-  options.admits_own_user = token_file_.empty();
+  options.allows_own_user = token_file_.empty();
   options.allows_plaintext |= network.insecure;
   return http::Server::bind(options);
 }
 
 Status HttpFlags::start(http::Server& server, const Node& node,
                         const NodeOptions& node_options) const {
-  service::ServiceOptions options = service_;
-  TIFFIN_LET(key, key_file_.empty() ? std::string() : net::read_token_file(key_file_));
+  rag::ServiceOptions options = service_;
+  TIFFIN_LET(key, key_file_.empty() ? std::string() : transport::read_token_file(key_file_));
   options.engine.key = key;
   options.engine.timeout = std::chrono::seconds(timeout_seconds_);
   options.engine.allows_plaintext |= node_options.network.insecure;
   options.has_disk = !node_options.disks.empty();
   TIFFIN_LET(store, Client::connect(node.address()));
-  TIFFIN_LET(routes, service::open_service(store, options));
+  TIFFIN_LET(routes, rag::open_service(store, options));
   return server.start(std::move(routes));
 }
 
@@ -112,11 +112,12 @@ Result<std::string> HttpFlags::read_token(const NetworkOptions& network) const {
     return invalid("give --http-token-file or --http-no-token, not both");
   }
   if (network.insecure && network.token.empty() && token_file_.empty()) {
-    TIFFIN_LET(endpoint, net::Endpoint::parse(server_.listen));
-    TIFFIN_LET(addresses, net::resolve(endpoint));
+    TIFFIN_LET(endpoint, transport::Endpoint::parse(server_.listen));
+    TIFFIN_LET(addresses, transport::resolve(endpoint));
     if (!addresses[0].is_loopback()) return std::string();
   }
-  TIFFIN_LET(token, token_file_.empty() ? default_http_token() : net::read_token_file(token_file_));
+  TIFFIN_LET(token,
+             token_file_.empty() ? default_http_token() : transport::read_token_file(token_file_));
   if (token != network.token) return token;
   return invalid(
       "the HTTP token is also the cluster's, so a browser or Prometheus would hold the key to "

@@ -30,7 +30,7 @@ class HttpFlags {
   Result<std::string> read_token(const NetworkOptions& network) const;
 
   http::ServerOptions server_;
-  service::ServiceOptions service_;
+  rag::ServiceOptions service_;
   std::string token_file_;
   bool no_token_ = false;
   std::string key_file_;

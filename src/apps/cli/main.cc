@@ -35,9 +35,9 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
     // Report a misspelt flag first, since it is often the reason that a required one is missing.
-    status = tiffin::cli::check_spelling(app);
+    status = tiffin::cli::check_for_typos(app);
     if (status.ok()) status = tiffin::invalid("{}; see --help", tiffin::printable(error.what()));
-  } catch (const tiffin::cli::BadSetting& bad) {
+  } catch (const tiffin::cli::SettingError& bad) {
     status = bad.error;
   } catch (const std::exception& error) {
     status = tiffin::fail(tiffin::Code::kUnavailable, "{}", error.what());

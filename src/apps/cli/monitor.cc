@@ -26,12 +26,12 @@ Status print_metrics(const MonitorFlags& flags) {
 }
 
 // Retries until the node responds. A restart of the node then appears as a gap event.
-Result<EventBatch> read_patiently(const Client& client, const EventCursor& cursor,
-                                  const EventOptions& options) {
-  for (bool has_said = false;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
+Result<EventBatch> read_events_with_retry(const Client& client, const EventCursor& cursor,
+                                          const EventOptions& options) {
+  for (bool has_reported = false;; std::this_thread::sleep_for(std::chrono::milliseconds(500))) {
     Result<EventBatch> batch = client.events(cursor, options);
     if (batch.ok() || batch.error().code == Code::kInvalidArgument) return batch;
-    if (!std::exchange(has_said, true))
+    if (!std::exchange(has_reported, true))
       fmt::print(stderr, "tiffin: {}; trying again\n", batch.error().message);
   }
 }
@@ -41,11 +41,11 @@ Status print_events(const MonitorFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
   for (EventOptions options{.resync = flags.resync};;) {
     TIFFIN_LET(batch, flags.once ? client.events(cursor, options)
-                                 : read_patiently(client, cursor, options));
+                                 : read_events_with_retry(client, cursor, options));
     for (const Event& event : batch.events)
-      fmt::print("{}\n", http::json_text(service::json_of(event)));
+      fmt::print("{}\n", http::dump_json(rag::json_of(event)));
     if (batch.next.text() != cursor.text())
-      fmt::print("{}\n", http::json_text({{"type", "cursor"}, {"cursor", batch.next.text()}}));
+      fmt::print("{}\n", http::dump_json({{"type", "cursor"}, {"cursor", batch.next.text()}}));
     if (std::fflush(stdout) != 0) return errno_error("write the events");
     cursor = batch.next;
     if (!flags.once) options.wait = std::chrono::seconds(10);

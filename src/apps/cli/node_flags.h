@@ -29,7 +29,7 @@ struct NodeFlags {
     }
     const auto timeout =
         std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds));
-    TIFFIN_LET(token, token_file ? net::read_token_file(*token_file) : std::string());
+    TIFFIN_LET(token, token_file ? transport::read_token_file(*token_file) : std::string());
     return Client::connect(address, {.timeout = timeout, .token = token});
   }
 

@@ -17,7 +17,7 @@ namespace {
 
 struct ObjectFlags {
   NodeFlags node;
-  std::string space;
+  std::string namespace_name;
   std::string key;
   std::vector<std::string> keys;
   std::string file = "-";
@@ -35,8 +35,8 @@ constexpr std::array<const char*, 3> kPinNames{"none", "soft", "hard"};
 
 using File = std::unique_ptr<std::FILE, int (*)(std::FILE*)>;
 
-Result<File> open_file(const std::string& path, const char* mode, std::FILE* standard) {
-  if (path == "-") return File(standard, [](std::FILE*) { return 0; });
+Result<File> open_file(const std::string& path, const char* mode, std::FILE* default_stream) {
+  if (path == "-") return File(default_stream, [](std::FILE*) { return 0; });
   File file(std::fopen(path.c_str(), mode), [](std::FILE* opened) { return std::fclose(opened); });
   if (!file) return errno_error(fmt::format("open '{}'", printable(path)));
   return file;
@@ -44,7 +44,7 @@ Result<File> open_file(const std::string& path, const char* mode, std::FILE* sta
 
 Status show_stats(const Client& client, const ObjectFlags& flags) {
   TIFFIN_LET(stats, client.stats());
-  if (flags.json) return fmt::print("{}\n", service::json_of(stats).dump(2)), Status();
+  if (flags.json) return fmt::print("{}\n", rag::json_of(stats).dump(2)), Status();
   for (const auto& [name, value] : stats) {
     const auto* number = std::get_if<std::uint64_t>(&value);
     std::string shown = number != nullptr ? std::to_string(*number) : std::get<std::string>(value);
@@ -54,17 +54,17 @@ Status show_stats(const Client& client, const ObjectFlags& flags) {
   return {};
 }
 
-Status list(const Client& named, const ObjectFlags& flags) {
+Status list(const Client& client, const ObjectFlags& flags) {
   const KeyKind kind = flags.blocks ? KeyKind::kBlock : KeyKind::kNamed;
-  TIFFIN_LET(objects, named.with_kind(kind).list(flags.key, flags.limit + 1));
-  const bool cut = objects.size() > flags.limit;
-  if (cut) objects.pop_back();
+  TIFFIN_LET(objects, client.with_kind(kind).list(flags.key, flags.limit + 1));
+  const bool is_truncated = objects.size() > flags.limit;
+  if (is_truncated) objects.pop_back();
   std::ranges::sort(objects, {}, &ObjectInfo::key);
   for (const ObjectInfo& object : objects) {
     fmt::print("{:>12}  {}  {}\n", object.size, kPinNames[static_cast<std::size_t>(object.pin)],
-               shown_key(kind, object.key));
+               display_key(kind, object.key));
   }
-  if (cut) fmt::print(stderr, "tiffin: there are more; raise --limit, or give a prefix\n");
+  if (is_truncated) fmt::print(stderr, "tiffin: there are more; raise --limit, or give a prefix\n");
   return {};
 }
 
@@ -117,12 +117,12 @@ Status remove(const Client& client, const ObjectFlags& flags) {
   const std::vector<std::string_view> keys(flags.keys.begin(), flags.keys.end());
   TIFFIN_LET(results, client.remove_many(keys, flags.force));
   std::size_t failures = 0;
-  for (std::size_t at = 0; at < keys.size(); ++at) {
-    if (results[at].ok() && *results[at]) continue;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (results[i].ok() && *results[i]) continue;
     ++failures;
     fmt::print(stderr, "tiffin: {}\n",
-               results[at].ok() ? fmt::format("'{}' is not in the store", printable(keys[at]))
-                                : results[at].error().message);
+               results[i].ok() ? fmt::format("'{}' is not in the store", printable(keys[i]))
+                               : results[i].error().message);
   }
   if (failures == 0) return {};
   return fail(Code::kUnavailable, "{} of {} keys were not removed", failures, keys.size());
@@ -134,7 +134,7 @@ using Action = Status (*)(const Client&, const ObjectFlags&);
 
 Status connect_and_run(const ObjectFlags& flags, Action action) {
   TIFFIN_LET(connected, flags.node.connect());
-  TIFFIN_LET(client, connected.in_namespace(flags.space));
+  TIFFIN_LET(client, connected.in_namespace(flags.namespace_name));
   return action(client, flags);
 }
 
@@ -142,11 +142,12 @@ Status connect_and_run(const ObjectFlags& flags, Action action) {
 
 void add_object_commands(CLI::App& app, Status& status) {
   auto flags = std::make_shared<ObjectFlags>();
-  const auto add = [&](const char* name, const char* purpose, Action action) -> CLI::App& {
-    CLI::App& command = *app.add_subcommand(name, purpose);
+  const auto add = [&](const char* name, const char* help, Action action) -> CLI::App& {
+    CLI::App& command = *app.add_subcommand(name, help);
     flags->node.add_to(command);
     if (action != show_stats && action != flush)
-      command.add_option("--namespace", flags->space, "Namespace (default: the unnamed one)");
+      command.add_option("--namespace", flags->namespace_name,
+                         "Namespace (default: the unnamed one)");
     command.callback([flags, action, &status] { status = connect_and_run(*flags, action); });
     return command;
   };

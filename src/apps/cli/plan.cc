@@ -31,7 +31,7 @@ struct PlanFlags {
   bool json = false;
 };
 
-std::string_view name_of(Attention attention) {
+std::string_view attention_name(Attention attention) {
   constexpr std::string_view kNames[] = {"full", "sliding", "recurrent", "chunked"};
   return kNames[static_cast<std::size_t>(attention)];
 }
@@ -42,8 +42,8 @@ double describe_groups(const kv::Pools& pools, std::uint64_t length, Json& plan)
   const kv::Layout& layout = pools.layout();
   std::uint64_t per_token = 0;
   std::uint64_t per_state = 0;
-  std::map<std::uint32_t, std::uint64_t> per_token_of_stage;
-  std::map<std::uint32_t, std::uint64_t> loaded_of_stage;
+  std::map<std::uint32_t, std::uint64_t> per_token_by_stage;
+  std::map<std::uint32_t, std::uint64_t> loaded_by_stage;
   for (std::size_t number = 0; number < layout.groups().size(); ++number) {
     const kv::Group& group = layout.groups()[number];
     const std::uint64_t block = layout.block_bytes(number);
@@ -51,11 +51,11 @@ double describe_groups(const kv::Pools& pools, std::uint64_t length, Json& plan)
     const std::uint64_t token = recurrent ? 0 : divide_up(block * group.shards, group.block_tokens);
     per_token += token;
     per_state += recurrent ? block * group.shards : 0;
-    per_token_of_stage[group.stage] += token / group.shards;
-    loaded_of_stage[group.stage] +=
+    per_token_by_stage[group.stage] += token / group.shards;
+    loaded_by_stage[group.stage] +=
         block * (divide_up(length, group.block_tokens) - kv::first_needed_block(group, length));
     plan["groups"].push_back({{"name", group.name},
-                              {"attention", name_of(group.attention)},
+                              {"attention", attention_name(group.attention)},
                               {"window", group.window},
                               {"layers", group.layers},
                               {"dtype", group.dtype},
@@ -67,18 +67,18 @@ double describe_groups(const kv::Pools& pools, std::uint64_t length, Json& plan)
                               {"block_bytes", block},
                               {"bytes_per_token", token}});
   }
-  const auto most = [](const auto& of_stage) {
-    return std::ranges::max(of_stage | std::views::values);
+  const auto max_value = [](const auto& by_stage) {
+    return std::ranges::max(by_stage | std::views::values);
   };
   plan["bytes_per_token"] = per_token;
-  plan["bytes_per_token_per_rank"] = most(per_token_of_stage);
+  plan["bytes_per_token_per_rank"] = max_value(per_token_by_stage);
   plan["state_bytes_per_sequence"] = per_state;
-  return static_cast<double>(most(loaded_of_stage));
+  return static_cast<double>(max_value(loaded_by_stage));
 }
 
 void describe_pools(const kv::Pools& pools, Json& plan) {
   for (const kv::Pool& pool : pools.pools()) {
-    plan["pools"].push_back({{"attention", name_of(pool.attention)},
+    plan["pools"].push_back({{"attention", attention_name(pool.attention)},
                              {"window", pool.window},
                              {"block_tokens", pool.block_tokens},
                              {"page_bytes", pool.page_bytes},
@@ -89,7 +89,7 @@ void describe_pools(const kv::Pools& pools, Json& plan) {
   plan["available_tokens"] = pools.available_tokens();
 }
 
-Result<kv::Budget> budget_of(const PlanFlags& flags, const kv::Model& model) {
+Result<kv::Budget> make_budget(const PlanFlags& flags, const kv::Model& model) {
   kv::Budget budget = flags.budget;
   TIFFIN_LET(memory, parse_size(flags.memory));
   budget.memory_bytes = memory;
@@ -98,10 +98,10 @@ Result<kv::Budget> budget_of(const PlanFlags& flags, const kv::Model& model) {
     budget.split = flags.split == "equal" ? kv::Split::kEqual : kv::Split::kWindow;
   }
   if (budget.max_tokens == 0) {
-    constexpr std::uint64_t kIfUnknown = 131072;
-    const std::uint64_t models_own = model.max_tokens != 0 ? model.max_tokens : kIfUnknown;
+    constexpr std::uint64_t kDefaultMaxTokens = 131072;
+    const std::uint64_t model_limit = model.max_tokens != 0 ? model.max_tokens : kDefaultMaxTokens;
     budget.max_tokens =
-        flags.length != 0 ? flags.length : std::min(models_own, kv::kMaxPromptTokens);
+        flags.length != 0 ? flags.length : std::min(model_limit, kv::kMaxPromptTokens);
   }
   return budget;
 }
@@ -111,7 +111,7 @@ Result<Json> make_plan(const PlanFlags& flags) {
   const kv::Deployment& deployment = flags.deployment;
   TIFFIN_LET(groups, kv::groups_of(model, deployment));
   TIFFIN_LET(layout, kv::Layout::create("planned", "", groups));
-  TIFFIN_LET(budget, budget_of(flags, model));
+  TIFFIN_LET(budget, make_budget(flags, model));
   TIFFIN_LET(pools, kv::Pools::create(layout, budget));
 
   const std::uint64_t length = flags.length != 0 ? flags.length : pools.max_tokens();
@@ -136,11 +136,15 @@ Result<Json> make_plan(const PlanFlags& flags) {
 }
 
 void print_plan(const Json& plan, const PlanFlags& flags) {
-  const auto number = [](const Json& of, const char* name) {
-    return of[name].get<std::uint64_t>();
+  const auto number = [](const Json& object, const char* name) {
+    return object[name].get<std::uint64_t>();
   };
-  const auto size = [&](const Json& of, const char* name) { return format_size(number(of, name)); };
-  const auto text = [](const Json& of, const char* name) { return of[name].get<std::string>(); };
+  const auto size = [&](const Json& object, const char* name) {
+    return format_size(number(object, name));
+  };
+  const auto text = [](const Json& object, const char* name) {
+    return object[name].get<std::string>();
+  };
   const std::string type = text(plan, "model_type");
   fmt::print("{}, {} layers, with {} for KV on each of {} rank(s)\n\n",
              printable(type.empty() ? "no model_type" : type), number(plan, "layers"),
@@ -156,10 +160,10 @@ void print_plan(const Json& plan, const PlanFlags& flags) {
   constexpr std::string_view kPoolRow = "{:<6}{:<11}{:>9}{:>14}{:>11}{:>13}{:>8}\n";
   fmt::print("\n");
   fmt::print(kPoolRow, "pool", "attention", "window", "block tokens", "pages", "memory", "share");
-  for (std::size_t at = 0; at < plan["pools"].size(); ++at) {
-    const Json& pool = plan["pools"][at];
+  for (std::size_t i = 0; i < plan["pools"].size(); ++i) {
+    const Json& pool = plan["pools"][i];
     const double share = pool["bytes"].get<double>() / plan["memory_bytes"].get<double>();
-    fmt::print(kPoolRow, at, text(pool, "attention"), number(pool, "window"),
+    fmt::print(kPoolRow, i, text(pool, "attention"), number(pool, "window"),
                number(pool, "block_tokens"), number(pool, "pages"), size(pool, "bytes"),
                fmt::format("{:.1f}%", 100 * share));
   }
@@ -184,11 +188,11 @@ void print_plan(const Json& plan, const PlanFlags& flags) {
 }
 
 Status plan(const PlanFlags& flags) {
-  TIFFIN_LET(made, make_plan(flags));
+  TIFFIN_LET(result, make_plan(flags));
   if (flags.json) {
-    fmt::print("{}\n", made.dump(2));
+    fmt::print("{}\n", result.dump(2));
   } else {
-    print_plan(made, flags);
+    print_plan(result, flags);
   }
   return {};
 }
@@ -197,12 +201,13 @@ Status plan(const PlanFlags& flags) {
 
 void add_plan(CLI::App& app, Status& status) {
   auto flags = std::make_shared<PlanFlags>();
-  kv::Deployment& run = flags->deployment;
+  kv::Deployment& deployment = flags->deployment;
   CLI::App& command =
       *app.add_subcommand("plan", "Work out how much of a model's KV fits in memory");
-  const auto count = [&](const char* name, auto& value, const char* help, std::uint64_t least = 1) {
+  const auto count = [&](const char* name, auto& value, const char* help,
+                         std::uint64_t minimum = 1) {
     return command.add_option(name, value, help)
-        ->check(CLI::Range(least, kv::kMaxPromptTokens).description(""))
+        ->check(CLI::Range(minimum, kv::kMaxPromptTokens).description(""))
         ->type_name("N");
   };
   const CLI::Validator rate = CLI::Range(1e-3, 1e9).description("");
@@ -215,20 +220,22 @@ void add_plan(CLI::App& app, Status& status) {
   count("--length", flags->length, "Plan for sequences of this many tokens (default: the longest)");
   count("--max-tokens", flags->budget.max_tokens,
         "Longest sequence (default: --length, or the model's)");
-  count("--tp", run.tensor_parallel, "Tensor-parallel size")->capture_default_str();
-  count("--pp", run.pipeline_parallel, "Pipeline stages")->capture_default_str();
-  count("--dcp", run.context_parallel, "Decode-context-parallel size")->capture_default_str();
-  count("--block-tokens", run.block_tokens, "Tokens in a page")->capture_default_str();
-  count("--snapshot-tokens", run.snapshot_tokens, "Tokens between reusable recurrent states")
+  count("--tp", deployment.tensor_parallel, "Tensor-parallel size")->capture_default_str();
+  count("--pp", deployment.pipeline_parallel, "Pipeline stages")->capture_default_str();
+  count("--dcp", deployment.context_parallel, "Decode-context-parallel size")
+      ->capture_default_str();
+  count("--block-tokens", deployment.block_tokens, "Tokens in a page")->capture_default_str();
+  count("--snapshot-tokens", deployment.snapshot_tokens, "Tokens between reusable recurrent states")
       ->capture_default_str();
   count("--extra-tokens", flags->budget.extra_tokens, "Slots that a step writes past its end", 0);
   count("--draft-tokens", flags->budget.draft_tokens, "Speculated tokens in a step", 0);
-  count("--windows", run.windows,
+  count("--windows", deployment.windows,
         "Attention window limits, applied to the layers in rotation, such as 512,4096")
       ->delimiter(',')
       ->allow_extra_args(false);
-  command.add_option("--dtype", run.dtype, "KV data type, such as fp8 (default: from the config)");
-  command.add_option("--indexer-dtype", run.indexer_dtype,
+  command.add_option("--dtype", deployment.dtype,
+                     "KV data type, such as fp8 (default: from the config)");
+  command.add_option("--indexer-dtype", deployment.indexer_dtype,
                      "Data type of the sparse indexer's cache (default: vLLM's)");
   command.add_option("--split", flags->split, "How to divide the memory among the page pools")
       ->check(CLI::IsMember({"demand", "window", "equal"}))

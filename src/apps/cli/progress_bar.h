@@ -15,13 +15,13 @@ namespace tiffin::cli {
 class ProgressBar {
  public:
   // `total_label` describes the total, as in "4 GiB".
-  void show(std::uint64_t done, std::uint64_t total, std::string_view whole) {
+  void show(std::uint64_t done, std::uint64_t total, std::string_view total_label) {
     constexpr std::uint64_t kWidth = 40;
     const std::uint64_t percent = done * 100 / total;
     const std::uint64_t step = on_terminal_ ? percent : percent / 10;
     if (std::exchange(last_step_, step) == step) return;
     fmt::print(stderr, "{}[{:<{}}] {:3}% of {}{}", on_terminal_ ? "\r" : "",
-               std::string(percent * kWidth / 100, '#'), kWidth, percent, whole,
+               std::string(percent * kWidth / 100, '#'), kWidth, percent, total_label,
                on_terminal_ && done < total ? "" : "\n");
   }
 

@@ -44,10 +44,10 @@ Result<std::uint64_t> parse_tokens(std::string_view text) {
   std::string digits(text);
   std::erase(digits, '_');
   double scale = 1;
-  if (const std::size_t at =
+  if (const std::size_t suffix_index =
           digits.empty() ? std::string_view::npos : kSuffixLetters.find(digits.back());
-      at != std::string_view::npos) {
-    scale = std::array{1e3, 1e6, 1e9}[at / 2];
+      suffix_index != std::string_view::npos) {
+    scale = std::array{1e3, 1e6, 1e9}[suffix_index / 2];
     digits.pop_back();
   }
   double number = 0;
@@ -93,24 +93,24 @@ Result<trace::Trace> read_trace(const ReplayFlags& flags) {
   if (!flags.id_scope.empty()) options.has_local_ids = flags.id_scope == "session";
   Result<trace::Trace> read = trace::Trace::read(file, options);
   if (!read.ok()) return invalid("'{}': {}", printable(flags.path), read.error().message);
-  if (read->misfits() > 0) {
+  if (read->length_mismatches() > 0) {
     fmt::print(stderr,
                "warning: in {} of {} requests, the ids are not one for each {} tokens; if the "
                "blocks have another size, give --block-tokens\n",
-               read->misfits(), read->requests(), read->block_tokens());
+               read->length_mismatches(), read->requests(), read->block_tokens());
   }
   return read;
 }
 
-Result<std::uint64_t> hits_of(std::string_view policy, const trace::Trace& trace,
-                              std::uint64_t capacity) {
-  if (policy == "optimal") return trace::replay_with_foresight(trace, capacity);
+Result<std::uint64_t> count_hits(std::string_view policy, const trace::Trace& trace,
+                                 std::uint64_t capacity) {
+  if (policy == "optimal") return trace::replay_belady(trace, capacity);
   return trace::replay(
       trace, capacity,
       policy == "lru" ? eviction::make_lru_policy : eviction::make_adaptive_policy);
 }
 
-Status write_picture(const std::string& path, const trace::Plot& plot) {
+Status write_svg(const std::string& path, const trace::Plot& plot) {
   std::ofstream file(path);
   file << trace::to_svg(plot) << std::flush;
   if (file) return {};
@@ -130,7 +130,7 @@ void print_curves(const trace::Trace& trace, const trace::Plot& plot) {
   fmt::print("\n");
 }
 
-Result<std::set<std::uint64_t>> given_capacities(const ReplayFlags& flags) {
+Result<std::set<std::uint64_t>> parse_capacities(const ReplayFlags& flags) {
   std::set<std::uint64_t> capacities;
   for (const std::string& text : flags.in_bytes() ? flags.bytes : flags.tokens) {
     TIFFIN_LET(capacity, flags.in_bytes() ? parse_size(text) : parse_tokens(text));
@@ -142,10 +142,10 @@ Result<std::set<std::uint64_t>> given_capacities(const ReplayFlags& flags) {
 }
 
 Status replay(const ReplayFlags& flags) {
-  const std::string_view chosen = flags.policy == "belady" ? "optimal" : flags.policy.c_str();
-  if (std::ranges::find(kPolicies, chosen) == kPolicies.end())
-    return invalid("'{}' is not a policy; give adaptive, lru or optimal", printable(chosen));
-  TIFFIN_LET(capacities, given_capacities(flags));
+  const std::string_view policy_name = flags.policy == "belady" ? "optimal" : flags.policy.c_str();
+  if (std::ranges::find(kPolicies, policy_name) == kPolicies.end())
+    return invalid("'{}' is not a policy; give adaptive, lru or optimal", printable(policy_name));
+  TIFFIN_LET(capacities, parse_capacities(flags));
   TIFFIN_LET(trace, read_trace(flags));
   if (flags.sweep || capacities.empty())
     add_sweep(trace.working_set(), flags.in_bytes(), capacities);
@@ -158,18 +158,18 @@ Status replay(const ReplayFlags& flags) {
         {static_cast<double>(capacity), describe_capacity(capacity, flags.in_bytes())});
     nlohmann::ordered_json point{{fmt::format("capacity_{}", plot.unit), capacity}};
     for (trace::Plot::Curve& curve : plot.curves) {
-      TIFFIN_LET(hits, hits_of(curve.name, trace, capacity));
+      TIFFIN_LET(hits, count_hits(curve.name, trace, capacity));
       curve.ratios.push_back(static_cast<double>(hits) /
                              static_cast<double>(std::max<std::uint64_t>(trace.requested(), 1)));
       point[fmt::format("{}_hit_ratio", curve.name)] = curve.ratios.back();
-      if (curve.name != chosen) continue;
+      if (curve.name != policy_name) continue;
       point["hit_ratio"] = curve.ratios.back();
       point[fmt::format("hit_{}", plot.unit)] = hits;
     }
     points.push_back(std::move(point));
   }
   if (flags.json) {
-    nlohmann::ordered_json report{{"policy", chosen},
+    nlohmann::ordered_json report{{"policy", policy_name},
                                   {"requests", trace.requests()},
                                   {fmt::format("input_{}", plot.unit), trace.requested()}};
     if (!flags.in_bytes()) report["block_tokens"] = trace.block_tokens();
@@ -179,7 +179,7 @@ Status replay(const ReplayFlags& flags) {
   } else {
     print_curves(trace, plot);
   }
-  return flags.svg.empty() ? Status() : write_picture(flags.svg, plot);
+  return flags.svg.empty() ? Status() : write_svg(flags.svg, plot);
 }
 
 }  // namespace

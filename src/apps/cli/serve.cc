@@ -48,12 +48,12 @@ struct ServeFlags {
 };
 
 // Reads a size flag that is given either once for all disks or once for each disk.
-Result<std::uint64_t> size_for_disk(const std::vector<std::string>& given, std::string_view flag,
+Result<std::uint64_t> size_for_disk(const std::vector<std::string>& values, std::string_view flag,
                                     std::size_t disk, std::size_t disks) {
-  if (given.size() != 1 && given.size() != disks) {
+  if (values.size() != 1 && values.size() != disks) {
     return invalid("give {} once for all disks, or once for each --disk", flag);
   }
-  return parse_size(given[given.size() == 1 ? 0 : disk]);
+  return parse_size(values[values.size() == 1 ? 0 : disk]);
 }
 
 Result<std::vector<DiskOptions>> parse_disks(const ServeFlags& flags) {
@@ -78,10 +78,11 @@ Result<std::vector<DiskOptions>> parse_disks(const ServeFlags& flags) {
 
 Result<NetworkOptions> parse_network(const ServeFlags& flags) {
   NetworkOptions network = flags.network;
-  TIFFIN_LET(token, flags.token_file ? net::read_token_file(*flags.token_file) : std::string());
+  TIFFIN_LET(token,
+             flags.token_file ? transport::read_token_file(*flags.token_file) : std::string());
   network.token = token;
   if (flags.etcd_password_file) {
-    const Result<std::string> password = net::read_token_file(*flags.etcd_password_file);
+    const Result<std::string> password = transport::read_token_file(*flags.etcd_password_file);
     if (!password.ok()) {
       return invalid("cannot read a password from '{}'; give a file that has it as its only line",
                      printable(*flags.etcd_password_file));
@@ -199,14 +200,14 @@ Status run_doctor(const ServeFlags& flags, bool json) {
     TIFFIN_LET(server, flags.http.bind(options.network));
     return server ? server->url() : std::string();
   };
-  return print_findings(doctor::examine(options, try_http), json);
+  return print_findings(doctor::run_checks(options, try_http), json);
 }
 
 void add_network_flags(CLI::App& command, ServeFlags& flags) {
   NetworkOptions& network = flags.network;
   CLI::Option_group& group = *command.add_option_group("Network");
   const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
-    return group.add_option(name, value, help)->type_name(type)->check(refuse_empty);
+    return group.add_option(name, value, help)->type_name(type)->check(reject_empty);
   };
   add("--listen", network.listen, "HOST:PORT", "Address for other nodes and remote clients");
   add("--advertise", network.advertise, "HOST:PORT",
@@ -266,7 +267,7 @@ std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
       .add_option("--numa-node", flags->numa_node,
                   "Allocate all of --memory on this NUMA node (default: spread over all)")
       ->type_name("N")
-      ->check(refuse_empty);
+      ->check(reject_empty);
   command.add_option("--max-objects", flags->max_objects,
                      "Evict beyond this many objects (default: derived from --memory)");
   command.add_option(

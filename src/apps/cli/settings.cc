@@ -22,19 +22,19 @@ constexpr std::string_view kVariablePrefix = "TIFFIN_";
 // Maps each long name, without its dashes, to the flag.
 using Flags = std::map<std::string, CLI::Option*>;
 
-Flags flags_of(CLI::App& command) {
+Flags collect_flags(CLI::App& command) {
   Flags flags;
   for (CLI::Option* const flag : command.get_options()) {
     for (const std::string& name : flag->get_lnames()) flags[name] = flag;
   }
   for (CLI::App* const group :
        command.get_subcommands([](CLI::App* part) { return part->get_name().empty(); })) {
-    flags.merge(flags_of(*group));
+    flags.merge(collect_flags(*group));
   }
   return flags;
 }
 
-std::vector<std::string> names_of(const Flags& flags) {
+std::vector<std::string> flag_names(const Flags& flags) {
   std::vector<std::string> names;
   for (const auto& [name, flag] : flags) names.push_back(name);
   return names;
@@ -46,7 +46,8 @@ std::string as_flag_name(std::string name) {
 }
 
 std::string as_variable(std::string name) {
-  for (char& letter : name) letter = letter == '-' ? '_' : static_cast<char>(std::toupper(letter));
+  for (char& character : name)
+    character = character == '-' ? '_' : static_cast<char>(std::toupper(character));
   return std::string(kVariablePrefix) + name;
 }
 
@@ -55,26 +56,26 @@ std::string hint(std::string_view prefix, const std::string& suggestion) {
 }
 
 // CLI11 appends the validators' descriptions to the type name, after a colon.
-std::string type_of(const CLI::Option& flag) {
+std::string flag_type(const CLI::Option& flag) {
   const std::string name = flag.get_type_name();
   return name.substr(0, name.find(':'));
 }
 
 bool is_repeated(const CLI::Option& flag) { return flag.get_items_expected_max() > 1; }
 bool is_switch(const CLI::Option& flag) { return flag.get_items_expected_max() == 0; }
-bool takes_pairs(const CLI::Option& flag) { return type_of(flag).find('=') != std::string::npos; }
+bool takes_pairs(const CLI::Option& flag) { return flag_type(flag).find('=') != std::string::npos; }
 
 bool takes_path(const CLI::Option& flag) {
-  const std::string type = type_of(flag);
+  const std::string type = flag_type(flag);
   return type == "PATH" || type == "FILE" || type == "DIR";
 }
 
 // Sets the flag, unless a source of higher precedence has already set it.
-Status give(CLI::Option& flag, const std::vector<std::string>& values) {
+Status set_if_unset(CLI::Option& flag, const std::vector<std::string>& values) {
   if (flag.count() > 0 || values.empty()) return {};
   for (const std::string& value : values) {
     if (value.find('\0') != std::string::npos) return invalid("it has a NUL byte; remove it");
-    if (type_of(flag).ends_with("SIZE"))
+    if (flag_type(flag).ends_with("SIZE"))
       TIFFIN_TRY(parse_size(takes_pairs(flag) ? value.substr(value.rfind('=') + 1) : value));
   }
   try {
@@ -90,7 +91,7 @@ Status give(CLI::Option& flag, const std::vector<std::string>& values) {
 
 // Matches the variables that other parts of Tiffin read, and those that Kubernetes sets for a
 // service named tiffin or tiffin-*.
-bool has_another_use(const std::string& name) {
+bool is_unrelated_variable(const std::string& name) {
   const auto has = [words = '-' + name + '-'](std::string_view part) {
     return words.find(part) != std::string::npos;
   };
@@ -100,13 +101,14 @@ bool has_another_use(const std::string& name) {
 }
 
 // Other programs may set TIFFIN_ variables too, so only a likely typo is an error.
-Status check_stray_variable(const std::string& variable, const std::string& name,
-                            const Flags& flags, std::vector<std::string>& warnings) {
-  if (has_another_use(name)) return {};
-  const std::string meant = suggest(name, names_of(flags));
-  const std::string text = fmt::format("{} is not a setting; {}", printable(variable),
-                                       hint("", meant.empty() ? meant : as_variable(meant)));
-  if (!meant.empty() && is_slip(name, meant)) return invalid("{}", text);
+Status check_unknown_variable(const std::string& variable, const std::string& name,
+                              const Flags& flags, std::vector<std::string>& warnings) {
+  if (is_unrelated_variable(name)) return {};
+  const std::string suggestion = suggest(name, flag_names(flags));
+  const std::string text =
+      fmt::format("{} is not a setting; {}", printable(variable),
+                  hint("", suggestion.empty() ? suggestion : as_variable(suggestion)));
+  if (!suggestion.empty() && is_typo(name, suggestion)) return invalid("{}", text);
   warnings.push_back("ignored: " + text);
   return {};
 }
@@ -123,13 +125,13 @@ Result<std::string> read_environment(Flags flags, std::vector<std::string>& warn
     const std::string value = line.substr(split + 1);
     const std::string name = as_flag_name(variable.substr(kVariablePrefix.size()));
     if (!flags.contains(name) || variable != as_variable(name)) {
-      TIFFIN_TRY(check_stray_variable(variable, name, flags, warnings));
+      TIFFIN_TRY(check_unknown_variable(variable, name, flags, warnings));
     } else if (CLI::Option* const flag = flags[name]) {
       std::vector values = is_repeated(*flag) ? CLI::detail::split(value, ',') : std::vector{value};
       if (is_repeated(*flag)) {
-        for (std::string& each : values) CLI::detail::trim(each);
+        for (std::string& item : values) CLI::detail::trim(item);
       }
-      if (const Status given = give(*flag, values); !given.ok())
+      if (const Status given = set_if_unset(*flag, values); !given.ok())
         return invalid("{}: {}", variable, given.error().message);
     } else {
       config = value;
@@ -150,11 +152,11 @@ class ConfigFile {
       const std::string where =
           fmt::format("{}:{}: '{}'", printable(path_), key.source().begin.line, printable(key));
       if (!flags_.contains(name)) {
-        const std::string meant = suggest(name, names_of(flags_));
+        const std::string suggestion = suggest(name, flag_names(flags_));
         return invalid("{} is an unknown key; {}", where,
-                       value.is_table() && (meant.empty() || !takes_pairs(*flags_[meant]))
+                       value.is_table() && (suggestion.empty() || !takes_pairs(*flags_[suggestion]))
                            ? "the file has no sections, so put its keys at the top"
-                           : hint("", meant));
+                           : hint("", suggestion));
       }
       if (const auto [first, is_new] = spellings.emplace(name, key); !is_new)
         return invalid("{} is also given as '{}'; keep one", where, first->second);
@@ -189,20 +191,20 @@ class ConfigFile {
     std::vector<std::string> values;
     if (const auto* const list = value.as_array(); list != nullptr && is_repeated(flag)) {
       for (const toml::node& item : *list) {
-        TIFFIN_LET(text, text_of(flag, item));
+        TIFFIN_LET(text, value_text(flag, item));
         values.push_back(text);
       }
     } else if (const auto* const pairs = value.as_table(); pairs != nullptr && takes_pairs(flag)) {
       for (const auto& [name, item] : *pairs) {
         TIFFIN_TRY(check_pair(std::string(name), item, pairs->is_inline()));
-        TIFFIN_LET(text, text_of(flag, item));
+        TIFFIN_LET(text, value_text(flag, item));
         values.push_back(fmt::format("{}={}", name.str(), text));
       }
     } else {
-      TIFFIN_LET(text, text_of(flag, value));
+      TIFFIN_LET(text, value_text(flag, value));
       values.push_back(text);
     }
-    return give(flag, values);
+    return set_if_unset(flag, values);
   }
 
   Status check_pair(const std::string& name, const toml::node& item, bool is_inline) const {
@@ -216,13 +218,13 @@ class ConfigFile {
         name, item.source().begin.line);
   }
 
-  Result<std::string> text_of(const CLI::Option& flag, const toml::node& value) const {
-    const std::string type = type_of(flag);
+  Result<std::string> value_text(const CLI::Option& flag, const toml::node& value) const {
+    const std::string type = flag_type(flag);
     if (const auto* const text = value.as_string()) {
-      return takes_path(flag) ? anchor(**text) : **text;
+      return takes_path(flag) ? resolve_path(**text) : **text;
     }
     if (is_switch(flag)) {
-      if (const auto* const truth = value.as_boolean()) return fmt::format("{}", **truth);
+      if (const auto* const boolean = value.as_boolean()) return fmt::format("{}", **boolean);
       return invalid("give true or false");
     }
     if (const auto* const number = value.as_integer()) {
@@ -235,7 +237,7 @@ class ConfigFile {
                    is_repeated(flag) ? ", or an array of those" : "");
   }
 
-  Result<std::string> anchor(const std::string& given) const {
+  Result<std::string> resolve_path(const std::string& given) const {
     if (given.starts_with('~')) return expand_home(given);
     // A leading @ names an abstract socket. A config that comes from a pipe has no folder.
     std::error_code ignored;
@@ -251,10 +253,10 @@ class ConfigFile {
 };
 
 Status read_settings(CLI::App& command, std::vector<std::string>& warnings) {
-  Flags flags = flags_of(command);
+  Flags flags = collect_flags(command);
   std::erase_if(flags, [](const auto& flag) { return !flag.second->get_configurable(); });
-  const bool isolated = command.get_option("--ignore-environment")->as<bool>();
-  TIFFIN_LET(config, isolated ? std::string() : read_environment(flags, warnings));
+  const bool ignores_environment = command.get_option("--ignore-environment")->as<bool>();
+  TIFFIN_LET(config, ignores_environment ? std::string() : read_environment(flags, warnings));
   if (const auto given = command.get_option("--config")->as<std::string>(); !given.empty())
     config = given;
   return config.empty() ? Status() : ConfigFile(config, flags).read();
@@ -269,7 +271,7 @@ std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command) 
   const auto read = [&command, warnings](const CLI::results_t& /*path*/) {
     if (!command.parsed() || command.get_help_ptr()->count() > 0) return true;
     if (const Status status = read_settings(command, *warnings); !status.ok())
-      throw BadSetting(status.error());
+      throw SettingError(status.error());
     return true;
   };
   command.add_option("--config", read, "A TOML file with any of the flags below as its keys")
@@ -288,7 +290,7 @@ std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command) 
 void expand_home_in_paths(CLI::App& app) {
   const auto expand = [](std::string& path) {
     const Result<std::string> expanded = expand_home(path);
-    if (!expanded.ok()) throw BadSetting(expanded.error());
+    if (!expanded.ok()) throw SettingError(expanded.error());
     path = *expanded;
     return std::string();
   };
@@ -299,20 +301,21 @@ void expand_home_in_paths(CLI::App& app) {
     expand_home_in_paths(*part);
 }
 
-Status check_spelling(CLI::App& app) {
+Status check_for_typos(CLI::App& app) {
   const bool has_command = !app.get_subcommands().empty();
   CLI::App& command = has_command ? *app.get_subcommands()[0] : app;
   for (const std::string& word : command.remaining()) {
     if (word == "--") break;
     if (word.starts_with("--")) {
       const std::string flag = word.substr(0, word.find('='));
-      const std::string meant = suggest(as_flag_name(flag.substr(2)), names_of(flags_of(command)));
-      return invalid("{} is an unknown flag; {}", printable(flag), hint("--", meant));
+      const std::string suggestion =
+          suggest(as_flag_name(flag.substr(2)), flag_names(collect_flags(command)));
+      return invalid("{} is an unknown flag; {}", printable(flag), hint("--", suggestion));
     }
     if (has_command) continue;
     std::vector<std::string> names;
-    for (const CLI::App* const each : app.get_subcommands([](CLI::App*) { return true; }))
-      names.push_back(each->get_name());
+    for (const CLI::App* const item : app.get_subcommands([](CLI::App*) { return true; }))
+      names.push_back(item->get_name());
     return invalid("'{}' is an unknown command; {}", printable(word),
                    hint("", suggest(word, names)));
   }

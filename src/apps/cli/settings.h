@@ -13,8 +13,8 @@
 namespace tiffin::cli {
 
 // Thrown through CLI11, whose callbacks have no other way to fail.
-struct BadSetting : std::exception {
-  explicit BadSetting(Error cause) : error(std::move(cause)) {}
+struct SettingError : std::exception {
+  explicit SettingError(Error cause) : error(std::move(cause)) {}
   const char* what() const noexcept override { return error.message.c_str(); }
 
   Error error;
@@ -31,7 +31,7 @@ struct BadSetting : std::exception {
 std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command);
 
 // A CLI11 validator for flags whose value must not be empty.
-inline std::string refuse_empty(const std::string& value) {
+inline std::string reject_empty(const std::string& value) {
   return value.empty() ? "it is empty; give a value, or leave it out" : "";
 }
 
@@ -40,6 +40,6 @@ void expand_home_in_paths(CLI::App& app);
 
 // Call this after a failed parse. Returns an error with a suggestion if a command or a flag is
 // unknown.
-Status check_spelling(CLI::App& app);
+Status check_for_typos(CLI::App& app);
 
 }  // namespace tiffin::cli

@@ -11,8 +11,8 @@ namespace tiffin::cli {
 // Counts insertions, deletions, substitutions and transpositions. Reads at most 64 characters of
 // `one`.
 inline std::size_t edit_distance(std::string_view one, std::string_view other) {
-  constexpr std::size_t kMaxLetters = 64;
-  one = one.substr(0, kMaxLetters);
+  constexpr std::size_t kMaxLength = 64;
+  one = one.substr(0, kMaxLength);
   std::vector cost(one.size() + 1, std::vector<std::size_t>(other.size() + 1));
   for (std::size_t i = 0; i <= one.size(); ++i) {
     for (std::size_t j = 0; j <= other.size(); ++j) {
@@ -29,7 +29,7 @@ inline std::size_t edit_distance(std::string_view one, std::string_view other) {
   return cost.back().back();
 }
 
-inline bool is_slip(std::string_view word, std::string_view name) {
+inline bool is_typo(std::string_view word, std::string_view name) {
   return edit_distance(word, name) <= (name.size() > 5 ? 2U : 1U);
 }
 
@@ -38,7 +38,7 @@ inline bool is_slip(std::string_view word, std::string_view name) {
 inline std::string suggest(std::string_view word, std::vector<std::string> names) {
   std::erase_if(names, [&](std::string_view name) {
     const bool overlaps = word.find(name) != word.npos || name.find(word) != name.npos;
-    return !is_slip(word, name) && !(overlaps && word.size() > 2);
+    return !is_typo(word, name) && !(overlaps && word.size() > 2);
   });
   if (names.empty()) return {};
   return std::ranges::min(names, {}, [&](const auto& name) { return edit_distance(word, name); });

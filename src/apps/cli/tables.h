@@ -11,7 +11,7 @@ namespace tiffin::cli {
 
 using TableRow = std::vector<std::string>;
 
-std::string table_of(std::span<const TableRow> rows);
-std::string table_of(std::span<const NodeInfo> nodes);
+std::string format_table(std::span<const TableRow> rows);
+std::string format_table(std::span<const NodeInfo> nodes);
 
 }  // namespace tiffin::cli

@@ -22,46 +22,46 @@ struct TopFlags {
   bool once = false;
 };
 
-struct Reading {
+struct StatsSample {
   std::uint64_t operator[](std::string_view name) const {
-    return stat_of<std::uint64_t>(stats, name);
+    return get_stat<std::uint64_t>(stats, name);
   }
 
   Stats stats;
   Time when;
 };
 
-Result<Reading> take_reading(const Client& client) {
+Result<StatsSample> take_sample(const Client& client) {
   TIFFIN_LET(stats, client.stats());
-  return Reading{std::move(stats), Clock::now()};
+  return StatsSample{std::move(stats), Clock::now()};
 }
 
-std::string percent_of(double part, double whole) {
+std::string format_percent(double part, double whole) {
   return whole > 0 ? fmt::format("{:.1f}%", 100 * part / whole) : "-";
 }
 
 // Computes how the counters changed between two samples, and since the node started.
-class Changes {
+class StatsDelta {
  public:
-  Changes(const Reading& earlier, const Reading& now)
+  StatsDelta(const StatsSample& earlier, const StatsSample& now)
       : earlier_(earlier),
         now_(now),
         has_restarted_(earlier["pid"] != now["pid"] ||
                        earlier["uptime_seconds"] > now["uptime_seconds"]) {}
 
   double total(const std::string& name) const { return static_cast<double>(now_[name]); }
-  double rise(const std::string& name) const {
+  double increase(const std::string& name) const {
     const std::uint64_t before = has_restarted_ ? 0 : std::min(earlier_[name], now_[name]);
     return static_cast<double>(now_[name] - before);
   }
 
   TableRow ratio(const char* label, const std::string& hits, const std::string& misses) const {
-    return {label, percent_of(rise(hits), rise(hits) + rise(misses)),
-            percent_of(total(hits), total(hits) + total(misses))};
+    return {label, format_percent(increase(hits), increase(hits) + increase(misses)),
+            format_percent(total(hits), total(hits) + total(misses))};
   }
   TableRow rate(const char* label, const std::string& name) const {
     const double rate =
-        rise(name) / std::chrono::duration<double>(now_.when - earlier_.when).count();
+        increase(name) / std::chrono::duration<double>(now_.when - earlier_.when).count();
     if (!name.ends_with("_bytes"))
       return {label, fmt::format("{:.0f}/s", rate), std::to_string(now_[name])};
     const double bounded = std::min(rate, 1e18);
@@ -70,29 +70,29 @@ class Changes {
   }
 
  private:
-  const Reading& earlier_;
-  const Reading& now_;
+  const StatsSample& earlier_;
+  const StatsSample& now_;
   bool has_restarted_;
 };
 
-std::string activity_table(const Changes& changes) {
+std::string activity_table(const StatsDelta& delta) {
   const std::vector<std::pair<TableRow, TableRow>> halves{
       {{"", "now", "since start"}, {"", "now", "since start"}},
-      {changes.ratio("hit ratio, keys", "hits", "misses"), changes.rate("calls", "calls")},
-      {changes.ratio("hit ratio, tokens", "hit_tokens", "missed_tokens"),
-       changes.rate("failed", "failed_calls")},
-      {changes.rate("read", "hit_bytes"), changes.rate("evictions", "evictions")},
-      {changes.rate("written", "put_bytes"), changes.rate("disk errors", "disk_errors")},
-      {changes.rate("sent", "sent_bytes"), changes.rate("peer errors", "peer_errors")}};
+      {delta.ratio("hit ratio, keys", "hits", "misses"), delta.rate("calls", "calls")},
+      {delta.ratio("hit ratio, tokens", "hit_tokens", "missed_tokens"),
+       delta.rate("failed", "failed_calls")},
+      {delta.rate("read", "hit_bytes"), delta.rate("evictions", "evictions")},
+      {delta.rate("written", "put_bytes"), delta.rate("disk errors", "disk_errors")},
+      {delta.rate("sent", "sent_bytes"), delta.rate("peer errors", "peer_errors")}};
   std::vector<TableRow> rows;
   for (const auto& [left, right] : halves) {
     rows.push_back(left);
     rows.back().insert(rows.back().end(), right.begin(), right.end());
   }
-  return table_of(rows);
+  return format_table(rows);
 }
 
-std::string tier_table(const Reading& now, const Changes& changes) {
+std::string tier_table(const StatsSample& now, const StatsDelta& delta) {
   constexpr std::uint64_t kBarWidth = 20;
   std::vector<TableRow> rows{{"tier", "", "used", "hits now", "since start"}};
   for (const std::string tier : {"memory", "disk", "remote"}) {
@@ -105,53 +105,54 @@ std::string tier_table(const Reading& now, const Changes& changes) {
       row[2] = fmt::format("{} of {}", format_size(used), format_size(capacity));
     }
     const std::string hits = tier + "_hits";
-    row.push_back(percent_of(changes.rise(hits), changes.rise("hits") + changes.rise("misses")));
-    row.push_back(percent_of(changes.total(hits), changes.total("hits") + changes.total("misses")));
+    row.push_back(
+        format_percent(delta.increase(hits), delta.increase("hits") + delta.increase("misses")));
+    row.push_back(format_percent(delta.total(hits), delta.total("hits") + delta.total("misses")));
     rows.push_back(std::move(row));
   }
-  return table_of(rows);
+  return format_table(rows);
 }
 
-std::string namespace_table(std::span<const NamespaceInfo> spaces) {
+std::string namespace_table(std::span<const NamespaceInfo> namespaces) {
   std::vector<TableRow> rows{{"objects", "memory", "disk", "quota", "namespace"}};
-  for (const NamespaceInfo& space : spaces) {
-    rows.push_back({std::to_string(space.objects), format_size(space.memory_bytes),
-                    format_size(space.disk_bytes),
-                    space.quota_bytes != 0 ? format_size(space.quota_bytes) : "-",
-                    space.name.empty() ? "(default)" : printable(space.name)});
+  for (const NamespaceInfo& ns : namespaces) {
+    rows.push_back({std::to_string(ns.objects), format_size(ns.memory_bytes),
+                    format_size(ns.disk_bytes),
+                    ns.quota_bytes != 0 ? format_size(ns.quota_bytes) : "-",
+                    ns.name.empty() ? "(default)" : printable(ns.name)});
   }
-  return table_of(rows);
+  return format_table(rows);
 }
 
 // Keeps the header and at most `max_rows` more lines. If rows are cut, the last line says how many.
-std::string shortened(const std::string& table, std::size_t most) {
+std::string truncate_table(const std::string& table, std::size_t max_rows) {
   const auto rows = static_cast<std::size_t>(std::ranges::count(table, '\n')) - 1;
-  if (rows <= most) return table;
+  if (rows <= max_rows) return table;
   std::size_t end = 0;
-  for (std::size_t line = 0; line < most; ++line) end = table.find('\n', end) + 1;
-  return fmt::format("{}and {} more\n", table.substr(0, end), rows - most + 1);
+  for (std::size_t line = 0; line < max_rows; ++line) end = table.find('\n', end) + 1;
+  return fmt::format("{}and {} more\n", table.substr(0, end), rows - max_rows + 1);
 }
 
 // Takes a new sample, which replaces `last`.
-Result<std::string> next_frame(const Client& client, const TopFlags& flags, Reading& last,
+Result<std::string> next_frame(const Client& client, const TopFlags& flags, StatsSample& last,
                                std::size_t height) {
-  TIFFIN_LET(now, take_reading(client));
-  TIFFIN_LET(spaces, client.namespaces());
+  TIFFIN_LET(now, take_sample(client));
+  TIFFIN_LET(namespaces, client.namespaces());
   const Result<std::vector<NodeInfo>> nodes = client.nodes();
-  const Changes changes(last, now);
-  const std::uint64_t up = now["uptime_seconds"];
+  const StatsDelta delta(last, now);
+  const std::uint64_t uptime = now["uptime_seconds"];
   std::string frame = fmt::format(
       "{}, up {}:{:02}:{:02}\nobjects {}, pinned {}, leased {}, clients {}, waiting {}\n\n{}\n{}\n",
-      printable(flags.node.address), up / 3600, up / 60 % 60, up % 60, now["objects"],
+      printable(flags.node.address), uptime / 3600, uptime / 60 % 60, uptime % 60, now["objects"],
       now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"], now["clients"],
-      now["waiting_calls"], activity_table(changes), tier_table(now, changes));
+      now["waiting_calls"], activity_table(delta), tier_table(now, delta));
   // Reserve four more lines: two table headers, a blank line and the cursor's line.
-  const std::size_t taken = static_cast<std::size_t>(std::ranges::count(frame, '\n')) + 4;
-  const std::size_t room = std::max(height, taken + 2) - taken;
-  const std::size_t for_nodes =
-      std::clamp<std::size_t>(nodes.ok() ? nodes->size() : 1, 1, room / 2);
-  frame += shortened(namespace_table(spaces), room - for_nodes) + "\n";
-  frame += nodes.ok() ? shortened(table_of(*nodes), for_nodes)
+  const std::size_t used_lines = static_cast<std::size_t>(std::ranges::count(frame, '\n')) + 4;
+  const std::size_t free_lines = std::max(height, used_lines + 2) - used_lines;
+  const std::size_t node_lines =
+      std::clamp<std::size_t>(nodes.ok() ? nodes->size() : 1, 1, free_lines / 2);
+  frame += truncate_table(namespace_table(namespaces), free_lines - node_lines) + "\n";
+  frame += nodes.ok() ? truncate_table(format_table(*nodes), node_lines)
                       : fmt::format("no list of nodes: {}\n", printable(nodes.error().message));
   last = std::move(now);
   return frame;
@@ -159,16 +160,17 @@ Result<std::string> next_frame(const Client& client, const TopFlags& flags, Read
 
 // Each frame restores the terminal's modes, so no signal handler has to.
 void redraw(std::string_view frame) {
-  std::string codes = "\x1b[H\x1b[?7l";  // Move to the top, and turn line wrapping off.
-  for (const char letter : frame) codes += letter == '\n' ? "\x1b[K\n" : std::string(1, letter);
-  fmt::print("{}\x1b[J\x1b[?7h", codes);
+  std::string output = "\x1b[H\x1b[?7l";  // Move to the top, and turn line wrapping off.
+  for (const char character : frame)
+    output += character == '\n' ? "\x1b[K\n" : std::string(1, character);
+  fmt::print("{}\x1b[J\x1b[?7h", output);
 }
 
 Status run_top(const TopFlags& flags) {
   if (!(flags.interval_seconds >= 0.05 && flags.interval_seconds <= 3600))
     return invalid("--interval is {}; give 0.05 to 3600 seconds", flags.interval_seconds);
   TIFFIN_LET(client, flags.node.connect());
-  TIFFIN_LET(last, take_reading(client));
+  TIFFIN_LET(last, take_sample(client));
   // Show the first frame quickly, even if the interval is long.
   for (double pause = flags.once ? flags.interval_seconds : std::min(flags.interval_seconds, 0.2);;
        pause = flags.interval_seconds) {

@@ -10,25 +10,25 @@ namespace tiffin::doctor {
 
 // The node that already serves the socket. Its memory counts as available, since a restart frees
 // it.
-struct Incumbent {
+struct RunningNode {
   std::uint64_t pid = 0;
   std::uint64_t memory_bytes = 0;
 };
 
-struct Subject {
+struct CheckContext {
   const NodeOptions& options;
-  std::optional<Incumbent> incumbent;
+  std::optional<RunningNode> running_node;
 };
 
 // Most error messages end with a remedy after a semicolon. `remedy` is for those that do not.
-Finding finding_of(std::string check, Level level, const Error& error,
-                   std::string remedy = "check the flags and the host's limits");
+Finding make_finding(std::string check, Level level, const Error& error,
+                     std::string remedy = "check the flags and the host's limits");
 
-Finding check_memory(const Subject& subject);
+Finding check_memory(const CheckContext& context);
 Finding check_huge_pages();
-Finding check_numa(const Subject& subject);
+Finding check_numa(const CheckContext& context);
 Finding check_cuda();
 Finding check_io_uring(const NodeOptions& options);
-void check_disks(const Subject& subject, Findings& findings);
+void check_disks(const CheckContext& context, Findings& findings);
 
 }  // namespace tiffin::doctor

@@ -18,29 +18,29 @@
 namespace tiffin::doctor {
 namespace {
 
-Result<Incumbent> ask_incumbent(const std::string& socket) {
+Result<RunningNode> query_running_node(const std::string& socket) {
   TIFFIN_LET(client, Client::connect(socket));
   TIFFIN_LET(stats, client.stats());
-  return Incumbent{std::get<std::uint64_t>(stats["pid"]),
-                   std::get<std::uint64_t>(stats["memory_prefaulted_bytes"])};
+  return RunningNode{std::get<std::uint64_t>(stats["pid"]),
+                     std::get<std::uint64_t>(stats["memory_prefaulted_bytes"])};
 }
 
-Finding check_socket(Subject& subject) {
-  const std::string& path = subject.options.socket_path;
+Finding check_socket(CheckContext& context) {
+  const std::string& path = context.options.socket_path;
   if (path.empty())
     return {"socket", Level::kNote, "none is given", "give --socket, which `serve` needs"};
   const auto failure = [](const Error& error, const char* remedy) {
-    return finding_of("socket", Level::kFailure, error, remedy);
+    return make_finding("socket", Level::kFailure, error, remedy);
   };
   const std::string shown = printable(path);
   const auto address = wire::SocketAddress::parse(path);
   if (!address.ok()) return failure(address.error(), "choose another path");
-  if (path.starts_with(net::kScheme))
+  if (path.starts_with(transport::kScheme))
     return failure(invalid("'{}' is a client's address", shown), "give a path");
   if (wire::connect_to(path, /*trusts_anyone=*/true).ok()) {
-    const Result<Incumbent> node = ask_incumbent(path);
+    const Result<RunningNode> node = query_running_node(path);
     if (!node.ok()) return failure(node.error(), "stop what listens there, or choose another path");
-    subject.incumbent = *node;
+    context.running_node = *node;
     return {"socket", Level::kOk,
             fmt::format("a node (pid {}) serves '{}', so the rest is checked for its restart",
                         node->pid, shown)};
@@ -59,22 +59,22 @@ Finding check_socket(Subject& subject) {
 }
 
 // Runs the node's network setup without etcd. It binds the port but does not listen on it.
-Result<std::string> try_network(const Subject& subject) {
-  NetworkOptions network = subject.options.network;
+Result<std::string> try_network(const CheckContext& context) {
+  NetworkOptions network = context.options.network;
   if (network.is_pooled() && network.listen.empty()) network.listen = "127.0.0.1:0";
   network.etcd = {};
-  if (subject.incumbent && !network.listen.empty()) {
-    TIFFIN_LET(endpoint, net::Endpoint::parse(network.listen));
-    network.listen = net::Endpoint{endpoint.host, 0}.text();
+  if (context.running_node && !network.listen.empty()) {
+    TIFFIN_LET(endpoint, transport::Endpoint::parse(network.listen));
+    network.listen = transport::Endpoint{endpoint.host, 0}.text();
   }
   TIFFIN_LET(arena, SharedMemory::create("tiffin-doctor", kHugePageBytes, Access::kRead));
   TIFFIN_TRY(node::Network::prepare(network, {arena.mapping.data(), arena.mapping.size()}));
-  return subject.options.network.listen;
+  return context.options.network.listen;
 }
 
-void add_port(const char* check, const Result<std::string>& address, Findings& findings) {
+void add_port_finding(const char* check, const Result<std::string>& address, Findings& findings) {
   if (!address.ok()) {
-    findings.push_back(finding_of(check, Level::kFailure, address.error()));
+    findings.push_back(make_finding(check, Level::kFailure, address.error()));
   } else if (!address->empty()) {
     findings.push_back({check, Level::kOk, "the node can listen on " + printable(*address)});
   }
@@ -82,12 +82,13 @@ void add_port(const char* check, const Result<std::string>& address, Findings& f
 
 Result<std::size_t> count_members(NetworkOptions network, const std::string& url) {
   network.etcd.urls = {url};
-  TIFFIN_LET(store, roster::make_etcd_roster(network.etcd, network.cluster));
+  TIFFIN_LET(store, membership::make_etcd_membership_store(network.etcd, network.cluster));
   TIFFIN_LET(snapshot, store->read());
   // A full etcd or a read-only role fails only on writes, so attempt one. It is conditional on a
   // revision that no node record has, so nothing is ever written.
-  const roster::Note impossible{.revision = std::numeric_limits<std::int64_t>::max()};
-  TIFFIN_TRY(store->amend("doctor", impossible, false));
+  const membership::NodeRecord unmatched_record{.revision =
+                                                    std::numeric_limits<std::int64_t>::max()};
+  TIFFIN_TRY(store->update_record("doctor", unmatched_record, false));
   return snapshot.members.size();
 }
 
@@ -109,30 +110,30 @@ void check_etcd(const NetworkOptions& network, Findings& findings) {
   for (const Error& error : errors) {
     const bool fatal =
         errors.size() == network.etcd.urls.size() || error.code == Code::kInvalidArgument;
-    findings.push_back(finding_of("etcd", fatal ? Level::kFailure : Level::kWarning, error));
+    findings.push_back(make_finding("etcd", fatal ? Level::kFailure : Level::kWarning, error));
   }
 }
 
 }  // namespace
 
-Finding finding_of(std::string check, Level level, const Error& error, std::string remedy) {
+Finding make_finding(std::string check, Level level, const Error& error, std::string remedy) {
   const std::size_t split = error.message.rfind("; ");
   if (split != std::string::npos) remedy = error.message.substr(split + 2);
   return {std::move(check), level, error.message.substr(0, split), std::move(remedy)};
 }
 
-Findings examine(const NodeOptions& options, const TryHttp& try_http) {
-  Subject subject{options, std::nullopt};
-  Findings findings{check_socket(subject)};
-  findings.insert(findings.end(), {check_memory(subject), check_huge_pages(), check_numa(subject),
+Findings run_checks(const NodeOptions& options, const TryHttp& try_http) {
+  CheckContext context{options, std::nullopt};
+  Findings findings{check_socket(context)};
+  findings.insert(findings.end(), {check_memory(context), check_huge_pages(), check_numa(context),
                                    check_io_uring(options)});
-  check_disks(subject, findings);
+  check_disks(context, findings);
   findings.push_back(check_cuda());
-  add_port("network", try_network(subject), findings);
+  add_port_finding("network", try_network(context), findings);
   // A running node has the port, so ignore a failure to bind. Invalid flags are detected earlier.
   const Result<std::string> http = try_http();
-  if (http.ok() || !subject.incumbent || http.error().code == Code::kInvalidArgument)
-    add_port("http", http, findings);
+  if (http.ok() || !context.running_node || http.error().code == Code::kInvalidArgument)
+    add_port_finding("http", http, findings);
   check_etcd(options.network, findings);
   return findings;
 }

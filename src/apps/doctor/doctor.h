@@ -30,6 +30,6 @@ using Findings = std::vector<Finding>;
 // Binds the HTTP port and releases it. Returns the URL, or an empty string if HTTP is not enabled.
 using TryHttp = std::function<Result<std::string>()>;
 
-Findings examine(const NodeOptions& options, const TryHttp& try_http);
+Findings run_checks(const NodeOptions& options, const TryHttp& try_http);
 
 }  // namespace tiffin::doctor

@@ -30,10 +30,10 @@ std::string shmem_setting() {
   return {};
 }
 
-Result<bool> gets_a_huge_page() {
+Result<bool> try_huge_page() {
   TIFFIN_LET(arena, memory::Arena::create(kHugePageBytes));
-  const Time until = Clock::now() + std::chrono::seconds(5);
-  while (arena->prefaulted_bytes() == 0 && Clock::now() < until)
+  const Time deadline = Clock::now() + std::chrono::seconds(5);
+  while (arena->prefaulted_bytes() == 0 && Clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   return arena->huge_page_bytes() > 0;
 }
@@ -68,13 +68,13 @@ Result<int> count_gpus() {
 
 // The library looks for the CUDA module in its own folder, but this program is installed elsewhere.
 // NOLINTBEGIN(concurrency-mt-unsafe): no other thread runs.
-void point_to_cuda_module() {
+void set_cuda_module_path() {
   std::error_code ignored;
   const std::string prefix =
       std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  const std::string places = prefix + "/{lib,tiffin,lib*/python3*/*-packages/tiffin}";
+  const std::string folders = prefix + "/{lib,tiffin,lib*/python3*/*-packages/tiffin}";
   glob_t found{};
-  if (::glob((places + "/libtiffin_cuda.so").c_str(), GLOB_BRACE, nullptr, &found) == 0)
+  if (::glob((folders + "/libtiffin_cuda.so").c_str(), GLOB_BRACE, nullptr, &found) == 0)
     ::setenv(kModuleVariable, found.gl_pathv[0], 0);
   ::globfree(&found);
 }
@@ -82,25 +82,25 @@ void point_to_cuda_module() {
 
 }  // namespace
 
-Finding check_memory(const Subject& subject) {
+Finding check_memory(const CheckContext& context) {
   memory::Headroom headroom = memory::measure_headroom();
-  if (subject.incumbent && !headroom.limit.empty()) {
-    headroom.bytes += subject.incumbent->memory_bytes;
-    headroom.limit +=
-        fmt::format(", beside the running node's {}", format_size(subject.incumbent->memory_bytes));
+  if (context.running_node && !headroom.limit.empty()) {
+    headroom.bytes += context.running_node->memory_bytes;
+    headroom.limit += fmt::format(", beside the running node's {}",
+                                  format_size(context.running_node->memory_bytes));
   }
-  const auto objects = node::choose_max_objects(subject.options, headroom);
-  if (!objects.ok()) return finding_of("memory", Level::kFailure, objects.error());
+  const auto objects = node::choose_max_objects(context.options, headroom);
+  if (!objects.ok()) return make_finding("memory", Level::kFailure, objects.error());
   if (headroom.limit.empty())
     return {"memory", Level::kWarning, "the host's limits cannot be read", "mount /proc"};
   return {"memory", Level::kOk,
           fmt::format("{} and an index of {} objects fit: {}",
-                      format_size(subject.options.memory_bytes), *objects, headroom.limit)};
+                      format_size(context.options.memory_bytes), *objects, headroom.limit)};
 }
 
 Finding check_huge_pages() {
-  const Result<bool> collapsed = gets_a_huge_page();
-  if (!collapsed.ok()) return finding_of("huge pages", Level::kFailure, collapsed.error());
+  const Result<bool> collapsed = try_huge_page();
+  if (!collapsed.ok()) return make_finding("huge pages", Level::kFailure, collapsed.error());
   if (*collapsed) return {"huge pages", Level::kOk, "a trial arena got one"};
   const std::string setting = shmem_setting();
   if (setting.empty()) {
@@ -117,19 +117,20 @@ Finding check_huge_pages() {
           "watch ShmemHugePages in /proc/meminfo, and if it stays low, set vm.compact_memory=1"};
 }
 
-Finding check_numa(const Subject& subject) {
+Finding check_numa(const CheckContext& context) {
   const auto nodes = memory::measure_numa_nodes();
-  if (const std::optional<unsigned> node = subject.options.numa_node) {
-    const std::uint64_t wanted = subject.options.memory_bytes;
-    const std::uint64_t held = subject.incumbent ? subject.incumbent->memory_bytes : 0;
-    const Status bound = try_binding(wanted > held ? wanted - held : kKiB, *node);
-    if (!bound.ok()) return finding_of("numa", Level::kFailure, bound.error());
+  if (const std::optional<unsigned> node = context.options.numa_node) {
+    const std::uint64_t wanted = context.options.memory_bytes;
+    const std::uint64_t in_use_bytes =
+        context.running_node ? context.running_node->memory_bytes : 0;
+    const Status bound = try_binding(wanted > in_use_bytes ? wanted - in_use_bytes : kKiB, *node);
+    if (!bound.ok()) return make_finding("numa", Level::kFailure, bound.error());
     return {"numa", Level::kOk,
             fmt::format("memory can be bound to node {}: {}", *node, memory::describe(nodes))};
   }
   if (nodes.size() <= 1) return {"numa", Level::kOk, "there is one node, so nothing to choose"};
-  const auto placed = try_placement(subject.options.memory_bytes);
-  if (!placed.ok()) return finding_of("numa", Level::kWarning, placed.error());
+  const auto placed = try_placement(context.options.memory_bytes);
+  if (!placed.ok()) return make_finding("numa", Level::kWarning, placed.error());
   if (placed->size() > 1) {
     return {"numa", Level::kOk,
             "the arena gets a segment on each of these nodes: " + memory::describe(*placed)};
@@ -147,11 +148,11 @@ Finding check_cuda() {
     return {"cuda", Level::kNote, gpus.error().message + ", so only host memory can be copied",
             "for CUDA tensors, make `nvidia-smi` work here; the node itself needs no GPU"};
   }
-  point_to_cuda_module();
+  set_cuda_module_path();
   const int count = gpus.ok() ? *gpus : 1;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     if (const Result<Gpu> gpu = Gpu::open(ordinal); !gpu.ok())
-      return finding_of("cuda", Level::kWarning, gpu.error());
+      return make_finding("cuda", Level::kWarning, gpu.error());
   }
   return {"cuda", Level::kOk, fmt::format("GPUs that copied a test there and back: {}", count)};
 }

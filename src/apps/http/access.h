@@ -10,9 +10,9 @@
 namespace tiffin::http {
 
 // Whether `host`, as written in a URL, is "localhost" or a loopback address. Does no DNS lookup.
-bool names_loopback(std::string_view host);
+bool is_loopback_host(std::string_view host);
 
-struct Access {
+struct AccessPolicy {
   struct Headers {
     std::string_view authorization;
     std::string_view host;
@@ -20,12 +20,12 @@ struct Access {
     bool is_forwarded = false;  // The request has a proxy's header, such as X-Forwarded-For.
   };
 
-  Done admit(const Headers& headers, int socket, bool needs_token) const;
+  VoidOutcome authorize(const Headers& headers, int socket, bool needs_token) const;
 
   std::string token;     // If empty, no token is required.
   std::string own_host;  // The host as given to --http.
   bool is_local = true;
-  bool admits_own_user = false;  // On loopback, this process's user needs no token.
+  bool allows_own_user = false;  // On loopback, this process's user needs no token.
 };
 
 }  // namespace tiffin::http

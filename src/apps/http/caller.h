@@ -14,17 +14,17 @@ namespace tiffin::http {
 struct Caller {
   static constexpr std::chrono::milliseconds kCheckInterval{100};
 
-  Done check() const {
+  VoidOutcome check() const {
     if (stopping.stop_requested()) {
       return problem(kServiceUnavailable, "the node is stopping; try again once it is back");
     }
-    pollfd watched{.fd = socket, .events = POLLRDHUP};
-    if (::poll(&watched, 1, 0) > 0) return problem(kBadRequest, "the client has disconnected");
+    pollfd poll_entry{.fd = socket, .events = POLLRDHUP};
+    if (::poll(&poll_entry, 1, 0) > 0) return problem(kBadRequest, "the client has disconnected");
     return {};
   }
 
   // For work that is worth finishing after the client has disconnected.
-  Caller patient() const { return {stopping}; }
+  Caller ignoring_disconnect() const { return {stopping}; }
 
   std::stop_token stopping;
   int socket = -1;

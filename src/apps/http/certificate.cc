@@ -24,7 +24,7 @@ Result<std::string> read_pem(const std::string& path) {
 }
 
 // GnuTLS checks that the key matches the certificate only for some key types, and not for Ed25519.
-bool is_key_of(const std::string& key, const std::string& chain) {
+bool key_matches(const std::string& key, const std::string& chain) {
   const auto reader = [](const std::string& text) {
     return std::unique_ptr<BIO, int (*)(BIO*)>(
         ::BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), ::BIO_free);
@@ -38,7 +38,7 @@ bool is_key_of(const std::string& key, const std::string& chain) {
   return leaf && parsed && ::X509_check_private_key(leaf.get(), parsed.get()) == 1;
 }
 
-gnutls_datum_t datum_of(std::string& text) {
+gnutls_datum_t to_datum(std::string& text) {
   return {reinterpret_cast<unsigned char*>(text.data()), static_cast<unsigned>(text.size())};
 }
 
@@ -67,17 +67,17 @@ Status Certificate::reload() {
   TIFFIN_LET(chain, read_pem(chain_file_));
   TIFFIN_LET(key, read_pem(key_file_));
   if (chain == chain_ && key == key_) return {};
-  gnutls_certificate_credentials_t made = nullptr;
-  int code = ::gnutls_certificate_allocate_credentials(&made);
+  gnutls_certificate_credentials_t allocated = nullptr;
+  int code = ::gnutls_certificate_allocate_credentials(&allocated);
   Credentials credentials;
   if (code >= 0) {
-    credentials.reset(made, ::gnutls_certificate_free_credentials);
-    const gnutls_datum_t chain_datum = datum_of(chain);
-    const gnutls_datum_t key_datum = datum_of(key);
-    code =
-        ::gnutls_certificate_set_x509_key_mem(made, &chain_datum, &key_datum, GNUTLS_X509_FMT_PEM);
+    credentials.reset(allocated, ::gnutls_certificate_free_credentials);
+    const gnutls_datum_t chain_datum = to_datum(chain);
+    const gnutls_datum_t key_datum = to_datum(key);
+    code = ::gnutls_certificate_set_x509_key_mem(allocated, &chain_datum, &key_datum,
+                                                 GNUTLS_X509_FMT_PEM);
   }
-  if (code >= 0 && !is_key_of(key, chain)) code = GNUTLS_E_CERTIFICATE_KEY_MISMATCH;
+  if (code >= 0 && !key_matches(key, chain)) code = GNUTLS_E_CERTIFICATE_KEY_MISMATCH;
   if (code < 0) {
     return invalid(
         "TLS cannot start with '{}' ({}); give a PEM certificate, and its own key with no password",

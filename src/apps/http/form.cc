@@ -11,12 +11,12 @@ MHD_Result collect_part(void* collected, MHD_ValueKind /*kind*/, const char* nam
                         const char* file_name, const char* content_type, const char* /*encoding*/,
                         const char* bytes, std::uint64_t offset, std::size_t count) {
   auto& parts = *static_cast<std::vector<FormPart>*>(collected);
-  const auto text = [](const char* given) { return given == nullptr ? "" : given; };
+  const auto text = [](const char* pointer) { return pointer == nullptr ? "" : pointer; };
   // Offset 0 can occur twice for one part: its first chunk is empty if libmicrohttpd's buffer ends
   // there.
-  const bool has_begun =
+  const bool has_started =
       !parts.empty() && parts.back().name == text(name) && parts.back().content.empty();
-  if (offset == 0 && !has_begun) {
+  if (offset == 0 && !has_started) {
     if (parts.size() == kMaxFormParts) return MHD_NO;
     parts.push_back({text(name), text(file_name), text(content_type)});
   }
@@ -32,8 +32,8 @@ Outcome<std::vector<FormPart>> read_form(MHD_Connection* connection, std::string
       ::MHD_create_post_processor(connection, kFormBufferBytes, collect_part, &parts);
   if (reader != nullptr) {
     const bool is_read = ::MHD_post_process(reader, body.data(), body.size()) == MHD_YES;
-    const bool is_whole = ::MHD_destroy_post_processor(reader) == MHD_YES;
-    if (is_read && is_whole) return parts;
+    const bool is_complete = ::MHD_destroy_post_processor(reader) == MHD_YES;
+    if (is_read && is_complete) return parts;
   }
   return problem(
       kBadRequest,

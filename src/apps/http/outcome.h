@@ -38,9 +38,9 @@ Problem problem(StatusCode status, fmt::format_string<Args...> format, Args&&...
   return {status, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-inline Problem problem_of(const Error& error) {
-  const bool lacks_room = error.code == Code::kStoreFull || error.code == Code::kInvalidArgument;
-  return problem(lacks_room ? kInsufficientStorage : kServiceUnavailable, "the store failed: {}",
+inline Problem to_problem(const Error& error) {
+  const bool is_full = error.code == Code::kStoreFull || error.code == Code::kInvalidArgument;
+  return problem(is_full ? kInsufficientStorage : kServiceUnavailable, "the store failed: {}",
                  error.message);
 }
 
@@ -51,7 +51,7 @@ class [[nodiscard]] Outcome {
   Outcome() = default;
   Outcome(T value) : state_(std::in_place_index<0>, std::move(value)) {}
   Outcome(Problem failure) : state_(std::in_place_index<1>, std::move(failure)) {}
-  Outcome(const Error& error) : Outcome(problem_of(error)) {}
+  Outcome(const Error& error) : Outcome(to_problem(error)) {}
 
   bool ok() const { return state_.index() == 0; }
   const Problem& error() const { return std::get<1>(state_); }
@@ -64,6 +64,6 @@ class [[nodiscard]] Outcome {
 };
 
 // `return {};` is success.
-using Done = Outcome<std::monostate>;
+using VoidOutcome = Outcome<std::monostate>;
 
 }  // namespace tiffin::http

@@ -17,7 +17,7 @@ namespace {
 // The kernel reports this uid for every user that a user namespace does not map.
 constexpr uid_t kUnmappedUser = 65534;
 
-void copy_endpoint(const net::IpAddress& from, __be32* address, __be16& port) {
+void copy_endpoint(const transport::IpAddress& from, __be32* address, __be16& port) {
   port = htons(from.port());
   if (from.storage.ss_family == AF_INET) {
     *address = reinterpret_cast<const sockaddr_in*>(from.get())->sin_addr.s_addr;
@@ -31,22 +31,22 @@ void copy_endpoint(const net::IpAddress& from, __be32* address, __be16& port) {
 
 // sock_diag(7) finds a socket by its two addresses.
 bool is_from_own_user(int socket) {
-  net::IpAddress own;
-  net::IpAddress peer;
+  transport::IpAddress own;
+  transport::IpAddress peer;
   if (::getsockname(socket, reinterpret_cast<sockaddr*>(&own.storage), &own.length) != 0 ||
       ::getpeername(socket, reinterpret_cast<sockaddr*>(&peer.storage), &peer.length) != 0) {
     return false;
   }
   struct {
     nlmsghdr header;
-    inet_diag_req_v2 wanted;
+    inet_diag_req_v2 request;
   } query{};
   query.header.nlmsg_len = sizeof query;
   query.header.nlmsg_type = SOCK_DIAG_BY_FAMILY;
   query.header.nlmsg_flags = NLM_F_REQUEST;
-  query.wanted.sdiag_family = static_cast<__u8>(peer.storage.ss_family);
-  query.wanted.sdiag_protocol = IPPROTO_TCP;
-  inet_diag_sockid& id = query.wanted.id;
+  query.request.sdiag_family = static_cast<__u8>(peer.storage.ss_family);
+  query.request.sdiag_protocol = IPPROTO_TCP;
+  inet_diag_sockid& id = query.request.id;
   copy_endpoint(peer, id.idiag_src, id.idiag_sport);
   copy_endpoint(own, id.idiag_dst, id.idiag_dport);
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
@@ -55,11 +55,11 @@ bool is_from_own_user(int socket) {
     nlmsghdr header;
     inet_diag_msg found;
   } reply{};
-  const Result<Fd> kernel = Fd::open("ask who owns a socket", [] {
+  const Result<Fd> netlink = Fd::open("ask who owns a socket", [] {
     return ::socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
   });
-  if (!kernel.ok() || ::send(kernel->get(), &query, sizeof query, 0) < 0 ||
-      ::recv(kernel->get(), &reply, sizeof reply, MSG_DONTWAIT) != ssize_t{sizeof reply} ||
+  if (!netlink.ok() || ::send(netlink->get(), &query, sizeof query, 0) < 0 ||
+      ::recv(netlink->get(), &reply, sizeof reply, MSG_DONTWAIT) != ssize_t{sizeof reply} ||
       reply.header.nlmsg_type != SOCK_DIAG_BY_FAMILY) {
     return false;
   }

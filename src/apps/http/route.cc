@@ -4,7 +4,7 @@
 
 namespace tiffin::http {
 
-std::string json_text(const Json& value) {
+std::string dump_json(const Json& value) {
   return value.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
@@ -13,11 +13,11 @@ Json json_of(const Problem& failure) {
 }
 
 Response json_response(const Json& value, StatusCode status) {
-  return {status, "application/json", json_text(value) + "\n"};
+  return {status, "application/json", dump_json(value) + "\n"};
 }
 
-std::string event(std::string_view name, const Json& data) {
-  return fmt::format("event: {}\ndata: {}\n\n", name, json_text(data));
+std::string format_event(std::string_view name, const Json& data) {
+  return fmt::format("event: {}\ndata: {}\n\n", name, dump_json(data));
 }
 
 }  // namespace tiffin::http

@@ -48,10 +48,10 @@ struct Route {
 };
 
 // Bytes that are not UTF-8 become U+FFFD.
-std::string json_text(const Json& value);
+std::string dump_json(const Json& value);
 Json json_of(const Problem& failure);
 Response json_response(const Json& value, StatusCode status = kOk);
 // Formats one server-sent event.
-std::string event(std::string_view name, const Json& data);
+std::string format_event(std::string_view name, const Json& data);
 
 }  // namespace tiffin::http

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxConnections = 128;
 constexpr std::intptr_t kMaxHeaderBytes = 64 * kKiB;
-constexpr std::chrono::seconds kStopGrace{1};
+constexpr std::chrono::seconds kStopTimeout{1};
 
 }  // namespace
 
@@ -23,20 +23,20 @@ struct Server::Callbacks {
                             std::size_t* count, void** state) try {
     Server& server = *static_cast<Server*>(self);
     auto* transaction = static_cast<Transaction*>(*state);
-    bool goes_on = false;
+    bool keep_open = false;
     if (transaction == nullptr) {
       *state = transaction = new Transaction(connection, server.stopping_.get_token());
       {
         const std::lock_guard lock(server.mutex_);
         ++server.open_requests_;
       }
-      goes_on = transaction->begin(method, path, server.access_, server.routes_);
+      keep_open = transaction->begin(method, path, server.access_, server.routes_);
     } else if (*count > 0) {
-      goes_on = transaction->receive({bytes, std::exchange(*count, 0)});
+      keep_open = transaction->receive({bytes, std::exchange(*count, 0)});
     } else {
-      goes_on = transaction->answer();
+      keep_open = transaction->respond();
     }
-    return goes_on ? MHD_YES : MHD_NO;
+    return keep_open ? MHD_YES : MHD_NO;
   } catch (const std::bad_alloc&) {
     return MHD_NO;
   }
@@ -59,12 +59,12 @@ struct Server::Callbacks {
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
       delete static_cast<Certificate::Credentials*>(std::exchange(*state, nullptr));
     } else if (server.certificate_) {
-      auto* const held = new Certificate::Credentials(server.certificate_->current());
-      *state = held;
+      auto* const credentials = new Certificate::Credentials(server.certificate_->current());
+      *state = credentials;
       const auto* const info =
           ::MHD_get_connection_info(connection, MHD_CONNECTION_INFO_GNUTLS_SESSION);
       ::gnutls_credentials_set(static_cast<gnutls_session_t>(info->tls_session),
-                               GNUTLS_CRD_CERTIFICATE, held->get());
+                               GNUTLS_CRD_CERTIFICATE, credentials->get());
     }
   } catch (const std::bad_alloc&) {
     return;  // The session keeps the certificate that the server started with.
@@ -75,8 +75,8 @@ Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
   if (options.cert_file.empty() != options.key_file.empty()) {
     return invalid("give --http-cert and --http-key together");
   }
-  TIFFIN_LET(endpoint, net::Endpoint::parse(options.listen));
-  TIFFIN_LET(addresses, net::resolve(endpoint));
+  TIFFIN_LET(endpoint, transport::Endpoint::parse(options.listen));
+  TIFFIN_LET(addresses, transport::resolve(endpoint));
   const bool is_local = addresses[0].is_loopback();
   const bool has_tls = !options.cert_file.empty();
   if (!is_local && !has_tls && !options.allows_plaintext) {
@@ -90,11 +90,11 @@ Result<std::unique_ptr<Server>> Server::bind(const ServerOptions& options) {
     TIFFIN_LET(certificate, Certificate::load(options.cert_file, options.key_file));
     server->certificate_ = std::move(certificate);
   }
-  TIFFIN_LET(socket, net::bind_to(addresses[0], endpoint));
-  endpoint.port = net::address_of(socket).port();
+  TIFFIN_LET(socket, transport::bind_to(addresses[0], endpoint));
+  endpoint.port = transport::address_of(socket).port();
   server->socket_ = std::move(socket);
   server->url_ = fmt::format("{}://{}", has_tls ? "https" : "http", endpoint.text());
-  server->access_ = {options.token, endpoint.host, is_local, options.admits_own_user};
+  server->access_ = {options.token, endpoint.host, is_local, options.allows_own_user};
   return server;
 }
 
@@ -134,7 +134,7 @@ void Server::stop() {
   stopping_.request_stop();
   {
     std::unique_lock lock(mutex_);
-    request_ended_.wait_for(lock, kStopGrace, [&] { return open_requests_ == 0; });
+    request_ended_.wait_for(lock, kStopTimeout, [&] { return open_requests_ == 0; });
   }
   ::MHD_stop_daemon(std::exchange(daemon_, nullptr));
   socket_ = {};

@@ -17,7 +17,7 @@ namespace tiffin::http {
 struct ServerOptions {
   std::string listen;             // HOST:PORT. Port 0 picks a free port.
   std::string token;              // If empty, no token is required.
-  bool admits_own_user = false;   // On loopback, this process's user needs no token.
+  bool allows_own_user = false;   // On loopback, this process's user needs no token.
   bool allows_plaintext = false;  // Allows serving without TLS beyond loopback.
   std::string cert_file;  // PEM. With the key, it turns TLS on. Both are read for each connection.
   std::string key_file;
@@ -45,7 +45,7 @@ class Server {
 
   Fd socket_;
   std::string url_;
-  Access access_;
+  AccessPolicy access_;
   std::unique_ptr<Certificate> certificate_;  // Null without TLS. Used by the accepting thread.
   std::vector<Route> routes_;
   std::stop_source stopping_;

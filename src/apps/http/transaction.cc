@@ -18,7 +18,7 @@ constexpr std::uint64_t kMaxBodyBytes = 10 * kMiB;
 constexpr std::uint64_t kMaxDroppedBytes = 256 * kMiB;
 constexpr std::chrono::seconds kBodyTimeout{60};
 constexpr std::size_t kStreamBufferBytes = 16 * kKiB;
-constexpr std::string_view kIdMark = "{id}";
+constexpr std::string_view kIdPlaceholder = "{id}";
 constexpr const char* kProxyHeaders[] = {"Forwarded", "Via", "X-Forwarded-For", "X-Real-IP"};
 
 constexpr std::pair<const char*, const char*> kCommonHeaders[] = {
@@ -35,10 +35,10 @@ Problem body_too_large() {
 
 // Returns the text that matches "{id}" (empty if the pattern has none), or nullopt on a mismatch.
 std::optional<std::string_view> match(std::string_view pattern, std::string_view path) {
-  if (!pattern.ends_with(kIdMark)) {
+  if (!pattern.ends_with(kIdPlaceholder)) {
     return pattern == path ? std::optional(std::string_view()) : std::nullopt;
   }
-  pattern.remove_suffix(kIdMark.size());
+  pattern.remove_suffix(kIdPlaceholder.size());
   if (!path.starts_with(pattern) || path.size() == pattern.size()) return std::nullopt;
   return path.substr(pattern.size());
 }
@@ -56,31 +56,31 @@ Transaction::Transaction(MHD_Connection* connection, std::stop_token stopping)
   request_.caller = {std::move(stopping), info->connect_fd};
 }
 
-bool Transaction::begin(std::string_view method, std::string_view path, const Access& access,
+bool Transaction::begin(std::string_view method, std::string_view path, const AccessPolicy& access,
                         std::span<const Route> routes) {
-  const Done routed = choose_route(method == "HEAD" ? "GET" : method, path, routes);
+  const VoidOutcome routed = choose_route(method == "HEAD" ? "GET" : method, path, routes);
   const bool is_forwarded = std::ranges::any_of(
       kProxyHeaders, [this](const char* name) { return !header(name).empty(); });
-  admission_ =
-      access.admit({header("Authorization"), header("Host"), header("Origin"), is_forwarded},
-                   request_.caller.socket, route_ == nullptr || route_->needs_token);
-  if (admission_.ok()) admission_ = routed;
+  precheck_ =
+      access.authorize({header("Authorization"), header("Host"), header("Origin"), is_forwarded},
+                       request_.caller.socket, route_ == nullptr || route_->needs_token);
+  if (precheck_.ok()) precheck_ = routed;
   const std::string_view length = header("Content-Length");
-  std::uint64_t announced = 0;
-  std::from_chars(length.begin(), length.end(), announced);
-  if (admission_.ok() && announced > kMaxBodyBytes) admission_ = body_too_large();
-  const bool can_refuse_now = !header("Expect").empty() || announced > kMaxDroppedBytes;
-  return admission_.ok() || !can_refuse_now || answer();
+  std::uint64_t content_length = 0;
+  std::from_chars(length.begin(), length.end(), content_length);
+  if (precheck_.ok() && content_length > kMaxBodyBytes) precheck_ = body_too_large();
+  const bool can_refuse_now = !header("Expect").empty() || content_length > kMaxDroppedBytes;
+  return precheck_.ok() || !can_refuse_now || respond();
 }
 
 bool Transaction::receive(std::string_view bytes) {
   received_bytes_ += bytes.size();
-  if (admission_.ok() && received_bytes_ > kMaxBodyBytes) admission_ = body_too_large();
-  if (admission_.ok()) request_.body += bytes;
-  return received_bytes_ <= kMaxDroppedBytes && Clock::now() - began_ <= kBodyTimeout;
+  if (precheck_.ok() && received_bytes_ > kMaxBodyBytes) precheck_ = body_too_large();
+  if (precheck_.ok()) request_.body += bytes;
+  return received_bytes_ <= kMaxDroppedBytes && Clock::now() - started_at_ <= kBodyTimeout;
 }
 
-bool Transaction::answer() {
+bool Transaction::respond() {
   Outcome<Response> handled = handle();
   restart_idle_timeout();
   response_ = handled.ok() ? std::move(*handled)
@@ -89,7 +89,7 @@ bool Transaction::answer() {
   headers.insert(std::begin(kCommonHeaders), std::end(kCommonHeaders));
   headers["Content-Type"] = response_.content_type;
   if (response_.status == kUnauthorized) headers["WWW-Authenticate"] = "Bearer";
-  if (response_.status == kMethodNotAllowed) headers["Allow"] = other_methods_;
+  if (response_.status == kMethodNotAllowed) headers["Allow"] = allowed_methods_;
 
   const auto read = [](void* self, std::uint64_t /*offset*/, char* buffer, std::size_t size) {
     return static_cast<Transaction*>(self)->read_stream({buffer, size});
@@ -113,8 +113,8 @@ std::string_view Transaction::header(const char* name) const {
   return value == nullptr ? "" : value;
 }
 
-Done Transaction::choose_route(std::string_view method, std::string_view path,
-                               std::span<const Route> routes) {
+VoidOutcome Transaction::choose_route(std::string_view method, std::string_view path,
+                                      std::span<const Route> routes) {
   for (const Route& route : routes) {
     const std::optional<std::string_view> id = match(route.path, path);
     if (!id) continue;
@@ -123,19 +123,19 @@ Done Transaction::choose_route(std::string_view method, std::string_view path,
       request_.id = *id;
       return {};
     }
-    other_methods_ += (other_methods_.empty() ? "" : ", ") + route.method;
+    allowed_methods_ += (allowed_methods_.empty() ? "" : ", ") + route.method;
   }
-  if (other_methods_.empty()) {
+  if (allowed_methods_.empty()) {
     return problem(kNotFound, "there is nothing at '{}'; /openapi.json lists the routes",
                    printable(path));
   }
   return problem(kMethodNotAllowed, "'{}' does not take {}; use {}", printable(path),
-                 printable(method), other_methods_);
+                 printable(method), allowed_methods_);
 }
 
 // No exception may propagate into libmicrohttpd, which is written in C.
 Outcome<Response> Transaction::handle() try {
-  TIFFIN_TRY(admission_);
+  TIFFIN_TRY(precheck_);
   if (!header("Content-Encoding").empty() && header("Content-Encoding") != "identity") {
     return problem(kUnsupportedMediaType, "the body is compressed; send it uncompressed");
   }
@@ -150,14 +150,14 @@ Outcome<Response> Transaction::handle() try {
 }
 
 ssize_t Transaction::read_stream(std::span<char> buffer) try {
-  std::string& piece = response_.body;
-  if (streamed_bytes_ == piece.size()) {
-    piece = response_.stream();
+  std::string& chunk = response_.body;
+  if (streamed_bytes_ == chunk.size()) {
+    chunk = response_.stream();
     streamed_bytes_ = 0;
     restart_idle_timeout();
   }
-  if (piece.empty()) return MHD_CONTENT_READER_END_OF_STREAM;
-  const std::size_t count = piece.copy(buffer.data(), buffer.size(), streamed_bytes_);
+  if (chunk.empty()) return MHD_CONTENT_READER_END_OF_STREAM;
+  const std::size_t count = chunk.copy(buffer.data(), buffer.size(), streamed_bytes_);
   streamed_bytes_ += count;
   return static_cast<ssize_t>(count);
 } catch (const std::exception&) {

@@ -18,23 +18,24 @@ class Transaction {
  public:
   Transaction(MHD_Connection* connection, std::stop_token stopping);
 
-  bool begin(std::string_view method, std::string_view path, const Access& access,
+  bool begin(std::string_view method, std::string_view path, const AccessPolicy& access,
              std::span<const Route> routes);
   bool receive(std::string_view bytes);
-  bool answer();
+  bool respond();
 
  private:
   std::string_view header(const char* name) const;
-  Done choose_route(std::string_view method, std::string_view path, std::span<const Route> routes);
+  VoidOutcome choose_route(std::string_view method, std::string_view path,
+                           std::span<const Route> routes);
   Outcome<Response> handle();
   ssize_t read_stream(std::span<char> buffer);
   void restart_idle_timeout();
 
   MHD_Connection* connection_;
-  Time began_ = Clock::now();
+  Time started_at_ = Clock::now();
   const Route* route_ = nullptr;
-  std::string other_methods_;
-  Done admission_;
+  std::string allowed_methods_;
+  VoidOutcome precheck_;
   std::uint64_t received_bytes_ = 0;
   Request request_;
   Response response_;

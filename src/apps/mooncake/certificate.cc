@@ -50,7 +50,7 @@ bool self_sign(X509* certificate, EVP_PKEY* key) {
 }  // namespace
 
 Result<std::string> certificate_of(std::string_view token) {
-  TIFFIN_LET(secret, net::secret_of(token));
+  TIFFIN_LET(secret, transport::secret_of(token));
   const auto key = key_from(secret);
   const Owned<X509, ::X509_free> certificate(::X509_new());
   const Owned<BIO, ::BIO_free_all> pem(::BIO_new(::BIO_s_mem()));

@@ -46,7 +46,7 @@ bool has_fair_share(const ClusterView& view) {
 Segment* choose_weighted(std::span<Segment* const> segments) {
   std::uint64_t total = 0;
   for (const Segment* segment : segments) total += bytes_of(segment);
-  thread_local std::mt19937_64 random(random_word());
+  thread_local std::mt19937_64 random(random_uint64());
   std::uint64_t point = random() % std::max<std::uint64_t>(total, 1);
   for (Segment* segment : segments) {
     if (point < bytes_of(segment)) return segment;
@@ -57,7 +57,7 @@ Segment* choose_weighted(std::span<Segment* const> segments) {
 
 void warn_of_loopback(const ClusterView& view) {
   const auto is_unreachable = [&](const auto& segment) {
-    const roster::Member& member = segment->member();
+    const membership::Member& member = segment->member();
     return (member.address.starts_with("127.") || member.address.starts_with("[::1]")) &&
            std::ranges::any_of(view.segments, [&](const auto& other) {
              return other->member().host != member.host;
@@ -69,26 +69,26 @@ void warn_of_loopback(const ClusterView& view) {
       "its client that host's address as local_hostname");
 }
 
-bool is_offline_disk(const roster::Snapshot& snapshot, const std::string& name) {
-  const roster::Note& node_record = snapshot.notes.at(name);
-  return node_record.run != 0 && !node_record.void_all &&
-         std::ranges::count(snapshot.members, name, &roster::Member::name) == 0;
+bool is_offline_disk(const membership::Snapshot& snapshot, const std::string& name) {
+  const membership::NodeRecord& node_record = snapshot.node_records.at(name);
+  return node_record.disk_run_id != 0 && !node_record.all_suspect &&
+         std::ranges::count(snapshot.members, name, &membership::Member::name) == 0;
 }
 
 // Returns false if another writer changed a node record meanwhile.
-Result<bool> try_invalidate_offline_disks(roster::Roster& membership,
+Result<bool> try_invalidate_offline_disks(membership::MembershipStore& membership,
                                           const std::string& namespace_name, bool removes_all) {
   constexpr std::size_t kMaxInvalidatedNamespaces = 64;
   TIFFIN_LET(snapshot, membership.read());
-  for (auto [name, node_record] : snapshot.notes) {
+  for (auto [name, node_record] : snapshot.node_records) {
     if (!is_offline_disk(snapshot, name) ||
-        std::ranges::count(node_record.void_spaces, namespace_name) > 0)
+        std::ranges::count(node_record.invalidated_namespaces, namespace_name) > 0)
       continue;
-    node_record.void_all =
-        !removes_all || node_record.void_spaces.size() >= kMaxInvalidatedNamespaces;
-    if (!node_record.void_all) node_record.void_spaces.push_back(namespace_name);
-    node_record.amendment = node_record.amendment.next();
-    TIFFIN_LET(amended, membership.amend(name, node_record, false));
+    node_record.all_suspect =
+        !removes_all || node_record.invalidated_namespaces.size() >= kMaxInvalidatedNamespaces;
+    if (!node_record.all_suspect) node_record.invalidated_namespaces.push_back(namespace_name);
+    node_record.edit_stamp = node_record.edit_stamp.next();
+    TIFFIN_LET(amended, membership.update_record(name, node_record, false));
     if (!amended) return false;
   }
   return true;
@@ -101,7 +101,7 @@ void prefer(std::vector<Segment*>& segments, Condition condition) {
 
 }  // namespace
 
-Segment::Segment(roster::Member member, const Settings& settings)
+Segment::Segment(membership::Member member, const Settings& settings)
     : member_(std::move(member)),
       options_(options_for(settings)),
       namespace_name_(settings.namespace_name) {
@@ -113,7 +113,7 @@ Segment::Segment(roster::Member member, const Settings& settings)
 Result<Client> Segment::client() {
   if (local_client_) return *local_client_;
   if (const std::scoped_lock lock(mutex_); remote_client_) return *remote_client_;
-  TIFFIN_LET(client, connect(std::string(net::kScheme) + member_.address));
+  TIFFIN_LET(client, connect(std::string(transport::kScheme) + member_.address));
   const std::scoped_lock lock(mutex_);
   if (!remote_client_) remote_client_ = client;
   return *remote_client_;
@@ -209,7 +209,7 @@ void SegmentWatcher::close() {
 
 Status SegmentWatcher::start() {
   const NetworkOptions& network = settings_.node.network;
-  TIFFIN_LET(membership, roster::make_etcd_roster(network.etcd, network.cluster));
+  TIFFIN_LET(membership, membership::make_etcd_membership_store(network.etcd, network.cluster));
   TIFFIN_TRY(poller_.start("tiffin-segments", [this] {
     static_cast<void>(refresh());
     return Clock::now() + std::chrono::seconds(1);
@@ -229,15 +229,16 @@ Result<ViewPtr> SegmentWatcher::read_membership() {
     for (const auto& segment : before->segments) previous[segment->member().incarnation] = segment;
   }
   auto view = std::make_shared<ClusterView>();
-  for (const roster::Member& member : snapshot.members) {
+  for (const membership::Member& member : snapshot.members) {
     const std::shared_ptr<Segment>& existing = previous[member.incarnation];
     view->segments.push_back(existing ? existing : std::make_shared<Segment>(member, settings_));
   }
-  view->has_offline_disk = std::ranges::any_of(
-      snapshot.notes, [&](const auto& entry) { return is_offline_disk(snapshot, entry.first); });
+  view->has_offline_disk = std::ranges::any_of(snapshot.node_records, [&](const auto& entry) {
+    return is_offline_disk(snapshot, entry.first);
+  });
   warn_of_loopback(*view);
   // Shuffle, so that the clients that have no local node do not all call the same one.
-  std::ranges::shuffle(view->segments, std::mt19937_64(random_word()));
+  std::ranges::shuffle(view->segments, std::mt19937_64(random_uint64()));
   view->node_count = view->segments.size();
   view->local_count =
       view->node_count - std::ranges::partition(view->segments, &Segment::is_local).size();
@@ -248,7 +249,7 @@ Result<ViewPtr> SegmentWatcher::read_membership() {
 Result<ViewPtr> SegmentWatcher::read_attached_node() {
   const ViewPtr before = cached();
   const std::string& address = settings_.attach_to;
-  const bool is_remote = address.starts_with(net::kScheme);
+  const bool is_remote = address.starts_with(transport::kScheme);
   TIFFIN_LET(client, before ? before->segments[0]->client()
                             : Client::connect(address, options_for(settings_)));
   TIFFIN_LET(stats, client.stats());
@@ -256,9 +257,10 @@ Result<ViewPtr> SegmentWatcher::read_attached_node() {
     const auto found = stats.find(name);
     return found != stats.end() ? std::get<std::uint64_t>(found->second) : 1;
   };
-  const roster::Member member{.address = is_remote ? address.substr(net::kScheme.size()) : "",
-                              .socket = is_remote ? "" : address,
-                              .memory_bytes = number("memory_capacity_bytes")};
+  const membership::Member member{
+      .address = is_remote ? address.substr(transport::kScheme.size()) : "",
+      .socket = is_remote ? "" : address,
+      .memory_bytes = number("memory_capacity_bytes")};
   auto segment = before ? before->segments[0] : std::make_shared<Segment>(member, settings_);
   const std::size_t local_count = segment->is_local() ? 1 : 0;
   return std::make_shared<const ClusterView>(

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "apps/mooncake/settings.h"
-#include "server/membership/roster.h"
-#include "util/chore.h"
+#include "server/membership/membership_store.h"
+#include "util/periodic_thread.h"
 
 namespace tiffin::mooncake {
 
@@ -17,9 +17,9 @@ namespace tiffin::mooncake {
 class Segment {
  public:
   // Tries shared memory at once. A connection over the network is made on first use.
-  Segment(roster::Member member, const Settings& settings);
+  Segment(membership::Member member, const Settings& settings);
 
-  const roster::Member& member() const { return member_; }
+  const membership::Member& member() const { return member_; }
   bool is_local() const { return local_client_.has_value(); }
   // Requires is_local().
   const Client& local_client() const { return local_client_.value(); }
@@ -29,7 +29,7 @@ class Segment {
  private:
   Result<Client> connect(const std::string& address) const;
 
-  const roster::Member member_;
+  const membership::Member member_;
   const ClientOptions options_;
   const std::string namespace_name_;
   std::optional<Client> local_client_;
@@ -78,13 +78,13 @@ class SegmentWatcher {
 
   const Settings& settings_;
   std::timed_mutex refresh_mutex_;  // Guards the next three.
-  std::unique_ptr<roster::Roster> membership_;
+  std::unique_ptr<membership::MembershipStore> membership_;
   std::int64_t revision_ = 0;
   bool closed_ = false;
   std::atomic<bool> last_refresh_failed_ = false;
   mutable std::mutex mutex_;
   std::shared_ptr<const ClusterView> view_;
-  Chore poller_;
+  PeriodicThread poller_;
 };
 
 }  // namespace tiffin::mooncake

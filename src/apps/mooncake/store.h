@@ -1,14 +1,15 @@
-// Implements Mooncake's data calls on a Tiffin cluster. docs/mooncake.md lists the differences.
+// Implements Mooncake's data calls on a Tiffin cluster. docs/guides/mooncake.md lists the
+// differences.
 //
 // Store is thread-safe. A result has an entry for each key, and a failure is an error code.
 #pragma once
 
 #include <functional>
 
-#include "apps/mooncake/rows.h"
+#include "apps/mooncake/batch.h"
+#include "apps/mooncake/local_buffer.h"
+#include "apps/mooncake/recent_writes.h"
 #include "apps/mooncake/segments.h"
-#include "apps/mooncake/staging.h"
-#include "apps/mooncake/written.h"
 #include "util/fork.h"
 
 namespace tiffin::mooncake {

@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 struct Asset {
   std::string_view path;
@@ -14,4 +14,4 @@ struct Asset {
 
 std::span<const Asset> assets();
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

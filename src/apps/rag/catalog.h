@@ -5,9 +5,9 @@
 #include <map>
 #include <mutex>
 
-#include "apps/rag/records.h"
+#include "apps/rag/record_store.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 struct Document {
   std::string id;
@@ -21,20 +21,20 @@ struct Document {
 };
 
 // Thread-safe.
-class Catalog {
+class DocumentCatalog {
  public:
-  explicit Catalog(const Client& store) : records_(store, "document") {}
+  explicit DocumentCatalog(const Client& store) : records_(store, "document") {}
   Status load();
 
   // Returns once the document would survive a crash.
   http::Outcome<Document> add(std::string title, std::string_view text, const http::Caller& caller);
   // A deletion first calls unlist(). It then calls remove_record(), or relist() if it fails.
-  http::Outcome<Document> take(const std::string& id);
+  http::Outcome<Document> unlist(const std::string& id);
   Status remove_record(const Document& document) const { return records_.remove(document.id); }
-  void put_back(const Document& document);
+  void relist(const Document& document);
 
   http::Outcome<Document> find(const std::string& id) const;
-  http::Outcome<std::string> text_of(const Document& document) const;
+  http::Outcome<std::string> read_text(const Document& document) const;
   std::vector<Document> oldest_first() const;
   std::size_t size() const;
   bool has_text(const std::string& digest) const;
@@ -45,13 +45,13 @@ class Catalog {
     bool has_untracked_kv = false;
   };
 
-  void enter(const Document& document);
+  void insert_locked(const Document& document);
 
-  Records records_;
+  RecordStore records_;
   mutable std::mutex mutex_;  // Guards the members below. Never held during a call to the store.
   std::map<std::string, Document> documents_;
   std::map<std::string, Text> texts_;  // By digest.
-  std::size_t arriving_ = 0;
+  std::size_t pending_adds_ = 0;
 };
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

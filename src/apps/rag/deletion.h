@@ -1,9 +1,9 @@
 // Deletes a document's text and KV, and reports what could not be deleted.
 #pragma once
 
-#include "apps/rag/library.h"
+#include "apps/rag/service_context.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 struct Deletion {
   bool is_text_removed = true;  // From every node's store and disks.
@@ -12,7 +12,7 @@ struct Deletion {
 };
 
 // After a failure the document is still listed, so that the call can be repeated.
-http::Outcome<Deletion> delete_document(Library& library, const std::string& id,
+http::Outcome<Deletion> delete_document(ServiceContext& context, const std::string& id,
                                         const http::Caller& caller);
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

@@ -2,23 +2,23 @@
 // and KV reuse.
 #pragma once
 
-#include "apps/rag/library.h"
 #include "apps/rag/requests.h"
+#include "apps/rag/service_context.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 // Not thread-safe.
 class Inference {
  public:
-  Inference(Library& library, Question question, http::Caller caller)
-      : library_(library), question_(std::move(question)), caller_(std::move(caller)) {}
+  Inference(ServiceContext& context, Question question, http::Caller caller)
+      : context_(context), question_(std::move(question)), caller_(std::move(caller)) {}
 
   // Blocks until the first token, so that most failures occur before the HTTP status is sent.
-  http::Done start();
+  http::VoidOutcome start();
   // Returns the next chunk of the answer, or an empty string at its end.
   http::Outcome<std::string> read();
   // Call after the last read(). Returns the whole answer, with its timing and reuse.
-  http::Outcome<http::Json> conclude();
+  http::Outcome<http::Json> finish();
 
  private:
   struct Passage {
@@ -26,20 +26,20 @@ class Inference {
     Tokens tokens;
   };
 
-  bool moves_kv() const { return question_.uses_cache && question_.mode != "exact"; }
-  http::Done find_documents();
-  http::Outcome<http::Json> compose();
+  bool relocates_kv() const { return question_.uses_cache && question_.mode != "exact"; }
+  http::VoidOutcome find_documents();
+  http::Outcome<http::Json> build_request();
   http::Problem too_long(std::size_t prompt_tokens, std::size_t answer_tokens) const;
-  http::Done refill();
-  http::Outcome<Report> await_report();
+  http::VoidOutcome refill();
+  http::Outcome<ConnectorReport> wait_for_report();
 
-  Library& library_;
+  ServiceContext& context_;
   Question question_;
   http::Caller caller_;
-  Time began_ = Clock::now();
+  Time started_at_ = Clock::now();
   std::string report_name_;
-  Model model_;
-  Prefixes::Use use_;
+  ModelInfo model_;
+  PrefixTracker::UseGuard use_guard_;
   std::optional<PrefixScope> scope_;
   std::vector<Passage> passages_;
   std::size_t prompt_tokens_ = 0;
@@ -54,4 +54,4 @@ class Inference {
   Time last_token_at_;
 };
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

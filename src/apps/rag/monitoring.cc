@@ -6,7 +6,7 @@
 #include "util/clock.h"
 #include "util/key.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 namespace {
 
 struct Subscription {
@@ -15,31 +15,31 @@ struct Subscription {
 };
 
 http::Outcome<Subscription> read_subscription(const http::Request& request) {
-  Subscription asked;
+  Subscription subscription;
   for (const auto& [name, text] : request.query) {
     bool is_valid = false;
     if (name == "cursor") {
       const Result<EventCursor> cursor = EventCursor::parse(text);
       if (!cursor.ok()) return http::Problem{http::kBadRequest, cursor.error().message};
-      asked.cursor = *cursor;
+      subscription.cursor = *cursor;
       is_valid = true;
     } else if (name == "resync") {
-      asked.options.resync = text == "true";
+      subscription.options.resync = text == "true";
       is_valid = text == "true" || text == "false";
     } else if (name == "wait") {
       unsigned seconds = 0;
       const char* const end = text.data() + text.size();
       const auto parsed = std::from_chars(text.data(), end, seconds);
-      asked.options.wait = std::chrono::seconds(seconds);
-      is_valid =
-          parsed.ec == std::errc() && parsed.ptr == end && asked.options.wait <= kMaxEventWait;
+      subscription.options.wait = std::chrono::seconds(seconds);
+      is_valid = parsed.ec == std::errc() && parsed.ptr == end &&
+                 subscription.options.wait <= kMaxEventWait;
     }
     if (is_valid) continue;
     return problem(http::kBadRequest,
                    "'{}={}' is not valid; give a cursor, resync=true, or a wait of 0 to {} seconds",
                    printable(name), printable(text), kMaxEventWait.count());
   }
-  return asked;
+  return subscription;
 }
 
 http::Outcome<http::Response> get_metrics(const Client& store, const http::Request& request) {
@@ -50,15 +50,15 @@ http::Outcome<http::Response> get_metrics(const Client& store, const http::Reque
 http::Outcome<http::Response> get_status(const Client& store, const http::Request& request) {
   const CallOptions call{.stop = request.caller.stopping};
   TIFFIN_LET(stats, store.stats(call));
-  TIFFIN_LET(spaces, store.namespaces(call));
+  TIFFIN_LET(namespaces, store.namespaces(call));
   http::Json status{{"namespaces", http::Json::array()}, {"nodes", http::Json::array()}};
   status["stats"] = json_of(stats);
-  for (const NamespaceInfo& space : spaces) {
-    status["namespaces"].push_back({{"name", printable(space.name)},
-                                    {"objects", space.objects},
-                                    {"memory_bytes", space.memory_bytes},
-                                    {"disk_bytes", space.disk_bytes},
-                                    {"quota_bytes", space.quota_bytes}});
+  for (const NamespaceInfo& ns : namespaces) {
+    status["namespaces"].push_back({{"name", printable(ns.name)},
+                                    {"objects", ns.objects},
+                                    {"memory_bytes", ns.memory_bytes},
+                                    {"disk_bytes", ns.disk_bytes},
+                                    {"quota_bytes", ns.quota_bytes}});
   }
   // Return this node's own statistics even if the cluster cannot be listed.
   const Result<std::vector<NodeInfo>> nodes = store.nodes(call);
@@ -70,11 +70,11 @@ http::Outcome<http::Response> get_status(const Client& store, const http::Reques
 
 // Waits one second at a time, so that the thread is freed soon after the client disconnects.
 http::Outcome<http::Response> get_events(const Client& store, const http::Request& request) {
-  TIFFIN_LET(asked, read_subscription(request));
-  EventBatch batch{{}, asked.cursor};
-  for (std::chrono::milliseconds left = asked.options.wait;;) {
+  TIFFIN_LET(subscription, read_subscription(request));
+  EventBatch batch{{}, subscription.cursor};
+  for (std::chrono::milliseconds left = subscription.options.wait;;) {
     const auto wait = std::min<std::chrono::milliseconds>(left, std::chrono::seconds(1));
-    TIFFIN_LET(read, store.events(batch.next, {asked.options.resync, wait},
+    TIFFIN_LET(read, store.events(batch.next, {subscription.options.resync, wait},
                                   {.stop = request.caller.stopping}));
     batch = std::move(read);
     left -= wait;
@@ -106,16 +106,16 @@ http::Json json_of(const Event& event) {
   if (event.type == EventType::kCleared) return described;
   described["tier"] = event.tier;
   described["is_block"] = event.kind == KeyKind::kBlock;
-  described["key"] = shown_key(event.kind, event.key);
+  described["key"] = display_key(event.kind, event.key);
   described["size"] = event.size;
-  if (!event.parent.empty()) described["parent"] = shown_key(event.kind, event.parent);
+  if (!event.parent.empty()) described["parent"] = display_key(event.kind, event.parent);
   return described;
 }
 
 http::Json json_of(const Stats& stats) {
   http::Json all;
   for (const auto& [name, value] : stats)
-    std::visit([&entry = all[name]](const auto& held) { entry = held; }, value);
+    std::visit([&entry = all[name]](const auto& stat_value) { entry = stat_value; }, value);
   return all;
 }
 
@@ -132,4 +132,4 @@ http::Json json_of(const NodeInfo& node) {
           {"hidden_objects", node.hidden_objects}};
 }
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

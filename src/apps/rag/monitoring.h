@@ -1,10 +1,10 @@
-// The /metrics, /status and /events routes. docs/monitoring.md describes them.
+// The /metrics, /status and /events routes. docs/operations/monitoring.md describes them.
 #pragma once
 
 #include "apps/http/route.h"
 #include "tiffin/client.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 std::vector<http::Route> monitoring_routes(const Client& store);
 
@@ -13,4 +13,4 @@ http::Json json_of(const Event& event);
 http::Json json_of(const Stats& stats);
 http::Json json_of(const NodeInfo& node);
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

@@ -3,14 +3,14 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
-#include "apps/rag/records.h"
+#include "apps/rag/record_store.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 namespace {
 
 constexpr std::string_view kReportsNamespace = "tiffin-reports";
 
-Report parse_report(std::string_view text) try {
+ConnectorReport parse_report(std::string_view text) try {
   const auto report = http::Json::parse(text);
   const http::Json& fallback = report.at("fallback");
   return {report.at("mode"),
@@ -25,23 +25,25 @@ Report parse_report(std::string_view text) try {
 
 }  // namespace
 
-http::Outcome<Report> take_report(const Client& store, const std::string& name,
-                                  std::chrono::seconds patience, const http::Caller& caller) {
+http::Outcome<ConnectorReport> receive_report(const Client& store, const std::string& name,
+                                              std::chrono::seconds timeout,
+                                              const http::Caller& caller) {
   TIFFIN_LET(reports, store.in_namespace(kReportsNamespace));
   const Status arrived = reports.wait(std::array<std::string_view, 1>{name},
-                                      {.timeout = patience, .stop = caller.stopping});
-  TIFFIN_TRY(caller.patient().check());
+                                      {.timeout = timeout, .stop = caller.stopping});
+  TIFFIN_TRY(caller.ignoring_disconnect().check());
   if (!arrived.ok() && arrived.error().code != Code::kTimeout) return arrived.error();
   TIFFIN_LET(view, reports.view(name));
   if (!view) {
-    return Report{"exact",
-                  "the engine sent no report, so it does not run Tiffin's connector on this node; "
-                  "give the connector this node's socket as its address"};
+    return ConnectorReport{
+        "exact",
+        "the engine sent no report, so it does not run Tiffin's connector on this node; "
+        "give the connector this node's socket as its address"};
   }
-  Report report = parse_report(chars_of(*view));
+  ConnectorReport report = parse_report(as_text(*view));
   // If the removal fails, the report is eventually evicted.
   std::ignore = reports.remove(name, true);
   return report;
 }
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

@@ -5,7 +5,7 @@
 
 #include "apps/http/route.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 struct Upload {
   std::string title;
@@ -22,13 +22,13 @@ struct Question {
   http::Json sampling;  // The validated `gen_params`, which are passed on to the engine.
 };
 
-struct Window {
+struct ListRange {
   std::size_t offset = 0;
   std::size_t limit = 0;
 };
 
 http::Outcome<Upload> read_upload(const http::Request& request);
 http::Outcome<Question> read_question(const http::Request& request);
-http::Outcome<Window> read_window(const http::Request& request);
+http::Outcome<ListRange> read_list_range(const http::Request& request);
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

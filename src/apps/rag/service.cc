@@ -2,56 +2,57 @@
 
 #include <fstream>
 
+#include "apps/rag/admission_limiter.h"
 #include "apps/rag/assets.h"
 #include "apps/rag/deletion.h"
 #include "apps/rag/inference.h"
 #include "apps/rag/monitoring.h"
 #include "apps/rag/text.h"
-#include "apps/rag/workload.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 namespace {
 
 using http::Json;
 using http::Request;
 using Reply = http::Outcome<http::Response>;
 
-constexpr std::chrono::seconds kLongestEngineTimeout{86'400};
+constexpr std::chrono::seconds kMaxEngineTimeout{86'400};
 
 // Returns the next server-sent event, and whether it is the last.
 std::pair<std::string, bool> next_event(Inference& inference) {
-  const http::Outcome<std::string> piece = inference.read();
-  if (!piece.ok()) return {http::event("error", json_of(piece.error())), true};
-  if (!piece->empty()) return {http::event("token", {{"text", *piece}}), false};
-  const http::Outcome<Json> answer = inference.conclude();
-  if (!answer.ok()) return {http::event("error", json_of(answer.error())), true};
-  return {http::event("done", *answer), true};
+  const http::Outcome<std::string> chunk = inference.read();
+  if (!chunk.ok()) return {http::format_event("error", json_of(chunk.error())), true};
+  if (!chunk->empty()) return {http::format_event("token", {{"text", *chunk}}), false};
+  const http::Outcome<Json> answer = inference.finish();
+  if (!answer.ok()) return {http::format_event("error", json_of(answer.error())), true};
+  return {http::format_event("done", *answer), true};
 }
 
 class Service {
  public:
-  Service(const Client& records, Engine engine, const ServiceOptions& options)
-      : library_(records, options.records_namespace, std::move(engine), options.system_prompt),
-        patience_(options.engine.timeout),
+  Service(const Client& records, EngineClient engine, const ServiceOptions& options)
+      : context_(records, options.records_namespace, std::move(engine), options.system_prompt),
+        timeout_(options.engine.timeout),
         has_disk_(options.has_disk) {}
 
   Status load() {
-    TIFFIN_TRY(library_.catalog.load());
-    library_.prefixes.load(library_.catalog.oldest_first());
-    return library_.prefills.load();
+    TIFFIN_TRY(context_.catalog.load());
+    context_.prefixes.load(context_.catalog.oldest_first());
+    return context_.prefills.load();
   }
 
   Reply add_document(const Request& request) {
     const http::Caller& caller = request.caller;
     TIFFIN_LET(upload, read_upload(request));
-    const http::Outcome<Workload::Ticket> ticket = workload_.admit();
-    TIFFIN_TRY(ticket);
-    TIFFIN_LET(model, library_.prompter.model(caller));
+    const http::Outcome<AdmissionLimiter::Permit> permit = limiter_.admit();
+    TIFFIN_TRY(permit);
+    TIFFIN_LET(model, context_.prompt_builder.model(caller));
     TIFFIN_LET(tokens, tokens_that_fit(model, upload.text, caller));
-    TIFFIN_LET(document, library_.catalog.add(std::move(upload.title), upload.text, caller));
+    TIFFIN_LET(document, context_.catalog.add(std::move(upload.title), upload.text, caller));
     // From here on a failure is harmless, because the first question prefills the document again.
-    const auto refill = library_.prefills.ensure(document, tokens, model, caller.patient());
-    if (refill.ok()) std::ignore = library_.prefills.make_durable(document, caller);
+    const auto refill =
+        context_.prefills.ensure(document, tokens, model, caller.ignoring_disconnect());
+    if (refill.ok()) std::ignore = context_.prefills.make_durable(document, caller);
     Json described = describe(document);
     described["tokens"] = tokens.size();
     if (!refill.ok()) described["fallback"] = refill.error().message;
@@ -61,25 +62,25 @@ class Service {
   }
 
   Reply list_documents(const Request& request) {
-    TIFFIN_LET(window, read_window(request));
-    const std::vector<Document> all = library_.catalog.oldest_first();
+    TIFFIN_LET(range, read_list_range(request));
+    const std::vector<Document> all = context_.catalog.oldest_first();
     Json listed = Json::array();
-    for (std::size_t at = window.offset; at < all.size() && listed.size() < window.limit; ++at) {
-      listed.push_back(describe(all[at]));
+    for (std::size_t i = range.offset; i < all.size() && listed.size() < range.limit; ++i) {
+      listed.push_back(describe(all[i]));
     }
     return http::json_response({{"documents", std::move(listed)}, {"total", all.size()}});
   }
 
   Reply get_document(const Request& request) {
-    TIFFIN_LET(document, library_.catalog.find(request.id));
-    TIFFIN_LET(text, library_.catalog.text_of(document));
+    TIFFIN_LET(document, context_.catalog.find(request.id));
+    TIFFIN_LET(text, context_.catalog.read_text(document));
     Json described = describe(document);
     described["text"] = std::move(text);
     return http::json_response(described);
   }
 
   Reply delete_document(const Request& request) {
-    TIFFIN_LET(deletion, service::delete_document(library_, request.id, request.caller));
+    TIFFIN_LET(deletion, rag::delete_document(context_, request.id, request.caller));
     return http::json_response({{"id", request.id},
                                 {"text_removed", deletion.is_text_removed},
                                 {"kv_removed", deletion.is_kv_removed},
@@ -88,44 +89,44 @@ class Service {
 
   Reply infer(const Request& request) {
     TIFFIN_LET(question, read_question(request));
-    TIFFIN_LET(ticket, workload_.admit());
+    TIFFIN_LET(permit, limiter_.admit());
     const bool streams = question.streams;
-    auto inference = std::make_shared<Inference>(library_, std::move(question), request.caller);
+    auto inference = std::make_shared<Inference>(context_, std::move(question), request.caller);
     TIFFIN_TRY(inference->start());
     if (streams) {
-      auto stream = [inference, ticket]() mutable {
+      auto stream = [inference, permit]() mutable {
         if (!inference) return std::string();
         auto [event, is_last] = next_event(*inference);
         if (is_last) {
           inference.reset();
-          ticket.reset();
+          permit.reset();
         }
         return event;
       };
       return http::Response{.content_type = "text/event-stream", .stream = std::move(stream)};
     }
     for (bool has_more = true; has_more;) {
-      TIFFIN_LET(piece, inference->read());
-      has_more = !piece.empty();
+      TIFFIN_LET(chunk, inference->read());
+      has_more = !chunk.empty();
     }
-    TIFFIN_LET(answer, inference->conclude());
+    TIFFIN_LET(answer, inference->finish());
     return http::json_response(answer);
   }
 
   Reply drain(const Request& request) {
-    TIFFIN_TRY(workload_.await_earlier(patience_, request.caller));
-    TIFFIN_TRY(library_.store.flush({.timeout = patience_, .stop = request.caller.stopping}));
+    TIFFIN_TRY(limiter_.wait_for_running(timeout_, request.caller));
+    TIFFIN_TRY(context_.store.flush({.timeout = timeout_, .stop = request.caller.stopping}));
     return http::json_response({{"durable", has_disk_}});
   }
 
   Reply health(const Request& request) {
     Json state{{"status", "ok"},
                {"model", nullptr},
-               {"documents", library_.catalog.size()},
-               {"running", workload_.size()},
+               {"documents", context_.catalog.size()},
+               {"running", limiter_.size()},
                {"durable", has_disk_}};
-    if (!library_.engine.is_configured()) return http::json_response(state);
-    const auto model = library_.prompter.model(request.caller);
+    if (!context_.engine.is_configured()) return http::json_response(state);
+    const auto model = context_.prompt_builder.model(request.caller);
     if (!model.ok()) {
       state.update(http::json_of({http::kServiceUnavailable, model.error().message}));
       state["status"] = "engine_down";
@@ -136,9 +137,9 @@ class Service {
   }
 
  private:
-  http::Outcome<Tokens> tokens_that_fit(const Model& model, std::string_view text,
+  http::Outcome<Tokens> tokens_that_fit(const ModelInfo& model, std::string_view text,
                                         const http::Caller& caller) const {
-    http::Outcome<Tokens> tokens = library_.prompter.tokenize_document(model, text, caller);
+    http::Outcome<Tokens> tokens = context_.prompt_builder.tokenize_document(model, text, caller);
     // Engines refuse to tokenize text that far exceeds their model's length.
     if (!tokens.ok() && tokens.error().status == http::kBadRequest) {
       return problem(http::kContentTooLarge, "{}; split the document", tokens.error().message);
@@ -153,31 +154,31 @@ class Service {
   }
 
   Json describe(const Document& document) const {
-    const Prefill prefill = library_.prefills.find(document);
+    const Prefill prefill = context_.prefills.find(document);
     return {{"id", document.id},
             {"title", document.title},
             {"bytes", document.bytes},
             {"created", document.created_us / 1'000'000},
             {"tokens", prefill.tokens == 0 ? Json() : Json(prefill.tokens)},
-            {"cached", library_.prefills.is_stored(prefill)},
+            {"cached", context_.prefills.is_stored(prefill)},
             {"fallback", prefill.fallback.empty() ? Json() : Json(prefill.fallback)},
             {"durable", has_disk_}};
   }
 
-  Library library_;
-  Workload workload_;
-  std::chrono::seconds patience_;
+  ServiceContext context_;
+  AdmissionLimiter limiter_;
+  std::chrono::seconds timeout_;
   bool has_disk_;
 };
 
-Result<Engine> make_engine(const EngineOptions& options) {
-  if (options.timeout.count() < 1 || options.timeout > kLongestEngineTimeout) {
+Result<EngineClient> make_engine(const EngineOptions& options) {
+  if (options.timeout.count() < 1 || options.timeout > kMaxEngineTimeout) {
     return invalid("--engine-timeout is {}; give 1 to {} seconds", options.timeout.count(),
-                   kLongestEngineTimeout.count());
+                   kMaxEngineTimeout.count());
   }
-  if (options.url.empty()) return Engine(std::nullopt, {}, options.timeout);
-  TIFFIN_LET(upstream,
-             http::Upstream::at("the engine", options.url, options.key, options.allows_plaintext));
+  if (options.url.empty()) return EngineClient(std::nullopt, {}, options.timeout);
+  TIFFIN_LET(upstream, http::Upstream::create("the engine", options.url, options.key,
+                                              options.allows_plaintext));
   if (!options.ca_file.empty() && !std::ifstream(options.ca_file)) {
     return invalid("cannot read '{}'; give --engine-ca a PEM file", printable(options.ca_file));
   }
@@ -185,7 +186,7 @@ Result<Engine> make_engine(const EngineOptions& options) {
   // Users often give the URL with /v1, as for OpenAI's clients, but /tokenize is not under it.
   constexpr std::string_view kVersion = "/v1";
   if (upstream.url.ends_with(kVersion)) upstream.url.resize(upstream.url.size() - kVersion.size());
-  return Engine(std::move(upstream), options.model, options.timeout);
+  return EngineClient(std::move(upstream), options.model, options.timeout);
 }
 
 }  // namespace
@@ -214,4 +215,4 @@ Result<std::vector<http::Route>> open_service(const Client& store, const Service
   return routes;
 }
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

@@ -1,11 +1,12 @@
-// The document service, as routes for the node's HTTP server. docs/service.md describes them.
+// The document service, as routes for the node's HTTP server. docs/guides/service.md describes
+// them.
 #pragma once
 
 #include <chrono>
 
-#include "apps/rag/records.h"
+#include "apps/rag/record_store.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 struct EngineOptions {
   std::string url;  // If empty, documents can be read and deleted, but not added or asked about.
@@ -26,4 +27,4 @@ struct ServiceOptions {
 // Loads the stored documents. The returned routes own the service. The engine may still be down.
 Result<std::vector<http::Route>> open_service(const Client& store, const ServiceOptions& options);
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

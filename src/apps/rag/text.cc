@@ -10,7 +10,7 @@
 
 #include "util/random.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
@@ -27,20 +27,20 @@ http::Outcome<std::string> to_utf8(std::string_view bytes, std::string_view what
   char* from = const_cast<char*>(bytes.data());
   char* to = text.data();
   std::size_t unread = bytes.size();
-  std::size_t room = text.size();
-  ::iconv(converter, &from, &unread, &to, &room);
+  std::size_t output_left = text.size();
+  ::iconv(converter, &from, &unread, &to, &output_left);
   ::iconv_close(converter);
   if (unread > 0) {
     return problem(http::kUnsupportedMediaType, "{} is not text in {}, from byte {} on; {}", what,
                    printable(charset), bytes.size() - unread, kSaveAsText);
   }
-  text.resize(text.size() - room);
+  text.resize(text.size() - output_left);
   return text;
 }
 
 // The only control characters allowed in text are BEL, backspace, whitespace, DOS's EOF and ESC.
-bool is_binary(char letter) {
-  const auto code = static_cast<unsigned char>(letter);
+bool is_binary(char character) {
+  const auto code = static_cast<unsigned char>(character);
   return code < '\a' || (code > '\r' && code < ' ' && code != 0x1a && code != 0x1b);
 }
 
@@ -59,9 +59,9 @@ http::Outcome<std::string> decode_text(std::string_view bytes, std::string_view 
   while (rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
   std::string text;
   char previous = 0;
-  for (const char letter : rest) {
-    if (letter != '\n' || previous != '\r') text += letter == '\r' ? '\n' : letter;
-    previous = letter;
+  for (const char character : rest) {
+    if (character != '\n' || previous != '\r') text += character == '\r' ? '\n' : character;
+    previous = character;
   }
   return text;
 }
@@ -76,6 +76,6 @@ std::string digest_of(std::string_view text) {
   return fmt::format("{:02x}", fmt::join(digest.begin(), digest.begin() + digest.size() / 2, ""));
 }
 
-std::string random_name() { return fmt::format("{:016x}{:016x}", random_word(), random_word()); }
+std::string random_id() { return fmt::format("{:016x}{:016x}", random_uint64(), random_uint64()); }
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

@@ -6,7 +6,7 @@
 
 #include "apps/http/outcome.h"
 
-namespace tiffin::service {
+namespace tiffin::rag {
 
 // Returns UTF-8 without a byte-order mark and with "\n" line endings. Without a `charset`, the
 // input must be UTF-8, or UTF-16 with a byte-order mark. `what` names the input in error messages.
@@ -17,6 +17,6 @@ std::string_view without_trailing_space(std::string_view text);
 
 // These return 32 hexadecimal digits.
 std::string digest_of(std::string_view text);
-std::string random_name();
+std::string random_id();
 
-}  // namespace tiffin::service
+}  // namespace tiffin::rag

@@ -77,13 +77,13 @@ __global__ void __launch_bounds__(kBlockThreads)
   for (std::size_t i = blockIdx.x; i < count; i += gridDim.x) {
     const kernels::Rotation rotation = rotations[i];
     const kernels::Copy& rows = rotation.rows;
-    const std::size_t before = rotation.start * kernels::bytes_of(rotation.real);
+    const std::size_t before = rotation.start * kernels::bytes_of(rotation.dtype);
     const std::size_t pairs = rotation.size / 2;
     for (std::size_t item = threadIdx.x; item < pairs * rows.runs; item += blockDim.x) {
       const auto row = static_cast<std::ptrdiff_t>(item / pairs);
-      kernels::turn_pair(rotation, rows.target + before + (row * rows.target_stride),
-                         rows.source + before + (row * rows.source_stride),
-                         rotation.turns + (row * 2 * rotation.size), item % pairs);
+      kernels::rotate_pair(rotation, rows.target + before + (row * rows.target_stride),
+                           rows.source + before + (row * rows.source_stride),
+                           rotation.cos_sin_cache + (row * 2 * rotation.size), item % pairs);
     }
   }
 }
@@ -105,23 +105,23 @@ __device__ inline std::uint64_t mix_lane(std::uint64_t own, std::uint64_t neighb
 }
 
 // Runs one thread for each lane of each checksum. A lane does not depend on the other lanes.
-__global__ void accumulate(gpu::Xxh3State* sums, std::size_t count, Secret secret) {
+__global__ void accumulate(gpu::Xxh3State* checksums, std::size_t count, Secret secret) {
   constexpr std::size_t kLanes = gpu::Xxh3State::kLanes;
   constexpr std::size_t kStripeBytes = 8 * kLanes;
   constexpr std::size_t kStripesPerBlock = (gpu::Xxh3State::kSecretBytes - kStripeBytes) / 8;
   constexpr std::uint64_t kPrime = 0x9e3779b1;
   const std::size_t thread = (std::size_t{blockIdx.x} * blockDim.x) + threadIdx.x;
   if (thread >= count * kLanes) return;
-  gpu::Xxh3State& sum = sums[thread / kLanes];
+  gpu::Xxh3State& checksum = checksums[thread / kLanes];
   const std::size_t lane = thread % kLanes;
-  const std::size_t bytes = sum.bytes;
-  const auto* words = reinterpret_cast<const std::uint64_t*>(sum.value);
-  const std::byte* const last = sum.value + bytes - kStripeBytes;
+  const std::size_t bytes = checksum.bytes;
+  const auto* words = reinterpret_cast<const std::uint64_t*>(checksum.value);
+  const std::byte* const last = checksum.value + bytes - kStripeBytes;
 
   std::uint64_t keys[kStripesPerBlock + 1];
   for (std::size_t i = 0; i <= kStripesPerBlock; ++i)
     keys[i] = unaligned_word(&secret.bytes[8 * (i + lane)]);
-  std::uint64_t total = sum.lanes[lane];
+  std::uint64_t total = checksum.lanes[lane];
   std::size_t stripes = (bytes - 1) / kStripeBytes;
   for (; stripes >= kStripesPerBlock; stripes -= kStripesPerBlock) {
     for (std::size_t i = 0; i < kStripesPerBlock; ++i, words += kLanes) {
@@ -133,7 +133,7 @@ __global__ void accumulate(gpu::Xxh3State* sums, std::size_t count, Secret secre
     total += mix_lane(words[lane], words[lane ^ 1U], keys[i]);
   }
   constexpr std::size_t kLastKey = gpu::Xxh3State::kSecretBytes - kStripeBytes - 7;
-  sum.lanes[lane] =
+  checksum.lanes[lane] =
       total + mix_lane(unaligned_word(last + (8 * lane)), unaligned_word(last + (8 * (lane ^ 1U))),
                        unaligned_word(&secret.bytes[kLastKey + (8 * lane)]));
 }

@@ -173,11 +173,12 @@ class Runtime final : public gpu::Driver {
                   rotations, count);
   }
 
-  DriverError accumulate(Stream stream, gpu::Xxh3State* sums, std::size_t count,
+  DriverError accumulate(Stream stream, gpu::Xxh3State* checksums, std::size_t count,
                          const std::uint8_t* key) override {
     Secret secret;
     std::memcpy(secret.bytes, key, sizeof secret.bytes);
-    return launch(cuda::accumulate, stream, count, gpu::Xxh3State::kLanes, sums, count, secret);
+    return launch(cuda::accumulate, stream, count, gpu::Xxh3State::kLanes, checksums, count,
+                  secret);
   }
 
  private:

@@ -66,9 +66,9 @@ class ArenaRegistration::State {
   // threads get the driver's lock at least half of the time. Only a lack of free memory is retried.
   void register_all(std::vector<Memory>& registrations) {
     constexpr std::chrono::seconds kMemoryCheckInterval{1};
-    Clock::duration rest{};
+    Clock::duration pause{};
     Status status;
-    while (report_and_rest(status, rest) && registrations.size() < is_registered.size()) {
+    while (publish_and_pause(status, pause) && registrations.size() < is_registered.size()) {
       const std::size_t number = next_part();
       // Page faults are most of the work, and here they happen without the driver's lock.
       fault_in(part(number));
@@ -76,21 +76,21 @@ class ArenaRegistration::State {
       const Result<std::uint64_t> free_bytes = enough_free_memory();
       if (!free_bytes.ok()) {
         status = free_bytes.error();
-        rest = kMemoryCheckInterval;
+        pause = kMemoryCheckInterval;
         continue;
       }
       status = register_part(number, *free_bytes, registrations);
       if (!status.ok()) break;
-      rest = Clock::now() - start;
+      pause = Clock::now() - start;
     }
-    report_and_rest(status, {});
+    publish_and_pause(status, {});
   }
 
   Status register_part(std::size_t number, std::uint64_t free_before,
                        std::vector<Memory>& registrations) {
     // Small pages take 8 bytes for each 4 KiB, and the driver allocates tables 2 MiB at a time.
-    const std::uint64_t most_bytes = round_up(part_bytes / 512, 2 * kMiB);
-    if (page_table_bytes + most_bytes > max_page_table_bytes_) {
+    const std::uint64_t max_table_bytes = round_up(part_bytes / 512, 2 * kMiB);
+    if (page_table_bytes + max_table_bytes > max_page_table_bytes_) {
       return fail(
           Code::kUnavailable,
           "the arena's page tables have reached their limit of {} on GPU {}; leave that GPU "
@@ -101,7 +101,7 @@ class ArenaRegistration::State {
     registrations.push_back(std::move(registration));
     TIFFIN_LET(free_after, context_.free_memory());
     // Any change beyond these bounds comes from the engine's own allocations.
-    page_table_bytes += std::min(free_before - std::min(free_before, free_after), most_bytes);
+    page_table_bytes += std::min(free_before - std::min(free_before, free_after), max_table_bytes);
     is_registered[number] = true;
     registered_bytes += part(number).size();
     return {};
@@ -127,7 +127,7 @@ class ArenaRegistration::State {
   }
 
   // Returns false once the thread must stop.
-  bool report_and_rest(const Status& status, Clock::duration time) {
+  bool publish_and_pause(const Status& status, Clock::duration time) {
     if (!status.ok() && !std::exchange(has_logged_, true)) {
       log_warning(
           "only {} of the arena is registered with CUDA, so copies of the rest are staged: {}",

@@ -8,9 +8,9 @@ namespace {
 using kernels::Copy;
 
 // Below this average size, the copy engines cannot saturate PCIe with the caller's pages.
-constexpr std::uint64_t kEnginesFromBytes = 128 * kKiB;
+constexpr std::uint64_t kMinEngineBytes = 128 * kKiB;
 // Below this average size on the host, a kernel is faster than the engines even with the buffer.
-constexpr std::uint64_t kBufferedFromBytes = 32 * kKiB;
+constexpr std::uint64_t kMinBufferedBytes = 32 * kKiB;
 // A range keeps its address modulo this in the buffer, since aligned copies are faster.
 constexpr std::uint64_t kBufferAlignment = 256;
 
@@ -38,16 +38,16 @@ void EngineCopies::add(std::byte* target, const std::byte* source, std::size_t b
 }
 
 std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const HostMemory& host,
-                        const Settings& settings, const Space& space) {
+                        const Settings& settings, const Buffers& buffers) {
   direction_ = direction;
   host_ = host;
   engines_.clear();
-  copies = copies.first(std::min(copies.size(), space.kernel_list.size()));
+  copies = copies.first(std::min(copies.size(), buffers.kernel_list.size()));
   copies = copies.first(measure(copies, settings.batch_bytes));
   const Method method = choose(settings.method);
   kernel_copies_ = method == Method::kEngines ? 0 : copies.size();
   if (method == Method::kKernel) {
-    std::ranges::copy(copies, space.kernel_list.begin());
+    std::ranges::copy(copies, buffers.kernel_list.begin());
     return copies.size();
   }
 
@@ -64,9 +64,9 @@ std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const
     const std::byte* next_source = copy.source;
     if (method == Method::kBuffered) {
       buffered += padding_before(on_host.data(), buffered);
-      std::byte* const in_buffer = space.device_buffer + buffered;
+      std::byte* const in_buffer = buffers.device_buffer + buffered;
       buffered += on_host.size();
-      set_host_side(space.kernel_list[i] = copy, direction, in_buffer);
+      set_host_side(buffers.kernel_list[i] = copy, direction, in_buffer);
       next_target = to_host ? on_host.data() : in_buffer;
       next_source = to_host ? in_buffer : on_host.data();
     }
@@ -106,9 +106,9 @@ std::size_t Batch::measure(std::span<const Copy> copies, std::uint64_t max_bytes
 Method Batch::choose(std::optional<Method> preferred) const {
   if (direction_ == Direction::kWithinDevice) return Method::kKernel;
   if (preferred && (preferred != Method::kEngines || !is_strided_)) return *preferred;
-  if (!is_strided_ && (merged_copies_ == 1 || bytes_ / merged_copies_ >= kEnginesFromBytes))
+  if (!is_strided_ && (merged_copies_ == 1 || bytes_ / merged_copies_ >= kMinEngineBytes))
     return Method::kEngines;
-  return bytes_ / host_ranges_ >= kBufferedFromBytes ? Method::kBuffered : Method::kKernel;
+  return bytes_ / host_ranges_ >= kMinBufferedBytes ? Method::kBuffered : Method::kKernel;
 }
 
 // Splits at the boundaries of registrations, because the driver rejects a copy that crosses one.

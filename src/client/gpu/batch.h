@@ -45,14 +45,14 @@ struct EngineCopies {
 class Batch {
  public:
   // The memory that the batch may write to.
-  struct Space {
+  struct Buffers {
     std::span<kernels::Copy> kernel_list;
     std::byte* device_buffer;  // Of at least Settings::batch_bytes.
   };
 
   // Adds as many copies from the front as fit, at least one, and returns their number.
   std::size_t fill(std::span<const kernels::Copy> copies, Direction direction,
-                   const HostMemory& host, const Settings& settings, const Space& space);
+                   const HostMemory& host, const Settings& settings, const Buffers& buffers);
 
   // In a copy to the device these run before the kernel, and otherwise after it.
   EngineCopies& engine_copies() { return engines_; }

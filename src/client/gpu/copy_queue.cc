@@ -28,17 +28,17 @@ DriverError order(Driver& driver, Stream earlier, Stream later, const Handle& ev
 std::size_t pack(std::span<const Rotation> rotations, std::span<std::byte> list,
                  const std::byte* device_list) {
   std::map<std::pair<const float*, std::size_t>, std::size_t> offsets;
-  std::size_t turns_start = list.size();
+  std::size_t cos_sin_start = list.size();
   std::size_t count = 0;
   for (Rotation rotation : rotations) {
     const std::size_t bytes = rotation.rows.runs * 2 * rotation.size * sizeof(float);
-    const auto [entry, is_new] = offsets.try_emplace({rotation.turns, bytes}, 0);
-    if (((count + 1) * sizeof(Rotation)) + (is_new ? bytes : 0) > turns_start) break;
+    const auto [entry, is_new] = offsets.try_emplace({rotation.cos_sin_cache, bytes}, 0);
+    if (((count + 1) * sizeof(Rotation)) + (is_new ? bytes : 0) > cos_sin_start) break;
     if (is_new) {
-      entry->second = turns_start -= bytes;
-      std::memcpy(&list[turns_start], rotation.turns, bytes);
+      entry->second = cos_sin_start -= bytes;
+      std::memcpy(&list[cos_sin_start], rotation.cos_sin_cache, bytes);
     }
-    rotation.turns = reinterpret_cast<const float*>(device_list + entry->second);
+    rotation.cos_sin_cache = reinterpret_cast<const float*>(device_list + entry->second);
     std::memcpy(&list[count++ * sizeof(Rotation)], &rotation, sizeof rotation);
   }
   return count;
@@ -68,24 +68,25 @@ Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
 }
 
 template <class Enqueue>
-Result<CopyQueue::Ticket> CopyQueue::submit(std::string_view action, Enqueue enqueue) {
+Result<CopyQueue::Sequence> CopyQueue::submit(std::string_view action, Enqueue enqueue) {
   const std::scoped_lock lock(mutex_);
-  const Ticket ticket = last_ + 1;
+  const Sequence sequence = last_ + 1;
   TIFFIN_TRY(context_.run(action, [&](Driver& driver) {
-    DriverError failed =
-        ticket > kMaxBatchesInFlight ? wait_with(driver, ticket - kMaxBatchesInFlight) : nullptr;
-    if (failed == nullptr) failed = enqueue(driver, slots_[ticket % kMaxBatchesInFlight]);
+    DriverError failed = sequence > kMaxBatchesInFlight
+                             ? wait_with(driver, sequence - kMaxBatchesInFlight)
+                             : nullptr;
+    if (failed == nullptr) failed = enqueue(driver, slots_[sequence % kMaxBatchesInFlight]);
     if (failed != nullptr) {
       driver.synchronize_stream(engine_stream_.get());
       driver.synchronize_stream(kernel_stream_.get());
     }
     return failed;
   }));
-  return last_ = ticket;
+  return last_ = sequence;
 }
 
-Result<CopyQueue::Ticket> CopyQueue::copy(std::span<const Copy>& copies, Direction direction,
-                                          const HostMemory& host, const Settings& settings) {
+Result<CopyQueue::Sequence> CopyQueue::copy(std::span<const Copy>& copies, Direction direction,
+                                            const HostMemory& host, const Settings& settings) {
   return submit("copy", [&](Driver& driver, const Slot& slot) {
     const std::span list(reinterpret_cast<Copy*>(slot.host_list), kListBytes / sizeof(Copy));
     copies = copies.subspan(batch_.fill(copies, direction, host, settings, {list, slot.buffer}));
@@ -127,9 +128,9 @@ DriverError CopyQueue::run_kernel(Driver& driver, const Slot& slot, unsigned blo
                        batch_.kernel_copies(), batch_.bytes(), blocks);
 }
 
-Result<CopyQueue::Ticket> CopyQueue::rotate(std::span<const Rotation>& rotations,
-                                            const Settings& settings) {
-  static_assert(kMaxTurnBytes + sizeof(Rotation) <= kListBytes);
+Result<CopyQueue::Sequence> CopyQueue::rotate(std::span<const Rotation>& rotations,
+                                              const Settings& settings) {
+  static_assert(kMaxCosSinBytes + sizeof(Rotation) <= kListBytes);
   return submit("rotate keys", [&](Driver& driver, const Slot& slot) {
     const std::size_t count = pack(rotations, {slot.host_list, kListBytes}, slot.device_list);
     rotations = rotations.subspan(count);
@@ -144,17 +145,17 @@ Result<CopyQueue::Ticket> CopyQueue::rotate(std::span<const Rotation>& rotations
   });
 }
 
-Status CopyQueue::wait(Ticket ticket) {
-  if (ticket <= known_ended_) return {};
-  return context_.run("finish a copy", [&](Driver& driver) { return wait_with(driver, ticket); });
+Status CopyQueue::wait(Sequence sequence) {
+  if (sequence <= last_known_ended_) return {};
+  return context_.run("finish a copy", [&](Driver& driver) { return wait_with(driver, sequence); });
 }
 
 // If another thread has just reused the slot, this waits for that later batch, which is harmless.
-DriverError CopyQueue::wait_with(Driver& driver, Ticket ticket) {
-  Ticket known = known_ended_;
-  if (ticket <= known) return nullptr;
-  TIFFIN_GPU_TRY(driver.synchronize_event(slots_[ticket % kMaxBatchesInFlight].ended.get()));
-  while (known < ticket && !known_ended_.compare_exchange_weak(known, ticket)) {
+DriverError CopyQueue::wait_with(Driver& driver, Sequence sequence) {
+  Sequence known = last_known_ended_;
+  if (sequence <= known) return nullptr;
+  TIFFIN_GPU_TRY(driver.synchronize_event(slots_[sequence % kMaxBatchesInFlight].ended.get()));
+  while (known < sequence && !last_known_ended_.compare_exchange_weak(known, sequence)) {
   }
   return nullptr;
 }

@@ -16,7 +16,7 @@ namespace tiffin::gpu {
 class CopyQueue {
  public:
   // Numbers the batches from 1. They end in that order.
-  using Ticket = std::uint64_t;
+  using Sequence = std::uint64_t;
   static constexpr std::size_t kMaxBatchesInFlight = 4;
 
   static Result<std::unique_ptr<CopyQueue>> create(const Context& context);
@@ -26,15 +26,15 @@ class CopyQueue {
   // running.
   //
   // A queue that is used for Direction::kToHost must be used for nothing else.
-  Result<Ticket> copy(std::span<const kernels::Copy>& copies, Direction direction,
-                      const HostMemory& host, const Settings& settings);
+  Result<Sequence> copy(std::span<const kernels::Copy>& copies, Direction direction,
+                        const HostMemory& host, const Settings& settings);
   // Rotations begin when the earlier batches have ended. Their rows are in device memory. The
   // cos/sin cache of each takes at most kMaxCosSinBytes, and need not be pinned.
-  static constexpr std::size_t kMaxTurnBytes = 128 * kKiB;
-  Result<Ticket> rotate(std::span<const kernels::Rotation>& rotations, const Settings& settings);
+  static constexpr std::size_t kMaxCosSinBytes = 128 * kKiB;
+  Result<Sequence> rotate(std::span<const kernels::Rotation>& rotations, const Settings& settings);
 
   // Returns when that batch and all before it have ended.
-  Status wait(Ticket ticket);
+  Status wait(Sequence sequence);
 
  private:
   static constexpr std::size_t kListBytes = 512 * kKiB;
@@ -51,12 +51,12 @@ class CopyQueue {
   explicit CopyQueue(const Context& context) : context_(context) {}
 
   template <class Enqueue>
-  Result<Ticket> submit(std::string_view action, Enqueue enqueue);
+  Result<Sequence> submit(std::string_view action, Enqueue enqueue);
   DriverError enqueue_to_device(Driver& driver, const Slot& slot, unsigned blocks);
   DriverError enqueue_to_host(Driver& driver, const Slot& slot, unsigned blocks);
   DriverError run_engines(Driver& driver, const EngineCopies& copies) const;
   DriverError run_kernel(Driver& driver, const Slot& slot, unsigned blocks) const;
-  DriverError wait_with(Driver& driver, Ticket ticket);
+  DriverError wait_with(Driver& driver, Sequence sequence);
 
   Context context_;
   Memory host_lists_;
@@ -64,10 +64,10 @@ class CopyQueue {
   Handle engine_stream_;
   Handle kernel_stream_;
   std::array<Slot, kMaxBatchesInFlight> slots_;
-  std::atomic<Ticket> known_ended_ = 0;
+  std::atomic<Sequence> last_known_ended_ = 0;
 
   std::mutex mutex_;  // Guards all below, and what the slots point at.
-  Ticket last_ = 0;
+  Sequence last_ = 0;
   Batch batch_;
 };
 

@@ -24,42 +24,43 @@ Result<std::unique_ptr<Device>> Device::create(const Context& context) {
   }));
   TIFFIN_LET(to_device, CopyQueue::create(context));
   TIFFIN_LET(to_host, CopyQueue::create(context));
-  TIFFIN_LET(sums_stream, context.create_stream());
-  TIFFIN_LET(sums, context.allocate_pinned(kMaxSumsAtOnce * sizeof(Xxh3State)));
+  TIFFIN_LET(checksum_stream, context.create_stream());
+  TIFFIN_LET(states, context.allocate_pinned(kMaxChecksumsPerLaunch * sizeof(Xxh3State)));
   std::unique_ptr<Device> device(new Device(context));
   device->numa_node_ = numa_node_of(address.data());
   device->to_device_ = std::move(to_device);
   device->to_host_ = std::move(to_host);
-  device->sums_stream_ = sums_stream;
-  device->sums_ = sums;
+  device->checksum_stream_ = checksum_stream;
+  device->checksum_states_ = states;
   return device;
 }
 
 Result<std::vector<std::uint64_t>> Device::checksums(
     std::span<const std::span<const std::byte>> values) {
   static_assert(sizeof XXH3_kSecret == Xxh3State::kSecretBytes);
-  const std::scoped_lock lock(sums_mutex_);
+  const std::scoped_lock lock(checksum_mutex_);
   std::vector<std::uint64_t> merged;
   while (merged.size() < values.size()) {
-    const std::span sums(reinterpret_cast<Xxh3State*>(sums_.get()),
-                         std::min(kMaxSumsAtOnce, values.size() - merged.size()));
-    for (std::size_t i = merged.size(); Xxh3State& sum : sums) {
-      sum = {values[i].data(), values[i].size(), XXH3_INIT_ACC};
+    const std::span states(reinterpret_cast<Xxh3State*>(checksum_states_.get()),
+                           std::min(kMaxChecksumsPerLaunch, values.size() - merged.size()));
+    for (std::size_t i = merged.size(); Xxh3State& state : states) {
+      state = {values[i].data(), values[i].size(), XXH3_INIT_ACC};
       ++i;
     }
     TIFFIN_TRY(context_.run("compute checksums", [&](Driver& driver) {
-      TIFFIN_GPU_TRY(driver.accumulate(sums_stream_.get(), sums.data(), sums.size(), XXH3_kSecret));
-      return driver.synchronize_stream(sums_stream_.get());
+      TIFFIN_GPU_TRY(
+          driver.accumulate(checksum_stream_.get(), states.data(), states.size(), XXH3_kSecret));
+      return driver.synchronize_stream(checksum_stream_.get());
     }));
-    for (const Xxh3State& sum : sums) {
-      merged.push_back(XXH3_mergeAccs(sum.lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
-                                      sum.bytes * XXH_PRIME64_1));
+    for (const Xxh3State& state : states) {
+      merged.push_back(XXH3_mergeAccs(state.lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
+                                      state.bytes * XXH_PRIME64_1));
     }
   }
   return merged;
 }
 
-Result<Handle> Device::take_event() {
+Result<Handle> Device::acquire_event() {
   std::unique_lock lock(events_mutex_);
   if (idle_events_.empty()) {
     lock.unlock();
@@ -70,7 +71,7 @@ Result<Handle> Device::take_event() {
   return event;
 }
 
-void Device::give_back(Handle event) {
+void Device::release_event(Handle event) {
   const std::scoped_lock lock(events_mutex_);
   if (idle_events_.size() < kMaxIdleEvents) idle_events_.push_back(std::move(event));
 }

@@ -29,11 +29,11 @@ class Device {
   Result<std::vector<std::uint64_t>> checksums(std::span<const std::span<const std::byte>> values);
 
   // Events are reused, since every call that is ordered after a stream needs one.
-  Result<Handle> take_event();
-  void give_back(Handle event);
+  Result<Handle> acquire_event();
+  void release_event(Handle event);
 
  private:
-  static constexpr std::size_t kMaxSumsAtOnce = 1024;
+  static constexpr std::size_t kMaxChecksumsPerLaunch = 1024;
   static constexpr std::size_t kMaxIdleEvents = 256;
 
   explicit Device(const Context& context) : context_(context) {}
@@ -43,9 +43,9 @@ class Device {
   std::unique_ptr<CopyQueue> to_device_;
   std::unique_ptr<CopyQueue> to_host_;
 
-  std::mutex sums_mutex_;  // Guards the next two.
-  Handle sums_stream_;
-  Memory sums_;
+  std::mutex checksum_mutex_;  // Guards the next two.
+  Handle checksum_stream_;
+  Memory checksum_states_;
 
   std::mutex events_mutex_;
   std::vector<Handle> idle_events_;
@@ -57,7 +57,7 @@ class Fence {
   Fence(Device& device, Handle event) : device_(device), event_(std::move(event)) {}
   Fence(const Fence&) = delete;
   Fence& operator=(const Fence&) = delete;
-  ~Fence() { device_.give_back(std::move(event_)); }
+  ~Fence() { device_.release_event(std::move(event_)); }
 
   Result<bool> has_passed() const;
 

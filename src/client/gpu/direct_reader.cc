@@ -7,13 +7,13 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "util/workers.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::gpu {
 
 // Declares the part of cuFile's ABI that is used, since a CUDA toolkit may lack its header.
 struct DirectReader::Library {
-  struct Outcome {
+  struct CuFileError {
     int error;
     int cuda_error;
   };
@@ -33,21 +33,21 @@ struct DirectReader::Library {
     unsigned rest[55];        // Includes space for the fields of later releases.
   };
 
-  Outcome (*open_driver)();
-  Outcome (*get_properties)(Properties* properties);
-  Outcome (*register_file)(void** handle, Description* description);
+  CuFileError (*open_driver)();
+  CuFileError (*get_properties)(Properties* properties);
+  CuFileError (*register_file)(void** handle, Description* description);
   void (*deregister_file)(void* handle);
-  Outcome (*register_buffer)(const void* buffer, std::size_t bytes, int flags);
-  Outcome (*deregister_buffer)(const void* buffer);
+  CuFileError (*register_buffer)(const void* buffer, std::size_t bytes, int flags);
+  CuFileError (*deregister_buffer)(const void* buffer);
   ssize_t (*read)(void* handle, void* buffer, std::size_t bytes, off_t offset, off_t buffer_offset);
 };
 
 namespace {
 
 Result<DirectReader::Library> load_library() {
-  const char* const given = ::secure_getenv("TIFFIN_CUFILE_LIBRARY");
+  const char* const configured = ::secure_getenv("TIFFIN_CUFILE_LIBRARY");
   void* const library =
-      ::dlopen(given != nullptr ? given : "libcufile.so.0", RTLD_NOW | RTLD_LOCAL);
+      ::dlopen(configured != nullptr ? configured : "libcufile.so.0", RTLD_NOW | RTLD_LOCAL);
   DirectReader::Library calls{};
   const auto find = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(::dlsym(library, name));
@@ -129,7 +129,7 @@ Status DirectReader::open_file(const std::string& path) {
 }
 
 Status DirectReader::read(std::span<const FileRead> reads) {
-  constexpr std::size_t kMostAtOnce = 8;
+  constexpr std::size_t kMaxParallelReads = 8;
   for (const FileRead& read : reads) TIFFIN_TRY(open_file(*read.path));
   std::atomic<std::size_t> next = 0;
   std::atomic<ssize_t> error = 0;  // An errno, or one of cuFile's own codes.
@@ -143,7 +143,7 @@ Status DirectReader::read(std::span<const FileRead> reads) {
     return DriverError();
   };
   const auto helpers =
-      static_cast<unsigned>(std::clamp<std::size_t>(reads.size(), 1, kMostAtOnce) - 1);
+      static_cast<unsigned>(std::clamp<std::size_t>(reads.size(), 1, kMaxParallelReads) - 1);
   run_with_helpers(helpers, [&] { static_cast<void>(device_.context().run("read", read_some)); });
   if (error == 0) return {};
   return fail(Code::kUnavailable,

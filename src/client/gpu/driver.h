@@ -77,7 +77,7 @@ class Driver {
                              std::size_t total_bytes, unsigned blocks) = 0;
   virtual DriverError rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,
                              unsigned blocks) = 0;
-  virtual DriverError accumulate(Stream stream, Xxh3State* sums, std::size_t count,
+  virtual DriverError accumulate(Stream stream, Xxh3State* states, std::size_t count,
                                  const std::uint8_t* secret) = 0;
 };
 

@@ -15,7 +15,7 @@ namespace {
 
 std::string module_path() {
   constexpr const char* kName = "libtiffin_cuda.so";
-  if (const char* given = ::secure_getenv("TIFFIN_CUDA_MODULE")) return given;
+  if (const char* configured = ::secure_getenv("TIFFIN_CUDA_MODULE")) return configured;
   Dl_info self{};
   if (::dladdr(kName, &self) == 0 || self.dli_fname == nullptr) return kName;
   const std::filesystem::path beside =
@@ -63,7 +63,7 @@ Result<Gpu> Gpu::open(int ordinal) {
 }
 
 Result<Gpu> Gpu::after(std::uintptr_t stream) const {
-  TIFFIN_LET(event, device_->take_event());
+  TIFFIN_LET(event, device_->acquire_event());
   auto* const marked = reinterpret_cast<gpu::Stream>(stream);  // NOLINT(performance-no-int-to-ptr)
   bool is_capturing = false;
   TIFFIN_TRY(device_->context().run("record an event on the stream", [&](gpu::Driver& driver) {

@@ -21,17 +21,17 @@ struct TestMemory {
 Status round_trip(Device& device, const TestMemory& memory, const Target& shape, Method method,
                   std::span<const kernels::Rotation> rotations = {}) {
   const Source back{shape.data, shape.run_bytes, shape.runs, shape.stride};
-  kernels::CopyPlan there;
-  kernels::CopyPlan here;
-  there.scatter(memory.sent, {&shape, 1});
-  here.gather(memory.returned.data(), {&back, 1});
+  kernels::CopyPlan to_device_plan;
+  kernels::CopyPlan to_host_plan;
+  to_device_plan.scatter(memory.sent, {&shape, 1});
+  to_host_plan.gather(memory.returned.data(), {&back, 1});
   const HostMemory host{memory.sent.data()};
   Transfer to_device(device, Direction::kToDevice, {.method = method});
-  TIFFIN_TRY(to_device.start(there.copies(), host));
+  TIFFIN_TRY(to_device.start(to_device_plan.copies(), host));
   TIFFIN_TRY(to_device.start(rotations));
   TIFFIN_TRY(to_device.finish());
   Transfer to_host(device, Direction::kToHost, {.method = method});
-  TIFFIN_TRY(to_host.start(here.copies(), host));
+  TIFFIN_TRY(to_host.start(to_host_plan.copies(), host));
   return to_host.finish();
 }
 
@@ -66,8 +66,8 @@ Error wrong_result(const Device& device, std::string_view what) {
 // The device holds `sent` at this point.
 Status check_checksum(Device& device, const TestMemory& memory) {
   const std::span<const std::byte> value(memory.on_device, kTestBytes - 3);
-  TIFFIN_LET(sums, device.checksums({&value, 1}));
-  if (sums[0] == kernels::hash(memory.sent.first(value.size()), 0)) return {};
+  TIFFIN_LET(checksums, device.checksums({&value, 1}));
+  if (checksums[0] == kernels::hash(memory.sent.first(value.size()), 0)) return {};
   return wrong_result(device, "checksum");
 }
 
@@ -75,14 +75,19 @@ Status check_rotation(Device& device, const TestMemory& memory) {
   constexpr std::uint32_t kSize = 8;
   constexpr std::size_t kRows = 4;
   constexpr std::size_t kRowBytes = kSize * sizeof(float);
-  constexpr kernels::Real kReal = kernels::Real::kFloat32;
+  constexpr kernels::DType kDType = kernels::DType::kFloat32;
   for (std::size_t i = 0; i < kRows * kSize; ++i)
-    kernels::write_real(memory.sent.data(), i, kReal, static_cast<float>(i) / 7);
+    kernels::store_element(memory.sent.data(), i, kDType, static_cast<float>(i) / 7);
   const std::vector<float> frequencies{1, 0.3F, 0.02F, 0.001F};
-  const std::vector<float> turns = kernels::turns_between(frequencies, false, 0, 100, kRows);
+  const std::vector<float> cos_sin_cache =
+      kernels::make_cos_sin_cache(frequencies, false, 0, 100, kRows);
   const auto in_place = [&](std::byte* rows) {
-    return kernels::Rotation{
-        {rows, rows, kRowBytes, kRows, kRowBytes, kRowBytes}, turns.data(), 0, kSize, kReal, false};
+    return kernels::Rotation{{rows, rows, kRowBytes, kRows, kRowBytes, kRowBytes},
+                             cos_sin_cache.data(),
+                             0,
+                             kSize,
+                             kDType,
+                             false};
   };
   const kernels::Rotation on_device = in_place(memory.on_device);
   TIFFIN_TRY(round_trip(device, memory, {memory.on_device, kRows * kRowBytes}, Method::kEngines,

@@ -1,4 +1,4 @@
-// The settings for a session's GPU transfers. docs/gpu.md lists their environment variables.
+// The settings for a session's GPU transfers. docs/guides/gpu.md lists their environment variables.
 #pragma once
 
 #include <cstdint>

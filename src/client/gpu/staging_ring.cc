@@ -15,13 +15,13 @@ StagingRing::Buffer::~Buffer() {
   ring_->changed_.notify_all();
 }
 
-void StagingRing::Buffer::set_last_use(CopyQueue& queue, CopyQueue::Ticket ticket) {
+void StagingRing::Buffer::set_last_use(CopyQueue& queue, CopyQueue::Sequence sequence) {
   slot_.queue = &queue;
-  slot_.ticket = ticket;
+  slot_.sequence = sequence;
 }
 
 Status StagingRing::Buffer::wait() const {
-  return slot_.queue != nullptr ? slot_.queue->wait(slot_.ticket) : Status();
+  return slot_.queue != nullptr ? slot_.queue->wait(slot_.sequence) : Status();
 }
 
 Result<std::unique_ptr<StagingRing>> StagingRing::create(const Context& context) {
@@ -33,33 +33,33 @@ Result<std::unique_ptr<StagingRing>> StagingRing::create(const Context& context)
   return ring;
 }
 
-Result<StagingRing::Buffer> StagingRing::take(const KeepGoing& keep_going) {
+Result<StagingRing::Buffer> StagingRing::acquire(const InterruptCheck& check_interrupt) {
   constexpr std::chrono::milliseconds kCheckInterval{10};
   std::unique_lock lock(mutex_);
   const auto place = waiters_.emplace(waiters_.end());
-  const auto is_served = [&] { return place == waiters_.begin() && !free_.empty(); };
-  Status going_on;
-  while (going_on.ok() && !changed_.wait_for(lock, kCheckInterval, is_served)) {
+  const auto is_first_and_free = [&] { return place == waiters_.begin() && !free_.empty(); };
+  Status status;
+  while (status.ok() && !changed_.wait_for(lock, kCheckInterval, is_first_and_free)) {
     lock.unlock();
-    going_on = keep_going();
+    status = check_interrupt();
     lock.lock();
   }
   waiters_.erase(place);
   changed_.notify_all();
-  TIFFIN_TRY(going_on);
-  return take_front(lock);
+  TIFFIN_TRY(status);
+  return acquire_front(lock);
 }
 
-Result<StagingRing::Buffer> StagingRing::take_next(const std::function<Status()>& give_up_held,
-                                                   const KeepGoing& keep_going) {
+Result<StagingRing::Buffer> StagingRing::acquire_next(const std::function<Status()>& release_held,
+                                                      const InterruptCheck& check_interrupt) {
   std::unique_lock lock(mutex_);
-  if (waiters_.empty() && !free_.empty()) return take_front(lock);
+  if (waiters_.empty() && !free_.empty()) return acquire_front(lock);
   lock.unlock();
-  TIFFIN_TRY(give_up_held());
-  return take(keep_going);
+  TIFFIN_TRY(release_held());
+  return acquire(check_interrupt);
 }
 
-Result<StagingRing::Buffer> StagingRing::take_front(std::unique_lock<std::mutex>& lock) {
+Result<StagingRing::Buffer> StagingRing::acquire_front(std::unique_lock<std::mutex>& lock) {
   Slot slot = std::move(free_.front());
   free_.pop_front();
   lock.unlock();

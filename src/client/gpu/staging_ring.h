@@ -13,14 +13,14 @@
 namespace tiffin::gpu {
 
 // Called between the steps of a transfer, and during waits. An error ends the transfer.
-using KeepGoing = std::function<Status()>;
+using InterruptCheck = std::function<Status()>;
 
 class StagingRing {
   struct Slot {
     Memory memory;
     // The last batch that used the memory, which may still be running.
     CopyQueue* queue = nullptr;
-    CopyQueue::Ticket ticket = 0;
+    CopyQueue::Sequence sequence = 0;
   };
 
  public:
@@ -36,7 +36,7 @@ class StagingRing {
     ~Buffer();
 
     std::byte* data() const { return slot_.memory.get(); }
-    void set_last_use(CopyQueue& queue, CopyQueue::Ticket ticket);
+    void set_last_use(CopyQueue& queue, CopyQueue::Sequence sequence);
     void forget_last_use() { slot_.queue = nullptr; }
     // Blocks until the GPU has finished with the buffer.
     Status wait() const;
@@ -49,13 +49,13 @@ class StagingRing {
   static Result<std::unique_ptr<StagingRing>> create(const Context& context);
 
   // Callers are served in order. A caller that holds a buffer must use acquire_next() instead.
-  Result<Buffer> take(const KeepGoing& keep_going);
+  Result<Buffer> acquire(const InterruptCheck& check_interrupt);
   // If this must wait for other callers, it first calls `release_held`, which prevents deadlock.
-  Result<Buffer> take_next(const std::function<Status()>& give_up_held,
-                           const KeepGoing& keep_going);
+  Result<Buffer> acquire_next(const std::function<Status()>& release_held,
+                              const InterruptCheck& check_interrupt);
 
  private:
-  Result<Buffer> take_front(std::unique_lock<std::mutex>& lock);
+  Result<Buffer> acquire_front(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;  // Guards all below.
   std::condition_variable changed_;

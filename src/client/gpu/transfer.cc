@@ -59,8 +59,8 @@ struct StagedPart {
 }  // namespace
 
 Status Transfer::start_batch(std::span<const Copy>& copies, const HostMemory& memory) {
-  TIFFIN_LET(ticket, queue_.copy(copies, direction_, memory, settings_));
-  last_ = ticket;
+  TIFFIN_LET(sequence, queue_.copy(copies, direction_, memory, settings_));
+  last_ = sequence;
   return {};
 }
 
@@ -76,7 +76,7 @@ Status Transfer::start(std::span<const Copy> copies, StagingRing::Buffer& buffer
 }
 
 Status Transfer::start_with_arena(std::span<const Copy> copies, HostAccess& host, unsigned threads,
-                                  const KeepGoing& keep_going) {
+                                  const InterruptCheck& check_interrupt) {
   ArenaRegistration& arena = *host.arena;
   RegisteredParts parts(arena);
   const auto is_registered = [&](const Copy& copy) {
@@ -90,34 +90,34 @@ Status Transfer::start_with_arena(std::span<const Copy> copies, HostAccess& host
     copies = registered;
   }
   while (!copies.empty()) {
-    TIFFIN_TRY(keep_going());
+    TIFFIN_TRY(check_interrupt());
     TIFFIN_TRY(start_batch(copies, arena.memory()));
   }
   if (staged.empty()) return {};
   arena.prefer(host_side(staged[0], direction_).data());
   for (const Copy& copy : staged) host.staged_arena_bytes += copy.run_bytes * copy.runs;
-  return stage(staged, *host.ring, threads, keep_going);
+  return stage(staged, *host.ring, threads, check_interrupt);
 }
 
 // The CPU works on one buffer while the GPU works on another.
 Status Transfer::stage(std::span<const Copy> copies, StagingRing& ring, unsigned threads,
-                       const KeepGoing& keep_going) {
-  std::optional<StagedPart> arriving;  // The part that the GPU is copying to the host.
+                       const InterruptCheck& check_interrupt) {
+  std::optional<StagedPart> incoming;  // The part that the GPU is copying to the host.
   const auto deliver = [&]() -> Status {
-    if (!arriving) return {};
-    TIFFIN_TRY(arriving->buffer.wait());
-    arriving->copy_on_cpu(threads);
-    arriving.reset();
+    if (!incoming) return {};
+    TIFFIN_TRY(incoming->buffer.wait());
+    incoming->copy_on_cpu(threads);
+    incoming.reset();
     return {};
   };
   while (!copies.empty()) {
-    TIFFIN_TRY(keep_going());
-    TIFFIN_LET(buffer, ring.take_next(deliver, keep_going));
+    TIFFIN_TRY(check_interrupt());
+    TIFFIN_LET(buffer, ring.acquire_next(deliver, check_interrupt));
     StagedPart part(std::move(buffer), copies, direction_);
     if (direction_ == Direction::kToDevice) part.copy_on_cpu(threads);
     TIFFIN_TRY(start(part.on_gpu, part.buffer));
     TIFFIN_TRY(deliver());
-    if (direction_ == Direction::kToHost) arriving.emplace(std::move(part));
+    if (direction_ == Direction::kToHost) incoming.emplace(std::move(part));
   }
   return deliver();
 }
@@ -126,18 +126,18 @@ Status Transfer::start(std::span<const Rotation> rotations) {
   std::vector<Rotation> parts;
   for (Rotation rest : rotations) {
     const std::size_t floats_per_row = std::size_t{2} * rest.size;
-    const std::size_t max_rows = CopyQueue::kMaxTurnBytes / (floats_per_row * sizeof(float));
+    const std::size_t max_rows = CopyQueue::kMaxCosSinBytes / (floats_per_row * sizeof(float));
     for (; rest.rows.runs > max_rows; rest.rows.runs -= max_rows) {
       parts.emplace_back(rest).rows.runs = max_rows;
       rest.rows.target += static_cast<std::ptrdiff_t>(max_rows) * rest.rows.target_stride;
       rest.rows.source += static_cast<std::ptrdiff_t>(max_rows) * rest.rows.source_stride;
-      rest.turns += max_rows * floats_per_row;
+      rest.cos_sin_cache += max_rows * floats_per_row;
     }
     parts.push_back(rest);
   }
   for (rotations = parts; !rotations.empty();) {
-    TIFFIN_LET(ticket, queue_.rotate(rotations, settings_));
-    last_ = ticket;
+    TIFFIN_LET(sequence, queue_.rotate(rotations, settings_));
+    last_ = sequence;
   }
   return {};
 }

@@ -32,7 +32,7 @@ class Transfer {
   // The host side is in the arena. What is not registered passes through the ring, and is copied to
   // or from the arena on up to `threads` threads before this returns.
   Status start_with_arena(std::span<const kernels::Copy> copies, HostAccess& host, unsigned threads,
-                          const KeepGoing& keep_going);
+                          const InterruptCheck& check_interrupt);
   // The rows are in device memory, and may be rotated in place. Rotations run after all copies to
   // the device that any thread has started. The cos/sin caches are read before this returns.
   Status start(std::span<const kernels::Rotation> rotations);
@@ -42,12 +42,12 @@ class Transfer {
  private:
   Status start_batch(std::span<const kernels::Copy>& copies, const HostMemory& memory);
   Status stage(std::span<const kernels::Copy> copies, StagingRing& ring, unsigned threads,
-               const KeepGoing& keep_going);
+               const InterruptCheck& check_interrupt);
 
   CopyQueue& queue_;
   Direction direction_;
   Settings settings_;
-  CopyQueue::Ticket last_ = 0;
+  CopyQueue::Sequence last_ = 0;
 };
 
 }  // namespace tiffin::gpu

@@ -6,7 +6,7 @@
 #include "kv/hit.h"
 #include "util/errors.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 namespace {
 
 using kv::Request;
@@ -201,4 +201,4 @@ void finish_load(BlockAllocator& allocator, Sequence& sequence) {
   static_cast<void>(prepare_first_step(allocator, sequence, load.max_step_tokens));
 }
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

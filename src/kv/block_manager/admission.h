@@ -1,9 +1,9 @@
 // Turns a request into a sequence that reuses as much as the pools and the store can provide.
 #pragma once
 
-#include "kv/block_manager/pager.h"
+#include "kv/block_manager/block_allocator.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 Result<std::vector<std::uint64_t>> demand(const BlockAllocator& allocator,
                                           const kv::Request& request);
@@ -12,4 +12,4 @@ Result<Sequence> admit(BlockAllocator& allocator, const kv::Request& request);
 // sequence resumes from an earlier token.
 void finish_load(BlockAllocator& allocator, Sequence& sequence);
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

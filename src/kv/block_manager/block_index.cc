@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 BlockIndex::Prefix BlockIndex::Order::prefix_of(PageId page) const {
   const Block& block = (*blocks)[page].value();
@@ -87,4 +87,4 @@ void BlockIndex::drop_if_unused(std::unordered_map<Digest, Node, kv::DigestHash>
   if (node->second.page == kNoPage && node->second.children == 0) nodes_.erase(node);
 }
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

@@ -8,9 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "kv/chains.h"
+#include "kv/prefix_hashes.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 using kv::Digest;
 using kv::kNoPage;
@@ -97,4 +97,4 @@ class BlockIndex {
   std::set<PageId, Order> siblings_;
 };
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

@@ -12,7 +12,7 @@
 
 namespace tiffin::kv {
 
-using paging::Sequence;
+using block_manager::Sequence;
 
 struct BlockManager::State {
   State(const Pools& pools, const ManagerOptions& options) : allocator(pools, options) {}
@@ -26,7 +26,7 @@ struct BlockManager::State {
 
   Result<Sequence*> find_loaded(SequenceId id) {
     TIFFIN_LET(sequence, find(id));
-    if (sequence->load) paging::finish_load(allocator, *sequence);
+    if (sequence->load) block_manager::finish_load(allocator, *sequence);
     return sequence;
   }
 
@@ -39,7 +39,7 @@ struct BlockManager::State {
     return invalid("attach once, before the first sequence");
   }
 
-  paging::BlockAllocator allocator;
+  block_manager::BlockAllocator allocator;
   std::unordered_map<SequenceId, Sequence> sequences;
   std::uint64_t added = 0;
 };
@@ -87,7 +87,8 @@ const Pools& BlockManager::pools() const { return state_->allocator.sizes(); }
 
 std::vector<std::uint64_t> BlockManager::free_pages() const {
   std::vector<std::uint64_t> pages;
-  for (const paging::PagePool& pool : state_->allocator.pools()) pages.push_back(pool.free_pages());
+  for (const block_manager::PagePool& pool : state_->allocator.pools())
+    pages.push_back(pool.free_pages());
   return pages;
 }
 
@@ -96,7 +97,7 @@ std::uint64_t BlockManager::available_tokens() const {
 }
 
 Result<std::vector<std::uint64_t>> BlockManager::demand(const Request& request) const {
-  return paging::demand(state_->allocator, request);
+  return block_manager::demand(state_->allocator, request);
 }
 
 Result<bool> BlockManager::fits(const Request& request) const {
@@ -109,7 +110,7 @@ Result<bool> BlockManager::fits(const Request& request) const {
 }
 
 Result<SequenceId> BlockManager::add(const Request& request) {
-  TIFFIN_LET(sequence, paging::admit(state_->allocator, request));
+  TIFFIN_LET(sequence, block_manager::admit(state_->allocator, request));
   return state_->add_sequence(std::move(sequence));
 }
 
@@ -126,23 +127,23 @@ Status BlockManager::grow(SequenceId id, std::span<const Token> tokens,
   if (left == 0) return {};
   const bool speculates = left == tokens.size() && left <= 1 + pools().draft_tokens();
   const std::uint64_t min_tokens = speculates ? left : 1;
-  TIFFIN_LET(stop, paging::plan_step(state_->allocator, *sequence, length, min_tokens,
-                                     std::max(min_tokens, max_step_tokens)));
-  TIFFIN_TRY(paging::prepare_step(state_->allocator, *sequence, length, stop));
+  TIFFIN_LET(stop, block_manager::plan_step(state_->allocator, *sequence, length, min_tokens,
+                                            std::max(min_tokens, max_step_tokens)));
+  TIFFIN_TRY(block_manager::prepare_step(state_->allocator, *sequence, length, stop));
   sequence->tokens.insert(sequence->tokens.end(), tokens.begin(), tokens.end());
   return sequence->hashes.extend(tokens);
 }
 
 Status BlockManager::rewind(SequenceId id, std::uint64_t tokens) {
   TIFFIN_LET(sequence, state_->find_loaded(id));
-  return paging::rewind(state_->allocator, *sequence, tokens);
+  return block_manager::rewind(state_->allocator, *sequence, tokens);
 }
 
 Status BlockManager::advance(SequenceId id) {
   TIFFIN_LET(sequence, state_->find(id));
   if (sequence->load)
     return invalid("the sequence is still loading, so no step has run; call grow() first");
-  paging::advance(state_->allocator, *sequence);
+  block_manager::advance(state_->allocator, *sequence);
   return {};
 }
 
@@ -154,7 +155,7 @@ Result<SequenceId> BlockManager::fork(SequenceId id) {
   if (parent->load || parent->step_stop != parent->computed) {
     return invalid("the sequence has a step to run; advance it before the fork");
   }
-  return state_->add_sequence(paging::fork(state_->allocator, *parent));
+  return state_->add_sequence(block_manager::fork(state_->allocator, *parent));
 }
 
 Status BlockManager::free(SequenceId id) {
@@ -171,7 +172,7 @@ Result<SequenceInfo> BlockManager::info(SequenceId id) {
     if (!state_->allocator.offloader()->is_done(sequence->load->job)) {
       return SequenceInfo{.tokens = sequence->tokens.size(), .loading = true};
     }
-    paging::finish_load(state_->allocator, *sequence);
+    block_manager::finish_load(state_->allocator, *sequence);
   }
   return SequenceInfo{sequence->tokens.size(), sequence->computed, sequence->step_stop,
                       sequence->reused, sequence->loaded};

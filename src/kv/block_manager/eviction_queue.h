@@ -7,7 +7,7 @@
 
 #include "tiffin/block_manager.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 using kv::kNoPage;
 using kv::PageId;
@@ -73,4 +73,4 @@ class EvictionQueue {
   std::uint64_t size_ = 0;
 };
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

@@ -1,6 +1,6 @@
 #include "kv/block_manager/page_pool.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 using kv::Attention;
 
@@ -99,4 +99,4 @@ std::vector<PageId> PagePool::next_eviction_candidates(std::uint64_t count, unsi
   return candidates;
 }
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

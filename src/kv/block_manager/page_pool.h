@@ -12,7 +12,7 @@
 #include "kv/block_manager/eviction_queue.h"
 #include "util/clock.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 // An eviction priority, and the time at which it reverts to the default.
 struct Priority {
@@ -72,4 +72,4 @@ class PagePool {
   std::set<std::pair<Time, PageId>> expirations_;
 };
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

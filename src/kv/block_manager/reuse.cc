@@ -5,7 +5,7 @@
 #include "kv/hit.h"
 #include "util/sizes.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 namespace {
 
 using kv::Attention;
@@ -161,4 +161,4 @@ std::span<const Token> tokens_before_media(const kv::PrefixHashes& hashes,
   return tokens.subspan(start, stop - start);
 }
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

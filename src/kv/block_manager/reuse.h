@@ -8,7 +8,7 @@
 
 #include "kv/block_manager/sequence.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 struct Reuse {
   std::uint64_t tokens = 0;
@@ -84,4 +84,4 @@ std::span<const Token> tokens_before_media(const kv::PrefixHashes& hashes,
                                            std::span<const Token> tokens, std::uint64_t block,
                                            std::uint64_t block_tokens);
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

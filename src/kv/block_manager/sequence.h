@@ -5,9 +5,9 @@
 #include <optional>
 #include <vector>
 
-#include "kv/block_manager/backing.h"
+#include "kv/block_manager/offloader.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 // A sequence's pages in one pool. The sequence references every block from `first` on.
 struct BlockTable {
@@ -34,4 +34,4 @@ struct Sequence {
   std::optional<Load> load = std::nullopt;
 };
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

@@ -6,7 +6,7 @@
 #include "util/errors.h"
 #include "util/sizes.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 namespace {
 
 using kv::Attention;
@@ -161,4 +161,4 @@ Sequence fork(BlockAllocator& allocator, const Sequence& parent) {
   return child;
 }
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

@@ -1,9 +1,9 @@
 // Allocates and releases a sequence's pages as it moves from one engine step to the next.
 #pragma once
 
-#include "kv/block_manager/pager.h"
+#include "kv/block_manager/block_allocator.h"
 
-namespace tiffin::paging {
+namespace tiffin::block_manager {
 
 // Returns the token at which the next step can end, for a sequence that will have `tokens` tokens.
 // The step has `min_tokens` to `max_tokens`. Fails with kStoreFull if `min_tokens` do not fit.
@@ -20,4 +20,4 @@ Sequence fork(BlockAllocator& allocator, const Sequence& parent);
 
 Error out_of_pages(const BlockAllocator& allocator, std::size_t pool, std::uint64_t needed);
 
-}  // namespace tiffin::paging
+}  // namespace tiffin::block_manager

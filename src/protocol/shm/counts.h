@@ -11,10 +11,10 @@
 
 #include "tiffin/result.h"
 
-namespace tiffin::index {
+namespace tiffin::shm {
 
 // The result of looking up a key. A token that needs several blocks gets their highest value.
-enum class Fate : std::uint8_t {
+enum class LookupResult : std::uint8_t {
   kMemory,
   kDisk,
   kRemote,    // A hit on another node.
@@ -24,20 +24,20 @@ enum class Fate : std::uint8_t {
   kLost,    // Corrupt, or found and then gone before it was read.
   kAbsent,  // The node has no record of the key.
 };
-inline constexpr std::size_t kFates = static_cast<std::size_t>(Fate::kAbsent) + 1;
+inline constexpr std::size_t kLookupResults = static_cast<std::size_t>(LookupResult::kAbsent) + 1;
 
-constexpr bool is_hit(Fate fate) { return fate <= Fate::kRemote; }
+constexpr bool is_hit(LookupResult result) { return result <= LookupResult::kRemote; }
 
 // Saturates instead of wrapping, so that no report can make a counter decrease.
-constexpr std::uint64_t capped_sum(std::uint64_t one, std::uint64_t other) {
+constexpr std::uint64_t saturating_add(std::uint64_t one, std::uint64_t other) {
   return one + std::min(other, UINT64_MAX - one);
 }
 
-struct Amount {
-  Amount& operator+=(const Amount& other) {
-    keys = capped_sum(keys, other.keys);
-    bytes = capped_sum(bytes, other.bytes);
-    tokens = capped_sum(tokens, other.tokens);
+struct ReadAmount {
+  ReadAmount& operator+=(const ReadAmount& other) {
+    keys = saturating_add(keys, other.keys);
+    bytes = saturating_add(bytes, other.bytes);
+    tokens = saturating_add(tokens, other.tokens);
     return *this;
   }
 
@@ -46,42 +46,49 @@ struct Amount {
   std::uint64_t tokens = 0;
 };
 
-struct ReadCounts {
-  Amount& operator[](Fate fate) { return by_fate[static_cast<std::size_t>(fate)]; }
-  const Amount& operator[](Fate fate) const { return by_fate[static_cast<std::size_t>(fate)]; }
-  Amount hits() const;
-  Amount misses() const;
+struct ReadTotals {
+  ReadAmount& operator[](LookupResult result) {
+    return by_result[static_cast<std::size_t>(result)];
+  }
+  const ReadAmount& operator[](LookupResult result) const {
+    return by_result[static_cast<std::size_t>(result)];
+  }
+  ReadAmount hits() const;
+  ReadAmount misses() const;
 
-  std::array<Amount, kFates> by_fate{};
+  std::array<ReadAmount, kLookupResults> by_result{};
 };
 
 // Accumulates one call's reads. It initializes only the results that occur, because clearing all of
 // them would slow a small read.
-class Tally {
+class ReadCounters {
  public:
-  Tally() = default;
-  Tally(const Tally&) = delete;
-  Tally& operator=(const Tally&) = delete;
+  ReadCounters() = default;
+  ReadCounters(const ReadCounters&) = delete;
+  ReadCounters& operator=(const ReadCounters&) = delete;
 
-  void add(Fate fate, const Amount& amount) {
-    const auto i = static_cast<unsigned>(fate);
+  void add(LookupResult result, const ReadAmount& amount) {
+    const auto i = static_cast<unsigned>(result);
     Sums& sums = sums_[i];
     if ((used_ & (1U << i)) == 0) sums = {};
     used_ |= 1U << i;
     sums = {sums.keys + amount.keys, sums.bytes + amount.bytes, sums.tokens + amount.tokens};
   }
-  void add_key(Fate fate, std::uint64_t bytes = 0) { add(fate, {1, bytes}); }
+  void add_key(LookupResult result, std::uint64_t bytes = 0) { add(result, {1, bytes}); }
 
   template <class Visit>
   void for_each(Visit visit) const {
     for (unsigned left = used_; left != 0; left &= left - 1) {
       const auto i = static_cast<unsigned>(std::countr_zero(left));
-      visit(static_cast<Fate>(i), Amount{sums_[i].keys, sums_[i].bytes, sums_[i].tokens});
+      visit(static_cast<LookupResult>(i),
+            ReadAmount{sums_[i].keys, sums_[i].bytes, sums_[i].tokens});
     }
   }
   std::uint64_t hit_bytes() const {
     std::uint64_t bytes = 0;
-    for_each([&](Fate fate, const Amount& amount) { bytes += is_hit(fate) ? amount.bytes : 0; });
+    for_each([&](LookupResult result, const ReadAmount& amount) {
+      bytes += is_hit(result) ? amount.bytes : 0;
+    });
     return bytes;
   }
 
@@ -91,7 +98,7 @@ class Tally {
   };
 
   unsigned used_ = 0;  // A bit for each of `sums_` that has been set.
-  std::array<Sums, kFates> sums_;
+  std::array<Sums, kLookupResults> sums_;
 };
 
 enum class Operation : std::uint8_t {
@@ -138,11 +145,11 @@ struct CallCounts {
     return std::min(static_cast<std::size_t>(std::bit_width(whole_microseconds)), kBuckets - 1);
   }
 
-  std::uint64_t succeeded() const { return capped_sum(brief, others); }
+  std::uint64_t succeeded() const { return saturating_add(fast_reads, other_calls); }
 
   // Successful calls. A fast read is a local one that takes little longer than reading the clock.
-  std::uint64_t brief = 0;
-  std::uint64_t others = 0;
+  std::uint64_t fast_reads = 0;
+  std::uint64_t other_calls = 0;
   std::uint64_t nanoseconds = 0;
   std::array<std::uint64_t, kBuckets> durations{};
   std::array<std::uint64_t, kCodes> failures{};  // By code, from 1.
@@ -151,25 +158,25 @@ struct CallCounts {
 // Consists only of 64-bit counters that never decrease, so it can be treated as CountWords.
 struct Counts {
   // `increment` adds an amount to a counter.
-  template <class Raise>
-  void add(const FinishedCall& call, Raise raise) {
+  template <class Increment>
+  void add(const FinishedCall& call, Increment increment) {
     CallCounts& counts = calls[static_cast<std::size_t>(call.operation)];
     if (call.failure != kNoFailure)
-      return raise(counts.failures[static_cast<std::size_t>(call.failure) - 1], 1);
-    if (call.sampled_from == 0) raise(counts.others, 1);
+      return increment(counts.failures[static_cast<std::size_t>(call.failure) - 1], 1);
+    if (call.sampled_from == 0) increment(counts.other_calls, 1);
     const std::uint64_t weight = std::max<std::uint64_t>(call.sampled_from, 1);
-    raise(counts.durations[CallCounts::bucket_of(call.nanoseconds)], weight);
-    raise(counts.nanoseconds, call.nanoseconds * weight);
+    increment(counts.durations[CallCounts::bucket_of(call.nanoseconds)], weight);
+    increment(counts.nanoseconds, call.nanoseconds * weight);
   }
   Counts& operator+=(const Counts& other);
   // These count the calls of all operations.
-  std::uint64_t ended() const;
+  std::uint64_t finished() const;
   std::uint64_t failed() const;
 
-  ReadCounts reads;
+  ReadTotals reads;
   std::array<CallCounts, kOperations> calls{};
 };
 
 using CountWords = std::array<std::uint64_t, sizeof(Counts) / sizeof(std::uint64_t)>;
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

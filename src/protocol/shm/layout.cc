@@ -6,34 +6,34 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-namespace tiffin::index {
+namespace tiffin::shm {
 namespace {
 
-constexpr std::size_t kEntriesAt = 4096;
-static_assert(sizeof(Header) <= kEntriesAt);
+constexpr std::size_t kEntriesOffset = 4096;
+static_assert(sizeof(Header) <= kEntriesOffset);
 
 // Slots and cells are numbered from 1.
-std::size_t cells_at(std::size_t max_slots) {
-  return kEntriesAt + ((max_slots + 1) * sizeof(Entry));
+std::size_t cells_offset(std::size_t max_slots) {
+  return kEntriesOffset + ((max_slots + 1) * sizeof(Entry));
 }
 
-std::size_t buckets_at(std::size_t max_slots) {
-  return cells_at(max_slots) + (((max_slots * kCellsPerSlot) + 1) * sizeof(KeyCell));
+std::size_t buckets_offset(std::size_t max_slots) {
+  return cells_offset(max_slots) + (((max_slots * kCellsPerSlot) + 1) * sizeof(KeyCell));
 }
 
-std::size_t departures_at(std::size_t max_slots) {
-  return buckets_at(max_slots) + (max_slots * sizeof(Bucket));
+std::size_t miss_reasons_offset(std::size_t max_slots) {
+  return buckets_offset(max_slots) + (max_slots * sizeof(Bucket));
 }
 
-std::uint32_t departure_places(std::uint32_t max_slots) {
+std::uint32_t miss_reason_count(std::uint32_t max_slots) {
   return std::bit_ceil(std::clamp(max_slots, 1U << 12U, 1U << 20U));
 }
 
 // Removes as much from the front of `key` as `words` hold, and compares the two.
-bool take_equal(std::span<const Shared<std::uint64_t>> words, std::string_view& key) {
+bool consume_if_equal(std::span<const Shared<std::uint64_t>> words, std::string_view& key) {
   for (const auto& word : words) {
     if (key.empty()) break;
-    if (word.get() != take_word(key)) return false;
+    if (word.get() != consume_word(key)) return false;
   }
   return true;
 }
@@ -47,7 +47,7 @@ void append_words(std::span<const Shared<std::uint64_t>> words, std::string& key
 
 }  // namespace
 
-std::uint64_t take_word(std::string_view& key) {
+std::uint64_t consume_word(std::string_view& key) {
   std::uint64_t word = 0;
   if (key.size() >= sizeof word) {
     std::memcpy(&word, key.data(), sizeof word);
@@ -62,16 +62,16 @@ std::uint64_t take_word(std::string_view& key) {
 }
 
 std::size_t Table::file_size(std::uint32_t max_slots) {
-  return departures_at(max_slots) + (departure_places(max_slots) * sizeof(std::uint32_t));
+  return miss_reasons_offset(max_slots) + (miss_reason_count(max_slots) * sizeof(std::uint32_t));
 }
 
 Table::Table(const Mapping& mapping)
     : header_(mapping.at<Header>(0)),
-      entries_(mapping.at<Entry>(kEntriesAt)),
-      cells_(mapping.at<KeyCell>(cells_at(header_->max_slots))),
-      buckets_(mapping.at<Bucket>(buckets_at(header_->max_slots))),
-      departures_(mapping.at<Shared<std::uint32_t>>(departures_at(header_->max_slots))),
-      departure_mask_(departure_places(header_->max_slots) - 1) {}
+      entries_(mapping.at<Entry>(kEntriesOffset)),
+      cells_(mapping.at<KeyCell>(cells_offset(header_->max_slots))),
+      buckets_(mapping.at<Bucket>(buckets_offset(header_->max_slots))),
+      miss_reasons_(mapping.at<Shared<std::uint32_t>>(miss_reasons_offset(header_->max_slots))),
+      miss_reason_mask_(miss_reason_count(header_->max_slots) - 1) {}
 
 std::uint32_t Table::hash(Domain domain, std::string_view key) const {
   constexpr std::uint64_t kSpread = 0x9e3779b97f4a7c15;
@@ -82,12 +82,12 @@ std::uint32_t Table::hash(Domain domain, std::string_view key) const {
 bool Table::matches(Slot slot, std::uint32_t hash, Domain domain, std::string_view key) const {
   const Entry& candidate = entry(slot);
   if (candidate.hash.get() != hash || candidate.domain.get() != domain ||
-      candidate.key_size() != key.size() || !take_equal(candidate.key, key)) {
+      candidate.key_size() != key.size() || !consume_if_equal(candidate.key, key)) {
     return false;
   }
   for (std::uint32_t next = candidate.first_cell.get(); !key.empty();
        next = cell(next).next.get()) {
-    if (!take_equal(cell(next).key, key)) return false;
+    if (!consume_if_equal(cell(next).key, key)) return false;
   }
   return true;
 }
@@ -104,4 +104,4 @@ std::string Table::key_of(Slot slot) const {
   return key;
 }
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

@@ -22,7 +22,7 @@
 #include "util/shared_memory.h"
 #include "util/sizes.h"
 
-namespace tiffin::index {
+namespace tiffin::shm {
 
 // Identifies an entry, and with it one value from its reservation until its memory is reused.
 using Slot = std::uint32_t;
@@ -52,12 +52,12 @@ class Shared {
 struct Header {
   std::uint64_t seed;
   std::uint32_t max_slots;
-  std::atomic<std::uint32_t> life;  // See liveness.h.
+  std::atomic<std::uint32_t> liveness_futex;  // See liveness.h.
   // In a cluster, named keys may be served until this time of the steady clock, in nanoseconds.
-  Shared<std::int64_t> names_until;
+  Shared<std::int64_t> named_keys_valid_until;
   // Nonzero while the node is its cluster's only member, and different each time that happens. If
   // it is unchanged across a lookup, a local miss is final.
-  Shared<std::uint64_t> alone_in;
+  Shared<std::uint64_t> sole_member_epoch;
   Shared<std::int64_t> lookup_lease_ms;
   alignas(64) Shared<std::uint32_t> bucket_count;
   alignas(64) Shared<std::uint32_t> last_group;  // Counts the atomic commits of several keys.
@@ -106,7 +106,7 @@ constexpr std::uint32_t cells_for(std::size_t key_size) {
 }
 
 // Removes up to 8 bytes from the front of `key`, and returns them padded with zeros.
-std::uint64_t take_word(std::string_view& key);
+std::uint64_t consume_word(std::string_view& key);
 
 // Gives access to the parts of a mapped index.
 class Table {
@@ -133,14 +133,15 @@ class Table {
 
   // Records why a key was dropped, for the miss counters only. The table is direct-mapped by hash,
   // so a later key may overwrite the entry. `result` is kEvicted or higher.
-  void note_departure(std::uint32_t hash, Fate fate) const {
-    const auto reason = static_cast<unsigned>(Fate::kAbsent) - static_cast<unsigned>(fate);
-    departures_[hash & departure_mask_].set((hash & ~kReasonBits) | reason);
+  void record_miss_reason(std::uint32_t hash, LookupResult result) const {
+    const auto reason =
+        static_cast<unsigned>(LookupResult::kAbsent) - static_cast<unsigned>(result);
+    miss_reasons_[hash & miss_reason_mask_].set((hash & ~kReasonBits) | reason);
   }
-  Fate why_absent(std::uint32_t hash) const {
-    const std::uint32_t word = departures_[hash & departure_mask_].get();
+  LookupResult miss_reason(std::uint32_t hash) const {
+    const std::uint32_t word = miss_reasons_[hash & miss_reason_mask_].get();
     const std::uint32_t reason = (word ^ hash) <= kReasonBits ? word & kReasonBits : 0;
-    return static_cast<Fate>(static_cast<unsigned>(Fate::kAbsent) - reason);
+    return static_cast<LookupResult>(static_cast<unsigned>(LookupResult::kAbsent) - reason);
   }
 
  private:
@@ -151,8 +152,8 @@ class Table {
   Entry* entries_;
   KeyCell* cells_;
   Bucket* buckets_;
-  Shared<std::uint32_t>* departures_;
-  std::uint32_t departure_mask_;
+  Shared<std::uint32_t>* miss_reasons_;
+  std::uint32_t miss_reason_mask_;
 };
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

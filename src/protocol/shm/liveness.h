@@ -10,24 +10,24 @@
 
 #include "protocol/shm/layout.h"
 
-namespace tiffin::index {
+namespace tiffin::shm {
 
-enum class Life : std::uint8_t {
+enum class Liveness : std::uint8_t {
   kAlive,
   kDead,
   kUnknown,  // The kernel or a sandbox lacks robust futexes, so poll the socket instead.
 };
 
-Life life_of(const Header& header);
+Liveness liveness_of(const Header& header);
 
 // The node counts as alive while this object exists and the thread that made it runs. That thread
 // must not use a robust pthread mutex meanwhile.
-class LifeSign {
+class LivenessFutex {
  public:
-  explicit LifeSign(Header& header);
-  LifeSign(const LifeSign&) = delete;
-  LifeSign& operator=(const LifeSign&) = delete;
-  ~LifeSign();
+  explicit LivenessFutex(Header& header);
+  LivenessFutex(const LivenessFutex&) = delete;
+  LivenessFutex& operator=(const LivenessFutex&) = delete;
+  ~LivenessFutex();
 
  private:
   Header& header_;
@@ -36,4 +36,4 @@ class LifeSign {
   robust_list_head* original_list_ = nullptr;
 };
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

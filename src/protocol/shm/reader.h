@@ -8,13 +8,13 @@
 #include "protocol/shm/layout.h"
 #include "protocol/shm/reader_table.h"
 
-namespace tiffin::index {
+namespace tiffin::shm {
 
-struct Found {
+struct FoundEntry {
   Slot slot = kNoSlot;
   std::uint32_t hash = 0;
   std::uint32_t group = 0;
-  Fate fate = Fate::kAbsent;  // As of the lookup.
+  LookupResult result = LookupResult::kAbsent;  // As of the lookup.
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
 
@@ -22,29 +22,30 @@ struct Found {
   explicit operator bool() const { return slot != kNoSlot; }
 };
 
-enum class Probe : std::uint8_t {
-  kDone,          // `found` has the result, which may be a miss.
-  kRetry,         // The node was changing the bucket.
-  kTooManyHolds,  // See ReaderTable::kMaxReferences.
+enum class ProbeResult : std::uint8_t {
+  kDone,               // `found` has the result, which may be a miss.
+  kRetry,              // The node was changing the bucket.
+  kTooManyReferences,  // See ReaderTable::kMaxReferences.
 };
 
-inline constexpr std::size_t kPreparedKeys = 64;
+inline constexpr std::size_t kMaxPreparedKeys = 64;
 
 // Sets the hash in each element of `found`, for at most kMaxPreparedKeys keys. In a large index,
 // every step of a probe misses the CPU's cache, so this also prefetches for all the keys at once.
 void prepare_probes(const Table& table, Domain domain, std::span<const std::string_view> keys,
-                    std::span<Found> found);
+                    std::span<FoundEntry> found);
 
 // Always sets the hash in `found`. With `reader_table`, it also adds a reference to a value that is
 // found, which makes the value's memory safe to read.
-Probe probe(const Table& table, Domain domain, std::string_view key, std::uint32_t hash,
-            ReaderTable* holder, Found& found);
+ProbeResult probe(const Table& table, Domain domain, std::string_view key, std::uint32_t hash,
+                  ReaderTable* reader_table, FoundEntry& found);
 
 // Whether `found` belongs to a group committed after Header::last_group was `group_at_start`.
-inline bool committed_since(const Table& table, const Found& found, std::uint32_t group_at_start) {
+inline bool committed_since(const Table& table, const FoundEntry& found,
+                            std::uint32_t group_at_start) {
   // Comparing differences keeps this correct when the counter wraps.
   return found.group != 0 &&
          found.group - group_at_start - 1 < table.header().last_group.get() - group_at_start;
 }
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cstddef>
 
-namespace tiffin::index {
+namespace tiffin::shm {
 namespace {
 
 // More than a client could add between two collections: 288 PB, or nine years of nanoseconds.
-constexpr std::uint64_t kMaxRise = std::uint64_t{1} << 58U;
+constexpr std::uint64_t kMaxDelta = std::uint64_t{1} << 58U;
 
-void raise_shared(std::uint64_t& counter, std::uint64_t amount) {
+void increment_shared(std::uint64_t& counter, std::uint64_t amount) {
   if (amount != 0) std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
 }
 
@@ -19,26 +19,26 @@ std::size_t ReaderTable::file_size(std::uint32_t max_slots) {
   return sizeof(Layout) + ((std::size_t{max_slots} + 1) * sizeof(std::uint16_t));
 }
 
-ReaderTable::ReaderTable(Mapping mapping, Bell bell)
+ReaderTable::ReaderTable(Mapping mapping, EventFd event_fd)
     : mapping_(std::move(mapping)),
-      bell_(std::move(bell)),
+      event_fd_(std::move(event_fd)),
       shared_(mapping_.at<Layout>(0)),
-      holds_(mapping_.at<std::atomic<std::uint16_t>>(sizeof(Layout))) {}
+      references_(mapping_.at<std::atomic<std::uint16_t>>(sizeof(Layout))) {}
 
-bool ReaderTable::hold(Slot slot) {
+bool ReaderTable::add_reference(Slot slot) {
   std::uint16_t seen = 0;
-  while (!holds_[slot].compare_exchange_weak(seen, static_cast<std::uint16_t>(seen + 1))) {
-    if ((seen & kMaxHolds) == kMaxHolds) return false;
+  while (!references_[slot].compare_exchange_weak(seen, static_cast<std::uint16_t>(seen + 1))) {
+    if ((seen & kMaxReferences) == kMaxReferences) return false;
   }
   return true;
 }
 
 void ReaderTable::release(Slot slot) {
-  if (holds_[slot].fetch_sub(1) != kWatched + 1) return;
+  if (references_[slot].fetch_sub(1) != kNotifyOnRelease + 1) return;
   // If another thread has added a reference by now, the bit stays set for that thread's release.
-  std::uint16_t expected = kWatched;
-  holds_[slot].compare_exchange_strong(expected, 0);
-  bell_.ring();
+  std::uint16_t expected = kNotifyOnRelease;
+  references_[slot].compare_exchange_strong(expected, 0);
+  event_fd_.notify();
 }
 
 void ReaderTable::write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when) {
@@ -48,28 +48,28 @@ void ReaderTable::write_hit(std::uint64_t position, Slot slot, std::uint32_t has
   }
   shared_->ring[position % kRingSize].store(std::uint64_t{hash} << 32U | slot,
                                             std::memory_order_release);
-  if ((position + 1) % (kRingSize / 4) == 0) bell_.ring();
+  if ((position + 1) % (kRingSize / 4) == 0) event_fd_.notify();
 }
 
-void ReaderTable::count(const Tally& reads) {
-  reads.for_each([&](Fate fate, const Amount& amount) {
-    Amount& total = shared_->counts.reads[fate];
-    raise_shared(total.keys, amount.keys);
-    raise_shared(total.bytes, amount.bytes);
-    raise_shared(total.tokens, amount.tokens);
+void ReaderTable::count(const ReadCounters& reads) {
+  reads.for_each([&](LookupResult result, const ReadAmount& amount) {
+    ReadAmount& total = shared_->counts.reads[result];
+    increment_shared(total.keys, amount.keys);
+    increment_shared(total.bytes, amount.bytes);
+    increment_shared(total.tokens, amount.tokens);
   });
 }
 
-void ReaderTable::count(const FinishedCall& call) { shared_->counts.add(call, raise_shared); }
+void ReaderTable::count(const FinishedCall& call) { shared_->counts.add(call, increment_shared); }
 
-bool ReaderTable::is_held(Slot slot) {
-  if ((holds_[slot].load() & kMaxHolds) == 0) return false;
-  return (holds_[slot].fetch_or(kWatched) & kMaxHolds) != 0;
+bool ReaderTable::is_referenced(Slot slot) {
+  if ((references_[slot].load() & kMaxReferences) == 0) return false;
+  return (references_[slot].fetch_or(kNotifyOnRelease) & kMaxReferences) != 0;
 }
 
 void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)>& on_hit) {
   const std::uint64_t end = shared_->ring_end.load(std::memory_order_acquire);
-  const auto take = [&](std::uint64_t position) {
+  const auto drain_one = [&](std::uint64_t position) {
     const std::uint64_t i = position % kRingSize;
     const std::uint64_t hit = shared_->ring[i].load(std::memory_order_acquire);
     if (hit == 0) return false;
@@ -80,10 +80,10 @@ void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)
   };
   // A position that was reserved and not yet written is tried again until the ring reuses it.
   std::erase_if(unwritten_, [&](std::uint64_t position) {
-    return end - position > kRingSize || take(position);
+    return end - position > kRingSize || drain_one(position);
   });
   for (std::uint64_t left = std::min(end - drained_, kRingSize); left > 0; --left) {
-    if (!take(end - left) && unwritten_.size() < kRingSize) unwritten_.push_back(end - left);
+    if (!drain_one(end - left) && unwritten_.size() < kRingSize) unwritten_.push_back(end - left);
   }
   drained_ = end;
 }
@@ -91,14 +91,14 @@ void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)
 // A counter that has decreased or jumped indicates a stray write, so the whole sample is ignored.
 Counts ReaderTable::collect_counts() {
   auto* const words = mapping_.at<std::uint64_t>(offsetof(Layout, counts));
-  CountWords rises;
-  for (std::size_t i = 0; i < rises.size(); ++i) {
+  CountWords deltas;
+  for (std::size_t i = 0; i < deltas.size(); ++i) {
     const std::uint64_t seen = std::atomic_ref(words[i]).load(std::memory_order_relaxed);
-    rises[i] = seen - std::exchange(last_seen_[i], seen);
+    deltas[i] = seen - std::exchange(last_seen_[i], seen);
   }
-  if (std::ranges::max(rises) <= kMaxRise)
-    std::ranges::transform(collected_, rises, collected_.begin(), capped_sum);
+  if (std::ranges::max(deltas) <= kMaxDelta)
+    std::ranges::transform(collected_, deltas, collected_.begin(), saturating_add);
   return std::bit_cast<Counts>(collected_);
 }
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

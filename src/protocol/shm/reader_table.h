@@ -14,17 +14,17 @@
 #include "protocol/shm/layout.h"
 #include "util/clock.h"
 
-namespace tiffin::index {
+namespace tiffin::shm {
 
 class ReaderTable {
  public:
-  static constexpr std::uint16_t kMaxHolds = 0x7fff;  // For one value and one client.
+  static constexpr std::uint16_t kMaxReferences = 0x7fff;  // For one value and one client.
 
   static std::size_t file_size(std::uint32_t max_slots);
-  ReaderTable(Mapping mapping, Bell bell);
+  ReaderTable(Mapping mapping, EventFd event_fd);
 
   // The client calls these, from any thread.
-  bool hold(Slot slot);
+  bool add_reference(Slot slot);
   void release(Slot slot);
   // `when` matters only to a node with lookup leases.
   void report_hit(Slot slot, std::uint32_t hash, Time when) {
@@ -33,34 +33,35 @@ class ReaderTable {
   // The two steps of report_hit(). The node may drain the ring between them.
   std::uint64_t reserve_hit() { return shared_->ring_end.fetch_add(1, std::memory_order_relaxed); }
   void write_hit(std::uint64_t position, Slot slot, std::uint32_t hash, Time when);
-  void count(const Tally& reads);
+  void count(const ReadCounters& reads);
   void count(const FinishedCall& call);
   // Counts a fast read. Returns how many reads its duration stands for, or 0 if it is not sampled.
-  std::uint64_t count_brief(Operation operation) {
-    const std::atomic_ref brief(shared_->counts.calls[static_cast<std::size_t>(operation)].brief);
-    const std::uint64_t before = brief.fetch_add(1, std::memory_order_relaxed);
+  std::uint64_t count_fast_read(Operation operation) {
+    const std::atomic_ref fast_reads(
+        shared_->counts.calls[static_cast<std::size_t>(operation)].fast_reads);
+    const std::uint64_t before = fast_reads.fetch_add(1, std::memory_order_relaxed);
     if (before % CallCounts::kSampleEvery != 0) return 0;
     return before == 0 ? 1 : CallCounts::kSampleEvery;
   }
-  bool dismissed() const { return shared_->dismissed.load(std::memory_order_acquire) != 0; }
+  bool is_rejected() const { return shared_->is_rejected.load(std::memory_order_acquire) != 0; }
 
   // The node calls these. After is_referenced() has returned true, the eventfd is notified when the
   // last reference is released.
-  bool is_held(Slot slot);
+  bool is_referenced(Slot slot);
   void drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit);
   // The returned counts never decrease, whatever the client writes.
   Counts collect_counts();
-  void dismiss() { shared_->dismissed = 1; }
-  const Bell& bell() const { return bell_; }
+  void reject() { shared_->is_rejected = 1; }
+  const EventFd& event_fd() const { return event_fd_; }
 
  private:
   // The ring drops its oldest hits when the node falls this far behind. Only the eviction order and
   // lookup leases depend on hits.
   static constexpr std::uint64_t kRingSize = 16384;
-  static constexpr std::uint16_t kWatched = 0x8000;
+  static constexpr std::uint16_t kNotifyOnRelease = 0x8000;
 
   struct Layout {
-    std::atomic<std::uint32_t> dismissed;
+    std::atomic<std::uint32_t> is_rejected;
     alignas(64) std::atomic<std::uint64_t> ring_end;
     Counts counts;  // Each word is accessed atomically.
     // The node zeroes what it has drained. No hit is 0, since no object has kNoSlot.
@@ -69,13 +70,13 @@ class ReaderTable {
   };
 
   Mapping mapping_;
-  Bell bell_;
+  EventFd event_fd_;
   Layout* shared_;
-  std::atomic<std::uint16_t>* holds_;  // By slot: a count, and the kNotifyOnRelease bit.
+  std::atomic<std::uint16_t>* references_;  // By slot: a count, and the kNotifyOnRelease bit.
   std::uint64_t drained_ = 0;
   std::vector<std::uint64_t> unwritten_;  // Reserved positions below `drained_`; at most kRingSize.
   CountWords last_seen_{};
   CountWords collected_{};
 };
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-namespace tiffin::index {
+namespace tiffin::shm {
 namespace {
 
 constexpr std::uint32_t kFirstBucketCount = 4096;
 
 void store_words(std::span<Shared<std::uint64_t>> words, std::string_view& key) {
-  for (auto& word : words) word.set(take_word(key));
+  for (auto& word : words) word.set(consume_word(key));
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ Result<Writer> Writer::create(std::uint32_t max_slots, std::uint64_t seed) {
 
 Writer::Writer(SharedMemory memory) : memory_(std::move(memory)), table_(memory_.mapping) {}
 
-bool Writer::has_room(std::uint32_t slots, std::uint32_t cells) const {
+bool Writer::has_capacity(std::uint32_t slots, std::uint32_t cells) const {
   const std::uint32_t max_slots = table_.header().max_slots;
   return slots_.in_use() + slots <= max_slots &&
          cells_.in_use() + cells <= max_slots * kCellsPerSlot;
@@ -40,7 +40,7 @@ Slot Writer::find(Domain domain, std::string_view key) const {
   return slot;
 }
 
-Slot Writer::find_twin(Slot slot) const {
+Slot Writer::find_same_key(Slot slot) const {
   const Entry& entry = table_.entry(slot);
   for (Slot other = first_slot(table_.bucket(bucket_of(slot))); other != kNoSlot;
        other = table_.entry(other).next.get()) {
@@ -53,7 +53,7 @@ Slot Writer::find_twin(Slot slot) const {
 
 Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
                      std::uint64_t size) {
-  const Slot slot = slots_.take();
+  const Slot slot = slots_.allocate();
   Entry& entry = table_.entry(slot);
   entry.domain.set(domain);
   entry.offset.set(offset);
@@ -63,7 +63,7 @@ Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
   store_words(entry.key, key);
   Shared<std::uint32_t>* link = &entry.first_cell;
   while (!key.empty()) {
-    const std::uint32_t number = cells_.take();
+    const std::uint32_t number = cells_.allocate();
     link->set(number);
     store_words(table_.cell(number).key, key);
     link = &table_.cell(number).next;
@@ -75,13 +75,13 @@ Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
 void Writer::recycle(Slot slot) {
   for (std::uint32_t number = table_.entry(slot).first_cell.get(); number != 0;
        number = table_.cell(number).next.get()) {
-    cells_.give_back(number);
+    cells_.release(number);
   }
-  slots_.give_back(slot);
+  slots_.release(slot);
 }
 
 void Writer::link(Slot slot) {
-  const Change change(*this);
+  const Transaction transaction(*this);
   const std::uint32_t number = bucket_of(slot);
   lock_bucket(number);
   table_.entry(slot).next.set(first_slot(table_.bucket(number)));
@@ -90,7 +90,7 @@ void Writer::link(Slot slot) {
 }
 
 void Writer::unlink(Slot slot) {
-  const Change change(*this);
+  const Transaction transaction(*this);
   const std::uint32_t number = bucket_of(slot);
   lock_bucket(number);
   const Slot after = table_.entry(slot).next.get();
@@ -139,19 +139,19 @@ void Writer::unlock_buckets() {
   locked_.clear();
 }
 
-void Writer::end_change() {
+void Writer::end_transaction() {
   unlock_buckets();
   while (linked_ > table_.header().bucket_count.get()) split_next_bucket();
 }
 
 void Writer::split_next_bucket() {
   const std::uint32_t added = table_.header().bucket_count.get();
-  const std::uint32_t divided = added - std::bit_floor(added);
-  lock_bucket(divided);
+  const std::uint32_t split = added - std::bit_floor(added);
+  lock_bucket(split);
   lock_bucket(added);
   table_.header().bucket_count.set(added + 1);
-  Slot slot = first_slot(table_.bucket(divided));
-  set_first(divided, kNoSlot);
+  Slot slot = first_slot(table_.bucket(split));
+  set_first(split, kNoSlot);
   while (slot != kNoSlot) {
     Entry& entry = table_.entry(slot);
     const Slot following = entry.next.get();
@@ -163,4 +163,4 @@ void Writer::split_next_bucket() {
   unlock_buckets();
 }
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

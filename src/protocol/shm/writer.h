@@ -8,19 +8,19 @@
 #include "protocol/shm/layout.h"
 #include "util/chunked_array.h"
 
-namespace tiffin::index {
+namespace tiffin::shm {
 
 class Writer {
  public:
   // Buckets that a transaction changes stay locked until it ends, so readers see all of its changes
   // or none. Transactions may nest, and then end with the outermost one.
-  class Change {
+  class Transaction {
    public:
-    explicit Change(Writer& writer) : writer_(writer) { ++writer_.open_changes_; }
-    Change(const Change&) = delete;
-    Change& operator=(const Change&) = delete;
-    ~Change() {
-      if (--writer_.open_changes_ == 0) writer_.end_change();
+    explicit Transaction(Writer& writer) : writer_(writer) { ++writer_.open_transactions_; }
+    Transaction(const Transaction&) = delete;
+    Transaction& operator=(const Transaction&) = delete;
+    ~Transaction() {
+      if (--writer_.open_transactions_ == 0) writer_.end_transaction();
     }
 
    private:
@@ -32,11 +32,11 @@ class Writer {
   const Fd& file() const { return memory_.file; }
   const Table& table() const { return table_; }
   Slot highest_slot() const { return slots_.highest(); }
-  bool has_room(std::uint32_t slots, std::uint32_t cells) const;
+  bool has_capacity(std::uint32_t slots, std::uint32_t cells) const;
 
   Slot find(Domain domain, std::string_view key) const;
   // Returns the linked entry that has the same key as `slot`, or kNoSlot.
-  Slot find_twin(Slot slot) const;
+  Slot find_same_key(Slot slot) const;
 
   // Fills an entry that readers cannot find yet. Requires has_capacity().
   Slot prepare(Domain domain, std::string_view key, std::uint64_t offset, std::uint64_t size);
@@ -58,16 +58,16 @@ class Writer {
   void lock_bucket(std::uint32_t number);
   void set_first(std::uint32_t number, Slot slot);
   void unlock_buckets();
-  void end_change();
+  void end_transaction();
   void split_next_bucket();
 
   SharedMemory memory_;
   Table table_;
-  IdPool slots_;
-  IdPool cells_;
+  IdAllocator slots_;
+  IdAllocator cells_;
   std::uint32_t linked_ = 0;
-  unsigned open_changes_ = 0;
+  unsigned open_transactions_ = 0;
   std::vector<std::uint32_t> locked_;
 };
 
-}  // namespace tiffin::index
+}  // namespace tiffin::shm

@@ -8,22 +8,23 @@
 #include "protocol/transport/handshake.h"
 #include "util/log.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 class Acceptor {
  public:
-  static constexpr std::size_t kMaxLinks = 4096;
+  static constexpr std::size_t kMaxConnections = 4096;
   // The most connections that may be in the handshake at once.
-  static constexpr std::size_t kMaxStrangers = 256;
+  static constexpr std::size_t kMaxUnauthenticated = 256;
 
   struct Handlers {
     std::function<void(wire::Stream)> on_session;
     // Sends the reply itself, or returns an error to be sent instead. A connection that is broken
     // afterwards is closed.
-    std::function<Status(Link&, const Letter&)> on_request;
+    std::function<Status(Connection&, const Message&)> on_request;
   };
 
-  Acceptor(Fd listener, Terms terms) : listener_(std::move(listener)), terms_(std::move(terms)) {}
+  Acceptor(Fd listener, ConnectionOptions options)
+      : listener_(std::move(listener)), options_(std::move(options)) {}
   Acceptor(const Acceptor&) = delete;
   Acceptor& operator=(const Acceptor&) = delete;
   ~Acceptor() { stop(); }
@@ -33,30 +34,30 @@ class Acceptor {
   void stop();
 
  private:
-  struct Guest {
+  struct InboundConnection {
     std::thread thread;
     int socket = -1;  // -1 once the socket is closed or handed to a session.
     bool done = false;
   };
 
-  void accept_all();
-  void take(Fd socket, std::string peer);
-  void host(Guest& guest, Link& link);
-  void serve(Link& link) const;
+  void accept_loop();
+  void start_serving(Fd socket, std::string peer);
+  void authenticate_and_serve(InboundConnection& inbound, Connection& connection);
+  void serve(Connection& connection) const;
   // Negotiates UCX if the caller asks for it, and returns the caller's first request.
-  Result<Letter> choose_carrier(Link& link) const;
-  void count_carrier(const Link& link, const Status& uses_ucx) const;
-  void complain(const Link& link, const Error& error);
+  Result<Message> choose_transport(Connection& connection) const;
+  void count_transport(const Connection& connection, const Status& uses_ucx) const;
+  void log_rejection(const Connection& connection, const Error& error);
 
   Fd listener_;
-  Terms terms_;
+  ConnectionOptions options_;
   Handlers handlers_;
-  Bell stop_;
+  EventFd stop_;
   std::thread thread_;
   std::mutex mutex_;  // Guards all below.
-  std::list<Guest> guests_;
-  std::size_t strangers_ = 0;
-  LogThrottle refusal_log_throttle_{std::chrono::seconds(1)};
+  std::list<InboundConnection> inbound_;
+  std::size_t unauthenticated_ = 0;
+  LogThrottle rejection_log_throttle_{std::chrono::seconds(1)};
 };
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

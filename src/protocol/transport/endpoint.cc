@@ -11,7 +11,7 @@
 #include <charconv>
 #include <cstring>
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
 void set_option(const Fd& socket, int level, int name, int value) {
@@ -35,9 +35,9 @@ Result<Endpoint> Endpoint::parse(std::string_view text) {
   const std::string_view port = colon == std::string_view::npos ? "" : text.substr(colon + 1);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = host.substr(1, host.size() - 2);
-  const auto is_allowed = [&](char letter) {
-    return std::isalnum(static_cast<unsigned char>(letter)) != 0 ||
-           std::string_view(bracketed ? ".:%-_" : ".-_").find(letter) != std::string_view::npos;
+  const auto is_allowed = [&](char character) {
+    return std::isalnum(static_cast<unsigned char>(character)) != 0 ||
+           std::string_view(bracketed ? ".:%-_" : ".-_").find(character) != std::string_view::npos;
   };
   Endpoint endpoint{std::string(host)};
   const auto parsed = std::from_chars(port.begin(), port.end(), endpoint.port);
@@ -107,11 +107,11 @@ Result<Fd> make_socket(const IpAddress& address) {
   });
 }
 
-Result<Fd> bind_to(const IpAddress& address, const Endpoint& shown) {
+Result<Fd> bind_to(const IpAddress& address, const Endpoint& endpoint) {
   TIFFIN_LET(socket, make_socket(address));
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
   if (::bind(socket.get(), address.get(), address.length) != 0) {
-    Error error = errno_error(fmt::format("listen on {}", shown.text()));
+    Error error = errno_error(fmt::format("listen on {}", endpoint.text()));
     error.message += "; choose a free port, and an address of this host";
     return error;
   }
@@ -150,7 +150,7 @@ Result<std::string> interface_of(const IpAddress& address) {
   return name.substr(0, name.find(':'));  // Strips an alias's suffix, as in eth0:1.
 }
 
-void tune(const Fd& socket) {
+void set_tcp_options(const Fd& socket) {
   set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 10);
@@ -158,4 +158,4 @@ void tune(const Fd& socket) {
   set_option(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, 30'000);
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

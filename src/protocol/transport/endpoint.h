@@ -10,7 +10,7 @@
 
 #include "util/fd.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 inline constexpr std::string_view kScheme = "tcp://";
 
@@ -39,7 +39,7 @@ struct IpAddress {
 Result<std::vector<IpAddress>> resolve(const Endpoint& endpoint);
 
 // Connections are refused until the socket listens.
-Result<Fd> bind_to(const IpAddress& address, const Endpoint& shown);
+Result<Fd> bind_to(const IpAddress& address, const Endpoint& endpoint);
 IpAddress address_of(const Fd& socket);
 IpAddress peer_of(const Fd& socket);
 // Returns the name of the local network interface that has this address.
@@ -47,6 +47,6 @@ Result<std::string> interface_of(const IpAddress& address);
 
 Result<Fd> make_socket(const IpAddress& address);
 // Sets TCP_NODELAY, and keepalives that end the connection 30 s after the peer's host has gone.
-void tune(const Fd& socket);
+void set_tcp_options(const Fd& socket);
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

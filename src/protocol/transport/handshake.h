@@ -1,19 +1,19 @@
 // The handshake of a TCP connection. Both ends check the protocol version, prove that they have the
-// secret without revealing it, and agree on TLS. docs/security.md has the rules.
+// secret without revealing it, and agree on TLS. docs/operations/security.md has the rules.
 #pragma once
 
 #include <memory>
 #include <string>
 
-#include "protocol/transport/link.h"
+#include "protocol/transport/connection.h"
 #include "protocol/transport/ucx.h"
 #include "protocol/transport/ucx_monitor.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 // A connection with a secret is encrypted, unless it runs directly over loopback or both ends set
 // `plaintext`.
-struct Terms {
+struct ConnectionOptions {
   // If empty, a node accepts any caller, and a caller uses the user's default token on loopback.
   std::string secret;
   bool tls = false;  // Encrypts on loopback too.
@@ -25,9 +25,10 @@ struct Terms {
 };
 
 // The socket must be connected. Returns whether the node offers UCX.
-Result<bool> greet(Link& link, const Terms& terms, bool for_session);
+Result<bool> client_handshake(Connection& connection, const ConnectionOptions& options,
+                              bool for_session);
 
 // Returns whether the caller asks for a session. A rejected caller is sent the reason.
-Result<bool> admit(Link& link, const Terms& terms);
+Result<bool> server_handshake(Connection& connection, const ConnectionOptions& options);
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

@@ -5,7 +5,7 @@
 
 #include "protocol/wire/messages.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 using wire::Type;
 
@@ -13,14 +13,14 @@ struct Challenge {
   static constexpr Type kType{129};
   std::uint32_t version = 0;
   std::string nonce;
-  bool wants_token = false;
-  bool wants_tls = false;
+  bool requires_token = false;
+  bool requires_tls = false;
   bool offers_ucx = false;
-  TIFFIN_FIELDS(self.version, self.nonce, self.wants_token, self.wants_tls, self.offers_ucx)
+  TIFFIN_FIELDS(self.version, self.nonce, self.requires_token, self.requires_tls, self.offers_ucx)
 };
 
 // Starts with the fields of wire::Hello in every release, so any node can read the version.
-struct Knock {
+struct ClientHello {
   static constexpr Type kType{128};
   using Reply = Challenge;
   std::uint64_t magic = wire::kMagic;
@@ -58,9 +58,9 @@ struct UseUcx {
 
 // Payloads go through UCX if neither end has failed. A caller that cannot start UCX sends this
 // instead of UseUcx, and gets no reply.
-struct UcxOutcome {
+struct UcxTestResult {
   static constexpr Type kType{137};
-  using Reply = UcxOutcome;
+  using Reply = UcxTestResult;
   std::string failure;
   TIFFIN_FIELDS(self.failure)
 };
@@ -68,8 +68,8 @@ struct UcxOutcome {
 // Follows each payload.
 struct Checksum {
   static constexpr Type kType{132};
-  std::uint64_t sum = 0;
-  TIFFIN_FIELDS(self.sum)
+  std::uint64_t checksum = 0;
+  TIFFIN_FIELDS(self.checksum)
 };
 
 // The reply is a series of ReadChunks, each followed by the payload of its items.
@@ -78,42 +78,44 @@ struct Read {
   struct Item {
     std::string_view key;
     std::uint64_t offset = 0;
-    std::uint64_t room = 0;
-    bool whole = true;
+    std::uint64_t buffer_bytes = 0;
+    bool needs_whole_value = true;
     std::uint64_t version = 0;  // If not 0, any other version counts as a miss.
-    TIFFIN_FIELDS(self.key, self.offset, self.room, self.whole, self.version)
+    TIFFIN_FIELDS(self.key, self.offset, self.buffer_bytes, self.needs_whole_value, self.version)
 
     // Returns how many bytes of a value of `size` are sent.
     std::uint64_t length(std::uint64_t size) const {
-      return offset > size || (whole && size > room) ? 0 : std::min(room, size - offset);
+      return offset > size || (needs_whole_value && size > buffer_bytes)
+                 ? 0
+                 : std::min(buffer_bytes, size - offset);
     }
   };
   Scope scope;
   std::vector<Item> items;
   // Another node will store the values, so the read is not a use for eviction.
-  bool for_copy = false;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.items, self.for_copy)
+  bool for_replication = false;
+  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.items, self.for_replication)
 };
 
 // An empty chunk that is not the last is a keepalive while the node waits for its disk.
-struct Parcel {
+struct ReadChunk {
   static constexpr Type kType{134};
   struct Item {
-    std::uint32_t row = 0;
+    std::uint32_t item_index = 0;
     std::uint64_t size = 0;
-    TIFFIN_FIELDS(self.row, self.size)
+    TIFFIN_FIELDS(self.item_index, self.size)
   };
   std::vector<Item> items;
   bool last = false;  // Items that were in no chunk are misses.
   // The receiver must send a wire::NumberReply once it has the payload.
-  bool wants_receipt = false;
-  TIFFIN_FIELDS(self.items, self.last, self.wants_receipt)
+  bool wants_ack = false;
+  TIFFIN_FIELDS(self.items, self.last, self.wants_ack)
 };
 
 // Writes some values of a session's reservation. Their payload follows.
-struct Fill {
+struct Write {
   static constexpr Type kType{135};
-  using Reply = wire::Number;
+  using Reply = wire::NumberReply;
   std::uint64_t session = 0;
   std::uint64_t reservation = 0;
   std::uint32_t first = 0;  // An index into the items that were reserved.
@@ -121,4 +123,4 @@ struct Fill {
   TIFFIN_FIELDS(self.session, self.reservation, self.first, self.sizes)
 };
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

@@ -15,13 +15,13 @@
 #include "util/fd.h"
 #include "util/paths.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
 constexpr std::size_t kMaxTokenBytes = 1024;
 constexpr std::size_t kMaxFileBytes = 4 * kMaxTokenBytes;
 constexpr std::size_t kSignatureBytes = 32;
-constexpr std::string_view kMakeOne = "make one with `openssl rand -hex 32`";
+constexpr std::string_view kTokenAdvice = "make one with `openssl rand -hex 32`";
 
 std::string_view trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -31,7 +31,7 @@ std::string_view trimmed(std::string_view text) {
 }
 
 // Converts text with a UTF-16 byte order mark. Anything but ASCII becomes NUL, which no token has.
-std::string narrowed(std::string_view text) {
+std::string utf16_to_ascii(std::string_view text) {
   const bool big_endian = text.starts_with("\xfe\xff");
   if (!big_endian && !text.starts_with("\xff\xfe")) return std::string(text);
   std::string narrow;
@@ -44,19 +44,19 @@ std::string narrowed(std::string_view text) {
 }
 
 bool is_one_line_of_text(std::string_view token) {
-  return token.size() <= kMaxTokenBytes && std::ranges::none_of(token, [](char letter) {
-           return static_cast<unsigned char>(letter) < 0x20;
+  return token.size() <= kMaxTokenBytes && std::ranges::none_of(token, [](char character) {
+           return static_cast<unsigned char>(character) < 0x20;
          });
 }
 
-std::string reading(const std::string& path) {
+std::string read_action(const std::string& path) {
   return fmt::format("read the token file '{}'", printable(path));
 }
 
 Result<Fd> open_token_file(const std::string& path, int flags) {
-  Result<Fd> file =
-      Fd::open(reading(path), [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags); });
-  if (!file.ok()) return invalid("{}; {}", file.error().message, kMakeOne);
+  Result<Fd> file = Fd::open(read_action(path),
+                             [&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags); });
+  if (!file.ok()) return invalid("{}; {}", file.error().message, kTokenAdvice);
   return file;
 }
 
@@ -66,12 +66,12 @@ Result<std::string> read_token(const Fd& file, const std::string& path) {
   for (ssize_t count = 1; count > 0 && size < text.size();
        size += static_cast<std::size_t>(count)) {
     count = ::read(file.get(), &text[size], text.size() - size);
-    if (count < 0) return invalid("{}; {}", errno_error(reading(path)).message, kMakeOne);
+    if (count < 0) return invalid("{}; {}", errno_error(read_action(path)).message, kTokenAdvice);
   }
-  std::string token(trimmed(narrowed({text.data(), size})));
+  std::string token(trimmed(utf16_to_ascii({text.data(), size})));
   if (token.empty() || size > kMaxFileBytes || !is_one_line_of_text(token)) {
     return invalid("the token file '{}' must hold one line of text, of up to {} bytes; {}",
-                   printable(path), kMaxTokenBytes, kMakeOne);
+                   printable(path), kMaxTokenBytes, kTokenAdvice);
   }
   return token;
 }
@@ -89,13 +89,13 @@ Status create_token_file(const std::string& path) {
     ::mkdir(folder.c_str(), 0700);  // If this fails for a missing folder, so does the next step.
   }
   const std::string action = fmt::format("create the token file '{}'", printable(path));
-  std::string draft = path + ".XXXXXX";
-  TIFFIN_LET(file, Fd::open(action, [&] { return ::mkostemp(draft.data(), O_CLOEXEC); }));
+  std::string temporary_path = path + ".XXXXXX";
+  TIFFIN_LET(file, Fd::open(action, [&] { return ::mkostemp(temporary_path.data(), O_CLOEXEC); }));
   const bool exists = ::write(file.get(), text.data(), text.size()) == std::ssize(text) &&
                       ::fsync(file.get()) == 0 &&
-                      (::link(draft.c_str(), path.c_str()) == 0 || errno == EEXIST);
+                      (::link(temporary_path.c_str(), path.c_str()) == 0 || errno == EEXIST);
   Status created = exists ? Status() : errno_error(action);
-  ::unlink(draft.c_str());
+  ::unlink(temporary_path.c_str());
   return created;
 }
 
@@ -110,7 +110,7 @@ Result<std::string> read_token_file(const std::string& path) {
 Result<std::string> read_private_token(const std::string& path) {
   TIFFIN_LET(file, open_token_file(path, O_NONBLOCK));
   struct stat status{};
-  if (::fstat(file.get(), &status) != 0) return errno_error(reading(path));
+  if (::fstat(file.get(), &status) != 0) return errno_error(read_action(path));
   if (status.st_uid != ::geteuid()) {
     return invalid("the token file '{}' belongs to another user (uid {}); remove it",
                    printable(path), status.st_uid);
@@ -143,7 +143,8 @@ Result<std::string> secret_of(std::string_view token) {
   if (token.empty()) return std::string();
   token = trimmed(token);
   if (token.empty() || !is_one_line_of_text(token)) {
-    return invalid("a token is one line of text, of up to {} bytes; {}", kMaxTokenBytes, kMakeOne);
+    return invalid("a token is one line of text, of up to {} bytes; {}", kMaxTokenBytes,
+                   kTokenAdvice);
   }
   return sign(token, "tiffin secret", {});
 }
@@ -169,4 +170,4 @@ Result<std::string> make_nonce() {
   return nonce;
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

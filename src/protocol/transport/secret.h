@@ -6,7 +6,7 @@
 
 #include "tiffin/result.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 // Returns the file's one line that is not blank. The file may be in UTF-8 or UTF-16.
 Result<std::string> read_token_file(const std::string& path);
@@ -33,4 +33,4 @@ std::string sign(std::string_view secret, std::string_view purpose, std::string_
 bool is_same_signature(std::string_view one, std::string_view other);
 Result<std::string> make_nonce();
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

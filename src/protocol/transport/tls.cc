@@ -8,7 +8,7 @@
 #include <array>
 #include <cerrno>
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
 constexpr std::array<unsigned char, 6> kIdentity{'t', 'i', 'f', 'f', 'i', 'n'};
@@ -19,7 +19,7 @@ constexpr std::size_t kReadAheadBytes = 8 * kRecordBytes;
 
 const Tls& tls_of(BIO* bio) { return *static_cast<const Tls*>(::BIO_get_data(bio)); }
 
-int note_retry(BIO* bio, ssize_t count, int direction) {
+int set_retry_flags(BIO* bio, ssize_t count, int direction) {
   BIO_clear_retry_flags(bio);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) {
     ::BIO_set_flags(bio, direction | BIO_FLAGS_SHOULD_RETRY);
@@ -33,13 +33,14 @@ BIO_METHOD* make_socket_method() {
   ::BIO_meth_set_write(method, [](BIO* bio, const char* bytes, int size) {
     // Without MSG_MORE each record would go through the network stack as a segment of its own.
     const int flags = MSG_NOSIGNAL | (tls_of(bio).has_more_to_send() ? MSG_MORE : 0);
-    return note_retry(bio,
-                      ::send(tls_of(bio).socket(), bytes, static_cast<std::size_t>(size), flags),
-                      BIO_FLAGS_WRITE);
+    return set_retry_flags(
+        bio, ::send(tls_of(bio).socket(), bytes, static_cast<std::size_t>(size), flags),
+        BIO_FLAGS_WRITE);
   });
-  ::BIO_meth_set_read(method, [](BIO* bio, char* space, int size) {
-    return note_retry(bio, ::recv(tls_of(bio).socket(), space, static_cast<std::size_t>(size), 0),
-                      BIO_FLAGS_READ);
+  ::BIO_meth_set_read(method, [](BIO* bio, char* buffer, int size) {
+    return set_retry_flags(bio,
+                           ::recv(tls_of(bio).socket(), buffer, static_cast<std::size_t>(size), 0),
+                           BIO_FLAGS_READ);
   });
   ::BIO_meth_set_ctrl(
       method, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
@@ -108,7 +109,7 @@ void Tls::read_ahead() {
   ::SSL_set_default_read_buffer_len(ssl_, kReadAheadBytes);
 }
 
-Tls::Step Tls::shake_hands() {
+Tls::Step Tls::continue_handshake() {
   ::ERR_clear_error();
   switch (::SSL_get_error(ssl_, ::SSL_do_handshake(ssl_))) {
     case SSL_ERROR_NONE:
@@ -123,15 +124,15 @@ Tls::Step Tls::shake_hands() {
   }
 }
 
-ssize_t Tls::send_all(std::span<const iovec> stretches) {
+ssize_t Tls::send_all(std::span<const iovec> iovecs) {
   ::ERR_clear_error();
   std::size_t sent = 0;
-  for (const iovec& stretch : stretches) {
-    for (std::size_t i = 0, count = 0; i < stretch.iov_len; i += count, sent += count) {
-      const std::size_t size = std::min(stretch.iov_len - i, kRecordBytes);
-      has_more_to_send_ = i + size < stretch.iov_len || &stretch != &stretches.back();
+  for (const iovec& iov : iovecs) {
+    for (std::size_t i = 0, count = 0; i < iov.iov_len; i += count, sent += count) {
+      const std::size_t size = std::min(iov.iov_len - i, kRecordBytes);
+      has_more_to_send_ = i + size < iov.iov_len || &iov != &iovecs.back();
       const int result =
-          ::SSL_write_ex(ssl_, static_cast<const char*>(stretch.iov_base) + i, size, &count);
+          ::SSL_write_ex(ssl_, static_cast<const char*>(iov.iov_base) + i, size, &count);
       has_more_to_send_ = false;
       if (result != 1) return sent > 0 ? static_cast<ssize_t>(sent) : failure(result);
     }
@@ -144,10 +145,10 @@ ssize_t Tls::send(const void* bytes, std::size_t size) {
   return send_all({&all, 1});
 }
 
-ssize_t Tls::receive(void* space, std::size_t size) {
+ssize_t Tls::receive(void* buffer, std::size_t size) {
   ::ERR_clear_error();
   std::size_t count = 0;
-  const int result = ::SSL_read_ex(ssl_, space, size, &count);
+  const int result = ::SSL_read_ex(ssl_, buffer, size, &count);
   return result == 1 ? static_cast<ssize_t>(count) : failure(result);
 }
 
@@ -158,4 +159,4 @@ ssize_t Tls::failure(int result) const {
   return -1;
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

@@ -11,7 +11,7 @@
 
 struct ssl_st;
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 class Tls final : public wire::Cipher {
  public:
@@ -26,11 +26,11 @@ class Tls final : public wire::Cipher {
   // Makes receive() read many records at once. It may then have data while the socket is empty, so
   // the owner must call it before polling. Call this before the handshake.
   void read_ahead();
-  Step shake_hands();
+  Step continue_handshake();
   // Behaves as sendmsg does.
-  ssize_t send_all(std::span<const iovec> stretches);
+  ssize_t send_all(std::span<const iovec> iovecs);
   ssize_t send(const void* bytes, std::size_t size) override;
-  ssize_t receive(void* space, std::size_t size) override;
+  ssize_t receive(void* buffer, std::size_t size) override;
 
   int socket() const { return socket_; }
   bool has_more_to_send() const { return has_more_to_send_; }
@@ -45,4 +45,4 @@ class Tls final : public wire::Cipher {
   bool has_more_to_send_ = false;  // Whether more follows the record that is being written.
 };
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

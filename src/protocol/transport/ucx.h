@@ -9,12 +9,12 @@
 #include <memory>
 #include <span>
 
-#include "protocol/transport/carrier.h"
 #include "protocol/transport/endpoint.h"
 #include "protocol/transport/messages.h"
+#include "protocol/transport/payload_transport.h"
 #include "util/clock.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 // A UCX context, which the connections of a node or of a client share.
 class Ucx;
@@ -33,14 +33,14 @@ using UcxSource = std::function<Result<std::shared_ptr<Ucx>>(const IpAddress& lo
 // For a client, which loads UCX only if a node offers it.
 UcxSource open_ucx_on_demand();
 
-class UcxCarrier : public Carrier {
+class UcxTransport : public PayloadTransport {
  public:
-  virtual UseUcx introduction() const = 0;
-  virtual Status connect(const UseUcx& theirs) = 0;
+  virtual UseUcx local_endpoint() const = 0;
+  virtual Status connect(const UseUcx& remote) = 0;
   // Sends one message and receives one, as the peer does. `connection` must use this transport.
-  virtual Status test(Link& link, Time until) = 0;
+  virtual Status test(Connection& connection, Time deadline) = 0;
 };
 
-Result<std::unique_ptr<UcxCarrier>> make_ucx_carrier(std::shared_ptr<Ucx> ucx);
+Result<std::unique_ptr<UcxTransport>> make_ucx_transport(std::shared_ptr<Ucx> ucx);
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

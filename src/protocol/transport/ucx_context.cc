@@ -11,7 +11,7 @@
 #include <mutex>
 #include <sstream>
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
 bool only_shares_memory() {
@@ -116,4 +116,4 @@ UcxSource open_ucx_on_demand() {
   };
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

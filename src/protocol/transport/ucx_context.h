@@ -7,7 +7,7 @@
 #include "protocol/transport/ucx_library.h"
 #include "util/errors.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 class Ucx {
  public:
@@ -31,7 +31,7 @@ class Ucx {
   std::span<std::byte> arena;
   ucp_mem_h registration = nullptr;
   std::size_t max_workers = 0;
-  std::atomic<std::size_t> carriers = 0;
+  std::atomic<std::size_t> transports = 0;
 };
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

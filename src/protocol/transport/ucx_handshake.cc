@@ -1,71 +1,77 @@
 #include "protocol/transport/ucx_handshake.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
-constexpr std::chrono::milliseconds kLongestTest{1000};
+constexpr std::chrono::milliseconds kMaxUcxTestTime{1000};
 
-Result<std::unique_ptr<UcxCarrier>> carrier_for(const Link& link, const UcxSource& source) {
-  if (!source || link.is_encrypted()) return invalid("UCX was not offered on this connection");
-  TIFFIN_LET(ucx, source(address_of(link.socket())));
-  return make_ucx_carrier(ucx);
+Result<std::unique_ptr<UcxTransport>> make_transport_for(const Connection& connection,
+                                                         const UcxSource& source) {
+  if (!source || connection.is_encrypted())
+    return invalid("UCX was not offered on this connection");
+  TIFFIN_LET(ucx, source(address_of(connection.socket())));
+  return make_ucx_transport(ucx);
 }
 
-Error failure_of(const UcxOutcome& theirs) {
+Error failure_of(const UcxTestResult& remote) {
   constexpr std::size_t kMaxShownBytes = 512;
   return fail(Code::kUnavailable, "at the other end, {}",
-              printable(theirs.failure.substr(0, kMaxShownBytes)));
+              printable(remote.failure.substr(0, kMaxShownBytes)));
 }
 
 // UCX connects lazily, so only a message shows whether the fabric works.
-Status test_and_agree(Link& link, std::unique_ptr<UcxCarrier> owned, const UseUcx& theirs,
-                      std::chrono::milliseconds time) {
-  UcxCarrier& carrier = *owned;
-  link.use(std::move(owned));
+Status test_and_select(Connection& connection, std::unique_ptr<UcxTransport> owned,
+                       const UseUcx& remote, std::chrono::milliseconds time) {
+  UcxTransport& transport = *owned;
+  connection.install(std::move(owned));
   const auto attempt = [&]() -> Status {
-    Status ours = carrier.connect(theirs);
-    if (ours.ok()) ours = carrier.test(link, Clock::now() + time);
-    if (link.is_broken()) return ours;
-    const Result<UcxOutcome> other = link.ask(UcxOutcome{ours.ok() ? "" : ours.error().message});
-    if (!other.ok()) return link.fail_for_good(other.error());
-    if (other->failure.empty() || !ours.ok()) return ours;
+    Status local = transport.connect(remote);
+    if (local.ok()) local = transport.test(connection, Clock::now() + time);
+    if (connection.is_broken()) return local;
+    const Result<UcxTestResult> other =
+        connection.send_request(UcxTestResult{local.ok() ? "" : local.error().message});
+    if (!other.ok()) return connection.mark_broken(other.error());
+    if (other->failure.empty() || !local.ok()) return local;
     return failure_of(*other);
   };
   Status agreed = attempt();
-  if (!agreed.ok()) link.use(make_tcp_carrier());
+  if (!agreed.ok()) connection.install(make_tcp_transport());
   return agreed;
 }
 
 }  // namespace
 
-Status request_ucx(Link& link, const UcxSource& source) {
-  Result<std::unique_ptr<UcxCarrier>> carrier = carrier_for(link, source);
-  if (!carrier.ok()) {
-    TIFFIN_TRY(link.send(UcxOutcome{carrier.error().message}));
-    return carrier.error();
+Status request_ucx(Connection& connection, const UcxSource& source) {
+  Result<std::unique_ptr<UcxTransport>> transport = make_transport_for(connection, source);
+  if (!transport.ok()) {
+    TIFFIN_TRY(connection.send(UcxTestResult{transport.error().message}));
+    return transport.error();
   }
   // A test that fails must leave the call enough time to go on over TCP.
-  const auto time = std::clamp(std::chrono::ceil<std::chrono::milliseconds>(link.time_left() / 2),
-                               std::chrono::milliseconds(0), kLongestTest);
-  UseUcx ours = (*carrier)->introduction();
-  ours.test_ms = static_cast<std::uint32_t>(time.count());
-  TIFFIN_LET(theirs, link.ask(ours));
-  return test_and_agree(link, std::move(*carrier), theirs, time);
+  const auto time =
+      std::clamp(std::chrono::ceil<std::chrono::milliseconds>(connection.time_left() / 2),
+                 std::chrono::milliseconds(0), kMaxUcxTestTime);
+  UseUcx local = (*transport)->local_endpoint();
+  local.test_ms = static_cast<std::uint32_t>(time.count());
+  TIFFIN_LET(remote, connection.send_request(local));
+  return test_and_select(connection, std::move(*transport), remote, time);
 }
 
-Status answer_about_ucx(Link& link, const UcxSource& source, const Letter& letter) {
-  if (const Result<UcxOutcome> outcome = open_reply<UcxOutcome>(letter, link.peer()); outcome.ok())
+Status accept_ucx(Connection& connection, const UcxSource& source, const Message& message) {
+  if (const Result<UcxTestResult> outcome = decode_reply<UcxTestResult>(message, connection.peer());
+      outcome.ok())
     return failure_of(*outcome);
-  const Result<UseUcx> theirs = open_reply<UseUcx>(letter, link.peer());
-  if (!theirs.ok()) return link.fail_for_good(theirs.error());
-  Result<std::unique_ptr<UcxCarrier>> carrier = carrier_for(link, source);
-  if (!carrier.ok()) {
-    TIFFIN_TRY(link.send(wire::Refusal{carrier.error().code, carrier.error().message}));
-    return carrier.error();
+  const Result<UseUcx> remote = decode_reply<UseUcx>(message, connection.peer());
+  if (!remote.ok()) return connection.mark_broken(remote.error());
+  Result<std::unique_ptr<UcxTransport>> transport = make_transport_for(connection, source);
+  if (!transport.ok()) {
+    TIFFIN_TRY(
+        connection.send(wire::ErrorReply{transport.error().code, transport.error().message}));
+    return transport.error();
   }
-  TIFFIN_TRY(link.send((*carrier)->introduction()));
-  return test_and_agree(link, std::move(*carrier), *theirs,
-                        std::min(std::chrono::milliseconds(theirs->test_ms), kLongestTest));
+  TIFFIN_TRY(connection.send((*transport)->local_endpoint()));
+  return test_and_select(connection, std::move(*transport), *remote,
+                         std::min(std::chrono::milliseconds(remote->test_ms), kMaxUcxTestTime));
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

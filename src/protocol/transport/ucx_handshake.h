@@ -3,15 +3,15 @@
 // After an error, either the connection is broken, or both ends have stayed on TCP.
 #pragma once
 
-#include "protocol/transport/link.h"
+#include "protocol/transport/connection.h"
 #include "protocol/transport/ucx.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 // The caller's side, once the node has offered UCX.
-Status request_ucx(Link& link, const UcxSource& source);
+Status request_ucx(Connection& connection, const UcxSource& source);
 
 // The node's side, when a connection begins with a UseUcx or a UcxTestResult.
-Status answer_about_ucx(Link& link, const UcxSource& source, const Letter& letter);
+Status accept_ucx(Connection& connection, const UcxSource& source, const Message& message);
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

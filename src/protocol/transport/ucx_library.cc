@@ -8,7 +8,7 @@
 
 #include "util/errors.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
 // UCX installs handlers for these signals as it loads, so the application's are restored.
@@ -53,4 +53,4 @@ Result<const UcxLibrary*> UcxLibrary::load() {
   return &*loaded;
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

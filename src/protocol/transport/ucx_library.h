@@ -16,7 +16,7 @@
   each(ucp_get_version) each(ucs_status_string)
 // clang-format on
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 struct UcxLibrary {
   // Loads libucp.so.0, or what TIFFIN_UCX_LIBRARY names, once.
@@ -28,4 +28,4 @@ struct UcxLibrary {
 #undef TIFFIN_DECLARE
 };
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

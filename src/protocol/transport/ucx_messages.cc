@@ -4,14 +4,14 @@
 
 #include "util/errors.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 namespace {
 
-void append_or_join(std::vector<iovec>& stretches, const iovec& next) {
-  if (!stretches.empty() && std::to_address(bytes_of(stretches.back()).end()) == next.iov_base) {
-    stretches.back().iov_len += next.iov_len;
+void append_or_join(std::vector<iovec>& iovecs, const iovec& next) {
+  if (!iovecs.empty() && std::to_address(bytes_of(iovecs.back()).end()) == next.iov_base) {
+    iovecs.back().iov_len += next.iov_len;
   } else {
-    stretches.push_back(next);
+    iovecs.push_back(next);
   }
 }
 
@@ -22,12 +22,12 @@ std::vector<std::uint32_t> choose_message_sizes(const Payload& payload) {
   std::vector<iovec> joined;
   for (std::size_t value = 0; value < payload.count(); ++value) {
     joined.clear();
-    for (const iovec& stretch : payload.value(value)) append_or_join(joined, stretch);
+    for (const iovec& iov : payload.value(value)) append_or_join(joined, iov);
     std::size_t offset = 0;
     bool follows_short = false;
-    for (const iovec& stretch : joined) {
-      const bool is_short = stretch.iov_len < kMinDirectBytes;
-      for (const std::size_t end = offset + stretch.iov_len; offset < end;) {
+    for (const iovec& iov : joined) {
+      const bool is_short = iov.iov_len < kMinDirectBytes;
+      for (const std::size_t end = offset + iov.iov_len; offset < end;) {
         const std::size_t filled = offset % kMaxUcxMessageBytes;
         const std::size_t taken = std::min(end - offset, kMaxUcxMessageBytes - filled);
         if (!is_short || !follows_short || filled == 0) sizes.push_back(0);
@@ -40,15 +40,15 @@ std::vector<std::uint32_t> choose_message_sizes(const Payload& payload) {
   return sizes;
 }
 
-Result<std::vector<iovec>> MessageCursor::take(std::size_t bytes) {
+Result<std::vector<iovec>> MessageCursor::next(std::size_t bytes) {
   std::vector<iovec> message;
   while (bytes > 0 && bytes <= kMaxUcxMessageBytes && !at_end()) {
-    const std::size_t taken = std::min(bytes, left_[0].iov_len - offset_);
-    append_or_join(message, {static_cast<std::byte*>(left_[0].iov_base) + offset_, taken});
+    const std::size_t taken = std::min(bytes, remaining_[0].iov_len - offset_);
+    append_or_join(message, {static_cast<std::byte*>(remaining_[0].iov_base) + offset_, taken});
     bytes -= taken;
     offset_ += taken;
-    if (offset_ < left_[0].iov_len) break;
-    left_ = left_.subspan(1);
+    if (offset_ < remaining_[0].iov_len) break;
+    remaining_ = remaining_.subspan(1);
     offset_ = 0;
   }
   if (bytes == 0 && !message.empty()) return message;
@@ -57,4 +57,4 @@ Result<std::vector<iovec>> MessageCursor::take(std::size_t bytes) {
       "the other end asked for a UCX message that is not in the payload; check its release");
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

@@ -7,9 +7,9 @@
 
 #include <vector>
 
-#include "protocol/transport/carrier.h"
+#include "protocol/transport/payload_transport.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 inline constexpr std::size_t kMaxUcxMessageBytes = 512 * kKiB;
 // Shorter ranges share a message and are copied, which costs less than a message for each.
@@ -22,15 +22,15 @@ std::vector<std::uint32_t> choose_message_sizes(const Payload& payload);
 // Iterates over a payload's memory, a message at a time.
 class MessageCursor {
  public:
-  explicit MessageCursor(const Payload& payload) : left_(payload.stretches()) {}
+  explicit MessageCursor(const Payload& payload) : remaining_(payload.iovecs()) {}
 
-  bool at_end() const { return left_.empty(); }
+  bool at_end() const { return remaining_.empty(); }
   // Merges adjacent ranges. Fails if the size is not one that a receiver may choose.
-  Result<std::vector<iovec>> take(std::size_t bytes);
+  Result<std::vector<iovec>> next(std::size_t bytes);
 
  private:
-  std::span<const iovec> left_;
+  std::span<const iovec> remaining_;
   std::size_t offset_ = 0;
 };
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

@@ -1,10 +1,10 @@
 #include "protocol/transport/ucx_monitor.h"
 
-namespace tiffin::net {
+namespace tiffin::transport {
 
 void UcxMonitor::count(std::string_view peer, const Status& uses_ucx) {
   if (uses_ucx.ok()) {
-    ++links_;
+    ++connections_;
     return;
   }
   const std::uint64_t total = ++fallbacks_;
@@ -13,4 +13,4 @@ void UcxMonitor::count(std::string_view peer, const Status& uses_ucx) {
               uses_ucx.error().message);
 }
 
-}  // namespace tiffin::net
+}  // namespace tiffin::transport

@@ -1,4 +1,4 @@
-// Encodes and decodes frames and their fields. docs/formats.md has the specification.
+// Encodes and decodes frames and their fields. docs/reference/formats.md has the specification.
 //
 // A message lists its fields once, with TIFFIN_FIELDS, for both directions. A decoded string_view
 // points into the frame.
@@ -87,17 +87,17 @@ class Decoder {
   bool ok() const { return ok_; }
 
  private:
-  std::string_view take(std::size_t bytes) {
+  std::string_view consume(std::size_t bytes) {
     ok_ = ok_ && bytes <= in_.size();
     if (!ok_) return {};
-    const std::string_view taken = in_.substr(0, bytes);
+    const std::string_view consumed = in_.substr(0, bytes);
     in_.remove_prefix(bytes);
-    return taken;
+    return consumed;
   }
 
   template <std::integral T>
   void get(T& value) {
-    const std::string_view bytes = take(sizeof value);
+    const std::string_view bytes = consume(sizeof value);
     if (ok_) std::memcpy(&value, bytes.data(), bytes.size());
   }
 
@@ -119,7 +119,7 @@ class Decoder {
   void get(std::string_view& text) {
     std::uint32_t size = 0;
     get(size);
-    text = take(size);
+    text = consume(size);
   }
 
   void get(std::string& text) {
@@ -160,7 +160,7 @@ void append_frame(std::string& out, std::uint64_t id, const Message& message) {
 }
 
 template <class Message>
-std::string frame_of(std::uint64_t id, const Message& message) {
+std::string encode_frame(std::uint64_t id, const Message& message) {
   std::string frame;
   append_frame(frame, id, message);
   return frame;

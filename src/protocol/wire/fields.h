@@ -17,9 +17,9 @@
 
 namespace tiffin::wire {
 
-enum class Outcome : std::uint8_t { kNo, kYes, kLeased, kNoRoom };
+enum class Outcome : std::uint8_t { kNo, kYes, kLeased, kNoSpace };
 
-constexpr Outcome wire_limit(Outcome, const Decoder&) { return Outcome::kNoRoom; }
+constexpr Outcome wire_limit(Outcome, const Decoder&) { return Outcome::kNoSpace; }
 constexpr Pin wire_limit(Pin, const Decoder&) { return Pin::kHard; }
 constexpr KeyKind wire_limit(KeyKind, const Decoder&) { return KeyKind::kBlock; }
 constexpr EventType wire_limit(EventType, const Decoder&) { return EventType::kSynced; }

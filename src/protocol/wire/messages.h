@@ -32,7 +32,7 @@ enum class Type : std::uint32_t {
   // These three never change, so that any two versions can detect a mismatch and report it.
   kHello = 1,
   kWelcome = 2,
-  kRefusal = 3,
+  kErrorReply = 3,
 
   kReserve = 16,
   kCommit,
@@ -49,7 +49,7 @@ enum class Type : std::uint32_t {
   kReadAhead,
   kDemote,
   kFlush,
-  kLocate,
+  kGetDiskExtents,
   kFind,
   kCount,
   kListNodes,
@@ -61,14 +61,14 @@ enum class Type : std::uint32_t {
   kRestoreHidden,
   kDiscardHidden,
 
-  kParked = 64,
-  kGrants,
+  kBlocked = 64,
+  kReserveReply,
   kOutcomes,
-  kNumber,
+  kNumberReply,
   kListing,
   kStats,
-  kPlaces,
-  kWhereabouts,
+  kDiskExtents,
+  kLocations,
   kNodeList,
   kDrainState,
   kProgress,
@@ -94,19 +94,19 @@ struct Welcome {
   static constexpr std::size_t kDescriptors = 4;
   std::uint32_t version = kProtocolVersion;
   std::uint64_t capacity = 0;
-  bool pooled = false;        // The node is a member of a cluster.
+  bool clustered = false;     // The node is a member of a cluster.
   std::uint64_t session = 0;  // Identifies this session in a transport::Write.
   std::string secret;         // Authenticates a local client to the other nodes.
   // The node's own settings, which a local client follows when it connects to the other nodes.
   bool tls = false;
   bool plaintext = false;
-  TIFFIN_FIELDS(self.version, self.capacity, self.pooled, self.session, self.secret, self.tls,
+  TIFFIN_FIELDS(self.version, self.capacity, self.clustered, self.session, self.secret, self.tls,
                 self.plaintext)
 };
 
 // May be the reply to any request.
-struct Refusal {
-  static constexpr Type kType = Type::kRefusal;
+struct ErrorReply {
+  static constexpr Type kType = Type::kErrorReply;
   Code code = Code::kUnavailable;
   std::string message;
   TIFFIN_FIELDS(self.code, self.message)
@@ -131,16 +131,16 @@ struct Outcomes {
   TIFFIN_FIELDS(self.outcomes, self.lease)
 };
 
-struct Number {
-  static constexpr Type kType = Type::kNumber;
+struct NumberReply {
+  static constexpr Type kType = Type::kNumberReply;
   std::uint64_t value = 0;
   TIFFIN_FIELDS(self.value)
 };
 
-struct Grants {
-  static constexpr Type kType = Type::kGrants;
+struct ReserveReply {
+  static constexpr Type kType = Type::kReserveReply;
   struct Item {
-    Outcome outcome = Outcome::kNoRoom;  // kYes: reserved. kNo: the key already has a value.
+    Outcome outcome = Outcome::kNoSpace;  // kYes: reserved. kNo: the key already has a value.
     std::uint64_t offset = 0;
     TIFFIN_FIELDS(self.outcome, self.offset)
   };
@@ -149,8 +149,8 @@ struct Grants {
 };
 
 // Reports that a Reserve is waiting for free space. The reply follows later.
-struct Parked {
-  static constexpr Type kType = Type::kParked;
+struct Blocked {
+  static constexpr Type kType = Type::kBlocked;
   TIFFIN_FIELDS()
 };
 
@@ -165,7 +165,7 @@ struct Progress {
 // The id of this request's frame identifies the reservation.
 struct Reserve {
   static constexpr Type kType = Type::kReserve;
-  using Reply = Grants;
+  using Reply = ReserveReply;
   struct Item {
     std::string_view key;
     std::string_view parent;
@@ -176,14 +176,15 @@ struct Reserve {
   PinSetting pin;
   bool overwrite = false;
   bool atomic = false;
-  bool wait = false;     // Block if no item can be decided at once.
-  bool starved = false;  // An earlier block did not fit, so no block that has a parent is accepted.
+  bool wait = false;  // Block if no item can be decided at once.
+  bool reject_children =
+      false;  // An earlier block did not fit, so no block that has a parent is accepted.
   std::vector<Item> items;
   std::uint8_t replicas = 1;
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
   bool is_filled_by_gpu = false;                  // A GPU's writes can outlast the client's socket.
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
-                self.starved, self.items, self.replicas, self.preferred_numa_node,
+                self.reject_children, self.items, self.replicas, self.preferred_numa_node,
                 self.is_filled_by_gpu)
 };
 
@@ -236,7 +237,7 @@ struct Lease {
 // With no keys, ends the whole lease.
 struct EndLease {
   static constexpr Type kType = Type::kEndLease;
-  using Reply = Number;
+  using Reply = NumberReply;
   Keys keys;
   LeaseId lease = LeaseId::kNone;
   TIFFIN_FIELDS(self.keys, self.lease)
@@ -245,7 +246,7 @@ struct EndLease {
 // The node replies once the key has a value.
 struct Wait {
   static constexpr Type kType = Type::kWait;
-  using Reply = Number;
+  using Reply = NumberReply;
   Scope scope;
   std::string_view key;
   TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.key)
@@ -253,10 +254,10 @@ struct Wait {
 
 struct Invalidate {
   static constexpr Type kType = Type::kInvalidate;
-  using Reply = Number;
-  std::string_view space;
+  using Reply = NumberReply;
+  std::string_view namespace_name;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.space, self.budget_ms)
+  TIFFIN_FIELDS(self.namespace_name, self.budget_ms)
 };
 
 // Loads values from disk, for index entries that the client has references to. The node replies
@@ -276,18 +277,18 @@ struct ReadAhead {
   TIFFIN_FIELDS(self.slots)
 };
 
-struct Places {
-  static constexpr Type kType = Type::kPlaces;
-  struct Piece {
+struct DiskExtents {
+  static constexpr Type kType = Type::kDiskExtents;
+  struct Extent {
     std::uint64_t offset = 0;
     std::uint64_t bytes = 0;
     TIFFIN_FIELDS(self.offset, self.bytes)
   };
   struct Item {
     std::uint8_t file = 0;
-    std::uint64_t sum = 0;
-    std::vector<Piece> pieces;  // Empty if the value is not on a drive.
-    TIFFIN_FIELDS(self.file, self.sum, self.pieces)
+    std::uint64_t checksum = 0;
+    std::vector<Extent> extents;  // Empty if the value is not on a drive.
+    TIFFIN_FIELDS(self.file, self.checksum, self.extents)
   };
   std::vector<std::string> files;
   std::vector<Item> items;
@@ -295,9 +296,9 @@ struct Places {
 };
 
 // Asks where the values of some index entries are on disk, for a client that reads them itself.
-struct Locate {
-  static constexpr Type kType = Type::kLocate;
-  using Reply = Places;
+struct GetDiskExtents {
+  static constexpr Type kType = Type::kGetDiskExtents;
+  using Reply = DiskExtents;
   std::vector<std::uint32_t> slots;
   TIFFIN_FIELDS(self.slots)
 };
@@ -311,7 +312,7 @@ struct Demote {
 
 struct Flush {
   static constexpr Type kType = Type::kFlush;
-  using Reply = Number;
+  using Reply = NumberReply;
   std::uint32_t budget_ms = 0;
   TIFFIN_FIELDS(self.budget_ms)
 };
@@ -358,35 +359,35 @@ struct GetStats {
   TIFFIN_FIELDS()
 };
 
-struct Whereabouts {
-  static constexpr Type kType = Type::kWhereabouts;
+struct Locations {
+  static constexpr Type kType = Type::kLocations;
   struct Item {
     std::uint64_t size = 0;
-    std::vector<std::uint16_t> holders;  // Indices into `nodes`, best first. Empty for a miss.
-    TIFFIN_FIELDS(self.size, self.holders)
+    std::vector<std::uint16_t> replicas;  // Indices into `nodes`, best first. Empty for a miss.
+    TIFFIN_FIELDS(self.size, self.replicas)
   };
-  struct Copies {
-    struct One {
+  struct ReplicaDetails {
+    struct Replica {
       Pin pin = Pin::kNone;
       bool in_memory = true;
       TIFFIN_FIELDS(self.pin, self.in_memory)
     };
-    std::vector<One> each;  // Parallel to Item::replicas.
-    TIFFIN_FIELDS(self.each)
+    std::vector<Replica> replicas;  // Parallel to Item::replicas.
+    TIFFIN_FIELDS(self.replicas)
   };
   std::vector<std::string> nodes;  // HOST:PORT. The first is the node that replies.
   std::vector<Item> items;
-  std::vector<Copies> copies;  // Parallel to `items`, if Find::describe was set.
+  std::vector<ReplicaDetails> details;  // Parallel to `items`, if Find::describe was set.
   // Parallel to `items`, for a client on the network: each key's shm::LookupResult on the node that
   // replies.
-  std::vector<std::uint8_t> fates;
-  TIFFIN_FIELDS(self.nodes, self.items, self.copies, self.fates)
+  std::vector<std::uint8_t> lookup_results;
+  TIFFIN_FIELDS(self.nodes, self.items, self.details, self.lookup_results)
 };
 
 // Asks which nodes have these keys.
 struct Find {
   static constexpr Type kType = Type::kFind;
-  using Reply = Whereabouts;
+  using Reply = Locations;
   Keys keys;
   // Also query the replicas. A read needs no such check, since it detects a miss.
   bool verify = false;
@@ -400,11 +401,11 @@ struct Find {
 struct Count {
   static constexpr Type kType = Type::kCount;
   struct Read {
-    std::uint8_t fate = 0;
+    std::uint8_t result = 0;
     std::uint64_t keys = 0;
     std::uint64_t bytes = 0;
     std::uint64_t tokens = 0;
-    TIFFIN_FIELDS(self.fate, self.keys, self.bytes, self.tokens)
+    TIFFIN_FIELDS(self.result, self.keys, self.bytes, self.tokens)
   };
   struct Call {
     std::uint8_t operation = 0;
@@ -455,19 +456,19 @@ struct Drain {
 };
 
 // The slot alone would not do, because it could hold another object by the time that it is used.
-struct Hidden {
+struct HiddenEntry {
   std::uint32_t slot = 0;
-  std::string space;
+  std::string namespace_name;
   KeyKind kind = KeyKind::kNamed;
   std::string key;
   std::uint64_t size = 0;
   std::uint64_t version = 0;
-  TIFFIN_FIELDS(self.slot, self.space, self.kind, self.key, self.size, self.version)
+  TIFFIN_FIELDS(self.slot, self.namespace_name, self.kind, self.key, self.size, self.version)
 };
 
 struct HiddenList {
   static constexpr Type kType = Type::kHiddenList;
-  std::vector<Hidden> items;  // Ordered by slot. Empty at the end.
+  std::vector<HiddenEntry> items;  // Ordered by slot. Empty at the end.
   TIFFIN_FIELDS(self.items)
 };
 
@@ -481,7 +482,7 @@ struct ListHidden {
 struct RestoreHidden {
   static constexpr Type kType = Type::kRestoreHidden;
   using Reply = Outcomes;
-  std::vector<Hidden> items;
+  std::vector<HiddenEntry> items;
   std::uint32_t budget_ms = 0;
   TIFFIN_FIELDS(self.items, self.budget_ms)
 };
@@ -489,7 +490,7 @@ struct RestoreHidden {
 struct DiscardHidden {
   static constexpr Type kType = Type::kDiscardHidden;
   using Reply = Outcomes;
-  std::vector<Hidden> items;
+  std::vector<HiddenEntry> items;
   TIFFIN_FIELDS(self.items)
 };
 

@@ -11,7 +11,7 @@ namespace tiffin::wire {
 namespace {
 
 // Returns an id that no user has if the peer's is unknown.
-uid_t user_at_other_end(const Fd& socket) {
+uid_t peer_uid(const Fd& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;
   const bool known = ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0;
@@ -45,11 +45,11 @@ Result<Fd> make_socket() {
                   [] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
-Result<Fd> connect_to(std::string_view address, bool trusts_anyone) {
+Result<Fd> connect_to(std::string_view address, bool trust_any_user) {
   TIFFIN_LET(parsed, SocketAddress::parse(address));
   // The path is checked before connecting: a safe path stays safe, but an unsafe one could be made
   // to look safe afterwards.
-  const std::optional<std::string> shared_folder = parsed.is_abstract() || trusts_anyone
+  const std::optional<std::string> shared_folder = parsed.is_abstract() || trust_any_user
                                                        ? std::nullopt
                                                        : find_shared_folder(std::string(address));
   TIFFIN_LET(socket, make_socket());
@@ -69,8 +69,7 @@ Result<Fd> connect_to(std::string_view address, bool trusts_anyone) {
     return fail(Code::kUnavailable, "'{}' belongs to another user; share a node by a socket path",
                 printable(address));
   }
-  if (const uid_t user = user_at_other_end(socket);
-      shared_folder && user != 0 && user != ::geteuid()) {
+  if (const uid_t user = peer_uid(socket); shared_folder && user != 0 && user != ::geteuid()) {
     return fail(
         Code::kUnavailable,
         "another user (uid {}) listens on '{}', and others can write to '{}'; put the socket "
@@ -81,6 +80,6 @@ Result<Fd> connect_to(std::string_view address, bool trusts_anyone) {
   return std::move(socket);
 }
 
-bool peer_is_same_user(const Fd& socket) { return user_at_other_end(socket) == ::geteuid(); }
+bool peer_is_same_user(const Fd& socket) { return peer_uid(socket) == ::geteuid(); }
 
 }  // namespace tiffin::wire

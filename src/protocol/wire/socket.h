@@ -27,7 +27,7 @@ Result<Fd> make_socket();
 // Fails at once if nothing listens. Unless `trust_any_user` is set, it also rejects a listener of
 // another user than this one or root, if anyone but a folder's owner could have put that socket at
 // `address`.
-Result<Fd> connect_to(std::string_view address, bool trusts_anyone = false);
+Result<Fd> connect_to(std::string_view address, bool trust_any_user = false);
 
 bool peer_is_same_user(const Fd& socket);
 

@@ -10,7 +10,7 @@ namespace tiffin::wire {
 namespace {
 
 // `entry` is null if the folder has no such name.
-bool protects(const std::filesystem::path& folder, const struct stat* entry) {
+bool is_entry_protected(const std::filesystem::path& folder, const struct stat* entry) {
   struct stat status{};
   if (::stat(folder.c_str(), &status) != 0) return false;
   if ((status.st_mode & (S_IWGRP | S_IWOTH)) == 0) return true;
@@ -37,7 +37,7 @@ std::optional<std::string> find_shared_folder(const std::string& path) {
     }
     struct stat entry{};
     const bool exists = ::lstat((folder / name).c_str(), &entry) == 0;
-    if (!protects(folder, exists ? &entry : nullptr)) return folder.string();
+    if (!is_entry_protected(folder, exists ? &entry : nullptr)) return folder.string();
     if (!S_ISLNK(entry.st_mode)) {
       folder /= name;
       continue;

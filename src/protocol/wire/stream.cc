@@ -12,19 +12,19 @@ namespace {
 
 constexpr std::size_t kReadBytes = 64 * kKiB;
 // A larger buffer is freed once it is empty.
-constexpr std::size_t kKeptBufferBytes = kMiB;
+constexpr std::size_t kMaxIdleBufferBytes = kMiB;
 constexpr std::size_t kMaxDescriptors = 8;
 
-struct alignas(cmsghdr) Control {
+struct alignas(cmsghdr) ControlBuffer {
   std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes{};
 };
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
-ssize_t receive_with_descriptors(int socket, iovec space, std::vector<Fd>& descriptors) {
-  Control control;
+ssize_t receive_with_descriptors(int socket, iovec buffer, std::vector<Fd>& descriptors) {
+  ControlBuffer control;
   msghdr message{};
-  message.msg_iov = &space;
+  message.msg_iov = &buffer;
   message.msg_iovlen = 1;
   message.msg_control = &control;
   message.msg_controllen = sizeof control;
@@ -48,7 +48,7 @@ bool Stream::flush(std::span<const int> descriptors) {
   msghdr message{};
   message.msg_iov = &unsent;
   message.msg_iovlen = 1;
-  Control control;
+  ControlBuffer control;
   if (!descriptors.empty()) {
     message.msg_control = &control;
     message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
@@ -65,21 +65,21 @@ bool Stream::flush(std::span<const int> descriptors) {
   sent_ += static_cast<std::size_t>(count);
   if (sent_ >= queued_bytes()) {
     outgoing_.erase(0, std::exchange(sent_, 0));
-    if (outgoing_.empty() && outgoing_.capacity() > kKeptBufferBytes) outgoing_.shrink_to_fit();
+    if (outgoing_.empty() && outgoing_.capacity() > kMaxIdleBufferBytes) outgoing_.shrink_to_fit();
   }
   return true;
 }
 
 bool Stream::receive(std::vector<Fd>* descriptors) {
-  make_space();
-  const iovec space{&incoming_[received_], incoming_.size() - received_};
+  reserve_receive_buffer();
+  const iovec buffer{&incoming_[received_], incoming_.size() - received_};
   ssize_t count = 0;
   if (cipher_) {
-    count = cipher_->receive(space.iov_base, space.iov_len);
+    count = cipher_->receive(buffer.iov_base, buffer.iov_len);
   } else if (descriptors != nullptr) {
-    count = receive_with_descriptors(socket_.get(), space, *descriptors);
+    count = receive_with_descriptors(socket_.get(), buffer, *descriptors);
   } else {
-    count = ::recv(socket_.get(), space.iov_base, space.iov_len, MSG_DONTWAIT);
+    count = ::recv(socket_.get(), buffer.iov_base, buffer.iov_len, MSG_DONTWAIT);
   }
   if (count <= 0) return count < 0 && would_block();
   if (!oversized_) received_ += static_cast<std::size_t>(count);
@@ -97,12 +97,12 @@ std::optional<Frame> Stream::next_frame() {
   return Frame{header.type, header.id, body};
 }
 
-void Stream::make_space() {
+void Stream::reserve_receive_buffer() {
   if (parsed_ > 0) {
     received_ -= parsed_;
     std::memmove(incoming_.data(), incoming_.data() + std::exchange(parsed_, 0), received_);
   }
-  if (received_ == 0 && incoming_.size() > kKeptBufferBytes) incoming_ = std::vector<char>();
+  if (received_ == 0 && incoming_.size() > kMaxIdleBufferBytes) incoming_ = std::vector<char>();
   if (incoming_.size() < received_ + kReadBytes) incoming_.resize(received_ + kReadBytes);
 }
 

@@ -20,7 +20,7 @@ class Cipher {
  public:
   virtual ~Cipher() = default;
   virtual ssize_t send(const void* bytes, std::size_t size) = 0;
-  virtual ssize_t receive(void* space, std::size_t size) = 0;
+  virtual ssize_t receive(void* buffer, std::size_t size) = 0;
 };
 
 class Stream {
@@ -49,7 +49,7 @@ class Stream {
   bool oversized() const { return oversized_; }
 
  private:
-  void make_space();
+  void reserve_receive_buffer();
 
   Fd socket_;
   std::unique_ptr<Cipher> cipher_;

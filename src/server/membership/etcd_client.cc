@@ -11,7 +11,7 @@
 #include "util/errors.h"
 #include "util/sizes.h"
 
-namespace tiffin::roster {
+namespace tiffin::membership {
 namespace {
 
 constexpr std::size_t kMaxResponseBytes = 64 * kMiB;
@@ -184,4 +184,4 @@ Error EtcdClient::response_error(const std::string& url, const Response& respons
               response.status, printable(response.body.substr(0, 200)), remedy);
 }
 
-}  // namespace tiffin::roster
+}  // namespace tiffin::membership

@@ -12,7 +12,7 @@
 #include "tiffin/node.h"
 #include "util/clock.h"
 
-namespace tiffin::roster {
+namespace tiffin::membership {
 
 class EtcdClient {
  public:
@@ -52,4 +52,4 @@ class EtcdClient {
   std::optional<std::string> auth_token_;  // Absent before the first login.
 };
 
-}  // namespace tiffin::roster
+}  // namespace tiffin::membership

@@ -3,7 +3,7 @@
 #include "server/metrics/names.h"
 #include "util/random.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 namespace {
 
 using store::Slot;
@@ -49,7 +49,7 @@ class EventLog::Page {
 };
 
 EventLog::EventLog(const store::ObjectTable& objects)
-    : objects_(objects), epoch_(random_word() | 1U) {}
+    : objects_(objects), epoch_(random_uint64() | 1U) {}
 
 wire::Events EventLog::read(const EventCursor& cursor, bool resync) {
   has_subscribers_ = true;
@@ -66,15 +66,15 @@ EventCursor EventLog::resume(const EventCursor& cursor, bool resync, Page& page)
   const EventCursor present{epoch_, last_sequence_, resync ? kFirstSlot : 0};
   if (cursor.epoch == 0) return present;
   const std::uint64_t earliest = last_sequence_ - ring_.size();
-  const bool is_ours = cursor.epoch == epoch_ && cursor.sequence <= last_sequence_;
-  if (is_ours && cursor.sequence >= earliest) return cursor;
+  const bool is_same_epoch = cursor.epoch == epoch_ && cursor.sequence <= last_sequence_;
+  if (is_same_epoch && cursor.sequence >= earliest) return cursor;
 
   ++gaps_;
-  const EventCursor next = is_ours && !resync ? EventCursor{epoch_, earliest} : present;
+  const EventCursor next = is_same_epoch && !resync ? EventCursor{epoch_, earliest} : present;
   page.add(Event{.type = EventType::kGap,
                  .sequence = next.sequence,
-                 .reason = is_ours ? "overrun" : "restart",
-                 .missed = is_ours ? next.sequence - cursor.sequence : 0});
+                 .reason = is_same_epoch ? "overrun" : "restart",
+                 .missed = is_same_epoch ? next.sequence - cursor.sequence : 0});
   return next;
 }
 
@@ -85,29 +85,29 @@ std::uint32_t EventLog::list(Slot first, Page& page) const {
     if (page.is_full() || slot - first == kSlotsPerPage) return slot;
     if (!objects_.is_live(slot)) continue;
     if (objects_[slot].in_memory())
-      page.add(describe(EventType::kStored, slot, Tier::kMemory, "listed"));
+      page.add(make_event(EventType::kStored, slot, Tier::kMemory, "listed"));
     if (objects_[slot].copy == store::DiskCopy::kWritten)
-      page.add(describe(EventType::kStored, slot, Tier::kDisk, "listed"));
+      page.add(make_event(EventType::kStored, slot, Tier::kDisk, "listed"));
   }
   page.add(Event{.type = EventType::kSynced, .sequence = last_sequence_});
   return 0;
 }
 
-void EventLog::on_enter(Slot slot, Tier tier, store::Entrance entrance) {
-  note(EventType::kStored, slot, tier, kEntranceNames[place_of(entrance)]);
+void EventLog::on_insert(Slot slot, Tier tier, store::InsertReason insert_reason) {
+  record_change(EventType::kStored, slot, tier, kInsertReasonNames[index_of(insert_reason)]);
 }
 
-void EventLog::on_exit(Slot slot, Tier tier, store::Exit exit, bool /*gone*/) {
-  note(EventType::kRemoved, slot, tier, kExitNames[place_of(exit)]);
+void EventLog::on_remove(Slot slot, Tier tier, store::RemovalReason removal_reason, bool /*gone*/) {
+  record_change(EventType::kRemoved, slot, tier, kRemovalReasonNames[index_of(removal_reason)]);
 }
 
-void EventLog::on_invalidate(std::string_view space) {
+void EventLog::on_invalidate(std::string_view ns) {
   ++last_sequence_;
   if (!has_subscribers_) return;
-  keep({.type = EventType::kCleared,
-        .sequence = last_sequence_,
-        .reason = "invalidated",
-        .space = std::string(space)});
+  append({.type = EventType::kCleared,
+          .sequence = last_sequence_,
+          .reason = "invalidated",
+          .space = std::string(ns)});
 }
 
 void EventLog::add_stats(Stats& stats) const {
@@ -116,29 +116,29 @@ void EventLog::add_stats(Stats& stats) const {
   stats["event_ring_bytes"] = ring_bytes_;
 }
 
-Event EventLog::describe(EventType type, Slot slot, Tier tier, std::string_view reason) const {
+Event EventLog::make_event(EventType type, Slot slot, Tier tier, std::string_view reason) const {
   return {.type = type,
           .sequence = last_sequence_,
           .reason = std::string(reason),
           .space = objects_.namespace_of(slot),
-          .tier = std::string(kTierNames[place_of(tier)]),
+          .tier = std::string(kTierNames[index_of(tier)]),
           .kind = objects_[slot].kind,
           .key = objects_.key_of(slot),
           .parent = objects_.parent_key_of(slot),
           .size = objects_.size_of(slot)};
 }
 
-void EventLog::note(EventType type, Slot slot, Tier tier, std::string_view reason) {
+void EventLog::record_change(EventType type, Slot slot, Tier tier, std::string_view reason) {
   // Subscribers have already been told that hidden and invalidated objects are gone.
   if (objects_[slot].hidden || objects_.is_invalidated(slot)) return;
   ++last_sequence_;
-  if (has_subscribers_) keep(describe(type, slot, tier, reason));
+  if (has_subscribers_) append(make_event(type, slot, tier, reason));
 }
 
-void EventLog::keep(Event event) {
+void EventLog::append(Event event) {
   encode(std::move(event), scratch_);
   ring_bytes_ += cost_of(ring_.emplace_back(scratch_));
   for (; ring_bytes_ > kMaxBytes; ring_.pop_front()) ring_bytes_ -= cost_of(ring_.front());
 }
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

@@ -12,7 +12,7 @@
 #include "storage/store/object_table.h"
 #include "util/sizes.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 
 class EventLog : public store::Watcher {
  public:
@@ -24,17 +24,19 @@ class EventLog : public store::Watcher {
   wire::Events read(const EventCursor& cursor, bool resync);
   std::uint64_t last_sequence() const { return last_sequence_; }
 
-  void on_enter(store::Slot slot, store::Tier tier, store::Entrance entrance) override;
-  void on_exit(store::Slot slot, store::Tier tier, store::Exit exit, bool gone) override;
-  void on_invalidate(std::string_view space) override;
+  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason insert_reason) override;
+  void on_remove(store::Slot slot, store::Tier tier, store::RemovalReason removal_reason,
+                 bool gone) override;
+  void on_invalidate(std::string_view ns) override;
   void add_stats(Stats& stats) const override;
 
  private:
   class Page;
 
-  Event describe(EventType type, store::Slot slot, store::Tier tier, std::string_view reason) const;
-  void note(EventType type, store::Slot slot, store::Tier tier, std::string_view reason);
-  void keep(Event event);
+  Event make_event(EventType type, store::Slot slot, store::Tier tier,
+                   std::string_view reason) const;
+  void record_change(EventType type, store::Slot slot, store::Tier tier, std::string_view reason);
+  void append(Event event);
   EventCursor resume(const EventCursor& cursor, bool resync, Page& page);
   std::uint32_t list(store::Slot first, Page& page) const;
 
@@ -48,4 +50,4 @@ class EventLog : public store::Watcher {
   std::string scratch_;
 };
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

@@ -2,7 +2,7 @@
 
 #include "util/errors.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 
 void Exposition::counter(std::string_view name, std::string_view help) {
   begin(fmt::format("{}_total", name), "counter", help);
@@ -19,20 +19,20 @@ void Exposition::begin(std::string_view name, std::string_view type, std::string
   text_ += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", name_, help, type);
 }
 
-void Exposition::part(std::string_view suffix, Labels labels, std::string_view value) {
+void Exposition::write_sample(std::string_view suffix, Labels labels, std::string_view value) {
   text_.append(name_).append(suffix);
   char separator = '{';
   for (const auto& [name, text] : labels) {
     text_.append(1, std::exchange(separator, ',')).append(name).append("=\"");
     // printable() returns valid UTF-8 without line breaks, and maps distinct texts to distinct
     // ones.
-    for (const char letter : printable(text)) {
-      if (letter == '\\' || letter == '"') text_ += '\\';
-      text_ += letter;
+    for (const char character : printable(text)) {
+      if (character == '\\' || character == '"') text_ += '\\';
+      text_ += character;
     }
     text_ += '"';
   }
   text_.append(labels.size() > 0 ? "} " : " ").append(value).append("\n");
 }
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 
 class Exposition {
  public:
@@ -20,11 +20,13 @@ class Exposition {
   void gauge(std::string_view name, std::string_view help);
   void histogram(std::string_view name, std::string_view help);
 
-  void sample(Labels labels, std::uint64_t value) { part("", labels, std::to_string(value)); }
+  void sample(Labels labels, std::uint64_t value) {
+    write_sample("", labels, std::to_string(value));
+  }
   // Writes a sample under the metric's name plus `suffix`, as a histogram needs.
-  void part(std::string_view suffix, Labels labels, std::string_view value);
+  void write_sample(std::string_view suffix, Labels labels, std::string_view value);
 
-  std::string take() { return std::move(text_); }
+  std::string finish() { return std::move(text_); }
 
  private:
   void begin(std::string_view name, std::string_view type, std::string_view help);
@@ -33,4 +35,4 @@ class Exposition {
   std::string text_;
 };
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

@@ -4,19 +4,19 @@
 #include "util/errors.h"
 #include "util/stats.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 namespace {
 
-using index::Amount;
-using index::CallCounts;
+using shm::CallCounts;
+using shm::ReadAmount;
 
-struct Plain {
+struct StatMetric {
   std::string_view stat;
   std::string_view help;
 };
 
 // The stats that are exported under their own names. The other stats are sums of labelled metrics.
-constexpr Plain kGauges[] = {
+constexpr StatMetric kGauges[] = {
     {"objects", "Objects that are stored, in either tier."},
     {"max_objects", "Entries that the index can have."},
     {"namespaces", "Namespaces that have objects."},
@@ -47,7 +47,7 @@ constexpr Plain kGauges[] = {
     {"cluster_records", "Location records in this node's directory."},
 };
 
-constexpr Plain kCounters[] = {
+constexpr StatMetric kCounters[] = {
     {"puts", "Keys stored."},
     {"put_bytes", "Bytes stored."},
     {"removes", "Keys removed by clients."},
@@ -79,131 +79,133 @@ constexpr Plain kCounters[] = {
 
 struct Unit {
   std::string_view name;
-  std::uint64_t Amount::* field;
+  std::uint64_t ReadAmount::* field;
 };
 
 constexpr Unit kUnits[] = {
-    {"keys", &Amount::keys}, {"bytes", &Amount::bytes}, {"tokens", &Amount::tokens}};
+    {"keys", &ReadAmount::keys}, {"bytes", &ReadAmount::bytes}, {"tokens", &ReadAmount::tokens}};
 
 // A standalone node has no cluster stats. They are exported as 0, so that one dashboard fits all.
 void write_stats(Exposition& out, const Stats& stats) {
   out.gauge("info", "Always 1. The labels describe the node.");
-  out.sample({{"version", stat_of<std::string>(stats, "version")},
-              {"address", stat_of<std::string>(stats, "network_address")},
-              {"health", stat_of<std::string>(stats, "cluster_health")},
-              {"disk_io", stat_of<std::string>(stats, "disk_io")}},
+  out.sample({{"version", get_stat<std::string>(stats, "version")},
+              {"address", get_stat<std::string>(stats, "network_address")},
+              {"health", get_stat<std::string>(stats, "cluster_health")},
+              {"disk_io", get_stat<std::string>(stats, "disk_io")}},
              1);
-  const auto health = stat_of<std::string>(stats, "cluster_health");
+  const auto health = get_stat<std::string>(stats, "cluster_health");
   out.gauge("healthy", "1 if the node is alone, ok or settling. If not, tiffin_info says why.");
   out.sample({}, health == "alone" || health == "ok" || health == "settling" ? 1 : 0);
   for (const auto& [stat, help] : kGauges) {
     out.gauge(stat, help);
-    out.sample({}, stat_of<std::uint64_t>(stats, stat));
+    out.sample({}, get_stat<std::uint64_t>(stats, stat));
   }
   for (const auto& [stat, help] : kCounters) {
     out.counter(stat, help);
-    out.sample({}, stat_of<std::uint64_t>(stats, stat));
+    out.sample({}, get_stat<std::uint64_t>(stats, stat));
   }
   out.counter("evicted_objects", "Objects whose last copy here was evicted.");
-  out.sample({}, stat_of<std::uint64_t>(stats, "evictions"));
+  out.sample({}, get_stat<std::uint64_t>(stats, "evictions"));
   out.counter("evicted_bytes", "Bytes of objects whose last copy here was evicted.");
-  out.sample({}, stat_of<std::uint64_t>(stats, "evicted_bytes"));
+  out.sample({}, get_stat<std::uint64_t>(stats, "evicted_bytes"));
 }
 
-void write_reads(Exposition& out, const index::ReadCounts& reads, const Unit& unit) {
-  constexpr std::size_t kTiers = place_of(index::Fate::kRemote) + 1;
+void write_reads(Exposition& out, const shm::ReadTotals& reads, const Unit& unit) {
+  constexpr std::size_t kTiers = index_of(shm::LookupResult::kRemote) + 1;
   out.counter(fmt::format("requested_{}", unit.name),
               "Requested from a tier: everything that the earlier tiers did not have.");
   for (std::size_t tier = 0; tier < kTiers; ++tier) {
-    Amount asked;
-    for (std::size_t fate = tier; fate < index::kFates; ++fate) asked += reads.by_fate[fate];
-    out.sample({{"tier", kFateNames[tier]}}, asked.*unit.field);
+    ReadAmount requested;
+    for (std::size_t result = tier; result < shm::kLookupResults; ++result)
+      requested += reads.by_result[result];
+    out.sample({{"tier", kLookupResultNames[tier]}}, requested.*unit.field);
   }
   out.counter(fmt::format("hit_{}", unit.name), "Found, by the tier that had them.");
   for (std::size_t tier = 0; tier < kTiers; ++tier)
-    out.sample({{"tier", kFateNames[tier]}}, reads.by_fate[tier].*unit.field);
+    out.sample({{"tier", kLookupResultNames[tier]}}, reads.by_result[tier].*unit.field);
   out.counter(fmt::format("missed_{}", unit.name), "Found in no tier, by reason.");
-  for (std::size_t fate = kTiers; fate < index::kFates; ++fate)
-    out.sample({{"reason", kFateNames[fate]}}, reads.by_fate[fate].*unit.field);
+  for (std::size_t result = kTiers; result < shm::kLookupResults; ++result)
+    out.sample({{"reason", kLookupResultNames[result]}}, reads.by_result[result].*unit.field);
 }
 
 void write_durations(Exposition& out, std::string_view operation, const CallCounts& calls) {
-  std::uint64_t so_far = 0;
+  std::uint64_t cumulative = 0;
   for (std::size_t bucket = 0; bucket < CallCounts::kBuckets; ++bucket) {
-    so_far = index::capped_sum(so_far, calls.durations[bucket]);
+    cumulative = shm::saturating_add(cumulative, calls.durations[bucket]);
     const double seconds = static_cast<double>(std::uint64_t{1} << bucket) / 1e6;
     const std::string end = bucket + 1 < CallCounts::kBuckets ? fmt::format("{}", seconds) : "+Inf";
-    out.part("_bucket", {{"operation", operation}, {"le", end}}, std::to_string(so_far));
+    out.write_sample("_bucket", {{"operation", operation}, {"le", end}},
+                     std::to_string(cumulative));
   }
-  out.part("_sum", {{"operation", operation}},
-           fmt::format("{}", static_cast<double>(calls.nanoseconds) / 1e9));
-  out.part("_count", {{"operation", operation}}, std::to_string(so_far));
+  out.write_sample("_sum", {{"operation", operation}},
+                   fmt::format("{}", static_cast<double>(calls.nanoseconds) / 1e9));
+  out.write_sample("_count", {{"operation", operation}}, std::to_string(cumulative));
 }
 
 // Series that are still 0 are exported too, because rate() would otherwise miss the first failure.
-void write_calls(Exposition& out, const index::Counts& counts) {
+void write_calls(Exposition& out, const shm::Counts& counts) {
   out.counter("calls", "Client calls that have finished. A miss has the status ok.");
-  for (std::size_t at = 0; at < index::kOperations; ++at) {
-    const CallCounts& calls = counts.calls[at];
-    out.sample({{"operation", kOperationNames[at]}, {"status", "ok"}}, calls.succeeded());
+  for (std::size_t i = 0; i < shm::kOperations; ++i) {
+    const CallCounts& calls = counts.calls[i];
+    out.sample({{"operation", kOperationNames[i]}, {"status", "ok"}}, calls.succeeded());
     for (std::size_t code = 0; code < CallCounts::kCodes; ++code) {
-      out.sample({{"operation", kOperationNames[at]}, {"status", kFailureNames[code]}},
+      out.sample({{"operation", kOperationNames[i]}, {"status", kFailureNames[code]}},
                  calls.failures[code]);
     }
   }
   out.histogram("call_duration_seconds",
                 "Duration of successful calls in the client. Fast reads are sampled.");
-  for (std::size_t at = 0; at < index::kOperations; ++at)
-    write_durations(out, kOperationNames[at], counts.calls[at]);
+  for (std::size_t i = 0; i < shm::kOperations; ++i)
+    write_durations(out, kOperationNames[i], counts.calls[i]);
 }
 
-void write_traffic(Exposition& out, const Traffic& traffic) {
-  const auto entrances = [&](std::uint64_t Amount::* field) {
+void write_traffic(Exposition& out, const TierTraffic& traffic) {
+  const auto write_inserts = [&](std::uint64_t ReadAmount::* field) {
     for (std::size_t tier = 0; tier < kTierNames.size(); ++tier) {
-      for (std::size_t why = 0; why < kEntranceNames.size(); ++why) {
-        const bool is_for_disk = why == place_of(store::Entrance::kWritten) ||
-                                 why == place_of(store::Entrance::kRestored);
-        if (is_for_disk != (tier == place_of(store::Tier::kDisk))) continue;
-        out.sample({{"tier", kTierNames[tier]}, {"reason", kEntranceNames[why]}},
-                   traffic[tier].entered[why].*field);
+      for (std::size_t reason = 0; reason < kInsertReasonNames.size(); ++reason) {
+        const bool is_for_disk = reason == index_of(store::InsertReason::kWritten) ||
+                                 reason == index_of(store::InsertReason::kRestored);
+        if (is_for_disk != (tier == index_of(store::Tier::kDisk))) continue;
+        out.sample({{"tier", kTierNames[tier]}, {"reason", kInsertReasonNames[reason]}},
+                   traffic[tier].inserted[reason].*field);
       }
     }
   };
-  const auto exits = [&](bool evictions, std::uint64_t Amount::* field) {
+  const auto write_removals = [&](bool evictions, std::uint64_t ReadAmount::* field) {
     for (std::size_t tier = 0; tier < kTierNames.size(); ++tier) {
-      for (std::size_t why = 0; why < kExitNames.size(); ++why) {
-        if (store::is_eviction(static_cast<store::Exit>(why)) != evictions) continue;
-        out.sample({{"tier", kTierNames[tier]}, {"reason", kExitNames[why]}},
-                   traffic[tier].left[why].*field);
+      for (std::size_t reason = 0; reason < kRemovalReasonNames.size(); ++reason) {
+        if (store::is_eviction(static_cast<store::RemovalReason>(reason)) != evictions) continue;
+        out.sample({{"tier", kTierNames[tier]}, {"reason", kRemovalReasonNames[reason]}},
+                   traffic[tier].removed[reason].*field);
       }
     }
   };
   out.counter("arrivals", "Copies that entered a tier.");
-  entrances(&Amount::keys);
+  write_inserts(&ReadAmount::keys);
   out.counter("arrival_bytes", "Bytes that entered a tier.");
-  entrances(&Amount::bytes);
+  write_inserts(&ReadAmount::bytes);
   out.counter("evictions", "Copies evicted from a tier. The other tier may still have one.");
-  exits(true, &Amount::keys);
+  write_removals(true, &ReadAmount::keys);
   out.counter("eviction_bytes", "Bytes evicted from a tier.");
-  exits(true, &Amount::bytes);
+  write_removals(true, &ReadAmount::bytes);
   out.counter("removals", "Copies that left a tier other than by eviction.");
-  exits(false, &Amount::keys);
+  write_removals(false, &ReadAmount::keys);
   out.counter("removal_bytes", "Bytes that left a tier other than by eviction.");
-  exits(false, &Amount::bytes);
+  write_removals(false, &ReadAmount::bytes);
 }
 
 // The label is not "namespace", which Kubernetes's scrapers set themselves.
 void write_namespaces(Exposition& out, std::span<const NamespaceInfo> namespaces) {
   out.gauge("namespace_objects", "Objects of a namespace.");
-  for (const NamespaceInfo& space : namespaces) out.sample({{"name", space.name}}, space.objects);
+  for (const NamespaceInfo& ns : namespaces) out.sample({{"name", ns.name}}, ns.objects);
   out.gauge("namespace_bytes", "Bytes of a namespace's values in a tier.");
-  for (const NamespaceInfo& space : namespaces) {
-    out.sample({{"name", space.name}, {"tier", "memory"}}, space.memory_bytes);
-    out.sample({{"name", space.name}, {"tier", "disk"}}, space.disk_bytes);
+  for (const NamespaceInfo& ns : namespaces) {
+    out.sample({{"name", ns.name}, {"tier", "memory"}}, ns.memory_bytes);
+    out.sample({{"name", ns.name}, {"tier", "disk"}}, ns.disk_bytes);
   }
   out.gauge("namespace_quota_bytes", "The quota of a namespace that has one.");
-  for (const NamespaceInfo& space : namespaces) {
-    if (space.quota_bytes != 0) out.sample({{"name", space.name}}, space.quota_bytes);
+  for (const NamespaceInfo& ns : namespaces) {
+    if (ns.quota_bytes != 0) out.sample({{"name", ns.name}}, ns.quota_bytes);
   }
 }
 
@@ -223,7 +225,7 @@ void write_segments(Exposition& out, std::span<const store::SegmentUsage> segmen
 
 }  // namespace
 
-std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
+std::string render_metrics(Stats stats, const shm::Counts& counts, const TierTraffic& traffic,
                            std::span<const NamespaceInfo> namespaces,
                            std::span<const store::SegmentUsage> segments) {
   stats.try_emplace("cluster_health", "alone");
@@ -235,7 +237,7 @@ std::string render_metrics(Stats stats, const index::Counts& counts, const Traff
   write_traffic(out, traffic);
   write_namespaces(out, namespaces);
   write_segments(out, segments);
-  return out.take();
+  return out.finish();
 }
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

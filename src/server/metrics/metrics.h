@@ -8,10 +8,10 @@
 #include "storage/store/placement.h"
 #include "tiffin/monitor.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 
-std::string render_metrics(Stats stats, const index::Counts& counts, const Traffic& traffic,
+std::string render_metrics(Stats stats, const shm::Counts& counts, const TierTraffic& traffic,
                            std::span<const NamespaceInfo> namespaces,
                            std::span<const store::SegmentUsage> segments);
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

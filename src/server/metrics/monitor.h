@@ -5,7 +5,7 @@
 #include "server/metrics/traffic.h"
 #include "storage/store/store.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 
 // It never stops watching `store`, so it must outlive the store.
 struct Monitor {
@@ -16,8 +16,8 @@ struct Monitor {
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
 
-  Traffic traffic;
+  TierTraffic traffic;
   EventLog events;
 };
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

@@ -4,29 +4,30 @@
 #include "server/metrics/names.h"
 #include "storage/store/object_table.h"
 
-namespace tiffin::monitor {
+namespace tiffin::metrics {
 
-class Traffic : public store::Watcher {
+class TierTraffic : public store::Watcher {
  public:
-  struct OfTier {
-    std::array<index::Amount, kEntranceNames.size()> entered{};
-    std::array<index::Amount, kExitNames.size()> left{};
+  struct TierCounts {
+    std::array<shm::ReadAmount, kInsertReasonNames.size()> inserted{};
+    std::array<shm::ReadAmount, kRemovalReasonNames.size()> removed{};
   };
 
-  explicit Traffic(const store::ObjectTable& objects) : objects_(objects) {}
+  explicit TierTraffic(const store::ObjectTable& objects) : objects_(objects) {}
 
-  const OfTier& operator[](std::size_t tier) const { return tiers_[tier]; }
+  const TierCounts& operator[](std::size_t tier) const { return tiers_[tier]; }
 
-  void on_enter(store::Slot slot, store::Tier tier, store::Entrance entrance) override {
-    tiers_[place_of(tier)].entered[place_of(entrance)] += {1, objects_.size_of(slot)};
+  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason insert_reason) override {
+    tiers_[index_of(tier)].inserted[index_of(insert_reason)] += {1, objects_.size_of(slot)};
   }
-  void on_exit(store::Slot slot, store::Tier tier, store::Exit exit, bool /*gone*/) override {
-    tiers_[place_of(tier)].left[place_of(exit)] += {1, objects_.size_of(slot)};
+  void on_remove(store::Slot slot, store::Tier tier, store::RemovalReason removal_reason,
+                 bool /*gone*/) override {
+    tiers_[index_of(tier)].removed[index_of(removal_reason)] += {1, objects_.size_of(slot)};
   }
 
  private:
   const store::ObjectTable& objects_;
-  std::array<OfTier, kTierNames.size()> tiers_;
+  std::array<TierCounts, kTierNames.size()> tiers_;
 };
 
-}  // namespace tiffin::monitor
+}  // namespace tiffin::metrics

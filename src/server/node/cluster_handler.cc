@@ -1,41 +1,41 @@
 #include "server/node/cluster_handler.h"
 
-#include "server/cluster/changes.h"
-#include "server/cluster/hidden.h"
-#include "server/cluster/rounds.h"
-#include "server/node/counting.h"
+#include "server/cluster/operations/broadcast_ops.h"
+#include "server/cluster/operations/hidden.h"
+#include "server/cluster/operations/mutations.h"
+#include "server/node/client_stats.h"
 
 namespace tiffin::node {
 
-using cluster::Budget;
+using cluster::TimeBudget;
 
-std::shared_ptr<Budget> ClusterHandler::budget_for(RequestId request, std::uint32_t budget_ms) {
-  constexpr std::uint32_t kIfNotGivenMs = 5000;
-  return std::make_shared<Budget>(
-      std::chrono::milliseconds(budget_ms != 0 ? budget_ms : kIfNotGivenMs),
-      [this, request](Clock::duration credit) {
-        answer_now<wire::Progress>(request, wire::Progress{cluster::to_ms(credit)});
+std::shared_ptr<TimeBudget> ClusterHandler::budget_for(RequestId request, std::uint32_t budget_ms) {
+  constexpr std::uint32_t kDefaultBudgetMs = 5000;
+  return std::make_shared<TimeBudget>(
+      std::chrono::milliseconds(budget_ms != 0 ? budget_ms : kDefaultBudgetMs),
+      [this, request](Clock::duration extension) {
+        respond_now<wire::Progress>(request, wire::Progress{cluster::to_ms(extension)});
       });
 }
 
 // The caller must not hold the store's lock.
 template <class Reply>
-void ClusterHandler::answer_now(RequestId request, const Result<Reply>& reply) {
-  const StoreLock lock(site_.desk);
+void ClusterHandler::respond_now(RequestId request, const Result<Reply>& reply) {
+  const StoreLock lock(context_.locked_store);
   if (reply.ok()) {
-    mailbox_.answer(request, *reply);
+    responder_.respond(request, *reply);
   } else {
-    mailbox_.refuse(request, reply.error());
+    responder_.respond_with_error(request, reply.error());
   }
-  mailbox_.flush();
+  responder_.flush();
 }
 
 template <class Request, class Work>
 Status ClusterHandler::offload(RequestId request, std::uint32_t budget_ms, std::string_view body,
                                Work work) {
-  return pool_.spawn(
+  return cluster_member_.spawn(
       [this, request, work, encoded = std::string(body), budget = budget_for(request, budget_ms)] {
-        answer_now<typename Request::Reply>(
+        respond_now<typename Request::Reply>(
             request, work(wire::decode<Request>(encoded).value_or(Request{}), *budget));
       });
 }
@@ -43,122 +43,128 @@ Status ClusterHandler::offload(RequestId request, std::uint32_t budget_ms, std::
 Status ClusterHandler::serve(RequestId request, const wire::Commit& commit,
                              std::string_view /*body*/) {
   const RequestId reservation{request.first, commit.reservation};
-  TIFFIN_LET(put, writes_.take(reservation));
-  const std::shared_ptr<Budget> budget = budget_for(request, commit.budget_ms);
-  Status spawned = pool_.spawn([this, request, reservation, put, budget] {
-    const Result<wire::Outcomes> reply = pool_.commit(put, *budget);
+  TIFFIN_LET(put, writes_.take_filled(reservation));
+  const std::shared_ptr<TimeBudget> budget = budget_for(request, commit.budget_ms);
+  Status spawned = cluster_member_.spawn([this, request, reservation, put, budget] {
+    const Result<wire::Outcomes> reply = cluster_member_.commit(put, *budget);
     {
-      const StoreLock lock(site_.desk);
+      const StoreLock lock(context_.locked_store);
       commits_.erase(reservation);
     }
-    answer_now(request, reply);
-    site_.desk.bell().ring();
+    respond_now(request, reply);
+    context_.locked_store.wakeup().notify();
   });
   if (spawned.ok()) {
     commits_[reservation] = budget;
   } else {
-    for (const store::Slot slot : put.slots) site_.desk.store().abort(slot);
+    for (const store::Slot slot : put.slots) context_.locked_store.store().abort(slot);
   }
   return spawned;
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Find& find, std::string_view body) {
-  return offload<wire::Find>(
-      request, find.budget_ms, body, [this, request](const wire::Find& kept, Budget& budget) {
-        const bool is_local = !is_on_network(request.first);
-        Result<wire::Whereabouts> reply = pool_.finder().find(kept, is_local, budget.until());
-        if (is_local || !reply.ok()) return reply;
-        const StoreLock lock(site_.desk);
-        reply->fates = fates_of(site_.desk.objects(), kept.keys);
-        return reply;
-      });
+  return offload<wire::Find>(request, find.budget_ms, body,
+                             [this, request](const wire::Find& decoded, TimeBudget& budget) {
+                               const bool is_local = !is_on_network(request.first);
+                               Result<wire::Locations> reply = cluster_member_.locator().find(
+                                   decoded, is_local, budget.deadline());
+                               if (is_local || !reply.ok()) return reply;
+                               const StoreLock lock(context_.locked_store);
+                               reply->lookup_results =
+                                   lookup_results_of(context_.locked_store.objects(), decoded.keys);
+                               return reply;
+                             });
 }
 
 // A read under a lease returns before the lease's release reaches the replica nodes, and the client
 // may remove the key straight afterwards.
 Status ClusterHandler::serve(RequestId request, const wire::Remove& remove, std::string_view body) {
   return offload<wire::Remove>(request, remove.budget_ms, body,
-                               [this](const wire::Remove& kept, Budget& budget) {
-                                 if (!kept.force) pool_.leasing().await_endings(budget.until());
-                                 return cluster::remove(site_, kept, budget.until());
+                               [this](const wire::Remove& decoded, TimeBudget& budget) {
+                                 if (!decoded.force)
+                                   cluster_member_.leases().await_releases(budget.deadline());
+                                 return cluster::remove(context_, decoded, budget.deadline());
                                });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::SetPin& set_pin,
                              std::string_view body) {
   return offload<wire::SetPin>(request, set_pin.budget_ms, body,
-                               [this](const wire::SetPin& kept, Budget& budget) {
-                                 return cluster::set_pin(site_, kept, budget.until());
+                               [this](const wire::SetPin& decoded, TimeBudget& budget) {
+                                 return cluster::set_pin(context_, decoded, budget.deadline());
                                });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Lease& lease, std::string_view body) {
-  TIFFIN_LET(id, pool_.leasing().open({request.first, lease.origin}, lease.ttl_ms));
-  return offload<wire::Lease>(request, lease.budget_ms, body,
-                              [this, id](const wire::Lease& kept, Budget& budget) {
-                                return pool_.leasing().take(id, kept, budget.until());
-                              });
+  TIFFIN_LET(id, cluster_member_.leases().open({request.first, lease.origin}, lease.ttl_ms));
+  return offload<wire::Lease>(
+      request, lease.budget_ms, body, [this, id](const wire::Lease& decoded, TimeBudget& budget) {
+        return cluster_member_.leases().acquire(id, decoded, budget.deadline());
+      });
 }
 
 // The response waits for the replica nodes only when the whole lease ends.
 Status ClusterHandler::serve(RequestId request, const wire::EndLease& end,
                              std::string_view /*body*/) {
-  if (!pool_.leasing().end(end.lease, end.keys) || !end.keys.keys.empty()) {
-    mailbox_.answer(request, wire::Number{});
+  if (!cluster_member_.leases().end(end.lease, end.keys) || !end.keys.keys.empty()) {
+    responder_.respond(request, wire::NumberReply{});
     return {};
   }
-  return pool_.spawn([this, request] {
-    pool_.leasing().await_endings(Clock::now() + (2 * cluster::kBrief));
-    answer_now<wire::Number>(request, wire::Number{});
+  return cluster_member_.spawn([this, request] {
+    cluster_member_.leases().await_releases(Clock::now() + (2 * cluster::kShortTimeout));
+    respond_now<wire::NumberReply>(request, wire::NumberReply{});
   });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Wait& wait, std::string_view /*body*/) {
-  return pool_.vigil().add(request, wait);
+  return cluster_member_.key_watcher().add(request, wait);
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Invalidate& invalidate,
                              std::string_view body) {
   return offload<wire::Invalidate>(request, invalidate.budget_ms, body,
-                                   [this](const wire::Invalidate& kept, Budget& budget) {
-                                     return cluster::invalidate(site_, kept.space, budget.until());
+                                   [this](const wire::Invalidate& decoded, TimeBudget& budget) {
+                                     return cluster::invalidate(context_, decoded.namespace_name,
+                                                                budget.deadline());
                                    });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::List& list, std::string_view body) {
   return offload<wire::List>(request, list.budget_ms, body,
-                             [this](const wire::List& kept, Budget& budget) {
-                               return cluster::list(site_, kept, budget.until());
+                             [this](const wire::List& decoded, TimeBudget& budget) {
+                               return cluster::list(context_, decoded, budget.deadline());
                              });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Flush& flush, std::string_view body) {
   return offload<wire::Flush>(
       request, flush.budget_ms, body,
-      [this](const wire::Flush&, Budget& budget) { return cluster::flush(site_, budget); });
+      [this](const wire::Flush&, TimeBudget& budget) { return cluster::flush(context_, budget); });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::ListNodes& list_nodes,
                              std::string_view body) {
   return offload<wire::ListNodes>(request, list_nodes.budget_ms, body,
-                                  [this](const wire::ListNodes&, Budget& budget) {
-                                    return cluster::list_nodes(site_, budget.until());
+                                  [this](const wire::ListNodes&, TimeBudget& budget) {
+                                    return cluster::list_nodes(context_, budget.deadline());
                                   });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Drain& drain,
                              std::string_view /*body*/) {
-  mailbox_.answer(request, pool_.drainer().turn(drain.on));
+  responder_.respond(request, cluster_member_.drainer().set_draining(drain.on));
   return {};
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::RestoreHidden& restore,
                              std::string_view body) {
   return offload<wire::RestoreHidden>(
-      request, restore.budget_ms, body, [this](const wire::RestoreHidden& kept, Budget& budget) {
-        Result<wire::Outcomes> reply = cluster::restore_hidden(site_, kept.items, budget.until());
-        pool_.vigil().wake_all();
-        pool_.keeper().ask_for_audit();
+      request, restore.budget_ms, body,
+      [this](const wire::RestoreHidden& decoded, TimeBudget& budget) {
+        Result<wire::Outcomes> reply =
+            cluster::restore_hidden(context_, decoded.items, budget.deadline());
+        cluster_member_.key_watcher().wake_all();
+        cluster_member_.anti_entropy().request_full_scan();
         return reply;
       });
 }
@@ -166,15 +172,15 @@ Status ClusterHandler::serve(RequestId request, const wire::RestoreHidden& resto
 void ClusterHandler::cancel(RequestId request) {
   if (const auto commit = commits_.find(request); commit != commits_.end())
     commit->second->cancel();
-  pool_.vigil().cancel(request);
-  pool_.leasing().end(request);
+  cluster_member_.key_watcher().cancel(request);
+  cluster_member_.leases().end(request);
 }
 
 void ClusterHandler::end_session(SessionId session) {
   for (auto [next, end] = requests_of(commits_, session); next != end; ++next)
     next->second->cancel();
-  pool_.vigil().end_session(session);
-  pool_.leasing().end_all_of(session);
+  cluster_member_.key_watcher().end_session(session);
+  cluster_member_.leases().end_all_of(session);
 }
 
 }  // namespace tiffin::node

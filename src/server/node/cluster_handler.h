@@ -5,16 +5,20 @@
 #include <map>
 #include <memory>
 
-#include "server/cluster/pool.h"
+#include "server/cluster/cluster_member.h"
+#include "server/node/pending_writes.h"
 #include "server/node/request_handler.h"
-#include "server/node/writes.h"
 
 namespace tiffin::node {
 
 class ClusterHandler final : public RequestHandler {
  public:
-  ClusterHandler(cluster::Pool& pool, Writes& writes, Mailbox& mailbox)
-      : pool_(pool), site_(pool.site()), writes_(writes), mailbox_(mailbox) {}
+  ClusterHandler(cluster::ClusterMember& cluster_member, PendingWrites& writes,
+                 Responder& responder)
+      : cluster_member_(cluster_member),
+        context_(cluster_member.context()),
+        writes_(writes),
+        responder_(responder) {}
 
   Status serve(RequestId request, const wire::Commit& commit, std::string_view body) override
       TIFFIN_REQUIRES(store_mutex);
@@ -45,25 +49,25 @@ class ClusterHandler final : public RequestHandler {
 
   void cancel(RequestId request) override TIFFIN_REQUIRES(store_mutex);
   void end_session(SessionId session) override TIFFIN_REQUIRES(store_mutex);
-  Stats stats() override TIFFIN_REQUIRES(store_mutex) { return pool_.stats(); }
-  std::size_t waits_for_keys() override { return pool_.vigil().count(); }
+  Stats stats() override TIFFIN_REQUIRES(store_mutex) { return cluster_member_.stats(); }
+  std::size_t key_waiter_count() override { return cluster_member_.key_watcher().count(); }
 
  private:
-  std::shared_ptr<cluster::Budget> budget_for(RequestId request, std::uint32_t budget_ms);
+  std::shared_ptr<cluster::TimeBudget> budget_for(RequestId request, std::uint32_t budget_ms);
   // Runs `work` on a worker thread. It receives the decoded request and its time budget, and
   // returns the reply.
   template <class Request, class Work>
   Status offload(RequestId request, std::uint32_t budget_ms, std::string_view body, Work work);
   template <class Reply>
-  void answer_now(RequestId request, const Result<Reply>& reply);
+  void respond_now(RequestId request, const Result<Reply>& reply);
 
-  cluster::Pool& pool_;
-  const cluster::Site& site_;
-  Writes& writes_;
-  Mailbox& mailbox_;
+  cluster::ClusterMember& cluster_member_;
+  const cluster::ClusterContext& context_;
+  PendingWrites& writes_;
+  Responder& responder_;
   // The commits in progress, by reservation. A cancelled commit must not be stored after its
   // client's next put.
-  std::map<RequestId, std::shared_ptr<cluster::Budget>> commits_ TIFFIN_GUARDED_BY(store_mutex);
+  std::map<RequestId, std::shared_ptr<cluster::TimeBudget>> commits_ TIFFIN_GUARDED_BY(store_mutex);
 };
 
 }  // namespace tiffin::node

@@ -35,7 +35,7 @@ bool is_own_plain_file(const Fd& file) {
 
 Result<std::unique_ptr<Listener>> Listener::open(const std::string& path, unsigned mode) {
   auto listener = std::make_unique<Listener>();
-  listener->address_ = path.empty() ? fmt::format("@tiffin-{:016x}", random_word()) : path;
+  listener->address_ = path.empty() ? fmt::format("@tiffin-{:016x}", random_uint64()) : path;
   const std::string action = fmt::format("listen on '{}'", printable(listener->address_));
   TIFFIN_LET(address, wire::SocketAddress::parse(listener->address_));
   if (!address.is_abstract()) TIFFIN_TRY(listener->claim_path());
@@ -80,11 +80,11 @@ Status Listener::claim_path() {
                    shown);
   }
   if (::flock(lock->get(), LOCK_EX | LOCK_NB) != 0 || !is_still_at(*lock, lock_path)) {
-    pid_t holder = 0;
-    std::ifstream(lock_path) >> holder;
+    pid_t owner_pid = 0;
+    std::ifstream(lock_path) >> owner_pid;
     return fail(Code::kUnavailable,
                 "another node (pid {}) serves '{}'; connect to it, stop it or choose another path",
-                holder, shown);
+                owner_pid, shown);
   }
   lock_ = std::move(*lock);
   const std::string pid = fmt::format("{:<10}\n", ::getpid());

@@ -6,16 +6,16 @@
 #include <climits>
 #include <thread>
 
+#include "protocol/transport/connection_pool.h"
 #include "protocol/transport/endpoint.h"
-#include "protocol/transport/links.h"
 #include "protocol/transport/secret.h"
 
 namespace tiffin::node {
 namespace {
 
-constexpr std::chrono::seconds kShortestLiveness{2};  // The shortest lease that etcd grants.
-constexpr std::chrono::seconds kLongestLiveness{600};
-constexpr std::chrono::seconds kRosterPatience{5};
+constexpr std::chrono::seconds kMinLiveness{2};  // The shortest lease that etcd grants.
+constexpr std::chrono::seconds kMaxLiveness{600};
+constexpr std::chrono::seconds kEtcdTimeout{5};
 constexpr std::size_t kMaxHostBytes = 253;
 
 std::string host_name() {
@@ -24,9 +24,9 @@ std::string host_name() {
 }
 
 Status check(const NetworkOptions& options) {
-  if (options.liveness < kShortestLiveness || options.liveness > kLongestLiveness) {
+  if (options.liveness < kMinLiveness || options.liveness > kMaxLiveness) {
     return invalid("the liveness is {} s; give {} to {}", options.liveness.count(),
-                   kShortestLiveness.count(), kLongestLiveness.count());
+                   kMinLiveness.count(), kMaxLiveness.count());
   }
   if (options.host.size() > kMaxHostBytes || printable(options.host) != options.host) {
     return invalid("'{}' cannot name a host; give up to {} bytes of text", printable(options.host),
@@ -37,21 +37,21 @@ Status check(const NetworkOptions& options) {
   if (options.tls && options.transport == Transport::kUcx) {
     return invalid("UCX would bypass TLS and send values unencrypted; give one of the two");
   }
-  const bool has_use_for_port =
+  const bool needs_port =
       options.tls || options.transport == Transport::kUcx || !options.advertise.empty();
-  if (has_use_for_port && options.listen.empty() && !options.is_pooled()) {
+  if (needs_port && options.listen.empty() && !options.is_pooled()) {
     return invalid("TLS, UCX and --advertise apply to the network; give --listen");
   }
   return {};
 }
 
 // The token is empty only if the operator has turned authentication off.
-Result<std::string> choose_token(const NetworkOptions& options, const net::Endpoint& endpoint,
+Result<std::string> choose_token(const NetworkOptions& options, const transport::Endpoint& endpoint,
                                  bool is_loopback) {
   if (!options.token.empty()) return options.token;
   if (is_loopback) {
-    TIFFIN_LET(path, net::default_token_path(net::kNodeTokenName));
-    return net::read_or_create_token(path);
+    TIFFIN_LET(path, transport::default_token_path(transport::kNodeTokenName));
+    return transport::read_or_create_token(path);
   }
   if (options.tls) return invalid("TLS takes its key from the token; give --token-file");
   if (options.insecure) return "";
@@ -61,60 +61,63 @@ Result<std::string> choose_token(const NetworkOptions& options, const net::Endpo
       endpoint.text());
 }
 
-Result<net::Terms> choose_terms(const NetworkOptions& options, const net::Endpoint& endpoint,
-                                bool is_loopback) {
+Result<transport::ConnectionOptions> choose_connection_options(const NetworkOptions& options,
+                                                               const transport::Endpoint& endpoint,
+                                                               bool is_loopback) {
   TIFFIN_LET(token, choose_token(options, endpoint, is_loopback));
-  TIFFIN_LET(secret, net::secret_of(token));
-  net::Terms terms{.secret = secret,
-                   .tls = options.tls,
-                   .plaintext = options.plaintext || secret.empty(),
-                   .insecure = secret.empty()};
-  if (options.transport == Transport::kUcx && !terms.plaintext) {
+  TIFFIN_LET(secret, transport::secret_of(token));
+  transport::ConnectionOptions connection_options{.secret = secret,
+                                                  .tls = options.tls,
+                                                  .plaintext = options.plaintext || secret.empty(),
+                                                  .insecure = secret.empty()};
+  if (options.transport == Transport::kUcx && !connection_options.plaintext) {
     return invalid(
         "UCX neither encrypts nor authenticates, so whoever reaches it could read and change the "
         "node's memory; on a network that you trust, add --plaintext");
   }
-  return terms;
+  return connection_options;
 }
 
 // Checks that the members accept this node's connection options. A member that the others cannot
 // connect to would block their writes.
-Status check_welcome(const roster::Snapshot& snapshot, const net::Terms& terms) {
-  constexpr std::size_t kMostAsked = 3;
-  net::Links links(terms);
-  for (std::size_t at = 0; at < std::min(snapshot.members.size(), kMostAsked); ++at) {
-    const std::string& address = snapshot.members[at].address;
-    const auto link =
-        links.dial(address, {.until = Clock::now() + std::chrono::milliseconds(500)}, false);
-    if (link.ok()) break;
-    if (links.health(address) == net::Health::kForeign)
-      return invalid("cannot join the cluster: {}", link.error().message);
+Status check_members_accept(const membership::Snapshot& snapshot,
+                            const transport::ConnectionOptions& connection_options) {
+  constexpr std::size_t kMaxMembersTried = 3;
+  transport::ConnectionPool connections(connection_options);
+  for (std::size_t i = 0; i < std::min(snapshot.members.size(), kMaxMembersTried); ++i) {
+    const std::string& address = snapshot.members[i].address;
+    const auto connection = connections.dial(
+        address, {.deadline = Clock::now() + std::chrono::milliseconds(500)}, false);
+    if (connection.ok()) break;
+    if (connections.health(address) == transport::Health::kIncompatible)
+      return invalid("cannot join the cluster: {}", connection.error().message);
   }
   return {};
 }
 
 // This retries for a while, because etcd may be starting at the same time.
-Result<std::unique_ptr<roster::Roster>> reach_roster(const NetworkOptions& options,
-                                                     const net::Terms& terms) {
-  TIFFIN_LET(roster, roster::make_etcd_roster(options.etcd, options.cluster));
-  for (const Time give_up = Clock::now() + kRosterPatience;;) {
-    const Result<roster::Snapshot> snapshot = roster->read();
+Result<std::unique_ptr<membership::MembershipStore>> connect_to_membership_store(
+    const NetworkOptions& options, const transport::ConnectionOptions& connection_options) {
+  TIFFIN_LET(membership_store,
+             membership::make_etcd_membership_store(options.etcd, options.cluster));
+  for (const Time deadline = Clock::now() + kEtcdTimeout;;) {
+    const Result<membership::Snapshot> snapshot = membership_store->read();
     if (snapshot.ok()) {
-      TIFFIN_TRY(check_welcome(*snapshot, terms));
-      return std::move(roster);
+      TIFFIN_TRY(check_members_accept(*snapshot, connection_options));
+      return std::move(membership_store);
     }
-    if (Clock::now() > give_up || snapshot.error().code == Code::kInvalidArgument)
+    if (Clock::now() > deadline || snapshot.error().code == Code::kInvalidArgument)
       return snapshot.error();
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
   }
 }
 
-Result<std::string> address_to_advertise(const NetworkOptions& options, net::Endpoint own,
-                                         const net::IpAddress& bound) {
+Result<std::string> address_to_advertise(const NetworkOptions& options, transport::Endpoint own,
+                                         const transport::IpAddress& bound) {
   if (bound.is_wildcard()) own.host = host_name();
   own.port = bound.port();
   if (options.advertise.empty()) return own.text();
-  TIFFIN_LET(given, net::Endpoint::parse(options.advertise));
+  TIFFIN_LET(given, transport::Endpoint::parse(options.advertise));
   if (given.port == 0) given.port = own.port;
   return given.text();
 }
@@ -123,31 +126,33 @@ Result<std::string> address_to_advertise(const NetworkOptions& options, net::End
 
 Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::byte> arena) {
   TIFFIN_TRY(check(options));
-  TIFFIN_TRY(net::secret_of(options.token));
+  TIFFIN_TRY(transport::secret_of(options.token));
   Network network{.identity = {.host = options.host.empty() ? host_name() : options.host,
-                               .ucx = std::make_shared<net::UcxMonitor>()}};
+                               .ucx = std::make_shared<transport::UcxMonitor>()}};
   if (options.listen.empty() && !options.is_pooled()) return network;
 
   TIFFIN_LET(endpoint,
-             net::Endpoint::parse(options.listen.empty() ? "127.0.0.1:0" : options.listen));
-  TIFFIN_LET(candidates, net::resolve(endpoint));
-  TIFFIN_LET(terms, choose_terms(options, endpoint, candidates[0].is_loopback()));
-  TIFFIN_LET(socket, net::bind_to(candidates[0], endpoint));
-  TIFFIN_LET(address, address_to_advertise(options, endpoint, net::address_of(socket)));
+             transport::Endpoint::parse(options.listen.empty() ? "127.0.0.1:0" : options.listen));
+  TIFFIN_LET(candidates, transport::resolve(endpoint));
+  TIFFIN_LET(connection_options,
+             choose_connection_options(options, endpoint, candidates[0].is_loopback()));
+  TIFFIN_LET(socket, transport::bind_to(candidates[0], endpoint));
+  TIFFIN_LET(address, address_to_advertise(options, endpoint, transport::address_of(socket)));
   network.identity.address = address;
-  network.identity.secret = terms.secret;
-  network.identity.tls = terms.tls;
-  network.identity.plaintext = terms.plaintext;
-  network.terms = terms;
+  network.identity.secret = connection_options.secret;
+  network.identity.tls = connection_options.tls;
+  network.identity.plaintext = connection_options.plaintext;
+  network.connection_options = connection_options;
   if (options.transport == Transport::kUcx) {
-    TIFFIN_LET(ucx, net::open_ucx(arena, candidates[0]));
-    network.terms.ucx = [ucx](const net::IpAddress& /*local*/) { return ucx; };
-    network.terms.ucx_monitor = network.identity.ucx;
+    TIFFIN_LET(ucx, transport::open_ucx(arena, candidates[0]));
+    network.connection_options.ucx = [ucx](const transport::IpAddress& /*local*/) { return ucx; };
+    network.connection_options.ucx_monitor = network.identity.ucx;
   }
-  network.acceptor = std::make_unique<net::Acceptor>(std::move(socket), network.terms);
+  network.acceptor =
+      std::make_unique<transport::Acceptor>(std::move(socket), network.connection_options);
   if (options.is_pooled()) {
-    TIFFIN_LET(roster, reach_roster(options, terms));
-    network.roster = std::move(roster);
+    TIFFIN_LET(membership_store, connect_to_membership_store(options, connection_options));
+    network.membership_store = std::move(membership_store);
   }
   return network;
 }

@@ -5,7 +5,7 @@
 
 #include "protocol/transport/acceptor.h"
 #include "protocol/transport/ucx_monitor.h"
-#include "server/membership/roster.h"
+#include "server/membership/membership_store.h"
 
 namespace tiffin::node {
 
@@ -17,7 +17,7 @@ struct Identity {
   // Local clients use these settings to connect to other nodes. See ConnectionOptions.
   bool tls = false;
   bool plaintext = false;
-  std::shared_ptr<net::UcxMonitor> ucx;  // Never null.
+  std::shared_ptr<transport::UcxMonitor> ucx;  // Never null.
 };
 
 struct Network {
@@ -26,9 +26,9 @@ struct Network {
   static Result<Network> prepare(const NetworkOptions& options, std::span<std::byte> arena);
 
   Identity identity;
-  net::Terms terms;
-  std::unique_ptr<net::Acceptor> acceptor;  // Null if the node does not listen.
-  std::unique_ptr<roster::Roster> roster;   // Null on a standalone node.
+  transport::ConnectionOptions connection_options;
+  std::unique_ptr<transport::Acceptor> acceptor;  // Null if the node does not listen.
+  std::unique_ptr<membership::MembershipStore> membership_store;  // Null on a standalone node.
 };
 
 }  // namespace tiffin::node

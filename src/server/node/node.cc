@@ -18,11 +18,11 @@ namespace {
 Status check_quotas(const std::map<std::string, std::uint64_t>& quotas) {
   if (quotas.size() > kMaxQuotas)
     return invalid("there are {} quotas; give up to {}", quotas.size(), kMaxQuotas);
-  for (const auto& [space, bytes] : quotas) {
-    TIFFIN_TRY(check_namespace(space));
+  for (const auto& [ns, bytes] : quotas) {
+    TIFFIN_TRY(check_namespace(ns));
     if (bytes >= kGranuleBytes) continue;
     return invalid("the quota of '{}' is {}, which holds nothing; give a size such as 10GiB",
-                   printable(space), format_size(bytes));
+                   printable(ns), format_size(bytes));
   }
   return {};
 }
@@ -52,30 +52,31 @@ class Node::Running {
     static_cast<void>(stop());
     if (!server_) return;
     // The reservations that are still open return their memory to the store.
-    const StoreLock lock(*desk_);
+    const StoreLock lock(*locked_store_);
     server_.reset();
   }
 
   // The event loop stops last, because the other threads may be waiting for its disk work.
   Status stop() {
     if (!thread_.joinable()) return {};
-    const Status handed_over = pool_ && is_open_ ? pool_->hand_over() : Status();
+    const Status handed_over =
+        cluster_member_ && is_open_ ? cluster_member_->hand_over() : Status();
     {
-      const StoreLock lock(*desk_);
-      desk_->stop();
+      const StoreLock lock(*locked_store_);
+      locked_store_->stop();
     }
     if (network_.acceptor) network_.acceptor->stop();
-    if (pool_) pool_->leave();
-    stop_.ring();
+    if (cluster_member_) cluster_member_->leave();
+    stop_.notify();
     thread_.join();
-    const StoreLock lock(*desk_);
-    server_->hang_up();
-    if (recorder_) desk_->store().unwatch(*recorder_);
+    const StoreLock lock(*locked_store_);
+    server_->shut_down_sockets();
+    if (recorder_) locked_store_->store().unwatch(*recorder_);
     recorder_.reset();
-    TIFFIN_TRY(desk_->store().disk().close());
+    TIFFIN_TRY(locked_store_->store().disk().close());
     log_sink_.reset();
-    return is_open_ && !is_private_ && !desk_->has_disk() ? check_pins_have_left(handed_over)
-                                                          : Status();
+    return is_open_ && !is_private_ && !locked_store_->has_disk() ? check_no_pins_lost(handed_over)
+                                                                  : Status();
   }
 
   Status start(NodeOptions options) {
@@ -87,44 +88,48 @@ class Node::Running {
     TIFFIN_TRY(expand_paths(options));
     TIFFIN_LET(store, open_store(options));
     TIFFIN_LET(poller, node::Poller::create());
-    TIFFIN_LET(stop, Bell::create());
-    TIFFIN_LET(desk, LockedStore::create(std::move(store), options.network.is_pooled()));
+    TIFFIN_LET(stop, EventFd::create());
+    TIFFIN_LET(locked_store, LockedStore::create(std::move(store), options.network.is_pooled()));
     stop_ = std::move(stop);
-    desk_ = std::move(desk);
-    if (network_.roster) {
+    locked_store_ = std::move(locked_store);
+    if (network_.membership_store) {
       // Only an abstract address is published: on another host, the same path may belong to another
       // node.
-      const roster::Member me{.address = network_.identity.address,
-                              .host = network_.identity.host,
-                              .release = TIFFIN_VERSION,
-                              .socket = options.socket_path.empty() ? address() : "",
-                              .memory_bytes = desk_->capacity(),
-                              .label = options.network.label};
-      pool_ = std::make_unique<cluster::Pool>(*desk_, network_.terms, std::move(network_.roster),
-                                              me, options.network);
+      const membership::Member self{.address = network_.identity.address,
+                                    .host = network_.identity.host,
+                                    .release = TIFFIN_VERSION,
+                                    .socket = options.socket_path.empty() ? address() : "",
+                                    .memory_bytes = locked_store_->capacity(),
+                                    .label = options.network.label};
+      cluster_member_ = std::make_unique<cluster::ClusterMember>(
+          *locked_store_, network_.connection_options, std::move(network_.membership_store), self,
+          options.network);
     }
-    server_ = std::make_unique<node::Server>(*desk_, pool_.get(), network_.identity, *monitor_,
-                                             *arena_, *listener_, std::move(poller));
+    server_ =
+        std::make_unique<node::Server>(*locked_store_, cluster_member_.get(), network_.identity,
+                                       *monitor_, *arena_, *listener_, std::move(poller));
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
-                 const index::LifeSign alive(desk_->index_header());
+                 const shm::LivenessFutex alive(locked_store_->index_header());
                  server_->run();
                }));
     thread_ = std::move(thread);
     if (network_.acceptor) {
-      TIFFIN_TRY(network_.acceptor->start({std::bind_front(&node::Server::adopt, server_.get()),
-                                           std::bind_front(&node::Server::serve, server_.get())}));
+      TIFFIN_TRY(network_.acceptor->start(
+          {std::bind_front(&node::Server::add_network_session, server_.get()),
+           std::bind_front(&node::Server::serve, server_.get())}));
     }
-    if (pool_) TIFFIN_TRY(pool_->join(std::bind_front(&node::Server::end_wait, server_.get())));
-    if (!pool_) {
-      const StoreLock lock(*desk_);
-      TIFFIN_TRY(desk_->store().disk().record_start());
-      desk_->bell().ring();
+    if (cluster_member_)
+      TIFFIN_TRY(cluster_member_->join(std::bind_front(&node::Server::end_wait, server_.get())));
+    if (!cluster_member_) {
+      const StoreLock lock(*locked_store_);
+      TIFFIN_TRY(locked_store_->store().disk().commit_start());
+      locked_store_->wakeup().notify();
     }
     report_hidden();
     TIFFIN_TRY(server_->open());
     is_open_ = true;
-    is_private_ = !pool_ && options.socket_path.empty();
+    is_private_ = !cluster_member_ && options.socket_path.empty();
     return {};
   }
 
@@ -140,7 +145,7 @@ class Node::Running {
     TIFFIN_TRY(check_quotas(options.quotas));
     TIFFIN_LET(max_objects, node::choose_max_objects(options, memory::measure_headroom()));
     TIFFIN_LET(listener, node::Listener::open(options.socket_path, options.socket_mode));
-    TIFFIN_LET(index, index::Writer::create(max_objects, random_word()));
+    TIFFIN_LET(index, shm::Writer::create(max_objects, random_uint64()));
     TIFFIN_LET(arena, memory::Arena::create(options.memory_bytes,
                                             {options.numa_node, options.numa_system}));
     listener_ = std::move(listener);
@@ -149,15 +154,15 @@ class Node::Running {
     TIFFIN_LET(network, node::Network::prepare(options.network, memory));
     network_ = std::move(network);
     // Lease ids stay far from 0 and from the sign bit.
-    const std::uint64_t first_lease_id = (random_word() >> 2U) + 1;
+    const std::uint64_t first_lease_id = (random_uint64() >> 2U) + 1;
     const auto make_policy = options.eviction == Eviction::kLru ? eviction::make_lru_policy
                                                                 : eviction::make_adaptive_policy;
     auto store = std::make_unique<store::Store>(memory, arena_->segments(), std::move(index),
                                                 make_policy, first_lease_id);
     store->set_lookup_lease(options.lookup_lease);
     store->set_eviction_rules({options.evict_soft_pins, options.evict_from_disk});
-    for (const auto& [space, bytes] : options.quotas) store->set_quota(space, bytes);
-    monitor_ = std::make_unique<monitor::Monitor>(*store);
+    for (const auto& [ns, bytes] : options.quotas) store->set_quota(ns, bytes);
+    monitor_ = std::make_unique<metrics::Monitor>(*store);
     TIFFIN_TRY(open_recorder(*store, options));
     TIFFIN_TRY(store->disk().prepare(options));
     store->trim_to_quotas();
@@ -165,14 +170,15 @@ class Node::Running {
   }
 
   void report_hidden() {
-    const StoreLock lock(*desk_);
-    if (const std::size_t count = desk_->objects().hidden().size(); count > 0)
+    const StoreLock lock(*locked_store_);
+    if (const std::size_t count = locked_store_->objects().hidden().size(); count > 0)
       log_warning("this node keeps {} hidden hard pins; see `tiffin hidden list`", count);
   }
 
   // Fails if a stopped node without a disk still has hard pins.
-  Status check_pins_have_left(const Status& handed_over) TIFFIN_REQUIRES(store_mutex) {
-    const std::uint64_t lost = desk_->objects().count_hard_pins([](store::Slot) { return true; });
+  Status check_no_pins_lost(const Status& handed_over) TIFFIN_REQUIRES(store_mutex) {
+    const std::uint64_t lost =
+        locked_store_->objects().count_hard_pins([](store::Slot) { return true; });
     if (lost == 0) return {};
     if (!handed_over.ok()) {
       return fail(Code::kUnavailable,
@@ -200,14 +206,14 @@ class Node::Running {
   std::unique_ptr<node::Listener> listener_;
   std::unique_ptr<memory::Arena> arena_;
   node::Network network_;
-  std::unique_ptr<monitor::Monitor> monitor_;  // The monitor must outlive the store.
+  std::unique_ptr<metrics::Monitor> monitor_;  // The monitor must outlive the store.
   std::unique_ptr<trace::Recorder> recorder_;
-  std::unique_ptr<LockedStore> desk_;
-  std::unique_ptr<cluster::Pool> pool_;
+  std::unique_ptr<LockedStore> locked_store_;
+  std::unique_ptr<cluster::ClusterMember> cluster_member_;
   std::unique_ptr<node::Server> server_;
   bool is_open_ = false;
   bool is_private_ = false;  // The node is standalone and serves only the program that started it.
-  Bell stop_;
+  EventFd stop_;
   std::thread thread_;
 };
 
@@ -225,18 +231,18 @@ Result<Eviction> parse_eviction(std::string_view name) {
 }
 
 Result<Node> Node::start(NodeOptions options) {
-  std::shared_ptr<Running> running = share_within_process(std::make_unique<Running>());
+  std::shared_ptr<Running> running = make_fork_safe_shared(std::make_unique<Running>());
   TIFFIN_TRY(running->start(std::move(options)));
   return Node(std::move(running));
 }
 
-Status Node::stop() const { return running_->stamp().inherited() ? Status() : running_->stop(); }
+Status Node::stop() const { return running_->stamp().is_inherited() ? Status() : running_->stop(); }
 
 const std::string& Node::address() const { return running_->address(); }
 
 std::string Node::network_address() const {
   const std::string& address = running_->network_address();
-  return address.empty() ? address : std::string(net::kScheme) + address;
+  return address.empty() ? address : std::string(transport::kScheme) + address;
 }
 
 }  // namespace tiffin

@@ -31,9 +31,9 @@ class Poller {
   // Closing a descriptor is not enough, because another process may share the open file.
   void remove(const Fd& fd) { control(EPOLL_CTL_DEL, fd, 0, 0); }
 
-  std::span<const epoll_event> wait(Time until) {
+  std::span<const epoll_event> wait(Time deadline) {
     const int count = ::epoll_wait(fd_.get(), events_.data(), static_cast<int>(events_.size()),
-                                   poll_timeout(until));
+                                   poll_timeout(deadline));
     return std::span(events_).first(static_cast<std::size_t>(std::max(count, 0)));
   }
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "server/locked_store.h"
-#include "server/node/mailbox.h"
+#include "server/node/responder.h"
 
 namespace tiffin::node {
 
@@ -43,7 +43,7 @@ class RequestHandler {
   virtual void cancel(RequestId request) TIFFIN_REQUIRES(store_mutex) = 0;
   virtual void end_session(SessionId session) TIFFIN_REQUIRES(store_mutex) = 0;
   virtual Stats stats() TIFFIN_REQUIRES(store_mutex) = 0;
-  virtual std::size_t waits_for_keys() TIFFIN_REQUIRES(store_mutex) = 0;
+  virtual std::size_t key_waiter_count() TIFFIN_REQUIRES(store_mutex) = 0;
 };
 
 }  // namespace tiffin::node

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "server/cluster/putting.h"
+#include "server/cluster/operations/put_coordinator.h"
 
 namespace tiffin::node {
 
@@ -11,22 +11,24 @@ namespace tiffin::node {
 // that ends meanwhile. The last owner must release it under the store's lock.
 class Reservation {
  public:
-  enum class Filled : std::uint8_t { kNo, kUnderWay, kYes };
+  enum class FillState : std::uint8_t { kEmpty, kInProgress, kFilled };
 
-  Reservation(LockedStore& desk, cluster::Put granted, bool over_network)
-      : put(std::move(granted)), filled(over_network ? put.slots.size() : 0), desk_(desk) {}
+  Reservation(LockedStore& locked_store, cluster::PendingPut granted, bool over_network)
+      : put(std::move(granted)),
+        filled(over_network ? put.slots.size() : 0),
+        locked_store_(locked_store) {}
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() {
-    for (const store::Slot slot : put.slots) desk_.store().abort(slot);
+    for (const store::Slot slot : put.slots) locked_store_.store().abort(slot);
   }
 
-  cluster::Put put;
-  std::vector<Filled> filled;  // For each slot. Empty for a local client.
+  cluster::PendingPut put;
+  std::vector<FillState> filled;  // For each slot. Empty for a local client.
   bool is_filled_by_gpu = false;
 
  private:
-  LockedStore& desk_;
+  LockedStore& locked_store_;
 };
 
 }  // namespace tiffin::node

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
-#include "server/cluster/serving.h"
-#include "server/node/filling.h"
+#include "server/cluster/operations/read_handler.h"
+#include "server/node/write_handler.h"
 #include "util/log.h"
 #include "util/random.h"
 
@@ -19,25 +19,25 @@ constexpr std::uint64_t kListenerToken = 0;
 constexpr std::uint64_t kStopToken = 1;
 constexpr std::uint64_t kDiskToken = UINT64_MAX;
 // Odd, so it is handled like a session's EventFd.
-constexpr std::uint64_t kDeskToken = UINT64_MAX - 2;
+constexpr std::uint64_t kWakeupToken = UINT64_MAX - 2;
 
 // The node stops reading from a client that has this many response bytes queued.
 constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
 constexpr std::chrono::milliseconds kAcceptPause{250};
-constexpr std::chrono::seconds kOpeningPatience{4};
+constexpr std::chrono::seconds kOpenTimeout{4};
 
 }  // namespace
 
-Server::Server(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
-               monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
-               Poller poller)
-    : desk_(desk),
-      pool_(pool),
+Server::Server(LockedStore& locked_store, cluster::ClusterMember* cluster_member,
+               const Identity& identity, metrics::Monitor& monitor, const memory::Arena& arena,
+               const Listener& listener, Poller poller)
+    : locked_store_(locked_store),
+      cluster_member_(cluster_member),
       identity_(identity),
       arena_(arena),
       listener_(listener),
       poller_(std::move(poller)),
-      mailbox_(
+      responder_(
           [this](SessionId id, std::string_view frame) {
             store_mutex.assert_held();
             deliver(id, frame);
@@ -46,29 +46,29 @@ Server::Server(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
             store_mutex.assert_held();
             flush_sessions();
           }),
-      requests_(desk, pool, identity, monitor, mailbox_, [this] {
+      dispatcher_(locked_store, cluster_member, identity, monitor, responder_, [this] {
         store_mutex.assert_held();
         return stats();
       }) {}
 
-Status Server::watch(const Bell& stop) {
-  const StoreLock lock(desk_);
-  TIFFIN_TRY(poller_.add(desk_.store().disk().bell().fd(), kDiskToken, EPOLLIN));
-  TIFFIN_TRY(poller_.add(desk_.bell().fd(), kDeskToken, EPOLLIN | EPOLLET));
+Status Server::watch(const EventFd& stop) {
+  const StoreLock lock(locked_store_);
+  TIFFIN_TRY(poller_.add(locked_store_.store().disk().event_fd().fd(), kDiskToken, EPOLLIN));
+  TIFFIN_TRY(poller_.add(locked_store_.wakeup().fd(), kWakeupToken, EPOLLIN | EPOLLET));
   return poller_.add(stop.fd(), kStopToken, EPOLLIN);
 }
 
 Status Server::open() {
-  const StoreLock lock(desk_);
+  const StoreLock lock(locked_store_);
   is_open_ = true;
-  desk_.announce_change();
+  locked_store_.notify_all();
   return poller_.add(listener_.socket(), kListenerToken, EPOLLIN);
 }
 
 void Server::run() {
   for (Time due = Clock::now();;) {
     const std::span<const epoll_event> events = poller_.wait(due);
-    const StoreLock lock(desk_);
+    const StoreLock lock(locked_store_);
     for (const epoll_event& event : events) {
       if (!on_event(event)) return;
     }
@@ -76,9 +76,9 @@ void Server::run() {
       resume_accepting_ = Time::max();
       poller_.change(listener_.socket(), kListenerToken, EPOLLIN);
     }
-    due = std::min(requests_.maintain(), resume_accepting_);
+    due = std::min(dispatcher_.maintain(), resume_accepting_);
     flush_sessions();
-    desk_.announce_change();
+    locked_store_.notify_all();
   }
 }
 
@@ -88,46 +88,48 @@ bool Server::on_event(const epoll_event& event) {
   if (token == kListenerToken) {
     accept_clients();
   } else if (token == kDiskToken) {
-    desk_.store().disk().bell().clear();
+    locked_store_.store().disk().event_fd().clear();
   } else if (token % 2 == 0) {
     on_socket(token / 2, event.events);
   } else {
-    desk_.store().hear_readers();
+    locked_store_.store().drain_access_log();
   }
   return true;
 }
 
-void Server::adopt(wire::Stream stream) {
-  const SessionId id = kNetworkSessionBit | (random_word() % kNetworkSessionBit);
-  StoreLock lock(desk_);
-  for (const Time until = Clock::now() + kOpeningPatience;
-       !is_open_ && desk_.await_change(until);) {
+void Server::add_network_session(wire::Stream stream) {
+  const SessionId id = kNetworkSessionBit | (random_uint64() % kNetworkSessionBit);
+  StoreLock lock(locked_store_);
+  for (const Time deadline = Clock::now() + kOpenTimeout;
+       !is_open_ && locked_store_.wait_for_change(deadline);) {
   }
-  admit(id, std::move(stream),
-        is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
+  add_session(id, std::move(stream),
+              is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
 }
 
-Status Server::serve(net::Link& link, const net::Letter& letter) {
-  if (letter.type == net::Read::kType) {
-    if (const auto read = wire::decode<net::Read>(letter.body))
-      return cluster::serve_read(desk_, {arena_.file().get(), arena_.data()}, link, *read);
-  } else if (letter.type == net::Fill::kType) {
-    if (const auto fill = wire::decode<net::Fill>(letter.body))
-      return serve_fill(desk_, requests_.writes(), link, *fill);
+Status Server::serve(transport::Connection& connection, const transport::Message& message) {
+  if (message.type == transport::Read::kType) {
+    if (const auto read = wire::decode<transport::Read>(message.body))
+      return cluster::serve_read(locked_store_, {arena_.file().get(), arena_.data()}, connection,
+                                 *read);
+  } else if (message.type == transport::Write::kType) {
+    if (const auto write = wire::decode<transport::Write>(message.body))
+      return serve_write(locked_store_, dispatcher_.writes(), connection, *write);
   } else {
-    return pool_ != nullptr ? pool_->serve(link, letter)
-                            : invalid("it is in no cluster, or does not know this request");
+    return cluster_member_ != nullptr
+               ? cluster_member_->serve(connection, message)
+               : invalid("it is in no cluster, or does not know this request");
   }
-  return link.fail_for_good(invalid("the request is malformed"));
+  return connection.mark_broken(invalid("the request is malformed"));
 }
 
 void Server::end_wait(RequestId request) {
-  const StoreLock lock(desk_);
-  mailbox_.answer(request, wire::Number{});
-  mailbox_.flush();
+  const StoreLock lock(locked_store_);
+  responder_.respond(request, wire::NumberReply{});
+  responder_.flush();
 }
 
-void Server::hang_up() {
+void Server::shut_down_sockets() {
   ::shutdown(listener_.socket().get(), SHUT_RDWR);
   for (const auto& [id, session] : sessions_) ::shutdown(session.stream.socket().get(), SHUT_RDWR);
 }
@@ -146,10 +148,10 @@ void Server::accept_clients() {
       listener_.admits(*client)
           ? Status()
           : fail(Code::kUnavailable, "this node serves its own user only; give it a socket path");
-  admit(++last_session_, wire::Stream(std::move(*client)), admitted);
+  add_session(++last_session_, wire::Stream(std::move(*client)), admitted);
 }
 
-void Server::admit(SessionId id, wire::Stream stream, Status admitted) {
+void Server::add_session(SessionId id, wire::Stream stream, Status admitted) {
   if (admitted.ok() && sessions_.size() >= kMaxSessions) {
     admitted =
         fail(Code::kUnavailable, "the node has {} clients, its limit; close some", kMaxSessions);
@@ -159,7 +161,7 @@ void Server::admit(SessionId id, wire::Stream stream, Status admitted) {
   if (admitted.ok()) {
     sessions_.emplace(id, std::move(session));
   } else {
-    dismiss(id, session, admitted.error());
+    reject(id, session, admitted.error());
   }
 }
 
@@ -170,46 +172,47 @@ void Server::on_socket(SessionId id, std::uint32_t events) {
   // A client that only closed its sending side still has its mappings, so only a hang-up counts.
   if ((events & (EPOLLHUP | EPOLLERR)) != 0) {
     // Process buffered frames before closing: one may end a lease that another client owns.
-    if (session.welcomed && session.stream.receive()) serve_frames(id, session);
+    if (session.is_established && session.stream.receive()) serve_frames(id, session);
     close(id, session);
     return;
   }
   if ((events & EPOLLIN) != 0 && !session.stream.receive()) {
     if (is_on_network(id)) return close(id, session);
-    dismiss(id, session, fail(Code::kUnavailable, "the client stopped sending"));
+    reject(id, session, fail(Code::kUnavailable, "the client stopped sending"));
   }
   session.stream.flush();
   serve_frames(id, session);
-  if (session.dismissed && is_on_network(id)) return close(id, session);
+  if (session.is_rejected && is_on_network(id)) return close(id, session);
   deliver(id, {});
 }
 
 void Server::serve_frames(SessionId id, Session& session) {
-  while (!session.dismissed && session.stream.queued_bytes() < kMaxUnsentBytes) {
+  while (!session.is_rejected && session.stream.queued_bytes() < kMaxUnsentBytes) {
     const std::optional<wire::Frame> frame = session.stream.next_frame();
     Status served;
     if (!frame) {
       if (!session.stream.oversized()) return;
       served = invalid("a frame exceeds {}", format_size(wire::kMaxBodyBytes));
-    } else if (!session.welcomed) {
+    } else if (!session.is_established) {
       served = handle_hello(id, session, *frame);
-    } else if (!requests_.handle(id, *frame)) {
+    } else if (!dispatcher_.handle(id, *frame)) {
       served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
     }
-    if (!served.ok()) dismiss(id, session, served.error());
+    if (!served.ok()) reject(id, session, served.error());
   }
 }
 
 Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& hello) {
-  const auto greeting = wire::decode<wire::Hello>(hello.body);
-  if (hello.type != wire::Type::kHello || !greeting || greeting->magic != wire::kMagic) {
+  const auto decoded = wire::decode<wire::Hello>(hello.body);
+  if (hello.type != wire::Type::kHello || !decoded || decoded->magic != wire::kMagic) {
     return invalid("this is a Tiffin node, and the first frame is not a Tiffin client's");
   }
-  if (greeting->version != wire::kProtocolVersion)
-    return wire::version_mismatch(greeting->version, wire::kProtocolVersion);
-  session.welcomed = true;
-  wire::Welcome welcome{.capacity = desk_.capacity(), .pooled = pool_ != nullptr, .session = id};
-  if (pool_ != nullptr && !is_on_network(id)) {
+  if (decoded->version != wire::kProtocolVersion)
+    return wire::version_mismatch(decoded->version, wire::kProtocolVersion);
+  session.is_established = true;
+  wire::Welcome welcome{
+      .capacity = locked_store_.capacity(), .clustered = cluster_member_ != nullptr, .session = id};
+  if (cluster_member_ != nullptr && !is_on_network(id)) {
     welcome.secret = identity_.secret;
     welcome.tls = identity_.tls;
     welcome.plaintext = identity_.plaintext;
@@ -218,21 +221,22 @@ Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& h
     session.stream.queue(hello.id, welcome);
     return {};
   }
-  return share_memory(id, session, wire::frame_of(hello.id, welcome));
+  return share_memory(id, session, wire::encode_frame(hello.id, welcome));
 }
 
 Status Server::share_memory(SessionId id, Session& session, std::string_view welcome) {
-  const index::Writer& index = desk_.store().index();
-  const std::size_t table_size = index::ReaderTable::file_size(index.table().header().max_slots);
+  const shm::Writer& index = locked_store_.store().index();
+  const std::size_t table_size = shm::ReaderTable::file_size(index.table().header().max_slots);
   TIFFIN_LET(table, SharedMemory::create("tiffin-reader", table_size, Access::kReadWrite));
-  TIFFIN_LET(bell, Bell::create());
+  TIFFIN_LET(event_fd, EventFd::create());
   // The EventFd is edge-triggered and never read, because the client could make a read block.
-  TIFFIN_TRY(poller_.add(bell.fd(), (id * 2) + 1, EPOLLIN | EPOLLET));
+  TIFFIN_TRY(poller_.add(event_fd.fd(), (id * 2) + 1, EPOLLIN | EPOLLET));
 
   const std::array<int, wire::Welcome::kDescriptors> descriptors{
-      arena_.file().get(), index.file().get(), table.file.get(), bell.fd().get()};
-  session.reader = std::make_unique<index::ReaderTable>(std::move(table.mapping), std::move(bell));
-  desk_.store().attach(*session.reader);
+      arena_.file().get(), index.file().get(), table.file.get(), event_fd.fd().get()};
+  session.reader =
+      std::make_unique<shm::ReaderTable>(std::move(table.mapping), std::move(event_fd));
+  locked_store_.store().attach(*session.reader);
   session.stream.queue_encoded(welcome);
   if (!session.stream.flush(descriptors) || session.stream.queued_bytes() > 0) {
     return errno_error("hand the shared memory to a client");
@@ -240,22 +244,22 @@ Status Server::share_memory(SessionId id, Session& session, std::string_view wel
   return {};
 }
 
-void Server::dismiss(SessionId id, Session& session, const Error& reason) {
-  if (std::exchange(session.dismissed, true)) return;
+void Server::reject(SessionId id, Session& session, const Error& reason) {
+  if (std::exchange(session.is_rejected, true)) return;
   log_warning("client {} was rejected: {}",
               is_on_network(id) ? "on the network" : std::to_string(id), reason.message);
-  requests_.dismiss(id);
-  if (session.reader) session.reader->dismiss();
-  session.stream.queue(0, wire::Refusal{reason.code, reason.message});
+  dispatcher_.cancel_session(id);
+  if (session.reader) session.reader->reject();
+  session.stream.queue(0, wire::ErrorReply{reason.code, reason.message});
   session.stream.flush();
 }
 
 void Server::close(SessionId id, Session& session) {
-  requests_.end_session(id, session.stream.socket());
+  dispatcher_.end_session(id, session.stream.socket());
   poller_.remove(session.stream.socket());
   if (session.reader) {
-    poller_.remove(session.reader->bell().fd());
-    desk_.store().detach(*session.reader);
+    poller_.remove(session.reader->event_fd().fd());
+    locked_store_.store().detach(*session.reader);
   }
   sessions_.erase(id);
 }
@@ -277,7 +281,7 @@ void Server::flush_sessions() {
     // Frames may have been left unserved while the queue was full. EPOLLOUT resumes serving them.
     const bool paused = session.stream.queued_bytes() >= kMaxUnsentBytes;
     const bool writable = session.stream.flush();
-    std::uint32_t events = paused || session.dismissed ? 0U : EPOLLIN;
+    std::uint32_t events = paused || session.is_rejected ? 0U : EPOLLIN;
     if (writable && (paused || session.stream.queued_bytes() > 0)) events |= EPOLLOUT;
     if (std::exchange(session.events, events) != events) {
       poller_.change(session.stream.socket(), id * 2, events);
@@ -294,8 +298,8 @@ Stats Server::stats() const {
       {"uptime_seconds", static_cast<std::uint64_t>(uptime.count())},
       {"clients", sessions_.size()},
       {"network_address", identity_.address.empty() ? "none" : identity_.address},
-      {"sent_bytes", desk_.sent_bytes},
-      {"ucx_links", identity_.ucx->links()},
+      {"sent_bytes", locked_store_.sent_bytes},
+      {"ucx_links", identity_.ucx->connections()},
       {"ucx_fallbacks", identity_.ucx->fallbacks()},
       {"memory_prefaulted_bytes", arena_.prefaulted_bytes()},
       {"memory_huge_page_bytes", arena_.huge_page_bytes()},

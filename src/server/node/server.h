@@ -12,7 +12,7 @@
 #include "protocol/wire/stream.h"
 #include "server/node/listener.h"
 #include "server/node/poller.h"
-#include "server/node/requests.h"
+#include "server/node/request_dispatcher.h"
 #include "storage/memory/arena.h"
 
 namespace tiffin::node {
@@ -22,58 +22,58 @@ class Server {
   static constexpr std::size_t kMaxSessions = 1024;
 
   // `cluster_member` is null on a standalone node.
-  Server(LockedStore& desk, cluster::Pool* pool, const Identity& identity,
-         monitor::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
-         Poller poller);
+  Server(LockedStore& locked_store, cluster::ClusterMember* cluster_member,
+         const Identity& identity, metrics::Monitor& monitor, const memory::Arena& arena,
+         const Listener& listener, Poller poller);
 
-  Status watch(const Bell& stop);
+  Status watch(const EventFd& stop);
   // Returns when `stop` is notified.
   void run();
   // Shuts down the listener and every session's socket, so that no client waits for a response.
-  void hang_up() TIFFIN_REQUIRES(store_mutex);
+  void shut_down_sockets() TIFFIN_REQUIRES(store_mutex);
 
   // These four are for other threads. No client is served before open().
   Status open();
-  void adopt(wire::Stream stream);
-  Status serve(net::Link& link, const net::Letter& letter);
+  void add_network_session(wire::Stream stream);
+  Status serve(transport::Connection& connection, const transport::Message& message);
   void end_wait(RequestId request);
 
  private:
   struct Session {
     wire::Stream stream;
     // Set for a local client by the handshake.
-    std::unique_ptr<index::ReaderTable> reader = nullptr;
-    bool welcomed = false;
+    std::unique_ptr<shm::ReaderTable> reader = nullptr;
+    bool is_established = false;
     std::uint32_t events = EPOLLIN;
     bool unflushed = false;
     // A rejected session is not served any more. Its client may still be copying, so its memory
     // stays until it disconnects.
-    bool dismissed = false;
+    bool is_rejected = false;
   };
 
   bool on_event(const epoll_event& event) TIFFIN_REQUIRES(store_mutex);
   void accept_clients() TIFFIN_REQUIRES(store_mutex);
-  void admit(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
+  void add_session(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
   void on_socket(SessionId id, std::uint32_t events) TIFFIN_REQUIRES(store_mutex);
   void serve_frames(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
   Status handle_hello(SessionId id, Session& session, const wire::Frame& hello)
       TIFFIN_REQUIRES(store_mutex);
   Status share_memory(SessionId id, Session& session, std::string_view welcome)
       TIFFIN_REQUIRES(store_mutex);
-  void dismiss(SessionId id, Session& session, const Error& reason) TIFFIN_REQUIRES(store_mutex);
+  void reject(SessionId id, Session& session, const Error& reason) TIFFIN_REQUIRES(store_mutex);
   void close(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
   void deliver(SessionId id, std::string_view frame) TIFFIN_REQUIRES(store_mutex);
   void flush_sessions() TIFFIN_REQUIRES(store_mutex);
   Stats stats() const TIFFIN_REQUIRES(store_mutex);
 
-  LockedStore& desk_;
-  cluster::Pool* pool_;
+  LockedStore& locked_store_;
+  cluster::ClusterMember* cluster_member_;
   const Identity& identity_;
   const memory::Arena& arena_;
   const Listener& listener_;
   Poller poller_;
-  Mailbox mailbox_;
-  Requests requests_;
+  Responder responder_;
+  RequestDispatcher dispatcher_;
   bool is_open_ TIFFIN_GUARDED_BY(store_mutex) = false;
   std::map<SessionId, Session> sessions_ TIFFIN_GUARDED_BY(store_mutex);
   SessionId last_session_ = 0;

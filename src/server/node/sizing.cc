@@ -16,7 +16,7 @@ constexpr std::uint64_t kProcessBytes = 16 * kMiB;  // Code, stacks and socket b
 constexpr std::uint64_t kArenaBytesPerPageTableByte = 512;
 
 // Returns enough entries for values of 4 KiB, and up to 16 million for smaller values.
-std::uint64_t ample_objects(std::uint64_t bytes) {
+std::uint64_t max_useful_objects(std::uint64_t bytes) {
   // Each block may also need a placeholder for its parent, which doubles the count.
   const std::uint64_t smallest_values = (2 * bytes / kGranuleBytes) + kMinObjects;
   return std::min({smallest_values, std::max(16 * kMiB, bytes / (4 * kKiB)), kMaxObjects});
@@ -57,7 +57,7 @@ Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
   // The index may take half of what is left; the rest is for the engine beside it.
   const std::uint64_t affordable = (headroom.bytes - fixed) / 2 / per_object;
   const std::uint64_t most =
-      chosen_by_user ? fewest : std::min(ample_objects(all_tiers), affordable);
+      chosen_by_user ? fewest : std::min(max_useful_objects(all_tiers), affordable);
   return static_cast<std::uint32_t>(std::min(std::max(fewest, most), kMaxObjects));
 }
 

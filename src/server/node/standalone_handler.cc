@@ -2,88 +2,91 @@
 
 #include <algorithm>
 
-#include "server/cluster/hidden.h"
-#include "server/cluster/rounds.h"
-#include "server/node/counting.h"
+#include "server/cluster/operations/broadcast_ops.h"
+#include "server/cluster/operations/hidden.h"
+#include "server/node/client_stats.h"
 
 namespace tiffin::node {
 namespace {
 
 using wire::Outcome;
 
-Outcome removal_outcome(store::Removal removal) {
-  return removal == store::Removal::kLeased ? Outcome::kLeased
-                                            : outcome_of(removal == store::Removal::kRemoved);
+Outcome removal_outcome(store::RemoveResult removal) {
+  return removal == store::RemoveResult::kLeased
+             ? Outcome::kLeased
+             : outcome_of(removal == store::RemoveResult::kRemoved);
 }
 
 }  // namespace
 
 Status StandaloneHandler::serve(RequestId request, const wire::Commit& commit,
                                 std::string_view /*body*/) {
-  TIFFIN_TRY(desk_.check_disk_keeps_up());
-  TIFFIN_LET(put, writes_.take({request.first, commit.reservation}));
+  TIFFIN_TRY(locked_store_.check_disk_backpressure());
+  TIFFIN_LET(put, writes_.take_filled({request.first, commit.reservation}));
   wire::Outcomes reply;
   for (const bool stored :
-       desk_.store().commit(put.slots, {put.overwrite, put.atomic, pin_request(put.pin)})) {
+       locked_store_.store().commit(put.slots, {put.overwrite, put.atomic, pin_request(put.pin)})) {
     reply.outcomes.push_back(outcome_of(stored));
   }
   // The response waits until no crash can bring back a key's previous value.
-  const store::Durability& durability = desk_.store().disk().durability();
+  const store::Durability& durability = locked_store_.store().disk().durability();
   std::vector<std::string> at_risk;
   if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
     for (const store::Slot slot : put.slots) {
-      if (!desk_.objects().is_stored(slot)) continue;
-      std::string key = desk_.objects().key_of(slot);
+      if (!locked_store_.objects().is_stored(slot)) continue;
+      std::string key = locked_store_.objects().key_of(slot);
       if (durability.at_risk(key)) at_risk.push_back(std::move(key));
     }
   }
   if (!at_risk.empty()) {
-    desk_.store().disk().after_erasures(
+    locked_store_.store().disk().after_erasures(
         std::vector<std::string_view>(at_risk.begin(), at_risk.end()),
-        mailbox_.later(request, std::move(reply)));
+        responder_.respond_later(request, std::move(reply)));
   } else {
-    mailbox_.answer(request, reply);
+    responder_.respond(request, reply);
   }
-  waits_.on_commit(put.slots);
+  key_waiters_.on_commit(put.slots);
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Find& find,
                                 std::string_view /*body*/) {
-  wire::Whereabouts reply{{identity_.address}, {}};
+  wire::Locations reply{{identity_.address}, {}};
   for (const std::string_view key : find.keys.keys) {
-    const store::Slot slot = desk_.objects().find(find.keys.scope, key);
-    wire::Whereabouts::Item& item = reply.items.emplace_back();
-    if (find.describe) reply.copies.emplace_back();
+    const store::Slot slot = locked_store_.objects().find(find.keys.scope, key);
+    wire::Locations::Item& item = reply.items.emplace_back();
+    if (find.describe) reply.details.emplace_back();
     if (slot == store::kNoSlot) continue;
-    item = {desk_.objects().size_of(slot), {0}};
+    item = {locked_store_.objects().size_of(slot), {0}};
     if (find.describe) {
-      reply.copies.back().each = {{desk_.objects()[slot].pin, desk_.objects()[slot].in_memory()}};
+      reply.details.back().replicas = {
+          {locked_store_.objects()[slot].pin, locked_store_.objects()[slot].in_memory()}};
     } else {
-      desk_.store().on_found(slot);
+      locked_store_.store().on_found(slot);
     }
   }
-  if (is_on_network(request.first)) reply.fates = fates_of(desk_.objects(), find.keys);
-  mailbox_.answer(request, reply);
+  if (is_on_network(request.first))
+    reply.lookup_results = lookup_results_of(locked_store_.objects(), find.keys);
+  responder_.respond(request, reply);
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Remove& remove,
                                 std::string_view /*body*/) {
-  TIFFIN_TRY(desk_.check_disk_keeps_up());
-  if (!remove.force) desk_.store().hear_readers();
+  TIFFIN_TRY(locked_store_.check_disk_backpressure());
+  if (!remove.force) locked_store_.store().drain_access_log();
   wire::Outcomes reply;
   for (const std::string_view key : remove.keys.keys)
     reply.outcomes.push_back(
-        removal_outcome(desk_.store().remove(remove.keys.scope, key, remove.force)));
+        removal_outcome(locked_store_.store().remove(remove.keys.scope, key, remove.force)));
   // This applies to absent keys too, because an eviction may not be durable yet.
-  const store::Durability& durability = desk_.store().disk().durability();
+  const store::Durability& durability = locked_store_.store().disk().durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
   if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {
-    desk_.store().disk().after_erasures(remove.keys.keys,
-                                        mailbox_.later(request, std::move(reply)));
+    locked_store_.store().disk().after_erasures(
+        remove.keys.keys, responder_.respond_later(request, std::move(reply)));
   } else {
-    mailbox_.answer(request, reply);
+    responder_.respond(request, reply);
   }
   return {};
 }
@@ -93,42 +96,44 @@ Status StandaloneHandler::serve(RequestId request, const wire::SetPin& set_pin,
   const store::PinRequest pin = pin_request(set_pin.pin);
   wire::Outcomes reply;
   for (const std::string_view key : set_pin.keys.keys)
-    reply.outcomes.push_back(outcome_of(desk_.store().set_pin(set_pin.keys.scope, key, pin)));
-  mailbox_.answer(request, reply);
+    reply.outcomes.push_back(
+        outcome_of(locked_store_.store().set_pin(set_pin.keys.scope, key, pin)));
+  responder_.respond(request, reply);
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Lease& lease,
                                 std::string_view /*body*/) {
-  const LeaseId id = desk_.store().leases().open(
-      {request.first, lease.origin}, store::Leases::end_of(lease.ttl_ms), lease.keys.keys.size());
-  if (id == LeaseId::kNone) return store::Leases::at_bound();
+  const LeaseId id = locked_store_.store().leases().open({request.first, lease.origin},
+                                                         store::Leases::expiry_after(lease.ttl_ms),
+                                                         lease.keys.keys.size());
+  if (id == LeaseId::kNone) return store::Leases::limit_error();
   wire::Outcomes reply{.lease = id};
   for (const std::string_view key : lease.keys.keys)
     reply.outcomes.push_back(
-        outcome_of(desk_.store().lease(id, lease.keys.scope, key, lease.read_ahead)));
-  desk_.store().leases().end_if_empty(id);
-  mailbox_.answer(request, reply);
+        outcome_of(locked_store_.store().lease(id, lease.keys.scope, key, lease.read_ahead)));
+  locked_store_.store().leases().end_if_empty(id);
+  responder_.respond(request, reply);
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::EndLease& end,
                                 std::string_view /*body*/) {
-  desk_.store().end_lease(end.lease, end.keys.scope, end.keys.keys);
-  mailbox_.answer(request, wire::Number{});
+  locked_store_.store().end_lease(end.lease, end.keys.scope, end.keys.keys);
+  responder_.respond(request, wire::NumberReply{});
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Wait& wait,
                                 std::string_view /*body*/) {
-  return waits_.add(request, wait);
+  return key_waiters_.add(request, wait);
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Invalidate& invalidate,
                                 std::string_view /*body*/) {
-  TIFFIN_TRY(desk_.check_disk_keeps_up());
-  desk_.store().disk().after_erasures(
-      mailbox_.later(request, wire::Number{desk_.store().invalidate(invalidate.space)}));
+  TIFFIN_TRY(locked_store_.check_disk_backpressure());
+  locked_store_.store().disk().after_erasures(responder_.respond_later(
+      request, wire::NumberReply{locked_store_.store().invalidate(invalidate.namespace_name)}));
   return {};
 }
 
@@ -136,27 +141,27 @@ Status StandaloneHandler::serve(RequestId request, const wire::List& list,
                                 std::string_view /*body*/) {
   std::vector<ObjectInfo> objects;
   wire::Listing reply;
-  reply.cursor = desk_.store().list(list.scope, list.prefix, list.cursor, objects);
+  reply.cursor = locked_store_.store().list(list.scope, list.prefix, list.cursor, objects);
   for (ObjectInfo& object : objects) reply.items.push_back({std::move(object)});
-  mailbox_.answer(request, reply);
+  responder_.respond(request, reply);
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Flush& /*flush*/,
                                 std::string_view /*body*/) {
-  TIFFIN_TRY(desk_.check_disk_keeps_up());
-  desk_.store().disk().flush(mailbox_.later(request, wire::Number{}));
+  TIFFIN_TRY(locked_store_.check_disk_backpressure());
+  locked_store_.store().disk().flush(responder_.respond_later(request, wire::NumberReply{}));
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::ListNodes& /*list_nodes*/,
                                 std::string_view /*body*/) {
-  NodeInfo self = cluster::fill_of(desk_.store());
+  NodeInfo self = cluster::usage_of(locked_store_.store());
   self.address = identity_.address;
   self.host = identity_.host;
   self.release = TIFFIN_VERSION;
   self.health = "alone";
-  mailbox_.answer(request, wire::NodeList::of({&self, 1}));
+  responder_.respond(request, wire::NodeList::of({&self, 1}));
   return {};
 }
 
@@ -169,9 +174,9 @@ Status StandaloneHandler::serve(RequestId /*request*/, const wire::Drain& /*drai
 Status StandaloneHandler::serve(RequestId request, const wire::RestoreHidden& restore,
                                 std::string_view /*body*/) {
   wire::Outcomes reply;
-  for (const wire::Hidden& item : restore.items)
-    reply.outcomes.push_back(outcome_of(cluster::reveal(desk_.store(), item)));
-  mailbox_.answer(request, reply);
+  for (const wire::HiddenEntry& item : restore.items)
+    reply.outcomes.push_back(outcome_of(cluster::reveal(locked_store_.store(), item)));
+  responder_.respond(request, reply);
   return {};
 }
 

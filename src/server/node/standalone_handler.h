@@ -1,21 +1,22 @@
 // Serves the requests of a node that is in no cluster, from its own store and on the event loop.
 #pragma once
 
+#include "server/node/key_waiters.h"
 #include "server/node/network.h"
+#include "server/node/pending_writes.h"
 #include "server/node/request_handler.h"
-#include "server/node/waits.h"
-#include "server/node/writes.h"
 
 namespace tiffin::node {
 
 class StandaloneHandler final : public RequestHandler {
  public:
-  StandaloneHandler(LockedStore& desk, const Identity& identity, Writes& writes, Mailbox& mailbox)
-      : desk_(desk),
+  StandaloneHandler(LockedStore& locked_store, const Identity& identity, PendingWrites& writes,
+                    Responder& responder)
+      : locked_store_(locked_store),
         identity_(identity),
         writes_(writes),
-        mailbox_(mailbox),
-        waits_(desk, mailbox) {}
+        responder_(responder),
+        key_waiters_(locked_store, responder) {}
 
   Status serve(RequestId request, const wire::Commit& commit, std::string_view body) override
       TIFFIN_REQUIRES(store_mutex);
@@ -44,17 +45,17 @@ class StandaloneHandler final : public RequestHandler {
   Status serve(RequestId request, const wire::RestoreHidden& restore,
                std::string_view body) override TIFFIN_REQUIRES(store_mutex);
 
-  void cancel(RequestId request) override { waits_.cancel(request); }
-  void end_session(SessionId session) override { waits_.end_session(session); }
+  void cancel(RequestId request) override { key_waiters_.cancel(request); }
+  void end_session(SessionId session) override { key_waiters_.end_session(session); }
   Stats stats() override { return {}; }
-  std::size_t waits_for_keys() override { return waits_.count(); }
+  std::size_t key_waiter_count() override { return key_waiters_.count(); }
 
  private:
-  LockedStore& desk_;
+  LockedStore& locked_store_;
   const Identity& identity_;
-  Writes& writes_;
-  Mailbox& mailbox_;
-  Waits waits_;
+  PendingWrites& writes_;
+  Responder& responder_;
+  KeyWaiters key_waiters_;
 };
 
 }  // namespace tiffin::node

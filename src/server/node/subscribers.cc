@@ -5,7 +5,7 @@ namespace tiffin::node {
 Status Subscribers::add(RequestId request, const wire::ReadEvents& read) {
   const wire::Events batch = log_.read(read.cursor, read.resync);
   if (read.wait_ms == 0 || !batch.items.empty() || batch.next.listing != 0) {
-    mailbox_.answer(request, batch);
+    responder_.respond(request, batch);
     return {};
   }
   if (count() >= kMaxWaiting) {
@@ -27,11 +27,11 @@ Time Subscribers::advance(Time now) {
   Time due = Time::max();
   std::erase_if(waiting_, [&](const auto& entry) TIFFIN_REQUIRES(store_mutex) {
     const auto& [request, waiting] = entry;
-    if (waiting.cursor.sequence == log_.last_sequence() && waiting.until > now) {
-      due = std::min(due, waiting.until);
+    if (waiting.cursor.sequence == log_.last_sequence() && waiting.deadline > now) {
+      due = std::min(due, waiting.deadline);
       return false;
     }
-    mailbox_.answer(request, log_.read(waiting.cursor, waiting.resync));
+    responder_.respond(request, log_.read(waiting.cursor, waiting.resync));
     return true;
   });
   return due;

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "server/metrics/event_log.h"
-#include "server/node/mailbox.h"
+#include "server/node/responder.h"
 
 namespace tiffin::node {
 
@@ -13,7 +13,7 @@ class Subscribers {
  public:
   static constexpr std::size_t kMaxWaiting = 256;
 
-  Subscribers(monitor::EventLog& log, Mailbox& mailbox) : log_(log), mailbox_(mailbox) {}
+  Subscribers(metrics::EventLog& log, Responder& responder) : log_(log), responder_(responder) {}
 
   Status add(RequestId request, const wire::ReadEvents& read) TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) { waiting_.erase(request); }
@@ -27,11 +27,11 @@ class Subscribers {
   struct Waiting {
     EventCursor cursor;
     bool resync;
-    Time until;
+    Time deadline;
   };
 
-  monitor::EventLog& log_;
-  Mailbox& mailbox_;
+  metrics::EventLog& log_;
+  Responder& responder_;
   std::map<RequestId, Waiting> waiting_;
 };
 

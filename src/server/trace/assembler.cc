@@ -4,29 +4,30 @@ namespace tiffin::trace {
 
 // A request looks up its prefix, reads it, and then puts the remaining blocks. So before its first
 // put, another use of its blocks belongs to it; after that, the use starts a new request.
-void Assembler::add(const Use& use, const Prefix& prefix, Time now) {
-  Open* open = use.is_put ? nullptr : request_with(use.block);
-  if (open != nullptr && !open->has_put && now - open->last_use < kQuiet) return;
+void RequestAssembler::add(const Use& use, const Prefix& prefix, Time now) {
+  OpenRequest* open = use.is_put ? nullptr : request_with(use.block);
+  if (open != nullptr && !open->has_put && now - open->last_use < kIdleTimeout) return;
   open = use.parent ? request_with(*use.parent) : nullptr;
-  if (open == nullptr || open->assembled.request.blocks.back() != use.parent ||
-      (open->has_put && !use.is_put) || now - open->last_use >= kQuiet) {
+  if (open == nullptr || open->timed.request.blocks.back() != use.parent ||
+      (open->has_put && !use.is_put) || now - open->last_use >= kIdleTimeout) {
     const auto since_1970 = std::chrono::system_clock::now().time_since_epoch();
     open = &open_.emplace_back();
-    open->assembled.unix_ms = std::chrono::floor<std::chrono::milliseconds>(since_1970).count();
+    open->timed.unix_ms = std::chrono::floor<std::chrono::milliseconds>(since_1970).count();
     if (use.parent) {
       for (const std::uint64_t ancestor : prefix()) append(*open, ancestor);
     }
   }
   append(*open, use.block);
-  open->assembled.request.block_bytes = use.bytes;
+  open->timed.request.block_bytes = use.bytes;
   open->has_put = use.is_put;
   open->last_use = now;
 }
 
-std::optional<Assembled> Assembler::take_ended(Time now) {
-  if (open_.empty() || (open_blocks_ <= kMaxOpenBlocks && now < open_.front().last_use + kQuiet))
+std::optional<TimedRequest> RequestAssembler::pop_ended(Time now) {
+  if (open_.empty() ||
+      (open_blocks_ <= kMaxOpenBlocks && now < open_.front().last_use + kIdleTimeout))
     return std::nullopt;
-  Assembled ended = std::move(open_.front().assembled);
+  TimedRequest ended = std::move(open_.front().timed);
   for (const std::uint64_t block : ended.request.blocks) {
     if (request_with(block) == &open_.front()) latest_with_.erase(block);
   }
@@ -35,13 +36,13 @@ std::optional<Assembled> Assembler::take_ended(Time now) {
   return ended;
 }
 
-Assembler::Open* Assembler::request_with(std::uint64_t block) const {
+RequestAssembler::OpenRequest* RequestAssembler::request_with(std::uint64_t block) const {
   const auto found = latest_with_.find(block);
   return found != latest_with_.end() ? found->second : nullptr;
 }
 
-void Assembler::append(Open& open, std::uint64_t block) {
-  open.assembled.request.blocks.push_back(block);
+void RequestAssembler::append(OpenRequest& open, std::uint64_t block) {
+  open.timed.request.blocks.push_back(block);
   latest_with_[block] = &open;
   ++open_blocks_;
 }

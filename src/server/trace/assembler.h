@@ -12,15 +12,15 @@
 
 namespace tiffin::trace {
 
-struct Assembled {
+struct TimedRequest {
   Request request;
   std::int64_t unix_ms = 0;
 };
 
-class Assembler {
+class RequestAssembler {
  public:
   // A request ends when nothing has been added to it for this long.
-  static constexpr std::chrono::seconds kQuiet{5};
+  static constexpr std::chrono::seconds kIdleTimeout{5};
   // When the open requests have more blocks than this, the oldest ends early.
   static constexpr std::size_t kMaxOpenBlocks = std::size_t{1} << 18U;
 
@@ -36,20 +36,20 @@ class Assembler {
   void add(const Use& use, const Prefix& prefix, Time now);
   bool is_idle() const { return open_.empty(); }
   // Requests end in the order in which they began.
-  std::optional<Assembled> take_ended(Time now);
+  std::optional<TimedRequest> pop_ended(Time now);
 
  private:
-  struct Open {
-    Assembled assembled;
+  struct OpenRequest {
+    TimedRequest timed;
     Time last_use;
     bool has_put = false;
   };
 
-  Open* request_with(std::uint64_t block) const;
-  void append(Open& open, std::uint64_t block);
+  OpenRequest* request_with(std::uint64_t block) const;
+  void append(OpenRequest& open, std::uint64_t block);
 
-  std::deque<Open> open_;
-  std::unordered_map<std::uint64_t, Open*> latest_with_;
+  std::deque<OpenRequest> open_;
+  std::unordered_map<std::uint64_t, OpenRequest*> latest_with_;
   std::size_t open_blocks_ = 0;
 };
 

@@ -22,7 +22,7 @@ constexpr const char* kExample =
     R"(write each request on a line in UTF-8, as {"input_length": 600, "hash_ids": [7, 8]})";
 
 // Returns the first of `names` that the record has, with its value. Null counts as absent.
-std::pair<const char*, const json*> field_in(const json& record, Fields names) {
+std::pair<const char*, const json*> find_field(const json& record, Fields names) {
   for (const char* name : names) {
     const auto found = record.find(name);
     if (found != record.end() && !found->is_null()) return {name, &*found};
@@ -42,9 +42,9 @@ std::optional<double> number_of(const json& value) {
   return number;
 }
 
-Result<std::optional<std::uint64_t>> count_in(const json& record, Fields names, std::uint64_t least,
-                                              std::uint64_t most) {
-  const auto [field, found] = field_in(record, names);
+Result<std::optional<std::uint64_t>> parse_count(const json& record, Fields names,
+                                                 std::uint64_t least, std::uint64_t most) {
+  const auto [field, found] = find_field(record, names);
   if (found == nullptr) return std::optional<std::uint64_t>();
   // Data-frame libraries write whole numbers as 512.0.
   const double number = number_of(*found).value_or(-1);
@@ -70,10 +70,10 @@ std::optional<double> seconds_of_date(const std::string& text) {
   return static_cast<double>(::timegm(&parts) - offset) + fraction;
 }
 
-Result<std::optional<double>> time_in(const json& record) {
-  const auto [field, found] = field_in(record, {"timestamp", "created_time"});
+Result<std::optional<double>> parse_time(const json& record) {
+  const auto [field, found] = find_field(record, {"timestamp", "created_time"});
   if (found == nullptr) {
-    if (field_in(record, {"delay", "delay_ms"}).second == nullptr) return std::optional<double>();
+    if (find_field(record, {"delay", "delay_ms"}).second == nullptr) return std::optional<double>();
     return invalid(
         R"(it has a delay and no "timestamp", so its place among other sessions' requests is not )"
         "known; give each request a timestamp, or remove the delays to replay in the file's order");
@@ -89,7 +89,7 @@ bool is_exact_integer(double number) {
   return std::abs(number) < 0x1p53 && number == std::floor(number);
 }
 
-Result<json> object_in(std::string_view line) {
+Result<json> parse_object(std::string_view line) {
   // The JSON parser would treat a zero byte as the end of the line.
   if (line.find('\0') != std::string_view::npos)
     return invalid("it holds a zero byte; decompress the file if need be, and {}", kExample);
@@ -107,8 +107,8 @@ Result<json> object_in(std::string_view line) {
   }
 }
 
-Result<std::vector<std::uint64_t>> ids_in(const json& record) {
-  const json* ids = field_in(record, {"hash_ids"}).second;
+Result<std::vector<std::uint64_t>> parse_ids(const json& record) {
+  const json* ids = find_field(record, {"hash_ids"}).second;
   if (ids == nullptr && record.contains("requests")) {
     return invalid(
         R"(it holds the "requests" of a whole session; write each on a line of its own, with its )"
@@ -139,15 +139,15 @@ Result<std::vector<std::uint64_t>> ids_in(const json& record) {
   return read;
 }
 
-Result<std::optional<std::uint64_t>> input_tokens_in(const json& record) {
-  TIFFIN_LET(tokens, count_in(record, {"input_length", "input_tokens", "prompt_tokens", "in"}, 0,
-                              kMaxRequestTokens));
+Result<std::optional<std::uint64_t>> parse_input_tokens(const json& record) {
+  TIFFIN_LET(tokens, parse_count(record, {"input_length", "input_tokens", "prompt_tokens", "in"}, 0,
+                                 kMaxRequestTokens));
   if (tokens) return tokens;
   // Ignoring a length that has another name would count every partial block as full.
   for (const auto& [field, value] : record.items()) {
     std::string lower = field;
-    for (char& letter : lower)
-      letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    for (char& character : lower)
+      character = static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
     const auto has = [&](std::string_view part) { return lower.find(part) != std::string::npos; };
     const bool is_length = has("len") || has("token") || has("size");
     if (value.is_number() && (lower == "isl" || (is_length && (has("input") || has("prompt"))))) {
@@ -159,29 +159,29 @@ Result<std::optional<std::uint64_t>> input_tokens_in(const json& record) {
   return tokens;
 }
 
-std::string name_in(const json& record, Fields names) {
-  const json* found = field_in(record, names).second;
+std::string parse_name(const json& record, Fields names) {
+  const json* found = find_field(record, names).second;
   if (found == nullptr || found->is_structured()) return {};
   return found->is_string() ? found->get<std::string>() : found->dump();
 }
 
 }  // namespace
 
-Result<Record> parse_record(std::string_view line) {
+Result<TraceRecord> parse_record(std::string_view line) {
   if (line.size() > kMaxLineBytes)
     return invalid("it is longer than {} bytes; {}", kMaxLineBytes, kExample);
-  TIFFIN_LET(fields, object_in(line));
-  TIFFIN_LET(ids, ids_in(fields));
-  TIFFIN_LET(tokens, input_tokens_in(fields));
-  TIFFIN_LET(bytes, count_in(fields, {"block_bytes"}, 1, kMaxBlockBytes));
-  TIFFIN_LET(block_tokens, count_in(fields, {"block_size", "block_tokens"}, 1, kMaxBlockTokens));
-  TIFFIN_LET(time, time_in(fields));
-  Record record{.request = {std::move(ids), tokens, bytes},
-                .time = time,
-                .block_tokens = block_tokens,
-                .session = name_in(fields, {"session", "session_id", "conversation_id"}),
-                .model = name_in(fields, {"model"})};
-  const std::string scope = name_in(fields, {"hash_id_scope"});
+  TIFFIN_LET(fields, parse_object(line));
+  TIFFIN_LET(ids, parse_ids(fields));
+  TIFFIN_LET(tokens, parse_input_tokens(fields));
+  TIFFIN_LET(bytes, parse_count(fields, {"block_bytes"}, 1, kMaxBlockBytes));
+  TIFFIN_LET(block_tokens, parse_count(fields, {"block_size", "block_tokens"}, 1, kMaxBlockTokens));
+  TIFFIN_LET(time, parse_time(fields));
+  TraceRecord record{.request = {std::move(ids), tokens, bytes},
+                     .time = time,
+                     .block_tokens = block_tokens,
+                     .session = parse_name(fields, {"session", "session_id", "conversation_id"}),
+                     .model = parse_name(fields, {"model"})};
+  const std::string scope = parse_name(fields, {"hash_id_scope"});
   if (scope.empty()) return record;
   if (scope != "local" && scope != "global")
     return invalid(R"("hash_id_scope" is not known; make it "local" or "global")");

@@ -1,5 +1,5 @@
-// Parses and formats request traces, which have one JSON object per line. docs/eviction.md
-// describes the fields.
+// Parses and formats request traces, which have one JSON object per line.
+// docs/operations/eviction.md describes the fields.
 #pragma once
 
 #include <cstddef>
@@ -30,7 +30,7 @@ struct Request {
 };
 
 // One line of a trace: a request, and the fields that say how to interpret it.
-struct Record {
+struct TraceRecord {
   Request request;
   std::optional<double> time = std::nullopt;  // In any unit. Only the order counts.
   std::optional<std::uint64_t> block_tokens = std::nullopt;
@@ -39,7 +39,7 @@ struct Record {
   std::string model = {};
 };
 
-Result<Record> parse_record(std::string_view line);
+Result<TraceRecord> parse_record(std::string_view line);
 // The result ends with a newline.
 std::string format_request(const Request& request, std::int64_t unix_ms);
 

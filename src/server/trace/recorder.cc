@@ -42,35 +42,38 @@ Result<std::uint64_t> trim_to_whole_lines(const Fd& file) {
 
 Result<std::unique_ptr<Recorder>> Recorder::open(const store::ObjectTable& objects,
                                                  const std::string& path, std::uint64_t max_bytes) {
-  const auto refuse = [&](const Error& error) {
+  const auto cannot_record = [&](const Error& error) {
     return invalid("cannot record a trace in '{}': {}; name another file", printable(path),
                    error.message);
   };
   Result<Fd> file = Fd::open("open it", [&] {
     return ::open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0600);
   });
-  if (!file.ok()) return refuse(file.error());
+  if (!file.ok()) return cannot_record(file.error());
   if (::flock(file->get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    return refuse(invalid("another node is recording to it"));
+    return cannot_record(invalid("another node is recording to it"));
   const Result<std::uint64_t> size = trim_to_whole_lines(*file);
-  if (!size.ok()) return refuse(size.error());
+  if (!size.ok()) return cannot_record(size.error());
   auto recorder =
       std::make_unique<Recorder>(objects, *std::move(file), max_bytes - std::min(max_bytes, *size));
-  TIFFIN_TRY(recorder->chore_.start(
+  TIFFIN_TRY(recorder->thread_.start(
       "tiffin-trace", [self = recorder.get()] { return self->write_ended(Clock::now()); }));
   return recorder;
 }
 
-Recorder::Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t room)
-    : objects_(objects), file_(std::move(file)), room_(room), salt_{random_word(), random_word()} {}
+Recorder::Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t remaining_bytes)
+    : objects_(objects),
+      file_(std::move(file)),
+      remaining_bytes_(remaining_bytes),
+      salt_{random_uint64(), random_uint64()} {}
 
 Recorder::~Recorder() {
-  chore_.stop();
+  thread_.stop();
   write_ended(Time::max());
 }
 
-void Recorder::on_enter(store::Slot slot, store::Tier /*tier*/, store::Entrance entrance) {
-  if (entrance == store::Entrance::kPut) note(slot, true);
+void Recorder::on_insert(store::Slot slot, store::Tier /*tier*/, store::InsertReason entrance) {
+  if (entrance == store::InsertReason::kPut) record_use(slot, true);
 }
 
 void Recorder::add_stats(Stats& stats) const {
@@ -79,9 +82,9 @@ void Recorder::add_stats(Stats& stats) const {
   stats["trace_dropped_requests"] = dropped_;
 }
 
-void Recorder::note(store::Slot slot, bool is_put) {
+void Recorder::record_use(store::Slot slot, bool is_put) {
   const std::lock_guard lock(mutex_);
-  if (is_over_ || objects_.is_invalidated(slot)) return;
+  if (is_stopped_ || objects_.is_invalidated(slot)) return;
   const bool was_idle = assembler_.is_idle();
   const store::Slot parent = objects_.parent_of(slot);
   const Time now = Clock::now();
@@ -91,14 +94,14 @@ void Recorder::note(store::Slot slot, bool is_put) {
       [&] { return prefix_of(slot); }, now);
   const bool had_none = unwritten_.empty();
   collect_ended(now);
-  if (was_idle || (had_none && unwritten_blocks_ > 0)) chore_.wake();
+  if (was_idle || (had_none && unwritten_blocks_ > 0)) thread_.wake();
 }
 
 std::uint64_t Recorder::id_of(store::Slot slot) const {
-  const std::string space = objects_.namespace_of(slot);
+  const std::string namespace_name = objects_.namespace_of(slot);
   const std::string text =
       fmt::format("{:x} {:x} {} {} {}{}", salt_[0], salt_[1], static_cast<int>(objects_[slot].kind),
-                  space.size(), space, objects_.key_of(slot));
+                  namespace_name.size(), namespace_name, objects_.key_of(slot));
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
   std::uint64_t id = 0;
@@ -109,7 +112,7 @@ std::uint64_t Recorder::id_of(store::Slot slot) const {
 std::vector<std::uint64_t> Recorder::prefix_of(store::Slot slot) const {
   std::vector<std::uint64_t> prefix;
   for (slot = objects_.parent_of(slot);
-       slot != store::kNoSlot && prefix.size() < Assembler::kMaxOpenBlocks;
+       slot != store::kNoSlot && prefix.size() < RequestAssembler::kMaxOpenBlocks;
        slot = objects_.parent_of(slot)) {
     prefix.push_back(id_of(slot));
   }
@@ -118,7 +121,7 @@ std::vector<std::uint64_t> Recorder::prefix_of(store::Slot slot) const {
 }
 
 void Recorder::collect_ended(Time now) {
-  while (std::optional<Assembled> ended = assembler_.take_ended(now)) {
+  while (std::optional<TimedRequest> ended = assembler_.pop_ended(now)) {
     if (unwritten_blocks_ >= kMaxUnwrittenBlocks) {
       ++dropped_;
       continue;
@@ -130,9 +133,9 @@ void Recorder::collect_ended(Time now) {
 
 Time Recorder::write_ended(Time now) {
   std::unique_lock lock(mutex_);
-  if (is_over_) return Time::max();
+  if (is_stopped_) return Time::max();
   collect_ended(now);
-  const std::vector<Assembled> ended = std::exchange(unwritten_, {});
+  const std::vector<TimedRequest> ended = std::exchange(unwritten_, {});
   unwritten_blocks_ = 0;
   lock.unlock();
 
@@ -140,7 +143,7 @@ Time Recorder::write_ended(Time now) {
   std::size_t fitting = 0;
   for (; fitting < ended.size(); ++fitting) {
     const std::string line = format_request(ended[fitting].request, ended[fitting].unix_ms);
-    if (lines.size() + line.size() > room_) break;
+    if (lines.size() + line.size() > remaining_bytes_) break;
     lines += line;
   }
   const bool is_written = write(lines);
@@ -151,8 +154,8 @@ Time Recorder::write_ended(Time now) {
   lock.lock();
   written_ += is_written ? fitting : 0;
   dropped_ += ended.size() - (is_written ? fitting : 0);
-  is_over_ = !is_written || fitting < ended.size();
-  return is_over_ || assembler_.is_idle() ? Time::max() : Clock::now() + std::chrono::seconds(1);
+  is_stopped_ = !is_written || fitting < ended.size();
+  return is_stopped_ || assembler_.is_idle() ? Time::max() : Clock::now() + std::chrono::seconds(1);
 }
 
 bool Recorder::write(const std::string& lines) {
@@ -166,7 +169,7 @@ bool Recorder::write(const std::string& lines) {
     }
     left.remove_prefix(static_cast<std::size_t>(done));
   }
-  room_ -= lines.size();
+  remaining_bytes_ -= lines.size();
   return true;
 }
 

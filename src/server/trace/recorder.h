@@ -9,7 +9,7 @@
 
 #include "server/trace/assembler.h"
 #include "storage/store/object_table.h"
-#include "util/chore.h"
+#include "util/periodic_thread.h"
 
 namespace tiffin::trace {
 
@@ -21,20 +21,20 @@ class Recorder final : public store::Watcher {
   // Store::watch().
   static Result<std::unique_ptr<Recorder>> open(const store::ObjectTable& objects,
                                                 const std::string& path, std::uint64_t max_bytes);
-  Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t room);
+  Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t remaining_bytes);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   // Writes the requests that are still open.
   ~Recorder() override;
 
-  void on_enter(store::Slot slot, store::Tier tier, store::Entrance entrance) override;
-  void on_use(store::Slot slot) override { note(slot, false); }
+  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason entrance) override;
+  void on_use(store::Slot slot) override { record_use(slot, false); }
   void add_stats(Stats& stats) const override;
 
  private:
-  static constexpr std::size_t kMaxUnwrittenBlocks = 2 * Assembler::kMaxOpenBlocks;
+  static constexpr std::size_t kMaxUnwrittenBlocks = 2 * RequestAssembler::kMaxOpenBlocks;
 
-  void note(store::Slot slot, bool is_put);
+  void record_use(store::Slot slot, bool is_put);
   std::uint64_t id_of(store::Slot slot) const;
   std::vector<std::uint64_t> prefix_of(store::Slot slot) const;
   void collect_ended(Time now);
@@ -44,17 +44,17 @@ class Recorder final : public store::Watcher {
 
   const store::ObjectTable& objects_;
   Fd file_;
-  std::uint64_t room_;
+  std::uint64_t remaining_bytes_;
   std::array<std::uint64_t, 2> salt_;
 
   mutable std::mutex mutex_;
-  Assembler assembler_;
-  std::vector<Assembled> unwritten_;
+  RequestAssembler assembler_;
+  std::vector<TimedRequest> unwritten_;
   std::size_t unwritten_blocks_ = 0;
-  bool is_over_ = false;
+  bool is_stopped_ = false;
   std::uint64_t written_ = 0;
   std::uint64_t dropped_ = 0;
-  Chore chore_;
+  PeriodicThread thread_;
 };
 
 }  // namespace tiffin::trace

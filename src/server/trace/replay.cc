@@ -34,8 +34,8 @@ std::string_view key_of(const Block& block) {
 bool store_block(store::Store& store, const Scope& scope, std::string_view key,
                  std::string_view parent, std::uint64_t size) {
   if (size > store.capacity()) return false;
-  store::Store::Spared spared(store);
-  if (!parent.empty()) spared.add(scope, parent);
+  store::Store::EvictionGuard eviction_guard(store);
+  if (!parent.empty()) eviction_guard.add(scope, parent);
   const store::Slot slot = store.reserve(scope, key, parent, size);
   if (slot != store::kNoSlot) store.commit({&slot, 1}, {});
   return slot != store::kNoSlot;
@@ -44,7 +44,7 @@ bool store_block(store::Store& store, const Scope& scope, std::string_view key,
 }  // namespace
 
 Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
-                             const eviction::MakePolicy& make_policy) {
+                             const eviction::PolicyFactory& make_policy) {
   capacity = std::min(capacity, trace.working_set());
   if (capacity == 0) return std::uint64_t{0};
   const std::uint64_t unit = weight_per_granule(trace, capacity);
@@ -56,7 +56,7 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   TIFFIN_LET(arena, SharedMemory::create("tiffin-replay", granules * kGranuleBytes, Access::kRead));
   constexpr std::uint64_t kSpareSlots = 64;
   const auto slots = static_cast<std::uint32_t>((2 * granules) + kSpareSlots);
-  TIFFIN_LET(index, index::Writer::create(slots, 0));
+  TIFFIN_LET(index, shm::Writer::create(slots, 0));
   const std::span bytes(arena.mapping.data(), granules * kGranuleBytes);
   store::Store store(bytes, memory::one_segment(bytes.size()), std::move(index), make_policy, 1);
   const Scope scope{"", KeyKind::kBlock};
@@ -70,11 +70,11 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
     std::string_view parent;
     for (const Block& block : trace.request(number)) {
       const std::uint64_t weight = trace.weight_of(block);
-      const bool is_there = store.touch(scope, key_of(block));
-      is_leading = is_leading && is_there;
+      const bool is_cached = store.touch(scope, key_of(block));
+      is_leading = is_leading && is_cached;
       if (is_leading) hits += weight;
       const std::uint64_t size = std::max<std::uint64_t>(1, weight / unit) * kGranuleBytes;
-      if (!is_there && !store_block(store, scope, key_of(block), parent, size)) break;
+      if (!is_cached && !store_block(store, scope, key_of(block), parent, size)) break;
       parent = key_of(block);
     }
     store.evict_until_free(headroom * kGranuleBytes);

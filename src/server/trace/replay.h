@@ -11,10 +11,10 @@ namespace tiffin::trace {
 
 // Uses the store's own index, allocator and eviction, with tokens in place of payloads.
 Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
-                             const eviction::MakePolicy& make_policy);
+                             const eviction::PolicyFactory& make_policy);
 
 // Belady's policy evicts the block that is needed furthest ahead. No policy beats it on blocks of
 // one size.
-std::uint64_t replay_with_foresight(const Trace& trace, std::uint64_t capacity);
+std::uint64_t replay_belady(const Trace& trace, std::uint64_t capacity);
 
 }  // namespace tiffin::trace

@@ -7,12 +7,12 @@
 
 namespace tiffin::trace {
 
-std::size_t RequestLog::LinkHash::operator()(const Link& link) const noexcept {
+std::size_t RequestLog::PrefixAndIdHash::operator()(const PrefixAndId& key) const noexcept {
   constexpr std::uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
-  return (link.first * kOddMultiplier) ^ link.second;
+  return (key.first * kOddMultiplier) ^ key.second;
 }
 
-Status RequestLog::add(const Record& record) {
+Status RequestLog::add(const TraceRecord& record) {
   const Request& request = record.request;
   if (options_.in_bytes && !request.block_bytes)
     return invalid(R"(it has no "block_bytes"; give the capacity in tokens)");
@@ -40,12 +40,12 @@ Status RequestLog::add(const Record& record) {
     prefix = known->second;
     prefixes_.push_back(prefix);
   }
-  note_session(record);
+  track_session(record);
   return {};
 }
 
 // Two models share no KV, whatever their prompts.
-Result<std::uint32_t> RequestLog::empty_prefix(const Record& record) {
+Result<std::uint32_t> RequestLog::empty_prefix(const TraceRecord& record) {
   states_scope_ = states_scope_ || record.has_local_ids;
   const bool is_local = options_.has_local_ids.value_or(record.has_local_ids.value_or(false));
   if (is_local && record.session.empty()) {
@@ -59,7 +59,7 @@ Result<std::uint32_t> RequestLog::empty_prefix(const Record& record) {
   return known->second;
 }
 
-void RequestLog::note_session(const Record& record) {
+void RequestLog::track_session(const TraceRecord& record) {
   const std::vector<std::uint64_t>& ids = record.request.blocks;
   if (record.session.empty() || ids.empty()) return;
   Session& session = sessions_[record.session];
@@ -69,7 +69,7 @@ void RequestLog::note_session(const Record& record) {
   }
   if (session.first_id) {
     ++later_turns_;
-    if (*session.first_id != ids.front()) ++turns_that_begin_anew_;
+    if (*session.first_id != ids.front()) ++turns_with_new_prefix_;
   }
   // A single block may be partial, and then has another id once the prompt has grown.
   session.first_id = ids.size() > 1 ? std::optional(ids.front()) : std::nullopt;
@@ -86,11 +86,11 @@ Status RequestLog::check_sessions() const {
         "blocks; give --id-scope session if so, or else --id-scope trace",
         counting, sessions_.size());
   }
-  if (!options_.has_whole_prompts && turns_that_begin_anew_ > later_turns_ / 2) {
+  if (!options_.has_whole_prompts && turns_with_new_prefix_ > later_turns_ / 2) {
     return invalid(
         "{} of {} later turns do not begin like the turn before, so the lines may list only what a "
         "turn adds; write each one's whole prompt, or give --whole-prompts if they have it",
-        turns_that_begin_anew_, later_turns_);
+        turns_with_new_prefix_, later_turns_);
   }
   return {};
 }
@@ -113,7 +113,7 @@ Status RequestLog::sort_by_time() {
   return {};
 }
 
-std::uint64_t RequestLog::misfits(std::uint64_t block_tokens) const {
+std::uint64_t RequestLog::length_mismatches(std::uint64_t block_tokens) const {
   return static_cast<std::uint64_t>(std::ranges::count_if(entries_, [&](const Entry& entry) {
     return entry.input_tokens && (entry.ids < *entry.input_tokens / block_tokens ||
                                   entry.ids > divide_up(*entry.input_tokens, block_tokens));
@@ -127,7 +127,9 @@ Result<std::uint64_t> RequestLog::find_block_tokens() const {
   const auto with_length = static_cast<std::uint64_t>(std::ranges::count_if(
       entries_, [](const Entry& entry) { return entry.input_tokens.has_value(); }));
   // Real traces have a few inconsistent lines.
-  const auto fits = [&](std::uint64_t tokens) { return misfits(tokens) <= with_length / 100; };
+  const auto fits = [&](std::uint64_t tokens) {
+    return length_mismatches(tokens) <= with_length / 100;
+  };
   if (fits(kMooncakeBlockTokens)) return kMooncakeBlockTokens;
   std::vector<std::uint64_t> fitting;
   for (std::uint64_t tokens = 1; tokens <= kMaxBlockTokens; tokens *= 2) {

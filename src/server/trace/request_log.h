@@ -24,7 +24,7 @@ class RequestLog {
 
   explicit RequestLog(const ReadOptions& options) : options_(options) {}
 
-  Status add(const Record& record);
+  Status add(const TraceRecord& record);
   // Sorts the entries, and returns the number of tokens in a block. An ambiguous trace is an error.
   Result<std::uint64_t> finish();
 
@@ -37,7 +37,7 @@ class RequestLog {
   // Every prefix's number is below this.
   std::uint32_t prefix_count() const { return prefix_count_; }
   // Counts the entries whose length does not match their number of ids.
-  std::uint64_t misfits(std::uint64_t block_tokens) const;
+  std::uint64_t length_mismatches(std::uint64_t block_tokens) const;
 
  private:
   struct Session {
@@ -45,13 +45,14 @@ class RequestLog {
     std::optional<std::uint64_t> next_id = 1;
     std::optional<std::uint64_t> first_id;  // Of the session's last request with several ids.
   };
-  using Link = std::pair<std::uint32_t, std::uint64_t>;  // A prefix, and the id that follows it.
-  struct LinkHash {
-    std::size_t operator()(const Link& link) const noexcept;
+  using PrefixAndId =
+      std::pair<std::uint32_t, std::uint64_t>;  // A prefix, and the id that follows it.
+  struct PrefixAndIdHash {
+    std::size_t operator()(const PrefixAndId& key) const noexcept;
   };
 
-  Result<std::uint32_t> empty_prefix(const Record& record);
-  void note_session(const Record& record);
+  Result<std::uint32_t> empty_prefix(const TraceRecord& record);
+  void track_session(const TraceRecord& record);
   Status check_sessions() const;
   Status sort_by_time();
   Result<std::uint64_t> find_block_tokens() const;
@@ -60,13 +61,13 @@ class RequestLog {
   std::vector<Entry> entries_;
   std::vector<std::uint32_t> prefixes_;
   std::uint32_t prefix_count_ = 0;
-  std::unordered_map<Link, std::uint32_t, LinkHash> prefix_after_;
+  std::unordered_map<PrefixAndId, std::uint32_t, PrefixAndIdHash> prefix_after_;
   std::unordered_map<std::string, std::uint32_t> empty_prefixes_;  // By model and scope.
   std::optional<std::uint64_t> stated_block_tokens_;
   bool states_scope_ = false;
   std::unordered_map<std::string, Session> sessions_;
   std::uint64_t later_turns_ = 0;
-  std::uint64_t turns_that_begin_anew_ = 0;
+  std::uint64_t turns_with_new_prefix_ = 0;
 };
 
 }  // namespace tiffin::trace

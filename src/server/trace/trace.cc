@@ -21,7 +21,7 @@ Status read_lines(std::istream& text, RequestLog& log) {
                           static_cast<std::size_t>(text.gcount()) - (text.eof() ? 0 : 1));
     if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
     if (line.find_first_not_of(" \t\r") == std::string_view::npos) continue;
-    const Result<Record> record = parse_record(line);
+    const Result<TraceRecord> record = parse_record(line);
     const Status added = record.ok() ? log.add(*record) : Status(record.error());
     if (!added.ok()) return invalid("line {}: {}", number, added.error().message);
   }
@@ -36,7 +36,7 @@ Result<Trace> Trace::read(std::istream& text, const ReadOptions& options) {
   TIFFIN_LET(block_tokens, log.finish());
   Trace trace;
   trace.block_tokens_ = block_tokens;
-  trace.misfits_ = log.misfits(block_tokens);
+  trace.length_mismatches_ = log.length_mismatches(block_tokens);
   std::vector<Block> block_of_prefix(log.prefix_count());
   for (const RequestLog::Entry& entry : log.entries()) {
     const std::uint64_t ids = entry.ids;

@@ -43,7 +43,7 @@ class Trace {
   // The capacity at which nothing is evicted.
   std::uint64_t working_set() const { return working_set_; }
   // Counts the requests whose length does not match their number of ids.
-  std::uint64_t misfits() const { return misfits_; }
+  std::uint64_t length_mismatches() const { return length_mismatches_; }
   std::uint64_t block_tokens() const { return block_tokens_; }
 
  private:
@@ -53,7 +53,7 @@ class Trace {
   std::vector<std::uint32_t> ends_;
   std::uint64_t requested_ = 0;
   std::uint64_t working_set_ = 0;
-  std::uint64_t misfits_ = 0;
+  std::uint64_t length_mismatches_ = 0;
 };
 
 }  // namespace tiffin::trace

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "storage/disk/folder_lock.h"
-#include "storage/disk/survey.h"
+#include "storage/disk/recovery_scan.h"
 
 namespace tiffin::disk {
 
@@ -15,29 +15,29 @@ Result<CheckReport> check(const std::string& folder, const CheckListener& listen
   TIFFIN_LET(payloads,
              files.open(fmt::format("{}/{}", folder, kPayloadsName), OpenMode::kExisting));
   if (!records && !payloads) return no_store_error(folder);
-  TIFFIN_LET(survey, Survey::take(folder, records.get(), payloads.get()));
+  TIFFIN_LET(scan, RecoveryScan::run(folder, records.get(), payloads.get()));
 
-  const std::unordered_set<std::uint64_t> epochs = survey.namespace_epochs();
-  std::erase_if(survey.records, [&](const Record& record) {
+  const std::unordered_set<std::uint64_t> epochs = scan.namespace_epochs();
+  std::erase_if(scan.records, [&](const Record& record) {
     return record.head().type != RecordType::kObject || !epochs.contains(record.head().epoch);
   });
-  std::ranges::sort(survey.records, {},
+  std::ranges::sort(scan.records, {},
                     [](const Record& record) { return record.pieces()[0].offset; });
 
-  CheckReport report{.objects = survey.records.size(),
-                     .damaged_records = survey.damaged,
-                     .header = survey.header,
-                     .doubt = survey.doubt};
-  for (const Record& record : survey.records) {
+  CheckReport report{.objects = scan.records.size(),
+                     .corrupt_records = scan.corrupt_count,
+                     .header = scan.header,
+                     .refusal_reason = scan.refusal_reason};
+  for (const Record& record : scan.records) {
     report.bytes += record.head().size;
     if (record.head().state.hidden != 0) ++report.hidden_objects;
   }
   PageBuffer buffer;
   std::uint64_t done = 0;
-  for (const Record& record : survey.records) {
-    if (verify_value(*payloads, record, buffer) != ValueState::kExact) {
-      ++report.damaged_values;
-      listener.on_damaged_value(record.key());
+  for (const Record& record : scan.records) {
+    if (verify_value(*payloads, record, buffer) != ValueState::kValid) {
+      ++report.corrupt_values;
+      listener.on_corrupt_value(record.key());
     }
     done += record.head().size;
     listener.on_progress(done, report.bytes);

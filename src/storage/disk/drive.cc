@@ -46,7 +46,7 @@ Drive::Drive(DiskOptions options, Fd lock, DriveFiles files)
     : options_(std::move(options)),
       lock_(std::move(lock)),
       files_(std::move(files)),
-      space_(options_.size_bytes, *files_.payloads) {}
+      allocator_(options_.size_bytes, *files_.payloads) {}
 
 Drive::~Drive() {
   if (queue_) queue_->close();
@@ -59,7 +59,7 @@ ValueState Drive::verify(const Record& record) {
 
 bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to) {
   const PageBuffer buffer(4 * kMiB);
-  const auto mover = [&](Direction direction) {
+  const auto transfer = [&](Direction direction) {
     return [&, direction](std::uint64_t offset, std::uint64_t at, std::uint64_t bytes) {
       iovec memory{&buffer.bytes()[at], round_up(bytes, kPageBytes)};
       return files_.payloads->transfer_all(direction, {&memory, 1}, page_start(offset));
@@ -68,7 +68,7 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
   std::uint64_t size = 0;
   for (const Piece& piece : from) size += piece.bytes;
   for (std::uint64_t start = 0; start < size; start += buffer.bytes().size()) {
-    if (!for_range(from, start, buffer.bytes().size(), mover(Direction::kRead))) return false;
+    if (!for_range(from, start, buffer.bytes().size(), transfer(Direction::kRead))) return false;
     if (size <= kMaxPackedBytes) {
       // Read, modify and write the target page, which may hold values that were just moved there.
       const std::span<std::byte> value = buffer.bytes().subspan(from[0].offset % kPageBytes, size);
@@ -78,31 +78,32 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
       std::ranges::copy(value, page.subspan(to[0].offset % kPageBytes).begin());
       return files_.payloads->write(page, page_offset);
     }
-    if (!for_range(to, start, buffer.bytes().size(), mover(Direction::kWrite))) return false;
+    if (!for_range(to, start, buffer.bytes().size(), transfer(Direction::kWrite))) return false;
   }
   return true;
 }
 
 bool Drive::set_file_sizes() {
   const std::uint64_t size = options_.size_bytes;
-  if (files_.records->size() > Space::records_end(size))
-    files_.records->resize(Space::records_end(size));
-  if (!files_.payloads->resize(Space::payloads_end(size))) ++start_errors_;
-  files_.records->reserve(kPageBytes + Space::own_record_bytes(size));
-  const bool reserved = files_.payloads->reserve(Space::payloads_end(size));
-  scribe_->accept_sizes();
-  space_.return_borrowed_to_file_system();
+  if (files_.records->size() > ExtentAllocator::records_end(size))
+    files_.records->resize(ExtentAllocator::records_end(size));
+  if (!files_.payloads->resize(ExtentAllocator::payloads_end(size))) ++start_errors_;
+  files_.records->reserve(kPageBytes + ExtentAllocator::initial_record_bytes(size));
+  const bool reserved = files_.payloads->reserve(ExtentAllocator::payloads_end(size));
+  metadata_writer_->record_file_sizes();
+  allocator_.punch_lent_ranges();
   return reserved;
 }
 
-Status Drive::start(const Bell& done) {
-  scribe_ = std::make_unique<Scribe>(*files_.records, *files_.payloads, done);
-  TIFFIN_TRY(scribe_->start());
-  TIFFIN_LET(arrived, Bell::create());
-  queue_ = std::make_unique<IoQueue>(done, std::move(arrived));
+Status Drive::start(const EventFd& completion_event) {
+  metadata_writer_ =
+      std::make_unique<MetadataWriter>(*files_.records, *files_.payloads, completion_event);
+  TIFFIN_TRY(metadata_writer_->start());
+  TIFFIN_LET(submission_event, EventFd::create());
+  queue_ = std::make_unique<IoQueue>(completion_event, std::move(submission_event));
   io_method_ = "threads";
   if (options_.io == DiskIo::kAuto) {
-    Result<std::unique_ptr<Engine>> uring = start_uring_engine(*queue_, *files_.payloads);
+    Result<std::unique_ptr<IoEngine>> uring = start_uring_engine(*queue_, *files_.payloads);
     io_method_ = uring.ok() ? "io_uring" : fmt::format("threads ({})", uring.error().message);
     if (uring.ok()) engine_ = std::move(*uring);
   }
@@ -113,14 +114,14 @@ Status Drive::start(const Bell& done) {
   return {};
 }
 
-void Drive::add(Direction direction, Move move) {
-  if (direction == Direction::kWrite) unsent_bytes_ += move.memory.size();
-  (direction == Direction::kRead ? reads_ : writes_).push_back(std::move(move));
+void Drive::add(Direction direction, IoRequest request) {
+  if (direction == Direction::kWrite) unsubmitted_bytes_ += request.memory.size();
+  (direction == Direction::kRead ? reads_ : writes_).push_back(std::move(request));
 }
 
-void Drive::send() {
-  space_.close_page();
-  unsent_bytes_ = 0;
+void Drive::submit() {
+  allocator_.close_page();
+  unsubmitted_bytes_ = 0;
   for (const Direction direction : {Direction::kRead, Direction::kWrite}) {
     const bool reading = direction == Direction::kRead;
     auto operations = Operation::plan(direction, std::exchange(reading ? reads_ : writes_, {}));
@@ -129,15 +130,15 @@ void Drive::send() {
       (reading ? read_bytes_ : written_bytes_) += operation->bytes();
     queue_->add(std::move(operations));
   }
-  scribe_->send();
+  metadata_writer_->submit();
 }
 
-void Drive::sync(std::uint64_t ticket) {
-  if (options_.write_budget_bytes > 0 && scribe_->has_unsynced_changes()) {
+void Drive::sync(std::uint64_t sequence) {
+  if (options_.write_budget_bytes > 0 && metadata_writer_->has_unsynced_changes()) {
     budget_allows(0);
-    scribe_->write(0, encode(files_.header));
+    metadata_writer_->write(0, encode(files_.header));
   }
-  scribe_->send(ticket);
+  metadata_writer_->submit(sequence);
 }
 
 bool Drive::budget_allows(std::uint64_t bytes) {
@@ -146,7 +147,7 @@ bool Drive::budget_allows(std::uint64_t bytes) {
   if (std::exchange(files_.header.budget_day, day) != day) files_.header.budget_spent = 0;
   const std::uint64_t written = written_bytes();
   files_.header.budget_spent += written - std::exchange(charged_bytes_, written);
-  return files_.header.budget_spent + unsent_bytes_ + bytes <= options_.write_budget_bytes;
+  return files_.header.budget_spent + unsubmitted_bytes_ + bytes <= options_.write_budget_bytes;
 }
 
 }  // namespace tiffin::disk

@@ -13,11 +13,11 @@ namespace tiffin::disk {
 Result<Header> latest_header(std::span<const Folder> folders);
 
 // Fails if a drive that `latest` lists is missing, or if a folder is corrupt or has no header.
-Status check_set_is_whole(std::span<const Folder> folders, const Header& latest);
+Status check_set_is_complete(std::span<const Folder> folders, const Header& latest);
 
 // Writes headers that make `drives` the whole set, with the run and cluster of `next`. After a
 // crash at any point, latest_header() accepts the drives and returns `latest` or the new header.
-Status stamp_set(std::span<DriveFiles* const> drives, Header latest, Header next);
+Status write_set_headers(std::span<DriveFiles* const> drives, Header latest, Header next);
 
 // Joins the folders' paths with spaces, for a command that an error message suggests.
 std::string as_arguments(std::span<const Folder> folders);

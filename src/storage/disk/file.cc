@@ -27,9 +27,9 @@ class RealFile final : public File {
   std::int64_t transfer(Direction direction, std::span<const iovec> memory,
                         std::uint64_t offset) override {
     const auto call = direction == Direction::kRead ? ::preadv : ::pwritev;
-    const ssize_t moved =
+    const ssize_t transferred =
         call(fd_.get(), memory.data(), static_cast<int>(memory.size()), static_cast<off_t>(offset));
-    return moved >= 0 ? moved : -errno;
+    return transferred >= 0 ? transferred : -errno;
   }
 
   bool sync() override { return ::fdatasync(fd_.get()) == 0; }
@@ -87,7 +87,7 @@ class RealFile final : public File {
   }
 
   // A killed node's writes may still be in flight. They keep its file lock until they complete.
-  bool await_last_writer() {
+  bool wait_for_file_lock() {
     const Time until = Clock::now() + std::chrono::seconds(30);
     while (::flock(fd_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
       if (Clock::now() > until) return false;
@@ -123,7 +123,7 @@ class RealFileSystem final : public FileSystem {
                                0600);
                }));
     auto file = std::make_unique<RealFile>(std::move(fd));
-    if (writing && !file->await_last_writer()) {
+    if (writing && !file->wait_for_file_lock()) {
       return fail(Code::kUnavailable, "'{}' is locked by another program; stop it",
                   printable(path));
     }
@@ -179,11 +179,11 @@ std::span<iovec> skip_bytes(std::span<iovec> memory, std::size_t bytes) {
 
 bool File::transfer_all(Direction direction, std::span<iovec> memory, std::uint64_t offset) {
   for (memory = skip_bytes(memory, 0); !memory.empty();) {
-    const std::int64_t moved = transfer(direction, memory, offset);
-    if (moved == -EINTR) continue;
-    if (moved <= 0) return false;
-    memory = skip_bytes(memory, static_cast<std::size_t>(moved));
-    offset += static_cast<std::uint64_t>(moved);
+    const std::int64_t transferred = transfer(direction, memory, offset);
+    if (transferred == -EINTR) continue;
+    if (transferred <= 0) return false;
+    memory = skip_bytes(memory, static_cast<std::size_t>(transferred));
+    offset += static_cast<std::uint64_t>(transferred);
   }
   return true;
 }

@@ -11,23 +11,23 @@
 namespace tiffin::disk {
 namespace {
 
-Status lock_and_survey(Folder& folder, FileSystem& files) {
+Status lock_and_scan(Folder& folder, FileSystem& files) {
   TIFFIN_LET(lock, lock_folder(folder.path));
   const auto open = [&](std::string_view name) {
     return files.open(fmt::format("{}/{}", folder.path, name), OpenMode::kExisting);
   };
   TIFFIN_LET(records, open(kRecordsName));
   TIFFIN_LET(payloads, open(kPayloadsName));
-  TIFFIN_LET(survey, Survey::take(folder.path, records.get(), payloads.get()));
+  TIFFIN_LET(scan, RecoveryScan::run(folder.path, records.get(), payloads.get()));
   folder.lock = std::move(lock);
-  folder.survey = std::move(survey);
+  folder.scan = std::move(scan);
   return {};
 }
 
 }  // namespace
 
 // The records file goes first, because its header takes precedence when both are valid.
-Status DriveFiles::store_header() {
+Status DriveFiles::write_header() {
   const PageBuffer page(kPageBytes);
   std::ranges::fill(page.bytes(), std::byte{0});
   const std::string encoded = encode(header);
@@ -52,7 +52,7 @@ Result<std::vector<Folder>> Folder::inspect(std::span<const std::string> paths, 
       return invalid("the folder '{}' is given twice; give one for each drive", printable(given));
     folders.push_back({path, {}, {}});
     if (std::filesystem::is_directory(path, absent))
-      TIFFIN_TRY(lock_and_survey(folders.back(), files));
+      TIFFIN_TRY(lock_and_scan(folders.back(), files));
   }
   return folders;
 }
@@ -60,7 +60,7 @@ Result<std::vector<Folder>> Folder::inspect(std::span<const std::string> paths, 
 Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
   if (!lock.valid()) {
     TIFFIN_TRY(make_folder(path));
-    TIFFIN_TRY(lock_and_survey(*this, files));
+    TIFFIN_TRY(lock_and_scan(*this, files));
     if (!is_blank())
       return fail(Code::kUnavailable, "a drive has just appeared in '{}'; try again",
                   printable(path));
@@ -69,7 +69,7 @@ Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
   TIFFIN_LET(payloads, files.open(fmt::format("{}/{}", path, kPayloadsName),
                                   direct ? OpenMode::kDirect : OpenMode::kBuffered));
   return DriveFiles{path, std::move(records), std::move(payloads),
-                    survey.header.value_or(Header{.joining = is_blank()})};
+                    scan.header.value_or(Header{.joining = is_blank()})};
 }
 
 Result<std::string> absolute_folder(const std::string& given) {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "storage/disk/survey.h"
+#include "storage/disk/recovery_scan.h"
 #include "util/fd.h"
 
 namespace tiffin::disk {
@@ -14,7 +14,7 @@ namespace tiffin::disk {
 // A drive's two files, open for writing.
 struct DriveFiles {
   // Writes `header` to both files and syncs them.
-  Status store_header();
+  Status write_header();
 
   std::string folder;
   std::unique_ptr<File> records;
@@ -28,14 +28,14 @@ struct Folder {
 
   // Whether the folder is absent or has not yet been initialised as a drive.
   bool is_blank() const {
-    return survey.records.empty() && (!survey.header || survey.header->joining != 0);
+    return scan.records.empty() && (!scan.header || scan.header->joining != 0);
   }
   // Creates the folder and its files if they are missing.
   Result<DriveFiles> open_files(FileSystem& files, bool direct);
 
   std::string path;  // Absolute.
   Fd lock;           // Invalid while the folder does not exist.
-  Survey survey;
+  RecoveryScan scan;
 };
 
 // Returns the absolute path, with `~` expanded and no trailing slash.

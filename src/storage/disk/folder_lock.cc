@@ -25,7 +25,7 @@ Result<Fd> lock_folder(const std::string& folder) {
               owner, printable(folder));
 }
 
-void sign_folder(const std::string& folder) {
+void write_pid_file(const std::string& folder) {
   std::ofstream(folder + kOwnerFile) << ::getpid() << '\n';
 }
 

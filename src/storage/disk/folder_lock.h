@@ -11,6 +11,6 @@ namespace tiffin::disk {
 Result<Fd> lock_folder(const std::string& folder);
 
 // Records this process's id, for the error message of another process that fails to get the lock.
-void sign_folder(const std::string& folder);
+void write_pid_file(const std::string& folder);
 
 }  // namespace tiffin::disk

@@ -19,19 +19,19 @@ std::string_view bytes_of(const T& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
 
-constexpr std::size_t kCommonHeaderBytes = offsetof(Header, set);
+constexpr std::size_t kCommonHeaderBytes = offsetof(Header, set_id);
 
-std::uint64_t sum_before(const Header& header, std::size_t offset) {
+std::uint64_t checksum_before(const Header& header, std::size_t offset) {
   return checksum(std::as_bytes(std::span(&header, 1)).first(offset));
 }
 
-std::uint32_t state_sum(const RecordState& state, std::uint64_t version) {
-  const auto covered = std::as_bytes(std::span(&state, 1)).first(offsetof(RecordState, sum));
+std::uint32_t state_checksum(const RecordState& state, std::uint64_t version) {
+  const auto covered = std::as_bytes(std::span(&state, 1)).first(offsetof(RecordState, checksum));
   return static_cast<std::uint32_t>(kernels::hash(covered, version));
 }
 
 // Covers everything except the checksum and the state. The first 8 bytes enter as the seed.
-std::uint64_t record_sum(std::span<const std::byte> joined) {
+std::uint64_t record_checksum(std::span<const std::byte> joined) {
   std::uint64_t first_word = 0;
   std::memcpy(&first_word, joined.data(), sizeof first_word);
   return kernels::hash(joined.subspan(offsetof(RecordHead, version)), first_word);
@@ -41,7 +41,7 @@ std::size_t joined_bytes(const RecordHead& head) {
   return sizeof head + (head.piece_count * sizeof(Piece)) + head.key_bytes + head.parent_bytes;
 }
 
-bool pieces_are_sound(const Record& record) {
+bool pieces_are_valid(const Record& record) {
   const std::uint64_t size = record.head().size;
   std::uint64_t total = 0;
   for (const Piece& piece : record.pieces()) {
@@ -56,7 +56,7 @@ bool pieces_are_sound(const Record& record) {
   return total == size;
 }
 
-bool is_sound(const Record& record) {
+bool is_valid(const Record& record) {
   const RecordHead& head = record.head();
   if (head.version == 0 || head.version > kMaxOffset || head.group > kMaxOffset) return false;
   if (head.type == RecordType::kNamespace) {
@@ -67,9 +67,9 @@ bool is_sound(const Record& record) {
                              : head.parent_bytes == 0 || head.parent_bytes == sizeof(std::uint64_t);
   return head.type == RecordType::kObject && head.kind <= KeyKind::kBlock &&
          head.state.pin <= Pin::kHard && head.key_bytes > 0 && head.key_bytes <= kMaxKeyBytes &&
-         tail_fits && head.state.extra_copies < kMaxReplicas && head.size > 0 &&
+         tail_fits && head.state.extra_replicas < kMaxReplicas && head.size > 0 &&
          head.size < std::uint64_t{1} << 48U && head.epoch <= kMaxOffset &&
-         pieces_are_sound(record);
+         pieces_are_valid(record);
 }
 
 }  // namespace
@@ -91,8 +91,8 @@ bool Header::has_member(std::uint32_t id) const {
 }
 
 std::string encode(Header header) {
-  header.sum = sum_before(header, offsetof(Header, sum));
-  header.whole_sum = sum_before(header, offsetof(Header, whole_sum));
+  header.prefix_checksum = checksum_before(header, offsetof(Header, prefix_checksum));
+  header.full_checksum = checksum_before(header, offsetof(Header, full_checksum));
   const std::size_t size = header.format == kFormatVersion ? sizeof header : kCommonHeaderBytes;
   return std::string(bytes_of(header).substr(0, size));
 }
@@ -101,12 +101,14 @@ std::optional<Header> decode_header(std::span<const std::byte> bytes) {
   Header header;
   if (bytes.size() < kCommonHeaderBytes) return std::nullopt;
   std::memcpy(static_cast<void*>(&header), bytes.data(), kCommonHeaderBytes);
-  if (header.magic != Header().magic || header.sum != sum_before(header, offsetof(Header, sum)))
+  if (header.magic != Header().magic ||
+      header.prefix_checksum != checksum_before(header, offsetof(Header, prefix_checksum)))
     return std::nullopt;
   if (header.format != kFormatVersion) return header;
   if (bytes.size() < sizeof header) return std::nullopt;
   std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof header);
-  if (header.whole_sum != sum_before(header, offsetof(Header, whole_sum))) return std::nullopt;
+  if (header.full_checksum != checksum_before(header, offsetof(Header, full_checksum)))
+    return std::nullopt;
   return header;
 }
 
@@ -121,13 +123,13 @@ std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_v
   head.piece_count = static_cast<std::uint8_t>(pieces.size());
   head.key_bytes = static_cast<std::uint16_t>(key.size());
   head.parent_bytes = static_cast<std::uint16_t>(parent.size());
-  head.state.sum = state_sum(head.state, head.version);
+  head.state.checksum = state_checksum(head.state, head.version);
   std::string cells;
   cells.reserve(record_bytes(pieces.size(), key.size(), parent.size()));
   cells += bytes_of(head);
   for (const Piece& piece : pieces) cells += bytes_of(piece);
   cells.append(key).append(parent);
-  head.sum = record_sum(std::as_bytes(std::span(cells)));
+  head.checksum = record_checksum(std::as_bytes(std::span(cells)));
   cells.replace(0, sizeof head, bytes_of(head));
   for (std::size_t at = kCellBytes; at < cells.size(); at += kCellBytes) {
     cells.insert(at, 1, kContinuation);
@@ -137,11 +139,11 @@ std::string encode(RecordHead head, std::span<const Piece> pieces, std::string_v
 }
 
 std::string encode(RecordState state, std::uint64_t version) {
-  state.sum = state_sum(state, version);
+  state.checksum = state_checksum(state, version);
   return std::string(bytes_of(state));
 }
 
-bool may_be_damaged_namespace(std::span<const std::byte> cells, std::uint64_t offset) {
+bool may_be_corrupt_namespace(std::span<const std::byte> cells, std::uint64_t offset) {
   const auto& head = *reinterpret_cast<const RecordHead*>(cells.data());
   if (head.type == RecordType::kObject && head.piece_count > 0) return false;
   if (head.marker != 'R' || head.key_bytes > kMaxNamespaceBytes) return true;
@@ -155,7 +157,7 @@ std::optional<Record> Record::parse(std::span<std::byte> cells) {
   const RecordHead& head = record.head();
   const std::size_t stored = record.stored_bytes();
   if (head.marker != 'R' || stored > cells.size() ||
-      head.state.sum != state_sum(head.state, head.version)) {
+      head.state.checksum != state_checksum(head.state, head.version)) {
     return std::nullopt;
   }
   // Join the cells in a copy, because after a bad checksum the scan must find them unchanged.
@@ -166,9 +168,9 @@ std::optional<Record> Record::parse(std::span<std::byte> cells) {
     joined.insert(joined.end(), cell.begin(), cell.end());
   }
   const std::span<const std::byte> whole = joined.empty() ? cells : std::span(joined);
-  if (head.sum != record_sum(whole.first(joined_bytes(head)))) return std::nullopt;
+  if (head.checksum != record_checksum(whole.first(joined_bytes(head)))) return std::nullopt;
   std::ranges::copy(joined, cells.begin());
-  if (is_sound(record)) return record;
+  if (is_valid(record)) return record;
   std::ranges::fill(cells.first(stored), std::byte{0});
   return std::nullopt;
 }

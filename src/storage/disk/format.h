@@ -1,4 +1,4 @@
-// Encodes and decodes the disk format, which docs/formats.md specifies.
+// Encodes and decodes the disk format, which docs/reference/formats.md specifies.
 //
 // A record is deleted by zeroing it in place, not by a tombstone. So corruption can lose an object
 // but can never resurrect one.
@@ -45,23 +45,23 @@ struct Header {
   std::uint32_t identity = 0;  // The node's id in a cluster, assigned when it first joins one.
   // Each start of the node writes a new run id to all drives, which exposes a stale copy of one.
   std::uint64_t run_count = 0;
-  std::uint64_t run = 0;
-  std::uint64_t next_run = 0;      // Written to all drives before it becomes `run_id` on any.
+  std::uint64_t run_id = 0;
+  std::uint64_t next_run_id = 0;   // Written to all drives before it becomes `run_id` on any.
   std::uint64_t budget_day = 0;    // The day of the write budget, counted from 1970.
   std::uint64_t budget_spent = 0;  // The bytes written on that day.
-  std::uint64_t sum = 0;
+  std::uint64_t prefix_checksum = 0;
 
   // Format 1 ends here.
-  std::uint64_t set = 0;      // Random, and the same on all drives of a node.
-  std::uint32_t drive = 0;    // Random, and never 0.
-  std::uint8_t joining = 0;   // The drive is new, and the start-up that adds it has not finished.
-  std::uint8_t detached = 0;  // An operator has released the set from its cluster.
+  std::uint64_t set_id = 0;    // Random, and the same on all drives of a node.
+  std::uint32_t drive_id = 0;  // Random, and never 0.
+  std::uint8_t joining = 0;    // The drive is new, and the start-up that adds it has not finished.
+  std::uint8_t detached = 0;   // An operator has released the set from its cluster.
   // A standalone node has served from it since it was last in a cluster.
-  std::uint8_t ran_alone = 0;
+  std::uint8_t ran_standalone = 0;
   std::uint8_t unused = 0;
   std::array<char, 128> cluster{};                 // The cluster's name, padded with zeros.
   std::array<std::uint32_t, kMaxDisks> members{};  // The set's drive ids, padded with zeros.
-  std::uint64_t whole_sum = 0;
+  std::uint64_t full_checksum = 0;
 };
 static_assert(sizeof(Header) == 472 && sizeof(Header) <= kSectorBytes);
 
@@ -84,10 +84,10 @@ enum class RecordType : std::uint8_t { kObject = 1, kNamespace = 2 };
 struct RecordState {
   std::uint64_t soft_until_ms = 0;  // When a soft pin expires, in Unix time.
   Pin pin = Pin::kNone;
-  std::uint8_t sealed = 0;        // Set once all of its commit group is durable.
-  std::uint8_t extra_copies = 0;  // The replicas that a cluster keeps in addition to the first.
-  std::uint8_t hidden = 0;        // The object is stored but not served.
-  std::uint32_t sum = 0;
+  std::uint8_t sealed = 0;          // Set once all of its commit group is durable.
+  std::uint8_t extra_replicas = 0;  // The replicas that a cluster keeps in addition to the first.
+  std::uint8_t hidden = 0;          // The object is stored but not served.
+  std::uint32_t checksum = 0;
 };
 
 // The fixed-size start of a disk record, followed by its pieces, its key and its parent's key. A
@@ -99,13 +99,13 @@ struct RecordHead {
   std::uint8_t piece_count = 0;
   std::uint16_t key_bytes = 0;
   std::uint16_t parent_bytes = 0;
-  std::uint64_t sum = 0;
+  std::uint64_t checksum = 0;
   RecordState state;
   std::uint64_t version = 0;  // Orders all writes of a node. Never 0.
   std::uint64_t epoch = 0;    // The version of its namespace's record.
   std::uint64_t group = 0;    // Its commit group, or 0.
   std::uint64_t size = 0;
-  std::uint64_t payload_sum = 0;
+  std::uint64_t payload_checksum = 0;
 };
 static_assert(sizeof(RecordHead) == 72);
 inline constexpr std::size_t kStateOffset = offsetof(RecordHead, state);
@@ -120,7 +120,7 @@ std::string encode(RecordState state, std::uint64_t version);
 
 // Given cells at file offset `offset` that do not parse, returns whether they may be a corrupt
 // namespace record, as opposed to an object's record or a write that a power loss tore.
-bool may_be_damaged_namespace(std::span<const std::byte> cells, std::uint64_t offset);
+bool may_be_corrupt_namespace(std::span<const std::byte> cells, std::uint64_t offset);
 
 // A view of a valid record in the buffer that was scanned.
 class Record {

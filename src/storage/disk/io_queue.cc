@@ -12,19 +12,19 @@ void IoQueue::add(std::vector<std::unique_ptr<Operation>> operations) {
     }
   }
   startable_.notify_one();
-  arrived_.ring();
+  submission_event_.notify();
 }
 
-std::vector<Moved> IoQueue::take_moved() {
+std::vector<IoCompletion> IoQueue::take_completions() {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(moved_, {});
+  return std::exchange(completions_, {});
 }
 
 void IoQueue::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
   startable_.notify_all();
-  arrived_.ring();
+  submission_event_.notify();
 }
 
 bool IoQueue::closed() {
@@ -40,7 +40,7 @@ std::unique_ptr<Operation> IoQueue::try_start() {
   return operation;
 }
 
-std::unique_ptr<Operation> IoQueue::await_start() {
+std::unique_ptr<Operation> IoQueue::wait_and_start() {
   std::unique_lock lock(mutex_);
   std::unique_ptr<Operation> operation;
   startable_.wait(lock, [&] { return (operation = pop()) || closed_; });
@@ -52,12 +52,12 @@ std::unique_ptr<Operation> IoQueue::await_start() {
 }
 
 void IoQueue::finish(std::unique_ptr<Operation> operation, bool ok) {
-  std::vector<Moved> moved;
-  operation->finish(ok, moved);
+  std::vector<IoCompletion> completions;
+  operation->finish(ok, completions);
   const std::scoped_lock lock(mutex_);
   --(operation->direction() == Direction::kRead ? reading_ : writing_);
-  if (moved_.empty() && !moved.empty()) done_.ring();
-  moved_.insert(moved_.end(), moved.begin(), moved.end());
+  if (completions_.empty() && !completions.empty()) completion_event_.notify();
+  completions_.insert(completions_.end(), completions.begin(), completions.end());
 }
 
 std::unique_ptr<Operation> IoQueue::pop() {

@@ -24,7 +24,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kMaxEarlierSets = 16;
+constexpr std::size_t kMaxPreviousSets = 16;
 // Above this many entries, those of deleted folders are removed.
 constexpr std::size_t kPruneAboveEntries = 512;
 
@@ -41,8 +41,8 @@ struct KnownFolder {
   std::uint32_t drive = 0;
   bool is_released = false;
   Mount mount;
-  std::vector<std::uint64_t> inodes;        // Of the folder and each of its ancestors.
-  std::vector<std::uint64_t> earlier_sets;  // The sets that the folder held before, latest first.
+  std::vector<std::uint64_t> inodes;         // Of the folder and each of its ancestors.
+  std::vector<std::uint64_t> previous_sets;  // The sets that the folder held before, latest first.
 };
 
 std::string hex_digest(std::string_view text) {
@@ -63,7 +63,7 @@ std::string text_of_entry(const KnownFolder& known) {
   text << std::quoted(known.path) << '\n'
        << known.set << ' ' << known.drive << ' ' << known.is_released << '\n'
        << std::quoted(known.mount.point) << ' ' << known.mount.file_system << '\n';
-  for (const auto* numbers : {&known.inodes, &known.earlier_sets}) {
+  for (const auto* numbers : {&known.inodes, &known.previous_sets}) {
     text << numbers->size();
     for (const std::uint64_t number : *numbers) text << ' ' << number;
     text << '\n';
@@ -77,7 +77,7 @@ std::optional<KnownFolder> read_entry(const fs::path& path) {
   KnownFolder known;
   text >> std::quoted(known.path) >> known.set >> known.drive >> known.is_released >>
       std::quoted(known.mount.point) >> known.mount.file_system;
-  for (auto* numbers : {&known.inodes, &known.earlier_sets}) {
+  for (auto* numbers : {&known.inodes, &known.previous_sets}) {
     std::size_t count = 0;
     text >> count;
     for (std::uint64_t number = 0; numbers->size() < count && text >> number;)
@@ -124,7 +124,7 @@ bool holds_drive(const fs::path& folder, const KnownFolder& known) {
   std::array<std::byte, sizeof(Header)> bytes{};
   if (!file.ok() || !*file || !(*file)->read(bytes, 0)) return false;
   const std::optional<Header> header = decode_header(bytes);
-  return header && header->set == known.set && header->drive == known.drive;
+  return header && header->set_id == known.set && header->drive_id == known.drive;
 }
 
 // Returns the drive's new path if its folder or an ancestor was renamed, or else "". It searches
@@ -178,7 +178,7 @@ Status check_known_folders(std::span<const Folder> folders, std::uint64_t set) {
     const Result<fs::path> entry = entry_path(folder.path);
     const std::optional<KnownFolder> known = entry.ok() ? read_entry(*entry) : std::nullopt;
     if (!known || known->is_released || known->set == set) continue;
-    if (!folder.is_blank() && std::ranges::count(known->earlier_sets, set) > 0) {
+    if (!folder.is_blank() && std::ranges::count(known->previous_sets, set) > 0) {
       return fail(Code::kUnavailable,
                   "a node has run in '{}' without the drive that is there now, which may hold "
                   "values that were removed since; to serve them all the same, run "
@@ -195,9 +195,9 @@ Status check_known_folders(std::span<const Folder> folders, std::uint64_t set) {
   return {};
 }
 
-Status remember_folder(const std::string& path, const Header& header) {
+Status record_folder(const std::string& path, const Header& header) {
   TIFFIN_LET(entry, entry_path(path));
-  KnownFolder known{path, header.set, header.drive, false, mount_of(path), {}, {}};
+  KnownFolder known{path, header.set_id, header.drive_id, false, mount_of(path), {}, {}};
   for (fs::path level = path; level.has_relative_path(); level = level.parent_path()) {
     struct stat status{};
     ::lstat(level.c_str(), &status);
@@ -208,10 +208,10 @@ Status remember_folder(const std::string& path, const Header& header) {
     prune_entries(entry.parent_path());
     return write_entry(entry, known);
   }
-  known.earlier_sets = before->earlier_sets;
-  known.earlier_sets.insert(known.earlier_sets.begin(), before->set);
-  std::erase(known.earlier_sets, known.set);
-  known.earlier_sets.resize(std::min(known.earlier_sets.size(), kMaxEarlierSets));
+  known.previous_sets = before->previous_sets;
+  known.previous_sets.insert(known.previous_sets.begin(), before->set);
+  std::erase(known.previous_sets, known.set);
+  known.previous_sets.resize(std::min(known.previous_sets.size(), kMaxPreviousSets));
   return text_of_entry(known) == text_of_entry(*before) ? Status() : write_entry(entry, known);
 }
 

@@ -16,7 +16,7 @@ namespace tiffin::disk {
 // Fails if a folder last held a drive of another set, unless that drive was deleted or released.
 Status check_known_folders(std::span<const Folder> folders, std::uint64_t set);
 
-Status remember_folder(const std::string& path, const Header& header);
+Status record_folder(const std::string& path, const Header& header);
 // Marks the folder's entry as released, so that check_known_folders() accepts whatever it holds.
 Status release_folder(const std::string& path);
 

@@ -14,13 +14,13 @@ constexpr std::uint64_t kMaxOperationBytes = kMiB;
 }  // namespace
 
 std::vector<std::unique_ptr<Operation>> Operation::plan(Direction direction,
-                                                        std::vector<Move> moves) {
+                                                        std::vector<IoRequest> requests) {
   std::vector<Part> parts;
-  for (Move& move : moves) {
+  for (IoRequest& request : requests) {
     const auto value = std::make_shared<Value>();
-    value->move = std::move(move);
-    std::span<std::byte> left = value->move.memory;
-    for (const Piece& piece : value->move.pieces) {
+    value->request = std::move(request);
+    std::span<std::byte> left = value->request.memory;
+    for (const Piece& piece : value->request.pieces) {
       for (std::uint64_t done = 0; done < piece.bytes; done += kMaxOperationBytes) {
         const std::uint64_t bytes = std::min(kMaxOperationBytes, piece.bytes - done);
         parts.push_back({value, left.first(bytes), piece.offset + done});
@@ -33,7 +33,7 @@ std::vector<std::unique_ptr<Operation>> Operation::plan(Direction direction,
 
   std::vector<std::unique_ptr<Operation>> operations;
   for (Part& part : parts) {
-    if (operations.empty() || !operations.back()->takes(part)) {
+    if (operations.empty() || !operations.back()->can_append(part)) {
       operations.push_back(std::make_unique<Operation>(direction, page_start(part.offset)));
     }
     operations.back()->end_ = round_up(part.offset + part.memory.size(), kPageBytes);
@@ -43,9 +43,10 @@ std::vector<std::unique_ptr<Operation>> Operation::plan(Direction direction,
 }
 
 // Each page needs at most one iovec, so the limit on bytes also keeps within IOV_MAX.
-bool Operation::takes(const Part& part) const {
+bool Operation::can_append(const Part& part) const {
   const Part& last = parts_.back();
-  if (last.value != part.value && (last.value->move.alone || part.value->move.alone)) return false;
+  if (last.value != part.value && (last.value->request.no_merge || part.value->request.no_merge))
+    return false;
   return page_start(part.offset) <= end_ &&
          round_up(part.offset + part.memory.size(), kPageBytes) - start_ <= kMaxOperationBytes;
 }
@@ -85,13 +86,13 @@ void Operation::prepare() {
   }
 }
 
-bool Operation::advance(std::size_t moved) {
-  moved_ += moved;
-  first_left_ = memory_.size() - skip_bytes(memory_left(), moved).size();
-  return moved_ == bytes();
+bool Operation::advance(std::size_t transferred) {
+  transferred_ += transferred;
+  first_left_ = memory_.size() - skip_bytes(memory_left(), transferred).size();
+  return transferred_ == bytes();
 }
 
-void Operation::finish(bool ok, std::vector<Moved>& moved) {
+void Operation::finish(bool ok, std::vector<IoCompletion>& completions) {
   for (const Part& part : parts_) {
     Value& value = *part.value;
     if (!ok) value.failed = true;
@@ -100,8 +101,8 @@ void Operation::finish(bool ok, std::vector<Moved>& moved) {
       std::memcpy(rest.data(), part.buffered, rest.size());
     }
     if (--value.parts_left > 0) continue;
-    const std::uint64_t sum = value.failed ? 0 : checksum(value.move.memory);
-    moved.push_back({value.move.tag, direction_, !value.failed, sum});
+    const std::uint64_t sum = value.failed ? 0 : checksum(value.request.memory);
+    completions.push_back({value.request.tag, direction_, !value.failed, sum});
   }
 }
 

@@ -14,18 +14,18 @@
 namespace tiffin::disk {
 
 // A request to read or write one value.
-struct Move {
+struct IoRequest {
   std::uint32_t tag = 0;  // Chosen by the caller, and returned in the completion.
   std::span<std::byte> memory;
   std::vector<Piece> pieces;
-  bool alone = false;  // Keeps a bad sector under an adjacent value from failing this one.
+  bool no_merge = false;  // Keeps a bad sector under an adjacent value from failing this one.
 };
 
-struct Moved {
+struct IoCompletion {
   std::uint32_t tag;
   Direction direction;
   bool ok;  // The I/O succeeded. The caller must still compare a read's checksum.
-  std::uint64_t sum;
+  std::uint64_t checksum;
 };
 
 // One vectored read or write of whole pages. Aligned pages are transferred directly from or to the
@@ -33,7 +33,8 @@ struct Moved {
 class Operation {
  public:
   // Values that share a page must be passed in the same call.
-  static std::vector<std::unique_ptr<Operation>> plan(Direction direction, std::vector<Move> moves);
+  static std::vector<std::unique_ptr<Operation>> plan(Direction direction,
+                                                      std::vector<IoRequest> requests);
 
   Operation(Direction direction, std::uint64_t offset)
       : direction_(direction), start_(offset), end_(offset) {}
@@ -44,15 +45,15 @@ class Operation {
   // The remaining functions are for the thread that does the I/O.
   void prepare();
   std::span<iovec> memory_left() { return std::span(memory_).subspan(first_left_); }
-  std::uint64_t offset_left() const { return start_ + moved_; }
+  std::uint64_t offset_left() const { return start_ + transferred_; }
   // Accounts for transferred bytes, and returns true if the operation is complete.
-  bool advance(std::size_t moved);
+  bool advance(std::size_t transferred);
   // Appends a completion for each value that has no other part outstanding.
-  void finish(bool ok, std::vector<Moved>& moved);
+  void finish(bool ok, std::vector<IoCompletion>& completions);
 
  private:
   struct Value {
-    Move move;
+    IoRequest request;
     std::atomic<std::size_t> parts_left = 0;
     std::atomic<bool> failed = false;
   };
@@ -65,7 +66,7 @@ class Operation {
     std::size_t direct_bytes() const;
   };
 
-  bool takes(const Part& part) const;
+  bool can_append(const Part& part) const;
 
   Direction direction_;
   std::uint64_t start_;
@@ -74,7 +75,7 @@ class Operation {
   PageBuffer buffer_;
   std::vector<iovec> memory_;
   std::size_t first_left_ = 0;
-  std::uint64_t moved_ = 0;
+  std::uint64_t transferred_ = 0;
 };
 
 }  // namespace tiffin::disk

@@ -24,8 +24,8 @@ void RangeSet::remove(std::uint64_t start, std::uint64_t end) {
   }
 }
 
-std::vector<Piece> RangeSet::take(std::uint64_t from, std::size_t max_ranges,
-                                  std::uint64_t max_bytes) {
+std::vector<Piece> RangeSet::extract(std::uint64_t from, std::size_t max_ranges,
+                                     std::uint64_t max_bytes) {
   std::vector<Piece> taken;
   for (auto next = first_ending_after(from);
        next != ends_.end() && taken.size() < max_ranges && max_bytes > 0; ++next) {

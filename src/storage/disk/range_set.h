@@ -15,7 +15,7 @@ class RangeSet {
   void add(std::uint64_t start, std::uint64_t end);
   void remove(std::uint64_t start, std::uint64_t end);
   // Removes and returns the lowest ranges that end after `from`, up to both limits.
-  std::vector<Piece> take(std::uint64_t from, std::size_t max_ranges, std::uint64_t max_bytes);
+  std::vector<Piece> extract(std::uint64_t from, std::size_t max_ranges, std::uint64_t max_bytes);
 
  private:
   using Ends = std::map<std::uint64_t, std::uint64_t>;

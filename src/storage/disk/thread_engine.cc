@@ -5,7 +5,7 @@
 namespace tiffin::disk {
 namespace {
 
-struct ThreadEngine final : Engine {
+struct ThreadEngine final : IoEngine {
   ~ThreadEngine() override {
     for (std::thread& thread : threads) thread.join();
   }
@@ -15,18 +15,18 @@ struct ThreadEngine final : Engine {
 
 }  // namespace
 
-void serve_by_blocking(IoQueue& queue, File& file) {
-  while (std::unique_ptr<Operation> operation = queue.await_start()) {
+void run_blocking_io(IoQueue& queue, File& file) {
+  while (std::unique_ptr<Operation> operation = queue.wait_and_start()) {
     const bool ok = file.transfer_all(operation->direction(), operation->memory_left(),
                                       operation->offset_left());
     queue.finish(std::move(operation), ok);
   }
 }
 
-Result<std::unique_ptr<Engine>> start_thread_engine(IoQueue& queue, File& file) {
+Result<std::unique_ptr<IoEngine>> start_thread_engine(IoQueue& queue, File& file) {
   auto engine = std::make_unique<ThreadEngine>();
   while (engine->threads.size() < IoQueue::kDepth / 2) {
-    Result<std::thread> thread = start_thread("tiffin-io", [&] { serve_by_blocking(queue, file); });
+    Result<std::thread> thread = start_thread("tiffin-io", [&] { run_blocking_io(queue, file); });
     if (!thread.ok() && engine->threads.empty()) return thread.error();
     if (!thread.ok()) break;
     engine->threads.push_back(std::move(*thread));

@@ -11,10 +11,10 @@ namespace tiffin::disk {
 namespace {
 
 // After io_uring_enter() has failed this many times in a row, the thread switches to blocking I/O.
-constexpr unsigned kMaxRefusals = 100;
-constexpr std::chrono::milliseconds kRefusalPause{2};
+constexpr unsigned kMaxEnterFailures = 100;
+constexpr std::chrono::milliseconds kEnterRetryPause{2};
 
-class UringEngine final : public Engine {
+class UringEngine final : public IoEngine {
  public:
   UringEngine(IoQueue& queue, File& file) : queue_(queue), file_(file) {}
 
@@ -35,7 +35,7 @@ class UringEngine final : public Engine {
       lock.close_in_children(ring_.ring_fd);
       ::io_uring_ring_dontfork(&ring_);
     }
-    TIFFIN_TRY(try_a_request());
+    TIFFIN_TRY(submit_nop());
     TIFFIN_LET(thread, start_thread("tiffin-uring", [this] { run(); }));
     thread_ = std::move(thread);
     return {};
@@ -43,7 +43,7 @@ class UringEngine final : public Engine {
 
  private:
   // A sandbox may allow io_uring_setup() and still block io_uring_enter().
-  Status try_a_request() {
+  Status submit_nop() {
     ::io_uring_prep_nop(::io_uring_get_sqe(&ring_));
     const int submitted = ::io_uring_submit(&ring_);
     errno = -submitted;
@@ -57,19 +57,19 @@ class UringEngine final : public Engine {
 
   void run() {
     watch_queue();
-    for (unsigned refusals = 0; in_flight_ > 0 || !queue_.closed();) {
+    for (unsigned failures = 0; in_flight_ > 0 || !queue_.closed();) {
       while (std::unique_ptr<Operation> operation = queue_.try_start())
         submit(std::move(operation));
       // Handle one completion per iteration: its checksum takes long enough for the drive to idle.
       const int entered =
           ::io_uring_submit_and_wait(&ring_, ::io_uring_cq_ready(&ring_) > 0 ? 0 : 1);
       while (unsubmitted_.size() > ::io_uring_sq_ready(&ring_)) unsubmitted_.pop_front();
-      if (take_completion() || entered >= 0 || entered == -EINTR) {
-        refusals = 0;
-      } else if (++refusals == kMaxRefusals) {
+      if (reap_completion() || entered >= 0 || entered == -EINTR) {
+        failures = 0;
+      } else if (++failures == kMaxEnterFailures) {
         return run_without_ring();
       } else {
-        std::this_thread::sleep_for(kRefusalPause);
+        std::this_thread::sleep_for(kEnterRetryPause);
       }
     }
   }
@@ -80,12 +80,12 @@ class UringEngine final : public Engine {
       if (operation != nullptr) complete(std::unique_ptr<Operation>(operation), -EAGAIN);
     }
     while (in_flight_ > 0) {
-      if (!take_completion()) std::this_thread::sleep_for(kRefusalPause);
+      if (!reap_completion()) std::this_thread::sleep_for(kEnterRetryPause);
     }
-    serve_by_blocking(queue_, file_);
+    run_blocking_io(queue_, file_);
   }
 
-  bool take_completion() {
+  bool reap_completion() {
     io_uring_cqe* completion = nullptr;
     if (::io_uring_peek_cqe(&ring_, &completion) != 0) return false;
     auto* const operation = static_cast<Operation*>(::io_uring_cqe_get_data(completion));
@@ -94,7 +94,7 @@ class UringEngine final : public Engine {
     if (operation != nullptr) {
       complete(std::unique_ptr<Operation>(operation), result);
     } else {
-      queue_.arrived().clear();
+      queue_.submission_event().clear();
       watch_queue();
     }
     return true;
@@ -102,7 +102,7 @@ class UringEngine final : public Engine {
 
   void watch_queue() {
     io_uring_sqe* const request = ::io_uring_get_sqe(&ring_);
-    ::io_uring_prep_poll_add(request, queue_.arrived().fd().get(), POLLIN);
+    ::io_uring_prep_poll_add(request, queue_.submission_event().fd().get(), POLLIN);
     ::io_uring_sqe_set_data(request, nullptr);
     unsubmitted_.push_back(nullptr);
   }
@@ -141,7 +141,7 @@ class UringEngine final : public Engine {
 
 }  // namespace
 
-Result<std::unique_ptr<Engine>> start_uring_engine(IoQueue& queue, File& file) {
+Result<std::unique_ptr<IoEngine>> start_uring_engine(IoQueue& queue, File& file) {
   if (file.descriptor() < 0) return Error{Code::kUnavailable, "the file has no descriptor"};
   auto engine = std::make_unique<UringEngine>(queue, file);
   TIFFIN_TRY(engine->start());

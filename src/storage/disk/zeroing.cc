@@ -11,7 +11,8 @@ namespace {
 constexpr std::uint64_t kWindowBytes = kMiB;
 
 // Punches holes for whole pages. Returns the other bytes, in parts that each fit in a window.
-std::vector<Piece> punch_whole_pages(File& file, std::span<const Piece> ranges, Zeroed& zeroed) {
+std::vector<Piece> punch_whole_pages(File& file, std::span<const Piece> ranges,
+                                     ZeroingResult& result) {
   std::vector<Piece> rest;
   const auto keep = [&](std::uint64_t start, std::uint64_t end) {
     while (start < end) {
@@ -26,7 +27,7 @@ std::vector<Piece> punch_whole_pages(File& file, std::span<const Piece> ranges, 
     const std::uint64_t first_page = round_up(range.offset, kPageBytes);
     const std::uint64_t pages_end = page_start(end);
     if (first_page < pages_end && file.zero(first_page, pages_end - first_page)) {
-      zeroed.used_holes = true;
+      result.used_holes = true;
       keep(range.offset, first_page);
       keep(pages_end, end);
     } else {
@@ -38,7 +39,7 @@ std::vector<Piece> punch_whole_pages(File& file, std::span<const Piece> ranges, 
 
 // Reads all pages that `parts` span in one I/O, zeroes the parts, and writes the changed pages.
 bool patch_window(File& file, std::span<const Piece> parts, std::span<std::byte> buffer,
-                  Zeroed& zeroed) {
+                  ZeroingResult& result) {
   const std::uint64_t start = page_start(parts.front().offset);
   const std::uint64_t end = round_up(parts.back().offset + parts.back().bytes, kPageBytes);
   if (!file.read(buffer.first(end - start), start)) return false;
@@ -53,27 +54,27 @@ bool patch_window(File& file, std::span<const Piece> parts, std::span<std::byte>
     changed.back().bytes = round_up(part.offset + part.bytes, kPageBytes) - changed.back().offset;
   }
   return std::ranges::all_of(changed, [&](const Piece& pages) {
-    zeroed.written_bytes += pages.bytes;
+    result.written_bytes += pages.bytes;
     return file.write(buffer.subspan(pages.offset - start, pages.bytes), pages.offset);
   });
 }
 
 }  // namespace
 
-Zeroed zero_ranges(File& file, std::span<const Piece> ranges) {
-  Zeroed zeroed;
-  const std::vector<Piece> rest = punch_whole_pages(file, ranges, zeroed);
+ZeroingResult zero_ranges(File& file, std::span<const Piece> ranges) {
+  ZeroingResult result;
+  const std::vector<Piece> rest = punch_whole_pages(file, ranges, result);
   const PageBuffer buffer(rest.empty() ? 0 : kWindowBytes);
-  for (auto first = rest.begin(); first != rest.end() && zeroed.ok;) {
+  for (auto first = rest.begin(); first != rest.end() && result.ok;) {
     const std::uint64_t window_end = page_start(first->offset) + kWindowBytes;
     const auto end = std::find_if(first, rest.end(), [&](const Piece& part) {
       return part.offset + part.bytes > window_end;
     });
-    zeroed.ok =
-        with_retries([&] { return patch_window(file, {first, end}, buffer.bytes(), zeroed); });
+    result.ok =
+        with_retries([&] { return patch_window(file, {first, end}, buffer.bytes(), result); });
     first = end;
   }
-  return zeroed;
+  return result;
 }
 
 }  // namespace tiffin::disk

@@ -8,7 +8,7 @@
 
 namespace tiffin::disk {
 
-struct Zeroed {
+struct ZeroingResult {
   bool ok = true;
   bool used_holes = false;  // Some pages were zeroed by punching a hole rather than by a write.
   std::uint64_t written_bytes = 0;
@@ -16,6 +16,6 @@ struct Zeroed {
 
 // `ranges` must be sorted, and nothing else may write to their pages during the call. The rest of a
 // partly zeroed page is written back unchanged, so a torn write cannot corrupt the values in it.
-Zeroed zero_ranges(File& file, std::span<const Piece> ranges);
+ZeroingResult zero_ranges(File& file, std::span<const Piece> ranges);
 
 }  // namespace tiffin::disk

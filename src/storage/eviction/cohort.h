@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "storage/eviction/kinds.h"
+#include "storage/eviction/reuse_class.h"
 
 namespace tiffin::eviction {
 
@@ -16,13 +16,13 @@ inline constexpr std::uint32_t kHorizon = 8 * kEpochsPerCapacity;
 
 // Applies one epoch of exponential decay, which leaves 1/e of a sum after kHorizon epochs. Tiny
 // sums become 0, because arithmetic on subnormal numbers is slow.
-inline float faded(float sum) { return sum > 1e-6F || sum < -1e-6F ? sum - (sum / kHorizon) : 0; }
+inline float decayed(float sum) { return sum > 1e-6F || sum < -1e-6F ? sum - (sum / kHorizon) : 0; }
 
 // The objects of one reuse class that were last used in one epoch. The model treats them alike.
 struct Cohort {
   bool operator==(const Cohort&) const = default;
 
-  Kind kind = 0;
+  ReuseClass reuse_class = 0;
   Epoch epoch = 0;
 };
 

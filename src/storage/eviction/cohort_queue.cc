@@ -15,49 +15,50 @@ constexpr std::uint64_t kMaxUse = (std::uint64_t{1} << kUseBits) - 1;
 void CohortQueue::insert(Slot slot, Cohort cohort) {
   const ListId id = list_of(cohort);
   List& list = lists_[id];
-  const Slot before = place_for(list, links_[slot].last_use);
+  const Slot before = find_predecessor(list, links_[slot].last_use);
   const Slot after = before != kNoSlot ? links_[before].next : list.first;
   join(list, before, slot);
   join(list, slot, after);
-  if (before == kNoSlot) reorder(id);
+  if (before == kNoSlot) update_priority(id);
 }
 
 void CohortQueue::erase(Slot slot, Cohort cohort) {
   const ListId id = list_of(cohort);
   const Links links = links_[slot];
   join(lists_[id], links.previous, links.next);
-  if (links.previous == kNoSlot) reorder(id);
+  if (links.previous == kNoSlot) update_priority(id);
 }
 
 void CohortQueue::begin_epoch(Epoch now) {
-  for (Kind kind = 0; kind <= kLastKind; ++kind) {
-    const ListId id = list_of({kind, now - kHorizon});
+  for (ReuseClass reuse_class = 0; reuse_class <= kEvictLastClass; ++reuse_class) {
+    const ListId id = list_of({reuse_class, now - kHorizon});
     const List expired = std::exchange(lists_[id], {});
     if (expired.first == kNoSlot) continue;
     order_.erase(id);
-    const ListId ancient = list_of({kind, now_ - kHorizon});
-    join(lists_[ancient], lists_[ancient].last, expired.first);
-    lists_[ancient].last = expired.last;
-    reorder(ancient);
+    const ListId beyond_horizon = list_of({reuse_class, now_ - kHorizon});
+    join(lists_[beyond_horizon], lists_[beyond_horizon].last, expired.first);
+    lists_[beyond_horizon].last = expired.last;
+    update_priority(beyond_horizon);
   }
   now_ = now;
-  oldest_told_apart_ = uses_ - std::min(uses_, kMaxUse / 2);
+  use_base_ = uses_ - std::min(uses_, kMaxUse / 2);
   const std::vector<ListId> ids = order_.members();
-  for (const ListId id : ids) reorder(id);
+  for (const ListId id : ids) update_priority(id);
 }
 
-void CohortQueue::rescore_youngest() {
-  for (Kind kind = 0; kind < kKinds; ++kind) reorder(list_of({kind, now_}));
+void CohortQueue::rescore_current_epoch() {
+  for (ReuseClass reuse_class = 0; reuse_class < kReuseClasses; ++reuse_class)
+    update_priority(list_of({reuse_class, now_}));
 }
 
 CohortQueue::ListId CohortQueue::list_of(Cohort cohort) const {
   const std::uint32_t column = now_ - cohort.epoch < kHorizon ? cohort.epoch % kHorizon : kHorizon;
-  return 1 + (cohort.kind * kListsPerKind) + column;
+  return 1 + (cohort.reuse_class * kListsPerClass) + column;
 }
 
 // Returns the slot after which to insert, so that an object that was unevictable for a while
 // regains its LRU position. The search is bounded, since the order within a cohort matters little.
-Slot CohortQueue::place_for(const List& list, std::uint64_t last_use) const {
+Slot CohortQueue::find_predecessor(const List& list, std::uint64_t last_use) const {
   constexpr unsigned kMaxSteps = 16;
   if (list.first == kNoSlot || links_[list.last].last_use < last_use) return list.last;
   if (last_use < links_[list.first].last_use) return kNoSlot;
@@ -80,15 +81,15 @@ void CohortQueue::join(List& list, Slot before, Slot after) {
   (after != kNoSlot ? links_[after].previous : list.last) = before;
 }
 
-void CohortQueue::reorder(ListId id) {
+void CohortQueue::update_priority(ListId id) {
   const Slot first = lists_[id].first;
   if (first == kNoSlot) return order_.erase(id);
-  const auto kind = static_cast<Kind>((id - 1) / kListsPerKind);
-  const std::uint32_t column = (id - 1) % kListsPerKind;
+  const auto reuse_class = static_cast<ReuseClass>((id - 1) / kListsPerClass);
+  const std::uint32_t column = (id - 1) % kListsPerClass;
   const std::uint64_t score =
-      score_(kind, column < kHorizon ? (now_ - column) % kHorizon : kHorizon);
-  const std::uint64_t use = std::max(links_[first].last_use, oldest_told_apart_);
-  order_.set_priority(id, (score << kUseBits) | std::min(use - oldest_told_apart_, kMaxUse));
+      score_(reuse_class, column < kHorizon ? (now_ - column) % kHorizon : kHorizon);
+  const std::uint64_t use = std::max(links_[first].last_use, use_base_);
+  order_.set_priority(id, (score << kUseBits) | std::min(use - use_base_, kMaxUse));
   order_.insert(id);
 }
 

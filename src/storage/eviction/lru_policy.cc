@@ -10,26 +10,27 @@ namespace {
 class LruPolicy final : public EvictionPolicy {
  public:
   void admit(const Item& item) override { candidates_.set_priority(item.slot, ++uses_); }
-  void forget(const Item& item, bool /*evicted*/) override { candidates_.erase(item.slot); }
+  void remove(const Item& item, bool /*evicted*/) override { candidates_.erase(item.slot); }
 
   void touch(Slot slot) override {
-    candidates_.set_priority(slot, (candidates_.priority(slot) & kLastBit) | ++uses_);
+    candidates_.set_priority(slot, (candidates_.priority(slot) & kEvictLastBit) | ++uses_);
   }
 
-  void set_rank(Slot slot, Rank rank) override {
-    if (rank == Rank::kKept) {
+  void set_evictability(Slot slot, Evictability evictability) override {
+    if (evictability == Evictability::kUnevictable) {
       candidates_.erase(slot);
       return;
     }
-    const std::uint64_t last_use = candidates_.priority(slot) & ~kLastBit;
-    candidates_.set_priority(slot, last_use | (rank == Rank::kLast ? kLastBit : 0));
+    const std::uint64_t last_use = candidates_.priority(slot) & ~kEvictLastBit;
+    candidates_.set_priority(slot,
+                             last_use | (evictability == Evictability::kLast ? kEvictLastBit : 0));
     candidates_.insert(slot);
   }
 
   Slot victim() override { return candidates_.top(); }
 
  private:
-  static constexpr std::uint64_t kLastBit = std::uint64_t{1} << 63U;
+  static constexpr std::uint64_t kEvictLastBit = std::uint64_t{1} << 63U;
 
   SlotHeap candidates_;
   std::uint64_t uses_ = 0;

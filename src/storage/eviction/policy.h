@@ -10,17 +10,17 @@
 
 namespace tiffin::eviction {
 
-enum class Rank : std::uint8_t {
-  kKept,  // Pinned, leased, being read, or the parent of a stored block.
+enum class Evictability : std::uint8_t {
+  kUnevictable,  // Pinned, leased, being read, or the parent of a stored block.
   kNormal,
   kLast,  // Evicted only when no object is kNormal.
 };
 
 // Describes an object to a policy.
 struct Item {
-  index::Slot slot = index::kNoSlot;
-  index::Slot parent = index::kNoSlot;  // May be a slot that this policy does not track.
-  std::uint64_t fingerprint = 0;        // A well-mixed hash of the key.
+  shm::Slot slot = shm::kNoSlot;
+  shm::Slot parent = shm::kNoSlot;  // May be a slot that this policy does not track.
+  std::uint64_t fingerprint = 0;    // A well-mixed hash of the key.
   std::uint64_t bytes = 0;
 };
 
@@ -29,18 +29,18 @@ class EvictionPolicy {
   virtual ~EvictionPolicy() = default;
 
   // Gives an estimate of the bytes that will be resident when eviction begins.
-  virtual void expect(std::uint64_t /*bytes*/) {}
+  virtual void set_capacity_hint(std::uint64_t /*bytes*/) {}
   // Starts to track an object, as kUnevictable.
   virtual void admit(const Item& item) = 0;
   // Stops tracking an object. `evicted` is true only if it leaves as this policy's victim.
-  virtual void forget(const Item& item, bool evicted) = 0;
-  virtual void touch(index::Slot slot) = 0;
-  virtual void set_rank(index::Slot slot, Rank rank) = 0;
+  virtual void remove(const Item& item, bool evicted) = 0;
+  virtual void touch(shm::Slot slot) = 0;
+  virtual void set_evictability(shm::Slot slot, Evictability evictability) = 0;
   // Returns the next object to evict, without removing it, or kNoSlot if none is evictable.
-  virtual index::Slot victim() = 0;
+  virtual shm::Slot victim() = 0;
 };
 
-using MakePolicy = std::function<std::unique_ptr<EvictionPolicy>()>;
+using PolicyFactory = std::function<std::unique_ptr<EvictionPolicy>()>;
 
 // Evicts the object whose last use is oldest.
 std::unique_ptr<EvictionPolicy> make_lru_policy();

@@ -12,8 +12,8 @@ namespace {
 
 // The weights of the priors, in bursts: an estimate is halfway between its prior and its data after
 // so many. The first is for a group of classes; the second for one class or one age bin.
-constexpr float kRunsForGroup = 8;
-constexpr float kRunsForKind = 32;
+constexpr float kGroupPriorBursts = 8;
+constexpr float kClassPriorBursts = 32;
 
 // Age bins are logarithmic, with four bins for each doubling of age.
 constexpr std::uint32_t first_age_of(unsigned bin) {
@@ -33,91 +33,92 @@ unsigned ReuseModel::bin_of(std::uint32_t age) {
   return (4 * shift) + (age >> shift);
 }
 
-void ReuseModel::begin_wait(Cohort cohort) {
-  Record& record = kinds_[cohort.kind];
-  ++record.waiting[cohort.epoch % kHorizon];
-  ++record.waiting_by_age[bin_of(now_ - cohort.epoch)];
-  ++record.all_waiting;
+void ReuseModel::start_observation(Cohort cohort) {
+  ClassStats& stats = classes_[cohort.reuse_class];
+  ++stats.at_risk[cohort.epoch % kHorizon];
+  ++stats.at_risk_by_age[bin_of(now_ - cohort.epoch)];
+  ++stats.total_at_risk;
 }
 
-void ReuseModel::abandon_wait(Cohort cohort) {
-  Record& record = kinds_[cohort.kind];
-  std::uint32_t& waiting = record.waiting[cohort.epoch % kHorizon];
-  if (waiting == 0) return;  // A false match in the ghost cache.
-  --waiting;
-  --record.waiting_by_age[bin_of(now_ - cohort.epoch)];
-  --record.all_waiting;
+void ReuseModel::censor_observation(Cohort cohort) {
+  ClassStats& stats = classes_[cohort.reuse_class];
+  std::uint32_t& at_risk = stats.at_risk[cohort.epoch % kHorizon];
+  if (at_risk == 0) return;  // A false match in the ghost cache.
+  --at_risk;
+  --stats.at_risk_by_age[bin_of(now_ - cohort.epoch)];
+  --stats.total_at_risk;
 }
 
-void ReuseModel::end_wait(Cohort cohort) {
-  abandon_wait(cohort);
-  ++kinds_[cohort.kind].evidence.reuses[bin_of(now_ - cohort.epoch)];
-  if (cohort.kind == kCommon) return;
-  if (cohort != last_reused_) ++runs_;
+void ReuseModel::record_reuse(Cohort cohort) {
+  censor_observation(cohort);
+  ++classes_[cohort.reuse_class].counts.reuses[bin_of(now_ - cohort.epoch)];
+  if (cohort.reuse_class == kHot) return;
+  if (cohort != last_reused_) ++bursts_;
   last_reused_ = cohort;
 }
 
 void ReuseModel::begin_epoch(Epoch now) {
   now_ = now;
-  runs_ = faded(runs_);
-  live_.clear();
-  for (Kind kind = 0; kind < kKinds; ++kind) {
-    Record& record = kinds_[kind];
-    if (record.all_waiting == 0 && !record.is_live) continue;
-    if (!record.is_live) record.worth = pooled_worth_;
-    grow_older(record);
+  bursts_ = decayed(bursts_);
+  active_.clear();
+  for (ReuseClass reuse_class = 0; reuse_class < kReuseClasses; ++reuse_class) {
+    ClassStats& stats = classes_[reuse_class];
+    if (stats.total_at_risk == 0 && !stats.is_active) continue;
+    if (!stats.is_active) stats.hit_density = baseline_hit_density_;
+    advance_ages(stats);
     // A class with recent reuses keeps its estimate even if it has no open observation.
-    record.is_live = record.all_waiting > 0 || sum_of(record.evidence.reuses) > 1;
-    if (record.is_live) live_.push_back(kind);
+    stats.is_active = stats.total_at_risk > 0 || sum_of(stats.counts.reuses) > 1;
+    if (stats.is_active) active_.push_back(reuse_class);
   }
   // estimate() is the most expensive step, and its result changes little in one epoch.
   constexpr Epoch kEpochsPerEstimate = 4;
   if (now % kEpochsPerEstimate == 0) estimate();
 }
 
-std::uint16_t ReuseModel::score(Kind kind, std::uint32_t age) const {
+std::uint16_t ReuseModel::score(ReuseClass reuse_class, std::uint32_t age) const {
   if (age >= kHorizon) return 0;
-  const ByAge& worth = kinds_[kind].is_live ? kinds_[kind].worth : pooled_worth_;
+  const ByAge& hit_density =
+      classes_[reuse_class].is_active ? classes_[reuse_class].hit_density : baseline_hit_density_;
   // A positive float's bits sort like its value. Densities within about 3% tie, and LRU decides.
   constexpr unsigned kDroppedBits = 18;
   return static_cast<std::uint16_t>(
-      std::bit_cast<std::uint32_t>(worth[bin_of(std::max(age, 1U))]) >> kDroppedBits);
+      std::bit_cast<std::uint32_t>(hit_density[bin_of(std::max(age, 1U))]) >> kDroppedBits);
 }
 
-void ReuseModel::grow_older(Record& record) const {
-  const std::uint32_t expired = std::exchange(record.waiting[now_ % kHorizon], 0);
-  record.all_waiting -= expired;
-  record.waiting_by_age.back() -= expired;
+void ReuseModel::advance_ages(ClassStats& stats) const {
+  const std::uint32_t expired = std::exchange(stats.at_risk[now_ % kHorizon], 0);
+  stats.total_at_risk -= expired;
+  stats.at_risk_by_age.back() -= expired;
   for (unsigned bin = 1; bin < kAgeBins; ++bin) {
-    const std::uint32_t arrived = record.waiting[(now_ - first_age_of(bin)) % kHorizon];
-    record.waiting_by_age[bin - 1] -= arrived;
-    record.waiting_by_age[bin] += arrived;
+    const std::uint32_t arrived = stats.at_risk[(now_ - first_age_of(bin)) % kHorizon];
+    stats.at_risk_by_age[bin - 1] -= arrived;
+    stats.at_risk_by_age[bin] += arrived;
   }
-  auto& [reuses, exposure] = record.evidence;
+  auto& [reuses, exposure] = stats.counts;
   for (unsigned bin = 1; bin < kAgeBins; ++bin) {
-    exposure[bin] = faded(exposure[bin]) + static_cast<float>(record.waiting_by_age[bin]);
-    reuses[bin] = faded(reuses[bin]);
+    exposure[bin] = decayed(exposure[bin]) + static_cast<float>(stats.at_risk_by_age[bin]);
+    reuses[bin] = decayed(reuses[bin]);
   }
 }
 
-ReuseModel::Evidence ReuseModel::pool() const {
-  Evidence pooled;
-  for (const Kind kind : live_) {
-    if (kind == kCommon) continue;
+ReuseModel::Counts ReuseModel::pooled_counts() const {
+  Counts pooled;
+  for (const ReuseClass reuse_class : active_) {
+    if (reuse_class == kHot) continue;
     for (unsigned bin = 1; bin < kAgeBins; ++bin) {
-      pooled.reuses[bin] += kinds_[kind].evidence.reuses[bin];
-      pooled.exposure[bin] += kinds_[kind].evidence.exposure[bin];
+      pooled.reuses[bin] += classes_[reuse_class].counts.reuses[bin];
+      pooled.exposure[bin] += classes_[reuse_class].counts.exposure[bin];
     }
   }
   return pooled;
 }
 
 // Step 1. A bin is smoothed with its two neighbours, the more so the fewer reuses it has.
-ReuseModel::ByAge ReuseModel::hazard_of(const Evidence& pooled) const {
+ReuseModel::ByAge ReuseModel::smoothed_hazard(const Counts& pooled) const {
   ByAge hazard{};
-  const float doubt = kRunsForKind * objects_per_run_;
+  const float prior_weight = kClassPriorBursts * objects_per_burst_;
   for (unsigned bin = 1; bin < kAgeBins; ++bin) {
-    const float share = doubt / (pooled.reuses[bin] + doubt);
+    const float share = prior_weight / (pooled.reuses[bin] + prior_weight);
     const auto blend = [&](const ByAge& counts) {
       return counts[bin] + (share * (counts[bin - 1] + counts[std::min(bin + 1, kAgeBins - 1)]));
     };
@@ -130,101 +131,103 @@ ReuseModel::ByAge ReuseModel::hazard_of(const Evidence& pooled) const {
 // Step 2. A class's scale is the product of a factor for each of its features and one of its own.
 // Each factor is observed over expected reuses, shrunk towards 1. So a rare class gets most of its
 // estimate from the classes that share its features.
-ReuseModel::ByKind ReuseModel::fit_scales(const ByAge& pooled_hazard) {
-  ByKind seen{};
-  ByKind expected{};
-  ByKind scales{};
-  for (const Kind kind : live_) {
-    const auto& [reuses, exposure] = kinds_[kind].evidence;
-    seen[kind] = sum_of(reuses);
-    expected[kind] =
-        std::inner_product(exposure.begin(), exposure.end(), pooled_hazard.begin(), 0.0F);
-    scales[kind] = 1;
+ReuseModel::ByClass ReuseModel::fit_scales(const ByAge& baseline_hazard) {
+  ByClass observed{};
+  ByClass expected{};
+  ByClass scales{};
+  for (const ReuseClass reuse_class : active_) {
+    const auto& [reuses, exposure] = classes_[reuse_class].counts;
+    observed[reuse_class] = sum_of(reuses);
+    expected[reuse_class] =
+        std::inner_product(exposure.begin(), exposure.end(), baseline_hazard.begin(), 0.0F);
+    scales[reuse_class] = 1;
   }
-  do_kinds_differ_ = differ(seen, expected);
-  const auto fit = [&](unsigned (*group_of)(Kind), float runs) {
-    ByKind group_seen{};
-    ByKind group_expected{};
-    for (const Kind kind : live_) {
-      group_seen[group_of(kind)] += seen[kind];
-      group_expected[group_of(kind)] += scales[kind] * expected[kind];
+  classes_differ_ = is_significant(observed, expected);
+  const auto fit = [&](unsigned (*group_of)(ReuseClass), float prior_bursts) {
+    ByClass group_observed{};
+    ByClass group_expected{};
+    for (const ReuseClass reuse_class : active_) {
+      group_observed[group_of(reuse_class)] += observed[reuse_class];
+      group_expected[group_of(reuse_class)] += scales[reuse_class] * expected[reuse_class];
     }
-    const float doubt = runs * objects_per_run_;
-    for (const Kind kind : live_)
-      scales[kind] *=
-          (group_seen[group_of(kind)] + doubt) / (group_expected[group_of(kind)] + doubt);
+    const float prior_weight = prior_bursts * objects_per_burst_;
+    for (const ReuseClass reuse_class : active_)
+      scales[reuse_class] *= (group_observed[group_of(reuse_class)] + prior_weight) /
+                             (group_expected[group_of(reuse_class)] + prior_weight);
   };
-  for (const auto group_of : {group_by_turn, group_by_suffix, group_by_pace})
-    fit(group_of, kRunsForGroup);
-  fit([](Kind kind) -> unsigned { return kind; }, kRunsForKind);
+  for (const auto group_of : {group_by_turn, group_by_suffix, group_by_inter_arrival})
+    fit(group_of, kGroupPriorBursts);
+  fit([](ReuseClass reuse_class) -> unsigned { return reuse_class; }, kClassPriorBursts);
   return scales;
 }
 
 // A chi-squared test against the hypothesis that all classes have the baseline hazard, with each
 // burst as one sample. It passes if the statistic is three standard deviations above its mean.
-bool ReuseModel::differ(const ByKind& seen, const ByKind& expected) const {
-  float misfit = 0;
-  float terms = 0;
-  for (const Kind kind : live_) {
-    if (kind == kCommon) continue;
-    const float surprise = (seen[kind] - expected[kind]) / objects_per_run_;
-    const float noise = (seen[kind] + expected[kind]) / 2 / objects_per_run_;
-    misfit += ((surprise * surprise) - noise) / (noise + 1);
-    terms += noise * noise / ((noise + 1) * (noise + 1));
+bool ReuseModel::is_significant(const ByClass& observed, const ByClass& expected) const {
+  float statistic = 0;
+  float half_variance = 0;
+  for (const ReuseClass reuse_class : active_) {
+    if (reuse_class == kHot) continue;
+    const float residual = (observed[reuse_class] - expected[reuse_class]) / objects_per_burst_;
+    const float variance = (observed[reuse_class] + expected[reuse_class]) / 2 / objects_per_burst_;
+    statistic += ((residual * residual) - variance) / (variance + 1);
+    half_variance += variance * variance / ((variance + 1) * (variance + 1));
   }
-  return misfit > 3 * std::sqrt(2 * terms);
+  return statistic > 3 * std::sqrt(2 * half_variance);
 }
 
 // Recomputes the inter-arrival quartiles and all hit densities. The last loop is step 3.
 void ReuseModel::estimate() {
-  const Evidence pooled = pool();
+  const Counts pooled = pooled_counts();
   const float all_reuses = sum_of(pooled.reuses);
-  objects_per_run_ = std::max(1.0F, all_reuses / std::max(runs_, 1.0F));
-  float sooner = 0;
+  objects_per_burst_ = std::max(1.0F, all_reuses / std::max(bursts_, 1.0F));
+  float earlier_reuses = 0;
   for (unsigned bin = 0; bin < kAgeBins; ++bin) {
-    const auto pace = static_cast<unsigned>(kPaces * sooner / (all_reuses + 1));
-    paces_[bin] = static_cast<std::uint8_t>(std::min(pace, kPaces - 1));
-    sooner += pooled.reuses[bin];
+    const auto inter_arrival =
+        static_cast<unsigned>(kInterArrivalBuckets * earlier_reuses / (all_reuses + 1));
+    inter_arrival_buckets_[bin] =
+        static_cast<std::uint8_t>(std::min(inter_arrival, kInterArrivalBuckets - 1));
+    earlier_reuses += pooled.reuses[bin];
   }
 
-  const ByAge pooled_hazard = hazard_of(pooled);
-  pooled_worth_ = worth_of(pooled_hazard);
-  const ByKind scale = fit_scales(pooled_hazard);
-  const float doubt = kRunsForKind * objects_per_run_;
-  for (const Kind kind : live_) {
-    const auto& [reuses, exposure] = kinds_[kind].evidence;
+  const ByAge baseline_hazard = smoothed_hazard(pooled);
+  baseline_hit_density_ = hit_density_of(baseline_hazard);
+  const ByClass scale = fit_scales(baseline_hazard);
+  const float prior_weight = kClassPriorBursts * objects_per_burst_;
+  for (const ReuseClass reuse_class : active_) {
+    const auto& [reuses, exposure] = classes_[reuse_class].counts;
     ByAge hazard{};
     for (unsigned bin = 1; bin < kAgeBins; ++bin) {
-      const float prior = scale[kind] * pooled_hazard[bin];
-      hazard[bin] = kind == kCommon
-                        ? pooled_hazard[bin] + (reuses[bin] / (exposure[bin] + 1))
-                        : prior * (reuses[bin] + doubt) / ((prior * exposure[bin]) + doubt);
+      const float prior = scale[reuse_class] * baseline_hazard[bin];
+      hazard[bin] = reuse_class == kHot ? baseline_hazard[bin] + (reuses[bin] / (exposure[bin] + 1))
+                                        : prior * (reuses[bin] + prior_weight) /
+                                              ((prior * exposure[bin]) + prior_weight);
     }
-    kinds_[kind].worth = worth_of(hazard);
+    classes_[reuse_class].hit_density = hit_density_of(hazard);
   }
 }
 
 // Step 4. The hit density at an age is the probability of a hit divided by the expected time in the
 // cache, maximised over the age at which the object would be evicted. This is its Gittins index.
-ReuseModel::ByAge ReuseModel::worth_of(const ByAge& hazard) {
+ReuseModel::ByAge ReuseModel::hit_density_of(const ByAge& hazard) {
   ByAge hits{};
-  ByAge stay{};
+  ByAge residency{};
   for (unsigned bin = 1; bin < kAgeBins; ++bin) {
     const auto width = static_cast<float>(first_age_of(bin + 1) - first_age_of(bin));
     hits[bin] = std::min(-std::expm1(-hazard[bin] * width), 0.999F);
-    stay[bin] = hits[bin] > 0 ? hits[bin] / hazard[bin] : width;
+    residency[bin] = hits[bin] > 0 ? hits[bin] / hazard[bin] : width;
   }
-  ByAge worth{};
+  ByAge hit_density{};
   for (unsigned from = 1; from < kAgeBins; ++from) {
-    float unused = 1;
-    float all_stay = 0;
-    for (unsigned until = from; until < kAgeBins && unused > 1e-6F; ++until) {
-      all_stay += unused * stay[until];
-      unused *= 1 - hits[until];
-      worth[from] = std::max(worth[from], (1 - unused) / all_stay);
+    float survival = 1;
+    float total_residency = 0;
+    for (unsigned until = from; until < kAgeBins && survival > 1e-6F; ++until) {
+      total_residency += survival * residency[until];
+      survival *= 1 - hits[until];
+      hit_density[from] = std::max(hit_density[from], (1 - survival) / total_residency);
     }
   }
-  return worth;
+  return hit_density;
 }
 
 }  // namespace tiffin::eviction

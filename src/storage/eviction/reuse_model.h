@@ -26,61 +26,63 @@ namespace tiffin::eviction {
 class ReuseModel {
  public:
   // The cohort given to these four functions must be younger than kHorizon.
-  void begin_wait(Cohort cohort);
-  void abandon_wait(Cohort cohort);
-  void end_wait(Cohort cohort);
+  void start_observation(Cohort cohort);
+  void censor_observation(Cohort cohort);
+  void record_reuse(Cohort cohort);
   // The number of open observations.
-  std::uint32_t waiting(Cohort cohort) const {
-    return kinds_[cohort.kind].waiting[cohort.epoch % kHorizon];
+  std::uint32_t at_risk(Cohort cohort) const {
+    return classes_[cohort.reuse_class].at_risk[cohort.epoch % kHorizon];
   }
 
   // Ages all observations by one epoch. `now` must be the previous epoch plus one.
   void begin_epoch(Epoch now);
   // The classes that have open observations or recent reuses. Most workloads have only a few.
-  const std::vector<Kind>& live_kinds() const { return live_; }
+  const std::vector<ReuseClass>& active_classes() const { return active_; }
   // The hit density as an integer below 2^15 that sorts in the same order.
-  std::uint16_t score(Kind kind, std::uint32_t age) const;
+  std::uint16_t score(ReuseClass reuse_class, std::uint32_t age) const;
   // The quartile (0 to 3) of a reuse at this age among the ages of all reuses.
-  unsigned pace_of(std::uint32_t age) const { return paces_[bin_of(age)]; }
+  unsigned inter_arrival_bucket(std::uint32_t age) const {
+    return inter_arrival_buckets_[bin_of(age)];
+  }
   // Whether the classes' reuse rates differ with statistical significance.
-  bool do_kinds_differ() const { return do_kinds_differ_; }
-  float objects_per_run() const { return objects_per_run_; }
+  bool classes_differ() const { return classes_differ_; }
+  float objects_per_burst() const { return objects_per_burst_; }
 
  private:
   static constexpr unsigned kAgeBins = 36;
   using ByAge = std::array<float, kAgeBins>;
-  using ByKind = std::array<float, kKinds>;
-  struct Evidence {
+  using ByClass = std::array<float, kReuseClasses>;
+  struct Counts {
     ByAge reuses{};
     ByAge exposure{};  // In object-epochs.
   };
-  struct Record {
+  struct ClassStats {
     // By the epoch of the last use, modulo kHorizon.
-    std::array<std::uint32_t, kHorizon> waiting{};
-    std::array<std::uint32_t, kAgeBins> waiting_by_age{};
-    std::uint64_t all_waiting = 0;
-    Evidence evidence;  // Decays, so that the model follows a changing workload.
-    ByAge worth{};
-    bool is_live = false;
+    std::array<std::uint32_t, kHorizon> at_risk{};
+    std::array<std::uint32_t, kAgeBins> at_risk_by_age{};
+    std::uint64_t total_at_risk = 0;
+    Counts counts;  // Decays, so that the model follows a changing workload.
+    ByAge hit_density{};
+    bool is_active = false;
   };
 
   static unsigned bin_of(std::uint32_t age);
-  static ByAge worth_of(const ByAge& hazard);
-  void grow_older(Record& record) const;
-  Evidence pool() const;
-  ByAge hazard_of(const Evidence& pooled) const;
-  ByKind fit_scales(const ByAge& pooled_hazard);
-  bool differ(const ByKind& seen, const ByKind& expected) const;
+  static ByAge hit_density_of(const ByAge& hazard);
+  void advance_ages(ClassStats& stats) const;
+  Counts pooled_counts() const;
+  ByAge smoothed_hazard(const Counts& pooled) const;
+  ByClass fit_scales(const ByAge& baseline_hazard);
+  bool is_significant(const ByClass& observed, const ByClass& expected) const;
   void estimate();
 
-  std::array<Record, kKinds> kinds_;
-  std::vector<Kind> live_;
-  ByAge pooled_worth_{};
-  bool do_kinds_differ_ = false;
+  std::array<ClassStats, kReuseClasses> classes_;
+  std::vector<ReuseClass> active_;
+  ByAge baseline_hit_density_{};
+  bool classes_differ_ = false;
   Epoch now_ = 0;
-  std::array<std::uint8_t, kAgeBins> paces_{};
-  float runs_ = 0;
-  float objects_per_run_ = 1;
+  std::array<std::uint8_t, kAgeBins> inter_arrival_buckets_{};
+  float bursts_ = 0;
+  float objects_per_burst_ = 1;
   Cohort last_reused_;
 };
 

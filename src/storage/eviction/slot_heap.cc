@@ -11,23 +11,23 @@ std::vector<Slot> SlotHeap::members() const {
 
 void SlotHeap::set_priority(Slot slot, std::uint64_t priority) {
   priorities_.extend_to(slot) = priority;
-  if (contains(slot)) settle(slot, positions_[slot]);
+  if (contains(slot)) sift(slot, positions_[slot]);
 }
 
 void SlotHeap::insert(Slot slot) {
   if (positions_.extend_to(slot) != 0) return;
   heap_.extend_to(++size_);
-  settle(slot, size_);
+  sift(slot, size_);
 }
 
 void SlotHeap::erase(Slot slot) {
   if (!contains(slot)) return;
   const Slot last = heap_[size_--];
-  if (last != slot) settle(last, positions_[slot]);
+  if (last != slot) sift(last, positions_[slot]);
   positions_[slot] = 0;
 }
 
-void SlotHeap::settle(Slot slot, std::uint32_t position) {
+void SlotHeap::sift(Slot slot, std::uint32_t position) {
   const std::uint64_t own = priorities_[slot];
   for (; position > 1 && own < priorities_[heap_[position / 2]]; position /= 2) {
     place(heap_[position / 2], position);

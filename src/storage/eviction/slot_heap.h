@@ -9,8 +9,8 @@
 
 namespace tiffin::eviction {
 
-using index::kNoSlot;
-using index::Slot;
+using shm::kNoSlot;
+using shm::Slot;
 
 // A slot keeps its priority while it is outside the heap.
 class SlotHeap {
@@ -27,7 +27,7 @@ class SlotHeap {
   void erase(Slot slot);
 
  private:
-  void settle(Slot slot, std::uint32_t position);
+  void sift(Slot slot, std::uint32_t position);
   void place(Slot slot, std::uint32_t position);
 
   ChunkedArray<std::uint64_t> priorities_;

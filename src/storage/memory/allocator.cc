@@ -20,7 +20,7 @@ Allocator::Allocator(std::uint64_t capacity, std::span<const std::uint64_t> boun
   }
   segments_.back().range.end = capacity_;
   extents_[lowest_].size = capacity_ & kSizeMask;
-  list_hole(lowest_);
+  add_to_free_list(lowest_);
 }
 
 SegmentId Allocator::segment_at(std::uint64_t offset) const {
@@ -61,8 +61,8 @@ ExtentId Allocator::SegmentHoles::first_of_largest_class() const {
   return kNoExtent;
 }
 
-ExtentId Allocator::find_listed_hole(const SegmentHoles& segment, std::uint64_t size,
-                                     ExtentId except) const {
+ExtentId Allocator::find_in_free_lists(const SegmentHoles& segment, std::uint64_t size,
+                                       ExtentId except) const {
   // A hole in the size's own class may be too small. The newest few are tried anyway, because a
   // freed value of the same size leaves its hole in that class.
   constexpr unsigned kTriesPerClass = 8;
@@ -79,7 +79,7 @@ ExtentId Allocator::find_listed_hole(const SegmentHoles& segment, std::uint64_t 
 
 ExtentId Allocator::find_hole(std::uint64_t size, ExtentId except) const {
   for (const SegmentHoles& segment : segments_) {
-    const ExtentId listed = find_listed_hole(segment, size, except);
+    const ExtentId listed = find_in_free_lists(segment, size, except);
     if (listed != kNoExtent) return listed;
     const ExtentId across = segment.hole_across_end;
     if (across != kNoExtent && across != except && extents_[across].size >= size) return across;
@@ -88,7 +88,7 @@ ExtentId Allocator::find_hole(std::uint64_t size, ExtentId except) const {
 }
 
 ExtentId Allocator::find_hole_in(SegmentId segment, std::uint64_t size, ExtentId except) const {
-  const ExtentId listed = find_listed_hole(segments_[segment], size, except);
+  const ExtentId listed = find_in_free_lists(segments_[segment], size, except);
   if (listed != kNoExtent) return listed;
   const ExtentId across_start = segment > 0 ? segments_[segment - 1].hole_across_end : kNoExtent;
   for (const ExtentId hole : {across_start, segments_[segment].hole_across_end}) {
@@ -108,61 +108,61 @@ ExtentId Allocator::large_hole() const {
   return largest;
 }
 
-void Allocator::take(ExtentId hole, std::uint64_t size) {
-  unlist_hole(hole);
-  Extent& taken = extents_[hole];
-  if (taken.size == size) return;
+void Allocator::allocate(ExtentId hole, std::uint64_t size) {
+  remove_from_free_list(hole);
+  Extent& allocated = extents_[hole];
+  if (allocated.size == size) return;
   const ExtentId rest = extents_.add({});
-  extents_[rest].offset = taken.offset + size;
-  extents_[rest].size = (taken.size - size) & kSizeMask;
-  taken.size = size & kSizeMask;
-  join(rest, taken.above);
-  join(hole, rest);
-  list_hole(rest);
+  extents_[rest].offset = allocated.offset + size;
+  extents_[rest].size = (allocated.size - size) & kSizeMask;
+  allocated.size = size & kSizeMask;
+  link_neighbours(rest, allocated.above);
+  link_neighbours(hole, rest);
+  add_to_free_list(rest);
 }
 
-ExtentId Allocator::take_at(ExtentId hole, std::uint64_t offset, std::uint64_t size) {
+ExtentId Allocator::allocate_at(ExtentId hole, std::uint64_t offset, std::uint64_t size) {
   const std::uint64_t lead = offset - extents_[hole].offset;
   if (lead == 0) {
-    take(hole, size);
+    allocate(hole, size);
     return hole;
   }
-  take(hole, lead);
-  const ExtentId taken = extents_[hole].above;
-  take(taken, size);
+  allocate(hole, lead);
+  const ExtentId allocated = extents_[hole].above;
+  allocate(allocated, size);
   release(hole);
-  return taken;
+  return allocated;
 }
 
 ExtentId Allocator::release(ExtentId id) {
   const ExtentId above = extents_[id].above;
   if (above != kNoExtent && extents_[above].is_hole) {
-    unlist_hole(above);
-    absorb_above(id);
+    remove_from_free_list(above);
+    merge_with_above(id);
   }
   const ExtentId below = extents_[id].below;
   if (below != kNoExtent && extents_[below].is_hole) {
-    unlist_hole(below);
-    absorb_above(below);
+    remove_from_free_list(below);
+    merge_with_above(below);
     id = below;
   }
-  list_hole(id);
+  add_to_free_list(id);
   return id;
 }
 
 ExtentId Allocator::slide_down(ExtentId id) {
   Extent& moved = extents_[id];
   const ExtentId hole = moved.below;
-  unlist_hole(hole);
+  remove_from_free_list(hole);
   moved.offset = extents_[hole].offset;
   extents_[hole].offset += moved.size;
-  join(extents_[hole].below, id);
-  join(hole, moved.above);
-  join(id, hole);
+  link_neighbours(extents_[hole].below, id);
+  link_neighbours(hole, moved.above);
+  link_neighbours(id, hole);
   return release(hole);
 }
 
-void Allocator::list_hole(ExtentId id) {
+void Allocator::add_to_free_list(ExtentId id) {
   Extent& hole = extents_[id];
   hole.is_hole = true;
   free_bytes_ += hole.size;
@@ -178,7 +178,7 @@ void Allocator::list_hole(ExtentId id) {
   segment.free_bytes += hole.size;
 }
 
-void Allocator::unlist_hole(ExtentId id) {
+void Allocator::remove_from_free_list(ExtentId id) {
   Extent& hole = extents_[id];
   const ExtentId previous = hole.previous_hole;
   hole.is_hole = false;
@@ -212,7 +212,7 @@ void Allocator::set_crossing(ExtentId id, bool is_hole) {
   }
 }
 
-void Allocator::join(ExtentId below, ExtentId above) {
+void Allocator::link_neighbours(ExtentId below, ExtentId above) {
   if (below != kNoExtent) {
     extents_[below].above = above;
   } else {
@@ -221,10 +221,10 @@ void Allocator::join(ExtentId below, ExtentId above) {
   if (above != kNoExtent) extents_[above].below = below;
 }
 
-void Allocator::absorb_above(ExtentId id) {
+void Allocator::merge_with_above(ExtentId id) {
   const ExtentId above = extents_[id].above;
   extents_[id].size = (extents_[id].size + extents_[above].size) & kSizeMask;
-  join(id, extents_[above].above);
+  link_neighbours(id, extents_[above].above);
   extents_.erase(above);
 }
 

@@ -69,9 +69,9 @@ class Allocator {
   ExtentId large_hole() const;
 
   // Allocates the start of the hole. The new extent has the hole's id.
-  void take(ExtentId hole, std::uint64_t size);
+  void allocate(ExtentId hole, std::uint64_t size);
   // Allocates a range within the hole, and returns the new extent's id.
-  ExtentId take_at(ExtentId hole, std::uint64_t offset, std::uint64_t size);
+  ExtentId allocate_at(ExtentId hole, std::uint64_t offset, std::uint64_t size);
   void set_owner(ExtentId id, std::uint32_t owner) { extents_[id].owner = owner; }
   // Frees the extent, and returns the hole that now contains it.
   ExtentId release(ExtentId id);
@@ -96,12 +96,13 @@ class Allocator {
   };
 
   static unsigned class_of(std::uint64_t size);
-  ExtentId find_listed_hole(const SegmentHoles& segment, std::uint64_t size, ExtentId except) const;
+  ExtentId find_in_free_lists(const SegmentHoles& segment, std::uint64_t size,
+                              ExtentId except) const;
   void set_crossing(ExtentId id, bool is_hole);
-  void list_hole(ExtentId id);
-  void unlist_hole(ExtentId id);
-  void join(ExtentId below, ExtentId above);
-  void absorb_above(ExtentId id);
+  void add_to_free_list(ExtentId id);
+  void remove_from_free_list(ExtentId id);
+  void link_neighbours(ExtentId below, ExtentId above);
+  void merge_with_above(ExtentId id);
 
   std::uint64_t capacity_;
   std::uint64_t free_bytes_ = 0;

@@ -34,7 +34,7 @@ bool set_policy(std::span<std::byte> range, int policy, unsigned node) {
   return ::mbind(range.data(), range.size(), policy, nodes->maskp, nodes->size + 1, 0) == 0;
 }
 
-Error placement_refused(std::string_view action) {
+Error placement_error(std::string_view action) {
   Error error = errno_error(action);
   error.message += kAllowPlacement;
   return error;
@@ -55,7 +55,7 @@ class HostNuma final : public NumaSystem {
     int policy = MPOL_DEFAULT;
     Bitmask allowed(::numa_allocate_nodemask());
     if (::get_mempolicy(&policy, allowed->maskp, allowed->size + 1, nullptr, 0) != 0) {
-      return placement_refused("place memory on NUMA nodes");
+      return placement_error("place memory on NUMA nodes");
     }
     // An explicit memory policy of the process is respected. The exception is interleaving, which
     // would put the first page of every huge page on the same node; its nodes get segments instead.
@@ -88,7 +88,7 @@ class HostNuma final : public NumaSystem {
   Status prefer(std::span<std::byte> range, NumaNodeId node) const override {
     if (set_policy(range, kPreferredMany, node) || set_policy(range, MPOL_PREFERRED, node))
       return {};
-    return placement_refused(fmt::format("place memory on NUMA node {}", node));
+    return placement_error(fmt::format("place memory on NUMA node {}", node));
   }
 
   NumaNodeId node_of(std::byte* page) const override {

@@ -17,7 +17,7 @@ constexpr std::uint64_t kBytesPerThread = kGiB;
 
 // If `cpus` is empty or the call fails, the thread keeps its affinity. That costs only speed, since
 // the memory policy places the pages.
-void move_to(const std::vector<unsigned>& cpus) {
+void set_cpu_affinity(const std::vector<unsigned>& cpus) {
   if (cpus.empty()) return;
   cpu_set_t set;
   CPU_ZERO(&set);
@@ -60,13 +60,13 @@ Status Prefaulter::start() {
 void Prefaulter::run(std::size_t first_task) {
   ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), kBackgroundNiceness);
   for (std::size_t step = 0; step < tasks_.size(); ++step) {
-    work_on(tasks_[(first_task + step) % tasks_.size()]);
+    fault_in_segment(tasks_[(first_task + step) % tasks_.size()]);
   }
 }
 
 // Proceeds from low to high addresses, the order in which the allocator uses them.
-void Prefaulter::work_on(Task& task) {
-  move_to(task.cpus);
+void Prefaulter::fault_in_segment(Task& task) {
+  set_cpu_affinity(task.cpus);
   while (!stopping_) {
     const std::uint64_t offset = task.claimed_bytes.fetch_add(kHugePageBytes);
     if (offset >= task.range.size()) return;

@@ -39,7 +39,7 @@ class Prefaulter {
   };
 
   void run(std::size_t first_task);
-  void work_on(Task& task);
+  void fault_in_segment(Task& task);
 
   const NumaSystem& numa_;
   std::vector<Task> tasks_;  // One for each segment.

@@ -8,26 +8,26 @@ namespace {
 
 // The fraction of each NUMA node's available memory that the arena takes at most, unless it would
 // not fit otherwise. The rest is left for the inference engines on that node.
-constexpr double kUsualShare = 0.875;
+constexpr double kDefaultMaxShare = 0.875;
 
 // Returns the number of huge pages for each node. Together they cover the arena.
 //
 // The shares are equal where they can be, because each node usually has as many GPUs as the others.
-std::map<NumaNodeId, std::uint64_t> share_out(std::uint64_t arena_bytes,
-                                              const AvailableMemory& available) {
+std::map<NumaNodeId, std::uint64_t> divide_among_nodes(std::uint64_t arena_bytes,
+                                                       const AvailableMemory& available) {
   std::vector<std::pair<NumaNodeId, std::uint64_t>> nodes(available.begin(), available.end());
   nodes.resize(std::min(nodes.size(), kMaxSegments));
   // What a small node cannot hold goes to the larger ones after it.
   std::ranges::stable_sort(nodes, {}, [](const auto& node) { return node.second; });
   double total = 1;  // Not 0, because it is a divisor.
   for (const auto& [node, bytes] : nodes) total += static_cast<double>(bytes);
-  const double most = std::max(kUsualShare, static_cast<double>(arena_bytes) / total);
+  const double max_share = std::max(kDefaultMaxShare, static_cast<double>(arena_bytes) / total);
 
   std::map<NumaNodeId, std::uint64_t> shares;
   std::uint64_t pages_left = divide_up(arena_bytes, kHugePageBytes);
   std::size_t nodes_left = nodes.size();
   for (const auto& [node, bytes] : nodes) {
-    const auto limit = static_cast<std::uint64_t>(static_cast<double>(bytes) * most);
+    const auto limit = static_cast<std::uint64_t>(static_cast<double>(bytes) * max_share);
     const std::uint64_t pages =
         nodes_left == 1 ? pages_left : std::min(pages_left / nodes_left, limit / kHugePageBytes);
     if (pages > 0) shares[node] = pages;
@@ -62,7 +62,7 @@ Result<Segments> place_segments(std::span<std::byte> arena, const NumaSystem& nu
 
   Segments segments;
   std::uint64_t offset = 0;
-  for (const auto& [node, pages] : share_out(arena.size(), available)) {
+  for (const auto& [node, pages] : divide_among_nodes(arena.size(), available)) {
     const std::uint64_t size = std::min(pages * kHugePageBytes, arena.size() - offset);
     TIFFIN_TRY(numa.prefer(arena.subspan(offset, size), node));
     segments.push_back({.numa_node = node, .offset = offset, .size = size});

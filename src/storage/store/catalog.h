@@ -28,7 +28,7 @@ namespace tiffin::store {
 enum class LoadOutcome : std::uint8_t {
   kLoaded,
   kFailed,   // The object stays on disk.
-  kDamaged,  // The object is removed.
+  kCorrupt,  // The object is removed.
 };
 
 class Catalog {
@@ -36,23 +36,23 @@ class Catalog {
   class Observer {
    public:
     virtual ~Observer() = default;
-    // `successor` is about to take the key of `slot`. on_copy_unwanted(slot) follows.
+    // `successor` is about to take the key of `slot`. on_disk_copy_removed(slot) follows.
     virtual void on_replaced(Slot slot, Slot successor) = 0;
     // The disk copy must not be restored after a restart, but a reader may still need its payload.
-    virtual void on_copy_unwanted(Slot slot) = 0;
-    virtual void on_copy_unused(Slot slot) = 0;
-    virtual void on_space_end(SpaceId space) = 0;
+    virtual void on_disk_copy_removed(Slot slot) = 0;
+    virtual void on_disk_copy_released(Slot slot) = 0;
+    virtual void on_namespace_end(NamespaceId ns) = 0;
   };
 
-  Catalog(index::Writer& index, memory::Allocator& allocator, std::byte* arena,
-          const Readers& readers, const MakePolicy& make_policy, Observer& observer);
+  Catalog(shm::Writer& index, memory::Allocator& allocator, std::byte* arena,
+          const Readers& readers, const PolicyFactory& make_policy, Observer& observer);
 
   const ObjectTable& objects() const { return objects_; }
   Tiers& tiers() { return tiers_; }
   const ExpiryQueue& soft_pins() const { return soft_pins_; }
   const ExpiryQueue& lookup_leases() const { return lookup_leases_; }
   // Whether a reader or disk I/O uses the object. False stays valid only if its entry is locked.
-  bool is_held(Slot slot) const;
+  bool is_referenced(Slot slot) const;
 
   // Whether the index has enough free entries for reserve().
   bool has_entries_for(const Scope& scope, std::string_view key, std::string_view parent) const;
@@ -60,9 +60,9 @@ class Catalog {
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, memory::ExtentId extent);
   // For a reserved object, or one that is being restored.
-  void set_stamp(Slot slot, Stamp stamp, bool grouped) {
-    objects_[slot].version = stamp.version;
-    objects_[slot].replicas = stamp.replicas;
+  void set_cluster_version(Slot slot, ClusterVersion cluster_version, bool grouped) {
+    objects_[slot].version = cluster_version.version;
+    objects_[slot].replicas = cluster_version.replicas;
     objects_[slot].grouped = grouped;
   }
   void set_preferred_numa_node(Slot slot, NumaNodeId node) {
@@ -71,32 +71,34 @@ class Catalog {
   // Stores a reserved object. If the key exists and not `overwrite`, discards it and returns false.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);
-  void unlink(Slot slot, Exit exit);
+  void unlink(Slot slot, RemovalReason reason);
   // Only for a hard-pinned object. Store::hide() and Store::reveal() also update the disk.
   void hide(Slot slot);
   // Fails if the key has another value or the namespace has been invalidated.
   bool reveal(Slot slot);
   // Takes constant time. Returns the number of objects that the namespace had.
-  std::uint64_t invalidate(std::string_view space);
+  std::uint64_t invalidate(std::string_view ns);
   // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
-  void retain_namespace(std::string_view space) {
-    objects_.spaces().retain(objects_.spaces().find_or_create(space));
+  void retain_namespace(std::string_view ns) {
+    objects_.namespaces().retain(objects_.namespaces().find_or_create(ns));
   }
   // `listener` is called for each visible object just before it is unlinked or hidden.
-  void on_departure(std::function<void(Slot)> listener) { on_departure_ = std::move(listener); }
+  void set_unlink_listener(std::function<void(Slot)> listener) {
+    unlink_listener_ = std::move(listener);
+  }
   // Frees the retired objects whose readers have left.
   void collect_retired();
   bool has_retired() const { return !retired_.empty(); }
   // Records that the value's bytes have moved to `extent`. Its index entry must be locked.
-  void rehome(Slot slot, memory::ExtentId extent);
+  void set_extent(Slot slot, memory::ExtentId extent);
 
   // Adds an object that is only on disk. Unless it is hidden, it replaces the key's current value.
   Slot restore(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, const PinRequest& pin, bool hidden);
   void set_copy(Slot slot, DiskCopy copy);
   // Each requires a copy in the other tier. drop_memory_copy() fails if the object is referenced.
-  bool drop_memory_copy(Slot slot, Exit exit);
-  void drop_disk_copy(Slot slot, Exit exit);
+  bool drop_memory_copy(Slot slot, RemovalReason reason);
+  void drop_disk_copy(Slot slot, RemovalReason reason);
   // Marks the disk copy of an object in memory as invalid, so that it can be written again.
   void revoke_disk_copy(Slot slot);
   void begin_load(Slot slot, memory::ExtentId extent);
@@ -112,25 +114,25 @@ class Catalog {
   }
 
   // These create the KeyState on demand, and free it when it has neither children nor leases.
-  AnchorId add_child(Slot parent);
-  void remove_child(AnchorId id);
-  AnchorId add_lease(Slot slot);
-  void remove_lease(AnchorId id);
+  KeyStateId add_child(Slot parent);
+  void remove_child(KeyStateId id);
+  KeyStateId add_lease(Slot slot);
+  void remove_lease(KeyStateId id);
 
  private:
-  Slot create_placeholder(SpaceId space, std::string_view key);
+  Slot create_placeholder(NamespaceId ns, std::string_view key);
   void free(Slot slot);
-  void link_in_place_of(Slot slot, Slot twin);
+  void link_in_place_of(Slot slot, Slot existing);
   void leave_placeholder(Slot slot);
-  void withdraw(Slot slot, Exit exit);
+  void remove_from_index(Slot slot, RemovalReason reason);
   void drop_parent(Slot slot);
-  void settle_anchor(AnchorId id);
+  void update_key_state(KeyStateId id);
 
-  index::Writer& index_;
+  shm::Writer& index_;
   memory::Allocator& allocator_;
   const Readers& readers_;
   Observer& observer_;
-  std::function<void(Slot)> on_departure_;
+  std::function<void(Slot)> unlink_listener_;
   ObjectTable objects_;
   ExpiryQueue soft_pins_;
   ExpiryQueue lookup_leases_;

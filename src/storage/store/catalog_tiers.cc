@@ -17,30 +17,30 @@ Slot Catalog::restore(const Scope& scope, std::string_view key, std::string_view
 void Catalog::set_copy(Slot slot, DiskCopy copy) {
   objects_[slot].copy = copy;
   if (!objects_.is_stored(slot)) return;
-  if (copy == DiskCopy::kWritten) tiers_.enter(slot, Tier::kDisk, Entrance::kWritten);
-  tiers_.rank(slot);
+  if (copy == DiskCopy::kWritten) tiers_.insert(slot, Tier::kDisk, InsertReason::kWritten);
+  tiers_.update_evictability(slot);
 }
 
-bool Catalog::drop_memory_copy(Slot slot, Exit exit) {
-  const index::Writer::Change change(index_);
+bool Catalog::drop_memory_copy(Slot slot, RemovalReason reason) {
+  const shm::Writer::Transaction change(index_);
   index_.lock(slot);
-  if (is_held(slot)) return false;
-  index_.table().entry(slot).offset.set(index::kOnDisk);
-  tiers_.leave(slot, Tier::kMemory, exit, false);
+  if (is_referenced(slot)) return false;
+  index_.table().entry(slot).offset.set(shm::kOnDisk);
+  tiers_.remove(slot, Tier::kMemory, reason, false);
   allocator_.release(std::exchange(objects_[slot].extent, kNoExtent));
   return true;
 }
 
-void Catalog::drop_disk_copy(Slot slot, Exit exit) {
-  observer_.on_copy_unwanted(slot);
-  observer_.on_copy_unused(slot);
-  tiers_.leave(slot, Tier::kDisk, exit, false);
+void Catalog::drop_disk_copy(Slot slot, RemovalReason reason) {
+  observer_.on_disk_copy_removed(slot);
+  observer_.on_disk_copy_released(slot);
+  tiers_.remove(slot, Tier::kDisk, reason, false);
   set_copy(slot, DiskCopy::kNone);
 }
 
 void Catalog::revoke_disk_copy(Slot slot) {
   if (objects_[slot].copy == DiskCopy::kWritten)
-    tiers_.leave(slot, Tier::kDisk, Exit::kDamaged, false);
+    tiers_.remove(slot, Tier::kDisk, RemovalReason::kCorrupt, false);
   set_copy(slot, DiskCopy::kNone);
 }
 
@@ -56,8 +56,9 @@ void Catalog::end_load(Slot slot, LoadOutcome outcome) {
   objects_.occupancy().reserved_bytes -= objects_.footprint_of(slot);
   if (outcome != LoadOutcome::kLoaded) {
     // A loading object counts as referenced, so unlink() does not free the slot.
-    if (outcome == LoadOutcome::kDamaged && objects_.is_stored(slot)) unlink(slot, Exit::kDamaged);
-    if (outcome == LoadOutcome::kDamaged) object.copy = DiskCopy::kNone;
+    if (outcome == LoadOutcome::kCorrupt && objects_.is_stored(slot))
+      unlink(slot, RemovalReason::kCorrupt);
+    if (outcome == LoadOutcome::kCorrupt) object.copy = DiskCopy::kNone;
     allocator_.release(std::exchange(object.extent, kNoExtent));
     object.loading = false;
     return;
@@ -65,8 +66,8 @@ void Catalog::end_load(Slot slot, LoadOutcome outcome) {
   object.loading = false;
   index_.table().entry(slot).offset.set(allocator_[object.extent].offset);
   if (objects_.is_stored(slot)) {
-    tiers_.enter(slot, Tier::kMemory, Entrance::kLoaded);
-    tiers_.rank(slot);
+    tiers_.insert(slot, Tier::kMemory, InsertReason::kLoaded);
+    tiers_.update_evictability(slot);
   } else {
     objects_.occupancy().retired_bytes += objects_.footprint_of(slot);
   }

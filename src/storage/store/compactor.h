@@ -11,21 +11,21 @@ namespace tiffin::store {
 
 class Compactor {
  public:
-  struct Swept {
+  struct SweepResult {
     memory::ExtentId hole = memory::kNoExtent;
     bool eviction_could_help = false;
   };
 
-  Compactor(Catalog& catalog, index::Writer& index, memory::Allocator& allocator, std::byte* arena)
+  Compactor(Catalog& catalog, shm::Writer& index, memory::Allocator& allocator, std::byte* arena)
       : catalog_(catalog), index_(index), allocator_(allocator), arena_(arena) {}
 
   // Moves a large hole's neighbours into other holes until it reaches `size`, or returns kNoExtent.
   // The work is proportional to `size`.
-  memory::ExtentId widen_a_hole(std::uint64_t size);
+  memory::ExtentId grow_hole(std::uint64_t size);
 
   // Slides objects towards the arena's start until a hole reaches `size`. This may visit every
   // object, so it is the last resort.
-  Swept sweep(std::uint64_t size);
+  SweepResult sweep(std::uint64_t size);
 
   std::uint64_t moved_bytes() const { return moved_bytes_; }
 
@@ -37,7 +37,7 @@ class Compactor {
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
-  index::Writer& index_;
+  shm::Writer& index_;
   memory::Allocator& allocator_;
   std::byte* arena_;
   std::uint64_t moved_bytes_ = 0;

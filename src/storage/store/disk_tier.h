@@ -6,7 +6,7 @@
 #include <functional>
 #include <span>
 
-#include "storage/store/lineage.h"
+#include "storage/store/disk_identity.h"
 #include "storage/store/restore.h"
 #include "storage/store/scrubber.h"
 #include "storage/store/write_behind.h"
@@ -16,7 +16,7 @@ namespace tiffin::store {
 
 class DiskTier final : public Catalog::Observer {
  public:
-  using Then = std::function<void(Status)>;
+  using Callback = std::function<void(Status)>;
   static constexpr std::size_t kMaxWaiters = 65536;
 
   DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
@@ -25,47 +25,47 @@ class DiskTier final : public Catalog::Observer {
   // changes no data. The drives do no work until commit_start() has succeeded.
   Status prepare(const NodeOptions& options);
   // Call it once nothing else can fail the start-up. A standalone node passes no `cluster`.
-  Status record_start(std::string_view cluster = {});
+  Status commit_start(std::string_view cluster = {});
   // Flushes, and blocks for as long as the drives make progress. Fails only if a hard pin is not
   // durable; other failures are logged.
   Status close();
 
   bool exists() const { return !drives_.empty(); }
-  const Lineage& lineage() const { return lineage_; }
+  const DiskIdentity& disk_identity() const { return disk_identity_; }
   std::uint64_t capacity_bytes() const;
   std::uint64_t used_bytes() const;
   // Signals that process_completions() has work. Clear it before that call.
-  const Bell& bell() const { return bell_; }
+  const EventFd& event_fd() const { return event_fd_; }
   // Call these in order. advance() starts new I/O, and returns when it should be called again.
-  void collect();
+  void process_completions();
   Time advance(Time now);
 
   void on_commit(std::span<const Slot> slots, bool atomic);
-  void on_pin(Slot slot) { ledger_.record_pin(slot); }
+  void on_pin(Slot slot) { disk_index_.write_record_state(slot); }
   void on_hidden(Slot slot);
-  void on_remove() { scrubber_.note_removal(); }
+  void on_remove() { scrubber_.record_removal(); }
   void on_invalidate();
 
-  Loader& loader() { return loader_; }
+  Promoter& promoter() { return promoter_; }
   const WriteBehind& writes() const { return writes_; }
   const Durability& durability() const { return durability_; }
-  bool can_take_waiter() const;
+  bool can_add_waiter() const;
 
   // Calls back once all erasures of records so far are durable.
-  void after_erasures(Then then);
+  void after_erasures(Callback callback);
   // Calls back once no removed or replaced value of these keys can reappear after a crash.
-  void after_erasures(std::span<const std::string_view> keys, Then then);
+  void after_erasures(std::span<const std::string_view> keys, Callback callback);
   // Calls back once all committed objects are durable and removed values are zeroed, or on failure.
-  void flush(Then then);
+  void flush(Callback callback);
   // Calls back once those of the objects that are still stored are durable, or on failure.
-  void make_durable(std::span<const Slot> slots, const Then& then);
+  void make_durable(std::span<const Slot> slots, const Callback& callback);
   bool is_durable(Slot slot);
   // Calls back once the objects have been written, not necessarily synced, or on failure.
-  void write(std::span<const Slot> slots, Then then);
+  void write(std::span<const Slot> slots, Callback callback);
 
   struct Location {
     std::uint8_t drive = 0;
-    std::uint64_t sum = 0;
+    std::uint64_t checksum = 0;
     std::vector<disk::Piece> pieces;  // Empty if the object has not been written.
   };
   // `slot` may be any number.
@@ -76,20 +76,20 @@ class DiskTier final : public Catalog::Observer {
   Stats stats() const;
 
  private:
-  enum class Phase : std::uint8_t { kPrepared, kRecording, kRunning };
+  enum class Phase : std::uint8_t { kPrepared, kCommitting, kRunning };
   // Computes the result of a pass of persist() from the result of its writes.
-  using Verdict = std::function<Status(const Status&)>;
+  using ResultCheck = std::function<Status(const Status&)>;
 
   void on_replaced(Slot slot, Slot successor) override { overwrites_.keep_old(slot, successor); }
-  void on_copy_unwanted(Slot slot) override;
-  void on_copy_unused(Slot slot) override { ledger_.release_payload(slot); }
-  void on_space_end(SpaceId space) override { ledger_.end_space(space); }
+  void on_disk_copy_removed(Slot slot) override;
+  void on_disk_copy_released(Slot slot) override { disk_index_.release_payload(slot); }
+  void on_namespace_end(NamespaceId ns) override { disk_index_.erase_namespace(ns); }
 
-  RestoreContext restore_context() { return {catalog_, ledger_, evictor_, writes_, drives_}; }
+  RestoreContext restore_context() { return {catalog_, disk_index_, evictor_, writes_, drives_}; }
   void finish_start();
-  Status await(const std::function<void(Then)>& begin);
-  void after_recovery(const std::function<void()>& then);
-  void persist(const Verdict& verdict, const Then& then, unsigned passes);
+  Status run_until_done(const std::function<void(Callback)>& begin);
+  void after_recovery(const std::function<void()>& callback);
+  void persist(const ResultCheck& check_result, const Callback& callback, unsigned passes);
   Status check_drives() const;
   Status check_erasures(std::uint64_t drives) const;
 
@@ -97,19 +97,19 @@ class DiskTier final : public Catalog::Observer {
   const ObjectTable& objects_ = catalog_.objects();
   Evictor& evictor_;
   Placement& placement_;
-  Bell bell_;
+  EventFd event_fd_;
   Drives drives_;
   Durability durability_;
-  Ledger ledger_;
+  DiskIndex disk_index_;
   Overwrites overwrites_;
-  Loader loader_;
+  Promoter promoter_;
   WriteBehind writes_;
   Scrubber scrubber_;
   Phase phase_ = Phase::kRunning;
   disk::Header latest_;  // The latest header found at start-up.
-  Lineage lineage_;
-  std::vector<Stray> strays_;
-  std::vector<std::uint64_t> damaged_at_start_;  // For each drive.
+  DiskIdentity disk_identity_;
+  std::vector<Relocation> relocations_;
+  std::vector<std::uint64_t> corrupt_at_start_;  // For each drive.
   std::uint64_t reported_losses_ = 0;
 };
 

@@ -11,23 +11,23 @@
 namespace tiffin::store {
 namespace {
 
-Lineage lineage_after(const disk::Header& latest, bool pooled) {
-  const bool is_newcomer = pooled && latest.identity == 0;
-  const std::uint64_t run = pooled && !is_newcomer
-                                ? disk::checksum(std::as_bytes(std::span(&latest.run, 1)))
-                                : random_word();
-  return {
-      .identity = is_newcomer ? static_cast<std::uint32_t>(random_word() | 1U) : latest.identity,
-      .is_newcomer = is_newcomer,
-      .previous_run = latest.run,
-      .run = run | 1U,
-      .cluster = std::string(latest.cluster_name()),
-      .is_detached = latest.detached != 0,
-      .ran_alone = latest.ran_alone != 0};
+DiskIdentity next_disk_identity(const disk::Header& latest, bool clustered) {
+  const bool is_new_identity = clustered && latest.identity == 0;
+  const std::uint64_t run_id = clustered && !is_new_identity
+                                   ? disk::checksum(std::as_bytes(std::span(&latest.run_id, 1)))
+                                   : random_uint64();
+  return {.identity =
+              is_new_identity ? static_cast<std::uint32_t>(random_uint64() | 1U) : latest.identity,
+          .is_new_identity = is_new_identity,
+          .previous_run_id = latest.run_id,
+          .run_id = run_id | 1U,
+          .cluster = std::string(latest.cluster_name()),
+          .is_detached = latest.detached != 0,
+          .ran_standalone = latest.ran_standalone != 0};
 }
 
 // Without its cluster, a member would serve values that the cluster has since removed.
-Status check_may_run_alone(std::span<const disk::Folder> folders, const disk::Header& latest) {
+Status check_may_run_standalone(std::span<const disk::Folder> folders, const disk::Header& latest) {
   if (latest.identity == 0 || latest.detached != 0) return {};
   const std::string_view name = latest.cluster_name();
   return invalid(
@@ -44,8 +44,8 @@ Status DiskTier::prepare(const NodeOptions& options) {
   if (options.disks.size() > kMaxDisks) {
     return invalid("there are {} disks and the limit is {}", options.disks.size(), kMaxDisks);
   }
-  TIFFIN_LET(bell, Bell::create());
-  bell_ = std::move(bell);
+  TIFFIN_LET(event_fd, EventFd::create());
+  event_fd_ = std::move(event_fd);
   if (options.disks.empty()) return {};
   phase_ = Phase::kPrepared;
   placement_.align_for_direct_io();
@@ -59,32 +59,32 @@ Status DiskTier::prepare(const NodeOptions& options) {
       options.file_system != nullptr ? *options.file_system : disk::real_file_system();
   TIFFIN_LET(folders, disk::Folder::inspect(paths, files));
   TIFFIN_LET(latest, disk::latest_header(folders));
-  TIFFIN_TRY(disk::check_set_is_whole(folders, latest));
-  TIFFIN_TRY(disk::check_known_folders(folders, latest.set));
-  if (!options.network.is_pooled()) TIFFIN_TRY(check_may_run_alone(folders, latest));
+  TIFFIN_TRY(disk::check_set_is_complete(folders, latest));
+  TIFFIN_TRY(disk::check_known_folders(folders, latest.set_id));
+  if (!options.network.is_pooled()) TIFFIN_TRY(check_may_run_standalone(folders, latest));
   latest_ = latest;
-  lineage_ = lineage_after(latest, options.network.is_pooled());
+  disk_identity_ = next_disk_identity(latest, options.network.is_pooled());
 
-  std::vector<disk::Survey> surveys;
+  std::vector<disk::RecoveryScan> scans;
   for (disk::Folder& folder : folders) {
     TIFFIN_LET(drive, disk::Drive::open(options.disks[drives_.size()], files, folder));
-    TIFFIN_TRY(drive->start(bell_));
+    TIFFIN_TRY(drive->start(event_fd_));
     drives_.push_back(std::move(drive));
-    damaged_at_start_.push_back(folder.survey.damaged);
-    surveys.push_back(std::move(folder.survey));
+    corrupt_at_start_.push_back(folder.scan.corrupt_count);
+    scans.push_back(std::move(folder.scan));
   }
-  catalog_.tiers().policy_of(Tier::kDisk).expect(capacity_bytes());
-  TIFFIN_LET(strays, restore(restore_context(), std::move(surveys)));
-  strays_ = std::move(strays);
+  catalog_.tiers().policy_of(Tier::kDisk).set_capacity_hint(capacity_bytes());
+  TIFFIN_LET(relocations, restore(restore_context(), std::move(scans)));
+  relocations_ = std::move(relocations);
   return {};
 }
 
-Status DiskTier::record_start(std::string_view cluster) {
+Status DiskTier::commit_start(std::string_view cluster) {
   if (!exists()) return {};
   disk::Header next = latest_;
-  next.identity = lineage_.identity;
-  next.run = lineage_.run;
-  next.ran_alone = cluster.empty() && lineage_.identity != 0 ? 1 : 0;
+  next.identity = disk_identity_.identity;
+  next.run_id = disk_identity_.run_id;
+  next.ran_standalone = cluster.empty() && disk_identity_.identity != 0 ? 1 : 0;
   if (!cluster.empty()) {
     next.detached = 0;
     next.cluster = {};
@@ -93,22 +93,23 @@ Status DiskTier::record_start(std::string_view cluster) {
   std::vector<disk::DriveFiles*> files;
   for (const auto& drive : drives_) files.push_back(&drive->files());
   // This also syncs what a killed node left in the page cache, before any record is erased.
-  TIFFIN_TRY(disk::stamp_set(files, latest_, next));
+  TIFFIN_TRY(disk::write_set_headers(files, latest_, next));
 
-  phase_ = Phase::kRecording;
+  phase_ = Phase::kCommitting;
   const auto sync = [this] {
-    return await([this](Then then) {
-      durability_.after_sync([this, then = std::move(then)] { then(check_drives()); });
+    return run_until_done([this](Callback callback) {
+      durability_.after_sync([this, callback = std::move(callback)] { callback(check_drives()); });
     });
   };
   Status recorded = sync();
-  if (recorded.ok()) recorded = move_strays(restore_context(), std::exchange(strays_, {}), sync);
+  if (recorded.ok())
+    recorded = relocate_records(restore_context(), std::exchange(relocations_, {}), sync);
   if (recorded.ok()) {
     finish_start();
     recorded = sync();
   }
   phase_ = recorded.ok() ? Phase::kRunning : Phase::kPrepared;
-  bell_.ring();
+  event_fd_.notify();
   return recorded;
 }
 
@@ -117,16 +118,16 @@ void DiskTier::finish_start() {
     disk::Drive& drive = *drives_[number];
     const std::string folder = printable(drive.options().folder);
     const std::string size = format_size(drive.options().size_bytes);
-    disk::sign_folder(drive.options().folder);
+    disk::write_pid_file(drive.options().folder);
     // Relocated values have already been written to the open shared page.
-    drive.space().close_page();
+    drive.allocator().close_page();
     if (!drive.set_file_sizes()) {
       log_warning(
           "the file system of '{}' could not reserve {}, so writes will fail when it is full; free "
           "some space, or lower the size",
           folder, size);
     }
-    const Status remembered = disk::remember_folder(drive.options().folder, drive.files().header);
+    const Status remembered = disk::record_folder(drive.options().folder, drive.files().header);
     if (!remembered.ok()) {
       log_warning(
           "a later start cannot detect whether '{}' is unmounted; set XDG_STATE_HOME to a folder "
@@ -134,10 +135,10 @@ void DiskTier::finish_start() {
           "another drive ({})",
           folder, remembered.error().message);
     }
-    const std::uint64_t damaged = damaged_at_start_[number];
-    log_info("disk '{}': {} of {} used; {}{}", folder, format_size(drive.space().used_bytes()),
+    const std::uint64_t corrupt = corrupt_at_start_[number];
+    log_info("disk '{}': {} of {} used; {}{}", folder, format_size(drive.allocator().used_bytes()),
              size, drive.io_method(),
-             damaged > 0 ? fmt::format("; {} damaged headers or records", damaged) : "");
+             corrupt > 0 ? fmt::format("; {} damaged headers or records", corrupt) : "");
   }
 }
 

@@ -24,28 +24,28 @@ class Durability {
  public:
   explicit Durability(const Drives& drives) : drives_(drives) {}
 
-  void note_erasure(KeyHash key, std::size_t drive) {
+  void record_erasure(KeyHash key, std::size_t drive) {
     next_.keys[key] |= std::uint64_t{1} << drive;
   }
-  void note_invalidation() { next_.all_keys = UINT64_MAX; }
+  void record_invalidation() { next_.all_keys = UINT64_MAX; }
   // These count the replaced values of a key that are still kept on disk.
-  void note_old_value(KeyHash key) { old_values_.insert(key); }
-  void forget_old_value(KeyHash key) { old_values_.erase(old_values_.find(key)); }
+  void add_old_value(KeyHash key) { old_values_.insert(key); }
+  void remove_old_value(KeyHash key) { old_values_.erase(old_values_.find(key)); }
   bool has_old_value(KeyHash key) const { return old_values_.contains(key); }
   // Whether a crash could bring back a removed or replaced value: of any key, or of `key`.
   bool any_at_risk() const {
-    return next_.any() || running_.any() || unsafe_.any() || !old_values_.empty();
+    return next_.any() || running_.any() || failed_.any() || !old_values_.empty();
   }
   bool at_risk(std::string_view key) const;
   // Bit masks of the drives that have failed to sync an erasure: of any key, or of `key`.
-  std::uint64_t unsafe_drives() const { return unsafe_drives_; }
-  std::uint64_t unsafe_drives_of(KeyHash key) const { return unsafe_.drives_of(key); }
+  std::uint64_t failed_drives() const { return failed_drives_; }
+  std::uint64_t failed_drives_of(KeyHash key) const { return failed_.drives_of(key); }
 
   // Calls back once a sync of all record changes so far has ended. Callers share syncs.
-  void after_sync(std::function<void()> then) { next_waiters_.push_back(std::move(then)); }
+  void after_sync(std::function<void()> callback) { next_waiters_.push_back(std::move(callback)); }
   // Starts the next sync by `due`, or as soon after that as the running sync ends.
   void sync_by(Time due) { next_due_ = std::min(next_due_, due); }
-  std::uint64_t next_ticket() const { return ticket_ + 1; }
+  std::uint64_t next_sequence() const { return sequence_ + 1; }
   // The number of syncs that failed on at least one drive.
   std::uint64_t failures() const { return failures_; }
   std::size_t waiters() const { return next_waiters_.size() + running_waiters_.size(); }
@@ -53,7 +53,7 @@ class Durability {
   bool stalled(Time now) const;
 
   // If the running sync has ended, passes its sequence to `on_end` and then runs its callbacks.
-  void collect(const std::function<void(std::uint64_t)>& on_end);
+  void process_completions(const std::function<void(std::uint64_t)>& on_end);
   // Starts a sync if one is due, and returns when to call again if no I/O completes before.
   Time advance(Time now);
 
@@ -72,14 +72,14 @@ class Durability {
   const Drives& drives_;
   Erasures next_;
   Erasures running_;
-  Erasures unsafe_;  // Failed erasures, which their drives retry with each sync.
-  std::uint64_t unsafe_drives_ = 0;
+  Erasures failed_;  // Failed erasures, which their drives retry with each sync.
+  std::uint64_t failed_drives_ = 0;
   std::unordered_multiset<KeyHash> old_values_;
   std::vector<std::function<void()>> next_waiters_;
   std::vector<std::function<void()>> running_waiters_;
   Time next_due_ = Time::max();
   bool syncing_ = false;
-  std::uint64_t ticket_ = 0;
+  std::uint64_t sequence_ = 0;
   std::uint64_t failures_ = 0;
   Time last_start_ = Clock::now();
 };

@@ -7,18 +7,19 @@ namespace tiffin::store {
 using memory::ExtentId;
 using memory::kNoExtent;
 
-ExtentId Evictor::make_room(std::uint64_t size, NumaNodeId preferred,
-                            const std::function<bool()>& has_entries) {
+ExtentId Evictor::make_space(std::uint64_t size, NumaNodeId preferred,
+                             const std::function<bool()>& has_entries) {
   if (slack_for_locality() > 0) evict_for_locality(size, preferred);
   ExtentId hole = placement_.find_hole(size, preferred);
   if (hole != kNoExtent && has_entries()) return hole;
-  if (!worth_evicting_for(size)) return kNoExtent;
+  if (!could_fit(size)) return kNoExtent;
 
   // A demotion frees no index entry, so evict from the disk first.
-  while (!has_entries() && (evict_from_disk(Exit::kIndexFull) || evict_one(Exit::kIndexFull))) {
+  while (!has_entries() &&
+         (evict_from_disk(RemovalReason::kIndexFull) || evict_one(RemovalReason::kIndexFull))) {
   }
-  hole = has_entries() ? clear_hole(size, preferred) : kNoExtent;
-  reinstate(passed_over_);
+  hole = has_entries() ? make_hole(size, preferred) : kNoExtent;
+  requeue_skipped(skipped_);
   return hole;
 }
 
@@ -36,23 +37,23 @@ void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred) {
   constexpr unsigned kMaxVictims = 64;
   const std::optional<memory::SegmentId> local = placement_.segment_on(preferred);
   const auto has_hole = [&] { return allocator_.find_hole_in(*local, size) != kNoExtent; };
-  if (!local || has_hole() || !worth_evicting_for(size)) return;
+  if (!local || has_hole() || !could_fit(size)) return;
   for (unsigned victims = 0; victims < kMaxVictims && !has_hole(); ++victims) {
     if (allocator_.free_bytes() >= size + slack_for_locality()) break;
-    if (!evict_one(Exit::kMemoryFull, Rank::kNormal)) break;
+    if (!evict_one(RemovalReason::kMemoryFull, Evictability::kNormal)) break;
   }
-  reinstate(passed_over_);
+  requeue_skipped(skipped_);
 }
 
-bool Evictor::make_room_in(const Quotas::Account& account, std::uint64_t size) {
-  if (!worth_evicting_in(account, size)) return false;
+bool Evictor::make_space_in(const Quotas::Account& account, std::uint64_t size) {
+  if (!could_fit_in(account, size)) return false;
   while (account.used + size > account.limit) {
     if (!evict_from(account)) return false;
   }
   return true;
 }
 
-bool Evictor::worth_evicting_in(const Quotas::Account& account, std::uint64_t size) {
+bool Evictor::could_fit_in(const Quotas::Account& account, std::uint64_t size) {
   while (account.unevictable_bytes + size > account.limit) {
     if (!reclaim_invalid()) return false;
   }
@@ -61,49 +62,49 @@ bool Evictor::worth_evicting_in(const Quotas::Account& account, std::uint64_t si
 
 bool Evictor::evict_from(const Quotas::Account& account) {
   if (reclaim_invalid()) return true;
-  std::vector<Slot> passed_over;
+  std::vector<Slot> skipped;
   Slot victim = Quotas::victim(account);
-  for (; victim != kNoSlot && catalog_.is_held(victim); victim = Quotas::victim(account)) {
-    tiers_.quotas().set_rank(victim, Rank::kKept);
-    passed_over.push_back(victim);
+  for (; victim != kNoSlot && catalog_.is_referenced(victim); victim = Quotas::victim(account)) {
+    tiers_.quotas().set_evictability(victim, Evictability::kUnevictable);
+    skipped.push_back(victim);
   }
-  reinstate(passed_over);
+  requeue_skipped(skipped);
   if (victim == kNoSlot) return false;
   ++quota_evictions_;
-  evict(victim, Exit::kQuota);
+  evict(victim, RemovalReason::kQuota);
   return true;
 }
 
 void Evictor::evict_until_free(std::uint64_t bytes) {
-  while (allocator_.free_bytes() < bytes && evict_one(Exit::kMemoryFull)) {
+  while (allocator_.free_bytes() < bytes && evict_one(RemovalReason::kMemoryFull)) {
   }
-  reinstate(passed_over_);
+  requeue_skipped(skipped_);
 }
 
-bool Evictor::evict_from_disk(Exit exit) {
+bool Evictor::evict_from_disk(RemovalReason reason) {
   if (reclaim_invalid()) return true;
   EvictionPolicy& policy = tiers_.policy_of(Tier::kDisk);
-  std::vector<Slot> passed_over;
+  std::vector<Slot> skipped;
   Slot victim = policy.victim();
-  for (; victim != kNoSlot && !objects_[victim].in_memory() && catalog_.is_held(victim);
+  for (; victim != kNoSlot && !objects_[victim].in_memory() && catalog_.is_referenced(victim);
        victim = policy.victim()) {
-    policy.set_rank(victim, Rank::kKept);
-    passed_over.push_back(victim);
+    policy.set_evictability(victim, Evictability::kUnevictable);
+    skipped.push_back(victim);
   }
-  reinstate(passed_over);
+  requeue_skipped(skipped);
   if (victim == kNoSlot) return false;
   if (objects_[victim].in_memory()) {
-    catalog_.drop_disk_copy(victim, exit);
+    catalog_.drop_disk_copy(victim, reason);
   } else {
-    evict(victim, exit);
+    evict(victim, reason);
   }
   return true;
 }
 
-bool Evictor::worth_evicting_for(std::uint64_t size) {
+bool Evictor::could_fit(std::uint64_t size) {
   const Occupancy& used = objects_.occupancy();
   // An invalidated object may still count as pinned.
-  while (used.kept_bytes + used.reserved_bytes + used.retired_bytes + size >
+  while (used.unevictable_bytes + used.reserved_bytes + used.retired_bytes + size >
          allocator_.capacity()) {
     if (!reclaim_invalid()) return false;
   }
@@ -111,15 +112,15 @@ bool Evictor::worth_evicting_for(std::uint64_t size) {
 }
 
 bool Evictor::reclaim_invalid() {
-  const Slot slot = objects_.spaces().any_invalid_member();
+  const Slot slot = objects_.namespaces().any_invalid_member();
   if (slot == kNoSlot) return false;
-  catalog_.unlink(slot, Exit::kInvalidated);
+  catalog_.unlink(slot, RemovalReason::kInvalidated);
   return true;
 }
 
 // Evicting somewhat more than `size` usually leaves a hole that fits, or space into which to move a
 // hole's neighbours. Each round that fails doubles the excess.
-ExtentId Evictor::clear_hole(std::uint64_t size, NumaNodeId preferred) {
+ExtentId Evictor::make_hole(std::uint64_t size, NumaNodeId preferred) {
   constexpr unsigned kRoundsBeforeSweep = 3;
   std::uint64_t slack = std::min(size, footprint(allocator_.capacity() / 64));
   for (unsigned round = 1;; ++round, slack *= 2) {
@@ -127,54 +128,54 @@ ExtentId Evictor::clear_hole(std::uint64_t size, NumaNodeId preferred) {
     ExtentId hole = placement_.find_hole(size, preferred);
     while (hole == kNoExtent && allocator_.free_bytes() < size + slack && !exhausted) {
       has_been_full_ = true;
-      exhausted = !evict_one(Exit::kMemoryFull);
+      exhausted = !evict_one(RemovalReason::kMemoryFull);
       hole = placement_.find_hole(size, preferred);
     }
     if (hole != kNoExtent || allocator_.free_bytes() < size) return hole;
 
-    hole = compactor_.widen_a_hole(size);
+    hole = compactor_.grow_hole(size);
     if (hole != kNoExtent) return hole;
     if (exhausted || round >= kRoundsBeforeSweep) {
-      const Compactor::Swept swept = compactor_.sweep(size);
-      if (swept.hole != kNoExtent || exhausted || !swept.eviction_could_help) return swept.hole;
+      const Compactor::SweepResult result = compactor_.sweep(size);
+      if (result.hole != kNoExtent || exhausted || !result.eviction_could_help) return result.hole;
     }
   }
 }
 
-bool Evictor::evict_one(Exit exit, Rank up_to) {
+bool Evictor::evict_one(RemovalReason reason, Evictability up_to) {
   if (reclaim_invalid()) return true;
   EvictionPolicy& policy = tiers_.policy_of(Tier::kMemory);
   for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
-    if (up_to == Rank::kNormal && tiers_.is_evicted_last(victim)) return false;
-    if (!catalog_.is_held(victim)) {
+    if (up_to == Evictability::kNormal && tiers_.is_evicted_last(victim)) return false;
+    if (!catalog_.is_referenced(victim)) {
       if (objects_[victim].copy != DiskCopy::kWritten) {
-        evict(victim, exit);
+        evict(victim, reason);
         return true;
       }
-      if (catalog_.drop_memory_copy(victim, exit)) {
+      if (catalog_.drop_memory_copy(victim, reason)) {
         ++demotions_;
         return true;
       }
     }
-    policy.set_rank(victim, Rank::kKept);
-    passed_over_.push_back(victim);
+    policy.set_evictability(victim, Evictability::kUnevictable);
+    skipped_.push_back(victim);
   }
   return false;
 }
 
-void Evictor::evict(Slot victim, Exit exit) {
+void Evictor::evict(Slot victim, RemovalReason reason) {
   ++evictions_;
   evicted_bytes_ += objects_.size_of(victim);
-  catalog_.unlink(victim, exit);
+  catalog_.unlink(victim, reason);
 }
 
-void Evictor::reinstate(std::vector<Slot>& passed_over) {
-  for (const Slot slot : passed_over) {
+void Evictor::requeue_skipped(std::vector<Slot>& skipped) {
+  for (const Slot slot : skipped) {
     if (!objects_.is_stored(slot)) continue;
     tiers_.touch(slot);
-    tiers_.rank(slot);
+    tiers_.update_evictability(slot);
   }
-  passed_over.clear();
+  skipped.clear();
 }
 
 }  // namespace tiffin::store

@@ -20,26 +20,26 @@ class Evictor {
 
   // Evicts until there is a hole of `size` and `has_entries` returns true. Returns the hole, or
   // kNoExtent if too much is unevictable. The NUMA preference never causes a failure.
-  memory::ExtentId make_room(std::uint64_t size, NumaNodeId preferred,
-                             const std::function<bool()>& has_entries);
+  memory::ExtentId make_space(std::uint64_t size, NumaNodeId preferred,
+                              const std::function<bool()>& has_entries);
   // make_space() may evict to get a hole on the preferred NUMA node while less than this is free
   // beyond the value's size. It is 0 with one segment, and until the arena has first been full.
   std::uint64_t slack_for_locality() const;
 
   // Evicts from the namespace until `size` more bytes fit in its quota. Returns false if it cannot.
-  bool make_room_in(const Quotas::Account& account, std::uint64_t size);
+  bool make_space_in(const Quotas::Account& account, std::uint64_t size);
   // Like could_fit(), but for the quota.
-  bool worth_evicting_in(const Quotas::Account& account, std::uint64_t size);
+  bool could_fit_in(const Quotas::Account& account, std::uint64_t size);
   // Evicts one object of the namespace. Returns false if none is evictable.
   bool evict_from(const Quotas::Account& account);
 
   // Stops early if nothing more is evictable.
   void evict_until_free(std::uint64_t bytes);
   // Evicts one object from the disk tier. Returns false if none is evictable.
-  bool evict_from_disk(Exit exit = Exit::kDiskFull);
+  bool evict_from_disk(RemovalReason reason = RemovalReason::kDiskFull);
 
   // Whether `size` would be free after evicting everything that is neither pinned nor leased.
-  bool worth_evicting_for(std::uint64_t size);
+  bool could_fit(std::uint64_t size);
 
   // Frees one object of an invalidated namespace, if there is one.
   bool reclaim_invalid();
@@ -51,11 +51,11 @@ class Evictor {
 
  private:
   void evict_for_locality(std::uint64_t size, NumaNodeId preferred);
-  memory::ExtentId clear_hole(std::uint64_t size, NumaNodeId preferred);
+  memory::ExtentId make_hole(std::uint64_t size, NumaNodeId preferred);
   // If `up_to` is kNormal, objects with Evictability::kLast are not evicted.
-  bool evict_one(Exit exit, Rank up_to = Rank::kLast);
-  void evict(Slot victim, Exit exit);
-  void reinstate(std::vector<Slot>& passed_over);
+  bool evict_one(RemovalReason reason, Evictability up_to = Evictability::kLast);
+  void evict(Slot victim, RemovalReason reason);
+  void requeue_skipped(std::vector<Slot>& skipped);
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
@@ -63,7 +63,7 @@ class Evictor {
   memory::Allocator& allocator_;
   const Placement& placement_;
   Compactor& compactor_;
-  std::vector<Slot> passed_over_;  // Victims that were referenced, during one make_space().
+  std::vector<Slot> skipped_;  // Victims that were referenced, during one make_space().
   bool has_been_full_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;

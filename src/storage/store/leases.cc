@@ -2,12 +2,12 @@
 
 namespace tiffin::store {
 
-Time Leases::end_of(std::uint64_t ttl_ms) {
+Time Leases::expiry_after(std::uint64_t ttl_ms) {
   const auto longest = static_cast<std::uint64_t>(std::chrono::milliseconds(kMaxLeaseTtl).count());
   return Clock::now() + std::chrono::milliseconds(std::min(ttl_ms, longest));
 }
 
-Error Leases::at_bound() {
+Error Leases::limit_error() {
   return fail(Code::kUnavailable,
               "the node is at its limit of {} leases or {} leased keys; release some", kMaxLeases,
               kMaxLeasedKeys);
@@ -25,31 +25,31 @@ LeaseId Leases::open(Origin origin, Time until, std::size_t keys) {
 }
 
 void Leases::add(LeaseId id, Slot slot) {
-  std::unordered_set<AnchorId>& anchors = leases_.at(id).anchors;
-  if (anchors.contains(objects_[slot].anchor)) return;
-  anchors.insert(catalog_.add_lease(slot));
+  std::unordered_set<KeyStateId>& key_states = leases_.at(id).key_states;
+  if (key_states.contains(objects_[slot].key_state)) return;
+  key_states.insert(catalog_.add_lease(slot));
   ++leased_keys_;
 }
 
 void Leases::end_key(LeaseId id, Slot slot) {
   const auto lease = leases_.find(id);
-  const AnchorId anchor = objects_[slot].anchor;
-  if (lease == leases_.end() || lease->second.anchors.erase(anchor) == 0) return;
-  catalog_.remove_lease(anchor);
+  const KeyStateId key_state = objects_[slot].key_state;
+  if (lease == leases_.end() || lease->second.key_states.erase(key_state) == 0) return;
+  catalog_.remove_lease(key_state);
   --leased_keys_;
 }
 
 void Leases::end_if_empty(LeaseId id) {
   const auto lease = leases_.find(id);
-  if (lease != leases_.end() && lease->second.anchors.empty()) end(id);
+  if (lease != leases_.end() && lease->second.key_states.empty()) end(id);
 }
 
 void Leases::end(LeaseId id) {
   const auto ended = leases_.extract(id);
   if (ended.empty()) return;
   const Lease& lease = ended.mapped();
-  for (const AnchorId anchor : lease.anchors) catalog_.remove_lease(anchor);
-  leased_keys_ -= lease.anchors.size();
+  for (const KeyStateId key_state : lease.key_states) catalog_.remove_lease(key_state);
+  leased_keys_ -= lease.key_states.size();
   by_origin_.erase(lease.origin);
   by_expiry_.erase({lease.until, id});
 }

@@ -23,8 +23,8 @@ class Leases {
   // Ids count up from `first_id`, so that an id from before a restart does not match a new lease.
   Leases(Catalog& catalog, std::uint64_t first_id) : catalog_(catalog), next_id_(first_id) {}
 
-  static Time end_of(std::uint64_t ttl_ms);
-  static Error at_bound();
+  static Time expiry_after(std::uint64_t ttl_ms);
+  static Error limit_error();
 
   // Finds or creates the lease of `origin`. Returns kNone if it or `keys` more would pass a limit.
   LeaseId open(Origin origin, Time until, std::size_t keys);
@@ -50,7 +50,7 @@ class Leases {
   struct Lease {
     Origin origin;
     Time until;
-    std::unordered_set<AnchorId> anchors;
+    std::unordered_set<KeyStateId> key_states;
   };
 
   Catalog& catalog_;

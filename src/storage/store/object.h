@@ -4,25 +4,25 @@
 #include <cstdint>
 
 #include "storage/memory/allocator.h"
-#include "storage/store/spaces.h"
+#include "storage/store/namespaces.h"
 #include "util/clock.h"
 #include "util/key.h"
 #include "util/numa_node.h"
 
 namespace tiffin::store {
 
-using index::kNoSlot;
-using index::Slot;
+using shm::kNoSlot;
+using shm::Slot;
 
-using AnchorId = std::uint32_t;
-inline constexpr AnchorId kNoAnchor = 0;
+using KeyStateId = std::uint32_t;
+inline constexpr KeyStateId kNoKeyState = 0;
 
 enum class State : std::uint8_t { kFree, kReserved, kStored, kRetired, kPlaceholder };
 
 enum class DiskCopy : std::uint8_t { kNone, kQueued, kWriting, kWritten };
 
 // The cluster's metadata of a value. It is stored on disk and copied to other nodes with the value.
-struct Stamp {
+struct ClusterVersion {
   std::uint64_t version = 0;  // Orders the values of a named key. 0 outside a cluster.
   std::uint8_t replicas = 1;
 };
@@ -35,16 +35,16 @@ struct Object {
   Pin pin = Pin::kNone;
   DiskCopy copy = DiskCopy::kNone;
   bool loading : 1 = false;  // Being read from disk into `extent`.
-  bool counted_as_kept : 1 = false;
+  bool counted_as_unevictable : 1 = false;
   bool grouped : 1 = false;  // Put atomically with others.
   bool hidden : 1 = false;
   std::uint8_t replicas = 1;
   // The preference of the last client that put or loaded the object. It is not stored on disk.
   NumaNodeId preferred_numa_node = kAnyNumaNode;
-  SpaceId space = kNoSpace;
+  NamespaceId namespace_id = kNoNamespace;
   memory::ExtentId extent = memory::kNoExtent;
-  AnchorId anchor = kNoAnchor;
-  AnchorId parent = kNoAnchor;
+  KeyStateId key_state = kNoKeyState;
+  KeyStateId parent = kNoKeyState;
   std::uint64_t version = 0;
 };
 
@@ -56,7 +56,8 @@ struct PinRequest {
 struct Occupancy {
   std::uint64_t reserved_bytes = 0;  // Being filled by a client or by a disk read.
   std::uint64_t retired_bytes = 0;
-  std::uint64_t kept_bytes = 0;  // Hard-pinned or leased, and neither on disk nor queued for it.
+  std::uint64_t unevictable_bytes =
+      0;  // Hard-pinned or leased, and neither on disk nor queued for it.
   std::uint64_t hard_pinned_objects = 0;
 };
 

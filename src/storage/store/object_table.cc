@@ -3,15 +3,15 @@
 namespace tiffin::store {
 
 Slot ObjectTable::find(const Scope& scope, std::string_view key) const {
-  const SpaceId space = spaces_.find(scope.space);
-  if (space == kNoSpace) return kNoSlot;
-  const Slot slot = index_.find(spaces_.domain(space, scope.kind), key);
+  const NamespaceId ns = namespaces_.find(scope.space);
+  if (ns == kNoNamespace) return kNoSlot;
+  const Slot slot = index_.find(namespaces_.domain(ns, scope.kind), key);
   return is_stored(slot) ? slot : kNoSlot;
 }
 
 // The entry's hash has only 32 bits, so the start of the key is mixed in.
 std::uint64_t ObjectTable::fingerprint_of(Slot slot) const {
-  const index::Entry& entry = index_.table().entry(slot);
+  const shm::Entry& entry = index_.table().entry(slot);
   std::uint64_t mixed = entry.hash.get();
   for (const auto& word : entry.key) {
     mixed = (mixed * 0x9e3779b97f4a7c15U + word.get()) * 0xbf58476d1ce4e5b9U;
@@ -20,23 +20,24 @@ std::uint64_t ObjectTable::fingerprint_of(Slot slot) const {
   return mixed;
 }
 
-index::Fate ObjectTable::why_absent(const Scope& scope, std::string_view key) const {
-  const SpaceId space = spaces_.find(scope.space);
-  if (space == kNoSpace) return index::Fate::kAbsent;
-  return index_.table().why_absent(index_.table().hash(spaces_.domain(space, scope.kind), key));
+shm::LookupResult ObjectTable::miss_reason(const Scope& scope, std::string_view key) const {
+  const NamespaceId ns = namespaces_.find(scope.space);
+  if (ns == kNoNamespace) return shm::LookupResult::kAbsent;
+  return index_.table().miss_reason(index_.table().hash(namespaces_.domain(ns, scope.kind), key));
 }
 
 Slot ObjectTable::create(const Object& object, std::string_view key, std::uint64_t size) {
   const std::uint64_t offset =
-      object.extent != memory::kNoExtent ? allocator_[object.extent].offset : index::kOnDisk;
-  const Slot slot = index_.prepare(spaces_.domain(object.space, object.kind), key, offset, size);
+      object.extent != memory::kNoExtent ? allocator_[object.extent].offset : shm::kOnDisk;
+  const Slot slot =
+      index_.prepare(namespaces_.domain(object.namespace_id, object.kind), key, offset, size);
   objects_.extend_to(slot) = object;
-  spaces_.retain(object.space);
+  namespaces_.retain(object.namespace_id);
   return slot;
 }
 
-void ObjectTable::list_as_hidden(Slot slot, bool hidden) {
-  spaces_.count_as_hidden(objects_[slot].space, hidden);
+void ObjectTable::track_hidden(Slot slot, bool hidden) {
+  namespaces_.count_as_hidden(objects_[slot].namespace_id, hidden);
   if (hidden) {
     hidden_.insert(slot);
   } else {

@@ -8,18 +8,18 @@
 #include <string>
 #include <string_view>
 
-#include "storage/store/anchors.h"
+#include "storage/store/key_states.h"
 
 namespace tiffin::store {
 
 class ObjectTable {
  public:
-  ObjectTable(index::Writer& index, const memory::Allocator& allocator, std::byte* arena,
-              std::function<void(SpaceId)> on_space_end)
+  ObjectTable(shm::Writer& index, const memory::Allocator& allocator, std::byte* arena,
+              std::function<void(NamespaceId)> on_namespace_end)
       : index_(index),
         allocator_(allocator),
         arena_(arena),
-        spaces_(index, std::move(on_space_end)) {}
+        namespaces_(index, std::move(on_namespace_end)) {}
   ObjectTable(const ObjectTable&) = delete;
   ObjectTable& operator=(const ObjectTable&) = delete;
 
@@ -40,9 +40,13 @@ class ObjectTable {
   }
 
   const Object& operator[](Slot slot) const { return objects_[slot]; }
-  bool is_invalidated(Slot slot) const { return !spaces_.is_valid(objects_[slot].space); }
+  bool is_invalidated(Slot slot) const {
+    return !namespaces_.is_valid(objects_[slot].namespace_id);
+  }
   // The object must not be invalidated.
-  std::string namespace_of(Slot slot) const { return spaces_.name_of(objects_[slot].space); }
+  std::string namespace_of(Slot slot) const {
+    return namespaces_.name_of(objects_[slot].namespace_id);
+  }
   std::string key_of(Slot slot) const { return index_.table().key_of(slot); }
   std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
   // A hash of the key, which is stable for as long as the namespace exists.
@@ -56,20 +60,20 @@ class ObjectTable {
     return {arena_ + allocator_[objects_[slot].extent].offset, size_of(slot)};
   }
   // Returns an object, a placeholder or kNoSlot.
-  Slot parent_of(Slot slot) const { return anchors_.parent_of(slot); }
+  Slot parent_of(Slot slot) const { return key_states_.parent_of(slot); }
   std::string parent_key_of(Slot slot) const {
     return parent_of(slot) != kNoSlot ? key_of(parent_of(slot)) : std::string();
   }
-  bool is_leased(Slot slot) const { return anchors_.is_leased(slot); }
+  bool is_leased(Slot slot) const { return key_states_.is_leased(slot); }
 
   // These classify a lookup for the hit and miss counters.
-  index::Fate origin_of(Slot slot) const {
-    return objects_[slot].in_memory() ? index::Fate::kMemory : index::Fate::kDisk;
+  shm::LookupResult hit_tier_of(Slot slot) const {
+    return objects_[slot].in_memory() ? shm::LookupResult::kMemory : shm::LookupResult::kDisk;
   }
-  index::Fate why_absent(const Scope& scope, std::string_view key) const;
-  index::Fate fate_of(const Scope& scope, std::string_view key) const {
+  shm::LookupResult miss_reason(const Scope& scope, std::string_view key) const;
+  shm::LookupResult lookup_result_of(const Scope& scope, std::string_view key) const {
     const Slot slot = find(scope, key);
-    return slot != kNoSlot ? origin_of(slot) : why_absent(scope, key);
+    return slot != kNoSlot ? hit_tier_of(slot) : miss_reason(scope, key);
   }
 
   // Includes the objects of an invalidated namespace until they are freed.
@@ -77,25 +81,25 @@ class ObjectTable {
   // Counts the hard pins, hidden ones included, that are not invalidated and satisfy `condition`.
   // It visits every slot, so it is only for a node that is stopping.
   std::uint64_t count_hard_pins(const std::function<bool(Slot)>& condition) const;
-  const Spaces& spaces() const { return spaces_; }
-  const Anchors& anchors() const { return anchors_; }
+  const Namespaces& namespaces() const { return namespaces_; }
+  const KeyStates& key_states() const { return key_states_; }
   const Occupancy& occupancy() const { return occupancy_; }
 
   // Allocates an index entry for the object, but does not link it.
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
-  void list_as_hidden(Slot slot, bool hidden);
+  void track_hidden(Slot slot, bool hidden);
   Object& operator[](Slot slot) { return objects_[slot]; }
-  Spaces& spaces() { return spaces_; }
-  Anchors& anchors() { return anchors_; }
+  Namespaces& namespaces() { return namespaces_; }
+  KeyStates& key_states() { return key_states_; }
   Occupancy& occupancy() { return occupancy_; }
 
  private:
-  index::Writer& index_;
+  shm::Writer& index_;
   const memory::Allocator& allocator_;
   std::byte* arena_;
-  Spaces spaces_;
+  Namespaces namespaces_;
   ChunkedArray<Object> objects_;
-  Anchors anchors_{objects_};
+  KeyStates key_states_{objects_};
   std::set<Slot> hidden_;
   Occupancy occupancy_;
 };

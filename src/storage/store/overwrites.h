@@ -7,14 +7,14 @@
 #include <list>
 #include <unordered_map>
 
-#include "storage/store/ledger.h"
+#include "storage/store/disk_index.h"
 
 namespace tiffin::store {
 
 class Overwrites {
  public:
-  Overwrites(const ObjectTable& objects, Ledger& ledger, Durability& durability)
-      : objects_(objects), ledger_(ledger), durability_(durability) {}
+  Overwrites(const ObjectTable& objects, DiskIndex& disk_index, Durability& durability)
+      : objects_(objects), disk_index_(disk_index), durability_(durability) {}
 
   // Call it before `successor` takes the key of `slot`. It also inherits the old values of `slot`.
   void keep_old(Slot slot, Slot successor);
@@ -24,38 +24,38 @@ class Overwrites {
   void hide_old(Slot successor);
 
   // Calls back once the records of these keys' old values are erased, or when that is impossible.
-  void after_old_values(std::vector<KeyHash> keys, std::function<void(Status)> then);
+  void after_old_values(std::vector<KeyHash> keys, std::function<void(Status)> callback);
   std::size_t waiters() const { return waiters_.size(); }
 
-  void on_sync_end() { has_news_ = true; }
+  void on_sync_end() { needs_review_ = true; }
   // `skips` is the total number of skipped writes, and `reason` is the cause of the latest.
   void advance(std::uint64_t skips, const Error& reason);
 
  private:
   struct OldValues {
     KeyHash key = 0;
-    std::vector<Ledger::Detached> copies;
+    std::vector<DiskIndex::DetachedCopy> copies;
     bool is_stuck = false;  // No work in progress will make the successor durable.
   };
   struct Waiter {
     std::vector<KeyHash> keys;
     std::uint64_t last_version;
-    std::function<void(Status)> then;
+    std::function<void(Status)> callback;
   };
 
   // Drops the old values whose successors are durable, and unpinned ones whose successors are
   // stuck.
   void review();
-  void discard(KeyHash key, const Ledger::Detached& copy);
-  void tell_waiters(const Error& reason);
+  void discard(KeyHash key, const DiskIndex::DetachedCopy& copy);
+  void notify_waiters(const Error& reason);
 
   const ObjectTable& objects_;
-  Ledger& ledger_;
+  DiskIndex& disk_index_;
   Durability& durability_;
   std::unordered_map<Slot, OldValues> by_successor_;
   std::list<Waiter> waiters_;
   std::uint64_t skips_seen_ = 0;
-  bool has_news_ = false;
+  bool needs_review_ = false;
   bool has_stuck_ = false;
 };
 

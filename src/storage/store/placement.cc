@@ -26,13 +26,13 @@ ExtentId Placement::find_hole(std::uint64_t size, NumaNodeId preferred) const {
   return allocator_.find_hole(size);
 }
 
-ExtentId Placement::take(ExtentId hole, std::uint64_t size, NumaNodeId preferred) {
+ExtentId Placement::allocate(ExtentId hole, std::uint64_t size, NumaNodeId preferred) {
   using disk::kPageBytes;
   constexpr std::uint64_t kAlignFromBytes = 4 * kPageBytes;
   const memory::Range part = choose_part(hole, size, preferred);
   const std::uint64_t aligned = round_up(part.begin, kPageBytes);
   const bool align = aligning_ && size >= kAlignFromBytes && aligned + size <= part.end;
-  const ExtentId extent = allocator_.take_at(hole, align ? aligned : part.begin, size);
+  const ExtentId extent = allocator_.allocate_at(hole, align ? aligned : part.begin, size);
   count(extent, preferred);
   return extent;
 }

@@ -31,7 +31,7 @@ class Placement {
   // across a boundary. Returns kNoExtent if there is none.
   memory::ExtentId find_hole(std::uint64_t size, NumaNodeId preferred) const;
   // Allocates `size` from a hole that is large enough, as near to `preferred` as the hole allows.
-  memory::ExtentId take(memory::ExtentId hole, std::uint64_t size, NumaNodeId preferred);
+  memory::ExtentId allocate(memory::ExtentId hole, std::uint64_t size, NumaNodeId preferred);
 
   // From now on, page-aligns large values where possible, so that O_DIRECT needs no bounce buffer.
   void align_for_direct_io() { aligning_ = true; }

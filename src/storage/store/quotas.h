@@ -22,43 +22,43 @@ class Quotas {
     // Created on first use. It is given ids from `slots` rather than slots, to keep its tables
     // small.
     std::unique_ptr<eviction::EvictionPolicy> policy;
-    Slab<index::Slot> slots;
+    Slab<shm::Slot> slots;
   };
   using Accounts = std::map<std::string, Account, std::less<>>;
 
-  explicit Quotas(eviction::MakePolicy make_policy) : make_policy_(std::move(make_policy)) {}
+  explicit Quotas(eviction::PolicyFactory make_policy) : make_policy_(std::move(make_policy)) {}
 
   // Call it before the namespace has objects.
-  void set(const std::string& space, std::uint64_t bytes) { accounts_[space].limit = bytes; }
+  void set(const std::string& ns, std::uint64_t bytes) { accounts_[ns].limit = bytes; }
   const Accounts& accounts() const { return accounts_; }
-  const Account* find(std::string_view space) const;
+  const Account* find(std::string_view ns) const;
   // Returns kNoSlot if none of the account's objects is evictable.
-  static index::Slot victim(const Account& account);
+  static shm::Slot victim(const Account& account);
 
   // All of these do nothing for a namespace that has no quota.
-  void charge(index::Slot slot, std::string_view space, std::uint64_t bytes);
-  void release(index::Slot slot, std::uint64_t bytes);
-  bool covers(index::Slot slot) const {
-    return tenants_.covers(slot) && tenants_[slot].account != nullptr;
+  void charge(shm::Slot slot, std::string_view ns, std::uint64_t bytes);
+  void release(shm::Slot slot, std::uint64_t bytes);
+  bool covers(shm::Slot slot) const {
+    return charges_.covers(slot) && charges_[slot].account != nullptr;
   }
 
   // These require covers(slot).
   void admit(eviction::Item item);
-  void forget(eviction::Item item, bool evicted);
-  void touch(index::Slot slot) { tenants_[slot].account->policy->touch(tenants_[slot].id); }
-  void set_rank(index::Slot slot, eviction::Rank rank);
-  void set_firm(index::Slot slot, std::uint64_t bytes, bool firm);
+  void remove(eviction::Item item, bool evicted);
+  void touch(shm::Slot slot) { charges_[slot].account->policy->touch(charges_[slot].id); }
+  void set_evictability(shm::Slot slot, eviction::Evictability evictability);
+  void set_protected(shm::Slot slot, std::uint64_t bytes, bool is_protected);
 
  private:
-  struct Tenant {
+  struct Charge {
     Account* account = nullptr;
     std::uint32_t id = 0;
-    bool firm = false;
+    bool is_protected = false;
   };
 
-  eviction::MakePolicy make_policy_;
+  eviction::PolicyFactory make_policy_;
   Accounts accounts_;
-  ChunkedArray<Tenant> tenants_;
+  ChunkedArray<Charge> charges_;
 };
 
 }  // namespace tiffin::store

@@ -11,30 +11,30 @@ namespace tiffin::store {
 
 struct RestoreContext {
   Catalog& catalog;
-  Ledger& ledger;
+  DiskIndex& disk_index;
   Evictor& evictor;
   WriteBehind& writes;
   const Drives& drives;
 };
 
 // A record that must be moved or erased, because it or its payload is beyond a drive that shrank.
-struct Stray {
+struct Relocation {
   std::size_t drive;
   disk::Piece cells;
   std::vector<disk::Piece> pieces;
   std::uint64_t size;
   std::uint64_t version;
-  disk::Place place;  // The part of the old location that is within the new size.
-  Slot slot;          // The object, which has a new location, or kNoSlot.
+  disk::DiskLocation location;  // The part of the old location that is within the new size.
+  Slot slot;                    // The object, which has a new location, or kNoSlot.
 };
 
 // Takes one scan per drive. It writes nothing: changes to records stay buffered in each drive's
 // MetadataWriter. Fails if a hard-pinned object does not fit in a smaller drive.
-Result<std::vector<Stray>> restore(const RestoreContext& context,
-                                   std::vector<disk::Survey> surveys);
+Result<std::vector<Relocation>> restore(const RestoreContext& context,
+                                        std::vector<disk::RecoveryScan> scans);
 
 // Call it once restore()'s changes are durable. It is safe against a crash at any point.
-Status move_strays(const RestoreContext& context, std::span<const Stray> strays,
-                   const std::function<Status()>& sync);
+Status relocate_records(const RestoreContext& context, std::span<const Relocation> relocations,
+                        const std::function<Status()>& sync);
 
 }  // namespace tiffin::store

@@ -21,10 +21,10 @@ Time Scrubber::advance(Time now) {
     outcome_ = {};
     cursors_.assign(drives_.size(), 0);
     // A removed value that is still being read keeps its disk space, so it needs another pass.
-    is_owed_ = catalog_.has_retired();
+    needs_pass_ = catalog_.has_retired();
   }
   if (start_batches()) return Time::max();
-  for (const Then& then : std::exchange(running_, {})) then(outcome_);
+  for (const Callback& callback : std::exchange(running_, {})) callback(outcome_);
   return now;
 }
 
@@ -32,11 +32,12 @@ bool Scrubber::start_batches() {
   bool any = false;
   for (std::size_t number = 0; number < drives_.size(); ++number) {
     disk::Drive& drive = *drives_[number];
-    const std::vector<disk::Piece>& batch = batches_.emplace_back(drive.space().remnants().take(
-        cursors_[number], kMaxBatchRanges,
-        drive.scribe().zeroes_by_holes() ? kMaxBatchHoleBytes : kMaxBatchWriteBytes));
+    const std::vector<disk::Piece>& batch =
+        batches_.emplace_back(drive.allocator().stale_ranges().extract(
+            cursors_[number], kMaxBatchRanges,
+            drive.metadata_writer().zeroes_by_holes() ? kMaxBatchHoleBytes : kMaxBatchWriteBytes));
     cursors_[number] = batch.empty() ? UINT64_MAX : batch.back().offset + batch.back().bytes;
-    drive.scribe().zero_payloads(batch);
+    drive.metadata_writer().zero_payloads(batch);
     any = any || !batch.empty();
   }
   if (any) {
@@ -50,11 +51,11 @@ bool Scrubber::start_batches() {
 void Scrubber::end_batches() {
   for (std::size_t number = 0; number < drives_.size(); ++number) {
     disk::Drive& drive = *drives_[number];
-    if (!drive.scribe().zeroing_failed()) continue;
+    if (!drive.metadata_writer().zeroing_failed()) continue;
     for (const disk::Piece& range : batches_[number])
-      drive.space().remnants().add(range.offset, range.offset + range.bytes);
+      drive.allocator().stale_ranges().add(range.offset, range.offset + range.bytes);
     cursors_[number] = UINT64_MAX;
-    is_owed_ = true;
+    needs_pass_ = true;
     outcome_ = fail(Code::kUnavailable,
                     "removed values cannot be zeroed in '{}'; check the drive, and flush again",
                     printable(drive.options().folder));

@@ -14,15 +14,15 @@ namespace tiffin::store {
 
 class Scrubber {
  public:
-  using Then = std::function<void(Status)>;
+  using Callback = std::function<void(Status)>;
 
   Scrubber(const Catalog& catalog, Evictor& evictor, Durability& durability, const Drives& drives)
       : catalog_(catalog), evictor_(evictor), durability_(durability), drives_(drives) {}
 
-  void note_removal() { is_owed_ = !drives_.empty(); }
-  bool has_work() const { return is_owed_ || !running_.empty(); }
+  void record_removal() { needs_pass_ = !drives_.empty(); }
+  bool has_work() const { return needs_pass_ || !running_.empty(); }
   // Calls back after the next pass that starts.
-  void after_pass(Then then) { next_.push_back(std::move(then)); }
+  void after_pass(Callback callback) { next_.push_back(std::move(callback)); }
   std::size_t waiters() const { return next_.size() + running_.size(); }
 
   // While this is true no disk space may be allocated, because the space could be getting zeroed.
@@ -39,9 +39,9 @@ class Scrubber {
   Evictor& evictor_;
   Durability& durability_;
   const Drives& drives_;
-  bool is_owed_ = false;
-  std::vector<Then> next_;
-  std::vector<Then> running_;
+  bool needs_pass_ = false;
+  std::vector<Callback> next_;
+  std::vector<Callback> running_;
   Status outcome_;
   std::vector<std::uint64_t> cursors_;             // By drive.
   std::vector<std::vector<disk::Piece>> batches_;  // By drive. Empty between batches.

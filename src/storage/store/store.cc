@@ -12,8 +12,8 @@ constexpr std::uint32_t kSlotsPerListing = 4096;
 
 }  // namespace
 
-Store::Store(std::span<std::byte> arena, const memory::Segments& segments, index::Writer index,
-             const MakePolicy& make_policy, std::uint64_t first_lease_id)
+Store::Store(std::span<std::byte> arena, const memory::Segments& segments, shm::Writer index,
+             const PolicyFactory& make_policy, std::uint64_t first_lease_id)
     : index_(std::move(index)),
       allocator_(arena.size(), memory::boundaries_of(segments)),
       placement_(allocator_, segments),
@@ -23,14 +23,14 @@ Store::Store(std::span<std::byte> arena, const memory::Segments& segments, index
       disk_(catalog_, evictor_, placement_, allocator_.capacity()),
       leases_(catalog_, first_lease_id) {}
 
-void Store::detach(index::ReaderTable& reader) {
-  hear_readers();
+void Store::detach(shm::ReaderTable& reader) {
+  drain_access_log();
   readers_.detach(reader);
   catalog_.collect_retired();
 }
 
-void Store::hear_readers() {
-  for (index::ReaderTable* reader : readers_.tables()) {
+void Store::drain_access_log() {
+  for (shm::ReaderTable* reader : readers_.tables()) {
     reader->drain_hits([&](Slot slot, std::uint32_t hash, Time when) {
       // The hash detects a slot that has since been reused for another key.
       if (objects_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
@@ -62,41 +62,41 @@ void Store::on_found(Slot slot) {
   if (lookup_lease_.count() > 0) on_read(slot, Time::max());
 }
 
-bool Store::resists_removal(Slot slot) const {
+bool Store::has_any_lease(Slot slot) const {
   const Time end = catalog_.lookup_leases().expiry_of(slot);
   return objects_.is_leased(slot) || (end != Time() && end > Clock::now());
 }
 
-void Store::Spared::add(const Scope& scope, std::string_view key) {
+void Store::EvictionGuard::add(const Scope& scope, std::string_view key) {
   const Slot slot = catalog_.objects().find(scope, key);
-  if (slot != kNoSlot) anchors_.push_back(catalog_.add_child(slot));
+  if (slot != kNoSlot) key_states_.push_back(catalog_.add_child(slot));
 }
 
-Store::Spared::~Spared() {
-  for (const AnchorId anchor : anchors_) catalog_.remove_child(anchor);
+Store::EvictionGuard::~EvictionGuard() {
+  for (const KeyStateId key_state : key_states_) catalog_.remove_child(key_state);
 }
 
-bool Store::may_fit(std::string_view space, std::uint64_t bytes) {
-  const Quotas::Account* const account = tiers_.quotas().find(space);
-  if (account == nullptr || evictor_.worth_evicting_in(*account, bytes))
-    return evictor_.worth_evicting_for(bytes);
+bool Store::may_fit(std::string_view ns, std::uint64_t bytes) {
+  const Quotas::Account* const account = tiers_.quotas().find(ns);
+  if (account == nullptr || evictor_.could_fit_in(*account, bytes))
+    return evictor_.could_fit(bytes);
   ++quota_refusals_;
   return false;
 }
 
-std::uint64_t Store::quota_of(std::string_view space) const {
-  const Quotas::Account* const account = tiers_.quotas().find(space);
+std::uint64_t Store::quota_of(std::string_view ns) const {
+  const Quotas::Account* const account = tiers_.quotas().find(ns);
   return account != nullptr ? account->limit : 0;
 }
 
 void Store::trim_to_quotas() {
-  for (const auto& [space, account] : tiers_.quotas().accounts()) {
+  for (const auto& [ns, account] : tiers_.quotas().accounts()) {
     while (account.used > account.limit && evictor_.evict_from(account)) {
     }
   }
 }
 
-bool Store::has_free(std::uint64_t bytes) {
+bool Store::has_free_bytes(std::uint64_t bytes) {
   while (free_bytes() < bytes + evictor_.slack_for_locality()) {
     if (!evictor_.reclaim_invalid()) return false;
   }
@@ -112,41 +112,41 @@ std::vector<Slot> Store::coldest(std::uint64_t bytes, std::size_t max_objects) {
   std::vector<Slot> victims;
   for (Slot slot = policy.victim(); slot != kNoSlot && victims.size() < max_objects && !is_enough();
        slot = policy.victim()) {
-    policy.set_rank(slot, Rank::kKept);
+    policy.set_evictability(slot, Evictability::kUnevictable);
     victims.push_back(slot);
-    while (objects_.is_live(slot) && !catalog_.is_held(slot) && !is_enough()) {
+    while (objects_.is_live(slot) && !catalog_.is_referenced(slot) && !is_enough()) {
       chosen.push_back(slot);
       chosen_bytes += footprint(objects_.size_of(slot));
       slot = objects_.parent_of(slot);
-      if (!objects_.is_stored(slot) || objects_.anchors().children_of(slot) > 1 ||
+      if (!objects_.is_stored(slot) || objects_.key_states().children_of(slot) > 1 ||
           objects_[slot].pin != Pin::kNone)
         break;
     }
   }
-  for (const Slot slot : victims) tiers_.rank(slot);
+  for (const Slot slot : victims) tiers_.update_evictability(slot);
   return chosen;
 }
 
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                     std::uint64_t size, NumaNodeId preferred) {
   const Quotas::Account* const account = tiers_.quotas().find(scope.space);
-  if (account != nullptr && !evictor_.make_room_in(*account, footprint(size))) {
+  if (account != nullptr && !evictor_.make_space_in(*account, footprint(size))) {
     ++quota_refusals_;
     return kNoSlot;
   }
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
   const memory::ExtentId hole =
-      evictor_.make_room(footprint(size), preferred, std::ref(has_entries));
+      evictor_.make_space(footprint(size), preferred, std::ref(has_entries));
   if (hole == memory::kNoExtent) return kNoSlot;
-  const memory::ExtentId extent = placement_.take(hole, footprint(size), preferred);
+  const memory::ExtentId extent = placement_.allocate(hole, footprint(size), preferred);
   const Slot slot = catalog_.reserve(scope, key, parent, size, extent);
   catalog_.set_preferred_numa_node(slot, preferred);
   return slot;
 }
 
 std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {
-  std::optional<index::Writer::Change> as_one;
-  if (options.atomic) as_one.emplace(index_);
+  std::optional<shm::Writer::Transaction> atomic_change;
+  if (options.atomic) atomic_change.emplace(index_);
   std::vector<bool> stored;
   std::vector<Slot> group;
   for (const Slot slot : slots) {
@@ -163,18 +163,18 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
   return stored;
 }
 
-Removal Store::remove(const Scope& scope, std::string_view key, bool force) {
+RemoveResult Store::remove(const Scope& scope, std::string_view key, bool force) {
   disk_.on_remove();
   const Slot slot = objects_.find(scope, key);
-  if (slot == kNoSlot) return Removal::kAbsent;
-  if (!force && resists_removal(slot)) return Removal::kLeased;
-  catalog_.unlink(slot, Exit::kRemoved);
+  if (slot == kNoSlot) return RemoveResult::kAbsent;
+  if (!force && has_any_lease(slot)) return RemoveResult::kLeased;
+  catalog_.unlink(slot, RemovalReason::kRemoved);
   ++removes_;
-  return Removal::kRemoved;
+  return RemoveResult::kRemoved;
 }
 
 void Store::set_replicas(Slot slot, std::uint8_t replicas) {
-  catalog_.set_stamp(slot, {objects_[slot].version, replicas}, objects_[slot].grouped);
+  catalog_.set_cluster_version(slot, {objects_[slot].version, replicas}, objects_[slot].grouped);
   disk_.on_pin(slot);
 }
 
@@ -197,43 +197,44 @@ bool Store::reveal(Slot slot) {
   return true;
 }
 
-std::uint64_t Store::invalidate(std::string_view space) {
+std::uint64_t Store::invalidate(std::string_view ns) {
   disk_.on_invalidate();
-  return catalog_.invalidate(space);
+  return catalog_.invalidate(ns);
 }
 
 void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
-                   std::function<void(const std::vector<bool>&)> then) {
+                   std::function<void(const std::vector<bool>&)> callback) {
   std::vector<Slot> slots;
   for (const std::string_view key : keys) slots.push_back(objects_.find(scope, key));
   // The slots may be reused before the writes complete, so the keys are looked up again.
-  disk_.write(slots, [this, space = std::string(scope.space), kind = scope.kind,
+  disk_.write(slots, [this, ns = std::string(scope.space), kind = scope.kind,
                       names = std::vector<std::string>(keys.begin(), keys.end()),
-                      then = std::move(then)](const Status&) {
+                      callback = std::move(callback)](const Status&) {
     std::vector<bool> demoted;
     for (const std::string& name : names) {
-      const Slot slot = objects_.find({space, kind}, name);
-      demoted.push_back(
-          slot != kNoSlot && objects_[slot].copy == DiskCopy::kWritten && !objects_[slot].loading &&
-          (!objects_[slot].in_memory() || catalog_.drop_memory_copy(slot, Exit::kDemoted)));
+      const Slot slot = objects_.find({ns, kind}, name);
+      demoted.push_back(slot != kNoSlot && objects_[slot].copy == DiskCopy::kWritten &&
+                        !objects_[slot].loading &&
+                        (!objects_[slot].in_memory() ||
+                         catalog_.drop_memory_copy(slot, RemovalReason::kDemoted)));
     }
-    then(demoted);
+    callback(demoted);
   });
 }
 
 bool Store::lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead) {
   const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) {
-    count(objects_.why_absent(scope, key), {.keys = 1});
+    count(objects_.miss_reason(scope, key), {.keys = 1});
     return false;
   }
-  count(objects_.origin_of(slot), {1, objects_.size_of(slot)});
+  count(objects_.hit_tier_of(slot), {1, objects_.size_of(slot)});
   lease(id, slot, read_ahead);
   return true;
 }
 
 void Store::lease(LeaseId id, Slot slot, bool read_ahead) {
-  if (read_ahead) disk_.loader().read_ahead(slot);
+  if (read_ahead) disk_.promoter().read_ahead(slot);
   tiers_.touch(slot);
   leases_.add(id, slot);
 }
@@ -249,13 +250,13 @@ void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::strin
 
 std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
                           std::vector<ObjectInfo>& objects) const {
-  const SpaceId space = objects_.spaces().find(scope.space);
-  if (space == kNoSpace || cursor > index_.highest_slot()) return 0;
+  const NamespaceId ns = objects_.namespaces().find(scope.space);
+  if (ns == kNoNamespace || cursor > index_.highest_slot()) return 0;
   const Slot end = cursor + kSlotsPerListing;
   for (Slot slot = cursor; slot < end; ++slot) {
     if (!objects_.is_stored(slot)) continue;
     const Object& object = objects_[slot];
-    if (object.space != space || object.kind != scope.kind || object.hidden) continue;
+    if (object.namespace_id != ns || object.kind != scope.kind || object.hidden) continue;
     std::string key = index_.table().key_of(slot);
     if (key.starts_with(prefix)) {
       objects.push_back({std::move(key), objects_.size_of(slot), object.pin});
@@ -274,46 +275,45 @@ Time Store::maintain(Time now) {
   return now;
 }
 
-void Store::count(const index::FinishedCall& call) {
-  counted_here_.add(call, [](std::uint64_t& counter, std::uint64_t amount) {
-    counter = index::capped_sum(counter, amount);
+void Store::count(const shm::FinishedCall& call) {
+  server_counts_.add(call, [](std::uint64_t& counter, std::uint64_t amount) {
+    counter = shm::saturating_add(counter, amount);
   });
 }
 
-index::Counts Store::counts() const {
-  index::Counts counts = readers_.counts();
-  counts += counted_here_;
+shm::Counts Store::counts() const {
+  shm::Counts counts = readers_.counts();
+  counts += server_counts_;
   return counts;
 }
 
 std::vector<NamespaceInfo> Store::namespaces() const {
-  const Spaces& spaces = objects_.spaces();
+  const Namespaces& namespaces = objects_.namespaces();
   std::vector<NamespaceInfo> listed;
   for (const auto& [name, account] : tiers_.quotas().accounts()) {
-    const SpaceId id = spaces.find(name);
-    listed.push_back(id != kNoSpace ? spaces.usage_of(id) : NamespaceInfo{name});
+    const NamespaceId id = namespaces.find(name);
+    listed.push_back(id != kNoNamespace ? namespaces.usage_of(id) : NamespaceInfo{name});
     listed.back().quota_bytes = account.limit;
   }
-  for (SpaceId id = 1; id <= std::min(spaces.highest_id(), kMaxListedNamespaces); ++id) {
-    if (!spaces.is_valid(id)) continue;
-    NamespaceInfo usage = spaces.usage_of(id);
+  for (NamespaceId id = 1; id <= std::min(namespaces.highest_id(), kMaxListedNamespaces); ++id) {
+    if (!namespaces.is_valid(id)) continue;
+    NamespaceInfo usage = namespaces.usage_of(id);
     if (quota_of(usage.name) == 0) listed.push_back(std::move(usage));
   }
-  std::ranges::stable_sort(listed, std::greater(), [](const NamespaceInfo& space) {
-    return space.memory_bytes + space.disk_bytes;
-  });
+  std::ranges::stable_sort(listed, std::greater(),
+                           [](const NamespaceInfo& ns) { return ns.memory_bytes + ns.disk_bytes; });
   return listed;
 }
 
 Stats Store::stats() const {
-  const index::Counts counted = counts();
-  const index::Amount hits = counted.reads.hits();
-  const index::Amount misses = counted.reads.misses();
+  const shm::Counts counted = counts();
+  const shm::ReadAmount hits = counted.reads.hits();
+  const shm::ReadAmount misses = counted.reads.misses();
   const Occupancy& occupancy = objects_.occupancy();
   Stats stats{
-      {"objects", objects_.spaces().visible_objects()},
+      {"objects", objects_.namespaces().visible_objects()},
       {"max_objects", std::uint64_t{index_.table().header().max_slots}},
-      {"namespaces", std::uint64_t{objects_.spaces().visible_count()}},
+      {"namespaces", std::uint64_t{objects_.namespaces().visible_count()}},
       {"memory_capacity_bytes", allocator_.capacity()},
       {"memory_used_bytes", allocator_.capacity() - allocator_.free_bytes()},
       {"memory_segments", std::uint64_t{placement_.segment_count()}},
@@ -323,19 +323,19 @@ Stats Store::stats() const {
       {"retired_bytes", occupancy.retired_bytes},
       {"compacted_bytes", compactor_.moved_bytes()},
       {"hard_pinned_objects", occupancy.hard_pinned_objects},
-      {"hidden_objects", objects_.spaces().hidden_objects()},
+      {"hidden_objects", objects_.namespaces().hidden_objects()},
       {"soft_pinned_objects", std::uint64_t{catalog_.soft_pins().size()}},
       {"leases", leases_.count()},
       {"leased_keys", leases_.leased_keys()},
       {"hits", hits.keys},
       {"hit_bytes", hits.bytes},
       {"hit_tokens", hits.tokens},
-      {"memory_hits", counted.reads[index::Fate::kMemory].keys},
-      {"disk_hits", counted.reads[index::Fate::kDisk].keys},
-      {"remote_hits", counted.reads[index::Fate::kRemote].keys},
+      {"memory_hits", counted.reads[shm::LookupResult::kMemory].keys},
+      {"disk_hits", counted.reads[shm::LookupResult::kDisk].keys},
+      {"remote_hits", counted.reads[shm::LookupResult::kRemote].keys},
       {"misses", misses.keys},
       {"missed_tokens", misses.tokens},
-      {"calls", counted.ended()},
+      {"calls", counted.finished()},
       {"failed_calls", counted.failed()},
       {"puts", puts_},
       {"put_bytes", put_bytes_},

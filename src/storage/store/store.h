@@ -31,30 +31,30 @@ struct CommitOptions {
   PinRequest pin;
 };
 
-enum class Removal : std::uint8_t { kRemoved, kAbsent, kLeased };
+enum class RemoveResult : std::uint8_t { kRemoved, kAbsent, kLeased };
 
 class Store {
  public:
   // Protects the added keys from eviction until it is destroyed.
-  class Spared {
+  class EvictionGuard {
    public:
-    explicit Spared(Store& store) : catalog_(store.catalog_) {}
-    Spared(const Spared&) = delete;
-    Spared& operator=(const Spared&) = delete;
-    ~Spared();
+    explicit EvictionGuard(Store& store) : catalog_(store.catalog_) {}
+    EvictionGuard(const EvictionGuard&) = delete;
+    EvictionGuard& operator=(const EvictionGuard&) = delete;
+    ~EvictionGuard();
     void add(const Scope& scope, std::string_view key);
 
    private:
     Catalog& catalog_;
-    std::vector<AnchorId> anchors_;
+    std::vector<KeyStateId> key_states_;
   };
 
-  Store(std::span<std::byte> arena, const memory::Segments& segments, index::Writer index,
-        const MakePolicy& make_policy, std::uint64_t first_lease_id);
+  Store(std::span<std::byte> arena, const memory::Segments& segments, shm::Writer index,
+        const PolicyFactory& make_policy, std::uint64_t first_lease_id);
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
 
-  const index::Writer& index() const { return index_; }
+  const shm::Writer& index() const { return index_; }
   const ObjectTable& objects() const { return objects_; }
   std::uint64_t capacity() const { return allocator_.capacity(); }
   std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
@@ -63,20 +63,20 @@ class Store {
   void watch(Watcher& watcher) { tiers_.watch(watcher); }
   void unwatch(Watcher& watcher) { tiers_.unwatch(watcher); }
   // `listener` is called for each visible object just before it is unlinked or hidden.
-  void on_departure(std::function<void(Slot)> listener) {
-    catalog_.on_departure(std::move(listener));
+  void set_unlink_listener(std::function<void(Slot)> listener) {
+    catalog_.set_unlink_listener(std::move(listener));
   }
 
-  void attach(index::ReaderTable& reader) { readers_.attach(reader); }
-  void detach(index::ReaderTable& reader);
+  void attach(shm::ReaderTable& reader) { readers_.attach(reader); }
+  void detach(shm::ReaderTable& reader);
   // Applies the hits that readers have reported, and frees retired objects that they have released.
-  void hear_readers();
+  void drain_access_log();
 
   bool contains(const Scope& scope, std::string_view key) const {
     return objects_.find(scope, key) != kNoSlot;
   }
   // Whether a reader or disk I/O is using the object.
-  bool is_held(Slot slot) const { return catalog_.is_held(slot); }
+  bool is_referenced(Slot slot) const { return catalog_.is_referenced(slot); }
   Time soft_until(Slot slot) const { return catalog_.soft_pins().expiry_of(slot); }
   // Like contains(), and counts as a use.
   bool touch(const Scope& scope, std::string_view key);
@@ -87,22 +87,20 @@ class Store {
   void on_read(Slot slot, Time when);
   void on_found(Slot slot);
   // Whether a lease or a lookup lease protects the object. Call drain_access_log() first.
-  bool resists_removal(Slot slot) const;
+  bool has_any_lease(Slot slot) const;
 
   // Call these two before the disk tier starts.
   void set_eviction_rules(const EvictionRules& rules) { tiers_.set_eviction_rules(rules); }
-  void set_quota(const std::string& space, std::uint64_t bytes) {
-    tiers_.quotas().set(space, bytes);
-  }
+  void set_quota(const std::string& ns, std::uint64_t bytes) { tiers_.quotas().set(ns, bytes); }
   // Returns 0 if the namespace has no quota.
-  std::uint64_t quota_of(std::string_view space) const;
+  std::uint64_t quota_of(std::string_view ns) const;
   // Evicts restored objects that exceed a quota. Only hard pins can remain above it.
   void trim_to_quotas();
 
   // Returns false if values with this total footprint cannot all be reserved now.
-  bool may_fit(std::string_view space, std::uint64_t bytes);
+  bool may_fit(std::string_view ns, std::uint64_t bytes);
   // Whether `bytes` can be reserved without evicting anything but invalidated objects.
-  bool has_free(std::uint64_t bytes);
+  bool has_free_bytes(std::uint64_t bytes);
   void evict_until_free(std::uint64_t bytes) { evictor_.evict_until_free(bytes); }
   // Returns the objects that the lowest tier would evict first, up to either limit. A block is
   // followed by its ancestors, up to the first that is pinned or has another child.
@@ -117,31 +115,35 @@ class Store {
   void abort(Slot slot) { catalog_.discard(slot); }
 
   // For a reserved object, or one that was restored from the disk. The disk is not updated.
-  void set_stamp(Slot slot, Stamp stamp, bool grouped) { catalog_.set_stamp(slot, stamp, grouped); }
+  void set_cluster_version(Slot slot, ClusterVersion cluster_version, bool grouped) {
+    catalog_.set_cluster_version(slot, cluster_version, grouped);
+  }
   // For a stored object. Its disk record is updated too.
   void set_replicas(Slot slot, std::uint8_t replicas);
   // Removes a stored object despite any leases, without counting a client's removal.
-  void unlink(Slot slot, Exit exit) { catalog_.unlink(slot, exit); }
-  Removal remove(const Scope& scope, std::string_view key, bool force);
+  void unlink(Slot slot, RemovalReason reason) { catalog_.unlink(slot, reason); }
+  RemoveResult remove(const Scope& scope, std::string_view key, bool force);
   bool set_pin(const Scope& scope, std::string_view key, const PinRequest& pin);
   // Only for a hard-pinned object; see Catalog. Both are durable after the disk's next sync.
   void hide(Slot slot);
   bool reveal(Slot slot);
   // Returns the number of objects that the namespace had. maintain() frees their memory later.
-  std::uint64_t invalidate(std::string_view space);
+  std::uint64_t invalidate(std::string_view ns);
   // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
-  void retain_namespace(std::string_view space) { catalog_.retain_namespace(space); }
+  void retain_namespace(std::string_view ns) { catalog_.retain_namespace(ns); }
 
   DiskTier& disk() { return disk_; }
   // Writes the objects to disk if necessary and frees their memory. The callback receives, for each
   // key, whether it is now on disk only.
   void demote(const Scope& scope, std::span<const std::string_view> keys,
-              std::function<void(const std::vector<bool>&)> then);
+              std::function<void(const std::vector<bool>&)> callback);
 
   Leases& leases() { return leases_; }
   // These count the reads and calls of clients that have no reader table on this node.
-  void count(index::Fate fate, const index::Amount& amount) { counted_here_.reads[fate] += amount; }
-  void count(const index::FinishedCall& call);
+  void count(shm::LookupResult result, const shm::ReadAmount& amount) {
+    server_counts_.reads[result] += amount;
+  }
+  void count(const shm::FinishedCall& call);
   // The overload that takes a key also counts a hit or a miss.
   bool lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead = true);
   void lease(LeaseId id, Slot slot, bool read_ahead);
@@ -155,13 +157,13 @@ class Store {
   // Does a bounded amount of expiry and reclamation, and returns when to call again.
   Time maintain(Time now);
 
-  index::Counts counts() const;
+  shm::Counts counts() const;
   // Returns all namespaces with a quota and up to kMaxListedNamespaces others, largest first.
   std::vector<NamespaceInfo> namespaces() const;
   Stats stats() const;
 
  private:
-  index::Writer index_;
+  shm::Writer index_;
   memory::Allocator allocator_;
   Placement placement_;
   Readers readers_;
@@ -173,7 +175,7 @@ class Store {
   DiskTier disk_;
   Leases leases_;
   std::chrono::milliseconds lookup_lease_{0};
-  index::Counts counted_here_;
+  shm::Counts server_counts_;
   std::uint64_t puts_ = 0;
   std::uint64_t put_bytes_ = 0;
   std::uint64_t removes_ = 0;

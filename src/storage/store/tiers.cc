@@ -3,49 +3,57 @@
 namespace tiffin::store {
 namespace {
 
-index::Fate fate_after(Exit exit) {
-  if (is_eviction(exit)) return index::Fate::kEvicted;
-  if (exit == Exit::kRemoved) return index::Fate::kRemoved;
-  return exit == Exit::kDamaged || exit == Exit::kStale ? index::Fate::kLost : index::Fate::kAbsent;
+shm::LookupResult miss_reason_for(RemovalReason reason) {
+  if (is_eviction(reason)) return shm::LookupResult::kEvicted;
+  if (reason == RemovalReason::kRemoved) return shm::LookupResult::kRemoved;
+  return reason == RemovalReason::kCorrupt || reason == RemovalReason::kStale
+             ? shm::LookupResult::kLost
+             : shm::LookupResult::kAbsent;
 }
 
 }  // namespace
 
-void Tiers::enter(Slot slot, Tier tier, Entrance entrance) {
+void Tiers::insert(Slot slot, Tier tier, InsertReason reason) {
   policy_of(tier).admit(item_of(slot));
-  objects_.spaces().bytes_in(objects_[slot].space, tier) += objects_.size_of(slot);
+  objects_.namespaces().bytes_in(objects_[slot].namespace_id, tier) += objects_.size_of(slot);
   if (objects_[slot].hidden) return;
-  for (Watcher* watcher : watchers_) watcher->on_enter(slot, tier, entrance);
+  for (Watcher* watcher : watchers_) watcher->on_insert(slot, tier, reason);
 }
 
-void Tiers::leave(Slot slot, Tier tier, Exit exit, bool gone) {
-  const Exit full = tier == Tier::kMemory ? Exit::kMemoryFull : Exit::kDiskFull;
-  policy_of(tier).forget(item_of(slot),
-                         exit == full || exit == Exit::kIndexFull || exit == Exit::kMoved);
-  objects_.spaces().bytes_in(objects_[slot].space, tier) -= objects_.size_of(slot);
+void Tiers::remove(Slot slot, Tier tier, RemovalReason reason, bool is_last_copy) {
+  const RemovalReason full =
+      tier == Tier::kMemory ? RemovalReason::kMemoryFull : RemovalReason::kDiskFull;
+  policy_of(tier).remove(item_of(slot), reason == full || reason == RemovalReason::kIndexFull ||
+                                            reason == RemovalReason::kMoved);
+  objects_.namespaces().bytes_in(objects_[slot].namespace_id, tier) -= objects_.size_of(slot);
   if (objects_[slot].hidden) return;
-  if (gone && exit != Exit::kReplaced && exit != Exit::kInvalidated)
-    index_.table().note_departure(index_.table().entry(slot).hash.get(), fate_after(exit));
-  for (Watcher* watcher : watchers_) watcher->on_exit(slot, tier, exit, gone);
+  if (is_last_copy && reason != RemovalReason::kReplaced && reason != RemovalReason::kInvalidated)
+    index_.table().record_miss_reason(index_.table().entry(slot).hash.get(),
+                                      miss_reason_for(reason));
+  for (Watcher* watcher : watchers_) watcher->on_remove(slot, tier, reason, is_last_copy);
 }
 
-void Tiers::rank(Slot slot) {
+void Tiers::update_evictability(Slot slot) {
   const Object& object = objects_[slot];
-  const Rank spare_copy = is_evicted_last(slot) ? Rank::kLast : Rank::kNormal;
-  const bool firm = object.pin == Pin::kHard || objects_.is_leased(slot) ||
-                    lookup_leases_.contains(slot) ||
-                    (object.pin == Pin::kSoft && !eviction_rules_.evict_soft_pins);
-  const Rank last_copy = firm || object.anchor != kNoAnchor ? Rank::kKept : spare_copy;
-  set_kept(slot, firm && object.copy == DiskCopy::kNone);
+  const Evictability redundant_copy =
+      is_evicted_last(slot) ? Evictability::kLast : Evictability::kNormal;
+  const bool is_protected = object.pin == Pin::kHard || objects_.is_leased(slot) ||
+                            lookup_leases_.contains(slot) ||
+                            (object.pin == Pin::kSoft && !eviction_rules_.evict_soft_pins);
+  const Evictability last_copy =
+      is_protected || object.key_state != kNoKeyState ? Evictability::kUnevictable : redundant_copy;
+  count_as_unevictable(slot, is_protected && object.copy == DiskCopy::kNone);
   if (quotas_.covers(slot)) {
-    quotas_.set_rank(slot, last_copy);
-    quotas_.set_firm(slot, footprint(objects_.size_of(slot)), firm);
+    quotas_.set_evictability(slot, last_copy);
+    quotas_.set_protected(slot, footprint(objects_.size_of(slot)), is_protected);
   }
   if (object.copy == DiskCopy::kWritten) {
-    disk_policy_->set_rank(slot, eviction_rules_.evict_from_disk ? last_copy : Rank::kKept);
-    if (object.in_memory()) memory_policy_->set_rank(slot, spare_copy);
+    disk_policy_->set_evictability(
+        slot, eviction_rules_.evict_from_disk ? last_copy : Evictability::kUnevictable);
+    if (object.in_memory()) memory_policy_->set_evictability(slot, redundant_copy);
   } else {
-    memory_policy_->set_rank(slot, object.copy == DiskCopy::kNone ? last_copy : Rank::kKept);
+    memory_policy_->set_evictability(
+        slot, object.copy == DiskCopy::kNone ? last_copy : Evictability::kUnevictable);
   }
 }
 
@@ -56,13 +64,13 @@ void Tiers::touch(Slot slot) {
   for (Watcher* watcher : watchers_) watcher->on_use(slot);
 }
 
-void Tiers::set_kept(Slot slot, bool kept) {
-  if (objects_[slot].counted_as_kept == kept) return;
-  objects_[slot].counted_as_kept = kept;
-  if (kept) {
-    objects_.occupancy().kept_bytes += objects_.footprint_of(slot);
+void Tiers::count_as_unevictable(Slot slot, bool unevictable) {
+  if (objects_[slot].counted_as_unevictable == unevictable) return;
+  objects_[slot].counted_as_unevictable = unevictable;
+  if (unevictable) {
+    objects_.occupancy().unevictable_bytes += objects_.footprint_of(slot);
   } else {
-    objects_.occupancy().kept_bytes -= objects_.footprint_of(slot);
+    objects_.occupancy().unevictable_bytes -= objects_.footprint_of(slot);
   }
 }
 

@@ -6,16 +6,16 @@
 #include <vector>
 
 #include "storage/eviction/policy.h"
-#include "storage/store/changes.h"
 #include "storage/store/expiry_queue.h"
 #include "storage/store/object_table.h"
 #include "storage/store/quotas.h"
+#include "storage/store/watcher.h"
 
 namespace tiffin::store {
 
+using eviction::Evictability;
 using eviction::EvictionPolicy;
-using eviction::MakePolicy;
-using eviction::Rank;
+using eviction::PolicyFactory;
 using eviction::SlotHeap;
 
 // See the fields of these names in NodeOptions.
@@ -26,8 +26,8 @@ struct EvictionRules {
 
 class Tiers {
  public:
-  Tiers(ObjectTable& objects, index::Writer& index, const ExpiryQueue& lookup_leases,
-        const MakePolicy& make_policy)
+  Tiers(ObjectTable& objects, shm::Writer& index, const ExpiryQueue& lookup_leases,
+        const PolicyFactory& make_policy)
       : objects_(objects),
         index_(index),
         lookup_leases_(lookup_leases),
@@ -41,13 +41,13 @@ class Tiers {
   void unwatch(Watcher& watcher) { std::erase(watchers_, &watcher); }
   const std::vector<Watcher*>& watchers() const { return watchers_; }
 
-  void enter(Slot slot, Tier tier, Entrance entrance);
+  void insert(Slot slot, Tier tier, InsertReason reason);
   // `is_last_copy` is true if no other tier has the object.
-  void leave(Slot slot, Tier tier, Exit exit, bool gone);
+  void remove(Slot slot, Tier tier, RemovalReason reason, bool is_last_copy);
   // Recomputes whether each tier and the quota may evict the object, and updates their policies.
-  void rank(Slot slot);
+  void update_evictability(Slot slot);
   void touch(Slot slot);
-  void set_kept(Slot slot, bool kept);
+  void count_as_unevictable(Slot slot, bool unevictable);
 
   bool is_evicted_last(Slot slot) const {
     return objects_[slot].pin == Pin::kSoft || lookup_leases_.contains(slot);
@@ -64,7 +64,7 @@ class Tiers {
 
  private:
   ObjectTable& objects_;
-  index::Writer& index_;
+  shm::Writer& index_;
   const ExpiryQueue& lookup_leases_;
   std::unique_ptr<EvictionPolicy> memory_policy_;
   std::unique_ptr<EvictionPolicy> disk_policy_;

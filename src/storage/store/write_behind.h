@@ -11,14 +11,14 @@
 #include <map>
 #include <set>
 
-#include "storage/store/loader.h"
 #include "storage/store/overwrites.h"
+#include "storage/store/promoter.h"
 
 namespace tiffin::store {
 
 class WriteBehind {
  public:
-  WriteBehind(Catalog& catalog, Ledger& ledger, Evictor& evictor, Loader& loader,
+  WriteBehind(Catalog& catalog, DiskIndex& disk_index, Evictor& evictor, Promoter& promoter,
               const Overwrites& overwrites, Durability& durability, const Drives& drives,
               std::uint64_t memory_bytes);
 
@@ -26,18 +26,18 @@ class WriteBehind {
   void add(Slot slot);
   void remove(Slot slot);
   void retry_skipped();
-  void on_written(const disk::Moved& moved);
+  void on_written(const disk::IoCompletion& completion);
   // Called after every sync, whether or not it succeeded.
-  void on_sync_end(std::uint64_t ticket);
+  void on_sync_end(std::uint64_t sequence);
   // Starts writes, and returns when to call again.
   Time advance(Time now, bool may_start);
 
   // Calls back once all objects added so far are written or skipped, with an error for a skip.
-  void after_writes(std::function<void(Status)> then);
+  void after_writes(std::function<void(Status)> callback);
   std::size_t waiters() const { return waiters_.size(); }
 
   // Allocates space for the object on any drive, or on `only_drive`, evicting from disk as needed.
-  Status find_place(Slot slot, std::optional<std::size_t> only_drive = std::nullopt);
+  Status allocate_on_disk(Slot slot, std::optional<std::size_t> only_drive = std::nullopt);
 
   std::uint64_t backlog_bytes() const { return backlog_bytes_; }
   // While the backlog is full puts wait, so that unwritten objects cannot displace all others.
@@ -49,29 +49,29 @@ class WriteBehind {
  private:
   struct Writing {
     std::uint8_t drive;
-    bool in_doubt = false;  // A sync of its drive failed during the write, which may be lost.
+    bool may_be_lost = false;  // A sync of its drive failed during the write, which may be lost.
   };
   struct Unsynced {
     Slot slot;
     std::uint64_t version;
-    std::uint64_t ticket;  // The first sync that covers it.
+    std::uint64_t sequence;  // The first sync that covers it.
   };
 
   void enqueue(Slot slot);
   Time start_writes(Time now);
   bool start_next();
   // Applies a sync's result to the object. Returns false if the object needs a later sync.
-  bool settle(const Unsynced& written, std::uint64_t ticket);
+  bool apply_sync_result(const Unsynced& written, std::uint64_t sequence);
   void read_back();
   void write_again(Slot slot);
   void skip(Slot slot, const Error& reason);
-  void tell_waiters();
+  void notify_waiters();
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
-  Ledger& ledger_;
+  DiskIndex& disk_index_;
   Evictor& evictor_;
-  Loader& loader_;
+  Promoter& promoter_;
   const Overwrites& overwrites_;
   Durability& durability_;
   const Drives& drives_;
@@ -79,16 +79,16 @@ class WriteBehind {
   SlotHeap queued_;  // This and the next four are keyed by version.
   SlotHeap skipped_;
   std::map<std::uint64_t, Writing> writing_;
-  std::set<std::uint64_t> held_until_sync_;
+  std::set<std::uint64_t> awaiting_sync_;
   std::map<std::uint64_t, Slot> to_read_back_;
   std::vector<Unsynced> unsynced_;
-  std::uint64_t held_ticket_ = 0;  // The sync that covers all of `awaiting_sync_`.
+  std::uint64_t awaited_sequence_ = 0;  // The sync that covers all of `awaiting_sync_`.
   Time reading_back_since_;
   bool reading_back_failed_ = false;
   std::multimap<std::uint64_t, std::function<void(Status)>> waiters_;
   std::uint64_t backlog_bytes_ = 0;
   std::uint64_t writing_bytes_ = 0;
-  Time gather_until_ = Time::max();
+  Time batch_deadline_ = Time::max();
   std::uint64_t placed_bytes_ = 0;
   Error last_skip_{Code::kUnavailable, "a drive has failed; check it"};
   std::uint64_t skips_ = 0;

@@ -4,19 +4,19 @@
 #include <atomic>
 #include <cstring>
 
+#include "util/kernels/non_temporal.h"
 #include "util/kernels/rotate.h"
-#include "util/kernels/stream.h"
 #include "util/sizes.h"
 #include "util/thread.h"
-#include "util/workers.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::kernels {
 namespace {
 
 // Shorter runs are mostly partial cache lines, which non-temporal stores handle badly.
-constexpr std::size_t kStreamFromRunBytes = 256;
+constexpr std::size_t kMinNonTemporalRunBytes = 256;
 // A rotation is at most a chunk of one head, which is some tens of kilobytes.
-constexpr std::size_t kRotationsInSlice = 64;
+constexpr std::size_t kRotationsPerSlice = 64;
 // Waking a thread takes about as long as copying this much.
 constexpr std::uint64_t kBytesPerThread = kMiB;
 // About this many cores fill a socket's memory channels.
@@ -55,10 +55,10 @@ void copy_through_cache(const Copy& copy) {
   }
 }
 
-void run_slice(std::span<const Copy> slice, bool streaming) {
+void run_slice(std::span<const Copy> slice, bool non_temporal) {
   for (const Copy& copy : slice) {
-    if (streaming && copy.run_bytes >= kStreamFromRunBytes) {
-      stream(copy);
+    if (non_temporal && copy.run_bytes >= kMinNonTemporalRunBytes) {
+      copy_non_temporal(copy);
     } else {
       copy_through_cache(copy);
     }
@@ -109,8 +109,8 @@ void CopyPlan::add_in_parts(Copy copy) {
 void CopyPlan::rotate(const Rotation& rotation) {
   rotations_.push_back(rotation);
   const Copy& rows = rotation.rows;
-  const std::size_t before = rotation.start * bytes_of(rotation.real);
-  const std::size_t after = before + (rotation.size * bytes_of(rotation.real));
+  const std::size_t before = rotation.start * bytes_of(rotation.dtype);
+  const std::size_t after = before + (rotation.size * bytes_of(rotation.dtype));
   rotated_bytes_ += (after - before) * rows.runs;
   add({rows.target, rows.source, before, rows.runs, rows.target_stride, rows.source_stride});
   add({rows.target + after, rows.source + after, rows.run_bytes - after, rows.runs,
@@ -124,17 +124,17 @@ void CopyPlan::clear() {
   bytes_ = bytes_at_last_slice_ = rotated_bytes_ = 0;
 }
 
-bool CopyPlan::is_brief() const { return bytes() < kStreamFromBytes; }
+bool CopyPlan::is_small() const { return bytes() < kMinNonTemporalBytes; }
 
-void CopyPlan::run_here() const {
+void CopyPlan::run_on_caller() const {
   run_slice(copies_, false);
   for (const Rotation& rotation : rotations_) kernels::rotate(rotation, false);
 }
 
 void CopyPlan::run_numbered_slice(std::size_t slice) const {
   // Copies are bound by memory and rotations by arithmetic, so each slice has some of both.
-  const std::size_t first = slice * kRotationsInSlice;
-  for (std::size_t i = first; i < std::min(first + kRotationsInSlice, rotations_.size()); ++i)
+  const std::size_t first = slice * kRotationsPerSlice;
+  for (std::size_t i = first; i < std::min(first + kRotationsPerSlice, rotations_.size()); ++i)
     kernels::rotate(rotations_[i], true);
   // The slice after the last recorded end takes the remaining copies.
   if (slice > slice_ends_.size()) return;
@@ -143,24 +143,25 @@ void CopyPlan::run_numbered_slice(std::size_t slice) const {
   run_slice(copies().subspan(begin, end - begin), true);
 }
 
-bool CopyPlan::run(unsigned threads, const std::function<bool()>& keep_going) const {
+bool CopyPlan::run(unsigned threads, const std::function<bool()>& should_continue) const {
   const std::size_t slices =
-      1 + std::max(slice_ends_.size(), rotations_.size() / kRotationsInSlice);
+      1 + std::max(slice_ends_.size(), rotations_.size() / kRotationsPerSlice);
   std::atomic<std::size_t> next_slice = 0;
   std::atomic<bool> stopped = false;
   const std::function<void()> work = [&] {
     for (std::size_t slice = next_slice++; slice < slices; slice = next_slice++) {
-      if (stopped || !keep_going()) {
+      if (stopped || !should_continue()) {
         stopped = true;
         break;
       }
       run_numbered_slice(slice);
     }
-    finish_streams();
+    fence_non_temporal();
   };
   if (threads == 0) threads = std::min(usable_cores(), kDefaultThreads);
-  const auto useful = std::clamp<std::uint64_t>(bytes() / kBytesPerThread, 1, kMaxCopyThreads);
-  run_with_helpers(std::min(threads, static_cast<unsigned>(useful)) - 1, work);
+  const auto useful_threads =
+      std::clamp<std::uint64_t>(bytes() / kBytesPerThread, 1, kMaxCopyThreads);
+  run_with_helpers(std::min(threads, static_cast<unsigned>(useful_threads)) - 1, work);
   return !stopped;
 }
 

@@ -16,7 +16,7 @@ namespace tiffin::kernels {
 
 inline constexpr unsigned kMaxCopyThreads = 64;
 // A smaller plan fits in a core's own cache, where the next reader benefits from it.
-inline constexpr std::uint64_t kStreamFromBytes = 512 * kKiB;
+inline constexpr std::uint64_t kMinNonTemporalBytes = 512 * kKiB;
 
 class CopyPlan {
  public:
@@ -38,13 +38,13 @@ class CopyPlan {
   std::span<const Copy> copies() const { return copies_; }
 
   // Whether the plan is too small to gain from non-temporal stores or threads.
-  bool is_brief() const;
-  void run_here() const;
+  bool is_small() const;
+  void run_on_caller() const;
 
   // Runs on up to `threads` threads including the caller's; 0 chooses by the number of cores. Each
   // thread calls `should_continue` between slices, and false stops the plan and is returned. Either
   // way, nothing is written after the return, and all writes are visible to other cores.
-  bool run(unsigned threads, const std::function<bool()>& keep_going) const;
+  bool run(unsigned threads, const std::function<bool()>& should_continue) const;
 
  private:
   static constexpr std::size_t kSliceBytes = 256 * kKiB;

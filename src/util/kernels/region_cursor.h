@@ -13,12 +13,12 @@ template <class Byte>
 class RegionCursor {
  public:
   RegionCursor() = default;
-  explicit RegionCursor(std::span<const BasicRegion<Byte>> regions) : left_(regions) {}
+  explicit RegionCursor(std::span<const BasicRegion<Byte>> regions) : remaining_(regions) {}
 
   // Returns the next 1 to `max_bytes` bytes. The list must have some left.
   BasicRegion<Byte> next(std::size_t max_bytes) {
-    for (; offset_ == left_[0].size(); offset_ = 0) left_ = left_.subspan(1);
-    BasicRegion<Byte> part = left_[0];
+    for (; offset_ == remaining_[0].size(); offset_ = 0) remaining_ = remaining_.subspan(1);
+    BasicRegion<Byte> part = remaining_[0];
     const std::size_t run = offset_ / part.run_bytes;
     const std::size_t within_run = offset_ % part.run_bytes;
     if (part.data != nullptr)
@@ -35,7 +35,7 @@ class RegionCursor {
   }
 
  private:
-  std::span<const BasicRegion<Byte>> left_;
+  std::span<const BasicRegion<Byte>> remaining_;
   std::size_t offset_ = 0;  // Within the first region.
 };
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "util/kernels/stream.h"
+#include "util/kernels/non_temporal.h"
 
 // Highway compiles this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -27,13 +27,13 @@ using Halves = hn::Rebind<std::uint16_t, Floats>;
 using PairedHalves = hn::Repartition<std::uint16_t, Floats>;
 using Float16s = hn::Rebind<hwy::float16_t, Floats>;
 
-template <Real kDType>
+template <DType kDType>
 HWY_INLINE hn::Vec<Floats> load_elements(const std::byte* row, std::size_t i) {
-  if constexpr (kDType == Real::kFloat32) {
+  if constexpr (kDType == DType::kFloat32) {
     return hn::LoadU(Floats(), reinterpret_cast<const float*>(row) + i);
   } else {
     const auto bits = hn::LoadU(Halves(), reinterpret_cast<const std::uint16_t*>(row) + i);
-    if constexpr (kDType == Real::kFloat16)
+    if constexpr (kDType == DType::kFloat16)
       return hn::PromoteTo(Floats(), hn::BitCast(Float16s(), bits));
     return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), bits)));
   }
@@ -58,14 +58,14 @@ HWY_INLINE hn::Vec<PairedHalves> rounded_words(hn::Vec<Floats> values) {
 }
 
 // Stores two vectors at once, which with 16-bit elements makes one full-width store.
-template <Real kDType, bool kNonTemporal>
+template <DType kDType, bool kNonTemporal>
 HWY_INLINE void store_elements(std::byte* row, std::size_t i, hn::Vec<Floats> low,
                                hn::Vec<Floats> high) {
   const PairedHalves both;
-  if constexpr (kDType == Real::kFloat32) {
+  if constexpr (kDType == DType::kFloat32) {
     store_lanes<kNonTemporal>(Floats(), low, row, i);
     store_lanes<kNonTemporal>(Floats(), high, row, i + hn::Lanes(Floats()));
-  } else if constexpr (kDType == Real::kFloat16) {
+  } else if constexpr (kDType == DType::kFloat16) {
     const auto halves = hn::Combine(both, hn::BitCast(Halves(), hn::DemoteTo(Float16s(), high)),
                                     hn::BitCast(Halves(), hn::DemoteTo(Float16s(), low)));
     store_lanes<kNonTemporal>(both, halves, row, i);
@@ -76,7 +76,7 @@ HWY_INLINE void store_elements(std::byte* row, std::size_t i, hn::Vec<Floats> lo
 }
 
 // `width` is the number of elements that the loop covers: all if interleaved, and otherwise half.
-template <Real kDType, bool kNonTemporal, bool kInterleaved>
+template <DType kDType, bool kNonTemporal, bool kInterleaved>
 HWY_INLINE void rotate_row(std::size_t width, std::byte* target, const std::byte* source,
                            const float* cosines, const float* sines) {
   constexpr std::ptrdiff_t kPrefetchBytes = 4096;
@@ -108,10 +108,10 @@ HWY_INLINE void rotate_row(std::size_t width, std::byte* target, const std::byte
 // `rotation` is a copy and the loop has no call, so no stack store splits the non-temporal ones.
 template <class RotateRow>
 HWY_INLINE void for_each_row(const Rotation rotation, RotateRow rotate_one) {
-  const std::size_t before = rotation.start * bytes_of(rotation.real);
+  const std::size_t before = rotation.start * bytes_of(rotation.dtype);
   std::ptrdiff_t target = 0;
   std::ptrdiff_t source = 0;
-  const float* cos_sin = rotation.turns;
+  const float* cos_sin = rotation.cos_sin_cache;
   for (std::size_t left = rotation.rows.runs; left > 0; --left) {
     rotate_one(rotation.rows.target + before + target, rotation.rows.source + before + source,
                cos_sin);
@@ -121,7 +121,7 @@ HWY_INLINE void for_each_row(const Rotation rotation, RotateRow rotate_one) {
   }
 }
 
-template <Real kDType, bool kNonTemporal>
+template <DType kDType, bool kNonTemporal>
 HWY_INLINE void rotate_rows_of(const Rotation& rotation) {
 #if TIFFIN_HAS_VECTORS
   const std::size_t size = rotation.size;
@@ -140,26 +140,26 @@ HWY_INLINE void rotate_rows_of(const Rotation& rotation) {
 #endif
   for_each_row(rotation, [&](auto* target, auto* source, auto* cos_sin) HWY_ATTR {
     for (std::size_t pair = 0; pair < rotation.size / 2; ++pair)
-      turn_pair(rotation, target, source, cos_sin, pair);
+      rotate_pair(rotation, target, source, cos_sin, pair);
   });
 }
 
 template <bool kNonTemporal>
 HWY_INLINE void dispatch_dtype(const Rotation& rotation) {
-  switch (rotation.real) {
-    case Real::kFloat32:
-      rotate_rows_of<Real::kFloat32, kNonTemporal>(rotation);
+  switch (rotation.dtype) {
+    case DType::kFloat32:
+      rotate_rows_of<DType::kFloat32, kNonTemporal>(rotation);
       break;
-    case Real::kFloat16:
-      rotate_rows_of<Real::kFloat16, kNonTemporal>(rotation);
+    case DType::kFloat16:
+      rotate_rows_of<DType::kFloat16, kNonTemporal>(rotation);
       break;
-    case Real::kBfloat16:
-      rotate_rows_of<Real::kBfloat16, kNonTemporal>(rotation);
+    case DType::kBfloat16:
+      rotate_rows_of<DType::kBfloat16, kNonTemporal>(rotation);
   }
 }
 
-void rotate_rows(const Rotation& rotation, bool streaming) {
-  streaming ? dispatch_dtype<true>(rotation) : dispatch_dtype<false>(rotation);
+void rotate_rows(const Rotation& rotation, bool non_temporal) {
+  non_temporal ? dispatch_dtype<true>(rotation) : dispatch_dtype<false>(rotation);
 }
 
 }  // namespace tiffin::kernels::HWY_NAMESPACE
@@ -183,14 +183,14 @@ RotateRows chosen_kernel() {
 
 }  // namespace
 
-void rotate(const Rotation& rotation, bool streaming) {
+void rotate(const Rotation& rotation, bool non_temporal) {
   // Non-temporal stores need whole, aligned cache lines, and a step has up to 32 elements.
   const Copy& rows = rotation.rows;
   const std::size_t width = rotation.interleaved ? rotation.size : rotation.size / 2;
   const std::size_t edges = reinterpret_cast<std::uintptr_t>(rows.target) |
                             static_cast<std::size_t>(rows.target_stride) |
-                            (rotation.start * bytes_of(rotation.real)) | (width * 2);
-  chosen_kernel()(rotation, streaming && edges % kLineBytes == 0);
+                            (rotation.start * bytes_of(rotation.dtype)) | (width * 2);
+  chosen_kernel()(rotation, non_temporal && edges % kCacheLineBytes == 0);
 }
 
 }  // namespace tiffin::kernels

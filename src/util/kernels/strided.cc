@@ -38,11 +38,11 @@ bool may_overlap(std::span<const Axis> axes, std::size_t element_bytes) {
   std::vector<Axis> by_stride(axes.begin(), axes.end());
   if (std::ranges::any_of(axes, [](const Axis& axis) { return axis.length == 0; })) return false;
   std::ranges::sort(by_stride, {}, [](const Axis& axis) { return std::abs(axis.stride); });
-  std::size_t reach = element_bytes;
+  std::size_t extent = element_bytes;
   for (const Axis& axis : by_stride) {
     const auto step = static_cast<std::size_t>(std::abs(axis.stride));
-    if (axis.length > 1 && step < reach) return true;
-    reach += step * (axis.length - 1);
+    if (axis.length > 1 && step < extent) return true;
+    extent += step * (axis.length - 1);
   }
   return false;
 }

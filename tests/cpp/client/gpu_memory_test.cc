@@ -1,7 +1,7 @@
 // Tests how a GPU accesses host memory: through the arena's registration, or the staging ring.
 #include "client/gpu/transfer.h"
-#include "cluster_rig.h"
-#include "gpu_rig.h"
+#include "fake_gpu.h"
+#include "test_cluster.h"
 
 namespace tiffin::test {
 namespace {
@@ -42,8 +42,9 @@ class GpuHostMemory : public FakeGpuTest {
     }
   }
 
-  static Client over_tcp(const Rig& rig, unsigned streams = 0) {
-    return must(Client::connect(rig.node.network_address(), {.timeout = 60s, .streams = streams}));
+  static Client over_tcp(const TestNode& test_node, unsigned streams = 0) {
+    return must(
+        Client::connect(test_node.node.network_address(), {.timeout = 60s, .streams = streams}));
   }
 };
 
@@ -77,25 +78,25 @@ TEST_F(GpuHostMemory, TheFakeRefusesWhatADriverWould) {
 TEST_F(GpuHostMemory, TheArenaIsRegisteredInPartsThatNoCopyCrosses) {
   const ScopedVariable parts("TIFFIN_GPU_REGISTRATION_SIZE", "2MiB");
   fake.max_registration_bytes = gpu::StagingRing::kBufferBytes;
-  const Rig rig(63 * kMiB);
-  register_arena(rig.client);
-  expect_round_trip(rig.client, "key", 700);
-  EXPECT_EQ(save_and_load_many(rig.client, 1), kManyTokens);
-  EXPECT_EQ(must(rig.client.gpu_stats()).staged_bytes, 0);
+  const TestNode test_node(63 * kMiB);
+  register_arena(test_node.client);
+  expect_round_trip(test_node.client, "key", 700);
+  EXPECT_EQ(save_and_load_many(test_node.client, 1), kManyTokens);
+  EXPECT_EQ(must(test_node.client.gpu_stats()).staged_bytes, 0);
   EXPECT_EQ(fake.allocations, 0);
 }
 
 TEST_F(GpuHostMemory, NoCallWaitsForARegistration) {
   fake.quick_registration_bytes = gpu::StagingRing::kBufferBytes;
-  const Rig rig(64 * kMiB);
-  expect_round_trip(rig.client, "key", 700);
+  const TestNode test_node(64 * kMiB);
+  expect_round_trip(test_node.client, "key", 700);
   reset_counts();
-  EXPECT_EQ(save_and_load_many(rig.client, 1), kManyTokens);
+  EXPECT_EQ(save_and_load_many(test_node.client, 1), kManyTokens);
   EXPECT_EQ(fake.allocations, 0);
-  EXPECT_EQ(must(rig.client.gpu_stats()).registered_bytes, 0);
-  EXPECT_GT(must(rig.client.gpu_stats()).staged_bytes, 60 * kMiB);
+  EXPECT_EQ(must(test_node.client.gpu_stats()).registered_bytes, 0);
+  EXPECT_GT(must(test_node.client.gpu_stats()).staged_bytes, 60 * kMiB);
   fake.quick_registration_bytes = UINT64_MAX;
-  register_arena(rig.client);
+  register_arena(test_node.client);
 }
 
 TEST_F(GpuHostMemory, AfterARejectedRegistrationTheRestIsStaged) {
@@ -103,22 +104,22 @@ TEST_F(GpuHostMemory, AfterARejectedRegistrationTheRestIsStaged) {
   // register.
   fake.max_registration_bytes = 8 * kMiB;
   fake.free_bytes = 0;
-  const Rig rig(40 * kMiB);
-  put(rig.client, "filler", std::string(32 * kMiB, 'f'));
-  expect_round_trip(rig.client, "high", 1);
+  const TestNode test_node(40 * kMiB);
+  put(test_node.client, "filler", std::string(32 * kMiB, 'f'));
+  expect_round_trip(test_node.client, "high", 1);
   EXPECT_TRUE(
-      eventually([&] { return !must(rig.client.gpu_stats()).registration_failure.empty(); }));
-  EXPECT_THAT(must(rig.client.gpu_stats()).registration_failure, HasSubstr("page tables"));
+      eventually([&] { return !must(test_node.client.gpu_stats()).registration_failure.empty(); }));
+  EXPECT_THAT(must(test_node.client.gpu_stats()).registration_failure, HasSubstr("page tables"));
 
   fake.free_bytes = kGiB;
   EXPECT_TRUE(eventually([&] {
-    return must(rig.client.gpu_stats()).registration_failure.find("cannot register 32") !=
+    return must(test_node.client.gpu_stats()).registration_failure.find("cannot register 32") !=
            std::string::npos;
   }));
-  EXPECT_EQ(must(rig.client.gpu_stats()).registered_bytes, 8 * kMiB);
-  must(rig.client.remove("filler"));
-  must(rig.client.remove("high"));
-  expect_round_trip(rig.client, "across", 3600);
+  EXPECT_EQ(must(test_node.client.gpu_stats()).registered_bytes, 8 * kMiB);
+  must(test_node.client.remove("filler"));
+  must(test_node.client.remove("high"));
+  expect_round_trip(test_node.client, "across", 3600);
   EXPECT_EQ(fake.violations.exchange(0), 1);
 }
 
@@ -126,80 +127,80 @@ TEST_F(GpuHostMemory, PageTablesAreMeasuredAndStayWithinTheirLimit) {
   // The fake's tables take 4 KiB for each part, and the next part is estimated at 2 MiB.
   const ScopedVariable parts("TIFFIN_GPU_REGISTRATION_SIZE", "2MiB");
   const ScopedVariable limit("TIFFIN_GPU_PAGE_TABLE_SIZE", "2056KiB");
-  const Rig rig(16 * kMiB);
-  must(rig.client.exists("any", on_gpu));
+  const TestNode test_node(16 * kMiB);
+  must(test_node.client.exists("any", on_gpu));
   ASSERT_TRUE(
-      eventually([&] { return !must(rig.client.gpu_stats()).registration_failure.empty(); }));
-  const GpuStats stats = must(rig.client.gpu_stats());
+      eventually([&] { return !must(test_node.client.gpu_stats()).registration_failure.empty(); }));
+  const GpuStats stats = must(test_node.client.gpu_stats());
   EXPECT_THAT(stats.registration_failure, HasSubstr("raise TIFFIN_GPU_PAGE_TABLE_SIZE"));
   EXPECT_EQ(stats.registered_bytes, 6 * kMiB);
   EXPECT_EQ(stats.page_table_bytes, 12 * kKiB);
-  expect_round_trip(rig.client, "across", 1000);
+  expect_round_trip(test_node.client, "across", 1000);
 }
 
 TEST_F(GpuHostMemory, AClientsWholeLifecycleIsSafeDuringAGraphCapture) {
   fake.capturing_stream = 7;
   {
-    const Rig rig(8 * kMiB);
-    register_arena(rig.client);
+    const TestNode test_node(8 * kMiB);
+    register_arena(test_node.client);
     on_gpu.gpu = must(gpu.after(8));
-    expect_round_trip(rig.client, "key", 10);
+    expect_round_trip(test_node.client, "key", 10);
     EXPECT_THAT(message_of(gpu.after(7)), HasSubstr("being captured"));
   }
   EXPECT_TRUE(eventually([&] { return fake.pinned_bytes == pinned_at_start; }));
 }
 
 TEST_F(GpuHostMemory, ADeadNodesArenaIsUnregisteredWithNoFurtherCall) {
-  auto rig = std::make_unique<Rig>(8 * kMiB);
-  const Client idle = rig->connect();
+  auto test_node = std::make_unique<TestNode>(8 * kMiB);
+  const Client idle = test_node->connect();
   register_arena(idle);
   EXPECT_GT(fake.pinned_bytes, pinned_at_start + (8 * kMiB));
-  rig.reset();
+  test_node.reset();
   EXPECT_TRUE(eventually([&] { return fake.pinned_bytes == pinned_at_start; }));
 }
 
 TEST_F(GpuHostMemory, AStoreThatIsTooSmallKeepsAsLongAPrefixAsFromTheHost) {
-  const Rig for_host(25 * kMiB);
-  const Rig for_gpu(25 * kMiB);
+  const TestNode for_host(25 * kMiB);
+  const TestNode for_gpu(25 * kMiB);
   const std::uint64_t from_host = save_and_load_many(for_host.client, 1, kHost);
   EXPECT_LT(from_host, kManyTokens);
   EXPECT_EQ(save_and_load_many(for_gpu.client, 1), from_host);
 }
 
 TEST_F(GpuHostMemory, APutThatWaitsForSpaceNeverWaitsForItsOwnReservation) {
-  const Rig rig(12 * kMiB);
+  const TestNode test_node(12 * kMiB);
   const GpuBytes value(pattern(9 * kMiB, 1));
   const Source whole = source_of(value.text);
   const PutItem items[] = {{"a", {&whole, 1}}, {"b", {&whole, 1}}};
-  for (const Result<bool>& stored : must(rig.client.put_many(items, {}, on_gpu)))
+  for (const Result<bool>& stored : must(test_node.client.put_many(items, {}, on_gpu)))
     EXPECT_TRUE(must(stored));
-  EXPECT_TRUE(get(rig.client, "b") == value.text);
+  EXPECT_TRUE(get(test_node.client, "b") == value.text);
 }
 
 TEST_F(GpuHostMemory, OneClientServesSeveralGpus) {
   const GpuCache other(std::string(3 * GpuCache::kLayerBytes, '-'), kOtherGpu);
   pinned_at_start = fake.pinned_bytes;
-  const Rig rig;
-  must(kv::save(rig.client, prompt, source.pages, all));
-  must(kv::load(rig.client, prompt, other.pages, all));
+  const TestNode test_node;
+  must(kv::save(test_node.client, prompt, source.pages, all));
+  must(kv::load(test_node.client, prompt, other.pages, all));
   EXPECT_EQ(other.memory, source.memory);
 }
 
 TEST_F(GpuHostMemory, ANodeOnTheNetworkIsReachedThroughTheRingAlone) {
-  const Rig rig({.memory_bytes = 96 * kMiB, .network = {.listen = "127.0.0.1:0"}});
-  const Client remote = over_tcp(rig, 3);
+  const TestNode test_node({.memory_bytes = 96 * kMiB, .network = {.listen = "127.0.0.1:0"}});
+  const Client remote = over_tcp(test_node, 3);
   expect_round_trip(remote, "small", 1);
   reset_counts();
   expect_round_trip(remote, "larger than a buffer", 1000);
   EXPECT_EQ(save_and_load_many(remote, 1), kManyTokens);
-  for (std::uint64_t seed = 4; seed < 10; ++seed) expect_turned_as_on_the_cpu(remote, seed);
+  for (std::uint64_t seed = 4; seed < 10; ++seed) expect_rotation_matches_cpu(remote, seed);
   EXPECT_EQ(fake.allocations, 0);
 }
 
 TEST_F(GpuHostMemory, MoreCallersThanTheRingHasBuffersAllFinish) {
   fake.free_bytes = 0;
-  const Rig rig({.memory_bytes = 128 * kMiB, .network = {.listen = "127.0.0.1:0"}});
-  for (const Client& client : {rig.client, over_tcp(rig)}) {
+  const TestNode test_node({.memory_bytes = 128 * kMiB, .network = {.listen = "127.0.0.1:0"}});
+  for (const Client& client : {test_node.client, over_tcp(test_node)}) {
     must(client.invalidate());
     std::vector<std::jthread> threads;
     for (std::size_t number = 0; number < gpu::StagingRing::kBuffers + 4; ++number) {
@@ -210,9 +211,9 @@ TEST_F(GpuHostMemory, MoreCallersThanTheRingHasBuffersAllFinish) {
 }
 
 TEST_F(GpuHostMemory, AGpusFailureOnTheNetworkIsNeitherAMissNorTheNodesFault) {
-  const Rig rig({.memory_bytes = kMiB, .network = {.listen = "127.0.0.1:0"}});
-  const Client remote = over_tcp(rig);
-  must(kv::save(rig.client, prompt, source.pages, all));
+  const TestNode test_node({.memory_bytes = kMiB, .network = {.listen = "127.0.0.1:0"}});
+  const Client remote = over_tcp(test_node);
+  must(kv::save(test_node.client, prompt, source.pages, all));
   fake.refuses_launches = 1;
   EXPECT_THAT(message_of(kv::load(remote, prompt, target.pages, all)), HasSubstr("GPU 0 cannot"));
   fake.refuses_launches = 0;
@@ -221,13 +222,13 @@ TEST_F(GpuHostMemory, AGpusFailureOnTheNetworkIsNeitherAMissNorTheNodesFault) {
 }
 
 TEST_F(GpuHostMemory, ABadSettingIsRefusedByName) {
-  const Rig rig;
+  const TestNode test_node;
   for (const auto& [name, value] : {std::pair("TIFFIN_GPU_COPY", "fast"),
                                     {"TIFFIN_GPU_KERNEL_BLOCKS", "0"},
                                     {"TIFFIN_GPU_REGISTRATION_SIZE", "3MiB"},
                                     {"TIFFIN_GPU_PAGE_TABLE_SIZE", "plenty"}}) {
     const ScopedVariable setting(name, value);
-    EXPECT_THAT(message_of(rig.client.exists("key", on_gpu)), HasSubstr(name));
+    EXPECT_THAT(message_of(test_node.client.exists("key", on_gpu)), HasSubstr(name));
   }
 }
 

@@ -1,7 +1,7 @@
 // Tests saving and loading KV on a GPU, with the real CUDA module running on a fake runtime.
 #include "client/gpu/transfer.h"
-#include "disk_rig.h"
-#include "gpu_rig.h"
+#include "fake_gpu.h"
+#include "test_disk_node.h"
 #include "util/kernels/copy.h"
 #include "util/kernels/hash.h"
 #include "util/log.h"
@@ -15,15 +15,15 @@ using ::testing::ElementsAre;
 class GpuPath : public FakeGpuTest {
  protected:
   // Afterwards, all the blocks are on disk only.
-  Client save_to_disk(DiskRig& rig) const {
-    must(kv::save(rig.client(), prompt, source.pages, all));
-    rig.restart();
-    return must(Client::connect(rig->node.address(), {.timeout = 60s, .gpu_direct = true}));
+  Client save_to_disk(TestDiskNode& test_node) const {
+    must(kv::save(test_node.client(), prompt, source.pages, all));
+    test_node.restart();
+    return must(Client::connect(test_node->node.address(), {.timeout = 60s, .gpu_direct = true}));
   }
 
-  void expect_fall_back_to_the_arena(std::string_view reason) {
-    DiskRig rig(16 * kMiB);
-    const Client direct = save_to_disk(rig);
+  void expect_fallback_to_arena(std::string_view reason) {
+    TestDiskNode test_node(16 * kMiB);
+    const Client direct = save_to_disk(test_node);
     std::atomic<int> warnings = 0;
     const LogSink sink(LogLevel::kWarning, [&](LogLevel /*level*/, std::string_view message) {
       warnings += message.find(reason) != std::string_view::npos;
@@ -31,14 +31,14 @@ class GpuPath : public FakeGpuTest {
     EXPECT_EQ(must(kv::load(direct, prompt, target.pages, all)), 32);
     EXPECT_EQ(warnings, 1);
     EXPECT_EQ(target.memory, source.memory);
-    EXPECT_EQ(rig->stat("promotions"), 8);
+    EXPECT_EQ(test_node->stat("promotions"), 8);
     EXPECT_THAT(message_of(direct.gpu_direct_status()), HasSubstr(reason));
 
     // A match reads ahead again.
     const std::vector<kv::Digest> keys = prompt.keys(0, 0);
     must(direct.with_kind(KeyKind::kBlock).demote(Names{{keys[0].data(), keys[0].size()}}));
     must(kv::match(direct, prompt));
-    EXPECT_TRUE(eventually([&] { return rig->stat("promotions") == 9; }));
+    EXPECT_TRUE(eventually([&] { return test_node->stat("promotions") == 9; }));
   }
 };
 
@@ -48,10 +48,10 @@ TEST_F(GpuPath, ADeviceThatFailsItsCheckIsRefusedWithTheReason) {
 }
 
 TEST_F(GpuPath, ARequestTakesOneLaunchAndOneCopyOfItsBytesEachWay) {
-  const Rig rig;
-  register_arena(rig.client);
-  EXPECT_EQ(must(kv::save(rig.client, prompt, source.pages, all)), 32);
-  EXPECT_EQ(must(kv::load(rig.client, prompt, target.pages, all)), 32);
+  const TestNode test_node;
+  register_arena(test_node.client);
+  EXPECT_EQ(must(kv::save(test_node.client, prompt, source.pages, all)), 32);
+  EXPECT_EQ(must(kv::load(test_node.client, prompt, target.pages, all)), 32);
   EXPECT_EQ(target.memory, source.memory);
   EXPECT_EQ(fake.launches, 2);
   EXPECT_EQ(fake.engine_copies, 4);  // The others are the kernels' lists.
@@ -83,14 +83,14 @@ TEST_F(GpuPath, EachMethodCopiesAnyShapesAsTheCpuDoes) {
       const std::size_t start = at + (kMiB / 2) + (unit * random.below(9));
       read += random.one_in(2) ? random.below(100) : 0;
       const Target on_cpu{target_of(expected).data + start, run, runs, stride};
-      const Target there{target_of(on_gpu.text).data + start, run, runs, stride};
-      const Source back{there.data, run, runs, stride};
+      const Target on_device{target_of(on_gpu.text).data + start, run, runs, stride};
+      const Source back{on_device.data, run, runs, stride};
       plans[0].scatter(sent.subspan(read), {&on_cpu, 1});
-      plans[1].scatter(sent.subspan(read), {&there, 1});
+      plans[1].scatter(sent.subspan(read), {&on_device, 1});
       plans[2].gather(pinned.get() + kSide + read, {&back, 1});
       ranges.emplace_back(std::exchange(read, read + back.size()), back.size());
     }
-    plans[0].run_here();
+    plans[0].run_on_caller();
     std::memset(pinned.get() + kSide, 0, kSide);
     for (const Direction direction : {Direction::kToDevice, Direction::kToHost}) {
       gpu::Transfer transfer(gpu.device(), direction, settings);
@@ -109,117 +109,118 @@ TEST_F(GpuPath, TheGpusChecksumMatchesTheCpusAtEveryLength) {
   std::vector<std::span<const std::byte>> values;
   for (std::size_t size = 241; size <= bytes.size(); ++size)
     values.push_back(std::as_bytes(std::span(bytes)).first(size));
-  const std::vector<std::uint64_t> sums = must(gpu.device().checksums(values));
+  const std::vector<std::uint64_t> checksums = must(gpu.device().checksums(values));
   for (std::size_t at = 0; at < values.size(); ++at)
-    ASSERT_EQ(sums[at], kernels::hash(values[at], 0)) << values[at].size();
+    ASSERT_EQ(checksums[at], kernels::hash(values[at], 0)) << values[at].size();
 }
 
 TEST_F(GpuPath, ALargeValueIsOneCopyOnTheEngines) {
-  const Rig rig;
-  register_arena(rig.client);
+  const TestNode test_node;
+  register_arena(test_node.client);
   const GpuBytes value(pattern(600 * kKiB, 4));
   GpuBytes back(std::string(value.text.size(), '-'));
-  must(rig.client.put("key", source_of(value.text), {}, on_gpu));
-  must(rig.client.get_into("key", target_of(back.text), on_gpu));
+  must(test_node.client.put("key", source_of(value.text), {}, on_gpu));
+  must(test_node.client.get_into("key", target_of(back.text), on_gpu));
   EXPECT_EQ(fake.engine_copies, 2);
   EXPECT_EQ(fake.launches, 0);
   EXPECT_TRUE(back.text == value.text);
 }
 
 TEST_F(GpuPath, ADriverWithoutBatchesGetsSingleCopies) {
-  const Rig rig;
+  const TestNode test_node;
   fake.refuses_batches = 1;
-  must(kv::save(rig.client, prompt, source.pages, all));
-  must(kv::load(rig.client, prompt, target.pages, all));
+  must(kv::save(test_node.client, prompt, source.pages, all));
+  must(kv::load(test_node.client, prompt, target.pages, all));
   EXPECT_EQ(target.memory, source.memory);
 }
 
 TEST_F(GpuPath, ASaveThatFailsStoresNothing) {
-  const Rig rig;
-  register_arena(rig.client);
+  const TestNode test_node;
+  register_arena(test_node.client);
   fake.refuses_launches = 1;
-  EXPECT_EQ(code_of(kv::save(rig.client, prompt, source.pages, all)), Code::kUnavailable);
-  EXPECT_EQ(rig.stat("memory_used_bytes"), 0);
+  EXPECT_EQ(code_of(kv::save(test_node.client, prompt, source.pages, all)), Code::kUnavailable);
+  EXPECT_EQ(test_node.stat("memory_used_bytes"), 0);
   fake.refuses_launches = 0;
-  EXPECT_EQ(must(kv::save(rig.client, prompt, source.pages, all)), 32);
+  EXPECT_EQ(must(kv::save(test_node.client, prompt, source.pages, all)), 32);
 }
 
 TEST_F(GpuPath, ASaveWaitsForTheStepThatWritesItsBlocks) {
-  const Rig rig;
+  const TestNode test_node;
   fake.busy_stream = 7;
   const Gpu after_step = must(gpu.after(7));
   const auto save = [&](CallOptions call) {
     call.gpu = after_step;
-    return kv::save(rig.client, prompt, target.pages, all, {}, call);
+    return kv::save(test_node.client, prompt, target.pages, all, {}, call);
   };
   EXPECT_THAT(message_of(save({20ms, {}})), HasSubstr("the GPU's earlier work"));
-  auto job = must(rig.client.submit(save));
+  auto job = must(test_node.client.submit(save));
   EXPECT_FALSE(job.wait_for(20ms));
   std::ranges::copy(source.memory, target.memory.begin());
   fake.busy_stream = 0;
   EXPECT_EQ(must(job.take()), 32);
   const GpuCache fresh;
-  must(kv::load(rig.client, prompt, fresh.pages, all));
+  must(kv::load(test_node.client, prompt, fresh.pages, all));
   EXPECT_EQ(fresh.memory, source.memory);
 }
 
 TEST_F(GpuPath, TheFirstLayerCanBeUsedWhileAnAssuredLoadContinues) {
-  const Rig rig;
-  register_arena(rig.client);
-  must(kv::save(rig.client, prompt, source.pages, all));
+  const TestNode test_node;
+  register_arena(test_node.client);
+  must(kv::save(test_node.client, prompt, source.pages, all));
   const std::vector<kv::Move> moves = must(kv::plan_load(prompt, all));
   const kv::LayerProgress progress;
   fake.launches_allowed = fake.launches + 1;
-  auto job = must(rig.client.submit([&](const CallOptions& call) {
-    return kv::load_blocks(rig.client, target.pages, moves, {.by_layer = progress}, call);
+  auto job = must(test_node.client.submit([&](const CallOptions& call) {
+    return kv::load_blocks(test_node.client, target.pages, moves, {.by_layer = progress}, call);
   }));
   ASSERT_TRUE(eventually([&] { return progress.is_assured(); }));
   must(progress.wait_for(0));
   EXPECT_EQ(target.memory, source.memory.substr(0, GpuCache::kLayerBytes) +
                                std::string(2 * GpuCache::kLayerBytes, '-'));
-  must(rig.client.invalidate());
+  must(test_node.client.invalidate());
   fake.launches_allowed = UINT64_MAX;
   must(progress.wait_for(2));
   EXPECT_EQ(target.memory, source.memory);
   EXPECT_THAT(must(job.take()).done, Each(true));
 
   const kv::LayerProgress missing;
-  EXPECT_THAT(must(kv::load_blocks(rig.client, target.pages, moves, {.by_layer = missing})).done,
-              Each(false));
+  EXPECT_THAT(
+      must(kv::load_blocks(test_node.client, target.pages, moves, {.by_layer = missing})).done,
+      Each(false));
   EXPECT_FALSE(missing.is_assured());
 }
 
 TEST_F(GpuPath, ADirectLoadBypassesTheArena) {
-  DiskRig rig(16 * kMiB, DiskIo::kAuto, 2);
-  const Client direct = save_to_disk(rig);
+  TestDiskNode test_node(16 * kMiB, DiskIo::kAuto, 2);
+  const Client direct = save_to_disk(test_node);
   const kv::LeasedPrefix leased = must(kv::lease(direct, prompt, 1h));
   EXPECT_EQ(must(kv::load(direct, prompt, target.pages, all, leased.lease.id())), 32);
   EXPECT_EQ(target.memory, source.memory);
   EXPECT_EQ(fake.file_bytes, source.memory.size());
-  EXPECT_EQ(rig->stat("disk_read_bytes"), 0);
+  EXPECT_EQ(test_node->stat("disk_read_bytes"), 0);
   must(direct.gpu_direct_status());
 }
 
 TEST_F(GpuPath, DirectLoadsFallBackIfCuFileRefusesTheFiles) {
   fake.refuses_files = 1;
-  expect_fall_back_to_the_arena("refuses their file system");
+  expect_fallback_to_arena("refuses their file system");
 }
 
 TEST_F(GpuPath, DirectLoadsFallBackInCompatibilityMode) {
   fake.is_in_compatibility_mode = 1;
-  expect_fall_back_to_the_arena("compatibility mode");
+  expect_fallback_to_arena("compatibility mode");
   EXPECT_EQ(fake.file_bytes, 0);
 }
 
 TEST_F(GpuPath, DirectLoadsFallBackIfAReadFails) {
   fake.fails_file_reads = 1;
-  expect_fall_back_to_the_arena("read failed with error 5");
+  expect_fallback_to_arena("read failed with error 5");
 }
 
 TEST_F(GpuPath, ACorruptBlockNeverReachesItsPage) {
-  DiskRig rig(16 * kMiB);
-  const Client direct = save_to_disk(rig);
-  std::fstream file(rig.file("payloads"), std::ios::in | std::ios::out | std::ios::binary);
+  TestDiskNode test_node(16 * kMiB);
+  const Client direct = save_to_disk(test_node);
+  std::fstream file(test_node.file("payloads"), std::ios::in | std::ios::out | std::ios::binary);
   std::string start(kMiB, '\0');
   file.read(start.data(), kMiB);
   file.seekp(static_cast<std::streamoff>(
@@ -230,12 +231,13 @@ TEST_F(GpuPath, ACorruptBlockNeverReachesItsPage) {
       must(kv::load_blocks(direct, target.pages, must(kv::plan_load(prompt, all))));
   EXPECT_THAT(moved.done, ElementsAre(true, true, false, true, true, true, true, true));
   EXPECT_EQ(target.memory.substr(2 * GpuCache::kRunBytes, 4096), std::string(4096, '-'));
-  EXPECT_EQ(rig->stat("disk_errors"), 1);
+  EXPECT_EQ(test_node->stat("disk_errors"), 1);
 }
 
 TEST_F(GpuPath, RopeIsBitIdenticalToTheCpus) {
-  const Rig rig(64 * kMiB);
-  for (std::uint64_t seed = 4; seed < 18; ++seed) expect_turned_as_on_the_cpu(rig.client, seed);
+  const TestNode test_node(64 * kMiB);
+  for (std::uint64_t seed = 4; seed < 18; ++seed)
+    expect_rotation_matches_cpu(test_node.client, seed);
   EXPECT_GT(fake.launches, 0);
 }
 

@@ -17,58 +17,59 @@ Job<Status> submit_wait(const Client& client, const std::string& key) {
 }
 
 TEST(Wait, EndsOnlyWhenAllKeysExistTogether) {
-  const Rig rig;
-  put(rig.client, "a", "v");
-  auto job = must(rig.client.submit(
-      [&](const CallOptions& call) { return rig.client.wait(Names{"a", "b"}, call); }));
-  ASSERT_TRUE(eventually([&] { return rig.stat("waiting_calls") == 1; }));
-  must(rig.client.remove("a"));
-  put(must(rig.client.in_namespace("other")), "b", "v");
-  put(rig.client, "b", "v");
-  ASSERT_TRUE(eventually([&] { return rig.stat("waiting_calls") == 1; }));
+  const TestNode test_node;
+  put(test_node.client, "a", "v");
+  auto job = must(test_node.client.submit(
+      [&](const CallOptions& call) { return test_node.client.wait(Names{"a", "b"}, call); }));
+  ASSERT_TRUE(eventually([&] { return test_node.stat("waiting_calls") == 1; }));
+  must(test_node.client.remove("a"));
+  put(must(test_node.client.in_namespace("other")), "b", "v");
+  put(test_node.client, "b", "v");
+  ASSERT_TRUE(eventually([&] { return test_node.stat("waiting_calls") == 1; }));
   EXPECT_FALSE(job.done());
-  put(rig.client, "a", "v");
+  put(test_node.client, "a", "v");
   must(job.take());
 }
 
 TEST(Wait, TimesOutNamingTheKeyAndLeavesNothingBehind) {
-  const Rig rig;
-  const Status waited = rig.client.wait(Names{"late"}, {.timeout = 20ms});
+  const TestNode test_node;
+  const Status waited = test_node.client.wait(Names{"late"}, {.timeout = 20ms});
   EXPECT_EQ(code_of(waited), Code::kTimeout);
   EXPECT_THAT(message_of(waited), HasSubstr("'late'"));
-  EXPECT_EQ(rig.stat("waiting_calls"), 0);
+  EXPECT_EQ(test_node.stat("waiting_calls"), 0);
 }
 
 TEST(Job, SignalsItsDescriptorWhenItEnds) {
-  const Rig rig;
-  Job<Status> job = submit_wait(rig.client, "key");
+  const TestNode test_node;
+  Job<Status> job = submit_wait(test_node.client, "key");
   const int descriptor = must(job.descriptor());
   EXPECT_FALSE(readable(descriptor, 10));
-  put(rig.client, "key", "v");
+  put(test_node.client, "key", "v");
   EXPECT_TRUE(readable(descriptor, 30'000));
   must(job.take());
 }
 
 TEST(Job, ACancelledPutThatWaitedForSpaceIsNeverStored) {
-  const Rig rig;
-  put(rig.client, "pinned", pattern(kMiB, 0), {.pin = Pin::kHard});
+  const TestNode test_node;
+  put(test_node.client, "pinned", pattern(kMiB, 0), {.pin = Pin::kHard});
   const std::string value = "v";
-  auto job = must(rig.client.submit(
-      [&](const CallOptions& call) { return rig.client.put("key", source_of(value), {}, call); }));
-  ASSERT_TRUE(eventually([&] { return rig.stat("waiting_calls") == 1; }));
+  auto job = must(test_node.client.submit([&](const CallOptions& call) {
+    return test_node.client.put("key", source_of(value), {}, call);
+  }));
+  ASSERT_TRUE(eventually([&] { return test_node.stat("waiting_calls") == 1; }));
   job.cancel();
   EXPECT_EQ(code_of(job.take()), Code::kCancelled);
-  must(rig.client.remove("pinned"));
-  EXPECT_EQ(rig.stat("memory_used_bytes"), 0);
+  must(test_node.client.remove("pinned"));
+  EXPECT_EQ(test_node.stat("memory_used_bytes"), 0);
 }
 
 TEST(Job, NothingIsWrittenAfterACancel) {
-  const Rig rig(64 * kMiB);
-  put(rig.client, "key", std::string(64 * kMiB, 'x'));
+  const TestNode test_node(64 * kMiB);
+  put(test_node.client, "key", std::string(64 * kMiB, 'x'));
   std::string buffer(64 * kMiB, '-');
   for (int delay = 0; delay < 8; ++delay) {
-    auto job = must(rig.client.submit([&](const CallOptions& call) {
-      return rig.client.get_into("key", target_of(buffer), call);
+    auto job = must(test_node.client.submit([&](const CallOptions& call) {
+      return test_node.client.get_into("key", target_of(buffer), call);
     }));
     std::this_thread::sleep_for(delay * 200us);
     job.cancel();
@@ -79,26 +80,27 @@ TEST(Job, NothingIsWrittenAfterACancel) {
 }
 
 TEST(Job, ManyBlockedJobsDoNotDelayThePutThatTheyWaitFor) {
-  const Rig rig;
+  const TestNode test_node;
   std::vector<Job<Status>> jobs;
-  for (int n = 0; n < 100; ++n) jobs.push_back(submit_wait(rig.client, "key"));
+  for (int n = 0; n < 100; ++n) jobs.push_back(submit_wait(test_node.client, "key"));
   const std::string value = "v";
-  auto writer = must(rig.client.submit(
-      [&](const CallOptions& call) { return rig.client.put("key", source_of(value), {}, call); }));
+  auto writer = must(test_node.client.submit([&](const CallOptions& call) {
+    return test_node.client.put("key", source_of(value), {}, call);
+  }));
   for (Job<Status>& job : jobs) must(job.take());
   EXPECT_TRUE(must(writer.take()));
 }
 
 TEST(Job, EndsWhenItsClientIsClosedOrItsNodeStops) {
-  std::optional<Rig> rig(std::in_place);
-  const Client closing = rig->connect();
+  std::optional<TestNode> test_node(std::in_place);
+  const Client closing = test_node->connect();
   Job<Status> first = submit_wait(closing, "never");
-  Job<Status> second = submit_wait(rig->connect(), "never");
-  ASSERT_TRUE(eventually([&] { return rig->stat("waiting_calls") == 2; }));
+  Job<Status> second = submit_wait(test_node->connect(), "never");
+  ASSERT_TRUE(eventually([&] { return test_node->stat("waiting_calls") == 2; }));
   closing.close();
   EXPECT_EQ(code_of(first.take()), Code::kCancelled);
   EXPECT_THAT(message_of(closing.exists("key")), HasSubstr("closed"));
-  rig.reset();
+  test_node.reset();
   EXPECT_EQ(code_of(second.take()), Code::kUnavailable);
 }
 

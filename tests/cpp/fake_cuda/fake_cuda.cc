@@ -115,7 +115,8 @@ bool is_accessible(const tiffin::kernels::Copy* list, std::size_t count) {
 bool is_accessible(const tiffin::kernels::Rotation* list, std::size_t count) {
   return all_mapped(list, count, [](const auto& rotation) {
     return is_mapped(rotation.rows) &&
-           is_mapped(rotation.turns, rotation.rows.runs * 2 * rotation.size * sizeof(float));
+           is_mapped(rotation.cos_sin_cache,
+                     rotation.rows.runs * 2 * rotation.size * sizeof(float));
   });
 }
 

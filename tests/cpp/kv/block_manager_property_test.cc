@@ -196,8 +196,8 @@ TEST(BlockManagerProperties, InvariantsHoldWithAStoreThatLosesBlocks) {
   std::uint64_t loaded = 0;
   for (std::uint64_t seed = 0; seed < 80 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const Rig rig(seed % 2 == 0 ? 4 * kKiB : kMiB);
-    Scenario scenario(seed, rig.client);
+    const TestNode test_node(seed % 2 == 0 ? 4 * kKiB : kMiB);
+    Scenario scenario(seed, test_node.client);
     EXPECT_NO_THROW(scenario.run(250));
     loaded += scenario.stats().loaded_tokens;
     EXPECT_EQ(scenario.stats().store_errors, 0);

@@ -1,5 +1,5 @@
 // Tests the block manager's reuse, eviction, forks, events and offloading with worked examples.
-#include "disk_rig.h"
+#include "test_disk_node.h"
 #include "toy_engine.h"
 
 namespace tiffin::test {
@@ -161,8 +161,8 @@ TEST(BlockManager, EventsCarryTheStoresKeysAndShowAGap) {
 }
 
 TEST(BlockManager, EvictedBlocksComeBackFromTheStore) {
-  const Rig rig;
-  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
+  const TestNode test_node;
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, test_node.client);
   engine.serve(count_from(0, 21));
   engine.serve(count_from(100, 21), {.retention = {{34}}});
   engine.serve(count_from(200, 32));
@@ -170,23 +170,23 @@ TEST(BlockManager, EvictedBlocksComeBackFromTheStore) {
   EXPECT_EQ(engine.serve(count_from(0, 21)), 20);
   EXPECT_EQ(engine.manager.stats().loaded_tokens, 20);
   EXPECT_EQ(engine.serve(count_from(100, 21)), 0);
-  EXPECT_TRUE(eventually([&] { return rig.stat("leases") == 0; }));
+  EXPECT_TRUE(eventually([&] { return test_node.stat("leases") == 0; }));
 }
 
 TEST(BlockManager, AHitCombinesBlocksFromAPoolAndFromTheStore) {
-  const Rig rig;
+  const TestNode test_node;
   ToyEngine engine({toy_group(Attention::kFull), toy_group(Attention::kSliding, 5)},
                    {.memory_bytes = 40 * kToyPageBytes, .max_tokens = 64, .shares = {0.1, 0.9}},
-                   {.store_timeout = 60s}, rig.client);
+                   {.store_timeout = 60s}, test_node.client);
   engine.serve(count_from(0, 41));
   engine.serve(count_from(100, 41));
   EXPECT_EQ(engine.serve(count_from(0, 41)), 40);
-  EXPECT_EQ(rig.stat("hits"), 1);
+  EXPECT_EQ(test_node.stat("hits"), 1);
 }
 
 TEST(BlockManager, FreeingALoadingSequenceLeaksNoPageOrLease) {
-  const Rig rig;
-  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
+  const TestNode test_node;
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, test_node.client);
   engine.serve(count_from(0, 29));
   for (kv::Token round = 1; round < 50; ++round) {
     engine.serve(count_from(100 * round, 32));
@@ -194,28 +194,28 @@ TEST(BlockManager, FreeingALoadingSequenceLeaksNoPageOrLease) {
     ASSERT_THAT(engine.manager.free_pages(), ElementsAre(8));
   }
   EXPECT_EQ(engine.serve(count_from(0, 29)), 28);
-  EXPECT_TRUE(eventually([&] { return rig.stat("leases") == 0; }));
+  EXPECT_TRUE(eventually([&] { return test_node.stat("leases") == 0; }));
 }
 
 TEST(BlockManager, ALoadThatFailsFallsBackToWhatThePoolHas) {
-  DiskRig rig(16 * kMiB);
-  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client());
+  TestDiskNode test_node(16 * kMiB);
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, test_node.client());
   engine.serve(count_from(0, 29));
   engine.serve(count_from(100, 20));
   const auto keys = must(kv::Prompt::create(engine.pools.layout(), count_from(0, 29))).keys(0, 0);
   const Names last{{keys[6].data(), keys[6].size()}};
-  ASSERT_TRUE(must(must(rig.client().with_kind(KeyKind::kBlock).demote(last))[0]));
-  std::filesystem::resize_file(rig.file("payloads"), 0);
+  ASSERT_TRUE(must(must(test_node.client().with_kind(KeyKind::kBlock).demote(last))[0]));
+  std::filesystem::resize_file(test_node.file("payloads"), 0);
   EXPECT_EQ(engine.serve(count_from(0, 29)), 24);
   EXPECT_EQ(engine.manager.stats().loaded_tokens, 12);
 }
 
 TEST(BlockManager, AnUnavailableStoreOnlyReducesReuse) {
-  const Rig rig;
-  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, rig.client);
+  const TestNode test_node;
+  ToyEngine engine(full(), {8 * kToyPageBytes}, {.store_timeout = 60s}, test_node.client);
   engine.serve(count_from(0, 29));
   engine.serve(count_from(100, 32));
-  rig.client.close();
+  test_node.client.close();
   EXPECT_EQ(engine.serve(count_from(0, 29)), 0);
   EXPECT_EQ(engine.serve(count_from(0, 29)), 28);
   EXPECT_GE(engine.manager.stats().store_errors, 1);

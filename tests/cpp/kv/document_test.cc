@@ -1,9 +1,9 @@
 // Tests saving documents, loading them at other positions, and finding them in prompts.
 #include <cmath>
 
-#include "disk_rig.h"
-#include "documents_rig.h"
-#include "util/kernels/stream.h"
+#include "document_fixtures.h"
+#include "test_disk_node.h"
+#include "util/kernels/non_temporal.h"
 
 namespace tiffin::test {
 namespace {
@@ -27,15 +27,15 @@ TEST(Float16Conversion, EveryValueRoundTripsAndTiesRoundToEven) {
 }
 
 TEST(Documents, EveryInstructionSetRotatesKeysCorrectlyAndIdentically) {
-  const Rig rig(64 * kMiB);
+  const TestNode test_node(64 * kMiB);
   const std::string_view best = kernels::instruction_set();
   for (std::uint64_t seed = 0; seed < 24; ++seed) {
-    const MovedDocument moved(rig.client, seed);
-    TokenCache first = moved.load(rig.client);
-    moved.expect_turned(first);
+    const RelocatedDocument moved(test_node.client, seed);
+    TokenCache first = moved.load(test_node.client);
+    moved.expect_rotated(first);
     for (const std::string_view name : kernels::instruction_sets()) {
       ASSERT_TRUE(kernels::use_instruction_set(name));
-      EXPECT_TRUE(moved.load(rig.client).memory == first.memory) << name << ", seed " << seed;
+      EXPECT_TRUE(moved.load(test_node.client).memory == first.memory) << name << ", seed " << seed;
     }
     ASSERT_TRUE(kernels::use_instruction_set(best));
   }
@@ -78,35 +78,35 @@ struct ThreeDocuments {
 };
 
 TEST(Documents, AnOffsetOfZeroChangesNoBitAndOnlyTheRangeIsWritten) {
-  const Rig rig(16 * kMiB);
-  ThreeDocuments three(rig.client);
-  EXPECT_THAT(must(three.load(rig.client, 33, 171)), ElementsAre(true, true, true));
+  const TestNode test_node(16 * kMiB);
+  ThreeDocuments three(test_node.client);
+  EXPECT_THAT(must(three.load(test_node.client, 33, 171)), ElementsAre(true, true, true));
   EXPECT_THAT(three.filled_range_boundaries(), ElementsAre(33, 171));
 }
 
 TEST(Documents, AMissingChunkSkipsOnlyItsOwnDocument) {
-  const Rig rig(16 * kMiB);
-  ThreeDocuments three(rig.client);
+  const TestNode test_node(16 * kMiB);
+  ThreeDocuments three(test_node.client);
   const std::string key = three.placements[1].document.keys(three.source.pages().format())[1];
-  ASSERT_TRUE(put(rig.client, key, "of the wrong size", {.overwrite = true}));
-  EXPECT_THAT(must(three.load(rig.client)), ElementsAre(true, false, true));
+  ASSERT_TRUE(put(test_node.client, key, "of the wrong size", {.overwrite = true}));
+  EXPECT_THAT(must(three.load(test_node.client)), ElementsAre(true, false, true));
   EXPECT_THAT(three.filled_range_boundaries(), ElementsAre(0, 100, 200, 300));
 }
 
 TEST(Documents, LoadFromDiskAfterARestart) {
-  DiskRig rig(16 * kMiB);
-  ThreeDocuments three(rig.client());
-  rig.restart();
-  EXPECT_THAT(must(three.load(rig.client())), ElementsAre(true, true, true));
+  TestDiskNode test_node(16 * kMiB);
+  ThreeDocuments three(test_node.client());
+  test_node.restart();
+  EXPECT_THAT(must(three.load(test_node.client())), ElementsAre(true, true, true));
   EXPECT_THAT(three.filled_range_boundaries(), ElementsAre(0, 300));
 }
 
 TEST(Documents, BadPositionsAndTablesAreRejectedBeforeAnyWrite) {
-  const Rig rig(16 * kMiB);
+  const TestNode test_node(16 * kMiB);
   const auto error_of = [&](const std::function<void(ThreeDocuments&)>& make_invalid) {
-    ThreeDocuments three(rig.client);
+    ThreeDocuments three(test_node.client);
     make_invalid(three);
-    const Result<std::vector<bool>> loaded = three.load(rig.client);
+    const Result<std::vector<bool>> loaded = three.load(test_node.client);
     EXPECT_EQ(three.target.memory.find_first_not_of('-'), std::string::npos);
     return loaded.ok() ? "" : loaded.error().message;
   };

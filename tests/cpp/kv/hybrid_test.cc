@@ -35,17 +35,17 @@ struct Hybrid {
   }
 
   std::uint64_t save(const std::vector<Table>& tables) const {
-    return must(kv::save(rig.client, prompt, source.pages(), {tables}));
+    return must(kv::save(test_node.client, prompt, source.pages(), {tables}));
   }
   std::uint64_t match(const kv::Range& range = {}) const {
-    return must(kv::match(rig.client, prompt, range));
+    return must(kv::match(test_node.client, prompt, range));
   }
   void remove(std::size_t group, std::size_t block) const {
     const kv::Digest key = prompt.keys(group, 0)[block];
-    ASSERT_TRUE(must(rig.client.with_kind(KeyKind::kBlock).remove({key.data(), key.size()})));
+    ASSERT_TRUE(must(test_node.client.with_kind(KeyKind::kBlock).remove({key.data(), key.size()})));
   }
 
-  Rig rig;
+  TestNode test_node;
   kv::Layout layout;
   Tokens tokens;
   kv::Prompt prompt;
@@ -71,15 +71,15 @@ TEST(Hybrid, OnlyTheLastWindowIsNeededLeasedAndLoaded) {
   EXPECT_EQ(model.match({.stop = 39}), 0);
 
   model.save(model.all);
-  const kv::LeasedPrefix leased = must(kv::lease(model.rig.client, model.prompt, 1h));
-  EXPECT_EQ(model.rig.stat("leased_keys"), 10 + 2);
-  EXPECT_EQ(must(kv::load(model.rig.client, model.prompt, model.target.pages(), {model.all},
+  const kv::LeasedPrefix leased = must(kv::lease(model.test_node.client, model.prompt, 1h));
+  EXPECT_EQ(model.test_node.stat("leased_keys"), 10 + 2);
+  EXPECT_EQ(must(kv::load(model.test_node.client, model.prompt, model.target.pages(), {model.all},
                           leased.lease.id())),
             40);
   EXPECT_TRUE(model.target.can_resume(0, model.all[0], model.tokens, 40));
   EXPECT_TRUE(model.target.can_resume(1, model.all[1], model.tokens, 40));
   EXPECT_EQ(model.target.slot(1, model.all[1], 31), ToyPages::kGarbage);
-  EXPECT_TRUE(eventually([&] { return model.rig.stat("leases") == 0; }));
+  EXPECT_TRUE(eventually([&] { return model.test_node.stat("leases") == 0; }));
 }
 
 TEST(Hybrid, ALoadFallsBackOnlyToAWindowThatHasPages) {
@@ -87,8 +87,8 @@ TEST(Hybrid, ALoadFallsBackOnlyToAWindowThatHasPages) {
   model.save(model.all);
   model.remove(1, 8);
   const auto load = [&](const Table& window) {
-    return must(
-        kv::load(model.rig.client, model.prompt, model.target.pages(), {{model.all[0], window}}));
+    return must(kv::load(model.test_node.client, model.prompt, model.target.pages(),
+                         {{model.all[0], window}}));
   };
   EXPECT_EQ(load(table_with_pages(10, {8, 9})), 0);
   EXPECT_EQ(model.target.slot(0, model.all[0], 0), ToyPages::kGarbage);
@@ -98,7 +98,7 @@ TEST(Hybrid, ALoadFallsBackOnlyToAWindowThatHasPages) {
 
 TEST(Hybrid, BlocksBeforeTheStartAreNotRequired) {
   const Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kSliding, 20)}, 40);
-  must(kv::save(model.rig.client, model.prompt, model.source.pages(), {model.all, 32}));
+  must(kv::save(model.test_node.client, model.prompt, model.source.pages(), {model.all, 32}));
   EXPECT_EQ(model.match(), 0);
   EXPECT_EQ(model.match({.start = 32}), 40);
 }
@@ -135,15 +135,16 @@ TEST(Hybrid, AMatchIsTheLongestResumablePrefix) {
     std::uint64_t expected = kLength;
     while (!can_resume(model.source, expected)) expected -= model.layout.alignment();
     ASSERT_EQ(model.match(), expected);
-    ASSERT_EQ(must(kv::load(model.rig.client, model.prompt, model.target.pages(), {model.all})),
-              expected);
+    ASSERT_EQ(
+        must(kv::load(model.test_node.client, model.prompt, model.target.pages(), {model.all})),
+        expected);
     ASSERT_TRUE(can_resume(model.target, expected));
   }
 }
 
 TEST(Hybrid, APlanTransfersSharedPageNumbersOnceForEachGroup) {
   Hybrid model({toy_group(Attention::kFull), toy_group(Attention::kFull)}, 8);
-  const Client& client = model.rig.client;
+  const Client& client = model.test_node.client;
   EXPECT_THAT(must(kv::save_blocks(client, model.source.pages(),
                                    must(kv::plan_save(model.prompt, {model.all}))))
                   .done,
@@ -154,7 +155,7 @@ TEST(Hybrid, APlanTransfersSharedPageNumbersOnceForEachGroup) {
               ElementsAre(true, true, true, true));
   EXPECT_TRUE(model.target.can_resume(0, shared, model.tokens, 8));
   EXPECT_TRUE(model.target.can_resume(1, shared, model.tokens, 8));
-  EXPECT_EQ(model.rig.stat("hit_bytes"), 4 * 32);
+  EXPECT_EQ(model.test_node.stat("hit_bytes"), 4 * 32);
   model.remove(1, 0);
   EXPECT_THAT(must(kv::load_blocks(client, model.target.pages(), moves)).done,
               ElementsAre(true, false, true, true));
@@ -234,7 +235,7 @@ kv::Layout sparse_layout(const kv::Deployment& deployment) {
 }
 
 TEST(Ranks, SparseAttentionRoundTripsOverStagesAndContextShards) {
-  const Rig rig(16 * kMiB);
+  const TestNode test_node(16 * kMiB);
   const kv::Layout layout =
       sparse_layout({.tensor_parallel = 4, .pipeline_parallel = 2, .context_parallel = 2});
   EXPECT_THAT(layout.groups()[0].page_shape, ElementsAre(16, 576));
@@ -243,21 +244,22 @@ TEST(Ranks, SparseAttentionRoundTripsOverStagesAndContextShards) {
   const kv::Transfer all{std::vector<Table>(4, count_from(0, 4))};
   for (const auto& [stage, rank] :
        {std::pair(0U, 0U), {0U, 1U}, {0U, 2U}, {1U, 0U}, {1U, 2U}, {1U, 3U}}) {
-    EXPECT_EQ(must(kv::match(rig.client, prompt)), 0);
-    EXPECT_EQ(must(kv::save(rig.client, prompt, Rank(layout, stage, rank, 4, true).pages, all)),
-              128);
+    EXPECT_EQ(must(kv::match(test_node.client, prompt)), 0);
+    EXPECT_EQ(
+        must(kv::save(test_node.client, prompt, Rank(layout, stage, rank, 4, true).pages, all)),
+        128);
   }
-  EXPECT_EQ(must(kv::match(rig.client, prompt)), 128);
-  EXPECT_EQ(rig.stat("objects"), 2 * (2 + 1) * 4);
+  EXPECT_EQ(must(kv::match(test_node.client, prompt)), 128);
+  EXPECT_EQ(test_node.stat("objects"), 2 * (2 + 1) * 4);
   for (std::uint32_t rank = 0; rank < 8; ++rank) {
     const Rank fresh(layout, rank / 4, rank % 4, 4, false);
-    EXPECT_EQ(must(kv::load(rig.client, prompt, fresh.pages, all)), 128);
+    EXPECT_EQ(must(kv::load(test_node.client, prompt, fresh.pages, all)), 128);
     EXPECT_EQ(fresh.memory, Rank(layout, rank / 4, rank % 4, 4, true).memory);
   }
 }
 
 TEST(Ranks, ConcurrentSavesOfAReplicatedBlockStoreOneCopy) {
-  const Rig rig(16 * kMiB);
+  const TestNode test_node(16 * kMiB);
   const kv::Layout layout = sparse_layout({.tensor_parallel = 8});
   const kv::Prompt prompt = must(kv::Prompt::create(layout, count_from(0, 64)));
   const kv::Transfer all{{count_from(0, 4), count_from(0, 4)}};
@@ -265,7 +267,7 @@ TEST(Ranks, ConcurrentSavesOfAReplicatedBlockStoreOneCopy) {
   std::vector<std::jthread> ranks;
   for (std::uint32_t rank = 0; rank < 8; ++rank) {
     ranks.emplace_back([&, rank] {
-      const Client client = rig.connect();
+      const Client client = test_node.connect();
       const Rank own(layout, 0, rank, 8, true);
       const Rank fresh(layout, 0, rank, 8, false);
       ready.arrive_and_wait();
@@ -275,8 +277,9 @@ TEST(Ranks, ConcurrentSavesOfAReplicatedBlockStoreOneCopy) {
     });
   }
   ranks.clear();
-  EXPECT_EQ(rig.stat("objects"), 8);
-  EXPECT_EQ(rig.stat("memory_used_bytes"), 4 * (layout.block_bytes(0) + layout.block_bytes(1)));
+  EXPECT_EQ(test_node.stat("objects"), 8);
+  EXPECT_EQ(test_node.stat("memory_used_bytes"),
+            4 * (layout.block_bytes(0) + layout.block_bytes(1)));
 }
 
 }  // namespace

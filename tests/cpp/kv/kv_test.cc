@@ -59,20 +59,21 @@ class Kv : public ::testing::Test {
  protected:
   void save_both_shards() {
     for (const Engine* rank : {&rank0, &rank1}) {
-      ASSERT_EQ(must(kv::save(rig.client, prompt, rank->pages, in_order)), 36);
+      ASSERT_EQ(must(kv::save(test_node.client, prompt, rank->pages, in_order)), 36);
     }
   }
 
   std::uint64_t match(const kv::Context& context, const kv::Layout& other) const {
-    return must(kv::match(rig.client, must(kv::Prompt::create(other, count_to(40), context))));
+    return must(
+        kv::match(test_node.client, must(kv::Prompt::create(other, count_to(40), context))));
   }
 
   void remove_block(std::size_t group, std::uint32_t shard, std::size_t block) const {
     const kv::Digest key = prompt.keys(group, shard)[block];
-    ASSERT_TRUE(must(rig.client.with_kind(KeyKind::kBlock).remove({key.data(), key.size()})));
+    ASSERT_TRUE(must(test_node.client.with_kind(KeyKind::kBlock).remove({key.data(), key.size()})));
   }
 
-  Rig rig;
+  TestNode test_node;
   kv::Layout layout = must(kv::Layout::create("model", "1", two_groups()));
   kv::Prompt prompt = must(kv::Prompt::create(layout, count_to(40)));
   Engine rank0{layout, 0, 1};
@@ -84,7 +85,7 @@ TEST_F(Kv, LoadsBitForBitIntoOtherPagesAndTouchesNoOthers) {
   save_both_shards();
   const Engine fresh(layout, 1, std::nullopt);
   const kv::Transfer shuffled{{{9, 3, 15, 0, 7, 1, 2, 8, 4, 5}, {5, 4, 3, 2, 1, 0}}, 12};
-  EXPECT_EQ(must(kv::load(rig.client, prompt, fresh.pages, shuffled)), 36);
+  EXPECT_EQ(must(kv::load(test_node.client, prompt, fresh.pages, shuffled)), 36);
   for (std::size_t block = 0; block < 10; ++block) {
     EXPECT_EQ(fresh.attention_page(shuffled.page_tables[0][block]),
               block >= 3 && block < 9 ? rank1.attention_page(block) : std::string(384, '-'));
@@ -94,11 +95,11 @@ TEST_F(Kv, LoadsBitForBitIntoOtherPagesAndTouchesNoOthers) {
     EXPECT_EQ(fresh.indexer_page(5 - block),
               block >= 2 ? rank0.indexer_page(block) : std::string(198, '-'));
   }
-  EXPECT_EQ(rig.stat("objects"), 10 + 10 + 6);
+  EXPECT_EQ(test_node.stat("objects"), 10 + 10 + 6);
 }
 
 TEST_F(Kv, AMatchNeedsEveryGroupAndEveryShard) {
-  must(kv::save(rig.client, prompt, rank0.pages, in_order));
+  must(kv::save(test_node.client, prompt, rank0.pages, in_order));
   EXPECT_EQ(match({}, layout), 0);
   save_both_shards();
   EXPECT_EQ(match({}, layout), 36);
@@ -106,8 +107,9 @@ TEST_F(Kv, AMatchNeedsEveryGroupAndEveryShard) {
   EXPECT_EQ(match({}, layout), 24);
   remove_block(1, 0, 2);
   EXPECT_EQ(match({}, layout), 12);
-  EXPECT_EQ(must(kv::load(rig.client, prompt, Engine(layout, 0, std::nullopt).pages, in_order)),
-            12);
+  EXPECT_EQ(
+      must(kv::load(test_node.client, prompt, Engine(layout, 0, std::nullopt).pages, in_order)),
+      12);
 }
 
 TEST_F(Kv, AnyChangeToTheLayoutMisses) {
@@ -158,28 +160,29 @@ TEST_F(Kv, AMatchStopsBeforeADifferentImage) {
 
 TEST_F(Kv, ALeaseProtectsAPrefixUntilItIsLoaded) {
   save_both_shards();
-  const kv::LeasedPrefix leased = must(kv::lease(rig.client, prompt, 1h));
+  const kv::LeasedPrefix leased = must(kv::lease(test_node.client, prompt, 1h));
   EXPECT_EQ(leased.tokens, 36);
-  rig.churn(4 * kKiB);
+  test_node.churn(4 * kKiB);
   for (const std::uint32_t shard : {0U, 1U}) {
     const Engine fresh(layout, shard, std::nullopt);
-    EXPECT_EQ(must(kv::load(rig.connect(), prompt, fresh.pages, in_order, leased.lease.id())), 36);
+    EXPECT_EQ(must(kv::load(test_node.connect(), prompt, fresh.pages, in_order, leased.lease.id())),
+              36);
     EXPECT_EQ(fresh.attention_page(8), (shard == 0 ? rank0 : rank1).attention_page(8));
   }
-  EXPECT_TRUE(eventually([&] { return rig.stat("leases") == 0; }));
-  EXPECT_EQ(rig.stat("hits"), 9 + 9 + 6);
+  EXPECT_TRUE(eventually([&] { return test_node.stat("leases") == 0; }));
+  EXPECT_EQ(test_node.stat("hits"), 9 + 9 + 6);
 }
 
 TEST_F(Kv, AFullStoreShortensASave) {
-  put(rig.client, "pinned", pattern(kMiB - 4000, 0), {.pin = Pin::kHard});
-  EXPECT_EQ(must(kv::save(rig.client, prompt, rank0.pages, in_order)), 24);
+  put(test_node.client, "pinned", pattern(kMiB - 4000, 0), {.pin = Pin::kHard});
+  EXPECT_EQ(must(kv::save(test_node.client, prompt, rank0.pages, in_order)), 24);
 }
 
 TEST_F(Kv, BadTransfersAreRefusedBeforeAnythingMoves) {
   save_both_shards();
   const Engine fresh(layout, 0, std::nullopt);
   const auto error_of = [&](const kv::Transfer& transfer) {
-    return message_of(kv::load(rig.client, prompt, fresh.pages, transfer));
+    return message_of(kv::load(test_node.client, prompt, fresh.pages, transfer));
   };
   EXPECT_THAT(error_of({{count_to(10)}}), HasSubstr("1 page tables"));
   EXPECT_THAT(error_of({{count_to(10), count_to(5)}}), HasSubstr("36 tokens need 6"));

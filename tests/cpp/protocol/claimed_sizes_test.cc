@@ -9,27 +9,29 @@ namespace tiffin::test {
 namespace {
 
 // Reports every key as present, with one size in its locations and another in its read chunks.
-class BoastingNode {
+class OversizedValueNode {
  public:
-  BoastingNode(std::uint64_t found, std::uint64_t sent) : found_(found), sent_(sent) {
-    const net::Endpoint any{"127.0.0.1", 0};
-    Fd listener = must(net::bind_to(must(net::resolve(any))[0], any));
-    address_ = net::Endpoint{any.host, net::address_of(listener).port()}.text();
-    acceptor_ = std::make_unique<net::Acceptor>(std::move(listener), net::Terms{});
-    must(acceptor_->start({[this](wire::Stream stream) { converse(std::move(stream)); },
-                           [this](net::Link& link, const net::Letter& /*read*/) -> Status {
-                             TIFFIN_TRY(link.send(net::Parcel{{{0, sent_}}, true}));
-                             return link.send_payload({});
-                           }}));
+  OversizedValueNode(std::uint64_t found, std::uint64_t sent) : found_(found), sent_(sent) {
+    const transport::Endpoint any{"127.0.0.1", 0};
+    Fd listener = must(transport::bind_to(must(transport::resolve(any))[0], any));
+    address_ = transport::Endpoint{any.host, transport::address_of(listener).port()}.text();
+    acceptor_ =
+        std::make_unique<transport::Acceptor>(std::move(listener), transport::ConnectionOptions{});
+    must(acceptor_->start(
+        {[this](wire::Stream stream) { serve_session(std::move(stream)); },
+         [this](transport::Connection& connection, const transport::Message& /*read*/) -> Status {
+           TIFFIN_TRY(connection.send(transport::ReadChunk{{{0, sent_}}, true}));
+           return connection.send_payload({});
+         }}));
   }
 
   const std::string& address() const { return address_; }
 
  private:
-  void converse(wire::Stream stream) const {
-    wire::Whereabouts answer;
+  void serve_session(wire::Stream stream) const {
+    wire::Locations answer;
     answer.nodes = {address_};
-    answer.items.emplace_back().holders = {0};
+    answer.items.emplace_back().replicas = {0};
     answer.items[0].size = found_;
     for (pollfd socket{stream.socket().get(), POLLIN, 0};
          stream.flush() && ::poll(&socket, 1, -1) != 0 && stream.receive();) {
@@ -44,13 +46,13 @@ class BoastingNode {
   std::uint64_t found_;
   std::uint64_t sent_;
   std::string address_;
-  std::unique_ptr<net::Acceptor> acceptor_;
+  std::unique_ptr<transport::Acceptor> acceptor_;
 };
 
 TEST(ClaimedSizes, ASizeThatWouldOverflowIsAnError) {
   constexpr std::uint64_t kWraps = UINT64_MAX - 1;
   for (const std::uint64_t found : {kWraps, std::uint64_t{100}}) {
-    const BoastingNode node(found, kWraps);
+    const OversizedValueNode node(found, kWraps);
     const Client client = must(Client::connect(
         "tcp://" + node.address(), {.timeout = std::chrono::seconds(1), .insecure = true}));
     const std::array<std::string_view, 1> keys{"key"};

@@ -6,7 +6,7 @@
 
 #include <fstream>
 
-#include "pretend_numa.h"
+#include "fake_numa.h"
 #include "protocol/shm/reader_table.h"
 #include "protocol/wire/messages.h"
 #include "protocol/wire/socket.h"
@@ -21,7 +21,8 @@ namespace {
 class Peer {
  public:
   explicit Peer(Fd socket) : stream_(std::move(socket)) {}
-  explicit Peer(const Rig& rig) : Peer(must(wire::connect_to(rig.node.address()))) {}
+  explicit Peer(const TestNode& test_node)
+      : Peer(must(wire::connect_to(test_node.node.address()))) {}
 
   void send_bytes(std::string_view bytes) {
     stream_.queue_encoded(bytes);
@@ -47,7 +48,7 @@ class Peer {
     return wire::decode<Message>(frame->body).value();
   }
 
-  void greet() {
+  void handshake() {
     send(1, wire::Hello{});
     receive<wire::Welcome>();
   }
@@ -61,11 +62,11 @@ class Peer {
 wire::Reserve reserve(std::uint64_t size) { return {.items = {{"key", "", size}}}; }
 
 TEST(Protocol, ANodeRefusesOtherVersionsNamingBoth) {
-  const Rig rig;
+  const TestNode test_node;
   for (const std::uint32_t version : {wire::kProtocolVersion - 1, wire::kProtocolVersion + 1}) {
-    Peer peer(rig);
+    Peer peer(test_node);
     peer.send(1, wire::Hello{.version = version});
-    const std::string message = peer.receive<wire::Refusal>().message;
+    const std::string message = peer.receive<wire::ErrorReply>().message;
     EXPECT_THAT(message, HasSubstr(fmt::format("client speaks protocol version {}", version)));
     EXPECT_THAT(message, HasSubstr(fmt::format("speaks version {}", wire::kProtocolVersion)));
     EXPECT_TRUE(peer.files.empty());
@@ -87,60 +88,61 @@ TEST(Protocol, AClientRefusesOtherVersionsNamingBoth) {
 }
 
 TEST(Protocol, ALateCommitCannotPublishAnotherWrite) {
-  const Rig rig;
-  Peer peer(rig);
-  peer.greet();
+  const TestNode test_node;
+  Peer peer(test_node);
+  peer.handshake();
   peer.send(2, reserve(100));
-  const std::uint64_t first = peer.receive<wire::Grants>().items[0].offset;
+  const std::uint64_t first = peer.receive<wire::ReserveReply>().items[0].offset;
   peer.send(3, wire::Cancel{2});
   peer.send(4, reserve(100));
-  EXPECT_EQ(peer.receive<wire::Grants>().items[0].offset, first);
+  EXPECT_EQ(peer.receive<wire::ReserveReply>().items[0].offset, first);
   peer.send(5, wire::Commit{2});
-  EXPECT_THAT(peer.receive<wire::Refusal>().message, HasSubstr("has ended"));
+  EXPECT_THAT(peer.receive<wire::ErrorReply>().message, HasSubstr("has ended"));
 
-  Peer thief(rig);
-  thief.greet();
-  thief.send(2, wire::Commit{4});
-  thief.receive<wire::Refusal>();
-  EXPECT_EQ(get(rig.client, "key"), std::nullopt);
+  Peer other_peer(test_node);
+  other_peer.handshake();
+  other_peer.send(2, wire::Commit{4});
+  other_peer.receive<wire::ErrorReply>();
+  EXPECT_EQ(get(test_node.client, "key"), std::nullopt);
 }
 
 TEST(Protocol, AReservationAndAFetchEachNameANumaNode) {
-  const PretendNuma numa({{600, kGiB}, {601, kGiB}});
+  const FakeNuma numa({{600, kGiB}, {601, kGiB}});
   const TemporaryFolder folder;
-  const Rig rig({.memory_bytes = 8 * kMiB, .disks = {{folder.path(), kMiB}}, .numa_system = &numa});
-  Peer peer(rig);
-  peer.greet();
+  const TestNode test_node(
+      {.memory_bytes = 8 * kMiB, .disks = {{folder.path(), kMiB}}, .numa_system = &numa});
+  Peer peer(test_node);
+  peer.handshake();
   wire::Reserve request = reserve(1024);
   request.preferred_numa_node = 600;
   peer.send(2, request);
-  EXPECT_EQ(peer.receive<wire::Grants>().items[0].offset, 0);
+  EXPECT_EQ(peer.receive<wire::ReserveReply>().items[0].offset, 0);
   peer.send(3, wire::Commit{2});
   peer.receive<wire::Outcomes>();
-  ASSERT_TRUE(must(must(rig.client.demote(Names{"key"}))[0]));
+  ASSERT_TRUE(must(must(test_node.client.demote(Names{"key"}))[0]));
 
   // The key has one of the first entries of the index.
   peer.send(4, wire::Fetch{.slots = {1, 2, 3}, .preferred_numa_node = 601});
-  ASSERT_TRUE(eventually([&] { return rig.stat("promotions") == 1; }));
-  EXPECT_THAT(must(rig.client.metrics()), HasSubstr("used_bytes{numa_node=\"601\"} 1024\n"));
+  ASSERT_TRUE(eventually([&] { return test_node.stat("promotions") == 1; }));
+  EXPECT_THAT(must(test_node.client.metrics()), HasSubstr("used_bytes{numa_node=\"601\"} 1024\n"));
 }
 
 TEST(Protocol, AnOversizedFrameEndsOneSessionWhoseMemoryStaysUntilItDisconnects) {
-  const Rig rig;
-  std::optional<Peer> peer(rig);
-  peer->greet();
+  const TestNode test_node;
+  std::optional<Peer> peer(test_node);
+  peer->handshake();
   peer->send(2, reserve(1024));
-  peer->receive<wire::Grants>();
+  peer->receive<wire::ReserveReply>();
   peer->send_bytes(std::string(16, '\xff'));
-  EXPECT_THAT(peer->receive<wire::Refusal>().message, HasSubstr("exceeds"));
-  EXPECT_EQ(rig.stat("reserved_bytes"), 1024);
+  EXPECT_THAT(peer->receive<wire::ErrorReply>().message, HasSubstr("exceeds"));
+  EXPECT_EQ(test_node.stat("reserved_bytes"), 1024);
   peer.reset();
-  EXPECT_TRUE(eventually([&] { return rig.stat("memory_used_bytes") == 0; }));
+  EXPECT_TRUE(eventually([&] { return test_node.stat("memory_used_bytes") == 0; }));
 }
 
 TEST(Protocol, CorruptFramesNeverAffectOtherClients) {
-  const Rig rig;
-  put(must(rig.client.in_namespace("bystander")), "key", "value", {.pin = Pin::kHard});
+  const TestNode test_node;
+  put(must(test_node.client.in_namespace("bystander")), "key", "value", {.pin = Pin::kHard});
   const wire::Keys keys{{}, {"key", "other"}};
   std::vector<std::string> samples(9);
   wire::append_frame(samples[0], 2, reserve(4096));
@@ -154,8 +156,8 @@ TEST(Protocol, CorruptFramesNeverAffectOtherClients) {
   wire::append_frame(samples[8], 10, wire::Cancel{2});
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     Random random(seed);
-    Peer peer(rig);
-    peer.greet();
+    Peer peer(test_node);
+    peer.handshake();
     for (int sent = 0; sent < 30; ++sent) {
       std::string frame = samples[random.below(samples.size())];
       if (random.one_in(3))
@@ -163,86 +165,86 @@ TEST(Protocol, CorruptFramesNeverAffectOtherClients) {
       peer.send_bytes(frame);
     }
   }
-  EXPECT_TRUE(eventually([&] { return rig.stat("clients") == 1; }));
+  EXPECT_TRUE(eventually([&] { return test_node.stat("clients") == 1; }));
   for (const char* name : {"reserved_bytes", "leases", "waiting_calls"}) {
-    EXPECT_EQ(rig.stat(name), 0) << name;
+    EXPECT_EQ(test_node.stat(name), 0) << name;
   }
-  EXPECT_EQ(get(must(rig.client.in_namespace("bystander")), "key"), "value");
+  EXPECT_EQ(get(must(test_node.client.in_namespace("bystander")), "key"), "value");
 }
 
 TEST(Protocol, AClientCanNeitherWriteTheIndexNorShrinkWhatItMaps) {
-  Rig rig;
-  std::optional<Peer> peer(rig);
-  peer->greet();
+  TestNode test_node;
+  std::optional<Peer> peer(test_node);
+  peer->handshake();
   EXPECT_FALSE(Mapping::map(peer->files[1], Access::kReadWrite).ok());
   for (std::size_t file = 0; file < 3; ++file)
     EXPECT_NE(::ftruncate(peer->files[file].get(), 0), 0);
 
   const Mapping own_table = must(Mapping::map(peer->files[2], Access::kReadWrite));
   std::memcpy(own_table.data(), pattern(own_table.size(), 0).data(), own_table.size());
-  EXPECT_TRUE(put(rig.client, "key", "value"));
+  EXPECT_TRUE(put(test_node.client, "key", "value"));
   peer.reset();
-  rig.churn();
+  test_node.churn();
 }
 
 TEST(Protocol, StrayWritesToAClientsTableNeitherLowerNorInflateTheCounters) {
-  const Rig rig;
-  put(rig.client, "key", "value");
-  get(rig.client, "key");
-  Peer peer(rig);
-  peer.greet();
+  const TestNode test_node;
+  put(test_node.client, "key", "value");
+  get(test_node.client, "key");
+  Peer peer(test_node);
+  peer.handshake();
   const Mapping own_table = must(Mapping::map(peer.files[2], Access::kReadWrite));
-  index::ReaderTable honest(must(Mapping::map(peer.files[2], Access::kReadWrite)),
-                            must(Bell::create()));
-  index::Tally one;
-  one.add_key(index::Fate::kMemory);
-  honest.count(one);
-  EXPECT_EQ(rig.stat("hits"), 2);
+  shm::ReaderTable reader_table(must(Mapping::map(peer.files[2], Access::kReadWrite)),
+                                must(EventFd::create()));
+  shm::ReadCounters one;
+  one.add_key(shm::LookupResult::kMemory);
+  reader_table.count(one);
+  EXPECT_EQ(test_node.stat("hits"), 2);
   std::memcpy(own_table.data(), pattern(own_table.size(), 0).data(), own_table.size());
-  EXPECT_EQ(rig.stat("hits"), 2);
+  EXPECT_EQ(test_node.stat("hits"), 2);
   std::memset(own_table.data(), 0, own_table.size());
-  EXPECT_EQ(rig.stat("hits"), 2);
-  honest.count(one);
-  EXPECT_EQ(rig.stat("hits"), 3);
+  EXPECT_EQ(test_node.stat("hits"), 2);
+  reader_table.count(one);
+  EXPECT_EQ(test_node.stat("hits"), 3);
 }
 
 TEST(Protocol, CountsOutOfRangeAreSkippedAndNoneWrapsAround) {
-  const Rig rig;
-  Peer peer(rig);
-  peer.greet();
+  const TestNode test_node;
+  Peer peer(test_node);
+  peer.handshake();
   peer.send(2, wire::Count{.reads = {{200, 1}, {0, UINT64_MAX}, {0, 5}},
                            .calls = {{200, 0, 1}, {0, 200, 1}, {0, 0, UINT64_MAX}}});
   peer.send(3, wire::GetStats{});
   peer.receive<wire::StatsReply>();
-  EXPECT_EQ(rig.stat("hits"), UINT64_MAX);
-  EXPECT_EQ(rig.stat("misses"), 0);
-  EXPECT_EQ(rig.stat("calls"), 1);
+  EXPECT_EQ(test_node.stat("hits"), UINT64_MAX);
+  EXPECT_EQ(test_node.stat("misses"), 0);
+  EXPECT_EQ(test_node.stat("calls"), 1);
 }
 
 TEST(Protocol, WaitsForEventsAreBoundedAndEndWithTheirClient) {
-  const Rig rig;
-  std::optional<Peer> peer(rig);
-  peer->greet();
+  const TestNode test_node;
+  std::optional<Peer> peer(test_node);
+  peer->handshake();
   std::string frames;
   for (std::uint64_t id = 2; id < 2 + 257; ++id)
     wire::append_frame(frames, id, wire::ReadEvents{.wait_ms = 60'000});
   peer->send_bytes(frames);
-  EXPECT_THAT(peer->receive<wire::Refusal>().message, HasSubstr("256 calls wait for events"));
+  EXPECT_THAT(peer->receive<wire::ErrorReply>().message, HasSubstr("256 calls wait for events"));
   peer.reset();
-  EXPECT_TRUE(eventually([&] { return rig.stat("waiting_subscribers") == 0; }));
+  EXPECT_TRUE(eventually([&] { return test_node.stat("waiting_subscribers") == 0; }));
 }
 
 TEST(Socket, IsPrivateByDefaultAndNeverTakenFromARunningNode) {
   const TemporaryFolder folder;
   const std::string path = folder.path() + "/socket";
   {
-    const Rig rig({.memory_bytes = kMiB, .socket_path = path});
+    const TestNode test_node({.memory_bytes = kMiB, .socket_path = path});
     struct stat status{};
     ASSERT_EQ(::stat(path.c_str(), &status), 0);
     EXPECT_EQ(status.st_mode & 0777U, 0600);
     EXPECT_THAT(message_of(Node::start({.memory_bytes = kMiB, .socket_path = path})),
                 HasSubstr(fmt::format("another node (pid {})", ::getpid())));
-    EXPECT_TRUE(put(rig.connect(), "key", "value"));
+    EXPECT_TRUE(put(test_node.connect(), "key", "value"));
   }
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
 

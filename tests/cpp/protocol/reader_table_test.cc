@@ -7,24 +7,24 @@
 namespace tiffin::test {
 namespace {
 
-std::vector<index::Slot> drained_slots(index::ReaderTable& table) {
-  std::vector<index::Slot> slots;
-  table.drain_hits([&](index::Slot slot, std::uint32_t, Time) { slots.push_back(slot); });
+std::vector<shm::Slot> drained_slots(shm::ReaderTable& table) {
+  std::vector<shm::Slot> slots;
+  table.drain_hits([&](shm::Slot slot, std::uint32_t, Time) { slots.push_back(slot); });
   return slots;
 }
 
 TEST(ReaderTable, DrainsAHitThatWasHalfReportedAtTheLastDrain) {
   auto memory =
-      must(SharedMemory::create("test", index::ReaderTable::file_size(8), Access::kReadWrite));
-  index::ReaderTable table(std::move(memory.mapping), must(Bell::create()));
+      must(SharedMemory::create("test", shm::ReaderTable::file_size(8), Access::kReadWrite));
+  shm::ReaderTable table(std::move(memory.mapping), must(EventFd::create()));
   // Enough rounds to use each entry of the ring again.
   for (int round = 0; round < 20000; ++round) {
     const std::uint64_t position = table.reserve_hit();
     table.report_hit(2, 0, {});
-    ASSERT_EQ(drained_slots(table), std::vector<index::Slot>{2});
+    ASSERT_EQ(drained_slots(table), std::vector<shm::Slot>{2});
     table.write_hit(position, 1, 0, {});
-    ASSERT_EQ(drained_slots(table), std::vector<index::Slot>{1});
-    ASSERT_EQ(drained_slots(table), std::vector<index::Slot>{});
+    ASSERT_EQ(drained_slots(table), std::vector<shm::Slot>{1});
+    ASSERT_EQ(drained_slots(table), std::vector<shm::Slot>{});
   }
 }
 

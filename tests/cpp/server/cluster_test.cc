@@ -2,8 +2,8 @@
 // sanitizers. The Python tests inject the faults.
 #include <set>
 
-#include "cluster_rig.h"
-#include "server/cluster/record_table.h"
+#include "server/cluster/directory/record_table.h"
+#include "test_cluster.h"
 
 namespace tiffin::test {
 namespace {
@@ -19,17 +19,19 @@ TEST(Placement, DependsOnlyOnTheCurrentMemberNames) {
   const Placement fresh(now);
   for (int key = 0; key < 2000; ++key) {
     const Digest digest = cluster::digest_of({}, std::to_string(key));
-    ASSERT_EQ(updated.homes(digest), fresh.homes(digest));
-    ASSERT_NE(fresh.homes(digest)[0], fresh.homes(digest)[1]);
+    ASSERT_EQ(updated.directory_nodes(digest), fresh.directory_nodes(digest));
+    ASSERT_NE(fresh.directory_nodes(digest)[0], fresh.directory_nodes(digest)[1]);
   }
 }
 
-// All releases must pick the same directory nodes. The expected values follow from docs/formats.md.
+// All releases must pick the same directory nodes. The expected values follow from
+// docs/reference/formats.md.
 TEST(Placement, IsStableAcrossReleases) {
   const Placement placement(Names{"a", "b", "c", "d", "e"});
-  EXPECT_EQ(placement.homes(cluster::digest_of({}, "key")), (Placement::Homes{0, 4}));
-  EXPECT_EQ(placement.homes(cluster::digest_of({"space", KeyKind::kBlock}, "key")),
-            (Placement::Homes{4, 2}));
+  EXPECT_EQ(placement.directory_nodes(cluster::digest_of({}, "key")),
+            (Placement::DirectoryNodes{0, 4}));
+  EXPECT_EQ(placement.directory_nodes(cluster::digest_of({"space", KeyKind::kBlock}, "key")),
+            (Placement::DirectoryNodes{4, 2}));
 }
 
 TEST(RecordTable, AgreesWithASetThroughCollisionsAndWrapping) {
@@ -41,7 +43,8 @@ TEST(RecordTable, AgreesWithASetThroughCollisionsAndWrapping) {
       const Digest digest{0, ~random.below(40) * 3};
       const std::uint64_t holder = 1 + random.below(3);
       std::size_t seen = 0;
-      table.filter(digest, [&](const auto& record) { return ++seen, record.holder == holder; });
+      table.filter(digest,
+                   [&](const auto& record) { return ++seen, record.replica_node == holder; });
       ASSERT_EQ(seen,
                 std::ranges::count(expected, digest.low, [](auto pair) { return pair.first; }))
           << seed;
@@ -50,7 +53,7 @@ TEST(RecordTable, AgreesWithASetThroughCollisionsAndWrapping) {
         expected.emplace(digest.low, holder);
       }
       if (random.one_in(100)) {
-        table.filter_shard(0, [&](const auto& record) { return record.holder == holder; });
+        table.filter_shard(0, [&](const auto& record) { return record.replica_node == holder; });
         std::erase_if(expected, [&](auto pair) { return pair.second == holder; });
       }
       ASSERT_EQ(table.size(), expected.size()) << seed;
@@ -86,11 +89,11 @@ void write_and_check(const std::vector<Client>& clients, std::uint64_t seed) {
 }
 
 TEST(Cluster, StaysExactWhileNodesSpillJoinAndDrain) {
-  ClusterRig rig(2, 6 * kMiB);
+  TestCluster test_cluster(2, 6 * kMiB);
   const TemporaryFolder folder;
-  rig.add({.memory_bytes = 4 * kMiB, .disks = {{folder.path(), 32 * kMiB}}});
+  test_cluster.add({.memory_bytes = 4 * kMiB, .disks = {{folder.path(), 32 * kMiB}}});
   std::vector<Client> clients;
-  for (const Rig& node : rig.nodes) {
+  for (const TestNode& node : test_cluster.nodes) {
     clients.push_back(node.client);
     clients.push_back(must(Client::connect(node.node.network_address(), {.timeout = 60s})));
   }
@@ -98,14 +101,14 @@ TEST(Cluster, StaysExactWhileNodesSpillJoinAndDrain) {
     std::vector<std::jthread> writers;
     for (std::uint64_t seed = 0; seed < 4; ++seed)
       writers.emplace_back(write_and_check, clients, seed);
-    EXPECT_TRUE(eventually([&] { return rig.total("puts") > 100; }));
-    rig.add({.memory_bytes = 6 * kMiB});
+    EXPECT_TRUE(eventually([&] { return test_cluster.total("puts") > 100; }));
+    test_cluster.add({.memory_bytes = 6 * kMiB});
     must(clients[0].drain());
   }
   EXPECT_TRUE(eventually([&] { return must(clients[0].drain()).objects_left == 0; }));
   must(clients[1].invalidate());
   for (const char* name : {"memory_used_bytes", "leases", "waiting_calls", "cluster_records"}) {
-    EXPECT_TRUE(eventually([&] { return rig.total(name) == 0; })) << name;
+    EXPECT_TRUE(eventually([&] { return test_cluster.total(name) == 0; })) << name;
   }
 }
 

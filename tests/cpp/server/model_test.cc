@@ -11,21 +11,22 @@ namespace {
 // lease may also be missing, but it is never stale.
 class Simulation {
  public:
-  Simulation(std::uint64_t seed, bool tight, const std::vector<DiskOptions>& disks = {})
+  Simulation(std::uint64_t seed, bool is_undersized, const std::vector<DiskOptions>& disks = {})
       : random_(seed),
-        tight_(tight),
+        is_undersized_(is_undersized),
         has_disk_(!disks.empty()),
-        rig_({.memory_bytes = tight ? 256 * kKiB : (disks.empty() ? 32 * kMiB : kMiB),
-              .disks = disks}) {
-    for (const Client& client : {rig_.client, rig_.connect()}) {
-      for (const char* space : {"", "other"}) clients_.push_back(must(client.in_namespace(space)));
+        test_node_({.memory_bytes = is_undersized ? 256 * kKiB : (disks.empty() ? 32 * kMiB : kMiB),
+                    .disks = disks}) {
+    for (const Client& client : {test_node_.client, test_node_.connect()}) {
+      for (const char* namespace_name : {"", "other"})
+        clients_.push_back(must(client.in_namespace(namespace_name)));
     }
   }
 
   void step() {
     const std::size_t chosen = random_.below(clients_.size());
     client_ = &clients_[chosen];
-    model_ = &spaces_[chosen % 2];
+    model_ = &namespaces_[chosen % 2];
     const std::size_t number = random_.below(40);
     const std::string key = std::to_string(number) + std::string(number % 5 * 20, 'k');
     forget_if_evicted(key);
@@ -53,7 +54,7 @@ class Simulation {
         repin(key);
         break;
       case 10:
-        let_go();
+        release_oldest();
         break;
       default:
         if (random_.one_in(30)) invalidate();
@@ -62,21 +63,21 @@ class Simulation {
   }
 
   void finish() {
-    while (!views_.empty() || !leases_.empty()) let_go();
+    while (!views_.empty() || !leases_.empty()) release_oldest();
     if (has_disk_) {
-      EXPECT_GT(rig_.stat("promotions"), 0);
+      EXPECT_GT(test_node_.stat("promotions"), 0);
     }
-    if (tight_) {
-      EXPECT_GT(rig_.stat("evictions"), 0);
-      EXPECT_GT(rig_.stat("compacted_bytes"), 0);
+    if (is_undersized_) {
+      EXPECT_GT(test_node_.stat("evictions"), 0);
+      EXPECT_GT(test_node_.stat("compacted_bytes"), 0);
     } else {
-      EXPECT_EQ(rig_.stat("objects"), spaces_[0].size() + spaces_[1].size());
+      EXPECT_EQ(test_node_.stat("objects"), namespaces_[0].size() + namespaces_[1].size());
     }
     for (const Client& client : clients_) must(client.invalidate());
     for (const char* name : {"memory_used_bytes", "reserved_bytes", "retired_bytes", "leased_keys",
                              "disk_used_bytes", "disk_objects", "disk_backlog_bytes", "disk_errors",
                              "hard_pinned_objects", "soft_pinned_objects", "namespaces"}) {
-      EXPECT_TRUE(eventually([&] { return rig_.stat(name) == 0; })) << name;
+      EXPECT_TRUE(eventually([&] { return test_node_.stat(name) == 0; })) << name;
     }
   }
 
@@ -97,7 +98,7 @@ class Simulation {
   void forget_if_evicted(const std::string& key) {
     const Expected* known = expected(key);
     const bool evictable =
-        tight_ && known != nullptr && known->pin != Pin::kHard && *known->leases == 0;
+        is_undersized_ && known != nullptr && known->pin != Pin::kHard && *known->leases == 0;
     if (evictable && !must(client_->exists(key))) model_->erase(key);
     ASSERT_EQ(must(client_->exists(key)), model_->contains(key)) << key;
   }
@@ -107,7 +108,7 @@ class Simulation {
     const PutOptions options{
         .pin = any_pin(), .overwrite = random_.one_in(2), .wait_for_room = false};
     const Result<bool> stored = client_->put(key, source_of(value), options);
-    if (tight_ && code_of(stored) == Code::kStoreFull) return;
+    if (is_undersized_ && code_of(stored) == Code::kStoreFull) return;
     ASSERT_EQ(must(stored), options.overwrite || !model_->contains(key));
     if (!*stored) return;
     (*model_)[key].value = value;
@@ -153,7 +154,7 @@ class Simulation {
     if (Expected* known = expected(key)) known->pin = pin;
   }
 
-  void let_go() {
+  void release_oldest() {
     if (!views_.empty()) {
       EXPECT_TRUE(text_of(views_.front().first.bytes()) == views_.front().second);
       views_.pop_front();
@@ -171,11 +172,11 @@ class Simulation {
   }
 
   Random random_;
-  bool tight_;
+  bool is_undersized_;
   bool has_disk_;
-  Rig rig_;
+  TestNode test_node_;
   std::vector<Client> clients_;
-  std::array<std::map<std::string, Expected>, 2> spaces_;
+  std::array<std::map<std::string, Expected>, 2> namespaces_;
   const Client* client_ = nullptr;
   std::map<std::string, Expected>* model_ = nullptr;
   std::deque<std::pair<View, std::string>> views_;
@@ -214,10 +215,10 @@ TEST(Model, NoBlockOutlivesItsParent) {
     const TemporaryFolder folder;
     NodeOptions options{.memory_bytes = 128 * kKiB, .max_objects = seed % 2 * 64};
     if (seed >= 4) options.disks = {{folder.path(), kMiB}};
-    const Rig rig(options);
-    const Client blocks = rig.client.with_kind(KeyKind::kBlock);
+    const TestNode test_node(options);
+    const Client blocks = test_node.client.with_kind(KeyKind::kBlock);
     for (int step = 0; step < 400; ++step) {
-      Puts path;
+      PutBatch path;
       for (std::string key; key.empty() || !random.one_in(8);) {
         const std::string parent = key;
         key += static_cast<char>('a' + random.below(3));
@@ -226,7 +227,8 @@ TEST(Model, NoBlockOutlivesItsParent) {
       }
       must(blocks.put_many(path.items(),
                            {.pin = static_cast<Pin>(random.below(2)), .wait_for_room = false}));
-      static_cast<void>(rig.client.flush());  // Eviction from the disk must not race the listing.
+      static_cast<void>(
+          test_node.client.flush());  // Eviction from the disk must not race the listing.
       const std::vector<ObjectInfo> stored = must(blocks.list("", 1000));
       for (const ObjectInfo& block : stored) {
         const std::string parent = block.key.substr(0, block.key.size() - 1);
@@ -237,8 +239,9 @@ TEST(Model, NoBlockOutlivesItsParent) {
       ASSERT_TRUE(get(blocks, block.key) ==
                   pattern(block.size, std::hash<std::string>()(block.key)));
     }
-    EXPECT_GT(rig.stat("evictions"), 100);
-    EXPECT_TRUE(put(rig.client, "everything", pattern(128 * kKiB, 0), {.wait_for_room = false}));
+    EXPECT_GT(test_node.stat("evictions"), 100);
+    EXPECT_TRUE(
+        put(test_node.client, "everything", pattern(128 * kKiB, 0), {.wait_for_room = false}));
   }
 }
 

@@ -11,11 +11,11 @@ using disk::kPageBytes;
 
 TEST(Operation, MovesAlignedPagesInPlaceAndOnlyTheRestThroughABuffer) {
   const disk::PageBuffer memory(8 * kPageBytes);
-  const std::uint64_t ragged = (2 * kPageBytes) + 10;
+  const std::uint64_t unaligned = (2 * kPageBytes) + 10;
   auto operations = disk::Operation::plan(
       Direction::kRead,
       {{1, memory.bytes().subspan(4 * kPageBytes, kPageBytes), {{4 * kPageBytes, kPageBytes}}},
-       {2, memory.bytes().first(ragged), {{kPageBytes, ragged}}}});
+       {2, memory.bytes().first(unaligned), {{kPageBytes, unaligned}}}});
   ASSERT_EQ(operations.size(), 1);
   operations[0]->prepare();
   const std::span<iovec> segments = operations[0]->memory_left();
@@ -26,16 +26,16 @@ TEST(Operation, MovesAlignedPagesInPlaceAndOnlyTheRestThroughABuffer) {
 }
 
 TEST(IoQueue, RunsOneWriteWhileThereAreReadsAndManyOtherwise) {
-  const Bell done = must(Bell::create());
-  disk::IoQueue queue(done, must(Bell::create()));
+  const EventFd completion_event = must(EventFd::create());
+  disk::IoQueue queue(completion_event, must(EventFd::create()));
   std::string value(100, 'v');
   for (const Direction direction : {Direction::kWrite, Direction::kRead}) {
-    std::vector<disk::Move> moves;
+    std::vector<disk::IoRequest> requests;
     for (std::uint32_t n = 0; n < 10; ++n) {
-      moves.push_back(
+      requests.push_back(
           {n, std::as_writable_bytes(std::span(value)), {{(n + 1) * kMiB, value.size()}}});
     }
-    queue.add(disk::Operation::plan(direction, moves));
+    queue.add(disk::Operation::plan(direction, requests));
   }
   std::map<Direction, std::vector<std::unique_ptr<disk::Operation>>> running;
   const auto start_all = [&] {

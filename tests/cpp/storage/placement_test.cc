@@ -1,5 +1,5 @@
 // Tests NUMA placement in a store with several segments, while it fills and once it is full.
-#include "pretend_numa.h"
+#include "fake_numa.h"
 #include "storage/store/store.h"
 #include "support.h"
 
@@ -16,11 +16,11 @@ memory::AvailableMemory equal_nodes(NumaNodeId count) {
 class SegmentedStore {
  public:
   SegmentedStore(NumaNodeId nodes, std::uint64_t bytes,
-                 const eviction::MakePolicy& make_policy = eviction::make_lru_policy)
+                 const eviction::PolicyFactory& make_policy = eviction::make_lru_policy)
       : arena_(must(SharedMemory::create("test", bytes, Access::kRead))),
-        segments_(must(memory::place_segments({arena_.mapping.data(), bytes},
-                                              PretendNuma(equal_nodes(nodes))))),
-        store_({arena_.mapping.data(), bytes}, segments_, must(index::Writer::create(1U << 16U, 0)),
+        segments_(must(
+            memory::place_segments({arena_.mapping.data(), bytes}, FakeNuma(equal_nodes(nodes))))),
+        store_({arena_.mapping.data(), bytes}, segments_, must(shm::Writer::create(1U << 16U, 0)),
                make_policy, 1) {}
 
   store::Store* operator->() { return &store_; }
@@ -31,8 +31,8 @@ class SegmentedStore {
   // Returns the NUMA node on which the value starts. Throws if there is no space.
   NumaNodeId put(const std::string& key, std::uint64_t size, NumaNodeId preferred,
                  Pin pin = Pin::kNone, const std::string& parent = {}) {
-    store::Store::Spared spared(store_);
-    if (!parent.empty()) spared.add(kScope, parent);
+    store::Store::EvictionGuard guard(store_);
+    if (!parent.empty()) guard.add(kScope, parent);
     const store::Slot slot = store_.reserve(kScope, key, parent, size, preferred);
     if (slot == store::kNoSlot) throw std::runtime_error("no room for " + key);
     store_.commit({&slot, 1}, {.pin = {pin, Time::max()}});
@@ -117,13 +117,13 @@ TEST(NumaPlacement, EvictionForLocalityIsBoundedPerPutAndInTotal) {
   for (int number = 0; number < 100; ++number) store.put("more" + std::to_string(number), 512, 0);
   EXPECT_EQ(store->free_bytes(), store->capacity() / 64);
   // A cluster must spill to other nodes before this eviction starts, or it would lose values.
-  EXPECT_FALSE(store->has_free(512));
+  EXPECT_FALSE(store->has_free_bytes(512));
 }
 
 TEST(NumaPlacement, SoftPinsAreNotEvictedForLocality) {
   SegmentedStore store(2, 8 * kMiB);
   fill_with_oldest_on_node_1(store, 4 * kKiB, Pin::kSoft);
-  ASSERT_EQ(store->remove(SegmentedStore::kScope, "5", false), store::Removal::kRemoved);
+  ASSERT_EQ(store->remove(SegmentedStore::kScope, "5", false), store::RemoveResult::kRemoved);
   EXPECT_EQ(store.put("new", 4 * kKiB, 0), 1);
   EXPECT_EQ(store.stat("evictions"), 1);
 }

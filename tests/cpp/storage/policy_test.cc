@@ -3,23 +3,23 @@
 
 #include <map>
 
-#include "storage/eviction/ghosts.h"
-#include "storage/eviction/kinds.h"
+#include "storage/eviction/ghost_cache.h"
+#include "storage/eviction/reuse_class.h"
 #include "support.h"
 
 namespace tiffin::test::policies {
 namespace {
 
-using eviction::Rank;
+using eviction::Evictability;
 
 std::uint64_t mixed(std::uint64_t key) { return std::mt19937_64(key)(); }
 
 // A cache of objects of one size, with no chains.
 class PolicyCache {
  public:
-  PolicyCache(const eviction::MakePolicy& make_policy, std::uint32_t capacity)
+  PolicyCache(const eviction::PolicyFactory& make_policy, std::uint32_t capacity)
       : policy_(make_policy()), capacity_(capacity) {
-    policy_->expect(capacity);
+    policy_->set_capacity_hint(capacity);
   }
 
   bool use(std::uint64_t key) {
@@ -27,29 +27,29 @@ class PolicyCache {
       policy_->touch(found->second);
       return true;
     }
-    auto slot = static_cast<index::Slot>(slots_.size() + 1);
+    auto slot = static_cast<shm::Slot>(slots_.size() + 1);
     if (slots_.size() == capacity_) {
       slot = policy_->victim();
-      policy_->forget(item_of(slot), true);
+      policy_->remove(item_of(slot), true);
       slots_.erase(keys_.at(slot));
     }
     slots_[key] = slot;
     keys_[slot] = key;
     policy_->admit(item_of(slot));
-    policy_->set_rank(slot, Rank::kNormal);
+    policy_->set_evictability(slot, Evictability::kNormal);
     return false;
   }
-  const std::map<std::uint64_t, index::Slot>& slots() const { return slots_; }
+  const std::map<std::uint64_t, shm::Slot>& slots() const { return slots_; }
 
  private:
-  eviction::Item item_of(index::Slot slot) const {
+  eviction::Item item_of(shm::Slot slot) const {
     return {.slot = slot, .fingerprint = mixed(keys_.at(slot)), .bytes = 1};
   }
 
   std::unique_ptr<eviction::EvictionPolicy> policy_;
   std::uint32_t capacity_;
-  std::map<std::uint64_t, index::Slot> slots_;
-  std::map<index::Slot, std::uint64_t> keys_;
+  std::map<std::uint64_t, shm::Slot> slots_;
+  std::map<shm::Slot, std::uint64_t> keys_;
 };
 
 TEST(AdaptivePolicy, IsLruWhileNothingIsUsedAgain) {
@@ -72,14 +72,17 @@ TEST(AdaptivePolicy, KeepsAPartOfALoopThatDoesNotFit) {
   EXPECT_GT(hits, 20 * 150);  // LRU has none, and the optimum 20 * 200.
 }
 
-void expect_fit_victim(index::Slot victim, const std::map<index::Slot, Rank>& ranks) {
-  const auto any = [&](Rank rank) {
-    return std::ranges::any_of(ranks, [&](const auto& pair) { return pair.second == rank; });
+void expect_valid_victim(shm::Slot victim,
+                         const std::map<shm::Slot, Evictability>& evictabilities) {
+  const auto any = [&](Evictability evictability) {
+    return std::ranges::any_of(evictabilities,
+                               [&](const auto& pair) { return pair.second == evictability; });
   };
-  if (victim == index::kNoSlot) {
-    ASSERT_FALSE(any(Rank::kNormal) || any(Rank::kLast));
+  if (victim == shm::kNoSlot) {
+    ASSERT_FALSE(any(Evictability::kNormal) || any(Evictability::kLast));
   } else {
-    ASSERT_EQ(ranks.at(victim), any(Rank::kNormal) ? Rank::kNormal : Rank::kLast);
+    ASSERT_EQ(evictabilities.at(victim),
+              any(Evictability::kNormal) ? Evictability::kNormal : Evictability::kLast);
   }
 }
 
@@ -88,42 +91,43 @@ TEST(AdaptivePolicy, RespectsEvictabilityUnderRandomCalls) {
   constexpr std::size_t kSlots = 48;
   Random random(7);
   const auto policy = eviction::make_adaptive_policy();
-  policy->expect(kSlots);
-  std::map<index::Slot, Rank> ranks;
-  std::map<index::Slot, eviction::Item> items;
+  policy->set_capacity_hint(kSlots);
+  std::map<shm::Slot, Evictability> evictabilities;
+  std::map<shm::Slot, eviction::Item> items;
   for (int step = 0; step < 150'000 && !HasFailure(); ++step) {
-    const auto slot = static_cast<index::Slot>(1 + random.below(kSlots));
-    if (!ranks.contains(slot)) {
-      items[slot] = {slot, static_cast<index::Slot>(random.below(kSlots + 9)),
+    const auto slot = static_cast<shm::Slot>(1 + random.below(kSlots));
+    if (!evictabilities.contains(slot)) {
+      items[slot] = {slot, static_cast<shm::Slot>(random.below(kSlots + 9)),
                      0x9e3779b97f4a7c15 * random.below(200), 1 + random.below(3)};
       policy->admit(items[slot]);
-      ranks[slot] = Rank::kKept;
+      evictabilities[slot] = Evictability::kUnevictable;
     } else if (random.one_in(3)) {
       policy->touch(slot);
     } else if (random.one_in(2)) {
-      policy->set_rank(slot, ranks[slot] = static_cast<Rank>(random.below(3)));
+      policy->set_evictability(slot,
+                               evictabilities[slot] = static_cast<Evictability>(random.below(3)));
     } else {
-      const index::Slot victim = policy->victim();
-      expect_fit_victim(victim, ranks);
-      const index::Slot gone = victim == index::kNoSlot || random.one_in(4) ? slot : victim;
-      policy->forget(items[gone], gone == victim);
-      ranks.erase(gone);
+      const shm::Slot victim = policy->victim();
+      expect_valid_victim(victim, evictabilities);
+      const shm::Slot gone = victim == shm::kNoSlot || random.one_in(4) ? slot : victim;
+      policy->remove(items[gone], gone == victim);
+      evictabilities.erase(gone);
     }
   }
 }
 
 TEST(GhostCache, FindsAGhostOnceAndOnlyWithinTheHorizon) {
-  eviction::Ghosts ghosts;
-  const eviction::Cohort cohort{eviction::kCommon, UINT32_MAX - 3};
+  eviction::GhostCache ghosts;
+  const eviction::Cohort cohort{eviction::kHot, UINT32_MAX - 3};
   for (const std::uint64_t key : {1UL, 2UL}) EXPECT_FALSE(ghosts.add(mixed(key), cohort, 0, 10));
-  EXPECT_EQ(ghosts.take(mixed(1), 9), cohort);
-  EXPECT_FALSE(ghosts.take(mixed(1), 9));
-  EXPECT_FALSE(ghosts.take(mixed(2), eviction::kHorizon));
+  EXPECT_EQ(ghosts.extract(mixed(1), 9), cohort);
+  EXPECT_FALSE(ghosts.extract(mixed(1), 9));
+  EXPECT_FALSE(ghosts.extract(mixed(2), eviction::kHorizon));
 }
 
 TEST(GhostCache, IsBoundedByTheNumberOfResidents) {
   constexpr std::uint32_t kResidents = 5000;
-  eviction::Ghosts ghosts;
+  eviction::GhostCache ghosts;
   Random random(1);
   std::uint32_t kept = 0;
   for (std::uint32_t added = 0; added < 40 * kResidents; ++added)
@@ -133,13 +137,14 @@ TEST(GhostCache, IsBoundedByTheNumberOfResidents) {
 }
 
 TEST(ReuseClass, KeepsItsOtherFeaturesAsTheSuffixGrows) {
-  using eviction::Kind;
-  for (Kind kind = 0; kind < eviction::kKinds; ++kind) {
+  using eviction::ReuseClass;
+  for (ReuseClass reuse_class = 0; reuse_class < eviction::kReuseClasses; ++reuse_class) {
     for (unsigned blocks = 1; blocks <= eviction::kLongestSuffix; ++blocks) {
-      const Kind grown = eviction::with_suffix(kind, eviction::suffix_for(blocks));
-      ASSERT_GE(grown, kind);
-      ASSERT_EQ(eviction::group_by_turn(grown), eviction::group_by_turn(kind));
-      ASSERT_EQ(eviction::group_by_pace(grown), eviction::group_by_pace(kind));
+      const ReuseClass grown = eviction::with_suffix(reuse_class, eviction::suffix_bucket(blocks));
+      ASSERT_GE(grown, reuse_class);
+      ASSERT_EQ(eviction::group_by_turn(grown), eviction::group_by_turn(reuse_class));
+      ASSERT_EQ(eviction::group_by_inter_arrival(grown),
+                eviction::group_by_inter_arrival(reuse_class));
     }
   }
 }

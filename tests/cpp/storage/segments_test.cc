@@ -1,9 +1,9 @@
 // Tests how the arena is divided among NUMA nodes and faulted in, and where clients' values go.
 #include "storage/memory/segments.h"
 
-#include "disk_rig.h"
-#include "pretend_numa.h"
+#include "fake_numa.h"
 #include "storage/memory/arena.h"
+#include "test_disk_node.h"
 
 namespace tiffin::test {
 namespace {
@@ -14,7 +14,7 @@ using ::testing::Pair;
 // The size of each node's segment. Also checks that the segments tile the arena.
 std::map<NumaNodeId, std::uint64_t> segment_sizes(std::uint64_t arena_bytes,
                                                   memory::AvailableMemory nodes) {
-  const PretendNuma numa(std::move(nodes));
+  const FakeNuma numa(std::move(nodes));
   const SharedMemory arena = must(SharedMemory::create("test", arena_bytes, Access::kRead));
   std::map<NumaNodeId, std::uint64_t> sizes;
   std::uint64_t end = 0;
@@ -66,7 +66,7 @@ std::vector<unsigned> allowed_cpus() {
 
 TEST(Segments, AreFaultedInOnTheirOwnNodesAtLowPriority) {
   const std::vector<unsigned> cpus = allowed_cpus();
-  PretendNuma numa({{0, kGiB}, {1, kGiB}, {2, kGiB}});
+  FakeNuma numa({{0, kGiB}, {1, kGiB}, {2, kGiB}});
   numa.cpu_of_node = {{0, cpus.back()}, {1, cpus.front()}, {2, cpus.back()}};
   numa.full_node = 2;
   const auto arena = must(memory::Arena::create(24 * kMiB, {.numa = &numa}));
@@ -77,26 +77,26 @@ TEST(Segments, AreFaultedInOnTheirOwnNodesAtLowPriority) {
   for (const memory::Segment& segment : arena->segments()) {
     EXPECT_EQ(numa.range_on(segment.numa_node).data(), arena->data() + segment.offset);
     EXPECT_EQ(numa.range_on(segment.numa_node).size(), segment.size);
-    const PretendNuma::Workers workers = numa.workers_on(segment.numa_node);
-    EXPECT_THAT(workers.cpus, ElementsAre(numa.cpu_of_node[segment.numa_node]));
-    EXPECT_THAT(workers.niceness, ElementsAre(::testing::Ge(10)));
+    const FakeNuma::PrefaultThreads threads = numa.threads_on(segment.numa_node);
+    EXPECT_THAT(threads.cpus, ElementsAre(numa.cpu_of_node[segment.numa_node]));
+    EXPECT_THAT(threads.niceness, ElementsAre(::testing::Ge(10)));
   }
   EXPECT_EQ(arena->misplaced_bytes(), 8 * kMiB);
   EXPECT_TRUE(text_of({arena->data(), arena->size()}) == std::string(arena->size(), 'x'));
 }
 
 TEST(Segments, FallBackToOneWhenPlacementIsNotPermitted) {
-  PretendNuma numa({{0, kGiB}, {1, kGiB}});
+  FakeNuma numa({{0, kGiB}, {1, kGiB}});
   numa.refused_node = 1;
   std::string log;
-  const Rig rig({.memory_bytes = 8 * kMiB,
-                 .log = [&](std::string_view line) { log += line; },
-                 .numa_system = &numa});
+  const TestNode test_node({.memory_bytes = 8 * kMiB,
+                            .log = [&](std::string_view line) { log += line; },
+                            .numa_system = &numa});
   EXPECT_THAT(log, HasSubstr("not divided among NUMA nodes: mbind is not permitted"));
-  EXPECT_TRUE(put(rig.client, "all", pattern(8 * kMiB, 1)));
-  EXPECT_EQ(rig.stat("memory_segments"), 1);
-  EXPECT_EQ(rig.stat("numa_local_bytes") + rig.stat("numa_remote_bytes"), 0);
-  EXPECT_THAT(must(rig.client.metrics()),
+  EXPECT_TRUE(put(test_node.client, "all", pattern(8 * kMiB, 1)));
+  EXPECT_EQ(test_node.stat("memory_segments"), 1);
+  EXPECT_EQ(test_node.stat("numa_local_bytes") + test_node.stat("numa_remote_bytes"), 0);
+  EXPECT_THAT(must(test_node.client.metrics()),
               HasSubstr("tiffin_segment_used_bytes{numa_node=\"any\"} 8388608"));
 }
 
@@ -126,27 +126,27 @@ class OnOneCpu {
 TEST(Segments, PutsAndPromotionsUseTheClientsNumaNode) {
   const OnOneCpu here;
   // The other segment is the larger, so a value without a preference would go there.
-  const PretendNuma numa({{here.numa_node(), 5 * kMiB}, {2000, kGiB}});
-  DiskRig rig(32 * kMiB);
-  rig.options.memory_bytes = 16 * kMiB;
-  rig.options.numa_system = &numa;
-  rig.restart();
+  const FakeNuma numa({{here.numa_node(), 5 * kMiB}, {2000, kGiB}});
+  TestDiskNode test_node(32 * kMiB);
+  test_node.options.memory_bytes = 16 * kMiB;
+  test_node.options.numa_system = &numa;
+  test_node.restart();
   const auto used_here = [&](std::uint64_t bytes) {
     return HasSubstr(
         fmt::format("tiffin_segment_used_bytes{{numa_node=\"{}\"}} {}\n", here.numa_node(), bytes));
   };
 
-  rig.put_values(0, 6, kMiB);
-  EXPECT_EQ(rig->stat("numa_local_bytes"), 4 * kMiB);
-  EXPECT_EQ(rig->stat("numa_remote_bytes"), 2 * kMiB);
-  EXPECT_THAT(must(rig.client().metrics()), used_here(4 * kMiB));
+  test_node.put_values(0, 6, kMiB);
+  EXPECT_EQ(test_node->stat("numa_local_bytes"), 4 * kMiB);
+  EXPECT_EQ(test_node->stat("numa_remote_bytes"), 2 * kMiB);
+  EXPECT_THAT(must(test_node.client().metrics()), used_here(4 * kMiB));
 
-  must(rig.client().demote(Names{"0", "1", "2", "3", "4", "5"}));
-  EXPECT_THAT(must(rig.client().metrics()), used_here(0));
-  must(rig.client().prefetch(Names{"4", "5"}));
-  ASSERT_TRUE(eventually([&] { return rig->stat("promotions") == 2; }));
-  EXPECT_THAT(must(rig.client().metrics()), used_here(2 * kMiB));
-  EXPECT_EQ(rig.count_values(0, 6, kMiB), 6);
+  must(test_node.client().demote(Names{"0", "1", "2", "3", "4", "5"}));
+  EXPECT_THAT(must(test_node.client().metrics()), used_here(0));
+  must(test_node.client().prefetch(Names{"4", "5"}));
+  ASSERT_TRUE(eventually([&] { return test_node->stat("promotions") == 2; }));
+  EXPECT_THAT(must(test_node.client().metrics()), used_here(2 * kMiB));
+  EXPECT_EQ(test_node.count_values(0, 6, kMiB), 6);
 }
 
 }  // namespace

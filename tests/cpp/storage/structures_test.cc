@@ -72,11 +72,11 @@ TEST(Allocator, AlwaysTilesTheArena) {
           anywhere ? allocator.find_hole(size) : allocator.find_hole_in(segment, size);
       if (hole == kNoExtent && live.empty()) continue;
       if (hole != kNoExtent && (live.empty() || !random.one_in(3))) {
-        const memory::Range room =
+        const memory::Range range =
             anywhere ? allocator[hole].range() : allocator.part_in(segment, hole);
         ASSERT_TRUE(allocator[hole].is_hole);
-        ASSERT_GE(room.size(), size);
-        live[allocator.take_at(hole, room.begin, size)] = size;
+        ASSERT_GE(range.size(), size);
+        live[allocator.allocate_at(hole, range.begin, size)] = size;
         continue;
       }
       const ExtentId chosen =
@@ -101,9 +101,9 @@ TEST(Allocator, AlwaysTilesTheArena) {
 TEST(SlotHeap, AgreesWithASortedSet) {
   Random random(1);
   eviction::SlotHeap heap;
-  std::set<std::pair<std::uint64_t, index::Slot>> model;
+  std::set<std::pair<std::uint64_t, shm::Slot>> model;
   for (std::uint64_t step = 0; step < 20'000; ++step) {
-    const auto slot = static_cast<index::Slot>(1 + random.below(300));
+    const auto slot = static_cast<shm::Slot>(1 + random.below(300));
     if (heap.contains(slot)) model.erase({heap.priority(slot), slot});
     if (random.one_in(3)) {
       heap.erase(slot);
@@ -113,7 +113,7 @@ TEST(SlotHeap, AgreesWithASortedSet) {
       model.emplace(heap.priority(slot), slot);
     }
     ASSERT_EQ(heap.size(), model.size());
-    ASSERT_EQ(heap.top(), model.empty() ? index::kNoSlot : model.begin()->second);
+    ASSERT_EQ(heap.top(), model.empty() ? shm::kNoSlot : model.begin()->second);
   }
 }
 

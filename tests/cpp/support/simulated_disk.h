@@ -28,26 +28,26 @@ class SimulatedDisk final : public disk::FileSystem {
   }
   std::vector<std::unique_ptr<SimulatedDisk>> take_crashes() {
     const std::scoped_lock lock(mutex_);
-    note_crash_point();
+    record_crash_point();
     crash_random_.reset();
     return std::exchange(crashes_, {});
   }
 
   // Makes the next `times` transfers in this direction fail with `error` on files whose path has
   // this suffix. If `at` is set, only transfers that cover that offset fail. Error 0 clears it.
-  void fail(disk::Direction direction, const std::string& ending, int error,
+  void fail(disk::Direction direction, const std::string& suffix, int error,
             unsigned times = kAlways, std::optional<std::uint64_t> at = std::nullopt) {
     const std::scoped_lock lock(mutex_);
-    failures_[{direction, ending}] = {error, error != 0 ? times : 0, at};
+    failures_[{direction, suffix}] = {error, error != 0 ? times : 0, at};
   }
 
   // Makes the next payload read return a wrong byte.
   void misread_once() { misreads_ = true; }
 
   // As in Linux, the data of a failed sync stays readable but never becomes durable.
-  void fail_syncs(const std::string& ending, unsigned times) {
+  void fail_syncs(const std::string& suffix, unsigned times) {
     const std::scoped_lock lock(mutex_);
-    failing_syncs_[ending] = times;
+    failing_syncs_[suffix] = times;
   }
 
   // These read a file and change it durably, bypassing the simulated faults.
@@ -95,11 +95,11 @@ class SimulatedDisk final : public disk::FileSystem {
     for (const auto& [path, contents] : files_) {
       std::string bytes = contents.durable;
       for (const auto& [offset, written] : contents.unsynced) {
-        const std::size_t fate = random.below(3);
-        for (std::size_t at = 0; at < written.size() && fate > 0;) {
+        const std::size_t outcome = random.below(3);
+        for (std::size_t at = 0; at < written.size() && outcome > 0;) {
           const std::size_t size =
               std::min(written.size() - at, kSector - ((offset + at) % kSector));
-          if (fate == 1 || random.one_in(2)) patch(bytes, offset + at, written.substr(at, size));
+          if (outcome == 1 || random.one_in(2)) patch(bytes, offset + at, written.substr(at, size));
           at += size;
         }
       }
@@ -108,7 +108,7 @@ class SimulatedDisk final : public disk::FileSystem {
     return after;
   }
 
-  void note_crash_point() {
+  void record_crash_point() {
     if (!crash_random_) return;
     crashes_.emplace_back(std::make_unique<SimulatedDisk>())->files_ = files_;
     crashes_.push_back(after_power_loss(*crash_random_));
@@ -141,7 +141,7 @@ class SimulatedDisk final : public disk::FileSystem {
       // Transfer one iovec at a time, so that callers must handle short transfers.
       auto* const bytes = static_cast<char*>(memory[0].iov_base);
       if (direction == disk::Direction::kWrite) {
-        disk_.note_crash_point();
+        disk_.record_crash_point();
         const auto& write =
             contents_.unsynced.emplace_back(offset, std::string(bytes, memory[0].iov_len));
         patch(contents_.current, offset, write.second);
@@ -158,9 +158,9 @@ class SimulatedDisk final : public disk::FileSystem {
     bool sync() override {
       std::this_thread::sleep_for(200us);  // Exposes a reply that precedes the sync.
       const std::scoped_lock lock(disk_.mutex_);
-      disk_.note_crash_point();
-      for (auto& [ending, times] : disk_.failing_syncs_) {
-        if (times == 0 || !path_.ends_with(ending)) continue;
+      disk_.record_crash_point();
+      for (auto& [suffix, times] : disk_.failing_syncs_) {
+        if (times == 0 || !path_.ends_with(suffix)) continue;
         --times;
         contents_.unsynced.clear();
         return false;

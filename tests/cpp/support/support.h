@@ -67,28 +67,28 @@ inline bool put(const Client& client, std::string_view key, const std::string& v
 }
 
 // Owns the keys and values that a batch of PutItems points into.
-class Puts {
+class PutBatch {
  public:
-  Puts& add(std::string key, std::string value, std::string parent = {}) {
-    rows_.push_back({std::move(key), std::move(value), std::move(parent), {}});
+  PutBatch& add(std::string key, std::string value, std::string parent = {}) {
+    entries_.push_back({std::move(key), std::move(value), std::move(parent), {}});
     return *this;
   }
 
   std::vector<PutItem> items() {
     std::vector<PutItem> items;
-    for (Row& row : rows_) {
-      row.source = source_of(row.value);
-      items.push_back({row.key, {&row.source, 1}, row.parent});
+    for (Entry& entry : entries_) {
+      entry.source = source_of(entry.value);
+      items.push_back({entry.key, {&entry.source, 1}, entry.parent});
     }
     return items;
   }
 
  private:
-  struct Row {
+  struct Entry {
     std::string key, value, parent;
     Source source;
   };
-  std::vector<Row> rows_;
+  std::vector<Entry> entries_;
 };
 
 inline std::uint64_t stat(const Client& client, const std::string& name) {
@@ -133,10 +133,10 @@ class TemporaryFolder {
 };
 
 // An embedded node and a client of it.
-struct Rig {
-  explicit Rig(std::uint64_t memory_bytes = kMiB, std::uint64_t max_objects = 0)
-      : Rig({.memory_bytes = memory_bytes, .max_objects = max_objects}) {}
-  explicit Rig(NodeOptions options)
+struct TestNode {
+  explicit TestNode(std::uint64_t memory_bytes = kMiB, std::uint64_t max_objects = 0)
+      : TestNode({.memory_bytes = memory_bytes, .max_objects = max_objects}) {}
+  explicit TestNode(NodeOptions options)
       : node(must(Node::start(std::move(options)))), client(connect()) {}
 
   Client connect() const { return must(Client::connect(node.address(), {.timeout = 60s})); }

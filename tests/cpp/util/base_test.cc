@@ -8,7 +8,7 @@
 #include "support.h"
 #include "util/errors.h"
 #include "util/log.h"
-#include "util/workers.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::test {
 namespace {
@@ -42,7 +42,7 @@ TEST(LogThrottle, AllowsOneMessageInEachInterval) {
 }
 
 TEST(ThreadPool, StartsATaskAtOnceWhileEveryThreadHelpsOtherWork) {
-  static auto* const pool = new Workers;
+  static auto* const pool = new ThreadPool;
   std::latch all_joined(3);
   std::atomic<bool> task_ran = false;
   const std::thread::id caller = std::this_thread::get_id();

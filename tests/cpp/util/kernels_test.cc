@@ -6,13 +6,13 @@
 #include "support.h"
 #include "util/kernels/copy.h"
 #include "util/kernels/hash.h"
-#include "util/kernels/stream.h"
+#include "util/kernels/non_temporal.h"
 #include "util/kernels/strided.h"
 
 namespace tiffin::test {
 namespace {
 
-constexpr auto kGoOn = [] { return true; };
+constexpr auto kAlwaysContinue = [] { return true; };
 
 std::byte* bytes_of(std::string& text) { return reinterpret_cast<std::byte*>(text.data()); }
 
@@ -29,8 +29,9 @@ TEST_P(EachInstructionSet, CopiesAtEveryAlignmentWithoutOverrun) {
       std::string target(2048, '-');
       const std::size_t from = shift * 7 % 64;
       const std::string expected = std::string(target).replace(shift, size, source, from, size);
-      kernels::stream({bytes_of(target) + shift, bytes_of(source) + from, size, 1, 0, 0});
-      kernels::finish_streams();
+      kernels::copy_non_temporal(
+          {bytes_of(target) + shift, bytes_of(source) + from, size, 1, 0, 0});
+      kernels::fence_non_temporal();
       ASSERT_EQ(target, expected) << "shift " << shift << ", size " << size;
     }
   }
@@ -59,12 +60,12 @@ TEST_P(EachInstructionSet, GathersAndScattersStridedPiecesOnSeveralThreads) {
     std::string joined(expected_joined.size(), '-');
     kernels::CopyPlan gather;
     gather.gather(bytes_of(joined), sources);
-    ASSERT_TRUE(gather.run(4, kGoOn));
+    ASSERT_TRUE(gather.run(4, kAlwaysContinue));
     ASSERT_TRUE(joined == expected_joined) << "seed " << seed;
 
     kernels::CopyPlan scatter;
     scatter.scatter({bytes_of(joined), joined.size()}, targets);
-    ASSERT_TRUE(scatter.run(4, kGoOn));
+    ASSERT_TRUE(scatter.run(4, kAlwaysContinue));
     ASSERT_TRUE(restored == expected_restored) << "seed " << seed;
   }
 }
@@ -104,7 +105,7 @@ TEST(Kernels, AScatterEndsInsideARun) {
   const Target rows{bytes_of(target), 3, 3, 4};
   kernels::CopyPlan plan;
   plan.scatter({bytes_of(source), source.size()}, {&rows, 1});
-  plan.run_here();
+  plan.run_on_caller();
   EXPECT_EQ(target, "abc-def-g---");
 }
 
@@ -156,7 +157,7 @@ TEST(StridedShape, ListsTheElementsInRowMajorOrder) {
     std::string joined(expected.size(), '-');
     kernels::CopyPlan plan;
     plan.gather(bytes_of(joined), regions);
-    plan.run_here();
+    plan.run_on_caller();
     ASSERT_EQ(joined, expected) << "seed " << seed;
   }
 }

@@ -9,9 +9,9 @@ import torch
 
 from gpu_kit.harness import Harness
 from tiffin import kv
-from tiffin.vllm._geometry import CacheGroup, CacheLayer, OwnCache, joined
-from tiffin.vllm._link import Link
-from tiffin.vllm._messages import Load, Orders, RankCache
+from tiffin.vllm._cache_layout import CacheGroup, CacheLayer, WorkerCache, merge_handshakes
+from tiffin.vllm._client import ConnectorClient
+from tiffin.vllm._messages import ConnectorMetadata, HandshakeMetadata, Load
 from tiffin.vllm._settings import Settings
 from tiffin.vllm._worker import Worker
 
@@ -37,21 +37,21 @@ class _Engine:
             CacheLayer(f"layer {number}", tensor, _SIZES["N"], "bfloat16")
             for number, tensor in enumerate(self.memory.view(torch.bfloat16))
         ]
-        cache = OwnCache(
+        cache = WorkerCache(
             [CacheGroup(0, layers, _SIZES["N"])],
             [layer.name for layer in layers],
             waits_for_layers=True,
         )
         cache.tensors = [list(map(harness.on_gpu, part)) for part in cache.tensors]
         worker.register(cache)
-        setup = joined({_RANK: RankCache(cache.parts)}, {_RANK}, layout)
+        setup = merge_handshakes({_RANK: HandshakeMetadata(cache.parts)}, {_RANK}, layout)
         self._layout = setup.layout
-        self.step(Orders(_NAMESPACE, setup))
+        self.step(ConnectorMetadata(_NAMESPACE, setup))
 
     def new_prompt(self) -> kv.Prompt:
         return kv.Prompt(self._layout, [next(self._numbers)] * (len(_SAVED) * _SIZES["N"]))
 
-    def step(self, orders: Orders, forward: Callable[[], object] = lambda: None) -> None:
+    def step(self, orders: ConnectorMetadata, forward: Callable[[], object] = lambda: None) -> None:
         self._worker.before_step(orders)
         forward()
         self._worker.start_loads(orders)
@@ -59,18 +59,18 @@ class _Engine:
 
     def save(self, prompt: kv.Prompt, forward: Callable[[], object] = lambda: None) -> bool:
         plan = kv.Plan.for_save(prompt, [_SAVED])
-        self.step(Orders(_NAMESPACE, save_jobs=[0], save=plan), forward)
+        self.step(ConnectorMetadata(_NAMESPACE, save_jobs=[0], save=plan), forward)
         return self.job_succeeds()
 
     def start_load(self, prompt: kv.Prompt, forward: Callable[[], object] = lambda: None) -> None:
         plan = kv.Plan.for_load(prompt, [_LOADED])
-        self.step(Orders(_NAMESPACE, loads=[Load("request", 0, plan, True)]), forward)
+        self.step(ConnectorMetadata(_NAMESPACE, loads=[Load("request", 0, plan, True)]), forward)
 
     def job_succeeds(self) -> bool:
         """Poll, as the runner does between steps. Every transfer ends by its deadline."""
         while True:
             self._worker.take_results()
-            if (reports := self._worker.take_reports()) is not None:
+            if (reports := self._worker.take_worker_metadata()) is not None:
                 return reports.ends == [(0, _RANK, True)]
             time.sleep(0.0004)
 
@@ -79,7 +79,7 @@ class _Engine:
 def _engine(harness: Harness, address: str, layout: str) -> Iterator[_Engine]:
     settings = Settings(address=address, timeout=20)
     with (
-        contextlib.closing(Link(settings)) as link,
+        contextlib.closing(ConnectorClient(settings)) as link,
         contextlib.closing(Worker(settings, _RANK, link)) as worker,
     ):
         yield _Engine(harness, worker, layout)

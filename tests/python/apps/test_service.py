@@ -214,8 +214,8 @@ def test_what_a_question_stored_survives_sigkill_after_a_drain(service):
 
 def test_input_is_limited_by_the_models_length(service):
     assert service.call("GET", "/health").json["model"] == {"name": SMOL, "max_tokens": 8192}
-    assert "length is 8192" in service.upload(b"word " * 8200).refusal(413)
-    assert "length is 8192" in service.infer([], task="word " * 8200).refusal(400)
+    assert "length is 8192" in service.upload(b"word " * 8200).error_message(413)
+    assert "length is 8192" in service.infer([], task="word " * 8200).error_message(400)
 
 
 def test_the_engine_serves_other_clients_and_refuses_bad_requests(service):

@@ -146,7 +146,7 @@ def test_an_explicit_token_applies_to_all_and_the_engine_has_its_own_key(folder)
         assert service.call("GET", "/").status == 200
         assert add("Bearer http-secret").expect(201)["cached"]
         engine.key = "changed"
-        assert "--engine-key-file" in add("Bearer http-secret").refusal(502)
+        assert "--engine-key-file" in add("Bearer http-secret").error_message(502)
 
 
 def test_a_certificate_is_renewed_without_a_restart(folder):
@@ -192,4 +192,4 @@ def test_an_engine_is_verified_against_the_given_ca(folder, ca_name):
             if ca_name == "engine":
                 assert service.add("text")["cached"]
             else:
-                assert "--engine-ca" in service.upload(b"text").refusal(502)
+                assert "--engine-ca" in service.upload(b"text").error_message(502)

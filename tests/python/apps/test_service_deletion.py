@@ -8,7 +8,7 @@ import tiffin
 from clusters import free_port
 from processes import eventually
 from services import service_of
-from tiffin._errands import read_errand
+from tiffin._document_request import parse_document_request
 
 SECRET = "The vault's code is quince-7431."
 
@@ -84,7 +84,7 @@ def test_a_save_that_the_deletion_overtakes_is_undone(service, engine):
 def test_a_document_request_can_name_no_other_namespace():
     prefixes = {"namespace": "tiffin-documents", "epoch": "0" * 32}
     with pytest.raises(tiffin.InvalidArgument, match="tiffin-prompts/"):
-        read_errand({"tiffin": {"prefixes": prefixes}}, 1)
+        parse_document_request({"tiffin": {"prefixes": prefixes}}, 1)
 
 
 def test_a_text_that_another_document_has_is_not_reported_as_removed(service):
@@ -99,7 +99,7 @@ def test_a_text_that_another_document_has_is_not_reported_as_removed(service):
 @pytest.mark.parametrize("is_repeated", [False, True])
 def test_deleting_after_a_crash_lost_the_prefills_report(service, engine, is_repeated):
     engine.unpaused.clear()
-    with service.sent("POST", "/documents", {"text": SECRET}):
+    with service.open_request("POST", "/documents", {"text": SECRET}):
         # If the node died before the first token was sent, the engine would abandon the prefill.
         assert eventually(engine.has_paused.is_set)
         service.kill()

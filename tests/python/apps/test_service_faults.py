@@ -29,7 +29,7 @@ def test_the_description_is_valid_and_served(service):
     served = service.call("GET", "/openapi.json").expect(200)
     openapi_spec_validator.validate(served)
     assert served == OPENAPI
-    assert "/openapi.json" in service.call("GET", "/nowhere").refusal(404)
+    assert "/openapi.json" in service.call("GET", "/nowhere").error_message(404)
     wrong = service.call("PUT", "/documents", b"x")
     assert (wrong.status, wrong.headers["Allow"]) == (405, "POST, GET")
 
@@ -52,13 +52,13 @@ def test_the_description_is_valid_and_served(service):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_is_refused_and_leaves_nothing(service, content, status, expected):
-    assert expected in service.upload(content).refusal(status)
+    assert expected in service.upload(content).error_message(status)
     assert service.documents() == []
 
 
 def test_bad_requests_name_their_mistake(service):
     def error_of(path, body, headers=None, status=400):
-        return service.call("POST", path, body, headers).refusal(status)
+        return service.call("POST", path, body, headers).error_message(status)
 
     assert "not a JSON object" in error_of("/documents", b"plain words")
     assert "not a JSON object" in error_of("/documents", b"[" * 500_000 + b"]" * 500_000)
@@ -84,7 +84,7 @@ def test_bad_requests_name_their_mistake(service):
         ({"gen_params": {"prompt": "other"}}, "unknown member 'prompt'"),
     ]:
         assert expected in error_of("/infer", {**question([]), **fields})
-    assert "limit of up to 1000" in service.call("GET", "/documents?limit=-1").refusal(400)
+    assert "limit of up to 1000" in service.call("GET", "/documents?limit=-1").error_message(400)
     assert service.documents() == []
 
 
@@ -101,15 +101,15 @@ def test_a_form_is_read_wherever_its_parts_are_cut(service):
 def test_an_unknown_id(service):
     known = service.add("known")
     for method in ("GET", "DELETE"):
-        assert "'nothing\\x0a'" in service.call(method, "/documents/nothing%0A").refusal(404)
-    assert "'nothing'" in service.infer([known, {"id": "nothing"}], stream=True).refusal(404)
+        assert "'nothing\\x0a'" in service.call(method, "/documents/nothing%0A").error_message(404)
+    assert "'nothing'" in service.infer([known, {"id": "nothing"}], stream=True).error_message(404)
     assert service.documents() == [known]
 
 
 def test_a_prompt_beyond_the_length_of_the_model(service, engine):
     document = service.add("x" * 400)
-    assert "length is 1000" in service.infer([document] * 3).refusal(400)
-    assert "the answer 100," in service.infer([document] * 2, max_tokens=100).refusal(400)
+    assert "length is 1000" in service.infer([document] * 3).error_message(400)
+    assert "the answer 100," in service.infer([document] * 2, max_tokens=100).error_message(400)
     answer = service.ask([document] * 2, max_tokens=None)
     assert engine.completions[-1]["max_tokens"] == 1000 - answer["prompt_tokens"]
 
@@ -140,8 +140,8 @@ def test_an_engine_that_is_down_loses_nothing(folder):
     with Service(folder, "--engine", f"http://127.0.0.1:{port}") as service:
         with FaultyEngine(port, service.address):
             document = service.add("kept")
-        assert "cannot reach the engine" in service.upload(b"refused").refusal(503)
-        assert "start it" in service.infer([document], stream=True).refusal(503)
+        assert "cannot reach the engine" in service.upload(b"refused").error_message(503)
+        assert "start it" in service.infer([document], stream=True).error_message(503)
         assert service.call("GET", "/health").expect(503)["status"] == "engine_down"
         assert service.documents() == [document]
         with FaultyEngine(port, service.address):
@@ -151,7 +151,7 @@ def test_an_engine_that_is_down_loses_nothing(folder):
 
 def test_no_engine_and_no_disk_are_reported(folder):
     with Service(folder) as service:
-        assert "--engine URL" in service.upload(b"text").refusal(503)
+        assert "--engine URL" in service.upload(b"text").error_message(503)
         health = service.call("GET", "/health").expect(200)
         assert (health["model"], health["durable"]) == (None, False)
         assert service.call("POST", "/drain").expect(200) == {"durable": False}
@@ -173,14 +173,14 @@ def test_an_engine_that_fails(service, engine, failure, status, expected):
     document = service.add("kept without KV")
     assert not document["cached"]
     assert expected in document["fallback"]
-    assert expected in service.infer([document], stream=True).refusal(status)
+    assert expected in service.infer([document], stream=True).error_message(status)
     engine.failure = None
     assert service.ask([document], mode="fast")["documents"][0]["refilled"]
 
 
 def test_a_truncated_answer_is_an_error(service, engine):
     engine.truncates = True
-    assert "broke off" in service.infer([]).refusal(502)
+    assert "broke off" in service.infer([]).error_message(502)
     with service.stream([], max_tokens=2) as events:
         assert [name for name, _ in events] == ["token", "token", "error"]
 
@@ -188,7 +188,7 @@ def test_a_truncated_answer_is_an_error(service, engine):
 def test_a_silent_engine_times_out(engine, folder):
     with service_of(engine, folder, "--engine-timeout", 1) as service:
         engine.unpaused.clear()
-        assert "silent for 1 s" in service.infer([]).refusal(504)
+        assert "silent for 1 s" in service.infer([]).error_message(504)
 
 
 def test_an_engine_without_the_connector_is_named(service, engine):
@@ -322,13 +322,13 @@ def test_requests_beyond_the_limit_are_rejected(service, engine):
     with contextlib.ExitStack() as streams:
         for _ in range(64):
             streams.enter_context(service.stream([]))
-        assert "try again later" in service.infer([]).refusal(429)
+        assert "try again later" in service.infer([]).error_message(429)
         assert service.call("GET", "/health").expect(200)["running"] == 64
 
 
 def test_sigterm_ends_a_stream_and_an_unfinished_request(service, engine):
     engine.unpaused.clear()
-    unfinished = service.sent("POST", "/documents", b"{", {"Content-Length": "100"})
+    unfinished = service.open_request("POST", "/documents", b"{", {"Content-Length": "100"})
     with unfinished, service.stream([]) as events:
         next(events)
         began = time.monotonic()
@@ -341,7 +341,7 @@ def test_sigterm_ends_a_stream_and_an_unfinished_request(service, engine):
 def test_a_crash_during_a_prefill_keeps_the_document(engine, folder):
     with service_of(engine, folder, *disk_flags(folder)) as service:
         engine.unpaused.clear()
-        with service.sent("POST", "/documents", {"text": "half done"}):
+        with service.open_request("POST", "/documents", {"text": "half done"}):
             assert eventually(engine.prefill_count)
             service.kill()
         engine.unpaused.set()
@@ -398,7 +398,7 @@ def test_documents_survive_pressure_on_memory_and_disk(engine, folder):
 
 def test_a_document_that_cannot_be_made_durable_is_refused(engine, folder):
     with service_of(engine, folder, *disk_flags(folder), "--disk-write-budget", 1) as service:
-        assert "the store failed" in service.upload(b"text").refusal(507)
+        assert "the store failed" in service.upload(b"text").error_message(507)
         assert service.documents() == []
 
 

@@ -70,7 +70,7 @@ def test_the_warm_phase_is_served_by_the_store_alone(measure, api, counts_hits):
 
 
 def test_answers_from_a_corrupting_store_disagree(measure):
-    with MockEngine(store_spoils=True) as engine:
+    with MockEngine(store_corrupts=True) as engine:
         phases, _ = measure(engine)
     assert [(row["agreed"], row["compared"]) for row in phases.values()] == [
         (6, 6),
@@ -80,7 +80,7 @@ def test_answers_from_a_corrupting_store_disagree(measure):
 
 
 def test_a_phase_with_hits_is_no_reference_but_another_engines_is(measure, bench, folder):
-    with MockEngine(store_spoils=True, heeds_salt=False) as engine:
+    with MockEngine(store_corrupts=True, honors_salt=False) as engine:
         phases, whole = measure(engine, "--name=bad", "--save", folder / "bad.json")
     assert phases["warm"]["agreed"] is None
     assert any("ignores cache_salt" in remark for remark in whole["remarks"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tiffin
-from gpus import IS_REAL, delay, noise, seen
+from gpus import IS_REAL, delay, noise, view_on_gpu
 from processes import Node, run_python
 from tiffin import kv
 
@@ -19,27 +19,27 @@ PROMPT = kv.Prompt(LAYOUT, range(64))
 
 def pages_of(memory):
     """Makes pages from [layer, head, page, token, width], so that no page is contiguous."""
-    return kv.Pages(LAYOUT, [[seen(layer.transpose(0, 1)) for layer in memory]])
+    return kv.Pages(LAYOUT, [[view_on_gpu(layer.transpose(0, 1)) for layer in memory]])
 
 
 @pytest.mark.parametrize("size", [1, 4099, 3 << 20])
 def test_put_and_get_into(store, size):
     value, back = noise(2, size), noise(size, 2)
-    assert store.put("key", seen(value))
+    assert store.put("key", view_on_gpu(value))
     assert store.get("key") == value.cpu().numpy().tobytes()
-    assert store.get_into("key", seen(back.T)) == 2 * size
+    assert store.get_into("key", view_on_gpu(back.T)) == 2 * size
     assert torch.equal(back.T, value)
     halves = [noise(size), noise(size)]
-    assert store.submit_get_many_into(["key"], [[*map(seen, halves)]]).result() == [2 * size]
+    assert store.submit_get_many_into(["key"], [[*map(view_on_gpu, halves)]]).result() == [2 * size]
     assert torch.equal(torch.stack(halves), value)
 
 
 def test_all_memory_of_a_call_must_be_on_one_device(store):
-    on_gpu, on_host = store.put_many(["a", "b"], [seen(noise(8)), bytes(8)])
+    on_gpu, on_host = store.put_many(["a", "b"], [view_on_gpu(noise(8)), bytes(8)])
     assert on_gpu is True
     assert "another device" in str(on_host)
     with pytest.raises(tiffin.InvalidArgument, match="is on a GPU"):
-        kv.Prompt(LAYOUT, seen(noise(8).long()))
+        kv.Prompt(LAYOUT, view_on_gpu(noise(8).long()))
 
 
 def test_a_save_follows_the_work_on_the_current_stream(store):
@@ -80,7 +80,7 @@ def error_with_cuda_module(module):
         import gpus, torch
         os.environ["TIFFIN_CUDA_MODULE"] = sys.argv[1]
         try:
-            tiffin.open(memory="1MiB").put("key", gpus.seen(torch.ones(1)))
+            tiffin.open(memory="1MiB").put("key", gpus.view_on_gpu(torch.ones(1)))
         except tiffin.Unavailable as error:
             print(error)
     """

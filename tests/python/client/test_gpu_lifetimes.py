@@ -73,7 +73,7 @@ def test_what_a_gpu_was_filling_stays_reserved_until_its_process_has_exited(fold
     """A dying process closes its socket first, and its GPU stops later."""
     script = """
         import gpus, socket, stat, threading
-        store, value = tiffin.connect(sys.argv[1]), gpus.seen(gpus.noise(64, 64).T)
+        store, value = tiffin.connect(sys.argv[1]), gpus.view_on_gpu(gpus.noise(64, 64).T)
         store.put("first", value)
         gpus.FAKE.controls.launches_allowed = 0
         threading.Thread(target=store.put, args=("key", value), daemon=True).start()

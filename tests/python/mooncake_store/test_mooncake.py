@@ -13,7 +13,15 @@ import tiffin
 from clusters import Etcd, free_port
 from masters import Master
 from mooncake.store import MooncakeDistributedStore, SoftPinAction
-from pools import MIB, address_of, client, config, holders, lender, stats_of_holder
+from mooncake_clients import (
+    MIB,
+    address_of,
+    client,
+    config,
+    memory_server,
+    replica_addresses,
+    replica_stats,
+)
 from processes import SUPPORT, Node, eventually, run_python, running
 from tiffin_mooncake.client import settings
 from tiffin_mooncake.security import Security
@@ -34,17 +42,25 @@ def fill(store, count, name="filler", **fields):
 
 
 def test_processes_of_one_host_share_memory(master):
-    with lender(master.address), lender(master.address), client(master.address, 0) as store:
+    with (
+        memory_server(master.address),
+        memory_server(master.address),
+        client(master.address, 0) as store,
+    ):
         keys = [f"filler-{at}" for at in range(12)]
         assert fill(store, 12) == [0] * 12
-        assert len({holders(store, key)[0] for key in keys}) == 2
-        sent = [stats_of_holder(store, key)["sent_bytes"] for key in keys]
+        assert len({replica_addresses(store, key)[0] for key in keys}) == 2
+        sent = [replica_stats(store, key)["sent_bytes"] for key in keys]
         assert store.get_batch(keys) == [value_of(at) for at in range(12)]
-        assert [stats_of_holder(store, key)["sent_bytes"] for key in keys] == sent
+        assert [replica_stats(store, key)["sent_bytes"] for key in keys] == sent
 
 
 def test_segments_add_up_and_hard_pins_fill_them(master):
-    with client(master.address) as store, lender(master.address), lender(master.address):
+    with (
+        client(master.address) as store,
+        memory_server(master.address),
+        memory_server(master.address),
+    ):
         assert master.gauge("master_total_capacity_bytes") == 24 * MIB
         codes = fill(store, 26, with_hard_pin=True)
         stored = [at for at, code in enumerate(codes) if code == 0]
@@ -56,7 +72,11 @@ def test_segments_add_up_and_hard_pins_fill_them(master):
 
 
 def test_space_in_any_segment_is_found_right_after_a_failed_put(master):
-    with client(master.address) as store, lender(master.address), lender(master.address):
+    with (
+        client(master.address) as store,
+        memory_server(master.address),
+        memory_server(master.address),
+    ):
         pinned = config(with_hard_pin=True)
         fill(store, 26, with_hard_pin=True)
         for at in range(12):
@@ -156,7 +176,7 @@ def test_forced_removes_and_upserts_never_corrupt_a_reader(master, segments):
 
 
 def test_killing_a_client_loses_only_keys_with_one_replica(master):
-    with client(master.address) as store, lender(master.address) as victim:
+    with client(master.address) as store, memory_server(master.address) as victim:
         there = {"preferred_segment": victim.first_line}
         assert store.put("one", b"1", config(**there)) == 0
         assert store.put("two", b"2", config(**there, replica_num=2)) == 0
@@ -169,7 +189,11 @@ def test_killing_a_client_loses_only_keys_with_one_replica(master):
 
 
 def test_the_cluster_outlives_its_master(master, capfd):
-    with lender(master.address), client(master.address) as first, client(master.address, 0) as last:
+    with (
+        memory_server(master.address),
+        client(master.address) as first,
+        client(master.address, 0) as last,
+    ):
         assert first.put("before", b"1") == 0
         master.kill()
         assert first.health_check() == last.health_check() == 2
@@ -242,7 +266,7 @@ def test_a_client_that_never_closes_leaves_at_its_exit_and_a_fork_changes_nothin
 
 def test_a_forked_child_can_use_the_stores_of_both_extensions(master):
     script = """
-        from pools import client
+        from mooncake_clients import client
         with tiffin.open("1MiB") as embedded, client(sys.argv[1]) as store:
             if os.fork() == 0:
                 os._exit(store.put("key", b"1") + (not embedded.put("key", b"2")))
@@ -278,7 +302,7 @@ def test_setup_takes_lmcaches_spellings_and_explains_a_missing_master(master, ca
 
 def test_each_option_that_is_not_honoured_is_logged_once(master):
     script = """
-        from pools import client, config
+        from mooncake_clients import client, config
         for _ in range(2):
             options = {"engine": object(), "enable_client_http_server": True}
             with client(sys.argv[1], protocol="efa", enable_ssd_offload=True, **options) as store:
@@ -305,7 +329,7 @@ def test_mooncakes_variables_choose_a_clients_ports(master, monkeypatch):
     with client(master.address) as store:
         assert store.put("key", b"1") == 0
         assert store.get_hostname() == f"127.0.0.1:{name}"
-        assert holders(store, "key") == [f"127.0.0.2:{data}"]
+        assert replica_addresses(store, "key") == [f"127.0.0.2:{data}"]
 
 
 def test_rdma_asks_for_ucx_where_there_is_a_device(master, folder, monkeypatch, capfd):
@@ -317,7 +341,7 @@ def test_rdma_asks_for_ucx_where_there_is_a_device(master, folder, monkeypatch, 
     with client(master.address, protocol="rdma") as store:
         assert "libucp" in Path("/proc/self/maps").read_text()
         assert store.put("key", value_of(1)) == 0
-        address, token = f"tcp://{holders(store, 'key')[0]}", Security.of_pool().token
+        address, token = f"tcp://{replica_addresses(store, 'key')[0]}", Security.of_cluster().token
         with tiffin.connect(address, token=token) as remote:
             assert remote.namespace("mooncake").get("key") == value_of(1)
 
@@ -393,18 +417,18 @@ def test_a_master_with_high_availability_gives_its_settings_to_etcds_clients(fol
 
 def test_gpu_addresses_are_detected_and_copied(master):
     script = """
-        import gpus, pools, torch, ctypes
+        import gpus, mooncake_clients, torch, ctypes
         memory = gpus.noise(4, 4096)
         expected = memory[:2].clone()
         if not gpus.IS_REAL:
             ctypes.CDLL(gpus.FAKE_MODULE, ctypes.RTLD_GLOBAL)
-            gpus.seen(memory)
+            gpus.view_on_gpu(memory)
         rows, host = [row.data_ptr() for row in memory], bytearray(4096)
-        with pools.client(sys.argv[1]) as store:
+        with mooncake_clients.client(sys.argv[1]) as store:
             assert store.batch_put_from(["a"], rows[:1], [4096]) == [0]
             assert store.register_buffer(rows[0], memory.nbytes) == 0
             assert store.batch_put_from_multi_buffers(["b"], [[rows[1]]], [[4096]]) == [0]
-            targets = [*rows[2:], pools.address_of(host)]
+            targets = [*rows[2:], mooncake_clients.address_of(host)]
             assert store.batch_get_into(["a", "b", "a"], targets, [4096] * 3) == [4096] * 3
             assert torch.equal(memory[2:], expected) and list(host) == expected[0].tolist()
             mixed = [[rows[0], targets[2]]]

@@ -15,7 +15,7 @@ import tiffin
 from clusters import free_port
 from masters import OURS, THEIRS, Master, fetch
 from mooncake.store import MooncakeDistributedStore, MooncakeHostMemAllocator
-from pools import MIB, client
+from mooncake_clients import MIB, client
 from processes import ROOT
 from tiffin_mooncake.client.arguments import parse_size
 from tiffin_mooncake.membership_client import MembershipClient
@@ -29,7 +29,7 @@ def test_the_masters_settings_reach_its_clients(tmp_path, capfd):
     flags = [f"--config_path={path}", "-v=1", "-default_kv_lease_ttl", "1.5s", "--port=1"]
     flags += ["--rpc_address=no such host", "--rpc_interface=lo", "--eviction_ratio=0.2"]
     with Master(*flags, port=port) as master:
-        policy = Policy.read(MembershipClient.of_master(master.address, Security.of_pool()))
+        policy = Policy.read(MembershipClient.of_master(master.address, Security.of_cluster()))
     assert policy == Policy(lease_ms=1500, liveness_seconds=7)
     assert "no effect here, and protect no data: eviction_ratio\n" in capfd.readouterr().err
 
@@ -61,7 +61,7 @@ def test_the_metrics_port_reflects_the_cluster():
 
 
 def test_the_masters_ports_refuse_bad_requests_and_keep_serving(tmp_path):
-    (tmp_path / "certificate").write_bytes(Security.of_pool().certificate)
+    (tmp_path / "certificate").write_bytes(Security.of_cluster().certificate)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname = False
     tls.load_cert_chain(tmp_path / "certificate")

@@ -9,7 +9,7 @@ import pytest
 
 import tiffin
 from masters import OURS, Master
-from pools import MIB, client, config
+from mooncake_clients import MIB, client, config
 from processes import eventually, python_process, run_python
 
 FLAGS = ("--enable_offload", "--client_ttl=2", "--default_kv_lease_ttl=0")
@@ -101,7 +101,7 @@ def test_a_removal_of_many_keys_reaches_an_offline_disk(pattern, folder, capfd):
 
 def test_a_killed_client_and_master_keep_what_was_on_disk():
     script = """
-        from pools import client
+        from mooncake_clients import client
         with client(sys.argv[1], enable_ssd_offload=True, ssd_offload_path="~/ssd") as store:
             print(store.remove("key-0"), flush=True)
             sys.stdin.read()
@@ -115,7 +115,7 @@ def test_a_killed_client_and_master_keep_what_was_on_disk():
 
 def test_a_forked_worker_does_not_keep_its_parents_disk_from_the_next_client():
     script = """
-        from pools import client
+        from mooncake_clients import client
         options = {"enable_ssd_offload": True, "ssd_offload_path": "~/ssd"}
         ended, running = os.pipe()
         with client(sys.argv[1], **options) as store:

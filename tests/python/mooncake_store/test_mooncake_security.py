@@ -8,7 +8,7 @@ import pytest
 import tiffin
 from masters import Master, curl
 from mooncake.store import MooncakeDistributedStore
-from pools import client, config, holders
+from mooncake_clients import client, config, replica_addresses
 from tiffin_mooncake.security import Security
 from tiffin_mooncake.servers import web
 
@@ -27,7 +27,7 @@ def test_a_copy_of_the_token_is_all_that_another_home_needs(folder, monkeypatch,
         assert stat.S_IMODE(token.stat().st_mode) == 0o600
         assert first.put("key", b"1") == 0
         with pytest.raises(tiffin.Error, match="token"):
-            tiffin.connect(f"tcp://{holders(first, 'key')[0]}")
+            tiffin.connect(f"tcp://{replica_addresses(first, 'key')[0]}")
 
         monkeypatch.setenv("XDG_STATE_HOME", str(folder / "second"))
         copy = folder / "second/tiffin/mooncake.token"
@@ -44,13 +44,13 @@ def test_an_operator_can_supply_the_token_file(folder, monkeypatch):
     monkeypatch.setenv("TIFFIN_MOONCAKE_TOKEN_FILE", "~/token")
     with Master() as master, client(master.address) as first, client(master.address) as second:
         assert first.put("key", b"1", config(replica_num=2)) == 0
-        assert len(holders(second, "key")) == 2
+        assert len(replica_addresses(second, "key")) == 2
         monkeypatch.delenv("TIFFIN_MOONCAKE_TOKEN_FILE")
         assert set_up(master.address) == -600
 
 
 def test_the_membership_is_served_only_to_callers_with_the_token(folder):
-    (folder / "ours").write_bytes(Security.of_pool().certificate)
+    (folder / "ours").write_bytes(Security.of_cluster().certificate)
     (folder / "other").write_bytes(Security(b"another token", "", False).certificate)
     with Master() as master:
 

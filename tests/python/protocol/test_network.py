@@ -13,7 +13,7 @@ import torch
 import blocks
 import tiffin
 from clusters import Cluster, Etcd
-from gpus import noise, seen
+from gpus import noise, view_on_gpu
 from networks import TOKEN, Relay, listening, listening_addresses, refusal, write_token
 from processes import PROGRAM, Node, eventually, python_process, run_python
 from stamped import content
@@ -44,8 +44,8 @@ def exercise(writer, reader):
     # Through the staging ring: a value that takes three of its buffers, between small ones.
     sent = [noise(size) for size in (5, 9 * MIB + 1, 70_000)]
     names, arrived = ["g0", "g1", "g2"], [torch.zeros_like(each) for each in sent]
-    assert all(writer.put_many(names, map(seen, sent)))
-    assert reader.get_many_into(names, map(seen, arrived)) == [*map(len, sent)]
+    assert all(writer.put_many(names, map(view_on_gpu, sent)))
+    assert reader.get_many_into(names, map(view_on_gpu, arrived)) == [*map(len, sent)]
     assert all(map(torch.equal, sent, arrived))
     assert all(reader.remove_many(names))
 
@@ -153,19 +153,19 @@ def test_a_byte_corrupted_in_transit_is_never_stored_or_returned(folder):
     with listening(folder, "--plaintext") as node, contextlib.closing(Relay(node.port)) as relay:
         remote = tiffin.connect(relay.url, timeout=0.5, plaintext=True)
         node.local.put("stored", b"a fragile value")
-        relay.spoil = b"fragile"
+        relay.corrupt_pattern = b"fragile"
         with pytest.raises(tiffin.Unavailable, match="corrupt"):
             remote.get("stored")
         with pytest.raises(tiffin.Unavailable, match="corrupt"):
             remote.put("sent", b"a fragile value")
         on_gpu = noise(15)
         with pytest.raises(tiffin.Unavailable, match="corrupt"):
-            remote.get_into("stored", seen(on_gpu))
-        node.local.get_into("stored", seen(on_gpu))
+            remote.get_into("stored", view_on_gpu(on_gpu))
+        node.local.get_into("stored", view_on_gpu(on_gpu))
         with pytest.raises(tiffin.Unavailable, match="corrupt"):
-            remote.put("sent", seen(on_gpu))
+            remote.put("sent", view_on_gpu(on_gpu))
         assert node.local.get("sent") is None
-        relay.spoil = None
+        relay.corrupt_pattern = None
         assert remote.get("stored") == b"a fragile value"
 
 

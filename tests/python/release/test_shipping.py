@@ -16,7 +16,7 @@ import yaml
 from clusters import Etcd
 from processes import PROGRAM, ROOT, SUPPORT
 
-# The libraries that docs/installing.md requires of a host, besides those that Python needs.
+# The libraries that docs/operations/installing.md requires of a host, besides those of Python.
 BASE_LIBS = (
     "libc.so.6",
     "libm.so.6",

@@ -16,7 +16,7 @@ import torch
 from clusters import free_port
 from masters import OURS, listens
 from mooncake.store import MooncakeDistributedStore, ReplicateConfig
-from pools import MIB, lender
+from mooncake_clients import MIB, memory_server
 from processes import eventually, python_process
 
 LEASE_MS = 500
@@ -127,7 +127,7 @@ def test_samples_reach_the_trainer_and_are_removed(forced):
 
 
 def test_a_sample_that_finds_no_space_can_be_rolled_back():
-    with launched_master() as addresses, lender(addresses[0], MIB):
+    with launched_master() as addresses, memory_server(addresses[0], MIB):
         store, buffer = set_up(*addresses, 0), torch.zeros(MIB, dtype=torch.uint8)
         pinned, keys = ReplicateConfig(), ["0_hs", "0_ids", "0_lhs"]
         pinned.with_hard_pin = True

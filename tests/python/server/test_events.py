@@ -190,11 +190,11 @@ def test_events_and_status_over_http(folder):
             (second, first),
         ]
 
-        with service.sent("GET", "/events?wait=60"):
+        with service.open_request("GET", "/events?wait=60"):
             assert eventually(lambda: store.stats()["waiting_subscribers"] == 1)
         assert eventually(lambda: store.stats()["waiting_subscribers"] == 0)
         for query in "wait=61", "wait=soon", "resync=maybe", "cursor=1", "since=1":
-            assert "give" in service.call("GET", f"/events?{query}").refusal(400)
+            assert "give" in service.call("GET", f"/events?{query}").error_message(400)
 
         status = service.call("GET", "/status").expect(200)
         assert [entry["name"] for entry in status["namespaces"]] == ["", r"\xff"]

@@ -204,11 +204,11 @@ def test_the_hosts_signals_are_left_alone(node):
         before = own_state()
         embedded, remote = tiffin.open("16MiB", copy_threads=2), tiffin.connect(sys.argv[1])
         embedded.submit_put_many(["key"], [bytes(8 << 20)]).result()
-        while len(os.listdir("/proc/self/task")) > 4:  # Until the pre-faulting has ended.
+        while len(os.listdir("/proc/self/task")) > 5:  # Until the pre-faulting has ended.
             time.sleep(0.01)
         assert own_state() == before
         ours = set(glob.glob("/proc/self/task/*")) - {f"/proc/self/task/{os.getpid()}"}
-        assert len(ours) == 3
+        assert len(ours) == 4
         assert all(status("SigBlk", task) >> signal.SIGTERM - 1 & 1 for task in ours)
 
         reservation = remote.reserve("key", 1)

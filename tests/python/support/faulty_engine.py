@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import tiffin
-from tiffin._errands import Report, read_errand
+from tiffin._document_request import Report, parse_document_request
 
 
 class FaultyEngine(ThreadingHTTPServer):
@@ -96,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def run_document_request(self, store, body):
         engine = self.server
-        request = read_errand(body["kv_transfer_params"], len(body["prompt"]))
+        request = parse_document_request(body["kv_transfer_params"], len(body["prompt"]))
         namespace = f"{engine.model} {engine.weights}"
         texts = [bytes(body["prompt"][start:stop]).decode() for start, stop in request.documents]
         kv = store.namespace(namespace)

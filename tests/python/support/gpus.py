@@ -13,7 +13,7 @@ FAKE = None if IS_REAL else FakeCuda(str(FAKE_MODULE))
 DEVICE = "cuda" if IS_REAL else "cpu"
 
 
-def seen(tensor, ordinal=0):
+def view_on_gpu(tensor, ordinal=0):
     """Wraps a tensor on DEVICE so that Tiffin treats it as being on a GPU."""
     return tensor if IS_REAL else FAKE.on_gpu(tensor, ordinal)
 

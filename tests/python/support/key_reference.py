@@ -1,4 +1,4 @@
-"""An independent implementation of block keys, written only from docs/formats.md."""
+"""An independent implementation of block keys, written only from docs/reference/formats.md."""
 
 import hashlib
 import struct

@@ -19,8 +19,8 @@ class MockEngine(ThreadingHTTPServer):
     def __init__(self, **behaviour):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.has_store = self.heeds_salt = self.counts_hits = self.has_metrics = True
-        self.store_spoils = False
+        self.has_store = self.honors_salt = self.counts_hits = self.has_metrics = True
+        self.store_corrupts = False
         self.key = None
         self.reset_route, self.busy_resets = "/reset_prefix_cache", 0
         # Called with the handler and the request's body. Returns whether it has responded.
@@ -42,7 +42,7 @@ class MockEngine(ThreadingHTTPServer):
 
     def prefill(self, tokens, salt):
         """Returns how many tokens came from its own cache, and how many from the store."""
-        keys, key = [], salt if self.heeds_salt else None
+        keys, key = [], salt if self.honors_salt else None
         for end in range(BLOCK, len(tokens) + 1, BLOCK):
             keys.append(key := hash((key, *tokens[end - BLOCK : end])))
         with self.lock:
@@ -147,7 +147,7 @@ class _Handler(BaseHTTPRequestHandler):
     def complete(self, body):
         prompt, chats = prompt_of(body), "chat" in self.path
         own, loaded = self.server.prefill(prompt.split(), body.get("cache_salt"))
-        is_corrupt = loaded and self.server.store_spoils
+        is_corrupt = loaded and self.server.store_corrupts
         digest = hashlib.sha256(prompt.encode()).hexdigest()
         pieces = ["é", *digest[is_corrupt and 1 :]][: body["max_tokens"]]
         self.start_stream()

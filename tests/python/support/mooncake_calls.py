@@ -399,7 +399,7 @@ def expiry(run):
 
 
 def differences(run):
-    """Makes the calls whose results differ. Each is listed in docs/mooncake.md."""
+    """Makes the calls whose results differ. Each is listed in docs/guides/mooncake.md."""
     store, base = run.open(segment=32 * MIB), run.base
     store.put("small", b"value")
     run.record("roomy pieces", store.batch_get_into_multi_buffers, ["small"], [[base]], [[9]])

@@ -10,15 +10,15 @@ import subprocess
 import sys
 
 from masters import OURS, Master, curl
+from mooncake_clients import MIB, client, config, replica_addresses
 from partitions import address, hosts
-from pools import MIB, client, config, holders
 from processes import eventually
 
 ROUTER = "10.77.0.1"
 ALL_PROTOCOLS = 3
 WRITER = """
 import random, sys
-from pools import client
+from mooncake_clients import client
 # Many configurations give "localhost", which no other host can connect to.
 with client(sys.argv[1], host="localhost") as store:
     assert store.put("from afar", random.Random(0).randbytes(1 << 20)) == 0
@@ -83,7 +83,7 @@ def main():
 
         assert master.gauge("master_total_capacity_bytes") == 16 * MIB
         assert store.get("from afar") == random.Random(0).randbytes(MIB)
-        assert holders(store, "from afar")[0].startswith(f"{address(0)}:")
+        assert replica_addresses(store, "from afar")[0].startswith(f"{address(0)}:")
         check_access_from_other_hosts(master, first)
         check_encryption(store)
         values = {f"key-{at}": random.Random(at).randbytes(MIB) for at in range(12)}

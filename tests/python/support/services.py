@@ -38,7 +38,7 @@ class Reply:
         assert self.status == status, self.content
         return self.json
 
-    def refusal(self, status):
+    def error_message(self, status):
         return self.expect(status)["error"]["message"]
 
 
@@ -51,7 +51,7 @@ class Service(Node):
         super().__init__(folder / "socket", "--memory", memory, *listen, *flags, **options)
 
     @contextlib.contextmanager
-    def sent(self, method, path, body=None, headers=None):
+    def open_request(self, method, path, body=None, headers=None):
         """Sends the request, and yields the connection before its response is read."""
         content = json.dumps(body).encode() if isinstance(body, dict) else body
         with contextlib.closing(
@@ -62,7 +62,7 @@ class Service(Node):
 
     def call(self, method, path, body=None, headers=None):
         """Returns the reply, after validating it against the OpenAPI description."""
-        with self.sent(method, path, body, headers) as connection:
+        with self.open_request(method, path, body, headers) as connection:
             response = connection.getresponse()
             reply = Reply(response.status, response.headers, response.read())
         route = "/documents/{id}" if path.startswith("/documents/") else path.partition("?")[0]
@@ -98,7 +98,9 @@ class Service(Node):
     @contextlib.contextmanager
     def stream(self, documents, **fields):
         """Yields an iterator of each event's name and data."""
-        with self.sent("POST", "/infer", question(documents, stream=True, **fields)) as connection:
+        with self.open_request(
+            "POST", "/infer", question(documents, stream=True, **fields)
+        ) as connection:
             response = connection.getresponse()
             assert response.headers["Content-Type"] == "text/event-stream", response.read()
             yield _events(response)

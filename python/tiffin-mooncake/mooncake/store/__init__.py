@@ -1,4 +1,4 @@
-"""Mooncake Store's API, served by Tiffin. Tiffin's docs/mooncake.md lists the differences."""
+"""Mooncake Store's API, served by Tiffin. docs/guides/mooncake.md lists the differences."""
 
 from tiffin_mooncake import _native
 from tiffin_mooncake.client.allocator import MooncakeHostMemAllocator

@@ -59,7 +59,7 @@ def settings_for(
     if address := values.variable("TIFFIN_MOONCAKE_ADDRESS", values.path, ""):
         membership, policy, security = None, Policy(attach_to=address), Security.of_running_node()
     else:
-        security = Security.of_pool()
+        security = Security.of_cluster()
         membership, policy = _find_cluster(arguments, security)
     settings = Settings(
         label=label,

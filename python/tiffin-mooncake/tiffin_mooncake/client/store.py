@@ -48,7 +48,7 @@ class MooncakeDistributedStore(_native.Store):
         size_argument(mem_pool_size, "mem_pool_size")
 
         def arguments() -> Arguments:
-            security = Security.of_pool()
+            security = Security.of_cluster()
             try:
                 cluster = MembershipClient.of_master(server_address, security).post(
                     CLUSTER_INFO_PATH, {}

@@ -99,7 +99,7 @@ def _address_of(interface: str) -> str:
 
 
 def _start(options: SimpleNamespace, running: ExitStack) -> str:
-    policy, security = policy_of(options), Security.of_pool()
+    policy, security = policy_of(options), Security.of_cluster()
     host = _address_of(options.rpc_interface) if options.rpc_interface else options.rpc_address
     port_flag = "rpc_port" if options.rpc_port else "port"
 

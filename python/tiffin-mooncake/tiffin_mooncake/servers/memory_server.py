@@ -34,7 +34,7 @@ FLAGS = {
 
 def _start(options: SimpleNamespace, running: ExitStack) -> str:
     host = addresses.split(options.host)[0]
-    certificate = Security.of_pool().certificate
+    certificate = Security.of_cluster().certificate
     store = MooncakeDistributedStore()
     running.callback(_close, store)
     if store.setup(

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._geometry import CacheGroup, CacheLayer, OwnCache, WorkerRanks
+from tiffin.vllm._cache_layout import CacheGroup, CacheLayer, WorkerCache, WorkerRanks
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # These spec fields affect only where a page lies, not what it contains.
@@ -34,7 +34,7 @@ def current_worker_ranks() -> WorkerRanks:
 
 def describe_cache(
     config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor], worker_ranks: WorkerRanks
-) -> OwnCache:
+) -> WorkerCache:
     """Raises `InvalidArgument` for an unsupported cache."""
     _check_engine(config, cache_config)
     modules = config.compilation_config.static_forward_context
@@ -56,7 +56,7 @@ def describe_cache(
             groups.append(
                 CacheGroup(group_id, layers, group.block_size * dcp_size, *_attention(group))
             )
-    return OwnCache(
+    return WorkerCache(
         groups,
         layer_order=list({**modules, **tensors}),
         stage=worker_ranks.stage,

@@ -7,8 +7,8 @@ import torch
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
+from tiffin.vllm._cache_layout import WorkerRanks
 from tiffin.vllm._document_pages import WorkerDocuments
-from tiffin.vllm._geometry import WorkerRanks
 from tiffin.vllm._internals.cache import FLOAT_DTYPES, is_dense, shard_coords_of
 from tiffin.vllm._internals.callers import calling_model
 from tiffin.vllm._internals.rotaries import detect_rotaries, is_latent

@@ -1,0 +1,102 @@
+// A client's session with one run of a node. The node keeps the session's references, leases and
+// reservations until this object is destroyed, so whatever points into the arena must share it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "client/channel.h"
+#include "client/gpu_resources.h"
+#include "client/hang_up_watch.h"
+#include "protocol/shm/reader_table.h"
+#include "protocol/transport/connection_pool.h"
+#include "util/shared_memory.h"
+
+namespace tiffin::client {
+
+// The shared memory of a node on the same host.
+struct SharedStore {
+  static Result<std::unique_ptr<SharedStore>> map(std::vector<Fd> files);
+
+  std::shared_ptr<const Mapping> arena;  // Shared, because its CUDA registration may end later.
+  Mapping read_only_arena;  // For views, so that a stray write faults instead of corrupting.
+  Mapping index;
+  shm::Table table;
+  shm::ReaderTable reader;
+  // Whether each huge page of the arena is in the page table.
+  std::vector<std::atomic<bool>> mapped;
+};
+
+class Session {
+ public:
+  static Result<std::shared_ptr<Session>> open(std::string_view address,
+                                               const ClientOptions& options,
+                                               const Deadline& deadline);
+  // `shared` is null, and `address` is HOST:PORT, for a node on the network.
+  Session(wire::Stream stream, EventFd wake, std::unique_ptr<SharedStore> shared,
+          const wire::Welcome& welcome, std::string address, const ClientOptions& options,
+          transport::ConnectionOptions connection_options);
+
+  // Makes no system call if the node is local and the kernel has robust futexes.
+  bool usable() const;
+  // For the log, once usable() is false.
+  std::string disconnect_reason();
+  // Makes another thread call `on_hang_up` when the node closes the socket. Call this only once.
+  Status watch(std::function<void()> on_hang_up);
+  // Cancels the calls that are under way, and later ones.
+  void close();
+  bool is_closed() const { return closed_; }
+  const ProcessStamp& stamp() const { return stamp_; }
+  const ClientOptions& options() const { return options_; }
+  std::uint64_t capacity() const { return capacity_; }
+  bool is_local() const { return shared_ != nullptr; }
+  // Whether keys can exist that the shared index lacks.
+  bool has_remote_keys() const { return clustered_ || !is_local(); }
+  const std::string& address() const { return address_; }
+  std::uint64_t session_id() const { return session_id_; }
+
+  Channel& channel() { return channel_; }
+  transport::ConnectionPool& connection_pool() { return connection_pool_; }
+  GpuResources& gpu_resources() { return gpu_resources_; }
+  Result<gpu::HostAccess*> prepare_for(const gpu::Device& device) {
+    return gpu_resources_.prepare(device, shared_ ? shared_->arena : nullptr);
+  }
+  // Whether blocks on disk reach a GPU by GPUDirect Storage, which makes reading ahead useless.
+  bool reads_disk_directly() const {
+    return options_.gpu_direct && !gpu_resources_.direct_reads_disabled();
+  }
+  void count_reads(const shm::ReadCounters& counts);
+  void count_call(const shm::FinishedCall& call);
+
+  // The rest is for a local node only.
+  const shm::Table& table() const { return shared_->table; }
+  shm::ReaderTable& reader() { return shared_->reader; }
+
+  std::span<const std::byte> readable_bytes(std::uint64_t offset, std::uint64_t size) const {
+    return {shared_->arena->data() + offset, size};
+  }
+  std::span<const std::byte> read_only_bytes(std::uint64_t offset, std::uint64_t size) const {
+    return {shared_->read_only_arena.data() + offset, size};
+  }
+  // Maps the range's pages in one go, which is much faster than a fault for each.
+  std::span<std::byte> writable_bytes(std::uint64_t offset, std::uint64_t size);
+
+ private:
+  ProcessStamp stamp_;
+  ClientOptions options_;
+  std::uint64_t capacity_;
+  bool clustered_;
+  std::uint64_t session_id_;
+  std::string address_;
+  std::atomic<bool> closed_ = false;
+  Channel channel_;  // Declared before the mappings, so that it closes after they are unmapped.
+  std::unique_ptr<SharedStore> shared_;
+  GpuResources gpu_resources_;
+  transport::ConnectionPool connection_pool_;
+  std::unique_ptr<HangUpWatch> watch_;
+};
+
+}  // namespace tiffin::client

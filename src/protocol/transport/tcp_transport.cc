@@ -1,0 +1,82 @@
+// Transfers payloads over a connection's own TCP socket.
+#include <algorithm>
+#include <climits>
+
+#include "protocol/transport/connection.h"
+#include "util/kernels/hash.h"
+#include "util/sizes.h"
+
+namespace tiffin::transport {
+namespace {
+
+// The checksum and the socket alternate on chunks of this size, so the second finds them in cache.
+constexpr std::size_t kChunkBytes = 512 * kKiB;
+// Shorter ranges are cheaper to copy than to send with sendfile.
+constexpr std::size_t kMinSendfileBytes = 32 * kKiB;
+
+// Splits a payload into chunks, and merges adjacent ranges.
+class ChunkCursor {
+ public:
+  explicit ChunkCursor(const Payload& payload) : remaining_(payload.iovecs()) {}
+
+  // Returns an empty list at the end.
+  std::vector<iovec> next() {
+    std::vector<iovec> chunk;
+    for (std::size_t free_bytes = kChunkBytes;
+         free_bytes > 0 && !remaining_.empty() && chunk.size() < IOV_MAX;) {
+      const std::size_t taken = std::min(free_bytes, remaining_[0].iov_len - offset_);
+      std::byte* const start = static_cast<std::byte*>(remaining_[0].iov_base) + offset_;
+      if (!chunk.empty() && std::to_address(bytes_of(chunk.back()).end()) == start) {
+        chunk.back().iov_len += taken;
+      } else {
+        chunk.push_back({start, taken});
+      }
+      free_bytes -= taken;
+      offset_ += taken;
+      if (offset_ == remaining_[0].iov_len) {
+        remaining_ = remaining_.subspan(1);
+        offset_ = 0;
+      }
+    }
+    return chunk;
+  }
+
+ private:
+  std::span<const iovec> remaining_;
+  std::size_t offset_ = 0;
+};
+
+class TcpTransport final : public PayloadTransport {
+ public:
+  Status send(Connection& connection, const Payload& payload,
+              kernels::RunningHash& checksum) override {
+    ChunkCursor chunks(payload);
+    for (std::vector<iovec> chunk = chunks.next(); !chunk.empty(); chunk = chunks.next()) {
+      for (const iovec& iov : chunk) checksum.add(bytes_of(iov));
+      if (payload.backing.file < 0 || connection.is_encrypted() ||
+          chunk.size() > kChunkBytes / kMinSendfileBytes) {
+        TIFFIN_TRY(connection.write_all(chunk));
+        continue;
+      }
+      for (const iovec& iov : chunk) TIFFIN_TRY(connection.send_from_file(iov, payload.backing));
+    }
+    return {};
+  }
+
+  Status receive(Connection& connection, const Payload& payload,
+                 kernels::RunningHash& checksum) override {
+    ChunkCursor chunks(payload);
+    for (std::vector<iovec> chunk = chunks.next(); !chunk.empty(); chunk = chunks.next()) {
+      std::vector<iovec> unread = chunk;
+      TIFFIN_TRY(connection.read_all(unread));
+      for (const iovec& iov : chunk) checksum.add(bytes_of(iov));
+    }
+    return {};
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<PayloadTransport> make_tcp_transport() { return std::make_unique<TcpTransport>(); }
+
+}  // namespace tiffin::transport

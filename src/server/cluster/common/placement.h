@@ -1,0 +1,59 @@
+// Maps each key to its two directory nodes, which keep the records of where its replicas are. All
+// releases must compute the same mapping.
+//
+// Keys are hashed into partitions, and a partition belongs to the two nodes that score highest for
+// it (rendezvous hashing). A node that joins or leaves therefore affects only its own partitions.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "util/key.h"
+
+namespace tiffin::cluster {
+
+// A 128-bit hash of a key together with its namespace and kind.
+struct Digest {
+  bool operator==(const Digest&) const = default;
+  struct Hash {
+    std::size_t operator()(const Digest& digest) const noexcept { return digest.low; }
+  };
+
+  std::uint64_t high = 0;
+  std::uint64_t low = 0;
+};
+
+Digest digest_of(const Scope& scope, std::string_view key);
+std::vector<Digest> digests_of(const Scope& scope, std::span<const std::string_view> keys);
+
+// A member's index in View::members.
+using NodeIndex = std::uint16_t;
+inline constexpr std::size_t kMaxMembers = 4096;
+
+class Placement {
+ public:
+  static constexpr unsigned kPartitionBits = 20;
+  using DirectoryNodes = std::array<NodeIndex, 2>;  // Equal in a cluster of one node.
+
+  // `previous` only speeds up the computation. The result depends on `names` alone.
+  explicit Placement(std::span<const std::string_view> names, const Placement* previous = nullptr);
+
+  DirectoryNodes directory_nodes(const Digest& digest) const {
+    return table_[digest.high >> (64 - kPartitionBits)];
+  }
+  void prefetch(const Digest& digest) const {
+    __builtin_prefetch(&table_[digest.high >> (64 - kPartitionBits)]);
+  }
+
+ private:
+  DirectoryNodes best_two(std::uint32_t partition, DirectoryNodes best,
+                          std::span<const NodeIndex> others) const;
+
+  std::vector<std::uint64_t> seeds_;  // By node index.
+  std::vector<DirectoryNodes> table_;
+};
+
+}  // namespace tiffin::cluster

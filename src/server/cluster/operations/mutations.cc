@@ -1,0 +1,159 @@
+#include "server/cluster/operations/mutations.h"
+
+#include <algorithm>
+
+#include "server/cluster/directory/location_query.h"
+#include "util/random.h"
+
+namespace tiffin::cluster {
+namespace {
+
+constexpr std::chrono::seconds kMaxFreezeTime{10};
+
+Result<wire::Outcomes> set_pin_locally(const ClusterContext& context,
+                                       const SetReplicaPin& request) {
+  const StoreLock lock(context.locked_store);
+  wire::Outcomes reply;
+  for (const std::string_view key : request.keys.keys) {
+    const bool found =
+        context.locked_store.store().set_pin(request.keys.scope, key, pin_request(request.pin));
+    reply.outcomes.push_back(found ? Outcome::kYes : Outcome::kNo);
+  }
+  context.locked_store.wakeup().notify();
+  return reply;
+}
+
+Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
+                                             const InvalidateNamespace& request) {
+  TIFFIN_TRY(check_namespace(request.ns));
+  StoreLock lock(context.locked_store);
+  TIFFIN_TRY(context.peers.require_same_view(request.envelope));
+  if (request.freeze_ms > 0) {
+    const auto time =
+        std::min<Clock::duration>(std::chrono::milliseconds(request.freeze_ms), 2 * kMaxFreezeTime);
+    context.locked_store.freeze(request.id, request.ns, Clock::now() + time);
+    return wire::NumberReply{};
+  }
+  const wire::NumberReply count{context.locked_store.store().invalidate(request.ns)};
+  context.locked_store.unfreeze(request.id);
+  context.locked_store.wakeup().notify();
+  TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));
+  return count;
+}
+
+Status set_pin_on_replicas(const ClusterContext& context, const View& view,
+                           const wire::SetPin& request, const LocationQuery& query,
+                           const Time& deadline) {
+  KeysByNode by_node;
+  for (std::size_t index = 0; index < request.keys.keys.size(); ++index) {
+    for (const LocationQuery::Replica& replica : query[index].replicas)
+      by_node[replica.node_index].push_back(index);
+  }
+  return fan_out(by_node, [&](NodeIndex replica, const KeyIndices& indices) -> Status {
+    TIFFIN_TRY(context.peers.call(
+        view, replica, SetReplicaPin{.keys = keys_at(request.keys, indices), .pin = request.pin},
+        {deadline}));
+    return {};
+  });
+}
+
+}  // namespace
+
+void register_mutation_handlers(const ClusterContext& context) {
+  context.peers.register_handler<SetReplicaPin>(
+      [context](const SetReplicaPin& request) { return set_pin_locally(context, request); });
+  context.peers.register_handler<InvalidateNamespace>(
+      [context](const InvalidateNamespace& request) {
+        return invalidate_locally(context, request);
+      });
+}
+
+Result<wire::Outcomes> remove(const ClusterContext& context, const wire::Remove& request,
+                              const Time& deadline) {
+  const wire::Keys& keys = request.keys;
+  const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
+  std::vector<Outcome> outcomes(digests.size(), Outcome::kNo);
+  TIFFIN_TRY(context.peers.retry_until(deadline, [&](const View& view) -> Status {
+    TIFFIN_TRY(context.prepare_to_write(view, keys.scope));
+    const LocationQuery::Options options{.depth = LocationQuery::Depth::kAllReplicas,
+                                         .writing = keys.scope.kind == KeyKind::kNamed};
+    LocationQuery query(context.peers, view, keys, digests, options, deadline);
+    TIFFIN_TRY(query.run());
+    KeyIndices indices;
+    std::vector<std::uint64_t> version_limits;
+    std::unordered_set<Digest, Digest::Hash> seen;
+    std::vector<LoggedWrite> removals;
+    for (std::size_t index = 0; index < digests.size(); ++index) {
+      const LocationQuery::KeyLocations& found = query[index];
+      version_limits.push_back(found.highest_version + 1);
+      if (!request.force && std::ranges::any_of(found.replicas, &ReplicaStatReply::Item::leased)) {
+        outcomes[index] = Outcome::kLeased;
+        continue;
+      }
+      removals.push_back({.digest = digests[index].low, .replaces = true});
+      if ((!found.replicas.empty() || found.pending) && seen.insert(digests[index]).second)
+        indices.push_back(index);
+    }
+    if (options.writing) TIFFIN_TRY(context.missed_writes.log_writes(view, removals));
+    return query.delete_older(indices, version_limits, request.force, outcomes);
+  }));
+  return wire::Outcomes{outcomes};
+}
+
+// A replica that was being created gets the old pin, so the replicas are checked again afterwards.
+Result<wire::Outcomes> set_pin(const ClusterContext& context, const wire::SetPin& request,
+                               const Time& deadline) {
+  const wire::Keys& keys = request.keys;
+  const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
+  const auto has_old_pin = [&](const LocationQuery::Replica& replica) {
+    return replica.moving_out || (replica.pin == Pin::kHard) != (request.pin.pin == Pin::kHard);
+  };
+  wire::Outcomes reply;
+  TIFFIN_TRY(context.peers.retry_until(deadline, [&](const View& view) -> Status {
+    TIFFIN_TRY(context.check_fence(keys.scope));
+    LocationQuery query(context.peers, view, keys, digests,
+                        {.depth = LocationQuery::Depth::kAllReplicas}, deadline);
+    TIFFIN_TRY(query.run());
+    TIFFIN_TRY(set_pin_on_replicas(context, view, request, query, deadline));
+    TIFFIN_TRY(query.run());
+    reply.outcomes.clear();
+    for (std::size_t index = 0; index < digests.size(); ++index) {
+      const LocationQuery::KeyLocations& found = query[index];
+      if (std::ranges::any_of(found.replicas, has_old_pin) ||
+          (found.pending && !found.replicas.empty())) {
+        return fail(Code::kUnavailable, "'{}' keeps changing; try again",
+                    printable(keys.keys[index]));
+      }
+      reply.outcomes.push_back(found.replicas.empty() ? Outcome::kNo : Outcome::kYes);
+    }
+    return {};
+  }));
+  return reply;
+}
+
+Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_view ns,
+                                     const Time& deadline) {
+  TIFFIN_TRY(check_namespace(ns));
+  std::atomic<std::uint64_t> count = 0;
+  const std::uint64_t id = random_uint64();
+  TIFFIN_TRY(context.peers.retry_until(deadline, [&](const View& view) -> Status {
+    TIFFIN_TRY(context.membership.check_fence());
+    TIFFIN_TRY(context.missed_writes.record_invalidation(view, ns));
+    const Time end = std::min(deadline, Clock::now() + kMaxFreezeTime);
+    for (const std::uint32_t freeze_ms : {to_ms(end - Clock::now() + kShortTimeout), 0U}) {
+      TIFFIN_TRY(fan_out(
+          all_members(view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
+            TIFFIN_LET(removed,
+                       context.peers.call(
+                           view, node_index,
+                           InvalidateNamespace{.ns = ns, .id = id, .freeze_ms = freeze_ms}, {end}));
+            count += removed.value;
+            return {};
+          }));
+    }
+    return {};
+  }));
+  return wire::NumberReply{count};
+}
+
+}  // namespace tiffin::cluster

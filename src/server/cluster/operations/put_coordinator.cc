@@ -1,0 +1,241 @@
+#include "server/cluster/operations/put_coordinator.h"
+
+#include <algorithm>
+
+#include "server/cluster/directory/location_query.h"
+#include "server/cluster/replication/replica_sender.h"
+
+namespace tiffin::cluster {
+namespace {
+
+class PutCoordinator {
+ public:
+  PutCoordinator(const ClusterContext& context, const PendingPut& put, TimeBudget& budget)
+      : context_(context),
+        put_(put),
+        budget_(budget),
+        keys_{{put.ns, put.kind}, {}},
+        outcomes_(put.slots.size(), Outcome::kNo),
+        replaces_(put.slots.size()),
+        replaces_durable_pin_(put.slots.size()) {
+    StoreLock lock(context.locked_store);
+    for (const Slot slot : put.slots)
+      key_storage_.push_back(context.locked_store.objects().key_of(slot));
+    lock.unlock();
+    keys_.keys.assign(key_storage_.begin(), key_storage_.end());
+    digests_ = digests_of(keys_.scope, keys_.keys);
+  }
+
+  Result<wire::Outcomes> run(const PutHooks& hooks) {
+    TIFFIN_TRY(put_.kind == KeyKind::kNamed ? store_named_keys() : store_blocks());
+    hooks.on_stored(digests_);
+    const Status copied = replicate();
+    const Status replaced = delete_older_versions();
+    if (!copied.ok() && !put_.overwrite) roll_back();
+    if (!copied.ok() || !replaced.ok()) hooks.on_unfinished();
+    TIFFIN_TRY(copied);
+    TIFFIN_TRY(replaced);
+    TIFFIN_TRY(erased_);
+    return wire::Outcomes{outcomes_};
+  }
+
+ private:
+  Status store_blocks() {
+    StoreLock lock(context_.locked_store);
+    for (std::size_t index = 0; index < digests_.size(); ++index) {
+      context_.locked_store.store().set_cluster_version(put_.slots[index], {0, put_.replicas},
+                                                        put_.atomic);
+      context_.local_replicas.assign_entry(put_.slots[index], digests_[index]);
+    }
+    store(all_indices(digests_.size()));
+    std::vector<DirectoryEntry> entries;
+    for (const std::size_t index : stored_)
+      entries.push_back(context_.local_replicas.entry_of(put_.slots[index]));
+    lock.unlock();
+    context_.publisher.publish_now(entries, budget_.deadline());
+    return {};
+  }
+
+  Status store_named_keys() {
+    Status stored = context_.peers.retry_until(
+        budget_.deadline(), [&](const View& view) { return claim_and_store(view); });
+    if (stored.ok()) return stored;
+    const StoreLock lock(context_.locked_store);
+    for (const Slot slot : put_.slots) context_.locked_store.store().abort(slot);
+    return stored;
+  }
+
+  Status claim_and_store(const View& view) {
+    TIFFIN_TRY(context_.prepare_to_write(view, keys_.scope));
+    StoreLock lock(context_.locked_store);
+    TIFFIN_TRY(context_.local_replicas.await_unlocked(digests_, budget_.deadline()));
+    LocalReplicas::KeyLock key_lock(context_.local_replicas, keys_.scope);
+    const std::vector<DirectoryEntry> claims = make_claims(key_lock);
+    lock.unlock();
+    LocationQuery query(
+        context_.peers, view, keys_, digests_,
+        {.depth = LocationQuery::Depth::kAllReplicas, .writing = true, .claims = claims},
+        budget_.deadline());
+    const Status queried = query.run();
+    lock.lock();
+    TIFFIN_TRY(queried);
+
+    KeyIndices writable;
+    bool has_conflict = false;
+    for (std::size_t index = 0; index < digests_.size(); ++index) {
+      const LocationQuery::KeyLocations& found = query[index];
+      if (!put_.overwrite && !found.replicas.empty()) continue;
+      writable.push_back(index);
+      replaces_[index] =
+          replaces_[index] || (put_.overwrite && (!found.replicas.empty() || found.pending));
+      replaces_durable_pin_[index] =
+          std::ranges::any_of(found.replicas, [&](const LocationQuery::Replica& replica) {
+            return replica.pin == Pin::kHard && view.members[replica.node_index].has_disk();
+          });
+      highest_seen_ = std::max(highest_seen_, found.highest_version);
+      has_conflict = has_conflict || (!put_.overwrite && found.pending) ||
+                     key_lock.is_superseded(digests_[index]);
+    }
+    if (has_conflict || highest_seen_ >= version_) {
+      return fail(Code::kUnavailable, "others keep writing the same key; try again");
+    }
+    TIFFIN_TRY(budget_.check());
+    TIFFIN_TRY(context_.membership.check_fence());
+    TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(writable, put_.overwrite)));
+    store(writable);
+    erased_ = context_.locked_store.wait_for_erasures(budget_.deadline(), keys_.keys);
+    return {};
+  }
+
+  std::vector<LoggedWrite> writes_of(const KeyIndices& indices, bool replaces) const {
+    std::vector<LoggedWrite> writes;
+    writes.reserve(indices.size());
+    for (const std::size_t index : indices)
+      writes.push_back({digests_[index].low, version_, replaces});
+    return writes;
+  }
+
+  std::vector<DirectoryEntry> make_claims(LocalReplicas::KeyLock& key_lock)
+      TIFFIN_REQUIRES(store_mutex) {
+    const store::ObjectTable& objects = context_.locked_store.objects();
+    for (std::size_t index = 0; index < digests_.size(); ++index) {
+      const Slot older = objects.find(keys_.scope, keys_.keys[index]);
+      // A local value may be in transit to another node, so it counts as replaced.
+      replaces_[index] = older != store::kNoSlot && put_.overwrite;
+      if (older != store::kNoSlot) highest_seen_ = std::max(highest_seen_, objects[older].version);
+    }
+    version_ = context_.local_replicas.next_version(highest_seen_);
+    std::vector<DirectoryEntry> claims;
+    for (std::size_t index = 0; index < digests_.size(); ++index) {
+      context_.locked_store.store().set_cluster_version(put_.slots[index],
+                                                        {version_, put_.replicas}, put_.atomic);
+      claims.push_back(key_lock.add(put_.slots[index], digests_[index], keys_.keys[index]));
+    }
+    return claims;
+  }
+
+  // Commits `indices`, which must be sorted, and aborts the other keys.
+  void store(const KeyIndices& indices) TIFFIN_REQUIRES(store_mutex) {
+    store::Store& store = context_.locked_store.store();
+    std::vector<Slot> slots;
+    for (std::size_t index = 0; index < digests_.size(); ++index) {
+      if (std::ranges::binary_search(indices, index)) {
+        slots.push_back(put_.slots[index]);
+      } else {
+        store.abort(put_.slots[index]);
+      }
+    }
+    const std::vector<bool> stored =
+        store.commit(slots, {put_.overwrite, put_.atomic, pin_request(put_.pin)});
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      if (stored[i]) outcomes_[indices[i]] = Outcome::kYes;
+      if (stored[i] && context_.locked_store.objects().is_live(slots[i]))
+        stored_.push_back(indices[i]);
+    }
+  }
+
+  Status replicate() {
+    if (put_.replicas == 1) return {};
+    context_.locked_store.wakeup().notify();  // Start the disk writes now.
+    std::vector<ReplicationTask> tasks;
+    const std::uint64_t self = context_.peers.view()->self_member().incarnation;
+    for (const std::size_t index : stored_)
+      tasks.push_back({keys_.keys[index], version_, put_.replicas, {self}});
+    Status replicated;
+    static_cast<void>(
+        context_.peers.retry_until(budget_.deadline(), [&](const View& view) -> Status {
+          const Status attempt =
+              send_replicas(context_, view, keys_.scope, tasks, {.atomic = put_.atomic}, budget_);
+          // An earlier error is more informative than the final timeout.
+          if (attempt.ok() || replicated.ok() || budget_.check().ok()) replicated = attempt;
+          return !attempt.ok() && attempt.error().code == Code::kStoreFull && !put_.wait_for_space
+                     ? Status()
+                     : attempt;
+        }));
+    return replicated;
+  }
+
+  Status delete_older_versions() {
+    KeyIndices indices = stored_;
+    std::erase_if(indices, [&](std::size_t index) { return !replaces_[index]; });
+    if (indices.empty()) return {};
+    const std::vector<std::uint64_t> version_limits(digests_.size(), version_);
+    std::vector<Outcome> dropped(digests_.size());
+    TIFFIN_TRY(make_replacements_durable());
+    return context_.peers.retry_until(budget_.deadline(), [&](const View& view) -> Status {
+      TIFFIN_TRY(context_.prepare_to_write(view, keys_.scope));
+      // Log again, for a replica node that has gone offline since the commit.
+      TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(indices, false)));
+      LocationQuery query(context_.peers, view, keys_, digests_,
+                          {.depth = LocationQuery::Depth::kAllReplicas, .writing = true},
+                          budget_.deadline());
+      return query.delete_older(indices, version_limits, true, dropped);
+    });
+  }
+
+  // A hard pin on another node's disk is deleted only after its replacement is durable here.
+  Status make_replacements_durable() {
+    StoreLock lock(context_.locked_store);
+    if (!context_.locked_store.has_disk()) return {};
+    std::vector<Slot> slots;
+    for (const std::size_t index : stored_) {
+      const Slot slot = context_.locked_store.objects().find(keys_.scope, keys_.keys[index]);
+      if (replaces_durable_pin_[index] && slot != store::kNoSlot) slots.push_back(slot);
+    }
+    return context_.locked_store.wait_until_durable(slots, budget_.deadline());
+  }
+
+  // Without a rollback, a retry would find the key taken by a value that lacks its replicas.
+  void roll_back() {
+    const StoreLock lock(context_.locked_store);
+    const store::ObjectTable& objects = context_.locked_store.objects();
+    for (const std::size_t index : stored_) {
+      const Slot slot = objects.find(keys_.scope, keys_.keys[index]);
+      if (slot != store::kNoSlot && objects[slot].version == version_)
+        context_.locked_store.store().unlink(slot, store::RemovalReason::kStale);
+    }
+  }
+
+  const ClusterContext& context_;
+  const PendingPut& put_;
+  TimeBudget& budget_;
+  std::vector<std::string> key_storage_;
+  wire::Keys keys_;
+  std::vector<Digest> digests_;
+  std::vector<Outcome> outcomes_;
+  std::vector<bool> replaces_;
+  std::vector<bool> replaces_durable_pin_;  // The old value is a hard pin on another node's disk.
+  KeyIndices stored_;
+  std::uint64_t highest_seen_ = 0;
+  std::uint64_t version_ = 0;
+  Status erased_;
+};
+
+}  // namespace
+
+Result<wire::Outcomes> commit(const ClusterContext& context, const PendingPut& put,
+                              const PutHooks& hooks, TimeBudget& budget) {
+  return PutCoordinator(context, put, budget).run(hooks);
+}
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,200 @@
+#include "server/cluster/replication/rejoin_recovery.h"
+
+#include <unordered_map>
+
+#include "util/log.h"
+
+namespace tiffin::cluster {
+namespace {
+
+enum class Freshness : std::uint8_t { kCurrent, kSuspect, kReplaced };
+
+// The writes that this node missed, collected from its node record and the writers' logs.
+class MissedHistory {
+ public:
+  static Result<MissedHistory> gather(const ClusterContext& context, const View& view,
+                                      const membership::NodeRecord& record) {
+    MissedHistory history;
+    history.is_complete_ = !record.has_unlisted_writes && !record.ran_outside_cluster;
+    if (!record.missed) return history;
+    for (const std::uint64_t digest : record.missed->written) history.add({digest});
+    for (const std::uint64_t digest : record.missed->replaced) history.add({digest, 0, true});
+    for (const auto& [writer, position] : record.missed->writers)
+      TIFFIN_TRY(history.read_log(context, view, writer, position));
+    return history;
+  }
+
+  Freshness classify(const DirectoryEntry& entry, const Digest& ns_digest) const {
+    if (writes_.contains(ns_digest.low)) return Freshness::kReplaced;
+    if (!entry.named) return Freshness::kCurrent;
+    const auto found = writes_.find(entry.digest.low);
+    if (found != writes_.end() && found->second.replaces) return Freshness::kReplaced;
+    const bool is_untouched = found == writes_.end() || found->second.version == entry.meta.version;
+    return is_untouched && is_complete_ ? Freshness::kCurrent : Freshness::kSuspect;
+  }
+
+ private:
+  Status read_log(const ClusterContext& context, const View& view, std::uint64_t writer,
+                  std::uint64_t position) {
+    for (const std::optional<NodeIndex> node_index = view.index_of(writer); node_index;) {
+      TIFFIN_LET(page, context.peers.call(view, *node_index, ReadLog{.position = position},
+                                          {Clock::now() + kShortTimeout}));
+      if (!page.is_retained) break;
+      for (const LoggedWrite& write : page.writes) add(write);
+      if (page.writes.size() < wire::kMaxListItems) return {};
+      position += page.writes.size();
+    }
+    is_complete_ = false;
+    return {};
+  }
+
+  void add(const LoggedWrite& write) {
+    LoggedWrite& all = writes_.try_emplace(write.digest, write).first->second;
+    all.replaces = all.replaces || write.replaces;
+    if (all.version != write.version) all.version = 0;
+  }
+
+  std::unordered_map<std::uint64_t, LoggedWrite> writes_;
+  bool is_complete_ = true;
+};
+
+// Clears the suspects that a directory node confirms as unchanged. One confirmation is enough,
+// because every write needs both directory nodes.
+Status confirm_with_directory(const ClusterContext& context, const View& view,
+                              std::span<const DirectoryEntry> entries,
+                              std::span<Freshness> states) {
+  KeysByNode by_node;
+  for (std::size_t index = 0; index < entries.size(); ++index) {
+    if (states[index] != Freshness::kSuspect) continue;
+    for (const NodeIndex directory_node : view.directory_nodes(entries[index].digest))
+      by_node[directory_node].push_back(index);
+  }
+  std::mutex mutex;
+  return fan_out(by_node, [&](NodeIndex directory_node, const KeyIndices& indices) -> Status {
+    ConfirmUnchanged request;
+    for (const std::size_t index : indices) request.entries.push_back(entries[index]);
+    TIFFIN_LET(outcomes,
+               context.peers.call_per_key(view, directory_node, std::move(request), indices.size(),
+                                          {Clock::now() + kShortTimeout}));
+    const std::scoped_lock lock(mutex);
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      if (outcomes[i] == Outcome::kYes) states[indices[i]] = Freshness::kCurrent;
+    }
+    return {};
+  });
+}
+
+void delete_or_hide(const ClusterContext& context, Slot slot, Freshness freshness,
+                    RecoveryCounts& counts) TIFFIN_REQUIRES(store_mutex) {
+  if (freshness == Freshness::kSuspect && context.locked_store.objects()[slot].pin == Pin::kHard) {
+    context.locked_store.store().hide(slot);
+    ++counts.hidden;
+  } else {
+    context.locked_store.store().unlink(slot, store::RemovalReason::kStale);
+    ++(freshness == Freshness::kReplaced ? counts.replaced : counts.dropped);
+  }
+}
+
+Status apply_missed_writes(const ClusterContext& context, const View& view,
+                           const membership::NodeRecord& record, RecoveryCounts& counts) {
+  TIFFIN_LET(history, MissedHistory::gather(context, view, record));
+  Slot cursor = 0;
+  for (bool more = true; more;) {
+    if (context.locked_store.is_stopping()) return stopping_error();
+    std::vector<Slot> slots;
+    std::vector<DirectoryEntry> entries;
+    std::vector<Freshness> states;
+    store::NamespaceId ns = store::kNoNamespace;
+    Digest ns_digest;
+    more = context.local_replicas.scan(cursor, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+      const store::ObjectTable& objects = context.locked_store.objects();
+      if (std::exchange(ns, objects[slot].namespace_id) != objects[slot].namespace_id)
+        ns_digest = digest_of({objects.namespace_of(slot)}, {});
+      slots.push_back(slot);
+      entries.push_back(context.local_replicas.entry_of(slot));
+      states.push_back(history.classify(entries.back(), ns_digest));
+    });
+    // If the disks ran outside the cluster, a value may have changed since its location record was
+    // made.
+    if (!record.ran_outside_cluster)
+      TIFFIN_TRY(confirm_with_directory(context, view, entries, states));
+    const StoreLock lock(context.locked_store);
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      if (states[i] != Freshness::kCurrent && context.locked_store.objects().is_live(slots[i]) &&
+          context.local_replicas.entry_of(slots[i]).sequence == entries[i].sequence) {
+        delete_or_hide(context, slots[i], states[i], counts);
+      }
+    }
+  }
+  return {};
+}
+
+// Checks that all responsive members share this view. A member that has detected a rollback of etcd
+// marks this node's record `all_suspect` before it adds the node to its view.
+Status check_same_view(const ClusterContext& context, const View& view) {
+  return fan_out(
+      all_members(view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
+        const auto response = context.peers.call(view, node_index, ConfirmUnchanged{},
+                                                 {Clock::now() + kShortTimeout});
+        return response.ok() ||
+                       context.peers.health(view, node_index) != transport::Health::kHealthy
+                   ? Status()
+                   : response.error();
+      });
+}
+
+}  // namespace
+
+void RecoveryCounts::log() const {
+  if (replaced > 0) {
+    log_warning("{} objects are dropped: they were removed or replaced while this node was offline",
+                replaced);
+  }
+  if (dropped > 0) {
+    log_warning("{} objects are dropped: they may have changed while this node was offline",
+                dropped);
+  }
+  if (hidden > 0) {
+    log_warning(
+        "{} hard pins are hidden: they may have changed while this node was offline. "
+        "Restore or discard them with `tiffin hidden`",
+        hidden);
+  }
+}
+
+RecoveryCounts apply_invalidations(const ClusterContext& context,
+                                   const membership::NodeRecord& record) {
+  RecoveryCounts counts;
+  {
+    const StoreLock lock(context.locked_store);
+    for (const std::string& ns : record.invalidated_namespaces)
+      counts.replaced += context.locked_store.store().invalidate(ns);
+  }
+  const auto treat_as_suspect = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
+    delete_or_hide(context, slot, Freshness::kSuspect, counts);
+  };
+  for (Slot cursor = 0;
+       record.all_suspect && context.local_replicas.scan(cursor, treat_as_suspect);) {
+  }
+  const StoreLock lock(context.locked_store);
+  context.locked_store.serves_blocks = true;
+  context.locked_store.wakeup().notify();
+  return counts;
+}
+
+Status recover(const ClusterContext& context, const MembershipManager::Recovery& recovery,
+               RecoveryCounts& counts) {
+  const ViewPtr view = context.peers.view();
+  if (view->self_member().incarnation != recovery.incarnation) return view_mismatch();
+  if (Clock::now() < recovery.started_at + (2 * kShortTimeout))
+    TIFFIN_TRY(check_same_view(context, *view));
+  if (recovery.record.may_have_missed_writes() && !recovery.record.all_suspect)
+    TIFFIN_TRY(apply_missed_writes(context, *view, recovery.record, counts));
+  StoreLock lock(context.locked_store);
+  context.locked_store.wakeup().notify();
+  TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));
+  lock.unlock();
+  return context.membership.finish_recovery(recovery);
+}
+
+}  // namespace tiffin::cluster

@@ -1,0 +1,74 @@
+// Decodes the requests of established sessions and dispatches them. Those that differ between a
+// standalone node and a cluster member go to a RequestHandler.
+#pragma once
+
+#include <functional>
+
+#include "protocol/wire/messages.h"
+#include "server/metrics/monitor.h"
+#include "server/node/network.h"
+#include "server/node/pending_fetches.h"
+#include "server/node/pending_writes.h"
+#include "server/node/request_handler.h"
+#include "server/node/responder.h"
+#include "server/node/subscribers.h"
+
+namespace tiffin::node {
+
+class RequestDispatcher {
+ public:
+  // `cluster_member` is null on a standalone node. `node_stats` returns the statistics that the
+  // store does not have.
+  RequestDispatcher(LockedStore& locked_store, cluster::ClusterMember* cluster_member,
+                    const Identity& identity, metrics::Monitor& monitor, Responder& responder,
+                    std::function<Stats()> node_stats);
+
+  const PendingWrites& writes() const { return writes_; }
+
+  // Returns false if the frame is malformed.
+  bool handle(SessionId session, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
+
+  // Ends the session's waits and leases. Its reservations stay, because the client may still be
+  // filling them.
+  void cancel_session(SessionId session) TIFFIN_REQUIRES(store_mutex);
+  // Also ends the session's reservations. Call it once the client has disconnected.
+  void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
+
+  // Call it after each round of events. Returns the latest time for the next call.
+  Time maintain() TIFFIN_REQUIRES(store_mutex);
+
+ private:
+  // These decode the request, and serve it here or in `handler`. They return false if it is
+  // malformed.
+  template <class Message>
+  bool dispatch(RequestId request, std::string_view body) TIFFIN_REQUIRES(store_mutex);
+  template <class Message, class Handler>
+  bool delegate(Handler& handler, RequestId request, std::string_view body)
+      TIFFIN_REQUIRES(store_mutex);
+
+  Status serve(RequestId request, const wire::Cancel& cancel) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::GetStats& get_stats) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Fetch& fetch) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ReadAhead& read_ahead) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::GetDiskExtents& locate) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Demote& demote) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::Count& count) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::GetMetrics& get_metrics) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ListNamespaces& list_namespaces)
+      TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ReadEvents& read_events) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::ListHidden& list) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::DiscardHidden& discard) TIFFIN_REQUIRES(store_mutex);
+  Stats gather_stats() TIFFIN_REQUIRES(store_mutex);
+
+  LockedStore& locked_store_;
+  const metrics::Monitor& monitor_ TIFFIN_GUARDED_BY(store_mutex);
+  Responder& responder_;
+  std::function<Stats()> node_stats_;
+  PendingWrites writes_;
+  PendingFetches fetches_;
+  Subscribers subscribers_;
+  std::unique_ptr<RequestHandler> handler_;
+};
+
+}  // namespace tiffin::node

@@ -1,0 +1,101 @@
+// Writes changes to a drive's records file in order, on its own thread, and syncs both files.
+//
+// Each change is kept until a sync has made it durable. After any failure all unsynced changes are
+// written again, because the kernel may have dropped the dirty pages that it could not write.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "storage/disk/file.h"
+#include "storage/disk/format.h"
+#include "util/fd.h"
+
+namespace tiffin::disk {
+
+class MetadataWriter {
+ public:
+  MetadataWriter(File& records, File& payloads, const EventFd& completion_event)
+      : records_(records), payloads_(payloads), completion_event_(completion_event) {}
+  MetadataWriter(const MetadataWriter&) = delete;
+  MetadataWriter& operator=(const MetadataWriter&) = delete;
+  ~MetadataWriter();
+  Status start();
+
+  // The public functions are for the node's thread. Changes are buffered until submit().
+  void write(std::uint64_t offset, std::string_view bytes);
+  void erase(std::uint64_t offset, std::size_t bytes);
+  // Zeroes these ranges of the payload file as part of the next sync. See zero_ranges().
+  void zero_payloads(std::vector<Piece> ranges) { buffered_zeroing_ = std::move(ranges); }
+  // A `sequence` above 0 also requests a sync, which ends by setting synced_sequence() to that
+  // number and notifying `completion_event`.
+  void submit(std::uint64_t sequence = 0);
+  bool has_unsynced_changes() const { return has_unsynced_ || records_failed_; }
+
+  // Takes the files' current sizes as the expected ones. The writer must be idle.
+  void record_file_sizes();
+
+  std::uint64_t synced_sequence() const { return synced_sequence_; }
+  // The results of the last sync. The next sync retries failed records, but not failed payloads.
+  bool records_failed() const { return records_failed_; }
+  bool payloads_failed() const { return payloads_failed_; }
+  bool zeroing_failed() const { return zeroing_failed_; }
+  // Whether another process has truncated or deleted a file, which loses data that was durable.
+  bool has_lost_files() const { return has_lost_files_; }
+  // Whether zeroing has succeeded by punching holes, without writes.
+  bool zeroes_by_holes() const { return zeroes_by_holes_; }
+  std::uint64_t errors() const { return errors_; }
+  std::uint64_t written_bytes() const { return written_bytes_; }
+
+ private:
+  struct Change {
+    std::uint64_t offset;
+    std::string bytes;
+    bool erases;
+  };
+
+  static void append(std::vector<Change>& changes, Change change);
+  void run();
+  void check_files();
+  bool apply(std::span<const Change> changes);
+  void sync_payloads(std::span<const Piece> to_zero);
+  void sync_records();
+  void compact_unsynced();
+
+  File& records_;
+  File& payloads_;
+  const EventFd& completion_event_;
+  std::vector<Change> buffered_;
+  std::vector<Piece> buffered_zeroing_;
+  bool has_unsynced_ = false;
+
+  std::mutex mutex_;  // Guards the next four.
+  std::vector<Change> submitted_;
+  std::vector<Piece> submitted_zeroing_;
+  std::uint64_t requested_sequence_ = 0;
+  bool stopping_ = false;
+  std::condition_variable changed_;
+
+  // Only the writer's thread uses these three.
+  std::vector<Change> unsynced_;
+  bool must_rewrite_ = false;
+  std::vector<std::uint64_t> dirty_pages_;
+
+  std::atomic<std::uint64_t> records_end_ = 0;
+  std::atomic<std::uint64_t> payloads_end_ = 0;
+  std::atomic<std::uint64_t> synced_sequence_ = 0;
+  std::atomic<bool> records_failed_ = false;
+  std::atomic<bool> payloads_failed_ = false;
+  std::atomic<bool> zeroing_failed_ = false;
+  std::atomic<bool> has_lost_files_ = false;
+  std::atomic<bool> zeroes_by_holes_ = false;
+  std::atomic<std::uint64_t> errors_ = 0;
+  std::atomic<std::uint64_t> written_bytes_ = 0;
+  std::thread thread_;
+};
+
+}  // namespace tiffin::disk

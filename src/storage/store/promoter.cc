@@ -1,0 +1,114 @@
+#include "storage/store/promoter.h"
+
+namespace tiffin::store {
+namespace {
+
+constexpr std::size_t kMaxReadAheadObjects = 65536;
+// The limit per drive on read-ahead in flight, so that a client's read does not queue for long.
+constexpr std::uint64_t kMaxReadAheadInFlightBytes = 32 * kMiB;
+// Long enough for every waiting call to see the failure.
+constexpr std::chrono::seconds kFailureRetention{5};
+
+}  // namespace
+
+Error read_failure() {
+  return {Code::kUnavailable,
+          "a value cannot be read from the disk, and is kept; check the drive, and try again"};
+}
+
+FetchStatus Promoter::fetch(Slot slot, bool start, NumaNodeId preferred) {
+  if (!objects_.has_value(slot)) return FetchStatus::kLost;
+  const Object& object = objects_[slot];
+  if (object.loading) return FetchStatus::kLoading;
+  if (object.in_memory()) return FetchStatus::kInMemory;
+  const std::uint64_t size = objects_.size_of(slot);
+  if (object.copy != DiskCopy::kWritten || footprint(size) > memory_bytes_)
+    return FetchStatus::kLost;
+  if (!start) return FetchStatus::kNotStarted;
+
+  if (preferred == kAnyNumaNode) preferred = object.preferred_numa_node;
+  catalog_.set_preferred_numa_node(slot, preferred);
+  const std::uint64_t version = disk_index_[slot].version;
+  const memory::ExtentId hole =
+      evictor_.make_space(footprint(size), preferred, [] { return true; });
+  // make_space() frees invalidated objects, and may have freed this one.
+  if (disk_index_[slot].version != version) return FetchStatus::kLost;
+  if (hole == memory::kNoExtent) return FetchStatus::kNotStarted;
+  catalog_.begin_load(slot, placement_.allocate(hole, footprint(size), preferred));
+  start_read(slot, false);
+  reading_bytes_ += size;
+  return FetchStatus::kLoading;
+}
+
+void Promoter::start_read(Slot slot, bool no_merge) {
+  disk::IoRequest request = disk_index_.request_for(slot, objects_.bytes_of(slot));
+  request.no_merge = no_merge;
+  drives_[disk_index_[slot].drive]->add(disk::Direction::kRead, std::move(request));
+}
+
+void Promoter::read_ahead(Slot slot) {
+  if (fetch(slot, false) != FetchStatus::kNotStarted || read_ahead_.size() >= kMaxReadAheadObjects)
+    return;
+  const std::uint64_t size = objects_.size_of(slot);
+  if (!read_ahead_.empty() && read_ahead_bytes_ + reading_bytes_ + size > memory_bytes_ / 2) return;
+  read_ahead_.push_back({slot, disk_index_[slot].version, size});
+  read_ahead_bytes_ += size;
+}
+
+void Promoter::on_read(const disk::IoCompletion& completion) {
+  const Slot slot = completion.tag;
+  const std::optional<LoadOutcome> outcome = outcome_of(completion);
+  if (!outcome) return retries_.push_back({slot, Clock::now() + disk::kIoRetryPause});
+  const bool had_errors = read_errors_.erase(slot) > 0;
+  if (had_errors) ++errors_;
+  if (outcome == LoadOutcome::kLoaded) ++promotions_;
+  if (outcome == LoadOutcome::kCorrupt && objects_.is_stored(slot) && !disk_index_[slot].synced)
+    ++unsynced_losses_;
+  if (outcome == LoadOutcome::kFailed) failures_.push_back({slot, failed_at_[slot] = Clock::now()});
+  reading_bytes_ -= objects_.size_of(slot);
+  catalog_.end_load(slot, *outcome);
+}
+
+std::optional<LoadOutcome> Promoter::outcome_of(const disk::IoCompletion& completion) {
+  const DiskIndex::Copy& copy = disk_index_[completion.tag];
+  if (completion.ok && completion.checksum == copy.checksum) return LoadOutcome::kLoaded;
+  ReadErrors& read_errors = read_errors_[completion.tag];
+  disk::Drive& drive = *drives_[copy.drive];
+  if (completion.ok || drive.is_truncated(drive.allocator().pieces(
+                           copy.location, objects_.size_of(completion.tag)))) {
+    if (++read_errors.checksum_mismatches == 2) return LoadOutcome::kCorrupt;
+  } else if (++read_errors.failed_reads == disk::kIoAttempts) {
+    return LoadOutcome::kFailed;
+  }
+  return std::nullopt;
+}
+
+bool Promoter::has_failed_since(Slot slot, Time since) const {
+  const auto failed = failed_at_.find(slot);
+  return failed != failed_at_.end() && failed->second >= since && objects_.has_value(slot) &&
+         !objects_[slot].in_memory();
+}
+
+Time Promoter::advance(Time now) {
+  for (; !retries_.empty() && retries_.front().time <= now; retries_.pop_front())
+    start_read(retries_.front().slot, true);
+  for (; !failures_.empty() && failures_.front().time + kFailureRetention < now;
+       failures_.pop_front()) {
+    const auto failed = failed_at_.find(failures_.front().slot);
+    if (failed != failed_at_.end() && failed->second == failures_.front().time)
+      failed_at_.erase(failed);
+  }
+  while (!read_ahead_.empty() && reading_bytes_ < kMaxReadAheadInFlightBytes * drives_.size()) {
+    const ReadAhead next = read_ahead_.front();
+    read_ahead_.pop_front();
+    read_ahead_bytes_ -= next.size;
+    if (disk_index_[next.slot].version == next.version &&
+        fetch(next.slot, true) == FetchStatus::kNotStarted) {
+      read_ahead_.clear();
+      read_ahead_bytes_ = 0;
+    }
+  }
+  return retries_.empty() ? Time::max() : retries_.front().time;
+}
+
+}  // namespace tiffin::store

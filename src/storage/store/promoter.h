@@ -1,0 +1,87 @@
+// Promotes objects from disk to memory. Concurrent requests for an object share one read. A failed
+// read is retried, and an object is dropped only if its checksum is wrong twice.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <unordered_map>
+
+#include "storage/store/disk_index.h"
+#include "storage/store/evictor.h"
+
+namespace tiffin::store {
+
+enum class FetchStatus : std::uint8_t { kInMemory, kLoading, kNotStarted, kLost };
+
+// The error for the calls that waited for a failed read.
+Error read_failure();
+
+class Promoter {
+ public:
+  Promoter(Catalog& catalog, DiskIndex& disk_index, Evictor& evictor, Placement& placement,
+           const Drives& drives, std::uint64_t memory_bytes)
+      : catalog_(catalog),
+        disk_index_(disk_index),
+        evictor_(evictor),
+        placement_(placement),
+        drives_(drives),
+        memory_bytes_(memory_bytes) {}
+
+  // `slot` may be any number. If `start` is set, begins the read when there is memory for it.
+  //
+  // Without a NUMA preference, the object goes to the node that its last client preferred. That
+  // suits read-ahead, which a scheduler requests for shards that their own ranks then read.
+  FetchStatus fetch(Slot slot, bool start, NumaNodeId preferred = kAnyNumaNode);
+  // Queues a read, unless read-ahead already accounts for half of the memory.
+  void read_ahead(Slot slot);
+  void on_read(const disk::IoCompletion& completion);
+  // Whether a read of the object has failed all attempts since `since`. A new fetch() retries.
+  bool has_failed_since(Slot slot, Time since) const;
+  // Starts retries and read-ahead, and returns when to call again.
+  Time advance(Time now);
+
+  std::uint64_t errors() const { return errors_; }
+  std::uint64_t promotions() const { return promotions_; }
+  // The number of objects that were found corrupt before they had been synced.
+  std::uint64_t unsynced_losses() const { return unsynced_losses_; }
+
+ private:
+  struct ReadAhead {
+    Slot slot;
+    std::uint64_t version;
+    std::uint64_t size;
+  };
+
+  struct ReadErrors {
+    unsigned failed_reads = 0;
+    unsigned checksum_mismatches = 0;
+  };
+  struct TimedSlot {
+    Slot slot;
+    Time time;
+  };
+
+  void start_read(Slot slot, bool no_merge);
+  // Returns nullopt if the read should be retried.
+  std::optional<LoadOutcome> outcome_of(const disk::IoCompletion& completion);
+
+  Catalog& catalog_;
+  const ObjectTable& objects_ = catalog_.objects();
+  DiskIndex& disk_index_;
+  Evictor& evictor_;
+  Placement& placement_;
+  const Drives& drives_;
+  std::uint64_t memory_bytes_;
+  std::deque<ReadAhead> read_ahead_;
+  std::unordered_map<Slot, ReadErrors> read_errors_;  // For loads in progress.
+  std::deque<TimedSlot> retries_;                     // Ordered by due time.
+  std::unordered_map<Slot, Time> failed_at_;
+  std::deque<TimedSlot> failures_;  // The entries of `failed_at_`, oldest first.
+  std::uint64_t read_ahead_bytes_ = 0;
+  std::uint64_t reading_bytes_ = 0;
+  std::uint64_t errors_ = 0;
+  std::uint64_t promotions_ = 0;
+  std::uint64_t unsynced_losses_ = 0;
+};
+
+}  // namespace tiffin::store

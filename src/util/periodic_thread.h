@@ -1,0 +1,36 @@
+// A background thread that runs one function repeatedly.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include "tiffin/result.h"
+#include "util/clock.h"
+
+namespace tiffin {
+
+// Each run of the function returns the time at which the next run is due.
+class PeriodicThread {
+ public:
+  PeriodicThread() = default;
+  PeriodicThread(const PeriodicThread&) = delete;
+  PeriodicThread& operator=(const PeriodicThread&) = delete;
+  ~PeriodicThread() { stop(); }
+
+  Status start(const char* name, std::function<Time()> body);
+  // Makes the next run due now. If the body is running, it runs once more afterwards.
+  void wake();
+  // Blocks until a running body has returned.
+  void stop();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool woken_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace tiffin
