@@ -13,10 +13,17 @@ export CCACHE_BASEDIR = $(CURDIR)
 export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
+PYTHON_TEST_NEEDS := .venv/drop-in.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
+	fake-cuda
+# Many tests wait on timers, so there are more workers than cores. PyTorch's threads would spin.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
+# Without --verbose, pip hides the compiler's progress.
+BUILD_WHEEL = $(BIN)/pip wheel --verbose --no-build-isolation --no-deps --wheel-dir build/dist
 
-.PHONY: demo serve test test-python test-peers test-vllm test-gpu fuzz soak bench bench-vllm \
-	bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system cluster-tools browser prometheus fio \
-	environments
+.PHONY: demo serve test test-full test-python test-root test-peers test-vllm test-gpu fuzz soak \
+	bench bench-vllm bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system \
+	cluster-tools test-tools environments
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
@@ -24,11 +31,16 @@ demo: .venv/tiffin.installed
 serve: .venv/tiffin.installed
 	$(BIN)/python -m tiffin.engine --disk build/documents --disk-size 2GiB $(FLAGS)
 
-test: test-release test-python test-peers test-vllm
+test: test-release test-python
 
-test-python: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed fake-cuda \
-	| cluster-tools browser prometheus fio
-	$(BIN)/python -m pytest
+# The tests that need root, or the large environment of an engine.
+test-full: test-root test-peers test-vllm
+
+test-python: $(PYTHON_TEST_NEEDS) | test-tools
+	$(PYTEST) -m 'not root'
+
+test-root: $(PYTHON_TEST_NEEDS) | test-tools
+	$(PYTEST) -m root
 
 test-peers: .venv-peers/tiffin.installed
 	$(PEERS_BIN)/python -m pytest tests/peers
@@ -39,7 +51,7 @@ test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed | cluster-t
 
 # All that needs a GPU, and fails without one.
 test-gpu: export TIFFIN_TEST_GPU = 1
-test-gpu: .venv/tiffin.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
+test-gpu: .venv/drop-in.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
 	$(BIN)/python -m pytest tests/python/client/test_gpu.py
 	$(BIN)/python -m pytest tests/python/mooncake_store/test_mooncake.py -k gpu
 	$(BIN)/python -m benchmarks gpu
@@ -84,7 +96,7 @@ soak: .venv/tiffin.installed | cluster-tools
 	PYTHONPATH=tests/python/support $(BIN)/python tests/soak/soak.py $(FLAGS)
 
 # FLAGS='--rows TEXT' measures and rewrites only some rows.
-bench: .venv/tiffin.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
+bench: .venv/drop-in.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
 	.venv-peers/peers.installed
 	scripts/install-system-packages fio etcd-server redis-server
 	$(BIN)/python -m benchmarks.peers --mooncake .venv-mooncake --lmcache .venv-peers \
@@ -116,14 +128,8 @@ system:
 cluster-tools:
 	@scripts/install-system-packages etcd-server etcd-client iproute2 openssl curl
 
-browser:
-	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core
-
-prometheus:
-	@scripts/install-system-packages prometheus
-
-fio:
-	@scripts/install-system-packages fio
+test-tools: cluster-tools
+	@scripts/install-system-packages chromium chromium-driver fonts-dejavu-core prometheus fio
 
 fake-cuda: | system
 	cmake --preset release $(CMAKE_FLAGS)
@@ -153,8 +159,13 @@ $(KIT_BIN)/pip: | system
 
 .venv/tiffin.installed: .venv/demo.installed $(PACKAGE_SOURCES)
 	rm -rf build/dist
-	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/dist . python/tiffin-mooncake
-	$(BIN)/pip install --force-reinstall --no-deps build/dist/*.whl
+	$(BUILD_WHEEL) .
+	$(BIN)/pip install --force-reinstall --no-deps build/dist/tiffin-*.whl
+	touch $@
+
+.venv/drop-in.installed: .venv/tiffin.installed
+	$(BUILD_WHEEL) python/tiffin-mooncake
+	$(BIN)/pip install --force-reinstall --no-deps build/dist/tiffin_mooncake-*.whl
 	touch $@
 
 .venv-vllm/vllm.installed: requirements/vllm.txt | $(VLLM_BIN)/pip
@@ -175,7 +186,7 @@ $(KIT_BIN)/pip: | system
 	scripts/install-python-packages .venv-peers requirements/peers-bare.txt --no-deps
 	touch $@
 
-.venv-peers/tiffin.installed: .venv-peers/peers.installed .venv/tiffin.installed
+.venv-peers/tiffin.installed: .venv-peers/peers.installed .venv/drop-in.installed
 	$(PEERS_BIN)/pip install --force-reinstall --no-deps build/dist/*.whl
 	touch $@
 

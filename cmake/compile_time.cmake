@@ -21,6 +21,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     <fmt/format.h> <nlohmann/json.hpp>)
 endif()
 
+# Does nothing for other compilers.
 function(tiffin_use_precompiled_headers target)
   if(TARGET tiffin_precompiled)
     target_precompile_headers(${target} REUSE_FROM tiffin_precompiled)

@@ -132,7 +132,7 @@ Result<bool> Lookup::try_lookup_local(Keys keys) {
   constexpr shm::Domain kNamespaces = shm::Domain::kNamespaces;
   const Scope& scope = call_.scope();
   shm::FoundEntry namespace_entry;
-  TIFFIN_TRY(probe(kNamespaces, scope.space, table.hash(kNamespaces, scope.space), nullptr,
+  TIFFIN_TRY(probe(kNamespaces, scope.namespace_name, table.hash(kNamespaces, scope.namespace_name), nullptr,
                    namespace_entry));
   if (!namespace_entry) return true;
   const shm::Domain domain = shm::domain_of(namespace_entry.offset, scope.kind);

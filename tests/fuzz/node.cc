@@ -32,8 +32,8 @@ DiskOptions small_disk(const test::TemporaryFolder& folder) {
 // Adjusts a request to pass the first validation, which few random ones would.
 template <class Request>
 void make_plausible(Request& request) {
-  if constexpr (requires { request.scope; }) request.scope.space = {};
-  if constexpr (requires { request.keys.scope; }) request.keys.scope.space = {};
+  if constexpr (requires { request.scope; }) request.scope.namespace_name = {};
+  if constexpr (requires { request.keys.scope; }) request.keys.scope.namespace_name = {};
   if constexpr (requires { request.preferred_numa_node; }) request.preferred_numa_node %= 3;
   const auto make_valid = [&](const auto& items, auto& key, auto& parent, std::uint64_t& size) {
     if (!check_key(key).ok()) key = kKeys[items.size() % kKeys.size()];
@@ -80,7 +80,7 @@ class Session {
       if constexpr (requires { request.budget_ms; }) request.budget_ms = 20;
       if constexpr (std::is_same_v<decltype(request), wire::Reserve>) {
         last_reserve_ = id;
-        namespaces.emplace(request.scope.space);
+        namespaces.emplace(request.scope.namespace_name);
       }
       stream_.queue(id, request);
     });

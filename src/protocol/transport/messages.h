@@ -94,7 +94,7 @@ struct Read {
   std::vector<Item> items;
   // Another node will store the values, so the read is not a use for eviction.
   bool for_replication = false;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.items, self.for_replication)
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.items, self.for_replication)
 };
 
 // An empty chunk that is not the last is a keepalive while the node waits for its disk.

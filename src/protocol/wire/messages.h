@@ -121,7 +121,7 @@ struct PinSetting {
 struct Keys {
   Scope scope;
   std::vector<std::string_view> keys;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.keys)
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.keys)
 };
 
 struct Outcomes {
@@ -183,7 +183,7 @@ struct Reserve {
   std::uint8_t replicas = 1;
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
   bool is_filled_by_gpu = false;                  // A GPU's writes can outlast the client's socket.
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
                 self.reject_children, self.items, self.replicas, self.preferred_numa_node,
                 self.is_filled_by_gpu)
 };
@@ -249,7 +249,7 @@ struct Wait {
   using Reply = NumberReply;
   Scope scope;
   std::string_view key;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.key)
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.key)
 };
 
 struct Invalidate {
@@ -336,7 +336,7 @@ struct List {
   std::uint32_t cursor = 0;
   std::string node;
   std::uint32_t budget_ms = 0;
-  TIFFIN_FIELDS(self.scope.space, self.scope.kind, self.prefix, self.cursor, self.node,
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.prefix, self.cursor, self.node,
                 self.budget_ms)
 };
 

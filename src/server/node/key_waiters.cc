@@ -3,7 +3,7 @@
 namespace tiffin::node {
 
 Status KeyWaiters::add(RequestId request, const wire::Wait& wait) {
-  TIFFIN_TRY(check_namespace(wait.scope.space));
+  TIFFIN_TRY(check_namespace(wait.scope.namespace_name));
   TIFFIN_TRY(check_key(wait.key));
   if (locked_store_.store().contains(wait.scope, wait.key)) {
     responder_.respond(request, wire::NumberReply{});
@@ -14,7 +14,7 @@ Status KeyWaiters::add(RequestId request, const wire::Wait& wait) {
   }
   cancel(request);
   by_request_[request] =
-      by_key_.emplace(wait.key, Waiter{request, std::string(wait.scope.space), wait.scope.kind});
+      by_key_.emplace(wait.key, Waiter{request, std::string(wait.scope.namespace_name), wait.scope.kind});
   return {};
 }
 

@@ -87,7 +87,7 @@ Time PendingWrites::retry_blocked(Time now) {
 
 // The client library makes the same checks for each key. These guard against other clients.
 Status PendingWrites::check(const wire::Reserve& reserve) const {
-  TIFFIN_TRY(check_namespace(reserve.scope.space));
+  TIFFIN_TRY(check_namespace(reserve.scope.namespace_name));
   const bool named = reserve.scope.kind == KeyKind::kNamed;
   if (!named && reserve.overwrite) return invalid("a block is immutable");
   if (reserve.replicas < 1 || reserve.replicas > kMaxReplicas)
@@ -114,7 +114,7 @@ Status PendingWrites::check(const wire::Reserve& reserve) const {
 
 // A put that can never fit in the quota fails at once instead of blocking.
 Status PendingWrites::check_quota(const wire::Reserve& reserve) const {
-  const std::uint64_t quota = locked_store_.store().quota_of(reserve.scope.space);
+  const std::uint64_t quota = locked_store_.store().quota_of(reserve.scope.namespace_name);
   if (quota == 0) return {};
   std::uint64_t bytes = 0;
   for (const wire::Reserve::Item& item : reserve.items) {
@@ -123,7 +123,7 @@ Status PendingWrites::check_quota(const wire::Reserve& reserve) const {
     return invalid(
         "'{}'{} needs {}, but namespace '{}' has a quota of {}; split it, or raise --quota",
         printable(item.key), reserve.atomic ? " with its group" : "", format_size(bytes),
-        printable(reserve.scope.space), format_size(quota));
+        printable(reserve.scope.namespace_name), format_size(quota));
   }
   return {};
 }
@@ -136,7 +136,7 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
   bool space_is_coming = cluster_member_ != nullptr && group_bytes > 0 &&
                          cluster_member_->spiller().should_wait(group_bytes, 0);
   if (!space_is_coming &&
-      (!reserve.atomic || locked_store_.store().may_fit(reserve.scope.space, group_bytes)))
+      (!reserve.atomic || locked_store_.store().may_fit(reserve.scope.namespace_name, group_bytes)))
     space_is_coming = grant(reserve, reply, slots);
   if (reserve.atomic && std::ranges::any_of(reply.items, has_no_space)) {
     // Two atomic puts that each kept a part could deadlock.
@@ -155,7 +155,7 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
   }
 
   if (!slots.empty()) {
-    cluster::PendingPut put{std::string(reserve.scope.space),
+    cluster::PendingPut put{std::string(reserve.scope.namespace_name),
                             reserve.scope.kind,
                             std::move(slots),
                             reserve.pin,

@@ -62,7 +62,7 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   const Scope scope{"", KeyKind::kBlock};
   // A namespace that lost its last block would be created again, with new fingerprints for its
   // keys.
-  store.retain_namespace(scope.space);
+  store.retain_namespace(scope.namespace_name);
 
   std::uint64_t hits = 0;
   for (std::size_t number = 0; number < trace.requests(); ++number) {

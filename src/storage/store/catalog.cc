@@ -25,18 +25,18 @@ bool Catalog::has_entries_for(const Scope& scope, std::string_view key,
                               std::string_view parent) const {
   // The object, its parent's placeholder and the namespace's name.
   return index_.has_capacity(3, shm::cells_for(key.size()) + shm::cells_for(parent.size()) +
-                                    shm::cells_for(scope.space.size()));
+                                    shm::cells_for(scope.namespace_name.size()));
 }
 
 Slot Catalog::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                       std::uint64_t size, memory::ExtentId extent) {
-  const NamespaceId ns = objects_.namespaces().find_or_create(scope.space);
+  const NamespaceId ns = objects_.namespaces().find_or_create(scope.namespace_name);
   const Slot slot = objects_.create(
       {.state = State::kReserved, .kind = scope.kind, .namespace_id = ns, .extent = extent}, key,
       size);
   if (extent != memory::kNoExtent) allocator_.set_owner(extent, slot);
   objects_.occupancy().reserved_bytes += objects_.footprint_of(slot);
-  tiers_.quotas().charge(slot, scope.space, footprint(size));
+  tiers_.quotas().charge(slot, scope.namespace_name, footprint(size));
   if (!parent.empty()) {
     const Slot known = index_.find(objects_.namespaces().domain(ns, KeyKind::kBlock), parent);
     objects_[slot].parent = add_child(known != kNoSlot ? known : create_placeholder(ns, parent));

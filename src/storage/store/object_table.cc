@@ -3,7 +3,7 @@
 namespace tiffin::store {
 
 Slot ObjectTable::find(const Scope& scope, std::string_view key) const {
-  const NamespaceId ns = namespaces_.find(scope.space);
+  const NamespaceId ns = namespaces_.find(scope.namespace_name);
   if (ns == kNoNamespace) return kNoSlot;
   const Slot slot = index_.find(namespaces_.domain(ns, scope.kind), key);
   return is_stored(slot) ? slot : kNoSlot;
@@ -21,7 +21,7 @@ std::uint64_t ObjectTable::fingerprint_of(Slot slot) const {
 }
 
 shm::LookupResult ObjectTable::miss_reason(const Scope& scope, std::string_view key) const {
-  const NamespaceId ns = namespaces_.find(scope.space);
+  const NamespaceId ns = namespaces_.find(scope.namespace_name);
   if (ns == kNoNamespace) return shm::LookupResult::kAbsent;
   return index_.table().miss_reason(index_.table().hash(namespaces_.domain(ns, scope.kind), key));
 }

@@ -129,7 +129,7 @@ std::vector<Slot> Store::coldest(std::uint64_t bytes, std::size_t max_objects) {
 
 Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                     std::uint64_t size, NumaNodeId preferred) {
-  const Quotas::Account* const account = tiers_.quotas().find(scope.space);
+  const Quotas::Account* const account = tiers_.quotas().find(scope.namespace_name);
   if (account != nullptr && !evictor_.make_space_in(*account, footprint(size))) {
     ++quota_refusals_;
     return kNoSlot;
@@ -207,7 +207,7 @@ void Store::demote(const Scope& scope, std::span<const std::string_view> keys,
   std::vector<Slot> slots;
   for (const std::string_view key : keys) slots.push_back(objects_.find(scope, key));
   // The slots may be reused before the writes complete, so the keys are looked up again.
-  disk_.write(slots, [this, ns = std::string(scope.space), kind = scope.kind,
+  disk_.write(slots, [this, ns = std::string(scope.namespace_name), kind = scope.kind,
                       names = std::vector<std::string>(keys.begin(), keys.end()),
                       callback = std::move(callback)](const Status&) {
     std::vector<bool> demoted;
@@ -250,7 +250,7 @@ void Store::end_lease(LeaseId id, const Scope& scope, std::span<const std::strin
 
 std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint32_t cursor,
                           std::vector<ObjectInfo>& objects) const {
-  const NamespaceId ns = objects_.namespaces().find(scope.space);
+  const NamespaceId ns = objects_.namespaces().find(scope.namespace_name);
   if (ns == kNoNamespace || cursor > index_.highest_slot()) return 0;
   const Slot end = cursor + kSlotsPerListing;
   for (Slot slot = cursor; slot < end; ++slot) {

@@ -14,7 +14,7 @@ namespace tiffin::cluster {
 class KeyBatches {
  public:
   void add(const Scope& scope, std::string key) {
-    by_scope_[{std::string(scope.space), scope.kind}].push_back(std::move(key));
+    by_scope_[{std::string(scope.namespace_name), scope.kind}].push_back(std::move(key));
     ++count_;
   }
   // `slot` must be live.

@@ -173,7 +173,7 @@ struct PullReplicas {
   std::vector<ObjectDescriptor> descriptors;
   bool evict = false;
   bool atomic = false;  // Store all of the objects or none.
-  TIFFIN_FIELDS(self.envelope, self.scope.space, self.scope.kind, self.descriptors, self.evict,
+  TIFFIN_FIELDS(self.envelope, self.scope.namespace_name, self.scope.kind, self.descriptors, self.evict,
                 self.atomic)
 };
 
@@ -235,7 +235,7 @@ struct ListLocal {
   Scope scope;
   std::string_view prefix;
   std::uint32_t cursor = 0;
-  TIFFIN_FIELDS(self.envelope, self.scope.space, self.scope.kind, self.prefix, self.cursor)
+  TIFFIN_FIELDS(self.envelope, self.scope.namespace_name, self.scope.kind, self.prefix, self.cursor)
 };
 
 // wire::Progress messages may precede the reply.

@@ -24,11 +24,11 @@ std::uint64_t mix(std::uint64_t bits) {
 
 Digest digest_of(const Scope& scope, std::string_view key) {
   const std::array<std::uint8_t, 2> head{static_cast<std::uint8_t>(scope.kind),
-                                         static_cast<std::uint8_t>(scope.space.size())};
+                                         static_cast<std::uint8_t>(scope.namespace_name.size())};
   SHA256_CTX state;
   ::SHA256_Init(&state);
   ::SHA256_Update(&state, head.data(), head.size());
-  ::SHA256_Update(&state, scope.space.data(), scope.space.size());
+  ::SHA256_Update(&state, scope.namespace_name.data(), scope.namespace_name.size());
   ::SHA256_Update(&state, key.data(), key.size());
   std::array<std::uint64_t, 4> words{};
   ::SHA256_Final(reinterpret_cast<unsigned char*>(words.data()), &state);

@@ -132,7 +132,7 @@ bool ClusterLeases::end(LeaseId id, const wire::Keys& keys) {
     if (!keys.keys.empty() && releases_[replica].size() >= kMaxQueuedReleases) continue;
     releases_[replica].push_back({id,
                                   lease.expiry,
-                                  std::string(keys.scope.space),
+                                  std::string(keys.scope.namespace_name),
                                   keys.scope.kind,
                                   {keys.keys.begin(), keys.keys.end()}});
   }

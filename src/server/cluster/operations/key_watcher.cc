@@ -34,13 +34,13 @@ void KeyWatcher::stop() {
 }
 
 Status KeyWatcher::add(Id id, const wire::Wait& wait) {
-  TIFFIN_TRY(check_namespace(wait.scope.space));
+  TIFFIN_TRY(check_namespace(wait.scope.namespace_name));
   TIFFIN_TRY(check_key(wait.key));
   const std::scoped_lock lock(mutex_);
   if (waiters_.size() >= kMaxWaits) {
     return fail(Code::kUnavailable, "{} calls wait for keys already; try again later", kMaxWaits);
   }
-  waiters_[id] = {std::string(wait.scope.space),   wait.scope.kind, std::string(wait.key),
+  waiters_[id] = {std::string(wait.scope.namespace_name),   wait.scope.kind, std::string(wait.key),
                   digest_of(wait.scope, wait.key), Time(),          kMinPollDelay};
   poller_.wake();
   return {};

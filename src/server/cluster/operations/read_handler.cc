@@ -66,7 +66,7 @@ class ReadHandler {
 
   Status reference_all() TIFFIN_REQUIRES(store_mutex) {
     const bool named = read_.scope.kind == KeyKind::kNamed;
-    if (read_.for_replication && locked_store_.is_frozen(read_.scope.space)) {
+    if (read_.for_replication && locked_store_.is_frozen(read_.scope.namespace_name)) {
       return fail(Code::kUnavailable, "the namespace is being invalidated; try again");
     }
     const store::ObjectTable& objects = locked_store_.objects();

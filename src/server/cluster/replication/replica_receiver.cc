@@ -17,7 +17,7 @@ constexpr milliseconds kProgressInterval{100};
 constexpr std::chrono::seconds kSenderIdleTimeout{3};
 
 Status check(const PullReplicas& request, std::span<const Digest> digests) {
-  TIFFIN_TRY(check_namespace(request.scope.space));
+  TIFFIN_TRY(check_namespace(request.scope.namespace_name));
   const bool named = request.scope.kind == KeyKind::kNamed;
   for (const ObjectDescriptor& descriptor : request.descriptors) {
     TIFFIN_TRY(check_key(descriptor.key));
