@@ -93,6 +93,7 @@ def test_a_running_node_is_recognised_and_left_alone(folder):
         assert store.get("key") == b"value"
 
 
+@pytest.mark.root
 def test_a_cgroup_that_is_too_small_is_named():
     files = "for f in memory.max memory/memory.limit_in_bytes; do echo 33554432 >$c/$f; done"
     cgroup = after_mounting(f"c=/sys/fs/cgroup; mount -t tmpfs none $c; mkdir $c/memory; {files}")
@@ -101,6 +102,7 @@ def test_a_cgroup_that_is_too_small_is_named():
     assert "raise the container's memory limit" in message
 
 
+@pytest.mark.root
 def test_folders_that_are_small_read_only_or_slow(folder):
     def on(mount, *sizes):
         disks = [f"--disk={folder}/{number}" for number in range(len(sizes))]
@@ -153,6 +155,7 @@ def test_each_etcd_url_is_checked(folder):
     assert "check that it runs" in Report("--etcd", dead).text_of("etcd", "failure")
 
 
+@pytest.mark.root
 def test_the_cuda_module_is_tried(folder):
     assert "there and back" in Report(TIFFIN_CUDA_MODULE=str(FAKE_MODULE)).text_of("cuda", "ok")
     broken = Report(TIFFIN_CUDA_MODULE=str(folder / "absent"))
@@ -181,6 +184,7 @@ def test_the_arena_is_bound_for_the_node_and_its_clients(folder, node):
         assert f" bind:{first} file=/memfd:tiffin-arena" in Path("/proc/self/numa_maps").read_text()
 
 
+@pytest.mark.root
 def test_a_numa_node_that_is_absent_small_or_forbidden_is_refused(folder):
     # Node 900 exists only in this fake sysfs, so the kernel refuses to bind to it.
     for node, free in ((0, 2048), (1, 0), (900, 65536)):

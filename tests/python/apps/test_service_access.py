@@ -119,6 +119,7 @@ def test_the_operator_can_turn_the_token_off(folder):
     ("flags", "status"),
     [("--http-plaintext", 401), ("--http-plaintext --http-no-token", 200), ("--insecure", 200)],
 )
+@pytest.mark.root
 def test_beyond_loopback_even_the_own_user_needs_the_token(folder, flags, status):
     """Runs in a private network namespace, where nobody else can reach the port."""
     serve = f"{PROGRAM} serve --socket {folder}/socket --memory 8MiB --http 0.0.0.0:80 {flags}"

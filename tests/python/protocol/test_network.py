@@ -97,6 +97,7 @@ def test_a_killed_remote_client_leaves_nothing_held(folder):
         assert eventually(lambda: usage() == [0, 0, 1])
 
 
+@pytest.mark.root
 def test_listeners_are_local_unless_exposed_and_authenticated(node, cluster, token_file):
     assert listening_addresses(node.process.pid) == set()
     with Node(cluster.folder / "member", "--memory", "1MiB", "--etcd", cluster.etcd.url) as member:

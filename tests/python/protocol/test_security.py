@@ -89,6 +89,7 @@ def test_a_loopback_port_admits_only_its_user(folder, default_token, monkeypatch
         assert tiffin.connect(node.url, token=default_token.read_text()).get("key") == b"v"
 
 
+@pytest.mark.root
 def test_a_default_token_that_another_user_may_know_is_refused(folder, default_token):
     default_token.parent.mkdir(parents=True)
     default_token.write_text(TOKEN)
@@ -132,6 +133,7 @@ def check_encryption_beyond_loopback(folder):
         assert is_readable_in_transit(node, NEAR)
 
 
+@pytest.mark.root
 def test_beyond_loopback_a_connection_is_encrypted_unless_both_ends_allow_plaintext(folder):
     in_own_network(check_encryption_beyond_loopback, folder)
 
@@ -169,6 +171,7 @@ def receives_hello(listener, address, **options):
         (0o777, 0, 0o755, False),  # Anyone could have replaced it.
     ],
 )
+@pytest.mark.root
 def test_another_users_socket_is_trusted_only_where_nobody_else_could_put_it(
     folder, outer_mode, owner, mode, is_trusted
 ):
@@ -184,6 +187,7 @@ def test_another_users_socket_is_trusted_only_where_nobody_else_could_put_it(
         assert receives_hello(listener, inner / "socket", insecure=True)
 
 
+@pytest.mark.root
 def test_another_users_symlink_in_a_shared_folder_is_not_followed_to_their_socket(folder):
     (folder / "theirs").mkdir(0o755)
     folder.chmod(0o1777)
@@ -194,6 +198,7 @@ def test_another_users_symlink_in_a_shared_folder_is_not_followed_to_their_socke
         assert not receives_hello(listener, folder / "link")
 
 
+@pytest.mark.root
 def test_a_node_overwrites_nothing_at_its_socket_or_lock_path(folder):
     folder.chmod(0o1777)
     kept, lock = folder / "kept", folder / "refused.lock"

@@ -158,5 +158,6 @@ def check_interfaces_and_an_unresponsive_fabric(folder):
             assert counts(node) == (1, 2)
 
 
+@pytest.mark.root
 def test_ucx_uses_one_interface_and_falls_back_to_tcp_if_its_packets_are_lost(folder):
     in_own_network(check_interfaces_and_an_unresponsive_fabric, folder)

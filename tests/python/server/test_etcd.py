@@ -178,6 +178,7 @@ def test_an_unresponsive_endpoint_does_not_fail_the_start(folder, start_etcd):
             assert store.put("key", b"value")
 
 
+@pytest.mark.root
 def test_plaintext_beyond_loopback_needs_the_flag(folder):
     # The node runs in its own network namespace, where nothing listens at the address.
     script = 'ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$@"'

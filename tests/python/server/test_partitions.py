@@ -20,11 +20,13 @@ def run_scenario(folder, *arguments):
     return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
 
 
+@pytest.mark.root
 def test_a_partitioned_node_stops_serving_named_keys_and_rejoins_without_stale_ones(folder):
     run_scenario(folder, "isolation")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.root
 def test_kills_pauses_and_partitions_resurrect_no_value(folder, seed):
     report = json.loads(run_scenario(folder, "chaos", seed))
     print(report)

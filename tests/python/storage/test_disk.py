@@ -283,6 +283,7 @@ def test_drive_sets_and_cluster_drives_of_each_format_open_intact(folder, versio
     assert_opens_intact(member)
 
 
+@pytest.mark.root
 def test_start_up_fails_on_an_unmounted_drive_until_disk_accept(folder):
     drive, mount = folder / "elsewhere" / "drive", folder / "mount"
     drive.mkdir(parents=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import shutil
 import socket
@@ -12,7 +13,11 @@ from processes import Node, eventually
 
 LIVENESS = 3  # Seconds.
 # These are below the kernel's ephemeral range, so a port stays free while its node restarts.
-_PORTS = itertools.cycle(random.SystemRandom().sample(range(20000, 32000), 12000))
+_ALL_PORTS = range(20000, 32000)
+# Parallel test processes use separate ports.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_OWN_PORTS = _ALL_PORTS[_WORKER :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
+_PORTS = itertools.cycle(random.SystemRandom().sample(_OWN_PORTS, len(_OWN_PORTS)))
 
 
 def free_port():

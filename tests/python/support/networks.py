@@ -1,6 +1,7 @@
 """Helpers for network tests: a listening node, a TCP relay and a private network namespace."""
 
 import contextlib
+import inspect
 import socket
 import subprocess
 import sys
@@ -31,7 +32,10 @@ def in_own_network(function, folder):
         f"ip address add {OTHER}/24 dev other",
         'exec "$@"',
     ]
-    script = f"import pathlib, sys, {function.__module__} as tests\n"
+    script = (
+        f"import pathlib, sys\nsys.path.append({str(Path(inspect.getfile(function)).parent)!r})\n"
+    )
+    script += f"import {function.__module__} as tests\n"
     script += f"tests.{function.__name__}(pathlib.Path(sys.argv[1]))"
     command = ["unshare", "--net", "--mount", "sh", "-ec", "\n".join(steps), "sh"]
     command += [sys.executable, "-c", script, folder]
