@@ -1,5 +1,4 @@
-// Allocates an engine's KV pages to sequences, and reuses the blocks that earlier sequences
-// computed.
+// Allocates an engine's KV pages to sequences, and reuses blocks that earlier sequences computed.
 //
 // The engine allocates the memory of the page pools. For each sequence it calls add(), then repeats
 // grow(), the forward pass, rewind() if needed and advance(), and finally calls free().

@@ -199,8 +199,7 @@ struct HiddenObject {
 class Client {
  public:
   // Connects to the node at `address`: a socket path, Node::address() or "tcp://HOST:PORT". Fails
-  // immediately if no node listens there. If the connection is lost later, each call tries to
-  // reconnect.
+  // immediately if no node listens there. If the connection is lost, each call tries to reconnect.
   static Result<Client> connect(std::string address, const ClientOptions& options = {});
 
   const ClientOptions& options() const;

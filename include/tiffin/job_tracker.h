@@ -1,5 +1,4 @@
-// Tracks which pages the transfers in flight are using, so that an engine does not reuse them
-// early.
+// Tracks the pages that transfers in flight are using, so that an engine does not reuse them early.
 #pragma once
 
 #include <cstdint>

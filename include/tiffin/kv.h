@@ -148,8 +148,7 @@ struct GroupPages {
 };
 
 // One rank's KV cache. The caller owns the memory and must keep it valid while the Pages are in
-// use. On a GPU, a transfer waits for earlier work only if CallOptions::gpu comes from
-// Gpu::after().
+// use. A transfer waits for a GPU's earlier work only if CallOptions::gpu is from Gpu::after().
 class Pages {
  public:
   struct State;
@@ -194,8 +193,7 @@ struct LeasedPrefix {
 Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Range& range = {},
                             const CallOptions& call = {});
 
-// Like match(), and also leases the prefix's blocks until they are loaded with the lease or `ttl`
-// expires.
+// Like match(), and leases the blocks until they are loaded with the lease or `ttl` expires.
 Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
                            std::chrono::milliseconds ttl, const Range& range = {},
                            const CallOptions& call = {});

@@ -113,8 +113,7 @@ struct Deployment {
 //   a recurrent state               [heads, values]
 Result<std::vector<Group>> groups_of(const Model& model, const Deployment& deployment = {});
 
-// Returns the shard that `rank` holds of a group from groups_of(). Each stage numbers its ranks
-// from 0.
+// Returns the shard that `rank` holds of a group from groups_of(). Ranks count from 0 in a stage.
 std::uint32_t shard_of(const Group& group, std::uint32_t rank, std::uint32_t tensor_parallel);
 
 }  // namespace tiffin::kv

@@ -59,8 +59,7 @@ struct EtcdOptions {
   std::string name = "etcd";     // The service's name in error messages.
 };
 
-// What a node does if its disks last belonged to another cluster, or if etcd has no node record for
-// them.
+// What a node does if its disks last belonged to another cluster, or have no node record in etcd.
 enum class ForceJoin : std::uint8_t {
   kNever,  // Fail to start, and change nothing.
   kHide,   // Hide the hard-pinned values and drop the rest.

@@ -1,5 +1,4 @@
-// The types through which calls report errors. The library throws no exception except
-// std::bad_alloc.
+// The types through which calls report errors. The library throws nothing but std::bad_alloc.
 #pragma once
 
 #include <cstdint>

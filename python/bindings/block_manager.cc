@@ -38,10 +38,9 @@ void make_pools(kv::Pools* self, const kv::Layout& layout, std::uint64_t memory_
 }
 
 void bind_pools(nb::module_& module) {
-  const auto any_or_none = nb::arg().none();
   nb::class_<kv::Pools>(module, "Pools")
-      .def("__init__", &make_pools, nb::arg(), nb::arg(), any_or_none, any_or_none, any_or_none,
-           any_or_none, nb::arg(), nb::arg())
+      .def("__init__", &make_pools, nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone, kAnyOrNone,
+           kAnyOrNone, nb::arg(), nb::arg())
       .def("pools",
            [](const kv::Pools& self) {
              nb::list tuples;
@@ -97,8 +96,7 @@ class PythonManager {
                     to_uint32s(nb::make_tuple(offload_priority), "offload_priority")[0],
                     duration_of(store_timeout, "store_timeout")}))) {}
 
-  // Runs `call` under the manager's mutex. It releases the GIL, since `call` may wait for the
-  // store.
+  // Releases the GIL, since `call` may wait for the store.
   template <class F>
   auto run_locked(F call) {
     if (lock_owner_ == std::this_thread::get_id())
@@ -148,9 +146,9 @@ std::optional<T> value_unless_full(Result<T>&& result) {
   return value_or_raise(std::move(result));
 }
 
-std::optional<std::uint64_t> add(PythonManager& self, const PythonRequest& argument) {
+std::optional<std::uint64_t> add(PythonManager& self, const PythonRequest& wrapper) {
   const auto id = value_unless_full(
-      self.run_locked([&](BlockManager& manager) { return manager.add(argument.request); }));
+      self.run_locked([&](BlockManager& manager) { return manager.add(wrapper.request); }));
   return id ? std::optional(static_cast<std::uint64_t>(*id)) : std::nullopt;
 }
 
@@ -191,8 +189,8 @@ nb::list take_events(PythonManager& self) {
        self.run_locked([](BlockManager& manager) { return manager.take_events(); })) {
     tuples.append(nb::make_tuple(event.number,
                                  event.kind == kv::BlockEvent::Kind::kStored ? "stored" : "removed",
-                                 event.pool, bytes_of(event.key),
-                                 event.parent ? nb::object(bytes_of(*event.parent)) : nb::none(),
+                                 event.pool, to_bytes(event.key),
+                                 event.parent ? nb::object(to_bytes(*event.parent)) : nb::none(),
                                  event.tokens, event.priority));
   }
   return tuples;
@@ -210,9 +208,9 @@ nb::tuple stats(PythonManager& self) {
 
 // These two bind a method whose only argument is a request or a sequence id.
 template <auto kMethod>
-auto request_method(PythonManager& self, const PythonRequest& argument) {
+auto request_method(PythonManager& self, const PythonRequest& wrapper) {
   return value_or_raise(
-      self.run_locked([&](BlockManager& manager) { return (manager.*kMethod)(argument.request); }));
+      self.run_locked([&](BlockManager& manager) { return (manager.*kMethod)(wrapper.request); }));
 }
 
 template <auto kMethod>
@@ -223,13 +221,12 @@ auto sequence_method(PythonManager& self, std::uint64_t id) {
 }
 
 void bind_manager(nb::module_& module) {
-  const auto any_or_none = nb::arg().none();
   nb::class_<PythonRequest>(module, "Request")
-      .def("__init__", &make_request, any_or_none, any_or_none, any_or_none, any_or_none,
-           any_or_none, any_or_none, any_or_none, any_or_none);
+      .def("__init__", &make_request, kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone,
+           kAnyOrNone, kAnyOrNone, kAnyOrNone);
   nb::class_<PythonManager>(module, "BlockManager")
       .def(nb::init<const kv::Pools&, bool, bool, nb::handle, nb::handle, double>())
-      .def("attach", &PythonManager::attach, nb::arg(), any_or_none)
+      .def("attach", &PythonManager::attach, nb::arg(), kAnyOrNone)
       .def("attach_copy", &PythonManager::attach_copy)
       .def("free_pages",
            [](PythonManager& self) {
@@ -242,13 +239,13 @@ void bind_manager(nb::module_& module) {
       .def("demand", &request_method<&BlockManager::demand>)
       .def("fits", &request_method<&BlockManager::fits>)
       .def("add", &add)
-      .def("grow", &grow, nb::arg(), any_or_none, any_or_none)
-      .def("rewind", &rewind, nb::arg(), any_or_none)
+      .def("grow", &grow, nb::arg(), kAnyOrNone, kAnyOrNone)
+      .def("rewind", &rewind, nb::arg(), kAnyOrNone)
       .def("advance", &sequence_method<&BlockManager::advance>)
       .def("fork", &sequence_method<&BlockManager::fork>)
       .def("free", &sequence_method<&BlockManager::free>)
       .def("info", &info)
-      .def("page_table", &page_table, nb::arg(), any_or_none)
+      .def("page_table", &page_table, nb::arg(), kAnyOrNone)
       .def("take_events", &take_events)
       .def("stats", &stats);
 }

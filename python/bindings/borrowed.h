@@ -18,8 +18,7 @@ std::string class_name(nb::handle object);
 // The view is valid for as long as `key` lives.
 Result<std::string_view> key_of(nb::handle key);
 
-// Copies the items, so that other threads cannot change them. Raises for a str, bytes or
-// non-iterable.
+// Copies the items, so other threads cannot change them. Raises for a str, bytes or non-iterable.
 nb::tuple to_tuple(nb::handle sequence, const char* name);
 
 // Keeps buffers and DLPack tensors exported until it is destroyed, which needs the GIL.

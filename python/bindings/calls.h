@@ -6,7 +6,6 @@
 
 #include <chrono>
 #include <optional>
-#include <type_traits>
 #include <utility>
 
 #include "module.h"

@@ -3,21 +3,15 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
 
-#include <cstring>
-
 #include "batch.h"
 #include "handles.h"
 #include "task.h"
 #include "util/kernels/copy.h"
-#include "util/key.h"
 
 namespace tiffin::python {
 namespace {
 
 using Offset = std::optional<std::int64_t>;
-
-// Accepts any object, even None, so that a wrong one raises our error instead of nanobind's.
-constexpr auto kAnyOrNone = nb::arg().none();
 
 Result<std::optional<std::uint64_t>> checked_offset(Offset offset, const char* name) {
   if (offset.value_or(0) < 0) return invalid("{} is {}; give 0 or more", name, offset.value_or(0));
@@ -138,10 +132,9 @@ Task get_many_into(const Client& client, nb::handle keys, nb::handle buffers, nb
   const nb::tuple starts =
       offsets.is_none() ? nb::tuple() : batch->parallel_list(offsets, "offsets");
   for (std::size_t index = 0; index < batch->keys().size(); ++index) {
-    Offset argument;
-    const bool readable = offsets.is_none() || nb::try_cast(starts[index], argument);
-    const auto offset =
-        readable ? checked_offset(argument, "offset") : invalid("an offset is an int");
+    Offset given;
+    const bool readable = offsets.is_none() || nb::try_cast(starts[index], given);
+    const auto offset = readable ? checked_offset(given, "offset") : invalid("an offset is an int");
     const auto start = batch->check_item(index, offset) ? *offset : std::nullopt;
     batch->items.push_back({batch->keys()[index], batch->memory(index), start});
   }
@@ -207,7 +200,6 @@ Task pin_many(const Client& client, nb::handle keys, const PutOptions& put) {
   return batch_task(client, std::make_shared<KeyBatch>(keys), call, kCast);
 }
 
-// Binds a call that takes only keys.
 template <auto kCall>
 Task keys_task(const Client& client, nb::handle keys) {
   const auto call = [](const Client& self, const KeyBatch& batch, const CallOptions& options) {
@@ -242,9 +234,7 @@ Task list(const Client& client, nb::handle prefix, std::size_t limit) {
   };
   return make_task(client, call, [](const std::vector<ObjectInfo>& objects) {
     nb::list keys;
-    for (const ObjectInfo& object : objects) {
-      keys.append(nb::bytes(object.key.data(), object.key.size()));
-    }
+    for (const ObjectInfo& object : objects) keys.append(to_bytes(object.key));
     return keys;
   });
 }
@@ -262,14 +252,6 @@ Task nodes(const Client& client) {
     }
     return tuples;
   });
-}
-
-// Binds a call that takes no argument.
-template <auto kCall>
-Task no_argument_task(const Client& client) {
-  return make_task(
-      client, [](const Client& self, const CallOptions& options) { return (self.*kCall)(options); },
-      kCast);
 }
 
 void connect(Client* self, const nb::bytes& address, double timeout, unsigned copy_threads,

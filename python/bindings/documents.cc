@@ -26,28 +26,28 @@ kv::Document document_of(nb::handle document) {
 nb::bytes document_digest(nb::handle tokens, nb::handle preamble, nb::handle adapter,
                           nb::handle salt) {
   const kv::Context context = context_of(adapter, salt, nb::tuple());
-  return bytes_of(value_or_raise(kv::Document::create(to_uint32s(tokens, "tokens"),
+  return to_bytes(value_or_raise(kv::Document::create(to_uint32s(tokens, "tokens"),
                                                       to_uint32s(preamble, "preamble"),
                                                       context.adapter, context.salt))
                       .digest);
 }
 
-kv::Rotary rotary_of(nb::handle argument) {
+kv::Rotary rotary_of(nb::handle object) {
   kv::Rotary rotary{{},
-                    uint32_field(argument, "start"),
-                    uint32_field(argument, "size"),
-                    static_cast<bool>(nb::bool_(argument.attr("interleaved")))};
-  for (const nb::handle frequency : to_tuple(argument.attr("frequencies"), "frequencies"))
+                    uint32_field(object, "start"),
+                    uint32_field(object, "size"),
+                    static_cast<bool>(nb::bool_(object.attr("interleaved")))};
+  for (const nb::handle frequency : to_tuple(object.attr("frequencies"), "frequencies"))
     rotary.frequencies.push_back(nb::cast<float>(frequency));
   return rotary;
 }
 
 void make_document_pages(PythonDocumentPages* self, nb::handle model, nb::handle part,
-                         nb::handle argument) {
+                         nb::handle object) {
   auto memory = std::make_shared<BorrowedMemory>();
   std::vector<kv::TokenTensor> tensors;
   nb::object last;
-  for (const nb::handle item : to_tuple(argument, "tensors")) {
+  for (const nb::handle item : to_tuple(object, "tensors")) {
     last = item.attr("tensor");
     kv::TokenTensor& tensor = tensors.emplace_back(value_or_raise(memory->tensor(last)),
                                                    to_text(item.attr("dtype"), "dtype"));
@@ -74,10 +74,10 @@ Task save_one_document(const PythonDocumentPages& pages, const Client& client, n
   return make_task(client, call, kCast);
 }
 
-Task load_placements(const PythonDocumentPages& pages, const Client& client, nb::handle argument,
+Task load_placements(const PythonDocumentPages& pages, const Client& client, nb::handle object,
                      const kv::Transfer& transfer, const std::optional<Gpu>& after) {
   std::vector<kv::Placement> placements;
-  for (const nb::handle placement : to_tuple(argument, "placements")) {
+  for (const nb::handle placement : to_tuple(object, "placements")) {
     placements.push_back({document_of(placement[0]), to_count(placement[1], "position")});
     if (nb::len(placement) > 2) placements.back().turned_to = to_count(placement[2], "turned_to");
   }
@@ -90,18 +90,16 @@ Task load_placements(const PythonDocumentPages& pages, const Client& client, nb:
 }  // namespace
 
 void bind_documents(nb::module_& module) {
-  const auto any_or_none = nb::arg().none();
-  module.def("document_digest", &document_digest, any_or_none, any_or_none, any_or_none,
-             any_or_none);
+  module.def("document_digest", &document_digest, kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone);
   module.def("document_keys", [](nb::handle document, nb::handle format) {
     return document_of(document).keys(to_text(format, "format"));
   });
   nb::class_<PythonDocumentPages>(module, "DocumentPages")
-      .def("__init__", &make_document_pages, any_or_none, any_or_none, any_or_none)
+      .def("__init__", &make_document_pages, kAnyOrNone, kAnyOrNone, kAnyOrNone)
       .def_prop_ro("format", [](const PythonDocumentPages& self) { return self.pages.format(); })
       .def("mark", &PythonDocumentPages::mark)
-      .def("save", &save_one_document, nb::arg(), nb::arg(), nb::arg(), any_or_none)
-      .def("load", &load_placements, nb::arg(), nb::arg(), nb::arg(), any_or_none);
+      .def("save", &save_one_document, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone)
+      .def("load", &load_placements, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone);
   nb::class_<kv::DocumentFinder>(module, "DocumentFinder")
       .def(nb::init<>())
       .def(
@@ -109,7 +107,7 @@ void bind_documents(nb::module_& module) {
           [](kv::DocumentFinder& self, nb::handle tokens) {
             return value_or_raise(self.add(to_uint32s(tokens, "tokens")));
           },
-          any_or_none)
+          kAnyOrNone)
       .def("remove", &kv::DocumentFinder::remove)
       .def(
           "find",
@@ -119,7 +117,7 @@ void bind_documents(nb::module_& module) {
               found.append(nb::make_tuple(id, position));
             return found;
           },
-          any_or_none);
+          kAnyOrNone);
 }
 
 }  // namespace tiffin::python

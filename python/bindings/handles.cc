@@ -60,7 +60,7 @@ void bind_handles(nb::module_& module) {
        {Py_bf_releasebuffer, reinterpret_cast<void*>(end_reservation_export)},
        {}}};
   nb::class_<PythonReservation>(module, "Reservation", nb::type_slots(reservation_slots.data()))
-      .def("commit", &commit, nb::arg().none())
+      .def("commit", &commit, kAnyOrNone)
       .def("abort", [](PythonReservation& self) {
         self.abort_pending = true;
         if (self.exports == 0) self.reservation.reset();

@@ -5,7 +5,6 @@
 
 #include "layouts.h"
 #include "task.h"
-#include "util/errors.h"
 
 namespace tiffin::python {
 namespace {
@@ -63,11 +62,10 @@ Task save_prompt(const Client& client, const kv::Prompt& prompt, const PythonPag
 }  // namespace
 
 void bind_kv(nb::module_& module) {
-  const auto any_or_none = nb::arg().none();
   nb::class_<kv::Transfer>(module, "Transfer")
-      .def(nb::new_(&make_transfer), any_or_none, any_or_none, any_or_none);
-  module.def("kv_match", &match, nb::arg(), nb::arg(), any_or_none, any_or_none);
-  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), any_or_none, any_or_none);
+      .def(nb::new_(&make_transfer), kAnyOrNone, kAnyOrNone, kAnyOrNone);
+  module.def("kv_match", &match, nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone);
+  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone);
   module.def("kv_load", &load_prompt);
   module.def("kv_save", &save_prompt);
 }

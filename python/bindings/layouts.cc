@@ -50,10 +50,10 @@ nb::tuple fields_of(const kv::Group& group) {
 }
 
 // `config` is the text of a config as str, its path as bytes, or None.
-Result<kv::Model> model_of(nb::handle config, nb::handle argument) {
+Result<kv::Model> model_of(nb::handle config, nb::handle options) {
   if (config.is_none()) {
-    return kv::Model::uniform(uint32_field(argument, "layers"), uint32_field(argument, "kv_heads"),
-                              uint32_field(argument, "head_dim"));
+    return kv::Model::uniform(uint32_field(options, "layers"), uint32_field(options, "kv_heads"),
+                              uint32_field(options, "head_dim"));
   }
   const std::string text = to_text(config, "config");
   if (!nb::isinstance<nb::bytes>(config)) return kv::Model::from_config(text);
@@ -61,17 +61,17 @@ Result<kv::Model> model_of(nb::handle config, nb::handle argument) {
   return kv::Model::from_file(path);
 }
 
-nb::list model_groups(nb::handle config, nb::handle argument) {
-  const kv::Model model = value_or_raise(model_of(config, argument));
+nb::list model_groups(nb::handle config, nb::handle options) {
+  const kv::Model model = value_or_raise(model_of(config, options));
   const kv::Deployment deployment{
-      .block_tokens = uint32_field(argument, "block_tokens"),
-      .snapshot_tokens = uint32_field(argument, "snapshot_tokens"),
-      .dtype = to_text(argument.attr("dtype"), "dtype"),
-      .indexer_dtype = to_text(argument.attr("indexer_dtype"), "indexer_dtype"),
-      .tensor_parallel = uint32_field(argument, "tensor_parallel"),
-      .pipeline_parallel = uint32_field(argument, "pipeline_parallel"),
-      .context_parallel = uint32_field(argument, "context_parallel"),
-      .windows = uint64s_field(argument, "windows")};
+      .block_tokens = uint32_field(options, "block_tokens"),
+      .snapshot_tokens = uint32_field(options, "snapshot_tokens"),
+      .dtype = to_text(options.attr("dtype"), "dtype"),
+      .indexer_dtype = to_text(options.attr("indexer_dtype"), "indexer_dtype"),
+      .tensor_parallel = uint32_field(options, "tensor_parallel"),
+      .pipeline_parallel = uint32_field(options, "pipeline_parallel"),
+      .context_parallel = uint32_field(options, "context_parallel"),
+      .windows = uint64s_field(options, "windows")};
   nb::list groups;
   for (const kv::Group& group : value_or_raise(kv::groups_of(model, deployment))) {
     groups.append(fields_of(group));
@@ -110,7 +110,7 @@ nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shar
   nb::list keys;
   for (const kv::Digest& key :
        prompt.keys(number, static_cast<std::uint32_t>(shard), to_count(first, "first"))) {
-    keys.append(bytes_of(key));
+    keys.append(to_bytes(key));
   }
   return keys;
 }
@@ -173,11 +173,10 @@ kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media) {
 
 void bind_layouts(nb::module_& module) {
   module.def("checksum", &checksum_of);
-  const auto any_or_none = nb::arg().none();
   nb::class_<kv::Layout>(module, "Layout")
-      .def("__init__", &make_layout, any_or_none, any_or_none, any_or_none)
+      .def("__init__", &make_layout, kAnyOrNone, kAnyOrNone, kAnyOrNone)
       .def_prop_ro("alignment", &kv::Layout::alignment)
-      .def_prop_ro("digest", [](const kv::Layout& self) { return bytes_of(self.digest()); })
+      .def_prop_ro("digest", [](const kv::Layout& self) { return to_bytes(self.digest()); })
       .def("block_bytes",
            [](const kv::Layout& self, nb::handle group) {
              return self.block_bytes(group_number(self, group));
@@ -202,7 +201,7 @@ void bind_layouts(nb::module_& module) {
         return shards;
       });
   nb::class_<kv::Prompt>(module, "Prompt")
-      .def("__init__", &make_prompt, nb::arg(), any_or_none, any_or_none, any_or_none, any_or_none)
+      .def("__init__", &make_prompt, nb::arg(), kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone)
       .def("__len__", &kv::Prompt::tokens)
       .def("keys", &keys_of)
       .def(
@@ -210,12 +209,12 @@ void bind_layouts(nb::module_& module) {
           [](const kv::Prompt& self, nb::handle tokens) {
             return value_or_raise(self.extended(to_uint32s(tokens, "tokens")));
           },
-          any_or_none);
+          kAnyOrNone);
   nb::class_<Gpu>(module, "Mark").def_prop_ro("gpu", &Gpu::ordinal);
   nb::class_<PythonPages>(module, "Pages")
-      .def("__init__", &make_pages, nb::arg(), any_or_none, any_or_none)
+      .def("__init__", &make_pages, nb::arg(), kAnyOrNone, kAnyOrNone)
       .def("mark", &PythonPages::mark);
-  module.def("model_groups", &model_groups, any_or_none, any_or_none);
+  module.def("model_groups", &model_groups, kAnyOrNone, kAnyOrNone);
 }
 
 }  // namespace tiffin::python

@@ -31,8 +31,4 @@ std::uint64_t to_count(nb::handle count, const char* name);
 std::uint32_t uint32_field(nb::handle owner, const char* field);
 kv::Context context_of(nb::handle adapter, nb::handle salt, nb::handle media);
 
-inline nb::bytes bytes_of(const kv::Digest& digest) {
-  return nb::bytes(digest.data(), digest.size());
-}
-
 }  // namespace tiffin::python

@@ -73,7 +73,7 @@ nb::object wait_for_log() {
   if (contents.messages.empty()) return nb::none();
   nb::list messages;
   for (const auto& [level, text] : contents.messages)
-    messages.append(nb::make_tuple(static_cast<int>(level), nb::bytes(text.data(), text.size())));
+    messages.append(nb::make_tuple(static_cast<int>(level), to_bytes(text)));
   return nb::make_tuple(messages, contents.dropped);
 }
 

@@ -50,7 +50,7 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
       .def("__init__", &start_node, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+           nb::arg(), nb::arg(), kAnyOrNone, nb::arg())
       .def_ro("address", &EmbeddedNode::address)
       .def("stop", [](EmbeddedNode& self) {
         std::optional<Node> stopping = std::exchange(self.node, std::nullopt);
@@ -73,9 +73,7 @@ NB_MODULE(_native, module) {
   module.attr("VERSION") = TIFFIN_VERSION;
   module.def("parse_size", [](std::string_view text) { return value_or_raise(parse_size(text)); });
   module.def("read_token_file", [](const nb::bytes& path) {
-    const std::string token =
-        value_or_raise(transport::read_token_file({path.c_str(), path.size()}));
-    return nb::bytes(token.data(), token.size());
+    return to_bytes(value_or_raise(transport::read_token_file({path.c_str(), path.size()})));
   });
   module.def("instruction_set", &kernels::instruction_set);
   bind_node(module);

@@ -1,4 +1,4 @@
-// Declares the functions that add each part of the API to tiffin._native.
+// Declares what all bindings share, and the functions that add each part of tiffin._native.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,6 +6,11 @@
 namespace tiffin::python {
 
 namespace nb = nanobind;
+
+nb::bytes to_bytes(const auto& chars) { return nb::bytes(chars.data(), chars.size()); }
+
+// Accepts any object, even None, so that a wrong one raises our error instead of nanobind's.
+inline constexpr auto kAnyOrNone = nb::arg().none();
 
 void bind_tasks(nb::module_& module);
 void bind_handles(nb::module_& module);

@@ -36,7 +36,7 @@ Plan join_plans(const std::vector<Plan>& plans) {
 }
 
 nb::tuple state_of(const Plan& plan) {
-  return nb::make_tuple(bytes_of(plan.layout),
+  return nb::make_tuple(to_bytes(plan.layout),
                         nb::bytes(plan.transfers->data(), std::span(*plan.transfers).size_bytes()));
 }
 
@@ -104,7 +104,6 @@ Task save(const Plan& plan, const Client& client, const PythonPages& pages,
 }  // namespace
 
 void bind_plans(nb::module_& module) {
-  const auto any_or_none = nb::arg().none();
   nb::class_<kv::LayerProgress>(module, "LayerProgress")
       .def(nb::init<>())
       .def("is_assured", &kv::LayerProgress::is_assured)
@@ -119,8 +118,8 @@ void bind_plans(nb::module_& module) {
       .def("__getstate__", &state_of)
       .def("__setstate__", &restore)
       .def("pages", &pages_of)
-      .def("load", &load, nb::arg(), nb::arg(), any_or_none, nb::arg(), any_or_none)
-      .def("save", &save, nb::arg(), nb::arg(), any_or_none);
+      .def("load", &load, nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), kAnyOrNone)
+      .def("save", &save, nb::arg(), nb::arg(), kAnyOrNone);
 }
 
 }  // namespace tiffin::python

@@ -75,7 +75,7 @@ class PythonJob {
 
 void bind_tasks(nb::module_& module) {
   nb::class_<PythonJob>(module, "Job")
-      .def("wait", &PythonJob::wait, nb::arg().none())
+      .def("wait", &PythonJob::wait, kAnyOrNone)
       .def("result", &PythonJob::result)
       .def("cancel", &PythonJob::cancel)
       .def("descriptor", &PythonJob::descriptor);
@@ -88,11 +88,11 @@ void bind_tasks(nb::module_& module) {
             const CallOptions options = interruptible_options(timeout);
             return without_gil([&] { return task.run(task.client, options); })();
           },
-          nb::arg().none())
+          kAnyOrNone)
       .def(
           "submit",
           [](Task& self, Seconds timeout) { return new PythonJob(consume(self), timeout); },
-          nb::arg().none());
+          kAnyOrNone);
 }
 
 }  // namespace tiffin::python

@@ -47,4 +47,11 @@ Task batch_task(const Client& client, const std::shared_ptr<Arguments>& batch, C
 // A `convert` for types that nanobind can cast by itself.
 inline constexpr auto kCast = []<class T>(T&& value) { return nb::cast(std::forward<T>(value)); };
 
+template <auto kCall>
+Task no_argument_task(const Client& client) {
+  return make_task(
+      client, [](const Client& self, const CallOptions& options) { return (self.*kCall)(options); },
+      kCast);
+}
+
 }  // namespace tiffin::python

@@ -17,13 +17,13 @@ constexpr std::uint64_t kMaxWindowBytes =
 
 static_assert(kMaxAtomicKeys <= wire::kMaxListItems);
 
-Status check_group(const Call& call, std::span<const PutItem> items) {
+Status check_atomic_put(const Call& call, std::span<const PutItem> items) {
   if (items.size() > kMaxAtomicKeys) {
     return invalid("an atomic put has {} keys and the limit is {}; split it", items.size(),
                    kMaxAtomicKeys);
   }
   std::uint64_t total = 0;
-  for (const PutItem& item : items) total += footprint(size_of(item));
+  for (const PutItem& item : items) total += footprint(size_of(item.value));
   if (total > call.session().capacity()) {
     return invalid(
         "an atomic put needs {} bytes and the whole store has {}; split it, or give the "
@@ -44,11 +44,11 @@ BatchWriter::BatchWriter(Call& call, wire::Reserve request)
       window_bytes_(is_pipelined_ ? kFirstWindowBytes : UINT64_MAX) {}
 
 wire::Reserve::Item BatchWriter::wire_item(std::size_t i) const {
-  return {item(i).key, item(i).parent, size_of(item(i))};
+  return {item(i).key, item(i).parent, size_of(item(i).value)};
 }
 
 Status BatchWriter::add(std::span<const PutItem> items) {
-  if (request_.atomic) TIFFIN_TRY(check_group(call_, items));
+  if (request_.atomic) TIFFIN_TRY(check_atomic_put(call_, items));
   items_ = items;
   first_item_ = results_.size();
   results_.resize(first_item_ + items.size());
@@ -148,9 +148,9 @@ Status BatchWriter::commit_open_window() {
   return {};
 }
 
-void BatchWriter::fail_as_full(const std::vector<std::size_t>& result_indices) {
-  for (const std::size_t i : result_indices)
-    results_[i] = no_space_error(item(i).key, size_of(item(i)));
+void BatchWriter::fail_as_full(const std::vector<std::size_t>& indices) {
+  for (const std::size_t i : indices)
+    results_[i] = no_space_error(item(i).key, size_of(item(i).value));
   call_.record_partial_failure(Code::kStoreFull);
   out_of_time_ = may_wait_;
   request_.reject_children = true;

@@ -2,7 +2,6 @@
 // windows, and reserves or commits one window while the GPU copies another.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "client/copier.h"
@@ -37,7 +36,7 @@ class BatchWriter {
   Status store_next_window(std::vector<std::size_t>& left);
   Status fill(Window& window);
   Status commit_open_window();
-  void fail_as_full(const std::vector<std::size_t>& result_indices);
+  void fail_as_full(const std::vector<std::size_t>& indices);
 
   Call& call_;
   wire::Reserve request_;

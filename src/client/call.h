@@ -92,13 +92,12 @@ class Call {
   Scope scope_;
   Deadline deadline_;
   Code partial_failure_ = shm::kNoFailure;
-  // The call has few keys, and has neither waited for the node nor copied much.
+  // Whether the call has few keys, and has neither waited for the node nor copied much.
   mutable bool is_fast_ = false;
 };
 
-// Provides the id for a request that leaves state on the node, such as a reservation. Unless it is
-// dismissed, its destructor sends a Cancel, which works even if the node has yet to read the
-// request.
+// Provides the id for a request that leaves state on the node, such as a reservation. Unless
+// dismissed, the destructor sends a Cancel, which works even before the node reads the request.
 class CancelGuard {
  public:
   explicit CancelGuard(Session& session) : channel_(session.channel()), id_(channel_.new_id()) {}
@@ -117,11 +116,31 @@ class CancelGuard {
   bool dismissed_ = false;
 };
 
-// Unwraps a batch of one item.
 template <class T>
 Result<T> single_result(Batch<T> batch) {
   if (!batch.ok()) return batch.error();
   return std::move(batch->front());
+}
+
+// Returns the indices of the valid keys, and stores the others' errors in `results`.
+template <class T>
+std::vector<std::size_t> check_keys(Keys keys, std::vector<Result<T>>& results) {
+  std::vector<std::size_t> valid;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (const Status checked = check_key(keys[i]); checked.ok()) {
+      valid.push_back(i);
+    } else {
+      results[i] = checked.error();
+    }
+  }
+  return valid;
+}
+
+template <class Byte>
+std::uint64_t size_of(std::span<const BasicRegion<Byte>> regions) {
+  std::uint64_t size = 0;
+  for (const BasicRegion<Byte>& region : regions) size += region.size();
+  return size;
 }
 
 }  // namespace tiffin::client

@@ -34,8 +34,7 @@ class Channel {
   Result<typename Request::Reply> send_request(std::uint64_t id, const Request& request,
                                                const Deadline& deadline,
                                                std::string_view awaited = kAwaitingNode) {
-    std::string frame;
-    wire::append_frame(frame, id, request);
+    const std::string frame = wire::encode_frame(id, request);
     TIFFIN_LET(body, exchange(id, frame, Request::Reply::kType, deadline, awaited));
     auto reply = wire::decode<typename Request::Reply>(body);
     if (!reply) return malformed_reply();
@@ -45,9 +44,7 @@ class Channel {
   // Never blocks, and ignores any reply.
   template <class Message>
   void send(const Message& message) {
-    std::string frame;
-    wire::append_frame(frame, new_id(), message);
-    send_one_way(frame);
+    send_one_way(wire::encode_frame(new_id(), message));
   }
 
   // Like send(), but saves a system call by going out with the next frame. The message is dropped

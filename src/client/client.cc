@@ -21,26 +21,18 @@ namespace {
 template <class Request>
 Batch<bool> request_for_each_key(const Call& call, Keys keys, Request request) {
   std::vector<Result<bool>> results(keys.size());
-  std::vector<std::size_t> valid;
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    if (const Status checked = check_key(keys[i]); checked.ok()) {
-      valid.push_back(i);
-    } else {
-      results[i] = checked.error();
-    }
-  }
+  std::vector<std::size_t> valid = client::check_keys(keys, results);
   for (const std::span<std::size_t> part : client::split_for_frames(std::span(valid))) {
     request.keys = {call.scope(), {}};
     for (const std::size_t i : part) request.keys.keys.push_back(keys[i]);
     TIFFIN_LET(reply, call.send_request(request));
     if (reply.outcomes.size() != part.size()) return client::Channel::malformed_reply();
-    for (std::size_t item_index = 0; item_index < part.size(); ++item_index) {
-      if (reply.outcomes[item_index] == wire::Outcome::kLeased) {
-        results[part[item_index]] =
-            fail(Code::kLeased, "'{}' is leased; remove it later, or with force",
-                 printable(keys[part[item_index]]));
+    for (std::size_t i = 0; i < part.size(); ++i) {
+      if (reply.outcomes[i] == wire::Outcome::kLeased) {
+        results[part[i]] = fail(Code::kLeased, "'{}' is leased; remove it later, or with force",
+                                printable(keys[part[i]]));
       } else {
-        results[part[item_index]] = reply.outcomes[item_index] == wire::Outcome::kYes;
+        results[part[i]] = reply.outcomes[i] == wire::Outcome::kYes;
       }
     }
   }
@@ -187,12 +179,12 @@ Result<Stats> Client::stats(const CallOptions& call) const {
 }
 
 Status Client::gpu_direct_status(const CallOptions& call) const {
-  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
   return active_call.session().gpu_resources().direct_status();
 }
 
 Result<GpuStats> Client::gpu_stats(const CallOptions& call) const {
-  TIFFIN_LET(active_call, client::Call::begin(*this, call));
+  TIFFIN_LET(active_call, Call::begin(*this, call));
   return active_call.session().gpu_resources().stats();
 }
 

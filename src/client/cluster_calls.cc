@@ -29,15 +29,8 @@ Result<std::vector<bool>> resolve_hidden(const Client& client,
 Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& call) const {
   TIFFIN_LET(active_call, client::Call::begin(*this, call, keys.size()));
   std::vector<Result<std::vector<CopyInfo>>> results(keys.size());
-  std::vector<std::size_t> valid_indices;
-  for (std::size_t key_index = 0; key_index < keys.size(); ++key_index) {
-    if (const Status valid = check_key(keys[key_index]); valid.ok()) {
-      valid_indices.push_back(key_index);
-    } else {
-      results[key_index] = valid.error();
-    }
-  }
-  for (const std::span<std::size_t> part : client::split_for_frames(std::span(valid_indices))) {
+  std::vector<std::size_t> valid = client::check_keys(keys, results);
+  for (const std::span<std::size_t> part : client::split_for_frames(std::span(valid))) {
     wire::Find request{.keys = {active_call.scope(), {}}, .verify = true, .describe = true};
     for (const std::size_t key_index : part) request.keys.keys.push_back(keys[key_index]);
     TIFFIN_LET(reply, active_call.send_request(request));
@@ -46,11 +39,11 @@ Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& c
     for (std::size_t i = 0; i < part.size(); ++i) {
       const auto& [size, replicas] = reply.items[i];
       const auto& details = reply.details[i].replicas;
-      for (std::size_t replica_index = 0; replica_index < replicas.size(); ++replica_index) {
-        if (replicas[replica_index] >= reply.nodes.size() || replica_index >= details.size())
+      for (std::size_t j = 0; j < replicas.size(); ++j) {
+        if (replicas[j] >= reply.nodes.size() || j >= details.size())
           return client::Channel::malformed_reply();
-        results[part[i]]->push_back({reply.nodes[replicas[replica_index]], size,
-                                     details[replica_index].pin, details[replica_index].in_memory});
+        results[part[i]]->push_back(
+            {reply.nodes[replicas[j]], size, details[j].pin, details[j].in_memory});
       }
     }
   }

@@ -16,10 +16,10 @@ class Copier {
   // "Device" in `direction` means the caller's buffers. A host-to-host copy ignores the direction.
   Copier(Call& call, Direction direction);
 
-  // Neither the deadline nor a cancellation stops what is started after this.
+  // Neither the deadline nor a cancellation stops the copies that are started afterwards.
   void ignore_deadline() { obeys_deadline_ = false; }
 
-  // The time that these take extends the deadline. On a GPU, rotations must be started separately
+  // Time spent in these calls extends the deadline. On a GPU, rotations must be started separately
   // and are done in place; see gpu::Transfer.
   Status start(const kernels::CopyPlan& plan);
   Status start(std::span<const kernels::Rotation> rotations);
@@ -37,7 +37,6 @@ class Copier {
   Clock::duration credit_{};  // How long the bytes started so far may take beyond the deadline.
 };
 
-// Starts and finishes one plan.
 Status copy(Call& call, const kernels::CopyPlan& plan, Direction direction);
 
 }  // namespace tiffin::client

@@ -8,7 +8,7 @@ namespace {
 using gpu::DirectReader;
 
 constexpr std::uint64_t kPageBytes = 4096;
-// Smaller values may share a page, and gain nothing.
+// Smaller values may share a disk page, and gain nothing from a direct read.
 constexpr std::uint64_t kMinDirectReadBytes = 16 * kKiB;
 constexpr std::size_t kDirectWindowValues = 1024;
 
@@ -22,7 +22,7 @@ bool is_readable(const wire::DiskExtents::Item& location, std::uint64_t size, st
   return total == size && location.file < files;
 }
 
-// Returns the values of `window` whose checksums match. That also detects a value that has moved.
+// Reads `window`, and returns the values whose checksums match. A moved value fails that check too.
 Result<std::vector<StagedValue>> stage(DirectReader& reader, const Lookup& lookup,
                                        std::span<const std::size_t> window,
                                        const wire::DiskExtents& locations) {
@@ -76,9 +76,9 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& key_
       on_disk.empty() ? nullptr : resources.acquire_reader(*call.device());
   if (!reader) return {};
 
-  Status readable;
+  Status read_status;
   const auto read_all = [&]() -> Status {
-    for (std::span<const std::size_t> left = on_disk; !left.empty() && readable.ok();) {
+    for (std::span<const std::size_t> left = on_disk; !left.empty() && read_status.ok();) {
       const std::span<const std::size_t> window = next_window(lookup, left);
       wire::GetDiskExtents request;
       for (const std::size_t i : window) request.slots.push_back(lookup[i].slot);
@@ -87,7 +87,7 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& key_
       if (locations.items.size() != window.size()) return Channel::malformed_reply();
       const Time start = Clock::now();
       const Result<std::vector<StagedValue>> staged = stage(*reader, lookup, window, locations);
-      if (!staged.ok()) return readable = staged.error(), Status();
+      if (!staged.ok()) return read_status = staged.error(), Status();
       std::uint64_t bytes = 0;
       for (const StagedValue& value : *staged) {
         bytes += value.bytes.size();
@@ -100,7 +100,7 @@ Status fetch_directly(Call& call, Lookup& lookup, std::vector<std::size_t>& key_
     return {};
   };
   const Status outcome = read_all();
-  resources.release_reader(std::move(reader), readable);
+  resources.release_reader(std::move(reader), read_status);
   std::erase_if(key_indices, [&](std::size_t i) { return !lookup[i]; });
   return outcome;
 }

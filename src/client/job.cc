@@ -42,10 +42,10 @@ struct JobHandle::State {
 
 Result<JobHandle> JobHandle::start(std::function<void(std::stop_token)> body,
                                    std::chrono::nanoseconds timeout) {
-  static auto* const workers = new PerProcess<ThreadPool>;
+  static auto* const pool = new PerProcess<ThreadPool>;
   std::shared_ptr<State> state = make_fork_safe_shared(std::make_unique<State>());
   state->body = std::move(body);
-  TIFFIN_TRY(workers->get().run([state] { state->run(); }, timeout));
+  TIFFIN_TRY(pool->get().run([state] { state->run(); }, timeout));
   return JobHandle(std::move(state));
 }
 

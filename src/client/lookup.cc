@@ -130,12 +130,11 @@ Result<bool> Lookup::try_lookup_local(Keys keys) {
   reset_results(keys.size());
 
   constexpr shm::Domain kNamespaces = shm::Domain::kNamespaces;
-  const Scope& scope = call_.scope();
+  const std::string_view name = call_.scope().namespace_name;
   shm::FoundEntry namespace_entry;
-  TIFFIN_TRY(probe(kNamespaces, scope.namespace_name, table.hash(kNamespaces, scope.namespace_name), nullptr,
-                   namespace_entry));
+  TIFFIN_TRY(probe(kNamespaces, name, table.hash(kNamespaces, name), nullptr, namespace_entry));
   if (!namespace_entry) return true;
-  const shm::Domain domain = shm::domain_of(namespace_entry.offset, scope.kind);
+  const shm::Domain domain = shm::domain_of(namespace_entry.offset, call_.scope().kind);
 
   shm::ReaderTable* const reader_table =
       mode_ == Mode::kReference ? &call_.session().reader() : nullptr;

@@ -33,7 +33,6 @@ class Lookup {
   Status run_local(Keys keys);
 
   const shm::FoundEntry& operator[](std::size_t key_index) const { return found_[key_index]; }
-  // Transfers the reference to the caller.
   shm::FoundEntry take_reference(std::size_t key_index) {
     shm::FoundEntry& found = found_[key_index];
     return std::exchange(found, {.hash = found.hash, .result = found.result});
@@ -108,7 +107,7 @@ class Lookup {
 
   const Call& call_;
   Mode mode_;
-  bool is_trusted_ = false;
+  bool is_trusted_ = false;    // Whether the shared index may serve these keys.
   bool has_reported_ = false;  // All hits were reported at once, for a node with lookup leases.
   std::span<shm::FoundEntry> found_;  // Points at one of the next two members.
   shm::FoundEntry single_;            // Avoids an allocation for a single key.

@@ -1,5 +1,4 @@
-// Implements the Client calls for monitoring: metrics, namespaces and events. They are not counted
-// in the call statistics.
+// Implements the Client calls for metrics, namespaces and events, which the call statistics omit.
 #include <array>
 #include <charconv>
 

@@ -15,18 +15,13 @@ namespace tiffin {
 using client::Call;
 using client::Lookup;
 using client::Operation;
+using client::size_of;
 
 namespace {
 
-std::uint64_t buffer_bytes_of(const GetItem& item) {
-  std::uint64_t buffer_bytes = 0;
-  for (const Target& piece : item.buffer) buffer_bytes += piece.size();
-  return buffer_bytes;
-}
-
 // Returns the length of the part of the value that `item` requests.
 Result<std::uint64_t> wanted_length(const GetItem& item, std::uint64_t size) {
-  const std::uint64_t buffer_bytes = buffer_bytes_of(item);
+  const std::uint64_t buffer_bytes = size_of(item.buffer);
   if (!item.offset) {
     if (buffer_bytes >= size) return size;
     return invalid(
@@ -80,9 +75,9 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
         lookup.release(i);
       }
     } else if (client::can_receive_into(call, item.buffer)) {
-      direct.push_back({i,
-                        {{item.key, item.offset.value_or(0), buffer_bytes_of(item), !item.offset},
-                         item.buffer}});
+      direct.push_back(
+          {i,
+           {{item.key, item.offset.value_or(0), size_of(item.buffer), !item.offset}, item.buffer}});
     } else {
       wanted.push_back(i);
     }
@@ -106,7 +101,7 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
   }
   for (std::size_t i = 0; i < items.size(); ++i) {
     if (results[i].ok() && !*results[i])
-      counts.add_key(lookup.miss_reason(i), buffer_bytes_of(items[i]));
+      counts.add_key(lookup.miss_reason(i), size_of(items[i].buffer));
   }
   client::finish_read(call, lease, keys_read, counts);
   return results;
@@ -121,7 +116,7 @@ Batch<std::optional<std::uint64_t>> read_into(Call& call, std::span<const GetIte
   return read_found(call, lookup, items, lease);
 }
 
-void count_only_hit(const Call& call, const Lookup& lookup) {
+void count_single_hit(const Call& call, const Lookup& lookup) {
   lookup.report_use(0);
   shm::ReadCounters counts;
   counts.add_key(lookup.hit_source(0), lookup[0].size);
@@ -139,7 +134,7 @@ Result<std::optional<std::uint64_t>> read_one_into(Call& call, const GetItem& it
     return client::single_result(read_found(call, lookup, {&item, 1}, LeaseId::kNone));
   }
   std::memcpy(buffer.data, lookup.bytes(0).data(), size);
-  count_only_hit(call, lookup);
+  count_single_hit(call, lookup);
   return std::optional(size);
 }
 
@@ -207,7 +202,7 @@ Result<std::optional<View>> open_view(Call& call, std::string_view key) {
   Lookup lookup(call, Lookup::Mode::kReference);
   TIFFIN_TRY(lookup.run({&key, 1}));
   if (!lookup.is_in_memory(0)) return client::single_result(view_found(call, lookup, {&key, 1}));
-  count_only_hit(call, lookup);
+  count_single_hit(call, lookup);
   return std::optional(make_view(call, lookup, 0));
 }
 

@@ -4,7 +4,6 @@
 #include <thread>
 
 #include "client/gpu_streaming.h"
-#include "client/transfer_tasks.h"
 
 namespace tiffin::client {
 namespace {

@@ -15,7 +15,7 @@ struct RemoteRead {
   transport::ReadRequest request;
 };
 
-// Whether read_remotely() is efficient with this buffer. If not, use fetch(), which stages.
+// Whether read_remotely() is efficient with this buffer. If not, fetch() stages the value.
 inline bool can_receive_into(const Call& call, std::span<const Target> buffer) {
   return call.device() != nullptr || is_socket_friendly(buffer);
 }

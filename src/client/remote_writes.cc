@@ -84,10 +84,7 @@ Status write_from_host(Call& call, std::uint64_t reservation, Values values,
 
 Status write_remotely(Call& call, std::uint64_t reservation, Values values) {
   std::vector<std::uint64_t> sizes;
-  for (const std::span<const Source> value : values) {
-    std::uint64_t& size = sizes.emplace_back(0);
-    for (const Source& piece : value) size += piece.size();
-  }
+  for (const std::span<const Source> value : values) sizes.push_back(size_of(value));
   return call.device() != nullptr ? write_from_gpu(call, reservation, values, sizes)
                                   : write_from_host(call, reservation, values, sizes);
 }

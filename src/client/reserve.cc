@@ -14,12 +14,6 @@ Result<wire::PinSetting> pin_setting(Pin pin, std::chrono::milliseconds soft_ttl
   return wire::PinSetting{pin, static_cast<std::uint64_t>(soft_ttl.count())};
 }
 
-std::uint64_t size_of(const PutItem& item) {
-  std::uint64_t size = 0;
-  for (const Source& piece : item.value) size += piece.size();
-  return size;
-}
-
 Status check_item(const Call& call, const wire::Reserve::Item& item) {
   TIFFIN_TRY(check_key(item.key));
   if (!item.parent.empty()) {
@@ -78,11 +72,11 @@ Result<wire::ReserveReply> reserve_space(const Call& call, const CancelGuard& ca
   return reply;
 }
 
-Result<wire::Outcomes> commit(Call& call, std::uint64_t reservation, std::uint64_t bytes_to_copy) {
+Result<wire::Outcomes> commit(Call& call, std::uint64_t reservation, std::uint64_t replica_bytes) {
   const Time start = Clock::now();
   Result<wire::Outcomes> reply = call.send_request(wire::Commit{reservation});
-  if (bytes_to_copy > 0)
-    call.extend(std::min(Clock::now() - start, transfer_allowance(bytes_to_copy)));
+  if (replica_bytes > 0)
+    call.extend(std::min(Clock::now() - start, transfer_allowance(replica_bytes)));
   return reply;
 }
 

@@ -8,16 +8,15 @@
 namespace tiffin::client {
 
 Result<wire::PinSetting> pin_setting(Pin pin, std::chrono::milliseconds soft_ttl);
-std::uint64_t size_of(const PutItem& item);
+
 Status check_item(const Call& call, const wire::Reserve::Item& item);
 Error no_space_error(std::string_view key, std::uint64_t size);
 
-// Returns a request with these options, and no items yet.
 Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options);
 // If the request is blocked until the deadline, the result has kNoSpace for every item.
 Result<wire::ReserveReply> reserve_space(const Call& call, const CancelGuard& cancel_guard,
                                          const wire::Reserve& request);
-// `bytes_to_copy` is the size of the further replicas. Copying them extends the deadline.
-Result<wire::Outcomes> commit(Call& call, std::uint64_t reservation, std::uint64_t bytes_to_copy);
+// `replica_bytes` is the size of the further replicas. Copying them extends the deadline.
+Result<wire::Outcomes> commit(Call& call, std::uint64_t reservation, std::uint64_t replica_bytes);
 
 }  // namespace tiffin::client

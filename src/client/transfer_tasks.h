@@ -35,7 +35,6 @@ bool is_socket_friendly(std::span<const BasicRegion<Byte>> regions) {
   });
 }
 
-// Allocates private memory for a copy of some values.
 Result<std::shared_ptr<std::byte>> allocate_staging(std::uint64_t bytes);
 
 }  // namespace tiffin::client

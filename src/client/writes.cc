@@ -1,12 +1,10 @@
-// Implements puts and reservations. A put takes two round trips, reserve and commit, and the client
-// copies the value in between.
+// Implements puts and reservations. A put reserves space, copies the value into it, and commits.
 #include "client/writes.h"
 
 #include "client/batch_writer.h"
 #include "client/remote_writes.h"
 #include "client/reserve.h"
 #include "client/transfer_tasks.h"
-#include "util/sizes.h"
 
 namespace tiffin {
 namespace client {
@@ -40,7 +38,7 @@ Batch<bool> put_many(Call& call, std::span<const PutItem> items, const PutOption
   while (!items.empty()) {
     std::size_t count = 0;
     for (std::uint64_t bytes = 0; count < items.size() && bytes < writer.window_bytes(); ++count)
-      bytes += size_of(items[count]);
+      bytes += size_of(items[count].value);
     TIFFIN_TRY(writer.add(items.first(count)));
     items = items.subspan(count);
   }

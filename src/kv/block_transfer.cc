@@ -76,8 +76,7 @@ class RankMoves {
   std::vector<std::string_view> keys_;
 };
 
-// Reads blocks on other nodes directly into their pages where possible, and removes them from
-// `wanted`.
+// Reads remote blocks directly into their pages where possible, and removes those from `wanted`.
 Status load_remotely(Call& call, const RankMoves& selected, Lookup& lookup,
                      std::vector<std::size_t>& wanted, std::vector<bool>& loaded) {
   if (!call.session().has_remote_keys()) return {};

@@ -1,5 +1,4 @@
-// Computes the 128-bit digests from which all KV keys are made. docs/reference/formats.md specifies
-// them.
+// Computes the 128-bit digests from which all KV keys are made. See docs/reference/formats.md.
 #pragma once
 
 #include <array>

@@ -14,7 +14,7 @@ struct DocumentPages::State {
     std::size_t page_tokens() const { return paged.axes[2].length; }
     std::size_t row_bytes() const { return paged.axes[3].length * paged.element_bytes; }
 
-    // Calls `use(first_token, rows)` for each page that holds tokens of `head` in [start, stop).
+    // Calls `visit(first_token, rows)` for each page that holds tokens of `head` in [start, stop).
     template <class Visitor>
     void for_each_page(std::span<const PageId> pages, std::size_t head, std::uint64_t start,
                        std::uint64_t stop, Visitor visit) const {

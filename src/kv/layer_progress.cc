@@ -1,4 +1,4 @@
-// Implements LayerProgress, through which other threads wait for the layers of a load.
+// Implements LayerProgress.
 #include "kv/block_transfer.h"
 #include "util/errors.h"
 

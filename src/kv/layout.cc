@@ -4,9 +4,9 @@
 #include <string_view>
 
 #include "kv/digest.h"
-#include "protocol/shm/layout.h"
 #include "tiffin/kv.h"
 #include "util/errors.h"
+#include "util/sizes.h"
 
 namespace tiffin::kv {
 namespace {

@@ -50,23 +50,23 @@ class Slab {
  public:
   std::uint32_t add(T value) {
     const std::uint32_t id = ids_.allocate();
-    records_.extend_to(id) = std::move(value);
+    values_.extend_to(id) = std::move(value);
     return id;
   }
 
   void erase(std::uint32_t id) {
-    records_[id] = T{};
+    values_[id] = T{};
     ids_.release(id);
   }
 
-  T& operator[](std::uint32_t id) { return records_[id]; }
-  const T& operator[](std::uint32_t id) const { return records_[id]; }
+  T& operator[](std::uint32_t id) { return values_[id]; }
+  const T& operator[](std::uint32_t id) const { return values_[id]; }
   std::uint32_t size() const { return ids_.in_use(); }
   std::uint32_t highest() const { return ids_.highest(); }
 
  private:
   IdAllocator ids_;
-  ChunkedArray<T> records_;
+  ChunkedArray<T> values_;
 };
 
 }  // namespace tiffin

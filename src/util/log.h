@@ -57,11 +57,6 @@ class LogThrottle {
 void write_log(LogLevel level, std::string_view message);
 
 template <class... Args>
-void log_debug(fmt::format_string<Args...> format, Args&&... args) {
-  write_log(LogLevel::kDebug, fmt::format(format, std::forward<Args>(args)...));
-}
-
-template <class... Args>
 void log_info(fmt::format_string<Args...> format, Args&&... args) {
   write_log(LogLevel::kInfo, fmt::format(format, std::forward<Args>(args)...));
 }

@@ -1,11 +1,10 @@
-// The type that identifies a NUMA node.
+// The kernel's number for a NUMA node. Linux has at most 1,024 of them.
 #pragma once
 
 #include <cstdint>
 
 namespace tiffin {
 
-// The kernel's number for a NUMA node. Linux has at most 1,024 of them.
 using NumaNodeId = std::uint16_t;
 
 // Stands for no preference, or for a node that is not known.

@@ -11,7 +11,6 @@ namespace tiffin {
 // Starts a thread with the application's signals blocked. `name` has at most 15 characters.
 Result<std::thread> start_thread(const char* name, std::function<void()> body);
 
-// The cores that this process may run on.
 unsigned usable_cores();
 
 }  // namespace tiffin

@@ -25,7 +25,7 @@ class ThreadPool {
 
   // Runs `work` on the calling thread and on up to `helpers` idle threads, and returns when all of
   // them have left it. The caller's run alone must be enough to finish the work. The pool keeps
-  // that many threads for good, so later calls neither start a thread nor allocate.
+  // that many threads permanently, so later calls neither start a thread nor allocate.
   void run_with_helpers(unsigned helpers, const std::function<void()>& work);
 
  private:
@@ -58,7 +58,7 @@ class ThreadPool {
 void run_with_helpers(unsigned helpers, const std::function<void()>& work);
 
 // Calls `task` with each number below `count`, on up to 64 threads including the caller's, and
-// returns when all calls have. While the caller only waits, it calls `on_wait` every 50 ms.
+// returns when all have returned. While the caller only waits, it calls `on_wait` every 50 ms.
 void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task,
                  const std::function<void()>& on_wait = {});
 

@@ -14,18 +14,18 @@ namespace tiffin::python::drop_in {
 using namespace tiffin::mooncake;
 using namespace nb::literals;
 
-// Converted from a str or bytes. The text is copied, since the caller's list may change during a
-// call.
+// A str or bytes. The text is copied, since the caller's list may change during a call.
 struct Key {
   std::string text;
 };
-// Converted from a bool or any number.
+// A bool or any number.
 struct Flag {
   bool on = false;
 };
 
 using KeyList = std::vector<Key>;
 using Integers = std::vector<std::uint64_t>;
+using IntegerLists = std::vector<Integers>;
 
 inline std::vector<std::string_view> views_of(const KeyList& keys) {
   std::vector<std::string_view> views;

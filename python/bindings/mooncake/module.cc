@@ -12,47 +12,44 @@ namespace {
 
 using std::chrono::milliseconds;
 
-std::string text_in(const nb::dict& argument, const char* name) {
-  return nb::cast<Key>(argument[name]).text;
+std::string text_in(const nb::dict& fields, const char* name) {
+  return nb::cast<Key>(fields[name]).text;
 }
 
-std::uint64_t number_in(const nb::dict& argument, const char* name) {
-  return nb::cast<std::uint64_t>(argument[name]);
+std::uint64_t number_in(const nb::dict& fields, const char* name) {
+  return nb::cast<std::uint64_t>(fields[name]);
 }
 
-bool flag_in(const nb::dict& argument, const char* name) {
-  return nb::cast<Flag>(argument[name]).on;
-}
+bool flag_in(const nb::dict& fields, const char* name) { return nb::cast<Flag>(fields[name]).on; }
 
 nb::bytes as_bytes(Result<std::string>&& result) {
-  const std::string text = value_or_raise(std::move(result));
-  return nb::bytes(text.data(), text.size());
+  return to_bytes(value_or_raise(std::move(result)));
 }
 
 // The dict has the fields of tiffin_mooncake's MembershipClient.
-EtcdOptions etcd_options_of(const nb::dict& argument) {
-  const auto text = std::bind_front(text_in, argument);
-  return {.urls = nb::cast<std::vector<std::string>>(argument["urls"]),
+EtcdOptions etcd_options_of(const nb::dict& fields) {
+  const auto text = std::bind_front(text_in, fields);
+  return {.urls = nb::cast<std::vector<std::string>>(fields["urls"]),
           .ca_file = text("ca_file"),
           .cert_file = text("cert_file"),
           .key_file = text("key_file"),
           .shared_certificate = text("shared_certificate"),
           .user = text("user"),
           .password = text("password"),
-          .allow_plaintext = flag_in(argument, "allow_plaintext"),
+          .allow_plaintext = flag_in(fields, "allow_plaintext"),
           .name = text("name")};
 }
 
 // The dict has the fields of tiffin_mooncake's Settings, with those of Policy under "policy".
-Settings settings_of(const nb::dict& argument) {
-  const auto policy = nb::cast<nb::dict>(argument["policy"]);
-  const auto text = std::bind_front(text_in, argument);
-  const auto number = std::bind_front(number_in, argument);
+Settings settings_of(const nb::dict& fields) {
+  const auto policy = nb::cast<nb::dict>(fields["policy"]);
+  const auto text = std::bind_front(text_in, fields);
+  const auto number = std::bind_front(number_in, fields);
   const auto time = [&](const char* name) { return milliseconds(number_in(policy, name)); };
   Settings settings{.node = {.memory_bytes = number("memory_bytes"),
                              .lookup_lease = time("lease_ms"),
                              .evict_soft_pins = flag_in(policy, "evict_soft_pins"),
-                             .evict_from_disk = flag_in(argument, "evict_from_disk")},
+                             .evict_from_disk = flag_in(fields, "evict_from_disk")},
                     .attach_to = text_in(policy, "attach_to"),
                     .namespace_name = text("namespace"),
                     .local_buffer_bytes = number("local_buffer_bytes"),
@@ -64,12 +61,12 @@ Settings settings_of(const nb::dict& argument) {
   network.token = text("token");
   // The token is empty only if the operator has set TIFFIN_INSECURE.
   network.insecure = network.token.empty();
-  network.plaintext = flag_in(argument, "plaintext");
-  network.transport = flag_in(argument, "ucx") ? Transport::kUcx : Transport::kTcp;
-  network.force_join = flag_in(argument, "force_join") ? ForceJoin::kKeep : ForceJoin::kNever;
+  network.plaintext = flag_in(fields, "plaintext");
+  network.transport = flag_in(fields, "ucx") ? Transport::kUcx : Transport::kTcp;
+  network.force_join = flag_in(fields, "force_join") ? ForceJoin::kKeep : ForceJoin::kNever;
   network.label = text("label");
   network.liveness = std::chrono::seconds(number_in(policy, "liveness_seconds"));
-  if (const nb::object membership = argument["membership"]; !membership.is_none()) {
+  if (const nb::object membership = fields["membership"]; !membership.is_none()) {
     network.etcd = etcd_options_of(nb::cast<nb::dict>(membership));
     network.cluster = text_in(nb::cast<nb::dict>(membership), "cluster");
   }
@@ -87,8 +84,8 @@ bool close(PythonStore& self) {
 }
 
 // Returns the embedded node's name in the membership, or "" if the client has no node.
-std::string open(PythonStore& self, const nb::dict& argument) {
-  const Settings settings = settings_of(argument);
+std::string open(PythonStore& self, const nb::dict& fields) {
+  const Settings settings = settings_of(fields);
   std::shared_ptr<Store> opened =
       value_or_raise(without_gil([&] { return Store::open(settings); }));
   close(self);

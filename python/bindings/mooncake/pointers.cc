@@ -4,8 +4,6 @@
 namespace tiffin::python::drop_in {
 namespace {
 
-using IntegerLists = std::vector<Integers>;
-
 // Builds a batch from parallel lists. is_valid() is false if their lengths differ.
 template <class Item, class Byte>
 class Items {

@@ -4,8 +4,6 @@
 namespace tiffin::python::drop_in {
 namespace {
 
-using IntegerLists = std::vector<Integers>;
-
 Codes read_in_sessions(PythonStore& self, const KeyList& keys, const IntegerLists& addresses,
                        const IntegerLists& sizes, const IntegerLists& offsets) {
   if (addresses.size() != keys.size() || sizes.size() != keys.size() ||

@@ -1,5 +1,4 @@
 // Binds Mooncake's calls for PyTorch tensors. A tensor is stored as a TensorHeader and its bytes.
-#include <cstring>
 
 #include "apps/mooncake/tensor_header.h"
 #include "arguments.h"

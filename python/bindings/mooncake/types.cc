@@ -55,7 +55,7 @@ void bind_config(nb::module_& module) {
   const auto flag = [&](const char* name, bool Config::* field) {
     config.def_prop_rw(
         name, [field](const Config& self) { return self.*field; },
-        [field](Config& self, Flag argument) { self.*field = argument.on; });
+        [field](Config& self, Flag value) { self.*field = value.on; });
   };
   flag("with_hard_pin", &Config::with_hard_pin);
   flag("prefer_alloc_in_same_node", &Config::prefer_alloc_in_same_node);
@@ -69,8 +69,8 @@ void bind_config(nb::module_& module) {
       .def_prop_rw(
           "with_soft_pin",
           [](const Config& self) { return self.soft_pin_action == SoftPinAction::kEnable; },
-          [](Config& self, Flag argument) {
-            self.soft_pin_action = argument.on ? SoftPinAction::kEnable : SoftPinAction::kPreserve;
+          [](Config& self, Flag value) {
+            self.soft_pin_action = value.on ? SoftPinAction::kEnable : SoftPinAction::kPreserve;
           })
       .def_rw("preferred_segment", &Config::preferred_segment)
       .def_rw("preferred_segments", &Config::preferred_segments)
@@ -80,15 +80,15 @@ void bind_config(nb::module_& module) {
       .def("__str__", &describe);
 }
 
-int export_staged(PyObject* self, Py_buffer* buffer, int flags) {
-  const BufferHandle& staged = *nb::inst_ptr<BufferHandle>(self);
-  return PyBuffer_FillInfo(buffer, self, staged.memory.get(), static_cast<Py_ssize_t>(staged.size),
+int export_handle(PyObject* self, Py_buffer* buffer, int flags) {
+  const BufferHandle& handle = *nb::inst_ptr<BufferHandle>(self);
+  return PyBuffer_FillInfo(buffer, self, handle.memory.get(), static_cast<Py_ssize_t>(handle.size),
                            0, flags);
 }
 
 void bind_buffer_handle(nb::module_& module) {
   static const std::array<PyType_Slot, 2> slots{
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_staged)}, {}}};
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(export_handle)}, {}}};
   const auto size = [](const BufferHandle& self) { return self.size; };
   nb::class_<BufferHandle>(module, "BufferHandle", nb::type_slots(slots.data()))
       .def("ptr",

@@ -42,10 +42,10 @@ class Values {
 
 template <WriteMode kMode>
 std::int64_t put_batch(PythonStore& self, const KeyList& keys,
-                       const std::vector<nb::object>& argument, const Config& config) {
+                       const std::vector<nb::object>& objects, const Config& config) {
   Values values;
-  for (const nb::object& value : argument) values.add(value);
-  if (keys.size() != argument.size()) return report_unequal_lists();
+  for (const nb::object& value : objects) values.add(value);
+  if (keys.size() != objects.size()) return report_unequal_lists();
   if (values.has_empty()) return report_error(invalid("a value is empty; store at least 1 byte"));
   if (rejects_single_buffer_put(config) || !fits_local_buffer(self, values.bytes()))
     return kInvalid;

@@ -52,7 +52,6 @@ class Context {
 
 }  // namespace tiffin::gpu
 
-// Propagates a DriverError.
 #define TIFFIN_GPU_TRY(call)                                               \
   do {                                                                     \
     if (const ::tiffin::gpu::DriverError failed_ = (call)) return failed_; \

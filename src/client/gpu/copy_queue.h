@@ -21,9 +21,8 @@ class CopyQueue {
 
   static Result<std::unique_ptr<CopyQueue>> create(const Context& context);
 
-  // copy() and rotate() queue one batch from the front of the list, and remove it from the list.
-  // With kMaxBatchesInFlight queued, they first wait for the oldest. After a failure, nothing is
-  // running.
+  // copy() and rotate() remove one batch from the front of the list and queue it. If the queue is
+  // full, they first wait for its oldest batch. After a failure, nothing is running.
   //
   // A queue that is used for Direction::kToHost must be used for nothing else.
   Result<Sequence> copy(std::span<const kernels::Copy>& copies, Direction direction,

@@ -64,11 +64,11 @@ Result<Gpu> Gpu::open(int ordinal) {
 
 Result<Gpu> Gpu::after(std::uintptr_t stream) const {
   TIFFIN_LET(event, device_->acquire_event());
-  auto* const marked = reinterpret_cast<gpu::Stream>(stream);  // NOLINT(performance-no-int-to-ptr)
+  auto* const handle = reinterpret_cast<gpu::Stream>(stream);  // NOLINT(performance-no-int-to-ptr)
   bool is_capturing = false;
   TIFFIN_TRY(device_->context().run("record an event on the stream", [&](gpu::Driver& driver) {
-    TIFFIN_GPU_TRY(driver.is_capturing(marked, &is_capturing));
-    return is_capturing ? nullptr : driver.record(event.get(), marked);
+    TIFFIN_GPU_TRY(driver.is_capturing(handle, &is_capturing));
+    return is_capturing ? nullptr : driver.record(event.get(), handle);
   }));
   Gpu ordered(device_);
   ordered.fence_ = std::make_shared<const gpu::Fence>(*device_, std::move(event));

@@ -63,7 +63,7 @@ Error wrong_result(const Device& device, std::string_view what) {
               device.ordinal(), what);
 }
 
-// The device holds `sent` at this point.
+// The device's memory must hold a copy of `sent`.
 Status check_checksum(Device& device, const TestMemory& memory) {
   const std::span<const std::byte> value(memory.on_device, kTestBytes - 3);
   TIFFIN_LET(checksums, device.checksums({&value, 1}));

@@ -118,27 +118,27 @@ std::optional<Priority> BlockAllocator::priority_of(const Sequence& sequence, st
 
 void BlockAllocator::publish(const Sequence& sequence, std::size_t pool, std::uint64_t block) {
   const PageId page = sequence.tables[pool].pages[block];
-  const kv::Pool& kind = sizes_.pools()[pool];
-  const bool recurrent = kind.attention == Attention::kRecurrent;
+  const kv::Pool& sizing = sizes_.pools()[pool];
+  const bool recurrent = sizing.attention == Attention::kRecurrent;
   // A recurrent snapshot is useful only if a sequence can continue in a copy of it.
   if (!options_.reuse || pools_[pool].index()[page] || (recurrent && !copy_)) return;
 
   const std::span<const Token> computed = std::span(sequence.tokens).first(sequence.computed);
-  const bool whole = (block + 1) * kind.block_tokens <= computed.size();
-  Block content{sequence.hashes.parent_hash(kind.groups[0], block),
+  const bool whole = (block + 1) * sizing.block_tokens <= computed.size();
+  Block content{sequence.hashes.parent_hash(sizing.groups[0], block),
                 std::nullopt,
                 static_cast<std::uint32_t>(block),
                 {}};
-  if (whole) content.block_hash = sequence.hashes.block_hashes(kind.groups[0])[block];
+  if (whole) content.block_hash = sequence.hashes.block_hashes(sizing.groups[0])[block];
   if (!recurrent) {
-    const auto plain = tokens_before_media(sequence.hashes, computed, block, kind.block_tokens);
+    const auto plain = tokens_before_media(sequence.hashes, computed, block, sizing.block_tokens);
     content.tokens.assign(plain.begin(), plain.end());
   }
   const Priority priority = priority_of(sequence, pool, block).value_or(Priority{});
   if (!pools_[pool].publish(page, std::move(content), priority) || !whole) return;
   if (BlockEvent* event = record_event(BlockEvent::Kind::kStored, pool,
                                        pools_[pool].index()[page].value(), priority.level)) {
-    const auto tokens = computed.subspan(block * kind.block_tokens, kind.block_tokens);
+    const auto tokens = computed.subspan(block * sizing.block_tokens, sizing.block_tokens);
     event->tokens.assign(tokens.begin(), tokens.end());
   }
 }

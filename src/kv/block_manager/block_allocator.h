@@ -28,8 +28,7 @@ class BlockAllocator {
 
   // Assigns the pages of `reuse` to a sequence that has none. They hold its first `reuse.tokens`.
   void resume(Sequence& sequence, Reuse reuse);
-  // Allocates `count` pages, waiting for any save that still reads them. The pool must have that
-  // many free.
+  // The pool must have `count` free pages. Waits for any save that still reads them.
   std::vector<PageId> allocate(std::size_t pool, std::uint64_t count);
   // Copy-on-write: makes `page` an unshared, unindexed page with the same bytes. A free page is
   // required only if `page` is shared.

@@ -33,8 +33,7 @@ class BlockIndex {
     std::uint64_t tokens = 0;
   };
 
-  // With `chained`, the index counts each block's children. With `by_tokens`, it supports
-  // find_partial().
+  // `chained` makes the index count each block's children. `by_tokens` enables find_partial().
   BlockIndex(bool chained, bool by_tokens)
       : chained_(chained), by_tokens_(by_tokens), siblings_(Order{&blocks_}) {}
   BlockIndex(const BlockIndex&) = delete;

@@ -1,5 +1,4 @@
-// Implements the public BlockManager: validates each call, and passes it on to the admission and
-// step functions.
+// Validates each call of BlockManager, and passes it on to the admission and step functions.
 #include "tiffin/block_manager.h"
 
 #include <algorithm>

@@ -1,4 +1,3 @@
-// Implements JobTracker.
 #include "tiffin/job_tracker.h"
 
 #include <algorithm>

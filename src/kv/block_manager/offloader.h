@@ -13,7 +13,6 @@
 
 namespace tiffin::block_manager {
 
-// A block in a pool, and its page.
 struct PlacedBlock {
   std::size_t pool;
   kv::Move move;  // Applies to every group of the pool.
@@ -31,8 +30,7 @@ class Offloader {
   // Leases this rank's shards of the blocks. Returns nullopt on failure, or if a block is missing.
   std::optional<Lease> lease(std::span<const PlacedBlock> blocks);
 
-  // Starts loading the blocks, or returns nullopt on failure. The job owns the pages until finish()
-  // or cancel().
+  // Returns nullopt on failure. The job owns the pages until finish() or cancel().
   std::optional<kv::JobId> start_load(std::span<const PlacedBlock> blocks, Lease lease);
   bool is_done(kv::JobId job) const { return jobs_.at(job).done(); }
   // Waits for the job. Returns, for each of its blocks, whether all groups were transferred.

@@ -40,8 +40,7 @@ class PagePool {
     if (ref_counts_[page]++ == 0) queue_.erase(page);
   }
   void release(PageId page);
-  // Returns a referenced page. The pool must have a free one. Appends to `evicted` if the page held
-  // a block.
+  // Requires a free page, and returns it referenced. Appends its block, if any, to `evicted`.
   PageId allocate(std::vector<Evicted>& evicted);
   // Evicts the block from a page that only the caller references, so that the page can be written.
   Evicted evict(PageId page);

@@ -1,4 +1,3 @@
-// Implements Pools, which divides a memory budget among the page pools.
 #include "tiffin/pools.h"
 
 #include <algorithm>
@@ -134,8 +133,7 @@ Status Pools::choose_shares(const Budget& budget) {
   return {};
 }
 
-// A pool whose share is too small for one longest sequence gets that minimum, and the others
-// shrink.
+// A pool whose share cannot hold one longest sequence gets that minimum, and the others shrink.
 void Pools::divide(std::uint64_t memory_bytes) {
   const auto fits_when_sharing = [&](std::uint64_t shared_bytes) {
     std::uint64_t left = memory_bytes;

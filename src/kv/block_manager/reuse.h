@@ -1,5 +1,4 @@
-// Finds what a prompt can reuse from the pools, and how many more pages it needs. Nothing in this
-// file modifies the pools.
+// Finds what a prompt can reuse from the pools and how many more pages it needs, changing nothing.
 #pragma once
 
 #include <cstdint>

@@ -15,7 +15,7 @@ struct BlockTable {
   std::uint64_t first = 0;
 };
 
-// A load from the store that has not been finished yet.
+// A pending load from the store.
 struct Load {
   kv::JobId job;
   std::vector<PlacedBlock> blocks;

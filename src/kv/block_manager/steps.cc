@@ -94,8 +94,7 @@ Status prepare_step(BlockAllocator& allocator, Sequence& sequence, std::uint64_t
         std::max(blocks_for(sizes, pool, tokens, stop), table.pages.size());
     const std::vector<PageId> fresh = allocator.allocate(number, blocks - table.pages.size());
     table.pages.insert(table.pages.end(), fresh.begin(), fresh.end());
-    // State that is still loading stays in its entry, because it must first be published as that
-    // block.
+    // State that is still loading stays in its entry, since it must be published as that block.
     if (pool.attention == Attention::kRecurrent && !sequence.load) place_state(pool, table, stop);
   }
   sequence.step_stop = stop;
@@ -137,8 +136,7 @@ Status rewind(BlockAllocator& allocator, Sequence& sequence, std::uint64_t count
   for (std::size_t number = 0; number < sequence.tables.size(); ++number) {
     const kv::Pool& pool = allocator.sizes().pools()[number];
     if (pool.attention != Attention::kRecurrent) {
-      // Blocks that advance() has passed may be shared, so they cannot serve as slots for extra
-      // tokens.
+      // Blocks that advance() has passed may be shared, so they cannot hold extra tokens.
       const std::uint64_t extra = undoes_advance ? 0 : allocator.sizes().extra_tokens();
       allocator.release_from(sequence, number, divide_up(kept + extra, pool.block_tokens));
     } else if (sequence.step_stop > 0) {

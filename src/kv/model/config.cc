@@ -105,10 +105,10 @@ Result<Config> Config::create(json fields) {
 }
 
 Config Config::for_layer(std::uint64_t layer) const {
-  Config layer_settings(shared_);
+  Config view(shared_);
   const auto found = shared_->layer_fields.find(layer);
-  if (found != shared_->layer_fields.end()) layer_settings.layer_fields_ = &found->second;
-  return layer_settings;
+  if (found != shared_->layer_fields.end()) view.layer_fields_ = &found->second;
+  return view;
 }
 
 bool Config::is_family(std::string_view families) const {

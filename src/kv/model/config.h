@@ -22,8 +22,7 @@ using Names = std::initializer_list<std::string_view>;
 // the first error and the set of fields that have been read.
 class Config {
  public:
-  // Extracts the language model's fields and adds its family's defaults. Fails for an unknown
-  // family.
+  // Extracts the language model's fields and adds its family's defaults. An unknown family fails.
   static Result<Config> create(nlohmann::json fields);
 
   // Returns a view in which the settings of `layer`, if any, override the global ones.

@@ -16,7 +16,6 @@ inline const Names kQueryHeads{"num_attention_heads", "n_head", "n_heads"};
 // Returns the width of one head's key.
 std::uint64_t head_dim_of(const Config& config, std::uint64_t query_heads);
 
-// Returns nullopt if the layer has no attention.
 std::optional<kv::AttentionShape> attention_shape(const Config& config, const LayerType& type,
                                                   std::uint64_t layer);
 
@@ -24,7 +23,6 @@ std::optional<kv::AttentionShape> attention_shape(const Config& config, const La
 std::optional<kv::CompressedShape> compressed_shape(const Config& config, const LayerType& type,
                                                     std::uint64_t layer);
 
-// Returns nullopt if the layer is not recurrent.
 std::optional<kv::StateShape> state_shape(const Config& config, const LayerType& type);
 
 }  // namespace tiffin::model

@@ -81,8 +81,7 @@ StateShape mixer_shape(const Config& config) {
 }  // namespace
 
 std::optional<StateShape> state_shape(const Config& config, const LayerType& type) {
-  // Some models of a hybrid family have no recurrent layer, but their configs still have these
-  // fields.
+  // Some models of a hybrid family have no recurrent layer, but still have these fields.
   if (config.mentions(kMambaState) || config.mentions(kShortKernel)) {
     for (const Names& names : {kShortKernel, kMambaState, kMambaKernel, kMambaHeads, kMambaHeadDim,
                                kMambaChannels, kMambaExpand, kMambaGroups, kStateDtype}) {

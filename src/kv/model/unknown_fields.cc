@@ -18,8 +18,7 @@ constexpr std::string_view kShapeWords = R"(
     blocks pattern hybrid skip loop loops cycles recurrent recurrence mamba ssm conv linear kda
     state states memory)";
 
-// A name with one of these words concerns arithmetic, the feed-forward network, a draft model or
-// media.
+// Names with these words concern arithmetic, the feed-forward network, a draft model or media.
 constexpr std::string_view kUnrelatedWords = R"(
     dropout pdrop bias eps epsilon norm layernorm rmsnorm rope mrope rotary theta nope scale scaling
     scalar multiplier multipliers softcapping softmax temperature gate gating sink init initializer

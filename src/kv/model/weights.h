@@ -1,5 +1,4 @@
-// Estimates a layer's weight count, from which Model::prefill_flops() derives the cost of a
-// prefill.
+// Estimates a layer's weight count, for Model::prefill_flops().
 #pragma once
 
 #include "kv/model/config.h"

@@ -63,7 +63,7 @@ class Client {
   Client& operator=(const Client&) = delete;
   ~Client();
 
-  // Sends the request, and blocks until it is done.
+  // Blocks until the request is done.
   void run(const ClientRequest& request);
 
   // To stream a response, call start(), and then advance() and wait() in turn until done(). Only

@@ -28,7 +28,7 @@ inline constexpr std::size_t kLookupResults = static_cast<std::size_t>(LookupRes
 
 constexpr bool is_hit(LookupResult result) { return result <= LookupResult::kRemote; }
 
-// Saturates instead of wrapping, so that no report can make a counter decrease.
+// Counters saturate, so that no client's report can make one decrease.
 constexpr std::uint64_t saturating_add(std::uint64_t one, std::uint64_t other) {
   return one + std::min(other, UINT64_MAX - one);
 }

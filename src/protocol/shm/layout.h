@@ -108,7 +108,6 @@ constexpr std::uint32_t cells_for(std::size_t key_size) {
 // Removes up to 8 bytes from the front of `key`, and returns them padded with zeros.
 std::uint64_t consume_word(std::string_view& key);
 
-// Gives access to the parts of a mapped index.
 class Table {
  public:
   static std::size_t file_size(std::uint32_t max_slots);

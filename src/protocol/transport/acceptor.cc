@@ -29,8 +29,8 @@ Result<Message> next_request(Connection& connection) {
 Status Acceptor::start(Handlers handlers) {
   handlers_ = std::move(handlers);
   if (::listen(listener_.get(), SOMAXCONN) != 0) return errno_error("listen on the network");
-  TIFFIN_LET(bell, EventFd::create());
-  stop_ = std::move(bell);
+  TIFFIN_LET(event_fd, EventFd::create());
+  stop_ = std::move(event_fd);
   TIFFIN_LET(thread, start_thread("tiffin-accept", [this] { accept_loop(); }));
   thread_ = std::move(thread);
   return {};

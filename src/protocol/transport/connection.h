@@ -13,7 +13,6 @@
 
 namespace tiffin::transport {
 
-// The limits on a connection's blocking calls.
 struct Timeouts {
   // Time spent transferring bytes, at kSlowestCopyBytesPerSecond or faster, extends the deadline.
   Time deadline = Time::max();
@@ -37,9 +36,9 @@ Result<Reply> decode_reply(const Message& message, std::string_view peer) {
   if (message.type == Reply::kType) {
     if (auto reply = wire::decode<Reply>(message.body)) return std::move(*reply);
   } else if (message.type == wire::ErrorReply::kType) {
-    if (const auto refusal = wire::decode<wire::ErrorReply>(message.body)) {
-      return fail(refusal->code, "the node at {} returned an error: {}", peer,
-                  printable(refusal->message));
+    if (const auto error = wire::decode<wire::ErrorReply>(message.body)) {
+      return fail(error->code, "the node at {} returned an error: {}", peer,
+                  printable(error->message));
     }
   }
   return protocol_error(peer);

@@ -25,7 +25,7 @@ struct ClientHello {
   using Reply = Challenge;
   std::uint64_t magic = wire::kMagic;
   std::uint32_t version = wire::kProtocolVersion;
-  // Nodes of transport version 1 read a range here, and need its end to name it in their refusal.
+  // Nodes of transport version 1 expect a range of versions, and quote it in their mismatch error.
   std::uint32_t max_version = version;
   std::string nonce;
   bool for_session = false;  // The connection then carries a session, as a Unix socket does.

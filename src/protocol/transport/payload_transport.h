@@ -81,6 +81,14 @@ inline std::span<const std::byte> bytes_of(const iovec& iov) {
   return {static_cast<const std::byte*>(iov.iov_base), iov.iov_len};
 }
 
+inline void append_or_join(std::vector<iovec>& iovecs, const iovec& next) {
+  if (!iovecs.empty() && std::to_address(bytes_of(iovecs.back()).end()) == next.iov_base) {
+    iovecs.back().iov_len += next.iov_len;
+  } else {
+    iovecs.push_back(next);
+  }
+}
+
 // After a failure, a transport never touches the payload's memory again, and cannot be reused.
 class PayloadTransport {
  public:

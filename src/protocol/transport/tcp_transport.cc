@@ -25,12 +25,7 @@ class ChunkCursor {
     for (std::size_t free_bytes = kChunkBytes;
          free_bytes > 0 && !remaining_.empty() && chunk.size() < IOV_MAX;) {
       const std::size_t taken = std::min(free_bytes, remaining_[0].iov_len - offset_);
-      std::byte* const start = static_cast<std::byte*>(remaining_[0].iov_base) + offset_;
-      if (!chunk.empty() && std::to_address(bytes_of(chunk.back()).end()) == start) {
-        chunk.back().iov_len += taken;
-      } else {
-        chunk.push_back({start, taken});
-      }
+      append_or_join(chunk, {static_cast<std::byte*>(remaining_[0].iov_base) + offset_, taken});
       free_bytes -= taken;
       offset_ += taken;
       if (offset_ == remaining_[0].iov_len) {

@@ -5,17 +5,6 @@
 #include "util/errors.h"
 
 namespace tiffin::transport {
-namespace {
-
-void append_or_join(std::vector<iovec>& iovecs, const iovec& next) {
-  if (!iovecs.empty() && std::to_address(bytes_of(iovecs.back()).end()) == next.iov_base) {
-    iovecs.back().iov_len += next.iov_len;
-  } else {
-    iovecs.push_back(next);
-  }
-}
-
-}  // namespace
 
 std::vector<std::uint32_t> choose_message_sizes(const Payload& payload) {
   std::vector<std::uint32_t> sizes;

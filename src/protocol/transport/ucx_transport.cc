@@ -42,8 +42,8 @@ class UcxTagTransport final : public UcxTransport {
       return fail(Code::kUnavailable, "{} connections use UCX already; give clients fewer streams",
                   ucx_->max_workers);
     }
-    TIFFIN_LET(bell, EventFd::create());
-    always_ready_ = std::move(bell);
+    TIFFIN_LET(event_fd, EventFd::create());
+    always_ready_ = std::move(event_fd);
     always_ready_.notify();
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};

@@ -176,16 +176,15 @@ struct Reserve {
   PinSetting pin;
   bool overwrite = false;
   bool atomic = false;
-  bool wait = false;  // Block if no item can be decided at once.
-  bool reject_children =
-      false;  // An earlier block did not fit, so no block that has a parent is accepted.
+  bool wait = false;             // Block if no item can be decided at once.
+  bool reject_children = false;  // Rejects blocks with a parent, as an earlier one did not fit.
   std::vector<Item> items;
   std::uint8_t replicas = 1;
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
   bool is_filled_by_gpu = false;                  // A GPU's writes can outlast the client's socket.
-  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.pin, self.overwrite, self.atomic, self.wait,
-                self.reject_children, self.items, self.replicas, self.preferred_numa_node,
-                self.is_filled_by_gpu)
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.pin, self.overwrite, self.atomic,
+                self.wait, self.reject_children, self.items, self.replicas,
+                self.preferred_numa_node, self.is_filled_by_gpu)
 };
 
 // The reply has an outcome for each item that was reserved.
@@ -378,8 +377,7 @@ struct Locations {
   std::vector<std::string> nodes;  // HOST:PORT. The first is the node that replies.
   std::vector<Item> items;
   std::vector<ReplicaDetails> details;  // Parallel to `items`, if Find::describe was set.
-  // Parallel to `items`, for a client on the network: each key's shm::LookupResult on the node that
-  // replies.
+  // Parallel to `items`, for a client on the network: the replying node's shm::LookupResult.
   std::vector<std::uint8_t> lookup_results;
   TIFFIN_FIELDS(self.nodes, self.items, self.details, self.lookup_results)
 };
@@ -455,7 +453,7 @@ struct Drain {
   TIFFIN_FIELDS(self.on)
 };
 
-// The slot alone would not do, because it could hold another object by the time that it is used.
+// Identifies a hidden object. The slot is not enough, because another object may have reused it.
 struct HiddenEntry {
   std::uint32_t slot = 0;
   std::string namespace_name;

@@ -24,9 +24,8 @@ struct SocketAddress {
 // The socket is non-blocking.
 Result<Fd> make_socket();
 
-// Fails at once if nothing listens. Unless `trust_any_user` is set, it also rejects a listener of
-// another user than this one or root, if anyone but a folder's owner could have put that socket at
-// `address`.
+// Fails at once if nothing listens. Unless `trust_any_user` is set, a listener under a shared
+// folder (see find_shared_folder()) must belong to this user or to root.
 Result<Fd> connect_to(std::string_view address, bool trust_any_user = false);
 
 bool peer_is_same_user(const Fd& socket);

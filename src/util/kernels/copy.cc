@@ -6,7 +6,6 @@
 
 #include "util/kernels/non_temporal.h"
 #include "util/kernels/rotate.h"
-#include "util/sizes.h"
 #include "util/thread.h"
 #include "util/thread_pool.h"
 

@@ -105,7 +105,8 @@ HWY_INLINE void rotate_row(std::size_t width, std::byte* target, const std::byte
 }
 #endif
 
-// `rotation` is a copy and the loop has no call, so no stack store splits the non-temporal ones.
+// `rotation` is passed by value and the loop makes no call, so that no store to the stack comes
+// between the non-temporal stores.
 template <class RotateRow>
 HWY_INLINE void for_each_row(const Rotation rotation, RotateRow rotate_one) {
   const std::size_t before = rotation.start * bytes_of(rotation.dtype);

@@ -7,10 +7,10 @@
 namespace tiffin::kernels {
 
 StridedShape::StridedShape(std::span<const Axis> axes, std::size_t element_bytes)
-    : bytes_(element_bytes), run_bytes_(element_bytes) {
+    : run_bytes_(element_bytes) {
   std::vector<Axis> merged;  // Innermost first.
   for (const Axis& axis : axes | std::views::reverse) {
-    bytes_ *= axis.length;
+    if (axis.length == 0) return;
     if (axis.length == 1) continue;
     if (merged.empty() && axis.stride == static_cast<std::ptrdiff_t>(run_bytes_)) {
       run_bytes_ *= axis.length;
@@ -21,7 +21,7 @@ StridedShape::StridedShape(std::span<const Axis> axes, std::size_t element_bytes
       merged.push_back(axis);
     }
   }
-  if (bytes_ == 0) return;
+  if (element_bytes == 0) return;
 
   starts_.push_back(0);
   if (merged.empty()) return;

@@ -14,8 +14,6 @@ class StridedShape {
  public:
   StridedShape(std::span<const Axis> axes, std::size_t element_bytes);
 
-  std::size_t bytes() const { return bytes_; }
-
   // Appends the regions of the tensor whose first element is at `data`.
   template <class Byte>
   void append_regions(Byte* data, std::vector<BasicRegion<Byte>>& regions) const {
@@ -25,7 +23,6 @@ class StridedShape {
   }
 
  private:
-  std::size_t bytes_;
   std::size_t run_bytes_;
   Axis rows_{1, 0};
   std::vector<std::ptrdiff_t> starts_;

@@ -100,8 +100,7 @@ TEST_F(GpuHostMemory, NoCallWaitsForARegistration) {
 }
 
 TEST_F(GpuHostMemory, AfterARejectedRegistrationTheRestIsStaged) {
-  // Only the arena's last part, of 8 MiB, is small enough, and a put makes it the first to
-  // register.
+  // Only the arena's last part, of 8 MiB, is small enough, and a put gets it registered first.
   fake.max_registration_bytes = 8 * kMiB;
   fake.free_bytes = 0;
   const TestNode test_node(40 * kMiB);

@@ -233,7 +233,7 @@ TEST(Lease, RefusesRemoveFollowsAnOverwriteAndYieldsToForce) {
 
 TEST(Namespace, InvalidationRemovesAllOfOneAndNothingOfAnother) {
   const TestNode test_node(4 * kMiB);
-  const Client invalidated = must(test_node.client.in_namespace("doomed"));
+  const Client invalidated = must(test_node.client.in_namespace("stale"));
   PutBatch puts;
   for (int n = 0; n < 10'000; ++n) puts.add(std::to_string(n), "old");
   must(invalidated.put_many(puts.items(), {.pin = Pin::kHard}));
