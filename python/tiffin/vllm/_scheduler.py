@@ -1,4 +1,18 @@
-"""The scheduler-side connector, which decides what each request loads and saves."""
+"""The scheduler-side connector, which decides what each request loads and saves.
+
+`TiffinConnector` forwards vLLM's hooks to these methods, in the order of a request's life:
+
+    on_new_request               track
+    get_num_new_matched_tokens   match
+    update_state_after_alloc     admit
+    build_connector_meta         build_metadata (once per step)
+    update_connector_output      on_worker_output
+    request_finished             finish
+
+No KV is copied here. Loads and saves are queued in `Transfers`, and `build_metadata` sends them to
+the workers. A request's "keys" are its blocks' keys in the store. A "stitched" request is one whose
+prompt is assembled from cached documents: its KV is approximate, and is never saved.
+"""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -31,9 +45,10 @@ BlockIds = Sequence[Sequence[int]]  # One block table for each KV cache group.
 
 
 class Scheduler:
-    """Runs on vLLM's scheduler thread. Only `reset` waits for the node.
+    """Runs on vLLM's scheduler thread, so its methods avoid blocking.
 
-    It also waits for the workers after any event that may have changed their model or adapters.
+    There are two exceptions. `reset` waits for the node. And after any event that may have changed
+    the workers' model or LoRA adapters, the next method to run waits for the workers' checksums.
     """
 
     def __init__(
@@ -55,13 +70,15 @@ class Scheduler:
         self._unsent_setup: TransferSetup | None = setup
         self._client = client
         self._identity = identity = ModelIdentity(engine, setup.layout, settings, workers, client)
+        # Tracks which weights computed each request's KV, so that KV of mixed weights is not saved.
         self._provenance = Provenance(identity.namespace, is_only_connector)
         self._lookups = Lookups(engine, setup.layout, identity, settings, client, self.counters)
         self._transfers = Transfers(pool, list(setup.assignments))
         self._documents = Documents(engine, settings, setup, client, self._lookups, self._transfers)
         self._events = KvEventPublisher(events, setup, client) if events.is_enabled else None
         self._requests: dict[str, RequestState] = {}
-        # Requests whose step may have loaded adapters, with their start token and preemption count.
+        # A step is unconfirmed if it loads a LoRA adapter, until the workers report which content
+        # they loaded. Each entry has a request of that step, its start token and preemption count.
         self._unconfirmed: list[tuple[RequestState, int, int]] = []
         workers.intercept_rpcs(self._before_rpc)
         pool.intercept_resets(self._before_pool_reset, self._after_pool_reset)
@@ -70,6 +87,7 @@ class Scheduler:
         if (known := self._requests.get(request.request_id)) is not None:
             return known
         if not self._requests:
+            # While the engine was idle, the caller may have modified the model directly.
             self._identity.on_end_of_idle()
         transfer_params = transfer_params_of(request)
         handoff_tokens = transfer_params.get("tiffin_tokens")
@@ -84,8 +102,9 @@ class Scheduler:
         return state
 
     def may_load(self, request: Any) -> bool:
-        # `MultiConnector` takes the first child's hit, however short, and waits for every lookup.
-        # So a request whose whole prompt another connector will fetch is left to that connector.
+        """Whether this connector should look the request up."""
+        # If a connector such as NIXL's will fetch the whole prompt (`is_pulled`), stay out of its
+        # way. `MultiConnector` would wait for our lookup, and could then choose our shorter hit.
         is_ours = not request.skip_reading_external_kv and not is_pulled(request)
         return self.track(request).loads and is_ours
 
@@ -97,8 +116,10 @@ class Scheduler:
         namespace = self._identity.namespace
         if state.is_stitched:
             return self._documents.match(request.request_id, local_tokens, namespace)
+        # A request that stores a document must not run until the document's keys are computed.
         if not self._documents.is_ready(request.request_id):
             return None
+        # A load can start only at a token that is a block boundary in every KV cache group.
         if not self.may_load(request) or local_tokens % self._setup.layout.alignment:
             return 0
         if not self._identity.is_known:
@@ -107,21 +128,28 @@ class Scheduler:
         return None if hit is None else hit.stop - hit.start
 
     def admit(self, request: Any, blocks: Any, tokens_to_load: int) -> None:
+        """Start loading what `match` found, now that vLLM has allocated `blocks` for it."""
         state = self.track(request)
-        state.computed_tokens = 0
+        state.computed_tokens = 0  # A preempted request is admitted again, and starts over.
         if state.is_stitched:
             self._documents.admit(request.request_id, blocks, tokens_to_load)
             self.counters.add(hit_tokens=tokens_to_load)
         if (hit := self._lookups.end(request.request_id)) is None:
             return
-        # Blocks that vLLM has and the store lacks are saved, unless a load follows them.
+        # Set where later saves start. After a load, that is the load's end. With no load it is
+        # token 0, so that hits in vLLM's own prefix cache are saved too if the store lacks them.
+        # A step queues a save once it passes `planned_tokens`, and the save starts at
+        # `saved_tokens`. The two are equal unless a save has failed (see `on_worker_output`).
         stop = hit.start + tokens_to_load if tokens_to_load else 0
         state.planned_tokens = state.saved_tokens = stop
         if tokens_to_load:
             self._load(Transfer(state, hit.start, stop, is_load=True, lease=hit.lease), blocks)
 
     def build_metadata(self, step: Any) -> ConnectorMetadata:
-        if step.num_scheduled_tokens:  # An engine with an empty step may be asleep.
+        """Queue this step's saves, and return the loads and saves that the workers should start."""
+        # The check reads the weights, which a sleeping engine has released. An engine that has
+        # scheduled tokens is certainly awake.
+        if step.num_scheduled_tokens:
             self._check_model()
         self._check_adapters()
         metadata = ConnectorMetadata(self._identity.namespace, self._unsent_setup)
@@ -130,7 +158,9 @@ class Scheduler:
             self._requests[name] for name in step.num_scheduled_tokens if name in self._requests
         ]
         # Loading one adapter may evict another that the same step needs, which is then reloaded
-        # from its files. So such a step's saves wait until the workers confirm their adapters.
+        # from files that may have changed. So such a step's saves must stay queued until the
+        # workers confirm their adapters. To hold them back, send the earlier steps' saves before
+        # this step's are queued. In any other step, send all saves afterwards.
         loads_adapters = any(self._loads_adapter(state.request) for state in running)
         if loads_adapters:
             self._transfers.send_saves(metadata)
@@ -144,18 +174,25 @@ class Scheduler:
             self._transfers.send_saves(metadata)
         self._transfers.send_loads(metadata)
         self._lookups.next_step()
-        self._identity.retry()
+        self._identity.retry()  # Repeats any invalidation that failed while the node was down.
         return metadata
 
     def on_worker_output(self, worker_metadata: WorkerMetadata) -> None:
+        """Handle the transfers that have now ended on every rank."""
         for transfer, ok in self._transfers.on_worker_output(worker_metadata):
             state = transfer.state
             if not ok and transfer.is_load:
                 state.disable_loading()
             elif not ok and not transfer.is_snapshot:
+                # The next save covers these blocks again. `planned_tokens` stays as it is, so that
+                # the retry waits for a new block or the request's end, and is not made every step.
                 state.saved_tokens = min(state.saved_tokens, transfer.start)
             if state.prefixes is not None:
-                continue  # These blocks' salt is hidden from routers.
+                # The document service gave this request its own namespace, and `Documents` changed
+                # its cache salt to match. A router cannot compute its block hashes, so skip events.
+                continue
+            # Publish after a failure too, since some blocks may be stored. The publisher looks each
+            # block up, and reports only those that the store has.
             if self._events is not None and (keys := state.current_keys()) is not None:
                 namespace, prompt = self._identity.namespace, keys.prompt(state.request)
                 self._events.publish_blocks(
@@ -175,6 +212,7 @@ class Scheduler:
         stop = self._savable(state, computed)
         if stop > state.saved_tokens and not has_failed(request):
             self._save(state, stop, block_ids)
+        # This releases only the request's leases. Its transfers, such as the save above, go on.
         self._transfers.abandon(request.request_id)
         return state.saved_tokens if is_handed_off(request) else None
 
@@ -211,8 +249,10 @@ class Scheduler:
             self._identity.on_rpc(effect)
 
     def _check_model(self) -> None:
+        """If the workers' model has changed, discard all that was planned for the old one."""
         self._confirm_steps()
-        if not self._identity.check_model():
+        has_changed = self._identity.check_model()
+        if not has_changed:
             return
         # These saves would put old KV into the new namespace.
         self._transfers.drop_unsent_saves()
@@ -220,16 +260,20 @@ class Scheduler:
         for request_id, state in self._requests.items():
             state.planned_tokens = state.saved_tokens = 0
             self._documents.reset_search(request_id)
+            # Most keys are independent of the weights, which only select the namespace. A request
+            # with its own namespace has the weights in its keys instead, so it needs new keys.
             if state.prefixes is not None:
                 self._lookups.start_keys(state)
         if self._events is not None:
             self._events.remove_all()
 
     def _confirm_steps(self) -> None:
+        """Check the adapters of any unconfirmed step, before they can change again."""
         if self._unconfirmed:
             self._check_adapters()
 
     def _check_adapters(self) -> None:
+        """If a check is due, get the workers' adapters and drop the plans that assumed others."""
         if not self._identity.adapters_are_due:
             return
         before = self._identity.adapters
@@ -238,7 +282,7 @@ class Scheduler:
         for state, start, preemptions in steps:
             state.is_unconfirmed = False
             self._provenance.record(state, start, preemptions, self._weights_for(state.request))
-            if self._keys_of_kv(state) is None:
+            if self._savable_keys(state) is None:
                 self._transfers.drop_unsent_saves(state)
         for request_id, state in self._requests.items():
             if self._has_outdated_adapter(state, before):
@@ -249,12 +293,16 @@ class Scheduler:
     def _has_outdated_adapter(self, state: RequestState, before: Mapping[int, str | None]) -> bool:
         """Whether a change from the adapters `before` has made the request's keys stale."""
         lora, now = state.request.lora_request, self._identity.adapters
+        # The maps give a digest, or None for a loaded adapter that cannot be identified. The
+        # default "" stands for an adapter that is not loaded, which must differ from both.
         if lora is None or before.get(lora.lora_int_id, "") == now.get(lora.lora_int_id, ""):
             return False
         if (keys := state.current_keys()) is None or keys.adapter is None:
             return True
         if lora.lora_int_id in now and not lora.load_inplace:
             return keys.adapter.digest != now[lora.lora_int_id]
+        # vLLM will read the adapter from its files. The keys stay valid only if they were made from
+        # those files, and the files have not changed since.
         return not keys.adapter.is_in_files or not keys.adapter.is_stable()
 
     def _loads_adapter(self, request: Any) -> bool:
@@ -271,8 +319,11 @@ class Scheduler:
             return None
         return WeightsId(self._identity.namespace, adapter)
 
-    def _keys_of_kv(self, state: RequestState) -> RequestKeys | None:
-        """The request's keys, if they match its KV. An unconfirmed step is checked later."""
+    def _savable_keys(self, state: RequestState) -> RequestKeys | None:
+        """The request's keys, or None unless they identify the weights that computed its KV.
+
+        For an unconfirmed step this assumes that they do. `_check_adapters` asks again later.
+        """
         if (keys := state.current_keys()) is None or not self._identity.is_known:
             return None
         keyed_weights = WeightsId(self._identity.namespace, keys.adapter_digest)
@@ -289,7 +340,7 @@ class Scheduler:
         state.computed_tokens = start + step.num_scheduled_tokens[request.request_id]
         if (stop := self._savable(state, state.computed_tokens)) > state.planned_tokens:
             self._save(state, stop, block_state.get_block_ids(request.request_id))
-        may_save = self._keys_of_kv(state) is not None
+        may_save = self._savable_keys(state) is not None
         self._documents.on_step(request.request_id, block_state, self._identity.namespace, may_save)
 
     def _before_pool_reset(self) -> None:
@@ -299,6 +350,8 @@ class Scheduler:
         neither reset nor put to sleep.
         """
         self._confirm_steps()
+        # Saves that the workers already have can release their blocks too, but only if the workers
+        # are able to finish those saves before the next step overwrites the blocks.
         self._transfers.release_saved_blocks(also_sent=self._pool.can_drain_before_reuse)
 
     def _after_pool_reset(self, succeeded: bool) -> None:
@@ -309,6 +362,7 @@ class Scheduler:
                 self._events.republish_all()
 
     def _tables(self, block_ids: BlockIds) -> list[Any]:
+        """One block table for each group of the layout, with -1 where there is no block."""
         tables = (np.asarray(block_ids[group_id], np.int64) for group_id in self._setup.group_ids)
         return [np.where(table == self._pool.null_block, -1, table) for table in tables]
 
@@ -319,19 +373,23 @@ class Scheduler:
         weights = None if keys is None else WeightsId(self._identity.namespace, keys.adapter_digest)
         self._provenance.record(state, transfer.start, state.request.num_preemptions, weights)
         if keys is not None and transfer.stop % self._setup.layout.alignment == 0:
+            # If the plan is invalid it stays None. `start_load` then has the workers report a
+            # failed load, and vLLM recomputes the tokens.
             with contextlib.suppress(tiffin.InvalidArgument):
                 tables = self._tables(blocks.get_block_ids())
                 plan = kv.Plan.for_load(
                     keys.prompt(state.request), tables, start=transfer.start, stop=transfer.stop
                 )
-        # vLLM can resume from the first bad block only if that needs no earlier window or state.
+        # After a failed load, vLLM can keep the blocks before the first bad one only with a single
+        # group of full attention. Windows and recurrent layers would need their state at that
+        # token, which was not loaded, so for them the whole request fails and is recomputed.
         by_block = len(self._engine.block_tokens) == 1 and groups[0].attention is kv.Attention.FULL
         if not self._transfers.start_load(transfer, plan, by_block):
             state.disable_loading()
 
     def _savable(self, state: RequestState, computed: int) -> int:
         """The end of the blocks whose KV is computed and whose tokens are final."""
-        if not state.saves or state.is_stitched or (keys := self._keys_of_kv(state)) is None:
+        if not state.saves or state.is_stitched or (keys := self._savable_keys(state)) is None:
             return 0
         request = state.request
         known = request.num_tokens if self._settings.save_generated else request.num_prompt_tokens
@@ -352,6 +410,8 @@ class Scheduler:
     def _save_snapshot(self, state: RequestState, group_id: int, block: int, tokens: int) -> None:
         layout = self._setup.layout
         if tokens > 0 and self._savable(state, tokens) == tokens and not self._transfers.is_behind:
+            # A table is indexed by block position. Only the last position has a block, the
+            # snapshot, so the earlier ones are -1. None leaves the other groups out.
             tables = [
                 [-1] * (tokens // group.block_tokens - 1) + [block] if each_id == group_id else None
                 for each_id, group in zip(self._setup.group_ids, layout.groups, strict=True)
@@ -361,12 +421,14 @@ class Scheduler:
             )
 
     def _start_save(self, transfer: Transfer, tables: list[Any]) -> bool:
+        """Queue a save. Returns True if it was queued, or if there was nothing to save."""
         if (keys := transfer.state.current_keys()) is None:
             return False
         prompt = keys.prompt(transfer.state.request)
         try:
             plan = kv.Plan.for_save(prompt, tables, start=transfer.start, stop=transfer.stop)
         except tiffin.InvalidArgument as error:
+            # "tables" names the kind of warning, by which repeats are suppressed.
             warn("tables", "a request's blocks are not saved: %s", error)
             return False
         return not plan or self._transfers.start_save(transfer, plan)
