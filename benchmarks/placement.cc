@@ -32,15 +32,15 @@ bool simulate() {
   std::vector<std::size_t> records(kNodes);
   const Time start = Clock::now();
   for (std::size_t key = 0; key < kKeys; ++key) {
-    for (const NodeIndex home : before.directory_nodes(digest(key))) ++records[home];
+    for (const NodeIndex node_index : before.directory_nodes(digest(key))) ++records[node_index];
   }
   const std::chrono::duration<double> elapsed = Clock::now() - start;
 
   double moved = 0;
   for (std::size_t key = 0; key < kKeys; ++key) {
     const Digest one = digest(key);
-    for (const NodeIndex home : after.directory_nodes(one))
-      moved += std::ranges::count(before.directory_nodes(one), home) == 0 ? 1 : 0;
+    for (const NodeIndex node_index : after.directory_nodes(one))
+      moved += std::ranges::count(before.directory_nodes(one), node_index) == 0 ? 1 : 0;
   }
   const double mean = 2.0 * kKeys / kNodes;
   const double busiest = static_cast<double>(std::ranges::max(records)) / mean;

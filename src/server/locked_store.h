@@ -64,6 +64,7 @@ class LockedStore {
     return *store_;
   }
   const store::ObjectTable& objects() TIFFIN_REQUIRES(store_mutex) { return store().objects(); }
+  store::DiskTier& disk() TIFFIN_REQUIRES(store_mutex) { return store().disk(); }
   InflightReads& inflight_reads() TIFFIN_REQUIRES(store_mutex) { return inflight_reads_; }
   // Whether a value of this size can be reserved without eviction.
   bool has_free_space(std::uint64_t bytes) TIFFIN_REQUIRES(store_mutex);

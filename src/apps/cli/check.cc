@@ -42,8 +42,7 @@ Status check(const std::string& folder) {
   if (!report.refusal_reason.empty()) {
     return fail(Code::kUnavailable,
                 "'{0}' is damaged: {1}; a node will refuse it until the cause is fixed, or the "
-                "data is discarded "
-                "with `tiffin disk repair {0}`",
+                "data is discarded with `tiffin disk repair {0}`",
                 printable(folder), report.refusal_reason);
   }
   if (report.corrupt_values + report.corrupt_records == 0) return {};

@@ -1,5 +1,4 @@
-// Implements `tiffin plan`, which computes the size of a model's KV and how much of it fits in
-// memory.
+// Implements `tiffin plan`, which computes how much of a model's KV fits in memory.
 #include <fmt/format.h>
 
 #include <map>

@@ -1,5 +1,4 @@
-// Implements `tiffin replay`, which simulates a request trace and reports the hit ratio at each
-// capacity.
+// Implements `tiffin replay`, which computes a request trace's hit ratio at each capacity.
 #include "server/trace/replay.h"
 
 #include <fmt/format.h>

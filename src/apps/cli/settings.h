@@ -38,8 +38,7 @@ inline std::string reject_empty(const std::string& value) {
 // Call this after adding all commands. A flag of type PATH, FILE or DIR may then begin with ~.
 void expand_home_in_paths(CLI::App& app);
 
-// Call this after a failed parse. Returns an error with a suggestion if a command or a flag is
-// unknown.
+// Call this after a failed parse. Fails with a suggestion if a command or a flag is unknown.
 Status check_for_typos(CLI::App& app);
 
 }  // namespace tiffin::cli

@@ -8,8 +8,7 @@
 
 namespace tiffin::cli {
 
-// Counts insertions, deletions, substitutions and transpositions. Reads at most 64 characters of
-// `one`.
+// Counts insertions, deletions, substitutions and transpositions. Cuts `one` to 64 characters.
 inline std::size_t edit_distance(std::string_view one, std::string_view other) {
   constexpr std::size_t kMaxLength = 64;
   one = one.substr(0, kMaxLength);

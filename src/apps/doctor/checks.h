@@ -8,8 +8,7 @@
 
 namespace tiffin::doctor {
 
-// The node that already serves the socket. Its memory counts as available, since a restart frees
-// it.
+// The node that serves the socket now. Its memory counts as available, since a restart frees it.
 struct RunningNode {
   std::uint64_t pid = 0;
   std::uint64_t memory_bytes = 0;

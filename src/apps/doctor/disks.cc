@@ -25,9 +25,9 @@ namespace fs = std::filesystem;
 Status try_io_uring() {
   TIFFIN_LET(file, disk::real_file_system().open("/proc/self/exe", disk::OpenMode::kExisting));
   if (!file) return fail(Code::kUnavailable, "it cannot be tried; mount /proc");
-  TIFFIN_LET(done, EventFd::create());
-  TIFFIN_LET(arrived, EventFd::create());
-  disk::IoQueue queue(done, std::move(arrived));
+  TIFFIN_LET(completion_event, EventFd::create());
+  TIFFIN_LET(submission_event, EventFd::create());
+  disk::IoQueue queue(completion_event, std::move(submission_event));
   queue.close();
   TIFFIN_TRY(disk::start_uring_engine(queue, *file));
   return {};

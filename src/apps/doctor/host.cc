@@ -20,8 +20,7 @@ namespace {
 constexpr const char* kShmemSetting = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
 constexpr const char* kModuleVariable = "TIFFIN_CUDA_MODULE";
 
-// Returns the selected (bracketed) value, or an empty string if the kernel has no transparent huge
-// pages.
+// Returns the selected (bracketed) value, or "" if the kernel has no transparent huge pages.
 std::string shmem_setting() {
   std::ifstream file(kShmemSetting);
   for (std::string word; file >> word;) {

@@ -1,5 +1,4 @@
-// Authorizes HTTP requests, by bearer token or by the caller's user id, and rejects cross-site
-// ones.
+// Authorizes HTTP requests, by bearer token or by the caller's user id. Rejects cross-site ones.
 #pragma once
 
 #include <string>

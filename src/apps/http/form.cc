@@ -12,8 +12,7 @@ MHD_Result collect_part(void* collected, MHD_ValueKind /*kind*/, const char* nam
                         const char* bytes, std::uint64_t offset, std::size_t count) {
   auto& parts = *static_cast<std::vector<FormPart>*>(collected);
   const auto text = [](const char* pointer) { return pointer == nullptr ? "" : pointer; };
-  // Offset 0 can occur twice for one part: its first chunk is empty if libmicrohttpd's buffer ends
-  // there.
+  // A part gets offset 0 twice if libmicrohttpd's buffer ends just before the part's content.
   const bool has_started =
       !parts.empty() && parts.back().name == text(name) && parts.back().content.empty();
   if (offset == 0 && !has_started) {

@@ -13,8 +13,7 @@ namespace tiffin::http {
 namespace {
 
 constexpr std::uint64_t kMaxBodyBytes = 10 * kMiB;
-// Most clients read the response only after sending the whole body, so a refused body is read and
-// dropped.
+// A refused body is read and dropped, since most clients send it all before they read the response.
 constexpr std::uint64_t kMaxDroppedBytes = 256 * kMiB;
 constexpr std::chrono::seconds kBodyTimeout{60};
 constexpr std::size_t kStreamBufferBytes = 16 * kKiB;

@@ -17,9 +17,9 @@ Codes read_ranges(Store& store, std::span<const Range> ranges) {
   std::vector<GetItem> items;
   const auto read = [&] {
     const Codes lengths = store.get(items, MemoryLocation::kAnywhere);
-    for (std::size_t position = 0; position < indices.size(); ++position) {
-      const bool is_short = lengths[position] >= 0 && lengths[position] < codes[indices[position]];
-      codes[indices[position]] = is_short ? kInvalid : lengths[position];
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      const bool is_short = lengths[i] >= 0 && lengths[i] < codes[indices[i]];
+      codes[indices[i]] = is_short ? kInvalid : lengths[i];
     }
     indices.clear();
     items.clear();

@@ -13,11 +13,11 @@ Codes Store::get(std::span<const GetItem> items, MemoryLocation memory) {
          [&](const Client& client, const Indices& indices) -> Status {
            TIFFIN_LET(lengths, client.get_many_into(select_items(items, indices), LeaseId::kNone,
                                                     part.first));
-           for (std::size_t position = 0; position < indices.size(); ++position) {
-             const auto& length = lengths[position];
-             codes[indices[position]] = !length.ok() ? report_error(length.error())
-                                        : *length    ? static_cast<std::int64_t>(length->value())
-                                                     : kNotFound;
+           for (std::size_t i = 0; i < indices.size(); ++i) {
+             const auto& length = lengths[i];
+             codes[indices[i]] = !length.ok() ? report_error(length.error())
+                                 : *length    ? static_cast<std::int64_t>(length->value())
+                                              : kNotFound;
            }
            return {};
          });
@@ -30,9 +30,8 @@ Codes Store::sizes(Keys keys) {
   read(keys, all_indices(keys.size()), codes,
        [&](const Client& client, const Indices& indices) -> Status {
          TIFFIN_LET(sizes, client.size_many(select_items(keys, indices)));
-         for (std::size_t position = 0; position < indices.size(); ++position)
-           codes[indices[position]] =
-               *sizes[position] > 0 ? static_cast<std::int64_t>(*sizes[position]) : kNotFound;
+         for (std::size_t i = 0; i < indices.size(); ++i)
+           codes[indices[i]] = *sizes[i] > 0 ? static_cast<std::int64_t>(*sizes[i]) : kNotFound;
          return {};
        });
   return codes;
@@ -44,8 +43,7 @@ std::vector<std::optional<View>> Store::views(Keys keys) {
   read(keys, all_indices(keys.size()), codes,
        [&](const Client& client, const Indices& indices) -> Status {
          TIFFIN_LET(found, client.view_many(select_items(keys, indices)));
-         for (std::size_t position = 0; position < indices.size(); ++position)
-           views[indices[position]] = *std::move(found[position]);
+         for (std::size_t i = 0; i < indices.size(); ++i) views[indices[i]] = *std::move(found[i]);
          return {};
        });
   return views;
@@ -62,23 +60,21 @@ std::vector<BufferHandle> Store::get_buffers(Keys keys) {
     targets.reserve(indices.size());
     std::vector<GetItem> items;
     Indices allocated;
-    for (std::size_t position = 0; position < indices.size(); ++position) {
-      if (found[position] < 0) continue;
-      Result<BufferHandle> handle =
-          local_buffer_->allocate(static_cast<std::uint64_t>(found[position]));
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      if (found[i] < 0) continue;
+      Result<BufferHandle> handle = local_buffer_->allocate(static_cast<std::uint64_t>(found[i]));
       if (!handle.ok() && report_error(handle.error()) < 0) continue;
       targets.push_back({handle->memory.get(), handle->size});
-      items.push_back({keys[indices[position]], {&targets.back(), 1}});
-      handles[allocated.emplace_back(indices[position])] = *std::move(handle);
+      items.push_back({keys[indices[i]], {&targets.back(), 1}});
+      handles[allocated.emplace_back(indices[i])] = *std::move(handle);
     }
     const Codes lengths = get(items, MemoryLocation::kHost);
     indices.clear();
-    for (std::size_t position = 0; position < allocated.size(); ++position) {
-      BufferHandle& value = handles[allocated[position]];
-      value = lengths[position] > 0
-                  ? BufferHandle{value.memory, static_cast<std::uint64_t>(lengths[position])}
-                  : BufferHandle{};
-      if (lengths[position] == kInvalid) indices.push_back(allocated[position]);
+    for (std::size_t i = 0; i < allocated.size(); ++i) {
+      BufferHandle& value = handles[allocated[i]];
+      value = lengths[i] > 0 ? BufferHandle{value.memory, static_cast<std::uint64_t>(lengths[i])}
+                             : BufferHandle{};
+      if (lengths[i] == kInvalid) indices.push_back(allocated[i]);
     }
   }
   return handles;

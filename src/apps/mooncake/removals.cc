@@ -95,8 +95,7 @@ std::vector<bool> Store::clear(Keys keys, std::string_view segment) {
     });
   }
   const Codes codes = remove(select_items(keys, indices), false);
-  for (std::size_t position = 0; position < indices.size(); ++position)
-    cleared[indices[position]] = codes[position] == 0;
+  for (std::size_t i = 0; i < indices.size(); ++i) cleared[indices[i]] = codes[i] == 0;
   return cleared;
 }
 

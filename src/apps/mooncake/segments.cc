@@ -13,8 +13,6 @@
 namespace tiffin::mooncake {
 namespace {
 
-using ViewPtr = std::shared_ptr<const ClusterView>;
-
 // The timeout covers a write that waits for a dead node to be removed from the membership.
 ClientOptions options_for(const Settings& settings) {
   const NetworkOptions& network = settings.node.network;
@@ -70,26 +68,21 @@ void warn_of_loopback(const ClusterView& view) {
 }
 
 bool is_offline_disk(const membership::Snapshot& snapshot, const std::string& name) {
-  const membership::NodeRecord& node_record = snapshot.node_records.at(name);
-  return node_record.disk_run_id != 0 && !node_record.all_suspect &&
+  const membership::NodeRecord& record = snapshot.node_records.at(name);
+  return record.disk_run_id != 0 && !record.all_suspect &&
          std::ranges::count(snapshot.members, name, &membership::Member::name) == 0;
 }
 
 // Returns false if another writer changed a node record meanwhile.
 Result<bool> try_invalidate_offline_disks(membership::MembershipStore& membership,
                                           const std::string& namespace_name, bool removes_all) {
-  constexpr std::size_t kMaxInvalidatedNamespaces = 64;
   TIFFIN_LET(snapshot, membership.read());
-  for (auto [name, node_record] : snapshot.node_records) {
-    if (!is_offline_disk(snapshot, name) ||
-        std::ranges::count(node_record.invalidated_namespaces, namespace_name) > 0)
+  for (auto [name, record] : snapshot.node_records) {
+    if (!is_offline_disk(snapshot, name) || !record.add_invalidation(namespace_name, removes_all))
       continue;
-    node_record.all_suspect =
-        !removes_all || node_record.invalidated_namespaces.size() >= kMaxInvalidatedNamespaces;
-    if (!node_record.all_suspect) node_record.invalidated_namespaces.push_back(namespace_name);
-    node_record.edit_stamp = node_record.edit_stamp.next();
-    TIFFIN_LET(amended, membership.update_record(name, node_record, false));
-    if (!amended) return false;
+    record.edit_stamp = record.edit_stamp.next();
+    TIFFIN_LET(updated, membership.update_record(name, record, false));
+    if (!updated) return false;
   }
   return true;
 }

@@ -52,6 +52,8 @@ struct ClusterView {
   bool has_offline_disk = false;  // A disk's client has stopped, and its keys may come back.
 };
 
+using ViewPtr = std::shared_ptr<const ClusterView>;
+
 // Keeps one process's ClusterView up to date by polling the membership. Thread-safe.
 class SegmentWatcher {
  public:
@@ -59,12 +61,10 @@ class SegmentWatcher {
   explicit SegmentWatcher(const Settings& settings) : settings_(settings) {}
 
   // Returns the cached view, which is up to a second old. An empty view is refreshed first.
-  Result<std::shared_ptr<const ClusterView>> current();
-  Result<std::shared_ptr<const ClusterView>> refresh();
+  Result<ViewPtr> current();
+  Result<ViewPtr> refresh();
   // Like refresh(), but returns the cached view if the last refresh failed, to avoid another wait.
-  Result<std::shared_ptr<const ClusterView>> refresh_if_reachable() {
-    return last_refresh_failed_ ? current() : refresh();
-  }
+  Result<ViewPtr> refresh_if_reachable() { return last_refresh_failed_ ? current() : refresh(); }
   // Listing keys misses offline disks, so a removal by listing calls this. When such a disk
   // returns, it empties the namespace if `removes_all`, and otherwise serves none of its keys.
   Status invalidate_offline_disks(bool removes_all);
@@ -72,9 +72,9 @@ class SegmentWatcher {
 
  private:
   Status start();
-  Result<std::shared_ptr<const ClusterView>> read_membership();
-  Result<std::shared_ptr<const ClusterView>> read_attached_node();
-  std::shared_ptr<const ClusterView> cached() const;
+  Result<ViewPtr> read_membership();
+  Result<ViewPtr> read_attached_node();
+  ViewPtr cached() const;
 
   const Settings& settings_;
   std::timed_mutex refresh_mutex_;  // Guards the next three.
@@ -83,7 +83,7 @@ class SegmentWatcher {
   bool closed_ = false;
   std::atomic<bool> last_refresh_failed_ = false;
   mutable std::mutex mutex_;
-  std::shared_ptr<const ClusterView> view_;
+  ViewPtr view_;
   PeriodicThread poller_;
 };
 

@@ -80,7 +80,7 @@ void Store::read(Keys keys, Indices indices, Codes& codes,
   std::erase_if(indices, [&](std::size_t index) {
     return !check_key(keys[index]).ok() && (codes[index] = kNotFound, true);
   });
-  const Result<std::shared_ptr<const ClusterView>> view = segments().current();
+  const Result<ViewPtr> view = segments().current();
   if (!view.ok()) return fail_all(indices, report_error(view.error()), codes);
   if ((*view)->segments.empty()) return fail_all(indices, kNotFound, codes);
 

@@ -39,8 +39,7 @@ class Store {
   Codes remove(Keys keys, bool force);
   // Returns the number of keys removed, or an error code.
   std::int64_t remove_matching(const std::string& pattern, bool force);
-  // Removes the keys that this client wrote, and whose replicas are all on `segment` if it is
-  // given.
+  // Removes the keys that this client wrote, and whose replicas are all on `segment`, if given.
   std::vector<bool> clear(Keys keys, std::string_view segment);
 
   // These two return each value's length, or an error code.

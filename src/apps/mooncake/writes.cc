@@ -53,15 +53,15 @@ void Store::upsert_subset(std::span<const PutItem> items, const Indices& indices
       locate(select_items<std::string_view>(keys_of(items), indices));
   if (!found.ok()) return fail_all(indices, report_error(found.error()), codes);
   std::map<std::tuple<std::string, Pin, unsigned>, Indices> parts;
-  for (std::size_t position = 0; position < indices.size(); ++position) {
-    const std::vector<CopyInfo>& replicas = *(*found)[position];
+  for (std::size_t i = 0; i < indices.size(); ++i) {
+    const std::vector<CopyInfo>& replicas = *(*found)[i];
     const CopyInfo existing = replicas.empty() ? CopyInfo() : replicas[0];
     const bool keeps_pin =
         existing.pin == Pin::kHard || config.soft_pin_action == SoftPinAction::kPreserve;
     const Pin pin = keeps_pin ? std::max(existing.pin, options.pin) : options.pin;
     const auto replica_count =
         std::clamp<std::size_t>(replicas.size(), options.replicas, kMaxReplicas);
-    parts[{existing.node, pin, static_cast<unsigned>(replica_count)}].push_back(indices[position]);
+    parts[{existing.node, pin, static_cast<unsigned>(replica_count)}].push_back(indices[i]);
   }
   options.overwrite = true;
   for (const auto& [attributes, subset] : parts) {
@@ -76,7 +76,7 @@ void Store::put_subset(std::span<const PutItem> items, const Indices& indices, c
                        Codes& codes) {
   const auto size_at = [&](std::size_t index) { return size_of(items[index]); };
   // If the cached view cannot satisfy the request, a segment that has just joined may.
-  Result<std::shared_ptr<const ClusterView>> view = segments().current();
+  Result<ViewPtr> view = segments().current();
   if (view.ok() &&
       ((*view)->node_count < options.replicas ||
        (*view)->largest_segment() < footprint(size_at(std::ranges::max(indices, {}, size_at))) ||
@@ -107,10 +107,10 @@ void Store::put_subset(std::span<const PutItem> items, const Indices& indices, c
     if (!stored.ok() && std::exchange(options.replicas, 1) > 1)
       stored = client.put_many(select_items(items, fitting), options, call);
     TIFFIN_TRY(stored);
-    for (std::size_t position = 0; position < fitting.size(); ++position) {
-      const Result<bool>& result = (*stored)[position];
-      codes[fitting[position]] = result.ok() ? 0 : report_error(result.error());
-      if (result.ok() && *result) recent_writes_.add(items[fitting[position]].key);
+    for (std::size_t i = 0; i < fitting.size(); ++i) {
+      const Result<bool>& result = (*stored)[i];
+      codes[fitting[i]] = result.ok() ? 0 : report_error(result.error());
+      if (result.ok() && *result) recent_writes_.add(items[fitting[i]].key);
     }
     return {};
   };
@@ -143,8 +143,8 @@ void Store::accept_existing_keys(std::span<const PutItem> items, Indices indices
   if (indices.empty()) return;
   const Batch<std::vector<CopyInfo>> found =
       locate(select_items<std::string_view>(keys_of(items), indices));
-  for (std::size_t position = 0; position < indices.size() && found.ok(); ++position) {
-    if (!(*found)[position]->empty()) codes[indices[position]] = 0;
+  for (std::size_t i = 0; i < indices.size() && found.ok(); ++i) {
+    if (!(*found)[i]->empty()) codes[indices[i]] = 0;
   }
 }
 

@@ -3,8 +3,7 @@
 namespace tiffin::rag {
 namespace {
 
-// Half of the server's connections. The rest stay available for listings, deletions and health
-// checks.
+// Half of the server's connections. The rest are left for listings, deletions and health checks.
 constexpr std::size_t kMaxRunning = 64;
 
 }  // namespace

@@ -47,8 +47,7 @@ http::Outcome<Document> DocumentCatalog::add(std::string title, std::string_view
                                   {"untracked_kv", document.has_untracked_kv}},
                                  text);
   if (stored.ok()) stored = records_.make_durable(document.id, {.stop = caller.stopping});
-  // If the removal fails too, the record is still complete, and the document appears after a
-  // restart.
+  // If the removal fails too, the record is complete, so the document appears after a restart.
   if (!stored.ok()) std::ignore = records_.remove(document.id);
 
   lock.lock();

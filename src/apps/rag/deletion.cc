@@ -59,8 +59,7 @@ void clear_disks(const Client& store, Deletion& deletion, const http::Caller& ca
   if (!stats.ok() || get_stat<std::uint64_t>(*stats, "cluster_away_nodes") > 0) {
     report_text_and_kv_remain(
         deletion,
-        "A node that is away from the cluster may have a copy on its disks until it "
-        "returns.");
+        "A node that is away from the cluster may have a copy on its disks until it returns.");
   }
   const Result<std::vector<NodeInfo>> nodes = store.nodes({.stop = caller.stopping});
   const auto may_have_hidden = [](const NodeInfo& node) {

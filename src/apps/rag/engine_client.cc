@@ -78,10 +78,10 @@ http::Outcome<std::string> Completion::next_data() {
       return line.erase(0, line.find_first_not_of(' ', kField.size()));
     }
     searched = unread_.size();
-    TIFFIN_LET(chunk, fetch_->read());
-    if (fetch_->status() != http::kOk) {
-      TIFFIN_LET(rest, fetch_->read_all());
-      return engine_error(kCompletionsPath, fetch_->status(), chunk + rest);
+    TIFFIN_LET(chunk, response_->read());
+    if (response_->status() != http::kOk) {
+      TIFFIN_LET(rest, response_->read_all());
+      return engine_error(kCompletionsPath, response_->status(), chunk + rest);
     }
     if (chunk.empty()) {
       return problem(http::kBadGateway,
@@ -120,8 +120,8 @@ http::Outcome<std::unique_ptr<Completion>> EngineClient::complete(
     Json request, const http::Caller& caller) const {
   request["stream"] = true;
   request["stream_options"] = {{"include_usage", true}};
-  TIFFIN_LET(fetch, send(kCompletionsPath, http::dump_json(request), timeout_, caller));
-  return std::make_unique<Completion>(std::move(fetch));
+  TIFFIN_LET(response, send(kCompletionsPath, http::dump_json(request), timeout_, caller));
+  return std::make_unique<Completion>(std::move(response));
 }
 
 http::Outcome<std::unique_ptr<http::UpstreamCall>> EngineClient::send(
@@ -136,9 +136,9 @@ http::Outcome<std::unique_ptr<http::UpstreamCall>> EngineClient::send(
 
 http::Outcome<Json> EngineClient::call(std::string_view path, const std::string& body,
                                        const http::Caller& caller) const {
-  TIFFIN_LET(fetch, send(path, body, std::min(timeout_, kQuickCallTimeout), caller));
-  TIFFIN_LET(answer, fetch->read_all());
-  if (fetch->status() != http::kOk) return engine_error(path, fetch->status(), answer);
+  TIFFIN_LET(response, send(path, body, std::min(timeout_, kQuickCallTimeout), caller));
+  TIFFIN_LET(answer, response->read_all());
+  if (response->status() != http::kOk) return engine_error(path, response->status(), answer);
   return Json::parse(answer, nullptr, false);
 }
 

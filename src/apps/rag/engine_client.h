@@ -27,7 +27,8 @@ struct Tokenized {
 // A streamed completion. Destroying it closes the connection, which makes the engine stop.
 class Completion {
  public:
-  explicit Completion(std::unique_ptr<http::UpstreamCall> fetch) : fetch_(std::move(fetch)) {}
+  explicit Completion(std::unique_ptr<http::UpstreamCall> response)
+      : response_(std::move(response)) {}
 
   // Returns the text of the next tokens, which may be empty, or nullopt at the end.
   http::Outcome<std::optional<std::string>> next();
@@ -39,7 +40,7 @@ class Completion {
  private:
   http::Outcome<std::string> next_data();
 
-  std::unique_ptr<http::UpstreamCall> fetch_;
+  std::unique_ptr<http::UpstreamCall> response_;
   std::string unread_;
   std::string finish_reason_;
   std::size_t tokens_ = 0;

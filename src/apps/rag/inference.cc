@@ -121,8 +121,7 @@ http::Outcome<http::Json> Inference::build_request() {
     return request;
   }
   report_name_ = random_id();
-  // A document's blocks must not be saved in the engine's usual namespace, where a deletion would
-  // miss them.
+  // A deletion would miss a document's blocks if they were saved in the engine's usual namespace.
   if (!passages_.empty()) request["kv_transfer_params"]["skip_save"] = true;
   http::Json& document_request = request["kv_transfer_params"]["tiffin"];
   document_request = {

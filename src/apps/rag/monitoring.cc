@@ -3,7 +3,6 @@
 #include <charconv>
 #include <nlohmann/json.hpp>
 
-#include "util/clock.h"
 #include "util/key.h"
 
 namespace tiffin::rag {

@@ -203,8 +203,7 @@ http::Outcome<ConnectorReport> PrefillManager::compute(const Tokens& tokens, con
                                     {"documents", http::Json::array({span})},
                                     {"store", true},
                                     {"report", report_name}};
-  // Saving the same KV as exact blocks too would double its size, and they would outlive the
-  // document.
+  // Saving the KV as exact blocks too would double its size, and they would outlive the document.
   const http::Json transfer_params{{"tiffin", document_request}, {"skip_save", true}};
   TIFFIN_LET(completion, engine_.complete({{"model", model.card.name},
                                            {"prompt", prompt},
@@ -222,8 +221,7 @@ http::Outcome<ConnectorReport> PrefillManager::compute(const Tokens& tokens, con
 Status PrefillManager::replace(const std::string& digest, const Prefill& prefill) {
   const std::lock_guard lock(mutex_);
   Prefill& entry = by_digest_[digest];
-  // Only this record has the keys from an earlier model or preamble, so remove those before
-  // replacing it.
+  // Only the old record has the keys from an earlier model or preamble, so remove those first.
   std::vector<std::string> outdated = entry.kv.keys;
   if (entry.kv.namespace_name == prefill.kv.namespace_name) {
     const std::set<std::string> current(prefill.kv.keys.begin(), prefill.kv.keys.end());

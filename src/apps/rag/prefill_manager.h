@@ -54,8 +54,7 @@ class PrefillManager {
                                      const ModelInfo& model, const http::Caller& caller);
   // Marks the KV as recently used, so that prefilling other documents evicts it last.
   void touch(const Prefill& prefill) const;
-  // Call when the engine did not find this KV. The model's weights may have changed under the same
-  // name.
+  // Call when the engine did not find this KV. The weights may have changed under the same name.
   void mark_suspect(const Document& document);
   Status make_durable(const Document& document, const http::Caller& caller) const;
   Status drop_if_unused(const std::string& digest);
@@ -78,8 +77,8 @@ class PrefillManager {
   const DocumentCatalog& catalog_;
   const EngineClient& engine_;
 
-  mutable std::mutex
-      mutex_;  // Guards the members below and record writes. Not held during a prefill.
+  // Guards the members below and record writes. Not held during a prefill.
+  mutable std::mutex mutex_;
   std::map<std::string, Prefill> by_digest_;
   std::set<std::string> in_progress_;
   std::condition_variable prefill_ended_;

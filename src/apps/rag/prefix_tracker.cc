@@ -46,16 +46,15 @@ PrefixTracker::UseGuard PrefixTracker::mark_in_use(std::vector<std::string> dige
 
 Result<PrefixScope> PrefixTracker::scope_for(const std::vector<std::string>& digests) {
   const std::string_view first_digits = std::string_view(digests.at(0)).substr(0, 2);
-  std::size_t namespace_index = 0;
-  std::from_chars(first_digits.begin(), first_digits.end(), namespace_index, 16);
-  namespace_index %= kNamespaceCount;
-  TIFFIN_LET(scoped, store_.in_namespace(format_namespace(namespace_index)));
+  std::size_t index = 0;
+  std::from_chars(first_digits.begin(), first_digits.end(), index, 16);
+  index %= kNamespaceCount;
+  TIFFIN_LET(scoped, store_.in_namespace(format_namespace(index)));
   TIFFIN_LET(epoch, get_or_create_epoch(scoped));
-  // Record the texts after reading the epoch, so that an invalidation that clears them also ends
-  // that epoch.
+  // Record the texts after reading the epoch, so an invalidation that clears them ends that epoch.
   const std::lock_guard lock(mutex_);
-  for (const std::string& digest : digests) namespaces_by_text_[digest].set(namespace_index);
-  return PrefixScope{format_namespace(namespace_index), std::move(epoch)};
+  for (const std::string& digest : digests) namespaces_by_text_[digest].set(index);
+  return PrefixScope{format_namespace(index), std::move(epoch)};
 }
 
 bool PrefixTracker::is_in_use(const std::string& digest) const {
@@ -67,32 +66,32 @@ Status PrefixTracker::remove(const std::string& digest) {
   std::unique_lock lock(mutex_);
   const std::bitset<kNamespaceCount> namespaces = namespaces_by_text_[digest];
   lock.unlock();
-  for (std::size_t namespace_index = 0; namespace_index < kNamespaceCount; ++namespace_index) {
-    if (namespaces[namespace_index]) TIFFIN_TRY(invalidate(namespace_index));
+  for (std::size_t index = 0; index < kNamespaceCount; ++index) {
+    if (namespaces[index]) TIFFIN_TRY(invalidate(index));
   }
   lock.lock();
   namespaces_by_text_.erase(digest);
   return {};
 }
 
-std::string PrefixTracker::format_namespace(std::size_t namespace_index) const {
-  return fmt::format("{}/{:02x}", namespace_prefix_, namespace_index);
+std::string PrefixTracker::format_namespace(std::size_t index) const {
+  return fmt::format("{}/{:02x}", namespace_prefix_, index);
 }
 
-Status PrefixTracker::invalidate(std::size_t namespace_index) {
-  TIFFIN_LET(scoped, store_.in_namespace(format_namespace(namespace_index)));
+Status PrefixTracker::invalidate(std::size_t index) {
+  TIFFIN_LET(scoped, store_.in_namespace(format_namespace(index)));
   // Clear the entries before invalidating. Doing so afterwards could clear those of the next epoch.
   std::vector<std::string> cleared;
   std::unique_lock lock(mutex_);
   for (auto& [digest, namespaces] : namespaces_by_text_) {
-    if (namespaces[namespace_index]) cleared.push_back(digest);
-    namespaces.reset(namespace_index);
+    if (namespaces[index]) cleared.push_back(digest);
+    namespaces.reset(index);
   }
   lock.unlock();
   const Result<std::uint64_t> removed = scoped.invalidate();
   if (removed.ok()) return {};
   lock.lock();
-  for (const std::string& digest : cleared) namespaces_by_text_[digest].set(namespace_index);
+  for (const std::string& digest : cleared) namespaces_by_text_[digest].set(index);
   return removed.error();
 }
 

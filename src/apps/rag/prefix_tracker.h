@@ -45,8 +45,8 @@ class PrefixTracker {
   // could exceed the number of invalidations that a cluster records for an offline node.
   static constexpr std::size_t kNamespaceCount = 32;
 
-  std::string format_namespace(std::size_t namespace_index) const;
-  Status invalidate(std::size_t namespace_index);
+  std::string format_namespace(std::size_t index) const;
+  Status invalidate(std::size_t index);
 
   Client store_;
   std::string namespace_prefix_;

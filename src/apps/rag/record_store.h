@@ -1,5 +1,4 @@
-// Persists the service's state as hard-pinned objects. Each is a line of JSON followed by a
-// payload.
+// Persists the service's state as hard-pinned objects, each a line of JSON followed by a payload.
 #pragma once
 
 #include <functional>

@@ -7,7 +7,6 @@
 
 namespace tiffin::rag {
 
-// The namespace and keys of a document's KV.
 struct KvLocation {
   bool operator==(const KvLocation&) const = default;
 

@@ -1,5 +1,4 @@
-// The document service, as routes for the node's HTTP server. docs/guides/service.md describes
-// them.
+// The document service, as routes for the node's HTTP server. See docs/guides/service.md.
 #pragma once
 
 #include <chrono>

@@ -153,7 +153,7 @@ Status ClusterMember::on_registered(const membership::NodeRecord& record,
                                     const std::string& cluster) {
   if (!std::exchange(has_recorded_start_, true)) {
     const StoreLock lock(locked_store_);
-    TIFFIN_TRY(locked_store_.store().disk().commit_start(cluster));
+    TIFFIN_TRY(locked_store_.disk().commit_start(cluster));
   }
   apply_invalidations(context_, record).log();
   return {};

@@ -20,8 +20,7 @@ bool has_phrase(const std::string& body, std::string_view phrase) {
   return body.find(phrase) != std::string::npos;
 }
 
-// Errors are recognized by their text, which is the same from etcd 3.4 to 3.6. Their statuses
-// differ.
+// Errors are matched by their text, which unlike their status is the same from etcd 3.4 to 3.6.
 constexpr std::string_view kNoUser = "user name is empty";
 constexpr std::array<std::string_view, 3> kStaleTokenPhrases{"invalid auth token", kNoUser,
                                                              "revision of auth store is old"};
@@ -128,7 +127,7 @@ Result<std::string> EtcdClient::log_in(const Attempt& attempt) {
     const auto found = parsed.find("token");
     if (found != parsed.end() && found->is_string()) token = *found;
     // The token goes into a header, so it must not contain a line break.
-    const auto is_visible = [](unsigned char letter) { return std::isgraph(letter) != 0; };
+    const auto is_visible = [](unsigned char character) { return std::isgraph(character) != 0; };
     if (response.status != 200 || token.empty() || !std::ranges::all_of(token, is_visible))
       return response_error(attempt.url, response);
   }

@@ -21,8 +21,7 @@ class EtcdClient {
 
   // Tries each URL in turn, starting after the one that failed last, within `timeout` overall.
   // Every attempt but the last gets half of the remaining time, so that one unresponsive endpoint
-  // does not fail the call. If a user is configured, logs in first, and again when the token
-  // expires.
+  // does not fail the call. With a user, it logs in first, and again when the token expires.
   Result<std::string> post(std::string_view path, const std::string& body,
                            std::chrono::milliseconds timeout);
 

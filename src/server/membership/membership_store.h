@@ -3,6 +3,7 @@
 // through it.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <map>
@@ -17,8 +18,7 @@
 
 namespace tiffin::membership {
 
-// A member with disks is named by this prefix and the disks' identity. Any other is named by its
-// address.
+// A member is named by this prefix and its disks' identity, or by its address if it has no disks.
 inline constexpr std::string_view kDiskNamePrefix = "disk-";
 
 struct Member {
@@ -60,6 +60,8 @@ struct EditStamp {
 
 // What a node has missed. It is kept for each member name, also while the node is offline.
 struct NodeRecord {
+  static constexpr std::size_t kMaxInvalidatedNamespaces = 64;
+
   bool may_have_missed_writes() const {
     return has_unlisted_writes || ran_outside_cluster ||
            (missed &&
@@ -68,9 +70,16 @@ struct NodeRecord {
   bool is_clean() const {
     return !may_have_missed_writes() && !all_suspect && invalidated_namespaces.empty();
   }
+  // Records that keys of `ns` were removed, and returns false if it is listed already. If only some
+  // were removed, or the list is full, all of the node's values become suspect instead.
+  bool add_invalidation(std::string_view ns, bool removes_all = true) {
+    if (std::ranges::count(invalidated_namespaces, ns) > 0) return false;
+    all_suspect = !removes_all || invalidated_namespaces.size() >= kMaxInvalidatedNamespaces;
+    if (!all_suspect) invalidated_namespaces.emplace_back(ns);
+    return true;
+  }
 
-  std::uint64_t disk_run_id =
-      0;  // Identifies the last start of the node's disks. 0 if it has none.
+  std::uint64_t disk_run_id = 0;  // Identifies the disks' last start. 0 without disks.
   std::uint64_t incarnation = 0;
   bool has_unlisted_writes = false;  // `missed` lacks some of the writes.
   bool ran_outside_cluster = false;  // The disks were used outside the cluster.

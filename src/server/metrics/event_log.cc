@@ -93,12 +93,12 @@ std::uint32_t EventLog::list(Slot first, Page& page) const {
   return 0;
 }
 
-void EventLog::on_insert(Slot slot, Tier tier, store::InsertReason insert_reason) {
-  record_change(EventType::kStored, slot, tier, kInsertReasonNames[index_of(insert_reason)]);
+void EventLog::on_insert(Slot slot, Tier tier, store::InsertReason reason) {
+  record_change(EventType::kStored, slot, tier, kInsertReasonNames[index_of(reason)]);
 }
 
-void EventLog::on_remove(Slot slot, Tier tier, store::RemovalReason removal_reason, bool /*gone*/) {
-  record_change(EventType::kRemoved, slot, tier, kRemovalReasonNames[index_of(removal_reason)]);
+void EventLog::on_remove(Slot slot, Tier tier, store::RemovalReason reason, bool /*is_last_copy*/) {
+  record_change(EventType::kRemoved, slot, tier, kRemovalReasonNames[index_of(reason)]);
 }
 
 void EventLog::on_invalidate(std::string_view ns) {

@@ -24,8 +24,8 @@ class EventLog : public store::Watcher {
   wire::Events read(const EventCursor& cursor, bool resync);
   std::uint64_t last_sequence() const { return last_sequence_; }
 
-  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason insert_reason) override;
-  void on_remove(store::Slot slot, store::Tier tier, store::RemovalReason removal_reason,
+  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason reason) override;
+  void on_remove(store::Slot slot, store::Tier tier, store::RemovalReason reason,
                  bool gone) override;
   void on_invalidate(std::string_view ns) override;
   void add_stats(Stats& stats) const override;

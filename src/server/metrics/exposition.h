@@ -17,8 +17,8 @@ class Exposition {
   // Each starts a metric, whose samples follow. The name gets the prefix "tiffin_", and a counter's
   // also gets the suffix "_total".
   void counter(std::string_view name, std::string_view help);
-  void gauge(std::string_view name, std::string_view help);
-  void histogram(std::string_view name, std::string_view help);
+  void gauge(std::string_view name, std::string_view help) { begin(name, "gauge", help); }
+  void histogram(std::string_view name, std::string_view help) { begin(name, "histogram", help); }
 
   void sample(Labels labels, std::uint64_t value) {
     write_sample("", labels, std::to_string(value));

@@ -17,12 +17,12 @@ class TierTraffic : public store::Watcher {
 
   const TierCounts& operator[](std::size_t tier) const { return tiers_[tier]; }
 
-  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason insert_reason) override {
-    tiers_[index_of(tier)].inserted[index_of(insert_reason)] += {1, objects_.size_of(slot)};
+  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason reason) override {
+    tiers_[index_of(tier)].inserted[index_of(reason)] += {1, objects_.size_of(slot)};
   }
-  void on_remove(store::Slot slot, store::Tier tier, store::RemovalReason removal_reason,
-                 bool /*gone*/) override {
-    tiers_[index_of(tier)].removed[index_of(removal_reason)] += {1, objects_.size_of(slot)};
+  void on_remove(store::Slot slot, store::Tier tier, store::RemovalReason reason,
+                 bool /*is_last_copy*/) override {
+    tiers_[index_of(tier)].removed[index_of(reason)] += {1, objects_.size_of(slot)};
   }
 
  private:

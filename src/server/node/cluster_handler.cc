@@ -31,13 +31,13 @@ void ClusterHandler::respond_now(RequestId request, const Result<Reply>& reply) 
 }
 
 template <class Request, class Work>
-Status ClusterHandler::offload(RequestId request, std::uint32_t budget_ms, std::string_view body,
+Status ClusterHandler::offload(RequestId request, const Request& message, std::string_view body,
                                Work work) {
-  return cluster_member_.spawn(
-      [this, request, work, encoded = std::string(body), budget = budget_for(request, budget_ms)] {
-        respond_now<typename Request::Reply>(
-            request, work(wire::decode<Request>(encoded).value_or(Request{}), *budget));
-      });
+  return member_.spawn([this, request, work, encoded = std::string(body),
+                        budget = budget_for(request, message.budget_ms)] {
+    respond_now<typename Request::Reply>(
+        request, work(wire::decode<Request>(encoded).value_or(Request{}), *budget));
+  });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Commit& commit,
@@ -45,8 +45,8 @@ Status ClusterHandler::serve(RequestId request, const wire::Commit& commit,
   const RequestId reservation{request.first, commit.reservation};
   TIFFIN_LET(put, writes_.take_filled(reservation));
   const std::shared_ptr<TimeBudget> budget = budget_for(request, commit.budget_ms);
-  Status spawned = cluster_member_.spawn([this, request, reservation, put, budget] {
-    const Result<wire::Outcomes> reply = cluster_member_.commit(put, *budget);
+  Status spawned = member_.spawn([this, request, reservation, put, budget] {
+    const Result<wire::Outcomes> reply = member_.commit(put, *budget);
     {
       const StoreLock lock(context_.locked_store);
       commits_.erase(reservation);
@@ -57,130 +57,121 @@ Status ClusterHandler::serve(RequestId request, const wire::Commit& commit,
   if (spawned.ok()) {
     commits_[reservation] = budget;
   } else {
-    for (const store::Slot slot : put.slots) context_.locked_store.store().abort(slot);
+    for (const store::Slot slot : put.slots) context_.store().abort(slot);
   }
   return spawned;
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Find& find, std::string_view body) {
-  return offload<wire::Find>(request, find.budget_ms, body,
-                             [this, request](const wire::Find& decoded, TimeBudget& budget) {
-                               const bool is_local = !is_on_network(request.first);
-                               Result<wire::Locations> reply = cluster_member_.locator().find(
-                                   decoded, is_local, budget.deadline());
-                               if (is_local || !reply.ok()) return reply;
-                               const StoreLock lock(context_.locked_store);
-                               reply->lookup_results =
-                                   lookup_results_of(context_.locked_store.objects(), decoded.keys);
-                               return reply;
-                             });
+  return offload(request, find, body,
+                 [this, request](const wire::Find& decoded, TimeBudget& budget) {
+                   const bool is_local = !is_on_network(request.first);
+                   Result<wire::Locations> reply =
+                       member_.locator().find(decoded, is_local, budget.deadline());
+                   if (is_local || !reply.ok()) return reply;
+                   const StoreLock lock(context_.locked_store);
+                   reply->lookup_results = lookup_results_of(context_.objects(), decoded.keys);
+                   return reply;
+                 });
 }
 
 // A read under a lease returns before the lease's release reaches the replica nodes, and the client
 // may remove the key straight afterwards.
 Status ClusterHandler::serve(RequestId request, const wire::Remove& remove, std::string_view body) {
-  return offload<wire::Remove>(request, remove.budget_ms, body,
-                               [this](const wire::Remove& decoded, TimeBudget& budget) {
-                                 if (!decoded.force)
-                                   cluster_member_.leases().await_releases(budget.deadline());
-                                 return cluster::remove(context_, decoded, budget.deadline());
-                               });
+  return offload(request, remove, body, [this](const wire::Remove& decoded, TimeBudget& budget) {
+    if (!decoded.force) member_.leases().await_releases(budget.deadline());
+    return cluster::remove(context_, decoded, budget.deadline());
+  });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::SetPin& set_pin,
                              std::string_view body) {
-  return offload<wire::SetPin>(request, set_pin.budget_ms, body,
-                               [this](const wire::SetPin& decoded, TimeBudget& budget) {
-                                 return cluster::set_pin(context_, decoded, budget.deadline());
-                               });
+  return offload(request, set_pin, body, [this](const wire::SetPin& decoded, TimeBudget& budget) {
+    return cluster::set_pin(context_, decoded, budget.deadline());
+  });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Lease& lease, std::string_view body) {
-  TIFFIN_LET(id, cluster_member_.leases().open({request.first, lease.origin}, lease.ttl_ms));
-  return offload<wire::Lease>(
-      request, lease.budget_ms, body, [this, id](const wire::Lease& decoded, TimeBudget& budget) {
-        return cluster_member_.leases().acquire(id, decoded, budget.deadline());
-      });
+  TIFFIN_LET(id, member_.leases().open({request.first, lease.origin}, lease.ttl_ms));
+  return offload(request, lease, body, [this, id](const wire::Lease& decoded, TimeBudget& budget) {
+    return member_.leases().acquire(id, decoded, budget.deadline());
+  });
 }
 
 // The response waits for the replica nodes only when the whole lease ends.
 Status ClusterHandler::serve(RequestId request, const wire::EndLease& end,
                              std::string_view /*body*/) {
-  if (!cluster_member_.leases().end(end.lease, end.keys) || !end.keys.keys.empty()) {
+  if (!member_.leases().end(end.lease, end.keys) || !end.keys.keys.empty()) {
     responder_.respond(request, wire::NumberReply{});
     return {};
   }
-  return cluster_member_.spawn([this, request] {
-    cluster_member_.leases().await_releases(Clock::now() + (2 * cluster::kShortTimeout));
+  return member_.spawn([this, request] {
+    member_.leases().await_releases(Clock::now() + (2 * cluster::kShortTimeout));
     respond_now<wire::NumberReply>(request, wire::NumberReply{});
   });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Wait& wait, std::string_view /*body*/) {
-  return cluster_member_.key_watcher().add(request, wait);
+  return member_.key_watcher().add(request, wait);
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Invalidate& invalidate,
                              std::string_view body) {
-  return offload<wire::Invalidate>(request, invalidate.budget_ms, body,
-                                   [this](const wire::Invalidate& decoded, TimeBudget& budget) {
-                                     return cluster::invalidate(context_, decoded.namespace_name,
-                                                                budget.deadline());
-                                   });
+  return offload(request, invalidate, body,
+                 [this](const wire::Invalidate& decoded, TimeBudget& budget) {
+                   return cluster::invalidate(context_, decoded.namespace_name, budget.deadline());
+                 });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::List& list, std::string_view body) {
-  return offload<wire::List>(request, list.budget_ms, body,
-                             [this](const wire::List& decoded, TimeBudget& budget) {
-                               return cluster::list(context_, decoded, budget.deadline());
-                             });
+  return offload(request, list, body, [this](const wire::List& decoded, TimeBudget& budget) {
+    return cluster::list(context_, decoded, budget.deadline());
+  });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Flush& flush, std::string_view body) {
-  return offload<wire::Flush>(
-      request, flush.budget_ms, body,
-      [this](const wire::Flush&, TimeBudget& budget) { return cluster::flush(context_, budget); });
+  return offload(request, flush, body, [this](const wire::Flush&, TimeBudget& budget) {
+    return cluster::flush(context_, budget);
+  });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::ListNodes& list_nodes,
                              std::string_view body) {
-  return offload<wire::ListNodes>(request, list_nodes.budget_ms, body,
-                                  [this](const wire::ListNodes&, TimeBudget& budget) {
-                                    return cluster::list_nodes(context_, budget.deadline());
-                                  });
+  return offload(request, list_nodes, body, [this](const wire::ListNodes&, TimeBudget& budget) {
+    return cluster::list_nodes(context_, budget.deadline());
+  });
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Drain& drain,
                              std::string_view /*body*/) {
-  responder_.respond(request, cluster_member_.drainer().set_draining(drain.on));
+  responder_.respond(request, member_.drainer().set_draining(drain.on));
   return {};
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::RestoreHidden& restore,
                              std::string_view body) {
-  return offload<wire::RestoreHidden>(
-      request, restore.budget_ms, body,
-      [this](const wire::RestoreHidden& decoded, TimeBudget& budget) {
-        Result<wire::Outcomes> reply =
-            cluster::restore_hidden(context_, decoded.items, budget.deadline());
-        cluster_member_.key_watcher().wake_all();
-        cluster_member_.anti_entropy().request_full_scan();
-        return reply;
-      });
+  return offload(request, restore, body,
+                 [this](const wire::RestoreHidden& decoded, TimeBudget& budget) {
+                   Result<wire::Outcomes> reply =
+                       cluster::restore_hidden(context_, decoded.items, budget.deadline());
+                   member_.key_watcher().wake_all();
+                   member_.anti_entropy().request_full_scan();
+                   return reply;
+                 });
 }
 
 void ClusterHandler::cancel(RequestId request) {
   if (const auto commit = commits_.find(request); commit != commits_.end())
     commit->second->cancel();
-  cluster_member_.key_watcher().cancel(request);
-  cluster_member_.leases().end(request);
+  member_.key_watcher().cancel(request);
+  member_.leases().end(request);
 }
 
 void ClusterHandler::end_session(SessionId session) {
   for (auto [next, end] = requests_of(commits_, session); next != end; ++next)
     next->second->cancel();
-  cluster_member_.key_watcher().end_session(session);
-  cluster_member_.leases().end_all_of(session);
+  member_.key_watcher().end_session(session);
+  member_.leases().end_all_of(session);
 }
 
 }  // namespace tiffin::node

@@ -13,12 +13,8 @@ namespace tiffin::node {
 
 class ClusterHandler final : public RequestHandler {
  public:
-  ClusterHandler(cluster::ClusterMember& cluster_member, PendingWrites& writes,
-                 Responder& responder)
-      : cluster_member_(cluster_member),
-        context_(cluster_member.context()),
-        writes_(writes),
-        responder_(responder) {}
+  ClusterHandler(cluster::ClusterMember& member, PendingWrites& writes, Responder& responder)
+      : member_(member), context_(member.context()), writes_(writes), responder_(responder) {}
 
   Status serve(RequestId request, const wire::Commit& commit, std::string_view body) override
       TIFFIN_REQUIRES(store_mutex);
@@ -49,19 +45,19 @@ class ClusterHandler final : public RequestHandler {
 
   void cancel(RequestId request) override TIFFIN_REQUIRES(store_mutex);
   void end_session(SessionId session) override TIFFIN_REQUIRES(store_mutex);
-  Stats stats() override TIFFIN_REQUIRES(store_mutex) { return cluster_member_.stats(); }
-  std::size_t key_waiter_count() override { return cluster_member_.key_watcher().count(); }
+  Stats stats() override TIFFIN_REQUIRES(store_mutex) { return member_.stats(); }
+  std::size_t key_waiter_count() override { return member_.key_watcher().count(); }
 
  private:
   std::shared_ptr<cluster::TimeBudget> budget_for(RequestId request, std::uint32_t budget_ms);
-  // Runs `work` on a worker thread. It receives the decoded request and its time budget, and
-  // returns the reply.
+  // Runs `work` on a worker thread. It receives the time budget and a request that is decoded from
+  // a copy of `body`, and returns the reply.
   template <class Request, class Work>
-  Status offload(RequestId request, std::uint32_t budget_ms, std::string_view body, Work work);
+  Status offload(RequestId request, const Request& message, std::string_view body, Work work);
   template <class Reply>
   void respond_now(RequestId request, const Result<Reply>& reply);
 
-  cluster::ClusterMember& cluster_member_;
+  cluster::ClusterMember& member_;
   const cluster::ClusterContext& context_;
   PendingWrites& writes_;
   Responder& responder_;

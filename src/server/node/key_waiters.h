@@ -1,5 +1,4 @@
-// Serves the clients of a standalone node that are waiting for a key. A commit wakes them, so
-// nothing polls.
+// Serves a standalone node's clients that wait for a key. A commit wakes them, so nothing polls.
 #pragma once
 
 #include <map>

@@ -23,8 +23,7 @@ bool is_still_at(const Fd& file, const std::string& path) {
          opened.st_ino == named.st_ino;
 }
 
-// Another user may have created the file, to hold the lock or to redirect the write to another
-// file.
+// Another user may have created the file, to hold the lock or to redirect the write elsewhere.
 bool is_own_plain_file(const Fd& file) {
   struct stat status{};
   return ::fstat(file.get(), &status) == 0 && S_ISREG(status.st_mode) && status.st_nlink <= 1 &&

@@ -1,5 +1,4 @@
-// Implements tiffin::Node: it creates the node's parts, starts their threads and stops them in
-// order.
+// Implements tiffin::Node, which creates its parts, starts their threads and stops them in order.
 #include "tiffin/node.h"
 
 #include "protocol/shm/liveness.h"
@@ -73,7 +72,7 @@ class Node::Running {
     server_->shut_down_sockets();
     if (recorder_) locked_store_->store().unwatch(*recorder_);
     recorder_.reset();
-    TIFFIN_TRY(locked_store_->store().disk().close());
+    TIFFIN_TRY(locked_store_->disk().close());
     log_sink_.reset();
     return is_open_ && !is_private_ && !locked_store_->has_disk() ? check_no_pins_lost(handed_over)
                                                                   : Status();
@@ -93,8 +92,7 @@ class Node::Running {
     stop_ = std::move(stop);
     locked_store_ = std::move(locked_store);
     if (network_.membership_store) {
-      // Only an abstract address is published: on another host, the same path may belong to another
-      // node.
+      // Only an abstract address is published: on another host, a path may be another node's.
       const membership::Member self{.address = network_.identity.address,
                                     .host = network_.identity.host,
                                     .release = TIFFIN_VERSION,
@@ -123,7 +121,7 @@ class Node::Running {
       TIFFIN_TRY(cluster_member_->join(std::bind_front(&node::Server::end_wait, server_.get())));
     if (!cluster_member_) {
       const StoreLock lock(*locked_store_);
-      TIFFIN_TRY(locked_store_->store().disk().commit_start());
+      TIFFIN_TRY(locked_store_->disk().commit_start());
       locked_store_->wakeup().notify();
     }
     report_hidden();

@@ -32,17 +32,16 @@ bool PendingFetches::try_respond(const Waiting& waiting) {
   bool has_space = true;
   bool has_result = waiting.slots.empty();
   for (const store::Slot slot : waiting.slots) {
-    if (locked_store_.store().disk().promoter().has_failed_since(slot, waiting.arrived_at)) {
+    if (locked_store_.disk().promoter().has_failed_since(slot, waiting.arrived_at)) {
       responder_.respond_with_error(waiting.request, store::read_failure());
       return true;
     }
-    const FetchStatus presence =
-        locked_store_.store().disk().promoter().fetch(slot, has_space, waiting.preferred_numa_node);
-    has_space = has_space && presence != FetchStatus::kNotStarted;
-    const bool is_final = presence == FetchStatus::kInMemory || presence == FetchStatus::kLost;
+    const FetchStatus status =
+        locked_store_.disk().promoter().fetch(slot, has_space, waiting.preferred_numa_node);
+    has_space = has_space && status != FetchStatus::kNotStarted;
+    const bool is_final = status == FetchStatus::kInMemory || status == FetchStatus::kLost;
     has_result = has_result || is_final;
-    const auto found =
-        presence == FetchStatus::kInMemory ? wire::Outcome::kYes : wire::Outcome::kNo;
+    const auto found = status == FetchStatus::kInMemory ? wire::Outcome::kYes : wire::Outcome::kNo;
     reply.outcomes.push_back(is_final ? found : wire::Outcome::kNoSpace);
   }
   if (has_result) responder_.respond(waiting.request, reply);

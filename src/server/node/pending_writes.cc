@@ -145,7 +145,7 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
   }
   if (!reply.items.empty() && std::ranges::all_of(reply.items, has_no_space)) {
     // Even a put that does not wait for space blocks if space is about to be freed.
-    if (space_is_coming || locked_store_.store().disk().writes().backlog_bytes() > 0) return false;
+    if (space_is_coming || locked_store_.disk().writes().backlog_bytes() > 0) return false;
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
     const bool is_spilling_pins =
         cluster_member_ != nullptr && cluster_member_->spiller().request_pin_spill(
@@ -183,7 +183,7 @@ bool PendingWrites::grant(const wire::Reserve& reserve, wire::ReserveReply& repl
     remaining_bytes += item.size;
   }
   std::uint64_t too_large =
-      locked_store_.store().disk().writes().is_backlog_full() ? 0 : locked_store_.capacity() + 1;
+      locked_store_.disk().writes().is_backlog_full() ? 0 : locked_store_.capacity() + 1;
   bool waits_for_spill = false;
   // A later write of the same key, or a later block of a chain, must not overtake a deferred one.
   std::unordered_set<std::string_view> deferred;

@@ -33,7 +33,6 @@ class PendingWrites {
       TIFFIN_REQUIRES(store_mutex);
   // Ends a filled reservation, and passes the ownership of its slots to the caller.
   Result<cluster::PendingPut> take_filled(RequestId reservation) TIFFIN_REQUIRES(store_mutex);
-  // Returns null if there is no such reservation.
   std::shared_ptr<Reservation> find(RequestId reservation) const TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) TIFFIN_REQUIRES(store_mutex);
   void cancel_blocked(SessionId session);

@@ -114,7 +114,7 @@ void RequestDispatcher::end_session(SessionId session, const Fd& socket) {
 
 // Fetches come before blocked puts, so that reads get free memory first.
 Time RequestDispatcher::maintain() {
-  store::DiskTier& disk = locked_store_.store().disk();
+  store::DiskTier& disk = locked_store_.disk();
   disk.process_completions();
   const Time store_due = locked_store_.store().maintain(Clock::now());
   const Time exits_due = writes_.release_after_exits(Clock::now());
@@ -166,16 +166,15 @@ Status RequestDispatcher::serve(RequestId request, const wire::Fetch& fetch) {
 
 Status RequestDispatcher::serve(RequestId request, const wire::ReadAhead& read_ahead) {
   TIFFIN_TRY(check_is_local(request));
-  for (const store::Slot slot : read_ahead.slots)
-    locked_store_.store().disk().promoter().read_ahead(slot);
+  for (const store::Slot slot : read_ahead.slots) locked_store_.disk().promoter().read_ahead(slot);
   return {};
 }
 
-Status RequestDispatcher::serve(RequestId request, const wire::GetDiskExtents& locate) {
+Status RequestDispatcher::serve(RequestId request, const wire::GetDiskExtents& get_extents) {
   TIFFIN_TRY(check_is_local(request));
-  wire::DiskExtents reply{locked_store_.store().disk().payload_paths(), {}};
-  for (const store::Slot slot : locate.slots) {
-    const store::DiskTier::Location location = locked_store_.store().disk().locate(slot);
+  wire::DiskExtents reply{locked_store_.disk().payload_paths(), {}};
+  for (const store::Slot slot : get_extents.slots) {
+    const store::DiskTier::Location location = locked_store_.disk().locate(slot);
     reply.items.push_back({location.drive, location.checksum, {}});
     for (const disk::Piece& piece : location.pieces) {
       reply.items.back().extents.push_back({piece.offset, piece.bytes});
@@ -218,7 +217,7 @@ Status RequestDispatcher::serve(RequestId request, const wire::DiscardHidden& di
     if (exists) locked_store_.store().unlink(item.slot, store::RemovalReason::kRemoved);
     reply.outcomes.push_back(outcome_of(exists));
   }
-  locked_store_.store().disk().after_erasures(responder_.respond_later(request, std::move(reply)));
+  locked_store_.disk().after_erasures(responder_.respond_later(request, std::move(reply)));
   return {};
 }
 

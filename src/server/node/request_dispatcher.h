@@ -28,8 +28,7 @@ class RequestDispatcher {
   // Returns false if the frame is malformed.
   bool handle(SessionId session, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
 
-  // Ends the session's waits and leases. Its reservations stay, because the client may still be
-  // filling them.
+  // Ends the session's waits and leases. Its reservations stay, as the client may be filling them.
   void cancel_session(SessionId session) TIFFIN_REQUIRES(store_mutex);
   // Also ends the session's reservations. Call it once the client has disconnected.
   void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
@@ -38,8 +37,7 @@ class RequestDispatcher {
   Time maintain() TIFFIN_REQUIRES(store_mutex);
 
  private:
-  // These decode the request, and serve it here or in `handler`. They return false if it is
-  // malformed.
+  // These serve the request here or in `handler`. They return false if it is malformed.
   template <class Message>
   bool dispatch(RequestId request, std::string_view body) TIFFIN_REQUIRES(store_mutex);
   template <class Message, class Handler>
@@ -50,7 +48,8 @@ class RequestDispatcher {
   Status serve(RequestId request, const wire::GetStats& get_stats) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::Fetch& fetch) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::ReadAhead& read_ahead) TIFFIN_REQUIRES(store_mutex);
-  Status serve(RequestId request, const wire::GetDiskExtents& locate) TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::GetDiskExtents& get_extents)
+      TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::Demote& demote) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::Count& count) TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::GetMetrics& get_metrics) TIFFIN_REQUIRES(store_mutex);

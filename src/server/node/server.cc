@@ -53,7 +53,7 @@ Server::Server(LockedStore& locked_store, cluster::ClusterMember* cluster_member
 
 Status Server::watch(const EventFd& stop) {
   const StoreLock lock(locked_store_);
-  TIFFIN_TRY(poller_.add(locked_store_.store().disk().event_fd().fd(), kDiskToken, EPOLLIN));
+  TIFFIN_TRY(poller_.add(locked_store_.disk().event_fd().fd(), kDiskToken, EPOLLIN));
   TIFFIN_TRY(poller_.add(locked_store_.wakeup().fd(), kWakeupToken, EPOLLIN | EPOLLET));
   return poller_.add(stop.fd(), kStopToken, EPOLLIN);
 }
@@ -88,7 +88,7 @@ bool Server::on_event(const epoll_event& event) {
   if (token == kListenerToken) {
     accept_clients();
   } else if (token == kDiskToken) {
-    locked_store_.store().disk().event_fd().clear();
+    locked_store_.disk().event_fd().clear();
   } else if (token % 2 == 0) {
     on_socket(token / 2, event.events);
   } else {

@@ -8,8 +8,7 @@
 
 namespace tiffin::node {
 
-// Returns a number of index entries such that the arena and a full index fit in `headroom`
-// together.
+// Returns a number of entries such that the arena and a full index together fit in `headroom`.
 Result<std::uint32_t> choose_max_objects(const NodeOptions& options,
                                          const memory::Headroom& headroom);
 

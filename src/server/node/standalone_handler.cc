@@ -29,7 +29,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::Commit& commit,
     reply.outcomes.push_back(outcome_of(stored));
   }
   // The response waits until no crash can bring back a key's previous value.
-  const store::Durability& durability = locked_store_.store().disk().durability();
+  const store::Durability& durability = locked_store_.disk().durability();
   std::vector<std::string> at_risk;
   if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
     for (const store::Slot slot : put.slots) {
@@ -39,7 +39,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::Commit& commit,
     }
   }
   if (!at_risk.empty()) {
-    locked_store_.store().disk().after_erasures(
+    locked_store_.disk().after_erasures(
         std::vector<std::string_view>(at_risk.begin(), at_risk.end()),
         responder_.respond_later(request, std::move(reply)));
   } else {
@@ -80,11 +80,11 @@ Status StandaloneHandler::serve(RequestId request, const wire::Remove& remove,
     reply.outcomes.push_back(
         removal_outcome(locked_store_.store().remove(remove.keys.scope, key, remove.force)));
   // This applies to absent keys too, because an eviction may not be durable yet.
-  const store::Durability& durability = locked_store_.store().disk().durability();
+  const store::Durability& durability = locked_store_.disk().durability();
   const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
   if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {
-    locked_store_.store().disk().after_erasures(
-        remove.keys.keys, responder_.respond_later(request, std::move(reply)));
+    locked_store_.disk().after_erasures(remove.keys.keys,
+                                        responder_.respond_later(request, std::move(reply)));
   } else {
     responder_.respond(request, reply);
   }
@@ -132,7 +132,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::Wait& wait,
 Status StandaloneHandler::serve(RequestId request, const wire::Invalidate& invalidate,
                                 std::string_view /*body*/) {
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
-  locked_store_.store().disk().after_erasures(responder_.respond_later(
+  locked_store_.disk().after_erasures(responder_.respond_later(
       request, wire::NumberReply{locked_store_.store().invalidate(invalidate.namespace_name)}));
   return {};
 }
@@ -150,7 +150,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::List& list,
 Status StandaloneHandler::serve(RequestId request, const wire::Flush& /*flush*/,
                                 std::string_view /*body*/) {
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
-  locked_store_.store().disk().flush(responder_.respond_later(request, wire::NumberReply{}));
+  locked_store_.disk().flush(responder_.respond_later(request, wire::NumberReply{}));
   return {};
 }
 

@@ -18,8 +18,7 @@ class Subscribers {
   Status add(RequestId request, const wire::ReadEvents& read) TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) { waiting_.erase(request); }
   void end_session(SessionId session);
-  // Responds to the subscribers that have new events or have timed out. Returns the latest time for
-  // the next call.
+  // Responds to the subscribers that have new events or have timed out. Returns when to call again.
   Time advance(Time now) TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return waiting_.size(); }
 

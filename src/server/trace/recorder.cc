@@ -72,8 +72,8 @@ Recorder::~Recorder() {
   write_ended(Time::max());
 }
 
-void Recorder::on_insert(store::Slot slot, store::Tier /*tier*/, store::InsertReason entrance) {
-  if (entrance == store::InsertReason::kPut) record_use(slot, true);
+void Recorder::on_insert(store::Slot slot, store::Tier /*tier*/, store::InsertReason reason) {
+  if (reason == store::InsertReason::kPut) record_use(slot, true);
 }
 
 void Recorder::add_stats(Stats& stats) const {

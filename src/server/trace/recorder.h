@@ -13,12 +13,10 @@
 
 namespace tiffin::trace {
 
-// The store never waits for the file: requests that a slow disk cannot take are dropped and
-// counted.
+// The store never waits for the file: if the disk is slow, requests are dropped and counted.
 class Recorder final : public store::Watcher {
  public:
-  // Appends to the file until it has `max_bytes`. The caller registers the recorder with
-  // Store::watch().
+  // Appends to the file until it has `max_bytes`. The caller passes the result to Store::watch().
   static Result<std::unique_ptr<Recorder>> open(const store::ObjectTable& objects,
                                                 const std::string& path, std::uint64_t max_bytes);
   Recorder(const store::ObjectTable& objects, Fd file, std::uint64_t remaining_bytes);
@@ -27,7 +25,7 @@ class Recorder final : public store::Watcher {
   // Writes the requests that are still open.
   ~Recorder() override;
 
-  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason entrance) override;
+  void on_insert(store::Slot slot, store::Tier tier, store::InsertReason reason) override;
   void on_use(store::Slot slot) override { record_use(slot, false); }
   void add_stats(Stats& stats) const override;
 

@@ -60,8 +60,7 @@ Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
   const std::span bytes(arena.mapping.data(), granules * kGranuleBytes);
   store::Store store(bytes, memory::one_segment(bytes.size()), std::move(index), make_policy, 1);
   const Scope scope{"", KeyKind::kBlock};
-  // A namespace that lost its last block would be created again, with new fingerprints for its
-  // keys.
+  // A namespace that lost its last block would be recreated, with new fingerprints for its keys.
   store.retain_namespace(scope.namespace_name);
 
   std::uint64_t hits = 0;

@@ -36,7 +36,6 @@ class RequestLog {
   }
   // Every prefix's number is below this.
   std::uint32_t prefix_count() const { return prefix_count_; }
-  // Counts the entries whose length does not match their number of ids.
   std::uint64_t length_mismatches(std::uint64_t block_tokens) const;
 
  private:
@@ -45,8 +44,7 @@ class RequestLog {
     std::optional<std::uint64_t> next_id = 1;
     std::optional<std::uint64_t> first_id;  // Of the session's last request with several ids.
   };
-  using PrefixAndId =
-      std::pair<std::uint32_t, std::uint64_t>;  // A prefix, and the id that follows it.
+  using PrefixAndId = std::pair<std::uint32_t, std::uint64_t>;  // A prefix and the next id.
   struct PrefixAndIdHash {
     std::size_t operator()(const PrefixAndId& key) const noexcept;
   };

@@ -201,7 +201,7 @@ bool ExtentAllocator::grow_records_to(std::uint64_t end) {
         payloads_[hole].size, round_up(initial_record_bytes_ / 8, kPageBytes));
     const std::uint64_t start = payloads_[hole].offset + payloads_[hole].size - step;
     payloads_.allocate_at(hole, start, step);
-    if (punch_lent_ranges_) payload_file_.punch_hole(kPageBytes + start, step);
+    if (punches_holes_) payload_file_.punch_hole(kPageBytes + start, step);
     stale_ranges_.remove(kPageBytes + start, kPageBytes + start + step);
     lent_ranges_.push_back({kPageBytes + start, step});
     borrowed_ += step;
@@ -210,7 +210,7 @@ bool ExtentAllocator::grow_records_to(std::uint64_t end) {
 }
 
 void ExtentAllocator::punch_lent_ranges() {
-  punch_lent_ranges_ = true;
+  punches_holes_ = true;
   for (const Piece& lent : lent_ranges_) payload_file_.punch_hole(lent.offset, lent.bytes);
 }
 

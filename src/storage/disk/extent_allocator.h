@@ -78,7 +78,7 @@ class ExtentAllocator {
   std::uint64_t initial_record_bytes_;
   std::uint64_t borrowed_ = 0;
   std::vector<Piece> lent_ranges_;
-  bool punch_lent_ranges_ = false;
+  bool punches_holes_ = false;
   RangeSet stale_ranges_;
   memory::ExtentId open_page_ = memory::kNoExtent;
   std::uint64_t open_page_fill_ = 0;

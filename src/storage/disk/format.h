@@ -129,6 +129,7 @@ class Record {
   static std::optional<Record> parse(std::span<std::byte> cells);
 
   const RecordHead& head() const { return *head_; }
+  bool is_hard_pinned() const { return head_->state.pin == Pin::kHard; }
   std::span<const Piece> pieces() const {
     return {reinterpret_cast<const Piece*>(head_ + 1), head_->piece_count};
   }

@@ -20,7 +20,6 @@ Status detach_drives(std::span<const std::string> paths);
 // Erases the records that are corrupt or unreadable, and returns their number.
 Result<std::uint64_t> repair_drive(const std::string& path);
 
-// Deletes the drive's files.
 Status reset_drive(const std::string& path);
 
 }  // namespace tiffin::disk

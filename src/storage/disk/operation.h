@@ -13,7 +13,6 @@
 
 namespace tiffin::disk {
 
-// A request to read or write one value.
 struct IoRequest {
   std::uint32_t tag = 0;  // Chosen by the caller, and returned in the completion.
   std::span<std::byte> memory;

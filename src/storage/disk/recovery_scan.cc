@@ -73,13 +73,11 @@ void read_records(File& file, RecoveryScan& scan) {
   }
 }
 
-bool is_hard_pin(const Record& record) { return record.head().state.pin == Pin::kHard; }
-
 // A missing namespace record normally means an invalidation, but it may also have been corrupted.
 bool has_hard_pin_without_namespace(const RecoveryScan& scan) {
   const std::unordered_set<std::uint64_t> epochs = scan.namespace_epochs();
   return std::ranges::any_of(scan.records, [&](const Record& record) {
-    return is_hard_pin(record) && !epochs.contains(record.head().epoch);
+    return record.is_hard_pinned() && !epochs.contains(record.head().epoch);
   });
 }
 
@@ -155,7 +153,7 @@ Result<RecoveryScan> RecoveryScan::run(const std::string& folder, File* records,
   scan.drop_if([&](const Record& record) {
     const bool truncated = extends_beyond(record.pieces(), payload_bytes);
     scan.corrupt_count += truncated ? 1 : 0;
-    if (truncated && is_hard_pin(record))
+    if (truncated && record.is_hard_pinned())
       scan.refusal_reason =
           fmt::format("{} is missing or too short for its hard pins", kPayloadsName);
     return truncated;

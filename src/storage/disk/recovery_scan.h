@@ -24,7 +24,6 @@ struct RecoveryScan {
   // The versions of the namespace records. Objects refer to them in `epoch`.
   std::unordered_set<std::uint64_t> namespace_epochs() const;
 
-  // Moves the records that satisfy `condition` to `dropped`.
   template <class Condition>
   void drop_if(Condition condition) {
     std::erase_if(records, [&](const Record& record) {
@@ -35,17 +34,14 @@ struct RecoveryScan {
   }
 
   std::optional<Header> header;  // From whichever file has a valid one.
-  // If set, starting could lose a hard pin that is still recoverable, so `dropped` must not be
-  // erased.
+  // If set, starting could lose a recoverable hard pin, so `dropped` must not be erased.
   std::string refusal_reason;
-  std::vector<Record> records;  // In file order. Their payloads do not overlap.
-  std::vector<Piece> dropped;   // The ranges of the records file that must be erased.
-  std::uint64_t corrupt_count =
-      0;  // Counts headers and records that are invalid or have no payload.
+  std::vector<Record> records;      // In file order. Their payloads do not overlap.
+  std::vector<Piece> dropped;       // The ranges of the records file that must be erased.
+  std::uint64_t corrupt_count = 0;  // Headers and records that are invalid or lack a payload.
   PageBuffer buffer;
 };
 
-// The error of a command that was given a folder without a drive.
 Error no_store_error(std::string_view folder);
 
 enum class ValueState : std::uint8_t { kValid, kCorrupt, kUnreadable };

@@ -110,9 +110,8 @@ class AdaptivePolicy final : public EvictionPolicy {
     ReuseClass reuse_class = 0;
     Evictability evictability = Evictability::kUnevictable;
     std::uint8_t uses = 0;  // Saturates. 0 means that the policy does not track this slot.
-    std::uint8_t suffix_position =
-        0;                      // Its position from 1 in the suffix that inserted it; saturates.
-    std::uint8_t branches = 0;  // The number of children that were first stored under it.
+    std::uint8_t suffix_position = 0;  // From 1, in the suffix that inserted it. Saturates.
+    std::uint8_t branches = 0;         // The number of children that were first stored under it.
   };
 
   bool is_within_horizon(const Resident& resident) const {
@@ -232,8 +231,7 @@ class AdaptivePolicy final : public EvictionPolicy {
     if (reuse_class == CohortQueue::kEvictLastClass) return UINT16_MAX;
     // With equal scores the queue orders by last use, which is LRU.
     if (!shadow_caches_.use_learned_order()) return 0;
-    // Reuse within an epoch is not measured, so the current epoch's objects go last until it is
-    // full.
+    // Reuse within an epoch is not measured, so an epoch's objects go last until it is full.
     return age == 0 && !is_epoch_full_ ? UINT16_MAX - 1 : model_.score(reuse_class, age);
   }
 

@@ -16,7 +16,6 @@ enum class Evictability : std::uint8_t {
   kLast,  // Evicted only when no object is kNormal.
 };
 
-// Describes an object to a policy.
 struct Item {
   shm::Slot slot = shm::kNoSlot;
   shm::Slot parent = shm::kNoSlot;  // May be a slot that this policy does not track.

@@ -35,8 +35,7 @@ class ShadowCaches {
   std::array<float, kHorizon> lru_fraction_{};
   std::array<std::array<float, kHorizon>, kReuseClasses> learned_fraction_{};
   std::vector<Candidate> candidates_;  // The cohorts that are resident in the learned cache.
-  // These three decay. `lead_` is the learned cache's hits minus LRU's; `variance_` is its
-  // variance.
+  // These three decay. The last two are the learned cache's hits minus LRU's, and their variance.
   float lru_hits_ = 0;
   float lead_ = 0;
   float variance_ = 0;

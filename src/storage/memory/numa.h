@@ -18,8 +18,7 @@ using AvailableMemory = std::map<NumaNodeId, std::uint64_t>;
 // A smaller arena is not divided, because it holds too little KV for its placement to matter.
 inline constexpr std::uint64_t kMinDividedArenaBytes = 256 * kMiB;
 
-// The NUMA operations that the arena needs. Tests implement it to simulate several NUMA nodes. It
-// is thread-safe.
+// The NUMA operations that the arena needs. Thread-safe. Tests simulate several NUMA nodes with it.
 class NumaSystem {
  public:
   virtual ~NumaSystem() = default;

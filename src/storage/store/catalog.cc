@@ -46,7 +46,7 @@ Slot Catalog::reserve(const Scope& scope, std::string_view key, std::string_view
 
 bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
   Object& object = objects_[slot];
-  if (!objects_.namespaces().is_valid(object.namespace_id)) {
+  if (objects_.is_invalidated(slot)) {
     // The put began before the invalidation, so it counts as stored and then invalidated.
     discard(slot);
     return true;
@@ -109,8 +109,7 @@ void Catalog::hide(Slot slot) {
 bool Catalog::reveal(Slot slot) {
   Object& object = objects_[slot];
   const Slot existing = index_.find_same_key(slot);
-  if (objects_.is_stored(existing) || !objects_.namespaces().is_valid(object.namespace_id))
-    return false;
+  if (objects_.is_stored(existing) || objects_.is_invalidated(slot)) return false;
   const shm::Writer::Transaction change(index_);
   link_in_place_of(slot, existing);
   object.hidden = false;
@@ -142,7 +141,7 @@ void Catalog::leave_placeholder(Slot slot) {
   if (object.key_state == kNoKeyState) return;
   const std::string key = index_.table().key_of(slot);
   const bool needs_placeholder = objects_.key_states()[object.key_state].children > 0 &&
-                                 objects_.namespaces().is_valid(object.namespace_id) &&
+                                 !objects_.is_invalidated(slot) &&
                                  index_.has_capacity(1, shm::cells_for(key.size()));
   objects_.key_states().move(
       slot, needs_placeholder ? create_placeholder(object.namespace_id, key) : kNoSlot);

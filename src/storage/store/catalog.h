@@ -59,7 +59,6 @@ class Catalog {
   // The object takes ownership of `extent`. An empty `parent` means that it has none.
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, memory::ExtentId extent);
-  // For a reserved object, or one that is being restored.
   void set_cluster_version(Slot slot, ClusterVersion cluster_version, bool grouped) {
     objects_[slot].version = cluster_version.version;
     objects_[slot].replicas = cluster_version.replicas;
@@ -78,11 +77,9 @@ class Catalog {
   bool reveal(Slot slot);
   // Takes constant time. Returns the number of objects that the namespace had.
   std::uint64_t invalidate(std::string_view ns);
-  // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
   void retain_namespace(std::string_view ns) {
     objects_.namespaces().retain(objects_.namespaces().find_or_create(ns));
   }
-  // `listener` is called for each visible object just before it is unlinked or hidden.
   void set_unlink_listener(std::function<void(Slot)> listener) {
     unlink_listener_ = std::move(listener);
   }

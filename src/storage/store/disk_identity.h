@@ -13,10 +13,9 @@ struct DiskIdentity {
   std::uint64_t previous_run_id = 0;
   // In a cluster it is derived from `previous_run_id`, so a failed start-up and its retry agree.
   std::uint64_t run_id = 0;
-  std::string cluster;       // Empty if the drives have had none, or only in format 1.
-  bool is_detached = false;  // An operator has run `tiffin disk detach`.
-  bool ran_standalone =
-      false;  // A standalone node has used them since they were last in a cluster.
+  std::string cluster;          // Empty if the drives have had none, or only in format 1.
+  bool is_detached = false;     // An operator has run `tiffin disk detach`.
+  bool ran_standalone = false;  // They ran standalone since they were last in a cluster.
 };
 
 }  // namespace tiffin::store

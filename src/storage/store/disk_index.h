@@ -10,7 +10,6 @@
 
 #include <array>
 #include <map>
-#include <optional>
 #include <unordered_set>
 #include <vector>
 
@@ -70,8 +69,7 @@ class DiskIndex {
   // Whether the write of a member was skipped, so that the group cannot be sealed.
   bool has_skipped_member(std::uint64_t group) const;
 
-  // The copy must be synced. Its record and payload stay until discard(), even if the slot is
-  // freed.
+  // The copy must be synced. Its record and payload outlive the slot, until discard().
   DetachedCopy detach(Slot slot);
   void hide(const DetachedCopy& detached);
   void discard(const DetachedCopy& detached, KeyHash key);

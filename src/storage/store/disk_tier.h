@@ -41,7 +41,7 @@ class DiskTier final : public Catalog::Observer {
   Time advance(Time now);
 
   void on_commit(std::span<const Slot> slots, bool atomic);
-  void on_pin(Slot slot) { disk_index_.write_record_state(slot); }
+  void on_state_change(Slot slot) { disk_index_.write_record_state(slot); }
   void on_hidden(Slot slot);
   void on_remove() { scrubber_.record_removal(); }
   void on_invalidate();

@@ -131,8 +131,7 @@ void DiskTier::finish_start() {
     if (!remembered.ok()) {
       log_warning(
           "a later start cannot detect whether '{}' is unmounted; set XDG_STATE_HOME to a folder "
-          "on "
-          "another drive ({})",
+          "on another drive ({})",
           folder, remembered.error().message);
     }
     const std::uint64_t corrupt = corrupt_at_start_[number];

@@ -21,7 +21,6 @@ class ExpiryQueue {
     return contains(slot) ? Time(Clock::duration(heap_.priority(slot))) : Time();
   }
   Time next_expiry() const { return heap_.top() != kNoSlot ? expiry_of(heap_.top()) : Time::max(); }
-  // kNoSlot if no slot has expired by `now`.
   Slot first_expired(Time now) const { return next_expiry() <= now ? heap_.top() : kNoSlot; }
 
  private:

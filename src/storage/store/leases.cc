@@ -54,8 +54,6 @@ void Leases::end(LeaseId id) {
   by_expiry_.erase({lease.until, id});
 }
 
-void Leases::end(Origin origin) { end(find(origin)); }
-
 void Leases::end_all_of(std::uint64_t owner) {
   for (auto next = by_origin_.lower_bound({owner, 0});
        next != by_origin_.end() && next->first.first == owner;) {

@@ -38,7 +38,7 @@ class Leases {
   void end_key(LeaseId id, Slot slot);
   void end_if_empty(LeaseId id);
   void end(LeaseId id);
-  void end(Origin origin);
+  void end(Origin origin) { end(find(origin)); }
   void end_all_of(std::uint64_t owner);
   void expire(Time now);
 

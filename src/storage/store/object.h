@@ -56,8 +56,8 @@ struct PinRequest {
 struct Occupancy {
   std::uint64_t reserved_bytes = 0;  // Being filled by a client or by a disk read.
   std::uint64_t retired_bytes = 0;
-  std::uint64_t unevictable_bytes =
-      0;  // Hard-pinned or leased, and neither on disk nor queued for it.
+  // Hard-pinned or leased, and neither on disk nor queued for it.
+  std::uint64_t unevictable_bytes = 0;
   std::uint64_t hard_pinned_objects = 0;
 };
 

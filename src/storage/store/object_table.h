@@ -27,8 +27,7 @@ class ObjectTable {
   Slot find(const Scope& scope, std::string_view key) const;
   Slot highest_slot() const { return index_.highest_slot(); }
 
-  // These three accept any number as `slot`. A live object is stored, and is neither hidden nor
-  // invalidated.
+  // These three accept any number as `slot`. Live means stored, and neither hidden nor invalidated.
   bool is_stored(Slot slot) const {
     return objects_.covers(slot) && objects_[slot].state == State::kStored;
   }

@@ -43,8 +43,7 @@ class Overwrites {
     std::function<void(Status)> callback;
   };
 
-  // Drops the old values whose successors are durable, and unpinned ones whose successors are
-  // stuck.
+  // Drops the old values of durable successors, and those of stuck ones except for hard pins.
   void review();
   void discard(KeyHash key, const DiskIndex::DetachedCopy& copy);
   void notify_waiters(const Error& reason);

@@ -26,12 +26,12 @@ void Quotas::charge(Slot slot, std::string_view ns, std::uint64_t bytes) {
   }
   account.used += bytes;
   charges_.extend_to(slot) = {&account, account.slots.add(slot)};
-  set_protected(slot, bytes, true);
+  count_as_unevictable(slot, bytes, true);
 }
 
 void Quotas::release(Slot slot, std::uint64_t bytes) {
   if (!covers(slot)) return;
-  set_protected(slot, bytes, false);
+  count_as_unevictable(slot, bytes, false);
   const Charge charged = std::exchange(charges_[slot], {});
   charged.account->used -= bytes;
   charged.account->slots.erase(charged.id);
@@ -47,7 +47,7 @@ void Quotas::admit(eviction::Item item) {
 
 void Quotas::remove(eviction::Item item, bool evicted) {
   const Charge& charged = charges_[item.slot];
-  set_protected(item.slot, item.bytes, true);
+  count_as_unevictable(item.slot, item.bytes, true);
   item.slot = charged.id;
   charged.account->policy->remove(item, evicted);
 }
@@ -56,11 +56,11 @@ void Quotas::set_evictability(Slot slot, eviction::Evictability evictability) {
   charges_[slot].account->policy->set_evictability(charges_[slot].id, evictability);
 }
 
-void Quotas::set_protected(Slot slot, std::uint64_t bytes, bool is_protected) {
+void Quotas::count_as_unevictable(Slot slot, std::uint64_t bytes, bool is_unevictable) {
   Charge& charged = charges_[slot];
-  if (std::exchange(charged.is_protected, is_protected) == is_protected) return;
+  if (std::exchange(charged.is_unevictable, is_unevictable) == is_unevictable) return;
   std::uint64_t& total = charged.account->unevictable_bytes;
-  total = is_protected ? total + bytes : total - bytes;
+  total = is_unevictable ? total + bytes : total - bytes;
 }
 
 }  // namespace tiffin::store

@@ -19,8 +19,7 @@ class Quotas {
     std::uint64_t limit = 0;
     std::uint64_t used = 0;
     std::uint64_t unevictable_bytes = 0;
-    // Created on first use. It is given ids from `slots` rather than slots, to keep its tables
-    // small.
+    // Created on first use. It tracks indices into `slots`, which keeps its tables small.
     std::unique_ptr<eviction::EvictionPolicy> policy;
     Slab<shm::Slot> slots;
   };
@@ -47,13 +46,13 @@ class Quotas {
   void remove(eviction::Item item, bool evicted);
   void touch(shm::Slot slot) { charges_[slot].account->policy->touch(charges_[slot].id); }
   void set_evictability(shm::Slot slot, eviction::Evictability evictability);
-  void set_protected(shm::Slot slot, std::uint64_t bytes, bool is_protected);
+  void count_as_unevictable(shm::Slot slot, std::uint64_t bytes, bool is_unevictable);
 
  private:
   struct Charge {
     Account* account = nullptr;
     std::uint32_t id = 0;
-    bool is_protected = false;
+    bool is_unevictable = false;
   };
 
   eviction::PolicyFactory make_policy_;

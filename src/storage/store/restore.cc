@@ -13,7 +13,6 @@ using disk::RecordType;
 using disk::RecoveryScan;
 
 bool is_object(const Record& record) { return record.head().type == RecordType::kObject; }
-bool is_hard_pinned(const Record& record) { return record.head().state.pin == Pin::kHard; }
 
 ClusterVersion cluster_version_of(const Record& record) {
   ClusterVersion cluster_version{
@@ -115,10 +114,10 @@ class Restorer {
     RecoveryScan& scan = scans_[drive];
     std::uint64_t pinned = 0;
     for (const Record& record : scan.records)
-      pinned += is_hard_pinned(record) ? record.head().size : 0;
+      pinned += record.is_hard_pinned() ? record.head().size : 0;
     if (pinned > drives_[drive]->allocator().payload_capacity()) return too_small(drive);
     scan.drop_if([&](const Record& record) {
-      return is_object(record) && !is_hard_pinned(record) && is_out_of_bounds(drive, record);
+      return is_object(record) && !record.is_hard_pinned() && is_out_of_bounds(drive, record);
     });
     std::vector<std::uint64_t> offsets(scan.records.size());
     std::ranges::transform(scan.records, offsets.begin(),
@@ -135,8 +134,7 @@ class Restorer {
         format_size(drives_[drive]->options().size_bytes));
   }
 
-  // Admits the oldest first, which sets the eviction order and lets newer values replace older
-  // ones.
+  // Admits the oldest first, which sets the eviction order and lets the newest value of a key win.
   Status admit_objects() {
     struct RecordRef {
       std::uint64_t version;
@@ -168,7 +166,7 @@ class Restorer {
       context_.disk_index.erase(drive, location.record);
       drives_[drive]->allocator().release_payload(location, head.size);
     };
-    const bool hidden = head.state.hidden != 0 && is_hard_pinned(record);
+    const bool hidden = head.state.hidden != 0 && record.is_hard_pinned();
     TIFFIN_LET(is_torn, hidden ? Result<bool>(false) : is_torn_overwrite(drive, record, scope));
     if (is_torn) {
       drop_record();
@@ -176,7 +174,7 @@ class Restorer {
     }
     while (!context_.catalog.has_entries_for(scope, record.key(), parent)) {
       if (context_.evictor.evict_from_disk()) continue;
-      if (is_hard_pinned(record)) {
+      if (record.is_hard_pinned()) {
         return invalid(
             "the index is too small for the hard-pinned objects on the disk; raise "
             "max-objects, or free memory on the host. None was lost");

@@ -175,14 +175,14 @@ RemoveResult Store::remove(const Scope& scope, std::string_view key, bool force)
 
 void Store::set_replicas(Slot slot, std::uint8_t replicas) {
   catalog_.set_cluster_version(slot, {objects_[slot].version, replicas}, objects_[slot].grouped);
-  disk_.on_pin(slot);
+  disk_.on_state_change(slot);
 }
 
 bool Store::set_pin(const Scope& scope, std::string_view key, const PinRequest& pin) {
   const Slot slot = objects_.find(scope, key);
   if (slot == kNoSlot) return false;
   catalog_.set_pin(slot, pin);
-  disk_.on_pin(slot);
+  disk_.on_state_change(slot);
   return true;
 }
 
@@ -193,7 +193,7 @@ void Store::hide(Slot slot) {
 
 bool Store::reveal(Slot slot) {
   if (!catalog_.reveal(slot)) return false;
-  disk_.on_pin(slot);
+  disk_.on_state_change(slot);
   return true;
 }
 
@@ -257,7 +257,7 @@ std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint
     if (!objects_.is_stored(slot)) continue;
     const Object& object = objects_[slot];
     if (object.namespace_id != ns || object.kind != scope.kind || object.hidden) continue;
-    std::string key = index_.table().key_of(slot);
+    std::string key = objects_.key_of(slot);
     if (key.starts_with(prefix)) {
       objects.push_back({std::move(key), objects_.size_of(slot), object.pin});
     }

@@ -75,7 +75,6 @@ class Store {
   bool contains(const Scope& scope, std::string_view key) const {
     return objects_.find(scope, key) != kNoSlot;
   }
-  // Whether a reader or disk I/O is using the object.
   bool is_referenced(Slot slot) const { return catalog_.is_referenced(slot); }
   Time soft_until(Slot slot) const { return catalog_.soft_pins().expiry_of(slot); }
   // Like contains(), and counts as a use.

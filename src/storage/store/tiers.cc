@@ -45,7 +45,7 @@ void Tiers::update_evictability(Slot slot) {
   count_as_unevictable(slot, is_protected && object.copy == DiskCopy::kNone);
   if (quotas_.covers(slot)) {
     quotas_.set_evictability(slot, last_copy);
-    quotas_.set_protected(slot, footprint(objects_.size_of(slot)), is_protected);
+    quotas_.count_as_unevictable(slot, footprint(objects_.size_of(slot)), is_protected);
   }
   if (object.copy == DiskCopy::kWritten) {
     disk_policy_->set_evictability(

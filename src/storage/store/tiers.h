@@ -42,7 +42,6 @@ class Tiers {
   const std::vector<Watcher*>& watchers() const { return watchers_; }
 
   void insert(Slot slot, Tier tier, InsertReason reason);
-  // `is_last_copy` is true if no other tier has the object.
   void remove(Slot slot, Tier tier, RemovalReason reason, bool is_last_copy);
   // Recomputes whether each tier and the quota may evict the object, and updates their policies.
   void update_evictability(Slot slot);

@@ -38,13 +38,12 @@ constexpr bool is_eviction(RemovalReason reason) { return reason <= RemovalReaso
 class Watcher {
  public:
   virtual ~Watcher() = default;
-  virtual void on_insert(shm::Slot /*slot*/, Tier /*tier*/, InsertReason /*entrance*/) {}
-  // `is_last_copy` is true if no other tier has the object.
-  virtual void on_remove(shm::Slot /*slot*/, Tier /*tier*/, RemovalReason /*exit*/, bool /*gone*/) {
-  }
+  virtual void on_insert(shm::Slot /*slot*/, Tier /*tier*/, InsertReason /*reason*/) {}
+  virtual void on_remove(shm::Slot /*slot*/, Tier /*tier*/, RemovalReason /*reason*/,
+                         bool /*is_last_copy*/) {}
   // Called for a read, a lease, or a put of an existing key.
   virtual void on_use(shm::Slot /*slot*/) {}
-  virtual void on_invalidate(std::string_view /*space*/) {}
+  virtual void on_invalidate(std::string_view /*ns*/) {}
   virtual void add_stats(Stats& /*stats*/) const {}
 };
 

@@ -72,8 +72,7 @@ void WriteBehind::on_written(const disk::IoCompletion& completion) {
   const std::uint64_t size = objects_.size_of(slot);
   writing_bytes_ -= size;
   errors_ += completion.ok ? 0 : 1;
-  if (!ok || !objects_.is_stored(slot) ||
-      !objects_.namespaces().is_valid(objects_[slot].namespace_id)) {
+  if (!ok || !objects_.is_stored(slot) || objects_.is_invalidated(slot)) {
     backlog_bytes_ -= size;
     return write_again(slot);
   }
@@ -178,7 +177,7 @@ bool WriteBehind::start_next() {
     return false;
   }
   const Slot slot = queued_.top();
-  if (!objects_.namespaces().is_valid(objects_[slot].namespace_id)) {
+  if (objects_.is_invalidated(slot)) {
     catalog_.unlink(slot, RemovalReason::kInvalidated);
     return true;
   }

@@ -41,20 +41,21 @@ TEST(RecordTable, AgreesWithASetThroughCollisionsAndWrapping) {
     std::set<std::pair<std::uint64_t, std::uint64_t>> expected;
     for (int step = 0; step < 1000; ++step) {
       const Digest digest{0, ~random.below(40) * 3};
-      const std::uint64_t holder = 1 + random.below(3);
+      const std::uint64_t replica_node = 1 + random.below(3);
       std::size_t seen = 0;
       table.filter(digest,
-                   [&](const auto& record) { return ++seen, record.replica_node == holder; });
+                   [&](const auto& record) { return ++seen, record.replica_node == replica_node; });
       ASSERT_EQ(seen,
                 std::ranges::count(expected, digest.low, [](auto pair) { return pair.first; }))
           << seed;
-      if (expected.erase({digest.low, holder}) == 0) {
-        table.insert({{holder}, digest});
-        expected.emplace(digest.low, holder);
+      if (expected.erase({digest.low, replica_node}) == 0) {
+        table.insert({{replica_node}, digest});
+        expected.emplace(digest.low, replica_node);
       }
       if (random.one_in(100)) {
-        table.filter_shard(0, [&](const auto& record) { return record.replica_node == holder; });
-        std::erase_if(expected, [&](auto pair) { return pair.second == holder; });
+        table.filter_shard(0,
+                           [&](const auto& record) { return record.replica_node == replica_node; });
+        std::erase_if(expected, [&](auto pair) { return pair.second == replica_node; });
       }
       ASSERT_EQ(table.size(), expected.size()) << seed;
     }

@@ -11,8 +11,7 @@ namespace {
 
 // A node of 1 MiB can store one value of this size, and sends it zero-copy, which needs an ack.
 constexpr std::size_t kSentBytes = 768 * kKiB;
-// A node that does not wait replies well within this time. A slow machine only makes the tests more
-// lenient.
+// A node that does not wait replies well within this time. A slow machine only weakens the tests.
 constexpr auto kAckDelay = InflightReads::kMaxWait / 5;
 
 // A network read that withholds its ack, as if the sending thread had not processed it yet.

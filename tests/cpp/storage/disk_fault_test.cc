@@ -349,7 +349,7 @@ TEST_F(SimulatedDrive, ReadersShareOneReadThatSurvivesAnOverwrite) {
 }
 
 TEST_F(SimulatedDrive, APutInProgressDoesNotSurviveAnInvalidation) {
-  const Client invalidated = must(test_node.client().in_namespace("doomed"));
+  const Client invalidated = must(test_node.client().in_namespace("invalidated"));
   for (std::uint64_t n = 0; n < 200; ++n) put(invalidated, std::to_string(n), pattern(kValue, n));
   test_node.put_values(0, 4, kValue);
   must(test_node.client().flush());

@@ -70,13 +70,13 @@ TEST_P(EachDiskIo, PinsParentsAndRemovalsSurviveARestart) {
   for (const char* key : {"removed", "replaced", "pinned later"})
     put(test_node.client(), key, "old");
   put(test_node.client(), "soft", "v", {.pin = Pin::kSoft});
-  put(must(test_node.client().in_namespace("doomed")), "key", "v", {.pin = Pin::kHard});
+  put(must(test_node.client().in_namespace("invalidated")), "key", "v", {.pin = Pin::kHard});
   must(test_node.client().flush());
   must(blocks().pin_many(Names{long_key}, Pin::kHard));
   must(test_node.client().pin_many(Names{"pinned later"}, Pin::kHard));
   must(test_node.client().remove("removed"));
   put(test_node.client(), "replaced", "new", {.overwrite = true});
-  must(must(test_node.client().in_namespace("doomed")).invalidate());
+  must(must(test_node.client().in_namespace("invalidated")).invalidate());
 
   test_node.restart();
   EXPECT_EQ(test_node->stat("objects"), 5);
@@ -234,7 +234,7 @@ TEST_P(EachDiskIo, FilesTruncatedOrDeletedUnderLoadCauseOnlyMisses) {
 
 TEST_P(EachDiskIo, AFlushAfterARemovalLeavesNoByteOfAnyCopy) {
   TestDiskNode test_node(4 * kMiB, GetParam());
-  const auto invalidated = [&] { return must(test_node.client().in_namespace("doomed")); };
+  const auto invalidated = [&] { return must(test_node.client().in_namespace("invalidated")); };
   const auto is_on_disk = [&](std::uint64_t seed) {
     return read_file(test_node.file("payloads")).find(pattern(24, seed)) != std::string::npos;
   };

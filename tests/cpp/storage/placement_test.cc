@@ -34,7 +34,7 @@ class SegmentedStore {
     store::Store::EvictionGuard guard(store_);
     if (!parent.empty()) guard.add(kScope, parent);
     const store::Slot slot = store_.reserve(kScope, key, parent, size, preferred);
-    if (slot == store::kNoSlot) throw std::runtime_error("no room for " + key);
+    if (slot == store::kNoSlot) throw std::runtime_error("no space for " + key);
     store_.commit({&slot, 1}, {.pin = {pin, Time::max()}});
     return node_of(key);
   }

@@ -109,9 +109,9 @@ TEST(AdaptivePolicy, RespectsEvictabilityUnderRandomCalls) {
     } else {
       const shm::Slot victim = policy->victim();
       expect_valid_victim(victim, evictabilities);
-      const shm::Slot gone = victim == shm::kNoSlot || random.one_in(4) ? slot : victim;
-      policy->remove(items[gone], gone == victim);
-      evictabilities.erase(gone);
+      const shm::Slot removed = victim == shm::kNoSlot || random.one_in(4) ? slot : victim;
+      policy->remove(items[removed], removed == victim);
+      evictabilities.erase(removed);
     }
   }
 }

@@ -128,6 +128,10 @@ Status fan_out(const KeysByNode& by_node,
   return {};
 }
 
+Status fan_out(const KeysByNode& nodes, const std::function<Status(NodeIndex)>& visit) {
+  return fan_out(nodes, [&](NodeIndex node_index, const KeyIndices&) { return visit(node_index); });
+}
+
 Status fan_out(
     const View& view, const KeysByNode& by_node, const RpcOptions& rpc,
     const std::function<Status(NodeIndex, const KeyIndices&, const RpcOptions&)>& visit) {

@@ -100,6 +100,9 @@ class Peers {
     return node_index == view.self ? transport::Health::kHealthy
                                    : connections_.health(view.members[node_index].address);
   }
+  bool is_healthy(const View& view, NodeIndex node_index) {
+    return health(view, node_index) == transport::Health::kHealthy;
+  }
   // Only a StopNotice proves that a member has stopped. A refused connection does not, since a
   // firewall can cause one too.
   void mark_stopped(std::uint64_t incarnation);
@@ -132,6 +135,7 @@ class Peers {
 // Runs `visit` for all nodes in parallel. Returns one of the errors, if there are any.
 Status fan_out(const KeysByNode& by_node,
                const std::function<Status(NodeIndex, const KeyIndices&)>& visit);
+Status fan_out(const KeysByNode& nodes, const std::function<Status(NodeIndex)>& visit);
 // The same, for a `visit` that makes one short call with the options that it is given. A few such
 // calls are pipelined on the calling thread, which avoids waking other threads.
 Status fan_out(const View& view, const KeysByNode& by_node, const RpcOptions& rpc,

@@ -79,11 +79,10 @@ Status LocationQuery::query_directory(const KeyIndices& indices) {
       const State& state = states_[index];
       // While a new directory node is being synced, the other one still has a block's record.
       if (state.answered && (named_ || state.has_record || state.complete)) continue;
-      Placement::DirectoryNodes directory_nodes = view_.placement.directory_nodes(digests_[index]);
-      if (directory_nodes[1] == view_.self) std::swap(directory_nodes[0], directory_nodes[1]);
-      if (round == 0) by_node[directory_nodes[0]].push_back(index);
-      if ((from_both || round == 1) && directory_nodes[1] != directory_nodes[0])
-        by_node[directory_nodes[1]].push_back(index);
+      Placement::DirectoryNodes nodes = view_.placement.directory_nodes(digests_[index]);
+      if (nodes[1] == view_.self) std::swap(nodes[0], nodes[1]);
+      if (round == 0) by_node[nodes[0]].push_back(index);
+      if ((from_both || round == 1) && nodes[1] != nodes[0]) by_node[nodes[1]].push_back(index);
     }
     const Status called = fan_out(
         view_, by_node, rpc_options(),

@@ -3,8 +3,6 @@
 // asks the candidates what they actually store.
 #pragma once
 
-#include <set>
-
 #include "server/cluster/common/peers.h"
 
 namespace tiffin::cluster {
@@ -47,8 +45,7 @@ class LocationQuery {
   const KeyLocations& operator[](std::size_t index) const { return states_[index]; }
 
   // Deletes the values below each key's version limit, including replicas that are being created.
-  // Raises a key's outcome to kYes if a value was deleted, and to kLeased if a lease prevented
-  // that.
+  // Raises a key's outcome to kYes if a value was deleted, and to kLeased if a lease kept it.
   Status delete_older(KeyIndices indices, std::span<const std::uint64_t> version_limits, bool force,
                       std::span<Outcome> outcomes);
 

@@ -24,8 +24,7 @@ void RecordTable::insert(const Record& record) {
   ++size_;
 }
 
-// Backward-shift deletion: a later record fills the gap unless that puts it before its hash
-// position.
+// Backward-shift deletion: a later record fills the gap unless it would precede its hash position.
 void RecordTable::erase(Shard& shard, std::size_t gap) {
   const std::size_t mask = shard.cells.size() - 1;
   for (std::size_t i = (gap + 1) & mask; shard.cells[i].replica_node != 0; i = (i + 1) & mask) {

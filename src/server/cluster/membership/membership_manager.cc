@@ -62,12 +62,11 @@ void MembershipManager::announce_stop() {
   view_thread_.stop();
   const ViewPtr view = peers_.view();
   const Time deadline = Clock::now() + milliseconds(500);
-  static_cast<void>(
-      fan_out(all_members(*view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        if (node_index != view->self)
-          TIFFIN_TRY(peers_.call(*view, node_index, StopNotice{}, {deadline}));
-        return {};
-      }));
+  static_cast<void>(fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
+    if (node_index != view->self)
+      TIFFIN_TRY(peers_.call(*view, node_index, StopNotice{}, {deadline}));
+    return {};
+  }));
 }
 
 void MembershipManager::leave() {
@@ -126,13 +125,12 @@ Time MembershipManager::heartbeat() {
 void MembershipManager::renew_through_peers(Time start) {
   const ViewPtr view = peers_.view();
   if (!view) return;
-  const Status granted =
-      fan_out(all_members(*view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        if (peers_.has_stopped(*view, node_index)) return {};
-        TIFFIN_TRY(peers_.call(*view, node_index, PeerLeaseRenew{.duration_ms = to_ms(liveness_)},
-                               {start + (liveness_ / 5)}));
-        return {};
-      });
+  const Status granted = fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
+    if (peers_.has_stopped(*view, node_index)) return {};
+    TIFFIN_TRY(peers_.call(*view, node_index, PeerLeaseRenew{.duration_ms = to_ms(liveness_)},
+                           {start + (liveness_ / 5)}));
+    return {};
+  });
   if (granted.ok()) extend_lease(start, view->self_member().incarnation);
 }
 
@@ -204,8 +202,7 @@ Status MembershipManager::poll_once() {
   return {};
 }
 
-// etcd's global revision also counts other programs' writes, so this compares the cluster's
-// version.
+// Compares the cluster's version, since etcd's global revision also counts other programs' writes.
 Result<bool> MembershipManager::has_changed() {
   const bool peers_disagree = peers_disagree_.exchange(false);
   if (must_read_.exchange(false) || registration_ == 0 || is_registering_) return true;

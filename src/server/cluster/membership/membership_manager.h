@@ -37,8 +37,7 @@ class MembershipManager {
 
   // Registers this node, and returns once it has a view.
   Status join();
-  // Sends a StopNotice, so that the others no longer need this node's replies, and freezes the
-  // view.
+  // Freezes the view and sends a StopNotice, so that the others no longer need this node's replies.
   void announce_stop();
   void leave();
   // Schedules a check of etcd, because a peer seems to have a different view.
@@ -59,8 +58,7 @@ class MembershipManager {
   Status update_record(const std::string& name, membership::NodeRecord record, bool is_member);
 
  private:
-  // These run on the heartbeat thread. It never reads the membership, which can take longer than a
-  // lease lasts.
+  // These run on the heartbeat thread. It never reads the membership, which can outlast a lease.
   Time heartbeat();
   void renew_through_peers(Time start);
   void extend_lease(Time start, std::uint64_t incarnation);

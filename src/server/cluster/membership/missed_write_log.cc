@@ -12,14 +12,6 @@ Error not_recorded_error() {
           "cannot record this write in etcd for a node that is offline; check etcd"};
 }
 
-bool add_invalidated_namespace(membership::NodeRecord& record, std::string_view ns) {
-  if (std::ranges::count(record.invalidated_namespaces, ns) > 0) return false;
-  record.all_suspect =
-      record.invalidated_namespaces.size() >= MissedWriteLog::kMaxInvalidatedNamespaces;
-  if (!record.all_suspect) record.invalidated_namespaces.emplace_back(ns);
-  return true;
-}
-
 }  // namespace
 
 MissedWriteLog::MissedWriteLog(Peers& peers, MembershipManager& membership)
@@ -52,9 +44,8 @@ Status MissedWriteLog::record_invalidation(const View& view, std::string_view ns
   if (view.must_record_invalidation) {
     const std::unique_lock update_lock(update_mutex_, kUpdateLockTimeout);
     if (!update_lock || membership_.has_just_registered()) return not_recorded_error();
-    TIFFIN_TRY(update_offline_records(view, [&](membership::NodeRecord& record) {
-      return add_invalidated_namespace(record, ns);
-    }));
+    TIFFIN_TRY(update_offline_records(
+        view, [&](membership::NodeRecord& record) { return record.add_invalidation(ns); }));
   }
   // Also log the invalidation, for a node whose record etcd has lost.
   const LoggedWrite write{.digest = digest_of({ns}, {}).low, .replaces = true};

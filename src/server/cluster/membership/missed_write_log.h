@@ -16,7 +16,6 @@ class MissedWriteLog {
  public:
   static constexpr std::size_t kMaxLoggedWrites = std::size_t{1} << 19U;
   // Limits for one node record.
-  static constexpr std::size_t kMaxInvalidatedNamespaces = 64;
   static constexpr std::size_t kMaxWriters = 64;
   static constexpr std::size_t kMaxSavedKeys = 2048;
 

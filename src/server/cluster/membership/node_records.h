@@ -13,7 +13,6 @@ namespace tiffin::cluster {
 // With more offline nodes than this, the record of one of them is deleted.
 inline constexpr std::size_t kMaxOfflineNodes = 1024;
 
-// Returns null if no member has this name.
 const membership::Member* find_member(const membership::Snapshot& snapshot,
                                       const std::string& name);
 

@@ -12,8 +12,7 @@ Result<wire::Listing> list_locally(const ClusterContext& context, const ListLoca
   TIFFIN_TRY(context.check_fence(request.scope));
   std::vector<ObjectInfo> objects;
   wire::Listing reply;
-  reply.cursor =
-      context.locked_store.store().list(request.scope, request.prefix, request.cursor, objects);
+  reply.cursor = context.store().list(request.scope, request.prefix, request.cursor, objects);
   for (ObjectInfo& object : objects) reply.items.push_back({std::move(object)});
   return reply;
 }
@@ -37,13 +36,13 @@ Result<wire::Outcomes> make_durable_locally(const ClusterContext& context,
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   wire::Outcomes reply{std::vector(digests.size(), Outcome::kNo)};
   StoreLock lock(context.locked_store);
-  store::DiskTier& disk = context.locked_store.store().disk();
+  store::DiskTier& disk = context.store().disk();
   if (!disk.exists()) return reply;
   const auto slot_at = [&](std::size_t index) TIFFIN_REQUIRES(store_mutex) {
-    const Slot slot = context.locked_store.objects().find(keys.scope, keys.keys[index]);
+    const Slot slot = context.objects().find(keys.scope, keys.keys[index]);
     const bool is_current = slot != store::kNoSlot &&
                             !context.local_replicas.moving_out.contains(digests[index]) &&
-                            context.locked_store.objects()[slot].version >= request.versions[index];
+                            context.objects()[slot].version >= request.versions[index];
     return is_current ? slot : store::kNoSlot;
   };
   std::vector<Slot> slots;
@@ -65,7 +64,7 @@ Result<wire::NumberReply> flush_locally(const ClusterContext& context,
                                         const ProgressCallback& report_progress) {
   context.missed_writes.save_log();
   StoreLock lock(context.locked_store);
-  store::DiskTier& disk = context.locked_store.store().disk();
+  store::DiskTier& disk = context.store().disk();
   if (!disk.exists()) return wire::NumberReply{};
   const Clock::duration allowance = transfer_allowance(disk.writes().backlog_bytes());
   const Time deadline = Clock::now() + kFlushTimeout + allowance;
@@ -91,7 +90,7 @@ void register_broadcast_handlers(const ClusterContext& context) {
   context.peers.register_handler<DescribeNode>(
       [context](const DescribeNode&) -> Result<wire::NodeList> {
         const StoreLock lock(context.locked_store);
-        NodeInfo self = usage_of(context.locked_store.store());
+        NodeInfo self = usage_of(context.store());
         self.health = health_of(context);
         return wire::NodeList::of({&self, 1});
       });
@@ -119,33 +118,30 @@ Result<wire::Listing> list(const ClusterContext& context, const wire::List& requ
   return reply;
 }
 
-// Flushes every member, since values that were put here may have spilled or been replicated
-// anywhere.
+// Flushes every member, since values put here may have been spilled or replicated to any node.
 Result<wire::NumberReply> flush(const ClusterContext& context, TimeBudget& budget) {
   const ViewPtr view = context.peers.view();
-  TIFFIN_TRY(
-      fan_out(all_members(*view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        TIFFIN_TRY(context.peers.call(*view, node_index, FlushLocal{}, budget.rpc_options()));
-        return {};
-      }));
+  TIFFIN_TRY(fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
+    TIFFIN_TRY(context.peers.call(*view, node_index, FlushLocal{}, budget.rpc_options()));
+    return {};
+  }));
   return wire::NumberReply{};
 }
 
 wire::NodeList list_nodes(const ClusterContext& context, const Time& deadline) {
   const ViewPtr view = context.peers.view();
   std::vector<NodeInfo> nodes(view->size());
-  static_cast<void>(
-      fan_out(all_members(*view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        const Result<wire::NodeList> own = context.peers.call(
-            *view, node_index, DescribeNode{}, RpcOptions::with_short_timeout(deadline));
-        NodeInfo& node = nodes[node_index];
-        node.health = "unreachable";
-        if (own.ok() && own->items.size() == 1) node = own->nodes()[0];
-        node.address = view->members[node_index].address;
-        node.host = view->members[node_index].host;
-        node.release = view->members[node_index].release;
-        return {};
-      }));
+  static_cast<void>(fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
+    const Result<wire::NodeList> own = context.peers.call(*view, node_index, DescribeNode{},
+                                                          RpcOptions::with_short_timeout(deadline));
+    NodeInfo& node = nodes[node_index];
+    node.health = "unreachable";
+    if (own.ok() && own->items.size() == 1) node = own->nodes()[0];
+    node.address = view->members[node_index].address;
+    node.host = view->members[node_index].host;
+    node.release = view->members[node_index].release;
+    return {};
+  }));
   std::ranges::sort(nodes, {}, &NodeInfo::address);
   return wire::NodeList::of(nodes);
 }

@@ -6,7 +6,6 @@
 
 namespace tiffin::cluster {
 
-// Registers the handlers for this node's part in these operations.
 void register_broadcast_handlers(const ClusterContext& context);
 
 // Returns one page of one member's keys.

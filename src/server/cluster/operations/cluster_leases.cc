@@ -42,9 +42,8 @@ Result<wire::Outcomes> ClusterLeases::acquire(LeaseId id, const wire::Lease& req
   const StoreLock lock(context_.locked_store);
   for (std::size_t index = 0; index < outcomes.size(); ++index) {
     if (outcomes[index] != Outcome::kNo) continue;
-    context_.locked_store.store().count(
-        context_.locked_store.objects().miss_reason(request.keys.scope, request.keys.keys[index]),
-        {.keys = 1});
+    context_.store().count(
+        context_.objects().miss_reason(request.keys.scope, request.keys.keys[index]), {.keys = 1});
   }
   return wire::Outcomes{outcomes, id};
 }
@@ -54,7 +53,7 @@ Status ClusterLeases::acquire_locally(LeaseId id, const wire::Lease& request,
   const StoreLock lock(context_.locked_store);
   const auto lease = leases_.find(id);
   if (lease == leases_.end()) return Error{Code::kCancelled, "the lease has ended"};
-  store::Store& store = context_.locked_store.store();
+  store::Store& store = context_.store();
   const LeaseId local_id =
       store.leases().open(lease->second.origin, lease->second.expiry, outcomes.size());
   if (local_id == LeaseId::kNone) return Leases::limit_error();
@@ -93,8 +92,8 @@ Status ClusterLeases::acquire_remotely(const View& view, LeaseId id, const wire:
     for (std::size_t i = 0; i < indices.size(); ++i) {
       if (acquired[i] != Outcome::kYes) continue;
       outcomes[missing[indices[i]]] = Outcome::kYes;
-      context_.locked_store.store().count(shm::LookupResult::kRemote,
-                                          {1, query[indices[i]].replicas[0].meta.size});
+      context_.store().count(shm::LookupResult::kRemote,
+                             {1, query[indices[i]].replicas[0].meta.size});
     }
     if (std::ranges::count(acquired, Outcome::kYes) == std::ssize(acquired)) return {};
     return fail(Code::kUnavailable, "a key keeps moving between nodes; try again");
@@ -125,8 +124,7 @@ bool ClusterLeases::end(LeaseId id, const wire::Keys& keys) {
   const auto found = leases_.find(id);
   if (found == leases_.end()) return false;
   const Lease& lease = found->second;
-  context_.locked_store.store().end_lease(context_.locked_store.store().leases().find(lease.origin),
-                                          keys.scope, keys.keys);
+  context_.store().end_lease(context_.store().leases().find(lease.origin), keys.scope, keys.keys);
   const bool has_remote_keys = !lease.replica_nodes.empty();
   for (const std::uint64_t replica : lease.replica_nodes) {
     if (!keys.keys.empty() && releases_[replica].size() >= kMaxQueuedReleases) continue;
@@ -173,23 +171,19 @@ Time ClusterLeases::send_releases() {
   for (const auto& [replica, node_releases] : releases) {
     if (const std::optional<NodeIndex> node_index = view->index_of(replica)) replicas[*node_index];
   }
-  static_cast<void>(
-      fan_out(replicas, [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        bool is_healthy = context_.peers.health(*view, node_index) == transport::Health::kHealthy;
-        std::erase_if(
-            releases.at(view->members[node_index].incarnation), [&](const Release& release) {
-              if (release.expiry <= Clock::now()) return true;
-              const ReleaseLease request{
-                  {},
-                  {{release.ns, release.kind}, {release.keys.begin(), release.keys.end()}},
-                  release.id};
-              return is_healthy = is_healthy && context_.peers
-                                                    .call(*view, node_index, request,
-                                                          {Clock::now() + kShortTimeout})
-                                                    .ok();
-            });
-        return {};
-      }));
+  static_cast<void>(fan_out(replicas, [&](NodeIndex node_index) -> Status {
+    bool is_healthy = context_.peers.is_healthy(*view, node_index);
+    std::erase_if(releases.at(view->members[node_index].incarnation), [&](const Release& release) {
+      if (release.expiry <= Clock::now()) return true;
+      const ReleaseLease request{
+          {}, {{release.ns, release.kind}, {release.keys.begin(), release.keys.end()}}, release.id};
+      return is_healthy =
+                 is_healthy &&
+                 context_.peers.call(*view, node_index, request, {Clock::now() + kShortTimeout})
+                     .ok();
+    });
+    return {};
+  }));
   lock.lock();
   for (const auto& [node_index, indices] : replicas) {
     const std::uint64_t replica = view->members[node_index].incarnation;
@@ -203,7 +197,7 @@ Time ClusterLeases::send_releases() {
 Result<wire::Outcomes> ClusterLeases::handle_acquire(const AcquireLease& request) const {
   const StoreLock lock(context_.locked_store);
   TIFFIN_TRY(context_.check_fence(request.keys.scope));
-  store::Store& store = context_.locked_store.store();
+  store::Store& store = context_.store();
   const LeaseId id =
       store.leases().open({request.envelope.from, static_cast<std::uint64_t>(request.lease)},
                           Leases::expiry_after(request.ttl_ms), request.keys.keys.size());
@@ -221,7 +215,7 @@ Result<wire::Outcomes> ClusterLeases::handle_acquire(const AcquireLease& request
 
 Result<wire::NumberReply> ClusterLeases::handle_release(const ReleaseLease& request) const {
   const StoreLock lock(context_.locked_store);
-  store::Store& store = context_.locked_store.store();
+  store::Store& store = context_.store();
   store.end_lease(
       store.leases().find({request.envelope.from, static_cast<std::uint64_t>(request.lease)}),
       request.keys.scope, request.keys.keys);

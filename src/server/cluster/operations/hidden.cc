@@ -21,7 +21,7 @@ class Restorer {
   void restore_blocks() {
     const StoreLock lock(context_.locked_store);
     for (std::size_t index = 0; index < items_.size(); ++index) {
-      if (!reveal(context_.locked_store.store(), items_[index])) continue;
+      if (!reveal(context_.store(), items_[index])) continue;
       context_.local_replicas.queue(context_.local_replicas.assign_entry(
           items_[index].slot, digest_of(scope_, items_[index].key)));
       outcomes_[index] = Outcome::kYes;
@@ -36,7 +36,7 @@ class Restorer {
     StoreLock lock(context_.locked_store);
     TIFFIN_TRY(context_.local_replicas.await_unlocked(digests, deadline));
     const auto is_still_hidden = [&](const auto& item) TIFFIN_REQUIRES(store_mutex) {
-      return is_hidden(context_.locked_store.objects(), item);
+      return is_hidden(context_.objects(), item);
     };
     if (!std::ranges::all_of(items_, is_still_hidden))
       return invalid("the hidden objects have changed; list them again");
@@ -67,7 +67,7 @@ class Restorer {
     TIFFIN_TRY(context_.membership.check_fence());
     TIFFIN_TRY(context_.missed_writes.log_writes(view, writes));
     for (const std::size_t index : writable) {
-      if (reveal(context_.locked_store.store(), items_[index])) outcomes_[index] = Outcome::kYes;
+      if (reveal(context_.store(), items_[index])) outcomes_[index] = Outcome::kYes;
     }
     return {};
   }
@@ -87,9 +87,9 @@ wire::HiddenList list_hidden(const store::ObjectTable& objects, Slot first_slot)
   for (auto next = objects.hidden().lower_bound(first_slot);
        next != objects.hidden().end() && reply.items.size() < kPageItems; ++next) {
     const store::Object& object = objects[*next];
-    if (!objects.namespaces().is_valid(object.namespace_id)) continue;
-    reply.items.push_back({*next, objects.namespaces().name_of(object.namespace_id), object.kind,
-                           objects.key_of(*next), objects.size_of(*next), object.version});
+    if (objects.is_invalidated(*next)) continue;
+    reply.items.push_back({*next, objects.namespace_of(*next), object.kind, objects.key_of(*next),
+                           objects.size_of(*next), object.version});
   }
   return reply;
 }
@@ -123,8 +123,7 @@ Result<wire::Outcomes> restore_hidden(const ClusterContext& context,
     {
       const StoreLock lock(context.locked_store);
       while (end < items.size() && items[end].namespace_name == items[first].namespace_name &&
-             items[end].kind == items[first].kind &&
-             is_hidden(context.locked_store.objects(), items[end]) &&
+             items[end].kind == items[first].kind && is_hidden(context.objects(), items[end]) &&
              keys.insert(items[end].key).second) {
         ++end;
       }

@@ -40,8 +40,8 @@ Status KeyWatcher::add(Id id, const wire::Wait& wait) {
   if (waiters_.size() >= kMaxWaits) {
     return fail(Code::kUnavailable, "{} calls wait for keys already; try again later", kMaxWaits);
   }
-  waiters_[id] = {std::string(wait.scope.namespace_name),   wait.scope.kind, std::string(wait.key),
-                  digest_of(wait.scope, wait.key), Time(),          kMinPollDelay};
+  waiters_[id] = {std::string(wait.scope.namespace_name), wait.scope.kind, std::string(wait.key),
+                  digest_of(wait.scope, wait.key),        Time(),          kMinPollDelay};
   poller_.wake();
   return {};
 }
@@ -141,16 +141,14 @@ Time KeyWatcher::send_notifications() {
   KeysByNode watchers;
   for (const auto& [watcher, digests] : notifications) {
     const std::optional<NodeIndex> node_index = view->index_of(watcher);
-    if (node_index && context_.peers.health(*view, *node_index) == transport::Health::kHealthy)
-      watchers[*node_index];
+    if (node_index && context_.peers.is_healthy(*view, *node_index)) watchers[*node_index];
   }
-  static_cast<void>(
-      fan_out(watchers, [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        const WatchNotification request{
-            .digests = notifications.at(view->members[node_index].incarnation)};
-        TIFFIN_TRY(context_.peers.call(*view, node_index, request, {Clock::now() + kShortTimeout}));
-        return {};
-      }));
+  static_cast<void>(fan_out(watchers, [&](NodeIndex node_index) -> Status {
+    const WatchNotification request{.digests =
+                                        notifications.at(view->members[node_index].incarnation)};
+    TIFFIN_TRY(context_.peers.call(*view, node_index, request, {Clock::now() + kShortTimeout}));
+    return {};
+  }));
   return Time::max();
 }
 

@@ -108,8 +108,7 @@ Time Locator::fetch_hot_blocks() {
   for (const auto& [replica, batches] : hot_blocks) {
     const std::optional<NodeIndex> node_index = view->index_of(replica);
     for (wire::Keys& keys : batches.to_requests()) {
-      if (!node_index || context_.peers.health(*view, *node_index) != transport::Health::kHealthy)
-        break;
+      if (!node_index || !context_.peers.is_healthy(*view, *node_index)) break;
       const auto sent =
           context_.peers.call(*view, *node_index, RequestReplicas{.keys = std::move(keys)},
                               {Clock::now() + (6 * kHotBlockTimeout)});

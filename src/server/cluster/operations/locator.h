@@ -17,8 +17,7 @@ class Locator {
   }
   void stop() { thread_.stop(); }
 
-  // Hot blocks are tracked only if the client `shares_memory` with this node, as no other would
-  // gain.
+  // Hot blocks are tracked only for a client that `shares_memory`, as no other would gain.
   Result<wire::Locations> find(const wire::Find& request, bool shares_memory, const Time& deadline);
   std::uint64_t hot_blocks_fetched() const { return hot_blocks_fetched_; }
 

@@ -15,8 +15,7 @@ Result<wire::Outcomes> set_pin_locally(const ClusterContext& context,
   const StoreLock lock(context.locked_store);
   wire::Outcomes reply;
   for (const std::string_view key : request.keys.keys) {
-    const bool found =
-        context.locked_store.store().set_pin(request.keys.scope, key, pin_request(request.pin));
+    const bool found = context.store().set_pin(request.keys.scope, key, pin_request(request.pin));
     reply.outcomes.push_back(found ? Outcome::kYes : Outcome::kNo);
   }
   context.locked_store.wakeup().notify();
@@ -34,7 +33,7 @@ Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
     context.locked_store.freeze(request.id, request.ns, Clock::now() + time);
     return wire::NumberReply{};
   }
-  const wire::NumberReply count{context.locked_store.store().invalidate(request.ns)};
+  const wire::NumberReply count{context.store().invalidate(request.ns)};
   context.locked_store.unfreeze(request.id);
   context.locked_store.wakeup().notify();
   TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));
@@ -141,15 +140,14 @@ Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_
     TIFFIN_TRY(context.missed_writes.record_invalidation(view, ns));
     const Time end = std::min(deadline, Clock::now() + kMaxFreezeTime);
     for (const std::uint32_t freeze_ms : {to_ms(end - Clock::now() + kShortTimeout), 0U}) {
-      TIFFIN_TRY(fan_out(
-          all_members(view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-            TIFFIN_LET(removed,
-                       context.peers.call(
-                           view, node_index,
-                           InvalidateNamespace{.ns = ns, .id = id, .freeze_ms = freeze_ms}, {end}));
-            count += removed.value;
-            return {};
-          }));
+      TIFFIN_TRY(fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
+        TIFFIN_LET(removed,
+                   context.peers.call(
+                       view, node_index,
+                       InvalidateNamespace{.ns = ns, .id = id, .freeze_ms = freeze_ms}, {end}));
+        count += removed.value;
+        return {};
+      }));
     }
     return {};
   }));

@@ -6,7 +6,6 @@
 
 namespace tiffin::cluster {
 
-// Registers the handlers for this node's part in these operations.
 void register_mutation_handlers(const ClusterContext& context);
 
 Result<wire::Outcomes> remove(const ClusterContext& context, const wire::Remove& request,

@@ -19,8 +19,7 @@ class PutCoordinator {
         replaces_(put.slots.size()),
         replaces_durable_pin_(put.slots.size()) {
     StoreLock lock(context.locked_store);
-    for (const Slot slot : put.slots)
-      key_storage_.push_back(context.locked_store.objects().key_of(slot));
+    for (const Slot slot : put.slots) key_storage_.push_back(context.objects().key_of(slot));
     lock.unlock();
     keys_.keys.assign(key_storage_.begin(), key_storage_.end());
     digests_ = digests_of(keys_.scope, keys_.keys);
@@ -43,8 +42,7 @@ class PutCoordinator {
   Status store_blocks() {
     StoreLock lock(context_.locked_store);
     for (std::size_t index = 0; index < digests_.size(); ++index) {
-      context_.locked_store.store().set_cluster_version(put_.slots[index], {0, put_.replicas},
-                                                        put_.atomic);
+      context_.store().set_cluster_version(put_.slots[index], {0, put_.replicas}, put_.atomic);
       context_.local_replicas.assign_entry(put_.slots[index], digests_[index]);
     }
     store(all_indices(digests_.size()));
@@ -61,7 +59,7 @@ class PutCoordinator {
         budget_.deadline(), [&](const View& view) { return claim_and_store(view); });
     if (stored.ok()) return stored;
     const StoreLock lock(context_.locked_store);
-    for (const Slot slot : put_.slots) context_.locked_store.store().abort(slot);
+    for (const Slot slot : put_.slots) context_.store().abort(slot);
     return stored;
   }
 
@@ -117,7 +115,7 @@ class PutCoordinator {
 
   std::vector<DirectoryEntry> make_claims(LocalReplicas::KeyLock& key_lock)
       TIFFIN_REQUIRES(store_mutex) {
-    const store::ObjectTable& objects = context_.locked_store.objects();
+    const store::ObjectTable& objects = context_.objects();
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       const Slot older = objects.find(keys_.scope, keys_.keys[index]);
       // A local value may be in transit to another node, so it counts as replaced.
@@ -127,8 +125,8 @@ class PutCoordinator {
     version_ = context_.local_replicas.next_version(highest_seen_);
     std::vector<DirectoryEntry> claims;
     for (std::size_t index = 0; index < digests_.size(); ++index) {
-      context_.locked_store.store().set_cluster_version(put_.slots[index],
-                                                        {version_, put_.replicas}, put_.atomic);
+      context_.store().set_cluster_version(put_.slots[index], {version_, put_.replicas},
+                                           put_.atomic);
       claims.push_back(key_lock.add(put_.slots[index], digests_[index], keys_.keys[index]));
     }
     return claims;
@@ -136,7 +134,7 @@ class PutCoordinator {
 
   // Commits `indices`, which must be sorted, and aborts the other keys.
   void store(const KeyIndices& indices) TIFFIN_REQUIRES(store_mutex) {
-    store::Store& store = context_.locked_store.store();
+    store::Store& store = context_.store();
     std::vector<Slot> slots;
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       if (std::ranges::binary_search(indices, index)) {
@@ -149,8 +147,7 @@ class PutCoordinator {
         store.commit(slots, {put_.overwrite, put_.atomic, pin_request(put_.pin)});
     for (std::size_t i = 0; i < indices.size(); ++i) {
       if (stored[i]) outcomes_[indices[i]] = Outcome::kYes;
-      if (stored[i] && context_.locked_store.objects().is_live(slots[i]))
-        stored_.push_back(indices[i]);
+      if (stored[i] && context_.objects().is_live(slots[i])) stored_.push_back(indices[i]);
     }
   }
 
@@ -199,7 +196,7 @@ class PutCoordinator {
     if (!context_.locked_store.has_disk()) return {};
     std::vector<Slot> slots;
     for (const std::size_t index : stored_) {
-      const Slot slot = context_.locked_store.objects().find(keys_.scope, keys_.keys[index]);
+      const Slot slot = context_.objects().find(keys_.scope, keys_.keys[index]);
       if (replaces_durable_pin_[index] && slot != store::kNoSlot) slots.push_back(slot);
     }
     return context_.locked_store.wait_until_durable(slots, budget_.deadline());
@@ -208,11 +205,11 @@ class PutCoordinator {
   // Without a rollback, a retry would find the key taken by a value that lacks its replicas.
   void roll_back() {
     const StoreLock lock(context_.locked_store);
-    const store::ObjectTable& objects = context_.locked_store.objects();
+    const store::ObjectTable& objects = context_.objects();
     for (const std::size_t index : stored_) {
       const Slot slot = objects.find(keys_.scope, keys_.keys[index]);
       if (slot != store::kNoSlot && objects[slot].version == version_)
-        context_.locked_store.store().unlink(slot, store::RemovalReason::kStale);
+        context_.store().unlink(slot, store::RemovalReason::kStale);
     }
   }
 

@@ -95,23 +95,23 @@ class ReadHandler {
       const std::uint64_t size = locked_store_.objects().size_of(reference.slot);
       const std::uint64_t length = item.length(size);
       if (length > 0 &&
-          locked_store_.store().disk().promoter().has_failed_since(reference.slot, started_at_)) {
+          locked_store_.disk().promoter().has_failed_since(reference.slot, started_at_)) {
         has_failed_ = true;
         return false;
       }
       const bool was_loading = locked_store_.objects()[reference.slot].loading;
-      const FetchStatus presence =
+      const FetchStatus status =
           length == 0 ? FetchStatus::kInMemory
-                      : locked_store_.store().disk().promoter().fetch(reference.slot, may_start);
-      if (presence == FetchStatus::kLoading || presence == FetchStatus::kNotStarted) {
+                      : locked_store_.disk().promoter().fetch(reference.slot, may_start);
+      if (status == FetchStatus::kLoading || status == FetchStatus::kNotStarted) {
         if (!was_loading && locked_store_.objects()[reference.slot].loading)
           locked_store_.wakeup().notify();
         loading_bytes += size;
-        may_start = may_start && presence == FetchStatus::kLoading && loading_bytes < kWindowBytes;
+        may_start = may_start && status == FetchStatus::kLoading && loading_bytes < kWindowBytes;
         return false;
       }
       packed_.push_back(reference);
-      if (presence == FetchStatus::kLost) return true;
+      if (status == FetchStatus::kLost) return true;
       chunk.items.push_back({reference.index, size});
       if (length > 0)
         payload.add(locked_store_.objects().bytes_of(reference.slot).subspan(item.offset, length));

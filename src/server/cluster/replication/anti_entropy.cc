@@ -73,7 +73,7 @@ Time AntiEntropy::scan_step() {
   KeyBatches batches;
   const bool more =
       context_.local_replicas.scan(cursor_, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
-        const store::ObjectTable& objects = context_.locked_store.objects();
+        const store::ObjectTable& objects = context_.objects();
         const store::Object& object = objects[slot];
         if (is_full_scan_ ? object.replicas > 1 || object.kind == KeyKind::kNamed
                           : object.replicas > 1 && object.pin == Pin::kHard) {
@@ -134,9 +134,8 @@ Status AntiEntropy::drop_superseded(const wire::Keys& keys, std::span<const Dige
     std::vector<Slot> slots;
     for (const std::size_t index : plan.superseding) {
       writes.push_back({digests[index].low, plan.version_limits[index]});
-      const Slot slot = context_.locked_store.objects().find(keys.scope, keys.keys[index]);
-      if (slot != store::kNoSlot &&
-          context_.locked_store.objects()[slot].copy != store::DiskCopy::kNone)
+      const Slot slot = context_.objects().find(keys.scope, keys.keys[index]);
+      if (slot != store::kNoSlot && context_.objects()[slot].copy != store::DiskCopy::kNone)
         slots.push_back(slot);
     }
     TIFFIN_TRY(context_.locked_store.wait_until_durable(slots, deadline));

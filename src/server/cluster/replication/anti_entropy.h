@@ -24,7 +24,6 @@ class AntiEntropy {
   std::uint64_t repaired() const { return repaired_; }
 
  private:
-  // The work that one batch of keys needs.
   struct RepairPlan {
     std::vector<ReplicationTask> repairs;
     KeyIndices superseding;

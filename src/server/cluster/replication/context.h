@@ -7,6 +7,10 @@
 namespace tiffin::cluster {
 
 struct ClusterContext {
+  store::Store& store() const TIFFIN_REQUIRES(store_mutex) { return locked_store.store(); }
+  const store::ObjectTable& objects() const TIFFIN_REQUIRES(store_mutex) {
+    return store().objects();
+  }
   // Named keys are served only under a valid membership lease. Blocks are immutable and need none.
   Status check_fence(const Scope& scope) const {
     return scope.kind == KeyKind::kNamed ? membership.check_fence() : Status();

@@ -18,8 +18,8 @@ wire::DrainState Drainer::set_draining(bool enabled) {
     if (enabled) state_ = {};
     thread_.wake();
   }
-  state_.objects_left = context_.locked_store.objects().namespaces().visible_objects() +
-                        context_.locked_store.objects().hidden().size();
+  state_.objects_left =
+      context_.objects().namespaces().visible_objects() + context_.objects().hidden().size();
   return state_;
 }
 
@@ -29,8 +29,8 @@ Status Drainer::hand_over(Clock::duration timeout) {
   {
     StoreLock lock(context_.locked_store);
     context_.local_replicas.draining = true;
-    store::DiskTier& disk = context_.locked_store.store().disk();
-    if (context_.locked_store.objects().occupancy().hard_pinned_objects == 0 ||
+    store::DiskTier& disk = context_.store().disk();
+    if (context_.objects().occupancy().hard_pinned_objects == 0 ||
         context_.peers.view()->size() == 1)
       return {};
     const auto flush = [&](auto done) { disk.flush(std::move(done)); };
@@ -65,8 +65,8 @@ bool Drainer::move_some(const std::function<bool(const store::Object&)>& is_want
   KeyBatches batches;
   Slot first_left = store::kNoSlot;
   bool more = context_.local_replicas.scan(cursor_, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
-    if (!is_wanted(context_.locked_store.objects()[slot])) return;
-    if (batches.bytes() < kStepBytes) return batches.add(context_.locked_store.objects(), slot);
+    if (!is_wanted(context_.objects()[slot])) return;
+    if (batches.bytes() < kStepBytes) return batches.add(context_.objects(), slot);
     if (first_left == store::kNoSlot) first_left = slot;
   });
   if (first_left != store::kNoSlot) cursor_ = first_left, more = true;
@@ -96,7 +96,7 @@ Time Drainer::run() {
   const MoveResult pass = std::exchange(in_pass_, {});
   if (pass.objects > 0) return Clock::now();
   state_.obstacle = pass.failure.ok() ? "" : pass.failure.error().message;
-  if (pass.failure.ok() && !context_.locked_store.objects().hidden().empty())
+  if (pass.failure.ok() && !context_.objects().hidden().empty())
     state_.obstacle = "they are hidden; restore or discard them with `tiffin hidden`";
   return Clock::now() + kDrainRetryDelay;
 }

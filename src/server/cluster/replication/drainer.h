@@ -23,8 +23,7 @@ class Drainer {
   Status hand_over(Clock::duration timeout);
 
  private:
-  // Moves the next batch of the values that `is_wanted` selects. Returns false at the end of a
-  // pass.
+  // Moves the next batch of values that `is_wanted` selects. Returns false at the end of a pass.
   bool move_some(const std::function<bool(const store::Object&)>& is_wanted, MoveMode mode,
                  MoveResult& moved);
   Time run();

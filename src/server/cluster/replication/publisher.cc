@@ -40,14 +40,12 @@ Time Publisher::run() {
     return last_run_ + kBatchingDelay;
   }
   last_run_ = Clock::now();
-  for (NodeIndex node_index = 0; node_index < view_->size(); ++node_index)
-    outboxes_[node_index].failed = false;
+  for (Outbox& outbox : outboxes_) outbox.failed = false;
   if (!membership_.recovery()) {
     begin_syncs();
     scan();
   }
-  // This follows the scan, so that a value that the scan missed is durably erased before the sync
-  // ends.
+  // This follows the scan, so a value that the scan missed is durably erased before the sync ends.
   if (route_changes().ok()) send(0);
 
   const auto is_done = [](const Outbox& outbox) {
@@ -106,25 +104,22 @@ Status Publisher::route_changes() {
 }
 
 void Publisher::begin_syncs() {
-  KeysByNode directory_nodes = all_members(*view_);
-  std::erase_if(directory_nodes, [&](const auto& directory_node) {
-    return outboxes_[directory_node.first].stage != Stage::kNew;
-  });
-  static_cast<void>(
-      fan_out(directory_nodes, [&](NodeIndex directory_node, const KeyIndices& /*rows*/) -> Status {
-        Outbox& outbox = outboxes_[directory_node];
-        const BeginSync request{.previous =
-                                    previous_ && !outbox.has_gaps ? previous_->fingerprint : 0};
-        const Result<wire::NumberReply> has_records =
-            peers_.call(*view_, directory_node, request, {Clock::now() + kShortTimeout});
-        outbox.failed = !has_records.ok();
-        if (!has_records.ok()) return {};
-        const bool was_member =
-            previous_ && previous_->contains(view_->members[directory_node].incarnation);
-        outbox.stage = has_records->value == 1 && was_member ? Stage::kNeedsNew : Stage::kNeedsAll;
-        outbox.has_gaps = false;
-        return {};
-      }));
+  KeysByNode nodes = all_members(*view_);
+  std::erase_if(nodes,
+                [&](const auto& entry) { return outboxes_[entry.first].stage != Stage::kNew; });
+  static_cast<void>(fan_out(nodes, [&](NodeIndex directory_node) -> Status {
+    Outbox& outbox = outboxes_[directory_node];
+    const BeginSync request{.previous = previous_ && !outbox.has_gaps ? previous_->fingerprint : 0};
+    const Result<wire::NumberReply> has_records =
+        peers_.call(*view_, directory_node, request, {Clock::now() + kShortTimeout});
+    outbox.failed = !has_records.ok();
+    if (!has_records.ok()) return {};
+    const bool was_member =
+        previous_ && previous_->contains(view_->members[directory_node].incarnation);
+    outbox.stage = has_records->value == 1 && was_member ? Stage::kNeedsNew : Stage::kNeedsAll;
+    outbox.has_gaps = false;
+    return {};
+  }));
 }
 
 void Publisher::scan() {
@@ -165,30 +160,29 @@ void Publisher::send(std::size_t min_entries) {
     return !outbox.failed && (outbox.backlog.size() >= std::max<std::size_t>(min_entries, 1) ||
                               (min_entries == 0 && outbox.stage == Stage::kScanned));
   };
-  KeysByNode directory_nodes;
+  KeysByNode nodes;
   for (NodeIndex node_index = 0; node_index < view_->size(); ++node_index) {
-    if (should_send(outboxes_[node_index])) directory_nodes[node_index];
+    if (should_send(outboxes_[node_index])) nodes[node_index];
   }
-  static_cast<void>(
-      fan_out(directory_nodes, [&](NodeIndex directory_node, const KeyIndices& /*rows*/) -> Status {
-        for (Outbox& outbox = outboxes_[directory_node]; should_send(outbox);) {
-          const auto end = outbox.backlog.begin() +
-                           std::min<std::ptrdiff_t>(kBatchEntries, std::ssize(outbox.backlog));
-          const bool completes_sync =
-              min_entries == 0 && outbox.stage == Stage::kScanned && end == outbox.backlog.end();
-          const PublishEntries request{.entries = {outbox.backlog.begin(), end},
-                                       .synced = completes_sync};
-          outbox.failed =
-              !peers_.call(*view_, directory_node, request, {Clock::now() + kShortTimeout}).ok();
-          if (outbox.failed) {
-            if (outbox.backlog.size() >= kMaxBacklog) outbox = {.has_gaps = true, .failed = true};
-            break;
-          }
-          outbox.backlog.erase(outbox.backlog.begin(), end);
-          if (completes_sync) outbox.stage = Stage::kSynced;
-        }
-        return {};
-      }));
+  static_cast<void>(fan_out(nodes, [&](NodeIndex directory_node) -> Status {
+    for (Outbox& outbox = outboxes_[directory_node]; should_send(outbox);) {
+      const auto end = outbox.backlog.begin() +
+                       std::min<std::ptrdiff_t>(kBatchEntries, std::ssize(outbox.backlog));
+      const bool completes_sync =
+          min_entries == 0 && outbox.stage == Stage::kScanned && end == outbox.backlog.end();
+      const PublishEntries request{.entries = {outbox.backlog.begin(), end},
+                                   .synced = completes_sync};
+      outbox.failed =
+          !peers_.call(*view_, directory_node, request, {Clock::now() + kShortTimeout}).ok();
+      if (outbox.failed) {
+        if (outbox.backlog.size() >= kMaxBacklog) outbox = {.has_gaps = true, .failed = true};
+        break;
+      }
+      outbox.backlog.erase(outbox.backlog.begin(), end);
+      if (completes_sync) outbox.stage = Stage::kSynced;
+    }
+    return {};
+  }));
 }
 
 }  // namespace tiffin::cluster

@@ -13,8 +13,7 @@ namespace tiffin::cluster {
 
 class Publisher {
  public:
-  // The limit for one directory node. Beyond it, the backlog is dropped and everything is sent
-  // again.
+  // The limit for one directory node. Beyond it, the backlog is dropped and a full sync follows.
   static constexpr std::size_t kMaxBacklog = std::size_t{1} << 19U;
 
   Publisher(LockedStore& locked_store, Peers& peers, MembershipManager& membership,

@@ -86,11 +86,11 @@ Status confirm_with_directory(const ClusterContext& context, const View& view,
 
 void delete_or_hide(const ClusterContext& context, Slot slot, Freshness freshness,
                     RecoveryCounts& counts) TIFFIN_REQUIRES(store_mutex) {
-  if (freshness == Freshness::kSuspect && context.locked_store.objects()[slot].pin == Pin::kHard) {
-    context.locked_store.store().hide(slot);
+  if (freshness == Freshness::kSuspect && context.objects()[slot].pin == Pin::kHard) {
+    context.store().hide(slot);
     ++counts.hidden;
   } else {
-    context.locked_store.store().unlink(slot, store::RemovalReason::kStale);
+    context.store().unlink(slot, store::RemovalReason::kStale);
     ++(freshness == Freshness::kReplaced ? counts.replaced : counts.dropped);
   }
 }
@@ -107,20 +107,19 @@ Status apply_missed_writes(const ClusterContext& context, const View& view,
     store::NamespaceId ns = store::kNoNamespace;
     Digest ns_digest;
     more = context.local_replicas.scan(cursor, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
-      const store::ObjectTable& objects = context.locked_store.objects();
+      const store::ObjectTable& objects = context.objects();
       if (std::exchange(ns, objects[slot].namespace_id) != objects[slot].namespace_id)
         ns_digest = digest_of({objects.namespace_of(slot)}, {});
       slots.push_back(slot);
       entries.push_back(context.local_replicas.entry_of(slot));
       states.push_back(history.classify(entries.back(), ns_digest));
     });
-    // If the disks ran outside the cluster, a value may have changed since its location record was
-    // made.
+    // A location record proves nothing about disks that have since run outside the cluster.
     if (!record.ran_outside_cluster)
       TIFFIN_TRY(confirm_with_directory(context, view, entries, states));
     const StoreLock lock(context.locked_store);
     for (std::size_t i = 0; i < slots.size(); ++i) {
-      if (states[i] != Freshness::kCurrent && context.locked_store.objects().is_live(slots[i]) &&
+      if (states[i] != Freshness::kCurrent && context.objects().is_live(slots[i]) &&
           context.local_replicas.entry_of(slots[i]).sequence == entries[i].sequence) {
         delete_or_hide(context, slots[i], states[i], counts);
       }
@@ -132,15 +131,12 @@ Status apply_missed_writes(const ClusterContext& context, const View& view,
 // Checks that all responsive members share this view. A member that has detected a rollback of etcd
 // marks this node's record `all_suspect` before it adds the node to its view.
 Status check_same_view(const ClusterContext& context, const View& view) {
-  return fan_out(
-      all_members(view), [&](NodeIndex node_index, const KeyIndices& /*rows*/) -> Status {
-        const auto response = context.peers.call(view, node_index, ConfirmUnchanged{},
-                                                 {Clock::now() + kShortTimeout});
-        return response.ok() ||
-                       context.peers.health(view, node_index) != transport::Health::kHealthy
-                   ? Status()
-                   : response.error();
-      });
+  return fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
+    const auto response =
+        context.peers.call(view, node_index, ConfirmUnchanged{}, {Clock::now() + kShortTimeout});
+    return response.ok() || !context.peers.is_healthy(view, node_index) ? Status()
+                                                                        : response.error();
+  });
 }
 
 }  // namespace
@@ -168,7 +164,7 @@ RecoveryCounts apply_invalidations(const ClusterContext& context,
   {
     const StoreLock lock(context.locked_store);
     for (const std::string& ns : record.invalidated_namespaces)
-      counts.replaced += context.locked_store.store().invalidate(ns);
+      counts.replaced += context.store().invalidate(ns);
   }
   const auto treat_as_suspect = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
     delete_or_hide(context, slot, Freshness::kSuspect, counts);

@@ -16,8 +16,7 @@ struct RecoveryCounts {
   std::uint64_t hidden = 0;
 };
 
-// Applies the record's invalidated namespaces and `all_suspect`. Runs before the node serves
-// anything.
+// Applies the record's invalidated namespaces and `all_suspect`. Runs before the node serves.
 RecoveryCounts apply_invalidations(const ClusterContext& context,
                                    const membership::NodeRecord& record);
 

@@ -49,7 +49,7 @@ class ReplicaReceiver {
   ReplicaReceiver& operator=(const ReplicaReceiver&) = delete;
   ~ReplicaReceiver() TIFFIN_REQUIRES(store_mutex) {
     for (const Incoming& incoming : incoming_) {
-      if (incoming.slot != store::kNoSlot) context_.locked_store.store().abort(incoming.slot);
+      if (incoming.slot != store::kNoSlot) context_.store().abort(incoming.slot);
     }
     context_.locked_store.wakeup().notify();
   }
@@ -84,7 +84,7 @@ class ReplicaReceiver {
   };
 
   void reserve() TIFFIN_REQUIRES(store_mutex) {
-    store::Store& store = context_.locked_store.store();
+    store::Store& store = context_.store();
     store::Store::EvictionGuard parents(store);
     for (const ObjectDescriptor& descriptor : request_.descriptors) {
       if (!descriptor.parent.empty()) parents.add(request_.scope, descriptor.parent);
@@ -116,14 +116,13 @@ class ReplicaReceiver {
   // Returns false if the value is being moved away, and so cannot count as a replica.
   bool upgrade_existing(Slot slot, std::size_t index) const TIFFIN_REQUIRES(store_mutex) {
     const ObjectDescriptor& descriptor = request_.descriptors[index];
-    const store::Object& object = context_.locked_store.objects()[slot];
+    const store::Object& object = context_.objects()[slot];
     if (object.version > descriptor.meta.version) return true;
     if (context_.local_replicas.moving_out.contains(digests_[index])) return false;
     if (descriptor.meta.replication_factor > object.replicas)
-      context_.locked_store.store().set_replicas(slot, descriptor.meta.replication_factor);
+      context_.store().set_replicas(slot, descriptor.meta.replication_factor);
     if (descriptor.pin.pin > object.pin) {
-      context_.locked_store.store().set_pin(request_.scope, descriptor.key,
-                                            pin_request(descriptor.pin));
+      context_.store().set_pin(request_.scope, descriptor.key, pin_request(descriptor.pin));
     }
     return true;
   }
@@ -182,18 +181,18 @@ class ReplicaReceiver {
       if (!stores) continue;
       slots.push_back(std::exchange(incoming.slot, store::kNoSlot));
       if (request_.atomic && i + 1 < incoming_.size()) continue;
-      context_.locked_store.store().commit(
+      context_.store().commit(
           slots, {named_, request_.atomic, pin_request(request_.descriptors[incoming.index].pin)});
       for (const Slot slot : std::exchange(slots, {})) {
-        if (context_.locked_store.objects().is_live(slot))
+        if (context_.objects().is_live(slot))
           stored_.push_back(context_.local_replicas.entry_of(slot));
       }
     }
     // A local put of the same block may have come first, with a weaker pin.
     for (const Incoming& incoming : incoming_) {
       if (named_ || outcomes_[incoming.index] != Outcome::kYes) continue;
-      const Slot slot = context_.locked_store.objects().find(
-          request_.scope, request_.descriptors[incoming.index].key);
+      const Slot slot =
+          context_.objects().find(request_.scope, request_.descriptors[incoming.index].key);
       if (slot != store::kNoSlot && !upgrade_existing(slot, incoming.index))
         outcomes_[incoming.index] = Outcome::kNo;
     }
@@ -215,7 +214,7 @@ class ReplicaReceiver {
 
 Status await_readiness(const ClusterContext& context, std::span<const Digest> digests,
                        Time deadline) TIFFIN_REQUIRES(store_mutex) {
-  while (context.locked_store.store().disk().writes().is_backlog_full()) {
+  while (context.store().disk().writes().is_backlog_full()) {
     if (!context.locked_store.wait_for_change(deadline))
       return fail(Code::kUnavailable, "its disk is behind; check the drive");
   }
@@ -252,7 +251,7 @@ Result<wire::Outcomes> receive_replicas(const ClusterContext& context, const Pul
 
 // These margins are wider than those that a spill leaves, so values never bounce between two nodes.
 bool has_spare_capacity(LockedStore& locked_store, std::uint64_t bytes) {
-  const store::DiskTier& disk = locked_store.store().disk();
+  const store::DiskTier& disk = locked_store.disk();
   if (!disk.exists()) return locked_store.has_free_space(bytes + (locked_store.capacity() / 16));
   const std::uint64_t incoming_bytes =
       disk.writes().backlog_bytes() + locked_store.objects().occupancy().reserved_bytes;

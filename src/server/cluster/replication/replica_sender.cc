@@ -82,9 +82,8 @@ class ReplicaSender {
       ReplicationTask& task = tasks_[index];
       std::erase_if(task.replicas, [&](std::uint64_t replica) { return !view_.contains(replica); });
       if (task.is_done()) continue;
-      const Slot slot = context_.locked_store.objects().find(scope_, task.key);
-      task.gone =
-          slot == store::kNoSlot || context_.locked_store.objects()[slot].version != task.version;
+      const Slot slot = context_.objects().find(scope_, task.key);
+      task.gone = slot == store::kNoSlot || context_.objects()[slot].version != task.version;
       if (task.gone) continue;
       descriptors_[index] = context_.local_replicas.descriptor_of(slot);
       if (options_.requester)
@@ -110,7 +109,7 @@ class ReplicaSender {
                     [&](NodeIndex node_index) { return !view_.members[node_index].has_disk(); });
     std::ranges::shuffle(receivers_, std::mt19937_64(random_uint64()));
     const auto unhealthy = std::ranges::partition(receivers_, [&](NodeIndex node_index) {
-      return context_.peers.health(view_, node_index) == transport::Health::kHealthy;
+      return context_.peers.is_healthy(view_, node_index);
     });
     if (options_.evict) return;
     receivers_.resize(std::min(receivers_.size() - unhealthy.size(), kMaxSpareReceivers));
@@ -194,7 +193,7 @@ class ReplicaMover {
       : context_(context), mode_(mode), keys_{keys.scope, {}} {
     const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
     const StoreLock lock(context.locked_store);
-    const store::ObjectTable& objects = context.locked_store.objects();
+    const store::ObjectTable& objects = context.objects();
     for (std::size_t index = 0; index < digests.size(); ++index) {
       const Slot slot = objects.find(keys.scope, keys.keys[index]);
       if (slot == store::kNoSlot) continue;
@@ -228,7 +227,7 @@ class ReplicaMover {
     StoreLock lock(context_.locked_store);
     await_release(tasks);
     if (!context_.peers.is_current(*view)) return view_mismatch();
-    const store::ObjectTable& objects = context_.locked_store.objects();
+    const store::ObjectTable& objects = context_.objects();
     for (std::size_t index = 0; index < tasks.size(); ++index) {
       const Slot slot = objects.find(keys_.scope, keys_.keys[index]);
       const std::size_t enough = mode_ == MoveMode::kShutdown ? 1 : tasks[index].wanted;
@@ -239,7 +238,7 @@ class ReplicaMover {
         continue;
       ++moved.objects;
       moved.bytes += objects.size_of(slot);
-      context_.locked_store.store().unlink(slot, store::RemovalReason::kMoved);
+      context_.store().unlink(slot, store::RemovalReason::kMoved);
     }
     context_.locked_store.wakeup().notify();
     return replicated.ok() ? leased_ : replicated;
@@ -247,14 +246,14 @@ class ReplicaMover {
 
  private:
   bool is_kept_by_lease(Slot slot) const TIFFIN_REQUIRES(store_mutex) {
-    return mode_ != MoveMode::kShutdown && context_.locked_store.objects().is_leased(slot);
+    return mode_ != MoveMode::kShutdown && context_.objects().is_leased(slot);
   }
 
   // The receiver may reply before the sending thread releases its reference. The move would then
   // seem to have freed nothing, and a put that waits for space would cause another move, or fail.
   void await_release(std::span<const ReplicationTask> tasks) TIFFIN_REQUIRES(store_mutex) {
     const auto is_being_sent = [&](std::string_view key) TIFFIN_REQUIRES(store_mutex) {
-      const Slot slot = context_.locked_store.objects().find(keys_.scope, key);
+      const Slot slot = context_.objects().find(keys_.scope, key);
       return slot != store::kNoSlot && context_.locked_store.reader().is_referenced(slot);
     };
     const Time deadline = Clock::now() + InflightReads::kMaxWait;
@@ -286,12 +285,11 @@ class ReplicaMover {
       }
     }
     // If the call fails, the node counts only for the keys that need no disk.
-    static_cast<void>(
-        fan_out(replicas, [&](NodeIndex replica, const KeyIndices& /*rows*/) -> Status {
-          TIFFIN_TRY(filter_durable(context_, view, keys_.scope, replica, tasks,
-                                    replicas.at(replica), budget.rpc_options(2 * kShortTimeout)));
-          return {};
-        }));
+    static_cast<void>(fan_out(replicas, [&](NodeIndex replica) -> Status {
+      TIFFIN_TRY(filter_durable(context_, view, keys_.scope, replica, tasks, replicas.at(replica),
+                                budget.rpc_options(2 * kShortTimeout)));
+      return {};
+    }));
     for (const auto& [replica, indices] : replicas) {
       for (const std::size_t index : indices)
         tasks[index].replicas.push_back(view.members[replica].incarnation);

@@ -42,7 +42,7 @@ bool Spiller::request_spill(Demand& demand, std::uint64_t size, std::uint64_t up
 }
 
 std::uint64_t Spiller::disk_excess() const {
-  const store::DiskTier& disk = context_.locked_store.store().disk();
+  const store::DiskTier& disk = context_.store().disk();
   const std::uint64_t used = disk.used_bytes() + disk.writes().backlog_bytes();
   return used - std::min(used, disk.capacity_bytes() / 5 * 4);
 }
@@ -56,7 +56,7 @@ Time Spiller::run() {
 bool Spiller::spill_coldest() {
   StoreLock lock(context_.locked_store);
   if (cold_demand_.bytes == 0) return false;
-  store::Store& store = context_.locked_store.store();
+  store::Store& store = context_.store();
   const std::uint64_t goal = cold_demand_.bytes + (store.capacity() / 32);
   const std::uint64_t excess =
       store.disk().exists() ? disk_excess() : goal - std::min(goal, store.free_bytes());
@@ -71,7 +71,7 @@ bool Spiller::spill_coldest() {
 }
 
 KeyBatches Spiller::coldest(std::uint64_t bytes) const {
-  store::Store& store = context_.locked_store.store();
+  store::Store& store = context_.store();
   store.drain_access_log();
   KeyBatches batches;
   for (const Slot slot : store.coldest(std::min(bytes, kSpillStepBytes), kStepObjects))
@@ -82,7 +82,7 @@ KeyBatches Spiller::coldest(std::uint64_t bytes) const {
 void Spiller::spill_pinned() {
   StoreLock lock(context_.locked_store);
   const std::uint64_t bytes = pinned_demand_.bytes;
-  const bool has_any = context_.locked_store.objects().occupancy().hard_pinned_objects > 0;
+  const bool has_any = context_.objects().occupancy().hard_pinned_objects > 0;
   const bool is_sending = context_.locked_store.inflight_reads().any();
   const Time arrived_at = Clock::now();
   lock.unlock();
@@ -102,11 +102,11 @@ KeyBatches Spiller::next_pinned(std::uint64_t bytes) {
   KeyBatches batches;
   Slot last = cursor_;
   const auto consider = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
-    const store::ObjectTable& objects = context_.locked_store.objects();
+    const store::ObjectTable& objects = context_.objects();
     const store::Object& object = objects[slot];
     if (object.pin != Pin::kHard || object.copy != store::DiskCopy::kNone ||
         is_enough(batches, bytes) || objects.is_leased(slot) ||
-        context_.locked_store.store().is_referenced(slot)) {
+        context_.store().is_referenced(slot)) {
       return;
     }
     batches.add(objects, slot);
@@ -123,7 +123,7 @@ KeyBatches Spiller::next_pinned(std::uint64_t bytes) {
 }
 
 bool Spiller::spill(const KeyBatches& batches, bool evict) {
-  TimeBudget budget(kSpillStepTimeout, [&](Clock::duration /*credit*/) {
+  TimeBudget budget(kSpillStepTimeout, [&](Clock::duration /*extension*/) {
     const StoreLock lock(context_.locked_store);
     (evict ? pinned_demand_ : cold_demand_).wait_deadline = Clock::now() + kStallTimeout;
   });
