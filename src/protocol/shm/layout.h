@@ -2,10 +2,12 @@
 //
 // - Every bucket has a version (a seqlock), which is odd while the node changes its chain. What a
 //   reader has read is valid only if the version was even and is unchanged afterwards.
-// - The table grows by linear hashing, one bucket at a time, so it is never rebuilt.
+// - The table grows by linear hashing: each step adds one bucket and splits one existing bucket
+//   into it, so the table is never rebuilt.
 // - A stale reader may follow links into reused entries. Links always stay inside the file, and the
 //   version check then discards the result.
-// - Stores release and loads acquire, which keeps them between the two reads of the version.
+// - The node writes each field with release order, and readers load it with acquire order (Shared).
+//   So a reader's loads of an entry cannot be reordered outside its two reads of the version.
 //
 // Any change here needs a new wire::kProtocolVersion.
 #pragma once
@@ -28,12 +30,17 @@ namespace tiffin::shm {
 using Slot = std::uint32_t;
 inline constexpr Slot kNoSlot = 0;
 
-// Keys are unique within a domain: one kind of key in one generation of a namespace. Invalidating
-// a namespace gives it a new generation, which leaves all its old keys unreachable.
+// One table holds all namespaces, so an entry is identified by its domain and its key. A domain is
+// one kind of key (named or block) in one generation of a namespace. A generation is a number that
+// no other namespace has had. Invalidating a namespace gives it a new one, which makes all its old
+// keys unreachable at once.
+//
+// A reader first looks up the namespace's name in kNamespaces, and then its keys in domain_of().
 enum class Domain : std::uint64_t {
   kNamespaces = 0,  // Maps namespace names to generations, stored in Entry::offset.
 };
 
+// KeyKind is 0 or 1. Generations start at 1, so the result is never kNamespaces.
 inline Domain domain_of(std::uint64_t generation, KeyKind kind) {
   return Domain{(generation * 2) + static_cast<std::uint64_t>(kind)};
 }
@@ -55,12 +62,18 @@ struct Header {
   std::atomic<std::uint32_t> liveness_futex;  // See liveness.h.
   // In a cluster, named keys may be served until this time of the steady clock, in nanoseconds.
   Shared<std::int64_t> named_keys_valid_until;
-  // Nonzero while the node is its cluster's only member, and different each time that happens. If
-  // it is unchanged across a lookup, a local miss is final.
+  // Nonzero while the node is its cluster's only member, with a new value for each such period. If
+  // a client reads the same nonzero value before and after a lookup, no other node can have had the
+  // key, so the client need not query the cluster after a miss.
   Shared<std::uint64_t> sole_member_epoch;
+  // How long a lookup protects its keys from eviction and removal (--lookup-lease-ms). If it is not
+  // 0, clients log every hit at once with its time, and the node starts the protection from that.
   Shared<std::int64_t> lookup_lease_ms;
   alignas(64) Shared<std::uint32_t> bucket_count;
-  alignas(64) Shared<std::uint32_t> last_group;  // Counts the atomic commits of several keys.
+  // The number of the latest commit group: the keys of one atomic commit. A reader looks up a batch
+  // one key at a time, so it could miss one key of a group just before the commit and find another
+  // just after. It therefore notes this number first, and starts again if it finds a newer group.
+  alignas(64) Shared<std::uint32_t> last_group;
 };
 
 // Has the version in the high half, and the chain's first slot in the low half.
@@ -70,8 +83,10 @@ inline constexpr std::uint64_t kVersionStep = std::uint64_t{1} << 32U;
 inline bool is_locked(std::uint64_t bucket) { return (bucket & kVersionStep) != 0; }
 inline Slot first_slot(std::uint64_t bucket) { return static_cast<Slot>(bucket); }
 
+// An entry holds the first kInlineKeyBytes of its key, and a chain of KeyCells holds the rest.
 inline constexpr std::size_t kInlineKeyBytes = 24;
 inline constexpr std::size_t kCellKeyBytes = 56;
+// The index has this many cells for each slot, in one pool. A long key may take more than two.
 inline constexpr std::uint32_t kCellsPerSlot = 2;
 
 // The offset of a value that is on disk only. If a reader has a reference to such an entry, the
@@ -84,10 +99,12 @@ struct alignas(64) Entry {
 
   Shared<Domain> domain;
   Shared<std::uint64_t> offset;
-  Shared<std::uint64_t> sizes;  // A value of size 0 is a placeholder, and reads as absent.
+  // The key's size in the top 16 bits, and the value's size below. A value of size 0 reads as
+  // absent: it is a placeholder for a missing block that other blocks name as their parent.
+  Shared<std::uint64_t> sizes;
   Shared<std::uint32_t> hash;
   Shared<Slot> next;
-  Shared<std::uint32_t> group;  // The commit group, or 0.
+  Shared<std::uint32_t> group;  // The commit group (see Header::last_group), or 0 for none.
   Shared<std::uint32_t> first_cell;
   std::array<Shared<std::uint64_t>, kInlineKeyBytes / 8> key;
 };
@@ -120,32 +137,39 @@ class Table {
 
   std::uint32_t hash(Domain domain, std::string_view key) const;
 
+  // Linear hashing: take the hash modulo the bucket count rounded up to a power of two. If that
+  // bucket does not exist yet, drop the top bit, which gives the bucket that it will be split from.
   std::uint32_t bucket_number(std::uint32_t hash) const {
     const std::uint32_t count = header_->bucket_count.get();
     const std::uint32_t mask = std::bit_ceil(count) - 1;
-    // A branch here would be mispredicted half of the time.
+    // The shift is by 0 or 1. A branch instead would be mispredicted half of the time.
     return hash & (mask >> static_cast<unsigned>((hash & mask) >= count));
   }
 
   bool matches(Slot slot, std::uint32_t hash, Domain domain, std::string_view key) const;
   std::string key_of(Slot slot) const;
 
-  // Records why a key was dropped, for the miss counters only. The table is direct-mapped by hash,
-  // so a later key may overwrite the entry. `result` is kEvicted or higher.
+  // Records why a key was dropped, so that a later miss can be counted under that reason. Nothing
+  // else depends on it. `result` is kEvicted, kRemoved, kLost or kAbsent.
+  //
+  // `miss_reasons_` is an array of words indexed by the hash's low bits, so a later key may
+  // overwrite this one. A word is the key's hash with the reason in its two lowest bits. The reason
+  // is counted down from kAbsent, so that a word that was never written (0) means kAbsent.
   void record_miss_reason(std::uint32_t hash, LookupResult result) const {
     const auto reason =
         static_cast<unsigned>(LookupResult::kAbsent) - static_cast<unsigned>(result);
-    miss_reasons_[hash & miss_reason_mask_].set((hash & ~kReasonBits) | reason);
+    miss_reasons_[hash & miss_reason_mask_].set((hash & ~kReasonMask) | reason);
   }
   LookupResult miss_reason(std::uint32_t hash) const {
     const std::uint32_t word = miss_reasons_[hash & miss_reason_mask_].get();
-    const std::uint32_t reason = (word ^ hash) <= kReasonBits ? word & kReasonBits : 0;
+    // The word is this key's only if it equals the hash in all but the reason's bits.
+    const std::uint32_t reason = (word ^ hash) <= kReasonMask ? word & kReasonMask : 0;
     return static_cast<LookupResult>(static_cast<unsigned>(LookupResult::kAbsent) - reason);
   }
 
  private:
-  // An entry's position implies the low bits of its hash, so those bits can store the reason.
-  static constexpr std::uint32_t kReasonBits = 3;
+  // A word's position in the array implies the low bits of its hash, so they can hold the reason.
+  static constexpr std::uint32_t kReasonMask = 0b11;
 
   Header* header_;
   Entry* entries_;

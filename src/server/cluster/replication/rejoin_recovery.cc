@@ -7,7 +7,12 @@
 namespace tiffin::cluster {
 namespace {
 
-enum class Freshness : std::uint8_t { kCurrent, kSuspect, kReplaced };
+// What happened to a local value while this node was offline.
+enum class Freshness : std::uint8_t {
+  kCurrent,   // Nothing.
+  kSuspect,   // Its key may have been written.
+  kObsolete,  // It was certainly removed, overwritten or invalidated.
+};
 
 // The writes that this node missed, collected from its node record and the writers' logs.
 class MissedHistory {
@@ -17,26 +22,37 @@ class MissedHistory {
     MissedHistory history;
     history.is_complete_ = !record.has_unlisted_writes && !record.ran_outside_cluster;
     if (!record.missed) return history;
-    for (const std::uint64_t digest : record.missed->written) history.add({digest});
-    for (const std::uint64_t digest : record.missed->replaced) history.add({digest, 0, true});
+    // The node record lists keys without their versions, so these writes have version 0.
+    for (const std::uint64_t digest : record.missed->written) history.add({.digest = digest});
+    for (const std::uint64_t digest : record.missed->replaced)
+      history.add({.digest = digest, .replaces = true});
     for (const auto& [writer, position] : record.missed->writers)
       TIFFIN_TRY(history.read_log(context, view, writer, position));
     return history;
   }
 
   Freshness classify(const DirectoryEntry& entry, const Digest& ns_digest) const {
-    if (writes_.contains(ns_digest.low)) return Freshness::kReplaced;
-    if (!entry.named) return Freshness::kCurrent;
+    // An invalidation is logged as a write whose digest is that of the namespace.
+    if (writes_.contains(ns_digest.low)) return Freshness::kObsolete;
+    if (!entry.named) return Freshness::kCurrent;  // Blocks are immutable.
     const auto found = writes_.find(entry.digest.low);
-    if (found != writes_.end() && found->second.replaces) return Freshness::kReplaced;
+    if (found != writes_.end() && found->second.replaces) return Freshness::kObsolete;
+    // A logged write with this value's own version is the put that created it, so it is harmless.
     const bool is_untouched = found == writes_.end() || found->second.version == entry.meta.version;
     return is_untouched && is_complete_ ? Freshness::kCurrent : Freshness::kSuspect;
   }
 
  private:
+  // Adds `writer`'s log from `position`, one page at a time. The history is incomplete if the
+  // writer has left the membership, or if its log no longer reaches back to `position`.
   Status read_log(const ClusterContext& context, const View& view, std::uint64_t writer,
                   std::uint64_t position) {
-    for (const std::optional<NodeIndex> node_index = view.index_of(writer); node_index;) {
+    const std::optional<NodeIndex> node_index = view.index_of(writer);
+    if (!node_index) {
+      is_complete_ = false;
+      return {};
+    }
+    while (true) {
       TIFFIN_LET(page, context.peers.call(view, *node_index, ReadLog{.position = position},
                                           {Clock::now() + kShortTimeout}));
       if (!page.is_retained) break;
@@ -48,18 +64,20 @@ class MissedHistory {
     return {};
   }
 
+  // Merges all writes of one key. If their versions differ, the result is 0, so that the key does
+  // not count as untouched whichever of those versions the local value has.
   void add(const LoggedWrite& write) {
-    LoggedWrite& all = writes_.try_emplace(write.digest, write).first->second;
-    all.replaces = all.replaces || write.replaces;
-    if (all.version != write.version) all.version = 0;
+    LoggedWrite& merged = writes_.try_emplace(write.digest, write).first->second;
+    merged.replaces = merged.replaces || write.replaces;
+    if (merged.version != write.version) merged.version = 0;
   }
 
   std::unordered_map<std::uint64_t, LoggedWrite> writes_;
   bool is_complete_ = true;
 };
 
-// Clears the suspects that a directory node confirms as unchanged. One confirmation is enough,
-// because every write needs both directory nodes.
+// Changes a state from kSuspect to kCurrent if a directory node still has the location record of
+// that version. One such record is enough, because a write deletes it on both directory nodes.
 Status confirm_with_directory(const ClusterContext& context, const View& view,
                               std::span<const DirectoryEntry> entries,
                               std::span<Freshness> states) {
@@ -91,7 +109,7 @@ void delete_or_hide(const ClusterContext& context, Slot slot, Freshness freshnes
     ++counts.hidden;
   } else {
     context.store().unlink(slot, store::RemovalReason::kStale);
-    ++(freshness == Freshness::kReplaced ? counts.replaced : counts.dropped);
+    ++(freshness == Freshness::kObsolete ? counts.replaced : counts.dropped);
   }
 }
 
@@ -108,8 +126,11 @@ Status apply_missed_writes(const ClusterContext& context, const View& view,
     Digest ns_digest;
     more = context.local_replicas.scan(cursor, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
       const store::ObjectTable& objects = context.objects();
-      if (std::exchange(ns, objects[slot].namespace_id) != objects[slot].namespace_id)
+      // Neighbouring slots often share a namespace, so hash its name only when it changes.
+      if (objects[slot].namespace_id != ns) {
+        ns = objects[slot].namespace_id;
         ns_digest = digest_of({objects.namespace_of(slot)}, {});
+      }
       slots.push_back(slot);
       entries.push_back(context.local_replicas.entry_of(slot));
       states.push_back(history.classify(entries.back(), ns_digest));
@@ -118,6 +139,8 @@ Status apply_missed_writes(const ClusterContext& context, const View& view,
     if (!record.ran_outside_cluster)
       TIFFIN_TRY(confirm_with_directory(context, view, entries, states));
     const StoreLock lock(context.locked_store);
+    // The store was unlocked since the scan, so a slot may hold another value by now. Each value
+    // gets a new sequence number, so an equal one shows that the value is the one classified.
     for (std::size_t i = 0; i < slots.size(); ++i) {
       if (states[i] != Freshness::kCurrent && context.objects().is_live(slots[i]) &&
           context.local_replicas.entry_of(slots[i]).sequence == entries[i].sequence) {
@@ -169,9 +192,12 @@ RecoveryCounts apply_invalidations(const ClusterContext& context,
   const auto treat_as_suspect = [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
     delete_or_hide(context, slot, Freshness::kSuspect, counts);
   };
-  for (Slot cursor = 0;
-       record.all_suspect && context.local_replicas.scan(cursor, treat_as_suspect);) {
+  // With `all_suspect` the node may have missed anything, even an invalidation of its blocks.
+  if (record.all_suspect) {
+    Slot cursor = 0;
+    for (bool more = true; more;) more = context.local_replicas.scan(cursor, treat_as_suspect);
   }
+  // Blocks are immutable, so the remaining ones can be served now. Named keys wait for recover().
   const StoreLock lock(context.locked_store);
   context.locked_store.serves_blocks = true;
   context.locked_store.wakeup().notify();
@@ -186,6 +212,8 @@ Status recover(const ClusterContext& context, const MembershipManager::Recovery&
     TIFFIN_TRY(check_same_view(context, *view));
   if (recovery.record.may_have_missed_writes() && !recovery.record.all_suspect)
     TIFFIN_TRY(apply_missed_writes(context, *view, recovery.record, counts));
+  // finish_recovery() clears the missed writes from the node record. The deletions must be on disk
+  // first, or a crash would bring the values back with nothing to show that they are obsolete.
   StoreLock lock(context.locked_store);
   context.locked_store.wakeup().notify();
   TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));
