@@ -81,8 +81,8 @@ int BufferRegistry::DeviceFinder::device_of(const void* pointer) {
     size_ = range->size;
     return device_ = range->device;
   }
-  if (!has_cuda_) has_cuda_ = find_cuda() != nullptr;
-  return *has_cuda_ ? query_device(address) : kHost;
+  if (!std::exchange(has_looked_for_cuda_, true)) has_cuda_ = find_cuda() != nullptr;
+  return has_cuda_ ? query_device(address) : kHost;
 }
 
 }  // namespace tiffin::mooncake

@@ -32,7 +32,8 @@ class BufferRegistry {
     std::uintptr_t start_ = 0;  // These three cache the last registered range that was found.
     std::uint64_t size_ = 0;
     int device_ = kHost;
-    std::optional<bool> has_cuda_;
+    bool has_looked_for_cuda_ = false;
+    bool has_cuda_ = false;
   };
 
  private:

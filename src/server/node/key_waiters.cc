@@ -13,8 +13,8 @@ Status KeyWaiters::add(RequestId request, const wire::Wait& wait) {
     return fail(Code::kUnavailable, "{} calls wait for keys already; try again later", kMaxWaits);
   }
   cancel(request);
-  by_request_[request] =
-      by_key_.emplace(wait.key, Waiter{request, std::string(wait.scope.namespace_name), wait.scope.kind});
+  by_request_[request] = by_key_.emplace(
+      wait.key, Waiter{request, std::string(wait.scope.namespace_name), wait.scope.kind});
   return {};
 }
 

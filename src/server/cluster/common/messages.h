@@ -173,8 +173,8 @@ struct PullReplicas {
   std::vector<ObjectDescriptor> descriptors;
   bool evict = false;
   bool atomic = false;  // Store all of the objects or none.
-  TIFFIN_FIELDS(self.envelope, self.scope.namespace_name, self.scope.kind, self.descriptors, self.evict,
-                self.atomic)
+  TIFFIN_FIELDS(self.envelope, self.scope.namespace_name, self.scope.kind, self.descriptors,
+                self.evict, self.atomic)
 };
 
 // Asks the receiver to replicate these blocks to the sender, without pins.

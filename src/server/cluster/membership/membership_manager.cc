@@ -297,7 +297,7 @@ Status MembershipManager::register_self(const Snapshot& snapshot, NodeRecord rec
 
   lock.lock();
   if (!keeps_incarnation && was_member_before)
-    recovery_ = {self_.incarnation, record, Clock::now()};
+    recovery_ = {self_.incarnation, record, Clock::now() + kShortTimeout + liveness_};
   recovered_revision_ = 0;
   registered_at_ = Clock::now();
   registration_ = ++registration_count_;

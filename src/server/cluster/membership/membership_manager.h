@@ -37,7 +37,9 @@ class MembershipManager {
   struct Recovery {
     std::uint64_t incarnation;
     membership::NodeRecord record;
-    Time started_at;
+    // Until then the node waits for the members to share its view. A member that still does not
+    // has been unable to read etcd for longer than the liveness timeout.
+    Time view_deadline;
   };
 
   MembershipManager(LockedStore& locked_store, Peers& peers,

@@ -151,8 +151,10 @@ Status apply_missed_writes(const ClusterContext& context, const View& view,
   return {};
 }
 
-// Checks that all responsive members share this view. A member that has detected a rollback of etcd
-// marks this node's record `all_suspect` before it adds the node to its view.
+// Checks that all responsive members share this view, with an empty request that a member rejects
+// if its view differs. A member that has detected a rollback of etcd marks this node's record
+// `all_suspect` before it adds the node to its view. So once the views agree, finish_recovery()
+// finds any such mark.
 Status check_same_view(const ClusterContext& context, const View& view) {
   return fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
     const auto response =
@@ -208,8 +210,7 @@ Status recover(const ClusterContext& context, const MembershipManager::Recovery&
                RecoveryCounts& counts) {
   const ViewPtr view = context.peers.view();
   if (view->self_member().incarnation != recovery.incarnation) return view_mismatch();
-  if (Clock::now() < recovery.started_at + (2 * kShortTimeout))
-    TIFFIN_TRY(check_same_view(context, *view));
+  if (Clock::now() < recovery.view_deadline) TIFFIN_TRY(check_same_view(context, *view));
   if (recovery.record.may_have_missed_writes() && !recovery.record.all_suspect)
     TIFFIN_TRY(apply_missed_writes(context, *view, recovery.record, counts));
   // finish_recovery() clears the missed writes from the node record. The deletions must be on disk
