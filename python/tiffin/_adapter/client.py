@@ -65,7 +65,9 @@ class ReconnectingClient:
             start_failed = store is None and self._start_node is not None
             if isinstance(error, tiffin.Timeout) or is_slow or start_failed:
                 self._retry_at = now + _BACKOFF_SECONDS
-            # A GPU failure is also `Unavailable`, so the connection is kept.
+            # The flag makes the next call run `start_node`, if there is one. The store is not
+            # closed: `Unavailable` can also mean a GPU failure while the node is healthy, and after
+            # a real outage the store reconnects by itself.
             self._node_may_be_down |= isinstance(error, tiffin.Unavailable)
             raise
 

@@ -118,9 +118,12 @@ class CachedModel:
         of the store, or arguments that could change the KV, cost only the reuse.
 
         `fast` also loads documents at any position, and `repair` then recomputes the fraction
-        `share` of their tokens in context. Both are approximate, and store no prefix. `documents`
-        replaces the search with each document's `(start, stop)` in a single row; all tokens before
-        the first are then the preamble.
+        `share` of their tokens in context. Both are approximate, and store no prefix.
+
+        These modes search the prompt for documents, unless `documents` lists each one's
+        `(start, stop)`, which needs a prompt of one row. A document is stored under its tokens and
+        its preamble (see `add_document`). The tokens before the first listed document are taken as
+        the preamble of every listed document.
 
         With `prefix_namespace`, prefixes are loaded from that namespace and stored in it, so that
         its `invalidate()` removes them. Documents stay in the store's own namespace.
@@ -154,6 +157,8 @@ class CachedModel:
             cache, start = self._stitch(
                 blocks, request, doc_request, documents is None, cache, start, reuse
             )
+        # Only the first `request.limit` columns may be stored. Beyond them the KV is specific to
+        # this prompt, for example because an activated LoRA applies from there on.
         snapshots = SnapshotTaker(cache, request.limit)
         arguments = {**request.arguments, cache_argument(self.model): cache}
         if blocks.has_state:
@@ -162,6 +167,8 @@ class CachedModel:
                 others = arguments.get("logits_processor") or ()
                 arguments["logits_processor"] = LogitsProcessorList([*others, snapshots])
         elif request.needs_own_prefill and start < request.tokens.shape[1] - 1:
+            # For a prompt beyond LongRoPE's original length, Phi-3's `generate` discards a cache
+            # that is shorter than that length. So fill the cache here, up to the last token.
             prefill(self.model, cache, request.tokens[:, :-1], start, **request.forward_arguments)
             start = request.tokens.shape[1] - 1
         if start > 0 and request.copies > 1:
@@ -187,15 +194,20 @@ class CachedModel:
     def _load_current(self, request: GenerateRequest, reuse: Reuse) -> tuple[BlockCache, Any, int]:
         """Return the current model's blocks, a cache, and the column up to which it is filled.
 
-        Checksumming a large model takes milliseconds, so it overlaps the load. If the weights have
-        changed, the loaded KV is dropped. With frozen weights, the rest of the identity check
-        overlaps the load instead.
+        The keys depend on the model's identity, which has two parts: a description of its layers,
+        code and settings, and a checksum of its weights. The checksum takes milliseconds, so the
+        load starts speculatively with the previous call's keys, and `current` computes the identity
+        meanwhile. If the identity has changed, the loaded KV is dropped and the load is repeated.
+
+        Normally the description comes first, and a changed one prevents a useless load. Frozen
+        weights need no checksum, so the description is then the work that overlaps the load.
         """
         started = time.perf_counter()
         description = None if self._frozen_weights else self._versions.describe()
         current = functools.cache(lambda: self._versions.current(description))
         blocks = self._versions.expected(description)
-        # If the model has changed device, the old device may have no free memory.
+        # Do not speculate if the model has moved to another device. The load would allocate its
+        # tensors on the old device, which may have no free memory.
         if blocks is None or input_device(self.model) not in blocks.shape.devices.values():
             blocks = current()
         cache, end = self._load(blocks, request, reuse, current)
@@ -265,6 +277,7 @@ class CachedModel:
         rows, by_token = dict(enumerate(request.tokens)), blocks.resumes_by_token
         # The cache's rows have not yet been repeated for beams or samples.
         single = dataclasses.replace(request, copies=1)
+        # `prefill_stops` leaves out the last column, so the + 1 lets it reach `request.limit`.
         columns = min(request.tokens.shape[1], request.limit + 1)
         for stop, storing in prefill_stops(start, columns, self._snapshot_tokens, by_token):
             prefill(self.model, cache, request.tokens[:, :stop], start, **request.forward_arguments)

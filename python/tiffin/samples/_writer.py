@@ -1,4 +1,8 @@
-"""Defines `Writer`, with which an inference worker sends samples."""
+"""Defines `Writer`, with which an inference worker sends samples to a trainer.
+
+A sample is one training example, such as a prompt's hidden states. It is a dict of named tensors,
+stored under one key, from which the trainer's `Reader` reads it.
+"""
 
 import contextlib
 import threading
@@ -32,9 +36,12 @@ _MAX_REPLICAS = 8
 class Writer(PerProcess):
     """Stores samples in the background, in the order in which they were put.
 
-    Up to `max_pending` samples are queued, in a buffer of `buffer_size` bytes. The first in the
-    queue waits up to `timeout` seconds for space in the store. Samples are hard-pinned unless
-    `hard_pin` is False, or is None and TIFFIN_HARD_PIN=0. Each is stored on `replicas` nodes.
+    Up to `max_pending` samples are queued, in a buffer of `buffer_size` bytes. They are sent one
+    at a time. Each may wait `timeout` seconds for space in the store, counted from when it reaches
+    the head of the queue. If that time runs out, it fails, and so do all samples behind it.
+
+    Samples are hard-pinned unless `hard_pin` is False, or is None and TIFFIN_HARD_PIN=0. Each is
+    stored on `replicas` nodes.
 
     It is safe to share between threads. A forked child's copy starts with nothing pending.
     """
@@ -95,6 +102,9 @@ class Writer(PerProcess):
         With `copy=False`, tensors in host memory must stay unchanged until the put is done. If the
         queue or the buffer is full, this waits up to `timeout`, and then raises `StoreFull`. It
         also raises the failures of earlier puts. Whenever it raises, the sample was not queued.
+
+        `timeout` defaults to the writer's. It limits only this call, not the later wait for the
+        store.
         """
         wait_seconds = self._timeout if timeout is None else seconds(timeout)
         deadline = time.monotonic() + wait_seconds
@@ -130,7 +140,8 @@ class Writer(PerProcess):
     def flush(self, timeout: float | None = None) -> None:
         """Wait until all that was put before is stored, or raise for those that failed.
 
-        Without `timeout`, only each sample's own deadline bounds the wait.
+        Without `timeout`, each pending sample in turn may wait for the writer's timeout, so this
+        can take `pending` times as long.
         """
         drained = self._sender.drain(None if timeout is None else seconds(timeout))
         self._sender.raise_failures()

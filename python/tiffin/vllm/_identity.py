@@ -27,7 +27,10 @@ class ModelIdentity:
     or step, so a burst of updates costs one check, and the engine is awake for it.
 
     A change that checksums cannot detect starts a new generation. The generation is part of the
-    namespace, and is unique to this engine unless `update_series` promises identical updates.
+    namespace, and is normally random, so that no other engine shares this one's blocks. The setting
+    `update_series` names a training run whose engines all apply the same updates, with one
+    connector reset for each. After a reset, the generation is then that name and the number of
+    resets, so those engines keep sharing.
     """
 
     def __init__(
@@ -40,6 +43,8 @@ class ModelIdentity:
     ) -> None:
         self.namespace = ""
         self.is_known = False  # While False, nothing may be loaded or saved.
+        # The digest of each loaded LoRA adapter, by its id. If it is None, the adapter cannot be
+        # identified, and its requests skip the store.
         self.adapters: Mapping[int, str | None] = {}
         self.adapters_are_due = True
         self._engine = engine
@@ -57,6 +62,7 @@ class ModelIdentity:
         # Events since the last check.
         self._is_due = True
         self._was_written = self._was_reset = self._was_invalidated = False
+        # The checksums at the last invalidation or, before there is one, at the first check.
         self._models_when_invalidated: list[ModelState] | None = None
         # Namespaces since the last invalidation.
         self._used: deque[str] = deque(maxlen=_MAX_NAMESPACES)
@@ -74,6 +80,11 @@ class ModelIdentity:
             self._schedule_check(is_written=effect is RpcEffect.ANYTHING)
 
     def on_end_of_idle(self) -> None:
+        """A request has reached an engine that had none, so its caller may have edited the model.
+
+        This happens routinely and is no evidence of a write. Counting it as one would start a new
+        generation every time for a model whose checksums do not cover all its weights.
+        """
         if self._is_exposed:
             self._schedule_check(is_written=False)
 
@@ -82,6 +93,11 @@ class ModelIdentity:
         self._schedule_check(is_written=self._is_exposed)
 
     def on_connector_reset(self) -> None:
+        """Count a reset for `update_series`.
+
+        The scheduler then also calls `invalidate`, which makes a check due, unless the reset came
+        from a pause of the engine. A pause does not change the weights.
+        """
         self._resets += 1
         self._was_reset = True
 
@@ -136,13 +152,17 @@ class ModelIdentity:
         models = self._workers.models()
         if self._first_models is None:
             self._first_models = models
+        # Why the checksums miss some of the weights, or empty if they cover all of them.
         gap = next((model.coverage_gap for model in models if model.coverage_gap), "")
         if gap and not self._has_origin():
             raise tiffin.InvalidArgument(
                 f"{gap}, and the model's files cannot be read or are newer than the engine; name "
                 "the weights with the setting `revision`"
             )
-        # An invalidation with unchanged checksums implies a change that checksums cannot detect.
+        # Users invalidate after changing the model. If the checksums differ from those at the last
+        # invalidation, they account for the change, even if an earlier check has seen it already.
+        # If not, the user may only have wanted an empty cache, but the safe assumption is a change
+        # that checksums cannot detect.
         if self._was_invalidated and models == self._models_when_invalidated:
             self._begin_generation("its connector was reset though its weights look the same")
         elif gap and (self._was_written or self._was_invalidated):
@@ -150,8 +170,10 @@ class ModelIdentity:
         if self._was_invalidated or self._models_when_invalidated is None:
             self._models_when_invalidated = models
         self._was_written = self._was_reset = self._was_invalidated = False
-        # Checksums depend on the number of ranks. If the KV does not, the weights are identified by
-        # their origin for as long as they are unmodified, so that engines of any size share.
+        # Each rank checksums its own shard of the weights, so the checksums differ between
+        # tensor-parallel sizes. With MLA and the like, every rank holds the whole KV at any size,
+        # including 1. So that such engines share blocks, their weights are identified by their
+        # origin (the files or `revision`) instead, for as long as they are unmodified.
         by_origin = (
             self._engine.is_kv_unsplit and models == self._first_models and self._has_origin()
         )

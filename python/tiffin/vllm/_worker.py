@@ -64,6 +64,10 @@ class Worker:
 
     A step calls `before_step` before its forward pass, `start_loads` at any time after that, and
     `start_save` once it has enqueued its last write to the cache.
+
+    A job is the scheduler's number for one transfer. Every rank must report the end of every job,
+    and reports success if it had nothing to transfer. The scheduler keeps the job's GPU blocks and
+    its lease until all ranks have reported.
     """
 
     def __init__(self, settings: Settings, rank: Rank, client: ReconnectingClient) -> None:
@@ -83,6 +87,7 @@ class Worker:
         self._unstarted: list[tuple[Load, _TransferFn, kv.LayerProgress | None]] = []
         self._loads: list[_RunningLoad] = []
         self._saves: list[tuple[list[int], Future[_Outcome]]] = []
+        # The ends not yet sent to the scheduler, each as (job, this rank, whether it succeeded).
         self._ends: list[tuple[int, Rank, bool]] = []
         self._invalid_pages: set[int] = set()
 
@@ -99,6 +104,8 @@ class Worker:
         self._cache, self._documents = cache, None
         self._by_layer = self._settings.layerwise and cache.waits_for_layers
         if self._settings.layerwise and not self._by_layer:
+            # The setting still has a cost: because of it, vLLM has already chosen piecewise CUDA
+            # graphs, before the model's layers were known.
             warn(
                 "layerwise",
                 "`layerwise` is ignored, because not all of this model's layers are vLLM's "
@@ -136,6 +143,7 @@ class Worker:
         if metadata.save is not None:
             save = _ordered(pages, partial(_save, metadata.save, pages))
             self._saves.append((metadata.save_jobs, self._submit(self._saver, metadata, save)))
+        # These requests name their own namespace for their blocks, so each is saved separately.
         for job, (plan, prefixes) in metadata.scoped_saves.items():
             save = _ordered(pages, partial(_save_in_scope, prefixes, plan, pages))
             self._saves.append(([job], self._submit(self._saver, metadata, save)))
@@ -213,6 +221,8 @@ class Worker:
         store: tiffin.Store,
         after: object,
     ) -> kv.Moved:
+        # The scheduler's lease has already counted these hits, and `leased` avoids counting them
+        # twice. It does not end the lease, which other ranks may still need.
         moved = kv.Cache(store).load_plan(plan, pages, leased=True, by_layer=layers, after=after)
         if self._settings.gpu_direct and (failure := store.gpu_direct_failure()) is not None:
             warn(
@@ -239,6 +249,8 @@ class Worker:
     def _collect_load(self, load: _RunningLoad, results: LoadResults) -> bool:
         """Add the load's progress to `results`, and return whether it has ended."""
         spec, ended = load.spec, load.outcome.done()
+        # A layerwise load is "assured" once it holds all its blocks in the node's memory. It can no
+        # longer miss or time out, so the request may start while its layers are still being copied.
         assured = load.layers is not None and load.layers.is_assured
         if not load.is_reported and (ended or assured):
             load.is_reported = True
@@ -247,7 +259,10 @@ class Worker:
             return False
         outcome = load.outcome.result()
         if assured and load.layers is not None:
-            load.layers.wait_for(2**32 - 1)  # Raises after a GPU failure, which is fatal anyway.
+            # The request may already be running, so a failure can only be raised, not reported.
+            # The load has ended, so this wait for all layers does not block. Its only purpose is to
+            # raise if a GPU copy failed.
+            load.layers.wait_for(2**32 - 1)
         elif not outcome.ok and spec.fails_by_block and spec.plan is not None:
             self._invalid_pages.update(
                 outcome.moved.failed_pages if outcome.moved else spec.plan.pages
@@ -271,6 +286,11 @@ def _save(plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object) ->
 def _save_in_scope(
     prefixes: PrefixScope, plan: kv.Plan, pages: kv.Pages, store: tiffin.Store, after: object
 ) -> kv.Moved:
+    """Save into the request's own namespace, which is invalidated when a document is deleted.
+
+    The save is skipped if that has happened since the request was sent. If it happens during the
+    save, `saving` invalidates the namespace again, so that no KV of the document remains.
+    """
     with prefixes.saving(store) as may_save:
         if not may_save:
             return kv.Moved([], 0)
