@@ -35,12 +35,15 @@ class Session {
   static Result<std::shared_ptr<Session>> open(std::string_view address,
                                                const ClientOptions& options,
                                                const Deadline& deadline);
-  // `shared` is null, and `address` is HOST:PORT, for a node on the network.
+  // `shared` is null, and `address` is HOST:PORT, for a node on the network. `wake` is private
+  // to this client: the channel uses it to interrupt the thread that is waiting on the socket.
   Session(wire::Stream stream, EventFd wake, std::unique_ptr<SharedStore> shared,
           const wire::Welcome& welcome, std::string address, const ClientOptions& options,
           transport::ConnectionOptions connection_options);
 
-  // Makes no system call if the node is local and the kernel has robust futexes.
+  // Whether the node is alive and still serves this session. It does not check for close() or a
+  // fork. A local node holds a robust futex in shared memory, which the kernel marks when the node
+  // dies, so this makes no system call. Without such a futex it polls the socket.
   bool usable() const;
   // For the log, once usable() is false.
   std::string disconnect_reason();
@@ -49,6 +52,7 @@ class Session {
   // Cancels the calls that are under way, and later ones.
   void close();
   bool is_closed() const { return closed_; }
+  // Identifies the client process that opened the session, so that a forked child opens its own.
   const ProcessStamp& stamp() const { return stamp_; }
   const ClientOptions& options() const { return options_; }
   std::uint64_t capacity() const { return capacity_; }
@@ -61,6 +65,8 @@ class Session {
   Channel& channel() { return channel_; }
   transport::ConnectionPool& connection_pool() { return connection_pool_; }
   GpuResources& gpu_resources() { return gpu_resources_; }
+  // Returns the pinned host memory and the settings that GPU copies use. The first call pins the
+  // staging buffers, and starts registering a local node's arena with CUDA.
   Result<gpu::HostAccess*> prepare_for(const gpu::Device& device) {
     return gpu_resources_.prepare(device, shared_ ? shared_->arena : nullptr);
   }
@@ -75,9 +81,11 @@ class Session {
   const shm::Table& table() const { return shared_->table; }
   shm::ReaderTable& reader() { return shared_->reader; }
 
+  // For the library's own copies. It uses the writable mapping, the one registered with CUDA.
   std::span<const std::byte> readable_bytes(std::uint64_t offset, std::uint64_t size) const {
     return {shared_->arena->data() + offset, size};
   }
+  // For bytes that are handed to the application, as in a view.
   std::span<const std::byte> read_only_bytes(std::uint64_t offset, std::uint64_t size) const {
     return {shared_->read_only_arena.data() + offset, size};
   }

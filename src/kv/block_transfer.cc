@@ -33,6 +33,7 @@ class RankMoves {
     for (std::size_t i = 0; i < moves.size(); ++i) {
       if (!pages.groups[moves[i].group].is_on_rank()) continue;
       positions_.push_back(i);
+      // `link` is the block's hash in the prefix chain. The key also covers the group and shard.
       digests_.push_back(key_makers_[moves[i].group](moves[i].link));
     }
     keys_ = as_keys(digests_);
@@ -101,6 +102,8 @@ Status load_remotely(Call& call, const RankMoves& selected, Lookup& lookup,
 }
 
 // For a GPU, the copies are issued in batches, so that it copies one while the CPU plans the next.
+// Each block is a key index and its bytes. With kToDevice the bytes are in host memory, and the
+// pages may be on a GPU or a CPU. With kWithinDevice they are already in a buffer on the GPU.
 Status copy_blocks(Call& call, const RankMoves& selected,
                    std::span<const client::StagedValue> blocks, client::Direction direction) {
   constexpr std::uint64_t kFirstPlanBytes = 2 * kMiB;
@@ -144,6 +147,7 @@ Status copy_by_layer(Call& call, const RankMoves& selected, const Lookup& lookup
   copier.ignore_deadline();
   Status copied;
   for (auto next = plans.begin(); next != plans.end() && copied.ok(); ++next) {
+    // Announces that the layers before this one are loaded. The first call sets is_assured().
     progress.advance_to(next->first, copied);
     copied = copier.start(next->second);
     const Status finished = copier.finish();
@@ -183,6 +187,8 @@ Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Look
   if (by_layer == nullptr || wanted.size() < selected.size() ||
       disk_bytes > call.session().capacity() / 4 ||
       (disk_bytes > 0 && call.session().reads_disk_directly())) {
+    // If GPUDirect Storage is enabled, this reads blocks from disk into a GPU buffer, and removes
+    // them from `wanted`. fetch() then loads the rest through host memory.
     TIFFIN_TRY(client::fetch_directly(
         call, lookup, wanted, std::bind_front(copy_from, client::Direction::kWithinDevice)));
     TIFFIN_TRY(client::fetch(call, lookup, std::move(wanted), copy));
@@ -197,7 +203,8 @@ Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Look
   return std::vector<bool>(loaded.size(), true);
 }
 
-// Collects blocks, and passes them to a BatchWriter one write window at a time.
+// Collects blocks, and passes them to a BatchWriter one write window at a time. A write window is
+// the batch that the writer reserves, fills and commits together; it is unrelated to attention.
 class BlockWindow {
  public:
   explicit BlockWindow(const RankMoves& selected) : selected_(selected) {}
@@ -248,6 +255,7 @@ Result<Moved> store_missing(Call& call, const Pages::State& pages, std::span<con
     if (lookup[key_index]) lookup.report_use(key_index);
   }
 
+  // A Reserve message with the put's options and no items. The writer adds each window's items.
   TIFFIN_LET(request, client::empty_request(call, options));
   client::BatchWriter writer(call, std::move(request));
   BlockWindow window(selected);
@@ -349,6 +357,7 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
   shm::ReadCounters counts;
   TIFFIN_LET(loaded, active_call.finish(Operation::kLoad, load_moves(active_call, pages.state(),
                                                                      moves, counts, by_layer)));
+  // Taking the lease has already counted these hits.
   if (!options.leased) active_call.session().count_reads(counts);
   return Moved{std::move(loaded), counts.hit_bytes()};
 }

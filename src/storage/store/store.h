@@ -16,7 +16,8 @@
 
 namespace tiffin::store {
 
-// The most metadata that one object needs: its index entry, key cells and all private tables.
+// The most metadata that one object needs: its entry in the shared index, the cells there that hold
+// the rest of a long key, and its rows in the node's own tables.
 inline constexpr std::uint64_t kMaxMetadataBytesPerObject = 384;
 // The additional metadata with a disk tier, at its peak during start-up.
 inline constexpr std::uint64_t kMaxDiskMetadataBytesPerObject = 384;
@@ -49,6 +50,7 @@ class Store {
     std::vector<KeyStateId> key_states_;
   };
 
+  // `segments` divides the arena into one range for each NUMA node.
   Store(std::span<std::byte> arena, const memory::Segments& segments, shm::Writer index,
         const PolicyFactory& make_policy, std::uint64_t first_lease_id);
   Store(const Store&) = delete;
@@ -60,9 +62,11 @@ class Store {
   std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
   const Placement& placement() const { return placement_; }
 
+  // Watchers observe each use of an object, and each copy that enters or leaves memory or disk.
   void watch(Watcher& watcher) { tiers_.watch(watcher); }
   void unwatch(Watcher& watcher) { tiers_.unwatch(watcher); }
-  // `listener` is called for each visible object just before it is unlinked or hidden.
+  // `listener` is called once for each visible object, just before it is unlinked or hidden. Unlike
+  // a watcher, it is not called when an object only moves between tiers.
   void set_unlink_listener(std::function<void(Slot)> listener) {
     catalog_.set_unlink_listener(std::move(listener));
   }
@@ -101,8 +105,9 @@ class Store {
   // Whether `bytes` can be reserved without evicting anything but invalidated objects.
   bool has_free_bytes(std::uint64_t bytes);
   void evict_until_free(std::uint64_t bytes) { evictor_.evict_until_free(bytes); }
-  // Returns the objects that the lowest tier would evict first, up to either limit. A block is
-  // followed by its ancestors, up to the first that is pinned or has another child.
+  // Returns the objects that would be evicted first from the disk, or from memory if there is no
+  // disk, up to either limit. Evicting a block makes its parent evictable, so a block is followed
+  // by its ancestors. That chain stops before an ancestor that is pinned or has another child.
   std::vector<Slot> coldest(std::uint64_t bytes, std::size_t max_objects);
   // Evicts as needed, so put the parent in an EvictionGuard first. Returns kNoSlot if too much is
   // unevictable. `size` must be from 1 to capacity().
@@ -114,6 +119,8 @@ class Store {
   void abort(Slot slot) { catalog_.discard(slot); }
 
   // For a reserved object, or one that was restored from the disk. The disk is not updated.
+  // `grouped` marks an object of an atomic put. A cluster lookup that finds such an object queries
+  // its missed keys again, because they may belong to the same put.
   void set_cluster_version(Slot slot, ClusterVersion cluster_version, bool grouped) {
     catalog_.set_cluster_version(slot, cluster_version, grouped);
   }
@@ -123,12 +130,16 @@ class Store {
   void unlink(Slot slot, RemovalReason reason) { catalog_.unlink(slot, reason); }
   RemoveResult remove(const Scope& scope, std::string_view key, bool force);
   bool set_pin(const Scope& scope, std::string_view key, const PinRequest& pin);
-  // Only for a hard-pinned object; see Catalog. Both are durable after the disk's next sync.
+  // hide() keeps a hard-pinned object but stops serving it, and frees its key for other values. The
+  // cluster hides values that may be stale. reveal() undoes that, or returns false if the key has
+  // another value or the namespace was invalidated. Both are durable after the disk's next sync.
   void hide(Slot slot);
   bool reveal(Slot slot);
   // Returns the number of objects that the namespace had. maintain() frees their memory later.
   std::uint64_t invalidate(std::string_view ns);
-  // Keeps the namespace, and so the fingerprints of its keys, even while it has no objects.
+  // Keeps the namespace even while it has no objects. A recreated namespace gives its keys new
+  // fingerprints, by which the eviction policy recognises evicted keys. Trace replay needs them to
+  // stay the same.
   void retain_namespace(std::string_view ns) { catalog_.retain_namespace(ns); }
 
   DiskTier& disk() { return disk_; }
@@ -143,7 +154,9 @@ class Store {
     server_counts_.reads[result] += amount;
   }
   void count(const shm::FinishedCall& call);
-  // The overload that takes a key also counts a hit or a miss.
+  // Adds one object to the existing lease `id`. With `read_ahead`, an object on disk starts loading
+  // into memory. The overload that takes a key returns whether it was found, and counts a hit or a
+  // miss.
   bool lease(LeaseId id, const Scope& scope, std::string_view key, bool read_ahead = true);
   void lease(LeaseId id, Slot slot, bool read_ahead);
   // If `keys` is empty, ends the whole lease.

@@ -27,10 +27,11 @@ class PutCoordinator {
 
   Result<wire::Outcomes> run(const PutHooks& hooks) {
     TIFFIN_TRY(put_.kind == KeyKind::kNamed ? store_named_keys() : store_blocks());
-    hooks.on_stored(digests_);
+    hooks.on_stored(digests_);  // Wakes the clients that wait for these keys.
     const Status copied = replicate();
     const Status replaced = delete_older_versions();
     if (!copied.ok() && !put_.overwrite) roll_back();
+    // Anti-entropy then creates the missing replicas and deletes the older versions.
     if (!copied.ok() || !replaced.ok()) hooks.on_unfinished();
     TIFFIN_TRY(copied);
     TIFFIN_TRY(replaced);
@@ -43,6 +44,7 @@ class PutCoordinator {
     StoreLock lock(context_.locked_store);
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       context_.store().set_cluster_version(put_.slots[index], {0, put_.replicas}, put_.atomic);
+      // Records the slot's digest and a sequence number, which make up its directory entry.
       context_.local_replicas.assign_entry(put_.slots[index], digests_[index]);
     }
     store(all_indices(digests_.size()));
@@ -63,13 +65,19 @@ class PutCoordinator {
     return stored;
   }
 
+  // One attempt at steps 1 and 2 of the header. A claim is a location record that is sent to the
+  // directory nodes before the value is stored, so that a concurrent writer queries this node and
+  // finds the key `pending`. If the attempt fails, ~KeyLock withdraws the claims.
   Status claim_and_store(const View& view) {
+    // Checks the membership lease, and lists this node as a writer in the offline nodes' records.
     TIFFIN_TRY(context_.prepare_to_write(view, keys_.scope));
     StoreLock lock(context_.locked_store);
     TIFFIN_TRY(context_.local_replicas.await_unlocked(digests_, budget_.deadline()));
     LocalReplicas::KeyLock key_lock(context_.local_replicas, keys_.scope);
     const std::vector<DirectoryEntry> claims = make_claims(key_lock);
     lock.unlock();
+    // With `writing`, the directory nodes delete the offline nodes' locations of these keys, and a
+    // node replies "absent" only once no crash can bring its value back.
     LocationQuery query(
         context_.peers, view, keys_, digests_,
         {.depth = LocationQuery::Depth::kAllReplicas, .writing = true, .claims = claims},
@@ -91,6 +99,7 @@ class PutCoordinator {
             return replica.pin == Pin::kHard && view.members[replica.node_index].has_disk();
           });
       highest_seen_ = std::max(highest_seen_, found.highest_version);
+      // A claim is superseded if a concurrent delete of older versions has covered its version.
       has_conflict = has_conflict || (!put_.overwrite && found.pending) ||
                      key_lock.is_superseded(digests_[index]);
     }
@@ -98,9 +107,12 @@ class PutCoordinator {
       return fail(Code::kUnavailable, "others keep writing the same key; try again");
     }
     TIFFIN_TRY(budget_.check());
+    // The membership lease may have expired during the query, and this node must then not write.
     TIFFIN_TRY(context_.membership.check_fence());
     TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(writable, put_.overwrite)));
     store(writable);
+    // Waits until no crash can bring back the local values that were replaced. The put is already
+    // committed, so an error must not cause another attempt; run() returns it at the end.
     erased_ = context_.locked_store.wait_for_erasures(budget_.deadline(), keys_.keys);
     return {};
   }
@@ -118,7 +130,8 @@ class PutCoordinator {
     const store::ObjectTable& objects = context_.objects();
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       const Slot older = objects.find(keys_.scope, keys_.keys[index]);
-      // A local value may be in transit to another node, so it counts as replaced.
+      // An old local value may be in transit to a node that the query will not find yet. So its
+      // older versions must be deleted later, even if the query finds no other replica.
       replaces_[index] = older != store::kNoSlot && put_.overwrite;
       if (older != store::kNoSlot) highest_seen_ = std::max(highest_seen_, objects[older].version);
     }
@@ -147,6 +160,8 @@ class PutCoordinator {
         store.commit(slots, {put_.overwrite, put_.atomic, pin_request(put_.pin)});
     for (std::size_t i = 0; i < indices.size(); ++i) {
       if (stored[i]) outcomes_[indices[i]] = Outcome::kYes;
+      // A committed object is not live if its namespace was invalidated after the reservation, or
+      // if a later item of the batch has overwritten the same key.
       if (stored[i] && context_.objects().is_live(slots[i])) stored_.push_back(indices[i]);
     }
   }
@@ -181,12 +196,14 @@ class PutCoordinator {
     TIFFIN_TRY(make_replacements_durable());
     return context_.peers.retry_until(budget_.deadline(), [&](const View& view) -> Status {
       TIFFIN_TRY(context_.prepare_to_write(view, keys_.scope));
-      // Log again, for a replica node that has gone offline since the commit.
-      TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(indices, false)));
+      // Log again, for a replica node that has gone offline since the commit. That node may
+      // already have the new value. Without `replaces`, it at worst hides a hard pin on its return,
+      // and does not drop it.
+      TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(indices, /*replaces=*/false)));
       LocationQuery query(context_.peers, view, keys_, digests_,
                           {.depth = LocationQuery::Depth::kAllReplicas, .writing = true},
                           budget_.deadline());
-      return query.delete_older(indices, version_limits, true, dropped);
+      return query.delete_older(indices, version_limits, /*force=*/true, dropped);
     });
   }
 
