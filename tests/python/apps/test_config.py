@@ -158,7 +158,7 @@ def test_a_misspelt_variable_is_an_error_and_an_unrelated_one_is_not():
     assert "ignored: TIFFIN_DISK_FOLDER is not a setting; did you mean TIFFIN_DISK" in message
 
     sources = [*ROOT.glob("src/**/*.cc"), *ROOT.glob("python/**/*.py")]
-    read = r'(?:getenv|environ\.get|variable|number_in)\(\s*"(TIFFIN_\w+)"'
+    read = r'(?:getenv|environ\.get|variable|read_number_setting)\(\s*"(TIFFIN_\w+)"'
     ours = {name for file in sources for name in re.findall(read, file.read_text())}
     assert {"TIFFIN_GPU_COPY", "TIFFIN_GPU_BATCH_SIZE"} < ours
     flags = {"TIFFIN" + flag[1:].upper().replace("-", "_") for flag in serve_flags()}

@@ -218,6 +218,7 @@ def test_input_is_limited_by_the_models_length(service):
     assert "length is 8192" in service.infer([], task="word " * 8200).error_message(400)
 
 
+@pytest.mark.root
 def test_the_engine_serves_other_clients_and_refuses_bad_requests(service):
     request = {"prompt": "The capital of France is", "max_tokens": 2, "temperature": 0}
     completion = call_engine(service, "/v1/completions", request)

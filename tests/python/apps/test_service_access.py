@@ -30,6 +30,7 @@ def serve_process(folder, *flags, stdout=subprocess.PIPE):
             node.kill()
 
 
+@pytest.mark.root
 def test_a_node_with_no_writable_home_has_a_token_for_one_run(folder, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", "/proc/absent")
     with serve_process(folder, "--http", "127.0.0.1:0") as node:
@@ -39,6 +40,7 @@ def test_a_node_with_no_writable_home_has_a_token_for_one_run(folder, monkeypatc
         assert call_as_other_user(port, "/metrics", f"Authorization: Bearer {token}") == 200
 
 
+@pytest.mark.root
 def test_the_first_start_makes_a_token_and_prints_it_in_the_address(folder):
     (folder / "cluster").write_text("cluster-secret")
     tokens = []
@@ -83,6 +85,7 @@ def test_the_own_user_needs_no_token_except_for_cross_site_or_proxied_requests(f
         assert status(Forwarded="for=192.0.2.1") == status(**{"X-Forwarded-For": "a"}) == 401
 
 
+@pytest.mark.root
 def test_another_users_closed_socket_is_not_taken_for_roots(folder):
     def send_and_close(port, request=""):
         command = ["bash", "-c", f'printf %s "$0" > /dev/tcp/127.0.0.1/{port}', request]
@@ -109,6 +112,7 @@ def test_another_users_closed_socket_is_not_taken_for_roots(folder):
                     assert is_from_own_user(connection) == is_own
 
 
+@pytest.mark.root
 def test_the_operator_can_turn_the_token_off(folder):
     with Service(folder, "--http-no-token") as service:
         assert call_as_other_user(service.port, "/documents") == 200

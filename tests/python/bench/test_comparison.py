@@ -82,6 +82,7 @@ def test_one_wrong_byte_fails_that_system_in_that_row_alone(monkeypatch, folder,
     assert intact["samples"]["Tiffin"][0] > 0
 
 
+@pytest.mark.root
 def test_the_peers_command_adds_a_peers_column():
     command = [sys.executable, "-m", "benchmarks.peers", "--working-set=64MiB", "--rounds=1"]
     command += ["--mooncake=.venv-mooncake", "--rows=drop-in get", "--json"]
