@@ -19,6 +19,7 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
   wire::Fetch request{.slots = {}, .preferred_numa_node = preferred_numa_node(call)};
   for (const std::size_t i : window) request.slots.push_back(lookup[i].slot);
   CancelGuard cancel_guard(call.session());
+  // The text names what the call was waiting for, in the error message of a timeout.
   TIFFIN_LET(reply,
              call.session().channel().send_request(
                  cancel_guard.id(), request, call.deadline(),
@@ -42,6 +43,7 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
 Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> key_indices,
              const std::function<Status(std::span<const std::size_t>)>& use) {
   const auto deliver = [&] {
+    // Counts as a hit for the eviction policy.
     for (const std::size_t i : key_indices) lookup.report_use(i);
     return use(key_indices);
   };
@@ -62,7 +64,9 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> key_indices,
       window.push_back(*next);
       bytes += lookup[*next].size;
     }
-    // Extends the deadline by the window's allowance, and then takes back the unused part.
+    // Time spent reading does not count against the caller's timeout, up to an allowance for these
+    // bytes. The unused part is taken back afterwards, so that fast reads do not lengthen the
+    // timeout.
     const Time start = Clock::now();
     call.extend(transfer_allowance(bytes));
     key_indices.clear();
@@ -78,6 +82,7 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> key_indices,
       key_indices.push_back(*next);
       bytes += lookup[*next].size;
     }
+    // Reads the values from other nodes into local buffers. Those that fail become misses.
     TIFFIN_TRY(stage_remotely(call, lookup, key_indices));
     std::erase_if(key_indices, [&](std::size_t i) { return !lookup[i]; });
     TIFFIN_TRY(deliver());

@@ -1,9 +1,11 @@
 """Chooses the tokens that `repair` recomputes in context.
 
-Moved KV has two defects. Each document's first tokens were computed as the start of the text. And
-documents that never attended to each other are hard to distinguish, which matters for the few that
-the answer needs. So `repair` recomputes every document's start, and then whole passages in the
-order of the question's attention to them. The keys of the skipped passages are softened.
+A document's KV is "moved" unless the document directly follows the preamble that it was computed
+after. Moved KV has two defects. Each document's first tokens were computed as the start of the
+text, but now lie in its middle. And documents that never attended to each other are hard for the
+model to tell apart, which matters only for the few that the answer needs. So `repair` recomputes
+every document's start, and then whole passages in the order of the question's attention to them.
+The other passages keep their approximate KV, and their keys are softened to draw less attention.
 """
 
 import itertools
@@ -34,6 +36,8 @@ def passages_of(spans: list[Span]) -> list[Span]:
 
 class Selection(NamedTuple):
     computed: torch.Tensor  # Both fields are masks over the prompt's tokens.
+    # The tokens to soften: those that the ranking did not reach, moved or not. There are none if
+    # nothing was ranked.
     skipped: torch.Tensor
 
 
@@ -87,7 +91,8 @@ class PassageAttention(TorchFunctionMode):
         return result
 
     def _add(self, weights: torch.Tensor) -> None:
-        # Attention sinks add a column.
+        # Count only weights that have a column for each token of the prompt. A learned attention
+        # sink, as in gpt-oss, adds one more column at the end.
         if weights.shape[-1] - self._tokens in (0, 1):
             sums = torch.nn.functional.pad(weights.flatten(0, -2).cumsum(-1), (1, 0))
             self._ends = self._ends.to(sums.device)

@@ -2,6 +2,9 @@
 
 vLLM keeps its own caches and its running requests across a weight change. KV that builds on those
 belongs to neither the old nor the new weights, and must not be saved.
+
+So each part of those caches gets a label: the weights that wrote to it, or "mixed" if several did.
+Weights are identified by a namespace, which stands for the base model, and by an adapter's digest.
 """
 
 from collections.abc import Hashable
@@ -18,7 +21,8 @@ class Provenance:
     def __init__(self, first_namespace: str, is_only_connector: bool) -> None:
         self._first_namespace = first_namespace
         self._is_only_connector = is_only_connector
-        # Labels vLLM's prefix cache by adapter name and path, which is all that vLLM hashes of it.
+        # Labels vLLM's prefix cache, in one part for each adapter name and path. vLLM hashes only
+        # those, so different adapter weights under one name share cached blocks.
         self._prefixes = ContentLabels()
         # Labels the same cache by a prompt's first block hash, from which the others derive.
         self._roots = ContentLabels()
@@ -29,6 +33,7 @@ class Provenance:
     ) -> None:
         """Record that `weights` compute the request's KV from token `start`. None means unknown."""
         request = state.request
+        # The request is starting or resuming. `state.preemptions` is -1 until its first step.
         if start == 0 or preemptions != state.preemptions:
             state.preemptions = preemptions
             media_match = self._record_media(request, weights)
@@ -42,6 +47,7 @@ class Provenance:
                 )
                 weights = None
         elif weights != state.weights:
+            # The weights changed in mid-request. The new ones may encode its remaining media.
             self._record_media(request, weights)
             weights = None
         state.weights = weights
@@ -63,6 +69,8 @@ class Provenance:
         ):
             return False
         root = request.block_hashes[0] if request.block_hashes else None
+        # If the adapter's part is mixed, a prompt whose root has only these weights is still safe.
+        # `has_only` is true for an absent key, but a root may be absent because the table is full.
         return self._prefixes.has_only(_adapter_name(request), weights) or (
             root in self._roots and self._roots.has_only(root, weights)
         )
@@ -71,7 +79,8 @@ class Provenance:
         """Return whether these weights computed all of the request's cached encoder outputs."""
         all_match = True
         for item in request.mm_features:
-            # The identifier differs from the hash if the adapter applies to the encoder.
+            # vLLM's identifier differs from the media's hash if the adapter applies to the encoder.
+            # Otherwise the output depends only on the base model, so the label omits the adapter.
             label = weights and (weights.namespace if item.identifier == item.mm_hash else weights)
             all_match &= self._encoder_outputs.put(item.identifier, label)
         return all_match

@@ -10,7 +10,8 @@ namespace {
 
 constexpr std::chrono::seconds kPrefillReportTimeout{10};
 constexpr std::chrono::seconds kRetryInterval{60};
-// The value of Prefill::unreported after different prefills went unreported. No report clears it.
+// Prefill::unreported identifies one attempt whose keys are unknown, and a report for the same
+// model and tokens clears it. If a different attempt starts first, it gets this value for good.
 constexpr std::string_view kSeveralUnreported = "several";
 
 std::string digest_of_tokens(const Tokens& tokens) {
@@ -92,6 +93,7 @@ bool PrefillManager::is_in_progress(const Document& document) const {
 
 bool PrefillManager::needs_engine(const Prefill& prefill, const Tokens& tokens,
                                   const ModelInfo& model) const {
+  // Suspect KV is stored, but the engine did not reuse it, perhaps because its weights changed.
   if (!is_made_from(prefill, tokens, model) || prefill.is_suspect) return true;
   if (prefill.has_failed()) return Clock::now() >= prefill.retry_at;
   return !is_stored(prefill) || !has_all(prefill.kv.namespace_name, prefill.kv.preamble_keys);
@@ -110,7 +112,8 @@ http::Outcome<RefillResult> PrefillManager::refill(const Document& document, con
                                                    const http::Caller& caller) {
   PrefillLock prefill_lock(*this, document.digest);
   TIFFIN_TRY(prefill_lock.acquire(caller));
-  // A deletion that starts after this check sees that the prefill is in progress.
+  // A deletion that starts after this check sees that the prefill is in progress, and reports that
+  // KV remains. ensure() then removes that KV when the prefill ends.
   if (!catalog_.has_text(document.digest)) return RefillResult{.failed = true};
   const Prefill before = find(document);
   if (!needs_engine(before, tokens, model)) return RefillResult{.failed = before.has_failed()};
@@ -129,18 +132,21 @@ http::Outcome<RefillResult> PrefillManager::refill(const Document& document, con
   if (report.has_arrived && after.unreported == attempt) after.unreported.clear();
   // Keep the old keys: the engine may have stored the KV under them, and reported too late.
   if (!report.has_arrived) after.kv = before.kv;
+  // Whether the keys changed. If suspect KV kept its keys, prefilling it again soon would not help.
   const bool has_moved = after.kv != before.kv;
   if (after.has_failed() || (before.is_suspect && !has_moved)) {
     after.retry_at = Clock::now() + kRetryInterval;
   }
   TIFFIN_TRY(replace(document.digest, after));
   if (after.has_failed()) return RefillResult{.failed = true};
+  // Each flag is true if that part was computed just now, rather than found in the store.
   return RefillResult{.document = has_moved || !was_stored, .preamble = has_moved || !had_preamble};
 }
 
 void PrefillManager::touch(const Prefill& prefill) const {
   const Result<Client> scoped = store_.in_namespace(prefill.kv.namespace_name);
   if (!scoped.ok() || prefill.kv.keys.empty()) return;
+  // Taking a lease counts as a use for the eviction policy. The lease itself is not needed.
   std::ignore = scoped->lease(to_views(prefill.kv.keys), std::chrono::seconds(1));
 }
 

@@ -11,6 +11,8 @@ namespace {
 
 using kv::Request;
 
+// `cursor` follows the prompt through the cached blocks, which supply their hashes. A ReuseFinder
+// that is given the same cursor need not look those blocks up again.
 Result<kv::PrefixHashes> validate_and_hash(const BlockAllocator& allocator, const Request& request,
                                            PrefixCursor& cursor) {
   if (request.prompt.empty()) return invalid("the prompt is empty; give at least one token");
@@ -44,6 +46,7 @@ std::span<const Token> reusable_tokens(const BlockAllocator& allocator, const Re
 Reuse reuse_from_pools(const BlockAllocator& allocator, ReuseFinder& finder,
                        std::span<const Token> tokens) {
   Reuse reuse = finder.reuse_at(finder.longest_hit(tokens.size()));
+  // Adds the matching start of the next block, which may need a copy of its page.
   finder.extend(reuse, tokens, allocator.can_copy());
   return reuse;
 }
@@ -89,6 +92,8 @@ std::optional<StoreHit> reuse_from_store(BlockAllocator& allocator, ReuseFinder&
     const BlockTable& table = hit.reuse.tables[pool];
     for (std::uint64_t block = table.first; block < table.pages.size(); ++block) {
       if (table.pages[block] != kNoPage) continue;
+      // A Move describes one block's transfer. The pool's first group stands for all of them, and
+      // page 0 is a placeholder until begin_load().
       hit.to_load.push_back(
           {pool, hashes.move(allocator.sizes().pools()[pool].groups[0], block, 0)});
     }
@@ -115,6 +120,7 @@ bool begin_load(BlockAllocator& allocator, Sequence& sequence, StoreHit hit,
   if (job) {
     sequence.load = Load{*job, std::move(hit.to_load), max_step_tokens};
   } else {
+    // `false`: publish nothing for reuse. `computed` is kept, and limits resume_from_pools().
     allocator.release_all(sequence, false);
   }
   return job.has_value();
@@ -128,6 +134,7 @@ void resume_from_pools(BlockAllocator& allocator, Sequence& sequence) {
 
 Status prepare_first_step(BlockAllocator& allocator, Sequence& sequence,
                           std::uint64_t max_step_tokens) {
+  // The step has 1 to `max_step_tokens` tokens.
   TIFFIN_LET(stop, plan_step(allocator, sequence, sequence.tokens.size(), 1, max_step_tokens));
   return prepare_step(allocator, sequence, sequence.tokens.size(), stop);
 }
@@ -175,7 +182,8 @@ Result<Sequence> admit(BlockAllocator& allocator, const Request& request) {
   } else if (!begin_load(allocator, sequence, std::move(*hit), request.max_step_tokens)) {
     resume_from_pools(allocator, sequence);
   }
-  // Only a failed page copy can make this fail. With a pending load, finish_load() retries it.
+  // This takes the step's pages now, even if a load is pending, before another sequence can. They
+  // were counted above, so only a failed page copy can make it fail. finish_load() retries it.
   if (const Status prepared = prepare_first_step(allocator, sequence, request.max_step_tokens);
       !prepared.ok() && !sequence.load) {
     allocator.release_all(sequence, false);
@@ -196,7 +204,8 @@ void finish_load(BlockAllocator& allocator, Sequence& sequence) {
     resume_from_pools(allocator, sequence);
   }
   count_reuse(allocator, sequence);
-  // If there are too few free pages, the step stays empty until grow() succeeds.
+  // After a failed load, the shorter prefix may need more pages than are free. The step then stays
+  // empty until grow() succeeds.
   sequence.step_stop = sequence.computed;
   static_cast<void>(prepare_first_step(allocator, sequence, load.max_step_tokens));
 }

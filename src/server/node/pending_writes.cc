@@ -10,6 +10,7 @@ using wire::Outcome;
 Status PendingWrites::serve(RequestId request, const wire::Reserve& reserve,
                             std::string_view body) {
   TIFFIN_TRY(check(reserve));
+  // Apply the hits that clients have reported through shared memory before choosing victims.
   locked_store_.store().drain_access_log();
   const Time arrived_at = Clock::now();
   if (try_respond(request, reserve, arrived_at)) return {};
@@ -78,7 +79,8 @@ Time PendingWrites::retry_blocked(Time now) {
   });
   // Failing retries may use at most a fifth of the event loop's time.
   next_retry_ = blocked_.empty() ? now : now + 5 * (Clock::now() - now);
-  // No event signals free space on other nodes, or a stalled spill or network read, so this polls.
+  // The event loop calls this again after any event. But none signals free space on other nodes, a
+  // stalled spill (a move of values to them) or a stalled network read, so those cases poll.
   constexpr std::chrono::milliseconds kPollInterval{25};
   const bool polls =
       !blocked_.empty() && (cluster_member_ != nullptr || locked_store_.inflight_reads().any());
@@ -130,9 +132,12 @@ Status PendingWrites::check_quota(const wire::Reserve& reserve) const {
 
 bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve, Time arrived_at) {
   const auto has_no_space = [](const auto& item) { return item.outcome == Outcome::kNoSpace; };
+  // Each item starts as kNoSpace, and may become kYes (reserved) or kNo (the key has a value).
   wire::ReserveReply reply{std::vector<wire::ReserveReply::Item>(reserve.items.size())};
   std::vector<store::Slot> slots;
   const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
+  // Waiting for a spill avoids evicting values that other nodes have space for. The 0 is the number
+  // of bytes that follow, since an atomic put asks for all at once.
   bool space_is_coming = cluster_member_ != nullptr && group_bytes > 0 &&
                          cluster_member_->spiller().should_wait(group_bytes, 0);
   if (!space_is_coming &&
@@ -146,10 +151,12 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
   if (!reply.items.empty() && std::ranges::all_of(reply.items, has_no_space)) {
     // Even a put that does not wait for space blocks if space is about to be freed.
     if (space_is_coming || locked_store_.disk().writes().backlog_bytes() > 0) return false;
+    // The bytes that must be freed for any progress. The rest of the put is wanted later.
     const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
     const bool is_spilling_pins =
         cluster_member_ != nullptr && cluster_member_->spiller().request_pin_spill(
                                           first, footprint_of(reserve) - first, arrived_at);
+    // Values that are being read over the network hold memory that is normally released soon.
     if (is_spilling_pins || reserve.wait || locked_store_.inflight_reads().should_wait(arrived_at))
       return false;
   }
@@ -172,6 +179,7 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
   return true;
 }
 
+// Reserves the items that fit. Returns whether any was deferred to wait for a spill.
 bool PendingWrites::grant(const wire::Reserve& reserve, wire::ReserveReply& reply,
                           std::vector<store::Slot>& slots) {
   // All parents are protected before anything is reserved: a prompt has a chain for each layer
@@ -182,6 +190,7 @@ bool PendingWrites::grant(const wire::Reserve& reserve, wire::ReserveReply& repl
     if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
     remaining_bytes += item.size;
   }
+  // The smallest size that is known not to fit. 0 refuses everything until the disk catches up.
   std::uint64_t too_large =
       locked_store_.disk().writes().is_backlog_full() ? 0 : locked_store_.capacity() + 1;
   bool waits_for_spill = false;
@@ -194,6 +203,7 @@ bool PendingWrites::grant(const wire::Reserve& reserve, wire::ReserveReply& repl
       reply.items[position].outcome = Outcome::kNo;
       continue;
     }
+    // The client sets `reject_children` if a block in an earlier request of this put did not fit.
     const bool starved = reserve.reject_children || !deferred.empty();
     if (item.size < too_large && !deferred.contains(item.key) &&
         (item.parent.empty() || !starved)) {
@@ -216,7 +226,8 @@ bool PendingWrites::grant(const wire::Reserve& reserve, wire::ReserveReply& repl
   return waits_for_spill;
 }
 
-// A fenced node cannot tell whether its named key is current, so the commit decides.
+// A node that has lost its membership lease, or is still recovering, cannot tell whether its named
+// key is current. It then treats the key as absent, and the commit checks again.
 bool PendingWrites::has_value(const wire::Reserve& reserve, std::string_view key) {
   return !reserve.overwrite && locked_store_.store().contains(reserve.scope, key) &&
          (reserve.scope.kind == KeyKind::kBlock || locked_store_.serves_named_keys());

@@ -29,14 +29,16 @@ class MetadataWriter {
   // The public functions are for the node's thread. Changes are buffered until submit().
   void write(std::uint64_t offset, std::string_view bytes);
   void erase(std::uint64_t offset, std::size_t bytes);
-  // Zeroes these ranges of the payload file as part of the next sync. See zero_ranges().
+  // Zeroes these byte ranges of the payload file in the next sync, replacing any ranges not yet
+  // submitted. They must meet the conditions of zero_ranges() in zeroing.h.
   void zero_payloads(std::vector<Piece> ranges) { buffered_zeroing_ = std::move(ranges); }
-  // A `sequence` above 0 also requests a sync, which ends by setting synced_sequence() to that
-  // number and notifying `completion_event`.
+  // A `sequence` above 0 also requests a sync. Even if that fails, it ends by setting
+  // synced_sequence() to that number and notifying `completion_event`, so check the results below.
   void submit(std::uint64_t sequence = 0);
   bool has_unsynced_changes() const { return has_unsynced_ || records_failed_; }
 
-  // Takes the files' current sizes as the expected ones. The writer must be idle.
+  // Records the files' current sizes. If one is later shorter, has_lost_files() becomes true. The
+  // writer must be idle.
   void record_file_sizes();
 
   std::uint64_t synced_sequence() const { return synced_sequence_; }
@@ -55,7 +57,7 @@ class MetadataWriter {
   struct Change {
     std::uint64_t offset;
     std::string bytes;
-    bool erases;
+    bool erases;  // Zeros past the file's end are then skipped when changes are written again.
   };
 
   static void append(std::vector<Change>& changes, Change change);
@@ -64,7 +66,7 @@ class MetadataWriter {
   bool apply(std::span<const Change> changes);
   void sync_payloads(std::span<const Piece> to_zero);
   void sync_records();
-  void compact_unsynced();
+  void compact_unsynced();  // Keeps only the last change to each cell.
 
   File& records_;
   File& payloads_;
@@ -83,7 +85,7 @@ class MetadataWriter {
   // Only the writer's thread uses these three.
   std::vector<Change> unsynced_;
   bool must_rewrite_ = false;
-  std::vector<std::uint64_t> dirty_pages_;
+  std::vector<std::uint64_t> dirty_pages_;  // Written since the last sync, for written_bytes().
 
   std::atomic<std::uint64_t> records_end_ = 0;
   std::atomic<std::uint64_t> payloads_end_ = 0;

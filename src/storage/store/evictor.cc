@@ -7,6 +7,7 @@ namespace tiffin::store {
 using memory::ExtentId;
 using memory::kNoExtent;
 
+// `has_entries` returns whether the index has enough free entries for the new value.
 ExtentId Evictor::make_space(std::uint64_t size, NumaNodeId preferred,
                              const std::function<bool()>& has_entries) {
   if (slack_for_locality() > 0) evict_for_locality(size, preferred);
@@ -103,7 +104,8 @@ bool Evictor::evict_from_disk(RemovalReason reason) {
 
 bool Evictor::could_fit(std::uint64_t size) {
   const Occupancy& used = objects_.occupancy();
-  // An invalidated object may still count as pinned.
+  // Retired bytes belong to removed objects that readers still hold. An invalidated object may
+  // still count as pinned, so reclaiming it can help.
   while (used.unevictable_bytes + used.reserved_bytes + used.retired_bytes + size >
          allocator_.capacity()) {
     if (!reclaim_invalid()) return false;
@@ -122,6 +124,7 @@ bool Evictor::reclaim_invalid() {
 // hole's neighbours. Each round that fails doubles the excess.
 ExtentId Evictor::make_hole(std::uint64_t size, NumaNodeId preferred) {
   constexpr unsigned kRoundsBeforeSweep = 3;
+  // The first excess, rounded up to whole allocation units. Unrelated to slack_for_locality().
   std::uint64_t slack = std::min(size, footprint(allocator_.capacity() / 64));
   for (unsigned round = 1;; ++round, slack *= 2) {
     bool exhausted = false;
@@ -133,6 +136,7 @@ ExtentId Evictor::make_hole(std::uint64_t size, NumaNodeId preferred) {
     }
     if (hole != kNoExtent || allocator_.free_bytes() < size) return hole;
 
+    // grow_hole() moves only one hole's neighbours. sweep() may move every object in the arena.
     hole = compactor_.grow_hole(size);
     if (hole != kNoExtent) return hole;
     if (exhausted || round >= kRoundsBeforeSweep) {
@@ -146,12 +150,15 @@ bool Evictor::evict_one(RemovalReason reason, Evictability up_to) {
   if (reclaim_invalid()) return true;
   EvictionPolicy& policy = tiers_.policy_of(Tier::kMemory);
   for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
+    // Soft pins and objects under a lookup lease are evicted last. kNormal spares them.
     if (up_to == Evictability::kNormal && tiers_.is_evicted_last(victim)) return false;
     if (!catalog_.is_referenced(victim)) {
       if (objects_[victim].copy != DiskCopy::kWritten) {
         evict(victim, reason);
         return true;
       }
+      // Clients take references without a lock, so this can still fail. evict() cannot, because a
+      // removed object's memory is kept until its readers release it.
       if (catalog_.drop_memory_copy(victim, reason)) {
         ++demotions_;
         return true;

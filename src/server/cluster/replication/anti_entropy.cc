@@ -42,6 +42,7 @@ void AntiEntropy::request_full_scan() {
 }
 
 Time AntiEntropy::run() {
+  // A node that has rejoined first deletes or hides the named keys that may have changed meanwhile.
   if (const auto recovery = context_.membership.recovery()) return run_recovery(*recovery);
   const Time now = Clock::now();
   if (ViewPtr view = context_.peers.view(); view != view_) {
@@ -54,6 +55,7 @@ Time AntiEntropy::run() {
   }
   if (cursor_ == 0 && scan_requested_.exchange(false)) {
     is_full_scan_ = true;
+    // The delay lets a burst of requests share one scan.
     due_ = std::min(due_, now + kShortTimeout);
   }
   if (now < due_) return due_;
@@ -75,6 +77,7 @@ Time AntiEntropy::scan_step() {
       context_.local_replicas.scan(cursor_, [&](Slot slot) TIFFIN_REQUIRES(store_mutex) {
         const store::ObjectTable& objects = context_.objects();
         const store::Object& object = objects[slot];
+        // `replicas` is the number of copies wanted, not the number that exist.
         if (is_full_scan_ ? object.replicas > 1 || object.kind == KeyKind::kNamed
                           : object.replicas > 1 && object.pin == Pin::kHard) {
           batches.add(objects, slot);
@@ -96,6 +99,7 @@ Time AntiEntropy::scan_step() {
 }
 
 Status AntiEntropy::repair_batch(const wire::Keys& keys) {
+  // For named keys, this fails unless this node has a valid membership lease and has recovered.
   TIFFIN_TRY(context_.check_fence(keys.scope));
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   TimeBudget budget(kRepairBatchTimeout);
@@ -107,7 +111,8 @@ Status AntiEntropy::repair_batch(const wire::Keys& keys) {
     plan_repair(query[index], index, keys.keys[index], plan);
   }
 
-  // This comes first, or a new replica could overwrite a hard pin that should be hidden.
+  // An older hard pin that was written outside the cluster may be a user's only copy of different
+  // data, so it is hidden, not deleted. This comes first, or a new replica could overwrite it.
   const Status superseded =
       plan.superseding.empty() ? Status() : drop_superseded(keys, digests, plan, budget.deadline());
   Status repaired;
@@ -120,6 +125,8 @@ Status AntiEntropy::repair_batch(const wire::Keys& keys) {
   }
   TIFFIN_TRY(superseded);
   MoveResult trimmed;
+  // move_out() deletes a surplus replica once it has confirmed that other nodes have enough. If
+  // they do not, it first copies the value, but only to nodes with spare capacity.
   if (!plan.surplus.empty())
     move_out(context_, keys_at(keys, plan.surplus), MoveMode::kIfSpareCapacity, budget, trimmed);
   return repaired.ok() ? trimmed.failure : repaired;
@@ -140,12 +147,15 @@ Status AntiEntropy::drop_superseded(const wire::Keys& keys, std::span<const Dige
     }
     TIFFIN_TRY(context_.locked_store.wait_until_durable(slots, deadline));
   }
+  // Offline nodes may have older versions too. Logging each key (by half of its digest) and version
+  // makes them drop those when they return.
   TIFFIN_TRY(context_.prepare_to_write(*view_, keys.scope));
   TIFFIN_TRY(context_.missed_writes.log_writes(*view_, writes));
   LocationQuery all(
       context_.peers, *view_, keys, digests,
       {.depth = LocationQuery::Depth::kAllReplicas, .writing = true, .is_repair = true}, deadline);
   std::vector<Outcome> dropped(digests.size());
+  // `true` forces the deletion even of leased values.
   return all.delete_older(plan.superseding, plan.version_limits, true, dropped);
 }
 
@@ -161,6 +171,8 @@ void AntiEntropy::plan_repair(const LocationQuery::KeyLocations& found, std::siz
     plan.superseding.push_back(index);
     plan.version_limits[index] = own->meta.version;
   }
+  // Only replicas at least as good as ours count: the same version, no lower replication factor,
+  // and hard-pinned if ours is. So a node never gives up its replica in favour of a weaker one.
   std::vector<NodeIndex> equivalent;
   for (const LocationQuery::Replica& replica : found.replicas) {
     if (replica.can_replace(*own)) equivalent.push_back(replica.node_index);
