@@ -31,7 +31,7 @@ class TIFFIN_CAPABILITY("mutex") StoreMutex {
   friend class LockedStore;
   static inline thread_local bool is_held_by_this_thread_ = false;
 };
-inline constexpr StoreMutex store_mutex;
+inline constexpr StoreMutex store_mutex;  // NOLINT(readability-identifier-naming)
 
 class LockedStore {
  public:

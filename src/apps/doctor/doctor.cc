@@ -37,7 +37,7 @@ Finding check_socket(CheckContext& context) {
   if (!address.ok()) return failure(address.error(), "choose another path");
   if (path.starts_with(transport::kScheme))
     return failure(invalid("'{}' is a client's address", shown), "give a path");
-  if (wire::connect_to(path, /*trusts_anyone=*/true).ok()) {
+  if (wire::connect_to(path, /*trust_any_user=*/true).ok()) {
     const Result<RunningNode> node = query_running_node(path);
     if (!node.ok()) return failure(node.error(), "stop what listens there, or choose another path");
     context.running_node = *node;

@@ -147,8 +147,8 @@ void Config::ignore(Names names) const {
   }
 }
 
-void Config::fail(Error error) const {
-  if (ok()) shared_->status = std::move(error);
+void Config::fail(const Error& error) const {
+  if (ok()) shared_->status = error;
 }
 
 void Config::fail_value(Names names, std::string_view wanted) const {

@@ -56,7 +56,7 @@ class Config {
 
   // Marks fields that do not affect this model's cache, so that finish() accepts them.
   void ignore(Names names) const;
-  void fail(Error error) const;
+  void fail(const Error& error) const;
   void fail_value(Names names, std::string_view wanted) const;
   bool ok() const;
   // Returns the first recorded error. Otherwise fails if an unread field might affect the cache.

@@ -13,7 +13,7 @@
 
 #include "tiffin/result.h"
 
-struct curl_slist;
+struct curl_slist;  // NOLINT(readability-identifier-naming): libcurl's name.
 
 namespace tiffin::http {
 

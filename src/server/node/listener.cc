@@ -89,7 +89,7 @@ Status Listener::claim_path() {
   const std::string pid = fmt::format("{:<10}\n", ::getpid());
   if (::write(lock_.get(), pid.data(), pid.size()) < 0) return errno_error("write the lock file");
 
-  if (wire::connect_to(address_, /*trusts_anyone=*/true).ok()) {
+  if (wire::connect_to(address_, /*trust_any_user=*/true).ok()) {
     return fail(Code::kUnavailable, "another program listens on '{}'; choose another path", shown);
   }
   if (::unlink(absolute_path_.c_str()) == 0 || errno == ENOENT) return {};

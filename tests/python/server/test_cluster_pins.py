@@ -166,6 +166,25 @@ def test_a_disk_that_joins_hides_the_hard_pins_whose_keys_the_cluster_has(cluste
     assert b.get_many(["both", "own"]) == [b"from the cluster", b"from the disk"]
 
 
+def test_a_new_replica_never_overwrites_a_hard_pin_that_could_not_be_hidden_yet(cluster):
+    with tiffin.open("8MiB", cluster.folder / "disk-3", "8MiB") as alone:
+        alone.put("both", b"from the disk", Pin.HARD)
+    a, _, _ = cluster.start(3, disk="8MiB")
+    cluster.nodes[2].stop()
+    cluster.wait_until_healthy(0, 1)
+    a.put("both", b"from the cluster", replicas=2)
+    cluster.nodes[1].stop()
+    cluster.nodes[0].stop()
+    # For a fifth of this timeout, the node may not record writes that the offline nodes miss.
+    flags = list(cluster.nodes[0].flags)
+    flags[flags.index("--liveness") + 1] = 30
+    cluster.nodes[0].flags = flags
+    cluster.nodes[0].start()
+    c = cluster.add(disk="8MiB")
+    assert eventually(lambda: c.stats()["hidden_objects"] == 1)
+    assert c.get("both") == b"from the cluster"
+
+
 def test_a_node_record_in_the_first_releases_format_is_honoured(cluster):
     a, b = cluster.start(2, disk="8MiB")
     b.put_many(KEYS, VALUES, Pin.HARD)

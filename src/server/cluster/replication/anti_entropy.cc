@@ -1,6 +1,7 @@
 #include "server/cluster/replication/anti_entropy.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "server/cluster/common/key_batches.h"
 
@@ -115,6 +116,12 @@ Status AntiEntropy::repair_batch(const wire::Keys& keys) {
   // data, so it is hidden, not deleted. This comes first, or a new replica could overwrite it.
   const Status superseded =
       plan.superseding.empty() ? Status() : drop_superseded(keys, digests, plan, budget.deadline());
+  if (!superseded.ok()) {
+    std::unordered_set<std::string_view> postponed;
+    for (const std::size_t index : plan.superseding) postponed.insert(keys.keys[index]);
+    std::erase_if(plan.repairs,
+                  [&](const ReplicationTask& task) { return postponed.contains(task.key); });
+  }
   Status repaired;
   if (!plan.repairs.empty()) {
     repaired = send_replicas(context_, *view_, keys.scope, plan.repairs, {.evict = false}, budget);
