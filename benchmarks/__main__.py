@@ -35,9 +35,8 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += admission.measure(arguments.rounds)
     if "disk" in parts:
         figures += disk.measure_amplification(arguments.program, arguments.disk, working_set)
-        figures += disk.measure_start(arguments.program, arguments.disk, arguments.objects)
     if "cluster" in parts:
-        figures += cluster.measure(arguments.program, working_set, arguments.rounds)
+        figures += cluster.measure(arguments.program)
         figures += cluster.measure_loss(arguments.program, arguments.objects)
     if "tls" in parts:
         figures += tls.measure(arguments.program, working_set, arguments.rounds)

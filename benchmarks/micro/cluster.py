@@ -1,4 +1,4 @@
-"""Compares a loopback cluster with a standalone node, and measures recovery from a node's loss."""
+"""Times single calls in a loopback cluster, and measures recovery from a node's loss."""
 
 import os
 import statistics
@@ -7,48 +7,23 @@ from collections.abc import Callable
 
 import tiffin
 from tiffin.bench.compare.clients.work import MIB
-from tiffin.bench.compare.systems import start_clients
-from tiffin.bench.compare.transfers import KIB_64, MIB_1, PAGES
 from tiffin.bench.figures import Figure, require, summarise
 from tiffin.bench.node import running_cluster, running_node
 
-_PAUSE_SECONDS = 0.2  # Lets the directory nodes drop the previous round's location records.
 _REPLICATED_OBJECTS = 1000
 _REPAIR_SECONDS = 120
 
 
-def measure(program: str, size: int, rounds: int) -> list[Figure]:
-    capacity = size + size // 8
+def measure(program: str) -> list[Figure]:
+    capacity = 32 * MIB
     with (
         running_node(program, capacity) as standalone_node,
-        running_cluster(program, capacity, 32 * MIB, 32 * MIB) as nodes,
+        running_cluster(program, capacity, capacity, capacity) as nodes,
         tiffin.connect(standalone_node.address) as standalone,
         tiffin.connect(nodes[0].address) as owner,
         tiffin.connect(nodes[1].address) as reader,
     ):
-        puts = _measure_puts(standalone.address, owner.address, size, rounds)
-        return puts + _single_calls(standalone, owner, reader)
-
-
-def _measure_puts(standalone: str, member: str, size: int, rounds: int) -> list[Figure]:
-    figures = []
-    with (
-        start_clients("tiffin_client:Tiffin", address=standalone) as one,
-        start_clients("tiffin_client:Tiffin", address=member) as other,
-    ):
-        for shape in (MIB_1, KIB_64, PAGES):
-            speeds: tuple[list[float], list[float]] = [], []
-            for group in (one, other):
-                shape.prepare(size, group)
-            for round_number in range(rounds + 1):
-                for group, samples in zip((one, other), speeds, strict=True):
-                    samples.append(group.put_and_get(round_number)[0])
-                    time.sleep(_PAUSE_SECONDS)
-            # The first round maps the arenas into the clients.
-            alone, clustered = (samples[1:] for samples in speeds)
-            figures.append(summarise(f"put on a lone node, {shape.name}", "GB/s", alone))
-            figures.append(summarise(f"put in a cluster, {shape.name}", "GB/s", clustered, alone))
-    return figures
+        return _single_calls(standalone, owner, reader)
 
 
 def _microseconds(call: Callable[[str], object], key: str) -> float:

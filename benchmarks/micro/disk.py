@@ -1,9 +1,8 @@
-"""Measures the disk tier's write amplification, and the time that a node takes to start."""
+"""Measures the disk tier's write amplification."""
 
 import os
 import re
 import tempfile
-import time
 from pathlib import Path
 
 import tiffin
@@ -39,28 +38,3 @@ def measure_amplification(program: str, folder: str, total: int) -> list[Figure]
                 amplified = (_device_writes(pid) - before) / total
                 figures.append(summarise(f"write amplification, {name}", "x", [amplified]))
     return figures
-
-
-def measure_start(program: str, folder: str, objects: int) -> list[Figure]:
-    """Time a restart up to the first verified read, with the disk records not in the page cache."""
-    value, seconds = os.urandom(256), []
-    with tempfile.TemporaryDirectory(prefix="tiffin-bench-", dir=folder) as scratch:
-        flags = ("--disk", scratch, "--disk-size", str(max(64 * MIB, 2048 * objects)))
-        with (
-            running_node(program, 1 << 30, *flags) as node,
-            tiffin.connect(node.address, timeout=TIMEOUT) as store,
-        ):
-            for start in range(0, objects, 50_000):
-                keys = [f"{n:016}" for n in range(start, min(objects, start + 50_000))]
-                store.put_many(keys, [value] * len(keys))
-            store.flush()
-            for _ in range(3):
-                node.kill()
-                with Path(scratch, "tiffin.records").open("rb") as records:
-                    os.posix_fadvise(records.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                started = time.perf_counter()
-                node.start()
-                require(store.get(keys[-1]) == value, "a flushed value was lost")
-                seconds.append(time.perf_counter() - started)
-                require(store.stats()["objects"] == objects, "flushed values were lost")
-    return [summarise(f"start, {objects:,} objects on disk", "s", seconds)]

@@ -7,11 +7,12 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tiffin
 
-_PREFAULT_SECONDS = 600
+_AWAIT_SECONDS = 600
 _recent_ports: deque[int] = deque(maxlen=16)
 
 
@@ -51,12 +52,16 @@ class NodeProcess:
 
 
 @contextlib.contextmanager
-def running_node(program: str, memory_bytes: int, *flags: str) -> Iterator[NodeProcess]:
-    """Yield a node that has finished pre-faulting its memory, and kill it afterwards."""
+def running_node(
+    program: str, memory_bytes: int, *flags: str, warm: bool = True
+) -> Iterator[NodeProcess]:
+    """Yield a node, and kill it afterwards. A `warm` one has finished pre-faulting its memory."""
     with tempfile.TemporaryDirectory(prefix="tiffin-bench-") as folder:
         node = NodeProcess(program, f"{folder}/socket", memory_bytes, *flags)
         try:
-            _await_prefault(node.address)
+            if warm:
+                with tiffin.connect(node.address) as store:
+                    await_prefault(store)
             yield node
         finally:
             node.kill()
@@ -93,12 +98,20 @@ def free_port() -> int:
             return port
 
 
-def _await_prefault(address: str) -> None:
-    deadline = time.monotonic() + _PREFAULT_SECONDS
-    with tiffin.connect(address) as store:
-        while (stats := store.stats())["memory_prefaulted_bytes"] < stats["memory_capacity_bytes"]:
-            if time.monotonic() > deadline:
-                raise tiffin.Timeout(
-                    "the node's memory was not ready in time; is the host swapping?"
-                )
-            time.sleep(0.05)
+def await_prefault(store: tiffin.Store) -> None:
+    await_stats(
+        store,
+        lambda stats: stats["memory_prefaulted_bytes"] >= stats["memory_capacity_bytes"],
+        "fault in its memory",
+    )
+
+
+def await_stats(store: tiffin.Store, is_done: Callable[[dict[str, Any]], bool], work: str) -> None:
+    """Wait until `is_done` accepts the node's stats. `work` says what the node is doing."""
+    deadline = time.monotonic() + _AWAIT_SECONDS
+    while not is_done(store.stats()):
+        if time.monotonic() > deadline:
+            raise tiffin.Timeout(
+                f"the node did not {work} within {_AWAIT_SECONDS} s; is the host overloaded?"
+            )
+        time.sleep(0.01)

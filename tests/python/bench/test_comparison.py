@@ -15,6 +15,7 @@ from tiffin.bench.compare.processes import ClientGroup
 from tiffin.bench.compare.results import Row, Target
 
 GET = "local get, 1 MiB, 1 client"
+LARGE_NODE = ("one exists, 10×", "one get, 10×", "one put, 10×", "memory for each")
 
 
 def bench(folder, *rows, rounds=1, expect=0):
@@ -28,7 +29,7 @@ def bench(folder, *rows, rounds=1, expect=0):
 def test_a_rerun_of_some_rows_changes_only_those(folder):
     page = folder / "page.md"
     page.write_text(f"before\n{BEGIN}\n{END}\nafter\n")
-    rows = (GET, "disk read, 1 MiB", "remote get, 1 MiB, 2", "p99 of exists", "objects")
+    rows = (GET, "disk read, 1 MiB", "remote get, 1 MiB, 2", "p99 of exists", *LARGE_NODE)
     console = bench(folder, *rows).stdout
     first = table.from_markdown(page.read_text())
     assert len(first) == 8
@@ -49,6 +50,35 @@ def test_a_rerun_of_some_rows_changes_only_those(folder):
 
     assert "run all rows" in bench(folder, GET, rounds=2, expect=1).stderr
     assert GET in bench(folder, "no such work", expect=1).stderr
+
+
+def test_the_rows_that_need_a_disk_tier_have_samples_and_verdicts(folder, capsys):
+    """The GPU kit's test runs the rows for the cluster, the first pass and mixed sizes."""
+    rows = ("busy disk", "objects on disk", "private memory")
+    settings = systems.BenchConfig(str(PROGRAM), 64 << 20, 1, 1000, folder, rows)
+    assert comparison.run(settings, None, None, as_json=True)
+    records = json.loads(capsys.readouterr().out)
+    assert [len(record["samples"]) for record in records] == [2, 1, 2, 2, 2, 2]
+    assert [len(record["outcomes"]) for record in records] == [1, 0, 1, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "call", "wrong_result", "message"),
+    [
+        ("first pass of puts", "get_into", None, "a value was lost"),
+        ("first pass of puts", "get_into", 1 << 20, "other bytes"),
+        ("restart until readable", "get_many", [], "a flushed value was lost"),
+    ],
+)
+def test_a_wrong_read_fails_a_row_that_measures_its_own_baseline(
+    monkeypatch, folder, capsys, row, call, wrong_result, message
+):
+    monkeypatch.setattr(tiffin.Store, call, lambda *_: wrong_result)
+    settings = systems.BenchConfig(str(PROGRAM), 2 << 20, 1, 1000, folder, (row,))
+    assert not comparison.run(settings, None, None, as_json=True)
+    (record,) = json.loads(capsys.readouterr().out)
+    assert message in record["failures"]["Tiffin"]
+    assert record["samples"] == {}
 
 
 def test_one_wrong_byte_fails_that_system_in_that_row_alone(monkeypatch, folder, capsys):

@@ -1,32 +1,28 @@
 """Defines the rows that measure a cost rather than a throughput.
 
-They cover single calls, the prefix match of a long prompt, and a busy, a large and an idle node.
+They cover single calls, the prefix match of a long prompt, and a large and an idle node.
 """
 
 import contextlib
 import ctypes
 import random
-import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import tiffin
 from tiffin.bench.compare import metadata, prefix_match, systems
 from tiffin.bench.compare.clients.work import MIB, libc
-from tiffin.bench.compare.processes import ClientGroup, scratch
+from tiffin.bench.compare.processes import ClientGroup
 from tiffin.bench.compare.results import BASELINE, TIFFIN, Experiment, Row, Target
-from tiffin.bench.compare.rounds import RoundRunner, SystemFactory
+from tiffin.bench.compare.rounds import Round, SystemFactory, interleaved
 from tiffin.bench.compare.systems import BenchConfig
-from tiffin.bench.compare.transfers import KIB_4, KIB_64
+from tiffin.bench.compare.transfers import KIB_4
 from tiffin.bench.figures import require
-from tiffin.bench.node import running_cluster, running_node
+from tiffin.bench.node import running_cluster
 
-Round = Callable[[], Sequence[float]]  # Runs one round, and returns a sample for each row.
 _SCALE = 10
-_MARGIN_SECONDS = 0.1  # The load starts before the lookups, and ends after them.
-_LOOKUP_KEYS = 10_000
+_IDLE_OBJECTS = 10_000
 _NODE_BYTES = 64 * MIB
 
 
@@ -34,20 +30,9 @@ def experiments(config: BenchConfig) -> list[Experiment]:
     return [
         _single_calls(config),
         _prefix_match(config),
-        _busy_node(config),
         _large_node(config),
         *_idle_nodes(config),
     ]
-
-
-def _experiment(
-    config: BenchConfig, rows: list[Row], factories: Mapping[str, SystemFactory[Round]]
-) -> Experiment:
-    def run() -> None:
-        with RoundRunner(factories, config.rounds) as runner:
-            runner.measure(rows, lambda run_round, _: run_round())
-
-    return Experiment(rows, run)
 
 
 def _single_calls(config: BenchConfig) -> Experiment:
@@ -68,9 +53,8 @@ def _single_calls(config: BenchConfig) -> Experiment:
     groups |= config.peers.single_calls(size)
     targets = [Target(("Mooncake", "Redis"), 30)]
     rows = [Row("one exists", "µs", targets), Row("one get, 4 KiB", "µs", targets)]
-    return _experiment(
-        config, rows, {name: partial(single_call_round, start) for name, start in groups.items()}
-    )
+    factories = {name: partial(single_call_round, start) for name, start in groups.items()}
+    return interleaved(rows, factories, config.rounds)
 
 
 def _prefix_match(config: BenchConfig) -> Experiment:
@@ -79,80 +63,7 @@ def _prefix_match(config: BenchConfig) -> Experiment:
         TIFFIN: partial(prefix_match.match_in_a_store, config.program),
         BASELINE: prefix_match.hashing_alone,
     }
-    return _experiment(config, [row], factories)
-
-
-def _busy_node(config: BenchConfig) -> Experiment:
-    targets = [Target((BASELINE,), under=3)]
-    rows = [Row(f"p99 of {call}, busy against idle", "µs", targets) for call in ("exists", "lease")]
-    factories = {
-        TIFFIN: partial(_lookups, config, True),
-        BASELINE: partial(_lookups, config, False),
-    }
-    return _experiment(config, rows, factories)
-
-
-@contextlib.contextmanager
-def _node_with_a_disk(config: BenchConfig) -> Iterator[tiffin.Store]:
-    with scratch(config.disk) as folder:
-        flags = ("--disk", str(folder), "--disk-size", str(2 * _NODE_BYTES))
-        with (
-            running_node(config.program, _NODE_BYTES, *flags) as node,
-            tiffin.connect(node.address, timeout=60) as store,
-        ):
-            yield store
-
-
-@contextlib.contextmanager
-def _lookups(config: BenchConfig, busy: bool) -> Iterator[Round]:
-    """Yield a round that measures the p99 latency of `exists` and `lease`.
-
-    If `busy`, another process meanwhile puts as fast as it can, with the node's memory and disk
-    full.
-    """
-    keys = [f"kept-{number}" for number in range(_LOOKUP_KEYS)]
-    with (
-        _node_with_a_disk(config) as store,
-        systems.start_clients(
-            "tiffin_client:Tiffin", address=store.address, copy_threads=1
-        ) as writer,
-    ):
-        store.put_many(keys, [metadata.VALUE] * len(keys), pin=tiffin.Pin.HARD)
-        KIB_64.prepare(_NODE_BYTES // 8, writer)
-        writer.run("fill", 0)
-        while store.stats()["evictions"] == 0:
-            writer.run("churn", 0.1)
-
-        def percentile(call: Callable[[str], Any]) -> float:
-            before = store.stats()
-            if busy:
-                writer.start("churn", config.seconds + _MARGIN_SECONDS)
-            time.sleep(_MARGIN_SECONDS / 2)
-            result = _p99_microseconds(call, keys, config.seconds)
-            if busy:
-                writer.finish()
-            store.flush()
-            for counter in ("evictions", "disk_written_bytes") if busy else ():
-                require(store.stats()[counter] > before[counter], f"the node had no {counter}")
-            return result
-
-        store.flush()
-        yield lambda: [percentile(store.exists), percentile(lambda key: store.lease([key]))]
-
-
-def _p99_microseconds(call: Callable[[str], Any], keys: list[str], seconds: float) -> float:
-    times: list[float] = []
-    until = time.monotonic() + seconds
-    while len(times) < 2 or time.monotonic() < until:
-        key = random.choice(keys)
-        started = time.perf_counter()
-        found = call(key)
-        times.append(time.perf_counter() - started)
-        if isinstance(found, tiffin.Lease):
-            with found as lease:
-                found = all(lease.held)
-        require(found, "a lookup missed")
-    return statistics.quantiles(times, n=100, method="inclusive")[-1] * 1e6
+    return interleaved([row], factories, config.rounds)
 
 
 def _large_node(config: BenchConfig) -> Experiment:
@@ -164,7 +75,7 @@ def _large_node(config: BenchConfig) -> Experiment:
         TIFFIN: partial(_calls_on_filled_node, config, _SCALE * config.objects),
         BASELINE: partial(_calls_on_filled_node, config, config.objects),
     }
-    return _experiment(config, rows, factories)
+    return interleaved(rows, factories, config.rounds)
 
 
 @contextlib.contextmanager
@@ -202,17 +113,20 @@ def _idle_nodes(config: BenchConfig) -> list[Experiment]:
     @contextlib.contextmanager
     def idle_round(start: SystemFactory[tiffin.Store]) -> Iterator[Round]:
         with start() as store:
-            keys = list(map(metadata.key_of, range(_LOOKUP_KEYS)))
+            keys = list(map(metadata.key_of, range(_IDLE_OBJECTS)))
             store.put_many(keys, [metadata.VALUE] * len(keys))
             store.flush()
             yield partial(_percent_of_a_core, store.stats()["pid"], 4 * config.seconds)
 
-    nodes = {"with a disk": _node_with_a_disk, "in a cluster": _node_in_a_cluster}
+    nodes: dict[str, SystemFactory[tiffin.Store]] = {
+        "with a disk": partial(systems.connected_node, config, _NODE_BYTES, 2 * _NODE_BYTES),
+        "in a cluster": partial(_node_in_a_cluster, config),
+    }
     return [
-        _experiment(
-            config,
+        interleaved(
             [Row(f"idle node, {kind}", "% of a core", [Target((), under=1)])],
-            {TIFFIN: partial(idle_round, partial(start, config))},
+            {TIFFIN: partial(idle_round, start)},
+            config.rounds,
         )
         for kind, start in nodes.items()
     ]

@@ -8,17 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import tiffin
-from tiffin.bench.compare import calls, table, transfers
+from tiffin.bench.compare import busy_node, calls, life_cycle, sustained_puts, table, transfers
 from tiffin.bench.compare.clients.work import MIB
 from tiffin.bench.compare.page import Page, replace_file
-from tiffin.bench.compare.results import Row
+from tiffin.bench.compare.results import Experiment, Row
 from tiffin.bench.compare.systems import BenchConfig
 from tiffin.bench.figures import describe_machine
 
 
+def all_experiments(config: BenchConfig) -> list[Experiment]:
+    modules = (transfers, sustained_puts, busy_node, calls, life_cycle)
+    return [experiment for module in modules for experiment in module.experiments(config)]
+
+
 def run(config: BenchConfig, results: Path | None, markdown: Path | None, as_json: bool) -> bool:
     """Return False if a system failed. A missed target does not count as a failure."""
-    experiments = [*transfers.experiments(config), *calls.experiments(config)]
+    experiments = all_experiments(config)
     order = [row.work for experiment in experiments for row in experiment.rows]
     for text in config.rows:
         if not any(text in work for work in order):

@@ -1,14 +1,17 @@
 """Runs the same workload on several systems in interleaved rounds."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import tiffin
-from tiffin.bench.compare.results import Row
+from tiffin.bench.compare.results import BASELINE, TIFFIN, Experiment, Row
 
 T = TypeVar("T")
 SystemFactory = Callable[[], contextlib.AbstractContextManager[T]]
+# Runs one round, and returns a sample for each row, or None where the system has no figure.
+Round = Callable[[], Sequence[float | None]]
+Pair = tuple[float, float | None]  # Tiffin's sample, and the baseline's if the row has one.
 FAILURES = (tiffin.Error, OSError)
 
 
@@ -26,7 +29,7 @@ class RoundRunner(contextlib.AbstractContextManager["RoundRunner[T]"], Generic[T
     def measure(
         self,
         rows: Sequence[Row],
-        run_round: Callable[[T, int], Sequence[float]],
+        run_round: Callable[[T, int], Sequence[float | None]],
         prepare: Callable[[T], object] = lambda _: None,
         without: Collection[str] = (),
     ) -> None:
@@ -35,7 +38,7 @@ class RoundRunner(contextlib.AbstractContextManager["RoundRunner[T]"], Generic[T
         `run_round` takes a system and a round number, and returns a sample for each row. Round 0 is
         a warm-up. The order of the systems alternates between rounds.
         """
-        samples: dict[str, list[Sequence[float]]] = {
+        samples: dict[str, list[Sequence[float | None]]] = {
             name: [] for name in self._factories if name not in without
         }
         for round_number in range(self._rounds + 1):
@@ -51,8 +54,7 @@ class RoundRunner(contextlib.AbstractContextManager["RoundRunner[T]"], Generic[T
                     for row in rows:
                         row.failures[name] = str(error)
         for name, per_round in samples.items():
-            for row, values in zip(rows, zip(*per_round[1:], strict=True), strict=True):
-                row.samples[name] = list(values)
+            _add_samples(rows, name, per_round[1:])
 
     def _start(self, name: str) -> T:
         if name in self._start_errors:
@@ -74,3 +76,39 @@ class RoundRunner(contextlib.AbstractContextManager["RoundRunner[T]"], Generic[T
         with contextlib.ExitStack() as stack:
             for name in self._running:
                 stack.callback(self._stop, name)
+
+
+def interleaved(
+    rows: list[Row], factories: Mapping[str, SystemFactory[Round]], rounds: int
+) -> Experiment:
+    """Return an experiment in which the systems take turns."""
+
+    def run() -> None:
+        with RoundRunner(factories, rounds) as runner:
+            runner.measure(rows, lambda run_round, _: run_round())
+
+    return Experiment(rows, run)
+
+
+def paired(rows: list[Row], run_rounds: Callable[[], Iterable[Sequence[Pair]]]) -> Experiment:
+    """Return an experiment without a warm-up, in which each round measures its own baseline."""
+
+    def run() -> None:
+        try:
+            rounds = list(run_rounds())
+        except FAILURES as error:
+            for row in rows:
+                row.failures[TIFFIN] = str(error)
+            return
+        _add_samples(rows, TIFFIN, [[ours for ours, _ in pairs] for pairs in rounds])
+        _add_samples(rows, BASELINE, [[theirs for _, theirs in pairs] for pairs in rounds])
+
+    return Experiment(rows, run)
+
+
+def _add_samples(
+    rows: Sequence[Row], system: str, rounds: Sequence[Sequence[float | None]]
+) -> None:
+    for row, values in zip(rows, zip(*rounds, strict=True), strict=True):
+        if samples := [value for value in values if value is not None]:
+            row.samples[system] = samples

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import tiffin
 from tiffin.bench.compare.clients.work import MIB
 from tiffin.bench.compare.processes import ClientGroup, scratch
 from tiffin.bench.compare.results import Experiment
@@ -78,11 +79,35 @@ def start_clients(kind: str, clients: int = 1, **settings: Any) -> ClientGroup:
 
 
 @contextlib.contextmanager
+def connected_node(config: BenchConfig, memory: int, disk_size: int = 0) -> Iterator[tiffin.Store]:
+    """Yield a client in this process of a new node, which has a disk unless `disk_size` is 0."""
+    with scratch(config.disk) as folder:
+        flags = ("--disk", str(folder), "--disk-size", str(disk_size)) if disk_size else ()
+        with (
+            running_node(config.program, memory, *flags) as node,
+            tiffin.connect(node.address, timeout=120) as store,
+        ):
+            yield store
+
+
+@contextlib.contextmanager
 def tiffin_local(config: BenchConfig, size: int, clients: int) -> Iterator[ClientGroup]:
     with (
         running_node(config.program, store_bytes(size)) as node,
         start_clients(
             "tiffin_client:Tiffin", clients, address=node.address, copy_threads=threads_for(clients)
+        ) as group,
+    ):
+        yield group
+
+
+@contextlib.contextmanager
+def tiffin_member(config: BenchConfig, size: int) -> Iterator[ClientGroup]:
+    """Yield the client of `tiffin_local`, on one member of a cluster of three."""
+    with (
+        running_cluster(config.program, store_bytes(size), 32 * MIB, 32 * MIB) as nodes,
+        start_clients(
+            "tiffin_client:Tiffin", address=nodes[0].address, copy_threads=threads_for(1)
         ) as group,
     ):
         yield group

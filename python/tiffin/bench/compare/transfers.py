@@ -1,5 +1,6 @@
-"""Defines the throughput rows: local memory, local disk, and reads from another node."""
+"""Defines the throughput rows: local memory, local disk, and a cluster."""
 
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ SystemFactories = dict[str, SystemFactory[ClientGroup | Fio]]
 _MEMCPY = f"{BASELINE}: memcpy"
 SERVER_COPIES = "LMCache: the server copies"
 _MAX_VALUES = 1 << 16
+_SETTLE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ def experiments(config: BenchConfig) -> list[Experiment]:
         _disk(config),
         _remote(config, 1, [KIB_64, MIB_1, PAGES]),
         _remote(config, 2, [MIB_1]),
+        _cluster_puts(config),
         *config.peers.extra_experiments(config),
     ]
 
@@ -87,6 +90,9 @@ def _local_rows(shape: Shape, clients: int) -> list[Row]:
     if shape.paged:
         put, get = "save", "load"
         get_targets = [Target((BASELINE,), 0.85), Target(("LMCache",), 8), Target(("Mooncake",))]
+    elif shape == KIB_4:
+        put_targets = [Target((BASELINE,), 0.45), Target(PEERS)]
+        get_targets = [Target((BASELINE,), 0.65), Target(PEERS)]
     elif shape.value_bytes >= MIB:
         put_targets = [Target((BASELINE,), 0.9), Target(PEERS)]
         get_targets = [Target((BASELINE,), 0.9), Target(PEERS, 10)]
@@ -145,3 +151,30 @@ def _remote(config: BenchConfig, streams: int, shapes: list[Shape]) -> Experimen
         work = f"remote {'load' if shape.paged else 'get'}, {shape.name}"
         rows[shape] = [Row(f"{work}, {_counted(streams, 'stream')}", SPEED, targets)]
     return transfer_experiment(config, factories, size, rows)
+
+
+def _cluster_puts(config: BenchConfig) -> Experiment:
+    size = config.working_set
+    factories = {
+        TIFFIN: partial(systems.tiffin_member, config, size),
+        BASELINE: partial(systems.tiffin_local, config, size, 1),
+    }
+    rows = {
+        KIB_64: Row(f"cluster put, {KIB_64.name}", SPEED, [Target((BASELINE,), 0.8)]),
+        MIB_1: Row(f"cluster put, {MIB_1.name}", SPEED, [Target((BASELINE,))]),
+        PAGES: Row(f"cluster save, {PAGES.name}", SPEED, [Target((BASELINE,))]),
+    }
+
+    def run_round(group: ClientGroup, round_number: int) -> list[float]:
+        put, _ = group.put_and_get(round_number)
+        # The directory nodes now drop the round's location records, which would slow the next one.
+        time.sleep(min(_SETTLE_SECONDS, config.seconds))
+        return [put]
+
+    def run() -> None:
+        with RoundRunner(factories, config.rounds) as runner:
+            for shape, row in rows.items():
+                if config.selects(row.work):
+                    runner.measure([row], run_round, partial(shape.prepare, size))
+
+    return Experiment(list(rows.values()), run)

@@ -1,12 +1,14 @@
 """Defines the benchmark client for Tiffin."""
 
 import importlib
+import random
 import time
 from typing import Any
 
 from .work import BLOCK_TOKENS, LAYERS, PAGE_BYTES, Batch, Client, check
 
 _TIMEOUT = 120.0
+_SMALLEST = 64
 
 
 class Tiffin(Client):
@@ -22,6 +24,7 @@ class Tiffin(Client):
         self._kv, self._on_disk = tiffin.kv, on_disk
         self._writer = tiffin.connect(address, _TIMEOUT, **options)
         self._reader = tiffin.connect(reader, _TIMEOUT, **options) if reader else self._writer
+        self._sizes = random.Random(0)
         self.exists = self._reader.exists
         group = self._kv.Group("kv", range(LAYERS), "uint8", [PAGE_BYTES], BLOCK_TOKENS)
         self._layout = self._kv.Layout("bench", [group])
@@ -74,6 +77,14 @@ class Tiffin(Client):
             for batch in self.batches:
                 stored = self._writer.put_many(batch.keys, batch.views)
                 check(stored == [True] * len(stored), "a put stored nothing")
+
+    def churn_mixed_sizes(self, seconds: float) -> None:
+        """Put new values continuously, with log-uniform sizes from 64 bytes to the whole buffer."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            self.round_number += 1
+            size = int(_SMALLEST * (self.size / _SMALLEST) ** self._sizes.random())
+            check(self._writer.put(self.key(0), self.regions[0][:size]), "a put stored nothing")
 
     def _move_pages(self, call: Any) -> None:
         for tokens, blocks in self.requests:
