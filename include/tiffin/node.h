@@ -19,6 +19,9 @@ namespace tiffin {
 namespace disk {
 class FileSystem;
 }
+namespace membership {
+class MembershipStore;
+}
 namespace memory {
 class NumaSystem;
 }
@@ -92,6 +95,8 @@ struct NetworkOptions {
   ForceJoin force_join = ForceJoin::kNever;
   // Leaves connections beyond loopback unencrypted if the peer allows it too. UCX requires this.
   bool plaintext = false;
+  // Replaces etcd in tests. `etcd.urls` must still not be empty.
+  std::shared_ptr<membership::MembershipStore> membership_store;
 };
 
 enum class Eviction : std::uint8_t {

@@ -1,8 +1,7 @@
 #include "client/call.h"
 
-#include <thread>
-
 #include "client/reconnector.h"
+#include "util/blocking.h"
 
 namespace tiffin::client {
 
@@ -41,8 +40,7 @@ Status Call::prepare_gpu(const Gpu& gpu) {
     // Each query contends with the engine for the driver's lock, so the polling backs off.
     constexpr std::chrono::microseconds kMinPause{50};
     constexpr std::chrono::milliseconds kMaxPause{1};
-    std::this_thread::sleep_for(
-        std::clamp<Clock::duration>((Clock::now() - start) / 8, kMinPause, kMaxPause));
+    sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, kMinPause, kMaxPause));
   }
   return {};
 }

@@ -99,7 +99,7 @@ void Channel::send_one_way(std::string_view frame) {
   if (disconnected_ || flushing_ || stream_.queued_bytes() == 0) return;
   if (flusher_.joinable()) flusher_.join();
   // If the thread cannot start, the bytes go out with the next call.
-  Result<std::thread> thread = start_thread("tiffin-flush", [this] { flush_in_background(); });
+  Result<Thread> thread = start_thread("tiffin-flush", [this] { flush_in_background(); });
   flushing_ = thread.ok();
   if (flushing_) flusher_ = std::move(*thread);
 }
@@ -154,10 +154,10 @@ void Channel::poll_socket(Lock& lock, Time until) {
   const Time spin_until = Clock::now() + kSpinTime;
   while (::poll(watched.data(), watched.size(), 0) == 0) {
     if (Clock::now() >= spin_until) {
-      ::poll(watched.data(), watched.size(), poll_timeout(until));
+      poll_until(watched, until);
       break;
     }
-    std::this_thread::yield();
+    yield();
   }
   lock.lock();
 

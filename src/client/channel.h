@@ -5,17 +5,16 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <list>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <thread>
 #include <unordered_map>
 
 #include "client/deadline.h"
 #include "protocol/wire/messages.h"
 #include "protocol/wire/stream.h"
+#include "util/thread.h"
 
 namespace tiffin::client {
 
@@ -67,7 +66,7 @@ class Channel {
 
  private:
   struct PendingRequest {
-    std::condition_variable changed;
+    ConditionVariable changed;
     std::optional<wire::Type> reply;
     std::string body;
     bool blocked = false;
@@ -102,7 +101,7 @@ class Channel {
   std::optional<Error> failure_;
   bool disconnected_ = false;
   // Runs only while one-way messages are unsent because the node has stalled.
-  std::thread flusher_;
+  Thread flusher_;
   bool flushing_ = false;
 };
 

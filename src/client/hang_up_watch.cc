@@ -46,7 +46,8 @@ class Watcher {
 
   void run(int set) {
     epoll_event event{};
-    for (int ready = 0; ready >= 0 || errno == EINTR; ready = ::epoll_wait(set, &event, 1, -1)) {
+    for (int ready = 0; ready >= 0 || errno == EINTR;
+         ready = epoll_wait_until(set, {&event, 1}, Time::max())) {
       if (ready <= 0) continue;
       const std::uint64_t id = event.data.u64;
       std::unique_lock lock(mutex_);

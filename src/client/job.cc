@@ -1,10 +1,10 @@
 // Implements JobHandle, which runs a call on a thread pool.
 #include "tiffin/job.h"
 
-#include <condition_variable>
 #include <mutex>
 
 #include "tiffin/types.h"
+#include "util/blocking.h"
 #include "util/fd.h"
 #include "util/thread_pool.h"
 
@@ -35,7 +35,7 @@ struct JobHandle::State {
   std::function<void(std::stop_token)> body;
   std::stop_source stop;
   std::mutex mutex;  // Guards all below.
-  std::condition_variable ended;
+  ConditionVariable ended;
   bool done = false;
   EventFd event_fd;
 };

@@ -1,9 +1,9 @@
 #include "client/lookup.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "client/split_for_frames.h"
+#include "util/blocking.h"
 
 namespace tiffin::client {
 namespace {
@@ -180,9 +180,9 @@ Status Lookup::back_off(unsigned retries) const {
   }
   TIFFIN_TRY(call_.deadline().check(kAwaitingNode));
   if (retries < kYields) {
-    std::this_thread::yield();
+    yield();
   } else {
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    sleep_for(std::chrono::microseconds(200));
   }
   return {};
 }

@@ -1,9 +1,9 @@
 #include "client/remote_reads.h"
 
 #include <map>
-#include <thread>
 
 #include "client/gpu_streaming.h"
+#include "util/blocking.h"
 
 namespace tiffin::client {
 namespace {
@@ -23,7 +23,7 @@ class RemoteReader {
       for (ReadsByNode round = next_round(); !round.empty(); round = next_round())
         TIFFIN_TRY(read(round));
       if (pending_.empty() || (!named_ && (attempts == 2 || !failure_.ok()))) return {};
-      if (!failure_.ok() && attempts > 1) std::this_thread::sleep_for(kPause);
+      if (!failure_.ok() && attempts > 1) sleep_for(kPause);
       const Status status = call_.deadline().check("a value that keeps moving; try again");
       if (!status.ok()) {
         return failure_.ok() || status.error().code == Code::kCancelled ? status : failure_;

@@ -12,6 +12,7 @@
 #include "protocol/transport/endpoint.h"
 #include "protocol/transport/secret.h"
 #include "protocol/wire/socket.h"
+#include "util/blocking.h"
 
 namespace tiffin::client {
 namespace {
@@ -32,7 +33,7 @@ Result<wire::Frame> exchange_hello(wire::Stream& stream, std::vector<Fd>& descri
   stream.flush();  // If this fails, the node's reason for closing can still be read.
   while (true) {
     pollfd socket{stream.socket().get(), POLLIN, 0};
-    ::poll(&socket, 1, poll_timeout(std::min(deadline.expiry(), Clock::now() + kSlice)));
+    poll_until({&socket, 1}, std::min(deadline.expiry(), Clock::now() + kSlice));
     const bool open = stream.receive(&descriptors);
     if (const std::optional<wire::Frame> frame = stream.next_frame()) return *frame;
     if (!open || stream.oversized()) return not_a_node_error(address);

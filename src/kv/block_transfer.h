@@ -2,13 +2,13 @@
 // token ranges and documents share these parts.
 #pragma once
 
-#include <condition_variable>
 #include <mutex>
 #include <span>
 #include <vector>
 
 #include "client/call.h"
 #include "kv/pages.h"
+#include "util/blocking.h"
 
 namespace tiffin::kv {
 
@@ -26,7 +26,7 @@ struct LayerProgress::State {
   void advance_to(std::uint64_t layer, const Status& status);
 
   std::mutex mutex;  // Guards all below.
-  std::condition_variable changed;
+  ConditionVariable changed;
   bool assured = false;
   std::uint64_t next_layer = 0;
   Status load_status;

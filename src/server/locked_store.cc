@@ -56,9 +56,7 @@ Status LockedStore::check_disk_backpressure() {
 
 bool LockedStore::wait_for_change(Time deadline) {
   if (stopping_ || Clock::now() >= deadline) return false;
-  std::unique_lock held(mutex_, std::adopt_lock);
-  changed_.wait_until(held, deadline);
-  held.release();
+  changed_.wait_until(*this, deadline);
   return true;
 }
 

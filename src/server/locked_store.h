@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cassert>
-#include <condition_variable>
 #include <map>
 #include <mutex>
 
@@ -11,6 +10,7 @@
 #include "protocol/wire/messages.h"
 #include "server/inflight_reads.h"
 #include "storage/store/store.h"
+#include "util/blocking.h"
 #include "util/thread_annotations.h"
 
 namespace tiffin {
@@ -107,6 +107,7 @@ class LockedStore {
   std::uint64_t sent_bytes TIFFIN_GUARDED_BY(store_mutex) = 0;
 
  private:
+  friend class ConditionVariable;
   friend class StoreLock;
   friend class StoreUnlock;
 
@@ -127,8 +128,8 @@ class LockedStore {
   shm::ReaderTable reader_;
   std::atomic<bool> stopping_ = false;
   std::uint64_t sole_member_epoch_ = 0;
-  std::mutex mutex_;
-  std::condition_variable changed_;
+  Mutex mutex_;
+  ConditionVariable changed_;
   InflightReads inflight_reads_ TIFFIN_GUARDED_BY(store_mutex);
   std::map<std::uint64_t, std::pair<std::string, Time>> frozen_ TIFFIN_GUARDED_BY(store_mutex);
 };

@@ -5,11 +5,25 @@
 #include <chrono>
 
 #include "tiffin/types.h"
+#include "util/env.h"
 
 namespace tiffin {
 
-using Clock = std::chrono::steady_clock;
-using Time = Clock::time_point;
+using Time = std::chrono::steady_clock::time_point;
+
+// The monotonic clock of the calling thread's Env.
+struct Clock {
+  using duration = Time::duration;  // NOLINT(readability-identifier-naming): as in std::chrono.
+  static Time now() {
+    Env* const env = Env::substitute();
+    return env != nullptr ? env->now() : std::chrono::steady_clock::now();
+  }
+};
+
+inline std::chrono::system_clock::time_point wall_time() {
+  Env* const env = Env::substitute();
+  return env != nullptr ? env->wall_time() : std::chrono::system_clock::now();
+}
 
 // The longest time that a transfer of `bytes` may take without counting against a deadline.
 inline Clock::duration transfer_allowance(std::uint64_t bytes) {

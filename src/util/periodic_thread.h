@@ -1,13 +1,12 @@
 // A background thread that runs one function repeatedly.
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <thread>
 
 #include "tiffin/result.h"
 #include "util/clock.h"
+#include "util/thread.h"
 
 namespace tiffin {
 
@@ -27,10 +26,10 @@ class PeriodicThread {
 
  private:
   std::mutex mutex_;
-  std::condition_variable changed_;
+  ConditionVariable changed_;
   bool woken_ = false;
   bool stopping_ = false;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace tiffin

@@ -25,10 +25,11 @@ Status ThreadPool::run(std::function<void()> task, std::chrono::nanoseconds time
   return {};
 }
 
-void ThreadPool::run_with_helpers(unsigned helpers, const std::function<void()>& work) {
+void ThreadPool::run_with_helpers(unsigned helpers, const std::function<void()>& work,
+                                  const std::function<void()>& own_work) {
   // A helper's last slice of a copy ends sooner than a sleeping caller could be woken.
   constexpr std::chrono::microseconds kSpinForHelpers{50};
-  if (helpers == 0) return work();
+  if (helpers == 0) return own_work();
   SharedWork shared{&work, helpers};
   Lock lock(mutex_);
   min_threads_ = std::max<std::size_t>(min_threads_, helpers);
@@ -38,7 +39,7 @@ void ThreadPool::run_with_helpers(unsigned helpers, const std::function<void()>&
   shared_work_.push_back(&shared);
   lock.unlock();
   for (unsigned woken = 0; woken < helpers; ++woken) work_available_.notify_one();
-  work();
+  own_work();
 
   lock.lock();
   std::erase(shared_work_, &shared);
@@ -98,9 +99,29 @@ void ThreadPool::join_shared_work(Lock& lock) {
   helper_left_.notify_all();
 }
 
-void run_with_helpers(unsigned helpers, const std::function<void()>& work) {
+void run_with_helpers(unsigned helpers, const std::function<void()>& work,
+                      const std::function<void()>& own_work) {
+  if (Env::substitute() != nullptr) return own_work();
   static auto* const pool = new PerProcess<ThreadPool>;
-  pool->get().run_with_helpers(helpers, work);
+  pool->get().run_with_helpers(helpers, work, own_work);
+}
+
+Status run_blocking(const std::function<void()>& call) {
+  if (Fiber::current() == nullptr || Env::substitute() != nullptr) return call(), Status();
+  std::mutex mutex;
+  ConditionVariable returned;
+  bool has_returned = false;
+  const auto task = [&] {
+    call();
+    const std::scoped_lock lock(mutex);
+    has_returned = true;
+    returned.notify_one();
+  };
+  static auto* const pool = new PerProcess<ThreadPool>;
+  TIFFIN_TRY(pool->get().run(task, {}));
+  std::unique_lock lock(mutex);
+  returned.wait(lock, [&] { return has_returned; });
+  return {};
 }
 
 void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task,
@@ -112,7 +133,7 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task
   struct Progress {
     std::atomic<std::size_t> next = 0;
     std::mutex mutex;
-    std::condition_variable all_done;
+    ConditionVariable all_done;
     std::size_t done = 0;
   };
   const auto progress = std::make_shared<Progress>();
@@ -126,13 +147,16 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task
   static auto* const pool = new PerProcess<ThreadPool>;
   const std::size_t first = progress->next++;
   for (std::size_t helper = 1; helper < std::min(count, kMaxThreads); ++helper) {
-    if (!pool->get().run([work, progress] { work(progress->next++); }, {}).ok()) break;
+    const auto help = [work, progress] { work(progress->next++); };
+    Fiber* const fiber = Fiber::current();
+    if (!(fiber != nullptr ? fiber->spawn(help) : pool->get().run(help, {})).ok()) break;
   }
   work(first);
   std::unique_lock lock(progress->mutex);
-  while (!progress->all_done.wait_for(lock, kInterval, [&] { return progress->done == count; })) {
+  while (!progress->all_done.wait_until(lock, on_wait ? Clock::now() + kInterval : Time::max(),
+                                        [&] { return progress->done == count; })) {
     lock.unlock();
-    if (on_wait) on_wait();
+    on_wait();
     lock.lock();
   }
 }

@@ -23,10 +23,11 @@ class ThreadPool {
   // and then fails as kTimeout.
   Status run(std::function<void()> task, std::chrono::nanoseconds timeout);
 
-  // Runs `work` on the calling thread and on up to `helpers` idle threads, and returns when all of
-  // them have left it. The caller's run alone must be enough to finish the work. The pool keeps
-  // that many threads permanently, so later calls neither start a thread nor allocate.
-  void run_with_helpers(unsigned helpers, const std::function<void()>& work);
+  // Runs `own_work` on the calling thread and `work` on up to `helpers` idle threads, and returns
+  // when all of them have returned. `own_work` alone must be enough to finish the work. The pool
+  // keeps that many threads permanently, so later calls neither start a thread nor allocate.
+  void run_with_helpers(unsigned helpers, const std::function<void()>& work,
+                        const std::function<void()>& own_work);
 
  private:
   // A running call of run_with_helpers().
@@ -55,10 +56,19 @@ class ThreadPool {
 };
 
 // Calls ThreadPool::run_with_helpers() on the process's pool of copy threads.
-void run_with_helpers(unsigned helpers, const std::function<void()>& work);
+void run_with_helpers(unsigned helpers, const std::function<void()>& work,
+                      const std::function<void()>& own_work);
+inline void run_with_helpers(unsigned helpers, const std::function<void()>& work) {
+  run_with_helpers(helpers, work, work);
+}
+
+// Runs a call that blocks its thread, such as a library's network request. A caller on a fiber
+// waits for another thread to run it, so that the fibers beside it keep running.
+Status run_blocking(const std::function<void()>& call);
 
 // Calls `task` with each number below `count`, on up to 64 threads including the caller's, and
-// returns when all have returned. While the caller only waits, it calls `on_wait` every 50 ms.
+// returns when all have returned. A caller on a fiber uses fibers instead. While the caller only
+// waits, it calls `on_wait` every 50 ms.
 void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task,
                  const std::function<void()>& on_wait = {});
 

@@ -66,7 +66,7 @@ class ReaderTable {
     Counts counts;  // Each word is accessed atomically.
     // The node zeroes what it has drained. No hit is 0, since no object has kNoSlot.
     alignas(64) std::array<std::atomic<std::uint64_t>, kRingSize> ring;
-    std::array<std::atomic<Clock::rep>, kRingSize> ring_times;
+    std::array<std::atomic<Time::rep>, kRingSize> ring_times;
   };
 
   Mapping mapping_;

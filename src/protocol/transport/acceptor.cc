@@ -82,7 +82,7 @@ void Acceptor::start_serving(Fd socket, std::string peer) {
   if (inbound_.size() >= kMaxConnections || unauthenticated_ >= kMaxUnauthenticated) return;
   InboundConnection& inbound = inbound_.emplace_back();
   inbound.socket = connection->socket().get();
-  Result<std::thread> thread = start_thread("tiffin-conn", [this, &inbound, connection] {
+  Result<Thread> thread = start_thread("tiffin-conn", [this, &inbound, connection] {
     Connection own = std::move(*connection);
     authenticate_and_serve(inbound, own);
     const std::scoped_lock exit_lock(mutex_);

@@ -3,10 +3,10 @@
 
 #include <list>
 #include <mutex>
-#include <thread>
 
 #include "protocol/transport/handshake.h"
 #include "util/log.h"
+#include "util/thread.h"
 
 namespace tiffin::transport {
 
@@ -35,7 +35,7 @@ class Acceptor {
 
  private:
   struct InboundConnection {
-    std::thread thread;
+    Thread thread;
     int socket = -1;  // -1 once the socket is closed or handed to a session.
     bool done = false;
   };
@@ -53,7 +53,7 @@ class Acceptor {
   ConnectionOptions options_;
   Handlers handlers_;
   EventFd stop_;
-  std::thread thread_;
+  Thread thread_;
   std::mutex mutex_;  // Guards all below.
   std::list<InboundConnection> inbound_;
   std::size_t unauthenticated_ = 0;

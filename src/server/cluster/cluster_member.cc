@@ -1,11 +1,10 @@
 #include "server/cluster/cluster_member.h"
 
-#include <thread>
-
 #include "server/cluster/operations/broadcast_ops.h"
 #include "server/cluster/operations/mutations.h"
 #include "server/cluster/replication/rejoin_recovery.h"
 #include "server/cluster/replication/replica_receiver.h"
+#include "util/blocking.h"
 #include "util/log.h"
 #include "util/thread_pool.h"
 
@@ -29,7 +28,7 @@ std::size_t max_records_of(const LockedStore& locked_store) {
 
 ClusterMember::ClusterMember(LockedStore& locked_store,
                              transport::ConnectionOptions connection_options,
-                             std::unique_ptr<membership::MembershipStore> membership_store,
+                             std::shared_ptr<membership::MembershipStore> membership_store,
                              membership::Member self, const NetworkOptions& options)
     : locked_store_(locked_store),
       liveness_(options.liveness),
@@ -73,7 +72,7 @@ Status ClusterMember::join(std::function<void(KeyWatcher::Id)> on_found) {
   // Once the publisher is synced, every other member has this node in its view.
   const Time deadline = Clock::now() + (3 * kShortTimeout);
   while (!publisher_.is_synced() && Clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    sleep_for(std::chrono::milliseconds(5));
   }
   return {};
 }

@@ -20,6 +20,7 @@
 #include "server/cluster/replication/anti_entropy.h"
 #include "server/cluster/replication/drainer.h"
 #include "server/cluster/replication/spiller.h"
+#include "util/blocking.h"
 
 namespace tiffin::cluster {
 
@@ -27,7 +28,7 @@ class ClusterMember {
  public:
   // The name and the incarnation of `self` are filled in here.
   ClusterMember(LockedStore& locked_store, transport::ConnectionOptions connection_options,
-                std::unique_ptr<membership::MembershipStore> membership_store,
+                std::shared_ptr<membership::MembershipStore> membership_store,
                 membership::Member self, const NetworkOptions& options);
 
   // Requires a running event loop and listener. `on_found` is called when an awaited key appears.
@@ -63,7 +64,7 @@ class ClusterMember {
   LockedStore& locked_store_;
   std::chrono::seconds liveness_;
   std::mutex mutex_;  // Guards the next two members.
-  std::condition_variable task_ended_;
+  ConditionVariable task_ended_;
   std::size_t tasks_ = 0;
   bool has_recorded_start_ = false;
 

@@ -4,11 +4,11 @@
 
 #include <array>
 #include <climits>
-#include <thread>
 
 #include "protocol/transport/connection_pool.h"
 #include "protocol/transport/endpoint.h"
 #include "protocol/transport/secret.h"
+#include "util/blocking.h"
 
 namespace tiffin::node {
 namespace {
@@ -96,7 +96,7 @@ Status check_members_accept(const membership::Snapshot& snapshot,
 }
 
 // This retries for a while, because etcd may be starting at the same time.
-Result<std::unique_ptr<membership::MembershipStore>> connect_to_membership_store(
+Result<std::shared_ptr<membership::MembershipStore>> connect_to_membership_store(
     const NetworkOptions& options, const transport::ConnectionOptions& connection_options) {
   TIFFIN_LET(membership_store,
              membership::make_etcd_membership_store(options.etcd, options.cluster));
@@ -108,7 +108,7 @@ Result<std::unique_ptr<membership::MembershipStore>> connect_to_membership_store
     }
     if (Clock::now() > deadline || snapshot.error().code == Code::kInvalidArgument)
       return snapshot.error();
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    sleep_for(std::chrono::milliseconds(100));
   }
 }
 

@@ -28,7 +28,7 @@ struct Network {
   Identity identity;
   transport::ConnectionOptions connection_options;
   std::unique_ptr<transport::Acceptor> acceptor;  // Null if the node does not listen.
-  std::unique_ptr<membership::MembershipStore> membership_store;  // Null on a standalone node.
+  std::shared_ptr<membership::MembershipStore> membership_store;  // Null on a standalone node.
 };
 
 }  // namespace tiffin::node

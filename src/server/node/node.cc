@@ -212,7 +212,7 @@ class Node::Running {
   bool is_open_ = false;
   bool is_private_ = false;  // The node is standalone and serves only the program that started it.
   EventFd stop_;
-  std::thread thread_;
+  Thread thread_;
 };
 
 Result<DiskIo> parse_disk_io(std::string_view name) {

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "util/clock.h"
+#include "util/blocking.h"
 #include "util/fd.h"
 
 namespace tiffin::node {
@@ -32,8 +32,7 @@ class Poller {
   void remove(const Fd& fd) { control(EPOLL_CTL_DEL, fd, 0, 0); }
 
   std::span<const epoll_event> wait(Time deadline) {
-    const int count = ::epoll_wait(fd_.get(), events_.data(), static_cast<int>(events_.size()),
-                                   poll_timeout(deadline));
+    const int count = epoll_wait_until(fd_.get(), events_, deadline);
     return std::span(events_).first(static_cast<std::size_t>(std::max(count, 0)));
   }
 

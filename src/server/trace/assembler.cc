@@ -1,5 +1,7 @@
 #include "server/trace/assembler.h"
 
+#include "util/clock.h"
+
 namespace tiffin::trace {
 
 // A request looks up its prefix, reads it, and then puts the remaining blocks. So before its first
@@ -10,7 +12,7 @@ void RequestAssembler::add(const Use& use, const Prefix& prefix, Time now) {
   open = use.parent ? request_with(*use.parent) : nullptr;
   if (open == nullptr || open->timed.request.blocks.back() != use.parent ||
       (open->has_put && !use.is_put) || now - open->last_use >= kIdleTimeout) {
-    const auto since_1970 = std::chrono::system_clock::now().time_since_epoch();
+    const auto since_1970 = wall_time().time_since_epoch();
     open = &open_.emplace_back();
     open->timed.unix_ms = std::chrono::floor<std::chrono::milliseconds>(since_1970).count();
     if (use.parent) {

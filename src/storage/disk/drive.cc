@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "util/clock.h"
+
 namespace tiffin::disk {
 namespace {
 
@@ -10,7 +12,7 @@ constexpr std::uint64_t kMinSizeBytes = kMiB;
 constexpr std::uint64_t kMaxSizeBytes = std::uint64_t{1} << 50U;
 
 std::uint64_t today() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  const auto now = wall_time().time_since_epoch();
   return static_cast<std::uint64_t>(std::chrono::floor<std::chrono::days>(now).count());
 }
 

@@ -11,9 +11,9 @@
 #include <cerrno>
 #include <filesystem>
 #include <new>
-#include <thread>
 
 #include "storage/disk/format.h"
+#include "util/blocking.h"
 #include "util/clock.h"
 #include "util/shared_memory.h"
 
@@ -36,7 +36,7 @@ class RealFile final : public File {
 
   // If fstat() fails, these two must not report the file as deleted or empty.
   bool is_deleted() override {
-    struct stat found{};
+    struct stat found {};
     return ::fstat(fd_.get(), &found) == 0 && found.st_nlink == 0;
   }
   std::uint64_t size() override {
@@ -44,7 +44,7 @@ class RealFile final : public File {
     return size_;
   }
   bool refresh_size() {
-    struct stat found{};
+    struct stat found {};
     if (::fstat(fd_.get(), &found) != 0) return false;
     size_ = static_cast<std::uint64_t>(found.st_size);
     return true;
@@ -56,8 +56,8 @@ class RealFile final : public File {
 
   bool reserve(std::uint64_t bytes) override {
     // Check first: a failed fallocate() keeps what it allocated, leaving the file system full.
-    struct statvfs system{};
-    struct stat found{};
+    struct statvfs system {};
+    struct stat found {};
     ::fstat(fd_.get(), &found);
     const auto own = static_cast<std::uint64_t>(found.st_blocks) * 512;
     if (::fstatvfs(fd_.get(), &system) == 0 && bytes > own + (system.f_bavail * system.f_frsize))
@@ -91,7 +91,7 @@ class RealFile final : public File {
     const Time until = Clock::now() + std::chrono::seconds(30);
     while (::flock(fd_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
       if (Clock::now() > until) return false;
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      sleep_for(std::chrono::milliseconds(2));
     }
     return true;
   }
@@ -139,7 +139,7 @@ class RealFileSystem final : public FileSystem {
 bool with_retries(const std::function<bool()>& attempt) {
   for (unsigned made = 1; !attempt(); ++made) {
     if (made == kIoAttempts) return false;
-    std::this_thread::sleep_for(kIoRetryPause);
+    sleep_for(kIoRetryPause);
   }
   return true;
 }

@@ -74,6 +74,8 @@ class FileSystem {
  public:
   virtual ~FileSystem() = default;
   virtual Result<std::unique_ptr<File>> open(const std::string& path, OpenMode mode) = 0;
+  // False if the paths are not the host's. Their folders are then not made, locked or remembered.
+  virtual bool has_host_folders() const { return true; }
 };
 
 FileSystem& real_file_system();

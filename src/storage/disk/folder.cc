@@ -12,7 +12,7 @@ namespace tiffin::disk {
 namespace {
 
 Status lock_and_scan(Folder& folder, FileSystem& files) {
-  TIFFIN_LET(lock, lock_folder(folder.path));
+  TIFFIN_LET(lock, files.has_host_folders() ? lock_folder(folder.path) : Fd());
   const auto open = [&](std::string_view name) {
     return files.open(fmt::format("{}/{}", folder.path, name), OpenMode::kExisting);
   };
@@ -51,14 +51,14 @@ Result<std::vector<Folder>> Folder::inspect(std::span<const std::string> paths, 
     if (!absent && !seen.insert(resolved).second)
       return invalid("the folder '{}' is given twice; give one for each drive", printable(given));
     folders.push_back({path, {}, {}});
-    if (std::filesystem::is_directory(path, absent))
+    if (!files.has_host_folders() || std::filesystem::is_directory(path, absent))
       TIFFIN_TRY(lock_and_scan(folders.back(), files));
   }
   return folders;
 }
 
 Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
-  if (!lock.valid()) {
+  if (files.has_host_folders() && !lock.valid()) {
     TIFFIN_TRY(make_folder(path));
     TIFFIN_TRY(lock_and_scan(*this, files));
     if (!is_blank())

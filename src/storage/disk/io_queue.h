@@ -2,13 +2,13 @@
 // back. It is thread-safe.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "storage/disk/operation.h"
+#include "util/blocking.h"
 #include "util/fd.h"
 
 namespace tiffin::disk {
@@ -40,7 +40,7 @@ class IoQueue {
   const EventFd& completion_event_;
   EventFd submission_event_;
   std::mutex mutex_;  // Guards all below.
-  std::condition_variable startable_;
+  ConditionVariable startable_;
   std::deque<std::unique_ptr<Operation>> reads_;
   std::deque<std::unique_ptr<Operation>> writes_;
   unsigned reading_ = 0;

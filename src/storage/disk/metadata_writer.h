@@ -5,15 +5,14 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <mutex>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "storage/disk/file.h"
 #include "storage/disk/format.h"
 #include "util/fd.h"
+#include "util/thread.h"
 
 namespace tiffin::disk {
 
@@ -80,7 +79,7 @@ class MetadataWriter {
   std::vector<Piece> submitted_zeroing_;
   std::uint64_t requested_sequence_ = 0;
   bool stopping_ = false;
-  std::condition_variable changed_;
+  ConditionVariable changed_;
 
   // Only the writer's thread uses these three.
   std::vector<Change> unsynced_;
@@ -97,7 +96,7 @@ class MetadataWriter {
   std::atomic<bool> zeroes_by_holes_ = false;
   std::atomic<std::uint64_t> errors_ = 0;
   std::atomic<std::uint64_t> written_bytes_ = 0;
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace tiffin::disk

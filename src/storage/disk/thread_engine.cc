@@ -7,10 +7,10 @@ namespace {
 
 struct ThreadEngine final : IoEngine {
   ~ThreadEngine() override {
-    for (std::thread& thread : threads) thread.join();
+    for (Thread& thread : threads) thread.join();
   }
 
-  std::vector<std::thread> threads;
+  std::vector<Thread> threads;
 };
 
 }  // namespace
@@ -26,7 +26,7 @@ void run_blocking_io(IoQueue& queue, File& file) {
 Result<std::unique_ptr<IoEngine>> start_thread_engine(IoQueue& queue, File& file) {
   auto engine = std::make_unique<ThreadEngine>();
   while (engine->threads.size() < IoQueue::kDepth / 2) {
-    Result<std::thread> thread = start_thread("tiffin-io", [&] { run_blocking_io(queue, file); });
+    Result<Thread> thread = start_thread("tiffin-io", [&] { run_blocking_io(queue, file); });
     if (!thread.ok() && engine->threads.empty()) return thread.error();
     if (!thread.ok()) break;
     engine->threads.push_back(std::move(*thread));

@@ -69,7 +69,7 @@ class UringEngine final : public IoEngine {
       } else if (++failures == kMaxEnterFailures) {
         return run_without_ring();
       } else {
-        std::this_thread::sleep_for(kEnterRetryPause);
+        sleep_for(kEnterRetryPause);
       }
     }
   }
@@ -80,7 +80,7 @@ class UringEngine final : public IoEngine {
       if (operation != nullptr) complete(std::unique_ptr<Operation>(operation), -EAGAIN);
     }
     while (in_flight_ > 0) {
-      if (!reap_completion()) std::this_thread::sleep_for(kEnterRetryPause);
+      if (!reap_completion()) sleep_for(kEnterRetryPause);
     }
     run_blocking_io(queue_, file_);
   }
@@ -136,7 +136,7 @@ class UringEngine final : public IoEngine {
   bool has_ring_ = false;
   unsigned in_flight_ = 0;
   std::deque<Operation*> unsubmitted_;  // Mirrors the submission queue. Null is the poll request.
-  std::thread thread_;
+  Thread thread_;
 };
 
 }  // namespace

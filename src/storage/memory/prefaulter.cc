@@ -39,7 +39,7 @@ Prefaulter::Prefaulter(std::byte* arena, const Segments& segments, const NumaSys
 
 Prefaulter::~Prefaulter() {
   stopping_ = true;
-  for (std::thread& thread : threads_) thread.join();
+  for (Thread& thread : threads_) thread.join();
 }
 
 Status Prefaulter::start() {
@@ -49,7 +49,7 @@ Status Prefaulter::start() {
   }
   const std::uint64_t count = std::min<std::uint64_t>(wanted, usable_cores());
   for (std::size_t number = 0; number < count; ++number) {
-    Result<std::thread> thread = start_thread("tiffin-prefault", [this, number] { run(number); });
+    Result<Thread> thread = start_thread("tiffin-prefault", [this, number] { run(number); });
     if (!thread.ok()) return threads_.empty() ? Status(thread.error()) : Status();
     threads_.push_back(*std::move(thread));
   }

@@ -3,10 +3,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <thread>
 #include <vector>
 
 #include "storage/memory/segments.h"
+#include "util/thread.h"
 
 namespace tiffin::memory {
 
@@ -47,7 +47,7 @@ class Prefaulter {
   std::atomic<std::uint64_t> huge_page_bytes_ = 0;
   std::atomic<std::uint64_t> misplaced_bytes_ = 0;
   std::atomic<bool> stopping_ = false;
-  std::vector<std::thread> threads_;
+  std::vector<Thread> threads_;
 };
 
 }  // namespace tiffin::memory

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "util/clock.h"
+
 namespace tiffin::store {
 namespace {
 
@@ -9,7 +11,7 @@ using memory::kNoExtent;
 using std::chrono::milliseconds;
 
 milliseconds unix_time() {
-  return std::chrono::floor<milliseconds>(std::chrono::system_clock::now().time_since_epoch());
+  return std::chrono::floor<milliseconds>(wall_time().time_since_epoch());
 }
 
 }  // namespace

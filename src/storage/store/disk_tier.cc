@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include "util/blocking.h"
 #include "util/log.h"
 
 namespace tiffin::store {
@@ -295,7 +296,7 @@ Status DiskTier::run_until_done(const std::function<void(Callback)>& begin) {
     const Time due = advance(Clock::now());
     if (*outcome) return outcome->value();
     pollfd watched{event_fd_.fd().get(), POLLIN, 0};
-    if (::poll(&watched, 1, poll_timeout(std::min(due, deadline))) > 0)
+    if (poll_until({&watched, 1}, std::min(due, deadline)) > 0)
       deadline = Clock::now() + kStallTimeout;
   }
   return fail(Code::kTimeout, "a drive has not responded for {} s; check it",

@@ -106,6 +106,7 @@ class DiskTier final : public Catalog::Observer {
   WriteBehind writes_;
   Scrubber scrubber_;
   Phase phase_ = Phase::kRunning;
+  bool has_host_folders_ = true;
   disk::Header latest_;  // The latest header found at start-up.
   DiskIdentity disk_identity_;
   std::vector<Relocation> relocations_;

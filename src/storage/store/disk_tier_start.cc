@@ -60,7 +60,8 @@ Status DiskTier::prepare(const NodeOptions& options) {
   TIFFIN_LET(folders, disk::Folder::inspect(paths, files));
   TIFFIN_LET(latest, disk::latest_header(folders));
   TIFFIN_TRY(disk::check_set_is_complete(folders, latest));
-  TIFFIN_TRY(disk::check_known_folders(folders, latest.set_id));
+  has_host_folders_ = files.has_host_folders();
+  if (has_host_folders_) TIFFIN_TRY(disk::check_known_folders(folders, latest.set_id));
   if (!options.network.is_pooled()) TIFFIN_TRY(check_may_run_standalone(folders, latest));
   latest_ = latest;
   disk_identity_ = next_disk_identity(latest, options.network.is_pooled());
@@ -118,7 +119,7 @@ void DiskTier::finish_start() {
     disk::Drive& drive = *drives_[number];
     const std::string folder = printable(drive.options().folder);
     const std::string size = format_size(drive.options().size_bytes);
-    disk::write_pid_file(drive.options().folder);
+    if (has_host_folders_) disk::write_pid_file(drive.options().folder);
     // Relocated values have already been written to the open shared page.
     drive.allocator().close_page();
     if (!drive.set_file_sizes()) {
@@ -127,7 +128,9 @@ void DiskTier::finish_start() {
           "some space, or lower the size",
           folder, size);
     }
-    const Status remembered = disk::record_folder(drive.options().folder, drive.files().header);
+    const Status remembered =
+        has_host_folders_ ? disk::record_folder(drive.options().folder, drive.files().header)
+                          : Status();
     if (!remembered.ok()) {
       log_warning(
           "a later start cannot detect whether '{}' is unmounted; set XDG_STATE_HOME to a folder "

@@ -91,7 +91,7 @@ class CorruptingClient {
     const shm::Table index(mapping);
     shm::ReaderTable table(must(Mapping::map(files_[kTable], Access::kReadWrite)), {});
     for (shm::Slot slot = 0; slot < kCorruptedObjects; ++slot) {
-      const Time when(Clock::duration(static_cast<Clock::rep>(random_value())));
+      const Time when(Clock::duration(static_cast<Time::rep>(random_value())));
       table.report_hit(slot, index.entry(slot).hash.get(), when);
     }
   }

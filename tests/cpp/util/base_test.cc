@@ -46,11 +46,12 @@ TEST(ThreadPool, StartsATaskAtOnceWhileEveryThreadHelpsOtherWork) {
   std::latch all_joined(3);
   std::atomic<bool> task_ran = false;
   const std::thread::id caller = std::this_thread::get_id();
-  pool->run_with_helpers(2, [&] {
+  const auto work = [&] {
     all_joined.arrive_and_wait();
     if (std::this_thread::get_id() == caller) must(pool->run([&] { task_ran = true; }, 1s));
     EXPECT_TRUE(eventually([&] { return task_ran.load(); }));
-  });
+  };
+  pool->run_with_helpers(2, work, work);
 }
 
 class Headroom : public ::testing::Test {

@@ -1,8 +1,8 @@
 #include "server/cluster/common/peers.h"
 
 #include <numeric>
-#include <thread>
 
+#include "util/blocking.h"
 #include "util/random.h"
 #include "util/thread_pool.h"
 
@@ -113,7 +113,7 @@ Status Peers::retry_until(const Time& deadline, const std::function<Status(const
     // The jitter keeps two writers that conflicted from conflicting again.
     const auto sleep = backoff + (backoff * static_cast<int>(random_uint64() % 256) / 256);
     if (locked_store_.is_stopping() || Clock::now() + sleep >= deadline) return status;
-    std::this_thread::sleep_for(sleep);
+    sleep_for(sleep);
   }
 }
 

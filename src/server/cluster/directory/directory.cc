@@ -1,7 +1,8 @@
 #include "server/cluster/directory/directory.h"
 
 #include <algorithm>
-#include <thread>
+
+#include "util/blocking.h"
 
 namespace tiffin::cluster {
 
@@ -38,7 +39,7 @@ void Directory::sweep() {
   for (std::size_t shard = 0; shard < RecordTable::kShards; ++shard) {
     records_.filter_shard(shard, [&](const Record& record) { return is_obsolete(record); });
     lock.unlock();
-    if (is_large) std::this_thread::yield();
+    if (is_large) yield();
     lock.lock();
   }
 }

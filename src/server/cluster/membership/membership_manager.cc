@@ -1,8 +1,8 @@
 #include "server/cluster/membership/membership_manager.h"
 
 #include <algorithm>
-#include <thread>
 
+#include "util/blocking.h"
 #include "util/log.h"
 #include "util/random.h"
 
@@ -27,7 +27,7 @@ bool is_conflict(const Status& status) {
 }  // namespace
 
 MembershipManager::MembershipManager(LockedStore& locked_store, Peers& peers,
-                                     std::unique_ptr<membership::MembershipStore> membership_store,
+                                     std::shared_ptr<membership::MembershipStore> membership_store,
                                      Member self, NetworkOptions options, Hooks hooks)
     : locked_store_(locked_store),
       peers_(peers),
@@ -50,7 +50,7 @@ Status MembershipManager::join() {
   const Time deadline = Clock::now() + std::chrono::seconds(10);
   for (Status joined = poll_once(); !joined.ok(); joined = poll_once()) {
     if (Clock::now() > deadline || joined.error().code == Code::kInvalidArgument) return joined;
-    std::this_thread::sleep_for(milliseconds(100));
+    sleep_for(milliseconds(100));
   }
   install_view();
   if (!peers_.view()) return view_mismatch();

@@ -43,7 +43,7 @@ class MembershipManager {
   };
 
   MembershipManager(LockedStore& locked_store, Peers& peers,
-                    std::unique_ptr<membership::MembershipStore> membership_store,
+                    std::shared_ptr<membership::MembershipStore> membership_store,
                     membership::Member self, NetworkOptions options, Hooks hooks);
 
   // Registers this node, and returns once it has a view.
@@ -100,7 +100,7 @@ class MembershipManager {
 
   LockedStore& locked_store_;
   Peers& peers_;
-  const std::unique_ptr<membership::MembershipStore> membership_store_;
+  const std::shared_ptr<membership::MembershipStore> membership_store_;
   const NetworkOptions options_;
   const std::chrono::milliseconds liveness_;
   const Hooks hooks_;

@@ -21,7 +21,7 @@ MissedWriteLog::MissedWriteLog(Peers& peers, MembershipManager& membership)
 
 Status MissedWriteLog::register_as_writer(const View& view) {
   if (!view.must_register_writer) return {};
-  const std::unique_lock update_lock(update_mutex_, kUpdateLockTimeout);
+  const std::unique_lock update_lock(update_mutex_, Clock::now() + kUpdateLockTimeout);
   if (!update_lock) return not_recorded_error();
   if (!view.must_register_writer) return {};
   if (membership_.has_just_registered()) return not_recorded_error();
@@ -42,7 +42,7 @@ Status MissedWriteLog::log_writes(const View& view, std::span<const LoggedWrite>
 
 Status MissedWriteLog::record_invalidation(const View& view, std::string_view ns) {
   if (view.must_record_invalidation) {
-    const std::unique_lock update_lock(update_mutex_, kUpdateLockTimeout);
+    const std::unique_lock update_lock(update_mutex_, Clock::now() + kUpdateLockTimeout);
     if (!update_lock || membership_.has_just_registered()) return not_recorded_error();
     TIFFIN_TRY(update_offline_records(
         view, [&](membership::NodeRecord& record) { return record.add_invalidation(ns); }));
@@ -57,7 +57,7 @@ Status MissedWriteLog::record_invalidation(const View& view, std::string_view ns
 
 void MissedWriteLog::save_log() {
   if (!has_unsaved_writes_ || membership_.is_etcd_unreachable()) return;
-  const std::unique_lock update_lock(update_mutex_, kShortTimeout);
+  const std::unique_lock update_lock(update_mutex_, Clock::now() + kShortTimeout);
   if (!update_lock) return;
   // Members that flush or stop together update the same records, so retry on a conflict.
   for (const Time deadline = Clock::now() + kShortTimeout;

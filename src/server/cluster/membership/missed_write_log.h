@@ -46,7 +46,7 @@ class MissedWriteLog {
 
   Peers& peers_;
   MembershipManager& membership_;
-  std::timed_mutex update_mutex_;
+  Mutex update_mutex_;
   std::atomic<bool> has_unsaved_writes_ = false;
 
   std::mutex mutex_;  // Guards the state below.

@@ -1,8 +1,7 @@
 #include "server/cluster/replication/drainer.h"
 
-#include <thread>
-
 #include "server/cluster/common/key_batches.h"
+#include "util/blocking.h"
 
 namespace tiffin::cluster {
 namespace {
@@ -56,7 +55,7 @@ Status Drainer::hand_over(Clock::duration timeout) {
     if (pass.failure.ok() || pass.failure.error().code == Code::kStoreFull ||
         context_.peers.view()->size() == 1)
       return pass.failure;
-    std::this_thread::sleep_for(kDrainRetryDelay);
+    sleep_for(kDrainRetryDelay);
   }
 }
 

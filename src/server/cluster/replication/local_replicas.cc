@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "util/clock.h"
+
 namespace tiffin::cluster {
 namespace {
 
@@ -114,7 +116,7 @@ ObjectDescriptor LocalReplicas::descriptor_of(Slot slot) {
 
 // Using the wall clock only makes a retry less likely. Correctness does not depend on it.
 std::uint64_t LocalReplicas::next_version(std::uint64_t seen) {
-  const auto now = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch());
+  const auto now = std::chrono::nanoseconds(wall_time().time_since_epoch());
   return last_version_ =
              std::max({last_version_ + 1, seen + 1, static_cast<std::uint64_t>(now.count())});
 }

@@ -2,11 +2,11 @@
 // locks the keys that are being written, and serves ReplicaStat and DeleteOlder.
 #pragma once
 
-#include <thread>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "server/cluster/membership/membership_manager.h"
+#include "util/blocking.h"
 
 namespace tiffin::cluster {
 
@@ -48,7 +48,7 @@ class LocalReplicas {
   template <class Visit>
   bool scan(Slot& cursor, const Visit& visit) {
     constexpr Slot kSlotsPerStep = 1024;
-    if (cursor > 0) std::this_thread::yield();
+    if (cursor > 0) yield();
     const StoreLock lock(locked_store_);
     for (const Slot end = cursor + kSlotsPerStep; cursor < end; ++cursor) {
       if (locked_store_.objects().is_live(cursor)) visit(cursor);
