@@ -94,6 +94,7 @@ class Mutex {
  public:
   bool try_lock() { return !is_locked_.exchange(true); }
   void lock() {
+    if (Env* const env = Env::substitute()) env->allow_preemption();
     if (!try_lock()) try_lock_until(Time::max());
   }
   bool try_lock_until(Time deadline);

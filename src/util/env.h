@@ -29,6 +29,8 @@ class Env {
   virtual std::uint64_t random() = 0;
   virtual void start_thread(const char* name, std::function<void()> body) = 0;
   virtual transport::Network& network() = 0;
+  // Called before each Mutex is locked. The Env may run other threads first.
+  virtual void allow_preemption() = 0;
 
  private:
   static inline constinit thread_local Env* substitute_ = nullptr;
