@@ -39,23 +39,23 @@ Batch<bool> request_for_each_key(const Call& call, Keys keys, Request request) {
   return results;
 }
 
-// Extends the deadline of a call that waits for all earlier disk writes.
-Status allow_for_backlog(Call& call) {
+// Extends the deadline of a call that waits for as many bytes of disk writes as `stat` reports.
+Status allow_for_writes(Call& call, std::string_view stat) {
   TIFFIN_LET(reply, call.send_request(wire::GetStats{}));
   for (const wire::StatsReply::Item& item : reply.items) {
-    if (item.name == "disk_backlog_bytes") call.extend(transfer_allowance(item.number));
+    if (item.name == stat) call.extend(transfer_allowance(item.number));
   }
   return {};
 }
 
 Status flush_all(Call& call) {
-  TIFFIN_TRY(allow_for_backlog(call));
+  TIFFIN_TRY(allow_for_writes(call, "disk_unwritten_bytes"));
   TIFFIN_TRY(call.send_request(wire::Flush{}));
   return {};
 }
 
 Batch<bool> demote_each(Call& call, Keys keys) {
-  TIFFIN_TRY(allow_for_backlog(call));
+  TIFFIN_TRY(allow_for_writes(call, "disk_backlog_bytes"));
   return request_for_each_key(call, keys, wire::Demote{});
 }
 

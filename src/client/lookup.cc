@@ -19,6 +19,10 @@ LookupResult lookup_result_of(const wire::Locations& reply, std::size_t item_ind
   return is_found ? LookupResult::kRemote : LookupResult::kAbsent;
 }
 
+Error node_gone_error() {
+  return {Code::kUnavailable, "the node went away during the call; try it again"};
+}
+
 }  // namespace
 
 Status Lookup::run(Keys keys) {
@@ -108,7 +112,23 @@ Status Lookup::find(std::span<const std::size_t> key_indices, bool verify) {
   return {};
 }
 
+// A standalone node serves no named key until it has restored all that its drives hold.
+Status Lookup::await_restore() const {
+  constexpr std::chrono::milliseconds kPollInterval{2};
+  const Session& session = call_.session();
+  while (session.table().header().named_keys_valid_until.get() == 0 && !session.has_remote_keys()) {
+    if (!session.usable()) return node_gone_error();
+    TIFFIN_TRY(call_.deadline().check("the node to finish scanning its drives; try again later"));
+    sleep_for(kPollInterval);
+  }
+  return {};
+}
+
 Status Lookup::lookup_local(Keys keys) {
+  if (call_.scope().kind == KeyKind::kNamed &&
+      call_.session().table().header().named_keys_valid_until.get() == 0) [[unlikely]] {
+    TIFFIN_TRY(await_restore());
+  }
   for (unsigned retries = 0;; ++retries) {
     TIFFIN_LET(consistent, try_lookup_local(keys));
     if (consistent) break;
@@ -175,9 +195,7 @@ Status Lookup::back_off(unsigned retries) const {
   constexpr unsigned kSpins = 256;
   constexpr unsigned kYields = 512;
   if (retries < kSpins && call_.deadline().expiry() > Clock::now()) return {};
-  if (!call_.session().usable()) {
-    return fail(Code::kUnavailable, "the node went away during the call; try it again");
-  }
+  if (!call_.session().usable()) return node_gone_error();
   TIFFIN_TRY(call_.deadline().check(kAwaitingNode));
   if (retries < kYields) {
     yield();

@@ -91,6 +91,7 @@ class Lookup {
     std::shared_ptr<const std::byte> copy;
   };
 
+  Status await_restore() const;
   Status lookup_local(Keys keys);
   Status lookup_remote(Keys keys);
   Status find(std::span<const std::size_t> key_indices, bool verify);

@@ -60,6 +60,9 @@ enum class Type : std::uint32_t {
   kListHidden,
   kRestoreHidden,
   kDiscardHidden,
+  kFindBlocks,  // block_messages.h has these three, and kBlockLocations.
+  kLeaseBlocks,
+  kPullBlocks,
 
   kBlocked = 64,
   kReserveReply,
@@ -76,6 +79,7 @@ enum class Type : std::uint32_t {
   kNamespaceList,
   kEvents,
   kHiddenList,
+  kBlockLocations,
 };
 
 // A request with a `budget_ms` may involve other nodes, and the node waits that long for them.

@@ -2,6 +2,7 @@
 // StandaloneHandler and ClusterHandler implement it.
 #pragma once
 
+#include "protocol/wire/block_messages.h"
 #include "server/locked_store.h"
 #include "server/node/responder.h"
 
@@ -40,10 +41,29 @@ class RequestHandler {
   virtual Status serve(RequestId request, const wire::RestoreHidden& restore, std::string_view body)
       TIFFIN_REQUIRES(store_mutex) = 0;
 
+  // Only a cluster member serves these three.
+  virtual Status serve(RequestId /*request*/, const wire::FindBlocks& /*find*/,
+                       std::string_view /*body*/) TIFFIN_REQUIRES(store_mutex) {
+    return no_cluster_error();
+  }
+  virtual Status serve(RequestId /*request*/, const wire::LeaseBlocks& /*lease*/,
+                       std::string_view /*body*/) TIFFIN_REQUIRES(store_mutex) {
+    return no_cluster_error();
+  }
+  virtual Status serve(RequestId /*request*/, const wire::PullBlocks& /*pull*/,
+                       std::string_view /*body*/) TIFFIN_REQUIRES(store_mutex) {
+    return no_cluster_error();
+  }
+
   virtual void cancel(RequestId request) TIFFIN_REQUIRES(store_mutex) = 0;
   virtual void end_session(SessionId session) TIFFIN_REQUIRES(store_mutex) = 0;
   virtual Stats stats() TIFFIN_REQUIRES(store_mutex) = 0;
   virtual std::size_t key_waiter_count() TIFFIN_REQUIRES(store_mutex) = 0;
+
+ private:
+  static Error no_cluster_error() {
+    return invalid("the request needs a cluster; start the node with --etcd");
+  }
 };
 
 }  // namespace tiffin::node
