@@ -69,7 +69,7 @@ constexpr StatMetric kCounters[] = {
     {"spilled_objects", "Objects moved to other nodes to free space."},
     {"spilled_bytes", "Bytes moved to other nodes to free space."},
     {"repaired_objects", "Values whose missing replicas this node has restored."},
-    {"borrowed_blocks", "Hot blocks copied in from other nodes."},
+    {"borrowed_blocks", "KV blocks copied from other nodes for this node's own clients."},
     {"peer_errors", "Requests that another node did not answer."},
     {"events", "Changes to the tiers, which is the latest sequence number."},
     {"event_gaps", "Gap events sent to subscribers that missed events."},

@@ -60,8 +60,12 @@ bool RequestDispatcher::handle(SessionId session, const wire::Frame& frame) {
       return delegate<wire::Invalidate>(*handler_, request, frame.body);
     case kList:
       return delegate<wire::List>(*handler_, request, frame.body);
-    case kGetStats:
-      return dispatch<wire::GetStats>(request, frame.body);
+    case kFindBlocks:
+      return delegate<wire::FindBlocks>(*handler_, request, frame.body);
+    case kLeaseBlocks:
+      return delegate<wire::LeaseBlocks>(*handler_, request, frame.body);
+    case kPullBlocks:
+      return delegate<wire::PullBlocks>(*handler_, request, frame.body);
     case kFetch:
       return dispatch<wire::Fetch>(request, frame.body);
     case kReadAhead:
@@ -76,6 +80,16 @@ bool RequestDispatcher::handle(SessionId session, const wire::Frame& frame) {
       return delegate<wire::Find>(*handler_, request, frame.body);
     case kCount:
       return dispatch<wire::Count>(request, frame.body);
+    default:
+      return handle_administration(request, frame);
+  }
+}
+
+bool RequestDispatcher::handle_administration(RequestId request, const wire::Frame& frame) {
+  using enum wire::Type;
+  switch (frame.type) {
+    case kGetStats:
+      return dispatch<wire::GetStats>(request, frame.body);
     case kListNodes:
       return delegate<wire::ListNodes>(*handler_, request, frame.body);
     case kDrain:

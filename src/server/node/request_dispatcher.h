@@ -37,6 +37,9 @@ class RequestDispatcher {
   Time maintain() TIFFIN_REQUIRES(store_mutex);
 
  private:
+  // The part of handle() for monitoring and for an operator's commands.
+  bool handle_administration(RequestId request, const wire::Frame& frame)
+      TIFFIN_REQUIRES(store_mutex);
   // These serve the request here or in `handler`. They return false if it is malformed.
   template <class Message>
   bool dispatch(RequestId request, std::string_view body) TIFFIN_REQUIRES(store_mutex);
