@@ -71,15 +71,24 @@ def _values_of(keys: list[bytes]) -> list[bytes]:
 
 
 def _fill(node: NodeProcess, keys: list[bytes]) -> float:
-    """Return the mean microseconds for a key. The puts leave the node no pause to catch up in."""
-    batches = [(batch, _values_of(batch)) for batch in split(keys, BATCH_VALUES)]
+    """Return the mean microseconds for a key in the second half of the puts.
+
+    That half shows the cost at the final size, and includes one growth of any table that doubles.
+    The batches are built first, so that the node gets no pause to catch up in.
+    """
+    half = len(keys) // 2
+    halves = [
+        [(batch, _values_of(batch)) for batch in split(part, BATCH_VALUES)]
+        for part in (keys[:-half], keys[-half:])
+    ]
     with tiffin.connect(node.address, _TIMEOUT_SECONDS) as store:
-        started = time.perf_counter()
-        for batch, values in batches:
-            require(all(store.put_many(batch, values)), "a put stored nothing")
-        seconds = time.perf_counter() - started
+        for batches in halves:
+            started = time.perf_counter()
+            for batch, values in batches:
+                require(all(store.put_many(batch, values)), "a put stored nothing")
+            seconds = time.perf_counter() - started
         store.flush()
-    return seconds / len(keys) * 1e6
+    return seconds / half * 1e6
 
 
 def _restart(node: NodeProcess, folder: Path, keys: list[bytes]) -> tuple[float, float]:
