@@ -16,6 +16,7 @@ from clusters import Cluster, Etcd
 from gpus import noise, view_on_gpu
 from networks import TOKEN, Relay, listening, listening_addresses, refusal, write_token
 from processes import PROGRAM, Node, eventually, python_process, run_python
+from services import make_certificate
 from stamped import content
 
 MIB = 1 << 20
@@ -187,10 +188,7 @@ def test_a_malformed_or_oversized_frame_closes_that_connection_only(folder):
 
 
 def test_etcd_is_reached_over_tls_with_a_client_certificate(folder):
-    certificate, key = folder / "certificate", folder / "key"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /O=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
+    certificate, key = make_certificate(folder, "etcd")
     served = (f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={certificate}")
     with Cluster(folder, Etcd(folder, *served, "--client-cert-auth", scheme="https")) as cluster:
         a, b = cluster.start(

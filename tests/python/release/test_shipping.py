@@ -15,6 +15,7 @@ import yaml
 
 from clusters import Etcd
 from processes import PROGRAM, ROOT, SUPPORT
+from services import make_certificate
 
 # The libraries that docs/operations/installing.md requires of a host, besides those of Python.
 BASE_LIBS = (
@@ -147,10 +148,7 @@ def settings_of_the_daemon_set():
 @pytest.mark.parametrize("read", [settings_of_the_unit, settings_of_the_daemon_set])
 def test_the_deployed_settings_satisfy_the_doctor(folder, read):
     text, variables = read()
-    certificate, key = folder / "http.crt", folder / "http.key"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /O=tiffin"
-    where = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
-    subprocess.run([*make.split(), *where], check=True, capture_output=True)
+    certificate, key = make_certificate(folder, "http")
     (folder / "etcd-ca.pem").symlink_to(certificate)
     etcd = Etcd(folder, f"--cert-file={certificate}", f"--key-file={key}", scheme="https")
     replacements = {

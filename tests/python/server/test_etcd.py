@@ -10,6 +10,7 @@ import pytest
 import tiffin
 from clusters import Etcd, free_port
 from processes import PROGRAM, Node, eventually
+from services import make_certificate
 
 
 @pytest.fixture
@@ -108,20 +109,10 @@ def test_a_refused_login_names_its_remedy(folder, start_etcd):
     assert "together" in start_error(folder, *url, "--etcd-user", "writer")
 
 
-def certificate(folder, name, subject):
-    pair = folder / f"{name}.crt", folder / f"{name}.key"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext"
-    where = ["-subj", subject, "-out", pair[0], "-keyout", pair[1]]
-    subprocess.run(
-        [*make.split(), "subjectAltName=IP:127.0.0.1", *where], check=True, capture_output=True
-    )
-    return pair
-
-
 @pytest.mark.root
 def test_with_a_ca_file_the_systems_cas_are_not_trusted(folder, start_etcd):
     (folder / "system").mkdir()
-    public = certificate(folder / "system", "public", "/O=public")
+    public = make_certificate(folder / "system", "public")
     subprocess.run(["openssl", "rehash", folder / "system"], check=True)
     etcd = start_etcd(f"--cert-file={public[0]}", f"--key-file={public[1]}", scheme="https")
     script = f'mount --bind {folder}/system /etc/ssl/certs; exec "$@"'
@@ -132,14 +123,12 @@ def test_with_a_ca_file_the_systems_cas_are_not_trusted(folder, start_etcd):
         return subprocess.run([*command, ca_file], capture_output=True, text=True).stdout
 
     assert "cannot reach etcd" not in report(public[0])
-    assert "cannot reach etcd" in report(certificate(folder, "own", "/O=own")[0])
+    assert "cannot reach etcd" in report(make_certificate(folder, "own")[0])
 
 
 def test_a_client_certificate_works_with_a_login_unless_it_has_a_common_name(folder, start_etcd):
-    plain, named = (
-        certificate(folder, "plain", "/O=tiffin"),
-        certificate(folder, "named", "/CN=writer"),
-    )
+    plain = make_certificate(folder, "plain")
+    named = make_certificate(folder, "named", "/CN=writer")
     (folder / "trusted").write_text(plain[0].read_text() + named[0].read_text())
     etcd = start_etcd(
         *(f"--cert-file={plain[0]}", f"--key-file={plain[1]}"),

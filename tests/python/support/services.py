@@ -122,21 +122,16 @@ def service_of(engine, folder, *flags, **options):
     return Service(folder, "--engine", f"127.0.0.1:{engine.server_port}/v1/", *flags, **options)
 
 
-def make_certificate(folder, name):
-    """Returns the files of a self-signed certificate for 127.0.0.1, and of its key."""
+def make_certificate(folder, name, subject=None):
+    """Returns the files of a self-signed certificate for 127.0.0.1, and of its key.
+
+    The default subject has no common name, which etcd would take for the name of a user.
+    """
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
-    request = "req -x509 -newkey ed25519 -nodes -addext subjectAltName=IP:127.0.0.1"
-    made = [
-        "openssl",
-        *request.split(),
-        "-subj",
-        f"/CN={name}",
-        "-keyout",
-        key,
-        "-out",
-        certificate,
-    ]
-    subprocess.run(made, check=True, capture_output=True)
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    names = ["-subj", subject or f"/O={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", *request.split(), *names, "-out", certificate, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
     return certificate, key
 
 
