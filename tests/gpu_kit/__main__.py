@@ -29,7 +29,10 @@ TIME_LIMITS = {
     "small_models": 35,
     "sanitizer": 25,
     "large_arena": 55,
+    "cores": 120,
 }
+# The last part gets only what the others have left of this, so that a run ends within 8 minutes.
+TOTAL_SECONDS = 475
 _PYTHON_PATH = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
 _GRACE_SECONDS = 1
 _MAX_LOG_CHARACTERS = 20_000
@@ -43,13 +46,17 @@ def _wait(process: subprocess.Popen[bytes], limit: float) -> str | None:
     except subprocess.TimeoutExpired:
         process.terminate()
         time.sleep(_GRACE_SECONDS)
-        return f"it was stopped at its time limit of {limit:g} s"
+        return f"it was stopped at its time limit of {limit:.3g} s"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _run_part(name: str, arguments: argparse.Namespace) -> PartResult:
+def time_limit(name: str, scale: float, used_seconds: float) -> float:
+    return max(0, min(TIME_LIMITS[name] * scale, TOTAL_SECONDS * scale - used_seconds))
+
+
+def _run_part(name: str, arguments: argparse.Namespace, limit: float) -> PartResult:
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="tiffin-kit-", dir=arguments.scratch) as folder:
         results, log = Path(folder, "results"), Path(folder, "log")
@@ -65,7 +72,7 @@ def _run_part(name: str, arguments: argparse.Namespace) -> PartResult:
                 stderr=output,
                 start_new_session=True,
             )
-        error = _wait(process, TIME_LIMITS[name] * arguments.time_scale)
+        error = _wait(process, limit)
         rows = [json.loads(line) for line in results.read_text().splitlines()]
         log_text = log.read_text(errors="replace")[-_MAX_LOG_CHARACTERS:]
     return PartResult(name, time.monotonic() - started, rows, error, log_text)
@@ -103,9 +110,10 @@ def main() -> int:
     is_fake = bool(arguments.fake_cuda)
     if is_fake:
         print("This run uses a fake CUDA runtime, so its figures do not describe a GPU.")
-    results = []
+    results: list[PartResult] = []
     for name in arguments.parts or TIME_LIMITS:
-        results.append(_run_part(name, arguments))
+        limit = time_limit(name, arguments.time_scale, sum(each.seconds for each in results))
+        results.append(_run_part(name, arguments, limit))
         print(table(results[-1], judge_targets=not is_fake), flush=True)
         parts = [{**dataclasses.asdict(result), "passed": result.passed} for result in results]
         arguments.json.write_text(json.dumps({"rehearsal": is_fake, "parts": parts}, indent=1))

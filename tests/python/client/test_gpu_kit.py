@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from gpu_kit.__main__ import TIME_LIMITS
+from gpu_kit.__main__ import TIME_LIMITS, TOTAL_SECONDS, time_limit
 from gpu_kit.report import PartResult, table
 from gpus import FAKE_MODULE
 from processes import ROOT
@@ -25,7 +25,18 @@ def test_every_part_passes(folder):
     assert done.returncode == 0, done.stdout
     assert list(parts) == list(TIME_LIMITS)
     assert set(parts) == {path.stem for path in (ROOT / "tests/gpu_kit/parts").glob("[a-z]*.py")}
-    assert sum(TIME_LIMITS.values()) + len(TIME_LIMITS) < 8 * 60
+    # The part for the cores has eight figures, of which seven are ratios with a target.
+    figures = [row for row in parts["cores"]["rows"] if "value" in row]
+    assert [bool(row["at_least"] or row["at_most"]) for row in figures] == [True] * 7 + [False]
+
+
+def test_only_the_last_part_is_cut_short_to_end_the_run_within_8_minutes():
+    *earlier, last = TIME_LIMITS
+    # A part that is stopped gets one more second to write its log.
+    used = sum(TIME_LIMITS[name] + 1 for name in earlier)
+    assert used < TOTAL_SECONDS
+    assert used + time_limit(last, 1, used) + 1 < 8 * 60
+    assert time_limit(last, 2, used) == 2 * TIME_LIMITS[last]
 
 
 def test_a_part_that_is_stopped_does_not_stop_the_rest(folder):
