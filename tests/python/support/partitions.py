@@ -1,11 +1,10 @@
 """Runs fault scenarios on a cluster whose hosts are network namespaces.
 
-This program runs in a namespace of its rng, which routes between the hosts. Its clients therefore
+This program runs in a namespace of its own, which routes between the hosts. Its clients therefore
 reach every node, even a partitioned one, which must refuse them by itself.
 """
 
 import contextlib
-import itertools
 import json
 import os
 import random
@@ -16,12 +15,11 @@ from pathlib import Path
 
 import blocks
 import tiffin
+from chaos import TIMEOUT, Recorder
 from clusters import LIVENESS, Cluster, Etcd
-from history import Call, violations
-from processes import eventually, running
+from processes import ROOT, eventually, running
 
 ETCD = 3  # The number of etcd's host. The nodes are on hosts 0 to 2.
-TIMEOUT = 0.5
 
 
 def ip(command):
@@ -100,57 +98,37 @@ def isolation(cluster):
 
 
 def chaos(cluster, seed):
-    calls, values = [], itertools.count()
-
-    def random_call(store, generator):
-        key, value = f"key-{generator.randrange(12)}", None
-        kind = generator.choice(["get"] * 6 + ["put", "overwrite", "overwrite", "remove"])
-        start, outcome = time.monotonic(), None
-        with contextlib.suppress(tiffin.Unavailable, tiffin.Timeout):
-            if kind == "get":
-                value = store.get(key, timeout=TIMEOUT)
-                outcome = True
-            elif kind == "remove":
-                outcome = store.remove(key, timeout=TIMEOUT)
-            else:
-                value = b"%d," % next(values) * generator.choice([1, 5000])
-                options = {"replicas": generator.choice([1, 2]), "overwrite": kind == "overwrite"}
-                outcome = store.put(key, value, timeout=TIMEOUT, **options)
-        calls.append(Call(key, kind, value, start, time.monotonic(), outcome))
-        time.sleep(0.004)
-
-    remote = [tiffin.connect(f"tcp://{node.listen}", insecure=True) for node in cluster.nodes]
-    generator = random.Random(seed)
-    loops = [
-        lambda store=store, rng=random.Random(generator.random()): random_call(store, rng)  # noqa: B008
-        for store in (*cluster.stores, *cluster.stores, *remote)
-    ]
+    recorder, generator = Recorder(cluster), random.Random(seed)
     faults = ["kill", "pause", "isolate", "split", "etcd"] * 2
     lengths = [0.5] * 5 + [LIVENESS + 1.5] * 5
-    with running(*loops):
+    with running(*recorder.loops(generator)):
         for fault, seconds in generator.sample(list(zip(faults, lengths, strict=True)), 10):
             time.sleep(0.7)
-            inject_fault(cluster, fault, generator.randrange(3), seconds)
+            inject_fault(cluster, recorder, fault, generator.randrange(3), seconds)
         cluster.wait_until_healthy()
-        healed = len(calls)
-        assert eventually(lambda: len(calls) > healed + 1000)
-    report = {
-        "violations": [text[:600] for text in violations(calls)[:5]],
-        "hits": sum(call.kind == "get" and call.value is not None for call in calls),
-        "writes": sum(call.kind != "get" and call.outcome is True for call in calls),
-        "failures": sum(call.outcome is None for call in calls),
-        "longest_seconds": max(call.end - call.start for call in calls),
-    }
+        healed = len(recorder.calls)
+        assert eventually(lambda: len(recorder.calls) > healed + 1000)
+    cluster.wait_until_healthy()
+    recorder.read_every_key()
+    report = recorder.report()
+    if report["violations"]:
+        history = {"calls": recorder.calls, "outages": recorder.outages}
+        report["history"] = str(ROOT / f"build/chaos-history-{seed}.json")
+        Path(report["history"]).write_text(json.dumps(history, default=bytes.decode))
     print(json.dumps(report))
 
 
-def inject_fault(cluster, fault, victim, seconds):
+def inject_fault(cluster, recorder, fault, victim, seconds):
     node = cluster.nodes[victim]
     others = [host for host in range(3) if host != victim]
-    if fault in ("kill", "pause"):
-        (node.kill if fault == "kill" else node.pause)()
+    if fault == "kill":
+        recorder.kill(victim)
         time.sleep(seconds)
-        (node.start if fault == "kill" else node.resume)()
+        node.start()
+    elif fault == "pause":
+        node.pause()
+        time.sleep(seconds)
+        node.resume()
     else:
         with partition(
             victim, {"isolate": [*others, ETCD], "split": others[:1], "etcd": [ETCD]}[fault]
