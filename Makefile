@@ -59,7 +59,7 @@ test-gpu: .venv/drop-in.installed .venv/dev.installed .venv-vllm/tiffin.installe
 	$(VLLM_BIN)/python -m benchmarks vllm
 
 # A folder that runs on a GPU host with no network: docs/gpu-kit.md.
-gpu-kit: .venv-kit/build.installed
+gpu-kit: .venv-kit/build.installed | cluster-tools
 	rm -rf build/gpu-kit build/kit-dist
 	CMAKE_ARGS="$(CMAKE_FLAGS) -DTIFFIN_CUDA=ON" \
 		$(KIT_BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir build/kit-dist .
@@ -68,6 +68,7 @@ gpu-kit: .venv-kit/build.installed
 	tar -C tests --exclude __pycache__ -c gpu_kit | tar -C build/gpu-kit -x
 	tar --exclude __pycache__ -c benchmarks | tar -C build/gpu-kit -x
 	mv build/gpu-kit/gpu_kit/run build/gpu-kit
+	cp "$$(command -v etcd)" build/gpu-kit/bin
 	@du -sh build/gpu-kit
 
 # A copy of the kit, outside the checkout, on the fake runtime and a GPU host's packages.

@@ -21,7 +21,6 @@ bool simulate() {
   }
   const std::vector<std::string_view> names(addresses.begin(), addresses.end());
   const Placement before({names.data(), kNodes});
-  const Placement after(names, &before);
 
   // The keys have 16 bytes, as block keys do.
   const auto digest = [](std::size_t number) {
@@ -36,6 +35,7 @@ bool simulate() {
   }
   const std::chrono::duration<double> elapsed = Clock::now() - start;
 
+  const Placement after(names, &before);
   double moved = 0;
   for (std::size_t key = 0; key < kKeys; ++key) {
     const Digest one = digest(key);

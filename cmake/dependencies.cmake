@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED)
 find_package(PkgConfig QUIET)
 find_package(OpenSSL 3.0 QUIET COMPONENTS Crypto SSL)
+find_package(Boost 1.71 QUIET CONFIG COMPONENTS context)
 find_package(fmt QUIET)
 find_package(spdlog QUIET)
 find_package(CLI11 QUIET)
@@ -23,7 +24,7 @@ foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli
              nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
              uring:liburing-dev curl:libcurl4-openssl-dev ucx:libucx-dev
              microhttpd:libmicrohttpd-dev numa:libnuma-dev toml:libtomlplusplus-dev
-             gnutls:libgnutls28-dev spdlog:libspdlog-dev)
+             gnutls:libgnutls28-dev spdlog:libspdlog-dev Boost:libboost-context-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

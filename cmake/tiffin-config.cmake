@@ -2,6 +2,7 @@
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 find_dependency(OpenSSL 3.0 COMPONENTS Crypto SSL)
+find_dependency(Boost CONFIG COMPONENTS context)
 find_dependency(fmt)
 find_dependency(PkgConfig)
 pkg_check_modules(highway QUIET IMPORTED_TARGET libhwy)

@@ -126,7 +126,8 @@ Status run_blocking(const std::function<void()>& call) {
 
 void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task,
                  const std::function<void()>& on_wait) {
-  constexpr std::size_t kMaxThreads = 64;
+  Fiber* const fiber = Fiber::current();
+  const std::size_t max_parallel = fiber != nullptr ? 512 : 64;
   constexpr std::chrono::milliseconds kInterval{50};
   if (count == 1) return task(0);
   // A helper that starts late finds no number left, and touches only this shared state.
@@ -146,9 +147,8 @@ void in_parallel(std::size_t count, const std::function<void(std::size_t)>& task
   };
   static auto* const pool = new PerProcess<ThreadPool>;
   const std::size_t first = progress->next++;
-  for (std::size_t helper = 1; helper < std::min(count, kMaxThreads); ++helper) {
+  for (std::size_t helper = 1; helper < std::min(count, max_parallel); ++helper) {
     const auto help = [work, progress] { work(progress->next++); };
-    Fiber* const fiber = Fiber::current();
     if (!(fiber != nullptr ? fiber->spawn(help) : pool->get().run(help, {})).ok()) break;
   }
   work(first);

@@ -1,13 +1,7 @@
 #include "protocol/transport/acceptor.h"
 
-#include <poll.h>
-
-#include <array>
-#include <cerrno>
-
-#include "protocol/transport/endpoint.h"
 #include "protocol/transport/ucx_handshake.h"
-#include "util/thread.h"
+#include "util/fiber/fiber_pool.h"
 
 namespace tiffin::transport {
 namespace {
@@ -28,80 +22,60 @@ Result<Message> next_request(Connection& connection) {
 
 Status Acceptor::start(Handlers handlers) {
   handlers_ = std::move(handlers);
-  if (::listen(listener_.get(), SOMAXCONN) != 0) return errno_error("listen on the network");
-  TIFFIN_LET(event_fd, EventFd::create());
-  stop_ = std::move(event_fd);
-  TIFFIN_LET(thread, start_thread("tiffin-accept", [this] { accept_loop(); }));
+  TIFFIN_TRY(listener_->listen());
+  TIFFIN_LET(thread, start_thread("tiffin-accept", [this] {
+               for (auto next = listener_->accept(); next.socket; next = listener_->accept())
+                 start_serving(std::move(next));
+             }));
   thread_ = std::move(thread);
   return {};
 }
 
 void Acceptor::stop() {
   if (!thread_.joinable()) return;
-  stop_.notify();
+  listener_->shut_down();
   thread_.join();
-  listener_ = Fd();
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const InboundConnection& inbound : inbound_) ::shutdown(inbound.socket, SHUT_RDWR);
+  listener_.reset();
+  std::unique_lock lock(mutex_);
+  for (Socket* const socket : inbound_) {
+    if (socket != nullptr) socket->shut_down();
   }
-  for (InboundConnection& inbound : inbound_) inbound.thread.join();
-  inbound_.clear();
+  all_closed_.wait(lock, [&] { return inbound_.empty(); });
 }
 
-void Acceptor::accept_loop() {
-  constexpr int kReapIntervalMs = 1000;
-  constexpr int kPauseMs = 100;
-  std::array<pollfd, 2> watched{{{stop_.fd().get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}}};
-  while (::poll(watched.data(), watched.size(), kReapIntervalMs), watched[0].revents == 0) {
-    {
-      const std::scoped_lock lock(mutex_);
-      inbound_.remove_if([](InboundConnection& inbound) {
-        if (inbound.done) inbound.thread.join();
-        return inbound.done;
-      });
-    }
-    if (watched[1].revents == 0) continue;
-    IpAddress peer;
-    Result<Fd> socket = Fd::open("accept", [&] {
-      return ::accept4(listener_.get(), reinterpret_cast<sockaddr*>(&peer.storage), &peer.length,
-                       SOCK_NONBLOCK | SOCK_CLOEXEC);
-    });
-    if (socket.ok()) {
-      start_serving(std::move(*socket), peer.host());
-    } else {
-      ::poll(watched.data(), 1, kPauseMs);  // Descriptors may have run out.
-    }
-  }
-}
-
-void Acceptor::start_serving(Fd socket, std::string peer) {
-  set_tcp_options(socket);
-  const auto connection = std::make_shared<Connection>(std::move(socket), std::move(peer));
+void Acceptor::start_serving(ServerSocket::Accepted accepted) {
+  const auto connection =
+      std::make_shared<Connection>(std::move(accepted.socket), std::move(accepted.peer));
   const std::scoped_lock lock(mutex_);
   if (inbound_.size() >= kMaxConnections || unauthenticated_ >= kMaxUnauthenticated) return;
-  InboundConnection& inbound = inbound_.emplace_back();
-  inbound.socket = connection->socket().get();
-  Result<Thread> thread = start_thread("tiffin-conn", [this, &inbound, connection] {
-    Connection own = std::move(*connection);
-    authenticate_and_serve(inbound, own);
+  const auto inbound = inbound_.insert(inbound_.end(), &connection->socket());
+  const Status started = spawn_idle_fiber([this, inbound, connection] {
+    {
+      Connection own = std::move(*connection);
+      authenticate_and_serve(inbound, own);
+      const std::scoped_lock close_lock(mutex_);
+      *inbound = nullptr;
+    }
+    // stop() returns only after the connection is destroyed, since UCX's state refers to the arena.
     const std::scoped_lock exit_lock(mutex_);
-    inbound.socket = -1;
-    inbound.done = true;
+    inbound_.erase(inbound);
+    if (inbound_.empty()) all_closed_.notify_all();
   });
-  if (!thread.ok()) return inbound_.pop_back();
-  inbound.thread = std::move(*thread);
-  ++unauthenticated_;
+  if (started.ok()) {
+    ++unauthenticated_;
+  } else {
+    inbound_.erase(inbound);
+  }
 }
 
-void Acceptor::authenticate_and_serve(InboundConnection& inbound, Connection& connection) {
+void Acceptor::authenticate_and_serve(Inbound inbound, Connection& connection) {
   connection.set_timeouts({.deadline = Clock::now() + kHandshakeTimeout});
   const Result<bool> for_session = server_handshake(connection, options_);
   {
     const std::scoped_lock lock(mutex_);
     --unauthenticated_;
     if (!for_session.ok()) return log_rejection(connection, for_session.error());
-    if (*for_session) inbound.socket = -1;
+    if (*for_session) *inbound = nullptr;
   }
   if (*for_session) return handlers_.on_session(std::move(connection).into_stream());
   serve(connection);
@@ -110,7 +84,8 @@ void Acceptor::authenticate_and_serve(InboundConnection& inbound, Connection& co
 void Acceptor::serve(Connection& connection) const {
   Result<Message> message = choose_transport(connection);
   for (; message.ok(); message = next_request(connection)) {
-    const Status served = handlers_.on_request(connection, *message);
+    Status served;
+    run_on_fiber([&] { served = handlers_.on_request(connection, *message); });
     if (!served.ok()) {
       connection.set_timeouts(
           {.idle_timeout = connection.is_broken() ? Clock::duration() : kStallTimeout});

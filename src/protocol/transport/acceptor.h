@@ -1,4 +1,4 @@
-// A node's TCP listener. It serves each inbound connection on a thread of its own.
+// A node's TCP listener. It serves each inbound connection on a fiber of its own.
 #pragma once
 
 #include <list>
@@ -23,8 +23,10 @@ class Acceptor {
     std::function<Status(Connection&, const Message&)> on_request;
   };
 
-  Acceptor(Fd listener, ConnectionOptions options)
+  Acceptor(std::unique_ptr<ServerSocket> listener, ConnectionOptions options)
       : listener_(std::move(listener)), options_(std::move(options)) {}
+  Acceptor(Fd listener, ConnectionOptions options)
+      : Acceptor(adopt_server_socket(std::move(listener)), std::move(options)) {}
   Acceptor(const Acceptor&) = delete;
   Acceptor& operator=(const Acceptor&) = delete;
   ~Acceptor() { stop(); }
@@ -34,28 +36,24 @@ class Acceptor {
   void stop();
 
  private:
-  struct InboundConnection {
-    Thread thread;
-    int socket = -1;  // -1 once the socket is closed or handed to a session.
-    bool done = false;
-  };
+  // Null once the socket is closed or handed to a session.
+  using Inbound = std::list<Socket*>::iterator;
 
-  void accept_loop();
-  void start_serving(Fd socket, std::string peer);
-  void authenticate_and_serve(InboundConnection& inbound, Connection& connection);
+  void start_serving(ServerSocket::Accepted accepted);
+  void authenticate_and_serve(Inbound inbound, Connection& connection);
   void serve(Connection& connection) const;
   // Negotiates UCX if the caller asks for it, and returns the caller's first request.
   Result<Message> choose_transport(Connection& connection) const;
   void count_transport(const Connection& connection, const Status& uses_ucx) const;
   void log_rejection(const Connection& connection, const Error& error);
 
-  Fd listener_;
+  std::unique_ptr<ServerSocket> listener_;
   ConnectionOptions options_;
   Handlers handlers_;
-  EventFd stop_;
   Thread thread_;
   std::mutex mutex_;  // Guards all below.
-  std::list<InboundConnection> inbound_;
+  std::list<Socket*> inbound_;
+  ConditionVariable all_closed_;
   std::size_t unauthenticated_ = 0;
   LogThrottle rejection_log_throttle_{std::chrono::seconds(1)};
 };

@@ -2,24 +2,16 @@
 
 #include <poll.h>
 #include <sys/sendfile.h>
-#include <sys/socket.h>
 
-#include <array>
 #include <cerrno>
 
+#include "util/blocking.h"
 #include "util/sizes.h"
 
 namespace tiffin::transport {
 namespace {
 
 constexpr std::chrono::milliseconds kCancelCheckInterval{50};
-
-msghdr message_of(std::span<iovec> iovecs) {
-  msghdr message{};
-  message.msg_iov = iovecs.data();
-  message.msg_iovlen = iovecs.size();
-  return message;
-}
 
 void consume(std::span<iovec>& iovecs, std::size_t bytes) {
   while (!iovecs.empty() && bytes >= iovecs[0].iov_len) {
@@ -36,7 +28,7 @@ Error protocol_error(std::string_view peer) {
   return fail(Code::kUnavailable, "what {} sent is not Tiffin's protocol; check the address", peer);
 }
 
-Connection::Connection(Fd socket, std::string peer)
+Connection::Connection(std::unique_ptr<Socket> socket, std::string peer)
     : socket_(std::move(socket)), peer_(std::move(peer)), transport_(make_tcp_transport()) {}
 
 Error Connection::mark_broken(Error error) {
@@ -118,41 +110,42 @@ Status Connection::transfer_all(std::span<iovec> iovecs, short events, SystemCal
 
 Status Connection::write_all(std::span<iovec> iovecs) {
   return transfer_all(iovecs, POLLOUT, [&](std::span<iovec> left) {
-    if (cipher_) return cipher_->send_all(left);
-    const msghdr message = message_of(left);
-    return ::sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+    return cipher_ ? cipher_->send_all(left) : socket_->send(left);
   });
 }
 
 Status Connection::send_from_file(iovec iov, const Payload::BackingFile& backing) {
+  if (!socket_->descriptor.valid()) return write_all({&iov, 1});
   return transfer_all({&iov, 1}, POLLOUT, [&](std::span<iovec> left) {
     off_t offset = bytes_of(left[0]).data() - backing.start;
-    return ::sendfile(socket_.get(), backing.file, &offset, left[0].iov_len);
+    return ::sendfile(socket_->descriptor.get(), backing.file, &offset, left[0].iov_len);
   });
 }
 
 Status Connection::read_all(std::span<iovec> iovecs) {
   return transfer_all(iovecs, POLLIN, [&](std::span<iovec> left) {
-    if (cipher_) return cipher_->receive(left[0].iov_base, left[0].iov_len);
-    msghdr message = message_of(left);
-    return ::recvmsg(socket_.get(), &message, 0);
+    return cipher_ ? cipher_->receive(left[0].iov_base, left[0].iov_len) : socket_->receive(left);
   });
 }
 
 Result<short> Connection::wait_for_events(short events, Time wake_by) {
   const Time now = Clock::now();
   TIFFIN_TRY(check_timeouts(now));
-  std::array<pollfd, 2> watched{
-      {{socket_.get(), events, 0}, {transport_->prepare_to_sleep(), POLLIN, 0}}};
+  bytes_since_wait_ = 0;
   const Time wake = timeouts_.is_cancelled
                         ? std::min(effective_deadline(), now + kCancelCheckInterval)
                         : effective_deadline();
-  ::poll(watched.data(), watched.size(), poll_timeout(std::min(wake, wake_by)));
-  return watched[0].revents;
+  return socket_->wait(events, transport_->prepare_to_sleep(), std::min(wake, wake_by));
 }
 
 Status Connection::record_progress(std::uint64_t bytes) {
   transferred_bytes_ += bytes;
+  // A transfer that never has to wait must still let the thread's other fibers run.
+  bytes_since_wait_ += bytes;
+  if (bytes_since_wait_ >= kMiB && Fiber::current() != nullptr) {
+    bytes_since_wait_ = 0;
+    yield();
+  }
   last_progress_ = Clock::now();
   // A short reply that has already arrived is accepted even after the deadline.
   return transferred_bytes_ < kMiB ? Status() : check_timeouts(last_progress_);

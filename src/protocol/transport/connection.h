@@ -1,4 +1,4 @@
-// A blocking TCP connection for frames and payloads. One thread at a time may use it.
+// A blocking TCP connection for frames and payloads. One thread or fiber at a time may use it.
 #pragma once
 
 #include <functional>
@@ -6,6 +6,7 @@
 #include <string>
 
 #include "protocol/transport/messages.h"
+#include "protocol/transport/network.h"
 #include "protocol/transport/payload_transport.h"
 #include "protocol/transport/tls.h"
 #include "protocol/wire/stream.h"
@@ -46,10 +47,12 @@ Result<Reply> decode_reply(const Message& message, std::string_view peer) {
 
 class Connection {
  public:
-  Connection(Fd socket, std::string peer);
+  Connection(std::unique_ptr<Socket> socket, std::string peer);
+  Connection(Fd socket, std::string peer)
+      : Connection(adopt_socket(std::move(socket)), std::move(peer)) {}
 
   const std::string& peer() const { return peer_; }
-  const Fd& socket() const { return socket_; }
+  Socket& socket() const { return *socket_; }
   // True after a failure to send or receive. An ErrorReply does not break the connection.
   bool is_broken() const { return broken_; }
   bool is_encrypted() const { return cipher_ != nullptr; }
@@ -96,7 +99,9 @@ class Connection {
 
   void install(std::unique_ptr<Tls> cipher) { cipher_ = std::move(cipher); }
   void install(std::unique_ptr<PayloadTransport> transport) { transport_ = std::move(transport); }
-  wire::Stream into_stream() && { return wire::Stream(std::move(socket_), std::move(cipher_)); }
+  wire::Stream into_stream() && {
+    return wire::Stream(std::move(socket_->descriptor), std::move(cipher_));
+  }
 
   // The rest is for transports and the handshake. The first two modify `iovecs`.
   Status write_all(std::span<iovec> iovecs);
@@ -115,7 +120,7 @@ class Connection {
   Time effective_deadline() const;
   Status check_timeouts(Time now);
 
-  Fd socket_;
+  std::unique_ptr<Socket> socket_;
   std::string peer_;
   std::unique_ptr<Tls> cipher_;
   std::unique_ptr<PayloadTransport> transport_;
@@ -124,6 +129,7 @@ class Connection {
   Time last_progress_ = started_;
   Time last_cancel_check_ = started_;
   std::uint64_t transferred_bytes_ = 0;
+  std::uint64_t bytes_since_wait_ = 0;
   bool broken_ = false;
 };
 

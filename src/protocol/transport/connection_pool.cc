@@ -17,22 +17,16 @@ constexpr std::size_t kMaxIdleConnections = 16;
 constexpr std::chrono::seconds kUcxRetryInterval{60};
 
 // Returns the errno of the connection attempt, or 0.
-Result<int> connect(Connection& connection, const IpAddress& address) {
-  if (::connect(connection.socket().get(), address.get(), address.length) == 0) return 0;
-  if (errno != EINPROGRESS) return errno;
+Result<int> await_connected(Connection& connection) {
   for (short events = 0; events == 0;) {
     TIFFIN_LET(seen, connection.wait_for_events(POLLOUT));
     events = seen;
   }
-  int cause = 0;
-  socklen_t size = sizeof cause;
-  ::getsockopt(connection.socket().get(), SOL_SOCKET, SO_ERROR, &cause, &size);
-  return cause;
+  return connection.socket().connect_error();
 }
 
 bool is_reusable(const Connection& connection) {
-  pollfd socket{connection.socket().get(), POLLIN | POLLRDHUP, 0};
-  return ::poll(&socket, 1, 0) == 0;
+  return connection.socket().wait(POLLIN | POLLRDHUP, -1, Time()) == 0;
 }
 
 }  // namespace
@@ -64,11 +58,10 @@ Result<std::unique_ptr<Connection>> ConnectionPool::dial(const std::string& addr
     TIFFIN_LET(candidates, resolve(endpoint));
     int cause = 0;
     for (const IpAddress& candidate : candidates) {
-      TIFFIN_LET(socket, make_socket(candidate));
-      set_tcp_options(socket);
+      TIFFIN_LET(socket, Network::current().connect(candidate));
       auto connection = std::make_unique<Connection>(std::move(socket), address);
       connection->set_timeouts(timeouts);
-      TIFFIN_LET(connected, connect(*connection, candidate));
+      TIFFIN_LET(connected, await_connected(*connection));
       cause = connected;
       if (cause != 0) continue;
       const Status handshake = open(*connection, for_session);

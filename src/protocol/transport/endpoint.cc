@@ -10,6 +10,7 @@
 #include <array>
 #include <charconv>
 #include <cstring>
+#include "util/thread_pool.h"
 
 namespace tiffin::transport {
 namespace {
@@ -83,10 +84,15 @@ std::uint16_t IpAddress::port() const {
 }
 
 Result<std::vector<IpAddress>> resolve(const Endpoint& endpoint) {
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  const int failure =
-      ::getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &hints, &found);
+  const auto look_up = [&](int flags) {
+    const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
+    return ::getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &hints,
+                         &found);
+  };
+  // Only a name needs the resolver, which blocks.
+  int failure = look_up(AI_NUMERICHOST);
+  if (failure != 0) TIFFIN_TRY(run_blocking([&] { failure = look_up(0); }));
   if (failure != 0) {
     return fail(Code::kUnavailable, "cannot resolve '{}': {}; check the name, or give an address",
                 endpoint.host, ::gai_strerror(failure));

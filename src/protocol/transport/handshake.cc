@@ -27,7 +27,7 @@ std::string loopback_route(const IpAddress& caller, const IpAddress& node) {
 
 // A session is read only when its socket is readable, so its TLS must not read ahead.
 Status start_tls(Connection& connection, std::string key, bool is_server, bool for_session) {
-  TIFFIN_LET(tls, Tls::create(connection.socket().get(), std::move(key), is_server));
+  TIFFIN_LET(tls, Tls::create(connection.socket().descriptor.get(), std::move(key), is_server));
   if (!for_session) tls->read_ahead();
   for (Tls::Step step = tls->continue_handshake(); step != Tls::Step::kDone;
        step = tls->continue_handshake()) {
@@ -94,8 +94,8 @@ bool needs_tls(const Connection& connection, const ConnectionOptions& options,
   if (options.tls) return true;
   if (options.plaintext && client_hello.allows_plaintext) return false;
   return client_hello.route.empty() ||
-         client_hello.route !=
-             loopback_route(peer_of(connection.socket()), address_of(connection.socket()));
+         client_hello.route != loopback_route(peer_of(connection.socket().descriptor),
+                                              address_of(connection.socket().descriptor));
 }
 
 }  // namespace
@@ -103,8 +103,8 @@ bool needs_tls(const Connection& connection, const ConnectionOptions& options,
 Result<bool> client_handshake(Connection& connection, const ConnectionOptions& options,
                               bool for_session) {
   TIFFIN_LET(nonce, make_nonce());
-  const std::string route =
-      loopback_route(address_of(connection.socket()), peer_of(connection.socket()));
+  const std::string route = loopback_route(address_of(connection.socket().descriptor),
+                                           peer_of(connection.socket().descriptor));
   const ClientHello client_hello{.nonce = nonce,
                                  .for_session = for_session,
                                  .allows_plaintext = options.plaintext,

@@ -9,7 +9,7 @@ Result<std::unique_ptr<UcxTransport>> make_transport_for(const Connection& conne
                                                          const UcxSource& source) {
   if (!source || connection.is_encrypted())
     return invalid("UCX was not offered on this connection");
-  TIFFIN_LET(ucx, source(address_of(connection.socket())));
+  TIFFIN_LET(ucx, source(address_of(connection.socket().descriptor)));
   return make_ucx_transport(ucx);
 }
 

@@ -5,8 +5,8 @@
 #include "server/cluster/replication/rejoin_recovery.h"
 #include "server/cluster/replication/replica_receiver.h"
 #include "util/blocking.h"
+#include "util/fiber/fiber_pool.h"
 #include "util/log.h"
-#include "util/thread_pool.h"
 
 namespace tiffin::cluster {
 namespace {
@@ -105,7 +105,6 @@ void ClusterMember::leave() {
 }
 
 Status ClusterMember::spawn(std::function<void()> task) {
-  static auto* const thread_pool = new PerProcess<ThreadPool>;
   const auto end = [this] {
     const std::scoped_lock lock(mutex_);
     --tasks_;
@@ -114,16 +113,19 @@ Status ClusterMember::spawn(std::function<void()> task) {
   {
     const std::scoped_lock lock(mutex_);
     if (locked_store_.is_stopping()) return stopping_error();
+    if (tasks_ >= kMaxTasks) {
+      return fail(Code::kUnavailable,
+                  "{} calls are already waiting for other nodes; check those nodes", kMaxTasks);
+    }
     ++tasks_;
   }
   const auto body = [task = std::move(task), end]() mutable {
     std::exchange(task, nullptr)();
     end();
   };
-  if (thread_pool->get().run(body, {}).ok()) return {};
-  end();
-  return fail(Code::kUnavailable, "{} calls are already waiting for other nodes; check those nodes",
-              ThreadPool::kMaxTasks);
+  const Status started = spawn_fiber(body);
+  if (!started.ok()) end();
+  return started;
 }
 
 Result<wire::Outcomes> ClusterMember::commit(const PendingPut& put, TimeBudget& budget) {

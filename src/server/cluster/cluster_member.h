@@ -26,6 +26,8 @@ namespace tiffin::cluster {
 
 class ClusterMember {
  public:
+  static constexpr std::size_t kMaxTasks = 4096;
+
   // The name and the incarnation of `self` are filled in here.
   ClusterMember(LockedStore& locked_store, transport::ConnectionOptions connection_options,
                 std::shared_ptr<membership::MembershipStore> membership_store,
@@ -39,7 +41,7 @@ class ClusterMember {
   // Call this after the store has stopped. Returns when all cluster threads and tasks have ended.
   void leave();
 
-  // Runs `task` on a thread of its own, which leave() waits for.
+  // Runs `task` on a fiber of its own, which leave() waits for.
   Status spawn(std::function<void()> task);
 
   Status serve(transport::Connection& connection, const transport::Message& message) {

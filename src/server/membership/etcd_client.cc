@@ -10,6 +10,7 @@
 
 #include "util/errors.h"
 #include "util/sizes.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::membership {
 namespace {
@@ -89,7 +90,8 @@ Result<std::string> EtcdClient::post(std::string_view path, const std::string& b
     std::size_t failures = failures_;
     const Attempt attempt{*client, options_.urls[failures % options_.urls.size()],
                           untried == 1 ? deadline : now + ((deadline - now) / 2)};
-    result = post_as_user(attempt, path, body);
+    const Status ran = run_blocking([&] { result = post_as_user(attempt, path, body); });
+    if (!ran.ok()) result = ran.error();
     if (result.ok()) break;
     failures_.compare_exchange_strong(failures, failures + 1);
   }

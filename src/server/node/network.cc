@@ -98,13 +98,16 @@ Status check_members_accept(const membership::Snapshot& snapshot,
 // This retries for a while, because etcd may be starting at the same time.
 Result<std::shared_ptr<membership::MembershipStore>> connect_to_membership_store(
     const NetworkOptions& options, const transport::ConnectionOptions& connection_options) {
-  TIFFIN_LET(membership_store,
-             membership::make_etcd_membership_store(options.etcd, options.cluster));
+  std::shared_ptr<membership::MembershipStore> membership_store = options.membership_store;
+  if (!membership_store) {
+    TIFFIN_LET(etcd, membership::make_etcd_membership_store(options.etcd, options.cluster));
+    membership_store = std::move(etcd);
+  }
   for (const Time deadline = Clock::now() + kEtcdTimeout;;) {
     const Result<membership::Snapshot> snapshot = membership_store->read();
     if (snapshot.ok()) {
       TIFFIN_TRY(check_members_accept(*snapshot, connection_options));
-      return std::move(membership_store);
+      return membership_store;
     }
     if (Clock::now() > deadline || snapshot.error().code == Code::kInvalidArgument)
       return snapshot.error();
@@ -136,8 +139,8 @@ Result<Network> Network::prepare(const NetworkOptions& options, std::span<std::b
   TIFFIN_LET(candidates, transport::resolve(endpoint));
   TIFFIN_LET(connection_options,
              choose_connection_options(options, endpoint, candidates[0].is_loopback()));
-  TIFFIN_LET(socket, transport::bind_to(candidates[0], endpoint));
-  TIFFIN_LET(address, address_to_advertise(options, endpoint, transport::address_of(socket)));
+  TIFFIN_LET(socket, transport::Network::current().bind(candidates[0], endpoint));
+  TIFFIN_LET(address, address_to_advertise(options, endpoint, socket->address()));
   network.identity.address = address;
   network.identity.secret = connection_options.secret;
   network.identity.tls = connection_options.tls;

@@ -102,7 +102,8 @@ TEST(Network, ANodeRefusesOtherVersionsNamingBoth) {
       must(transport::resolve(must(transport::Endpoint::parse(address_of(test_node)))))[0];
   for (const std::uint32_t version : {1U, wire::kProtocolVersion + 1}) {
     Connection connection(must(transport::make_socket(address)), "the node");
-    EXPECT_TRUE(::connect(connection.socket().get(), address.get(), address.length) == 0 ||
+    EXPECT_TRUE(::connect(connection.socket().descriptor.get(), address.get(), address.length) ==
+                    0 ||
                 errno == EINPROGRESS);
     // The hello of version 1 lacks the last two fields, which take five bytes.
     std::string hello = wire::encode_frame(0, transport::ClientHello{.version = version});

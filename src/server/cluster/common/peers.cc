@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "util/blocking.h"
+#include "util/fiber/fiber_pool.h"
 #include "util/random.h"
 #include "util/thread_pool.h"
 
@@ -122,8 +123,16 @@ Status fan_out(const KeysByNode& by_node,
   std::vector<const KeysByNode::value_type*> visits;
   for (const auto& entry : by_node) visits.push_back(&entry);
   std::vector<Status> outcomes(visits.size());
-  in_parallel(visits.size(),
-              [&](std::size_t i) { outcomes[i] = visit(visits[i]->first, visits[i]->second); });
+  const auto visit_all = [&] {
+    in_parallel(visits.size(),
+                [&](std::size_t i) { outcomes[i] = visit(visits[i]->first, visits[i]->second); });
+  };
+  // From a background thread, in_parallel() would take a thread for each node.
+  if (visits.size() > 1 && Fiber::current() == nullptr) {
+    run_on_fiber(visit_all);
+  } else {
+    visit_all();
+  }
   for (const Status& outcome : outcomes) TIFFIN_TRY(outcome);
   return {};
 }

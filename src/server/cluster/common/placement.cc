@@ -3,6 +3,7 @@
 // OpenSSL's EVP interface takes three times as long for a short key.
 #define OPENSSL_SUPPRESS_DEPRECATED
 #include <openssl/sha.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <numeric>
@@ -42,31 +43,51 @@ std::vector<Digest> digests_of(const Scope& scope, std::span<const std::string_v
 }
 
 Placement::Placement(std::span<const std::string_view> names, const Placement* previous)
-    : table_(std::size_t{1} << kPartitionBits) {
+    : all_(names.size()) {
   for (const std::string_view name : names) seeds_.push_back(digest_of({}, name).high);
-  std::vector<NodeIndex> all(names.size());
-  std::iota(all.begin(), all.end(), NodeIndex{0});
+  std::iota(all_.begin(), all_.end(), NodeIndex{0});
+  if (names.size() <= kMaxUncachedNodes) return;
+  void* const pages = ::mmap(nullptr, kCacheBytes, PROT_READ | PROT_WRITE,
+                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED) return;
+  ::madvise(pages, kCacheBytes, MADV_NOHUGEPAGE);
+  cache_ = static_cast<std::atomic<std::uint32_t>*>(pages);
+  // Fewer entries are computed again sooner than the whole cache is read.
+  constexpr std::size_t kMinEntriesToInherit = 4096;
+  if (previous != nullptr && previous->cached_count_ >= kMinEntriesToInherit) inherit(*previous);
+}
+
+Placement::~Placement() {
+  if (cache_ != nullptr) ::munmap(cache_, kCacheBytes);
+}
+
+// If both of a partition's nodes remain, only the new nodes can displace them.
+void Placement::inherit(const Placement& previous) {
   std::vector<NodeIndex> new_nodes;
-  std::vector<NodeIndex> new_index_of(previous != nullptr ? previous->seeds_.size() : 0, kNoNode);
-  for (std::size_t node_index = 0; previous != nullptr && node_index < seeds_.size();
-       ++node_index) {
-    const auto before = std::ranges::find(previous->seeds_, seeds_[node_index]);
-    if (before == previous->seeds_.end()) {
-      new_nodes.push_back(all[node_index]);
+  std::vector<NodeIndex> new_index_of(previous.seeds_.size(), kNoNode);
+  for (const NodeIndex node_index : all_) {
+    const auto before = std::ranges::find(previous.seeds_, seeds_[node_index]);
+    if (before == previous.seeds_.end()) {
+      new_nodes.push_back(node_index);
     } else {
-      new_index_of[static_cast<std::size_t>(before - previous->seeds_.begin())] = all[node_index];
+      new_index_of[static_cast<std::size_t>(before - previous.seeds_.begin())] = node_index;
     }
   }
-  for (std::uint32_t partition = 0; partition < table_.size(); ++partition) {
-    DirectoryNodes kept{kNoNode, kNoNode};
-    if (previous != nullptr) {
-      kept = {new_index_of[previous->table_[partition][0]],
-              new_index_of[previous->table_[partition][1]]};
-    }
-    const bool both_remain = kept[0] != kNoNode && kept[1] != kNoNode;
-    table_[partition] =
-        both_remain ? best_two(partition, kept, new_nodes) : best_two(partition, {0, 0}, all);
+  for (std::uint32_t partition = 0; partition < kPartitions; ++partition) {
+    const std::uint32_t entry = previous.cache_[partition].load(std::memory_order_relaxed);
+    if (entry == 0) continue;
+    const auto [first, second] = std::bit_cast<DirectoryNodes>(entry);
+    const DirectoryNodes kept{new_index_of[first], new_index_of[second]};
+    if (kept[0] != kNoNode && kept[1] != kNoNode)
+      remember(partition, best_two(partition, kept, new_nodes));
   }
+}
+
+Placement::DirectoryNodes Placement::remember(std::uint32_t partition, DirectoryNodes nodes) const {
+  if (cache_ == nullptr) return nodes;
+  cache_[partition].store(std::bit_cast<std::uint32_t>(nodes), std::memory_order_relaxed);
+  cached_count_.fetch_add(1, std::memory_order_relaxed);
+  return nodes;
 }
 
 Placement::DirectoryNodes Placement::best_two(std::uint32_t partition, DirectoryNodes best,

@@ -6,6 +6,8 @@
 #pragma once
 
 #include <array>
+#include <atomic>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -40,20 +42,41 @@ class Placement {
 
   // `previous` only speeds up the computation. The result depends on `names` alone.
   explicit Placement(std::span<const std::string_view> names, const Placement* previous = nullptr);
+  Placement(const Placement&) = delete;
+  Placement& operator=(const Placement&) = delete;
+  ~Placement();
 
+  // Thread-safe.
   DirectoryNodes directory_nodes(const Digest& digest) const {
-    return table_[digest.high >> (64 - kPartitionBits)];
+    const std::uint32_t partition = partition_of(digest);
+    const std::uint32_t entry =
+        cache_ != nullptr ? cache_[partition].load(std::memory_order_relaxed) : 0;
+    return entry != 0 ? std::bit_cast<DirectoryNodes>(entry)
+                      : remember(partition, best_two(partition, {0, 0}, all_));
   }
   void prefetch(const Digest& digest) const {
-    __builtin_prefetch(&table_[digest.high >> (64 - kPartitionBits)]);
+    if (cache_ != nullptr) __builtin_prefetch(&cache_[partition_of(digest)]);
   }
 
  private:
+  static constexpr std::size_t kPartitions = std::size_t{1} << kPartitionBits;
+  static constexpr std::size_t kCacheBytes = kPartitions * sizeof(DirectoryNodes);
+  // Scoring this many nodes is faster than a cache miss of the CPU.
+  static constexpr std::size_t kMaxUncachedNodes = 8;
+
+  static std::uint32_t partition_of(const Digest& digest) {
+    return static_cast<std::uint32_t>(digest.high >> (64 - kPartitionBits));
+  }
+  void inherit(const Placement& previous);
+  DirectoryNodes remember(std::uint32_t partition, DirectoryNodes nodes) const;
   DirectoryNodes best_two(std::uint32_t partition, DirectoryNodes best,
                           std::span<const NodeIndex> others) const;
 
   std::vector<std::uint64_t> seeds_;  // By node index.
-  std::vector<DirectoryNodes> table_;
+  std::vector<NodeIndex> all_;
+  // The nodes of each partition that was looked up, or 0. Null in a small cluster.
+  std::atomic<std::uint32_t>* cache_ = nullptr;
+  mutable std::atomic<std::size_t> cached_count_ = 0;
 };
 
 }  // namespace tiffin::cluster

@@ -42,7 +42,7 @@ class TimeBudget {
     return deadline_ += extension;
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;  // Held while `report_progress_` waits for the store's lock.
   Time deadline_;
   Time last_extended_at_ = Clock::now();
   ProgressCallback report_progress_;
