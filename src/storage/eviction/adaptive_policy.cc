@@ -62,7 +62,9 @@ class AdaptivePolicy final : public EvictionPolicy {
 
   void remove(const Item& item, bool evicted) override {
     set_evictability(item.slot, Evictability::kUnevictable);
-    const Resident resident = std::exchange(objects_[item.slot], {});
+    const Resident resident = objects_[item.slot];
+    objects_.erase(item.slot);
+    queue_.forget(item.slot);
     if (evicted && !is_capacity_measured_) capacity_ = resident_bytes_;
     is_capacity_measured_ = is_capacity_measured_ || evicted;
     if (is_within_horizon(resident)) {
@@ -70,7 +72,7 @@ class AdaptivePolicy final : public EvictionPolicy {
       if (evicted) lost = ghosts_.add(item.fingerprint, *lost, now_, residents_);
       if (lost) model_.censor_observation(*lost);
     }
-    --residents_;
+    ghosts_.shrink_for(--residents_);
     resident_bytes_ -= item.bytes;
   }
 

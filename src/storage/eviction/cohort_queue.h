@@ -26,6 +26,8 @@ class CohortQueue {
   void record_use(Slot slot) { links_.extend_to(slot).last_use = ++uses_; }
   void insert(Slot slot, Cohort cohort);
   void erase(Slot slot, Cohort cohort);
+  // Drops the slot's last use. It must not be in the queue.
+  void forget(Slot slot) { links_.erase(slot); }
   // Advances the time and recomputes the score of every cohort.
   void begin_epoch(Epoch now);
   void rescore_current_epoch();

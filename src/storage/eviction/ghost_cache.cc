@@ -25,7 +25,7 @@ std::optional<Cohort> GhostCache::add(std::uint64_t fingerprint, Cohort ghost, E
   if (current_.size == 0) return ghost;
   // Each call sweeps one bucket, so that expired ghosts go before their stored epochs wrap around.
   sweep_cursor_ = sweep_cursor_ + 1 < current_.size ? sweep_cursor_ + 1 : 0;
-  for (Entry& entry : current_.buckets.get()[sweep_cursor_]) {
+  for (Entry& entry : current_[sweep_cursor_]) {
     if (age_of(entry, now) >= kHorizon) entry.tag = 0;
   }
   const auto age = [now](Entry entry) { return entry.tag != 0 ? age_of(entry, now) : kHorizon; };
@@ -39,7 +39,7 @@ std::optional<Cohort> GhostCache::add(std::uint64_t fingerprint, Cohort ghost, E
 }
 
 std::optional<Cohort> GhostCache::extract(std::uint64_t fingerprint, Epoch now) {
-  if (previous_.size > 0 && now - grown_at_ >= kHorizon) previous_ = {};
+  if (previous_.size > 0 && now - grown_at_ >= kHorizon) discard(previous_);
   const std::uint16_t tag = tag_of(fingerprint);
   for (const Table* table : {&current_, &previous_}) {
     if (table->size == 0) continue;
@@ -63,11 +63,26 @@ Cohort GhostCache::ghost_of(Entry entry, Epoch now) {
 void GhostCache::grow_if_needed(std::uint32_t residents, Epoch now) {
   if (residents / 2 < current_.size) return;
   const std::uint32_t size = std::max(residents, kMinBuckets);
-  // calloc() maps a large table lazily, so no single call pays for zeroing all of it.
-  Table larger{{static_cast<Bucket*>(std::calloc(size, sizeof(Bucket))), Free()}, size};
-  if (!larger.buckets) return;
-  previous_ = std::exchange(current_, std::move(larger));
+  discard(previous_);
+  previous_ = std::exchange(current_, {PrivatePages(size * sizeof(Bucket)), size});
   grown_at_ = now;
+}
+
+void GhostCache::shrink_for(std::uint32_t residents) {
+  constexpr std::uint32_t kShrinkFactor = 16;
+  // The residents that are left when a table is discarded are enough calls to free all of it.
+  constexpr std::size_t kBytesFreedPerCall = 1024 * sizeof(Bucket);
+  if (current_.size > kShrinkFactor * kMinBuckets && residents < current_.size / kShrinkFactor) {
+    discard(current_);
+    discard(previous_);
+  }
+  if (discarded_.empty()) return;
+  discarded_.back().shrink_by(kBytesFreedPerCall);
+  if (discarded_.back().size() == 0) discarded_.pop_back();
+}
+
+void GhostCache::discard(Table& table) {
+  if (std::exchange(table.size, 0) > 0) discarded_.push_back(std::move(table.pages));
 }
 
 }  // namespace tiffin::eviction

@@ -18,7 +18,7 @@ class LruPolicy final : public EvictionPolicy {
 
   void set_evictability(Slot slot, Evictability evictability) override {
     if (evictability == Evictability::kUnevictable) {
-      candidates_.erase(slot);
+      candidates_.suspend(slot);
       return;
     }
     const std::uint64_t last_use = candidates_.priority(slot) & ~kEvictLastBit;

@@ -21,10 +21,16 @@ void SlotHeap::insert(Slot slot) {
 }
 
 void SlotHeap::erase(Slot slot) {
+  suspend(slot);
+  priorities_.erase(slot);
+}
+
+void SlotHeap::suspend(Slot slot) {
   if (!contains(slot)) return;
-  const Slot last = heap_[size_--];
+  const Slot last = heap_[size_];
+  heap_.erase(size_--);
   if (last != slot) sift(last, positions_[slot]);
-  positions_[slot] = 0;
+  positions_.erase(slot);
 }
 
 void SlotHeap::sift(Slot slot, std::uint32_t position) {

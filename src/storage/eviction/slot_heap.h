@@ -12,7 +12,6 @@ namespace tiffin::eviction {
 using shm::kNoSlot;
 using shm::Slot;
 
-// A slot keeps its priority while it is outside the heap.
 class SlotHeap {
  public:
   Slot top() const { return size_ > 0 ? heap_[1] : kNoSlot; }
@@ -22,9 +21,11 @@ class SlotHeap {
 
   std::uint64_t priority(Slot slot) const { return priorities_[slot]; }
   void set_priority(Slot slot, std::uint64_t priority);
-  // Both are idempotent. A slot must have a priority before insert().
+  // All three are idempotent. A slot must have a priority before insert().
   void insert(Slot slot);
   void erase(Slot slot);
+  // Like erase(), but the slot keeps its priority.
+  void suspend(Slot slot);
 
  private:
   void sift(Slot slot, std::uint32_t position);

@@ -32,7 +32,8 @@ void Quotas::charge(Slot slot, std::string_view ns, std::uint64_t bytes) {
 void Quotas::release(Slot slot, std::uint64_t bytes) {
   if (!covers(slot)) return;
   count_as_unevictable(slot, bytes, false);
-  const Charge charged = std::exchange(charges_[slot], {});
+  const Charge charged = charges_[slot];
+  charges_.erase(slot);
   charged.account->used -= bytes;
   charged.account->slots.erase(charged.id);
 }

@@ -1,4 +1,6 @@
-// Tests the allocator and the slot heap with random operations against simple models.
+// Tests the allocators, the slot heap and the chunked array, mostly against simple models.
+#include <sys/mman.h>
+
 #include <map>
 #include <set>
 
@@ -95,6 +97,50 @@ TEST(Allocator, AlwaysTilesTheArena) {
     }
     for (const auto& [id, size] : live) allocator.release(id);
     EXPECT_NE(allocator.find_hole(allocator.capacity()), kNoExtent);
+  }
+}
+
+TEST(IdAllocator, ReusesTheLowestIdFirst) {
+  Random random(1);
+  IdAllocator ids;
+  std::set<std::uint32_t> released;
+  while (ids.highest() < 600'000) ids.allocate();
+  for (int step = 0; step < 20'000; ++step) {
+    if (const auto id = static_cast<std::uint32_t>(1 + random.below(ids.highest()));
+        random.one_in(2) && released.insert(id).second) {
+      ids.release(id);
+    } else {
+      const std::uint32_t expected =
+          released.empty() ? ids.highest() + 1 : released.extract(released.begin()).value();
+      ASSERT_EQ(ids.allocate(), expected);
+    }
+    ASSERT_EQ(ids.in_use(), ids.highest() - released.size());
+  }
+}
+
+TEST(ChunkedArray, GivesBackThePagesOfErasedElements) {
+  constexpr std::uint32_t kStep = 4096;
+  constexpr std::uint32_t kEnd = 500 * kStep;
+  constexpr std::uint32_t kKept = 300 * kStep;
+  ChunkedArray<std::uint64_t> array;
+  const auto resident_pages = [&] {
+    unsigned count = 0;
+    for (std::uint32_t id = 0; id < kEnd; id += kStep) {
+      unsigned char residency = 0;
+      EXPECT_EQ(::mincore(&array[id], 1, &residency), 0);
+      count += residency & 1U;
+    }
+    return count;
+  };
+  for (int round = 0; round < 2; ++round) {
+    for (std::uint32_t id = 0; id < kEnd; id += kStep) array.extend_to(id) = id + 1;
+    EXPECT_EQ(resident_pages(), 500);
+    for (std::uint32_t id = 0; id < kEnd; id += kStep) {
+      if (id != kKept) array.erase(id);
+    }
+    EXPECT_LE(resident_pages(), 34);
+    for (std::uint32_t id = 0; id < kEnd; id += kStep)
+      ASSERT_EQ(array[id], id == kKept ? id + 1 : 0);
   }
 }
 
