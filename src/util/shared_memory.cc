@@ -35,7 +35,14 @@ bool collapse(std::span<std::byte> huge_page) {
   // A range must have one page before it can be collapsed. The kernel puts the huge page on the
   // NUMA node of that page, so the file's memory policy applies to it.
   populate(huge_page.first(1));
-  return ::madvise(huge_page.data(), huge_page.size(), kMadvCollapse) == 0;
+  // EAGAIN usually means that another process is collapsing the same page. Giving up would fill the
+  // range with small pages for good.
+  constexpr unsigned kAttempts = 4;
+  for (unsigned attempt = 0; attempt < kAttempts; ++attempt) {
+    if (::madvise(huge_page.data(), huge_page.size(), kMadvCollapse) == 0) return true;
+    if (errno != EAGAIN) break;
+  }
+  return false;
 }
 
 }  // namespace
@@ -86,6 +93,13 @@ Result<SharedMemory> SharedMemory::create(const char* name, std::size_t size, Ac
     return errno_error("seal shared memory (it needs Linux 5.1 or later)");
   }
   return SharedMemory{std::move(file), std::move(mapping)};
+}
+
+bool is_faulted_in(std::span<std::byte> range) {
+  const auto page_bytes = static_cast<std::size_t>(::getpagesize());
+  unsigned char residency = 0;
+  std::byte* const last_page = range.data() + ((range.size() - 1) / page_bytes * page_bytes);
+  return ::mincore(last_page, 1, &residency) != 0 || (residency & 1U) != 0;
 }
 
 bool fault_in(std::span<std::byte> range) {

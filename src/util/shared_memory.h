@@ -57,5 +57,7 @@ struct SharedMemory {
 // stored, so other threads and processes may use the range, or fault it in, at the same time. The
 // time taken is proportional to the size of the range.
 bool fault_in(std::span<std::byte> range);
+// Whether any process has allocated the last page of `range`, which must start at a page.
+bool is_faulted_in(std::span<std::byte> range);
 
 }  // namespace tiffin

@@ -61,6 +61,8 @@ struct Header {
   std::uint32_t max_slots;
   std::atomic<std::uint32_t> liveness_futex;  // See liveness.h.
   // In a cluster, named keys may be served until this time of the steady clock, in nanoseconds.
+  // On a standalone node it is 0 while the drives are being restored, and lookups of named keys
+  // wait.
   Shared<std::int64_t> named_keys_valid_until;
   // Nonzero while the node is its cluster's only member, with a new value for each such period. If
   // a client reads the same nonzero value before and after a lookup, no other node can have had the
@@ -92,6 +94,9 @@ inline constexpr std::uint32_t kCellsPerSlot = 2;
 // The offset of a value that is on disk only. If a reader has a reference to such an entry, the
 // offset changes once, when the value is in memory, and not again until the reference is released.
 inline constexpr std::uint64_t kOnDisk = ~std::uint64_t{0};
+// The offset of a value that compaction is moving to a range that overlaps its old one. Readers
+// wait for the new offset.
+inline constexpr std::uint64_t kMoving = kOnDisk - 1;
 
 struct alignas(64) Entry {
   std::uint64_t size() const { return sizes.get() & kMaxValueBytes; }

@@ -28,6 +28,9 @@ namespace tiffin::shm {
       __builtin_prefetch(&table.entry(buckets_then_slots[i]));
     }
   }
+  if (keys.empty() || keys[0].size() <= kInlineKeyBytes) return;
+  for (std::size_t i = 0; i < keys.size(); ++i)
+    __builtin_prefetch(&table.cell(table.entry(buckets_then_slots[i]).first_cell.get()));
 }
 
 [[gnu::flatten]] ProbeResult probe(const Table& table, Domain domain, std::string_view key,
@@ -53,6 +56,7 @@ namespace tiffin::shm {
   const LookupResult result = offset == kOnDisk ? LookupResult::kDisk : LookupResult::kMemory;
   const FoundEntry candidate{slot, hash, entry.group.get(), result, offset, entry.size()};
   const bool takes_reference = reader_table != nullptr && candidate.size > 0;
+  if (takes_reference && offset == kMoving) return ProbeResult::kRetry;
   if (takes_reference && !reader_table->add_reference(slot))
     return unchanged() ? ProbeResult::kTooManyReferences : ProbeResult::kRetry;
   if (!unchanged()) {

@@ -24,7 +24,7 @@ struct FoundEntry {
 
 enum class ProbeResult : std::uint8_t {
   kDone,               // `found` has the result, which may be a miss.
-  kRetry,              // The node was changing the bucket.
+  kRetry,              // The node was changing the bucket, or moving the value.
   kTooManyReferences,  // See ReaderTable::kMaxReferences.
 };
 

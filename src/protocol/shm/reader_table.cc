@@ -67,7 +67,8 @@ bool ReaderTable::is_referenced(Slot slot) {
   return (references_[slot].fetch_or(kNotifyOnRelease) & kMaxReferences) != 0;
 }
 
-void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)>& on_hit) {
+bool ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)>& on_hit,
+                             std::uint64_t limit) {
   const std::uint64_t end = shared_->ring_end.load(std::memory_order_acquire);
   const auto drain_one = [&](std::uint64_t position) {
     const std::uint64_t i = position % kRingSize;
@@ -82,10 +83,12 @@ void ReaderTable::drain_hits(const std::function<void(Slot, std::uint32_t, Time)
   std::erase_if(unwritten_, [&](std::uint64_t position) {
     return end - position > kRingSize || drain_one(position);
   });
-  for (std::uint64_t left = std::min(end - drained_, kRingSize); left > 0; --left) {
+  std::uint64_t left = std::min(end - drained_, kRingSize);
+  for (; left > 0 && limit > 0; --left, --limit) {
     if (!drain_one(end - left) && unwritten_.size() < kRingSize) unwritten_.push_back(end - left);
   }
-  drained_ = end;
+  drained_ = end - left;
+  return left == 0;
 }
 
 // A counter that has decreased or jumped indicates a stray write, so the whole sample is ignored.

@@ -48,7 +48,9 @@ class ReaderTable {
   // The node calls these. After is_referenced() has returned true, the eventfd is notified when the
   // last reference is released.
   bool is_referenced(Slot slot);
-  void drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit);
+  // Reports the oldest hits, up to `limit` of them. Returns whether those were all.
+  bool drain_hits(const std::function<void(Slot, std::uint32_t hash, Time when)>& on_hit,
+                  std::uint64_t limit = kRingSize);
   // The returned counts never decrease, whatever the client writes.
   Counts collect_counts();
   void reject() { shared_->is_rejected = 1; }

@@ -1,6 +1,7 @@
 #include "protocol/shm/writer.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace tiffin::shm {
 namespace {
@@ -49,6 +50,42 @@ Slot Writer::find_same_key(Slot slot) const {
     }
   }
   return kNoSlot;
+}
+
+void Writer::prefetch(Domain domain, std::span<const std::string_view> keys) const {
+  std::array<std::uint32_t, kMaxPrefetched> hashes;
+  for (std::size_t i = 0; i < keys.size(); ++i) hashes[i] = table_.hash(domain, keys[i]);
+  prefetch_chains(std::span(hashes).first(keys.size()));
+}
+
+void Writer::prefetch(std::span<const Slot> slots) const {
+  std::array<std::uint32_t, kMaxPrefetched> hashes;
+  for (std::size_t i = 0; i < slots.size(); ++i) hashes[i] = table_.entry(slots[i]).hash.get();
+  prefetch_chains(std::span(hashes).first(slots.size()));
+  if (linked_ + slots.size() <= table_.header().bucket_count.get()) return;
+  // Each link will split a bucket. A bucket's number is one of its hashes.
+  const std::uint32_t count = table_.header().bucket_count.get();
+  std::iota(hashes.begin(), hashes.end(), count - std::bit_floor(count));
+  prefetch_chains(std::span(hashes).first(slots.size()));
+}
+
+// Each element is in turn a hash, a bucket's number and a slot. Entry 0 links to itself.
+void Writer::prefetch_chains(std::span<std::uint32_t> hashes) const {
+  constexpr unsigned kFollowedLinks = 2;
+  for (std::uint32_t& at : hashes) {
+    at = table_.bucket_number(at);
+    __builtin_prefetch(&table_.bucket(at));
+  }
+  for (std::uint32_t& at : hashes) {
+    at = first_slot(table_.bucket(at).load(std::memory_order_relaxed));
+    __builtin_prefetch(&table_.entry(at));
+  }
+  for (unsigned link = 0; link < kFollowedLinks; ++link) {
+    for (std::uint32_t& at : hashes) {
+      at = table_.entry(at).next.get();
+      __builtin_prefetch(&table_.entry(at));
+    }
+  }
 }
 
 Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,

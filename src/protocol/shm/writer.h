@@ -38,6 +38,12 @@ class Writer {
   // Returns the linked entry that has the same key as `slot`, or kNoSlot.
   Slot find_same_key(Slot slot) const;
 
+  // In a large index every step of a search misses the CPU's cache. These fetch what find() and
+  // link() will need, for at most kMaxPrefetched keys at once.
+  static constexpr std::size_t kMaxPrefetched = 32;
+  void prefetch(Domain domain, std::span<const std::string_view> keys) const;
+  void prefetch(std::span<const Slot> slots) const;
+
   // Fills an entry that readers cannot find yet. Requires has_capacity().
   Slot prepare(Domain domain, std::string_view key, std::uint64_t offset, std::uint64_t size);
   // The entry must be unlinked, and have no reader references.
@@ -54,6 +60,7 @@ class Writer {
  private:
   explicit Writer(SharedMemory memory);
 
+  void prefetch_chains(std::span<std::uint32_t> hashes) const;
   std::uint32_t bucket_of(Slot slot) const;
   void lock_bucket(std::uint32_t number);
   void set_first(std::uint32_t number, Slot slot);

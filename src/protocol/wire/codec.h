@@ -4,6 +4,7 @@
 // points into the frame.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <concepts>
 #include <cstdint>
@@ -43,20 +44,31 @@ class Encoder {
  public:
   explicit Encoder(std::string& out) : out_(out) {}
 
+  // Appending each field to the string would cost a call. So the string is extended in large steps,
+  // and cut to its size when the outermost message ends.
   template <class... Fields>
   void operator()(const Fields&... fields) {
+    if (depth_++ == 0) size_ = out_.size();
     (put(fields), ...);
+    if (--depth_ == 0) out_.resize(size_);
   }
 
  private:
+  char* extend(std::size_t bytes) {
+    constexpr std::size_t kStepBytes = 512;
+    if (size_ + bytes > out_.size()) out_.resize(size_ + bytes + std::min(size_, kStepBytes));
+    size_ += bytes;
+    return out_.data() + size_ - bytes;
+  }
+
   template <Scalar T>
   void put(const T& value) {
-    out_.append(reinterpret_cast<const char*>(&value), sizeof value);
+    std::memcpy(extend(sizeof value), &value, sizeof value);
   }
 
   void put(std::string_view text) {
     put(static_cast<std::uint32_t>(text.size()));
-    out_.append(text);
+    text.copy(extend(text.size()), text.size());
   }
 
   template <class T>
@@ -72,6 +84,8 @@ class Encoder {
   }
 
   std::string& out_;
+  std::size_t size_ = 0;
+  unsigned depth_ = 0;
 };
 
 // Each enum on the wire needs an overload of wire_limit(), which returns its largest value.

@@ -45,6 +45,7 @@ class Stream {
 
   // Returns the next complete frame, which is valid until receive() is called.
   std::optional<Frame> next_frame();
+  bool has_unparsed_bytes() const { return parsed_ < received_; }
   // The peer announced a frame beyond the limit; nothing after it can be read.
   bool oversized() const { return oversized_; }
 

@@ -1,28 +1,33 @@
 #include "server/node/pending_writes.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 namespace tiffin::node {
 
-using wire::Outcome;
+namespace {
+
+// Enough for a window of a pipelined put that evicts nothing, so that its request is not copied.
+constexpr std::uint64_t kStepsOnArrival = store::WorkBudget::kSliceSteps + 1;
+
+}  // namespace
 
 Status PendingWrites::serve(RequestId request, const wire::Reserve& reserve,
                             std::string_view body) {
   TIFFIN_TRY(check(reserve));
-  // Apply the hits that clients have reported through shared memory before choosing victims.
-  locked_store_.store().drain_access_log();
   const Time arrived_at = Clock::now();
-  if (try_respond(request, reserve, arrived_at)) return {};
-  if (blocked_.size() >= kMaxBlocked || blocked_bytes_ + body.size() > kMaxBlockedBytes) {
+  auto attempt = std::make_unique<ReserveAttempt>(locked_store_, cluster_member_);
+  store::WorkBudget budget(kStepsOnArrival);
+  const bool has_ended = attempt->advance(reserve, budget);
+  if (has_ended && try_respond(request, reserve, *attempt, arrived_at)) return {};
+  if (blocked_count() >= kMaxBlocked || waiting_bytes_ + body.size() > kMaxBlockedBytes) {
     return fail(Code::kStoreFull,
                 "the store is full and too many puts are waiting; try again later");
   }
-  BlockedPut& blocked =
-      blocked_.emplace_back(BlockedPut{request, {}, std::string(body), arrived_at});
-  blocked.reserve = wire::decode<wire::Reserve>(blocked.body).value_or(wire::Reserve{});
-  blocked_bytes_ += body.size();
-  responder_.respond(request, wire::Blocked{});
+  WaitingPut& put = active_.emplace_back(
+      WaitingPut{request, {}, std::string(body), arrived_at, std::move(attempt)});
+  put.reserve = wire::decode<wire::Reserve>(put.body).value_or(wire::Reserve{});
+  waiting_bytes_ += body.size();
+  if (has_ended) block(std::prev(active_.end()));
   return {};
 }
 
@@ -45,11 +50,11 @@ std::shared_ptr<Reservation> PendingWrites::find(RequestId reservation) const {
 
 void PendingWrites::cancel(RequestId request) {
   reservations_.erase(request);
-  remove_blocked_if([&](const BlockedPut& blocked) { return blocked.request == request; });
+  remove_waiting_if([&](const WaitingPut& put) { return put.request == request; });
 }
 
 void PendingWrites::cancel_blocked(SessionId session) {
-  remove_blocked_if([&](const BlockedPut& blocked) { return blocked.request.first == session; });
+  remove_waiting_if([&](const WaitingPut& put) { return put.request.first == session; });
 }
 
 void PendingWrites::end_session(SessionId session, const Fd& socket) {
@@ -70,21 +75,53 @@ Time PendingWrites::release_after_exits(Time now) {
 }
 
 Time PendingWrites::retry_blocked(Time now) {
-  if (blocked_.empty()) return Time::max();
-  if (now < next_retry_) return next_retry_;
-  locked_store_.store().drain_access_log();
-  remove_blocked_if([&](const BlockedPut& blocked) {
-    store_mutex.assert_held();
-    return try_respond(blocked.request, blocked.reserve, blocked.arrived_at);
-  });
-  // Failing retries may use at most a fifth of the event loop's time.
-  next_retry_ = blocked_.empty() ? now : now + 5 * (Clock::now() - now);
-  // The event loop calls this again after any event. But none signals free space on other nodes, a
-  // stalled spill (a move of values to them) or a stalled network read, so those cases poll.
+  if (now >= next_retry_ && !blocked_.empty()) {
+    active_.splice(active_.end(), blocked_);
+    next_retry_ = Time::max();
+  }
+  // The oldest puts come first. Each may use one slice, so a long compaction does not stop the
+  // rest.
+  constexpr std::uint64_t kStepsPerVisit = 16;
+  store::WorkBudget turn(2 * store::WorkBudget::kSliceSteps);
+  bool has_atomic_attempt = false;
+  for (auto next = active_.begin(); next != active_.end() && !turn.is_spent();) {
+    const auto put = next++;
+    // Atomic puts take turns, or each could keep the other from fitting.
+    if (put->reserve.atomic && std::exchange(has_atomic_attempt, true)) continue;
+    store::WorkBudget slice;
+    advance(put, slice);
+    turn.spend(std::max(slice.spent(), kStepsPerVisit));
+  }
+  if (next_retry_ == Time::max() && std::ranges::none_of(active_, &WaitingPut::has_blocked)) {
+    // Failing retries may use at most a fifth of the event loop's time.
+    next_retry_ = blocked_.empty() ? now : now + (5 * retry_time_);
+    retry_time_ = {};
+  } else if (now < next_retry_ && active_.empty() && !blocked_.empty()) {
+    return next_retry_;
+  }
+  // The event loop calls this again after any event. But none signals free space on other nodes, or
+  // a stalled spill or network read, and one may have come in the middle of an attempt.
   constexpr std::chrono::milliseconds kPollInterval{25};
-  const bool polls =
-      !blocked_.empty() && (cluster_member_ != nullptr || locked_store_.inflight_reads().any());
-  return polls ? now + kPollInterval : Time::max();
+  if (!active_.empty()) return now;
+  return blocked_.empty() ? Time::max() : now + kPollInterval;
+}
+
+void PendingWrites::advance(WaitingPuts::iterator put, store::WorkBudget& budget) {
+  const Time start = Clock::now();
+  if (!put->attempt)
+    put->attempt = std::make_unique<ReserveAttempt>(locked_store_, cluster_member_);
+  const bool has_ended = put->attempt->advance(put->reserve, budget);
+  if (put->has_blocked) retry_time_ += Clock::now() - start;
+  if (!has_ended) return;
+  if (!try_respond(put->request, put->reserve, *put->attempt, put->arrived_at)) return block(put);
+  waiting_bytes_ -= put->body.size();
+  active_.erase(put);
+}
+
+void PendingWrites::block(WaitingPuts::iterator put) {
+  put->attempt.reset();
+  if (!std::exchange(put->has_blocked, true)) responder_.respond(put->request, wire::Blocked{});
+  blocked_.splice(blocked_.end(), active_, put);
 }
 
 // The client library makes the same checks for each key. These guard against other clients.
@@ -130,38 +167,12 @@ Status PendingWrites::check_quota(const wire::Reserve& reserve) const {
   return {};
 }
 
-bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve, Time arrived_at) {
-  const auto has_no_space = [](const auto& item) { return item.outcome == Outcome::kNoSpace; };
-  // Each item starts as kNoSpace, and may become kYes (reserved) or kNo (the key has a value).
-  wire::ReserveReply reply{std::vector<wire::ReserveReply::Item>(reserve.items.size())};
-  std::vector<store::Slot> slots;
-  const std::uint64_t group_bytes = reserve.atomic ? footprint_of(reserve) : 0;
-  // Waiting for a spill avoids evicting values that other nodes have space for. The 0 is the number
-  // of bytes that follow, since an atomic put asks for all at once.
-  bool space_is_coming = cluster_member_ != nullptr && group_bytes > 0 &&
-                         cluster_member_->spiller().should_wait(group_bytes, 0);
-  if (!space_is_coming &&
-      (!reserve.atomic || locked_store_.store().may_fit(reserve.scope.namespace_name, group_bytes)))
-    space_is_coming = grant(reserve, reply, slots);
-  if (reserve.atomic && std::ranges::any_of(reply.items, has_no_space)) {
-    // Two atomic puts that each kept a part could deadlock.
-    abort(std::exchange(slots, {}));
-    std::ranges::fill(reply.items, wire::ReserveReply::Item{});
-  }
-  if (!reply.items.empty() && std::ranges::all_of(reply.items, has_no_space)) {
-    // Even a put that does not wait for space blocks if space is about to be freed.
-    if (space_is_coming || locked_store_.disk().writes().backlog_bytes() > 0) return false;
-    // The bytes that must be freed for any progress. The rest of the put is wanted later.
-    const std::uint64_t first = reserve.atomic ? group_bytes : reserve.items[0].size;
-    const bool is_spilling_pins =
-        cluster_member_ != nullptr && cluster_member_->spiller().request_pin_spill(
-                                          first, footprint_of(reserve) - first, arrived_at);
-    // Values that are being read over the network hold memory that is normally released soon.
-    if (is_spilling_pins || reserve.wait || locked_store_.inflight_reads().should_wait(arrived_at))
-      return false;
-  }
-
-  if (!slots.empty()) {
+bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
+                                ReserveAttempt& attempt, Time arrived_at) {
+  if (!reserve.items.empty() && !attempt.has_decided_any() &&
+      should_block(reserve, attempt, arrived_at))
+    return false;
+  if (std::vector<store::Slot> slots = attempt.take_slots(); !slots.empty()) {
     cluster::PendingPut put{std::string(reserve.scope.namespace_name),
                             reserve.scope.kind,
                             std::move(slots),
@@ -175,82 +186,32 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
     reservation->is_filled_by_gpu = reserve.is_filled_by_gpu && !is_remote;
     reservations_[request] = std::move(reservation);
   }
-  responder_.respond(request, reply);
+  responder_.respond(request, attempt.reply());
   return true;
 }
 
-// Reserves the items that fit. Returns whether any was deferred to wait for a spill.
-bool PendingWrites::grant(const wire::Reserve& reserve, wire::ReserveReply& reply,
-                          std::vector<store::Slot>& slots) {
-  // All parents are protected before anything is reserved: a prompt has a chain for each layer
-  // group, and one chain must not grow by evicting another.
-  store::Store::EvictionGuard parents(locked_store_.store());
-  std::uint64_t remaining_bytes = 0;
-  for (const wire::Reserve::Item& item : reserve.items) {
-    if (!item.parent.empty()) parents.add(reserve.scope, item.parent);
-    remaining_bytes += item.size;
+bool PendingWrites::should_block(const wire::Reserve& reserve, ReserveAttempt& attempt,
+                                 Time arrived_at) {
+  // Even a put that does not wait for space blocks if space is about to be freed.
+  if (attempt.waits_for_spill() || locked_store_.disk().writes().backlog_bytes() > 0) return true;
+  if (cluster_member_ != nullptr) {
+    // The bytes that must be freed for any progress. The rest of the put is wanted later.
+    const std::uint64_t all = attempt.footprint_of(reserve);
+    const std::uint64_t first = reserve.atomic ? all : std::min(all, reserve.items[0].size);
+    if (cluster_member_->spiller().request_pin_spill(first, all - first, arrived_at)) return true;
   }
-  // The smallest size that is known not to fit. 0 refuses everything until the disk catches up.
-  std::uint64_t too_large =
-      locked_store_.disk().writes().is_backlog_full() ? 0 : locked_store_.capacity() + 1;
-  bool waits_for_spill = false;
-  // A later write of the same key, or a later block of a chain, must not overtake a deferred one.
-  std::unordered_set<std::string_view> deferred;
-  for (std::size_t position = 0; position < reserve.items.size(); ++position) {
-    const wire::Reserve::Item& item = reserve.items[position];
-    remaining_bytes -= item.size;
-    if (has_value(reserve, item.key) && locked_store_.store().touch(reserve.scope, item.key)) {
-      reply.items[position].outcome = Outcome::kNo;
-      continue;
-    }
-    // The client sets `reject_children` if a block in an earlier request of this put did not fit.
-    const bool starved = reserve.reject_children || !deferred.empty();
-    if (item.size < too_large && !deferred.contains(item.key) &&
-        (item.parent.empty() || !starved)) {
-      const bool spills = cluster_member_ != nullptr && !reserve.atomic &&
-                          cluster_member_->spiller().should_wait(item.size, remaining_bytes);
-      const store::Slot slot =
-          spills ? store::kNoSlot
-                 : locked_store_.store().reserve(reserve.scope, item.key, item.parent, item.size,
-                                                 reserve.preferred_numa_node);
-      if (slot != store::kNoSlot) {
-        slots.push_back(slot);
-        reply.items[position] = {Outcome::kYes, locked_store_.store().offset_of(slot)};
-        continue;
-      }
-      waits_for_spill = waits_for_spill || spills;
-      too_large = item.size;
-    }
-    deferred.insert(item.key);
+  // Values that are being read over the network hold memory that is normally released soon.
+  return reserve.wait || locked_store_.inflight_reads().should_wait(arrived_at);
+}
+
+void PendingWrites::remove_waiting_if(const std::function<bool(const WaitingPut&)>& condition) {
+  for (WaitingPuts* const puts : {&active_, &blocked_}) {
+    puts->remove_if([&](const WaitingPut& put) {
+      if (!condition(put)) return false;
+      waiting_bytes_ -= put.body.size();
+      return true;
+    });
   }
-  return waits_for_spill;
-}
-
-// A node that has lost its membership lease, or is still recovering, cannot tell whether its named
-// key is current. It then treats the key as absent, and the commit checks again.
-bool PendingWrites::has_value(const wire::Reserve& reserve, std::string_view key) {
-  return !reserve.overwrite && locked_store_.store().contains(reserve.scope, key) &&
-         (reserve.scope.kind == KeyKind::kBlock || locked_store_.serves_named_keys());
-}
-
-std::uint64_t PendingWrites::footprint_of(const wire::Reserve& reserve) {
-  std::uint64_t bytes = 0;
-  for (const wire::Reserve::Item& item : reserve.items) {
-    if (!has_value(reserve, item.key)) bytes += footprint(item.size);
-  }
-  return bytes;
-}
-
-void PendingWrites::abort(const std::vector<store::Slot>& slots) {
-  for (const store::Slot slot : slots) locked_store_.store().abort(slot);
-}
-
-void PendingWrites::remove_blocked_if(const std::function<bool(const BlockedPut&)>& condition) {
-  blocked_.remove_if([&](const BlockedPut& blocked) {
-    if (!condition(blocked)) return false;
-    blocked_bytes_ -= blocked.body.size();
-    return true;
-  });
 }
 
 }  // namespace tiffin::node

@@ -1,4 +1,4 @@
-// Tracks open reservations, and the puts that are blocked until memory is free.
+// Tracks open reservations, and the puts that wait while space is made or until memory is free.
 //
 // A request is granted what fits now, and the client requests the rest after its commit, so a
 // request never waits for memory that it holds itself. Neither has a deadline on the node, because
@@ -7,6 +7,7 @@
 
 #include <list>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "server/cluster/cluster_member.h"
 #include "server/node/peer_exit.h"
 #include "server/node/reservation.h"
+#include "server/node/reserve_attempt.h"
 #include "server/node/responder.h"
 
 namespace tiffin::node {
@@ -28,30 +30,34 @@ class PendingWrites {
                 Responder& responder)
       : locked_store_(locked_store), cluster_member_(cluster_member), responder_(responder) {}
 
-  // `body` is the encoded request, which is copied if the put blocks.
+  // `body` is the encoded request, which is copied if the put must wait.
   Status serve(RequestId request, const wire::Reserve& reserve, std::string_view body)
       TIFFIN_REQUIRES(store_mutex);
   // Ends a filled reservation, and passes the ownership of its slots to the caller.
   Result<cluster::PendingPut> take_filled(RequestId reservation) TIFFIN_REQUIRES(store_mutex);
   std::shared_ptr<Reservation> find(RequestId reservation) const TIFFIN_REQUIRES(store_mutex);
   void cancel(RequestId request) TIFFIN_REQUIRES(store_mutex);
-  void cancel_blocked(SessionId session);
+  void cancel_blocked(SessionId session) TIFFIN_REQUIRES(store_mutex);
   // Memory that a GPU was filling stays reserved until the process at `socket` has exited.
   void end_session(SessionId session, const Fd& socket) TIFFIN_REQUIRES(store_mutex);
   // Frees the memory of clients that have exited since. Returns when to call again.
   Time release_after_exits(Time now) TIFFIN_REQUIRES(store_mutex);
 
-  // Call it after anything that may have freed memory. Returns the latest time for the next call.
+  // Does a bounded part of the work for the waiting puts. Call it in each turn, since anything may
+  // have freed memory. Returns the latest time for the next call.
   Time retry_blocked(Time now) TIFFIN_REQUIRES(store_mutex);
-  std::size_t blocked_count() const { return blocked_.size(); }
+  std::size_t blocked_count() const { return blocked_.size() + active_.size(); }
 
  private:
-  struct BlockedPut {
+  struct WaitingPut {
     RequestId request;
     wire::Reserve reserve;  // Points into `body`.
     std::string body;
     Time arrived_at;
+    std::unique_ptr<ReserveAttempt> attempt;  // Null unless one is under way.
+    bool has_blocked = false;
   };
+  using WaitingPuts = std::list<WaitingPut>;
 
   struct ExitingClient {
     PeerExit exit;
@@ -60,23 +66,25 @@ class PendingWrites {
 
   Status check(const wire::Reserve& reserve) const TIFFIN_REQUIRES(store_mutex);
   Status check_quota(const wire::Reserve& reserve) const TIFFIN_REQUIRES(store_mutex);
-  bool try_respond(RequestId request, const wire::Reserve& reserve, Time arrived_at)
+  void advance(WaitingPuts::iterator put, store::WorkBudget& budget) TIFFIN_REQUIRES(store_mutex);
+  // Responds with the result of an attempt that has ended. Returns false if the put must block.
+  bool try_respond(RequestId request, const wire::Reserve& reserve, ReserveAttempt& attempt,
+                   Time arrived_at) TIFFIN_REQUIRES(store_mutex);
+  bool should_block(const wire::Reserve& reserve, ReserveAttempt& attempt, Time arrived_at)
       TIFFIN_REQUIRES(store_mutex);
-  // Reserves what fits. Returns true if a spill is about to free memory for the rest.
-  bool grant(const wire::Reserve& reserve, wire::ReserveReply& reply,
-             std::vector<store::Slot>& slots) TIFFIN_REQUIRES(store_mutex);
-  bool has_value(const wire::Reserve& reserve, std::string_view key) TIFFIN_REQUIRES(store_mutex);
-  std::uint64_t footprint_of(const wire::Reserve& reserve) TIFFIN_REQUIRES(store_mutex);
-  void abort(const std::vector<store::Slot>& slots) TIFFIN_REQUIRES(store_mutex);
-  void remove_blocked_if(const std::function<bool(const BlockedPut&)>& condition);
+  void block(WaitingPuts::iterator put) TIFFIN_REQUIRES(store_mutex);
+  void remove_waiting_if(const std::function<bool(const WaitingPut&)>& condition)
+      TIFFIN_REQUIRES(store_mutex);
 
   LockedStore& locked_store_;
   cluster::ClusterMember* cluster_member_;
   Responder& responder_;
   std::map<RequestId, std::shared_ptr<Reservation>> reservations_;
   std::list<ExitingClient> exiting_;
-  std::list<BlockedPut> blocked_;  // Oldest first.
-  std::size_t blocked_bytes_ = 0;
+  WaitingPuts active_;   // Their attempts are under way or due.
+  WaitingPuts blocked_;  // Their last attempts found no space.
+  std::size_t waiting_bytes_ = 0;
+  Clock::duration retry_time_{};  // Spent on blocked puts since `active_` was last empty.
   Time next_retry_;
 };
 

@@ -25,6 +25,11 @@ constexpr std::uint64_t kWakeupToken = UINT64_MAX - 2;
 constexpr std::size_t kMaxUnsentBytes = 8 * kMiB;
 constexpr std::chrono::milliseconds kAcceptPause{250};
 constexpr std::chrono::seconds kOpenTimeout{4};
+// After this long, a client's further requests wait until the other clients have had their turns.
+constexpr std::chrono::microseconds kSessionTurn{25};
+// A put that overtakes the pre-faulting is several times slower, so a node that can finish it this
+// soon does so before it serves. A larger node serves at once.
+constexpr std::chrono::seconds kMaxPrefaultWait{2};
 
 }  // namespace
 
@@ -59,6 +64,7 @@ Status Server::watch(const EventFd& stop) {
 }
 
 Status Server::open() {
+  arena_.prefault_within(kMaxPrefaultWait);
   const StoreLock lock(locked_store_);
   is_open_ = true;
   locked_store_.notify_all();
@@ -69,14 +75,20 @@ void Server::run() {
   for (Time due = Clock::now();;) {
     const std::span<const epoll_event> events = poller_.wait(due);
     const StoreLock lock(locked_store_);
+    const std::vector<SessionId> unserved = std::exchange(unserved_, {});
     for (const epoll_event& event : events) {
       if (!on_event(event)) return;
+    }
+    for (const SessionId id : unserved) {
+      if (const auto found = sessions_.find(id); found != sessions_.end())
+        serve_session(id, found->second);
     }
     if (resume_accepting_ != Time::max() && resume_accepting_ <= Clock::now()) {
       resume_accepting_ = Time::max();
       poller_.change(listener_.socket(), kListenerToken, EPOLLIN);
     }
     due = std::min(dispatcher_.maintain(), resume_accepting_);
+    if (!unserved_.empty()) due = Clock::now();
     flush_sessions();
     locked_store_.notify_all();
   }
@@ -92,7 +104,7 @@ bool Server::on_event(const epoll_event& event) {
   } else if (token % 2 == 0) {
     on_socket(token / 2, event.events);
   } else {
-    locked_store_.store().drain_access_log();
+    locked_store_.store().drain_some_hits();
   }
   return true;
 }
@@ -172,26 +184,37 @@ void Server::on_socket(SessionId id, std::uint32_t events) {
   // A client that only closed its sending side still has its mappings, so only a hang-up counts.
   if ((events & (EPOLLHUP | EPOLLERR)) != 0) {
     // Process buffered frames before closing: one may end a lease that another client owns.
-    if (session.is_established && session.stream.receive()) serve_frames(id, session);
+    if (session.is_established) {
+      session.stream.receive();
+      serve_frames(id, session, Time::max());
+    }
     close(id, session);
     return;
   }
+  if (session.has_unserved_frames) return;
   if ((events & EPOLLIN) != 0 && !session.stream.receive()) {
     if (is_on_network(id)) return close(id, session);
     reject(id, session, fail(Code::kUnavailable, "the client stopped sending"));
   }
   session.stream.flush();
-  serve_frames(id, session);
-  if (session.is_rejected && is_on_network(id)) return close(id, session);
-  deliver(id, {});
+  serve_session(id, session);
 }
 
-void Server::serve_frames(SessionId id, Session& session) {
+// The responses go out at once, so that they do not wait for the other work of this turn.
+void Server::serve_session(SessionId id, Session& session) {
+  session.has_unserved_frames = !serve_frames(id, session, Clock::now() + kSessionTurn);
+  if (session.is_rejected && is_on_network(id)) return close(id, session);
+  if (session.has_unserved_frames) unserved_.push_back(id);
+  deliver(id, {});
+  flush_sessions();
+}
+
+bool Server::serve_frames(SessionId id, Session& session, Time until) {
   while (!session.is_rejected && session.stream.queued_bytes() < kMaxUnsentBytes) {
     const std::optional<wire::Frame> frame = session.stream.next_frame();
     Status served;
     if (!frame) {
-      if (!session.stream.oversized()) return;
+      if (!session.stream.oversized()) break;
       served = invalid("a frame exceeds {}", format_size(wire::kMaxBodyBytes));
     } else if (!session.is_established) {
       served = handle_hello(id, session, *frame);
@@ -199,7 +222,9 @@ void Server::serve_frames(SessionId id, Session& session) {
       served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
     }
     if (!served.ok()) reject(id, session, served.error());
+    if (session.stream.has_unparsed_bytes() && Clock::now() >= until) return false;
   }
+  return true;
 }
 
 Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& hello) {

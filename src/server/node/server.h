@@ -46,6 +46,7 @@ class Server {
     bool is_established = false;
     std::uint32_t events = EPOLLIN;
     bool unflushed = false;
+    bool has_unserved_frames = false;  // Its last turn ended before its frames did.
     // A rejected session is not served any more. Its client may still be copying, so its memory
     // stays until it disconnects.
     bool is_rejected = false;
@@ -55,7 +56,9 @@ class Server {
   void accept_clients() TIFFIN_REQUIRES(store_mutex);
   void add_session(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
   void on_socket(SessionId id, std::uint32_t events) TIFFIN_REQUIRES(store_mutex);
-  void serve_frames(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
+  void serve_session(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
+  // Returns false if it stopped at `until`, and so may have left frames.
+  bool serve_frames(SessionId id, Session& session, Time until) TIFFIN_REQUIRES(store_mutex);
   Status handle_hello(SessionId id, Session& session, const wire::Frame& hello)
       TIFFIN_REQUIRES(store_mutex);
   Status share_memory(SessionId id, Session& session, std::string_view welcome)
@@ -78,6 +81,7 @@ class Server {
   std::map<SessionId, Session> sessions_ TIFFIN_GUARDED_BY(store_mutex);
   SessionId last_session_ = 0;
   std::vector<SessionId> unflushed_ TIFFIN_GUARDED_BY(store_mutex);
+  std::vector<SessionId> unserved_ TIFFIN_GUARDED_BY(store_mutex);
   Time resume_accepting_ = Time::max();
   Time started_ = Clock::now();
 };

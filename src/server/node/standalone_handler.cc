@@ -74,7 +74,7 @@ Status StandaloneHandler::serve(RequestId request, const wire::Find& find,
 Status StandaloneHandler::serve(RequestId request, const wire::Remove& remove,
                                 std::string_view /*body*/) {
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
-  if (!remove.force) locked_store_.store().drain_access_log();
+  if (!remove.force) locked_store_.store().drain_some_hits();
   wire::Outcomes reply;
   for (const std::string_view key : remove.keys.keys)
     reply.outcomes.push_back(

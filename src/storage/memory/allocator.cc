@@ -225,6 +225,7 @@ void Allocator::merge_with_above(ExtentId id) {
   const ExtentId above = extents_[id].above;
   extents_[id].size = (extents_[id].size + extents_[above].size) & kSizeMask;
   link_neighbours(id, extents_[above].above);
+  std::ranges::replace(bookmarks_, above, id);
   extents_.erase(above);
 }
 

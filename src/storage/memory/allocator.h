@@ -53,6 +53,9 @@ class Allocator {
   std::uint64_t free_bytes() const { return free_bytes_; }
   const Extent& operator[](ExtentId id) const { return extents_[id]; }
   ExtentId lowest() const { return lowest_; }
+  // Places from which a walk over the extents can resume after others have allocated and released.
+  // If a marked extent is merged into the one below, its bookmark moves there.
+  std::array<ExtentId, 2>& bookmarks() { return bookmarks_; }
 
   SegmentId segment_at(std::uint64_t offset) const;
   Range range_of(SegmentId segment) const { return segments_[segment].range; }
@@ -108,6 +111,7 @@ class Allocator {
   std::uint64_t free_bytes_ = 0;
   Slab<Extent> extents_;
   ExtentId lowest_;
+  std::array<ExtentId, 2> bookmarks_{};
   std::vector<SegmentHoles> segments_;
 };
 

@@ -26,6 +26,9 @@ class Arena {
                                                const ArenaOptions& options = {});
   Arena(SharedMemory memory, Segments segments, const NumaSystem& numa);
 
+  // Waits until the arena is faulted in, unless that would take longer than `limit`.
+  void prefault_within(Clock::duration limit) const { prefaulter_.finish_within(limit); }
+
   const Fd& file() const { return memory_.file; }
   std::byte* data() const { return memory_.mapping.data(); }
   std::uint64_t size() const { return memory_.mapping.size(); }
@@ -37,7 +40,7 @@ class Arena {
  private:
   SharedMemory memory_;
   Segments segments_;
-  Prefaulter prefaulter_;  // Last, so that its threads end before the memory is unmapped.
+  mutable Prefaulter prefaulter_;  // Last, so that its threads end before the memory is unmapped.
 };
 
 }  // namespace tiffin::memory

@@ -60,25 +60,45 @@ Status Prefaulter::start() {
 void Prefaulter::run(std::size_t first_task) {
   ::setpriority(PRIO_PROCESS, static_cast<id_t>(::gettid()), kBackgroundNiceness);
   for (std::size_t step = 0; step < tasks_.size(); ++step) {
-    fault_in_segment(tasks_[(first_task + step) % tasks_.size()]);
+    Task& task = tasks_[(first_task + step) % tasks_.size()];
+    set_cpu_affinity(task.cpus);
+    while (!stopping_ && fault_in_next_page(task)) {
+    }
+  }
+}
+
+void Prefaulter::finish_within(Clock::duration limit) {
+  using Seconds = std::chrono::duration<double>;
+  constexpr std::chrono::milliseconds kSampleTime{50};
+  const Time start = Clock::now();
+  const std::uint64_t faulted_at_start = faulted_bytes_;
+  std::uint64_t wanted = 0;
+  for (const Task& task : tasks_) wanted += task.range.size();
+  const auto is_on_schedule = [&] {
+    const Clock::duration taken = Clock::now() - start;
+    const auto done = static_cast<double>(faulted_bytes_ - faulted_at_start);
+    return taken < kSampleTime ||
+           Seconds(taken) * static_cast<double>(wanted - faulted_at_start) < Seconds(limit) * done;
+  };
+  for (Task& task : tasks_) {
+    while (is_on_schedule() && fault_in_next_page(task)) {
+    }
   }
 }
 
 // Proceeds from low to high addresses, the order in which the allocator uses them.
-void Prefaulter::fault_in_segment(Task& task) {
-  set_cpu_affinity(task.cpus);
-  while (!stopping_) {
-    const std::uint64_t offset = task.claimed_bytes.fetch_add(kHugePageBytes);
-    if (offset >= task.range.size()) return;
-    const auto part =
-        task.range.subspan(offset, std::min(kHugePageBytes, task.range.size() - offset));
-    if (fault_in(part)) huge_page_bytes_ += part.size();
-    if (task.numa_node != kAnyNumaNode) {
-      const NumaNodeId actual = numa_.node_of(part.data());
-      if (actual != kAnyNumaNode && actual != task.numa_node) misplaced_bytes_ += part.size();
-    }
-    faulted_bytes_ += part.size();
+bool Prefaulter::fault_in_next_page(Task& task) {
+  const std::uint64_t offset = task.claimed_bytes.fetch_add(kHugePageBytes);
+  if (offset >= task.range.size()) return false;
+  const auto part =
+      task.range.subspan(offset, std::min(kHugePageBytes, task.range.size() - offset));
+  if (fault_in(part)) huge_page_bytes_ += part.size();
+  if (task.numa_node != kAnyNumaNode) {
+    const NumaNodeId actual = numa_.node_of(part.data());
+    if (actual != kAnyNumaNode && actual != task.numa_node) misplaced_bytes_ += part.size();
   }
+  faulted_bytes_ += part.size();
+  return true;
 }
 
 }  // namespace tiffin::memory

@@ -23,6 +23,9 @@ class Prefaulter {
 
   // Starts no more threads than there are usable cores. Fails only if it can start none.
   Status start();
+  // Helps the threads until the arena is faulted in. Gives up as soon as the rate so far shows that
+  // this would take longer than `limit`.
+  void finish_within(Clock::duration limit);
 
   // The segments are faulted in concurrently, so these bytes are not a prefix of the arena.
   std::uint64_t faulted_bytes() const { return faulted_bytes_; }
@@ -39,7 +42,8 @@ class Prefaulter {
   };
 
   void run(std::size_t first_task);
-  void fault_in_segment(Task& task);
+  // Returns false if the task has no page left.
+  bool fault_in_next_page(Task& task);
 
   const NumaSystem& numa_;
   std::vector<Task> tasks_;  // One for each segment.

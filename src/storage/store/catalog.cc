@@ -18,7 +18,7 @@ Catalog::Catalog(shm::Writer& index, memory::Allocator& allocator, std::byte* ar
 
 bool Catalog::is_referenced(Slot slot) const {
   return objects_[slot].copy == DiskCopy::kWriting || objects_[slot].loading ||
-         readers_.is_referenced(slot);
+         slot == objects_.moving() || readers_.is_referenced(slot);
 }
 
 bool Catalog::has_entries_for(const Scope& scope, std::string_view key,
@@ -155,12 +155,23 @@ std::uint64_t Catalog::invalidate(std::string_view ns) {
 }
 
 void Catalog::collect_retired() {
-  std::erase_if(retired_, [&](Slot slot) {
-    if (is_referenced(slot)) return false;
-    objects_.occupancy().retired_bytes -= objects_.footprint_of(slot);
-    free(slot);
-    return true;
-  });
+  unchecked_retired_ = retired_.size();
+  WorkBudget budget;
+  continue_collecting(budget);
+}
+
+bool Catalog::continue_collecting(WorkBudget& budget) {
+  for (; unchecked_retired_ > 0 && !budget.is_spent(); --unchecked_retired_, budget.spend()) {
+    const Slot slot = retired_.front();
+    retired_.pop_front();
+    if (is_referenced(slot)) {
+      retired_.push_back(slot);
+    } else {
+      objects_.occupancy().retired_bytes -= objects_.footprint_of(slot);
+      free(slot);
+    }
+  }
+  return unchecked_retired_ == 0;
 }
 
 void Catalog::set_extent(Slot slot, memory::ExtentId extent) {
@@ -234,7 +245,8 @@ Slot Catalog::create_placeholder(NamespaceId ns, std::string_view key) {
 void Catalog::free(Slot slot) {
   observer_.on_disk_copy_released(slot);
   tiers_.quotas().release(slot, footprint(objects_.size_of(slot)));
-  const Object object = std::exchange(objects_[slot], {});
+  const Object object = objects_[slot];
+  objects_.erase(slot);
   if (object.extent != memory::kNoExtent) allocator_.release(object.extent);
   index_.recycle(slot);
   objects_.namespaces().release(object.namespace_id);

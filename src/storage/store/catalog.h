@@ -15,6 +15,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,7 @@
 #include "storage/store/object_table.h"
 #include "storage/store/readers.h"
 #include "storage/store/tiers.h"
+#include "storage/store/work_budget.h"
 
 namespace tiffin::store {
 
@@ -51,7 +53,8 @@ class Catalog {
   Tiers& tiers() { return tiers_; }
   const ExpiryQueue& soft_pins() const { return soft_pins_; }
   const ExpiryQueue& lookup_leases() const { return lookup_leases_; }
-  // Whether a reader or disk I/O uses the object. False stays valid only if its entry is locked.
+  // Whether a reader, disk I/O or a move uses the object. False stays valid only if its entry is
+  // locked.
   bool is_referenced(Slot slot) const;
 
   // Whether the index has enough free entries for reserve().
@@ -83,11 +86,14 @@ class Catalog {
   void set_unlink_listener(std::function<void(Slot)> listener) {
     unlink_listener_ = std::move(listener);
   }
-  // Frees the retired objects whose readers have left.
+  // Frees the retired objects whose readers have left. If there are many, it checks only some, and
+  // continue_collecting() checks more. That returns whether all have been checked.
   void collect_retired();
+  bool continue_collecting(WorkBudget& budget);
   bool has_retired() const { return !retired_.empty(); }
   // Records that the value's bytes have moved to `extent`. Its index entry must be locked.
   void set_extent(Slot slot, memory::ExtentId extent);
+  ValueMove& move() { return objects_.move(); }
 
   // Adds an object that is only on disk. Unless it is hidden, it replaces the key's current value.
   Slot restore(const Scope& scope, std::string_view key, std::string_view parent,
@@ -115,6 +121,7 @@ class Catalog {
   void remove_child(KeyStateId id);
   KeyStateId add_lease(Slot slot);
   void remove_lease(KeyStateId id);
+  std::uint32_t leases_on(KeyStateId id) { return objects_.key_states()[id].leases; }
 
  private:
   Slot create_placeholder(NamespaceId ns, std::string_view key);
@@ -134,7 +141,8 @@ class Catalog {
   ExpiryQueue soft_pins_;
   ExpiryQueue lookup_leases_;
   Tiers tiers_;
-  std::vector<Slot> retired_;
+  std::deque<Slot> retired_;
+  std::size_t unchecked_retired_ = 0;  // They are the first of `retired_`.
 };
 
 }  // namespace tiffin::store

@@ -1,27 +1,57 @@
 #include "storage/store/evictor.h"
 
 #include <algorithm>
+#include <vector>
 
 namespace tiffin::store {
 
 using memory::ExtentId;
 using memory::kNoExtent;
 
+Evictor::Evictor(Catalog& catalog, memory::Allocator& allocator, const Placement& placement,
+                 Compactor& compactor)
+    : catalog_(catalog),
+      allocator_(allocator),
+      placement_(placement),
+      hole_maker_(allocator, placement, compactor, [this](Evictability up_to, WorkBudget& budget) {
+        has_been_full_ = true;
+        return evict_one(RemovalReason::kMemoryFull, up_to, budget);
+      }) {}
+
 // `has_entries` returns whether the index has enough free entries for the new value.
+Space Evictor::make_space(std::uint64_t size, NumaNodeId preferred,
+                          const std::function<bool()>& has_entries, WorkBudget& budget) {
+  if (!hole_maker_.is_making(size)) {
+    if (slack_for_locality() > 0) evict_for_locality(size, preferred, budget);
+    if (hole_maker_.is_busy()) evict_for_own_size(size, budget);
+    const ExtentId hole = placement_.find_hole(size, preferred);
+    if (hole != kNoExtent && has_entries()) return {hole};
+    if (budget.is_unlimited()) hole_maker_.abandon(budget);
+  }
+  if (!hole_maker_.is_busy() && !requeue_skipped(budget)) return {.is_pending = true};
+
+  Space space;
+  const Progress fits = could_fit(size, budget);
+  if (fits == Progress::kDone && evict_for_entries(has_entries)) {
+    space = make_hole(size, preferred, budget);
+  } else {
+    space.is_pending =
+        fits == Progress::kPending || (hole_maker_.is_making(size) && !hole_maker_.abandon(budget));
+  }
+  WorkBudget requeue_budget;
+  if (!hole_maker_.is_busy()) requeue_skipped(requeue_budget);
+  return space;
+}
+
 ExtentId Evictor::make_space(std::uint64_t size, NumaNodeId preferred,
                              const std::function<bool()>& has_entries) {
-  if (slack_for_locality() > 0) evict_for_locality(size, preferred);
-  ExtentId hole = placement_.find_hole(size, preferred);
-  if (hole != kNoExtent && has_entries()) return hole;
-  if (!could_fit(size)) return kNoExtent;
+  WorkBudget budget = WorkBudget::unlimited();
+  return make_space(size, preferred, has_entries, budget).hole;
+}
 
-  // A demotion frees no index entry, so evict from the disk first.
-  while (!has_entries() &&
-         (evict_from_disk(RemovalReason::kIndexFull) || evict_one(RemovalReason::kIndexFull))) {
-  }
-  hole = has_entries() ? make_hole(size, preferred) : kNoExtent;
-  requeue_skipped(skipped_);
-  return hole;
+bool Evictor::maintain(WorkBudget& budget) {
+  hole_maker_.maintain(budget);
+  return hole_maker_.is_busy() || !requeue_skipped(budget);
 }
 
 std::uint64_t Evictor::slack_for_locality() const {
@@ -34,31 +64,73 @@ std::uint64_t Evictor::slack_for_locality() const {
 // So this evicts early, in the policy's order, until the preferred segment has a hole. Holes left
 // in other segments serve later puts that prefer those. The hit ratio is at worst that of a cache
 // that is smaller by slack_for_locality().
-void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred) {
+void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget) {
   constexpr unsigned kMaxVictims = 64;
   const std::optional<memory::SegmentId> local = placement_.segment_on(preferred);
   const auto has_hole = [&] { return allocator_.find_hole_in(*local, size) != kNoExtent; };
-  if (!local || has_hole() || !could_fit(size)) return;
+  WorkBudget own;
+  if (!local || has_hole() || could_fit(size, own) != Progress::kDone) return;
   for (unsigned victims = 0; victims < kMaxVictims && !has_hole(); ++victims) {
-    if (allocator_.free_bytes() >= size + slack_for_locality()) break;
-    if (!evict_one(RemovalReason::kMemoryFull, Evictability::kNormal)) break;
+    if (hole_maker_.free_bytes() >= size + slack_for_locality()) break;
+    if (evict_one(RemovalReason::kMemoryFull, Evictability::kNormal, own) != Progress::kDone) break;
   }
-  requeue_skipped(skipped_);
+  if (!hole_maker_.is_busy()) requeue_skipped(own);
+  budget.spend(own.spent());
 }
 
-bool Evictor::make_space_in(const Quotas::Account& account, std::uint64_t size) {
-  if (!could_fit_in(account, size)) return false;
-  while (account.used + size > account.limit) {
-    if (!evict_from(account)) return false;
+// Otherwise a stream of small puts could use up the bytes that are being freed for a large one.
+void Evictor::evict_for_own_size(std::uint64_t size, WorkBudget& budget) {
+  const std::uint64_t wanted = hole_maker_.wanted_bytes();
+  if (wanted == 0 || !hole_maker_.is_small(size)) return;
+  const std::uint64_t target = std::min(hole_maker_.free_bytes(), wanted) + size;
+  while (hole_maker_.free_bytes() < target && !budget.is_spent() &&
+         evict_one(RemovalReason::kMemoryFull, Evictability::kNormal, budget) == Progress::kDone) {
+  }
+}
+
+// A demotion frees no index entry, so this evicts from the disk first.
+bool Evictor::evict_for_entries(const std::function<bool()>& has_entries) {
+  WorkBudget budget = WorkBudget::unlimited();
+  while (!has_entries()) {
+    if (!evict_from_disk(RemovalReason::kIndexFull) &&
+        evict_one(RemovalReason::kIndexFull, Evictability::kLast, budget) != Progress::kDone)
+      return false;
   }
   return true;
 }
 
-bool Evictor::could_fit_in(const Quotas::Account& account, std::uint64_t size) {
-  while (account.unevictable_bytes + size > account.limit) {
-    if (!reclaim_invalid()) return false;
+// A small value nearly always gets its hole from a few evictions, and then needs no task.
+Space Evictor::make_hole(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget) {
+  if (hole_maker_.is_making(size)) return hole_maker_.advance(size, preferred, budget);
+  const std::uint64_t target = size + hole_maker_.slack_for(size) + hole_maker_.wanted_bytes();
+  ExtentId hole = placement_.find_hole(size, preferred);
+  while (hole == kNoExtent && hole_maker_.is_small(size) && hole_maker_.free_bytes() < target &&
+         !budget.is_spent()) {
+    has_been_full_ = true;
+    if (evict_one(RemovalReason::kMemoryFull, Evictability::kLast, budget) != Progress::kDone)
+      break;
+    hole = placement_.find_hole(size, preferred);
   }
-  return true;
+  if (hole != kNoExtent) return {hole};
+  if (hole_maker_.is_busy()) return {.is_pending = true};
+  return hole_maker_.advance(size, preferred, budget);
+}
+
+Progress Evictor::make_space_in(const Quotas::Account& account, std::uint64_t size,
+                                WorkBudget& budget) {
+  if (const Progress fits = could_fit_in(account, size, budget); fits != Progress::kDone)
+    return fits;
+  for (; account.used + size > account.limit; budget.spend()) {
+    if (budget.is_spent()) return Progress::kPending;
+    if (!evict_from(account)) return Progress::kFailed;
+  }
+  return Progress::kDone;
+}
+
+Progress Evictor::could_fit_in(const Quotas::Account& account, std::uint64_t size,
+                               WorkBudget& budget) {
+  return reclaim_until(
+      [&account, size] { return account.unevictable_bytes + size <= account.limit; }, budget);
 }
 
 bool Evictor::evict_from(const Quotas::Account& account) {
@@ -69,7 +141,7 @@ bool Evictor::evict_from(const Quotas::Account& account) {
     tiers_.quotas().set_evictability(victim, Evictability::kUnevictable);
     skipped.push_back(victim);
   }
-  requeue_skipped(skipped);
+  requeue(skipped);
   if (victim == kNoSlot) return false;
   ++quota_evictions_;
   evict(victim, RemovalReason::kQuota);
@@ -77,9 +149,11 @@ bool Evictor::evict_from(const Quotas::Account& account) {
 }
 
 void Evictor::evict_until_free(std::uint64_t bytes) {
-  while (allocator_.free_bytes() < bytes && evict_one(RemovalReason::kMemoryFull)) {
+  WorkBudget budget = WorkBudget::unlimited();
+  while (allocator_.free_bytes() < bytes &&
+         evict_one(RemovalReason::kMemoryFull, Evictability::kLast, budget) == Progress::kDone) {
   }
-  requeue_skipped(skipped_);
+  requeue_skipped(budget);
 }
 
 bool Evictor::evict_from_disk(RemovalReason reason) {
@@ -92,7 +166,7 @@ bool Evictor::evict_from_disk(RemovalReason reason) {
     policy.set_evictability(victim, Evictability::kUnevictable);
     skipped.push_back(victim);
   }
-  requeue_skipped(skipped);
+  requeue(skipped);
   if (victim == kNoSlot) return false;
   if (objects_[victim].in_memory()) {
     catalog_.drop_disk_copy(victim, reason);
@@ -102,15 +176,25 @@ bool Evictor::evict_from_disk(RemovalReason reason) {
   return true;
 }
 
-bool Evictor::could_fit(std::uint64_t size) {
-  const Occupancy& used = objects_.occupancy();
-  // Retired bytes belong to removed objects that readers still hold. An invalidated object may
-  // still count as pinned, so reclaiming it can help.
-  while (used.unevictable_bytes + used.reserved_bytes + used.retired_bytes + size >
-         allocator_.capacity()) {
-    if (!reclaim_invalid()) return false;
+Progress Evictor::could_fit(std::uint64_t size, WorkBudget& budget) {
+  // Retired bytes belong to removed objects that readers still hold.
+  return reclaim_until(
+      [this, size] {
+        const Occupancy& used = objects_.occupancy();
+        return used.unevictable_bytes + used.reserved_bytes + used.retired_bytes + size <=
+               allocator_.capacity();
+      },
+      budget);
+}
+
+// An invalidated object may still count as pinned, so reclaiming it can make a value fit.
+Progress Evictor::reclaim_until(const std::function<bool()>& is_enough, WorkBudget& budget) {
+  while (!is_enough()) {
+    if (!reclaim_invalid()) return Progress::kFailed;
+    budget.spend();
+    if (budget.is_spent()) return Progress::kPending;
   }
-  return true;
+  return Progress::kDone;
 }
 
 bool Evictor::reclaim_invalid() {
@@ -120,54 +204,31 @@ bool Evictor::reclaim_invalid() {
   return true;
 }
 
-// Evicting somewhat more than `size` usually leaves a hole that fits, or space into which to move a
-// hole's neighbours. Each round that fails doubles the excess.
-ExtentId Evictor::make_hole(std::uint64_t size, NumaNodeId preferred) {
-  constexpr unsigned kRoundsBeforeSweep = 3;
-  // The first excess, rounded up to whole allocation units. Unrelated to slack_for_locality().
-  std::uint64_t slack = std::min(size, footprint(allocator_.capacity() / 64));
-  for (unsigned round = 1;; ++round, slack *= 2) {
-    bool exhausted = false;
-    ExtentId hole = placement_.find_hole(size, preferred);
-    while (hole == kNoExtent && allocator_.free_bytes() < size + slack && !exhausted) {
-      has_been_full_ = true;
-      exhausted = !evict_one(RemovalReason::kMemoryFull);
-      hole = placement_.find_hole(size, preferred);
-    }
-    if (hole != kNoExtent || allocator_.free_bytes() < size) return hole;
-
-    // grow_hole() moves only one hole's neighbours. sweep() may move every object in the arena.
-    hole = compactor_.grow_hole(size);
-    if (hole != kNoExtent) return hole;
-    if (exhausted || round >= kRoundsBeforeSweep) {
-      const Compactor::SweepResult result = compactor_.sweep(size);
-      if (result.hole != kNoExtent || exhausted || !result.eviction_could_help) return result.hole;
-    }
-  }
-}
-
-bool Evictor::evict_one(RemovalReason reason, Evictability up_to) {
-  if (reclaim_invalid()) return true;
+Progress Evictor::evict_one(RemovalReason reason, Evictability up_to, WorkBudget& budget) {
+  budget.spend();
+  if (reclaim_invalid()) return Progress::kDone;
   EvictionPolicy& policy = tiers_.policy_of(Tier::kMemory);
   for (Slot victim = policy.victim(); victim != kNoSlot; victim = policy.victim()) {
     // Soft pins and objects under a lookup lease are evicted last. kNormal spares them.
-    if (up_to == Evictability::kNormal && tiers_.is_evicted_last(victim)) return false;
+    if (up_to == Evictability::kNormal && tiers_.is_evicted_last(victim)) break;
     if (!catalog_.is_referenced(victim)) {
       if (objects_[victim].copy != DiskCopy::kWritten) {
         evict(victim, reason);
-        return true;
+        return Progress::kDone;
       }
       // Clients take references without a lock, so this can still fail. evict() cannot, because a
       // removed object's memory is kept until its readers release it.
       if (catalog_.drop_memory_copy(victim, reason)) {
         ++demotions_;
-        return true;
+        return Progress::kDone;
       }
     }
     policy.set_evictability(victim, Evictability::kUnevictable);
     skipped_.push_back(victim);
+    budget.spend();
+    if (budget.is_spent()) return Progress::kPending;
   }
-  return false;
+  return Progress::kFailed;
 }
 
 void Evictor::evict(Slot victim, RemovalReason reason) {
@@ -176,13 +237,18 @@ void Evictor::evict(Slot victim, RemovalReason reason) {
   catalog_.unlink(victim, reason);
 }
 
-void Evictor::requeue_skipped(std::vector<Slot>& skipped) {
+void Evictor::requeue(std::span<const Slot> skipped) {
   for (const Slot slot : skipped) {
     if (!objects_.is_stored(slot)) continue;
     tiers_.touch(slot);
     tiers_.update_evictability(slot);
   }
-  skipped.clear();
+}
+
+bool Evictor::requeue_skipped(WorkBudget& budget) {
+  for (; !skipped_.empty() && !budget.is_spent(); skipped_.pop_front(), budget.spend())
+    requeue({&skipped_.front(), 1});
+  return skipped_.empty();
 }
 
 }  // namespace tiffin::store

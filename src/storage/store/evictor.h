@@ -3,33 +3,39 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
-#include <vector>
+#include <span>
 
 #include "storage/store/catalog.h"
-#include "storage/store/compactor.h"
-#include "storage/store/placement.h"
+#include "storage/store/hole_maker.h"
 
 namespace tiffin::store {
 
 class Evictor {
  public:
   Evictor(Catalog& catalog, memory::Allocator& allocator, const Placement& placement,
-          Compactor& compactor)
-      : catalog_(catalog), allocator_(allocator), placement_(placement), compactor_(compactor) {}
+          Compactor& compactor);
+  Evictor(const Evictor&) = delete;
+  Evictor& operator=(const Evictor&) = delete;
 
-  // Evicts until there is a hole of `size` and `has_entries` returns true. Returns the hole, or
-  // kNoExtent if too much is unevictable. The NUMA preference never causes a failure.
+  // Evicts until there is a hole of `size` and `has_entries` returns true. It finds no hole if too
+  // much is unevictable or immovable. The NUMA preference never causes a failure.
+  Space make_space(std::uint64_t size, NumaNodeId preferred,
+                   const std::function<bool()>& has_entries, WorkBudget& budget);
+  // The same, however long it takes. Returns the hole, or kNoExtent.
   memory::ExtentId make_space(std::uint64_t size, NumaNodeId preferred,
                               const std::function<bool()>& has_entries);
+  // Call it in each turn. Returns whether the next turn should come at once.
+  bool maintain(WorkBudget& budget);
   // make_space() may evict to get a hole on the preferred NUMA node while less than this is free
   // beyond the value's size. It is 0 with one segment, and until the arena has first been full.
   std::uint64_t slack_for_locality() const;
 
-  // Evicts from the namespace until `size` more bytes fit in its quota. Returns false if it cannot.
-  bool make_space_in(const Quotas::Account& account, std::uint64_t size);
+  // Evicts from the namespace until `size` more bytes fit in its quota.
+  Progress make_space_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
   // Like could_fit(), but for the quota.
-  bool could_fit_in(const Quotas::Account& account, std::uint64_t size);
+  Progress could_fit_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
   // Evicts one object of the namespace. Returns false if none is evictable.
   bool evict_from(const Quotas::Account& account);
 
@@ -39,7 +45,7 @@ class Evictor {
   bool evict_from_disk(RemovalReason reason = RemovalReason::kDiskFull);
 
   // Whether `size` would be free after evicting everything that is neither pinned nor leased.
-  bool could_fit(std::uint64_t size);
+  Progress could_fit(std::uint64_t size, WorkBudget& budget);
 
   // Frees one object of an invalidated namespace, if there is one.
   bool reclaim_invalid();
@@ -50,20 +56,26 @@ class Evictor {
   std::uint64_t evicted_bytes() const { return evicted_bytes_; }
 
  private:
-  void evict_for_locality(std::uint64_t size, NumaNodeId preferred);
-  memory::ExtentId make_hole(std::uint64_t size, NumaNodeId preferred);
+  void evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
+  void evict_for_own_size(std::uint64_t size, WorkBudget& budget);
+  bool evict_for_entries(const std::function<bool()>& has_entries);
+  Space make_hole(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
+  Progress reclaim_until(const std::function<bool()>& is_enough, WorkBudget& budget);
   // If `up_to` is kNormal, objects with Evictability::kLast are not evicted.
-  bool evict_one(RemovalReason reason, Evictability up_to = Evictability::kLast);
+  Progress evict_one(RemovalReason reason, Evictability up_to, WorkBudget& budget);
   void evict(Slot victim, RemovalReason reason);
-  void requeue_skipped(std::vector<Slot>& skipped);
+  void requeue(std::span<const Slot> skipped);
+  // Returns whether `skipped_` is empty afterwards.
+  bool requeue_skipped(WorkBudget& budget);
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
   Tiers& tiers_ = catalog_.tiers();
   memory::Allocator& allocator_;
   const Placement& placement_;
-  Compactor& compactor_;
-  std::vector<Slot> skipped_;  // Victims that were referenced, during one make_space().
+  HoleMaker hole_maker_;
+  // Victims that were referenced. They are out of the policy's order until the hole has been made.
+  std::deque<Slot> skipped_;
   bool has_been_full_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;

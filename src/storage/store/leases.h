@@ -1,14 +1,17 @@
 // Tracks leases, which protect keys from eviction and from unforced removal. A lease ends key by
 // key as they are read, or all at once when it is released, expires, or its owner disconnects.
+//
+// The keys of a large lease that has ended stay unevictable until maintain() has released them.
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <set>
-#include <unordered_set>
 #include <utility>
 
 #include "storage/store/catalog.h"
+#include "storage/store/id_set.h"
 
 namespace tiffin::store {
 
@@ -40,7 +43,12 @@ class Leases {
   void end(LeaseId id);
   void end(Origin origin) { end(find(origin)); }
   void end_all_of(std::uint64_t owner);
-  void expire(Time now);
+
+  // Ends expired leases, and releases the keys of ended ones. Returns when to call again.
+  Time maintain(Time now, WorkBudget& budget);
+  bool is_releasing() const { return !ended_.empty() || !ended_owners_.empty(); }
+  // Whether a lease that has not ended has the object's key.
+  bool protects(Slot slot) const;
 
   Time next_expiry() const { return by_expiry_.empty() ? Time::max() : by_expiry_.begin()->first; }
   std::size_t count() const { return leases_.size(); }
@@ -50,8 +58,12 @@ class Leases {
   struct Lease {
     Origin origin;
     Time until;
-    std::unordered_set<KeyStateId> key_states;
+    IdSet key_states;
   };
+
+  void end(LeaseId id, WorkBudget& budget);
+  // Returns false if the owner has leases left.
+  bool end_some_of(std::uint64_t owner, WorkBudget& budget);
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
@@ -60,6 +72,9 @@ class Leases {
   std::map<Origin, LeaseId> by_origin_;
   std::set<std::pair<Time, LeaseId>> by_expiry_;
   std::size_t leased_keys_ = 0;
+  std::deque<IdSet> ended_;
+  std::size_t ended_keys_ = 0;  // They count towards kMaxLeasedKeys.
+  std::deque<std::uint64_t> ended_owners_;
 };
 
 }  // namespace tiffin::store

@@ -9,6 +9,11 @@ Slot ObjectTable::find(const Scope& scope, std::string_view key) const {
   return is_stored(slot) ? slot : kNoSlot;
 }
 
+void ObjectTable::prefetch(const Scope& scope, std::span<const std::string_view> keys) const {
+  const NamespaceId ns = namespaces_.find(scope.namespace_name);
+  if (ns != kNoNamespace) index_.prefetch(namespaces_.domain(ns, scope.kind), keys);
+}
+
 // The entry's hash has only 32 bits, so the start of the key is mixed in.
 std::uint64_t ObjectTable::fingerprint_of(Slot slot) const {
   const shm::Entry& entry = index_.table().entry(slot);

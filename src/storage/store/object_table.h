@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "storage/store/key_states.h"
+#include "storage/store/value_move.h"
 
 namespace tiffin::store {
 
@@ -25,6 +26,8 @@ class ObjectTable {
 
   // Returns the stored object, or kNoSlot.
   Slot find(const Scope& scope, std::string_view key) const;
+  // Speeds up find() for at most shm::Writer::kMaxPrefetched keys.
+  void prefetch(const Scope& scope, std::span<const std::string_view> keys) const;
   Slot highest_slot() const { return index_.highest_slot(); }
 
   // These three accept any number as `slot`. Live means stored, and neither hidden nor invalidated.
@@ -55,7 +58,9 @@ class ObjectTable {
   std::uint64_t footprint_of(Slot slot) const {
     return objects_[slot].extent != memory::kNoExtent ? footprint(size_of(slot)) : 0;
   }
+  // The node's own readers cannot wait for a slide, so this completes one.
   std::span<std::byte> bytes_of(Slot slot) const {
+    if (slot == move_.slot && move_.is_slide) move_.advance(move_.left);
     return {arena_ + allocator_[objects_[slot].extent].offset, size_of(slot)};
   }
   // Returns an object, a placeholder or kNoSlot.
@@ -80,12 +85,16 @@ class ObjectTable {
   // Counts the hard pins, hidden ones included, that are not invalidated and satisfy `condition`.
   // It visits every slot, so it is only for a node that is stopping.
   std::uint64_t count_hard_pins(const std::function<bool(Slot)>& condition) const;
+  // The object that compaction is moving, or kNoSlot.
+  Slot moving() const { return move_.slot; }
   const Namespaces& namespaces() const { return namespaces_; }
   const KeyStates& key_states() const { return key_states_; }
   const Occupancy& occupancy() const { return occupancy_; }
 
   // Allocates an index entry for the object, but does not link it.
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
+  void erase(Slot slot) { objects_.erase(slot); }
+  ValueMove& move() { return move_; }
   void track_hidden(Slot slot, bool hidden);
   Object& operator[](Slot slot) { return objects_[slot]; }
   Namespaces& namespaces() { return namespaces_; }
@@ -101,6 +110,7 @@ class ObjectTable {
   KeyStates key_states_{objects_};
   std::set<Slot> hidden_;
   Occupancy occupancy_;
+  mutable ValueMove move_;
 };
 
 }  // namespace tiffin::store

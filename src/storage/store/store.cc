@@ -6,9 +6,9 @@
 namespace tiffin::store {
 namespace {
 
-// These limit each iteration of the node's event loop to about a millisecond.
-constexpr unsigned kMaintenanceSteps = 2048;
+// These bound the work of one turn of the node's event loop.
 constexpr std::uint32_t kSlotsPerListing = 4096;
+constexpr std::uint64_t kHitsPerTurn = 512;
 
 }  // namespace
 
@@ -29,15 +29,24 @@ void Store::detach(shm::ReaderTable& reader) {
   catalog_.collect_retired();
 }
 
-void Store::drain_access_log() {
+void Store::drain_access_log() { drain_hits(UINT64_MAX); }
+
+bool Store::drain_some_hits() {
+  return drain_hits(lookup_lease_.count() > 0 ? UINT64_MAX : kHitsPerTurn);
+}
+
+bool Store::drain_hits(std::uint64_t limit) {
+  const auto on_hit = [this](Slot slot, std::uint32_t hash, Time when) {
+    // The hash detects a slot that has since been reused for another key.
+    if (objects_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
+      on_read(slot, when);
+  };
+  has_undrained_hits_ = false;
   for (shm::ReaderTable* reader : readers_.tables()) {
-    reader->drain_hits([&](Slot slot, std::uint32_t hash, Time when) {
-      // The hash detects a slot that has since been reused for another key.
-      if (objects_.is_stored(slot) && index_.table().entry(slot).hash.get() == hash)
-        on_read(slot, when);
-    });
+    if (!reader->drain_hits(on_hit, limit)) has_undrained_hits_ = true;
   }
   catalog_.collect_retired();
+  return !has_undrained_hits_;
 }
 
 bool Store::touch(const Scope& scope, std::string_view key) {
@@ -64,7 +73,7 @@ void Store::on_found(Slot slot) {
 
 bool Store::has_any_lease(Slot slot) const {
   const Time end = catalog_.lookup_leases().expiry_of(slot);
-  return objects_.is_leased(slot) || (end != Time() && end > Clock::now());
+  return leases_.protects(slot) || (end != Time() && end > Clock::now());
 }
 
 void Store::EvictionGuard::add(const Scope& scope, std::string_view key) {
@@ -76,12 +85,21 @@ Store::EvictionGuard::~EvictionGuard() {
   for (const KeyStateId key_state : key_states_) catalog_.remove_child(key_state);
 }
 
-bool Store::may_fit(std::string_view ns, std::uint64_t bytes) {
-  const Quotas::Account* const account = tiers_.quotas().find(ns);
-  if (account == nullptr || evictor_.could_fit_in(*account, bytes))
-    return evictor_.could_fit(bytes);
-  ++quota_refusals_;
-  return false;
+Progress Store::may_fit(std::string_view ns, std::uint64_t bytes, WorkBudget& budget) {
+  if (const Quotas::Account* const account = tiers_.quotas().find(ns)) {
+    const Progress fits =
+        await_ended_leases(evictor_.could_fit_in(*account, bytes, budget), budget);
+    if (fits == Progress::kFailed) ++quota_refusals_;
+    if (fits != Progress::kDone) return fits;
+  }
+  return await_ended_leases(evictor_.could_fit(bytes, budget), budget);
+}
+
+// A failure is not final while the keys of ended leases are still being released.
+Progress Store::await_ended_leases(Progress result, WorkBudget& budget) {
+  if (result != Progress::kFailed || !leases_.is_releasing()) return result;
+  leases_.maintain(Clock::now(), budget);
+  return Progress::kPending;
 }
 
 std::uint64_t Store::quota_of(std::string_view ns) const {
@@ -97,7 +115,8 @@ void Store::trim_to_quotas() {
 }
 
 bool Store::has_free_bytes(std::uint64_t bytes) {
-  while (free_bytes() < bytes + evictor_.slack_for_locality()) {
+  for (WorkBudget budget;
+       free_bytes() < bytes + evictor_.slack_for_locality() && !budget.is_spent(); budget.spend()) {
     if (!evictor_.reclaim_invalid()) return false;
   }
   return true;
@@ -127,21 +146,33 @@ std::vector<Slot> Store::coldest(std::uint64_t bytes, std::size_t max_objects) {
   return chosen;
 }
 
-Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
-                    std::uint64_t size, NumaNodeId preferred) {
-  const Quotas::Account* const account = tiers_.quotas().find(scope.namespace_name);
-  if (account != nullptr && !evictor_.make_space_in(*account, footprint(size))) {
-    ++quota_refusals_;
-    return kNoSlot;
+Reserved Store::try_reserve(const Scope& scope, std::string_view key, std::string_view parent,
+                            std::uint64_t size, NumaNodeId preferred, WorkBudget& budget) {
+  if (const Quotas::Account* const account = tiers_.quotas().find(scope.namespace_name)) {
+    const Progress made =
+        await_ended_leases(evictor_.make_space_in(*account, footprint(size), budget), budget);
+    if (made == Progress::kFailed) ++quota_refusals_;
+    if (made != Progress::kDone) return {.is_pending = made == Progress::kPending};
   }
   const auto has_entries = [&] { return catalog_.has_entries_for(scope, key, parent); };
-  const memory::ExtentId hole =
-      evictor_.make_space(footprint(size), preferred, std::ref(has_entries));
-  if (hole == memory::kNoExtent) return kNoSlot;
-  const memory::ExtentId extent = placement_.allocate(hole, footprint(size), preferred);
+  const Space space =
+      evictor_.make_space(footprint(size), preferred, std::ref(has_entries), budget);
+  if (space.hole == memory::kNoExtent) {
+    const Progress made = space.is_pending ? Progress::kPending : Progress::kFailed;
+    return {.is_pending = await_ended_leases(made, budget) == Progress::kPending};
+  }
+  const memory::ExtentId extent = placement_.allocate(space.hole, footprint(size), preferred);
   const Slot slot = catalog_.reserve(scope, key, parent, size, extent);
   catalog_.set_preferred_numa_node(slot, preferred);
-  return slot;
+  return {slot};
+}
+
+Slot Store::reserve(const Scope& scope, std::string_view key, std::string_view parent,
+                    std::uint64_t size, NumaNodeId preferred) {
+  WorkBudget budget = WorkBudget::unlimited();
+  Reserved reserved{.is_pending = true};
+  while (reserved.is_pending) reserved = try_reserve(scope, key, parent, size, preferred, budget);
+  return reserved.slot;
 }
 
 std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions& options) {
@@ -149,7 +180,12 @@ std::vector<bool> Store::commit(std::span<const Slot> slots, const CommitOptions
   if (options.atomic) atomic_change.emplace(index_);
   std::vector<bool> stored;
   std::vector<Slot> group;
+  stored.reserve(slots.size());
+  group.reserve(slots.size());
   for (const Slot slot : slots) {
+    constexpr std::size_t kAhead = shm::Writer::kMaxPrefetched;
+    if (const auto rest = slots.subspan(stored.size()); stored.size() % kAhead == 0)
+      index_.prefetch(rest.first(std::min(rest.size(), kAhead)));
     const std::uint64_t size = objects_.size_of(slot);
     stored.push_back(catalog_.publish(slot, options.overwrite, options.pin));
     if (!stored.back()) continue;
@@ -266,13 +302,20 @@ std::uint32_t Store::list(const Scope& scope, std::string_view prefix, std::uint
 }
 
 Time Store::maintain(Time now) {
-  leases_.expire(now);
-  for (unsigned step = 0; step < kMaintenanceSteps; ++step) {
-    if (!evictor_.reclaim_invalid() && !catalog_.expire_one(now)) {
-      return std::min(leases_.next_expiry(), catalog_.next_expiry());
-    }
-  }
-  return now;
+  if (has_undrained_hits_) drain_some_hits();
+  // Each kind of work has its own slice, so that none can hold up another.
+  WorkBudget for_leases;
+  WorkBudget for_retired;
+  WorkBudget for_evictor;
+  const Time leases_due = leases_.maintain(now, for_leases);
+  const bool has_collected = catalog_.continue_collecting(for_retired);
+  const bool is_evicting = evictor_.maintain(for_evictor);
+  WorkBudget budget;
+  constexpr std::uint64_t kStepsPerObject = 2;  // Its disk record is erased too.
+  while (!budget.is_spent() && (catalog_.expire_one(now) || evictor_.reclaim_invalid()))
+    budget.spend(kStepsPerObject);
+  if (budget.is_spent() || has_undrained_hits_ || !has_collected || is_evicting) return now;
+  return std::min(leases_due, catalog_.next_expiry());
 }
 
 void Store::count(const shm::FinishedCall& call) {

@@ -32,6 +32,11 @@ struct CommitOptions {
   PinRequest pin;
 };
 
+struct Reserved {
+  Slot slot = kNoSlot;
+  bool is_pending = false;  // Space is being made. Ask again in the next turn.
+};
+
 enum class RemoveResult : std::uint8_t { kRemoved, kAbsent, kLeased };
 
 class Store {
@@ -75,6 +80,9 @@ class Store {
   void detach(shm::ReaderTable& reader);
   // Applies the hits that readers have reported, and frees retired objects that they have released.
   void drain_access_log();
+  // The same, but for a bounded number of each reader's hits, unless lookup leases depend on them.
+  // Returns whether those were all. maintain() applies the rest.
+  bool drain_some_hits();
 
   bool contains(const Scope& scope, std::string_view key) const {
     return objects_.find(scope, key) != kNoSlot;
@@ -100,17 +108,21 @@ class Store {
   // Evicts restored objects that exceed a quota. Only hard pins can remain above it.
   void trim_to_quotas();
 
-  // Returns false if values with this total footprint cannot all be reserved now.
-  bool may_fit(std::string_view ns, std::uint64_t bytes);
-  // Whether `bytes` can be reserved without evicting anything but invalidated objects.
+  // Fails if values with this total footprint cannot all be reserved now.
+  Progress may_fit(std::string_view ns, std::uint64_t bytes, WorkBudget& budget);
+  // Whether `bytes` can be reserved without evicting anything but invalidated objects. While many
+  // of those remain, it assumes that they suffice.
   bool has_free_bytes(std::uint64_t bytes);
   void evict_until_free(std::uint64_t bytes) { evictor_.evict_until_free(bytes); }
   // Returns the objects that would be evicted first from the disk, or from memory if there is no
   // disk, up to either limit. Evicting a block makes its parent evictable, so a block is followed
   // by its ancestors. That chain stops before an ancestor that is pinned or has another child.
   std::vector<Slot> coldest(std::uint64_t bytes, std::size_t max_objects);
-  // Evicts as needed, so put the parent in an EvictionGuard first. Returns kNoSlot if too much is
+  // Evicts as needed, so put the parent in an EvictionGuard first. Returns no slot if too much is
   // unevictable. `size` must be from 1 to capacity().
+  Reserved try_reserve(const Scope& scope, std::string_view key, std::string_view parent,
+                       std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
+  // The same, however long it takes.
   Slot reserve(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, NumaNodeId preferred = kAnyNumaNode);
   std::uint64_t offset_of(Slot slot) const { return index_.table().entry(slot).offset.get(); }
@@ -175,6 +187,9 @@ class Store {
   Stats stats() const;
 
  private:
+  bool drain_hits(std::uint64_t limit);
+  Progress await_ended_leases(Progress result, WorkBudget& budget);
+
   shm::Writer index_;
   memory::Allocator allocator_;
   Placement placement_;
@@ -187,6 +202,7 @@ class Store {
   DiskTier disk_;
   Leases leases_;
   std::chrono::milliseconds lookup_lease_{0};
+  bool has_undrained_hits_ = false;
   shm::Counts server_counts_;
   std::uint64_t puts_ = 0;
   std::uint64_t put_bytes_ = 0;
