@@ -11,12 +11,28 @@
 
 namespace tiffin::python {
 
+// The objects of a batch are seldom in the CPU's cache, so this fetches each a little ahead.
+template <class Visit>
+void for_each_item(const nb::tuple& items, Visit visit) {
+  constexpr Py_ssize_t kAhead = 8;
+  const auto count = static_cast<Py_ssize_t>(items.size());
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    if (index + kAhead < count) {
+      const auto* const later =
+          reinterpret_cast<char*>(PyTuple_GetItem(items.ptr(), index + kAhead));
+      __builtin_prefetch(later + 64);
+      __builtin_prefetch(later + 128);
+    }
+    visit(static_cast<std::size_t>(index), nb::handle(PyTuple_GetItem(items.ptr(), index)));
+  }
+}
+
 class KeyBatch {
  public:
   explicit KeyBatch(nb::handle keys) : objects_(to_tuple(keys, "keys")), keys_(objects_.size()) {
-    for (std::size_t index = 0; index < keys_.size(); ++index) {
-      if (const auto key = key_of(objects_[index]); check_item(index, key)) keys_[index] = *key;
-    }
+    for_each_item(objects_, [&](std::size_t index, nb::handle object) {
+      if (const auto key = key_of(object); check_item(index, key)) keys_[index] = *key;
+    });
   }
 
   Keys keys() const { return keys_; }
@@ -46,20 +62,32 @@ class KeyBatch {
 
   template <class T, class Convert>
   nb::list to_list(std::vector<Result<T>>& results, Convert convert) const {
-    nb::list list;
+    auto list = nb::steal<nb::list>(PyList_New(static_cast<Py_ssize_t>(results.size())));
+    if (!list.is_valid()) throw nb::python_error();
+    nb::object item;
     for (std::size_t index = 0; index < results.size(); ++index) {
-      if (results[index].ok()) {
-        list.append(convert(*results[index]));
-      } else {
+      if (!results[index].ok()) {
         const auto rejection = rejected_.find(index);
-        list.append(error_as_result(rejection != rejected_.end() ? rejection->second
-                                                                 : results[index].error()));
+        item = error_as_result(rejection != rejected_.end() ? rejection->second
+                                                            : results[index].error());
+      } else if (!repeats_number(results, index)) {
+        item = convert(*results[index]);
       }
+      PyList_SetItem(list.ptr(), static_cast<Py_ssize_t>(index), item.inc_ref().ptr());
     }
     return list;
   }
 
  private:
+  // Equal lengths are the usual case, and can share one Python object.
+  template <class T>
+  static bool repeats_number(const std::vector<Result<T>>& results, std::size_t index) {
+    if constexpr (std::is_integral_v<T> || std::is_same_v<T, std::optional<std::uint64_t>>) {
+      return index > 0 && results[index - 1].ok() && *results[index - 1] == *results[index];
+    }
+    return false;
+  }
+
   nb::tuple objects_;
   std::vector<std::string_view> keys_;
   std::map<std::size_t, Error> rejected_;
@@ -70,10 +98,12 @@ template <class Byte>
 class MemoryBatch : public KeyBatch {
  public:
   MemoryBatch(nb::handle keys, nb::handle memory, const char* name) : KeyBatch(keys) {
-    for (const nb::handle item : parallel_list(memory, name)) {
-      check_item(starts_.size() - 1, borrowed_.append(item, regions_));
+    regions_.reserve(this->keys().size());
+    starts_.reserve(this->keys().size() + 1);
+    for_each_item(parallel_list(memory, name), [&](std::size_t index, nb::handle item) {
+      check_item(index, borrowed_.append(item, regions_));
       starts_.push_back(regions_.size());
-    }
+    });
     gpu_ = borrowed_.gpu();
   }
 

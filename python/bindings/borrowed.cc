@@ -20,12 +20,19 @@ Error cannot_export(nb::handle object, const nb::python_error& cause) {
 
 // In a buffer's format string, 'O' is an object pointer unless it is in a :field name:.
 bool holds_python_objects(const char* format) {
+  if (format == nullptr || (format[0] == 'B' && format[1] == 0)) return false;
   bool in_name = false;
-  for (const char code : std::string_view(format != nullptr ? format : "")) {
+  for (const char code : std::string_view(format)) {
     if (code == ':') in_name = !in_name;
     if (code == 'O' && !in_name) return true;
   }
   return false;
+}
+
+bool is_contiguous(const Py_buffer& buffer) {
+  const bool is_dense_vector = buffer.ndim == 1 && buffer.suboffsets == nullptr &&
+                               buffer.strides != nullptr && buffer.strides[0] == buffer.itemsize;
+  return is_dense_vector || PyBuffer_IsContiguous(&buffer, 'C') != 0;
 }
 
 char kind_of(const char* format) {
@@ -175,7 +182,7 @@ Status BorrowedMemory::append_piece(nb::handle piece, std::vector<BasicRegion<By
   Result<Tensor> described;
   if (PyObject_CheckBuffer(piece.ptr()) != 0) {
     TIFFIN_LET(buffer, export_buffer(piece));
-    if (PyBuffer_IsContiguous(buffer, 'C') != 0 && !(kIsTarget && buffer->readonly != 0)) {
+    if (is_contiguous(*buffer) && !(kIsTarget && buffer->readonly != 0)) {
       regions.push_back({static_cast<Byte*>(buffer->buf), static_cast<std::size_t>(buffer->len)});
       return require_device(kHost);
     }
@@ -212,7 +219,7 @@ Result<const Py_buffer*> BorrowedMemory::export_buffer(nb::handle object) {
   Py_buffer& buffer = buffers_.emplace_front();
   // For some dtypes, such as bfloat16, NumPy exports a buffer only if no format is requested.
   for (const int request : {PyBUF_RECORDS_RO, PyBUF_STRIDED_RO}) {
-    PyErr_Clear();
+    if (request != PyBUF_RECORDS_RO) PyErr_Clear();
     if (PyObject_GetBuffer(object.ptr(), &buffer, request) != 0) continue;
     const bool has_pointers = request == PyBUF_RECORDS_RO
                                   ? holds_python_objects(buffer.format)

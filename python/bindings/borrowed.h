@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <forward_list>
+#include <memory_resource>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -50,7 +51,9 @@ class BorrowedMemory {
   Result<const Py_buffer*> export_buffer(nb::handle object);
   Result<Tensor> export_dlpack(nb::handle object);
 
-  std::forward_list<Py_buffer> buffers_;
+  // A Py_buffer may point into itself, so it must not move. The pool saves an allocation for each.
+  std::pmr::monotonic_buffer_resource pool_;
+  std::pmr::forward_list<Py_buffer> buffers_{&pool_};
   std::vector<std::shared_ptr<void>> tensors_;
   std::optional<int> gpu_;  // The device that all appended memory is on.
   CallStream stream_;

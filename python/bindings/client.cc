@@ -106,6 +106,7 @@ struct PutBatch : MemoryBatch<const std::byte> {
 Task put_many(const Client& client, nb::handle keys, nb::handle values, nb::handle parents,
               const PutOptions& put) {
   auto batch = std::make_shared<PutBatch>(keys, values, "values");
+  batch->items.reserve(batch->keys().size());
   if (!parents.is_none()) batch->parents = batch->parallel_list(parents, "parents");
   for (std::size_t index = 0; index < batch->keys().size(); ++index) {
     const bool has_parent = !parents.is_none() && !batch->parents[index].is_none();
@@ -129,6 +130,7 @@ struct GetBatch : MemoryBatch<std::byte> {
 Task get_many_into(const Client& client, nb::handle keys, nb::handle buffers, nb::handle offsets,
                    std::uint64_t lease) {
   auto batch = std::make_shared<GetBatch>(keys, buffers, "buffers");
+  batch->items.reserve(batch->keys().size());
   const nb::tuple starts =
       offsets.is_none() ? nb::tuple() : batch->parallel_list(offsets, "offsets");
   for (std::size_t index = 0; index < batch->keys().size(); ++index) {

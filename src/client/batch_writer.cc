@@ -1,5 +1,6 @@
 #include "client/batch_writer.h"
 
+#include "client/pipelined_put.h"
 #include "client/remote_writes.h"
 #include "client/reserve.h"
 #include "client/split_for_frames.h"
@@ -52,17 +53,23 @@ Status BatchWriter::add(std::span<const PutItem> items) {
   items_ = items;
   first_item_ = results_.size();
   results_.resize(first_item_ + items.size());
+  const std::span<Result<bool>> results = std::span(results_).subspan(first_item_);
   std::vector<std::size_t> valid;
-  for (std::size_t i = first_item_; i < results_.size(); ++i) {
-    const Status checked = check_item(call_, wire_item(i));
+  valid.reserve(items.size());
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    const Status checked = check_item(call_, wire_item(first_item_ + i));
     if (checked.ok()) {
       valid.push_back(i);
     } else if (request_.atomic) {
       return checked.error();
     } else {
-      results_[i] = checked.error();
+      results[i] = checked.error();
     }
   }
+  if (valid.size() > 1 && call_.session().is_local() && call_.device() == nullptr &&
+      !request_.atomic && request_.replicas == 1 && !out_of_time_)
+    TIFFIN_TRY(PipelinedPut(call_, request_, items, results).run(valid));
+  for (std::size_t& i : valid) i += first_item_;
   for (const std::span<std::size_t> part : split_for_frames(std::span(valid))) {
     for (std::vector<std::size_t> left(part.begin(), part.end()); !left.empty();) {
       TIFFIN_TRY(store_next_window(left));

@@ -1,5 +1,6 @@
 // BatchWriter stores many values by reserving, filling and committing. With a GPU it works in
-// windows, and reserves or commits one window while the GPU copies another.
+// windows, and reserves or commits one window while the GPU copies another. PipelinedPut does the
+// same for host memory, as far as the store has space.
 #pragma once
 
 #include <vector>

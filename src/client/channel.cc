@@ -51,45 +51,65 @@ bool Channel::peer_hung_up() const {
   return ::poll(&socket, 1, 0) > 0;
 }
 
-Result<std::string> Channel::exchange(std::uint64_t id, std::string_view frame, wire::Type expected,
-                                      const Deadline& deadline, std::string_view awaited) {
-  PendingRequest pending;
-  const std::stop_callback on_stop(deadline.stop(), [&] {
-    const Lock lock(mutex_);
-    pending.changed.notify_one();
-    wake_.notify();
-  });
-  Lock lock(mutex_);
+Channel::PendingRequest::~PendingRequest() {
+  if (channel_ == nullptr) return;
+  const Lock lock(channel_->mutex_);
+  channel_->pending_.erase(id_);
+}
+
+Status Channel::queue_frame(PendingRequest& pending, std::uint64_t id, std::string_view frame) {
+  const Lock lock(mutex_);
   if (failure_) return *failure_;
   if (stream_.queued_bytes() > kMaxUnsentBytes) {
     return fail(Code::kUnavailable, "the node has left {} unread; check that it is not stopped",
                 format_size(kMaxUnsentBytes));
   }
+  pending.channel_ = this;
+  pending.id_ = id;
   pending_[id] = &pending;
-  write_frame(frame);
+  stream_.queue_encoded(frame);
+  return {};
+}
+
+void Channel::flush() {
+  const Lock lock(mutex_);
+  write_frame({});
+}
+
+Result<std::string> Channel::await_body(PendingRequest& pending, wire::Type expected,
+                                        const Deadline& deadline, std::string_view awaited) {
+  const std::stop_callback on_stop(deadline.stop(), [&] {
+    const Lock lock(mutex_);
+    pending.changed_.notify_one();
+    wake_.notify();
+  });
+  Lock lock(mutex_);
+  write_frame({});
 
   Status status;
-  const auto is_done = [&] {
-    return pending.reply || failure_ || deadline.stop().stop_requested();
+  const auto has_ended = [&] {
+    return pending.reply_ || failure_ || (pending.is_blocked_ && pending.fails_if_blocked);
   };
+  const auto is_done = [&] { return has_ended() || deadline.stop().stop_requested(); };
   for (Deadline credited = deadline; status.ok();) {
     wait_until(lock, pending, credited.next_check(), is_done);
-    if (pending.reply || failure_) break;
-    credited.extend(std::exchange(pending.credit, {}));
+    if (has_ended()) break;
+    credited.extend(std::exchange(pending.credit_, {}));
     lock.unlock();
     status = credited.check(awaited);
     lock.lock();
   }
-  pending_.erase(id);
+  pending_.erase(pending.id_);
+  pending.channel_ = nullptr;
 
   if (!status.ok()) {
-    if (!pending.blocked || status.error().code != Code::kTimeout) return status.error();
+    if (!pending.is_blocked_ || status.error().code != Code::kTimeout) return status.error();
     return Error{Code::kStoreFull, {}};
   }
-  if (!pending.reply) return failure_.value_or(disconnected_error());
-  if (pending.reply == expected) return std::move(pending.body);
-  const auto error_reply = wire::decode<wire::ErrorReply>(pending.body);
-  if (pending.reply != wire::Type::kErrorReply || !error_reply) return malformed_reply();
+  if (!pending.reply_) return failure_.value_or(Error{Code::kStoreFull, {}});
+  if (pending.reply_ == expected) return std::move(pending.body_);
+  const auto error_reply = wire::decode<wire::ErrorReply>(pending.body_);
+  if (pending.reply_ != wire::Type::kErrorReply || !error_reply) return malformed_reply();
   return Error{error_reply->code, error_reply->message};
 }
 
@@ -135,7 +155,7 @@ void Channel::wait_until(Lock& lock, PendingRequest& pending, Time until,
   for (bool first = true; !is_done() && (first || Clock::now() < until); first = false) {
     if (has_reader_) {
       const auto place = waiters_.insert(waiters_.end(), &pending);
-      pending.changed.wait_until(lock, until);
+      pending.changed_.wait_until(lock, until);
       waiters_.erase(place);
     } else {
       has_reader_ = true;
@@ -143,7 +163,7 @@ void Channel::wait_until(Lock& lock, PendingRequest& pending, Time until,
       has_reader_ = false;
     }
   }
-  if (!has_reader_ && !waiters_.empty()) waiters_.front()->changed.notify_one();
+  if (!has_reader_ && !waiters_.empty()) waiters_.front()->changed_.notify_one();
 }
 
 void Channel::poll_socket(Lock& lock, Time until) {
@@ -179,17 +199,18 @@ void Channel::dispatch_frame(const wire::Frame& frame) {
   if (found == pending_.end()) return;  // The call has already ended.
   PendingRequest& pending = *found->second;
   if (frame.type == wire::Type::kBlocked) {
-    pending.blocked = true;
+    pending.is_blocked_ = true;
+    pending.changed_.notify_one();
     return;
   }
   if (frame.type == wire::Type::kProgress) {
     const auto progress = wire::decode<wire::Progress>(frame.body).value_or(wire::Progress{});
-    pending.credit += std::chrono::milliseconds(progress.credit_ms);
+    pending.credit_ += std::chrono::milliseconds(progress.credit_ms);
     return;
   }
-  pending.reply = frame.type;
-  pending.body = frame.body;
-  pending.changed.notify_one();
+  pending.reply_ = frame.type;
+  pending.body_ = frame.body;
+  pending.changed_.notify_one();
 }
 
 // The socket stays open, because on a close the node would reuse memory that is still referenced.
@@ -201,7 +222,7 @@ void Channel::mark_disconnected(const Error& reason) {
 void Channel::set_failure(const Error& reason) {
   if (!failure_) failure_ = reason;
   has_failed_ = true;
-  for (PendingRequest* waiter : waiters_) waiter->changed.notify_one();
+  for (PendingRequest* waiter : waiters_) waiter->changed_.notify_one();
   wake_.notify();
 }
 

@@ -20,6 +20,29 @@ namespace tiffin::client {
 
 class Channel {
  public:
+  // A request whose reply has not been taken yet. Destroying it drops the reply.
+  class PendingRequest {
+   public:
+    PendingRequest() = default;
+    PendingRequest(const PendingRequest&) = delete;
+    PendingRequest& operator=(const PendingRequest&) = delete;
+    ~PendingRequest();
+
+    // Makes the request fail as kStoreFull as soon as the node reports that it is blocked.
+    bool fails_if_blocked = false;
+
+   private:
+    friend class Channel;
+
+    Channel* channel_ = nullptr;  // Set while the channel refers to this object.
+    std::uint64_t id_ = 0;
+    ConditionVariable changed_;
+    std::optional<wire::Type> reply_;
+    std::string body_;
+    bool is_blocked_ = false;
+    Clock::duration credit_{};
+  };
+
   Channel(wire::Stream stream, EventFd wake) : stream_(std::move(stream)), wake_(std::move(wake)) {}
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
@@ -33,9 +56,23 @@ class Channel {
   Result<typename Request::Reply> send_request(std::uint64_t id, const Request& request,
                                                const Deadline& deadline,
                                                std::string_view awaited = kAwaitingNode) {
-    const std::string frame = wire::encode_frame(id, request);
-    TIFFIN_LET(body, exchange(id, frame, Request::Reply::kType, deadline, awaited));
-    auto reply = wire::decode<typename Request::Reply>(body);
+    PendingRequest pending;
+    TIFFIN_TRY(queue_request(pending, id, request));
+    return await_reply<typename Request::Reply>(pending, deadline, awaited);
+  }
+
+  // The steps of send_request(), with which one thread can have several requests in flight. Queued
+  // requests go out together, at the latest in the next flush() or await_reply().
+  template <class Request>
+  Status queue_request(PendingRequest& pending, std::uint64_t id, const Request& request) {
+    return queue_frame(pending, id, wire::encode_frame(id, request));
+  }
+  void flush();
+  template <class Reply>
+  Result<Reply> await_reply(PendingRequest& pending, const Deadline& deadline,
+                            std::string_view awaited = kAwaitingNode) {
+    TIFFIN_LET(body, await_body(pending, Reply::kType, deadline, awaited));
+    auto reply = wire::decode<Reply>(body);
     if (!reply) return malformed_reply();
     return std::move(*reply);
   }
@@ -65,17 +102,11 @@ class Channel {
   static Error disconnected_error();
 
  private:
-  struct PendingRequest {
-    ConditionVariable changed;
-    std::optional<wire::Type> reply;
-    std::string body;
-    bool blocked = false;
-    Clock::duration credit{};
-  };
   using Lock = std::unique_lock<std::mutex>;
 
-  Result<std::string> exchange(std::uint64_t id, std::string_view frame, wire::Type expected,
-                               const Deadline& deadline, std::string_view awaited);
+  Status queue_frame(PendingRequest& pending, std::uint64_t id, std::string_view frame);
+  Result<std::string> await_body(PendingRequest& pending, wire::Type expected,
+                                 const Deadline& deadline, std::string_view awaited);
   void send_one_way(std::string_view frame);
   void queue_one_way(std::string_view frame);
   void flush_in_background();

@@ -51,6 +51,13 @@ Status Copier::finish() {
   return transfer_ ? with_credit(0, [&] { return transfer_->finish(); }) : Status();
 }
 
+Status Copier::repeat(std::uint64_t bytes, const std::function<bool()>& step) {
+  return with_credit(bytes, [&]() -> Status {
+    while (step()) TIFFIN_TRY(check_interrupt());
+    return {};
+  });
+}
+
 Status copy(Call& call, const kernels::CopyPlan& plan, Direction direction) {
   Copier copier(call, direction);
   TIFFIN_TRY(copier.start(plan));

@@ -24,6 +24,9 @@ class Copier {
   Status start(const kernels::CopyPlan& plan);
   Status start(std::span<const kernels::Rotation> rotations);
   Status finish();
+  // Calls `step`, which copies a little on the host, until it returns false. Its time extends the
+  // deadline like that of a plan of `bytes`.
+  Status repeat(std::uint64_t bytes, const std::function<bool()>& step);
 
  private:
   template <class F>

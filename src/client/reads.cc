@@ -62,6 +62,7 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
     return true;
   };
   std::vector<std::size_t> wanted;
+  wanted.reserve(items.size());
   std::vector<client::RemoteRead> direct;
   for (std::size_t i = 0; i < items.size(); ++i) {
     const GetItem& item = items[i];
@@ -85,6 +86,7 @@ Batch<std::optional<std::uint64_t>> read_found(Call& call, Lookup& lookup,
 
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     kernels::CopyPlan plan;
+    plan.reserve(ready.size());
     for (const std::size_t i : ready) {
       if (!accept(i, lookup[i].size)) continue;
       plan.scatter(lookup.bytes(i).subspan(items[i].offset.value_or(0), results[i]->value()),

@@ -200,22 +200,27 @@ void Session::count_call(const shm::FinishedCall& call) {
                              static_cast<std::uint8_t>(call.failure), call.nanoseconds}}});
 }
 
-std::span<std::byte> Session::writable_bytes(std::uint64_t offset, std::uint64_t size) {
-  // Small values would pay for pages that they do not use. Above the upper bound, the copy faults
-  // the pages in itself, on all its threads and where it can be cancelled.
-  constexpr std::uint64_t kMinBytes = 64 * kKiB;
+void Session::map_pages(std::uint64_t offset, std::uint64_t size) {
+  // Beyond this, the copy faults the pages in itself, on all its threads and where it can be
+  // cancelled.
   constexpr std::uint64_t kMaxBytes = 64 * kMiB;
-  std::byte* const arena = shared_->arena->data();
-  if (size < kMinBytes || size > kMaxBytes) return {arena + offset, size};
+  if (size > kMaxBytes) return;
   for (std::uint64_t page = offset / kHugePageBytes; page * kHugePageBytes < offset + size;
        ++page) {
     if (shared_->mapped[page].load(std::memory_order_relaxed)) continue;
     shared_->mapped[page].store(true, std::memory_order_relaxed);
-    // A read fault maps shared memory for writing too, and maps its neighbours with it.
     const std::uint64_t start = page * kHugePageBytes;
-    ::madvise(arena + start, std::min(kHugePageBytes, capacity_ - start), MADV_POPULATE_READ);
+    const std::span range(shared_->arena->data() + start,
+                          std::min(kHugePageBytes, capacity_ - start));
+    if (is_faulted_in(range)) {
+      // A read fault maps shared memory for writing too, and maps its neighbours with it.
+      ::madvise(range.data(), range.size(), MADV_POPULATE_READ);
+    } else {
+      // The put has overtaken the node's pre-faulting. Ordinary faults would take ten times as
+      // long, and leave the range on small pages.
+      fault_in(range);
+    }
   }
-  return {arena + offset, size};
 }
 
 }  // namespace tiffin::client

@@ -59,6 +59,7 @@ class Session {
   bool is_local() const { return shared_ != nullptr; }
   // Whether keys can exist that the shared index lacks.
   bool has_remote_keys() const { return clustered_ || !is_local(); }
+  bool is_clustered() const { return clustered_; }
   const std::string& address() const { return address_; }
   std::uint64_t session_id() const { return session_id_; }
 
@@ -90,9 +91,17 @@ class Session {
     return {shared_->read_only_arena.data() + offset, size};
   }
   // Maps the range's pages in one go, which is much faster than a fault for each.
-  std::span<std::byte> writable_bytes(std::uint64_t offset, std::uint64_t size);
+  std::span<std::byte> writable_bytes(std::uint64_t offset, std::uint64_t size) {
+    const std::uint64_t page = offset / kHugePageBytes;
+    if (page != (offset + size - 1) / kHugePageBytes ||
+        !shared_->mapped[page].load(std::memory_order_relaxed))
+      map_pages(offset, size);
+    return {shared_->arena->data() + offset, size};
+  }
 
  private:
+  void map_pages(std::uint64_t offset, std::uint64_t size);
+
   ProcessStamp stamp_;
   ClientOptions options_;
   std::uint64_t capacity_;

@@ -54,8 +54,16 @@ void copy_through_cache(const Copy& copy) {
   }
 }
 
-void run_slice(std::span<const Copy> slice, bool non_temporal) {
-  for (const Copy& copy : slice) {
+void run_copies(std::span<const Copy> copies, bool non_temporal) {
+  constexpr std::size_t kPrefetchedBytes = 4 * kCacheLineBytes;
+  for (const Copy& copy : copies) {
+    // The CPU cannot predict where the next copy starts.
+    if (&copy != &copies.back()) {
+      const Copy& next = (&copy)[1];
+      for (std::size_t at = 0; at < std::min(next.run_bytes, kPrefetchedBytes);
+           at += kCacheLineBytes)
+        __builtin_prefetch(next.source + at);
+    }
     if (non_temporal && copy.run_bytes >= kMinNonTemporalRunBytes) {
       copy_non_temporal(copy);
     } else {
@@ -65,6 +73,13 @@ void run_slice(std::span<const Copy> slice, bool non_temporal) {
 }
 
 }  // namespace
+
+unsigned helpers_for(unsigned threads, std::uint64_t bytes) {
+  const auto useful = std::clamp<std::uint64_t>(bytes / kBytesPerThread, 1, kMaxCopyThreads);
+  if (useful == 1) return 0;
+  if (threads == 0) threads = std::min(usable_cores(), kDefaultThreads);
+  return std::min(threads, static_cast<unsigned>(useful)) - 1;
+}
 
 void CopyPlan::gather(std::byte* target, std::span<const Source> pieces) {
   for (const Source& piece : pieces) {
@@ -126,25 +141,30 @@ void CopyPlan::clear() {
 bool CopyPlan::is_small() const { return bytes() < kMinNonTemporalBytes; }
 
 void CopyPlan::run_on_caller() const {
-  run_slice(copies_, false);
+  run_copies(copies_, false);
   for (const Rotation& rotation : rotations_) kernels::rotate(rotation, false);
 }
 
-void CopyPlan::run_numbered_slice(std::size_t slice) const {
+std::size_t CopyPlan::slice_count() const {
+  const bool has_rest = slice_ends_.empty() || slice_ends_.back() < copies_.size();
+  return std::max<std::size_t>(slice_ends_.size() + (has_rest ? 1 : 0),
+                               divide_up(rotations_.size(), kRotationsPerSlice));
+}
+
+void CopyPlan::run_slice(std::size_t slice, bool non_temporal) const {
   // Copies are bound by memory and rotations by arithmetic, so each slice has some of both.
   const std::size_t first = slice * kRotationsPerSlice;
   for (std::size_t i = first; i < std::min(first + kRotationsPerSlice, rotations_.size()); ++i)
-    kernels::rotate(rotations_[i], true);
+    kernels::rotate(rotations_[i], non_temporal);
   // The slice after the last recorded end takes the remaining copies.
   if (slice > slice_ends_.size()) return;
   const std::size_t begin = slice == 0 ? 0 : slice_ends_[slice - 1];
   const std::size_t end = slice < slice_ends_.size() ? slice_ends_[slice] : copies_.size();
-  run_slice(copies().subspan(begin, end - begin), true);
+  run_copies(copies().subspan(begin, end - begin), non_temporal);
 }
 
 bool CopyPlan::run(unsigned threads, const std::function<bool()>& should_continue) const {
-  const std::size_t slices =
-      1 + std::max(slice_ends_.size(), rotations_.size() / kRotationsPerSlice);
+  const std::size_t slices = slice_count();
   std::atomic<std::size_t> next_slice = 0;
   std::atomic<bool> stopped = false;
   const std::function<void()> work = [&] {
@@ -153,14 +173,11 @@ bool CopyPlan::run(unsigned threads, const std::function<bool()>& should_continu
         stopped = true;
         break;
       }
-      run_numbered_slice(slice);
+      run_slice(slice, true);
     }
     fence_non_temporal();
   };
-  if (threads == 0) threads = std::min(usable_cores(), kDefaultThreads);
-  const auto useful_threads =
-      std::clamp<std::uint64_t>(bytes() / kBytesPerThread, 1, kMaxCopyThreads);
-  run_with_helpers(std::min(threads, static_cast<unsigned>(useful_threads)) - 1, work);
+  run_with_helpers(helpers_for(threads, bytes()), work);
   return !stopped;
 }
 

@@ -18,6 +18,9 @@ inline constexpr unsigned kMaxCopyThreads = 64;
 // A smaller plan fits in a core's own cache, where the next reader benefits from it.
 inline constexpr std::uint64_t kMinNonTemporalBytes = 512 * kKiB;
 
+// Returns how many threads should help the caller to copy `bytes`; see CopyPlan::run().
+unsigned helpers_for(unsigned threads, std::uint64_t bytes);
+
 class CopyPlan {
  public:
   // Concatenates `pieces` at `target`.
@@ -33,6 +36,7 @@ class CopyPlan {
 
   // Empties the plan, and keeps its memory.
   void clear();
+  void reserve(std::size_t copies) { copies_.reserve(copies); }
 
   std::uint64_t bytes() const { return bytes_ + rotated_bytes_; }
   std::span<const Copy> copies() const { return copies_; }
@@ -45,6 +49,11 @@ class CopyPlan {
   // thread calls `should_continue` between slices, and false stops the plan and is returned. Either
   // way, nothing is written after the return, and all writes are visible to other cores.
   bool run(unsigned threads, const std::function<bool()>& should_continue) const;
+
+  // A slice is the work that a thread takes at once. There is at least one. Non-temporal stores
+  // need a fence afterwards.
+  std::size_t slice_count() const;
+  void run_slice(std::size_t slice, bool non_temporal) const;
 
  private:
   static constexpr std::size_t kSliceBytes = 256 * kKiB;
@@ -75,10 +84,9 @@ class CopyPlan {
   }
 
   void add_in_parts(Copy copy);
-  void run_numbered_slice(std::size_t slice) const;
 
   std::vector<Copy> copies_;
-  std::vector<std::size_t> slice_ends_;  // A slice is the work that a thread takes at once.
+  std::vector<std::size_t> slice_ends_;
   std::uint64_t bytes_ = 0;
   std::uint64_t bytes_at_last_slice_ = 0;
   std::vector<Rotation> rotations_;

@@ -1,0 +1,166 @@
+#include "client/pipelined_put.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace tiffin::client {
+namespace {
+
+constexpr std::size_t kWindowKeys = 256;
+// Nothing overlaps the first window's Reserve or the last one's Commit, so those windows are small.
+constexpr std::size_t kEndWindowKeys = 64;
+// A commit in a cluster costs messages to other nodes, so its windows are larger.
+constexpr std::size_t kClusterWindowKeys = 1024;
+constexpr std::uint64_t kMinWindowLimitBytes = 8 * kMiB;
+constexpr std::uint64_t kMaxWindowLimitBytes = 64 * kMiB;
+constexpr std::size_t kWindowsRequestedAhead = 2;
+constexpr std::size_t kMaxCommitsInFlight = 8;
+
+}  // namespace
+
+PipelinedPut::PipelinedPut(Call& call, const wire::Reserve& request, std::span<const PutItem> items,
+                           std::span<Result<bool>> results)
+    : call_(call), request_(request), items_(items), results_(results) {
+  request_.wait = false;
+}
+
+Status PipelinedPut::run(std::vector<std::size_t>& indices) {
+  indices_ = unrequested_ = indices;
+  for (const std::size_t i : indices) bytes_ += size_of(items_[i].value);
+  if (!is_suitable()) return {};
+  Status status = request_windows();
+  TIFFIN_TRY(status);
+  session_.channel().flush();
+  kernels::CopyStream::run(session_.options().copy_threads, bytes_,
+                           [&](kernels::CopyStream& stream) { status = run_windows(stream); });
+  TIFFIN_TRY(status);
+  while (!windows_.empty()) TIFFIN_TRY(await_oldest_commit());
+  indices = std::move(left_);
+  return {};
+}
+
+std::size_t PipelinedPut::next_window_size() const {
+  const std::size_t left = unrequested_.size();
+  std::size_t max_keys = kClusterWindowKeys;
+  if (!session_.is_clustered()) {
+    max_keys = left == indices_.size() ? kEndWindowKeys : kWindowKeys;
+    max_keys = left < 2 * kEndWindowKeys ? left : std::min(max_keys, left - kEndWindowKeys);
+  }
+  const std::uint64_t max_bytes =
+      std::clamp(bytes_ / kMaxCommitsInFlight, kMinWindowLimitBytes, kMaxWindowLimitBytes);
+  std::size_t count = 0;
+  for (std::uint64_t bytes = 0; count < std::min(left, max_keys) && bytes < max_bytes; ++count)
+    bytes += size_of(items_[unrequested_[count]].value);
+  return count;
+}
+
+bool PipelinedPut::is_suitable() const {
+  // One request keeps its items and their parents from evicting each other, and windows do not.
+  // That matters only to a batch that is a large part of the store.
+  constexpr std::uint64_t kCapacityPerBatch = 4;
+  if (bytes_ > session_.capacity() / kCapacityPerBatch || next_window_size() == indices_.size())
+    return false;
+  if (!session_.is_clustered() || call_.scope().kind == KeyKind::kBlock) return true;
+  // A cluster runs commits concurrently, which could reorder two writes of one key.
+  std::unordered_set<std::string_view> keys(indices_.size());
+  return std::ranges::all_of(indices_,
+                             [&](std::size_t i) { return keys.insert(items_[i].key).second; });
+}
+
+// A window is committed once the next has been handed to the helpers, so that they never run dry.
+Status PipelinedPut::run_windows(kernels::CopyStream& stream) {
+  Copier copier(call_, Direction::kToHost);
+  while (planned_ < windows_.size()) {
+    Window& window = windows_[planned_++];
+    TIFFIN_TRY(plan_copies(window));
+    stream.append(window.plan);
+    TIFFIN_TRY(request_windows());
+    TIFFIN_TRY(copier.repeat(window.plan.bytes(), [&] { return !stream.finish_all_but(1); }));
+    if (committing_ + 1 < planned_) TIFFIN_TRY(send_commit(windows_[committing_]));
+    session_.channel().flush();
+    TIFFIN_TRY(copier.repeat(0, [&] { return stream.copy_spare_slice(); }));
+    if (committing_ == kMaxCommitsInFlight) TIFFIN_TRY(await_oldest_commit());
+  }
+  TIFFIN_TRY(copier.repeat(0, [&] { return !stream.finish_all_but(0); }));
+  TIFFIN_TRY(send_commit(windows_.back()));
+  session_.channel().flush();
+  return {};
+}
+
+Status PipelinedPut::request_windows() {
+  while (!unrequested_.empty() && windows_.size() - planned_ < kWindowsRequestedAhead) {
+    Window& window = windows_.emplace_back(session_);
+    window.indices = unrequested_.first(next_window_size());
+    unrequested_ = unrequested_.subspan(window.indices.size());
+    request_.items.resize(window.indices.size());
+    std::ranges::transform(window.indices, request_.items.begin(), [&](std::size_t i) {
+      return wire::Reserve::Item{items_[i].key, items_[i].parent, size_of(items_[i].value)};
+    });
+    TIFFIN_TRY(
+        session_.channel().queue_request(window.reserve, window.cancel_guard.id(), request_));
+  }
+  return {};
+}
+
+Status PipelinedPut::plan_copies(Window& window) {
+  // The earlier windows may occupy the very space that a blocked request would wait for.
+  window.reserve.fails_if_blocked = true;
+  const Time start = Clock::now();
+  Result<wire::ReserveReply> reply =
+      session_.channel().await_reply<wire::ReserveReply>(window.reserve, call_.deadline());
+  const Clock::duration waited = Clock::now() - start;
+  if (!reply.ok() && reply.error().code == Code::kStoreFull)
+    reply = wire::ReserveReply{std::vector<wire::ReserveReply::Item>(window.indices.size())};
+  TIFFIN_TRY(reply);
+  if (reply->items.size() != window.indices.size()) return Channel::malformed_reply();
+
+  window.granted.reserve(window.indices.size());
+  window.plan.reserve(window.indices.size());
+  for (std::size_t position = 0; position < window.indices.size(); ++position) {
+    const wire::ReserveReply::Item& grant = reply->items[position];
+    const std::size_t i = window.indices[position];
+    if (grant.outcome == wire::Outcome::kYes) {
+      const std::span<const Source> value = items_[i].value;
+      window.plan.gather(session_.writable_bytes(grant.offset, size_of(value)).data(), value);
+      window.granted.push_back(i);
+    } else if (grant.outcome != wire::Outcome::kNo) {
+      left_.push_back(i);
+    }
+  }
+  call_.extend(std::min(waited, transfer_allowance(window.plan.bytes())));
+  if (left_.empty()) return {};
+  // Destroying the later windows cancels their requests.
+  while (windows_.size() > planned_) windows_.pop_back();
+  left_.insert(left_.end(), window.indices.data() + window.indices.size(),
+               indices_.data() + indices_.size());
+  unrequested_ = {};
+  return {};
+}
+
+Status PipelinedPut::send_commit(Window& window) {
+  ++committing_;
+  Channel& channel = session_.channel();
+  if (window.granted.empty()) return {};
+  return channel.queue_request(
+      window.commit, channel.new_id(),
+      wire::Commit{window.cancel_guard.id(), call_.deadline().budget_ms()});
+}
+
+Status PipelinedPut::await_oldest_commit() {
+  Window& window = windows_.front();
+  if (!window.granted.empty()) {
+    TIFFIN_LET(reply,
+               session_.channel().await_reply<wire::Outcomes>(window.commit, call_.deadline()));
+    if (reply.outcomes.size() != window.granted.size()) return Channel::malformed_reply();
+    for (std::size_t position = 0; position < window.granted.size(); ++position)
+      results_[window.granted[position]] = reply.outcomes[position] == wire::Outcome::kYes;
+  }
+  // A request that was blocked is cancelled here.
+  if (!window.granted.empty() || left_.empty()) window.cancel_guard.dismiss();
+  windows_.pop_front();
+  --committing_;
+  --planned_;
+  return {};
+}
+
+}  // namespace tiffin::client
