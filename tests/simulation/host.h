@@ -1,0 +1,87 @@
+// A simulated host. It runs the production Node in one process, and the production Client in
+// another, and restarts the node as a service manager would.
+#pragma once
+
+#include <optional>
+
+#include "disk.h"
+#include "etcd.h"
+#include "tiffin/client.h"
+
+namespace tiffin::simulation {
+
+// What all hosts share.
+struct Infrastructure {
+  Infrastructure(std::uint64_t seed, std::size_t hosts)
+      : scheduler(seed), network(scheduler, hosts), etcd(scheduler, hosts) {}
+
+  Scheduler scheduler;
+  SimulatedNetwork network;
+  SimulatedEtcd etcd;
+};
+
+struct HostOptions {
+  bool has_disk = false;
+  std::uint64_t memory_bytes = 64 << 10;
+  std::chrono::seconds liveness{2};
+  // Clocks run up to this much faster or slower than etcd's.
+  std::int64_t max_drift_per_1024 = 0;
+};
+
+class Host {
+ public:
+  enum class State : std::uint8_t { kDown, kStarting, kServing, kStopping };
+  enum class Crash : std::uint8_t { kKill, kPowerCut };
+
+  Host(Infrastructure& infrastructure, HostId id, const HostOptions& options)
+      : id(id), options(options), drive(infrastructure.scheduler), shared_(infrastructure) {}
+
+  State state() const { return state_; }
+  // Counts the starts, so it identifies one run of the node.
+  std::size_t boot() const { return boots_.size(); }
+  // These require a state other than kDown.
+  Process& node_process() { return boots_.back().node; }
+  Machine& machine() { return boots_.back().machine; }
+
+  // The node starts at `time`, unless it is running by then.
+  void start_at(Time time);
+  // These two do nothing if the node is down. It starts again after `downtime`.
+  void crash(Crash kind, Duration downtime);
+  // Like SIGTERM. The node must be serving.
+  void stop(Duration downtime);
+  // Runs `body` on a new thread of the client's process, which dies with the node. The node must be
+  // serving.
+  void spawn_client(std::function<void(const Client&)> body);
+
+  const HostId id;
+  const HostOptions options;
+  SimulatedDrive drive;
+  std::function<void()> on_serving;
+  // Called when the node's process ends. `is_clean` is false if it may have lost hard pins.
+  std::function<void(bool is_clean)> on_exit;
+  std::string start_failure;  // Why the last start failed.
+
+ private:
+  struct Boot {
+    Boot(Infrastructure& shared, HostId id);
+
+    Machine machine;
+    Process node;
+    Process clients;
+    std::optional<Client> client;
+    std::optional<Duration> stop_for;
+    WaitQueue stop_requested;
+  };
+
+  void start();
+  void run_node(Boot& boot);
+  NodeOptions node_options();
+  void exit(bool is_clean, Time silent_until, Duration downtime);
+
+  Infrastructure& shared_;
+  State state_ = State::kDown;
+  std::deque<Boot> boots_;
+  ForceJoin force_join_ = ForceJoin::kNever;
+};
+
+}  // namespace tiffin::simulation

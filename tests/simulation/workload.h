@@ -1,0 +1,51 @@
+// The calls that the simulated clients make while the faults last.
+#pragma once
+
+#include "recording_client.h"
+
+namespace tiffin::simulation {
+
+class Workload {
+ public:
+  // Each seed chooses its own mix of calls.
+  explicit Workload(Scheduler& scheduler);
+
+  // Makes calls until `end`.
+  void run(RecordingClient& client, Time end);
+  // Every key that a call may have used.
+  std::vector<Key> keys() const;
+
+ private:
+  using Action = void (Workload::*)(RecordingClient&);
+
+  void put_contended(RecordingClient& client);
+  void put_pin_once(RecordingClient& client);
+  void overwrite_pin(RecordingClient& client);
+  void put_blocks(RecordingClient& client);
+  void remove(RecordingClient& client);
+  void remove_old_pin(RecordingClient& client);
+  void get(RecordingClient& client) { client.get(any_keys()); }
+  void lease(RecordingClient& client) { client.lease_and_get(any_keys()); }
+  void set_pin(RecordingClient& client);
+  void invalidate(RecordingClient& client);
+  void flush(RecordingClient& client) { client.flush(); }
+  void wait(RecordingClient& client) { client.wait(random_.pick(contended_)); }
+  void demote(RecordingClient& client) { client.demote(any_keys()[0]); }
+
+  std::vector<Key> any_keys();
+  PutOptions put_options(Pin pin, bool overwrite);
+
+  Scheduler& scheduler_;
+  Random& random_;
+  std::vector<Action> actions_;  // Each appears as often as it is likely.
+  Duration tick_;
+  std::size_t max_size_;
+  unsigned max_replicas_;
+  std::vector<Key> contended_;    // Put, overwritten, unpinned and removed by all clients.
+  std::vector<Key> overwritten_;  // Hard pins that are only overwritten.
+  std::vector<Key> pins_;         // Hard pins that racing clients put once.
+  std::vector<Key> blocks_;
+  Time last_pin_at_;
+};
+
+}  // namespace tiffin::simulation
