@@ -120,7 +120,7 @@ class KeyChecker {
   void check_survival(const Operation& put) {
     const Protection protection = protection_of(put, Time::max(), nullptr);
     if (protection.replicas == 0) return;
-    if (losses_between(put.begin, Time::max()) >= protection.replicas &&
+    if (may_have_lost(protection.replicas, put.begin) &&
         !(protection.stays_on_disks && is_flushed(put)))
       return;
     ++coverage_.pins_that_had_to_survive;
@@ -167,9 +167,14 @@ class KeyChecker {
     return hosts.size();
   }
 
-  std::size_t losses_between(Time begin, Time end) const {
-    return static_cast<std::size_t>(std::ranges::count_if(
-        history_.memory_losses, [&](Time loss) { return loss >= begin && loss <= end; }));
+  // A node that stops cleanly never takes the last copy with it, but may take any other.
+  bool may_have_lost(unsigned replicas, Time since) const {
+    for (const Exit& exit : history_.exits) {
+      if (exit.time < since) continue;
+      if (replicas == 1 && !exit.is_clean) return true;
+      replicas = std::max(replicas - 1, 1U);
+    }
+    return false;
   }
 
   History& history_;

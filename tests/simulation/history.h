@@ -55,6 +55,12 @@ struct Outage {
   Time end;
 };
 
+// The end of a node's process.
+struct Exit {
+  Time time;
+  bool is_clean;  // The node saved at least one copy of each hard pin.
+};
+
 struct History {
   // The bytes of a put's value: its id, and then noise that follows from the id.
   std::string value_of(ValueId id) const;
@@ -64,7 +70,7 @@ struct History {
 
   std::deque<Operation> operations;
   std::deque<Outage> outages;
-  std::vector<Time> memory_losses;  // The times at which a node ended without saving its hard pins.
+  std::vector<Exit> exits;
   std::vector<std::string> violations;
 };
 

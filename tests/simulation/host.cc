@@ -58,7 +58,8 @@ NodeOptions Host::node_options() {
       .memory_bytes = options.memory_bytes,
       // The socket is real, so its name must differ between concurrent simulations.
       .socket_path = fmt::format("@tiffin-simulation-{:07}-{}-{}", ::getpid(), id, boot()),
-      .max_objects = 512};
+      .max_objects = 512,
+      .eviction = options.eviction};
   if (options.has_disk) node.disks = {{"/drive", 1 << 20, 0, DiskIo::kThreads}};
   node.file_system = &drive;
   node.network = {.listen = address_of(id),

@@ -24,6 +24,7 @@ struct HostOptions {
   bool has_disk = false;
   std::uint64_t memory_bytes = 64 << 10;
   std::chrono::seconds liveness{2};
+  Eviction eviction = Eviction::kLru;  // The default policy takes far longer to start.
   // Clocks run up to this much faster or slower than etcd's.
   std::int64_t max_drift_per_1024 = 0;
 };

@@ -1,5 +1,6 @@
 // The simulator's command line. It runs each seed in a child process, so that no seed affects
 // another, and a crash or a hang is reported as that seed's failure.
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -23,11 +24,28 @@ struct Options {
   bool is_verbose = false;
 };
 
+// Page faults would otherwise take half of a seed's time.
+void put_heap_on_huge_pages() {
+  constexpr int kHeapBytes = 256 << 20;
+  constexpr std::uintptr_t kHugePageSize = 2 << 20;
+  // NOLINTBEGIN(concurrency-mt-unsafe): the process has one thread.
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  ::mallopt(M_TOP_PAD, kHeapBytes);
+  ::mallopt(M_TRIM_THRESHOLD, 2 * kHeapBytes);
+  // NOLINTEND(concurrency-mt-unsafe)
+  auto* const end = static_cast<char*>(::sbrk(0));
+  char* const start =
+      end + (kHugePageSize - (reinterpret_cast<std::uintptr_t>(end) % kHugePageSize));
+  static void* const volatile filler = std::malloc(2 * kHugePageSize);  // Makes the heap grow.
+  if (filler != nullptr) ::madvise(start, kHeapBytes - kHugePageSize, MADV_HUGEPAGE);
+}
+
 [[noreturn]] void run_child(std::uint64_t seed, bool is_verbose, Report& report) {
   // A busy loop hits the first limit, and a deadlock on a real mutex the second.
   constexpr rlimit kCpuSeconds{60, 60};
   ::setrlimit(RLIMIT_CPU, &kCpuSeconds);
   ::alarm(120);
+  put_heap_on_huge_pages();
   std::vector<std::string> violations;
   report = run_scenario(seed, is_verbose, violations);
   if (!is_verbose) violations.resize(std::min<std::size_t>(violations.size(), 1));

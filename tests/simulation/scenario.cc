@@ -18,6 +18,7 @@ class Scenario {
     const std::size_t disk_odds = 1 + random_.below(3);
     HostOptions options{.memory_bytes = std::uint64_t{64 << 10} << random_.below(3),
                         .liveness = random_.one_in(4) ? 3s : 2s,
+                        .eviction = random_.one_in(16) ? Eviction::kAdaptive : Eviction::kLru,
                         // The manual allows rates that are within 20% of each other.
                         .max_drift_per_1024 = random_.one_in(2) ? 92 : 0};
     const bool has_disks = !random_.one_in(5);
@@ -95,7 +96,7 @@ class Scenario {
     };
     host.on_exit = [this, &host, clients, outage](bool is_clean) {
       running_clients_ -= std::exchange(*clients, 0);
-      if (!is_clean) history_.memory_losses.push_back(scheduler_.now());
+      history_.exits.push_back({scheduler_.now(), is_clean});
       if (*outage == nullptr)
         *outage = &history_.outages.emplace_back(Outage{host.id, scheduler_.now(), Time::max()});
     };
