@@ -145,6 +145,10 @@ struct PagedTensor {
 struct GroupPages {
   std::vector<PagedTensor> tensors;  // One per layer; empty if the group is on another stage.
   std::uint32_t shard = 0;
+  // Whether other ranks on this host load the same shard, as with MLA. Blocks on other nodes are
+  // then read through the local node, so that they cross the network once. If unset, load_blocks()
+  // assumes this of a group with one shard, and load() of no group.
+  std::optional<bool> shared = std::nullopt;
 };
 
 // One rank's KV cache. The caller owns the memory and must keep it valid while the Pages are in
@@ -171,6 +175,9 @@ class Pages {
 struct Range {
   std::uint64_t start = 0;
   std::optional<std::uint64_t> stop = std::nullopt;  // Defaults to the end of the prompt.
+  // For lease(): a hit that ends before this token is neither leased nor counted, and the result is
+  // `start`. This suits a caller that polls while another engine saves the prompt.
+  std::uint64_t min_tokens = 0;
 };
 
 // The tokens to load or save, as in Range, and the pages in which the engine keeps them.
@@ -182,9 +189,30 @@ struct Transfer {
   std::optional<std::uint64_t> stop = std::nullopt;
 };
 
+// The nodes of a cluster on which a lease holds a prefix's blocks. A load that is given them reads
+// from those nodes without a lookup. They are only hints: a block that has moved is looked up
+// again. Empty outside a cluster. Immutable, cheap to copy and thread-safe.
+class Locations {
+ public:
+  struct State;
+  Locations() = default;
+  explicit Locations(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  // Returns bytes that a scheduler can send to its ranks: 20 for each run of consecutive blocks of
+  // one shard on one node, and each node's address. A rank connects to those addresses.
+  std::string encode() const;
+  // Fails with kInvalidArgument unless `bytes` is from encode() of the same release.
+  static Result<Locations> decode(std::string_view bytes);
+  const State& state() const;
+
+ private:
+  std::shared_ptr<const State> state_;
+};
+
 struct LeasedPrefix {
   std::uint64_t tokens = 0;
-  Lease lease;
+  Lease lease = {};
+  Locations locations = {};
 };
 
 // Returns the length in tokens of the longest prefix for which the store has all needed blocks of
@@ -199,11 +227,15 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
                            const CallOptions& call = {});
 
 // Loads the longest prefix for which this rank's blocks are stored and have pages, and returns its
-// length in tokens. Other pages are not written, unless a block is lost during the call. After an
-// error, the contents of all pages of the transfer are undefined.
+// length in tokens. Other pages are not written, unless a block is lost during the call or under
+// `lease`. After an error, the contents of all pages of the transfer are undefined.
 Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, LeaseId lease = LeaseId::kNone,
                            const CallOptions& call = {});
+// The same, with the LeasedPrefix::locations of `lease`, which save the lookup of its blocks.
+Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
+                           const Transfer& transfer, LeaseId lease, const Locations& locations,
+                           const CallOptions& call);
 
 // Stores the full blocks that have a page and are not stored yet. Returns the length in tokens of
 // the longest prefix that the blocks complete for this rank. A full store shortens that prefix and
@@ -261,6 +293,7 @@ struct LoadOptions {
   // ranks may still need.
   bool leased = false;
   std::optional<LayerProgress> by_layer = std::nullopt;
+  Locations locations = {};  // From the lease of the moves' prompt.
 };
 
 // Loads the blocks into this rank's pages. Moved::done is true for each page that was filled.

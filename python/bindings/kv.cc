@@ -33,20 +33,25 @@ Task match(const Client& client, const kv::Prompt& prompt, nb::handle start, nb:
 }
 
 Task lease_prompt(const Client& client, const kv::Prompt& prompt, double seconds, nb::handle start,
-                  nb::handle stop) {
-  const auto call = [prompt, ttl = milliseconds_of(seconds, "ttl"), range = range_of(start, stop)](
+                  nb::handle stop, nb::handle min_tokens) {
+  kv::Range range = range_of(start, stop);
+  range.min_tokens = to_count(min_tokens, "min_tokens");
+  const auto call = [prompt, ttl = milliseconds_of(seconds, "ttl"), range](
                         const Client& self, const CallOptions& options) {
     return kv::lease(self, prompt, ttl, range, options);
   };
   return make_task(client, call, [](kv::LeasedPrefix prefix) {
-    return nb::make_tuple(prefix.tokens, nb::cast(std::move(prefix.lease)));
+    return nb::make_tuple(prefix.tokens, nb::cast(std::move(prefix.lease)),
+                          nb::cast(std::move(prefix.locations)));
   });
 }
 
 Task load_prompt(const Client& client, const kv::Prompt& prompt, const PythonPages& pages,
-                 const kv::Transfer& transfer, std::uint64_t lease) {
+                 const kv::Transfer& transfer, std::uint64_t lease,
+                 const kv::Locations& locations) {
   const auto call = [=, gpu = pages.mark()](const Client& self, const CallOptions& options) {
-    return kv::load(self, prompt, pages.pages, transfer, LeaseId{lease}, on_gpu(options, gpu));
+    return kv::load(self, prompt, pages.pages, transfer, LeaseId{lease}, locations,
+                    on_gpu(options, gpu));
   };
   return make_task(client, call, kCast);
 }
@@ -64,8 +69,10 @@ Task save_prompt(const Client& client, const kv::Prompt& prompt, const PythonPag
 void bind_kv(nb::module_& module) {
   nb::class_<kv::Transfer>(module, "Transfer")
       .def(nb::new_(&make_transfer), kAnyOrNone, kAnyOrNone, kAnyOrNone);
+  nb::class_<kv::Locations>(module, "Locations").def(nb::init<>());
   module.def("kv_match", &match, nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone);
-  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone);
+  module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone,
+             kAnyOrNone);
   module.def("kv_load", &load_prompt);
   module.def("kv_save", &save_prompt);
 }

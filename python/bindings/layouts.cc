@@ -115,19 +115,27 @@ nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shar
   return keys;
 }
 
-void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
-                nb::handle shards) {
+void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors, nb::handle shards,
+                nb::handle shared) {
   auto memory = std::make_shared<BorrowedMemory>();
   const std::vector<std::uint32_t> shard_of_group = to_uint32s(shards, "shard");
   if (shard_of_group.size() != layout.groups().size()) {
     raise(invalid("give one shard, or one for each of the {} groups", layout.groups().size()));
+  }
+  const nb::tuple shared_of_group = to_tuple(shared, "shared");
+  if (shared_of_group.size() != layout.groups().size()) {
+    raise(invalid("give `shared` once, or for each of the {} groups", layout.groups().size()));
   }
   std::vector<kv::GroupPages> groups;
   nb::object last;
   int gpu = kHost;
   for (const nb::handle group_tensors : to_tuple(tensors, "tensors")) {
     kv::GroupPages group;
-    if (groups.size() < shard_of_group.size()) group.shard = shard_of_group[groups.size()];
+    if (groups.size() < shard_of_group.size()) {
+      group.shard = shard_of_group[groups.size()];
+      const nb::handle is_shared = shared_of_group[groups.size()];
+      if (!is_shared.is_none()) group.shared = static_cast<bool>(nb::bool_(is_shared));
+    }
     for (const nb::handle tensor : to_tuple(group_tensors, "a group's tensors")) {
       group.tensors.push_back(value_or_raise(memory->tensor(tensor)));
       last = nb::borrow(tensor);
@@ -212,7 +220,7 @@ void bind_layouts(nb::module_& module) {
           kAnyOrNone);
   nb::class_<Gpu>(module, "Mark").def_prop_ro("gpu", &Gpu::ordinal);
   nb::class_<PythonPages>(module, "Pages")
-      .def("__init__", &make_pages, nb::arg(), kAnyOrNone, kAnyOrNone)
+      .def("__init__", &make_pages, nb::arg(), kAnyOrNone, kAnyOrNone, kAnyOrNone)
       .def("mark", &PythonPages::mark);
   module.def("model_groups", &model_groups, kAnyOrNone, kAnyOrNone);
 }

@@ -14,17 +14,26 @@ namespace {
 struct Plan {
   kv::Digest layout{};
   std::shared_ptr<const std::vector<kv::Move>> transfers;
+  kv::Locations locations;
 };
 
-Plan make_plan(const kv::Digest& layout, std::vector<kv::Move> transfers) {
-  return {layout, std::make_shared<const std::vector<kv::Move>>(std::move(transfers))};
+Plan make_plan(const kv::Digest& layout, std::vector<kv::Move> transfers,
+               kv::Locations locations = {}) {
+  return {layout, std::make_shared<const std::vector<kv::Move>>(std::move(transfers)),
+          std::move(locations)};
 }
 
-template <auto kPlanner>
-Plan plan_with(const kv::Prompt& prompt, const kv::Transfer& transfer) {
-  return make_plan(prompt.layout().digest(), value_or_raise(kPlanner(prompt, transfer)));
+Plan plan_for_load(const kv::Prompt& prompt, const kv::Transfer& transfer,
+                   const kv::Locations& locations) {
+  return make_plan(prompt.layout().digest(), value_or_raise(kv::plan_load(prompt, transfer)),
+                   locations);
 }
 
+Plan plan_for_save(const kv::Prompt& prompt, const kv::Transfer& transfer) {
+  return make_plan(prompt.layout().digest(), value_or_raise(kv::plan_save(prompt, transfer)));
+}
+
+// Locations describe one prompt, so a joined plan has none.
 Plan join_plans(const std::vector<Plan>& plans) {
   if (plans.empty()) raise(invalid("there is no plan to join; give at least one"));
   std::vector<kv::Move> transfers;
@@ -37,20 +46,24 @@ Plan join_plans(const std::vector<Plan>& plans) {
 
 nb::tuple state_of(const Plan& plan) {
   return nb::make_tuple(to_bytes(plan.layout),
-                        nb::bytes(plan.transfers->data(), std::span(*plan.transfers).size_bytes()));
+                        nb::bytes(plan.transfers->data(), std::span(*plan.transfers).size_bytes()),
+                        to_bytes(plan.locations.encode()));
 }
 
 void restore(Plan* self, const nb::tuple& state) {
+  const Error corrupt = invalid("the plan is corrupt, or from another release");
+  if (state.size() != 3) raise(corrupt);
   const auto layout = nb::cast<nb::bytes>(state[0]);
   const auto packed = nb::cast<nb::bytes>(state[1]);
   kv::Digest digest{};
-  if (layout.size() != digest.size() || packed.size() % sizeof(kv::Move) != 0) {
-    raise(invalid("the plan is corrupt, or from another release"));
-  }
+  if (layout.size() != digest.size() || packed.size() % sizeof(kv::Move) != 0) raise(corrupt);
   std::vector<kv::Move> transfers(packed.size() / sizeof(kv::Move));
   std::memcpy(digest.data(), layout.data(), digest.size());
   if (!transfers.empty()) std::memcpy(transfers.data(), packed.data(), packed.size());
-  new (self) Plan(make_plan(digest, std::move(transfers)));
+  const auto locations = nb::cast<nb::bytes>(state[2]);
+  new (self)
+      Plan(make_plan(digest, std::move(transfers),
+                     value_or_raise(kv::Locations::decode({locations.c_str(), locations.size()}))));
 }
 
 std::vector<kv::PageId> pages_of(const Plan& plan) {
@@ -84,7 +97,7 @@ Task load(const Plan& plan, const Client& client, const PythonPages& pages,
           const std::optional<Gpu>& after, bool leased,
           const std::optional<kv::LayerProgress>& by_layer) {
   return transfer_task(plan, client, pages, after,
-                       [load_options = kv::LoadOptions{leased, by_layer}](
+                       [load_options = kv::LoadOptions{leased, by_layer, plan.locations}](
                            const Client& self, const kv::Pages& into, const auto& transfers,
                            const CallOptions& options) {
                          return kv::load_blocks(self, into, transfers, load_options, options);
@@ -111,8 +124,8 @@ void bind_plans(nb::module_& module) {
         value_or_raise(without_gil([&] { return self.wait_for(layer); }));
       });
   nb::class_<Plan>(module, "Plan")
-      .def_static("for_load", &plan_with<&kv::plan_load>)
-      .def_static("for_save", &plan_with<&kv::plan_save>)
+      .def_static("for_load", &plan_for_load)
+      .def_static("for_save", &plan_for_save)
       .def_static("joined", &join_plans)
       .def("__len__", [](const Plan& self) { return self.transfers->size(); })
       .def("__getstate__", &state_of)

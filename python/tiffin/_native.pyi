@@ -189,7 +189,12 @@ class Prompt:
 
 class Pages:
     def __init__(
-        self, layout: Layout, tensors: Iterable[Iterable[Any]], shards: Iterable[int], /
+        self,
+        layout: Layout,
+        tensors: Iterable[Iterable[Any]],
+        shards: Iterable[int],
+        shared: Iterable[bool | None],
+        /,
     ) -> None: ...
     def mark(self) -> object: ...
 
@@ -219,9 +224,11 @@ class LayerProgress:
     def is_assured(self) -> bool: ...
     def wait_for(self, layer: int, /) -> None: ...
 
+class Locations: ...
+
 class Plan:
     @staticmethod
-    def for_load(prompt: Prompt, transfer: Transfer, /) -> Plan: ...
+    def for_load(prompt: Prompt, transfer: Transfer, locations: Locations, /) -> Plan: ...
     @staticmethod
     def for_save(prompt: Prompt, transfer: Transfer, /) -> Plan: ...
     @staticmethod
@@ -244,10 +251,16 @@ class Transfer:
 
 def kv_match(client: Client, prompt: Prompt, start: int, stop: int | None, /) -> Task[int]: ...
 def kv_lease(
-    client: Client, prompt: Prompt, ttl: float, start: int, stop: int | None, /
-) -> Task[tuple[int, Lease]]: ...
+    client: Client, prompt: Prompt, ttl: float, start: int, stop: int | None, min_tokens: int, /
+) -> Task[tuple[int, Lease, Locations]]: ...
 def kv_load(
-    client: Client, prompt: Prompt, pages: Pages, transfer: Transfer, lease: int, /
+    client: Client,
+    prompt: Prompt,
+    pages: Pages,
+    transfer: Transfer,
+    lease: int,
+    locations: Locations,
+    /,
 ) -> Task[int]: ...
 def kv_save(
     client: Client, prompt: Prompt, pages: Pages, transfer: Transfer, options: PutOptions, /

@@ -5,11 +5,14 @@
 namespace tiffin {
 namespace client {
 
+Status check_lease_ttl(std::chrono::milliseconds ttl) {
+  if (ttl.count() > 0 && ttl <= kMaxLeaseTtl) return {};
+  return invalid("a lease of {} ms is out of range; give 1 ms to {} hour", ttl.count(),
+                 kMaxLeaseTtl.count());
+}
+
 Result<Lease> acquire_lease(const Call& call, Keys keys, std::chrono::milliseconds ttl) {
-  if (ttl.count() <= 0 || ttl > kMaxLeaseTtl) {
-    return invalid("a lease of {} ms is out of range; give 1 ms to {} hour", ttl.count(),
-                   kMaxLeaseTtl.count());
-  }
+  TIFFIN_TRY(check_lease_ttl(ttl));
   CancelGuard cancel_guard(call.session());
   LeaseId id = LeaseId::kNone;
   std::vector<bool> held;

@@ -7,6 +7,8 @@
 
 namespace tiffin::client {
 
+Status check_lease_ttl(std::chrono::milliseconds ttl);
+
 // The keys must be valid. The node counts a hit or a miss for each.
 Result<Lease> acquire_lease(const Call& call, Keys keys, std::chrono::milliseconds ttl);
 

@@ -8,22 +8,37 @@
 namespace tiffin::client {
 namespace {
 
-// Uses the result that a node on the network reports only if it agrees with the list of replicas.
-LookupResult lookup_result_of(const wire::Locations& reply, std::size_t item_index) {
-  const bool is_found = !reply.items[item_index].replicas.empty();
-  if (item_index < reply.lookup_results.size() &&
-      reply.lookup_results[item_index] < shm::kLookupResults) {
-    const auto reported = static_cast<LookupResult>(reply.lookup_results[item_index]);
-    if (shm::is_hit(reported) == is_found) return reported;
-  }
-  return is_found ? LookupResult::kRemote : LookupResult::kAbsent;
-}
-
 Error node_gone_error() {
   return {Code::kUnavailable, "the node went away during the call; try it again"};
 }
 
 }  // namespace
+
+LookupResult checked_result(std::optional<unsigned> reported, bool is_found) {
+  if (reported && *reported < shm::kLookupResults) {
+    const auto result = static_cast<LookupResult>(*reported);
+    if (shm::is_hit(result) == is_found) return result;
+  }
+  return is_found ? LookupResult::kRemote : LookupResult::kAbsent;
+}
+
+std::vector<std::uint32_t> merge_nodes(std::span<const std::string> added,
+                                       std::vector<std::string>& nodes) {
+  std::vector<std::uint32_t> numbers;
+  for (const std::string& address : added) {
+    numbers.push_back(
+        static_cast<std::uint32_t>(std::ranges::find(nodes, address) - nodes.begin()));
+    if (numbers.back() == nodes.size()) nodes.push_back(address);
+  }
+  return numbers;
+}
+
+std::vector<std::uint32_t> merge_reply_nodes(const Session& session, std::vector<std::string> added,
+                                             std::vector<std::string>& nodes) {
+  // The session's address is known to work, whatever address the node advertises.
+  if (!session.is_local()) added[0] = session.address();
+  return merge_nodes(added, nodes);
+}
 
 Status Lookup::run(Keys keys) {
   const Session& session = call_.session();
@@ -68,6 +83,14 @@ LookupResult Lookup::miss_reason(std::size_t key_index) const {
   return session.is_local() ? session.table().miss_reason(found.hash) : found.result;
 }
 
+void Lookup::set_hint(std::size_t key_index, std::string_view key, std::uint32_t node,
+                      std::uint64_t size) {
+  remote_.resize(found_.size());
+  remote_[key_index] = {key, {node}, nullptr, true};
+  shm::FoundEntry& found = found_[key_index];
+  found = {.slot = kRemoteSlot, .hash = found.hash, .result = LookupResult::kRemote, .size = size};
+}
+
 Status Lookup::lookup_remote(Keys keys) {
   std::vector<std::size_t> missing;
   for (std::size_t i = 0; i < keys.size(); ++i) {
@@ -85,26 +108,26 @@ Status Lookup::find(std::span<const std::size_t> key_indices, bool verify) {
     for (const std::size_t i : part) request.keys.keys.push_back(remote_[i].key);
     TIFFIN_LET(reply, call_.send_request(request));
     if (reply.items.size() != part.size() || reply.nodes.empty()) return Channel::malformed_reply();
-    // The session's address is known to work, whatever address the node advertises.
-    if (!call_.session().is_local()) reply.nodes[0] = call_.session().address();
-    std::vector<std::uint32_t> numbers;
-    for (std::string& address : reply.nodes) {
-      numbers.push_back(
-          static_cast<std::uint32_t>(std::ranges::find(nodes_, address) - nodes_.begin()));
-      if (numbers.back() == nodes_.size()) nodes_.push_back(std::move(address));
-    }
+    const std::vector<std::uint32_t> numbers =
+        merge_reply_nodes(call_.session(), std::move(reply.nodes), nodes_);
     for (std::size_t item_index = 0; item_index < part.size(); ++item_index) {
       const wire::Locations::Item& item = reply.items[item_index];
       if (item.size > kMaxValueBytes) return Channel::malformed_reply();
       std::vector<std::uint32_t>& replicas = remote_[part[item_index]].replicas;
       replicas.clear();
+      remote_[part[item_index]].is_hint = false;
       for (const std::uint16_t replica : item.replicas) {
         if (replica >= numbers.size() || item.size == 0) return Channel::malformed_reply();
         replicas.push_back(numbers[replica]);
       }
       shm::FoundEntry& found = found_[part[item_index]];
-      if (!replicas.empty() || !shm::is_hit(found.result))
-        found.result = lookup_result_of(reply, item_index);
+      if (!replicas.empty() || !shm::is_hit(found.result)) {
+        const std::vector<std::uint8_t>& results = reply.lookup_results;
+        found.result = checked_result(item_index < results.size()
+                                          ? std::optional<unsigned>(results[item_index])
+                                          : std::nullopt,
+                                      !replicas.empty());
+      }
       found.slot = replicas.empty() ? shm::kNoSlot : kRemoteSlot;
       found.size = replicas.empty() ? 0 : item.size;
     }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,16 @@
 #include "protocol/shm/reader.h"
 
 namespace tiffin::client {
+
+// Returns the result that a node on the network has reported, if it agrees with `is_found`.
+LookupResult checked_result(std::optional<unsigned> reported, bool is_found);
+
+// Appends the addresses that `nodes` lacks, and returns the index of each of `added` in `nodes`.
+std::vector<std::uint32_t> merge_nodes(std::span<const std::string> added,
+                                       std::vector<std::string>& nodes);
+// The same, for a reply's list of nodes, which starts with the session's node.
+std::vector<std::uint32_t> merge_reply_nodes(const Session& session, std::vector<std::string> added,
+                                             std::vector<std::string>& nodes);
 
 class Lookup {
  public:
@@ -31,6 +42,16 @@ class Lookup {
   Status run(Keys keys);
   // Like run(), but a key is a miss unless the shared index has it and may serve it.
   Status run_local(Keys keys);
+  // Returns the number by which set_hint() refers to each of these addresses.
+  std::vector<std::uint32_t> add_nodes(std::span<const std::string> addresses) {
+    return merge_nodes(addresses, nodes_);
+  }
+  // Makes a miss of run_local() a remote value, on a node that had it earlier. It may have moved
+  // since then, and may have other replicas, so a read that fails there looks the key up.
+  void set_hint(std::size_t key_index, std::string_view key, std::uint32_t node,
+                std::uint64_t size);
+  // For the counters: what a node on the network has reported for the key.
+  void set_result(std::size_t key_index, LookupResult result) { found_[key_index].result = result; }
 
   const shm::FoundEntry& operator[](std::size_t key_index) const { return found_[key_index]; }
   shm::FoundEntry take_reference(std::size_t key_index) {
@@ -68,6 +89,7 @@ class Lookup {
   std::vector<std::uint32_t>& replicas(std::size_t key_index) {
     return remote_[key_index].replicas;
   }
+  bool is_hint(std::size_t key_index) const { return remote_[key_index].is_hint; }
   const std::string& node(std::uint32_t replica) const { return nodes_[replica]; }
   // Finds the keys again, this time checking with their replicas. Some may become misses.
   Status refresh_locations(std::span<const std::size_t> key_indices) {
@@ -89,6 +111,7 @@ class Lookup {
     std::string_view key;
     std::vector<std::uint32_t> replicas;  // Indices into `nodes_`.
     std::shared_ptr<const std::byte> copy;
+    bool is_hint = false;
   };
 
   Status await_restore() const;

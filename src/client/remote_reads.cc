@@ -22,17 +22,14 @@ class RemoteReader {
     for (unsigned attempts = 1;; ++attempts) {
       for (ReadsByNode round = next_round(); !round.empty(); round = next_round())
         TIFFIN_TRY(read(round));
-      if (pending_.empty() || (!named_ && (attempts == 2 || !failure_.ok()))) return {};
+      if (pending_.empty() || (!named_ && (attempts == 2 || has_no_other_replicas()))) return {};
       if (!failure_.ok() && attempts > 1) sleep_for(kPause);
       const Status status = call_.deadline().check("a value that keeps moving; try again");
-      if (!status.ok()) {
-        return failure_.ok() || status.error().code == Code::kCancelled ? status : failure_;
-      }
+      if (!status.ok()) return give_up(status);
       std::vector<std::size_t> key_indices;
       for (const RemoteRead* read : pending_) key_indices.push_back(read->key_index);
       const Status found = lookup_.refresh_locations(key_indices);
-      if (!found.ok())
-        return failure_.ok() || found.error().code == Code::kCancelled ? found : failure_;
+      if (!found.ok()) return give_up(found);
       std::erase_if(pending_, [&](const RemoteRead* read) { return !lookup_[read->key_index]; });
     }
   }
@@ -44,6 +41,19 @@ class RemoteReader {
     bool has_fallback = false;
   };
   using ReadsByNode = std::map<std::uint32_t, NodeReads>;
+
+  // After a failed read, only a hint is worth a lookup. The other keys' replicas have been tried.
+  bool has_no_other_replicas() const {
+    return !failure_.ok() && std::ranges::none_of(pending_, [&](const RemoteRead* read) {
+      return lookup_.is_hint(read->key_index);
+    });
+  }
+
+  // A failed read is the more informative error for a named key, and is a miss for a block.
+  Status give_up(const Status& status) const {
+    if (failure_.ok() || status.error().code == Code::kCancelled) return status;
+    return named_ ? failure_ : Status();
+  }
 
   // Removes the next replica from each pending read's list, and groups the reads by that node.
   ReadsByNode next_round() {
@@ -64,6 +74,7 @@ class RemoteReader {
       if (next == replicas.end()) continue;
       NodeReads& node_reads = round[*next];
       replicas.erase(next);
+      read->request.needs_membership = lookup_.is_hint(read->key_index);
       node_reads.requests.push_back(&read->request);
       node_reads.sizes.push_back(
           std::min(read->request.item.buffer_bytes, lookup_[read->key_index].size));

@@ -1,7 +1,6 @@
 #include "kv/block_transfer.h"
 
 #include <algorithm>
-#include <deque>
 #include <map>
 #include <optional>
 #include <unordered_map>
@@ -9,9 +8,7 @@
 #include "client/batch_writer.h"
 #include "client/direct_fetch.h"
 #include "client/fetch.h"
-#include "client/remote_reads.h"
 #include "client/reserve.h"
-#include "kv/prefix_hashes.h"
 
 namespace tiffin::kv {
 namespace {
@@ -20,86 +17,6 @@ using client::Call;
 using client::Copier;
 using client::Lookup;
 using client::Operation;
-
-// The subset of `moves` whose groups are on this rank, with their keys. A key index refers to this
-// subset, and a position refers to `moves`.
-class RankMoves {
- public:
-  RankMoves(const Pages::State& pages, std::span<const Move> moves) : pages_(pages), moves_(moves) {
-    for (std::size_t group = 0; group < pages.groups.size(); ++group) {
-      key_makers_.emplace_back(pages.layout, group, pages.groups[group].shard);
-      block_bytes_.push_back(pages.layout.block_bytes(group));
-    }
-    for (std::size_t i = 0; i < moves.size(); ++i) {
-      if (!pages.groups[moves[i].group].is_on_rank()) continue;
-      positions_.push_back(i);
-      // `link` is the block's hash in the prefix chain. The key also covers the group and shard.
-      digests_.push_back(key_makers_[moves[i].group](moves[i].link));
-    }
-    keys_ = as_keys(digests_);
-  }
-
-  std::size_t size() const { return positions_.size(); }
-  Keys keys() const { return keys_; }
-  std::size_t position(std::size_t key_index) const { return positions_[key_index]; }
-  std::uint64_t bytes(std::size_t key_index) const { return block_bytes_[move(key_index).group]; }
-
-  // Only full-attention blocks have a parent, since only they are useless without the block before.
-  std::optional<Digest> parent(std::size_t key_index) const {
-    const Move& block = move(key_index);
-    const bool chained = pages_.layout.groups()[block.group].attention == Attention::kFull;
-    if (!chained || block.number == 0) return std::nullopt;
-    return key_makers_[block.group](block.parent);
-  }
-
-  template <class Byte>
-  void append_regions(std::size_t key_index, std::vector<BasicRegion<Byte>>& regions) const {
-    pages_.groups[move(key_index).group].append_regions(move(key_index).page, regions);
-  }
-
-  // Returns one flag per move: false for this rank's moves, and true for those of other stages.
-  std::vector<bool> initial_done_flags() const {
-    std::vector<bool> done(moves_.size(), true);
-    for (const std::size_t i : positions_) done[i] = false;
-    return done;
-  }
-
-  const Move& move(std::size_t key_index) const { return moves_[positions_[key_index]]; }
-  const Pages::State& pages() const { return pages_; }
-
- private:
-  const Pages::State& pages_;
-  std::span<const Move> moves_;
-  std::vector<KeyMaker> key_makers_;
-  std::vector<std::uint64_t> block_bytes_;
-  std::vector<std::size_t> positions_;
-  std::vector<Digest> digests_;
-  std::vector<std::string_view> keys_;
-};
-
-// Reads remote blocks directly into their pages where possible, and removes those from `wanted`.
-Status load_remotely(Call& call, const RankMoves& selected, Lookup& lookup,
-                     std::vector<std::size_t>& wanted, std::vector<bool>& loaded) {
-  if (!call.session().has_remote_keys()) return {};
-  std::deque<std::vector<Target>> buffers;
-  std::vector<client::RemoteRead> reads;
-  std::erase_if(wanted, [&](std::size_t key_index) {
-    if (!lookup.is_remote(key_index)) return false;
-    std::vector<Target>& buffer = buffers.emplace_back();
-    selected.append_regions(key_index, buffer);
-    if (!client::can_receive_into(call, buffer)) return false;
-    reads.push_back(
-        {key_index,
-         {{.key = selected.keys()[key_index], .buffer_bytes = selected.bytes(key_index)}, buffer}});
-    return true;
-  });
-  if (reads.empty()) return {};
-  TIFFIN_TRY(client::read_remotely(call, lookup, reads));
-  for (const auto& [key_index, read] : reads) {
-    if (read.size == selected.bytes(key_index)) loaded[selected.position(key_index)] = true;
-  }
-  return {};
-}
 
 // For a GPU, the copies are issued in batches, so that it copies one while the CPU plans the next.
 // Each block is a key index and its bytes. With kToDevice the bytes are in host memory, and the
@@ -158,7 +75,7 @@ Status copy_by_layer(Call& call, const RankMoves& selected, const Lookup& lookup
 }
 
 Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Lookup& lookup,
-                                     LayerProgress::State* by_layer) {
+                                     RemoteLoad& remote, LayerProgress::State* by_layer) {
   std::vector<std::size_t> wanted;
   std::uint64_t disk_bytes = 0;
   for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
@@ -181,7 +98,7 @@ Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Look
     for (const std::size_t key_index : ready) lookup.release(key_index);
     return {};
   };
-  TIFFIN_TRY(load_remotely(call, selected, lookup, wanted, loaded));
+  TIFFIN_TRY(remote.run(wanted, loaded, std::bind_front(copy_from, client::Direction::kToDevice)));
   // A load by layer references all of its blocks at once. Avoid that if much of the data is on
   // disk, since there might be no free memory left to read it into.
   if (by_layer == nullptr || wanted.size() < selected.size() ||
@@ -334,12 +251,13 @@ Result<Call> begin_transfer(const Client& client, const std::optional<Gpu>& gpu,
 }
 
 Result<std::vector<bool>> load_moves(Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, shm::ReadCounters& counts,
-                                     LayerProgress::State* by_layer) {
+                                     std::span<const Move> moves, const LoadHints& hints,
+                                     shm::ReadCounters& counts, LayerProgress::State* by_layer) {
   const RankMoves selected(pages, moves);
   Lookup lookup(call, Lookup::Mode::kReference);
-  TIFFIN_TRY(lookup.run(selected.keys()));
-  TIFFIN_LET(loaded, fill_pages(call, selected, lookup, by_layer));
+  RemoteLoad remote(call, selected, lookup);
+  TIFFIN_TRY(remote.look_up(hints));
+  TIFFIN_LET(loaded, fill_pages(call, selected, lookup, remote, by_layer));
   for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
     counts.add_key(loaded[selected.position(key_index)] ? lookup.hit_source(key_index)
                                                         : lookup.miss_reason(key_index),
@@ -354,9 +272,11 @@ Result<Moved> load_blocks(const Client& client, const Pages& pages, std::span<co
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(active_call, begin_transfer(scoped, pages.state().gpu, call));
   LayerProgress::State* const by_layer = options.by_layer ? &options.by_layer->state() : nullptr;
+  const LoadHints hints{options.locations, options.leased, /*is_planned=*/true};
   shm::ReadCounters counts;
-  TIFFIN_LET(loaded, active_call.finish(Operation::kLoad, load_moves(active_call, pages.state(),
-                                                                     moves, counts, by_layer)));
+  TIFFIN_LET(loaded,
+             active_call.finish(Operation::kLoad, load_moves(active_call, pages.state(), moves,
+                                                             hints, counts, by_layer)));
   // Taking the lease has already counted these hits.
   if (!options.leased) active_call.session().count_reads(counts);
   return Moved{std::move(loaded), counts.hit_bytes()};

@@ -8,6 +8,7 @@
 
 #include "client/call.h"
 #include "kv/pages.h"
+#include "kv/remote_load.h"
 #include "util/blocking.h"
 
 namespace tiffin::kv {
@@ -34,7 +35,8 @@ struct LayerProgress::State {
 
 // Returns whether each block was loaded. Adds the keys and bytes of hits and misses to `counts`.
 Result<std::vector<bool>> load_moves(client::Call& call, const Pages::State& pages,
-                                     std::span<const Move> moves, shm::ReadCounters& counts,
+                                     std::span<const Move> moves, const LoadHints& hints,
+                                     shm::ReadCounters& counts,
                                      LayerProgress::State* by_layer = nullptr);
 
 }  // namespace tiffin::kv

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "client/leases.h"
+#include "kv/prefix_lease.h"
 #include "kv/presence_cache.h"
 
 namespace tiffin::kv {
@@ -30,24 +31,28 @@ std::vector<Move> needed_moves(const PrefixHashes& hashes, Bounds bounds) {
   return moves;
 }
 
-Result<LeasedPrefix> lease_prefix(const Call& call, const Prompt& prompt, Bounds requested,
-                                  std::chrono::milliseconds ttl) {
+Result<LeasedPrefix> lease_longest(const Call& call, const Prompt& prompt, Bounds requested,
+                                   std::uint64_t min_tokens, std::chrono::milliseconds ttl) {
+  TIFFIN_TRY(client::check_lease_ttl(ttl));
   // A block may be evicted between the lookup and the lease. The remaining shorter prefix can need
   // different blocks, so the lookup is repeated. The last attempt leases an empty range.
   constexpr unsigned kAttempts = 4;
   for (unsigned attempt = 1;; ++attempt) {
-    PresenceCache presence(call, prompt.chains());
     const Bounds bounds{requested.start, attempt < kAttempts ? requested.stop : requested.start};
+    // The lease itself confirms the directory's records, so the first lookup need not.
+    PresenceCache presence(call, prompt.chains(), bounds, {.verify = attempt > 1});
     TIFFIN_LET(end, stored_prefix(presence, prompt.layout(), bounds));
-    const std::vector<Digest> keys =
-        presence.keys(needed_moves(prompt.chains(), {requested.start, end}));
+    if (end < min_tokens) return LeasedPrefix{requested.start};
+    const std::vector<BlockId> blocks =
+        presence.ids(needed_moves(prompt.chains(), {requested.start, end}));
     // No read-ahead is requested here, because the node starts one for a lease.
-    TIFFIN_LET(lease, client::acquire_lease(call, as_keys(keys), ttl));
-    if (std::ranges::count(lease.held(), false) > 0) continue;
+    TIFFIN_LET(leased,
+               lease_prefix(call, prompt.chains(), end, blocks, presence.locations(end), ttl));
+    if (std::ranges::count(leased.lease.held(), false) > 0) continue;
     shm::ReadCounters counts;
     presence.count(requested, end, end, counts);
     call.session().count_reads(counts);
-    return LeasedPrefix{end, std::move(lease)};
+    return std::move(leased);
   }
 }
 
@@ -58,7 +63,7 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ra
   TIFFIN_LET(bounds, bounds_of(prompt, range));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(active_call, Call::begin(scoped, call));
-  PresenceCache presence(active_call, prompt.chains());
+  PresenceCache presence(active_call, prompt.chains(), bounds, {.verify = true});
   TIFFIN_LET(
       end, active_call.finish(Operation::kMatch, stored_prefix(presence, prompt.layout(), bounds)));
   if (!active_call.session().reads_disk_directly()) presence.read_ahead({bounds.start, end});
@@ -71,7 +76,8 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
   TIFFIN_LET(requested, bounds_of(prompt, range));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(active_call, Call::begin(scoped, call));
-  return active_call.finish(Operation::kLease, lease_prefix(active_call, prompt, requested, ttl));
+  return active_call.finish(Operation::kLease,
+                            lease_longest(active_call, prompt, requested, range.min_tokens, ttl));
 }
 
 }  // namespace tiffin::kv

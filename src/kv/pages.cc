@@ -47,7 +47,8 @@ Result<Pages> Pages::create(const Layout& layout, const std::vector<GroupPages>&
       return invalid("group '{}' has shards 0 to {}, and no shard {}", printable(group.name),
                      group.shards - 1, group_pages.shard);
     }
-    State::GroupMemory memory{{}, std::numeric_limits<std::size_t>::max(), group_pages.shard};
+    State::GroupMemory memory{
+        {}, std::numeric_limits<std::size_t>::max(), group_pages.shard, group_pages.shared};
     for (const PagedTensor& tensor : group_pages.tensors) {
       TIFFIN_TRY(check_tensor(group, layout.element_bytes(number), tensor));
       if (gpu.value_or(tensor.gpu) != tensor.gpu) {

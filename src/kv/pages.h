@@ -34,6 +34,7 @@ struct Pages::State {
     std::vector<Layer> layers;
     std::size_t page_count = 0;
     std::uint32_t shard = 0;
+    std::optional<bool> shared;  // As in GroupPages.
   };
 
   Layout layout;

@@ -114,8 +114,13 @@ class CheckedTransfer {
 };
 
 Result<std::uint64_t> load_prefix(client::Call& call, const Prompt& prompt, const Pages& pages,
-                                  const CheckedTransfer& checked, LeaseId lease) {
-  PresenceCache presence(call, prompt.chains(), pages.state());
+                                  const CheckedTransfer& checked, LeaseId lease,
+                                  const Locations& leased) {
+  // A stale location record would make the load write pages beyond its result. Under a lease, the
+  // records need no check, because the lease keeps the blocks in place.
+  const bool is_leased = lease != LeaseId::kNone;
+  PresenceCache presence(call, prompt.chains(), checked.bounds(),
+                         {.verify = !is_leased, .is_read = !is_leased}, pages.state(), leased);
   const std::uint64_t end =
       longest_hit(prompt.layout(), checked.bounds(), [&](std::size_t group, std::uint64_t block) {
         return checked.has_page(group, block) && presence.has(group, block);
@@ -126,9 +131,10 @@ Result<std::uint64_t> load_prefix(client::Call& call, const Prompt& prompt, cons
 
   const std::vector<Move> moves = checked.moves_to_resume_at(end);
   shm::ReadCounters counts;
-  TIFFIN_LET(loaded, load_moves(call, pages.state(), moves, counts));
+  TIFFIN_LET(loaded,
+             load_moves(call, pages.state(), moves, {presence.locations(end), is_leased}, counts));
   const std::uint64_t completed = checked.completed(moves, loaded);
-  if (lease == LeaseId::kNone) presence.count(checked.bounds(), end, completed, counts);
+  if (!is_leased) presence.count(checked.bounds(), end, completed, counts);
   client::finish_read(call, lease, as_keys(presence.keys(moves)), counts);
   return completed;
 }
@@ -152,11 +158,17 @@ Result<std::vector<Move>> plan_save(const Prompt& prompt, const Transfer& transf
 
 Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
                            const Transfer& transfer, LeaseId lease, const CallOptions& call) {
+  return load(client, prompt, pages, transfer, lease, Locations(), call);
+}
+
+Result<std::uint64_t> load(const Client& client, const Prompt& prompt, const Pages& pages,
+                           const Transfer& transfer, LeaseId lease, const Locations& locations,
+                           const CallOptions& call) {
   TIFFIN_LET(checked, CheckedTransfer::check(prompt, transfer, Direction::kLoad, &pages.state()));
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(active_call, begin_transfer(scoped, pages.state().gpu, call));
   return active_call.finish(client::Operation::kLoad,
-                            load_prefix(active_call, prompt, pages, checked, lease));
+                            load_prefix(active_call, prompt, pages, checked, lease, locations));
 }
 
 Result<std::uint64_t> save(const Client& client, const Prompt& prompt, const Pages& pages,

@@ -5,6 +5,7 @@
 
 #include "fuzz.h"
 #include "protocol/transport/messages.h"
+#include "protocol/wire/block_messages.h"
 #include "server/cluster/common/messages.h"
 
 namespace tiffin::fuzz {
@@ -31,23 +32,24 @@ using ClientRequests =
                  wire::Fetch, wire::ReadAhead, wire::Demote, wire::Flush, wire::GetDiskExtents,
                  wire::Find, wire::Count, wire::ListNodes, wire::Drain, wire::GetMetrics,
                  wire::ListNamespaces, wire::ReadEvents, wire::ListHidden, wire::RestoreHidden,
-                 wire::DiscardHidden>;
+                 wire::DiscardHidden, wire::FindBlocks, wire::LeaseBlocks, wire::PullBlocks>;
 
 using PeerRequests =
     MessageTypes<cluster::DirectoryLookup, cluster::BeginSync, cluster::PublishEntries,
                  cluster::ConfirmUnchanged, cluster::WatchNotification, cluster::ReplicaStat,
-                 cluster::DeleteOlder, cluster::PullReplicas, cluster::RequestReplicas,
-                 cluster::AcquireLease, cluster::ReleaseLease, cluster::SetReplicaPin,
-                 cluster::InvalidateNamespace, cluster::ListLocal, cluster::FlushLocal,
-                 cluster::DescribeNode, cluster::PeerLeaseRenew, cluster::StopNotice,
-                 cluster::ReadLog, cluster::MakeDurable, transport::Read, transport::Write>;
+                 cluster::DeleteOlder, cluster::PullReplicas, cluster::AcquireLease,
+                 cluster::ReleaseLease, cluster::SetReplicaPin, cluster::InvalidateNamespace,
+                 cluster::ListLocal, cluster::FlushLocal, cluster::DescribeNode,
+                 cluster::PeerLeaseRenew, cluster::StopNotice, cluster::ReadLog,
+                 cluster::MakeDurable, transport::Read, transport::Write>;
 
-using Replies = MessageTypes<wire::Welcome, wire::ErrorReply, wire::Blocked, wire::ReserveReply,
-                             wire::Outcomes, wire::NumberReply, wire::Listing, wire::StatsReply,
-                             wire::DiskExtents, wire::Locations, wire::NodeList, wire::DrainState,
-                             wire::Progress, wire::Metrics, wire::NamespaceList, wire::Events,
-                             cluster::DirectoryLookupReply, cluster::ReplicaStatReply,
-                             cluster::LogPage, wire::HiddenList, transport::ReadChunk>;
+using Replies =
+    MessageTypes<wire::Welcome, wire::ErrorReply, wire::Blocked, wire::ReserveReply, wire::Outcomes,
+                 wire::NumberReply, wire::Listing, wire::StatsReply, wire::DiskExtents,
+                 wire::Locations, wire::NodeList, wire::DrainState, wire::Progress, wire::Metrics,
+                 wire::NamespaceList, wire::Events, cluster::DirectoryLookupReply,
+                 cluster::ReplicaStatReply, cluster::LogPage, wire::HiddenList,
+                 wire::BlockLocations, transport::ReadChunk>;
 
 using HandshakeMessages =
     MessageTypes<wire::Hello, transport::ClientHello, transport::Challenge, transport::Proof,

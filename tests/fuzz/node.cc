@@ -48,6 +48,18 @@ void make_plausible(Request& request) {
       make_valid(request.items, item.key, item.parent, item.size);
       if (named) item.parent = {};
     }
+  } else if constexpr (requires { request.blocks; }) {
+    constexpr std::string_view kTwoKeys = "the first block.the other block.";
+    request.blocks = {{}, kTwoKeys};
+    if constexpr (requires { request.hints; })
+      request.hints.packed.resize(2 * sizeof(wire::BlockLocation));
+  } else if constexpr (std::is_same_v<Request, wire::PullBlocks>) {
+    request.namespace_name = {};
+    request.nodes.resize(1);
+    for (wire::PullBlocks::Item& item : request.items) {
+      make_valid(request.items, item.key, item.parent, item.size);
+      item.node = 0;
+    }
   } else if constexpr (std::is_same_v<Request, cluster::PullReplicas>) {
     const bool named = request.scope.kind == KeyKind::kNamed;
     for (cluster::ObjectDescriptor& descriptor : request.descriptors) {

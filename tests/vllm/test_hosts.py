@@ -1,5 +1,6 @@
 """Tests engines whose ranks span several hosts. Each host is simulated by a name and a node."""
 
+import signal
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from clusters import Cluster
 from harness import LATENT, Harness, Rank, full
 from processes import Node
+from tiffin import kv
 from tiffin.vllm import _hosts
 
 PROMPT = range(1, 134)
@@ -53,6 +55,39 @@ def test_ranks_may_use_different_nodes_of_one_cluster(make_harness, folder, erro
             harness = make_harness(group, kind=TwoHosts, settings=settings, other_address=address)
             assert [harness.serve([number, *PROMPT]) for _ in range(2)] == [0, 128]
     assert not error.called
+
+
+def test_a_latent_from_another_engine_crosses_the_network_once(make_harness, folder):
+    with Cluster(folder) as cluster:
+        writer, reader = cluster.start(2, "--liveness", 60)
+        saver, loader = (
+            make_harness(full(a=LATENT), tp=8, settings={"address": node.address})
+            for node in cluster.nodes
+        )
+        assert [saver.serve(PROMPT), loader.serve(PROMPT)] == [0, 128]
+        assert writer.stats()["sent_bytes"] == writer.stats()["put_bytes"]
+        assert reader.stats()["borrowed_blocks"] == 8
+
+
+def test_ranks_read_from_the_nodes_in_their_plan(make_harness, folder):
+    with Cluster(folder) as cluster:
+        writer, _ = cluster.start(2, "--liveness", 60)
+        saver, loader = (
+            make_harness(tp=2, settings={"address": node.address, "timeout": 10})
+            for node in cluster.nodes
+        )
+        saver.serve(PROMPT)
+        load_plan = kv.Cache.load_plan
+
+        def load_without_the_node(*arguments, **options):
+            cluster.nodes[1].process.send_signal(signal.SIGSTOP)
+            return load_plan(*arguments, **options)
+
+        # A rank that asked its node for the locations would time out.
+        with mock.patch.object(kv.Cache, "load_plan", load_without_the_node):
+            assert loader.serve(PROMPT) == 128
+        cluster.nodes[1].resume()
+        assert writer.stats()["sent_bytes"] == writer.stats()["put_bytes"]
 
 
 @pytest.mark.every_version

@@ -1,11 +1,11 @@
 """The API for inference engines: paged KV caches, a block manager, and transfers to a store."""
 
-from tiffin.kv._cache import Cache, LeasedPrefix
+from tiffin.kv._cache import Cache
 from tiffin.kv._documents import Document, DocumentPages, Rotary, TokenTensor
 from tiffin.kv._layout import Attention, Group, Layout, Media, Pages, Prompt
 from tiffin.kv._manager import BlockEvent, BlockManager, ManagerStats, Retention, Sequence
 from tiffin.kv._model import model_groups
-from tiffin.kv._plan import LayerProgress, Moved, Plan
+from tiffin.kv._plan import LayerProgress, LeasedPrefix, Moved, Plan
 from tiffin.kv._pools import Pool, Pools
 from tiffin.kv._tracker import EndedJob, JobTracker
 

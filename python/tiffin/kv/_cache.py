@@ -10,15 +10,7 @@ from tiffin._options import Pin, put_options
 from tiffin._store import Store
 from tiffin.kv._documents import Document, DocumentPages
 from tiffin.kv._layout import Pages, Prompt
-from tiffin.kv._plan import LayerProgress, Moved, Plan
-
-
-class LeasedPrefix(Lease):
-    """A lease on the first `tokens` of a prompt."""
-
-    def __init__(self, leased: tuple[int, _native.Lease]) -> None:
-        self.tokens, native = leased
-        super().__init__(native)
+from tiffin.kv._plan import LayerProgress, LeasedPrefix, Moved, Plan, locations_of
 
 
 class Cache:
@@ -53,10 +45,14 @@ class Cache:
         *,
         start: int = 0,
         stop: int | None = None,
+        min_tokens: int = 0,
         timeout: float | None = None,
     ) -> LeasedPrefix:
-        """Match, and lease the prefix until it is loaded with `lease=` or `ttl` seconds pass."""
-        task = _native.kv_lease(self._client, prompt._native, ttl, start, stop)
+        """Match, and lease the prefix until it is loaded with `lease=` or `ttl` seconds pass.
+
+        A hit that ends before `min_tokens` is neither leased nor counted, and `tokens` is `start`.
+        """
+        task = _native.kv_lease(self._client, prompt._native, ttl, start, stop, min_tokens)
         return LeasedPrefix(task.run(timeout))
 
     def submit_lease(
@@ -66,9 +62,10 @@ class Cache:
         *,
         start: int = 0,
         stop: int | None = None,
+        min_tokens: int = 0,
         timeout: float | None = None,
     ) -> Job[LeasedPrefix]:
-        task = _native.kv_lease(self._client, prompt._native, ttl, start, stop)
+        task = _native.kv_lease(self._client, prompt._native, ttl, start, stop, min_tokens)
         return self._running.submit(task, timeout, LeasedPrefix)
 
     def load(
@@ -241,7 +238,12 @@ class Cache:
     ) -> "_native.Task[int]":
         transfer = _native.Transfer(page_tables, start, stop)
         return _native.kv_load(
-            self._client, prompt._native, pages._native, transfer, lease_id(lease)
+            self._client,
+            prompt._native,
+            pages._native,
+            transfer,
+            lease_id(lease),
+            locations_of(lease),
         )
 
     def _save(

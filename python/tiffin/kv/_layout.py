@@ -139,6 +139,10 @@ class Pages:
     Pass None for a group of another pipeline stage. Any strides work. A page is stored in row-major
     order of its axes, so copies are fastest if the axes are permuted into their order in memory.
     `shard` is this rank's shard of every sharded group, or a list with one shard per group.
+
+    `shared` is whether other ranks on this host load the same shard, for all groups or as a list.
+    Blocks on other nodes are then read through the local node, and cross the network only once. By
+    default, `load_plan` assumes this of a group with one shard, and `load` of no group.
     """
 
     def __init__(
@@ -146,6 +150,8 @@ class Pages:
         layout: Layout,
         tensors: Sequence[Sequence[Memory] | None],
         shard: int | Sequence[int] = 0,
+        *,
+        shared: bool | Sequence[bool | None] | None = None,
     ) -> None:
         by_group = [() if layers is None else layers for layers in tensors]
         for group, layers in zip(layout.groups, by_group, strict=False):
@@ -153,7 +159,9 @@ class Pages:
                 _check_dtype(group, tensor)
         if isinstance(shard, int):
             shard = [shard if group.shards > 1 else 0 for group in layout.groups]
-        self._native = _native.Pages(layout._native, by_group, shard)
+        if shared is None or isinstance(shared, bool):
+            shared = [shared] * len(layout.groups)
+        self._native = _native.Pages(layout._native, by_group, shard, shared)
 
     def mark(self) -> object:
         """Return a marker for `after=`: the work queued on the current GPU stream, or None."""

@@ -4,8 +4,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tiffin import _native
+from tiffin._handles import Lease
 from tiffin._options import count
 from tiffin.kv._layout import Prompt
+
+
+class LeasedPrefix(Lease):
+    """A lease on the first `tokens` of a prompt. In a cluster, it also has their locations."""
+
+    def __init__(self, leased: tuple[int, _native.Lease, _native.Locations]) -> None:
+        self.tokens, native, self._locations = leased
+        super().__init__(native)
+
+
+def locations_of(lease: Lease | int | None) -> _native.Locations:
+    return lease._locations if isinstance(lease, LeasedPrefix) else _native.Locations()
 
 
 class Plan:
@@ -16,11 +29,20 @@ class Plan:
 
     @staticmethod
     def for_load(
-        prompt: Prompt, page_tables: Sequence[Any], *, start: int = 0, stop: int | None = None
+        prompt: Prompt,
+        page_tables: Sequence[Any],
+        *,
+        start: int = 0,
+        stop: int | None = None,
+        lease: LeasedPrefix | None = None,
     ) -> "Plan":
-        """Plan the load that lets a sequence resume at `stop` instead of `start`."""
+        """Plan the load that lets a sequence resume at `stop` instead of `start`.
+
+        With the prompt's `lease`, the plan carries the nodes that have its blocks, so that the
+        ranks need not look them up.
+        """
         transfer = _native.Transfer(page_tables, start, stop)
-        return Plan(_native.Plan.for_load(prompt._native, transfer))
+        return Plan(_native.Plan.for_load(prompt._native, transfer, locations_of(lease)))
 
     @staticmethod
     def for_save(
@@ -32,6 +54,7 @@ class Plan:
 
     @staticmethod
     def joined(plans: Iterable["Plan"]) -> "Plan":
+        """Merge several plans. The result carries no locations."""
         return Plan(_native.Plan.joined([plan._native for plan in plans]))
 
     def __len__(self) -> int:

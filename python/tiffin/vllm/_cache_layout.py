@@ -101,7 +101,9 @@ class WorkerCache:
         if not any(mine):
             return None
         tensors = [None if each is None else self.tensors[each.part] for each in mine]
-        return kv.Pages(setup.layout, tensors, [0 if each is None else each.shard for each in mine])
+        shards = [0 if each is None else each.shard for each in mine]
+        shared = [each is not None and each.is_shared for each in mine]
+        return kv.Pages(setup.layout, tensors, shards, shared=shared)
 
 
 def merge_handshakes(
@@ -136,10 +138,14 @@ def merge_handshakes(
             groups.append(replace(part.group, shards=len(shards), context_shards=token_shards))
             group_ids.append(part.group_id)
             for rank, rank_assignments in assignments.items():
-                coords = stage_parts[rank][index].shard_coords if rank in stage_parts else None
+                if rank not in stage_parts:
+                    rank_assignments.append(None)
+                    continue
+                coords = stage_parts[rank][index].shard_coords
+                hosts = [ranks[sharer].host for sharer in sharers[coords]]
+                saves, is_shared = sharers[coords][0] == rank, hosts.count(ranks[rank].host) > 1
                 rank_assignments.append(
-                    coords
-                    and ShardAssignment(index, shards.index(coords), sharers[coords][0] == rank)
+                    ShardAssignment(index, shards.index(coords), saves, is_shared)
                 )
     formats = {rank: ranks[rank].document_format for rank in assignments if ranks[rank].parts}
     refusal = next((ranks[rank].document_refusal for rank in formats if not formats[rank]), "")

@@ -195,14 +195,15 @@ class Lookups:
     def _lease(
         self, namespace: str, prompt: kv.Prompt, start: int, stop: int, min_tokens: int
     ) -> Hit | None:
-        limits: dict[str, Any] = {
-            "start": start,
-            "stop": stop,
-            "timeout": self._settings.lookup_timeout,
-        }
         with self._client.store(namespace) as store:
-            cache = kv.Cache(store)
-            if min_tokens > start and cache.match(prompt, **limits) < min_tokens:
+            lease = kv.Cache(store).lease(
+                prompt,
+                _LEASE_SECONDS,
+                start=start,
+                stop=stop,
+                min_tokens=min_tokens,
+                timeout=self._settings.lookup_timeout,
+            )
+            if lease.tokens < min_tokens:
                 return None
-            lease = cache.lease(prompt, _LEASE_SECONDS, **limits)
             return Hit(start, lease.tokens, lease)

@@ -47,6 +47,7 @@ class ShardAssignment:
     part: int  # An index into the rank's `HandshakeMetadata.parts`.
     shard: int
     saves: bool  # True on exactly one of the ranks that hold the shard.
+    is_shared: bool  # Another rank on the same host holds the shard too.
 
 
 @dataclass(frozen=True)

@@ -378,7 +378,11 @@ class Scheduler:
             with contextlib.suppress(tiffin.InvalidArgument):
                 tables = self._tables(blocks.get_block_ids())
                 plan = kv.Plan.for_load(
-                    keys.prompt(state.request), tables, start=transfer.start, stop=transfer.stop
+                    keys.prompt(state.request),
+                    tables,
+                    start=transfer.start,
+                    stop=transfer.stop,
+                    lease=transfer.lease,
                 )
         # After a failed load, vLLM can keep the blocks before the first bad one only with a single
         # group of full attention. Windows and recurrent layers would need their state at that

@@ -71,7 +71,7 @@ Status check_free_pages(const BlockAllocator& allocator, const Reuse& reuse,
 struct StoreHit {
   Reuse reuse;
   std::vector<PlacedBlock> to_load;  // These blocks have no pages yet.
-  Lease lease;
+  kv::LeasedPrefix lease;
 };
 
 // Returns a prefix longer than `local` tokens, if the store has the blocks that the pools lack.
@@ -82,11 +82,11 @@ std::optional<StoreHit> reuse_from_store(BlockAllocator& allocator, ReuseFinder&
                                          std::uint64_t local) {
   const std::uint64_t stop = reusable_tokens(allocator, request).size();
   if (allocator.offloader() == nullptr || kv::align_down(hashes.layout(), stop) <= local) return {};
-  const std::uint64_t end = allocator.offloader()->longest_hit(
+  const StoredPrefix found = allocator.offloader()->longest_hit(
       hashes, local, stop,
       [&](std::size_t group, std::uint64_t block) { return finder.has(group, block); });
-  if (end <= local) return {};
-  StoreHit hit{finder.reuse_at(end), {}, {}};
+  if (found.tokens <= local) return {};
+  StoreHit hit{finder.reuse_at(found.tokens), {}, {}};
   if (!check_free_pages(allocator, hit.reuse, request).ok()) return {};
   for (std::size_t pool = 0; pool < hit.reuse.tables.size(); ++pool) {
     const BlockTable& table = hit.reuse.tables[pool];
@@ -98,7 +98,7 @@ std::optional<StoreHit> reuse_from_store(BlockAllocator& allocator, ReuseFinder&
           {pool, hashes.move(allocator.sizes().pools()[pool].groups[0], block, 0)});
     }
   }
-  std::optional<Lease> lease = allocator.offloader()->lease(hit.to_load);
+  std::optional<kv::LeasedPrefix> lease = allocator.offloader()->lease(hashes, found, hit.to_load);
   if (!lease) return {};
   hit.lease = std::move(*lease);
   return hit;

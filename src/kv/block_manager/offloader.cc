@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kv/pages.h"
+#include "kv/prefix_lease.h"
 #include "kv/presence_cache.h"
 
 namespace tiffin::block_manager {
@@ -33,16 +34,16 @@ void Offloader::record_error(const Error& error) {
   circuit_open_until_ = options_.now() + (kBackoffInTimeouts * options_.store_timeout);
 }
 
-std::uint64_t Offloader::longest_hit(
+StoredPrefix Offloader::longest_hit(
     const kv::PrefixHashes& hashes, std::uint64_t local, std::uint64_t stop,
     const std::function<bool(std::size_t, std::uint64_t)>& in_pool) {
-  if (is_circuit_open()) return 0;
+  if (is_circuit_open()) return {};
   const Result<client::Call> call = client::Call::begin(client_, {options_.store_timeout, {}});
   if (!call.ok()) {
     record_error(call.error());
-    return 0;
+    return {};
   }
-  kv::PresenceCache presence(*call, hashes);
+  kv::PresenceCache presence(*call, hashes, {0, stop}, {.verify = true});
   const std::uint64_t end =
       kv::longest_hit(hashes.layout(), {0, stop}, [&](std::size_t group, std::uint64_t block) {
         return in_pool(group, block) || presence.has(group, block);
@@ -50,28 +51,31 @@ std::uint64_t Offloader::longest_hit(
   if (const Status status = call->finish(client::Operation::kMatch, presence.status());
       !status.ok()) {
     record_error(status.error());
-    return 0;
+    return {};
   }
   const std::uint64_t start = kv::align_down(hashes.layout(), local);
   shm::ReadCounters counts;
   presence.count({start, stop}, std::max(start, end), std::max(start, end), counts);
   call->session().count_reads(counts);
-  return end;
+  return {end, presence.locations(end)};
 }
 
-std::optional<Lease> Offloader::lease(std::span<const PlacedBlock> blocks) {
-  std::vector<kv::KeyMaker> key_makers;
-  for (const kv::Pages::State::GroupMemory& memory : pages_.state().groups) {
-    key_makers.emplace_back(pools_.layout(), key_makers.size(), memory.shard);
-  }
-  std::vector<Digest> keys;
-  for (const kv::Move& move : moves_of(blocks)) keys.push_back(key_makers[move.group](move.link));
-  // The TTL does not matter: the load starts immediately, and drops the lease when it ends.
-  Result<Lease> lease =
-      client_.lease(kv::as_keys(keys), kMaxLeaseTtl, {options_.store_timeout, {}});
-  if (!lease.ok()) record_error(lease.error());
-  if (!lease.ok() || std::ranges::count(lease->held(), false) > 0) return std::nullopt;
-  return std::move(*lease);
+std::optional<kv::LeasedPrefix> Offloader::lease(const kv::PrefixHashes& hashes,
+                                                 const StoredPrefix& found,
+                                                 std::span<const PlacedBlock> blocks) {
+  std::vector<kv::BlockId> ids;
+  for (const kv::Move& move : moves_of(blocks))
+    ids.push_back({move.group, pages_.state().groups[move.group].shard, move.number});
+  const auto acquire = [&]() -> Result<kv::LeasedPrefix> {
+    TIFFIN_LET(call, client::Call::begin(client_, {options_.store_timeout, {}}, ids.size()));
+    // The TTL does not matter: the load starts immediately, and drops the lease when it ends.
+    return call.finish(client::Operation::kLease, kv::lease_prefix(call, hashes, found.tokens, ids,
+                                                                   found.locations, kMaxLeaseTtl));
+  };
+  Result<kv::LeasedPrefix> leased = acquire();
+  if (!leased.ok()) record_error(leased.error());
+  if (!leased.ok() || std::ranges::count(leased->lease.held(), false) > 0) return std::nullopt;
+  return std::move(*leased);
 }
 
 std::vector<kv::Move> Offloader::moves_of(std::span<const PlacedBlock> blocks) const {
@@ -124,11 +128,13 @@ std::optional<kv::JobId> Offloader::start(std::span<const PlacedBlock> blocks, A
   return *id;
 }
 
-std::optional<kv::JobId> Offloader::start_load(std::span<const PlacedBlock> blocks, Lease lease) {
+std::optional<kv::JobId> Offloader::start_load(std::span<const PlacedBlock> blocks,
+                                               kv::LeasedPrefix leased) {
   return start(blocks, Access::kWrite,
-               [this, held = std::make_shared<Lease>(std::move(lease))](
+               [this, held = std::make_shared<kv::LeasedPrefix>(std::move(leased))](
                    std::span<const kv::Move> moves, const CallOptions& call) {
-                 return kv::load_blocks(client_, pages_, moves, {.leased = true}, call);
+                 return kv::load_blocks(client_, pages_, moves,
+                                        {.leased = true, .locations = held->locations}, call);
                });
 }
 

@@ -18,6 +18,11 @@ struct PlacedBlock {
   kv::Move move;  // Applies to every group of the pool.
 };
 
+struct StoredPrefix {
+  std::uint64_t tokens = 0;
+  kv::Locations locations;
+};
+
 class Offloader {
  public:
   Offloader(const kv::Pools& pools, const kv::ManagerOptions& options, kv::ManagerStats& stats,
@@ -25,13 +30,14 @@ class Offloader {
 
   // Returns the longest prefix, up to `stop` tokens, whose needed blocks are each `in_pool` or in
   // the store. Only tokens from `local` on count in the store's hit statistics.
-  std::uint64_t longest_hit(const kv::PrefixHashes& hashes, std::uint64_t local, std::uint64_t stop,
-                            const std::function<bool(std::size_t, std::uint64_t)>& in_pool);
+  StoredPrefix longest_hit(const kv::PrefixHashes& hashes, std::uint64_t local, std::uint64_t stop,
+                           const std::function<bool(std::size_t, std::uint64_t)>& in_pool);
   // Leases this rank's shards of the blocks. Returns nullopt on failure, or if a block is missing.
-  std::optional<Lease> lease(std::span<const PlacedBlock> blocks);
+  std::optional<kv::LeasedPrefix> lease(const kv::PrefixHashes& hashes, const StoredPrefix& found,
+                                        std::span<const PlacedBlock> blocks);
 
   // Returns nullopt on failure. The job owns the pages until finish() or cancel().
-  std::optional<kv::JobId> start_load(std::span<const PlacedBlock> blocks, Lease lease);
+  std::optional<kv::JobId> start_load(std::span<const PlacedBlock> blocks, kv::LeasedPrefix leased);
   bool is_done(kv::JobId job) const { return jobs_.at(job).done(); }
   // Waits for the job. Returns, for each of its blocks, whether all groups were transferred.
   std::vector<bool> finish(kv::JobId job);

@@ -94,7 +94,11 @@ struct Read {
   std::vector<Item> items;
   // Another node will store the values, so the read is not a use for eviction.
   bool for_replication = false;
-  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.items, self.for_replication)
+  // The reader has not just looked this node up. The node may have left the cluster since then, and
+  // missed an invalidation, so it serves even blocks only under a valid membership lease.
+  bool needs_membership = false;
+  TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.items, self.for_replication,
+                self.needs_membership)
 };
 
 // An empty chunk that is not the last is a keepalive while the node waits for its disk.

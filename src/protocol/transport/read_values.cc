@@ -16,7 +16,10 @@ Status receive_in_place(Connection& connection, std::span<const ValueBuffer<std:
 Status read_values(Connection& connection, const Scope& scope, std::span<ReadRequest* const> reads,
                    bool for_replication, const Receiver& receiver) {
   Read request{scope, {}, for_replication};
-  for (const ReadRequest* read : reads) request.items.push_back(read->item);
+  for (const ReadRequest* read : reads) {
+    request.items.push_back(read->item);
+    request.needs_membership = request.needs_membership || read->needs_membership;
+  }
   TIFFIN_TRY(connection.send(request));
   std::vector<bool> received(reads.size());
   for (bool last = false; !last;) {

@@ -1,5 +1,6 @@
 #include "server/node/cluster_handler.h"
 
+#include "server/cluster/operations/block_requests.h"
 #include "server/cluster/operations/broadcast_ops.h"
 #include "server/cluster/operations/hidden.h"
 #include "server/cluster/operations/mutations.h"
@@ -63,16 +64,14 @@ Status ClusterHandler::serve(RequestId request, const wire::Commit& commit,
 }
 
 Status ClusterHandler::serve(RequestId request, const wire::Find& find, std::string_view body) {
-  return offload(request, find, body,
-                 [this, request](const wire::Find& decoded, TimeBudget& budget) {
-                   const bool is_local = !is_on_network(request.first);
-                   Result<wire::Locations> reply =
-                       member_.locator().find(decoded, is_local, budget.deadline());
-                   if (is_local || !reply.ok()) return reply;
-                   const StoreLock lock(context_.locked_store);
-                   reply->lookup_results = lookup_results_of(context_.objects(), decoded.keys);
-                   return reply;
-                 });
+  return offload(
+      request, find, body, [this, request](const wire::Find& decoded, TimeBudget& budget) {
+        Result<wire::Locations> reply = member_.locator().find(decoded, budget.deadline());
+        if (!is_on_network(request.first) || !reply.ok()) return reply;
+        const StoreLock lock(context_.locked_store);
+        reply->lookup_results = lookup_results_of(context_.objects(), decoded.keys);
+        return reply;
+      });
 }
 
 // A read under a lease returns before the lease's release reaches the replica nodes, and the client
@@ -93,8 +92,40 @@ Status ClusterHandler::serve(RequestId request, const wire::SetPin& set_pin,
 
 Status ClusterHandler::serve(RequestId request, const wire::Lease& lease, std::string_view body) {
   TIFFIN_LET(id, member_.leases().open({request.first, lease.origin}, lease.ttl_ms));
-  return offload(request, lease, body, [this, id](const wire::Lease& decoded, TimeBudget& budget) {
-    return member_.leases().acquire(id, decoded, budget.deadline());
+  return offload(
+      request, lease, body,
+      [this, id](const wire::Lease& decoded, TimeBudget& budget) -> Result<wire::Outcomes> {
+        TIFFIN_LET(leased, member_.leases().acquire(id, decoded, {}, budget.deadline()));
+        wire::Outcomes reply{.lease = id};
+        for (const auto& replica : leased) reply.outcomes.push_back(outcome_of(replica.size != 0));
+        return reply;
+      });
+}
+
+Status ClusterHandler::serve(RequestId request, const wire::FindBlocks& find,
+                             std::string_view body) {
+  return offload(request, find, body,
+                 [this, request](const wire::FindBlocks& decoded, TimeBudget& budget) {
+                   return cluster::find_blocks(context_, member_.locator(), decoded,
+                                               !is_on_network(request.first), budget.deadline());
+                 });
+}
+
+Status ClusterHandler::serve(RequestId request, const wire::LeaseBlocks& lease,
+                             std::string_view body) {
+  TIFFIN_LET(id, member_.leases().open({request.first, lease.origin}, lease.ttl_ms));
+  return offload(request, lease, body,
+                 [this, request, id](const wire::LeaseBlocks& decoded, TimeBudget& budget) {
+                   return cluster::lease_blocks(context_, member_.locator(), member_.leases(), id,
+                                                decoded, !is_on_network(request.first),
+                                                budget.deadline());
+                 });
+}
+
+Status ClusterHandler::serve(RequestId request, const wire::PullBlocks& pull,
+                             std::string_view body) {
+  return offload(request, pull, body, [this](const wire::PullBlocks& decoded, TimeBudget& budget) {
+    return member_.locator().pull(decoded, budget.deadline());
   });
 }
 

@@ -200,7 +200,6 @@ std::vector<std::string> member_requests(const TestCluster& test_cluster) {
       wire::encode_frame(0, ConfirmUnchanged{envelope, {entry}}),
       wire::encode_frame(0, DeleteOlder{envelope, keys, {1, 2}}),
       wire::encode_frame(0, PullReplicas{envelope, {}, {{"key", "", {5, 9}, {}}}, true}),
-      wire::encode_frame(0, RequestReplicas{envelope, keys}),
       wire::encode_frame(0, AcquireLease{envelope, keys, LeaseId{1}, 10}),
       wire::encode_frame(0, ReleaseLease{envelope, keys, LeaseId{1}}),
       wire::encode_frame(0, SetReplicaPin{envelope, keys, {Pin::kSoft, 5}}),

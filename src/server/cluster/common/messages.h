@@ -177,15 +177,6 @@ struct PullReplicas {
                 self.evict, self.atomic)
 };
 
-// Asks the receiver to replicate these blocks to the sender, without pins.
-struct RequestReplicas {
-  static constexpr Type kType{170};
-  using Reply = wire::NumberReply;
-  Envelope envelope;
-  wire::Keys keys;
-  TIFFIN_FIELDS(self.envelope, self.keys)
-};
-
 struct AcquireLease {
   static constexpr Type kType{171};
   using Reply = wire::Outcomes;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "server/cluster/common/key_frames.h"
+
 namespace tiffin::cluster {
 namespace {
 
@@ -84,7 +86,7 @@ Status LocationQuery::query_directory(const KeyIndices& indices) {
       if (round == 0) by_node[nodes[0]].push_back(index);
       if ((from_both || round == 1) && nodes[1] != nodes[0]) by_node[nodes[1]].push_back(index);
     }
-    const Status called = fan_out(
+    const Status called = fan_out_frames(
         view_, by_node, rpc_options(),
         [&](NodeIndex directory_node, const KeyIndices& subset, const RpcOptions& rpc) -> Status {
           const Status status = call_directory_node(directory_node, subset, rpc);
@@ -169,20 +171,20 @@ void LocationQuery::query_candidates(const KeyIndices& indices) {
     for (const Candidate& candidate : states_[index].candidates)
       by_node[candidate.node_index].push_back(index);
   }
-  static_cast<void>(
-      fan_out(view_, by_node, rpc_options(),
-              [&](NodeIndex replica, const KeyIndices& subset, const RpcOptions& rpc) -> Status {
-                const Status status = call_candidate(replica, subset, rpc);
-                // A read treats a refused connection as a miss. A write needs a reply.
-                if (status.ok() ||
-                    (options_.depth != Depth::kAllReplicas &&
-                     peers_.health(view_, replica) == transport::Health::kConnectionRefused)) {
-                  return {};
-                }
-                const std::scoped_lock lock(mutex_);
-                for (const std::size_t index : subset) states_[index].error = status;
-                return {};
-              }));
+  static_cast<void>(fan_out_frames(
+      view_, by_node, rpc_options(),
+      [&](NodeIndex replica, const KeyIndices& subset, const RpcOptions& rpc) -> Status {
+        const Status status = call_candidate(replica, subset, rpc);
+        // A read treats a refused connection as a miss. A write needs a reply.
+        if (status.ok() ||
+            (options_.depth != Depth::kAllReplicas &&
+             peers_.health(view_, replica) == transport::Health::kConnectionRefused)) {
+          return {};
+        }
+        const std::scoped_lock lock(mutex_);
+        for (const std::size_t index : subset) states_[index].error = status;
+        return {};
+      }));
 }
 
 Status LocationQuery::call_candidate(NodeIndex replica, const KeyIndices& indices,

@@ -33,7 +33,7 @@ class LocationQuery {
     Status error;  // Set if no replica was found, but a candidate did not reply.
   };
 
-  // `keys` and `digests` must outlive the query.
+  // `keys` and `digests` must outlive the query. Only delete_older() limits them to one frame.
   LocationQuery(Peers& peers, const View& view, const wire::Keys& keys,
                 std::span<const Digest> digests, Options options, const Time& deadline);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "server/cluster/common/key_frames.h"
 #include "server/cluster/directory/location_query.h"
 #include "util/random.h"
 
@@ -31,82 +32,125 @@ Result<LeaseId> ClusterLeases::open(Origin origin, std::uint64_t ttl_ms) {
   return by_origin_[origin] = id;
 }
 
-Result<wire::Outcomes> ClusterLeases::acquire(LeaseId id, const wire::Lease& request,
-                                              const Time& deadline) {
-  std::vector<Outcome> outcomes(request.keys.keys.size(), Outcome::kNo);
-  TIFFIN_TRY(context_.peers.retry_until(deadline, [&](const View& view) -> Status {
-    TIFFIN_TRY(context_.check_fence(request.keys.scope));
-    TIFFIN_TRY(acquire_locally(id, request, outcomes));
-    return acquire_remotely(view, id, request, outcomes, deadline);
-  }));
-  const StoreLock lock(context_.locked_store);
-  for (std::size_t index = 0; index < outcomes.size(); ++index) {
-    if (outcomes[index] != Outcome::kNo) continue;
-    context_.store().count(
-        context_.objects().miss_reason(request.keys.scope, request.keys.keys[index]), {.keys = 1});
+KeyIndices ClusterLeases::Acquisition::missing() const {
+  KeyIndices indices;
+  for (std::size_t index = 0; index < leased.size(); ++index) {
+    if (leased[index].size == 0) indices.push_back(index);
   }
-  return wire::Outcomes{outcomes, id};
+  return indices;
 }
 
-Status ClusterLeases::acquire_locally(LeaseId id, const wire::Lease& request,
-                                      std::span<Outcome> outcomes) {
-  const StoreLock lock(context_.locked_store);
-  const auto lease = leases_.find(id);
-  if (lease == leases_.end()) return Error{Code::kCancelled, "the lease has ended"};
-  store::Store& store = context_.store();
-  const LeaseId local_id =
-      store.leases().open(lease->second.origin, lease->second.expiry, outcomes.size());
-  if (local_id == LeaseId::kNone) return Leases::limit_error();
-  for (std::size_t index = 0; index < outcomes.size(); ++index) {
-    const std::string_view key = request.keys.keys[index];
-    if (outcomes[index] == Outcome::kYes || !store.contains(request.keys.scope, key)) continue;
-    store.lease(local_id, request.keys.scope, key, request.read_ahead);
-    outcomes[index] = Outcome::kYes;
+Result<ClusterLeases::Replicas> ClusterLeases::acquire(LeaseId id, const wire::Lease& request,
+                                                       const Replicas& hints,
+                                                       const Time& deadline) {
+  Acquisition acquisition{id, request, deadline, Replicas(request.keys.keys.size())};
+  bool tries_hints = !hints.empty();
+  TIFFIN_TRY(context_.peers.retry_until(deadline, [&](const View& view) -> Status {
+    TIFFIN_TRY(context_.check_fence(request.keys.scope));
+    TIFFIN_TRY(acquire_locally(view, acquisition));
+    // If a hint is stale or its node fails, the lookup finds another replica.
+    if (std::exchange(tries_hints, false)) static_cast<void>(acquire_at(view, hints, acquisition));
+    return acquire_after_lookup(view, acquisition);
+  }));
+  count_misses(acquisition);
+  return std::move(acquisition.leased);
+}
+
+void ClusterLeases::count_misses(const Acquisition& acquisition) const {
+  const wire::Keys& keys = acquisition.request.keys;
+  const KeyIndices missing = acquisition.missing();
+  for (std::size_t i = 0; i < missing.size();) {
+    const StoreLock lock(context_.locked_store);
+    for (const std::size_t end = std::min(i + kKeysPerLock, missing.size()); i < end; ++i) {
+      context_.store().count(context_.objects().miss_reason(keys.scope, keys.keys[missing[i]]),
+                             {.keys = 1});
+    }
   }
-  store.leases().end_if_empty(local_id);
+}
+
+Status ClusterLeases::acquire_locally(const View& view, Acquisition& acquisition) {
+  const wire::Lease& request = acquisition.request;
+  const KeyIndices missing = acquisition.missing();
+  for (std::size_t i = 0; i < missing.size();) {
+    const std::size_t end = std::min(i + kKeysPerLock, missing.size());
+    const StoreLock lock(context_.locked_store);
+    const auto lease = leases_.find(acquisition.id);
+    if (lease == leases_.end()) return Error{Code::kCancelled, "the lease has ended"};
+    store::Store& store = context_.store();
+    const LeaseId local_id =
+        store.leases().open(lease->second.origin, lease->second.expiry, end - i);
+    if (local_id == LeaseId::kNone) return Leases::limit_error();
+    for (; i < end; ++i) {
+      const std::string_view key = request.keys.keys[missing[i]];
+      const Slot slot = store.objects().find(request.keys.scope, key);
+      if (slot == store::kNoSlot) continue;
+      acquisition.leased[missing[i]] = {view.self_member().incarnation,
+                                        store.objects().size_of(slot)};
+      store.lease(local_id, request.keys.scope, key, request.read_ahead);
+    }
+    store.leases().end_if_empty(local_id);
+  }
   context_.locked_store.wakeup().notify();
   return {};
 }
 
-Status ClusterLeases::acquire_remotely(const View& view, LeaseId id, const wire::Lease& request,
-                                       std::span<Outcome> outcomes, const Time& deadline) {
-  KeyIndices missing = all_indices(outcomes.size());
-  std::erase_if(missing, [&](std::size_t index) { return outcomes[index] == Outcome::kYes; });
+Status ClusterLeases::acquire_after_lookup(const View& view, Acquisition& acquisition) {
+  const KeyIndices missing = acquisition.missing();
   if (missing.empty()) return {};
-  const wire::Keys keys = keys_at(request.keys, missing);
+  const wire::Keys keys = keys_at(acquisition.request.keys, missing);
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
-  LocationQuery query(context_.peers, view, keys, digests, {}, deadline);
+  LocationQuery query(context_.peers, view, keys, digests, {}, acquisition.deadline);
   TIFFIN_TRY(query.run());
-  KeysByNode by_node;
-  for (std::size_t index = 0; index < missing.size(); ++index) {
-    TIFFIN_TRY(query[index].error);
-    if (!query[index].replicas.empty())
-      by_node[query[index].replicas[0].node_index].push_back(index);
+  Replicas found(acquisition.leased.size());
+  for (std::size_t i = 0; i < missing.size(); ++i) {
+    TIFFIN_TRY(query[i].error);
+    if (query[i].replicas.empty()) continue;
+    const LocationQuery::Replica& replica = query[i].replicas[0];
+    found[missing[i]] = {view.members[replica.node_index].incarnation, replica.meta.size};
   }
-  return fan_out(by_node, [&](NodeIndex replica, const KeyIndices& indices) -> Status {
-    std::vector<Outcome> acquired;
-    TIFFIN_TRY(call_acquire(view, replica,
-                            {{}, keys_at(keys, indices), id, request.ttl_ms, request.read_ahead},
-                            acquired, deadline));
-    const StoreLock lock(context_.locked_store);
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      if (acquired[i] != Outcome::kYes) continue;
-      outcomes[missing[indices[i]]] = Outcome::kYes;
-      context_.store().count(shm::LookupResult::kRemote,
-                             {1, query[indices[i]].replicas[0].meta.size});
+  return acquire_at(view, found, acquisition);
+}
+
+// Leases each key that is still missing on its candidate, in one round. Fails if any is not there.
+Status ClusterLeases::acquire_at(const View& view, const Replicas& candidates,
+                                 Acquisition& acquisition) {
+  const wire::Lease& request = acquisition.request;
+  KeysByNode by_node;
+  for (const std::size_t index : acquisition.missing()) {
+    const std::optional<NodeIndex> node_index = view.index_of(candidates[index].node);
+    if (node_index && candidates[index].size != 0) by_node[*node_index].push_back(index);
+  }
+  const auto acquire_frame = [&](NodeIndex replica, const KeyIndices& indices,
+                                 const RpcOptions& rpc) -> Status {
+    if (context_.peers.health(view, replica) == transport::Health::kUnresponsive) {
+      return fail(Code::kUnavailable, "the node at {} does not answer; check it and the network",
+                  view.members[replica].address);
     }
-    if (std::ranges::count(acquired, Outcome::kYes) == std::ssize(acquired)) return {};
+    const AcquireLease acquire{
+        {}, keys_at(request.keys, indices), acquisition.id, request.ttl_ms, request.read_ahead};
+    TIFFIN_LET(outcomes, call_acquire(view, replica, acquire, rpc));
+    shm::ReadAmount hits;
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      if (outcomes[i] != Outcome::kYes) continue;
+      acquisition.leased[indices[i]] = candidates[indices[i]];
+      hits += {1, candidates[indices[i]].size};
+    }
+    const StoreLock lock(context_.locked_store);
+    context_.store().count(shm::LookupResult::kRemote, hits);
+    if (hits.keys == indices.size()) return {};
     return fail(Code::kUnavailable, "a key keeps moving between nodes; try again");
-  });
+  };
+  return fan_out_frames(view, by_node, RpcOptions::with_short_timeout(acquisition.deadline),
+                        acquire_frame);
 }
 
 // The node is recorded even if the call fails, since the call may have taken effect. If the lease
 // has ended meanwhile, a release is queued at once.
-Status ClusterLeases::call_acquire(const View& view, NodeIndex node_index,
-                                   const AcquireLease& request, std::vector<Outcome>& outcomes,
-                                   const Time& deadline) {
-  auto response = context_.peers.call_per_key(view, node_index, request, request.keys.keys.size(),
-                                              RpcOptions::with_short_timeout(deadline));
+Result<std::vector<Outcome>> ClusterLeases::call_acquire(const View& view, NodeIndex node_index,
+                                                         const AcquireLease& request,
+                                                         const RpcOptions& rpc) {
+  auto response =
+      context_.peers.call_per_key(view, node_index, request, request.keys.keys.size(), rpc);
   const std::uint64_t replica = view.members[node_index].incarnation;
   const StoreLock lock(context_.locked_store);
   if (const auto lease = leases_.find(request.lease); lease != leases_.end()) {
@@ -115,9 +159,7 @@ Status ClusterLeases::call_acquire(const View& view, NodeIndex node_index,
     releases_[replica].push_back({request.lease, Leases::expiry_after(request.ttl_ms)});
     thread_.wake();
   }
-  if (!response.ok()) return response.error();
-  outcomes = std::move(*response);
-  return {};
+  return response;
 }
 
 bool ClusterLeases::end(LeaseId id, const wire::Keys& keys) {

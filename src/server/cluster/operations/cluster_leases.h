@@ -12,6 +12,12 @@ class ClusterLeases {
  public:
   using Origin = store::Leases::Origin;
 
+  struct Replica {
+    std::uint64_t node = 0;  // An incarnation.
+    std::uint64_t size = 0;  // 0 if there is no replica.
+  };
+  using Replicas = std::vector<Replica>;
+
   explicit ClusterLeases(const ClusterContext& context);
 
   Status start() {
@@ -19,7 +25,10 @@ class ClusterLeases {
   }
   void stop() { thread_.stop(); }
 
-  Result<wire::Outcomes> acquire(LeaseId id, const wire::Lease& request, const Time& deadline);
+  // Returns the replica that was leased for each key. `hints` is empty, or has a replica to try
+  // first for each key, which saves the lookup. The request may have more keys than fit in a frame.
+  Result<Replicas> acquire(LeaseId id, const wire::Lease& request, const Replicas& hints,
+                           const Time& deadline);
   // Returns when the releases so far have been sent or have timed out, or at the deadline.
   void await_releases(const Time& deadline);
 
@@ -38,6 +47,15 @@ class ClusterLeases {
     Time expiry;
     std::set<std::uint64_t> replica_nodes;  // The other nodes, by incarnation.
   };
+  // One call of acquire().
+  struct Acquisition {
+    KeyIndices missing() const;
+
+    LeaseId id;
+    const wire::Lease& request;
+    const Time& deadline;
+    Replicas leased;
+  };
   struct Release {
     LeaseId id;
     Time expiry;
@@ -46,11 +64,12 @@ class ClusterLeases {
     std::vector<std::string> keys;
   };
 
-  Status acquire_locally(LeaseId id, const wire::Lease& request, std::span<Outcome> outcomes);
-  Status acquire_remotely(const View& view, LeaseId id, const wire::Lease& request,
-                          std::span<Outcome> outcomes, const Time& deadline);
-  Status call_acquire(const View& view, NodeIndex node_index, const AcquireLease& request,
-                      std::vector<Outcome>& outcomes, const Time& deadline);
+  Status acquire_locally(const View& view, Acquisition& acquisition);
+  Status acquire_after_lookup(const View& view, Acquisition& acquisition);
+  Status acquire_at(const View& view, const Replicas& candidates, Acquisition& acquisition);
+  Result<std::vector<Outcome>> call_acquire(const View& view, NodeIndex node_index,
+                                            const AcquireLease& request, const RpcOptions& rpc);
+  void count_misses(const Acquisition& acquisition) const;
   Time send_releases();
   Result<wire::Outcomes> handle_acquire(const AcquireLease& request) const;
   Result<wire::NumberReply> handle_release(const ReleaseLease& request) const;

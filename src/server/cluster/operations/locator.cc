@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "server/cluster/replication/replica_sender.h"
+#include "server/cluster/operations/block_puller.h"
 
 namespace tiffin::cluster {
 namespace {
-
-constexpr std::chrono::seconds kHotBlockTimeout{10};
 
 bool is_from_atomic_put(const LocationQuery::KeyLocations& found) {
   return std::ranges::any_of(
@@ -49,13 +47,7 @@ Result<wire::Locations> locations_of(const View& view, const LocationQuery& quer
 
 }  // namespace
 
-Locator::Locator(const ClusterContext& context) : context_(context) {
-  context.peers.register_handler<RequestReplicas>(
-      [this](const RequestReplicas& request) { return send_hot_blocks(request); });
-}
-
-Result<wire::Locations> Locator::find(const wire::Find& request, bool shares_memory,
-                                      const Time& deadline) {
+Result<wire::Locations> Locator::find(const wire::Find& request, const Time& deadline) const {
   const wire::Keys& keys = request.keys;
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   const std::size_t count = digests.size();
@@ -76,61 +68,31 @@ Result<wire::Locations> Locator::find(const wire::Find& request, bool shares_mem
     if (verifies) TIFFIN_TRY(query_atomic_puts(verified, count));
     TIFFIN_LET(found, locations_of(view, verifies ? verified : hints, count, request.describe));
     reply = std::move(found);
-    if (shares_memory && !request.verify && keys.scope.kind == KeyKind::kBlock) {
-      track_remote_reads(view, keys, digests, verifies ? verified : hints);
-    }
     return context_.check_fence(keys.scope);
   }));
   return reply;
 }
 
-void Locator::track_remote_reads(const View& view, const wire::Keys& keys,
-                                 std::span<const Digest> digests, const LocationQuery& query) {
+std::vector<bool> Locator::hot_blocks(std::span<const Digest> digests, bool is_read) {
+  constexpr std::uint64_t kReadTwice = 1;
+  std::vector<bool> is_hot(digests.size());
+  if (digests.empty()) return is_hot;
   const std::scoped_lock lock(mutex_);
-  for (std::size_t index = 0; index < digests.size() && hot_block_count_ < kMaxHotBlocks; ++index) {
-    if (query[index].replicas.empty() || query[index].replicas[0].node_index == view.self) continue;
-    std::uint64_t& remembered = read_once_[digests[index].high % kRememberedReads];
-    if (std::exchange(remembered, digests[index].low) != digests[index].low) continue;
-    remembered = 0;
-    hot_blocks_[view.members[query[index].replicas[0].node_index].incarnation].add(
-        keys.scope, std::string(keys.keys[index]));
-    ++hot_block_count_;
+  remote_reads_.resize(
+      std::min<std::size_t>(context_.locked_store.index_header().max_slots, kMaxRememberedReads));
+  for (std::size_t index = 0; index < digests.size(); ++index) {
+    std::uint64_t& entry = remote_reads_[digests[index].high % remote_reads_.size()];
+    const std::uint64_t as_hot = digests[index].low | kReadTwice;
+    if (is_read) entry = (entry | kReadTwice) == as_hot ? as_hot : as_hot & ~kReadTwice;
+    is_hot[index] = entry == as_hot;
   }
-  if (hot_block_count_ > 0) thread_.wake();
+  return is_hot;
 }
 
-Time Locator::fetch_hot_blocks() {
-  std::unique_lock lock(mutex_);
-  const std::map<std::uint64_t, KeyBatches> hot_blocks = std::exchange(hot_blocks_, {});
-  hot_block_count_ = 0;
-  lock.unlock();
-  const ViewPtr view = context_.peers.view();
-  for (const auto& [replica, batches] : hot_blocks) {
-    const std::optional<NodeIndex> node_index = view->index_of(replica);
-    for (wire::Keys& keys : batches.to_requests()) {
-      if (!node_index || !context_.peers.is_healthy(*view, *node_index)) break;
-      const auto sent =
-          context_.peers.call(*view, *node_index, RequestReplicas{.keys = std::move(keys)},
-                              {Clock::now() + (6 * kHotBlockTimeout)});
-      if (sent.ok()) hot_blocks_fetched_ += sent->value;
-    }
-  }
-  return Time::max();
-}
-
-Result<wire::NumberReply> Locator::send_hot_blocks(const RequestReplicas& request) const {
-  if (request.keys.scope.kind != KeyKind::kBlock) return invalid("only blocks can be requested");
-  TIFFIN_LET(view, context_.peers.require_same_view(request.envelope));
-  std::vector<ReplicationTask> tasks;
-  std::unordered_set<std::string_view> seen;
-  for (const std::string_view key : request.keys.keys) {
-    if (seen.insert(key).second) tasks.push_back({.key = key});
-  }
-  TimeBudget budget(kHotBlockTimeout);
-  static_cast<void>(send_replicas(context_, *view, request.keys.scope, tasks,
-                                  {.requester = view->index_of(request.envelope.from)}, budget));
-  return wire::NumberReply{static_cast<std::uint64_t>(std::ranges::count_if(
-      tasks, [](const ReplicationTask& task) { return !task.replicas.empty(); }))};
+Result<wire::NumberReply> Locator::pull(const wire::PullBlocks& request, const Time& deadline) {
+  TIFFIN_LET(pulled, pull_blocks(context_, request, deadline));
+  pulled_blocks_ += pulled;
+  return wire::NumberReply{pulled};
 }
 
 }  // namespace tiffin::cluster

@@ -81,7 +81,7 @@ class ReadHandler {
       waiting_.push_back({index, slot});
       if (!read_.for_replication) locked_store_.store().on_read(slot, Time::max());
     }
-    if (!named || locked_store_.serves_named_keys()) return {};
+    if (!(named || read_.needs_membership) || locked_store_.serves_named_keys()) return {};
     return fail(Code::kUnavailable, "it is cut off from the cluster; check etcd and the network");
   }
 
