@@ -28,6 +28,8 @@ class Node:
         quotas: list[tuple[bytes, int]],
         numa_node: int | None,
         trace_path: bytes,
+        disk_admission: str,
+        disk_min_speed: int,
         /,
     ) -> None: ...
     @property
