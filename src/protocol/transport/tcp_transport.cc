@@ -1,6 +1,11 @@
 // Transfers payloads over a connection's own TCP socket.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <climits>
+#include <utility>
 
 #include "protocol/transport/connection.h"
 #include "util/kernels/hash.h"
@@ -41,10 +46,20 @@ class ChunkCursor {
   std::size_t offset_ = 0;
 };
 
+// Sets an option that only saves CPU time, so a failure does not matter.
+void tune_socket(const Connection& connection, int level, int option, std::size_t value) {
+  const Fd& socket = connection.socket().descriptor;
+  const auto number = static_cast<int>(value);
+  if (socket.valid()) ::setsockopt(socket.get(), level, option, &number, sizeof number);
+}
+
 class TcpTransport final : public PayloadTransport {
  public:
   Status send(Connection& connection, const Payload& payload,
               kernels::RunningHash& checksum) override {
+    // Without the cork, the end of each write goes out as a short packet of its own.
+    const bool corks = payload.bytes() > kChunkBytes;
+    if (corks) tune_socket(connection, IPPROTO_TCP, TCP_CORK, 1);
     ChunkCursor chunks(payload);
     for (std::vector<iovec> chunk = chunks.next(); !chunk.empty(); chunk = chunks.next()) {
       for (const iovec& iov : chunk) checksum.add(bytes_of(iov));
@@ -55,13 +70,23 @@ class TcpTransport final : public PayloadTransport {
       }
       for (const iovec& iov : chunk) TIFFIN_TRY(connection.send_from_file(iov, payload.backing));
     }
+    if (corks) tune_socket(connection, IPPROTO_TCP, TCP_CORK, 0);
     return {};
   }
 
   Status receive(Connection& connection, const Payload& payload,
                  kernels::RunningHash& checksum) override {
     ChunkCursor chunks(payload);
+    std::uint64_t later_bytes = payload.bytes();
+    std::size_t low_water = 1;
     for (std::vector<iovec> chunk = chunks.next(); !chunk.empty(); chunk = chunks.next()) {
+      // While a whole further chunk is certain to arrive, a wait ends once for each chunk instead
+      // of for each packet. TLS buffers bytes of its own, so it gives no such certainty.
+      for (const iovec& iov : chunk) later_bytes -= iov.iov_len;
+      const std::size_t wanted =
+          later_bytes >= kChunkBytes && !connection.is_encrypted() ? kChunkBytes : 1;
+      if (std::exchange(low_water, wanted) != wanted)
+        tune_socket(connection, SOL_SOCKET, SO_RCVLOWAT, wanted);
       std::vector<iovec> unread = chunk;
       TIFFIN_TRY(connection.read_all(unread));
       for (const iovec& iov : chunk) checksum.add(bytes_of(iov));
