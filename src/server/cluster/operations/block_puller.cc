@@ -5,6 +5,7 @@
 #include "protocol/transport/read_values.h"
 #include "server/cluster/common/key_frames.h"
 #include "server/cluster/directory/location_query.h"
+#include "util/blocking.h"
 
 namespace tiffin::cluster {
 namespace {
@@ -64,9 +65,28 @@ class BlockPull {
     });
   }
 
+  // Unlocks the store whenever the budget is spent, so that evictions do not delay other clients.
+  Slot reserve_space(const wire::PullBlocks::Item& item, store::WorkBudget& budget)
+      TIFFIN_REQUIRES(store_mutex) {
+    if (item.size > context_.store().capacity()) return store::kNoSlot;
+    while (Clock::now() < deadline_ && !context_.locked_store.is_stopping()) {
+      if (!budget.is_spent()) {
+        budget.spend();
+        const store::Reserved reserved = context_.store().try_reserve(
+            keys_.scope, item.key, item.parent, item.size, kAnyNumaNode, budget);
+        if (!reserved.is_pending) return reserved.slot;
+      }
+      budget = {};
+      const StoreUnlock unlock(context_.locked_store);
+      yield();
+    }
+    return store::kNoSlot;
+  }
+
   void reserve(std::span<const Digest> digests) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = context_.store();
-    store.drain_access_log();
+    store.drain_some_hits();
+    store::WorkBudget budget;
     // The blocks that are here already must not be evicted to make space for the others.
     store::Store::EvictionGuard needed(store);
     for (const wire::PullBlocks::Item& item : request_.items) {
@@ -81,10 +101,14 @@ class BlockPull {
           !seen.insert(digests[index]).second) {
         continue;
       }
-      const Slot slot = item.size <= store.capacity()
-                            ? store.reserve(keys_.scope, item.key, item.parent, item.size)
-                            : store::kNoSlot;
+      const Slot slot = reserve_space(item, budget);
       if (slot == store::kNoSlot) return;
+      // Another request may have taken the block while the store was unlocked.
+      if (store.contains(keys_.scope, item.key) ||
+          !context_.local_replicas.await_unlocked(digests.subspan(index, 1), Time()).ok()) {
+        store.abort(slot);
+        continue;
+      }
       store.set_cluster_version(slot, {0, 1}, false);
       claims_.push_back(key_lock_.add(slot, digests[index], item.key));
       digests_.push_back(digests[index]);
@@ -195,7 +219,10 @@ Result<std::uint64_t> pull_blocks(const ClusterContext& context, const wire::Pul
   if (Clock::now() >= deadline)
     return fail(Code::kTimeout, "no time is left to copy the blocks; read from the replicas");
   const ViewPtr view = context.peers.view();
-  return BlockPull(context, *view, request, deadline).run(digests);
+  TIFFIN_LET(pulled, BlockPull(context, *view, request, deadline).run(digests));
+  // Another request may have started on some of the blocks meanwhile.
+  if (request.wait) TIFFIN_TRY(context.local_replicas.await_unlocked(digests, deadline));
+  return pulled;
 }
 
 }  // namespace tiffin::cluster
