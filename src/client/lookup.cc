@@ -64,6 +64,24 @@ Status Lookup::run_local(Keys keys) {
     release_all();
     reset_results(keys.size());
   }
+  remote_.clear();
+  if (mode_ != Mode::kReference || !session.is_clustered()) return {};
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (!found_[i].is_on_disk()) continue;
+    remote_.resize(keys.size());
+    remote_[i] = {.key = keys[i], .size_on_disk = found_[i].size};
+  }
+  return {};
+}
+
+Status Lookup::find_elsewhere(std::span<const std::size_t> key_indices) {
+  if (remote_.empty() || call_.device() != nullptr) return {};
+  TIFFIN_TRY(find(key_indices, true));
+  // The caller has accepted a block by its size, so a replica of another size is of no use.
+  for (const std::size_t i : key_indices) {
+    if (call_.scope().kind == KeyKind::kBlock && found_[i].size != remote_[i].size_on_disk)
+      release(i);
+  }
   return {};
 }
 
@@ -97,7 +115,7 @@ Status Lookup::lookup_remote(Keys keys) {
     if (!found_[i] && check_key(keys[i]).ok()) missing.push_back(i);
   }
   if (missing.empty()) return {};
-  remote_.assign(keys.size(), {});
+  remote_.resize(keys.size());
   for (const std::size_t i : missing) remote_[i].key = keys[i];
   return find(missing, mode_ == Mode::kPeek);
 }

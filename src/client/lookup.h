@@ -95,6 +95,10 @@ class Lookup {
   Status refresh_locations(std::span<const std::size_t> key_indices) {
     return find(key_indices, true);
   }
+  // Looks for other replicas of values that were on the local disk, turned out to be lost, and have
+  // been released. Each becomes remote or stays a miss. Does nothing outside a cluster, or for a
+  // call with a GPU, for which fetch() cannot stage remote values.
+  Status find_elsewhere(std::span<const std::size_t> key_indices);
   void set_remote_copy(std::size_t key_index, std::shared_ptr<const std::byte> copy,
                        std::uint64_t size) {
     remote_[key_index].copy = std::move(copy);
@@ -112,6 +116,7 @@ class Lookup {
     std::vector<std::uint32_t> replicas;  // Indices into `nodes_`.
     std::shared_ptr<const std::byte> copy;
     bool is_hint = false;
+    std::uint64_t size_on_disk = 0;  // For a value that was found on the local disk.
   };
 
   Status await_restore() const;

@@ -171,20 +171,21 @@ void LocationQuery::query_candidates(const KeyIndices& indices) {
     for (const Candidate& candidate : states_[index].candidates)
       by_node[candidate.node_index].push_back(index);
   }
-  static_cast<void>(fan_out_frames(
-      view_, by_node, rpc_options(),
-      [&](NodeIndex replica, const KeyIndices& subset, const RpcOptions& rpc) -> Status {
-        const Status status = call_candidate(replica, subset, rpc);
-        // A read treats a refused connection as a miss. A write needs a reply.
-        if (status.ok() ||
-            (options_.depth != Depth::kAllReplicas &&
-             peers_.health(view_, replica) == transport::Health::kConnectionRefused)) {
-          return {};
-        }
-        const std::scoped_lock lock(mutex_);
-        for (const std::size_t index : subset) states_[index].error = status;
-        return {};
-      }));
+  const auto query = [&](NodeIndex replica, const KeyIndices& subset,
+                         const RpcOptions& rpc) -> Status {
+    const Status status = call_candidate(replica, subset, rpc);
+    if (status.ok()) return {};
+    // A read treats a refused connection as a miss. A write needs a reply.
+    const bool is_miss = options_.depth != Depth::kAllReplicas &&
+                         peers_.health(view_, replica) == transport::Health::kConnectionRefused;
+    const std::scoped_lock lock(mutex_);
+    for (const std::size_t index : subset) {
+      states_[index].is_partial = true;
+      if (!is_miss) states_[index].error = status;
+    }
+    return {};
+  };
+  static_cast<void>(fan_out_frames(view_, by_node, rpc_options(), query));
 }
 
 Status LocationQuery::call_candidate(NodeIndex replica, const KeyIndices& indices,

@@ -30,7 +30,8 @@ class LocationQuery {
     std::vector<Replica> replicas;      // Newest first.
     std::uint64_t highest_version = 0;  // Includes claimed values that are not stored yet.
     bool pending = false;
-    Status error;  // Set if no replica was found, but a candidate did not reply.
+    bool is_partial = false;  // A candidate did not reply, so there may be more replicas.
+    Status error;             // Set if no replica was found, but a candidate did not reply.
   };
 
   // `keys` and `digests` must outlive the query. Only delete_older() limits them to one frame.
