@@ -52,10 +52,11 @@ Slot Writer::find_same_key(Slot slot) const {
   return kNoSlot;
 }
 
-void Writer::prefetch(Domain domain, std::span<const std::string_view> keys) const {
+[[gnu::flatten]] std::uint32_t Writer::prefetch(Domain domain,
+                                                std::span<const std::string_view> keys) const {
   std::array<std::uint32_t, kMaxPrefetched> hashes;
   for (std::size_t i = 0; i < keys.size(); ++i) hashes[i] = table_.hash(domain, keys[i]);
-  prefetch_chains(std::span(hashes).first(keys.size()));
+  return prefetch_chains(std::span(hashes).first(keys.size()));
 }
 
 void Writer::prefetch(std::span<const Slot> slots) const {
@@ -69,28 +70,38 @@ void Writer::prefetch(std::span<const Slot> slots) const {
   prefetch_chains(std::span(hashes).first(slots.size()));
 }
 
-// Each element is in turn a hash, a bucket's number and a slot. Entry 0 links to itself.
-void Writer::prefetch_chains(std::span<std::uint32_t> hashes) const {
-  constexpr unsigned kFollowedLinks = 2;
-  for (std::uint32_t& at : hashes) {
-    at = table_.bucket_number(at);
-    __builtin_prefetch(&table_.bucket(at));
+// Follows all the chains in step and without branches, which would be unpredictable. Entry 0 links
+// to itself. Returns a bit for each chain that has its hash, or is too long to tell.
+std::uint32_t Writer::prefetch_chains(std::span<const std::uint32_t> hashes) const {
+  constexpr unsigned kFollowedLinks = 3;
+  std::array<std::uint32_t, kMaxPrefetched> at;  // First a bucket's number, and then a slot.
+  for (std::size_t i = 0; i < hashes.size(); ++i) {
+    at[i] = table_.bucket_number(hashes[i]);
+    __builtin_prefetch(&table_.bucket(at[i]), 1);
   }
-  for (std::uint32_t& at : hashes) {
-    at = first_slot(table_.bucket(at).load(std::memory_order_relaxed));
-    __builtin_prefetch(&table_.entry(at));
+  for (std::size_t i = 0; i < hashes.size(); ++i) {
+    at[i] = first_slot(table_.bucket(at[i]).load(std::memory_order_relaxed));
+    __builtin_prefetch(&table_.entry(at[i]));
   }
-  for (unsigned link = 0; link < kFollowedLinks; ++link) {
-    for (std::uint32_t& at : hashes) {
-      at = table_.entry(at).next.get();
-      __builtin_prefetch(&table_.entry(at));
+  std::uint32_t may_exist = 0;
+  for (unsigned link = 1; link <= kFollowedLinks; ++link) {
+    for (std::size_t i = 0; i < hashes.size(); ++i) {
+      const Entry& entry = table_.entry(at[i]);
+      at[i] = entry.next.get();
+      __builtin_prefetch(&table_.entry(at[i]));
+      may_exist |= static_cast<std::uint32_t>(entry.hash.get() == hashes[i]) << i;
+      if (link == kFollowedLinks) may_exist |= static_cast<std::uint32_t>(at[i] != kNoSlot) << i;
     }
   }
+  return may_exist;
 }
 
-Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
-                     std::uint64_t size) {
+[[gnu::flatten]] Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
+                                      std::uint64_t size) {
   const Slot slot = slots_.allocate();
+  // The next slots and cells to be allocated are most likely the adjacent ones.
+  constexpr std::uint32_t kAhead = 8;
+  __builtin_prefetch(&table_.entry(slot + kAhead), 1);
   Entry& entry = table_.entry(slot);
   entry.domain.set(domain);
   entry.offset.set(offset);
@@ -101,6 +112,7 @@ Slot Writer::prepare(Domain domain, std::string_view key, std::uint64_t offset,
   Shared<std::uint32_t>* link = &entry.first_cell;
   while (!key.empty()) {
     const std::uint32_t number = cells_.allocate();
+    __builtin_prefetch(&table_.cell(number + kAhead), 1);
     link->set(number);
     store_words(table_.cell(number).key, key);
     link = &table_.cell(number).next;
@@ -117,7 +129,7 @@ void Writer::recycle(Slot slot) {
   slots_.release(slot);
 }
 
-void Writer::link(Slot slot) {
+[[gnu::flatten]] void Writer::link(Slot slot) {
   const Transaction transaction(*this);
   const std::uint32_t number = bucket_of(slot);
   lock_bucket(number);
@@ -129,7 +141,7 @@ void Writer::link(Slot slot) {
 void Writer::unlink(Slot slot) {
   const Transaction transaction(*this);
   const std::uint32_t number = bucket_of(slot);
-  lock_bucket(number);
+  lock(slot);
   const Slot after = table_.entry(slot).next.get();
   Slot before = first_slot(table_.bucket(number));
   if (before == slot) {
@@ -141,7 +153,21 @@ void Writer::unlink(Slot slot) {
   --linked_;
 }
 
-void Writer::lock(Slot slot) { lock_bucket(bucket_of(slot)); }
+// The second step is sequentially consistent, like ReaderTable::add_reference(). So either the
+// reader sees the lock, or the node's next check of the ReaderTable sees the reference.
+void Writer::lock(Slot slot) {
+  const std::uint32_t number = bucket_of(slot);
+  lock_bucket(number);
+  Bucket& bucket = table_.bucket(number);
+  bucket.store(bucket.load(std::memory_order_relaxed), std::memory_order_seq_cst);
+}
+
+bool Writer::grow_towards(std::uint64_t entries) {
+  const Header& header = table_.header();
+  if (header.bucket_count.get() >= std::min<std::uint64_t>(entries, header.max_slots)) return false;
+  split_next_bucket();
+  return true;
+}
 
 void Writer::mark_as_group(std::span<const Slot> slots) {
   const std::uint32_t group = std::max(1U, table_.header().last_group.get() + 1);
@@ -153,12 +179,13 @@ std::uint32_t Writer::bucket_of(Slot slot) const {
   return table_.bucket_number(table_.entry(slot).hash.get());
 }
 
-// The lock is sequentially consistent, like ReaderTable::add_reference(). So either the reader sees
-// the lock, or the node's next check of the ReaderTable sees the reference.
+// Only the node writes a bucket, and its later changes have release order, so a plain store is
+// enough for a reader's version check. An atomic update would wait for all earlier stores.
 void Writer::lock_bucket(std::uint32_t number) {
   Bucket& bucket = table_.bucket(number);
-  if (is_locked(bucket.load(std::memory_order_relaxed))) return;
-  bucket.fetch_add(kVersionStep, std::memory_order_seq_cst);
+  const std::uint64_t word = bucket.load(std::memory_order_relaxed);
+  if (is_locked(word)) return;
+  bucket.store(word + kVersionStep, std::memory_order_release);
   locked_.push_back(number);
 }
 

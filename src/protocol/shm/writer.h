@@ -39,15 +39,20 @@ class Writer {
   Slot find_same_key(Slot slot) const;
 
   // In a large index every step of a search misses the CPU's cache. These fetch what find() and
-  // link() will need, for at most kMaxPrefetched keys at once.
+  // link() will need, for at most kMaxPrefetched keys at once. The first returns a bit for each
+  // key, which is 0 only if no entry has that key.
   static constexpr std::size_t kMaxPrefetched = 32;
-  void prefetch(Domain domain, std::span<const std::string_view> keys) const;
+  std::uint32_t prefetch(Domain domain, std::span<const std::string_view> keys) const;
   void prefetch(std::span<const Slot> slots) const;
 
   // Fills an entry that readers cannot find yet. Requires has_capacity().
   Slot prepare(Domain domain, std::string_view key, std::uint64_t offset, std::uint64_t size);
   // The entry must be unlinked, and have no reader references.
   void recycle(Slot slot);
+
+  // Adds one bucket if the table has fewer than `entries` need, and returns whether it did. An
+  // empty table grows much faster than a full one.
+  bool grow_towards(std::uint64_t entries);
 
   void link(Slot slot);
   void unlink(Slot slot);
@@ -60,7 +65,7 @@ class Writer {
  private:
   explicit Writer(SharedMemory memory);
 
-  void prefetch_chains(std::span<std::uint32_t> hashes) const;
+  std::uint32_t prefetch_chains(std::span<const std::uint32_t> hashes) const;
   std::uint32_t bucket_of(Slot slot) const;
   void lock_bucket(std::uint32_t number);
   void set_first(std::uint32_t number, Slot slot);

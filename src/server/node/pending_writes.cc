@@ -4,19 +4,12 @@
 
 namespace tiffin::node {
 
-namespace {
-
-// Enough for a window of a pipelined put that evicts nothing, so that its request is not copied.
-constexpr std::uint64_t kStepsOnArrival = store::WorkBudget::kSliceSteps + 1;
-
-}  // namespace
-
 Status PendingWrites::serve(RequestId request, const wire::Reserve& reserve,
                             std::string_view body) {
   TIFFIN_TRY(check(reserve));
   const Time arrived_at = Clock::now();
   auto attempt = std::make_unique<ReserveAttempt>(locked_store_, cluster_member_);
-  store::WorkBudget budget(kStepsOnArrival);
+  store::WorkBudget budget = store::WorkBudget::timed();
   const bool has_ended = attempt->advance(reserve, budget);
   if (has_ended && try_respond(request, reserve, *attempt, arrived_at)) return {};
   if (blocked_count() >= kMaxBlocked || waiting_bytes_ + body.size() > kMaxBlockedBytes) {
@@ -27,7 +20,17 @@ Status PendingWrites::serve(RequestId request, const wire::Reserve& reserve,
       WaitingPut{request, {}, std::string(body), arrived_at, std::move(attempt)});
   put.reserve = wire::decode<wire::Reserve>(put.body).value_or(wire::Reserve{});
   waiting_bytes_ += body.size();
-  if (has_ended) block(std::prev(active_.end()));
+  if (has_ended) {
+    block(std::prev(active_.end()));
+    return {};
+  }
+  // The windows of a put are best reserved in order. A long wait for space must not hold up the
+  // client's other calls, though.
+  constexpr unsigned kMaxTurnsInOrder = 16;
+  responder_.continue_later([this, request, turns = 0U]() mutable {
+    return ++turns > kMaxTurnsInOrder ||
+           std::ranges::find(active_, request, &WaitingPut::request) == active_.end();
+  });
   return {};
 }
 
@@ -82,15 +85,17 @@ Time PendingWrites::retry_blocked(Time now) {
   // The oldest puts come first. Each may use one slice, so a long compaction does not stop the
   // rest.
   constexpr std::uint64_t kStepsPerVisit = 16;
-  store::WorkBudget turn(2 * store::WorkBudget::kSliceSteps);
+  constexpr unsigned kSlicesPerTurn = 2;
+  store::WorkBudget turn(kSlicesPerTurn * store::WorkBudget::kSliceSteps);
   bool has_atomic_attempt = false;
   for (auto next = active_.begin(); next != active_.end() && !turn.is_spent();) {
     const auto put = next++;
     // Atomic puts take turns, or each could keep the other from fitting.
     if (put->reserve.atomic && std::exchange(has_atomic_attempt, true)) continue;
-    store::WorkBudget slice;
+    store::WorkBudget slice = store::WorkBudget::timed();
     advance(put, slice);
-    turn.spend(std::max(slice.spent(), kStepsPerVisit));
+    turn.spend(slice.is_spent() ? store::WorkBudget::kSliceSteps
+                                : std::max(slice.spent(), kStepsPerVisit));
   }
   if (next_retry_ == Time::max() && std::ranges::none_of(active_, &WaitingPut::has_blocked)) {
     // Failing retries may use at most a fifth of the event loop's time.

@@ -20,9 +20,12 @@ bool ReserveAttempt::advance(const wire::Reserve& reserve, store::WorkBudget& bu
     if (begun != Progress::kDone) return begun == Progress::kFailed;
     has_begun_ = true;
   }
-  for (; position_ < reserve.items.size(); ++position_) {
-    if (position_ % shm::Writer::kMaxPrefetched == 0) prefetch(reserve);
-    if (budget.is_spent() || !decide_next(reserve, budget)) return false;
+  // Other clients may have put the keys since the last turn.
+  prefetched_end_ = position_;
+  for (; position_ < reserve.items.size(); ++position_, may_exist_ >>= 1U) {
+    if (budget.is_spent()) return false;
+    if (position_ == prefetched_end_) prefetch(reserve);
+    if (!decide_next(reserve, budget)) return false;
     budget.spend();
     remaining_bytes_ -= reserve.items[position_].size;
     if (reserve.atomic && !deferred_.empty()) {
@@ -71,7 +74,8 @@ Progress ReserveAttempt::begin(const wire::Reserve& reserve, store::WorkBudget& 
 
 bool ReserveAttempt::decide_next(const wire::Reserve& reserve, store::WorkBudget& budget) {
   const wire::Reserve::Item& item = reserve.items[position_];
-  if (has_value(reserve, item.key) && store_.touch(reserve.scope, item.key)) {
+  if ((may_exist_ & 1U) != 0 && has_value(reserve, item.key) &&
+      store_.touch(reserve.scope, item.key)) {
     reply_.items[position_].outcome = wire::Outcome::kNo;
     ++decided_;
     return true;
@@ -101,11 +105,12 @@ bool ReserveAttempt::decide_next(const wire::Reserve& reserve, store::WorkBudget
   return true;
 }
 
-void ReserveAttempt::prefetch(const wire::Reserve& reserve) const {
+void ReserveAttempt::prefetch(const wire::Reserve& reserve) {
   std::array<std::string_view, shm::Writer::kMaxPrefetched> keys;
   const std::size_t count = std::min(keys.size(), reserve.items.size() - position_);
   for (std::size_t i = 0; i < count; ++i) keys[i] = reserve.items[position_ + i].key;
-  if (count > 1) store_.objects().prefetch(reserve.scope, std::span(keys).first(count));
+  may_exist_ = store_.objects().prefetch(reserve.scope, std::span(keys).first(count));
+  prefetched_end_ = position_ + count;
 }
 
 // A node that has lost its membership lease, or is still recovering, cannot tell whether its named

@@ -43,7 +43,7 @@ class ReserveAttempt {
   // Returns false if the next item needs more work.
   bool decide_next(const wire::Reserve& reserve, store::WorkBudget& budget)
       TIFFIN_REQUIRES(store_mutex);
-  void prefetch(const wire::Reserve& reserve) const;
+  void prefetch(const wire::Reserve& reserve);
   bool has_value(const wire::Reserve& reserve, std::string_view key) TIFFIN_REQUIRES(store_mutex);
   void abort();
 
@@ -59,6 +59,9 @@ class ReserveAttempt {
   std::size_t decided_ = 0;
   std::uint64_t remaining_bytes_ = 0;  // Of the items from `position_` on.
   std::uint64_t too_large_ = 0;        // The smallest size that is known not to fit.
+  // From `position_` to `prefetched_end_`, a bit for each item, which is 0 if its key is absent.
+  std::uint32_t may_exist_ = 0;
+  std::size_t prefetched_end_ = 0;
   unsigned turns_for_hits_ = 0;
   bool has_begun_ = false;
   bool waits_for_spill_ = false;

@@ -32,6 +32,13 @@ class Responder {
   // Sends the queued responses. The event loop does this itself before it sleeps.
   void flush() TIFFIN_REQUIRES(store_mutex) { flush_(); }
 
+  // The rest of a request that takes several turns of the event loop. Each call does a bounded part
+  // of it, and returns true after the last. The session's later requests wait until then.
+  using Continuation = std::function<bool()>;
+  // For the request that is being served.
+  void continue_later(Continuation rest) { continuation_ = std::move(rest); }
+  Continuation take_continuation() { return std::exchange(continuation_, nullptr); }
+
   template <class Message>
   void respond(RequestId request, const Message& message) TIFFIN_REQUIRES(store_mutex) {
     frame_.clear();
@@ -58,6 +65,7 @@ class Responder {
   Deliver deliver_;
   std::function<void()> flush_;
   std::string frame_;
+  Continuation continuation_;
 };
 
 // Returns the range of one session's entries in a map that is keyed by RequestId.

@@ -29,7 +29,7 @@ constexpr std::chrono::seconds kOpenTimeout{4};
 constexpr std::chrono::microseconds kSessionTurn{25};
 // A put that overtakes the pre-faulting is several times slower, so a node that can finish it this
 // soon does so before it serves. A larger node serves at once.
-constexpr std::chrono::seconds kMaxPrefaultWait{2};
+constexpr std::chrono::seconds kMaxPrefaultWait{5};
 
 }  // namespace
 
@@ -88,6 +88,9 @@ void Server::run() {
       poller_.change(listener_.socket(), kListenerToken, EPOLLIN);
     }
     due = std::min(dispatcher_.maintain(), resume_accepting_);
+    // A request that the dispatcher had postponed has no session's turn to continue in.
+    for (const auto rest = responder_.take_continuation(); rest && !rest();) {
+    }
     if (!unserved_.empty()) due = Clock::now();
     flush_sessions();
     locked_store_.notify_all();
@@ -186,7 +189,8 @@ void Server::on_socket(SessionId id, std::uint32_t events) {
     // Process buffered frames before closing: one may end a lease that another client owns.
     if (session.is_established) {
       session.stream.receive();
-      serve_frames(id, session, Time::max());
+      while (!serve_frames(id, session, Time::max())) {
+      }
     }
     close(id, session);
     return;
@@ -210,6 +214,11 @@ void Server::serve_session(SessionId id, Session& session) {
 }
 
 bool Server::serve_frames(SessionId id, Session& session, Time until) {
+  if (session.continuation) {
+    if (!session.continuation()) return false;
+    session.continuation = nullptr;
+    if (session.stream.has_unparsed_bytes() && Clock::now() >= until) return false;
+  }
   while (!session.is_rejected && session.stream.queued_bytes() < kMaxUnsentBytes) {
     const std::optional<wire::Frame> frame = session.stream.next_frame();
     Status served;
@@ -222,6 +231,8 @@ bool Server::serve_frames(SessionId id, Session& session, Time until) {
       served = invalid("a frame of type {} is malformed", static_cast<std::uint32_t>(frame->type));
     }
     if (!served.ok()) reject(id, session, served.error());
+    session.continuation = responder_.take_continuation();
+    if (session.continuation) return false;
     if (session.stream.has_unparsed_bytes() && Clock::now() >= until) return false;
   }
   return true;

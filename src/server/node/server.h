@@ -47,6 +47,7 @@ class Server {
     std::uint32_t events = EPOLLIN;
     bool unflushed = false;
     bool has_unserved_frames = false;  // Its last turn ended before its frames did.
+    Responder::Continuation continuation = nullptr;
     // A rejected session is not served any more. Its client may still be copying, so its memory
     // stays until it disconnects.
     bool is_rejected = false;
@@ -57,7 +58,7 @@ class Server {
   void add_session(SessionId id, wire::Stream stream, Status admitted) TIFFIN_REQUIRES(store_mutex);
   void on_socket(SessionId id, std::uint32_t events) TIFFIN_REQUIRES(store_mutex);
   void serve_session(SessionId id, Session& session) TIFFIN_REQUIRES(store_mutex);
-  // Returns false if it stopped at `until`, and so may have left frames.
+  // Returns false if it stopped at `until` or in the middle of a request.
   bool serve_frames(SessionId id, Session& session, Time until) TIFFIN_REQUIRES(store_mutex);
   Status handle_hello(SessionId id, Session& session, const wire::Frame& hello)
       TIFFIN_REQUIRES(store_mutex);

@@ -10,6 +10,9 @@ namespace tiffin::node {
 namespace {
 
 using wire::Outcome;
+using KeyPart = std::span<const std::string_view>;
+
+constexpr std::size_t kItemsPerPart = shm::Writer::kMaxPrefetched;
 
 Outcome removal_outcome(store::RemoveResult removal) {
   return removal == store::RemoveResult::kLeased
@@ -19,34 +22,93 @@ Outcome removal_outcome(store::RemoveResult removal) {
 
 }  // namespace
 
+void StandaloneHandler::serve_in_parts(std::size_t count,
+                                       std::function<void(std::size_t, std::size_t)> serve_part,
+                                       std::function<void()> finish) {
+  auto rest = [count, done = std::size_t{0}, serve_part = std::move(serve_part),
+               finish = std::move(finish)]() mutable {
+    for (store::WorkBudget budget = store::WorkBudget::timed(); done < count;) {
+      if (budget.is_spent()) return false;
+      const std::size_t size = std::min(kItemsPerPart, count - done);
+      serve_part(std::exchange(done, done + size), size);
+      budget.spend(size);
+    }
+    finish();
+    return true;
+  };
+  if (!rest()) responder_.continue_later(std::move(rest));
+}
+
+template <class Request, class ServeKeys, class Finish>
+void StandaloneHandler::serve_keys(const Request& request, std::string_view body,
+                                   ServeKeys serve_some, Finish finish) {
+  if (request.keys.keys.size() <= kItemsPerPart) {
+    wire::Outcomes reply;
+    serve_some(request, request.keys.keys, reply);
+    return finish(request, reply);
+  }
+  struct State {
+    std::string body;
+    Request request = wire::decode<Request>(body).value_or(Request{});  // Points into `body`.
+    wire::Outcomes reply;
+  };
+  const auto state = std::make_shared<State>(std::string(body));
+  serve_in_parts(
+      request.keys.keys.size(),
+      [this, state, serve_some](std::size_t first, std::size_t count) {
+        store_mutex.assert_held();
+        const KeyPart keys = KeyPart(state->request.keys.keys).subspan(first, count);
+        locked_store_.objects().prefetch(state->request.keys.scope, keys);
+        serve_some(state->request, keys, state->reply);
+      },
+      [state, finish] { finish(state->request, state->reply); });
+}
+
 Status StandaloneHandler::serve(RequestId request, const wire::Commit& commit,
                                 std::string_view /*body*/) {
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
   TIFFIN_LET(put, writes_.take_filled({request.first, commit.reservation}));
-  wire::Outcomes reply;
+  struct State {
+    cluster::PendingPut put;
+    wire::Outcomes reply;
+    std::vector<std::string> at_risk;
+  };
+  const auto state = std::make_shared<State>(std::move(put));
+  const std::span<const store::Slot> slots = state->put.slots;
+  state->reply.outcomes.reserve(slots.size());
+  const auto serve_part = [this, state, slots](std::size_t first, std::size_t count) {
+    store_mutex.assert_held();
+    commit_part(state->put, state->put.atomic ? slots : slots.subspan(first, count), state->reply,
+                state->at_risk);
+  };
+  // The response waits until no crash can bring back a key's previous value.
+  const auto finish = [this, state, request] {
+    store_mutex.assert_held();
+    if (state->at_risk.empty()) return responder_.respond(request, state->reply);
+    locked_store_.disk().after_erasures(
+        std::vector<std::string_view>(state->at_risk.begin(), state->at_risk.end()),
+        responder_.respond_later(request, std::move(state->reply)));
+  };
+  serve_in_parts(state->put.atomic ? 1 : slots.size(), serve_part, finish);
+  return {};
+}
+
+void StandaloneHandler::commit_part(const cluster::PendingPut& put,
+                                    std::span<const store::Slot> slots, wire::Outcomes& reply,
+                                    std::vector<std::string>& at_risk) {
   for (const bool stored :
-       locked_store_.store().commit(put.slots, {put.overwrite, put.atomic, pin_request(put.pin)})) {
+       locked_store_.store().commit(slots, {put.overwrite, put.atomic, pin_request(put.pin)})) {
     reply.outcomes.push_back(outcome_of(stored));
   }
-  // The response waits until no crash can bring back a key's previous value.
   const store::Durability& durability = locked_store_.disk().durability();
-  std::vector<std::string> at_risk;
   if (put.kind == KeyKind::kNamed && durability.any_at_risk()) {
-    for (const store::Slot slot : put.slots) {
+    for (const store::Slot slot : slots) {
       if (!locked_store_.objects().is_stored(slot)) continue;
       std::string key = locked_store_.objects().key_of(slot);
       if (durability.at_risk(key)) at_risk.push_back(std::move(key));
     }
   }
-  if (!at_risk.empty()) {
-    locked_store_.disk().after_erasures(
-        std::vector<std::string_view>(at_risk.begin(), at_risk.end()),
-        responder_.respond_later(request, std::move(reply)));
-  } else {
-    responder_.respond(request, reply);
-  }
-  key_waiters_.on_commit(put.slots);
-  return {};
+  key_waiters_.on_commit(slots);
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Find& find,
@@ -72,55 +134,81 @@ Status StandaloneHandler::serve(RequestId request, const wire::Find& find,
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Remove& remove,
-                                std::string_view /*body*/) {
+                                std::string_view body) {
   TIFFIN_TRY(locked_store_.check_disk_backpressure());
-  if (!remove.force) locked_store_.store().drain_some_hits();
-  wire::Outcomes reply;
-  for (const std::string_view key : remove.keys.keys)
-    reply.outcomes.push_back(
-        removal_outcome(locked_store_.store().remove(remove.keys.scope, key, remove.force)));
-  // This applies to absent keys too, because an eviction may not be durable yet.
-  const store::Durability& durability = locked_store_.disk().durability();
-  const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
-  if (durability.any_at_risk() && std::ranges::any_of(remove.keys.keys, at_risk)) {
-    locked_store_.disk().after_erasures(remove.keys.keys,
+  const auto remove_some = [this](const wire::Remove& whole, KeyPart keys, wire::Outcomes& reply) {
+    store_mutex.assert_held();
+    store::Store& store = locked_store_.store();
+    if (!whole.force) store.drain_lookup_leases();
+    for (const std::string_view key : keys)
+      reply.outcomes.push_back(removal_outcome(store.remove(whole.keys.scope, key, whole.force)));
+  };
+  serve_keys(remove, body, remove_some, [this, request](const auto& whole, wire::Outcomes& reply) {
+    store_mutex.assert_held();
+    // This applies to absent keys too, because an eviction may not be durable yet.
+    const store::Durability& durability = locked_store_.disk().durability();
+    const auto at_risk = [&](std::string_view key) { return durability.at_risk(key); };
+    if (!durability.any_at_risk() || std::ranges::none_of(whole.keys.keys, at_risk))
+      return responder_.respond(request, reply);
+    locked_store_.disk().after_erasures(whole.keys.keys,
                                         responder_.respond_later(request, std::move(reply)));
-  } else {
-    responder_.respond(request, reply);
-  }
+  });
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::SetPin& set_pin,
-                                std::string_view /*body*/) {
-  const store::PinRequest pin = pin_request(set_pin.pin);
-  wire::Outcomes reply;
-  for (const std::string_view key : set_pin.keys.keys)
-    reply.outcomes.push_back(
-        outcome_of(locked_store_.store().set_pin(set_pin.keys.scope, key, pin)));
-  responder_.respond(request, reply);
+                                std::string_view body) {
+  const auto pin_some = [this, pin = pin_request(set_pin.pin)](
+                            const wire::SetPin& whole, KeyPart keys, wire::Outcomes& reply) {
+    store_mutex.assert_held();
+    for (const std::string_view key : keys)
+      reply.outcomes.push_back(
+          outcome_of(locked_store_.store().set_pin(whole.keys.scope, key, pin)));
+  };
+  serve_keys(set_pin, body, pin_some, [this, request](const auto&, const wire::Outcomes& reply) {
+    store_mutex.assert_held();
+    responder_.respond(request, reply);
+  });
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::Lease& lease,
-                                std::string_view /*body*/) {
-  const LeaseId id = locked_store_.store().leases().open({request.first, lease.origin},
-                                                         store::Leases::expiry_after(lease.ttl_ms),
-                                                         lease.keys.keys.size());
+                                std::string_view body) {
+  const store::Leases::Origin origin{request.first, lease.origin};
+  const LeaseId id = locked_store_.store().leases().open(
+      origin, store::Leases::expiry_after(lease.ttl_ms), lease.keys.keys.size());
   if (id == LeaseId::kNone) return store::Leases::limit_error();
-  wire::Outcomes reply{.lease = id};
-  for (const std::string_view key : lease.keys.keys)
-    reply.outcomes.push_back(
-        outcome_of(locked_store_.store().lease(id, lease.keys.scope, key, lease.read_ahead)));
-  locked_store_.store().leases().end_if_empty(id);
-  responder_.respond(request, reply);
+  const auto lease_some = [this, origin, id](const wire::Lease& whole, KeyPart keys,
+                                             wire::Outcomes& reply) {
+    store_mutex.assert_held();
+    store::Store& store = locked_store_.store();
+    // The lease may have expired since the last part.
+    const bool is_open = store.leases().find(origin) == id;
+    for (const std::string_view key : keys) {
+      reply.outcomes.push_back(
+          outcome_of(is_open ? store.lease(id, whole.keys.scope, key, whole.read_ahead)
+                             : store.contains(whole.keys.scope, key)));
+    }
+  };
+  serve_keys(lease, body, lease_some, [this, request, id](const auto&, wire::Outcomes& reply) {
+    store_mutex.assert_held();
+    locked_store_.store().leases().end_if_empty(id);
+    reply.lease = id;
+    responder_.respond(request, reply);
+  });
   return {};
 }
 
 Status StandaloneHandler::serve(RequestId request, const wire::EndLease& end,
-                                std::string_view /*body*/) {
-  locked_store_.store().end_lease(end.lease, end.keys.scope, end.keys.keys);
-  responder_.respond(request, wire::NumberReply{});
+                                std::string_view body) {
+  const auto end_some = [this](const wire::EndLease& whole, KeyPart keys, wire::Outcomes&) {
+    store_mutex.assert_held();
+    locked_store_.store().end_lease(whole.lease, whole.keys.scope, keys);
+  };
+  serve_keys(end, body, end_some, [this, request](const auto&, const wire::Outcomes&) {
+    store_mutex.assert_held();
+    responder_.respond(request, wire::NumberReply{});
+  });
   return {};
 }
 

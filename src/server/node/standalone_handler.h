@@ -51,6 +51,18 @@ class StandaloneHandler final : public RequestHandler {
   std::size_t key_waiter_count() override { return key_waiters_.count(); }
 
  private:
+  // Calls `serve_part` with the first index and the size of each few of `count` items, in as many
+  // turns of the event loop as that takes, and then calls `finish`.
+  void serve_in_parts(std::size_t count, std::function<void(std::size_t, std::size_t)> serve_part,
+                      std::function<void()> finish) TIFFIN_REQUIRES(store_mutex);
+  // The same for the keys of a request. Both functions get the request and its reply so far.
+  template <class Request, class ServeKeys, class Finish>
+  void serve_keys(const Request& request, std::string_view body, ServeKeys serve_some,
+                  Finish finish) TIFFIN_REQUIRES(store_mutex);
+  void commit_part(const cluster::PendingPut& put, std::span<const store::Slot> slots,
+                   wire::Outcomes& reply, std::vector<std::string>& at_risk)
+      TIFFIN_REQUIRES(store_mutex);
+
   LockedStore& locked_store_;
   const Identity& identity_;
   PendingWrites& writes_;

@@ -89,7 +89,11 @@ void ShadowCaches::evict_lowest_density(Epoch now, const ReuseModel& model, floa
                 std::uint64_t{kReuseClasses} +
             cohort.reuse_class;
   }
-  std::ranges::sort(candidates_, std::greater(), &Candidate::order);
+  // Between two estimates most cohorts keep their order, so only the rest need sorting.
+  const auto unsorted =
+      std::ranges::is_sorted_until(candidates_, std::greater(), &Candidate::order);
+  std::ranges::sort(unsorted, candidates_.end(), std::greater(), &Candidate::order);
+  std::ranges::inplace_merge(candidates_, unsorted, std::greater(), &Candidate::order);
   for (const auto& [cohort, order] : candidates_)
     keep_what_fits(model.at_risk(cohort), fraction_of(cohort), capacity);
 }

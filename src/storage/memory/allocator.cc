@@ -108,7 +108,8 @@ ExtentId Allocator::large_hole() const {
   return largest;
 }
 
-void Allocator::allocate(ExtentId hole, std::uint64_t size) {
+[[gnu::flatten]] void Allocator::allocate(ExtentId hole, std::uint64_t size) {
+  if (allocate_within_class(hole, size)) return;
   remove_from_free_list(hole);
   Extent& allocated = extents_[hole];
   if (allocated.size == size) return;
@@ -119,6 +120,33 @@ void Allocator::allocate(ExtentId hole, std::uint64_t size) {
   link_neighbours(rest, allocated.above);
   link_neighbours(hole, rest);
   add_to_free_list(rest);
+}
+
+// A small part of a large hole leaves the rest in the same class. If the hole is the first of its
+// free list, the rest then only takes its place there.
+bool Allocator::allocate_within_class(ExtentId id, std::uint64_t size) {
+  const Extent hole = extents_[id];
+  if (hole.size == size) return false;
+  SegmentHoles& segment = segments_[segment_at(hole.offset)];
+  const unsigned size_class = class_of(hole.size);
+  if (segment.first_of_class[size_class] != id || class_of(hole.size - size) != size_class)
+    return false;
+  const ExtentId rest = extents_.add({});
+  Extent& remainder = extents_[rest];
+  remainder.offset = hole.offset + size;
+  remainder.size = (hole.size - size) & kSizeMask;
+  remainder.is_hole = true;
+  remainder.next_hole = hole.next_hole;
+  link_neighbours(rest, hole.above);
+  link_neighbours(id, rest);
+  if (hole.next_hole != kNoExtent) extents_[hole.next_hole].previous_hole = rest;
+  segment.first_of_class[size_class] = rest;
+  Extent& allocated = extents_[id];
+  allocated.size = size & kSizeMask;
+  allocated.is_hole = false;
+  segment.free_bytes -= size;
+  free_bytes_ -= size;
+  return true;
 }
 
 ExtentId Allocator::allocate_at(ExtentId hole, std::uint64_t offset, std::uint64_t size) {

@@ -101,6 +101,7 @@ class Allocator {
   static unsigned class_of(std::uint64_t size);
   ExtentId find_in_free_lists(const SegmentHoles& segment, std::uint64_t size,
                               ExtentId except) const;
+  bool allocate_within_class(ExtentId id, std::uint64_t size);
   void set_crossing(ExtentId id, bool is_hole);
   void add_to_free_list(ExtentId id);
   void remove_from_free_list(ExtentId id);

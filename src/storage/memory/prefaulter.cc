@@ -69,7 +69,7 @@ void Prefaulter::run(std::size_t first_task) {
 
 void Prefaulter::finish_within(Clock::duration limit) {
   using Seconds = std::chrono::duration<double>;
-  constexpr std::chrono::milliseconds kSampleTime{50};
+  constexpr std::chrono::milliseconds kSampleTime{100};
   const Time start = Clock::now();
   const std::uint64_t faulted_at_start = faulted_bytes_;
   std::uint64_t wanted = 0;
@@ -77,8 +77,10 @@ void Prefaulter::finish_within(Clock::duration limit) {
   const auto is_on_schedule = [&] {
     const Clock::duration taken = Clock::now() - start;
     const auto done = static_cast<double>(faulted_bytes_ - faulted_at_start);
-    return taken < kSampleTime ||
-           Seconds(taken) * static_cast<double>(wanted - faulted_at_start) < Seconds(limit) * done;
+    // The rate varies, above all in a virtual machine whose host has yet to back its memory.
+    const bool may_finish =
+        Seconds(taken) * static_cast<double>(wanted - faulted_at_start) < 2 * Seconds(limit) * done;
+    return taken < kSampleTime || (may_finish && taken < limit);
   };
   for (Task& task : tasks_) {
     while (is_on_schedule() && fault_in_next_page(task)) {

@@ -23,8 +23,8 @@ class Prefaulter {
 
   // Starts no more threads than there are usable cores. Fails only if it can start none.
   Status start();
-  // Helps the threads until the arena is faulted in. Gives up as soon as the rate so far shows that
-  // this would take longer than `limit`.
+  // Helps the threads until the arena is faulted in. Gives up after `limit`, or as soon as the rate
+  // so far shows that this would take far longer.
   void finish_within(Clock::duration limit);
 
   // The segments are faulted in concurrently, so these bytes are not a prefix of the arena.

@@ -30,7 +30,8 @@ bool Catalog::has_entries_for(const Scope& scope, std::string_view key,
 
 Slot Catalog::reserve(const Scope& scope, std::string_view key, std::string_view parent,
                       std::uint64_t size, memory::ExtentId extent) {
-  const NamespaceId ns = objects_.namespaces().find_or_create(scope.namespace_name);
+  NamespaceId ns = objects_.find_namespace(scope.namespace_name);
+  if (ns == kNoNamespace) ns = objects_.namespaces().find_or_create(scope.namespace_name);
   const Slot slot = objects_.create(
       {.state = State::kReserved, .kind = scope.kind, .namespace_id = ns, .extent = extent}, key,
       size);
@@ -72,7 +73,7 @@ bool Catalog::publish(Slot slot, bool overwrite, const PinRequest& pin) {
     tiers_.insert(slot, Tier::kDisk, InsertReason::kRestored);
   }
   set_pin(slot, pin);
-  lease_for_lookup(slot, looked_up_until);
+  if (looked_up_until != Time()) lease_for_lookup(slot, looked_up_until);
   return true;
 }
 
@@ -187,7 +188,7 @@ void Catalog::set_pin(Slot slot, const PinRequest& pin) {
   object.pin = pin.pin;
   if (pin.pin == Pin::kSoft) {
     soft_pins_.set(slot, pin.soft_until);
-  } else {
+  } else if (soft_pins_.size() > 0) {
     soft_pins_.erase(slot);
   }
   tiers_.update_evictability(slot);
@@ -267,7 +268,7 @@ void Catalog::remove_from_index(Slot slot, RemovalReason reason) {
   observer_.on_disk_copy_removed(slot);
   if (unlink_listener_ && !object.hidden) unlink_listener_(slot);
   if (object.pin != Pin::kNone) set_pin(slot, {});
-  lookup_leases_.erase(slot);
+  if (lookup_leases_.size() > 0) lookup_leases_.erase(slot);
   tiers_.count_as_unevictable(slot, false);
   const bool on_disk = object.copy == DiskCopy::kWritten;
   if (object.in_memory()) tiers_.remove(slot, Tier::kMemory, reason, !on_disk);

@@ -98,6 +98,7 @@ class Catalog {
   // Adds an object that is only on disk. Unless it is hidden, it replaces the key's current value.
   Slot restore(const Scope& scope, std::string_view key, std::string_view parent,
                std::uint64_t size, const PinRequest& pin, bool hidden);
+  bool grow_index_towards(std::uint64_t entries) { return index_.grow_towards(entries); }
   void set_copy(Slot slot, DiskCopy copy);
   // Each requires a copy in the other tier. drop_memory_copy() fails if the object is referenced.
   bool drop_memory_copy(Slot slot, RemovalReason reason);

@@ -3,15 +3,28 @@
 namespace tiffin::store {
 
 Slot ObjectTable::find(const Scope& scope, std::string_view key) const {
-  const NamespaceId ns = namespaces_.find(scope.namespace_name);
+  const NamespaceId ns = find_namespace(scope.namespace_name);
   if (ns == kNoNamespace) return kNoSlot;
   const Slot slot = index_.find(namespaces_.domain(ns, scope.kind), key);
   return is_stored(slot) ? slot : kNoSlot;
 }
 
-void ObjectTable::prefetch(const Scope& scope, std::span<const std::string_view> keys) const {
-  const NamespaceId ns = namespaces_.find(scope.namespace_name);
-  if (ns != kNoNamespace) index_.prefetch(namespaces_.domain(ns, scope.kind), keys);
+NamespaceId ObjectTable::find_namespace(std::string_view name) const {
+  FoundNamespace& last = last_namespace_;
+  if (last.id != kNoNamespace && last.name == name && namespaces_.is_valid(last.id) &&
+      namespaces_.domain(last.id, KeyKind::kNamed) == last.domain)
+    return last.id;
+  last.id = namespaces_.find(name);
+  if (last.id == kNoNamespace) return kNoNamespace;
+  last.name = name;
+  last.domain = namespaces_.domain(last.id, KeyKind::kNamed);
+  return last.id;
+}
+
+std::uint32_t ObjectTable::prefetch(const Scope& scope,
+                                    std::span<const std::string_view> keys) const {
+  const NamespaceId ns = find_namespace(scope.namespace_name);
+  return ns != kNoNamespace ? index_.prefetch(namespaces_.domain(ns, scope.kind), keys) : 0;
 }
 
 // The entry's hash has only 32 bits, so the start of the key is mixed in.
@@ -26,7 +39,7 @@ std::uint64_t ObjectTable::fingerprint_of(Slot slot) const {
 }
 
 shm::LookupResult ObjectTable::miss_reason(const Scope& scope, std::string_view key) const {
-  const NamespaceId ns = namespaces_.find(scope.namespace_name);
+  const NamespaceId ns = find_namespace(scope.namespace_name);
   if (ns == kNoNamespace) return shm::LookupResult::kAbsent;
   return index_.table().miss_reason(index_.table().hash(namespaces_.domain(ns, scope.kind), key));
 }

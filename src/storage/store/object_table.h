@@ -26,8 +26,11 @@ class ObjectTable {
 
   // Returns the stored object, or kNoSlot.
   Slot find(const Scope& scope, std::string_view key) const;
-  // Speeds up find() for at most shm::Writer::kMaxPrefetched keys.
-  void prefetch(const Scope& scope, std::span<const std::string_view> keys) const;
+  // Speeds up find() for at most shm::Writer::kMaxPrefetched keys. Returns a bit for each, which is
+  // 0 only if the key has no object.
+  std::uint32_t prefetch(const Scope& scope, std::span<const std::string_view> keys) const;
+  // Like Namespaces::find(), and faster for the keys of a batch, which all have one namespace.
+  NamespaceId find_namespace(std::string_view name) const;
   Slot highest_slot() const { return index_.highest_slot(); }
 
   // These three accept any number as `slot`. Live means stored, and neither hidden nor invalidated.
@@ -102,6 +105,12 @@ class ObjectTable {
   Occupancy& occupancy() { return occupancy_; }
 
  private:
+  struct FoundNamespace {
+    std::string name;
+    NamespaceId id = kNoNamespace;
+    shm::Domain domain{};  // Tells whether the id has since been reused.
+  };
+
   shm::Writer& index_;
   const memory::Allocator& allocator_;
   std::byte* arena_;
@@ -111,6 +120,7 @@ class ObjectTable {
   std::set<Slot> hidden_;
   Occupancy occupancy_;
   mutable ValueMove move_;
+  mutable FoundNamespace last_namespace_;
 };
 
 }  // namespace tiffin::store

@@ -310,7 +310,7 @@ Time Store::maintain(Time now) {
   const Time leases_due = leases_.maintain(now, for_leases);
   const bool has_collected = catalog_.continue_collecting(for_retired);
   const bool is_evicting = evictor_.maintain(for_evictor);
-  WorkBudget budget;
+  WorkBudget budget = WorkBudget::timed();
   constexpr std::uint64_t kStepsPerObject = 2;  // Its disk record is erased too.
   while (!budget.is_spent() && (catalog_.expire_one(now) || evictor_.reclaim_invalid()))
     budget.spend(kStepsPerObject);

@@ -83,6 +83,10 @@ class Store {
   // The same, but for a bounded number of each reader's hits, unless lookup leases depend on them.
   // Returns whether those were all. maintain() applies the rest.
   bool drain_some_hits();
+  // Applies the reported hits if they are lookup leases.
+  void drain_lookup_leases() {
+    if (lookup_lease_.count() > 0) drain_access_log();
+  }
 
   bool contains(const Scope& scope, std::string_view key) const {
     return objects_.find(scope, key) != kNoSlot;
