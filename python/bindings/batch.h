@@ -31,6 +31,8 @@ class KeyBatch {
  public:
   explicit KeyBatch(nb::handle keys) : objects_(to_tuple(keys, "keys")), keys_(objects_.size()) {
     for_each_item(objects_, [&](std::size_t index, nb::handle object) {
+      keys_[index] = text_key_of(object);
+      if (!keys_[index].empty()) return;
       if (const auto key = key_of(object); check_item(index, key)) keys_[index] = *key;
     });
   }

@@ -183,7 +183,10 @@ Status BorrowedMemory::append_piece(nb::handle piece, std::vector<BasicRegion<By
   if (PyObject_CheckBuffer(piece.ptr()) != 0) {
     TIFFIN_LET(buffer, export_buffer(piece));
     if (is_contiguous(*buffer) && !(kIsTarget && buffer->readonly != 0)) {
-      regions.push_back({static_cast<Byte*>(buffer->buf), static_cast<std::size_t>(buffer->len)});
+      // Field by field, because wider loads from a new region would stall on its stores.
+      BasicRegion<Byte>& region = regions.emplace_back();
+      region.data = static_cast<Byte*>(buffer->buf);
+      region.run_bytes = static_cast<std::size_t>(buffer->len);
       return require_device(kHost);
     }
     described = describe(*buffer);

@@ -19,6 +19,16 @@ std::string class_name(nb::handle object);
 // The view is valid for as long as `key` lives.
 Result<std::string_view> key_of(nb::handle key);
 
+// The same for the usual case, without the cost of a Result. Returns an empty view otherwise.
+inline std::string_view text_key_of(nb::handle key) {
+  Py_ssize_t size = 0;
+  if (!PyUnicode_CheckExact(key.ptr())) return {};
+  const char* const text = PyUnicode_AsUTF8AndSize(key.ptr(), &size);
+  if (text != nullptr) return {text, static_cast<std::size_t>(size)};
+  PyErr_Clear();
+  return {};
+}
+
 // Copies the items, so other threads cannot change them. Raises for a str, bytes or non-iterable.
 nb::tuple to_tuple(nb::handle sequence, const char* name);
 

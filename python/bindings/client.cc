@@ -109,10 +109,13 @@ Task put_many(const Client& client, nb::handle keys, nb::handle values, nb::hand
   batch->items.reserve(batch->keys().size());
   if (!parents.is_none()) batch->parents = batch->parallel_list(parents, "parents");
   for (std::size_t index = 0; index < batch->keys().size(); ++index) {
-    const bool has_parent = !parents.is_none() && !batch->parents[index].is_none();
-    const auto parent = has_parent ? key_of(batch->parents[index]) : Result<std::string_view>();
-    const std::string_view parent_key = batch->check_item(index, parent) ? *parent : "";
-    batch->items.push_back({batch->keys()[index], batch->memory(index), parent_key});
+    PutItem& item = batch->items.emplace_back();
+    if (!parents.is_none() && !batch->parents[index].is_none()) {
+      const auto parent = key_of(batch->parents[index]);
+      if (batch->check_item(index, parent)) item.parent = *parent;
+    }
+    item.key = batch->keys()[index];
+    item.value = batch->memory(index);
   }
   if (put.atomic) batch->raise_any_rejection();
   const auto call = [put](const Client& self, const PutBatch& arguments,
@@ -134,11 +137,15 @@ Task get_many_into(const Client& client, nb::handle keys, nb::handle buffers, nb
   const nb::tuple starts =
       offsets.is_none() ? nb::tuple() : batch->parallel_list(offsets, "offsets");
   for (std::size_t index = 0; index < batch->keys().size(); ++index) {
-    Offset given;
-    const bool readable = offsets.is_none() || nb::try_cast(starts[index], given);
-    const auto offset = readable ? checked_offset(given, "offset") : invalid("an offset is an int");
-    const auto start = batch->check_item(index, offset) ? *offset : std::nullopt;
-    batch->items.push_back({batch->keys()[index], batch->memory(index), start});
+    GetItem& item = batch->items.emplace_back();
+    if (!offsets.is_none()) {
+      Offset given;
+      const auto offset = nb::try_cast(starts[index], given) ? checked_offset(given, "offset")
+                                                             : invalid("an offset is an int");
+      if (batch->check_item(index, offset)) item.offset = *offset;
+    }
+    item.key = batch->keys()[index];
+    item.buffer = batch->memory(index);
   }
   const auto call = [lease](const Client& self, const GetBatch& arguments,
                             const CallOptions& options) {

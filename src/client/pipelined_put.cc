@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "util/thread.h"
+
 namespace tiffin::client {
 namespace {
 
@@ -28,10 +30,11 @@ Status PipelinedPut::run(std::vector<std::size_t>& indices) {
   indices_ = unrequested_ = indices;
   for (const std::size_t i : indices) bytes_ += size_of(items_[i].value);
   if (!is_suitable()) return {};
-  Status status = request_windows();
+  // The first request goes out alone, so that its reply does not wait for the next ones.
+  Status status = request_windows(1);
   TIFFIN_TRY(status);
   session_.channel().flush();
-  kernels::CopyStream::run(session_.options().copy_threads, bytes_,
+  kernels::CopyStream::run(copy_threads(), bytes_,
                            [&](kernels::CopyStream& stream) { status = run_windows(stream); });
   TIFFIN_TRY(status);
   while (!windows_.empty()) TIFFIN_TRY(await_oldest_commit());
@@ -54,6 +57,14 @@ std::size_t PipelinedPut::next_window_size() const {
   return count;
 }
 
+// With small values the node works as long as a copy thread does, and so needs a core of its own.
+unsigned PipelinedPut::copy_threads() const {
+  constexpr std::uint64_t kSmallValueBytes = 16 * kKiB;
+  const unsigned threads = 1 + kernels::helpers_for(session_.options().copy_threads, bytes_);
+  if (threads == 1 || bytes_ >= indices_.size() * kSmallValueBytes) return threads;
+  return std::clamp(usable_cores() - 1, 1U, threads);
+}
+
 bool PipelinedPut::is_suitable() const {
   // One request keeps its items and their parents from evicting each other, and windows do not.
   // That matters only to a batch that is a large part of the store.
@@ -67,28 +78,29 @@ bool PipelinedPut::is_suitable() const {
                              [&](std::size_t i) { return keys.insert(items_[i].key).second; });
 }
 
-// A window is committed once the next has been handed to the helpers, so that they never run dry.
+// Until the end, the caller never waits for a helper, which may have lost its core to the node.
 Status PipelinedPut::run_windows(kernels::CopyStream& stream) {
   Copier copier(call_, Direction::kToHost);
+  TIFFIN_TRY(request_windows(kWindowsRequestedAhead));
   while (planned_ < windows_.size()) {
     Window& window = windows_[planned_++];
     TIFFIN_TRY(plan_copies(window));
     stream.append(window.plan);
-    TIFFIN_TRY(request_windows());
-    TIFFIN_TRY(copier.repeat(window.plan.bytes(), [&] { return !stream.finish_all_but(1); }));
-    if (committing_ + 1 < planned_) TIFFIN_TRY(send_commit(windows_[committing_]));
-    session_.channel().flush();
-    TIFFIN_TRY(copier.repeat(0, [&] { return stream.copy_spare_slice(); }));
-    if (committing_ == kMaxCommitsInFlight) TIFFIN_TRY(await_oldest_commit());
+    TIFFIN_TRY(request_windows(kWindowsRequestedAhead));
+    TIFFIN_TRY(send_commits(stream));
+    TIFFIN_TRY(copier.repeat(window.plan.bytes(), [&] { return stream.copy_spare_slice(); }));
+    // Reserved space is unevictable, so a stalled helper or commit must not let it pile up.
+    if (planned_ - committing_ > kMaxCommitsInFlight)
+      TIFFIN_TRY(copier.repeat(0, [&] { return !stream.finish(); }));
+    while (committing_ >= kMaxCommitsInFlight) TIFFIN_TRY(await_oldest_commit());
   }
-  TIFFIN_TRY(copier.repeat(0, [&] { return !stream.finish_all_but(0); }));
-  TIFFIN_TRY(send_commit(windows_.back()));
-  session_.channel().flush();
-  return {};
+  TIFFIN_TRY(send_commits(stream));
+  TIFFIN_TRY(copier.repeat(0, [&] { return !stream.finish(); }));
+  return send_commits(stream);
 }
 
-Status PipelinedPut::request_windows() {
-  while (!unrequested_.empty() && windows_.size() - planned_ < kWindowsRequestedAhead) {
+Status PipelinedPut::request_windows(std::size_t count) {
+  while (!unrequested_.empty() && windows_.size() - planned_ < count) {
     Window& window = windows_.emplace_back(session_);
     window.indices = unrequested_.first(next_window_size());
     unrequested_ = unrequested_.subspan(window.indices.size());
@@ -137,13 +149,17 @@ Status PipelinedPut::plan_copies(Window& window) {
   return {};
 }
 
-Status PipelinedPut::send_commit(Window& window) {
-  ++committing_;
+Status PipelinedPut::send_commits(kernels::CopyStream& stream) {
   Channel& channel = session_.channel();
-  if (window.granted.empty()) return {};
-  return channel.queue_request(
-      window.commit, channel.new_id(),
-      wire::Commit{window.cancel_guard.id(), call_.deadline().budget_ms()});
+  for (const std::size_t copied = stream.finished_plans(); commits_sent_ < copied;
+       ++commits_sent_) {
+    Window& window = windows_[committing_++];
+    if (window.granted.empty()) continue;
+    const wire::Commit commit{window.cancel_guard.id(), call_.deadline().budget_ms()};
+    TIFFIN_TRY(channel.queue_request(window.commit, channel.new_id(), commit));
+  }
+  channel.flush();
+  return {};
 }
 
 Status PipelinedPut::await_oldest_commit() {

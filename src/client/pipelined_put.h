@@ -39,11 +39,14 @@ class PipelinedPut {
 
   // Returns the next window's share of `unrequested_`.
   std::size_t next_window_size() const;
+  unsigned copy_threads() const;
   bool is_suitable() const;
   Status run_windows(kernels::CopyStream& stream);
-  Status request_windows();
+  // Keeps up to `count` requests ahead of the copy.
+  Status request_windows(std::size_t count);
   Status plan_copies(Window& window);
-  Status send_commit(Window& window);
+  // Commits the windows that have been copied, and sends all queued requests.
+  Status send_commits(kernels::CopyStream& stream);
   Status await_oldest_commit();
 
   Call& call_;
@@ -59,6 +62,7 @@ class PipelinedPut {
   std::deque<Window> windows_;
   std::size_t committing_ = 0;
   std::size_t planned_ = 0;
+  std::size_t commits_sent_ = 0;
 };
 
 }  // namespace tiffin::client

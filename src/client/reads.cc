@@ -6,6 +6,7 @@
 #include "client/fetch.h"
 #include "client/leases.h"
 #include "client/lookup.h"
+#include "client/pipelined_get.h"
 #include "client/remote_reads.h"
 #include "client/transfer_tasks.h"
 #include "tiffin/client.h"
@@ -113,9 +114,28 @@ Batch<std::optional<std::uint64_t>> read_into(Call& call, std::span<const GetIte
                                               LeaseId lease) {
   std::vector<std::string_view> keys(items.size());
   std::ranges::transform(items, keys.begin(), &GetItem::key);
-  Lookup lookup(call, Lookup::Mode::kReference);
-  TIFFIN_TRY(lookup.run(keys));
-  return read_found(call, lookup, items, lease);
+  client::PipelinedGet pipeline(call);
+  TIFFIN_LET(results, pipeline.run(items, keys));
+  std::size_t done = results.size();
+  std::optional<Lookup> rest;
+  if (done < items.size()) {
+    TIFFIN_TRY(rest.emplace(call, Lookup::Mode::kReference).run(Keys(keys).subspan(done)));
+    // A batch sees all of an atomic put or none of it, so the first values are read again.
+    if (done > 0 && pipeline.is_overtaken_by(*rest, items.size() - done)) {
+      done = 0;
+      TIFFIN_TRY(rest.emplace(call, Lookup::Mode::kReference).run(keys));
+    }
+    if (done == 0) return read_found(call, *rest, items, lease);
+  }
+  shm::ReadCounters counts;
+  for (const auto& length : results)
+    counts.add_key(shm::LookupResult::kMemory, length->value_or(0));
+  if (rest) {
+    TIFFIN_LET(later, read_found(call, *rest, items.subspan(done), lease));
+    std::ranges::move(later, std::back_inserter(results));
+  }
+  client::finish_read(call, lease, Keys(keys).first(done), counts);
+  return results;
 }
 
 void count_single_hit(const Call& call, const Lookup& lookup) {

@@ -35,22 +35,26 @@ bool CopyStream::copy_spare_slice() {
   return true;
 }
 
-bool CopyStream::finish_all_but(std::size_t count) {
+std::size_t CopyStream::finished_plans() {
+  const Lock lock(mutex_);
+  return finished_plans_;
+}
+
+bool CopyStream::finish() {
   // A helper's slice ends sooner than a sleeping caller could be woken.
   constexpr std::chrono::microseconds kSpinTime{30};
   Lock lock(mutex_);
-  if (entries_.size() <= count) return true;
+  if (entries_.empty()) return true;
   if (waiting_slices_ > 0) {
     copy_next_slice(lock);
     return false;
   }
-  for (const Time until = Clock::now() + kSpinTime;
-       entries_.size() > count && Clock::now() < until;) {
+  for (const Time until = Clock::now() + kSpinTime; !entries_.empty() && Clock::now() < until;) {
     lock.unlock();
     yield();
     lock.lock();
   }
-  slice_finished_.wait(lock, [&] { return entries_.size() <= count; });
+  slice_finished_.wait(lock, [&] { return entries_.empty(); });
   return true;
 }
 
@@ -73,9 +77,11 @@ void CopyStream::copy_next_slice(Lock& lock) {
   fence_non_temporal();
   lock.lock();
   ++entry.finished;
-  while (!entries_.empty() && entries_.front().finished == entries_.front().plan->slice_count())
+  while (!entries_.empty() && entries_.front().finished == entries_.front().plan->slice_count()) {
     entries_.pop_front();
-  slice_finished_.notify_one();
+    ++finished_plans_;
+  }
+  if (entries_.empty()) slice_finished_.notify_one();
 }
 
 }  // namespace tiffin::kernels

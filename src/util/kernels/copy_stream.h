@@ -23,9 +23,11 @@ class CopyStream {
   void append(const CopyPlan& plan);
   // Copies one slice, unless only one is left for each helper. Returns whether it did.
   bool copy_spare_slice();
-  // Returns true if all but the last `count` plans are finished, with their writes visible to other
-  // cores. Otherwise it copies or waits for one slice.
-  bool finish_all_but(std::size_t count);
+  // The number of plans, from the first on, that are finished and visible to other cores.
+  std::size_t finished_plans();
+  // Returns true if all plans are finished. Otherwise it copies one slice, or waits for the
+  // helpers.
+  bool finish();
 
  private:
   struct Entry {
@@ -47,6 +49,7 @@ class CopyStream {
   ConditionVariable slice_finished_;
   std::deque<Entry> entries_;  // From the oldest plan that is not finished.
   std::size_t waiting_slices_ = 0;
+  std::size_t finished_plans_ = 0;
   bool is_closed_ = false;
 };
 

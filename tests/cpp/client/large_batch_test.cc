@@ -1,4 +1,4 @@
-// Tests batches that are large enough to be put in several windows.
+// Tests batches that are large enough to be put, read or served in several parts.
 #include "support.h"
 
 namespace tiffin::test {
@@ -61,6 +61,77 @@ TEST(PipelinedPut, ABatchLargerThanTheFreeSpaceEvictsItsOwnStart) {
     ASSERT_TRUE(must(result));
   EXPECT_EQ(get(test_node.client, "999"), pattern(128, 999));
   EXPECT_EQ(test_node.stat("objects"), 101);
+}
+
+// Owns the keys and buffers of a get of the keys 0 to `count` - 1.
+struct NumberedGets {
+  NumberedGets(std::size_t count, std::size_t bytes) : buffers(count, std::string(bytes, '-')) {
+    keys.reserve(count);
+    targets.reserve(count);
+    for (std::string& buffer : buffers) {
+      keys.push_back(std::to_string(keys.size()));
+      targets.push_back(target_of(buffer));
+      items.push_back({keys.back(), {&targets.back(), 1}});
+    }
+  }
+
+  std::vector<std::string> buffers;
+  std::vector<std::string> keys;
+  std::vector<Target> targets;
+  std::vector<GetItem> items;
+};
+
+TEST(PipelinedGet, ReadsEachKeyOnceWhereverTheFirstMissIs) {
+  for (const std::size_t missing : {0UL, 300UL, 600UL}) {
+    const TestNode test_node(4 * kMiB);
+    must(test_node.client.put_many(numbered_batch(600, 4 * kKiB).items()));
+    must(test_node.client.remove(std::to_string(missing)));
+    const NumberedGets gets(600, 4 * kKiB);
+    const auto lengths = must(test_node.client.get_many_into(gets.items));
+    ASSERT_EQ(lengths.size(), 600);
+    for (std::size_t n = 0; n < 600; ++n) {
+      ASSERT_EQ(must(lengths[n]).value_or(0), n != missing ? 4 * kKiB : 0);
+      ASSERT_EQ(gets.buffers[n], n != missing ? pattern(4 * kKiB, n) : std::string(4 * kKiB, '-'));
+    }
+    EXPECT_EQ(test_node.stat("hits"), missing < 600 ? 599 : 600);
+    must(test_node.client.invalidate());
+    EXPECT_TRUE(eventually([&] { return test_node.stat("memory_used_bytes") == 0; }));
+  }
+}
+
+TEST(PipelinedGet, SeesAllOfAnAtomicPutOrNone) {
+  const TestNode test_node;
+  const auto put_all = [&](std::uint64_t round) {
+    PutBatch batch;
+    for (std::size_t n = 0; n < 600; ++n) batch.add(std::to_string(n), pattern(8, round));
+    must(test_node.client.put_many(batch.items(), {.overwrite = true, .atomic = true}));
+  };
+  put_all(0);
+  std::atomic<bool> is_done = false;
+  const std::jthread writer([&] {
+    for (std::uint64_t round = 1; round < 100; ++round) put_all(round);
+    is_done = true;
+  });
+  for (const NumberedGets gets(600, 8); !is_done;) {
+    must(test_node.client.get_many_into(gets.items));
+    ASSERT_EQ(gets.buffers.front(), gets.buffers.back());
+  }
+}
+
+TEST(LargeRequests, TakeEffectInOrderThoughServedInParts) {
+  constexpr std::size_t kKeys = 4096;
+  const TestNode test_node;
+  const Client& client = test_node.client;
+  must(client.put_many(numbered_batch(kKeys, 128).items()));
+  const NumberedGets gets(kKeys, 128);
+  const Names keys(gets.keys.begin(), gets.keys.end());
+  const Lease lease = must(client.lease(keys, 60s));
+  EXPECT_EQ(test_node.stat("leased_keys"), kKeys);
+  // The read ends the lease on its keys with a message that has no reply.
+  must(client.get_many_into(std::span(gets.items).subspan(1), lease.id()));
+  const auto removed = must(client.remove_many(keys));
+  EXPECT_EQ(code_of(removed[0]), Code::kLeased);
+  for (std::size_t n = 1; n < kKeys; ++n) ASSERT_TRUE(must(removed[n]));
 }
 
 }  // namespace
