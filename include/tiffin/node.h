@@ -44,6 +44,15 @@ struct DiskOptions {
 
 inline constexpr std::size_t kMaxDisks = 64;
 
+// Which unpinned KV blocks are written to a full disk.
+enum class DiskAdmission : std::uint8_t {
+  kAdaptive,  // Those that are most likely to be read from it.
+  kAll,
+};
+
+// Parses "adaptive" or "all". Fails with kInvalidArgument on other input.
+Result<DiskAdmission> parse_disk_admission(std::string_view name);
+
 enum class Transport : std::uint8_t { kTcp, kUcx };
 
 struct EtcdOptions {
@@ -126,6 +135,10 @@ struct NodeOptions {
   Eviction eviction = Eviction::kAdaptive;
   bool evict_soft_pins = true;  // If false, a soft pin acts as a hard pin until it expires.
   bool evict_from_disk = true;  // If false, a full disk keeps its contents and accepts no more.
+  DiskAdmission disk_admission = DiskAdmission::kAdaptive;
+  // A put of named values without a hard pin waits for a full write queue only while the drives
+  // write at least this many bytes per second. With 0 it always waits.
+  std::uint64_t disk_min_speed = std::uint64_t{64} << 20;
   // For each namespace, the most bytes of values on this node, in memory and on disk together.
   std::map<std::string, std::uint64_t> quotas;
   // Allocates all memory on this NUMA node. If unset, the memory has a segment on each NUMA node.
@@ -149,8 +162,9 @@ struct NodeOptions {
 // parent's node keeps serving.
 class Node {
  public:
-  // Starts a node, and blocks until clients can connect. Fails if an option is invalid, if the host
-  // or the cgroup has too little memory, or if another node uses the socket or a disk folder.
+  // Starts a node, and blocks until it serves all that its disks hold. Clients may be able to
+  // connect earlier. Fails if an option is invalid, if the host or the cgroup has too little
+  // memory, or if another node uses the socket or a disk folder.
   static Result<Node> start(NodeOptions options);
 
   // Stops serving and blocks until the disks are flushed, like the destructor, but reports errors.

@@ -20,6 +20,8 @@ def open(
     *,
     disk_write_budget: Size | Sequence[Size] = 0,
     disk_io: Literal["auto", "threads", "buffered"] = "auto",
+    disk_admission: Literal["adaptive", "all"] = "adaptive",
+    disk_min_speed: Size = "64MiB",
     socket: str | os.PathLike[str] | None = None,
     max_objects: int = 0,
     eviction: Literal["adaptive", "lru"] = "adaptive",
@@ -43,6 +45,10 @@ def open(
             list. 0 means no limit.
         disk_io: "auto" uses io_uring and direct I/O where they work, "threads" uses a thread pool
             in place of io_uring, and "buffered" goes through the page cache.
+        disk_admission: The KV blocks that are written to a full disk. "adaptive" picks those that
+            are most likely to be read.
+        disk_min_speed: Puts of named values without a hard pin do not wait for drives that write
+            fewer bytes per second than this. With 0 they always wait.
         socket: The path of the node's socket. By default the socket has no file.
         max_objects: The most objects that the node can index. 0 chooses a limit from `memory`.
         eviction: The eviction policy.
@@ -63,6 +69,8 @@ def open(
         _quotas(quotas or {}),
         None if numa_node is None else count(numa_node, "numa_node"),
         os.fsencode(record_trace or ""),
+        str(disk_admission),
+        size_in_bytes(disk_min_speed, "disk_min_speed"),
     )
     try:
         return Store(_client(node.address, timeout, copy_threads, gpu_direct), node.address, node)

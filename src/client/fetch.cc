@@ -13,9 +13,9 @@ namespace {
 constexpr std::uint64_t kWindowBytes = 64 * kMiB;
 constexpr std::size_t kWindowValues = 1024;
 
-// Waits until some values of `window` have arrived or are lost, and moves the former to `arrived`.
+// Waits until some values of `window` have arrived or are lost, and moves them to those lists.
 Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& window,
-                  std::vector<std::size_t>& arrived) {
+                  std::vector<std::size_t>& arrived, std::vector<std::size_t>& lost) {
   wire::Fetch request{.slots = {}, .preferred_numa_node = preferred_numa_node(call)};
   for (const std::size_t i : window) request.slots.push_back(lookup[i].slot);
   CancelGuard cancel_guard(call.session());
@@ -30,6 +30,7 @@ Status await_some(const Call& call, Lookup& lookup, std::vector<std::size_t>& wi
   for (std::size_t item_index = 0; item_index < window.size(); ++item_index) {
     if (reply.outcomes[item_index] == wire::Outcome::kNo) {
       lookup.release(window[item_index]);
+      lost.push_back(window[item_index]);
     } else {
       (lookup.poll_in_memory(window[item_index]) ? arrived : pending).push_back(window[item_index]);
     }
@@ -57,6 +58,7 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> key_indices,
   TIFFIN_TRY(deliver());
 
   std::vector<std::size_t> window;
+  std::vector<std::size_t> lost;
   for (auto next = on_disk.begin(); next != on_disk.end() || !window.empty();) {
     std::uint64_t bytes = 0;
     for (const std::size_t i : window) bytes += lookup[i].size;
@@ -70,11 +72,16 @@ Status fetch(Call& call, Lookup& lookup, std::vector<std::size_t> key_indices,
     const Time start = Clock::now();
     call.extend(transfer_allowance(bytes));
     key_indices.clear();
-    TIFFIN_TRY(await_some(call, lookup, window, key_indices));
+    TIFFIN_TRY(await_some(call, lookup, window, key_indices, lost));
     call.extend(std::min(Clock::now() - start, transfer_allowance(bytes)) -
                 transfer_allowance(bytes));
     TIFFIN_TRY(deliver());
   }
+
+  // Other nodes may have replicas of the values that the disk has lost.
+  TIFFIN_TRY(lookup.find_elsewhere(lost));
+  std::ranges::copy_if(lost, std::back_inserter(remote),
+                       [&](std::size_t i) { return lookup.is_remote(i); });
 
   for (auto next = remote.begin(); next != remote.end();) {
     key_indices.clear();

@@ -32,7 +32,7 @@ LockedStore::LockedStore(std::unique_ptr<store::Store> store, shm::ReaderTable r
       header_(store_->index().table().header()),
       reader_(std::move(reader)) {
   store_->attach(reader_);
-  serve_named_keys_until(clustered ? Time() : Time::max());
+  serve_named_keys_until(clustered || store_->disk().is_starting() ? Time() : Time::max());
 }
 
 bool LockedStore::serves_named_keys() const {

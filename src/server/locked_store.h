@@ -35,7 +35,7 @@ inline constexpr StoreMutex store_mutex;  // NOLINT(readability-identifier-namin
 
 class LockedStore {
  public:
-  // The store's disks must have been prepared.
+  // The store's disk tier must have been opened, and in a cluster also prepared.
   static Result<std::unique_ptr<LockedStore>> create(std::unique_ptr<store::Store> store,
                                                      bool clustered);
   LockedStore(std::unique_ptr<store::Store> store, shm::ReaderTable reader, bool clustered);

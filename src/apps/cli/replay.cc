@@ -27,6 +27,7 @@ struct ReplayFlags {
   std::string path;
   std::vector<std::string> tokens;
   std::vector<std::string> bytes;
+  std::vector<std::string> disk;  // In the same unit as the capacities.
   bool sweep = false;
   bool by_bytes = false;
   std::uint64_t block_tokens = 0;
@@ -129,10 +130,11 @@ void print_curves(const trace::Trace& trace, const trace::Plot& plot) {
   fmt::print("\n");
 }
 
-Result<std::set<std::uint64_t>> parse_capacities(const ReplayFlags& flags) {
+Result<std::set<std::uint64_t>> parse_capacities(const std::vector<std::string>& texts,
+                                                 bool in_bytes) {
   std::set<std::uint64_t> capacities;
-  for (const std::string& text : flags.in_bytes() ? flags.bytes : flags.tokens) {
-    TIFFIN_LET(capacity, flags.in_bytes() ? parse_size(text) : parse_tokens(text));
+  for (const std::string& text : texts) {
+    TIFFIN_LET(capacity, in_bytes ? parse_size(text) : parse_tokens(text));
     if (capacity == 0) return invalid("a capacity is 0; give a size such as 40GiB");
     capacities.insert(capacity);
   }
@@ -140,11 +142,75 @@ Result<std::set<std::uint64_t>> parse_capacities(const ReplayFlags& flags) {
   return invalid("there are {} capacities; give up to {}", capacities.size(), kMaxCapacities);
 }
 
+// Replays one pair of capacities with each admission policy, and prints a row for each.
+Status compare_admission(const ReplayFlags& flags, const trace::Trace& trace, std::uint64_t memory,
+                         std::uint64_t disk, nlohmann::ordered_json& points) {
+  const auto ratio = [](std::uint64_t part, std::uint64_t whole) {
+    return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
+  };
+  const std::string_view unit = flags.in_bytes() ? "bytes" : "tokens";
+  const auto make_policy =
+      flags.policy == "lru" ? eviction::make_lru_policy : eviction::make_adaptive_policy;
+  trace::TieredResult all;
+  for (const DiskAdmission admission : {DiskAdmission::kAll, DiskAdmission::kAdaptive}) {
+    TIFFIN_LET(result, trace::replay_tiers(trace, {memory, disk, admission}, make_policy));
+    if (admission == DiskAdmission::kAll) all = result;
+    const std::string_view name = admission == DiskAdmission::kAll ? "all" : "adaptive";
+    const std::uint64_t hits = result.memory_hits + result.disk_hits;
+    const double in_memory = ratio(result.memory_hits, trace.requested());
+    const double on_disk = ratio(result.disk_hits, trace.requested());
+    points.push_back({{fmt::format("capacity_{}", unit), memory},
+                      {fmt::format("disk_capacity_{}", unit), disk},
+                      {"admission", name},
+                      {"hit_ratio", ratio(hits, trace.requested())},
+                      {"memory_hit_ratio", in_memory},
+                      {"disk_hit_ratio", on_disk},
+                      {fmt::format("written_{}", unit), result.written}});
+    if (flags.json) continue;
+    fmt::print("{:>10}{:>10}{:>11}{:13.4f}{:11.4f}{:>10}{:12.3f}{:14.3f}\n",
+               describe_capacity(memory, flags.in_bytes()),
+               describe_capacity(disk, flags.in_bytes()), name, in_memory, on_disk,
+               describe_capacity(result.written, flags.in_bytes()),
+               ratio(hits, all.memory_hits + all.disk_hits), ratio(result.written, all.written));
+  }
+  return {};
+}
+
+Status replay_with_disk(const ReplayFlags& flags, const std::set<std::uint64_t>& capacities) {
+  if (capacities.empty() || flags.sweep || !flags.svg.empty() ||
+      (flags.policy != "adaptive" && flags.policy != "lru")) {
+    return invalid(
+        "--disk-capacity needs --capacity-tokens or --capacity for the memory, and takes no "
+        "--sweep, --svg or optimal policy");
+  }
+  TIFFIN_LET(disks, parse_capacities(flags.disk, flags.in_bytes()));
+  if (const std::size_t pairs = capacities.size() * disks.size(); pairs > kMaxCapacities)
+    return invalid("there are {} pairs of capacities; give up to {}", pairs, kMaxCapacities);
+  TIFFIN_LET(trace, read_trace(flags));
+  if (!flags.json) {
+    fmt::print("{:>10}{:>10}{:>11}{:>13}{:>11}{:>10}{:>12}{:>14}\n", "memory", "disk", "admission",
+               "memory hits", "disk hits", "written", "hits/all", "written/all");
+  }
+  nlohmann::ordered_json points;
+  for (const std::uint64_t memory : capacities) {
+    for (const std::uint64_t disk : disks)
+      TIFFIN_TRY(compare_admission(flags, trace, memory, disk, points));
+  }
+  if (!flags.json) return {};
+  nlohmann::ordered_json report{{"policy", flags.policy}, {"requests", trace.requests()}};
+  report.update(points.back());
+  report["points"] = std::move(points);
+  fmt::print("{}\n", report.dump(2));
+  return {};
+}
+
 Status replay(const ReplayFlags& flags) {
   const std::string_view policy_name = flags.policy == "belady" ? "optimal" : flags.policy.c_str();
   if (std::ranges::find(kPolicies, policy_name) == kPolicies.end())
     return invalid("'{}' is not a policy; give adaptive, lru or optimal", printable(policy_name));
-  TIFFIN_LET(capacities, parse_capacities(flags));
+  TIFFIN_LET(capacities,
+             parse_capacities(flags.in_bytes() ? flags.bytes : flags.tokens, flags.in_bytes()));
+  if (!flags.disk.empty()) return replay_with_disk(flags, capacities);
   TIFFIN_LET(trace, read_trace(flags));
   if (flags.sweep || capacities.empty())
     add_sweep(trace.working_set(), flags.in_bytes(), capacities);
@@ -205,6 +271,12 @@ void add_replay(CLI::App& app, Status& status) {
       ->allow_extra_args(false)
       ->delimiter(',')
       ->excludes(tokens);
+  command
+      .add_option("--disk-capacity", flags->disk,
+                  "Capacities of a disk below the memory, in the same unit; compares admission")
+      ->type_name("N")
+      ->allow_extra_args(false)
+      ->delimiter(',');
   command.add_flag("--sweep", flags->sweep,
                    "Try capacities up to the working set (the default if none is given)");
   command.add_flag("--bytes", flags->by_bytes, "Sweep in bytes")->excludes(tokens);

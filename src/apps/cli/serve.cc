@@ -34,6 +34,8 @@ struct ServeFlags {
   std::vector<std::string> disk_sizes;
   std::vector<std::string> disk_write_budgets;
   std::string disk_io = "auto";
+  std::string disk_admission = "adaptive";
+  std::string disk_min_speed = "64MiB";
   NetworkOptions network;
   std::optional<std::string> token_file;
   std::optional<std::string> etcd_password_file;
@@ -140,6 +142,8 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
   TIFFIN_LET(memory, parse_size(flags.memory));
   TIFFIN_LET(mode, parse_mode(flags.socket_mode));
   TIFFIN_LET(disks, parse_disks(flags));
+  TIFFIN_LET(admission, parse_disk_admission(flags.disk_admission));
+  TIFFIN_LET(min_speed, parse_size(flags.disk_min_speed));
   TIFFIN_LET(network, parse_network(flags));
   NodeOptions options{.memory_bytes = memory,
                       .disks = disks,
@@ -147,6 +151,8 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
                       .socket_mode = mode,
                       .max_objects = flags.max_objects,
                       .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
+                      .disk_admission = admission,
+                      .disk_min_speed = min_speed,
                       .numa_node = flags.numa_node,
                       .network = network};
   TIFFIN_TRY(flags.cache.apply_to(options));
@@ -250,6 +256,30 @@ void add_network_flags(CLI::App& command, ServeFlags& flags) {
       ->capture_default_str();
 }
 
+void add_disk_flags(CLI::App& command, ServeFlags& flags) {
+  command.add_option("--disk", flags.disks, "Folder for the disk tier; repeat for each drive")
+      ->type_name("DIR");
+  command
+      .add_option("--disk-size", flags.disk_sizes,
+                  "Space to use, such as 100GiB; give it once, or once for each --disk")
+      ->type_name("SIZE");
+  command
+      .add_option("--disk-write-budget", flags.disk_write_budgets,
+                  "Maximum bytes written to each drive per day (default: no limit)")
+      ->type_name("SIZE");
+  command.add_option("--disk-io", flags.disk_io, "I/O method: auto, threads or buffered")
+      ->capture_default_str();
+  command
+      .add_option("--disk-admission", flags.disk_admission,
+                  "KV blocks to write to a full disk: adaptive or all")
+      ->capture_default_str();
+  command
+      .add_option("--disk-min-speed", flags.disk_min_speed,
+                  "Bytes per second below which unpinned puts do not wait for the drives")
+      ->type_name("SIZE")
+      ->capture_default_str();
+}
+
 // A flag's type name determines how the config gives its value. See settings.h.
 std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
   auto flags = std::make_shared<ServeFlags>();
@@ -273,18 +303,7 @@ std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
   command.add_option(
       "--lookup-lease-ms", flags->lookup_lease_ms,
       "Protect a key from eviction and removal for this long after a lookup (default: 0)");
-  command.add_option("--disk", flags->disks, "Folder for the disk tier; repeat for each drive")
-      ->type_name("DIR");
-  command
-      .add_option("--disk-size", flags->disk_sizes,
-                  "Space to use, such as 100GiB; give it once, or once for each --disk")
-      ->type_name("SIZE");
-  command
-      .add_option("--disk-write-budget", flags->disk_write_budgets,
-                  "Maximum bytes written to each drive per day (default: no limit)")
-      ->type_name("SIZE");
-  command.add_option("--disk-io", flags->disk_io, "I/O method: auto, threads or buffered")
-      ->capture_default_str();
+  add_disk_flags(command, *flags);
   command.add_option("--log-level", flags->log_level, "Lowest level of message to log")
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}))
       ->capture_default_str();

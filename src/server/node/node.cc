@@ -3,6 +3,7 @@
 
 #include "protocol/shm/liveness.h"
 #include "protocol/transport/endpoint.h"
+#include "server/node/restore_while_serving.h"
 #include "server/node/server.h"
 #include "server/node/sizing.h"
 #include "server/trace/recorder.h"
@@ -119,13 +120,10 @@ class Node::Running {
     }
     if (cluster_member_)
       TIFFIN_TRY(cluster_member_->join(std::bind_front(&node::Server::end_wait, server_.get())));
-    if (!cluster_member_) {
-      const StoreLock lock(*locked_store_);
-      TIFFIN_TRY(locked_store_->disk().commit_start());
-      locked_store_->wakeup().notify();
-    }
+    TIFFIN_LET(has_opened,
+               cluster_member_ ? false : restore_while_serving(*locked_store_, *server_, options));
     report_hidden();
-    TIFFIN_TRY(server_->open());
+    if (!has_opened) TIFFIN_TRY(server_->open());
     is_open_ = true;
     is_private_ = !cluster_member_ && options.socket_path.empty();
     return {};
@@ -162,8 +160,9 @@ class Node::Running {
     for (const auto& [ns, bytes] : options.quotas) store->set_quota(ns, bytes);
     monitor_ = std::make_unique<metrics::Monitor>(*store);
     TIFFIN_TRY(open_recorder(*store, options));
-    TIFFIN_TRY(store->disk().prepare(options));
-    store->trim_to_quotas();
+    TIFFIN_TRY(store->disk().open(options));
+    // A member must know all that it holds before it joins its cluster.
+    if (options.network.is_pooled()) TIFFIN_TRY(store->disk().prepare(options));
     return store;
   }
 
@@ -220,6 +219,12 @@ Result<DiskIo> parse_disk_io(std::string_view name) {
   if (name == "threads") return DiskIo::kThreads;
   if (name == "buffered") return DiskIo::kBuffered;
   return invalid("'{}' is not a disk I/O method; give auto, threads or buffered", printable(name));
+}
+
+Result<DiskAdmission> parse_disk_admission(std::string_view name) {
+  if (name == "adaptive") return DiskAdmission::kAdaptive;
+  if (name == "all") return DiskAdmission::kAll;
+  return invalid("'{}' is not an admission policy; give adaptive or all", printable(name));
 }
 
 Result<Eviction> parse_eviction(std::string_view name) {

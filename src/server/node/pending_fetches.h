@@ -24,7 +24,8 @@ class PendingFetches {
   void cancel(RequestId request);
   void end_session(SessionId session);
   // Starts disk reads, oldest request first, and responds to the requests that have a result.
-  void advance() TIFFIN_REQUIRES(store_mutex);
+  // One call examines a bounded number of objects. Returns when to call again.
+  Time advance(Time now) TIFFIN_REQUIRES(store_mutex);
   std::size_t count() const { return waiting_.size(); }
 
  private:
@@ -33,13 +34,21 @@ class PendingFetches {
     std::vector<store::Slot> slots;
     NumaNodeId preferred_numa_node;
     Time arrived_at;
+    // Set if all its objects were loading when it was last examined, to the number of loads that
+    // had ended by then. It can have no result before that number changes.
+    std::optional<std::uint64_t> loading_since;
   };
 
-  bool try_respond(const Waiting& waiting) TIFFIN_REQUIRES(store_mutex);
+  bool try_respond(Waiting& waiting) TIFFIN_REQUIRES(store_mutex);
+  void remove_if(const std::function<bool(RequestId)>& condition);
 
   LockedStore& locked_store_;
   Responder& responder_;
   std::list<Waiting> waiting_;
+  // A pass over `waiting_` may take several calls.
+  std::list<Waiting>::iterator next_ = waiting_.end();
+  std::uint64_t ended_loads_at_start_ = 0;
+  bool lacks_memory_ = false;
 };
 
 }  // namespace tiffin::node

@@ -198,7 +198,9 @@ bool PendingWrites::try_respond(RequestId request, const wire::Reserve& reserve,
 bool PendingWrites::should_block(const wire::Reserve& reserve, ReserveAttempt& attempt,
                                  Time arrived_at) {
   // Even a put that does not wait for space blocks if space is about to be freed.
-  if (attempt.waits_for_spill() || locked_store_.disk().writes().backlog_bytes() > 0) return true;
+  if (attempt.waits_for_spill() ||
+      locked_store_.disk().request_memory(reserve.scope.namespace_name, reserve.pin.pin))
+    return true;
   if (cluster_member_ != nullptr) {
     // The bytes that must be freed for any progress. The rest of the put is wanted later.
     const std::uint64_t all = attempt.footprint_of(reserve);

@@ -38,6 +38,25 @@ RequestDispatcher::RequestDispatcher(LockedStore& locked_store,
 
 bool RequestDispatcher::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
+  // While earlier requests are still postponed, a later one must not overtake them.
+  const bool is_behind = locked_store_.disk().is_starting() || postponed_.count() > 0;
+  if (!is_behind || !PostponedRequests::needs_restored_drives(frame))
+    return serve_frame(request, frame);
+  if (const Status added = postponed_.add(session, frame); !added.ok())
+    responder_.respond_with_error(request, added.error());
+  return true;
+}
+
+Time RequestDispatcher::serve_postponed() {
+  if (postponed_.count() == 0 || locked_store_.disk().is_starting()) return Time::max();
+  const PostponedRequests::Request request = postponed_.take_oldest();
+  if (!serve_frame(request.id,
+                   {.type = request.type, .id = request.id.second, .body = request.body}))
+    responder_.respond_with_error(request.id, invalid("the request is malformed"));
+  return Clock::now();
+}
+
+bool RequestDispatcher::serve_frame(RequestId request, const wire::Frame& frame) {
   using enum wire::Type;
   switch (frame.type) {
     case kReserve:
@@ -114,6 +133,7 @@ bool RequestDispatcher::handle_administration(RequestId request, const wire::Fra
 }
 
 void RequestDispatcher::cancel_session(SessionId session) {
+  postponed_.end_session(session);
   fetches_.end_session(session);
   subscribers_.end_session(session);
   writes_.cancel_blocked(session);
@@ -130,19 +150,23 @@ void RequestDispatcher::end_session(SessionId session, const Fd& socket) {
 Time RequestDispatcher::maintain() {
   store::DiskTier& disk = locked_store_.disk();
   disk.process_completions();
+  const Time postponed_due = serve_postponed();
   const Time store_due = locked_store_.store().maintain(Clock::now());
   const Time exits_due = writes_.release_after_exits(Clock::now());
-  fetches_.advance();
+  const Time fetches_due = fetches_.advance(Clock::now());
   const Time writes_due = std::min(exits_due, writes_.retry_blocked(Clock::now()));
   const auto usage = [&]() TIFFIN_REQUIRES(store_mutex) {
-    return std::pair(locked_store_.store().free_bytes(), disk.writes().backlog_bytes());
+    return std::tuple(locked_store_.store().free_bytes(), disk.writes().backlog_bytes(),
+                      disk.writes().is_slow());
   };
   const auto usage_before = usage();
   const Time disk_due = disk.advance(Clock::now());
   const Time events_due = subscribers_.advance(Clock::now());
-  // A demotion or a skipped write may have freed space for blocked requests.
-  return usage() != usage_before ? Clock::now()
-                                 : std::min({store_due, writes_due, disk_due, events_due});
+  // A demotion or a skipped write may have freed space for blocked requests, and puts do not wait
+  // for drives that have turned slow.
+  return usage() != usage_before
+             ? Clock::now()
+             : std::min({postponed_due, store_due, fetches_due, writes_due, disk_due, events_due});
 }
 
 template <class Message>
@@ -165,6 +189,7 @@ bool RequestDispatcher::delegate(Handler& handler, RequestId request, std::strin
 
 Status RequestDispatcher::serve(RequestId request, const wire::Cancel& cancel) {
   const RequestId earlier{request.first, cancel.request};
+  postponed_.cancel(earlier);
   writes_.cancel(earlier);
   fetches_.cancel(earlier);
   subscribers_.cancel(earlier);
@@ -240,8 +265,8 @@ Stats RequestDispatcher::gather_stats() {
   Stats stats = locked_store_.store().stats();
   stats.merge(node_stats_());
   stats.merge(handler_->stats());
-  stats["waiting_calls"] =
-      handler_->key_waiter_count() + writes_.blocked_count() + fetches_.count();
+  stats["waiting_calls"] = handler_->key_waiter_count() + writes_.blocked_count() +
+                           fetches_.count() + postponed_.count();
   stats["waiting_subscribers"] = subscribers_.count();
   return stats;
 }

@@ -9,6 +9,7 @@
 #include "server/node/network.h"
 #include "server/node/pending_fetches.h"
 #include "server/node/pending_writes.h"
+#include "server/node/postponed_requests.h"
 #include "server/node/request_handler.h"
 #include "server/node/responder.h"
 #include "server/node/subscribers.h"
@@ -37,7 +38,10 @@ class RequestDispatcher {
   Time maintain() TIFFIN_REQUIRES(store_mutex);
 
  private:
-  // The part of handle() for monitoring and for an operator's commands.
+  bool serve_frame(RequestId request, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
+  // Serves one postponed request, if it can. Returns when to call again.
+  Time serve_postponed() TIFFIN_REQUIRES(store_mutex);
+  // The part of serve_frame() for monitoring and for an operator's commands.
   bool handle_administration(RequestId request, const wire::Frame& frame)
       TIFFIN_REQUIRES(store_mutex);
   // These serve the request here or in `handler`. They return false if it is malformed.
@@ -67,6 +71,7 @@ class RequestDispatcher {
   const metrics::Monitor& monitor_ TIFFIN_GUARDED_BY(store_mutex);
   Responder& responder_;
   std::function<Stats()> node_stats_;
+  PostponedRequests postponed_;
   PendingWrites writes_;
   PendingFetches fetches_;
   Subscribers subscribers_;

@@ -67,7 +67,9 @@ Progress ReserveAttempt::begin(const wire::Reserve& reserve, store::WorkBudget& 
     remaining_bytes_ += item.size;
   }
   // 0 refuses everything until the disk catches up.
-  too_large_ = locked_store_.disk().writes().is_backlog_full() ? 0 : store_.capacity() + 1;
+  const bool must_wait =
+      locked_store_.disk().writes().must_wait(reserve.scope.kind, reserve.pin.pin);
+  too_large_ = must_wait ? 0 : store_.capacity() + 1;
   slots_.reserve(reserve.items.size());
   return Progress::kDone;
 }

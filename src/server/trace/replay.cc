@@ -30,55 +30,114 @@ std::string_view key_of(const Block& block) {
   return {reinterpret_cast<const char*>(&block), sizeof block};
 }
 
-// Returns false if the block's ancestors already fill the cache.
-bool store_block(store::Store& store, const Scope& scope, std::string_view key,
-                 std::string_view parent, std::uint64_t size) {
-  if (size > store.capacity()) return false;
-  store::Store::EvictionGuard eviction_guard(store);
-  if (!parent.empty()) eviction_guard.add(scope, parent);
-  const store::Slot slot = store.reserve(scope, key, parent, size);
-  if (slot != store::kNoSlot) store.commit({&slot, 1}, {});
-  return slot != store::kNoSlot;
+constexpr Scope kReplayScope{"", KeyKind::kBlock};
+
+// A store in which a granule stands for some weight of the trace.
+struct ScaledStore {
+  // The disk's capacity only sizes the index. Returns null if no block fits.
+  static Result<std::unique_ptr<ScaledStore>> create(const Trace& trace, std::uint64_t capacity,
+                                                     std::uint64_t disk_capacity,
+                                                     const eviction::PolicyFactory& make_policy) {
+    capacity = std::min(capacity, trace.working_set());
+    const std::uint64_t all_tiers = std::min(capacity + disk_capacity, trace.working_set());
+    if (capacity == 0) return nullptr;
+    const std::uint64_t unit = weight_per_granule(trace, all_tiers);
+    if (capacity < unit) return nullptr;
+    // A request is stored whole before anything is evicted.
+    const std::uint64_t headroom = std::min(heaviest_request(trace), capacity) / unit;
+    const std::uint64_t bytes = ((capacity / unit) + headroom) * kGranuleBytes;
+    // Only compaction ever touches the arena's pages.
+    TIFFIN_LET(arena, SharedMemory::create("tiffin-replay", bytes, Access::kRead));
+    constexpr std::uint64_t kSpareSlots = 64;
+    const std::uint64_t slots = (2 * ((all_tiers / unit) + headroom)) + kSpareSlots;
+    TIFFIN_LET(index, shm::Writer::create(static_cast<std::uint32_t>(slots), 0));
+    auto store = std::make_unique<store::Store>(std::span(arena.mapping.data(), bytes),
+                                                memory::one_segment(bytes), std::move(index),
+                                                make_policy, 1);
+    // A namespace that lost its last block would be recreated, with new fingerprints for its keys.
+    store->retain_namespace(kReplayScope.namespace_name);
+    return std::make_unique<ScaledStore>(
+        ScaledStore{unit, headroom * kGranuleBytes, std::move(arena), std::move(store)});
+  }
+
+  // Returns kNoSlot if the block's ancestors already fill the cache.
+  store::Slot reserve(const Block& block, std::string_view parent, std::uint64_t weight) const {
+    const std::uint64_t size = std::max<std::uint64_t>(1, weight / unit) * kGranuleBytes;
+    if (size > store->capacity()) return store::kNoSlot;
+    store::Store::EvictionGuard eviction_guard(*store);
+    if (!parent.empty()) eviction_guard.add(kReplayScope, parent);
+    return store->reserve(kReplayScope, key_of(block), parent, size);
+  }
+
+  std::uint64_t unit;  // The weight of a granule.
+  std::uint64_t headroom_bytes;
+  SharedMemory arena;
+  std::unique_ptr<store::Store> store;
+};
+
+void replay_request(const Trace& trace, std::span<const Block> request, const ScaledStore& scaled,
+                    store::DiskModel& disk, TieredResult& result) {
+  store::Store& store = *scaled.store;
+  disk.begin_request();
+  std::vector<store::Slot> reserved;
+  std::string_view parent;
+  for (const Block& block : request) {
+    const std::uint64_t weight = trace.weight_of(block);
+    const store::Slot found = store.objects().find(kReplayScope, key_of(block));
+    if (found == store::kNoSlot) {
+      const store::Slot slot = scaled.reserve(block, parent, weight);
+      if (slot == store::kNoSlot) break;
+      reserved.push_back(slot);
+    } else {
+      const bool is_in_memory = store.objects()[found].in_memory();
+      if (reserved.empty()) (is_in_memory ? result.memory_hits : result.disk_hits) += weight;
+      if (!is_in_memory) disk.load(found);
+      store.touch(kReplayScope, key_of(block));
+    }
+    parent = key_of(block);
+  }
+  store.commit(reserved, {});
+  disk.on_commit(reserved);
+  store.evict_until_free(scaled.headroom_bytes);
 }
 
 }  // namespace
 
 Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
                              const eviction::PolicyFactory& make_policy) {
-  capacity = std::min(capacity, trace.working_set());
-  if (capacity == 0) return std::uint64_t{0};
-  const std::uint64_t unit = weight_per_granule(trace, capacity);
-  if (capacity < unit) return std::uint64_t{0};
-  // A request is stored whole before anything is evicted.
-  const std::uint64_t headroom = std::min(heaviest_request(trace), capacity) / unit;
-  const std::uint64_t granules = (capacity / unit) + headroom;
-  // Only compaction ever touches the arena's pages.
-  TIFFIN_LET(arena, SharedMemory::create("tiffin-replay", granules * kGranuleBytes, Access::kRead));
-  constexpr std::uint64_t kSpareSlots = 64;
-  const auto slots = static_cast<std::uint32_t>((2 * granules) + kSpareSlots);
-  TIFFIN_LET(index, shm::Writer::create(slots, 0));
-  const std::span bytes(arena.mapping.data(), granules * kGranuleBytes);
-  store::Store store(bytes, memory::one_segment(bytes.size()), std::move(index), make_policy, 1);
-  const Scope scope{"", KeyKind::kBlock};
-  // A namespace that lost its last block would be recreated, with new fingerprints for its keys.
-  store.retain_namespace(scope.namespace_name);
-
+  TIFFIN_LET(scaled, ScaledStore::create(trace, capacity, 0, make_policy));
   std::uint64_t hits = 0;
-  for (std::size_t number = 0; number < trace.requests(); ++number) {
+  for (std::size_t number = 0; scaled && number < trace.requests(); ++number) {
     bool is_leading = true;
     std::string_view parent;
     for (const Block& block : trace.request(number)) {
-      const std::uint64_t weight = trace.weight_of(block);
-      const bool is_cached = store.touch(scope, key_of(block));
+      const bool is_cached = scaled->store->touch(kReplayScope, key_of(block));
       is_leading = is_leading && is_cached;
-      if (is_leading) hits += weight;
-      const std::uint64_t size = std::max<std::uint64_t>(1, weight / unit) * kGranuleBytes;
-      if (!is_cached && !store_block(store, scope, key_of(block), parent, size)) break;
+      if (is_leading) hits += trace.weight_of(block);
+      if (!is_cached) {
+        const store::Slot slot = scaled->reserve(block, parent, trace.weight_of(block));
+        if (slot == store::kNoSlot) break;
+        scaled->store->commit({&slot, 1}, {});
+      }
       parent = key_of(block);
     }
-    store.evict_until_free(headroom * kGranuleBytes);
+    scaled->store->evict_until_free(scaled->headroom_bytes);
   }
   return hits;
+}
+
+Result<TieredResult> replay_tiers(const Trace& trace, const TieredCache& cache,
+                                  const eviction::PolicyFactory& make_policy) {
+  const std::uint64_t disk_capacity = std::min(cache.disk_capacity, trace.working_set());
+  TIFFIN_LET(scaled, ScaledStore::create(trace, cache.memory_capacity, disk_capacity, make_policy));
+  TieredResult result;
+  if (!scaled) return result;
+  store::DiskModel disk = scaled->store->disk().make_model(
+      disk_capacity / scaled->unit * kGranuleBytes, cache.admission);
+  for (std::size_t number = 0; number < trace.requests(); ++number)
+    replay_request(trace, trace.request(number), *scaled, disk, result);
+  result.written = disk.written_bytes() / kGranuleBytes * scaled->unit;
+  return result;
 }
 
 }  // namespace tiffin::trace

@@ -6,12 +6,30 @@
 
 #include "server/trace/trace.h"
 #include "storage/eviction/policy.h"
+#include "tiffin/node.h"
 
 namespace tiffin::trace {
 
 // Uses the store's own index, allocator and eviction, with tokens in place of payloads.
 Result<std::uint64_t> replay(const Trace& trace, std::uint64_t capacity,
                              const eviction::PolicyFactory& make_policy);
+
+struct TieredCache {
+  std::uint64_t memory_capacity;
+  std::uint64_t disk_capacity;
+  DiskAdmission admission;
+};
+
+// All are in the trace's unit, tokens or bytes.
+struct TieredResult {
+  std::uint64_t memory_hits = 0;
+  std::uint64_t disk_hits = 0;
+  std::uint64_t written = 0;
+};
+
+// Replays memory over a disk that is never too slow. A request's new blocks are one put.
+Result<TieredResult> replay_tiers(const Trace& trace, const TieredCache& cache,
+                                  const eviction::PolicyFactory& make_policy);
 
 // Belady's policy evicts the block that is needed furthest ahead. No policy beats it on blocks of
 // one size.

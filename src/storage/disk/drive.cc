@@ -85,16 +85,34 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
   return true;
 }
 
+// Each file first gives up the space that it no longer needs, which the other may need.
 bool Drive::set_file_sizes() {
-  const std::uint64_t size = options_.size_bytes;
-  if (files_.records->size() > ExtentAllocator::records_end(size))
-    files_.records->resize(ExtentAllocator::records_end(size));
-  if (!files_.payloads->resize(ExtentAllocator::payloads_end(size))) ++start_errors_;
-  files_.records->reserve(kPageBytes + ExtentAllocator::initial_record_bytes(size));
-  const bool reserved = files_.payloads->reserve(ExtentAllocator::payloads_end(size));
+  const std::uint64_t records_end =
+      std::min(allocator_.usable_records_end(), ExtentAllocator::records_end(options_.size_bytes));
+  if (files_.records->size() > records_end) files_.records->resize(records_end);
+  if (!files_.payloads->resize(ExtentAllocator::payloads_end(options_.size_bytes))) ++start_errors_;
+  for (const Piece& lent : allocator_.lent_ranges())
+    files_.payloads->punch_hole(lent.offset, lent.bytes);
+  const bool has_records =
+      records_end <= files_.records->reservable_bytes() && files_.records->reserve(records_end);
+  is_reserved_ = reserve_payloads() && has_records;
   metadata_writer_->record_file_sizes();
-  allocator_.punch_lent_ranges();
-  return reserved;
+  allocator_.grow_in_steps();
+  return is_reserved_;
+}
+
+bool Drive::reserve_payloads() {
+  const std::uint64_t end = ExtentAllocator::payloads_end(options_.size_bytes);
+  RangeSet needed;
+  needed.add(0, end);
+  for (const Piece& lent : allocator_.lent_ranges())
+    needed.remove(lent.offset, lent.offset + lent.bytes);
+  // A reservation that fails keeps what it has allocated, and would leave the file system full.
+  if (kPageBytes + allocator_.payload_capacity() > files_.payloads->reservable_bytes())
+    return false;
+  return std::ranges::all_of(needed.extract(0, SIZE_MAX, end), [&](const Piece& range) {
+    return files_.payloads->reserve_range(range.offset, range.bytes);
+  });
 }
 
 Status Drive::start(const EventFd& completion_event) {
@@ -123,6 +141,14 @@ void Drive::add(Direction direction, IoRequest request) {
 
 void Drive::submit() {
   allocator_.close_page();
+  submit_payloads();
+  metadata_writer_->submit();
+  if (const auto& growth = allocator_.growth();
+      growth && !std::exchange(has_submitted_growth_, true))
+    metadata_writer_->grow_records(*growth);
+}
+
+void Drive::submit_payloads() {
   unsubmitted_bytes_ = 0;
   for (const Direction direction : {Direction::kRead, Direction::kWrite}) {
     const bool reading = direction == Direction::kRead;
@@ -132,7 +158,23 @@ void Drive::submit() {
       (reading ? read_bytes_ : written_bytes_) += operation->bytes();
     queue_->add(std::move(operations));
   }
-  metadata_writer_->submit();
+}
+
+std::vector<IoCompletion> Drive::take_completions() {
+  const std::optional<bool> grown =
+      has_submitted_growth_ ? metadata_writer_->take_growth_result() : std::nullopt;
+  if (grown) {
+    has_submitted_growth_ = false;
+    // A drive that runs without a reservation relies on the file system's free space throughout.
+    allocator_.end_growth(*grown || !is_reserved_);
+  }
+  return queue_->take_completions();
+}
+
+// The sync that makes the pin durable covers the header too.
+void Drive::note_pinned_block() {
+  if (std::exchange(files_.header.has_no_pinned_blocks, 0) != 0)
+    metadata_writer_->write(0, encode(files_.header));
 }
 
 void Drive::sync(std::uint64_t sequence) {

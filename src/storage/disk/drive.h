@@ -53,8 +53,14 @@ class Drive {
   // Requests are buffered until submit(), so that adjacent ones can be merged.
   void add(Direction direction, IoRequest request);
   void submit();
+  // Like submit(), but changes to the records stay buffered.
+  void submit_payloads();
   void sync(std::uint64_t sequence);
-  std::vector<IoCompletion> take_completions() { return queue_->take_completions(); }
+  std::vector<IoCompletion> take_completions();
+  // Whether an allocation that has failed may succeed after the next completion event.
+  bool is_growing_records() const { return allocator_.growth().has_value(); }
+  // Call it before a record of a hard-pinned block is written or changed.
+  void note_pinned_block();
 
   bool budget_allows(std::uint64_t bytes);
   std::uint64_t operations() const { return operations_; }
@@ -63,10 +69,14 @@ class Drive {
   std::uint64_t errors() const { return start_errors_ + metadata_writer_->errors(); }
 
  private:
+  bool reserve_payloads();
+
   DiskOptions options_;
   Fd lock_;
   DriveFiles files_;
   ExtentAllocator allocator_;
+  bool is_reserved_ = false;
+  bool has_submitted_growth_ = false;
   std::string io_method_;
   std::vector<IoRequest> reads_;
   std::vector<IoRequest> writes_;

@@ -64,6 +64,7 @@ Status write_shared_header(DriveFiles& drive, Header shared, bool joining) {
   shared.format = kFormatVersion;
   shared.drive_id = drive.header.drive_id;
   shared.joining = joining ? 1 : 0;
+  shared.has_no_pinned_blocks = drive.header.has_no_pinned_blocks;
   shared.budget_day = drive.header.budget_day;
   shared.budget_spent = drive.header.budget_spent;
   drive.header = shared;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "storage/disk/sort_by_number.h"
+
 namespace tiffin::disk {
 
 using memory::ExtentId;
@@ -23,7 +25,8 @@ ExtentAllocator::ExtentAllocator(std::uint64_t size, File& payloads)
     : payload_file_(payloads),
       payloads_(payloads_end(size) - kPageBytes),
       records_(records_end(size) - kPageBytes),
-      initial_record_bytes_(initial_record_bytes(size)) {}
+      initial_record_bytes_(initial_record_bytes(size)),
+      usable_record_bytes_(initial_record_bytes_) {}
 
 std::vector<DiskLocation> ExtentAllocator::restore(std::span<const Record> records,
                                                    std::span<const std::uint64_t> offsets) {
@@ -39,6 +42,7 @@ std::vector<DiskLocation> ExtentAllocator::restore(std::span<const Record> recor
     rest = records_[locations[at].record].above;
   }
   grow_records_to(end);
+  usable_record_bytes_ = std::max(usable_record_bytes_, round_up(end, kPageBytes));
   return locations;
 }
 
@@ -60,7 +64,7 @@ void ExtentAllocator::restore_payloads(std::span<const Record> records,
       ranges.push_back({start, start + pages, value, ranges.size()});
     }
   }
-  std::ranges::sort(ranges, {}, [](const PayloadRange& range) { return range.value.offset; });
+  sort_by_number(ranges, [](const PayloadRange& range) { return range.value.offset; });
   // The gaps between values may hold data from an earlier run.
   const std::uint64_t file_end =
       std::min(round_up(payload_file_.size(), kPageBytes), kPageBytes + payloads_.capacity());
@@ -192,26 +196,47 @@ ExtentId ExtentAllocator::allocate_record(std::size_t bytes) {
   return hole;
 }
 
-// Borrows payload space until the records may extend to `end`. It is not returned before a restart.
 bool ExtentAllocator::grow_records_to(std::uint64_t end) {
-  while (initial_record_bytes_ + borrowed_ < end) {
-    const ExtentId hole = payloads_.large_hole();
-    if (hole == kNoExtent) return false;
-    const std::uint64_t step = std::min<std::uint64_t>(
-        payloads_[hole].size, round_up(initial_record_bytes_ / 8, kPageBytes));
-    const std::uint64_t start = payloads_[hole].offset + payloads_[hole].size - step;
-    payloads_.allocate_at(hole, start, step);
-    if (punches_holes_) payload_file_.punch_hole(kPageBytes + start, step);
-    stale_ranges_.remove(kPageBytes + start, kPageBytes + start + step);
-    lent_ranges_.push_back({kPageBytes + start, step});
-    borrowed_ += step;
+  while (usable_record_bytes_ < end) {
+    if (grows_in_steps_) {
+      if (!growth_ && Clock::now() >= next_growth_) begin_growth();
+      return false;
+    }
+    const Piece lent = lend_step();
+    if (lent.bytes == 0) return false;
+    lent_ranges_.push_back(lent);
+    usable_record_bytes_ += lent.bytes;
   }
   return true;
 }
 
-void ExtentAllocator::punch_lent_ranges() {
-  punches_holes_ = true;
-  for (const Piece& lent : lent_ranges_) payload_file_.punch_hole(lent.offset, lent.bytes);
+// If the file system is full, the space of a step that was lent may not be reserved again. After a
+// few such losses the payloads lend no more, and the records grow only if space becomes free.
+void ExtentAllocator::begin_growth() {
+  constexpr std::uint64_t kMaxLostSteps = 4;
+  const std::uint64_t granted = initial_record_bytes_ + borrowed_;
+  const std::uint64_t lost = granted - std::min(granted, usable_record_bytes_);
+  const Piece lent = lost < kMaxLostSteps * step_bytes() ? lend_step() : Piece{0, 0};
+  const std::uint64_t added = lent.bytes > 0 ? lent.bytes : std::min(lost, step_bytes());
+  if (added > 0) growth_ = {lent, {usable_records_end(), added}};
+}
+
+void ExtentAllocator::end_growth(bool is_reserved) {
+  const RecordsGrowth growth = std::exchange(growth_, std::nullopt).value_or(RecordsGrowth{});
+  if (is_reserved) usable_record_bytes_ += growth.added.bytes;
+  if (!is_reserved && growth.lent.bytes == 0) next_growth_ = Clock::now() + std::chrono::seconds(5);
+}
+
+// Takes space from the payloads, which is not returned before a restart. The result may be empty.
+Piece ExtentAllocator::lend_step() {
+  const ExtentId hole = payloads_.large_hole();
+  if (hole == kNoExtent) return {0, 0};
+  const std::uint64_t step = std::min<std::uint64_t>(payloads_[hole].size, step_bytes());
+  const std::uint64_t start = payloads_[hole].offset + payloads_[hole].size - step;
+  payloads_.allocate_at(hole, start, step);
+  stale_ranges_.remove(kPageBytes + start, kPageBytes + start + step);
+  borrowed_ += step;
+  return {kPageBytes + start, step};
 }
 
 void ExtentAllocator::close_page() {

@@ -1,7 +1,8 @@
 // Allocates space in a drive's payload file and records file. It is not thread-safe.
 //
 // The two files share the drive's size. The records start with 1/64 of it, and borrow from the
-// payloads when values are small.
+// payloads when values are small. Space passes between the files through the file system, where
+// another program may take it. So records are placed only where space has been reserved for them.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +14,7 @@
 #include "storage/disk/format.h"
 #include "storage/disk/range_set.h"
 #include "storage/memory/allocator.h"
+#include "util/clock.h"
 
 namespace tiffin::disk {
 
@@ -22,6 +24,12 @@ struct DiskLocation {
   memory::ExtentId payload = memory::kNoExtent;
   memory::ExtentId record = memory::kNoExtent;
   std::uint16_t offset_in_page = 0;
+};
+
+// A step by which the records file grows at the expense of the payload file.
+struct RecordsGrowth {
+  Piece lent;   // The range of the payload file to give up. It may be empty.
+  Piece added;  // The range of the records file to reserve.
 };
 
 class ExtentAllocator {
@@ -38,9 +46,14 @@ class ExtentAllocator {
   std::vector<DiskLocation> restore(std::span<const Record> records,
                                     std::span<const std::uint64_t> offsets);
 
-  // Punches holes for the space lent to records, now and from now on. Call it after the payload
-  // file has been reserved; until then this class changes no file.
-  void punch_lent_ranges();
+  // These two describe the space that the files need. The ranges are in no order.
+  const std::vector<Piece>& lent_ranges() const { return lent_ranges_; }
+  std::uint64_t usable_records_end() const { return kPageBytes + usable_record_bytes_; }
+  // Until this call, the records grow at once, and the caller reserves their space later. After it,
+  // an allocation that needs them to grow fails, and begins a growth that the caller must perform.
+  void grow_in_steps() { grows_in_steps_ = true; }
+  const std::optional<RecordsGrowth>& growth() const { return growth_; }
+  void end_growth(bool is_reserved);
 
   std::uint64_t payload_capacity() const { return payloads_.capacity() - borrowed_; }
   std::uint64_t used_bytes() const;
@@ -68,6 +81,9 @@ class ExtentAllocator {
   std::size_t allocate_pieces(std::uint64_t size, DiskLocation& location);
   memory::ExtentId allocate_record(std::size_t bytes);
   bool grow_records_to(std::uint64_t end);
+  void begin_growth();
+  Piece lend_step();
+  std::uint64_t step_bytes() const { return round_up(initial_record_bytes_ / 8, kPageBytes); }
   void release_page(memory::ExtentId page);
   void allocate_pages(memory::ExtentId hole, std::uint64_t bytes);
   void release_pages(memory::ExtentId extent);
@@ -78,7 +94,10 @@ class ExtentAllocator {
   std::uint64_t initial_record_bytes_;
   std::uint64_t borrowed_ = 0;
   std::vector<Piece> lent_ranges_;
-  bool punches_holes_ = false;
+  std::uint64_t usable_record_bytes_;
+  bool grows_in_steps_ = false;
+  std::optional<RecordsGrowth> growth_;
+  Time next_growth_;  // No growth begins before this, after too many have failed.
   RangeSet stale_ranges_;
   memory::ExtentId open_page_ = memory::kNoExtent;
   std::uint64_t open_page_fill_ = 0;

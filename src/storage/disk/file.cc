@@ -36,7 +36,7 @@ class RealFile final : public File {
 
   // If fstat() fails, these two must not report the file as deleted or empty.
   bool is_deleted() override {
-    struct stat found {};
+    struct stat found{};
     return ::fstat(fd_.get(), &found) == 0 && found.st_nlink == 0;
   }
   std::uint64_t size() override {
@@ -44,7 +44,7 @@ class RealFile final : public File {
     return size_;
   }
   bool refresh_size() {
-    struct stat found {};
+    struct stat found{};
     if (::fstat(fd_.get(), &found) != 0) return false;
     size_ = static_cast<std::uint64_t>(found.st_size);
     return true;
@@ -54,23 +54,30 @@ class RealFile final : public File {
     return ::ftruncate(fd_.get(), static_cast<off_t>(size)) == 0;
   }
 
-  bool reserve(std::uint64_t bytes) override {
-    // Check first: a failed fallocate() keeps what it allocated, leaving the file system full.
-    struct statvfs system {};
-    struct stat found {};
-    ::fstat(fd_.get(), &found);
-    const auto own = static_cast<std::uint64_t>(found.st_blocks) * 512;
-    if (::fstatvfs(fd_.get(), &system) == 0 && bytes > own + (system.f_bavail * system.f_frsize))
-      return false;
-    reserved_ = allocate(0, bytes);
-    return reserved_;
+  bool reserve(std::uint64_t bytes) override { return reserve_range(0, bytes); }
+  bool reserve_range(std::uint64_t offset, std::uint64_t bytes) override {
+    const bool ok = allocate(0, offset, bytes);
+    if (ok) reserved_ = true;
+    return ok;
+  }
+
+  std::uint64_t reservable_bytes() override {
+    struct statvfs system{};
+    struct stat found{};
+    if (::fstat(fd_.get(), &found) != 0 || ::fstatvfs(fd_.get(), &system) != 0) return UINT64_MAX;
+    return (static_cast<std::uint64_t>(found.st_blocks) * 512) +
+           (system.f_bavail * system.f_frsize);
   }
 
   void punch_hole(std::uint64_t offset, std::uint64_t bytes) override { punch(offset, bytes); }
 
+  // A hole's blocks go back to the file system, where another file can take them before they are
+  // reserved again. So a hole is punched only if the file system has no other way.
   bool zero(std::uint64_t offset, std::uint64_t bytes) override {
-    if (!punch(offset, bytes)) return false;
-    if (reserved_) allocate(offset, bytes);
+    if (!reserved_) return punch(offset, bytes);
+    if (allocate(FALLOC_FL_ZERO_RANGE, offset, bytes)) return true;
+    if (errno != EOPNOTSUPP || !punch(offset, bytes)) return false;
+    allocate(0, offset, bytes);
     return true;
   }
 
@@ -98,12 +105,11 @@ class RealFile final : public File {
 
  private:
   bool punch(std::uint64_t offset, std::uint64_t bytes) {
-    return ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE,
-                       static_cast<off_t>(offset), static_cast<off_t>(bytes)) == 0;
+    return allocate(FALLOC_FL_PUNCH_HOLE, offset, bytes);
   }
 
-  bool allocate(std::uint64_t offset, std::uint64_t bytes) {
-    return ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+  bool allocate(int mode, std::uint64_t offset, std::uint64_t bytes) {
+    return ::fallocate(fd_.get(), FALLOC_FL_KEEP_SIZE | mode, static_cast<off_t>(offset),
                        static_cast<off_t>(bytes)) == 0;
   }
 

@@ -32,8 +32,14 @@ class File {
   virtual bool is_deleted() = 0;
   virtual std::uint64_t size() = 0;
   virtual bool resize(std::uint64_t size) = 0;
-  // Preallocates the first `bytes` of the file without changing its size.
+  // These preallocate the first `bytes` of the file, or a range, without changing its size. A
+  // failure keeps what was allocated.
   virtual bool reserve(std::uint64_t bytes) = 0;
+  virtual bool reserve_range(std::uint64_t offset, std::uint64_t bytes) {
+    return reserve(offset + bytes);
+  }
+  // The space that the file has, plus the space that is free in its file system.
+  virtual std::uint64_t reservable_bytes() { return UINT64_MAX; }
   virtual void punch_hole(std::uint64_t offset, std::uint64_t bytes) = 0;
   // Makes whole pages read as zeros without writing them, and keeps their space reserved. Returns
   // false if the file system does not support that.

@@ -7,6 +7,7 @@
 #include "storage/disk/folder_lock.h"
 #include "util/errors.h"
 #include "util/paths.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::disk {
 namespace {
@@ -51,9 +52,15 @@ Result<std::vector<Folder>> Folder::inspect(std::span<const std::string> paths, 
     if (!absent && !seen.insert(resolved).second)
       return invalid("the folder '{}' is given twice; give one for each drive", printable(given));
     folders.push_back({path, {}, {}});
-    if (!files.has_host_folders() || std::filesystem::is_directory(path, absent))
-      TIFFIN_TRY(lock_and_scan(folders.back(), files));
   }
+  std::vector<Status> results(folders.size());
+  if (folders.empty()) return folders;
+  in_parallel(folders.size(), [&](std::size_t number) {
+    std::error_code absent;
+    if (!files.has_host_folders() || std::filesystem::is_directory(folders[number].path, absent))
+      results[number] = lock_and_scan(folders[number], files);
+  });
+  for (const Status& result : results) TIFFIN_TRY(result);
   return folders;
 }
 
@@ -70,6 +77,17 @@ Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
                                   direct ? OpenMode::kDirect : OpenMode::kBuffered));
   return DriveFiles{path, std::move(records), std::move(payloads),
                     scan.header.value_or(Header{.joining = is_blank()})};
+}
+
+bool may_have_pinned_blocks(const std::string& folder, FileSystem& files) {
+  const Result<std::string> path = absolute_folder(folder);
+  if (!path.ok()) return true;
+  const auto records = files.open(fmt::format("{}/{}", *path, kRecordsName), OpenMode::kExisting);
+  if (!records.ok()) return true;
+  if (*records == nullptr || (*records)->size() == 0) return false;
+  std::array<std::byte, sizeof(Header)> bytes{};
+  const auto header = (*records)->read(bytes, 0) ? decode_header(bytes) : std::nullopt;
+  return !header || header->has_no_pinned_blocks == 0;
 }
 
 Result<std::string> absolute_folder(const std::string& given) {

@@ -23,7 +23,8 @@ struct DriveFiles {
 };
 
 struct Folder {
-  // Locks and scans the folders that exist, and creates none. Fails if a folder is given twice.
+  // Locks the folders that exist, scans them in parallel, and creates none. Fails if a folder is
+  // given twice.
   static Result<std::vector<Folder>> inspect(std::span<const std::string> paths, FileSystem& files);
 
   // Whether the folder is absent or has not yet been initialised as a drive.
@@ -37,6 +38,9 @@ struct Folder {
   Fd lock;           // Invalid while the folder does not exist.
   RecoveryScan scan;
 };
+
+// Reads only the header of the records file, without a lock. Returns true if in doubt.
+bool may_have_pinned_blocks(const std::string& folder, FileSystem& files);
 
 // Returns the absolute path, with `~` expanded and no trailing slash.
 Result<std::string> absolute_folder(const std::string& given);

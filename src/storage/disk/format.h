@@ -58,7 +58,8 @@ struct Header {
   std::uint8_t detached = 0;   // An operator has released the set from its cluster.
   // A standalone node has served from it since it was last in a cluster.
   std::uint8_t ran_standalone = 0;
-  std::uint8_t unused = 0;
+  // No record on this drive is a hard-pinned block's. Only the records file's copy is kept current.
+  std::uint8_t has_no_pinned_blocks = 0;
   std::array<char, 128> cluster{};                 // The cluster's name, padded with zeros.
   std::array<std::uint32_t, kMaxDisks> members{};  // The set's drive ids, padded with zeros.
   std::uint64_t full_checksum = 0;

@@ -52,10 +52,19 @@ std::unique_ptr<Operation> IoQueue::wait_and_start() {
 }
 
 void IoQueue::finish(std::unique_ptr<Operation> operation, bool ok) {
+  end_io(*operation);
+  complete(std::move(operation), ok);
+}
+
+void IoQueue::end_io(const Operation& operation) {
+  const std::scoped_lock lock(mutex_);
+  --(operation.direction() == Direction::kRead ? reading_ : writing_);
+}
+
+void IoQueue::complete(std::unique_ptr<Operation> operation, bool ok) {
   std::vector<IoCompletion> completions;
   operation->finish(ok, completions);
   const std::scoped_lock lock(mutex_);
-  --(operation->direction() == Direction::kRead ? reading_ : writing_);
   if (completions_.empty() && !completions.empty()) completion_event_.notify();
   completions_.insert(completions_.end(), completions.begin(), completions.end());
 }

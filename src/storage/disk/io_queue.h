@@ -30,7 +30,11 @@ class IoQueue {
   std::unique_ptr<Operation> try_start();
   // Blocks until an operation can start. Returns null once the queue is closed.
   std::unique_ptr<Operation> wait_and_start();
+  // finish() is end_io(), which lets another operation start, and then complete(), which computes
+  // the checksums and reports the values.
   void finish(std::unique_ptr<Operation> operation, bool ok);
+  void end_io(const Operation& operation);
+  void complete(std::unique_ptr<Operation> operation, bool ok);
   bool closed();
   const EventFd& submission_event() const { return submission_event_; }
 

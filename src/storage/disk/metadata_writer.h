@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "storage/disk/extent_allocator.h"
 #include "storage/disk/file.h"
 #include "storage/disk/format.h"
 #include "util/fd.h"
@@ -36,6 +37,11 @@ class MetadataWriter {
   void submit(std::uint64_t sequence = 0);
   bool has_unsynced_changes() const { return has_unsynced_ || records_failed_; }
 
+  // Starts at once, and notifies `completion_event` at its end. Only one may be under way.
+  void grow_records(const RecordsGrowth& growth);
+  // Returns, once, whether the growth that has ended has reserved its range.
+  std::optional<bool> take_growth_result();
+
   // Records the files' current sizes. If one is later shorter, has_lost_files() becomes true. The
   // writer must be idle.
   void record_file_sizes();
@@ -55,13 +61,15 @@ class MetadataWriter {
  private:
   struct Change {
     std::uint64_t offset;
+    std::uint64_t size;
+    // Empty for an erasure. Zeros past the file's end are skipped when changes are written again.
     std::string bytes;
-    bool erases;  // Zeros past the file's end are then skipped when changes are written again.
   };
 
   static void append(std::vector<Change>& changes, Change change);
   void run();
   void check_files();
+  void grow(const RecordsGrowth& growth);
   bool apply(std::span<const Change> changes);
   void sync_payloads(std::span<const Piece> to_zero);
   void sync_records();
@@ -74,11 +82,13 @@ class MetadataWriter {
   std::vector<Piece> buffered_zeroing_;
   bool has_unsynced_ = false;
 
-  std::mutex mutex_;  // Guards the next four.
+  std::mutex mutex_;  // Guards the next six.
   std::vector<Change> submitted_;
   std::vector<Piece> submitted_zeroing_;
   std::uint64_t requested_sequence_ = 0;
   bool stopping_ = false;
+  std::optional<RecordsGrowth> growth_;
+  std::optional<bool> growth_result_;
   ConditionVariable changed_;
 
   // Only the writer's thread uses these three.

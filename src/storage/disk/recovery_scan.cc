@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "storage/disk/sort_by_number.h"
 #include "util/errors.h"
 #include "util/sizes.h"
 
@@ -84,6 +85,7 @@ bool has_hard_pin_without_namespace(const RecoveryScan& scan) {
 void parse_records(RecoveryScan& scan) {
   const std::span<std::byte> all = scan.buffer.bytes();
   bool may_lack_namespace = false;
+  scan.records.reserve(all.size() / kCellBytes);
   for (std::size_t at = kPageBytes; at < all.size();) {
     const auto marker = static_cast<char>(all[at]);
     if (const auto record = marker == 'R' ? Record::parse(all.subspan(at)) : std::nullopt) {
@@ -118,8 +120,7 @@ void drop_overlaps(RecoveryScan& scan) {
       ranges.push_back({piece.offset, piece.offset + piece.bytes, &record.head()});
     }
   }
-  if (!std::ranges::is_sorted(ranges, {}, &PayloadRange::start))
-    std::ranges::sort(ranges, {}, &PayloadRange::start);
+  sort_by_number(ranges, &PayloadRange::start);
   std::vector<const RecordHead*> overlapping;
   std::uint64_t covered_to = 0;
   for (const PayloadRange& range : ranges) {
@@ -130,6 +131,7 @@ void drop_overlaps(RecoveryScan& scan) {
           range.head->size <= kMaxPackedBytes ? range.end : round_up(range.end, kPageBytes);
     }
   }
+  if (overlapping.empty()) return;
   std::ranges::sort(overlapping);
   scan.drop_if([&](const Record& record) {
     return std::ranges::binary_search(overlapping, &record.head());

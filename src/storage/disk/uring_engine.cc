@@ -57,14 +57,17 @@ class UringEngine final : public IoEngine {
 
   void run() {
     watch_queue();
-    for (unsigned failures = 0; in_flight_ > 0 || !queue_.closed();) {
+    for (unsigned failures = 0; in_flight_ > 0 || !transferred_.empty() || !queue_.closed();) {
       while (std::unique_ptr<Operation> operation = queue_.try_start())
         submit(std::move(operation));
-      // Handle one completion per iteration: its checksum takes long enough for the drive to idle.
-      const int entered =
-          ::io_uring_submit_and_wait(&ring_, ::io_uring_cq_ready(&ring_) > 0 ? 0 : 1);
+      const bool has_work = !transferred_.empty() || ::io_uring_cq_ready(&ring_) > 0;
+      const int entered = ::io_uring_submit_and_wait(&ring_, has_work ? 0 : 1);
       while (unsubmitted_.size() > ::io_uring_sq_ready(&ring_)) unsubmitted_.pop_front();
-      if (reap_completion() || entered >= 0 || entered == -EINTR) {
+      // A checksum takes long enough for the drive to idle, so the queue is refilled before each.
+      complete_oldest();
+      bool has_reaped = false;
+      while (reap_completion()) has_reaped = true;
+      if (has_reaped || entered >= 0 || entered == -EINTR) {
         failures = 0;
       } else if (++failures == kMaxEnterFailures) {
         return run_without_ring();
@@ -77,10 +80,11 @@ class UringEngine final : public IoEngine {
   // The ring is never entered again, so the kernel will not see the requests that are left in it.
   void run_without_ring() {
     for (Operation* const operation : std::exchange(unsubmitted_, {})) {
-      if (operation != nullptr) complete(std::unique_ptr<Operation>(operation), -EAGAIN);
+      if (operation != nullptr) end_io(std::unique_ptr<Operation>(operation), -EAGAIN);
     }
-    while (in_flight_ > 0) {
-      if (!reap_completion()) sleep_for(kEnterRetryPause);
+    while (in_flight_ > 0 || !transferred_.empty()) {
+      if (!reap_completion() && transferred_.empty()) sleep_for(kEnterRetryPause);
+      complete_oldest();
     }
     run_blocking_io(queue_, file_);
   }
@@ -92,7 +96,7 @@ class UringEngine final : public IoEngine {
     const int result = completion->res;
     ::io_uring_cqe_seen(&ring_, completion);
     if (operation != nullptr) {
-      complete(std::unique_ptr<Operation>(operation), result);
+      end_io(std::unique_ptr<Operation>(operation), result);
     } else {
       queue_.submission_event().clear();
       watch_queue();
@@ -119,7 +123,7 @@ class UringEngine final : public IoEngine {
     ++in_flight_;
   }
 
-  void complete(std::unique_ptr<Operation> operation, int result) {
+  void end_io(std::unique_ptr<Operation> operation, int result) {
     --in_flight_;
     bool ok = result > 0 && operation->advance(static_cast<std::size_t>(result));
     // Short and interrupted transfers are rare enough to finish here with blocking I/O.
@@ -127,7 +131,14 @@ class UringEngine final : public IoEngine {
       ok = file_.transfer_all(operation->direction(), operation->memory_left(),
                               operation->offset_left());
     }
-    queue_.finish(std::move(operation), ok);
+    queue_.end_io(*operation);
+    transferred_.emplace_back(std::move(operation), ok);
+  }
+
+  void complete_oldest() {
+    if (transferred_.empty()) return;
+    queue_.complete(std::move(transferred_.front().first), transferred_.front().second);
+    transferred_.pop_front();
   }
 
   IoQueue& queue_;
@@ -136,6 +147,8 @@ class UringEngine final : public IoEngine {
   bool has_ring_ = false;
   unsigned in_flight_ = 0;
   std::deque<Operation*> unsubmitted_;  // Mirrors the submission queue. Null is the poll request.
+  // The operations whose I/O has ended, each with whether it succeeded.
+  std::deque<std::pair<std::unique_ptr<Operation>, bool>> transferred_;
   Thread thread_;
 };
 

@@ -27,7 +27,15 @@ PinRequest pin_of(const disk::RecordState& state) {
 void DiskIndex::begin_group(std::span<const Slot> slots) {
   const std::uint64_t id = next_version();
   unsealed_[id] = {{slots.begin(), slots.end()}, slots.size()};
-  for (const Slot slot : slots) (*this)[slot].group = id;
+  for (const Slot slot : slots) edit(slot).group = id;
+}
+
+std::vector<Slot> DiskIndex::members_of(std::uint64_t group) const {
+  const auto found = unsealed_.find(group);
+  if (found == unsealed_.end()) return {};
+  std::vector<Slot> members = found->second.members;
+  std::erase_if(members, [&](Slot slot) { return copies_[slot].group != group; });
+  return members;
 }
 
 bool DiskIndex::allocate(Slot slot, std::size_t drive) {
@@ -35,8 +43,8 @@ bool DiskIndex::allocate(Slot slot, std::size_t drive) {
   const auto location = drives_[drive]->allocator().allocate(
       objects_.size_of(slot), objects_.key_size_of(slot), parent_field_of(slot).size());
   if (!location) return false;
-  (*this)[slot].location = *location;
-  (*this)[slot].drive = static_cast<std::uint8_t>(drive);
+  edit(slot).location = *location;
+  edit(slot).drive = static_cast<std::uint8_t>(drive);
   return true;
 }
 
@@ -46,7 +54,8 @@ disk::IoRequest DiskIndex::request_for(Slot slot, std::span<std::byte> memory) {
 }
 
 void DiskIndex::write_record(Slot slot) {
-  Copy& copy = (*this)[slot];
+  Copy& copy = edit(slot);
+  note_pin(slot);
   disk::Drive& drive = *drives_[copy.drive];
   const disk::RecordHead head{.kind = objects_[slot].kind,
                               .state = state_of(slot),
@@ -65,7 +74,14 @@ void DiskIndex::write_record(Slot slot) {
 }
 
 void DiskIndex::write_record_state(Slot slot) {
-  if (copies_.covers(slot) && copies_[slot].recorded) write_state(copies_[slot], state_of(slot));
+  if (!(*this)[slot].recorded) return;
+  note_pin(slot);
+  write_state(copies_[slot], state_of(slot));
+}
+
+void DiskIndex::note_pin(Slot slot) {
+  if (objects_[slot].pin == Pin::kHard && objects_[slot].kind == KeyKind::kBlock)
+    drives_[copies_[slot].drive]->note_pinned_block();
 }
 
 void DiskIndex::write_state(const Copy& copy, const disk::RecordState& state) {
@@ -76,11 +92,13 @@ void DiskIndex::write_state(const Copy& copy, const disk::RecordState& state) {
 }
 
 void DiskIndex::erase_record(Slot slot) {
-  if (!copies_.covers(slot)) return;
+  if ((*this)[slot].version == 0 && (*this)[slot].group == 0) return;
   Copy& copy = copies_[slot];
   if (copy.recorded) {
     erase(copy.drive, copy.location.record);
-    durability_.record_erasure(hash_key(objects_.key_of(slot)), copy.drive);
+    // The erasure of its namespace's records has made an invalidated object's record void.
+    if (!objects_.is_invalidated(slot))
+      durability_.record_erasure(hash_key(objects_.key_of(slot)), copy.drive);
     --recorded_objects_;
   } else if (copy.location.record != kNoExtent) {
     drives_[copy.drive]->allocator().release_record(copy.location);
@@ -92,8 +110,8 @@ void DiskIndex::erase_record(Slot slot) {
 }
 
 void DiskIndex::release_payload(Slot slot) {
-  if (copies_.covers(slot))
-    release_payload(std::exchange(copies_[slot], {}), objects_.size_of(slot));
+  release_payload((*this)[slot], objects_.size_of(slot));
+  copies_.erase(slot);
 }
 
 void DiskIndex::release_payload(const Copy& copy, std::uint64_t size) {
@@ -172,7 +190,7 @@ void DiskIndex::erase_namespace(NamespaceId ns) {
 }
 
 void DiskIndex::restore(Slot slot, const Copy& copy) {
-  (*this)[slot] = copy;
+  edit(slot) = copy;
   recorded_objects_ += copy.recorded ? 1 : 0;
 }
 

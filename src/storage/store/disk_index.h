@@ -21,6 +21,8 @@ namespace tiffin::store {
 class DiskIndex {
  public:
   struct Copy {
+    // Numbers this node's objects in the order in which they were first queued, and is 0 until
+    // then. It is not the key's cluster version.
     std::uint64_t version = 0;
     std::uint64_t checksum = 0;
     std::uint64_t group = 0;
@@ -40,13 +42,19 @@ class DiskIndex {
   DiskIndex(Catalog& catalog, const Drives& drives, Durability& durability)
       : catalog_(catalog), drives_(drives), durability_(durability) {}
 
-  Copy& operator[](Slot slot) { return copies_.extend_to(slot); }
+  // `slot` may be any number.
+  const Copy& operator[](Slot slot) const {
+    return copies_.covers(slot) ? copies_[slot] : no_copy_;
+  }
+  Copy& edit(Slot slot) { return copies_.extend_to(slot); }
   std::uint64_t last_version() const { return last_version_; }
   std::uint64_t next_version() { return ++last_version_; }
   void skip_versions_to(std::uint64_t version) { last_version_ = std::max(last_version_, version); }
   std::uint64_t recorded_objects() const { return recorded_objects_; }
 
   void begin_group(std::span<const Slot> slots);
+  // Returns nothing once the group is sealed.
+  std::vector<Slot> members_of(std::uint64_t group) const;
   // Allocates disk space for the object, and writes its namespace's records if they are missing.
   bool allocate(Slot slot, std::size_t drive);
   disk::IoRequest request_for(Slot slot, std::span<std::byte> memory);
@@ -98,6 +106,7 @@ class DiskIndex {
   std::string parent_field_of(Slot slot) const;
   disk::RecordState state_of(Slot slot);
   void finish_group_member(std::uint64_t id);
+  void note_pin(Slot slot);
   void write_state(const Copy& copy, const disk::RecordState& state);
   void release_payload(const Copy& copy, std::uint64_t size);
 
@@ -106,6 +115,7 @@ class DiskIndex {
   const Drives& drives_;
   Durability& durability_;
   ChunkedArray<Copy> copies_;
+  const Copy no_copy_{};
   std::map<NamespaceId, NamespaceRecords> namespaces_;
   std::map<std::uint64_t, Group> unsealed_;
   std::map<std::uint64_t, Group> sealing_;

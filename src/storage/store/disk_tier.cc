@@ -40,15 +40,21 @@ Status DiskTier::close() {
 }
 
 void DiskTier::process_completions() {
+  constexpr unsigned kMaxCompletions = 256;
+  promoter_.begin_turn();
   bool any = false;
   for (const auto& drive : drives_) {
-    for (const disk::IoCompletion& completion : drive->take_completions()) {
-      any = true;
-      if (completion.direction == disk::Direction::kRead) {
-        promoter_.on_read(completion);
-      } else {
-        writes_.on_written(completion);
-      }
+    const std::vector<disk::IoCompletion> taken = drive->take_completions();
+    completions_.insert(completions_.end(), taken.begin(), taken.end());
+  }
+  for (unsigned step = 0; step < kMaxCompletions && !completions_.empty(); ++step) {
+    any = true;
+    const disk::IoCompletion completion = completions_.front();
+    completions_.pop_front();
+    if (completion.direction == disk::Direction::kRead) {
+      promoter_.on_read(completion);
+    } else {
+      writes_.on_written(completion);
     }
   }
   durability_.process_completions([&](std::uint64_t sequence) {
@@ -61,22 +67,75 @@ void DiskTier::process_completions() {
 }
 
 Time DiskTier::advance(Time now) {
-  if (phase_ == Phase::kPrepared) return Time::max();
-  if (phase_ == Phase::kCommitting) return durability_.advance(now);
-  const Time reads_due = promoter_.advance(now);
+  constexpr std::chrono::seconds kTick{1};
+  if (admission_) admission_->set_tick(static_cast<std::uint64_t>(now.time_since_epoch() / kTick));
+  const Time retries_due = promoter_.advance(now);
+  const auto reads_due = [&] {
+    return completions_.empty() && !promoter_.is_making_space() ? retries_due : now;
+  };
+  if (is_starting()) {
+    for (const auto& drive : drives_) drive->submit_payloads();
+    const bool syncs = phase_ == Phase::kCommitting && durability_.waiters() > 0;
+    return std::min(reads_due(), syncs ? durability_.advance(now) : Time::max());
+  }
   const Time writes_due =
       writes_.advance(now, !durability_.stalled(now) && !scrubber_.is_zeroing());
   overwrites_.advance(writes_.skips(), writes_.last_skip());
   const Time scrub_due = scrubber_.advance(now);
   const Time sync_due = durability_.advance(now);
   for (const auto& drive : drives_) drive->submit();
-  return std::min({reads_due, writes_due, scrub_due, sync_due});
+  return std::min({reads_due(), writes_due, scrub_due, sync_due});
 }
 
+// An object goes straight to the queue if a call may wait for it: this put, or a later one that
+// finds the queue full. Any other is deferred, and so may be evicted before it is written.
 void DiskTier::on_commit(std::span<const Slot> slots, bool atomic) {
   if (!exists()) return;
-  if (atomic && slots.size() > 1) disk_index_.begin_group(slots);
-  for (const Slot slot : slots) writes_.add(slot);
+  const bool is_group = atomic && slots.size() > 1;
+  if (is_group) disk_index_.begin_group(slots);
+  if (!is_group) decide_admission(slots);
+  for (const Slot slot : slots) {
+    const Object& object = objects_[slot];
+    const bool is_block = object.kind == KeyKind::kBlock;
+    if (object.pin == Pin::kHard ||
+        (!is_block && (!writes_.is_slow() || overwrites_.is_successor(slot)))) {
+      writes_.add(slot);
+    } else if (is_block && admission_ && admission_->is_rejected(slot)) {
+      writes_.backlog().reject(slot);
+    } else {
+      writes_.backlog().defer(slot);
+    }
+  }
+}
+
+// A pin or a replica shows that the writer wants the block kept, so such a block is admitted.
+void DiskTier::decide_admission(std::span<const Slot> slots) {
+  if (!admission_) return;
+  std::vector<Slot> blocks;
+  for (const Slot slot : slots) {
+    const Object& object = objects_[slot];
+    if (object.kind == KeyKind::kBlock && object.pin == Pin::kNone && object.replicas == 1)
+      blocks.push_back(slot);
+  }
+  admission_->decide(blocks);
+}
+
+void DiskTier::on_state_change(Slot slot) {
+  disk_index_.write_record_state(slot);
+  if (!writes_.backlog().is_deferred_or_rejected(slot)) return;
+  if (objects_[slot].pin == Pin::kHard) writes_.add(slot);
+  if (objects_[slot].pin == Pin::kSoft) writes_.backlog().defer(slot);
+}
+
+// Rejected blocks fill memory if they are leased, or if they are one prompt's. Writing them does
+// not help a put that its quota refuses.
+bool DiskTier::request_memory(std::string_view namespace_name, Pin pin) {
+  if (is_starting() || (pin != Pin::kHard && writes_.is_slow())) return false;
+  WriteBacklog& backlog = writes_.backlog();
+  if (backlog.rejected_bytes() == 0 || catalog_.tiers().quotas().find(namespace_name) != nullptr)
+    return backlog.bytes() > 0;
+  backlog.request_memory();
+  return true;
 }
 
 void DiskTier::on_hidden(Slot slot) {
@@ -137,18 +196,20 @@ void DiskTier::flush(Callback callback) {
                 reported_losses_ - reported);
   };
   after_recovery([this, check_result, callback = std::move(callback)] {
-    writes_.retry_skipped();
-    if (!scrubber_.has_work()) return persist(check_result, callback, disk::kIoAttempts);
-    // A removed value's disk space is freed only when its write has completed.
-    writes_.after_writes([this, check_result, callback](const Status&) {
-      scrubber_.after_pass([this, check_result, callback](const Status& scrubbed) {
-        persist(
-            check_result,
-            [callback, scrubbed](const Status& status) {
-              callback(status.ok() ? scrubbed : status);
-            },
-            disk::kIoAttempts);
-      });
+    writes_.after_queueing_all(
+        [this, check_result, callback] { flush_queued(check_result, callback); });
+  });
+}
+
+void DiskTier::flush_queued(const ResultCheck& check_result, const Callback& callback) {
+  if (!scrubber_.has_work()) return persist(check_result, callback, disk::kIoAttempts);
+  // A removed value's disk space is freed only when its write has completed.
+  writes_.after_writes([this, check_result, callback](const Status&) {
+    scrubber_.after_pass([this, check_result, callback](const Status& scrubbed) {
+      persist(
+          check_result,
+          [callback, scrubbed](const Status& status) { callback(status.ok() ? scrubbed : status); },
+          disk::kIoAttempts);
     });
   });
 }
@@ -263,30 +324,32 @@ Stats DiskTier::stats() const {
     methods +=
         (methods.empty() ? "" : "; ") + (drive->is_healthy() ? drive->io_method() : "failed");
   }
-  return {
+  Stats stats{
       {"disk_io", exists() ? methods : "none"},
+      {"disk_restoring", std::uint64_t{is_starting()}},
       {"disk_objects", disk_index_.recorded_objects()},
       {"disk_capacity_bytes", capacity_bytes()},
       {"disk_used_bytes", used_bytes()},
-      {"disk_backlog_bytes", writes_.backlog_bytes()},
       {"disk_operations", sum(&disk::Drive::operations)},
       {"disk_read_bytes", sum(&disk::Drive::read_bytes)},
       {"disk_written_bytes", sum(&disk::Drive::written_bytes)},
-      {"disk_skipped_writes", writes_.skips()},
       {"disk_errors", std::reduce(corrupt_at_start_.begin(), corrupt_at_start_.end()) +
                           writes_.errors() + promoter_.errors() + sum(&disk::Drive::errors)},
       {"promotions", promoter_.promotions()},
   };
+  writes_.add_stats(stats);
+  return stats;
 }
 
 void DiskTier::on_disk_copy_removed(Slot slot) {
-  writes_.remove(slot);
+  writes_.backlog().remove(slot);
   disk_index_.erase_record(slot);
   overwrites_.drop_old(slot);
   if (objects_[slot].hidden) scrubber_.record_removal();
 }
 
-Status DiskTier::run_until_done(const std::function<void(Callback)>& begin) {
+Status DiskTier::run_until_done(const std::function<void(Callback)>& begin,
+                                const LockSharing& lock) {
   constexpr std::chrono::seconds kStallTimeout{60};
   const auto outcome = std::make_shared<std::optional<Status>>();
   begin([outcome](const Status& status) { *outcome = status; });
@@ -296,8 +359,12 @@ Status DiskTier::run_until_done(const std::function<void(Callback)>& begin) {
     const Time due = advance(Clock::now());
     if (*outcome) return outcome->value();
     pollfd watched{event_fd_.fd().get(), POLLIN, 0};
-    if (poll_until({&watched, 1}, std::min(due, deadline)) > 0)
-      deadline = Clock::now() + kStallTimeout;
+    // An event loop that shares the lock may take the event, so the wait must be short then.
+    const Time until =
+        std::min(due, lock.unlock ? Clock::now() + std::chrono::milliseconds(1) : deadline);
+    lock.without_lock([&] {
+      if (poll_until({&watched, 1}, until) > 0) deadline = Clock::now() + kStallTimeout;
+    });
   }
   return fail(Code::kTimeout, "a drive has not responded for {} s; check it",
               kStallTimeout.count());

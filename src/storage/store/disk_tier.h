@@ -3,10 +3,12 @@
 // rest of the store can call it unconditionally.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <span>
 
 #include "storage/store/disk_identity.h"
+#include "storage/store/disk_model.h"
 #include "storage/store/restore.h"
 #include "storage/store/scrubber.h"
 #include "storage/store/write_behind.h"
@@ -21,16 +23,23 @@ class DiskTier final : public Catalog::Observer {
 
   DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
 
-  // Start-up has two blocking steps. prepare() checks the drives and restores their objects, but
-  // changes no data. The drives do no work until commit_start() has succeeded.
-  Status prepare(const NodeOptions& options);
+  // Start-up has three steps, and the last two block. After open(), the store may serve blocks.
+  Status open(const NodeOptions& options);
+  // Checks the drives and restores their objects, but changes no data. Nothing is written until
+  // commit_start() has succeeded.
+  Status prepare(const NodeOptions& options, const LockSharing& lock = {});
   // Call it once nothing else can fail the start-up. A standalone node passes no `cluster`.
-  Status commit_start(std::string_view cluster = {});
+  Status commit_start(std::string_view cluster = {}, const LockSharing& lock = {});
+  // While this is true, the store may lack keys that the drives have, and must not remove any.
+  bool is_starting() const { return phase_ != Phase::kRunning; }
+  // Reads only the drives' headers. A block that is not yet restored would read as absent, which a
+  // hard pin must not.
+  static bool may_have_pinned_blocks(const NodeOptions& options);
   // Flushes, and blocks for as long as the drives make progress. Fails only if a hard pin is not
   // durable; other failures are logged.
   Status close();
 
-  bool exists() const { return !drives_.empty(); }
+  bool exists() const { return exists_; }
   const DiskIdentity& disk_identity() const { return disk_identity_; }
   std::uint64_t capacity_bytes() const;
   std::uint64_t used_bytes() const;
@@ -41,7 +50,7 @@ class DiskTier final : public Catalog::Observer {
   Time advance(Time now);
 
   void on_commit(std::span<const Slot> slots, bool atomic);
-  void on_state_change(Slot slot) { disk_index_.write_record_state(slot); }
+  void on_state_change(Slot slot);
   void on_hidden(Slot slot);
   void on_remove() { scrubber_.record_removal(); }
   void on_invalidate();
@@ -50,6 +59,9 @@ class DiskTier final : public Catalog::Observer {
   const WriteBehind& writes() const { return writes_; }
   const Durability& durability() const { return durability_; }
   bool can_add_waiter() const;
+  // For a put that found nothing to evict. Returns whether writes will soon let objects leave
+  // memory, so that the put should wait even if it was asked not to.
+  bool request_memory(std::string_view namespace_name, Pin pin);
 
   // Calls back once all erasures of records so far are durable.
   void after_erasures(Callback callback);
@@ -75,8 +87,13 @@ class DiskTier final : public Catalog::Observer {
 
   Stats stats() const;
 
+  // For a store without drives.
+  DiskModel make_model(std::uint64_t capacity, DiskAdmission admission) {
+    return {catalog_, evictor_, placement_, capacity, admission};
+  }
+
  private:
-  enum class Phase : std::uint8_t { kPrepared, kCommitting, kRunning };
+  enum class Phase : std::uint8_t { kRestoring, kCommitting, kRunning };
   // Computes the result of a pass of persist() from the result of its writes.
   using ResultCheck = std::function<Status(const Status&)>;
 
@@ -86,8 +103,11 @@ class DiskTier final : public Catalog::Observer {
   void on_namespace_end(NamespaceId ns) override { disk_index_.erase_namespace(ns); }
 
   RestoreContext restore_context() { return {catalog_, disk_index_, evictor_, writes_, drives_}; }
-  void finish_start();
-  Status run_until_done(const std::function<void(Callback)>& begin);
+  Result<RestorePlan> scan_drives(const NodeOptions& options, Drives& drives, disk::Header& latest);
+  void finish_start(const LockSharing& lock);
+  void decide_admission(std::span<const Slot> slots);
+  void flush_queued(const ResultCheck& check_result, const Callback& callback);
+  Status run_until_done(const std::function<void(Callback)>& begin, const LockSharing& lock = {});
   void after_recovery(const std::function<void()>& callback);
   void persist(const ResultCheck& check_result, const Callback& callback, unsigned passes);
   Status check_drives() const;
@@ -105,6 +125,9 @@ class DiskTier final : public Catalog::Observer {
   Promoter promoter_;
   WriteBehind writes_;
   Scrubber scrubber_;
+  std::optional<AdmissionPolicy> admission_;    // Empty if every block is admitted.
+  std::deque<disk::IoCompletion> completions_;  // Those that have not been processed yet.
+  bool exists_ = false;
   Phase phase_ = Phase::kRunning;
   bool has_host_folders_ = true;
   disk::Header latest_;  // The latest header found at start-up.

@@ -1,4 +1,4 @@
-// Implements the two steps of the disk tier's start-up.
+// Implements the steps of the disk tier's start-up.
 #include <algorithm>
 
 #include "storage/disk/drive_set.h"
@@ -7,6 +7,7 @@
 #include "storage/store/disk_tier.h"
 #include "util/log.h"
 #include "util/random.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::store {
 namespace {
@@ -38,49 +39,107 @@ Status check_may_run_standalone(std::span<const disk::Folder> folders, const dis
       disk::as_arguments(folders));
 }
 
+disk::FileSystem& file_system_of(const NodeOptions& options) {
+  return options.file_system != nullptr ? *options.file_system : disk::real_file_system();
+}
+
+std::vector<std::string> folders_of(const NodeOptions& options) {
+  std::vector<std::string> folders;
+  for (const DiskOptions& disk : options.disks) folders.push_back(disk.folder);
+  return folders;
+}
+
+void reserve_space(disk::Drive& drive) {
+  if (drive.set_file_sizes()) return;
+  log_warning(
+      "the file system of '{}' could not reserve {}, so writes will fail when it is full; free "
+      "some space, or lower the size",
+      printable(drive.options().folder), format_size(drive.options().size_bytes));
+}
+
+void remember_folder(disk::Drive& drive) {
+  disk::write_pid_file(drive.options().folder);
+  const Status remembered = disk::record_folder(drive.options().folder, drive.files().header);
+  if (remembered.ok()) return;
+  log_warning(
+      "a later start cannot detect whether '{}' is unmounted; set XDG_STATE_HOME to a folder on "
+      "another drive ({})",
+      printable(drive.options().folder), remembered.error().message);
+}
+
 }  // namespace
 
-Status DiskTier::prepare(const NodeOptions& options) {
+Status DiskTier::open(const NodeOptions& options) {
   if (options.disks.size() > kMaxDisks) {
     return invalid("there are {} disks and the limit is {}", options.disks.size(), kMaxDisks);
   }
   TIFFIN_LET(event_fd, EventFd::create());
   event_fd_ = std::move(event_fd);
   if (options.disks.empty()) return {};
-  phase_ = Phase::kPrepared;
-  placement_.align_for_direct_io();
-
-  std::vector<std::string> paths;
+  std::uint64_t capacity = 0;
   for (const DiskOptions& disk : options.disks) {
     TIFFIN_TRY(disk::Drive::check_size(disk.size_bytes));
-    paths.push_back(disk.folder);
+    capacity += disk.size_bytes;
   }
-  disk::FileSystem& files =
-      options.file_system != nullptr ? *options.file_system : disk::real_file_system();
-  TIFFIN_LET(folders, disk::Folder::inspect(paths, files));
-  TIFFIN_LET(latest, disk::latest_header(folders));
-  TIFFIN_TRY(disk::check_set_is_complete(folders, latest));
-  has_host_folders_ = files.has_host_folders();
-  if (has_host_folders_) TIFFIN_TRY(disk::check_known_folders(folders, latest.set_id));
-  if (!options.network.is_pooled()) TIFFIN_TRY(check_may_run_standalone(folders, latest));
-  latest_ = latest;
-  disk_identity_ = next_disk_identity(latest, options.network.is_pooled());
-
-  std::vector<disk::RecoveryScan> scans;
-  for (disk::Folder& folder : folders) {
-    TIFFIN_LET(drive, disk::Drive::open(options.disks[drives_.size()], files, folder));
-    TIFFIN_TRY(drive->start(event_fd_));
-    drives_.push_back(std::move(drive));
-    corrupt_at_start_.push_back(folder.scan.corrupt_count);
-    scans.push_back(std::move(folder.scan));
-  }
-  catalog_.tiers().policy_of(Tier::kDisk).set_capacity_hint(capacity_bytes());
-  TIFFIN_LET(relocations, restore(restore_context(), std::move(scans)));
-  relocations_ = std::move(relocations);
+  exists_ = true;
+  has_host_folders_ = file_system_of(options).has_host_folders();
+  phase_ = Phase::kRestoring;
+  placement_.align_for_direct_io();
+  writes_.set_min_speed(options.disk_min_speed);
+  Tiers& tiers = catalog_.tiers();
+  tiers.policy_of(Tier::kDisk).set_capacity_hint(capacity);
+  tiers.watch(writes_.backlog());
+  if (options.disk_admission == DiskAdmission::kAdaptive)
+    tiers.watch(admission_.emplace(objects_, capacity));
   return {};
 }
 
-Status DiskTier::commit_start(std::string_view cluster) {
+Status DiskTier::prepare(const NodeOptions& options, const LockSharing& lock) {
+  if (!exists()) return {};
+  Drives drives;
+  disk::Header latest;
+  std::optional<Result<RestorePlan>> scanned;
+  lock.without_lock([&] { scanned.emplace(scan_drives(options, drives, latest)); });
+  if (!scanned->ok()) return scanned->error();
+  RestorePlan& plan = **scanned;
+  drives_ = std::move(drives);
+  latest_ = latest;
+  disk_identity_ = next_disk_identity(latest, options.network.is_pooled());
+  for (const DrivePlan& drive : plan.drives) corrupt_at_start_.push_back(drive.scan.corrupt_count);
+  TIFFIN_LET(relocations, restore(restore_context(), plan, lock));
+  relocations_ = std::move(relocations);
+  // Unmapping the records of large drives takes a while.
+  lock.without_lock([&] { scanned.reset(); });
+  return {};
+}
+
+// It runs without the store's lock, and so changes no member.
+Result<RestorePlan> DiskTier::scan_drives(const NodeOptions& options, Drives& drives,
+                                          disk::Header& latest) {
+  disk::FileSystem& files = file_system_of(options);
+  TIFFIN_LET(folders, disk::Folder::inspect(folders_of(options), files));
+  TIFFIN_LET(newest, disk::latest_header(folders));
+  latest = newest;
+  TIFFIN_TRY(disk::check_set_is_complete(folders, latest));
+  if (has_host_folders_) TIFFIN_TRY(disk::check_known_folders(folders, latest.set_id));
+  if (!options.network.is_pooled()) TIFFIN_TRY(check_may_run_standalone(folders, latest));
+  std::vector<disk::RecoveryScan> scans;
+  for (disk::Folder& folder : folders) {
+    TIFFIN_LET(drive, disk::Drive::open(options.disks[drives.size()], files, folder));
+    TIFFIN_TRY(drive->start(event_fd_));
+    drives.push_back(std::move(drive));
+    scans.push_back(std::move(folder.scan));
+  }
+  return plan_restore(drives, std::move(scans));
+}
+
+bool DiskTier::may_have_pinned_blocks(const NodeOptions& options) {
+  return std::ranges::any_of(folders_of(options), [&](const std::string& folder) {
+    return disk::may_have_pinned_blocks(folder, file_system_of(options));
+  });
+}
+
+Status DiskTier::commit_start(std::string_view cluster, const LockSharing& lock) {
   if (!exists()) return {};
   disk::Header next = latest_;
   next.identity = disk_identity_.identity;
@@ -94,52 +153,42 @@ Status DiskTier::commit_start(std::string_view cluster) {
   std::vector<disk::DriveFiles*> files;
   for (const auto& drive : drives_) files.push_back(&drive->files());
   // This also syncs what a killed node left in the page cache, before any record is erased.
-  TIFFIN_TRY(disk::write_set_headers(files, latest_, next));
+  Status recorded;
+  lock.without_lock([&] { recorded = disk::write_set_headers(files, latest_, next); });
+  TIFFIN_TRY(recorded);
 
   phase_ = Phase::kCommitting;
-  const auto sync = [this] {
-    return run_until_done([this](Callback callback) {
-      durability_.after_sync([this, callback = std::move(callback)] { callback(check_drives()); });
-    });
+  const auto begin_sync = [this](Callback callback) {
+    durability_.after_sync([this, callback = std::move(callback)] { callback(check_drives()); });
   };
-  Status recorded = sync();
+  const auto sync = [&] { return run_until_done(begin_sync, lock); };
+  recorded = sync();
   if (recorded.ok())
-    recorded = relocate_records(restore_context(), std::exchange(relocations_, {}), sync);
+    recorded = relocate_records(restore_context(), std::exchange(relocations_, {}), lock, sync);
   if (recorded.ok()) {
-    finish_start();
+    finish_start(lock);
     recorded = sync();
   }
-  phase_ = recorded.ok() ? Phase::kRunning : Phase::kPrepared;
+  phase_ = recorded.ok() ? Phase::kRunning : Phase::kRestoring;
   event_fd_.notify();
   return recorded;
 }
 
-void DiskTier::finish_start() {
+void DiskTier::finish_start(const LockSharing& lock) {
+  lock.without_lock([&] {
+    in_parallel(drives_.size(), [&](std::size_t number) { reserve_space(*drives_[number]); });
+    for (const auto& drive : drives_) {
+      if (has_host_folders_) remember_folder(*drive);
+    }
+  });
   for (std::size_t number = 0; number < drives_.size(); ++number) {
     disk::Drive& drive = *drives_[number];
-    const std::string folder = printable(drive.options().folder);
-    const std::string size = format_size(drive.options().size_bytes);
-    if (has_host_folders_) disk::write_pid_file(drive.options().folder);
     // Relocated values have already been written to the open shared page.
     drive.allocator().close_page();
-    if (!drive.set_file_sizes()) {
-      log_warning(
-          "the file system of '{}' could not reserve {}, so writes will fail when it is full; free "
-          "some space, or lower the size",
-          folder, size);
-    }
-    const Status remembered =
-        has_host_folders_ ? disk::record_folder(drive.options().folder, drive.files().header)
-                          : Status();
-    if (!remembered.ok()) {
-      log_warning(
-          "a later start cannot detect whether '{}' is unmounted; set XDG_STATE_HOME to a folder "
-          "on another drive ({})",
-          folder, remembered.error().message);
-    }
     const std::uint64_t corrupt = corrupt_at_start_[number];
-    log_info("disk '{}': {} of {} used; {}{}", folder, format_size(drive.allocator().used_bytes()),
-             size, drive.io_method(),
+    log_info("disk '{}': {} of {} used; {}{}", printable(drive.options().folder),
+             format_size(drive.allocator().used_bytes()), format_size(drive.options().size_bytes),
+             drive.io_method(),
              corrupt > 0 ? fmt::format("; {} damaged headers or records", corrupt) : "");
   }
 }

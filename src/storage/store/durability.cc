@@ -7,7 +7,7 @@ namespace {
 
 // Unless requested sooner, a sync starts at this interval or when this many erasures are pending.
 constexpr std::chrono::seconds kSyncInterval{5};
-constexpr std::size_t kMaxPendingErasures = 65536;
+constexpr std::size_t kMaxPendingErasures = 16384;
 constexpr std::chrono::seconds kStallAfter{30};
 
 }  // namespace

@@ -29,6 +29,10 @@ class KeyStates {
     return objects_[slot].key_state != kNoKeyState ? key_states_[objects_[slot].key_state].children
                                                    : 0;
   }
+  bool had_stored_child(Slot slot) const {
+    return objects_[slot].key_state != kNoKeyState &&
+           key_states_[objects_[slot].key_state].had_stored_child;
+  }
   bool is_leased(Slot slot) const {
     return objects_[slot].key_state != kNoKeyState &&
            key_states_[objects_[slot].key_state].leases > 0;

@@ -43,6 +43,7 @@ void Namespaces::remove_member(NamespaceId id, Slot slot) {
   const Links links = links_[slot];
   (links.previous != kNoSlot ? links_[links.previous].next : ns.first_member) = links.next;
   if (links.next != kNoSlot) links_[links.next].previous = links.previous;
+  links_.erase(slot);
   --ns.members;
   if (is_valid(id)) {
     --visible_objects_;

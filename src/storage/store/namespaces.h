@@ -11,6 +11,7 @@
 #include "storage/store/watcher.h"
 #include "tiffin/monitor.h"
 #include "util/chunked_array.h"
+#include "util/key.h"
 
 namespace tiffin::store {
 
@@ -29,6 +30,12 @@ class Namespaces {
   NamespaceId find_or_create(std::string_view name);
   shm::Domain domain(NamespaceId id, KeyKind kind) const {
     return shm::domain_of(namespaces_[id].generation, kind);
+  }
+
+  // Loads into the CPU's cache what a lookup of the keys reads; see shm::Writer::prefetch().
+  void prefetch(const Scope& scope, std::span<const std::string_view> keys) const {
+    const NamespaceId id = find(scope.namespace_name);
+    if (id != kNoNamespace) index_.prefetch(domain(id, scope.kind), keys);
   }
 
   // Every slot of a namespace retains it.

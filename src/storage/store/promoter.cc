@@ -4,8 +4,11 @@ namespace tiffin::store {
 namespace {
 
 constexpr std::size_t kMaxReadAheadObjects = 65536;
-// The limit per drive on read-ahead in flight, so that a client's read does not queue for long.
-constexpr std::uint64_t kMaxReadAheadInFlightBytes = 32 * kMiB;
+// The limit per drive on read-ahead in flight, so that a client's read does not queue for long. It
+// is twice what the drive takes at once, so that the drive does not idle during the checksums.
+constexpr std::uint64_t kMaxReadAheadInFlightBytes = 64 * kMiB;
+// The most reads that one call of advance() starts.
+constexpr unsigned kMaxReadSteps = 128;
 // Long enough for every waiting call to see the failure.
 constexpr std::chrono::seconds kFailureRetention{5};
 
@@ -29,8 +32,9 @@ FetchStatus Promoter::fetch(Slot slot, bool start, NumaNodeId preferred) {
   if (preferred == kAnyNumaNode) preferred = object.preferred_numa_node;
   catalog_.set_preferred_numa_node(slot, preferred);
   const std::uint64_t version = disk_index_[slot].version;
-  const memory::ExtentId hole =
-      evictor_.make_space(footprint(size), preferred, [] { return true; });
+  const auto [hole, is_pending] =
+      evictor_.make_space(footprint(size), preferred, [] { return true; }, budget_);
+  is_making_space_ = is_making_space_ || is_pending;
   // make_space() frees invalidated objects, and may have freed this one.
   if (disk_index_[slot].version != version) return FetchStatus::kLost;
   if (hole == memory::kNoExtent) return FetchStatus::kNotStarted;
@@ -66,6 +70,7 @@ void Promoter::on_read(const disk::IoCompletion& completion) {
     ++unsynced_losses_;
   if (outcome == LoadOutcome::kFailed) failures_.push_back({slot, failed_at_[slot] = Clock::now()});
   reading_bytes_ -= objects_.size_of(slot);
+  ++ended_loads_;
   catalog_.end_load(slot, *outcome);
 }
 
@@ -90,8 +95,11 @@ bool Promoter::has_failed_since(Slot slot, Time since) const {
 }
 
 Time Promoter::advance(Time now) {
-  for (; !retries_.empty() && retries_.front().time <= now; retries_.pop_front())
+  unsigned steps = 0;
+  for (; !retries_.empty() && retries_.front().time <= now; retries_.pop_front()) {
+    if (++steps > kMaxReadSteps) return now;
     start_read(retries_.front().slot, true);
+  }
   for (; !failures_.empty() && failures_.front().time + kFailureRetention < now;
        failures_.pop_front()) {
     const auto failed = failed_at_.find(failures_.front().slot);
@@ -99,11 +107,14 @@ Time Promoter::advance(Time now) {
       failed_at_.erase(failed);
   }
   while (!read_ahead_.empty() && reading_bytes_ < kMaxReadAheadInFlightBytes * drives_.size()) {
+    if (++steps > kMaxReadSteps) return now;
     const ReadAhead next = read_ahead_.front();
+    const bool lacks_memory = disk_index_[next.slot].version == next.version &&
+                              fetch(next.slot, true) == FetchStatus::kNotStarted;
+    if (lacks_memory && is_making_space_) break;
     read_ahead_.pop_front();
     read_ahead_bytes_ -= next.size;
-    if (disk_index_[next.slot].version == next.version &&
-        fetch(next.slot, true) == FetchStatus::kNotStarted) {
+    if (lacks_memory) {
       read_ahead_.clear();
       read_ahead_bytes_ = 0;
     }

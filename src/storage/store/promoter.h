@@ -27,6 +27,14 @@ class Promoter {
         drives_(drives),
         memory_bytes_(memory_bytes) {}
 
+  // Making space is limited in each turn of the event loop. If a read has not started for that
+  // reason, is_making_space() is true, and the next turn should come at once.
+  void begin_turn() {
+    budget_ = {};
+    is_making_space_ = false;
+  }
+  bool is_making_space() const { return is_making_space_; }
+
   // `slot` may be any number. If `start` is set, begins the read when there is memory for it.
   //
   // Without a NUMA preference, the object goes to the node that its last client preferred. That
@@ -42,6 +50,8 @@ class Promoter {
 
   std::uint64_t errors() const { return errors_; }
   std::uint64_t promotions() const { return promotions_; }
+  // Counts failed loads too.
+  std::uint64_t ended_loads() const { return ended_loads_; }
   // The number of objects that were found corrupt before they had been synced.
   std::uint64_t unsynced_losses() const { return unsynced_losses_; }
 
@@ -72,6 +82,8 @@ class Promoter {
   Placement& placement_;
   const Drives& drives_;
   std::uint64_t memory_bytes_;
+  WorkBudget budget_;
+  bool is_making_space_ = false;
   std::deque<ReadAhead> read_ahead_;
   std::unordered_map<Slot, ReadErrors> read_errors_;  // For loads in progress.
   std::deque<TimedSlot> retries_;                     // Ordered by due time.
@@ -81,6 +93,7 @@ class Promoter {
   std::uint64_t reading_bytes_ = 0;
   std::uint64_t errors_ = 0;
   std::uint64_t promotions_ = 0;
+  std::uint64_t ended_loads_ = 0;
   std::uint64_t unsynced_losses_ = 0;
 };
 

@@ -1,18 +1,16 @@
 #include "storage/store/restore.h"
 
 #include <algorithm>
-#include <map>
-#include <unordered_map>
-#include <unordered_set>
+#include <queue>
 
 namespace tiffin::store {
 namespace {
 
 using disk::Record;
-using disk::RecordType;
-using disk::RecoveryScan;
 
-bool is_object(const Record& record) { return record.head().type == RecordType::kObject; }
+// The event loop gets a turn after this many objects have been restored or evicted.
+constexpr unsigned kStepsPerSlice = 256;
+constexpr std::size_t kPrefetchedObjects = shm::Writer::kMaxPrefetched;
 
 ClusterVersion cluster_version_of(const Record& record) {
   ClusterVersion cluster_version{
@@ -33,159 +31,85 @@ bool is_to_be_moved(const RestoreContext& context, const Relocation& relocation)
 
 class Restorer {
  public:
-  Restorer(const RestoreContext& context, std::vector<RecoveryScan> scans)
-      : context_(context), drives_(context.drives), scans_(std::move(scans)) {}
+  Restorer(const RestoreContext& context, const RestorePlan& plan, const LockSharing& lock)
+      : context_(context), drives_(context.drives), plans_(plan.drives), lock_(lock) {
+    context.disk_index.skip_versions_to(plan.last_version);
+  }
 
   Result<std::vector<Relocation>> run() {
-    skip_used_versions();
-    drop_invalidated();
-    drop_unsealed_groups();
-    for (std::size_t drive = 0; drive < drives_.size(); ++drive) TIFFIN_TRY(fit_to_size(drive));
-    for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
-      for (const disk::Piece& cells : scans_[drive].dropped) {
-        drives_[drive]->metadata_writer().erase(cells.offset, cells.bytes);
-      }
-    }
     TIFFIN_TRY(admit_objects());
+    trim_to_quotas();
     TIFFIN_TRY(restore_namespaces());
-    for (const Relocation& relocation : relocations_) {
-      if (is_to_be_moved(context_, relocation) &&
-          !context_.writes.allocate_on_disk(relocation.slot, relocation.drive).ok())
-        return too_small(relocation.drive);
-    }
+    for (const Relocation& relocation : relocations_) TIFFIN_TRY(allocate_for(relocation));
     return std::move(relocations_);
   }
 
  private:
-  void skip_used_versions() const {
-    for (const RecoveryScan& scan : scans_) {
-      for (const Record& record : scan.records) {
-        const disk::RecordHead& head = record.head();
-        context_.disk_index.skip_versions_to(std::max({head.version, head.epoch, head.group}));
-      }
-    }
-  }
-
-  void drop_invalidated() {
-    std::map<std::string_view, std::uint64_t> newest;
-    for (const RecoveryScan& scan : scans_) {
-      for (const Record& record : scan.records) {
-        if (is_object(record)) continue;
-        newest[record.key()] = std::max(newest[record.key()], record.head().version);
-      }
-    }
-    for (RecoveryScan& scan : scans_) {
-      auto& names = names_.emplace_back();
-      for (const Record& record : scan.records) {
-        if (!is_object(record) && newest[record.key()] == record.head().version)
-          names[record.head().version] = record.key();
-      }
-      scan.drop_if([&](const Record& record) {
-        return !names.contains(is_object(record) ? record.head().epoch : record.head().version);
-      });
-    }
-  }
-
-  void drop_unsealed_groups() {
-    std::unordered_set<std::uint64_t> sealed;
-    for (const RecoveryScan& scan : scans_) {
-      for (const Record& record : scan.records) {
-        if (record.head().group != 0 && record.head().state.sealed != 0)
-          sealed.insert(record.head().group);
-      }
-    }
-    for (RecoveryScan& scan : scans_) {
-      scan.drop_if([&](const Record& record) {
-        return record.head().group != 0 && !sealed.contains(record.head().group);
-      });
-    }
-  }
-
-  bool is_out_of_bounds(std::size_t drive, const Record& record) const {
-    const std::uint64_t size = drives_[drive]->options().size_bytes;
-    return scans_[drive].offset_of(record) + record.stored_bytes() >
-               disk::ExtentAllocator::records_end(size) ||
-           std::ranges::any_of(record.pieces(), [&](const disk::Piece& piece) {
-             return piece.offset + piece.bytes > disk::ExtentAllocator::payloads_end(size);
-           });
-  }
-
-  Status fit_to_size(std::size_t drive) {
-    RecoveryScan& scan = scans_[drive];
-    std::uint64_t pinned = 0;
-    for (const Record& record : scan.records)
-      pinned += record.is_hard_pinned() ? record.head().size : 0;
-    if (pinned > drives_[drive]->allocator().payload_capacity()) return too_small(drive);
-    scan.drop_if([&](const Record& record) {
-      return is_object(record) && !record.is_hard_pinned() && is_out_of_bounds(drive, record);
-    });
-    std::vector<std::uint64_t> offsets(scan.records.size());
-    std::ranges::transform(scan.records, offsets.begin(),
-                           [&](const Record& record) { return scan.offset_of(record); });
-    locations_.push_back(drives_[drive]->allocator().restore(scan.records, offsets));
-    return {};
-  }
-
-  Error too_small(std::size_t drive) const {
-    return invalid(
-        "the hard-pinned objects in '{}' do not fit a disk size of {}; start with a "
-        "larger one, and remove or unpin some. None was lost",
-        printable(drives_[drive]->options().folder),
-        format_size(drives_[drive]->options().size_bytes));
+  void count_step() {
+    if (++steps_ % kStepsPerSlice == 0 && lock_.yield) lock_.yield();
   }
 
   // Admits the oldest first, which sets the eviction order and lets the newest value of a key win.
   Status admit_objects() {
-    struct RecordRef {
-      std::uint64_t version;
-      std::uint32_t drive;
-      std::uint32_t position;
+    using Cursor = std::tuple<std::uint64_t, std::size_t, std::size_t>;  // Version, drive, index.
+    std::priority_queue<Cursor, std::vector<Cursor>, std::greater<>> cursors;
+    const auto push = [&](std::size_t drive, std::size_t index) {
+      if (index < plans_[drive].objects.size())
+        cursors.emplace(plans_[drive].objects[index].version, drive, index);
     };
-    std::vector<RecordRef> refs;
-    for (std::uint32_t drive = 0; drive < scans_.size(); ++drive) {
-      const std::vector<Record>& records = scans_[drive].records;
-      refs.reserve(refs.size() + records.size());
-      for (std::uint32_t at = 0; at < records.size(); ++at) {
-        if (is_object(records[at])) refs.push_back({records[at].head().version, drive, at});
-      }
-    }
-    std::ranges::sort(refs, {}, &RecordRef::version);
-    for (const RecordRef& ref : refs) {
-      TIFFIN_TRY(admit(ref.drive, scans_[ref.drive].records[ref.position],
-                       locations_[ref.drive][ref.position]));
+    for (std::size_t drive = 0; drive < plans_.size(); ++drive) push(drive, 0);
+    while (!cursors.empty()) {
+      const auto [version, drive, index] = cursors.top();
+      cursors.pop();
+      push(drive, index + 1);
+      const DrivePlan& plan = plans_[drive];
+      if (index % kPrefetchedObjects == 0) prefetch(plan, index);
+      const std::size_t position = plan.objects[index].position;
+      TIFFIN_TRY(admit(drive, plan.scan.records[position], plan.locations[position]));
+      count_step();
     }
     return {};
   }
 
+  // Prefetches the index for the drive's next batch of objects, and the records of the one after.
+  void prefetch(const DrivePlan& plan, std::size_t first) const {
+    const auto record_at = [&](std::size_t index) -> const Record& {
+      return plan.scan.records[plan.objects[std::min(index, plan.objects.size() - 1)].position];
+    };
+    std::array<std::string_view, kPrefetchedObjects> keys;
+    for (std::size_t step = 0; step < keys.size(); ++step) {
+      keys[step] = record_at(first + step).key();
+      __builtin_prefetch(&record_at(first + keys.size() + step).head());
+    }
+    // Neighbours are mostly in one namespace. For the others, the prefetch is only useless.
+    const disk::RecordHead& head = record_at(first).head();
+    context_.catalog.objects().namespaces().prefetch({plan.names.at(head.epoch), head.kind}, keys);
+  }
+
   Status admit(std::size_t drive, const Record& record, const disk::DiskLocation& location) {
     const disk::RecordHead& head = record.head();
-    const Scope scope{names_[drive].at(head.epoch), head.kind};
+    const Scope scope{plans_[drive].names.at(head.epoch), head.kind};
     const std::string_view parent = head.kind == KeyKind::kBlock ? record.parent() : "";
-    const auto drop_record = [&] {
-      if (is_out_of_bounds(drive, record)) return add_relocation(drive, record, location, kNoSlot);
-      context_.disk_index.erase(drive, location.record);
-      drives_[drive]->allocator().release_payload(location, head.size);
-    };
+    const bool out_of_bounds = plans_[drive].is_out_of_bounds(record);
     const bool hidden = head.state.hidden != 0 && record.is_hard_pinned();
-    TIFFIN_LET(is_torn, hidden ? Result<bool>(false) : is_torn_overwrite(drive, record, scope));
-    if (is_torn) {
-      drop_record();
-      return {};
-    }
-    while (!context_.catalog.has_entries_for(scope, record.key(), parent)) {
-      if (context_.evictor.evict_from_disk()) continue;
+    TIFFIN_LET(is_void, hidden ? Result<bool>(false) : loses_to_stored_value(drive, record, scope));
+    if (!is_void && !make_entries(scope, record.key(), parent)) {
       if (record.is_hard_pinned()) {
         return invalid(
             "the index is too small for the hard-pinned objects on the disk; raise "
             "max-objects, or free memory on the host. None was lost");
       }
-      drop_record();
-      return {};
+      is_void = true;
     }
+    if (is_void && out_of_bounds) add_relocation(drive, record, location, kNoSlot);
+    if (is_void && !out_of_bounds) {
+      context_.disk_index.erase(drive, location.record);
+      drives_[drive]->allocator().release_payload(location, head.size);
+    }
+    if (is_void) return {};
     const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size,
                                                pin_of(head.state), hidden);
     context_.catalog.set_cluster_version(slot, cluster_version_of(record), head.group != 0);
-    const bool out_of_bounds = is_out_of_bounds(drive, record);
     context_.disk_index.restore(slot, {.version = head.version,
                                        .checksum = head.payload_checksum,
                                        .group = head.group,
@@ -199,12 +123,46 @@ class Restorer {
     return {};
   }
 
-  // A crash during an overwrite can leave both records, and the later one without its payload.
-  Result<bool> is_torn_overwrite(std::size_t drive, const Record& record, const Scope& scope) {
-    if (scope.kind != KeyKind::kNamed ||
-        context_.catalog.objects().find(scope, record.key()) == kNoSlot)
-      return false;
-    const disk::ValueState state = drives_[drive]->verify(record);
+  // Evicts until the index has room for the object. Returns false if it cannot.
+  bool make_entries(const Scope& scope, std::string_view key, std::string_view parent) {
+    const auto has_entries = [&] { return context_.catalog.has_entries_for(scope, key, parent); };
+    while (!has_entries()) {
+      if (context_.evictor.evict_from_disk(RemovalReason::kIndexFull)) continue;
+      // Only the blocks that clients have put since the start are left.
+      context_.evictor.make_space(kGranuleBytes, kAnyNumaNode, has_entries);
+      return has_entries();
+    }
+    return true;
+  }
+
+  void trim_to_quotas() {
+    for (const auto& [name, account] : context_.catalog.tiers().quotas().accounts()) {
+      while (account.used > account.limit && context_.evictor.evict_from(account)) count_step();
+    }
+  }
+
+  Status allocate_for(const Relocation& relocation) {
+    while (is_to_be_moved(context_, relocation)) {
+      unsigned steps = kStepsPerSlice;
+      const Result<bool> placed =
+          context_.writes.allocate_on_disk(relocation.slot, steps, relocation.drive);
+      if (!placed.ok()) return too_small_error(*drives_[relocation.drive]);
+      if (lock_.yield) lock_.yield();
+      if (*placed) break;
+    }
+    return {};
+  }
+
+  // Whether the store's value of the record's key stays. A block does if a client has put it since
+  // the start. A named value does if a crash during an overwrite left the record without a payload.
+  Result<bool> loses_to_stored_value(std::size_t drive, const Record& record, const Scope& scope) {
+    const ObjectTable& objects = context_.catalog.objects();
+    const Slot stored = objects.find(scope, record.key());
+    if (stored == kNoSlot) return false;
+    if (scope.kind == KeyKind::kBlock)
+      return objects[stored].copy == DiskCopy::kNone && !record.is_hard_pinned();
+    disk::ValueState state = disk::ValueState::kUnreadable;
+    lock_.without_lock([&] { state = drives_[drive]->verify(record); });
     if (state != disk::ValueState::kUnreadable) return state == disk::ValueState::kCorrupt;
     return fail(Code::kUnavailable, "cannot read a value in '{}'; check the drive. None was lost",
                 printable(drives_[drive]->options().folder));
@@ -213,7 +171,7 @@ class Restorer {
   void add_relocation(std::size_t drive, const Record& record, const disk::DiskLocation& location,
                       Slot slot) {
     relocations_.push_back({.drive = drive,
-                            .cells = {scans_[drive].offset_of(record), record.stored_bytes()},
+                            .cells = {plans_[drive].scan.offset_of(record), record.stored_bytes()},
                             .pieces = {record.pieces().begin(), record.pieces().end()},
                             .size = record.head().size,
                             .version = record.head().version,
@@ -225,12 +183,11 @@ class Restorer {
     const Namespaces& namespaces = context_.catalog.objects().namespaces();
     std::vector<std::pair<std::size_t, std::string_view>> moved;
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
-      for (std::size_t at = 0; at < scans_[drive].records.size(); ++at) {
-        const Record& record = scans_[drive].records[at];
-        if (is_object(record)) continue;
-        const disk::DiskLocation& location = locations_[drive][at];
+      for (const std::size_t position : plans_[drive].namespaces) {
+        const Record& record = plans_[drive].scan.records[position];
+        const disk::DiskLocation& location = plans_[drive].locations[position];
         const NamespaceId ns = namespaces.find(record.key());
-        const bool out_of_bounds = is_out_of_bounds(drive, record);
+        const bool out_of_bounds = plans_[drive].is_out_of_bounds(record);
         if (out_of_bounds) {
           add_relocation(drive, record, location, kNoSlot);
           moved.emplace_back(drive, record.key());
@@ -250,36 +207,35 @@ class Restorer {
     };
     for (const auto& [drive, name] : moved) {
       while (!ensure_both_records(drive, name)) {
-        if (!context_.evictor.evict_from_disk()) return too_small(drive);
+        if (!context_.evictor.evict_from_disk()) return too_small_error(*drives_[drive]);
       }
     }
     // A namespace may have only one record, after format 1 or corruption. If the drive is full, the
     // second is added with its next write.
     for (std::size_t drive = 0; drive < drives_.size(); ++drive) {
-      for (const auto& [epoch, name] : names_[drive]) ensure_both_records(drive, name);
+      for (const auto& [epoch, name] : plans_[drive].names) ensure_both_records(drive, name);
     }
     return {};
   }
 
   const RestoreContext& context_;
   const Drives& drives_;
-  std::vector<RecoveryScan> scans_;
-  std::vector<std::vector<disk::DiskLocation>> locations_;  // By drive, then by record.
-  // The names of the namespaces, by drive and then by epoch.
-  std::vector<std::unordered_map<std::uint64_t, std::string_view>> names_;
+  const std::vector<DrivePlan>& plans_;
+  const LockSharing& lock_;
+  std::uint64_t steps_ = 0;
   std::vector<Relocation> relocations_;
 };
 
 }  // namespace
 
-Result<std::vector<Relocation>> restore(const RestoreContext& context,
-                                        std::vector<disk::RecoveryScan> scans) {
-  return Restorer(context, std::move(scans)).run();
+Result<std::vector<Relocation>> restore(const RestoreContext& context, const RestorePlan& plan,
+                                        const LockSharing& lock) {
+  return Restorer(context, plan, lock).run();
 }
 
 // The old records and payloads stay as they are until the new ones are durable.
 Status relocate_records(const RestoreContext& context, std::span<const Relocation> relocations,
-                        const std::function<Status()>& sync) {
+                        const LockSharing& lock, const std::function<Status()>& sync) {
   if (relocations.empty()) return {};
   std::vector<Slot> copied;
   for (const Relocation& relocation : relocations) {
@@ -287,7 +243,11 @@ Status relocate_records(const RestoreContext& context, std::span<const Relocatio
     disk::Drive& drive = *context.drives[relocation.drive];
     const auto target =
         drive.allocator().pieces(context.disk_index[relocation.slot].location, relocation.size);
-    if (!disk::with_retries([&] { return drive.copy_payload(relocation.pieces, target); })) {
+    bool is_copied = false;
+    lock.without_lock([&] {
+      is_copied = disk::with_retries([&] { return drive.copy_payload(relocation.pieces, target); });
+    });
+    if (!is_copied) {
       return fail(Code::kUnavailable,
                   "cannot move a hard-pinned object within '{}'; check the drive, "
                   "or start with its earlier size",

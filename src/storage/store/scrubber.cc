@@ -4,10 +4,10 @@ namespace tiffin::store {
 namespace {
 
 // These limit a batch, and so the time for which a drive's writes and removals wait.
-constexpr std::size_t kMaxBatchRanges = 4096;
+constexpr std::size_t kMaxBatchRanges = 2048;
 constexpr std::uint64_t kMaxBatchWriteBytes = 64 * kMiB;
 constexpr std::uint64_t kMaxBatchHoleBytes = 16 * kGiB;
-constexpr unsigned kMaxReclaimSteps = 2048;
+constexpr unsigned kMaxReclaimSteps = 128;
 
 }  // namespace
 

@@ -52,8 +52,9 @@ void Tiers::update_evictability(Slot slot) {
         slot, eviction_rules_.evict_from_disk ? last_copy : Evictability::kUnevictable);
     if (object.in_memory()) memory_policy_->set_evictability(slot, redundant_copy);
   } else {
-    memory_policy_->set_evictability(
-        slot, object.copy == DiskCopy::kNone ? last_copy : Evictability::kUnevictable);
+    const bool may_evict =
+        object.copy == DiskCopy::kNone || (object.copy == DiskCopy::kQueued && evicts_queued_);
+    memory_policy_->set_evictability(slot, may_evict ? last_copy : Evictability::kUnevictable);
   }
 }
 

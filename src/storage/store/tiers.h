@@ -37,6 +37,10 @@ class Tiers {
 
   // Call it before any object is stored.
   void set_eviction_rules(const EvictionRules& rules) { eviction_rules_ = rules; }
+  // Whether objects that are queued for the disk are evictable. It applies to an object from its
+  // next update_evictability().
+  void set_evicts_queued(bool evicts) { evicts_queued_ = evicts; }
+  bool evicts_queued() const { return evicts_queued_; }
   void watch(Watcher& watcher) { watchers_.push_back(&watcher); }
   void unwatch(Watcher& watcher) { std::erase(watchers_, &watcher); }
   const std::vector<Watcher*>& watchers() const { return watchers_; }
@@ -69,6 +73,7 @@ class Tiers {
   std::unique_ptr<EvictionPolicy> disk_policy_;
   Quotas quotas_;
   EvictionRules eviction_rules_;
+  bool evicts_queued_ = false;
   std::vector<Watcher*> watchers_;
 };
 

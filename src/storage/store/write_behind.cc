@@ -1,12 +1,14 @@
 #include "storage/store/write_behind.h"
 
 #include <algorithm>
-#include <ranges>
+
+#include "util/log.h"
 
 namespace tiffin::store {
 namespace {
 
-constexpr std::uint64_t kMaxBacklogBytes = 4 * kGiB;
+// The most objects that one call of advance() queues, and the most that it starts or evicts.
+constexpr unsigned kMaxWriteSteps = 128;
 // The limits per drive on writes in flight. Less would idle the drive; more only ties up memory.
 constexpr std::uint64_t kMaxWritingBytes = 32 * kMiB;
 constexpr std::size_t kMaxWritingObjects = 4096;
@@ -17,8 +19,10 @@ constexpr std::chrono::milliseconds kBatchDelay{5};
 constexpr std::uint64_t kStripeBytes = kMiB;
 // A sync for objects that must stay in memory is delayed this long, so that others can share it.
 constexpr std::chrono::milliseconds kSyncBatchDelay{20};
+// A sync starts when this many written objects await one. At the second limit, writes pause.
+constexpr std::size_t kUnsyncedObjectsPerSync = 16384;
 constexpr std::size_t kMaxUnsyncedObjects = 65536;
-constexpr std::size_t kMaxReadBackObjects = 1024;
+constexpr std::size_t kMaxReadBackObjects = 256;
 
 }  // namespace
 
@@ -32,48 +36,30 @@ WriteBehind::WriteBehind(Catalog& catalog, DiskIndex& disk_index, Evictor& evict
       overwrites_(overwrites),
       durability_(durability),
       drives_(drives),
-      max_backlog_bytes_(std::min(memory_bytes / 2, kMaxBacklogBytes)) {}
+      backlog_(catalog, disk_index, memory_bytes) {}
 
-// A block on disk is useless without its ancestors, so those go first.
 void WriteBehind::add(Slot slot) {
-  std::vector<Slot> chain;
-  for (; objects_.is_stored(slot) && objects_[slot].copy == DiskCopy::kNone;
-       slot = objects_.parent_of(slot)) {
-    chain.push_back(slot);
-  }
-  for (const Slot block : chain | std::views::reverse) enqueue(block);
+  backlog_.queue(slot);
+  const std::uint64_t group = disk_index_[slot].group;
+  if (group == 0 || std::exchange(last_added_group_, group) == group) return;
+  for (const Slot member : disk_index_.members_of(group)) backlog_.queue(member);
 }
 
-void WriteBehind::enqueue(Slot slot) {
-  DiskIndex::Copy& copy = disk_index_[slot];
-  if (copy.version == 0) copy.version = disk_index_.next_version();
-  skipped_.erase(slot);
-  queued_.set_priority(slot, copy.version);
-  queued_.insert(slot);
-  backlog_bytes_ += objects_.size_of(slot);
-  catalog_.set_copy(slot, DiskCopy::kQueued);
-}
-
-void WriteBehind::remove(Slot slot) {
-  if (queued_.contains(slot)) backlog_bytes_ -= objects_.size_of(slot);
-  queued_.erase(slot);
-  skipped_.erase(slot);
-}
-
-void WriteBehind::retry_skipped() {
-  while (skipped_.size() > 0) enqueue(skipped_.top());
+void WriteBehind::after_queueing_all(std::function<void()> callback) {
   if (std::exchange(reading_back_failed_, false)) reading_back_since_ = Clock::now();
+  backlog_.after_queueing_all(std::move(callback));
 }
 
 void WriteBehind::on_written(const disk::IoCompletion& completion) {
   const Slot slot = completion.tag;
-  DiskIndex::Copy& copy = disk_index_[slot];
+  DiskIndex::Copy& copy = disk_index_.edit(slot);
   const bool ok = !writing_.extract(copy.version).mapped().may_be_lost && completion.ok;
   const std::uint64_t size = objects_.size_of(slot);
   writing_bytes_ -= size;
+  speed_.on_written(size);
   errors_ += completion.ok ? 0 : 1;
   if (!ok || !objects_.is_stored(slot) || objects_.is_invalidated(slot)) {
-    backlog_bytes_ -= size;
+    backlog_.end_write(slot);
     return write_again(slot);
   }
   copy.checksum = completion.checksum;
@@ -85,10 +71,10 @@ void WriteBehind::on_written(const disk::IoCompletion& completion) {
     awaited_sequence_ = durability_.next_sequence();
     durability_.sync_by(replaces ? Clock::now() : Clock::now() + kSyncBatchDelay);
   } else {
-    backlog_bytes_ -= size;
+    backlog_.end_write(slot);
     catalog_.set_copy(slot, DiskCopy::kWritten);
   }
-  if (unsynced_.size() >= kMaxUnsyncedObjects) durability_.sync_by(Clock::now());
+  if (unsynced_.size() >= kUnsyncedObjectsPerSync) durability_.sync_by(Clock::now());
 }
 
 // The kernel reports a failed write-back only once, and not which write it was.
@@ -106,7 +92,7 @@ bool WriteBehind::apply_sync_result(const Unsynced& written, std::uint64_t seque
   const bool failed = drives_[disk_index_[slot].drive]->sync_failed();
   if (!failed && written.sequence > sequence) return false;
   const bool was_awaiting_sync = awaiting_sync_.erase(written.version) > 0;
-  if (was_awaiting_sync) backlog_bytes_ -= objects_.size_of(slot);
+  if (was_awaiting_sync) backlog_.end_write(slot);
   if (!failed) {
     disk_index_.mark_synced(slot);
     if (was_awaiting_sync) catalog_.set_copy(slot, DiskCopy::kWritten);
@@ -120,26 +106,29 @@ bool WriteBehind::apply_sync_result(const Unsynced& written, std::uint64_t seque
 }
 
 // Loads demoted objects whose sync failed, to write them again. Their checksums are verified.
-void WriteBehind::read_back() {
+bool WriteBehind::read_back() {
   std::uint64_t bytes = 0;
+  std::size_t loading = 0;
   auto next = to_read_back_.begin();
-  for (std::size_t steps = 0; next != to_read_back_.end() && !reading_back_failed_ &&
-                              steps < kMaxReadBackObjects && bytes < kMaxWritingBytes;) {
+  for (unsigned steps = 0; next != to_read_back_.end() && !reading_back_failed_ &&
+                           loading < kMaxReadBackObjects && bytes < kMaxWritingBytes;) {
     const auto [version, slot] = *next;
     const bool wanted = objects_.is_stored(slot) && disk_index_[slot].version == version;
     reading_back_failed_ = wanted && promoter_.has_failed_since(slot, reading_back_since_);
-    if (reading_back_failed_) return;
+    if (reading_back_failed_) return false;
     const FetchStatus status = wanted ? promoter_.fetch(slot, true) : FetchStatus::kLost;
-    if (status == FetchStatus::kNotStarted) return;
+    if (status == FetchStatus::kNotStarted) return false;
     if (status == FetchStatus::kLoading) {
       bytes += objects_.size_of(slot);
-      ++steps;
+      ++loading;
       ++next;
       continue;
     }
     if (status == FetchStatus::kInMemory) write_again(slot);
     next = to_read_back_.erase(next);
+    if (++steps == kMaxWriteSteps) return true;
   }
+  return false;
 }
 
 // Requeues an object that is in memory and whose disk copy may be invalid.
@@ -147,65 +136,92 @@ void WriteBehind::write_again(Slot slot) {
   disk_index_.deallocate(slot);
   if (!objects_.is_stored(slot)) return catalog_.set_copy(slot, DiskCopy::kNone);
   catalog_.revoke_disk_copy(slot);
-  if (++disk_index_[slot].failed_writes < disk::kIoAttempts) return enqueue(slot);
+  if (++disk_index_.edit(slot).failed_writes < disk::kIoAttempts) return backlog_.queue_again(slot);
   skip(slot, {Code::kUnavailable, "a write failed; check the drive and its free space"});
 }
 
 Time WriteBehind::advance(Time now, bool may_start) {
-  read_back();
-  const Time due = may_start ? start_writes(now) : Time::max();
-  if (awaited_sequence_ == durability_.next_sequence() && (!waiters_.empty() || is_backlog_full()))
-    durability_.sync_by(now);
+  const Time read_back_due = read_back() ? now : Time::max();
+  const Time refill_due = backlog_.refill(kMaxWriteSteps) ? now : Time::max();
+  const Time writes_due = may_start ? start_writes(now) : Time::max();
+  const bool is_awaited =
+      waiters() > 0 || backlog_.is_full(KeyKind::kNamed) || !backlog_.has_room(KeyKind::kBlock);
+  if (awaited_sequence_ == durability_.next_sequence() && is_awaited) durability_.sync_by(now);
   notify_waiters();
-  return due;
+  return std::min({read_back_due, refill_due, writes_due, update_speed(now)});
+}
+
+Time WriteBehind::update_speed(Time now) {
+  const Time due = speed_.update(now, backlog_.is_long());
+  if (is_slow() && now >= next_slow_warning_) {
+    next_slow_warning_ = now + std::chrono::minutes(10);
+    log_warning(
+        "the drives write more slowly than --disk-min-speed, so values without a hard pin may be "
+        "evicted before they are written; check the drives");
+  }
+  return backlog_.set_evictable(is_slow(), kMaxWriteSteps) ? now : due;
 }
 
 Time WriteBehind::start_writes(Time now) {
-  if (queued_.size() == 0) return batch_deadline_ = Time::max();
+  if (backlog_.next(true) == kNoSlot) return batch_deadline_ = Time::max();
   batch_deadline_ = std::min(batch_deadline_, now + kBatchDelay);
-  const bool urgent = !waiters_.empty() || overwrites_.waiters() > 0 ||
-                      backlog_bytes_ >= kBatchBytes || is_backlog_full();
+  const bool urgent = waiters() > 0 || overwrites_.waiters() > 0 ||
+                      backlog_.bytes() >= kBatchBytes || backlog_.is_long();
   if (!urgent && now < batch_deadline_) return batch_deadline_;
-  std::size_t steps = 0;
-  while (steps < kMaxWritingObjects && start_next()) ++steps;
-  return steps == kMaxWritingObjects ? now : Time::max();
+  const std::uint64_t queued_before = backlog_.queued_bytes();
+  unsigned steps = kMaxWriteSteps;
+  while (steps > 0 && start_next(steps)) {
+  }
+  // A skip makes room in the queue, and no completion follows it.
+  return steps == 0 || backlog_.queued_bytes() < queued_before ? now : Time::max();
 }
 
-bool WriteBehind::start_next() {
-  if (queued_.size() == 0 || writing_bytes_ >= kMaxWritingBytes * drives_.size() ||
-      writing_.size() >= kMaxWritingObjects * drives_.size()) {
+bool WriteBehind::start_next(unsigned& steps) {
+  const Slot slot = backlog_.next(waiters() > 0);
+  // A hung drive keeps the memory of its writes, so they may take only a part of a small memory.
+  const std::uint64_t max_bytes =
+      std::min(kMaxWritingBytes * drives_.size(), backlog_.max_queued_bytes());
+  if (slot == kNoSlot || writing_bytes_ >= max_bytes ||
+      writing_.size() >= kMaxWritingObjects * drives_.size() ||
+      unsynced_.size() >= kMaxUnsyncedObjects) {
     return false;
   }
-  const Slot slot = queued_.top();
+  --steps;
   if (objects_.is_invalidated(slot)) {
     catalog_.unlink(slot, RemovalReason::kInvalidated);
     return true;
   }
   const Slot parent = objects_.parent_of(slot);
-  const bool parent_was_skipped =
-      objects_.is_stored(parent) && objects_[parent].copy == DiskCopy::kNone;
-  const Status placed = parent_was_skipped ? last_skip_ : allocate_on_disk(slot);
+  const bool parent_was_skipped = objects_.is_stored(parent) &&
+                                  objects_[parent].copy == DiskCopy::kNone &&
+                                  !backlog_.is_deferred_or_rejected(parent);
+  const Result<bool> placed = parent_was_skipped ? last_skip_ : allocate_on_disk(slot, steps);
+  if (placed.ok() && !*placed) return false;
   if (!placed.ok()) {
     // Wait for the writes in flight, whose objects may then be evicted to make space.
     if (!parent_was_skipped && !(writing_.empty() && awaiting_sync_.empty())) return false;
-    remove(slot);
+    backlog_.remove(slot);
     catalog_.set_copy(slot, DiskCopy::kNone);
     skip(slot, placed.error());
     return true;
   }
-  queued_.erase(slot);
-  writing_.emplace(disk_index_[slot].version, Writing{disk_index_[slot].drive});
+  backlog_.begin_write(slot);
+  writing_.emplace_hint(writing_.end(), disk_index_[slot].version,
+                        Writing{disk_index_[slot].drive});
   writing_bytes_ += objects_.size_of(slot);
+  speed_.on_started(objects_.size_of(slot));
   catalog_.set_copy(slot, DiskCopy::kWriting);
   drives_[disk_index_[slot].drive]->add(disk::Direction::kWrite,
                                         disk_index_.request_for(slot, objects_.bytes_of(slot)));
   return true;
 }
 
-Status WriteBehind::allocate_on_disk(Slot slot, std::optional<std::size_t> only_drive) {
+Result<bool> WriteBehind::allocate_on_disk(Slot slot, unsigned& steps,
+                                           std::optional<std::size_t> only_drive) {
   const std::uint64_t size = objects_.size_of(slot);
-  Error error{Code::kUnavailable, "no drive is working; check them"};
-  std::vector<std::size_t> usable;
+  std::pair<Code, const char*> error{Code::kUnavailable, "no drive is working; check them"};
+  std::array<std::size_t, kMaxDisks> numbers;
+  std::size_t count = 0;
   for (std::size_t step = 0; step < drives_.size(); ++step) {
     const std::size_t number = (step + (placed_bytes_ / kStripeBytes)) % drives_.size();
     disk::Drive& drive = *drives_[number];
@@ -215,16 +231,20 @@ Status WriteBehind::allocate_on_disk(Slot slot, std::optional<std::size_t> only_
     } else if (!only_drive && !drive.budget_allows(size)) {
       error = {Code::kStoreFull, "today's write budget is spent; raise it, or wait for 00:00 UTC"};
     } else {
-      usable.push_back(number);
+      numbers[count++] = number;
     }
   }
-  if (usable.empty()) return error;
+  if (count == 0) return Error{error.first, error.second};
+  const std::span usable(numbers.data(), count);
+  const auto allocates = [&](std::size_t drive) { return disk_index_.allocate(slot, drive); };
+  const auto is_growing = [&](std::size_t drive) { return drives_[drive]->is_growing_records(); };
   do {
-    if (std::ranges::any_of(usable,
-                            [&](std::size_t drive) { return disk_index_.allocate(slot, drive); })) {
+    if (std::ranges::any_of(usable, allocates)) {
       placed_bytes_ += std::min(size, kStripeBytes);
-      return {};
+      return true;
     }
+    if (steps == 0 || std::ranges::any_of(usable, is_growing)) return false;
+    --steps;
   } while (evictor_.evict_from_disk());
   return Error{Code::kStoreFull,
                "the disk is full of pinned or leased objects and of blocks that have children; "
@@ -232,9 +252,9 @@ Status WriteBehind::allocate_on_disk(Slot slot, std::optional<std::size_t> only_
 }
 
 void WriteBehind::skip(Slot slot, const Error& reason) {
-  skipped_.set_priority(slot, disk_index_[slot].version);
-  skipped_.insert(slot);
-  disk_index_[slot].failed_writes = 0;
+  backlog_.skip(slot);
+  disk_index_.edit(slot).failed_writes = 0;
+  skipped_bytes_ += objects_.size_of(slot);
   last_skip_ = reason;
   ++skips_;
 }
@@ -244,16 +264,13 @@ void WriteBehind::after_writes(std::function<void(Status)> callback) {
 }
 
 void WriteBehind::notify_waiters() {
-  const auto oldest = [](const SlotHeap& heap) {
-    return heap.size() > 0 ? heap.priority(heap.top()) : UINT64_MAX;
-  };
   const auto first_key = [](const auto& map) {
     return map.empty() ? UINT64_MAX : map.begin()->first;
   };
   while (!waiters_.empty()) {
     const std::uint64_t version = waiters_.begin()->first;
     const bool is_reading_back = first_key(to_read_back_) <= version;
-    if (oldest(queued_) <= version || first_key(writing_) <= version ||
+    if (backlog_.oldest_queued() <= version || first_key(writing_) <= version ||
         (!awaiting_sync_.empty() && *awaiting_sync_.begin() <= version) ||
         (is_reading_back && !reading_back_failed_)) {
       return;
@@ -264,12 +281,22 @@ void WriteBehind::notify_waiters() {
           fail(Code::kUnavailable,
                "a sync failed, and {} objects cannot be read to be written again; check the drive",
                to_read_back_.size());
-    } else if (oldest(skipped_) <= version) {
-      outcome = fail(last_skip_.code, "{} objects are in memory only, because {}", skipped_.size(),
-                     last_skip_.message);
+    } else if (backlog_.oldest_skipped() <= version) {
+      outcome = fail(last_skip_.code, "{} objects are in memory only, because {}",
+                     backlog_.skipped_objects(), last_skip_.message);
     }
     waiters_.extract(waiters_.begin()).mapped()(outcome);
   }
+}
+
+void WriteBehind::add_stats(Stats& stats) const {
+  stats["disk_backlog_bytes"] = backlog_bytes();
+  stats["disk_unwritten_bytes"] = unwritten_bytes();
+  stats["disk_slow"] = std::uint64_t{is_slow()};
+  stats["disk_skipped_writes"] = skips_ + backlog_.evicted_objects();
+  stats["disk_skipped_bytes"] = skipped_bytes_ + backlog_.evicted_bytes();
+  stats["disk_rejected_writes"] = backlog_.total_rejected_objects();
+  stats["disk_rejected_bytes"] = backlog_.total_rejected_bytes();
 }
 
 }  // namespace tiffin::store

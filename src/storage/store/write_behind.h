@@ -1,4 +1,4 @@
-// Writes every committed object to a drive in the background, oldest first.
+// Writes committed objects to the drives in the background, in the order of the WriteBacklog.
 //
 // An object whose write or sync fails is written again. It is skipped if it keeps failing, if there
 // is no space, or if the drives' daily write budgets (--disk-write-budget) are spent. It then stays
@@ -16,6 +16,8 @@
 
 #include "storage/store/overwrites.h"
 #include "storage/store/promoter.h"
+#include "storage/store/write_backlog.h"
+#include "storage/store/write_speed.h"
 
 namespace tiffin::store {
 
@@ -25,10 +27,15 @@ class WriteBehind {
               const Overwrites& overwrites, Durability& durability, const Drives& drives,
               std::uint64_t memory_bytes);
 
-  // Does nothing if the object is already queued or written.
+  WriteBacklog& backlog() { return backlog_; }
+  // See NodeOptions::disk_min_speed.
+  void set_min_speed(std::uint64_t bytes_per_second) { speed_.set_minimum(bytes_per_second); }
+
+  // Queues the object and the rest of its commit group, however long the queue is. Does nothing if
+  // it is already queued or written.
   void add(Slot slot);
-  void remove(Slot slot);
-  void retry_skipped();
+  // Calls back once all objects that are in memory only have been queued, or are gone.
+  void after_queueing_all(std::function<void()> callback);
   void on_written(const disk::IoCompletion& completion);
   // Called after every sync, whether or not it succeeded.
   void on_sync_end(std::uint64_t sequence);
@@ -38,17 +45,27 @@ class WriteBehind {
 
   // Calls back once all objects added so far are written or skipped, with an error for a skip.
   void after_writes(std::function<void(Status)> callback);
-  std::size_t waiters() const { return waiters_.size(); }
+  std::size_t waiters() const { return waiters_.size() + backlog_.waiters(); }
 
-  // Allocates space for the object on any drive, or on `only_drive`, evicting from disk as needed.
-  Status allocate_on_disk(Slot slot, std::optional<std::size_t> only_drive = std::nullopt);
+  // Allocates space for the object on any drive, or on `only_drive`. Each eviction from disk takes
+  // one of `steps`. Returns false if they run out, or if a drive must first grow its records file.
+  Result<bool> allocate_on_disk(Slot slot, unsigned& steps,
+                                std::optional<std::size_t> only_drive = std::nullopt);
 
-  std::uint64_t backlog_bytes() const { return backlog_bytes_; }
-  // While the backlog is full puts wait, so that unwritten objects cannot displace all others.
-  bool is_backlog_full() const { return backlog_bytes_ >= max_backlog_bytes_; }
+  std::uint64_t backlog_bytes() const { return backlog_.bytes(); }
+  // The bytes that a flush would write, apart from skipped objects.
+  std::uint64_t unwritten_bytes() const { return backlog_.bytes() + backlog_.rejected_bytes(); }
+  bool is_slow() const { return speed_.is_slow(); }
+  // Whether such a put must wait for the drives before it may reserve memory. One of blocks without
+  // a hard pin never does.
+  bool must_wait(KeyKind kind, Pin pin) const {
+    return backlog_.is_full(kind) && (pin == Pin::kHard || (kind == KeyKind::kNamed && !is_slow()));
+  }
+  bool is_backlog_full() const { return must_wait(KeyKind::kNamed, Pin::kHard); }
   const Error& last_skip() const { return last_skip_; }
   std::uint64_t skips() const { return skips_; }
   std::uint64_t errors() const { return errors_; }
+  void add_stats(Stats& stats) const;
 
  private:
   struct Writing {
@@ -61,12 +78,12 @@ class WriteBehind {
     std::uint64_t sequence;  // The first sync that covers it.
   };
 
-  void enqueue(Slot slot);
+  Time update_speed(Time now);
   Time start_writes(Time now);
-  bool start_next();
+  bool start_next(unsigned& steps);
   // Applies a sync's result to the object. Returns false if the object needs a later sync.
   bool apply_sync_result(const Unsynced& written, std::uint64_t sequence);
-  void read_back();
+  bool read_back();  // Returns true if it has more work that needs no I/O.
   void write_again(Slot slot);
   void skip(Slot slot, const Error& reason);
   void notify_waiters();
@@ -79,11 +96,11 @@ class WriteBehind {
   const Overwrites& overwrites_;
   Durability& durability_;
   const Drives& drives_;
-  std::uint64_t max_backlog_bytes_;
-  // The next five and `waiters_` are keyed by DiskIndex::Copy::version, which numbers this node's
-  // objects in the order in which they were first queued. It is not the key's cluster version.
-  SlotHeap queued_;
-  SlotHeap skipped_;
+  WriteBacklog backlog_;
+  WriteSpeed speed_;
+  Time next_slow_warning_;
+  std::uint64_t last_added_group_ = 0;
+  // The next three and `waiters_` are keyed by DiskIndex::Copy::version.
   std::map<std::uint64_t, Writing> writing_;
   std::set<std::uint64_t> awaiting_sync_;  // Those of `unsynced_` that must stay in memory.
   std::map<std::uint64_t, Slot> to_read_back_;
@@ -92,13 +109,13 @@ class WriteBehind {
   Time reading_back_since_;
   bool reading_back_failed_ = false;
   std::multimap<std::uint64_t, std::function<void(Status)>> waiters_;
-  std::uint64_t backlog_bytes_ = 0;
   std::uint64_t writing_bytes_ = 0;
   // A small backlog waits until this time, so that its objects can share a page or an I/O.
   Time batch_deadline_ = Time::max();
   std::uint64_t placed_bytes_ = 0;  // A running total, which moves on to the next drive each MiB.
   Error last_skip_{Code::kUnavailable, "a drive has failed; check it"};
   std::uint64_t skips_ = 0;
+  std::uint64_t skipped_bytes_ = 0;
   std::uint64_t errors_ = 0;
 };
 

@@ -313,6 +313,8 @@ TEST_F(SimulatedDrive, RemovedBytesAreZeroedByWritesWithoutHolePunching) {
 }
 
 TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsWriteBuffersAllocated) {
+  test_node.options.disk_min_speed = 0;
+  test_node.restart();
   disk.stall(Direction::kWrite, true);
   test_node.put_values(0, 8, kValue);
   ASSERT_TRUE(eventually([&] { return test_node->stat("disk_operations") > 0; }));

@@ -68,6 +68,14 @@ class SimulatedDisk final : public disk::FileSystem {
     resumed_.notify_all();
   }
 
+  // Reads of the records beyond a header wait while they are stalled, and so does a node's start.
+  void stall_scans(bool stalled) {
+    const std::scoped_lock lock(mutex_);
+    stalls_scans_ = stalled;
+    resumed_.notify_all();
+  }
+  unsigned waiting_scans() const { return waiting_scans_; }
+
   std::uint64_t payload_bytes_read() const { return payload_bytes_read_; }
 
   Result<std::unique_ptr<disk::File>> open(const std::string& path, disk::OpenMode mode) override {
@@ -129,6 +137,11 @@ class SimulatedDisk final : public disk::FileSystem {
       const bool payload = path_.ends_with("payloads");
       std::unique_lock lock(disk_.mutex_);
       disk_.resumed_.wait(lock, [&] { return !payload || !disk_.stalled_[direction]; });
+      if (!payload && direction == disk::Direction::kRead && offset > 0) {
+        ++disk_.waiting_scans_;
+        disk_.resumed_.wait(lock, [&] { return !disk_.stalls_scans_; });
+        --disk_.waiting_scans_;
+      }
       for (auto& [what, failure] : disk_.failures_) {
         const std::uint64_t at = failure.at.value_or(offset);
         if (failure.times == 0 || what.first != direction || !path_.ends_with(what.second) ||
@@ -207,6 +220,8 @@ class SimulatedDisk final : public disk::FileSystem {
   std::optional<Random> crash_random_;
   std::vector<std::unique_ptr<SimulatedDisk>> crashes_;
   std::map<disk::Direction, bool> stalled_;
+  bool stalls_scans_ = false;
+  std::atomic<unsigned> waiting_scans_ = 0;
   std::atomic<bool> misreads_ = false;
   std::atomic<std::uint64_t> payload_bytes_read_ = 0;
 };

@@ -60,6 +60,36 @@ def test_lru_is_what_a_plain_model_gives(folder, workload):
         assert point["hit_tokens"] == plain_lru(requests, capacity) * traces.BLOCK_TOKENS
 
 
+def test_admission_halves_the_writes_where_the_traffic_shows_what_is_read(folder):
+    # Short prompts return once, after they have left memory. Long ones never do.
+    requests = []
+    for number in range(3000):
+        requests.append([number * 100 + block for block in range(4)])
+        requests.append([number * 100 + block for block in range(50, 66)])
+        if number >= 25:
+            requests.append([(number - 25) * 100 + block for block in range(4)])
+    path = traces.write(folder / "trace", requests)
+    disk = ("--disk-capacity", 2000 * traces.BLOCK_TOKENS, "--policy", "lru")
+    everything, adaptive = report(path, *tokens(100), *disk)["points"]
+    assert everything["written_tokens"] == 3000 * 20 * traces.BLOCK_TOKENS
+    assert everything["memory_hit_ratio"] == 0
+    assert everything["disk_hit_ratio"] == pytest.approx(2975 * 4 / (3000 * 20 + 2975 * 4))
+    assert adaptive["hit_ratio"] >= 0.99 * everything["hit_ratio"]
+    assert adaptive["written_tokens"] <= 0.5 * everything["written_tokens"]
+
+
+def test_admission_writes_more_rather_than_lose_hits(folder):
+    # Every prompt returns once, after it has left memory.
+    prompts = [[number * 100 + block for block in range(8)] for number in range(6000)]
+    requests = [ids for pair in zip(prompts[50:], prompts, strict=False) for ids in pair]
+    path = traces.write(folder / "trace", requests)
+    disk = ("--disk-capacity", 2000 * traces.BLOCK_TOKENS, "--policy", "lru")
+    everything, adaptive = report(path, *tokens(100), *disk)["points"]
+    assert everything["disk_hit_ratio"] > 0.49
+    assert adaptive["hit_ratio"] >= 0.9 * everything["hit_ratio"]
+    assert "needs --capacity-tokens" in replay(path, *disk, expect=2)
+
+
 def test_the_optimum_is_the_best_of_all_choices(folder):
     blocks = [ids[0] % 7 for ids in traces.generate("uniform", 2, 1, 60)]
     path = traces.write(folder / "trace", [[block] for block in blocks])

@@ -58,6 +58,7 @@ def test_an_embedded_store_on_several_drives_survives_a_restart(folder):
     ("settings", "cause"),
     [
         ({"disk": "cache"}, "together"),
+        ({"disk_admission": "some"}, "give adaptive or all"),
         ({"disk_size": "1GiB"}, "together"),
         ({"disk": ["a", "b"], "disk_size": ["1GiB"]}, "once for each"),
         ({"disk": "cache", "disk_size": 100}, "with a unit"),
@@ -336,3 +337,41 @@ def test_a_store_of_format_1_opens_intact(folder):
         # These puts fill the disk. The parent survives only because its child is pinned.
         store.put_many(map(str, range(100)), map(value, range(100)))
         assert (blocks.get("parent"), store.get("replaced")) == (b"p" * 3000, None)
+
+
+@pytest.mark.root
+def test_flush_succeeds_on_a_full_ext4_file_system(folder):
+    image, mount = folder / "image", folder / "mount"
+    mount.mkdir()
+    with image.open("wb") as file:
+        file.truncate(64 * MIB)
+    subprocess.run(["mkfs.ext4", "-q", "-b", "4096", image], check=True)
+    subprocess.run(["mount", "-o", "loop", image, mount], check=True)
+
+    def fill():
+        with (mount / "filler").open("ab") as filler:
+            for step in (MIB, 4096):
+                with contextlib.suppress(OSError):
+                    while True:
+                        os.posix_fallocate(filler.fileno(), os.fstat(filler.fileno()).st_size, step)
+
+    # The records of the small values outgrow their share, and a flush erases the removed values.
+    small = [f"small-{number}" for number in range(5000)]
+    large = [f"large-{number}" for number in range(200)]
+    try:
+        with tiffin.open("8MiB", mount / "tiffin", "16MiB") as store:
+            fill()
+            store.put_many(small, [value(0, 100)] * len(small), pin=tiffin.Pin.HARD)
+            for round_number in range(3):
+                store.put_many(large, [value(round_number, 65536)] * len(large))
+                store.flush()
+                store.remove_many(large[::2])
+                store.flush()
+                fill()
+            assert store.stats()["disk_errors"] == 0
+        with tiffin.open("8MiB", mount / "tiffin", "16MiB") as store:
+            assert store.get_many(small) == [value(0, 100)] * len(small)
+            store.put_many(large, [value(0, 65536)] * len(large))
+            store.flush()
+    finally:
+        subprocess.run(["umount", "--lazy", mount], check=True)
