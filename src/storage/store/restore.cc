@@ -37,6 +37,7 @@ class Restorer {
   }
 
   Result<std::vector<Relocation>> run() {
+    grow_index();
     TIFFIN_TRY(admit_objects());
     trim_to_quotas();
     TIFFIN_TRY(restore_namespaces());
@@ -47,6 +48,15 @@ class Restorer {
  private:
   void count_step() {
     if (++steps_ % kStepsPerSlice == 0 && lock_.yield) lock_.yield();
+  }
+
+  // The index grows much faster while it is empty.
+  void grow_index() {
+    std::uint64_t objects = 0;
+    for (const DrivePlan& plan : plans_) objects += plan.objects.size();
+    for (std::uint64_t added = 1; context_.catalog.grow_index_towards(objects); ++added) {
+      if (added % 16 == 0) count_step();
+    }
   }
 
   // Admits the oldest first, which sets the eviction order and lets the newest value of a key win.
