@@ -179,8 +179,14 @@ TEST_F(ClusterHit, BlocksThatAllRanksNeedCrossTheNetworkOnce) {
   const Workload workload(1, 512, 16 * kKiB);
   workload.save(writer.client);
   const kv::LeasedPrefix leased = lease(workload);
+  // A node in use is full, so it must evict for the copies.
+  const Client filler = must(reader.client.in_namespace("filler"));
+  for (std::uint64_t key = 0; key < 56; ++key)
+    put(filler, std::to_string(key), pattern(256 * kKiB, key));
   workload.load_on_all_ranks(reader, leased.locations.encode());
   EXPECT_EQ(sent_bytes(), workload.shard_bytes());
+  EXPECT_GT(reader.stat("evictions"), 0);
+  must(filler.invalidate());
   EXPECT_EQ(reader.stat("borrowed_blocks"), workload.blocks);
   // The same holds on a second host of the engine, and for a plan without locations.
   workload.load_on_all_ranks(other, "");
@@ -201,10 +207,16 @@ TEST_F(ClusterHit, RanksReadDirectlyWhatDoesNotFitInTheirNode) {
   const Workload workload(1, 128, 16 * kKiB);
   workload.save(writer.client);
   const kv::LeasedPrefix leased = lease(workload);
-  const auto occupied = must(reader.client.reserve("occupied", 16 * kMiB));
+  auto occupied = must(reader.client.reserve("occupied", 16 * kMiB));
   workload.load_on_all_ranks(reader, leased.locations.encode());
   EXPECT_EQ(sent_bytes(), kRanks * workload.shard_bytes());
   EXPECT_EQ(reader.stat("objects"), 0);
+
+  occupied.reset();
+  occupied = must(reader.client.reserve("occupied", 15 * kMiB));
+  workload.load_on_all_ranks(reader, leased.locations.encode());
+  EXPECT_GT(reader.stat("objects"), 0);
+  EXPECT_LT(sent_bytes(), 2 * kRanks * workload.shard_bytes());
 }
 
 TEST_F(ClusterHit, StaleLocationsFallBackToALookup) {

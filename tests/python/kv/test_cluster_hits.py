@@ -6,7 +6,9 @@ import subprocess
 from unittest import mock
 
 import blocks
+import tiffin
 from clusters import free_port
+from gpus import noise, view_on_gpu
 from processes import eventually
 from tiffin import kv
 
@@ -28,6 +30,18 @@ def load(store, plan, shared, timeout=None):
     failed = kv.Cache(store).load_plan(plan, pages, leased=True, timeout=timeout).failed_pages
     assert memory == (bytes(KV_BYTES) if failed else random.Random(1).randbytes(KV_BYTES))
     return not failed
+
+
+def test_ranks_on_gpus_share_one_transfer(cluster):
+    writer, reader = cluster.start(2, "--liveness", 60)
+    blocks.save(writer, 1, COUNT)
+    lease = kv.Cache(reader).lease(PROMPT)
+    for _ in range(2):
+        tensor = noise(COUNT, blocks.PAGE_BYTES)
+        pages = kv.Pages(blocks.LAYOUT, [[view_on_gpu(tensor)]])
+        assert kv.Cache(reader).load_plan(plan_under(lease), pages) == ([], KV_BYTES)
+        assert tensor.cpu().numpy().tobytes() == random.Random(1).randbytes(KV_BYTES)
+    assert writer.stats()["sent_bytes"] == KV_BYTES
 
 
 def test_a_rank_whose_node_hangs_reads_from_the_replica(cluster):
@@ -71,5 +85,7 @@ def test_an_old_plan_reads_nothing_from_a_node_that_missed_an_invalidation(clust
     assert eventually(lambda: len(reader.nodes()) == 1)
     cluster.add()
     reader.invalidate()
-    assert writer.stats()["objects"] == COUNT
+    # The writer still sends these blocks to a client of its own.
+    with tiffin.connect(f"tcp://{cluster.nodes[1].listen}", timeout=30) as own_client:
+        assert blocks.load(own_client, 1, COUNT) == COUNT
     assert [load(reader, plan, shared) for shared in (False, True)] == [False, False]
