@@ -27,6 +27,7 @@ constexpr std::chrono::milliseconds kAcceptPause{250};
 constexpr std::chrono::seconds kOpenTimeout{4};
 // After this long, a client's further requests wait until the other clients have had their turns.
 constexpr std::chrono::microseconds kSessionTurn{25};
+constexpr std::chrono::microseconds kNotificationInterval{200};
 // A put that overtakes the pre-faulting is several times slower, so a node that can finish it this
 // soon does so before it serves. A larger node serves at once.
 constexpr std::chrono::seconds kMaxPrefaultWait{5};
@@ -72,7 +73,7 @@ Status Server::open() {
 }
 
 void Server::run() {
-  for (Time due = Clock::now();;) {
+  for (Time due = Clock::now(), next_notification = due;;) {
     const std::span<const epoll_event> events = poller_.wait(due);
     const StoreLock lock(locked_store_);
     const std::vector<SessionId> unserved = std::exchange(unserved_, {});
@@ -93,7 +94,12 @@ void Server::run() {
     }
     if (!unserved_.empty()) due = Clock::now();
     flush_sessions();
-    locked_store_.notify_all();
+    // Each thread that is woken checks its condition under the lock, so turns that follow each
+    // other without a pause share one notification.
+    if (const Time now = Clock::now(); due > now || now >= next_notification) {
+      locked_store_.notify_all();
+      next_notification = now + kNotificationInterval;
+    }
   }
 }
 
