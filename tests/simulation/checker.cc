@@ -69,7 +69,8 @@ class KeyChecker {
     // Until it rejoins, a partitioned node serves invalidated blocks to its own clients.
     const bool must_be_current = read.key.kind == KeyKind::kNamed || read.begin >= calm_at_;
     const auto precedes_read = [&](const Operation* write) {
-      return replaces_values(*write) && write->has_returned() && write->end < read.begin;
+      return replaces_values(*write) && write->has_returned() && write->end < read.begin &&
+             write->end < history_.split_at;
     };
     if (must_be_current && std::ranges::any_of(operations_, precedes_read))
       ++coverage_.reads_after_deletion;
@@ -167,14 +168,16 @@ class KeyChecker {
     return hosts.size();
   }
 
-  // A node that stops cleanly never takes the last copy with it, but may take any other.
+  // A node that departs cleanly never takes the last copy with it, but may take any other.
   bool may_have_lost(unsigned replicas, Time since) const {
-    for (const Exit& exit : history_.exits) {
-      if (exit.time < since) continue;
-      if (replicas == 1 && !exit.is_clean) return true;
-      replicas = std::max(replicas - 1, 1U);
-    }
-    return false;
+    return std::ranges::any_of(history_.departures, [&](const Departure& last) {
+      const auto has_begun = [&](const Departure& each) {
+        return each.end >= since && each.begin <= last.end;
+      };
+      return !last.is_clean && last.end >= since &&
+             std::cmp_greater_equal(std::ranges::count_if(history_.departures, has_begun),
+                                    replicas);
+    });
   }
 
   History& history_;

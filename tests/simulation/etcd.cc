@@ -14,13 +14,16 @@ class SimulatedEtcd::Store final : public membership::MembershipStore {
 
   Result<membership::Snapshot> read() override {
     ++etcd_.full_reads;
-    return call<membership::Snapshot>(kRequestTimeout, [](const State& state) {
-      membership::Snapshot snapshot{
-          {}, state.records, state.revision, version_of(state), state.cluster_id};
-      for (const auto& [name, registration] : state.members)
-        snapshot.members.push_back(registration.member);
-      return snapshot;
-    });
+    Result<membership::Snapshot> result =
+        call<membership::Snapshot>(kRequestTimeout, [](const State& state) {
+          membership::Snapshot snapshot{
+              {}, state.records, state.revision, version_of(state), state.cluster_id};
+          for (const auto& [name, registration] : state.members)
+            snapshot.members.push_back(registration.member);
+          return snapshot;
+        });
+    if (result.ok()) etcd_.last_read_[host_] = result->members;
+    return result;
   }
 
   Result<std::int64_t> revision(std::chrono::milliseconds timeout) override {
@@ -42,12 +45,15 @@ class SimulatedEtcd::Store final : public membership::MembershipStore {
     };
     TIFFIN_LET(lease, write<std::uint64_t>(grant));
     lease_ = lease;
-    return write<bool>([member, record, lease](State& state) -> Result<bool> {
-      if (!is_unchanged(state, member.name, record)) return false;
-      if (!state.leases.contains(lease)) return fail(Code::kUnavailable, "etcd: lease not found");
-      state.members[member.name] = {member, lease};
-      return put(state, member.name, record);
-    });
+    return write<bool>(
+        [member, record, lease, &etcd = etcd_, host = host_](State& state) -> Result<bool> {
+          if (!is_unchanged(state, member.name, record)) return false;
+          if (!state.leases.contains(lease))
+            return fail(Code::kUnavailable, "etcd: lease not found");
+          state.members[member.name] = {member, lease};
+          etcd.registered_at_[host] = etcd.scheduler_.now();
+          return put(state, member.name, record);
+        });
   }
 
   Result<membership::Renewal> renew(std::chrono::milliseconds timeout) override {
@@ -162,6 +168,14 @@ std::shared_ptr<membership::MembershipStore> SimulatedEtcd::connect(HostId host)
 const SimulatedEtcd::State& SimulatedEtcd::state() {
   if (scheduler_.now() >= down_until_) expire_leases();
   return state_;
+}
+
+bool SimulatedEtcd::has_member_known_to(HostId host) {
+  const auto& members = state().members;
+  return std::ranges::any_of(last_read_[host], [&](const membership::Member& known) {
+    const auto now = members.find(known.name);
+    return now != members.end() && now->second.member.incarnation == known.incarnation;
+  });
 }
 
 void SimulatedEtcd::go_down(Time until) {

@@ -29,7 +29,8 @@ class SimulatedEtcd {
     std::map<std::string, membership::NodeRecord> records;
   };
 
-  SimulatedEtcd(Scheduler& scheduler, std::size_t hosts) : links(hosts), scheduler_(scheduler) {}
+  SimulatedEtcd(Scheduler& scheduler, std::size_t hosts)
+      : links(hosts), scheduler_(scheduler), last_read_(hosts), registered_at_(hosts) {}
 
   std::shared_ptr<membership::MembershipStore> connect(HostId host);
 
@@ -40,6 +41,10 @@ class SimulatedEtcd {
   void restore(State backup);
   // Another program's write.
   void advance_revision() { ++state_.revision; }
+
+  // Whether a host is registered that `host` saw in etcd with the same incarnation.
+  bool has_member_known_to(HostId host);
+  Time registered_at(HostId host) const { return registered_at_[host]; }
 
   // By host. `drops_until` stops its requests, and `refuses_until` only their responses.
   std::vector<Link> links;
@@ -55,6 +60,8 @@ class SimulatedEtcd {
 
   Scheduler& scheduler_;
   State state_;
+  std::vector<std::vector<membership::Member>> last_read_;  // By host.
+  std::vector<Time> registered_at_;
   Time down_until_;
   Time next_expiry_;  // No lease expires sooner.
 };

@@ -80,6 +80,8 @@ void FaultInjector::drain(Host& host) {
   scheduler_.trace("FAULT: host {} is drained", host.id);
   const Time end = scheduler_.now() + some_duration();
   calm_at_ = std::max(calm_at_, end);
+  history_.departures.push_back({scheduler_.now(), end + 10s, true});
+  add_outage(&host, end);
   host.spawn_client([this, &host, end](const Client& client) {
     for (; scheduler_.now() < end; scheduler_.sleep_for(300ms)) {
       const Result<DrainProgress> progress = client.drain();
@@ -182,6 +184,7 @@ void FaultInjector::wipe_etcd(Host& /*host*/) {
   if (random_.one_in(2)) shared_.etcd.go_down(end);
   shared_.etcd.restore({.cluster_id = shared_.etcd.state().cluster_id + random_.below(2)});
   backups_.clear();
+  history_.etcd_lost_data_at = scheduler_.now();
 }
 
 void FaultInjector::restore_etcd(Host& /*host*/) {
@@ -190,6 +193,7 @@ void FaultInjector::restore_etcd(Host& /*host*/) {
   SimulatedEtcd::State backup = random_.pick(backups_);
   backup.cluster_id = shared_.etcd.state().cluster_id + 1;
   shared_.etcd.restore(std::move(backup));
+  history_.etcd_lost_data_at = scheduler_.now();
   backups_.clear();
 }
 

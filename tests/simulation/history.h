@@ -55,9 +55,10 @@ struct Outage {
   Time end;
 };
 
-// The end of a node's process.
-struct Exit {
-  Time time;
+// A period in which a node gave up its replicas: by a crash, a stop or a drain.
+struct Departure {
+  Time begin;
+  Time end;
   bool is_clean;  // The node saved at least one copy of each hard pin.
 };
 
@@ -70,7 +71,10 @@ struct History {
 
   std::deque<Operation> operations;
   std::deque<Outage> outages;
-  std::vector<Exit> exits;
+  std::vector<Departure> departures;
+  // From when the cluster may have run as two, in one of the ways that the manual excepts.
+  Time split_at = Time::max();
+  Time etcd_lost_data_at = Time::min();
   std::vector<std::string> violations;
 };
 

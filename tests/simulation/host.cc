@@ -24,6 +24,7 @@ void Host::start() {
       static_cast<std::int64_t>(random.below(drift_range)) - options.max_drift_per_1024;
   if (options.max_drift_per_1024 != 0) boot.machine.wall_clock_offset = random.between(-1h, 1h);
   state_ = State::kStarting;
+  started_at_ = shared_.scheduler.now();
   boot.node.start_thread("main", [this, &boot] { run_node(boot); });
 }
 
@@ -85,6 +86,7 @@ void Host::stop(Duration downtime) {
   shared_.scheduler.trace("FAULT: host {} is told to stop", id);
   state_ = State::kStopping;
   boots_.back().stop_for = downtime;
+  boots_.back().stopping_since = shared_.scheduler.now();
   boots_.back().stop_requested.notify_all();
 }
 

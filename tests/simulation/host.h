@@ -40,6 +40,8 @@ class Host {
   State state() const { return state_; }
   // Counts the starts, so it identifies one run of the node.
   std::size_t boot() const { return boots_.size(); }
+  Time started_at() const { return started_at_; }
+  Time stopping_since() const { return boots_.back().stopping_since; }
   // These require a state other than kDown.
   Process& node_process() { return boots_.back().node; }
   Machine& machine() { return boots_.back().machine; }
@@ -71,6 +73,7 @@ class Host {
     Process clients;
     std::optional<Client> client;
     std::optional<Duration> stop_for;
+    Time stopping_since = Time::max();
     WaitQueue stop_requested;
   };
 
@@ -81,6 +84,7 @@ class Host {
 
   Infrastructure& shared_;
   State state_ = State::kDown;
+  Time started_at_;
   std::deque<Boot> boots_;
   ForceJoin force_join_ = ForceJoin::kNever;
 };

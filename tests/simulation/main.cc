@@ -72,6 +72,8 @@ void print_summary(std::span<const Report> reports, std::uint64_t failures) {
              covered(&Coverage::reads_that_had_to_hit));
   fmt::print("checked: {} hard pins that had to survive; {} replicas ended up hidden\n",
              covered(&Coverage::pins_that_had_to_survive), covered(&Coverage::hidden_pins));
+  fmt::print("{} seeds may have split in two, and were checked for staleness only until then\n",
+             sum(&Report::splits));
 }
 
 bool run_seeds(const Options& options) {

@@ -31,7 +31,8 @@ class Scenario {
 
   Report run(bool is_verbose, std::vector<std::string>& violations) {
     scheduler_.is_verbose = is_verbose;
-    const LogSink sink(LogLevel::kInfo, [this](LogLevel /*level*/, std::string_view message) {
+    const LogSink sink(LogLevel::kDebug, [this](LogLevel /*level*/, std::string_view message) {
+      if (message.starts_with("no removal notice")) detect_split_by_partition(message);
       scheduler_.trace("log: {}", message);
     });
     Report report;
@@ -39,6 +40,7 @@ class Scenario {
     violations = history_.violations;
     report.fingerprint = scheduler_.fingerprint();
     report.simulated_seconds = static_cast<std::uint64_t>(seconds_of(scheduler_.now()));
+    report.splits = history_.split_at != Time::max() ? 1 : 0;
     report.operations = history_.operations.size();
     for (const Host& host : hosts_) report.node_starts += host.boot();
     return report;
@@ -83,6 +85,7 @@ class Scenario {
     const auto clients = std::make_shared<std::size_t>(0);
     const auto outage = std::make_shared<Outage*>(nullptr);
     host.on_serving = [this, &host, &workload, end, clients, outage] {
+      detect_split_by_data_loss(host);
       if (*outage != nullptr) std::exchange(*outage, nullptr)->end = scheduler_.now() + 5s;
       for (std::size_t count = 1 + random_.below(2); *clients < count; ++*clients) {
         ++running_clients_;
@@ -96,10 +99,30 @@ class Scenario {
     };
     host.on_exit = [this, &host, clients, outage](bool is_clean) {
       running_clients_ -= std::exchange(*clients, 0);
-      history_.exits.push_back({scheduler_.now(), is_clean});
+      history_.departures.push_back(
+          {std::min(host.stopping_since(), scheduler_.now()), scheduler_.now(), is_clean});
       if (*outage == nullptr)
         *outage = &history_.outages.emplace_back(Outage{host.id, scheduler_.now(), Time::max()});
     };
+  }
+
+  // A running node that etcd has removed got no notice, and none of its peers is left in etcd.
+  void detect_split_by_partition(std::string_view message) {
+    for (const Host& host : hosts_) {
+      if (message.ends_with(address_of(host.id)) && host.state() != Host::State::kDown &&
+          !shared_.etcd.has_member_known_to(host.id))
+        history_.split_at = std::min(history_.split_at, scheduler_.now());
+    }
+  }
+
+  // A node has started on an etcd that has lost its data, before the running nodes have noticed.
+  void detect_split_by_data_loss(const Host& started) {
+    for (const Host& host : hosts_) {
+      if (&host != &started && host.state() != Host::State::kDown &&
+          host.started_at() < history_.etcd_lost_data_at &&
+          shared_.etcd.registered_at(host.id) < history_.etcd_lost_data_at)
+        history_.split_at = std::min(history_.split_at, history_.etcd_lost_data_at);
+    }
   }
 
   // A node stops using a drive that has failed until it is restarted.

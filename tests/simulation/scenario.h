@@ -10,6 +10,7 @@ struct Report {
   std::uint64_t simulated_seconds = 0;
   std::uint64_t operations = 0;
   std::uint64_t node_starts = 0;
+  std::uint64_t splits = 0;  // See History::split_at.
   Coverage coverage;
 };
 

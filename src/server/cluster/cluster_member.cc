@@ -7,15 +7,18 @@
 #include "util/blocking.h"
 #include "util/fiber/fiber_pool.h"
 #include "util/log.h"
+#include "util/random.h"
 
 namespace tiffin::cluster {
 namespace {
 
 // A node is named after its disks, so that its record follows it to any address.
-membership::Member with_name(membership::Member self, const store::DiskIdentity& disk_identity) {
+membership::Member with_identity(membership::Member self,
+                                 const store::DiskIdentity& disk_identity) {
   self.name = disk_identity.identity != 0
                   ? fmt::format("{}{:08x}", membership::kDiskNamePrefix, disk_identity.identity)
                   : self.address;
+  self.process_id = random_uint64();
   return self;
 }
 
@@ -38,7 +41,7 @@ ClusterMember::ClusterMember(LockedStore& locked_store,
                    key_watcher_.queue_notification(watcher, digest);
                  }),
       membership_(locked_store, peers_, std::move(membership_store),
-                  with_name(std::move(self), locked_store.disk_identity()), options,
+                  with_identity(std::move(self), locked_store.disk_identity()), options,
                   {[this, cluster = options.cluster](const membership::NodeRecord& record) {
                      return on_registered(record, cluster);
                    },
@@ -64,7 +67,6 @@ Status ClusterMember::join(std::function<void(KeyWatcher::Id)> on_found) {
   TIFFIN_TRY(membership_.join());
   TIFFIN_TRY(publisher_.start());
   TIFFIN_TRY(anti_entropy_.start());
-  TIFFIN_TRY(locator_.start());
   TIFFIN_TRY(key_watcher_.start(std::move(on_found)));
   TIFFIN_TRY(leases_.start());
   TIFFIN_TRY(spiller_.start());
@@ -91,7 +93,6 @@ void ClusterMember::leave() {
   spiller_.stop();
   leases_.stop();
   key_watcher_.stop();
-  locator_.stop();
   anti_entropy_.stop();
   publisher_.stop();
   {

@@ -28,7 +28,7 @@ class ClusterMember {
  public:
   static constexpr std::size_t kMaxTasks = 4096;
 
-  // The name and the incarnation of `self` are filled in here.
+  // The name and the ids of `self` are filled in here.
   ClusterMember(LockedStore& locked_store, transport::ConnectionOptions connection_options,
                 std::shared_ptr<membership::MembershipStore> membership_store,
                 membership::Member self, const NetworkOptions& options);

@@ -60,7 +60,8 @@ Json to_json(const NodeRecord& record) {
              {"etcd_id", record.etcd_id},
              {"recreated", record.recreated},
              {"amendments", record.edit_stamp.count},
-             {"amendment_id", record.edit_stamp.id}};
+             {"amendment_id", record.edit_stamp.id},
+             {"address", record.address}};
   if (record.missed) {
     value["writers"] = record.missed->writers;
     value["written"] = digests_to_text(record.missed->written);
@@ -86,6 +87,7 @@ NodeRecord record_from_json(const Json& value, std::int64_t revision) {
   }
   record.etcd_id = value.value("etcd_id", std::uint64_t{0});
   record.recreated = value.value("recreated", false);
+  record.address = value.value("address", "");
   // The first release does not count edits. A revision exceeds every earlier count, so a record
   // that it has rewritten does not look rolled back.
   record.edit_stamp = {value.value("amendments", static_cast<std::uint64_t>(revision)),
@@ -132,7 +134,8 @@ class EtcdMembershipStore final : public MembershipStore {
           snapshot.members.push_back(
               {key.substr(members_prefix_.size()), member.at("incarnation"), member.at("address"),
                member.at("host"), member.at("release"), member.value("socket", ""),
-               member.value("memory_bytes", std::uint64_t{0}), member.value("label", "")});
+               member.value("memory_bytes", std::uint64_t{0}), member.value("label", ""),
+               member.value("process_id", std::uint64_t{0})});
         } else if (key.starts_with(records_prefix_)) {
           snapshot.node_records[key.substr(records_prefix_.size())] =
               record_from_json(value(), int_field(pair, "mod_revision"));
@@ -167,7 +170,8 @@ class EtcdMembershipStore final : public MembershipStore {
                             {"release", member.release},
                             {"socket", member.socket},
                             {"memory_bytes", member.memory_bytes},
-                            {"label", member.label}};
+                            {"label", member.label},
+                            {"process_id", member.process_id}};
     return transact({has_revision(records_prefix_ + member.name, "EQUAL", record.revision)},
                     {put(members_prefix_ + member.name, member_value, lease),
                      put(records_prefix_ + member.name, to_json(record))});

@@ -33,6 +33,7 @@ struct Member {
   std::string socket;  // The node's private Unix socket, if it has one.
   std::uint64_t memory_bytes = 0;
   std::string label;
+  std::uint64_t process_id = 0;  // A random id, new only at each start.
 };
 
 // The named keys that were written while a node was offline, each as the low half of its digest.
@@ -91,6 +92,7 @@ struct NodeRecord {
   std::uint64_t etcd_id = 0;  // Snapshot::etcd_id when the node registered.
   bool recreated = false;     // etcd lost the record, and another member wrote it back.
   EditStamp edit_stamp = {};  // Only other nodes change it.
+  std::string address = {};   // Where `incarnation` listens.
 };
 
 // Changes whenever one cluster's keys in etcd change, regardless of what else etcd holds.

@@ -19,7 +19,9 @@ ViewPtr Peers::view() const {
 void Peers::set_view(ViewPtr view) {
   const std::scoped_lock lock(mutex_);
   view_.swap(view);
-  std::erase_if(stopped_, [&](std::uint64_t member) { return !view_->contains(member); });
+  if (view && view->self_member().incarnation != view_->self_member().incarnation) callers_.clear();
+  for (auto* const members : {&stopped_, &callers_})
+    std::erase_if(*members, [&](std::uint64_t member) { return !view_->contains(member); });
 }
 
 void Peers::mark_stopped(std::uint64_t incarnation) {
@@ -32,6 +34,11 @@ bool Peers::has_stopped(const View& view, NodeIndex node_index) const {
   return stopped_.contains(view.members[node_index].incarnation);
 }
 
+bool Peers::has_been_called_by(std::uint64_t incarnation) const {
+  const std::scoped_lock lock(mutex_);
+  return callers_.contains(incarnation);
+}
+
 Result<ViewPtr> Peers::require_same_view(const Envelope& envelope) const {
   ViewPtr current = view();
   if (current->fingerprint != envelope.view_fingerprint || !current->contains(envelope.from))
@@ -41,11 +48,15 @@ Result<ViewPtr> Peers::require_same_view(const Envelope& envelope) const {
 
 Error Peers::malformed_request() { return {Code::kCancelled, "the request is malformed"}; }
 
-Status Peers::check(const Envelope& envelope) const {
-  const ViewPtr current = view();
-  if (!current) return view_mismatch();
-  if (envelope.view_fingerprint != current->fingerprint) on_view_mismatch_();
-  return envelope.to == current->self_member().incarnation ? Status() : view_mismatch();
+Status Peers::check(const Envelope& envelope) {
+  std::unique_lock lock(mutex_);
+  if (!view_) return view_mismatch();
+  const bool is_same_view = envelope.view_fingerprint == view_->fingerprint;
+  const bool is_for_this_node = envelope.to == view_->self_member().incarnation;
+  if (is_for_this_node && view_->contains(envelope.from)) callers_.insert(envelope.from);
+  lock.unlock();
+  if (!is_same_view) on_view_mismatch_();
+  return is_for_this_node ? Status() : view_mismatch();
 }
 
 Status Peers::serve(transport::Connection& connection, const transport::Message& message) {

@@ -42,6 +42,7 @@ class Peers {
   Peers(LockedStore& locked_store, transport::ConnectionOptions connection_options,
         std::function<void()> on_view_mismatch)
       : locked_store_(locked_store),
+        connection_options_(connection_options),
         connections_(std::move(connection_options)),
         on_view_mismatch_(std::move(on_view_mismatch)) {}
 
@@ -95,6 +96,7 @@ class Peers {
     return std::move(reply.outcomes);
   }
 
+  const transport::ConnectionOptions& connection_options() const { return connection_options_; }
   transport::ConnectionPool& connections() { return connections_; }
   transport::Health health(const View& view, NodeIndex node_index) {
     return node_index == view.self ? transport::Health::kHealthy
@@ -107,6 +109,8 @@ class Peers {
   // firewall can cause one too.
   void mark_stopped(std::uint64_t incarnation);
   bool has_stopped(const View& view, NodeIndex node_index) const;
+  // Whether a member of the current view has sent a request to this incarnation.
+  bool has_been_called_by(std::uint64_t incarnation) const;
   std::uint64_t errors() const { return errors_; }
 
   // Retries `attempt` with backoff, each time in the current view, until it succeeds, fails as
@@ -118,18 +122,20 @@ class Peers {
       std::function<Result<std::string>(std::string_view body, const ProgressCallback&)>;
 
   static Error malformed_request();
-  Status check(const Envelope& envelope) const;
+  Status check(const Envelope& envelope);
   Result<transport::Message> exchange(const membership::Member& member, bool is_self,
                                       std::string frame, const RpcOptions& rpc);
 
   LockedStore& locked_store_;
+  const transport::ConnectionOptions connection_options_;
   transport::ConnectionPool connections_;
   std::function<void()> on_view_mismatch_;
   std::map<Type, Handler> handlers_;
   std::atomic<std::uint64_t> errors_ = 0;
-  mutable std::mutex mutex_;  // Guards the next two members.
+  mutable std::mutex mutex_;  // Guards the next three members.
   ViewPtr view_;
   std::set<std::uint64_t> stopped_;
+  std::set<std::uint64_t> callers_;
 };
 
 // Runs `visit` for all nodes in parallel. Returns one of the errors, if there are any.

@@ -45,6 +45,7 @@ View::View(const membership::Snapshot& snapshot, std::uint64_t incarnation, cons
   self = node_indices.at(incarnation);
   host_count = distinct.size();
   for (const auto& [name, record] : offline_records_of(snapshot)) {
+    offline_incarnations.insert(record.incarnation);
     if (record.disk_run_id != 0) ++offline_with_disks;
     if (record.all_suspect) continue;
     must_record_invalidation = true;

@@ -47,6 +47,7 @@ struct View {
   NodeIndex self = 0;
   std::size_t host_count = 0;
   std::size_t offline_with_disks = 0;
+  std::set<std::uint64_t> offline_incarnations;
   // Set while an offline node's record may not list this node as a writer of named keys.
   mutable std::atomic<bool> must_register_writer = false;
   // Set if an invalidation must be added to some offline node's record.

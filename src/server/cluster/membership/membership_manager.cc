@@ -38,6 +38,8 @@ MembershipManager::MembershipManager(LockedStore& locked_store, Peers& peers,
       self_(std::move(self)) {
   peers.register_handler<PeerLeaseRenew>(
       [this](const PeerLeaseRenew& request) { return grant_peer_lease(request); });
+  peers.register_handler<RemovalNotice>(
+      [this](const RemovalNotice& notice) { return accept_removal(notice); });
   peers.register_handler<StopNotice>(
       [this](const StopNotice& request) -> Result<wire::NumberReply> {
         peers_.mark_stopped(request.envelope.from);
@@ -116,6 +118,7 @@ Time MembershipManager::heartbeat() {
   if (renewal.ok() && renewal->lease_is_alive && registration != 0 &&
       registration == registration_) {
     extend_lease(start, incarnation);
+    relies_on_peers_ = false;
   } else {
     renew_through_peers(Clock::now());
   }
@@ -131,23 +134,37 @@ void MembershipManager::renew_through_peers(Time start) {
                            {start + (liveness_ / 5)}));
     return {};
   });
-  if (granted.ok()) extend_lease(start, view->self_member().incarnation);
+  if (!granted.ok()) return;
+  relies_on_peers_ = true;
+  extend_lease(start, view->self_member().incarnation);
 }
 
 Result<wire::NumberReply> MembershipManager::grant_peer_lease(const PeerLeaseRenew& request) {
   constexpr std::chrono::minutes kMaxPromise{10};
   const std::scoped_lock lock(mutex_);
-  if ((!etcd_unreachable_ && registration_ != 0) || !peers_.view()->contains(request.envelope.from))
+  if ((!etcd_unreachable_ && registration_ != 0) || is_known_removed_ ||
+      !peers_.view()->contains(request.envelope.from))
     return view_mismatch();
+  if (request.envelope.from == request.envelope.to) return wire::NumberReply{};
   const Time deadline =
       Clock::now() + std::min<milliseconds>(milliseconds(request.duration_ms), kMaxPromise);
   keep_members_until_ = std::max(keep_members_until_, deadline);
   return wire::NumberReply{};
 }
 
+Result<wire::NumberReply> MembershipManager::accept_removal(const RemovalNotice& notice) {
+  const std::scoped_lock lock(mutex_);
+  if (notice.envelope.to != self_.incarnation) return wire::NumberReply{};
+  is_known_removed_ = true;
+  registration_ = 0;
+  lease_expiry_ = {};
+  locked_store_.serve_named_keys_until({});
+  return wire::NumberReply{};
+}
+
 void MembershipManager::extend_lease(Time start, std::uint64_t incarnation) {
   const std::scoped_lock lock(mutex_);
-  if (incarnation != self_.incarnation) return;
+  if (incarnation != self_.incarnation || is_known_removed_) return;
   lease_expiry_ = std::max(lease_expiry_, start + (liveness_ * 4 / 5));
   if (!recovery_) locked_store_.serve_named_keys_until(lease_expiry_);
 }
@@ -169,11 +186,7 @@ Time MembershipManager::poll() {
 Status MembershipManager::poll_once() {
   TIFFIN_LET(changed, has_changed());
   if (!changed) return {};
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<const Snapshot> before = latest_;
-  const OwnUpdates own_updates = own_updates_;
-  lock.unlock();
-
+  const auto [before, own_updates] = remembered();
   TIFFIN_LET(snapshot, membership_store_->read());
   if (!is_registration_valid(snapshot) ||
       (before && has_lost_data(snapshot, {*before, own_updates, self_.name}))) {
@@ -186,13 +199,14 @@ Status MembershipManager::poll_once() {
     }
     TIFFIN_LET(after, membership_store_->read());
     snapshot = std::move(after);
-    if (!is_registered(snapshot, self_)) return view_mismatch();
+    // A member may already have marked the new record, and no later change would show that.
+    if (!is_registration_valid(snapshot)) return view_mismatch();
   }
   trim_offline_records(snapshot);
   revision_seen_ = snapshot.revision;
   last_read_at_ = Clock::now();
   is_registering_ = false;
-  lock.lock();
+  const std::scoped_lock lock(mutex_);
   latest_ = std::make_shared<Snapshot>(std::move(snapshot));
   incarnation_ = self_.incarnation;
   for (const auto& [name, change] : own_updates) {
@@ -246,19 +260,24 @@ Status MembershipManager::register_again(const Snapshot& snapshot, const LastSee
   std::unique_lock lock(mutex_);
   const bool lease_is_valid = Clock::now() < lease_expiry_;
   NodeRecord record = record_on_rejoin(snapshot, last_seen, lease_is_valid, self_.incarnation);
+  // This node may have taken writes after etcd removed it, which are then newer than the logged
+  // ones.
+  if (relies_on_peers_ && !has_lost) downgrade_to_suspect(record);
   if (recovery_ && has_lost) {
     record.has_unlisted_writes =
         record.has_unlisted_writes || recovery_->record.may_have_missed_writes();
     record.ran_outside_cluster =
         record.ran_outside_cluster || recovery_->record.ran_outside_cluster;
   }
-  // etcd has lost this node, but no member has removed it. Keep the others in the view until they
-  // have had time to register again too.
+  // In this case etcd has lost this node, but no member has removed it.
   const bool keeps_incarnation = lease_is_valid && record.is_clean() && !recovery_;
-  if (keeps_incarnation)
+  // The others' leases may still be valid. Keep them in the view until they can register again too.
+  if (keeps_incarnation || has_lost)
     keep_members_until_ = std::max(keep_members_until_, Clock::now() + liveness_);
+  std::vector<Member> witnesses = recovery_ ? recovery_->witnesses : std::vector<Member>();
+  if (has_lost && !lease_is_valid && witnesses.empty()) witnesses = last_seen.snapshot.members;
   lock.unlock();
-  TIFFIN_TRY(register_self(snapshot, std::move(record), keeps_incarnation));
+  TIFFIN_TRY(register_self(snapshot, std::move(record), keeps_incarnation, std::move(witnesses)));
   if (has_lost) {
     log_warning("etcd was wiped or rolled back, and this node has registered again");
   } else if (!keeps_incarnation) {
@@ -268,7 +287,7 @@ Status MembershipManager::register_again(const Snapshot& snapshot, const LastSee
 }
 
 Status MembershipManager::register_self(const Snapshot& snapshot, NodeRecord record,
-                                        bool keeps_incarnation) {
+                                        bool keeps_incarnation, std::vector<Member> witnesses) {
   if (find_member(snapshot, self_.name) == nullptr && snapshot.members.size() >= kMaxMembers) {
     return invalid("the cluster has {} nodes, its limit; start another", kMaxMembers);
   }
@@ -287,6 +306,7 @@ Status MembershipManager::register_self(const Snapshot& snapshot, NodeRecord rec
   record.incarnation = self_.incarnation;
   record.etcd_id = snapshot.etcd_id;
   record.recreated = false;
+  record.address = self_.address;
   if (const auto existing = snapshot.node_records.find(self_.name);
       existing != snapshot.node_records.end())
     record.edit_stamp = existing->second.edit_stamp;
@@ -297,7 +317,10 @@ Status MembershipManager::register_self(const Snapshot& snapshot, NodeRecord rec
 
   lock.lock();
   if (!keeps_incarnation && was_member_before)
-    recovery_ = {self_.incarnation, record, Clock::now() + kShortTimeout + liveness_};
+    recovery_ = {self_.incarnation, record, Clock::now() + kShortTimeout + liveness_,
+                 std::move(witnesses)};
+  if (!keeps_incarnation) is_known_removed_ = false;
+  if (is_known_removed_) return view_mismatch();  // A notice has arrived meanwhile.
   recovered_revision_ = 0;
   registered_at_ = Clock::now();
   registration_ = ++registration_count_;
@@ -334,11 +357,16 @@ Time MembershipManager::install_view() {
   const auto has_left = [&](const Member& member) {
     return find_member(*snapshot, member.name) == nullptr;
   };
-  const bool removes_member = before && before->self_member().incarnation == incarnation &&
-                              std::ranges::any_of(before->members, has_left);
+  const bool removes_member = before && std::ranges::any_of(before->members, has_left);
+  // The promises of an earlier incarnation hold too.
+  const auto must_wait = [&] { return removes_member && Clock::now() < keep_members_until_; };
 
   lock.lock();
-  if (removes_member && Clock::now() < keep_members_until_) return keep_members_until_;
+  if (must_wait()) return keep_members_until_;
+  lock.unlock();
+  send_removal_notices(peers_, *snapshot, incarnation, before.get());
+  lock.lock();
+  if (must_wait()) return keep_members_until_;
   locked_store_.set_sole_member(false);
   peers_.set_view(view);
   locked_store_.set_sole_member(view->size() == 1);
@@ -359,6 +387,18 @@ Status MembershipManager::finish_recovery(const Recovery& recovery) {
   if (record.incarnation != recovery.incarnation ||
       (record.all_suspect && !recovery.record.all_suspect))
     return view_mismatch();
+  const auto is_still_running = [&](const Member& witness) {
+    const Member* const member = find_member(snapshot, witness.name);
+    return member != nullptr && member->process_id == witness.process_id;
+  };
+  if (!record.all_suspect && !std::ranges::all_of(recovery.witnesses, is_still_running)) {
+    // The poll thread sees the mark, and starts another recovery.
+    NodeRecord suspect = record;
+    suspect.all_suspect = true;
+    TIFFIN_TRY(update_record(name, suspect, true));
+    poll_thread_.wake();
+    return view_mismatch();
+  }
   if (!record.is_clean()) {
     TIFFIN_TRY(update_record(name,
                              {.disk_run_id = record.disk_run_id,
@@ -366,7 +406,8 @@ Status MembershipManager::finish_recovery(const Recovery& recovery) {
                               .revision = record.revision,
                               .missed = membership::MissedWrites(),
                               .etcd_id = record.etcd_id,
-                              .edit_stamp = record.edit_stamp},
+                              .edit_stamp = record.edit_stamp,
+                              .address = record.address},
                              true));
   }
   const std::scoped_lock lock(mutex_);
@@ -377,14 +418,15 @@ Status MembershipManager::finish_recovery(const Recovery& recovery) {
   return {};
 }
 
+std::pair<std::shared_ptr<const Snapshot>, OwnUpdates> MembershipManager::remembered() const {
+  const std::scoped_lock lock(mutex_);
+  return {latest_, own_updates_};
+}
+
 Result<Snapshot> MembershipManager::read_snapshot() {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<const Snapshot> before = latest_;
-  const OwnUpdates own_updates = own_updates_;
-  const std::string name = self_.name;
-  lock.unlock();
+  const auto [before, own_updates] = remembered();
   TIFFIN_LET(snapshot, membership_store_->read());
-  if (!has_lost_data(snapshot, {*before, own_updates, name})) return snapshot;
+  if (!has_lost_data(snapshot, {*before, own_updates, self_.name})) return snapshot;
   must_read_ = true;
   poll_thread_.wake();
   return view_mismatch();

@@ -20,6 +20,7 @@
 
 #include "server/cluster/common/peers.h"
 #include "server/cluster/membership/node_records.h"
+#include "server/cluster/membership/removal_notices.h"
 #include "util/periodic_thread.h"
 
 namespace tiffin::cluster {
@@ -40,6 +41,9 @@ class MembershipManager {
     // Until then the node waits for the members to share its view. A member that still does not
     // has been unable to read etcd for longer than the liveness timeout.
     Time view_deadline;
+    // The former members, if etcd lost its data after this node's lease had expired. Any of them
+    // may have written without this node, and only its process remembers that.
+    std::vector<membership::Member> witnesses = {};
   };
 
   MembershipManager(LockedStore& locked_store, Peers& peers,
@@ -91,12 +95,15 @@ class MembershipManager {
   // whether etcd has lost data.
   Status register_again(const membership::Snapshot& snapshot, const LastSeen& last_seen);
   Status register_self(const membership::Snapshot& snapshot, membership::NodeRecord record,
-                       bool keeps_incarnation);
+                       bool keeps_incarnation, std::vector<membership::Member> witnesses = {});
   void trim_offline_records(const membership::Snapshot& snapshot);
 
   // Handles a peer's PeerLeaseRenew. Success is the promise, and the reply's number is unused.
   Result<wire::NumberReply> grant_peer_lease(const PeerLeaseRenew& request);
+  Result<wire::NumberReply> accept_removal(const RemovalNotice& notice);
   Time install_view();
+  // Returns a copy of `latest_` and of `own_updates_`.
+  std::pair<std::shared_ptr<const membership::Snapshot>, OwnUpdates> remembered() const;
 
   LockedStore& locked_store_;
   Peers& peers_;
@@ -105,6 +112,7 @@ class MembershipManager {
   const std::chrono::milliseconds liveness_;
   const Hooks hooks_;
   std::atomic<bool> etcd_unreachable_ = false;
+  std::atomic<bool> relies_on_peers_ = false;  // The peers made the last extension of the lease.
   // The value of `registration_count_` for the current registration, or 0 if there may be none. The
   // heartbeat compares it before and after a renewal, to ignore a result for an older registration.
   std::atomic<std::uint64_t> registration_ = 0;
@@ -137,6 +145,8 @@ class MembershipManager {
   // grant_peer_lease() made, and gives the others time to register again after etcd has lost them.
   Time keep_members_until_;
   Time registered_at_;
+  // Set by a RemovalNotice. The lease is then not extended until the node has registered again.
+  bool is_known_removed_ = false;
 
   PeriodicThread view_thread_;  // Builds the views, which is slow for a large cluster.
   PeriodicThread poll_thread_;

@@ -15,15 +15,6 @@ bool is_at_record_limit(const membership::Snapshot& snapshot) {
   return snapshot.node_records.size() >= kMaxOfflineNodes;
 }
 
-// Turns the record's known writes into possible ones. The record may be older than the node's
-// values, so it must not cause a hard pin to be deleted.
-void downgrade_to_suspect(membership::NodeRecord& record) {
-  record.has_unlisted_writes = record.may_have_missed_writes();
-  record.all_suspect = record.all_suspect || !record.invalidated_namespaces.empty();
-  record.invalidated_namespaces.clear();
-  record.missed.emplace();
-}
-
 // Whether a record that this node has seen is now missing, or older than it was.
 bool is_lost(const membership::Snapshot& snapshot, const LastSeen& last_seen,
              const std::string& name) {
@@ -75,6 +66,13 @@ membership::NodeRecord record_after_loss(const membership::Snapshot& snapshot,
 
 }  // namespace
 
+void downgrade_to_suspect(membership::NodeRecord& record) {
+  record.has_unlisted_writes = record.may_have_missed_writes();
+  record.all_suspect = record.all_suspect || !record.invalidated_namespaces.empty();
+  record.invalidated_namespaces.clear();
+  record.missed.emplace();
+}
+
 const membership::Member* find_member(const membership::Snapshot& snapshot,
                                       const std::string& name) {
   const auto found =
@@ -117,11 +115,9 @@ bool has_lost_data(const membership::Snapshot& snapshot, const LastSeen& last_se
   const membership::NodeRecord* const own = find_record(snapshot, last_seen.name);
   return own == nullptr || own->recreated || snapshot.revision < last_seen.snapshot.revision ||
          snapshot.etcd_id != last_seen.snapshot.etcd_id ||
-         std::ranges::any_of(
-             last_seen.snapshot.node_records,
-             [&](const auto& remembered) {
-               return is_lost(snapshot, last_seen, remembered.first);
-             });
+         std::ranges::any_of(last_seen.snapshot.node_records, [&](const auto& remembered) {
+           return is_lost(snapshot, last_seen, remembered.first);
+         });
 }
 
 std::map<std::string, membership::NodeRecord> records_to_repair(

@@ -16,6 +16,10 @@ inline constexpr std::size_t kMaxOfflineNodes = 1024;
 const membership::Member* find_member(const membership::Snapshot& snapshot,
                                       const std::string& name);
 
+// Turns the record's known writes into possible ones. This is for a record that may be older than
+// the node's values, and so must not cause a hard pin to be deleted.
+void downgrade_to_suspect(membership::NodeRecord& record);
+
 // Returns the record that a starting node registers with. Fails if etcd cannot show what the node's
 // disks have missed, unless the join is forced.
 Result<membership::NodeRecord> record_at_start(const membership::Snapshot& snapshot,

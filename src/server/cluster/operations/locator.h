@@ -12,9 +12,6 @@ class Locator {
  public:
   explicit Locator(const ClusterContext& context) : context_(context) {}
 
-  static Status start() { return {}; }
-  static void stop() {}
-
   Result<wire::Locations> find(const wire::Find& request, const Time& deadline) const;
   // Returns whether each remote block is hot. With `is_read`, it first records a read of each.
   std::vector<bool> hot_blocks(std::span<const Digest> digests, bool is_read);

@@ -72,6 +72,7 @@ Result<wire::Outcomes> remove(const ClusterContext& context, const wire::Remove&
   const wire::Keys& keys = request.keys;
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   std::vector<Outcome> outcomes(digests.size(), Outcome::kNo);
+  std::vector<bool> may_be_removed(digests.size());
   TIFFIN_TRY(context.peers.retry_until(deadline, [&](const View& view) -> Status {
     TIFFIN_TRY(context.prepare_to_write(view, keys.scope));
     const LocationQuery::Options options{.depth = LocationQuery::Depth::kAllReplicas,
@@ -94,8 +95,19 @@ Result<wire::Outcomes> remove(const ClusterContext& context, const wire::Remove&
         indices.push_back(index);
     }
     if (options.writing) TIFFIN_TRY(context.missed_writes.log_writes(view, removals));
-    return query.delete_older(indices, version_limits, request.force, outcomes);
+    const Status deleted = query.delete_older(indices, version_limits, request.force, outcomes);
+    // The key had a value even if this attempt deleted none: the reply to the deletion may have
+    // been lost, or an overwrite may have deleted the value first.
+    for (const std::size_t index : indices) {
+      const bool is_overwritten = query[index].highest_version >= version_limits[index];
+      if (!query[index].replicas.empty() && (!deleted.ok() || is_overwritten))
+        may_be_removed[index] = true;
+    }
+    return deleted;
   }));
+  for (std::size_t index = 0; index < digests.size(); ++index) {
+    if (may_be_removed[index]) outcomes[index] = std::max(outcomes[index], Outcome::kYes);
+  }
   return wire::Outcomes{outcomes};
 }
 

@@ -86,8 +86,6 @@ class ReplicaSender {
       task.gone = slot == store::kNoSlot || context_.objects()[slot].version != task.version;
       if (task.gone) continue;
       descriptors_[index] = context_.local_replicas.descriptor_of(slot);
-      if (options_.requester)
-        descriptors_[index].pin = {}, descriptors_[index].meta.replication_factor = 1;
     }
   }
 
@@ -96,8 +94,7 @@ class ReplicaSender {
     std::set<std::string_view> hosts;
     std::set<std::string_view> disk_hosts;
     for (NodeIndex node_index = 0; node_index < view_.size(); ++node_index) {
-      if (node_index != view_.self && node_index == options_.requester.value_or(node_index))
-        receivers_.push_back(node_index);
+      if (node_index != view_.self) receivers_.push_back(node_index);
       if (node_index == view_.self && options_.is_move) continue;
       hosts.insert(view_.members[node_index].host);
       if (view_.members[node_index].has_disk()) disk_hosts.insert(view_.members[node_index].host);
@@ -193,6 +190,7 @@ class ReplicaMover {
       : context_(context), mode_(mode), keys_{keys.scope, {}} {
     const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
     const StoreLock lock(context.locked_store);
+    is_leaving_ = context.local_replicas.draining;
     const store::ObjectTable& objects = context.objects();
     for (std::size_t index = 0; index < digests.size(); ++index) {
       const Slot slot = objects.find(keys.scope, keys.keys[index]);
@@ -273,11 +271,12 @@ class ReplicaMover {
     KeysByNode replicas;
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       const ValueMeta& meta = local_[index].meta;
-      const std::size_t others =
-          std::max<std::size_t>(on_disk_[index] ? disks : view.size(), 2) - 1;
+      // Only a node that is leaving may reduce the number of replicas for lack of other nodes.
+      const std::size_t eligible = on_disk_[index] ? disks : view.size();
+      const std::size_t most = is_leaving_ ? std::max<std::size_t>(eligible, 2) - 1 : eligible;
       tasks.push_back({keys_.keys[index],
                        meta.version,
-                       std::min<std::size_t>(meta.replication_factor, others),
+                       std::min<std::size_t>(meta.replication_factor, most),
                        {},
                        on_disk_[index]});
       for (const LocationQuery::Replica& replica : query[index].replicas) {
@@ -299,6 +298,7 @@ class ReplicaMover {
 
   const ClusterContext& context_;
   MoveMode mode_;
+  bool is_leaving_ = false;
   wire::Keys keys_;
   std::vector<Digest> digests_;
   std::vector<ReplicaStatReply::Item> local_;

@@ -22,8 +22,6 @@ struct ReplicationOptions {
   bool evict = true;     // If false, only nodes with spare capacity accept a replica.
   bool atomic = false;   // Each receiver stores all of the values or none.
   bool is_move = false;  // The local replica will be deleted afterwards.
-  // The only receiver, if it asked for hot blocks. Its replicas are neither pinned nor repaired.
-  std::optional<NodeIndex> requester = std::nullopt;
 };
 
 // Fails unless all tasks are done, with kStoreFull if only space was lacking. Two replicas share a
