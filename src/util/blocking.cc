@@ -102,11 +102,22 @@ void WaitQueue::notify(std::size_t count) {
 
 // A waiter tries the lock after each wake-up, even a late one, so that no wake-up is wasted.
 bool Mutex::try_lock_until(Time deadline) {
-  while (!try_lock()) {
+  const auto wait = [&](const auto& should_park) {
     if (deadline != Time::max() && Clock::now() >= deadline) return false;
-    waiters_.wait(deadline, [this] { return is_locked_.load(); });
-  }
-  return true;
+    waiters_.wait(deadline, should_park);
+    return true;
+  };
+  if (try_lock()) return true;
+  if (!wait([this] { return is_locked_ || overtaken_waiters_ > 0; })) return false;
+  if (!is_locked_.exchange(true)) return true;
+  ++overtaken_waiters_;
+  bool has_lock = false;
+  while (!has_lock && wait([this] { return is_locked_.load(); }))
+    has_lock = !is_locked_.exchange(true);
+  --overtaken_waiters_;
+  // A newcomer may have parked only because of this waiter.
+  if (!has_lock) waiters_.notify_one();
+  return has_lock;
 }
 
 }  // namespace tiffin

@@ -90,9 +90,12 @@ class WaitQueue {
 };
 
 // A mutex that may be held while waiting. It must outlive every call of unlock().
+//
+// A newcomer may overtake the waiters, which is fast, but no longer once one of them has been woken
+// in vain. So a thread that unlocks and locks again at once cannot starve the others.
 class Mutex {
  public:
-  bool try_lock() { return !is_locked_.exchange(true); }
+  bool try_lock() { return overtaken_waiters_ == 0 && !is_locked_.exchange(true); }
   void lock() {
     if (Env* const env = Env::substitute()) env->allow_preemption();
     if (!try_lock()) try_lock_until(Time::max());
@@ -105,6 +108,7 @@ class Mutex {
 
  private:
   std::atomic<bool> is_locked_ = false;
+  std::atomic<unsigned> overtaken_waiters_ = 0;
   WaitQueue waiters_;
 };
 

@@ -391,7 +391,10 @@ Status MembershipManager::finish_recovery(const Recovery& recovery) {
     const Member* const member = find_member(snapshot, witness.name);
     return member != nullptr && member->process_id == witness.process_id;
   };
-  if (!record.all_suspect && !std::ranges::all_of(recovery.witnesses, is_still_running)) {
+  const bool lacks_witnesses = !recovery.witnesses.empty() &&
+                               2 * std::ranges::count_if(recovery.witnesses, is_still_running) <=
+                                   std::ssize(recovery.witnesses);
+  if (!record.all_suspect && lacks_witnesses) {
     // The poll thread sees the mark, and starts another recovery.
     NodeRecord suspect = record;
     suspect.all_suspect = true;

@@ -42,7 +42,8 @@ class MembershipManager {
     // has been unable to read etcd for longer than the liveness timeout.
     Time view_deadline;
     // The former members, if etcd lost its data after this node's lease had expired. Any of them
-    // may have written without this node, and only its process remembers that.
+    // may have written without this node, and only its process remembers that. So the values
+    // are suspect unless most of them are still running.
     std::vector<membership::Member> witnesses = {};
   };
 

@@ -109,6 +109,8 @@ Status AntiEntropy::repair_batch(const wire::Keys& keys) {
   RepairPlan plan{.version_limits = std::vector<std::uint64_t>(digests.size())};
   for (std::size_t index = 0; index < digests.size(); ++index) {
     TIFFIN_TRY(query[index].error);
+    // A node that did not reply may have an older version, so the scan must be repeated.
+    is_unfinished_ = is_unfinished_ || query[index].is_partial;
     plan_repair(query[index], index, keys.keys[index], plan);
   }
 

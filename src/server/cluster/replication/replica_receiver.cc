@@ -12,6 +12,7 @@ using std::chrono::milliseconds;
 
 // These timeouts are short, because the sender gives up on a receiver that sends nothing.
 constexpr milliseconds kKeyLockTimeout{200};
+constexpr milliseconds kReserveTimeout{1000};
 constexpr milliseconds kClaimTimeout{700};
 constexpr milliseconds kProgressInterval{100};
 constexpr std::chrono::seconds kSenderIdleTimeout{3};
@@ -57,7 +58,8 @@ class ReplicaReceiver {
   Result<wire::Outcomes> run(const ProgressCallback& report_progress) TIFFIN_REQUIRES(store_mutex) {
     reserve();
     const auto refused = std::ranges::count(outcomes_, Outcome::kNoSpace) - std::ssize(incoming_);
-    if (incoming_.empty() || (request_.atomic && refused > 0)) return wire::Outcomes{outcomes_};
+    if (incoming_.empty() || (request_.atomic && (refused > 0 || is_contended_)))
+      return wire::Outcomes{outcomes_};
     {
       const StoreUnlock unlock(context_.locked_store);
       if (named_) TIFFIN_TRY(claim());
@@ -89,27 +91,53 @@ class ReplicaReceiver {
     for (const ObjectDescriptor& descriptor : request_.descriptors) {
       if (!descriptor.parent.empty()) parents.add(request_.scope, descriptor.parent);
     }
-    store.drain_access_log();
-    for (std::size_t index = 0; index < digests_.size(); ++index) {
-      const ObjectDescriptor& descriptor = request_.descriptors[index];
-      const Slot existing = store.objects().find(request_.scope, descriptor.key);
-      if (existing != store::kNoSlot &&
-          store.objects()[existing].version >= descriptor.meta.version) {
-        outcomes_[index] = upgrade_existing(existing, index) ? Outcome::kYes : Outcome::kNo;
+    store.drain_some_hits();
+    store::WorkBudget budget;
+    const Time deadline = Clock::now() + kReserveTimeout;
+    for (std::size_t index = 0; index < digests_.size();) {
+      if (!budget.is_spent() && try_reserve(index, budget)) {
+        ++index;
         continue;
       }
-      const std::uint64_t size = descriptor.meta.size;
-      if (size > store.capacity() ||
-          !(request_.evict || has_spare_capacity(context_.locked_store, size)))
-        continue;
-      const Slot slot = store.reserve(request_.scope, descriptor.key, descriptor.parent, size);
-      if (slot == store::kNoSlot) continue;
-      store.set_cluster_version(slot, {descriptor.meta.version, descriptor.meta.replication_factor},
-                                descriptor.meta.is_atomic);
-      claims_.push_back(key_lock_.add(slot, digests_[index], descriptor.key));
-      keys_.keys.emplace_back(descriptor.key);
-      incoming_.push_back({index, slot, {store.objects().bytes_of(slot).data(), size}, {}});
+      // Other clients get the lock between two slices of eviction.
+      budget = {};
+      const StoreUnlock unlock(context_.locked_store);
+      yield();
+      if (Clock::now() > deadline || context_.locked_store.is_stopping()) return;
     }
+  }
+
+  // Returns false if the budget ran out before there was space.
+  bool try_reserve(std::size_t index, store::WorkBudget& budget) TIFFIN_REQUIRES(store_mutex) {
+    store::Store& store = context_.store();
+    const ObjectDescriptor& descriptor = request_.descriptors[index];
+    budget.spend();
+    // Another write may have locked the key while the store was unlocked.
+    if (!context_.local_replicas.await_unlocked(digests_.subspan(index, 1), Time()).ok()) {
+      outcomes_[index] = Outcome::kNo;
+      is_contended_ = true;
+      return true;
+    }
+    const Slot existing = store.objects().find(request_.scope, descriptor.key);
+    if (existing != store::kNoSlot &&
+        store.objects()[existing].version >= descriptor.meta.version) {
+      outcomes_[index] = upgrade_existing(existing, index) ? Outcome::kYes : Outcome::kNo;
+      return true;
+    }
+    const std::uint64_t size = descriptor.meta.size;
+    if (size > store.capacity() ||
+        !(request_.evict || has_spare_capacity(context_.locked_store, size)))
+      return true;
+    const store::Reserved reserved = store.try_reserve(
+        request_.scope, descriptor.key, descriptor.parent, size, kAnyNumaNode, budget);
+    if (reserved.is_pending || reserved.slot == store::kNoSlot) return !reserved.is_pending;
+    const Slot slot = reserved.slot;
+    store.set_cluster_version(slot, {descriptor.meta.version, descriptor.meta.replication_factor},
+                              descriptor.meta.is_atomic);
+    claims_.push_back(key_lock_.add(slot, digests_[index], descriptor.key));
+    keys_.keys.emplace_back(descriptor.key);
+    incoming_.push_back({index, slot, {store.objects().bytes_of(slot).data(), size}, {}});
+    return true;
   }
 
   // Raises the pin and replication factor of a value that is already here to those requested.
@@ -205,6 +233,7 @@ class ReplicaReceiver {
   const bool named_;
   LocalReplicas::KeyLock key_lock_;
   std::vector<Outcome> outcomes_;
+  bool is_contended_ = false;
   // These three have one element for each value that space was reserved for.
   std::vector<Incoming> incoming_;
   std::vector<DirectoryEntry> claims_;

@@ -72,7 +72,7 @@ bool Spiller::spill_coldest() {
 
 KeyBatches Spiller::coldest(std::uint64_t bytes) const {
   store::Store& store = context_.store();
-  store.drain_access_log();
+  store.drain_some_hits();
   KeyBatches batches;
   for (const Slot slot : store.coldest(std::min(bytes, kSpillStepBytes), kStepObjects))
     batches.add(store.objects(), slot);

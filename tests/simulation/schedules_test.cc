@@ -1,0 +1,202 @@
+// Scripted faults in the simulator, for races that random seeds reach too seldom.
+#include <gtest/gtest.h>
+
+#include "convergence.h"
+
+namespace tiffin::simulation {
+namespace {
+
+constexpr PutOptions kPinned{.pin = Pin::kHard};
+
+class ScriptedCluster {
+ public:
+  // Runs `script` on a cluster of which the first `started` hosts are serving.
+  static void run(std::uint64_t seed, std::size_t hosts, std::size_t started, bool has_disks,
+                  const std::function<void(ScriptedCluster&)>& script) {
+    auto* const cluster = new ScriptedCluster(seed, hosts, has_disks);  // See Scheduler.
+    cluster->scheduler.run([&] {
+      for (HostId host = 0; host < started; ++host) cluster->start(host);
+      cluster->scheduler.sleep_for(1s);
+      script(*cluster);
+    });
+  }
+
+  void start(HostId host) {
+    hosts[host].start_at(scheduler.now());
+    await_serving(host);
+  }
+  void await_serving(HostId host) {
+    while (hosts[host].state() != Host::State::kServing) scheduler.sleep_for(1ms);
+  }
+  void partition(HostId one, HostId other, Duration time) {
+    network.link(one, other).drops_until = scheduler.now() + time;
+    network.link(other, one).drops_until = scheduler.now() + time;
+  }
+  void cut_from_etcd(HostId host, Duration time) {
+    etcd.links[host].drops_until = scheduler.now() + time;
+  }
+
+  template <class Call>
+  auto on(HostId host, Call call) {
+    std::invoke_result_t<Call, const Client&> result = Error{};
+    run_on(scheduler, hosts[host], [&](const Client& client) { result = call(client); });
+    return result;
+  }
+  bool put(HostId host, std::string_view key, std::string_view value, const PutOptions& options) {
+    return on(host,
+              [&](const Client& client) {
+                return client.put(key, source_of(value), options, {.timeout = 300ms});
+              })
+        .ok();
+  }
+  Result<bool> remove(HostId host, std::string_view key) {
+    return on(host,
+              [&](const Client& client) { return client.remove(key, true, {.timeout = 20s}); });
+  }
+  // Returns the value, "miss" or "error".
+  std::string get(HostId host, std::string_view key) {
+    const auto view = on(host, [&](const Client& client) -> Result<std::string> {
+      const Result<std::optional<View>> found = client.view(key, {.timeout = 300ms});
+      if (!found.ok()) return found.error();
+      if (!*found) return "miss";
+      const std::span<const std::byte> bytes = found->value().bytes();
+      return std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    });
+    return view.ok() ? *view : "error";
+  }
+  std::size_t hidden_count(HostId host) {
+    return on(host, [](const Client& client) { return client.hidden(); })->size();
+  }
+  bool settles() { return Convergence(scheduler, hosts, history).await_membership(); }
+
+  Infrastructure shared;
+  Scheduler& scheduler = shared.scheduler;
+  SimulatedNetwork& network = shared.network;
+  SimulatedEtcd& etcd = shared.etcd;
+  std::deque<Host> hosts;
+  History history;
+
+ private:
+  ScriptedCluster(std::uint64_t seed, std::size_t count, bool has_disks) : shared(seed, count) {
+    while (hosts.size() < count) hosts.emplace_back(shared, hosts.size(), HostOptions{has_disks});
+  }
+};
+
+TEST(Schedules, ANodeThatJoinsFencesTheMembersThatCannotReachEtcd) {
+  ScriptedCluster::run(1, 3, 2, false, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(0, "key", "old", kPinned));
+    for (const HostId host : {0U, 1U}) cluster.cut_from_etcd(host, 30s);
+    cluster.scheduler.sleep_for(5s);
+    EXPECT_EQ(cluster.get(0, "key"), "old");
+    cluster.start(2);
+    ASSERT_TRUE(cluster.remove(2, "key").ok());
+    EXPECT_EQ(cluster.get(0, "key"), "error");
+    ASSERT_TRUE(cluster.settles());
+    EXPECT_EQ(cluster.get(0, "key"), "miss");
+  });
+}
+
+TEST(Schedules, APromiseToAPeerOutlastsTheIncarnationThatMadeIt) {
+  ScriptedCluster::run(1, 2, 2, false, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+    cluster.cut_from_etcd(0, 5s);
+    cluster.cut_from_etcd(1, 30s);
+    cluster.scheduler.sleep_for(5s);
+    cluster.partition(0, 1, 25s);
+    ASSERT_TRUE(cluster.remove(0, "key").ok());
+    EXPECT_EQ(cluster.get(1, "key"), "error");
+  });
+}
+
+TEST(Schedules, AHardPinFromTheOtherSideOfASplitIsHiddenAndNotDropped) {
+  ScriptedCluster::run(1, 2, 1, true, [](ScriptedCluster& cluster) {
+    cluster.cut_from_etcd(0, 10s);
+    cluster.partition(0, 1, 10s);
+    cluster.scheduler.sleep_for(4s);
+    cluster.start(1);
+    ASSERT_TRUE(cluster.remove(1, "key").ok());
+    ASSERT_TRUE(cluster.put(0, "key", "later", kPinned));
+    ASSERT_TRUE(cluster.settles());
+    EXPECT_EQ(cluster.hidden_count(0), 1);
+  });
+}
+
+TEST(Schedules, ARemovedNodeServesNoOldValueAfterEtcdAndItsOnlyWitnessAreGone) {
+  ScriptedCluster::run(1, 2, 2, false, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+    cluster.hosts[1].node_process().paused_until = cluster.scheduler.now() + 5s;
+    ASSERT_TRUE(cluster.remove(0, "key").ok());
+    cluster.hosts[0].crash(Host::Crash::kPowerCut, 1h);
+    cluster.etcd.restore({});
+    cluster.scheduler.sleep_for(15s);
+    EXPECT_EQ(cluster.get(1, "key"), "miss");
+    EXPECT_EQ(cluster.hidden_count(1), 1);
+  });
+}
+
+// The members notice the rollback while the returning node is between registering and reading.
+TEST(Schedules, ANodeWhoseRecordIsMarkedAsItRegistersStillJoins) {
+  for (std::uint64_t seed = 1; seed <= 20; ++seed) {
+    ScriptedCluster::run(seed, 2, 2, true, [](ScriptedCluster& cluster) {
+      const SimulatedEtcd::State backup = cluster.etcd.state();
+      cluster.hosts[1].crash(Host::Crash::kKill, 5s);
+      cluster.scheduler.sleep_for(4s);
+      ASSERT_TRUE(cluster.remove(0, "key").ok());
+      cluster.cut_from_etcd(0, cluster.scheduler.random.between(1s, 2s));
+      cluster.etcd.links[1] = {.is_slow_until = cluster.scheduler.now() + 3s, .slow_delay = 200ms};
+      cluster.etcd.restore(backup);
+      EXPECT_TRUE(cluster.settles());
+    });
+  }
+}
+
+TEST(Schedules, AnOverwriteThatFailedEndsUpOnAllNodesOrNone) {
+  for (std::size_t step = 1; step <= 30; ++step) {
+    ScriptedCluster::run(step, 2, 2, false, [&](ScriptedCluster& cluster) {
+      ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+      cluster.hosts[0].node_process().trigger = [&] { cluster.partition(0, 1, 10s); };
+      cluster.hosts[0].node_process().steps_to_trigger = step;
+      cluster.put(0, "key", "new", {.pin = Pin::kHard, .overwrite = true});
+      cluster.scheduler.sleep_for(40s);
+      EXPECT_EQ(cluster.get(0, "key"), cluster.get(1, "key")) << step;
+    });
+  }
+}
+
+TEST(Schedules, ARemovalIsReportedEvenIfItsReplyIsLost) {
+  for (std::size_t step = 1; step <= 15; ++step) {
+    ScriptedCluster::run(step, 2, 2, false, [&](ScriptedCluster& cluster) {
+      ASSERT_TRUE(cluster.put(1, "key", "value", kPinned));
+      cluster.hosts[1].node_process().trigger = [&] { cluster.network.break_connections(1, 1); };
+      cluster.hosts[1].node_process().steps_to_trigger = step;
+      EXPECT_TRUE(*cluster.remove(0, "key")) << step;
+    });
+  }
+}
+
+TEST(Schedules, AFullNodeDoesNotGiveUpAReplicaThatIsStillWanted) {
+  ScriptedCluster::run(1, 2, 2, false, [](ScriptedCluster& cluster) {
+    const std::string value(16 << 10, 'v');
+    ASSERT_TRUE(cluster.put(0, "kept", value, {.pin = Pin::kHard, .replicas = 2}));
+    for (int count = 0; count < 8; ++count) cluster.put(0, std::to_string(count), value, kPinned);
+    cluster.hosts[1].crash(Host::Crash::kKill, 1h);
+    EXPECT_TRUE(cluster.get(0, "kept") == value);
+  });
+}
+
+TEST(Schedules, AReadUsesAnotherReplicaIfAPowerCutHasTornTheLocalOne) {
+  for (std::uint64_t seed = 1; seed <= 60; ++seed) {
+    ScriptedCluster::run(seed, 2, 2, true, [](ScriptedCluster& cluster) {
+      const std::string value(8 << 10, 'v');
+      cluster.hosts[0].drive.max_latency = 20ms;
+      ASSERT_TRUE(cluster.put(0, "key", value, {.pin = Pin::kHard, .replicas = 2}));
+      cluster.scheduler.sleep_for(cluster.scheduler.random.between(0ms, 60ms));
+      cluster.hosts[0].crash(Host::Crash::kPowerCut, 10ms);
+      ASSERT_TRUE(cluster.settles());
+      EXPECT_TRUE(cluster.get(0, "key") == value);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace tiffin::simulation
