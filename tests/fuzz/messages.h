@@ -7,6 +7,7 @@
 #include "protocol/transport/messages.h"
 #include "protocol/wire/block_messages.h"
 #include "server/cluster/common/messages.h"
+#include "server/cluster/membership/removal_notices.h"
 
 namespace tiffin::fuzz {
 
@@ -40,7 +41,7 @@ using PeerRequests =
                  cluster::DeleteOlder, cluster::PullReplicas, cluster::AcquireLease,
                  cluster::ReleaseLease, cluster::SetReplicaPin, cluster::InvalidateNamespace,
                  cluster::ListLocal, cluster::FlushLocal, cluster::DescribeNode,
-                 cluster::PeerLeaseRenew, cluster::StopNotice, cluster::ReadLog,
+                 cluster::PeerLeaseRenew, cluster::StopNotice, cluster::RemovalNotice, cluster::ReadLog,
                  cluster::MakeDurable, transport::Read, transport::Write>;
 
 using Replies =

@@ -42,7 +42,7 @@ void put_heap_on_huge_pages() {
 
 [[noreturn]] void run_child(std::uint64_t seed, bool is_verbose, Report& report) {
   // A busy loop hits the first limit, and a deadlock on a real mutex the second.
-  constexpr rlimit kCpuSeconds{60, 60};
+  constexpr rlimit kCpuSeconds{20, 20};
   ::setrlimit(RLIMIT_CPU, &kCpuSeconds);
   ::alarm(120);
   put_heap_on_huge_pages();

@@ -66,7 +66,7 @@ Result<wire::NumberReply> flush_locally(const ClusterContext& context,
   StoreLock lock(context.locked_store);
   store::DiskTier& disk = context.store().disk();
   if (!disk.exists()) return wire::NumberReply{};
-  const Clock::duration allowance = transfer_allowance(disk.writes().backlog_bytes());
+  const Clock::duration allowance = transfer_allowance(disk.writes().unwritten_bytes());
   const Time deadline = Clock::now() + kFlushTimeout + allowance;
   TIFFIN_TRY(context.locked_store.wait_for_disk(
       deadline, [&](auto done) { disk.flush(std::move(done)); },

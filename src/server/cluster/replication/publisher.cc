@@ -51,7 +51,7 @@ Time Publisher::run() {
   const auto is_done = [](const Outbox& outbox) {
     return outbox.stage == Stage::kSynced && outbox.backlog.empty();
   };
-  if (std::ranges::all_of(outboxes_, is_done)) {
+  if (unrouted_.empty() && std::ranges::all_of(outboxes_, is_done)) {
     synced_view_ = view_->fingerprint;
     retry_after_ = {};
     const StoreLock lock(locked_store_);
@@ -77,23 +77,20 @@ void Publisher::switch_to(ViewPtr view) {
 // A named key's record must remain for as long as a crash could bring its value back.
 Status Publisher::route_changes() {
   StoreLock lock(locked_store_);
-  const std::vector<DirectoryEntry> changes = local_replicas_.take_changes();
+  if (unrouted_.empty()) unrouted_ = local_replicas_.take_changes();
+  lock.unlock();
   const auto deletes_named_key = [](const DirectoryEntry& entry) {
     return entry.named && entry.meta.size == 0;
   };
   const auto is_about_to_sync = [](const Outbox& outbox) {
     return outbox.stage == Stage::kScanned;
   };
-  if (std::ranges::any_of(changes, deletes_named_key) ||
+  if (std::ranges::any_of(unrouted_, deletes_named_key) ||
       std::ranges::any_of(outboxes_, is_about_to_sync)) {
-    const Status durable = locked_store_.wait_for_erasures(Clock::now() + kShortTimeout);
-    if (!durable.ok()) {
-      for (const DirectoryEntry& entry : changes) local_replicas_.queue(entry);
-      return durable;
-    }
+    const StoreLock wait_lock(locked_store_);
+    TIFFIN_TRY(locked_store_.wait_for_erasures(Clock::now() + kShortTimeout));
   }
-  lock.unlock();
-  for (const DirectoryEntry& entry : changes) {
+  for (const DirectoryEntry& entry : std::exchange(unrouted_, {})) {
     for (const NodeIndex directory_node : view_->directory_nodes(entry.digest)) {
       Outbox& outbox = outboxes_[directory_node];
       if (outbox.backlog.size() >= kMaxBacklog) outbox = {.has_gaps = true};

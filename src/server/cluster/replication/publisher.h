@@ -57,6 +57,7 @@ class Publisher {
   std::atomic<std::uint64_t> synced_view_ = 0;
   ViewPtr view_;
   ViewPtr previous_;
+  std::vector<DirectoryEntry> unrouted_;  // Changes that wait for the disk to erase their values.
   std::vector<Outbox> outboxes_;  // By node index.
   Time last_run_;
   Clock::duration retry_after_{};

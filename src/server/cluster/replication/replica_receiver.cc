@@ -241,9 +241,11 @@ class ReplicaReceiver {
   std::vector<DirectoryEntry> stored_;
 };
 
-Status await_readiness(const ClusterContext& context, std::span<const Digest> digests,
+Status await_readiness(const ClusterContext& context, const PullReplicas& request, std::span<const Digest> digests,
                        Time deadline) TIFFIN_REQUIRES(store_mutex) {
-  while (context.store().disk().writes().is_backlog_full()) {
+  Pin strongest = Pin::kNone;
+  for (const ObjectDescriptor& descriptor : request.descriptors) strongest = std::max(strongest, descriptor.pin.pin);
+  while (context.store().disk().writes().must_wait(request.scope.kind, strongest)) {
     if (!context.locked_store.wait_for_change(deadline))
       return fail(Code::kUnavailable, "its disk is behind; check the drive");
   }
@@ -261,7 +263,7 @@ Result<wire::Outcomes> receive_replicas(const ClusterContext& context, const Pul
   StoreLock lock(context.locked_store);
   const Time arrived_at = Clock::now();
   const auto attempt = [&]() TIFFIN_REQUIRES(store_mutex) -> Result<wire::Outcomes> {
-    TIFFIN_TRY(await_readiness(context, digests, arrived_at + kKeyLockTimeout));
+    TIFFIN_TRY(await_readiness(context, request, digests, arrived_at + kKeyLockTimeout));
     TIFFIN_LET(view, context.peers.require_same_view(request.envelope));
     TIFFIN_TRY(context.check_fence(request.scope));
     if (context.local_replicas.draining)
