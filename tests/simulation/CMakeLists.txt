@@ -7,7 +7,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/(main|schedules_test).cc$")
 add_library(tiffin_simulator STATIC ${sources})
-target_link_libraries(tiffin_simulator PUBLIC tiffin_client tiffin_node tiffin_warnings)
+target_link_libraries(tiffin_simulator PUBLIC tiffin_kv tiffin_node tiffin_warnings)
 target_compile_options(tiffin_simulator PRIVATE -O1)
 tiffin_use_precompiled_headers(tiffin_simulator)
 

@@ -10,6 +10,7 @@
 #include <map>
 
 #include "message_costs.h"
+#include "prompts.h"
 #include "scenario.h"
 #include "util/thread.h"
 
@@ -126,6 +127,7 @@ int run(int argc, char** argv) {
   ::getrlimit(RLIMIT_NOFILE, &descriptors);
   descriptors.rlim_cur = descriptors.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &descriptors);
+  prepare_prompts();
   if (replay) options = {.first = *replay, .count = 1, .is_verbose = true};
   return (nodes > 0 ? print_message_costs(nodes) : run_seeds(options)) ? 0 : 1;
 }

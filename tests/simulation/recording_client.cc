@@ -21,20 +21,6 @@ Result<bool> has_succeeded(const Result<T>& result) {
 
 }  // namespace
 
-template <class Call>
-auto RecordingClient::timed(std::string_view name, Call call) {
-  // The client notices a deadline within 50 ms, and time spent on transfers does not count.
-  constexpr std::chrono::milliseconds kSlack{100};
-  const Time start = Clock::now();
-  auto result = call(CallOptions{.timeout = timeout});
-  if (const Duration took = Clock::now() - start; took > timeout + kSlack) {
-    history_.violate("a call outlives its deadline",
-                     fmt::format("{} on host {} took {} ms of {}, until {:.6f}", name, host_.id,
-                                 took / 1ms, timeout / 1ms, seconds_of(scheduler_.now())));
-  }
-  return result;
-}
-
 bool RecordingClient::put(std::span<const Key> keys, const PutOptions& options,
                           std::size_t max_size) {
   std::vector<Operation*> puts;

@@ -29,14 +29,28 @@ class RecordingClient {
     return client_.in_namespace(key.namespace_name)->with_kind(key.kind);
   }
 
+  // Returns call(options), and checks how long it took.
+  template <class Call>
+  auto timed(std::string_view name, Call call) {
+    // The client notices a deadline within 50 ms, and time spent on transfers does not count.
+    constexpr std::chrono::milliseconds kSlack{100};
+    const Time start = Clock::now();
+    auto result = call(CallOptions{.timeout = timeout});
+    if (const Duration took = Clock::now() - start; took > timeout + kSlack) {
+      history_.violate("a call outlives its deadline",
+                       fmt::format("{} on host {} took {} ms of {}, until {:.6f}", name, host_.id,
+                                   took / 1ms, timeout / 1ms, seconds_of(scheduler_.now())));
+    }
+    return result;
+  }
+
+  History& history() { return history_; }
+
   Duration timeout = 5s;
 
  private:
   Operation& begin(Operation operation);
   void end(Operation& operation, const Result<bool>& result);
-  // Returns call(options), and checks how long it took.
-  template <class Call>
-  auto timed(std::string_view name, Call call);
   Result<bool> identify(Operation& read, std::string_view bytes);
 
   Scheduler& scheduler_;

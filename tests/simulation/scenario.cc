@@ -74,7 +74,9 @@ class Scenario {
     std::vector<FinalState> states;
     if (!convergence.await_agreement(workload.keys(), states) || !convergence.await_idle())
       return {};
-    return check(history_, states, calm_at);
+    Coverage coverage = check(history_, states, calm_at);
+    coverage.hits += workload.loaded_blocks();
+    return coverage;
   }
 
   // The last host sometimes joins late.

@@ -10,7 +10,7 @@ Workload::Workload(Scheduler& scheduler)
       tick_(random_.between(50ms, 400ms)),
       max_size_(std::size_t{256} << random_.below(7)),
       max_replicas_(1 + static_cast<unsigned>(random_.below(3))) {
-  const std::array<std::pair<Action, std::size_t>, 13> max_weights{{
+  const std::array<std::pair<Action, std::size_t>, 15> max_weights{{
       {&Workload::put_contended, 12},
       {&Workload::put_pin_once, 8},
       {&Workload::overwrite_pin, 6},
@@ -19,6 +19,8 @@ Workload::Workload(Scheduler& scheduler)
       {&Workload::remove_old_pin, 3},
       {&Workload::get, 20},
       {&Workload::lease, 3},
+      {&Workload::save_kv, 3},
+      {&Workload::load_kv, 6},
       {&Workload::set_pin, 2},
       {&Workload::invalidate, 1},
       {&Workload::flush, 4},
@@ -97,12 +99,20 @@ void Workload::remove_old_pin(RecordingClient& client) {
   if (!pins_.empty()) client.remove(Key(random_.pick(pins_)), true);
 }
 
+void Workload::load_kv(RecordingClient& client) {
+  const std::size_t number = random_.below(16);
+  const std::size_t loaded = load_prompt(client, number, random_.one_in(2));
+  loaded_blocks_ += loaded;
+}
+
 void Workload::set_pin(RecordingClient& client) {
   client.set_pin(random_.pick(contended_), random_.one_in(2) ? Pin::kHard : Pin::kNone);
 }
 
 void Workload::invalidate(RecordingClient& client) {
-  client.invalidate(random_.one_in(2) ? "contended" : "blocks");
+  constexpr std::array<std::string_view, 4> kNames{"contended", "contended", "blocks",
+                                                   kPromptNamespace};
+  client.invalidate(std::string(random_.pick(kNames)));
 }
 
 std::vector<Key> Workload::any_keys() {

@@ -1,7 +1,7 @@
 // The calls that the simulated clients make while the faults last.
 #pragma once
 
-#include "recording_client.h"
+#include "prompts.h"
 
 namespace tiffin::simulation {
 
@@ -14,6 +14,7 @@ class Workload {
   void run(RecordingClient& client, Time end);
   // Every key that a call may have used.
   std::vector<Key> keys() const;
+  std::uint64_t loaded_blocks() const { return loaded_blocks_; }
 
  private:
   using Action = void (Workload::*)(RecordingClient&);
@@ -26,6 +27,8 @@ class Workload {
   void remove_old_pin(RecordingClient& client);
   void get(RecordingClient& client) { client.get(any_keys()); }
   void lease(RecordingClient& client) { client.lease_and_get(any_keys()); }
+  void save_kv(RecordingClient& client) { save_prompt(client, random_.below(16)); }
+  void load_kv(RecordingClient& client);
   void set_pin(RecordingClient& client);
   void invalidate(RecordingClient& client);
   void flush(RecordingClient& client) { client.flush(); }
@@ -46,6 +49,7 @@ class Workload {
   std::vector<Key> pins_;         // Hard pins that racing clients put once.
   std::vector<Key> blocks_;
   Time last_pin_at_;
+  std::uint64_t loaded_blocks_ = 0;
 };
 
 }  // namespace tiffin::simulation

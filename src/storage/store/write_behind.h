@@ -61,7 +61,6 @@ class WriteBehind {
   bool must_wait(KeyKind kind, Pin pin) const {
     return backlog_.is_full(kind) && (pin == Pin::kHard || (kind == KeyKind::kNamed && !is_slow()));
   }
-  bool is_backlog_full() const { return must_wait(KeyKind::kNamed, Pin::kHard); }
   const Error& last_skip() const { return last_skip_; }
   std::uint64_t skips() const { return skips_; }
   std::uint64_t errors() const { return errors_; }
