@@ -171,14 +171,7 @@ void Channel::poll_socket(Lock& lock, Time until) {
   std::array<pollfd, 2> watched{
       {{stream_.socket().get(), events, 0}, {wake_.fd().get(), POLLIN, 0}}};
   lock.unlock();
-  const Time spin_until = Clock::now() + kSpinTime;
-  while (::poll(watched.data(), watched.size(), 0) == 0) {
-    if (Clock::now() >= spin_until) {
-      poll_until(watched, until);
-      break;
-    }
-    yield();
-  }
+  if (!spin_until_ready(watched)) poll_until(watched, until);
   lock.lock();
 
   if (watched[1].revents != 0) wake_.clear();
@@ -187,6 +180,21 @@ void Channel::poll_socket(Lock& lock, Time until) {
   while (const std::optional<wire::Frame> frame = stream_.next_frame()) dispatch_frame(*frame);
   if (!open || !stream_.flush()) mark_disconnected(disconnected_error());
   if (stream_.oversized()) mark_disconnected(malformed_reply());
+}
+
+// Yielding lets the node run if it shares this core. But a busy thread that shares it keeps it for
+// a whole time slice, whereas a sleeping thread would preempt that thread when the reply arrives.
+bool Channel::spin_until_ready(std::span<pollfd> watched) {
+  constexpr std::chrono::microseconds kLostCoreTime{500};
+  constexpr std::chrono::milliseconds kPauseAfterLostCore{250};
+  const Time start = Clock::now();
+  for (Time now = start; ::poll(watched.data(), watched.size(), 0) == 0;) {
+    if (now < next_spin_ || now - start >= kSpinTime) return false;
+    yield();
+    now = Clock::now();
+    if (now - start > kLostCoreTime) next_spin_ = now + kPauseAfterLostCore;
+  }
+  return true;
 }
 
 void Channel::dispatch_frame(const wire::Frame& frame) {

@@ -116,12 +116,15 @@ class Channel {
   void wait_until(Lock& lock, PendingRequest& pending, Time until,
                   const std::function<bool()>& is_done);
   void poll_socket(Lock& lock, Time until);
+  // Only the reading thread calls this, without the mutex. Returns whether a descriptor is ready.
+  bool spin_until_ready(std::span<pollfd> watched);
   void dispatch_frame(const wire::Frame& frame);
   void mark_disconnected(const Error& reason);
   void set_failure(const Error& reason);
 
   std::atomic<std::uint64_t> last_id_ = 0;
   std::atomic<bool> has_failed_ = false;
+  Time next_spin_;  // Belongs to the reading thread.
 
   std::mutex mutex_;  // Guards all below.
   wire::Stream stream_;

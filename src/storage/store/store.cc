@@ -107,13 +107,6 @@ std::uint64_t Store::quota_of(std::string_view ns) const {
   return account != nullptr ? account->limit : 0;
 }
 
-void Store::trim_to_quotas() {
-  for (const auto& [ns, account] : tiers_.quotas().accounts()) {
-    while (account.used > account.limit && evictor_.evict_from(account)) {
-    }
-  }
-}
-
 bool Store::has_free_bytes(std::uint64_t bytes) {
   for (WorkBudget budget;
        free_bytes() < bytes + evictor_.slack_for_locality() && !budget.is_spent(); budget.spend()) {

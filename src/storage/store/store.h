@@ -109,8 +109,6 @@ class Store {
   void set_quota(const std::string& ns, std::uint64_t bytes) { tiers_.quotas().set(ns, bytes); }
   // Returns 0 if the namespace has no quota.
   std::uint64_t quota_of(std::string_view ns) const;
-  // Evicts restored objects that exceed a quota. Only hard pins can remain above it.
-  void trim_to_quotas();
 
   // Fails if values with this total footprint cannot all be reserved now.
   Progress may_fit(std::string_view ns, std::uint64_t bytes, WorkBudget& budget);
