@@ -58,6 +58,8 @@ class LockedStore {
     header_.sole_member_epoch.set(is_sole_member ? ++sole_member_epoch_ : 0);
   }
   bool is_stopping() const { return stopping_; }
+  // Whether a thread is waiting for the mutex.
+  bool is_contended() const { return contenders_ > 0; }
 
   store::Store& store() TIFFIN_REQUIRES(store_mutex) {
     store_mutex.assert_held();
@@ -112,7 +114,9 @@ class LockedStore {
   friend class StoreUnlock;
 
   void lock() {
+    ++contenders_;
     mutex_.lock();
+    --contenders_;
     StoreMutex::is_held_by_this_thread_ = true;
   }
   void unlock() {
@@ -128,6 +132,7 @@ class LockedStore {
   shm::ReaderTable reader_;
   std::atomic<bool> stopping_ = false;
   std::uint64_t sole_member_epoch_ = 0;
+  std::atomic<unsigned> contenders_ = 0;
   Mutex mutex_;
   ConditionVariable changed_;
   InflightReads inflight_reads_ TIFFIN_GUARDED_BY(store_mutex);

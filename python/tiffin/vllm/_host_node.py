@@ -15,7 +15,7 @@ import tiffin
 from tiffin.vllm._log import log
 from tiffin.vllm._settings import Settings
 
-# A node scans its disks before it accepts clients.
+# A node accepts clients while it scans its disks, unless they may hold hard-pinned blocks.
 _START_SECONDS = 120.0
 _POLL_SECONDS = 0.02
 

@@ -48,12 +48,16 @@ bool RequestDispatcher::handle(SessionId session, const wire::Frame& frame) {
 }
 
 Time RequestDispatcher::serve_postponed() {
-  if (postponed_.count() == 0 || locked_store_.disk().is_starting()) return Time::max();
-  const PostponedRequests::Request request = postponed_.take_oldest();
-  if (!serve_frame(request.id,
-                   {.type = request.type, .id = request.id.second, .body = request.body}))
-    responder_.respond_with_error(request.id, invalid("the request is malformed"));
-  return Clock::now();
+  // New requests queue behind these, so a turn must serve more than usually arrive in one.
+  constexpr unsigned kMaxRequests = 32;
+  if (locked_store_.disk().is_starting()) return Time::max();
+  for (unsigned served = 0; postponed_.count() > 0; ++served) {
+    if (served == kMaxRequests) return Clock::now();
+    const PostponedRequests::Request request = postponed_.take_oldest();
+    if (!serve_frame(request.id, {request.type, request.id.second, request.body}))
+      responder_.respond_with_error(request.id, invalid("the request is malformed"));
+  }
+  return Time::max();
 }
 
 bool RequestDispatcher::serve_frame(RequestId request, const wire::Frame& frame) {

@@ -39,7 +39,7 @@ class RequestDispatcher {
 
  private:
   bool serve_frame(RequestId request, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
-  // Serves one postponed request, if it can. Returns when to call again.
+  // Serves some postponed requests, if it can. Returns when to call again.
   Time serve_postponed() TIFFIN_REQUIRES(store_mutex);
   // The part of serve_frame() for monitoring and for an operator's commands.
   bool handle_administration(RequestId request, const wire::Frame& frame)

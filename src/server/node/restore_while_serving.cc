@@ -1,7 +1,5 @@
 #include "server/node/restore_while_serving.h"
 
-#include <atomic>
-
 #include "util/log.h"
 #include "util/thread.h"
 
@@ -21,7 +19,6 @@ class EarlyOpening {
     thread_ = std::move(thread);
     return {};
   }
-  bool has_begun() const { return has_begun_; }
 
   // Must be called without the store's lock. Returns whether the server is open.
   Result<bool> finish() {
@@ -32,7 +29,7 @@ class EarlyOpening {
     finished_.notify_one();
     if (thread_.joinable()) thread_.join();
     TIFFIN_TRY(opened_);
-    return has_begun();
+    return has_begun_;
   }
 
  private:
@@ -55,13 +52,12 @@ class EarlyOpening {
   std::mutex mutex_;
   ConditionVariable finished_;
   bool is_finished_ = false;
-  std::atomic<bool> has_begun_ = false;
+  bool has_begun_ = false;  // This and the next are read only after the thread has ended.
   Status opened_;
   Thread thread_;
 };
 
-Status start_disk_tier(LockedStore& locked_store, const NodeOptions& options,
-                       const EarlyOpening& opening) {
+Status start_disk_tier(LockedStore& locked_store, const NodeOptions& options) {
   const store::LockSharing sharing{
       .unlock =
           [&](const std::function<void()>& work) {
@@ -74,7 +70,7 @@ Status start_disk_tier(LockedStore& locked_store, const NodeOptions& options,
       .yield =
           [&] {
             store_mutex.assert_held();
-            if (!opening.has_begun()) return;
+            if (!locked_store.is_contended()) return;
             locked_store.wakeup().notify();
             locked_store.wait_for_change(Clock::now() + std::chrono::milliseconds(10));
           }};
@@ -94,7 +90,7 @@ Result<bool> restore_while_serving(LockedStore& locked_store, Server& server,
   EarlyOpening opening(server, options);
   // Without a path, nobody can know the node's address before it has started.
   if (!options.socket_path.empty()) TIFFIN_TRY(opening.start());
-  const Status started = start_disk_tier(locked_store, options, opening);
+  const Status started = start_disk_tier(locked_store, options);
   Result<bool> is_open = opening.finish();
   TIFFIN_TRY(started);
   return is_open;

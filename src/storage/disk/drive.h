@@ -85,7 +85,7 @@ class Drive {
   std::uint64_t written_bytes_ = 0;
   std::uint64_t charged_bytes_ = 0;  // The part of written_bytes() that is counted in the header.
   std::uint64_t unsubmitted_bytes_ = 0;
-  std::uint64_t start_errors_ = 0;
+  std::atomic<std::uint64_t> start_errors_ = 0;  // Counted without the store's lock.
   std::unique_ptr<MetadataWriter> metadata_writer_;
   std::unique_ptr<IoQueue> queue_;
   std::unique_ptr<IoEngine> engine_;

@@ -375,3 +375,15 @@ def test_flush_succeeds_on_a_full_ext4_file_system(folder):
             store.flush()
     finally:
         subprocess.run(["umount", "--lazy", mount], check=True)
+
+
+def test_a_value_that_is_corrupt_on_the_local_disk_is_read_from_a_replica(cluster):
+    local, _ = cluster.start(2, disk="8MiB")
+    local.put("key", value(1), tiffin.Pin.HARD, replicas=2)
+    local.flush()
+    assert local.demote(["key"]) == [True]
+    with (cluster.folder / "disk-0" / "tiffin.payloads").open("r+b") as payloads:
+        payloads.seek(payloads.read().index(value(1)))
+        payloads.write(b"damage")
+    assert local.get("key") == value(1)
+    assert local.stats()["disk_errors"] == 1
