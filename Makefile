@@ -21,7 +21,7 @@ WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
 # Without --verbose, pip hides the compiler's progress.
 BUILD_WHEEL = $(BIN)/pip wheel --verbose --no-build-isolation --no-deps --wheel-dir build/dist
 
-.PHONY: demo serve test test-full test-python test-root test-peers test-vllm test-gpu fuzz soak \
+.PHONY: demo serve test test-full test-python test-root test-peers test-vllm test-gpu fuzz simulate soak \
 	bench bench-vllm bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system \
 	cluster-tools test-tools environments
 
@@ -92,6 +92,12 @@ fuzz:
 	cmake --preset asan $(CMAKE_FLAGS)
 	cmake --build --preset asan --target tiffin_fuzz
 	tests/fuzz/run build/asan/tests/fuzz/tiffin_fuzz $(FLAGS)
+
+# FLAGS='--replay 42' instead prints the events of one seed: docs/simulation.md.
+simulate: | system
+	cmake --preset release $(CMAKE_FLAGS)
+	cmake --build --preset release --target tiffin_simulation
+	build/release/tiffin_simulation $(or $(FLAGS),--seeds 10000)
 
 soak: .venv/tiffin.installed | cluster-tools
 	PYTHONPATH=tests/python/support $(BIN)/python tests/soak/soak.py $(FLAGS)

@@ -111,7 +111,7 @@ class Scenario {
   // A running node that etcd has removed got no notice, and none of its peers is left in etcd.
   void detect_split_by_partition(std::string_view message) {
     for (const Host& host : hosts_) {
-      if (message.ends_with(address_of(host.id)) && host.state() != Host::State::kDown &&
+      if (message.ends_with(address_of(host.id)) && host.state() >= Host::State::kServing &&
           !shared_.etcd.has_member_known_to(host.id))
         history_.split_at = std::min(history_.split_at, scheduler_.now());
     }
