@@ -150,6 +150,21 @@ TEST(Schedules, ANodeWhoseRecordIsMarkedAsItRegistersStillJoins) {
   }
 }
 
+TEST(Schedules, AMissedInvalidationDeletesNoHardPinThatWasPutAfterIt) {
+  ScriptedCluster::run(1, 2, 2, false, [](ScriptedCluster& cluster) {
+    const auto blocks = [](const Client& client) { return client.with_kind(KeyKind::kBlock); };
+    cluster.cut_from_etcd(1, 6s);
+    cluster.scheduler.sleep_for(4s);
+    ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.invalidate(); }).ok());
+    const Result<bool> stored = cluster.on(1, [&](const Client& client) {
+      return blocks(client).put("block", source_of("value"), kPinned);
+    });
+    ASSERT_TRUE(stored.ok() && cluster.settles());
+    EXPECT_TRUE(
+        *cluster.on(1, [&](const Client& client) { return blocks(client).exists("block"); }));
+  });
+}
+
 TEST(Schedules, AnOverwriteThatFailedEndsUpOnAllNodesOrNone) {
   for (std::size_t step = 1; step <= 30; ++step) {
     ScriptedCluster::run(step, 2, 2, false, [&](ScriptedCluster& cluster) {

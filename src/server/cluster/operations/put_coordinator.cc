@@ -26,7 +26,14 @@ class PutCoordinator {
   }
 
   Result<wire::Outcomes> run(const PutHooks& hooks) {
-    TIFFIN_TRY(put_.kind == KeyKind::kNamed ? store_named_keys() : store_blocks());
+    const Status stored = context_.peers.retry_until(budget_.deadline(), [&](const View& view) {
+      return put_.kind == KeyKind::kNamed ? claim_and_store(view) : store_blocks();
+    });
+    if (!stored.ok()) {
+      const StoreLock lock(context_.locked_store);
+      for (const Slot slot : put_.slots) context_.store().abort(slot);
+      return stored.error();
+    }
     hooks.on_stored(digests_);  // Wakes the clients that wait for these keys.
     const Status copied = replicate();
     const Status replaced = delete_older_versions();
@@ -42,6 +49,13 @@ class PutCoordinator {
  private:
   Status store_blocks() {
     StoreLock lock(context_.locked_store);
+    // A removed node applies the invalidations that it missed when it rejoins. They must not delete
+    // a hard pin that was put after them.
+    if (put_.pin.pin == Pin::kHard && !context_.locked_store.serves_named_keys()) {
+      return fail(Code::kUnavailable,
+                  "this node is cut off from the cluster, or joining it, and takes no hard pins; "
+                  "check etcd and the network");
+    }
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       context_.store().set_cluster_version(put_.slots[index], {0, put_.replicas}, put_.atomic);
       // Records the slot's digest and a sequence number, which make up its directory entry.
@@ -54,15 +68,6 @@ class PutCoordinator {
     lock.unlock();
     context_.publisher.publish_now(entries, budget_.deadline());
     return {};
-  }
-
-  Status store_named_keys() {
-    Status stored = context_.peers.retry_until(
-        budget_.deadline(), [&](const View& view) { return claim_and_store(view); });
-    if (stored.ok()) return stored;
-    const StoreLock lock(context_.locked_store);
-    for (const Slot slot : put_.slots) context_.store().abort(slot);
-    return stored;
   }
 
   // One attempt at steps 1 and 2 of the header. A claim is a location record that is sent to the
