@@ -139,25 +139,31 @@ void Drive::add(Direction direction, IoRequest request) {
   (direction == Direction::kRead ? reads_ : writes_).push_back(std::move(request));
 }
 
-void Drive::submit() {
-  allocator_.close_page();
-  submit_payloads();
+void Drive::submit(bool more_writes_follow) {
+  constexpr std::size_t kMaxHeldWrites = 512;
+  constexpr std::uint64_t kMaxHeldBytes = 256 * kKiB;
+  submit_reads();
+  if (!more_writes_follow || writes_.size() >= kMaxHeldWrites ||
+      unsubmitted_bytes_ >= kMaxHeldBytes) {
+    allocator_.close_page();
+    unsubmitted_bytes_ = 0;
+    submit_requests(Direction::kWrite);
+  }
   metadata_writer_->submit();
   if (const auto& growth = allocator_.growth();
       growth && !std::exchange(has_submitted_growth_, true))
     metadata_writer_->grow_records(*growth);
 }
 
-void Drive::submit_payloads() {
-  unsubmitted_bytes_ = 0;
-  for (const Direction direction : {Direction::kRead, Direction::kWrite}) {
-    const bool reading = direction == Direction::kRead;
-    auto operations = Operation::plan(direction, std::exchange(reading ? reads_ : writes_, {}));
-    operations_ += operations.size();
-    for (const auto& operation : operations)
-      (reading ? read_bytes_ : written_bytes_) += operation->bytes();
-    queue_->add(std::move(operations));
-  }
+void Drive::submit_reads() { submit_requests(Direction::kRead); }
+
+void Drive::submit_requests(Direction direction) {
+  const bool reading = direction == Direction::kRead;
+  auto operations = Operation::plan(direction, std::exchange(reading ? reads_ : writes_, {}));
+  operations_ += operations.size();
+  for (const auto& operation : operations)
+    (reading ? read_bytes_ : written_bytes_) += operation->bytes();
+  queue_->add(std::move(operations));
 }
 
 std::vector<IoCompletion> Drive::take_completions() {

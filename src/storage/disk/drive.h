@@ -50,11 +50,12 @@ class Drive {
     return extends_beyond(pieces, files_.payloads->size());
   }
 
-  // Requests are buffered until submit(), so that adjacent ones can be merged.
+  // Requests are buffered until submit(), so that adjacent ones can be merged. If more writes
+  // follow at once, a few small ones stay buffered, so that they fill their pages.
   void add(Direction direction, IoRequest request);
-  void submit();
-  // Like submit(), but changes to the records stay buffered.
-  void submit_payloads();
+  void submit(bool more_writes_follow);
+  // Unlike submit(), this changes no file.
+  void submit_reads();
   void sync(std::uint64_t sequence);
   std::vector<IoCompletion> take_completions();
   // Whether an allocation that has failed may succeed after the next completion event.
@@ -70,6 +71,7 @@ class Drive {
 
  private:
   bool reserve_payloads();
+  void submit_requests(Direction direction);
 
   DiskOptions options_;
   Fd lock_;

@@ -40,14 +40,14 @@ Status DiskTier::close() {
 }
 
 void DiskTier::process_completions() {
-  constexpr unsigned kMaxCompletions = 256;
   promoter_.begin_turn();
   bool any = false;
   for (const auto& drive : drives_) {
     const std::vector<disk::IoCompletion> taken = drive->take_completions();
     completions_.insert(completions_.end(), taken.begin(), taken.end());
   }
-  for (unsigned step = 0; step < kMaxCompletions && !completions_.empty(); ++step) {
+  for (WorkBudget budget = WorkBudget::timed(); !completions_.empty() && !budget.is_spent();
+       budget.spend()) {
     any = true;
     const disk::IoCompletion completion = completions_.front();
     completions_.pop_front();
@@ -74,7 +74,7 @@ Time DiskTier::advance(Time now) {
     return completions_.empty() && !promoter_.is_making_space() ? retries_due : now;
   };
   if (is_starting()) {
-    for (const auto& drive : drives_) drive->submit_payloads();
+    for (const auto& drive : drives_) drive->submit_reads();
     const bool syncs = phase_ == Phase::kCommitting && durability_.waiters() > 0;
     return std::min(reads_due(), syncs ? durability_.advance(now) : Time::max());
   }
@@ -83,7 +83,7 @@ Time DiskTier::advance(Time now) {
   overwrites_.advance(writes_.skips(), writes_.last_skip());
   const Time scrub_due = scrubber_.advance(now);
   const Time sync_due = durability_.advance(now);
-  for (const auto& drive : drives_) drive->submit();
+  for (const auto& drive : drives_) drive->submit(writes_due <= now || !completions_.empty());
   return std::min({reads_due(), writes_due, scrub_due, sync_due});
 }
 

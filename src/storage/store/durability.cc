@@ -14,11 +14,6 @@ constexpr std::chrono::seconds kStallAfter{30};
 
 bool Durability::stalled(Time now) const { return syncing_ && now - last_start_ > kStallAfter; }
 
-std::uint64_t Durability::Erasures::drives_of(KeyHash key) const {
-  const auto found = keys.find(key);
-  return all_keys | (found != keys.end() ? found->second : 0);
-}
-
 bool Durability::at_risk(std::string_view key) const {
   const KeyHash hash = hash_key(key);
   return (next_.drives_of(hash) | running_.drives_of(hash) | failed_.drives_of(hash)) != 0 ||
@@ -45,8 +40,8 @@ void Durability::keep_failed_erasures() {
   const auto keep = [&](const Erasures& erasures) {
     failed_.all_keys |= erasures.all_keys & failed;
     failed_drives_ |= failed_.all_keys;
-    for (const auto& [key, drives] : erasures.keys) {
-      if ((drives & failed) != 0) failed_.keys[key] |= drives & failed;
+    for (const auto& [key, drives] : erasures.keys.entries()) {
+      if ((drives & failed) != 0) failed_.keys.add(key, drives & failed);
       failed_drives_ |= drives & failed;
     }
   };
@@ -55,7 +50,8 @@ void Durability::keep_failed_erasures() {
     keep(std::exchange(failed_, {}));
   }
   if (failed != 0) keep(running_);
-  running_ = {};
+  running_.keys.clear();
+  running_.all_keys = 0;
 }
 
 Time Durability::advance(Time now) {
@@ -68,7 +64,7 @@ Time Durability::advance(Time now) {
     const Time due = std::min(next_due_, has_changes ? last_start_ + kSyncInterval : Time::max());
     if (now < due) return due;
   }
-  running_ = std::exchange(next_, {});
+  std::swap(running_, next_);
   running_waiters_ = std::exchange(next_waiters_, {});
   next_due_ = Time::max();
   syncing_ = true;

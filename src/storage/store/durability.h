@@ -5,11 +5,11 @@
 #include <functional>
 #include <memory>
 #include <string_view>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "storage/disk/drive.h"
+#include "storage/store/erased_keys.h"
 #include "util/clock.h"
 
 namespace tiffin::store {
@@ -25,7 +25,7 @@ class Durability {
   explicit Durability(const Drives& drives) : drives_(drives) {}
 
   void record_erasure(KeyHash key, std::size_t drive) {
-    next_.keys[key] |= std::uint64_t{1} << drive;
+    next_.keys.add(key, std::uint64_t{1} << drive);
   }
   void record_invalidation() { next_.all_keys = UINT64_MAX; }
   // These count the replaced values of a key that are still kept on disk.
@@ -60,10 +60,10 @@ class Durability {
  private:
   // Erased keys, each with a bit mask of drives. `all_keys` is the mask for invalidations.
   struct Erasures {
-    bool any() const { return all_keys != 0 || !keys.empty(); }
-    std::uint64_t drives_of(KeyHash key) const;
+    bool any() const { return all_keys != 0 || keys.size() > 0; }
+    std::uint64_t drives_of(KeyHash key) const { return all_keys | keys.drives_of(key); }
 
-    std::unordered_map<KeyHash, std::uint64_t> keys;
+    ErasedKeys keys;
     std::uint64_t all_keys = 0;
   };
 
