@@ -159,9 +159,45 @@ TEST(Schedules, AMissedInvalidationDeletesNoHardPinThatWasPutAfterIt) {
     const Result<bool> stored = cluster.on(1, [&](const Client& client) {
       return blocks(client).put("block", source_of("value"), kPinned);
     });
-    ASSERT_TRUE(stored.ok() && cluster.settles());
-    EXPECT_TRUE(
-        *cluster.on(1, [&](const Client& client) { return blocks(client).exists("block"); }));
+    ASSERT_TRUE(cluster.settles());
+    const Result<bool> exists =
+        cluster.on(1, [&](const Client& client) { return blocks(client).exists("block"); });
+    EXPECT_EQ(*exists, stored.ok());
+  });
+}
+
+TEST(Schedules, AnOverwriteThatOutlivesItsNodesMembershipDeletesNoLaterValue) {
+  for (std::size_t step = 1; step <= 30; ++step) {
+    ScriptedCluster::run(step, 2, 2, false, [&](ScriptedCluster& cluster) {
+      const PutOptions overwrite{.pin = Pin::kHard, .overwrite = true};
+      Process& node = cluster.hosts[0].node_process();
+      node.machine.wall_clock_offset = 1h;
+      ASSERT_TRUE(cluster.put(0, "key", "old", kPinned));
+      node.trigger = [&] { node.paused_until = cluster.scheduler.now() + 5s; };
+      node.steps_to_trigger = step;
+      cluster.hosts[0].spawn_client([&](const Client& client) {
+        static_cast<void>(client.put("key", source_of("slow"), overwrite, {.timeout = 20s}));
+      });
+      cluster.scheduler.sleep_for(4s);
+      ASSERT_TRUE(cluster.put(1, "key", "later", overwrite));
+      cluster.scheduler.sleep_for(10s);
+      EXPECT_NE(cluster.get(1, "key"), "miss") << step;
+    });
+  }
+}
+
+TEST(Schedules, ARemovedValueIsNotConfirmedByTheRecordOfTheNodeThatRemovedIt) {
+  ScriptedCluster::run(1, 3, 3, false, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(0, "key", "old", {.pin = Pin::kHard, .replicas = 3}));
+    cluster.hosts[0].node_process().paused_until = cluster.scheduler.now() + 8s;
+    cluster.scheduler.sleep_for(3s);
+    // The first removal makes the node delay its next batch of location records.
+    ASSERT_TRUE(cluster.put(2, "other", "value", kPinned) && cluster.remove(2, "other").ok());
+    cluster.scheduler.sleep_for(5ms);
+    ASSERT_TRUE(cluster.remove(2, "key").ok());
+    cluster.hosts[2].crash(Host::Crash::kPowerCut, 1h);
+    cluster.scheduler.sleep_for(10s);
+    EXPECT_EQ(cluster.get(0, "key"), "miss");
   });
 }
 

@@ -92,7 +92,8 @@ struct NodeRecord {
   std::uint64_t etcd_id = 0;  // Snapshot::etcd_id when the node registered.
   bool recreated = false;     // etcd lost the record, and another member wrote it back.
   EditStamp edit_stamp = {};  // Only other nodes change it.
-  std::string address = {};   // Where `incarnation` listens.
+  std::string address =
+      {};  // Where `incarnation` listens. Empty once a node without disks has stopped.
 };
 
 // Changes whenever one cluster's keys in etcd change, regardless of what else etcd holds.

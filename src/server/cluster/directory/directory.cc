@@ -113,13 +113,18 @@ Result<wire::NumberReply> Directory::publish(const PublishEntries& request) {
 
 Result<wire::Outcomes> Directory::confirm(const ConfirmUnchanged& request) {
   const std::scoped_lock lock(mutex_);
-  TIFFIN_TRY(sender_of(request.envelope));
+  TIFFIN_LET(sender, sender_of(request.envelope));
+  // Another node's record proves nothing: that node may have died before it could withdraw it.
+  const auto is_senders = [&](const Record& record) {
+    const auto offline = offline_.find(record.replica_node);
+    return offline != offline_.end() && offline->second.first == view_->members[sender].name;
+  };
   wire::Outcomes reply;
   for (const DirectoryEntry& entry : request.entries) {
     bool is_unchanged = false;
     records_.filter(entry.digest, [&](const Record& record) {
-      is_unchanged = is_unchanged || (offline_.contains(record.replica_node) &&
-                                      record.meta.version == entry.meta.version);
+      is_unchanged =
+          is_unchanged || (is_senders(record) && record.meta.version == entry.meta.version);
       return false;
     });
     reply.outcomes.push_back(is_unchanged ? Outcome::kYes : Outcome::kNo);

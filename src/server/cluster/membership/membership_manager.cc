@@ -85,6 +85,7 @@ void MembershipManager::leave() {
   if (latest_ && !locked_store_.has_disk()) {
     NodeRecord last = latest_->node_records.at(self_.name);
     last.all_suspect = true;
+    last.address.clear();
     static_cast<void>(membership_store_->update_record(self_.name, last, true));
   }
   static_cast<void>(membership_store_->deregister());

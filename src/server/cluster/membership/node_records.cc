@@ -126,8 +126,8 @@ std::map<std::string, membership::NodeRecord> records_to_repair(
   for (const auto& [name, remembered] : last_seen.snapshot.node_records) {
     const membership::NodeRecord* const current = find_record(snapshot, name);
     const bool was_offline = find_member(last_seen.snapshot, name) == nullptr;
-    const bool needs_no_record =
-        was_offline && remembered.all_suspect && remembered.disk_run_id == 0;
+    const bool needs_no_record = was_offline && remembered.all_suspect &&
+                                 remembered.disk_run_id == 0 && remembered.address.empty();
     if (name == last_seen.name || needs_no_record) continue;
     if (current == nullptr && is_lost(snapshot, last_seen, name)) {
       membership::NodeRecord& record = repairs[name] = remembered;

@@ -34,6 +34,7 @@ Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
     return wire::NumberReply{};
   }
   const wire::NumberReply count{context.store().invalidate(request.ns)};
+  context.local_replicas.missed_invalidations.erase(std::string(request.ns));
   context.locked_store.unfreeze(request.id);
   context.locked_store.wakeup().notify();
   TIFFIN_TRY(context.locked_store.wait_for_erasures(Clock::now() + kDiskTimeout));

@@ -8,6 +8,10 @@
 namespace tiffin::cluster {
 namespace {
 
+Error rejoined_error() {
+  return {Code::kUnavailable, "this node has rejoined the cluster during the put; try again"};
+}
+
 class PutCoordinator {
  public:
   PutCoordinator(const ClusterContext& context, const PendingPut& put, TimeBudget& budget)
@@ -34,6 +38,7 @@ class PutCoordinator {
       for (const Slot slot : put_.slots) context_.store().abort(slot);
       return stored.error();
     }
+    if (is_lost_to_missed_invalidation_) return rejoined_error();
     hooks.on_stored(digests_);  // Wakes the clients that wait for these keys.
     const Status copied = replicate();
     const Status replaced = delete_older_versions();
@@ -153,6 +158,13 @@ class PutCoordinator {
   // Commits `indices`, which must be sorted, and aborts the other keys.
   void store(const KeyIndices& indices) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = context_.store();
+    incarnation_ = context_.peers.view()->self_member().incarnation;
+    // An invalidation discards the puts in progress. One that this node missed may be older than
+    // this put, which then must not count as stored.
+    is_lost_to_missed_invalidation_ =
+        (put_.kind == KeyKind::kNamed || put_.pin.pin == Pin::kHard) && !indices.empty() &&
+        context_.objects().is_invalidated(put_.slots[indices[0]]) &&
+        context_.local_replicas.missed_invalidations.contains(put_.ns);
     std::vector<Slot> slots;
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       if (std::ranges::binary_search(indices, index)) {
@@ -196,10 +208,16 @@ class PutCoordinator {
     KeyIndices indices = stored_;
     std::erase_if(indices, [&](std::size_t index) { return !replaces_[index]; });
     if (indices.empty()) return {};
-    const std::vector<std::uint64_t> version_limits(digests_.size(), version_);
+    // Of two concurrent writers, the one with the higher version has seen the other. A value
+    // between that and this put's version was therefore put after this put's value was removed.
+    const std::vector<std::uint64_t> version_limits(digests_.size(), highest_seen_ + 1);
     std::vector<Outcome> dropped(digests_.size());
     TIFFIN_TRY(make_replacements_durable());
-    return context_.peers.retry_until(budget_.deadline(), [&](const View& view) -> Status {
+    bool has_rejoined = false;
+    TIFFIN_TRY(context_.peers.retry_until(budget_.deadline(), [&](const View& view) -> Status {
+      // Recovery may have dropped the new value in favour of one that this would delete.
+      has_rejoined = view.self_member().incarnation != incarnation_;
+      if (has_rejoined) return {};
       TIFFIN_TRY(context_.prepare_to_write(view, keys_.scope));
       // Log again, for a replica node that has gone offline since the commit. That node may
       // already have the new value. Without `replaces`, it at worst hides a hard pin on its return,
@@ -209,7 +227,8 @@ class PutCoordinator {
                           {.depth = LocationQuery::Depth::kAllReplicas, .writing = true},
                           budget_.deadline());
       return query.delete_older(indices, version_limits, /*force=*/true, dropped);
-    });
+    }));
+    return has_rejoined ? rejoined_error() : Status();
   }
 
   // A hard pin on another node's disk is deleted only after its replacement is durable here.
@@ -247,6 +266,8 @@ class PutCoordinator {
   KeyIndices stored_;
   std::uint64_t highest_seen_ = 0;
   std::uint64_t version_ = 0;
+  std::uint64_t incarnation_ = 0;  // This node's, when it stored the values.
+  bool is_lost_to_missed_invalidation_ = false;
   Status erased_;
 };
 

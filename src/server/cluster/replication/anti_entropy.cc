@@ -109,8 +109,10 @@ Status AntiEntropy::repair_batch(const wire::Keys& keys) {
   RepairPlan plan{.version_limits = std::vector<std::uint64_t>(digests.size())};
   for (std::size_t index = 0; index < digests.size(); ++index) {
     TIFFIN_TRY(query[index].error);
-    // A node that did not reply may have an older version, so the scan must be repeated.
-    is_unfinished_ = is_unfinished_ || query[index].is_partial;
+    // An older version may be on a node that did not reply, or in transit, so the scan is repeated.
+    is_unfinished_ =
+        is_unfinished_ || query[index].is_partial || query[index].pending ||
+        std::ranges::any_of(query[index].replicas, &ReplicaStatReply::Item::moving_out);
     plan_repair(query[index], index, keys.keys[index], plan);
   }
 

@@ -75,6 +75,8 @@ class LocalReplicas {
 
   // The keys that are being moved to other nodes.
   std::unordered_set<Digest, Digest::Hash> moving_out TIFFIN_GUARDED_BY(store_mutex);
+  // The namespaces whose last invalidation here was one that this node had missed.
+  std::set<std::string, std::less<>> missed_invalidations TIFFIN_GUARDED_BY(store_mutex);
   bool draining TIFFIN_GUARDED_BY(store_mutex) = false;
 
  private:

@@ -188,6 +188,8 @@ RecoveryCounts apply_invalidations(const ClusterContext& context,
   RecoveryCounts counts;
   {
     const StoreLock lock(context.locked_store);
+    if (const auto& missed = record.invalidated_namespaces; !missed.empty())
+      context.local_replicas.missed_invalidations = {missed.begin(), missed.end()};
     for (const std::string& ns : record.invalidated_namespaces)
       counts.replaced += context.store().invalidate(ns);
   }
