@@ -120,7 +120,8 @@ class KeyChecker {
 
   void check_survival(const Operation& put) {
     const Protection protection = protection_of(put, Time::max(), nullptr);
-    if (protection.replicas == 0) return;
+    // After a split, a value of either side may replace one of the other.
+    if (protection.replicas == 0 || (put.end > history_.split_at && final_.served)) return;
     if (may_have_lost(protection.replicas, put.begin) &&
         !(protection.stays_on_disks && is_flushed(put)))
       return;

@@ -263,7 +263,7 @@ Status MembershipManager::register_again(const Snapshot& snapshot, const LastSee
   NodeRecord record = record_on_rejoin(snapshot, last_seen, lease_is_valid, self_.incarnation);
   // This node may have taken writes after etcd removed it, which are then newer than the logged
   // ones.
-  if (relies_on_peers_ && !has_lost) downgrade_to_suspect(record);
+  if (relies_on_peers_) downgrade_to_suspect(record);
   if (recovery_ && has_lost) {
     record.has_unlisted_writes =
         record.has_unlisted_writes || recovery_->record.may_have_missed_writes();

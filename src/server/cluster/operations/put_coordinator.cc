@@ -201,7 +201,12 @@ class PutCoordinator {
                      ? Status()
                      : attempt;
         }));
-    return replicated;
+    TIFFIN_TRY(replicated);
+    // A node that is leaving may have moved the value first, and made fewer replicas.
+    const StoreLock lock(context_.locked_store);
+    if (!context_.local_replicas.draining || std::ranges::none_of(tasks, &ReplicationTask::gone))
+      return {};
+    return fail(Code::kUnavailable, "this node is being drained or stopped; put through another");
   }
 
   Status delete_older_versions() {

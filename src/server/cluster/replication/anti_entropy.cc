@@ -153,8 +153,10 @@ Status AntiEntropy::drop_superseded(const wire::Keys& keys, std::span<const Dige
     for (const std::size_t index : plan.superseding) {
       writes.push_back({digests[index].low, plan.version_limits[index]});
       const Slot slot = context_.objects().find(keys.scope, keys.keys[index]);
-      if (slot != store::kNoSlot && context_.objects()[slot].copy != store::DiskCopy::kNone)
-        slots.push_back(slot);
+      if (slot == store::kNoSlot || !context_.locked_store.has_disk()) continue;
+      // A hard pin whose write has failed has no disk copy, and must get one all the same.
+      const store::Object& object = context_.objects()[slot];
+      if (object.copy != store::DiskCopy::kNone || object.pin == Pin::kHard) slots.push_back(slot);
     }
     TIFFIN_TRY(context_.locked_store.wait_until_durable(slots, deadline));
   }

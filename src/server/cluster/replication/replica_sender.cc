@@ -279,6 +279,10 @@ class ReplicaMover {
                        std::min<std::size_t>(meta.replication_factor, most),
                        {},
                        on_disk_[index]});
+      // This node's repair has yet to delete an older version, and no other node would.
+      tasks.back().gone = mode_ != MoveMode::kShutdown && !query[index].replicas.empty() &&
+                          query[index].replicas.back().meta.version < meta.version;
+      if (tasks.back().gone) continue;
       for (const LocationQuery::Replica& replica : query[index].replicas) {
         if (replica.can_replace(local_[index])) replicas[replica.node_index].push_back(index);
       }
