@@ -134,6 +134,23 @@ TEST(Schedules, ARemovedNodeServesNoOldValueAfterEtcdAndItsOnlyWitnessAreGone) {
   });
 }
 
+TEST(Schedules, ALeaseThatARestoreOfEtcdRevivesServesNoOldValue) {
+  ScriptedCluster::run(1, 2, 2, false, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+    SimulatedEtcd::State backup = cluster.etcd.state();
+    ++backup.cluster_id;
+    const Time resumes_at = cluster.scheduler.now() + 5s;
+    cluster.hosts[1].node_process().paused_until = resumes_at;
+    ASSERT_TRUE(cluster.remove(0, "key").ok());
+    cluster.hosts[0].crash(Host::Crash::kPowerCut, 1h);
+    cluster.scheduler.sleep_until(resumes_at - 10ms);
+    cluster.etcd.restore(backup);
+    cluster.etcd.links[1] = {.is_slow_until = resumes_at + 3s, .slow_delay = 100ms};
+    for (; cluster.scheduler.now() < resumes_at + 3s; cluster.scheduler.sleep_for(10ms))
+      ASSERT_NE(cluster.get(1, "key"), "old");
+  });
+}
+
 // The members notice the rollback while the returning node is between registering and reading.
 TEST(Schedules, ANodeWhoseRecordIsMarkedAsItRegistersStillJoins) {
   for (std::uint64_t seed = 1; seed <= 20; ++seed) {
@@ -181,6 +198,33 @@ TEST(Schedules, AnOverwriteThatOutlivesItsNodesMembershipDeletesNoLaterValue) {
       cluster.scheduler.sleep_for(4s);
       ASSERT_TRUE(cluster.put(1, "key", "later", overwrite));
       cluster.scheduler.sleep_for(10s);
+      EXPECT_NE(cluster.get(1, "key"), "miss") << step;
+    });
+  }
+}
+
+// The old value's version is far ahead of the clock of the node that puts the later one.
+TEST(Schedules, ASlowOverwriteDeletesNoValueThatWasPutAfterARemoval) {
+  for (std::size_t step = 1; step <= 60; ++step) {
+    ScriptedCluster::run(step, 3, 3, false, [&](ScriptedCluster& cluster) {
+      Process& node = cluster.hosts[0].node_process();
+      cluster.hosts[2].machine().wall_clock_offset = 1h;
+      ASSERT_TRUE(cluster.put(2, "key", "old", kPinned));
+      // Only the messages that are sent in the next millisecond are slow.
+      node.trigger = [&] {
+        cluster.network.link(0, 1) = {.is_slow_until = cluster.scheduler.now() + 1ms,
+                                      .slow_delay = 200ms};
+      };
+      node.steps_to_trigger = (step + 1) / 2;
+      cluster.hosts[0].spawn_client([](const Client& client) {
+        static_cast<void>(
+            client.put("key", source_of("slow"), {.pin = Pin::kHard, .overwrite = true}));
+      });
+      cluster.scheduler.sleep_for(10ms);
+      const auto invalidate = [](const Client& client) { return client.invalidate(); };
+      ASSERT_TRUE(step % 2 == 0 ? cluster.remove(2, "key").ok() : cluster.on(2, invalidate).ok());
+      if (!cluster.put(1, "key", "later", kPinned)) return;
+      cluster.scheduler.sleep_for(3s);
       EXPECT_NE(cluster.get(1, "key"), "miss") << step;
     });
   }

@@ -216,7 +216,10 @@ struct InvalidateNamespace {
   std::string_view ns;
   std::uint64_t id = 0;
   std::uint32_t freeze_ms = 0;  // 0 in the second phase.
-  TIFFIN_FIELDS(self.envelope, self.ns, self.id, self.freeze_ms)
+  // The highest of the first phase's replies. Later puts get higher versions, so that an overwrite
+  // which is still deleting older versions does not delete them.
+  std::uint64_t highest_version = 0;
+  TIFFIN_FIELDS(self.envelope, self.ns, self.id, self.freeze_ms, self.highest_version)
 };
 
 struct ListLocal {

@@ -118,12 +118,23 @@ Time MembershipManager::heartbeat() {
     poll_thread_.wake();
   if (renewal.ok() && renewal->lease_is_alive && registration != 0 &&
       registration == registration_) {
-    extend_lease(start, incarnation);
-    relies_on_peers_ = false;
+    accept_renewal(start, incarnation);
   } else {
     renew_through_peers(Clock::now());
   }
   return start + (liveness_ / 10);
+}
+
+// Restoring etcd from a backup revives the leases that have expired since. So if this node's may
+// have expired, a renewal counts only once a later read has shown that etcd has lost no data.
+void MembershipManager::accept_renewal(Time start, std::uint64_t incarnation) {
+  std::unique_lock lock(mutex_);
+  const bool may_have_expired = relies_on_peers_ || Clock::now() >= lease_expiry_;
+  lock.unlock();
+  if (!may_have_expired) return extend_lease(start, incarnation);
+  unverified_renewal_ = start;
+  must_read_ = true;
+  poll_thread_.wake();
 }
 
 void MembershipManager::renew_through_peers(Time start) {
@@ -188,6 +199,7 @@ Status MembershipManager::poll_once() {
   TIFFIN_LET(changed, has_changed());
   if (!changed) return {};
   const auto [before, own_updates] = remembered();
+  const Time renewal_start = unverified_renewal_.exchange(Time());
   TIFFIN_LET(snapshot, membership_store_->read());
   if (!is_registration_valid(snapshot) ||
       (before && has_lost_data(snapshot, {*before, own_updates, self_.name}))) {
@@ -202,6 +214,9 @@ Status MembershipManager::poll_once() {
     snapshot = std::move(after);
     // A member may already have marked the new record, and no later change would show that.
     if (!is_registration_valid(snapshot)) return view_mismatch();
+  } else if (renewal_start != Time()) {
+    extend_lease(renewal_start, self_.incarnation);
+    relies_on_peers_ = false;
   }
   trim_offline_records(snapshot);
   revision_seen_ = snapshot.revision;
@@ -383,14 +398,18 @@ std::optional<MembershipManager::Recovery> MembershipManager::recovery() const {
 
 Status MembershipManager::finish_recovery(const Recovery& recovery) {
   TIFFIN_LET(snapshot, membership_store_->read());
-  const std::string name = peers_.view()->self_member().name;
+  const ViewPtr view = peers_.view();
+  const std::string name = view->self_member().name;
   const NodeRecord& record = snapshot.node_records[name];
   if (record.incarnation != recovery.incarnation ||
       (record.all_suspect && !recovery.record.all_suspect))
     return view_mismatch();
+  // A restored etcd also lists members that have died, so a witness must have replied too.
   const auto is_still_running = [&](const Member& witness) {
     const Member* const member = find_member(snapshot, witness.name);
-    return member != nullptr && member->process_id == witness.process_id;
+    if (member == nullptr || member->process_id != witness.process_id) return false;
+    const std::optional<NodeIndex> node_index = view->index_of(member->incarnation);
+    return !node_index || peers_.is_healthy(*view, *node_index);
   };
   const bool lacks_witnesses = !recovery.witnesses.empty() &&
                                2 * std::ranges::count_if(recovery.witnesses, is_still_running) <=

@@ -84,6 +84,7 @@ class MembershipManager {
   // These run on the heartbeat thread. It leaves reading the membership to the poll thread, because
   // a slow read could delay a renewal until the lease has expired.
   Time heartbeat();
+  void accept_renewal(Time start, std::uint64_t incarnation);
   void renew_through_peers(Time start);
   void extend_lease(Time start, std::uint64_t incarnation);
 
@@ -114,6 +115,8 @@ class MembershipManager {
   const Hooks hooks_;
   std::atomic<bool> etcd_unreachable_ = false;
   std::atomic<bool> relies_on_peers_ = false;  // The peers made the last extension of the lease.
+  // The start of a renewal that the next read of the membership must confirm, or zero.
+  std::atomic<Time> unverified_renewal_ = Time();
   // The value of `registration_count_` for the current registration, or 0 if there may be none. The
   // heartbeat compares it before and after a renewal, to ignore a result for an older registration.
   std::atomic<std::uint64_t> registration_ = 0;

@@ -31,8 +31,9 @@ Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
     const auto time =
         std::min<Clock::duration>(std::chrono::milliseconds(request.freeze_ms), 2 * kMaxFreezeTime);
     context.locked_store.freeze(request.id, request.ns, Clock::now() + time);
-    return wire::NumberReply{};
+    return wire::NumberReply{context.local_replicas.next_version(0)};
   }
+  context.local_replicas.next_version(request.highest_version);
   const wire::NumberReply count{context.store().invalidate(request.ns)};
   context.local_replicas.missed_invalidations.erase(std::string(request.ns));
   context.locked_store.unfreeze(request.id);
@@ -152,17 +153,21 @@ Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_
     TIFFIN_TRY(context.membership.check_fence());
     TIFFIN_TRY(context.missed_writes.record_invalidation(view, ns));
     const Time end = std::min(deadline, Clock::now() + kMaxFreezeTime);
-    for (const std::uint32_t freeze_ms : {to_ms(end - Clock::now() + kShortTimeout), 0U}) {
-      TIFFIN_TRY(fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
-        TIFFIN_LET(removed,
-                   context.peers.call(
-                       view, node_index,
-                       InvalidateNamespace{.ns = ns, .id = id, .freeze_ms = freeze_ms}, {end}));
-        count += removed.value;
-        return {};
-      }));
-    }
-    return {};
+    const InvalidateNamespace freeze{
+        .ns = ns, .id = id, .freeze_ms = to_ms(end - Clock::now() + kShortTimeout)};
+    std::vector<std::uint64_t> versions(view.size());
+    TIFFIN_TRY(fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
+      TIFFIN_LET(version, context.peers.call(view, node_index, freeze, {end}));
+      versions[node_index] = version.value;
+      return {};
+    }));
+    const InvalidateNamespace remove_all{
+        .ns = ns, .id = id, .highest_version = std::ranges::max(versions)};
+    return fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
+      TIFFIN_LET(removed, context.peers.call(view, node_index, remove_all, {end}));
+      count += removed.value;
+      return {};
+    });
   }));
   return wire::NumberReply{count};
 }

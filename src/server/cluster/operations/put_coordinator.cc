@@ -18,6 +18,7 @@ class PutCoordinator {
       : context_(context),
         put_(put),
         budget_(budget),
+        overwrite_guard_(context.local_replicas),
         keys_{{put.ns, put.kind}, {}},
         outcomes_(put.slots.size(), Outcome::kNo),
         replaces_(put.slots.size()),
@@ -121,6 +122,9 @@ class PutCoordinator {
     TIFFIN_TRY(context_.membership.check_fence());
     TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(writable, put_.overwrite)));
     store(writable);
+    for (const std::size_t index : stored_) {
+      if (replaces_[index]) overwrite_guard_.add(digests_[index], version_);
+    }
     // Waits until no crash can bring back the local values that were replaced. The put is already
     // committed, so an error must not cause another attempt; run() returns it at the end.
     erased_ = context_.locked_store.wait_for_erasures(budget_.deadline(), keys_.keys);
@@ -262,6 +266,7 @@ class PutCoordinator {
   const ClusterContext& context_;
   const PendingPut& put_;
   TimeBudget& budget_;
+  LocalReplicas::OverwriteGuard overwrite_guard_;
   std::vector<std::string> key_storage_;
   wire::Keys keys_;
   std::vector<Digest> digests_;

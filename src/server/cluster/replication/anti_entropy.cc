@@ -147,13 +147,17 @@ Status AntiEntropy::repair_batch(const wire::Keys& keys) {
 Status AntiEntropy::drop_superseded(const wire::Keys& keys, std::span<const Digest> digests,
                                     const RepairPlan& plan, const Time& deadline) {
   std::vector<LoggedWrite> writes;
+  LocalReplicas::OverwriteGuard guard(context_.local_replicas);
   {
     StoreLock lock(context_.locked_store);
     std::vector<Slot> slots;
     for (const std::size_t index : plan.superseding) {
       writes.push_back({digests[index].low, plan.version_limits[index]});
       const Slot slot = context_.objects().find(keys.scope, keys.keys[index]);
-      if (slot == store::kNoSlot || !context_.locked_store.has_disk()) continue;
+      if (slot == store::kNoSlot || context_.objects()[slot].version < plan.version_limits[index])
+        return fail(Code::kUnavailable, "a key was removed during its repair");
+      guard.add(digests[index], plan.version_limits[index]);
+      if (!context_.locked_store.has_disk()) continue;
       // A hard pin whose write has failed has no disk copy, and must get one all the same.
       const store::Object& object = context_.objects()[slot];
       if (object.copy != store::DiskCopy::kNone || object.pin == Pin::kHard) slots.push_back(slot);

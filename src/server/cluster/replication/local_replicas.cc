@@ -12,6 +12,10 @@ DirectoryEntry deletion_of(DirectoryEntry entry) {
   return entry;
 }
 
+Error write_in_progress() {
+  return {Code::kUnavailable, "another write of the same key is under way; try again"};
+}
+
 // A value from outside the cluster has its disks' 32-bit identity as its version; see initialize().
 bool is_pin_from_outside(const store::Object& object) {
   return object.pin == Pin::kHard && object.version <= UINT32_MAX;
@@ -40,6 +44,26 @@ LocalReplicas::KeyLock::~KeyLock() {
   local_replicas_.locked_store_.notify_all();
 }
 
+void LocalReplicas::OverwriteGuard::add(const Digest& digest, std::uint64_t version) {
+  local_replicas_.guarded_.insert(values_.emplace_back(digest, version));
+}
+
+LocalReplicas::OverwriteGuard::~OverwriteGuard() {
+  if (values_.empty()) return;
+  const StoreLock lock(local_replicas_.locked_store_);
+  for (const auto& [digest, version] : values_) {
+    auto entry = local_replicas_.guarded_.equal_range(digest).first;
+    while (entry->second != version) ++entry;
+    local_replicas_.guarded_.erase(entry);
+  }
+  local_replicas_.locked_store_.notify_all();
+}
+
+bool LocalReplicas::is_guarded(const Digest& digest, std::uint64_t version_limit) const {
+  const auto [first, last] = guarded_.equal_range(digest);
+  return std::any_of(first, last, [&](const auto& entry) { return entry.second < version_limit; });
+}
+
 LocalReplicas::LocalReplicas(LockedStore& locked_store, Peers& peers, MembershipManager& membership,
                              std::function<void()> on_change)
     : locked_store_(locked_store),
@@ -61,7 +85,6 @@ void LocalReplicas::initialize() {
       locked_store_.store().set_cluster_version(slot, {locked_store_.disk_identity().identity, 1},
                                                 object.grouped);
     }
-    last_version_ = std::max(last_version_, object.version);
     assign_entry(slot, digest_of({objects.namespace_of(slot), object.kind}, objects.key_of(slot)));
   };
   for (Slot cursor = 0; scan(cursor, add_entry);) {
@@ -80,15 +103,14 @@ Status LocalReplicas::await_unlocked(std::span<const Digest> digests, Time deadl
   while (std::ranges::any_of(digests, [&](const Digest& digest) TIFFIN_REQUIRES(store_mutex) {
     return pending_.contains(digest);
   })) {
-    if (!locked_store_.wait_for_change(deadline)) {
-      return fail(Code::kUnavailable, "another write of the same key is under way; try again");
-    }
+    if (!locked_store_.wait_for_change(deadline)) return write_in_progress();
   }
   return {};
 }
 
 DirectoryEntry LocalReplicas::assign_entry(Slot slot, const Digest& digest) {
   slot_info_.extend_to(slot) = {digest, ++last_sequence_};
+  last_version_ = std::max(last_version_, locked_store_.objects()[slot].version);
   return entry_of(slot);
 }
 
@@ -161,6 +183,17 @@ Result<wire::Outcomes> LocalReplicas::handle_delete(const DeleteOlder& request) 
     return invalid("each key needs a version limit");
   const std::vector<Digest> digests = digests_of(keys.scope, keys.keys);
   StoreLock lock(locked_store_);
+  // A deletion waits only for versions below its limit, and those wait for lower ones still, so
+  // there is no cycle. The caller repeats a request that fails, until its own deadline.
+  const Time deadline = Clock::now() + (kShortTimeout / 4);
+  for (std::size_t index = 0; index < digests.size();) {
+    if (!is_guarded(digests[index], request.version_limits[index])) {
+      ++index;
+      continue;
+    }
+    if (!locked_store_.wait_for_change(deadline)) return write_in_progress();
+    index = 0;
+  }
   TIFFIN_TRY(peers_.require_same_view(request.envelope));
   wire::Outcomes reply{std::vector(digests.size(), Outcome::kNo)};
   for (std::size_t index = 0; index < digests.size(); ++index) {

@@ -38,6 +38,23 @@ class LocalReplicas {
     std::vector<std::pair<DirectoryEntry, std::string_view>> claims_;
   };
 
+  // Delays the deletion of new values until their older versions are deleted. A put that finds no
+  // value may choose a low version, which a DeleteOlder that is still in flight would then cover.
+  // The destructor takes the store's lock.
+  class OverwriteGuard {
+   public:
+    explicit OverwriteGuard(LocalReplicas& local_replicas) : local_replicas_(local_replicas) {}
+    OverwriteGuard(const OverwriteGuard&) = delete;
+    OverwriteGuard& operator=(const OverwriteGuard&) = delete;
+    ~OverwriteGuard();
+
+    void add(const Digest& digest, std::uint64_t version) TIFFIN_REQUIRES(store_mutex);
+
+   private:
+    LocalReplicas& local_replicas_;
+    std::vector<std::pair<Digest, std::uint64_t>> values_;
+  };
+
   LocalReplicas(LockedStore& locked_store, Peers& peers, MembershipManager& membership,
                 std::function<void()> on_change);
 
@@ -63,7 +80,7 @@ class LocalReplicas {
   DirectoryEntry entry_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
   ValueMeta meta_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
   ObjectDescriptor descriptor_of(Slot slot) TIFFIN_REQUIRES(store_mutex);
-  // Returns a version above `seen` and above every earlier result.
+  // Returns a version above `seen`, every earlier result and every value stored here.
   std::uint64_t next_version(std::uint64_t seen) TIFFIN_REQUIRES(store_mutex);
 
   // The queue of entries that have not been sent to the directory nodes yet.
@@ -93,6 +110,8 @@ class LocalReplicas {
 
   Result<ReplicaStatReply> handle_stat(const ReplicaStat& request);
   Result<wire::Outcomes> handle_delete(const DeleteOlder& request);
+  bool is_guarded(const Digest& digest, std::uint64_t version_limit) const
+      TIFFIN_REQUIRES(store_mutex);
 
   LockedStore& locked_store_;
   Peers& peers_;
@@ -100,6 +119,9 @@ class LocalReplicas {
   std::function<void()> on_change_;
   ChunkedArray<SlotInfo> slot_info_ TIFFIN_GUARDED_BY(store_mutex);
   std::unordered_map<Digest, Pending, Digest::Hash> pending_ TIFFIN_GUARDED_BY(store_mutex);
+  // The versions that an OverwriteGuard holds.
+  std::unordered_multimap<Digest, std::uint64_t, Digest::Hash> guarded_
+      TIFFIN_GUARDED_BY(store_mutex);
   std::vector<DirectoryEntry> changes_ TIFFIN_GUARDED_BY(store_mutex);
   std::uint64_t last_sequence_ TIFFIN_GUARDED_BY(store_mutex) = 0;
   std::uint64_t last_version_ TIFFIN_GUARDED_BY(store_mutex) = 0;
