@@ -41,8 +41,8 @@ using PeerRequests =
                  cluster::DeleteOlder, cluster::PullReplicas, cluster::AcquireLease,
                  cluster::ReleaseLease, cluster::SetReplicaPin, cluster::InvalidateNamespace,
                  cluster::ListLocal, cluster::FlushLocal, cluster::DescribeNode,
-                 cluster::PeerLeaseRenew, cluster::StopNotice, cluster::RemovalNotice, cluster::ReadLog,
-                 cluster::MakeDurable, transport::Read, transport::Write>;
+                 cluster::PeerLeaseRenew, cluster::StopNotice, cluster::RemovalNotice,
+                 cluster::ReadLog, cluster::MakeDurable, transport::Read, transport::Write>;
 
 using Replies =
     MessageTypes<wire::Welcome, wire::ErrorReply, wire::Blocked, wire::ReserveReply, wire::Outcomes,

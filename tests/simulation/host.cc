@@ -56,12 +56,11 @@ void Host::run_node(Boot& boot) {
 
 NodeOptions Host::node_options() {
   static std::size_t sockets = 0;
-  NodeOptions node{
-      .memory_bytes = options.memory_bytes,
-      // The socket is real, so its name must differ between concurrent simulations.
-      .socket_path = fmt::format("@tiffin-simulation-{:07}-{}", ::getpid(), ++sockets),
-      .max_objects = 512,
-      .eviction = options.eviction};
+  NodeOptions node{.memory_bytes = options.memory_bytes,
+                   // The socket is real, so its name must differ between concurrent simulations.
+                   .socket_path = fmt::format("@tiffin-simulation-{:07}-{}", ::getpid(), ++sockets),
+                   .max_objects = 512,
+                   .eviction = options.eviction};
   if (options.has_disk) node.disks = {{"/drive", 1 << 20, 0, DiskIo::kThreads}};
   node.file_system = &drive;
   node.network = {.listen = address_of(id),

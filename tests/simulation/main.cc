@@ -61,7 +61,7 @@ void print_summary(std::span<const Report> reports, std::uint64_t failures) {
     for (const Report& report : reports) total += std::invoke(field, report);
     return total;
   };
-  const auto covered = [&](std::uint64_t Coverage::*field) {
+  const auto covered = [&](std::uint64_t Coverage::* field) {
     return sum([&](const Report& report) { return report.coverage.*field; });
   };
   fmt::print("{} seeds, {} failed; fingerprint {:016x}\n", reports.size(), failures,

@@ -126,16 +126,14 @@ void RecordingClient::flush() {
 
 void RecordingClient::wait(const Key& key) {
   const std::string_view name = key.name;
-  static_cast<void>(timed("wait", [&](const CallOptions& call) {
-    return client_for(key).wait({&name, 1}, call);
-  }));
+  static_cast<void>(timed(
+      "wait", [&](const CallOptions& call) { return client_for(key).wait({&name, 1}, call); }));
 }
 
 void RecordingClient::demote(const Key& key) {
   const std::string_view name = key.name;
-  static_cast<void>(timed("demote", [&](const CallOptions& call) {
-    return client_for(key).demote({&name, 1}, call);
-  }));
+  static_cast<void>(timed(
+      "demote", [&](const CallOptions& call) { return client_for(key).demote({&name, 1}, call); }));
 }
 
 Operation& RecordingClient::begin(Operation operation) {

@@ -115,9 +115,11 @@ bool has_lost_data(const membership::Snapshot& snapshot, const LastSeen& last_se
   const membership::NodeRecord* const own = find_record(snapshot, last_seen.name);
   return own == nullptr || own->recreated || snapshot.revision < last_seen.snapshot.revision ||
          snapshot.etcd_id != last_seen.snapshot.etcd_id ||
-         std::ranges::any_of(last_seen.snapshot.node_records, [&](const auto& remembered) {
-           return is_lost(snapshot, last_seen, remembered.first);
-         });
+         std::ranges::any_of(
+             last_seen.snapshot.node_records,
+             [&](const auto& remembered) {
+               return is_lost(snapshot, last_seen, remembered.first);
+             });
 }
 
 std::map<std::string, membership::NodeRecord> records_to_repair(

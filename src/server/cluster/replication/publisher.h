@@ -58,7 +58,7 @@ class Publisher {
   ViewPtr view_;
   ViewPtr previous_;
   std::vector<DirectoryEntry> unrouted_;  // Changes that wait for the disk to erase their values.
-  std::vector<Outbox> outboxes_;  // By node index.
+  std::vector<Outbox> outboxes_;          // By node index.
   Time last_run_;
   Clock::duration retry_after_{};
   PeriodicThread thread_;

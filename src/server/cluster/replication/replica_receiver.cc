@@ -241,10 +241,12 @@ class ReplicaReceiver {
   std::vector<DirectoryEntry> stored_;
 };
 
-Status await_readiness(const ClusterContext& context, const PullReplicas& request, std::span<const Digest> digests,
-                       Time deadline) TIFFIN_REQUIRES(store_mutex) {
+Status await_readiness(const ClusterContext& context, const PullReplicas& request,
+                       std::span<const Digest> digests, Time deadline)
+    TIFFIN_REQUIRES(store_mutex) {
   Pin strongest = Pin::kNone;
-  for (const ObjectDescriptor& descriptor : request.descriptors) strongest = std::max(strongest, descriptor.pin.pin);
+  for (const ObjectDescriptor& descriptor : request.descriptors)
+    strongest = std::max(strongest, descriptor.pin.pin);
   while (context.store().disk().writes().must_wait(request.scope.kind, strongest)) {
     if (!context.locked_store.wait_for_change(deadline))
       return fail(Code::kUnavailable, "its disk is behind; check the drive");
