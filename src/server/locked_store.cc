@@ -6,6 +6,12 @@ namespace tiffin {
 
 using std::chrono::milliseconds;
 
+namespace {
+
+Error disk_is_behind() { return {Code::kUnavailable, "the disk is behind; check the drive"}; }
+
+}  // namespace
+
 store::PinRequest pin_request(const wire::PinSetting& setting) {
   const auto max_ttl_ms = static_cast<std::uint64_t>(milliseconds(kMaxSoftPinTtl).count());
   return {setting.pin, Clock::now() + milliseconds(std::min(setting.ttl_ms, max_ttl_ms))};
@@ -87,13 +93,42 @@ Status LockedStore::wait_for_disk(const Time& deadline,
       if (while_waiting) while_waiting();
     }
   }
-  return stopping_ ? stopping_error()
-                   : fail(Code::kUnavailable, "the disk is behind; check the drive");
+  return stopping_ ? stopping_error() : disk_is_behind();
+}
+
+Status LockedStore::verify_restored(std::span<const store::Slot> slots, const Time& deadline,
+                                    const std::function<void()>& while_waiting) {
+  constexpr std::uint64_t kWindowBytes = 64 * kMiB;
+  constexpr milliseconds kTick{200};
+  store::Promoter& promoter = store_->disk().promoter();
+  const Time start = Clock::now();
+  for (Time next_tick = start + kTick;;) {
+    while (!slots.empty() && !promoter.is_unverified(slots[0])) slots = slots.subspan(1);
+    if (slots.empty()) return {};
+    std::uint64_t loading_bytes = 0;
+    for (const store::Slot slot : slots) {
+      if (!promoter.is_unverified(slot)) continue;
+      if (promoter.has_failed_since(slot, start)) return store::read_failure();
+      const bool was_loading = objects()[slot].loading;
+      if (promoter.fetch(slot, true) != store::FetchStatus::kLoading) break;
+      if (!was_loading) wakeup().notify();
+      loading_bytes += objects().size_of(slot);
+      if (loading_bytes >= kWindowBytes) break;
+    }
+    if (promoter.is_making_space()) wakeup().notify();
+    if (wait_for_change(std::min(deadline, next_tick))) continue;
+    if (stopping_) return stopping_error();
+    if (Clock::now() >= deadline) return disk_is_behind();
+    next_tick = Clock::now() + kTick;
+    const StoreUnlock unlock(*this);
+    if (while_waiting) while_waiting();
+  }
 }
 
 Status LockedStore::wait_until_durable(std::span<const store::Slot> slots, const Time& deadline,
                                        const std::function<void()>& while_waiting) {
   if (slots.empty()) return {};
+  TIFFIN_TRY(verify_restored(slots, deadline, while_waiting));
   store::DiskTier& disk = store_->disk();
   return wait_for_disk(
       deadline, [&](const auto& callback) { disk.make_durable(slots, callback); }, while_waiting);

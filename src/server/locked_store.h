@@ -89,7 +89,8 @@ class LockedStore {
                        const std::function<void(store::DiskTier::Callback)>& begin,
                        const std::function<void()>& while_waiting = {})
       TIFFIN_REQUIRES(store_mutex);
-  // Waits until no crash can lose these objects.
+  // Waits until no crash can lose these objects. Any that an earlier crash has torn are dropped, so
+  // the caller must check that they still exist.
   Status wait_until_durable(std::span<const store::Slot> slots, const Time& deadline,
                             const std::function<void()>& while_waiting = {})
       TIFFIN_REQUIRES(store_mutex);
@@ -112,6 +113,9 @@ class LockedStore {
   friend class ConditionVariable;
   friend class StoreLock;
   friend class StoreUnlock;
+
+  Status verify_restored(std::span<const store::Slot> slots, const Time& deadline,
+                         const std::function<void()>& while_waiting) TIFFIN_REQUIRES(store_mutex);
 
   void lock() {
     ++contenders_;

@@ -53,7 +53,7 @@ bool Convergence::await_agreement(std::span<const Key> keys, std::vector<FinalSt
     std::vector<FinalState> own;
     if (std::string problem = read_all(host, client, keys, own); !problem.empty()) return problem;
     if (host.id == 0) {
-      states = own;
+      states = std::move(own);
       return check_replicas(host, client, states);
     }
     for (std::size_t i = 0; i < keys.size(); ++i) {

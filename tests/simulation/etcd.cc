@@ -110,7 +110,7 @@ class SimulatedEtcd::Store final : public membership::MembershipStore {
   }
 
   template <class Response, class Apply>
-  Result<Response> write(Apply apply) {
+  Result<Response> write(const Apply& apply) {
     return call<Response>(kRequestTimeout,
                           [&etcd = etcd_, apply](State& state) -> Result<Response> {
                             if (etcd.scheduler_.now() < etcd.is_full_until)
@@ -121,7 +121,7 @@ class SimulatedEtcd::Store final : public membership::MembershipStore {
 
   // `apply` may run after the caller has gone, so it must own what it uses.
   template <class Response, class Apply>
-  Result<Response> call(Duration timeout, Apply apply) {
+  Result<Response> call(Duration timeout, const Apply& apply) {
     struct Exchange {
       SimulatedThread* caller;
       std::optional<Result<Response>> response = std::nullopt;

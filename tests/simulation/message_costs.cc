@@ -65,7 +65,7 @@ class CostMeter {
   // Waits until that many nodes are healthy, and have each other in their views.
   void await_members(std::size_t count) {
     const auto has_settled = [&](Host& host) {
-      Result<Stats> stats = Error{};
+      Result<Stats> stats = Error{Code::kUnavailable, "the host is not serving"};
       run_on(scheduler_, host, [&](const Client& client) { stats = client.stats(); });
       return stats.ok() && std::get<std::string>(stats->at("cluster_health")) == "ok" &&
              std::get<std::uint64_t>(stats->at("cluster_nodes")) == count;

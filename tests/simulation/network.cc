@@ -76,7 +76,8 @@ class SimulatedNetwork::SimulatedSocket final : public transport::Socket {
     End::Segment& segment = end_->incoming.front();
     const std::size_t size = segment.bytes.copy(static_cast<char*>(iovecs[0].iov_base),
                                                 iovecs[0].iov_len, segment.consumed);
-    if ((segment.consumed += size) == segment.bytes.size()) end_->incoming.pop_front();
+    segment.consumed += size;
+    if (segment.consumed == segment.bytes.size()) end_->incoming.pop_front();
     return static_cast<ssize_t>(size);
   }
 

@@ -38,7 +38,8 @@ class ScriptedCluster {
 
   template <class Call>
   auto on(HostId host, Call call) {
-    std::invoke_result_t<Call, const Client&> result = Error{};
+    std::invoke_result_t<Call, const Client&> result =
+        Error{Code::kUnavailable, "the host is not serving"};
     run_on(scheduler, hosts[host], [&](const Client& client) { result = call(client); });
     return result;
   }
@@ -277,6 +278,25 @@ TEST(Schedules, AFullNodeDoesNotGiveUpAReplicaThatIsStillWanted) {
     cluster.hosts[1].crash(Host::Crash::kKill, 1h);
     EXPECT_TRUE(cluster.get(0, "kept") == value);
   });
+}
+
+TEST(Schedules, AnOverwriteThatAPowerCutHasTornReplacesNoFlushedHardPin) {
+  for (std::uint64_t seed = 1; seed <= 60; ++seed) {
+    ScriptedCluster::run(seed, 2, 2, true, [&](ScriptedCluster& cluster) {
+      ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+      ASSERT_TRUE(cluster.on(1, [](const Client& client) { return client.flush(); }).ok());
+      cluster.hosts[0].drive.max_latency = 20ms;
+      cluster.hosts[0].spawn_client([](const Client& client) {
+        static_cast<void>(client.put("key", source_of(std::string(8 << 10, 'v')),
+                                     {.pin = Pin::kHard, .overwrite = true}));
+      });
+      cluster.scheduler.sleep_for(cluster.scheduler.random.between(0ms, 60ms));
+      cluster.hosts[0].crash(Host::Crash::kPowerCut, 10ms);
+      ASSERT_TRUE(cluster.settles());
+      cluster.scheduler.sleep_for(5s);
+      EXPECT_NE(cluster.get(1, "key"), "miss") << seed;
+    });
+  }
 }
 
 TEST(Schedules, AReadUsesAnotherReplicaIfAPowerCutHasTornTheLocalOne) {

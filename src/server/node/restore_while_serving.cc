@@ -60,8 +60,7 @@ class EarlyOpening {
 Status start_disk_tier(LockedStore& locked_store, const NodeOptions& options) {
   const store::LockSharing sharing{
       .unlock =
-          [&](const std::function<void()>& work) {
-            store_mutex.assert_held();
+          [&](const std::function<void()>& work) TIFFIN_REQUIRES(store_mutex) {
             locked_store.wakeup().notify();
             const StoreUnlock unlock(locked_store);
             work();

@@ -31,6 +31,8 @@ class DiskIndex {
     std::uint8_t failed_writes = 0;  // Since it was last skipped.
     bool recorded : 1 = false;
     bool synced : 1 = false;  // Both the payload and the record are synced.
+    // It was restored and has not been read since, so a crash may have torn its payload.
+    bool unverified : 1 = false;
   };
   // The disk copy of a replaced value, which no longer belongs to a slot.
   struct DetachedCopy {
@@ -66,6 +68,7 @@ class DiskIndex {
   // Undoes allocate() and write_record() after a failed write or sync.
   void deallocate(Slot slot);
   void mark_synced(Slot slot);
+  void mark_verified(Slot slot) { copies_[slot].unverified = false; }
   // Called after every sync, whether or not it succeeded.
   void on_sync_end(std::uint64_t sequence);
   bool has_unsynced_seals() const { return !sealing_.empty(); }

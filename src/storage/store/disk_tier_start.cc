@@ -98,10 +98,9 @@ Status DiskTier::prepare(const NodeOptions& options, const LockSharing& lock) {
   if (!exists()) return {};
   Drives drives;
   disk::Header latest;
-  std::optional<Result<RestorePlan>> scanned;
-  lock.without_lock([&] { scanned.emplace(scan_drives(options, drives, latest)); });
-  if (!scanned->ok()) return scanned->error();
-  RestorePlan& plan = **scanned;
+  Result<RestorePlan> scanned = RestorePlan{};
+  lock.without_lock([&] { scanned = scan_drives(options, drives, latest); });
+  TIFFIN_LET(plan, std::move(scanned));
   drives_ = std::move(drives);
   latest_ = latest;
   disk_identity_ = next_disk_identity(latest, options.network.is_pooled());
@@ -109,7 +108,7 @@ Status DiskTier::prepare(const NodeOptions& options, const LockSharing& lock) {
   TIFFIN_LET(relocations, restore(restore_context(), plan, lock));
   relocations_ = std::move(relocations);
   // Unmapping the records of large drives takes a while.
-  lock.without_lock([&] { scanned.reset(); });
+  lock.without_lock([&] { plan = {}; });
   return {};
 }
 

@@ -65,7 +65,10 @@ void Promoter::on_read(const disk::IoCompletion& completion) {
   if (!outcome) return retries_.push_back({slot, Clock::now() + disk::kIoRetryPause});
   const bool had_errors = read_errors_.erase(slot) > 0;
   if (had_errors) ++errors_;
-  if (outcome == LoadOutcome::kLoaded) ++promotions_;
+  if (outcome == LoadOutcome::kLoaded) {
+    ++promotions_;
+    disk_index_.mark_verified(slot);
+  }
   if (outcome == LoadOutcome::kCorrupt && objects_.is_stored(slot) && !disk_index_[slot].synced)
     ++unsynced_losses_;
   if (outcome == LoadOutcome::kFailed) failures_.push_back({slot, failed_at_[slot] = Clock::now()});

@@ -45,6 +45,10 @@ class Promoter {
   void on_read(const disk::IoCompletion& completion);
   // Whether a read of the object has failed all attempts since `since`. A new fetch() retries.
   bool has_failed_since(Slot slot, Time since) const;
+  // Whether the object is stored, but has not been read since a restart.
+  bool is_unverified(Slot slot) const {
+    return disk_index_[slot].unverified && objects_.is_stored(slot);
+  }
   // Starts retries and read-ahead, and returns when to call again.
   Time advance(Time now);
 

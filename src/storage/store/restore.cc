@@ -126,7 +126,8 @@ class Restorer {
                                        .location = out_of_bounds ? disk::DiskLocation{} : location,
                                        .drive = static_cast<std::uint8_t>(drive),
                                        .recorded = !out_of_bounds,
-                                       .synced = true});
+                                       .synced = true,
+                                       .unverified = true});
     if (out_of_bounds) add_relocation(drive, record, location, slot);
     // Seal every member, because the one that has the seal may be removed later.
     if (head.state.sealed == 0) context_.disk_index.write_record_state(slot);

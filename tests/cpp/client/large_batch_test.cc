@@ -42,7 +42,7 @@ TEST(PipelinedPut, TheLastOverwriteOfAKeyWins) {
 
 TEST(PipelinedPut, AChainThatStopsFittingKeepsItsStart) {
   const TestNode test_node;
-  put(test_node.client, "pin", pattern(kMiB - (400 * 128), 0), {.pin = Pin::kHard});
+  put(test_node.client, "pin", pattern(kMiB - (400UL * 128), 0), {.pin = Pin::kHard});
   const Client blocks = test_node.client.with_kind(KeyKind::kBlock);
   PutBatch batch = numbered_batch(1000, 128, true);
   const auto results = must(blocks.put_many(batch.items(), {.wait_for_room = false}));
@@ -55,7 +55,7 @@ TEST(PipelinedPut, AChainThatStopsFittingKeepsItsStart) {
 
 TEST(PipelinedPut, ABatchLargerThanTheFreeSpaceEvictsItsOwnStart) {
   const TestNode test_node;
-  put(test_node.client, "pin", pattern(kMiB - (100 * 128), 0), {.pin = Pin::kHard});
+  put(test_node.client, "pin", pattern(kMiB - (100UL * 128), 0), {.pin = Pin::kHard});
   PutBatch batch = numbered_batch(1000, 128);
   for (const Result<bool>& result : must(test_node.client.put_many(batch.items())))
     ASSERT_TRUE(must(result));

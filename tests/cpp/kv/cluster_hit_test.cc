@@ -170,7 +170,7 @@ TEST_F(ClusterHit, EveryWayToLoadTakesAtMostThreeRounds) {
     if (shards < 4) continue;
     // load() ends the lease for its own shard, with a request that the next case must not count.
     ASSERT_TRUE(eventually(
-        [&] { return writer.stat("leased_keys") == leased_keys + ((shards - 1) * 256); }));
+        [&] { return writer.stat("leased_keys") == leased_keys + ((shards - 1) * 256UL); }));
     must(leases.back().lease.release());
   }
 }
@@ -216,7 +216,7 @@ TEST_F(ClusterHit, RanksReadDirectlyWhatDoesNotFitInTheirNode) {
   occupied = must(reader.client.reserve("occupied", 15 * kMiB));
   workload.load_on_all_ranks(reader, leased.locations.encode());
   EXPECT_GT(reader.stat("objects"), 0);
-  EXPECT_LT(sent_bytes(), 2 * kRanks * workload.shard_bytes());
+  EXPECT_LT(sent_bytes(), 2UL * kRanks * workload.shard_bytes());
 }
 
 TEST_F(ClusterHit, StaleLocationsFallBackToALookup) {
@@ -278,7 +278,7 @@ TEST_F(ClusterHit, AHybridLayoutLeasesOnlyTheBlocksThatItsHitNeeds) {
 
 TEST_F(ClusterHit, ABlockManagerLoadsFromAnotherNode) {
   const std::vector<kv::Group> groups{toy_group(Attention::kFull)};
-  const kv::Budget budget{8 * 4 * sizeof(std::uint64_t)};
+  const kv::Budget budget{8UL * 4 * sizeof(std::uint64_t)};
   ToyEngine first(groups, budget, {.store_timeout = 60s}, writer.client);
   first.serve(count_from(0, 25));
   first.serve(count_from(100, 32));

@@ -233,12 +233,12 @@ TEST(BoundedWork, ALargeLeaseEndsAtOnceAndIsReleasedInSlices) {
 }
 
 TEST(BoundedWork, AnInvalidationIsReclaimedInSlices) {
-  SlicedStore store(4096 * 64);
+  SlicedStore store(256 * kKiB);
   for (int number = 0; number < 4096; ++number) store.put(std::to_string(number), 64, Pin::kHard);
   store->invalidate("");
   store->maintain(Clock::now());
   EXPECT_LE(store.removals(), WorkBudget::kSliceSteps);
-  EXPECT_TRUE(store.put("all", 4096 * 64));
+  EXPECT_TRUE(store.put("all", 256 * kKiB));
 }
 
 }  // namespace

@@ -150,19 +150,25 @@ Status AntiEntropy::drop_superseded(const wire::Keys& keys, std::span<const Dige
   LocalReplicas::OverwriteGuard guard(context_.local_replicas);
   {
     StoreLock lock(context_.locked_store);
+    const auto is_gone = [&](std::size_t index) TIFFIN_REQUIRES(store_mutex) {
+      const Slot slot = context_.objects().find(keys.scope, keys.keys[index]);
+      return slot == store::kNoSlot ||
+             context_.objects()[slot].version < plan.version_limits[index];
+    };
     std::vector<Slot> slots;
     for (const std::size_t index : plan.superseding) {
       writes.push_back({digests[index].low, plan.version_limits[index]});
       const Slot slot = context_.objects().find(keys.scope, keys.keys[index]);
-      if (slot == store::kNoSlot || context_.objects()[slot].version < plan.version_limits[index])
-        return fail(Code::kUnavailable, "a key was removed during its repair");
-      guard.add(digests[index], plan.version_limits[index]);
-      if (!context_.locked_store.has_disk()) continue;
+      if (slot == store::kNoSlot || !context_.locked_store.has_disk()) continue;
       // A hard pin whose write has failed has no disk copy, and must get one all the same.
       const store::Object& object = context_.objects()[slot];
       if (object.copy != store::DiskCopy::kNone || object.pin == Pin::kHard) slots.push_back(slot);
     }
     TIFFIN_TRY(context_.locked_store.wait_until_durable(slots, deadline));
+    if (std::ranges::any_of(plan.superseding, is_gone))
+      return fail(Code::kUnavailable, "a value was removed or lost during its repair");
+    for (const std::size_t index : plan.superseding)
+      guard.add(digests[index], plan.version_limits[index]);
   }
   // Offline nodes may have older versions too. Logging each key (by half of its digest) and version
   // makes them drop those when they return.
