@@ -259,6 +259,25 @@ TEST(Schedules, AnOverwriteThatFailedEndsUpOnAllNodesOrNone) {
   }
 }
 
+TEST(Schedules, AnOverwriteLeavesNoOldValueIfAConcurrentInvalidationFails) {
+  for (std::uint64_t seed = 1; seed <= 100; ++seed) {
+    ScriptedCluster::run(seed, 2, 2, true, [&](ScriptedCluster& cluster) {
+      ASSERT_TRUE(cluster.put(0, "key", "old", {}));
+      ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.flush(); }).ok());
+      Host& host = cluster.hosts[0];
+      host.spawn_client([&](const Client& client) {
+        cluster.scheduler.sleep_for(cluster.scheduler.random.between(0us, 300us));
+        host.node_process().trigger = [&] { host.crash(Host::Crash::kPowerCut, 500ms); };
+        host.node_process().steps_to_trigger = 1 + cluster.scheduler.random.below(20);
+        static_cast<void>(client.invalidate());
+      });
+      const bool is_overwritten = cluster.put(1, "key", "new", {.overwrite = true});
+      cluster.scheduler.sleep_for(2s);
+      EXPECT_FALSE(is_overwritten && cluster.get(1, "key") == "old") << seed;
+    });
+  }
+}
+
 TEST(Schedules, ARemovalIsReportedEvenIfItsReplyIsLost) {
   for (std::size_t step = 1; step <= 15; ++step) {
     ScriptedCluster::run(step, 2, 2, false, [&](ScriptedCluster& cluster) {

@@ -101,10 +101,13 @@ TEST(PipelinedGet, ReadsEachKeyOnceWhereverTheFirstMissIs) {
 
 TEST(PipelinedGet, SeesAllOfAnAtomicPutOrNone) {
   const TestNode test_node;
+  // It has its own mapping, since ThreadSanitizer cannot see the node order accesses to a shared
+  // one.
+  const Client writing_client = test_node.connect();
   const auto put_all = [&](std::uint64_t round) {
     PutBatch batch;
     for (std::size_t n = 0; n < 600; ++n) batch.add(std::to_string(n), pattern(8, round));
-    must(test_node.client.put_many(batch.items(), {.overwrite = true, .atomic = true}));
+    must(writing_client.put_many(batch.items(), {.overwrite = true, .atomic = true}));
   };
   put_all(0);
   std::atomic<bool> is_done = false;

@@ -321,7 +321,7 @@ TEST(Disk, RandomlyCorruptedRecordsNeverYieldAWrongByte) {
         << "seed " << seed;
     EXPECT_EQ(get(test_node.client(), "7"), std::nullopt);
     must(test_node.client().invalidate());
-    EXPECT_EQ(test_node->stat("disk_used_bytes"), 0);
+    EXPECT_TRUE(eventually([&] { return test_node->stat("disk_used_bytes") == 0; }));
   }
 }
 

@@ -39,7 +39,7 @@ class PutCoordinator {
       for (const Slot slot : put_.slots) context_.store().abort(slot);
       return stored.error();
     }
-    if (is_lost_to_missed_invalidation_) return rejoined_error();
+    TIFFIN_TRY(discarded_);
     hooks.on_stored(digests_);  // Wakes the clients that wait for these keys.
     const Status copied = replicate();
     const Status replaced = delete_older_versions();
@@ -159,16 +159,25 @@ class PutCoordinator {
     return claims;
   }
 
+  // An invalidation discards the puts in progress. Such a put counts as stored just before the
+  // invalidation, except in these two cases.
+  Status check_invalidation(const KeyIndices& indices) const TIFFIN_REQUIRES(store_mutex) {
+    if (indices.empty() || !context_.objects().is_invalidated(put_.slots[indices[0]])) return {};
+    // One that this node missed may be older than this put.
+    if ((put_.kind == KeyKind::kNamed || put_.pin.pin == Pin::kHard) &&
+        context_.local_replicas.missed_invalidations.contains(put_.ns))
+      return rejoined_error();
+    // The invalidation may still fail on the nodes that have the old values.
+    if (std::ranges::none_of(indices, [&](std::size_t index) { return replaces_[index]; }))
+      return {};
+    return fail(Code::kUnavailable, "the namespace was invalidated during the put; try again");
+  }
+
   // Commits `indices`, which must be sorted, and aborts the other keys.
   void store(const KeyIndices& indices) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = context_.store();
     incarnation_ = context_.peers.view()->self_member().incarnation;
-    // An invalidation discards the puts in progress. One that this node missed may be older than
-    // this put, which then must not count as stored.
-    is_lost_to_missed_invalidation_ =
-        (put_.kind == KeyKind::kNamed || put_.pin.pin == Pin::kHard) && !indices.empty() &&
-        context_.objects().is_invalidated(put_.slots[indices[0]]) &&
-        context_.local_replicas.missed_invalidations.contains(put_.ns);
+    discarded_ = check_invalidation(indices);
     std::vector<Slot> slots;
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       if (std::ranges::binary_search(indices, index)) {
@@ -277,7 +286,7 @@ class PutCoordinator {
   std::uint64_t highest_seen_ = 0;
   std::uint64_t version_ = 0;
   std::uint64_t incarnation_ = 0;  // This node's, when it stored the values.
-  bool is_lost_to_missed_invalidation_ = false;
+  Status discarded_;
   Status erased_;
 };
 
