@@ -206,15 +206,17 @@ TEST(Schedules, AnOverwriteThatOutlivesItsNodesMembershipDeletesNoLaterValue) {
 
 // The old value's version is far ahead of the clock of the node that puts the later one.
 TEST(Schedules, ASlowOverwriteDeletesNoValueThatWasPutAfterARemoval) {
-  for (std::size_t step = 1; step <= 60; ++step) {
+  for (std::size_t step = 1; step <= 120; ++step) {
     ScriptedCluster::run(step, 3, 3, false, [&](ScriptedCluster& cluster) {
       Process& node = cluster.hosts[0].node_process();
       cluster.hosts[2].machine().wall_clock_offset = 1h;
       ASSERT_TRUE(cluster.put(2, "key", "old", kPinned));
-      // Only the messages that are sent in the next millisecond are slow.
+      // Only the messages that are sent right after this step are slow.
       node.trigger = [&] {
-        cluster.network.link(0, 1) = {.is_slow_until = cluster.scheduler.now() + 1ms,
-                                      .slow_delay = 200ms};
+        for (const HostId host : {1U, 2U}) {
+          cluster.network.link(0, host) = {.is_slow_until = cluster.scheduler.now() + 100us,
+                                           .slow_delay = 800ms};
+        }
       };
       node.steps_to_trigger = (step + 1) / 2;
       cluster.hosts[0].spawn_client([](const Client& client) {
@@ -224,6 +226,7 @@ TEST(Schedules, ASlowOverwriteDeletesNoValueThatWasPutAfterARemoval) {
       cluster.scheduler.sleep_for(10ms);
       const auto invalidate = [](const Client& client) { return client.invalidate(); };
       ASSERT_TRUE(step % 2 == 0 ? cluster.remove(2, "key").ok() : cluster.on(2, invalidate).ok());
+      cluster.scheduler.sleep_for(150ms);  // Until the directory has forgotten the versions.
       if (!cluster.put(1, "key", "later", kPinned)) return;
       cluster.scheduler.sleep_for(3s);
       EXPECT_NE(cluster.get(1, "key"), "miss") << step;
