@@ -234,6 +234,20 @@ TEST(Schedules, ASlowOverwriteDeletesNoValueThatWasPutAfterARemoval) {
   }
 }
 
+TEST(Schedules, NodesWithSlowClocksGiveDifferentValuesDifferentVersions) {
+  ScriptedCluster::run(1, 3, 3, true, [](ScriptedCluster& cluster) {
+    cluster.hosts[2].machine().wall_clock_offset = 24h;
+    ASSERT_TRUE(cluster.put(2, "other", "value", {.replicas = 3}));
+    ASSERT_TRUE(cluster.put(0, "key", "first", kPinned));
+    cluster.hosts[0].stop(2s);
+    cluster.scheduler.sleep_for(1s);
+    ASSERT_TRUE(cluster.put(1, "key", "second", kPinned));
+    ASSERT_TRUE(cluster.settles());
+    EXPECT_EQ(cluster.get(0, "key"), "second");
+    EXPECT_EQ(cluster.hidden_count(0), 1);
+  });
+}
+
 TEST(Schedules, ARemovedValueIsNotConfirmedByTheRecordOfTheNodeThatRemovedIt) {
   ScriptedCluster::run(1, 3, 3, false, [](ScriptedCluster& cluster) {
     ASSERT_TRUE(cluster.put(0, "key", "old", {.pin = Pin::kHard, .replicas = 3}));

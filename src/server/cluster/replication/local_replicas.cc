@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "util/clock.h"
+#include "util/random.h"
 
 namespace tiffin::cluster {
 namespace {
@@ -110,7 +111,7 @@ Status LocalReplicas::await_unlocked(std::span<const Digest> digests, Time deadl
 
 DirectoryEntry LocalReplicas::assign_entry(Slot slot, const Digest& digest) {
   slot_info_.extend_to(slot) = {digest, ++last_sequence_};
-  last_version_ = std::max(last_version_, locked_store_.objects()[slot].version);
+  advance_version(locked_store_.objects()[slot].version);
   return entry_of(slot);
 }
 
@@ -139,8 +140,15 @@ ObjectDescriptor LocalReplicas::descriptor_of(Slot slot) {
 // Using the wall clock only makes a retry less likely. Correctness does not depend on it.
 std::uint64_t LocalReplicas::next_version(std::uint64_t seen) {
   const auto now = std::chrono::nanoseconds(wall_time().time_since_epoch());
-  return last_version_ =
-             std::max({last_version_ + 1, seen + 1, static_cast<std::uint64_t>(now.count())});
+  advance_version(seen);
+  return last_version_ = std::max(last_version_ + 1, static_cast<std::uint64_t>(now.count()));
+}
+
+// Equal versions of a key count as the same value. Nodes whose clocks are behind would all continue
+// from `seen`, and two that cannot see each other's puts would then choose equal versions.
+void LocalReplicas::advance_version(std::uint64_t seen) {
+  constexpr std::uint64_t kMaxSkip = 1U << 16U;
+  if (seen > last_version_) last_version_ = seen + (random_uint64() % kMaxSkip);
 }
 
 // When the queue is full, the directory is left with a stale hint or without a block's record.

@@ -108,6 +108,7 @@ class LocalReplicas {
     bool superseded = false;
   };
 
+  void advance_version(std::uint64_t seen) TIFFIN_REQUIRES(store_mutex);
   Result<ReplicaStatReply> handle_stat(const ReplicaStat& request);
   Result<wire::Outcomes> handle_delete(const DeleteOlder& request);
   bool is_guarded(const Digest& digest, std::uint64_t version_limit) const
