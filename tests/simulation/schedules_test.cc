@@ -316,6 +316,21 @@ TEST(Schedules, AFullNodeDoesNotGiveUpAReplicaThatIsStillWanted) {
   });
 }
 
+TEST(Schedules, AHardPinThatItsDiskRefusedDoesNotMoveToANodeWithoutADisk) {
+  ScriptedCluster::run(1, 2, 1, true, [](ScriptedCluster& cluster) {
+    cluster.hosts.pop_back();
+    cluster.hosts.emplace_back(cluster.shared, 1, HostOptions{.has_disk = false});
+    cluster.start(1);
+    cluster.hosts[0].drive.is_full_until = cluster.scheduler.now() + 3s;
+    ASSERT_TRUE(cluster.put(0, "key", "value", kPinned));
+    ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.drain(); }).ok());
+    cluster.scheduler.sleep_for(10s);
+    ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.flush(); }).ok());
+    cluster.hosts[1].crash(Host::Crash::kPowerCut, 1h);
+    EXPECT_EQ(cluster.get(0, "key"), "value");
+  });
+}
+
 TEST(Schedules, AnOverwriteThatAPowerCutHasTornReplacesNoFlushedHardPin) {
   for (std::uint64_t seed = 1; seed <= 60; ++seed) {
     ScriptedCluster::run(seed, 2, 2, true, [&](ScriptedCluster& cluster) {

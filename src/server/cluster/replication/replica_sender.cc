@@ -202,7 +202,11 @@ class ReplicaMover {
         keys_.keys.push_back(keys.keys[index]);
         digests_.push_back(digests[index]);
         local_.push_back({.meta = context.local_replicas.meta_of(slot), .pin = objects[slot].pin});
-        on_disk_.push_back(objects[slot].copy != store::DiskCopy::kNone);
+        // A flush fails while a hard pin here lacks its disk copy. It would succeed if the pin
+        // moved to a node without a disk, so only a node that is stopping may send it there.
+        needs_disk_.push_back(objects[slot].copy != store::DiskCopy::kNone ||
+                              (objects[slot].pin == Pin::kHard && context.locked_store.has_disk() &&
+                               mode != MoveMode::kShutdown));
       }
     }
   }
@@ -232,7 +236,7 @@ class ReplicaMover {
       if (slot == store::kNoSlot || tasks[index].replicas.size() < enough) continue;
       const store::Object& object = objects[slot];
       if (object.version != local_[index].meta.version || object.pin > local_[index].pin ||
-          is_kept_by_lease(slot) || (object.copy != store::DiskCopy::kNone && !on_disk_[index]))
+          is_kept_by_lease(slot) || (object.copy != store::DiskCopy::kNone && !needs_disk_[index]))
         continue;
       ++moved.objects;
       moved.bytes += objects.size_of(slot);
@@ -272,13 +276,13 @@ class ReplicaMover {
     for (std::size_t index = 0; index < digests_.size(); ++index) {
       const ValueMeta& meta = local_[index].meta;
       // Only a node that is leaving may reduce the number of replicas for lack of other nodes.
-      const std::size_t eligible = on_disk_[index] ? disks : view.size();
+      const std::size_t eligible = needs_disk_[index] ? disks : view.size();
       const std::size_t most = is_leaving_ ? std::max<std::size_t>(eligible, 2) - 1 : eligible;
       tasks.push_back({keys_.keys[index],
                        meta.version,
                        std::min<std::size_t>(meta.replication_factor, most),
                        {},
-                       on_disk_[index]});
+                       needs_disk_[index]});
       // This node's repair has yet to delete an older version, and no other node would.
       tasks.back().gone = mode_ != MoveMode::kShutdown && !query[index].replicas.empty() &&
                           query[index].replicas.back().meta.version < meta.version;
@@ -306,7 +310,7 @@ class ReplicaMover {
   wire::Keys keys_;
   std::vector<Digest> digests_;
   std::vector<ReplicaStatReply::Item> local_;
-  std::vector<bool> on_disk_;
+  std::vector<bool> needs_disk_;
   Status leased_;
 };
 
