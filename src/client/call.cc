@@ -1,6 +1,7 @@
 #include "client/call.h"
 
 #include "client/reconnector.h"
+#include "protocol/wire/block_messages.h"
 #include "util/blocking.h"
 
 namespace tiffin::client {
@@ -15,6 +16,10 @@ Result<Call> Call::begin(const Client& client, const CallOptions& options, std::
   Call call(std::move(session), {client.namespace_name_, client.kind_}, std::move(deadline));
   constexpr std::size_t kMaxFastKeys = 16;
   call.is_fast_ = keys <= kMaxFastKeys && call.session_->is_local() && !options.gpu;
+  if (call.scope_.kind == KeyKind::kBlock && call.session_->is_local() &&
+      call.session_->table().header().may_have_invalid_blocks.get() != 0) [[unlikely]] {
+    TIFFIN_TRY(call.send_request(wire::CheckNamespace{call.scope_.namespace_name}));
+  }
   if (options.gpu) [[unlikely]]
     TIFFIN_TRY(call.prepare_gpu(*options.gpu));
   return call;

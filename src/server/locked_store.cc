@@ -30,14 +30,14 @@ Result<std::unique_ptr<LockedStore>> LockedStore::create(std::unique_ptr<store::
 
 LockedStore::LockedStore(std::unique_ptr<store::Store> store, shm::ReaderTable reader,
                          bool clustered)
-    : serves_blocks(!clustered),
-      store_(std::move(store)),
+    : store_(std::move(store)),
       capacity_(store_->capacity()),
       has_disk_(store_->disk().exists()),
       disk_identity_(store_->disk().disk_identity()),
       header_(store_->index().table().header()),
       reader_(std::move(reader)) {
   store_->attach(reader_);
+  header_.may_have_invalid_blocks.set(clustered ? 1 : 0);
   serve_named_keys_until(clustered || store_->disk().is_starting() ? Time() : Time::max());
 }
 
@@ -58,6 +58,23 @@ Status LockedStore::check_disk_backpressure() {
   if (store_->disk().can_add_waiter()) return {};
   return fail(Code::kUnavailable, "{} calls wait for the disk already; check the drive",
               store::DiskTier::kMaxWaiters);
+}
+
+store::LockSharing LockedStore::lock_sharing() {
+  const auto unlock = [this](const std::function<void()>& work) {
+    store_mutex.assert_held();
+    wakeup().notify();
+    const StoreUnlock unlocked(*this);
+    work();
+  };
+  // The mutex is not fair, so this waits until the event loop has had its turn.
+  const auto yield = [this] {
+    store_mutex.assert_held();
+    if (contenders_ == 0) return;
+    wakeup().notify();
+    wait_for_change(Clock::now() + milliseconds(10));
+  };
+  return {unlock, yield};
 }
 
 bool LockedStore::wait_for_change(Time deadline) {

@@ -35,7 +35,7 @@ inline constexpr StoreMutex store_mutex;  // NOLINT(readability-identifier-namin
 
 class LockedStore {
  public:
-  // The store's disk tier must have been opened, and in a cluster also prepared.
+  // The store's disk tier must have been opened.
   static Result<std::unique_ptr<LockedStore>> create(std::unique_ptr<store::Store> store,
                                                      bool clustered);
   LockedStore(std::unique_ptr<store::Store> store, shm::ReaderTable reader, bool clustered);
@@ -43,6 +43,7 @@ class LockedStore {
   // These are immutable or lock-free.
   std::uint64_t capacity() const { return capacity_; }
   bool has_disk() const { return has_disk_; }
+  // Valid once the disk tier has been prepared.
   const store::DiskIdentity& disk_identity() const { return disk_identity_; }
   shm::Header& index_header() const { return header_; }
   // Wakes the event loop. Another thread notifies it after each change to the store.
@@ -57,9 +58,11 @@ class LockedStore {
   void set_sole_member(bool is_sole_member) {
     header_.sole_member_epoch.set(is_sole_member ? ++sole_member_epoch_ : 0);
   }
+  // True on a starting member until it has dropped what was invalidated while it was offline. It
+  // changes only under the mutex. Local clients check it too.
+  bool may_have_invalid_blocks() const { return header_.may_have_invalid_blocks.get() != 0; }
+  void mark_blocks_valid() TIFFIN_REQUIRES(store_mutex) { header_.may_have_invalid_blocks.set(0); }
   bool is_stopping() const { return stopping_; }
-  // Whether a thread is waiting for the mutex.
-  bool is_contended() const { return contenders_ > 0; }
 
   store::Store& store() TIFFIN_REQUIRES(store_mutex) {
     store_mutex.assert_held();
@@ -77,6 +80,9 @@ class LockedStore {
   void notify_all() TIFFIN_REQUIRES(store_mutex) { changed_.notify_all(); }
   // Makes all present and future waits return early.
   void stop() TIFFIN_REQUIRES(store_mutex);
+
+  // For the disk tier's start-up, which must run under the mutex.
+  store::LockSharing lock_sharing();
 
   // The waits below release the mutex while they block.
   // Returns false without waiting if the deadline has passed or the node is stopping.
@@ -105,8 +111,6 @@ class LockedStore {
   void unfreeze(std::uint64_t id) TIFFIN_REQUIRES(store_mutex) { frozen_.erase(id); }
   bool is_frozen(std::string_view namespace_name) const TIFFIN_REQUIRES(store_mutex);
 
-  // False on a cluster member until it has dropped what was invalidated while it was offline.
-  bool serves_blocks TIFFIN_GUARDED_BY(store_mutex);
   std::uint64_t sent_bytes TIFFIN_GUARDED_BY(store_mutex) = 0;
 
  private:
@@ -131,12 +135,12 @@ class LockedStore {
   const std::unique_ptr<store::Store> store_ TIFFIN_PT_GUARDED_BY(store_mutex);
   const std::uint64_t capacity_;
   const bool has_disk_;
-  const store::DiskIdentity disk_identity_;
+  const store::DiskIdentity& disk_identity_;
   shm::Header& header_;
   shm::ReaderTable reader_;
   std::atomic<bool> stopping_ = false;
   std::uint64_t sole_member_epoch_ = 0;
-  std::atomic<unsigned> contenders_ = 0;
+  std::atomic<unsigned> contenders_ = 0;  // The threads that wait for the mutex.
   Mutex mutex_;
   ConditionVariable changed_;
   InflightReads inflight_reads_ TIFFIN_GUARDED_BY(store_mutex);

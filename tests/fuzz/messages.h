@@ -33,7 +33,8 @@ using ClientRequests =
                  wire::Fetch, wire::ReadAhead, wire::Demote, wire::Flush, wire::GetDiskExtents,
                  wire::Find, wire::Count, wire::ListNodes, wire::Drain, wire::GetMetrics,
                  wire::ListNamespaces, wire::ReadEvents, wire::ListHidden, wire::RestoreHidden,
-                 wire::DiscardHidden, wire::FindBlocks, wire::LeaseBlocks, wire::PullBlocks>;
+                 wire::DiscardHidden, wire::FindBlocks, wire::LeaseBlocks, wire::PullBlocks,
+                 wire::CheckNamespace>;
 
 using PeerRequests =
     MessageTypes<cluster::DirectoryLookup, cluster::BeginSync, cluster::PublishEntries,

@@ -67,7 +67,8 @@ class KeyChecker {
   void check_read(const Operation& read) {
     const bool is_hit = read.outcome == Outcome::kYes;
     // Until it rejoins, a partitioned node serves invalidated blocks to its own clients.
-    const bool must_be_current = read.key.kind == KeyKind::kNamed || read.begin >= calm_at_;
+    const bool must_be_current =
+        read.key.kind == KeyKind::kNamed || read.begin >= calm_at_ || read.ended_before_join;
     const auto precedes_read = [&](const Operation* write) {
       return replaces_values(*write) && write->has_returned() && write->end < read.begin &&
              write->end < history_.split_at;
@@ -76,6 +77,7 @@ class KeyChecker {
       ++coverage_.reads_after_deletion;
     if (!is_hit) return;
     ++coverage_.hits;
+    if (read.ended_before_join) ++coverage_.hits_before_join;
     const Operation& put = history_.operations[read.value];
     if (put.outcome == Outcome::kNo)
       history_.violate("a read returns a value that lost its put", read.text() + put.text());

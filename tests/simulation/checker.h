@@ -17,6 +17,7 @@ struct FinalState {
 // How often each check had something to judge, which shows that a run was not vacuous.
 struct Coverage {
   std::uint64_t hits = 0;
+  std::uint64_t hits_before_join = 0;
   std::uint64_t reads_after_deletion = 0;
   std::uint64_t reads_that_had_to_hit = 0;
   std::uint64_t pins_that_had_to_survive = 0;

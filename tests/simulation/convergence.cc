@@ -5,7 +5,7 @@
 namespace tiffin::simulation {
 
 bool run_on(Scheduler& scheduler, Host& host, const std::function<void(const Client&)>& body) {
-  if (host.state() != Host::State::kServing) return false;
+  if (!host.is_connected() || host.state() == Host::State::kStopping) return false;
   bool has_returned = false;
   SimulatedThread& caller = SimulatedThread::current();
   const std::size_t boot = host.boot();

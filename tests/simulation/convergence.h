@@ -6,7 +6,7 @@
 
 namespace tiffin::simulation {
 
-// Runs `body` with a serving host's client, and waits for it. Returns false if the node ended
+// Runs `body` with a connected host's client, and waits for it. Returns false if the node ended
 // first.
 bool run_on(Scheduler& scheduler, Host& host, const std::function<void(const Client&)>& body);
 

@@ -14,6 +14,9 @@ class SimulatedDrive::File final : public disk::File {
   // Transfers one iovec at a time, so that callers must handle short transfers.
   std::int64_t transfer(disk::Direction direction, std::span<const iovec> memory,
                         std::uint64_t offset) override {
+    if (direction == disk::Direction::kRead && offset > 0 &&
+        scheduler_.now() < drive_.scan_stalls_until)
+      scheduler_.sleep_until(drive_.scan_stalls_until);
     if (!perform_io()) return -EIO;
     auto* const bytes = static_cast<char*>(memory[0].iov_base);
     std::uint64_t size = memory[0].iov_len;

@@ -21,8 +21,9 @@ class SimulatedDrive final : public disk::FileSystem {
 
   Duration max_latency = 500us;
   Time stalls_until;
-  Time is_full_until;  // Writes fail with ENOSPC.
-  Time fails_until;    // One in `failure_odds` reads, writes and syncs fails.
+  Time scan_stalls_until;  // Only reads beyond a header wait.
+  Time is_full_until;      // Writes fail with ENOSPC.
+  Time fails_until;        // One in `failure_odds` reads, writes and syncs fails.
   std::size_t failure_odds = 1;
 
  private:

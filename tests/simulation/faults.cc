@@ -18,6 +18,8 @@ FaultInjector::FaultInjector(Infrastructure& shared, std::deque<Host>& hosts, Hi
                             &Self::cut_power,
                             &Self::cut_power,
                             &Self::cut_all_power,
+                            &Self::restart_slowly,
+                            &Self::restart_slowly,
                             &Self::stop,
                             &Self::stop,
                             &Self::drain,
@@ -67,6 +69,15 @@ void FaultInjector::cut_all_power(Host& host) {
   at_some_step(host, [this] {
     for (Host& each : hosts_) each.crash(Host::Crash::kPowerCut, some_duration());
   });
+}
+
+// A node opens for clients once its scan has taken a second.
+void FaultInjector::restart_slowly(Host& host) {
+  if (!host.options.has_disk) return;
+  const Duration downtime = some_duration();
+  host.drive.scan_stalls_until = scheduler_.now() + downtime + 1s + some_duration();
+  calm_at_ = std::max(calm_at_, host.drive.scan_stalls_until);
+  host.crash(Host::Crash::kKill, downtime);
 }
 
 void FaultInjector::stop(Host& host) {

@@ -22,6 +22,7 @@ class FaultInjector {
   void kill(Host& host) { crash(host, Host::Crash::kKill); }
   void cut_power(Host& host) { crash(host, Host::Crash::kPowerCut); }
   void cut_all_power(Host& host);
+  void restart_slowly(Host& host);
   void stop(Host& host);
   void drain(Host& host);
   void pause(Host& host);

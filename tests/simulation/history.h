@@ -43,6 +43,7 @@ struct Operation {
   HostId host = 0;
   std::size_t boot = 0;
   bool host_has_disk = false;
+  bool ended_before_join = false;
   Time begin = {};
   Time end = Time::max();
   Outcome outcome = Outcome::kUnknown;

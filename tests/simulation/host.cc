@@ -31,7 +31,9 @@ void Host::start() {
 void Host::run_node(Boot& boot) {
   Scheduler& scheduler = shared_.scheduler;
   scheduler.trace("starts");
-  const Result<Node> node = Node::start(node_options());
+  const NodeOptions node_options = this->node_options();
+  if (scheduler.now() < drive.scan_stalls_until) connect_early(boot, node_options.socket_path);
+  const Result<Node> node = Node::start(node_options);
   if (!node.ok()) {
     start_failure = node.error().message;
     scheduler.trace("cannot start: {}", start_failure);
@@ -42,7 +44,8 @@ void Host::run_node(Boot& boot) {
   force_join_ = ForceJoin::kNever;
   boot.clients.start_thread("main", [this, &boot, address = node->address()] {
     while (!boot.client) {
-      if (Result<Client> client = Client::connect(address); client.ok()) boot.client = *client;
+      const Result<Client> client = Client::connect(address);
+      if (client.ok() && !boot.client) boot.client = *client;
     }
     shared_.scheduler.trace("is connected");
     state_ = State::kServing;
@@ -52,6 +55,19 @@ void Host::run_node(Boot& boot) {
   const Status stopped = node->stop();
   scheduler.trace("has stopped{}", stopped.ok() ? "" : ": " + stopped.error().message);
   exit(stopped.ok(), {}, *boot.stop_for);
+}
+
+void Host::connect_early(Boot& boot, const std::string& address) {
+  boot.clients.start_thread("early", [this, &boot, address] {
+    while (!boot.client) {
+      shared_.scheduler.sleep_for(100ms);
+      const Result<Client> client = Client::connect(address);
+      if (!client.ok() || boot.client) continue;
+      boot.client = *client;
+      shared_.scheduler.trace("is connected early");
+      if (on_early_connection) on_early_connection();
+    }
+  });
 }
 
 NodeOptions Host::node_options() {

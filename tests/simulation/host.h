@@ -38,6 +38,12 @@ class Host {
       : id(id), options(options), drive(infrastructure.scheduler), shared_(infrastructure) {}
 
   State state() const { return state_; }
+  // If the scan of the drive stalls, a client connects while the node is still starting.
+  bool is_connected() const { return state_ != State::kDown && boots_.back().client; }
+  // Whether the node has started and is yet to register in etcd.
+  bool is_about_to_join() const {
+    return state_ == State::kStarting && shared_.etcd.registered_at(id) < started_at_;
+  }
   // Counts the starts, so it identifies one run of the node.
   std::size_t boot() const { return boots_.size(); }
   Time started_at() const { return started_at_; }
@@ -52,13 +58,14 @@ class Host {
   void crash(Crash kind, Duration downtime);
   // Like SIGTERM. The node must be serving.
   void stop(Duration downtime);
-  // Runs `body` on a new thread of the client's process, which dies with the node. The node must be
-  // serving.
+  // Runs `body` on a new thread of the client's process, which dies with the node. A client must be
+  // connected.
   void spawn_client(std::function<void(const Client&)> body);
 
   const HostId id;
   const HostOptions options;
   SimulatedDrive drive;
+  std::function<void()> on_early_connection;
   std::function<void()> on_serving;
   // Called when the node's process ends. `is_clean` is false if it may have lost hard pins.
   std::function<void(bool is_clean)> on_exit;
@@ -79,6 +86,7 @@ class Host {
 
   void start();
   void run_node(Boot& boot);
+  void connect_early(Boot& boot, const std::string& address);
   NodeOptions node_options();
   void exit(bool is_clean, Time silent_until, Duration downtime);
 

@@ -71,6 +71,8 @@ void print_summary(std::span<const Report> reports, std::uint64_t failures) {
   fmt::print("checked: {} hits, {} reads after a deletion, {} calls that had to find their key\n",
              covered(&Coverage::hits), covered(&Coverage::reads_after_deletion),
              covered(&Coverage::reads_that_had_to_hit));
+  fmt::print("checked: {} hits on nodes that were scanning their drives\n",
+             covered(&Coverage::hits_before_join));
   fmt::print("checked: {} hard pins that had to survive; {} replicas ended up hidden\n",
              covered(&Coverage::pins_that_had_to_survive), covered(&Coverage::hidden_pins));
   fmt::print("{} seeds may have split in two, and were checked for staleness only until then\n",

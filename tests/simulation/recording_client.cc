@@ -148,6 +148,7 @@ Operation& RecordingClient::begin(Operation operation) {
 
 void RecordingClient::end(Operation& operation, const Result<bool>& result) {
   operation.end = scheduler_.now();
+  operation.ended_before_join = host_.is_about_to_join();
   if (result.ok()) operation.outcome = *result ? Operation::Outcome::kYes : Operation::Outcome::kNo;
   scheduler_.record(static_cast<std::uint64_t>(operation.outcome) + (operation.value << 2U));
   if (scheduler_.is_verbose)

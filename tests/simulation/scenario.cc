@@ -86,18 +86,24 @@ class Scenario {
                   random_.between(0ms, joins_late ? end - scheduler_.now() : 50ms));
     const auto clients = std::make_shared<std::size_t>(0);
     const auto outage = std::make_shared<Outage*>(nullptr);
-    host.on_serving = [this, &host, &workload, end, clients, outage] {
+    const auto spawn_client = [this, &host, clients](std::function<void(RecordingClient&)> body) {
+      ++*clients;
+      ++running_clients_;
+      host.spawn_client([this, &host, clients, body = std::move(body)](const Client& client) {
+        RecordingClient recording(scheduler_, history_, host, client);
+        body(recording);
+        --*clients;
+        --running_clients_;
+      });
+    };
+    host.on_early_connection = [&host, &workload, spawn_client] {
+      spawn_client([&](RecordingClient& client) { workload.run_during_start(client, host); });
+    };
+    host.on_serving = [this, &host, &workload, end, spawn_client, outage] {
       detect_split_by_data_loss(host);
       if (*outage != nullptr) std::exchange(*outage, nullptr)->end = scheduler_.now() + 5s;
-      for (std::size_t count = 1 + random_.below(2); *clients < count; ++*clients) {
-        ++running_clients_;
-        host.spawn_client([this, &host, &workload, end, clients](const Client& client) {
-          RecordingClient recording(scheduler_, history_, host, client);
-          workload.run(recording, end);
-          --*clients;
-          --running_clients_;
-        });
-      }
+      for (std::size_t count = 1 + random_.below(2); count > 0; --count)
+        spawn_client([&workload, end](RecordingClient& client) { workload.run(client, end); });
     };
     host.on_exit = [this, &host, clients, outage](bool is_clean) {
       running_clients_ -= std::exchange(*clients, 0);

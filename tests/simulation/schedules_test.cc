@@ -28,6 +28,12 @@ class ScriptedCluster {
   void await_serving(HostId host) {
     while (hosts[host].state() != Host::State::kServing) scheduler.sleep_for(1ms);
   }
+  // Returns once a client has connected to the node, whose scan stalls for `time`.
+  void start_slowly(HostId host, Duration time) {
+    hosts[host].drive.scan_stalls_until = scheduler.now() + time;
+    hosts[host].start_at(scheduler.now());
+    while (!hosts[host].is_connected()) scheduler.sleep_for(1ms);
+  }
   void partition(HostId one, HostId other, Duration time) {
     network.link(one, other).drops_until = scheduler.now() + time;
     network.link(other, one).drops_until = scheduler.now() + time;
@@ -362,6 +368,76 @@ TEST(Schedules, AReadUsesAnotherReplicaIfAPowerCutHasTornTheLocalOne) {
       EXPECT_TRUE(cluster.get(0, "key") == value);
     });
   }
+}
+
+// Host 1 has a flushed block in each of two namespaces, and is down. One has been invalidated
+// since.
+class OfflineBlocks {
+ public:
+  explicit OfflineBlocks(ScriptedCluster& cluster) : cluster_(cluster) {
+    const auto put_and_flush = [](const Client& client) -> Status {
+      for (const char* const name : {"kept", "invalidated"})
+        TIFFIN_TRY(blocks_of(client, name).put("block", source_of(std::string_view("value"))));
+      return client.flush();
+    };
+    EXPECT_TRUE(cluster.on(1, put_and_flush).ok());
+    cluster.hosts[1].crash(Host::Crash::kKill, 1h);
+    cluster.scheduler.sleep_for(4s);
+    backup = cluster.etcd.state();
+    const auto invalidate = [](const Client& client) {
+      return blocks_of(client, "invalidated").invalidate();
+    };
+    EXPECT_TRUE(cluster.on(0, invalidate).ok());
+  }
+
+  // Returns "hit", "miss" or "error".
+  std::string look_up(std::string_view name) {
+    const Result<bool> found = cluster_.on(1, [&](const Client& client) {
+      return blocks_of(client, name).exists("block", {.timeout = 300ms});
+    });
+    if (!found.ok()) return "error";
+    return *found ? "hit" : "miss";
+  }
+
+  SimulatedEtcd::State backup;  // From before the invalidation.
+
+ private:
+  static Client blocks_of(const Client& client, std::string_view name) {
+    return client.in_namespace(name)->with_kind(KeyKind::kBlock);
+  }
+
+  ScriptedCluster& cluster_;
+};
+
+TEST(Schedules, ANodeThatHasNotJoinedServesOnlyTheRestoredBlocksThatEtcdShowsToBeValid) {
+  ScriptedCluster::run(1, 2, 2, true, [](ScriptedCluster& cluster) {
+    OfflineBlocks blocks(cluster);
+    // A full etcd keeps the node from registering.
+    cluster.etcd.is_full_until = cluster.scheduler.now() + 8s;
+    cluster.start_slowly(1, 2s);
+    EXPECT_EQ(blocks.look_up("kept"), "miss");
+    cluster.scheduler.sleep_for(2s);
+    EXPECT_EQ(blocks.look_up("kept"), "hit");
+    EXPECT_EQ(blocks.look_up("invalidated"), "error");
+    cluster.cut_from_etcd(1, 400ms);
+    EXPECT_EQ(blocks.look_up("kept"), "error");
+    ASSERT_TRUE(cluster.hosts[1].is_about_to_join());
+    ASSERT_TRUE(cluster.settles());
+    EXPECT_EQ(blocks.look_up("kept"), "hit");
+    EXPECT_EQ(blocks.look_up("invalidated"), "miss");
+  });
+}
+
+TEST(Schedules, ANodeThatHasNotJoinedServesNoBlockOnTheWordOfARestoredEtcd) {
+  ScriptedCluster::run(1, 2, 2, true, [](ScriptedCluster& cluster) {
+    OfflineBlocks blocks(cluster);
+    cluster.hosts[0].crash(Host::Crash::kKill, 1h);
+    ++blocks.backup.cluster_id;
+    cluster.etcd.restore(blocks.backup);
+    cluster.start_slowly(1, 5s);
+    EXPECT_EQ(blocks.look_up("invalidated"), "error");
+    EXPECT_TRUE(cluster.hosts[1].is_about_to_join());
+  });
 }
 
 }  // namespace

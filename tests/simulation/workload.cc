@@ -9,7 +9,8 @@ Workload::Workload(Scheduler& scheduler)
       random_(scheduler.random),
       tick_(random_.between(50ms, 400ms)),
       max_size_(std::size_t{256} << random_.below(7)),
-      max_replicas_(1 + static_cast<unsigned>(random_.below(3))) {
+      max_replicas_(1 + static_cast<unsigned>(random_.below(3))),
+      pins_blocks_(random_.one_in(2)) {
   const std::array<std::pair<Action, std::size_t>, 15> max_weights{{
       {&Workload::put_contended, 12},
       {&Workload::put_pin_once, 8},
@@ -47,8 +48,23 @@ void Workload::run(RecordingClient& client, Time end) {
     if (random_.one_in(2)) continue;
     do {
       client.timeout = random_.pick(kTimeouts);
+      if (scheduler_.now() < start_seen_until_ && random_.one_in(8)) client.invalidate("blocks");
       (this->*random_.pick(actions_))(client);
     } while (random_.one_in(4) && scheduler_.now() < end);
+  }
+}
+
+void Workload::run_during_start(RecordingClient& client, const Host& host) {
+  constexpr std::array kActions{&Workload::put_blocks, &Workload::save_kv, &Workload::load_kv};
+  client.timeout = 300ms;
+  for (std::vector<Key> own; host.state() == Host::State::kStarting;) {
+    start_seen_until_ = scheduler_.now() + 1s;
+    const Action action = random_.one_in(8) ? random_.pick(actions_) : random_.pick(kActions);
+    const std::size_t next_block = blocks_.size();
+    (this->*action)(client);
+    if (action == &Workload::put_blocks) own.push_back(blocks_[next_block]);
+    scheduler_.sleep_for(random_.between(1ms, 100ms));
+    if (!own.empty()) client.get({&random_.pick(own), 1});
   }
 }
 
@@ -87,7 +103,8 @@ void Workload::put_blocks(RecordingClient& client) {
     blocks_.push_back({"blocks", KeyKind::kBlock, fmt::format("b{}", blocks_.size())});
     chain.push_back(blocks_.back());
   }
-  client.put(chain, put_options(random_.one_in(8) ? Pin::kHard : Pin::kNone, false), max_size_);
+  client.put(chain, put_options(pins_blocks_ && random_.one_in(4) ? Pin::kHard : Pin::kNone, false),
+             max_size_);
 }
 
 void Workload::remove(RecordingClient& client) {

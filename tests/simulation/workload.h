@@ -12,6 +12,8 @@ class Workload {
 
   // Makes calls until `end`.
   void run(RecordingClient& client, Time end);
+  // Mostly uses blocks, for as long as `host` is starting.
+  void run_during_start(RecordingClient& client, const Host& host);
   // Every key that a call may have used.
   std::vector<Key> keys() const;
   std::uint64_t loaded_blocks() const { return loaded_blocks_; }
@@ -44,11 +46,13 @@ class Workload {
   Duration tick_;
   std::size_t max_size_;
   unsigned max_replicas_;
+  bool pins_blocks_;  // A node with a hard-pinned block serves nothing while it scans its drive.
   std::vector<Key> contended_;    // Put, overwritten, unpinned and removed by all clients.
   std::vector<Key> overwritten_;  // Hard pins that are only overwritten.
   std::vector<Key> pins_;         // Hard pins that racing clients put once.
   std::vector<Key> blocks_;
   Time last_pin_at_;
+  Time start_seen_until_;  // Blocks are invalidated more often while a node is starting.
   std::uint64_t loaded_blocks_ = 0;
 };
 

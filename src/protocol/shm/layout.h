@@ -64,10 +64,13 @@ struct Header {
   // On a standalone node it is 0 while the drives are being restored, and lookups of named keys
   // wait.
   Shared<std::int64_t> named_keys_valid_until;
-  // Nonzero while the node is its cluster's only member, with a new value for each such period. If
-  // a client reads the same nonzero value before and after a lookup, no other node can have had the
-  // key, so the client need not query the cluster after a miss.
+  // Nonzero while the node knows no other member, with a new value for each such period. If a
+  // client reads the same nonzero value before and after a lookup, it need not query the cluster
+  // after a miss.
   Shared<std::uint64_t> sole_member_epoch;
+  // Nonzero until a starting member has dropped the blocks that were invalidated while it was
+  // offline. A call for blocks must then begin with a wire::CheckNamespace.
+  Shared<std::uint64_t> may_have_invalid_blocks;
   // How long a lookup protects its keys from eviction and removal (--lookup-lease-ms). If it is not
   // 0, clients log every hit at once with its time, and the node starts the protection from that.
   Shared<std::int64_t> lookup_lease_ms;

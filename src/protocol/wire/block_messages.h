@@ -100,4 +100,14 @@ struct PullBlocks {
   TIFFIN_FIELDS(self.namespace_name, self.nodes, self.items, self.wait, self.budget_ms)
 };
 
+// For a member that is still starting. It replies once it is sure that it has missed no
+// invalidation of the namespace. The reply's number is unused.
+struct CheckNamespace {
+  static constexpr Type kType = Type::kCheckNamespace;
+  using Reply = NumberReply;
+  std::string_view namespace_name;
+  std::uint32_t budget_ms = 0;
+  TIFFIN_FIELDS(self.namespace_name, self.budget_ms)
+};
+
 }  // namespace tiffin::wire

@@ -60,9 +60,10 @@ enum class Type : std::uint32_t {
   kListHidden,
   kRestoreHidden,
   kDiscardHidden,
-  kFindBlocks,  // block_messages.h has these three, and kBlockLocations.
+  kFindBlocks,  // block_messages.h has these four, and kBlockLocations.
   kLeaseBlocks,
   kPullBlocks,
+  kCheckNamespace,
 
   kBlocked = 64,
   kReserveReply,

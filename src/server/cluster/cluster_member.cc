@@ -7,20 +7,9 @@
 #include "util/blocking.h"
 #include "util/fiber/fiber_pool.h"
 #include "util/log.h"
-#include "util/random.h"
 
 namespace tiffin::cluster {
 namespace {
-
-// A node is named after its disks, so that its record follows it to any address.
-membership::Member with_identity(membership::Member self,
-                                 const store::DiskIdentity& disk_identity) {
-  self.name = disk_identity.identity != 0
-                  ? fmt::format("{}{:08x}", membership::kDiskNamePrefix, disk_identity.identity)
-                  : self.address;
-  self.process_id = random_uint64();
-  return self;
-}
 
 // Each value has two location records. The further factor allows for members with larger stores.
 std::size_t max_records_of(const LockedStore& locked_store) {
@@ -40,8 +29,8 @@ ClusterMember::ClusterMember(LockedStore& locked_store,
                  [this](std::uint64_t watcher, const Digest& digest) {
                    key_watcher_.queue_notification(watcher, digest);
                  }),
-      membership_(locked_store, peers_, std::move(membership_store),
-                  with_identity(std::move(self), locked_store.disk_identity()), options,
+      invalidation_check_(locked_store, membership_store, options),
+      membership_(locked_store, peers_, std::move(membership_store), std::move(self), options,
                   {[this, cluster = options.cluster](const membership::NodeRecord& record) {
                      return on_registered(record, cluster);
                    },
@@ -60,10 +49,15 @@ ClusterMember::ClusterMember(LockedStore& locked_store,
       });
   register_mutation_handlers(context_);
   register_broadcast_handlers(context_);
-  local_replicas_.initialize();
+}
+
+Status ClusterMember::serve_before_join(store::DiskIdentity disk_identity) {
+  locked_store_.set_sole_member(true);
+  return invalidation_check_.start(std::move(disk_identity));
 }
 
 Status ClusterMember::join(std::function<void(KeyWatcher::Id)> on_found) {
+  local_replicas_.initialize();
   TIFFIN_TRY(membership_.join());
   TIFFIN_TRY(publisher_.start());
   TIFFIN_TRY(anti_entropy_.start());
@@ -76,6 +70,10 @@ Status ClusterMember::join(std::function<void(KeyWatcher::Id)> on_found) {
   while (!publisher_.is_synced() && Clock::now() < deadline) {
     sleep_for(std::chrono::milliseconds(5));
   }
+  invalidation_check_.stop();
+  const StoreLock lock(locked_store_);
+  has_joined_ = true;
+  locked_store_.wakeup().notify();
   return {};
 }
 
@@ -89,6 +87,7 @@ Status ClusterMember::hand_over() {
 }
 
 void ClusterMember::leave() {
+  invalidation_check_.stop();
   drainer_.stop();
   spiller_.stop();
   leases_.stop();
@@ -137,10 +136,11 @@ Result<wire::Outcomes> ClusterMember::commit(const PendingPut& put, TimeBudget& 
 }
 
 Stats ClusterMember::stats() {
+  const ViewPtr view = peers_.view();
   return {
       {"cluster_health", health_of(context_)},
-      {"cluster_nodes", std::uint64_t{peers_.view()->size()}},
-      {"cluster_away_nodes", std::uint64_t{peers_.view()->offline_with_disks}},
+      {"cluster_nodes", view ? std::uint64_t{view->size()} : 0},
+      {"cluster_away_nodes", view ? std::uint64_t{view->offline_with_disks} : 0},
       {"cluster_records", directory_.record_count()},
       {"peer_errors", peers_.errors()},
       {"spilled_objects", spiller_.moved().objects},
@@ -155,7 +155,7 @@ Status ClusterMember::on_registered(const membership::NodeRecord& record,
                                     const std::string& cluster) {
   if (!std::exchange(has_recorded_start_, true)) {
     const StoreLock lock(locked_store_);
-    TIFFIN_TRY(locked_store_.disk().commit_start(cluster));
+    TIFFIN_TRY(locked_store_.disk().commit_start(cluster, locked_store_.lock_sharing()));
   }
   apply_invalidations(context_, record).log();
   return {};

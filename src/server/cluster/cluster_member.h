@@ -13,6 +13,7 @@
 #pragma once
 
 #include "server/cluster/directory/directory.h"
+#include "server/cluster/membership/invalidation_check.h"
 #include "server/cluster/operations/cluster_leases.h"
 #include "server/cluster/operations/key_watcher.h"
 #include "server/cluster/operations/locator.h"
@@ -33,8 +34,13 @@ class ClusterMember {
                 std::shared_ptr<membership::MembershipStore> membership_store,
                 membership::Member self, const NetworkOptions& options);
 
-  // Requires a running event loop and listener. `on_found` is called when an awaited key appears.
+  // Lets local clients use this node's KV blocks until join(). It reaches no other node meanwhile.
+  // The disks must have been in a cluster.
+  Status serve_before_join(store::DiskIdentity disk_identity);
+  // Requires a running event loop and listener, and a prepared disk tier. `on_found` is called when
+  // an awaited key appears.
   Status join(std::function<void(KeyWatcher::Id)> on_found);
+  bool has_joined() const TIFFIN_REQUIRES(store_mutex) { return has_joined_; }
   // Call this before the store stops. Moves the hard pins that no local disk can keep to other
   // nodes, and returns the reason if some remain.
   Status hand_over();
@@ -50,6 +56,7 @@ class ClusterMember {
   Result<wire::Outcomes> commit(const PendingPut& put, TimeBudget& budget);
 
   const ClusterContext& context() const { return context_; }
+  InvalidationCheck& invalidation_check() { return invalidation_check_; }
   Locator& locator() { return locator_; }
   KeyWatcher& key_watcher() { return key_watcher_; }
   ClusterLeases& leases() { return leases_; }
@@ -69,12 +76,14 @@ class ClusterMember {
   ConditionVariable task_ended_;
   std::size_t tasks_ = 0;
   bool has_recorded_start_ = false;
+  bool has_joined_ TIFFIN_GUARDED_BY(store_mutex) = false;
 
   // The components refer to each other, but none calls another before join().
   ClusterContext context_{locked_store_,  peers_,          membership_,
                           missed_writes_, local_replicas_, publisher_};
   Peers peers_;
   Directory directory_;
+  InvalidationCheck invalidation_check_;
   MembershipManager membership_;
   MissedWriteLog missed_writes_{peers_, membership_};
   LocalReplicas local_replicas_{locked_store_, peers_, membership_, [this] { publisher_.wake(); }};

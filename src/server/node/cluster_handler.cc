@@ -129,6 +129,17 @@ Status ClusterHandler::serve(RequestId request, const wire::PullBlocks& pull,
   });
 }
 
+Status ClusterHandler::serve(RequestId request, const wire::CheckNamespace& check,
+                             std::string_view body) {
+  return offload(
+      request, check, body,
+      [this](const wire::CheckNamespace& decoded, TimeBudget& budget) -> Result<wire::NumberReply> {
+        TIFFIN_TRY(
+            member_.invalidation_check().await_valid(decoded.namespace_name, budget.deadline()));
+        return wire::NumberReply{};
+      });
+}
+
 // The response waits for the replica nodes only when the whole lease ends.
 Status ClusterHandler::serve(RequestId request, const wire::EndLease& end,
                              std::string_view /*body*/) {

@@ -48,6 +48,8 @@ class ClusterHandler final : public RequestHandler {
       TIFFIN_REQUIRES(store_mutex);
   Status serve(RequestId request, const wire::PullBlocks& pull, std::string_view body) override
       TIFFIN_REQUIRES(store_mutex);
+  Status serve(RequestId request, const wire::CheckNamespace& check, std::string_view body) override
+      TIFFIN_REQUIRES(store_mutex);
 
   void cancel(RequestId request) override TIFFIN_REQUIRES(store_mutex);
   void end_session(SessionId session) override TIFFIN_REQUIRES(store_mutex);

@@ -113,15 +113,14 @@ class Node::Running {
                  server_->run();
                }));
     thread_ = std::move(thread);
-    if (network_.acceptor) {
-      TIFFIN_TRY(network_.acceptor->start(
-          {std::bind_front(&node::Server::add_network_session, server_.get()),
-           std::bind_front(&node::Server::serve, server_.get())}));
-    }
-    if (cluster_member_)
-      TIFFIN_TRY(cluster_member_->join(std::bind_front(&node::Server::end_wait, server_.get())));
+    if (!cluster_member_) TIFFIN_TRY(start_acceptor());
     TIFFIN_LET(has_opened,
-               cluster_member_ ? false : restore_while_serving(*locked_store_, *server_, options));
+               restore_while_serving(*locked_store_, *server_, cluster_member_.get(), options));
+    // A member must know all that it holds before it joins its cluster.
+    if (cluster_member_) {
+      TIFFIN_TRY(start_acceptor());
+      TIFFIN_TRY(cluster_member_->join(std::bind_front(&node::Server::end_wait, server_.get())));
+    }
     report_hidden();
     if (!has_opened) TIFFIN_TRY(server_->open());
     is_open_ = true;
@@ -161,9 +160,14 @@ class Node::Running {
     monitor_ = std::make_unique<metrics::Monitor>(*store);
     TIFFIN_TRY(open_recorder(*store, options));
     TIFFIN_TRY(store->disk().open(options));
-    // A member must know all that it holds before it joins its cluster.
-    if (options.network.is_pooled()) TIFFIN_TRY(store->disk().prepare(options));
     return store;
+  }
+
+  Status start_acceptor() {
+    if (!network_.acceptor) return {};
+    return network_.acceptor->start(
+        {std::bind_front(&node::Server::add_network_session, server_.get()),
+         std::bind_front(&node::Server::serve, server_.get())});
   }
 
   void report_hidden() {

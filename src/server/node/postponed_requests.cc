@@ -31,6 +31,7 @@ bool PostponedRequests::needs_restored_drives(const wire::Frame& frame) {
     case kFindBlocks:
     case kLeaseBlocks:
     case kPullBlocks:
+    case kCheckNamespace:
     case kFetch:
     case kReadAhead:
     case kGetDiskExtents:
@@ -42,6 +43,24 @@ bool PostponedRequests::needs_restored_drives(const wire::Frame& frame) {
       return false;
     default:
       return true;
+  }
+}
+
+bool PostponedRequests::needs_view(const wire::Frame& frame) {
+  using enum wire::Type;
+  switch (frame.type) {
+    case kReserve: {
+      const auto reserve = wire::decode<wire::Reserve>(frame.body);
+      return reserve && reserve->replicas > 1;
+    }
+    case kFind:
+    case kFindBlocks:
+    case kLeaseBlocks:
+    case kPullBlocks:
+    case kListNodes:
+      return true;
+    default:
+      return false;
   }
 }
 

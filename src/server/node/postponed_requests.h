@@ -1,5 +1,6 @@
-// Holds the requests that a standalone node cannot serve until it has restored its drives. Until
-// then it serves only KV blocks without hard pins, for which a miss is always a correct answer.
+// Holds the requests that a node cannot serve until it has restored its drives, and joined its
+// cluster if it has one. Until then it serves only KV blocks without hard pins, for which a miss is
+// always a correct answer.
 #pragma once
 
 #include <functional>
@@ -23,6 +24,8 @@ class PostponedRequests {
 
   // Whether the request could miss, replace or remove a value that is not restored yet.
   static bool needs_restored_drives(const wire::Frame& frame);
+  // Whether any other request needs a member to know the other members.
+  static bool needs_view(const wire::Frame& frame);
 
   Status add(SessionId session, const wire::Frame& frame);
   void cancel(RequestId id);

@@ -23,6 +23,7 @@ RequestDispatcher::RequestDispatcher(LockedStore& locked_store,
                                      const Identity& identity, metrics::Monitor& monitor,
                                      Responder& responder, std::function<Stats()> node_stats)
     : locked_store_(locked_store),
+      cluster_member_(cluster_member),
       monitor_(monitor),
       responder_(responder),
       node_stats_(std::move(node_stats)),
@@ -38,19 +39,29 @@ RequestDispatcher::RequestDispatcher(LockedStore& locked_store,
 
 bool RequestDispatcher::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
-  // While earlier requests are still postponed, a later one must not overtake them.
-  const bool is_behind = locked_store_.disk().is_starting() || postponed_.count() > 0;
-  if (!is_behind || !PostponedRequests::needs_restored_drives(frame))
-    return serve_frame(request, frame);
+  if (!must_postpone(frame)) return serve_frame(request, frame);
   if (const Status added = postponed_.add(session, frame); !added.ok())
     responder_.respond_with_error(request, added.error());
   return true;
 }
 
+bool RequestDispatcher::is_starting() {
+  return cluster_member_ != nullptr ? !cluster_member_->has_joined()
+                                    : locked_store_.disk().is_starting();
+}
+
+bool RequestDispatcher::must_postpone(const wire::Frame& frame) {
+  // While earlier requests are still postponed, a later one must not overtake them.
+  if (!is_starting() && postponed_.count() == 0) return false;
+  const bool lacks_view = cluster_member_ != nullptr && !cluster_member_->context().peers.view();
+  return PostponedRequests::needs_restored_drives(frame) ||
+         (lacks_view && PostponedRequests::needs_view(frame));
+}
+
 Time RequestDispatcher::serve_postponed() {
   // New requests queue behind these, so a turn must serve more than usually arrive in one.
   constexpr unsigned kMaxRequests = 32;
-  if (locked_store_.disk().is_starting()) return Time::max();
+  if (is_starting()) return Time::max();
   for (unsigned served = 0; postponed_.count() > 0; ++served) {
     if (served == kMaxRequests) return Clock::now();
     const PostponedRequests::Request request = postponed_.take_oldest();
@@ -89,6 +100,8 @@ bool RequestDispatcher::serve_frame(RequestId request, const wire::Frame& frame)
       return delegate<wire::LeaseBlocks>(*handler_, request, frame.body);
     case kPullBlocks:
       return delegate<wire::PullBlocks>(*handler_, request, frame.body);
+    case kCheckNamespace:
+      return delegate<wire::CheckNamespace>(*handler_, request, frame.body);
     case kFetch:
       return dispatch<wire::Fetch>(request, frame.body);
     case kReadAhead:

@@ -38,6 +38,8 @@ class RequestDispatcher {
   Time maintain() TIFFIN_REQUIRES(store_mutex);
 
  private:
+  bool is_starting() TIFFIN_REQUIRES(store_mutex);
+  bool must_postpone(const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
   bool serve_frame(RequestId request, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
   // Serves some postponed requests, if it can. Returns when to call again.
   Time serve_postponed() TIFFIN_REQUIRES(store_mutex);
@@ -68,6 +70,7 @@ class RequestDispatcher {
   Stats gather_stats() TIFFIN_REQUIRES(store_mutex);
 
   LockedStore& locked_store_;
+  const cluster::ClusterMember* cluster_member_;
   const metrics::Monitor& monitor_ TIFFIN_GUARDED_BY(store_mutex);
   Responder& responder_;
   std::function<Stats()> node_stats_;

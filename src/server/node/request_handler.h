@@ -41,7 +41,7 @@ class RequestHandler {
   virtual Status serve(RequestId request, const wire::RestoreHidden& restore, std::string_view body)
       TIFFIN_REQUIRES(store_mutex) = 0;
 
-  // Only a cluster member serves these three.
+  // Only a cluster member serves these four.
   virtual Status serve(RequestId /*request*/, const wire::FindBlocks& /*find*/,
                        std::string_view /*body*/) TIFFIN_REQUIRES(store_mutex) {
     return no_cluster_error();
@@ -51,6 +51,10 @@ class RequestHandler {
     return no_cluster_error();
   }
   virtual Status serve(RequestId /*request*/, const wire::PullBlocks& /*pull*/,
+                       std::string_view /*body*/) TIFFIN_REQUIRES(store_mutex) {
+    return no_cluster_error();
+  }
+  virtual Status serve(RequestId /*request*/, const wire::CheckNamespace& /*check*/,
                        std::string_view /*body*/) TIFFIN_REQUIRES(store_mutex) {
     return no_cluster_error();
   }

@@ -12,7 +12,8 @@ constexpr std::chrono::seconds kOpenEarlyAfter{1};
 // Opens the server on its own thread, unless it is finished first.
 class EarlyOpening {
  public:
-  EarlyOpening(Server& server, const NodeOptions& options) : server_(server), options_(options) {}
+  EarlyOpening(Server& server, cluster::ClusterMember* cluster_member, const NodeOptions& options)
+      : server_(server), cluster_member_(cluster_member), options_(options) {}
 
   Status start() {
     TIFFIN_LET(thread, start_thread("tiffin-open", [this] { run(); }));
@@ -38,16 +39,24 @@ class EarlyOpening {
       std::unique_lock lock(mutex_);
       if (finished_.wait_for(lock, kOpenEarlyAfter, [&] { return is_finished_; })) return;
     }
-    if (store::DiskTier::may_have_pinned_blocks(options_)) {
+    const store::DiskTier::Preview drives = store::DiskTier::preview(options_);
+    if (drives.may_have_pinned_blocks) {
       log_info("scanning the drives; they may hold hard-pinned blocks, so clients must wait");
       return;
     }
+    // etcd tracks no invalidations for such drives.
+    if (cluster_member_ != nullptr && drives.identity.is_new_identity) {
+      log_info("scanning the drives; they are new to the cluster, so clients must wait");
+      return;
+    }
     has_begun_ = true;
-    opened_ = server_.open();
+    if (cluster_member_ != nullptr) opened_ = cluster_member_->serve_before_join(drives.identity);
+    if (opened_.ok()) opened_ = server_.open();
     if (opened_.ok()) log_info("scanning the drives; KV blocks are served, and other calls wait");
   }
 
   Server& server_;
+  cluster::ClusterMember* cluster_member_;
   const NodeOptions& options_;
   std::mutex mutex_;
   ConditionVariable finished_;
@@ -58,23 +67,11 @@ class EarlyOpening {
 };
 
 Status start_disk_tier(LockedStore& locked_store, const NodeOptions& options) {
-  const store::LockSharing sharing{
-      .unlock =
-          [&](const std::function<void()>& work) TIFFIN_REQUIRES(store_mutex) {
-            locked_store.wakeup().notify();
-            const StoreUnlock unlock(locked_store);
-            work();
-          },
-      // The mutex is not fair, so this waits until the event loop has had its turn.
-      .yield =
-          [&] {
-            store_mutex.assert_held();
-            if (!locked_store.is_contended()) return;
-            locked_store.wakeup().notify();
-            locked_store.wait_for_change(Clock::now() + std::chrono::milliseconds(10));
-          }};
+  const store::LockSharing sharing = locked_store.lock_sharing();
   const StoreLock lock(locked_store);
   TIFFIN_TRY(locked_store.disk().prepare(options, sharing));
+  // A member commits its start once etcd has accepted it.
+  if (options.network.is_pooled()) return {};
   TIFFIN_TRY(locked_store.disk().commit_start({}, sharing));
   locked_store.serve_named_keys_until(Time::max());
   locked_store.wakeup().notify();
@@ -84,9 +81,10 @@ Status start_disk_tier(LockedStore& locked_store, const NodeOptions& options) {
 }  // namespace
 
 Result<bool> restore_while_serving(LockedStore& locked_store, Server& server,
+                                   cluster::ClusterMember* cluster_member,
                                    const NodeOptions& options) {
   if (!locked_store.has_disk()) return false;
-  EarlyOpening opening(server, options);
+  EarlyOpening opening(server, cluster_member, options);
   // Without a path, nobody can know the node's address before it has started.
   if (!options.socket_path.empty()) TIFFIN_TRY(opening.start());
   const Status started = start_disk_tier(locked_store, options);

@@ -1,4 +1,4 @@
-// Restores a standalone node's drives beside its running event loop.
+// Restores a node's drives beside its running event loop.
 #pragma once
 
 #include "server/node/server.h"
@@ -6,9 +6,11 @@
 
 namespace tiffin::node {
 
-// Blocks until the disk tier has started. If that takes long, it opens the server meanwhile, which
-// then serves KV blocks and postpones all else. Returns whether it has opened the server.
+// Blocks until the disk tier has started, or for a `cluster_member` until it is prepared. If that
+// takes long, it opens the server meanwhile, which then serves KV blocks and postpones all else.
+// Returns whether it has opened the server.
 Result<bool> restore_while_serving(LockedStore& locked_store, Server& server,
+                                   cluster::ClusterMember* cluster_member,
                                    const NodeOptions& options);
 
 }  // namespace tiffin::node

@@ -121,11 +121,15 @@ bool Server::on_event(const epoll_event& event) {
 void Server::add_network_session(wire::Stream stream) {
   const SessionId id = kNetworkSessionBit | (random_uint64() % kNetworkSessionBit);
   StoreLock lock(locked_store_);
+  // A member that has not joined serves only local clients, which check for invalidations first.
+  const auto is_open = [&]() TIFFIN_REQUIRES(store_mutex) {
+    return is_open_ && (cluster_member_ == nullptr || cluster_member_->has_joined());
+  };
   for (const Time deadline = Clock::now() + kOpenTimeout;
-       !is_open_ && locked_store_.wait_for_change(deadline);) {
+       !is_open() && locked_store_.wait_for_change(deadline);) {
   }
   add_session(id, std::move(stream),
-              is_open_ ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
+              is_open() ? Status() : fail(Code::kUnavailable, "the node is starting; try again"));
 }
 
 Status Server::serve(transport::Connection& connection, const transport::Message& message) {

@@ -79,15 +79,14 @@ Result<DriveFiles> Folder::open_files(FileSystem& files, bool direct) {
                     scan.header.value_or(Header{.joining = is_blank()})};
 }
 
-bool may_have_pinned_blocks(const std::string& folder, FileSystem& files) {
+std::optional<Header> peek_header(const std::string& folder, FileSystem& files) {
   const Result<std::string> path = absolute_folder(folder);
-  if (!path.ok()) return true;
+  if (!path.ok()) return std::nullopt;
   const auto records = files.open(fmt::format("{}/{}", *path, kRecordsName), OpenMode::kExisting);
-  if (!records.ok()) return true;
-  if (*records == nullptr || (*records)->size() == 0) return false;
+  if (!records.ok()) return std::nullopt;
+  if (*records == nullptr || (*records)->size() == 0) return Header{.has_no_pinned_blocks = 1};
   std::array<std::byte, sizeof(Header)> bytes{};
-  const auto header = (*records)->read(bytes, 0) ? decode_header(bytes) : std::nullopt;
-  return !header || header->has_no_pinned_blocks == 0;
+  return (*records)->read(bytes, 0) ? decode_header(bytes) : std::nullopt;
 }
 
 Result<std::string> absolute_folder(const std::string& given) {

@@ -39,8 +39,9 @@ struct Folder {
   RecoveryScan scan;
 };
 
-// Reads only the header of the records file, without a lock. Returns true if in doubt.
-bool may_have_pinned_blocks(const std::string& folder, FileSystem& files);
+// Reads only the header of the records file, without a lock. A blank drive counts as one that has
+// never run and has no pinned blocks. Returns nothing if the header is unreadable.
+std::optional<Header> peek_header(const std::string& folder, FileSystem& files);
 
 // Returns the absolute path, with `~` expanded and no trailing slash.
 Result<std::string> absolute_folder(const std::string& given);

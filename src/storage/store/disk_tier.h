@@ -20,6 +20,12 @@ class DiskTier final : public Catalog::Observer {
  public:
   using Callback = std::function<void(Status)>;
   static constexpr std::size_t kMaxWaiters = 65536;
+  struct Preview {
+    // True if in doubt. A block that is not yet restored reads as absent, which a hard pin must
+    // not.
+    bool may_have_pinned_blocks = false;
+    DiskIdentity identity;
+  };
 
   DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement, std::uint64_t memory_bytes);
 
@@ -32,9 +38,8 @@ class DiskTier final : public Catalog::Observer {
   Status commit_start(std::string_view cluster = {}, const LockSharing& lock = {});
   // While this is true, the store may lack keys that the drives have, and must not remove any.
   bool is_starting() const { return phase_ != Phase::kRunning; }
-  // Reads only the drives' headers. A block that is not yet restored would read as absent, which a
-  // hard pin must not.
-  static bool may_have_pinned_blocks(const NodeOptions& options);
+  // Reads only the drives' headers, without their locks.
+  static Preview preview(const NodeOptions& options);
   // Flushes, and blocks for as long as the drives make progress. Fails only if a hard pin is not
   // durable; other failures are logged.
   Status close();

@@ -132,10 +132,14 @@ Result<RestorePlan> DiskTier::scan_drives(const NodeOptions& options, Drives& dr
   return plan_restore(drives, std::move(scans));
 }
 
-bool DiskTier::may_have_pinned_blocks(const NodeOptions& options) {
-  return std::ranges::any_of(folders_of(options), [&](const std::string& folder) {
-    return disk::may_have_pinned_blocks(folder, file_system_of(options));
-  });
+DiskTier::Preview DiskTier::preview(const NodeOptions& options) {
+  disk::Header latest;
+  for (const std::string& folder : folders_of(options)) {
+    const std::optional<disk::Header> header = disk::peek_header(folder, file_system_of(options));
+    if (!header || header->has_no_pinned_blocks == 0) return {.may_have_pinned_blocks = true};
+    if (header->run_count > latest.run_count) latest = *header;
+  }
+  return {.identity = next_disk_identity(latest, options.network.is_pooled())};
 }
 
 Status DiskTier::commit_start(std::string_view cluster, const LockSharing& lock) {

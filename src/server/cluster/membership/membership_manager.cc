@@ -48,6 +48,12 @@ MembershipManager::MembershipManager(LockedStore& locked_store, Peers& peers,
 }
 
 Status MembershipManager::join() {
+  {
+    const store::DiskIdentity& disk_identity = locked_store_.disk_identity();
+    const std::scoped_lock lock(mutex_);
+    self_.name = disk_identity.identity != 0 ? name_of(disk_identity) : self_.address;
+    self_.process_id = random_uint64();
+  }
   TIFFIN_TRY(heartbeat_thread_.start("tiffin-lease", [this] { return heartbeat(); }));
   const Time deadline = Clock::now() + std::chrono::seconds(10);
   for (Status joined = poll_once(); !joined.ok(); joined = poll_once()) {

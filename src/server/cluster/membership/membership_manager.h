@@ -51,7 +51,7 @@ class MembershipManager {
                     std::shared_ptr<membership::MembershipStore> membership_store,
                     membership::Member self, NetworkOptions options, Hooks hooks);
 
-  // Registers this node, and returns once it has a view.
+  // Names and registers this node, and returns once it has a view.
   Status join();
   // The first step of a shutdown. Stops updating the view, and sends each member a StopNotice, so
   // that it no longer waits for this node's replies.

@@ -66,6 +66,10 @@ membership::NodeRecord record_after_loss(const membership::Snapshot& snapshot,
 
 }  // namespace
 
+std::string name_of(const store::DiskIdentity& disk_identity) {
+  return fmt::format("{}{:08x}", membership::kDiskNamePrefix, disk_identity.identity);
+}
+
 void downgrade_to_suspect(membership::NodeRecord& record) {
   record.has_unlisted_writes = record.may_have_missed_writes();
   record.all_suspect = record.all_suspect || !record.invalidated_namespaces.empty();
@@ -109,6 +113,15 @@ Result<membership::NodeRecord> record_at_start(const membership::Snapshot& snaps
     record.has_unlisted_writes = true;
   }
   return record;
+}
+
+membership::NodeRecord tracked_record(const membership::Snapshot& snapshot,
+                                      const store::DiskIdentity& disk_identity,
+                                      const NetworkOptions& options) {
+  const membership::NodeRecord* const record = find_record(snapshot, name_of(disk_identity));
+  if (!reason_to_refuse(snapshot, record, disk_identity, options).empty() || record->recreated)
+    return {.all_suspect = true};
+  return *record;
 }
 
 bool has_lost_data(const membership::Snapshot& snapshot, const LastSeen& last_seen) {

@@ -16,6 +16,10 @@ inline constexpr std::size_t kMaxOfflineNodes = 1024;
 const membership::Member* find_member(const membership::Snapshot& snapshot,
                                       const std::string& name);
 
+// A node is named after its disks, so that its record follows it to any address. The identity must
+// not be 0.
+std::string name_of(const store::DiskIdentity& disk_identity);
+
 // Turns the record's known writes into possible ones. This is for a record that may be older than
 // the node's values, and so must not cause a hard pin to be deleted.
 void downgrade_to_suspect(membership::NodeRecord& record);
@@ -26,6 +30,12 @@ Result<membership::NodeRecord> record_at_start(const membership::Snapshot& snaps
                                                const std::string& name,
                                                const store::DiskIdentity& disk_identity,
                                                const NetworkOptions& options);
+
+// Returns the record of disks that have not joined again yet. It is `all_suspect` unless etcd has
+// tracked all that they have missed, whatever a forced join would assume.
+membership::NodeRecord tracked_record(const membership::Snapshot& snapshot,
+                                      const store::DiskIdentity& disk_identity,
+                                      const NetworkOptions& options);
 
 // An update that this node made to a node record.
 struct OwnUpdate {

@@ -214,7 +214,7 @@ Result<std::uint64_t> pull_blocks(const ClusterContext& context, const wire::Pul
     digests.push_back(digest_of({request.namespace_name, KeyKind::kBlock}, item.key));
   const StoreLock lock(context.locked_store);
   TIFFIN_TRY(context.local_replicas.await_unlocked(digests, request.wait ? deadline : Time()));
-  if (!context.locked_store.serves_blocks || context.local_replicas.draining)
+  if (context.locked_store.may_have_invalid_blocks() || context.local_replicas.draining)
     return fail(Code::kUnavailable, "the node is joining or being drained; read from the replicas");
   if (Clock::now() >= deadline)
     return fail(Code::kTimeout, "no time is left to copy the blocks; read from the replicas");

@@ -156,7 +156,7 @@ NodeInfo usage_of(store::Store& store) {
 }
 
 std::string health_of(const ClusterContext& context) {
-  if (context.membership.recovery()) return "joining";
+  if (!context.peers.view() || context.membership.recovery()) return "joining";
   if (!context.locked_store.serves_named_keys()) return "fenced";
   if (context.local_replicas.draining) return "draining";
   if (context.membership.is_etcd_unreachable()) return "no-etcd";

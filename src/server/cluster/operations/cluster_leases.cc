@@ -45,13 +45,16 @@ Result<ClusterLeases::Replicas> ClusterLeases::acquire(LeaseId id, const wire::L
                                                        const Time& deadline) {
   Acquisition acquisition{id, request, deadline, Replicas(request.keys.keys.size())};
   bool tries_hints = !hints.empty();
-  TIFFIN_TRY(context_.peers.retry_until(deadline, [&](const View& view) -> Status {
+  const auto attempt = [&](const View& view) -> Status {
     TIFFIN_TRY(context_.check_fence(request.keys.scope));
-    TIFFIN_TRY(acquire_locally(view, acquisition));
+    TIFFIN_TRY(acquire_locally(view.self_member().incarnation, acquisition));
     // If a hint is stale or its node fails, the lookup finds another replica.
     if (std::exchange(tries_hints, false)) static_cast<void>(acquire_at(view, hints, acquisition));
     return acquire_after_lookup(view, acquisition);
-  }));
+  };
+  // Before its first view, a node leases only blocks, and has no incarnation.
+  TIFFIN_TRY(context_.peers.view() ? context_.peers.retry_until(deadline, attempt)
+                                   : acquire_locally(0, acquisition));
   count_misses(acquisition);
   return std::move(acquisition.leased);
 }
@@ -68,7 +71,7 @@ void ClusterLeases::count_misses(const Acquisition& acquisition) const {
   }
 }
 
-Status ClusterLeases::acquire_locally(const View& view, Acquisition& acquisition) {
+Status ClusterLeases::acquire_locally(std::uint64_t incarnation, Acquisition& acquisition) {
   const wire::Lease& request = acquisition.request;
   const KeyIndices missing = acquisition.missing();
   for (std::size_t i = 0; i < missing.size();) {
@@ -84,8 +87,7 @@ Status ClusterLeases::acquire_locally(const View& view, Acquisition& acquisition
       const std::string_view key = request.keys.keys[missing[i]];
       const Slot slot = store.objects().find(request.keys.scope, key);
       if (slot == store::kNoSlot) continue;
-      acquisition.leased[missing[i]] = {view.self_member().incarnation,
-                                        store.objects().size_of(slot)};
+      acquisition.leased[missing[i]] = {incarnation, store.objects().size_of(slot)};
       store.lease(local_id, request.keys.scope, key, request.read_ahead);
     }
     store.leases().end_if_empty(local_id);

@@ -64,7 +64,7 @@ class ClusterLeases {
     std::vector<std::string> keys;
   };
 
-  Status acquire_locally(const View& view, Acquisition& acquisition);
+  Status acquire_locally(std::uint64_t incarnation, Acquisition& acquisition);
   Status acquire_after_lookup(const View& view, Acquisition& acquisition);
   Status acquire_at(const View& view, const Replicas& candidates, Acquisition& acquisition);
   Result<std::vector<Outcome>> call_acquire(const View& view, NodeIndex node_index,

@@ -31,9 +31,13 @@ class PutCoordinator {
   }
 
   Result<wire::Outcomes> run(const PutHooks& hooks) {
-    const Status stored = context_.peers.retry_until(budget_.deadline(), [&](const View& view) {
+    const auto attempt = [&](const View& view) {
       return put_.kind == KeyKind::kNamed ? claim_and_store(view) : store_blocks();
-    });
+    };
+    // Before its first view, a node accepts only blocks, with one replica and no hard pin.
+    const Status stored = context_.peers.view()
+                              ? context_.peers.retry_until(budget_.deadline(), attempt)
+                              : store_blocks();
     if (!stored.ok()) {
       const StoreLock lock(context_.locked_store);
       for (const Slot slot : put_.slots) context_.store().abort(slot);
@@ -176,7 +180,7 @@ class PutCoordinator {
   // Commits `indices`, which must be sorted, and aborts the other keys.
   void store(const KeyIndices& indices) TIFFIN_REQUIRES(store_mutex) {
     store::Store& store = context_.store();
-    incarnation_ = context_.peers.view()->self_member().incarnation;
+    if (const ViewPtr view = context_.peers.view()) incarnation_ = view->self_member().incarnation;
     discarded_ = check_invalidation(indices);
     std::vector<Slot> slots;
     for (std::size_t index = 0; index < digests_.size(); ++index) {

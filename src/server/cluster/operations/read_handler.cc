@@ -70,8 +70,8 @@ class ReadHandler {
       return fail(Code::kUnavailable, "the namespace is being invalidated; try again");
     }
     const store::ObjectTable& objects = locked_store_.objects();
-    for (std::uint32_t index = 0; index < read_.items.size() && locked_store_.serves_blocks;
-         ++index) {
+    const std::size_t count = locked_store_.may_have_invalid_blocks() ? 0 : read_.items.size();
+    for (std::uint32_t index = 0; index < count; ++index) {
       const transport::Read::Item& item = read_.items[index];
       const store::Slot slot = objects.find(read_.scope, item.key);
       if (slot == store::kNoSlot || (item.version != 0 && item.version != objects[slot].version))

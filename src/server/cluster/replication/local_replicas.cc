@@ -88,12 +88,9 @@ void LocalReplicas::initialize() {
     }
     assign_entry(slot, digest_of({objects.namespace_of(slot), object.kind}, objects.key_of(slot)));
   };
-  for (Slot cursor = 0; scan(cursor, add_entry);) {
+  for (Slot cursor = 0; scan(cursor, add_entry, /*includes_hidden=*/true);) {
   }
   const StoreLock lock(locked_store_);
-  for (const Slot slot : locked_store_.objects().hidden()) {
-    if (!locked_store_.objects().is_invalidated(slot)) add_entry(slot);
-  }
   locked_store_.store().set_unlink_listener([this](Slot slot) {
     store_mutex.assert_held();
     queue(deletion_of(entry_of(slot)));
@@ -166,7 +163,8 @@ Result<ReplicaStatReply> LocalReplicas::handle_stat(const ReplicaStat& request) 
   if (named && membership_.recovery()) return membership_.check_fence().error();
   if (request.writing) locked_store_.store().drain_access_log();
   ReplicaStatReply reply{std::vector<ReplicaStatReply::Item>(digests.size())};
-  for (std::size_t index = 0; index < digests.size() && locked_store_.serves_blocks; ++index) {
+  for (std::size_t index = 0; index < digests.size() && !locked_store_.may_have_invalid_blocks();
+       ++index) {
     ReplicaStatReply::Item& item = reply.items[index];
     item.pending = pending_.contains(digests[index]);
     const Slot slot = locked_store_.objects().find(keys.scope, keys.keys[index]);

@@ -58,19 +58,22 @@ class LocalReplicas {
   LocalReplicas(LockedStore& locked_store, Peers& peers, MembershipManager& membership,
                 std::function<void()> on_change);
 
-  // Assigns directory entries to the values that are already stored. Call it before serving.
+  // Assigns directory entries to the values that are already stored. Call it before joining.
   void initialize();
 
   // Takes the store's lock and visits the next range of live slots. Returns false after the last.
   template <class Visit>
-  bool scan(Slot& cursor, const Visit& visit) {
+  bool scan(Slot& cursor, const Visit& visit, bool includes_hidden = false) {
     constexpr Slot kSlotsPerStep = 1024;
     if (cursor > 0) yield();
     const StoreLock lock(locked_store_);
+    const store::ObjectTable& objects = locked_store_.objects();
     for (const Slot end = cursor + kSlotsPerStep; cursor < end; ++cursor) {
-      if (locked_store_.objects().is_live(cursor)) visit(cursor);
+      if (includes_hidden ? objects.is_stored(cursor) && !objects.is_invalidated(cursor)
+                          : objects.is_live(cursor))
+        visit(cursor);
     }
-    return cursor <= locked_store_.objects().highest_slot();
+    return cursor <= objects.highest_slot();
   }
 
   Status await_unlocked(std::span<const Digest> digests, Time deadline)

@@ -16,6 +16,7 @@ constexpr milliseconds kMaxRetryDelay{500};
 
 void Publisher::publish_now(const std::vector<DirectoryEntry>& entries, Time deadline) {
   const ViewPtr view = peers_.view();
+  if (!view) return;  // The first sync publishes all values.
   const KeysByNode by_node = by_directory_node(*view, entries);
   static_cast<void>(fan_out(
       *view, by_node, RpcOptions::with_short_timeout(deadline),

@@ -203,7 +203,7 @@ RecoveryCounts apply_invalidations(const ClusterContext& context,
   }
   // Blocks are immutable, so the remaining ones can be served now. Named keys wait for recover().
   const StoreLock lock(context.locked_store);
-  context.locked_store.serves_blocks = true;
+  context.locked_store.mark_blocks_valid();
   context.locked_store.wakeup().notify();
   return counts;
 }

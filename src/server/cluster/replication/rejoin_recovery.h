@@ -16,7 +16,8 @@ struct RecoveryCounts {
   std::uint64_t hidden = 0;
 };
 
-// Applies the record's invalidated namespaces and `all_suspect`. Runs before the node serves.
+// Applies the record's invalidated namespaces and `all_suspect`. Runs before other nodes can read
+// from this one.
 RecoveryCounts apply_invalidations(const ClusterContext& context,
                                    const membership::NodeRecord& record);
 
