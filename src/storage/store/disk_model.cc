@@ -40,7 +40,7 @@ void DiskModel::write_with_ancestors(Slot slot) {
     const std::uint64_t size = objects_.size_of(block);
     if (size > capacity_) return;
     while (used_bytes_ + size > capacity_) {
-      if (!evictor_.evict_from_disk()) return;
+      if (evictor_.evict_from_disk() == Progress::kFailed) return;
     }
     used_bytes_ += size;
     written_bytes_ += size;

@@ -31,8 +31,9 @@ Space Evictor::make_space(std::uint64_t size, NumaNodeId preferred,
   if (!hole_maker_.is_busy() && !requeue_skipped(budget)) return {.is_pending = true};
 
   Space space;
-  const Progress fits = could_fit(size, budget);
-  if (fits == Progress::kDone && evict_for_entries(has_entries)) {
+  Progress fits = could_fit(size, budget);
+  if (fits == Progress::kDone) fits = evict_for_entries(has_entries, budget);
+  if (fits == Progress::kDone) {
     space = make_hole(size, preferred, budget);
   } else {
     space.is_pending =
@@ -89,14 +90,31 @@ void Evictor::evict_for_own_size(std::uint64_t size, WorkBudget& budget) {
 }
 
 // A demotion frees no index entry, so this evicts from the disk first.
-bool Evictor::evict_for_entries(const std::function<bool()>& has_entries) {
-  WorkBudget budget = WorkBudget::unlimited();
+Progress Evictor::evict_for_entries(const std::function<bool()>& has_entries, WorkBudget& budget) {
   while (!has_entries()) {
-    if (!evict_from_disk(RemovalReason::kIndexFull) &&
-        evict_one(RemovalReason::kIndexFull, Evictability::kLast, budget) != Progress::kDone)
-      return false;
+    Progress evicted = evict_from_disk(RemovalReason::kIndexFull);
+    if (evicted == Progress::kFailed) evicted = evict_from_memory_for_entry();
+    if (evicted == Progress::kFailed) return evicted;
+    budget.spend(evicted == Progress::kPending ? WorkBudget::kSliceSteps : 1);
+    if (budget.is_spent() && !has_entries()) return Progress::kPending;
   }
-  return true;
+  return Progress::kDone;
+}
+
+Progress Evictor::evict_from_memory_for_entry() {
+  EvictionPolicy& policy = tiers_.policy_of(Tier::kMemory);
+  const auto skip = [&](Slot slot) {
+    if (!catalog_.is_referenced(slot)) return false;
+    policy.set_evictability(slot, Evictability::kUnevictable);
+    return true;
+  };
+  const VictimSearch::Step step = entry_search_.advance([&] { return policy.victim(); }, skip);
+  WorkBudget budget;
+  const Progress evicted = step.progress == Progress::kDone
+                               ? evict_one(RemovalReason::kIndexFull, Evictability::kLast, budget)
+                               : step.progress;
+  requeue(step.skipped);
+  return evicted;
 }
 
 // A small value nearly always gets its hole from a few evictions, and then needs no task.
@@ -120,9 +138,11 @@ Progress Evictor::make_space_in(const Quotas::Account& account, std::uint64_t si
                                 WorkBudget& budget) {
   if (const Progress fits = could_fit_in(account, size, budget); fits != Progress::kDone)
     return fits;
-  for (; account.used + size > account.limit; budget.spend()) {
+  while (account.used + size > account.limit) {
     if (budget.is_spent()) return Progress::kPending;
-    if (!evict_from(account)) return Progress::kFailed;
+    const Progress evicted = evict_from(account);
+    if (evicted == Progress::kFailed) return evicted;
+    budget.spend(evicted == Progress::kPending ? WorkBudget::kSliceSteps : 1);
   }
   return Progress::kDone;
 }
@@ -133,19 +153,20 @@ Progress Evictor::could_fit_in(const Quotas::Account& account, std::uint64_t siz
       [&account, size] { return account.unevictable_bytes + size <= account.limit; }, budget);
 }
 
-bool Evictor::evict_from(const Quotas::Account& account) {
-  if (reclaim_invalid()) return true;
-  std::vector<Slot> skipped;
-  Slot victim = Quotas::victim(account);
-  for (; victim != kNoSlot && catalog_.is_referenced(victim); victim = Quotas::victim(account)) {
-    tiers_.quotas().set_evictability(victim, Evictability::kUnevictable);
-    skipped.push_back(victim);
-  }
-  requeue(skipped);
-  if (victim == kNoSlot) return false;
+Progress Evictor::evict_from(const Quotas::Account& account) {
+  if (reclaim_invalid()) return Progress::kDone;
+  const auto skip = [&](Slot slot) {
+    if (!catalog_.is_referenced(slot)) return false;
+    tiers_.quotas().set_evictability(slot, Evictability::kUnevictable);
+    return true;
+  };
+  const VictimSearch::Step step =
+      quota_searches_[&account].advance([&] { return Quotas::victim(account); }, skip);
+  requeue(step.skipped);
+  if (step.progress != Progress::kDone) return step.progress;
   ++quota_evictions_;
-  evict(victim, RemovalReason::kQuota);
-  return true;
+  evict(step.victim, RemovalReason::kQuota);
+  return Progress::kDone;
 }
 
 void Evictor::evict_until_free(std::uint64_t bytes) {
@@ -156,24 +177,23 @@ void Evictor::evict_until_free(std::uint64_t bytes) {
   requeue_skipped(budget);
 }
 
-bool Evictor::evict_from_disk(RemovalReason reason) {
-  if (reclaim_invalid()) return true;
+Progress Evictor::evict_from_disk(RemovalReason reason) {
+  if (reclaim_invalid()) return Progress::kDone;
   EvictionPolicy& policy = tiers_.policy_of(Tier::kDisk);
-  std::vector<Slot> skipped;
-  Slot victim = policy.victim();
-  for (; victim != kNoSlot && !objects_[victim].in_memory() && catalog_.is_referenced(victim);
-       victim = policy.victim()) {
-    policy.set_evictability(victim, Evictability::kUnevictable);
-    skipped.push_back(victim);
-  }
-  requeue(skipped);
-  if (victim == kNoSlot) return false;
-  if (objects_[victim].in_memory()) {
-    catalog_.drop_disk_copy(victim, reason);
+  const auto skip = [&](Slot slot) {
+    if (objects_[slot].in_memory() || !catalog_.is_referenced(slot)) return false;
+    policy.set_evictability(slot, Evictability::kUnevictable);
+    return true;
+  };
+  const VictimSearch::Step step = disk_search_.advance([&] { return policy.victim(); }, skip);
+  requeue(step.skipped);
+  if (step.progress != Progress::kDone) return step.progress;
+  if (objects_[step.victim].in_memory()) {
+    catalog_.drop_disk_copy(step.victim, reason);
   } else {
-    evict(victim, reason);
+    evict(step.victim, reason);
   }
-  return true;
+  return Progress::kDone;
 }
 
 Progress Evictor::could_fit(std::uint64_t size, WorkBudget& budget) {

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <span>
 
 #include "storage/store/catalog.h"
 #include "storage/store/hole_maker.h"
+#include "storage/store/victim_search.h"
 
 namespace tiffin::store {
 
@@ -36,13 +38,13 @@ class Evictor {
   Progress make_space_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
   // Like could_fit(), but for the quota.
   Progress could_fit_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
-  // Evicts one object of the namespace. Returns false if none is evictable.
-  bool evict_from(const Quotas::Account& account);
+  // Evicts one object of the namespace. Fails if none is evictable.
+  Progress evict_from(const Quotas::Account& account);
 
   // Stops early if nothing more is evictable.
   void evict_until_free(std::uint64_t bytes);
-  // Evicts one object from the disk tier. Returns false if none is evictable.
-  bool evict_from_disk(RemovalReason reason = RemovalReason::kDiskFull);
+  // Evicts one object from the disk tier. Fails if none is evictable.
+  Progress evict_from_disk(RemovalReason reason = RemovalReason::kDiskFull);
 
   // Whether `size` would be free after evicting everything that is neither pinned nor leased.
   Progress could_fit(std::uint64_t size, WorkBudget& budget);
@@ -58,7 +60,8 @@ class Evictor {
  private:
   void evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
   void evict_for_own_size(std::uint64_t size, WorkBudget& budget);
-  bool evict_for_entries(const std::function<bool()>& has_entries);
+  Progress evict_for_entries(const std::function<bool()>& has_entries, WorkBudget& budget);
+  Progress evict_from_memory_for_entry();
   Space make_hole(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
   Progress reclaim_until(const std::function<bool()>& is_enough, WorkBudget& budget);
   // If `up_to` is kNormal, objects with Evictability::kLast are not evicted.
@@ -76,6 +79,9 @@ class Evictor {
   HoleMaker hole_maker_;
   // Victims that were referenced. They are out of the policy's order until the hole has been made.
   std::deque<Slot> skipped_;
+  VictimSearch entry_search_;
+  VictimSearch disk_search_;
+  std::map<const Quotas::Account*, VictimSearch> quota_searches_;
   bool has_been_full_ = false;
   std::uint64_t demotions_ = 0;
   std::uint64_t evictions_ = 0;

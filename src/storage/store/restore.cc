@@ -138,7 +138,8 @@ class Restorer {
   bool make_entries(const Scope& scope, std::string_view key, std::string_view parent) {
     const auto has_entries = [&] { return context_.catalog.has_entries_for(scope, key, parent); };
     while (!has_entries()) {
-      if (context_.evictor.evict_from_disk(RemovalReason::kIndexFull)) continue;
+      if (context_.evictor.evict_from_disk(RemovalReason::kIndexFull) != Progress::kFailed)
+        continue;
       // Only the blocks that clients have put since the start are left.
       context_.evictor.make_space(kGranuleBytes, kAnyNumaNode, has_entries);
       return has_entries();
@@ -148,7 +149,9 @@ class Restorer {
 
   void trim_to_quotas() {
     for (const auto& [name, account] : context_.catalog.tiers().quotas().accounts()) {
-      while (account.used > account.limit && context_.evictor.evict_from(account)) count_step();
+      while (account.used > account.limit &&
+             context_.evictor.evict_from(account) != Progress::kFailed)
+        count_step();
     }
   }
 
@@ -218,7 +221,8 @@ class Restorer {
     };
     for (const auto& [drive, name] : moved) {
       while (!ensure_both_records(drive, name)) {
-        if (!context_.evictor.evict_from_disk()) return too_small_error(*drives_[drive]);
+        if (context_.evictor.evict_from_disk() == Progress::kFailed)
+          return too_small_error(*drives_[drive]);
       }
     }
     // A namespace may have only one record, after format 1 or corruption. If the drive is full, the

@@ -238,14 +238,15 @@ Result<bool> WriteBehind::allocate_on_disk(Slot slot, unsigned& steps,
   const std::span usable(numbers.data(), count);
   const auto allocates = [&](std::size_t drive) { return disk_index_.allocate(slot, drive); };
   const auto is_growing = [&](std::size_t drive) { return drives_[drive]->is_growing_records(); };
-  do {
+  for (Progress evicted = Progress::kDone; evicted != Progress::kFailed;) {
     if (std::ranges::any_of(usable, allocates)) {
       placed_bytes_ += std::min(size, kStripeBytes);
       return true;
     }
     if (steps == 0 || std::ranges::any_of(usable, is_growing)) return false;
-    --steps;
-  } while (evictor_.evict_from_disk());
+    evicted = evictor_.evict_from_disk();
+    steps = evicted == Progress::kPending ? 0 : steps - 1;
+  }
   return Error{Code::kStoreFull,
                "the disk is full of pinned or leased objects and of blocks that have children; "
                "remove some, or raise the disk size"};

@@ -19,14 +19,15 @@ class SlicedStore : store::Watcher {
   static constexpr std::uint32_t kSlots = 1U << 16U;
   static constexpr std::uint64_t kMaxMovedBytesPerTurn = 512 * kKiB;
 
-  explicit SlicedStore(std::uint64_t bytes)
+  explicit SlicedStore(std::uint64_t bytes,
+                       const eviction::PolicyFactory& make_policy = eviction::make_lru_policy)
       : arena_(must(SharedMemory::create("test", bytes, Access::kRead))),
         reader_(must(SharedMemory::create("test", shm::ReaderTable::file_size(kSlots),
                                           Access::kReadWrite))
                     .mapping,
                 must(EventFd::create())),
         store_({arena_.mapping.data(), bytes}, memory::one_segment(bytes),
-               must(shm::Writer::create(kSlots, 0)), eviction::make_lru_policy, 1) {
+               must(shm::Writer::create(kSlots, 0)), make_policy, 1) {
     store_.attach(reader_);
     store_.watch(*this);
   }
@@ -42,10 +43,13 @@ class SlicedStore : store::Watcher {
   // One turn of a put.
   store::Reserved try_reserve(const std::string& key, std::uint64_t size) {
     const std::uint64_t removals_before = removals_;
+    const std::uint64_t uses_before = uses_;
     WorkBudget budget;
     const store::Reserved reserved =
         store_.try_reserve(kScope, key, {}, size, kAnyNumaNode, budget);
     EXPECT_LE(removals_ - removals_before, WorkBudget::kSliceSteps + 1);
+    // A victim that is skipped counts as used.
+    EXPECT_LE(uses_ - uses_before, 2 * WorkBudget::kSliceSteps);
     if (budget.spent() > 8) {
       const std::uint64_t moved_before = std::exchange(moved_bytes_, stat("compacted_bytes"));
       EXPECT_LE(moved_bytes_ - moved_before, kMaxMovedBytesPerTurn);
@@ -90,11 +94,13 @@ class SlicedStore : store::Watcher {
     return std::string_view(all).substr(std::hash<std::string>()(key) % kMiB, size);
   }
   void on_remove(Slot, store::Tier, store::RemovalReason, bool) override { ++removals_; }
+  void on_use(Slot) override { ++uses_; }
 
   SharedMemory arena_;
   shm::ReaderTable reader_;
   store::Store store_;
   std::uint64_t removals_ = 0;
+  std::uint64_t uses_ = 0;
   std::uint64_t moved_bytes_ = 0;
 };
 
@@ -230,6 +236,38 @@ TEST(BoundedWork, ALargeLeaseEndsAtOnceAndIsReleasedInSlices) {
   EXPECT_EQ(store->remove(SlicedStore::kScope, "4000", false), store::RemoveResult::kLeased);
   EXPECT_EQ(store->remove(SlicedStore::kScope, "4001", false), store::RemoveResult::kRemoved);
   EXPECT_TRUE(store.put("all the rest", (kKeys - 1) * 64));
+}
+
+// Readers hold all of the `count` values, and then release the newest.
+void expect_held_victims_to_be_skipped(SlicedStore& store, std::uint64_t count) {
+  for (std::uint64_t key = 0; key < count; ++key)
+    ASSERT_TRUE(store.reader().add_reference(store.slot_of(std::to_string(key))));
+  EXPECT_FALSE(store.put("new", 64));
+  EXPECT_EQ(store.removals(), 0);
+  const std::string released = std::to_string(count - 1);
+  store.reader().release(store.slot_of(released));
+  EXPECT_TRUE(store.put("new", 64));
+  EXPECT_EQ(store.slot_of(released), kNoSlot);
+  EXPECT_EQ(store.removals(), 1);
+}
+
+TEST(BoundedWork, AQuotaSkipsHeldVictimsInSlices) {
+  constexpr std::uint64_t kCount = 4096;
+  for (const auto make_policy : {eviction::make_lru_policy, eviction::make_adaptive_policy}) {
+    SlicedStore store(kMiB, make_policy);
+    store->set_quota("", kCount * 64);
+    fill_with(store, kCount, 64);
+    expect_held_victims_to_be_skipped(store, kCount);
+  }
+}
+
+TEST(BoundedWork, AFullIndexSkipsHeldVictimsInSlices) {
+  constexpr std::uint64_t kCount = SlicedStore::kSlots - 3;
+  for (const auto make_policy : {eviction::make_lru_policy, eviction::make_adaptive_policy}) {
+    SlicedStore store(8 * kMiB, make_policy);
+    fill_with(store, kCount, 64);
+    expect_held_victims_to_be_skipped(store, kCount);
+  }
 }
 
 TEST(BoundedWork, AnInvalidationIsReclaimedInSlices) {
