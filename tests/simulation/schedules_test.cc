@@ -370,6 +370,62 @@ TEST(Schedules, AReadUsesAnotherReplicaIfAPowerCutHasTornTheLocalOne) {
   }
 }
 
+TEST(Schedules, AnOfflineNodeDropsAnOverwrittenHardPinOnlyIfTheNewValueIsDurable) {
+  for (const bool is_full : {false, true}) {
+    ScriptedCluster::run(1, 2, 2, true, [&](ScriptedCluster& cluster) {
+      const auto flush = [](const Client& client) { return client.flush(); };
+      ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+      ASSERT_TRUE(cluster.on(1, flush).ok());
+      cluster.hosts[1].crash(Host::Crash::kKill, 1h);
+      cluster.scheduler.sleep_for(4s);
+      if (is_full) cluster.hosts[0].drive.is_full_until = cluster.scheduler.now() + 5s;
+      ASSERT_TRUE(cluster.put(0, "key", "new", {.pin = Pin::kHard, .overwrite = true}));
+      // This also copies the log into host 1's record.
+      ASSERT_EQ(cluster.on(0, flush).ok(), !is_full);
+      cluster.hosts[0].crash(Host::Crash::kPowerCut, 6s);
+      cluster.start(1);
+      ASSERT_TRUE(cluster.settles());
+      EXPECT_EQ(cluster.get(1, "key"), is_full ? "miss" : "new");
+      EXPECT_EQ(cluster.hidden_count(1), is_full ? 1 : 0);
+    });
+  }
+}
+
+TEST(Schedules, ANodeThatRestartsBeforeItsWitnessesReplyServesNoOldValue) {
+  ScriptedCluster::run(1, 2, 2, true, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+    ASSERT_TRUE(cluster.on(1, [](const Client& client) { return client.flush(); }).ok());
+    cluster.hosts[1].node_process().paused_until = cluster.scheduler.now() + 5s;
+    ASSERT_TRUE(cluster.remove(0, "key").ok());
+    cluster.hosts[0].crash(Host::Crash::kPowerCut, 1h);
+    cluster.etcd.restore({});
+    while (cluster.etcd.state().members.empty()) cluster.scheduler.sleep_for(1ms);
+    cluster.hosts[1].crash(Host::Crash::kKill, 1ms);
+    cluster.await_serving(1);
+    cluster.scheduler.sleep_for(5s);
+    EXPECT_EQ(cluster.get(1, "key"), "miss");
+    EXPECT_EQ(cluster.hidden_count(1), 1);
+  });
+}
+
+TEST(Schedules, AMemberMarksRemovedNodesAgainIfEtcdIsWipedAgain) {
+  ScriptedCluster::run(1, 3, 3, false, [](ScriptedCluster& cluster) {
+    ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
+    for (const HostId host : {1U, 2U})
+      cluster.hosts[host].node_process().paused_until = cluster.scheduler.now() + 10s;
+    cluster.scheduler.sleep_for(3s);
+    cluster.etcd.restore({});
+    cluster.scheduler.sleep_for(4s);
+    ASSERT_TRUE(cluster.remove(0, "key").ok());
+    // The other two are back in etcd first, and are a majority of the former members.
+    cluster.hosts[0].node_process().paused_until = cluster.scheduler.now() + 4s;
+    cluster.etcd.restore({});
+    ASSERT_TRUE(cluster.settles());
+    cluster.scheduler.sleep_for(5s);
+    EXPECT_EQ(cluster.get(1, "key"), "miss");
+  });
+}
+
 // Host 1 has a flushed block in each of two namespaces, and is down. One has been invalidated
 // since.
 class OfflineBlocks {

@@ -59,6 +59,7 @@ Json to_json(const NodeRecord& record) {
              {"void_spaces", namespaces},
              {"etcd_id", record.etcd_id},
              {"recreated", record.recreated},
+             {"awaits_witnesses", record.awaits_witnesses},
              {"amendments", record.edit_stamp.count},
              {"amendment_id", record.edit_stamp.id},
              {"address", record.address}};
@@ -87,6 +88,7 @@ NodeRecord record_from_json(const Json& value, std::int64_t revision) {
   }
   record.etcd_id = value.value("etcd_id", std::uint64_t{0});
   record.recreated = value.value("recreated", false);
+  record.awaits_witnesses = value.value("awaits_witnesses", false);
   record.address = value.value("address", "");
   // The first release does not count edits. A revision exceeds every earlier count, so a record
   // that it has rewritten does not look rolled back.

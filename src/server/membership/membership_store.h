@@ -69,7 +69,8 @@ struct NodeRecord {
             !(missed->writers.empty() && missed->written.empty() && missed->replaced.empty()));
   }
   bool is_clean() const {
-    return !may_have_missed_writes() && !all_suspect && invalidated_namespaces.empty();
+    return !may_have_missed_writes() && !all_suspect && !awaits_witnesses &&
+           invalidated_namespaces.empty();
   }
   // Records that keys of `ns` were removed, and returns false if it is listed already. If only some
   // were removed, or the list is full, all of the node's values become suspect instead.
@@ -91,6 +92,9 @@ struct NodeRecord {
   std::optional<MissedWrites> missed = std::nullopt;
   std::uint64_t etcd_id = 0;  // Snapshot::etcd_id when the node registered.
   bool recreated = false;     // etcd lost the record, and another member wrote it back.
+  // The node registered after etcd had lost its record. Only that process can still show, through
+  // its former members, that it has missed nothing.
+  bool awaits_witnesses = false;
   EditStamp edit_stamp = {};  // Only other nodes change it.
   std::string address =
       {};  // Where `incarnation` listens. Empty once a node without disks has stopped.

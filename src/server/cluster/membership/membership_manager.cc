@@ -297,7 +297,8 @@ Status MembershipManager::register_again(const Snapshot& snapshot, const LastSee
   if (keeps_incarnation || has_lost)
     keep_members_until_ = std::max(keep_members_until_, Clock::now() + liveness_);
   std::vector<Member> witnesses = recovery_ ? recovery_->witnesses : std::vector<Member>();
-  if (has_lost && !lease_is_valid && witnesses.empty()) witnesses = last_seen.snapshot.members;
+  if (((has_lost && !lease_is_valid) || record.awaits_witnesses) && witnesses.empty())
+    witnesses = last_seen.snapshot.members;
   lock.unlock();
   TIFFIN_TRY(register_self(snapshot, std::move(record), keeps_incarnation, std::move(witnesses)));
   if (has_lost) {
@@ -328,6 +329,7 @@ Status MembershipManager::register_self(const Snapshot& snapshot, NodeRecord rec
   record.incarnation = self_.incarnation;
   record.etcd_id = snapshot.etcd_id;
   record.recreated = false;
+  record.awaits_witnesses = !witnesses.empty();
   record.address = self_.address;
   if (const auto existing = snapshot.node_records.find(self_.name);
       existing != snapshot.node_records.end())

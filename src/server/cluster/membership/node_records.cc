@@ -93,6 +93,7 @@ Result<membership::NodeRecord> record_at_start(const membership::Snapshot& snaps
   if (disk_identity.identity == 0 || disk_identity.is_new_identity)
     return membership::NodeRecord{.revision = record.revision};
 
+  record.all_suspect = record.all_suspect || record.awaits_witnesses;
   if (const std::string reason = reason_to_refuse(snapshot, existing, disk_identity, options);
       !reason.empty()) {
     if (options.force_join == ForceJoin::kNever && !disk_identity.is_detached) {
@@ -119,7 +120,8 @@ membership::NodeRecord tracked_record(const membership::Snapshot& snapshot,
                                       const store::DiskIdentity& disk_identity,
                                       const NetworkOptions& options) {
   const membership::NodeRecord* const record = find_record(snapshot, name_of(disk_identity));
-  if (!reason_to_refuse(snapshot, record, disk_identity, options).empty() || record->recreated)
+  if (!reason_to_refuse(snapshot, record, disk_identity, options).empty() || record->recreated ||
+      record->awaits_witnesses)
     return {.all_suspect = true};
   return *record;
 }
@@ -155,6 +157,9 @@ std::map<std::string, membership::NodeRecord> records_to_repair(
                (current->recreated || is_lost(snapshot, last_seen, name))) {
       (repairs[name] = *current).all_suspect = true;
     }
+    // Later writes skip a record with this mark, so only its stamp can show that it is lost again.
+    if (const auto repair = repairs.find(name); repair != repairs.end() && was_offline)
+      repair->second.edit_stamp = repair->second.edit_stamp.next();
   }
   return repairs;
 }

@@ -47,6 +47,7 @@ class PutCoordinator {
     hooks.on_stored(digests_);  // Wakes the clients that wait for these keys.
     const Status copied = replicate();
     const Status replaced = delete_older_versions();
+    if (view_to_log_in_) static_cast<void>(log_durable_replacements());
     if (!copied.ok() && !put_.overwrite) roll_back();
     // Anti-entropy then creates the missing replicas and deletes the older versions.
     if (!copied.ok() || !replaced.ok()) hooks.on_unfinished();
@@ -124,7 +125,11 @@ class PutCoordinator {
     TIFFIN_TRY(budget_.check());
     // The membership lease may have expired during the query, and this node must then not write.
     TIFFIN_TRY(context_.membership.check_fence());
-    TIFFIN_TRY(context_.missed_writes.log_writes(view, writes_of(writable, put_.overwrite)));
+    const bool logs_later = put_.overwrite && put_.pin.pin == Pin::kHard &&
+                            context_.locked_store.has_disk() && view.offline_with_disks > 0;
+    TIFFIN_TRY(context_.missed_writes.log_writes(
+        view, writes_of(writable, put_.overwrite && !logs_later)));
+    if (logs_later) view_to_log_in_ = view.fingerprint;
     store(writable);
     for (const std::size_t index : stored_) {
       if (replaces_[index]) overwrite_guard_.add(digests_[index], version_);
@@ -265,6 +270,26 @@ class PutCoordinator {
     return context_.locked_store.wait_until_durable(slots, budget_.deadline());
   }
 
+  // An offline node drops its hard pin of a key that is logged as replaced, so the new value must
+  // be durable first. If this fails, that node only hides its pin.
+  Status log_durable_replacements() {
+    StoreLock lock(context_.locked_store);
+    std::vector<Slot> slots;
+    for (const std::size_t index : stored_) {
+      const Slot slot = context_.objects().find(keys_.scope, keys_.keys[index]);
+      if (slot != store::kNoSlot) slots.push_back(slot);
+    }
+    const Time now = Clock::now();
+    TIFFIN_TRY(
+        context_.locked_store.wait_until_durable(slots, now + ((budget_.deadline() - now) / 2)));
+    lock.unlock();
+    // In a later view, a node may be offline with a newer value.
+    const ViewPtr view = context_.peers.view();
+    if (view->fingerprint != view_to_log_in_) return view_mismatch();
+    TIFFIN_TRY(context_.prepare_to_write(*view, keys_.scope));
+    return context_.missed_writes.log_writes(*view, writes_of(stored_, /*replaces=*/true));
+  }
+
   // Without a rollback, a retry would find the key taken by a value that lacks its replicas.
   void roll_back() {
     const StoreLock lock(context_.locked_store);
@@ -289,7 +314,8 @@ class PutCoordinator {
   KeyIndices stored_;
   std::uint64_t highest_seen_ = 0;
   std::uint64_t version_ = 0;
-  std::uint64_t incarnation_ = 0;  // This node's, when it stored the values.
+  std::uint64_t incarnation_ = 0;                // This node's, when it stored the values.
+  std::optional<std::uint64_t> view_to_log_in_;  // A fingerprint, for log_durable_replacements().
   Status discarded_;
   Status erased_;
 };
