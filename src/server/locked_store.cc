@@ -61,8 +61,7 @@ Status LockedStore::check_disk_backpressure() {
 }
 
 store::LockSharing LockedStore::lock_sharing() {
-  const auto unlock = [this](const std::function<void()>& work) {
-    store_mutex.assert_held();
+  const auto unlock = [this](const std::function<void()>& work) TIFFIN_REQUIRES(store_mutex) {
     wakeup().notify();
     const StoreUnlock unlocked(*this);
     work();
