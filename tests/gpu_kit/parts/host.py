@@ -19,6 +19,8 @@ _SYSTEM_CALLS = {
     "x86_64": {"get_mempolicy": 239, "get_robust_list": 274, "io_uring_setup": 425, "pidfd": 434},
     "aarch64": {"get_mempolicy": 236, "get_robust_list": 100, "io_uring_setup": 425, "pidfd": 434},
 }
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
 _F_SEAL_FUTURE_WRITE = 0x10
 _MADV_POPULATE_WRITE = 23
 _MADV_COLLAPSE = 25
@@ -34,7 +36,9 @@ def _system_call(name: str, *arguments: object) -> None:
 
 
 def _memfd() -> int:
-    descriptor = os.memfd_create("probe", os.MFD_ALLOW_SEALING)
+    # A Python that was built for an old glibc, as conda's is, has no os.memfd_create.
+    descriptor: int = _libc.memfd_create(b"probe", _MFD_ALLOW_SEALING)
+    _checked(descriptor)
     os.ftruncate(descriptor, 2 * MIB)
     return descriptor
 
@@ -60,7 +64,7 @@ def _features(folder: Path) -> dict[str, tuple[Callable[[], object], str | None]
     return {
         "memfd_create": (_memfd, None),
         "F_SEAL_FUTURE_WRITE": (
-            lambda: fcntl.fcntl(_memfd(), fcntl.F_ADD_SEALS, _F_SEAL_FUTURE_WRITE),
+            lambda: fcntl.fcntl(_memfd(), _F_ADD_SEALS, _F_SEAL_FUTURE_WRITE),
             None,
         ),
         "MADV_POPULATE_WRITE": (

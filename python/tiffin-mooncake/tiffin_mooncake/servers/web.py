@@ -1,5 +1,6 @@
 """A small HTTP server, with limits on its connections, request sizes and idle time."""
 
+import ctypes
 import json
 import os
 import resource
@@ -105,12 +106,21 @@ class Server(socketserver.ThreadingTCPServer):
             super().handle_error(request, client_address)
 
 
+def _create_memfd(name: bytes) -> int:
+    """Call libc, because a Python that was built for an old glibc, as conda's is, lacks this."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name, close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def _mutual_tls(certificate: bytes) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
     # The ssl module reads a key only from a file. A memfd keeps the key off the disk.
-    with os.fdopen(os.memfd_create("certificate"), "wb", buffering=0) as file:
+    with os.fdopen(_create_memfd(b"certificate"), "wb", buffering=0) as file:
         file.write(certificate)
         path = f"/proc/self/fd/{file.fileno()}"
         context.load_cert_chain(path)
