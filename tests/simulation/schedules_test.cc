@@ -56,6 +56,9 @@ class ScriptedCluster {
               })
         .ok();
   }
+  bool flush(HostId host) {
+    return on(host, [](const Client& client) { return client.flush(); }).ok();
+  }
   Result<bool> remove(HostId host, std::string_view key) {
     return on(host,
               [&](const Client& client) { return client.remove(key, true, {.timeout = 20s}); });
@@ -286,7 +289,7 @@ TEST(Schedules, AnOverwriteLeavesNoOldValueIfAConcurrentInvalidationFails) {
   for (std::uint64_t seed = 1; seed <= 100; ++seed) {
     ScriptedCluster::run(seed, 2, 2, true, [&](ScriptedCluster& cluster) {
       ASSERT_TRUE(cluster.put(0, "key", "old", {}));
-      ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.flush(); }).ok());
+      ASSERT_TRUE(cluster.flush(0));
       Host& host = cluster.hosts[0];
       host.spawn_client([&](const Client& client) {
         cluster.scheduler.sleep_for(cluster.scheduler.random.between(0us, 300us));
@@ -331,7 +334,7 @@ TEST(Schedules, AHardPinThatItsDiskRefusedDoesNotMoveToANodeWithoutADisk) {
     ASSERT_TRUE(cluster.put(0, "key", "value", kPinned));
     ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.drain(); }).ok());
     cluster.scheduler.sleep_for(10s);
-    ASSERT_TRUE(cluster.on(0, [](const Client& client) { return client.flush(); }).ok());
+    ASSERT_TRUE(cluster.flush(0));
     cluster.hosts[1].crash(Host::Crash::kPowerCut, 1h);
     EXPECT_EQ(cluster.get(0, "key"), "value");
   });
@@ -341,7 +344,7 @@ TEST(Schedules, AnOverwriteThatAPowerCutHasTornReplacesNoFlushedHardPin) {
   for (std::uint64_t seed = 1; seed <= 60; ++seed) {
     ScriptedCluster::run(seed, 2, 2, true, [&](ScriptedCluster& cluster) {
       ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
-      ASSERT_TRUE(cluster.on(1, [](const Client& client) { return client.flush(); }).ok());
+      ASSERT_TRUE(cluster.flush(1));
       cluster.hosts[0].drive.max_latency = 20ms;
       cluster.hosts[0].spawn_client([](const Client& client) {
         static_cast<void>(client.put("key", source_of(std::string(8 << 10, 'v')),
@@ -373,15 +376,14 @@ TEST(Schedules, AReadUsesAnotherReplicaIfAPowerCutHasTornTheLocalOne) {
 TEST(Schedules, AnOfflineNodeDropsAnOverwrittenHardPinOnlyIfTheNewValueIsDurable) {
   for (const bool is_full : {false, true}) {
     ScriptedCluster::run(1, 2, 2, true, [&](ScriptedCluster& cluster) {
-      const auto flush = [](const Client& client) { return client.flush(); };
       ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
-      ASSERT_TRUE(cluster.on(1, flush).ok());
+      ASSERT_TRUE(cluster.flush(1));
       cluster.hosts[1].crash(Host::Crash::kKill, 1h);
       cluster.scheduler.sleep_for(4s);
       if (is_full) cluster.hosts[0].drive.is_full_until = cluster.scheduler.now() + 5s;
       ASSERT_TRUE(cluster.put(0, "key", "new", {.pin = Pin::kHard, .overwrite = true}));
       // This also copies the log into host 1's record.
-      ASSERT_EQ(cluster.on(0, flush).ok(), !is_full);
+      ASSERT_EQ(cluster.flush(0), !is_full);
       cluster.hosts[0].crash(Host::Crash::kPowerCut, 6s);
       cluster.start(1);
       ASSERT_TRUE(cluster.settles());
@@ -394,7 +396,7 @@ TEST(Schedules, AnOfflineNodeDropsAnOverwrittenHardPinOnlyIfTheNewValueIsDurable
 TEST(Schedules, ANodeThatRestartsBeforeItsWitnessesReplyServesNoOldValue) {
   ScriptedCluster::run(1, 2, 2, true, [](ScriptedCluster& cluster) {
     ASSERT_TRUE(cluster.put(1, "key", "old", kPinned));
-    ASSERT_TRUE(cluster.on(1, [](const Client& client) { return client.flush(); }).ok());
+    ASSERT_TRUE(cluster.flush(1));
     cluster.hosts[1].node_process().paused_until = cluster.scheduler.now() + 5s;
     ASSERT_TRUE(cluster.remove(0, "key").ok());
     cluster.hosts[0].crash(Host::Crash::kPowerCut, 1h);

@@ -78,7 +78,7 @@ class ClusterMember {
   bool has_recorded_start_ = false;
   bool has_joined_ TIFFIN_GUARDED_BY(store_mutex) = false;
 
-  // The components refer to each other, but none calls another before join().
+  // The components refer to each other, but none calls another while they are constructed.
   ClusterContext context_{locked_store_,  peers_,          membership_,
                           missed_writes_, local_replicas_, publisher_};
   Peers peers_;

@@ -114,6 +114,10 @@ struct Summary {
 };
 
 struct Snapshot {
+  bool is_outdated_by(const Summary& summary) const {
+    return summary.version != version || summary.revision < revision;
+  }
+
   std::vector<Member> members;  // Sorted by name.
   std::map<std::string, NodeRecord> node_records;
   std::int64_t revision = 0;  // etcd's global revision.

@@ -101,14 +101,20 @@ Progress Evictor::evict_for_entries(const std::function<bool()>& has_entries, Wo
   return Progress::kDone;
 }
 
-Progress Evictor::evict_from_memory_for_entry() {
-  EvictionPolicy& policy = tiers_.policy_of(Tier::kMemory);
+// Dropping the disk copy of a value that is also in memory does not affect its readers.
+VictimSearch::Step Evictor::find_victim(Tier tier, VictimSearch& search) {
+  EvictionPolicy& policy = tiers_.policy_of(tier);
   const auto skip = [&](Slot slot) {
-    if (!catalog_.is_referenced(slot)) return false;
+    if ((tier == Tier::kDisk && objects_[slot].in_memory()) || !catalog_.is_referenced(slot))
+      return false;
     policy.set_evictability(slot, Evictability::kUnevictable);
     return true;
   };
-  const VictimSearch::Step step = entry_search_.advance([&] { return policy.victim(); }, skip);
+  return search.advance([&] { return policy.victim(); }, skip);
+}
+
+Progress Evictor::evict_from_memory_for_entry() {
+  const VictimSearch::Step step = find_victim(Tier::kMemory, entry_search_);
   WorkBudget budget;
   const Progress evicted = step.progress == Progress::kDone
                                ? evict_one(RemovalReason::kIndexFull, Evictability::kLast, budget)
@@ -179,13 +185,7 @@ void Evictor::evict_until_free(std::uint64_t bytes) {
 
 Progress Evictor::evict_from_disk(RemovalReason reason) {
   if (reclaim_invalid()) return Progress::kDone;
-  EvictionPolicy& policy = tiers_.policy_of(Tier::kDisk);
-  const auto skip = [&](Slot slot) {
-    if (objects_[slot].in_memory() || !catalog_.is_referenced(slot)) return false;
-    policy.set_evictability(slot, Evictability::kUnevictable);
-    return true;
-  };
-  const VictimSearch::Step step = disk_search_.advance([&] { return policy.victim(); }, skip);
+  const VictimSearch::Step step = find_victim(Tier::kDisk, disk_search_);
   requeue(step.skipped);
   if (step.progress != Progress::kDone) return step.progress;
   if (objects_[step.victim].in_memory()) {

@@ -61,6 +61,7 @@ class Evictor {
   void evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
   void evict_for_own_size(std::uint64_t size, WorkBudget& budget);
   Progress evict_for_entries(const std::function<bool()>& has_entries, WorkBudget& budget);
+  VictimSearch::Step find_victim(Tier tier, VictimSearch& search);
   Progress evict_from_memory_for_entry();
   Space make_hole(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
   Progress reclaim_until(const std::function<bool()>& is_enough, WorkBudget& budget);

@@ -1,9 +1,6 @@
 // Tests what a cluster member serves while it scans its drives.
-#include <future>
-
-#include "simulated_disk.h"
+#include "slow_scan.h"
 #include "test_cluster.h"
-#include "test_disk_node.h"
 
 namespace tiffin::test {
 namespace {
@@ -12,49 +9,29 @@ Client blocks_of(const Client& client, std::string_view name) {
   return must(client.in_namespace(name)).with_kind(KeyKind::kBlock);
 }
 
-class SlowMember : public ::testing::Test {
- protected:
-  ~SlowMember() override { disk.stall_scans(false); }
-
-  void await_members(std::uint64_t count) {
-    EXPECT_TRUE(eventually([&] { return stat(other, "cluster_nodes") == count; }));
-  }
-  // Starts the member with a stalled scan, and returns what it then logs about serving.
-  std::string start_stalled() {
-    disk.stall_scans(true);
-    NodeOptions options = member.options;
-    options.socket_path = socket;
-    options.log = [this](std::string_view line) {
-      if (line.starts_with("scanning the drives")) logged.set_value(std::string(line));
-    };
-    starting = std::async(std::launch::async, [options] { return Node::start(options); });
-    return logged.get_future().get();
-  }
-
+struct OtherMember {
   Etcd etcd;
   // A node records no invalidation for an offline one during its first fifth of the liveness.
   NetworkOptions network{.etcd = {.urls = {etcd.url()}}, .liveness = 15s};
   TestNode other_node{{.memory_bytes = kMiB, .network = network}};
   const Client& other = other_node.client;
-  SimulatedDisk disk;
-  TestDiskNode member{4 * kMiB, DiskIo::kAuto, 2, &disk};
-  std::string socket = member.folder() + "/socket";
-  std::promise<std::string> logged;
-  std::future<Result<Node>> starting;
 };
 
+// OtherMember comes first, so that etcd outlives the node under test.
+class SlowMember : protected OtherMember, public SlowScan {};
+
 TEST_F(SlowMember, ServesTheBlocksOfNamespacesThatWereNotInvalidated) {
-  member.options.network = network;
-  member.restart();
-  put(member.client(), "named", "value", {.pin = Pin::kHard});
+  test_node.options.network = network;
+  test_node.restart();
+  put(test_node.client(), "named", "value", {.pin = Pin::kHard});
   for (const char* const name : {"kept", "before"})
-    put(blocks_of(member.client(), name), "old", "o");
-  member.stop();
-  await_members(1);
+    put(blocks_of(test_node.client(), name), "old", "o");
+  test_node.stop();
+  EXPECT_TRUE(eventually([&] { return stat(other, "cluster_nodes") == 1; }));
   must(blocks_of(other, "before").invalidate({.timeout = 60s}));
   ASSERT_THAT(start_stalled(), HasSubstr("KV blocks are served"));
 
-  const Client client = must(Client::connect(socket, {.timeout = 60s}));
+  const Client client = connect();
   EXPECT_EQ(std::get<std::string>(must(client.stats()).at("cluster_health")), "joining");
   const Client kept = blocks_of(client, "kept");
   EXPECT_EQ(get(kept, "old"), std::nullopt);
@@ -90,9 +67,8 @@ TEST_F(SlowMember, ServesTheBlocksOfNamespacesThatWereNotInvalidated) {
 }
 
 TEST_F(SlowMember, ServesNothingFromDrivesThatAreNewToTheCluster) {
-  put(blocks_of(member.client(), "kept"), "old", "o");
-  member.stop();
-  member.options.network = network;
+  put(blocks_of(test_node.client(), "kept"), "old", "o");
+  test_node.options.network = network;
   EXPECT_THAT(start_stalled(), HasSubstr("clients must wait"));
   EXPECT_EQ(code_of(Client::connect(socket, {.timeout = 20ms})), Code::kTimeout);
   disk.stall_scans(false);

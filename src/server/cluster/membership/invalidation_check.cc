@@ -65,8 +65,7 @@ Time InvalidationCheck::run() {
 
 Result<membership::NodeRecord> InvalidationCheck::read_record() {
   TIFFIN_LET(summary, membership_store_->read_summary());
-  if (!snapshot_ || summary.version != snapshot_->version ||
-      summary.revision < snapshot_->revision) {
+  if (!snapshot_ || snapshot_->is_outdated_by(summary)) {
     TIFFIN_LET(snapshot, membership_store_->read());
     snapshot_ = std::move(snapshot);
   }

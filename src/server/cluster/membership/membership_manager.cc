@@ -243,7 +243,7 @@ Result<bool> MembershipManager::has_changed() {
   const bool peers_disagree = peers_disagree_.exchange(false);
   if (must_read_.exchange(false) || registration_ == 0 || is_registering_) return true;
   TIFFIN_LET(summary, membership_store_->read_summary());
-  if (summary.version != latest_->version || summary.revision < latest_->revision) return true;
+  if (latest_->is_outdated_by(summary)) return true;
   // After a rollback of etcd, the version and even the revision can be the same as before.
   if (peers_disagree &&
       (summary.revision != latest_->revision || Clock::now() > last_read_at_ + (kShortTimeout / 4)))

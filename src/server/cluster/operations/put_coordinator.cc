@@ -258,30 +258,32 @@ class PutCoordinator {
     return has_rejoined ? rejoined_error() : Status();
   }
 
+  // Leaves out the keys that no longer have a value here.
+  std::vector<Slot> current_slots(const KeyIndices& indices) const TIFFIN_REQUIRES(store_mutex) {
+    std::vector<Slot> slots;
+    for (const std::size_t index : indices) {
+      const Slot slot = context_.objects().find(keys_.scope, keys_.keys[index]);
+      if (slot != store::kNoSlot) slots.push_back(slot);
+    }
+    return slots;
+  }
+
   // A hard pin on another node's disk is deleted only after its replacement is durable here.
   Status make_replacements_durable() {
     StoreLock lock(context_.locked_store);
     if (!context_.locked_store.has_disk()) return {};
-    std::vector<Slot> slots;
-    for (const std::size_t index : stored_) {
-      const Slot slot = context_.objects().find(keys_.scope, keys_.keys[index]);
-      if (replaces_durable_pin_[index] && slot != store::kNoSlot) slots.push_back(slot);
-    }
-    return context_.locked_store.wait_until_durable(slots, budget_.deadline());
+    KeyIndices indices = stored_;
+    std::erase_if(indices, [&](std::size_t index) { return !replaces_durable_pin_[index]; });
+    return context_.locked_store.wait_until_durable(current_slots(indices), budget_.deadline());
   }
 
   // An offline node drops its hard pin of a key that is logged as replaced, so the new value must
   // be durable first. If this fails, that node only hides its pin.
   Status log_durable_replacements() {
     StoreLock lock(context_.locked_store);
-    std::vector<Slot> slots;
-    for (const std::size_t index : stored_) {
-      const Slot slot = context_.objects().find(keys_.scope, keys_.keys[index]);
-      if (slot != store::kNoSlot) slots.push_back(slot);
-    }
     const Time now = Clock::now();
-    TIFFIN_TRY(
-        context_.locked_store.wait_until_durable(slots, now + ((budget_.deadline() - now) / 2)));
+    TIFFIN_TRY(context_.locked_store.wait_until_durable(current_slots(stored_),
+                                                        now + ((budget_.deadline() - now) / 2)));
     lock.unlock();
     // In a later view, a node may be offline with a newer value.
     const ViewPtr view = context_.peers.view();

@@ -31,8 +31,8 @@ bool Spiller::request_spill(Demand& demand, std::uint64_t size, std::uint64_t up
                             Time arrived_at) {
   const Time now = Clock::now();
   const bool is_backing_off = now < demand.backoff_until && arrived_at <= demand.tried_at;
-  const ViewPtr view = context_.peers.view();
-  if (is_backing_off || !view || view->size() == 1) return false;
+  if (is_backing_off) return false;
+  if (const ViewPtr view = context_.peers.view(); !view || view->size() == 1) return false;
   if (demand.bytes == 0) {
     demand.wait_deadline = now + kStallTimeout;
     thread_.wake();
