@@ -65,7 +65,7 @@ function(tiffin_folder folder)
 endfunction()
 
 tiffin_folder(util fmt::fmt Threads::Threads)
-tiffin_folder(util/kernels tiffin_util PkgConfig::highway PkgConfig::xxhash)
+tiffin_folder(util/kernels tiffin_util PkgConfig::highway PkgConfig::xxhash PkgConfig::zstd)
 tiffin_folder(util/fiber tiffin_util)
 target_link_libraries(tiffin_fiber PRIVATE Boost::context)
 tiffin_folder(protocol/wire tiffin_util)

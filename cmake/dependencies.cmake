@@ -11,6 +11,8 @@ if(PkgConfig_FOUND)
   pkg_check_modules(uring QUIET IMPORTED_TARGET liburing>=2.0)
   pkg_check_modules(numa QUIET IMPORTED_TARGET numa>=2.0.12)
   pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash>=0.8)
+  pkg_check_modules(zstd QUIET IMPORTED_TARGET libzstd>=1.4)
+  pkg_check_modules(pugixml QUIET IMPORTED_TARGET pugixml>=1.10)
   pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.68)
   pkg_check_modules(microhttpd QUIET IMPORTED_TARGET libmicrohttpd>=0.9.71)
   pkg_check_modules(gnutls QUIET IMPORTED_TARGET gnutls>=3.6)  # libmicrohttpd's TLS.
@@ -24,7 +26,8 @@ foreach(pair PkgConfig:pkg-config OpenSSL:libssl-dev fmt:libfmt-dev CLI11:libcli
              nlohmann_json:nlohmann-json3-dev highway:libhwy-dev xxhash:libxxhash-dev
              uring:liburing-dev curl:libcurl4-openssl-dev ucx:libucx-dev
              microhttpd:libmicrohttpd-dev numa:libnuma-dev toml:libtomlplusplus-dev
-             gnutls:libgnutls28-dev spdlog:libspdlog-dev Boost:libboost-context-dev)
+             gnutls:libgnutls28-dev spdlog:libspdlog-dev Boost:libboost-context-dev
+             zstd:libzstd-dev pugixml:libpugixml-dev)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 name)
   list(GET pair 1 package)

@@ -10,10 +10,14 @@ pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash)
 pkg_check_modules(uring QUIET IMPORTED_TARGET liburing)
 pkg_check_modules(numa QUIET IMPORTED_TARGET numa)
 pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl)
-if(NOT (highway_FOUND AND xxhash_FOUND AND uring_FOUND AND numa_FOUND AND curl_FOUND))
+pkg_check_modules(zstd QUIET IMPORTED_TARGET libzstd)
+pkg_check_modules(pugixml QUIET IMPORTED_TARGET pugixml)
+if(NOT (highway_FOUND AND xxhash_FOUND AND uring_FOUND AND numa_FOUND AND curl_FOUND
+        AND zstd_FOUND AND pugixml_FOUND))
   set(tiffin_FOUND FALSE)
   set(tiffin_NOT_FOUND_MESSAGE "Libraries are missing. On Debian or Ubuntu, run: \
-sudo apt-get install libhwy-dev libxxhash-dev liburing-dev libnuma-dev libcurl4-openssl-dev")
+sudo apt-get install libhwy-dev libxxhash-dev liburing-dev libnuma-dev libcurl4-openssl-dev \
+libzstd-dev libpugixml-dev")
   return()
 endif()
 include(${CMAKE_CURRENT_LIST_DIR}/tiffin-targets.cmake)

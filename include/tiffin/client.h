@@ -91,6 +91,9 @@ struct PutOptions {
   bool wait_for_room = true;
   // The number of replicas in a cluster, up to kMaxReplicas. The put returns once all exist.
   unsigned replicas = 1;
+  // The size of the values' elements, such as 2 for bfloat16: 1, 2, 4 or 8. It only guides lossless
+  // compression.
+  unsigned element_bytes = 1;
 };
 
 struct PutItem {

@@ -136,6 +136,8 @@ struct NodeOptions {
   bool evict_soft_pins = true;  // If false, a soft pin acts as a hard pin until it expires.
   bool evict_from_disk = true;  // If false, a full disk keeps its contents and accepts no more.
   DiskAdmission disk_admission = DiskAdmission::kAdaptive;
+  // Compresses values losslessly on their way to the disks, which costs CPU time.
+  bool disk_compression = false;
   // A put of named values without a hard pin waits for a full write queue only while the drives
   // write at least this many bytes per second. With 0 it always waits.
   std::uint64_t disk_min_speed = std::uint64_t{64} << 20;

@@ -1,5 +1,7 @@
 #include "client/reserve.h"
 
+#include <bit>
+
 #include "client/numa_preference.h"
 #include "util/sizes.h"
 
@@ -48,6 +50,8 @@ Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options)
   if (options.replicas < 1 || options.replicas > kMaxReplicas) {
     return invalid("replicas is {}; give 1 to {}", options.replicas, kMaxReplicas);
   }
+  if (!std::has_single_bit(options.element_bytes) || options.element_bytes > 8)
+    return invalid("element_bytes is {}; give 1, 2, 4 or 8", options.element_bytes);
   TIFFIN_LET(pin, pin_setting(options.pin, options.soft_pin_ttl));
   return wire::Reserve{.scope = call.scope(),
                        .pin = pin,
@@ -57,7 +61,8 @@ Result<wire::Reserve> empty_request(const Call& call, const PutOptions& options)
                        .items = {},
                        .replicas = static_cast<std::uint8_t>(options.replicas),
                        .preferred_numa_node = preferred_numa_node(call),
-                       .is_filled_by_gpu = call.device() != nullptr && call.session().is_local()};
+                       .is_filled_by_gpu = call.device() != nullptr && call.session().is_local(),
+                       .element_bytes = static_cast<std::uint8_t>(options.element_bytes)};
 }
 
 Result<wire::ReserveReply> reserve_space(const Call& call, const CancelGuard& cancel_guard,

@@ -35,6 +35,7 @@ struct ServeFlags {
   std::vector<std::string> disk_write_budgets;
   std::string disk_io = "auto";
   std::string disk_admission = "adaptive";
+  bool disk_compression = false;
   std::string disk_min_speed = "64MiB";
   NetworkOptions network;
   std::optional<std::string> token_file;
@@ -152,6 +153,7 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
                       .max_objects = flags.max_objects,
                       .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
                       .disk_admission = admission,
+                      .disk_compression = flags.disk_compression,
                       .disk_min_speed = min_speed,
                       .numa_node = flags.numa_node,
                       .network = network};
@@ -273,6 +275,8 @@ void add_disk_flags(CLI::App& command, ServeFlags& flags) {
       .add_option("--disk-admission", flags.disk_admission,
                   "KV blocks to write to a full disk: adaptive or all")
       ->capture_default_str();
+  command.add_flag("--disk-compression", flags.disk_compression,
+                   "Compress values losslessly on disk, at the cost of CPU time");
   command
       .add_option("--disk-min-speed", flags.disk_min_speed,
                   "Bytes per second below which unpinned puts do not wait for the drives")

@@ -16,7 +16,7 @@ namespace tiffin::wire {
 
 // Both ends of every connection must have the same version. Raise it with any change to a message
 // or to the layout of the shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 8;
+inline constexpr std::uint32_t kProtocolVersion = 9;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 inline Error version_mismatch(std::uint32_t client_version, std::uint32_t node_version) {
@@ -187,9 +187,10 @@ struct Reserve {
   std::uint8_t replicas = 1;
   NumaNodeId preferred_numa_node = kAnyNumaNode;  // A hint. Any number is valid.
   bool is_filled_by_gpu = false;                  // A GPU's writes can outlast the client's socket.
+  std::uint8_t element_bytes = 1;                 // A hint. Any number is valid.
   TIFFIN_FIELDS(self.scope.namespace_name, self.scope.kind, self.pin, self.overwrite, self.atomic,
                 self.wait, self.reject_children, self.items, self.replicas,
-                self.preferred_numa_node, self.is_filled_by_gpu)
+                self.preferred_numa_node, self.is_filled_by_gpu, self.element_bytes)
 };
 
 // The reply has an outcome for each item that was reserved.

@@ -95,6 +95,8 @@ bool ReserveAttempt::decide_next(const wire::Reserve& reserve, store::WorkBudget
                                     reserve.preferred_numa_node, budget);
     if (reserved.is_pending) return false;
     if (reserved.slot != store::kNoSlot) {
+      store_.set_element_bytes(reserved.slot, reserve.element_bytes);
+      store_.mark_as_from_client(reserved.slot);
       slots_.push_back(reserved.slot);
       reply_.items[position_] = {wire::Outcome::kYes, store_.offset_of(reserved.slot)};
       ++decided_;

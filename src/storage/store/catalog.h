@@ -14,6 +14,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -70,6 +71,10 @@ class Catalog {
   void set_preferred_numa_node(Slot slot, NumaNodeId node) {
     objects_[slot].preferred_numa_node = node;
   }
+  void set_element_bytes(Slot slot, unsigned bytes) {
+    objects_[slot].element_bytes_log2 = static_cast<unsigned>(std::countr_zero(bytes)) & 3U;
+  }
+  void mark_as_from_client(Slot slot) { objects_[slot].is_from_client = true; }
   // Stores a reserved object. If the key exists and not `overwrite`, discards it and returns false.
   bool publish(Slot slot, bool overwrite, const PinRequest& pin);
   void discard(Slot slot);

@@ -29,6 +29,8 @@ struct ClusterVersion {
 
 struct Object {
   bool in_memory() const { return extent != memory::kNoExtent && !loading; }
+  // The size of the value's elements, which guides compression: 1, 2, 4 or 8.
+  unsigned element_bytes() const { return 1U << element_bytes_log2; }
 
   State state = State::kFree;
   KeyKind kind = KeyKind::kNamed;
@@ -38,6 +40,8 @@ struct Object {
   bool counted_as_unevictable : 1 = false;
   bool grouped : 1 = false;  // Put atomically with others.
   bool hidden : 1 = false;
+  bool is_from_client : 1 = false;  // Put through this node in this run, and not copied to it.
+  std::uint8_t element_bytes_log2 : 2 = 0;
   std::uint8_t replicas = 1;
   // The preference of the last client that put or loaded the object. It is not stored on disk.
   NumaNodeId preferred_numa_node = kAnyNumaNode;

@@ -228,6 +228,7 @@ bool Store::reveal(Slot slot) {
 
 std::uint64_t Store::invalidate(std::string_view ns) {
   disk_.on_invalidate();
+  if (invalidation_listener_) invalidation_listener_(ns);
   return catalog_.invalidate(ns);
 }
 

@@ -76,6 +76,11 @@ class Store {
     catalog_.set_unlink_listener(std::move(listener));
   }
 
+  // Unlike a watcher, `listener` is also called for a namespace that has no objects here.
+  void set_invalidation_listener(std::function<void(std::string_view)> listener) {
+    invalidation_listener_ = std::move(listener);
+  }
+
   void attach(shm::ReaderTable& reader) { readers_.attach(reader); }
   void detach(shm::ReaderTable& reader);
   // Applies the hits that readers have reported, and frees retired objects that they have released.
@@ -138,6 +143,9 @@ class Store {
   void set_cluster_version(Slot slot, ClusterVersion cluster_version, bool grouped) {
     catalog_.set_cluster_version(slot, cluster_version, grouped);
   }
+  // These two are for a reserved object. Any number of `bytes` is accepted, as it is only a hint.
+  void set_element_bytes(Slot slot, unsigned bytes) { catalog_.set_element_bytes(slot, bytes); }
+  void mark_as_from_client(Slot slot) { catalog_.mark_as_from_client(slot); }
   // For a stored object. Its disk record is updated too.
   void set_replicas(Slot slot, std::uint8_t replicas);
   // Removes a stored object despite any leases, without counting a client's removal.
@@ -203,6 +211,7 @@ class Store {
   Evictor evictor_;
   DiskTier disk_;
   Leases leases_;
+  std::function<void(std::string_view)> invalidation_listener_;
   std::chrono::milliseconds lookup_lease_{0};
   bool has_undrained_hits_ = false;
   shm::Counts server_counts_;
