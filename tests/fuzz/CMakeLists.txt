@@ -11,6 +11,9 @@ if(TIFFIN_SANITIZE MATCHES address)
   foreach(folder ${library})
     target_compile_options(tiffin_${folder} PRIVATE -fsanitize-coverage=trace-pc)
   endforeach()
+  # Of the kernels, only the decoder of compressed values reads untrusted input.
+  set_source_files_properties(${PROJECT_SOURCE_DIR}/src/util/kernels/compression.cc
+    TARGET_DIRECTORY tiffin_kernels PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
   target_link_libraries(tiffin_util PUBLIC $<BUILD_INTERFACE:tiffin_coverage>)
 endif()
 

@@ -8,6 +8,7 @@
 #include "protocol/transport/handshake.h"
 #include "protocol/transport/secret.h"
 #include "storage/disk/format.h"
+#include "util/kernels/compression.h"
 #include "util/kernels/hash.h"
 #include "util/sizes.h"
 
@@ -204,6 +205,36 @@ void run_record(std::string_view input) {
   check(record->pieces().size() <= disk::kMaxPieces, "the pieces are within their limit");
 }
 
+// A fuzz input is the size of a value in 2 bytes, and then the value's compressed form.
+Seeds compressed_seeds() {
+  Seeds seeds;
+  for (const unsigned element_bytes : {1U, 2U, 4U, 8U}) {
+    std::string value((1100 * element_bytes) + 3, '\0');
+    for (std::size_t at = 0; at < value.size(); ++at)
+      value[at] = static_cast<char>(at % 509 == 1 ? 0 : 0x3e + (kernels::hash({}, at) % 2));
+    std::string output(value.size(), '\0');
+    output.resize(
+        kernels::compress(as_bytes(value), element_bytes, std::as_writable_bytes(std::span(output)))
+            .value_or(0));
+    seeds.push_back(
+        std::string{static_cast<char>(value.size() % 256), static_cast<char>(value.size() / 256)} +
+        output);
+  }
+  return seeds;
+}
+
+void run_compressed(std::string_view input) {
+  Choices choices(input);
+  const std::size_t low = choices.byte();
+  std::vector<std::byte> value(low + (std::size_t{256} * choices.byte()));
+  if (!kernels::decompress(as_bytes(choices.rest()), value)) return;
+  std::vector<std::byte> compressed(value.size());
+  std::vector<std::byte> again(value.size());
+  const auto size = kernels::compress(value, choices.byte(), compressed);
+  check(!size || (kernels::decompress(std::span(compressed).first(*size), again) && again == value),
+        "a value survives a round trip");
+}
+
 Seeds tensor_seeds() {
   const auto header = mooncake::TensorHeader::of(0, std::vector<std::int64_t>{2, 3});
   return {std::string(reinterpret_cast<const char*>(&header), sizeof header) +
@@ -231,6 +262,7 @@ std::vector<Target> binary_targets() {
           {"stream", run_stream, stream_seeds, 2000},
           {"handshake", run_handshake, handshake_seeds, 5000},
           {"record", run_record, record_seeds, 20'000},
+          {"compressed", run_compressed, compressed_seeds, 5000},
           {"tensor", run_tensor, tensor_seeds, 20'000}};
 }
 

@@ -52,6 +52,19 @@ inline std::string pattern(std::size_t size, std::uint64_t seed) {
   return bytes;
 }
 
+// Like pattern(), but compressible: bfloat16 numbers that have four exponents.
+inline std::string bfloat16_pattern(std::size_t size, std::uint64_t seed) {
+  std::string bytes = pattern(round_up(size, 8), seed);
+  for (std::size_t at = 0; at < bytes.size(); at += 8) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &bytes[at], 8);
+    word = ((word ^ (word >> 32U)) & 0x81ff'81ff'81ff'81ff) | 0x3e00'3e00'3e00'3e00;
+    std::memcpy(&bytes[at], &word, 8);
+  }
+  bytes.resize(size);
+  return bytes;
+}
+
 inline std::string text_of(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
