@@ -110,6 +110,7 @@ class MemoryBatch : public KeyBatch {
   }
 
   CallOptions with_gpu(const CallOptions& options) const { return on_gpu(options, gpu_); }
+  unsigned element_bytes() const { return borrowed_.element_bytes(); }
 
   std::span<const BasicRegion<Byte>> memory(std::size_t index) const {
     return std::span(regions_).subspan(starts_[index], starts_[index + 1] - starts_[index]);

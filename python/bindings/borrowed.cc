@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "calls.h"
 #include "tensor_flags.h"
@@ -187,6 +188,7 @@ Status BorrowedMemory::append_piece(nb::handle piece, std::vector<BasicRegion<By
       BasicRegion<Byte>& region = regions.emplace_back();
       region.data = static_cast<Byte*>(buffer->buf);
       region.run_bytes = static_cast<std::size_t>(buffer->len);
+      note_elements(static_cast<std::size_t>(buffer->itemsize), region.run_bytes);
       return require_device(kHost);
     }
     described = describe(*buffer);
@@ -203,9 +205,23 @@ Status BorrowedMemory::append_piece(nb::handle piece, std::vector<BasicRegion<By
   }
   TIFFIN_TRY(require_device(tensor.gpu));
   if (tensor.gpu != kHost) stream_.add(piece, tensor.gpu);
+  std::size_t total_bytes = tensor.element_bytes;
+  for (const Axis& axis : tensor.axes) total_bytes *= axis.length;
+  note_elements(tensor.element_bytes, total_bytes);
   kernels::StridedShape(tensor.axes, tensor.element_bytes)
       .append_regions<Byte>(tensor.data, regions);
   return {};
+}
+
+void BorrowedMemory::note_elements(std::size_t element_bytes, std::size_t total_bytes) {
+  if (total_bytes <= largest_bytes_) return;
+  largest_bytes_ = total_bytes;
+  element_bytes_of_largest_ = element_bytes;
+}
+
+// Other sizes, such as those of records and of complex128, give the largest that divides them.
+unsigned BorrowedMemory::element_bytes() const {
+  return static_cast<unsigned>(std::gcd(element_bytes_of_largest_, std::size_t{8}));
 }
 
 Status BorrowedMemory::require_device(int gpu) {

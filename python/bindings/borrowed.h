@@ -51,12 +51,15 @@ class BorrowedMemory {
   // Returns nullopt if the appended memory is on the host. Otherwise returns its GPU, ordered after
   // the work that is queued on the tensors' streams.
   std::optional<Gpu> gpu() const;
+  // Returns PutOptions::element_bytes for the largest buffer or tensor that was appended.
+  unsigned element_bytes() const;
 
  private:
   template <class Byte>
   Status append_piece(nb::handle piece, std::vector<BasicRegion<Byte>>& regions);
   template <class Byte>
   Status append_pieces(nb::handle value, std::vector<BasicRegion<Byte>>& regions);
+  void note_elements(std::size_t element_bytes, std::size_t total_bytes);
   Status require_device(int gpu);
   Result<const Py_buffer*> export_buffer(nb::handle object);
   Result<Tensor> export_dlpack(nb::handle object);
@@ -67,6 +70,8 @@ class BorrowedMemory {
   std::vector<std::shared_ptr<void>> tensors_;
   std::optional<int> gpu_;  // The device that all appended memory is on.
   CallStream stream_;
+  std::size_t largest_bytes_ = 0;
+  std::size_t element_bytes_of_largest_ = 1;
 };
 
 inline CallOptions on_gpu(CallOptions options, const std::optional<Gpu>& gpu) {

@@ -104,7 +104,7 @@ struct PutBatch : MemoryBatch<const std::byte> {
 };
 
 Task put_many(const Client& client, nb::handle keys, nb::handle values, nb::handle parents,
-              const PutOptions& put) {
+              PutOptions put) {
   auto batch = std::make_shared<PutBatch>(keys, values, "values");
   batch->items.reserve(batch->keys().size());
   if (!parents.is_none()) batch->parents = batch->parallel_list(parents, "parents");
@@ -118,6 +118,7 @@ Task put_many(const Client& client, nb::handle keys, nb::handle values, nb::hand
     item.value = batch->memory(index);
   }
   if (put.atomic) batch->raise_any_rejection();
+  put.element_bytes = batch->element_bytes();
   const auto call = [put](const Client& self, const PutBatch& arguments,
                           const CallOptions& options) {
     return self.put_many(arguments.items, put, arguments.with_gpu(options));

@@ -32,12 +32,13 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
                 std::string_view disk_io, std::string socket_path, std::uint64_t max_objects,
                 std::string_view eviction, const Quotas& quotas, std::optional<unsigned> numa_node,
                 const nb::bytes& trace_path, std::string_view disk_admission,
-                std::uint64_t disk_min_speed) {
+                std::uint64_t disk_min_speed, bool disk_compression) {
   NodeOptions options{.memory_bytes = memory_bytes,
                       .socket_path = std::move(socket_path),
                       .max_objects = max_objects,
                       .eviction = value_or_raise(parse_eviction(eviction)),
                       .disk_admission = value_or_raise(parse_disk_admission(disk_admission)),
+                      .disk_compression = disk_compression,
                       .disk_min_speed = disk_min_speed,
                       .numa_node = numa_node,
                       .trace_path = {trace_path.c_str(), trace_path.size()}};
@@ -53,7 +54,7 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
       .def("__init__", &start_node, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def_ro("address", &EmbeddedNode::address)
       .def("stop", [](EmbeddedNode& self) {
         std::optional<Node> stopping = std::exchange(self.node, std::nullopt);

@@ -21,6 +21,7 @@ def open(
     disk_write_budget: Size | Sequence[Size] = 0,
     disk_io: Literal["auto", "threads", "buffered"] = "auto",
     disk_admission: Literal["adaptive", "all"] = "adaptive",
+    disk_compression: bool = False,
     disk_min_speed: Size = "64MiB",
     socket: str | os.PathLike[str] | None = None,
     max_objects: int = 0,
@@ -47,6 +48,7 @@ def open(
             in place of io_uring, and "buffered" goes through the page cache.
         disk_admission: The KV blocks that are written to a full disk. "adaptive" picks those that
             are most likely to be read.
+        disk_compression: Compress values losslessly on their way to the disks.
         disk_min_speed: Puts of named values without a hard pin do not wait for drives that write
             fewer bytes per second than this. With 0 they always wait.
         socket: The path of the node's socket. By default the socket has no file.
@@ -58,6 +60,8 @@ def open(
             `tiffin replay`.
         timeout, copy_threads, gpu_direct: As for `connect`.
     """
+    if not isinstance(disk_compression, bool):
+        raise InvalidArgument(f"disk_compression is {disk_compression!r}; give True or False")
     _log.start_forwarding()
     node = _native.Node(
         size_in_bytes(memory, "memory"),
@@ -71,6 +75,7 @@ def open(
         os.fsencode(record_trace or ""),
         str(disk_admission),
         size_in_bytes(disk_min_speed, "disk_min_speed"),
+        disk_compression,
     )
     try:
         return Store(_client(node.address, timeout, copy_threads, gpu_direct), node.address, node)

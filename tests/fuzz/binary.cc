@@ -153,6 +153,7 @@ Seeds record_seeds() {
       '\1' + disk::encode(disk::Header{}),
       '\1' + disk::encode({.type = disk::RecordType::kNamespace, .version = 1}, {}, "space", {}),
       '\1' + disk::encode({.version = 2, .epoch = 1, .size = 50}, small, "key", "8 bytes!"),
+      '\1' + disk::encode({.version = 2, .size = 5000, .is_compressed = 1}, small, "key", {}),
       '\1' + disk::encode({.kind = KeyKind::kBlock, .version = 3, .size = kPageBytes + 10}, large,
                           key, key),
   };
@@ -201,7 +202,9 @@ void run_record(std::string_view input) {
           "a piece lies behind the header");
     total += piece.bytes;
   }
-  check(total == head.size && check_key(record->key()).ok(), "the object could have been put");
+  check(head.is_compressed != 0 ? total < head.size : total == head.size,
+        "the pieces fit the size");
+  check(check_key(record->key()).ok(), "the object could have been put");
   check(record->pieces().size() <= disk::kMaxPieces, "the pieces are within their limit");
 }
 

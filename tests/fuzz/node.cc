@@ -291,7 +291,9 @@ class Drive {
         piece.offset += choices.byte();
       value.append(payloads(), piece.offset, piece.bytes);
     }
-    head.size = value.size();
+    // These bytes do not decompress, so a value that is marked as compressed must be a miss.
+    head.is_compressed = choices.one_in(16);
+    head.size = (value.size() << head.is_compressed) & disk::kSizeMask;
     head.payload_checksum =
         disk::checksum(std::as_bytes(std::span(value))) + (choices.one_in(16) ? 1 : 0);
     records_ += disk::encode(head, pieces, key, parent);

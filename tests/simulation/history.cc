@@ -22,10 +22,12 @@ std::string Operation::text() const {
 }
 
 std::string History::value_of(ValueId id) const {
+  constexpr std::uint64_t kCompressibleMask = 0x0303'0303'0303'0303;
   std::string bytes(operations[id].size, '\0');
   std::uint64_t word = id;
   for (std::size_t at = 0; at < bytes.size(); at += sizeof word) {
-    std::memcpy(&bytes[at], &word, std::min(sizeof word, bytes.size() - at));
+    const std::uint64_t stored = at > 0 && id % 2 == 1 ? word & kCompressibleMask : word;
+    std::memcpy(&bytes[at], &stored, std::min(sizeof stored, bytes.size() - at));
     word = (word + 1) * 0x9e37'79b9'7f4a'7c15;
   }
   return bytes;

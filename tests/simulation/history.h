@@ -64,7 +64,8 @@ struct Departure {
 };
 
 struct History {
-  // The bytes of a put's value: its id, and then noise that follows from the id.
+  // The bytes of a put's value: its id, and then noise that follows from the id. Every other value
+  // shrinks when it is compressed.
   std::string value_of(ValueId id) const;
   void violate(std::string_view promise, std::string_view details) {
     violations.push_back(fmt::format("{}: {}", promise, details));

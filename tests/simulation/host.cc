@@ -78,6 +78,7 @@ NodeOptions Host::node_options() {
                    .max_objects = 512,
                    .eviction = options.eviction};
   if (options.has_disk) node.disks = {{"/drive", 1 << 20, 0, DiskIo::kThreads}};
+  node.disk_compression = options.compresses && boots_.size() % 3 != 0;
   node.file_system = &drive;
   node.network = {.listen = address_of(id),
                   .insecure = true,

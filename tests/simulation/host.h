@@ -22,6 +22,7 @@ struct Infrastructure {
 
 struct HostOptions {
   bool has_disk = false;
+  bool compresses = false;  // Except in every third boot, which must still read what is on disk.
   std::uint64_t memory_bytes = 64 << 10;
   std::chrono::seconds liveness{2};
   Eviction eviction = Eviction::kLru;  // The default policy takes far longer to start.

@@ -24,6 +24,7 @@ class Scenario {
     const bool has_disks = !random_.one_in(5);
     while (hosts_.size() < host_count_of(seed)) {
       options.has_disk = has_disks && (disk_odds < 3 || random_.one_in(2));
+      options.compresses = (seed + hosts_.size()) % 3 == 0;
       Host& host = hosts_.emplace_back(shared_, hosts_.size(), options);
       host.drive.max_latency = random_.one_in(4) ? 20ms : 500us;
     }

@@ -38,6 +38,10 @@ Status check(const std::string& folder) {
   fmt::print("{} objects, {}: {} damaged values, {} damaged records\n", report.objects,
              format_size(report.bytes), report.corrupt_values, report.corrupt_records);
   if (report.hidden_objects > 0) fmt::print("{} of them are hidden\n", report.hidden_objects);
+  if (report.compressed_objects > 0) {
+    fmt::print("{} of them are compressed, which saves {}\n", report.compressed_objects,
+               format_size(report.saved_bytes));
+  }
   if (report.header) fmt::print("{}\n", describe_drive(*report.header));
   if (!report.refusal_reason.empty()) {
     return fail(Code::kUnavailable,

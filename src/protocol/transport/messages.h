@@ -107,7 +107,8 @@ struct ReadChunk {
   struct Item {
     std::uint32_t item_index = 0;
     std::uint64_t size = 0;
-    TIFFIN_FIELDS(self.item_index, self.size)
+    std::uint8_t element_bytes = 1;  // A hint. Any number is valid.
+    TIFFIN_FIELDS(self.item_index, self.size, self.element_bytes)
   };
   std::vector<Item> items;
   bool last = false;  // Items that were in no chunk are misses.

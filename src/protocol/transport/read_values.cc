@@ -35,7 +35,10 @@ Status read_values(Connection& connection, const Scope& scope, std::span<ReadReq
           {reads[item.item_index]->buffer, reads[item.item_index]->item.length(item.size)});
     }
     TIFFIN_TRY(receiver ? receiver(connection, values) : receive_in_place(connection, values));
-    for (const ReadChunk::Item& item : chunk.items) reads[item.item_index]->size = item.size;
+    for (const ReadChunk::Item& item : chunk.items) {
+      reads[item.item_index]->size = item.size;
+      reads[item.item_index]->element_bytes = item.element_bytes;
+    }
     if (chunk.wants_ack) TIFFIN_TRY(connection.send(wire::NumberReply{}));
     last = chunk.last;
   }

@@ -12,7 +12,8 @@ struct ReadRequest {
   std::span<const Target> buffer;  // Has `item.buffer_bytes` bytes.
   // The value's full size, set once the requested part has arrived and been verified. Otherwise 0.
   std::uint64_t size = 0;
-  bool needs_membership = false;  // See Read.
+  bool needs_membership = false;   // See Read.
+  std::uint8_t element_bytes = 1;  // Set with `size`. See PutOptions.
 };
 
 // Receives one payload, in place of Connection::receive_payload.

@@ -31,6 +31,8 @@ constexpr StatMetric kGauges[] = {
     {"disk_capacity_bytes", "The size of the disk tier."},
     {"disk_used_bytes", "Bytes of the disk tier that are in use."},
     {"disk_objects", "Objects on disk."},
+    {"disk_compressed_bytes", "The size on disk of the values that are compressed."},
+    {"disk_uncompressed_bytes", "The original size of the values that are compressed on disk."},
     {"disk_backlog_bytes", "Bytes that are waiting to be written to disk."},
     {"disk_unwritten_bytes", "The backlog, and the rejected blocks that a flush would write."},
     {"disk_slow", "1 while the drives write more slowly than --disk-min-speed."},

@@ -30,6 +30,8 @@ Result<CheckReport> check(const std::string& folder, const CheckListener& listen
                      .refusal_reason = scan.refusal_reason};
   for (const Record& record : scan.records) {
     report.bytes += record.head().size;
+    report.compressed_objects += record.head().is_compressed;
+    report.saved_bytes += record.head().size - record.payload_bytes();
     if (record.head().state.hidden != 0) ++report.hidden_objects;
   }
   PageBuffer buffer;

@@ -15,6 +15,8 @@ struct CheckReport {
   std::uint64_t objects = 0;
   std::uint64_t hidden_objects = 0;
   std::uint64_t bytes = 0;
+  std::uint64_t compressed_objects = 0;
+  std::uint64_t saved_bytes = 0;  // By compression.
   std::uint64_t corrupt_records = 0;
   std::uint64_t corrupt_values = 0;  // Includes unreadable values.
   std::optional<Header> header;

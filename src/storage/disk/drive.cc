@@ -67,8 +67,7 @@ bool Drive::copy_payload(std::span<const Piece> from, std::span<const Piece> to)
       return files_.payloads->transfer_all(direction, {&memory, 1}, page_start(offset));
     };
   };
-  std::uint64_t size = 0;
-  for (const Piece& piece : from) size += piece.bytes;
+  const std::uint64_t size = total_bytes(from);
   for (std::uint64_t start = 0; start < size; start += buffer.bytes().size()) {
     if (!for_range(from, start, buffer.bytes().size(), transfer(Direction::kRead))) return false;
     if (size <= kMaxPackedBytes) {

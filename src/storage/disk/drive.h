@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "storage/disk/buffer_pool.h"
 #include "storage/disk/extent_allocator.h"
 #include "storage/disk/folder.h"
 #include "storage/disk/io_queue.h"
@@ -40,6 +41,8 @@ class Drive {
   const ExtentAllocator& allocator() const { return allocator_; }
   MetadataWriter& metadata_writer() { return *metadata_writer_; }
   const MetadataWriter& metadata_writer() const { return *metadata_writer_; }
+  // For reading compressed values. The memory outlives the drive's I/O.
+  BufferPool& read_buffers() { return read_buffers_; }
   // Whether the drive may receive new values.
   bool is_healthy() const {
     return !metadata_writer_->has_lost_files() && !metadata_writer_->records_failed();
@@ -77,6 +80,7 @@ class Drive {
   Fd lock_;
   DriveFiles files_;
   ExtentAllocator allocator_;
+  BufferPool read_buffers_{kMaxCompressedValueBytes};
   bool is_reserved_ = false;
   bool has_submitted_growth_ = false;
   std::string io_method_;

@@ -60,7 +60,8 @@ void ExtentAllocator::restore_payloads(std::span<const Record> records,
     for (const Piece& piece : record.pieces()) {
       const std::uint64_t start = ((piece.offset / kPageBytes) - 1) * kPageBytes;
       const std::uint64_t pages = round_up(piece.bytes, kPageBytes);
-      const Piece value{piece.offset, record.head().size <= kMaxPackedBytes ? piece.bytes : pages};
+      const Piece value{piece.offset,
+                        record.payload_bytes() <= kMaxPackedBytes ? piece.bytes : pages};
       ranges.push_back({start, start + pages, value, ranges.size()});
     }
   }
@@ -99,7 +100,7 @@ void ExtentAllocator::restore_payloads(std::span<const Record> records,
       } else {
         payloads_.set_owner(previous, extent);
       }
-      if (records[at].head().size <= kMaxPackedBytes)
+      if (records[at].payload_bytes() <= kMaxPackedBytes)
         payloads_.set_owner(extent, payloads_[extent].owner + 1);
       previous = extent;
     }

@@ -21,6 +21,8 @@ std::string_view bytes_of(const T& value) {
 
 constexpr std::size_t kCommonHeaderBytes = offsetof(Header, set_id);
 
+bool has_full_header(std::uint32_t format) { return format >= 2 && format <= kFormatVersion; }
+
 std::uint64_t checksum_before(const Header& header, std::size_t offset) {
   return checksum(std::as_bytes(std::span(&header, 1)).first(offset));
 }
@@ -42,7 +44,7 @@ std::size_t joined_bytes(const RecordHead& head) {
 }
 
 bool pieces_are_valid(const Record& record) {
-  const std::uint64_t size = record.head().size;
+  const std::uint64_t size = record.payload_bytes();
   std::uint64_t total = 0;
   for (const Piece& piece : record.pieces()) {
     if (piece.offset < kPageBytes || piece.offset > kMaxOffset || piece.bytes == 0 ||
@@ -54,6 +56,13 @@ bool pieces_are_valid(const Record& record) {
     total += piece.bytes;
   }
   return total == size;
+}
+
+bool compression_is_valid(const Record& record) {
+  const RecordHead& head = record.head();
+  if (head.element_bytes_log2 > 3 || head.is_compressed > 1) return false;
+  return head.is_compressed == 0 || (head.size <= kMaxCompressedValueBytes &&
+                                     head.piece_count > 0 && record.payload_bytes() < head.size);
 }
 
 bool is_valid(const Record& record) {
@@ -68,13 +77,18 @@ bool is_valid(const Record& record) {
   return head.type == RecordType::kObject && head.kind <= KeyKind::kBlock &&
          head.state.pin <= Pin::kHard && head.key_bytes > 0 && head.key_bytes <= kMaxKeyBytes &&
          tail_fits && head.state.extra_replicas < kMaxReplicas && head.size > 0 &&
-         head.size < std::uint64_t{1} << 48U && head.epoch <= kMaxOffset &&
-         pieces_are_valid(record);
+         head.epoch <= kMaxOffset && compression_is_valid(record) && pieces_are_valid(record);
 }
 
 }  // namespace
 
 std::uint64_t checksum(std::span<const std::byte> bytes) { return kernels::hash(bytes, 0); }
+
+std::uint64_t total_bytes(std::span<const Piece> pieces) {
+  std::uint64_t total = 0;
+  for (const Piece& piece : pieces) total += piece.bytes;
+  return total;
+}
 
 bool extends_beyond(std::span<const Piece> pieces, std::uint64_t file_size) {
   return std::ranges::any_of(pieces, [&](const Piece& piece) {
@@ -93,7 +107,7 @@ bool Header::has_member(std::uint32_t id) const {
 std::string encode(Header header) {
   header.prefix_checksum = checksum_before(header, offsetof(Header, prefix_checksum));
   header.full_checksum = checksum_before(header, offsetof(Header, full_checksum));
-  const std::size_t size = header.format == kFormatVersion ? sizeof header : kCommonHeaderBytes;
+  const std::size_t size = has_full_header(header.format) ? sizeof header : kCommonHeaderBytes;
   return std::string(bytes_of(header).substr(0, size));
 }
 
@@ -104,7 +118,7 @@ std::optional<Header> decode_header(std::span<const std::byte> bytes) {
   if (header.magic != Header().magic ||
       header.prefix_checksum != checksum_before(header, offsetof(Header, prefix_checksum)))
     return std::nullopt;
-  if (header.format != kFormatVersion) return header;
+  if (!has_full_header(header.format)) return header;
   if (bytes.size() < sizeof header) return std::nullopt;
   std::memcpy(static_cast<void*>(&header), bytes.data(), sizeof header);
   if (header.full_checksum != checksum_before(header, offsetof(Header, full_checksum)))

@@ -18,7 +18,7 @@
 
 namespace tiffin::disk {
 
-inline constexpr std::uint32_t kFormatVersion = 2;
+inline constexpr std::uint32_t kFormatVersion = 3;
 inline constexpr std::string_view kRecordsName = "tiffin.records";
 inline constexpr std::string_view kPayloadsName = "tiffin.payloads";
 
@@ -30,6 +30,8 @@ inline constexpr std::uint64_t kMaxPackedBytes = kPageBytes / 2;
 inline constexpr std::uint64_t kSectorBytes = 512;
 inline constexpr std::size_t kCellBytes = 128;  // The unit of allocation in the records file.
 inline constexpr std::size_t kMaxPieces = 64;
+// A larger value is never compressed, which bounds the buffers that reads and writes need.
+inline constexpr std::uint64_t kMaxCompressedValueBytes = std::uint64_t{64} << 20U;
 
 constexpr std::uint64_t page_start(std::uint64_t offset) { return offset - (offset % kPageBytes); }
 std::uint64_t checksum(std::span<const std::byte> bytes);
@@ -66,7 +68,7 @@ struct Header {
 };
 static_assert(sizeof(Header) == 472 && sizeof(Header) <= kSectorBytes);
 
-// For any format other than kFormatVersion, these two handle only the fields of format 1.
+// For a format that this release does not know, these two handle only the fields of format 1.
 std::string encode(Header header);
 std::optional<Header> decode_header(std::span<const std::byte> bytes);
 
@@ -76,6 +78,7 @@ struct Piece {
   std::uint64_t bytes;
 };
 
+std::uint64_t total_bytes(std::span<const Piece> pieces);
 // Whether the last page of any piece lies beyond the end of a file of this size.
 bool extends_beyond(std::span<const Piece> pieces, std::uint64_t file_size);
 
@@ -102,13 +105,17 @@ struct RecordHead {
   std::uint16_t parent_bytes = 0;
   std::uint64_t checksum = 0;
   RecordState state;
-  std::uint64_t version = 0;  // Orders all writes of a node. Never 0.
-  std::uint64_t epoch = 0;    // The version of its namespace's record.
-  std::uint64_t group = 0;    // Its commit group, or 0.
-  std::uint64_t size = 0;
-  std::uint64_t payload_checksum = 0;
+  std::uint64_t version = 0;    // Orders all writes of a node. Never 0.
+  std::uint64_t epoch = 0;      // The version of its namespace's record.
+  std::uint64_t group = 0;      // Its commit group, or 0.
+  std::uint64_t size : 48 = 0;  // Of the value, before any compression.
+  // These two are 0 in formats 1 and 2.
+  std::uint64_t element_bytes_log2 : 8 = 0;
+  std::uint64_t is_compressed : 8 = 0;
+  std::uint64_t payload_checksum = 0;  // Of the value, before any compression.
 };
 static_assert(sizeof(RecordHead) == 72);
+inline constexpr std::uint64_t kSizeMask = (std::uint64_t{1} << 48U) - 1;
 inline constexpr std::size_t kStateOffset = offsetof(RecordHead, state);
 
 // Returns the size of a record on disk, which is a whole number of cells.
@@ -133,6 +140,10 @@ class Record {
   bool is_hard_pinned() const { return head_->state.pin == Pin::kHard; }
   std::span<const Piece> pieces() const {
     return {reinterpret_cast<const Piece*>(head_ + 1), head_->piece_count};
+  }
+  // The bytes in the payload file, which are fewer than the value's size if it is compressed.
+  std::uint64_t payload_bytes() const {
+    return head_->is_compressed != 0 ? total_bytes(pieces()) : head_->size;
   }
   std::string_view key() const { return {text(), head_->key_bytes}; }
   std::string_view parent() const { return {text() + head_->key_bytes, head_->parent_bytes}; }

@@ -101,7 +101,8 @@ void Operation::finish(bool ok, std::vector<IoCompletion>& completions) {
       std::memcpy(rest.data(), part.buffered, rest.size());
     }
     if (--value.parts_left > 0) continue;
-    const std::uint64_t sum = value.failed ? 0 : checksum(value.request.memory);
+    const std::uint64_t sum =
+        value.request.needs_checksum && !value.failed ? checksum(value.request.memory) : 0;
     completions.push_back({value.request.tag, direction_, !value.failed, sum});
   }
 }

@@ -18,6 +18,7 @@ struct IoRequest {
   std::span<std::byte> memory;
   std::vector<Piece> pieces;
   bool no_merge = false;  // Keeps a bad sector under an adjacent value from failing this one.
+  bool needs_checksum = true;
 };
 
 struct IoCompletion {

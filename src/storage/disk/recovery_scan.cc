@@ -4,6 +4,7 @@
 
 #include "storage/disk/sort_by_number.h"
 #include "util/errors.h"
+#include "util/kernels/compression.h"
 #include "util/sizes.h"
 
 namespace tiffin::disk {
@@ -117,7 +118,9 @@ void drop_overlaps(RecoveryScan& scan) {
   ranges.reserve(scan.records.size());
   for (const Record& record : scan.records) {
     for (const Piece& piece : record.pieces()) {
-      ranges.push_back({piece.offset, piece.offset + piece.bytes, &record.head()});
+      const std::uint64_t end = piece.offset + piece.bytes;
+      const bool is_packed = record.payload_bytes() <= kMaxPackedBytes;
+      ranges.push_back({piece.offset, is_packed ? end : round_up(end, kPageBytes), &record.head()});
     }
   }
   sort_by_number(ranges, &PayloadRange::start);
@@ -127,8 +130,7 @@ void drop_overlaps(RecoveryScan& scan) {
     if (range.start < covered_to) {
       overlapping.push_back(range.head);
     } else {
-      covered_to =
-          range.head->size <= kMaxPackedBytes ? range.end : round_up(range.end, kPageBytes);
+      covered_to = range.end;
     }
   }
   if (overlapping.empty()) return;
@@ -178,8 +180,10 @@ Error no_store_error(std::string_view folder) {
 
 // Reads whole pages, as O_DIRECT requires.
 ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer) {
-  const std::uint64_t size = record.head().size;
-  if (buffer.bytes().size() < size) buffer = PageBuffer(round_up(size, kPageBytes));
+  const RecordHead& head = record.head();
+  const std::uint64_t needed =
+      round_up(record.payload_bytes(), kPageBytes) + (head.is_compressed != 0 ? head.size : 0);
+  if (buffer.bytes().size() < needed) buffer = PageBuffer(needed);
   const std::uint64_t offset_in_page = record.pieces()[0].offset % kPageBytes;
   std::size_t filled = 0;
   for (const Piece& piece : record.pieces()) {
@@ -188,9 +192,10 @@ ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer
       return ValueState::kUnreadable;
     filled += pages.size();
   }
-  const bool is_valid =
-      checksum(buffer.bytes().subspan(offset_in_page, size)) == record.head().payload_checksum;
-  return is_valid ? ValueState::kValid : ValueState::kCorrupt;
+  const auto payload = buffer.bytes().subspan(offset_in_page, record.payload_bytes());
+  const auto value = head.is_compressed != 0 ? buffer.bytes().subspan(filled, head.size) : payload;
+  if (head.is_compressed != 0 && !kernels::decompress(payload, value)) return ValueState::kCorrupt;
+  return checksum(value) == head.payload_checksum ? ValueState::kValid : ValueState::kCorrupt;
 }
 
 }  // namespace tiffin::disk

@@ -46,7 +46,7 @@ Error no_store_error(std::string_view folder);
 
 enum class ValueState : std::uint8_t { kValid, kCorrupt, kUnreadable };
 
-// Reads a record's value and verifies its checksum. `buffer` grows as needed.
+// Reads a record's value, decompresses it if need be, and verifies it. `buffer` grows as needed.
 ValueState verify_value(File& payloads, const Record& record, PageBuffer& buffer);
 
 }  // namespace tiffin::disk

@@ -41,20 +41,27 @@ std::vector<Slot> DiskIndex::members_of(std::uint64_t group) const {
 bool DiskIndex::allocate(Slot slot, std::size_t drive) {
   if (!write_namespace_records(objects_[slot].namespace_id, drive)) return false;
   const auto location = drives_[drive]->allocator().allocate(
-      objects_.size_of(slot), objects_.key_size_of(slot), parent_field_of(slot).size());
+      payload_bytes_of(slot), objects_.key_size_of(slot), parent_field_of(slot).size());
   if (!location) return false;
   edit(slot).location = *location;
   edit(slot).drive = static_cast<std::uint8_t>(drive);
   return true;
 }
 
-disk::IoRequest DiskIndex::request_for(Slot slot, std::span<std::byte> memory) {
+std::vector<disk::Piece> DiskIndex::pieces_of(Slot slot) const {
   const Copy& copy = (*this)[slot];
-  return {slot, memory, drives_[copy.drive]->allocator().pieces(copy.location, memory.size())};
+  return drives_[copy.drive]->allocator().pieces(copy.location, payload_bytes_of(slot));
+}
+
+disk::IoRequest DiskIndex::request_for(Slot slot, std::span<std::byte> memory) {
+  return {.tag = slot,
+          .memory = memory,
+          .pieces = pieces_of(slot),
+          .needs_checksum = (*this)[slot].compressed_bytes == 0};
 }
 
 void DiskIndex::write_record(Slot slot) {
-  Copy& copy = edit(slot);
+  const Copy& copy = edit(slot);
   note_pin(slot);
   disk::Drive& drive = *drives_[copy.drive];
   const disk::RecordHead head{.kind = objects_[slot].kind,
@@ -62,15 +69,33 @@ void DiskIndex::write_record(Slot slot) {
                               .version = copy.version,
                               .epoch = records_of(objects_[slot].namespace_id).epoch,
                               .group = copy.group,
-                              .size = objects_.size_of(slot),
+                              .size = objects_.size_of(slot) & disk::kSizeMask,
+                              .element_bytes_log2 = objects_[slot].element_bytes_log2,
+                              .is_compressed = copy.compressed_bytes > 0,
                               .payload_checksum = copy.checksum};
   // An object can lose its parent after allocate() but never gain one, so the record still fits.
   drive.metadata_writer().write(
       drive.allocator().record_of(copy.location).offset,
-      disk::encode(head, drive.allocator().pieces(copy.location, head.size), objects_.key_of(slot),
-                   parent_field_of(slot)));
-  copy.recorded = true;
-  ++recorded_objects_;
+      disk::encode(head, pieces_of(slot), objects_.key_of(slot), parent_field_of(slot)));
+  set_recorded(slot, true);
+}
+
+void DiskIndex::set_recorded(Slot slot, bool recorded) {
+  Copy& copy = copies_[slot];
+  if (copy.recorded == recorded) return;
+  copy.recorded = recorded;
+  const auto count = [&](std::uint64_t& total, std::uint64_t amount) {
+    total = recorded ? total + amount : total - amount;
+  };
+  count(recorded_objects_, 1);
+  count(compressed_bytes_, copy.compressed_bytes);
+  if (copy.compressed_bytes > 0) count(uncompressed_bytes_, objects_.size_of(slot));
+}
+
+void DiskIndex::add_stats(Stats& stats) const {
+  stats["disk_objects"] = recorded_objects_;
+  stats["disk_uncompressed_bytes"] = uncompressed_bytes_;
+  stats["disk_compressed_bytes"] = compressed_bytes_;
 }
 
 void DiskIndex::write_record_state(Slot slot) {
@@ -99,12 +124,11 @@ void DiskIndex::erase_record(Slot slot) {
     // The erasure of its namespace's records has made an invalidated object's record void.
     if (!objects_.is_invalidated(slot))
       durability_.record_erasure(hash_key(objects_.key_of(slot)), copy.drive);
-    --recorded_objects_;
   } else if (copy.location.record != kNoExtent) {
     drives_[copy.drive]->allocator().release_record(copy.location);
   }
   copy.location.record = kNoExtent;
-  copy.recorded = false;
+  set_recorded(slot, false);
   const std::uint64_t group = std::exchange(copy.group, 0);
   if (!copy.synced) finish_group_member(group);
 }
@@ -116,7 +140,7 @@ void DiskIndex::release_payload(Slot slot) {
 
 void DiskIndex::release_payload(const Copy& copy, std::uint64_t size) {
   if (copy.location.payload == kNoExtent || shared_payloads_.erase(copy.version) > 0) return;
-  drives_[copy.drive]->allocator().release_payload(copy.location, size);
+  drives_[copy.drive]->allocator().release_payload(copy.location, copy.payload_bytes(size));
 }
 
 void DiskIndex::deallocate(Slot slot) {
@@ -127,6 +151,7 @@ void DiskIndex::deallocate(Slot slot) {
   copy.group = group;
   release_payload(copy, objects_.size_of(slot));
   copy.location = {};
+  copy.compressed_bytes = 0;
 }
 
 void DiskIndex::mark_synced(Slot slot) {
@@ -163,8 +188,7 @@ DiskIndex::DetachedCopy DiskIndex::detach(Slot slot) {
   const DetachedCopy detached{copy, objects_.size_of(slot), state_of(slot)};
   shared_payloads_.insert(copy.version);
   copy.location.record = kNoExtent;
-  copy.recorded = false;
-  --recorded_objects_;
+  set_recorded(slot, false);
   return detached;
 }
 
@@ -191,7 +215,8 @@ void DiskIndex::erase_namespace(NamespaceId ns) {
 
 void DiskIndex::restore(Slot slot, const Copy& copy) {
   edit(slot) = copy;
-  recorded_objects_ += copy.recorded ? 1 : 0;
+  copies_[slot].recorded = false;
+  set_recorded(slot, copy.recorded);
 }
 
 void DiskIndex::restore_namespace(NamespaceId ns, std::uint64_t epoch, std::size_t drive,

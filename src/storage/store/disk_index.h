@@ -21,12 +21,18 @@ namespace tiffin::store {
 class DiskIndex {
  public:
   struct Copy {
+    // The bytes on the drive, for a value of this size.
+    std::uint64_t payload_bytes(std::uint64_t size) const {
+      return compressed_bytes > 0 ? compressed_bytes : size;
+    }
+
     // Numbers this node's objects in the order in which they were first queued, and is 0 until
     // then. It is not the key's cluster version.
     std::uint64_t version = 0;
-    std::uint64_t checksum = 0;
+    std::uint64_t checksum = 0;  // Of the value, before any compression.
     std::uint64_t group = 0;
     disk::DiskLocation location;
+    std::uint32_t compressed_bytes = 0;  // 0 if the value is stored as it is.
     std::uint8_t drive = 0;
     std::uint8_t failed_writes = 0;  // Since it was last skipped.
     bool recorded : 1 = false;
@@ -52,13 +58,19 @@ class DiskIndex {
   std::uint64_t last_version() const { return last_version_; }
   std::uint64_t next_version() { return ++last_version_; }
   void skip_versions_to(std::uint64_t version) { last_version_ = std::max(last_version_, version); }
-  std::uint64_t recorded_objects() const { return recorded_objects_; }
+  std::uint64_t payload_bytes_of(Slot slot) const {
+    return (*this)[slot].payload_bytes(objects_.size_of(slot));
+  }
+  // The object must have its disk space.
+  std::vector<disk::Piece> pieces_of(Slot slot) const;
+  void add_stats(Stats& stats) const;
 
   void begin_group(std::span<const Slot> slots);
   // Returns nothing once the group is sealed.
   std::vector<Slot> members_of(std::uint64_t group) const;
   // Allocates disk space for the object, and writes its namespace's records if they are missing.
   bool allocate(Slot slot, std::size_t drive);
+  // `memory` is for the payload: the value, or its compressed form.
   disk::IoRequest request_for(Slot slot, std::span<std::byte> memory);
   // Call it once the payload is written.
   void write_record(Slot slot);
@@ -108,6 +120,7 @@ class DiskIndex {
   NamespaceRecords& records_of(NamespaceId ns);
   std::string parent_field_of(Slot slot) const;
   disk::RecordState state_of(Slot slot);
+  void set_recorded(Slot slot, bool recorded);
   void finish_group_member(std::uint64_t id);
   void note_pin(Slot slot);
   void write_state(const Copy& copy, const disk::RecordState& state);
@@ -126,6 +139,9 @@ class DiskIndex {
   std::unordered_set<std::uint64_t> shared_payloads_;
   std::uint64_t last_version_ = 0;
   std::uint64_t recorded_objects_ = 0;
+  // The sizes of the recorded objects that are compressed, before and after.
+  std::uint64_t uncompressed_bytes_ = 0;
+  std::uint64_t compressed_bytes_ = 0;
 };
 
 PinRequest pin_of(const disk::RecordState& state);

@@ -18,9 +18,9 @@ DiskTier::DiskTier(Catalog& catalog, Evictor& evictor, Placement& placement,
       durability_(drives_),
       disk_index_(catalog, drives_, durability_),
       overwrites_(objects_, disk_index_, durability_),
-      promoter_(catalog, disk_index_, evictor, placement, drives_, memory_bytes),
+      promoter_(catalog, disk_index_, evictor, placement, drives_, codec_threads_, memory_bytes),
       writes_(catalog, disk_index_, evictor, promoter_, overwrites_, durability_, drives_,
-              memory_bytes),
+              codec_threads_, memory_bytes),
       scrubber_(catalog, evictor, durability_, drives_) {}
 
 Status DiskTier::close() {
@@ -46,16 +46,14 @@ void DiskTier::process_completions() {
     const std::vector<disk::IoCompletion> taken = drive->take_completions();
     completions_.insert(completions_.end(), taken.begin(), taken.end());
   }
+  const std::vector<disk::CodecResult> results = codec_threads_.take_results();
+  completions_.insert(completions_.end(), results.begin(), results.end());
   for (WorkBudget budget = WorkBudget::timed(); !completions_.empty() && !budget.is_spent();
        budget.spend()) {
     any = true;
-    const disk::IoCompletion completion = completions_.front();
+    const Completion completion = completions_.front();
     completions_.pop_front();
-    if (completion.direction == disk::Direction::kRead) {
-      promoter_.on_read(completion);
-    } else {
-      writes_.on_written(completion);
-    }
+    std::visit([this](const auto& ended) { process(ended); }, completion);
   }
   durability_.process_completions([&](std::uint64_t sequence) {
     any = true;
@@ -64,6 +62,16 @@ void DiskTier::process_completions() {
     overwrites_.on_sync_end();
   });
   if (any) catalog_.collect_retired();
+}
+
+void DiskTier::process(const disk::IoCompletion& completion) {
+  if (completion.direction == disk::Direction::kRead) return promoter_.on_read(completion);
+  writes_.on_written(completion);
+}
+
+void DiskTier::process(const disk::CodecResult& result) {
+  if (result.direction == disk::Direction::kRead) return promoter_.on_decompressed(result);
+  writes_.on_compressed(result);
 }
 
 Time DiskTier::advance(Time now) {
@@ -290,8 +298,8 @@ void DiskTier::write(std::span<const Slot> slots, Callback callback) {
 DiskTier::Location DiskTier::locate(Slot slot) {
   if (!objects_.has_value(slot) || objects_[slot].copy != DiskCopy::kWritten) return {};
   const DiskIndex::Copy& copy = disk_index_[slot];
-  return {copy.drive, copy.checksum,
-          drives_[copy.drive]->allocator().pieces(copy.location, objects_.size_of(slot))};
+  if (copy.compressed_bytes > 0) return {};
+  return {copy.drive, copy.checksum, disk_index_.pieces_of(slot)};
 }
 
 std::vector<std::string> DiskTier::payload_paths() const {
@@ -327,7 +335,6 @@ Stats DiskTier::stats() const {
   Stats stats{
       {"disk_io", exists() ? methods : "none"},
       {"disk_restoring", std::uint64_t{is_starting()}},
-      {"disk_objects", disk_index_.recorded_objects()},
       {"disk_capacity_bytes", capacity_bytes()},
       {"disk_used_bytes", used_bytes()},
       {"disk_operations", sum(&disk::Drive::operations)},
@@ -337,6 +344,7 @@ Stats DiskTier::stats() const {
                           writes_.errors() + promoter_.errors() + sum(&disk::Drive::errors)},
       {"promotions", promoter_.promotions()},
   };
+  disk_index_.add_stats(stats);
   writes_.add_stats(stats);
   return stats;
 }

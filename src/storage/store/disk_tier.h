@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <span>
+#include <variant>
 
 #include "storage/store/disk_identity.h"
 #include "storage/store/disk_model.h"
@@ -83,7 +84,7 @@ class DiskTier final : public Catalog::Observer {
   struct Location {
     std::uint8_t drive = 0;
     std::uint64_t checksum = 0;
-    std::vector<disk::Piece> pieces;  // Empty if the object has not been written.
+    std::vector<disk::Piece> pieces;  // Empty if the object is compressed or has not been written.
   };
   // `slot` may be any number.
   Location locate(Slot slot);
@@ -99,6 +100,7 @@ class DiskTier final : public Catalog::Observer {
 
  private:
   enum class Phase : std::uint8_t { kRestoring, kCommitting, kRunning };
+  using Completion = std::variant<disk::IoCompletion, disk::CodecResult>;
   // Computes the result of a pass of persist() from the result of its writes.
   using ResultCheck = std::function<Status(const Status&)>;
 
@@ -109,6 +111,8 @@ class DiskTier final : public Catalog::Observer {
 
   RestoreContext restore_context() { return {catalog_, disk_index_, evictor_, writes_, drives_}; }
   Result<RestorePlan> scan_drives(const NodeOptions& options, Drives& drives, disk::Header& latest);
+  void process(const disk::IoCompletion& completion);
+  void process(const disk::CodecResult& result);
   void finish_start(const LockSharing& lock);
   void decide_admission(std::span<const Slot> slots);
   void flush_queued(const ResultCheck& check_result, const Callback& callback);
@@ -123,15 +127,18 @@ class DiskTier final : public Catalog::Observer {
   Evictor& evictor_;
   Placement& placement_;
   EventFd event_fd_;
+  // The buffers outlive the threads of the next two, which use them.
+  std::optional<disk::BufferPool> write_buffers_;
   Drives drives_;
+  disk::CodecThreads codec_threads_{event_fd_};
   Durability durability_;
   DiskIndex disk_index_;
   Overwrites overwrites_;
   Promoter promoter_;
   WriteBehind writes_;
   Scrubber scrubber_;
-  std::optional<AdmissionPolicy> admission_;    // Empty if every block is admitted.
-  std::deque<disk::IoCompletion> completions_;  // Those that have not been processed yet.
+  std::optional<AdmissionPolicy> admission_;  // Empty if every block is admitted.
+  std::deque<Completion> completions_;        // Those that have not been processed yet.
   bool exists_ = false;
   Phase phase_ = Phase::kRunning;
   bool has_host_folders_ = true;

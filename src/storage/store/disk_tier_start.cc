@@ -86,6 +86,10 @@ Status DiskTier::open(const NodeOptions& options) {
   phase_ = Phase::kRestoring;
   placement_.align_for_direct_io();
   writes_.set_min_speed(options.disk_min_speed);
+  if (options.disk_compression) {
+    writes_.enable_compression(
+        write_buffers_.emplace(options.disks.size() * disk::kMaxCompressedValueBytes));
+  }
   Tiers& tiers = catalog_.tiers();
   tiers.policy_of(Tier::kDisk).set_capacity_hint(capacity);
   tiers.watch(writes_.backlog());
@@ -101,6 +105,10 @@ Status DiskTier::prepare(const NodeOptions& options, const LockSharing& lock) {
   Result<RestorePlan> scanned = RestorePlan{};
   lock.without_lock([&] { scanned = scan_drives(options, drives, latest); });
   TIFFIN_LET(plan, std::move(scanned));
+  if (options.disk_compression ||
+      std::ranges::any_of(plan.drives, &DrivePlan::has_compressed_values)) {
+    TIFFIN_TRY(codec_threads_.start(drives.size()));
+  }
   drives_ = std::move(drives);
   latest_ = latest;
   disk_identity_ = next_disk_identity(latest, options.network.is_pooled());

@@ -3,6 +3,8 @@
 namespace tiffin::store {
 namespace {
 
+using disk::ValueState;
+
 constexpr std::size_t kMaxReadAheadObjects = 65536;
 // The limit per drive on read-ahead in flight, so that a client's read does not queue for long. It
 // is twice what the drive takes at once, so that the drive does not idle during the checksums.
@@ -45,6 +47,7 @@ FetchStatus Promoter::fetch(Slot slot, bool start, NumaNodeId preferred) {
 }
 
 void Promoter::start_read(Slot slot, bool no_merge) {
+  if (disk_index_[slot].compressed_bytes > 0) return compressed_reads_.start(slot, no_merge);
   disk::IoRequest request = disk_index_.request_for(slot, objects_.bytes_of(slot));
   request.no_merge = no_merge;
   drives_[disk_index_[slot].drive]->add(disk::Direction::kRead, std::move(request));
@@ -61,7 +64,22 @@ void Promoter::read_ahead(Slot slot) {
 
 void Promoter::on_read(const disk::IoCompletion& completion) {
   const Slot slot = completion.tag;
-  const std::optional<LoadOutcome> outcome = outcome_of(completion);
+  const DiskIndex::Copy& copy = disk_index_[slot];
+  if (!completion.ok) return end_attempt(slot, ValueState::kUnreadable);
+  if (copy.compressed_bytes > 0) return compressed_reads_.decompress(slot);
+  end_attempt(slot,
+              completion.checksum == copy.checksum ? ValueState::kValid : ValueState::kCorrupt);
+}
+
+void Promoter::on_decompressed(const disk::CodecResult& result) {
+  const bool is_valid =
+      result.compressed_bytes > 0 && result.checksum == disk_index_[result.tag].checksum;
+  end_attempt(result.tag, is_valid ? ValueState::kValid : ValueState::kCorrupt);
+}
+
+void Promoter::end_attempt(Slot slot, ValueState state) {
+  if (disk_index_[slot].compressed_bytes > 0) compressed_reads_.end(slot);
+  const std::optional<LoadOutcome> outcome = outcome_of(slot, state);
   if (!outcome) return retries_.push_back({slot, Clock::now() + disk::kIoRetryPause});
   const bool had_errors = read_errors_.erase(slot) > 0;
   if (had_errors) ++errors_;
@@ -77,13 +95,11 @@ void Promoter::on_read(const disk::IoCompletion& completion) {
   catalog_.end_load(slot, *outcome);
 }
 
-std::optional<LoadOutcome> Promoter::outcome_of(const disk::IoCompletion& completion) {
-  const DiskIndex::Copy& copy = disk_index_[completion.tag];
-  if (completion.ok && completion.checksum == copy.checksum) return LoadOutcome::kLoaded;
-  ReadErrors& read_errors = read_errors_[completion.tag];
-  disk::Drive& drive = *drives_[copy.drive];
-  if (completion.ok || drive.is_truncated(drive.allocator().pieces(
-                           copy.location, objects_.size_of(completion.tag)))) {
+std::optional<LoadOutcome> Promoter::outcome_of(Slot slot, ValueState state) {
+  if (state == ValueState::kValid) return LoadOutcome::kLoaded;
+  ReadErrors& read_errors = read_errors_[slot];
+  if (state == ValueState::kCorrupt ||
+      drives_[disk_index_[slot].drive]->is_truncated(disk_index_.pieces_of(slot))) {
     if (++read_errors.checksum_mismatches == 2) return LoadOutcome::kCorrupt;
   } else if (++read_errors.failed_reads == disk::kIoAttempts) {
     return LoadOutcome::kFailed;

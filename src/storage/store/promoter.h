@@ -6,6 +6,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "storage/store/compressed_reads.h"
 #include "storage/store/disk_index.h"
 #include "storage/store/evictor.h"
 
@@ -19,12 +20,13 @@ Error read_failure();
 class Promoter {
  public:
   Promoter(Catalog& catalog, DiskIndex& disk_index, Evictor& evictor, Placement& placement,
-           const Drives& drives, std::uint64_t memory_bytes)
+           const Drives& drives, disk::CodecThreads& codec_threads, std::uint64_t memory_bytes)
       : catalog_(catalog),
         disk_index_(disk_index),
         evictor_(evictor),
         placement_(placement),
         drives_(drives),
+        compressed_reads_(objects_, disk_index, drives, codec_threads),
         memory_bytes_(memory_bytes) {}
 
   // Making space is limited in each turn of the event loop. If a read has not started for that
@@ -43,6 +45,7 @@ class Promoter {
   // Queues a read, unless read-ahead already accounts for half of the memory.
   void read_ahead(Slot slot);
   void on_read(const disk::IoCompletion& completion);
+  void on_decompressed(const disk::CodecResult& result);
   // Whether a read of the object has failed all attempts since `since`. A new fetch() retries.
   bool has_failed_since(Slot slot, Time since) const;
   // Whether the object is stored, but has not been read since a restart.
@@ -76,8 +79,9 @@ class Promoter {
   };
 
   void start_read(Slot slot, bool no_merge);
+  void end_attempt(Slot slot, disk::ValueState state);
   // Returns nullopt if the read should be retried.
-  std::optional<LoadOutcome> outcome_of(const disk::IoCompletion& completion);
+  std::optional<LoadOutcome> outcome_of(Slot slot, disk::ValueState state);
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
@@ -85,6 +89,7 @@ class Promoter {
   Evictor& evictor_;
   Placement& placement_;
   const Drives& drives_;
+  CompressedReads compressed_reads_;
   std::uint64_t memory_bytes_;
   WorkBudget budget_;
   bool is_making_space_ = false;

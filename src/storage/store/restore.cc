@@ -114,16 +114,20 @@ class Restorer {
     if (is_void && out_of_bounds) add_relocation(drive, record, location, kNoSlot);
     if (is_void && !out_of_bounds) {
       context_.disk_index.erase(drive, location.record);
-      drives_[drive]->allocator().release_payload(location, head.size);
+      drives_[drive]->allocator().release_payload(location, record.payload_bytes());
     }
     if (is_void) return {};
     const Slot slot = context_.catalog.restore(scope, record.key(), parent, head.size,
                                                pin_of(head.state), hidden);
     context_.catalog.set_cluster_version(slot, cluster_version_of(record), head.group != 0);
+    context_.catalog.set_element_bytes(slot, 1U << head.element_bytes_log2);
+    const auto compressed_bytes =
+        static_cast<std::uint32_t>(head.is_compressed != 0 ? record.payload_bytes() : 0);
     context_.disk_index.restore(slot, {.version = head.version,
                                        .checksum = head.payload_checksum,
                                        .group = head.group,
                                        .location = out_of_bounds ? disk::DiskLocation{} : location,
+                                       .compressed_bytes = compressed_bytes,
                                        .drive = static_cast<std::uint8_t>(drive),
                                        .recorded = !out_of_bounds,
                                        .synced = true,
@@ -187,7 +191,7 @@ class Restorer {
     relocations_.push_back({.drive = drive,
                             .cells = {plans_[drive].scan.offset_of(record), record.stored_bytes()},
                             .pieces = {record.pieces().begin(), record.pieces().end()},
-                            .size = record.head().size,
+                            .size = record.payload_bytes(),
                             .version = record.head().version,
                             .location = location,
                             .slot = slot});
@@ -256,8 +260,7 @@ Status relocate_records(const RestoreContext& context, std::span<const Relocatio
   for (const Relocation& relocation : relocations) {
     if (!is_to_be_moved(context, relocation)) continue;
     disk::Drive& drive = *context.drives[relocation.drive];
-    const auto target =
-        drive.allocator().pieces(context.disk_index[relocation.slot].location, relocation.size);
+    const std::vector<disk::Piece> target = context.disk_index.pieces_of(relocation.slot);
     bool is_copied = false;
     lock.without_lock([&] {
       is_copied = disk::with_retries([&] { return drive.copy_payload(relocation.pieces, target); });

@@ -33,7 +33,7 @@ struct Relocation {
   std::size_t drive;
   disk::Piece cells;
   std::vector<disk::Piece> pieces;
-  std::uint64_t size;
+  std::uint64_t size;  // Of the payload.
   std::uint64_t version;
   disk::DiskLocation location;  // The part of the old location that is within the new size.
   Slot slot;                    // The object, which has a new location, or kNoSlot.

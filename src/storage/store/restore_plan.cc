@@ -73,8 +73,9 @@ Status plan_drive(disk::Drive& drive, DrivePlan& plan, const SharedFacts& facts)
     } else {
       plan.namespaces.push_back(position);
     }
+    if (record.head().is_compressed != 0) plan.has_compressed_values = true;
     if (!record.is_hard_pinned()) continue;
-    pinned_bytes += record.head().size;
+    pinned_bytes += record.payload_bytes();
     has_pinned_blocks = has_pinned_blocks || record.head().kind == KeyKind::kBlock;
   }
   if (pinned_bytes > drive.allocator().payload_capacity()) return too_small_error(drive);

@@ -26,6 +26,7 @@ struct DrivePlan {
   std::vector<ObjectRecord> objects;          // Oldest first.
   std::vector<std::size_t> namespaces;        // The positions of the namespaces' records.
   std::unordered_map<std::uint64_t, std::string_view> names;  // Of the namespaces, by epoch.
+  bool has_compressed_values = false;
 };
 
 struct RestorePlan {

@@ -28,7 +28,8 @@ constexpr std::size_t kMaxReadBackObjects = 256;
 
 WriteBehind::WriteBehind(Catalog& catalog, DiskIndex& disk_index, Evictor& evictor,
                          Promoter& promoter, const Overwrites& overwrites, Durability& durability,
-                         const Drives& drives, std::uint64_t memory_bytes)
+                         const Drives& drives, disk::CodecThreads& codec_threads,
+                         std::uint64_t memory_bytes)
     : catalog_(catalog),
       disk_index_(disk_index),
       evictor_(evictor),
@@ -36,7 +37,8 @@ WriteBehind::WriteBehind(Catalog& catalog, DiskIndex& disk_index, Evictor& evict
       overwrites_(overwrites),
       durability_(durability),
       drives_(drives),
-      backlog_(catalog, disk_index, memory_bytes) {}
+      backlog_(catalog, disk_index, memory_bytes),
+      compression_(objects_, disk_index, drives, codec_threads) {}
 
 void WriteBehind::add(Slot slot) {
   backlog_.queue(slot);
@@ -62,7 +64,7 @@ void WriteBehind::on_written(const disk::IoCompletion& completion) {
     backlog_.end_write(slot);
     return write_again(slot);
   }
-  copy.checksum = completion.checksum;
+  if (copy.compressed_bytes == 0) copy.checksum = completion.checksum;
   disk_index_.write_record(slot);
   unsynced_.push_back({slot, copy.version, durability_.next_sequence()});
   const bool replaces = overwrites_.is_successor(slot);
@@ -163,62 +165,119 @@ Time WriteBehind::update_speed(Time now) {
 }
 
 Time WriteBehind::start_writes(Time now) {
-  if (backlog_.next(true) == kNoSlot) return batch_deadline_ = Time::max();
-  batch_deadline_ = std::min(batch_deadline_, now + kBatchDelay);
+  const bool has_queued = backlog_.next(true) != kNoSlot;
+  batch_deadline_ = has_queued ? std::min(batch_deadline_, now + kBatchDelay) : Time::max();
   const bool urgent = waiters() > 0 || overwrites_.waiters() > 0 ||
                       backlog_.bytes() >= kBatchBytes || backlog_.is_long();
-  if (!urgent && now < batch_deadline_) return batch_deadline_;
+  const bool is_batch_due = has_queued && (urgent || now >= batch_deadline_);
   const std::uint64_t queued_before = backlog_.queued_bytes();
   unsigned steps = kMaxWriteSteps;
-  while (steps > 0 && start_next(steps)) {
+  while (steps > 0 &&
+         (start_next_compressed(steps) || (is_batch_due && steps > 0 && start_next(steps)))) {
   }
-  // A skip makes room in the queue, and no completion follows it.
-  return steps == 0 || backlog_.queued_bytes() < queued_before ? now : Time::max();
+  if (backlog_.queued_bytes() < queued_before) {
+    // A skip or a removal has made room in the queue, and no completion follows it.
+    catalog_.collect_retired();
+    return now;
+  }
+  if (steps == 0) return now;
+  return is_batch_due ? Time::max() : batch_deadline_;
+}
+
+// A hung drive keeps the memory of its writes, so they may take only a part of a small memory.
+bool WriteBehind::has_room_to_write() const {
+  return writing_bytes_ <
+             std::min(kMaxWritingBytes * drives_.size(), backlog_.max_queued_bytes()) &&
+         writing_.size() < kMaxWritingObjects * drives_.size() &&
+         unsynced_.size() < kMaxUnsyncedObjects;
+}
+
+bool WriteBehind::has_room_to_compress() const {
+  return compression_.bytes() < kMaxWritingBytes * drives_.size() &&
+         compression_.bytes() + writing_bytes_ < backlog_.max_queued_bytes() &&
+         compression_.size() < kMaxWritingObjects * drives_.size();
 }
 
 bool WriteBehind::start_next(unsigned& steps) {
   const Slot slot = backlog_.next(waiters() > 0);
-  // A hung drive keeps the memory of its writes, so they may take only a part of a small memory.
-  const std::uint64_t max_bytes =
-      std::min(kMaxWritingBytes * drives_.size(), backlog_.max_queued_bytes());
-  if (slot == kNoSlot || writing_bytes_ >= max_bytes ||
-      writing_.size() >= kMaxWritingObjects * drives_.size() ||
-      unsynced_.size() >= kMaxUnsyncedObjects) {
+  if (slot == kNoSlot ||
+      !(compression_.is_enabled() ? has_room_to_compress() : has_room_to_write()))
     return false;
-  }
   --steps;
   if (objects_.is_invalidated(slot)) {
     catalog_.unlink(slot, RemovalReason::kInvalidated);
     return true;
   }
+  const Result<bool> accepted =
+      compression_.is_enabled() ? Result<bool>(compression_.add(slot)) : place(slot, steps);
+  if (!accepted.ok()) {
+    backlog_.remove(slot);
+    catalog_.set_copy(slot, DiskCopy::kNone);
+    skip(slot, accepted.error());
+    return true;
+  }
+  if (!*accepted) return false;
+  backlog_.begin_write(slot);
+  catalog_.set_copy(slot, DiskCopy::kWriting);
+  if (!compression_.is_enabled()) write(slot, {});
+  return true;
+}
+
+bool WriteBehind::start_next_compressed(unsigned& steps) {
+  const CompressionQueue::Item* const item = compression_.ready();
+  if (item == nullptr) return false;
+  const Slot slot = item->slot;
+  const bool is_wanted = objects_.is_stored(slot) && !objects_.is_invalidated(slot);
+  if (is_wanted && !has_room_to_write()) return false;
+  --steps;
+  if (!is_wanted) {
+    compression_.pop();
+    backlog_.end_write(slot);
+    catalog_.set_copy(slot, DiskCopy::kNone);
+    if (objects_.is_stored(slot)) catalog_.unlink(slot, RemovalReason::kInvalidated);
+    return true;
+  }
+  disk_index_.edit(slot).compressed_bytes = item->result.compressed_bytes;
+  disk_index_.edit(slot).checksum = item->result.checksum;
+  const Result<bool> placed = place(slot, steps);
+  if (placed.ok() && !*placed) return false;
+  disk::BufferPool::Buffer compressed = compression_.pop().buffer;
+  if (placed.ok()) {
+    write(slot, std::move(compressed));
+    return true;
+  }
+  disk_index_.deallocate(slot);
+  backlog_.end_write(slot);
+  catalog_.set_copy(slot, DiskCopy::kNone);
+  skip(slot, placed.error());
+  return true;
+}
+
+Result<bool> WriteBehind::place(Slot slot, unsigned& steps) {
   const Slot parent = objects_.parent_of(slot);
   const bool parent_was_skipped = objects_.is_stored(parent) &&
                                   objects_[parent].copy == DiskCopy::kNone &&
                                   !backlog_.is_deferred_or_rejected(parent);
-  const Result<bool> placed = parent_was_skipped ? last_skip_ : allocate_on_disk(slot, steps);
-  if (placed.ok() && !*placed) return false;
-  if (!placed.ok()) {
-    // Wait for the writes in flight, whose objects may then be evicted to make space.
-    if (!parent_was_skipped && !(writing_.empty() && awaiting_sync_.empty())) return false;
-    backlog_.remove(slot);
-    catalog_.set_copy(slot, DiskCopy::kNone);
-    skip(slot, placed.error());
-    return true;
-  }
-  backlog_.begin_write(slot);
-  writing_.emplace_hint(writing_.end(), disk_index_[slot].version,
-                        Writing{disk_index_[slot].drive});
+  if (parent_was_skipped) return last_skip_;
+  Result<bool> placed = allocate_on_disk(slot, steps);
+  // Wait for the writes in flight, whose objects may then be evicted to make space.
+  if (!placed.ok() && !(writing_.empty() && awaiting_sync_.empty())) return false;
+  return placed;
+}
+
+void WriteBehind::write(Slot slot, disk::BufferPool::Buffer compressed) {
+  const DiskIndex::Copy& copy = disk_index_[slot];
+  const std::span<std::byte> payload =
+      compressed ? compressed.bytes().first(copy.compressed_bytes) : objects_.bytes_of(slot);
+  writing_.emplace_hint(writing_.end(), copy.version, Writing{copy.drive, std::move(compressed)});
   writing_bytes_ += objects_.size_of(slot);
   speed_.on_started(objects_.size_of(slot));
-  catalog_.set_copy(slot, DiskCopy::kWriting);
-  drives_[disk_index_[slot].drive]->add(disk::Direction::kWrite,
-                                        disk_index_.request_for(slot, objects_.bytes_of(slot)));
-  return true;
+  drives_[copy.drive]->add(disk::Direction::kWrite, disk_index_.request_for(slot, payload));
 }
 
 Result<bool> WriteBehind::allocate_on_disk(Slot slot, unsigned& steps,
                                            std::optional<std::size_t> only_drive) {
-  const std::uint64_t size = objects_.size_of(slot);
+  const std::uint64_t size = disk_index_.payload_bytes_of(slot);
   std::pair<Code, const char*> error{Code::kUnavailable, "no drive is working; check them"};
   std::array<std::size_t, kMaxDisks> numbers;
   std::size_t count = 0;
@@ -271,7 +330,8 @@ void WriteBehind::notify_waiters() {
   while (!waiters_.empty()) {
     const std::uint64_t version = waiters_.begin()->first;
     const bool is_reading_back = first_key(to_read_back_) <= version;
-    if (backlog_.oldest_queued() <= version || first_key(writing_) <= version ||
+    if (backlog_.oldest_queued() <= version || compression_.oldest_version() <= version ||
+        first_key(writing_) <= version ||
         (!awaiting_sync_.empty() && *awaiting_sync_.begin() <= version) ||
         (is_reading_back && !reading_back_failed_)) {
       return;

@@ -1,5 +1,8 @@
 // Writes committed objects to the drives in the background, in the order of the WriteBacklog.
 //
+// With compression, an object passes through the CompressionQueue first, because its disk space
+// depends on its compressed size. It counts as being written from then on.
+//
 // An object whose write or sync fails is written again. It is skipped if it keeps failing, if there
 // is no space, or if the drives' daily write budgets (--disk-write-budget) are spent. It then stays
 // in memory only, until a flush or a demotion retries it.
@@ -14,6 +17,7 @@
 #include <map>
 #include <set>
 
+#include "storage/store/compression_queue.h"
 #include "storage/store/overwrites.h"
 #include "storage/store/promoter.h"
 #include "storage/store/write_backlog.h"
@@ -25,17 +29,19 @@ class WriteBehind {
  public:
   WriteBehind(Catalog& catalog, DiskIndex& disk_index, Evictor& evictor, Promoter& promoter,
               const Overwrites& overwrites, Durability& durability, const Drives& drives,
-              std::uint64_t memory_bytes);
+              disk::CodecThreads& codec_threads, std::uint64_t memory_bytes);
 
   WriteBacklog& backlog() { return backlog_; }
   // See NodeOptions::disk_min_speed.
   void set_min_speed(std::uint64_t bytes_per_second) { speed_.set_minimum(bytes_per_second); }
+  void enable_compression(disk::BufferPool& buffers) { compression_.enable(buffers); }
 
   // Queues the object and the rest of its commit group, however long the queue is. Does nothing if
   // it is already queued or written.
   void add(Slot slot);
   // Calls back once all objects that are in memory only have been queued, or are gone.
   void after_queueing_all(std::function<void()> callback);
+  void on_compressed(const disk::CodecResult& result) { compression_.on_compressed(result); }
   void on_written(const disk::IoCompletion& completion);
   // Called after every sync, whether or not it succeeded.
   void on_sync_end(std::uint64_t sequence);
@@ -69,6 +75,7 @@ class WriteBehind {
  private:
   struct Writing {
     std::uint8_t drive;
+    disk::BufferPool::Buffer compressed;  // Empty if the value is written as it is.
     bool may_be_lost = false;  // A sync of its drive failed during the write, which may be lost.
   };
   struct Unsynced {
@@ -79,7 +86,14 @@ class WriteBehind {
 
   Time update_speed(Time now);
   Time start_writes(Time now);
+  // These two return false if they can do nothing now.
   bool start_next(unsigned& steps);
+  bool start_next_compressed(unsigned& steps);
+  bool has_room_to_write() const;
+  bool has_room_to_compress() const;
+  // Like allocate_on_disk(), but an error means that the object is to be skipped.
+  Result<bool> place(Slot slot, unsigned& steps);
+  void write(Slot slot, disk::BufferPool::Buffer compressed);
   // Applies a sync's result to the object. Returns false if the object needs a later sync.
   bool apply_sync_result(const Unsynced& written, std::uint64_t sequence);
   bool read_back();  // Returns true if it has more work that needs no I/O.
@@ -96,6 +110,7 @@ class WriteBehind {
   Durability& durability_;
   const Drives& drives_;
   WriteBacklog backlog_;
+  CompressionQueue compression_;
   WriteSpeed speed_;
   Time next_slow_warning_;
   std::uint64_t last_added_group_ = 0;

@@ -26,6 +26,7 @@ class PowerLossModel {
     test_node_.stop();
     disk_ = std::move(after);
     test_node_.options.file_system = disk_.get();
+    test_node_.options.disk_compression = random_.one_in(2);
     test_node_.restart();
     verify();
   }
@@ -71,13 +72,16 @@ class PowerLossModel {
     const bool pinned = group == 0 && random_.one_in(10);
     PutBatch puts;
     for (const Key& key : keys) {
-      model_[key] = {pattern(1 + random_.below(1000UL << random_.below(8)), ++writes_), pinned,
+      const auto value_of = random_.one_in(2) ? pattern : bfloat16_pattern;
+      model_[key] = {value_of(1 + random_.below(1000UL << random_.below(8)), ++writes_), pinned,
                      false, group};
       puts.add(key.second, model_[key].value);
       all_keys_.insert(key);
     }
-    const PutOptions options{
-        .pin = pinned ? Pin::kHard : Pin::kNone, .overwrite = true, .atomic = true};
+    const PutOptions options{.pin = pinned ? Pin::kHard : Pin::kNone,
+                             .overwrite = true,
+                             .atomic = true,
+                             .element_bytes = 2};
     must(client(keys[0].first).put_many(puts.items(), options));
   }
 
@@ -139,10 +143,21 @@ class SimulatedDrive : public ::testing::Test {
     other.stop();
     for (const char* name : {"records", "payloads"})
       copy.overwrite(other.file(name), 0, after->bytes_of(test_node.file(name)));
+    other.value_of = test_node.value_of;
     other.restart();
     return other.count_values(first, end, kValue);
   }
 };
+
+// The parameter says whether the node compresses.
+class PlainOrCompressed : public SimulatedDrive, public ::testing::WithParamInterface<bool> {
+ protected:
+  PlainOrCompressed() {
+    if (GetParam()) test_node.enable_compression();
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(SimulatedDrive, PlainOrCompressed, ::testing::Bool());
 
 TEST_F(SimulatedDrive, StartUpReadsNoPayload) {
   test_node.put_values(0, 64, kValue);
@@ -151,7 +166,7 @@ TEST_F(SimulatedDrive, StartUpReadsNoPayload) {
   EXPECT_LE(disk.payload_bytes_read(), 4 * kKiB);
 }
 
-TEST_F(SimulatedDrive, AFailedReadIsRetriedAndNeverDropsAValue) {
+TEST_P(PlainOrCompressed, AFailedReadIsRetriedAndNeverDropsAValue) {
   test_node.put_values(0, 8, kValue, Pin::kHard);
   test_node.restart();
   disk.fail(Direction::kRead, "payloads", EIO, 2);
@@ -165,16 +180,15 @@ TEST_F(SimulatedDrive, AFailedReadIsRetriedAndNeverDropsAValue) {
   EXPECT_EQ(test_node.count_values(0, 8, kValue), 8);
 }
 
-TEST_F(SimulatedDrive, OnlyAChecksumThatIsWrongTwiceDropsAValue) {
+TEST_P(PlainOrCompressed, OnlyAChecksumThatIsWrongTwiceDropsAValue) {
   test_node.put_values(0, 1, kValue, Pin::kHard);
   test_node.restart();
-  const std::string value = pattern(kValue, 0);
-  const std::size_t at = disk.bytes_of(test_node.file("payloads")).find(value);
+  const std::string value = test_node.value_of(kValue, 0);
   disk.misread_once();
   EXPECT_EQ(get(test_node.client(), "0"), value);
   EXPECT_EQ(test_node->stat("disk_errors"), 1);
   test_node.restart();
-  disk.overwrite(test_node.file("payloads"), at, "damage");
+  disk.overwrite(test_node.file("payloads"), disk::kPageBytes + 100, "damage");
   EXPECT_EQ(get(test_node.client(), "0"), std::nullopt);
 }
 
@@ -193,7 +207,7 @@ TEST_F(SimulatedDrive, StartUpFailsWithoutChangesOnUnreadableRecords) {
   EXPECT_EQ(test_node.count_values(0, 8, kValue), 8);
 }
 
-TEST_F(SimulatedDrive, AFlushAfterAFailedSyncRewritesUnsyncedData) {
+TEST_P(PlainOrCompressed, AFlushAfterAFailedSyncRewritesUnsyncedData) {
   std::uint64_t first = 0;
   for (const char* file : {"payloads", "records"}) {
     for (const unsigned failures : {1U, SimulatedDisk::kAlways}) {
@@ -213,7 +227,7 @@ TEST_F(SimulatedDrive, AFlushAfterAFailedSyncRewritesUnsyncedData) {
   }
 }
 
-TEST_F(SimulatedDrive, ShutdownFailsOnlyIfAHardPinIsNotDurable) {
+TEST_P(PlainOrCompressed, ShutdownFailsOnlyIfAHardPinIsNotDurable) {
   for (const Pin pin : {Pin::kSoft, Pin::kHard}) {
     disk.fail(Direction::kWrite, "payloads", 0);
     test_node.restart();
@@ -224,17 +238,19 @@ TEST_F(SimulatedDrive, ShutdownFailsOnlyIfAHardPinIsNotDurable) {
   }
 }
 
-TEST_F(SimulatedDrive, ACrashAtAnyPointOfAnOverwriteLeavesTheOldValuesOrTheNew) {
+TEST_P(PlainOrCompressed, ACrashAtAnyPointOfAnOverwriteLeavesTheOldValuesOrTheNew) {
   test_node.options.disks[0].size_bytes = kMiB;
   test_node.restart();
   const auto write = [&](std::uint64_t seed, const PutOptions& options) {
-    const std::string value = pattern(20'000, seed);
+    const std::string value = test_node.value_of(20'000, seed);
     must(test_node.client().put_many(PutBatch().add("a", value).add("b", value).items(), options));
   };
   std::uint64_t seed = 0;
   for (const bool atomic : {false, true}) {
-    const PutOptions options{
-        .pin = atomic ? Pin::kNone : Pin::kHard, .overwrite = true, .atomic = atomic};
+    const PutOptions options{.pin = atomic ? Pin::kNone : Pin::kHard,
+                             .overwrite = true,
+                             .atomic = atomic,
+                             .element_bytes = 2};
     write(++seed, options);
     must(test_node.client().flush());
     disk.record_crashes(seed);
@@ -245,8 +261,8 @@ TEST_F(SimulatedDrive, ACrashAtAnyPointOfAnOverwriteLeavesTheOldValuesOrTheNew) 
       const bool has_returned = point + 2 >= crashes.size();
       for (const char* key : {"a", "b"}) {
         const std::optional<std::string> found = get(test_node.client(), key);
-        EXPECT_TRUE(found == pattern(20'000, seed) ||
-                    (found == pattern(20'000, seed - 1) && !has_returned))
+        EXPECT_TRUE(found == test_node.value_of(20'000, seed) ||
+                    (found == test_node.value_of(20'000, seed - 1) && !has_returned))
             << "seed " << seed << ", point " << point;
       }
       EXPECT_TRUE(!atomic || get(test_node.client(), "a") == get(test_node.client(), "b"));
@@ -255,7 +271,7 @@ TEST_F(SimulatedDrive, ACrashAtAnyPointOfAnOverwriteLeavesTheOldValuesOrTheNew) 
   }
 }
 
-TEST_F(SimulatedDrive, AnUnwritableOverwriteKeepsTheOldHardPinAndReportsIt) {
+TEST_P(PlainOrCompressed, AnUnwritableOverwriteKeepsTheOldHardPinAndReportsIt) {
   test_node.put_values(0, 1, kValue, Pin::kHard);
   test_node.put_values(1, 2, kValue);
   must(test_node.client().flush());
@@ -272,7 +288,7 @@ TEST_F(SimulatedDrive, AnUnwritableOverwriteKeepsTheOldHardPinAndReportsIt) {
   EXPECT_EQ(get(test_node.client(), "0"), value);
 }
 
-TEST_F(SimulatedDrive, AFullFileSystemDegradesToAMemoryCacheAndRecovers) {
+TEST_P(PlainOrCompressed, AFullFileSystemDegradesToAMemoryCacheAndRecovers) {
   disk.fail(Direction::kWrite, "payloads", ENOSPC);
   test_node.put_values(0, 300, kValue);
   EXPECT_THAT(message_of(test_node.client().flush()), HasSubstr("a write failed"));
@@ -312,7 +328,7 @@ TEST_F(SimulatedDrive, RemovedBytesAreZeroedByWritesWithoutHolePunching) {
   EXPECT_EQ(count_after_power_loss(0, 3), 2);
 }
 
-TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsWriteBuffersAllocated) {
+TEST_P(PlainOrCompressed, AStalledDriveBoundsTheBacklogAndKeepsWriteBuffersAllocated) {
   test_node.options.disk_min_speed = 0;
   test_node.restart();
   disk.stall(Direction::kWrite, true);
@@ -329,9 +345,10 @@ TEST_F(SimulatedDrive, AStalledDriveBoundsTheBacklogAndKeepsWriteBuffersAllocate
   EXPECT_EQ(test_node.count_values(0, 8, kValue), 7);
 }
 
-TEST_F(SimulatedDrive, ReadersShareOneReadThatSurvivesAnOverwrite) {
+TEST_P(PlainOrCompressed, ReadersShareOneReadThatSurvivesAnOverwrite) {
   test_node.put_values(0, 1, kValue);
   must(test_node.client().demote(Names{"0"}));
+  const std::uint64_t stored = GetParam() ? test_node->stat("disk_compressed_bytes") : kValue;
   disk.stall(Direction::kRead, true);
   std::string late(kValue, '-');
   EXPECT_EQ(code_of(test_node.client().get_into("0", target_of(late), {.timeout = 20ms})),
@@ -339,24 +356,25 @@ TEST_F(SimulatedDrive, ReadersShareOneReadThatSurvivesAnOverwrite) {
   {
     std::vector<std::jthread> readers;
     for (int reader = 0; reader < 4; ++reader) {
-      readers.emplace_back([&] { EXPECT_EQ(get(test_node->connect(), "0"), pattern(kValue, 0)); });
+      readers.emplace_back(
+          [&] { EXPECT_EQ(get(test_node->connect(), "0"), test_node.value_of(kValue, 0)); });
     }
     EXPECT_TRUE(eventually([&] { return test_node->stat("waiting_calls") == 4; }));
     put(test_node.client(), "0", "new", {.overwrite = true});
     disk.stall(Direction::kRead, false);
   }
-  EXPECT_EQ(test_node->stat("disk_read_bytes"), kValue);
+  EXPECT_EQ(test_node->stat("disk_read_bytes"), round_up(stored, disk::kPageBytes));
   EXPECT_TRUE(late == std::string(kValue, '-'));
   EXPECT_TRUE(eventually([&] { return test_node->stat("memory_used_bytes") == kGranuleBytes; }));
 }
 
-TEST_F(SimulatedDrive, APutInProgressDoesNotSurviveAnInvalidation) {
+TEST_P(PlainOrCompressed, APutInProgressDoesNotSurviveAnInvalidation) {
   const Client invalidated = must(test_node.client().in_namespace("invalidated"));
   for (std::uint64_t n = 0; n < 200; ++n) put(invalidated, std::to_string(n), pattern(kValue, n));
   test_node.put_values(0, 4, kValue);
   must(test_node.client().flush());
   disk.stall(Direction::kWrite, true);
-  put(invalidated, "being written", pattern(256 * kKiB, 0));
+  put(invalidated, "being written", test_node.value_of(256 * kKiB, 0));
   Reservation slow = must(invalidated.reserve("being filled", kValue)).value();
   must(invalidated.invalidate());
   must(slow.commit());

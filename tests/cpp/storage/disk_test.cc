@@ -288,11 +288,11 @@ TEST(Disk, ANewerFormatIsRejectedAndLeftUntouched) {
   TestDiskNode test_node(kMiB);
   put(test_node.client(), "key", "value");
   test_node.stop();
-  patch_file(test_node.file("records"), 0, disk::encode(disk::Header{.format = 3}));
+  patch_file(test_node.file("records"), 0, disk::encode(disk::Header{.format = 4}));
   std::filesystem::remove(test_node.file("payloads"));
   const std::string before = read_file(test_node.file("records"));
   EXPECT_THAT(message_of(Node::start(test_node.options)),
-              HasSubstr("disk format 3, and this release reads formats 1 to 2"));
+              HasSubstr("disk format 4, and this release reads formats 1 to 3"));
   EXPECT_EQ(read_file(test_node.file("records")), before);
   EXPECT_FALSE(std::filesystem::exists(test_node.file("payloads")));
 }

@@ -27,6 +27,13 @@ class TestDiskNode {
     node_ = std::make_unique<TestNode>(options);
   }
 
+  // Restarts the node with compression, and switches to values that shrink.
+  void enable_compression() {
+    options.disk_compression = true;
+    value_of = bfloat16_pattern;
+    restart();
+  }
+
   // Restarts the node on another file system, such as a snapshot of a crash.
   void restart_on(disk::FileSystem& files) {
     stop();
@@ -49,8 +56,10 @@ class TestDiskNode {
   // Puts the values numbered [first, end). The number is the key and seeds the bytes.
   void put_values(std::uint64_t first, std::uint64_t end, std::size_t bytes, Pin pin = Pin::kNone) {
     PutBatch puts;
-    for (std::uint64_t n = first; n < end; ++n) puts.add(std::to_string(n), pattern(bytes, n));
-    for (const auto& result : must(client().put_many(puts.items(), {.pin = pin}))) must(result);
+    for (std::uint64_t n = first; n < end; ++n) puts.add(std::to_string(n), value_of(bytes, n));
+    for (const auto& result :
+         must(client().put_many(puts.items(), {.pin = pin, .element_bytes = 2})))
+      must(result);
   }
 
   // Returns how many of the values exist. Fails the test if any has a wrong byte.
@@ -62,7 +71,7 @@ class TestDiskNode {
     for (std::uint64_t n = first; n < end; ++n) {
       const std::optional<View>& view = *views[n - first];
       found += view ? 1U : 0U;
-      EXPECT_TRUE(!view || text_of(view->bytes()) == pattern(bytes, n)) << n;
+      EXPECT_TRUE(!view || text_of(view->bytes()) == value_of(bytes, n)) << n;
     }
     return found;
   }
@@ -72,6 +81,7 @@ class TestDiskNode {
 
  public:
   NodeOptions options;
+  std::string (*value_of)(std::size_t size, std::uint64_t seed) = pattern;
 
  private:
   std::unique_ptr<TestNode> node_;

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import errno
+import hashlib
+import inspect
 import os
 import platform
 import random
@@ -10,6 +12,7 @@ import resource
 import struct
 import subprocess
 import tarfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -59,6 +62,7 @@ def test_an_embedded_store_on_several_drives_survives_a_restart(folder):
     [
         ({"disk": "cache"}, "together"),
         ({"disk_admission": "some"}, "give adaptive or all"),
+        ({"disk_compression": "zstd"}, "give True or False"),
         ({"disk_size": "1GiB"}, "together"),
         ({"disk": ["a", "b"], "disk_size": ["1GiB"]}, "once for each"),
         ({"disk": "cache", "disk_size": 100}, "with a unit"),
@@ -172,10 +176,17 @@ def test_the_node_keeps_serving_after_write_errors(folder):
         assert (store.get("0"), store.get("199")) == (value(0), value(199))
 
 
+# Half of the values are text, which shrinks when it is compressed.
+def stamped_value(stamp):
+    noise = content(stamp)
+    return noise.hex().encode()[: len(noise)] if stamp % 2 else noise
+
+
 # Runs random operations until the node dies. It logs each one before the call, and "done" after.
-WRITER = """
+WRITER = f"""
     import random
     from stamped import content
+{textwrap.indent(inspect.getsource(stamped_value), "    ")}
     generator, store = random.Random(int(sys.argv[2])), tiffin.connect(sys.argv[1], timeout=60)
     log = open(sys.argv[3], "w", buffering=1)
     print("writing", flush=True)
@@ -189,7 +200,7 @@ WRITER = """
             scoped = store.namespace(namespace)
             if action == "put":
                 pin = tiffin.Pin.HARD if key % 10 == 0 else tiffin.Pin.NONE
-                scoped.put(str(key), content(stamp), pin, overwrite=True)
+                scoped.put(str(key), stamped_value(stamp), pin, overwrite=True)
             elif action == "remove":
                 scoped.remove(str(key))
             else:
@@ -221,13 +232,20 @@ def apply_log(log, allowed, durable):
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
-    ("io", "size"), [("auto", 64), ("auto", 4), ("threads", 64), ("buffered", 4)]
+    ("flags", "size"),
+    [
+        ("--disk-io=auto", 64),
+        ("--disk-io=auto", 4),
+        ("--disk-io=threads --disk-compression", 64),
+        ("--disk-io=buffered", 4),
+        ("--disk-compression", 4),
+    ],
 )
-def test_sigkill_under_load_loses_no_flushed_key_and_resurrects_none(folder, io, size):
+def test_sigkill_under_load_loses_no_flushed_key_and_resurrects_none(folder, flags, size):
     """A 4 MiB disk is always full, so only hard pins must survive. On 64 MiB every key must."""
     rounds = int(os.environ.get("TIFFIN_KILL_ROUNDS", "12"))
     generator, allowed, durable, verified = random.Random(size), {}, set(), 0
-    with disk_node(folder, "--disk-io", io, size=f"{size}MiB") as node:
+    with disk_node(folder, *flags.split(), size=f"{size}MiB") as node:
         store = tiffin.connect(node.address, timeout=60)
         for seed in range(rounds):
             with python_process(WRITER, node.address, seed, folder / "log") as writer:
@@ -241,7 +259,7 @@ def test_sigkill_under_load_loses_no_flushed_key_and_resurrects_none(folder, io,
                 found = store.namespace(namespace).get(key)
                 required = (namespace, key) in durable and (size == 64 or int(key) % 10 == 0)
                 assert found or not required, f"round {seed} lost {namespace}/{key}"
-                stamps &= {stamp for stamp in stamps if content(stamp) == found}
+                stamps &= {stamp for stamp in stamps if stamped_value(stamp) == found}
                 assert stamps or not found, f"round {seed}: {namespace}/{key} is wrong or came back"
                 verified += bool(found and required)
     assert verified > rounds
@@ -267,14 +285,14 @@ def assert_opens_intact(drives):
         assert [store.stats()[name] for name in ("hard_pinned_objects", "disk_errors")] == [29, 0]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_drive_sets_and_cluster_drives_of_each_format_open_intact(folder, version):
     unpack(f"format-{version}-sets", folder)
     pair, member = [folder / "a", folder / "b"], folder / "m"
     assert f"format {version}" in check(member).stdout
     for _ in range(2):
         assert_opens_intact(pair)
-    assert "format 2; one of 2 in the set" in check(pair[0]).stdout
+    assert "format 3; one of 2 in the set" in check(pair[0]).stdout
     with pytest.raises(tiffin.Unavailable, match="1 of this node's 2 drives is missing"):
         tiffin.open("8MiB", pair[0], "4MiB")
 
@@ -337,6 +355,21 @@ def test_a_store_of_format_1_opens_intact(folder):
         # These puts fill the disk. The parent survives only because its child is pinned.
         store.put_many(map(str, range(100)), map(value, range(100)))
         assert (blocks.get("parent"), store.get("replaced")) == (b"p" * 3000, None)
+
+
+def test_compressed_values_of_format_3_open_intact(folder):
+    """The fixture has every coding of a plane and every element size."""
+    digests = {
+        "two chunks": "a24381a7fb6024ed",
+        "float32": "dc83425c49f6ab94",
+        "float16": "bf63059ce80aaa1b",
+        "int64": "da68c1d8e90a2f63",
+        "text": "a6bfc4e940e906d9",
+    }
+    unpack("format-3", folder)
+    assert "5 of them are compressed, which saves 271.8 KiB" in check(folder).stdout
+    with tiffin.open("1MiB", folder, "1MiB") as store:
+        assert {key: hashlib.sha256(store.get(key)).hexdigest()[:16] for key in digests} == digests
 
 
 @pytest.mark.root

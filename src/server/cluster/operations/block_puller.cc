@@ -176,8 +176,10 @@ class BlockPull {
   std::uint64_t commit() TIFFIN_REQUIRES(store_mutex) {
     std::vector<Slot> slots;
     for (std::size_t index = 0; index < incoming_.size(); ++index) {
-      if (incoming_[index].has_arrived() && !key_lock_.is_superseded(digests_[index]))
-        slots.push_back(std::exchange(incoming_[index].slot, store::kNoSlot));
+      Incoming& incoming = incoming_[index];
+      if (!incoming.has_arrived() || key_lock_.is_superseded(digests_[index])) continue;
+      context_.store().set_element_bytes(incoming.slot, incoming.read_request.element_bytes);
+      slots.push_back(std::exchange(incoming.slot, store::kNoSlot));
     }
     return static_cast<std::uint64_t>(std::ranges::count(context_.store().commit(slots, {}), true));
   }

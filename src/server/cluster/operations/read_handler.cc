@@ -112,7 +112,8 @@ class ReadHandler {
       }
       packed_.push_back(reference);
       if (status == FetchStatus::kLost) return true;
-      chunk.items.push_back({reference.index, size});
+      const unsigned element_bytes = locked_store_.objects()[reference.slot].element_bytes();
+      chunk.items.push_back({reference.index, size, static_cast<std::uint8_t>(element_bytes)});
       if (length > 0)
         payload.add(locked_store_.objects().bytes_of(reference.slot).subspan(item.offset, length));
       return true;

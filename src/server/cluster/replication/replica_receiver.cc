@@ -207,6 +207,7 @@ class ReplicaReceiver {
       const bool stores = request_.atomic ? all_valid : is_valid(incoming);
       outcomes_[incoming.index] = stores ? Outcome::kYes : Outcome::kNo;
       if (!stores) continue;
+      context_.store().set_element_bytes(incoming.slot, incoming.read_request.element_bytes);
       slots.push_back(std::exchange(incoming.slot, store::kNoSlot));
       if (request_.atomic && i + 1 < incoming_.size()) continue;
       context_.store().commit(
