@@ -19,6 +19,7 @@ _PARTS = (
     "samples",
     "model",
     "rotation",
+    "canonical",
     "quality",
     "gpu",
     "vllm",
@@ -56,6 +57,10 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         from benchmarks.micro import rotation
 
         figures += rotation.measure(arguments.program, working_set, arguments.rounds)
+    if "canonical" in parts:
+        from benchmarks.micro import canonical
+
+        figures += canonical.measure(arguments.program, working_set, arguments.rounds)
     if "gpu" in parts:
         from benchmarks.micro import gpu
 

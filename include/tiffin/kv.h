@@ -29,6 +29,7 @@ using PageId = std::uint32_t;
 inline constexpr PageId kNoPage = UINT32_MAX;
 inline constexpr std::size_t kMaxGroups = 1024;
 inline constexpr std::uint32_t kMaxShards = 1024;
+inline constexpr std::size_t kMaxCanonicalLayers = 512;  // In one group.
 inline constexpr std::uint64_t kMaxBlockTokens = std::uint64_t{1} << 20;
 inline constexpr std::uint64_t kMaxPromptTokens = std::uint64_t{1} << 26;
 
@@ -38,6 +39,17 @@ enum class Attention : std::uint8_t {
   kSliding,    // The blocks of the last `window - 1` tokens; the window includes the next token.
   kRecurrent,  // The last block, which holds the state after its last token.
   kChunked,    // The blocks since the last multiple of `window`.
+};
+
+// How one engine holds a group that is stored in the canonical form. The keys do not depend on it,
+// so engines that differ only here, in their strides or in their heads per rank share blocks.
+//
+// In such a group, `layers` lists the layers of all pipeline stages, each shard is one KV head of
+// the model, and `page_shape` is [block_tokens, width]: one block of one head in one layer.
+struct Canonical {
+  std::uint32_t page_tokens = 16;  // The engine's block size, a multiple of Group::block_tokens.
+  // How many of the layers each pipeline stage holds, in order. Empty if there is one stage.
+  std::vector<std::uint32_t> stage_layers = {};
 };
 
 // A set of layers whose pages have the same shape. A stored block holds one page of each layer.
@@ -56,15 +68,18 @@ struct Group {
   // `block_tokens` counts a block's tokens across all of these shards.
   std::uint32_t context_shards = 1;
   std::uint32_t stage = 0;  // The pipeline stage. Each stage has its own groups.
+  // If set, `context_shards` and `stage` keep their defaults, and `attention` is not kRecurrent.
+  std::optional<Canonical> canonical = std::nullopt;
 };
 
-// Returns the first block of `group` that a sequence needs to resume after `tokens` tokens.
+// Returns the first block of `group` that a sequence needs to resume after `tokens` tokens. It
+// starts a page, since an engine treats a page as filled or not.
 std::uint64_t first_needed_block(const Group& group, std::uint64_t tokens);
 
 // Returns the size of one element of `dtype`, or 0 if the name is unknown.
 std::uint64_t dtype_bytes(std::string_view dtype);
 
-// Describes an engine's KV cache. The whole description is hashed into every block key.
+// Describes an engine's KV cache. All of it but Canonical's fields is hashed into every block key.
 class Layout {
  public:
   // Creates a layout. `model` and `revision` together must uniquely identify the weights. Fails
@@ -74,17 +89,21 @@ class Layout {
 
   const std::vector<Group>& groups() const { return state_->groups; }
   const Digest& digest() const { return state_->digest; }
-  // Returns the least common multiple of the groups' block sizes. Match lengths and the starts of
-  // transfers are multiples of it.
+  // Like digest(), but covers Canonical's fields too. A prompt or a plan fits only the pages of a
+  // layout with the same engine digest.
+  const Digest& engine_digest() const { return state_->engine_digest; }
+  // Returns the least common multiple of the tokens in the groups' pages. Match lengths and the
+  // starts of transfers are multiples of it.
   std::uint64_t alignment() const { return state_->alignment; }
   std::uint64_t element_bytes(std::size_t group) const;
-  // Returns the size of one stored block of `group`, on one shard.
+  // Returns the size of one block of `group`, on one shard and in all of the group's layers.
   std::uint64_t block_bytes(std::size_t group) const;
 
  private:
   struct State {
     std::vector<Group> groups;
     Digest digest;
+    Digest engine_digest;
     std::uint64_t alignment;
   };
   explicit Layout(State state) : state_(std::make_shared<const State>(std::move(state))) {}
@@ -106,6 +125,7 @@ struct Context {
   std::vector<Media> media;
 };
 
+class Locations;
 class PrefixHashes;
 
 // The chain of block hashes of a token sequence, from which its block keys are derived.
@@ -121,7 +141,11 @@ class Prompt {
   const Layout& layout() const;
   std::uint64_t tokens() const;
   // Returns the keys of the full blocks from block `first` on. `group` must be in the layout.
+  // Each pipeline stage stores its own layers of a canonical block; these are the first stage's.
   std::vector<Digest> keys(std::size_t group, std::uint32_t shard, std::uint64_t first = 0) const;
+  // The same, but a block that a lease found as other stages stored it has their first stage's key.
+  std::vector<Digest> keys(std::size_t group, std::uint32_t shard, std::uint64_t first,
+                           const Locations& leased) const;
   // Returns the block hashes, for the library.
   const PrefixHashes& chains() const { return *hashes_; }
 
@@ -134,6 +158,10 @@ class Prompt {
 // One layer's pages. The first axis indexes the pages, and the others match the group's page_shape,
 // with any strides. A page is stored in row-major order of those axes, so copies are fastest if the
 // axes are listed in their order in memory.
+//
+// For a canonical group the axes are [pages, heads, tokens, width], with any strides. `tokens` is a
+// multiple of the group's block_tokens and divides its page_tokens. If it is smaller, each page of
+// the page tables is that many consecutive entries of the first axis.
 struct PagedTensor {
   std::byte* data = nullptr;
   std::size_t element_bytes = 0;
@@ -144,11 +172,16 @@ struct PagedTensor {
 
 struct GroupPages {
   std::vector<PagedTensor> tensors;  // One per layer; empty if the group is on another stage.
-  std::uint32_t shard = 0;
+  std::uint32_t shard = 0;  // For a canonical group: the number of the tensors' first head.
   // Whether other ranks on this host load the same shard, as with MLA. Blocks on other nodes are
   // then read through the local node, so that they cross the network once. If unset, load_blocks()
   // assumes this of a group with one shard, and load() of no group.
   std::optional<bool> shared = std::nullopt;
+  std::uint32_t stage = 0;  // For a canonical group: the stage whose layers `tensors` has.
+  // Ranks that hold the same shard can divide its saves. All `savers` of them must make the same
+  // calls, each with its own `saver` from 0. A rank reports the other savers' blocks as stored.
+  std::uint32_t saver = 0;
+  std::uint32_t savers = 1;
 };
 
 // One rank's KV cache. The caller owns the memory and must keep it valid while the Pages are in
@@ -182,8 +215,9 @@ struct Range {
 
 // The tokens to load or save, as in Range, and the pages in which the engine keeps them.
 struct Transfer {
-  // For each group, the page of each block, starting at the prompt's first token. Blocks may have
-  // kNoPage, except in full attention. Different groups may use the same page numbers.
+  // For each group, the page of each block, starting at the prompt's first token; for a canonical
+  // group, of each `page_tokens` tokens. Blocks may have kNoPage, except in full attention.
+  // Different groups may use the same page numbers.
   std::vector<std::vector<PageId>> page_tables;
   std::uint64_t start = 0;
   std::optional<std::uint64_t> stop = std::nullopt;
@@ -191,14 +225,15 @@ struct Transfer {
 
 // The nodes of a cluster on which a lease holds a prefix's blocks. A load that is given them reads
 // from those nodes without a lookup. They are only hints: a block that has moved is looked up
-// again. Empty outside a cluster. Immutable, cheap to copy and thread-safe.
+// again. They also name the canonical blocks that an engine with other pipeline stages stored,
+// which load_blocks() misses without them. Immutable, cheap to copy and thread-safe.
 class Locations {
  public:
   struct State;
   Locations() = default;
   explicit Locations(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
-  // Returns bytes that a scheduler can send to its ranks: 20 for each run of consecutive blocks of
+  // Returns bytes that a scheduler can send to its ranks: 28 for each run of consecutive blocks of
   // one shard on one node, and each node's address. A rank connects to those addresses.
   std::string encode() const;
   // Fails with kInvalidArgument unless `bytes` is from encode() of the same release.

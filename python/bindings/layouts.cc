@@ -28,6 +28,12 @@ std::vector<std::uint64_t> uint64s_field(nb::handle owner, const char* field) {
   return {numbers.begin(), numbers.end()};
 }
 
+std::optional<kv::Canonical> canonical_of(nb::handle canonical) {
+  if (canonical.is_none()) return std::nullopt;
+  return kv::Canonical{uint32_field(canonical, "page_tokens"),
+                       to_uint32s(canonical.attr("stage_layers"), "stage_layers")};
+}
+
 kv::Group group_of(nb::handle group) {
   return {.name = to_text(group.attr("name"), "name"),
           .layers = to_uint32s(group.attr("layers"), "layers"),
@@ -39,7 +45,8 @@ kv::Group group_of(nb::handle group) {
           .attention = static_cast<kv::Attention>(uint32_field(group, "attention")),
           .window = uint32_field(group, "window"),
           .context_shards = uint32_field(group, "context_shards"),
-          .stage = uint32_field(group, "stage")};
+          .stage = uint32_field(group, "stage"),
+          .canonical = canonical_of(group.attr("canonical"))};
 }
 
 // The tuple is in the order of the fields of Python's kv.Group.
@@ -100,8 +107,8 @@ void make_prompt(kv::Prompt* self, const kv::Layout& layout, nb::handle tokens, 
       value_or_raise(without_gil([&] { return kv::Prompt::create(layout, ids, context); })));
 }
 
-nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shard,
-                 nb::handle first) {
+nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shard, nb::handle first,
+                 const kv::Locations& leased) {
   const std::vector<kv::Group>& groups = prompt.layout().groups();
   const auto number = static_cast<std::size_t>(group);
   if (number >= groups.size() || shard < 0 || shard >= groups[number].shards) {
@@ -109,14 +116,14 @@ nb::list keys_of(const kv::Prompt& prompt, std::int64_t group, std::int64_t shar
   }
   nb::list keys;
   for (const kv::Digest& key :
-       prompt.keys(number, static_cast<std::uint32_t>(shard), to_count(first, "first"))) {
+       prompt.keys(number, static_cast<std::uint32_t>(shard), to_count(first, "first"), leased)) {
     keys.append(to_bytes(key));
   }
   return keys;
 }
 
 void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors, nb::handle shards,
-                nb::handle shared) {
+                nb::handle shared, nb::handle stage, nb::handle savers) {
   auto memory = std::make_shared<BorrowedMemory>();
   const std::vector<std::uint32_t> shard_of_group = to_uint32s(shards, "shard");
   if (shard_of_group.size() != layout.groups().size()) {
@@ -126,6 +133,9 @@ void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
   if (shared_of_group.size() != layout.groups().size()) {
     raise(invalid("give `shared` once, or for each of the {} groups", layout.groups().size()));
   }
+  const nb::tuple savers_of_group = to_tuple(savers, "savers");
+  if (savers_of_group.size() != layout.groups().size())
+    raise(invalid("give `savers` for each of the {} groups", layout.groups().size()));
   std::vector<kv::GroupPages> groups;
   nb::object last;
   int gpu = kHost;
@@ -135,6 +145,11 @@ void make_pages(PythonPages* self, const kv::Layout& layout, nb::handle tensors,
       group.shard = shard_of_group[groups.size()];
       const nb::handle is_shared = shared_of_group[groups.size()];
       if (!is_shared.is_none()) group.shared = static_cast<bool>(nb::bool_(is_shared));
+      group.stage = to_uint32s(nb::make_tuple(stage), "stage")[0];
+      const std::vector<std::uint32_t> pair = to_uint32s(savers_of_group[groups.size()], "savers");
+      if (pair.size() != 2) raise(invalid("give a group's `savers` as (this rank's index, count)"));
+      group.saver = pair[0];
+      group.savers = pair[1];
     }
     for (const nb::handle tensor : to_tuple(group_tensors, "a group's tensors")) {
       group.tensors.push_back(value_or_raise(memory->tensor(tensor)));
@@ -220,7 +235,8 @@ void bind_layouts(nb::module_& module) {
           kAnyOrNone);
   nb::class_<Gpu>(module, "Mark").def_prop_ro("gpu", &Gpu::ordinal);
   nb::class_<PythonPages>(module, "Pages")
-      .def("__init__", &make_pages, nb::arg(), kAnyOrNone, kAnyOrNone, kAnyOrNone)
+      .def("__init__", &make_pages, nb::arg(), kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone,
+           kAnyOrNone)
       .def("mark", &PythonPages::mark);
   module.def("model_groups", &model_groups, kAnyOrNone, kAnyOrNone);
 }

@@ -25,12 +25,13 @@ Plan make_plan(const kv::Digest& layout, std::vector<kv::Move> transfers,
 
 Plan plan_for_load(const kv::Prompt& prompt, const kv::Transfer& transfer,
                    const kv::Locations& locations) {
-  return make_plan(prompt.layout().digest(), value_or_raise(kv::plan_load(prompt, transfer)),
+  return make_plan(prompt.layout().engine_digest(), value_or_raise(kv::plan_load(prompt, transfer)),
                    locations);
 }
 
 Plan plan_for_save(const kv::Prompt& prompt, const kv::Transfer& transfer) {
-  return make_plan(prompt.layout().digest(), value_or_raise(kv::plan_save(prompt, transfer)));
+  return make_plan(prompt.layout().engine_digest(),
+                   value_or_raise(kv::plan_save(prompt, transfer)));
 }
 
 // Locations describe one prompt, so a joined plan has none.
@@ -76,7 +77,7 @@ std::vector<kv::PageId> pages_of(const Plan& plan) {
 template <class Call>
 Task transfer_task(const Plan& plan, const Client& client, const PythonPages& pages,
                    const std::optional<Gpu>& after, const Call& call) {
-  if (plan.layout != pages.pages.state().layout.digest()) {
+  if (plan.layout != pages.pages.state().layout.engine_digest()) {
     raise(invalid("the plan and the pages are of different layouts; make both from one"));
   }
   return make_task(

@@ -186,9 +186,10 @@ Result<bool> save_document(const Client& client, const Document& document,
     }
     items.push_back({wanted.keys[items.size()], value});
   }
-  TIFFIN_LET(results,
-             active_call.finish(client::Operation::kSave,
-                                client::put_many(active_call, items, {.wait_for_room = false})));
+  PutOptions options{.wait_for_room = false};
+  options.element_bytes = static_cast<unsigned>(pages.state().tensors[0].paged.element_bytes);
+  TIFFIN_LET(results, active_call.finish(client::Operation::kSave,
+                                         client::put_many(active_call, items, options)));
   for (const Result<bool>& result : results) {
     if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
   }

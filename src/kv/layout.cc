@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kv/digest.h"
+#include "kv/stored_objects.h"
 #include "tiffin/kv.h"
 #include "util/errors.h"
 #include "util/sizes.h"
@@ -33,6 +34,35 @@ std::uint64_t bytes_of_block(const Group& group) {
     if (__builtin_mul_overflow(bytes, length, &bytes)) return 0;
   }
   return bytes <= kMaxValueBytes ? bytes : 0;
+}
+
+Status check_canonical(const Group& group, const Canonical& engine) {
+  const std::string name = printable(group.name);
+  if (group.attention == Attention::kRecurrent || group.context_shards != 1 || group.stage != 0) {
+    return invalid(
+        "group '{}' is canonical, so it cannot have recurrent state, context shards or a stage; "
+        "give the stages in stage_layers",
+        name);
+  }
+  if (group.page_shape.size() != 2 || group.page_shape[0] != group.block_tokens) {
+    return invalid("group '{}' is canonical; give one head's page_shape, [{}, width]", name,
+                   group.block_tokens);
+  }
+  if (engine.page_tokens == 0 || engine.page_tokens % group.block_tokens != 0) {
+    return invalid("group '{}' has pages of {} tokens; give a multiple of its blocks of {}", name,
+                   engine.page_tokens, group.block_tokens);
+  }
+  if (group.layers.size() > kMaxCanonicalLayers) {
+    return invalid("group '{}' is canonical and has {} layers; split it into groups of up to {}",
+                   name, group.layers.size(), kMaxCanonicalLayers);
+  }
+  const std::uint64_t staged =
+      std::accumulate(engine.stage_layers.begin(), engine.stage_layers.end(), std::uint64_t{0});
+  if (!engine.stage_layers.empty() && staged != group.layers.size()) {
+    return invalid("group '{}' has {} layers and its stages hold {}; give each layer one stage",
+                   name, group.layers.size(), staged);
+  }
+  return {};
 }
 
 Status check_group(const Group& group) {
@@ -69,7 +99,21 @@ Status check_group(const Group& group) {
         "others none",
         name, group.window, kMaxPromptTokens);
   }
-  return {};
+  return group.canonical ? check_canonical(group, *group.canonical) : Status();
+}
+
+std::uint64_t first_needed_token(const Group& group, std::uint64_t tokens) {
+  switch (group.attention) {
+    case Attention::kSliding:
+      return tokens - std::min(tokens, group.window - 1);
+    case Attention::kRecurrent:
+      return tokens - std::min<std::uint64_t>(tokens, 1);
+    case Attention::kChunked:
+      return tokens - (tokens % group.window);
+    case Attention::kFull:
+      break;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -80,17 +124,7 @@ std::uint64_t dtype_bytes(std::string_view name) {
 }
 
 std::uint64_t first_needed_block(const Group& group, std::uint64_t tokens) {
-  switch (group.attention) {
-    case Attention::kSliding:
-      return (tokens - std::min(tokens, group.window - 1)) / group.block_tokens;
-    case Attention::kRecurrent:
-      return (tokens - std::min<std::uint64_t>(tokens, 1)) / group.block_tokens;
-    case Attention::kChunked:
-      return (tokens - (tokens % group.window)) / group.block_tokens;
-    case Attention::kFull:
-      break;
-  }
-  return 0;
+  return first_needed_token(group, tokens) / page_tokens(group) * blocks_per_page(group);
 }
 
 Result<Layout> Layout::create(std::string_view model, std::string_view revision,
@@ -101,11 +135,12 @@ Result<Layout> Layout::create(std::string_view model, std::string_view revision,
     return invalid("the layout has {} groups; give 1 to {}", groups.size(), kMaxGroups);
   }
   Digester digester;
+  Digester engine;
   digester.add('V', kKeyFormat).add('M', model).add('R', revision);
   std::uint64_t alignment = 1;
   for (const Group& group : groups) {
     TIFFIN_TRY(check_group(group));
-    alignment = std::lcm(alignment, std::uint64_t{group.block_tokens});
+    alignment = std::lcm(alignment, std::uint64_t{page_tokens(group)});
     if (alignment > kMaxBlockTokens) {
       return invalid(
           "the groups' block sizes have no common multiple up to {} tokens; choose block sizes "
@@ -123,8 +158,12 @@ Result<Layout> Layout::create(std::string_view model, std::string_view revision,
     if (group.window != 0) digester.add('W', group.window);
     if (group.context_shards != 1) digester.add('C', group.context_shards);
     if (group.stage != 0) digester.add('P', group.stage);
+    if (!group.canonical) continue;
+    digester.add('K', std::uint64_t{1});
+    engine.add('B', group.canonical->page_tokens).add('P', group.canonical->stage_layers);
   }
-  return Layout({std::move(groups), digester.finish(), alignment});
+  const Digest digest = digester.finish();
+  return Layout({std::move(groups), digest, engine.add('Y', digest).finish(), alignment});
 }
 
 std::uint64_t Layout::element_bytes(std::size_t group) const {

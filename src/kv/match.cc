@@ -43,11 +43,11 @@ Result<LeasedPrefix> lease_longest(const Call& call, const Prompt& prompt, Bound
     PresenceCache presence(call, prompt.chains(), bounds, {.verify = attempt > 1});
     TIFFIN_LET(end, stored_prefix(presence, prompt.layout(), bounds));
     if (end < min_tokens) return LeasedPrefix{requested.start};
-    const std::vector<BlockId> blocks =
+    const std::vector<ObjectId> objects =
         presence.ids(needed_moves(prompt.chains(), {requested.start, end}));
     // No read-ahead is requested here, because the node starts one for a lease.
     TIFFIN_LET(leased,
-               lease_prefix(call, prompt.chains(), end, blocks, presence.locations(end), ttl));
+               lease_prefix(call, prompt.chains(), end, objects, presence.locations(end), ttl));
     if (std::ranges::count(leased.lease.held(), false) > 0) continue;
     shm::ReadCounters counts;
     presence.count(requested, end, end, counts);

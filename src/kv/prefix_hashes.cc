@@ -105,10 +105,6 @@ void PrefixHashes::append_hash(Chain& chain, std::span<const Token> block, Block
   chain.block_hashes.push_back(digester.finish());
 }
 
-KeyMaker::KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard)
-    : group_digest_(Digester().add('Y', layout.digest()).add('g', group).add('h', shard).finish()) {
-}
-
 std::vector<std::string_view> as_keys(std::span<const Digest> digests) {
   std::vector<std::string_view> keys(digests.size());
   std::ranges::transform(digests, keys.begin(), [](const Digest& digest) {

@@ -1,9 +1,7 @@
-// Computes the chained block hashes of a token sequence, and block keys from those hashes.
-// docs/reference/formats.md specifies both, and calls a block hash a "link".
+// Computes the chained block hashes of a token sequence.
+// docs/reference/formats.md specifies them, and calls a block hash a "link".
 #pragma once
 
-#include <array>
-#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -71,23 +69,6 @@ class PrefixHashes {
   std::uint64_t tokens_ = 0;
   std::vector<Chain> chains_;
   std::vector<std::size_t> chain_of_group_;
-};
-
-// Converts block hashes into the keys of one group on one shard. Both operands are digests, so XOR
-// is as strong as hashing again, and more groups and shards cost no more hashing.
-class KeyMaker {
- public:
-  KeyMaker(const Layout& layout, std::size_t group, std::uint32_t shard);
-
-  Digest operator()(const Digest& block_hash) const {
-    using Words = std::array<std::uint64_t, 2>;
-    const auto left = std::bit_cast<Words>(block_hash);
-    const auto right = std::bit_cast<Words>(group_digest_);
-    return std::bit_cast<Digest>(Words{left[0] ^ right[0], left[1] ^ right[1]});
-  }
-
- private:
-  Digest group_digest_;
 };
 
 // Returns the digests as keys for client calls. `digests` must outlive the result.

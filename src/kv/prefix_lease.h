@@ -6,10 +6,10 @@
 
 namespace tiffin::kv {
 
-// Leases `blocks`, which are needed to resume after `tokens` of the prompt. A cluster tries the
-// nodes in `hints` first, and looks up only the blocks that those do not have.
+// Leases `objects`, which are needed to resume after `tokens` of the prompt. A cluster tries the
+// nodes in `hints` first, and looks up only the objects that those do not have.
 Result<LeasedPrefix> lease_prefix(const client::Call& call, const PrefixHashes& hashes,
-                                  std::uint64_t tokens, std::span<const BlockId> blocks,
+                                  std::uint64_t tokens, std::span<const ObjectId> objects,
                                   const Locations& hints, std::chrono::milliseconds ttl);
 
 }  // namespace tiffin::kv

@@ -14,7 +14,7 @@ class CheckedTransfer {
   static Result<CheckedTransfer> check(const Prompt& prompt, const Transfer& transfer,
                                        Direction direction, const Pages::State* rank) {
     const Layout& layout = prompt.layout();
-    if (rank != nullptr && rank->layout.digest() != layout.digest()) {
+    if (rank != nullptr && rank->layout.engine_digest() != layout.engine_digest()) {
       return invalid("the prompt and the pages are of different layouts; make both from one");
     }
     TIFFIN_LET(bounds, bounds_of(prompt, {transfer.start, transfer.stop}));
@@ -36,7 +36,7 @@ class CheckedTransfer {
     return direction_ == Direction::kLoad || !transfer_.page_tables[group].empty();
   }
   bool has_page(std::size_t group, std::uint64_t block) const {
-    return !is_on_rank(group) || transfer_.page_tables[group][block] != kNoPage;
+    return !is_on_rank(group) || page_of(group, block) != kNoPage;
   }
 
   // Returns the blocks in `blocks_of(group)` that have a page, in token order.
@@ -48,7 +48,7 @@ class CheckedTransfer {
       if (!is_on_rank(group)) continue;
       const BlockRange blocks = blocks_of(layout.groups()[group]);
       for (std::uint64_t block = blocks.first; block < blocks.end; ++block) {
-        const PageId page = transfer_.page_tables[group][block];
+        const PageId page = page_of(group, block);
         if (page != kNoPage) moves.push_back(hashes_.move(group, block, page));
       }
     }
@@ -84,14 +84,23 @@ class CheckedTransfer {
                   Direction direction, const Pages::State* rank)
       : hashes_(hashes), transfer_(transfer), bounds_(bounds), direction_(direction), rank_(rank) {}
 
+  PageId page_of(std::size_t group, std::uint64_t block) const {
+    return transfer_.page_tables[group][block / blocks_per_page(hashes_.layout().groups()[group])];
+  }
+
+  BlockRange whole_pages(const Group& group) const {
+    return {bounds_.start / page_tokens(group), bounds_.stop / page_tokens(group)};
+  }
+
   BlockRange whole_blocks(const Group& group) const {
-    return {bounds_.start / group.block_tokens, bounds_.stop / group.block_tokens};
+    const BlockRange pages = whole_pages(group);
+    return {pages.first * blocks_per_page(group), pages.end * blocks_per_page(group)};
   }
 
   Status check_table(std::size_t number) const {
     const Group& group = hashes_.layout().groups()[number];
     const std::span table(transfer_.page_tables[number]);
-    const BlockRange blocks = whole_blocks(group);
+    const BlockRange blocks = whole_pages(group);
     if (table.size() < blocks.end) {
       return invalid(
           "the page table of group '{}' has {} entries, and {} tokens need {}; extend "

@@ -4,60 +4,126 @@
 
 #include "client/fetch.h"
 #include "kv/pages.h"
+#include "kv/split_search.h"
 
 namespace tiffin::kv {
+namespace {
+
+// These bound the extra lookups for each group in one call. Beyond them, a block is a miss.
+constexpr std::size_t kMaxSplits = 8;
+constexpr std::size_t kMaxFailedSearches = 4;
+
+}  // namespace
 
 PresenceCache::PresenceCache(const client::Call& call, const PrefixHashes& hashes, Bounds bounds,
                              client::FindOptions options)
     : call_(call), hashes_(hashes), bounds_(bounds), options_(options) {
-  const Layout& layout = hashes.layout();
-  for (std::size_t group = 0; group < layout.groups().size(); ++group) {
-    GroupState& added = groups_.emplace_back();
-    added.block_bytes = layout.block_bytes(group);
-    added.blocks.resize(hashes.block_hashes(group).size());
-    for (std::uint32_t shard = 0; shard < layout.groups()[group].shards; ++shard) {
-      added.shards.emplace_back(layout, group, shard);
-    }
-  }
+  for (const Group& group : hashes.layout().groups()) add_group(0, group.shards, all_layers(group));
 }
 
 PresenceCache::PresenceCache(const client::Call& call, const PrefixHashes& hashes, Bounds bounds,
                              client::FindOptions options, const Pages::State& rank,
                              const Locations& leased)
     : call_(call), hashes_(hashes), bounds_(bounds), options_(options) {
-  for (std::size_t group = 0; group < rank.groups.size(); ++group) {
-    const bool held = rank.groups[group].is_on_rank();
-    GroupState& added = groups_.emplace_back();
-    added.block_bytes = hashes.layout().block_bytes(group);
-    added.first_shard = rank.groups[group].shard;
-    added.blocks.resize(hashes.block_hashes(group).size(),
-                        held ? std::nullopt : std::optional(LookupResult::kMemory));
-    if (held) added.shards.emplace_back(hashes.layout(), group, added.first_shard);
+  for (const Pages::State::GroupMemory& held : rank.groups) {
+    add_group(held.shard, held.is_on_rank() ? held.shards : 0, held.range);
+    if (!held.is_on_rank())
+      std::ranges::fill(groups_.back().splits[0].blocks, LookupResult::kMemory);
   }
   if (client::has_other_nodes(call.session()) && leased.state().describes(hashes))
     add_leased(leased.state());
 }
 
+void PresenceCache::add_group(std::uint32_t first_shard, std::uint32_t shards, LayerRange layers) {
+  const std::size_t number = groups_.size();
+  const Group& group = hashes_.layout().groups()[number];
+  GroupState& added = groups_.emplace_back();
+  added.layer_bytes = layer_bytes(group);
+  added.first_shard = first_shard;
+  added.shards = shards;
+  added.layers = layers;
+  added.found_in.resize(hashes_.block_hashes(number).size());
+  find_or_add_split(number, own_split(group));
+}
+
+std::optional<std::size_t> PresenceCache::find_or_add_split(std::size_t group,
+                                                            const LayerSplit& split) {
+  GroupState& state = groups_[group];
+  const auto known = std::ranges::find(state.splits, split, &SplitState::split);
+  if (known != state.splits.end()) return static_cast<std::size_t>(known - state.splits.begin());
+  if (state.splits.size() == kMaxSplits) return std::nullopt;
+  SplitState& added = state.splits.emplace_back();
+  added.split = split;
+  added.blocks.resize(state.found_in.size());
+  for (const LayerRange range : split) {
+    if (range.intersect(state.layers).size() == 0) continue;
+    for (std::uint32_t i = 0; i < state.shards; ++i) {
+      const ChainId chain{static_cast<std::uint32_t>(group), state.first_shard + i, range};
+      added.chains.emplace_back(chain, KeyMaker(hashes_.layout(), chain));
+    }
+  }
+  return state.splits.size() - 1;
+}
+
+// A lease covers all objects of a block, so one of them stands for the others.
 void PresenceCache::add_leased(const Locations::State& leased) {
   const std::vector<std::uint32_t> nodes = locations_.add_nodes(leased.nodes);
   for (const auto& [first, count, node] : leased.runs) {
-    if (first.group >= groups_.size() || first.shard != groups_[first.group].first_shard) continue;
-    std::vector<std::optional<LookupResult>>& blocks = groups_[first.group].blocks;
-    for (BlockId id = first; id.block - first.block < count && id.block < blocks.size();
+    const auto& [group, shard, layers] = first.chain;
+    if (group >= groups_.size()) continue;
+    GroupState& state = groups_[group];
+    if (shard - state.first_shard >= state.shards || layers.intersect(state.layers).size() == 0)
+      continue;
+    for (ObjectId id = first; id.block - first.block < count && id.block < state.found_in.size();
          ++id.block) {
-      if (blocks[id.block]) continue;
-      blocks[id.block] = LookupResult::kRemote;
+      const LayerSplit* other = leased.split_of(hashes_.layout(), group, id.block);
+      const std::optional<std::size_t> split =
+          other != nullptr ? find_or_add_split(group, *other) : 0;
+      if (!split) continue;
+      if (*split != 0) state.splits[0].blocks[id.block] = LookupResult::kAbsent;
+      state.splits[*split].blocks[id.block] = LookupResult::kRemote;
+      state.found_in[id.block] = static_cast<std::uint8_t>(*split);
       locations_.add(id, nodes[node], leased.is_hot(id));
     }
   }
 }
 
-void PresenceCache::look_up_batch(std::size_t group, std::uint64_t block) {
+bool PresenceCache::has_in_other_split(std::size_t group, std::uint64_t block) {
+  if (!hashes_.layout().groups()[group].canonical) return false;
+  GroupState& state = groups_[group];
+  if (state.found_in[block] != 0) return true;
+  for (std::size_t split = 1; split < state.splits.size() || search_for_split(group, block);
+       ++split) {
+    if (!has_in(group, split, block)) continue;
+    state.found_in[block] = static_cast<std::uint8_t>(split);
+    return true;
+  }
+  return false;
+}
+
+// Returns true if it has added a split.
+bool PresenceCache::search_for_split(std::size_t group, std::uint64_t block) {
+  GroupState& state = groups_[group];
+  if (!status_.ok() || state.searched_blocks.size() == kMaxFailedSearches ||
+      std::ranges::count(state.searched_blocks, block) > 0)
+    return false;
+  const Result<LayerSplit> found =
+      find_split(call_, hashes_.layout(), static_cast<std::uint32_t>(group), state.first_shard,
+                 hashes_.block_hashes(group)[block], SearchScope::kWholeStore);
+  if (!found.ok()) status_ = found.error();
+  const std::size_t next = state.splits.size();
+  if (found.ok() && !found->empty() && find_or_add_split(group, *found) == next) return true;
+  state.searched_blocks.push_back(block);
+  return false;
+}
+
+void PresenceCache::look_up_batch(std::size_t group, std::size_t split, std::uint64_t block) {
   const bool in_cluster = client::has_other_nodes(call_.session());
-  KeyBatch batch;
+  KeyBatch batch{split};
   if (in_cluster) {
-    const Bounds tokens = cluster_batch_bounds(group, block);
+    const Bounds tokens = cluster_batch_bounds(group, split, block);
     for (std::size_t each = 0; each < groups_.size(); ++each) {
+      if (split != 0 && each != group) continue;
       const std::uint64_t block_tokens = hashes_.layout().groups()[each].block_tokens;
       add_to_batch(each, {tokens.start / block_tokens, tokens.stop / block_tokens}, batch);
     }
@@ -71,7 +137,8 @@ void PresenceCache::look_up_batch(std::size_t group, std::uint64_t block) {
       status_.ok() ? look_up(batch, in_cluster) : status_.error();
   if (!results.ok()) status_ = results.error();
   for (std::size_t i = 0; i < batch.ids.size(); ++i) {
-    std::optional<LookupResult>& result = groups_[batch.ids[i].group].blocks[batch.ids[i].block];
+    const ObjectId& id = batch.ids[i];
+    std::optional<LookupResult>& result = groups_[id.chain.group].splits[split].blocks[id.block];
     result = std::max(result.value_or(LookupResult::kMemory),
                       results.ok() ? (*results)[i] : LookupResult::kAbsent);
   }
@@ -79,12 +146,16 @@ void PresenceCache::look_up_batch(std::size_t group, std::uint64_t block) {
 
 // Returns the aligned tokens from `block` on that have about as many keys as one request carries.
 // Full attention is searched forwards, and the other kinds backwards.
-Bounds PresenceCache::cluster_batch_bounds(std::size_t group, std::uint64_t block) const {
+Bounds PresenceCache::cluster_batch_bounds(std::size_t group, std::size_t split,
+                                           std::uint64_t block) const {
   const Layout& layout = hashes_.layout();
   const std::uint64_t step = layout.alignment();
   std::uint64_t keys_per_step = 0;
-  for (std::size_t each = 0; each < groups_.size(); ++each)
-    keys_per_step += groups_[each].shards.size() * (step / layout.groups()[each].block_tokens);
+  for (std::size_t each = 0; each < groups_.size(); ++each) {
+    if (split != 0 && each != group) continue;
+    keys_per_step +=
+        groups_[each].splits[split].chains.size() * (step / layout.groups()[each].block_tokens);
+  }
   const std::uint64_t length =
       std::max<std::uint64_t>(wire::kMaxBlockKeys / keys_per_step, 1) * step;
   const std::uint64_t start = align_down(layout, block * layout.groups()[group].block_tokens);
@@ -95,17 +166,14 @@ Bounds PresenceCache::cluster_batch_bounds(std::size_t group, std::uint64_t bloc
 }
 
 void PresenceCache::add_to_batch(std::size_t group, BlockRange blocks, KeyBatch& batch) const {
-  const GroupState& state = groups_[group];
+  const SplitState& state = groups_[group].splits[batch.split];
   const std::span<const Digest> block_hashes = hashes_.block_hashes(group);
   for (std::uint64_t block = blocks.first; block < std::min(blocks.end, state.blocks.size());
        ++block) {
     if (state.blocks[block]) continue;
-    BlockId id{static_cast<std::uint32_t>(group), state.first_shard,
-               static_cast<std::uint32_t>(block)};
-    for (const KeyMaker& make_key : state.shards) {
-      batch.ids.push_back(id);
+    for (const auto& [chain, make_key] : state.chains) {
+      batch.ids.push_back({chain, static_cast<std::uint32_t>(block)});
       batch.keys.push_back(make_key(block_hashes[block]));
-      ++id.shard;
     }
   }
 }
@@ -118,10 +186,11 @@ Result<std::vector<shm::LookupResult>> PresenceCache::look_up(const KeyBatch& ba
   std::vector<LookupResult> results(keys.size());
   std::vector<std::size_t> missing;
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    const BlockId& id = batch.ids[i];
-    const bool is_hit = lookup[i].size == groups_[id.group].block_bytes;
+    const ObjectId& id = batch.ids[i];
+    const bool is_hit = lookup[i].size == bytes_of(id.chain);
     results[i] = is_hit ? lookup.hit_source(i) : lookup.miss_reason(i);
-    if (lookup[i].is_on_disk()) on_disk_.push_back({id.group, id.block, lookup[i].slot});
+    if (lookup[i].is_on_disk())
+      on_disk_.push_back({id.chain.group, batch.split, id.block, lookup[i].slot});
     if (in_cluster && !lookup[i]) missing.push_back(i);
   }
   if (!missing.empty()) TIFFIN_TRY(find_in_cluster(batch, missing, results));
@@ -137,8 +206,8 @@ Status PresenceCache::find_in_cluster(const KeyBatch& batch, std::span<const std
   const std::vector<std::uint32_t> nodes = locations_.add_nodes(found.nodes);
   for (std::size_t i = 0; i < missing.size(); ++i) {
     const wire::BlockLocation& item = found.items[i];
-    const BlockId& id = batch.ids[missing[i]];
-    const bool is_hit = item.size == groups_[id.group].block_bytes;
+    const ObjectId& id = batch.ids[missing[i]];
+    const bool is_hit = item.size == bytes_of(id.chain);
     if (is_hit) locations_.add(id, nodes[item.node], item.is_hot != 0);
     if (item.size != 0 && !is_hit) {
       results[missing[i]] = LookupResult::kLost;
@@ -150,12 +219,11 @@ Status PresenceCache::find_in_cluster(const KeyBatch& batch, std::span<const std
   return {};
 }
 
-std::vector<BlockId> PresenceCache::ids(std::span<const Move> moves) const {
-  std::vector<BlockId> ids;
+std::vector<ObjectId> PresenceCache::ids(std::span<const Move> moves) const {
+  std::vector<ObjectId> ids;
   for (const Move& move : moves) {
-    const GroupState& state = groups_[move.group];
-    for (std::uint32_t i = 0; i < state.shards.size(); ++i)
-      ids.push_back({move.group, state.first_shard + i, move.number});
+    for (const auto& [chain, make_key] : groups_[move.group].split_of(move.number).chains)
+      ids.push_back({chain, move.number});
   }
   return ids;
 }
@@ -163,9 +231,22 @@ std::vector<BlockId> PresenceCache::ids(std::span<const Move> moves) const {
 std::vector<Digest> PresenceCache::keys(std::span<const Move> moves) const {
   std::vector<Digest> keys;
   for (const Move& move : moves) {
-    for (const KeyMaker& make_key : groups_[move.group].shards) keys.push_back(make_key(move.link));
+    for (const auto& [chain, make_key] : groups_[move.group].split_of(move.number).chains)
+      keys.push_back(make_key(move.link));
   }
   return keys;
+}
+
+Locations PresenceCache::locations(std::uint64_t tokens) const {
+  LocationsBuilder builder = locations_;
+  for (std::uint32_t group = 0; group < groups_.size(); ++group) {
+    const GroupState& state = groups_[group];
+    for (std::uint32_t block = 0; state.splits.size() > 1 && block < state.found_in.size();
+         ++block) {
+      if (state.found_in[block] != 0) builder.add_split(group, block, state.split_of(block).split);
+    }
+  }
+  return builder.build(hashes_, tokens);
 }
 
 void PresenceCache::read_ahead(Bounds bounds) const {
@@ -173,7 +254,8 @@ void PresenceCache::read_ahead(Bounds bounds) const {
   std::vector<OnDisk> wanted = on_disk_;
   std::erase_if(wanted, [&](const OnDisk& entry) {
     const BlockRange needed = needed_blocks(groups[entry.group], bounds);
-    return entry.block < needed.first || entry.block >= needed.end;
+    return entry.block < needed.first || entry.block >= needed.end ||
+           entry.split != groups_[entry.group].found_in[entry.block];
   });
   std::ranges::sort(wanted, {}, [&](const OnDisk& entry) {
     return entry.block * groups[entry.group].block_tokens;
@@ -191,8 +273,10 @@ void PresenceCache::count(Bounds requested, std::uint64_t found, std::uint64_t d
   std::vector<LookupResult> step_results((stop - requested.start) / step, LookupResult::kMemory);
   for (std::size_t group = 0; group < groups_.size(); ++group) {
     const Group& shape = layout.groups()[group];
-    const std::vector<std::optional<LookupResult>>& block_results = groups_[group].blocks;
-    const std::uint64_t keys = groups_[group].shards.size();
+    const GroupState& state = groups_[group];
+    const std::vector<std::optional<LookupResult>>& block_results = state.splits[0].blocks;
+    const std::uint64_t keys = state.splits[0].chains.size();
+    const std::uint64_t bytes = state.layer_bytes * state.layers.size() * state.shards;
     if (keys == 0) continue;
     const auto mark = [&](std::uint64_t block, LookupResult result) {
       LookupResult& marked = step_results[((block * shape.block_tokens) - requested.start) / step];
@@ -200,7 +284,8 @@ void PresenceCache::count(Bounds requested, std::uint64_t found, std::uint64_t d
     };
     const BlockRange hit = needed_blocks(shape, {requested.start, found});
     for (std::uint64_t block = hit.first; block < hit.end; ++block) {
-      const LookupResult result = block_results[block].value_or(LookupResult::kMemory);
+      const LookupResult result =
+          state.split_of(block).blocks[block].value_or(LookupResult::kMemory);
       if (shm::is_hit(result)) mark(block, result);
     }
     const BlockRange rest = needed_blocks(shape, {found, stop});
@@ -210,10 +295,10 @@ void PresenceCache::count(Bounds requested, std::uint64_t found, std::uint64_t d
       // successors cannot exist either, and if it could need a network round trip.
       if (!block_results[block] && result != LookupResult::kAbsent &&
           !call_.session().has_remote_keys())
-        look_up_batch(group, block);
+        look_up_batch(group, 0, block);
       result =
           std::max(block_results[block].value_or(LookupResult::kAbsent), LookupResult::kStranded);
-      counts.add(result, {keys, keys * layout.block_bytes(group)});
+      counts.add(result, {keys, bytes});
       mark(block, result);
     }
   }

@@ -15,6 +15,8 @@ namespace tiffin::kv {
 // Looks up blocks lazily, a batch at a time. A short hit is therefore cheap however long the prompt
 // is, and the cost for a sliding window depends only on the window's length. In a cluster, where
 // each batch costs a round of messages, the first batch covers all groups and the whole range.
+//
+// A canonical block that the engine's own split of the layers lacks is looked up in other splits.
 class PresenceCache {
  public:
   // A block is present only if all of its shards are. has() is called only for blocks within
@@ -27,18 +29,17 @@ class PresenceCache {
                 client::FindOptions options, const Pages::State& rank, const Locations& leased);
 
   bool has(std::size_t group, std::uint64_t block) {
-    if (!groups_[group].blocks[block]) look_up_batch(group, block);
-    return shm::is_hit(groups_[group].blocks[block].value_or(LookupResult::kAbsent));
+    return has_in(group, 0, block) || has_in_other_split(group, block);
   }
   // Returns the first lookup error. The blocks of a failed lookup count as absent.
   Status status() const { return status_; }
 
-  // Returns the keys of these blocks, on every shard that this cache looks up.
+  // Returns the keys of all objects of these blocks that this cache looks up.
   std::vector<Digest> keys(std::span<const Move> moves) const;
-  // Returns the same blocks and shards as keys(), in the same order.
-  std::vector<BlockId> ids(std::span<const Move> moves) const;
-  // Returns where the blocks are that were found on other nodes, for a hit of `tokens`.
-  Locations locations(std::uint64_t tokens) const { return locations_.build(hashes_, tokens); }
+  // Returns the same objects as keys(), in the same order.
+  std::vector<ObjectId> ids(std::span<const Move> moves) const;
+  // Returns the blocks that were found on other nodes or in other splits, for a hit of `tokens`.
+  Locations locations(std::uint64_t tokens) const;
   // Starts reading the blocks that `bounds` needs and that lookups found on disk.
   void read_ahead(Bounds bounds) const;
   // Adds the tokens of `requested` to `counts`, along with the keys and bytes that missed. The hit
@@ -48,28 +49,55 @@ class PresenceCache {
 
  private:
   using LookupResult = shm::LookupResult;
+  // What is known of a group's blocks in one split of its layers.
+  struct SplitState {
+    LayerSplit split;
+    std::vector<std::pair<ChainId, KeyMaker>> chains;  // Those that this cache looks up.
+    std::vector<std::optional<LookupResult>> blocks;   // Unset until the block is looked up.
+  };
   struct GroupState {
-    std::uint64_t block_bytes = 0;
+    const SplitState& split_of(std::uint64_t block) const { return splits[found_in[block]]; }
+
+    std::uint64_t layer_bytes = 0;
+    // The shards and layers to look up.
     std::uint32_t first_shard = 0;
-    std::vector<KeyMaker> shards;
-    std::vector<std::optional<LookupResult>> blocks;  // Unset until the block is looked up.
+    std::uint32_t shards = 0;
+    LayerRange layers;
+    std::vector<SplitState> splits;              // The first is the engine's own.
+    std::vector<std::uint8_t> found_in;          // For each block, an index into `splits`.
+    std::vector<std::uint64_t> searched_blocks;  // Those for which find_split() gave nothing new.
   };
   struct OnDisk {
     std::size_t group;
+    std::size_t split;
     std::uint64_t block;
     shm::Slot slot;
   };
 
-  // The keys of some blocks, each followed by its other shards.
+  // The keys of some blocks in the splits of one index, with each block's objects together.
   struct KeyBatch {
-    std::vector<BlockId> ids;
-    std::vector<Digest> keys;
+    std::size_t split;
+    std::vector<ObjectId> ids = {};
+    std::vector<Digest> keys = {};
   };
 
+  bool has_in(std::size_t group, std::size_t split, std::uint64_t block) {
+    const std::optional<LookupResult>& result = groups_[group].splits[split].blocks[block];
+    if (!result) look_up_batch(group, split, block);
+    return shm::is_hit(result.value_or(LookupResult::kAbsent));
+  }
+  bool has_in_other_split(std::size_t group, std::uint64_t block);
+  bool search_for_split(std::size_t group, std::uint64_t block);
+  void add_group(std::uint32_t first_shard, std::uint32_t shards, LayerRange layers);
+  // Returns the split's index, or nothing if the group has too many.
+  std::optional<std::size_t> find_or_add_split(std::size_t group, const LayerSplit& split);
   void add_leased(const Locations::State& leased);
-  void look_up_batch(std::size_t group, std::uint64_t block);
-  Bounds cluster_batch_bounds(std::size_t group, std::uint64_t block) const;
+  void look_up_batch(std::size_t group, std::size_t split, std::uint64_t block);
+  Bounds cluster_batch_bounds(std::size_t group, std::size_t split, std::uint64_t block) const;
   void add_to_batch(std::size_t group, BlockRange blocks, KeyBatch& batch) const;
+  std::uint64_t bytes_of(const ChainId& chain) const {
+    return groups_[chain.group].layer_bytes * chain.layers.size();
+  }
   Result<std::vector<LookupResult>> look_up(const KeyBatch& batch, bool in_cluster);
   Status find_in_cluster(const KeyBatch& batch, std::span<const std::size_t> missing,
                          std::span<LookupResult> results);

@@ -1,6 +1,5 @@
 // Implements Prompt, the immutable public wrapper of PrefixHashes.
-#include <algorithm>
-
+#include "kv/locations.h"
 #include "kv/prefix_hashes.h"
 #include "util/errors.h"
 
@@ -24,10 +23,21 @@ std::uint64_t Prompt::tokens() const { return hashes_->tokens(); }
 
 std::vector<Digest> Prompt::keys(std::size_t group, std::uint32_t shard,
                                  std::uint64_t first) const {
-  const std::span<const Digest> all = hashes_->block_hashes(group);
-  const std::span<const Digest> block_hashes = all.subspan(std::min(first, all.size()));
-  std::vector<Digest> keys(block_hashes.size());
-  std::ranges::transform(block_hashes, keys.begin(), KeyMaker(layout(), group, shard));
+  return keys(group, shard, first, Locations());
+}
+
+std::vector<Digest> Prompt::keys(std::size_t group, std::uint32_t shard, std::uint64_t first,
+                                 const Locations& leased) const {
+  const std::span<const Digest> block_hashes = hashes_->block_hashes(group);
+  const LayerRange own = own_split(layout().groups()[group]).front();
+  ObjectKeys key_of(layout());
+  std::vector<Digest> keys;
+  for (std::uint64_t block = first; block < block_hashes.size(); ++block) {
+    const LayerSplit* other = leased.state().split_of(layout(), group, block);
+    keys.push_back(
+        key_of({static_cast<std::uint32_t>(group), shard, other != nullptr ? other->front() : own},
+               block_hashes[block]));
+  }
   return keys;
 }
 

@@ -1,4 +1,4 @@
-// RankMoves selects the blocks of a transfer that concern one rank, and computes their keys.
+// RankMoves lists the stored objects that one rank loads or saves in a transfer, and their keys.
 #pragma once
 
 #include <optional>
@@ -10,63 +10,76 @@
 
 namespace tiffin::kv {
 
-// The subset of `moves` whose groups are on this rank, with their keys. A key index refers to this
-// subset, and a position refers to `moves`.
+// A key index refers to this list. The objects of one move are adjacent in it, ordered by their
+// layers and then by shard. The pages and the moves must outlive it.
 class RankMoves {
  public:
-  RankMoves(const Pages::State& pages, std::span<const Move> moves) : pages_(pages), moves_(moves) {
-    for (std::size_t group = 0; group < pages.groups.size(); ++group) {
-      key_makers_.emplace_back(pages.layout, group, pages.groups[group].shard);
-      block_bytes_.push_back(pages.layout.block_bytes(group));
-    }
-    for (std::size_t i = 0; i < moves.size(); ++i) {
-      if (!pages.groups[moves[i].group].is_on_rank()) continue;
-      positions_.push_back(i);
-      // `link` is the block's hash in the prefix chain. The key also covers the group and shard.
-      digests_.push_back(key_makers_[moves[i].group](moves[i].link));
-    }
-    keys_ = as_keys(digests_);
-  }
+  // `found` has the blocks that are stored in another split than the engine's own.
+  static RankMoves to_load(const Pages::State& pages, std::span<const Move> moves,
+                           const Locations::State& found);
+  // Leaves out the blocks of the other savers.
+  static RankMoves to_save(const Pages::State& pages, std::span<const Move> moves);
 
-  std::size_t size() const { return positions_.size(); }
+  RankMoves(RankMoves&&) = default;  // A copy's keys would point into the original.
+
+  std::size_t size() const { return objects_.size(); }
   Keys keys() const { return keys_; }
-  std::size_t position(std::size_t key_index) const { return positions_[key_index]; }
-  std::uint64_t bytes(std::size_t key_index) const { return block_bytes_[move(key_index).group]; }
-
-  // Only full-attention blocks have a parent, since only they are useless without the block before.
-  std::optional<Digest> parent(std::size_t key_index) const {
+  const Digest& digest(std::size_t key_index) const { return digests_[key_index]; }
+  const Move& move(std::size_t key_index) const { return moves_[objects_[key_index].move_index]; }
+  const ChainId& chain(std::size_t key_index) const { return objects_[key_index].chain; }
+  ObjectId id(std::size_t key_index) const { return {chain(key_index), move(key_index).number}; }
+  const Pages::State& pages() const { return pages_; }
+  const Pages::State::GroupMemory& memory(std::size_t key_index) const {
+    return pages_.groups[chain(key_index).group];
+  }
+  Pages::State::Position position(std::size_t key_index) const {
     const Move& block = move(key_index);
-    const bool chained = pages_.layout.groups()[block.group].attention == Attention::kFull;
-    if (!chained || block.number == 0) return std::nullopt;
-    return key_makers_[block.group](block.parent);
+    return memory(key_index).position_of(block.page, block.number, chain(key_index).shard);
   }
 
+  std::uint64_t layer_bytes(std::size_t key_index) const {
+    return layer_bytes_[chain(key_index).group];
+  }
+  std::uint64_t stored_bytes(std::size_t key_index) const {
+    return layer_bytes(key_index) * chain(key_index).layers.size();
+  }
+  // An object of another split may have layers that this rank does not hold.
+  LayerRange held_layers(std::size_t key_index) const {
+    return chain(key_index).layers.intersect(memory(key_index).range);
+  }
+  std::uint64_t held_bytes(std::size_t key_index) const {
+    return layer_bytes(key_index) * held_layers(key_index).size();
+  }
+  // Returns where `layer` starts in the stored object.
+  std::uint64_t offset_of(std::size_t key_index, std::uint32_t layer) const {
+    return layer_bytes(key_index) * (layer - chain(key_index).layers.first);
+  }
+
+  // Appends the regions of the held layers.
   template <class Byte>
   void append_regions(std::size_t key_index, std::vector<BasicRegion<Byte>>& regions) const {
-    pages_.groups[move(key_index).group].append_regions(move(key_index).page, regions);
+    memory(key_index).append_regions(position(key_index), held_layers(key_index), regions);
   }
 
-  // Returns one flag per move: false for this rank's moves, and true for those of other stages.
-  std::vector<bool> initial_done_flags() const {
-    std::vector<bool> done(moves_.size(), true);
-    for (const std::size_t i : positions_) done[i] = false;
-    return done;
-  }
+  // Only full-attention blocks have a parent, since only they are useless without the block before.
+  std::optional<Digest> parent(std::size_t key_index) const;
 
-  const Move& move(std::size_t key_index) const { return moves_[positions_[key_index]]; }
-  const Digest& digest(std::size_t key_index) const { return digests_[key_index]; }
-  BlockId id(std::size_t key_index) const {
-    const Move& block = move(key_index);
-    return {block.group, pages_.groups[block.group].shard, block.number};
-  }
-  const Pages::State& pages() const { return pages_; }
+  // Converts a flag for each key to one for each move, which is true if all of its keys' are.
+  std::vector<bool> done_by_move(const std::vector<bool>& done_by_key) const;
 
  private:
+  struct Object {
+    std::uint32_t move_index;
+    ChainId chain;
+  };
+
+  RankMoves(const Pages::State& pages, std::span<const Move> moves);
+  void add(std::size_t move_index, LayerRange layers, ObjectKeys& key_of);
+
   const Pages::State& pages_;
   std::span<const Move> moves_;
-  std::vector<KeyMaker> key_makers_;
-  std::vector<std::uint64_t> block_bytes_;
-  std::vector<std::size_t> positions_;
+  std::vector<std::uint64_t> layer_bytes_;  // By group.
+  std::vector<Object> objects_;
   std::vector<Digest> digests_;
   std::vector<std::string_view> keys_;
 };

@@ -40,7 +40,7 @@ Status RemoteLoad::find_unknown(std::span<const std::size_t> key_indices, const 
   const std::vector<std::uint32_t> nodes = lookup_.add_nodes(found.nodes);
   for (std::size_t i = 0; i < key_indices.size(); ++i) {
     const wire::BlockLocation& item = found.items[i];
-    if (item.size == selected_.bytes(key_indices[i]))
+    if (item.size == selected_.stored_bytes(key_indices[i]))
       add_hint(key_indices[i], nodes[item.node], item.is_hot != 0);
     lookup_.set_result(key_indices[i], static_cast<shm::LookupResult>(item.lookup_result));
   }
@@ -48,7 +48,7 @@ Status RemoteLoad::find_unknown(std::span<const std::size_t> key_indices, const 
 }
 
 void RemoteLoad::add_hint(std::size_t key_index, std::uint32_t node, bool is_hot) {
-  lookup_.set_hint(key_index, selected_.keys()[key_index], node, selected_.bytes(key_index));
+  lookup_.set_hint(key_index, selected_.keys()[key_index], node, selected_.stored_bytes(key_index));
   if (!is_hot) return;
   const Move& move = selected_.move(key_index);
   pulled_blocks_[move.group] = std::max(pulled_blocks_[move.group], move.number + std::uint64_t{1});
@@ -59,8 +59,7 @@ Status RemoteLoad::run(std::vector<std::size_t>& wanted, std::vector<bool>& load
   if (!call_.session().has_remote_keys()) return {};
   if (call_.session().is_local() && !pulled_blocks_.empty()) {
     TIFFIN_TRY(read_through_node(wanted, copy));
-    std::erase_if(wanted,
-                  [&](std::size_t key_index) { return loaded[selected_.position(key_index)]; });
+    std::erase_if(wanted, [&](std::size_t key_index) { return loaded[key_index]; });
   }
   return read_directly(wanted, loaded);
 }
@@ -86,16 +85,19 @@ Status RemoteLoad::read_directly(std::vector<std::size_t>& wanted, std::vector<b
     std::vector<Target>& buffer = buffers.emplace_back();
     selected_.append_regions(key_index, buffer);
     if (!client::can_receive_into(call_, buffer)) return false;
-    reads.push_back(
-        {key_index,
-         {{.key = selected_.keys()[key_index], .buffer_bytes = selected_.bytes(key_index)},
-          buffer}});
+    const std::uint64_t bytes = selected_.held_bytes(key_index);
+    const transport::Read::Item item{
+        .key = selected_.keys()[key_index],
+        .offset = selected_.offset_of(key_index, selected_.held_layers(key_index).first),
+        .buffer_bytes = bytes,
+        .needs_whole_value = bytes == selected_.stored_bytes(key_index)};
+    reads.push_back({key_index, {item, buffer}});
     return true;
   });
   if (reads.empty()) return {};
   TIFFIN_TRY(client::read_remotely(call_, lookup_, reads));
   for (const auto& [key_index, read] : reads) {
-    if (read.size == selected_.bytes(key_index)) loaded[selected_.position(key_index)] = true;
+    if (read.size == selected_.stored_bytes(key_index)) loaded[key_index] = true;
   }
   return {};
 }

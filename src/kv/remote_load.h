@@ -23,9 +23,9 @@ class RemoteLoad {
 
   // Runs the lookup. Only the blocks that are neither local nor in `hints` cost a request.
   Status look_up(const LoadHints& hints);
-  // Loads the remote blocks of `wanted`, and sets their flags in `loaded`. Those that it reads
-  // through the local node go to `copy`, which must set their flags. It removes the blocks from
-  // `wanted`, except those whose pages are too fragmented for a socket.
+  // Loads the remote blocks of `wanted`, and sets their keys' flags in `loaded`. Those that it
+  // reads through the local node go to `copy`, which must set their flags. It removes the blocks
+  // from `wanted`, except those whose pages are too fragmented for a socket.
   Status run(std::vector<std::size_t>& wanted, std::vector<bool>& loaded, const Copy& copy);
 
  private:

@@ -2,7 +2,7 @@
 
 from tiffin.kv._cache import Cache
 from tiffin.kv._documents import Document, DocumentPages, Rotary, TokenTensor
-from tiffin.kv._layout import Attention, Group, Layout, Media, Pages, Prompt
+from tiffin.kv._layout import Attention, Canonical, Group, Layout, Media, Pages, Prompt
 from tiffin.kv._manager import BlockEvent, BlockManager, ManagerStats, Retention, Sequence
 from tiffin.kv._model import model_groups
 from tiffin.kv._plan import LayerProgress, LeasedPrefix, Moved, Plan
@@ -14,6 +14,7 @@ __all__ = [
     "BlockEvent",
     "BlockManager",
     "Cache",
+    "Canonical",
     "Document",
     "DocumentPages",
     "EndedJob",

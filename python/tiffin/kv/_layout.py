@@ -21,6 +21,18 @@ class Attention(enum.IntEnum):
 
 
 @dataclass(frozen=True)
+class Canonical:
+    """How one engine holds a group that is stored in the canonical form. Keys do not depend on it.
+
+    `page_tokens` is the engine's block size, a multiple of the group's `block_tokens`.
+    `stage_layers` counts the group's layers in each pipeline stage, and is empty for one stage.
+    """
+
+    page_tokens: int = 16
+    stage_layers: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
 class Group:
     """A set of layers whose pages have the same shape. A stored block holds one page per layer.
 
@@ -29,6 +41,9 @@ class Group:
     `context_shards` is the factor of `shards` that splits tokens instead of heads, and
     `block_tokens` counts a block's tokens across all context shards. Each pipeline `stage` has its
     own groups.
+
+    With `canonical`, engines of different shapes share the group's blocks. `layers` then lists the
+    layers of all stages, each shard is one KV head, and `page_shape` is `(block_tokens, width)`.
     """
 
     name: str
@@ -42,8 +57,11 @@ class Group:
     window: int = 0
     context_shards: int = 1
     stage: int = 0
+    canonical: Canonical | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.canonical, Canonical | None):
+            raise InvalidArgument(f"canonical is {self.canonical!r}; give a kv.Canonical or None")
         try:
             object.__setattr__(self, "attention", Attention(self.attention))
         except ValueError:
@@ -89,7 +107,7 @@ class Layout:
         return self._native.digest
 
     def block_bytes(self, group: int) -> int:
-        """Return the size of one stored block of `group`, on one shard."""
+        """Return the size of one block of `group`, on one shard and in all of its layers."""
         return self._native.block_bytes(group)
 
     def first_needed_block(self, group: int, tokens: int) -> int:
@@ -128,9 +146,20 @@ class Prompt:
         longer._native = self._native.extended(tokens)
         return longer
 
-    def keys(self, group: int = 0, shard: int = 0, first: int = 0) -> list[bytes]:
-        """Return the keys of the full blocks from block `first` on, for `store.blocks()`."""
-        return self._native.keys(group, shard, first)
+    def keys(
+        self,
+        group: int = 0,
+        shard: int = 0,
+        first: int = 0,
+        *,
+        locations: _native.Locations | None = None,
+    ) -> list[bytes]:
+        """Return the keys of the full blocks from block `first` on, for `store.blocks()`.
+
+        Each pipeline stage stores its own layers of a canonical block, and these keys are the first
+        stage's. With a lease's `locations`, that is the first stage of the engine that stored it.
+        """
+        return self._native.keys(group, shard, first, locations or _native.Locations())
 
 
 class Pages:
@@ -143,6 +172,12 @@ class Pages:
     `shared` is whether other ranks on this host load the same shard, for all groups or as a list.
     Blocks on other nodes are then read through the local node, and cross the network only once. By
     default, `load_plan` assumes this of a group with one shard, and `load` of no group.
+
+    Ranks that hold the same shard can divide its saves, if they all make the same calls. `savers`
+    then has a pair for each group: this rank's index among those ranks, and their number.
+
+    A canonical group's tensors are `[pages, heads, tokens, width]`, for the layers of this rank's
+    `stage`. Its `shard` is the number of their first head in the model.
     """
 
     def __init__(
@@ -152,6 +187,8 @@ class Pages:
         shard: int | Sequence[int] = 0,
         *,
         shared: bool | Sequence[bool | None] | None = None,
+        stage: int = 0,
+        savers: Sequence[tuple[int, int]] | None = None,
     ) -> None:
         by_group = [() if layers is None else layers for layers in tensors]
         for group, layers in zip(layout.groups, by_group, strict=False):
@@ -161,7 +198,9 @@ class Pages:
             shard = [shard if group.shards > 1 else 0 for group in layout.groups]
         if shared is None or isinstance(shared, bool):
             shared = [shared] * len(layout.groups)
-        self._native = _native.Pages(layout._native, by_group, shard, shared)
+        if savers is None:
+            savers = [(0, 1)] * len(layout.groups)
+        self._native = _native.Pages(layout._native, by_group, shard, shared, stage, savers)
 
     def mark(self) -> object:
         """Return a marker for `after=`: the work queued on the current GPU stream, or None."""

@@ -10,15 +10,15 @@ from tiffin.kv._layout import Prompt
 
 
 class LeasedPrefix(Lease):
-    """A lease on the first `tokens` of a prompt. In a cluster, it also has their locations."""
+    """A lease on the first `tokens` of a prompt. `locations` says where its blocks were found."""
 
     def __init__(self, leased: tuple[int, _native.Lease, _native.Locations]) -> None:
-        self.tokens, native, self._locations = leased
+        self.tokens, native, self.locations = leased
         super().__init__(native)
 
 
 def locations_of(lease: Lease | int | None) -> _native.Locations:
-    return lease._locations if isinstance(lease, LeasedPrefix) else _native.Locations()
+    return lease.locations if isinstance(lease, LeasedPrefix) else _native.Locations()
 
 
 class Plan:
@@ -39,7 +39,8 @@ class Plan:
         """Plan the load that lets a sequence resume at `stop` instead of `start`.
 
         With the prompt's `lease`, the plan carries the nodes that have its blocks, so that the
-        ranks need not look them up.
+        ranks need not look them up. Without it, the ranks also miss the canonical blocks that an
+        engine with other pipeline stages stored.
         """
         transfer = _native.Transfer(page_tables, start, stop)
         return Plan(_native.Plan.for_load(prompt._native, transfer, locations_of(lease)))

@@ -15,7 +15,9 @@ BlockAllocator::BlockAllocator(kv::Pools sizes, kv::ManagerOptions options)
     : sizes_(std::move(sizes)), options_(std::move(options)) {
   for (const kv::Pool& pool : sizes_.pools()) {
     pools_.emplace_back(group_of(sizes_, pools_.size()), pool.pages, options_.partial_reuse);
-    event_key_makers_.emplace_back(sizes_.layout(), pool.groups[0], 0);
+    const auto group = static_cast<std::uint32_t>(pool.groups[0]);
+    event_key_makers_.emplace_back(
+        sizes_.layout(), kv::ChainId{group, 0, kv::all_layers(sizes_.layout().groups()[group])});
   }
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kv/block_manager/reuse.h"
+#include "kv/stored_objects.h"
 
 namespace tiffin::block_manager {
 

@@ -63,9 +63,11 @@ StoredPrefix Offloader::longest_hit(
 std::optional<kv::LeasedPrefix> Offloader::lease(const kv::PrefixHashes& hashes,
                                                  const StoredPrefix& found,
                                                  std::span<const PlacedBlock> blocks) {
-  std::vector<kv::BlockId> ids;
-  for (const kv::Move& move : moves_of(blocks))
-    ids.push_back({move.group, pages_.state().groups[move.group].shard, move.number});
+  std::vector<kv::ObjectId> ids;
+  for (const kv::Move& move : moves_of(blocks)) {
+    const kv::Pages::State::GroupMemory& held = pages_.state().groups[move.group];
+    ids.push_back({{move.group, held.shard, held.range}, move.number});
+  }
   const auto acquire = [&]() -> Result<kv::LeasedPrefix> {
     TIFFIN_LET(call, client::Call::begin(client_, {options_.store_timeout, {}}, ids.size()));
     // The TTL does not matter: the load starts immediately, and drops the lease when it ends.

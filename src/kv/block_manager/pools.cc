@@ -69,6 +69,11 @@ Pools::Pools(Layout layout, const Budget& budget)
 
 Result<Pools> Pools::create(const Layout& layout, const Budget& budget) {
   TIFFIN_TRY(check_budget(budget));
+  if (std::ranges::any_of(layout.groups(),
+                          [](const Group& group) { return group.canonical.has_value(); })) {
+    return invalid(
+        "pools cannot be sized for a canonical group; describe one rank's pages instead");
+  }
   Pools result(layout, budget);
   result.max_tokens_ = largest(budget.max_tokens, [&](std::uint64_t tokens) {
     return result.fits_one_sequence(tokens, budget.memory_bytes);

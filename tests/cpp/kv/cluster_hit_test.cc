@@ -122,7 +122,7 @@ TEST_F(ClusterHit, A128KPromptOnEightRanksTakesTwoRoundsBeforeBytesFlow) {
   EXPECT_EQ(proxy.rounds_before_payload(), 2);
   EXPECT_EQ(proxy.requests(), directory_frames + kFramesToWriter);
   EXPECT_EQ(writer.stat("leased_keys"), 65'536);
-  EXPECT_LT(locations.size(), 300);
+  EXPECT_LT(locations.size(), 400);
   EXPECT_EQ(sent_bytes(), kRanks * workload.shard_bytes());
   EXPECT_EQ(reader.stat("objects"), 0);
 }

@@ -205,6 +205,10 @@ TEST(KeyVectors, MatchTheDocumentedKeys) {
                         kv::Attention{group.value<std::uint8_t>("attention", 0)},
                         group.value("window", 0U), group.value("context_shards", 1U),
                         group.value("stage", 0U)});
+      if (group.contains("canonical")) {
+        groups.back().canonical = {group["canonical"]["page_tokens"],
+                                   group["canonical"]["stage_layers"]};
+      }
     }
     kv::Context context{vector["adapter"], vector["salt"], {}};
     for (const auto& item : vector["media"]) {

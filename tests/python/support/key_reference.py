@@ -39,8 +39,14 @@ def block_keys(case):
         ):
             if group.get(name, default) != default:
                 fields.append((tag, group[name]))
+        if "canonical" in group:
+            fields.append(("K", 1))
     layout = digest(*fields)
-    part = digest(("Y", layout), ("g", case["group"]), ("h", case["shard"]))
+    fields = [("Y", layout), ("g", case["group"]), ("h", case["shard"])]
+    if canonical := case["groups"][case["group"]].get("canonical"):
+        layers = len(case["groups"][case["group"]]["layers"])
+        fields += [("b", 0), ("e", next(filter(None, canonical["stage_layers"]), layers))]
+    part = digest(*fields)
     link = digest(("Y", layout), ("a", case["adapter"]), ("s", case["salt"]))
     size = case["groups"][case["group"]]["block_tokens"]
     media = sorted((item["offset"], item["length"], item["id"]) for item in case["media"])
