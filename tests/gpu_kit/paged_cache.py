@@ -62,6 +62,27 @@ class PagedCache:
             raise AssertionError(f"only {tokens} of {self._blocks * _BLOCK_TOKENS} tokens moved")
 
 
+class CanonicalCache(PagedCache):
+    """One rank of Llama-3-70B with this many of its 8 KV heads. `order` is HND or NHD."""
+
+    _LAYERS, _MODEL_HEADS, _ROW_BYTES = 80, 8, 512
+
+    def __init__(self, harness: Harness, total_bytes: int, heads: int, order: str) -> None:
+        block_bytes = self._LAYERS * heads * _BLOCK_TOKENS * self._ROW_BYTES
+        self._blocks = total_bytes // block_bytes
+        self.bytes = self._blocks * block_bytes
+        self._harness = harness
+        shape, held = (_BLOCK_TOKENS, self._ROW_BYTES), kv.Canonical(_BLOCK_TOKENS)
+        layers = range(self._LAYERS)
+        group = kv.Group("kv", layers, "uint8", shape, shards=self._MODEL_HEADS, canonical=held)
+        self.layout = kv.Layout("kit", [group])
+        axes = (heads, _BLOCK_TOKENS) if order == "HND" else (_BLOCK_TOKENS, heads)
+        tensors = [harness.random_bytes(self._blocks, *axes, self._ROW_BYTES) for _ in layers]
+        self.layers = tensors if order == "HND" else [one.transpose(1, 2) for one in tensors]
+        self.pages = kv.Pages(self.layout, [[*map(harness.on_gpu, self.layers)]])
+        self.tables = [torch.randperm(self._blocks)]
+
+
 def round_trips(
     harness: Harness, store: tiffin.Store, total_bytes: int, page_bytes: int = 8 * KIB
 ) -> bool:

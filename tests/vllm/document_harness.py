@@ -74,14 +74,14 @@ class DocumentRank(Rank):
         self._without_rope = without_rope
         super().__init__(*arguments)
 
-    def _make_model(self, config, cache_config, layer_class):
+    def _make_model(self, config, cache_config):
         size = config.model_config.get_hidden_size()
         self.blocks, self.heads = self.model, {}
         for cache_group in cache_config.kv_cache_groups:
             for name, spec in cache_group.kv_cache_specs.items():
                 if not isinstance(spec, caches.AttentionSpec):
                     continue
-                self.heads[name] = 0 if spec.max_tp_shards else self.worker_ranks.tensor_rank
+                self.heads[name] = self.heads_of(name)[0]
                 torch.manual_seed(ord(name[0]) + 1000 * self.heads[name])
                 with set_current_vllm_config(config):
                     block = Block(spec, self.tensors[name], size, name not in self._without_rope)

@@ -1,6 +1,7 @@
 """Runs real vLLM engines in subprocesses. Run as a script, this file is such a subprocess."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -8,7 +9,12 @@ import subprocess
 import sys
 from multiprocessing.connection import Connection
 
+import numpy as np
+import torch
+
 ON_GPU = os.environ.get("TIFFIN_TEST_GPU") == "1"
+# The variables with which an engine runs the vLLM that `make test-vllm` installs beside the latest.
+PREVIOUS_VLLM = {"PYTHONPATH": f"{sys.prefix}/previous:{os.environ.get('PYTHONPATH', '')}"}
 DEFAULTS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -98,6 +104,20 @@ def set_hook(worker, is_on):
         worker.hook.remove()
 
 
+def read_kv(worker, tables, tokens):
+    """This rank's KV by layer, as bytes of [heads, tokens, width]. A null block gives zeros."""
+    layers, rows = worker.vllm_config.compilation_config.static_forward_context, {}
+    groups = worker.model_runner.kv_cache_config.kv_cache_groups
+    for group, table in zip(groups, tables, strict=True):
+        for name in group.kv_cache_specs:
+            cache = layers[name].kv_cache
+            pages = cache.unflatten(0, (-1, group.block_size // cache.shape[2]))[table].cpu()
+            pages[torch.tensor(table) == 0] = 0
+            by_head = pages.movedim(2, 0).flatten(1, 3)[:, :tokens]
+            rows[name] = by_head.contiguous().view(torch.uint8).numpy()
+    return rows
+
+
 def _serve(channel):
     import vllm
 
@@ -142,6 +162,33 @@ def _serve(channel):
     if llm.llm_engine.vllm_config.speculative_config is not None:
         llm.collective_rpc(record_drafts)
 
+    manager = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager
+    allocate_slots, tables = manager.allocate_slots, {}
+
+    def record_blocks(request, *arguments, **options):
+        """Keep the latest request's blocks, including those that then leave its window."""
+        allocated = allocate_slots(request, *arguments, **options)
+        if request.request_id not in tables:
+            tables.clear()
+        if allocated is not None:
+            now = manager.get_block_ids(request.request_id)
+            before = tables.get(request.request_id, now)
+            tables[request.request_id] = [
+                list(map(max, itertools.zip_longest(*pair, fillvalue=0)))
+                for pair in zip(before, now, strict=True)
+            ]
+        return allocated
+
+    manager.allocate_slots = record_blocks
+
+    def latest_kv(tokens):
+        """The latest request's KV by layer, with the heads of all ranks in order."""
+        ranks = llm.collective_rpc(read_kv, args=(*tables.values(), tokens))
+        return {
+            name: np.concatenate([rank[name] for rank in ranks if name in rank])
+            for name in set().union(*ranks)
+        }
+
     def counter(name):
         return sum(metric.value for metric in llm.get_metrics() if metric.name == name)
 
@@ -154,6 +201,8 @@ def _serve(channel):
         "prefill": lambda ids: run([ids], 1, {"do_remote_decode": True})[0].kv_transfer_params,
         "take_drafts": take_drafts,
         "counter": counter,
+        "version": lambda: vllm.__version__,
+        "latest_kv": latest_kv,
         "sleep": llm.sleep,
         "wake_up": llm.wake_up,
         "reset": llm.reset_prefix_cache,

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from unittest import mock
 
@@ -24,8 +24,10 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as caches
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 from vllm.v1.core import kv_cache_utils as hashing
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -52,6 +54,33 @@ STATE = caches.MambaSpec(BLOCK, shapes=((4, 6), (5,)), dtypes=(torch.bfloat16, t
 def group(manager, specs, dcp_sharded=False, **params):
     config = caches.ManagerConfig(manager, manager.Params(**params))
     return caches.KVCacheGroup(specs, config, BLOCK, dcp_sharded)
+
+
+def with_block_size(cache_group, tokens):
+    specs = cache_group.kv_cache_specs
+    resized = {name: replace(spec, block_size=tokens) for name, spec in specs.items()}
+    return replace(cache_group, kv_cache_specs=resized, block_size=tokens)
+
+
+def on_rank(cache_group, ranks, names):
+    """A group's specs count the whole model's heads. This gives one rank's share of `names`."""
+    return replace(
+        cache_group,
+        kv_cache_specs={
+            name: replace(spec, num_kv_heads=max(1, spec.num_kv_heads // ranks))
+            if isinstance(spec, caches.AttentionSpec)
+            else spec
+            for name, spec in cache_group.kv_cache_specs.items()
+            if name in names
+        },
+    )
+
+
+def uninitialised(module_class, **attributes):
+    module = module_class.__new__(module_class)
+    torch.nn.Module.__init__(module)
+    vars(module).update(attributes)
+    return module
 
 
 def full(**specs):
@@ -83,10 +112,20 @@ class Served:
         return self.request.num_tokens - 1 - self.computed
 
 
+@dataclass
+class RankOptions:
+    layout: KVCacheLayout
+    kernel_block: int | None
+    layer_class: type
+    back_end: str
+    model_heads: dict  # The KV heads of each attention layer, on all ranks together.
+
+
 class Rank:
     """Acts as both a vLLM worker and its model runner."""
 
-    def __init__(self, config, cache_config, worker_ranks, layout, layer_class):
+    def __init__(self, config, cache_config, worker_ranks, options):
+        self.cache_config, self.options, layout = cache_config, options, options.layout
         self.worker_ranks, self.vllm_config, self.model_runner = worker_ranks, config, self
         self.model = torch.nn.ModuleDict()
         self.model.weight = torch.nn.Parameter(torch.zeros(1000))
@@ -104,9 +143,11 @@ class Rank:
                 )
                 raw = torch.zeros(counts[0] * counts[1] * spec.page_size_bytes, dtype=torch.int8)
                 placed = caches.KVCacheTensor(len(raw), names, layer_stride, block_stride)
-                views = caches.create_kv_cache_views(raw, spec, counts[0], layout, placed)
+                views = caches.create_kv_cache_views(
+                    raw, spec, counts[0], layout, placed, options.kernel_block
+                )
                 self.tensors |= zip(names, views, strict=True)
-        self._make_model(config, cache_config, layer_class)
+        self._make_model(config, cache_config)
         with mock.patch("tiffin.vllm._connector.current_worker_ranks", return_value=worker_ranks):
             self.connector = KVConnectorFactory.create_connector(
                 config, KVConnectorRole.WORKER, cache_config
@@ -118,13 +159,33 @@ class Rank:
             name: tensor.view(torch.uint8).numpy() for name, tensor in self.tensors.items()
         }
 
-    def _make_model(self, config, cache_config, layer_class):
-        """The connector looks only at the layers' classes, unless documents are on."""
-        for name in self.tensors:
-            layer = layer_class.__new__(layer_class)
-            torch.nn.Module.__init__(layer)
-            layer.attn_backend = mock.Mock(get_name=lambda: "HARNESS")
-            config.compilation_config.static_forward_context[name] = self.model[name] = layer
+    def _make_model(self, config, cache_config):
+        """The connector looks only at the layers' classes and heads, unless documents are on."""
+        ranks = config.parallel_config.tensor_parallel_size
+        for name in sorted(self.tensors):
+            layer = uninitialised(
+                self.options.layer_class,
+                attn_backend=mock.Mock(get_name=lambda: self.options.back_end),
+                impl=TritonAttentionImpl.__new__(TritonAttentionImpl),
+            )
+            config.compilation_config.static_forward_context[name] = layer
+            self.model[name] = torch.nn.ModuleDict({"attn": layer})
+            if heads := self.options.model_heads.get(name):
+                self.model[name]["qkv_proj"] = uninitialised(
+                    QKVParallelLinear,
+                    tp_size=ranks,
+                    total_num_kv_heads=heads,
+                    num_kv_heads=max(1, heads // ranks),
+                )
+
+    def heads_of(self, name):
+        """The numbers in the whole model of the heads that this rank holds."""
+        ranks, own = (
+            self.vllm_config.parallel_config.tensor_parallel_size,
+            self.tensors[name].shape[1],
+        )
+        first = self.worker_ranks.tensor_rank * self.options.model_heads.get(name, ranks) // ranks
+        return range(first, first + own)
 
     def get_model(self):
         return self.model
@@ -188,16 +249,26 @@ class Harness:
         groups,
         *,
         tp=1,
+        stages=None,
         dcp=1,
+        block=BLOCK,
+        kernel_block=None,
         blocks=64,
         layout="LBNHC",
         lookahead=0,
         role="kv_both",
         layer_class=Attention,
+        back_end="TRITON_ATTN",
         enclose=lambda transfer: transfer,
         **options,
     ):
-        """`enclose` may wrap the connector's configuration in another connector's."""
+        """`stages` has the layers' names for each pipeline stage.
+
+        `enclose` may wrap the connector's configuration in another connector's.
+        """
+        specs = {name: spec for one in groups for name, spec in one.kv_cache_specs.items()}
+        stages = stages or [specs]
+        groups = [with_block_size(one, block) for one in groups]
         transfer = transfer_config(**{"timeout": 60, "lookup_timeout": 60, **settings})
         self.config = config = EngineArgs(
             model=model,
@@ -205,7 +276,7 @@ class Harness:
             dtype="float32",
             enforce_eager=True,
             max_model_len=512,
-            block_size=BLOCK,
+            block_size=block,
             async_scheduling=True,
             kv_transfer_config=KVTransferConfig(**enclose({**transfer, "kv_role": role})),
             **{
@@ -216,11 +287,14 @@ class Harness:
             },
         ).create_engine_config()
         config.parallel_config.tensor_parallel_size = tp
+        config.parallel_config.pipeline_parallel_size = len(stages)
         config.parallel_config.decode_context_parallel_size = dcp
         config.cache_config.num_gpu_blocks = blocks
         config.num_hash_lookahead_tokens = lookahead
         self._configure(config)
-        self.cache_config = cache_config = caches.KVCacheConfig(blocks, [], groups)
+        self.cache_config = cache_config = caches.KVCacheConfig(
+            blocks, [], [on_rank(one, tp, specs) for one in groups]
+        )
         if not IS_0_35:
             cache_config.needs_kv_cache_zeroing = cache_config.has_mamba_layers
         block_size, hash_size = hashing.resolve_kv_cache_block_sizes(cache_config, config)
@@ -231,24 +305,27 @@ class Harness:
         self.scheduler = AsyncScheduler(
             config, cache_config, StructuredOutputManager(config), block_size, hash_size
         )
-        self.ranks = [
-            self._make_rank(
-                config,
-                cache_config,
-                WorkerRanks(0, rank, rank % dcp),
-                KVCacheLayout[layout],
-                layer_class,
-            )
-            for rank in range(tp)
-        ]
+        heads = {name: one.num_kv_heads for name, one in specs.items() if hasattr(one, "head_size")}
+        rank_options = RankOptions(
+            KVCacheLayout[layout], kernel_block, layer_class, back_end, heads
+        )
+        self.ranks = []
+        for (stage, names), rank in itertools.product(enumerate(stages), range(tp)):
+            own = copy.copy(cache_config)
+            own.kv_cache_groups = [on_rank(one, tp, names) for one in groups]
+            worker_ranks = WorkerRanks(stage, rank, rank % dcp)
+            self.ranks.append(self._make_rank(config, own, worker_ranks, rank_options))
         self.model_executor = self._make_executor()
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
             {
-                (0, number): rank.connector.get_handshake_metadata()
-                for number, rank in enumerate(self.ranks)
+                astuple(rank.worker_ranks)[:2]: rank.connector.get_handshake_metadata()
+                for rank in self.ranks
             }
         )
-        self._aggregator = KVOutputAggregator(tp)
+        if self.scheduler_connector is not None:
+            # Tests count objects, so the description must not arrive at some later time.
+            self.scheduler_connector._identity._thread.submit(int).result()
+        self._aggregator = KVOutputAggregator(len(self.ranks))
         self._in_flight = deque()
         self._names = map(str, itertools.count())
         self.hidden_change = ""  # Changes the KV in a way that the connector cannot detect.
@@ -374,7 +451,7 @@ class Harness:
                 hashlib.sha256(before + f"{token} {weights}".encode()).digest()
             )
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        for cache_group, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+        for cache_group, table in zip(rank.cache_config.kv_cache_groups, tables, strict=True):
             read, written = _positions(cache_group, stop - count, stop)
             dcp_size = (
                 self.config.parallel_config.decode_context_parallel_size
@@ -383,15 +460,22 @@ class Harness:
             )
             for name, spec in cache_group.kv_cache_specs.items():
                 rank.connector.wait_for_layer_load(name)
-                heads = 0 if getattr(spec, "max_tp_shards", None) else rank.worker_ranks.tensor_rank
+                cache, heads = rank.bytes[name], rank.heads_of(name)
+                span = cache_group.block_size * dcp_size
                 for at in (*read, *written):
                     if at % dcp_size != rank.worker_ranks.context_rank % dcp_size:
                         continue
-                    slot = at % (BLOCK * dcp_size) // dcp_size % spec.num_states
-                    cell = rank.bytes[name][table[at // (BLOCK * dcp_size)], :, slot]
-                    value = hashlib.shake_128(
-                        served.token_digests[at] + f"{name} {heads}".encode()
-                    ).digest(cell.size)
+                    slot = (
+                        table[at // span] * spec.num_states
+                        + at % span // dcp_size % spec.num_states
+                    )
+                    cell = cache[slot // cache.shape[2], :, slot % cache.shape[2]]
+                    value = b"".join(
+                        hashlib.shake_128(
+                            served.token_digests[at] + f"{name} {head}".encode()
+                        ).digest(cell.shape[1])
+                        for head in heads
+                    )
                     if at >= stop - count:
                         cell.flat = memoryview(value)
                     assert cell.tobytes() == value, f"wrong KV in layer {name} at token {at}"

@@ -4,6 +4,7 @@ import pytest
 from vllm.lora.request import _TensorLoRARequest
 
 from harness_workers import ADAPTER_CONFIG, adapter, adapter_tensors
+from stored import kv_objects
 
 pytestmark = pytest.mark.every_version
 
@@ -124,6 +125,6 @@ def test_an_adapter_that_is_edited_in_memory_skips_the_store(make_harness, folde
     harness, request = make_harness(), adapter(1, folder / "a", 1)
     assert hits(harness, request, PROMPT) == [0]
     harness.model_executor.collective_rpc(lambda rank: tensor(rank.adapters).add_(1))
-    assert [*hits(harness, request, PROMPT, OTHER), store.stats()["puts"]] == [0, 0, 8]
+    assert [*hits(harness, request, PROMPT, OTHER), kv_objects(store)] == [0, 0, 16]
     load(harness, adapter(1, folder / "a", load_inplace=True))
     assert hits(harness, request, PROMPT) == [128]

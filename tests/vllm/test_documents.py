@@ -8,7 +8,6 @@ import pytest
 import torch
 from vllm.config import KVEventsConfig, ModelConfig
 from vllm.distributed.kv_events import BlockStored
-from vllm.v1 import kv_cache_interface as caches
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
@@ -76,9 +75,7 @@ def test_unaligned_documents_in_another_order_and_engine(make, store_documents, 
 
 
 def test_a_block_of_several_kernel_pages(make, store_documents, serve):
-    halves = partial(caches.create_kv_cache_views, kernel_block_size=8)
-    with mock.patch.object(caches, "create_kv_cache_views", halves):
-        harness = make()
+    harness = make(kernel_block=8)
     assert harness.ranks[0].tensors["a"].shape[2] == 8
     store_documents(harness, A, B)
     assert serve(harness, [B, A])["document_tokens"] == [50, 37]
@@ -103,7 +100,7 @@ def test_each_distinct_rank_has_a_copy(make, store_documents, serve, store, grou
 
 
 def test_several_groups_and_layerwise_loads(make, store_documents, serve):
-    with mock.patch("tiffin.vllm._internals.cache._LAYERS_THAT_WAIT", [Layer]):
+    with mock.patch("tiffin.vllm._internals.cache.STANDARD_LAYERS", [Layer]):
         harness = make(full(), full(c=KV), settings={"layerwise": True})
     assert [report["reused_tokens"] for report in store_documents(harness, A, B)] == [0, 16]
     assert serve(harness, [B, A])["document_tokens"] == [50, 37]

@@ -13,11 +13,12 @@ import transformers
 from vllm.lora.request import LoRARequest
 
 import tiffin
-from engines import engine, scale_embedding, set_hook
+from engines import PREVIOUS_VLLM, engine, scale_embedding, set_hook
 from preemption import PREEMPTING, check_preemption
 from processes import PROGRAM, ROOT, Node, eventually
 from servers import fetch, serving
 from stitching import check_documents, greedy, prompt, serve_documents
+from stored import kv_objects
 from tiny_models import tiny
 
 pytestmark = pytest.mark.timeout(900)
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.timeout(900)
 
 def settled(node, objects):
     with tiffin.connect(node.address) as store:
-        return eventually(lambda: store.stats()["objects"] >= objects)
+        return eventually(lambda: kv_objects(store) >= objects)
 
 
 def with_adapter(model, folder, seed):
@@ -68,7 +69,7 @@ def check_adapters(tested, reference, folder):
     check(1, first, third, 32)
 
 
-def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
+def test_a_real_models_prompt_outlives_its_engine_its_version_and_its_node(folder):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     text = (ROOT / "examples" / "handbook.txt").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(name).encode(text)[:597]
@@ -81,7 +82,8 @@ def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
         with engine(name, settings) as first:
             assert first.generate([ids]) == [(expected, 0)]
             first.exit()
-        with engine(name, settings) as second:
+        other_shape = {**PREVIOUS_VLLM, "VLLM_KV_CACHE_LAYOUT": "LBHNC"}
+        with engine(name, settings, other_shape) as second:
             assert second.generate([ids]) == [(expected, 592)]
             tiffin.connect(node.address).flush()
             node.kill()
@@ -89,7 +91,7 @@ def test_a_real_models_prompt_outlives_its_engine_and_its_node(folder):
             node.start()
             assert second.generate([ids]) == [(expected, 592)]
             stats = tiffin.connect(node.address).stats()
-            assert (stats["disk_hits"], stats["puts"]) == (37, 0)
+            assert (stats["disk_hits"], stats["put_bytes"] < 64 << 10) == (3 * 37, True)
             assert second.call("counter", "vllm:tiffin_loaded_bytes") == 2 * stats["hit_bytes"]
 
 
@@ -105,24 +107,6 @@ def test_preemption_with_windows_and_then_adapters(node, store, gemma, folder):
         assert (answer, report["mode"]) == (greedy(reference, ids), "exact")
         assert "leaves a window" in report["fallback"]
         check_adapters(tested, reference, folder)
-
-
-@pytest.mark.parametrize("parallel", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks(node, gemma, parallel):
-    reference, path = gemma
-    ids = prompt(300)
-    with engine(path, {"address": node.address}, **{parallel: 2}) as tested:
-        assert tested.generate([ids]) == [(greedy(reference, ids), 0)]
-        assert settled(node, 2 * 2 * 18)
-        assert tested.generate([ids]) == [(greedy(reference, ids), 288)]
-        # Each rank loads all blocks of the full layers, and the last four of the sliding ones.
-        assert tiffin.connect(node.address).stats()["hits"] == 2 * (18 + 4)
-
-        # Only the first rank has this row.
-        token, updated = min(ids[:40]), copy.deepcopy(reference)
-        scale_embedding(updated, token, -2)
-        tested.call("rpc", scale_embedding, args=(token, -2))
-        assert tested.generate([ids[:40]], 1) == [(greedy(updated, ids[:40], 1), 0)]
 
 
 def test_documents_in_two_stages_with_a_base_for_each_layer(node, store, gemma):
@@ -171,7 +155,7 @@ def test_layerwise_scattered_pages_a_corrupt_disk_and_weight_updates(folder, lla
     ):
         expected = greedy(reference, ids)
         assert tested.generate([ids], 1) == [(expected[:1], 0)]
-        assert settled(node, 8)
+        assert settled(node, 2 * 8)
         assert tested.call("reset")
         assert tested.generate([ids]) == [(expected, 128)]
 

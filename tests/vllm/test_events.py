@@ -101,3 +101,13 @@ def test_events_distinguish_blocks_on_disk_and_on_other_nodes(make_harness, fold
             )
         near.wait_for(CPU_LOCAL=5, STORAGE_LOCAL=3)
         far.wait_for(CPU_REMOTE=5, STORAGE_REMOTE=3)
+
+
+def test_events_describe_blocks_that_another_shape_of_engine_stored(make_harness, store):
+    make_harness(tp=2, stages=["a", "b"]).serve(PROMPT)
+    router = Router(make_harness, block=32)
+    assert router.harness.serve(PROMPT) == 128
+    router.wait_for(CPU_LOCAL=4)
+    assert {event.block_size for event in router.stored} == {32}
+    store.namespace(router.harness.sent_metadata[-1].namespace).invalidate()
+    router.wait_for()

@@ -115,7 +115,7 @@ def test_a_load_follows_the_writes_of_earlier_steps_but_not_its_own(make_harness
 
     with (
         mock.patch.object(harness, "_forward", enqueue),
-        mock.patch.object(rank.connector._worker._to_load, "mark", mark),
+        mock.patch.object(rank.connector._worker._pages, "mark", mark),
         mock.patch.object(kv.Cache, name, load_after),
     ):
         harness.run(until=lambda: running.computed > 12)

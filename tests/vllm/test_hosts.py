@@ -49,7 +49,7 @@ def test_ranks_may_use_different_nodes_of_one_cluster(make_harness, folder, erro
         cluster.start(2, "--token-file", folder / "token")
         near, far = cluster.nodes
         settings = {"address": near.address, "token_file": str(folder / "token")}
-        # A latent is saved by the first rank alone, so the other host reads it over the network.
+        # Each rank saves half of a latent, and reads the other half over the network.
         cases = [(full(), far.address), (full(a=LATENT), far.address)]
         for number, (group, address) in enumerate([*cases, (full(), f"tcp://{near.listen}")]):
             harness = make_harness(group, kind=TwoHosts, settings=settings, other_address=address)
@@ -65,7 +65,7 @@ def test_a_latent_from_another_engine_crosses_the_network_once(make_harness, fol
             for node in cluster.nodes
         )
         assert [saver.serve(PROMPT), loader.serve(PROMPT)] == [0, 128]
-        assert writer.stats()["sent_bytes"] == writer.stats()["put_bytes"]
+        assert writer.stats()["sent_bytes"] == 128 * 576 * 2
         assert reader.stats()["borrowed_blocks"] == 8
 
 
@@ -87,7 +87,7 @@ def test_ranks_read_from_the_nodes_in_their_plan(make_harness, folder):
         with mock.patch.object(kv.Cache, "load_plan", load_without_the_node):
             assert loader.serve(PROMPT) == 128
         cluster.nodes[1].resume()
-        assert writer.stats()["sent_bytes"] == writer.stats()["put_bytes"]
+        assert writer.stats()["sent_bytes"] == 128 * 2 * 64
 
 
 @pytest.mark.every_version

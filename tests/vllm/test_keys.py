@@ -11,6 +11,7 @@ from vllm import envs
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 
 from harness import Harness
+from stored import kv_objects
 from tiffin.vllm._internals import settings
 
 PROMPT = range(1, 134)
@@ -66,7 +67,7 @@ def test_nothing_is_stored_after_media_with_a_clients_uuid(make_harness, store, 
     harness = make_harness(kind=WithEncoder, lookahead=lookahead)
     media = [image("content:cat", offset=3), image("uuid:img-0", offset=48), image("c", offset=90)]
     assert [harness.serve(PROMPT, 40, mm_features=media) for _ in range(2)] == [0, hit]
-    assert store.stats()["objects"] == hit // 16
+    assert kv_objects(store) == 2 * hit // 16
 
 
 def test_kv_built_on_a_stale_encoder_output_is_not_saved(make_harness):
@@ -142,7 +143,7 @@ def test_any_other_setting_or_variable_keeps_engines_apart(make_harness, monkeyp
 
 def test_media_settings_and_unknown_settings_change_the_digest(make_harness):
     config = make_harness().config
-    digests = {settings.settings_digest(config)}
+    digests = {repr(settings.describe_settings(config))}
     config.model_config.multimodal_config = media = configs.MultiModalConfig()
     later = dataclasses.make_dataclass("CacheConfig", ["of_a_later_version"])
     changes = [
@@ -155,7 +156,7 @@ def test_media_settings_and_unknown_settings_change_the_digest(make_harness):
     ]
     for owner, name, value in changes:
         setattr(owner, name, value)
-        digests.add(settings.settings_digest(config))
+        digests.add(repr(settings.describe_settings(config)))
     assert len(digests) == len(changes) + 1
 
 

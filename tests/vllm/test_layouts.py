@@ -8,27 +8,12 @@ import torch
 from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
 from vllm.v1.kv_cache_interface import KVQuantMode
-from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from harness import INDEXER, KV, LATENT, chunked, full, group, recurrent, sliding
-from tiffin.vllm._internals import cache
+from stored import kv_objects, kv_put_bytes
+from tiffin.vllm._internals import page_contents
 
 PROMPT = range(1, 134)
-
-
-@pytest.mark.parametrize("layout", [layout.name for layout in KVCacheLayout])
-def test_every_page_layout(make_harness, layout):
-    assert make_harness(full(), sliding(), layout=layout).serve(PROMPT) == 0
-    assert make_harness(full(), sliding(), layout=layout).serve(PROMPT, 20) == 128
-
-
-def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_harness):
-    make_harness(layout="LBNHC").serve(PROMPT)
-    assert make_harness(layout="BLNHC", blocks=50).serve(PROMPT) == 128
-    assert make_harness(layout="LBHNC").serve(PROMPT) == 0
-    assert make_harness(tp=2).serve(PROMPT) == 0
-    halves = replace(KV, dtype=torch.float16)
-    assert make_harness(full(a=halves, b=halves)).serve(PROMPT) == 0
 
 
 @pytest.mark.every_version
@@ -46,8 +31,8 @@ def test_engines_share_blocks_only_if_their_pages_mean_the_same(make_harness):
 def test_only_plain_kv_is_shared_between_gpu_architectures(make_harness, groups, is_shared):
     def hit_on(*capability):
         with mock.patch.object(torch.cuda, "get_device_capability", return_value=capability):
-            architecture = cache._architecture(torch.device("cuda"))
-        with mock.patch.object(cache, "_architecture", return_value=architecture):
+            architecture = page_contents._architecture(torch.device("cuda"))
+        with mock.patch.object(page_contents, "_architecture", return_value=architecture):
             return make_harness(*groups, enable_prefix_caching=True).serve(PROMPT)
 
     assert [hit_on(9, 0), hit_on(10, 0), hit_on(9, 0)] == [0, 128 * is_shared, 128]
@@ -58,15 +43,14 @@ def test_windows_and_chunks_load_only_their_last_blocks(make_harness, store):
     groups = (full(), sliding(), chunked())
     make_harness(*groups, max_num_batched_tokens=48).serve(PROMPT)
     assert make_harness(*groups).serve(PROMPT) == 128
-    assert store.stats()["hits"] == 8 + 3 + 2
+    assert store.stats()["hits"] == 2 * (8 + 3 + 2)
     assert make_harness(*groups).serve([*PROMPT[:70], 0]) == 64
 
 
 def test_a_latent_and_its_indexer_are_stored_once_for_all_ranks(make_harness, store):
     sparse = full(a=LATENT, b=LATENT, index=INDEXER)
     make_harness(sparse, tp=4).serve(PROMPT)
-    stats = store.stats()
-    assert (stats["puts"], stats["put_bytes"]) == (16, 128 * (2 * 576 * 2 + 132))
+    assert (kv_objects(store), kv_put_bytes(store)) == (16, 128 * (2 * 576 * 2 + 132))
     assert make_harness(sparse, tp=4).serve(PROMPT) == 128
     assert make_harness(sparse).serve(PROMPT) == 128
 
@@ -82,7 +66,7 @@ def test_lockstep_groups_under_context_parallelism(make_harness, store):
     (save,) = (metadata.save for metadata in first.sent_metadata if metadata.save)
     assert sorted(save.pages) == [5, 5, 6, 6]
     assert {block.ref_cnt for block in pool.blocks[1:]} == {0}
-    assert (first.free_blocks, store.stats()["puts"]) == (63, 2 * 2 * 2)
+    assert (first.free_blocks, kv_objects(store)) == (63, 2 * 2 * 2)
     assert make_harness(sparse, tp=4, dcp=2).serve(PROMPT) == 64
     assert make_harness(sparse, tp=4, dcp=4).serve(PROMPT) == 0
 

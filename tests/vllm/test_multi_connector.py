@@ -28,7 +28,7 @@ def test_a_handoff_is_left_to_the_other_connector(make_harness, store, block_cal
     # The store has a shorter prefix, and the rest is late. Neither may hold up the transfer.
     decode = harness.add(PROMPT, 20, transfer_params=prefill.handoff)
     harness.run(until=decode.request.is_finished)
-    assert (decode.reused, store.stats()["hits"]) == (132, 2)
+    assert (decode.reused, store.stats()["hits"]) == (132, 2 * 2)
     gate.set()
     harness.run()
     assert (harness.serve([*PROMPT, *[7] * 20]), harness.free_blocks) == (144, 63)

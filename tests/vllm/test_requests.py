@@ -12,6 +12,7 @@ import tiffin
 from clusters import Cluster
 from harness import KV, full, sliding
 from processes import eventually
+from stored import kv_objects, kv_put_bytes
 from tiffin import kv
 from tiffin.vllm import TiffinConnector
 from tiffin.vllm._settings import read_settings
@@ -25,7 +26,7 @@ def test_nothing_is_saved_twice(make_harness, store, caching):
     for _ in range(6):
         harness.add(PROMPT, 30)
     harness.run()
-    assert store.stats()["put_bytes"] == 10 * 2 * 16 * 64
+    assert kv_put_bytes(store) == 10 * 2 * 16 * 64
     assert harness.serve([*PROMPT, *[7] * 30]) == 160
 
 
@@ -33,7 +34,7 @@ def test_the_engines_own_hit_is_extended(make_harness, store):
     make_harness().serve(PROMPT)
     harness = make_harness(enable_prefix_caching=True)
     assert [harness.serve(PROMPT[:50]), harness.serve(PROMPT)] == [48, 128]
-    assert store.stats()["hits"] == 8
+    assert store.stats()["hits"] == 2 * 8
 
 
 def test_engines_on_other_nodes_and_with_no_node_share_a_prefix(make_harness, folder):
@@ -54,7 +55,7 @@ def test_requests_and_settings_can_opt_out(make_harness, store):
     harness = make_harness(settings={"save_generated": False})
     harness.serve(PROMPT, transfer_params={"skip_save": True})
     assert harness.serve(PROMPT, 40, transfer_params={"tiffin_tokens": "many"}) == 0
-    assert store.stats()["objects"] == 8
+    assert kv_objects(store) == 2 * 8
     assert [harness.serve(PROMPT, transfer_params={"skip_load": True}), harness.serve(PROMPT)] == [
         0,
         128,

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.request import RequestStatus
 
 from harness import LATENT, Harness, Rank, full
+from stored import kv_objects
 from tiffin.vllm import _files
 from tiffin.vllm._internals.config import describe_engine
 from tiffin.vllm._tensor_digests import checksum
@@ -110,10 +111,10 @@ def test_how_often_the_weights_are_checksummed(make_harness, kind, frozen, passe
 def test_a_request_that_runs_across_an_update_is_not_saved(make_harness, store):
     harness = make_harness()
     served = harness.add(PROMPT, 60)
-    harness.run(until=lambda: served.computed > 135 and store.stats()["objects"] == 8)
+    harness.run(until=lambda: served.computed > 135 and kv_objects(store) == 16)
     update(harness)
     harness.run()
-    assert store.stats()["objects"] == 8
+    assert kv_objects(store) == 16
     assert [harness.serve(PROMPT), harness.serve(PROMPT)] == [0, 128]
 
 
@@ -165,7 +166,7 @@ def test_nothing_is_read_while_the_engine_sleeps_or_an_update_is_open(
         harness.model_executor.collective_rpc("sleep", kwargs={"level": 2})
         harness.step()
         with mock.patch.object(Rank, "has_incomplete_weight_update", return_value=True):
-            assert [harness.serve(PROMPT), store.stats()["puts"], read.called] == [0, 0, False]
+            assert [harness.serve(PROMPT), kv_objects(store), read.called] == [0, 0, False]
     assert warnings() == ["the store is not used while a weight update is not complete"]
     harness.model_executor.collective_rpc("reload_weights", args=(0,))
     assert [make_harness().serve(PROMPT), harness.serve(PROMPT)] == [0, 128]
@@ -210,7 +211,7 @@ def test_hooks_and_patches_bypass_the_store_and_warn_once(make_harness, store, w
     for number, (reason, patch) in enumerate(PATCHES.items(), 1):
         undo = patch(harness.ranks[0].model)
         try:
-            assert [harness.serve(PROMPT), harness.serve(OTHER), store.stats()["puts"]] == [0, 0, 8]
+            assert [harness.serve(PROMPT), harness.serve(OTHER), kv_objects(store)] == [0, 0, 16]
         finally:
             undo()
         assert (len(warnings()), reason in warnings()[-1]) == (number, True)
@@ -306,7 +307,7 @@ def test_a_reset_of_the_connector_drops_the_blocks(make_harness, store, series, 
         update(harness, int(is_seen))
         harness.hidden_change = "updated"
         assert harness.scheduler.reset_prefix_cache(reset_connector=True)
-    assert store.stats()["objects"] == 0
+    assert kv_objects(store) == 0
     assert [harness.serve(PROMPT) for harness in harnesses] == [0, shared]
     # An engine that starts from the files still has the old weights.
     assert make_harness(settings={"update_series": series}).serve(PROMPT) == 0
@@ -316,12 +317,12 @@ def test_a_reset_of_the_connector_drops_the_blocks(make_harness, store, series, 
 def test_kv_that_survives_a_reset_in_the_engine_is_not_saved(make_harness, store, pool_too):
     harness = make_harness(enable_prefix_caching=True)
     served = harness.add(PROMPT, 60)
-    harness.run(until=lambda: served.computed > 140 and store.stats()["objects"] == 8)
+    harness.run(until=lambda: served.computed > 140 and kv_objects(store) == 16)
     if pool_too:
         assert not harness.scheduler.reset_prefix_cache(reset_connector=True)
     else:
         assert harness.scheduler.reset_connector_cache()
     harness.run()
-    assert (harness.serve(PROMPT), store.stats()["objects"]) == (128, 0)
+    assert (harness.serve(PROMPT), kv_objects(store)) == (128, 0)
     assert harness.scheduler.reset_prefix_cache()
-    assert (harness.serve(PROMPT), store.stats()["objects"]) == (0, 8)
+    assert (harness.serve(PROMPT), kv_objects(store)) == (0, 16)

@@ -16,8 +16,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from tiffin.errors import Error, InvalidArgument
-from tiffin.vllm import _cache_layout, _hosts
+from tiffin.vllm import _hosts
 from tiffin.vllm._client import ConnectorClient
+from tiffin.vllm._handshakes import merge_handshakes
 from tiffin.vllm._internals.block_pool import BlockPool
 from tiffin.vllm._internals.cache import current_worker_ranks, describe_cache
 from tiffin.vllm._internals.callers import (
@@ -29,7 +30,7 @@ from tiffin.vllm._internals.config import describe_engine
 from tiffin.vllm._internals.documents import describe_documents
 from tiffin.vllm._internals.events import KvEventFactory
 from tiffin.vllm._internals.registry import register_by_name
-from tiffin.vllm._internals.settings import settings_digest
+from tiffin.vllm._internals.settings import describe_settings
 from tiffin.vllm._internals.workers import WorkerRpc
 from tiffin.vllm._log import log
 from tiffin.vllm._messages import (
@@ -131,8 +132,8 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         except Error as error:
             self._handshake = HandshakeMetadata(refusal=str(error))
             return
-        self._handshake = HandshakeMetadata(cache.parts, document_refusal=_DOCUMENTS_ARE_OFF)
-        if not self._settings.documents or not cache.parts:
+        self._handshake = HandshakeMetadata(cache.layers, document_refusal=_DOCUMENTS_ARE_OFF)
+        if not self._settings.documents or not cache.layers:
             return
         try:
             documents = describe_documents(*arguments)
@@ -141,7 +142,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
             return
         self._worker.register_documents(documents)
         self._handshake = HandshakeMetadata(
-            cache.parts, document_format=documents.pages.format, has_rope=documents.has_rope
+            cache.layers, document_format=documents.pages.format, has_rope=documents.has_rope
         )
 
     def unregister_kv_caches(self) -> None:
@@ -204,6 +205,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         events = KvEventFactory(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
         self._scheduler = Scheduler(
             self._engine,
+            describe_settings(self._vllm_config),
             pool,
             events,
             workers,
@@ -281,9 +283,7 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
                 "MultiConnector"
             )
         _hosts.check_one_store(ranks.values(), self._client)
-        return _cache_layout.merge_handshakes(
-            ranks, self._engine.ranks, settings_digest(self._vllm_config)
-        )
+        return merge_handshakes(ranks, self._engine.ranks)
 
 
 register_by_name(TiffinConnector)

@@ -26,4 +26,8 @@ class EngineInfo:
     lookahead: int  # A draft model's KV for a token depends on this many later tokens.
     is_kv_unsplit: bool  # Every tensor-parallel rank holds all of the KV, as with MLA.
     media_refusal: str  # If set, why the content of media cannot be identified.
+    model_name: str
+    version: str  # vLLM's.
+    # If set, why equal files do not give equal weights with any number of ranks.
+    files_refusal: str
     sources: tuple[WeightSource, ...]  # The target model's, and then the draft model's.

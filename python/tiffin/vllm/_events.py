@@ -13,6 +13,7 @@ from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
 from tiffin.vllm._internals.events import EventBlock, KvEventFactory, Location
 from tiffin.vllm._messages import TransferSetup
+from tiffin.vllm._transfers import Transfer
 
 # Beyond this many blocks, the oldest are published as removed.
 _MAX_PUBLISHED = 1 << 19
@@ -43,14 +44,10 @@ class KvEventPublisher:
     def is_busy(self) -> bool:
         return bool(self._work)
 
-    def publish_blocks(
-        self, namespace: str, request: Any, prompt: kv.Prompt, start: int, stop: int
-    ) -> None:
-        """Queue events for the blocks in this token range that the store holds."""
+    def publish_blocks(self, namespace: str, prompt: kv.Prompt, transfer: Transfer) -> None:
+        """Queue events for the blocks of an ended transfer that the store holds."""
         if len(self._work) < _MAX_QUEUED:
-            self._work.append(
-                self._thread.submit(self._add, namespace, request, prompt, start, stop)
-            )
+            self._work.append(self._thread.submit(self._add, namespace, prompt, transfer))
 
     def remove_all(self) -> None:
         self._work.append(self._thread.submit(lambda: self._remove(list(self._published))))
@@ -91,14 +88,17 @@ class KvEventPublisher:
             ]
         return [None] * len(keys)
 
-    def _add(
-        self, namespace: str, request: Any, prompt: kv.Prompt, start: int, stop: int
-    ) -> list[Any]:
+    def _add(self, namespace: str, prompt: kv.Prompt, transfer: Transfer) -> list[Any]:
         blocks: dict[bytes, EventBlock] = {}
-        for group_id, group in self._groups.items():
-            size = self._layout.groups[group].block_tokens
-            hashed = self._factory.blocks(request, group_id, size, start // size, stop // size)
-            blocks.update(zip(prompt.keys(group, 0, start // size), hashed, strict=False))
+        for group_id, number in self._groups.items():
+            group = self._layout.groups[number]
+            size = group.block_tokens if group.canonical is None else group.canonical.page_tokens
+            first, end = transfer.start // size, transfer.stop // size
+            hashed = self._factory.blocks(transfer.state.request, group_id, size, first, end)
+            # One of vLLM's blocks may be several stored ones. The last of those is evicted first.
+            step = size // group.block_tokens
+            keys = prompt.keys(number, 0, first * step, locations=transfer.locations)
+            blocks.update(zip(keys[step - 1 :: step], hashed, strict=False))
         events = self._update(namespace, blocks)
         surplus = max(0, len(self._published) - _MAX_PUBLISHED)
         return events + self._remove(list(itertools.islice(self._published, surplus)))

@@ -18,7 +18,7 @@ from tiffin.vllm._engine_info import WeightSource
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 # The files other than weights that affect the computation.
-_SETTING_FILES = ("*.py", "adapter_config.json", "*quant*config.json")
+_SETTING_FILES = ("*.py", "adapter_config.json", "*quant*config.json", "*.index.json")
 _CHUNK_BYTES = 16 << 20
 # Timestamps are coarse, so a file this recent can change again and keep its timestamp.
 _SETTLE_NANOSECONDS = 2 * 10**9

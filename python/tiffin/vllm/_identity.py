@@ -1,23 +1,27 @@
 """Tracks which weights and code the workers run, and derives the blocks' namespace from them."""
 
 import contextlib
-import hashlib
 import secrets
+import time
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import tiffin
-from tiffin import kv
 from tiffin._adapter.client import ReconnectingClient
+from tiffin.vllm import _description
 from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._files import model_files
 from tiffin.vllm._internals.workers import RpcEffect, WorkerRpc
 from tiffin.vllm._log import log
-from tiffin.vllm._messages import ModelState
+from tiffin.vllm._messages import ModelState, TransferSetup
 from tiffin.vllm._settings import Settings
 
 _MAX_NAMESPACES = 64
+# A running engine puts its description this often, in case the node has restarted or evicted it.
+_DESCRIBE_SECONDS = 60.0
+_DESCRIPTION_PIN_SECONDS = 24 * 3600.0
+_DESCRIPTION_TIMEOUT = 1.0
 
 
 class ModelIdentity:
@@ -36,7 +40,8 @@ class ModelIdentity:
     def __init__(
         self,
         engine: EngineInfo,
-        layout: kv.Layout,
+        vllm_settings: Mapping[str, str],
+        setup: TransferSetup,
         settings: Settings,
         workers: WorkerRpc,
         client: ReconnectingClient,
@@ -51,7 +56,12 @@ class ModelIdentity:
         self._settings = settings
         self._workers = workers
         self._client = client
-        self._prefix = f"{settings.namespace}/{layout.digest.hex()}"
+        self._setup = setup
+        self._fixed = {f"setting {path}": text for path, text in vllm_settings.items()}
+        self._fixed |= _description.describe_layout(setup, engine.version)
+        self._description: dict[str, str] = {}
+        self._describe_at = 0.0
+        self._sharing = ""  # What the log last said about sharing.
         self._files: list[str | None] | None = None
         self._first_models: list[ModelState] | None = None  # Empty if the first check failed.
         self._generation = ""
@@ -69,6 +79,7 @@ class ModelIdentity:
         self._to_invalidate: deque[str] = deque(maxlen=_MAX_NAMESPACES)
         self._thread = ThreadPoolExecutor(1, "tiffin-reset")
         self._retry: Future[None] | None = None
+        self._describing: Future[None] | None = None
         self.check_model()
 
     def on_rpc(self, effect: RpcEffect) -> None:
@@ -115,14 +126,17 @@ class ModelIdentity:
         self._is_due, self.adapters_are_due = False, True
         before = self.namespace
         try:
-            name, self.is_known = self._namespace_suffix(), True
+            self._description, ranks_refusal = self._describe()
+            name, self.is_known = _description.digest_of(self._description), True
         except tiffin.InvalidArgument as error:
             name, self.is_known = secrets.token_hex(16), False
             self._first_models = self._first_models or []
             self._warn(f"the store is not used while {error}")
-        self.namespace = f"{self._prefix}/{name}"
+        self.namespace = f"{self._settings.namespace}/{name}"
         if self.is_known and self.namespace not in self._used:
             self._used.append(self.namespace)
+            self._log_sharing(ranks_refusal)
+            self._put_description()
         return self.namespace != before
 
     def check_adapters(self) -> None:
@@ -133,8 +147,11 @@ class ModelIdentity:
             self.adapters = dict.fromkeys(self.adapters)
             self._warn(f"requests for adapters skip the store, because {error}")
 
-    def retry(self) -> None:
-        """Retry, in the background, the invalidations that failed while the node was down."""
+    def update_store(self) -> None:
+        """In the background, retry the invalidations that failed, and renew the description."""
+        is_idle = self._describing is None or self._describing.done()
+        if self.is_known and is_idle and not self._is_due and time.monotonic() > self._describe_at:
+            self._put_description()
         if self._to_invalidate and (self._retry is None or self._retry.done()):
             self._retry = self._thread.submit(self._invalidate_pending)
 
@@ -148,13 +165,14 @@ class ModelIdentity:
             self._is_due = True
             self._was_written |= is_written
 
-    def _namespace_suffix(self) -> str:
+    def _describe(self) -> tuple[dict[str, str], str]:
+        """Return the description and, if it depends on the number of ranks, the reason."""
         models = self._workers.models()
         if self._first_models is None:
             self._first_models = models
         # Why the checksums miss some of the weights, or empty if they cover all of them.
         gap = next((model.coverage_gap for model in models if model.coverage_gap), "")
-        if gap and not self._has_origin():
+        if gap and not (self._settings.revision or self._origin()):
             raise tiffin.InvalidArgument(
                 f"{gap}, and the model's files cannot be read or are newer than the engine; name "
                 "the weights with the setting `revision`"
@@ -170,28 +188,71 @@ class ModelIdentity:
         if self._was_invalidated or self._models_when_invalidated is None:
             self._models_when_invalidated = models
         self._was_written = self._was_reset = self._was_invalidated = False
-        # Each rank checksums its own shard of the weights, so the checksums differ between
-        # tensor-parallel sizes. With MLA and the like, every rank holds the whole KV at any size,
-        # including 1. So that such engines share blocks, their weights are identified by their
-        # origin (the files or `revision`) instead, for as long as they are unmodified.
-        by_origin = (
-            self._engine.is_kv_unsplit and models == self._first_models and self._has_origin()
-        )
-        hashed = [
-            sorted({model.code for model in models}),
-            None if by_origin else [model.weights for model in models],
-            self._files if by_origin or gap else None,
-            self._settings.revision,
-            self._generation,
-        ]
-        return hashlib.sha256(repr(hashed).encode()).hexdigest()[:32]
+        described = self._fixed | _description.describe_models(models)
+        described |= {"revision": self._settings.revision, "generation": self._generation}
+        if not (refusal := self._ranks_refusal(models)):
+            described["weights"] = self._origin()
+            described["attention weights"] = _description.digest_of_attention_sums(models)
+            return described, ""
+        checksums = _description.digest_of([model.weights for model in models])
+        described["weights"] = f"checksums {checksums} of {len(models)} ranks"
+        if gap and not self._settings.revision:
+            described["weights beyond the checksums"] = self._origin()
+        return described, refusal
 
-    def _has_origin(self) -> bool:
-        """Whether a revision or the model's files identify the weights loaded at start-up."""
+    def _ranks_refusal(self, models: list[ModelState]) -> str:
+        """Why the weights must be identified by their checksums, or empty if by their origin.
+
+        Each rank checksums its own shard, so only the origin is the same for any number of ranks.
+        """
+        if self._setup.canonical_refusal and not self._engine.is_kv_unsplit:
+            return self._setup.canonical_refusal
+        if models != self._first_models:
+            return "the weights have changed since they were loaded"
+        if self._settings.weights_id:
+            return ""
+        if self._engine.files_refusal:
+            return self._engine.files_refusal
+        if not self._origin():
+            return "the model's files cannot be read or are newer than the engine"
+        return ""
+
+    def _origin(self) -> str:
+        """Identifies the weights that were loaded at start-up. Empty if nothing does."""
+        if self._settings.weights_id:
+            return f"weights_id {self._settings.weights_id}"
         if self._files is None:
-            sources = () if self._settings.revision else self._engine.sources
-            self._files = [model_files(source) for source in sources]
-        return None not in self._files
+            self._files = [model_files(source) for source in self._engine.sources]
+        return "" if None in self._files else f"files {', '.join(map(str, self._files))}"
+
+    def _log_sharing(self, ranks_refusal: str) -> None:
+        """Logs at start-up, and after that only if the explanation changes."""
+        sharing = _description.explain_sharing(self._setup, self._description, ranks_refusal)
+        if sharing != self._sharing and not self._generation:
+            self._sharing = sharing
+            log.info(
+                "Tiffin: this engine's KV is in the namespace %s. %s.", self.namespace, sharing
+            )
+
+    def _put_description(self) -> None:
+        def put(namespace: str, description: Mapping[str, str]) -> None:
+            value = _description.encode(self._engine.model_name, description)
+            # The inner `suppress` keeps a full store from counting as a failure of the node.
+            with (
+                contextlib.suppress(tiffin.Error),
+                self._client.store(namespace) as store,
+                contextlib.suppress(tiffin.Error),
+            ):
+                store.put(
+                    _description.DESCRIPTION_KEY,
+                    value,
+                    tiffin.Pin.SOFT,
+                    pin_ttl=_DESCRIPTION_PIN_SECONDS,
+                    timeout=_DESCRIPTION_TIMEOUT,
+                )
+
+        self._describe_at = time.monotonic() + _DESCRIBE_SECONDS
+        self._describing = self._thread.submit(put, self.namespace, self._description)
 
     def _begin_generation(self, reason: str) -> None:
         if self._settings.update_series and self._was_reset:

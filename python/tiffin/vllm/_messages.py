@@ -7,22 +7,39 @@ from tiffin._document_request import PrefixScope
 
 Rank = tuple[int, int]  # The pipeline stage, and the tensor-parallel rank within it.
 ShardCoords = tuple[int, int]  # A head shard and a token shard. Equal values mean equal bytes.
+# A property of models that do not share KV across vLLM's versions.
+VERSION_PROPERTY = "vLLM version"
 
 
 @dataclass(frozen=True)
-class CachePart:
-    """The layers of one KV cache group that have identical page formats on one rank."""
+class PageFormat:
+    """What decides which layers are stored together. It is equal on all ranks of a stage."""
 
     group_id: int  # The index of vLLM's KV cache group.
-    group: kv.Group  # Described as if this were the only rank.
+    block_tokens: int
+    attention: kv.Attention
+    window: int
+    dtype: str
+    shape: tuple[int, ...]  # One entry of the first axis of the tensor that is transferred.
+    content: str  # Everything else that defines the bytes' meaning.
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """One layer's cache on one rank, in both of the forms that it may be stored in."""
+
+    name: str
     shard_coords: ShardCoords
+    as_laid_out: PageFormat
+    canonical: PageFormat | None
+    canonical_refusal: str  # If set, why the layer has no canonical form.
 
 
 @dataclass
 class HandshakeMetadata:
     """One worker's description of its KV cache."""
 
-    parts: list[CachePart] = field(default_factory=list)
+    layers: list[LayerInfo] = field(default_factory=list)  # In execution order.
     refusal: str = ""  # If set, why this rank cannot use the store.
     document_format: str = ""
     document_refusal: str = ""  # If set, why this rank cannot transfer documents.
@@ -35,18 +52,22 @@ class HandshakeMetadata:
 class ModelState:
     """Identifies the model on one rank."""
 
-    code: str  # A digest of the code, and of the environment variables that affect it.
+    # Names and values for the code, its environment and the model's constants. The union over all
+    # ranks is the same for any number of ranks.
+    properties: frozenset[tuple[str, str]]
+    # The sums of the attention weights at start-up, by block and by shard of a matrix.
+    attention_sums: frozenset[tuple[str, str, int]]
     weights: str  # A digest of this rank's shard of the weights.
     coverage_gap: str  # If set, why that digest does not cover all weights.
 
 
 @dataclass(frozen=True)
 class ShardAssignment:
-    """The shard that one rank transfers for one layout group."""
+    """What one rank transfers for one layout group."""
 
-    part: int  # An index into the rank's `HandshakeMetadata.parts`.
-    shard: int
-    saves: bool  # True on exactly one of the ranks that hold the shard.
+    layers: list[int]  # Indices into the rank's `HandshakeMetadata.layers`.
+    shard: int  # In the canonical form, the first of the rank's heads.
+    savers: tuple[int, int]  # Its index among the ranks that hold the shard, and their number.
     is_shared: bool  # Another rank on the same host holds the shard too.
 
 
@@ -57,6 +78,8 @@ class TransferSetup:
     layout: kv.Layout
     group_ids: list[int]  # The KV cache group of each layout group.
     assignments: dict[Rank, list[ShardAssignment | None]]
+    first_layers: dict[int, int]  # By stage: the layout's number for the stage's first layer.
+    canonical_refusal: str  # If set, why the KV is stored as this engine lays it out.
     document_formats: dict[Rank, str]  # Among ranks with the same format, the first saves.
     document_refusal: str
 

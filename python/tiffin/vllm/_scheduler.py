@@ -54,6 +54,7 @@ class Scheduler:
     def __init__(
         self,
         engine: EngineInfo,
+        vllm_settings: Mapping[str, str],
         pool: BlockPool,
         events: KvEventFactory,
         workers: WorkerRpc,
@@ -69,7 +70,8 @@ class Scheduler:
         self._setup = setup
         self._unsent_setup: TransferSetup | None = setup
         self._client = client
-        self._identity = identity = ModelIdentity(engine, setup.layout, settings, workers, client)
+        identity = ModelIdentity(engine, vllm_settings, setup, settings, workers, client)
+        self._identity = identity
         # Tracks which weights computed each request's KV, so that KV of mixed weights is not saved.
         self._provenance = Provenance(identity.namespace, is_only_connector)
         self._lookups = Lookups(engine, setup.layout, identity, settings, client, self.counters)
@@ -174,7 +176,7 @@ class Scheduler:
             self._transfers.send_saves(metadata)
         self._transfers.send_loads(metadata)
         self._lookups.next_step()
-        self._identity.retry()  # Repeats any invalidation that failed while the node was down.
+        self._identity.update_store()
         return metadata
 
     def on_worker_output(self, worker_metadata: WorkerMetadata) -> None:
@@ -195,9 +197,7 @@ class Scheduler:
             # block up, and reports only those that the store has.
             if self._events is not None and (keys := state.current_keys()) is not None:
                 namespace, prompt = self._identity.namespace, keys.prompt(state.request)
-                self._events.publish_blocks(
-                    namespace, state.request, prompt, transfer.start, transfer.stop
-                )
+                self._events.publish_blocks(namespace, prompt, transfer)
 
     def finish(self, request: Any, block_ids: BlockIds) -> int | None:
         """For a disaggregated prefill, return how many tokens the decoding engine will find."""
@@ -369,6 +369,7 @@ class Scheduler:
     def _load(self, transfer: Transfer, blocks: Any) -> None:
         state, groups = transfer.state, self._setup.layout.groups
         self.counters.add(hit_tokens=transfer.stop - transfer.start)
+        transfer.locations = None if transfer.lease is None else transfer.lease.locations
         keys, plan = state.current_keys(), None
         weights = None if keys is None else WeightsId(self._identity.namespace, keys.adapter_digest)
         self._provenance.record(state, transfer.start, state.request.num_preemptions, weights)

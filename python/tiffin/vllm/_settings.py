@@ -26,6 +26,7 @@ class Settings(ClientSettings):
 
     namespace: Name = "vllm"
     revision: Text = ""  # Names the parts of the model that its tensors cannot identify.
+    weights_id: Text = ""  # Promises that engines with the same value start with the same weights.
     frozen_weights: Flag = False  # Promises that only vLLM's own update calls change the model.
     update_series: Name = ""  # Engines with the same value promise the same weight updates.
 

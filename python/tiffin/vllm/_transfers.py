@@ -19,6 +19,7 @@ class Transfer:
     is_load: bool = False
     is_snapshot: bool = False  # A recurrent-state snapshot, which vLLM offers only once.
     lease: kv.LeasedPrefix | None = None
+    locations: Any = None  # Those of the lease. KV events need them after it has ended.
     blocks: list[Any] = field(default_factory=list)  # The distinct vLLM blocks that it holds.
     on_end: Callable[[bool], None] | None = None  # Set for documents. The argument is success.
 

@@ -82,8 +82,7 @@ class Worker:
         self._cache: WorkerCache | None = None
         self._documents: WorkerDocuments | None = None
         self._setup: TransferSetup | None = None
-        self._to_load: kv.Pages | None = None
-        self._to_save: kv.Pages | None = None
+        self._pages: kv.Pages | None = None
         self._unstarted: list[tuple[Load, _TransferFn, kv.LayerProgress | None]] = []
         self._loads: list[_RunningLoad] = []
         self._saves: list[tuple[list[int], Future[_Outcome]]] = []
@@ -93,10 +92,12 @@ class Worker:
 
     def register(self, cache: WorkerCache) -> None:
         """Raises `tiffin.Error` if the cache's device cannot be used."""
-        if cache.parts:
-            layout = kv.Layout("vllm", [part.group for part in cache.parts])
-            pages = kv.Pages(layout, cache.tensors)
-            empty_plan = kv.Plan.for_save(kv.Prompt(layout, []), [None] * len(cache.parts))
+        if cache.layers:
+            # The engine's layout is not known yet, and any tensor serves to open the device.
+            page = cache.layers[0].as_laid_out
+            layout = kv.Layout("vllm", [kv.Group("first layer", [0], page.dtype, page.shape)])
+            pages = kv.Pages(layout, [[cache.tensors[0][0]]])
+            empty_plan = kv.Plan.for_save(kv.Prompt(layout, []), [None])
             # On a GPU, `mark` checks the back end, and the empty save makes the client start
             # registering the node's memory with CUDA before the first request needs it.
             save = partial(_save, empty_plan, pages, after=pages.mark())
@@ -136,7 +137,7 @@ class Worker:
     def start_save(self, metadata: ConnectorMetadata) -> None:
         for job, transfer in metadata.document_saves.items():
             self._save_documents(metadata, job, transfer)
-        if (pages := self._to_save) is None:
+        if (pages := self._pages) is None:
             jobs = (*metadata.save_jobs, *metadata.scoped_saves)
             self._ends += [(job, self._rank, True) for job in jobs]
             return
@@ -149,9 +150,12 @@ class Worker:
             self._saves.append(([job], self._submit(self._saver, metadata, save)))
 
     def wait_for_layer(self, name: str) -> None:
+        if self._cache is None or self._setup is None:
+            return
         for load in self._loads:
-            if load.is_reported and load.layers is not None and self._cache is not None:
-                load.layers.wait_for(self._cache.layer_indices[name])
+            if load.is_reported and load.layers is not None:
+                first = self._setup.first_layers[self._rank[0]]
+                load.layers.wait_for(first + self._cache.layer_indices[name])
 
     def take_results(self) -> LoadResults:
         results = LoadResults()
@@ -178,10 +182,10 @@ class Worker:
     def close(self) -> None:
         self._loaders.shutdown()
         self._saver.shutdown()
-        self._cache = self._documents = self._to_load = self._to_save = None
+        self._cache = self._documents = self._pages = None
 
     def _prepare_load(self, spec: Load) -> tuple[Load, _TransferFn, kv.LayerProgress | None]:
-        pages, documents = self._to_load, self._documents
+        pages, documents = self._pages, self._documents
         if spec.plan is None and spec.documents is None:
             return spec, _failing("vLLM did not give a load the blocks that it needs"), None
         if pages is None:
@@ -210,8 +214,7 @@ class Worker:
 
     def _make_pages(self) -> None:
         if self._cache is not None and self._setup is not None:
-            self._to_load = self._cache.pages(self._setup, self._rank, to_save=False)
-            self._to_save = self._cache.pages(self._setup, self._rank, to_save=True)
+            self._pages = self._cache.pages(self._setup, self._rank)
 
     def _load(
         self,

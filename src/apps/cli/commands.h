@@ -11,6 +11,7 @@ namespace tiffin::cli {
 void add_serve(CLI::App& app, Status& status);
 void add_doctor(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
+void add_namespaces(CLI::App& app, Status& status);
 void add_cluster_commands(CLI::App& app, Status& status);
 void add_check(CLI::App& app, Status& status);
 void add_disk_commands(CLI::App& app, Status& status);

@@ -21,6 +21,7 @@ int run(int argc, char** argv) {
   tiffin::cli::add_serve(app, status);
   tiffin::cli::add_doctor(app, status);
   tiffin::cli::add_object_commands(app, status);
+  tiffin::cli::add_namespaces(app, status);
   tiffin::cli::add_cluster_commands(app, status);
   tiffin::cli::add_top(app, status);
   tiffin::cli::add_monitor_commands(app, status);

@@ -12,7 +12,7 @@ import torch
 
 import tiffin
 from gpu_kit.harness import Harness
-from gpu_kit.paged_cache import KIB, MIB, PagedCache
+from gpu_kit.paged_cache import KIB, MIB, CanonicalCache, PagedCache
 
 _TARGET_RATIO = 0.9
 _TARGET_FROM_PAGE_BYTES = 8 * KIB
@@ -33,9 +33,10 @@ class _Bench:
             self.harness, self.bytes, page_bytes
         )
 
-    def speeds(self, store: tiffin.Store, page_bytes: int, rounds: int) -> dict[str, float]:
+    def speeds(
+        self, store: tiffin.Store, source: PagedCache, target: PagedCache, rounds: int
+    ) -> dict[str, float]:
         """Return median bytes per second. The store is full, like most caches, so saves evict."""
-        source, target = self.caches(page_bytes)
         seconds, is_exact = defaultdict(list), True
         for _ in range(rounds + 1 if self.harness.is_real else 2):
             prompt = source.new_prompt()
@@ -49,8 +50,11 @@ class _Bench:
                 seconds[name].append(self.harness.seconds(work))
             is_exact &= target.equals(source)
         if not is_exact:
-            raise AssertionError(f"loaded pages of {page_bytes} bytes differ from those saved")
-        return {name: self.bytes / statistics.median(entry[1:]) for name, entry in seconds.items()}
+            raise AssertionError(f"pages of {source.layers[0][0].nbytes} bytes differ after a load")
+        return {
+            name: (self.bytes if "pinned" in name else source.bytes) / statistics.median(entry[1:])
+            for name, entry in seconds.items()
+        }
 
     def during_matmul(self, transfer: Callable[[], object], rounds: int) -> tuple[float, float]:
         """Return the matmul's slowdown in percent, and the transfers' bytes per second."""
@@ -104,17 +108,28 @@ def _during_matmul(
     return {"load": loads, "save": bench.during_matmul(save, rounds)}
 
 
+def _report_ratios(
+    harness: Harness, name: str, speeds: dict[str, float], target: float | None
+) -> None:
+    for direction in ("load", "save"):
+        pinned = speeds[f"pinned {direction}"]
+        unit = f"x {pinned / 1e9:.1f} GB/s"
+        harness.figure(f"{direction}, {name}", speeds[direction] / pinned, unit, at_least=target)
+
+
+def _report_canonical(bench: _Bench, store: tiffin.Store) -> None:
+    for ranks, order in ((1, "NHD"), (1, "HND"), (8, "NHD")):
+        caches = (CanonicalCache(bench.harness, bench.bytes, 8 // ranks, order) for _ in range(2))
+        speeds = bench.speeds(store, next(caches), next(caches), 7)
+        _report_ratios(bench.harness, f"canonical, TP{ranks}, {order}", speeds, _TARGET_RATIO)
+
+
 def _report_defaults(bench: _Bench, store: tiffin.Store) -> None:
     harness = bench.harness
     for kib in (4, 8, 16, 32, 64, 256):
-        speeds = bench.speeds(store, kib * KIB, 7)
+        speeds = bench.speeds(store, *bench.caches(kib * KIB), 7)
         target = _TARGET_RATIO if kib * KIB >= _TARGET_FROM_PAGE_BYTES else None
-        for direction in ("load", "save"):
-            pinned = speeds[f"pinned {direction}"]
-            unit = f"x {pinned / 1e9:.1f} GB/s"
-            harness.figure(
-                f"{direction}, {kib} KiB pages", speeds[direction] / pinned, unit, at_least=target
-            )
+        _report_ratios(harness, f"{kib} KiB pages", speeds, target)
     for kib in (8, 32, 256):
         for direction, (slowdown, speed) in _during_matmul(bench, store, kib * KIB, 5).items():
             name = f"product beside {direction}s, {kib} KiB pages"
@@ -124,7 +139,7 @@ def _report_defaults(bench: _Bench, store: tiffin.Store) -> None:
 
 def _report_setting(bench: _Bench, address: str, kib: int, **settings: object) -> None:
     with bench.harness.connect(address, **settings) as store:
-        speeds = bench.speeds(store, kib * KIB, 3)
+        speeds = bench.speeds(store, *bench.caches(kib * KIB), 3)
         beside = _during_matmul(bench, store, kib * KIB, 1)
     results = (
         f"{direction} {speeds[direction] / speeds[f'pinned {direction}']:.2f}x, "
@@ -140,6 +155,7 @@ def run(harness: Harness) -> None:
     with harness.node(3 * bench.bytes) as node:
         with harness.connect(node.address) as store:
             _report_defaults(bench, store)
+            _report_canonical(bench, store)
         for method in ("engines", "buffered", "kernel"):
             for kib in (8, 64, 256):
                 _report_setting(bench, node.address, kib, copy=method)

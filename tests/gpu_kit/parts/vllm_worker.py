@@ -9,8 +9,9 @@ import torch
 
 from gpu_kit.harness import Harness
 from tiffin import kv
-from tiffin.vllm._cache_layout import CacheGroup, CacheLayer, WorkerCache, merge_handshakes
+from tiffin.vllm._cache_layout import CacheGroup, CacheLayer, WorkerCache
 from tiffin.vllm._client import ConnectorClient
+from tiffin.vllm._handshakes import merge_handshakes
 from tiffin.vllm._messages import ConnectorMetadata, HandshakeMetadata, Load
 from tiffin.vllm._settings import Settings
 from tiffin.vllm._worker import Worker
@@ -19,6 +20,7 @@ _RANK = (0, 0)
 _NAMESPACE = "kit"
 _SIZES = {"L": 4, "B": 24, "H": 8, "N": 16, "C": 256}
 _SAVED, _LOADED = [5, 2, 9, 3, 17, 11], [20, 0, 7, 8, 1, 14]
+_prompt_numbers = itertools.count()
 _UNTOUCHED = sorted(set(range(_SIZES["B"])) - set(_LOADED))
 
 
@@ -27,14 +29,13 @@ class _Engine:
 
     def __init__(self, harness: Harness, worker: Worker, layout: str) -> None:
         self._worker = worker
-        self._numbers = itertools.count()
         sizes = [_SIZES[axis] for axis in layout[:-1]]
         # Bytes, as [layers, blocks, heads, tokens, content].
         self.memory = harness.random_bytes(*sizes, 2 * _SIZES["C"]).permute(
             *map(layout.index, "LBHNC")
         )
         layers = [
-            CacheLayer(f"layer {number}", tensor, _SIZES["N"], "bfloat16")
+            CacheLayer(f"layer {number}", tensor, _SIZES["N"], "bfloat16", "keys and values")
             for number, tensor in enumerate(self.memory.view(torch.bfloat16))
         ]
         cache = WorkerCache(
@@ -42,14 +43,16 @@ class _Engine:
             [layer.name for layer in layers],
             waits_for_layers=True,
         )
-        cache.tensors = [list(map(harness.on_gpu, part)) for part in cache.tensors]
+        cache.tensors = [
+            (harness.on_gpu(one), harness.on_gpu(other)) for one, other in cache.tensors
+        ]
         worker.register(cache)
-        setup = merge_handshakes({_RANK: HandshakeMetadata(cache.parts)}, {_RANK}, layout)
+        setup = merge_handshakes({_RANK: HandshakeMetadata(cache.layers)}, {_RANK})
         self._layout = setup.layout
         self.step(ConnectorMetadata(_NAMESPACE, setup))
 
     def new_prompt(self) -> kv.Prompt:
-        return kv.Prompt(self._layout, [next(self._numbers)] * (len(_SAVED) * _SIZES["N"]))
+        return kv.Prompt(self._layout, [next(_prompt_numbers)] * (len(_SAVED) * _SIZES["N"]))
 
     def step(self, orders: ConnectorMetadata, forward: Callable[[], object] = lambda: None) -> None:
         self._worker.before_step(orders)
@@ -139,6 +142,12 @@ def _load_follows_late_write(harness: Harness, engine: _Engine) -> bool:
     )
 
 
+def _another_layout_loads(harness: Harness, engine: _Engine, address: str) -> bool:
+    prompt = engine.new_prompt()
+    with _engine(harness, address, "BLNHC") as other:
+        return engine.save(prompt) and _loads_back(harness, other, prompt, engine.memory)
+
+
 def _load_time_beside_forward(harness: Harness, engine: _Engine) -> float:
     """Return a load's duration as a fraction of its step's. It should not wait for the step."""
     prompt = engine.new_prompt()
@@ -163,5 +172,7 @@ def run(harness: Harness) -> None:
             with _engine(harness, node.address, layout) as engine:
                 for name, check in checks.items():
                     harness.check(f"{layout}: {name}", check(harness, engine))
+                is_shared = _another_layout_loads(harness, engine, node.address)
+                harness.check(f"{layout}: an engine with BLNHC loads its blocks", is_shared)
                 share = _load_time_beside_forward(harness, engine)
                 harness.figure(f"{layout}: a load's time over its own step's", share, at_most=0.5)

@@ -5,23 +5,13 @@ from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
-from vllm.model_executor.layers.attention import (
-    Attention,
-    ChunkedLocalAttention,
-    MLAAttention,
-    PrefillPrefixLMAttention,
-)
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.model_executor.layers.attention import PrefillPrefixLMAttention
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
 from tiffin.vllm._cache_layout import CacheGroup, CacheLayer, WorkerCache, WorkerRanks
-
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# These spec fields affect only where a page lies, not what it contains.
-_PLACEMENT_FIELDS = ("block_stride_alignment", "page_size_padded")
-# These call the connector before they read their pages. A subclass may skip that call.
-_LAYERS_THAT_WAIT = (Attention, ChunkedLocalAttention, MLAAttention)
+from tiffin.vllm._internals.heads import HeadSharding
+from tiffin.vllm._internals.page_contents import STANDARD_LAYERS, describe_pages, is_dense
 
 
 def current_worker_ranks() -> WorkerRanks:
@@ -38,6 +28,7 @@ def describe_cache(
     """Raises `InvalidArgument` for an unsupported cache."""
     _check_engine(config, cache_config)
     modules = config.compilation_config.static_forward_context
+    sharding = HeadSharding(config, cache_config, worker_ranks)
     groups = []
     for group_id in cache_config.prefix_cacheable_group_ids:
         group = cache_config.kv_cache_groups[group_id]
@@ -46,8 +37,8 @@ def describe_cache(
                 name,
                 tensors[name],
                 spec.num_states,
-                _content(spec, modules.get(name), tensors[name]),
-                shard_coords_of(spec, group, config, cache_config, worker_ranks),
+                *describe_pages(config, spec, modules.get(name), tensors[name]),
+                sharding.coords_of(name, spec, group),
             )
             for name, spec in group.kv_cache_specs.items()
         ]
@@ -59,37 +50,11 @@ def describe_cache(
     return WorkerCache(
         groups,
         layer_order=list({**modules, **tensors}),
-        stage=worker_ranks.stage,
-        interleave=config.parallel_config.cp_kv_cache_interleave_size,
         waits_for_layers=all(
-            type(modules.get(name)) in _LAYERS_THAT_WAIT and is_dense(spec)
+            type(modules.get(name)) in STANDARD_LAYERS and is_dense(spec)
             for group in cache_config.kv_cache_groups
             for name, spec in group.kv_cache_specs.items()
         ),
-    )
-
-
-def is_dense(spec: Any) -> bool:
-    """Whether the spec is attention with KV for every token, neither sparse nor compressed."""
-    return bool(
-        isinstance(spec, AttentionSpec) and spec.cache_role is None and spec.tokens_per_state == 1
-    )
-
-
-def most_shards(spec: Any) -> int | None:
-    """The most shards that tensor parallelism can split a layer's KV into, or None for any."""
-    return 1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None)
-
-
-def shard_coords_of(
-    spec: Any, group: Any, config: Any, cache_config: Any, worker_ranks: WorkerRanks
-) -> tuple[int, int]:
-    """A rank's head shard and token shard. Ranks with equal results hold the same bytes."""
-    ranks = config.parallel_config.tensor_parallel_size
-    replicas = max(cache_config.kv_tp_replicas, ranks // min(ranks, most_shards(spec) or ranks))
-    return (
-        worker_ranks.tensor_rank // replicas,
-        worker_ranks.context_rank if group.dcp_sharded else 0,
     )
 
 
@@ -148,32 +113,3 @@ def _attention(group: Any) -> tuple[kv.Attention, int]:
     if not params.enable_prefix_caching:
         raise InvalidArgument("vLLM keeps recurrent state only with prefix caching; turn that on")
     return kv.Attention.RECURRENT, 0
-
-
-def _content(spec: Any, module: Any, tensor: torch.Tensor) -> str:
-    """Everything that defines the meaning of a page's bytes, except the order of its axes."""
-    if not isinstance(tensor, torch.Tensor):
-        raise InvalidArgument("a layer's cache is not one tensor")
-    backend = module.get_attn_backend().get_name() if hasattr(module, "get_attn_backend") else ""
-    fields = {name: value for name, value in vars(spec).items() if name not in _PLACEMENT_FIELDS}
-    # A back end may pack the same spec differently on different GPUs, as FlashInfer does with NVFP4
-    # scales. So only plain keys and values are shared between architectures.
-    device = tensor.device.type if _is_plain(spec) else _architecture(tensor.device)
-    return f"{type(spec).__name__} {fields} {backend} {device}"
-
-
-def _is_plain(spec: Any) -> bool:
-    return (
-        is_dense(spec)
-        and not spec.kv_quant_mode
-        and spec.dtype in FLOAT_DTYPES
-        and spec.num_head_slots is None
-        and spec.state_content_bytes is None
-    )
-
-
-def _architecture(device: torch.device) -> str:
-    if device.type != "cuda":
-        return device.type
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"cuda {major}.{minor}"

@@ -11,12 +11,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiCo
 from tiffin.errors import InvalidArgument
 
 
-def calling_model() -> nn.Module:
-    """Call this while the model runner registers its KV cache."""
+def calling_models() -> list[nn.Module]:
+    """The model, and any draft model. Call this while the model runner registers its KV cache."""
     for caller in _callers():
         if hasattr(type(caller), "get_model"):
-            model: nn.Module = caller.get_model()
-            return model
+            draft = caller.get_draft_model() if hasattr(caller, "get_draft_model") else None
+            return [caller.get_model(), *([] if draft is None else [draft])]
     raise InvalidArgument("vLLM's model runner was not found")
 
 

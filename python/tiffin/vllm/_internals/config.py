@@ -4,7 +4,14 @@ import re
 from typing import Any
 
 from tiffin.vllm._engine_info import EngineInfo, WeightSource
-from tiffin.vllm._internals.cache import most_shards
+from tiffin.vllm._internals.heads import most_shards
+from tiffin.vllm._internals.version import installed_version
+
+# These read the checkpoint's own tensors from the model's folder or Hub snapshot.
+_FILE_LOADERS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("mistral", "pt"),
+)
 
 
 def describe_engine(config: Any, cache_config: Any) -> EngineInfo:
@@ -28,6 +35,9 @@ def describe_engine(config: Any, cache_config: Any) -> EngineInfo:
             for spec in group.kv_cache_specs.values()
         ),
         media_refusal=_media_refusal(config),
+        model_name=config.model_config.model,
+        version=installed_version(),
+        files_refusal=_files_refusal(config),
         sources=tuple(_source(config, model) for model in _models(config)),
     )
 
@@ -44,6 +54,18 @@ def _media_refusal(config: Any) -> str:
         return "" if is_hashed else "vLLM does not hash them; set --mm-processor-cache-gb above 0"
     if media.mm_processor_cache_type == "shm":
         return "the scheduler does not see them; set --mm-processor-cache-type to lru"
+    return ""
+
+
+def _files_refusal(config: Any) -> str:
+    for model in _models(config):
+        # Each rank then derives its scales from its own slice of a matrix.
+        if model.quantization and not model.model_arch_config.quantization_config:
+            return "the weights are quantised while they are loaded"
+    draft = getattr(config.speculative_config, "draft_load_config", None)
+    for loading in (config.load_config, draft or config.load_config):
+        if loading.load_format not in _FILE_LOADERS:
+            return f"the load format is {loading.load_format}; set `weights_id` to share"
     return ""
 
 

@@ -7,11 +7,12 @@ import torch
 
 from tiffin import kv
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._cache_layout import WorkerRanks
+from tiffin.vllm._cache_layout import FLOAT_DTYPES, WorkerRanks
 from tiffin.vllm._document_pages import WorkerDocuments
-from tiffin.vllm._internals.cache import FLOAT_DTYPES, is_dense, shard_coords_of
-from tiffin.vllm._internals.callers import calling_model
-from tiffin.vllm._internals.rotaries import detect_rotaries, is_latent
+from tiffin.vllm._internals.callers import calling_models
+from tiffin.vllm._internals.heads import HeadSharding
+from tiffin.vllm._internals.page_contents import check_page_order, is_dense
+from tiffin.vllm._internals.rotaries import detect_rotaries
 
 
 def describe_documents(
@@ -29,14 +30,16 @@ def describe_documents(
         _check_spec(spec, layer_tensors[name])
     rotaries = _examine_model(config, layer_tensors)
     tables: list[tuple[int, int]] = []
-    described, all_coords = [], []
+    described, shards = [], {}
+    sharding = HeadSharding(config, cache_config, worker_ranks)
     for group_id, group, name, spec in members:
         table = (group_id, group.block_size // layer_tensors[name].shape[2])
         if table not in tables:
             tables.append(table)
         described.append(kv.TokenTensor(layer_tensors[name], rotaries[name], tables.index(table)))
-        all_coords.append(shard_coords_of(spec, group, config, cache_config, worker_ranks)[0])
-    return WorkerDocuments(described, tables, f"stage {worker_ranks.stage} heads {all_coords}")
+        shards[name] = sharding.coords_of(name, spec, group)[0]
+    # Engines of all shapes share the namespace, so the part names both the layers and the heads.
+    return WorkerDocuments(described, tables, repr(shards))
 
 
 def _check_engine(config: Any, cache_config: Any) -> None:
@@ -69,9 +72,9 @@ def _examine_model(config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str
     try:
         layers = {name: config.compilation_config.static_forward_context[name] for name in tensors}
         device = next(iter(tensors.values())).device
-        rotaries = detect_rotaries(calling_model(), layers, config.model_config, device)
+        rotaries = detect_rotaries(calling_models()[0], layers, config.model_config, device)
         for name, layer in layers.items():
-            _check_page(layer, tensors[name])
+            check_page_order(layer, tensors[name])
     except InvalidArgument:
         raise
     except Exception as error:  # A failure in the model's own code must not stop the engine here.
@@ -79,27 +82,3 @@ def _examine_model(config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str
             f"the model's attention could not be probed: {error!r:.200}"
         ) from error
     return rotaries
-
-
-@torch.inference_mode()
-def _check_page(layer: Any, tensor: torch.Tensor) -> None:
-    """Have the back end write one page, since some use another order than the shape suggests.
-
-    The page used is vLLM's null block, which holds no request's KV.
-    """
-    _, heads, tokens, width = tensor.shape
-    rows = torch.randn(tokens, heads, width, generator=torch.Generator().manual_seed(0)).to(tensor)
-    split = layer.kv_lora_rank if is_latent(layer) else layer.head_size
-    first, second = rows[..., :split].contiguous(), rows[..., split:].contiguous()
-    slots, before = torch.arange(tokens, device=tensor.device), tensor[0].clone()
-    try:
-        if is_latent(layer):
-            layer.impl.do_kv_cache_update(
-                first[:, 0], second, layer.kv_cache, slots, layer.kv_cache_dtype, layer._k_scale
-            )
-        else:
-            layer.impl.do_kv_cache_update(layer, first, second, layer.kv_cache, slots)
-        if not torch.equal(tensor[0], rows.transpose(0, 1)):
-            raise InvalidArgument("the attention back end fills its pages in a non-standard order")
-    finally:
-        tensor[0].copy_(before)

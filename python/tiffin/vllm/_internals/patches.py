@@ -76,24 +76,24 @@ class CodeMonitor:
         }
         self._has_revision = has_revision
 
-    def describe(self, parts: Mapping[str, Any]) -> list[object]:
+    def describe(self, parts: Mapping[str, Any]) -> set[str]:
         """Raises `InvalidArgument` if the parts run code that cannot be identified."""
-        hashed: list[object] = []
+        described: set[str] = set()
         for cls in _classes(parts):
             if _package(cls) in _STANDARD:
                 continue
             if cls not in self._sources or not (self._sources[cls] or self._has_revision):
                 raise InvalidArgument(f"the model has a layer of the class {cls.__qualname__}")
-            hashed.append(self._sources[cls])
+            described.add(f"{cls.__qualname__} {self._sources[cls]}")
         standard = set()
         for ref in _code_refs(parts):
             if ref.package in _STANDARD:
                 standard.update([str(ref)] if ref.is_method else [])
             elif (ref.place, id(ref.code)) in self._accepted:
-                hashed.append(str(ref))
+                described.add(str(ref))
             elif ref.is_method or not ref.is_installed:
                 raise InvalidArgument(f"the model is hooked or patched: {ref}")
-        return [*hashed, sorted(standard ^ self._standard)]
+        return described | (standard ^ self._standard)
 
 
 def _package(cls: type) -> str:

@@ -1,4 +1,4 @@
-"""Hashes vLLM's settings into the keys, except for those listed here as harmless.
+"""Lists the settings of vLLM that engines must agree on: all but those named here as harmless.
 
 A setting is harmless if it changes no KV, or changes only rounding, as the batch size or the choice
 of kernel does. A setting that a new vLLM adds can therefore cost a miss, but never a wrong hit.
@@ -6,15 +6,12 @@ of kernel does. A setting that a new vLLM adds can therefore cost a miss, but ne
 
 import dataclasses
 import enum
-import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vllm import envs
-
-from tiffin.vllm._internals.version import installed_version
 
 # Keyed by config class. The keys already cover the weights, the page shapes and the content of
 # media, so settings that only select those are harmless too.
@@ -58,7 +55,7 @@ _HARMLESS_TEXT = {
         prefill_hold_max_wait cache_aware_admission_window cache_aware_admission_threshold
         async_scheduling async_scheduling_depth stream_interval""",
     "ParallelConfig": """
-        tensor_parallel_size
+        tensor_parallel_size pipeline_parallel_size
         data_parallel_size data_parallel_size_local data_parallel_rank data_parallel_rank_local
         data_parallel_index data_parallel_master_ip data_parallel_rpc_port data_parallel_backend
         data_parallel_master_port data_parallel_coordinator_startup_timeout_seconds
@@ -86,7 +83,8 @@ _HARMLESS_TEXT = {
         draft_temperature_scale use_local_argmax_reduction enable_adaptive_verification""",
     "AttentionConfig": """
         backend flash_attn_version flash_attn_max_num_splits_for_cuda_graph mla_prefill_backend
-        tq_max_kv_splits_for_cuda_graph""",
+        tq_max_kv_splits_for_cuda_graph backend_per_kind flex_attn_block_m flex_attn_block_n
+        flex_attn_kv_block_size flex_attn_q_block_size""",
     "KernelConfig": """
         ir_op_priority enable_flashinfer_autotune enable_flashinfer_mm_encoder_autotune
         enable_rocm_segmented_attn_autotune enable_rocm_aiter_gemm_warmup enable_cutedsl_warmup
@@ -107,6 +105,8 @@ _HARMLESS_TEXT = {
         static_forward_context static_all_moe_layers""",
 }
 _HARMLESS = {kind: frozenset(names.split()) for kind, names in _HARMLESS_TEXT.items()}
+# vLLM 0.35 lacks these settings, and behaves as 0.36 does with their defaults.
+_NEW_IN_0_36 = {"flashinfer_paged_backend", "amd_kernels", "prefill_skip_draft_verification"}
 # The harmless fields of a Hugging Face config.
 _INCIDENTAL = {"_commit_hash", "_name_or_path", "transformers_version", "use_cache"}
 
@@ -129,6 +129,7 @@ _HARMLESS_VARIABLES = re.compile(
         ENABLE_V1_MULTIPROCESSING WORKER_MULTIPROC_METHOD MQ_.* MSGPACK_.* USE_SPINLOOP_EXT
         OBJECT_STORAGE_SHM_BUFFER_NAME RAY_.* DP_.* RANDOMIZE_DP_DUMMY_INPUTS ELASTIC_EP_.* P2P_.*
         MOONCAKE_.* SKIP_P2P_CHECK PP_TRANSPORT GPU_NIC_PCIE_MAPPING NIC_SELECTION_VARS
+        PP_LAYER_PARTITION
         NCCL_INCLUDE_PATH USE_NCCL_SYMM_MEM ALLREDUCE_.* DEEPEP_(BUFFER|HIGH|LOW|V2)_.* DBO_COMM_SMS
         CPU_(KVCACHE_SPACE|OMP_THREADS_BIND|NUM_OF_RESERVED_CPU) .*CUDAGRAPH.* .*WARMUP.* .*AOT_.*
         COMPILE_.* USE_STANDALONE_COMPILE USE_BYTECODE_HOOK ENABLE_INDUCTOR_.* WEIGHT_OFFLOADING_.*
@@ -137,16 +138,17 @@ _HARMLESS_VARIABLES = re.compile(
     )
 )
 _OTHER_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE")
+_SCALARS = (bool, int, float, str, type(None))
 _MAX_DEPTH = 16
 
 
-def settings_digest(config: Any) -> str:
-    """A digest of everything in the engine's configuration that may affect its KV."""
-    hashed = [installed_version(), _plain(config)]
+def describe_settings(config: Any) -> dict[str, str]:
+    """Everything in the engine's configuration that may affect its KV, by its dotted path."""
+    described = {path: text for path, text in _flattened("", config, 0) if path}
     # LongRoPE selects its frequencies by the engine's maximum sequence length.
-    if "long_factor" in repr(hashed):
-        hashed.append(config.model_config.max_model_len)
-    return hashlib.sha256(repr(hashed).encode()).hexdigest()
+    if "long_factor" in repr(described):
+        described["model_config.max_model_len"] = str(config.model_config.max_model_len)
+    return described
 
 
 def environment_that_shapes_kv() -> list[tuple[str, str]]:
@@ -160,23 +162,43 @@ def environment_that_shapes_kv() -> list[tuple[str, str]]:
     return [(name, os.environ[name]) for name in given]
 
 
-def _plain(value: Any, depth: int = 0) -> object:
-    """Equal values give equal `repr`s. A value whose `repr` is an address matches no other."""
+def _flattened(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    """Equal values give equal texts. A value whose `repr` is an address matches no other."""
     if isinstance(value, enum.Enum | type) or callable(value) or depth > _MAX_DEPTH:
-        return repr(value)
+        yield path, repr(value)
+    elif isinstance(value, set | frozenset):
+        yield path, repr(sorted(repr(list(_flattened("", item, depth + 1))) for item in value))
+    elif isinstance(value, list | tuple) and all(type(item) in _SCALARS for item in value):
+        yield path, repr(list(value))
+    elif (members := _members(value)) is None:
+        yield path, repr(value)
+    else:
+        yield path, "list" if isinstance(value, tuple) else type(value).__name__
+        for name in sorted(members.keys() - _INCIDENTAL, key=str):
+            step = name if isinstance(name, str) and name.isidentifier() else repr(name)
+            yield from _flattened(f"{path}.{step}" if path else step, members[name], depth + 1)
+
+
+def _members(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a value that count, or None if it has no parts."""
     if isinstance(value, Mapping):
-        names = sorted(value.keys() - _INCIDENTAL, key=str)
-        return [(str(name), _plain(value[name], depth + 1)) for name in names]
+        return value
     if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(repr(_plain(item, depth + 1)) for item in value)
+        return dict(enumerate(value))
     if hasattr(value, "model_type") and hasattr(value, "to_dict"):
-        return _plain(value.to_dict(), depth + 1)
-    kind = type(value).__name__
-    if dataclasses.is_dataclass(value):
-        counted = {field.name for field in dataclasses.fields(value)} - _HARMLESS.get(kind, set())
-        return kind, _plain({name: getattr(value, name, None) for name in counted}, depth + 1)
-    if getattr(value, "__dict__", None):
-        return kind, _plain(vars(value), depth + 1)
-    return repr(value)
+        return dict(value.to_dict())
+    if not dataclasses.is_dataclass(value):
+        return getattr(value, "__dict__", None) or None
+    harmless = _HARMLESS.get(type(value).__name__, frozenset())
+    counted = (field.name for field in dataclasses.fields(value) if field.name not in harmless)
+    # An unset field is left out, so that it equals the same in a version that lacks the field.
+    return {
+        name: member
+        for name in counted
+        if (member := getattr(value, name, None)) is not None
+        and not (name in _NEW_IN_0_36 and member == _default_of(value, name))
+    }
+
+
+def _default_of(config: Any, name: str) -> object:
+    return type(config).__pydantic_fields__[name].get_default(call_default_factory=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,13 +12,16 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.weight_checksum import _tensors as inner_tensors
 
 from tiffin.errors import InvalidArgument
+from tiffin.vllm._internals.attention_sums import attention_sums
 from tiffin.vllm._internals.patches import CodeMonitor
 from tiffin.vllm._internals.settings import environment_that_shapes_kv
-from tiffin.vllm._messages import ModelState
+from tiffin.vllm._internals.version import computes_alike_in_all_versions, installed_version
+from tiffin.vllm._messages import VERSION_PROPERTY, ModelState
 from tiffin.vllm._tensor_digests import checksum
 
 # Other non-persistent buffers are scratch space, which every step overwrites.
 _ROTARY_BUFFER = re.compile("cos_sin|freq")
+_LAYER_NUMBER = re.compile(r"\.\d+\b")
 _MATRIX = re.compile(r"(?!.*(scale|bias|zero|shape|idx)).*weight")
 
 
@@ -29,6 +32,7 @@ class ModelMonitor:
         self._worker = worker
         self._code = CodeMonitor(_parts(self._layers()), has_revision)
         self._environment = environment_that_shapes_kv()
+        self._sums: frozenset[tuple[str, str, int]] | None = None
 
     def state(self) -> ModelState:
         """Reads all the weights. Raises `InvalidArgument` if the model cannot be identified."""
@@ -36,14 +40,6 @@ class ModelMonitor:
             raise InvalidArgument("a weight update is not complete")
         layers = self._layers()
         parts = _parts(layers)
-        packages = {type(part).__module__.partition(".")[0] for part in parts.values()}
-        code = [
-            # vLLM runs many models through Transformers' code.
-            "transformers" in packages and transformers.__version__,
-            self._environment,
-            torch.get_float32_matmul_precision(),
-            self._code.describe(parts),
-        ]
         constants = [
             (name, type(part).__qualname__, _constants(part)) for name, part in parts.items()
         ]
@@ -52,7 +48,28 @@ class ModelMonitor:
         hidden = next((name for name, layer in read.items() if _hides_weights(layer)), None)
         if hidden is not None:
             gap = f"the weights of {hidden} are packed for a kernel"
-        return ModelState(_digest(code), _digest([constants, checksum(_tensors(read))]), gap)
+        if self._sums is None:
+            self._sums = frozenset(
+                entry
+                for name in ("model", "draft")
+                if name in read
+                for entry in attention_sums(name, read[name])
+            )
+        tensors = list(_tensors(read))
+        properties = frozenset((*self._code_properties(parts), *_model_constants(layers, tensors)))
+        weights = hashlib.sha256(repr([constants, checksum(tensors)]).encode()).hexdigest()
+        return ModelState(properties, self._sums, weights, gap)
+
+    def _code_properties(self, parts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+        modules = {cls.__module__ for part in parts.values() for cls in type(part).__mro__}
+        if not computes_alike_in_all_versions(modules):
+            yield VERSION_PROPERTY, installed_version()
+        # vLLM runs many models through Transformers' code.
+        if any(type(part).__module__.startswith("transformers.") for part in parts.values()):
+            yield "Transformers version", transformers.__version__
+        yield "float32 matmul precision", torch.get_float32_matmul_precision()
+        yield from ((f"variable {name}", value) for name, value in self._environment)
+        yield from (("code from outside vLLM", text) for text in self._code.describe(parts))
 
     def _layers(self) -> dict[str, nn.Module]:
         models = {"model": self._worker.get_model(), "draft": self._worker.get_draft_model()}
@@ -64,8 +81,23 @@ class ModelMonitor:
         }
 
 
-def _digest(hashed: object) -> str:
-    return hashlib.sha256(repr(hashed).encode()).hexdigest()
+def _model_constants(
+    layers: Mapping[str, nn.Module], tensors: Iterable[tuple[str, torch.Tensor]]
+) -> Iterator[tuple[str, str]]:
+    """What vLLM derives from the config, and all ranks hold alike: scales, epsilons and RoPE.
+
+    A version of vLLM that derives them differently computes other KV from the same files.
+    """
+    for path, layer in layers.items():
+        for name, value in vars(layer).items():
+            if (isinstance(value, float) and not name.startswith("_")) or name == "is_neox_style":
+                yield f"constant {_LAYER_NUMBER.sub('.N', path)}.{name}", repr(value)
+    digests: dict[int, str] = {}  # Most layers share one table.
+    for name, tensor in tensors:
+        if _ROTARY_BUFFER.search(name.rpartition(".")[2]):
+            if id(tensor) not in digests:
+                digests[id(tensor)] = checksum([("", tensor)])[:16]
+            yield f"table {_LAYER_NUMBER.sub('.N', name)}", digests[id(tensor)]
 
 
 def _parts(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
