@@ -31,7 +31,8 @@ def _layout(stages: int = 1, row_bytes: int = _ROW_BYTES) -> kv.Layout:
     return kv.Layout("benchmark", [group])
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def _seconds(work: Callable[[], object], prepare: Callable[[], object]) -> float:
+    prepare()
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
@@ -67,10 +68,10 @@ class _BareCopy:
         self._paged = address_of(rank.memory) + pages * rank.page_bytes
         self._flat = address_of(self._buffer) + np.arange(len(pages)) * rank.page_bytes
 
-    def seconds(self, loads: bool) -> float:
+    def seconds(self, loads: bool, prepare: Callable[[], object]) -> float:
         """The faster of non-temporal stores page by page, and `memcpy` of the whole cache."""
         return min(
-            _seconds(partial(self._on_all_threads, partial(copy, loads)))
+            _seconds(partial(self._on_all_threads, partial(copy, loads)), prepare)
             for copy in (self._stream_pages, self._memcpy)
         )
 
@@ -110,14 +111,14 @@ def _copy_speeds(program: str, size: int, rounds: int, heads: int, order: str) -
             require(moved == len(tokens), f"only {moved} tokens were copied")
 
         layout = _layout()
+        # Every copy follows the same write to the pages, so all find the CPU's cache alike.
+        fill, clear = partial(np.copyto, rank.array, values), partial(rank.array.fill, 0)
         for _ in range(rounds + 1):
             store.invalidate()
-            rank.array[:] = values
-            seconds["save"].append(_seconds(partial(transfer, cache.save)))
-            seconds["bare save"].append(bare.seconds(loads=False))
-            seconds["bare load"].append(bare.seconds(loads=True))
-            rank.array[:] = 0
-            seconds["load"].append(_seconds(partial(transfer, cache.load)))
+            seconds["save"].append(_seconds(partial(transfer, cache.save), fill))
+            seconds["bare save"].append(bare.seconds(False, fill))
+            seconds["bare load"].append(bare.seconds(True, clear))
+            seconds["load"].append(_seconds(partial(transfer, cache.load), clear))
             require(np.array_equal(rank.array, values), "the loaded pages differ")
     speeds = {
         name: [rank.bytes / 1e9 / one for one in taken[1:]] for name, taken in seconds.items()

@@ -51,6 +51,19 @@ Status Copier::finish() {
   return transfer_ ? with_credit(0, [&] { return transfer_->finish(); }) : Status();
 }
 
+Status Copier::run_in_parts(std::size_t parts, std::uint64_t bytes,
+                            const kernels::PartPlanner& plan_part) {
+  const unsigned threads = call_.session().options().copy_threads;
+  const auto should_continue = [&] {
+    return bytes < kernels::kMinNonTemporalBytes || check_interrupt().ok();
+  };
+  return with_credit(bytes, [&] {
+    return kernels::run_in_parts(parts, bytes, plan_part, threads, should_continue)
+               ? Status()
+               : check_interrupt();
+  });
+}
+
 Status Copier::repeat(std::uint64_t bytes, const std::function<bool()>& step) {
   return with_credit(bytes, [&]() -> Status {
     while (step()) TIFFIN_TRY(check_interrupt());

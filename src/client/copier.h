@@ -24,6 +24,9 @@ class Copier {
   Status start(const kernels::CopyPlan& plan);
   Status start(std::span<const kernels::Rotation> rotations);
   Status finish();
+  // For a call without a GPU: runs kernels::run_in_parts().
+  Status run_in_parts(std::size_t parts, std::uint64_t bytes,
+                      const kernels::PartPlanner& plan_part);
   // Calls `step`, which copies a little on the host, until it returns false. Its time extends the
   // deadline like that of a plan of `bytes`.
   Status repeat(std::uint64_t bytes, const std::function<bool()>& step);

@@ -5,48 +5,100 @@
 
 #include "client/copier.h"
 #include "kv/block_transfer.h"
+#include "util/sizes.h"
 
 namespace tiffin::kv {
 namespace {
 
-// Adds copies to a plan, which it hands to the copier whenever it is large enough. A GPU copies one
-// plan while the CPU builds the next, so its plans start small. A CPU's plans fit in its cache.
-class PlanWriter {
+// Some layers of one stored object, which this rank holds.
+struct Piece {
+  std::size_t key_index;
+  const std::byte* object;
+  LayerRange layers;
+};
+
+// Copies lists of pieces into the pages.
+class Scatterer {
  public:
-  PlanWriter(client::Call& call, client::Copier& copier, const RankMoves& selected)
-      : copier_(copier),
-        selected_(selected),
-        largest_bytes_(call.device() != nullptr ? call.host_access().settings.batch_bytes
-                                                : kHostPlanBytes),
-        plan_bytes_(call.device() != nullptr ? kFirstGpuPlanBytes : largest_bytes_) {}
+  Scatterer(client::Call& call, const RankMoves& selected, client::Direction direction)
+      : call_(call), selected_(selected), copier_(call, direction) {}
 
-  // `stored` has all bytes of the object, and `layers` must be held by this rank.
-  Status add(std::size_t key_index, std::span<const std::byte> stored, LayerRange layers) {
-    const std::uint64_t bytes = selected_.layer_bytes(key_index) * layers.size();
-    if (plan_.bytes() > 0 && plan_.bytes() + bytes > plan_bytes_) TIFFIN_TRY(flush());
-    regions_.clear();
-    selected_.memory(key_index).append_regions(selected_.position(key_index), layers, regions_);
-    plan_.scatter(stored.subspan(selected_.offset_of(key_index, layers.first), bytes), regions_);
-    return {};
-  }
+  client::Copier& copier() { return copier_; }
 
-  Status flush() {
-    Status started = copier_.start(plan_);
-    plan_.clear();
-    plan_bytes_ = std::min(2 * plan_bytes_, largest_bytes_);
-    return started;
+  // Returns when the pieces are in their pages.
+  Status run(std::span<const Piece> pieces) {
+    const Status started = call_.device() != nullptr ? start_on_gpu(pieces) : run_on_cpu(pieces);
+    const Status finished = copier_.finish();
+    return started.ok() ? finished : started;
   }
 
  private:
   static constexpr std::uint64_t kFirstGpuPlanBytes = 2 * kMiB;
-  static constexpr std::uint64_t kHostPlanBytes = 128 * kMiB;
+  // About what a thread copies between two checks of the deadline.
+  static constexpr std::uint64_t kCpuPartBytes = 256 * kKiB;
 
-  client::Copier& copier_;
+  std::uint64_t bytes_of(const Piece& piece) const {
+    return selected_.layer_bytes(piece.key_index) * piece.layers.size();
+  }
+
+  void add_to_plan(const Piece& piece, kernels::CopyPlan& plan) const {
+    const std::uint64_t offset = selected_.offset_of(piece.key_index, piece.layers.first);
+    const std::byte* source = piece.object + offset;
+    selected_.memory(piece.key_index)
+        .for_each_region(selected_.position(piece.key_index), piece.layers, [&](const Target& to) {
+          plan.copy(to, {source, to.run_bytes, to.runs, static_cast<std::ptrdiff_t>(to.run_bytes)});
+          source += to.size();
+        });
+  }
+
+  // The GPU copies one plan while the CPU builds the next, so the plans start small.
+  Status start_on_gpu(std::span<const Piece> pieces) {
+    const std::uint64_t largest_bytes = call_.host_access().settings.batch_bytes;
+    std::uint64_t plan_bytes = kFirstGpuPlanBytes;
+    plan_.clear();
+    for (const Piece& piece : pieces) {
+      if (plan_.bytes() > 0 && plan_.bytes() + bytes_of(piece) > plan_bytes) {
+        TIFFIN_TRY(copier_.start(plan_));
+        plan_.clear();
+        plan_bytes = std::min(2 * plan_bytes, largest_bytes);
+      }
+      add_to_plan(piece, plan_);
+    }
+    return copier_.start(plan_);
+  }
+
+  // Large pieces are cut between layers, so that the threads can share even a single object.
+  Status run_on_cpu(std::span<const Piece> pieces) {
+    std::vector<Piece> cut;
+    std::vector<std::size_t> part_starts{0};
+    std::uint64_t bytes = 0;
+    std::uint64_t part_bytes = 0;
+    for (Piece rest : pieces) {
+      const auto most_layers = static_cast<std::uint32_t>(
+          divide_up(kCpuPartBytes, selected_.layer_bytes(rest.key_index)));
+      for (; rest.layers.size() > 0; rest.layers.first = cut.back().layers.end) {
+        if (part_bytes >= kCpuPartBytes) {
+          part_starts.push_back(cut.size());
+          part_bytes = 0;
+        }
+        cut.push_back(rest);
+        cut.back().layers.end = rest.layers.first + std::min(rest.layers.size(), most_layers);
+        part_bytes += bytes_of(cut.back());
+        bytes += bytes_of(cut.back());
+      }
+    }
+    part_starts.push_back(cut.size());
+    return copier_.run_in_parts(
+        part_starts.size() - 1, bytes, [&](std::size_t part, kernels::CopyPlan& plan) {
+          for (std::size_t i = part_starts[part]; i < part_starts[part + 1]; ++i)
+            add_to_plan(cut[i], plan);
+        });
+  }
+
+  client::Call& call_;
   const RankMoves& selected_;
-  std::uint64_t largest_bytes_;
-  std::uint64_t plan_bytes_;
+  client::Copier copier_;
   kernels::CopyPlan plan_;
-  std::vector<Target> regions_;
 };
 
 // One layer of one group.
@@ -70,39 +122,35 @@ std::map<std::uint32_t, std::vector<GroupLayer>> layers_by_number(const Pages::S
 
 Status scatter_objects(client::Call& call, const RankMoves& selected,
                        std::span<const client::StagedValue> objects, client::Direction direction) {
-  client::Copier copier(call, direction);
-  PlanWriter writer(call, copier, selected);
+  std::vector<Piece> pieces;
+  pieces.reserve(objects.size());
   for (const auto& [key_index, bytes] : objects)
-    TIFFIN_TRY(writer.add(key_index, bytes, selected.held_layers(key_index)));
-  TIFFIN_TRY(writer.flush());
-  return copier.finish();
+    pieces.push_back({key_index, bytes.data(), selected.held_layers(key_index)});
+  return Scatterer(call, selected, direction).run(pieces);
 }
 
 Status scatter_by_layer(client::Call& call, const RankMoves& selected, const client::Lookup& lookup,
                         LayerProgress::State& progress) {
-  std::vector<std::vector<std::size_t>> keys_of_group(selected.pages().groups.size());
-  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index)
-    keys_of_group[selected.chain(key_index).group].push_back(key_index);
-  client::Copier copier(call, client::Direction::kToDevice);
-  copier.ignore_deadline();
-  PlanWriter writer(call, copier, selected);
-  const auto start_layer = [&](std::span<const GroupLayer> parts) -> Status {
-    for (const auto& [group, position] : parts) {
-      for (const std::size_t key_index : keys_of_group[group]) {
-        const LayerRange layer =
-            selected.held_layers(key_index).intersect({position, position + 1});
-        if (layer.size() > 0) TIFFIN_TRY(writer.add(key_index, lookup.bytes(key_index), layer));
-      }
-    }
-    return writer.flush();
-  };
+  std::vector<std::vector<Piece>> objects_of_group(selected.pages().groups.size());
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    objects_of_group[selected.chain(key_index).group].push_back(
+        {key_index, lookup.bytes(key_index).data(), selected.held_layers(key_index)});
+  }
+  Scatterer scatterer(call, selected, client::Direction::kToDevice);
+  scatterer.copier().ignore_deadline();
+  std::vector<Piece> pieces;
   Status copied;
   for (const auto& [number, parts] : layers_by_number(selected.pages())) {
     // Announces that the layers before this one are loaded. The first call sets is_assured().
     progress.advance_to(number, copied);
-    copied = start_layer(parts);
-    const Status finished = copier.finish();
-    if (copied.ok()) copied = finished;
+    pieces.clear();
+    for (const auto& [group, position] : parts) {
+      for (Piece piece : objects_of_group[group]) {
+        piece.layers = piece.layers.intersect({position, position + 1});
+        if (piece.layers.size() > 0) pieces.push_back(piece);
+      }
+    }
+    copied = scatterer.run(pieces);
     if (!copied.ok()) break;
   }
   progress.advance_to(UINT64_MAX, copied);

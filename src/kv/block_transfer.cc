@@ -17,10 +17,13 @@ using client::Operation;
 // Returns whether each key was loaded.
 Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Lookup& lookup,
                                      RemoteLoad& remote, LayerProgress::State* by_layer) {
+  const auto has_object = [&](std::size_t key_index) {
+    return lookup[key_index].size == selected.stored_bytes(key_index);
+  };
   std::vector<std::size_t> wanted;
   std::uint64_t disk_bytes = 0;
   for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
-    if (lookup[key_index].size == selected.stored_bytes(key_index)) wanted.push_back(key_index);
+    if (has_object(key_index)) wanted.push_back(key_index);
     disk_bytes += lookup[key_index].is_on_disk() ? lookup[key_index].size : 0;
   }
 
@@ -32,8 +35,10 @@ Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Look
   };
   const auto copy = [&](std::span<const std::size_t> ready) -> Status {
     std::vector<client::StagedValue> blocks;
-    for (const std::size_t key_index : ready)
-      blocks.push_back({key_index, lookup.bytes(key_index)});
+    for (const std::size_t key_index : ready) {
+      // A replica that stands in for a value lost on disk could have any size.
+      if (has_object(key_index)) blocks.push_back({key_index, lookup.bytes(key_index)});
+    }
     TIFFIN_TRY(copy_from(client::Direction::kToDevice, blocks));
     for (const std::size_t key_index : ready) lookup.release(key_index);
     return {};
@@ -52,7 +57,7 @@ Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Look
     return loaded;
   }
   TIFFIN_TRY(client::fetch(call, lookup, wanted, [](auto /*ready*/) { return Status(); }));
-  if (std::erase_if(wanted, [&](std::size_t key_index) { return !lookup[key_index]; }) > 0) {
+  if (std::erase_if(wanted, [&](std::size_t key_index) { return !has_object(key_index); }) > 0) {
     TIFFIN_TRY(copy(wanted));
     return loaded;
   }

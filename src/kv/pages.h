@@ -41,13 +41,20 @@ struct Pages::State {
       return {token / tensor_tokens, held_shard - shard, token % tensor_tokens};
     }
 
-    // Appends the regions of a block in these layers, which must be within `range`.
+    // Calls `visit(Target)` for each region of a block in these layers, which are within `range`.
+    template <class Visitor>
+    void for_each_region(const Position& at, LayerRange wanted, Visitor visit) const {
+      for (const Layer& layer :
+           std::span(layers).subspan(wanted.first - range.first, wanted.size()))
+        layer.block.for_each_region(layer.address(at), visit);
+    }
+
     template <class Byte>
     void append_regions(const Position& at, LayerRange wanted,
                         std::vector<BasicRegion<Byte>>& regions) const {
-      for (const Layer& layer :
-           std::span(layers).subspan(wanted.first - range.first, wanted.size()))
-        layer.block.append_regions<Byte>(layer.address(at), regions);
+      for_each_region(at, wanted, [&](const Target& region) {
+        regions.push_back({region.data, region.run_bytes, region.runs, region.stride});
+      });
     }
 
     // Returns false for a group of another pipeline stage.

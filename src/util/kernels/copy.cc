@@ -72,6 +72,28 @@ void run_copies(std::span<const Copy> copies, bool non_temporal) {
   }
 }
 
+// Calls `run(i)` for each i below `count`, on the caller and its helpers. Each thread has its own
+// copy of `run`. Returns false if `should_continue` has stopped them.
+template <class Run>
+bool share_out(std::size_t count, unsigned helpers, const std::function<bool()>& should_continue,
+               const Run& run) {
+  std::atomic<std::size_t> next = 0;
+  std::atomic<bool> stopped = false;
+  const std::function<void()> work = [&] {
+    Run own = run;
+    for (std::size_t i = next++; i < count; i = next++) {
+      if (stopped || !should_continue()) {
+        stopped = true;
+        break;
+      }
+      own(i);
+    }
+    fence_non_temporal();
+  };
+  run_with_helpers(helpers, work);
+  return !stopped;
+}
+
 }  // namespace
 
 unsigned helpers_for(unsigned threads, std::uint64_t bytes) {
@@ -164,21 +186,19 @@ void CopyPlan::run_slice(std::size_t slice, bool non_temporal) const {
 }
 
 bool CopyPlan::run(unsigned threads, const std::function<bool()>& should_continue) const {
-  const std::size_t slices = slice_count();
-  std::atomic<std::size_t> next_slice = 0;
-  std::atomic<bool> stopped = false;
-  const std::function<void()> work = [&] {
-    for (std::size_t slice = next_slice++; slice < slices; slice = next_slice++) {
-      if (stopped || !should_continue()) {
-        stopped = true;
-        break;
-      }
-      run_slice(slice, true);
-    }
-    fence_non_temporal();
+  return share_out(slice_count(), helpers_for(threads, bytes()), should_continue,
+                   [&](std::size_t slice) { run_slice(slice, true); });
+}
+
+bool run_in_parts(std::size_t parts, std::uint64_t bytes, const PartPlanner& plan_part,
+                  unsigned threads, const std::function<bool()>& should_continue) {
+  const auto run_part = [&, plan = CopyPlan()](std::size_t part) mutable {
+    plan.clear();
+    plan_part(part, plan);
+    for (std::size_t slice = 0; slice < plan.slice_count(); ++slice)
+      plan.run_slice(slice, bytes >= kMinNonTemporalBytes);
   };
-  run_with_helpers(helpers_for(threads, bytes()), work);
-  return !stopped;
+  return share_out(parts, helpers_for(threads, bytes), should_continue, run_part);
 }
 
 }  // namespace tiffin::kernels

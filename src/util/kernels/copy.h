@@ -93,4 +93,12 @@ class CopyPlan {
   std::uint64_t rotated_bytes_ = 0;
 };
 
+// Fills an empty plan with one part of a larger copy. Several threads call it at once.
+using PartPlanner = std::function<void(std::size_t part, CopyPlan& plan)>;
+
+// Like CopyPlan::run() for all parts, which have `bytes` in total. Each thread plans the parts that
+// it copies, so that no thread waits for a plan, and the plans stay in the cores' caches.
+bool run_in_parts(std::size_t parts, std::uint64_t bytes, const PartPlanner& plan_part,
+                  unsigned threads, const std::function<bool()>& should_continue);
+
 }  // namespace tiffin::kernels

@@ -14,12 +14,16 @@ class StridedShape {
  public:
   StridedShape(std::span<const Axis> axes, std::size_t element_bytes);
 
-  // Appends the regions of the tensor whose first element is at `data`.
+  // Calls `visit` with each region of the tensor whose first element is at `data`.
+  template <class Byte, class Visitor>
+  void for_each_region(Byte* data, Visitor&& visit) const {
+    for (const std::ptrdiff_t start : starts_)
+      visit(BasicRegion<Byte>{data + start, run_bytes_, rows_.length, rows_.stride});
+  }
+
   template <class Byte>
   void append_regions(Byte* data, std::vector<BasicRegion<Byte>>& regions) const {
-    for (const std::ptrdiff_t start : starts_) {
-      regions.push_back({data + start, run_bytes_, rows_.length, rows_.stride});
-    }
+    for_each_region(data, [&](const BasicRegion<Byte>& region) { regions.push_back(region); });
   }
 
  private:
