@@ -33,6 +33,8 @@ class CompressionQueue {
   // Returns the oldest object if it is ready to be written, and otherwise null.
   const Item* ready() const;
   Item pop();
+  // Whether the oldest object is being compressed, so that a completion will follow soon.
+  bool is_busy() const { return !items_.empty() && ready() == nullptr; }
 
   std::size_t size() const { return items_.size(); }
   std::uint64_t bytes() const { return bytes_; }

@@ -91,7 +91,9 @@ Time DiskTier::advance(Time now) {
   overwrites_.advance(writes_.skips(), writes_.last_skip());
   const Time scrub_due = scrubber_.advance(now);
   const Time sync_due = durability_.advance(now);
-  for (const auto& drive : drives_) drive->submit(writes_due <= now || !completions_.empty());
+  const bool more_writes_follow =
+      writes_due <= now || !completions_.empty() || writes_.is_compressing();
+  for (const auto& drive : drives_) drive->submit(more_writes_follow);
   return std::min({reads_due(), writes_due, scrub_due, sync_due});
 }
 

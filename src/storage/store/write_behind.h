@@ -61,6 +61,7 @@ class WriteBehind {
   std::uint64_t backlog_bytes() const { return backlog_.bytes(); }
   // The bytes that a flush would write, apart from skipped objects.
   std::uint64_t unwritten_bytes() const { return backlog_.bytes() + backlog_.rejected_bytes(); }
+  bool is_compressing() const { return compression_.is_busy(); }
   bool is_slow() const { return speed_.is_slow(); }
   // Whether such a put must wait for the drives before it may reserve memory. One of blocks without
   // a hard pin never does.
