@@ -43,7 +43,7 @@ def model_kv() -> torch.Tensor:
 
 def blocks_of(kv: torch.Tensor, tokens: int, *, heads_first: bool = True) -> torch.Tensor:
     """Return one row for each block, which has a page of keys and of values for each layer."""
-    blocks = kv.unflatten(3, (-1, tokens)).permute(3, 0, 1, 2, 4, 5)
+    blocks: torch.Tensor = kv.unflatten(3, (-1, tokens)).permute(3, 0, 1, 2, 4, 5)
     return (blocks if heads_first else blocks.transpose(3, 4)).flatten(1)
 
 
