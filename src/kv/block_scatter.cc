@@ -1,6 +1,7 @@
 #include "kv/block_scatter.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "client/copier.h"
@@ -35,20 +36,26 @@ class Scatterer {
  private:
   static constexpr std::uint64_t kFirstGpuPlanBytes = 2 * kMiB;
   // About what a thread copies between two checks of the deadline.
-  static constexpr std::uint64_t kCpuPartBytes = 256 * kKiB;
+  static constexpr std::uint64_t kCpuPartBytes = kMiB;
+  static constexpr std::size_t kPiecesPerPart = 4;
+
+  // Some layers of a few adjacent pieces.
+  struct Part {
+    std::span<const Piece> pieces;
+    LayerRange layers;
+  };
 
   std::uint64_t bytes_of(const Piece& piece) const {
     return selected_.layer_bytes(piece.key_index) * piece.layers.size();
   }
 
-  void add_to_plan(const Piece& piece, kernels::CopyPlan& plan) const {
-    const std::uint64_t offset = selected_.offset_of(piece.key_index, piece.layers.first);
-    const std::byte* source = piece.object + offset;
-    selected_.memory(piece.key_index)
-        .for_each_region(selected_.position(piece.key_index), piece.layers, [&](const Target& to) {
-          plan.copy(to, {source, to.run_bytes, to.runs, static_cast<std::ptrdiff_t>(to.run_bytes)});
-          source += to.size();
-        });
+  void add_to_plan(const Piece& piece, const Pages::State::Position& position, LayerRange layers,
+                   kernels::CopyPlan& plan) const {
+    const std::byte* source = piece.object + selected_.offset_of(piece.key_index, layers.first);
+    selected_.memory(piece.key_index).for_each_region(position, layers, [&](const Target& to) {
+      plan.copy(to, {source, to.run_bytes, to.runs, static_cast<std::ptrdiff_t>(to.run_bytes)});
+      source += to.size();
+    });
   }
 
   // The GPU copies one plan while the CPU builds the next, so the plans start small.
@@ -62,37 +69,42 @@ class Scatterer {
         plan_.clear();
         plan_bytes = std::min(2 * plan_bytes, largest_bytes);
       }
-      add_to_plan(piece, plan_);
+      add_to_plan(piece, selected_.position(piece.key_index), piece.layers, plan_);
     }
     return copier_.start(plan_);
   }
 
-  // Large pieces are cut between layers, so that the threads can share even a single object.
+  // Adjacent pieces are usually the heads of one block. Copying them together, layer by layer,
+  // fills each page at once, and gives the copy kernel several objects to read in turns.
   Status run_on_cpu(std::span<const Piece> pieces) {
-    std::vector<Piece> cut;
-    std::vector<std::size_t> part_starts{0};
+    std::vector<Part> parts;
     std::uint64_t bytes = 0;
-    std::uint64_t part_bytes = 0;
-    for (Piece rest : pieces) {
-      const auto most_layers = static_cast<std::uint32_t>(
-          divide_up(kCpuPartBytes, selected_.layer_bytes(rest.key_index)));
-      for (; rest.layers.size() > 0; rest.layers.first = cut.back().layers.end) {
-        if (part_bytes >= kCpuPartBytes) {
-          part_starts.push_back(cut.size());
-          part_bytes = 0;
-        }
-        cut.push_back(rest);
-        cut.back().layers.end = rest.layers.first + std::min(rest.layers.size(), most_layers);
-        part_bytes += bytes_of(cut.back());
-        bytes += bytes_of(cut.back());
-      }
+    while (!pieces.empty()) {
+      const LayerRange layers = pieces[0].layers;
+      std::size_t count = 0;
+      std::uint64_t layer_bytes = 0;
+      while (count < std::min(pieces.size(), kPiecesPerPart) && pieces[count].layers == layers &&
+             layer_bytes < kCpuPartBytes)
+        layer_bytes += selected_.layer_bytes(pieces[count++].key_index);
+      const auto step = static_cast<std::uint32_t>(divide_up(kCpuPartBytes, layer_bytes));
+      for (std::uint32_t first = layers.first; first < layers.end; first += step)
+        parts.push_back({pieces.first(count), layers.intersect({first, first + step})});
+      bytes += layer_bytes * layers.size();
+      pieces = pieces.subspan(count);
     }
-    part_starts.push_back(cut.size());
     return copier_.run_in_parts(
-        part_starts.size() - 1, bytes, [&](std::size_t part, kernels::CopyPlan& plan) {
-          for (std::size_t i = part_starts[part]; i < part_starts[part + 1]; ++i)
-            add_to_plan(cut[i], plan);
-        });
+        parts.size(), bytes,
+        [&](std::size_t part, kernels::CopyPlan& plan) { add_to_plan(parts[part], plan); });
+  }
+
+  void add_to_plan(const Part& part, kernels::CopyPlan& plan) const {
+    std::array<Pages::State::Position, kPiecesPerPart> positions{};
+    for (std::size_t i = 0; i < part.pieces.size(); ++i)
+      positions[i] = selected_.position(part.pieces[i].key_index);
+    for (std::uint32_t layer = part.layers.first; layer < part.layers.end; ++layer) {
+      for (std::size_t i = 0; i < part.pieces.size(); ++i)
+        add_to_plan(part.pieces[i], positions[i], {layer, layer + 1}, plan);
+    }
   }
 
   client::Call& call_;

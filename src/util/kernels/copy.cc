@@ -12,8 +12,6 @@
 namespace tiffin::kernels {
 namespace {
 
-// Shorter runs are mostly partial cache lines, which non-temporal stores handle badly.
-constexpr std::size_t kMinNonTemporalRunBytes = 256;
 // A rotation is at most a chunk of one head, which is some tens of kilobytes.
 constexpr std::size_t kRotationsPerSlice = 64;
 // Waking a thread takes about as long as copying this much.
@@ -56,18 +54,19 @@ void copy_through_cache(const Copy& copy) {
 
 void run_copies(std::span<const Copy> copies, bool non_temporal) {
   constexpr std::size_t kPrefetchedBytes = 4 * kCacheLineBytes;
-  for (const Copy& copy : copies) {
+  while (!copies.empty()) {
     // The CPU cannot predict where the next copy starts.
-    if (&copy != &copies.back()) {
-      const Copy& next = (&copy)[1];
+    if (copies.size() > 1) {
+      const Copy& next = copies[1];
       for (std::size_t at = 0; at < std::min(next.run_bytes, kPrefetchedBytes);
            at += kCacheLineBytes)
         __builtin_prefetch(next.source + at);
     }
-    if (non_temporal && copy.run_bytes >= kMinNonTemporalRunBytes) {
-      copy_non_temporal(copy);
+    if (non_temporal && copies[0].run_bytes >= kMinNonTemporalRunBytes) {
+      copies = copies.subspan(copy_non_temporal(copies));
     } else {
-      copy_through_cache(copy);
+      copy_through_cache(copies[0]);
+      copies = copies.subspan(1);
     }
   }
 }

@@ -1,6 +1,7 @@
 // Non-temporal copies, which bypass the CPU's cache, with the widest vectors that this CPU has.
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -10,7 +11,11 @@ namespace tiffin::kernels {
 
 inline constexpr std::size_t kCacheLineBytes = 64;
 
-void copy_non_temporal(const Copy& copy);
+// Shorter runs are mostly partial cache lines, which non-temporal stores handle badly.
+inline constexpr std::size_t kMinNonTemporalRunBytes = 256;
+
+// Runs at least the first of `copies`, and returns how many from the front it has run.
+std::size_t copy_non_temporal(std::span<const Copy> copies);
 
 // Orders this thread's non-temporal stores before its later stores.
 void fence_non_temporal();

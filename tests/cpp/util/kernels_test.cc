@@ -29,10 +29,33 @@ TEST_P(EachInstructionSet, CopiesAtEveryAlignmentWithoutOverrun) {
       std::string target(2048, '-');
       const std::size_t from = shift * 7 % 64;
       const std::string expected = std::string(target).replace(shift, size, source, from, size);
-      kernels::copy_non_temporal(
-          {bytes_of(target) + shift, bytes_of(source) + from, size, 1, 0, 0});
+      const kernels::Copy copy{bytes_of(target) + shift, bytes_of(source) + from, size, 1, 0, 0};
+      ASSERT_EQ(kernels::copy_non_temporal({&copy, 1}), 1);
       kernels::fence_non_temporal();
       ASSERT_EQ(target, expected) << "shift " << shift << ", size " << size;
+    }
+  }
+}
+
+TEST_P(EachInstructionSet, CopiesPagesOfOneShapeInTurns) {
+  constexpr std::size_t kPages = 11;
+  constexpr std::size_t kPageBytes = 8 * kKiB;
+  std::string source = pattern(kPages * kPageBytes, 1);
+  for (const std::size_t shift : {0UL, 16UL}) {
+    for (const auto& [run, runs] : {std::pair(256UL, 3UL), {576, 4}, {600, 2}, {4160, 1}}) {
+      std::string target((kPages + 1) * kPageBytes, '-');
+      std::string expected = target;
+      const std::size_t start = (-reinterpret_cast<std::uintptr_t>(target.data()) % 64) + shift;
+      kernels::CopyPlan plan;
+      for (std::size_t page = 0; page < kPages; ++page) {
+        const std::size_t to = start + (page * 7 % kPages * kPageBytes);
+        const Target rows{bytes_of(target) + to, run, runs, 1024};
+        plan.scatter({bytes_of(source) + (page * kPageBytes), rows.size()}, {&rows, 1});
+        for (std::size_t row = 0; row < runs; ++row)
+          expected.replace(to + (row * 1024), run, source, (page * kPageBytes) + (row * run), run);
+      }
+      ASSERT_TRUE(plan.run(1, kAlwaysContinue));
+      ASSERT_TRUE(target == expected) << "shift " << shift << ", runs of " << run;
     }
   }
 }
