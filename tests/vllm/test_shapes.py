@@ -64,6 +64,6 @@ def test_a_prefix_passes_between_ranks_back_ends_layouts_block_sizes_and_version
         check_an_update_on_the_first_rank(second, reference, ids[:15])
 
     previous = {**PREVIOUS_VLLM, "VLLM_KV_CACHE_LAYOUT": "LBHNC"}
-    with started(previous, attention_backend="TRITON_ATTN", block_size=64) as third:
+    with started(previous, attention_backend="FLEX_ATTENTION", block_size=64) as third:
         assert third.call("version").startswith("0.35.")
         check_loads(third, reference, ids, saved)

@@ -36,19 +36,18 @@ std::string one_line(std::string text) {
 
 // Returns nothing if the namespace has no valid description.
 Result<std::optional<Description>> read_description(const Client& client, std::string_view name) {
-  const std::optional<Description> none;
   TIFFIN_LET(scoped, client.in_namespace(name));
   TIFFIN_LET(view, scoped.view(kDescriptionKey));
-  if (!view || view->bytes().size() > kMaxDescriptionBytes) return none;
+  if (!view || view->bytes().size() > kMaxDescriptionBytes) return std::optional<Description>();
   const std::string_view text(reinterpret_cast<const char*>(view->bytes().data()),
                               view->bytes().size());
   const auto json = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!json.contains("model") || !json["model"].is_string() || !json.contains("properties") ||
       !json["properties"].is_object())
-    return none;
+    return std::optional<Description>();
   Description description{json["model"], {}};
   for (const auto& [property, value] : json["properties"].items()) {
-    if (!value.is_string()) return none;
+    if (!value.is_string()) return std::optional<Description>();
     description.properties[property] = value;
   }
   return std::optional(std::move(description));

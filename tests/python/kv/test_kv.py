@@ -157,3 +157,19 @@ def test_keys_follow_the_specification_for_any_block_size_media_and_growth():
         media = [kv.Media(**item) for item in case["media"]]
         prompt = kv.Prompt(layout, tokens[:cut], adapter=case["adapter"], media=media)
         assert list(map(bytes.hex, prompt.extended(tokens[cut:]).keys())) == block_keys(case)
+
+
+def test_invalid_uses_of_the_canonical_form_are_refused():
+    def layout_with(canonical):
+        group = kv.Group("kv", [0], "int16", (16, 8), shards=2, canonical=canonical)
+        return kv.Layout("model", [group])
+
+    with pytest.raises(tiffin.InvalidArgument, match=r"give a kv\.Canonical"):
+        layout_with(True)
+    layout, tensors = layout_with(kv.Canonical()), [[zero_bits((1, 2, 16, 8))]]
+    with pytest.raises(tiffin.InvalidArgument, match="index, count"):
+        kv.Pages(layout, tensors, savers=[(0,)])
+    with pytest.raises(tiffin.InvalidArgument, match="0 layers in stage 1"):
+        kv.Pages(layout, tensors, stage=1)
+    with pytest.raises(tiffin.InvalidArgument, match="canonical group"):
+        kv.Pools(layout, "1MiB", max_tokens=16)
