@@ -19,7 +19,7 @@ TIME_LIMITS = {
     "host": 30,
     "tensors": 20,
     "first_token": 95,
-    "transfers": 65,
+    "transfers": 55,
     "network": 25,
     "registration": 35,
     "capture": 20,

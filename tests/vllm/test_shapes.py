@@ -48,11 +48,13 @@ def test_a_prefix_passes_between_ranks_back_ends_layouts_block_sizes_and_version
     def started(environment=None, **options):
         return engine(path, settings, environment, **_SMALL_CACHE, **options)
 
-    with started(tensor_parallel_size=2, attention_backend="TRITON_ATTN") as first:
+    # Triton's interpreter is slow, so it gets the shortest prompt.
+    previous = {**PREVIOUS_VLLM, "VLLM_KV_CACHE_LAYOUT": "LBHNC"}
+    with started(previous, attention_backend="TRITON_ATTN") as first:
+        assert first.call("version").startswith("0.35.")
         assert first.generate([ids[:100]], 1) == [(greedy(reference, ids[:100], 1), 0)]
         assert eventually(lambda: kv_objects(store) == _HEADS * _GROUPS * 6)
         saved = first.call("latest_kv", 96)
-        check_an_update_on_the_first_rank(first, reference, ids[:15])
 
     stages = {"VLLM_PP_LAYER_PARTITION": "1,3"}
     options = {"pipeline_parallel_size": 2, "block_size": 32}
@@ -61,9 +63,10 @@ def test_a_prefix_passes_between_ranks_back_ends_layouts_block_sizes_and_version
         # The sliding layers are in both stages, and the full ones only in the second.
         assert eventually(lambda: kv_objects(store) == _HEADS * (_GROUPS * 6 + 3 * 2))
         saved = {name: np.hstack([saved[name], held[name][:, 96:128]]) for name in saved}
-        check_an_update_on_the_first_rank(second, reference, ids[:15])
+        check_an_update_on_the_first_rank(second, reference, ids[:40])
 
-    previous = {**PREVIOUS_VLLM, "VLLM_KV_CACHE_LAYOUT": "LBHNC"}
-    with started(previous, attention_backend="FLEX_ATTENTION", block_size=64) as third:
-        assert third.call("version").startswith("0.35.")
+    with started(
+        attention_backend="FLEX_ATTENTION", tensor_parallel_size=2, block_size=64
+    ) as third:
         check_loads(third, reference, ids, saved)
+        check_an_update_on_the_first_rank(third, reference, ids[:70])

@@ -194,9 +194,11 @@ TEST_F(Kv, BadTransfersAreRefusedBeforeAnythingMoves) {
 }
 
 TEST(KeyVectors, MatchTheDocumentedKeys) {
-  const auto vectors =
-      nlohmann::json::parse(std::ifstream(TIFFIN_SOURCE_DIR "/docs/key-vectors.json"));
-  ASSERT_FALSE(vectors.empty());
+  auto vectors = nlohmann::json::parse(std::ifstream(TIFFIN_SOURCE_DIR "/docs/key-vectors.json"));
+  const auto canonical =
+      nlohmann::json::parse(std::ifstream(TIFFIN_SOURCE_DIR "/docs/canonical-key-vectors.json"));
+  ASSERT_FALSE(vectors.empty() || canonical.empty());
+  vectors.insert(vectors.end(), canonical.begin(), canonical.end());
   for (const auto& vector : vectors) {
     std::vector<kv::Group> groups;
     for (const auto& group : vector["groups"]) {

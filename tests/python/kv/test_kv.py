@@ -19,7 +19,8 @@ LAYOUT = kv.Layout("model", [GROUP])
 
 def test_the_published_vectors_follow_from_the_specification():
     cases = json.loads(VECTORS.read_text())
-    assert len(cases) == 9
+    cases += json.loads(VECTORS.with_name("canonical-key-vectors.json").read_text())
+    assert len(cases) == 7 + 2
     for case in cases:
         assert block_keys(case) == case["keys"]
 
