@@ -13,7 +13,7 @@ if(PkgConfig_FOUND)
   pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash>=0.8)
   pkg_check_modules(zstd QUIET IMPORTED_TARGET libzstd>=1.4)
   pkg_check_modules(pugixml QUIET IMPORTED_TARGET pugixml>=1.10)
-  pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.68)
+  pkg_check_modules(curl QUIET IMPORTED_TARGET libcurl>=7.75)
   pkg_check_modules(microhttpd QUIET IMPORTED_TARGET libmicrohttpd>=0.9.71)
   pkg_check_modules(gnutls QUIET IMPORTED_TARGET gnutls>=3.6)  # libmicrohttpd's TLS.
   pkg_check_modules(ucx QUIET ucx>=1.12)  # Its headers only.

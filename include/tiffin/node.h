@@ -44,7 +44,7 @@ struct DiskOptions {
 
 inline constexpr std::size_t kMaxDisks = 64;
 
-// Which unpinned KV blocks are written to a full disk.
+// Which unpinned KV blocks are written to a full disk or object store.
 enum class DiskAdmission : std::uint8_t {
   kAdaptive,  // Those that are most likely to be read from it.
   kAll,
@@ -52,6 +52,16 @@ enum class DiskAdmission : std::uint8_t {
 
 // Parses "adaptive" or "all". Fails with kInvalidArgument on other input.
 Result<DiskAdmission> parse_disk_admission(std::string_view name);
+
+// An S3 bucket as a tier for KV blocks. The credentials, region and endpoint come from the usual
+// AWS variables and files. docs/operations/object-store.md explains the tier.
+struct ObjectStoreOptions {
+  std::string url;  // s3://BUCKET/PREFIX. If empty, the node has no such tier.
+  // Sets the size limit, which is stored in the bucket and holds for all nodes that share it.
+  std::optional<std::uint64_t> size_bytes;
+  unsigned connections = 64;     // The most parallel reads.
+  bool allow_plaintext = false;  // If false, an http endpoint is allowed only on loopback.
+};
 
 enum class Transport : std::uint8_t { kTcp, kUcx };
 
@@ -150,6 +160,7 @@ struct NodeOptions {
   std::string trace_path;
   std::uint64_t max_trace_bytes = std::uint64_t{1} << 30;
   NetworkOptions network;
+  ObjectStoreOptions object_store;
   // Receives the process's log messages while the node runs. It may be called on any thread, and
   // must not call into Tiffin.
   std::function<void(std::string_view)> log;

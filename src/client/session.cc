@@ -150,6 +150,7 @@ Session::Session(wire::Stream stream, EventFd wake, std::unique_ptr<SharedStore>
     : options_(options),
       capacity_(welcome.capacity),
       clustered_(welcome.clustered),
+      has_object_store_(welcome.has_object_store),
       session_id_(welcome.session),
       address_(std::move(address)),
       channel_(std::move(stream), std::move(wake)),

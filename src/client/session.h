@@ -60,6 +60,7 @@ class Session {
   // Whether keys can exist that the shared index lacks.
   bool has_remote_keys() const { return clustered_ || !is_local(); }
   bool is_clustered() const { return clustered_; }
+  bool has_object_store() const { return has_object_store_; }
   const std::string& address() const { return address_; }
   std::uint64_t session_id() const { return session_id_; }
 
@@ -106,6 +107,7 @@ class Session {
   ClientOptions options_;
   std::uint64_t capacity_;
   bool clustered_;
+  bool has_object_store_;
   std::uint64_t session_id_;
   std::string address_;
   std::atomic<bool> closed_ = false;

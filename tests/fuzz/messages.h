@@ -5,7 +5,7 @@
 
 #include "fuzz.h"
 #include "protocol/transport/messages.h"
-#include "protocol/wire/block_messages.h"
+#include "protocol/wire/object_store_messages.h"
 #include "server/cluster/common/messages.h"
 #include "server/cluster/membership/removal_notices.h"
 
@@ -34,7 +34,7 @@ using ClientRequests =
                  wire::Find, wire::Count, wire::ListNodes, wire::Drain, wire::GetMetrics,
                  wire::ListNamespaces, wire::ReadEvents, wire::ListHidden, wire::RestoreHidden,
                  wire::DiscardHidden, wire::FindBlocks, wire::LeaseBlocks, wire::PullBlocks,
-                 wire::CheckNamespace>;
+                 wire::CheckNamespace, wire::FindInObjectStore, wire::LoadFromObjectStore>;
 
 using PeerRequests =
     MessageTypes<cluster::DirectoryLookup, cluster::BeginSync, cluster::PublishEntries,
@@ -51,7 +51,7 @@ using Replies =
                  wire::Locations, wire::NodeList, wire::DrainState, wire::Progress, wire::Metrics,
                  wire::NamespaceList, wire::Events, cluster::DirectoryLookupReply,
                  cluster::ReplicaStatReply, cluster::LogPage, wire::HiddenList,
-                 wire::BlockLocations, transport::ReadChunk>;
+                 wire::BlockLocations, wire::BlockSizes, transport::ReadChunk>;
 
 using HandshakeMessages =
     MessageTypes<wire::Hello, transport::ClientHello, transport::Challenge, transport::Proof,

@@ -13,6 +13,7 @@
 #include "apps/cli/findings.h"
 #include "apps/cli/http_flags.h"
 #include "apps/cli/logging.h"
+#include "apps/cli/object_store_flags.h"
 #include "apps/cli/settings.h"
 #include "protocol/transport/secret.h"
 #include "tiffin/node.h"
@@ -47,6 +48,7 @@ struct ServeFlags {
   std::string log_format = "text";
   std::shared_ptr<const std::vector<std::string>> warnings;  // From reading the environment.
   CacheFlags cache;
+  ObjectStoreFlags object_store;
   HttpFlags http;
 };
 
@@ -158,6 +160,7 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
                       .numa_node = flags.numa_node,
                       .network = network};
   TIFFIN_TRY(flags.cache.apply_to(options));
+  TIFFIN_TRY(flags.object_store.apply_to(options));
   return options;
 }
 
@@ -273,7 +276,7 @@ void add_disk_flags(CLI::App& command, ServeFlags& flags) {
       ->capture_default_str();
   command
       .add_option("--disk-admission", flags.disk_admission,
-                  "KV blocks to write to a full disk: adaptive or all")
+                  "KV blocks to write to a full disk or bucket: adaptive or all")
       ->capture_default_str();
   command.add_flag("--disk-compression", flags.disk_compression,
                    "Compress values losslessly on disk, at the cost of CPU time");
@@ -315,6 +318,7 @@ std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
       ->check(CLI::IsMember({"text", "json"}))
       ->capture_default_str();
   flags->cache.add_to(command);
+  flags->object_store.add_to(command);
   add_network_flags(command, *flags);
   flags->http.add_to(command);
   return flags;

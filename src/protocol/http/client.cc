@@ -4,6 +4,8 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <algorithm>
+#include <cctype>
 #include <memory>
 
 #include "util/errors.h"
@@ -12,6 +14,8 @@ namespace tiffin::http {
 namespace {
 
 using Kind = ClientError::Kind;
+
+constexpr long kStreamingBufferBytes = 256L * 1024;
 
 bool is_loopback_address(const curl_sockaddr& address) {
   if (address.family == AF_INET) {
@@ -42,6 +46,13 @@ void set_tls_options(CURL* handle, const ClientTlsOptions& tls) {
   ::curl_easy_setopt(handle, CURLOPT_SSL_VERIFYHOST, 0L);
 }
 
+void set_aws_signing(CURL* handle, const AwsSigning& signing) {
+  const std::string scope = fmt::format("aws:amz:{}:{}", signing.region, signing.service);
+  ::curl_easy_setopt(handle, CURLOPT_AWS_SIGV4, scope.c_str());
+  ::curl_easy_setopt(handle, CURLOPT_USERNAME, signing.access_key.c_str());
+  ::curl_easy_setopt(handle, CURLOPT_PASSWORD, signing.secret_key.c_str());
+}
+
 }  // namespace
 
 Status init_client_library() {
@@ -68,9 +79,38 @@ std::string url_host(const std::string& url) {
   return std::unique_ptr<char, void (*)(void*)>(host, ::curl_free).get();
 }
 
+std::string url_encode(std::string_view text) {
+  if (text.empty()) return {};
+  char* const encoded = ::curl_easy_escape(nullptr, text.data(), static_cast<int>(text.size()));
+  return std::unique_ptr<char, void (*)(void*)>(encoded, ::curl_free).get();
+}
+
+// Earlier versions leave S3's own headers out of the signature.
+Status check_aws_signing() {
+  const curl_version_info_data& info = *::curl_version_info(CURLVERSION_NOW);
+  if (info.version_num >= 0x07'56'00) return {};
+  return invalid("libcurl {} cannot sign requests to S3; install 7.86 or later", info.version);
+}
+
 struct Client::Callbacks {
+  static std::size_t add_header(char* bytes, std::size_t /*one*/, std::size_t count, void* self) {
+    constexpr std::size_t kMaxHeaders = 256;
+    std::map<std::string, std::string>& headers = static_cast<Client*>(self)->response_headers_;
+    const std::string_view line(bytes, count);
+    const std::size_t colon = line.find(':');
+    if (colon == std::string_view::npos || headers.size() >= kMaxHeaders) return count;
+    std::string name(line.substr(0, colon));
+    std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+    std::string value(line.substr(colon + 1));
+    value.erase(value.find_last_not_of(" \t\r\n") + 1).erase(0, value.find_first_not_of(" \t"));
+    headers[name] = std::move(value);
+    return count;
+  }
+
   static std::size_t append_body(char* bytes, std::size_t /*one*/, std::size_t count, void* self) {
     Client& client = *static_cast<Client*>(self);
+    if (client.on_partial_content_ && client.status() == 206)
+      return client.on_partial_content_({bytes, count}) ? count : 0;
     if (count > client.remaining_bytes_) {
       client.abort_reason_ = Kind::kTooLarge;
       return 0;
@@ -117,6 +157,8 @@ void Client::start(const ClientRequest& request) {
   remaining_bytes_ = request.max_response_bytes;
   abort_reason_ = Kind::kNetwork;
   body_.clear();
+  response_headers_.clear();
+  on_partial_content_ = request.on_partial_content;
   error_.reset();
   done_ = false;
 
@@ -127,8 +169,14 @@ void Client::start(const ClientRequest& request) {
     headers_ = ::curl_slist_append(headers_, header.c_str());
   if (request.body) {
     set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body->size()));
-    set(CURLOPT_COPYPOSTFIELDS, request.body->empty() ? "" : request.body->data());
+    set(request.method.empty() ? CURLOPT_COPYPOSTFIELDS : CURLOPT_POSTFIELDS,
+        request.body->empty() ? "" : request.body->data());
   }
+  if (!request.method.empty()) set(CURLOPT_CUSTOMREQUEST, request.method.c_str());
+  if (on_partial_content_) set(CURLOPT_BUFFERSIZE, kStreamingBufferBytes);
+  if (request.aws_signing) set_aws_signing(easy_handle_, *request.aws_signing);
+  set(CURLOPT_HEADERFUNCTION, Callbacks::add_header);
+  set(CURLOPT_HEADERDATA, this);
   set(CURLOPT_URL, request.url.c_str());
   set(CURLOPT_HTTPHEADER, headers_);
   set(CURLOPT_OPENSOCKETFUNCTION,
@@ -140,7 +188,7 @@ void Client::start(const ClientRequest& request) {
   set(CURLOPT_TIMEOUT_MS, long{request.timeout.count()});
   set(CURLOPT_CONNECTTIMEOUT_MS, long{request.connect_timeout.count()});
   set(CURLOPT_NOSIGNAL, 1L);
-  set(CURLOPT_PROXY, "");
+  if (!request.use_proxy) set(CURLOPT_PROXY, "");
   if (request.force_http1) set(CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
   set_tls_options(easy_handle_, request.tls);
   if (const CURLMcode code = ::curl_multi_add_handle(multi_handle_, easy_handle_);
@@ -169,6 +217,19 @@ void Client::advance() {
 
 void Client::wait(std::chrono::milliseconds timeout) {
   ::curl_multi_poll(multi_handle_, nullptr, 0, static_cast<int>(timeout.count()), nullptr);
+}
+
+std::string Client::header(const std::string& name) const {
+  const auto found = response_headers_.find(name);
+  return found != response_headers_.end() ? found->second : std::string();
+}
+
+std::uint64_t Client::transferred_bytes() const {
+  curl_off_t sent = 0;
+  curl_off_t received = 0;
+  ::curl_easy_getinfo(easy_handle_, CURLINFO_SIZE_UPLOAD_T, &sent);
+  ::curl_easy_getinfo(easy_handle_, CURLINFO_SIZE_DOWNLOAD_T, &received);
+  return static_cast<std::uint64_t>(sent + received);
 }
 
 long Client::status() const {

@@ -1,10 +1,12 @@
-// The HTTP client that calls etcd and the inference engine. It wraps libcurl, ignores the
-// environment's proxy settings and follows no redirects.
+// The HTTP client that calls etcd, the inference engine and the object store. It wraps libcurl, and
+// follows no redirects.
 #pragma once
 
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -25,6 +27,18 @@ std::string normalize_url(std::string url);
 // Returns the URL's host, or an empty string if the URL is malformed, is neither http nor https, or
 // may contain a password.
 std::string url_host(const std::string& url);
+// Percent-encodes all but the unreserved characters.
+std::string url_encode(std::string_view text);
+// Fails if libcurl is too old to sign requests to S3.
+Status check_aws_signing();
+
+// Makes libcurl sign a request with AWS Signature Version 4.
+struct AwsSigning {
+  std::string region;
+  std::string service;
+  std::string access_key;
+  std::string secret_key;
+};
 
 struct ClientTlsOptions {
   std::string ca_file;    // If given, only the CAs in this PEM file are trusted.
@@ -45,6 +59,13 @@ struct ClientRequest {
   std::chrono::milliseconds connect_timeout{0};  // 0 means libcurl's default.
   bool loopback_only = false;                    // Checked after the host's name is resolved.
   bool force_http1 = false;
+  bool use_proxy = false;  // Follows the environment's proxy settings.
+  // Replaces GET or POST. The body is then not copied, and must outlive the request.
+  std::string method;
+  std::optional<AwsSigning> aws_signing;
+  // If set, receives the body of a 206 response as it arrives, whatever its size. Returning false
+  // aborts the request.
+  std::function<bool(std::string_view)> on_partial_content;
 };
 
 struct ClientError {
@@ -76,6 +97,10 @@ class Client {
   const std::optional<ClientError>& error() const { return error_; }
   // The response's status code, or 0 until it has arrived.
   long status() const;
+  // Returns a header of the response, or an empty string. `name` is in lower case.
+  std::string header(const std::string& name) const;
+  // The bytes of both bodies that have been transferred so far.
+  std::uint64_t transferred_bytes() const;
   // Returns the bytes of the body that have arrived since the last call.
   std::string take_body() { return std::exchange(body_, {}); }
 
@@ -90,6 +115,8 @@ class Client {
   // Why a callback aborted the request. kNetwork if none did.
   ClientError::Kind abort_reason_ = ClientError::Kind::kNetwork;
   std::string body_;
+  std::map<std::string, std::string> response_headers_;  // libcurl limits their size.
+  std::function<bool(std::string_view)> on_partial_content_;
   std::optional<ClientError> error_;
   bool done_ = true;
 };

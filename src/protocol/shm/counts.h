@@ -17,7 +17,8 @@ namespace tiffin::shm {
 enum class LookupResult : std::uint8_t {
   kMemory,
   kDisk,
-  kRemote,    // A hit on another node.
+  kRemote,  // A hit on another node.
+  kObjectStore,
   kStranded,  // Stored, but unusable because another block is missing.
   kEvicted,
   kRemoved,
@@ -26,7 +27,7 @@ enum class LookupResult : std::uint8_t {
 };
 inline constexpr std::size_t kLookupResults = static_cast<std::size_t>(LookupResult::kAbsent) + 1;
 
-constexpr bool is_hit(LookupResult result) { return result <= LookupResult::kRemote; }
+constexpr bool is_hit(LookupResult result) { return result <= LookupResult::kObjectStore; }
 
 // Counters saturate, so that no client's report can make one decrease.
 constexpr std::uint64_t saturating_add(std::uint64_t one, std::uint64_t other) {

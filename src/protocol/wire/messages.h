@@ -64,6 +64,8 @@ enum class Type : std::uint32_t {
   kLeaseBlocks,
   kPullBlocks,
   kCheckNamespace,
+  kFindInObjectStore,  // object_store_messages.h has these two, and kBlockSizes.
+  kLoadFromObjectStore,
 
   kBlocked = 64,
   kReserveReply,
@@ -81,6 +83,7 @@ enum class Type : std::uint32_t {
   kEvents,
   kHiddenList,
   kBlockLocations,
+  kBlockSizes,
 };
 
 // A request with a `budget_ms` may involve other nodes, and the node waits that long for them.
@@ -105,8 +108,9 @@ struct Welcome {
   // The node's own settings, which a local client follows when it connects to the other nodes.
   bool tls = false;
   bool plaintext = false;
+  bool has_object_store = false;
   TIFFIN_FIELDS(self.version, self.capacity, self.clustered, self.session, self.secret, self.tls,
-                self.plaintext)
+                self.plaintext, self.has_object_store)
 };
 
 // May be the reply to any request.

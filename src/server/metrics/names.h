@@ -19,8 +19,8 @@ inline constexpr auto kInsertReasonNames = name_list("put", "written", "loaded",
 inline constexpr auto kRemovalReasonNames =
     name_list("memory_full", "disk_full", "index_full", "quota", "demoted", "removed", "replaced",
               "invalidated", "damaged", "moved", "stale");
-inline constexpr auto kLookupResultNames =
-    name_list("memory", "disk", "remote", "stranded", "evicted", "removed", "lost", "absent");
+inline constexpr auto kLookupResultNames = name_list(
+    "memory", "disk", "remote", "object_store", "stranded", "evicted", "removed", "lost", "absent");
 inline constexpr auto kOperationNames =
     name_list("get", "exists", "put", "reserve", "commit", "remove", "pin", "lease", "wait",
               "prefetch", "demote", "flush", "invalidate", "list", "match", "load", "save");

@@ -61,6 +61,10 @@ class Node::Running {
     if (!thread_.joinable()) return {};
     const Status handed_over =
         cluster_member_ && is_open_ ? cluster_member_->hand_over() : Status();
+    if (object_store_) {
+      object_store_->drain();
+      object_store_->stop();
+    }
     {
       const StoreLock lock(*locked_store_);
       locked_store_->stop();
@@ -86,6 +90,7 @@ class Node::Running {
           [log = options.log](LogLevel /*level*/, std::string_view message) { log(message); });
     }
     TIFFIN_TRY(expand_paths(options));
+    TIFFIN_LET(bucket, object_store::ObjectStoreTier::open_bucket(options.object_store));
     TIFFIN_LET(store, open_store(options));
     TIFFIN_LET(poller, node::Poller::create());
     TIFFIN_LET(stop, EventFd::create());
@@ -104,9 +109,10 @@ class Node::Running {
           *locked_store_, network_.connection_options, std::move(network_.membership_store), self,
           options.network);
     }
-    server_ =
-        std::make_unique<node::Server>(*locked_store_, cluster_member_.get(), network_.identity,
-                                       *monitor_, *arena_, *listener_, std::move(poller));
+    if (bucket) TIFFIN_TRY(start_object_store(std::move(bucket), options));
+    server_ = std::make_unique<node::Server>(*locked_store_, cluster_member_.get(),
+                                             object_store_.get(), network_.identity, *monitor_,
+                                             *arena_, *listener_, std::move(poller));
     TIFFIN_TRY(server_->watch(stop_));
     TIFFIN_LET(thread, start_thread("tiffin-node", [this] {
                  const shm::LivenessFutex alive(locked_store_->index_header());
@@ -163,6 +169,16 @@ class Node::Running {
     return store;
   }
 
+  Status start_object_store(std::unique_ptr<s3::Bucket> bucket, const NodeOptions& options) {
+    {
+      const StoreLock lock(*locked_store_);
+      object_store_ = std::make_unique<object_store::ObjectStoreTier>(
+          *locked_store_, std::move(bucket), options,
+          node::block_committer(*locked_store_, cluster_member_.get()));
+    }
+    return object_store_->start();
+  }
+
   Status start_acceptor() {
     if (!network_.acceptor) return {};
     return network_.acceptor->start(
@@ -211,6 +227,7 @@ class Node::Running {
   std::unique_ptr<trace::Recorder> recorder_;
   std::unique_ptr<LockedStore> locked_store_;
   std::unique_ptr<cluster::ClusterMember> cluster_member_;
+  std::unique_ptr<object_store::ObjectStoreTier> object_store_;
   std::unique_ptr<node::Server> server_;
   bool is_open_ = false;
   bool is_private_ = false;  // The node is standalone and serves only the program that started it.

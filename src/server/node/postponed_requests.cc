@@ -32,6 +32,8 @@ bool PostponedRequests::needs_restored_drives(const wire::Frame& frame) {
     case kLeaseBlocks:
     case kPullBlocks:
     case kCheckNamespace:
+    case kFindInObjectStore:
+    case kLoadFromObjectStore:
     case kFetch:
     case kReadAhead:
     case kGetDiskExtents:

@@ -16,10 +16,20 @@ Status check_is_local(RequestId request) {
                                       : Status();
 }
 
+std::unique_ptr<RequestHandler> make_handler(LockedStore& locked_store,
+                                             cluster::ClusterMember* cluster_member,
+                                             const Identity& identity, PendingWrites& writes,
+                                             Responder& responder) {
+  if (cluster_member != nullptr)
+    return std::make_unique<ClusterHandler>(*cluster_member, writes, responder);
+  return std::make_unique<StandaloneHandler>(locked_store, identity, writes, responder);
+}
+
 }  // namespace
 
 RequestDispatcher::RequestDispatcher(LockedStore& locked_store,
                                      cluster::ClusterMember* cluster_member,
+                                     object_store::ObjectStoreTier* object_store,
                                      const Identity& identity, metrics::Monitor& monitor,
                                      Responder& responder, std::function<Stats()> node_stats)
     : locked_store_(locked_store),
@@ -29,13 +39,9 @@ RequestDispatcher::RequestDispatcher(LockedStore& locked_store,
       node_stats_(std::move(node_stats)),
       writes_(locked_store, cluster_member, responder),
       fetches_(locked_store, responder),
-      subscribers_(monitor.events, responder) {
-  if (cluster_member != nullptr) {
-    handler_ = std::make_unique<ClusterHandler>(*cluster_member, writes_, responder);
-  } else {
-    handler_ = std::make_unique<StandaloneHandler>(locked_store, identity, writes_, responder);
-  }
-}
+      subscribers_(monitor.events, responder),
+      handler_(make_handler(locked_store, cluster_member, identity, writes_, responder)),
+      object_store_(locked_store, object_store, *handler_, responder) {}
 
 bool RequestDispatcher::handle(SessionId session, const wire::Frame& frame) {
   const RequestId request{session, frame.id};
@@ -81,7 +87,7 @@ bool RequestDispatcher::serve_frame(RequestId request, const wire::Frame& frame)
     case kCancel:
       return dispatch<wire::Cancel>(request, frame.body);
     case kRemove:
-      return delegate<wire::Remove>(*handler_, request, frame.body);
+      return delegate<wire::Remove>(object_store_, request, frame.body);
     case kSetPin:
       return delegate<wire::SetPin>(*handler_, request, frame.body);
     case kLease:
@@ -91,7 +97,7 @@ bool RequestDispatcher::serve_frame(RequestId request, const wire::Frame& frame)
     case kWait:
       return delegate<wire::Wait>(*handler_, request, frame.body);
     case kInvalidate:
-      return delegate<wire::Invalidate>(*handler_, request, frame.body);
+      return delegate<wire::Invalidate>(object_store_, request, frame.body);
     case kList:
       return delegate<wire::List>(*handler_, request, frame.body);
     case kFindBlocks:
@@ -102,6 +108,10 @@ bool RequestDispatcher::serve_frame(RequestId request, const wire::Frame& frame)
       return delegate<wire::PullBlocks>(*handler_, request, frame.body);
     case kCheckNamespace:
       return delegate<wire::CheckNamespace>(*handler_, request, frame.body);
+    case kFindInObjectStore:
+      return delegate<wire::FindInObjectStore>(object_store_, request, frame.body);
+    case kLoadFromObjectStore:
+      return delegate<wire::LoadFromObjectStore>(object_store_, request, frame.body);
     case kFetch:
       return dispatch<wire::Fetch>(request, frame.body);
     case kReadAhead:
@@ -282,6 +292,7 @@ Stats RequestDispatcher::gather_stats() {
   Stats stats = locked_store_.store().stats();
   stats.merge(node_stats_());
   stats.merge(handler_->stats());
+  stats.merge(object_store_.stats());
   stats["waiting_calls"] = handler_->key_waiter_count() + writes_.blocked_count() +
                            fetches_.count() + postponed_.count();
   stats["waiting_subscribers"] = subscribers_.count();

@@ -7,6 +7,7 @@
 #include "protocol/wire/messages.h"
 #include "server/metrics/monitor.h"
 #include "server/node/network.h"
+#include "server/node/object_store_handler.h"
 #include "server/node/pending_fetches.h"
 #include "server/node/pending_writes.h"
 #include "server/node/postponed_requests.h"
@@ -18,13 +19,14 @@ namespace tiffin::node {
 
 class RequestDispatcher {
  public:
-  // `cluster_member` is null on a standalone node. `node_stats` returns the statistics that the
-  // store does not have.
+  // Both pointers may be null. `node_stats` returns the statistics that the store does not have.
   RequestDispatcher(LockedStore& locked_store, cluster::ClusterMember* cluster_member,
-                    const Identity& identity, metrics::Monitor& monitor, Responder& responder,
+                    object_store::ObjectStoreTier* object_store, const Identity& identity,
+                    metrics::Monitor& monitor, Responder& responder,
                     std::function<Stats()> node_stats);
 
   const PendingWrites& writes() const { return writes_; }
+  bool has_object_store() const { return object_store_.has_tier(); }
 
   // Returns false if the frame is malformed.
   bool handle(SessionId session, const wire::Frame& frame) TIFFIN_REQUIRES(store_mutex);
@@ -79,6 +81,7 @@ class RequestDispatcher {
   PendingFetches fetches_;
   Subscribers subscribers_;
   std::unique_ptr<RequestHandler> handler_;
+  ObjectStoreHandler object_store_;
 };
 
 }  // namespace tiffin::node

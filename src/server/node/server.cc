@@ -35,8 +35,9 @@ constexpr std::chrono::seconds kMaxPrefaultWait{5};
 }  // namespace
 
 Server::Server(LockedStore& locked_store, cluster::ClusterMember* cluster_member,
-               const Identity& identity, metrics::Monitor& monitor, const memory::Arena& arena,
-               const Listener& listener, Poller poller)
+               object_store::ObjectStoreTier* object_store, const Identity& identity,
+               metrics::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
+               Poller poller)
     : locked_store_(locked_store),
       cluster_member_(cluster_member),
       identity_(identity),
@@ -52,10 +53,11 @@ Server::Server(LockedStore& locked_store, cluster::ClusterMember* cluster_member
             store_mutex.assert_held();
             flush_sessions();
           }),
-      dispatcher_(locked_store, cluster_member, identity, monitor, responder_, [this] {
-        store_mutex.assert_held();
-        return stats();
-      }) {}
+      dispatcher_(locked_store, cluster_member, object_store, identity, monitor, responder_,
+                  [this] {
+                    store_mutex.assert_held();
+                    return stats();
+                  }) {}
 
 Status Server::watch(const EventFd& stop) {
   const StoreLock lock(locked_store_);
@@ -256,8 +258,10 @@ Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& h
   if (decoded->version != wire::kProtocolVersion)
     return wire::version_mismatch(decoded->version, wire::kProtocolVersion);
   session.is_established = true;
-  wire::Welcome welcome{
-      .capacity = locked_store_.capacity(), .clustered = cluster_member_ != nullptr, .session = id};
+  wire::Welcome welcome{.capacity = locked_store_.capacity(),
+                        .clustered = cluster_member_ != nullptr,
+                        .session = id,
+                        .has_object_store = dispatcher_.has_object_store()};
   if (cluster_member_ != nullptr && !is_on_network(id)) {
     welcome.secret = identity_.secret;
     welcome.tls = identity_.tls;

@@ -21,10 +21,11 @@ class Server {
  public:
   static constexpr std::size_t kMaxSessions = 1024;
 
-  // `cluster_member` is null on a standalone node.
+  // `cluster_member` is null on a standalone node, and `object_store` on a node without one.
   Server(LockedStore& locked_store, cluster::ClusterMember* cluster_member,
-         const Identity& identity, metrics::Monitor& monitor, const memory::Arena& arena,
-         const Listener& listener, Poller poller);
+         object_store::ObjectStoreTier* object_store, const Identity& identity,
+         metrics::Monitor& monitor, const memory::Arena& arena, const Listener& listener,
+         Poller poller);
 
   Status watch(const EventFd& stop);
   // Returns when `stop` is notified.

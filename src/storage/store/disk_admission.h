@@ -28,6 +28,11 @@ class AdmissionPolicy final : public Watcher {
   void set_tick(std::uint64_t tick) { tick_ = static_cast<std::uint16_t>(tick); }
   // Decides on the blocks of one commit, in order. Admitting a block also admits its ancestors.
   void decide(std::span<const Slot> blocks);
+  // For a tier whose evictions the policy does not see, such as the object store.
+  void set_fill(std::uint64_t capacity, bool is_full) {
+    shadow_.set_capacity(capacity);
+    is_disk_full_ = is_full;
+  }
   bool is_rejected(Slot slot) const { return blocks_[slot].is_rejected; }
 
   void on_insert(Slot slot, Tier tier, InsertReason reason) override;
