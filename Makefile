@@ -14,7 +14,7 @@ export CMAKE_ARGS = $(CMAKE_FLAGS)
 PACKAGE_SOURCES := pyproject.toml CMakeLists.txt \
 	$(shell find cmake include src python -not -path '*/__pycache__*')
 PYTHON_TEST_NEEDS := .venv/drop-in.installed .venv/dev.installed .venv-mooncake/mooncake.installed \
-	fake-cuda
+	.conda-s3/bin/minio fake-cuda
 # Many tests wait on timers, so there are more workers than cores. PyTorch's threads would spin.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist worksteal
 WORKERS ?= $(shell cores=$$(nproc); echo $$((cores < 8 ? cores + 1 : 8)))
@@ -45,7 +45,8 @@ test-root: $(PYTHON_TEST_NEEDS) | test-tools
 test-peers: .venv-peers/tiffin.installed
 	$(PEERS_BIN)/python -m pytest tests/peers
 
-test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed | cluster-tools
+test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .conda-s3/bin/minio \
+	| cluster-tools
 	$(VLLM_BIN)/python -m pytest tests/vllm
 	TIFFIN_TEST_VLLM=.venv-vllm/previous $(VLLM_BIN)/python -m pytest tests/vllm -m every_version
 
@@ -127,7 +128,7 @@ format: .venv/dev.installed
 	scripts/lint --fix
 
 clean:
-	rm -rf build .venv .venv-kit .venv-mooncake .venv-peers .venv-vllm
+	rm -rf build .conda-s3 .venv .venv-kit .venv-mooncake .venv-peers .venv-vllm
 
 system:
 	@scripts/install-system-packages
@@ -144,7 +145,14 @@ fake-cuda: | system
 
 # What the tests download.
 environments: .venv/dev.installed .venv-mooncake/mooncake.installed .venv-peers/peers.installed \
-	.venv-vllm/vllm.installed .venv-vllm/previous.installed
+	.venv-vllm/vllm.installed .venv-vllm/previous.installed .conda-s3/bin/minio
+
+# The tests' S3 server. Debian has none.
+.conda-s3/bin/minio:
+	@command -v micromamba >/dev/null || \
+		{ echo 'The tests need MinIO. Install micromamba, or put the program at $@.'; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.conda-s3 --channel conda-forge \
+		minio-server=2025.01.20.14.49.07
 
 $(BIN)/pip $(PEERS_BIN)/pip $(VLLM_BIN)/pip .venv-mooncake/bin/pip: | system
 	$(PYTHON) -m venv $(dir $(@D))

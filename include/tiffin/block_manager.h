@@ -89,6 +89,7 @@ struct ManagerOptions {
   // for five times this long.
   std::chrono::nanoseconds store_timeout = std::chrono::seconds(1);
   std::function<std::chrono::steady_clock::time_point()> now = std::chrono::steady_clock::now;
+  double prefill_rate = 0;  // As in Range.
 };
 
 struct ManagerStats {

@@ -203,6 +203,15 @@ class Pages {
   std::shared_ptr<const State> state_;
 };
 
+// How a lookup treats the blocks that only the node's object store has.
+enum class ObjectStoreUse : std::uint8_t {
+  kLoad,  // They are part of the hit. The node starts to read them, and a load waits for them.
+  // As kLoad, but lease() leases nothing until they have arrived, and sets `pending_tokens`. This
+  // suits a scheduler that polls.
+  kPrefetch,
+  kSkip,  // They are misses.
+};
+
 // A range of a prompt's tokens. `start` must be a multiple of Layout::alignment(). The caller is
 // assumed to have all blocks that are needed to resume at `start`.
 struct Range {
@@ -211,6 +220,10 @@ struct Range {
   // For lease(): a hit that ends before this token is neither leased nor counted, and the result is
   // `start`. This suits a caller that polls while another engine saves the prompt.
   std::uint64_t min_tokens = 0;
+  ObjectStoreUse object_store = ObjectStoreUse::kLoad;
+  // The engine's prefill speed in tokens per second, or 0 if it is unknown. The object store is
+  // used only if it is expected to be faster.
+  double prefill_rate = 0;
 };
 
 // The tokens to load or save, as in Range, and the pages in which the engine keeps them.
@@ -248,6 +261,8 @@ struct LeasedPrefix {
   std::uint64_t tokens = 0;
   Lease lease = {};
   Locations locations = {};
+  // With ObjectStoreUse::kPrefetch: the length of the hit that is still being read, or 0.
+  std::uint64_t pending_tokens = 0;
 };
 
 // Returns the length in tokens of the longest prefix for which the store has all needed blocks of

@@ -90,11 +90,12 @@ void make_request(PythonRequest* self, nb::handle tokens, nb::handle max_new_tok
 class PythonManager {
  public:
   PythonManager(const kv::Pools& pools, bool reuse, bool partial_reuse, nb::handle max_events,
-                nb::handle offload_priority, double store_timeout)
+                nb::handle offload_priority, double store_timeout, double prefill_rate)
       : manager_(value_or_raise(BlockManager::create(
             pools, {reuse, partial_reuse, to_count(max_events, "max_events"),
                     to_uint32s(nb::make_tuple(offload_priority), "offload_priority")[0],
-                    duration_of(store_timeout, "store_timeout")}))) {}
+                    duration_of(store_timeout, "store_timeout"), std::chrono::steady_clock::now,
+                    prefill_rate}))) {}
 
   // Releases the GIL, since `call` may wait for the store.
   template <class F>
@@ -225,7 +226,7 @@ void bind_manager(nb::module_& module) {
       .def("__init__", &make_request, kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone, kAnyOrNone,
            kAnyOrNone, kAnyOrNone, kAnyOrNone);
   nb::class_<PythonManager>(module, "BlockManager")
-      .def(nb::init<const kv::Pools&, bool, bool, nb::handle, nb::handle, double>())
+      .def(nb::init<const kv::Pools&, bool, bool, nb::handle, nb::handle, double, double>())
       .def("attach", &PythonManager::attach, nb::arg(), kAnyOrNone)
       .def("attach_copy", &PythonManager::attach_copy)
       .def("free_pages",

@@ -1,6 +1,7 @@
 // Binds the calls that match, lease, load and save a prompt's KV blocks.
 #include "tiffin/kv.h"
 
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
 #include "layouts.h"
@@ -14,6 +15,15 @@ kv::Range range_of(nb::handle start, nb::handle stop) {
           stop.is_none() ? std::nullopt : std::optional(to_count(stop, "stop"))};
 }
 
+kv::Range lookup_range_of(nb::handle start, nb::handle stop, std::string_view object_store,
+                          double prefill_rate) {
+  kv::Range range = range_of(start, stop);
+  range.prefill_rate = prefill_rate;
+  if (object_store == "prefetch") range.object_store = kv::ObjectStoreUse::kPrefetch;
+  if (object_store == "skip") range.object_store = kv::ObjectStoreUse::kSkip;
+  return range;
+}
+
 kv::Transfer make_transfer(nb::handle tables, nb::handle start, nb::handle stop) {
   const kv::Range range = range_of(start, stop);
   kv::Transfer transfer{{}, range.start, range.stop};
@@ -24,17 +34,19 @@ kv::Transfer make_transfer(nb::handle tables, nb::handle start, nb::handle stop)
   return transfer;
 }
 
-Task match(const Client& client, const kv::Prompt& prompt, nb::handle start, nb::handle stop) {
-  const auto call = [prompt, range = range_of(start, stop)](const Client& self,
-                                                            const CallOptions& options) {
+Task match(const Client& client, const kv::Prompt& prompt, nb::handle start, nb::handle stop,
+           std::string_view object_store, double prefill_rate) {
+  const auto call = [prompt, range = lookup_range_of(start, stop, object_store, prefill_rate)](
+                        const Client& self, const CallOptions& options) {
     return kv::match(self, prompt, range, options);
   };
   return make_task(client, call, kCast);
 }
 
 Task lease_prompt(const Client& client, const kv::Prompt& prompt, double seconds, nb::handle start,
-                  nb::handle stop, nb::handle min_tokens) {
-  kv::Range range = range_of(start, stop);
+                  nb::handle stop, nb::handle min_tokens, std::string_view object_store,
+                  double prefill_rate) {
+  kv::Range range = lookup_range_of(start, stop, object_store, prefill_rate);
   range.min_tokens = to_count(min_tokens, "min_tokens");
   const auto call = [prompt, ttl = milliseconds_of(seconds, "ttl"), range](
                         const Client& self, const CallOptions& options) {
@@ -42,7 +54,7 @@ Task lease_prompt(const Client& client, const kv::Prompt& prompt, double seconds
   };
   return make_task(client, call, [](kv::LeasedPrefix prefix) {
     return nb::make_tuple(prefix.tokens, nb::cast(std::move(prefix.lease)),
-                          nb::cast(std::move(prefix.locations)));
+                          nb::cast(std::move(prefix.locations)), prefix.pending_tokens);
   });
 }
 
@@ -70,9 +82,10 @@ void bind_kv(nb::module_& module) {
   nb::class_<kv::Transfer>(module, "Transfer")
       .def(nb::new_(&make_transfer), kAnyOrNone, kAnyOrNone, kAnyOrNone);
   nb::class_<kv::Locations>(module, "Locations").def(nb::init<>());
-  module.def("kv_match", &match, nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone);
+  module.def("kv_match", &match, nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone, nb::arg(),
+             nb::arg());
   module.def("kv_lease", &lease_prompt, nb::arg(), nb::arg(), nb::arg(), kAnyOrNone, kAnyOrNone,
-             kAnyOrNone);
+             kAnyOrNone, nb::arg(), nb::arg());
   module.def("kv_load", &load_prompt);
   module.def("kv_save", &save_prompt);
 }

@@ -254,10 +254,26 @@ class Plan:
 class Transfer:
     def __init__(self, tables: Iterable[Any], start: int, stop: int | None, /) -> None: ...
 
-def kv_match(client: Client, prompt: Prompt, start: int, stop: int | None, /) -> Task[int]: ...
+def kv_match(
+    client: Client,
+    prompt: Prompt,
+    start: int,
+    stop: int | None,
+    object_store: str,
+    prefill_rate: float,
+    /,
+) -> Task[int]: ...
 def kv_lease(
-    client: Client, prompt: Prompt, ttl: float, start: int, stop: int | None, min_tokens: int, /
-) -> Task[tuple[int, Lease, Locations]]: ...
+    client: Client,
+    prompt: Prompt,
+    ttl: float,
+    start: int,
+    stop: int | None,
+    min_tokens: int,
+    object_store: str,
+    prefill_rate: float,
+    /,
+) -> Task[tuple[int, Lease, Locations, int]]: ...
 def kv_load(
     client: Client,
     prompt: Prompt,
@@ -316,6 +332,7 @@ class BlockManager:
         max_events: int,
         offload_priority: int,
         store_timeout: float,
+        prefill_rate: float,
         /,
     ) -> None: ...
     def attach(self, pages: Pages, store: Client | None, /) -> None: ...

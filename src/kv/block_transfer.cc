@@ -5,6 +5,7 @@
 
 #include "client/direct_fetch.h"
 #include "client/fetch.h"
+#include "client/object_store_reads.h"
 #include "kv/block_scatter.h"
 
 namespace tiffin::kv {
@@ -12,6 +13,7 @@ namespace {
 
 using client::Call;
 using client::Lookup;
+using client::LookupResult;
 using client::Operation;
 
 // Returns whether each key was loaded.
@@ -65,6 +67,78 @@ Result<std::vector<bool>> fill_pages(Call& call, const RankMoves& selected, Look
   return std::vector<bool>(loaded.size(), true);
 }
 
+// Returns where each key was loaded from, or why it was not.
+Result<std::vector<LookupResult>> load_stored(Call& call, const RankMoves& selected,
+                                              const LoadHints& hints,
+                                              LayerProgress::State* by_layer) {
+  Lookup lookup(call, Lookup::Mode::kReference);
+  RemoteLoad remote(call, selected, lookup);
+  TIFFIN_TRY(remote.look_up(hints));
+  TIFFIN_LET(loaded, fill_pages(call, selected, lookup, remote, by_layer));
+  std::vector<LookupResult> results(selected.size());
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index)
+    results[key_index] =
+        loaded[key_index] ? lookup.hit_source(key_index) : lookup.miss_reason(key_index);
+  return results;
+}
+
+// The moves of a load that lack some of their objects.
+struct IncompleteMoves {
+  std::vector<Move> moves;
+  std::vector<std::size_t> key_indices;  // Of all their objects.
+  std::vector<Digest> missing_keys;
+  std::uint64_t missing_bytes = 0;
+};
+
+// Returns the incomplete moves from key `next` on, up to a size, and advances `next`.
+IncompleteMoves take_incomplete(const RankMoves& selected, std::span<const LookupResult> results,
+                                std::size_t& next, std::uint64_t max_bytes) {
+  IncompleteMoves taken;
+  while (next < selected.size() && taken.missing_bytes < max_bytes) {
+    const std::size_t first = next;
+    const std::size_t missing_before = taken.missing_keys.size();
+    for (; next < selected.size() && &selected.move(next) == &selected.move(first); ++next) {
+      if (shm::is_hit(results[next])) continue;
+      taken.missing_keys.push_back(selected.digest(next));
+      taken.missing_bytes += selected.stored_bytes(next);
+    }
+    if (taken.missing_keys.size() == missing_before) continue;
+    taken.moves.push_back(selected.move(first));
+    for (std::size_t key_index = first; key_index < next; ++key_index)
+      taken.key_indices.push_back(key_index);
+  }
+  return taken;
+}
+
+// Copies each window of the missing blocks as it arrives, while the node reads the later ones.
+Status load_from_object_store(Call& call, const RankMoves& selected, const LoadHints& hints,
+                              std::span<LookupResult> results) {
+  constexpr std::uint64_t kWindowBytes = 32 * kMiB;
+  std::size_t next = 0;
+  const std::vector<Digest> all = take_incomplete(selected, results, next, UINT64_MAX).missing_keys;
+  TIFFIN_LET(is_started, client::start_object_store_load(call, all, std::chrono::hours(1)));
+  next = 0;
+  for (bool goes_on = is_started; goes_on;) {
+    const IncompleteMoves window = take_incomplete(selected, results, next, kWindowBytes);
+    if (window.moves.empty()) break;
+    TIFFIN_LET(has_ended,
+               client::await_object_store_load(call, window.missing_keys, window.missing_bytes));
+    const RankMoves again =
+        RankMoves::to_load(selected.pages(), window.moves, hints.locations.state());
+    TIFFIN_LET(arrived, load_stored(call, again, hints, nullptr));
+    goes_on = false;
+    for (std::size_t i = 0; i < arrived.size(); ++i) {
+      LookupResult& result = results[window.key_indices[i]];
+      const bool is_new = shm::is_hit(arrived[i]) && !shm::is_hit(result);
+      if (is_new) result = LookupResult::kObjectStore;
+      // A second read that failed may have written a part of the page.
+      if (!shm::is_hit(arrived[i])) result = arrived[i];
+      goes_on = goes_on || (is_new && has_ended);
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Status check_writable(bool writable) {
@@ -115,13 +189,17 @@ Result<std::vector<bool>> load_moves(Call& call, const Pages::State& pages,
                                      std::span<const Move> moves, const LoadHints& hints,
                                      shm::ReadCounters& counts, LayerProgress::State* by_layer) {
   const RankMoves selected = RankMoves::to_load(pages, moves, hints.locations.state());
-  Lookup lookup(call, Lookup::Mode::kReference);
-  RemoteLoad remote(call, selected, lookup);
-  TIFFIN_TRY(remote.look_up(hints));
-  TIFFIN_LET(loaded, fill_pages(call, selected, lookup, remote, by_layer));
+  TIFFIN_LET(results, load_stored(call, selected, hints, by_layer));
+  if (call.session().has_object_store())
+    TIFFIN_TRY(load_from_object_store(call, selected, hints, results));
+  std::vector<bool> loaded(selected.size());
   for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
-    counts.add_key(loaded[key_index] ? lookup.hit_source(key_index) : lookup.miss_reason(key_index),
-                   selected.held_bytes(key_index));
+    loaded[key_index] = shm::is_hit(results[key_index]);
+    if (loaded[key_index] && !hints.from_object_store.empty() &&
+        std::ranges::binary_search(hints.from_object_store, selected.id(key_index))) {
+      results[key_index] = LookupResult::kObjectStore;
+    }
+    counts.add_key(results[key_index], selected.held_bytes(key_index));
   }
   return selected.done_by_move(loaded);
 }

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "client/leases.h"
+#include "kv/object_store_hit.h"
 #include "kv/prefix_lease.h"
-#include "kv/presence_cache.h"
 
 namespace tiffin::kv {
 namespace {
@@ -11,12 +11,17 @@ namespace {
 using client::Call;
 using client::Operation;
 
-Result<std::uint64_t> stored_prefix(PresenceCache& presence, const Layout& layout, Bounds bounds) {
-  const std::uint64_t end = longest_hit(
-      layout, bounds,
-      [&](std::size_t group, std::uint64_t block) { return presence.has(group, block); });
+Result<std::uint64_t> stored_prefix(const Call& call, PresenceCache& presence, const Layout& layout,
+                                    Bounds bounds, const Range& range) {
+  TIFFIN_TRY(check_prefill_rate(range.prefill_rate));
+  if (range.object_store == ObjectStoreUse::kSkip) presence.use_object_store_until(0);
+  const auto has = [&](std::size_t group, std::uint64_t block) {
+    return presence.has(group, block);
+  };
+  const std::uint64_t end = longest_hit(layout, bounds, has);
   TIFFIN_TRY(presence.status());
-  return end;
+  return start_object_store_hit(call, layout, presence, {bounds.start, end}, range.prefill_rate,
+                                has);
 }
 
 std::vector<Move> needed_moves(const PrefixHashes& hashes, Bounds bounds) {
@@ -32,7 +37,7 @@ std::vector<Move> needed_moves(const PrefixHashes& hashes, Bounds bounds) {
 }
 
 Result<LeasedPrefix> lease_longest(const Call& call, const Prompt& prompt, Bounds requested,
-                                   std::uint64_t min_tokens, std::chrono::milliseconds ttl) {
+                                   const Range& range, std::chrono::milliseconds ttl) {
   TIFFIN_TRY(client::check_lease_ttl(ttl));
   // A block may be evicted between the lookup and the lease. The remaining shorter prefix can need
   // different blocks, so the lookup is repeated. The last attempt leases an empty range.
@@ -41,16 +46,25 @@ Result<LeasedPrefix> lease_longest(const Call& call, const Prompt& prompt, Bound
     const Bounds bounds{requested.start, attempt < kAttempts ? requested.stop : requested.start};
     // The lease itself confirms the directory's records, so the first lookup need not.
     PresenceCache presence(call, prompt.chains(), bounds, {.verify = attempt > 1});
-    TIFFIN_LET(end, stored_prefix(presence, prompt.layout(), bounds));
-    if (end < min_tokens) return LeasedPrefix{requested.start};
-    const std::vector<ObjectId> objects =
+    TIFFIN_LET(end, stored_prefix(call, presence, prompt.layout(), bounds, range));
+    if (end < range.min_tokens) return LeasedPrefix{requested.start};
+    const std::vector<ObjectId> arriving = presence.object_store_ids({requested.start, end});
+    if (!arriving.empty() && range.object_store == ObjectStoreUse::kPrefetch)
+      return LeasedPrefix{.tokens = requested.start, .pending_tokens = end};
+    std::vector<ObjectId> objects =
         presence.ids(needed_moves(prompt.chains(), {requested.start, end}));
+    std::erase_if(objects,
+                  [&](const ObjectId& id) { return std::ranges::binary_search(arriving, id); });
     // No read-ahead is requested here, because the node starts one for a lease.
     TIFFIN_LET(leased,
                lease_prefix(call, prompt.chains(), end, objects, presence.locations(end), ttl));
     if (std::ranges::count(leased.lease.held(), false) > 0) continue;
     shm::ReadCounters counts;
     presence.count(requested, end, end, counts);
+    for (const auto& [chain, block] : arriving) {
+      counts.add_key(shm::LookupResult::kObjectStore,
+                     layer_bytes(prompt.layout().groups()[chain.group]) * chain.layers.size());
+    }
     call.session().count_reads(counts);
     return std::move(leased);
   }
@@ -64,8 +78,9 @@ Result<std::uint64_t> match(const Client& client, const Prompt& prompt, const Ra
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(active_call, Call::begin(scoped, call));
   PresenceCache presence(active_call, prompt.chains(), bounds, {.verify = true});
-  TIFFIN_LET(
-      end, active_call.finish(Operation::kMatch, stored_prefix(presence, prompt.layout(), bounds)));
+  TIFFIN_LET(end,
+             active_call.finish(Operation::kMatch, stored_prefix(active_call, presence,
+                                                                 prompt.layout(), bounds, range)));
   if (!active_call.session().reads_disk_directly()) presence.read_ahead({bounds.start, end});
   return end;
 }
@@ -77,7 +92,7 @@ Result<LeasedPrefix> lease(const Client& client, const Prompt& prompt,
   const Client scoped = client.with_kind(KeyKind::kBlock);
   TIFFIN_LET(active_call, Call::begin(scoped, call));
   return active_call.finish(Operation::kLease,
-                            lease_longest(active_call, prompt, requested, range.min_tokens, ttl));
+                            lease_longest(active_call, prompt, requested, range, ttl));
 }
 
 }  // namespace tiffin::kv

@@ -3,7 +3,7 @@
 
 #include "client/leases.h"
 #include "kv/block_transfer.h"
-#include "kv/presence_cache.h"
+#include "kv/object_store_hit.h"
 
 namespace tiffin::kv {
 namespace {
@@ -130,18 +130,22 @@ Result<std::uint64_t> load_prefix(client::Call& call, const Prompt& prompt, cons
   const bool is_leased = lease != LeaseId::kNone;
   PresenceCache presence(call, prompt.chains(), checked.bounds(),
                          {.verify = !is_leased, .is_read = !is_leased}, pages.state(), leased);
-  const std::uint64_t end =
-      longest_hit(prompt.layout(), checked.bounds(), [&](std::size_t group, std::uint64_t block) {
-        return checked.has_page(group, block) && presence.has(group, block);
-      });
+  const auto can_load = [&](std::size_t group, std::uint64_t block) {
+    return checked.has_page(group, block) && presence.has(group, block);
+  };
+  const Bounds found{checked.bounds().start,
+                     longest_hit(prompt.layout(), checked.bounds(), can_load)};
   TIFFIN_TRY(presence.status());
   // Reject an invalid page table even if the store lacks the blocks.
   TIFFIN_TRY(check_moves(pages.state(), checked.all_moves(), Direction::kLoad));
+  TIFFIN_LET(end, start_object_store_hit(call, prompt.layout(), presence, found, 0, can_load));
 
   const std::vector<Move> moves = checked.moves_to_resume_at(end);
+  const LoadHints hints{.locations = presence.locations(end),
+                        .is_leased = is_leased,
+                        .from_object_store = presence.object_store_ids({found.start, end})};
   shm::ReadCounters counts;
-  TIFFIN_LET(loaded,
-             load_moves(call, pages.state(), moves, {presence.locations(end), is_leased}, counts));
+  TIFFIN_LET(loaded, load_moves(call, pages.state(), moves, hints, counts));
   const std::uint64_t completed = checked.completed(moves, loaded);
   if (!is_leased) presence.count(checked.bounds(), end, completed, counts);
   client::finish_read(call, lease, as_keys(presence.keys(moves)), counts);

@@ -109,7 +109,8 @@ bool PresenceCache::search_for_split(std::size_t group, std::uint64_t block) {
     return false;
   const Result<LayerSplit> found =
       find_split(call_, hashes_.layout(), static_cast<std::uint32_t>(group), state.first_shard,
-                 hashes_.block_hashes(group)[block], SearchScope::kWholeStore);
+                 hashes_.block_hashes(group)[block],
+                 asks_object_store() ? SearchScope::kWithObjectStore : SearchScope::kWholeStore);
   if (!found.ok()) status_ = found.error();
   const std::size_t next = state.splits.size();
   if (found.ok() && !found->empty() && find_or_add_split(group, *found) == next) return true;
@@ -129,7 +130,8 @@ void PresenceCache::look_up_batch(std::size_t group, std::size_t split, std::uin
     }
   } else {
     // A round trip costs far more than the keys that it carries, so those batches are larger.
-    const std::uint64_t batch_blocks = call_.session().has_remote_keys() ? 1024 : 128;
+    const std::uint64_t batch_blocks =
+        call_.session().has_remote_keys() || asks_object_store() ? 1024 : 128;
     const std::uint64_t first = block - (block % batch_blocks);
     add_to_batch(group, {first, first + batch_blocks}, batch);
   }
@@ -194,6 +196,7 @@ Result<std::vector<shm::LookupResult>> PresenceCache::look_up(const KeyBatch& ba
     if (in_cluster && !lookup[i]) missing.push_back(i);
   }
   if (!missing.empty()) TIFFIN_TRY(find_in_cluster(batch, missing, results));
+  if (asks_object_store()) TIFFIN_TRY(find_in_object_store(batch, results));
   return results;
 }
 
@@ -294,7 +297,7 @@ void PresenceCache::count(Bounds requested, std::uint64_t found, std::uint64_t d
       // The lookup only refines the miss reason. Skip it after a block that was never stored, whose
       // successors cannot exist either, and if it could need a network round trip.
       if (!block_results[block] && result != LookupResult::kAbsent &&
-          !call_.session().has_remote_keys())
+          !call_.session().has_remote_keys() && !asks_object_store())
         look_up_batch(group, 0, block);
       result =
           std::max(block_results[block].value_or(LookupResult::kAbsent), LookupResult::kStranded);

@@ -29,10 +29,20 @@ class PresenceCache {
                 client::FindOptions options, const Pages::State& rank, const Locations& leased);
 
   bool has(std::size_t group, std::uint64_t block) {
-    return has_in(group, 0, block) || has_in_other_split(group, block);
+    return (has_in(group, 0, block) || has_in_other_split(group, block)) &&
+           (!has_found_in_object_store() || is_in_reach(group, block));
   }
   // Returns the first lookup error. The blocks of a failed lookup count as absent.
   Status status() const { return status_; }
+
+  // A block that needs the node's object store is present only if it ends by this token. With 0,
+  // lookups no longer ask that tier.
+  void use_object_store_until(std::uint64_t tokens) { object_store_end_ = tokens; }
+  bool has_found_in_object_store() const { return !in_object_store_.empty(); }
+  // These return the objects that `bounds` needs and that only the object store has: sorted by id,
+  // and as keys in the order of their tokens.
+  std::vector<ObjectId> object_store_ids(Bounds bounds) const;
+  std::vector<Digest> object_store_keys(Bounds bounds) const;
 
   // Returns the keys of all objects of these blocks that this cache looks up.
   std::vector<Digest> keys(std::span<const Move> moves) const;
@@ -74,6 +84,11 @@ class PresenceCache {
     shm::Slot slot;
   };
 
+  struct InObjectStore {
+    ObjectId id;
+    std::size_t split;
+  };
+
   // The keys of some blocks in the splits of one index, with each block's objects together.
   struct KeyBatch {
     std::size_t split;
@@ -87,6 +102,10 @@ class PresenceCache {
     return shm::is_hit(result.value_or(LookupResult::kAbsent));
   }
   bool has_in_other_split(std::size_t group, std::uint64_t block);
+  bool is_in_reach(std::size_t group, std::uint64_t block) const;
+  bool asks_object_store() const {
+    return object_store_end_ > 0 && call_.session().has_object_store();
+  }
   bool search_for_split(std::size_t group, std::uint64_t block);
   void add_group(std::uint32_t first_shard, std::uint32_t shards, LayerRange layers);
   // Returns the split's index, or nothing if the group has too many.
@@ -101,6 +120,7 @@ class PresenceCache {
   Result<std::vector<LookupResult>> look_up(const KeyBatch& batch, bool in_cluster);
   Status find_in_cluster(const KeyBatch& batch, std::span<const std::size_t> missing,
                          std::span<LookupResult> results);
+  Status find_in_object_store(const KeyBatch& batch, std::span<LookupResult> results);
 
   const client::Call& call_;
   const PrefixHashes& hashes_;
@@ -109,6 +129,8 @@ class PresenceCache {
   std::vector<GroupState> groups_;
   LocationsBuilder locations_;
   std::vector<OnDisk> on_disk_;
+  std::vector<InObjectStore> in_object_store_;
+  std::uint64_t object_store_end_ = UINT64_MAX;
   Status status_;
 };
 

@@ -11,6 +11,8 @@ struct LoadHints {
   Locations locations;
   bool is_leased = false;   // A lease has reported the read.
   bool is_planned = false;  // The load is a plan's, which other ranks probably run too.
+  // Sorted. They count as the object store's hits, even if they are in memory by now.
+  std::vector<ObjectId> from_object_store = {};
 };
 
 class RemoteLoad {

@@ -5,6 +5,7 @@
 
 #include "client/block_lookups.h"
 #include "client/lookup.h"
+#include "client/object_store_reads.h"
 #include "kv/prefix_hashes.h"
 
 namespace tiffin::kv {
@@ -14,13 +15,17 @@ namespace {
 Result<std::vector<std::uint64_t>> stored_sizes(const client::Call& call,
                                                 std::span<const Digest> digests,
                                                 SearchScope scope) {
-  const bool whole_store = scope == SearchScope::kWholeStore;
+  const bool whole_store = scope != SearchScope::kSharedIndex;
   const bool asks_cluster = whole_store && client::has_other_nodes(call.session());
   const std::vector<std::string_view> keys = as_keys(digests);
   client::Lookup lookup(call, client::Lookup::Mode::kPeek);
   TIFFIN_TRY(whole_store && !asks_cluster ? lookup.run(keys) : lookup.run_local(keys));
   std::vector<std::uint64_t> sizes(keys.size());
   for (std::size_t i = 0; i < keys.size(); ++i) sizes[i] = lookup[i].size;
+  if (scope == SearchScope::kWithObjectStore) {
+    TIFFIN_LET(found, client::find_in_object_store(call, digests));
+    for (std::size_t i = 0; i < keys.size(); ++i) sizes[i] = sizes[i] != 0 ? sizes[i] : found[i];
+  }
   if (!asks_cluster) return sizes;
   TIFFIN_LET(found, client::find_blocks(call, digests, {}));
   for (std::size_t i = 0; i < keys.size(); ++i) sizes[i] = std::max(sizes[i], found.items[i].size);

@@ -6,7 +6,7 @@
 
 namespace tiffin::kv {
 
-enum class SearchScope : std::uint8_t { kSharedIndex, kWholeStore };
+enum class SearchScope : std::uint8_t { kSharedIndex, kWholeStore, kWithObjectStore };
 
 // Returns a split with the fewest ranges whose objects are all stored for this block and shard, or
 // an empty one. It takes one lookup for each range, and one in all if the block is absent. Nothing

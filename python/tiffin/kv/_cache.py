@@ -1,16 +1,28 @@
 """Saves an engine's paged KV cache to a store and loads it back, in one call per request."""
 
 from collections.abc import Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, Literal, get_args
 
 from tiffin import _native
 from tiffin._handles import Lease, lease_id
 from tiffin._jobs import Job
 from tiffin._options import Pin, put_options
 from tiffin._store import Store
+from tiffin.errors import InvalidArgument
 from tiffin.kv._documents import Document, DocumentPages
 from tiffin.kv._layout import Pages, Prompt
 from tiffin.kv._plan import LayerProgress, LeasedPrefix, Moved, Plan, locations_of
+
+ObjectStoreUse = Literal["load", "prefetch", "skip"]
+
+
+def _object_store_options(use: ObjectStoreUse, prefill_rate: float) -> tuple[str, float]:
+    if use not in get_args(ObjectStoreUse):
+        raise InvalidArgument(f"object_store is {use!r}; give 'load', 'prefetch' or 'skip'")
+    if not isinstance(prefill_rate, Real):
+        raise InvalidArgument(f"the prefill rate is {prefill_rate!r}; give tokens per second")
+    return use, float(prefill_rate)
 
 
 class Cache:
@@ -33,10 +45,17 @@ class Cache:
         *,
         start: int = 0,
         stop: int | None = None,
+        object_store: ObjectStoreUse = "load",
+        prefill_rate: float = 0.0,
         timeout: float | None = None,
     ) -> int:
-        """Return the length of the longest prefix whose blocks every group and shard has stored."""
-        return _native.kv_match(self._client, prompt._native, start, stop).run(timeout)
+        """Return the length of the longest prefix whose blocks every group and shard has stored.
+
+        Blocks in the node's object store count unless `object_store` is "skip", or the node expects
+        to read them more slowly than `prefill_rate` tokens per second. Their reads start now.
+        """
+        options = _object_store_options(object_store, prefill_rate)
+        return _native.kv_match(self._client, prompt._native, start, stop, *options).run(timeout)
 
     def lease(
         self,
@@ -46,13 +65,19 @@ class Cache:
         start: int = 0,
         stop: int | None = None,
         min_tokens: int = 0,
+        object_store: ObjectStoreUse = "load",
+        prefill_rate: float = 0.0,
         timeout: float | None = None,
     ) -> LeasedPrefix:
         """Match, and lease the prefix until it is loaded with `lease=` or `ttl` seconds pass.
 
         A hit that ends before `min_tokens` is neither leased nor counted, and `tokens` is `start`.
+        With `object_store="prefetch"`, so is a hit that is still being read from the object store.
         """
-        task = _native.kv_lease(self._client, prompt._native, ttl, start, stop, min_tokens)
+        options = _object_store_options(object_store, prefill_rate)
+        task = _native.kv_lease(
+            self._client, prompt._native, ttl, start, stop, min_tokens, *options
+        )
         return LeasedPrefix(task.run(timeout))
 
     def submit_lease(
@@ -63,9 +88,14 @@ class Cache:
         start: int = 0,
         stop: int | None = None,
         min_tokens: int = 0,
+        object_store: ObjectStoreUse = "load",
+        prefill_rate: float = 0.0,
         timeout: float | None = None,
     ) -> Job[LeasedPrefix]:
-        task = _native.kv_lease(self._client, prompt._native, ttl, start, stop, min_tokens)
+        options = _object_store_options(object_store, prefill_rate)
+        task = _native.kv_lease(
+            self._client, prompt._native, ttl, start, stop, min_tokens, *options
+        )
         return self._running.submit(task, timeout, LeasedPrefix)
 
     def load(

@@ -146,6 +146,7 @@ class BlockManager:
     With `pages` and a `store`, evicted blocks of at least `offload_priority` are saved to the store
     and loaded again on a hit. A failure of the store only reduces reuse. Each request to it takes
     at most `store_timeout`, and after a failure the store is not used for five times that long.
+    `prefill_rate` is as for `Cache.match`.
     """
 
     def __init__(
@@ -160,6 +161,7 @@ class BlockManager:
         max_events: int = 0,
         offload_priority: int = DEFAULT_PRIORITY,
         store_timeout: float = 1.0,
+        prefill_rate: float = 0.0,
     ) -> None:
         if pages is None and store is not None:
             raise InvalidArgument("a store needs the pages to move blocks from; give pages too")
@@ -169,7 +171,13 @@ class BlockManager:
         self._store = store
         self._copy_page = copy_page
         self._native = _native.BlockManager(
-            pools._native, reuse, partial_reuse, max_events, offload_priority, store_timeout
+            pools._native,
+            reuse,
+            partial_reuse,
+            max_events,
+            offload_priority,
+            store_timeout,
+            prefill_rate,
         )
         if pages is not None:
             self._native.attach(pages._native, None if store is None else store._client)

@@ -10,10 +10,13 @@ from tiffin.kv._layout import Prompt
 
 
 class LeasedPrefix(Lease):
-    """A lease on the first `tokens` of a prompt. `locations` says where its blocks were found."""
+    """A lease on the first `tokens` of a prompt. `locations` says where its blocks were found.
 
-    def __init__(self, leased: tuple[int, _native.Lease, _native.Locations]) -> None:
-        self.tokens, native, self.locations = leased
+    With `object_store="prefetch"`, `pending_tokens` is the length of a hit still being read.
+    """
+
+    def __init__(self, leased: tuple[int, _native.Lease, _native.Locations, int]) -> None:
+        self.tokens, native, self.locations, self.pending_tokens = leased
         super().__init__(native)
 
 

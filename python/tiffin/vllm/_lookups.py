@@ -1,5 +1,6 @@
 """Looks up and leases requests' prefixes on background threads, so the scheduler never blocks."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,6 +15,7 @@ from tiffin.vllm._counters import Counters
 from tiffin.vllm._engine_info import EngineInfo
 from tiffin.vllm._identity import ModelIdentity
 from tiffin.vllm._keys import KeyBuilder, RequestKeys
+from tiffin.vllm._prefill_rate import PrefillRate
 from tiffin.vllm._settings import Settings
 
 # The most requests that may hold a lease while they wait for blocks to load into.
@@ -22,6 +24,8 @@ _MAX_LOOKUPS = 64
 _LEASE_SECONDS = 600.0
 # A lookup takes about 0.2 ms, and one that misses its step delays its request by a whole step.
 _GRACE_SECONDS_PER_STEP = 0.002
+# How often a request asks whether its blocks have arrived from the object store.
+_PREFETCH_POLL_SECONDS = 0.005
 
 _Result = TypeVar("_Result")
 
@@ -72,6 +76,7 @@ class Hit:
     start: int
     stop: int
     lease: kv.LeasedPrefix | None = None  # Dropping it releases the lease without blocking.
+    pending_stop: int = 0  # If set, a hit up to here is on its way from the object store.
 
 
 @dataclass
@@ -81,6 +86,8 @@ class _Lookup:
     future: Future[Hit | None] | None = None  # A result of None: the prefill is not yet stored.
     hit: Hit | None = None
     offer: Hit | None = None
+    next_poll: float = 0.0
+    prefetch_deadline: float = math.inf  # From then on, the request does without the object store.
 
 
 class Lookups:
@@ -93,6 +100,7 @@ class Lookups:
         client: ReconnectingClient,
         counters: Counters,
     ) -> None:
+        self.prefill_rate = PrefillRate()
         self._key_builder = KeyBuilder(engine, layout)
         self._identity = identity
         self._alignment = layout.alignment
@@ -166,6 +174,8 @@ class Lookups:
 
     def _advance(self, state: RequestState, lookup: _Lookup, namespace: str) -> Hit | None:
         miss = Hit(lookup.start, lookup.start)
+        if time.monotonic() < lookup.next_poll:
+            return None
         if lookup.future is None and self.is_done(state.keys):
             if (keys := state.current_keys()) is None:
                 return miss
@@ -176,14 +186,25 @@ class Lookups:
                 return miss
             awaits_handoff = time.monotonic() < state.arrived + self._settings.handoff_timeout
             min_tokens = min(stop, state.handoff_tokens) if awaits_handoff else 0
+            prefetches = self._may_prefetch(lookup)
             lookup.future = self._lookup_pool.submit(
-                self._lease, state.namespace_or(namespace), prompt, lookup.start, stop, min_tokens
+                self._lease,
+                state.namespace_or(namespace),
+                prompt,
+                lookup.start,
+                stop,
+                min_tokens,
+                prefetches,
             )
         if lookup.future is not None and self.is_done(lookup.future):
             future, lookup.future = lookup.future, None
             if not isinstance(future.exception(), tiffin.Error):
                 lookup.deadline = time.monotonic() + self._settings.lookup_timeout
-                return future.result()
+                hit = future.result()
+                if hit is None or not hit.pending_stop:
+                    return hit
+                self._await_prefetch(lookup, hit.pending_stop - hit.start)
+                return None
         elif time.monotonic() < lookup.deadline:
             return None
         if lookup.future is not None:
@@ -192,8 +213,31 @@ class Lookups:
         self._counters.add(lookup_failures=1)
         return miss
 
+    def _may_prefetch(self, lookup: _Lookup) -> bool:
+        if lookup.prefetch_deadline < math.inf:
+            return time.monotonic() < lookup.prefetch_deadline
+        # A slow object store must not take the places of the requests that do not need it.
+        waiting = sum(
+            other.hit is None and other.prefetch_deadline < math.inf
+            for other in self._lookups.values()
+        )
+        return waiting < _MAX_LOOKUPS // 2
+
+    def _await_prefetch(self, lookup: _Lookup, tokens: int) -> None:
+        """The request waits without GPU blocks, and for no longer than its prefill would take."""
+        now, rate = time.monotonic(), self.prefill_rate.tokens_per_second
+        lookup.next_poll = now + _PREFETCH_POLL_SECONDS
+        if lookup.prefetch_deadline == math.inf:
+            lookup.prefetch_deadline = now + (tokens / rate if rate else self._settings.timeout)
+
     def _lease(
-        self, namespace: str, prompt: kv.Prompt, start: int, stop: int, min_tokens: int
+        self,
+        namespace: str,
+        prompt: kv.Prompt,
+        start: int,
+        stop: int,
+        min_tokens: int,
+        prefetches: bool,
     ) -> Hit | None:
         with self._client.store(namespace) as store:
             lease = kv.Cache(store).lease(
@@ -202,8 +246,10 @@ class Lookups:
                 start=start,
                 stop=stop,
                 min_tokens=min_tokens,
+                object_store="prefetch" if prefetches else "skip",
+                prefill_rate=self.prefill_rate.tokens_per_second,
                 timeout=self._settings.lookup_timeout,
             )
-            if lease.tokens < min_tokens:
+            if lease.tokens < min_tokens and not lease.pending_tokens:
                 return None
-            return Hit(start, lease.tokens, lease)
+            return Hit(start, lease.tokens, lease, lease.pending_tokens)

@@ -159,6 +159,9 @@ class Scheduler:
         running = [
             self._requests[name] for name in step.num_scheduled_tokens if name in self._requests
         ]
+        self._lookups.prefill_rate.on_step(
+            [state.request for state in running if not state.computed_tokens]
+        )
         # Loading one adapter may evict another that the same step needs, which is then reloaded
         # from files that may have changed. So such a step's saves must stay queued until the
         # workers confirm their adapters. To hold them back, send the earlier steps' saves before
@@ -203,6 +206,7 @@ class Scheduler:
         """For a disaggregated prefill, return how many tokens the decoding engine will find."""
         self._confirm_steps()
         self._lookups.end(request.request_id)
+        self._lookups.prefill_rate.end(request.request_id)
         self._documents.finish(request.request_id)
         state = self._requests.pop(request.request_id, None)
         if state is None:

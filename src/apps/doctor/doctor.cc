@@ -135,6 +135,8 @@ Findings run_checks(const NodeOptions& options, const TryHttp& try_http) {
   if (http.ok() || !context.running_node || http.error().code == Code::kInvalidArgument)
     add_port_finding("http", http, findings);
   check_etcd(options.network, findings);
+  if (!options.object_store.url.empty())
+    findings.push_back(check_object_store(options.object_store));
   return findings;
 }
 

@@ -6,6 +6,7 @@
 
 #include "kv/block_manager/admission.h"
 #include "kv/block_manager/steps.h"
+#include "kv/object_store_hit.h"
 #include "kv/pages.h"
 #include "util/errors.h"
 
@@ -50,6 +51,7 @@ Result<BlockManager> BlockManager::create(const Pools& pools, const ManagerOptio
   if (options.store_timeout.count() <= 0 || options.store_timeout > kMaxTimeout) {
     return invalid("store_timeout is out of range; give more than 0, and at most a year");
   }
+  TIFFIN_TRY(check_prefill_rate(options.prefill_rate));
   return BlockManager(std::make_unique<State>(pools, options));
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "kv/object_store_hit.h"
 #include "kv/pages.h"
 #include "kv/prefix_lease.h"
-#include "kv/presence_cache.h"
 
 namespace tiffin::block_manager {
 namespace {
@@ -44,20 +44,26 @@ StoredPrefix Offloader::longest_hit(
     return {};
   }
   kv::PresenceCache presence(*call, hashes, {0, stop}, {.verify = true});
-  const std::uint64_t end =
-      kv::longest_hit(hashes.layout(), {0, stop}, [&](std::size_t group, std::uint64_t block) {
-        return in_pool(group, block) || presence.has(group, block);
-      });
-  if (const Status status = call->finish(client::Operation::kMatch, presence.status());
-      !status.ok()) {
-    record_error(status.error());
+  const auto has = [&](std::size_t group, std::uint64_t block) {
+    return in_pool(group, block) || presence.has(group, block);
+  };
+  const auto find = [&]() -> Result<std::uint64_t> {
+    const kv::Bounds hit{0, kv::longest_hit(hashes.layout(), {0, stop}, has)};
+    TIFFIN_TRY(presence.status());
+    return kv::start_object_store_hit(*call, hashes.layout(), presence, hit, options_.prefill_rate,
+                                      has);
+  };
+  const Result<std::uint64_t> found = call->finish(client::Operation::kMatch, find());
+  if (!found.ok()) {
+    record_error(found.error());
     return {};
   }
+  const std::uint64_t end = *found;
   const std::uint64_t start = kv::align_down(hashes.layout(), local);
   shm::ReadCounters counts;
   presence.count({start, stop}, std::max(start, end), std::max(start, end), counts);
   call->session().count_reads(counts);
-  return {end, presence.locations(end)};
+  return {end, presence.locations(end), presence.object_store_ids({0, end})};
 }
 
 std::optional<kv::LeasedPrefix> Offloader::lease(const kv::PrefixHashes& hashes,
@@ -66,7 +72,8 @@ std::optional<kv::LeasedPrefix> Offloader::lease(const kv::PrefixHashes& hashes,
   std::vector<kv::ObjectId> ids;
   for (const kv::Move& move : moves_of(blocks)) {
     const kv::Pages::State::GroupMemory& held = pages_.state().groups[move.group];
-    ids.push_back({{move.group, held.shard, held.range}, move.number});
+    const kv::ObjectId id{{move.group, held.shard, held.range}, move.number};
+    if (!std::ranges::binary_search(found.arriving, id)) ids.push_back(id);
   }
   const auto acquire = [&]() -> Result<kv::LeasedPrefix> {
     TIFFIN_LET(call, client::Call::begin(client_, {options_.store_timeout, {}}, ids.size()));

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kv/block_manager/page_pool.h"
+#include "kv/stored_objects.h"
 #include "tiffin/job_tracker.h"
 #include "util/clock.h"
 
@@ -21,6 +22,7 @@ struct PlacedBlock {
 struct StoredPrefix {
   std::uint64_t tokens = 0;
   kv::Locations locations;
+  std::vector<kv::ObjectId> arriving;  // From the object store, and so not to be leased. Sorted.
 };
 
 class Offloader {

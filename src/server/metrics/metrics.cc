@@ -119,7 +119,7 @@ void write_stats(Exposition& out, const Stats& stats) {
 }
 
 void write_reads(Exposition& out, const shm::ReadTotals& reads, const Unit& unit) {
-  constexpr std::size_t kTiers = index_of(shm::LookupResult::kRemote) + 1;
+  constexpr std::size_t kTiers = index_of(shm::LookupResult::kObjectStore) + 1;
   out.counter(fmt::format("requested_{}", unit.name),
               "Requested from a tier: everything that the earlier tiers did not have.");
   for (std::size_t tier = 0; tier < kTiers; ++tier) {

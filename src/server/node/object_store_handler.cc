@@ -68,7 +68,10 @@ Status ObjectStoreHandler::serve_after_invalidation(RequestId request, const Req
   return tier_->invalidate(
       namespace_name, Clock::now() + (budget / 2),
       [this, request, delay, encoded = std::string(body)](const Status& invalidated) {
-        if (invalidated.ok()) sleep_for(delay);
+        if (invalidated.ok() && delay.count() > 0) {
+          respond_now(request, wire::Progress{cluster::to_ms(delay)});
+          sleep_for(delay);
+        }
         const StoreLock lock(locked_store_);
         // No request has this id, so the client ignores a reply with it.
         const RequestId answered =

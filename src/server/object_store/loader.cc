@@ -83,7 +83,7 @@ bool Loader::start(const LoadRequest& request, const Completion& completion) {
       reads_by_block_.size() + keys.size() > kMaxPendingBlocks ||
       context_.health.estimate(pending_ranges_ + ranges.size(), pending_bytes_ + bytes) >
           std::min(request.max_estimate, kMaxEstimate)) {
-    declined_bytes_ += memory;
+    ++declined_loads_;
     return false;
   }
   epochs_.begin_confirming(load->epoch.scope.digest);

@@ -30,7 +30,7 @@ class Loader {
 
   // Call it after Bucket::cancel() and Epochs::stop().
   void stop();
-  std::uint64_t declined_bytes() const { return declined_bytes_; }
+  std::uint64_t declined_loads() const { return declined_loads_; }
 
  private:
   static constexpr std::size_t kMaxRanges = 65536;
@@ -54,7 +54,7 @@ class Loader {
   Epochs& epochs_;
   RangeReader& reader_;
   const unsigned connections_;
-  std::atomic<std::uint64_t> declined_bytes_ = 0;
+  std::atomic<std::uint64_t> declined_loads_ = 0;
   std::atomic<std::size_t> queued_keys_ = 0;
 
   std::mutex mutex_;  // Guards the next five members, and the reads' waiters.

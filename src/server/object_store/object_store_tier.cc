@@ -77,7 +77,7 @@ Stats ObjectStoreTier::stats() const {
       {"object_store_unread_packs", usage.unread_packs},
       {"object_store_blocks", usage.blocks},
       {"object_store_deleted_packs", synchronizer_.deleted_packs()},
-      {"object_store_declined_bytes", loader_.declined_bytes()},
+      {"object_store_declined_loads", loader_.declined_loads()},
       {"object_store_requests", bucket_->requests()},
       {"object_store_failed_requests", bucket_->failed_requests()},
       {"object_store_errors", context_.errors.count()},

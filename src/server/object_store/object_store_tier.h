@@ -27,8 +27,8 @@ class ObjectStoreTier {
   // Blocks for up to 2 s, so that a new node serves hits at once. Fails only if the settings are
   // wrong; a bucket that cannot be reached is tried again in the background.
   Status start();
-  // Uploads the queued blocks for up to 10 s.
-  void drain() { uploader_.drain(Clock::now() + std::chrono::seconds(10)); }
+  // Uploads the queued blocks for up to 30 s.
+  void drain() { uploader_.drain(Clock::now() + std::chrono::seconds(30)); }
   // No callback runs after this has returned. The caller must not hold the store's lock.
   void stop();
 

@@ -370,6 +370,7 @@ Stats Store::stats() const {
       {"memory_hits", counted.reads[shm::LookupResult::kMemory].keys},
       {"disk_hits", counted.reads[shm::LookupResult::kDisk].keys},
       {"remote_hits", counted.reads[shm::LookupResult::kRemote].keys},
+      {"object_store_hits", counted.reads[shm::LookupResult::kObjectStore].keys},
       {"misses", misses.keys},
       {"missed_tokens", misses.tokens},
       {"calls", counted.finished()},

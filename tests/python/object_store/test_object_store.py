@@ -129,7 +129,7 @@ def test_a_slow_bucket_is_used_only_by_a_slower_engine(nodes, proxy):
 
     blocks.save(store, 1, 2)
     assert match(store, 1, prefill_rate=10_000) == 2
-    assert stat(store, "declined_bytes") > 0
+    assert stat(store, "declined_loads") > 0
     assert stat(store, "loaded_bytes") == 8 * blocks.PAGE_BYTES
     assert match(store, 1, prefill_rate=10) == 8
     with pytest.raises(tiffin.InvalidArgument, match="prefill rate"):

@@ -1,6 +1,5 @@
 """Tests that what was invalidated or removed never comes back from the bucket."""
 
-import subprocess
 import threading
 
 import pytest
@@ -9,7 +8,7 @@ import blocks
 import tiffin
 from bucket_nodes import await_index, await_uploads, stat
 from buckets import s3_error
-from processes import PROGRAM, eventually
+from processes import eventually
 
 
 def uploaded_by_a_stopped_node(nodes, *namespaces):
@@ -127,8 +126,9 @@ def test_a_removed_block_does_not_return(nodes):
     node = nodes.start()
     blocks.save(node.store, 1)
     await_uploads(node.store)
-    key = blocks.prompt(1).keys(0)[4].hex()
-    subprocess.run([PROGRAM, "rm", "--socket", node.address, "--blocks", key], check=True)
+    # Enough keys that the node serves them in parts, and a timeout shorter than its delay.
+    keys = [blocks.prompt(1).keys(0)[4], *blocks.prompt(2, 500).keys(0)]
+    assert node.store.blocks().remove_many(keys, timeout=1) == [True] + [False] * 500
     assert blocks.load(node.store, 1) == 4
     node.stop()
     assert blocks.load(nodes.start().store, 1) == 0

@@ -9,7 +9,7 @@ import pytest
 
 import blocks
 from bucket_nodes import await_uploads, stat
-from buckets import ACCESS_KEY, KEYS, SECRET_KEY, MockServer, Proxy, Response, environment
+from buckets import ACCESS_KEY, KEYS, SECRET_KEY, MockServer, Proxy, Response, environment, s3_error
 from processes import PROGRAM, eventually
 
 
@@ -150,3 +150,17 @@ def test_bad_settings_are_refused_with_a_remedy(bucket, folder):
         assert message in done.stderr
         assert "secret@" not in done.stderr
     assert not bucket.sizes()
+
+
+def test_doctor_tries_each_kind_of_request(bucket, proxy):
+    def finding():
+        command = [PROGRAM, "doctor", "--memory", "16MiB", "--object-store", bucket.url]
+        done = subprocess.run(command, env=environment(proxy.url), capture_output=True, text=True)
+        return done.returncode, done.stdout
+
+    code, report = finding()
+    assert (code, "can be listed, written and deleted from" in report) == (0, True)
+    assert not bucket.sizes()
+    proxy.fault = lambda request: request.method == "DELETE" and s3_error(403, "AccessDenied")
+    code, report = finding()
+    assert (code, "AccessDenied" in report) == (1, True)
