@@ -14,6 +14,7 @@ _PARTS = (
     "metadata",
     "admission",
     "disk",
+    "object-store",
     "cluster",
     "tls",
     "samples",
@@ -41,6 +42,12 @@ def _measure(arguments: argparse.Namespace) -> list[Figure]:
         figures += cluster.measure_loss(arguments.program, arguments.objects)
     if "tls" in parts:
         figures += tls.measure(arguments.program, working_set, arguments.rounds)
+    if "object-store" in parts:
+        from benchmarks.micro import object_store
+
+        figures += object_store.measure(
+            arguments.program, arguments.bucket, working_set, arguments.rounds
+        )
     if "samples" in parts:
         from benchmarks.micro import samples
 
@@ -88,7 +95,10 @@ def main() -> int:
     option("parts", nargs="+", choices=_PARTS, metavar="PART", help=", ".join(_PARTS))
     option("--questions", type=int, default=100, help="for quality: the questions in a set (100)")
     option("--plot", help="for quality: an SVG file to write, with Matplotlib")
+    option("--bucket", help="for object-store: s3://BUCKET/PREFIX, reached with the AWS variables")
     arguments = command.parse(parser)
+    if "object-store" in arguments.parts and not (arguments.bucket or "").startswith("s3://"):
+        parser.error("give --bucket s3://BUCKET/PREFIX")
     if not 1 <= arguments.questions <= 1000:
         parser.error("give --questions from 1 to 1000")
     return command.run(partial(_print_figures, arguments))

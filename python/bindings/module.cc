@@ -28,11 +28,15 @@ using Disks = std::vector<std::tuple<nb::bytes, std::uint64_t, std::uint64_t>>;
 
 using Quotas = std::vector<std::tuple<nb::bytes, std::uint64_t>>;
 
+// The fields of ObjectStoreOptions.
+using ObjectStore = std::tuple<std::string, std::optional<std::uint64_t>, std::uint64_t, bool>;
+
 void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& disks,
                 std::string_view disk_io, std::string socket_path, std::uint64_t max_objects,
                 std::string_view eviction, const Quotas& quotas, std::optional<unsigned> numa_node,
                 const nb::bytes& trace_path, std::string_view disk_admission,
-                std::uint64_t disk_min_speed, bool disk_compression) {
+                std::uint64_t disk_min_speed, bool disk_compression,
+                const ObjectStore& object_store) {
   NodeOptions options{.memory_bytes = memory_bytes,
                       .socket_path = std::move(socket_path),
                       .max_objects = max_objects,
@@ -42,6 +46,10 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
                       .disk_min_speed = disk_min_speed,
                       .numa_node = numa_node,
                       .trace_path = {trace_path.c_str(), trace_path.size()}};
+  const auto& [url, size_limit, connections, plaintext] = object_store;
+  options.object_store = {url, size_limit,
+                          static_cast<unsigned>(std::min<std::uint64_t>(connections, UINT32_MAX)),
+                          plaintext};
   for (const auto& [ns, bytes] : quotas) options.quotas[{ns.c_str(), ns.size()}] = bytes;
   const DiskIo io = value_or_raise(parse_disk_io(disk_io));
   for (const auto& [folder, size, budget] : disks) {
@@ -54,7 +62,7 @@ void start_node(EmbeddedNode* self, std::uint64_t memory_bytes, const Disks& dis
 void bind_node(nb::module_& module) {
   nb::class_<EmbeddedNode>(module, "Node")
       .def("__init__", &start_node, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), kAnyOrNone, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def_ro("address", &EmbeddedNode::address)
       .def("stop", [](EmbeddedNode& self) {
         std::optional<Node> stopping = std::exchange(self.node, std::nullopt);

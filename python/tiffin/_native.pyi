@@ -31,6 +31,7 @@ class Node:
         disk_admission: str,
         disk_min_speed: int,
         disk_compression: bool,
+        object_store: tuple[str, int | None, int, bool],
         /,
     ) -> None: ...
     @property

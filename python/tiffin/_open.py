@@ -23,6 +23,10 @@ def open(
     disk_admission: Literal["adaptive", "all"] = "adaptive",
     disk_compression: bool = False,
     disk_min_speed: Size = "64MiB",
+    object_store: str | None = None,
+    object_store_size: Size | None = None,
+    object_store_connections: int = 64,
+    object_store_plaintext: bool = False,
     socket: str | os.PathLike[str] | None = None,
     max_objects: int = 0,
     eviction: Literal["adaptive", "lru"] = "adaptive",
@@ -51,6 +55,11 @@ def open(
         disk_compression: Compress values losslessly on their way to the disks.
         disk_min_speed: Puts of named values without a hard pin do not wait for drives that write
             fewer bytes per second than this. With 0 they always wait.
+        object_store: A bucket that keeps KV blocks too, as "s3://BUCKET/PREFIX". The credentials
+            and the endpoint come from the usual AWS variables and files.
+        object_store_size: Sets the size limit for all nodes that share that prefix.
+        object_store_connections: The most parallel reads from it.
+        object_store_plaintext: Allow an http:// endpoint beyond loopback.
         socket: The path of the node's socket. By default the socket has no file.
         max_objects: The most objects that the node can index. 0 chooses a limit from `memory`.
         eviction: The eviction policy.
@@ -60,8 +69,10 @@ def open(
             `tiffin replay`.
         timeout, copy_threads, gpu_direct: As for `connect`.
     """
-    if not isinstance(disk_compression, bool):
-        raise InvalidArgument(f"disk_compression is {disk_compression!r}; give True or False")
+    flags = {"disk_compression": disk_compression, "object_store_plaintext": object_store_plaintext}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise InvalidArgument(f"{name} is {flag!r}; give True or False")
     _log.start_forwarding()
     node = _native.Node(
         size_in_bytes(memory, "memory"),
@@ -76,6 +87,14 @@ def open(
         str(disk_admission),
         size_in_bytes(disk_min_speed, "disk_min_speed"),
         disk_compression,
+        (
+            "" if object_store is None else str(object_store),
+            None
+            if object_store_size is None
+            else size_in_bytes(object_store_size, "object_store_size"),
+            count(object_store_connections, "object_store_connections"),
+            object_store_plaintext,
+        ),
     )
     try:
         return Store(_client(node.address, timeout, copy_threads, gpu_direct), node.address, node)

@@ -25,7 +25,7 @@ if(NOT TIFFIN_LIBFUZZER)
 endif()
 find_package(GTest REQUIRED)
 
-set(decoders binary.cc main.cc node.cc ${PROJECT_SOURCE_DIR}/src/apps/mooncake/tensor_header.cc)
+set(decoders binary.cc main.cc node.cc pack.cc ${PROJECT_SOURCE_DIR}/src/apps/mooncake/tensor_header.cc)
 set(texts json.cc served.cc text.cc)
 set(settings settings.cc ${PROJECT_SOURCE_DIR}/src/apps/cli/settings.cc)
 add_executable(tiffin_fuzz EXCLUDE_FROM_ALL client.cc ${decoders} ${texts} ${settings})

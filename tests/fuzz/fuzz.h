@@ -30,6 +30,7 @@ std::vector<Target> node_targets();
 std::vector<Target> client_targets();
 std::vector<Target> served_targets();
 std::vector<Target> settings_targets();
+std::vector<Target> pack_targets();
 
 // Aborts if `holds` is false, so that libFuzzer saves the input.
 void check(bool holds, std::string_view claim,

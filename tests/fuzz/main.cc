@@ -32,8 +32,8 @@ int run_chosen(const std::uint8_t* data, std::size_t size) {
 
 std::vector<Target> all_targets() {
   std::vector<Target> all;
-  for (const auto& some : {binary_targets(), text_targets(), settings_targets(), served_targets(),
-                           client_targets(), node_targets()}) {
+  for (const auto& some : {binary_targets(), text_targets(), settings_targets(), pack_targets(),
+                           served_targets(), client_targets(), node_targets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }
   return all;

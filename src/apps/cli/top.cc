@@ -95,7 +95,7 @@ std::string activity_table(const StatsDelta& delta) {
 std::string tier_table(const StatsSample& now, const StatsDelta& delta) {
   constexpr std::uint64_t kBarWidth = 20;
   std::vector<TableRow> rows{{"tier", "", "used", "hits now", "since start"}};
-  for (const std::string tier : {"memory", "disk", "remote"}) {
+  for (const std::string tier : {"memory", "disk", "remote", "object_store"}) {
     const std::uint64_t capacity = now[tier + "_capacity_bytes"];
     const std::uint64_t used = std::min(now[tier + "_used_bytes"], capacity);
     if (capacity == 0 && (tier != "remote" || now["cluster_nodes"] == 0)) continue;

@@ -85,6 +85,32 @@ constexpr StatMetric kCounters[] = {
     {"trace_dropped_requests", "Requests left out of the trace."},
 };
 
+// Only a node with an object store has these, so that an alert on them fires nowhere else.
+constexpr StatMetric kObjectStoreGauges[] = {
+    {"object_store_available", "1 while lookups use the bucket, and 0 while it fails."},
+    {"object_store_capacity_bytes", "The bucket's size limit."},
+    {"object_store_used_bytes", "Bytes of all nodes' packs in the bucket."},
+    {"object_store_packs", "Packs in the bucket."},
+    {"object_store_unread_packs", "Packs whose blocks this node has yet to index."},
+    {"object_store_blocks", "Blocks in this node's index of the bucket."},
+    {"object_store_backlog_bytes", "Bytes of blocks that are waiting to be uploaded."},
+};
+
+constexpr StatMetric kObjectStoreCounters[] = {
+    {"object_store_uploaded_bytes", "Bytes of blocks uploaded, before compression."},
+    {"object_store_written_bytes", "Bytes of packs written to the bucket."},
+    {"object_store_rejected_bytes", "Bytes of blocks that the admission policy did not upload."},
+    {"object_store_skipped_bytes",
+     "Bytes of blocks dropped from a full backlog, or in uploads that failed."},
+    {"object_store_read_bytes", "Bytes of packs read from the bucket."},
+    {"object_store_loaded_bytes", "Bytes of blocks loaded into memory, after decompression."},
+    {"object_store_declined_loads", "Loads that would have taken too long or too much memory."},
+    {"object_store_deleted_packs", "Packs that this node has deleted."},
+    {"object_store_requests", "Requests sent to the bucket."},
+    {"object_store_failed_requests", "Requests that failed, even if a retry succeeded."},
+    {"object_store_errors", "Operations that failed for good, and corrupt blocks and packs."},
+};
+
 struct Unit {
   std::string_view name;
   std::uint64_t ReadAmount::* field;
@@ -92,6 +118,18 @@ struct Unit {
 
 constexpr Unit kUnits[] = {
     {"keys", &ReadAmount::keys}, {"bytes", &ReadAmount::bytes}, {"tokens", &ReadAmount::tokens}};
+
+void write_named_stats(Exposition& out, const Stats& stats, std::span<const StatMetric> gauges,
+                       std::span<const StatMetric> counters) {
+  for (const auto& [stat, help] : gauges) {
+    out.gauge(stat, help);
+    out.sample({}, get_stat<std::uint64_t>(stats, stat));
+  }
+  for (const auto& [stat, help] : counters) {
+    out.counter(stat, help);
+    out.sample({}, get_stat<std::uint64_t>(stats, stat));
+  }
+}
 
 // A standalone node has no cluster stats. They are exported as 0, so that one dashboard fits all.
 void write_stats(Exposition& out, const Stats& stats) {
@@ -104,14 +142,9 @@ void write_stats(Exposition& out, const Stats& stats) {
   const auto health = get_stat<std::string>(stats, "cluster_health");
   out.gauge("healthy", "1 if the node is alone, ok or settling. If not, tiffin_info says why.");
   out.sample({}, health == "alone" || health == "ok" || health == "settling" ? 1 : 0);
-  for (const auto& [stat, help] : kGauges) {
-    out.gauge(stat, help);
-    out.sample({}, get_stat<std::uint64_t>(stats, stat));
-  }
-  for (const auto& [stat, help] : kCounters) {
-    out.counter(stat, help);
-    out.sample({}, get_stat<std::uint64_t>(stats, stat));
-  }
+  write_named_stats(out, stats, kGauges, kCounters);
+  if (stats.contains("object_store_available"))
+    write_named_stats(out, stats, kObjectStoreGauges, kObjectStoreCounters);
   out.counter("evicted_objects", "Objects whose last copy here was evicted.");
   out.sample({}, get_stat<std::uint64_t>(stats, "evictions"));
   out.counter("evicted_bytes", "Bytes of objects whose last copy here was evicted.");

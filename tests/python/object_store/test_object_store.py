@@ -1,6 +1,5 @@
 """Tests the object-store tier against a real S3 server that works."""
 
-import shutil
 import threading
 import time
 from pathlib import Path
@@ -44,6 +43,9 @@ def test_a_new_node_serves_what_a_killed_one_had(nodes, bucket):
     assert (blocks.load(new, 2), blocks.load(new.namespace("other"), 2)) == (0, 8)
     assert new.get("named") is None
     assert f'tiffin_hit_tokens_total{{tier="object_store"}} {308 * 16}\n' in new.metrics()
+    exported = {line.split()[0].removesuffix("_total") for line in new.metrics().splitlines()}
+    names = {name for name in stats if name.startswith("object_store")}
+    assert {name for name in names if f"tiffin_{name}" not in exported} == {"object_store_hits"}
     # What is in the bucket is not uploaded again.
     assert blocks.load(new, 1, 300) == 300
     await_uploads(new)
@@ -219,15 +221,3 @@ def fixture_pages():
 def fixture_transfer(memory):
     layout = kv.Layout("fixture", [kv.Group("kv", range(1), "bfloat16", [2048], 16)])
     return kv.Prompt(layout, range(32)), kv.Pages(layout, [[memory]]), [range(2)]
-
-
-def test_write_fixture(nodes, bucket):
-    node = nodes.start("--object-store-size", "1GiB")
-    node.store.namespace("invalidated").invalidate()
-    for namespace, pages in fixture_pages().items():
-        kv.Cache(node.store.namespace(namespace)).save(*fixture_transfer(pages))
-    node.stop()
-    shutil.rmtree(FIXTURE, ignore_errors=True)
-    for key in bucket.sizes():
-        (FIXTURE / key).parent.mkdir(parents=True, exist_ok=True)
-        (FIXTURE / key).write_bytes(bucket.get(key))

@@ -90,7 +90,7 @@ def test_three_in_memory_two_on_disk_and_five_absent(service, local, look_up, ov
     tokens = 0 if look_up is get_into else blocks.TOKENS
     for unit, each in ("keys", 1), ("bytes", blocks.PAGE_BYTES), ("tokens", tokens):
         for metric, expected in {
-            "requested": {"memory": 10, "disk": 7, "remote": 5},
+            "requested": {"memory": 10, "disk": 7, "remote": 5, "object_store": 5},
             "hit": {"memory": 3, "disk": 2},
             "missed": {"absent": 5},
         }.items():
@@ -205,6 +205,7 @@ def test_a_hit_on_another_node_is_remote(cluster):
 
     # Every numeric stat is exported under its own name, except the sums of labelled metrics.
     sums = {"hits", "memory_hits", "disk_hits", "remote_hits", "misses", "failed_calls", "pid"}
+    sums.add("object_store_hits")
     exported = {name.partition("{")[0].removesuffix("_total") for name in seen}
     assert {name for name, value in b.stats().items() if isinstance(value, int)} - exported == sums
 

@@ -92,6 +92,7 @@ function drawTable(name, rows) {
 
 function tierRows(stats) {
   const tiers = ["memory", stats.disk_capacity_bytes && "disk", stats.cluster_nodes && "remote"];
+  tiers.push(stats.object_store_capacity_bytes && "object_store");
   return tiers.filter(Boolean).map((tier) => {
     const amounts = [stats[`${tier}_used_bytes`], stats[`${tier}_capacity_bytes`]];
     const share = stats[`${tier}_hits`] / (stats.hits + stats.misses);
