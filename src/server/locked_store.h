@@ -45,6 +45,9 @@ class LockedStore {
   bool has_disk() const { return has_disk_; }
   // Valid once the disk tier has been prepared.
   const store::DiskIdentity& disk_identity() const { return disk_identity_; }
+  // Empty if the node has no object store. Set it before any other thread runs.
+  const std::string& object_store_url() const { return object_store_url_; }
+  void set_object_store_url(std::string url) { object_store_url_ = std::move(url); }
   shm::Header& index_header() const { return header_; }
   // Wakes the event loop. Another thread notifies it after each change to the store.
   const EventFd& wakeup() const { return reader_.event_fd(); }
@@ -136,6 +139,7 @@ class LockedStore {
   const std::uint64_t capacity_;
   const bool has_disk_;
   const store::DiskIdentity& disk_identity_;
+  std::string object_store_url_;
   shm::Header& header_;
   shm::ReaderTable reader_;
   std::atomic<bool> stopping_ = false;

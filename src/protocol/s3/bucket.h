@@ -34,6 +34,9 @@ class Bucket {
   static Result<std::unique_ptr<Bucket>> open(std::string_view url, bool allow_plaintext);
   Bucket(AwsConfig config, std::string name, std::string prefix);
 
+  // Always ends in a slash.
+  std::string url() const { return "s3://" + name_ + "/" + prefix_; }
+
   // Looks for credentials if there are none, or they were refused or will soon expire. No other
   // call does so, because none should wait for it. Only one thread may call this.
   Status refresh_credentials();

@@ -163,8 +163,8 @@ std::vector<PackRange> Loader::plan_ranges(const Load& load, std::span<const Blo
     }
     auto& [first_key, range] = ranges.back();
     first_key = std::min(first_key, i);
-    range.records.push_back(
-        {keys[i], fingerprint_of(keys[i]), location.offset, location.record_bytes, location.size});
+    range.records.push_back({keys[i], fingerprint_of(keys[i]), location.offset,
+                             location.record_bytes, location.size, location.is_expiring});
   }
   std::ranges::sort(ranges, {}, &std::pair<std::size_t, PackRange>::first);
   std::vector<PackRange> sorted;

@@ -41,6 +41,7 @@ ObjectStoreTier::ObjectStoreTier(LockedStore& locked_store, std::unique_ptr<s3::
       reader_(context_, epochs_, upload_queue_, std::move(commit)),
       loader_(context_, epochs_, reader_, options.object_store.connections) {
   context_.request_sync = [this] { synchronizer_.wake(); };
+  locked_store.set_object_store_url(bucket_->url());
   locked_store.store().watch(upload_queue_);
   locked_store.store().set_invalidation_listener([this](std::string_view name) {
     reader_.on_invalidate();

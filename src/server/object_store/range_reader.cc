@@ -102,7 +102,7 @@ bool RangeReader::store_records(const Load& load, const std::string& pack,
     loaded_bytes_ += arrived.wanted->size;
     upload_queue_.mark_loaded(locked_store.objects().find({load.namespace_name, KeyKind::kBlock},
                                                           view_of(arrived.wanted->key)),
-                              load.epoch.since);
+                              load.epoch.since, arrived.wanted->is_expiring);
   }
   locked_store.wakeup().notify();
   return has_space && is_current;

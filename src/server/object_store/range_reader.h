@@ -18,6 +18,7 @@ struct WantedRecord {
   std::uint32_t offset;
   std::uint32_t record_bytes;
   std::uint32_t size;
+  bool is_expiring;
 
   std::uint64_t end() const { return std::uint64_t{offset} + record_bytes; }
 };

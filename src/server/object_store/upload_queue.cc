@@ -89,8 +89,10 @@ void UploadQueue::offer_rejected_ancestors(Slot slot) {
   }
 }
 
-void UploadQueue::mark_loaded(Slot slot, Epochs::Generation since) {
-  if (is_tracked(slot)) blocks_[slot].generation = std::max(blocks_[slot].generation, since);
+void UploadQueue::mark_loaded(Slot slot, Epochs::Generation since, bool is_expiring) {
+  if (!is_tracked(slot)) return;
+  blocks_[slot].generation = std::max(blocks_[slot].generation, since);
+  if (is_expiring) offer(slot);
 }
 
 void UploadQueue::on_insert(Slot slot, store::Tier /*tier*/, store::InsertReason reason) {

@@ -35,7 +35,8 @@ class UploadQueue final : public store::Watcher {
   std::vector<store::Slot> admit(std::string_view namespace_name, std::span<const BlockKey> keys,
                                  Epochs::Generation since);
   // For a block that was loaded from the bucket, and so belongs to the epoch that began at `since`.
-  void mark_loaded(store::Slot slot, Epochs::Generation since);
+  // It is offered again if its pack will soon be deleted.
+  void mark_loaded(store::Slot slot, Epochs::Generation since, bool is_expiring);
 
   std::uint64_t queued_bytes() const { return queued_bytes_; }
   std::uint64_t rejected_bytes() const { return rejected_bytes_; }

@@ -93,6 +93,9 @@ def test_two_clusters_share_a_bucket(nodes, folder, proxy):
 
         rank.invalidate()
         assert blocks.load(scheduler, 1, 64) == blocks.load(rank, 1, 64) == 0
+        without_bucket = second.start(1)[-1]
+        with pytest.raises(tiffin.InvalidArgument, match="every member the same --object-store"):
+            without_bucket.invalidate()
 
 
 def test_a_lookup_starts_parallel_reads_and_does_not_wait_for_them(nodes, proxy):
@@ -183,6 +186,20 @@ def test_the_size_limit_deletes_the_oldest_packs_and_nothing_else(nodes, bucket,
     await_index(new, 15 * BLOCKS_PER_MIB)
     hits = [blocks.load(new, number, 4 * BLOCKS_PER_MIB) // BLOCKS_PER_MIB for number in (1, 3, 5)]
     assert hits == [0, 4, 4]
+
+
+def test_a_block_that_is_read_from_one_of_the_oldest_packs_is_uploaded_again(nodes):
+    old = nodes.start("--object-store-size", "16MiB", "--disk-admission", "all")
+    for number in range(15):
+        blocks.save(old.store, number, BLOCKS_PER_MIB)
+        await_uploads(old.store)
+    old.stop()
+    node = nodes.start()
+    await_index(node.store, 15 * BLOCKS_PER_MIB)
+    for number in (10, 0):
+        assert blocks.load(node.store, number, BLOCKS_PER_MIB) == BLOCKS_PER_MIB
+    await_uploads(node.store)
+    assert stat(node.store, "uploaded_bytes") == MIB
 
 
 def test_a_full_bucket_admits_fewer_blocks_and_takes_a_rejected_one_when_it_is_used(nodes):

@@ -219,7 +219,9 @@ struct InvalidateNamespace {
   // The highest of the first phase's replies. Later puts get higher versions, so that an overwrite
   // which is still deleting older versions does not delete them.
   std::uint64_t highest_version = 0;
-  TIFFIN_FIELDS(self.envelope, self.ns, self.id, self.freeze_ms, self.highest_version)
+  std::string_view object_store;  // In the first phase: the one that the sender has invalidated.
+  TIFFIN_FIELDS(self.envelope, self.ns, self.id, self.freeze_ms, self.highest_version,
+                self.object_store)
 };
 
 struct ListLocal {

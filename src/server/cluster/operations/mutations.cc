@@ -28,6 +28,13 @@ Result<wire::NumberReply> invalidate_locally(const ClusterContext& context,
   StoreLock lock(context.locked_store);
   TIFFIN_TRY(context.peers.require_same_view(request.envelope));
   if (request.freeze_ms > 0) {
+    const std::string& url = context.locked_store.object_store_url();
+    if (!url.empty() && url != request.object_store) {
+      return invalid(
+          "the blocks could return from {}, which only other nodes use; give every member the same "
+          "--object-store",
+          url);
+    }
     const auto time =
         std::min<Clock::duration>(std::chrono::milliseconds(request.freeze_ms), 2 * kMaxFreezeTime);
     context.locked_store.freeze(request.id, request.ns, Clock::now() + time);
@@ -153,8 +160,10 @@ Result<wire::NumberReply> invalidate(const ClusterContext& context, std::string_
     TIFFIN_TRY(context.membership.check_fence());
     TIFFIN_TRY(context.missed_writes.record_invalidation(view, ns));
     const Time end = std::min(deadline, Clock::now() + kMaxFreezeTime);
-    const InvalidateNamespace freeze{
-        .ns = ns, .id = id, .freeze_ms = to_ms(end - Clock::now() + kShortTimeout)};
+    const InvalidateNamespace freeze{.ns = ns,
+                                     .id = id,
+                                     .freeze_ms = to_ms(end - Clock::now() + kShortTimeout),
+                                     .object_store = context.locked_store.object_store_url()};
     std::vector<std::uint64_t> versions(view.size());
     TIFFIN_TRY(fan_out(all_members(view), [&](NodeIndex node_index) -> Status {
       TIFFIN_LET(version, context.peers.call(view, node_index, freeze, {end}));
