@@ -11,16 +11,18 @@ Result<Clock::duration> try_requests(const ObjectStoreOptions& options) {
   using object_store::kUrgent;
   TIFFIN_LET(bucket, object_store::ObjectStoreTier::open_bucket(options));
   TIFFIN_TRY(bucket->refresh_credentials());
-  TIFFIN_TRY(bucket->list(object_store::kMetadataFolder, {}, {}, kUrgent));
   const std::string key = fmt::format("v1/doctor-{:016x}", random_uint64());
   TIFFIN_LET(etag, bucket->put(key, key, kUrgent));
   const Time start = Clock::now();
-  const Result<std::optional<s3::Object>> read = bucket->get(key, kUrgent);
+  const Result<std::optional<std::string>> read = bucket->get_start(key, key.size(), kUrgent);
   const Clock::duration latency = Clock::now() - start;
+  const Result<s3::ListPage> page = bucket->list(key, {}, {}, kUrgent);
   TIFFIN_TRY(bucket->remove(key, kUrgent));
   TIFFIN_TRY(read);
-  if (*read && (*read)->body == key && (*read)->etag == etag) return latency;
-  return invalid("a read did not return what was just written; use a strongly consistent server");
+  TIFFIN_TRY(page);
+  if (*read == key && page->objects.size() == 1 && page->objects[0].etag == etag) return latency;
+  return invalid(
+      "a read or a listing lacks what was just written; use a strongly consistent server");
 }
 
 }  // namespace

@@ -93,11 +93,15 @@ Status Bucket::refresh_credentials() {
   return {};
 }
 
-Result<std::optional<Object>> Bucket::get(std::string_view key, const RetryPolicy& policy) {
-  Request request{"GET", prefix_ + std::string(key)};
-  TIFFIN_LET(response, send(request, policy));
-  if (response.status == 404) return std::optional<Object>();
-  return std::optional(Object{std::move(response.body), std::move(response.etag)});
+Result<std::optional<std::string>> Bucket::get_start(std::string_view key, std::uint64_t max_bytes,
+                                                     const RetryPolicy& policy) {
+  std::string start;
+  const auto append = [&](std::string_view bytes) {
+    start += bytes;
+    return true;
+  };
+  TIFFIN_LET(exists, get_range(key, 0, max_bytes, policy, append));
+  return exists ? std::optional(std::move(start)) : std::nullopt;
 }
 
 Result<bool> Bucket::get_range(std::string_view key, std::uint64_t first, std::uint64_t end,

@@ -23,11 +23,6 @@ struct RetryPolicy {
   std::chrono::milliseconds timeout;  // For each attempt.
 };
 
-struct Object {
-  std::string body;
-  std::string etag;
-};
-
 class Bucket {
  public:
   // `url` is s3://BUCKET/PREFIX. Sends no request.
@@ -43,8 +38,9 @@ class Bucket {
   // Ends all present and future calls within 100 ms.
   void cancel() { is_cancelled_ = true; }
 
-  // Returns nothing if the object does not exist. It may have up to 64 KiB.
-  Result<std::optional<Object>> get(std::string_view key, const RetryPolicy& policy);
+  // Returns up to `max_bytes` from the object's start, or nothing if it does not exist or is empty.
+  Result<std::optional<std::string>> get_start(std::string_view key, std::uint64_t max_bytes,
+                                               const RetryPolicy& policy);
   // Passes the bytes from `first` to `end` to `consume`, in order and each at most once. They end
   // early if the object does. Returns false if it does not exist, or ends before `first`. If
   // `consume` returns false, the call fails with kCancelled.

@@ -10,6 +10,15 @@ std::string key_of_marker(const NamespaceDigest& digest) {
   return fmt::format("{}{}{}", kMetadataFolder, kMarkersFolder, digest);
 }
 
+// A listing shows that there is no marker more reliably than a read, which S3 may deny instead.
+Result<std::uint64_t> read_epoch(s3::Bucket& bucket, const NamespaceDigest& digest) {
+  TIFFIN_LET(page, bucket.list(key_of_marker(digest), {}, {}, kUrgent));
+  if (!page.objects.empty() && page.objects[0].name.empty())
+    return epoch_of_etag(page.objects[0].etag);
+  if (page.next_token.empty()) return 0;
+  return fail(Code::kUnavailable, "the listing is incomplete; check the server");
+}
+
 }  // namespace
 
 std::uint64_t epoch_of_etag(std::string_view etag) {
@@ -48,7 +57,7 @@ bool Epochs::observe(State& state, std::uint64_t epoch, Time asked_at) {
 }
 
 Status Epochs::advance(const NamespaceDigest& digest, Time deadline,
-                       std::function<void(Status)> callback) {
+                       const std::function<void(Status)>& callback) {
   const std::scoped_lock lock(mutex_);
   if (!writes_.add([=, this] { callback(write_marker(digest, deadline)); }))
     return fail(Code::kUnavailable, "too many invalidations wait for the object store; try again");
@@ -111,15 +120,15 @@ void Epochs::begin_read(const NamespaceDigest& digest, State& state) {
   // The state is not erased while it is being read.
   state.is_reading = reads_.add([this, digest, &state] {
     const Time asked_at = Clock::now();
-    const auto marker = context_.bucket.get(key_of_marker(digest), kUrgent);
-    if (!marker.ok()) {
+    const Result<std::uint64_t> epoch = read_epoch(context_.bucket, digest);
+    if (!epoch.ok()) {
       context_.health.record_failure();
-      context_.errors.add(ErrorLog::kRead, "check a namespace's epoch", marker.error());
+      context_.errors.add(ErrorLog::kRead, "check a namespace's epoch", epoch.error());
     }
     const std::scoped_lock lock(mutex_);
-    if (!marker.ok()) {
+    if (!epoch.ok()) {
       state.failed_at = Clock::now();
-    } else if (observe(state, *marker ? epoch_of_etag((*marker)->etag) : 0, asked_at)) {
+    } else if (observe(state, *epoch, asked_at)) {
       state.confirmed_at = asked_at;
     }
     state.is_reading = false;

@@ -43,7 +43,7 @@ class Epochs {
   // Starts a new epoch, and calls back on another thread when the marker is written or that has
   // failed. After a failure, nothing of the namespace is loaded until retry_markers() succeeds.
   Status advance(const NamespaceDigest& digest, Time deadline,
-                 std::function<void(Status)> callback);
+                 const std::function<void(Status)>& callback);
   void retry_markers();
 
   // Starts a read of the marker, so that confirm() will not have to wait for as long.

@@ -27,7 +27,8 @@ Status Loader::enqueue(std::size_t keys, std::function<void()> task) {
     task();
     queued_keys_ -= keys;
   };
-  if ((queued_keys_ += keys) <= kMaxQueuedKeys && requests_.add(run)) return {};
+  queued_keys_ += keys;
+  if (queued_keys_ <= kMaxQueuedKeys && requests_.add(run)) return {};
   queued_keys_ -= keys;
   return fail(Code::kUnavailable, "too many calls wait for the object store's index; try again");
 }

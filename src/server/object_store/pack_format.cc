@@ -48,7 +48,7 @@ std::span<const std::byte> bytes_of(std::string_view text) {
 template <class Header>
 Header read_header(std::string_view bytes) {
   Header header;
-  std::memcpy(&header, bytes.data(), sizeof header);
+  std::memcpy(&header, bytes_of(bytes).data(), sizeof header);
   return header;
 }
 
@@ -83,11 +83,11 @@ std::uint64_t Fingerprinter::operator()(const BlockKey& key) const {
 std::optional<PackName> PackName::parse(std::string_view text) {
   constexpr std::size_t kLength = 12 + 1 + 32 + 1 + 16 + 1 + 4 + 1 + 16;
   if (text.size() != kLength) return std::nullopt;
-  const PackName name{kLastUnixMs - hex_at(text, 0, 12),
-                      {fmt::format("{:016x}{:016x}", hex_at(text, 13, 16), hex_at(text, 29, 16)),
-                       hex_at(text, 46, 16)},
-                      static_cast<std::uint32_t>(hex_at(text, 63, 4)),
-                      hex_at(text, 68, 16)};
+  PackName name{kLastUnixMs - hex_at(text, 0, 12),
+                {fmt::format("{:016x}{:016x}", hex_at(text, 13, 16), hex_at(text, 29, 16)),
+                 hex_at(text, 46, 16)},
+                static_cast<std::uint32_t>(hex_at(text, 63, 4)),
+                hex_at(text, 68, 16)};
   if (name.format() != text || name.blocks == 0 || name.blocks > kMaxPackBlocks)
     return std::nullopt;
   return name;

@@ -138,7 +138,7 @@ Status Synchronizer::list_new_packs() {
     }
     if (!is_first && cursor.last_unix_ms < listed_until_ms_ - kLateArrivalMs) break;
     if (is_first || pages == kPagesPerStep) {
-      if (full_listing_.token.empty()) full_listing_ = cursor;
+      if (full_listing_.token.empty()) full_listing_ = std::move(cursor);
       break;
     }
   }
@@ -196,12 +196,8 @@ Status Synchronizer::read_size_limit(const std::string& etag) {
   std::uint64_t limit = kDefaultSizeLimit;
   if (!etag.empty()) {
     constexpr std::uint64_t kMaxTextBytes = 32;
-    std::string text;
-    TIFFIN_TRY(context_.bucket.get_range(key_of_size_limit(), 0, kMaxTextBytes, kBackground,
-                                         [&](std::string_view bytes) {
-                                           text += bytes;
-                                           return true;
-                                         }));
+    TIFFIN_LET(start, context_.bucket.get_start(key_of_size_limit(), kMaxTextBytes, kBackground));
+    const std::string text = start.value_or("");
     std::from_chars(text.data(), text.data() + text.size(), limit);
     if (text != fmt::format("{}\n", limit) || limit < kMinSizeLimit) {
       limit = 0;
@@ -252,18 +248,14 @@ void Synchronizer::delete_later(std::string name) {
 void Synchronizer::read_tables() {
   while (const std::optional<ListedPack> pack = context_.index.begin_table_read()) {
     const std::string key = key_of_pack(pack->name.format());
-    std::string head;
-    const Result<bool> exists = context_.bucket.get_range(key, 0, pack->name.head_bytes(),
-                                                          kBackground, [&](std::string_view bytes) {
-                                                            head += bytes;
-                                                            return true;
-                                                          });
-    if (!exists.ok()) {
-      context_.errors.add(ErrorLog::kRead, "read a pack's table", exists.error());
+    const auto head = context_.bucket.get_start(key, pack->name.head_bytes(), kBackground);
+    if (!head.ok()) {
+      context_.errors.add(ErrorLog::kRead, "read a pack's table", head.error());
       return context_.index.end_table_read(pack->name, std::nullopt);
     }
-    const std::optional<std::vector<TableEntry>> table = parse_table(head, pack->name, pack->bytes);
-    if (!table && (*exists || pack->bytes == 0)) {
+    const std::optional<std::vector<TableEntry>> table =
+        parse_table(head->value_or(""), pack->name, pack->bytes);
+    if (!table && (head->has_value() || pack->bytes == 0)) {
       context_.errors.add(ErrorLog::kCorrupt, "use a pack",
                           invalid("{} is corrupt; its blocks are misses", key));
     }

@@ -121,7 +121,7 @@ class Request:
 
     @property
     def kind(self):
-        if "list-type" in self.path:
+        if "list-type" in self.path and "epochs" not in self.path:
             return "list"
         if "/packs/" not in self.path:
             return "metadata"
