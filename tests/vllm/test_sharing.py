@@ -14,6 +14,7 @@ import torch
 import vllm
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.v1.kv_cache_interface import KVQuantMode
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
@@ -183,7 +184,7 @@ def test_versions_share_only_releases_and_compared_model_code(make_harness, logg
 
 
 def test_the_same_files_do_not_hide_other_weights_or_constants_in_memory(make_harness):
-    def hit(tp=1, first_weight=1.0, epsilon=0.5, angle=0.0):
+    def hit(tp=1, first_weight=1.0, epsilon=0.5, angle=0.0, other=None):
         class Loaded(Rank):
             def _make_model(self, *arguments):
                 super()._make_model(*arguments)
@@ -191,6 +192,14 @@ def test_the_same_files_do_not_hide_other_weights_or_constants_in_memory(make_ha
                 matrix[0, 0], block = first_weight, self.model["a"]
                 shard = matrix.chunk(tp, 1)[rank]
                 block["o_proj"] = uninitialised(RowParallelLinear, weight=shard, tp_rank=rank)
+                for name, kind in {
+                    "mlp": RowParallelLinear,
+                    "embed": VocabParallelEmbedding,
+                }.items():
+                    shard = (torch.arange(16.0).view(4, 4) + (other == name)).chunk(tp)[rank]
+                    self.model[name] = uninitialised(kind, weight=shard, tp_rank=rank)
+                self.model["norm"] = torch.nn.RMSNorm(4).requires_grad_(False)
+                self.model["norm"].weight += other == "norm"
                 block.variance_epsilon = epsilon
                 block.register_buffer("cos_sin_cache", torch.full((4,), angle), persistent=False)
 
@@ -199,6 +208,7 @@ def test_the_same_files_do_not_hide_other_weights_or_constants_in_memory(make_ha
 
     assert [hit(), hit(tp=2)] == [0, 128]
     assert [hit(first_weight=2.0), hit(epsilon=0.25), hit(angle=1.0)] == [0, 0, 0]
+    assert [hit(other=name) for name in ("mlp", "embed", "norm")] == [0, 0, 0]
 
 
 def test_only_files_or_a_weights_id_let_numbers_of_ranks_share(make_harness, llama, folder, logged):

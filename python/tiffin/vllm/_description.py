@@ -38,10 +38,10 @@ def describe_models(models: Sequence[ModelState]) -> dict[str, str]:
     return {name: "; ".join(sorted(each)) for name, each in values.items()}
 
 
-def digest_of_attention_sums(models: Sequence[ModelState]) -> str:
+def digest_of_weight_sums(models: Sequence[ModelState]) -> str:
     totals: dict[str, int] = defaultdict(int)
-    for block, _, total in frozenset().union(*(model.attention_sums for model in models)):
-        totals[block] += total
+    for layer, _, total in frozenset().union(*(model.weight_sums for model in models)):
+        totals[layer] += total
     return digest_of(sorted(totals.items()))
 
 

@@ -192,7 +192,7 @@ class ModelIdentity:
         described |= {"revision": self._settings.revision, "generation": self._generation}
         if not (refusal := self._ranks_refusal(models)):
             described["weights"] = self._origin()
-            described["attention weights"] = _description.digest_of_attention_sums(models)
+            described["sums of the weights"] = _description.digest_of_weight_sums(models)
             return described, ""
         checksums = _description.digest_of([model.weights for model in models])
         described["weights"] = f"checksums {checksums} of {len(models)} ranks"

@@ -55,8 +55,8 @@ class ModelState:
     # Names and values for the code, its environment and the model's constants. The union over all
     # ranks is the same for any number of ranks.
     properties: frozenset[tuple[str, str]]
-    # The sums of the attention weights at start-up, by block and by shard of a matrix.
-    attention_sums: frozenset[tuple[str, str, int]]
+    # The sums of the weights at start-up, by layer and by shard.
+    weight_sums: frozenset[tuple[str, str, int]]
     weights: str  # A digest of this rank's shard of the weights.
     coverage_gap: str  # If set, why that digest does not cover all weights.
 

@@ -16,12 +16,12 @@ def most_shards(spec: Any) -> int | None:
     return 1 if getattr(spec, "tp_replicated", False) else getattr(spec, "max_tp_shards", None)
 
 
-def attention_blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module]]:
-    """Yield the name of each module that owns an attention layer, the module, and the layer."""
-    for name, block in model.named_modules():
+def _attention_blocks(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yield each module that owns an attention layer, and that layer."""
+    for block in model.modules():
         for layer in block.children():
             if isinstance(layer, AttentionLayerBase):
-                yield name, block, layer
+                yield block, layer
 
 
 class HeadSharding:
@@ -39,7 +39,7 @@ class HeadSharding:
         self._layers = config.compilation_config.static_forward_context
         self._projections: dict[int, Any] = {}  # By the id of the attention layer.
         for model in calling_models():
-            for _, block, layer in attention_blocks(model):
+            for block, layer in _attention_blocks(model):
                 found = [one for one in block.children() if isinstance(one, QKVParallelLinear)]
                 self._projections[id(layer)] = found[0] if len(found) == 1 else None
 

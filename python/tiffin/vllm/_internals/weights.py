@@ -12,10 +12,10 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.model_loader.weight_checksum import _tensors as inner_tensors
 
 from tiffin.errors import InvalidArgument
-from tiffin.vllm._internals.attention_sums import attention_sums
 from tiffin.vllm._internals.patches import CodeMonitor
 from tiffin.vllm._internals.settings import environment_that_shapes_kv
 from tiffin.vllm._internals.version import computes_alike_in_all_versions, installed_version
+from tiffin.vllm._internals.weight_sums import weight_sums
 from tiffin.vllm._messages import VERSION_PROPERTY, ModelState
 from tiffin.vllm._tensor_digests import checksum
 
@@ -53,7 +53,7 @@ class ModelMonitor:
                 entry
                 for name in ("model", "draft")
                 if name in read
-                for entry in attention_sums(name, read[name])
+                for entry in weight_sums(name, read[name])
             )
         tensors = list(_tensors(read))
         properties = frozenset((*self._code_properties(parts), *_model_constants(layers, tensors)))
