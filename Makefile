@@ -23,7 +23,7 @@ BUILD_WHEEL = $(BIN)/pip wheel --verbose --no-build-isolation --no-deps --wheel-
 
 .PHONY: demo serve test test-full test-python test-root test-peers test-vllm test-gpu fuzz simulate soak \
 	bench bench-vllm bench-serving fake-cuda gpu-kit gpu-kit-rehearsal lint format clean system \
-	cluster-tools test-tools environments
+	build-fuzzer cluster-tools test-tools environments
 
 demo: .venv/tiffin.installed
 	$(BIN)/python examples/demo.py
@@ -88,11 +88,13 @@ build-%: | system
 	cmake --build --preset $*
 
 # A fixed, short run. FLAGS='60 record' instead gives each target, or those named, 60 seconds.
-fuzz:
+fuzz: build-fuzzer
+	tests/fuzz/run build/asan/tests/fuzz/tiffin_fuzz $(FLAGS)
+
+build-fuzzer:
 	@scripts/install-system-packages etcd-server libclang-rt-dev
 	cmake --preset asan $(CMAKE_FLAGS)
 	cmake --build --preset asan --target tiffin_fuzz
-	tests/fuzz/run build/asan/tests/fuzz/tiffin_fuzz $(FLAGS)
 
 # FLAGS='--replay 42' instead prints the events of one seed: docs/simulation.md.
 simulate: | system

@@ -192,11 +192,9 @@ def test_the_same_files_do_not_hide_other_weights_or_constants_in_memory(make_ha
                 matrix[0, 0], block = first_weight, self.model["a"]
                 shard = matrix.chunk(tp, 1)[rank]
                 block["o_proj"] = uninitialised(RowParallelLinear, weight=shard, tp_rank=rank)
-                for name, kind in {
-                    "mlp": RowParallelLinear,
-                    "embed": VocabParallelEmbedding,
-                }.items():
-                    shard = (torch.arange(16.0).view(4, 4) + (other == name)).chunk(tp)[rank]
+                for name, kind in ("mlp", RowParallelLinear), ("embed", VocabParallelEmbedding):
+                    change = len(name) * (other == name)
+                    shard = (torch.arange(16.0).view(4, 4) + change).chunk(tp)[rank]
                     self.model[name] = uninitialised(kind, weight=shard, tp_rank=rank)
                 self.model["norm"] = torch.nn.RMSNorm(4).requires_grad_(False)
                 self.model["norm"].weight += other == "norm"

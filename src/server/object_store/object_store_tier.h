@@ -35,8 +35,8 @@ class ObjectStoreTier {
   Loader& loader() { return loader_; }
   // Makes the namespace's blocks in the bucket invalid, and calls back on another thread.
   Status invalidate(std::string_view namespace_name, Time deadline,
-                    std::function<void(Status)> callback) {
-    return epochs_.advance(digest_of(namespace_name), deadline, std::move(callback));
+                    const std::function<void(Status)>& callback) {
+    return epochs_.advance(digest_of(namespace_name), deadline, callback);
   }
   Stats stats() const TIFFIN_REQUIRES(store_mutex);
 
