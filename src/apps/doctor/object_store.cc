@@ -29,8 +29,8 @@ Result<Clock::duration> try_requests(const ObjectStoreOptions& options) {
 
 Finding check_object_store(const ObjectStoreOptions& options) {
   const Result<Clock::duration> latency = try_requests(options);
-  if (!latency.ok()) return make_finding("object store", Level::kFailure, latency.error());
-  return {"object store", Level::kOk,
+  if (!latency.ok()) return make_finding("bucket", Level::kFailure, latency.error());
+  return {"bucket", Level::kOk,
           fmt::format("{} can be listed, written and deleted from, and a read takes {:.0f} ms",
                       options.url, std::chrono::duration<double, std::milli>(*latency).count())};
 }

@@ -159,7 +159,7 @@ def test_doctor_tries_each_kind_of_request(bucket, proxy):
         return done.returncode, done.stdout
 
     code, report = finding()
-    assert (code, "can be listed, written and deleted from" in report) == (0, True)
+    assert (code, f" {bucket.url} can be listed" in report) == (0, True)
     assert not bucket.sizes()
     proxy.fault = lambda request: request.method == "DELETE" and s3_error(403, "AccessDenied")
     code, report = finding()
