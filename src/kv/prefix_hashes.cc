@@ -113,4 +113,13 @@ std::vector<std::string_view> as_keys(std::span<const Digest> digests) {
   return keys;
 }
 
+std::vector<Digest> keys_of(const PrefixHashes& hashes, std::span<const ObjectId> objects) {
+  ObjectKeys key_of(hashes.layout());
+  std::vector<Digest> keys;
+  keys.reserve(objects.size());
+  for (const auto& [chain, block] : objects)
+    keys.push_back(key_of(chain, hashes.block_hashes(chain.group)[block]));
+  return keys;
+}
+
 }  // namespace tiffin::kv

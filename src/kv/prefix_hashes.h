@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kv/stored_objects.h"
 #include "tiffin/kv.h"
 
 namespace tiffin::kv {
@@ -82,5 +83,7 @@ struct DigestHash {
     return word;
   }
 };
+
+std::vector<Digest> keys_of(const PrefixHashes& hashes, std::span<const ObjectId> objects);
 
 }  // namespace tiffin::kv

@@ -6,15 +6,6 @@
 namespace tiffin::kv {
 namespace {
 
-std::vector<Digest> keys_of(const PrefixHashes& hashes, std::span<const ObjectId> objects) {
-  ObjectKeys key_of(hashes.layout());
-  std::vector<Digest> keys;
-  keys.reserve(objects.size());
-  for (const auto& [chain, block] : objects)
-    keys.push_back(key_of(chain, hashes.block_hashes(chain.group)[block]));
-  return keys;
-}
-
 client::BlockReplicas replicas_of(const Layout& layout, std::span<const ObjectId> objects,
                                   const Locations::State& locations) {
   std::vector<std::uint64_t> bytes_per_layer;

@@ -47,11 +47,7 @@ std::vector<Digest> PresenceCache::object_store_keys(Bounds bounds) const {
   std::ranges::stable_sort(ids, {}, [&](const ObjectId& id) {
     return id.block * std::uint64_t{hashes_.layout().groups()[id.chain.group].block_tokens};
   });
-  ObjectKeys key_of(hashes_.layout());
-  std::vector<Digest> keys;
-  for (const auto& [chain, block] : ids)
-    keys.push_back(key_of(chain, hashes_.block_hashes(chain.group)[block]));
-  return keys;
+  return keys_of(hashes_, ids);
 }
 
 }  // namespace tiffin::kv

@@ -85,7 +85,7 @@ Status Epochs::write_marker(const NamespaceDigest& digest, Time deadline) {
   lock.unlock();
   Result<std::string> etag = fail(Code::kUnavailable, "no time was left; raise the timeout");
   Time asked_at = Clock::now();
-  for (unsigned attempt = 0; attempt < kAttempts && !etag.ok() && asked_at < deadline; ++attempt) {
+  for (unsigned attempt = 0; attempt < kAttempts && asked_at < deadline; ++attempt) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - asked_at);
     etag = context_.bucket.put(key_of_marker(digest),
                                fmt::format("{:016x}{:016x}\n", random_uint64(), random_uint64()),

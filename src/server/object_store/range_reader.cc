@@ -67,19 +67,10 @@ bool RangeReader::store_records(const Load& load, const std::string& pack,
                                 std::span<Arrived> records) {
   LockedStore& locked_store = context_.locked_store;
   const bool has_space = reserve(load, pack, records);
-  std::vector<std::span<std::byte>> values(records.size());
-  StoreLock lock(locked_store);
-  for (std::size_t i = 0; i < records.size(); ++i) {
-    if (records[i].slot != store::kNoSlot)
-      values[i] = locked_store.objects().bytes_of(records[i].slot);
-  }
-  lock.unlock();
-
   std::vector<store::Slot> verified;
-  for (std::size_t i = 0; i < records.size(); ++i) {
-    Arrived& arrived = records[i];
+  for (Arrived& arrived : records) {
     if (arrived.slot == store::kNoSlot) continue;
-    arrived.is_verified = decode_record(arrived.record, arrived.wanted->fingerprint, values[i]);
+    arrived.is_verified = decode_record(arrived.record, arrived.wanted->fingerprint, arrived.value);
     if (arrived.is_verified) {
       verified.push_back(arrived.slot);
     } else {
@@ -92,7 +83,7 @@ bool RangeReader::store_records(const Load& load, const std::string& pack,
       epochs_.confirm(load.epoch.scope, std::max(load.started_at, invalidated_at_.load()));
   if (is_current && !verified.empty()) commit_(load.namespace_name, std::move(verified));
 
-  lock.lock();
+  const StoreLock lock(locked_store);
   for (const Arrived& arrived : records) {
     if (arrived.slot == store::kNoSlot) continue;
     if (!is_current || !arrived.is_verified) {
@@ -132,6 +123,7 @@ bool RangeReader::reserve(const Load& load, const std::string& pack, std::span<A
     arrived->slot = reserve_block(scope, block);
     if (arrived->slot == store::kNoSlot) return false;
     store.set_element_bytes(arrived->slot, block.element_bytes);
+    arrived->value = context_.locked_store.objects().bytes_of(arrived->slot);
   }
   return true;
 }

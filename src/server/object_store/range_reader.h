@@ -52,6 +52,7 @@ class RangeReader {
     const WantedRecord* wanted;
     std::string_view record;
     store::Slot slot = store::kNoSlot;
+    std::span<std::byte> value{};  // The slot's memory.
     bool is_verified = false;
   };
 
