@@ -27,9 +27,11 @@ bool signal_handler_raised() {
 
 nb::object error_as_result(const Error& error) { return make_error("_as_result", error); }
 
+nb::object exception_of(const Error& error) { return make_error("_from_code", error); }
+
 void raise(const Error& error) {
   if (PyErr_Occurred() == nullptr) {
-    const nb::object exception = make_error("_from_code", error);
+    const nb::object exception = exception_of(error);
     PyErr_SetObject(exception.type().ptr(), exception.ptr());
   }
   throw nb::python_error();

@@ -15,7 +15,9 @@ namespace tiffin::python {
 
 using Seconds = std::optional<double>;
 
-// Makes an instance of the matching subclass of tiffin.Error, for a batch's list of results.
+// Makes an instance of the matching subclass of tiffin.Error.
+nb::object exception_of(const Error& error);
+// The same, but falsy, for a batch's list of results.
 nb::object error_as_result(const Error& error);
 [[noreturn]] void raise(const Error& error);
 

@@ -307,7 +307,7 @@ void bind_client(nb::module_& module) {
       .def("gpu_direct_failure",
            [](const Client& self) {
              const Status status = without_gil([&] { return self.gpu_direct_status(); });
-             return status.ok() ? nb::none() : error_as_result(status.error());
+             return status.ok() ? nb::none() : exception_of(status.error());
            })
       .def("gpu_stats",
            [](const Client& self) {

@@ -70,7 +70,7 @@ void bind_node(nb::module_& module) {
           const std::optional<Node> last = std::move(stopping);
           return last ? last->stop() : Status();
         });
-        return flushed.ok() || !self.has_disk ? nb::none() : error_as_result(flushed.error());
+        return flushed.ok() || !self.has_disk ? nb::none() : exception_of(flushed.error());
       });
 }
 

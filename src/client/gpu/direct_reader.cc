@@ -119,11 +119,16 @@ Status DirectReader::open_file(const std::string& path) {
   Library::Description description;
   description.descriptor = descriptor.get();
   void* handle = nullptr;
+  int error = 0;
   TIFFIN_TRY(device_.context().run("read the node's files", [&](Driver& /*driver*/) {
-    return library_.register_file(&handle, &description).error == 0
-               ? nullptr
-               : "cuFile refuses their file system";
+    error = library_.register_file(&handle, &description).error;
+    return DriverError();
   }));
+  if (error != 0) {
+    return fail(Code::kUnavailable,
+                "cuFile refuses the file '{}' (error {}); see cufile.log, and run `gdscheck -p`",
+                printable(path), error);
+  }
   files_.emplace(path, File{std::move(descriptor), handle});
   return {};
 }

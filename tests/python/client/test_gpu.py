@@ -75,6 +75,24 @@ def test_a_plan_is_loaded_from_disk(folder, gpu_direct):
         )
 
 
+def test_a_failure_of_gpu_direct_is_true_in_a_condition(folder):
+    script = """
+        import gpus
+        from tiffin import kv
+        os.environ["TIFFIN_CUFILE_LIBRARY"] = "/absent.so"
+        layout = kv.Layout("toy", [kv.Group("kv", [0], "uint8", [32768])])
+        prompt = kv.Prompt(layout, range(16))
+        pages = kv.Pages(layout, [[gpus.view_on_gpu(gpus.noise(1, 32768))]])
+        store = tiffin.connect(sys.argv[1], gpu_direct=True)
+        kv.Cache(store).save(prompt, pages, [[0]])
+        store.blocks().demote(prompt.keys())
+        print(kv.Cache(store).load(prompt, pages, [[0]]), store.gpu_direct_failure() or "no failure")
+    """
+    disk = ("--disk", folder / "disk", "--disk-size", "16MiB")
+    with Node(folder / "socket", "--memory", "16MiB", *disk) as node:
+        assert "16 libcufile.so.0 cannot be loaded" in run_python(script, node.address)
+
+
 def error_with_cuda_module(module):
     script = """
         import gpus, torch
