@@ -13,8 +13,7 @@ using wire::Outcome;
 // The first window is small, so that the GPU starts soon. The largest one fills the GPU's queue,
 // which hides the node's round trips for that long.
 constexpr std::uint64_t kFirstWindowBytes = 8 * kMiB;
-constexpr std::uint64_t kMaxWindowBytes =
-    gpu::CopyQueue::kMaxBatchesInFlight * gpu::Settings::kMaxBatchBytes;
+constexpr std::uint64_t kMaxWindowBytes = gpu::CopyQueue::kMaxBytesInFlight;
 
 static_assert(kMaxAtomicKeys <= wire::kMaxListItems);
 

@@ -42,10 +42,15 @@ Status Call::prepare_gpu(const Gpu& gpu) {
     TIFFIN_LET(passed, gpu.fence()->has_passed());
     if (passed) break;
     TIFFIN_TRY(deadline_.check("the GPU's earlier work; raise the timeout"));
-    // Each query contends with the engine for the driver's lock, so the polling backs off.
+    // On an idle stream the fence passes sooner than the shortest sleep would end. After that the
+    // polling backs off, because each query contends with the engine for the driver's lock.
     constexpr std::chrono::microseconds kMinPause{50};
     constexpr std::chrono::milliseconds kMaxPause{1};
-    sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, kMinPause, kMaxPause));
+    if (const Clock::duration waited = Clock::now() - start; waited < kMinPause) {
+      yield();
+    } else {
+      sleep_for(std::clamp<Clock::duration>(waited / 8, kMinPause, kMaxPause));
+    }
   }
   return {};
 }

@@ -60,14 +60,13 @@ class Scatterer {
 
   // The GPU copies one plan while the CPU builds the next, so the plans start small.
   Status start_on_gpu(std::span<const Piece> pieces) {
-    const std::uint64_t largest_bytes = call_.host_access().settings.batch_bytes;
     std::uint64_t plan_bytes = kFirstGpuPlanBytes;
     plan_.clear();
     for (const Piece& piece : pieces) {
       if (plan_.bytes() > 0 && plan_.bytes() + bytes_of(piece) > plan_bytes) {
         TIFFIN_TRY(copier_.start(plan_));
         plan_.clear();
-        plan_bytes = std::min(2 * plan_bytes, largest_bytes);
+        plan_bytes = std::min(2 * plan_bytes, gpu::CopyQueue::kMaxBytesInFlight);
       }
       add_to_plan(piece, selected_.position(piece.key_index), piece.layers, plan_);
     }

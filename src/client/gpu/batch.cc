@@ -7,8 +7,9 @@ namespace {
 
 using kernels::Copy;
 
-// Below this average size, the copy engines cannot saturate PCIe with the caller's pages.
-constexpr std::uint64_t kMinEngineBytes = 128 * kKiB;
+// Below this average size, the copy engines cannot saturate PCIe with the caller's pages. On an
+// H100 they reach 0.96 of its speed with copies of 64 KiB, 0.8 with 32 KiB, and 0.15 with 8 KiB.
+constexpr std::uint64_t kMinEngineBytes = 64 * kKiB;
 // Below this average size on the host, a kernel is faster than the engines even with the buffer.
 constexpr std::uint64_t kMinBufferedBytes = 32 * kKiB;
 // A range keeps its address modulo this in the buffer, since aligned copies are faster.
@@ -37,62 +38,62 @@ void EngineCopies::add(std::byte* target, const std::byte* source, std::size_t b
   sizes.push_back(bytes);
 }
 
-std::size_t Batch::fill(std::span<const Copy> copies, Direction direction, const HostMemory& host,
-                        const Settings& settings, const Buffers& buffers) {
+std::size_t Batch::select(std::span<const Copy> copies, Direction direction,
+                          const Settings& settings) {
   direction_ = direction;
-  host_ = host;
+  copies = copies.first(std::min(copies.size(), kMaxListBytes / sizeof(Copy)));
+  copies_ = copies.first(measure(copies, settings.batch_bytes));
+  method_ = choose(settings.method);
+  return copies_.size();
+}
+
+void Batch::write(const HostMemory& host, Copy* kernel_list, std::byte* device_buffer) {
   engines_.clear();
-  copies = copies.first(std::min(copies.size(), buffers.kernel_list.size()));
-  copies = copies.first(measure(copies, settings.batch_bytes));
-  const Method method = choose(settings.method);
-  kernel_copies_ = method == Method::kEngines ? 0 : copies.size();
-  if (method == Method::kKernel) {
-    std::ranges::copy(copies, buffers.kernel_list.begin());
-    return copies.size();
+  if (method_ == Method::kKernel) {
+    std::ranges::copy(copies_, kernel_list);
+    return;
   }
 
   // The range that is being merged.
   std::byte* target = nullptr;
   const std::byte* source = nullptr;
   std::size_t bytes = 0;
-  const bool to_host = direction == Direction::kToHost;
+  const bool to_host = direction_ == Direction::kToHost;
   std::uint64_t buffered = 0;
-  for (std::size_t i = 0; i < copies.size(); ++i) {
-    const Copy& copy = copies[i];
-    const std::span<std::byte> on_host = host_side(copy, direction);
+  for (const Copy& copy : copies_) {
+    const std::span<std::byte> on_host = host_side(copy, direction_);
     std::byte* next_target = copy.target;
     const std::byte* next_source = copy.source;
-    if (method == Method::kBuffered) {
+    if (method_ == Method::kBuffered) {
       buffered += padding_before(on_host.data(), buffered);
-      std::byte* const in_buffer = buffers.device_buffer + buffered;
+      std::byte* const in_buffer = device_buffer + buffered;
       buffered += on_host.size();
-      set_host_side(buffers.kernel_list[i] = copy, direction, in_buffer);
+      set_host_side(*kernel_list++ = copy, direction_, in_buffer);
       next_target = to_host ? on_host.data() : in_buffer;
       next_source = to_host ? in_buffer : on_host.data();
     }
     if (next_target != target + bytes || next_source != source + bytes) {
-      add_for_engines(target, source, std::exchange(bytes, 0));
+      add_for_engines(host, target, source, std::exchange(bytes, 0));
       target = next_target;
       source = next_source;
     }
     bytes += on_host.size();
   }
-  add_for_engines(target, source, bytes);
-  return copies.size();
+  add_for_engines(host, target, source, bytes);
 }
 
 std::size_t Batch::measure(std::span<const Copy> copies, std::uint64_t max_bytes) {
-  bytes_ = host_ranges_ = merged_copies_ = 0;
+  bytes_ = buffer_bytes_ = host_ranges_ = merged_copies_ = 0;
   is_strided_ = false;
   const std::byte* target_end = nullptr;
   const std::byte* source_end = nullptr;
-  std::uint64_t buffered = 0;
   std::size_t count = 0;
   for (const Copy& copy : copies) {
     const std::span<std::byte> on_host = host_side(copy, direction_);
-    buffered += padding_before(on_host.data(), buffered) + on_host.size();
-    if (buffered > max_bytes && count > 0) break;
+    const std::uint64_t padded = padding_before(on_host.data(), buffer_bytes_) + on_host.size();
+    if (buffer_bytes_ + padded > max_bytes && count > 0) break;
     ++count;
+    buffer_bytes_ += padded;
     bytes_ += on_host.size();
     is_strided_ = is_strided_ || is_strided(copy);
     host_ranges_ += on_host.data() != (direction_ == Direction::kToHost ? target_end : source_end);
@@ -112,11 +113,12 @@ Method Batch::choose(std::optional<Method> preferred) const {
 }
 
 // Splits at the boundaries of registrations, because the driver rejects a copy that crosses one.
-void Batch::add_for_engines(std::byte* target, const std::byte* source, std::size_t bytes) {
+void Batch::add_for_engines(const HostMemory& host, std::byte* target, const std::byte* source,
+                            std::size_t bytes) {
   while (bytes > 0) {
     const std::byte* const on_host = direction_ == Direction::kToHost ? target : source;
-    const auto offset = static_cast<std::uint64_t>(on_host - host_.base);
-    const std::size_t taken = std::min(bytes, host_.part_bytes - (offset % host_.part_bytes));
+    const auto offset = static_cast<std::uint64_t>(on_host - host.base);
+    const std::size_t taken = std::min(bytes, host.part_bytes - (offset % host.part_bytes));
     engines_.add(target, source, taken);
     target += taken;
     source += taken;

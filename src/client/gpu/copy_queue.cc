@@ -1,5 +1,6 @@
 #include "client/gpu/copy_queue.h"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -9,8 +10,9 @@ namespace {
 using kernels::Copy;
 using kernels::Rotation;
 
-// Rotation reads single elements, so it needs more multiprocessors to keep up with the bus.
-constexpr unsigned kRotationBlocksPerCopyBlock = 4;
+// A kernel that accesses the host lasts as long as PCIe takes, which two blocks saturate on an
+// H100.
+constexpr unsigned kMaxBlocksForHost = 4;
 
 DriverError copy_one(Driver& driver, Stream stream, void* target, const void* source,
                      std::size_t bytes) {
@@ -47,18 +49,15 @@ std::size_t pack(std::span<const Rotation> rotations, std::span<std::byte> list,
 }  // namespace
 
 Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
-  constexpr std::size_t kDeviceBytes = kListBytes + Settings::kMaxBatchBytes;
   std::unique_ptr<CopyQueue> queue(new CopyQueue(context));
-  TIFFIN_LET(host_lists, context.allocate_pinned(kMaxBatchesInFlight * kListBytes));
-  TIFFIN_LET(device_memory, context.allocate(kMaxBatchesInFlight * kDeviceBytes));
+  TIFFIN_LET(host_lists, context.allocate_pinned(kSlots * kSlotListBytes));
+  TIFFIN_LET(device_memory, context.allocate(kSlots * (kSlotBytes + kSlotListBytes)));
   TIFFIN_LET(engine_stream, context.create_stream());
   TIFFIN_LET(kernel_stream, context.create_stream());
-  for (std::size_t i = 0; i < kMaxBatchesInFlight; ++i) {
+  for (Events& events : queue->events_) {
     TIFFIN_LET(first_stage_ended, context.create_event());
     TIFFIN_LET(ended, context.create_event());
-    std::byte* const on_device = device_memory.get() + (i * kDeviceBytes);
-    queue->slots_[i] = {host_lists.get() + (i * kListBytes), on_device, on_device + kListBytes,
-                        first_stage_ended, ended};
+    events = {first_stage_ended, ended};
   }
   queue->host_lists_ = host_lists;
   queue->device_memory_ = device_memory;
@@ -68,53 +67,68 @@ Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
 }
 
 template <class Enqueue>
-Result<CopyQueue::Sequence> CopyQueue::submit(std::string_view action, Enqueue enqueue) {
-  const std::scoped_lock lock(mutex_);
+Result<CopyQueue::Sequence> CopyQueue::submit(std::string_view action, std::uint64_t buffer_bytes,
+                                              std::size_t list_bytes, Enqueue enqueue) {
+  const std::size_t count =
+      std::max(divide_up(buffer_bytes, kSlotBytes), divide_up(list_bytes, kSlotListBytes));
+  const std::size_t first = next_slot_ + count <= kSlots ? next_slot_ : 0;
+  const std::span last_uses = std::span(last_use_of_slot_).subspan(first, count);
   const Sequence sequence = last_ + 1;
+  const Resources taken{
+      .host_list = host_lists_.get() + (first * kSlotListBytes),
+      .device_list = device_memory_.get() + kMaxBytesInFlight + (first * kSlotListBytes),
+      .buffer = device_memory_.get() + (first * kSlotBytes),
+      .events = events_[sequence % kSlots]};
   TIFFIN_TRY(context_.run(action, [&](Driver& driver) {
-    DriverError failed = sequence > kMaxBatchesInFlight
-                             ? wait_with(driver, sequence - kMaxBatchesInFlight)
-                             : nullptr;
-    if (failed == nullptr) failed = enqueue(driver, slots_[sequence % kMaxBatchesInFlight]);
+    DriverError failed = wait_with(driver, std::ranges::max(last_uses));
+    if (failed == nullptr) failed = enqueue(driver, taken);
     if (failed != nullptr) {
       driver.synchronize_stream(engine_stream_.get());
       driver.synchronize_stream(kernel_stream_.get());
     }
     return failed;
   }));
+  std::ranges::fill(last_uses, sequence);
+  next_slot_ = first + count;
   return last_ = sequence;
 }
 
 Result<CopyQueue::Sequence> CopyQueue::copy(std::span<const Copy>& copies, Direction direction,
                                             const HostMemory& host, const Settings& settings) {
-  return submit("copy", [&](Driver& driver, const Slot& slot) {
-    const std::span list(reinterpret_cast<Copy*>(slot.host_list), kListBytes / sizeof(Copy));
-    copies = copies.subspan(batch_.fill(copies, direction, host, settings, {list, slot.buffer}));
-    return direction == Direction::kToHost
-               ? enqueue_to_host(driver, slot, settings.kernel_blocks)
-               : enqueue_to_device(driver, slot, settings.kernel_blocks);
-  });
+  const std::scoped_lock lock(mutex_);
+  copies = copies.subspan(batch_.select(copies, direction, settings));
+  const unsigned blocks = batch_.kernel_accesses_host()
+                              ? std::min(settings.kernel_blocks, kMaxBlocksForHost)
+                              : settings.kernel_blocks;
+  const auto enqueue = [&](Driver& driver, const Resources& taken) {
+    batch_.write(host, reinterpret_cast<Copy*>(taken.host_list), taken.buffer);
+    return direction == Direction::kToHost ? enqueue_to_host(driver, taken, blocks)
+                                           : enqueue_to_device(driver, taken, blocks);
+  };
+  return submit("copy", batch_.buffer_bytes(), batch_.list_bytes(), enqueue);
 }
 
 // Every batch passes through both streams in the same order, which makes batches end in order.
-DriverError CopyQueue::enqueue_to_device(Driver& driver, const Slot& slot, unsigned blocks) {
-  if (const std::size_t count = batch_.kernel_copies(); count > 0)
-    batch_.engine_copies().add(slot.device_list, slot.host_list, count * sizeof(Copy));
+DriverError CopyQueue::enqueue_to_device(Driver& driver, const Resources& taken, unsigned blocks) {
+  if (batch_.kernel_copies() > 0)
+    batch_.engine_copies().add(taken.device_list, taken.host_list, batch_.list_bytes());
   TIFFIN_GPU_TRY(run_engines(driver, batch_.engine_copies()));
-  TIFFIN_GPU_TRY(order(driver, engine_stream_.get(), kernel_stream_.get(), slot.first_stage_ended));
-  TIFFIN_GPU_TRY(run_kernel(driver, slot, blocks));
-  return driver.record(slot.ended.get(), kernel_stream_.get());
+  TIFFIN_GPU_TRY(
+      order(driver, engine_stream_.get(), kernel_stream_.get(), taken.events.first_stage_ended));
+  TIFFIN_GPU_TRY(run_kernel(driver, taken, blocks));
+  return driver.record(taken.events.ended.get(), kernel_stream_.get());
 }
 
-DriverError CopyQueue::enqueue_to_host(Driver& driver, const Slot& slot, unsigned blocks) {
-  if (const std::size_t count = batch_.kernel_copies(); count > 0) {
-    TIFFIN_GPU_TRY(copy_one(driver, kernel_stream_.get(), slot.device_list, slot.host_list,
-                            count * sizeof(Copy)));
+DriverError CopyQueue::enqueue_to_host(Driver& driver, const Resources& taken, unsigned blocks) {
+  if (batch_.kernel_copies() > 0) {
+    TIFFIN_GPU_TRY(copy_one(driver, kernel_stream_.get(), taken.device_list, taken.host_list,
+                            batch_.list_bytes()));
   }
-  TIFFIN_GPU_TRY(run_kernel(driver, slot, blocks));
-  TIFFIN_GPU_TRY(order(driver, kernel_stream_.get(), engine_stream_.get(), slot.first_stage_ended));
+  TIFFIN_GPU_TRY(run_kernel(driver, taken, blocks));
+  TIFFIN_GPU_TRY(
+      order(driver, kernel_stream_.get(), engine_stream_.get(), taken.events.first_stage_ended));
   TIFFIN_GPU_TRY(run_engines(driver, batch_.engine_copies()));
-  return driver.record(slot.ended.get(), engine_stream_.get());
+  return driver.record(taken.events.ended.get(), engine_stream_.get());
 }
 
 DriverError CopyQueue::run_engines(Driver& driver, const EngineCopies& copies) const {
@@ -122,26 +136,28 @@ DriverError CopyQueue::run_engines(Driver& driver, const EngineCopies& copies) c
                      copies.sizes.data(), copies.sizes.size());
 }
 
-DriverError CopyQueue::run_kernel(Driver& driver, const Slot& slot, unsigned blocks) const {
+DriverError CopyQueue::run_kernel(Driver& driver, const Resources& taken, unsigned blocks) const {
   if (batch_.kernel_copies() == 0) return nullptr;
-  return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(slot.device_list),
+  return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(taken.device_list),
                        batch_.kernel_copies(), batch_.bytes(), blocks);
 }
 
 Result<CopyQueue::Sequence> CopyQueue::rotate(std::span<const Rotation>& rotations,
                                               const Settings& settings) {
+  constexpr std::size_t kListBytes = Batch::kMaxListBytes;
   static_assert(kMaxCosSinBytes + sizeof(Rotation) <= kListBytes);
-  return submit("rotate keys", [&](Driver& driver, const Slot& slot) {
-    const std::size_t count = pack(rotations, {slot.host_list, kListBytes}, slot.device_list);
+  const std::scoped_lock lock(mutex_);
+  return submit("rotate keys", 0, kListBytes, [&](Driver& driver, const Resources& taken) {
+    const std::size_t count = pack(rotations, {taken.host_list, kListBytes}, taken.device_list);
     rotations = rotations.subspan(count);
     TIFFIN_GPU_TRY(
-        copy_one(driver, engine_stream_.get(), slot.device_list, slot.host_list, kListBytes));
+        copy_one(driver, engine_stream_.get(), taken.device_list, taken.host_list, kListBytes));
     TIFFIN_GPU_TRY(
-        order(driver, engine_stream_.get(), kernel_stream_.get(), slot.first_stage_ended));
+        order(driver, engine_stream_.get(), kernel_stream_.get(), taken.events.first_stage_ended));
     TIFFIN_GPU_TRY(driver.rotate(kernel_stream_.get(),
-                                 reinterpret_cast<const Rotation*>(slot.device_list), count,
-                                 kRotationBlocksPerCopyBlock * settings.kernel_blocks));
-    return driver.record(slot.ended.get(), kernel_stream_.get());
+                                 reinterpret_cast<const Rotation*>(taken.device_list), count,
+                                 settings.kernel_blocks));
+    return driver.record(taken.events.ended.get(), kernel_stream_.get());
   });
 }
 
@@ -150,11 +166,11 @@ Status CopyQueue::wait(Sequence sequence) {
   return context_.run("finish a copy", [&](Driver& driver) { return wait_with(driver, sequence); });
 }
 
-// If another thread has just reused the slot, this waits for that later batch, which is harmless.
+// If another thread has reused the event, this waits for that later batch, which is harmless.
 DriverError CopyQueue::wait_with(Driver& driver, Sequence sequence) {
   Sequence known = last_known_ended_;
   if (sequence <= known) return nullptr;
-  TIFFIN_GPU_TRY(driver.synchronize_event(slots_[sequence % kMaxBatchesInFlight].ended.get()));
+  TIFFIN_GPU_TRY(driver.synchronize_event(events_[sequence % kSlots].ended.get()));
   while (known < sequence && !last_known_ended_.compare_exchange_weak(known, sequence)) {
   }
   return nullptr;

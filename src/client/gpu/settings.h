@@ -21,8 +21,9 @@ struct Settings {
   static Result<Settings> from_environment();
 
   std::optional<Method> method = std::nullopt;  // Chosen for each batch, if not given.
-  // The most multiprocessors that a copy kernel occupies.
-  unsigned kernel_blocks = 8;
+  // The most multiprocessors that a kernel occupies. A wide kernel is short, so that several fit in
+  // the gap between two of the engine's. On an H100, 32 blocks copy 16 MiB in 17 µs.
+  unsigned kernel_blocks = 32;
   // The most bytes that are submitted to the GPU at once.
   std::uint64_t batch_bytes = kMaxBatchBytes;
   // The bytes of the arena that one driver call registers. It blocks other threads' driver calls.

@@ -1,8 +1,10 @@
 #include "client/gpu/transfer.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "util/kernels/copy.h"
+#include "util/thread_pool.h"
 
 namespace tiffin::gpu {
 namespace {
@@ -30,28 +32,37 @@ class RegisteredParts {
   std::span<const std::byte> known_;
 };
 
-// One buffer's share of a staged transfer.
+std::uint64_t bytes_of(const Copy& copy) { return copy.run_bytes * copy.runs; }
+
+// Removes copies of up to `max_bytes` from the front of `copies`, and at least one if there is any.
+std::span<const Copy> take_front(std::span<const Copy>& copies, std::uint64_t max_bytes) {
+  std::size_t count = 0;
+  for (std::uint64_t bytes = 0; count < copies.size(); ++count) {
+    bytes += bytes_of(copies[count]);
+    if (bytes > max_bytes && count > 0) break;
+  }
+  return std::exchange(copies, copies.subspan(count)).first(count);
+}
+
+// The two steps of copies that pass through one staging buffer.
 struct StagedPart {
-  // Removes as many copies from the front of `copies` as the buffer holds.
-  StagedPart(StagingRing::Buffer taken, std::span<const Copy>& copies, Direction direction)
-      : buffer(std::move(taken)) {
-    for (std::uint64_t filled = 0; !copies.empty(); copies = copies.subspan(1)) {
-      const std::span<std::byte> in_arena = host_side(copies[0], direction);
-      if (filled + in_arena.size() > StagingRing::kBufferBytes) break;
-      std::byte* const in_buffer = buffer.data() + filled;
-      filled += in_arena.size();
-      set_host_side(on_gpu.emplace_back(copies[0]), direction, in_buffer);
-      const bool to_host = direction == Direction::kToHost;
+  StagedPart(std::span<const Copy> copies, std::byte* in_buffer, Direction direction)
+      : on_gpu(copies.begin(), copies.end()) {
+    const bool to_host = direction == Direction::kToHost;
+    on_cpu.reserve(copies.size());
+    for (Copy& copy : on_gpu) {
+      const std::span<std::byte> in_arena = host_side(copy, direction);
+      set_host_side(copy, direction, in_buffer);
       on_cpu.copy({to_host ? in_arena.data() : in_buffer, in_arena.size()},
                   {to_host ? in_buffer : in_arena.data(), in_arena.size()});
+      in_buffer += in_arena.size();
     }
   }
 
-  void copy_on_cpu(unsigned threads) const {
-    on_cpu.run(threads, [] { return true; });
+  void copy_on_cpu() const {
+    on_cpu.run(1, [] { return true; });
   }
 
-  StagingRing::Buffer buffer;
   std::vector<Copy> on_gpu;
   kernels::CopyPlan on_cpu;
 };
@@ -95,31 +106,47 @@ Status Transfer::start_with_arena(std::span<const Copy> copies, HostAccess& host
   }
   if (staged.empty()) return {};
   arena.prefer(host_side(staged[0], direction_).data());
-  for (const Copy& copy : staged) host.staged_arena_bytes += copy.run_bytes * copy.runs;
-  return stage(staged, *host.ring, threads, check_interrupt);
+  return stage(staged, host, threads, check_interrupt);
 }
 
-// The CPU works on one buffer while the GPU works on another.
-Status Transfer::stage(std::span<const Copy> copies, StagingRing& ring, unsigned threads,
+// Each thread works on a buffer of its own, so their copies overlap each other and the GPU's. A
+// thread never waits for a buffer while it holds one.
+Status Transfer::stage(std::span<const Copy> copies, HostAccess& host, unsigned threads,
                        const InterruptCheck& check_interrupt) {
-  std::optional<StagedPart> incoming;  // The part that the GPU is copying to the host.
-  const auto deliver = [&]() -> Status {
-    if (!incoming) return {};
-    TIFFIN_TRY(incoming->buffer.wait());
-    incoming->copy_on_cpu(threads);
-    incoming.reset();
+  std::uint64_t bytes = 0;
+  for (const Copy& copy : copies) bytes += bytes_of(copy);
+  host.staged_arena_bytes += bytes;
+  const unsigned helpers = kernels::helpers_for(threads, bytes);
+  const std::uint64_t part_bytes =
+      std::min(divide_up(bytes, helpers + 1), StagingRing::kBufferBytes);
+
+  std::mutex mutex;  // Guards `copies`, `status` and `last_`.
+  Status status;
+  const auto stage_part = [&](std::span<const Copy> taken) -> Status {
+    TIFFIN_TRY(check_interrupt());
+    TIFFIN_LET(buffer, host.ring->acquire(check_interrupt));
+    const StagedPart part(taken, buffer.data(), direction_);
+    if (direction_ == Direction::kToDevice) part.copy_on_cpu();
+    {
+      const std::scoped_lock lock(mutex);
+      TIFFIN_TRY(start(part.on_gpu, buffer));
+    }
+    if (direction_ == Direction::kToDevice) return {};
+    TIFFIN_TRY(buffer.wait());
+    part.copy_on_cpu();
     return {};
   };
-  while (!copies.empty()) {
-    TIFFIN_TRY(check_interrupt());
-    TIFFIN_LET(buffer, ring.acquire_next(deliver, check_interrupt));
-    StagedPart part(std::move(buffer), copies, direction_);
-    if (direction_ == Direction::kToDevice) part.copy_on_cpu(threads);
-    TIFFIN_TRY(start(part.on_gpu, part.buffer));
-    TIFFIN_TRY(deliver());
-    if (direction_ == Direction::kToHost) incoming.emplace(std::move(part));
-  }
-  return deliver();
+  run_with_helpers(helpers, [&] {
+    std::unique_lock lock(mutex);
+    while (status.ok() && !copies.empty()) {
+      const std::span<const Copy> taken = take_front(copies, part_bytes);
+      lock.unlock();
+      const Status staged = stage_part(taken);
+      lock.lock();
+      if (status.ok()) status = staged;
+    }
+  });
+  return status;
 }
 
 Status Transfer::start(std::span<const Rotation> rotations) {

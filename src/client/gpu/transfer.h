@@ -41,7 +41,7 @@ class Transfer {
 
  private:
   Status start_batch(std::span<const kernels::Copy>& copies, const HostMemory& memory);
-  Status stage(std::span<const kernels::Copy> copies, StagingRing& ring, unsigned threads,
+  Status stage(std::span<const kernels::Copy> copies, HostAccess& host, unsigned threads,
                const InterruptCheck& check_interrupt);
 
   CopyQueue& queue_;

@@ -103,6 +103,35 @@ TEST_F(GpuPath, EachMethodCopiesAnyShapesAsTheCpuDoes) {
   }
 }
 
+// The fake runs a batch only when something waits for it, so one that lost its slots is wrong.
+TEST_F(GpuPath, BatchesOfAnySizesShareTheQueuesMemory) {
+  constexpr std::size_t kBytes = 96 * kMiB;
+  const gpu::Memory pinned = must(gpu.device().context().allocate_pinned(kBytes));
+  const std::string sent = pattern(kBytes, 5);
+  std::memcpy(pinned.get(), sent.data(), kBytes);
+  GpuBytes on_gpu(std::string(kBytes, '-'));
+  gpu::Transfer transfer(gpu.device(), gpu::Direction::kToDevice,
+                         {.method = gpu::Method::kBuffered, .kernel_blocks = 1});
+  std::size_t done = 0;
+  const auto start = [&](std::size_t copies, std::size_t copy_bytes) {
+    kernels::CopyPlan plan;
+    for (; copies > 0 && done + copy_bytes <= kBytes; --copies, done += copy_bytes)
+      plan.copy({&target_of(on_gpu.text).data[done], copy_bytes},
+                {pinned.get() + done, copy_bytes});
+    must(transfer.start(plan.copies(), {pinned.get()}));
+  };
+  for (int batch = 0; batch < 16; ++batch) start(1, kKiB);
+  EXPECT_EQ(on_gpu.text.substr(0, done), std::string(done, '-')) << "none has been waited for";
+
+  // Some batches take several slots for their bytes, and others for their lists.
+  for (Random random(2); done + (64 * kKiB) <= kBytes;) {
+    start(1 + random.below(250), 64 * kKiB);
+    start(1 + random.below(10'000), 16);
+  }
+  must(transfer.finish());
+  EXPECT_EQ(on_gpu.text.compare(0, done, sent, 0, done), 0);
+}
+
 TEST_F(GpuPath, TheGpusChecksumMatchesTheCpusAtEveryLength) {
   const GpuBytes on_gpu(pattern(5000, 3));
   const std::string& bytes = on_gpu.text;
@@ -203,7 +232,7 @@ TEST_F(GpuPath, ADirectLoadBypassesTheArena) {
 
 TEST_F(GpuPath, DirectLoadsFallBackIfCuFileRefusesTheFiles) {
   fake.refuses_files = 1;
-  expect_fallback_to_arena("refuses their file system");
+  expect_fallback_to_arena("cuFile refuses the file");
 }
 
 TEST_F(GpuPath, DirectLoadsFallBackInCompatibilityMode) {
