@@ -24,6 +24,8 @@ class Copier {
   Status start(const kernels::CopyPlan& plan);
   Status start(std::span<const kernels::Rotation> rotations);
   Status finish();
+  // Whether finish() is known not to wait. It makes no call to the GPU.
+  bool has_finished() const { return !transfer_ || transfer_->has_finished(); }
   // For a call without a GPU: runs kernels::run_in_parts().
   Status run_in_parts(std::size_t parts, std::uint64_t bytes,
                       const kernels::PartPlanner& plan_part);

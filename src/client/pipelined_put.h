@@ -1,4 +1,4 @@
-// PipelinedPut stores a batch of host values in a local node, window by window. The node reserves
+// PipelinedPut stores a batch of values in a local node, window by window. The node reserves
 // the next windows and commits the earlier ones while the client copies, so neither waits for the
 // other. Each request is small, so it delays the node's other clients little.
 //
@@ -7,10 +7,12 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "client/copier.h"
+#include "client/put_batch.h"
 #include "util/kernels/copy_stream.h"
 
 namespace tiffin::client {
@@ -18,7 +20,7 @@ namespace tiffin::client {
 class PipelinedPut {
  public:
   // `request` has the put's options. `results` has an element for each item.
-  PipelinedPut(Call& call, const wire::Reserve& request, std::span<const PutItem> items,
+  PipelinedPut(Call& call, const wire::Reserve& request, const PutBatch& batch,
                std::span<Result<bool>> results);
 
   // Stores the items with these indices, and leaves in `indices` those that it did not attempt or
@@ -34,30 +36,35 @@ class PipelinedPut {
     Channel::PendingRequest commit;
     std::span<const std::size_t> indices;
     std::vector<std::size_t> granted;
-    kernels::CopyPlan plan;
+    kernels::CopyPlan plan;  // For a copy on the host.
+    // For a copy from a GPU. It follows the guard, so that the GPU ends before a Cancel is sent.
+    std::optional<Copier> copier;
   };
 
   // Returns the next window's share of `unrequested_`.
   std::size_t next_window_size() const;
+  std::uint64_t max_window_bytes() const;
   unsigned copy_threads() const;
   bool is_suitable() const;
-  Status run_windows(kernels::CopyStream& stream);
+  Status copy_from_host(kernels::CopyStream& stream);
+  Status copy_from_gpu();
   // Keeps up to `count` requests ahead of the copy.
   Status request_windows(std::size_t count);
-  Status plan_copies(Window& window);
-  // Commits the windows that have been copied, and sends all queued requests.
-  Status send_commits(kernels::CopyStream& stream);
+  Status plan_copies(Window& window, kernels::CopyPlan& plan);
+  // Commits the put's first `copied` windows, and sends all queued requests.
+  Status send_commits(std::size_t copied);
   Status await_oldest_commit();
 
   Call& call_;
   Session& session_ = call_.session();
   wire::Reserve request_;
-  std::span<const PutItem> items_;
+  const PutBatch& batch_;
   std::span<Result<bool>> results_;
   std::span<const std::size_t> indices_;
   std::span<const std::size_t> unrequested_;
   std::vector<std::size_t> left_;
   std::uint64_t bytes_ = 0;
+  std::uint64_t requested_bytes_ = 0;
   // The first `committing_` have sent their commits, and the first `planned_` have their space.
   std::deque<Window> windows_;
   std::size_t committing_ = 0;

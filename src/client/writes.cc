@@ -34,15 +34,14 @@ Result<std::optional<Reservation>> reserve(const Call& call, std::string_view ke
 
 Batch<bool> put_many(Call& call, std::span<const PutItem> items, const PutOptions& options) {
   TIFFIN_LET(request, empty_request(call, options));
-  BatchWriter writer(call, std::move(request));
-  while (!items.empty()) {
-    std::size_t count = 0;
-    for (std::uint64_t bytes = 0; count < items.size() && bytes < writer.window_bytes(); ++count)
-      bytes += size_of(items[count].value);
-    TIFFIN_TRY(writer.add(items.first(count)));
-    items = items.subspan(count);
-  }
-  return writer.finish();
+  PutBatch batch;
+  batch.items.reserve(items.size());
+  for (const PutItem& item : items)
+    batch.items.push_back({item.key, item.parent, size_of(item.value)});
+  batch.append_regions = [items](std::size_t i, std::vector<Source>& regions) {
+    regions.insert(regions.end(), items[i].value.begin(), items[i].value.end());
+  };
+  return BatchWriter(call, std::move(request), batch).run();
 }
 
 }  // namespace client

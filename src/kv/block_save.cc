@@ -6,53 +6,11 @@
 #include "client/batch_writer.h"
 #include "client/reserve.h"
 #include "kv/block_transfer.h"
+#include "kv/prefix_hashes.h"
 #include "kv/split_search.h"
 
 namespace tiffin::kv {
 namespace {
-
-// Collects blocks, and passes them to a BatchWriter one write window at a time. A write window is
-// the batch that the writer reserves, fills and commits together; it is unrelated to attention.
-class BlockWindow {
- public:
-  explicit BlockWindow(const RankMoves& selected) : selected_(selected) {}
-
-  std::uint64_t bytes() const { return bytes_; }
-
-  void add(std::size_t key_index, const std::optional<Digest>& parent) {
-    const std::size_t first = regions_.size();
-    selected_.append_regions(key_index, regions_);
-    blocks_.push_back({key_index, first, regions_.size() - first, parent});
-    bytes_ += selected_.stored_bytes(key_index);
-  }
-
-  Status write_to(client::BatchWriter& writer) {
-    std::vector<PutItem> items;
-    for (const Block& block : blocks_) {
-      items.push_back({selected_.keys()[block.key_index],
-                       std::span(regions_).subspan(block.first_region, block.regions)});
-      if (block.parent) items.back().parent = {block.parent->data(), block.parent->size()};
-    }
-    Status added = writer.add(items);
-    blocks_.clear();
-    regions_.clear();
-    bytes_ = 0;
-    return added;
-  }
-
- private:
-  struct Block {
-    std::size_t key_index;
-    std::size_t first_region;
-    std::size_t regions;
-    std::optional<Digest> parent;
-  };
-
-  const RankMoves& selected_;
-  std::vector<Block> blocks_;
-  std::vector<Source> regions_;
-  std::uint64_t bytes_ = 0;
-};
 
 // Chooses the parents of the objects to save. A save may continue a prefix that an engine with
 // other pipeline stages stored. Its first block then names that engine's object as its parent, so
@@ -116,6 +74,17 @@ std::uint64_t main_element_bytes(const RankMoves& selected) {
       static_cast<std::size_t>(std::ranges::max_element(bytes) - bytes.begin()));
 }
 
+// A plan that was joined from several requests can have a block twice. One prompt's blocks cannot.
+bool may_repeat_blocks(const RankMoves& selected) {
+  std::vector<const Move*> latest(selected.pages().groups.size());
+  for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
+    const Move& move = selected.move(key_index);
+    const Move* const previous = std::exchange(latest[move.group], &move);
+    if (previous != nullptr && previous != &move && previous->number >= move.number) return true;
+  }
+  return false;
+}
+
 Result<Moved> store_missing(client::Call& call, const RankMoves& selected, PutOptions options) {
   client::Lookup lookup(call, client::Lookup::Mode::kPeek);
   TIFFIN_TRY(lookup.run(selected.keys()));
@@ -123,28 +92,31 @@ Result<Moved> store_missing(client::Call& call, const RankMoves& selected, PutOp
     if (lookup[key_index]) lookup.report_use(key_index);
   }
 
-  options.element_bytes = static_cast<unsigned>(main_element_bytes(selected));
-  // A Reserve message with the put's options and no items. The writer adds each window's items.
-  TIFFIN_LET(request, client::empty_request(call, options));
-  client::BatchWriter writer(call, std::move(request));
-  BlockWindow window(selected);
+  client::PutBatch batch;
+  batch.items.reserve(selected.size());
   ParentFinder parents(call, selected);
-  std::unordered_map<std::string_view, std::size_t> item_of_key;
+  std::vector<Digest> parent_keys(selected.size());
+  const bool may_repeat = may_repeat_blocks(selected);
+  std::unordered_map<Digest, std::size_t, DigestHash> item_of_key;
   std::vector<std::size_t> item_of_index(selected.size());
   std::vector<std::size_t> index_of_item;
   for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
     if (lookup[key_index]) continue;
-    const auto [entry, is_new] =
-        item_of_key.emplace(selected.keys()[key_index], index_of_item.size());
-    item_of_index[key_index] = entry->second;
-    if (!is_new) continue;
+    const std::size_t next = batch.items.size();
+    item_of_index[key_index] =
+        may_repeat ? item_of_key.try_emplace(selected.digest(key_index), next).first->second : next;
+    if (item_of_index[key_index] != next) continue;
     index_of_item.push_back(key_index);
+    batch.items.push_back({selected.keys()[key_index], {}, selected.stored_bytes(key_index)});
     TIFFIN_LET(parent, parents.parent_of(key_index));
-    window.add(key_index, parent);
-    if (window.bytes() >= writer.window_bytes()) TIFFIN_TRY(window.write_to(writer));
+    if (parent) batch.items.back().parent = {(parent_keys[next] = *parent).data(), parent->size()};
   }
-  TIFFIN_TRY(window.write_to(writer));
-  TIFFIN_LET(results, writer.finish());
+  batch.append_regions = [&](std::size_t item, std::vector<Source>& regions) {
+    selected.append_regions(index_of_item[item], regions);
+  };
+  options.element_bytes = static_cast<unsigned>(main_element_bytes(selected));
+  TIFFIN_LET(request, client::empty_request(call, options));
+  TIFFIN_LET(results, client::BatchWriter(call, std::move(request), batch).run());
 
   std::vector<bool> stored(selected.size(), true);
   std::uint64_t copied_bytes = 0;

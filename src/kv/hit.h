@@ -74,12 +74,17 @@ std::uint64_t longest_hit(const Layout& layout, Bounds bounds, Present&& present
 }
 
 // Sorts blocks by their last token, so that a transfer that is cut short still completes a prefix.
+// `moves` has one group after another, each in order.
 inline void sort_by_tokens(const Layout& layout, std::vector<Move>& moves) {
-  const auto sort_key = [&](const Move& move) {
-    const std::uint64_t block_tokens = layout.groups()[move.group].block_tokens;
-    return std::pair((move.number + std::uint64_t{1}) * block_tokens, move.group);
+  const std::vector<Group>& groups = layout.groups();
+  const auto end_token = [&](const Move& move) {
+    return (move.number + std::uint64_t{1}) * groups[move.group].block_tokens;
   };
-  if (layout.groups().size() > 1) std::ranges::sort(moves, {}, sort_key);
+  for (auto first = moves.begin(); first != moves.end();) {
+    const auto end = std::ranges::upper_bound(first, moves.end(), first->group, {}, &Move::group);
+    std::ranges::inplace_merge(moves.begin(), first, end, {}, end_token);
+    first = end;
+  }
 }
 
 }  // namespace tiffin::kv

@@ -47,6 +47,7 @@ class CheckedTransfer {
     for (std::size_t group = 0; group < layout.groups().size(); ++group) {
       if (!is_on_rank(group)) continue;
       const BlockRange blocks = blocks_of(layout.groups()[group]);
+      moves.reserve(moves.size() + (blocks.end - std::min(blocks.first, blocks.end)));
       for (std::uint64_t block = blocks.first; block < blocks.end; ++block) {
         const PageId page = page_of(group, block);
         if (page != kNoPage) moves.push_back(hashes_.move(group, block, page));
@@ -148,7 +149,8 @@ Result<std::uint64_t> load_prefix(client::Call& call, const Prompt& prompt, cons
   TIFFIN_LET(loaded, load_moves(call, pages.state(), moves, hints, counts));
   const std::uint64_t completed = checked.completed(moves, loaded);
   if (!is_leased) presence.count(checked.bounds(), end, completed, counts);
-  client::finish_read(call, lease, as_keys(presence.keys(moves)), counts);
+  const std::vector<Digest> leased_keys = is_leased ? presence.keys(moves) : std::vector<Digest>();
+  client::finish_read(call, lease, as_keys(leased_keys), counts);
   return completed;
 }
 

@@ -4,6 +4,9 @@
 #include <cstring>
 #include <map>
 
+#include "util/blocking.h"
+#include "util/clock.h"
+
 namespace tiffin::gpu {
 namespace {
 
@@ -13,11 +16,6 @@ using kernels::Rotation;
 // A kernel that accesses the host lasts as long as PCIe takes, which two blocks saturate on an
 // H100.
 constexpr unsigned kMaxBlocksForHost = 4;
-
-DriverError copy_one(Driver& driver, Stream stream, void* target, const void* source,
-                     std::size_t bytes) {
-  return driver.copy(stream, &target, &source, &bytes, 1);
-}
 
 // Makes `later` wait for all the work that is queued on `earlier`.
 DriverError order(Driver& driver, Stream earlier, Stream later, const Handle& event) {
@@ -50,8 +48,8 @@ std::size_t pack(std::span<const Rotation> rotations, std::span<std::byte> list,
 
 Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
   std::unique_ptr<CopyQueue> queue(new CopyQueue(context));
-  TIFFIN_LET(host_lists, context.allocate_pinned(kSlots * kSlotListBytes));
-  TIFFIN_LET(device_memory, context.allocate(kSlots * (kSlotBytes + kSlotListBytes)));
+  TIFFIN_LET(lists, context.allocate_pinned(kSlots * kSlotListBytes));
+  TIFFIN_LET(buffers, context.allocate(kMaxBytesInFlight));
   TIFFIN_LET(engine_stream, context.create_stream());
   TIFFIN_LET(kernel_stream, context.create_stream());
   for (Events& events : queue->events_) {
@@ -59,8 +57,8 @@ Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
     TIFFIN_LET(ended, context.create_event());
     events = {first_stage_ended, ended};
   }
-  queue->host_lists_ = host_lists;
-  queue->device_memory_ = device_memory;
+  queue->lists_ = lists;
+  queue->buffers_ = buffers;
   queue->engine_stream_ = engine_stream;
   queue->kernel_stream_ = kernel_stream;
   return queue;
@@ -74,11 +72,9 @@ Result<CopyQueue::Sequence> CopyQueue::submit(std::string_view action, std::uint
   const std::size_t first = next_slot_ + count <= kSlots ? next_slot_ : 0;
   const std::span last_uses = std::span(last_use_of_slot_).subspan(first, count);
   const Sequence sequence = last_ + 1;
-  const Resources taken{
-      .host_list = host_lists_.get() + (first * kSlotListBytes),
-      .device_list = device_memory_.get() + kMaxBytesInFlight + (first * kSlotListBytes),
-      .buffer = device_memory_.get() + (first * kSlotBytes),
-      .events = events_[sequence % kSlots]};
+  const Resources taken{.list = lists_.get() + (first * kSlotListBytes),
+                        .buffer = buffers_.get() + (first * kSlotBytes),
+                        .events = events_[sequence % kSlots]};
   TIFFIN_TRY(context_.run(action, [&](Driver& driver) {
     DriverError failed = wait_with(driver, std::ranges::max(last_uses));
     if (failed == nullptr) failed = enqueue(driver, taken);
@@ -101,7 +97,7 @@ Result<CopyQueue::Sequence> CopyQueue::copy(std::span<const Copy>& copies, Direc
                               ? std::min(settings.kernel_blocks, kMaxBlocksForHost)
                               : settings.kernel_blocks;
   const auto enqueue = [&](Driver& driver, const Resources& taken) {
-    batch_.write(host, reinterpret_cast<Copy*>(taken.host_list), taken.buffer);
+    batch_.write(host, reinterpret_cast<Copy*>(taken.list), taken.buffer);
     return direction == Direction::kToHost ? enqueue_to_host(driver, taken, blocks)
                                            : enqueue_to_device(driver, taken, blocks);
   };
@@ -110,8 +106,6 @@ Result<CopyQueue::Sequence> CopyQueue::copy(std::span<const Copy>& copies, Direc
 
 // Every batch passes through both streams in the same order, which makes batches end in order.
 DriverError CopyQueue::enqueue_to_device(Driver& driver, const Resources& taken, unsigned blocks) {
-  if (batch_.kernel_copies() > 0)
-    batch_.engine_copies().add(taken.device_list, taken.host_list, batch_.list_bytes());
   TIFFIN_GPU_TRY(run_engines(driver, batch_.engine_copies()));
   TIFFIN_GPU_TRY(
       order(driver, engine_stream_.get(), kernel_stream_.get(), taken.events.first_stage_ended));
@@ -120,10 +114,6 @@ DriverError CopyQueue::enqueue_to_device(Driver& driver, const Resources& taken,
 }
 
 DriverError CopyQueue::enqueue_to_host(Driver& driver, const Resources& taken, unsigned blocks) {
-  if (batch_.kernel_copies() > 0) {
-    TIFFIN_GPU_TRY(copy_one(driver, kernel_stream_.get(), taken.device_list, taken.host_list,
-                            batch_.list_bytes()));
-  }
   TIFFIN_GPU_TRY(run_kernel(driver, taken, blocks));
   TIFFIN_GPU_TRY(
       order(driver, kernel_stream_.get(), engine_stream_.get(), taken.events.first_stage_ended));
@@ -136,41 +126,56 @@ DriverError CopyQueue::run_engines(Driver& driver, const EngineCopies& copies) c
                      copies.sizes.data(), copies.sizes.size());
 }
 
+// The kernel reads its list from the host. Copying a short list would stall the engines for 30 µs.
 DriverError CopyQueue::run_kernel(Driver& driver, const Resources& taken, unsigned blocks) const {
   if (batch_.kernel_copies() == 0) return nullptr;
-  return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(taken.device_list),
+  return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(taken.list),
                        batch_.kernel_copies(), batch_.bytes(), blocks);
 }
 
 Result<CopyQueue::Sequence> CopyQueue::rotate(std::span<const Rotation>& rotations,
                                               const Settings& settings) {
-  constexpr std::size_t kListBytes = Batch::kMaxListBytes;
+  static constexpr std::size_t kListBytes = Batch::kMaxListBytes;
   static_assert(kMaxCosSinBytes + sizeof(Rotation) <= kListBytes);
   const std::scoped_lock lock(mutex_);
-  return submit("rotate keys", 0, kListBytes, [&](Driver& driver, const Resources& taken) {
-    const std::size_t count = pack(rotations, {taken.host_list, kListBytes}, taken.device_list);
+  return submit("rotate keys", kListBytes, kListBytes, [&](Driver& driver, const Resources& taken) {
+    const std::size_t count = pack(rotations, {taken.list, kListBytes}, taken.buffer);
     rotations = rotations.subspan(count);
-    TIFFIN_GPU_TRY(
-        copy_one(driver, engine_stream_.get(), taken.device_list, taken.host_list, kListBytes));
+    void* const target = taken.buffer;
+    const void* const source = taken.list;
+    TIFFIN_GPU_TRY(driver.copy(engine_stream_.get(), &target, &source, &kListBytes, 1));
     TIFFIN_GPU_TRY(
         order(driver, engine_stream_.get(), kernel_stream_.get(), taken.events.first_stage_ended));
     TIFFIN_GPU_TRY(driver.rotate(kernel_stream_.get(),
-                                 reinterpret_cast<const Rotation*>(taken.device_list), count,
+                                 reinterpret_cast<const Rotation*>(taken.buffer), count,
                                  settings.kernel_blocks));
     return driver.record(taken.events.ended.get(), kernel_stream_.get());
   });
 }
 
 Status CopyQueue::wait(Sequence sequence) {
-  if (sequence <= last_known_ended_) return {};
+  if (is_known_to_have_ended(sequence)) return {};
   return context_.run("finish a copy", [&](Driver& driver) { return wait_with(driver, sequence); });
+}
+
+Status CopyQueue::wait_promptly(Sequence sequence) {
+  // A little more than the largest batch takes on PCIe 5.
+  constexpr std::chrono::microseconds kMaxPollTime{400};
+  if (is_known_to_have_ended(sequence)) return {};
+  return context_.run("finish a copy", [&](Driver& driver) {
+    TIFFIN_GPU_TRY(wait_with(driver, sequence - 1));
+    const Time until = Clock::now() + kMaxPollTime;
+    for (bool has_ended = false; !has_ended && Clock::now() < until; yield())
+      TIFFIN_GPU_TRY(driver.query(end_of(sequence), &has_ended));
+    return wait_with(driver, sequence);
+  });
 }
 
 // If another thread has reused the event, this waits for that later batch, which is harmless.
 DriverError CopyQueue::wait_with(Driver& driver, Sequence sequence) {
   Sequence known = last_known_ended_;
   if (sequence <= known) return nullptr;
-  TIFFIN_GPU_TRY(driver.synchronize_event(events_[sequence % kSlots].ended.get()));
+  TIFFIN_GPU_TRY(driver.synchronize_event(end_of(sequence)));
   while (known < sequence && !last_known_ended_.compare_exchange_weak(known, sequence)) {
   }
   return nullptr;

@@ -34,6 +34,9 @@ class CopyQueue {
 
   // Returns when that batch and all before it have ended.
   Status wait(Sequence sequence);
+  // The same, but polls during the last batch. A sleeping thread wakes about 0.1 ms late.
+  Status wait_promptly(Sequence sequence);
+  bool is_known_to_have_ended(Sequence sequence) const { return sequence <= last_known_ended_; }
 
  private:
   // The queue's memory is a ring of slots, and a batch takes as many adjacent ones as it needs. So
@@ -51,8 +54,7 @@ class CopyQueue {
 
   // The memory and events of one batch.
   struct Resources {
-    std::byte* host_list;
-    std::byte* device_list;
+    std::byte* list;  // Pinned.
     std::byte* buffer;
     const Events& events;
   };
@@ -68,10 +70,11 @@ class CopyQueue {
   DriverError run_engines(Driver& driver, const EngineCopies& copies) const;
   DriverError run_kernel(Driver& driver, const Resources& taken, unsigned blocks) const;
   DriverError wait_with(Driver& driver, Sequence sequence);
+  Event end_of(Sequence sequence) const { return events_[sequence % kSlots].ended.get(); }
 
   Context context_;
-  Memory host_lists_;
-  Memory device_memory_;  // The slots' buffers, followed by their lists.
+  Memory lists_;
+  Memory buffers_;
   Handle engine_stream_;
   Handle kernel_stream_;
   std::array<Events, kSlots> events_;  // By sequence, modulo their number.

@@ -37,7 +37,11 @@ class Transfer {
   // the device that any thread has started. The cos/sin caches are read before this returns.
   Status start(std::span<const kernels::Rotation> rotations);
 
-  Status finish() { return queue_.wait(last_); }
+  // An engine waits for its load, so that is polled. Nothing waits as urgently for a save.
+  Status finish() {
+    return direction_ == Direction::kToHost ? queue_.wait(last_) : queue_.wait_promptly(last_);
+  }
+  bool has_finished() const { return queue_.is_known_to_have_ended(last_); }
 
  private:
   Status start_batch(std::span<const kernels::Copy>& copies, const HostMemory& memory);
