@@ -8,11 +8,15 @@ namespace tiffin::store {
 using memory::ExtentId;
 using memory::kNoExtent;
 
+// The most objects that one value evicts for each kind of slack.
+constexpr unsigned kMaxEarlyVictims = 64;
+
 Evictor::Evictor(Catalog& catalog, memory::Allocator& allocator, const Placement& placement,
                  Compactor& compactor)
     : catalog_(catalog),
       allocator_(allocator),
       placement_(placement),
+      compactor_(compactor),
       hole_maker_(allocator, placement, compactor, [this](Evictability up_to, WorkBudget& budget) {
         has_been_full_ = true;
         return evict_one(RemovalReason::kMemoryFull, up_to, budget);
@@ -23,6 +27,7 @@ Space Evictor::make_space(std::uint64_t size, NumaNodeId preferred,
                           const std::function<bool()>& has_entries, WorkBudget& budget) {
   if (!hole_maker_.is_making(size)) {
     if (slack_for_locality() > 0) evict_for_locality(size, preferred, budget);
+    evict_to_avoid_moves(size, budget);
     if (hole_maker_.is_busy()) evict_for_own_size(size, budget);
     const ExtentId hole = placement_.find_hole(size, preferred);
     if (hole != kNoExtent && has_entries()) return {hole};
@@ -64,15 +69,39 @@ std::uint64_t Evictor::slack_for_locality() const {
 // In a full arena, the next victim is as likely to be in any other segment as in the preferred one.
 // So this evicts early, in the policy's order, until the preferred segment has a hole. Holes left
 // in other segments serve later puts that prefer those. The hit ratio is at worst that of a cache
-// that is smaller by slack_for_locality().
+// that is smaller by the slack.
 void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget) {
-  constexpr unsigned kMaxVictims = 64;
   const std::optional<memory::SegmentId> local = placement_.segment_on(preferred);
   const auto has_hole = [&] { return allocator_.find_hole_in(*local, size) != kNoExtent; };
   WorkBudget own;
   if (!local || has_hole() || could_fit(size, own) != Progress::kDone) return;
-  for (unsigned victims = 0; victims < kMaxVictims && !has_hole(); ++victims) {
-    if (hole_maker_.free_bytes() >= size + slack_for_locality()) break;
+  for (unsigned victims = 0; victims < kMaxEarlyVictims && !has_hole(); ++victims) {
+    if (hole_maker_.free_bytes() >= size + slack_for_locality() + slack_for_moves_) break;
+    if (evict_one(RemovalReason::kMemoryFull, Evictability::kNormal, own) != Progress::kDone) break;
+  }
+  if (!hole_maker_.is_busy()) requeue_skipped(own);
+  budget.spend(own.spent());
+}
+
+// With a few sizes that do not divide each other, a nearly full arena moves several bytes for each
+// that it stores. Leaving more of it in holes lets neighbours' holes merge instead. The slack grows
+// with the bytes moved and shrinks with those stored, so it settles where 1/32 as much is
+// moved as stored.
+void Evictor::evict_to_avoid_moves(std::uint64_t size, WorkBudget& budget) {
+  constexpr std::uint64_t kCapacityPerSlack = 8;
+  constexpr std::uint64_t kSlackPerMovedByte = 4;
+  constexpr std::uint64_t kStoredBytesPerSlack = 8;
+  const std::uint64_t moved =
+      compactor_.moved_bytes() - std::exchange(moved_bytes_seen_, compactor_.moved_bytes());
+  slack_for_moves_ = std::min(slack_for_moves_ + (kSlackPerMovedByte * moved),
+                              allocator_.capacity() / kCapacityPerSlack);
+  slack_for_moves_ -= std::min(slack_for_moves_, size / kStoredBytesPerSlack);
+  const auto is_needed = [&] {
+    return hole_maker_.free_bytes() < slack_for_moves_ && allocator_.find_hole(size) == kNoExtent;
+  };
+  if (!is_needed() || !hole_maker_.is_small(size)) return;
+  WorkBudget own;
+  for (unsigned victims = 0; victims < kMaxEarlyVictims && is_needed(); ++victims) {
     if (evict_one(RemovalReason::kMemoryFull, Evictability::kNormal, own) != Progress::kDone) break;
   }
   if (!hole_maker_.is_busy()) requeue_skipped(own);

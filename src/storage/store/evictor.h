@@ -33,6 +33,8 @@ class Evictor {
   // make_space() may evict to get a hole on the preferred NUMA node while less than this is free
   // beyond the value's size. It is 0 with one segment, and until the arena has first been full.
   std::uint64_t slack_for_locality() const;
+  // make_space() evicts instead of moving objects while less than this is free.
+  std::uint64_t slack_for_moves() const { return footprint(slack_for_moves_); }
 
   // Evicts from the namespace until `size` more bytes fit in its quota.
   Progress make_space_in(const Quotas::Account& account, std::uint64_t size, WorkBudget& budget);
@@ -59,6 +61,7 @@ class Evictor {
 
  private:
   void evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
+  void evict_to_avoid_moves(std::uint64_t size, WorkBudget& budget);
   void evict_for_own_size(std::uint64_t size, WorkBudget& budget);
   Progress evict_for_entries(const std::function<bool()>& has_entries, WorkBudget& budget);
   VictimSearch::Step find_victim(Tier tier, VictimSearch& search);
@@ -77,7 +80,10 @@ class Evictor {
   Tiers& tiers_ = catalog_.tiers();
   memory::Allocator& allocator_;
   const Placement& placement_;
+  const Compactor& compactor_;
   HoleMaker hole_maker_;
+  std::uint64_t slack_for_moves_ = 0;
+  std::uint64_t moved_bytes_seen_ = 0;  // The compactor's count when that slack was last updated.
   // Victims that were referenced. They are out of the policy's order until the hole has been made.
   std::deque<Slot> skipped_;
   VictimSearch entry_search_;

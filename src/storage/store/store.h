@@ -65,6 +65,8 @@ class Store {
   const ObjectTable& objects() const { return objects_; }
   std::uint64_t capacity() const { return allocator_.capacity(); }
   std::uint64_t free_bytes() const { return allocator_.free_bytes(); }
+  // The bytes that a fragmented store keeps free, by evicting if necessary.
+  std::uint64_t slack_for_moves() const { return evictor_.slack_for_moves(); }
   const Placement& placement() const { return placement_; }
 
   // Watchers observe each use of an object, and each copy that enters or leaves memory or disk.

@@ -89,6 +89,22 @@ void write_and_check(const std::vector<Client>& clients, std::uint64_t seed) {
   }
 }
 
+TEST(Cluster, AFragmentedNodeSpillsWhatItWouldEvictToAvoidMoves) {
+  TestCluster test_cluster(1, 96 * kMiB);
+  const TestNode& writer = test_cluster.add({.memory_bytes = 4 * kMiB});
+  Random random(1);
+  std::vector<std::string> keys;
+  for (int number = 0; number < 1500; ++number) {
+    put(writer.client, keys.emplace_back(std::to_string(number)),
+        std::string((random.one_in(2) ? 16 : 40) * kKiB, 'v'));
+    get(writer.client, keys[keys.size() - 1 - random.below(std::min(keys.size(), 100UL))]);
+  }
+  EXPECT_GT(writer.stat("compacted_bytes"), 0);
+  // A few are evicted to avoid a slide. The writer alone has room for a tenth.
+  const auto is_stored = [&](const std::string& key) { return must(writer.client.exists(key)); };
+  EXPECT_GT(std::ranges::count_if(keys, is_stored), 1000);
+}
+
 TEST(Cluster, StaysExactWhileNodesSpillJoinAndDrain) {
   TestCluster test_cluster(2, 6 * kMiB);
   const TemporaryFolder folder;

@@ -79,6 +79,13 @@ class SlicedStore : store::Watcher {
     const shm::Domain domain = namespaces.domain(namespaces.find(""), kScope.kind);
     return shm::probe(table, domain, key, table.hash(domain, key), &reader_, found);
   }
+  void read(const std::string& key) {
+    shm::FoundEntry found;
+    ASSERT_TRUE(probe(key, found) == shm::ProbeResult::kDone && found);
+    reader_.report_hit(found.slot, found.hash, {});
+    reader_.release(found.slot);
+    store_.drain_access_log();
+  }
   bool is_exact(const std::string& key, const shm::FoundEntry& found) const {
     return std::memcmp(arena_.mapping.data() + found.offset, contents_of(key, found.size).data(),
                        found.size) == 0;
@@ -182,6 +189,41 @@ TEST(BoundedWork, MixedSizesMoveLittleAndStayExact) {
   EXPECT_GT(store.stat("compacted_bytes"), 0);
   EXPECT_LT(store.stat("compacted_bytes"), store.stat("put_bytes") / 2);
   EXPECT_GT(store.stat("memory_used_bytes"), 12 * kMiB);
+}
+
+// The blocks of two models, scaled down. As with canonical KV, the objects are allocated block by
+// block and evicted head by head.
+TEST(BoundedWork, TwoBlockSizesCostALittleMemoryInsteadOfManyMoves) {
+  constexpr std::uint64_t kCapacity = 4 * kMiB;
+  constexpr unsigned kHeads = 8;
+  constexpr unsigned kObjects = 16 * kHeads;
+  SlicedStore store(kCapacity);
+  ASSERT_TRUE(store.put("pinned", 2048, Pin::kSoft));
+  Random random(4);
+  unsigned count = 0;
+  // Returns the bytes moved for each byte stored.
+  const auto put_prompts = [&](std::uint64_t one_size, std::uint64_t other_size) {
+    const std::uint64_t moved = store.stat("compacted_bytes");
+    const std::uint64_t stored = store.stat("put_bytes");
+    for (int prompt = 0; prompt < 40; ++prompt, count += kObjects) {
+      const std::uint64_t size = random.one_in(2) ? one_size : other_size;
+      for (unsigned i = 0; i < kObjects; ++i)
+        EXPECT_TRUE(store.put(std::to_string(count + i), size));
+      for (unsigned head = 0; head < kHeads; ++head) {
+        for (unsigned i = head; i < kObjects; i += kHeads) store.read(std::to_string(count + i));
+      }
+    }
+    return static_cast<double>(store.stat("compacted_bytes") - moved) /
+           static_cast<double>(store.stat("put_bytes") - stored);
+  };
+  put_prompts(2048, 5120);
+  EXPECT_LT(put_prompts(2048, 5120), 0.1);
+  EXPECT_GT(store.stat("memory_used_bytes"), kCapacity / 8 * 7);
+  EXPECT_NE(store.slot_of("pinned"), kNoSlot);
+
+  // The remaining moves close the gaps once there is only one size.
+  for (int round = 0; round < 10; ++round) put_prompts(2048, 2048);
+  EXPECT_GT(store.stat("memory_used_bytes"), kCapacity / 100 * 98);
 }
 
 TEST(BoundedWork, ReadersWaitForASlideAndTheNodeCompletesIt) {

@@ -86,7 +86,7 @@ def test_a_failure_of_gpu_direct_is_true_in_a_condition(folder):
         store = tiffin.connect(sys.argv[1], gpu_direct=True)
         kv.Cache(store).save(prompt, pages, [[0]])
         store.blocks().demote(prompt.keys())
-        print(kv.Cache(store).load(prompt, pages, [[0]]), store.gpu_direct_failure() or "no failure")
+        print(kv.Cache(store).load(prompt, pages, [[0]]), store.gpu_direct_failure() or "none")
     """
     disk = ("--disk", folder / "disk", "--disk-size", "16MiB")
     with Node(folder / "socket", "--memory", "16MiB", *disk) as node:

@@ -9,8 +9,10 @@ namespace {
 constexpr std::uint64_t kSpillStepBytes = 16 * kMiB;
 constexpr std::size_t kStepObjects = 1024;
 constexpr std::chrono::seconds kSpillStepTimeout{3};
-constexpr std::chrono::seconds kColdSpillBackoff{1};
+constexpr std::chrono::milliseconds kColdSpillBackoff{1000};
 constexpr std::chrono::milliseconds kPinnedSpillBackoff{100};
+// No node refused the chosen values. They were evicted meanwhile, or were in use.
+constexpr std::chrono::milliseconds kUnrefusedSpillBackoff{1};
 
 bool is_enough(const KeyBatches& batches, std::uint64_t bytes) {
   return batches.bytes() >= std::min(bytes, kSpillStepBytes) || batches.count() >= kStepObjects;
@@ -21,7 +23,7 @@ bool is_enough(const KeyBatches& batches, std::uint64_t bytes) {
 // With a disk, demotion frees memory, so puts never wait and the disk spills in the background.
 bool Spiller::should_wait(std::uint64_t size, std::uint64_t upcoming) {
   if (!context_.locked_store.has_disk())
-    return !context_.locked_store.has_free_space(size) &&
+    return !context_.locked_store.has_free_space(size + context_.store().slack_for_moves()) &&
            request_spill(cold_demand_, size, upcoming);
   if (cold_demand_.bytes == 0 && disk_excess() > 0) request_spill(cold_demand_, size, 0);
   return false;
@@ -58,7 +60,7 @@ bool Spiller::spill_coldest() {
   StoreLock lock(context_.locked_store);
   if (cold_demand_.bytes == 0) return false;
   store::Store& store = context_.store();
-  const std::uint64_t goal = cold_demand_.bytes + (store.capacity() / 32);
+  const std::uint64_t goal = cold_demand_.bytes + store.slack_for_moves() + (store.capacity() / 32);
   const std::uint64_t excess =
       store.disk().exists() ? disk_excess() : goal - std::min(goal, store.free_bytes());
   if (excess == 0) {
@@ -139,7 +141,9 @@ bool Spiller::spill(const KeyBatches& batches, bool evict) {
   demand.wait_deadline = Clock::now() + kStallTimeout;
   if (step.objects == 0 || evict) demand.bytes = 0;
   if (step.objects == 0) {
-    demand.backoff_until = Clock::now() + (evict ? kPinnedSpillBackoff : kColdSpillBackoff);
+    const bool was_refused = batches.count() == 0 || !step.failure.ok();
+    const auto cold_backoff = was_refused ? kColdSpillBackoff : kUnrefusedSpillBackoff;
+    demand.backoff_until = Clock::now() + (evict ? kPinnedSpillBackoff : cold_backoff);
     demand.tried_at = started_at;
   }
   context_.locked_store.wakeup().notify();
