@@ -69,7 +69,7 @@ gpu-kit: .venv-kit/build.installed | cluster-tools
 	tar -C tests --exclude __pycache__ -c gpu_kit | tar -C build/gpu-kit -x
 	tar --exclude __pycache__ -c benchmarks | tar -C build/gpu-kit -x
 	mv build/gpu-kit/gpu_kit/run build/gpu-kit
-	cp "$$(command -v etcd)" build/gpu-kit/bin
+	gzip < "$$(command -v etcd)" > build/gpu-kit/etcd.gz
 	@du -sh build/gpu-kit
 
 # A copy of the kit, outside the checkout, on the fake runtime and a GPU host's packages.

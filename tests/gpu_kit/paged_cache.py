@@ -44,6 +44,12 @@ class PagedCache:
     def load(self, store: tiffin.Store, prompt: kv.Prompt) -> None:
         self._require_all(kv.Cache(store).load(prompt, self.pages, self.tables))
 
+    def load_by_layer(self, store: tiffin.Store, prompt: kv.Prompt) -> None:
+        plan, progress = kv.Plan.for_load(prompt, self.tables), kv.LayerProgress()
+        kv.Cache(store).load_plan(plan, self.pages, by_layer=progress)
+        if not progress.is_assured:
+            raise AssertionError("the blocks were not loaded layer by layer")
+
     def clear(self) -> None:
         for layer in self.layers:
             layer.zero_()

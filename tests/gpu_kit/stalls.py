@@ -3,6 +3,7 @@
 import gc
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -32,10 +33,18 @@ def free_gpu_bytes(harness: Harness) -> int:
     return torch.cuda.mem_get_info()[0] if harness.is_real else 0
 
 
+def _kernel_heap_bytes() -> int:
+    """The host kernel's slab memory, where the driver describes each registered page."""
+    fields = Path("/proc/meminfo").read_text().split()
+    return int(fields[fields.index("Slab:") + 1]) << 10
+
+
 def report_registration(
     harness: Harness, name: str, store: tiffin.Store, max_seconds: float
 ) -> None:
     capacity = int(store.stats()["memory_capacity_bytes"])
+    longest_call_ms(harness, lambda: True)  # Loading its kernel takes GPU memory.
+    heap_before = _kernel_heap_bytes()
     free_before, started = free_gpu_bytes(harness), time.perf_counter()
     harness.start_registration(store)
     harness.figure(f"{name}: first call", (time.perf_counter() - started) * 1e3, "ms")
@@ -53,5 +62,7 @@ def report_registration(
     )
     harness.figure(f"{name}: GPU memory taken", tables, "MiB")
     harness.figure(f"{name}: as the client measured it", stats.page_table_bytes / MIB, "MiB")
+    heap = (_kernel_heap_bytes() - heap_before) / MIB
+    harness.figure(f"{name}: host memory taken by the kernel", heap, "MiB")
     harness.figure(f"{name}: longest call of another thread", stall, "ms", at_most=_TARGET_MS)
     harness.check(f"{name}: no part is refused", stats.registration_failure is None)

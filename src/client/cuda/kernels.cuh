@@ -47,13 +47,20 @@ __device__ void copy_words(const kernels::Copy& copy, unsigned lane, unsigned wi
   }
 }
 
+// The alignment halves the loads, each of which crosses PCIe if the list is on the host.
+struct alignas(sizeof(Vector)) AlignedCopy {
+  kernels::Copy copy;
+};
+static_assert(sizeof(AlignedCopy) == sizeof(kernels::Copy));
+
 // Each group of `width` threads takes whole copies.
 __global__ void __launch_bounds__(kBlockThreads)
     gather(const kernels::Copy* copies, std::size_t count, unsigned width) {
   const unsigned thread = (blockIdx.x * blockDim.x) + threadIdx.x;
   const unsigned lane = thread % width;
   for (std::size_t i = thread / width; i < count; i += gridDim.x * blockDim.x / width) {
-    const kernels::Copy copy = copies[i];
+    const AlignedCopy entry = reinterpret_cast<const AlignedCopy*>(copies)[i];
+    const kernels::Copy& copy = entry.copy;
     const std::uintptr_t strides =
         copy.runs == 1 ? 0 : static_cast<std::uintptr_t>(copy.target_stride | copy.source_stride);
     const std::uintptr_t bits = reinterpret_cast<std::uintptr_t>(copy.target) |

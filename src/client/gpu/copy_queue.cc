@@ -48,8 +48,8 @@ std::size_t pack(std::span<const Rotation> rotations, std::span<std::byte> list,
 
 Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
   std::unique_ptr<CopyQueue> queue(new CopyQueue(context));
-  TIFFIN_LET(lists, context.allocate_pinned(kSlots * kSlotListBytes));
-  TIFFIN_LET(buffers, context.allocate(kMaxBytesInFlight));
+  TIFFIN_LET(host_lists, context.allocate_pinned(kSlots * kSlotListBytes));
+  TIFFIN_LET(device_memory, context.allocate(kSlots * (kSlotBytes + kSlotListBytes)));
   TIFFIN_LET(engine_stream, context.create_stream());
   TIFFIN_LET(kernel_stream, context.create_stream());
   for (Events& events : queue->events_) {
@@ -57,8 +57,8 @@ Result<std::unique_ptr<CopyQueue>> CopyQueue::create(const Context& context) {
     TIFFIN_LET(ended, context.create_event());
     events = {first_stage_ended, ended};
   }
-  queue->lists_ = lists;
-  queue->buffers_ = buffers;
+  queue->host_lists_ = host_lists;
+  queue->device_memory_ = device_memory;
   queue->engine_stream_ = engine_stream;
   queue->kernel_stream_ = kernel_stream;
   return queue;
@@ -72,9 +72,11 @@ Result<CopyQueue::Sequence> CopyQueue::submit(std::string_view action, std::uint
   const std::size_t first = next_slot_ + count <= kSlots ? next_slot_ : 0;
   const std::span last_uses = std::span(last_use_of_slot_).subspan(first, count);
   const Sequence sequence = last_ + 1;
-  const Resources taken{.list = lists_.get() + (first * kSlotListBytes),
-                        .buffer = buffers_.get() + (first * kSlotBytes),
-                        .events = events_[sequence % kSlots]};
+  const Resources taken{
+      .host_list = host_lists_.get() + (first * kSlotListBytes),
+      .device_list = device_memory_.get() + kMaxBytesInFlight + (first * kSlotListBytes),
+      .buffer = device_memory_.get() + (first * kSlotBytes),
+      .events = events_[sequence % kSlots]};
   TIFFIN_TRY(context_.run(action, [&](Driver& driver) {
     DriverError failed = wait_with(driver, std::ranges::max(last_uses));
     if (failed == nullptr) failed = enqueue(driver, taken);
@@ -97,7 +99,7 @@ Result<CopyQueue::Sequence> CopyQueue::copy(std::span<const Copy>& copies, Direc
                               ? std::min(settings.kernel_blocks, kMaxBlocksForHost)
                               : settings.kernel_blocks;
   const auto enqueue = [&](Driver& driver, const Resources& taken) {
-    batch_.write(host, reinterpret_cast<Copy*>(taken.list), taken.buffer);
+    batch_.write(host, reinterpret_cast<Copy*>(taken.host_list), taken.buffer);
     return direction == Direction::kToHost ? enqueue_to_host(driver, taken, blocks)
                                            : enqueue_to_device(driver, taken, blocks);
   };
@@ -106,15 +108,25 @@ Result<CopyQueue::Sequence> CopyQueue::copy(std::span<const Copy>& copies, Direc
 
 // Every batch passes through both streams in the same order, which makes batches end in order.
 DriverError CopyQueue::enqueue_to_device(Driver& driver, const Resources& taken, unsigned blocks) {
+  // On an H100, a copy to the device of less than this stalls the engines for about 30 µs.
+  constexpr std::size_t kMinListBytes = 48 * kKiB;
+  static_assert(kMinListBytes <= kSlotListBytes);
+  if (batch_.kernel_copies() > 0) {
+    batch_.engine_copies().add(taken.device_list, taken.host_list,
+                               std::max(batch_.list_bytes(), kMinListBytes));
+  }
   TIFFIN_GPU_TRY(run_engines(driver, batch_.engine_copies()));
   TIFFIN_GPU_TRY(
       order(driver, engine_stream_.get(), kernel_stream_.get(), taken.events.first_stage_ended));
-  TIFFIN_GPU_TRY(run_kernel(driver, taken, blocks));
+  TIFFIN_GPU_TRY(run_kernel(driver, taken.device_list, blocks));
   return driver.record(taken.events.ended.get(), kernel_stream_.get());
 }
 
+// The kernel reads its list from the host, in the direction of PCIe that a save leaves idle. A copy
+// of the list would separate the queued kernels, and each would wait for a gap in the engine's
+// work.
 DriverError CopyQueue::enqueue_to_host(Driver& driver, const Resources& taken, unsigned blocks) {
-  TIFFIN_GPU_TRY(run_kernel(driver, taken, blocks));
+  TIFFIN_GPU_TRY(run_kernel(driver, taken.host_list, blocks));
   TIFFIN_GPU_TRY(
       order(driver, kernel_stream_.get(), engine_stream_.get(), taken.events.first_stage_ended));
   TIFFIN_GPU_TRY(run_engines(driver, batch_.engine_copies()));
@@ -126,10 +138,9 @@ DriverError CopyQueue::run_engines(Driver& driver, const EngineCopies& copies) c
                      copies.sizes.data(), copies.sizes.size());
 }
 
-// The kernel reads its list from the host. Copying a short list would stall the engines for 30 µs.
-DriverError CopyQueue::run_kernel(Driver& driver, const Resources& taken, unsigned blocks) const {
+DriverError CopyQueue::run_kernel(Driver& driver, const std::byte* list, unsigned blocks) const {
   if (batch_.kernel_copies() == 0) return nullptr;
-  return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(taken.list),
+  return driver.gather(kernel_stream_.get(), reinterpret_cast<const Copy*>(list),
                        batch_.kernel_copies(), batch_.bytes(), blocks);
 }
 
@@ -138,16 +149,16 @@ Result<CopyQueue::Sequence> CopyQueue::rotate(std::span<const Rotation>& rotatio
   static constexpr std::size_t kListBytes = Batch::kMaxListBytes;
   static_assert(kMaxCosSinBytes + sizeof(Rotation) <= kListBytes);
   const std::scoped_lock lock(mutex_);
-  return submit("rotate keys", kListBytes, kListBytes, [&](Driver& driver, const Resources& taken) {
-    const std::size_t count = pack(rotations, {taken.list, kListBytes}, taken.buffer);
+  return submit("rotate keys", 0, kListBytes, [&](Driver& driver, const Resources& taken) {
+    const std::size_t count = pack(rotations, {taken.host_list, kListBytes}, taken.device_list);
     rotations = rotations.subspan(count);
-    void* const target = taken.buffer;
-    const void* const source = taken.list;
+    void* const target = taken.device_list;
+    const void* const source = taken.host_list;
     TIFFIN_GPU_TRY(driver.copy(engine_stream_.get(), &target, &source, &kListBytes, 1));
     TIFFIN_GPU_TRY(
         order(driver, engine_stream_.get(), kernel_stream_.get(), taken.events.first_stage_ended));
     TIFFIN_GPU_TRY(driver.rotate(kernel_stream_.get(),
-                                 reinterpret_cast<const Rotation*>(taken.buffer), count,
+                                 reinterpret_cast<const Rotation*>(taken.device_list), count,
                                  settings.kernel_blocks));
     return driver.record(taken.events.ended.get(), kernel_stream_.get());
   });

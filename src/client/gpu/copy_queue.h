@@ -54,7 +54,8 @@ class CopyQueue {
 
   // The memory and events of one batch.
   struct Resources {
-    std::byte* list;  // Pinned.
+    std::byte* host_list;
+    std::byte* device_list;
     std::byte* buffer;
     const Events& events;
   };
@@ -68,13 +69,13 @@ class CopyQueue {
   DriverError enqueue_to_device(Driver& driver, const Resources& taken, unsigned blocks);
   DriverError enqueue_to_host(Driver& driver, const Resources& taken, unsigned blocks);
   DriverError run_engines(Driver& driver, const EngineCopies& copies) const;
-  DriverError run_kernel(Driver& driver, const Resources& taken, unsigned blocks) const;
+  DriverError run_kernel(Driver& driver, const std::byte* list, unsigned blocks) const;
   DriverError wait_with(Driver& driver, Sequence sequence);
   Event end_of(Sequence sequence) const { return events_[sequence % kSlots].ended.get(); }
 
   Context context_;
-  Memory lists_;
-  Memory buffers_;
+  Memory host_lists_;
+  Memory device_memory_;  // The slots' buffers, followed by their lists.
   Handle engine_stream_;
   Handle kernel_stream_;
   std::array<Events, kSlots> events_;  // By sequence, modulo their number.

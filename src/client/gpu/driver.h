@@ -72,7 +72,7 @@ class Driver {
   virtual DriverError copy(Stream stream, void* const* targets, const void* const* sources,
                            const std::size_t* sizes, std::size_t count) = 0;
   // These run kernels of at most `blocks` thread blocks. The lists, and all memory that they point
-  // at, must be accessible to the GPU.
+  // at, must be accessible to the GPU. A list of copies must be aligned to 16 bytes.
   virtual DriverError gather(Stream stream, const kernels::Copy* copies, std::size_t count,
                              std::size_t total_bytes, unsigned blocks) = 0;
   virtual DriverError rotate(Stream stream, const kernels::Rotation* rotations, std::size_t count,

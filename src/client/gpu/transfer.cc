@@ -116,7 +116,9 @@ Status Transfer::stage(std::span<const Copy> copies, HostAccess& host, unsigned 
   std::uint64_t bytes = 0;
   for (const Copy& copy : copies) bytes += bytes_of(copy);
   host.staged_arena_bytes += bytes;
-  const unsigned helpers = kernels::helpers_for(threads, bytes);
+  // Each thread needs a second buffer while the GPU has its first.
+  constexpr unsigned kMaxThreads = StagingRing::kBuffers / 2;
+  const unsigned helpers = std::min(kernels::helpers_for(threads, bytes), kMaxThreads - 1);
   const std::uint64_t part_bytes =
       std::min(divide_up(bytes, helpers + 1), StagingRing::kBufferBytes);
 

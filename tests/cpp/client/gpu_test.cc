@@ -54,7 +54,7 @@ TEST_F(GpuPath, ARequestTakesOneLaunchAndOneCopyOfItsBytesEachWay) {
   EXPECT_EQ(must(kv::load(test_node.client, prompt, target.pages, all)), 32);
   EXPECT_EQ(target.memory, source.memory);
   EXPECT_EQ(fake.launches, 2);
-  EXPECT_EQ(fake.engine_copies, 2);
+  EXPECT_EQ(fake.engine_copies, 3);  // The third is the list for the load's kernel.
   EXPECT_LE(fake.most_blocks, gpu::Settings().kernel_blocks);
   must(target.pages.copy(0, 1, 7));
   EXPECT_EQ(target.memory.substr(7 * GpuCache::kRunBytes, 4096), source.memory.substr(4096, 4096));

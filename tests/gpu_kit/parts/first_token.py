@@ -18,6 +18,7 @@ import transformers
 
 import tiffin
 from benchmarks.micro.model import measure_check
+from gpu_kit.drive import direct_read_speed
 from gpu_kit.harness import Harness
 from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
 from gpu_kit.paged_cache import MIB
@@ -298,8 +299,10 @@ def _measure_disk(
     harness: Harness, workload: _Workload, cached: CachedModel, store: tiffin.Store, on_gpu: _Answer
 ) -> None:
     store.flush()
-    harness.info("the disk's I/O", str(store.stats()["disk_io"]))
+    disk_io = str(store.stats()["disk_io"])
+    harness.info("the disk's I/O", disk_io)
     blocks, answers, all_were_read = store.blocks(), [], True
+    read_before = int(store.stats()["disk_read_bytes"])
     keys, stop_at = blocks.keys(), time.monotonic() + _DISK_SECONDS
     while len(answers) < _SLOW_ROUNDS and time.monotonic() < stop_at:
         blocks.demote(keys)
@@ -308,8 +311,13 @@ def _measure_disk(
         all_were_read &= store.stats()["promotions"] - before >= len(keys) > 0
     seconds = _report_time(harness, "from disk", answers)
     harness.figure("the KV's bytes over that time", workload.kv_bytes / seconds / 1e9, "GB/s")
+    read_bytes = (int(store.stats()["disk_read_bytes"]) - read_before) / len(answers)
+    harness.figure("the drive's bytes over that time", read_bytes / seconds / 1e9, "GB/s")
     harness.check("every block was read from disk each time", all_were_read)
     _check_loads(harness, workload, "disk", answers, on_gpu)
+    if "O_DIRECT" in disk_io:
+        speed = direct_read_speed(harness.folder, max(workload.kv_bytes // 2, 16 * MIB))
+        harness.figure("a plain read of that drive", speed / 1e9, "GB/s")
 
 
 @contextlib.contextmanager

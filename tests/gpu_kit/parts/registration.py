@@ -22,7 +22,8 @@ def _measure(harness: Harness, size: int, kind: str = "") -> None:
         report_registration(harness, name, store, max_seconds=10)
         harness.check(f"{name}: pages come back unchanged", round_trips(harness, store, 16 * MIB))
         store.close()
-        until = time.monotonic() + (1 if harness.is_real else 0.05)
+        # Unregistering takes about as long as registering, and would distort the next figures.
+        until = time.monotonic() + (1 + size / (10 * GIB) if harness.is_real else 0.05)
         stall = longest_call_ms(harness, lambda: time.monotonic() > until)
         harness.figure(f"{name}: longest call while it is unregistered", stall, "ms")
 

@@ -124,6 +124,36 @@ def _report_canonical(bench: _Bench, store: tiffin.Store) -> None:
         _report_ratios(bench.harness, f"canonical, TP{ranks}, {order}", speeds, _TARGET_RATIO)
 
 
+def _report_by_layer(bench: _Bench, store: tiffin.Store) -> None:
+    harness = bench.harness
+    for kib in (8, 64):
+        source, target = bench.caches(kib * KIB)
+        prompt = source.new_prompt()
+        source.save(store, prompt)
+        seconds = harness.seconds(partial(target.load_by_layer, store, prompt), 7)
+        name = f"load layer by layer, {kib} KiB pages"
+        harness.figure(name, bench.bytes / seconds / 1e9, "GB/s")
+        harness.check(f"{name}: they are unchanged", target.equals(source))
+
+
+def _report_two_models(bench: _Bench) -> None:
+    """Save blocks of 640 and 256 KiB in turns, which leaves gaps in a full cache."""
+    harness, size, prompts = bench.harness, bench.bytes // 8, 128
+    caches = (CanonicalCache(harness, size, 8 if harness.is_real else 1, "NHD"), PagedCache(harness, size, 8 * KIB))
+    with harness.node(prompts // 2 * size) as node, harness.connect(node.address) as store:
+        for _ in range(2):  # The first pass fills and fragments the cache.
+            before, seconds = store.stats(), 0.0
+            for cache in caches * (prompts // 2):
+                seconds += harness.seconds(partial(cache.save, store, cache.new_prompt()))
+        after = store.stats()
+    stored, moved = (int(after[key]) - int(before[key]) for key in ("put_bytes", "compacted_bytes"))
+    used = int(after["memory_used_bytes"]) / int(after["memory_capacity_bytes"])
+    name = f"saves of {size // MIB} MiB by two models"
+    harness.figure(name, stored / seconds / 1e9, "GB/s")
+    harness.figure(f"{name}: the node moves", 100 * moved / stored, "% of their bytes")
+    harness.figure(f"{name}: memory in use", 100 * used, "%")
+
+
 def _report_defaults(bench: _Bench, store: tiffin.Store) -> None:
     harness = bench.harness
     for kib in (4, 8, 16, 32, 64, 256):
@@ -152,12 +182,15 @@ def _report_setting(bench: _Bench, address: str, kib: int, **settings: object) -
 
 def run(harness: Harness) -> None:
     bench = _Bench(harness)
+    # Each node gets blocks whose sizes divide each other, as it would from one model.
+    for reports in ([_report_defaults, _report_by_layer], [_report_canonical]):
+        with harness.node(3 * bench.bytes) as node, harness.connect(node.address) as store:
+            for report in reports:
+                report(bench, store)
+    _report_two_models(bench)
     with harness.node(3 * bench.bytes) as node:
-        with harness.connect(node.address) as store:
-            _report_defaults(bench, store)
-            _report_canonical(bench, store)
         for method in ("engines", "buffered", "kernel"):
-            for kib in (8, 64, 256):
+            for kib in (8, 32, 64):
                 _report_setting(bench, node.address, kib, copy=method)
-        for blocks in (4, 16, 64):
+        for blocks in (8, 128):
             _report_setting(bench, node.address, 8, kernel_blocks=blocks)
