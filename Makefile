@@ -50,13 +50,14 @@ test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .conda-s3/b
 	$(VLLM_BIN)/python -m pytest tests/vllm
 	TIFFIN_TEST_VLLM=.venv-vllm/previous $(VLLM_BIN)/python -m pytest tests/vllm -m every_version
 
-# All that needs a GPU, and fails without one.
+# All that needs a GPU, and fails without one. On a GPU, vLLM's LoRA does not take the tests' float32.
 test-gpu: export TIFFIN_TEST_GPU = 1
 test-gpu: .venv/drop-in.installed .venv/dev.installed .venv-vllm/tiffin.installed fake-cuda
 	$(BIN)/python -m pytest tests/python/client/test_gpu.py
 	$(BIN)/python -m pytest tests/python/mooncake_store/test_mooncake.py -k gpu
 	$(BIN)/python -m benchmarks gpu
-	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py tests/vllm/test_deployment.py
+	$(VLLM_BIN)/python -m pytest tests/vllm/test_engine.py tests/vllm/test_deployment.py \
+		-k 'not adapters'
 	$(VLLM_BIN)/python -m benchmarks vllm
 
 # A folder that runs on a GPU host with no network: docs/gpu-kit.md.

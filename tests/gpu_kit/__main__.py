@@ -31,6 +31,9 @@ TIME_LIMITS = {
     "large_arena": 55,
     "cores": 120,
 }
+# These run only when they are named.
+OPTIONAL_TIME_LIMITS = {"vllm_engines": 420}
+_ALL_PARTS = TIME_LIMITS | OPTIONAL_TIME_LIMITS
 # The last part gets only what the others have left of this, so that a run ends within 8 minutes.
 TOTAL_SECONDS = 475
 _PYTHON_PATH = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
@@ -53,6 +56,8 @@ def _wait(process: subprocess.Popen[bytes], limit: float) -> str | None:
 
 
 def time_limit(name: str, scale: float, used_seconds: float) -> float:
+    if name in OPTIONAL_TIME_LIMITS:
+        return OPTIONAL_TIME_LIMITS[name] * scale
     return max(0, min(TIME_LIMITS[name] * scale, TOTAL_SECONDS * scale - used_seconds))
 
 
@@ -81,7 +86,7 @@ def _run_part(name: str, arguments: argparse.Namespace, limit: float) -> PartRes
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"only these, of: {', '.join(TIME_LIMITS)}")
+    add("parts", nargs="*", metavar="PART", help=f"only these, of: {', '.join(_ALL_PARTS)}")
     add("--json", type=Path, default=Path("gpu-kit.json"), help="where to write the results")
     add("--scratch", type=Path, help="a folder on the drive to measure, with 12 GiB free")
     add("--time-scale", type=float, default=1.0, help="multiplies every time limit")
@@ -94,8 +99,8 @@ def _parse_arguments() -> argparse.Namespace:
     arguments.program = str(Path(arguments.program).absolute())
     arguments.fake_cuda = arguments.fake_cuda and str(Path(arguments.fake_cuda).absolute())
     arguments.scratch = arguments.scratch and arguments.scratch.absolute()
-    if unknown := [name for name in arguments.parts if name not in TIME_LIMITS]:
-        parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(TIME_LIMITS)}")
+    if unknown := [name for name in arguments.parts if name not in _ALL_PARTS]:
+        parser.error(f"there is no part '{unknown[0]}'; choose from {', '.join(_ALL_PARTS)}")
     if arguments.scratch is not None and not arguments.scratch.is_dir():
         parser.error(f"'{arguments.scratch}' is not a folder; create it, or give another --scratch")
     try:

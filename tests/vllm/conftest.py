@@ -23,6 +23,9 @@ if other := os.environ.get("TIFFIN_TEST_VLLM"):
 if os.environ.get("TIFFIN_TEST_GPU") != "1":
     os.environ |= dict(line.split("=") for line in (SHIM / "environment").read_text().split())
     _paths.append(SHIM)
+else:
+    # Triton's attention would round float32 to 10 bits, which changes some greedy tokens.
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, _paths))
 sys.path[:0] = map(str, _paths)
 

@@ -14,13 +14,20 @@ from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 
 import tiffin
 from benchmarks.micro.model import measure_check
 from gpu_kit.drive import direct_read_speed
 from gpu_kit.harness import Harness
-from gpu_kit.models import GREEDY, cache_of, logged_warnings, relative_error
+from gpu_kit.models import (
+    GREEDY,
+    LLAMA_8B,
+    TINY_LLAMA,
+    cache_of,
+    logged_warnings,
+    random_llama,
+    relative_error,
+)
 from gpu_kit.paged_cache import MIB
 from tiffin import kv
 from tiffin.bench.first_token import timed_generate
@@ -29,30 +36,6 @@ from tiffin.hf._layers import resumed, token_parts
 from tiffin.hf._probe import cache_argument, empty_cache
 from tiffin.hf._versions import Versions
 
-_LLAMA_8B = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-_TINY_SHAPE = {
-    "vocab_size": 1000,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-_LLAMA_3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500_000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
 _TARGET_RATIO = 1.15
 # The norm of the logits' difference, over their norm. A prefill and a single token run in
 # different kernels, which round differently in bfloat16.
@@ -72,38 +55,11 @@ class _Answer:
     reuse: Reuse | None = None
 
 
-def _random_llama(shape: dict[str, int], device: str) -> Any:
-    """Return a Llama with random weights whose logits are sensitive to the KV.
-
-    With Transformers' default weights, attention is so even that the logits barely depend on the
-    KV. Here attention scores have a standard deviation of 3, so each head selects a few tokens. The
-    embeddings are as large as all layers' outputs together, so that rounding errors stay small.
-    """
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        **shape,
-        rope_parameters=dict(_LLAMA_3_ROPE),
-        max_position_embeddings=131_072,
-        rms_norm_eps=1e-5,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    with torch.no_grad():
-        for name, module in model.named_modules():
-            if isinstance(module, torch.nn.Linear):
-                gain = 3 if name.endswith("q_proj") else 1
-                module.weight.normal_(std=gain * module.in_features**-0.5)
-        model.get_input_embeddings().weight.normal_(std=(config.num_hidden_layers / 2) ** 0.5)
-    return model.eval()
-
-
 class _Workload:
     """Holds one model and one prompt, and answers the prompt in each of the measured ways."""
 
     def __init__(self, harness: Harness) -> None:
-        self.model = _random_llama(_LLAMA_8B if harness.is_real else _TINY_SHAPE, harness.device)
+        self.model = random_llama(LLAMA_8B if harness.is_real else TINY_LLAMA, harness.device)
         self.tokens = 32_768 if harness.is_real else 512
         self.prompt = torch.randint(self.model.config.vocab_size, (1, self.tokens)).to(
             harness.device

@@ -139,7 +139,10 @@ def _report_by_layer(bench: _Bench, store: tiffin.Store) -> None:
 def _report_two_models(bench: _Bench) -> None:
     """Save blocks of 640 and 256 KiB in turns, which leaves gaps in a full cache."""
     harness, size, prompts = bench.harness, bench.bytes // 8, 128
-    caches = (CanonicalCache(harness, size, 8 if harness.is_real else 1, "NHD"), PagedCache(harness, size, 8 * KIB))
+    caches = (
+        CanonicalCache(harness, size, 8 if harness.is_real else 1, "NHD"),
+        PagedCache(harness, size, 8 * KIB),
+    )
     with harness.node(prompts // 2 * size) as node, harness.connect(node.address) as store:
         for _ in range(2):  # The first pass fills and fragments the cache.
             before, seconds = store.stats(), 0.0

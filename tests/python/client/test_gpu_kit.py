@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from gpu_kit.__main__ import TIME_LIMITS, TOTAL_SECONDS, time_limit
+from gpu_kit.__main__ import OPTIONAL_TIME_LIMITS, TIME_LIMITS, TOTAL_SECONDS, time_limit
 from gpu_kit.report import PartResult, table
 from gpus import FAKE_MODULE
 from processes import ROOT
@@ -24,7 +24,9 @@ def test_every_part_passes(folder):
     done, parts = run_kit(folder, "--fake-cuda", FAKE_MODULE, "--time-scale", "8")
     assert done.returncode == 0, done.stdout
     assert list(parts) == list(TIME_LIMITS)
-    assert set(parts) == {path.stem for path in (ROOT / "tests/gpu_kit/parts").glob("[a-z]*.py")}
+    assert {*parts, *OPTIONAL_TIME_LIMITS} == {
+        path.stem for path in (ROOT / "tests/gpu_kit/parts").glob("[a-z]*.py")
+    }
     # The part for the cores has eight figures, of which seven are ratios with a target.
     figures = [row for row in parts["cores"]["rows"] if "value" in row]
     assert [bool(row["at_least"] or row["at_most"]) for row in figures] == [True] * 7 + [False]
