@@ -13,13 +13,13 @@ using wire::Outcome;
 
 static_assert(kMaxAtomicKeys <= wire::kMaxListItems);
 
-Status check_atomic_put(const Call& call, std::span<const wire::Reserve::Item> items) {
-  if (items.size() > kMaxAtomicKeys) {
-    return invalid("an atomic put has {} keys and the limit is {}; split it", items.size(),
+Status check_atomic_put(const Call& call, const PutBatch& batch) {
+  if (batch.size() > kMaxAtomicKeys) {
+    return invalid("an atomic put has {} keys and the limit is {}; split it", batch.size(),
                    kMaxAtomicKeys);
   }
   std::uint64_t total = 0;
-  for (const wire::Reserve::Item& item : items) total += footprint(item.size);
+  for (std::size_t i = 0; i < batch.size(); ++i) total += footprint(batch.item(i).size);
   if (total > call.session().capacity()) {
     return invalid(
         "an atomic put needs {} bytes and the whole store has {}; split it, or give the "
@@ -32,11 +32,11 @@ Status check_atomic_put(const Call& call, std::span<const wire::Reserve::Item> i
 }  // namespace
 
 Batch<bool> BatchWriter::run() {
-  if (request_.atomic) TIFFIN_TRY(check_atomic_put(call_, batch_.items));
+  if (request_.atomic) TIFFIN_TRY(check_atomic_put(call_, batch_));
   std::vector<std::size_t> valid;
-  valid.reserve(batch_.items.size());
-  for (std::size_t i = 0; i < batch_.items.size(); ++i) {
-    const Status checked = check_item(call_, batch_.items[i]);
+  valid.reserve(batch_.size());
+  for (std::size_t i = 0; i < batch_.size(); ++i) {
+    const Status checked = check_item(call_, batch_.item(i));
     if (checked.ok()) {
       valid.push_back(i);
     } else if (request_.atomic) {
@@ -63,7 +63,7 @@ Status BatchWriter::store_next_window(std::vector<std::size_t>& left) {
     return {};
   }
   request_.items.clear();
-  for (const std::size_t i : left) request_.items.push_back(batch_.items[i]);
+  for (const std::size_t i : left) request_.items.push_back(batch_.item(i));
   CancelGuard cancel_guard(call_.session());
   const Time requested_at = Clock::now();
   TIFFIN_LET(reply, reserve_space(call_, cancel_guard, request_));
@@ -104,33 +104,25 @@ Status BatchWriter::store_next_window(std::vector<std::size_t>& left) {
 
 Status BatchWriter::fill_locally(std::span<const Grant> grants) {
   kernels::CopyPlan plan;
-  std::vector<Source> regions;
+  std::vector<Source> scratch;
   for (const auto& [item, offset] : grants) {
-    regions.clear();
-    batch_.append_regions(item, regions);
-    plan.gather(call_.session().writable_bytes(offset, batch_.items[item].size).data(), regions);
+    plan.gather(call_.session().writable_bytes(offset, batch_.item(item).size).data(),
+                batch_.regions(item, scratch));
   }
   return copy(call_, plan, Direction::kToHost);
 }
 
 Status BatchWriter::fill_remotely(std::uint64_t reservation, std::span<const Grant> grants) {
-  std::vector<Source> regions;
-  std::vector<std::size_t> ends;
-  for (const Grant& grant : grants) {
-    batch_.append_regions(grant.item, regions);
-    ends.push_back(regions.size());
-  }
+  std::vector<std::vector<Source>> scratch(grants.size());
   std::vector<std::span<const Source>> values;
-  for (std::size_t first = 0; const std::size_t end : ends) {
-    values.push_back(std::span(regions).subspan(first, end - first));
-    first = end;
-  }
+  for (std::size_t i = 0; i < grants.size(); ++i)
+    values.push_back(batch_.regions(grants[i].item, scratch[i]));
   return write_remotely(call_, reservation, values);
 }
 
 void BatchWriter::fail_as_full(const std::vector<std::size_t>& indices) {
   for (const std::size_t i : indices)
-    results_[i] = no_space_error(batch_.items[i].key, batch_.items[i].size);
+    results_[i] = no_space_error(batch_.item(i).key, batch_.item(i).size);
   call_.record_partial_failure(Code::kStoreFull);
   out_of_time_ = request_.wait;
   request_.reject_children = true;

@@ -13,7 +13,7 @@ class BatchWriter {
  public:
   // `request` must have no items. `batch` must outlive the writer.
   BatchWriter(Call& call, wire::Reserve request, const PutBatch& batch)
-      : call_(call), request_(std::move(request)), batch_(batch), results_(batch.items.size()) {}
+      : call_(call), request_(std::move(request)), batch_(batch), results_(batch.size()) {}
 
   // Returns one result for each item. Call it once.
   Batch<bool> run();

@@ -31,7 +31,7 @@ PipelinedPut::PipelinedPut(Call& call, const wire::Reserve& request, const PutBa
 
 Status PipelinedPut::run(std::vector<std::size_t>& indices) {
   indices_ = unrequested_ = indices;
-  for (const std::size_t i : indices) bytes_ += batch_.items[i].size;
+  for (const std::size_t i : indices) bytes_ += batch_.item(i).size;
   if (!is_suitable()) return {};
   // The first request goes out alone, so that its reply does not wait for the next ones.
   Status status = request_windows(1);
@@ -59,7 +59,7 @@ std::size_t PipelinedPut::next_window_size() const {
   const std::uint64_t max_bytes = max_window_bytes();
   std::size_t count = 0;
   for (std::uint64_t bytes = 0; count < std::min(left, max_keys); ++count) {
-    bytes += batch_.items[unrequested_[count]].size;
+    bytes += batch_.item(unrequested_[count]).size;
     if (bytes > max_bytes && count > 0) break;
   }
   return count;
@@ -90,8 +90,8 @@ bool PipelinedPut::is_suitable() const {
   if (!session_.is_clustered() || call_.scope().kind == KeyKind::kBlock) return true;
   // A cluster runs commits concurrently, which could reorder two writes of one key.
   std::unordered_set<std::string_view> keys(indices_.size());
-  return std::ranges::all_of(
-      indices_, [&](std::size_t i) { return keys.insert(batch_.items[i].key).second; });
+  return std::ranges::all_of(indices_,
+                             [&](std::size_t i) { return keys.insert(batch_.item(i).key).second; });
 }
 
 // Until the end, the caller never waits for a helper, which may have lost its core to the node.
@@ -147,7 +147,7 @@ Status PipelinedPut::request_windows(std::size_t count) {
     unrequested_ = unrequested_.subspan(window.indices.size());
     request_.items.clear();
     for (const std::size_t i : window.indices)
-      requested_bytes_ += request_.items.emplace_back(batch_.items[i]).size;
+      requested_bytes_ += request_.items.emplace_back(batch_.item(i)).size;
     TIFFIN_TRY(
         session_.channel().queue_request(window.reserve, window.cancel_guard.id(), request_));
   }
@@ -168,14 +168,13 @@ Status PipelinedPut::plan_copies(Window& window, kernels::CopyPlan& plan) {
 
   window.granted.reserve(window.indices.size());
   plan.reserve(window.indices.size());
-  std::vector<Source> regions;
+  std::vector<Source> scratch;
   for (std::size_t position = 0; position < window.indices.size(); ++position) {
     const wire::ReserveReply::Item& grant = reply->items[position];
     const std::size_t i = window.indices[position];
     if (grant.outcome == wire::Outcome::kYes) {
-      regions.clear();
-      batch_.append_regions(i, regions);
-      plan.gather(session_.writable_bytes(grant.offset, batch_.items[i].size).data(), regions);
+      plan.gather(session_.writable_bytes(grant.offset, batch_.item(i).size).data(),
+                  batch_.regions(i, scratch));
       window.granted.push_back(i);
     } else if (grant.outcome != wire::Outcome::kNo) {
       left_.push_back(i);

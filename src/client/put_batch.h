@@ -1,7 +1,7 @@
 // PutBatch describes the values of one put to BatchWriter and PipelinedPut.
 #pragma once
 
-#include <functional>
+#include <span>
 #include <vector>
 
 #include "protocol/wire/messages.h"
@@ -9,11 +9,14 @@
 
 namespace tiffin::client {
 
-struct PutBatch {
-  std::vector<wire::Reserve::Item> items;
-  // Appends the regions of an item's value. It is called just before that value is copied, so that
-  // a long save of KV does not begin by listing all of its pages.
-  std::function<void(std::size_t item, std::vector<Source>& regions)> append_regions;
+class PutBatch {
+ public:
+  virtual ~PutBatch() = default;
+  virtual std::size_t size() const = 0;
+  virtual wire::Reserve::Item item(std::size_t i) const = 0;
+  // Returns the regions of a value, which it may build in `scratch`. It is called just before that
+  // value is copied, so that a long save of KV does not begin by listing all of its pages.
+  virtual std::span<const Source> regions(std::size_t i, std::vector<Source>& scratch) const = 0;
 };
 
 }  // namespace tiffin::client

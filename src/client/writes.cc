@@ -10,6 +10,22 @@ namespace tiffin {
 namespace client {
 namespace {
 
+class ItemBatch final : public PutBatch {
+ public:
+  explicit ItemBatch(std::span<const PutItem> items) : items_(items) {}
+
+  std::size_t size() const override { return items_.size(); }
+  wire::Reserve::Item item(std::size_t i) const override {
+    return {items_[i].key, items_[i].parent, size_of(items_[i].value)};
+  }
+  std::span<const Source> regions(std::size_t i, std::vector<Source>& /*scratch*/) const override {
+    return items_[i].value;
+  }
+
+ private:
+  std::span<const PutItem> items_;
+};
+
 Result<std::optional<Reservation>> reserve(const Call& call, std::string_view key,
                                            std::uint64_t size, const PutOptions& options) {
   TIFFIN_LET(request, empty_request(call, options));
@@ -34,14 +50,7 @@ Result<std::optional<Reservation>> reserve(const Call& call, std::string_view ke
 
 Batch<bool> put_many(Call& call, std::span<const PutItem> items, const PutOptions& options) {
   TIFFIN_LET(request, empty_request(call, options));
-  PutBatch batch;
-  batch.items.reserve(items.size());
-  for (const PutItem& item : items)
-    batch.items.push_back({item.key, item.parent, size_of(item.value)});
-  batch.append_regions = [items](std::size_t i, std::vector<Source>& regions) {
-    regions.insert(regions.end(), items[i].value.begin(), items[i].value.end());
-  };
-  return BatchWriter(call, std::move(request), batch).run();
+  return BatchWriter(call, std::move(request), ItemBatch(items)).run();
 }
 
 }  // namespace client

@@ -12,6 +12,41 @@
 namespace tiffin::kv {
 namespace {
 
+// The objects that a save writes.
+class BlockBatch final : public client::PutBatch {
+ public:
+  explicit BlockBatch(const RankMoves& selected) : selected_(selected) {
+    blocks_.reserve(selected.size());
+  }
+
+  void add(std::size_t key_index, const std::optional<Digest>& parent) {
+    blocks_.push_back({key_index, parent});
+  }
+  std::size_t key_index(std::size_t i) const { return blocks_[i].key_index; }
+
+  std::size_t size() const override { return blocks_.size(); }
+  wire::Reserve::Item item(std::size_t i) const override {
+    const auto& [key_index, parent] = blocks_[i];
+    return {selected_.keys()[key_index],
+            parent ? std::string_view(parent->data(), parent->size()) : std::string_view(),
+            selected_.stored_bytes(key_index)};
+  }
+  std::span<const Source> regions(std::size_t i, std::vector<Source>& scratch) const override {
+    scratch.clear();
+    selected_.append_regions(blocks_[i].key_index, scratch);
+    return scratch;
+  }
+
+ private:
+  struct Block {
+    std::size_t key_index;
+    std::optional<Digest> parent;
+  };
+
+  const RankMoves& selected_;
+  std::vector<Block> blocks_;
+};
+
 // Chooses the parents of the objects to save. A save may continue a prefix that an engine with
 // other pipeline stages stored. Its first block then names that engine's object as its parent, so
 // that the prefix is not evicted before it. Eviction is per node, so only the local one is
@@ -92,28 +127,20 @@ Result<Moved> store_missing(client::Call& call, const RankMoves& selected, PutOp
     if (lookup[key_index]) lookup.report_use(key_index);
   }
 
-  client::PutBatch batch;
-  batch.items.reserve(selected.size());
+  BlockBatch batch(selected);
   ParentFinder parents(call, selected);
-  std::vector<Digest> parent_keys(selected.size());
   const bool may_repeat = may_repeat_blocks(selected);
   std::unordered_map<Digest, std::size_t, DigestHash> item_of_key;
   std::vector<std::size_t> item_of_index(selected.size());
-  std::vector<std::size_t> index_of_item;
   for (std::size_t key_index = 0; key_index < selected.size(); ++key_index) {
     if (lookup[key_index]) continue;
-    const std::size_t next = batch.items.size();
+    const std::size_t next = batch.size();
     item_of_index[key_index] =
         may_repeat ? item_of_key.try_emplace(selected.digest(key_index), next).first->second : next;
     if (item_of_index[key_index] != next) continue;
-    index_of_item.push_back(key_index);
-    batch.items.push_back({selected.keys()[key_index], {}, selected.stored_bytes(key_index)});
     TIFFIN_LET(parent, parents.parent_of(key_index));
-    if (parent) batch.items.back().parent = {(parent_keys[next] = *parent).data(), parent->size()};
+    batch.add(key_index, parent);
   }
-  batch.append_regions = [&](std::size_t item, std::vector<Source>& regions) {
-    selected.append_regions(index_of_item[item], regions);
-  };
   options.element_bytes = static_cast<unsigned>(main_element_bytes(selected));
   TIFFIN_LET(request, client::empty_request(call, options));
   TIFFIN_LET(results, client::BatchWriter(call, std::move(request), batch).run());
@@ -126,7 +153,7 @@ Result<Moved> store_missing(client::Call& call, const RankMoves& selected, PutOp
     const Result<bool>& result = results[item];
     if (!result.ok() && result.error().code != Code::kStoreFull) return result.error();
     stored[key_index] = result.ok();
-    if (result.ok() && *result && index_of_item[item] == key_index)
+    if (result.ok() && *result && batch.key_index(item) == key_index)
       copied_bytes += selected.stored_bytes(key_index);
   }
   return Moved{selected.done_by_move(stored), copied_bytes};
