@@ -46,7 +46,7 @@ test-peers: .venv-peers/tiffin.installed
 	$(PEERS_BIN)/python -m pytest tests/peers
 
 test-vllm: .venv-vllm/tiffin.installed .venv-vllm/previous.installed .conda-s3/bin/minio \
-	| cluster-tools
+	fake-cuda | cluster-tools
 	$(VLLM_BIN)/python -m pytest tests/vllm
 	TIFFIN_TEST_VLLM=.venv-vllm/previous $(VLLM_BIN)/python -m pytest tests/vllm -m every_version
 
