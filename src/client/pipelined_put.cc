@@ -115,8 +115,7 @@ Status PipelinedPut::copy_from_host(kernels::CopyStream& stream) {
   return send_commits(stream.finished_plans());
 }
 
-// Starting a copy waits until the GPU's queue has room, by which time the oldest windows have
-// ended.
+// Starting a copy waits for room in the GPU's queue, by which time the oldest windows have ended.
 Status PipelinedPut::copy_from_gpu() {
   kernels::CopyPlan plan;
   TIFFIN_TRY(request_windows(kGpuWindowsRequestedAhead));
@@ -126,13 +125,13 @@ Status PipelinedPut::copy_from_gpu() {
       Window& window = windows_[planned_++];
       plan.clear();
       TIFFIN_TRY(plan_copies(window, plan));
-      TIFFIN_TRY(window.copier.emplace(call_, Direction::kToHost).start(plan));
+      TIFFIN_TRY(window.copier.start(plan));
       TIFFIN_TRY(request_windows(kGpuWindowsRequestedAhead));
     } else {
-      TIFFIN_TRY(windows_[committing_].copier->finish());
+      TIFFIN_TRY(windows_[committing_].copier.finish());
     }
     std::size_t ended = 0;
-    while (committing_ + ended < planned_ && windows_[committing_ + ended].copier->has_finished())
+    while (committing_ + ended < planned_ && windows_[committing_ + ended].copier.has_finished())
       ++ended;
     TIFFIN_TRY(send_commits(commits_sent_ + ended));
     while (committing_ >= kMaxCommitsInFlight) TIFFIN_TRY(await_oldest_commit());
@@ -142,7 +141,7 @@ Status PipelinedPut::copy_from_gpu() {
 
 Status PipelinedPut::request_windows(std::size_t count) {
   while (!unrequested_.empty() && windows_.size() - planned_ < count) {
-    Window& window = windows_.emplace_back(session_);
+    Window& window = windows_.emplace_back(call_);
     window.indices = unrequested_.first(next_window_size());
     unrequested_ = unrequested_.subspan(window.indices.size());
     request_.items.clear();

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <deque>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,7 +28,7 @@ class PipelinedPut {
 
  private:
   struct Window {
-    explicit Window(Session& session) : cancel_guard(session) {}
+    explicit Window(Call& call) : cancel_guard(call.session()), copier(call, Direction::kToHost) {}
 
     CancelGuard cancel_guard;
     Channel::PendingRequest reserve;
@@ -38,7 +37,7 @@ class PipelinedPut {
     std::vector<std::size_t> granted;
     kernels::CopyPlan plan;  // For a copy on the host.
     // For a copy from a GPU. It follows the guard, so that the GPU ends before a Cancel is sent.
-    std::optional<Copier> copier;
+    Copier copier;
   };
 
   // Returns the next window's share of `unrequested_`.

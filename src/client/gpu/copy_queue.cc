@@ -123,8 +123,7 @@ DriverError CopyQueue::enqueue_to_device(Driver& driver, const Resources& taken,
 }
 
 // The kernel reads its list from the host, in the direction of PCIe that a save leaves idle. A copy
-// of the list would separate the queued kernels, and each would wait for a gap in the engine's
-// work.
+// of the list would separate the queued kernels, and each would wait for the engine's next gap.
 DriverError CopyQueue::enqueue_to_host(Driver& driver, const Resources& taken, unsigned blocks) {
   TIFFIN_GPU_TRY(run_kernel(driver, taken.host_list, blocks));
   TIFFIN_GPU_TRY(
