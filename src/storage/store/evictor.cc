@@ -8,9 +8,6 @@ namespace tiffin::store {
 using memory::ExtentId;
 using memory::kNoExtent;
 
-// The most objects that one value evicts for each kind of slack.
-constexpr unsigned kMaxEarlyVictims = 64;
-
 Evictor::Evictor(Catalog& catalog, memory::Allocator& allocator, const Placement& placement,
                  Compactor& compactor)
     : catalog_(catalog),
@@ -72,15 +69,9 @@ std::uint64_t Evictor::slack_for_locality() const {
 // that is smaller by the slack.
 void Evictor::evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget) {
   const std::optional<memory::SegmentId> local = placement_.segment_on(preferred);
+  if (!local) return;
   const auto has_hole = [&] { return allocator_.find_hole_in(*local, size) != kNoExtent; };
-  WorkBudget own;
-  if (!local || has_hole() || could_fit(size, own) != Progress::kDone) return;
-  for (unsigned victims = 0; victims < kMaxEarlyVictims && !has_hole(); ++victims) {
-    if (hole_maker_.free_bytes() >= size + slack_for_locality() + slack_for_moves_) break;
-    if (evict_one(RemovalReason::kMemoryFull, Evictability::kNormal, own) != Progress::kDone) break;
-  }
-  if (!hole_maker_.is_busy()) requeue_skipped(own);
-  budget.spend(own.spent());
+  evict_early(size, size + slack_for_locality() + slack_for_moves_, has_hole, budget);
 }
 
 // With a few sizes that do not divide each other, a nearly full arena moves several bytes for each
@@ -96,12 +87,21 @@ void Evictor::evict_to_avoid_moves(std::uint64_t size, WorkBudget& budget) {
   slack_for_moves_ = std::min(slack_for_moves_ + (kSlackPerMovedByte * moved),
                               allocator_.capacity() / kCapacityPerSlack);
   slack_for_moves_ -= std::min(slack_for_moves_, size / kStoredBytesPerSlack);
-  const auto is_needed = [&] {
-    return hole_maker_.free_bytes() < slack_for_moves_ && allocator_.find_hole(size) == kNoExtent;
-  };
-  if (!is_needed() || !hole_maker_.is_small(size)) return;
+  if (hole_maker_.free_bytes() >= slack_for_moves_ || !hole_maker_.is_small(size)) return;
+  const auto has_hole = [&] { return allocator_.find_hole(size) != kNoExtent; };
+  evict_early(size, slack_for_moves_, has_hole, budget);
+}
+
+// Evicts a few objects until there is a hole or `max_free_bytes` are free. It spares those that are
+// evicted last, and evicts nothing for a value that cannot fit.
+template <class HasHole>
+void Evictor::evict_early(std::uint64_t size, std::uint64_t max_free_bytes, HasHole has_hole,
+                          WorkBudget& budget) {
+  constexpr unsigned kMaxVictims = 64;
   WorkBudget own;
-  for (unsigned victims = 0; victims < kMaxEarlyVictims && is_needed(); ++victims) {
+  if (has_hole() || could_fit(size, own) != Progress::kDone) return;
+  for (unsigned victims = 0; victims < kMaxVictims && !has_hole(); ++victims) {
+    if (hole_maker_.free_bytes() >= max_free_bytes) break;
     if (evict_one(RemovalReason::kMemoryFull, Evictability::kNormal, own) != Progress::kDone) break;
   }
   if (!hole_maker_.is_busy()) requeue_skipped(own);

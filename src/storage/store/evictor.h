@@ -62,6 +62,9 @@ class Evictor {
  private:
   void evict_for_locality(std::uint64_t size, NumaNodeId preferred, WorkBudget& budget);
   void evict_to_avoid_moves(std::uint64_t size, WorkBudget& budget);
+  template <class HasHole>
+  void evict_early(std::uint64_t size, std::uint64_t max_free_bytes, HasHole has_hole,
+                   WorkBudget& budget);
   void evict_for_own_size(std::uint64_t size, WorkBudget& budget);
   Progress evict_for_entries(const std::function<bool()>& has_entries, WorkBudget& budget);
   VictimSearch::Step find_victim(Tier tier, VictimSearch& search);
