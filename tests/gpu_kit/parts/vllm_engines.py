@@ -45,10 +45,10 @@ def _prompts(lengths: list[int]) -> list[Prompt]:
 
 
 def _compute_and_reload(prompts: list[Prompt], engine: Engine) -> dict[str, list[Answer]]:
-    answers = {"computed": engine.answer(prompts)}
-    engine.empty_own_cache()
-    engine.answer(prompts[:1])
+    answers = {"computed": engine.answer(prompts[:1])}
+    # This precedes every load, so vLLM's own cache has the KV as it was computed.
     answers["own cache"] = engine.answer(prompts[:1])
+    answers["computed"] += engine.answer(prompts[1:])
     engine.empty_own_cache()
     answers["alone"] = engine.answer(prompts[:1])
     engine.empty_own_cache()
