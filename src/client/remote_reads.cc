@@ -3,6 +3,7 @@
 #include <map>
 
 #include "client/gpu_streaming.h"
+#include "client/striped_reads.h"
 #include "util/blocking.h"
 
 namespace tiffin::client {
@@ -36,8 +37,8 @@ class RemoteReader {
 
  private:
   struct NodeReads {
-    std::vector<transport::ReadRequest*> requests;
-    std::vector<std::uint64_t> sizes;
+    std::vector<RemoteRead*> reads;
+    std::uint64_t bytes = 0;
     bool has_fallback = false;
   };
   using ReadsByNode = std::map<std::uint32_t, NodeReads>;
@@ -75,9 +76,8 @@ class RemoteReader {
       NodeReads& node_reads = round[*next];
       replicas.erase(next);
       read->request.needs_membership = lookup_.is_hint(read->key_index);
-      node_reads.requests.push_back(&read->request);
-      node_reads.sizes.push_back(
-          std::min(read->request.item.buffer_bytes, lookup_[read->key_index].size));
+      node_reads.reads.push_back(read);
+      node_reads.bytes += read->request.item.length(lookup_[read->key_index].size);
       node_reads.has_fallback = node_reads.has_fallback || !replicas.empty();
     }
     return round;
@@ -90,22 +90,26 @@ class RemoteReader {
     transport::Receiver receiver;
     if (call_.device() != nullptr) receiver = std::bind_front(&GpuStreamer::receive, &streamer);
     std::vector<TransferTask> tasks;
+    std::deque<StripedReads> divided;
     for (const auto& [node, node_reads] : round) {
-      std::size_t first = 0;
-      for (const std::size_t end : split_across_streams(call_.session(), node_reads.sizes)) {
+      StripedReads& reads =
+          divided.emplace_back(bytes_per_stream(call_.session(), node_reads.bytes));
+      for (RemoteRead* read : node_reads.reads)
+        reads.add(read->request, lookup_[read->key_index].size, may_stripe_);
+      for (const StripedReads::Stream& stream : reads.streams()) {
         TransferTask& task = tasks.emplace_back(TransferTask{lookup_.node(node)});
         if (node_reads.has_fallback || !named_) task.idle_timeout = failover_timeout;
-        for (std::size_t i = first; i < end; ++i) task.bytes += node_reads.sizes[i];
-        task.exchange = [this, &receiver,
-                         requests = std::span(node_reads.requests).subspan(first, end - first)](
-                            transport::Connection& connection) {
-          return transport::read_values(connection, call_.scope(), requests, false, receiver);
+        task.bytes = stream.bytes;
+        task.exchange = [this, &receiver, &stream](transport::Connection& connection) {
+          return transport::read_values(connection, call_.scope(), stream.requests, false,
+                                        receiver);
         };
-        first = end;
       }
     }
+    may_stripe_ = false;
     TIFFIN_TRY(run_transfer_tasks(call_.session(), call_.deadline(), tasks));
     TIFFIN_TRY(streamer.gpu_status());
+    for (StripedReads& reads : divided) reads.join();
     for (const TransferTask& task : tasks) {
       // A timeout is less informative than an earlier error.
       if (!task.outcome.ok() && (failure_.ok() || task.outcome.error().code != Code::kTimeout)) {
@@ -119,6 +123,8 @@ class RemoteReader {
   Call& call_;
   Lookup& lookup_;
   bool named_;
+  // Only the first attempt uses stripes, so that a value that is replaced often can still be read.
+  bool may_stripe_ = true;
   std::vector<RemoteRead*> pending_;
   Status failure_;  // The latest error.
 };

@@ -38,16 +38,19 @@ Status run_transfer_tasks(Session& session, Deadline& deadline, std::span<Transf
   return {};
 }
 
-std::vector<std::size_t> split_across_streams(const Session& session,
-                                              std::span<const std::uint64_t> sizes) {
+std::uint64_t bytes_per_stream(const Session& session, std::uint64_t total) {
   constexpr std::uint64_t kMinBytesPerStream = kMiB;
   constexpr unsigned kMaxDefaultStreams = 4;
   const unsigned chosen = session.options().streams;
-  const std::uint64_t total = std::reduce(sizes.begin(), sizes.end());
   // Each stream also keeps a core busy in the kernel.
   const std::uint64_t streams =
       chosen != 0 ? chosen : std::clamp(usable_cores() / 2, 1U, kMaxDefaultStreams);
-  const std::uint64_t share = std::max(divide_up(total, streams), kMinBytesPerStream);
+  return std::max(divide_up(total, streams), kMinBytesPerStream);
+}
+
+std::vector<std::size_t> split_across_streams(const Session& session,
+                                              std::span<const std::uint64_t> sizes) {
+  const std::uint64_t share = bytes_per_stream(session, std::reduce(sizes.begin(), sizes.end()));
   std::vector<std::size_t> ends;
   for (std::size_t i = 0, first = 0, bytes = 0; i < sizes.size(); ++i) {
     bytes += sizes[i];

@@ -21,8 +21,10 @@ struct TransferTask {
 // Fails only if the call is cancelled. The time spent on transfers extends the deadline.
 Status run_transfer_tasks(Session& session, Deadline& deadline, std::span<TransferTask> tasks);
 
-// Splits values of these sizes into consecutive groups, one for each parallel connection that is
-// worth using. Returns the end index of each group.
+// Returns the share of `total` bytes for each parallel connection to a node that is worth using.
+std::uint64_t bytes_per_stream(const Session& session, std::uint64_t total);
+// Splits values of these sizes into consecutive groups, one for each such connection. Returns the
+// end index of each group.
 std::vector<std::size_t> split_across_streams(const Session& session,
                                               std::span<const std::uint64_t> sizes);
 

@@ -81,10 +81,16 @@ struct Read {
     std::uint64_t buffer_bytes = 0;
     bool needs_whole_value = true;
     std::uint64_t version = 0;  // If not 0, any other version counts as a miss.
-    TIFFIN_FIELDS(self.key, self.offset, self.buffer_bytes, self.needs_whole_value, self.version)
+    // If not 0, this is a stripe: other connections read the other ranges of the value. The reply
+    // then has the value's id, and a value of any other size sends no bytes.
+    std::uint64_t striped_size = 0;
+    bool is_later_stripe = false;  // Only the first stripe counts as a use for eviction.
+    TIFFIN_FIELDS(self.key, self.offset, self.buffer_bytes, self.needs_whole_value, self.version,
+                  self.striped_size, self.is_later_stripe)
 
     // Returns how many bytes of a value of `size` are sent.
     std::uint64_t length(std::uint64_t size) const {
+      if (striped_size != 0 && striped_size != size) return 0;
       return offset > size || (needs_whole_value && size > buffer_bytes)
                  ? 0
                  : std::min(buffer_bytes, size - offset);
@@ -108,7 +114,9 @@ struct ReadChunk {
     std::uint32_t item_index = 0;
     std::uint64_t size = 0;
     std::uint8_t element_bytes = 1;  // A hint. Any number is valid.
-    TIFFIN_FIELDS(self.item_index, self.size, self.element_bytes)
+    // Only for a stripe. Stripes with equal ids are parts of the same stored value.
+    std::uint64_t value_id = 0;
+    TIFFIN_FIELDS(self.item_index, self.size, self.element_bytes, self.value_id)
   };
   std::vector<Item> items;
   bool last = false;  // Items that were in no chunk are misses.

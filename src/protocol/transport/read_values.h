@@ -14,6 +14,7 @@ struct ReadRequest {
   std::uint64_t size = 0;
   bool needs_membership = false;   // See Read.
   std::uint8_t element_bytes = 1;  // Set with `size`. See PutOptions.
+  std::uint64_t value_id = 0;      // Set with `size`. See ReadChunk.
 };
 
 // Receives one payload, in place of Connection::receive_payload.

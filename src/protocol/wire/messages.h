@@ -16,7 +16,7 @@ namespace tiffin::wire {
 
 // Both ends of every connection must have the same version. Raise it with any change to a message
 // or to the layout of the shared memory.
-inline constexpr std::uint32_t kProtocolVersion = 9;
+inline constexpr std::uint32_t kProtocolVersion = 10;
 inline constexpr std::uint64_t kMagic = 0x0a0d'4e49'4646'4954;  // "TIFFIN\r\n"
 
 inline Error version_mismatch(std::uint32_t client_version, std::uint32_t node_version) {

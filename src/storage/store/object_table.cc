@@ -1,5 +1,7 @@
 #include "storage/store/object_table.h"
 
+#include "util/random.h"
+
 namespace tiffin::store {
 
 Slot ObjectTable::find(const Scope& scope, std::string_view key) const {
@@ -38,6 +40,12 @@ std::uint64_t ObjectTable::fingerprint_of(Slot slot) const {
   return mixed;
 }
 
+std::uint64_t ObjectTable::value_id_of(Slot slot) const {
+  const auto [entry, is_new] = value_ids_.try_emplace(slot);
+  if (is_new) entry->second = random_uint64();
+  return entry->second;
+}
+
 shm::LookupResult ObjectTable::miss_reason(const Scope& scope, std::string_view key) const {
   const NamespaceId ns = find_namespace(scope.namespace_name);
   if (ns == kNoNamespace) return shm::LookupResult::kAbsent;
@@ -52,6 +60,11 @@ Slot ObjectTable::create(const Object& object, std::string_view key, std::uint64
   objects_.extend_to(slot) = object;
   namespaces_.retain(object.namespace_id);
   return slot;
+}
+
+void ObjectTable::erase(Slot slot) {
+  objects_.erase(slot);
+  if (!value_ids_.empty()) value_ids_.erase(slot);
 }
 
 void ObjectTable::track_hidden(Slot slot, bool hidden) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 #include "storage/store/key_states.h"
 #include "storage/store/value_move.h"
@@ -56,6 +57,9 @@ class ObjectTable {
   std::size_t key_size_of(Slot slot) const { return index_.table().entry(slot).key_size(); }
   // A hash of the key, which is stable for as long as the namespace exists.
   std::uint64_t fingerprint_of(Slot slot) const;
+  // A number that no other value has, even under the same key or after a restart. It takes memory
+  // until the object is erased, so it is for large values.
+  std::uint64_t value_id_of(Slot slot) const;
   std::uint64_t size_of(Slot slot) const { return index_.table().entry(slot).size(); }
   // The bytes that the object takes in the arena.
   std::uint64_t footprint_of(Slot slot) const {
@@ -96,7 +100,7 @@ class ObjectTable {
 
   // Allocates an index entry for the object, but does not link it.
   Slot create(const Object& object, std::string_view key, std::uint64_t size);
-  void erase(Slot slot) { objects_.erase(slot); }
+  void erase(Slot slot);
   ValueMove& move() { return move_; }
   void track_hidden(Slot slot, bool hidden);
   Object& operator[](Slot slot) { return objects_[slot]; }
@@ -121,6 +125,7 @@ class ObjectTable {
   Occupancy occupancy_;
   mutable ValueMove move_;
   mutable FoundNamespace last_namespace_;
+  mutable std::unordered_map<Slot, std::uint64_t> value_ids_;
 };
 
 }  // namespace tiffin::store

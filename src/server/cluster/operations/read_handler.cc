@@ -79,7 +79,8 @@ class ReadHandler {
       if (!locked_store_.reader().add_reference(slot))
         return invalid("one value has too many concurrent readers; read each key only once");
       waiting_.push_back({index, slot});
-      if (!read_.for_replication) locked_store_.store().on_read(slot, Time::max());
+      if (!read_.for_replication && !item.is_later_stripe)
+        locked_store_.store().on_read(slot, Time::max());
     }
     if (!(named || read_.needs_membership) || locked_store_.serves_named_keys()) return {};
     return fail(Code::kUnavailable, "it is cut off from the cluster; check etcd and the network");
@@ -113,7 +114,9 @@ class ReadHandler {
       packed_.push_back(reference);
       if (status == FetchStatus::kLost) return true;
       const unsigned element_bytes = locked_store_.objects()[reference.slot].element_bytes();
-      chunk.items.push_back({reference.index, size, static_cast<std::uint8_t>(element_bytes)});
+      chunk.items.push_back(
+          {reference.index, size, static_cast<std::uint8_t>(element_bytes),
+           item.striped_size != 0 ? locked_store_.objects().value_id_of(reference.slot) : 0});
       if (length > 0)
         payload.add(locked_store_.objects().bytes_of(reference.slot).subspan(item.offset, length));
       return true;
