@@ -304,6 +304,9 @@ class Client {
                             const CallOptions& call = {}) const;
   // Returns the members of the node's cluster, sorted by address.
   Result<std::vector<NodeInfo>> nodes(const CallOptions& call = {}) const;
+  // Also returns former members that may come back, with the health "offline": those with disks,
+  // and those that left without stopping.
+  Result<std::vector<NodeInfo>> nodes_with_offline(const CallOptions& call = {}) const;
   // Starts draining the node, or stops if `on` is false. A draining node moves all its objects to
   // the other nodes and accepts none from them. Does not wait for the drain to finish; repeat the
   // call to follow its progress.

@@ -51,6 +51,12 @@ Batch<std::vector<CopyInfo>> Client::locate_many(Keys keys, const CallOptions& c
 }
 
 Result<std::vector<NodeInfo>> Client::nodes(const CallOptions& call) const {
+  TIFFIN_LET(all, nodes_with_offline(call));
+  std::erase_if(all, [](const NodeInfo& node) { return node.health == "offline"; });
+  return std::move(all);
+}
+
+Result<std::vector<NodeInfo>> Client::nodes_with_offline(const CallOptions& call) const {
   TIFFIN_LET(active_call, client::Call::begin(*this, call));
   TIFFIN_LET(reply, active_call.send_request(wire::ListNodes{}));
   return reply.nodes();

@@ -18,13 +18,14 @@ namespace {
 struct ClusterFlags {
   NodeFlags node;
   bool json = false;
+  bool offline = false;
   bool cancel = false;
   unsigned stall_timeout_seconds = 30;
 };
 
 Status show_cluster(const ClusterFlags& flags) {
   TIFFIN_LET(client, flags.node.connect());
-  TIFFIN_LET(nodes, client.nodes());
+  TIFFIN_LET(nodes, flags.json && !flags.offline ? client.nodes() : client.nodes_with_offline());
   if (!flags.json) return fmt::print("{}", format_table(nodes)), Status();
   nlohmann::json all;
   for (const NodeInfo& node : nodes) all.push_back(rag::json_of(node));
@@ -72,6 +73,8 @@ void add_cluster_commands(CLI::App& app, Status& status) {
       *app.add_subcommand("cluster", "List the cluster's nodes, with their health and usage");
   flags->node.add_to(show);
   show.add_flag("--json", flags->json, "Print JSON");
+  show.add_flag("--offline", flags->offline,
+                "List offline nodes in the JSON too, as the table does");
   show.callback([flags, &status] { status = show_cluster(*flags); });
 
   CLI::App& command = *app.add_subcommand("drain", "Move a node's data to the other nodes");

@@ -9,6 +9,7 @@
 namespace tiffin::cli {
 
 void add_serve(CLI::App& app, Status& status);
+void add_stop(CLI::App& app, Status& status);
 void add_doctor(CLI::App& app, Status& status);
 void add_object_commands(CLI::App& app, Status& status);
 void add_namespaces(CLI::App& app, Status& status);

@@ -19,6 +19,7 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   tiffin::Status status;
   tiffin::cli::add_serve(app, status);
+  tiffin::cli::add_stop(app, status);
   tiffin::cli::add_doctor(app, status);
   tiffin::cli::add_object_commands(app, status);
   tiffin::cli::add_namespaces(app, status);

@@ -4,6 +4,7 @@
 #include <CLI/App.hpp>
 #include <optional>
 
+#include "apps/cli/user_nodes.h"
 #include "protocol/transport/secret.h"
 #include "tiffin/client.h"
 #include "util/errors.h"
@@ -12,16 +13,19 @@ namespace tiffin::cli {
 
 struct NodeFlags {
   void add_to(CLI::App& command) {
-    command.add_option("--socket,--address", address, "The node's socket, or tcp://HOST:PORT")
+    command
+        .add_option("--socket,--address", address,
+                    "The node's socket, or tcp://HOST:PORT (default: this user's node)")
         ->type_name("ADDRESS")
-        ->envname("TIFFIN_SOCKET")
-        ->required();
+        ->envname("TIFFIN_SOCKET");
     command.add_option("--token-file", token_file, "File with the token of a tcp:// node")
         ->type_name("FILE")
         ->envname("TIFFIN_TOKEN_FILE");
     command.add_option("--timeout", timeout_seconds, "Timeout of each call, in seconds")
         ->capture_default_str();
   }
+
+  Result<std::string> find_address() const { return address ? *address : find_user_node(); }
 
   Result<Client> connect() const {
     if (!(timeout_seconds > 0 && timeout_seconds <= 86400)) {
@@ -30,10 +34,11 @@ struct NodeFlags {
     const auto timeout =
         std::chrono::ceil<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds));
     TIFFIN_LET(token, token_file ? transport::read_token_file(*token_file) : std::string());
-    return Client::connect(address, {.timeout = timeout, .token = token});
+    TIFFIN_LET(found, find_address());
+    return Client::connect(found, {.timeout = timeout, .token = token});
   }
 
-  std::string address;
+  std::optional<std::string> address;
   std::optional<std::string> token_file;
   double timeout_seconds = 5;
 };

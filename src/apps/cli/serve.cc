@@ -13,9 +13,12 @@
 #include "apps/cli/findings.h"
 #include "apps/cli/http_flags.h"
 #include "apps/cli/logging.h"
+#include "apps/cli/metrics_port.h"
 #include "apps/cli/object_store_flags.h"
 #include "apps/cli/settings.h"
+#include "apps/cli/user_nodes.h"
 #include "protocol/transport/secret.h"
+#include "protocol/wire/socket.h"
 #include "tiffin/node.h"
 #include "util/errors.h"
 #include "util/log.h"
@@ -44,6 +47,7 @@ struct ServeFlags {
   std::string transport = "tcp";
   std::string force_join;
   unsigned liveness_seconds = static_cast<unsigned>(network.liveness.count());
+  std::string metrics;
   std::string log_level = "info";
   std::string log_format = "text";
   std::shared_ptr<const std::vector<std::string>> warnings;  // From reading the environment.
@@ -148,9 +152,10 @@ Result<NodeOptions> parse_node_options(const ServeFlags& flags) {
   TIFFIN_LET(admission, parse_disk_admission(flags.disk_admission));
   TIFFIN_LET(min_speed, parse_size(flags.disk_min_speed));
   TIFFIN_LET(network, parse_network(flags));
+  TIFFIN_LET(socket, flags.socket.empty() ? default_socket() : flags.socket);
   NodeOptions options{.memory_bytes = memory,
                       .disks = disks,
-                      .socket_path = flags.socket,
+                      .socket_path = socket,
                       .socket_mode = mode,
                       .max_objects = flags.max_objects,
                       .lookup_lease = std::chrono::milliseconds(flags.lookup_lease_ms),
@@ -171,9 +176,6 @@ Status serve(const ServeFlags& flags) {
   const LogFormat format = flags.log_format == "json" ? LogFormat::kJson : LogFormat::kText;
   const LogSink sink(min_log_level(flags), make_stderr_log_handler(format));
   for (const std::string& warning : *flags.warnings) log_warning("{}", warning);
-  if (flags.socket.empty()) {
-    return invalid("a socket is required; give --socket PATH, TIFFIN_SOCKET or the config's key");
-  }
   TIFFIN_LET(options, parse_node_options(flags));
   TIFFIN_TRY(flags.http.add_default_disk(options));
   raise_descriptor_limit();
@@ -184,34 +186,71 @@ Status serve(const ServeFlags& flags) {
   ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
   TIFFIN_LET(http_server, flags.http.bind(options.network));
+  TIFFIN_LET(metrics_server, bind_metrics_port(flags.metrics));
   TIFFIN_LET(node, Node::start(options));
+  const NodeLink link(node.address());
   std::string addresses = printable(node.address());
   if (!node.network_address().empty()) addresses += " and " + node.network_address();
   if (http_server) {
     TIFFIN_TRY(flags.http.start(*http_server, node, options));
     addresses += " and " + http_server->url();
   }
+  if (metrics_server) {
+    TIFFIN_TRY(serve_metrics(*metrics_server, node));
+    log_info("metrics are at {}/metrics", metrics_server->url());
+  }
+  log_info("Tiffin {} (pid {}) serves {}", TIFFIN_VERSION, ::getpid(), addresses);
   print_line(stdout, fmt::format("ready on {} with {} of memory", addresses,
                                  format_size(options.memory_bytes)));
   if (http_server) print_line(stdout, "the page is at " + flags.http.page_url(*http_server));
-  int received = 0;
-  ::sigwait(&stop_signals, &received);
+  siginfo_t received{};
+  while (::sigwaitinfo(&stop_signals, &received) < 0) {
+  }
+  log_info("stopping, on SIG{} from pid {}", ::sigabbrev_np(received.si_signo), received.si_pid);
   http_server.reset();
-  return node.stop();
+  metrics_server.reset();
+  TIFFIN_TRY(node.stop());
+  log_info("stopped");
+  return {};
 }
 
-Status run_doctor(const ServeFlags& flags, bool json) {
+// Returns the address of the running node that the flags refer to, or an empty string.
+std::string node_to_examine(const ServeFlags& flags, bool describes_node) {
+  const Result<std::string> socket = !flags.socket.empty() ? flags.socket
+                                     : describes_node      ? default_socket()
+                                                           : find_user_node();
+  if (!socket.ok()) return "";
+  const bool is_remote = socket->starts_with("tcp://") && !describes_node;
+  return is_remote || wire::connect_to(*socket, /*trust_any_user=*/true).ok() ? *socket : "";
+}
+
+// `describes_node` is false if the flags only say where a node is.
+Status run_doctor(const ServeFlags& flags, bool describes_node, bool json) {
   // The log flags are accepted so that `serve`'s config works here, but they apply only to `serve`.
   const LogSink sink(LogLevel::kInfo,
                      [](LogLevel /*level*/, std::string_view text) { print_line(stderr, text); });
   for (const std::string& warning : *flags.warnings) log_warning("{}", warning);
   TIFFIN_LET(options, parse_node_options(flags));
+  doctor::Findings findings;
+  const std::string running = node_to_examine(flags, describes_node);
+  if (!running.empty())
+    findings =
+        doctor::examine_node(Client::connect(running, {.token = options.network.token}), running);
+  if (!running.empty() && !describes_node) {
+    findings.push_back(doctor::check_cuda());
+    return print_findings(findings, json);
+  }
   TIFFIN_TRY(flags.http.add_default_disk(options));
-  const auto try_http = [&]() -> Result<std::string> {
-    TIFFIN_LET(server, flags.http.bind(options.network));
-    return server ? server->url() : std::string();
+  const auto url_of =
+      [](const Result<std::unique_ptr<http::Server>>& server) -> Result<std::string> {
+    TIFFIN_TRY(server);
+    return *server ? (*server)->url() : std::string();
   };
-  return print_findings(doctor::run_checks(options, try_http), json);
+  doctor::HttpPorts ports;
+  ports["http"] = url_of(flags.http.bind(options.network));
+  ports["metrics"] = url_of(bind_metrics_port(flags.metrics));
+  std::ranges::move(doctor::run_checks(options, ports), std::back_inserter(findings));
+  return print_findings(findings, json);
 }
 
 void add_network_flags(CLI::App& command, ServeFlags& flags) {
@@ -291,7 +330,10 @@ void add_disk_flags(CLI::App& command, ServeFlags& flags) {
 std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
   auto flags = std::make_shared<ServeFlags>();
   flags->warnings = add_settings(command);
-  command.add_option("--socket", flags->socket, "Unix socket for local clients")->type_name("PATH");
+  command
+      .add_option("--socket", flags->socket,
+                  "Unix socket for local clients (default: this user's own)")
+      ->type_name("PATH");
   command.add_option("--memory", flags->memory, "Memory for values, such as 4GiB")
       ->type_name("SIZE")
       ->capture_default_str();
@@ -317,6 +359,12 @@ std::shared_ptr<ServeFlags> add_serve_flags(CLI::App& command) {
   command.add_option("--log-format", flags->log_format, "Format of the log on standard error")
       ->check(CLI::IsMember({"text", "json"}))
       ->capture_default_str();
+  command
+      .add_option(
+          "--metrics", flags->metrics,
+          "Address of a read-only HTTP port, without a token, for metrics and health probes")
+      ->type_name("HOST:PORT")
+      ->check(reject_empty);
   flags->cache.add_to(command);
   flags->object_store.add_to(command);
   add_network_flags(command, *flags);
@@ -332,12 +380,16 @@ void add_serve(CLI::App& app, Status& status) {
 }
 
 void add_doctor(CLI::App& app, Status& status) {
-  CLI::App& command =
-      *app.add_subcommand("doctor", "Check whether this host can run `serve` with these flags");
+  CLI::App& command = *app.add_subcommand(
+      "doctor",
+      "Examine the running node, or check whether this host can run `serve` with these flags");
   const CLI::Option* const json =
       command.add_flag("--json")->description("Print JSON")->configurable(false);
-  command.callback([flags = add_serve_flags(command), json, &status] {
-    status = run_doctor(*flags, json->as<bool>());
+  command.callback([flags = add_serve_flags(command), json, &command, &status] {
+    std::set<std::string> given = given_settings(command);
+    for (const char* const name : {"socket", "token-file", "log-level", "log-format"})
+      given.erase(name);
+    status = run_doctor(*flags, !given.empty(), json->as<bool>());
   });
 }
 

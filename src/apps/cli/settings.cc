@@ -287,6 +287,14 @@ std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command) 
   return warnings;
 }
 
+std::set<std::string> given_settings(CLI::App& command) {
+  std::set<std::string> names;
+  for (const auto& [name, flag] : collect_flags(command)) {
+    if (flag->get_configurable() && flag->count() > 0) names.insert(name);
+  }
+  return names;
+}
+
 void expand_home_in_paths(CLI::App& app) {
   const auto expand = [](std::string& path) {
     const Result<std::string> expanded = expand_home(path);

@@ -4,6 +4,7 @@
 #include <CLI/App.hpp>
 #include <exception>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -29,6 +30,9 @@ struct SettingError : std::exception {
 //   NAME=...          may be a TOML table
 // Returns a list that parsing fills with warnings. The command logs them once its log is set up.
 std::shared_ptr<const std::vector<std::string>> add_settings(CLI::App& command);
+
+// Returns the long names of the configurable flags that any source has set.
+std::set<std::string> given_settings(CLI::App& command);
 
 // A CLI11 validator for flags whose value must not be empty.
 inline std::string reject_empty(const std::string& value) {

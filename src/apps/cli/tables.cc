@@ -13,6 +13,8 @@ std::string format_usage(std::uint64_t used, std::uint64_t capacity) {
                        : fmt::format("{}% of {}", used * 100 / capacity, format_size(capacity));
 }
 
+std::string or_dash(const std::string& text) { return text.empty() ? "-" : printable(text); }
+
 }  // namespace
 
 std::string format_table(std::span<const TableRow> rows) {
@@ -33,8 +35,8 @@ std::string format_table(std::span<const TableRow> rows) {
 std::string format_table(std::span<const NodeInfo> nodes) {
   std::vector<TableRow> rows{{"address", "host", "release", "health", "objects", "memory", "disk"}};
   for (const NodeInfo& node : nodes) {
-    rows.push_back({node.address.empty() ? "-" : printable(node.address), printable(node.host),
-                    printable(node.release), printable(node.health),
+    rows.push_back({or_dash(node.address), or_dash(node.host), or_dash(node.release),
+                    printable(node.health),
                     node.memory_capacity_bytes != 0 ? std::to_string(node.objects) : "-",
                     format_usage(node.memory_used_bytes, node.memory_capacity_bytes),
                     format_usage(node.disk_used_bytes, node.disk_capacity_bytes)});

@@ -138,14 +138,14 @@ Result<std::string> next_frame(const Client& client, const TopFlags& flags, Stat
                                std::size_t height) {
   TIFFIN_LET(now, take_sample(client));
   TIFFIN_LET(namespaces, client.namespaces());
-  const Result<std::vector<NodeInfo>> nodes = client.nodes();
+  const Result<std::vector<NodeInfo>> nodes = client.nodes_with_offline();
   const StatsDelta delta(last, now);
   const std::uint64_t uptime = now["uptime_seconds"];
   std::string frame = fmt::format(
       "{}, up {}:{:02}:{:02}\nobjects {}, pinned {}, leased {}, clients {}, waiting {}\n\n{}\n{}\n",
-      printable(flags.node.address), uptime / 3600, uptime / 60 % 60, uptime % 60, now["objects"],
-      now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"], now["clients"],
-      now["waiting_calls"], activity_table(delta), tier_table(now, delta));
+      printable(flags.node.address.value_or("")), uptime / 3600, uptime / 60 % 60, uptime % 60,
+      now["objects"], now["hard_pinned_objects"] + now["soft_pinned_objects"], now["leased_keys"],
+      now["clients"], now["waiting_calls"], activity_table(delta), tier_table(now, delta));
   // Reserve four more lines: two table headers, a blank line and the cursor's line.
   const std::size_t used_lines = static_cast<std::size_t>(std::ranges::count(frame, '\n')) + 4;
   const std::size_t free_lines = std::max(height, used_lines + 2) - used_lines;
@@ -166,9 +166,11 @@ void redraw(std::string_view frame) {
   fmt::print("{}\x1b[J\x1b[?7h", output);
 }
 
-Status run_top(const TopFlags& flags) {
+Status run_top(TopFlags& flags) {
   if (!(flags.interval_seconds >= 0.05 && flags.interval_seconds <= 3600))
     return invalid("--interval is {}; give 0.05 to 3600 seconds", flags.interval_seconds);
+  TIFFIN_LET(address, flags.node.find_address());
+  flags.node.address = address;
   TIFFIN_LET(client, flags.node.connect());
   TIFFIN_LET(last, take_sample(client));
   // Show the first frame quickly, even if the interval is long.

@@ -26,7 +26,6 @@ Finding make_finding(std::string check, Level level, const Error& error,
 Finding check_memory(const CheckContext& context);
 Finding check_huge_pages();
 Finding check_numa(const CheckContext& context);
-Finding check_cuda();
 Finding check_io_uring(const NodeOptions& options);
 Finding check_object_store(const ObjectStoreOptions& options);
 void check_disks(const CheckContext& context, Findings& findings);

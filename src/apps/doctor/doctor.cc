@@ -27,8 +27,6 @@ Result<RunningNode> query_running_node(const std::string& socket) {
 
 Finding check_socket(CheckContext& context) {
   const std::string& path = context.options.socket_path;
-  if (path.empty())
-    return {"socket", Level::kNote, "none is given", "give --socket, which `serve` needs"};
   const auto failure = [](const Error& error, const char* remedy) {
     return make_finding("socket", Level::kFailure, error, remedy);
   };
@@ -122,7 +120,7 @@ Finding make_finding(std::string check, Level level, const Error& error, std::st
   return {std::move(check), level, error.message.substr(0, split), std::move(remedy)};
 }
 
-Findings run_checks(const NodeOptions& options, const TryHttp& try_http) {
+Findings run_checks(const NodeOptions& options, const HttpPorts& http_ports) {
   CheckContext context{options, std::nullopt};
   Findings findings{check_socket(context)};
   findings.insert(findings.end(), {check_memory(context), check_huge_pages(), check_numa(context),
@@ -131,9 +129,10 @@ Findings run_checks(const NodeOptions& options, const TryHttp& try_http) {
   findings.push_back(check_cuda());
   add_port_finding("network", try_network(context), findings);
   // A running node has the port, so ignore a failure to bind. Invalid flags are detected earlier.
-  const Result<std::string> http = try_http();
-  if (http.ok() || !context.running_node || http.error().code == Code::kInvalidArgument)
-    add_port_finding("http", http, findings);
+  for (const auto& [check, url] : http_ports) {
+    if (url.ok() || !context.running_node || url.error().code == Code::kInvalidArgument)
+      add_port_finding(check.c_str(), url, findings);
+  }
   check_etcd(options.network, findings);
   if (!options.object_store.url.empty())
     findings.push_back(check_object_store(options.object_store));

@@ -1,12 +1,13 @@
-// Checks whether a host can run a node with the given options. The checks create no files and take
-// no locks, so they are safe while that node is running.
+// Examines a running node, or checks whether a host can run a node with the given options. The
+// checks create no files and take no locks, so they are safe while that node is running.
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "tiffin/client.h"
 #include "tiffin/node.h"
 
 namespace tiffin::doctor {
@@ -27,9 +28,14 @@ struct Finding {
 
 using Findings = std::vector<Finding>;
 
-// Binds the HTTP port and releases it. Returns the URL, or an empty string if HTTP is not enabled.
-using TryHttp = std::function<Result<std::string>()>;
+// For each HTTP port, by the name of its check: its URL if it could be bound, or an empty string
+// if it is not enabled.
+using HttpPorts = std::map<std::string, Result<std::string>>;
 
-Findings run_checks(const NodeOptions& options, const TryHttp& try_http);
+Findings run_checks(const NodeOptions& options, const HttpPorts& http_ports);
+// A client that has failed to connect gives a finding too.
+Findings examine_node(const Result<Client>& client, const std::string& address);
+// Whether this host's engines can use the GPU back end.
+Finding check_cuda();
 
 }  // namespace tiffin::doctor

@@ -87,8 +87,12 @@ http::Outcome<http::Response> get_events(const Client& store, const http::Reques
 
 }  // namespace
 
+http::Route metrics_route(const Client& store) {
+  return {"GET", "/metrics", std::bind_front(get_metrics, store)};
+}
+
 std::vector<http::Route> monitoring_routes(const Client& store) {
-  return {{"GET", "/metrics", std::bind_front(get_metrics, store)},
+  return {metrics_route(store),
           {"GET", "/status", std::bind_front(get_status, store)},
           {"GET", "/events", std::bind_front(get_events, store)}};
 }

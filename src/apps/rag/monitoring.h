@@ -6,6 +6,7 @@
 
 namespace tiffin::rag {
 
+http::Route metrics_route(const Client& store);
 std::vector<http::Route> monitoring_routes(const Client& store);
 
 // Block keys are written in hexadecimal. Other keys and names are escaped by printable().

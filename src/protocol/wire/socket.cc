@@ -8,17 +8,13 @@
 #include "protocol/wire/socket_path.h"
 
 namespace tiffin::wire {
-namespace {
 
-// Returns an id that no user has if the peer's is unknown.
-uid_t peer_uid(const Fd& socket) {
+ucred peer_of(const Fd& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;
-  const bool known = ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0;
-  return known ? peer.uid : static_cast<uid_t>(-1);
+  if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0) return peer;
+  return {0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
 }
-
-}  // namespace
 
 Result<SocketAddress> SocketAddress::parse(std::string_view address) {
   SocketAddress parsed;
@@ -69,7 +65,7 @@ Result<Fd> connect_to(std::string_view address, bool trust_any_user) {
     return fail(Code::kUnavailable, "'{}' belongs to another user; share a node by a socket path",
                 printable(address));
   }
-  if (const uid_t user = peer_uid(socket); shared_folder && user != 0 && user != ::geteuid()) {
+  if (const uid_t user = peer_of(socket).uid; shared_folder && user != 0 && user != ::geteuid()) {
     return fail(
         Code::kUnavailable,
         "another user (uid {}) listens on '{}', and others can write to '{}'; put the socket "
@@ -80,6 +76,6 @@ Result<Fd> connect_to(std::string_view address, bool trust_any_user) {
   return std::move(socket);
 }
 
-bool peer_is_same_user(const Fd& socket) { return peer_uid(socket) == ::geteuid(); }
+bool peer_is_same_user(const Fd& socket) { return peer_of(socket).uid == ::geteuid(); }
 
 }  // namespace tiffin::wire

@@ -28,6 +28,9 @@ Result<Fd> make_socket();
 // folder (see find_shared_folder()) must belong to this user or to root.
 Result<Fd> connect_to(std::string_view address, bool trust_any_user = false);
 
+// The pid is 0 if the peer is in a PID namespace that this process cannot see. If the peer is
+// unknown, no user has the uid.
+ucred peer_of(const Fd& socket);
 bool peer_is_same_user(const Fd& socket);
 
 }  // namespace tiffin::wire

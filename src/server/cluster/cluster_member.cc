@@ -170,13 +170,32 @@ void ClusterMember::on_view(const View* before, const ViewPtr& now) {
   directory_.sweep();
 }
 
+// etcd does not say why a member is gone, so this looks at what its address answers now.
+void ClusterMember::log_departure(const membership::Member& member, const View& now) {
+  const std::string node =
+      fmt::format("{} on {}", printable(member.address), printable(member.host));
+  if (peers_.has_stopped(member)) return log_info("{} has left: it was stopped", node);
+  if (std::ranges::count(now.members, member.name, &membership::Member::name) > 0)
+    return log_warning("{} has left: it has restarted or rejoined, without a stop", node);
+  const Status spawned = spawn([this, node, address = member.address] {
+    transport::ConnectionPool connections(peers_.connection_options());
+    const bool answers = connections.dial(address, {Clock::now() + kShortTimeout}, false).ok();
+    const char* cause = "it does not answer, so its process, host or network has stalled";
+    if (answers) cause = "it is running, but has not reached etcd in time";
+    if (connections.health(address) == transport::Health::kConnectionRefused)
+      cause = "nothing listens there, so it has crashed or was killed";
+    log_warning("{} has left: {}", node, cause);
+  });
+  if (!spawned.ok()) log_warning("{} has left, without a stop", node);
+}
+
 void ClusterMember::on_members_changed(const View& before, const View& now) {
   for (const membership::Member& member : now.members) {
     if (!before.contains(member.incarnation)) log_info("{} has joined", printable(member.address));
   }
   for (const membership::Member& member : before.members) {
     if (now.contains(member.incarnation)) continue;
-    log_info("{} has left", printable(member.address));
+    if (member.name != now.self_member().name) log_departure(member, now);
     const StoreLock lock(locked_store_);
     locked_store_.store().leases().end_all_of(member.incarnation);
     locked_store_.wakeup().notify();

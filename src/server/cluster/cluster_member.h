@@ -68,6 +68,7 @@ class ClusterMember {
  private:
   Status on_registered(const membership::NodeRecord& record, const std::string& cluster);
   void on_view(const View* before, const ViewPtr& now);
+  void log_departure(const membership::Member& member, const View& now);
   void on_members_changed(const View& before, const View& now);
 
   LockedStore& locked_store_;

@@ -1,6 +1,7 @@
 #include "server/metrics/metrics.h"
 
 #include "server/metrics/exposition.h"
+#include "server/metrics/health.h"
 #include "util/errors.h"
 #include "util/stats.h"
 
@@ -136,12 +137,11 @@ void write_stats(Exposition& out, const Stats& stats) {
   out.gauge("info", "Always 1. The labels describe the node.");
   out.sample({{"version", get_stat<std::string>(stats, "version")},
               {"address", get_stat<std::string>(stats, "network_address")},
-              {"health", get_stat<std::string>(stats, "cluster_health")},
+              {"health", health_of(stats)},
               {"disk_io", get_stat<std::string>(stats, "disk_io")}},
              1);
-  const auto health = get_stat<std::string>(stats, "cluster_health");
   out.gauge("healthy", "1 if the node is alone, ok or settling. If not, tiffin_info says why.");
-  out.sample({}, health == "alone" || health == "ok" || health == "settling" ? 1 : 0);
+  out.sample({}, is_healthy(stats) ? 1 : 0);
   write_named_stats(out, stats, kGauges, kCounters);
   if (stats.contains("object_store_available"))
     write_named_stats(out, stats, kObjectStoreGauges, kObjectStoreCounters);
@@ -269,7 +269,6 @@ void write_segments(Exposition& out, std::span<const store::SegmentUsage> segmen
 std::string render_metrics(Stats stats, const shm::Counts& counts, const TierTraffic& traffic,
                            std::span<const NamespaceInfo> namespaces,
                            std::span<const store::SegmentUsage> segments) {
-  stats.try_emplace("cluster_health", "alone");
   stats.try_emplace("cluster_nodes", std::uint64_t{1});
   Exposition out;
   write_stats(out, stats);

@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <array>
 
+#include "protocol/wire/socket.h"
 #include "server/cluster/operations/read_handler.h"
 #include "server/node/write_handler.h"
+#include "storage/memory/headroom.h"
 #include "util/log.h"
 #include "util/random.h"
 
@@ -257,6 +259,7 @@ Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& h
   }
   if (decoded->version != wire::kProtocolVersion)
     return wire::version_mismatch(decoded->version, wire::kProtocolVersion);
+  if (!is_on_network(id)) TIFFIN_TRY(check_may_map(session.stream.socket()));
   session.is_established = true;
   wire::Welcome welcome{.capacity = locked_store_.capacity(),
                         .clustered = cluster_member_ != nullptr,
@@ -272,6 +275,18 @@ Status Server::handle_hello(SessionId id, Session& session, const wire::Frame& h
     return {};
   }
   return share_memory(id, session, wire::encode_frame(hello.id, welcome));
+}
+
+// A client would be charged for the pages that it faults in, as by registering them with its GPU.
+// That could get it killed for lack of memory.
+Status Server::check_may_map(const Fd& socket) const {
+  if (arena_.prefaulted_bytes() >= arena_.size() ||
+      !memory::has_other_memory_limit(wire::peer_of(socket).pid))
+    return {};
+  return fail(Code::kUnavailable,
+              "the node has allocated {} of its {}, and the rest would count against this client's "
+              "memory limit; try again shortly",
+              format_size(arena_.prefaulted_bytes()), format_size(arena_.size()));
 }
 
 Status Server::share_memory(SessionId id, Session& session, std::string_view welcome) {

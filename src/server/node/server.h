@@ -63,6 +63,7 @@ class Server {
   bool serve_frames(SessionId id, Session& session, Time until) TIFFIN_REQUIRES(store_mutex);
   Status handle_hello(SessionId id, Session& session, const wire::Frame& hello)
       TIFFIN_REQUIRES(store_mutex);
+  Status check_may_map(const Fd& socket) const;
   Status share_memory(SessionId id, Session& session, std::string_view welcome)
       TIFFIN_REQUIRES(store_mutex);
   void reject(SessionId id, Session& session, const Error& reason) TIFFIN_REQUIRES(store_mutex);

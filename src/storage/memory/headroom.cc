@@ -4,6 +4,7 @@
 #include <fstream>
 #include <optional>
 #include <sstream>
+#include <vector>
 
 #include "util/errors.h"
 #include "util/sizes.h"
@@ -56,15 +57,12 @@ void apply_cgroup(const std::string& folder, const CgroupFiles& files, Headroom&
               "raise the container's memory limit"};
 }
 
-}  // namespace
+using Cgroups = std::vector<std::pair<std::string, const CgroupFiles*>>;
 
-Headroom measure_headroom(const std::string& root) {
-  Headroom tightest;
-  if (const auto kib = read_field(root + "/proc/meminfo", "MemAvailable:")) {
-    tightest = {*kib * kKiB, fmt::format("the host has {} available", format_size(*kib * kKiB)),
-                "free memory on the host"};
-  }
-  std::ifstream memberships(root + "/proc/self/cgroup");
+// Returns the folders of the memory cgroups that enclose a process, innermost first.
+Cgroups cgroups_of(std::string_view process, const std::string& root) {
+  Cgroups cgroups;
+  std::ifstream memberships(fmt::format("{}/proc/{}/cgroup", root, process));
   for (std::string line; std::getline(memberships, line);) {
     std::istringstream fields(line);
     std::string controllers;
@@ -77,10 +75,34 @@ Headroom measure_headroom(const std::string& root) {
     // In a container the deeper folders may be absent, and the mount's root is its own cgroup.
     for (path += path.ends_with('/') ? "" : "/"; path.find('/') != std::string::npos;) {
       path.resize(path.rfind('/'));
-      apply_cgroup(fmt::format("{}{}{}", root, files.mount, path), files, tightest);
+      cgroups.emplace_back(fmt::format("{}{}{}", root, files.mount, path), &files);
     }
   }
+  return cgroups;
+}
+
+}  // namespace
+
+Headroom measure_headroom(const std::string& root) {
+  Headroom tightest;
+  if (const auto kib = read_field(root + "/proc/meminfo", "MemAvailable:")) {
+    tightest = {*kib * kKiB, fmt::format("the host has {} available", format_size(*kib * kKiB)),
+                "free memory on the host"};
+  }
+  for (const auto& [folder, files] : cgroups_of("self", root))
+    apply_cgroup(folder, *files, tightest);
   return tightest;
+}
+
+bool has_other_memory_limit(pid_t pid, const std::string& root) {
+  // Version 1 writes "no limit" as a number close to 2^63.
+  constexpr std::uint64_t kNoLimit = std::uint64_t{1} << 62U;
+  if (pid == 0) return true;
+  const Cgroups own = cgroups_of("self", root);
+  return std::ranges::any_of(cgroups_of(std::to_string(pid), root), [&](const auto& cgroup) {
+    return std::ranges::count(own, cgroup) == 0 &&
+           read_number(cgroup.first + "/" + cgroup.second->limit).value_or(kNoLimit) < kNoLimit;
+  });
 }
 
 }  // namespace tiffin::memory

@@ -83,6 +83,7 @@ void Promoter::end_attempt(Slot slot, ValueState state) {
   if (!outcome) return retries_.push_back({slot, Clock::now() + disk::kIoRetryPause});
   const bool had_errors = read_errors_.erase(slot) > 0;
   if (had_errors) ++errors_;
+  if (outcome != LoadOutcome::kLoaded) log_failure(slot, *outcome);
   if (outcome == LoadOutcome::kLoaded) {
     ++promotions_;
     disk_index_.mark_verified(slot);
@@ -93,6 +94,16 @@ void Promoter::end_attempt(Slot slot, ValueState state) {
   reading_bytes_ -= objects_.size_of(slot);
   ++ended_loads_;
   catalog_.end_load(slot, *outcome);
+}
+
+// Keys are left out, since they may be a customer's.
+void Promoter::log_failure(Slot slot, LoadOutcome outcome) {
+  const bool is_corrupt = outcome == LoadOutcome::kCorrupt;
+  if (!(is_corrupt ? corruption_log_throttle_ : failure_log_throttle_).allow()) return;
+  log_warning("a value of {} in '{}' {} ({} disk read errors so far); check the drive",
+              format_size(objects_.size_of(slot)),
+              printable(drives_[disk_index_[slot].drive]->options().folder),
+              is_corrupt ? "is corrupt, and is dropped" : "cannot be read, and is kept", errors_);
 }
 
 std::optional<LoadOutcome> Promoter::outcome_of(Slot slot, ValueState state) {

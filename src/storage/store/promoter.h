@@ -9,6 +9,7 @@
 #include "storage/store/compressed_reads.h"
 #include "storage/store/disk_index.h"
 #include "storage/store/evictor.h"
+#include "util/log.h"
 
 namespace tiffin::store {
 
@@ -82,6 +83,7 @@ class Promoter {
   void end_attempt(Slot slot, disk::ValueState state);
   // Returns nullopt if the read should be retried.
   std::optional<LoadOutcome> outcome_of(Slot slot, disk::ValueState state);
+  void log_failure(Slot slot, LoadOutcome outcome);
 
   Catalog& catalog_;
   const ObjectTable& objects_ = catalog_.objects();
@@ -104,6 +106,8 @@ class Promoter {
   std::uint64_t promotions_ = 0;
   std::uint64_t ended_loads_ = 0;
   std::uint64_t unsynced_losses_ = 0;
+  LogThrottle corruption_log_throttle_{std::chrono::seconds(1)};
+  LogThrottle failure_log_throttle_{std::chrono::seconds(1)};
 };
 
 }  // namespace tiffin::store

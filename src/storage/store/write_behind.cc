@@ -60,6 +60,10 @@ void WriteBehind::on_written(const disk::IoCompletion& completion) {
   writing_bytes_ -= size;
   speed_.on_written(size);
   errors_ += completion.ok ? 0 : 1;
+  if (!completion.ok && error_log_throttle_.allow()) {
+    log_warning("a write to '{}' has failed ({} so far); check the drive",
+                printable(drives_[copy.drive]->options().folder), errors_);
+  }
   if (!ok || !objects_.is_stored(slot) || objects_.is_invalidated(slot)) {
     backlog_.end_write(slot);
     return write_again(slot);

@@ -132,6 +132,7 @@ class WriteBehind {
   std::uint64_t skips_ = 0;
   std::uint64_t skipped_bytes_ = 0;
   std::uint64_t errors_ = 0;
+  LogThrottle error_log_throttle_;
 };
 
 }  // namespace tiffin::store

@@ -65,6 +65,9 @@ class Headroom : public ::testing::Test {
   }
 
   memory::Headroom measure() const { return memory::measure_headroom(root_.path()); }
+  bool has_other_limit(pid_t pid) const {
+    return memory::has_other_memory_limit(pid, root_.path());
+  }
 
  private:
   TemporaryFolder root_;
@@ -74,6 +77,18 @@ TEST_F(Headroom, IsTheHostsWithoutACgroupLimit) {
   write("/proc/self/cgroup", "0::/pod\n");
   write("/sys/fs/cgroup/pod/memory.max", "max\n");
   EXPECT_EQ(measure().bytes, 32 * kGiB);
+}
+
+TEST_F(Headroom, AClientHasAnotherLimitOnlyInALimitedCgroupThatTheNodeIsNotIn) {
+  write("/proc/self/cgroup", "0::/pod/node\n");
+  write("/sys/fs/cgroup/pod/memory.max", "4294967296\n");
+  write("/sys/fs/cgroup/pod/tool/memory.max", "max\n");
+  write("/sys/fs/cgroup/other/memory.max", "4294967296\n");
+  write("/proc/1/cgroup", "0::/pod/tool\n");
+  write("/proc/2/cgroup", "0::/other/engine\n");
+  EXPECT_FALSE(has_other_limit(1));
+  EXPECT_TRUE(has_other_limit(2));
+  EXPECT_TRUE(has_other_limit(0));
 }
 
 TEST_F(Headroom, IsThatOfTheTightestAncestorLessWhatCannotBeReclaimed) {

@@ -145,7 +145,6 @@ def test_misspelt_commands_and_flags_get_a_suggestion():
     assert "--sockt is an unknown flag; did you mean --socket?" in run("stats", "--sockt", "s")
     assert "did you mean --etcd-ca?" in run("serve", "--etcd_ca=file")
     assert "--colour is an unknown flag; see --help" in run("serve", "--colour")
-    assert "a socket is required" in run("serve")
 
 
 def test_a_misspelt_variable_is_an_error_and_an_unrelated_one_is_not():
@@ -173,6 +172,6 @@ def test_every_flag_has_a_key_and_a_row_in_the_manual(folder):
     manual = (ROOT / "docs/reference/settings.md").read_text()
     assert [flag for flag in flags if not re.search(f"`{flag}[` ]", manual)] == []
     for name in (flag[2:] for flag in flags if flag not in ("--config", "--ignore-environment")):
-        # No flag takes a date, and `serve` has no socket, so nothing starts.
+        # No flag takes a date, so nothing starts.
         message = run("serve", "--config", config(folder, f"{name} = 2020-01-01"))
         assert f":1: '{name}': give " in message

@@ -19,7 +19,7 @@ TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z"
 
 
 def log_of(folder, *flags, **variables):
-    """Returns the log of a node that writes one warning, and one info line about its disk."""
+    """Returns the log of a node that writes one warning, and info lines from start to stop."""
     flags = ("--memory", "1MiB", "--disk", folder / "disk", "--disk-size", "4MiB", *flags)
     env = {**os.environ, "TIFFIN_COLOUR": "red", **variables}
     with (folder / "log").open("w") as log, Node(folder / "s", *flags, stderr=log, env=env) as node:
@@ -37,9 +37,12 @@ def cause_a_warning(node):
 
 
 def test_a_text_line_has_the_utc_time_and_the_level(folder):
-    warning, info = log_of(folder, TZ="XYZ-9")
+    warning, info, started, stopping, stopped = log_of(folder, TZ="XYZ-9")
     assert re.fullmatch(f"{TIME} warning ignored: TIFFIN_COLOUR is not a setting.*", warning)
     assert re.fullmatch(f"{TIME} info disk '.*", info)
+    assert re.fullmatch(f"{TIME} info Tiffin [0-9.]+ \\(pid \\d+\\) serves {folder}/s", started)
+    assert stopping.endswith(f" info stopping, on SIGTERM from pid {os.getpid()}")
+    assert stopped.endswith(" info stopped")
     logged_at = datetime.strptime(info.split()[0], "%Y-%m-%dT%H:%M:%S.%f%z")
     assert abs(datetime.now(timezone.utc) - logged_at) < timedelta(minutes=10)
 
@@ -58,14 +61,15 @@ def test_a_json_line_is_valid_whatever_bytes_the_message_has(folder):
     variable = os.fsdecode(b'TIFFIN_"\\\n\xff{}%v')
     lines = log_of(folder, TIFFIN_LOG_FORMAT="json", **{variable: "1"})
     entries = [json.loads(line) for line in lines]
-    assert [entry["level"] for entry in entries] == ["warning", "warning", "info"]
+    assert [entry["level"] for entry in entries] == ["warning"] * 2 + ["info"] * 4
     assert all(list(entry) == ["time", "level", "message"] for entry in entries)
     assert all(re.fullmatch(TIME, entry["time"]) for entry in entries)
     assert r'TIFFIN_"\x5c\x0a\xff{}%v' in entries[1]["message"]
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [((), "a socket is required"), (("--memroy", "1"), "unknown flag")]
+    ("flags", "cause"),
+    [(("--socket-mode", "9"), "not a mode"), (("--memroy", "1"), "unknown flag")],
 )
 def test_the_final_error_follows_the_format(flags, cause):
     def error(*more):
@@ -108,7 +112,7 @@ def test_a_full_pipe_drops_whole_lines_and_does_not_stall_the_node(folder):
         fcntl.fcntl(log, fcntl.F_SETPIPE_SZ, 65536)
         cause_a_warning(node)
         node.stop()
-        messages = [json.loads(line)["message"] for line in log]
+        _, *messages, _, _ = [json.loads(line)["message"] for line in log]  # Less start and stop.
     dropped = re.fullmatch(r"(\d+) log messages were dropped.*", messages[-2])
     assert int(dropped[1]) + len(messages) - 1 == 101
 

@@ -20,8 +20,11 @@ void Peers::set_view(ViewPtr view) {
   const std::scoped_lock lock(mutex_);
   view_.swap(view);
   if (view && view->self_member().incarnation != view_->self_member().incarnation) callers_.clear();
-  for (auto* const members : {&stopped_, &callers_})
-    std::erase_if(*members, [&](std::uint64_t member) { return !view_->contains(member); });
+  std::erase_if(callers_, [&](std::uint64_t member) { return !view_->contains(member); });
+  // A member that has just left is kept for one more view, so that its departure can be explained.
+  std::erase_if(stopped_, [&](std::uint64_t member) {
+    return !view_->contains(member) && !(view && view->contains(member));
+  });
 }
 
 void Peers::mark_stopped(std::uint64_t incarnation) {
@@ -29,9 +32,9 @@ void Peers::mark_stopped(std::uint64_t incarnation) {
   if (view_->contains(incarnation)) stopped_.insert(incarnation);
 }
 
-bool Peers::has_stopped(const View& view, NodeIndex node_index) const {
+bool Peers::has_stopped(const membership::Member& member) const {
   const std::scoped_lock lock(mutex_);
-  return stopped_.contains(view.members[node_index].incarnation);
+  return stopped_.contains(member.incarnation);
 }
 
 bool Peers::has_been_called_by(std::uint64_t incarnation) const {
@@ -109,8 +112,11 @@ Result<transport::Message> Peers::exchange(const membership::Member& member, boo
   if (status.ok() && response.type == Type::kErrorReply) on_view_mismatch_();
   if (status.ok()) return response;
   ++errors_;
-  if (status.error().code != Code::kCancelled)
+  if (status.error().code != Code::kCancelled) {
+    if (!has_stopped(member) && failure_log_throttle_.allow())
+      log_warning("a request to another member has failed: {}", status.error().message);
     return Error{Code::kUnavailable, status.error().message};
+  }
   return fail(Code::kUnavailable, "the node at {} has left the cluster; try again", member.address);
 }
 

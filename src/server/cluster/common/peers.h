@@ -108,7 +108,7 @@ class Peers {
   // Only a StopNotice proves that a member has stopped. A refused connection does not, since a
   // firewall can cause one too.
   void mark_stopped(std::uint64_t incarnation);
-  bool has_stopped(const View& view, NodeIndex node_index) const;
+  bool has_stopped(const membership::Member& member) const;
   // Whether a member of the current view has sent a request to this incarnation.
   bool has_been_called_by(std::uint64_t incarnation) const;
   std::uint64_t errors() const { return errors_; }
@@ -132,6 +132,7 @@ class Peers {
   std::function<void()> on_view_mismatch_;
   std::map<Type, Handler> handlers_;
   std::atomic<std::uint64_t> errors_ = 0;
+  LogThrottle failure_log_throttle_{std::chrono::seconds(1)};
   mutable std::mutex mutex_;  // Guards the next three members.
   ViewPtr view_;
   std::set<std::uint64_t> stopped_;

@@ -46,11 +46,13 @@ View::View(const membership::Snapshot& snapshot, std::uint64_t incarnation, cons
   host_count = distinct.size();
   for (const auto& [name, record] : offline_records_of(snapshot)) {
     offline_incarnations.insert(record.incarnation);
+    if (!record.address.empty()) offline_addresses.insert(record.address);
     if (record.disk_run_id != 0) ++offline_with_disks;
     if (record.all_suspect) continue;
     must_record_invalidation = true;
     if (!record.has_unlisted_writes) must_register_writer = true;
   }
+  for (const membership::Member& member : members) offline_addresses.erase(member.address);
 }
 
 }  // namespace tiffin::cluster

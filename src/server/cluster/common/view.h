@@ -48,6 +48,8 @@ struct View {
   std::size_t host_count = 0;
   std::size_t offline_with_disks = 0;
   std::set<std::uint64_t> offline_incarnations;
+  // Of the offline nodes that may come back, unless a member has the address now.
+  std::set<std::string> offline_addresses;
   // Set while an offline node's record may not list this node as a writer of named keys.
   mutable std::atomic<bool> must_register_writer = false;
   // Set if an invalidation must be added to some offline node's record.

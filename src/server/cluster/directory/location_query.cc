@@ -90,7 +90,7 @@ Status LocationQuery::query_directory(const KeyIndices& indices) {
         view_, by_node, rpc_options(),
         [&](NodeIndex directory_node, const KeyIndices& subset, const RpcOptions& rpc) -> Status {
           const Status status = call_directory_node(directory_node, subset, rpc);
-          return peers_.has_stopped(view_, directory_node) ? Status() : status;
+          return peers_.has_stopped(view_.members[directory_node]) ? Status() : status;
         });
     if (from_both) TIFFIN_TRY(called);
   }

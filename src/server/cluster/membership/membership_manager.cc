@@ -147,7 +147,7 @@ void MembershipManager::renew_through_peers(Time start) {
   const ViewPtr view = peers_.view();
   if (!view) return;
   const Status granted = fan_out(all_members(*view), [&](NodeIndex node_index) -> Status {
-    if (peers_.has_stopped(*view, node_index)) return {};
+    if (peers_.has_stopped(view->members[node_index])) return {};
     TIFFIN_TRY(peers_.call(*view, node_index, PeerLeaseRenew{.duration_ms = to_ms(liveness_)},
                            {start + (liveness_ / 5)}));
     return {};

@@ -142,6 +142,8 @@ wire::NodeList list_nodes(const ClusterContext& context, const Time& deadline) {
     node.release = view->members[node_index].release;
     return {};
   }));
+  for (const std::string& address : view->offline_addresses)
+    nodes.push_back({.address = address, .health = "offline"});
   std::ranges::sort(nodes, {}, &NodeInfo::address);
   return wire::NodeList::of(nodes);
 }
