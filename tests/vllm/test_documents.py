@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import KVEventsConfig, ModelConfig
-from vllm.distributed.kv_events import BlockStored
+from vllm.distributed.kv_events import BlockStored, EventPublisherFactory
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.request import RequestStatus
 
@@ -15,6 +15,8 @@ from document_harness import Block, DocumentHarness, Layer, write_rows
 from document_requests import document_prompt, has_report, report_of
 from harness import INDEXER, KV, LATENT, full, recurrent, sliding
 from harness_workers import adapter
+from processes import eventually
+from stored import kv_objects
 from tiffin.vllm import _log
 
 PREAMBLE, QUESTION = range(1, 22), range(30, 39)
@@ -155,23 +157,26 @@ def test_salts_adapters_and_preambles_keep_documents_apart(make, store_documents
 @pytest.mark.every_version
 def test_stitched_kv_is_never_reused_as_exact(make, store_documents, serve, store):
     events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    harness = make(enable_prefix_caching=True, kv_events_config=events, blocks=26)
+    published = []
+    publisher = mock.Mock(publish=lambda batch: published.extend(batch.events))
+    with mock.patch.object(EventPublisherFactory, "create", return_value=publisher):
+        harness = make(enable_prefix_caching=True, kv_events_config=events, blocks=26)
     store_documents(harness, A, B)
-    publisher = harness.scheduler.kv_event_publisher = mock.Mock()
-    puts = store.stats()["puts"]
+    objects = kv_objects(store)
     ids, params = document_prompt(PREAMBLE, [B, A], QUESTION, mode="fast", report=None)
     served = [harness.add(ids, 70, transfer_params=params) for _ in range(3)]
     harness.run()
     assert sum(one.request.num_preemptions for one in served) > 0
-    assert (store.stats()["puts"], harness.free_blocks) == (puts, 25)
+    assert (kv_objects(store), harness.free_blocks) == (objects, 25)
 
-    stored = [
-        event
-        for call in publisher.publish.call_args_list
-        for event in call.args[0].events
-        if isinstance(event, BlockStored)
-    ]
-    assert {event.medium for event in stored} == {"GPU"}
+    def media_of(token):
+        stored = (event for event in published if isinstance(event, BlockStored))
+        return {event.medium for event in stored if token in event.token_ids}
+
+    # Events keep their order, so those of this later request follow any for the stitched ones.
+    harness.serve(range(400, 420))
+    assert eventually(lambda: "CPU" in media_of(400))
+    assert media_of(QUESTION[0]) == {"GPU"}
     true_hashes = set(harness.request([*ids, *[7] * 70]).block_hashes)
     assert not any(true_hashes.intersection(one.request.block_hashes) for one in served)
     # An exact request hits only the whole blocks that storing B left.

@@ -196,13 +196,15 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         self._has_handshake = True
         try:
             setup = self._setup_for(metadata)
-            workers = WorkerRpc(calling_core(), self._settings)
+            core = calling_core()
+            workers = WorkerRpc(core, self._settings)
         except InvalidArgument as error:
             log.error("Tiffin: this engine runs without the store: %s", error)
             self._unsupported = (str(error), ReportPublisher(self._client))
             return
         pool = BlockPool(self._kv_cache_manager, self._kv_cache_config)
-        events = KvEventFactory(self._vllm_config, self._kv_cache_config, self._kv_cache_manager)
+        cache = (self._kv_cache_config, self._kv_cache_manager)
+        events = KvEventFactory(self._vllm_config, *cache, core, setup)
         self._scheduler = Scheduler(
             self._engine,
             describe_settings(self._vllm_config),
@@ -259,9 +261,6 @@ class TiffinConnector(KVConnectorBase_V1, SupportsHMA):
         saved = None if self._scheduler is None else self._scheduler.finish(request, block_ids)
         # A save holds its own references to its blocks, so vLLM can free the request at once.
         return False, None if saved is None else handoff_params(saved, self._is_standalone)
-
-    def take_events(self) -> list[Any]:
-        return [] if self._scheduler is None else self._scheduler.take_events()
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler is not None and self._scheduler.has_work

@@ -77,7 +77,16 @@ class Scheduler:
         self._lookups = Lookups(engine, setup.layout, identity, settings, client, self.counters)
         self._transfers = Transfers(pool, list(setup.assignments))
         self._documents = Documents(engine, settings, setup, client, self._lookups, self._transfers)
-        self._events = KvEventPublisher(events, setup, client) if events.is_enabled else None
+        self._events: KvEventPublisher | None = None
+        if events.is_enabled:
+            self._events = KvEventPublisher(
+                events,
+                setup,
+                client,
+                identity.namespace,
+                engine.is_producer,
+                settings.republish_interval,
+            )
         self._requests: dict[str, RequestState] = {}
         # A step is unconfirmed if it loads a LoRA adapter, until the workers report which content
         # they loaded. Each entry has a request of that step, its start token and preemption count.
@@ -199,8 +208,8 @@ class Scheduler:
             # Publish after a failure too, since some blocks may be stored. The publisher looks each
             # block up, and reports only those that the store has.
             if self._events is not None and (keys := state.current_keys()) is not None:
-                namespace, prompt = self._identity.namespace, keys.prompt(state.request)
-                self._events.publish_blocks(namespace, prompt, transfer)
+                namespace = state.namespace_or(self._identity.namespace)
+                self._events.publish_blocks(namespace, keys.prompt(state.request), transfer)
 
     def finish(self, request: Any, block_ids: BlockIds) -> int | None:
         """For a disaggregated prefill, return how many tokens the decoding engine will find."""
@@ -227,14 +236,11 @@ class Scheduler:
         if invalidates:
             self._identity.invalidate()
             if self._events is not None:
-                self._events.remove_all()
-
-    def take_events(self) -> list[Any]:
-        return [] if self._events is None else self._events.take_events(self._identity.namespace)
+                self._events.start_over(self._identity.namespace)
 
     @property
     def has_work(self) -> bool:
-        return len(self._transfers) > 0 or (self._events is not None and self._events.is_busy)
+        return len(self._transfers) > 0
 
     @property
     def will_free_blocks(self) -> bool:
@@ -269,7 +275,7 @@ class Scheduler:
             if state.prefixes is not None:
                 self._lookups.start_keys(state)
         if self._events is not None:
-            self._events.remove_all()
+            self._events.start_over(self._identity.namespace)
 
     def _confirm_steps(self) -> None:
         """Check the adapters of any unconfirmed step, before they can change again."""
@@ -362,8 +368,6 @@ class Scheduler:
         self._identity.on_prefix_cache_reset()
         if succeeded:
             self._provenance.clear_prefixes()
-            if self._events is not None:
-                self._events.republish_all()
 
     def _tables(self, block_ids: BlockIds) -> list[Any]:
         """One block table for each group of the layout, with -1 where there is no block."""

@@ -32,6 +32,7 @@ class Settings(ClientSettings):
 
     lookup_timeout: Seconds = 1.0
     handoff_timeout: Seconds = 2.0
+    republish_interval: Seconds = 0.0  # How often all KV events are repeated. The default is never.
 
     save_generated: Flag = True
     layerwise: Flag = False

@@ -1,21 +1,37 @@
-"""Builds KV events that identify blocks exactly as vLLM's own events do."""
+"""Builds KV events that identify blocks exactly as vLLM's own do, and hands them to vLLM."""
 
+import hashlib
+import threading
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
+from vllm.distributed.kv_events import (
+    MEDIUM_CPU,
+    MEDIUM_STORAGE,
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    KVEventBatch,
+)
+from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils as hashing
+
+from tiffin.vllm._messages import TransferSetup
 
 
 class Location(NamedTuple):
     in_memory: bool
     is_local: bool
 
-    def fields(self) -> dict[str, str]:
+    def fields(self) -> dict[str, str | None]:
         return {
             "medium": MEDIUM_CPU if self.in_memory else MEDIUM_STORAGE,
             "locality": "LOCAL" if self.is_local else "REMOTE",
+            # vllm-router ignores `locality`, and takes a block without an owner to be local.
+            "ownership": None if self.is_local else "tiffin",
         }
 
 
@@ -40,17 +56,82 @@ class EventBlock(NamedTuple):
     extra_keys: Any
 
 
+class EventSink:
+    """Shares the scheduler's publisher with another thread.
+
+    vLLM collects a connector's events only after a step, so an idle engine would publish none.
+    `on_cleared` is called once the scheduler has published an `AllBlocksCleared`.
+    """
+
+    def __init__(self, publisher: Any, on_cleared: Callable[[], None]) -> None:
+        self.published_at = 0.0
+        self._publish = publisher.publish
+        self._on_cleared = on_cleared
+        # A plug-in's publisher need not be thread-safe. vLLM's own only queues the batch.
+        self._lock = threading.Lock()
+        publisher.publish = self._publish_batch
+
+    def publish(self, events: list[Any]) -> None:
+        self._publish_batch(KVEventBatch(ts=time.time(), events=events))
+
+    def _publish_batch(self, batch: Any) -> None:
+        with self._lock:
+            self._publish(batch)
+        self.published_at = time.monotonic()
+        if any(isinstance(event, AllBlocksCleared) for event in batch.events):
+            self._on_cleared()
+
+
 class KvEventFactory:
-    def __init__(self, config: Any, cache_config: Any, manager: Any) -> None:
+    def __init__(
+        self, config: Any, cache_config: Any, manager: Any, core: Any, setup: TransferSetup
+    ) -> None:
         self.is_enabled: bool = manager.enable_kv_cache_events
         self._lookahead: int = config.num_hash_lookahead_tokens
         self._hash_tokens: int = cache_config.hash_block_size
         self._manager = manager
+        self._core = core
+        self._algorithm: str = config.cache_config.prefix_caching_hash_algo
+        self.block_sizes = {
+            group_id: group.block_tokens if group.canonical is None else group.canonical.page_tokens
+            for group_id, group in zip(setup.group_ids, setup.layout.groups, strict=True)
+        }
+        self._plain_contexts = {
+            group_id: BlockContext(group_id, size, None, None, None)
+            for group_id, size in self.block_sizes.items()
+        }
 
-    def blocks(
-        self, request: Any, group_id: int, size: int, first: int, end: int
-    ) -> list[EventBlock]:
-        """The blocks in [first, end) that vLLM has hashed. Each has `size` tokens."""
+    @cached_property
+    def hashing_digest(self) -> str:
+        """Equal for engines that divide a prompt into the same blocks, with the same hashes."""
+        function = get_hash_fn_by_name(self._algorithm)
+        root = function(hashing.resolve_none_hash_seed(function))
+        sample = hashing.maybe_convert_block_hash(hashing.hash_block_tokens(function, root, [0]))
+        sizes = sorted(self.block_sizes.items())
+        described = repr((sample, sizes, self._hash_tokens, self._lookahead))
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def open_sink(self, on_cleared: Callable[[], None]) -> EventSink:
+        return EventSink(self._core.scheduler.kv_event_publisher, on_cleared)
+
+    @staticmethod
+    def is_plain(request: Any) -> bool:
+        """Whether the request's hashes depend on nothing but its tokens."""
+        has_more = request.cache_salt or request.lora_request or request.mm_features
+        return not has_more and request.prompt_embeds is None
+
+    def plain_block(
+        self, group_id: int, index: int, block_hash: Any, parent: Any, tokens: bytes
+    ) -> EventBlock:
+        """A block of a plain request. Raises `ValueError` if this engine has no such blocks."""
+        context = self._plain_contexts.get(group_id)
+        if context is None or len(array("I", tokens)) != context.size + self._lookahead:
+            raise ValueError("its blocks do not fit this engine's KV cache groups")
+        return EventBlock(context, index, block_hash, parent, tokens, None)
+
+    def blocks(self, request: Any, group_id: int, first: int, end: int) -> list[EventBlock]:
+        """The blocks in [first, end) that vLLM has hashed."""
+        size = self.block_sizes[group_id]
         hashes = hashing.resolve_block_hashes(request.block_hashes, self._hash_tokens, size)
         convert, lora = hashing.maybe_convert_block_hash, request.lora_request
         context = BlockContext(
