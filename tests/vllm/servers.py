@@ -68,7 +68,7 @@ def serving(model):
         tempfile.TemporaryDirectory(prefix="tiffin-test-") as folder,
         Node(f"{folder}/socket", "--memory", "64MiB", "--disk", f"{folder}/disk", *flags) as node,
     ):
-        _save_tokenizer(f"{folder}/tokenizer")
+        save_tokenizer(f"{folder}/tokenizer")
         transfer = transfer_config(address=node.address, documents=True)
         with vllm_process(model, port, transfer, f"--tokenizer={folder}/tokenizer") as process:
             yield Server(process, port, node, service_port)
@@ -96,7 +96,7 @@ def wait_until_ready(process, port, route="/health"):
         time.sleep(0.5)
 
 
-def _save_tokenizer(folder):
+def save_tokenizer(folder):
     """Saves a tokenizer with one token for each character."""
     names = ["<|turn|>", *map(chr, range(1, VOCABULARY))]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
