@@ -18,6 +18,7 @@ from vllm.distributed.kv_events import (
 
 import tiffin
 from clusters import Cluster
+from harness import full, sliding
 from processes import Node, eventually
 from tiffin.vllm import _block_records, _block_tracker, _node_contents
 from tiffin.vllm._block_records import RECORD_PREFIX
@@ -29,7 +30,7 @@ PROMPT = range(1, 134)
 class Router(NullEventPublisher):
     """Like real routers, it drops orphan blocks, and forgets all blocks on `AllBlocksCleared`."""
 
-    def __init__(self, make_harness, **options):
+    def __init__(self, make_harness, *groups, **options):
         super().__init__()
         self.stored = []
         self.empty_batches = 0
@@ -37,7 +38,7 @@ class Router(NullEventPublisher):
         events = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
         with mock.patch.object(EventPublisherFactory, "create", return_value=self):
             self.harness = make_harness(
-                enable_prefix_caching=True, kv_events_config=events, **options
+                *groups, enable_prefix_caching=True, kv_events_config=events, **options
             )
 
     @property
@@ -126,6 +127,16 @@ def test_idle_engines_publish_what_another_saves_on_their_node(make_harness, sto
         router.wait_for()
     assert not records(store)
     assert not running.harness.sent_metadata
+
+
+def test_a_new_engine_publishes_every_cache_group(make_harness, store):
+    saver = Router(make_harness, full(), sliding())
+    saver.harness.serve(PROMPT)
+    wait_for_records(store, 2)
+    router = Router(make_harness, full(), sliding())
+    assert eventually(lambda: len(router.stored) == 2)
+    assert set(router.stored) == {event for event in saver.stored if event.medium == "CPU"}
+    assert {event.kv_cache_spec_sliding_window for event in router.stored} == {None, 40}
 
 
 def test_a_new_engine_publishes_parents_first_from_a_restarted_nodes_disk(

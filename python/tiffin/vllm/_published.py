@@ -71,7 +71,8 @@ class PublishedBlocks:
             )
 
     def _publish_stored(self, copies: list[_Copy]) -> None:
-        events, blocks = [], 0
+        events: list[Any] = []
+        blocks = 0
         for chain, location in _chains(copies):
             if blocks + len(chain) > _MAX_BLOCKS_PER_BATCH:
                 self._sink.publish(events)
